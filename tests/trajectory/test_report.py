@@ -529,6 +529,21 @@ def test_what_two_members_found_alike_is_drawn_once_and_lit_by_either(show):
     assert page.locator(".frame .lit").count() == 1
 
 
+def test_an_object_that_is_found_and_then_outlined_shows_one_label(show):
+    scene = picture()
+    context = ask("How large?", scene)
+    find(context, scene, "cups", (40, 60, 120, 160))
+    mask = Mask.from_array(np.ones((300, 400), bool)).runs
+    find(context, scene, "cups", (42, 61, 120, 158), masks=(mask,))
+    find(context, scene, "cups", (240, 60, 320, 160))
+    page = show(context)
+
+    found, outlined, other = (plate.bounding_box() for plate in page.locator(".frame .plate").all())
+    assert found == outlined != other
+    assert page.get_by_role("checkbox", name="cups outline").count() == 1
+    assert page.locator(".arguments").count() == 0  # the step's title has the query
+
+
 def test_results_and_pages_link_to_their_sources_if_those_are_on_the_web(show):
     context = ask("Who built it?")
     hit = Hit("<b id=x>Eiffel</b>", "https://example.org/tower?a=1", ("Built in 1889.",))

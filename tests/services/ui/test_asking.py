@@ -98,6 +98,8 @@ def test_a_stopped_question_keeps_its_steps_and_can_be_asked_again(provider, ui,
     page.get_by_role("button", name="Stop").click()
 
     expect(page.locator(".status")).to_have_text("Stopped")
+    expect(page.locator(".time").last).to_have_text("Did not finish")
+    assert page.locator(".step .problem").count() == 0
     expect(page.locator(".frame .plate")).to_have_text("1 · red square")
     expect(page.get_by_role("textbox")).to_have_value("How many?")
     page.keyboard.press("Enter")
@@ -118,6 +120,7 @@ def test_an_example_with_and_without_tools_and_as_a_team(provider, ui, visit):
 
     expect(page.locator(".side .headline")).to_have_text(["Seen", "Guessed"])
     expect(page.locator(".vote .count")).to_have_text("3 of 3 · chosen")
+    expect(page.locator(".vote .share")).to_have_css("position", "static")  # under the composer
     assert [len(images(request)) for request in model.requests] == [1] * 4
     assert_accessible(page)
 

@@ -41,7 +41,7 @@ function verdictCard(side, first) {
   const { points, interval, p, won, lost } = side.difference;
   const tone = toneOf(side.difference);
   const reading = { idle: "Chance could explain the difference", good: "Better", bad: "Worse" };
-  const chance = p < 0.001 ? "p < 0.001" : `p = ${p.toPrecision(2)}`;
+  const chance = p < 0.001 ? "p\u00a0<\u00a00.001" : `p\u00a0=\u00a0${p.toPrecision(2)}`;
   return h(
     "div.answer",
     { "data-tone": tone },
@@ -107,7 +107,7 @@ function costTable({ sides, metric }) {
   const row = (side) =>
     h(
       "tr",
-      h("th", { scope: "row" }, side.name, side.name !== side.model && h("small", side.model)),
+      h("th", { scope: "row" }, side.name, side.name !== side.model && h("small", breakable(side.model))),
       columns.map(([, cell]) => h("td", cell(side))),
     );
   const head = ["Run", ...columns.map(([name]) => name)];

@@ -1,6 +1,7 @@
 // A picture with layers of evidence on it. Geometry is in source pixels, whatever size is loaded.
 
 const NAMED_BOXES = 6; // with more, labels would hide the picture, so only numbers are shown
+const SAME_OBJECT = 0.7; // the share of the larger of two boxes that both must cover
 const PLATE = { letter: 1 / 85, height: 1 / 30 }; // in picture widths, at the usual size on screen
 // In order of preference: the edge of the box, and whether the plate lies above that edge.
 const PLATE_ROWS = { above: [1, 1], insideTop: [1, 0], below: [3, 0], insideBottom: [3, 1] };
@@ -106,8 +107,19 @@ function plateText(layer, index) {
   return present([String(index + 1), label]).join(" · "); // "2 cup" would read as a count
 }
 
-/** A label at a corner of its box: outside if there is room, and clear of those already `taken`. */
-function plate(text, box, colour, { width, height }, taken) {
+/** An object that two layers show, as its box and then its mask, has its labels in one place. */
+function plate(text, box, colour, image, taken) {
+  const area = (one) => sharedArea(one, one);
+  const isSame = (other) => sharedArea(box, other) > SAME_OBJECT * Math.max(area(box), area(other));
+  const twin = taken.find((other) => other.text === text && isSame(other.box));
+  const { place, x, y, back, up } = twin ?? freeCorner(text, box, image, taken);
+  taken.push({ text, box, place, x, y, back, up });
+  const position = { "--x": x / image.width, "--y": y / image.height };
+  return h("span.plate", { ...position, "--back": back, "--up": up, "--colour": colour }, text);
+}
+
+/** Outside the box if there is room, and clear of the labels that are there already. */
+function freeCorner(text, box, { width, height }, taken) {
   const size = [(text.length + 1.5) * PLATE.letter * width, PLATE.height * width];
   let best;
   for (const [edge, up] of Object.values(PLATE_ROWS)) {
@@ -116,14 +128,12 @@ function plate(text, box, colour, { width, height }, taken) {
       const [left, top] = [x - back * size[0], y - up * size[1]];
       const place = [left, top, left + size[0], top + size[1]];
       const outside = size[0] * size[1] - sharedArea(place, [0, 0, width, height]);
-      const hidden = taken.reduce((sum, other) => sum + sharedArea(place, other), 2 * outside);
+      const covers = (other) => sharedArea(place, other.place);
+      const hidden = taken.reduce((sum, other) => sum + covers(other), 2 * outside);
       if (!best || hidden < best.hidden - 1e-3) best = { hidden, place, x, y, back, up };
     }
   }
-  taken.push(best.place);
-  const position = { "--x": best.x / width, "--y": best.y / height };
-  const shift = { "--back": best.back, "--up": best.up };
-  return h("span.plate", { ...position, ...shift, "--colour": colour }, text);
+  return best;
 }
 
 function sharedArea(a, b) {

@@ -182,6 +182,7 @@ class Stage {
         h("input", { type: "checkbox", checked, change }),
         h("bdi", shortened(name, 40)),
         layer.kind === "guess" && h("span.quiet", "unsure"),
+        layer.masks.length && h("span.quiet", "outline ·"),
         layer.depth && h("span.quiet", "point to read it ·"),
         h("span.quiet", `step ${layer.step.number}`),
       );

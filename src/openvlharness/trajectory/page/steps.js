@@ -112,7 +112,8 @@ function objectList(layer) {
 }
 
 function argumentList(call) {
-  const isNews = ([, value]) => value !== null && value !== toolTitle(call);
+  const title = toolTitle(call);
+  const isNews = ([, value]) => value !== null && value !== title && !title.endsWith(`“${value}”`);
   const entries = Object.entries(call.arguments).filter(isNews);
   const row = ([name, value]) => {
     const text = typeof value === "string" ? value : written(value);
@@ -134,7 +135,7 @@ function codeRun(run, index, runs, folded) {
       codeBlock(run.code.trimEnd()),
     ),
     run.output.trim() && part("Output", block(run.output.trimEnd())),
-    run.error && part("Error", block(run.error.trimEnd(), "error")),
+    run.error && !wasStopped(run) && part("Error", block(run.error.trimEnd(), "error")),
   );
   if (!run.error || index === runs.length - 1) return panel;
   const cause = shortened(run.error.trim().split("\n").at(-1), 70);

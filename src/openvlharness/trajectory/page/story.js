@@ -164,10 +164,16 @@ function bodies(events, type) {
   return events.map((event) => event.body).filter((body) => body.type === type);
 }
 
-/** The reply to a model call, or the result of a tool call. Undefined while it is unfinished. */
+/** The reply to a model call, or the result of a tool call. Undefined if it has not finished. */
 function outcome(step) {
   const type = step.body.type === "tool_called" ? "tool_returned" : "model_replied";
-  return step.under.find((event) => event.parent === step.id && event.body.type === type)?.body;
+  const end = step.under.find((event) => event.parent === step.id && event.body.type === type);
+  return end && !wasStopped(end.body) ? end.body : undefined;
+}
+
+/** Stopping a question is recorded as an error of whatever was running, but it is no fault. */
+function wasStopped({ error }) {
+  return (error?.message ?? error) === "stopped";
 }
 
 /** A step's layers that have something to draw, each with its place on the original picture. */

@@ -85,7 +85,7 @@ function messageRow(message, team, page) {
         "header",
         h("strong", from),
         readers && h("span", ` → ${readers}`),
-        (kind || round) && h("span.quiet", ` · ${kind || round}`),
+        (kind || round) && h("span.quiet", kind || round),
       ),
       error && h("p.problem", error),
       said && h("p.prose", { dir: "auto" }, ends(said)),
@@ -120,7 +120,7 @@ function voteTable({ ballots, winner, tie }, team) {
       { "data-state": state, "--share": votes.length / ballots.length },
       h("p.choice", { dir: "auto" }, bucket === null ? "Abstained" : answer),
       h("p.count", `${votes.length} of ${ballots.length}`, state === "won" && " · chosen"),
-      h("div.bar"),
+      h("div.share"),
       h(
         "div.seats",
         votes.map((ballot) => memberChip(ballot.member, team)),
