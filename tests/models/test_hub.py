@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -59,19 +60,21 @@ class Handler(BaseHTTPRequestHandler):
         if hub.refusal and hub.refusal[0] in path:
             _, status, code = hub.refusal
             self.reply(b"{}", status, {"X-Error-Code": code})
-        elif "/tree/" in path:
+        elif path.endswith(f"/tree/{COMMIT}"):
             tree = [
                 {"type": "file", "path": name, "size": len(data), "oid": "0"}
                 for name, data in hub.files.items()
             ]
             self.reply(json.dumps([*tree, {"type": "directory", "path": "x", "oid": "0"}]).encode())
-        elif path == "/api/models/acme/tiny":
-            self.reply(json.dumps({"id": "acme/tiny", "sha": COMMIT}).encode())
+        elif path == "/api/models/acme/tiny":  # out of date, as a mirror's may be
+            self.reply(json.dumps({"id": "acme/tiny", "sha": "b" * 40}).encode())
+        elif not (file := re.fullmatch(f"/acme/tiny/resolve/(?:main|{COMMIT})/(.+)", path)):
+            self.reply(b"{}", 404, {"X-Error-Code": "RevisionNotFound"})
+        elif (data := hub.files.get(file[1])) is None:
+            self.reply(b"{}", 404, {"X-Error-Code": "EntryNotFound"})
         else:
-            name = path.removeprefix(f"/acme/tiny/resolve/{COMMIT}/")
-            data = hub.files[name]
             headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(data).hexdigest()}
-            self.reply(data, 200, headers, stall=name == hub.stall_in)
+            self.reply(data, 200, headers, stall=file[1] == hub.stall_in)
 
     do_HEAD = do_GET
 
@@ -152,8 +155,9 @@ def test_pickled_weights_are_taken_only_where_there_are_no_others(hub):
     assert contents(hub.fetch()) == hub.files
 
 
-def test_a_repository_without_weights_is_refused(hub):
-    hub.files = {"config.json": b"{}", "model.gguf": b"weights"}
+@pytest.mark.parametrize("files", [["config.json", "model.gguf"], ["model.safetensors"]])
+def test_a_repository_without_weights_is_refused(hub, files):
+    hub.files = dict.fromkeys(files, b"{}")
     assert "no weights in the transformers format" in hub.fetch()["error"]
 
 
@@ -223,7 +227,9 @@ async def cancelled(context):
         (("/api/", 404, "RepoNotFound"), "no such model or folder"),
         (("/api/", 401, "RepoNotFound"), "no such model or folder"),
         (("/api/", 403, ""), "refused (HTTP 403)"),
-        (("/api/", 503, ""), "HTTP 503; try again later"),
+        (("/resolve/", 404, "RepoNotFound"), "no such model or folder"),
+        (("/resolve/", 401, "RepoNotFound"), "no such model or folder"),
+        (("/resolve/", 503, ""), "HTTP 503; try again later"),
         (("/resolve/", 403, ""), "refused (HTTP 403)"),
         (("/resolve/", 401, "GatedRepo"), "it is gated; request access"),
     ],

@@ -224,20 +224,26 @@ def _lacking(folder: Path, sizes: dict[str, int]) -> dict[str, int]:
 
 def _listing(name: str) -> tuple[str, dict[str, int]]:
     """The newest commit, and the sizes of the files that loading needs, with the weights last."""
-    from huggingface_hub import HfApi, constants
+    from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_url
 
-    api = HfApi()
-    # This call is not retried, so a hub that is out of reach is known at once.
-    commit = api.model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
-    tree = api.list_repo_tree(name, revision=commit)
+    unusable = UnavailableError(
+        f"{name} has no weights in the transformers format; name a model that has, "
+        "or serve this one and give its base URL"
+    )
+    # A mirror's page about a model may name an older commit than its files have, so a file is
+    # asked. This call is not retried, so a hub that is out of reach is known at once.
+    try:
+        url = hf_hub_url(name, "config.json")
+        commit = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).commit_hash
+    except errors.EntryNotFoundError:
+        raise unusable from None
+    if not commit:
+        raise UnavailableError(f"cannot download {name}: the server is no hub; check HF_ENDPOINT")
+    tree = HfApi().list_repo_tree(name, revision=commit)
     sizes = {entry.path: entry.size for entry in tree if hasattr(entry, "size")}
     forms = ([file for file in sizes if form.fullmatch(file)] for form in WEIGHTS)
-    weights = next(filter(None, forms), None)
-    if not weights or "config.json" not in sizes:
-        raise UnavailableError(
-            f"{name} has no weights in the transformers format; name a model that has, "
-            "or serve this one and give its base URL"
-        )
+    if not (weights := next(filter(None, forms), None)):
+        raise unusable
     return commit, {file: sizes[file] for file in [*filter(SETTINGS.fullmatch, sizes), *weights]}
 
 
