@@ -22,7 +22,7 @@ from pathlib import Path
 from PIL import Image as PIL
 from playwright.sync_api import Browser, sync_playwright
 
-from openvlharness.base.journal import to_json
+from openvlharness.base.json_text import to_json
 from openvlharness.benchmarks.scoring import Grade
 from openvlharness.evaluation.results import Result, Verdict
 from openvlharness.evaluation.store import Store

@@ -12,7 +12,7 @@ from openvlharness.base.errors import (
     RejectedError,
     UnavailableError,
 )
-from openvlharness.base.hashing import json_hash
+from openvlharness.base.json_text import json_hash
 from openvlharness.optimizers.ledger import ContractError
 from openvlharness.optimizers.methods.identity import Identity
 from openvlharness.optimizers.methods.mipro import Mipro

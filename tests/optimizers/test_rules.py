@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from openvlharness.base.errors import InputError
-from openvlharness.base.hashing import json_hash
+from openvlharness.base.json_text import json_hash
 from openvlharness.benchmarks.own.data import own_data
 from openvlharness.benchmarks.resources import Resources
 from openvlharness.optimizers.bundle import Bundle

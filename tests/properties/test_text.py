@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from openvlharness.base.journal import to_json
+from openvlharness.base.json_text import to_json
 from openvlharness.benchmarks.resources import Resources
 from tests.conftest import ROOT
 from tests.support.parsers import READERS, REFUSALS, edited, graded, scored_rows, texts

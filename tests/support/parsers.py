@@ -23,8 +23,8 @@ from openvlharness.agents.typed import JsonFormat
 from openvlharness.backends.objects.vocabulary import meaning_of
 from openvlharness.backends.web.passages import best_passages
 from openvlharness.base.errors import OvlError
+from openvlharness.base.json_text import json_values
 from openvlharness.base.numbers import number_in
-from openvlharness.base.text import json_values
 from openvlharness.benchmarks import catalogue
 from openvlharness.benchmarks.own.columns import lettered_options
 from openvlharness.benchmarks.own.scorers import scorer_named

@@ -86,7 +86,7 @@ def test_the_report_shows_who_said_what_to_whom(provider, team_on, tmp_path):
     with chromium() as browser, offline_page(browser, file) as page:
         heads = page.locator(".message header").all_inner_texts()
         texts = page.locator(".message .prose").all_inner_texts()
-    assert heads == ["a → b · instructions", "b → a", "a"]
+    assert heads == ["a → b\ninstructions", "b → a", "a"]
     assert texts == ["Count <b>cups</b>", "Two cups.", "2"]
 
 

@@ -16,7 +16,7 @@ from openvlharness.media.masks import Mask
 from openvlharness.models.messages import Reply
 from openvlharness.models.profile import Profile
 from openvlharness.trajectory.events import Event, Noted, Status, ToolReturned, Usage
-from openvlharness.trajectory.record import Trajectory, bodies, usage_by_role
+from openvlharness.trajectory.record import Trajectory, bodies, degradations, usage_by_role
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Answer:
 
     @property
     def degradations(self) -> list[Noted]:
-        return [note for note in bodies(self.events, Noted) if note.degraded]
+        return degradations(self.events)
 
     @property
     def detections(self) -> list[Detections]:

@@ -16,10 +16,10 @@ from openvlharness.agents.dialogue import Dialogue, OutOfRoundsError, Strategy
 from openvlharness.agents.form import Form
 from openvlharness.agents.intake import reword, take_in
 from openvlharness.agents.prediction import prediction, tagged_answer
-from openvlharness.agents.question import FormatError, Question, Turn, Workspace
+from openvlharness.agents.question import FormatError, Question, Turn, Workspace, artefact_is_answer
 from openvlharness.agents.typed import JsonFormat
 from openvlharness.base.errors import InputError, RejectedError, UnavailableError
-from openvlharness.base.text import prompt_text
+from openvlharness.base.packaged import prompt_text
 from openvlharness.media.video import Video, VideoSettings
 from openvlharness.models.messages import Message, Reply
 from openvlharness.trajectory.events import Answered, Status
@@ -162,7 +162,7 @@ class Conversation:
     async def _hand_in(self, text: str = "") -> Answer | None:
         """The toolkit's artefact as the answer, where it is meant as one and there is one."""
         question = self._dialogue.question
-        if not (self._workspace and getattr(question.toolkit, "is_answer", False)):
+        if not (self._workspace and artefact_is_answer(question)):
             return None
         if not (artefact := await self._workspace.artefact()):
             return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from openvlharness.agents.dialogue import Strategy
-from openvlharness.base.text import prompt_text
+from openvlharness.base.packaged import prompt_text
 from openvlharness.models.messages import Reply
 
 

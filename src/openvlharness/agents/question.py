@@ -96,3 +96,7 @@ def images_in(part: QuestionPart) -> tuple[Image, ...]:
     if isinstance(part, Video):
         return part.frames
     return (part,) if isinstance(part, Image) else ()
+
+
+def artefact_is_answer(question: Question) -> bool:
+    return bool(getattr(question.toolkit, "is_answer", False))

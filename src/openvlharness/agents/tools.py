@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from openvlharness.agents.dialogue import Dialogue, OutOfRoundsError, Strategy
 from openvlharness.agents.prediction import prediction, tagged_answer
 from openvlharness.base.errors import RejectedError
-from openvlharness.base.text import Json, counted, prompt_text
+from openvlharness.base.packaged import prompt_text
+from openvlharness.base.text import Json, counted
 from openvlharness.models.messages import Excerpt, Message, Reply
 from openvlharness.models.replies import read_text
 

@@ -13,8 +13,9 @@ import pydantic
 
 from openvlharness.agents.question import FormatError
 from openvlharness.base.errors import InputError
+from openvlharness.base.json_text import json_values
 from openvlharness.base.schemas import check_schema, schema_problems, validation_problems
-from openvlharness.base.text import Json, json_values, one_line
+from openvlharness.base.text import Json, one_line
 
 KEYWORDS = frozenset("type properties required items enum const $ref anyOf oneOf allOf".split())
 CITATION = re.compile(r"\[\d+\]")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from openvlharness.base.errors import ToolError
-from openvlharness.base.text import prompt_text
+from openvlharness.base.packaged import prompt_text
 from openvlharness.context import Context, Sampling
 from openvlharness.models.messages import Message, Request
 from openvlharness.models.model import Model

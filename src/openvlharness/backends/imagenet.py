@@ -7,18 +7,19 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image as PIL
 
+from openvlharness.media.geometry import Size
+
 if TYPE_CHECKING:
     import torch
 
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def normalised(pixels: PIL.Image, scale: float) -> torch.Tensor:
-    """A batch of one. Unlike the library's processors, this leaves a sliver at least a pixel."""
+def normalised(pixels: PIL.Image, size: Size) -> torch.Tensor:
+    """A batch of one, resized to `size`."""
     import torch
 
-    width, height = (max(1, round(side * scale)) for side in pixels.size)
-    array = np.asarray(pixels.resize((width, height), PIL.Resampling.BILINEAR), np.float32)
+    array = np.asarray(pixels.resize(size, PIL.Resampling.BILINEAR), np.float32)
     array /= 255
     array -= MEAN
     array /= DEVIATION

@@ -17,9 +17,10 @@ from openvlharness.base.errors import OvlError
 from openvlharness.base.http import connection_fault, proxy_for, read_capped
 from openvlharness.base.limits import DOWNLOAD_SECONDS, MAX_DOWNLOAD_BYTES, MEGABYTE
 from openvlharness.base.text import is_web_url, one_line
+from openvlharness.base.version import __version__
 
 # Wikimedia and others refuse the default agents of HTTP libraries.
-USER_AGENT = "openvlharness/0.1 (visual question answering)"
+USER_AGENT = f"openvlharness/{__version__} (visual question answering)"
 NAT64 = ipaddress.ip_network("64:ff9b::/96")
 REDIRECTS = (301, 302, 303, 307, 308)
 MAX_REDIRECTS = 10

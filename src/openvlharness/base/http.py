@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import random
 import secrets
 import time
@@ -14,9 +13,8 @@ from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlsplit
 
-import orjson
-
 from openvlharness.base.errors import UnavailableError
+from openvlharness.base.json_text import from_json
 from openvlharness.base.limits import MAX_REPLY_BYTES, MEGABYTE
 from openvlharness.base.text import Json, counted, one_line
 
@@ -77,13 +75,7 @@ class Response:
 
     def json_object(self) -> Json | None:
         """The body, if it is one JSON object."""
-        try:
-            value = orjson.loads(self.body)
-        except orjson.JSONDecodeError:  # it refuses a BOM, and the half emoji of a cut snippet
-            try:
-                value = json.loads(self.body.decode("utf-8-sig", "replace"))
-            except (ValueError, RecursionError):
-                return None
+        value = from_json(self.body)
         return value if isinstance(value, dict) else None
 
     @property

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import threading
 from collections.abc import Iterator
@@ -12,26 +11,8 @@ from typing import Any
 
 import orjson
 
-from openvlharness.base.text import well_formed
-
 Place = tuple[int, int]
 """Where a line starts, and its length."""
-
-
-def to_json(value: object, *, indent: bool = False) -> bytes:
-    """Nothing that a data set or an outside tool holds can make this fail."""
-    options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS | indent * orjson.OPT_INDENT_2
-    try:
-        return orjson.dumps(value, repr, options)
-    except orjson.JSONEncodeError:  # half an emoji, or an integer of over 64 bits
-        text = json.dumps(value, ensure_ascii=False, default=_fields, indent=2 if indent else None)
-        lenient = json.loads(well_formed(text), parse_constant=lambda _: None)
-        return json.dumps(lenient, ensure_ascii=False, indent=2 if indent else None).encode()
-
-
-def _fields(value: object) -> object:
-    names = getattr(value, "__dataclass_fields__", None)
-    return {name: getattr(value, name) for name in names} if names else repr(value)
 
 
 class Journal:

@@ -1,4 +1,4 @@
-"""The first number in a reply, read as a person would."""
+"""English number words, and the first number in a reply, read as a person would."""
 
 from __future__ import annotations
 
@@ -9,6 +9,10 @@ UNITS = """
     sixteen seventeen eighteen nineteen
     """.split()
 TENS = "twenty thirty forty fifty sixty seventy eighty ninety".split()
+ORDINALS = """
+    first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth thirteenth
+    fourteenth fifteenth sixteenth seventeenth eighteenth nineteenth twentieth
+    """.split()
 VALUES = {**{w: n for n, w in enumerate(UNITS)}, **{w: 10 * n for n, w in enumerate(TENS, 2)}}
 FACTORS = {"dozen": 12, "hundred": 100, "thousand": 1000, "million": 10**6}
 WORD = rf"\b(?:{'|'.join([*VALUES, *FACTORS])})\b"

@@ -6,14 +6,16 @@ import ast
 import warnings
 from typing import Any
 
+_FILE_NAME = "<text read as Python>"
 UNPARSABLE = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError, OverflowError)
 
 
 def python_tree(source: str, mode: str = "exec") -> Any:
     """None if it does not parse."""
+    # About odd escapes and numbers. `catch_warnings` would undo other threads' filters.
+    warnings.filterwarnings("ignore", module=_FILE_NAME)
     try:
-        with warnings.catch_warnings(action="ignore"):  # about odd escapes and numbers
-            return ast.parse(source, mode=mode)
+        return ast.parse(source, _FILE_NAME, mode)
     except UNPARSABLE:
         return None
 

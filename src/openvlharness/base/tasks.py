@@ -1,4 +1,4 @@
-"""Doing many things at once, but not all of them."""
+"""Doing many things at once."""
 
 from __future__ import annotations
 
@@ -25,3 +25,14 @@ async def for_each(
                 lanes.create_task(lane())
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
+
+
+async def together(jobs: Iterable[Awaitable[T]]) -> list[T]:
+    """All at once. The first failure stops the others, and is raised as itself."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,13 +1,10 @@
-"""Wording that goes into messages, and JSON that comes out of them."""
+"""Text that goes into messages: made safe, and worded."""
 
 from __future__ import annotations
 
 import difflib
-import json
 import re
-from collections.abc import Iterable, Iterator
-from functools import cache
-from importlib import resources
+from collections.abc import Iterable
 from typing import Any
 
 Json = dict[str, Any]
@@ -33,6 +30,10 @@ def is_web_url(text: str) -> bool:
     return text[:8].lower().startswith(("http://", "https://"))
 
 
+def host_of(url: str) -> str:
+    return re.split(r"[/?#]", url.partition("://")[2], maxsplit=1)[0].rpartition("@")[2]
+
+
 def counted(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
@@ -43,27 +44,3 @@ def nearest(name: str, valid: Iterable[str]) -> str:
     if close := difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.55):
         return f"did you mean '{by_folded[close[0]]}'?"
     return f"choose from {', '.join(by_folded.values())}" if by_folded else "none is expected"
-
-
-def json_values(text: str, attempts: int = 200) -> Iterator[Any]:
-    """Each outermost JSON object or array in a reply, whatever prose or fences surround it."""
-    decoder, opening, position = json.JSONDecoder(strict=False), re.compile(r"[{\[]"), 0
-    for _ in range(attempts):
-        if not (start := opening.search(text, position)):
-            return
-        try:
-            value, position = decoder.raw_decode(text, start.start())
-        except json.JSONDecodeError as error:
-            # Skipping the part that did parse keeps a broken object's insides from counting.
-            position = max(error.pos, start.end())
-        except (ValueError, RecursionError):
-            return
-        else:
-            yield value
-
-
-@cache
-def prompt_text(package: str | None, name: str) -> str:
-    """The prompt `prompts/<name>.txt` that lies beside the code of `package`."""
-    assert package is not None
-    return (resources.files(package) / "prompts" / f"{name}.txt").read_text("utf-8").strip()

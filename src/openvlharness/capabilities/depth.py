@@ -12,6 +12,8 @@ from openvlharness.backends.protocols import DepthEstimator
 from openvlharness.capabilities.tool import Arguments, Capability, Evidence, ImageHandle
 from openvlharness.context import Context
 from openvlharness.media.depth import Colormap, DepthMap
+from openvlharness.media.geometry import within
+from openvlharness.media.scene import nearest
 from openvlharness.trajectory.events import DepthGrid, Layer
 
 BINDING = "depth_result"
@@ -57,11 +59,8 @@ class EstimateDepth(Capability):
 
 def _grid(depth: DepthMap, picture: str) -> DepthGrid:
     """Each cell has the depth at its centre. A mean would invent distances at objects' edges."""
-    scale = min(1.0, GRID_SIDE / max(depth.depth.shape))
-    rows, columns = (max(1, round(side * scale)) for side in depth.depth.shape)
-    ys = ((np.arange(rows) + 0.5) * depth.image.height / rows).astype(int)
-    xs = ((np.arange(columns) + 0.5) * depth.image.width / columns).astype(int)
-    values = depth.depth[np.ix_(ys, xs)].astype(float)
+    columns, rows = within(depth.image.size, GRID_SIDE)
+    values = nearest(depth.depth, (columns, rows)).astype(float)
     farthest = float(values.max())
     levels = np.ceil(values / (farthest or 1) * 65535).astype("<u2")
     samples = base64.b64encode(levels.tobytes()).decode()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Protocol, runtime_checkable
 
@@ -102,6 +102,19 @@ class Capability(ABC):
 
     @abstractmethod
     async def run(self, args: Any, context: Context) -> Evidence: ...
+
+
+@dataclass(frozen=True)
+class OneOff:
+    """The harness's own piece of work in the shape of a tool, so that it is recorded like one."""
+
+    name: str
+    work: Callable[[Context], Awaitable[Evidence]]
+    description: str = ""
+    schema: Json = field(default_factory=dict)
+
+    async def run(self, args: Any, context: Context) -> Evidence:
+        return await self.work(context)
 
 
 class _PlainSchema(GenerateJsonSchema):

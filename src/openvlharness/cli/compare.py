@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from openvlharness.base.journal import to_json
+    from openvlharness.base.json_text import to_json
     from openvlharness.cli.comparisons import comparison_text
     from openvlharness.evaluation.comparison import compare
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.base.files import check_writable, write_atomically
-from openvlharness.base.hashing import json_hash
+from openvlharness.base.json_text import json_hash
 from openvlharness.base.text import Json
 from openvlharness.cli.compat import add_print_option, run_native
 from openvlharness.cli.compat_promptbench_optimize import (

@@ -104,7 +104,7 @@ def _how_to_resume(args: argparse.Namespace) -> str:
 
 
 def _print(runs: Sequence[Sequence[Summary]], args: argparse.Namespace) -> None:
-    from openvlharness.base.journal import to_json
+    from openvlharness.base.json_text import to_json
     from openvlharness.cli.comparisons import comparison_text
     from openvlharness.cli.summaries import summary_text
     from openvlharness.evaluation.comparison import compare

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from openvlharness.base.journal import to_json
+    from openvlharness.base.json_text import to_json
     from openvlharness.optimizers.aggregate import aggregate, read_results
 
     def warn(text: str) -> None:

@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from openvlharness.base.journal import to_json
+    from openvlharness.base.json_text import to_json
     from openvlharness.benchmarks.resources import Resources
     from openvlharness.cli.summaries import summary_text
     from openvlharness.config.dotenv import load_dotenv

@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _report(points: list[Point], folder: Path, *, as_json: bool) -> None:
-    from openvlharness.base.journal import to_json
+    from openvlharness.base.json_text import to_json
     from openvlharness.evaluation.exports import write_sheet
     from openvlharness.evaluation.sweep_results import write_plot
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from openvlharness.base.journal import to_json
+from openvlharness.base.json_text import to_json
 from openvlharness.evaluation.comparison import Comparison
 from openvlharness.trajectory.saved import bundle, saved_page, styles
 

@@ -14,7 +14,8 @@ import orjson
 
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.files import atomic_file, write_atomically
-from openvlharness.base.journal import Journal, to_json
+from openvlharness.base.journal import Journal
+from openvlharness.base.json_text import to_json
 from openvlharness.base.text import Json, nearest
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.benchmarks.rows import Row

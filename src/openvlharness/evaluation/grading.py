@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from openvlharness.base.errors import ConfigError, InputError, UnavailableError
-from openvlharness.base.hashing import json_hash
+from openvlharness.base.json_text import json_hash
 from openvlharness.base.tasks import for_each
 from openvlharness.base.version import __version__
 from openvlharness.benchmarks.benchmark import Benchmark

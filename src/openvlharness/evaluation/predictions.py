@@ -14,8 +14,7 @@ from typing import Any
 from openvlharness.backends.cache.store import Store
 from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.base.files import read_text
-from openvlharness.base.hashing import json_hash
-from openvlharness.base.journal import to_json
+from openvlharness.base.json_text import json_hash, to_json
 from openvlharness.base.tasks import for_each
 from openvlharness.base.text import Json, nearest
 from openvlharness.benchmarks import catalogue

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from openvlharness.base.files import atomic_file
-from openvlharness.base.journal import to_json
+from openvlharness.base.json_text import to_json
 from openvlharness.base.text import Json
 from openvlharness.evaluation.results import Result, Verdict, total_usage
 from openvlharness.evaluation.store import Store

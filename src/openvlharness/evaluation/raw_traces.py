@@ -8,7 +8,7 @@ import orjson
 
 from openvlharness.api.raw_trace import TraceError, raw_trace
 from openvlharness.base.files import write_atomically
-from openvlharness.base.journal import to_json
+from openvlharness.base.json_text import to_json
 from openvlharness.evaluation.asking import Asking
 
 FOLDER = "raw_traces"

@@ -6,7 +6,7 @@ import asyncio
 from pathlib import Path
 
 from openvlharness.base.errors import ConfigError, InputError
-from openvlharness.base.hashing import json_hash
+from openvlharness.base.json_text import json_hash
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.benchmarks.own.data import OwnData
 from openvlharness.benchmarks.resources import Resources

@@ -13,8 +13,7 @@ import orjson
 
 from openvlharness.agents.answer import Answer
 from openvlharness.api.generation import reported_usage
-from openvlharness.base.hashing import json_hash
-from openvlharness.base.journal import to_json
+from openvlharness.base.json_text import json_hash, to_json
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.scoring import Grade
 from openvlharness.evaluation.asking import Asking

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from openvlharness.base.journal import to_json
+from openvlharness.base.json_text import to_json
 from openvlharness.base.tasks import for_each
 from openvlharness.base.text import counted
 from openvlharness.benchmarks.benchmark import Benchmark

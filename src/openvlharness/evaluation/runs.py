@@ -16,7 +16,7 @@ import yaml
 
 from openvlharness.base.errors import InputError
 from openvlharness.base.files import write_atomically
-from openvlharness.base.hashing import json_hash
+from openvlharness.base.json_text import json_hash
 from openvlharness.base.locks import take
 from openvlharness.base.text import Json
 from openvlharness.config.judge import JudgeConfig

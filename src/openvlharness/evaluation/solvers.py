@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from openvlharness.api.reasoner import Reasoner
-from openvlharness.base.hashing import json_hash
+from openvlharness.base.json_text import json_hash
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.bootstrap.models import Models

@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 
 from openvlharness.base.files import atomic_file
-from openvlharness.base.journal import to_json
+from openvlharness.base.json_text import to_json
 from openvlharness.evaluation.results import total_usage
 from openvlharness.evaluation.runs import is_run, safe_name
 from openvlharness.evaluation.store import Store

@@ -15,7 +15,8 @@ import orjson
 
 from openvlharness.base.errors import InputError
 from openvlharness.base.files import write_atomically
-from openvlharness.base.journal import Journal, Place, to_json
+from openvlharness.base.journal import Journal, Place
+from openvlharness.base.json_text import to_json
 from openvlharness.base.text import Json
 from openvlharness.evaluation.results import Key, Result, Spending, Verdict
 from openvlharness.trajectory.record import Trajectory

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from openvlharness.base.errors import OvlError, UnavailableError
 from openvlharness.base.files import write_atomically
-from openvlharness.base.journal import to_json
+from openvlharness.base.json_text import to_json
 from openvlharness.base.text import Json
 from openvlharness.config.schema import Config, RouterClient
 from openvlharness.config.secrets import redacted

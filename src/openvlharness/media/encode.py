@@ -6,10 +6,12 @@ import base64
 import io
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from PIL import Image as PIL
 
 from openvlharness.base.limits import MEGABYTE
+from openvlharness.media.geometry import Size
 
 JPEG_QUALITY = 90
 JPEG_LONGEST_SIDE = 65_000
@@ -61,15 +63,21 @@ def encode(pixels: PIL.Image, size: tuple[int, int], max_bytes: int, lossy: bool
     while True:
         if pixels.size != size:
             pixels = pixels.resize(size, PIL.Resampling.LANCZOS, reducing_gap=3.0)
-        buffer = io.BytesIO()
         if flat:
-            pixels.save(buffer, "PNG", compress_level=3)
+            data = file_bytes(pixels, "PNG", compress_level=3)
         else:
-            pixels.save(buffer, "JPEG", quality=JPEG_QUALITY)
-        data = buffer.getvalue()
+            data = file_bytes(pixels, "JPEG", quality=JPEG_QUALITY)
         if len(data) <= max_bytes or max(size) <= SHORTEST_SIDE:
             return Encoded.of(data, mime_of(data), size)
         if not flat:
             shrink = 0.9 * math.sqrt(max_bytes / len(data))
             size = max(1, int(size[0] * shrink)), max(1, int(size[1] * shrink))
         flat = False
+
+
+def file_bytes(pixels: PIL.Image, kind: str, size: Size | None = None, **options: Any) -> bytes:
+    """A file of the pixels alone, so that a photo's place and time are left behind."""
+    if size is not None:
+        pixels = pixels.resize(size, PIL.Resampling.LANCZOS, reducing_gap=3.0)
+    pixels.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()

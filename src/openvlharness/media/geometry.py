@@ -15,6 +15,11 @@ Box = tuple[float, float, float, float]
 Boxes = NDArray[np.float64]
 """N boxes, one to a row."""
 
+Size = tuple[int, int]
+"""Pixels: width, height."""
+Region = tuple[int, int, int, int]
+"""A box of whole pixels."""
+
 GRID = 1000
 
 
@@ -42,8 +47,8 @@ class BoxFormat(StrEnum):
         return left, top, right, bottom
 
     def from_pixels(self, box: Sequence[float], size: tuple[int, int]) -> list[int]:
-        scaled = (round(value / side * GRID) for value, side in zip(box, size * 2, strict=True))
-        return [int(value) for value in self._reordered([min(max(v, 0), GRID) for v in scaled])]
+        on_grid = (round(value / side * GRID) for value, side in zip(box, size * 2, strict=True))
+        return [int(value) for value in self._reordered([min(max(v, 0), GRID) for v in on_grid])]
 
     def _reordered(self, box: Sequence[float]) -> Box:
         a, b, c, d = box
@@ -94,3 +99,13 @@ def intersections(a: Boxes, b: Boxes) -> NDArray[np.float64]:
 def iou(a: Boxes, b: Boxes) -> NDArray[np.float64]:
     shared = intersections(a, b)
     return shared / np.maximum(areas(a)[:, None] + areas(b)[None, :] - shared, 1e-9)
+
+
+def scaled(size: Size, factor: float) -> Size:
+    """A sliver keeps at least a pixel."""
+    return max(1, round(size[0] * factor)), max(1, round(size[1] * factor))
+
+
+def within(size: Size, side: float) -> Size:
+    """Shrunk, if need be, until neither side is longer than `side`."""
+    return scaled(size, min(1, side / max(size)))

@@ -11,7 +11,7 @@ from typing import Literal
 from PIL import Image as PIL
 
 from openvlharness.media.encode import Encoded, ImageLimits, encode, mime_of
-from openvlharness.media.geometry import Transform
+from openvlharness.media.geometry import Transform, scaled
 from openvlharness.media.pixels import Lease, PixelCache
 
 
@@ -99,7 +99,7 @@ class Image:
         left, top, right, bottom = region
         if not (0 <= left < right <= self.width and 0 <= top < bottom <= self.height):
             raise ValueError(f"{region} is not a region of a {self.width}x{self.height} image")
-        size = max(1, round((right - left) * scale)), max(1, round((bottom - top) * scale))
+        size = scaled((right - left, bottom - top), scale)
 
         def render() -> PIL.Image:
             pixels = self.cache.region(self.id, region) or self.pixels().crop(region)

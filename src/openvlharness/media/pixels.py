@@ -11,7 +11,8 @@ from contextlib import contextmanager, nullcontext
 from PIL import Image as PIL
 
 from openvlharness.base.limits import PIXEL_CACHE_BYTES
-from openvlharness.media.shelf import Region, Shelved
+from openvlharness.media.geometry import Region
+from openvlharness.media.shelf import Shelved
 
 BYTES_PER_PIXEL = 4  # Pillow pads RGB
 LARGE_PIXELS = 4_000_000

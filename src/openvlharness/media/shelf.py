@@ -11,7 +11,8 @@ from typing import IO, Self
 import platformdirs
 from PIL import Image as PIL
 
-Region = tuple[int, int, int, int]
+from openvlharness.media.geometry import Region
+
 DISK_SHARE = 20  # a picture is shelved only if this many would fit
 
 

@@ -14,13 +14,12 @@ from typing import Protocol
 from PIL import Image as PIL
 
 from openvlharness.base.errors import InputError
+from openvlharness.media.geometry import Size, scaled
 from openvlharness.media.image import Image, Origin, content_id
 from openvlharness.media.pixels import BYTES_PER_PIXEL, PixelCache
 
 READ_AHEAD_FRAMES = 32
 READ_AHEAD_SHARE = 4  # of the pixel cache, so that frames do not evict each other unread
-
-Size = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,7 @@ class VideoSettings:
     short_edge: int | None = None
 
     def fit(self, size: Size) -> Size:
-        scale = min(1.0, (self.short_edge or min(size)) / min(size))
-        return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+        return scaled(size, min(1.0, (self.short_edge or min(size)) / min(size)))
 
 
 class Footage(Protocol):

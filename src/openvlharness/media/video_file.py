@@ -16,9 +16,10 @@ from PIL import Image as PIL
 from openvlharness.base.errors import MediaError
 from openvlharness.base.limits import MAX_VIDEO_BYTES, MAX_VIDEO_PIXELS, MEGABYTE
 from openvlharness.base.text import well_formed
+from openvlharness.media.geometry import Size
 from openvlharness.media.image import content_id
 from openvlharness.media.pixels import PixelCache
-from openvlharness.media.video import Size, Video
+from openvlharness.media.video import Video
 from openvlharness.media.video_container import opened
 from openvlharness.media.video_timeline import cut_off, read_timeline
 

@@ -16,8 +16,8 @@ from openvlharness.base.errors import InputError, MediaError
 from openvlharness.base.files import read_bytes
 from openvlharness.base.limits import MAX_FILE_BYTES
 from openvlharness.media.decode import LOSSY_FORMATS, opened, upright_rgb
+from openvlharness.media.geometry import Size
 from openvlharness.media.image import Image, content_id
-from openvlharness.media.video import Size
 
 ON_ITS_SIDE = (5, 6, 7, 8)  # of the EXIF orientations
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from openvlharness.base.errors import ToolError
-from openvlharness.base.text import one_line
+from openvlharness.base.text import host_of, one_line
 from openvlharness.media.image import Image
 from openvlharness.memory.images import ImageMemory
 
@@ -70,8 +70,4 @@ class UrlMemory:
     def listing(self) -> list[str]:
         """The latest pages. Older ones still resolve."""
         pages = list(self._pages.values())[-(self._listed or 0) :]
-        return [f"- {page.handle}: {page.source} ({_domain(page.url)})" for page in pages]
-
-
-def _domain(url: str) -> str:
-    return re.split(r"[/?#]", url.partition("://")[2], maxsplit=1)[0].rpartition("@")[2]
+        return [f"- {page.handle}: {page.source} ({host_of(page.url)})" for page in pages]

@@ -16,8 +16,7 @@ from openvlharness.models.messages import Reply, Request
 from openvlharness.models.model import Model
 from openvlharness.models.pool import EndpointPool
 from openvlharness.models.profile import Profile
-from openvlharness.trajectory.events import Noted
-from openvlharness.trajectory.record import bodies
+from openvlharness.trajectory.record import has_note
 
 NOTE = "ollama_window"
 SMALLEST_GOOD_WINDOW = 16_384  # the tools' schemas, a photo and a few rounds of evidence
@@ -59,7 +58,7 @@ class OllamaModel:
                 self._read_at = time.monotonic()
         profile = await self._model.profile(context)
         known = [size for size in (self._window, self._cap, profile.context_window) if size]
-        if all(note.kind != NOTE for note in bodies(context.trajectory, Noted)):
+        if not has_note(context.trajectory, NOTE):
             self._advise(context, bool(known))
         return profile.model_copy(update={"context_window": min(known, default=None)})
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from importlib import resources
 
-import yaml
-
+from openvlharness.base.packaged import packaged_yaml
 from openvlharness.base.text import Json
 
 
@@ -36,8 +34,7 @@ class Registry:
 
 @cache
 def registry() -> Registry:
-    text = (resources.files(__package__) / "registry.yaml").read_text("utf-8")
-    data = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    data = packaged_yaml(__package__, "registry.yaml")
     families = data["families"]
     return Registry(
         families,

@@ -12,8 +12,9 @@ from typing import Any
 
 import orjson
 
+from openvlharness.base.json_text import json_values
 from openvlharness.base.limits import MAX_NESTING
-from openvlharness.base.text import json_values, one_line, well_formed
+from openvlharness.base.text import one_line, well_formed
 from openvlharness.models.messages import ToolSpec
 from openvlharness.trajectory.events import Call
 

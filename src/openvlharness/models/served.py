@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import secrets
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import orjson
 
 from openvlharness.base.errors import OvlError, RejectedError
 from openvlharness.base.http import Endpoint, ExhaustedError, HttpClient, Response, TransientError
-from openvlharness.base.text import Json, well_formed
+from openvlharness.base.json_text import from_json
+from openvlharness.base.text import Json
 from openvlharness.context import Context, Sampling
 from openvlharness.media.encode import ImageLimits
 from openvlharness.media.image import Image
@@ -109,7 +107,9 @@ class ServedModel:
         endpoint = replace(self._endpoint, url=url, timeout=TOKENIZE_SECONDS, retries=0)
         body = orjson.dumps({"model": self.name, "prompt": text})
         try:
-            return await self._http.post(endpoint, [body], lambda r: int(_json(r)["count"]))
+            return await self._http.post(
+                endpoint, [body], lambda r: int(from_json(r.body)["count"])
+            )
         except (OvlError, LookupError, TypeError, ValueError) as error:
             if not (self._pool and isinstance(error, ExhaustedError)):  # the next may be up
                 self._revise({"has_tokenize_route": False})
@@ -180,7 +180,7 @@ class ServedModel:
         return pieces
 
     def _read(self, response: Response, request: Request, endpoint: Endpoint) -> Reply:
-        body = _json(response)
+        body = from_json(response.body)
         if response.status != 200 or error_in(body):
             raise fault(response, body, endpoint, self._key_source)
         try:
@@ -188,14 +188,3 @@ class ServedModel:
         except (LookupError, TypeError, AttributeError):
             start = endpoint.redact(response.body[:4096].decode(errors="replace"))[:80]
             raise TransientError(f"the reply is cut off or not a completion: {start!r}") from None
-
-
-def _json(response: Response) -> Any:
-    """A whole reply is not paid for again because of half an emoji, or a NaN that we never read."""
-    with suppress(orjson.JSONDecodeError):
-        return orjson.loads(response.body)
-    try:
-        lenient = json.loads(response.body.decode(errors="replace"), parse_constant=lambda _: None)
-        return orjson.loads(well_formed(json.dumps(lenient, ensure_ascii=False)))
-    except (ValueError, RecursionError):
-        return {}

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from openvlharness.agents.prediction import without_asides
 from openvlharness.base.errors import OvlError, RejectedError, UnavailableError
-from openvlharness.base.hashing import json_hash
+from openvlharness.base.json_text import json_hash
 from openvlharness.base.tasks import for_each
 from openvlharness.base.text import Json
 from openvlharness.context import Context, Sampling

@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 from typing import Literal
 
 from openvlharness.base.errors import InputError
-from openvlharness.base.hashing import json_hash
+from openvlharness.base.json_text import json_hash
 from openvlharness.base.text import Json
 from openvlharness.optimizers.folder import JobFolder, read_sealed
 from openvlharness.optimizers.statistics import bootstrap_interval, holm, mcnemar

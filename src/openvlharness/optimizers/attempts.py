@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from openvlharness.base.errors import InputError, OvlError
-from openvlharness.base.hashing import json_hash
+from openvlharness.base.json_text import json_hash
 from openvlharness.base.tasks import for_each
 from openvlharness.benchmarks.rows import Row
 from openvlharness.optimizers.bundle import Bundle

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from openvlharness.base.hashing import json_hash
+from openvlharness.base.json_text import json_hash
 from openvlharness.base.text import Json
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from openvlharness.base.hashing import json_hash
+from openvlharness.base.json_text import json_hash
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.text.task import Task
 from openvlharness.config.promptbench import MODELS

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from openvlharness.base.hashing import json_hash
-from openvlharness.base.journal import Journal, to_json
+from openvlharness.base.journal import Journal
+from openvlharness.base.json_text import json_hash, to_json
 from openvlharness.base.tasks import for_each
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.rows import Row

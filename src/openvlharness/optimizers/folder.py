@@ -15,8 +15,8 @@ import orjson
 
 from openvlharness.base.errors import InputError
 from openvlharness.base.files import opened, write_atomically
-from openvlharness.base.hashing import json_hash
-from openvlharness.base.journal import Journal, to_json
+from openvlharness.base.journal import Journal
+from openvlharness.base.json_text import json_hash, to_json
 from openvlharness.base.text import Json
 from openvlharness.config.prompts import read_prompts
 

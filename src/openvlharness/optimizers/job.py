@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from openvlharness.base.errors import InputError, OvlError
 from openvlharness.base.files import check_writable
-from openvlharness.base.hashing import json_hash
+from openvlharness.base.json_text import json_hash
 from openvlharness.base.text import Json, counted, one_line
 from openvlharness.config.prompts import write_prompts
 from openvlharness.evaluation.identity import differences

@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
-from openvlharness.base.journal import Journal, to_json
+from openvlharness.base.journal import Journal
+from openvlharness.base.json_text import to_json
 from openvlharness.base.text import Json
 from openvlharness.optimizers.attempts import Slot
 from openvlharness.optimizers.bundle import Bundle

@@ -8,7 +8,8 @@ from pathlib import Path
 import orjson
 
 from openvlharness.base.files import write_atomically
-from openvlharness.base.journal import Journal, Place, to_json
+from openvlharness.base.journal import Journal, Place
+from openvlharness.base.json_text import to_json
 from openvlharness.base.text import Json
 
 

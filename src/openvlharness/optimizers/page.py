@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from openvlharness.base.files import write_atomically
-from openvlharness.base.journal import to_json
+from openvlharness.base.json_text import to_json
 from openvlharness.optimizers.folder import JobFolder
 from openvlharness.optimizers.view import job_view
 from openvlharness.trajectory.saved import bundle, saved_page, styles

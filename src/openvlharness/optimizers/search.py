@@ -15,7 +15,7 @@ from openvlharness.agents.question import Question
 from openvlharness.agents.solver import Layout
 from openvlharness.backends.embedder import MiniLm
 from openvlharness.base.errors import InputError
-from openvlharness.base.hashing import json_hash
+from openvlharness.base.json_text import json_hash
 from openvlharness.benchmarks.rows import Row
 from openvlharness.context import Context
 from openvlharness.optimizers.advice import Ask, Counsel

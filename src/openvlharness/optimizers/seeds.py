@@ -6,7 +6,7 @@ import hashlib
 from collections import Counter
 from dataclasses import dataclass, field
 
-from openvlharness.base.hashing import json_hash
+from openvlharness.base.json_text import json_hash
 
 MODULUS = 2**31 - 1
 OFFSET = 1000  # for each step of the optimizer's seed

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from openvlharness.base.errors import InputError
-from openvlharness.base.hashing import json_hash
+from openvlharness.base.json_text import json_hash
 from openvlharness.base.text import counted
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.benchmarks.own.columns import MEDIA_COLUMNS

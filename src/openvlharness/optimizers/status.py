@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from openvlharness.base.files import write_atomically
-from openvlharness.base.journal import to_json
+from openvlharness.base.json_text import to_json
 from openvlharness.optimizers.bill import Bill
 
 Phase = Literal["optimize", "validate", "test"]

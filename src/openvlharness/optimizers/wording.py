@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from openvlharness.base.text import Json, json_values, prompt_text
+from openvlharness.base.json_text import json_values
+from openvlharness.base.packaged import prompt_text
+from openvlharness.base.text import Json
 from openvlharness.models.messages import Excerpt, Part
 
 FENCE = re.compile(r"^[ \t]*+(`{3,}+)([\w+-]*+)[ \t]*+$", re.MULTILINE)

@@ -14,6 +14,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from openvlharness.base.errors import InputError, ToolError
+from openvlharness.base.text import well_formed
 from openvlharness.sandbox.cells import CellError, CellResult, HostCall, Limits
 from openvlharness.sandbox.guest import wire
 from openvlharness.sandbox.process import LostError, Process, pack
@@ -117,7 +118,7 @@ class Execution:
                 case (str("done"), None, dict(bound)):
                     return None, _short(bound)
                 case (str("done"), (bool(memory), str(text), int() | None as line), dict(bound)):
-                    message = _printable(text, wire.ERROR_CHARS)
+                    message = well_formed(text[: wire.ERROR_CHARS])
                     error = CellError("memory" if memory else "exception", message, line)
                     return error, _short(bound)
                 case _:
@@ -176,15 +177,10 @@ class Execution:
 
 def _short(variables: dict[object, object]) -> dict[str, str]:
     return {
-        _printable(name, wire.REPR_CHARS): _printable(text, wire.REPR_CHARS)
+        well_formed(name[: wire.REPR_CHARS]): well_formed(text[: wire.REPR_CHARS])
         for name, text in islice(variables.items(), wire.VARIABLES)
         if isinstance(name, str) and isinstance(text, str)
     }
-
-
-def _printable(text: str, limit: int) -> str:
-    """Cut, and free of lone surrogates, which no JSON writer or terminal takes."""
-    return text[:limit].encode(errors="replace").decode()
 
 
 def _png(image: Image) -> bytes:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from openvlharness.agents.answer import Answer
-from openvlharness.base.text import prompt_text
+from openvlharness.base.packaged import prompt_text
+from openvlharness.base.tasks import together
 from openvlharness.models.messages import Excerpt, Message, Request
 from openvlharness.teams.delegation import LAST_TURN, Manager, ToolsRefusedError
-from openvlharness.teams.meeting import Edges, Meeting, headed, together
+from openvlharness.teams.meeting import Edges, Meeting, headed
 from openvlharness.teams.minutes import Minutes, working
 from openvlharness.teams.speaker import Speaker
 

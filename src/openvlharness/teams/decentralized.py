@@ -9,9 +9,12 @@ from typing import ClassVar, Literal
 
 from openvlharness.agents.answer import Answer
 from openvlharness.agents.conversation import Conversation
-from openvlharness.base.text import counted, prompt_text
+from openvlharness.agents.question import artefact_is_answer
+from openvlharness.base.packaged import prompt_text
+from openvlharness.base.tasks import together
+from openvlharness.base.text import counted
 from openvlharness.models.messages import Excerpt
-from openvlharness.teams.meeting import Edges, Meeting, headed, together
+from openvlharness.teams.meeting import Edges, Meeting, headed
 from openvlharness.teams.speaker import Report, Speaker
 from openvlharness.teams.vote import VoteOn, vote
 
@@ -83,5 +86,5 @@ class _Peer:
 def _work(report: Report, meeting: Meeting) -> str:
     """Peers cannot see each other's workspaces, so a patch goes with the report."""
     artefact = report.answer.artefact or ""
-    is_answer = getattr(meeting.question.toolkit, "is_answer", False)
+    is_answer = artefact_is_answer(meeting.question)
     return f"What it submits:\n{artefact}" if is_answer and artefact not in report.text else ""

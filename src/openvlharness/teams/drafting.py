@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 from openvlharness.agents.prediction import tag_content, without_asides
 from openvlharness.base.errors import RejectedError
-from openvlharness.base.text import prompt_text
+from openvlharness.base.packaged import prompt_text
+from openvlharness.base.tasks import together
 from openvlharness.context import Context
 from openvlharness.models.messages import Message, Request
 from openvlharness.models.model import Model
-from openvlharness.teams.meeting import together
 
 ATTEMPTS = 2
 

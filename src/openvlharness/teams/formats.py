@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from openvlharness.base.text import Json, one_line, prompt_text
+from openvlharness.base.packaged import prompt_text
+from openvlharness.base.text import Json, one_line
 
 VALUES = {
     "status": ("not_started", "in_progress", "completed", "blocked"),

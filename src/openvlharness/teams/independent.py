@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from openvlharness.agents.answer import Answer
-from openvlharness.teams.meeting import Edges, Meeting, together
+from openvlharness.base.tasks import together
+from openvlharness.teams.meeting import Edges, Meeting
 from openvlharness.teams.vote import VoteOn, vote
 
 

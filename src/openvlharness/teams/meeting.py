@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, TypeVar
+from typing import ClassVar, Protocol
 
 from openvlharness.agents.answer import Answer
 from openvlharness.agents.question import Question, Workspace
+from openvlharness.base.tasks import together
 from openvlharness.context import Context
 from openvlharness.teams.formats import Communication
 from openvlharness.teams.speaker import Report, Speaker
 from openvlharness.teams.teammate import Teammate
 
-T = TypeVar("T")
 Edges = tuple[tuple[str, str], ...]
 
 
@@ -71,17 +70,6 @@ class Topology(Protocol):
     async def run(self, meeting: Meeting) -> Answer:
         """The answer to submit. Raises `UnavailableError` if any member's server is."""
         ...
-
-
-async def together(jobs: Iterable[Awaitable[T]]) -> list[T]:
-    """All at once. The first failure stops the others, and is raised as itself."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def headed(sender: str, text: str) -> str:

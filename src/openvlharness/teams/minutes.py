@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from openvlharness.agents.answer import Answer
 from openvlharness.agents.prediction import prediction, tagged_answer
-from openvlharness.agents.question import FormatError
+from openvlharness.agents.question import FormatError, artefact_is_answer
 from openvlharness.agents.typed import JsonFormat
-from openvlharness.base.text import counted, prompt_text
+from openvlharness.base.packaged import prompt_text
+from openvlharness.base.text import counted
 from openvlharness.teams.delegation import DELEGATE, Listening
 from openvlharness.teams.meeting import Meeting, headed
 from openvlharness.teams.speaker import Report, Speaker
@@ -78,7 +79,7 @@ class Minutes:
         """Whether the manager must be asked for it. A typed answer is always its own to give."""
         form = self.meeting.question.format
         base = last.answer if last else Answer("no_answer")
-        is_made = getattr(self.meeting.question.toolkit, "is_answer", False)
+        is_made = artefact_is_answer(self.meeting.question)
         if form is None or is_made or base.status != "no_answer":
             return False
         return isinstance(form, JsonFormat) or not any(self._read(t, base) for _, t in self._said)
@@ -97,7 +98,7 @@ class Minutes:
         base = last.answer if last else Answer("no_answer", member=self.manager.context.member)
         base = replace(base, artefact=await workspace.artefact() if workspace else None)
         said = list(self._said)
-        if base.artefact and getattr(self.meeting.question.toolkit, "is_answer", False):
+        if base.artefact and artefact_is_answer(self.meeting.question):
             said.append((self.manager.name, base.artefact))
         for name, text in reversed(said):
             if answer := self._read(text, replace(base, member=(*context.member, name))):

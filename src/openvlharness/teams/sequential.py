@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import ClassVar
 
 from openvlharness.agents.answer import Answer
-from openvlharness.base.text import prompt_text
+from openvlharness.base.packaged import prompt_text
 from openvlharness.teams.meeting import Edges, Meeting, headed
 
 

@@ -8,10 +8,17 @@ from dataclasses import dataclass, replace
 from openvlharness.agents.answer import Answer
 from openvlharness.agents.conversation import Conversation
 from openvlharness.agents.prediction import tagged_answer, without_asides
-from openvlharness.agents.question import Question, QuestionPart, Turn, Workspace
+from openvlharness.agents.question import (
+    Question,
+    QuestionPart,
+    Turn,
+    Workspace,
+    artefact_is_answer,
+)
 from openvlharness.agents.typed import JsonFormat
 from openvlharness.base.errors import UnavailableError
-from openvlharness.base.text import prompt_text, well_formed
+from openvlharness.base.packaged import prompt_text
+from openvlharness.base.text import well_formed
 from openvlharness.capabilities.tool import Tool
 from openvlharness.context import Context
 from openvlharness.media.video import Video
@@ -102,7 +109,7 @@ class Speaker:
         if self.strategy == "guided":  # it picks tools by the last turn, so that is left as it is
             parts, told = question.parts, tuple(filter(None, (before, after, *said)))
             earlier += (Turn("user", told),) if told else ()
-        is_answer = answers and getattr(question.toolkit, "is_answer", False)
+        is_answer = answers and artefact_is_answer(question)
         lent = Lent(workspace, self.member.task_tools, extra_tools, is_answer)
         return replace(
             question,

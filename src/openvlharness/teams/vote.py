@@ -11,6 +11,7 @@ from typing import Literal
 from openvlharness.agents.answer import Answer
 from openvlharness.agents.question import AnswerFormat
 from openvlharness.agents.typed import JsonFormat
+from openvlharness.base.numbers import VALUES
 from openvlharness.base.text import one_line
 from openvlharness.teams.meeting import Meeting
 from openvlharness.teams.speaker import Report
@@ -18,10 +19,6 @@ from openvlharness.trajectory.events import Ballot, Voted
 
 VoteOn = Literal["answer", "text"]
 NUMBER = re.compile(r"[-+]?(\d{1,3}(,\d{3})+|\d{1,15})(\.\d{1,12})?")
-NUMBER_WORDS = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
-    "fifteen sixteen seventeen eighteen nineteen twenty"
-).split()
 
 
 def vote(reports: Sequence[Report], meeting: Meeting, on: VoteOn = "answer") -> Answer:
@@ -59,8 +56,8 @@ def plain_key(text: str) -> str:
     """Equal for answers that differ only in case, wrapping, an article or a number's spelling."""
     key = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     key = re.sub(r"^(an?|the) (?=\w\w)", "", key.lstrip("\"'`*([ ").rstrip("\"'`*)].,;:!。 "))
-    if key in NUMBER_WORDS:
-        return str(NUMBER_WORDS.index(key))
+    if key in VALUES:
+        return str(VALUES[key])
     if NUMBER.fullmatch(key):
         return f"{Decimal(key.replace(',', '')).normalize():f}"
     return key or text

@@ -11,8 +11,9 @@ from typing import TypeVar
 import orjson
 
 from openvlharness.base.errors import InputError
+from openvlharness.base.json_text import to_json
 from openvlharness.media.image import Image
-from openvlharness.trajectory.events import VERSION, Body, Event, ModelReplied, Usage
+from openvlharness.trajectory.events import VERSION, Body, Event, ModelReplied, Noted, Usage
 
 B = TypeVar("B", bound=Body)
 Listener = Callable[[Event], object]
@@ -56,11 +57,7 @@ class Trajectory:
         return [e for e in self._events[first:] if e.member[: len(member)] == member]
 
     def to_json(self) -> bytes:
-        return orjson.dumps(
-            {"version": VERSION, "events": list(self)},
-            option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS,
-            default=repr,  # an outside tool's odd value must not cost the record
-        )
+        return to_json({"version": VERSION, "events": list(self)})
 
     @classmethod
     def from_json(cls, data: bytes | str) -> Trajectory:
@@ -86,3 +83,11 @@ def usage_by_role(events: Iterable[Event]) -> dict[str, Usage]:
     for reply in bodies(events, ModelReplied):
         usage[reply.role] = usage.get(reply.role, Usage()) + reply.usage
     return usage
+
+
+def degradations(events: Iterable[Event]) -> list[Noted]:
+    return [note for note in bodies(events, Noted) if note.degraded]
+
+
+def has_note(events: Iterable[Event], kind: str) -> bool:
+    return any(note.kind == kind for note in bodies(events, Noted))

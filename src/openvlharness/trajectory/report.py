@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import io
 import logging
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import orjson
-from PIL import Image as PIL
 
 from openvlharness.base.text import one_line
-from openvlharness.media.encode import Encoded
+from openvlharness.media.encode import Encoded, file_bytes
+from openvlharness.media.geometry import within
 from openvlharness.media.image import Image
 from openvlharness.media.video import spread
 from openvlharness.trajectory.events import (
@@ -128,9 +127,4 @@ def _data_url(image: Image, side: float) -> str:
 
 def as_webp(image: Image, side: float) -> bytes:
     """Always encoded anew: a report gets shared, and a photo's own bytes say where it was taken."""
-    scale = min(1.0, side / max(image.size))
-    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
-    pixels = image.pixels().resize(size, PIL.Resampling.LANCZOS, reducing_gap=2.0)
-    buffer = io.BytesIO()
-    pixels.save(buffer, "WEBP", quality=QUALITY, method=2)
-    return buffer.getvalue()
+    return file_bytes(image.pixels(), "WEBP", within(image.size, side), quality=QUALITY, method=2)

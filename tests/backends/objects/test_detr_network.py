@@ -8,6 +8,7 @@ import pytest
 
 from openvlharness.backends.imagenet import normalised
 from openvlharness.backends.objects import detr
+from openvlharness.media.geometry import scaled
 from openvlharness.models import hub
 
 pytestmark = pytest.mark.weights
@@ -42,7 +43,10 @@ async def test_every_query_is_the_librarys(coffee, context):
 
     from openvlharness.backends.objects.detr_network import DetrNetwork
 
-    folder, pixels = await hub.fetch(NAME, context), normalised(coffee.pixels(), 0.55)
+    folder, pixels = (
+        await hub.fetch(NAME, context),
+        normalised(coffee.pixels(), scaled(coffee.size, 0.55)),
+    )
     ours = DetrNetwork(load_file(folder / "model.safetensors"), 8, "cpu", torch.float32)
     classes, boxes = ours(pixels)
     with torch.inference_mode():

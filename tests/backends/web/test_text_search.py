@@ -3,6 +3,7 @@ from urllib.parse import unquote
 import pytest
 from PIL import Image
 
+from openvlharness import __version__
 from openvlharness.backends.web.hits import address
 from openvlharness.backends.web.protocols import PICTURE_MARK
 from openvlharness.memory.store import Memory
@@ -281,7 +282,7 @@ def test_wikipedia(use, serve):
     assert 'A bridge builder in Tarn\n   …later "on"…' in run.text
     assert "Quay" not in run.text
     assert run.results[0].data["urls"] == [f"{url}/wiki/Tarn_(C%2B%2B)_%26_Co%2E"]
-    assert set(wiki.agents) == {"openvlharness/0.1 (me@example.org)"}
+    assert set(wiki.agents) == {f"openvlharness/{__version__} (me@example.org)"}
 
 
 def test_wikipedia_finds_some_of_a_question_s_words(use, serve):

@@ -10,7 +10,7 @@ from openvlharness.agents.code.pictures import as_sent
 from openvlharness.agents.code.settings import CodeSettings
 from openvlharness.agents.dialogue import Dialogue
 from openvlharness.agents.direct import Direct
-from openvlharness.base.text import prompt_text
+from openvlharness.base.packaged import prompt_text
 from openvlharness.models.messages import Reply
 
 BaselineName = Literal["cot", "direct"]

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from openvlharness.agents.code.kernel import SECTIONS as API
 from openvlharness.agents.code.kernel import Session
 from openvlharness.agents.code.settings import CodeSettings
-from openvlharness.base.text import counted, prompt_text
+from openvlharness.base.packaged import prompt_text
+from openvlharness.base.text import counted
 
 # These make up the editable prompt. What the loop and the kernel need is added to any edit of it.
 METHOD = ("role", "frames_of_reference", "measuring", "evidence")

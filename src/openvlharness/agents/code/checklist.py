@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from openvlharness.base.text import json_values, one_line
+from openvlharness.base.json_text import json_values
+from openvlharness.base.text import one_line
 
 MOST_ITEMS = 10
 PRIORITIES = ("HIGH", "MEDIUM", "LOW")

@@ -10,7 +10,7 @@ from openvlharness.agents.code.boxed import boxed_or_whole
 from openvlharness.agents.code.pictures import as_sent
 from openvlharness.agents.dialogue import Dialogue
 from openvlharness.base.errors import RejectedError, UnavailableError
-from openvlharness.base.text import prompt_text
+from openvlharness.base.packaged import prompt_text
 from openvlharness.models.messages import Excerpt, Message, Part
 
 LATEST_PICTURES = 4

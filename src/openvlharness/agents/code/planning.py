@@ -8,7 +8,7 @@ from openvlharness.agents.code.checklist import Checklist
 from openvlharness.agents.code.settings import CodeSettings
 from openvlharness.agents.dialogue import Dialogue
 from openvlharness.base.errors import RejectedError, UnavailableError
-from openvlharness.base.text import prompt_text
+from openvlharness.base.packaged import prompt_text
 from openvlharness.models.messages import Message
 
 CHECKLIST_HEADING = re.compile(r"^[#* ]*CHECKLIST[*: ]*(?=$|[\[`])", re.IGNORECASE | re.MULTILINE)

@@ -9,8 +9,9 @@ import re
 from collections.abc import Sequence
 
 from openvlharness.agents.code.reply import MalformedError
+from openvlharness.base.json_text import json_values
 from openvlharness.base.python_text import python_tree
-from openvlharness.base.text import json_values, nearest, one_line
+from openvlharness.base.text import nearest, one_line
 
 DATA = re.compile(r"InputImages(_\d+)?|RefImages|Metadata|result_\d+")
 # Their parameters have no names to go by, and they return nothing.

@@ -9,7 +9,9 @@ from openvlharness.agents.code.history import History
 from openvlharness.agents.dialogue import Dialogue
 from openvlharness.agents.question import FormatError
 from openvlharness.base.errors import RejectedError, UnavailableError
-from openvlharness.base.text import json_values, one_line, prompt_text
+from openvlharness.base.json_text import json_values
+from openvlharness.base.packaged import prompt_text
+from openvlharness.base.text import one_line
 from openvlharness.models.messages import Message
 
 CONCERN_CHARS = 1500

@@ -10,6 +10,7 @@ import orjson
 
 from openvlharness.agents.dialogue import Dialogue
 from openvlharness.agents.guided.wording import Wording
+from openvlharness.base.numbers import ORDINALS
 from openvlharness.base.text import Json
 from openvlharness.capabilities.grounding import FindObjects, best_guess
 from openvlharness.capabilities.toolbox import Result
@@ -22,7 +23,6 @@ MOST_IMAGES = 32
 # A tiny model repeats the question's words unless the evidence ends on the conclusion.
 _SO = "So the answer is "
 CONCLUSION = _SO + "{}."
-ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth".split()
 NUMBERED = re.compile(
     rf"\b(?:(?P<kind>page|image|picture|photo)[ _](?P<number>\d{{1,6}})"
     rf"|(?P<ordinal>{'|'.join(ORDINALS)}|last) (?:page|image|picture|photo))\b",

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from importlib import resources
 
 import numpy as np
-import yaml
 from numpy.typing import NDArray
 
 from openvlharness.agents.guided.routes import READ_IF_DOCUMENT, Choice, Route
 from openvlharness.agents.guided.wording import Wording
 from openvlharness.backends.protocols import Embedder
+from openvlharness.base.packaged import packaged_yaml
 from openvlharness.context import Context
 
 NEIGHBOURS = 2
@@ -67,10 +66,9 @@ class EmbeddingRouter:
     async def _embedded_examples(self, context: Context) -> dict[str, NDArray[np.float32]]:
         async with self._lock:
             if not self._examples:
-                text = (resources.files(__package__) / "examples.yaml").read_text("utf-8")
                 self._examples = {
                     name: await self._embed([Wording.of(line) for line in lines], context)
-                    for name, lines in yaml.safe_load(text).items()
+                    for name, lines in packaged_yaml(__package__, "examples.yaml").items()
                 }
         return self._examples
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from openvlharness.agents.dialogue import Dialogue
 from openvlharness.agents.guided.routes import Choice, Route
-from openvlharness.base.text import prompt_text
+from openvlharness.base.packaged import prompt_text
 from openvlharness.models.messages import Message, Part
 
 MOST_CHOICES = 3

@@ -16,7 +16,7 @@ from openvlharness.backends.relay import Relay
 from openvlharness.base.errors import UnavailableError
 from openvlharness.context import Context
 from openvlharness.trajectory.events import Noted
-from openvlharness.trajectory.record import Trajectory, bodies
+from openvlharness.trajectory.record import Trajectory, bodies, degradations
 
 T = TypeVar("T")
 
@@ -119,7 +119,7 @@ class ResultCache:
             raise NotCachedError
         result = await make(context)
         notes = bodies(context.trajectory, Noted)
-        if codec.worth_keeping(result) and not any(note.degraded for note in notes):
+        if codec.worth_keeping(result) and not degradations(context.trajectory):
             try:
                 await asyncio.to_thread(_keep, store, name, codec, result, notes)
             except orjson.JSONEncodeError:  # text from the web need not be valid Unicode
@@ -140,7 +140,7 @@ async def _once_in_a_team(
     if name in shared:
         return shared[name]  # type: ignore[return-value]
     result = await make(context)
-    if not any(note.degraded for note in bodies(context.trajectory, Noted)):
+    if not degradations(context.trajectory):
         shared[name] = result
     return result
 

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image as PIL
 
+from openvlharness.media.geometry import Size, scaled
 from openvlharness.media.image import Image
 from openvlharness.media.scene import Matrix, SceneView, pinhole, resized_lens
 
-Size = tuple[int, int]
 Numbers = NDArray[np.floating]
 
 MOST_STRETCH = 1.04  # a view whose shape is further from the canvas's gets margins
@@ -61,7 +61,7 @@ class Canvas:
         scales = self.size[0] / image.width, self.size[1] / image.height
         if max(scales) <= MOST_STRETCH * min(scales):
             return self.size, (0, 0)
-        width, height = (max(1, round(side * min(scales))) for side in image.size)
+        width, height = scaled(image.size, min(scales))
         return (width, height), ((self.size[0] - width) // 2, (self.size[1] - height) // 2)
 
 

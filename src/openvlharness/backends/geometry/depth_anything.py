@@ -69,7 +69,7 @@ class _Network:
         fitted = (
             image.pixels().resize((width, height), PIL.Resampling.BICUBIC) for image in images
         )
-        pixels = torch.cat([normalised(each, 1) for each in fitted]).to(self._device)
+        pixels = torch.cat([normalised(each, each.size) for each in fitted]).to(self._device)
         with torch.inference_mode():
             maps = self._model(pixel_values=pixels).predicted_depth.cpu().numpy()
         release_freed_memory()

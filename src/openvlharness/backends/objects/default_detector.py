@@ -15,8 +15,7 @@ from openvlharness.media.image import Image
 from openvlharness.models import hub
 from openvlharness.models.hardware import best_device
 from openvlharness.models.weights import Weights
-from openvlharness.trajectory.events import Noted
-from openvlharness.trajectory.record import bodies
+from openvlharness.trajectory.record import has_note
 
 FALLBACK = "detector_fallback"
 
@@ -54,7 +53,7 @@ class DefaultDetector:
                     self._unavailable = one_line(str(error))
         if self._has_dino:
             return await dino.detect(image, phrase, context)
-        if all(note.kind != FALLBACK for note in bodies(context.trajectory, Noted)):
+        if not has_note(context.trajectory, FALLBACK):
             text = f"Using DETR, which knows only 80 kinds of object: {self._unavailable}"
             context.degrade(FALLBACK, text)
         return await self.detr.detect(image, phrase, context)

@@ -17,7 +17,7 @@ from openvlharness.backends.protocols import UnknownPhraseError
 from openvlharness.backends.recent import Recent
 from openvlharness.context import Context
 from openvlharness.media.detections import Detections
-from openvlharness.media.geometry import Boxes, as_boxes, iou
+from openvlharness.media.geometry import Boxes, as_boxes, iou, scaled
 from openvlharness.media.image import Image
 from openvlharness.models.hardware import best_dtype
 from openvlharness.models.weights import Weights
@@ -28,6 +28,9 @@ SAME_OBJECT = 0.7  # IoU
 REMEMBERED_IMAGES = 128  # 35 KB each
 
 SHORT_SIDE, LONG_SIDE = 800, 1333
+# A sliver is stretched to this. In bfloat16 on CPUs with AMX, a strided convolution returns garbage
+# where its output is one cell wide, and the backbone halves the picture five times.
+LEAST_SIDE = 64
 
 
 class Detr:
@@ -131,8 +134,9 @@ class _Network:
         import torch
 
         size = images[0].size
-        scale = min(SHORT_SIDE / min(size), LONG_SIDE / max(size))
-        pixels = torch.cat([normalised(image.pixels(), scale) for image in images])
+        width, height = scaled(size, min(SHORT_SIDE / min(size), LONG_SIDE / max(size)))
+        seen_at = max(width, LEAST_SIDE), max(height, LEAST_SIDE)
+        pixels = torch.cat([normalised(image.pixels(), seen_at) for image in images])
         classes, boxes = self._model(pixels.contiguous(memory_format=torch.channels_last))
         release_freed_memory()
         centres, sides = np.split(boxes.numpy(), 2, axis=2)

@@ -15,7 +15,7 @@ from openvlharness.backends.protocols import UnknownPhraseError
 from openvlharness.base.text import well_formed
 from openvlharness.context import Context
 from openvlharness.media.detections import Detections
-from openvlharness.media.geometry import areas
+from openvlharness.media.geometry import areas, scaled
 from openvlharness.media.image import Image
 from openvlharness.models.weights import Weights
 
@@ -114,7 +114,6 @@ def _padded(pixels: PIL.Image) -> tuple[PIL.Image, tuple[int, int]]:
     extent = max(pixels.width, least), max(pixels.height, least)
     # Shrunk first, since the padding of a long sliver would take gigabytes.
     scale = min(1, LONG_SIDE / max(extent))
-    width, height = (max(1, round(side * scale)) for side in pixels.size)
-    canvas = PIL.new("RGB", (round(extent[0] * scale), round(extent[1] * scale)), "gray")
-    canvas.paste(pixels.resize((width, height)))
+    canvas = PIL.new("RGB", scaled(extent, scale), "gray")
+    canvas.paste(pixels.resize(scaled(pixels.size, scale)))
     return canvas, extent

@@ -19,7 +19,7 @@ from openvlharness.backends.pretrained import Pretrained, read_whole, release_fr
 from openvlharness.backends.recent import Recent
 from openvlharness.context import Context
 from openvlharness.media.detections import Detections
-from openvlharness.media.geometry import Boxes
+from openvlharness.media.geometry import Boxes, scaled
 from openvlharness.media.image import Image
 from openvlharness.media.masks import Mask
 from openvlharness.media.tracks import Seed
@@ -109,7 +109,7 @@ class _Network:
     def _encode(self, image: Image) -> torch.Tensor:
         import torch
 
-        pixels = normalised(image.pixels(), self._side / max(image.size))
+        pixels = normalised(image.pixels(), scaled(image.size, self._side / max(image.size)))
         height, width = pixels.shape[2:]
         square = torch.nn.functional.pad(pixels, (0, self._side - width, 0, self._side - height))
         embedding = self._model.get_image_embeddings(square.to(self._device, self._dtype))

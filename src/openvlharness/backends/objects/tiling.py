@@ -14,9 +14,8 @@ from openvlharness.base.tasks import for_each
 from openvlharness.base.text import counted
 from openvlharness.context import Context
 from openvlharness.media.detections import Detections
+from openvlharness.media.geometry import Region
 from openvlharness.media.image import Image
-
-Region = tuple[int, int, int, int]
 
 # perf/tiling.py measures what these choices do to counting.
 VIEW = 800, 1333  # the short and long side within which detectors fit an image

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image as PIL
 
 from openvlharness.media.detections import Detections
-from openvlharness.media.geometry import as_boxes
+from openvlharness.media.geometry import as_boxes, within
 from openvlharness.media.image import Image
 
 THUMBNAIL_SIDE = 160
@@ -54,6 +54,5 @@ def moving_parts(frames: Sequence[Image], label: str) -> list[Detections] | None
 
 
 def _thumbnail(frame: Image) -> NDArray[np.int16]:
-    scale = min(1.0, THUMBNAIL_SIDE / max(frame.size))
-    size = max(1, round(frame.width * scale)), max(1, round(frame.height * scale))
+    size = within(frame.size, THUMBNAIL_SIDE)
     return np.asarray(frame.pixels().resize(size, PIL.Resampling.BOX), dtype=np.int16)

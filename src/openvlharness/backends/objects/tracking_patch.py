@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image as PIL
 
-from openvlharness.media.geometry import Box, as_boxes, clip
+from openvlharness.media.geometry import Box, as_boxes, clip, scaled
 from openvlharness.media.image import Image
 from openvlharness.media.tracks import Sighting
 
@@ -27,7 +27,7 @@ def follow(start: Image, box: Box, frames: Iterable[tuple[int, Image]]) -> dict[
     scale = min(
         1.0, PATCH_SIDE / float(np.sqrt(sides.prod())), LONGEST_FRAME_SIDE / max(start.size)
     )
-    size = max(1, round(start.width * scale)), max(1, round(start.height * scale))
+    size = scaled(start.size, scale)
     around = as_boxes(box) + np.concatenate([-sides, sides]) * CONTEXT
     left, top, right, bottom = np.rint(clip(around * scale, size)[0]).astype(int).tolist()
     patch = _scaled(start, size)[top:bottom, left:right]

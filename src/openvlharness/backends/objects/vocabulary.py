@@ -7,9 +7,9 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from importlib import resources
 
-import yaml
+from openvlharness.base.packaged import packaged_yaml
+from openvlharness.base.text import Json
 
 Words = tuple[str, ...]
 
@@ -45,12 +45,11 @@ def class_names() -> Words:
 
 @cache
 def _vocabulary() -> _Vocabulary:
-    return _Vocabulary((resources.files(__package__) / "coco_words.yaml").read_text("utf-8"))
+    return _Vocabulary(packaged_yaml(__package__, "coco_words.yaml"))
 
 
 class _Vocabulary:
-    def __init__(self, text: str) -> None:
-        data = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    def __init__(self, data: Json) -> None:
         self.classes: Words = tuple(data["classes"])
         self._irregular: dict[str, list[str]] = data["irregular"]
         self._fillers = frozenset(data["fillers"])

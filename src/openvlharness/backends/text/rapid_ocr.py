@@ -18,7 +18,7 @@ from openvlharness.backends.text.rows import rows_of
 from openvlharness.base.errors import MissingExtraError, UnavailableError
 from openvlharness.base.text import one_line
 from openvlharness.context import Context
-from openvlharness.media.geometry import as_boxes, clip
+from openvlharness.media.geometry import as_boxes, clip, scaled
 from openvlharness.media.image import Image
 from openvlharness.media.transcript import TextRegion, Transcript
 from openvlharness.models.weights import Weights
@@ -101,7 +101,7 @@ class _Engine:
         wanted = min(max(1, SHORT_SIDE / min(pixels.size)), MAX_ENLARGEMENT)
         pixels = pixels.crop(content)
         scale = min(wanted, _largest_scale(*pixels.size))
-        width, height = (max(1, round(side * scale)) for side in pixels.size)
+        width, height = scaled(pixels.size, scale)
         stretch = np.divide(pixels.size, (width, height))
         pieces = []
         for top, bottom, first, last in _strips(height, MAX_PIXELS // width):

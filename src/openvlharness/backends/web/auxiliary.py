@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from openvlharness.backends.web.protocols import Shortfall
 from openvlharness.base.errors import OvlError
-from openvlharness.base.text import Json, json_values, prompt_text
+from openvlharness.base.json_text import json_values
+from openvlharness.base.packaged import prompt_text
+from openvlharness.base.text import Json
 from openvlharness.context import Context, Sampling
 from openvlharness.models.messages import Message, Part, Request
 from openvlharness.models.model import Model

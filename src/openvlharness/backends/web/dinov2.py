@@ -51,7 +51,7 @@ class _Network:
     def embed(self, pictures: Sequence[PIL.Image]) -> NDArray[np.float32]:
         import torch
 
-        batch = torch.cat([normalised(picture, 1.0) for picture in pictures])
+        batch = torch.cat([normalised(picture, picture.size) for picture in pictures])
         with torch.inference_mode():
             tokens = self._model(pixel_values=batch.to(self._model.device)).last_hidden_state
             return np.asarray(torch.nn.functional.normalize(tokens[:, 0]).cpu(), np.float32)

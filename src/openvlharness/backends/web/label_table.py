@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 
 from openvlharness.backends.web.hits import words
+from openvlharness.base import delimited
 from openvlharness.base.errors import ConfigError
-from openvlharness.base.files import read_text
+from openvlharness.base.files import TextFile
 
 TABLE_NAMES = ("labels.csv", "labels.tsv")
-DELIMITERS = ",;\t|"
-HEADER_LINES = 20
 # In order of preference. Case, spaces and underscores do not count.
 FILE_COLUMNS = (
     *("file", "file_path", "path", "image_path", "file_name", "image_file", "image_name"),
@@ -49,16 +45,7 @@ def table_in(folder: Path) -> Path | None:
 
 def read_rows(table: Path) -> list[Row]:
     """A table whose cells cannot be told apart is a `ConfigError` that names the line."""
-    lines = list(io.StringIO(read_text(table, ConfigError) + "\n"))
-    start, delimiter = _header_place(table, lines)
-    (_, header), *records = _records(table, lines, start, delimiter)
-    for line, cells in records:
-        if any(cell.strip() for cell in cells[len(header) :]):
-            raise ConfigError(
-                f"{table}: line {line} has more cells than the header; "
-                f"put double quotes around a cell that holds {delimiter!r}"
-            )
-        cells += [""] * (len(header) - len(cells))
+    header, records = _cells(TextFile.at(table, ConfigError))
     file = _columns(header, FILE_COLUMNS)[0]
     others = [index for index, name in enumerate(header) if name.strip() and index != file]
     label = _label_column(header, others, [cells for _, cells in records])
@@ -71,42 +58,27 @@ def read_rows(table: Path) -> list[Row]:
     return rows
 
 
-def _header_place(table: Path, lines: Sequence[str]) -> tuple[int, str]:
-    """The header's index and delimiter. A title or notes may stand above it."""
-    for start, delimiter in product(range(min(len(lines), HEADER_LINES)), DELIMITERS):
-        with suppress(csv.Error):
-            header = next(csv.reader([lines[start]], delimiter=delimiter, skipinitialspace=True))
-            if sum(bool(name.strip()) for name in header) > 1 and _columns(header, FILE_COLUMNS):
-                return start, delimiter
-    raise ConfigError(
-        f"{table}: its first row must name the columns, such as file,label; "
-        f"the pictures' column may be called {', '.join(FILE_COLUMNS)}"
-    )
-
-
-def _records(
-    table: Path, lines: Sequence[str], start: int, delimiter: str
-) -> Iterator[tuple[int, list[str]]]:
-    """Each record from the index `start` on, with the number of its first line."""
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    first = start
-    try:
-        for cells in reader:
-            end = start + reader.line_num
-            if any("\n" in cell for cell in cells):  # right only if its quotes pair up
-                own = lines[first:end]
-                list(csv.reader(own, delimiter=delimiter, skipinitialspace=True, strict=True))
-            yield first + 1, cells
-            first = end
-    except csv.Error:
+def _cells(file: TextFile) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """The header, and each row's line and cells. A title or notes may stand above the header."""
+    if (place := delimited.find_header(file, _is_header)) is None:
         raise ConfigError(
-            f"{table}: line {first + 1} opens a quote that is not closed; close or remove it"
-        ) from None
+            f"{file.path}: its first row must name the columns, such as file,label; "
+            f"the pictures' column may be called {', '.join(FILE_COLUMNS)}"
+        )
+    skip, delimiter = place
+    top, *rows = delimited.records(file, delimiter, skip, forgiving=True)
+    for row in rows:
+        delimited.check_width(file, row, top.cells, delimiter)
+    return top.cells, [(row.line, row.cells + [""] * len(top.cells)) for row in rows]
+
+
+def _is_header(names: list[str]) -> bool:
+    return sum(bool(name.strip()) for name in names) > 1 and bool(_columns(names, FILE_COLUMNS))
 
 
 def _columns(header: Sequence[str], names: Sequence[str]) -> list[int]:
-    bare = [re.sub(r"[\s_-]", "", name).casefold() for name in header]
-    return [bare.index(key) for name in names if (key := name.replace("_", "")) in bare]
+    keys = [delimited.bare(name) for name in header]
+    return [keys.index(key) for name in names if (key := delimited.bare(name)) in keys]
 
 
 def _label_column(header: Sequence[str], others: Sequence[int], rows: Sequence[list[str]]) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import base64
-import io
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import partial
@@ -18,6 +17,8 @@ from openvlharness.base.errors import MediaError
 from openvlharness.base.limits import MEGABYTE
 from openvlharness.context import Context
 from openvlharness.media.decode import decode, opened, upright_rgb
+from openvlharness.media.encode import file_bytes
+from openvlharness.media.geometry import within
 from openvlharness.media.image import Image
 
 LONGEST_SIDE = 1024
@@ -29,13 +30,7 @@ JPEG = Codec[bytes](lambda data: base64.b64encode(data).decode(), base64.b64deco
 
 
 def small_jpeg(pixels: PIL.Image) -> bytes:
-    """Made from the pixels alone, so that a photo's place and time are left behind."""
-    scale = min(1.0, LONGEST_SIDE / max(pixels.size))
-    size = max(1, round(pixels.width * scale)), max(1, round(pixels.height * scale))
-    buffer = io.BytesIO()
-    small = pixels.resize(size, PIL.Resampling.LANCZOS, reducing_gap=3.0)
-    small.save(buffer, "JPEG", quality=JPEG_QUALITY)
-    return buffer.getvalue()
+    return file_bytes(pixels, "JPEG", within(pixels.size, LONGEST_SIDE), quality=JPEG_QUALITY)
 
 
 def preview(data: bytes, name: str, most_pixels: int | None = None) -> bytes:

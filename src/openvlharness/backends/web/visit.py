@@ -12,7 +12,7 @@ from openvlharness.backends.web.pages import GONE, Page, PageError, PageSource
 from openvlharness.backends.web.passages import best_passages
 from openvlharness.backends.web.protocols import PAGE_SEPARATOR, Shortfall, Visit, VisitedPage
 from openvlharness.base.errors import OvlError
-from openvlharness.base.text import Json, is_web_url, one_line, well_formed
+from openvlharness.base.text import Json, host_of, is_web_url, one_line, well_formed
 from openvlharness.context import Context
 from openvlharness.models.messages import Excerpt
 from openvlharness.models.model import Model
@@ -117,7 +117,6 @@ def _failure(url: str, goal: str, error: ProviderError) -> Visit:
     kind, reason = error.shortfall.kind, error.shortfall.reason
     advice = "Try another source." if kind == "fetch" else "Do not call this tool again."
     text = f"URL: {url}\nGoal: {goal}\nFETCH FAILED: {error}\nThis says nothing about the goal."
-    host = re.split(r"[/?#]", url.partition("://")[2], maxsplit=1)[0].rpartition("@")[2]
-    shortfall = Shortfall(kind, reason, f"A page at {host} was not read: {error}")
+    shortfall = Shortfall(kind, reason, f"A page at {host_of(url)} was not read: {error}")
     page = VisitedPage(url, error=str(error))
     return Visit(f"{text} {advice}", (page,), () if reason in GONE else (shortfall,))

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-from PIL import Image as PIL
 
 from openvlharness.backends.workers import wire
 from openvlharness.base.http import Upload
 from openvlharness.base.limits import MEGABYTE
 from openvlharness.base.text import Json
 from openvlharness.media.cameras import Cameras
+from openvlharness.media.encode import file_bytes
+from openvlharness.media.geometry import within
 from openvlharness.media.image import Image
 
 ROOM = 48 * MEGABYTE  # as base64, this is still well within what our servers take
@@ -34,7 +33,7 @@ class Views:
         files, sizes = [wire.upload(image) for image in images], [image.size for image in images]
         for side in LONG_SIDES:
             if sum(len(file.data) for file in files) > ROOM:
-                sizes = [_within(side, image) for image in images]
+                sizes = [within(image.size, side) for image in images]
                 files = list(map(_jpeg, images, sizes))
         return cls(images, files, sizes)
 
@@ -49,19 +48,11 @@ def frame_files(frames: Sequence[Image]) -> list[Upload]:
     """A video's frames, shrunk until all fit. It encodes, so call it off the event loop."""
     side = FRAME_SIDE
     while True:
-        files = [_jpeg(frame, _within(side, frame)) for frame in frames]
+        files = [_jpeg(frame, within(frame.size, side)) for frame in frames]
         if (excess := sum(len(file.data) for file in files) / ROOM) <= 1 or side <= LEAST_SIDE:
             return files
         side = max(LEAST_SIDE, int(0.9 * min(side, max(frames[0].size)) / excess**0.5))
 
 
-def _within(side: int, image: Image) -> tuple[int, int]:
-    scale = min(1, side / max(image.size))
-    return max(1, round(image.width * scale)), max(1, round(image.height * scale))
-
-
 def _jpeg(image: Image, size: tuple[int, int]) -> Upload:
-    image.pixels().resize(size, PIL.Resampling.LANCZOS).save(
-        file := io.BytesIO(), "JPEG", quality=92
-    )
-    return Upload("image.jpeg", "image/jpeg", file.getvalue())
+    return Upload("image.jpeg", "image/jpeg", file_bytes(image.pixels(), "JPEG", size, quality=92))

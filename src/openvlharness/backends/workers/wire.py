@@ -8,7 +8,6 @@ reply is read as well. All of this may be slow, so call it off the event loop. A
 from __future__ import annotations
 
 import base64
-import io
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +23,7 @@ from openvlharness.media.cameras import CalibratedDepth, Cameras, Scale, rescale
 from openvlharness.media.depth import DepthMap, DepthUnits, resampled
 from openvlharness.media.detections import Detections
 from openvlharness.media.draw import overlay
-from openvlharness.media.encode import mime_of
+from openvlharness.media.encode import file_bytes, mime_of
 from openvlharness.media.geometry import GRID, as_boxes
 from openvlharness.media.image import Image
 from openvlharness.media.masks import Mask
@@ -242,11 +241,9 @@ def contract() -> Iterator[None]:
         raise ValueError(f"a field has the wrong form ({error})") from None
 
 
-def _png(image: Image) -> bytes:
-    buffer = io.BytesIO()
-    image.pixels().save(buffer, "PNG", compress_level=1)
-    return buffer.getvalue()
-
-
 def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
+
+
+def _png(image: Image) -> bytes:
+    return file_bytes(image.pixels(), "PNG", compress_level=1)

@@ -15,7 +15,7 @@ from pydantic import Field
 from openvlharness.agents.question import AnswerFormat, Question, QuestionPart
 from openvlharness.agents.typed import JsonFormat
 from openvlharness.base.errors import InputError
-from openvlharness.base.hashing import json_hash
+from openvlharness.base.json_text import json_hash
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.benchmarks.own import columns, notices

@@ -8,7 +8,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from openvlharness.agents.prediction import prediction, tagged_answer
 from openvlharness.agents.question import FormatError
-from openvlharness.base.text import prompt_text
+from openvlharness.base.packaged import prompt_text
 
 T = TypeVar("T")
 FENCE = re.compile(r"```[ \t]*+([\w+#.-]*+)[ \t]*+\r?\n?(.*?)```", re.DOTALL)

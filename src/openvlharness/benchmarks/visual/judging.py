@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from string import Template
 from typing import Any
 
-from openvlharness.base.text import json_values, one_line, prompt_text
+from openvlharness.base.json_text import json_values
+from openvlharness.base.packaged import prompt_text
+from openvlharness.base.text import one_line
 
 SIMPLE_GRADES = ("correct", "incorrect", "not_attempted")
 LETTER_GRADES = {"A": "correct", "B": "incorrect", "C": "invalid"}

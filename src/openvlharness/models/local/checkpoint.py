@@ -7,13 +7,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from openvlharness.base.errors import ConfigError, OvlError
+from openvlharness.base.packaged import packaged_yaml
 from openvlharness.base.text import Json, one_line, well_formed
 from openvlharness.media.encode import ImageLimits
 from openvlharness.models.local.template import Template
@@ -112,7 +110,7 @@ def _by_rule(config: Json, folder: Path) -> Json:
     width = 4 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else 2
     parameters = sum(file.stat().st_size for file in files) / width
     fields: Json = {}
-    for rule in yaml.safe_load((resources.files(__package__) / "profiles.yaml").read_bytes()):
+    for rule in packaged_yaml(__package__, "profiles.yaml"):
         small_enough = parameters < rule.get("below_parameters", math.inf)
         if config.get("model_type") in rule["model_types"] and small_enough:
             fields |= rule["profile"]

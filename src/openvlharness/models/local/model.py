@@ -24,8 +24,7 @@ from openvlharness.models.local.engine import Engine, Job
 from openvlharness.models.messages import Reply, Request
 from openvlharness.models.profile import Profile
 from openvlharness.models.weights import Loaded, Weights
-from openvlharness.trajectory.events import Noted
-from openvlharness.trajectory.record import bodies
+from openvlharness.trajectory.record import has_note
 
 GPU_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
 CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -98,7 +97,7 @@ class LocalModel:
         if self._checkpoint is None:
             async with self._resolving:
                 self._checkpoint = self._checkpoint or await self._choose(context)
-        if self._fallback and all(n.kind != FALLBACK for n in bodies(context.trajectory, Noted)):
+        if self._fallback and not has_note(context.trajectory, FALLBACK):
             context.degrade(FALLBACK, self._fallback)
         return self._checkpoint
 

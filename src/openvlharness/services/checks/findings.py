@@ -17,8 +17,7 @@ from openvlharness.bootstrap.parts import Parts
 from openvlharness.config.schema import CacheSection, Config
 from openvlharness.context import Context
 from openvlharness.runtime import Runtime
-from openvlharness.trajectory.events import Noted
-from openvlharness.trajectory.record import Listener, bodies
+from openvlharness.trajectory.record import Listener, degradations
 
 Probe = Callable[[Context], Awaitable[str]]
 """Says what worked, or raises an error that names the cause and the fix."""
@@ -93,7 +92,7 @@ class Checker:
             cause = str(error) if isinstance(error, OvlError) else one_line(repr(error))
             mild = optional or isinstance(error, Caution) or self._withheld(cause)
             return Finding(subject, "warning" if mild else "failed", self._withheld(cause) or cause)
-        notes = [note.text for note in bodies(context.trajectory, Noted) if note.degraded]
+        notes = [note.text for note in degradations(context.trajectory)]
         shortfalls = dict.fromkeys(self._withheld(note) or note for note in notes)
         return Finding(subject, "warning" if notes else "ok", ". ".join([text, *shortfalls]))
 

@@ -24,8 +24,8 @@ from openvlharness.memory.store import Memory
 from openvlharness.models.messages import Picture
 from openvlharness.runtime import Runtime
 from openvlharness.services.mcp.workspace import ClearMemory, ListMemory, LoadImage
-from openvlharness.trajectory.events import Call, Noted, Progress
-from openvlharness.trajectory.record import Trajectory, bodies
+from openvlharness.trajectory.events import Call, Progress
+from openvlharness.trajectory.record import Trajectory, bodies, degradations
 
 INSTRUCTIONS = (
     f"Tools that gather evidence about pictures. Start with {LoadImage.name}, which gives a "
@@ -87,9 +87,7 @@ class Session:
     async def _run(self, call: Call, context: Context) -> types.CallToolResult:
         before = context.memory.update(None)
         [result] = await self._toolbox.run([call], context)
-        notes = [
-            f"Note: {note.text}" for note in bodies(context.trajectory, Noted) if note.degraded
-        ]
+        notes = [f"Note: {note.text}" for note in degradations(context.trajectory)]
         content = [_text(result.message.text)]
         content += await asyncio.to_thread(_pictures, result.message.pictures)
         content += [] if result.error else map(_text, notes)

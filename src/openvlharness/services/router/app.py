@@ -28,8 +28,7 @@ from openvlharness.services.router.stations import Station
 from openvlharness.services.serving import Queue, Refusal, application, json_reply, log, read_json
 from openvlharness.services.worker import route_handler
 from openvlharness.services.worker_spatial import spatial_routes
-from openvlharness.trajectory.events import Noted
-from openvlharness.trajectory.record import bodies
+from openvlharness.trajectory.record import degradations
 
 LIMITS: dict[Group, int] = {
     "sam3": 1,
@@ -147,7 +146,7 @@ class _Routes:
                 status, envelope.error = _problem(station, error)
         meta.backend, envelope.meta = station.backend_name, meta
         meta.events = [e for e in context.trajectory if isinstance(e.body, wire.RELAYED)] or None
-        noted = [note for note in bodies(context.trajectory, Noted) if note.degraded]
+        noted = degradations(context.trajectory)
         for shortfall in meta.shortfalls or [Shortfall(n.kind, "noted", n.text) for n in noted]:
             self._degradations.add(station.name, shortfall)
         return json_reply(envelope.to_json(), status)

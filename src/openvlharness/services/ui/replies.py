@@ -8,7 +8,7 @@ from collections.abc import Callable
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from openvlharness.base.journal import to_json
+from openvlharness.base.json_text import to_json
 from openvlharness.base.text import Json
 from openvlharness.media.image import Image
 from openvlharness.services.intake import Refusal

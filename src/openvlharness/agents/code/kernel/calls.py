@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from openvlharness.agents.code.kernel.inputs import Inputs
 from openvlharness.base.errors import ToolError
 from openvlharness.base.text import Json
-from openvlharness.capabilities.tool import Evidence
+from openvlharness.capabilities.tool import Evidence, OneOff
 from openvlharness.capabilities.toolbox import Result, Toolbox
 from openvlharness.context import Context
 from openvlharness.media.image import Image
@@ -18,19 +17,6 @@ from openvlharness.trajectory.events import Call
 
 T = TypeVar("T")
 SOURCE = "kernel"
-
-
-@dataclass(frozen=True)
-class _Once:
-    """One piece of work in the shape of a tool."""
-
-    name: str
-    work: Callable[[Context], Awaitable[Evidence]]
-    description: str = ""
-    schema: Json = field(default_factory=dict)
-
-    async def run(self, args: Any, context: Context) -> Evidence:
-        return await self.work(context)
 
 
 class Calls:
@@ -75,7 +61,7 @@ class Calls:
             values.append(value)
             return evidence
 
-        await self.run(Toolbox([_Once(name, run)]), name, args, counted)
+        await self.run(Toolbox([OneOff(name, run)]), name, args, counted)
         return values[0]
 
     def named(self, image: Image) -> str:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from openvlharness.agents.code.kernel.calls import Calls
 from openvlharness.agents.code.kernel.settings import Ask, Role
 from openvlharness.base.errors import RejectedError, ToolError
-from openvlharness.base.text import prompt_text, well_formed
+from openvlharness.base.packaged import prompt_text
+from openvlharness.base.text import well_formed
 from openvlharness.capabilities.tool import Evidence
 from openvlharness.context import Context
 from openvlharness.models.messages import Message, Picture

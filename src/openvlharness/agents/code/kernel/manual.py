@@ -24,7 +24,8 @@ from openvlharness.agents.code.kernel.guest.vlm import Vlm
 from openvlharness.agents.code.kernel.inputs import Group, Inputs
 from openvlharness.agents.code.kernel.other_tools import PICTURE_PARAMETERS, Function
 from openvlharness.agents.code.kernel.settings import Perception
-from openvlharness.base.text import Json, counted, prompt_text
+from openvlharness.base.packaged import prompt_text
+from openvlharness.base.text import Json, counted
 
 TOOLS = {k.__name__: k for k in (Reconstruct, SAM3, Geometry, Mask, Time, Draw, Graph)}
 SECTIONS = ("modules", "inputs", "show", "vlm", "answer", *TOOLS, "other_tools")

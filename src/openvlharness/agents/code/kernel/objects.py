@@ -15,7 +15,7 @@ from openvlharness.agents.code.kernel.found import Found, unchecked
 from openvlharness.agents.code.kernel.settings import Perception
 from openvlharness.backends.objects.tracking import thinned
 from openvlharness.base.errors import ToolError
-from openvlharness.base.text import Json, counted
+from openvlharness.base.text import Json, counted, well_formed
 from openvlharness.capabilities.grounding import detections_layer, with_masks
 from openvlharness.capabilities.tool import Evidence
 from openvlharness.context import Context
@@ -196,7 +196,7 @@ def _window(video: Video, start: int | None, end: int | None) -> range:
 def _text(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError("not text")
-    return value[:300].encode(errors="replace").decode()
+    return well_formed(value[:300])
 
 
 def _seed(target: Json, frame: int) -> Seed:

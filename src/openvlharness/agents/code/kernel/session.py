@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import builtins
-import io
 from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -25,6 +24,7 @@ from openvlharness.base.text import Json, one_line, well_formed
 from openvlharness.capabilities.toolbox import Toolbox
 from openvlharness.context import Context
 from openvlharness.media.decode import decode
+from openvlharness.media.encode import file_bytes
 from openvlharness.media.image import Image
 from openvlharness.media.pixels import PixelCache
 from openvlharness.media.video import Video
@@ -195,6 +195,4 @@ class Session:
 def _figure(pixels: PIL.Image, cache: PixelCache) -> Image:
     """Held as a PNG, so that its pixels can leave the cache."""
     pixels.thumbnail((Limits.figure_side,) * 2)
-    file = io.BytesIO()
-    pixels.convert("RGB").save(file, "PNG", compress_level=3)
-    return decode(file.getvalue(), "figure", cache)
+    return decode(file_bytes(pixels.convert("RGB"), "PNG", compress_level=3), "figure", cache)

@@ -6,17 +6,13 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from openvlharness.base import numbers
+from openvlharness.base.numbers import ORDINALS, TENS, UNITS
 from openvlharness.media.video import Video
 
-SMALL = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen
-fifteen sixteen seventeen eighteen nineteen""".split()
-TENS = "twenty thirty forty fifty sixty seventy eighty ninety".split()
-NTH = """first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth
-thirteenth fourteenth fifteenth sixteenth seventeenth eighteenth nineteenth twentieth""".split()
 VALUES = {
-    **{word: value for value, word in enumerate(SMALL)},
-    **{word: 10 * value for value, word in enumerate(TENS, 2)},
-    **{word: value for value, word in enumerate(NTH, 1)},
+    **numbers.VALUES,
+    **{word: value for value, word in enumerate(ORDINALS, 1)},
     "a": 1,
     "an": 1,
     "half": 0.5,
@@ -25,7 +21,7 @@ SECONDS_IN = {"ms": 0.001, "mil": 0.001, "s": 1, "m": 60, "h": 3600}
 
 CLIP = r"(?:video|clip|footage|recording|film|movie)"
 OF_THE_CLIP = rf"(?: (?:of|in|into|through) (?:the|this) {CLIP})"
-SPELLED = rf"(?:{'|'.join(TENS)})(?>[ -](?:{'|'.join(SMALL[1:10])})\b|)|{'|'.join(SMALL)}"
+SPELLED = rf"(?:{'|'.join(TENS)})(?>[ -](?:{'|'.join(UNITS[1:10])})\b|)|{'|'.join(UNITS)}"
 NUMBER = rf"(?:(?<![\w.:])\d{{1,6}}(?:\.\d+)?|\b(?:{SPELLED})\b)(?: and a half)?"
 CLOCK = r"(?<![\w:.])(\d{1,3}(?::[0-5]\d){1,2}(?:\.\d+)?)(?![\d:]| ?[ap]\.?m\b)"
 UNIT = r"(?:milliseconds?|ms|seconds?|secs?|s|minutes?|mins?|hours?|hrs?)\b"
@@ -102,7 +98,7 @@ class _Marks:
         )
         self._mark(
             rf"\bthe (\d{{1,6}})(?:st|nd|rd|th) (second|minute)\b"
-            rf"|\bthe ({'|'.join(NTH[1:])}) (second|minute)\b",
+            rf"|\bthe ({'|'.join(ORDINALS[1:])}) (second|minute)\b",
             lambda m: _number(m[1] or m[3]) * _unit(m[2] or m[4]),
         )
         # In "3, 9 and 20 seconds" the last unit serves all three.

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from openvlharness.agents.guided.bench import ORDINALS
 from openvlharness.agents.guided.video.asking import Asking
+from openvlharness.base.numbers import ORDINALS
 from openvlharness.media.geometry import Boxes, as_boxes, iou
 from openvlharness.media.tracks import Track, Tracks
 

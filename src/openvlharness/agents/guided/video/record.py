@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import orjson
 
 from openvlharness.agents.guided.video.watch import Watch
-from openvlharness.base.text import Json, counted
-from openvlharness.capabilities.tool import Evidence
+from openvlharness.base.text import counted
+from openvlharness.capabilities.tool import Evidence, OneOff
 from openvlharness.capabilities.toolbox import Toolbox
 from openvlharness.context import Context
 from openvlharness.media.tracks import Tracks
@@ -26,35 +25,23 @@ async def record_tracks(watch: Watch, tracks: Tracks) -> None:
     context = watch.bench.dialogue.context
     call_id = f"guided_tracks_{len(context.trajectory)}"
     call = Call(call_id, LINK_TRACKS, arguments, orjson.dumps(arguments).decode())
-    await Toolbox([_Linked(watch, tracks)]).run([call], context)
+    await Toolbox([OneOff(LINK_TRACKS, partial(_linked, watch, tracks))]).run([call], context)
 
 
-@dataclass(frozen=True)
-class _Linked:
-    watch: Watch
-    tracks: Tracks
-    name: str = LINK_TRACKS
-    description: str = "Join the boxes found in a video's frames into one track for each object."
-
-    @property
-    def schema(self) -> Json:
-        return {"type": "object", "properties": {"query": {"type": "string"}}}
-
-    async def run(self, args: Any, context: Context) -> Evidence:
-        watch, tracks = self.watch, self.tracks
-        lines = [
-            f"{track.id}: seen from {watch.said(watch.seconds(track.first))} "
-            f"to {watch.said(watch.seconds(track.last))}"
-            for track in tracks.tracks
-        ]
-        rows = [
-            {"id": track.id, "frame": frame, "box": [round(side, 1) for side in seen.box]}
-            for track in tracks.tracks
-            for frame, seen in track.seen.items()
-        ]
-        return Evidence(
-            "\n".join(lines),
-            images=[paths_picture(tracks)],
-            summary=f"{counted(len(tracks), 'track')} in {counted(len(tracks.frames), 'frame')}",
-            data={"model_id": tracks.model, "frames": list(tracks.frames), "sightings": rows},
-        )
+async def _linked(watch: Watch, tracks: Tracks, _: Context) -> Evidence:
+    lines = [
+        f"{track.id}: seen from {watch.said(watch.seconds(track.first))} "
+        f"to {watch.said(watch.seconds(track.last))}"
+        for track in tracks.tracks
+    ]
+    rows = [
+        {"id": track.id, "frame": frame, "box": [round(side, 1) for side in seen.box]}
+        for track in tracks.tracks
+        for frame, seen in track.seen.items()
+    ]
+    return Evidence(
+        "\n".join(lines),
+        images=[paths_picture(tracks)],
+        summary=f"{counted(len(tracks), 'track')} in {counted(len(tracks.frames), 'frame')}",
+        data={"model_id": tracks.model, "frames": list(tracks.frames), "sightings": rows},
+    )

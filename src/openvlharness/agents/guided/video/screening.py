@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from openvlharness.agents.guided import space
-from openvlharness.agents.guided.bench import CONCLUSION, ORDINALS, Bench, Finding
+from openvlharness.agents.guided.bench import CONCLUSION, Bench, Finding
 from openvlharness.agents.guided.video import counts, events, motion
 from openvlharness.agents.guided.video.asking import Asking
 from openvlharness.agents.guided.video.moments import CLIP, Timing
 from openvlharness.agents.guided.video.watch import Watch
+from openvlharness.base.numbers import ORDINALS
 from openvlharness.base.text import counted
 from openvlharness.capabilities.camera import TraceCamera
 from openvlharness.media.video import Video, spread

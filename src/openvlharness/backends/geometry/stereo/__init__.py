@@ -17,6 +17,7 @@ from openvlharness.backends.protocols import DepthEstimator, PoseEstimator
 from openvlharness.base.errors import MissingExtraError, ToolError, UnavailableError
 from openvlharness.context import Context
 from openvlharness.media.cameras import CalibratedDepth, Cameras
+from openvlharness.media.geometry import within
 from openvlharness.media.image import Image
 from openvlharness.media.scene import (
     Lenses,
@@ -157,5 +158,4 @@ def _shot(view: SceneView, count: int) -> Shot:
 
 
 def _working_size(image: Image, count: int) -> tuple[int, int]:
-    scale = min(1, (LONG_SIDE_IF_MANY if count > MANY else LONG_SIDE) / max(image.size))
-    return max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    return within(image.size, LONG_SIDE_IF_MANY if count > MANY else LONG_SIDE)

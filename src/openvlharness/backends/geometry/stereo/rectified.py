@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from openvlharness.media.geometry import within
 from openvlharness.media.scene import Map, Matrix, resized_lens, unprojected
 
 Grey = NDArray[np.uint8]
@@ -31,11 +32,10 @@ class Shot:
     def within(self, side: int) -> Shot:
         import cv2
 
-        if (scale := side / max(self.size)) >= 1:
+        if (size := within(self.size, side)) == self.size:
             return self
-        width, height = (max(1, round(length * scale)) for length in self.size)
-        pixels = cv2.resize(self.pixels, (width, height), interpolation=cv2.INTER_AREA)
-        lens = resized_lens(self.lens, self.size, (width, height))
+        pixels = cv2.resize(self.pixels, size, interpolation=cv2.INTER_AREA)
+        lens = resized_lens(self.lens, self.size, size)
         return Shot(np.asarray(pixels, np.uint8), lens, self.pose)
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 
 from openvlharness.base.errors import ConfigError
-from openvlharness.base.text import one_line, prompt_text
+from openvlharness.base.packaged import prompt_text
+from openvlharness.base.text import one_line
 from openvlharness.benchmarks.own.columns import answers, question_text
 from openvlharness.benchmarks.own.scorers.rules import UNANSWERED
 from openvlharness.benchmarks.resources import Resources

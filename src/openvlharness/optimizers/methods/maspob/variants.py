@@ -6,10 +6,8 @@ import math
 import random
 import re
 from collections.abc import Iterator, Sequence
-from importlib import resources
 
-import yaml
-
+from openvlharness.base.packaged import packaged_yaml
 from openvlharness.optimizers.advice import Ask
 from openvlharness.optimizers.methods import evidence
 from openvlharness.optimizers.search import Search
@@ -62,7 +60,7 @@ def interface(prompt: str, roles: Sequence[str]) -> set[str]:
 
 def _styles(generator: random.Random) -> Iterator[str]:
     """The presets, and then random ones for ever."""
-    axes = yaml.safe_load((resources.files(__package__) / "styles.yaml").read_bytes())
+    axes = packaged_yaml(__package__, "styles.yaml")
     for hints in zip(*axes.values(), strict=True):
         yield listed([f"{axis}: {hint}" for axis, hint in zip(axes, hints, strict=True)])
     while True:

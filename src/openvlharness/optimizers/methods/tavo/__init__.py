@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from openvlharness.base.hashing import json_hash
+from openvlharness.base.json_text import json_hash
 from openvlharness.config.section import Count, Section
 from openvlharness.optimizers.advice import Ask
 from openvlharness.optimizers.bundle import Bundle

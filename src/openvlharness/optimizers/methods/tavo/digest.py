@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from openvlharness.base.text import json_values
+from openvlharness.base.json_text import json_values
 from openvlharness.optimizers.advice import Ask
 from openvlharness.optimizers.methods.tavo.credit import Review
 from openvlharness.optimizers.search import Search

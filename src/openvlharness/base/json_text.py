@@ -1,0 +1,64 @@
+"""JSON to and from text that need not be well formed."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import orjson
+
+from openvlharness.base.text import well_formed
+
+
+def to_json(value: object, *, indent: bool = False) -> bytes:
+    """Nothing that a data set or an outside tool holds can make this fail."""
+    options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS | indent * orjson.OPT_INDENT_2
+    try:
+        return orjson.dumps(value, repr, options)
+    except orjson.JSONEncodeError:  # half an emoji, or an integer of over 64 bits
+        text = json.dumps(value, ensure_ascii=False, default=_fields, indent=2 if indent else None)
+        lenient = json.loads(well_formed(text), parse_constant=lambda _: None)
+        return json.dumps(lenient, ensure_ascii=False, indent=2 if indent else None).encode()
+
+
+def from_json(data: bytes) -> Any:
+    """None if it is not JSON. A byte-order mark, half an emoji or a NaN does not spoil a reply."""
+    with suppress(orjson.JSONDecodeError):
+        return orjson.loads(data)
+    try:
+        lenient = json.loads(data.decode("utf-8-sig", "replace"), parse_constant=lambda _: None)
+        return orjson.loads(well_formed(json.dumps(lenient, ensure_ascii=False)))
+    except (ValueError, RecursionError):
+        return None
+
+
+def json_values(text: str, attempts: int = 200) -> Iterator[Any]:
+    """Each outermost JSON object or array in a reply, whatever prose or fences surround it."""
+    decoder, opening, position = json.JSONDecoder(strict=False), re.compile(r"[{\[]"), 0
+    for _ in range(attempts):
+        if not (start := opening.search(text, position)):
+            return
+        try:
+            value, position = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            # Skipping the part that did parse keeps a broken object's insides from counting.
+            position = max(error.pos, start.end())
+        except (ValueError, RecursionError):
+            return
+        else:
+            yield value
+
+
+def json_hash(value: object) -> str:
+    """The SHA-256 of compact JSON with sorted keys: the same in every process and release."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False, default=str)
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+def _fields(value: object) -> object:
+    names = getattr(value, "__dataclass_fields__", None)
+    return {name: getattr(value, name) for name in names} if names else repr(value)
