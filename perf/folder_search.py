@@ -17,8 +17,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from openvlharness.backends.web.dinov2 import Dinov2, squared
-from openvlharness.backends.web.folder_index import FolderIndex
+from openvlharness.backends.web.folder.dinov2 import Dinov2, squared
+from openvlharness.backends.web.folder.index import FolderIndex
 from openvlharness.context import Context
 from openvlharness.models.weights import Weights
 

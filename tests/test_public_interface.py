@@ -24,7 +24,7 @@ PACKAGE = Path(openvlharness.__file__).parent
 SERVERS = {
     "api": ["services/api/server.py"],
     "router": ["services/router/app.py"],
-    "worker": ["services/worker*.py", "backends/workers/*wire.py"],
+    "worker": ["services/worker/*.py", "backends/workers/*wire.py"],
     "image-host": ["services/image_host.py"],
 }
 # Of each exported class, the members that are public.

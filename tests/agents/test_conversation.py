@@ -10,7 +10,7 @@ from openvlharness import Evidence, Trajectory
 from openvlharness.agents.question import Question, Turn
 from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.context import Budget, Context, Sampling
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 from tests.support.http import Http
 from tests.support.pictures import as_image, halves
 from tests.support.providers import call, images, text_of, zoom

@@ -16,9 +16,9 @@ from openvlharness.bootstrap import spatial
 from openvlharness.bootstrap.spatial import wire_spatial
 from openvlharness.media.masks import Mask
 from openvlharness.media.tracks import Seed, Sighting, Track, Tracks
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 from openvlharness.services.serving import Address, listen
-from openvlharness.services.worker import Worker, worker_app
+from openvlharness.services.worker.app import Worker, worker_app
 from openvlharness.trajectory.events import Noted
 from openvlharness.trajectory.record import bodies
 from tests.support.parts import parts_of

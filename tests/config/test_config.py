@@ -25,7 +25,7 @@ def _variables(monkeypatch):
 
 def main_model(source=None, **options):
     config = load_config(source, Options(**options))
-    return resolve_model(config.services.models[config.main_model], "model", main=True)
+    return resolve_model(config)
 
 
 def test_the_whole_published_schema_loads_and_round_trips():

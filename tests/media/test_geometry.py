@@ -9,7 +9,7 @@ from openvlharness.media.detections import Detections
 from openvlharness.media.draw import overlay
 from openvlharness.media.geometry import BoxFormat
 from openvlharness.media.masks import Mask
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 from tests.support.pictures import SquareFinder, SquareMasker, as_image, halves, squares
 
 

@@ -10,11 +10,12 @@ import pytest
 from PIL import Image as PIL
 
 from openvlharness.base.errors import InputError, MediaError, MissingExtraError
-from openvlharness.media import video_file, video_timeline
 from openvlharness.media.pixels import PixelCache
 from openvlharness.media.sources import load_any, load_video, names_media
-from openvlharness.media.video import Video, VideoSettings, spread
-from openvlharness.media.video_file import open_video
+from openvlharness.media.video import file as video_file
+from openvlharness.media.video import timeline as video_timeline
+from openvlharness.media.video.clip import Video, VideoSettings, spread
+from openvlharness.media.video.file import open_video
 
 av = pytest.importorskip("av")
 

@@ -6,7 +6,7 @@ import pytest
 
 from openvlharness.bootstrap.models import is_ollama
 from openvlharness.config.models import resolve_model
-from openvlharness.config.schema import ModelService
+from openvlharness.config.schema import Config, ModelService
 from openvlharness.models import ollama
 from tests.support.http import Http, serving
 from tests.support.pictures import halves
@@ -101,4 +101,6 @@ def test_a_restart_with_a_larger_window_is_noticed(agent_for, monkeypatch):
 )
 def test_which_entries_are_ollama(entry, expected):
     entry = ModelService(**entry)
-    assert is_ollama(entry, resolve_model(entry, "m", main=True).base) is expected
+    assert (
+        is_ollama(entry, resolve_model(Config(services={"models": {"m": entry}})).base) is expected
+    )

@@ -8,6 +8,7 @@ import pytest
 
 from openvlharness.base.errors import InputError
 from openvlharness.base.json_text import json_hash
+from openvlharness.base.text import clipped
 from openvlharness.benchmarks.own.data import own_data
 from openvlharness.benchmarks.resources import Resources
 from openvlharness.optimizers.bundle import Bundle
@@ -17,7 +18,7 @@ from openvlharness.optimizers.records import Record
 from openvlharness.optimizers.seeds import LogicalSeeds, paired_seed
 from openvlharness.optimizers.selection import fallback_reason
 from openvlharness.optimizers.splits import NAMES, Sizes, split_rows
-from openvlharness.optimizers.wording import between, clipped, outermost_fenced
+from openvlharness.optimizers.wording import between, outermost_fenced
 
 
 def test_the_ledger_grants_what_is_left_and_charges_only_what_was_scored():

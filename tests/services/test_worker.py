@@ -28,7 +28,7 @@ from openvlharness.media.masks import Mask
 from openvlharness.media.pixels import PixelCache
 from openvlharness.media.transcript import Transcript
 from openvlharness.services.serving import Address, listen
-from openvlharness.services.worker import Worker, worker_app
+from openvlharness.services.worker.app import Worker, worker_app
 from openvlharness.trajectory.events import Noted, ToolReturned
 from openvlharness.trajectory.record import bodies
 from tests.support.providers import call

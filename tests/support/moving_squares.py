@@ -4,7 +4,7 @@ from PIL import Image as PIL
 
 from openvlharness.media.decode import adopt
 from openvlharness.media.pixels import PixelCache
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 
 
 def box(left, top, side=40):

@@ -40,7 +40,7 @@ from openvlharness.benchmarks.text.tools.calculator import calculate
 from openvlharness.benchmarks.visual import judging
 from openvlharness.media.pages import chosen_pages
 from openvlharness.media.pixels import PixelCache
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 from openvlharness.models import replies
 from openvlharness.models.messages import ToolSpec
 from openvlharness.optimizers import wording

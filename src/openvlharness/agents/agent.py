@@ -22,7 +22,7 @@ from openvlharness.base.errors import ConfigError, RejectedError
 from openvlharness.base.text import nearest
 from openvlharness.capabilities.toolbox import Toolbox
 from openvlharness.context import Context
-from openvlharness.media.video import VideoSettings
+from openvlharness.media.video.clip import VideoSettings
 from openvlharness.models.model import Model
 from openvlharness.models.profile import Profile
 

@@ -20,7 +20,7 @@ from openvlharness.agents.question import FormatError, Question, Turn, Workspace
 from openvlharness.agents.typed import JsonFormat
 from openvlharness.base.errors import InputError, RejectedError, UnavailableError
 from openvlharness.base.packaged import prompt_text
-from openvlharness.media.video import Video, VideoSettings
+from openvlharness.media.video.clip import Video, VideoSettings
 from openvlharness.models.messages import Message, Reply
 from openvlharness.trajectory.events import Answered, Status
 

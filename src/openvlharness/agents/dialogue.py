@@ -13,7 +13,7 @@ from openvlharness.base.text import Json
 from openvlharness.capabilities.toolbox import Toolbox
 from openvlharness.context import Context, Sampling
 from openvlharness.media.image import Image
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 from openvlharness.models.messages import Message, Part, Reply, Request, ToolSpec
 from openvlharness.models.model import Model
 from openvlharness.models.profile import Profile

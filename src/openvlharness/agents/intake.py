@@ -8,7 +8,7 @@ from openvlharness.agents.dialogue import Dialogue
 from openvlharness.agents.question import Question, QuestionPart, Turn, images_in
 from openvlharness.base.text import well_formed
 from openvlharness.media.image import Image
-from openvlharness.media.video import Video, VideoSettings
+from openvlharness.media.video.clip import Video, VideoSettings
 from openvlharness.memory.images import USER_INPUT
 from openvlharness.models.messages import Message, Part, Picture
 from openvlharness.trajectory.events import Asked

@@ -12,7 +12,7 @@ from openvlharness.base.limits import MAX_TEXT_CHARACTERS
 from openvlharness.capabilities.tool import Tool
 from openvlharness.context import Context
 from openvlharness.media.image import Image
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 
 QuestionPart = str | Image | Video
 

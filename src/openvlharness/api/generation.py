@@ -14,7 +14,7 @@ from openvlharness.base.text import Json, well_formed
 from openvlharness.models.history import native_history
 from openvlharness.teams.record import team_record
 from openvlharness.trajectory.events import Answered, Call, ModelReplied, ToolCalled, ToolReturned
-from openvlharness.trajectory.record import bodies
+from openvlharness.trajectory.record import bodies, tool_results
 
 NO_RESPONSE = "Error: Unable to get response from the server."
 OUT_OF_ROUNDS = "Error: Reached the iteration limit without a final answer."
@@ -190,12 +190,10 @@ def _with_handles(result: ToolReturned) -> Json:
 
 
 def tool_detections(answer: Answer) -> Iterator[Json]:
-    calls = {e.id: e.body.call for e in answer.events if isinstance(e.body, ToolCalled)}
     found = (
-        (calls[event.parent], event.body.data)
-        for event in answer.events
-        if isinstance(event.body, ToolReturned) and event.parent in calls
-        if event.body.data.get("boxes") and {"query", "scores", "size"} <= event.body.data.keys()
+        (call, result.data)
+        for call, result in tool_results(answer.events)
+        if result.data.get("boxes") and {"query", "scores", "size"} <= result.data.keys()
     )
     for index, (call, data) in enumerate(found):
         yield {

@@ -15,7 +15,7 @@ from openvlharness.base.text import one_line
 from openvlharness.media.pages import Pages
 from openvlharness.media.pixels import PixelCache
 from openvlharness.media.sources import is_data_url, load, load_any, load_video, names_media
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 
 
 @dataclass(frozen=True)

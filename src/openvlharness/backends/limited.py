@@ -11,7 +11,7 @@ from openvlharness.context import Context
 from openvlharness.media.image import Image
 from openvlharness.media.scene import Lenses, Scene, as_intrinsics
 from openvlharness.media.tracks import Seed, Tracks
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 
 NO_SCALE = "The scale is unknown: lengths are not metres, and only their ratios mean anything."
 

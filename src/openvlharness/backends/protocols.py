@@ -17,7 +17,7 @@ from openvlharness.media.image import Image
 from openvlharness.media.scene import Lenses, Scene
 from openvlharness.media.tracks import Seed, Tracks
 from openvlharness.media.transcript import Transcript
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 
 
 class UnknownPhraseError(ToolError):

@@ -169,3 +169,8 @@ def _public_socket(address_info: tuple[Any, ...]) -> socket.socket:
     if not is_public(address[0]):
         raise PermissionError(f"refused, because {address[0]} is not a public address")
     return socket.socket(family, kind, protocol)
+
+
+def user_agent(contact: str | None) -> str:
+    """Wikimedia allows more requests to those who say how they can be reached."""
+    return f"openvlharness/{__version__} ({contact})" if contact else USER_AGENT

@@ -152,3 +152,8 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def is_file(name: str | os.PathLike[str]) -> bool:
+    """For what a user typed: it may begin with ~, and no name makes this raise."""
+    return os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113

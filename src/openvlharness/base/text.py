@@ -44,3 +44,12 @@ def nearest(name: str, valid: Iterable[str]) -> str:
     if close := difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.55):
         return f"did you mean '{by_folded[close[0]]}'?"
     return f"choose from {', '.join(by_folded.values())}" if by_folded else "none is expected"
+
+
+def clipped(text: str, limit: int, *, even: bool = False) -> str:
+    """The start and the end stay, since answers come last. Unless `even`, more of the start."""
+    if len(text) <= limit:
+        return text
+    head, tail = (limit // 2, limit // 2) if even else (limit * 6 // 10, limit * 4 // 10)
+    end = len(text) - tail
+    return f"{text[:head]}\n[{end - head:,} characters left out]\n{text[end:]}"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from openvlharness.base.errors import InputError
 from openvlharness.base.text import Json
 
 
@@ -30,3 +31,13 @@ class Row:
     def text(self, column: str) -> str:
         value = self.cell(column)
         return "" if value is None else str(value)
+
+
+def required(row: Row, column: str) -> str:
+    if not (text := row.text(column).strip()):
+        raise InputError(f"row {row.id} has no '{column}'")
+    return text
+
+
+def unusable(row: Row, column: str, expected: str) -> InputError:
+    return InputError(f"row {row.id}: its {column} is not {expected}")

@@ -77,12 +77,11 @@ def load_agent_config(config: ConfigSource, *, save_raw_trace: bool = False) -> 
 def resolved_model_id(config: ConfigSource) -> str:
     """The name under which the agent's model is served or downloaded."""
     loaded = load_config(config)
-    name = loaded.main_model
-    model = resolve_model(loaded.services.models[name], f"services.models.{name}", main=True)
+    model = resolve_model(loaded)
     if isinstance(model, Served):
         return model.profile.model_id
     from openvlharness.models.hardware import best_device
     from openvlharness.models.local.model import CPU_MODEL, GPU_MODEL
 
-    device = loaded.services.models[name].device
+    device = loaded.services.models[loaded.main_model].device
     return model.name or (CPU_MODEL if best_device(device) == "cpu" else GPU_MODEL)

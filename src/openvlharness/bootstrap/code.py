@@ -67,8 +67,8 @@ def _roles(config: Config) -> Roles:
 
     A profile's `max_tokens` counts as the entry's, since a hosted model refuses more than its cap.
     """
-    entry, usual, roles = config.services.models[config.main_model], Roles(), {}
-    model = resolve_model(entry, f"services.models.{config.main_model}", main=True)
+    usual, roles = Roles(), {}
+    model = resolve_model(config)
     said = set(model.sampling.given())
     if isinstance(model, Served):
         said |= model.profile.model_fields_set & {"max_tokens"}

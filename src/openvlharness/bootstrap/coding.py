@@ -8,7 +8,7 @@ from openvlharness.backends.coder import Coder, ModelCoder
 from openvlharness.base.errors import ConfigError, MissingExtraError
 from openvlharness.base.limits import MEGABYTE
 from openvlharness.bootstrap import vision
-from openvlharness.bootstrap.parts import Parts, Recipe
+from openvlharness.bootstrap.parts import Parts, ToolRecipe
 from openvlharness.capabilities.coding import Compute
 from openvlharness.capabilities.tool import Tool
 from openvlharness.config.schema import CodingTool
@@ -43,4 +43,4 @@ def _coding(settings: CodingTool, coder: Coder, parts: Parts) -> Tool:
     )
 
 
-RECIPES = {"coding": Recipe(Compute, _coder, _coding)}
+RECIPES = {"coding": ToolRecipe(Compute, _coder, _coding)}

@@ -48,7 +48,7 @@ class Models:
     def _connect(self, name: str, main: bool, window: int | None) -> Model:
         # Imported here because each kind of model needs libraries that are slow to import.
         entry = self._config.services.models[name]
-        model = resolve_model(entry, f"services.models.{name}", main=main)
+        model = resolve_model(self._config, name)
         if isinstance(model, Served):
             from openvlharness.base.http import Endpoint
             from openvlharness.models.served import ServedModel

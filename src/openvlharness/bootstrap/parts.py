@@ -53,7 +53,7 @@ def _cache(settings: CacheSection) -> ResultCache:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ToolRecipe:
     """Two steps, so that the caller's own backend or a router can take the place of the first.
 
     Each gets the tool's settings, and raises `ConfigError` if the tool cannot run here. A tool that

@@ -13,8 +13,8 @@ from openvlharness.backends.geometry.learned import Network
 from openvlharness.backends.geometry.stereo import Stereo, require_stereo
 from openvlharness.backends.limited import LimitedReconstructor, LimitedTracker
 from openvlharness.backends.objects.sam3_video import Sam3Video
-from openvlharness.backends.objects.tracking import DetectionTracker
 from openvlharness.backends.protocols import Detector, Outliner, Reconstructor, Segmenter, Tracker
+from openvlharness.backends.tracking.by_detection import DetectionTracker
 from openvlharness.backends.workers import spatial_clients as clients
 from openvlharness.base.errors import ConfigError, MissingExtraError
 from openvlharness.bootstrap import vision

@@ -144,8 +144,8 @@ def _prompts(given: Mapping[str, str], cast: Cast) -> dict[str, str]:
 
 def _is_greedy(config: Config, name: str) -> bool:
     """A server's default temperature is above 0, and that of an in-process model is 0."""
-    entry, main = config.services.models[name], name == config.main_model
-    in_process = isinstance(resolve_model(entry, f"services.models.{name}", main=main), InProcess)
+    entry = config.services.models[name]
+    in_process = isinstance(resolve_model(config, name), InProcess)
     return entry.temperature == 0 or (entry.temperature is None and in_process)
 
 

@@ -27,7 +27,7 @@ from openvlharness.backends.workers import clients
 from openvlharness.backends.workers.connection import Connection
 from openvlharness.base.errors import MissingExtraError
 from openvlharness.base.http import Endpoint
-from openvlharness.bootstrap.parts import Parts, Recipe
+from openvlharness.bootstrap.parts import Parts, ToolRecipe
 from openvlharness.capabilities.camera import TraceCamera
 from openvlharness.capabilities.depth import EstimateDepth
 from openvlharness.capabilities.grounding import FindObjects
@@ -134,25 +134,25 @@ def _grounding(settings: GroundingTool, detector: Detector, parts: Parts) -> Too
 
 
 RECIPES = {
-    "grounding": Recipe(
+    "grounding": ToolRecipe(
         FindObjects,
         lambda settings, parts: detector(settings.backend, parts.backends, parts.runtime),
         _grounding,
     ),
-    "ocr": Recipe(
+    "ocr": ToolRecipe(
         ReadText,
         lambda _, parts: reader(parts.backends.ocr, parts.runtime),
         lambda _, backend, __: ReadText(backend),
     ),
-    "depth": Recipe(
+    "depth": ToolRecipe(
         EstimateDepth,
         lambda _, parts: depth_estimator(parts.backends.depth_estimation, parts.runtime),
         lambda _, backend, __: EstimateDepth(backend),
     ),
-    "camera_pose": Recipe(
+    "camera_pose": ToolRecipe(
         TraceCamera,
         lambda _, parts: pose_estimator(parts.backends.camera_trajectory, parts.runtime),
         lambda _, backend, __: TraceCamera(backend),
     ),
-    "zoom": Recipe(Zoom, lambda *_: None, lambda settings, *_: Zoom(enlarge=settings.enlarge)),
+    "zoom": ToolRecipe(Zoom, lambda *_: None, lambda settings, *_: Zoom(enlarge=settings.enlarge)),
 }

@@ -15,7 +15,7 @@ import platformdirs
 from openvlharness.backends.web.protocols import ImageSearcher, PageVisitor, TextSearcher
 from openvlharness.base.errors import ConfigError, MissingExtraError
 from openvlharness.base.files import read_text
-from openvlharness.bootstrap.parts import Parts, Recipe
+from openvlharness.bootstrap.parts import Parts, ToolRecipe
 from openvlharness.bootstrap.publisher import publisher, url_in
 from openvlharness.capabilities.image_search import SearchImage
 from openvlharness.capabilities.text_search import SearchText
@@ -64,6 +64,7 @@ def serper_key(settings: config.SerperAccount) -> str:
 
 def _text_searcher(settings: config.TextSearchTool, parts: Parts) -> TextSearcher:
     from openvlharness.backends.web import kept, search, searxng, serper, wikipedia
+    from openvlharness.base.download import user_agent
 
     name, backends, http = chosen_backend(settings, parts), parts.backends, parts.runtime.http
     engine: SearchEngine
@@ -72,7 +73,7 @@ def _text_searcher(settings: config.TextSearchTool, parts: Parts) -> TextSearche
         engine = serper.SerperSearch(_serper(backends.serper_text_search, url, parts))
     elif name == "wikipedia":
         url = backends.wikipedia.base_url
-        engine = wikipedia.Wikipedia(http, url, _user_agent(backends.wikipedia))
+        engine = wikipedia.Wikipedia(http, url, user_agent(backends.wikipedia.contact))
     elif url := _searxng_url(parts):
         engine = searxng.Searxng(http, url)
     else:
@@ -98,7 +99,7 @@ def _image_searcher(settings: config.ImageSearchTool, parts: Parts) -> ImageSear
 
 
 def _folder_search(parts: Parts) -> ImageSearcher:
-    from openvlharness.backends.web import dinov2, folder_index, folder_search, labels
+    from openvlharness.backends.web.folder import dinov2, index, labels, search
 
     settings = parts.backends.folder_search
     if not (named := _picture_folder(parts)):
@@ -110,11 +111,12 @@ def _folder_search(parts: Parts) -> ImageSearcher:
     labels.Labels(folder, (), table)  # a broken table is reported before any question
     embedder = dinov2.Dinov2(parts.runtime.weights, settings.model, settings.device)
     store = platformdirs.user_cache_path("openvlharness") / "folders"
-    return folder_search.FolderSearch(folder_index.FolderIndex(folder, embedder, store), table)
+    return search.FolderSearch(index.FolderIndex(folder, embedder, store), table)
 
 
 def _visitor(settings: config.WebVisitTool, parts: Parts) -> PageVisitor:
     from openvlharness.backends.web import direct_fetch, kept, serper, visit
+    from openvlharness.base.download import user_agent
 
     name = chosen_backend(settings, parts)
     source: PageSource
@@ -129,7 +131,7 @@ def _visitor(settings: config.WebVisitTool, parts: Parts) -> PageVisitor:
 
         direct = parts.backends.direct_fetch
         hosts = allowed_by_environment() if direct.allowed_hosts is None else direct.allowed_hosts
-        source = direct_fetch.DirectFetch(hosts, _user_agent(direct))
+        source = direct_fetch.DirectFetch(hosts, user_agent(direct.contact))
         identity = sorted(hosts)  # a private page must not reach one who may not fetch it
     else:
         raise MissingExtraError("web_visit with no Serper key", "search")
@@ -158,14 +160,6 @@ def _auxiliary(settings: config.Summarised, parts: Parts) -> Model | None:
     return parts.models.get(settings.model_service or usual) if settings.summarize else None
 
 
-def _user_agent(settings: config.Identified) -> str:
-    from openvlharness.base.download import USER_AGENT
-
-    return (
-        f"{USER_AGENT.partition(' ')[0]} ({settings.contact})" if settings.contact else USER_AGENT
-    )
-
-
 def _searxng_url(parts: Parts) -> str:
     return parts.backends.searxng.base_url or url_in("OVL_SEARXNG_URL")
 
@@ -175,13 +169,13 @@ def _picture_folder(parts: Parts) -> str:
 
 
 RECIPES = {
-    "text_search": Recipe(
+    "text_search": ToolRecipe(
         SearchText, _text_searcher, lambda _, searcher, __: SearchText(searcher), local=False
     ),
-    "image_search": Recipe(
+    "image_search": ToolRecipe(
         SearchImage, _image_searcher, lambda _, searcher, __: SearchImage(searcher), local=False
     ),
-    "web_visit": Recipe(
+    "web_visit": ToolRecipe(
         VisitPages, _visitor, lambda _, visitor, __: VisitPages(visitor), local=False
     ),
 }

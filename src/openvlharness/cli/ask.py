@@ -50,10 +50,8 @@ def run(args: argparse.Namespace) -> int:
     if args.report:
         _check_report(args.report)
     caps = {"max_seconds": args.max_seconds, "max_total_tokens": args.max_total_tokens}
-    config, trajectory = (
-        load_config(args.config, replace(solver_options(args), **caps)),
-        Trajectory(),
-    )
+    config = load_config(args.config, replace(solver_options(args), **caps))
+    trajectory = Trajectory()
     try:
         with wire_solver(config) as agent, Steps(quiet=args.quiet, off=agent.tools_off) as steps:
             trajectory.follow(steps.show)
@@ -73,14 +71,12 @@ def run(args: argparse.Namespace) -> int:
 
 def _print(answer: Answer, args: argparse.Namespace) -> None:
     if args.json:
-        import orjson
-
         from openvlharness.api.generation import generation
         from openvlharness.api.inputs import asked_items
+        from openvlharness.base.json_text import to_json
 
         result = generation(answer, asked_items(args.words))
-        options = orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
-        sys.stdout.buffer.write(orjson.dumps(result, repr, options) + b"\n")
+        sys.stdout.buffer.write(to_json(result, indent=True) + b"\n")
     elif answer.status == "answered":
         print(printable(answer.text))
     sys.stdout.flush()
@@ -98,9 +94,8 @@ def _check_report(path: Path) -> None:
     from openvlharness.media.sources import names_media
 
     is_other_file = path.is_file() and path.suffix.lower() not in (".html", ".htm")
-    if (
-        names_media(path.name) or is_other_file
-    ):  # as in `--report photo.jpg "..."`, with the page's name forgotten
+    # As in `--report photo.jpg "..."`, with the page's name forgotten.
+    if names_media(path.name) or is_other_file:
         raise InputError(
             f"{path}: --report writes an HTML page; give it a name such as report.html"
         )

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         print("\n\n".join(map(comparison_text, comparisons)))
     if args.html:
-        from openvlharness.evaluation.comparison_page import comparison_page
+        from openvlharness.evaluation.views.comparison_page import comparison_page
 
         write_atomically(args.html, comparison_page(comparisons).encode())
         print(f"Page: {args.html}", file=sys.stderr)

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from openvlharness.base.text import counted, one_line
 from openvlharness.cli.tables import table
 from openvlharness.evaluation.comparison import Comparison, Side
-from openvlharness.evaluation.statistics import Interval
+from openvlharness.evaluation.statistics import SIGNIFICANT, Interval
 
 LISTED = 12  # ids
-SIGNIFICANT = 0.05
 
 
 def comparison_text(comparison: Comparison) -> str:

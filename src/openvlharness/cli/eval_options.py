@@ -88,7 +88,7 @@ def _running(parser: argparse.ArgumentParser) -> None:
     add(
         "--prices",
         metavar="IN,OUT",
-        type=_prices,
+        type=prices,
         help="the model's, for a million tokens; a third is that of cached input",
     )
     add("--workers", metavar="N", type=positive(int), help="start N Dask workers here")
@@ -110,10 +110,10 @@ def _files(parser: argparse.ArgumentParser) -> None:
     add("--keep-file-db", action="store_true", help="has no effect: the row store is always kept")
 
 
-def _prices(text: str) -> dict[str, float]:
+def prices(text: str) -> dict[str, float]:
     try:
-        if len(prices := [float(price) for price in text.split(",")]) in (2, 3):
-            return dict(zip(("input", "output", "cached_input"), prices, strict=False))
+        if len(given := [float(price) for price in text.split(",")]) in (2, 3):
+            return dict(zip(("input", "output", "cached_input"), given, strict=False))
     except ValueError:
         pass
     raise argparse.ArgumentTypeError("expected two numbers, as in 0.25,2")

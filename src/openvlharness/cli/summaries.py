@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 
 from openvlharness.base.text import counted, one_line
 from openvlharness.evaluation.results import total_usage
-from openvlharness.evaluation.summary import Count, Summary
+from openvlharness.evaluation.summary import Count, Summary, is_row_mean
 
 LISTED = 25  # values of one breakdown
 CAUSES = {
@@ -35,12 +34,8 @@ def _headline(summary: Summary) -> str:
         return f"{title}: predicted {rows}"
     if summary.score is None:
         return f"{title}: " + (f"{rows} are done" if summary.stopped else f"no score for {rows}")
-    bounds = _bounds(summary) if _is_row_mean(summary) else ""
+    bounds = _bounds(summary) if is_row_mean(summary) else ""
     return f"{title}: {summary.metric} {summary.score:.2f}{bounds} on {rows}"
-
-
-def _is_row_mean(summary: Summary) -> bool:
-    return math.isclose(summary.score or 0, summary.row_mean or 0, abs_tol=1e-6)
 
 
 def _bounds(summary: Summary) -> str:
@@ -48,7 +43,7 @@ def _bounds(summary: Summary) -> str:
 
 
 def _details(summary: Summary) -> Iterator[str]:
-    if summary.row_mean is not None and not _is_row_mean(summary):
+    if summary.row_mean is not None and not is_row_mean(summary):
         yield f"Mean over rows: {summary.row_mean:.2f}{_bounds(summary)}"
     if summary.spread is not None:
         each = ", ".join(map(_figure, summary.repeats))

@@ -75,8 +75,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _report(points: list[Point], folder: Path, *, as_json: bool) -> None:
     from openvlharness.base.json_text import to_json
-    from openvlharness.evaluation.exports import write_sheet
     from openvlharness.evaluation.sweep_results import write_plot
+    from openvlharness.evaluation.views.exports import write_sheet
 
     records = [point.as_json() for point in points]
     if as_json:

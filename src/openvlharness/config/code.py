@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field
 
-from openvlharness.config.section import Count, Number, Positive, Section, Whole
-
-
-class Role(Section):
-    max_tokens: Count | None = None
-    temperature: Annotated[Number, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[Positive, Field(le=1)] | None = None
-    top_k: Count | None = None
-    min_p: Annotated[Number, Field(ge=0, le=1)] | None = None
-    presence_penalty: Annotated[Number, Field(ge=-2, le=2)] | None = None
-    repetition_penalty: Positive | None = None
-    enable_thinking: bool | None = None
+from openvlharness.config.section import Count, Positive, SamplingSection, Section, Whole
 
 
 class RolesSection(Section):
     """A role that is given starts from the defaults of `main`, not from its own."""
 
-    main: Role | None = None
-    planning: Role | None = None
-    vlm: Role | None = None
-    vlm_grounding: Role | None = None
-    general: Role | None = None
-    reflection: Role | None = None
+    main: SamplingSection | None = None
+    planning: SamplingSection | None = None
+    vlm: SamplingSection | None = None
+    vlm_grounding: SamplingSection | None = None
+    general: SamplingSection | None = None
+    reflection: SamplingSection | None = None
 
 
 class ReflectionSection(Section):

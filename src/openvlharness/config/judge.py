@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import Field
 
 from openvlharness.base.errors import ConfigError
+from openvlharness.base.files import is_file
 from openvlharness.base.text import Json
 from openvlharness.config.documents import plain_copy, read_document
 from openvlharness.config.evaluation import Prices
@@ -84,7 +85,7 @@ def load_judge_config(source: ConfigSource = None) -> JudgeConfig:
 
 def _file_named(name: str | None) -> Path:
     """A checkout's path names a preset too, so that published commands work in any folder."""
-    if name is not None and os.path.isfile(os.path.expanduser(name)):  # noqa: PTH111, PTH113
+    if name is not None and is_file(name):
         return Path(name)
     path = PurePath(name or "judge")
     presets = {file.stem: file for file in (FOLDER / "judges").glob("*.yaml")}

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any, get_args
 
 from openvlharness.base.errors import ConfigError
+from openvlharness.base.files import is_file
 from openvlharness.base.text import Json, nearest
 from openvlharness.config.documents import plain_copy, read_document
 from openvlharness.config.models import Served, resolve_model
 from openvlharness.config.options import Options, apply_options, section
 from openvlharness.config.presets import preset_path
 from openvlharness.config.schema import FORMAT_VERSION, Backends, Config, Tools
-from openvlharness.config.validation import validated
+from openvlharness.config.validation import check_version, validated
 from openvlharness.models.managed import MARGIN_TOKENS
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -31,8 +32,7 @@ def load_config(source: ConfigSource = None, options: Options | None = None) -> 
     else:
         data, prefix = plain_copy(source, "the configuration"), ""
     try:
-        if isinstance(version := data.get("format_version"), int) and version > FORMAT_VERSION:
-            raise ConfigError(f"format_version {version} needs a newer openvlharness")
+        check_version(data, FORMAT_VERSION)
         apply_options(data, options or Options())
         _drop_unselected_backends(data)
         section(data, "memory")
@@ -45,8 +45,7 @@ def load_config(source: ConfigSource = None, options: Options | None = None) -> 
 
 def _file_named(source: str | os.PathLike[str]) -> Path:
     """A file comes before a preset of the same name."""
-    found = os.path.isfile(os.path.expanduser(source))  # noqa: PTH111, PTH113  these never raise
-    return Path(source) if found else preset_path(os.fspath(source)) or Path(source)
+    return Path(source) if is_file(source) else preset_path(os.fspath(source)) or Path(source)
 
 
 def expanded(data: Json) -> Json:
@@ -120,8 +119,8 @@ def _check_references(config: Config) -> None:
             raise ConfigError(
                 f"{path}.model_service: '{name}' is not in services.models; {nearest(name, models)}"
             )
-    for name, entry in models.items():
-        model = resolve_model(entry, f"services.models.{name}", main=name == config.main_model)
+    for name in models:
+        model = resolve_model(config, name)
         if name == config.main_model and agent.max_context_length and isinstance(model, Served):
             least = model.profile.max_tokens + MARGIN_TOKENS
             if agent.max_context_length <= least:

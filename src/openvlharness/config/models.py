@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.text import Json, nearest
 from openvlharness.config.keys import checked_key
-from openvlharness.config.schema import Discovery, ModelService
+from openvlharness.config.schema import Config, Discovery, ModelService
 from openvlharness.config.urls import model_base
 from openvlharness.config.validation import validated
 from openvlharness.context import Sampling
@@ -51,8 +51,11 @@ def provider_of(name: str | None) -> Provider | None:
     return registry().providers.get(prefix) if slash else None
 
 
-def resolve_model(entry: ModelService, path: str, *, main: bool) -> Served | InProcess:
-    """`path` is where the entry stands. Only the `main` model takes its key from MODEL_API_KEY."""
+def resolve_model(config: Config, service: str | None = None) -> Served | InProcess:
+    """`service` is a key of `services.models`. Only the main model's key is MODEL_API_KEY."""
+    service = service or config.main_model
+    entry, main = config.services.models[service], service == config.main_model
+    path = f"services.models.{service}"
     if entry.alias and entry.name:
         raise ConfigError(f"{path}: give alias or name, not both")
     if entry.base and entry.discovery:

@@ -16,7 +16,7 @@ from openvlharness.base.files import read_text, write_atomically
 from openvlharness.base.text import Json
 from openvlharness.config.documents import read_document
 from openvlharness.config.section import Count, Section
-from openvlharness.config.validation import validated
+from openvlharness.config.validation import check_version, validated
 
 FORMAT_VERSION = 1
 
@@ -92,11 +92,6 @@ def written_document(data: Json, path: Path) -> bytes:
     if path.suffix.lower() != ".json":
         text = yaml.dump(json.loads(text), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
     return text.encode()
-
-
-def check_version(data: Json, known: int) -> None:
-    if isinstance(version := data.get("format_version"), int) and version > known:
-        raise ConfigError(f"format_version {version} needs a newer openvlharness")
 
 
 def _is_text(path: Path) -> bool:

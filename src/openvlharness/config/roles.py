@@ -14,9 +14,8 @@ from pydantic import BeforeValidator, Field, field_validator
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.text import Json, nearest
 from openvlharness.config.documents import read_document
-from openvlharness.config.prompts import check_version
 from openvlharness.config.section import Count, Section
-from openvlharness.config.validation import validated
+from openvlharness.config.validation import check_version, validated
 
 FORMAT_VERSION = 1
 GENERAL = "general"

@@ -13,6 +13,7 @@ from openvlharness.config.section import (
     Device,
     Number,
     Positive,
+    SamplingSection,
     Section,
     ServerUrls,
     Whole,
@@ -168,7 +169,7 @@ class Discovery(Section):
         return {"file": given} if isinstance(given, str) else given
 
 
-class ModelService(Section):
+class ModelService(SamplingSection):
     """`alias` is a registered model or one that `profile` defines. `name` is any other."""
 
     alias: str | None = None
@@ -182,17 +183,9 @@ class ModelService(Section):
     profile: dict[str, Any] = Field(default_factory=dict)
     prices: Prices | None = None
 
-    max_tokens: Count | None = None
-    temperature: Annotated[Number, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[Positive, Field(le=1)] | None = None
-    top_k: Count | None = None
-    min_p: Annotated[Number, Field(ge=0, le=1)] | None = None
-    presence_penalty: Annotated[Number, Field(ge=-2, le=2)] | None = None
-    repetition_penalty: Positive | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
         None
     )
-    enable_thinking: bool | None = None
     service_tier: Literal["auto", "default", "flex", "priority"] | None = None
     return_token_ids: bool | None = None
 
@@ -237,3 +230,11 @@ class Config(Section):
     def main_model(self) -> str:
         """The key of the agent's own model in `services.models`."""
         return self.agent.model_service or next(iter(self.services.models))
+
+    def without_router(self) -> Config:
+        """As the router's own process sees it. The client is the agent's way to get there."""
+        services = self.services.model_copy(update={"client": None})
+        return self.model_copy(update={"services": services})
+
+    def without_cache(self) -> Config:
+        return self.model_copy(update={"cache": CacheSection(mode="off")})

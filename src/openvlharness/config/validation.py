@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 
 from openvlharness.base.errors import ConfigError
-from openvlharness.base.text import nearest, one_line
+from openvlharness.base.text import Json, nearest, one_line
 
 M = TypeVar("M", bound=BaseModel)
 PROBLEMS_LISTED = 3
@@ -66,3 +66,8 @@ def _models_in(annotation: object) -> Iterator[type[BaseModel]]:
             yield from _models_in(argument)
     elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
+
+
+def check_version(data: Json, known: int) -> None:
+    if isinstance(version := data.get("format_version"), int) and version > known:
+        raise ConfigError(f"format_version {version} needs a newer openvlharness")

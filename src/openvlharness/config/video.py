@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from openvlharness.config.section import Count, Positive, Section, Whole
 
 if TYPE_CHECKING:
-    from openvlharness.media.video import VideoSettings
+    from openvlharness.media.video.clip import VideoSettings
 
 
 class VideoSection(Section):
@@ -16,6 +16,6 @@ class VideoSection(Section):
     short_edge: Count | None = None
 
     def settings(self) -> VideoSettings:
-        from openvlharness.media.video import VideoSettings
+        from openvlharness.media.video.clip import VideoSettings
 
         return VideoSettings(self.key_frames, self.max_fps, self.short_edge)

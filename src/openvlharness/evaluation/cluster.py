@@ -26,9 +26,9 @@ from openvlharness.config.validation import validated
 from openvlharness.evaluation.grading import resources_for
 from openvlharness.evaluation.preparation import Prepared
 from openvlharness.evaluation.results import Result, RowStatus
-from openvlharness.evaluation.row_files import RowViews
 from openvlharness.evaluation.solvers import as_given
 from openvlharness.evaluation.sources import benchmark_of
+from openvlharness.evaluation.views.row_files import RowViews
 from openvlharness.evaluation.workers import LocalWorker, Order, Outcome
 from openvlharness.runtime import Runtime
 from openvlharness.trajectory.record import Trajectory

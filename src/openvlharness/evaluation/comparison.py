@@ -13,6 +13,7 @@ from openvlharness.evaluation.runs import Run
 from openvlharness.evaluation.statistics import (
     Interval,
     difference_interval,
+    in_points,
     mean_interval,
     sign_test,
 )
@@ -122,7 +123,7 @@ def _compared(stores: Sequence[Store]) -> Comparison:
             summary.model,
             summary.solver,
             100 * fmean(own),
-            _in_points(mean_interval(own)),
+            in_points(mean_interval(own)),
             summary.score,
             _mean(row.tokens for row in rows),
             _mean(row.seconds for row in rows),
@@ -157,7 +158,7 @@ def _difference(ids: Sequence[str], before: Sequence[float], after: Sequence[flo
     changes = [round(b - a, 12) for a, b in zip(before, after, strict=True)]
     won = [id for id, change in zip(ids, changes, strict=True) if change > 0]
     lost = [id for id, change in zip(ids, changes, strict=True) if change < 0]
-    interval = _in_points(difference_interval(changes))
+    interval = in_points(difference_interval(changes))
     return Difference(100 * fmean(changes), interval, sign_test(len(won), len(lost)), won, lost)
 
 
@@ -176,7 +177,3 @@ def _names(summaries: Sequence[Summary]) -> list[str]:
 
 def _mean(rows: Iterable[Sequence[float]]) -> float:
     return fmean(map(fmean, rows))
-
-
-def _in_points(interval: Interval | None) -> Interval | None:
-    return interval and (100 * interval[0], 100 * interval[1])

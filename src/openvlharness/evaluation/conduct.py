@@ -15,19 +15,19 @@ from openvlharness.config.evaluation import Prices
 from openvlharness.config.judge import JudgeConfig, load_judge_config
 from openvlharness.evaluation.allowance import Allowance
 from openvlharness.evaluation.assignment import Assignment
-from openvlharness.evaluation.exports import Exports
 from openvlharness.evaluation.grading import resources_for
 from openvlharness.evaluation.judge import JudgeModel, judge_model
 from openvlharness.evaluation.preparation import Prepared, prepare
 from openvlharness.evaluation.rescoring import rescore
 from openvlharness.evaluation.resuming import check_continues, folder_for
-from openvlharness.evaluation.row_files import RowViews
 from openvlharness.evaluation.runner import Pace, Runner
 from openvlharness.evaluation.runs import Run, is_run, locked
 from openvlharness.evaluation.solvers import prices_of
 from openvlharness.evaluation.store import Store
 from openvlharness.evaluation.summary import Summary
-from openvlharness.evaluation.tool_environment import snapshot_tools
+from openvlharness.evaluation.views.exports import Exports
+from openvlharness.evaluation.views.row_files import RowViews
+from openvlharness.evaluation.views.tool_environment import snapshot_tools
 from openvlharness.evaluation.watcher import Watcher
 from openvlharness.evaluation.workers import LocalWorker, Worker
 from openvlharness.runtime import Runtime

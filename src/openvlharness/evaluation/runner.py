@@ -18,15 +18,15 @@ from openvlharness.benchmarks.scoring import Graded
 from openvlharness.benchmarks.tables.stored import row_digest
 from openvlharness.config.evaluation import Prices
 from openvlharness.evaluation.allowance import Allowance
-from openvlharness.evaluation.exports import Exports, incremental
 from openvlharness.evaluation.grading import Grader
 from openvlharness.evaluation.identity import Fallbacks
-from openvlharness.evaluation.raw_traces import summarise_raw_traces
 from openvlharness.evaluation.results import Key, Result
-from openvlharness.evaluation.row_files import add_grade
 from openvlharness.evaluation.saving import save
 from openvlharness.evaluation.store import Store
 from openvlharness.evaluation.summary import Summary
+from openvlharness.evaluation.views.exports import Exports, incremental
+from openvlharness.evaluation.views.raw_traces import summarise_raw_traces
+from openvlharness.evaluation.views.row_files import add_grade
 from openvlharness.evaluation.watcher import Watcher
 from openvlharness.evaluation.workers import Order, Outcome, Worker
 
@@ -196,10 +196,8 @@ class Runner:
             fingerprint = self.grader.fingerprint(row_digest(row), result.attempt)
             holds = verdict and not verdict.unjudged and verdict.fingerprint == fingerprint
             if verdict is None or not (holds and self.grader.is_costly):
-                old, verdict = (
-                    verdict,
-                    await self.grader.grade(row, result.attempt, key, fingerprint),
-                )
+                old = verdict
+                verdict = await self.grader.grade(row, result.attempt, key, fingerprint)
                 if verdict.usage or to_json(verdict) != to_json(old):
                     self.store.add_verdict(verdict)
                     self.summary.spend(verdict.usage, self.prices)

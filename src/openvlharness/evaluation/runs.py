@@ -133,14 +133,24 @@ def run_holding(folder: Path) -> Path:
 def find_runs(work_dir: Path) -> list[Run]:
     """The newest first. One that cannot be opened is passed over."""
     runs = []
-    for parent, folders, files in os.walk(work_dir):
-        if MANIFEST in files:
-            with suppress(InputError):
-                runs.append(Run(Path(parent)))
-        if MANIFEST in files or len(Path(parent).relative_to(work_dir).parts) >= DEEPEST:
+    for folder in folders_with(MANIFEST, work_dir):
+        with suppress(InputError):
+            runs.append(Run(folder))
+    return sorted(runs, key=lambda run: str(run.manifest.get("created_at_utc")), reverse=True)
+
+
+def folders_with(file: str, root: Path) -> Iterator[Path]:
+    """It looks neither into them, nor into runs or hidden folders."""
+    for parent, folders, files in os.walk(root):
+        if file in files:
+            yield Path(parent)
+        if (
+            file in files
+            or MANIFEST in files
+            or len(Path(parent).relative_to(root).parts) >= DEEPEST
+        ):
             folders.clear()
         folders[:] = [name for name in folders if not name.startswith(".")]
-    return sorted(runs, key=lambda run: str(run.manifest.get("created_at_utc")), reverse=True)
 
 
 def model_folder(model: str) -> str:

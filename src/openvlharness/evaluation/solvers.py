@@ -63,7 +63,7 @@ def prices_of(config: Config) -> dict[str, Prices]:
     """By the name under which each model is called."""
     prices = {}
     for name, entry in config.services.models.items():
-        model = resolve_model(entry, f"services.models.{name}", main=name == config.main_model)
+        model = resolve_model(config, name)
         called = model.profile.model_id if isinstance(model, Served) else model.name
         if entry.prices and called:
             prices[called] = entry.prices

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 
 Z = 1.959964
+SIGNIFICANT = 0.05
 Interval = tuple[float, float]
 
 
@@ -36,3 +37,7 @@ def sign_test(won: int, lost: int) -> float:
     """The exact two-sided p. For right-or-wrong rows this is McNemar's exact test."""
     changed = won + lost
     return min(1.0, 2 * sum(math.comb(changed, k) for k in range(min(won, lost) + 1)) / 2**changed)
+
+
+def in_points(interval: Interval | None) -> Interval | None:
+    return interval and (100 * interval[0], 100 * interval[1])

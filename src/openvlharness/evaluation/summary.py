@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -16,7 +17,7 @@ from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.benchmarks.scoring import Graded, Scorer
 from openvlharness.config.evaluation import Prices
 from openvlharness.evaluation.results import Result, Spending, Verdict, add_spending, total_usage
-from openvlharness.evaluation.statistics import mean_interval
+from openvlharness.evaluation.statistics import in_points, mean_interval
 from openvlharness.evaluation.store import Store, read_versioned, write_versioned
 from openvlharness.trajectory.events import Usage
 
@@ -132,9 +133,8 @@ class Summary:
                 if item.grade.score is not None:
                     merits.setdefault((item.row.id, seen[item.row.id]), []).append(item.grade.score)
         means = [fmean(scores) for scores in merits.values()]
-        bounds = mean_interval(means)
         self.row_mean = 100 * fmean(means) if means else None
-        self.interval = (100 * bounds[0], 100 * bounds[1]) if bounds else None
+        self.interval = in_points(mean_interval(means))
         self.breakdowns = _breakdowns(benchmark, scorer, repeats)
 
     def count_unjudged(self, verdicts: Iterable[Verdict]) -> None:
@@ -200,3 +200,8 @@ def _cost(usage: Usage, prices: Prices) -> float:
         fresh * prices.input + usage.cached_tokens * cached + usage.output_tokens * prices.output
     )
     return spent / 1e6
+
+
+def is_row_mean(summary: Summary) -> bool:
+    """Whether the interval is that of the score."""
+    return math.isclose(summary.score or 0, summary.row_mean or 0, abs_tol=1e-6)

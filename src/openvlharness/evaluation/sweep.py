@@ -53,10 +53,8 @@ def plan(base: Assignment, grid: Grid, folder: Path, runtime: Runtime) -> dict[C
     """Raises `ConfigError` if any cell cannot run, so that none is paid for first."""
     settings, resources = base.config.evaluation, resources_for(base.config, runtime)
     judging = load_judge_config(settings.judge_config)
-    benchmarks, judge = (
-        benchmarks_of(base.sources, settings, judging),
-        judge_model(judging, runtime),
-    )
+    benchmarks = benchmarks_of(base.sources, settings, judging)
+    judge = judge_model(judging, runtime)
     planned = {}
     for source, benchmark in zip(base.sources, benchmarks, strict=True):
         benchmark.check(resources)

@@ -15,7 +15,7 @@ from openvlharness.base.files import write_atomically
 from openvlharness.base.text import Json
 from openvlharness.evaluation.results import total_usage
 from openvlharness.evaluation.store import Store
-from openvlharness.evaluation.summary import Summary
+from openvlharness.evaluation.summary import Summary, is_row_mean
 from openvlharness.evaluation.sweep import ALONE, Cell
 
 # Okabe and Ito's, which the colour-blind can tell apart.
@@ -65,8 +65,7 @@ class Point:
         spent = [total_usage(result.usage) for result in results]
         rates = [result.team.get("communication_parse_rate") for result in results]
         parsed = [100 * rate for rate in rates if rate is not None]
-        is_row_mean = math.isclose(summary.score or 0, summary.row_mean or 0, abs_tol=1e-6)
-        low, high = summary.interval if summary.interval and is_row_mean else (None, None)
+        low, high = summary.interval if summary.interval and is_row_mean(summary) else (None, None)
         return cls(
             cell,
             summary.metric,

@@ -12,7 +12,7 @@ from openvlharness.benchmarks.resources import Resources
 from openvlharness.benchmarks.rows import Row
 from openvlharness.evaluation.asking import Asking, ask_row
 from openvlharness.evaluation.results import Result
-from openvlharness.evaluation.row_files import RowViews
+from openvlharness.evaluation.views.row_files import RowViews
 from openvlharness.trajectory.pictures import stored_pictures
 from openvlharness.trajectory.record import Listener, Trajectory
 

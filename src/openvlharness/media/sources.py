@@ -27,9 +27,9 @@ from openvlharness.media.decode import adopt, decode
 from openvlharness.media.image import Image
 from openvlharness.media.pages import Pages, read_pages
 from openvlharness.media.pixels import PixelCache
-from openvlharness.media.video import Video
-from openvlharness.media.video_container import HEAD_BYTES, VIDEO_SUFFIXES, is_video
-from openvlharness.media.video_file import open_video
+from openvlharness.media.video.clip import Video
+from openvlharness.media.video.container import HEAD_BYTES, VIDEO_SUFFIXES, is_video
+from openvlharness.media.video.file import open_video
 
 Source = str | os.PathLike[str] | bytes | PIL.Image | Image
 """A path, an http(s), file or data URL, a file's bytes, or an image."""

@@ -10,7 +10,7 @@ import numpy as np
 from openvlharness.media.detections import Detections
 from openvlharness.media.geometry import Box, as_boxes
 from openvlharness.media.masks import Mask
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 
 
 @dataclass(frozen=True)

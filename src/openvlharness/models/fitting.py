@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import orjson
 
-from openvlharness.media.video import spread
+from openvlharness.media.video.clip import spread
 from openvlharness.models.messages import Excerpt, Message, Part, Picture, Request
 from openvlharness.models.profile import Profile
 

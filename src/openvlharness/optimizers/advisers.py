@@ -56,7 +56,7 @@ async def _adviser(
     """The `sampling`'s cap on tokens is an upper bound. Output gets a quarter of the window."""
     models, name = Models(config, runtime), config.main_model
     entry, profile = config.services.models[name], await models.get().profile(context)
-    model = resolve_model(entry, f"services.models.{name}", main=True)
+    model = resolve_model(config)
     if not (window := profile.context_window) and isinstance(model, Served):
         listed = await listed_models(model, models.pool(name), runtime.http)
         window = listed.get(profile.model_id)

@@ -12,10 +12,11 @@ from openvlharness.base.errors import InputError
 from openvlharness.base.json_text import json_hash
 from openvlharness.base.text import Json
 from openvlharness.optimizers.folder import JobFolder, read_sealed
+from openvlharness.optimizers.order import SEEDS
 from openvlharness.optimizers.statistics import bootstrap_interval, holm, mcnemar
 
 VERSION = 1
-SEEDS = (0, 1, 2)
+
 Family = Literal["task", "method", "none"]
 OF_A_SEED = ("baseline_mean", "deployed_mean", "delta_pp", "valid_for_aggregation")
 STATISTICS = (

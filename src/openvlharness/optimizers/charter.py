@@ -10,7 +10,7 @@ from openvlharness.benchmarks.text.task import Task
 from openvlharness.config.promptbench import MODELS
 from openvlharness.config.secrets import redacted
 from openvlharness.evaluation.solvers import essence
-from openvlharness.optimizers.order import PUBLISHED_BUDGET
+from openvlharness.optimizers.order import PUBLISHED_BUDGET, SEEDS
 from openvlharness.optimizers.plan import Plan
 from openvlharness.optimizers.portable import portable
 from openvlharness.optimizers.rollouts import EVALUATING, SEARCHING
@@ -18,7 +18,7 @@ from openvlharness.optimizers.rollouts import EVALUATING, SEARCHING
 PROTOCOL_ID = "mas-promptbench"
 REFLECTION_MODEL = "Qwen/Qwen3.5-122B-A10B-FP8"
 TEAM_SIZES = (2, 4, 8, 10)
-SEEDS = (0, 1, 2)
+
 WITH_SINGLE_AGENTS = ("gepa", "mipro", "identity")
 # What a job that resumes must have in common with the one that began.
 IDENTITY = (

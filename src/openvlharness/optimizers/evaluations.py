@@ -12,6 +12,7 @@ from openvlharness.base.tasks import for_each
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.tables.stored import row_digest
+from openvlharness.evaluation.runner import OUTAGES_TO_STOP
 from openvlharness.optimizers.attempts import NothingAnsweredError
 from openvlharness.optimizers.bill import Bill
 from openvlharness.optimizers.bundle import Bundle
@@ -21,7 +22,6 @@ from openvlharness.optimizers.rollouts import EVALUATING, Rollouts
 from openvlharness.optimizers.seeds import paired_seed
 from openvlharness.optimizers.status import Phase, Status
 
-OUTAGES_TO_STOP = 3  # in a row. Fewer may be rows that the server chokes on.
 PHASES: dict[str, tuple[Phase, str]] = {
     "validation": ("validate", "Validating"),
     "test": ("test", "Testing"),

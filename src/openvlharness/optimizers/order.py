@@ -13,6 +13,7 @@ from openvlharness.optimizers.splits import Sizes
 from openvlharness.optimizers.status import Phase
 
 PUBLISHED_BUDGET = 600
+SEEDS = (0, 1, 2)  # of a published cell
 
 
 @dataclass(frozen=True)

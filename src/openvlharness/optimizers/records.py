@@ -10,10 +10,9 @@ from statistics import fmean
 from pydantic import TypeAdapter
 
 from openvlharness.agents.dialogue import SOLVER
-from openvlharness.base.text import Json
+from openvlharness.base.text import Json, clipped
 from openvlharness.evaluation.results import Spending
 from openvlharness.optimizers.ledger import Outcome
-from openvlharness.optimizers.wording import clipped
 from openvlharness.teams.record import messages
 from openvlharness.trajectory.events import CodeRan, Event, TeamFormed, ToolCalled, ToolReturned
 from openvlharness.trajectory.record import bodies

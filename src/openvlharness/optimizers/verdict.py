@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from openvlharness.base.text import Json, counted
+from openvlharness.evaluation.statistics import SIGNIFICANT
 from openvlharness.optimizers.selection import INFRASTRUCTURE
-
-SIGNIFICANT = 0.05
 
 
 def verdict(view: Json) -> Json:

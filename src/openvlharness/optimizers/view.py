@@ -7,7 +7,6 @@ The saved page and the web page both draw this. A field may be added; anything e
 from __future__ import annotations
 
 import difflib
-import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,8 +17,13 @@ import orjson
 from openvlharness.base.errors import InputError
 from openvlharness.base.journal import Journal
 from openvlharness.base.text import Json
-from openvlharness.evaluation.runs import DEEPEST, MANIFEST, is_locked
-from openvlharness.evaluation.statistics import difference_interval, mean_interval, sign_test
+from openvlharness.evaluation.runs import folders_with, is_locked
+from openvlharness.evaluation.statistics import (
+    difference_interval,
+    in_points,
+    mean_interval,
+    sign_test,
+)
 from openvlharness.optimizers.bill import merged, summed
 from openvlharness.optimizers.folder import SEALED, JobFolder, read_sealed
 from openvlharness.optimizers.logbook import STEPS, bundle_file
@@ -38,14 +42,9 @@ SEALED_BY = dict(zip(PHASES, ("optimization", "selection", "test"), strict=True)
 def find_jobs(root: Path) -> list[Path]:
     """The folders under `root` that hold a job, the newest first."""
     started: dict[Path, float] = {}
-    for parent, folders, files in os.walk(root):
+    for folder in folders_with("job.json", root):
         with suppress(OSError):
-            started[Path(parent)] = Path(parent, "job.json").stat().st_mtime
-        if {"job.json", MANIFEST} & set(files) or len(Path(parent).parts) - len(
-            root.parts
-        ) >= DEEPEST:
-            folders.clear()
-        folders[:] = [name for name in folders if not name.startswith(".")]
+            started[folder] = (folder / "job.json").stat().st_mtime
     return sorted(started, key=started.__getitem__, reverse=True)
 
 
@@ -110,19 +109,15 @@ def _test(test: Json, selection: Json) -> Json:
     return {
         "rows": len(gains),
         "baseline": 100 * test["baseline_mean"],
-        "baseline_interval": _points(mean_interval(before)),
+        "baseline_interval": in_points(mean_interval(before)),
         "deployed": 100 * test["deployed_mean"],
-        "deployed_interval": _points(mean_interval(after)),
+        "deployed_interval": in_points(mean_interval(after)),
         "delta_pp": test["delta_pp"],
-        "interval": _points(interval),
+        "interval": in_points(interval),
         "won": won,
         "lost": lost,
         "p": sign_test(won, lost),
     }
-
-
-def _points(interval: tuple[float, float] | None) -> list[float] | None:
-    return [100 * end for end in interval] if interval else None
 
 
 def _candidate(folder: JobFolder, job: Json, optimization: Json | None, steps: list[Json]) -> Json:

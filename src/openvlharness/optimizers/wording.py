@@ -7,19 +7,11 @@ from collections.abc import Sequence
 
 from openvlharness.base.json_text import json_values
 from openvlharness.base.packaged import prompt_text
-from openvlharness.base.text import Json
+from openvlharness.base.text import Json, clipped
 from openvlharness.models.messages import Excerpt, Part
 
 FENCE = re.compile(r"^[ \t]*+(`{3,}+)([\w+-]*+)[ \t]*+$", re.MULTILINE)
 BULLET = re.compile(r"^[ \t]*(?:[-*•]|\d+[.)])\s+(\S.*)", re.MULTILINE)
-
-
-def clipped(text: str, limit: int) -> str:
-    """The start and the end stay, since answers come last."""
-    if len(text) <= limit:
-        return text
-    head, tail = limit * 6 // 10, limit * 4 // 10
-    return f"{text[:head]}\n[{len(text) - head - tail:,} characters left out]\n{text[-tail:]}"
 
 
 def excerpt(label: str, text: str, limit: int) -> Excerpt:

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 
 from openvlharness.backends.web.publishers import UploadFolder
-from openvlharness.services.serving import Refusal, application, json_reply
+from openvlharness.services.serving import Refusal, application, constant_reply
 
 PORT = 8111
 SWEEP_SECONDS = 60
@@ -19,9 +19,6 @@ HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 def image_host(folder: UploadFolder) -> web.Application:
     """It is public, since a search engine can send no token: a copy's name is its only secret."""
     folder.prepare()
-
-    async def health(_: web.Request) -> web.Response:
-        return json_reply({"status": "ok"})
 
     async def picture(request: web.Request) -> web.Response:
         name = request.match_info["name"]
@@ -41,7 +38,7 @@ def image_host(folder: UploadFolder) -> web.Application:
         task.cancel()
 
     app = application(max_body=1024, public=True)
-    app.router.add_get("/health", health)
+    app.router.add_get("/health", constant_reply({"status": "ok"}))
     app.router.add_get("/{name}", picture)
     app.cleanup_ctx.append(sweeping)
     return app

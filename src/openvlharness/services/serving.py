@@ -17,11 +17,11 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
-import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from openvlharness.base.errors import InputError, OvlError, UnavailableError
+from openvlharness.base.json_text import to_json
 from openvlharness.base.limits import MEGABYTE
 from openvlharness.base.text import Json, one_line
 from openvlharness.runtime import Runtime
@@ -35,6 +35,7 @@ __all__ = [
     "add_server_options",
     "application",
     "as_refusal",
+    "constant_reply",
     "json_reply",
     "listen",
     "read_form",
@@ -51,8 +52,14 @@ log = logging.getLogger("openvlharness.services")
 
 
 def json_reply(body: object, status: int = 200) -> web.Response:
-    data = orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
-    return web.Response(body=data, status=status, content_type="application/json")
+    return web.Response(body=to_json(body), status=status, content_type="application/json")
+
+
+def constant_reply(body: object) -> Handler:
+    async def handle(_: web.Request) -> web.Response:
+        return json_reply(body)
+
+    return handle
 
 
 def application(

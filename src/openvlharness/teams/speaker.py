@@ -21,7 +21,7 @@ from openvlharness.base.packaged import prompt_text
 from openvlharness.base.text import well_formed
 from openvlharness.capabilities.tool import Tool
 from openvlharness.context import Context
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 from openvlharness.models.messages import Excerpt
 from openvlharness.models.profile import Profile
 from openvlharness.teams.formats import Communication

@@ -13,7 +13,17 @@ import orjson
 from openvlharness.base.errors import InputError
 from openvlharness.base.json_text import to_json
 from openvlharness.media.image import Image
-from openvlharness.trajectory.events import VERSION, Body, Event, ModelReplied, Noted, Usage
+from openvlharness.trajectory.events import (
+    VERSION,
+    Body,
+    Call,
+    Event,
+    ModelReplied,
+    Noted,
+    ToolCalled,
+    ToolReturned,
+    Usage,
+)
 
 B = TypeVar("B", bound=Body)
 Listener = Callable[[Event], object]
@@ -91,3 +101,13 @@ def degradations(events: Iterable[Event]) -> list[Noted]:
 
 def has_note(events: Iterable[Event], kind: str) -> bool:
     return any(note.kind == kind for note in bodies(events, Noted))
+
+
+def tool_results(events: Iterable[Event]) -> Iterator[tuple[Call, ToolReturned]]:
+    """Each call that has returned, in the order of returning."""
+    calls: dict[int | None, Call] = {}
+    for event in events:
+        if isinstance(event.body, ToolCalled):
+            calls[event.id] = event.body.call
+        elif isinstance(event.body, ToolReturned) and event.parent in calls:
+            yield calls[event.parent], event.body

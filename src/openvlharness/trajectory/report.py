@@ -13,7 +13,7 @@ from openvlharness.base.text import one_line
 from openvlharness.media.encode import Encoded, file_bytes
 from openvlharness.media.geometry import within
 from openvlharness.media.image import Image
-from openvlharness.media.video import spread
+from openvlharness.media.video.clip import spread
 from openvlharness.trajectory.events import (
     Answered,
     Asked,

@@ -14,7 +14,7 @@ from openvlharness.agents.code.briefing import SECTIONS
 from openvlharness.agents.question import Question
 from openvlharness.base.errors import ConfigError
 from openvlharness.config.load import load_config
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 from openvlharness.trajectory.events import Answered
 from openvlharness.trajectory.record import bodies
 from tests.support.code_agent import cell, confined, submit, told

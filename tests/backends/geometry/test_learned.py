@@ -9,8 +9,8 @@ from openvlharness.backends.workers import views as sending
 from openvlharness.base.errors import ConfigError, ToolError, UnavailableError
 from openvlharness.bootstrap.spatial import ENGINES, wire_spatial
 from openvlharness.media.scene import pinhole
-from openvlharness.services.worker import worker_app
-from openvlharness.services.worker_kinds import wire_worker
+from openvlharness.services.worker.app import worker_app
+from openvlharness.services.worker.kinds import wire_worker
 from tests.support import reconstructors
 from tests.support.parts import parts_of
 from tests.support.routers import listening

@@ -7,9 +7,9 @@ from openvlharness.backends.objects.sam3_video import Sam3Video
 from openvlharness.base.errors import InputError
 from openvlharness.bootstrap.spatial import wire_spatial
 from openvlharness.media.tracks import Seed
-from openvlharness.media.video import Video
-from openvlharness.services.worker import worker_app
-from openvlharness.services.worker_kinds import wire_worker
+from openvlharness.media.video.clip import Video
+from openvlharness.services.worker.app import worker_app
+from openvlharness.services.worker.kinds import wire_worker
 from tests.support.parts import parts_of
 from tests.support.routers import listening
 from tests.support.tiny_sam3 import SIDE, save_tiny_sam3

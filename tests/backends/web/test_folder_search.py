@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from openvlharness.backends.web import folder_index
-from openvlharness.backends.web.folder_index import FolderIndex
+from openvlharness.backends.web.folder import index as folder_index
+from openvlharness.backends.web.folder.index import FolderIndex
 from openvlharness.context import Context
 from openvlharness.trajectory.events import Noted
 from openvlharness.trajectory.record import bodies

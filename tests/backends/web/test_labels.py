@@ -1,6 +1,6 @@
 import pytest
 
-from openvlharness.backends.web.labels import Label, Labels
+from openvlharness.backends.web.folder.labels import Label, Labels
 from openvlharness.base.errors import ConfigError
 
 BIRDS = ["IMG_1.png", "hawks/IMG_1.png", "hawks/IMG_3.png", "owls/IMG_2.png", "owls/IMG_3.png"]

@@ -9,7 +9,7 @@ from openvlharness.benchmarks.spatial.catalogue import benchmarks
 from openvlharness.config.evaluation import Selection
 from openvlharness.evaluation.selection import select
 from openvlharness.media.image import Image
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 from tests.support import spatial_sets
 from tests.support.hub import zipped
 from tests.support.spatial_sets import VECTORS, jsonl, layout, parquet, picture, vector

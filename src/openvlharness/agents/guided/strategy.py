@@ -16,7 +16,7 @@ from openvlharness.agents.guided.video.conclusion import faithful
 from openvlharness.agents.guided.video.screening import Screening
 from openvlharness.base.errors import UnavailableError
 from openvlharness.base.packaged import prompt_text
-from openvlharness.media.video import Video, spread
+from openvlharness.media.video.clip import Video, spread
 from openvlharness.models.messages import Excerpt, Part, Picture, Reply
 from openvlharness.models.model import warming_up
 

@@ -15,7 +15,7 @@ from openvlharness.media.detections import Detections
 from openvlharness.media.image import Image
 from openvlharness.media.scene import Lenses, Scene
 from openvlharness.media.tracks import Seed, Tracks
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 
 
 class CachedReconstructor(Cached[Reconstructor]):

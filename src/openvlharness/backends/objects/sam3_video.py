@@ -19,7 +19,7 @@ from openvlharness.media.detections import Detections
 from openvlharness.media.image import Image
 from openvlharness.media.masks import Mask
 from openvlharness.media.tracks import Seed, Sighting, Track, Tracks
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 from openvlharness.models.hardware import best_dtype
 from openvlharness.models.weights import Weights
 

@@ -26,7 +26,7 @@ from openvlharness.media.detections import Detections
 from openvlharness.media.image import Image
 from openvlharness.media.scene import Lenses, Scene, resized_lens
 from openvlharness.media.tracks import Seed, Tracks
-from openvlharness.media.video import Video, spread
+from openvlharness.media.video.clip import Video, spread
 
 B = TypeVar("B")
 MOST_FRAMES_OTHERWISE = 64  # each is then a call of its own

@@ -19,7 +19,7 @@ from openvlharness.media.image import Image
 from openvlharness.media.masks import Mask
 from openvlharness.media.scene import STEPS, Scene, SceneView, resized_lens
 from openvlharness.media.tracks import Seed, Sighting, Track, Tracks
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 
 RECONSTRUCT, OUTLINE, TRACK = "/v1/reconstruct", "/v1/outline", "/v1/track"
 

@@ -172,10 +172,8 @@ def pose_reply(cameras: Cameras) -> Json:
 
 def read_pose(reply: Json, images: Sequence[Image]) -> Cameras:
     with contract():
-        extrinsics, intrinsics = (
-            _matrices(reply["extrinsics"], 4),
-            _matrices(reply["intrinsics"], 3),
-        )
+        extrinsics = _matrices(reply["extrinsics"], 4)
+        intrinsics = _matrices(reply["intrinsics"], 3)
         units: Scale = "meters" if _is_metric(reply) else "unknown"
         cameras = Cameras(tuple(images), extrinsics, intrinsics, units, *_maker(reply))
         for index, (height, width) in enumerate(reply.get("image_sizes") or ()):

@@ -166,10 +166,8 @@ class Client:
         raise self.failure("too many redirects; check HF_ENDPOINT")
 
     async def _refusal(self, reply: aiohttp.ClientResponse, path: str, at_hub: bool) -> Exception:
-        code, response = (
-            reply.headers.get("X-Error-Code"),
-            Response(reply.status, reply.headers, b""),
-        )
+        code = reply.headers.get("X-Error-Code")
+        response = Response(reply.status, reply.headers, b"")
         if response.transient or not at_hub:  # a signed link expires, and asking again renews it
             reset = re.search(r"\bt=(\d+)", reply.headers.get("RateLimit", ""))
             wait = response.retry_after or (int(reset[1]) if reset and reply.status == 429 else 0)

@@ -15,6 +15,7 @@ import orjson
 
 from openvlharness.base.errors import UnavailableError
 from openvlharness.base.files import write_atomically
+from openvlharness.base.tasks import for_each
 from openvlharness.base.text import counted
 from openvlharness.benchmarks.hub import archives
 from openvlharness.benchmarks.hub.client import Client, NotOnHubError
@@ -129,20 +130,8 @@ class Repo:
         return into
 
     async def _download_all(self, paths: list[str], meter: Meter | None) -> None:
-        waiting = iter(paths)
-
-        async def work(client: Client) -> None:
-            for path in waiting:
-                await self._download(client, path, meter)
-
         async with self._client() as client:
-            workers = [asyncio.create_task(work(client)) for _ in paths[:AT_ONCE]]
-            try:
-                await asyncio.gather(*workers)
-            finally:
-                for worker in workers:
-                    worker.cancel()
-                await asyncio.wait(workers)
+            await for_each(paths, lambda path: self._download(client, path, meter), AT_ONCE)
 
     async def _download(self, client: Client, path: str, meter: Meter | None) -> None:
         async with locked(work_file(self.folder, path, "lock")):

@@ -9,7 +9,7 @@ from openvlharness.base.errors import InputError
 from openvlharness.base.text import well_formed
 from openvlharness.benchmarks.tables.reader import TableRow
 from openvlharness.media.sources import PICTURE_SUFFIXES
-from openvlharness.media.video_container import VIDEO_SUFFIXES
+from openvlharness.media.video.container import VIDEO_SUFFIXES
 
 SUFFIXES = (*PICTURE_SUFFIXES, *VIDEO_SUFFIXES, ".pdf")
 

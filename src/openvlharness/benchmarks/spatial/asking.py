@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from openvlharness.base.errors import MediaError
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required
 from openvlharness.benchmarks.spatial.entry import Entry
 from openvlharness.benchmarks.spatial.files import Files
 from openvlharness.benchmarks.spatial.forms import Form, Letter
@@ -17,12 +17,12 @@ from openvlharness.benchmarks.spatial.replies import finite
 from openvlharness.benchmarks.spatial.templates import filled
 from openvlharness.benchmarks.tables.cells import list_cell
 from openvlharness.benchmarks.tables.media import load_media
-from openvlharness.benchmarks.visual.asking import Parts, interleaved
-from openvlharness.benchmarks.visual.readings import option_lines, required, unusable
+from openvlharness.benchmarks.visual.asking import Parts, interleaved, offsets_of
+from openvlharness.benchmarks.visual.readings import option_lines
 from openvlharness.media.image import Image
 from openvlharness.media.pixels import PixelCache
 from openvlharness.media.sources import load, load_video
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 
 FRAME = re.compile(r"\bframe ([0-9]{1,6})(?: (?:and|to) frame ([0-9]{1,6}))? of ([0-9]{1,6})", re.I)
 
@@ -83,12 +83,7 @@ async def _plain(asked: Asked) -> Parts:
 async def _at_offsets(asked: Asked) -> Parts:
     row, images = asked.row, await asked.images()
     asked.some(images)
-    try:
-        offsets = [int(offset) for offset in list_cell(row.cell("visual_indices"))]
-    except (TypeError, ValueError, OverflowError):
-        raise unusable(row, "visual_indices", "a list of whole numbers") from None
-    required(row, "question")
-    return interleaved(asked.worded(row.text("question")), images, offsets)  # spaces count in them
+    return interleaved(asked.worded(row.text("question")), images, offsets_of(row))
 
 
 async def _with_frame_numbers(asked: Asked) -> Parts:

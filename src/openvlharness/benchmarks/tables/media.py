@@ -18,7 +18,7 @@ from openvlharness.benchmarks.tables.cells import list_cell
 from openvlharness.media.image import Image
 from openvlharness.media.pixels import PixelCache
 from openvlharness.media.sources import Source, is_data_url, load_any, load_video
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 
 # A path without a suffix could pass for base64, but no picture is this short.
 BASE64 = re.compile(r"[A-Za-z0-9+/=_\r\n-]{65,}")

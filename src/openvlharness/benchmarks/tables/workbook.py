@@ -36,8 +36,8 @@ def _workbook(file: BinaryIO) -> Any:
         import openpyxl
     except ImportError:
         raise MissingExtraError("reading xlsx", "eval") from None
-    with warnings.catch_warnings(action="ignore"):  # about styles, which do not matter here
-        return openpyxl.load_workbook(file, read_only=True, data_only=True)
+    warnings.filterwarnings("ignore", module=r"openpyxl\b")  # about styles, which do not matter
+    return openpyxl.load_workbook(file, read_only=True, data_only=True)
 
 
 def _entries(book: Any, layout: Layout) -> Iterator[Entry]:

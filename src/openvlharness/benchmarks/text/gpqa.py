@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from openvlharness.agents.question import Question
 from openvlharness.benchmarks.resources import Resources
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required
 from openvlharness.benchmarks.scoring import Attempt, Grade, Scorer
 from openvlharness.benchmarks.text.replies import TextFormat
 from openvlharness.benchmarks.text.sources import Source
-from openvlharness.benchmarks.text.task import Task, TaskSettings, hashed_id, needed
+from openvlharness.benchmarks.text.task import Task, TaskSettings, hashed_id
 from openvlharness.benchmarks.text.tools.calculator import Calculator
 from openvlharness.benchmarks.text.tools.toolkit import Stateless
 from openvlharness.config.section import Whole
@@ -45,8 +45,8 @@ class LetterFormat(TextFormat[str]):
 def options(row: Row, seed: int) -> tuple[list[str], str]:
     """The options in the order in which they are shown, and the letter of the right one."""
     order = list(range(len(ANSWERS)))
-    random.Random(f"{seed}|{hashed_id('gpqa', needed(row, 'Question'))}").shuffle(order)
-    return [needed(row, ANSWERS[index]) for index in order], LETTERS[order.index(0)]
+    random.Random(f"{seed}|{hashed_id('gpqa', required(row, 'Question'))}").shuffle(order)
+    return [required(row, ANSWERS[index]) for index in order], LETTERS[order.index(0)]
 
 
 @dataclass
@@ -92,5 +92,5 @@ class Gpqa(Task):
     async def question(self, row: Row, resources: Resources) -> Question:
         shown, _ = options(row, self.settings.shuffle_seed)
         lines = [f"{letter}) {option}" for letter, option in zip(LETTERS, shown, strict=True)]
-        text = "\n".join([needed(row, "Question"), "", *lines])
+        text = "\n".join([required(row, "Question"), "", *lines])
         return Question((text,), row.id, format=LetterFormat(), toolkit=Stateless([Calculator()]))

@@ -13,11 +13,11 @@ from pydantic import Field
 from openvlharness.agents.question import FormatError, Question
 from openvlharness.base.text import one_line
 from openvlharness.benchmarks.resources import Resources
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required
 from openvlharness.benchmarks.scoring import Attempt, Grade, Graded, Scorer, Scores, percent
 from openvlharness.benchmarks.text.replies import TextFormat
 from openvlharness.benchmarks.text.sources import Source
-from openvlharness.benchmarks.text.task import Task, TaskSettings, needed
+from openvlharness.benchmarks.text.task import Task, TaskSettings
 from openvlharness.benchmarks.text.tools.toolkit import Stateless
 from openvlharness.config.section import ServerUrl
 
@@ -65,7 +65,7 @@ class ExactMatch(Scorer):
     metric = "exact_match"
 
     async def grade(self, row: Row, attempt: Attempt, resources: Resources) -> Grade:
-        gold = needed(row, "answer")
+        gold = required(row, "answer")
         if (answer := ShortAnswerFormat().read(attempt.text)) is None:
             return Grade(0.0, f"The reply holds no answer. The right one is '{gold}'.")
         details = {"f1": f1(normalised(answer), normalised(gold))}
@@ -100,11 +100,10 @@ class HotpotQa(Task):
         return self.identified(await self.table(resources, needs=needs, drop=drop))
 
     async def question(self, row: Row, resources: Resources) -> Question:
-        from openvlharness.base.download import USER_AGENT
+        from openvlharness.base.download import user_agent
         from openvlharness.benchmarks.text.tools import wikipedia
 
-        url, contact = self.settings.wikipedia_url, self.settings.wikipedia_contact
-        agent = f"{USER_AGENT.partition(' ')[0]} ({contact})" if contact else USER_AGENT
+        url, agent = self.settings.wikipedia_url, user_agent(self.settings.wikipedia_contact)
         # One client for all rows, since it keeps to Wikimedia's limit on requests at once.
         articles = resources.runtime.shared(
             (wikipedia.Articles, url, agent),
@@ -113,5 +112,5 @@ class HotpotQa(Task):
         toolkit = Stateless(
             [wikipedia.WikipediaSearch(articles), wikipedia.WikipediaPage(articles)]
         )
-        text = needed(row, "question")
+        text = required(row, "question")
         return Question((text,), row.id, format=ShortAnswerFormat(), toolkit=toolkit)

@@ -8,12 +8,12 @@ from openvlharness.agents.question import Question
 from openvlharness.base.errors import InputError
 from openvlharness.base.text import one_line
 from openvlharness.benchmarks.resources import Resources
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required
 from openvlharness.benchmarks.scoring import Attempt, Grade, Scorer
 from openvlharness.benchmarks.text.latex import equivalent, last_box
 from openvlharness.benchmarks.text.replies import TextFormat
 from openvlharness.benchmarks.text.sources import Source
-from openvlharness.benchmarks.text.task import Task, hashed_id, needed
+from openvlharness.benchmarks.text.task import Task, hashed_id
 from openvlharness.benchmarks.text.tools.calculator import Calculator
 from openvlharness.benchmarks.text.tools.toolkit import Stateless
 
@@ -31,7 +31,7 @@ class BoxFormat(TextFormat[str]):
 
 class BoxScorer(Scorer):
     async def grade(self, row: Row, attempt: Attempt, resources: Resources) -> Grade:
-        if (gold := last_box(needed(row, "solution"))) is None:
+        if (gold := last_box(required(row, "solution"))) is None:
             raise InputError(f"row {row.id}: its solution has no \\boxed{{...}} to compare with")
         if (answer := BoxFormat().read(attempt.text)) is None:
             return Grade(0.0, f"The reply has no closed \\boxed{{...}}. The answer is {gold}")
@@ -67,4 +67,4 @@ class Math(Task):
 
     async def question(self, row: Row, resources: Resources) -> Question:
         toolkit = Stateless([Calculator()])
-        return Question((needed(row, "problem"),), row.id, format=BoxFormat(), toolkit=toolkit)
+        return Question((required(row, "problem"),), row.id, format=BoxFormat(), toolkit=toolkit)

@@ -58,11 +58,3 @@ def spoken(reply: str) -> str:
 def fences(text: str) -> list[tuple[str, str]]:
     """The label and the content of each fenced block, the last one first."""
     return [(label.lower(), content) for label, content in reversed(FENCE.findall(text))]
-
-
-def ends(text: str, limit: int) -> str:
-    """Text cut to about `limit` characters, of which the middle goes."""
-    if len(text) <= limit:
-        return text
-    half = max(limit // 2, 1)
-    return f"{text[:half]}\n[... {len(text) - 2 * half:,} characters left out ...]\n{text[-half:]}"

@@ -75,12 +75,6 @@ def hashed_id(task: str, text: str) -> str:
     return f"{task}_{digest.hexdigest()[:10]}"
 
 
-def needed(row: Row, column: str) -> str:
-    if not (text := row.text(column).strip()):
-        raise InputError(f"row {row.id} has no '{column}'")
-    return text
-
-
 def structured(row: Row, column: str, kind: type) -> Any:
     """A cell that holds a list or an object, or its JSON."""
     value = row.cell(column)

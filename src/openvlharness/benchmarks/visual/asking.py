@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from openvlharness.agents.question import QuestionPart
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required, unusable
 from openvlharness.benchmarks.tables.cells import list_cell
-from openvlharness.benchmarks.visual.readings import option_lines, options_of, required, unusable
+from openvlharness.benchmarks.visual.readings import option_lines, options_of
 from openvlharness.benchmarks.visual.scorers.spar import kind_of
 from openvlharness.media.image import Image
 
@@ -52,13 +52,13 @@ def _listed_options(row: Row, images: Sequence[Image]) -> Parts:
     return [*images, _lines(row, *option_lines(options_of(row), ":"), LETTER)]
 
 
-def _at_offsets(row: Row, images: Sequence[Image]) -> Parts:
+def offsets_of(row: Row) -> list[int]:
+    """Where in the question its images stand. Spaces count, so the question is never trimmed."""
     required(row, "question")
     try:
-        offsets = [int(offset) for offset in list_cell(row.cell("visual_indices"))]
+        return [int(offset) for offset in list_cell(row.cell("visual_indices"))]
     except (TypeError, ValueError, OverflowError):
         raise unusable(row, "visual_indices", "a list of whole numbers") from None
-    return interleaved(row.text("question"), images, offsets)  # spaces count in the offsets
 
 
 def _at_markers(row: Row, images: Sequence[Image]) -> Parts:
@@ -83,7 +83,7 @@ WAYS: dict[str, Callable[[Row, Sequence[Image]], Parts]] = {
     "options_in_lines": _options_in_lines,
     "options_in_a_line": _options_in_a_line,
     "listed_options": _listed_options,
-    "at_offsets": _at_offsets,
+    "at_offsets": lambda row, images: interleaved(row.text("question"), images, offsets_of(row)),
     "at_markers": _at_markers,
     "by_task": _by_task,
 }

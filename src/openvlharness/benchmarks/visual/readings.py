@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from openvlharness.api.generation import NO_RESPONSE, OUT_OF_ROUNDS
-from openvlharness.base.errors import InputError
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.scoring import Grade, Scorer
 from openvlharness.benchmarks.tables.cells import list_cell
@@ -43,16 +42,6 @@ class VisualScorer(Scorer):
 def said(prediction: str) -> str:
     """Empty for the sentences by which other programs' prediction files record a failure."""
     return "" if any(failure in prediction for failure in FAILURES) else prediction.strip()
-
-
-def required(row: Row, column: str) -> str:
-    if not (text := row.text(column).strip()):
-        raise InputError(f"row {row.id} has no {column}")
-    return text
-
-
-def unusable(row: Row, column: str, expected: str) -> InputError:
-    return InputError(f"row {row.id}: its {column} is not {expected}")
 
 
 def options_of(row: Row) -> dict[str, str]:

@@ -11,11 +11,10 @@ from operator import xor
 from pathlib import Path
 
 from openvlharness.base.errors import InputError, MediaError
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, unusable
 from openvlharness.benchmarks.tables.cells import list_cell
 from openvlharness.benchmarks.tables.media import EMBEDDED
 from openvlharness.benchmarks.tables.reader import read_table
-from openvlharness.benchmarks.visual.readings import unusable
 from openvlharness.media.sources import Source
 
 LONGEST_REFERENCE = 64

@@ -10,10 +10,12 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from openvlharness.base.errors import ConfigError
+from openvlharness.base.files import is_file
 from openvlharness.base.text import Json, nearest, one_line
-from openvlharness.config.code import PromptsSection, Role, RolesSection
+from openvlharness.config.code import PromptsSection, RolesSection
 from openvlharness.config.documents import read_document
 from openvlharness.config.presets import presets
+from openvlharness.config.section import SamplingSection
 from openvlharness.config.spatialclaw.fields import DISCOVER, Fields
 from openvlharness.config.validation import validated
 
@@ -64,7 +66,7 @@ def _variables(warn: Warn) -> Iterator[tuple[str, Json]]:
 def _file(name: str, shipped: Mapping[str, Json], kind: str, warn: Warn) -> tuple[str, Json]:
     """A checkout's path names a preset too, so that SpatialClaw's commands work in any folder."""
     path, preset = Path(name), Path(name).name.removesuffix(".json")
-    if not os.path.isfile(os.path.expanduser(name)):  # noqa: PTH111, PTH113  these never raise
+    if not is_file(name):
         if preset not in shipped:
             raise ConfigError(f"{name} is no {kind} file or preset; {nearest(preset, shipped)}")
         if preset != name:
@@ -73,7 +75,7 @@ def _file(name: str, shipped: Mapping[str, Json], kind: str, warn: Warn) -> tupl
     values = _known(read_document(path), Fields, f"{name}: ", warn)
     if isinstance(roles := values.get("roles"), dict):
         values["roles"] = {
-            role: _known(given, Role, f"{name}: roles.{role}.", warn)
+            role: _known(given, SamplingSection, f"{name}: roles.{role}.", warn)
             for role, given in _known(roles, RolesSection, f"{name}: roles.", warn).items()
         }
     if ablations := values.get(key := "prompt_section_ablations"):

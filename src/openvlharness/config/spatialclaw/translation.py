@@ -6,6 +6,7 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
+from openvlharness.base.files import is_file
 from openvlharness.base.text import Json
 from openvlharness.config.models import KEY_VARIABLE
 from openvlharness.config.schema import FORMAT_VERSION
@@ -90,7 +91,7 @@ def _model(fields: Fields, warn: Warn) -> Json:
     if fields.llm_base_url == DISCOVER or is_discovery_file(base):
         entry["discovery"] = {"file": base, "wait_seconds": WAIT_SECONDS}
         entry["profile"] = {"max_images": VLLM_IMAGES}
-        if not os.path.isfile(os.path.expanduser(base)):  # noqa: PTH111, PTH113  these never raise
+        if not is_file(base):
             warn(f"there is no {base} yet; the run waits up to 4 hours for a server to be listed")
     else:
         entry["base"] = base

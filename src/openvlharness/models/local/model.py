@@ -87,10 +87,8 @@ class LocalModel:
 
     async def _load(self, checkpoint: Checkpoint, context: Context) -> tuple[Loaded[Engine], str]:
         device = self._found = self._found or await asyncio.to_thread(best_device, self._device)
-        key, read = (
-            ("language model", checkpoint.folder, device),
-            partial(Engine, checkpoint, device),
-        )
+        key = ("language model", checkpoint.folder, device)
+        read = partial(Engine, checkpoint, device)
         return await self._weights.load(key, checkpoint.name, read, context), device
 
     async def _resolve(self, context: Context) -> Checkpoint:

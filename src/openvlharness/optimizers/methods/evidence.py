@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from openvlharness.media.video import spread
+from openvlharness.base.text import clipped
+from openvlharness.media.video.clip import spread
 from openvlharness.models.messages import Excerpt, Part, Picture
 from openvlharness.optimizers.records import Record, Said
 from openvlharness.optimizers.search import Search
-from openvlharness.optimizers.wording import clipped, excerpt
+from openvlharness.optimizers.wording import excerpt
 
 PICTURES_OF_A_ROW = 3
 

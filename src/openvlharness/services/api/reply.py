@@ -11,7 +11,8 @@ from openvlharness.base.text import Json
 from openvlharness.services.api.request import ChatRequest
 from openvlharness.services.serving import Refusal
 from openvlharness.teams.record import team_record
-from openvlharness.trajectory.events import ToolCalled, ToolReturned, Usage
+from openvlharness.trajectory.events import Usage
+from openvlharness.trajectory.record import tool_results
 
 MODEL = "openvlharness"
 EXTRA_FIELD = "openvlharness"
@@ -100,16 +101,14 @@ def _usage(answer: Answer) -> Json:
 
 
 def _evidence(answer: Answer) -> Json:
-    calls = {e.id: e.body.call for e in answer.events if isinstance(e.body, ToolCalled)}
     steps = [
         {
-            "tool": calls[event.parent].name,
-            "arguments": calls[event.parent].arguments,
+            "tool": call.name,
+            "arguments": call.arguments,
             "ok": result.error is None,
             "summary": result.error.message if result.error else result.summary,
         }
-        for event in answer.events
-        if isinstance(result := event.body, ToolReturned) and event.parent in calls
+        for call, result in tool_results(answer.events)
     ]
     degradations = [{"kind": note.kind, "text": note.text} for note in answer.degradations]
     team = {"team": record} if (record := team_record(answer.events)) else {}

@@ -19,7 +19,7 @@ from openvlharness.context import Sampling
 from openvlharness.media.image import Image
 from openvlharness.media.pixels import PixelCache
 from openvlharness.media.sources import is_data_url, load, load_url, load_video
-from openvlharness.media.video import Video, VideoSettings
+from openvlharness.media.video.clip import Video, VideoSettings
 
 MAX_LINKS = 32  # the body's size bounds inline pictures, but not downloaded ones
 LEAST_TOP_P = 1e-6  # it leaves one token, as 0 does, which vLLM refuses

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-import orjson
 from aiohttp import web
 
 from openvlharness.agents.answer import Answer
 from openvlharness.agents.solver import Solver
 from openvlharness.base.errors import ConfigError
+from openvlharness.base.json_text import to_json
 from openvlharness.base.text import Json
 from openvlharness.context import Context
 from openvlharness.services.api.reply import MODEL, Completion, Unanswered, error_body
@@ -22,6 +22,7 @@ from openvlharness.services.serving import (
     Refusal,
     application,
     as_refusal,
+    constant_reply,
     json_reply,
     log,
     read_json,
@@ -45,19 +46,11 @@ def chat_application(
     """Any model name is accepted, so that a client need change only its base URL."""
     chat = _Chat(solver, new_context, Queue(concurrency), keep_alive)
     card = {"id": MODEL, "object": "model", "created": int(time.time()), "owned_by": MODEL}
-    fixed = {
-        "/health": {"status": "ok"},
-        "/v1/models": {"object": "list", "data": [card]},
-        "/v1/models/{name:.+}": card,
-    }
     app = application(error_body=error_body)
     app.router.add_post("/v1/chat/completions", chat.complete)
-    for route, body in fixed.items():
-
-        async def reply(_: web.Request, body: object = body) -> web.Response:
-            return json_reply(body)
-
-        app.router.add_get(route, reply)
+    app.router.add_get("/health", constant_reply({"status": "ok"}))
+    app.router.add_get("/v1/models", constant_reply({"object": "list", "data": [card]}))
+    app.router.add_get("/v1/models/{name:.+}", constant_reply(card))
     return app
 
 
@@ -121,4 +114,4 @@ class _Chat:
 
 
 def _event(data: Json) -> bytes:
-    return b"data: " + orjson.dumps(data) + b"\n\n"
+    return b"data: " + to_json(data) + b"\n\n"

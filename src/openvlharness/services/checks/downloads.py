@@ -54,9 +54,9 @@ def download_all(
     runtime.weights = _NeverLoaded()
     checker = Checker.of(config, runtime, listener).without_router()
     parts = checker.parts
-    for name, entry in config.services.models.items():
+    for name in config.services.models:
         main = name == config.main_model
-        if isinstance(resolve_model(entry, f"services.models.{name}", main=main), Served):
+        if isinstance(resolve_model(config, name), Served):
             yield Finding(name, "ok", f"is served, and {NOTHING}")
             continue
         yield (model := checker.check(name, partial(_model, name, parts)))

@@ -14,7 +14,7 @@ from openvlharness.base.errors import OvlError, UnavailableError
 from openvlharness.base.text import one_line
 from openvlharness.bootstrap.models import Models
 from openvlharness.bootstrap.parts import Parts
-from openvlharness.config.schema import CacheSection, Config
+from openvlharness.config.schema import Config
 from openvlharness.context import Context
 from openvlharness.runtime import Runtime
 from openvlharness.trajectory.record import Listener, degradations
@@ -67,14 +67,11 @@ class Checker:
         cls, config: Config, runtime: Runtime, listener: Listener, withholds: bool = False
     ) -> Checker:
         """The cache is off, since a stored result proves nothing."""
-        config = config.model_copy(update={"cache": CacheSection(mode="off")})
+        config = config.without_cache()
         return cls(Parts(config, runtime, Models(config, runtime), {}), listener, withholds)
 
     def without_router(self) -> Checker:
-        """The set-up as the router's own process sees it."""
-        config = self.parts.config
-        services = config.services.model_copy(update={"client": None})
-        config = config.model_copy(update={"services": services})
+        config = self.parts.config.without_router()
         return replace(self, parts=replace(self.parts, config=config))
 
     def check(self, subject: str, probe: Probe, *, optional: bool = False) -> Finding:

@@ -132,8 +132,7 @@ class _Probes:
             return await self._parts.models.get(self._name).complete(request, context)
 
     def _served(self) -> Served | None:
-        entry = self._parts.config.services.models[self._name]
-        model = resolve_model(entry, f"services.models.{self._name}", main=self._main)
+        model = resolve_model(self._parts.config, self._name)
         return model if isinstance(model, Served) else None
 
     async def _listed(self) -> dict[str, int | None]:

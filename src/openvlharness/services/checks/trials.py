@@ -33,7 +33,7 @@ from openvlharness.media.geometry import as_boxes
 from openvlharness.media.image import Image
 from openvlharness.media.pixels import PixelCache
 from openvlharness.media.tracks import Seed
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 
 WORD = "EVIDENCE"
 PAGE = "https://example.com/"

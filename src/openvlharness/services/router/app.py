@@ -26,8 +26,8 @@ from openvlharness.services.router.degradations import Degradations
 from openvlharness.services.router.results import WORK
 from openvlharness.services.router.stations import Station
 from openvlharness.services.serving import Queue, Refusal, application, json_reply, log, read_json
-from openvlharness.services.worker import route_handler
-from openvlharness.services.worker_spatial import spatial_routes
+from openvlharness.services.worker.app import route_handler
+from openvlharness.services.worker.spatial import spatial_routes
 from openvlharness.trajectory.record import degradations
 
 LIMITS: dict[Group, int] = {

@@ -17,7 +17,7 @@ from openvlharness.bootstrap.web import chosen_backend
 from openvlharness.capabilities.coding import Compute
 from openvlharness.capabilities.tool import Capability
 from openvlharness.capabilities.zoom import Zoom
-from openvlharness.config.schema import CacheSection, Config, Group
+from openvlharness.config.schema import Config, Group
 from openvlharness.runtime import Runtime
 from openvlharness.sandbox import Limits
 
@@ -59,16 +59,13 @@ def wire_stations(
     config: Config, runtime: Runtime, own_backends: Mapping[str, object] | None = None
 ) -> tuple[list[Station], dict[str, str]]:
     """The stations, and for each tool that cannot work, the reason."""
-    # Agent and router read one file, in which the client is the agent's way to get here.
-    services = config.services.model_copy(update={"client": None})
-    config = config.model_copy(update={"services": services})
+    config = config.without_router()
     parts = Parts(config, runtime, Models(config, runtime), own_backends or {})
     stations, off = _stations(parts)
     if not stations:
         raise ConfigError("there is no tool to serve; plug-ins run beside the agent")
     if config.cache.mode == "on":  # weights and models are shared, so this costs no memory
-        config = config.model_copy(update={"cache": CacheSection(mode="off")})
-        twins, _ = _stations(replace(parts, config=config))
+        twins, _ = _stations(replace(parts, config=config.without_cache()))
         stations = [replace(s, uncached=twin) for s, twin in zip(stations, twins, strict=True)]
     return stations, off | {s.key: s.problem for s in stations if s.problem}
 
@@ -91,10 +88,8 @@ def _station(key: str, settings: Any, parts: Parts) -> Station:
         problem = str(error)  # the paper's files name all nine tools, whatever accounts one has
     tool: Capability
     if key == "coding":  # the caller runs the script, so this machine need not confine it
-        tool, name = (
-            Compute(backend, parts.runtime.sandbox(), Limits()),
-            getattr(settings, "outside", None) or settings.generator,
-        )
+        tool = Compute(backend, parts.runtime.sandbox(), Limits())
+        name = getattr(settings, "outside", None) or settings.generator
     elif key == "zoom":  # only published agents ask for it, and they expect the bare crop
         tool = Zoom(enlarge=False)
     else:

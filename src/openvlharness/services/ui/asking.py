@@ -14,12 +14,7 @@ from openvlharness.services.serving import Refusal, json_reply, read_json
 from openvlharness.services.ui.chat import Chat
 from openvlharness.services.ui.choices import Choice, Choices
 from openvlharness.services.ui.equivalents import as_command, as_python
-from openvlharness.services.ui.replies import (
-    picture_reply,
-    record_reply,
-    report_reply,
-    whole_number,
-)
+from openvlharness.services.ui.replies import picture_reply, report_reply, whole_number
 from openvlharness.services.ui.uploads import Uploads
 from openvlharness.trajectory.events import Answered
 from openvlharness.trajectory.record import bodies
@@ -103,7 +98,7 @@ class Asking:
                 await chat.close()
 
     async def _list(self, _: web.Request) -> web.Response:
-        return record_reply({"chats": [_listed(chat) for chat in reversed(self._chats.values())]})
+        return json_reply({"chats": [_listed(chat) for chat in reversed(self._chats.values())]})
 
     async def _follow(self, request: web.Request) -> web.Response:
         """Each side's events from `seen0` and `seen1` on, once the chat is past `revision`."""
@@ -118,7 +113,7 @@ class Asking:
             }
             for number, (side, running) in enumerate(zip(chat.sides, chat.running, strict=True))
         ]
-        return record_reply(
+        return json_reply(
             {
                 "revision": chat.revision,
                 "sides": sides,

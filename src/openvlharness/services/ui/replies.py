@@ -8,10 +8,10 @@ from collections.abc import Callable
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from openvlharness.base.json_text import to_json
 from openvlharness.base.text import Json
 from openvlharness.media.image import Image
 from openvlharness.services.intake import Refusal
+from openvlharness.services.serving import json_reply
 from openvlharness.trajectory.record import Trajectory
 from openvlharness.trajectory.report import LONGEST_SIDE, as_webp, render
 
@@ -25,16 +25,11 @@ def whole_number(request: web.Request, name: str, default: int = 0) -> int:
     return int(text) if text else default
 
 
-def record_reply(body: object) -> web.Response:
-    """JSON of what models, tools and data sets wrote, whatever odd values that holds."""
-    return web.Response(body=to_json(body), content_type="application/json")
-
-
 def off_the_loop(read: Callable[[web.Request], Json]) -> Handler:
     """A handler that replies with what `read` finds on the disk."""
 
     async def handler(request: web.Request) -> web.Response:
-        return await asyncio.to_thread(lambda: record_reply(read(request)))
+        return await asyncio.to_thread(lambda: json_reply(read(request)))
 
     return handler
 

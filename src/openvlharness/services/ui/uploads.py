@@ -17,7 +17,7 @@ from openvlharness.base.text import Json, counted, one_line
 from openvlharness.media.image import Image
 from openvlharness.media.pixels import PixelCache
 from openvlharness.media.sources import open_any
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 from openvlharness.services.intake import Refusal, too_large
 
 KEPT_BYTES = 2048 * MEGABYTE

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from openvlharness.agents.code.kernel import Perception
-from openvlharness.backends.objects.tracking import DetectionTracker
+from openvlharness.backends.tracking.by_detection import DetectionTracker
 from openvlharness.base.errors import UnavailableError
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 from openvlharness.trajectory.events import Noted
 from tests.conftest import ROOT
 from tests.support.blocks import Blocks, block, camera, motion

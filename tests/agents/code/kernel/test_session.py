@@ -3,8 +3,8 @@ from PIL import Image as PIL
 
 from openvlharness.agents.code.kernel import SECTIONS, Perception, Session
 from openvlharness.media.pixels import PixelCache
-from openvlharness.media.video import Video, VideoSettings
-from openvlharness.media.video_file import open_video
+from openvlharness.media.video.clip import Video, VideoSettings
+from openvlharness.media.video.file import open_video
 from openvlharness.sandbox import Sandbox
 from tests.support import clips
 from tests.support.blocks import Blocks

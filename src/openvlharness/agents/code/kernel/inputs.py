@@ -14,7 +14,7 @@ from openvlharness.base.text import Json
 from openvlharness.media.decode import adopt
 from openvlharness.media.image import Image
 from openvlharness.media.pixels import PixelCache
-from openvlharness.media.video import READ_AHEAD_FRAMES, Video
+from openvlharness.media.video.clip import READ_AHEAD_FRAMES, Video
 
 REFERENCES, MADE = 0, -1  # the groups that are not input; those that are count from 1
 

@@ -13,7 +13,7 @@ import numpy as np
 from openvlharness.agents.code.kernel.calls import Calls
 from openvlharness.agents.code.kernel.found import Found, unchecked
 from openvlharness.agents.code.kernel.settings import Perception
-from openvlharness.backends.objects.tracking import thinned
+from openvlharness.backends.tracking.by_detection import thinned
 from openvlharness.base.errors import ToolError
 from openvlharness.base.text import Json, counted, well_formed
 from openvlharness.capabilities.grounding import detections_layer, with_masks
@@ -22,7 +22,7 @@ from openvlharness.context import Context
 from openvlharness.media.detections import Detections
 from openvlharness.media.masks import Mask
 from openvlharness.media.tracks import Seed, Sighting, sightings_in
-from openvlharness.media.video import Video, spread
+from openvlharness.media.video.clip import Video, spread
 from openvlharness.trajectory.events import Layer
 
 T = TypeVar("T")

@@ -27,7 +27,7 @@ from openvlharness.media.decode import decode
 from openvlharness.media.encode import file_bytes
 from openvlharness.media.image import Image
 from openvlharness.media.pixels import PixelCache
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 from openvlharness.sandbox import HostCall, Kernel, Limits, Sandbox
 
 GUEST = Path(__file__).parent / "guest"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from openvlharness.base import numbers
 from openvlharness.base.numbers import ORDINALS, TENS, UNITS
-from openvlharness.media.video import Video
+from openvlharness.media.video.clip import Video
 
 VALUES = {
     **numbers.VALUES,

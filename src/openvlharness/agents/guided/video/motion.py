@@ -14,12 +14,12 @@ from openvlharness.agents.guided.video.counts import listed
 from openvlharness.agents.guided.video.objects import boxes_of, called, meant
 from openvlharness.agents.guided.video.record import record_tracks
 from openvlharness.agents.guided.video.watch import Watch
-from openvlharness.backends.objects.tracking import associated
-from openvlharness.backends.objects.tracking_changes import moving_parts
-from openvlharness.backends.objects.tracking_patch import follow
+from openvlharness.backends.tracking.by_detection import associated
+from openvlharness.backends.tracking.changes import moving_parts
+from openvlharness.backends.tracking.patch import follow
 from openvlharness.media.geometry import areas, as_boxes
 from openvlharness.media.tracks import Track, Tracks
-from openvlharness.media.video import spread
+from openvlharness.media.video.clip import spread
 
 LEAST_SHIFT = 0.2  # of the object's size
 DIAGONAL = 0.6  # the lesser direction is named too if it is this much of the greater

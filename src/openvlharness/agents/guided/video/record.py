@@ -12,7 +12,7 @@ from openvlharness.capabilities.tool import Evidence, OneOff
 from openvlharness.capabilities.toolbox import Toolbox
 from openvlharness.context import Context
 from openvlharness.media.tracks import Tracks
-from openvlharness.media.video_paths import paths_picture
+from openvlharness.media.video.paths import paths_picture
 from openvlharness.trajectory.events import Call
 
 LINK_TRACKS = "Link_Tracks"

@@ -16,7 +16,7 @@ from openvlharness.agents.guided.video.watch import Watch
 from openvlharness.base.numbers import ORDINALS
 from openvlharness.base.text import counted
 from openvlharness.capabilities.camera import TraceCamera
-from openvlharness.media.video import Video, spread
+from openvlharness.media.video.clip import Video, spread
 from openvlharness.models.messages import Picture
 
 FRAMES_FOR_A_TINY_MODEL = 3  # each takes it seconds

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 from openvlharness.agents.guided.bench import Bench
 from openvlharness.agents.guided.video.asking import Asking
 from openvlharness.agents.guided.video.moments import Timing
-from openvlharness.backends.objects.tracking import associated, thinned
-from openvlharness.backends.objects.tracking_changes import lookalikes
+from openvlharness.backends.tracking.by_detection import associated, thinned
+from openvlharness.backends.tracking.changes import lookalikes
 from openvlharness.capabilities.grounding import FindObjects
 from openvlharness.media.detections import Detections
 from openvlharness.media.tracks import Tracks
-from openvlharness.media.video import Video, VideoSettings
+from openvlharness.media.video.clip import Video, VideoSettings
 from openvlharness.models.messages import Picture
 
 FRAME = "video_frame"

@@ -9,13 +9,13 @@ from typing import Any
 
 from openvlharness.base.text import Json, one_line
 from openvlharness.benchmarks.resources import Resources
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required, unusable
 from openvlharness.benchmarks.scoring import Attempt, Grade, Graded, Scorer, Scores, percent
 from openvlharness.benchmarks.spatial.entry import Entry
 from openvlharness.benchmarks.spatial.forms import Form, Letter, Number
 from openvlharness.benchmarks.spatial.options import Options, listed_options, options_in
 from openvlharness.benchmarks.spatial.replies import finite, unwrapped
-from openvlharness.benchmarks.visual.readings import required, said, unusable
+from openvlharness.benchmarks.visual.readings import said
 
 Marked = Sequence[tuple[Row, float]]
 

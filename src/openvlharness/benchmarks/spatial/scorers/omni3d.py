@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required
 from openvlharness.benchmarks.spatial.forms import Form, Number, Text
 from openvlharness.benchmarks.spatial.scorers.by_row import ByRow
-from openvlharness.benchmarks.visual.readings import required
 
 TOLERANCES = (0.5, 0.45, 0.4, 0.35, 0.3, 0.25, 0.2, 0.15, 0.1, 0.05)
 

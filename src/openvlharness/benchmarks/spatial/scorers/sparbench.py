@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from statistics import fmean
 
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required
 from openvlharness.benchmarks.spatial.forms import Form, Number
 from openvlharness.benchmarks.spatial.replies import plain
 from openvlharness.benchmarks.spatial.scorers.by_type import ByType
 from openvlharness.benchmarks.visual.measures import camera_axes, mra
-from openvlharness.benchmarks.visual.readings import required
 from openvlharness.benchmarks.visual.scorers.spar import kind_of
 
 

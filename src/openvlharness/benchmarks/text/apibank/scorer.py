@@ -11,7 +11,7 @@ from contextlib import suppress
 from openvlharness.base.errors import InputError, OvlError
 from openvlharness.base.text import Json, one_line
 from openvlharness.benchmarks.resources import Resources, UnjudgedError
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required
 from openvlharness.benchmarks.scoring import Attempt, Grade, Graded, Scorer, Scores
 from openvlharness.benchmarks.text.apibank import guest
 from openvlharness.benchmarks.text.apibank.approximate import difference
@@ -19,7 +19,7 @@ from openvlharness.benchmarks.text.apibank.calls import ApiCall, CallFormat, typ
 from openvlharness.benchmarks.text.apibank.recordings import PACKAGES, SEARCHER, Checkout
 from openvlharness.benchmarks.text.apibank.searcher import Searcher, keywords_of, names_in
 from openvlharness.benchmarks.text.confined import run_script
-from openvlharness.benchmarks.text.task import needed, structured
+from openvlharness.benchmarks.text.task import structured
 
 REPLAY_SECONDS = 20
 NO_REPLAY = "arguments_since_replay_failed"  # as when a class imports a package that is not here
@@ -29,7 +29,7 @@ Verdict = tuple[str, str]
 
 
 def recorded_call(row: Row) -> ApiCall:
-    return ApiCall(needed(row, "api_name"), structured(row, "param_dict", dict))
+    return ApiCall(required(row, "api_name"), structured(row, "param_dict", dict))
 
 
 class CallScorer(Scorer):

@@ -13,12 +13,11 @@ from openvlharness.base.errors import InputError
 from openvlharness.base.python_text import UNPARSABLE, python_literal
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.resources import Resources
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required
 from openvlharness.benchmarks.scoring import Scorer
 from openvlharness.benchmarks.text.code.guest import whole_number
 from openvlharness.benchmarks.text.code.judging import Case, CodeSettings, CodeTask, ProgramScorer
 from openvlharness.benchmarks.text.sources import Source
-from openvlharness.benchmarks.text.task import needed
 from openvlharness.config.section import Positive
 
 PRELUDE = """\
@@ -150,4 +149,4 @@ class Apps(CodeTask):
 
     async def question(self, row: Row, resources: Resources) -> Question:
         tests = await asyncio.to_thread(tests_of, row) or {}
-        return self.posed(row, needed(row, "question"), tests.get("fn_name"), resources)
+        return self.posed(row, required(row, "question"), tests.get("fn_name"), resources)

@@ -14,12 +14,12 @@ from typing import Any, NoReturn
 
 from openvlharness.agents.question import Question
 from openvlharness.benchmarks.resources import Resources
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required
 from openvlharness.benchmarks.scoring import Scorer
 from openvlharness.benchmarks.text.code.guest import whole_number
 from openvlharness.benchmarks.text.code.judging import Case, CodeSettings, CodeTask, ProgramScorer
 from openvlharness.benchmarks.text.sources import Source
-from openvlharness.benchmarks.text.task import needed, structured
+from openvlharness.benchmarks.text.task import structured
 from openvlharness.config.section import Positive
 
 MAX_TESTS_BYTES = 1 << 30
@@ -123,4 +123,4 @@ class LiveCodeBench(CodeTask):
         return self.identified(await self.table(resources, needs=needs))
 
     async def question(self, row: Row, resources: Resources) -> Question:
-        return self.posed(row, needed(row, "question_content"), function_of(row), resources)
+        return self.posed(row, required(row, "question_content"), function_of(row), resources)

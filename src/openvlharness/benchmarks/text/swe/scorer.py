@@ -15,13 +15,13 @@ from pathlib import Path
 from openvlharness.base.errors import InputError
 from openvlharness.base.text import one_line, well_formed
 from openvlharness.benchmarks.resources import Resources
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required
 from openvlharness.benchmarks.scoring import Attempt, Grade, Graded, Scorer, Scores
 from openvlharness.benchmarks.text.commands import Finished
 from openvlharness.benchmarks.text.replies import TextFormat
 from openvlharness.benchmarks.text.swe import suites
 from openvlharness.benchmarks.text.swe.containers import TESTBED, Container
-from openvlharness.benchmarks.text.task import needed, structured
+from openvlharness.benchmarks.text.task import structured
 
 PATCHES = "/patches"
 AT_ONCE = 2
@@ -119,9 +119,9 @@ class ResolvedScorer(Scorer):
     async def _test(
         self, container: Container, row: Row, patch: str, resources: Resources
     ) -> Finished:
-        needed(row, "test_patch")
+        required(row, "test_patch")
         tests = row.text("test_patch")
-        script = _script(needed(row, "repo"), needed(row, "base_commit"), tests)
+        script = _script(required(row, "repo"), required(row, "base_commit"), tests)
         async with resources.runtime.shared(ResolvedScorer, lambda: asyncio.Semaphore(AT_ONCE)):
             with tempfile.TemporaryDirectory(prefix="ovl-patches-") as name:
                 for file, text in (("model.diff", patch), ("tests.diff", tests)):

@@ -10,14 +10,14 @@ from pathlib import Path
 from openvlharness.agents.question import Question
 from openvlharness.base.errors import ConfigError
 from openvlharness.benchmarks.resources import Resources
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required
 from openvlharness.benchmarks.scoring import Scorer
 from openvlharness.benchmarks.text.sources import Source
 from openvlharness.benchmarks.text.swe.clone import Origin
 from openvlharness.benchmarks.text.swe.containers import Container, find_runtime
 from openvlharness.benchmarks.text.swe.scorer import PatchFormat, ResolvedScorer
 from openvlharness.benchmarks.text.swe.tools import Repository
-from openvlharness.benchmarks.text.task import Task, TaskSettings, needed
+from openvlharness.benchmarks.text.task import Task, TaskSettings
 from openvlharness.config.section import Count, Positive, Whole
 
 NOT_TESTED = (
@@ -66,10 +66,10 @@ class SweBench(Task):
         return "a patch with which the listed tests pass"
 
     async def question(self, row: Row, resources: Resources) -> Question:
-        settings, repo = self.settings, needed(row, "repo")
+        settings, repo = self.settings, required(row, "repo")
         parts = [
             f"Fix this issue in the repository {repo}. Do not run its test suite.",
-            needed(row, "problem_statement")[: settings.problem_chars],
+            required(row, "problem_statement")[: settings.problem_chars],
         ]
         if hints := row.text("hints_text").strip()[: settings.hints_chars]:
             parts.append(f"From the discussion of the issue:\n{hints}")
@@ -77,7 +77,7 @@ class SweBench(Task):
         root = _path(settings.work_root or resources.folder / self.name / "clones")
         runtime = find_runtime(settings.containers)
         toolkit = Repository(
-            Origin(base, repo, needed(row, "base_commit"), root),
+            Origin(base, repo, required(row, "base_commit"), root),
             self._container(runtime, row, resources) if runtime else None,
         )
         return Question(("\n\n".join(parts),), row.id, format=PatchFormat(), toolkit=toolkit)

@@ -14,8 +14,7 @@ from pydantic import Field
 
 from openvlharness.agents.question import Workspace
 from openvlharness.base.errors import ToolError
-from openvlharness.base.text import counted, well_formed
-from openvlharness.benchmarks.text.replies import ends
+from openvlharness.base.text import clipped, counted, well_formed
 from openvlharness.benchmarks.text.swe.clone import Clone, Origin
 from openvlharness.benchmarks.text.swe.containers import TESTBED, Container
 from openvlharness.benchmarks.text.tools.toolkit import Verbatim
@@ -87,7 +86,7 @@ class ListDir(RepositoryTool):
     async def use(self, args: Args) -> str:
         entries = await asyncio.to_thread(sorted, self.clone.path(args.path).iterdir())
         names = [each.name + "/" * (not each.is_symlink() and each.is_dir()) for each in entries]
-        return ends("\n".join(names), SHOWN_CHARS) or "The folder is empty."
+        return clipped("\n".join(names), SHOWN_CHARS) or "The folder is empty."
 
 
 class SearchRepo(RepositoryTool):
@@ -118,7 +117,7 @@ class SearchRepo(RepositoryTool):
         shown = [line[:300] for line in lines[: args.max_matches]]
         if more := len(lines) - len(shown):
             shown.append(f"[{counted(more, 'more match', 'more matches')}]")
-        return ends("\n".join(shown), SHOWN_CHARS) or "No line matches."
+        return clipped("\n".join(shown), SHOWN_CHARS) or "No line matches."
 
 
 class FileWrite(RepositoryTool):
@@ -184,7 +183,7 @@ class ShellExec(RepositoryTool):
         head = (
             f"Stopped after {seconds:g} s." if done.status is None else f"exit code: {done.status}"
         )
-        return f"{head}\n{ends(done.output, SHOWN_CHARS)}"
+        return f"{head}\n{clipped(done.output, SHOWN_CHARS, even=True)}"
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from openvlharness.base.python_text import python_literal
 from openvlharness.base.text import one_line
 from openvlharness.benchmarks.resources import Resources
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required
 from openvlharness.benchmarks.scoring import Attempt, Grade, Graded, Scorer, Scores, percent
 from openvlharness.benchmarks.text.replies import TextFormat, spoken
-from openvlharness.benchmarks.text.task import needed
 
 NO_LITERAL = object()
 
@@ -55,7 +54,7 @@ class HopScorer(Scorer):
     credit_tool_result: bool
 
     async def grade(self, row: Row, attempt: Attempt, resources: Resources) -> Grade:
-        gold, answer = needed(row, "answer"), last_tag(spoken(attempt.text))
+        gold, answer = required(row, "answer"), last_tag(spoken(attempt.text))
         right = bool(answer) and matches(answer, gold)
         found = right or (bool(answer) and _holds(attempt.artefact or "", gold))
         said = f"Answered '{one_line(answer)}'" if answer else "Gave no answer"

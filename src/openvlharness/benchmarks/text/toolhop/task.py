@@ -9,11 +9,11 @@ from openvlharness.agents.question import Question
 from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.resources import Resources
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required
 from openvlharness.benchmarks.scoring import Scorer
 from openvlharness.benchmarks.text.confined import check_sandbox
 from openvlharness.benchmarks.text.sources import Source
-from openvlharness.benchmarks.text.task import Task, TaskSettings, needed, structured
+from openvlharness.benchmarks.text.task import Task, TaskSettings, structured
 from openvlharness.benchmarks.text.toolhop.functions import Functions
 from openvlharness.benchmarks.text.toolhop.scorer import HopScorer, TagFormat
 from openvlharness.config.section import Count, Positive
@@ -65,4 +65,4 @@ class ToolHop(Task):
         sources = [str(source) for source in structured(row, "functions", list)]
         seconds, chars = self.settings.tool_timeout_s, self.settings.tool_result_chars
         toolkit = Functions(schemas, sources, seconds, chars, resources)
-        return Question((needed(row, "question"),), row.id, format=TagFormat(), toolkit=toolkit)
+        return Question((required(row, "question"),), row.id, format=TagFormat(), toolkit=toolkit)

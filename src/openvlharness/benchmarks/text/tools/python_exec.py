@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from pydantic import Field
 
+from openvlharness.base.text import clipped
 from openvlharness.benchmarks.resources import Resources
 from openvlharness.benchmarks.text.code.programs import run_program
-from openvlharness.benchmarks.text.replies import ends
 from openvlharness.benchmarks.text.tools.toolkit import Verbatim
 from openvlharness.capabilities.tool import Capability, Evidence
 from openvlharness.context import Context
@@ -37,5 +37,6 @@ class PythonExec(Capability):
             return Evidence(f"Stopped ({run.failure}): {run.cause}")
         lines = [f"exit code: {run.status}"]
         for stream, text in (("stdout", run.stdout), ("stderr", run.stderr)):
-            lines += [f"{stream}:", ends(text.rstrip("\n"), self._output_chars) or "(empty)"]
+            shown = clipped(text.rstrip("\n"), self._output_chars, even=True)
+            lines += [f"{stream}:", shown or "(empty)"]
         return Evidence("\n".join(lines))

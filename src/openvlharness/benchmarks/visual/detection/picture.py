@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from openvlharness.base.errors import InputError
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required, unusable
 from openvlharness.benchmarks.tables.cells import list_cell
 from openvlharness.benchmarks.visual.detection import replies
 from openvlharness.benchmarks.visual.detection.matching import Found, Rectangle, Truth
-from openvlharness.benchmarks.visual.readings import required, said, unusable
+from openvlharness.benchmarks.visual.readings import said
 from openvlharness.media.geometry import GRID
 
 # The cell in which a row carries its true boxes in COCO's own form, if they are known.

@@ -8,7 +8,7 @@ from functools import partial
 
 from openvlharness.agents.prediction import tagged_answer
 from openvlharness.benchmarks.resources import Resources
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required, unusable
 from openvlharness.benchmarks.scoring import Attempt, Grade
 from openvlharness.benchmarks.visual.judging import prompt
 from openvlharness.benchmarks.visual.readings import (
@@ -18,9 +18,7 @@ from openvlharness.benchmarks.visual.readings import (
     compared,
     option_lines,
     options_of,
-    required,
     said,
-    unusable,
 )
 
 PUNCTUATION = re.compile(r"[.()\[\],:;!*#{}]")

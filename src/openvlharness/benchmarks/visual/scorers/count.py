@@ -8,16 +8,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from openvlharness.benchmarks.resources import Resources
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required, unusable
 from openvlharness.benchmarks.scoring import Attempt, Grade, Graded, Scores, percent
 from openvlharness.benchmarks.visual.readings import (
     NO_ANSWER,
     Reading,
     VisualScorer,
     compared,
-    required,
     said,
-    unusable,
 )
 
 THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")

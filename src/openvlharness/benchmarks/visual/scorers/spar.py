@@ -11,10 +11,10 @@ from typing import Literal
 from openvlharness.agents.prediction import tagged_answer
 from openvlharness.base.numbers import VALUES
 from openvlharness.benchmarks.resources import Resources
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required, unusable
 from openvlharness.benchmarks.scoring import Attempt, Grade, Graded, Scores
 from openvlharness.benchmarks.visual.measures import camera_axes, mean_of_means, mra, view_change
-from openvlharness.benchmarks.visual.readings import NO_ANSWER, Reading, required, said, unusable
+from openvlharness.benchmarks.visual.readings import NO_ANSWER, Reading, said
 from openvlharness.benchmarks.visual.scorers.count import SIGN, THOUSANDS_COMMA
 from openvlharness.benchmarks.visual.scorers.spatial_choice import (
     SpatialChoice,

@@ -6,7 +6,7 @@ import re
 from functools import partial
 
 from openvlharness.benchmarks.resources import Judge, Resources
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required, unusable
 from openvlharness.benchmarks.scoring import Attempt, Grade
 from openvlharness.benchmarks.visual.judging import Verdict, lettered, prompt
 from openvlharness.benchmarks.visual.readings import (
@@ -16,9 +16,7 @@ from openvlharness.benchmarks.visual.readings import (
     compared,
     option_lines,
     options_of,
-    required,
     said,
-    unusable,
 )
 
 LAST_LINES = 6

@@ -7,7 +7,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from openvlharness.benchmarks.resources import Resources
-from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.rows import Row, required, unusable
 from openvlharness.benchmarks.scoring import Attempt, Grade, Graded, Scores
 from openvlharness.benchmarks.visual.judging import prompt, sole_yes_or_no
 from openvlharness.benchmarks.visual.readings import (
@@ -15,9 +15,7 @@ from openvlharness.benchmarks.visual.readings import (
     Reading,
     VisualScorer,
     compared,
-    required,
     said,
-    unusable,
 )
 
 SET, FIGURE, QUESTION = 3, 4, 5  # fields of the index

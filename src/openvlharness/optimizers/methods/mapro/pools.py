@@ -6,12 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import cycle, islice
 
+from openvlharness.base.text import clipped
 from openvlharness.models.messages import Part
 from openvlharness.optimizers.advice import Ask
 from openvlharness.optimizers.methods import evidence
 from openvlharness.optimizers.records import Record
 from openvlharness.optimizers.search import Search
-from openvlharness.optimizers.wording import bare, clipped, excerpt, filled
+from openvlharness.optimizers.wording import bare, excerpt, filled
 
 WRITING, BLAMING = 0.7, 0.2  # temperatures
 BLAMED_ROWS, FAILURES_SHOWN = 3, 2

@@ -11,13 +11,14 @@ from itertools import chain, product, zip_longest
 import numpy as np
 from numpy.typing import NDArray
 
+from openvlharness.base.text import clipped
 from openvlharness.models.messages import Part
 from openvlharness.optimizers.advice import Ask
 from openvlharness.optimizers.methods import evidence
 from openvlharness.optimizers.methods.mapro.inference import Factor
 from openvlharness.optimizers.records import Record
 from openvlharness.optimizers.search import Search
-from openvlharness.optimizers.wording import clipped, excerpt, filled
+from openvlharness.optimizers.wording import excerpt, filled
 
 TEMPERATURE = 0.2
 FLOOR, UNSURE = 1e-6, 0.5

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from openvlharness.agents.prediction import tagged_answer
+from openvlharness.base.text import clipped
 from openvlharness.optimizers.advice import Ask
 from openvlharness.optimizers.methods import evidence
 from openvlharness.optimizers.records import Record
 from openvlharness.optimizers.search import Search
-from openvlharness.optimizers.wording import clipped, excerpt, filled
+from openvlharness.optimizers.wording import excerpt, filled
 
 TIE = 0.5
 MESSAGES_COMPARED = 3

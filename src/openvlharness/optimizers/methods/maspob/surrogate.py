@@ -78,11 +78,9 @@ def fit(
         for epoch in range(epochs):
             loss = functional.mse_loss(network(inputs), targets)
             if (value := loss.item()) < lowest:
-                lowest, best_epoch, weights = (
-                    value,
-                    epoch,
-                    {k: v.clone() for k, v in network.state_dict().items()},
-                )
+                lowest = value
+                best_epoch = epoch
+                weights = {k: v.clone() for k, v in network.state_dict().items()}
             elif epoch - best_epoch >= patience:
                 break
             adam.zero_grad()

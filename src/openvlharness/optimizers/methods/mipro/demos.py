@@ -6,11 +6,10 @@ import json
 import random
 from collections.abc import Sequence
 
-from openvlharness.base.text import Json
+from openvlharness.base.text import Json, clipped
 from openvlharness.optimizers.methods import evidence
 from openvlharness.optimizers.records import Record
 from openvlharness.optimizers.search import Search
-from openvlharness.optimizers.wording import clipped
 
 LONGEST_TEXT = 1400
 HEADING = (

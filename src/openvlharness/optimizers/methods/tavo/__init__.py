@@ -58,10 +58,8 @@ class Tavo(Method):
 
     def run(self, search: Search) -> str:
         scope, settings = search.scope, self.settings
-        draw, (training, validating) = (
-            random.Random(SEED_BASE + scope.seed).sample,
-            self._sizes(scope),
-        )
+        draw = random.Random(SEED_BASE + scope.seed).sample
+        training, validating = self._sizes(scope)
         train, validation = draw(scope.train, training), draw(scope.validation, validating)
         newest, history, failed = scope.seed_bundle, list[str](), 0
         seed_score = best = mean_score(search.run(newest, validation))

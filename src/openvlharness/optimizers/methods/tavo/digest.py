@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from openvlharness.base.json_text import json_values
+from openvlharness.base.text import clipped
 from openvlharness.optimizers.advice import Ask
 from openvlharness.optimizers.methods.tavo.credit import Review
 from openvlharness.optimizers.search import Search
-from openvlharness.optimizers.wording import clipped, excerpt, filled, listed
+from openvlharness.optimizers.wording import excerpt, filled, listed
 
 EDITS = {"add": 5, "remove": 3, "restructure": 3}  # how many of each are kept
 SUGGESTIONS = ("result", "effectiveness", "quality", "collaboration")

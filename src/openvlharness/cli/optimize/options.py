@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from openvlharness.cli.eval_options import _prices
+from openvlharness.cli.eval_options import prices
 from openvlharness.cli.settings import SETTING
 from openvlharness.cli.solver_options import positive
 from openvlharness.optimizers.methods import METHODS
@@ -96,7 +96,7 @@ def _running(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("running").add_argument
     add("--num-proc", metavar="N", type=positive(int), help="rollouts at once (default: 4)")
     add("--task-endpoints", metavar="URL,URL", help="another name for --base-url")
-    add("--prices", metavar="IN,OUT", type=_prices, help="the task model's, for a million tokens")
+    add("--prices", metavar="IN,OUT", type=prices, help="the task model's, for a million tokens")
     add("--evaluation-cache", type=Path, metavar="DIR", help="share baselines between jobs")
     add(
         "--accept-unusable",

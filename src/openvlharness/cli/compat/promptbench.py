@@ -13,8 +13,8 @@ from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.base.files import check_writable, write_atomically
 from openvlharness.base.json_text import json_hash
 from openvlharness.base.text import Json
-from openvlharness.cli.compat import add_print_option, run_native
-from openvlharness.cli.compat_promptbench_optimize import (
+from openvlharness.cli.compat.native import add_print_option, run_native
+from openvlharness.cli.compat.promptbench_jobs import (
     add_job_options,
     job_words,
     refuse_job_options,
@@ -89,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
     config = _config(settings, folder.with_suffix(".yaml"))
     status = run_native(["eval", "--config", config, *words, "--run-dir", str(folder)], args)
     if args.out and (folder / args.dataset).is_dir():
-        from openvlharness.evaluation.promptbench_records import write_records
+        from openvlharness.evaluation.views.promptbench_records import write_records
 
         write_records(folder / args.dataset, args.out)
     return status

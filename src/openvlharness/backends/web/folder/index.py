@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image as PIL
 
-from openvlharness.backends.web.dinov2 import SIDE, PictureEmbedder, squared
+from openvlharness.backends.web.folder.dinov2 import SIDE, PictureEmbedder, squared
 from openvlharness.base.errors import MediaError
 from openvlharness.base.files import read_bytes, write_atomically
 from openvlharness.base.limits import MAX_FILE_BYTES

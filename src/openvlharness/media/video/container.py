@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from openvlharness.base.errors import MediaError, MissingExtraError
 from openvlharness.base.limits import MAX_VIDEO_PIXELS
 from openvlharness.base.text import one_line
-from openvlharness.media.video_timeline import cut_off
+from openvlharness.media.video.timeline import cut_off
 
 if TYPE_CHECKING:
     from av.container import InputContainer

@@ -8,16 +8,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from openvlharness.backends.objects.tracking_association import Association
-from openvlharness.backends.objects.tracking_changes import lookalikes
-from openvlharness.backends.objects.tracking_patch import follow
 from openvlharness.backends.protocols import Detector, Segmenter
+from openvlharness.backends.tracking.association import Association
+from openvlharness.backends.tracking.changes import lookalikes
+from openvlharness.backends.tracking.patch import follow
 from openvlharness.base.errors import ToolError, UnavailableError
 from openvlharness.context import Context
 from openvlharness.media.detections import Detections
 from openvlharness.media.geometry import Box, as_boxes, clip
 from openvlharness.media.tracks import Seed, Sighting, Track, Tracks, sightings_in
-from openvlharness.media.video import Video, spread
+from openvlharness.media.video.clip import Video, spread
 
 LEAST_DOUBTFUL = 0.02  # low, since such a box counts only where a track expects one
 AROUND_A_POINT = 0.06  # of the frame's short side

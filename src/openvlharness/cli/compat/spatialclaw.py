@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from openvlharness.base.errors import InputError
 from openvlharness.base.text import Json, nearest, one_line
-from openvlharness.cli.compat import add_print_option, run_native
+from openvlharness.cli.compat.native import add_print_option, run_native
 from openvlharness.cli.solver_options import positive
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     from openvlharness.config.dotenv import load_dotenv
     from openvlharness.config.models import KEY_VARIABLE
     from openvlharness.config.spatialclaw.translation import NO_KEY
-    from openvlharness.evaluation.spatialclaw import run_folder, write_predictions
+    from openvlharness.evaluation.views.spatialclaw import run_folder, write_predictions
 
     load_dotenv()
     fields, benchmark = _settings(args)

@@ -17,7 +17,7 @@ from openvlharness.bootstrap import spatial, vision
 from openvlharness.config.validation import validated
 from openvlharness.config.vision import VisionBackends
 from openvlharness.runtime import Runtime
-from openvlharness.services.worker import Worker
+from openvlharness.services.worker.app import Worker
 
 # For each: its key under services.tools, its published port, and the settings that make it so.
 KINDS: dict[str, tuple[str, int, Json]] = {

@@ -10,7 +10,7 @@ from pathlib import Path
 from openvlharness.base.errors import InputError, OvlError
 from openvlharness.base.files import check_writable, write_atomically
 from openvlharness.base.text import Json, one_line
-from openvlharness.cli.optimize_options import add_log_level
+from openvlharness.cli.optimize.options import add_log_level
 
 COLUMNS = (
     *("method", "task", "runtime", "model", "seeds", "base", "deployed", "delta_pp", "std_pp"),

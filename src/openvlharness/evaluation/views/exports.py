@@ -24,7 +24,7 @@ from openvlharness.evaluation.results import Key, Result, total_usage
 from openvlharness.evaluation.runs import model_folder, safe_name
 from openvlharness.evaluation.store import Store
 from openvlharness.evaluation.summary import Summary
-from openvlharness.evaluation.workbook import write_workbook
+from openvlharness.evaluation.views.workbook import write_workbook
 
 FORMATS = {"PRED_FORMAT": ("xlsx", "tsv", "json"), "EVAL_FORMAT": ("csv", "json")}
 ID_COLUMNS = ("index", "id")

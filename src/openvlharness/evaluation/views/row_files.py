@@ -17,9 +17,9 @@ from openvlharness.base.json_text import json_hash, to_json
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.scoring import Grade
 from openvlharness.evaluation.asking import Asking
-from openvlharness.evaluation.raw_traces import raw_trace_files
 from openvlharness.evaluation.results import Key
 from openvlharness.evaluation.runs import safe_name
+from openvlharness.evaluation.views.raw_traces import raw_trace_files
 from openvlharness.media.encode import SUFFIXES, ImageLimits
 from openvlharness.media.image import Image
 from openvlharness.models.history import native_history

@@ -19,8 +19,8 @@ from openvlharness.base.text import Json
 from openvlharness.context import Context
 from openvlharness.media.image import Image, content_id
 from openvlharness.media.scene import Matrix, as_intrinsics
-from openvlharness.media.video import Video
-from openvlharness.services.worker_requests import Form
+from openvlharness.media.video.clip import Video
+from openvlharness.services.worker.requests import Form
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from openvlharness.base.errors import InputError, OvlError
 from openvlharness.base.text import Json, one_line
 from openvlharness.cli.eval_options import evaluation_settings
-from openvlharness.cli.optimize_options import add_job_options
+from openvlharness.cli.optimize.options import add_job_options
 from openvlharness.cli.solver_options import add_solver_options, solver_options
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from openvlharness.cli.optimize_progress import JobProgress
+    from openvlharness.cli.optimize.progress import JobProgress
     from openvlharness.config.dotenv import load_dotenv
     from openvlharness.optimizers.job import run_job
     from openvlharness.optimizers.view import job_view

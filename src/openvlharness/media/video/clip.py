@@ -78,7 +78,7 @@ class Video:
         cache: PixelCache | None = None,
     ) -> Video:
         """Ready-made frames, timed by `seconds`, by `fps` or not at all. No file is read yet."""
-        from openvlharness.media.video_stills import Stills
+        from openvlharness.media.video.stills import Stills
 
         stills = Stills(name, pictures, seconds, fps)
         if cache is None:

@@ -19,9 +19,9 @@ from openvlharness.base.text import well_formed
 from openvlharness.media.geometry import Size
 from openvlharness.media.image import content_id
 from openvlharness.media.pixels import PixelCache
-from openvlharness.media.video import Video
-from openvlharness.media.video_container import opened
-from openvlharness.media.video_timeline import cut_off, read_timeline
+from openvlharness.media.video.clip import Video
+from openvlharness.media.video.container import opened
+from openvlharness.media.video.timeline import cut_off, read_timeline
 
 if TYPE_CHECKING:
     from av.container import InputContainer

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from openvlharness.backends.web.folder_index import FolderIndex
+from openvlharness.backends.web.folder.index import FolderIndex
+from openvlharness.backends.web.folder.labels import Labels
 from openvlharness.backends.web.hits import Hit, labelled
-from openvlharness.backends.web.labels import Labels
 from openvlharness.backends.web.listing import (
     IMAGE_SEARCH_HEADER,
     Entry,

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from openvlharness import Context
-from openvlharness.backends.objects.tracking import DetectionTracker, associated, thinned
-from openvlharness.backends.objects.tracking_association import Association
-from openvlharness.backends.objects.tracking_changes import moving_parts
 from openvlharness.backends.protocols import UnknownPhraseError
+from openvlharness.backends.tracking.association import Association
+from openvlharness.backends.tracking.by_detection import DetectionTracker, associated, thinned
+from openvlharness.backends.tracking.changes import moving_parts
 from openvlharness.base.errors import ToolError
 from openvlharness.media.detections import Detections
 from openvlharness.media.tracks import Seed, Sighting

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+from openvlharness.backends.web.folder.label_table import Label, Row, read_rows, table_in
 from openvlharness.backends.web.hits import words
-from openvlharness.backends.web.label_table import Label, Row, read_rows, table_in
 from openvlharness.base.text import counted
 
 PROBLEMS_NAMED = 5

@@ -7,8 +7,8 @@ import sys
 from typing import TYPE_CHECKING
 
 from openvlharness.services.serving import Address, add_server_options, run_server
-from openvlharness.services.worker import worker_app
-from openvlharness.services.worker_kinds import KINDS, usual_port, wire_worker, worker_name
+from openvlharness.services.worker.app import worker_app
+from openvlharness.services.worker.kinds import KINDS, usual_port, wire_worker, worker_name
 
 if TYPE_CHECKING:
     from openvlharness.trajectory.events import Event

@@ -33,9 +33,9 @@ from openvlharness.context import Context
 from openvlharness.media.decode import adopt
 from openvlharness.media.detections import Detections
 from openvlharness.media.pixels import PixelCache
-from openvlharness.services import worker_requests as requests
-from openvlharness.services.serving import Queue, application, json_reply
-from openvlharness.services.worker_spatial import spatial_routes
+from openvlharness.services.serving import Queue, application, constant_reply, json_reply
+from openvlharness.services.worker import requests
+from openvlharness.services.worker.spatial import spatial_routes
 
 Route = Callable[[web.Request, Context], Awaitable[Json]]
 AT_ONCE = 2  # the model takes turns by itself; the other call meanwhile decodes or encodes
@@ -89,8 +89,8 @@ def worker_app(worker: Worker) -> web.Application:
         app.router.add_post(path, route_handler(route, queue))
     health = {"status": "ok", "model": worker.name, "routes": list(routes)}
     models = {"object": "list", "data": [{"id": worker.name, "object": "model"}]}
-    app.router.add_get("/health", _constant(health))
-    app.router.add_get("/v1/models", _constant(models))
+    app.router.add_get("/health", constant_reply(health))
+    app.router.add_get("/v1/models", constant_reply(models))
     return app
 
 
@@ -103,13 +103,6 @@ def route_handler(route: Route, queue: Queue) -> Handler:
             except ToolError as error:
                 return json_reply({**failure_reply(error), "error": str(error)}, 400)
             return json_reply({**reply, **notes_reply(context)})
-
-    return handle
-
-
-def _constant(body: Json) -> Handler:
-    async def handle(_: web.Request) -> web.Response:
-        return json_reply(body)
 
     return handle
 

@@ -1,0 +1,1 @@
+"""Image search in the user's own folder of labelled pictures."""

@@ -1,0 +1,1 @@
+"""`ovl compat`: other systems' flags, as our own commands."""

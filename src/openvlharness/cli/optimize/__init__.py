@@ -1,0 +1,1 @@
+"""`ovl optimize`."""

@@ -1,0 +1,1 @@
+"""Videos: any frame on demand, from a file or from ready-made frames."""

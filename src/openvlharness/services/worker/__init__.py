@@ -1,0 +1,1 @@
+"""Workers: one vision model each, under the published contract of its kind."""
