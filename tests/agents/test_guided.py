@@ -10,7 +10,9 @@ from openvlharness.agents.guided.model_router import choices_in
 from openvlharness.agents.guided.routes import READ_IF_DOCUMENT, ROUTES
 from openvlharness.agents.guided.wording import Wording
 from openvlharness.backends.embedder import MiniLm
-from openvlharness.trajectory.events import Noted, ToolCalled
+from openvlharness.media.sources import load
+from openvlharness.services.ui.side import Side
+from openvlharness.trajectory.events import Answered, Noted, ToolCalled
 from openvlharness.trajectory.record import bodies
 from tests.support.http import Http
 from tests.support.pictures import SquareFinder, pdf, squares
@@ -234,3 +236,98 @@ def test_images_are_left_out_only_when_the_question_is_clearly_about_others(ask,
 def test_a_server_that_blames_tools_for_everything_is_not_asked_for_ever(provider, agent_for):
     server = provider(Http(400, {"error": "this model does not support tools"}))
     assert (agent_for(server).ask(PHOTO, "Which?").status, len(server.requests)) == ("rejected", 2)
+
+
+@pytest.fixture
+def chat(provider, agent_for, runtime):
+    """Puts each message to one conversation with a tiny model that always says `reply`."""
+
+    def talk(*messages, reply="x"):
+        server = provider(*[reply] * len(messages))
+        agent = agent_for(
+            server,
+            {"capabilities": {"tools": {"grounding": {"tiling": "never"}}}},
+            entry={"profile": TINY},
+            tools=["grounding"],
+            backends={"grounding": SquareFinder()},
+        )
+
+        async def run():
+            side, answers = Side(agent.new_context()), []
+            for *media, text in messages:
+                images = [(await load(each, runtime.pixels))[0] for each in media]
+                first = len(side.context.trajectory)
+                await side.ask(agent._solver, images, text)
+                answers.append(side.context.trajectory.since(first))
+            await side.close()
+            return answers
+
+        return runtime.run(run())
+
+    return talk
+
+
+def searched(events):
+    return [tuple(event.call.arguments.values()) for event in bodies(events, ToolCalled)]
+
+
+def warned(events):
+    return [note.kind for note in bodies(events, Noted) if note.degraded]
+
+
+OTHER = squares(red=[(100, 100, 200, 200)])
+
+
+@pytest.mark.weights
+@pytest.mark.parametrize(
+    ("question", "reply", "answer"),
+    [
+        ((PHOTO, OTHER, "How many red squares are there in total?"), "2 + 1 + 3 = 6", "3"),
+        ((PHOTO, OTHER, "How many red squares are there in total?"), "Three", "Three"),
+        ((PHOTO, "Is there a blue square?"), "Yes", "no"),
+        ((PHOTO, "Is there a blue square?"), "There is none", "There is none"),
+        ((PHOTO, "Is the green square left or right of the red square?"), "Right.", "left"),
+        ((PHOTO, "How many red squares?\nA. 1\nB. 2"), "A. 1", "B"),
+        ((PHOTO, "How many red squares?\nA. 1\nB. 2"), "B", "B"),
+    ],
+)
+def test_a_tiny_model_may_word_a_conclusion_but_not_contradict_it(chat, question, reply, answer):
+    [events] = chat(question, reply=reply)
+    assert bodies(events, Answered)[0].text == answer
+
+
+@pytest.mark.parametrize(
+    ("question", "images"),
+    [
+        ("How many red squares are there?", [2]),
+        ("How many red squares are in the first picture?", [1]),
+        ("How many red squares are there in both pictures?", [1, 2]),
+        ("How many red squares are in Old.png?", [1]),
+    ],
+)
+def test_a_follow_up_finds_earlier_pictures_and_shows_its_own_evidence(
+    chat, tmp_path, question, images
+):
+    PHOTO.save(old := tmp_path / "old.png")
+    count = "How many red squares are there?"
+    *_, events = chat((old, count), (OTHER, count), (question,))
+    assert searched(events) == [("red squares", f"input_image_{n}") for n in images]
+
+
+def test_a_short_follow_up_swaps_the_thing(chat):
+    asked = (PHOTO, "How many red squares are there?"), ("And green squares?",)
+    _, green, blue = chat(*asked, ("What about blue squares?",))
+    assert [searched(green)[0][0], searched(blue)[0][0]] == ["green squares", "blue squares"]
+    assert Wording.of(asked[0][1]).continued_by("And why is that?") == "And why is that?"
+
+
+def test_a_question_about_pictures_that_are_not_there_is_warned_of(chat):
+    assert warned(*chat(("How many cups are there?",))) == ["no_picture"]
+    assert warned(*chat(("How many legs does a spider have?",))) == []
+    beyond = (PHOTO, OTHER, "How many red squares are there in picture 7?")
+    assert warned(*chat(beyond)) == ["no_such_picture"]
+
+
+def test_the_document_means_all_its_pages(chat):
+    [events] = chat((PHOTO, OTHER, "Is there a green square in the document?"), reply="No")
+    assert bodies(events, Answered)[0].text == "yes"

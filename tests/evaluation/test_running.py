@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from openvlharness import Capability, Evidence, Grade, InputError, Scorer, evaluate
+from openvlharness.benchmarks.tables.reader import read_table
 from openvlharness.cli import main
 from openvlharness.evaluation.runs import find_runs
 from openvlharness.evaluation.store import Store
@@ -164,6 +165,8 @@ def test_a_folder_is_a_batch_job_with_typed_answers(provider, evaluated, tmp_pat
     assert (ran.status, len(server.requests)) == (0, 2)
     assert "predicted 2 rows" in ran.out
     assert [result.value for result in stored(Path("outputs")).values()] == [{"total": 4.5}] * 2
+    [sheet] = Path("outputs").rglob("*.xlsx")
+    assert [row.text("prediction.total") for row in read_table(sheet)] == ["4.5"] * 2
 
 
 def test_a_cap_stops_the_run_and_a_higher_one_lets_it_finish(provider, evaluated, ten):

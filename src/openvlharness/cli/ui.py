@@ -14,7 +14,7 @@ PORT = 8131
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "example:\n  ovl ui --model openai/gpt-5.5 --work-dir outputs"
+    parser.epilog = "example:\n  ovl ui --model openai/gpt-5.5"
     add = parser.add_argument
     add(
         "--port",

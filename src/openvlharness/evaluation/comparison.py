@@ -106,7 +106,8 @@ def _compared(stores: Sequence[Store]) -> Comparison:
     tables = [_scored_rows(store) for store in stores]
     for store, rows in zip(stores, tables, strict=True):
         if not rows:
-            raise InputError(f"{store.folder} has no scored rows; score it with --mode eval")
+            advice = "if its data has answers, score it with --mode eval"
+            raise InputError(f"{store.folder} has no scored rows; {advice}")
     shared = [key for key in tables[0] if all(key in rows for rows in tables)]
     if not shared:
         raise InputError(f"the runs share no rows of {stores[0].about['benchmark']}")

@@ -163,6 +163,11 @@ def test_each_failure_says_what_to_do_and_keeps_what_was_typed(provider, ui, vis
     expect(problem).to_contain_text("huge.mp4 is 2 MB, and this page takes up to 1 MB")
     attach(page, b"not a picture", "notes.png")
     expect(problem).to_contain_text("notes.png: ")
+    expect(problem).not_to_contain_text("huge.mp4")
+    files = [{"name": name, "mimeType": "image/png", "buffer": b"?"} for name in ("a.png", "b.png")]
+    page.locator("input[type=file]").set_input_files(files)
+    for file in files:
+        expect(problem).to_contain_text(file["name"])
     attach(page)
     expect(page.locator(".attachment")).to_contain_text("200 × 100")
 

@@ -9,29 +9,21 @@ from dataclasses import dataclass
 import orjson
 
 from openvlharness.agents.dialogue import Dialogue
+from openvlharness.agents.guided.scope import scope_of
 from openvlharness.agents.guided.wording import Wording
-from openvlharness.base.numbers import ORDINALS
 from openvlharness.base.text import Json
 from openvlharness.capabilities.grounding import FindObjects, best_guess
 from openvlharness.capabilities.toolbox import Result
 from openvlharness.media.detections import Detections
 from openvlharness.media.geometry import Box
 from openvlharness.models.messages import Picture
-from openvlharness.trajectory.events import Call
+from openvlharness.trajectory.events import Asked, Call
+from openvlharness.trajectory.record import bodies
 
 MOST_IMAGES = 32
 # A tiny model repeats the question's words unless the evidence ends on the conclusion.
 _SO = "So the answer is "
 CONCLUSION = _SO + "{}."
-NUMBERED = re.compile(
-    rf"\b(?:(?P<kind>page|image|picture|photo)[ _](?P<number>\d{{1,6}})"
-    rf"|(?P<ordinal>{'|'.join(ORDINALS)}|last) (?:page|image|picture|photo))\b",
-    re.IGNORECASE,
-)
-OTHER_IMAGES = re.compile(
-    rf"\b({'|'.join(ORDINALS)}|last|next|previous|others?|rest|both|between|(and|or|to) \d+)\b",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -50,9 +42,14 @@ class Finding:
     def conclusion(self) -> str:
         return self.text.partition(_SO)[2].removesuffix(".")
 
+    @property
+    def yes_or_no(self) -> str:
+        opening = re.match(r"(Yes|No)[,.] ", self.text)
+        return opening[1].lower() if opening else ""
+
 
 class Bench:
-    """Remembers its calls, so that a follow-up or a second field reuses their results."""
+    """Remembers its calls, so that a question's second field reuses their results."""
 
     def __init__(self, dialogue: Dialogue) -> None:
         self.dialogue = dialogue
@@ -61,17 +58,18 @@ class Bench:
         self.places: dict[str, str] = {}  # what a video's frames are called, by handle
         self.wording = Wording.of("")
         self._results: dict[tuple[str, str], Result] = {}
-        self._calls = 0
+        self._calls = self._asked = 0
 
     def turn_to(self, question: str) -> None:
-        """Take the latest images that were given: all, unless the question clearly names some."""
-        given = next((turn.pictures for turn in self.dialogue.said[::-1] if turn.pictures), [])
-        self.given = given
-        named = [p for match in NUMBERED.finditer(question) for p in _named(match, given)]
-        if OTHER_IMAGES.search(NUMBERED.sub("", question)):
-            named = []
-        self.pictures = list(dict.fromkeys(named or given))
-        self.wording = Wording.of(NUMBERED.sub("image", question) if named else question)
+        """Take the pictures that the question is about."""
+        if (asked := len(bodies(self.dialogue.context.trajectory, Asked))) != self._asked:
+            self._asked, self._results = asked, {}  # each answer shows its own evidence
+        scope = scope_of(question, [turn.pictures for turn in self.dialogue.said if turn.pictures])
+        self.given, self.pictures = scope.latest, scope.pictures
+        self.wording = Wording.of(scope.question)
+        if scope.missing:
+            text = f"There is no {scope.missing}, so all {len(self.pictures)} are looked at"
+            self.dialogue.context.degrade("no_such_picture", text)
 
     def place(self, picture: Picture) -> str:
         """What the evidence calls a picture."""
@@ -128,12 +126,3 @@ class Bench:
         doubt = f"'{found.query}' was found only with low confidence ({guess.scores[0]:.0%})"
         self.dialogue.context.degrade("low_confidence", doubt)
         return guess
-
-
-def _named(match: re.Match[str], pictures: list[Picture]) -> list[Picture]:
-    if ordinal := (match["ordinal"] or "").lower():
-        return pictures[-1:] if ordinal == "last" else pictures[ORDINALS.index(ordinal) :][:1]
-    number = int(match["number"])
-    if match["kind"].lower() == "page" and any(p.image.origin.page for p in pictures):
-        return [picture for picture in pictures if picture.image.origin.page == number]
-    return pictures[number - 1 : number] if number else []

@@ -43,6 +43,8 @@ async def count(bench: Bench, phrases: tuple[str, ...]) -> Finding | None:
         sentences += [CONCLUSION.format(answer)] if lead >= 0 or "many" not in wording.words else []
     elif len(counts) > 1 and not signs and not {"each", "which"} & set(wording.words):
         sentences.append(f"The number in all is {sum(counts)}.")
+        if settles and len(phrases) == 1 and not bench.places:  # frames show the same things
+            sentences.append(CONCLUSION.format(sum(counts)))
     elif len(counts) == 1 and settles and not signs:
         sentences.append(CONCLUSION.format(counts[0]))
     return Finding(" ".join(sentences), settles)

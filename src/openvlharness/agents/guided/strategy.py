@@ -9,11 +9,12 @@ from dataclasses import replace
 
 from openvlharness.agents.dialogue import Dialogue, Strategy
 from openvlharness.agents.guided.bench import Bench, Finding
+from openvlharness.agents.guided.conclusion import faithful
 from openvlharness.agents.guided.embedding_router import EmbeddingRouter
 from openvlharness.agents.guided.model_router import ask_for_routes
 from openvlharness.agents.guided.routes import ROUTES, Route
-from openvlharness.agents.guided.video.conclusion import faithful
 from openvlharness.agents.guided.video.screening import Screening
+from openvlharness.agents.guided.wording import Wording
 from openvlharness.base.errors import UnavailableError
 from openvlharness.base.packaged import prompt_text
 from openvlharness.media.video.clip import Video, spread
@@ -33,6 +34,7 @@ class Guided(Strategy):
         self._router = router
         self._bench = Bench(dialogue)
         self._videos: list[Video] = []
+        self._last = ""  # the last question, in full
 
     def default_prompt(self) -> str:
         if self.dialogue.profile.brief:
@@ -45,8 +47,9 @@ class Guided(Strategy):
 
     async def _answer(self) -> Reply:
         dialogue, asked = self.dialogue, self.dialogue.said[-1]
-        self._bench.turn_to(asked.text)
-        screening = await self._screening(asked.text)
+        text = self._last = Wording.of(self._last).continued_by(asked.text)
+        self._bench.turn_to(text)
+        screening = await self._screening(text)
         findings: list[Finding] = []
         try:
             async with asyncio.timeout(dialogue.context.budget.working_seconds):
@@ -59,7 +62,7 @@ class Guided(Strategy):
         except TimeoutError:
             dialogue.context.degrade("limit", "Reached the time cap; answering from what there is")
 
-        parts, text = list(asked.parts), asked.text
+        parts: list[Part] = [*asked.parts] if text == asked.text else [*asked.pictures, text]
         is_blind = findings and findings[0].settles and not dialogue.profile.evidence_with_image
         if screening:
             if dialogue.profile.brief:
@@ -75,7 +78,7 @@ class Guided(Strategy):
             evidence += [Excerpt(finding.text), *finding.pictures]
         if is_blind:
             reply = await dialogue.ask_once(self.prompt, [*evidence, text], images=False)
-            return faithful(reply, findings[0], dialogue) if screening else reply
+            return faithful(reply, findings[0], dialogue, whole=screening is not None)
         pictures = [part for part in parts if isinstance(part, Picture)]
         if len(pictures) > 1 and not screening:  # their order within the text may matter
             return await dialogue.ask_once(self.prompt, [*parts, *evidence])
@@ -109,6 +112,8 @@ class Guided(Strategy):
             if route.least_images <= len(bench.pictures)
             and all(tool in dialogue.toolbox for tool in route.tools)
         ]
+        if not bench.given and _wants_a_picture(bench.wording):
+            dialogue.context.degrade("no_picture", "No picture was given, so this may be a guess")
         if not routes:
             return
         if self._router and dialogue.profile.routing == "embeddings":
@@ -132,3 +137,8 @@ class Guided(Strategy):
         except UnavailableError as error:
             context.degrade("router_unavailable", f"No tool could be chosen: {error}")
         return []
+
+
+def _wants_a_picture(wording: Wording) -> bool:
+    seeing = ((route, route.phrases(wording)) for route in ROUTES if route.least_images)
+    return any(phrases and route.is_plain(wording, phrases) for route, phrases in seeing)

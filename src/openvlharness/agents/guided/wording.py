@@ -60,6 +60,9 @@ ABOUT_THE_REPLY = re.compile(
     r"^\(?\w[.):] |\b(answer|reply|respond|output|options?|choices|thanks?|brief|word|digits?)\b",
     re.IGNORECASE,
 )
+SHORT_FOLLOW_UP = re.compile(
+    r"(?:and|(?:and )?(?:what|how) about) (?:(?:an?|the|any) )?([a-z -]{1,60})\??", re.IGNORECASE
+)
 TOKEN = re.compile(r"[^\W_]+(?:['-][^\W_]+)*|[^\w\s]")
 
 
@@ -130,6 +133,17 @@ class Wording:
             re.search(r"\b(no|not|none|never|without|except|missing|absent)\b|n't", asked)
             is not None
         )
+
+    def continued_by(self, follow_up: str) -> str:
+        """After "How many cups?", "And forks?" is "How many forks?". Others stay as they are."""
+        short = SHORT_FOLLOW_UP.fullmatch(follow_up.strip())
+        if not short or len(self.phrases) != 1:
+            return follow_up
+        thing = short[1].lower()
+        if [phrase.text for phrase in Wording.of(thing).phrases] != [thing]:
+            return follow_up
+        before = rf"\b{re.escape(self.phrases[0].text)}\b"
+        return re.sub(before, thing, self.sentence, count=1, flags=re.IGNORECASE)
 
     def asks_only_about(self, phrases: Iterable[str], allowed: Iterable[str] = ()) -> bool:
         """Whether finding `phrases` settles it, as for "any dogs?" but not "any dogs asleep?"."""

@@ -98,6 +98,7 @@ def _stem(store: Store, repeat: int = 0) -> str:
 def _record(row: Row, result: Result) -> Json:
     is_embedded = "image_path" in row.cells  # otherwise a short `image` is the user's own path
     cells = {k: v for k, v in row.cells.items() if not (k == "image" and is_embedded)}
+    typed = result.value if isinstance(result.value, dict) else {}
     extras = {
         "status": result.status,
         "error": result.error,
@@ -114,6 +115,7 @@ def _record(row: Row, result: Result) -> Json:
         **({} if any(column in cells for column in ID_COLUMNS) else {"index": row.id}),
         **cells,
         "prediction": result.exported,
+        **{f"prediction.{name}": value for name, value in typed.items()},
         "extra_records": {k: v for k, v in extras.items() if v not in (None, [], {})},
     }
 

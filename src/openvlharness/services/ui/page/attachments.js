@@ -6,13 +6,18 @@ class Attachments {
   #queue = Promise.resolve();
   #limit;
   #complain;
+  #refused = [];
 
   constructor(limit, complain) {
     this.#limit = limit;
-    this.#complain = complain;
+    this.#complain = (message) => {
+      if (!this.#refused.includes(message)) this.#refused.push(message);
+      complain(this.#refused.join("\n"));
+    };
   }
 
   add(files) {
+    this.#refused = [];
     for (const file of files) {
       if (file.size > this.#limit) {
         const limit = `this page takes up to ${megabytes(this.#limit)}`;
@@ -34,6 +39,7 @@ class Attachments {
   /** The server's names for them. With `again`, it has forgotten them, and gets them anew. */
   async ids({ again = false } = {}) {
     const wanted = [...this.#items];
+    this.#refused = [];
     await this.#queue;
     for (const item of this.#items) if (again || !item.upload) this.#send(item);
     await this.#queue;
