@@ -103,7 +103,7 @@ def test_without_a_token_web_pages_are_refused(url, headers, status):
         ("/", b"[" * 999, {}, 400),
         ("/", b" " * 1001, {}, 413),
         ("/", [b" " * 600] * 2, {}, 413),
-        ("/", gzip.compress(b"{}"), {"Content-Encoding": "gzip"}, 415),
+        ("/", gzip.compress(b"{}", mtime=0), {"Content-Encoding": "gzip"}, 415),
         ("/form", b"{}", {}, 400),
         ("/form", b"nothing", {"Content-Type": "multipart/form-data"}, 400),
         ("/form", b"nothing", FORM, 400),
