@@ -1,8 +1,15 @@
 import pytest
 
 from openvlharness import Detections, Transcript
+from openvlharness.agents.dialogue import Dialogue
+from openvlharness.agents.guided.bench import CONCLUSION, Finding
+from openvlharness.agents.guided.conclusion import faithful
 from openvlharness.agents.guided.video.asking import Asking
 from openvlharness.agents.guided.video.moments import Timing
+from openvlharness.agents.question import Question
+from openvlharness.benchmarks.visual.readings import Reading
+from openvlharness.context import Context
+from openvlharness.models.messages import Message, Reply
 from openvlharness.trajectory.events import Noted, ToolCalled, ToolReturned
 from openvlharness.trajectory.record import bodies
 from tests.support.moving_squares import box, scene
@@ -211,6 +218,14 @@ def test_movement_and_events_come_from_tracks(ask, video, question, conclusion):
 def test_a_wording_that_loses_the_conclusion_gives_way_to_it(ask, question, reply, given):
     notes, answer, _ = ask(question, SHELF, script=[reply])
     assert (answer.text, "conclusion" in notes) == (given, reply != given)
+
+
+def test_a_benchmarks_own_terms_are_left_to_it():
+    text = "How many cups are there? Options: A: 1, B: 2"
+    question = Question((text,), format=Reading(str))
+    dialogue = Dialogue(None, None, Context(), question=question, said=[Message("user", (text,))])
+    reply = Reply(Message("assistant", ("B",)))
+    assert faithful(reply, Finding(CONCLUSION.format(2)), dialogue, whole=True).text == "B"
 
 
 def test_a_thing_that_is_snatched_between_two_looks_has_moved(ask):

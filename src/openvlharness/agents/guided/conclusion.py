@@ -30,8 +30,10 @@ def faithful(reply: Reply, finding: Finding, dialogue: Dialogue, *, whole: bool)
     if options := [match for line in lines if (match := OPTION.match(line))]:
         wanted = _letter(wanted, options)
         is_kept = _first_word(said) == wanted
-    else:  # a format has its own terms, and its own repair
-        is_kept = bool(dialogue.format_instruction) or (whole and _says(said, wanted))
+    elif whole:  # a format has its own terms, and its own repair
+        is_kept = bool(dialogue.question.format) or _says(said, wanted)
+    else:  # a contradiction stands only where the bare conclusion would not fit the format
+        is_kept = bool(dialogue.format_instruction)
     if is_kept or not wanted:
         return reply
     dialogue.context.note("conclusion", "The reply lost the conclusion, so that is the answer")
