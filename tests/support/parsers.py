@@ -8,6 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from hypothesis import strategies as st
+from PIL import Image as PIL
 
 from openvlharness.agents import prediction
 from openvlharness.agents.code import boxed, react, reply
@@ -15,6 +16,7 @@ from openvlharness.agents.code.checklist import Checklist
 from openvlharness.agents.code.planning import CHECKLIST_HEADING
 from openvlharness.agents.guided.model_router import choices_in
 from openvlharness.agents.guided.routes import ROUTES
+from openvlharness.agents.guided.scope import scope_of
 from openvlharness.agents.guided.video.asking import Asking
 from openvlharness.agents.guided.video.moments import Timing
 from openvlharness.agents.guided.wording import Wording
@@ -38,11 +40,12 @@ from openvlharness.benchmarks.text.code.programs import ProgramFormat
 from openvlharness.benchmarks.text.swe import suites
 from openvlharness.benchmarks.text.tools.calculator import calculate
 from openvlharness.benchmarks.visual import judging
+from openvlharness.media.decode import adopt
 from openvlharness.media.pages import chosen_pages
 from openvlharness.media.pixels import PixelCache
 from openvlharness.media.video.clip import Video
 from openvlharness.models import replies
-from openvlharness.models.messages import ToolSpec
+from openvlharness.models.messages import Picture, ToolSpec
 from openvlharness.optimizers import wording
 from openvlharness.optimizers.methods.mapro.rating import read_rating
 from openvlharness.optimizers.methods.maspo.comparing import read_verdict
@@ -93,6 +96,12 @@ def _video():
     return Video.from_frames("video", [f"{n}.png" for n in range(20)], fps=2, cache=PixelCache())
 
 
+@cache
+def _pictures():
+    images = [adopt(PIL.new("RGB", (8, 8), c), f"{c}.png", PixelCache()) for c in ("red", "blue")]
+    return [Picture(image, f"input_image_{n}") for n, image in enumerate(images, 1)]
+
+
 READERS = {
     "json_values": lambda text: list(json_values(text)),
     "number_in": number_in,
@@ -107,6 +116,8 @@ READERS = {
     "checklist": lambda text: str(Checklist.read(CHECKLIST_HEADING.split(text, maxsplit=1)[-1])),
     "routes": lambda text: [choice.phrases for choice in choices_in(text, ROUTES)],
     "wording": Wording.of,
+    "follow_up": Wording.of("How many cups are there?").continued_by,
+    "scope": lambda text: scope_of(text, [_pictures()[:1], _pictures()[1:]]).question,
     "video_question": Asking.of,
     "video_times": lambda text: Timing.of(text, _video()),
     "vocabulary": meaning_of,

@@ -144,11 +144,8 @@ def folders_with(file: str, root: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(root):
         if file in files:
             yield Path(parent)
-        if (
-            file in files
-            or MANIFEST in files
-            or len(Path(parent).relative_to(root).parts) >= DEEPEST
-        ):
+        depth = len(Path(parent).relative_to(root).parts)
+        if file in files or MANIFEST in files or depth >= DEEPEST:
             folders.clear()
         folders[:] = [name for name in folders if not name.startswith(".")]
 

@@ -184,6 +184,7 @@ def _short(variables: dict[object, object]) -> dict[str, str]:
 
 
 def _png(image: Image) -> bytes:
+    """Not by `media.encode`, so that importing the sandbox loads neither Pillow nor NumPy."""
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=3)
     return file.getvalue()

@@ -43,10 +43,8 @@ async def test_every_query_is_the_librarys(coffee, context):
 
     from openvlharness.backends.objects.detr_network import DetrNetwork
 
-    folder, pixels = (
-        await hub.fetch(NAME, context),
-        normalised(coffee.pixels(), scaled(coffee.size, 0.55)),
-    )
+    folder = await hub.fetch(NAME, context)
+    pixels = normalised(coffee.pixels(), scaled(coffee.size, 0.55))
     ours = DetrNetwork(load_file(folder / "model.safetensors"), 8, "cpu", torch.float32)
     classes, boxes = ours(pixels)
     with torch.inference_mode():

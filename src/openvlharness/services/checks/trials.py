@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import secrets
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
@@ -29,6 +28,7 @@ from openvlharness.config.section import Section
 from openvlharness.context import Context
 from openvlharness.media.decode import decode
 from openvlharness.media.detections import Detections
+from openvlharness.media.encode import file_bytes
 from openvlharness.media.geometry import as_boxes
 from openvlharness.media.image import Image
 from openvlharness.media.pixels import PixelCache
@@ -49,8 +49,7 @@ def sample(colour: str = "white", word: str = WORD) -> Image:
 def _unique(picture: PIL.Image) -> Image:
     """No two are alike, so that no server answers from its cache."""
     picture.paste(PIL.frombytes("RGB", (4, 1), secrets.token_bytes(12)))
-    picture.save(file := io.BytesIO(), "PNG")
-    return decode(file.getvalue(), "sample.png", PixelCache())
+    return decode(file_bytes(picture, "PNG"), "sample.png", PixelCache())
 
 
 async def _find(detector: protocols.Detector, context: Context) -> str:
