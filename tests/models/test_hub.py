@@ -243,6 +243,14 @@ def test_a_refusal_is_one_line_and_is_not_retried(hub, refusal, words):
     assert sum(refusal[0] in path for _, path, _ in hub.requests) == 1
 
 
+def test_a_file_listing_that_keeps_failing_is_one_line_too(hub):
+    hub.refusal = ("/tree/", 503, "")
+    no_waiting = "import time; time.sleep = lambda seconds: None"  # the library retries this one
+    error = hub.fetch(setup=no_waiting)["error"]
+    assert error == "cannot download acme/tiny: the hub answered HTTP 503; try again later"
+    assert hub.downloads() == []
+
+
 def test_a_hub_that_is_down_or_silent_is_named_as_the_cause(hub):
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
