@@ -119,7 +119,7 @@ class ResultCache:
             raise NotCachedError
         result = await make(context)
         notes = bodies(context.trajectory, Noted)
-        if codec.worth_keeping(result) and not any(note.degraded for note in notes):
+        if codec.worth_keeping(result) and not degradations(context.trajectory):
             try:
                 await asyncio.to_thread(_keep, store, name, codec, result, notes)
             except orjson.JSONEncodeError:  # text from the web need not be valid Unicode
