@@ -14,6 +14,11 @@ from typing import BinaryIO, TextIO
 
 from openvlharness.base.errors import InputError
 from openvlharness.base.limits import MAX_SETTINGS_BYTES, MEGABYTE
+from openvlharness.base.permissions import (
+    PRIVATE_FILE_MODE,
+    copy_permissions,
+    create_private_folder,
+)
 
 MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -129,26 +134,36 @@ def check_writable(path: Path) -> None:
         raise InputError(f"{path}: cannot be written; choose another place")
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    with atomic_file(path) as file:
+def write_atomically(path: Path, data: bytes, *, private: bool = True) -> None:
+    with atomic_file(path, private=private) as file:
         file.write(data)
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Replaces `path` in one step, so that an interruption leaves the old file or the new one."""
+def atomic_file(path: Path, *, private: bool = True) -> Iterator[BinaryIO]:
+    """Replaces `path` in one step, so that an interruption leaves the old file or the new one.
+
+    An existing file keeps its permissions. A new one is for this account only, unless `private` is
+    off, as for public downloads that several accounts may share; then the umask decides.
+    """
     if path.exists() and not path.is_file():  # a device or pipe must not be replaced
         with path.open("wb") as file:
             yield file
         return
     path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if private:
+        create_private_folder(path.parent)
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    mode = PRIVATE_FILE_MODE if private or path.exists() else 0o666
     partial = path.with_name(f".{secrets.token_hex(6)}.partial")
     try:
-        with partial.open("wb") as file:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        with suppress(FileNotFoundError):
+            copy_permissions(path, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -11,6 +11,8 @@ from typing import Any
 
 import orjson
 
+from openvlharness.base.permissions import PRIVATE_FILE_MODE, create_private_folder
+
 Place = tuple[int, int]
 """Where a line starts, and its length."""
 
@@ -65,8 +67,9 @@ class Journal:
 
     def _open(self) -> int:
         """What a killed writer left of its last line is cut off."""
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        file = os.open(self.path, os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666)
+        create_private_folder(self.path.parent)
+        flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
+        file = os.open(self.path, flags, PRIVATE_FILE_MODE)
         end = os.lseek(file, 0, os.SEEK_END)
         while end:
             start = os.lseek(file, max(0, end - 65536), os.SEEK_SET)

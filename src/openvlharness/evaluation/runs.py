@@ -18,6 +18,12 @@ from openvlharness.base.errors import InputError
 from openvlharness.base.files import write_atomically
 from openvlharness.base.json_text import json_hash
 from openvlharness.base.locks import take
+from openvlharness.base.permissions import (
+    PRIVATE_FILE_MODE,
+    PRIVATE_FOLDER_MODE,
+    create_private_folder,
+    make_private,
+)
 from openvlharness.base.text import Json
 from openvlharness.config.judge import JudgeConfig
 from openvlharness.config.schema import Config
@@ -96,6 +102,12 @@ class Run:
         folders = [*self.folder.glob("*/"), *self.folder.glob("sample_filter=*/*/")]
         return sorted(filter(Store.is_in, folders))
 
+    def make_private(self) -> None:
+        """Close a run that others can read, such as one from 0.1.0, before more is added to it."""
+        settings = [self.folder / MANIFEST, *self.folder.glob("*.redacted.yaml")]
+        for path in (*settings, *self.datasets()):
+            make_private(path)
+
     @property
     def is_live(self) -> bool:
         return is_locked(self.folder)
@@ -103,7 +115,13 @@ class Run:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
+    """Hold a run's or job's folder for writing.
+
+    A folder that exists may be the user's own, such as `.`, so it keeps its mode and what we put
+    in it is private instead.
+    """
+    create_private_folder(folder)
+    (folder / LOCK).touch(PRIVATE_FILE_MODE)
     with (folder / LOCK).open("ab") as file:
         for _ in range(LOCK_TRIES):
             if taken := take(file):
@@ -111,6 +129,8 @@ def locked(folder: Path) -> Iterator[None]:
             time.sleep(0.02)
         if not taken:
             raise InputError(f"another process is working on {folder}; wait for it, or stop it")
+        if is_run(folder):
+            Run(folder).make_private()
         yield
 
 
@@ -170,7 +190,8 @@ def new_folder(config: Config, judge: JudgeConfig, model: str) -> Path:
     parent.mkdir(parents=True, exist_ok=True)
     for number in count(1):
         with suppress(FileExistsError):
-            (folder := parent / (name if number == 1 else f"{name}_{number}")).mkdir()
+            folder = parent / (name if number == 1 else f"{name}_{number}")
+            folder.mkdir(PRIVATE_FOLDER_MODE)
             break
     return folder
 

@@ -46,7 +46,7 @@ def editing(file: Path, name: str) -> Iterator[Json]:
         if not isinstance(listed.get(name), dict):
             listed[name] = {}
         yield listed[name]
-        write_atomically(file, json.dumps(listed, indent=2).encode() + b"\n")
+        write_atomically(file, json.dumps(listed, indent=2).encode() + b"\n", private=False)
 
 
 def _read(file: Path) -> Json:

@@ -176,8 +176,9 @@ class _Download:
                     self.name, file, revision=commit, force_download=damaged, tqdm_class=self._bar()
                 )
                 self.done = before + size
-            write_atomically(self.home / "refs" / "main", commit.encode())
-            write_atomically(self.home / RECEIPT, orjson.dumps({"commit": commit, "sizes": sizes}))
+            write_atomically(self.home / "refs" / "main", commit.encode(), private=False)
+            receipt = orjson.dumps({"commit": commit, "sizes": sizes})
+            write_atomically(self.home / RECEIPT, receipt, private=False)
             # The library never resumes what a killed process left, nor removes it.
             for partial in self.home.glob("blobs/*.incomplete"):
                 if partial.with_name(partial.name.partition(".")[0]).exists():

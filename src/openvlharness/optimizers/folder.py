@@ -17,6 +17,7 @@ from openvlharness.base.errors import InputError
 from openvlharness.base.files import opened, write_atomically
 from openvlharness.base.journal import Journal
 from openvlharness.base.json_text import json_hash, to_json
+from openvlharness.base.permissions import make_private
 from openvlharness.base.text import Json
 from openvlharness.config.prompts import read_prompts
 
@@ -93,11 +94,18 @@ class JobFolder:
         files = sorted(self.search.glob("[!.]*.json*"))
         return {file.name: _file_hash(file) for file in files}
 
+    def make_private(self) -> None:
+        """Close a job that others can read, such as one from 0.1.0, before more is added to it."""
+        for path in (*self._entries(), self.status):
+            make_private(path)
+
+    def _entries(self) -> list[Path]:
+        return [*map(self.file, SEALED), self.search, self.evaluations, self.prompts, self.page]
+
     def check_unused(self) -> None:
-        ours = (*map(self.file, SEALED), self.search, self.evaluations, self.prompts, self.page)
         if self.file("job").exists():
             return
-        if taken := next(filter(os.path.exists, ours), None):
+        if taken := next(filter(os.path.exists, self._entries()), None):
             raise InputError(f"{taken} is in the way, and job.json is missing; choose a new folder")
 
     def holds_work(self) -> bool:

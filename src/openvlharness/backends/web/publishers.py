@@ -6,6 +6,7 @@ import asyncio
 import hashlib
 import os
 import re
+import secrets
 import stat
 import tempfile
 import time
@@ -64,6 +65,8 @@ class UploadFolder:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         usual = Path(tempfile.gettempdir()) / "openvlharness-uploads"
         self.path = Path(path or os.environ.get(FOLDER_VARIABLE) or usual).expanduser().absolute()
+        # The host is public, so a name must not follow from the picture alone.
+        self._salt = secrets.token_bytes(32)
 
     def prepare(self) -> None:
         """The usual place is shared by all users, so another one may have got there first."""
@@ -84,7 +87,7 @@ class UploadFolder:
     def write(self, jpeg: bytes) -> str:
         self.prepare()
         self.sweep()
-        path = self.path / copy_name(jpeg)
+        path = self.path / copy_name(self._salt + jpeg)
         if path.is_symlink():
             path.unlink()
         write_atomically(path, jpeg)

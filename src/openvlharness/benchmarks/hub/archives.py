@@ -103,7 +103,9 @@ def _unpack(
             _flush(stage / each)
             (into / each).parent.mkdir(parents=True, exist_ok=True)
             (stage / each).replace(into / each)
-        write_atomically(work_file(into, name, "unpacked"), orjson.dumps(sorted(paths)))
+        write_atomically(
+            work_file(into, name, "unpacked"), orjson.dumps(sorted(paths)), private=False
+        )
     except DAMAGE as error:
         raise InputError(
             f"{archive}: this archive is damaged ({one_line(str(error), 100)}); "

@@ -78,7 +78,7 @@ class Repo:
             async with self._client() as client:
                 sizes = await client.listing()
             with writing(self.folder):
-                write_atomically(self._listing_file, orjson.dumps(sizes))
+                write_atomically(self._listing_file, orjson.dumps(sizes), private=False)
         return sizes
 
     async def fetch(self, paths: Sequence[str]) -> list[Path]:

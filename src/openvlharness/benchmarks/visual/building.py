@@ -38,7 +38,7 @@ async def count_qa(repo: Repo, images: Path) -> list[Json]:
         for number, source in enumerate(_source_rows(files, "image", "questions", "answers")):
             name, image = f"{number:04d}.jpg", source.cell("image")
             if isinstance(data := image.get("bytes") if isinstance(image, dict) else image, bytes):
-                write_atomically(images / name, data)
+                write_atomically(images / name, data, private=False)
             questions, answers = (list_cell(source.cell(c)) for c in ("questions", "answers"))
             for k, (question, answer) in enumerate(zip(questions, answers, strict=False)):
                 yield {
@@ -125,6 +125,6 @@ async def _save_photo(url: str, path: Path) -> None:
     def save() -> None:
         with opened(got.body, url):  # a host may send a web page in its place
             pass
-        write_atomically(path, got.body)
+        write_atomically(path, got.body, private=False)
 
     await asyncio.to_thread(save)

@@ -44,7 +44,7 @@ async def _built(name: str, source: str, images: Path, resources: Resources) -> 
             if not await asyncio.to_thread(whole):
                 repo = Repo(source, resources, f"sources/{name}")
                 cells = await building.BUILDERS[source](repo, images)
-                write_atomically(table, building.as_tsv(cells, source))
+                write_atomically(table, building.as_tsv(cells, source), private=False)
     return await asyncio.to_thread(tsv.read_rows, table, images)
 
 
