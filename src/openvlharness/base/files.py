@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import os
 import secrets
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
+from openvlharness.base.encoding import EncodingError, detect_encoding
 from openvlharness.base.errors import InputError
 from openvlharness.base.limits import MAX_SETTINGS_BYTES, MEGABYTE
 from openvlharness.base.permissions import (
@@ -19,14 +19,6 @@ from openvlharness.base.permissions import (
     copy_permissions,
     create_private_folder,
 )
-
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
 
 
 @contextmanager
@@ -64,11 +56,13 @@ def read_bytes(path: Path, limit: int, error: type[InputError] = InputError) -> 
 def read_text(path: Path, error: type[InputError] = InputError) -> str:
     """A file that a person wrote, in whichever encoding their editor chose."""
     data = read_bytes(path, MAX_SETTINGS_BYTES, error)
-    start, encodings = _likely_encodings(data)
-    for encoding in encodings:
-        with suppress(UnicodeDecodeError):
-            return data[start:].decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    raise error(f"{path}: this is not a text file; save it as UTF-8")
+    try:
+        encoding, start = detect_encoding(io.BytesIO(data))
+        return data[start:].decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except EncodingError as cause:
+        raise error(f"{path}: {cause}") from None
+    except UnicodeDecodeError:
+        raise error(f"{path}: this is not a text file; save it as UTF-8") from None
 
 
 @dataclass(frozen=True)
@@ -83,18 +77,13 @@ class TextFile:
     @classmethod
     def at(cls, path: Path, error: type[InputError] = InputError) -> TextFile:
         with opened(path, error) as file:
-            if not (head := file.read(4)):
+            if not file.read(1):
                 raise error(f"{path}: the file is empty")
-            start, encodings = _likely_encodings(head)
-            if len(encodings) > 1:
-                file.seek(0)
-                decoder = codecs.getincrementaldecoder(encodings[0])()
-                try:
-                    while chunk := file.read(MEGABYTE):
-                        decoder.decode(chunk)
-                except UnicodeDecodeError:
-                    return cls(path, encodings[1], start, error)
-        return cls(path, encodings[0], start, error)
+            file.seek(0)
+            try:
+                return cls(path, *detect_encoding(file), error)
+            except EncodingError as cause:
+                raise error(f"{path}: {cause}") from None
 
     @contextmanager
     def open(self) -> Iterator[TextIO]:
@@ -113,16 +102,6 @@ class TextFile:
         with opened(self.path, self.error) as file:
             file.seek(offset)
             return file.read(length).decode(self.encoding, "replace")
-
-
-def _likely_encodings(data: bytes) -> tuple[int, tuple[str, ...]]:
-    """The length of the byte-order mark, and the encodings to try."""
-    for mark, encoding in MARKS.items():
-        if data.startswith(mark):
-            return len(mark), (encoding,)
-    if b"\0" in data[:2]:
-        return 0, ("utf-16-be" if data[0] == 0 else "utf-16-le",)
-    return 0, ("utf-8", "cp1252")
 
 
 def check_writable(path: Path) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import codecs
 import re
 
+from openvlharness.base.encoding import BYTE_ORDER_MARKS, WESTERN, likeliest_code_page
+
 DECLARED = re.compile(rb"""<(?:meta|\?xml)[^>]+(?:charset|encoding)\s*=\s*["']?([\w-]+)""", re.I)
-MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-WESTERN = "cp1252"
 # Pages that name these are written in the wider sets, which is how browsers read them.
 WIDER = {
     "ascii": WESTERN,
@@ -21,12 +21,10 @@ UTF8_DAMAGE = 0.2  # of the characters beyond ASCII; other encodings, read as UT
 
 
 def decoded(body: bytes, server_says: str | None) -> str:
-    """By its byte order mark, as UTF-8 if it is that, by what is declared, or else by a guess."""
-    from charset_normalizer import from_bytes
-
-    for mark, encoding in MARKS.items():
+    """By its byte order mark, as UTF-8 if it is that, by what is declared, or else as detected."""
+    for mark, encoding in BYTE_ORDER_MARKS.items():
         if body.startswith(mark):
-            return body.decode(encoding, "replace")
+            return body[len(mark) :].decode(encoding, "replace")
     text = body.decode("utf-8", "replace")
     beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
     if text.count("\ufffd") < UTF8_DAMAGE * beyond_ascii:
@@ -36,10 +34,7 @@ def decoded(body: bytes, server_says: str | None) -> str:
     if declared := list(filter(None, map(_legacy, names))):
         # Western is many a server's default, whatever the page is written in.
         return body.decode(min(declared, key=lambda name: name == WESTERN), "replace")
-    if not beyond_ascii:
-        return text
-    guess = from_bytes(body).best()
-    return body.decode(guess.encoding if guess else WESTERN, "replace")
+    return body.decode(likeliest_code_page(body), "replace") if beyond_ascii else text
 
 
 def _legacy(name: str) -> str | None:

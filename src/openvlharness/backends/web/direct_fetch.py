@@ -9,7 +9,7 @@ from collections.abc import Collection
 from contextlib import closing
 from urllib.parse import urljoin
 
-from openvlharness.backends.web.charsets import MARKS, decoded
+from openvlharness.backends.web.charsets import decoded
 from openvlharness.backends.web.markup import read_markup
 from openvlharness.backends.web.pages import (
     MAX_CHARACTERS,
@@ -19,6 +19,7 @@ from openvlharness.backends.web.pages import (
     readable_page,
 )
 from openvlharness.base.download import USER_AGENT, Download, DownloadError, fetch
+from openvlharness.base.encoding import BYTE_ORDER_MARKS
 from openvlharness.base.errors import MediaError
 from openvlharness.base.limits import MEGABYTE
 from openvlharness.context import Context
@@ -73,7 +74,7 @@ def _read(got: Download) -> Page | str:
             return readable_page(_pdf_text(got.body))
         except MediaError as error:
             raise PageError(str(error), "unreadable") from None
-    binary = b"\0" in head and not got.body.startswith(tuple(MARKS))
+    binary = b"\0" in head and not got.body.startswith(tuple(BYTE_ORDER_MARKS))
     if binary or got.content_type.startswith(("image/", "audio/", "video/")):
         raise PageError(f"this is {got.content_type}, not a page or a PDF", "unreadable")
     text = decoded(got.body, got.charset)
