@@ -177,8 +177,7 @@ async def test_a_video_is_the_same_however_it_is_given(clip, tmp_path):
     assert not names_media("What is in holiday.mov")
 
 
-def test_a_file_that_changes_is_not_mixed_with_its_past(tmp_path, monkeypatch):
-    monkeypatch.setattr(video_file, "HASHED_WHOLE", 10)
+def test_a_file_that_changes_is_not_mixed_with_its_past(tmp_path):
     before = video_at(counting(tmp_path / "a.mp4", 10))
     assert video_at(counting(tmp_path / "a.mp4", 20)).id != before.id
     with pytest.raises(MediaError, match="changed or removed while in use"):
@@ -247,7 +246,7 @@ async def test_missing_things_and_limits_are_named(clip, tmp_path, monkeypatch):
         await load_any(clip, PixelCache())
 
 
-def test_frame_files_are_read_only_when_used(tmp_path):
+def test_frame_files_are_decoded_only_when_used(tmp_path):
     paths = [tmp_path / f"{index}.png" for index in range(200)]
     for path in paths:
         path.write_text("not read")

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from openvlharness.base.digests import model_digest
 from openvlharness.base.errors import OvlError, UnavailableError
 from openvlharness.base.text import one_line
 from openvlharness.context import Context
@@ -39,6 +40,7 @@ class Pretrained(Generic[T]):
         self._device = device
         self._read = read
         self._place: tuple[Path, str] | None = None
+        self._digest: str | None = None  # another agent may hold a folder's earlier weights
         self._by_transformers = by_transformers
         self._turn = asyncio.Lock()
         self._batches = Batches()
@@ -68,8 +70,9 @@ class Pretrained(Generic[T]):
             if self._place is None:
                 hub.require_local(self._name)
                 folder = await hub.fetch(self._name, context)
+                self._digest = await asyncio.to_thread(model_digest, self._name)
                 self._place = folder, await asyncio.to_thread(hardware.best_device, self._device)
-        key, read = (self._read, *self._place), partial(self._load, *self._place)
+        key, read = (self._read, self._digest, *self._place), partial(self._load, *self._place)
         alone = self._by_transformers
         return await self._weights.load(key, self._name, read, context, alone=alone), self._place[1]
 

@@ -6,6 +6,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from openvlharness.agents.question import Question
@@ -80,6 +81,13 @@ class Benchmark(ABC):
     def asked(self, row: Row) -> Row:
         """The part of the row that its question is made of. Other edits leave an answer valid."""
         return row
+
+    def files(self, row: Row) -> Sequence[Path] | None:
+        """The files that the row's question is read from. It may block.
+
+        None if only `question` can tell: those of its pictures and videos are then recorded.
+        """
+        return None
 
     def gold(self, row: Row) -> str:
         """The right answer, for people to read."""

@@ -64,13 +64,20 @@ class Scorer(ABC):
     """Grades rows one at a time, and then sums them up.
 
     With `judge` "optional", `Resources.judge` is used if there is one. If it `runs_code`, callers
-    see to it that code is allowed. Stored grades are made again when `identity` changes.
+    see to it that code is allowed. Stored grades are made again when `id` or `identity` changes.
+    `id` defaults to the class's name; a class that sets it can be renamed.
     """
 
+    id: str
     metric: str = "accuracy"
     judge: Literal["never", "optional", "required"] = "never"
     runs_code: bool = False
     identity: str = ""
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        if "id" not in vars(cls):
+            cls.id = cls.__qualname__
 
     @abstractmethod
     async def grade(self, row: Row, attempt: Attempt, resources: Resources) -> Grade:

@@ -47,17 +47,20 @@ class Grader:
         self.scorer = scorer
         self.judge = None if scorer.judge == "never" else judge
         self.at_once = self.judge.at_once if self.judge else os.cpu_count() or 1
-        # Other rules are simply applied again, since someone may have mended them.
-        self.is_costly = self.judge is not None or scorer.runs_code
         self._resources = resources
         authority = self.judge.name if self.judge else __version__
-        kind = f"{type(scorer).__qualname__} {scorer.metric} {scorer.identity}"
+        kind = f"{scorer.id} {scorer.metric} {scorer.identity}"
         self._identity = json_hash([kind, authority, benchmark.settings.model_dump(mode="json")])
 
     def fingerprint(self, digest: str, attempt: Attempt) -> str:
         """`digest` is the row's."""
         said = [attempt.text, attempt.artefact, attempt.detections]
         return json_hash([self._identity, digest, said])[:24]
+
+    def can_reuse(self, verdict: Verdict) -> bool:
+        """Whether it cost a judge's call or a run of code. A rule is always applied again, since
+        it may have been corrected."""
+        return not verdict.unjudged and (bool(verdict.usage) or self.scorer.runs_code)
 
     async def grade(self, row: Row, attempt: Attempt, key: Key, fingerprint: str = "") -> Verdict:
         """A failure of the judge, or a row that cannot be scored, gives an unjudged verdict."""

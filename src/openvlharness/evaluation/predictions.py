@@ -162,11 +162,12 @@ async def _remembered(
     async def grade(position: int) -> None:
         row, attempt = answered[position]
         key = json_hash(["verdict", benchmark, grader.fingerprint(row_digest(row), attempt)])
-        if stored := await asyncio.to_thread(cache.read, key):
-            verdicts[position] = replace(Verdict.from_json(json.loads(stored)), id=row.id, usage={})
+        stored = await asyncio.to_thread(cache.read, key)
+        if stored and grader.can_reuse(old := Verdict.from_json(json.loads(stored))):
+            verdicts[position] = replace(old, id=row.id, usage={})
             return
         verdicts[position] = verdict = await grader.grade(row, attempt, Key(row.id))
-        if not verdict.unjudged:
+        if grader.can_reuse(verdict):
             with suppress(OSError):  # without a cache, scoring again only costs more
                 await asyncio.to_thread(cache.write, key, to_json(verdict))
 

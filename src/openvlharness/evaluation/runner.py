@@ -194,8 +194,9 @@ class Runner:
             row, result, verdict = self._row(key), self.store.result(key), self.store.verdict(key)
             assert result is not None
             fingerprint = self.grader.fingerprint(row_digest(row), result.attempt)
-            holds = verdict and not verdict.unjudged and verdict.fingerprint == fingerprint
-            if verdict is None or not (holds and self.grader.is_costly):
+            if not (
+                verdict and verdict.fingerprint == fingerprint and self.grader.can_reuse(verdict)
+            ):
                 old = verdict
                 verdict = await self.grader.grade(row, result.attempt, key, fingerprint)
                 if verdict.usage or to_json(verdict) != to_json(old):

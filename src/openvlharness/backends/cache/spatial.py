@@ -19,6 +19,8 @@ from openvlharness.media.video.clip import Video
 
 
 class CachedReconstructor(Cached[Reconstructor]):
+    key_prefix = "CachedReconstructor"
+
     async def reconstruct(
         self, images: Sequence[Image], context: Context, intrinsics: Lenses | None = None
     ) -> Scene:
@@ -32,6 +34,8 @@ class CachedReconstructor(Cached[Reconstructor]):
 
 
 class CachedOutliner(Cached[Outliner]):
+    key_prefix = "CachedOutliner"
+
     async def outline(self, image: Image, seeds: Sequence[Seed], context: Context) -> Detections:
         make = partial(self.backend.outline, image, seeds)
         arguments = (image.id, wire.targets_json(seeds))
@@ -39,6 +43,8 @@ class CachedOutliner(Cached[Outliner]):
 
 
 class CachedTracker(Cached[Tracker]):
+    key_prefix = "CachedTracker"
+
     async def track(
         self,
         video: Video,

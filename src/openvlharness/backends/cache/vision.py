@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from openvlharness.backends import exact
 from openvlharness.backends.cache.results import Codec, ResultCache
@@ -37,6 +37,8 @@ class Cached(Generic[B]):
     cache: ResultCache
     identity: str
     expires: bool = False
+    key_prefix: ClassVar[str]
+    """Part of every stored key, so it stays the same if the class is renamed."""
 
     async def _get(
         self,
@@ -45,17 +47,21 @@ class Cached(Generic[B]):
         codec: Codec[T],
         context: Context,
     ) -> T:
-        key = (type(self).__name__, self.identity, *arguments)
+        key = (self.key_prefix, self.identity, *arguments)
         return await self.cache.get(key, make, context, codec, expires=self.expires)
 
 
 class CachedDetector(Cached[Detector]):
+    key_prefix = "CachedDetector"
+
     async def detect(self, image: Image, phrase: str, context: Context) -> Detections:
         make = partial(self.backend.detect, image, phrase)
         return await self._get((image.id, phrase), make, detections_codec(image, phrase), context)
 
 
 class CachedSegmenter(Cached[Segmenter]):
+    key_prefix = "CachedSegmenter"
+
     async def segment(self, found: Detections, context: Context) -> Detections:
         arguments = (found.image.id, found.query, exact.detections_json(found))
         make = partial(self.backend.segment, found)
@@ -63,18 +69,24 @@ class CachedSegmenter(Cached[Segmenter]):
 
 
 class CachedReader(Cached[TextReader]):
+    key_prefix = "CachedReader"
+
     async def read(self, image: Image, context: Context) -> Transcript:
         codec = Codec(wire.text_reply, partial(wire.read_text, image=image))
         return await self._get((image.id,), partial(self.backend.read, image), codec, context)
 
 
 class CachedDepth(Cached[DepthEstimator]):
+    key_prefix = "CachedDepth"
+
     async def estimate(self, image: Image, context: Context) -> DepthMap:
         codec = Codec(_depth_json, partial(wire.read_depth, image=image))
         return await self._get((image.id,), partial(self.backend.estimate, image), codec, context)
 
 
 class CachedPoses(Cached[PoseEstimator]):
+    key_prefix = "CachedPoses"
+
     async def locate(self, images: Sequence[Image], context: Context) -> Cameras:
         """Placing views is partly random, so a result that left one out is not kept."""
         read = partial(wire.read_pose, images=images)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from openvlharness.base.digests import model_digest
 from openvlharness.base.errors import ConfigError, OvlError, ToolError, UnavailableError
 from openvlharness.base.text import one_line
 from openvlharness.context import Context
@@ -63,6 +64,7 @@ class Network:
         self._device = device
         self._local_files_only = local_files_only
         self._folder: Path | None = None
+        self._digest: str | None = None  # another agent may hold a folder's earlier weights
 
     async def reconstruct(
         self, images: Sequence[Image], context: Context, intrinsics: Lenses | None = None
@@ -80,8 +82,10 @@ class Network:
     async def run(self, work: Callable[[Any, str], R], context: Context) -> R:
         """What `work` makes of the network and its device, in a thread."""
         self._engine.require()
+        if self._folder is None:
+            self._digest = await asyncio.to_thread(model_digest, self._name)
         folder = self._folder = self._folder or await self._fetched(context)
-        key = (self._engine.kind, folder, self._device)
+        key = (self._engine.kind, folder, self._digest, self._device)
         loaded = await self._weights.load(key, self._name, lambda: self._load(folder), context)
         try:
             return await loaded.run(lambda held: work(*held))

@@ -45,6 +45,8 @@ class Kept(Generic[P]):
     cache: ResultCache
     name: str
     identity: object
+    key_prefix: ClassVar[str]
+    """Part of every stored key, so it stays the same if the class is renamed."""
     kind: ClassVar[str] = "search"
 
     async def _get(
@@ -54,7 +56,7 @@ class Kept(Generic[P]):
         codec: Codec[T],
         context: Context,
     ) -> T:
-        key = type(self).__name__, self.name, self.identity, *arguments
+        key = self.key_prefix, self.name, self.identity, *arguments
         try:
             return await self.cache.get(key, make, context, codec, expires=True)
         except NotCachedError as error:
@@ -64,17 +66,22 @@ class Kept(Generic[P]):
 
 
 class KeptSearches(Kept[SearchEngine]):
+    key_prefix = "KeptSearches"
+
     async def hits(self, query: str, search_type: SearchType, context: Context) -> Hits:
         make = partial(self.provider.hits, query, search_type)
         return await self._get((search_type, query), make, HITS, context)
 
 
 class KeptLookalikes(Kept[ReverseSearchEngine]):
+    key_prefix = "KeptLookalikes"
+
     async def lookalikes(self, image: Image, context: Context) -> Hits:
         return await self._get((image.id,), partial(self.provider.lookalikes, image), HITS, context)
 
 
 class KeptPages(Kept[PageSource]):
+    key_prefix = "KeptPages"
     kind = "fetch"
 
     async def page(self, url: str, context: Context) -> Page:

@@ -29,6 +29,7 @@ from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.scoring import Scorer
 from openvlharness.benchmarks.tables.media import load_media
 from openvlharness.benchmarks.tables.reader import TableRow
+from openvlharness.benchmarks.tables.stored import cell_files
 from openvlharness.config.section import Section
 
 SPLITS = {
@@ -108,6 +109,10 @@ class OwnData(Benchmark):
         media = {name: cell for name in columns.MEDIA_COLUMNS if (cell := row.cells.get(name))}
         heavy = {name: cell for name, cell in row.heavy.items() if name in columns.MEDIA_COLUMNS}
         return Row(row.id, {"question": question_text(row), **media}, heavy)
+
+    def files(self, row: Row) -> Sequence[Path]:
+        kinds = columns.IMAGE_COLUMNS, columns.VIDEO_COLUMNS
+        return [path for kind in kinds if (c := filled(row, kind)) for path in cell_files(row, c)]
 
     def gold(self, row: Row) -> str:
         return " | ".join(answers(row))

@@ -12,12 +12,15 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import orjson
 import platformdirs
 
-from openvlharness.base.errors import InputError, UnavailableError
+from openvlharness.base.errors import InputError, MediaError, UnavailableError
 from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.tables.media import media_sources
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +52,22 @@ def digest(value: Any) -> str:
 
 
 def row_digest(row: Row) -> str:
-    """Changes when any cell does. Nothing is read."""
+    """Changes when any cell does. Nothing is read, so it does not cover the files they name."""
     heavy = {column: getattr(cell, "digest", "") for column, cell in row.heavy.items()}
     return digest(orjson.dumps([row.cells, heavy], option=orjson.OPT_SORT_KEYS, default=digest))
+
+
+def cell_files(row: Row, column: str) -> list[Path]:
+    """The local files that a media cell names, whether or not they exist. It blocks."""
+    try:
+        sources = media_sources(row.cell(column), row.folder)
+    except MediaError:  # it is reported when the row is asked
+        return []
+    return [
+        source if isinstance(source, Path) else Path(url2pathname(urlsplit(source).path))
+        for source in sources
+        if isinstance(source, Path) or (isinstance(source, str) and source.startswith("file://"))
+    ]
 
 
 class Spool:

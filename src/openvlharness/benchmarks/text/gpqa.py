@@ -51,6 +51,7 @@ def options(row: Row, seed: int) -> tuple[list[str], str]:
 
 @dataclass
 class LetterScorer(Scorer):
+    id = "LetterScorer"
     seed: int
 
     async def grade(self, row: Row, attempt: Attempt, resources: Resources) -> Grade:

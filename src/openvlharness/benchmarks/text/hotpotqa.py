@@ -62,6 +62,7 @@ def f1(answer: str, gold: str) -> float:
 
 
 class ExactMatch(Scorer):
+    id = "ExactMatch"
     metric = "exact_match"
 
     async def grade(self, row: Row, attempt: Attempt, resources: Resources) -> Grade:

@@ -30,6 +30,8 @@ class BoxFormat(TextFormat[str]):
 
 
 class BoxScorer(Scorer):
+    id = "BoxScorer"
+
     async def grade(self, row: Row, attempt: Attempt, resources: Resources) -> Grade:
         if (gold := last_box(required(row, "solution"))) is None:
             raise InputError(f"row {row.id}: its solution has no \\boxed{{...}} to compare with")

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Protocol
 
 from PIL import Image as PIL
@@ -49,6 +50,10 @@ class Footage(Protocol):
 
     @property
     def id(self) -> str: ...
+
+    @property
+    def files(self) -> Sequence[Path]:
+        """The files that it is read from."""
 
     def describe(self, index: int) -> tuple[Size, bool]:
         """A frame's upright size, and whether it was compressed with loss."""

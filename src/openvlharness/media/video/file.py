@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from PIL import Image as PIL
 
+from openvlharness.base.digests import file_digest
 from openvlharness.base.errors import MediaError
 from openvlharness.base.limits import MAX_VIDEO_BYTES, MAX_VIDEO_PIXELS, MEGABYTE
 from openvlharness.base.text import well_formed
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from av.video.frame import VideoFrame
     from av.video.stream import VideoStream
 
-HASHED_WHOLE = 8 * MEGABYTE
 LOST_FRAMES = 4  # a clip that was trimmed without encoding may lack a few at its end
 MARGINS_SECONDS = (0, 1, 4, 16, 64)  # some formats seek to a place after the one asked for
 
@@ -68,6 +68,10 @@ class VideoFile:
         measured = (self.count - 1) / span if span else declared
         # Stamps rounded to the millisecond would make 30 a second 30.003.
         self.fps = declared if abs((self.count - 1) / declared - span) < 2e-3 else measured
+
+    @property
+    def files(self) -> Sequence[Path]:
+        return [] if isinstance(self._source, bytes) else [self._source]
 
     def describe(self, index: int) -> tuple[Size, bool]:
         return self._display.size, True
@@ -122,7 +126,7 @@ class VideoFile:
             raise MediaError(f"{self._name}: the file was changed or removed while in use")
 
     def _identity(self) -> str:
-        """A small file is known by its content, and a large one by its start, size and date."""
+        """The hash of its content."""
         size = self._version[0]
         if not size:
             raise MediaError(f"{self._name}: it is empty")
@@ -131,10 +135,7 @@ class VideoFile:
             raise MediaError(f"{self._name}: over the limit of {limit} GB; cut out a part of it")
         if isinstance(self._source, bytes):
             return content_id(self._source)
-        with self._source.open("rb") as file:
-            if size <= HASHED_WHOLE:
-                return content_id(file.read())
-            return content_id(file.read(MEGABYTE), ascii((self._source, self._version)))
+        return file_digest(self._source)
 
 
 @dataclass(frozen=True)

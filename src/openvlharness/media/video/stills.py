@@ -12,6 +12,7 @@ from pathlib import Path
 from PIL import ExifTags
 from PIL import Image as PIL
 
+from openvlharness.base.digests import file_digest
 from openvlharness.base.errors import InputError, MediaError
 from openvlharness.base.files import read_bytes
 from openvlharness.base.limits import MAX_FILE_BYTES
@@ -48,8 +49,12 @@ class Stills:
 
     @cached_property
     def id(self) -> str:
-        marks = (p.id if isinstance(p, Image) else _mark(p) for p in self._pictures)
+        marks = (p.id if isinstance(p, Image) else _digest(p) for p in self._pictures)
         return content_id(*marks, repr(self.times))
+
+    @property
+    def files(self) -> Sequence[Path]:
+        return [picture for picture in self._pictures if isinstance(picture, Path)]
 
     def describe(self, index: int) -> tuple[Size, bool]:
         if isinstance(picture := self._pictures[index], Image):
@@ -77,10 +82,8 @@ def _read(path: Path) -> bytes:
     return read_bytes(path, MAX_FILE_BYTES, MediaError)
 
 
-def _mark(path: Path) -> str:
-    """What changes when the file does, without reading it."""
+def _digest(path: Path) -> str:
     try:
-        status = path.stat()
+        return file_digest(path)
     except OSError as error:
         raise MediaError(f"{path}: {error.strerror}") from None
-    return f"{str(path.absolute())!a} {status.st_size} {status.st_mtime_ns}"

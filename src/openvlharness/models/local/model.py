@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from openvlharness.base.digests import model_digest
 from openvlharness.base.errors import ConfigError, RejectedError, UnavailableError
 from openvlharness.base.text import nearest
 from openvlharness.context import Context, Sampling
@@ -54,6 +55,7 @@ class LocalModel:
         self._checkpoint: Checkpoint | None = None
         self._fallback = ""
         self._found = ""  # the device
+        self._digest: str | None = None  # another agent may hold a folder's earlier weights
         self._resolving = asyncio.Lock()
         self._batches = Batches()
 
@@ -86,8 +88,11 @@ class LocalModel:
         await self._load(await self._resolve(context), context)
 
     async def _load(self, checkpoint: Checkpoint, context: Context) -> tuple[Loaded[Engine], str]:
-        device = self._found = self._found or await asyncio.to_thread(best_device, self._device)
-        key = ("language model", checkpoint.folder, device)
+        if not self._found:
+            self._digest = await asyncio.to_thread(model_digest, self._named)
+            self._found = await asyncio.to_thread(best_device, self._device)
+        device = self._found
+        key = ("language model", checkpoint.folder, self._digest, device)
         read = partial(Engine, checkpoint, device)
         return await self._weights.load(key, checkpoint.name, read, context), device
 

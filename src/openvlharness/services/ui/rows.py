@@ -79,12 +79,13 @@ class Rows:
             outcomes = {
                 key: self.outcome(key)
                 for key, row in self._rows.items()
-                if (not column or row.labels.get(column) == value)
+                if key.id in self._positions  # a row may have left the data set since
+                and (not column or row.labels.get(column) == value)
                 and (not wanted.tool or wanted.tool in row.tools)
                 and (not words or all(word in row.words for word in words))
             }
         keys = [key for key, outcome in outcomes.items() if wanted.outcome in ("", outcome)]
-        keys.sort(key=lambda key: (self._positions.get(key.id, -1), key.repeat))
+        keys.sort(key=lambda key: (self._positions[key.id], key.repeat))
         return keys, Counter(outcomes.values())
 
     def facets(self) -> Json:

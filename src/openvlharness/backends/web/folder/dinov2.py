@@ -12,6 +12,7 @@ from PIL import Image as PIL
 
 from openvlharness.backends.imagenet import normalised
 from openvlharness.backends.pretrained import Pretrained, read_whole
+from openvlharness.base.digests import model_digest
 from openvlharness.context import Context
 from openvlharness.models.weights import Weights
 
@@ -20,7 +21,8 @@ SIDE = 224
 
 class PictureEmbedder(Protocol):
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """Tells its embeddings from those of any other weights."""
 
     async def embed(self, pictures: Sequence[PIL.Image], context: Context) -> NDArray[np.float32]:
         """A row of unit length for each picture, which has been through `squared`."""
@@ -34,7 +36,7 @@ def squared(pixels: PIL.Image) -> PIL.Image:
 
 class Dinov2:
     def __init__(self, weights: Weights, model: str, device: str = "auto") -> None:
-        self.name = model
+        self.name = model_digest(model) or model
         self._network = Pretrained(weights, model, device, _Network)
 
     async def embed(self, pictures: Sequence[PIL.Image], context: Context) -> NDArray[np.float32]:

@@ -27,6 +27,7 @@ VERDICT = re.compile(
 
 
 class JudgeScorer(Scorer):
+    id = "JudgeScorer"
     judge = "required"
 
     async def grade(self, row: Row, attempt: Attempt, resources: Resources) -> Grade:

@@ -21,6 +21,8 @@ UNANSWERED = Grade(None, "The row has no answer to compare with.")
 
 
 class RuleScorer(Scorer):
+    id = "RuleScorer"
+
     def __init__(self, named: type[Rule] | None = None, tolerance: float = 0) -> None:
         self._kinds = [named] if named else list(RULES.values())
         self._tolerance = tolerance

@@ -21,6 +21,8 @@ Marked = Sequence[tuple[Row, float]]
 
 
 class ByRow(Scorer):
+    id = "ByRow"
+
     def __init__(self, entry: Entry, strict: bool) -> None:
         self.entry, self.metric = entry, entry.metric
         self._strictness = entry.strict if strict else None

@@ -8,6 +8,8 @@ from openvlharness.benchmarks.visual.measures import mean_of_means
 
 
 class ByType(ByRow):
+    id = "ByType"
+
     def headline(self, marked: Marked) -> Scores:
         score, types = mean_of_means((self.type_of(row), score) for row, score in marked)
         return Scores(score, {"types": types})

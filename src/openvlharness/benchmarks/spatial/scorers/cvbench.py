@@ -9,6 +9,8 @@ from openvlharness.benchmarks.tables.cells import list_cell
 
 
 class CvBench(ByRow):
+    id = "CvBench"
+
     def form(self, row: Row) -> Form:
         words = {str(item).strip().rstrip(".").lower() for item in list_cell(row.cell("options"))}
         return YesNo() if words and words <= {"yes", "no"} else super().form(row)

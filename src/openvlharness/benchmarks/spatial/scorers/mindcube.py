@@ -12,6 +12,8 @@ class LetterAndText(Letter):
 
 
 class MindCube(ByRow):
+    id = "MindCube"
+
     def form(self, row: Row) -> Form:
         return LetterAndText(self.options(row))
 

@@ -25,6 +25,8 @@ class Whole(Measure):
 
 
 class Omni3d(ByRow):
+    id = "Omni3d"
+
     def form(self, row: Row) -> Form:
         numbers = {"float": Measure(last=True), "int": Whole(last=True)}
         return numbers.get(required(row, "answer_type"), Text())

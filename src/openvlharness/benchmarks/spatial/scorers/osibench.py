@@ -11,6 +11,8 @@ STILL_BELOW = {"absolute_speed": 0.3, "absolute_displacement": 0.3, "trajectory_
 
 
 class OsiBench(ByRow):
+    id = "OsiBench"
+
     def form(self, row: Row) -> Form:
         if not isinstance(form := super().form(row), Number):
             return form

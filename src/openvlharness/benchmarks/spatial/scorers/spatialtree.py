@@ -23,6 +23,8 @@ class AsAsked(Text):
 
 
 class SpatialTree(ByRow):
+    id = "SpatialTree"
+
     def left_out(self, row: Row) -> str | None:
         if (metric := row.text("metricfunc")) in UNSCORED:
             return f"Its metric, {metric}, is not computed here, so it is left out of the score."

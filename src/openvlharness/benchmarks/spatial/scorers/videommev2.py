@@ -27,6 +27,8 @@ def group_score(right: list[bool], kind: str, structure: object) -> float:
 
 
 class VideoMmeV2(ByRow):
+    id = "VideoMmeV2"
+
     def headline(self, marked: Marked) -> Scores:
         videos: dict[str, list[tuple[Row, float]]] = {}
         for row, score in sorted(marked, key=lambda pair: _place(pair[0])):

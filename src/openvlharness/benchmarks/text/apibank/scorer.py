@@ -35,6 +35,8 @@ def recorded_call(row: Row) -> ApiCall:
 class CallScorer(Scorer):
     """With no `searchers`, a search must have the recorded keywords."""
 
+    id = "CallScorer"
+
     def __init__(self, checkout: Checkout | None, searchers: Searchers | None) -> None:
         self._checkout = checkout
         self._searchers = searchers

@@ -26,6 +26,8 @@ ANSWERS = "possible_answer"
 
 
 class AstScorer(Scorer):
+    id = "AstScorer"
+
     async def grade(self, row: Row, attempt: Attempt, resources: Resources) -> Grade:
         expected, schemas = _expected(row), _schemas(row)
         if (calls := CallsFormat().read(attempt.artefact or attempt.text)) is None:

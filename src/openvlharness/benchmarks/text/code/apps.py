@@ -47,6 +47,7 @@ def tests_of(row: Row) -> Json | None:
 
 
 class AppsScorer(ProgramScorer):
+    id = "AppsScorer"
     metric = "strict accuracy (pass@1)"
     prelude = PRELUDE
 

@@ -59,6 +59,7 @@ def function_of(row: Row) -> str | None:
 
 @dataclass
 class LcbScorer(ProgramScorer):
+    id = "LcbScorer"
     public: bool = True
 
     metric = "pass@1"

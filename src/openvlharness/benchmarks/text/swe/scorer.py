@@ -59,6 +59,7 @@ def patch_of(attempt: Attempt) -> str:
 class ResolvedScorer(Scorer):
     """With no `container` for a row, it collects patches and scores nothing."""
 
+    id = "ResolvedScorer"
     container: Callable[[Row, Resources], Container] | None
     seconds: float
     network: bool

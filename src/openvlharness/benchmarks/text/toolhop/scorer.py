@@ -51,6 +51,7 @@ def matches(answer: str, gold: str) -> bool:
 
 @dataclass
 class HopScorer(Scorer):
+    id = "HopScorer"
     credit_tool_result: bool
 
     async def grade(self, row: Row, attempt: Attempt, resources: Resources) -> Grade:

@@ -33,6 +33,7 @@ TABLE = ("index", "category", "num_pred", "num_gt", "tp", "fp", "fn", "mean_matc
 class Boxes(VisualScorer):
     """With no `mode`, both are scored, and "original" leads if any detections were recorded."""
 
+    id = "Boxes"
     labelled: bool = False
     mode: ScoreMode | None = None
     metric: str = "AP"

@@ -64,6 +64,7 @@ def _by_its_text(text: str, options: dict[str, str]) -> str | None:
 
 @dataclass(frozen=True)
 class Choice(VisualScorer):
+    id = "Choice"
     gold: str = "answer"
     judge = "optional"
 

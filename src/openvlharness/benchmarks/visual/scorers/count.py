@@ -49,6 +49,8 @@ def count_errors(pairs: Sequence[tuple[int | None, int]]) -> dict[str, float]:
 
 
 class Count(VisualScorer):
+    id = "Count"
+
     def reading(self, row: Row) -> Reading:
         return Reading(read_count)
 

@@ -28,6 +28,7 @@ def gold_variants(row: Row, entry: Entry) -> list[str]:
 
 @dataclass(frozen=True)
 class Judged(VisualScorer):
+    id = "Judged"
     entry: Entry
     protocol: str
     judge = "required"

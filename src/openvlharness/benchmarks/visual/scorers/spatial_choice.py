@@ -77,6 +77,7 @@ async def final_answer_judged(judge: Judge, row: Row, reply: str) -> Verdict:
 
 
 class SpatialChoice(VisualScorer):
+    id = "SpatialChoice"
     judge = "optional"
 
     def reading(self, row: Row) -> Reading:

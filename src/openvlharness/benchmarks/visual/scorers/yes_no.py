@@ -23,6 +23,7 @@ JUDGE_TRIES = 5
 
 
 class YesNo(VisualScorer):
+    id = "YesNo"
     metric = "mean of aAcc, fAcc, qAcc"
     judge = "optional"
 
