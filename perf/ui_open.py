@@ -96,7 +96,7 @@ def main() -> int:
             times: dict[int, list[tuple[float, float]]] = {size: [] for size in SIZES}
             for copy in range(rounds + 1):
                 for size in SIZES:
-                    times[size].append(opened(browser, f"{url}/#/run?at={size}-{copy}", size))
+                    times[size].append(opened(browser, f"{url}#/run?at={size}-{copy}", size))
         finally:
             server.terminate()
 

@@ -4,8 +4,23 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.accounts import as_other_account, needs_root
 from tests.support.evaluations import PICTURE, doubler, doubles, number_in, stored
 from tests.support.providers import images, zoom
+
+CALL_EACH_PORT = """
+def received(port, secure):
+    try:
+        with socket.create_connection(("127.0.0.1", port), timeout=30) as plain:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            link = context.wrap_socket(plain) if secure else plain
+            link.sendall(b"GET /health HTTP/1.0\\r\\n\\r\\n")
+            return len(link.recv(100))
+    except (ssl.SSLError, ConnectionError):
+        return 0
+print([[received(port, secure) for secure in (False, True)] for port in given])
+"""
 
 
 def essentials(work_dir):
@@ -42,6 +57,26 @@ def test_two_workers_give_a_local_runs_results_though_one_is_killed(provider, ev
     assert essentials("spread") == essentials("local")
     assert spread.summary["breakdowns"] == local.summary["breakdowns"]
     assert len(list(spread.folder.glob("full_trajectories/*.json"))) == 24
+
+
+@needs_root
+def test_another_account_gets_nothing_from_a_local_clusters_ports(provider, evaluated, tmp_path):
+    def listening_ports():
+        ours = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        links = [link for process in ours for link in process.net_connections()]
+        return {link.laddr.port for link in links if link.status == "LISTEN"}
+
+    replies = []
+
+    def reply(body):
+        replies.extend(as_other_account(CALL_EACH_PORT, sorted(listening_ports() - before)))
+        return doubler()(body)
+
+    server, data = provider(reply), doubles(tmp_path / "rows.jsonl", 1)
+    before = listening_ports()
+    assert evaluated(server, data, "--workers", 1).status == 0
+    # The scheduler, the worker and its supervisor. With no certificate, each hangs up.
+    assert replies == [[0, 0]] * 3
 
 
 def test_a_scheduler_of_the_users_own_is_left_as_it_was(provider, evaluated, ten):

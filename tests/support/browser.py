@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import io
 import os
+import re
 import shutil
 from contextlib import contextmanager
 from functools import cache
@@ -75,7 +76,7 @@ def watched_page(browser, url, *, expected=(), **options):
     faults = []
 
     def requested(request):
-        if not request.url.startswith((url.partition("#")[0], "data:")):
+        if not request.url.startswith((re.split("[?#]", url)[0], "data:")):
             faults.append(f"requested {request.url}")
 
     def logged(message):

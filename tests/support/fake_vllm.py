@@ -1,11 +1,13 @@
 """A process that stands in for `vllm serve`, on loopback. It answers everything with "A".
 
-It prints its address, and then "asked" for each completion.
+It prints its address, and then "asked" for each completion. As vLLM does, it demands the key in
+VLLM_API_KEY, if that is set.
 """
 
 import argparse
 import itertools
 import json
+import os
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -24,6 +26,14 @@ def main():
     name, answered = args.served_model_name or args.model, itertools.count()
 
     class Handler(BaseHTTPRequestHandler):
+        def parse_request(self):
+            is_parsed, key = super().parse_request(), os.environ.get("VLLM_API_KEY")
+            if is_parsed and key and self.headers["Authorization"] != f"Bearer {key}":
+                self.rfile.read(int(self.headers["Content-Length"] or 0))
+                self.reply(401, {"error": "Unauthorized"})
+                return False
+            return is_parsed
+
         def do_GET(self):
             self.reply(200 if self.path == "/v1/models" else 404, {"data": [{"id": name}]})
 

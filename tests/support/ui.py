@@ -13,6 +13,7 @@ from openvlharness.services.ui.app import ui_application
 from openvlharness.services.ui.choices import Choices
 from tests.support.pictures import SquareFinder
 
+TOKEN = "sesame"
 MARKUP = "<img src=x id=x onerror=alert()>&amp;"
 SERIOUS_FAULTS = """async () => (await axe.run({resultTypes: ["violations"]})).violations
     .filter(({impact}) => ["serious", "critical"].includes(impact))
@@ -32,7 +33,7 @@ class Ui:
         config = {"services": {"models": {"main": {"retry": 0}}}}
         choices = Choices(config, options, self._runtime, {"grounding": SquareFinder()})
         app = ui_application(choices, self._work_dir, **self._settings)
-        listening = listen(app, Address(port=self.port))
+        listening = listen(app, Address(port=self.port, token=TOKEN, for_browser=True))
         self.url = self._runtime.run(self._stack.enter_async_context(listening))
         self.port, self.choice = int(self.url.rpartition(":")[2]), choices.initial.model_dump()
         return self

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import tempfile
 import threading
 from pathlib import Path
 
 from openvlharness.base.errors import InputError
 from openvlharness.cli.solver_options import add_solver_options, solver_options
-from openvlharness.services.access import Address, port_number
+from openvlharness.services.access import Address, new_token, port_number
+from openvlharness.services.peer import can_identify_peers
 
 PORT = 8131
 
@@ -39,8 +41,23 @@ def run(args: argparse.Namespace) -> int:
     runtime = Runtime()
     choices = Choices(args.config, solver_options(args), runtime)
     app = ui_application(choices, args.work_dir or Path(choices.config.evaluation.work_dir))
-    ready = None if args.no_browser else _open_browser
-    return run_server(app, Address(port=args.port), "ui", runtime, ready=ready)
+    address = Address(port=args.port, token=new_token(), for_browser=True)
+    with tempfile.TemporaryDirectory(prefix="ovl-ui-") as folder:
+
+        def ready(url: str) -> None:
+            if not args.no_browser:
+                _open_browser(_launch_url(url, address, Path(folder)))
+
+        return run_server(app, address, "ui", runtime, ready=ready)
+
+
+def _launch_url(url: str, address: Address, private_folder: Path) -> str:
+    """An address without the token, since every account can read a browser's command line."""
+    if can_identify_peers():
+        return url
+    redirect = f'<meta http-equiv="refresh" content="0;url={address.with_token_in(url)}">'
+    (page := private_folder / "open.html").write_text(f"<!doctype html>{redirect}", "utf-8")
+    return page.as_uri()
 
 
 def _open_browser(url: str) -> None:

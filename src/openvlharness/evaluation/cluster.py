@@ -34,6 +34,8 @@ from openvlharness.runtime import Runtime
 from openvlharness.trajectory.record import Trajectory
 
 try:
+    import cryptography  # noqa: F401  Dask makes the local cluster's certificate with it
+    import dask.config
     import distributed
 except ImportError:
     raise MissingExtraError("Running rows on a cluster", "cluster") from None
@@ -57,11 +59,11 @@ async def connected(
             )
     is_chosen = "num_proc" in settings.model_fields_set
     async with AsyncExitStack() as held:
-        address = settings.scheduler
+        address: Any = settings.scheduler
         if count := settings.workers:
             held.enter_context(_deaf_children())
-            local = _local_cluster(count, math.ceil(settings.num_proc / count))
-            address = (await held.enter_async_context(local)).scheduler_address
+            threads = math.ceil(settings.num_proc / count)
+            address = await held.enter_async_context(_local_cluster(count, threads))
         try:
             client = await held.enter_async_context(
                 distributed.Client(
@@ -92,17 +94,34 @@ def _deaf_children() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _local_cluster(workers: int, threads: int) -> Any:
-    return distributed.LocalCluster(
-        n_workers=workers,
-        threads_per_worker=threads,
-        host=LOOPBACK,
-        dashboard_address=f"{LOOPBACK}:0",
-        scheduler_kwargs={"dashboard": False},
-        memory_limit=0,  # a model's weights look like a leak to Dask
-        silence_logs=logging.CRITICAL,
-        asynchronous=True,
-    )
+@asynccontextmanager
+async def _local_cluster(workers: int, threads: int) -> AsyncIterator[Any]:
+    """A cluster that only this process can use, since whoever reaches one can run code in it.
+
+    Its connections need a certificate that is made for this run. Dask's status pages have no such
+    check and cannot be turned off, so they start with no routes and are closed at once.
+    """
+    no_routes = {f"distributed.{node}.http.routes": () for node in ("scheduler", "worker")}
+    with dask.config.set(no_routes):
+        async with distributed.LocalCluster(
+            n_workers=workers,
+            threads_per_worker=threads,
+            host=LOOPBACK,
+            security=True,
+            dashboard_address=f"{LOOPBACK}:0",
+            scheduler_kwargs={"dashboard": False},
+            plugins=[_CloseStatusPages()],
+            memory_limit=0,  # a model's weights look like a leak to Dask
+            silence_logs=logging.CRITICAL,
+            asynchronous=True,
+        ) as cluster:
+            cluster.scheduler.http_server.stop()
+            yield cluster
+
+
+class _CloseStatusPages(distributed.WorkerPlugin):  # type: ignore[misc]
+    def setup(self, worker: Any) -> None:
+        worker.http_server.stop()
 
 
 class Cluster:

@@ -104,7 +104,8 @@ class Run:
 
     def make_private(self) -> None:
         """Close a run that others can read, such as one from 0.1.0, before more is added to it."""
-        settings = [self.folder / MANIFEST, *self.folder.glob("*.redacted.yaml")]
+        names = MANIFEST, "*.redacted.yaml", "tool_env_snapshot.json"
+        settings = [path for name in names for path in self.folder.glob(name)]
         for path in (*settings, *self.datasets()):
             make_private(path)
 

@@ -1,4 +1,7 @@
-"""Someone else's model server as a child process, listed in a `serve.json` while it answers."""
+"""Someone else's model server as a child process, listed in a `serve.json` while it answers.
+
+A server with no key of its own is given a secret one, and clients reach it through our proxy.
+"""
 
 from __future__ import annotations
 
@@ -8,18 +11,49 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
 from openvlharness.base.errors import InputError, UnavailableError
+from openvlharness.config.models import KEY_VARIABLE
 from openvlharness.models.discovery import editing
+from openvlharness.runtime import Runtime
+from openvlharness.services.access import LOOPBACK, Address, is_loopback, new_token
+from openvlharness.services.model_proxy import model_proxy
+from openvlharness.services.peer import can_identify_peers
+from openvlharness.services.serving import listen
 
 POLL_SECONDS = 0.25
 PROBE_SECONDS = 5
 EXITING_SECONDS = 20  # SLURM kills a job 30 s after it asks it to stop
+SERVER_KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY")  # vLLM's and llama.cpp's
+
+
+@dataclass(frozen=True)
+class _Upstream:
+    """Where the model's own server listens, and the key that we gave it, if any."""
+
+    host: str
+    port: int
+    key: str = field(default="", repr=False)
+
+    def status(self, method: str, path: str, body: bytes | None = None) -> int | None:
+        """Of a request with no key. None if there is no reply."""
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=PROBE_SECONDS)
+        with suppress(OSError, http.client.HTTPException), closing(connection):
+            connection.request(method, path, body, {"Content-Type": "application/json"})
+            return connection.getresponse().status
+        return None
+
+    def is_up(self) -> bool:
+        """A refusal for lack of the key also shows that it is up."""
+        return self.status("GET", "/v1/models") in (200, 401, 403)
+
+    def demands_key(self) -> bool:
+        return self.status("POST", "/v1/chat/completions", b'{"model": ""}') in (401, 403)
 
 
 @dataclass(frozen=True)
@@ -30,6 +64,8 @@ class ListedModel:
     file: Path
     host: str
     port: int
+    open: bool = False
+    """Run the command as it is, with no key and no proxy of ours."""
 
     def run(self, command: Sequence[str]) -> int:
         """Until the server ends, or SIGINT or SIGTERM comes. Gives the exit status."""
@@ -37,38 +73,72 @@ class ListedModel:
             pass
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, signal.default_int_handler)
-        with suppress(KeyboardInterrupt), _running(self._filled(command)) as server:
-            while server.poll() is None and not self._answers():
+        with suppress(KeyboardInterrupt):
+            if self.open or _has_own_key(command):
+                self._serve(command, _Upstream(self.host, self.port), self.port)
+            else:
+                self._serve_behind_proxy(command)
+        return 0
+
+    def _serve_behind_proxy(self, command: Sequence[str]) -> None:
+        # A command with no {port} takes our port itself, which leaves any free one for the proxy.
+        takes_our_port = not any("{port}" in word for word in command)
+        address = Address(self.host, 0 if takes_our_port else self.port, self._callers_key())
+        host = LOOPBACK if any("{host}" in word for word in command) else self.host
+        with _held_port(self.host, self.port):  # so that the two servers get different ports
+            port = self.port if takes_our_port else free_port(host, 0)
+        upstream = _Upstream(host, port, new_token())
+        proxy = model_proxy(Address(host, open=True).url(port), upstream.key)
+        stack = AsyncExitStack()
+        with Runtime() as runtime:
+            try:
+                url = runtime.run(stack.enter_async_context(listen(proxy, address)))
+                self._serve(command, upstream, int(url.rpartition(":")[2]))
+            finally:
+                runtime.run(stack.aclose())
+
+    def _callers_key(self) -> str:
+        """The proxy's token. It needs none where it can admit this account alone."""
+        if is_loopback(self.host) and can_identify_peers():
+            return ""
+        key = os.environ.get(KEY_VARIABLE, "").strip()
+        if key.lower() in ("", "empty", "none"):  # clients take these for no key
+            key = new_token()
+            print(f"Callers need a key; set {KEY_VARIABLE}={key}", file=sys.stderr, flush=True)
+        return key
+
+    def _serve(self, command: Sequence[str], upstream: _Upstream, listed_port: int) -> None:
+        keys = dict.fromkeys(SERVER_KEY_VARIABLES if upstream.key else (), upstream.key)
+        with _running(self._filled(command, upstream), os.environ | keys) as server:
+            while server.poll() is None and not upstream.is_up():
                 with suppress(subprocess.TimeoutExpired):
                     server.wait(POLL_SECONDS)
             if (status := server.poll()) is not None:
                 raise UnavailableError(f"{command[0]} ended with status {status} as it started")
-            with self._listed(server.pid):
+            if upstream.key and not upstream.demands_key():
+                print(
+                    f"! {command[0]} ignores {SERVER_KEY_VARIABLES[0]}, so other accounts can call "
+                    f"it directly on port {upstream.port}; start it with a key of its own",
+                    file=sys.stderr,
+                )
+            with self._listed(server.pid, listed_port):
                 status = server.wait()
             if status not in (0, -signal.SIGTERM, -signal.SIGINT):
                 raise UnavailableError(f"{command[0]} ended with status {status}")
-        return 0
 
-    def _filled(self, command: Sequence[str]) -> list[str]:
+    def _filled(self, command: Sequence[str], upstream: _Upstream) -> list[str]:
         """Not by `format`, since the arguments of a server often hold JSON."""
-        for mark, value in (("{name}", self.name), ("{host}", self.host), ("{port}", self.port)):
-            command = [word.replace(mark, str(value)) for word in command]
+        values = {"{name}": self.name, "{host}": upstream.host, "{port}": str(upstream.port)}
+        for mark, value in values.items():
+            command = [word.replace(mark, value) for word in command]
         return list(command)
 
-    def _answers(self) -> bool:
-        """A refusal for lack of the key also shows that it is up."""
-        connection = http.client.HTTPConnection(self.host, self.port, timeout=PROBE_SECONDS)
-        with suppress(OSError, http.client.HTTPException), closing(connection):
-            connection.request("GET", "/v1/models")
-            return connection.getresponse().status in (200, 401, 403)
-        return False
-
     @contextmanager
-    def _listed(self, pid: int) -> Iterator[None]:
-        place = f"{self.host}:{self.port}"
+    def _listed(self, pid: int, port: int) -> Iterator[None]:
+        place = f"{self.host}:{port}"
         entry = {
             "ip": self.host,
-            "port": str(self.port),
+            "port": str(port),
             "pid": pid,
             "slurm_job_id": os.environ.get("SLURM_JOB_ID"),
             "create_time": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -83,21 +153,32 @@ class ListedModel:
                 entries.pop(place, None)
 
 
+def _has_own_key(command: Sequence[str]) -> bool:
+    in_environment = any(os.environ.get(name) for name in SERVER_KEY_VARIABLES)
+    return in_environment or any(word.startswith(("--api-key", "--api_key")) for word in command)
+
+
 def free_port(host: str, wanted: int) -> int:
     """`wanted`, or any if that is 0. Another server's answer on it would pass for ours."""
+    with _held_port(host, wanted) as held:
+        return int(held.getsockname()[1])
+
+
+def _held_port(host: str, port: int) -> socket.socket:
     try:
-        family = socket.getaddrinfo(host, wanted, type=socket.SOCK_STREAM)[0][0]
-        with socket.create_server((host, wanted), family=family) as held:
-            return int(held.getsockname()[1])
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        return socket.create_server((host, port), family=family)
     except (OSError, OverflowError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"cannot listen on {host} ({reason}); check --host and --port") from None
 
 
 @contextmanager
-def _running(command: list[str]) -> Iterator[subprocess.Popen[bytes]]:
+def _running(
+    command: list[str], environment: Mapping[str, str]
+) -> Iterator[subprocess.Popen[bytes]]:
     try:
-        server = subprocess.Popen(command)
+        server = subprocess.Popen(command, env=environment)
     except OSError as error:
         raise InputError(f"cannot start {command[0]}: {error.strerror}") from None
     try:

@@ -14,8 +14,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Container
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -24,8 +24,9 @@ from openvlharness.base.errors import InputError, OvlError, UnavailableError
 from openvlharness.base.json_text import to_json
 from openvlharness.base.limits import MEGABYTE
 from openvlharness.base.text import Json, one_line
+from openvlharness.config.keys import TOKEN_VARIABLE
 from openvlharness.runtime import Runtime
-from openvlharness.services.access import Address, add_server_options, check_caller
+from openvlharness.services.access import ADDRESS, Address, add_server_options, check_caller
 from openvlharness.services.intake import Intake, Queue, Refusal, read_form, read_json
 
 __all__ = [
@@ -47,7 +48,6 @@ MAX_BODY_BYTES = 96 * MEGABYTE
 FINISHING_SECONDS = 1.0
 EXITING_SECONDS = 3.0
 
-_ADDRESS = web.AppKey("address", Address)
 log = logging.getLogger("openvlharness.services")
 
 
@@ -67,20 +67,23 @@ def application(
     max_body: int = MAX_BODY_BYTES,
     error_body: Callable[[Refusal], Json] = lambda refusal: {"detail": str(refusal)},
     public: bool = False,
+    public_paths: Container[str] = (),
+    streams_bodies: bool = False,
 ) -> web.Application:
     """An app whose every failure is JSON, in the shape that `error_body` gives it.
 
     A handler may raise `Refusal`, `InputError` (400) or `UnavailableError` (502). A `public` app
-    answers anyone under any host name.
+    answers anyone under any host name, as any app does on its `public_paths`. One that
+    `streams_bodies` holds none in memory, so their size is not limited.
     """
     intake = Intake(max_body)
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            if not public:
-                check_caller(request, request.app.get(_ADDRESS) or Address())
-            with intake.room_for(request):
+            if not (public or request.path in public_paths):
+                check_caller(request)
+            with nullcontext() if streams_bodies else intake.room_for(request):
                 return await handler(request)
         except Exception as error:
             if request.writer.output_size:  # a stream has begun, and has no room for a status
@@ -108,7 +111,7 @@ def as_refusal(error: Exception) -> Refusal:
 @asynccontextmanager
 async def listen(app: web.Application, address: Address) -> AsyncIterator[str]:
     """Serves `app` on the current loop, and yields its URL. A caller who leaves is cancelled."""
-    app[_ADDRESS] = address
+    app[ADDRESS] = address
     runner = web.AppRunner(
         app, access_log=None, handler_cancellation=True, shutdown_timeout=FINISHING_SECONDS / 2
     )
@@ -146,12 +149,20 @@ def run_server(
     stack = AsyncExitStack()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
+    secured = address.with_token_if_needed()
 
     async def serve() -> None:
-        url = await stack.enter_async_context(listen(app, address))
+        url = await stack.enter_async_context(listen(app, secured))
         if prepare:
             await prepare()
-        print(f"{name} listening on {url}", file=sys.stderr, flush=True)
+        if secured.token != address.token:
+            print(
+                "This system cannot tell which account is calling, so callers need a token. "
+                f"Give it as the API key, or set {TOKEN_VARIABLE}={secured.token}",
+                file=sys.stderr,
+            )
+        shown = secured.with_token_in(url) if secured.for_browser else url
+        print(f"{name} listening on {shown}", file=sys.stderr, flush=True)
         if ready:
             ready(url)
         await asyncio.Future()

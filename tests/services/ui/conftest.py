@@ -3,9 +3,10 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect
 
+from openvlharness.services import access
 from tests.support.browser import chromium, watched_page
 from tests.support.http import closed_port
-from tests.support.ui import Ui
+from tests.support.ui import TOKEN, Ui
 
 expect.set_options(timeout=30_000)
 
@@ -25,13 +26,22 @@ def ui(runtime, tmp_path):
 
 
 @pytest.fixture
-def visit(ui):
-    """Opens the page, which is closed before its server is."""
+def visit(ui, monkeypatch):
+    """Opens the page, which is closed before its server is.
+
+    The browser counts as another account's, so each of its requests has to carry the token.
+    """
+    is_owners = access._is_from_own_account
+    monkeypatch.setattr(
+        access,
+        "_is_from_own_account",
+        lambda request: "Chrome" not in request.headers["User-Agent"] and is_owners(request),
+    )
 
     def open_page(server, address="", *, may_fail=False):
         expected = ("Failed to load resource",) if may_fail else ()
         return pages.enter_context(
-            watched_page(browser, f"{server.url}/#{address}", expected=expected)
+            watched_page(browser, f"{server.url}/?token={TOKEN}#{address}", expected=expected)
         )
 
     with chromium() as browser, ExitStack() as pages:

@@ -23,6 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--list", metavar="FILE", default="serve.json", help="the list (default: serve.json)")
     add("--host", default="127.0.0.1", help="its address, as clients reach it (default: 127.0.0.1)")
     add("--port", metavar="N", type=int, default=0, help="its port (default: a free one)")
+    add(
+        "--no-token",
+        action="store_true",
+        help="add no key and no proxy, for a shared server",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -37,4 +42,4 @@ def run(args: argparse.Namespace) -> int:
     if args.host in ("", "0.0.0.0", "::"):
         raise InputError("--host is what clients are told; give this machine's name or address")
     port = free_port(args.host, args.port)
-    return ListedModel(args.name, Path(args.list), args.host, port).run(command)
+    return ListedModel(args.name, Path(args.list), args.host, port, args.no_token).run(command)

@@ -15,6 +15,7 @@ from openvlharness.base.errors import ConfigError
 from openvlharness.base.json_text import to_json
 from openvlharness.base.text import Json
 from openvlharness.context import Context
+from openvlharness.services.api.cors import add_cors
 from openvlharness.services.api.reply import MODEL, Completion, Unanswered, error_body
 from openvlharness.services.api.request import ChatRequest
 from openvlharness.services.serving import (
@@ -47,6 +48,7 @@ def chat_application(
     chat = _Chat(solver, new_context, Queue(concurrency), keep_alive)
     card = {"id": MODEL, "object": "model", "created": int(time.time()), "owned_by": MODEL}
     app = application(error_body=error_body)
+    add_cors(app)
     app.router.add_post("/v1/chat/completions", chat.complete)
     app.router.add_get("/health", constant_reply({"status": "ok"}))
     app.router.add_get("/v1/models", constant_reply({"object": "list", "data": [card]}))

@@ -35,7 +35,7 @@ def ui_application(
 ) -> web.Application:
     pixels, shelf = choices.runtime.pixels, Shelf(work_dir)
     asking = Asking(choices, Uploads(pixels, upload_limit))
-    app = application(max_body=upload_limit)
+    app = application(max_body=upload_limit, public_paths=assets.PUBLIC_PATHS)
     app.middlewares.append(_own_page_only)
     for part in (assets, asking, Exploring(shelf, pixels), Jobs(shelf)):
         app.add_routes(part.routes())

@@ -16,6 +16,8 @@ SCRIPTS = (
     *("scores", "runs", "rows", "summary", "run", "row", "compare", "jobs", "shell"),
 )
 STYLES = ("shell", "ask", "explore")
+PUBLIC_PATHS = ("/icon.svg", "/page.js", "/page.css")
+"""The package's files that `index.html` links to, which it does without the token."""
 
 
 def routes() -> list[web.RouteDef]:

@@ -81,7 +81,7 @@ class Attachments {
 
   #drawItem(item) {
     const { file, upload, error } = item;
-    const cover = upload && withQuery(`api/uploads/${upload.id}`, { size: "small" });
+    const cover = upload && serverUrl(`api/uploads/${upload.id}`, { size: "small" });
     setChildren(
       item.node,
       cover ? smallPicture(cover) : h("span.cover", icon("picture")),

@@ -13,7 +13,7 @@ async function chatView(query, signal) {
   let [writer, chat] = await Promise.all([composer(), fromServer(path, {}, signal)]);
   signal.throwIfAborted(); // or it would take the composer from the next view
   const events = chat.sides.map(() => []);
-  const imageUrl = (image, size) => withQuery(`api/${path}/pictures/${image}`, { size });
+  const imageUrl = (image, size) => serverUrl(`api/${path}/pictures/${image}`, { size });
   const evidence = new EvidenceView(
     events.map((_, side) => ({ name: SIDE_NAMES[side], imageUrl })),
   );
@@ -61,7 +61,7 @@ async function chatView(query, signal) {
       [["Ask", address("ask")], [chat.files.join(", ") || "Text only"]],
       copyButton("terminal", "Copy command", () => chat.command),
       copyButton("code", "Copy Python", () => chat.python),
-      saveButton(`api/${path}/report`),
+      saveButton(serverUrl(`api/${path}/report`)),
       button(".shrinks", "plus", "New question", { href: address("ask"), title: "New question" }),
     ),
     evidence.node,

@@ -11,7 +11,7 @@ async function homeView(_, signal) {
   const [writer, { chats }] = await Promise.all([composer(), fromServer("chats", {}, signal)]);
   signal.throwIfAborted(); // or it would take the composer from the next view
   const example = ([name, question]) => {
-    const src = `examples/${name}`;
+    const src = serverUrl(`examples/${name}`);
     const click = async () => {
       const picture = await fetch(src).then((reply) => reply.blob(), reconnection);
       if (picture) writer.askAbout(new File([picture], name), question);
@@ -40,7 +40,7 @@ async function homeView(_, signal) {
 }
 
 function chatItem({ id, question, answer, follow_ups: followUps, running, picture }) {
-  const cover = picture && withQuery(`api/chats/${id}/pictures/${picture}`, { size: "small" });
+  const cover = picture && serverUrl(`api/chats/${id}/pictures/${picture}`, { size: "small" });
   const said = running ? "Working…" : shortened(answer, 90) || "No answer";
   return h(
     "li",

@@ -23,7 +23,7 @@ function jobList(jobs) {
 
 async function optimizerView(query, signal) {
   const [at, opened, built] = [query.get("at") ?? "", new Set(), new Built()];
-  const href = withQuery("api/job/prompts", { at });
+  const href = serverUrl("api/job/prompts", { at });
   const save = button(".plain", "save", "Save prompts", { href, download: "" });
   const body = h("div");
   let job;

@@ -17,7 +17,7 @@ async function rowView(query, signal) {
       ["Runs", address("runs")],
       [`${about.benchmark} · ${runName(about)}`, back],
     ],
-    actions: saveButton(withQuery("api/row/report", { at, ...key })),
+    actions: saveButton(serverUrl("api/row/report", { at, ...key })),
     place: index !== null && `${figures(index + 1)} of ${figures(matching)}`,
     links: { previous, next, back },
   });
@@ -30,7 +30,7 @@ function rowPage(rows, { trail, actions, place, links, names = [] }) {
       name: names[side],
       imageUrl: (image, size) => {
         const fields = { at, id, repeat, size };
-        return pictures.includes(image) ? withQuery(`api/row/pictures/${image}`, fields) : null;
+        return pictures.includes(image) ? serverUrl(`api/row/pictures/${image}`, fields) : null;
       },
     })),
   );

@@ -16,7 +16,7 @@ function filterIn(query) {
 
 /** `answers` are `[name, text]` pairs, and `end` stands at the right. */
 function rowItem(row, at, href, answers, end) {
-  const cover = row.picture && withQuery(`api/row/pictures/${row.picture}`, { at, size: "small" });
+  const cover = row.picture && serverUrl(`api/row/pictures/${row.picture}`, { at, size: "small" });
   const answer = ([name, text]) => text && h("span", h("span.quiet", name), h("bdi", text));
   const name = row.repeat ? `${row.id}, repeat ${row.repeat + 1}` : row.id;
   const about = [name, ...Object.values(row.labels), ...row.tools.map(toolName)];

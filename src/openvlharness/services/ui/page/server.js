@@ -2,6 +2,11 @@
 
 const RECONNECT_SECONDS = 1.5;
 
+/** The address of one of the server's routes, with the token from the page's own address. */
+function serverUrl(path, fields) {
+  return withQuery(path, { ...fields, token: new URLSearchParams(location.search).get("token") });
+}
+
 class ServerError extends Error {
   /** With no `status`, there was no reply at all. */
   constructor(message, status) {
@@ -14,7 +19,7 @@ class ServerError extends Error {
 async function fromServer(path, fields, signal) {
   for (;;) {
     try {
-      return await callServer(withQuery(`api/${path}`, fields), { signal });
+      return await callServer(serverUrl(`api/${path}`, fields), { signal });
     } catch (error) {
       if (!(error instanceof ServerError) || error.status) throw error;
       await reconnection();
@@ -25,7 +30,7 @@ async function fromServer(path, fields, signal) {
 /** `body` is a file, or else sent as JSON. */
 function toServer(path, body, fields) {
   const sent = body instanceof Blob ? body : JSON.stringify(body);
-  return callServer(withQuery(`api/${path}`, fields), { method: "POST", body: sent });
+  return callServer(serverUrl(`api/${path}`, fields), { method: "POST", body: sent });
 }
 
 async function callServer(url, options) {

@@ -1,0 +1,196 @@
+"""A server admits the account that started it, or the holder of its token."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import openai
+import pytest
+
+from openvlharness.backends.web.publishers import UploadFolder, copy_name
+from openvlharness.models.discovery import servers_in
+from openvlharness.services.image_host import image_host
+from openvlharness.services.model_proxy import model_proxy
+from openvlharness.services.peer import peer_uid
+from openvlharness.services.serving import Address, application, constant_reply
+from openvlharness.services.worker.app import worker_app
+from openvlharness.services.worker.kinds import Worker
+from tests.support.accounts import needs_root, status_for_other_account
+from tests.support.evaluations import in_a_process, solver_flags
+from tests.support.http import closed_port
+from tests.support.routers import listening, process, send
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux names the caller")
+
+QUESTION = {"model": "m", "messages": [{"role": "user", "content": "Hello?"}]}
+FAKE_VLLM = Path(__file__).parents[1] / "support" / "fake_vllm.py"
+CANNOT_IDENTIFY = "import openvlharness.services.peer as p; p.peer_uid = lambda *_: None"
+
+
+def bearer(token):
+    return {"Authorization": f"Bearer {token}"}
+
+
+def hello_app():
+    app = application()
+    app.router.add_get("/", constant_reply({}))
+    return app
+
+
+def needs_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("needs IPv6 on loopback")
+
+
+@contextmanager
+def started(*words, until, first="pass", **options):
+    """`ovl`, and what it has printed up to the line with `until`."""
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(in_a_process(*words, first=first), **output, **options) as server:
+        try:
+            said = ""
+            while until not in said:
+                line = server.stdout.readline()
+                assert line, said
+                said += line
+            yield said
+        finally:
+            server.terminate()
+
+
+@pytest.mark.parametrize(
+    ("bound", "called"),
+    [
+        ("127.0.0.1", "127.0.0.1"),
+        ("::1", "::1"),
+        ("127.0.0.1", "::ffff:127.0.0.1"),
+        ("::ffff:127.0.0.1", "127.0.0.1"),
+    ],
+)
+def test_a_peer_is_identified_only_while_its_socket_is_open(bound, called):
+    if ":" in bound + called:
+        needs_ipv6()
+    family = socket.AF_INET6 if ":" in bound else socket.AF_INET
+    with socket.create_server((bound, 0), family=family, dualstack_ipv6="ffff" in bound) as server:
+        client = socket.create_connection((called, server.getsockname()[1]))
+        accepted, peer = server.accept()
+        with accepted:
+            local = accepted.getsockname()
+            assert peer_uid(peer, local) == os.geteuid()
+            client.close()
+            assert peer_uid(peer, local) is None
+        assert peer_uid(peer, local) is None  # now in TIME_WAIT
+        assert peer_uid(local, (peer[0], 1)) is None  # no such connection, but a listener
+
+
+@needs_root
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
+def test_another_account_needs_the_token_or_an_open_server(runtime, host):
+    if ":" in host:
+        needs_ipv6()
+    with listening(runtime, hello_app(), Address(host)) as url:
+        assert (send(url, "/").status, status_for_other_account(f"{url}/")) == (200, 401)
+    with listening(runtime, hello_app(), Address(host, token="sesame")) as url:
+        assert status_for_other_account(f"{url}/", None, bearer("sesame")) == 200
+        assert status_for_other_account(f"{url}/?token=sesame") == 401
+    with listening(runtime, hello_app(), Address(host, open=True)) as url:
+        assert status_for_other_account(f"{url}/") == 200
+
+
+@needs_root
+def test_the_api_answers_its_owners_sdk_and_no_other_account(provider):
+    model = provider("<answer>Hi</answer>")
+    with process("serve", "api", "--port", 0, *solver_flags(model)) as server:
+        route = f"{server.url}/v1/chat/completions"
+        assert status_for_other_account(route, QUESTION, bearer("none")) == 401
+        assert model.requests == []
+        with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+            assert client.chat.completions.create(**QUESTION).choices[0].message.content == "Hi"
+
+
+@needs_root
+def test_the_router_and_a_worker_refuse_another_account(runtime):
+    with (
+        process("serve", "router", "--tools", "zoom", "--port", 0) as router,
+        listening(runtime, worker_app(Worker("empty"))) as worker,
+    ):
+        for url, route in [(router.url, "/tools"), (router.url, "/health"), (worker, "/health")]:
+            assert (send(url, route).status, status_for_other_account(url + route)) == (200, 401)
+
+
+@needs_root
+def test_the_page_admits_another_account_only_with_the_printed_address(tmp_path):
+    with started("ui", "--port", 0, "--no-browser", until="listening", cwd=tmp_path) as said:
+        url, query = re.search(r"listening on (\S+)/(\?token=\w{32,})$", said).groups()
+        for route in ("/", "/api/runs", "/api/chats"):
+            statuses = [status_for_other_account(url + route + q) for q in ("", "?token=a", query)]
+            assert statuses == [401, 401, 200]
+        assert status_for_other_account(f"{url}/api/questions", {"text": "Hi"}) == 401
+        assert send(url, "/api/runs?token=of-an-earlier-start").status == 200
+
+
+@needs_root
+def test_the_image_host_serves_anyone_who_has_the_address_but_not_just_the_picture(
+    runtime, tmp_path
+):
+    name = (folder := UploadFolder(tmp_path / "published")).write(b"picture")
+    with listening(runtime, image_host(folder)) as url:
+        names = name, copy_name(b"picture"), ""
+        assert [status_for_other_account(f"{url}/{each}") for each in names] == [200, 404, 404]
+
+
+@needs_root
+@pytest.mark.parametrize("port", ["{port}", "fixed"])
+def test_a_listed_model_answers_only_its_owner(tmp_path, port):
+    options = []
+    if port == "fixed":
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            options = ["--port", port := free.getsockname()[1]]
+    command = f"{sys.executable} -I {FAKE_VLLM} serve m --host {{host}} --port {port}"
+    with started("serve", "model", "m", command, *options, until="is listed", cwd=tmp_path) as said:
+        inner, route = said.splitlines()[0], "/v1/chat/completions"
+        (listed,) = servers_in(tmp_path / "serve.json")["m"]
+        listed = listed.removesuffix("/v1")
+        reply = send(listed, route, QUESTION, bearer("any"))
+        assert reply.json["choices"][0]["message"]["content"] == "A"
+        assert send(listed, "/elsewhere").status == 404
+        assert [status_for_other_account(u + route, QUESTION) for u in (listed, inner)] == [401] * 2
+        assert "ignores" not in said
+
+
+def test_a_listed_model_that_takes_no_key_is_pointed_out(tmp_path):
+    command = f"env -i {sys.executable} -I {FAKE_VLLM} serve m --port {{port}}"
+    with started("serve", "model", "m", command, until="is listed", cwd=tmp_path) as said:
+        assert "other accounts can call it directly" in said
+
+
+def test_the_model_proxy_says_when_its_server_is_down(runtime):
+    with closed_port() as upstream, listening(runtime, model_proxy(upstream, "key")) as url:
+        assert send(url, "/v1/chat/completions", QUESTION).status == 502
+
+
+def test_where_callers_cannot_be_identified_a_token_is_printed():
+    words = "serve", "router", "--tools", "zoom", "--port", 0
+    with started(*words, until="listening", first=CANNOT_IDENTIFY) as said:
+        token, url = re.search(r"OVL_SERVER_TOKEN=(\w{32,})\n.* on (\S+)", said).groups()
+        assert [send(url, "/tools", None, h).status for h in ({}, bearer(token))] == [401, 200]
+
+
+@pytest.mark.parametrize("first", ["pass", CANNOT_IDENTIFY], ids=["linux", "elsewhere"])
+def test_the_browsers_command_line_has_no_token(tmp_path, monkeypatch, first):
+    monkeypatch.setenv("BROWSER", "echo opened %s")
+    with started("ui", "--port", 0, until="opened", first=first, cwd=tmp_path) as said:
+        printed, opened = re.search(r"listening on (\S+)\nopened (\S+)", said).groups()
+        assert "token" not in opened
+        if first == CANNOT_IDENTIFY:
+            redirect = Path(opened.removeprefix("file://"))
+            assert (printed in redirect.read_text(), redirect.parent.stat().st_mode & 0o77) == (
+                1,
+                0,
+            )

@@ -1,0 +1,100 @@
+"""Copies of the user's input are closed to other accounts."""
+
+import os
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+
+from openvlharness.base.files import write_atomically
+from tests.support import world
+from tests.support.accounts import OTHER_UID, needs_root, readable_by_other_account
+from tests.support.evaluations import PICTURE, command, doubler, doubles, solver_flags
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+RELEASE = Path(__file__).parent / "releases" / "0.1.0"
+JOB = "optimize run --method gepa --dataset items.jsonl --budget 16 --config solver.yaml"
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """The current folder, which everyone can enter, under the usual umask."""
+    before = os.umask(0o022)
+    tmp_path.chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path
+    os.umask(before)
+
+
+def mode(path):
+    return stat.S_IMODE(Path(path).stat().st_mode)
+
+
+def run_job(capsys, provider, out):
+    server = provider(world.World().over_http)
+    models = "--reflection-model", world.COACH, "--base-url", server.url
+    ran = command(capsys, *JOB.split(), *models, "--out", out)
+    assert ran.status == 0, ran.err
+
+
+@needs_root
+@pytest.mark.parametrize(
+    "words", ["eval", "eval --run-dir new/run", "eval --run-dir mine", "sweep --topology none"]
+)
+def test_another_account_cannot_read_a_run(home, capsys, provider, words):
+    Path("mine").mkdir()
+    data = doubles(home / "rows.jsonl", 2, image=PICTURE)
+    ran = command(capsys, *words.split(), "--data", data, *solver_flags(provider(doubler())))
+    assert ran.status == 0, ran.err
+    assert list(home.rglob("store/pictures/*"))
+    assert (readable_by_other_account(home), mode("mine")) == ({"rows.jsonl"}, 0o755)
+
+
+@needs_root
+@pytest.mark.parametrize("out", ["job", "."])
+def test_another_account_cannot_read_a_job(home, capsys, provider, out):
+    inputs = {"items.jsonl", "solver.yaml"}
+    for name in inputs:
+        shutil.copyfile(RELEASE / name, name)
+    run_job(capsys, provider, out)
+    assert Path(out, "report.html").is_file()
+    assert (readable_by_other_account(home), mode(".")) == (inputs, 0o755)
+
+
+@needs_root
+def test_a_releases_run_is_closed_when_it_is_continued(home, capsys):
+    shutil.copytree(RELEASE, home, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    assert "run/doubles/store/rows.jsonl" in readable_by_other_account(home)
+    rescore = "eval --mode eval --run-dir run --data doubles.jsonl"
+    assert command(capsys, *rescore.split()).status == 0
+    assert readable_by_other_account(home / "run") == set()
+
+
+def test_a_new_report_is_private(capsys, provider):
+    flags = solver_flags(provider("<answer>Hi</answer>"))
+    assert command(capsys, "ask", "Hello?", *flags, "--report", "a.html").status == 0
+    assert mode("a.html") == 0o600
+
+
+@pytest.mark.parametrize("private", [True, False])
+@pytest.mark.parametrize("before", [0o600, 0o640, 0o664])
+def test_an_overwritten_file_keeps_its_mode(before, private):
+    (path := Path("report.html")).write_bytes(b"old")
+    path.chmod(before)
+    os.utime(path, (0, 0))
+    write_atomically(path, b"new", private=private)
+    assert (path.read_bytes(), mode(path), path.stat().st_mtime > 0) == (b"new", before, True)
+
+
+@needs_root
+def test_an_overwritten_file_keeps_its_owner_and_group():
+    (path := Path("report.html")).touch()
+    os.chown(path, OTHER_UID, OTHER_UID)
+    write_atomically(path, b"new")
+    assert (path.stat().st_uid, path.stat().st_gid) == (OTHER_UID, OTHER_UID)
+
+
+def test_a_public_download_follows_the_umask():
+    write_atomically(Path("data/table.tsv"), b"rows", private=False)
+    assert (mode("data"), mode("data/table.tsv")) == (0o755, 0o644)
