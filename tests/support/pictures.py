@@ -1,5 +1,6 @@
 """Pictures made for a test, and backends that really look at them."""
 
+import base64
 import io
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from PIL import ExifTags, Image, ImageColor, ImageDraw, ImageFont
 from openvlharness.backends.protocols import UnknownPhraseError
 from openvlharness.media.decode import decode
 from openvlharness.media.detections import Detections
+from openvlharness.media.encode import ImageLimits
 from openvlharness.media.masks import Mask
 from openvlharness.media.pixels import PixelCache
 
@@ -26,6 +28,13 @@ def file_bytes(picture, kind="PNG", orientation=None, **options):
 
 def as_image(picture, name="picture.png"):
     return decode(file_bytes(picture), name, PixelCache())
+
+
+def sent(image, **limits):
+    encoded = image.encoded(ImageLimits(**limits))
+    picture = Image.open(io.BytesIO(base64.b64decode(encoded.base64)))
+    assert (encoded.mime, encoded.size) == (Image.MIME[picture.format], picture.size)
+    return picture
 
 
 def squares(size=(1000, 500), **boxes):

@@ -3,47 +3,66 @@
 from __future__ import annotations
 
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import takewhile
 
-import numpy as np
-from PIL import ExifTags, ImageOps, UnidentifiedImageError
 from PIL import Image as PIL
+from PIL import UnidentifiedImageError
 
 from openvlharness.base.errors import MediaError
 from openvlharness.base.limits import MAX_PIXELS, MEGABYTE
 from openvlharness.base.text import one_line
+from openvlharness.media import heif, jpeg, tiff
+from openvlharness.media.color import ColorSpace
+from openvlharness.media.display import is_shown_as_stored, upright_rgb
 from openvlharness.media.image import Image, content_id
+from openvlharness.media.metadata import png_chunks, strip_metadata
 from openvlharness.media.pixels import PixelCache
 
 # Pillow reads more, but some of its plug-ins run other programs or accept almost any bytes.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM", "ICO")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF", "JPEG2000", "PPM", "ICO")
 LOSSY_FORMATS = ("JPEG", "MPO", "WEBP", "HEIF", "AVIF", "JPEG2000")
-HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-SIGNATURES = (b"\xff\xd8", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
+SIGNATURES = (jpeg.SIGNATURE, b"\x89PNG", b"GIF8")
+UNSUPPORTED_FORMATS = {
+    rb"\xff\x0a|\0\0\0\x0cJXL ": "JPEG XL",
+    rb"II\xbc": "JPEG XR",
+    rb"8BPS": "Photoshop",
+    rb"v/1\x01": "OpenEXR",
+    rb"#\?(RADIANCE|RGBE)": "Radiance HDR",
+    rb".{128}DICM": "DICOM",
+    rb".{4}ftypcrx |FUJIFILMCCD-RAW|IIR[OS]|MMOR|IIU\0": "camera raw",
+}
 
 
 def decode(data: bytes, name: str, cache: PixelCache) -> Image:
     """The picture in `data`, decoded now, so that a damaged file fails before it costs anything."""
-
-    def render() -> PIL.Image:
-        with opened(data, name) as file:
-            return upright_rgb(file)
-
     with opened(data, name) as file, cache.making(file.size):
-        lossy, source = file.format in LOSSY_FORMATS, data if _fit_to_send(file) else None
-        pixels, id = upright_rgb(file), content_id(data)
+        id, lossy = content_id(data), file.format in LOSSY_FORMATS
+        can_be_sent = file.format in ("JPEG", "MPO", "PNG") and is_shown_as_stored(file)
+        source = strip_metadata(data) if can_be_sent else None
+        pixels, render = upright_rgb(file), partial(_render, source or data, name)
         image = Image(id, *pixels.size, name, render, cache, source=source, lossy=lossy)
         cache.put(id, pixels)
     return image
 
 
+def _render(data: bytes, name: str) -> PIL.Image:
+    with opened(data, name) as file:
+        return upright_rgb(file)
+
+
 def adopt(picture: PIL.Image, name: str, cache: PixelCache) -> Image:
     """A caller's Pillow image. It is copied, since they may go on changing theirs."""
-    with _failures_named(name, b""):
+    with failures_named(name, b""):
         check_size(picture.size, name)
-        pixels = upright_rgb(picture.copy())
+        copy = picture.copy()
+        if picture.format is None:  # an edited image still has its file's density, true or not
+            copy.info["aspect"] = 1, 1
+        pixels = upright_rgb(copy)
     return Image(
         content_id(str(pixels.size), pixels.tobytes()), *pixels.size, name, lambda: pixels, cache
     )
@@ -52,21 +71,34 @@ def adopt(picture: PIL.Image, name: str, cache: PixelCache) -> Image:
 @contextmanager
 def opened(data: bytes, name: str) -> Iterator[PIL.Image]:
     """The file with its header read. Whatever goes wrong inside becomes one line naming it."""
-    if PIL.MAX_IMAGE_PIXELS is not None and PIL.MAX_IMAGE_PIXELS < MAX_PIXELS:
-        PIL.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own guard trips on today's phone photos
+    with failures_named(name, data):
+        file = tiff.tiff_pages(data)[0] if data.startswith(tiff.SIGNATURES) else _open(data)
+        check_size(file.size, name)
+        if file.format == "JPEG" and jpeg.lacks_only_end_mark(data):
+            file = _open(data.removesuffix(b"\xff") + jpeg.END_MARK)
+        yield file
+
+
+def _open(data: bytes) -> PIL.Image:
+    """Pillow's file, with what the header says about display and Pillow leaves out of `info`."""
     formats: tuple[str, ...] = FORMATS
-    if data[4:8] == b"ftyp" and data[8:12] in HEIF_BRANDS:
+    brand = data[8:12] if data[4:8] == b"ftyp" else None
+    if brand in heif.HEIF_BRANDS:
         import pi_heif
 
         pi_heif.register_heif_opener()
         formats = ("HEIF", "AVIF")
-    with _failures_named(name, data):
-        # Between once and twice its limit Pillow only warns, which would be a second message.
-        warnings.filterwarnings("error", category=PIL.DecompressionBombWarning, module="PIL")
-        file = PIL.open(io.BytesIO(data), formats=formats)
-        check_size(file.size, name)
-        file.decodermaxblock = MEGABYTE  # between blocks it has to wait for the interpreter
-        yield file
+    elif brand in heif.AVIF_BRANDS:
+        data = heif.repair_avif(data)
+    file = PIL.open(io.BytesIO(data), formats=formats)
+    file.decodermaxblock = MEGABYTE  # between blocks it has to wait for the interpreter
+    if file.format in ("AVIF", "HEIF"):
+        file.info.update(heif.display_info(data))
+    elif file.format == "PNG":
+        for kind, chunk in takewhile(lambda found: found[0] != b"IDAT", png_chunks(data)):
+            if kind == b"cICP":
+                file.info["color_space"] = ColorSpace(chunk[8], chunk[9])
+    return file
 
 
 def check_size(size: tuple[int, int], name: str) -> None:
@@ -77,43 +109,13 @@ def check_size(size: tuple[int, int], name: str) -> None:
         )
 
 
-def upright_rgb(picture: PIL.Image) -> PIL.Image:
-    """What a viewer shows: turned by its orientation tag, on white where it is transparent."""
-    picture.load()
-    ImageOps.exif_transpose(picture, in_place=True)
-    if picture.mode.startswith(("I", "F")):
-        picture = _eight_bit(picture)
-    if picture.has_transparency_data:
-        paper = PIL.new("RGBA", picture.size, "white")
-        picture = PIL.alpha_composite(paper, picture.convert("RGBA"))
-    if picture.mode != "RGB":
-        picture = picture.convert("RGB")
-    picture.info = {}  # so that no tag is written back when the pixels are saved
-    return picture
-
-
-def _eight_bit(picture: PIL.Image) -> PIL.Image:
-    """Pillow clips deep samples to white. Sensors seldom fill their range, so scale to the data."""
-    samples = np.nan_to_num(np.asarray(picture, dtype=np.float32), posinf=0, neginf=0)
-    low, high = min(float(samples.min()), 0.0), float(samples.max())
-    if picture.mode.startswith("I;16") and high >= 2**14:
-        high = 2**16 - 1
-    return PIL.fromarray(np.rint((samples - low) * (255 / (high - low or 1))).astype(np.uint8))
-
-
-def _fit_to_send(file: PIL.Image) -> bool:
-    return (
-        file.format in ("JPEG", "PNG")
-        and file.mode in ("RGB", "L")
-        and not file.has_transparency_data
-        and not getattr(file, "is_animated", False)
-        and file.getexif().get(ExifTags.Base.Orientation, 1) == 1
-        and ExifTags.IFD.GPSInfo not in file.getexif()  # where it was taken is not ours to send
-    )
-
-
 @contextmanager
-def _failures_named(name: str, data: bytes) -> Iterator[None]:
+def failures_named(name: str, data: bytes) -> Iterator[None]:
+    """Turns whatever a decoder raises about `data` into one line that names the file and cause."""
+    if PIL.MAX_IMAGE_PIXELS is not None and PIL.MAX_IMAGE_PIXELS < MAX_PIXELS:
+        PIL.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own guard trips on today's phone photos
+    # Between once and twice its limit Pillow only warns, which would be a second message.
+    warnings.filterwarnings("error", category=PIL.DecompressionBombWarning, module="PIL")
     try:
         yield
     except MediaError:
@@ -123,16 +125,32 @@ def _failures_named(name: str, data: bytes) -> Iterator[None]:
             f"{name}: the picture is over the limit of {MAX_PIXELS // 10**6} megapixels; "
             "scale it down"
         ) from None
-    except UnidentifiedImageError:
-        raise MediaError(f"{name}: {_what_else(data)}") from None
     except Exception as error:  # decoders raise anything from SyntaxError to struct.error
-        cause = one_line(str(error), 100)
-        raise MediaError(f"{name}: the picture is damaged or cut off ({cause})") from None
+        raise MediaError(f"{name}: {_cause(error, data)}") from None
+
+
+def _cause(error: Exception, data: bytes) -> str:
+    reason = one_line(str(error), 100)
+    form = _unsupported_form(data)
+    if isinstance(error, NotImplementedError) or re.search("(?i)unsupported|not supported", reason):
+        form = form or reason
+    if form:
+        return f"this form of picture is unsupported ({form}); export it as PNG or JPEG"
+    if isinstance(error, UnidentifiedImageError):
+        return _what_else(data)
+    return f"the picture is damaged or cut off ({reason})"
+
+
+def _unsupported_form(data: bytes) -> str | None:
+    if data.startswith(jpeg.SIGNATURE):
+        return jpeg.unsupported_form(data)
+    known = (form for head, form in UNSUPPORTED_FORMATS.items() if re.match(head, data, re.DOTALL))
+    return next(known, None)
 
 
 def _what_else(data: bytes) -> str:
     head = data[:512].lstrip().lower()
-    if data.startswith(SIGNATURES) or data[8:12] in (b"WEBP", b"avif", *HEIF_BRANDS):
+    if data.startswith(SIGNATURES) or data[8:12] in (b"WEBP", *heif.AVIF_BRANDS, *heif.HEIF_BRANDS):
         return "the picture is damaged or cut off"
     if data[4:8] == b"ftyp" or data.startswith(b"\x1aE\xdf\xa3") or data[8:12] == b"AVI ":
         return "this is a video, and only a picture can be used here"

@@ -79,5 +79,8 @@ def file_bytes(pixels: PIL.Image, kind: str, size: Size | None = None, **options
     """A file of the pixels alone, so that a photo's place and time are left behind."""
     if size is not None:
         pixels = pixels.resize(size, PIL.Resampling.LANCZOS, reducing_gap=3.0)
+    if pixels.info:  # Pillow would write its comment and colour profile into the new file
+        pixels = pixels.copy()
+        pixels.info = {}
     pixels.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()

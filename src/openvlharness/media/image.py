@@ -36,8 +36,9 @@ def content_id(*parts: bytes | str) -> str:
 class Image:
     """A picture whose pixels are made on demand by `render`, and then kept in `cache`.
 
-    `source` holds the file's bytes only if every decoder shows them as we do, so that they can be
-    sent as they are. `lossy` says that the picture descends from a compressed photo.
+    `source` is the file without its metadata, and is set only if every decoder shows it as we do,
+    so that it can be sent without encoding. `lossy` says that the picture descends from a
+    compressed photo.
     """
 
     id: str

@@ -10,13 +10,14 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
-from PIL import ExifTags
 from PIL import Image as PIL
 
 from openvlharness.base.errors import InputError, MediaError
 from openvlharness.base.limits import MAX_IMAGES
 from openvlharness.base.text import counted
-from openvlharness.media.decode import check_size, opened, upright_rgb
+from openvlharness.media import tiff
+from openvlharness.media.decode import check_size, failures_named
+from openvlharness.media.display import upright_rgb, upright_size
 from openvlharness.media.image import Image, Origin, content_id
 from openvlharness.media.pixels import PixelCache
 
@@ -31,11 +32,9 @@ Pages = str | Sequence[int] | None
 
 def read_pages(data: bytes, name: str, cache: PixelCache, pages: Pages) -> list[Image] | None:
     """The chosen pages, or None if `data` is no document."""
-    if b"%PDF-" in data[:1024] and not data.startswith((b"\xff\xd8", b"\x89PNG")):
-        sizes, render = _pdf_sizes(data, name, pages), _render_pdf
-    elif data[:2] in (b"II", b"MM") and (tiff := _tiff_sizes(data, name, pages)):
-        sizes, render = tiff, _render_tiff
-    else:
+    if data.startswith(tiff.SIGNATURES):
+        return _read_tiff(data, name, cache, pages)
+    if b"%PDF-" not in data[:1024] or data.startswith((b"\xff\xd8", b"\x89PNG")):
         return None
     document = content_id(data)
     return [
@@ -43,11 +42,11 @@ def read_pages(data: bytes, name: str, cache: PixelCache, pages: Pages) -> list[
             content_id(document, f"page {number}"),
             *size,
             f"{name}, page {number}",
-            partial(render, data, name, number, size),
+            partial(_render_pdf, data, name, number, size),
             cache,
             Origin("page", page=number),
         )
-        for number, size in sizes.items()
+        for number, size in _pdf_sizes(data, name, pages).items()
     ]
 
 
@@ -112,32 +111,23 @@ def _render_pdf(data: bytes, name: str, number: int, size: tuple[int, int]) -> P
     return pixels if pixels.size == size else pixels.resize(size)
 
 
-def _tiff_sizes(data: bytes, name: str, pages: Pages) -> dict[int, tuple[int, int]] | None:
-    sizes = {}
-    with opened(data, name) as file:
-        if (total := getattr(file, "n_frames", 1)) == 1:
-            return None
-    numbers = chosen_pages(pages, total, name)
-    with opened(data, name) as file:
-        for number in numbers:
-            file.seek(number - 1)
-            check_size(file.size, name)
-            if _tiff_page_end(file) > len(data):
-                raise MediaError(f"{name}: the file is cut off at page {number}")
-            sizes[number] = file.size  # Pillow reports a TIFF's size upright
-    return sizes
+def _read_tiff(data: bytes, name: str, cache: PixelCache, pages: Pages) -> list[Image] | None:
+    with failures_named(name, data):
+        found = tiff.tiff_pages(data)
+    if len(found) == 1:
+        return None
+    document, images = content_id(data), []
+    for number in chosen_pages(pages, len(found), name):
+        page, label = found[number - 1], f"{name}, page {number}"
+        check_size(page.size, name)
+        if page.is_cut_off:
+            raise MediaError(f"{name}: the file is cut off at page {number}")
+        id, render = content_id(document, f"page {page.number}"), partial(_render_tiff, page, label)
+        origin = Origin("page", page=number)
+        images.append(Image(id, *upright_size(page), label, render, cache, origin))
+    return images
 
 
-def _tiff_page_end(file: PIL.Image) -> int:
-    tags, tag = file.getexif(), ExifTags.Base
-    starts = tags.get(tag.StripOffsets) or tags.get(tag.TileOffsets) or 0
-    lengths = tags.get(tag.StripByteCounts) or tags.get(tag.TileByteCounts) or 0
-    if isinstance(starts, int) or isinstance(lengths, int):
-        return starts + lengths if isinstance(starts, int) and isinstance(lengths, int) else 0
-    return int(max(start + length for start, length in zip(starts, lengths, strict=False)))
-
-
-def _render_tiff(data: bytes, name: str, number: int, size: tuple[int, int]) -> PIL.Image:
-    with opened(data, f"{name}, page {number}") as file:
-        file.seek(number - 1)
-        return upright_rgb(file)
+def _render_tiff(page: tiff.TiffPageImage, name: str) -> PIL.Image:
+    with failures_named(name, b""):
+        return upright_rgb(page.unloaded())

@@ -16,7 +16,8 @@ from openvlharness.base.download import DownloadError, allowed_by_environment, d
 from openvlharness.base.errors import MediaError
 from openvlharness.base.limits import MEGABYTE
 from openvlharness.context import Context
-from openvlharness.media.decode import decode, opened, upright_rgb
+from openvlharness.media.decode import decode, opened
+from openvlharness.media.display import upright_rgb
 from openvlharness.media.encode import file_bytes
 from openvlharness.media.geometry import within
 from openvlharness.media.image import Image

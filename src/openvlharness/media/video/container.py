@@ -88,6 +88,6 @@ def _unreadable(source: Path | bytes, name: str) -> MediaError:
     if source[:HEAD_BYTES].lstrip().startswith(b"<"):
         return MediaError(f"{name}: this is a web page, not a video; download the video itself")
     return MediaError(
-        f"{one_line(name, 200)}: this is not a video (MP4, MOV, MKV, WebM, AVI, MPEG, WMV, FLV "
-        "and Ogg are read)"
+        f"{one_line(name, 200)}: this is not a video, or its format is unsupported (MP4, MOV, MKV, "
+        "WebM, AVI, MPEG, WMV, FLV and Ogg are read)"
     )

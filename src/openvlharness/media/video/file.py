@@ -11,18 +11,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 from PIL import Image as PIL
 
 from openvlharness.base.digests import file_digest
 from openvlharness.base.errors import MediaError
 from openvlharness.base.limits import MAX_VIDEO_BYTES, MAX_VIDEO_PIXELS, MEGABYTE
 from openvlharness.base.text import well_formed
+from openvlharness.media.color import ColorSpace
+from openvlharness.media.display import flatten
 from openvlharness.media.geometry import Size
 from openvlharness.media.image import content_id
 from openvlharness.media.pixels import PixelCache
 from openvlharness.media.video.clip import Video
 from openvlharness.media.video.container import opened
-from openvlharness.media.video.timeline import cut_off, read_timeline
+from openvlharness.media.video.timeline import cut_off, packets, read_timeline
 
 if TYPE_CHECKING:
     from av.container import InputContainer
@@ -169,12 +172,24 @@ class _Display:
         return (height, width) if PIL.Transpose.TRANSPOSE in self.turns else (width, height)
 
     def show(self, frame: VideoFrame) -> PIL.Image:
-        pixels: PIL.Image = frame.to_image()
+        pixels = _srgb(frame)
         if pixels.size != self.stretched:
             pixels = pixels.resize(self.stretched, PIL.Resampling.BICUBIC)
         for turn in self.turns:
             pixels = pixels.transpose(turn)
         return pixels
+
+
+def _srgb(frame: VideoFrame) -> PIL.Image:
+    """The frame in sRGB. FFmpeg applies its matrix and range, but not its gamut or HDR curve."""
+    space = ColorSpace(frame.color_primaries, frame.color_trc)
+    if space.is_srgb:
+        pixels: PIL.Image = frame.to_image()
+    else:
+        pixels = PIL.fromarray(space.to_srgb(frame.to_ndarray(format="rgb48le")))
+    if any(component.is_alpha for component in frame.format.components):
+        pixels.putalpha(PIL.fromarray(np.array(frame.to_ndarray(format="rgba")[..., 3])))
+    return flatten(pixels)
 
 
 def _seek(
@@ -203,7 +218,7 @@ def _frames(container: InputContainer, stream: VideoStream) -> Iterator[VideoFra
     # AVI stamps H.264 in the order of decoding, so the stamps are dealt out again as frames leave.
     restamp = container.format.name == "avi" and stream.codec_context.name in ("h264", "hevc")
     waiting: deque[int | None] = deque()
-    for packet in container.demux(stream):
+    for packet in packets(container, stream):
         try:
             frames = packet.decode()
         except av.InvalidDataError:

@@ -9,18 +9,16 @@ from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
-from PIL import ExifTags
 from PIL import Image as PIL
 
 from openvlharness.base.digests import file_digest
 from openvlharness.base.errors import InputError, MediaError
 from openvlharness.base.files import read_bytes
 from openvlharness.base.limits import MAX_FILE_BYTES
-from openvlharness.media.decode import LOSSY_FORMATS, opened, upright_rgb
+from openvlharness.media.decode import LOSSY_FORMATS, opened
+from openvlharness.media.display import upright_rgb, upright_size
 from openvlharness.media.geometry import Size
 from openvlharness.media.image import Image, content_id
-
-ON_ITS_SIDE = (5, 6, 7, 8)  # of the EXIF orientations
 
 
 class Stills:
@@ -61,11 +59,7 @@ class Stills:
             return picture.size, picture.lossy
         if index not in self._described:
             with opened(_read(picture), str(picture)) as file:
-                # Pillow decodes a whole PNG to look for a tag that follows its pixels.
-                tagged = file.format != "PNG" or "exif" in file.info
-                turned = tagged and file.getexif().get(ExifTags.Base.Orientation) in ON_ITS_SIDE
-                size = (file.height, file.width) if turned else file.size
-                self._described[index] = size, file.format in LOSSY_FORMATS
+                self._described[index] = upright_size(file), file.format in LOSSY_FORMATS
         return self._described[index]
 
     def decode(self, indices: Sequence[int]) -> Iterator[PIL.Image]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from openvlharness.base.limits import MAX_VIDEO_FRAMES
 
 if TYPE_CHECKING:
     from av.container import InputContainer
+    from av.packet import Packet
     from av.video.stream import VideoStream
 
 SPOT_CHECKS = 256
@@ -23,10 +25,12 @@ MISSING_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Timeline:
-    """Both are in the stream's time base. Without `keys`, the file's own index is to be asked."""
+    """All are in the stream's time base. Without `keys`, the file's own index is to be asked."""
 
     stamps: NDArray[np.int64]
     keys: NDArray[np.int64] | None = None
+    shown_at: NDArray[np.int64] | None = None
+    """When the frames are shown, if that is not at their `stamps`."""
 
     def key_before(self, index: int, stream: VideoStream) -> int:
         """About the frame from which decoding has to start to reach frame `index`."""
@@ -40,8 +44,9 @@ class Timeline:
         """As a player's clock shows them, which starts with the earliest stream."""
         unit = float(stream.time_base or 0)
         start = getattr(stream.container, "start_time", None)
-        late = 0.0 if start is None else float(self.stamps[0]) * unit - start / MICROSECONDS
-        since_first: NDArray[np.float64] = (self.stamps - self.stamps[0]) * unit
+        stamps = self.stamps if self.shown_at is None else self.shown_at
+        late = 0.0 if start is None else float(stamps[0]) * unit - start / MICROSECONDS
+        since_first: NDArray[np.float64] = (stamps - stamps[0]) * unit
         return since_first + (late if late > CODEC_DELAY_SECONDS else 0)
 
 
@@ -57,6 +62,19 @@ def read_timeline(
         if step := _steady_step(stream):
             return Timeline(first + step * np.arange(count, dtype=np.int64))
     return _scanned(container, stream, first, name)
+
+
+def packets(container: InputContainer, *streams: VideoStream) -> Iterator[Packet]:
+    """The packets of `streams`, or of all. In AVI, no two video packets get the same stamp."""
+    is_avi = container.format.name == "avi"
+    latest: dict[int, int] = {}
+    for packet in container.demux(*streams):
+        if is_avi and packet.stream.type == "video" and packet.pts is not None:
+            # FFmpeg guesses a stamp from the next packet, so the last can repeat the one before.
+            if packet.pts == latest.get(packet.stream_index):
+                packet.pts += 1
+            latest[packet.stream_index] = max(packet.pts, latest.get(packet.stream_index, 0))
+        yield packet
 
 
 def cut_off(name: str) -> MediaError:
@@ -77,12 +95,14 @@ def _steady_step(stream: VideoStream) -> int | None:
 
 def _scanned(container: InputContainer, stream: VideoStream, first: int, name: str) -> Timeline:
     """Reads the whole file, though it decodes nothing."""
-    stamps, keys, end = [first], [], 0.0
-    for packet in container.demux():
+    stamps, keys, slots, end = [first], [], [], 0.0
+    for packet in packets(container):
         stamp = packet.dts if packet.pts is None else packet.pts
         if stamp is None or not packet.size:
             continue
         end = max(end, (stamp + (packet.duration or 0)) * float(packet.time_base))
+        if packet.stream is stream and container.format.name == "avi":
+            slots.append(packet.dts)
         if packet.stream is stream and stamp >= first and not packet.is_discard:
             stamps.append(stamp)
             keys += [stamp] if packet.is_keyframe else []
@@ -90,7 +110,10 @@ def _scanned(container: InputContainer, stream: VideoStream, first: int, name: s
     promised = (container.duration or 0) / MICROSECONDS
     if "matroska" in container.format.name and end + MISSING_SECONDS < 0.95 * promised:
         raise cut_off(name)
-    return Timeline(np.unique(stamps), np.unique(np.array(keys, dtype=np.int64)))
+    unique = np.unique(stamps)
+    # AVI stores one slot a frame and no presentation times. FFmpeg's guess at them is a frame late.
+    shown_at = np.array(slots[-len(unique) :], np.int64) if len(slots) >= len(unique) else None
+    return Timeline(unique, np.unique(np.array(keys, dtype=np.int64)), shown_at)
 
 
 def _check_count(frames: int, name: str) -> None:

@@ -1,0 +1,143 @@
+"""Only pixels leave the machine, and a JPEG or PNG is not encoded again for that."""
+
+import base64
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageCms
+
+from openvlharness.backends.router.wire import data_url
+from openvlharness.backends.web.pictures import preview, small_jpeg
+from openvlharness.backends.workers.wire import upload
+from openvlharness.media import encode
+from openvlharness.media.decode import adopt, decode
+from openvlharness.media.image import content_id
+from openvlharness.media.pixels import PixelCache
+from tests.support.pictures import file_bytes
+
+SECRET = b"12 Elm Street"
+NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8))
+CLIP = b"\0\0\0\x18ftypmp42" + SECRET + b"\xff\xd9"
+
+
+def segment(marker, payload):
+    return struct.pack(">BBH", 0xFF, marker, len(payload) + 2) + payload
+
+
+def chunk(kind, payload):
+    body = kind + payload
+    return struct.pack(">I", len(payload)) + body + struct.pack(">I", zlib.crc32(body))
+
+
+def exif(orientation=1):
+    tags = Image.Exif()
+    tags.update({0x013B: SECRET.decode(), 0x0112: orientation, 0x8825: {1: "N", 2: (51.0, 3, 0)}})
+    return tags.tobytes()
+
+
+def profile():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    return srgb + SECRET
+
+
+def outgoing(image):
+    """The files for a model, a small model, a worker, the router and an image host."""
+    limits = encode.ImageLimits(), encode.ImageLimits(max_side=48)
+    return [
+        *(base64.b64decode(image.encoded(limit).base64) for limit in limits),
+        upload(image).data,
+        upload(image, png=True).data,
+        base64.b64decode(data_url(image).partition(",")[2]),
+        small_jpeg(image.pixels()),
+    ]
+
+
+JPEG_EXTRAS = {
+    "exif": segment(0xE1, exif()),
+    "xmp": segment(0xE1, b"http://ns.adobe.com/xap/1.0/\0" + SECRET),
+    "icc": segment(0xE2, b"ICC_PROFILE\0\1\1" + profile()),
+    "c2pa": segment(0xEB, b"JP\0\1jumb" + SECRET),
+    "iptc": segment(0xED, b"Photoshop 3.0\0" + SECRET),
+    "comment": segment(0xFE, SECRET),
+    "jfxx thumbnail": segment(0xE0, b"JFXX\0\x10" + file_bytes(NOISE, "JPEG")),
+    "a maker's own": segment(0xE7, b"\xff\xd9\xff\xda" + SECRET),
+    "stray bytes": segment(0xFE, b"") + SECRET,
+}
+
+
+@pytest.mark.parametrize("extra", JPEG_EXTRAS.values(), ids=JPEG_EXTRAS)
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 2}])
+def test_a_jpeg_is_sent_as_the_same_file_without_its_metadata(extra, options):
+    clean = file_bytes(NOISE, "JPEG", **options)
+    between_scans = clean[20:-2].replace(b"\xff\xda", extra + b"\xff\xda")
+    data = clean[:20] + extra + between_scans + segment(0xFE, SECRET) + clean[-2:] + CLIP
+    image = decode(data, "photo.jpg", PixelCache())
+    assert outgoing(image)[0] == upload(image).data == clean
+    assert not any(SECRET in file for file in outgoing(image))
+    assert image.id == content_id(data)
+
+
+def test_the_jfif_thumbnail_is_dropped():
+    clean = file_bytes(NOISE, "JPEG")
+    data = clean[:2] + segment(0xE0, clean[6:18] + b"\2\2" + SECRET[:12]) + clean[20:]
+    assert decode(data, "photo.jpg", PixelCache()).source == clean
+
+
+def test_the_adobe_header_stays_since_it_says_how_colours_are_coded():
+    clean = file_bytes(NOISE, "JPEG", keep_rgb=True)
+    assert clean[2:11] == b"\xff\xee\0\x0eAdobe"
+    data = clean[:2] + segment(0xEE, clean[6:18] + SECRET) + clean[18:]
+    assert decode(data, "photo.jpg", PixelCache()).source == clean
+
+
+def test_the_second_picture_of_a_multi_picture_file_is_dropped():
+    data = file_bytes(NOISE, "MPO", save_all=True, append_images=[NOISE.rotate(180)])
+    assert decode(data, "photo.jpg", PixelCache()).source == file_bytes(NOISE, "JPEG")
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        chunk(b"tEXt", b"Author\0" + SECRET),
+        chunk(b"zTXt", b"Author\0\0" + zlib.compress(SECRET)),
+        chunk(b"iTXt", b"XML:com.adobe.xmp\0\0\0\0\0" + SECRET),
+        chunk(b"eXIf", exif()[6:]),
+        chunk(b"iCCP", SECRET + b"\0\0" + zlib.compress(profile())),
+        chunk(b"tIME", b"\x07\xe8\1\1\0\0\0"),
+        chunk(b"caBX", SECRET),
+    ],
+    ids=lambda extra: extra[4:8].decode(),
+)
+def test_a_png_is_sent_as_the_same_file_without_its_metadata(extra):
+    clean = file_bytes(NOISE)
+    data = clean[:33] + extra + clean[33:-12] + extra + clean[-12:] + CLIP
+    image = decode(data, "shot.png", PixelCache())
+    assert outgoing(image)[0] == upload(image, png=True).data == clean
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF"])
+def test_encoding_again_carries_nothing_over(kind):
+    data = file_bytes(NOISE, kind, exif=exif(6), comment=SECRET, icc_profile=profile())
+    assert SECRET in data
+    mine = Image.open(io.BytesIO(data))
+    files = [preview(data, "photo"), encode.file_bytes(mine.convert("RGB"), "JPEG")]
+    for image in decode(data, "photo", PixelCache()), adopt(mine, "photo", PixelCache()):
+        files += outgoing(image) + outgoing(image.crop((0, 0, 40, 40)))
+    for file in files:
+        assert SECRET not in file
+        assert all(key.startswith("jfif") for key in Image.open(io.BytesIO(file)).info)
+
+
+def test_a_clip_that_follows_a_jpeg_with_no_end_mark_is_not_sent():
+    data = file_bytes(NOISE, "JPEG")[:-2] + CLIP[:-2]
+    assert not any(SECRET in file for file in outgoing(decode(data, "a.jpg", PixelCache())))
+
+
+def test_a_models_server_gets_the_bare_picture(provider, agent_for, tmp_path):
+    clean, server = file_bytes(NOISE, "JPEG"), provider("<answer>noise</answer>")
+    (photo := tmp_path / "a.jpg").write_bytes(clean[:20] + JPEG_EXTRAS["xmp"] + clean[20:] + CLIP)
+    agent_for(server).ask(photo, "What is it?")
+    assert f"base64,{base64.b64encode(clean).decode()}'" in str(server.requests[-1])

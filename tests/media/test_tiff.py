@@ -1,0 +1,141 @@
+"""TIFF in the forms that scanners, microscopes, maps and cameras write."""
+
+import io
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from openvlharness.base.errors import MediaError
+from openvlharness.media.image import content_id
+from openvlharness.media.pixels import PixelCache
+from openvlharness.media.sources import open_any
+from tests.support.pictures import file_bytes
+
+COLOUR = np.random.default_rng(2).integers(0, 256, (40, 56, 3), np.uint8)
+GREY = COLOUR[..., 0]
+
+
+def tiff(*images, **options):
+    """Each of `images` is an array with the options to write it with."""
+    with tifffile.TiffWriter(file := io.BytesIO(), **options) as writer:
+        for samples, own in images:
+            writer.write(samples, **own)
+    return file.getvalue()
+
+
+def pages(data):
+    return open_any(data, "a.tif", PixelCache(), None)
+
+
+def assert_shows(image, expected):
+    expected = np.asarray(Image.fromarray(expected).convert("RGB"))
+    assert image.size == image.pixels().size == expected.shape[1::-1]
+    assert np.abs(np.asarray(image.pixels(), int) - expected).max() <= 1
+
+
+def deep(levels, dtype):
+    white = 1 if np.dtype(dtype).kind == "f" else np.iinfo(dtype).max
+    return (levels / 255 * white).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "f2", "f4", "f8"])
+@pytest.mark.parametrize(
+    "options", [{}, {"compression": "lzw", "predictor": True, "tile": (16, 16)}]
+)
+@pytest.mark.parametrize("form", ["rgb", "planar", "minisblack", "miniswhite"])
+def test_every_depth_and_layout(dtype, options, form):
+    stored, own, expected = {
+        "rgb": (COLOUR, {"photometric": "rgb"}, COLOUR),
+        "planar": (np.moveaxis(COLOUR, 2, 0), {"photometric": "rgb", "planarconfig": 2}, COLOUR),
+        "minisblack": (GREY, {}, GREY),
+        "miniswhite": (255 - GREY, {"photometric": "miniswhite"}, GREY),
+    }[form]
+    (image,) = pages(
+        tiff((deep(stored, dtype), own | options), byteorder=">", bigtiff=bool(options))
+    )
+    assert_shows(image, expected)
+
+
+@pytest.mark.parametrize("bits", [10, 12, 14])
+def test_packed_samples(bits):
+    samples = np.rint(COLOUR / 255 * (2**bits - 1)).astype(int)
+    packed = np.packbits(samples[..., None] >> np.arange(bits)[::-1] & 1).tobytes()
+    data = tiff((np.frombuffer(packed.ljust(2 * COLOUR.size), "u2").reshape(COLOUR.shape), {}))
+    with tifffile.TiffFile(file := io.BytesIO(data)) as edited:
+        edited.pages[0].tags["BitsPerSample"].overwrite((bits,) * 3)
+        edited.pages[0].tags["StripByteCounts"].overwrite(len(packed))
+    assert_shows(pages(file.getvalue())[0], COLOUR)
+
+
+@pytest.mark.parametrize(("alpha", "level"), [("unassalpha", 100), ("assocalpha", 50)])
+def test_16_bit_grey_with_alpha(alpha, level):
+    samples = deep(np.full((8, 8, 2), (level, 127.5)), "u2")
+    data = tiff((samples, {"photometric": "minisblack", "extrasamples": [alpha]}))
+    assert_shows(pages(data)[0], np.full((8, 8), 177, np.uint8))
+
+
+@pytest.mark.parametrize("hole", [np.nan, np.inf, -9999, 3.4e38, -1e7, -500])
+def test_a_map_with_no_data_keeps_its_contrast(hole):
+    heights, expected = GREY.astype("f4") * 4 + 1500, GREY.copy()
+    area = np.s_[0, 0] if hole == -1e7 else np.s_[:10]
+    heights[area], expected[area] = hole, 0
+    declared = [(42113, "s", 0, "-500")] if hole == -500 else []
+    assert_shows(pages(tiff((heights, {"extratags": declared})))[0], expected)
+
+
+def test_signed_samples():
+    assert_shows(pages(tiff((GREY.astype("i2") * 8 - 1000, {})))[0], GREY)
+
+
+def test_reduced_copies_are_not_pages_and_ids_stay():
+    reduced, other = (COLOUR[::4, ::4], {"subfiletype": 1}), COLOUR[::-1]
+    data = tiff(reduced, (COLOUR, {}), reduced, (other, {"subifds": 1}), reduced)
+    first, second = pages(data)
+    assert_shows(first, COLOUR)
+    assert_shows(second, other)
+    assert (second.name, second.id) == ("a.tif, page 2", content_id(content_id(data), "page 4"))
+
+
+THUMBNAIL = COLOUR[::8, ::8], {"subfiletype": 1, "subifds": 2, "extratags": [(274, "H", 1, 6)]}
+RAW = deep(GREY, "u2"), {"photometric": "cfa"}
+
+
+def test_a_raw_file_gives_its_large_preview_upright():
+    (image,) = pages(tiff(THUMBNAIL, RAW, (COLOUR, {"subfiletype": 1})))
+    assert_shows(image, np.rot90(COLOUR, -1))
+
+
+def test_a_deep_page_is_turned_and_stretched():
+    options = {"extratags": [(274, "H", 1, 8)]}
+    fax = GREY > 99, {"resolution": (200, 100)}
+    turned, stretched = pages(tiff((deep(COLOUR, "u2"), options), fax))
+    assert_shows(turned, np.rot90(COLOUR))
+    assert stretched.size == stretched.pixels().size == (56, 80)
+
+
+@pytest.mark.parametrize("mode", ["1", "P", "CMYK", "LAB", "YCbCr"])
+def test_what_pillow_writes(mode):
+    picture = Image.new("RGB", (32, 32), "white")
+    picture.paste("black", (0, 0, 16, 32))
+    pixels = pages(file_bytes(picture.convert(mode), "TIFF", compression="tiff_lzw"))[0].pixels()
+    assert np.abs(np.asarray(pixels, int) - picture).max() <= 2
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (tiff(THUMBNAIL, RAW, RAW), r"unsupported \(camera raw"),
+        (tiff((GREY.astype("c8"), {})), r"unsupported \(TIFF with 64-bit COMPLEX"),
+        (tiff((deep(COLOUR, "u2"), {}))[:-999], "cut off"),
+        (tiff((COLOUR, {}))[:-999], "cut off"),
+        (tiff((COLOUR, {}), (GREY, {}))[:7000], "cut off"),
+        (tiff((COLOUR, {}))[:20], "cut off"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_unsupported_is_told_from_damaged(data, cause, capfd):
+    with pytest.raises(MediaError, match=cause):
+        pages(data)
+    assert capfd.readouterr().err == ""

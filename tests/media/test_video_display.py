@@ -1,0 +1,78 @@
+"""A frame reaches the model as a player shows it, and with the time at which it does."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+
+from openvlharness.media.pixels import PixelCache
+from openvlharness.media.video.file import open_video
+from tests.support.clips import counting, number_on
+from tests.support.hdr import PATCHES, assert_patches, hdr_signal
+
+
+def video_at(path):
+    return open_video(path, path.name, PixelCache())
+
+
+def one_frame(path, frame, codec, **settings):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, 25)
+        stream.codec_context.thread_count = 1
+        stream.width, stream.height, stream.pix_fmt = frame.width, frame.height, frame.format.name
+        for name, value in settings.items():
+            setattr(stream.codec_context, name, value)
+        container.mux(stream.encode(frame) + stream.encode())
+    return video_at(path).frame(0).pixels()
+
+
+def ten_bit(path, signal, transfer, codec="libx264", primaries=9):
+    frame = av.VideoFrame.from_ndarray(signal, "rgb48le").reformat(
+        format="yuv420p10le", dst_colorspace="ITU709", dst_color_range="MPEG"
+    )
+    tags = {"color_trc": transfer, "color_primaries": primaries, "colorspace": 1, "color_range": 1}
+    return one_frame(path, frame, codec, **tags)
+
+
+@pytest.mark.parametrize("transfer", [16, 18], ids=["pq", "hlg"])
+@pytest.mark.parametrize(("name", "codec"), [("a.mov", "libx264"), ("a.mkv", "ffv1")])
+def test_hdr_is_tone_mapped(tmp_path, transfer, name, codec):
+    assert_patches(ten_bit(tmp_path / name, hdr_signal(PATCHES, transfer), transfer, codec))
+
+
+def test_highlights_keep_their_order_and_hue(tmp_path):
+    lamps = [hdr_signal([(255, 255, 255), (255, 128, 30)], 16, gain) for gain in (1, 2, 8)]
+    row = np.asarray(ten_bit(tmp_path / "a.mp4", np.hstack(lamps), 16), int)[16, 16::32]
+    assert row[0, 1] < row[2, 1] < row[4, 1]
+    assert row[5] == pytest.approx([255, 128, 30], abs=14)
+
+
+def test_a_wide_gamut_without_hdr(tmp_path):
+    srgb_red_in_p3 = np.full((32, 32, 3), np.multiply((234, 51, 35), 257), np.uint16)
+    pixels = ten_bit(tmp_path / "a.mp4", srgb_red_in_p3, 13, primaries=12)
+    assert pixels.getpixel((9, 9)) == pytest.approx((255, 0, 0), abs=12)
+
+
+def test_a_white_title_on_transparency_can_be_seen(tmp_path):
+    title = np.full((32, 32, 4), (255, 255, 255, 0), np.uint8)
+    title[8:24, 8:24, 3] = 255
+    pixels = one_frame(tmp_path / "a.mov", av.VideoFrame.from_ndarray(title, "rgba"), "png")
+    assert (pixels.getpixel((1, 1)), pixels.getpixel((16, 16))) == ((0, 0, 0), (255, 255, 255))
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.ts", "a.flv"])
+def test_pixels_are_square_in_every_container(tmp_path, name):
+    def anamorphic(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(3, 2)
+
+    video = video_at(counting(tmp_path / name, 12, prepare=anamorphic))
+    assert video.frame(0).pixels().size == (240, 48)
+
+
+@pytest.mark.parametrize("codec", ["libx264", "mpeg4"])
+@pytest.mark.parametrize("options", [{"fps": 4}, {"milliseconds": range(0, 7500, 250)}])
+def test_avi_with_reordered_frames_starts_at_zero(tmp_path, codec, options):
+    video = video_at(counting(tmp_path / "a.avi", 30, codec=codec, **options))
+    assert [video.seconds(i) for i in range(30)] == pytest.approx(np.arange(30) / 4)
+    assert [number_on(video.frame(i)) for i in (29, 0, 13, 28)] == [29, 0, 13, 28]
