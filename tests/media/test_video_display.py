@@ -72,7 +72,9 @@ def test_pixels_are_square_in_every_container(tmp_path, name):
 
 @pytest.mark.parametrize("codec", ["libx264", "mpeg4"])
 @pytest.mark.parametrize("options", [{"fps": 4}, {"milliseconds": range(0, 7500, 250)}])
-def test_avi_with_reordered_frames_starts_at_zero(tmp_path, codec, options):
-    video = video_at(counting(tmp_path / "a.avi", 30, codec=codec, **options))
-    assert [video.seconds(i) for i in range(30)] == pytest.approx(np.arange(30) / 4)
-    assert [number_on(video.frame(i)) for i in (29, 0, 13, 28)] == [29, 0, 13, 28]
+@pytest.mark.parametrize("count", [28, 29, 30])  # so that it ends on each kind of frame
+def test_avi_with_reordered_frames_starts_at_zero(tmp_path, codec, options, count):
+    video = video_at(counting(tmp_path / "a.avi", count, codec=codec, **options))
+    assert [video.seconds(i) for i in range(count)] == pytest.approx(np.arange(count) / 4)
+    backwards = [*range(count)][::-1]
+    assert [number_on(video.frame(i)) for i in backwards] == backwards

@@ -25,7 +25,7 @@ from openvlharness.media.image import content_id
 from openvlharness.media.pixels import PixelCache
 from openvlharness.media.video.clip import Video
 from openvlharness.media.video.container import opened
-from openvlharness.media.video.timeline import cut_off, packets, read_timeline
+from openvlharness.media.video.timeline import cut_off, read_timeline
 
 if TYPE_CHECKING:
     from av.container import InputContainer
@@ -216,9 +216,10 @@ def _frames(container: InputContainer, stream: VideoStream) -> Iterator[VideoFra
     import av
 
     # AVI stamps H.264 in the order of decoding, so the stamps are dealt out again as frames leave.
-    restamp = container.format.name == "avi" and stream.codec_context.name in ("h264", "hevc")
+    is_avi, previous = container.format.name == "avi", None
+    restamp = is_avi and stream.codec_context.name in ("h264", "hevc")
     waiting: deque[int | None] = deque()
-    for packet in packets(container, stream):
+    for packet in container.demux(stream):
         try:
             frames = packet.decode()
         except av.InvalidDataError:
@@ -228,6 +229,9 @@ def _frames(container: InputContainer, stream: VideoStream) -> Iterator[VideoFra
         for frame in frames:
             if waiting:
                 frame.pts = waiting.popleft()
+            if is_avi and previous is not None and _stamp(frame) <= previous:
+                frame.pts = previous + 1  # as in the timeline, where the last stamp is a repeat
+            previous = _stamp(frame)
             yield frame
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,6 @@ from openvlharness.base.limits import MAX_VIDEO_FRAMES
 
 if TYPE_CHECKING:
     from av.container import InputContainer
-    from av.packet import Packet
     from av.video.stream import VideoStream
 
 SPOT_CHECKS = 256
@@ -64,19 +62,6 @@ def read_timeline(
     return _scanned(container, stream, first, name)
 
 
-def packets(container: InputContainer, *streams: VideoStream) -> Iterator[Packet]:
-    """The packets of `streams`, or of all. In AVI, no two video packets get the same stamp."""
-    is_avi = container.format.name == "avi"
-    latest: dict[int, int] = {}
-    for packet in container.demux(*streams):
-        if is_avi and packet.stream.type == "video" and packet.pts is not None:
-            # FFmpeg guesses a stamp from the next packet, so the last can repeat the one before.
-            if packet.pts == latest.get(packet.stream_index):
-                packet.pts += 1
-            latest[packet.stream_index] = max(packet.pts, latest.get(packet.stream_index, 0))
-        yield packet
-
-
 def cut_off(name: str) -> MediaError:
     return MediaError(f"{name}: the video is damaged or cut off; copy or download it again")
 
@@ -96,7 +81,7 @@ def _steady_step(stream: VideoStream) -> int | None:
 def _scanned(container: InputContainer, stream: VideoStream, first: int, name: str) -> Timeline:
     """Reads the whole file, though it decodes nothing."""
     stamps, keys, slots, end = [first], [], [], 0.0
-    for packet in packets(container):
+    for packet in container.demux():
         stamp = packet.dts if packet.pts is None else packet.pts
         if stamp is None or not packet.size:
             continue
@@ -111,8 +96,13 @@ def _scanned(container: InputContainer, stream: VideoStream, first: int, name: s
     if "matroska" in container.format.name and end + MISSING_SECONDS < 0.95 * promised:
         raise cut_off(name)
     unique = np.unique(stamps)
-    # AVI stores one slot a frame and no presentation times. FFmpeg's guess at them is a frame late.
-    shown_at = np.array(slots[-len(unique) :], np.int64) if len(slots) >= len(unique) else None
+    shown_at = None
+    if len(slots) >= len(unique):
+        # AVI stores one slot a frame and no presentation times. FFmpeg guesses each from a later
+        # slot, so its stamps are a frame late, and the last can repeat an earlier one.
+        if len(stamps) - 1 > len(unique):  # `first` is in it twice
+            unique = np.append(unique, unique[-1] + 1)
+        shown_at = np.array(slots[-len(unique) :], np.int64)
     return Timeline(unique, np.unique(np.array(keys, dtype=np.int64)), shown_at)
 
 
