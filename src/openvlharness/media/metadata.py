@@ -58,9 +58,9 @@ def _jpeg_parts(data: bytes) -> list[bytes | memoryview] | None:
             return [*parts, whole]
         if marker in JPEG_SEGMENTS:
             parts.append(whole)
-        elif marker == JFIF and payload[:5] == b"JFIF\0" and len(payload) >= 14:
+        elif marker == JFIF and bytes(payload[:5]) == b"JFIF\0" and len(payload) >= 14:
             parts += b"\xff\xe0\0\x10", payload[:12], b"\0\0"  # a thumbnail of 0 by 0 pixels
-        elif marker == ADOBE and payload[:5] == b"Adobe" and len(payload) >= 12:
+        elif marker == ADOBE and bytes(payload[:5]) == b"Adobe" and len(payload) >= 12:
             parts += b"\xff\xee\0\x0e", payload[:12]
         elif marker not in APPLICATION_SEGMENTS and marker != COMMENT:
             break

@@ -125,7 +125,7 @@ def _orientation(page: TiffPage) -> int | None:
 def _decode(data: bytes, offset: int, orientation: int) -> PIL.Image:
     data = _starting_at(data, offset)
     page = _open(data).pages.first
-    pixels = None
+    pixels: PIL.Image | None = None
     has_planes = page.planarconfig == 2 and page.photometric in MODES and page.samplesperpixel > 1
     is_shallow = page.bitspersample in (1, 2, 4, 8) and page.sampleformat == 1
     if is_shallow and not has_planes and not data.startswith(BIG_ENDIAN_BIGTIFF):
