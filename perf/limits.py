@@ -69,6 +69,9 @@ def cases(folder: Path, web: str) -> tuple[dict, dict]:
     below = {
         ORDINARY: one,
         "a 120-megapixel photo": {"media": [written("large.jpg", large.getvalue())]},
+        "207 megapixels with alpha": {
+            "media": [saved("clear.png", Image.new("RGBA", (14_400, 14_400), (9, 9, 200, 128)))]
+        },
         "40 12-megapixel photos": {
             "media": [written(f"{n}.jpg", data + bytes([n])) for n in range(40)]
         },
