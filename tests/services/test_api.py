@@ -119,6 +119,20 @@ async def test_typed_answers_and_documents(provider, agent_for, client_of):
     assert json.loads(reply.choices[0].message.content) == {"colours": 2}
 
 
+async def test_json_object_from_a_model_that_cannot_write_json(provider, agent_for, client_of):
+    entry = {"profile": {"writes_json": False, "calls_tools": False}}
+    client = await client_of(agent_for(provider("Red and blue"), entry=entry))
+    reply = await ask(client, response_format={"type": "json_object"})
+    assert json.loads(reply.choices[0].message.content) == {"answer": "Red and blue"}
+
+
+async def test_a_long_integer_is_exact_in_the_schema_and_the_reply(provider, agent_for, client_of):
+    serial = 10**22 + 1
+    client = await client_of(agent_for(provider(f'<answer>{{"serial": {serial}}}</answer>')))
+    reply = await ask(client, **schema({"properties": {"serial": {"enum": [serial]}}}))
+    assert json.loads(reply.choices[0].message.content) == {"serial": serial}
+
+
 async def test_degradations_are_reported(provider, agent_for, client_of):
     client = await client_of(agent_for(provider(Say("<answer>It is", finish="length"))))
     reply = await ask(client, tools=[{"type": "function", "function": {"name": "weather"}}])

@@ -24,9 +24,10 @@ from openvlharness.agents.question import FormatError
 from openvlharness.agents.typed import JsonFormat
 from openvlharness.backends.objects.vocabulary import meaning_of
 from openvlharness.backends.web.passages import best_passages
+from openvlharness.base.dates import find_dates
 from openvlharness.base.errors import OvlError
 from openvlharness.base.json_text import json_values
-from openvlharness.base.numbers import number_in
+from openvlharness.base.stated import stated_number
 from openvlharness.benchmarks import catalogue
 from openvlharness.benchmarks.own.columns import lettered_options
 from openvlharness.benchmarks.own.scorers import scorer_named
@@ -104,7 +105,8 @@ def _pictures():
 
 READERS = {
     "json_values": lambda text: list(json_values(text)),
-    "number_in": number_in,
+    "stated_number": stated_number,
+    "dates": find_dates,
     "read_text": lambda text: replies.read_text(text, [ToolSpec("zoom", "", {})]),
     "make_call": partial(replies.make_call, "id", "zoom"),
     "prediction": prediction.prediction,

@@ -9,16 +9,24 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any, Self
 
-import orjson
-
 from openvlharness.agents.answer import Answer
+from openvlharness.agents.conform import AmbiguousDateError, is_blank, with_floats
 from openvlharness.agents.dialogue import Dialogue, OutOfRoundsError, Strategy
 from openvlharness.agents.form import Form
+from openvlharness.agents.free_object import fill_free_object, is_free_object
 from openvlharness.agents.intake import reword, take_in
 from openvlharness.agents.prediction import prediction, tagged_answer
-from openvlharness.agents.question import FormatError, Question, Turn, Workspace, artefact_is_answer
+from openvlharness.agents.question import (
+    AnswerFormat,
+    FormatError,
+    Question,
+    Turn,
+    Workspace,
+    artefact_is_answer,
+)
 from openvlharness.agents.typed import JsonFormat
 from openvlharness.base.errors import InputError, RejectedError, UnavailableError
+from openvlharness.base.json_text import to_json
 from openvlharness.base.packaged import prompt_text
 from openvlharness.media.video.clip import Video, VideoSettings
 from openvlharness.models.messages import Message, Reply
@@ -149,15 +157,21 @@ class Conversation:
         text = self.answer_part(text)
         try:
             try:
-                value = answer_format.extract(text)
+                value = self._extract(answer_format, text)
             except FormatError as error:
                 if not self.repairs:
                     raise
                 text = self.answer_part(await self._repair(reply, error))
-                value = answer_format.extract(text)
+                value = self._extract(answer_format, text)
         except FormatError as error:
             return await self._end("no_answer", text, error=f"{WRONG_FORM}: {error}")
         return await self._end("answered", text, value)
+
+    def _extract(self, answer_format: AnswerFormat, text: str) -> Any:
+        """A model that calls tools but writes no JSON may give a single value as a sentence."""
+        if isinstance(answer_format, JsonFormat) and not self._dialogue.profile.writes_json:
+            return answer_format.extract_plain(text, self._dialogue.question.text)
+        return answer_format.extract(text)
 
     async def _hand_in(self, text: str = "") -> Answer | None:
         """The toolkit's artefact as the answer, where it is meant as one and there is one."""
@@ -176,6 +190,8 @@ class Conversation:
         """The reply had the facts, so the images and the tool traffic need not be sent again."""
         dialogue = self._dialogue
         dialogue.context.note("repair", f"Asked for the answer again: {error}")
+        if isinstance(error, AmbiguousDateError):
+            dialogue.context.degrade("ambiguous_date", f"The model was left to choose: {error}")
         messages = [
             Message("user", (dialogue.said[-1].text or "(a picture)",), purpose="question"),
             Message("assistant", (reply.text,)),
@@ -187,7 +203,8 @@ class Conversation:
         return self._prediction(await dialogue.ask(prompt, messages, role="repair"))
 
     async def _answer_by_form(self, answer_format: JsonFormat) -> Answer:
-        dialogue, form = self._dialogue, Form(answer_format.schema)
+        dialogue, schema = self._dialogue, answer_format.schema
+        form = None if is_free_object(schema) else Form(schema)
         question, said = dialogue.question, dialogue.said[-1]
         videos = [part for part in question.parts if isinstance(part, Video)]
 
@@ -199,14 +216,26 @@ class Conversation:
             return self._prediction(reply)
 
         try:
-            data = await form.fill(question.text, ask)
+            if form:
+                data = await form.fill(question.text, ask)
+            else:
+                data = await fill_free_object(question.text, dialogue.system, ask)
         finally:
             dialogue.question, dialogue.said[-1] = question, said
+        if not form and not data:
+            return await self._end("no_answer", error="the model gave no answer")
+        unread = form.unread if form else []
         try:
-            return await self._end("answered", value=answer_format.validated(data))
+            if unread and is_blank(data):
+                raise FormatError(unread[0])
+            value = answer_format.validated(data)
         except FormatError as error:
-            text = orjson.dumps(data).decode()
-            return await self._end("no_answer", text, error=f"{WRONG_FORM}: {error}")
+            cause = "; ".join(unread) if unread else error
+            text = to_json(with_floats(data)).decode()
+            return await self._end("no_answer", text, error=f"{WRONG_FORM}: {cause}")
+        for problem in unread:
+            dialogue.context.degrade("field_unread", f"A field was left empty: {problem}")
+        return await self._end("answered", value=value)
 
     def _prediction(self, reply: Reply) -> str:
         if reply.message.calls:  # what goes with a call, such as "Let me look", is no answer
@@ -221,7 +250,7 @@ class Conversation:
         dialogue, context, stored = self._dialogue, self._dialogue.context, None
         if status == "answered" and isinstance(dialogue.question.format, JsonFormat):
             stored = dialogue.question.format.as_json(value)
-            text = orjson.dumps(stored).decode()
+            text = to_json(stored).decode()
         artefact = await self._workspace.artefact() if self._workspace else None
         seconds = time.monotonic() - self._started
         strategy = self._strategy.name if self._strategy else ""

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from openvlharness.agents.typed import referent
+from openvlharness.agents.conform import Position, is_blank, item_schema, options_of
+from openvlharness.agents.field_values import FieldReader, says_absent
+from openvlharness.agents.question import FormatError
+from openvlharness.base.dates import date_order
 from openvlharness.base.errors import InputError
-from openvlharness.base.numbers import number_in
+from openvlharness.base.schemas import SchemaChecker, kind_of
 from openvlharness.base.text import Json
 
 COUNT_WORDS = frozenset({"count", "n", "num", "number", "of", "quantity"})
-DEEPEST = 4
+MAX_DEPTH = 4
+
+Ask = Callable[[str], Awaitable[str]]
 
 
 @dataclass(frozen=True)
@@ -22,66 +27,133 @@ class Blank:
 
     path: tuple[str, ...]
     schema: Json
+    """The first of `variants`, with the field's own description."""
+    variants: list[Json]
+    """What the scalar, or each item, may be."""
     many: bool
-    required: bool
+    nullable: bool
+    positions: list[list[Json]]
+    """For a tuple, the variants of each item."""
+
+
+@dataclass(frozen=True)
+class Record:
+    """An object to fill."""
+
+    fields: dict[str, Blank | Record]
+    required: frozenset[str]
+    nullable: bool
 
 
 class Form:
+    """A schema as plain questions. After `fill`, `unread` says which replies could not be read."""
+
     def __init__(self, schema: Json) -> None:
         """Raises `InputError` for a schema that plain questions cannot fill."""
-        self._root = schema
-        self._blanks = self._blanks_in(schema, (), required=True)
+        self.unread: list[str] = []
+        self._checker = SchemaChecker(schema)
+        self._root = self._part(schema, ())
 
-    async def fill(self, question: str, ask: Callable[[str], Awaitable[str]]) -> Any:
-        """A reply that holds no value of its field's type is left as it is, for validation."""
-        form: Json = {}
-        for blank in self._blanks:
-            asked = question if len(self._blanks) == 1 else _question_for(blank, question)
-            if options := blank.schema.get("enum"):
-                asked += f" Choose from: {', '.join(map(str, options))}."
-            reply = await ask(asked)
-            pieces = re.split(r",\s|[;\n]|\band\b", reply) if blank.many else [reply]
-            values = [_value(piece.strip(), blank.schema) for piece in pieces if piece.strip()]
-            values = [value for value in values if value is not None]
-            if values or blank.required:
-                *parents, name = ("root", *blank.path)
-                target = form
-                for parent in parents:
-                    target = target.setdefault(parent, {})
-                target[name] = values if blank.many else (values or [reply])[0]
-        return form.get("root", {})
+    async def fill(self, question: str, ask: Ask) -> Any:
+        """The values that could be read. Fractions are `Decimal`s, and nothing is validated."""
+        blanks = [blank for blank in _blanks(self._root) if not _is_constant(blank)]
+        replies: dict[tuple[str, ...], tuple[str, str]] = {}
+        for blank in blanks:
+            own = _question_for(blank, question)
+            asked = question if len(blanks) == 1 else own
+            options = [o for v in blank.variants for o in options_of(v) if o is not None]
+            choice = f" Choose from: {', '.join(map(str, options))}." if options else ""
+            replies[blank.path] = (
+                asked if asked == own else f"{asked} {own}",
+                await ask(asked + choice),
+            )
+        order = date_order([question]) or date_order(reply for _, reply in replies.values())
 
-    def _blanks_in(self, schema: Json, path: tuple[str, ...], required: bool) -> list[Blank]:
-        schema = self._resolved(schema)
-        if schema.get("properties") and len(path) < DEEPEST:
-            return [
-                blank
-                for name, field in schema["properties"].items()
-                for blank in self._blanks_in(
-                    field, (*path, name), name in schema.get("required", ())
-                )
-            ]
-        many = schema.get("type") == "array"
-        item = {**schema, "type": None, **self._resolved(schema.get("items"))} if many else schema
-        if item.get("type") in ("object", "array") or item.get("properties"):
+        def read(part: Blank | Record, required: bool) -> Any:
+            if isinstance(part, Record):
+                return _assembled(part, required, read)
+            if _is_constant(part):
+                return options_of(part.schema)[0]
+            asked, reply = replies[part.path]
+            reader = FieldReader(self._checker, asked, Position(True, order, part.path))
+            try:
+                return _field_value(part, reader, reply, optional=part.nullable or not required)
+            except FormatError as error:
+                self.unread.append(str(error))
+                return None
+
+        return read(self._root, True)
+
+    def _part(self, schema: object, path: tuple[str, ...]) -> Blank | Record:
+        variants = self._checker.variants(schema)
+        nullable = any(kind_of(v) == "null" or None in options_of(v) for v in variants)
+        variants = [v for v in variants if kind_of(v) != "null"] or [{"const": None}]
+        first = variants[0]
+        if first.get("properties") and len(path) < MAX_DEPTH:
+            fields = {k: self._part(field, (*path, k)) for k, field in first["properties"].items()}
+            return Record(fields, frozenset(first.get("required", ())), nullable)
+        positions = []
+        if many := kind_of(first) == "array":
+            fixed = first.get("prefixItems") or first.get("items")
+            if isinstance(fixed, list):
+                positions = [self._checker.variants(each) for each in fixed]
+            variants = [v for each in positions for v in each] or self._checker.variants(
+                item_schema(first, 0)
+            )
+        variants = [v for v in variants if kind_of(v) not in ("object", "array", "null")]
+        if not variants:
             raise InputError(
                 f"this model cannot write JSON, and '{'.'.join(path) or 'the answer'}' is too "
                 "nested to ask for field by field; flatten it, or choose a larger --model"
             )
-        return [Blank(path, item, many, required)]
+        described = {key: first[key] for key in ("description",) if key in first}
+        variants = [described | variant for variant in variants]
+        return Blank(path, variants[0], variants, many, nullable, positions)
 
-    def _resolved(self, schema: object) -> Json:
-        """Without references, and with the first alternative that is not null."""
-        resolved = dict(schema) if isinstance(schema, dict) else {}
-        for _ in range(DEEPEST):
-            alternatives = resolved.pop("anyOf", None) or resolved.pop("oneOf", None) or []
-            if "$ref" in resolved:
-                alternatives = [referent(resolved.pop("$ref"), self._root)]
-            usable = (a for a in alternatives if isinstance(a, dict) and a.get("type") != "null")
-            resolved = {**next(usable, {}), **resolved}
-        if isinstance(kinds := resolved.get("type"), list):
-            resolved["type"] = next((kind for kind in kinds if kind != "null"), "null")
-        return resolved
+
+def _blanks(part: Blank | Record) -> Iterator[Blank]:
+    if isinstance(part, Blank):
+        yield part
+    else:
+        for field in part.fields.values():
+            yield from _blanks(field)
+
+
+def _is_constant(blank: Blank) -> bool:
+    is_only_value = len(blank.variants) == 1 and len(options_of(blank.schema)) == 1
+    return is_only_value and bool(blank.path) and not blank.many and not blank.nullable
+
+
+def _assembled(
+    record: Record, required: bool, read: Callable[[Blank | Record, bool], Any]
+) -> Json | None:
+    """None for a record that may be absent, and of which nothing was found."""
+    may_be_absent = record.nullable or not required
+    values = {
+        name: read(field, name in record.required and not may_be_absent)
+        for name, field in record.fields.items()
+    }
+    if may_be_absent and is_blank(values):
+        return None
+    return {
+        name: value
+        for name, value in values.items()
+        if value is not None or (name in record.required and record.fields[name].nullable)
+    }
+
+
+def _field_value(blank: Blank, reader: FieldReader, reply: str, *, optional: bool) -> Any:
+    if not blank.many:
+        return reader.value(reply, blank.variants, optional=optional)
+    if len(pieces := re.split(r",\s|[;\n]", reply.strip("[]() "))) == len(blank.positions):
+        pairs = zip(pieces, blank.positions, strict=True)
+        return [reader.value(piece, variants, optional=False) for piece, variants in pairs]
+    try:
+        return reader.values(reply, blank.variants)
+    except FormatError:
+        if optional and says_absent(reply):
+            return None
+        raise
 
 
 def _question_for(blank: Blank, question: str) -> str:
@@ -91,7 +163,9 @@ def _question_for(blank: Blank, question: str) -> str:
             return description.rstrip("?") + "?"
         if blank.schema.get("type") != "boolean":
             return f"What is the {subject}?"
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[_-]", " ", blank.path[-1]).lower().split() or ["answer"]
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[_-]", " ", (blank.path or ("",))[-1]).lower().split() or [
+        "answer"
+    ]
     name, rest = " ".join(words), " ".join(words[1:])
     if name == "answer" or COUNT_WORDS.issuperset(words):
         return question
@@ -102,22 +176,3 @@ def _question_for(blank: Blank, question: str) -> str:
     if blank.schema.get("type") == "integer" and is_count and not blank.many:
         return f"How many {' '.join(w for w in words if w not in COUNT_WORDS)} are there?"
     return f"What are the {name}?" if blank.many else f"What is the {name}?"
-
-
-def _value(reply: str, schema: Json) -> Any:
-    if options := schema.get("enum"):
-        return _first_named(options, reply)
-    if schema.get("type") == "boolean":
-        word = _first_named(["yes", "true", "no", "false"], reply)
-        return None if word is None else word in ("yes", "true")
-    return number_in(reply) if schema.get("type") in ("integer", "number") else reply
-
-
-def _first_named(options: Sequence[Any], reply: str) -> Any:
-    """Case counts only for single letters: "a" is no option A."""
-    named = [
-        (match.start(), -len(text), index)
-        for index, text in enumerate(map(str, options))
-        if (match := re.search(rf"(?<!\w){re.escape(text)}(?!\w)", reply, re.I if text[1:] else 0))
-    ]
-    return options[min(named)[2]] if named else None

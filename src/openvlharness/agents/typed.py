@@ -4,21 +4,46 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
-from urllib.parse import unquote
 
-import orjson
 import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core.core_schema import DecimalSchema
 
+from openvlharness.agents.conform import AmbiguousDateError, Conformer, Position, is_blank, is_echo
+from openvlharness.agents.field_values import FieldReader
 from openvlharness.agents.question import FormatError
 from openvlharness.base.errors import InputError
-from openvlharness.base.json_text import json_values
-from openvlharness.base.schemas import check_schema, schema_problems, validation_problems
+from openvlharness.base.json_text import json_values, to_json
+from openvlharness.base.schemas import (
+    SchemaChecker,
+    check_schema,
+    kind_of,
+    referent,
+    validation_problems,
+)
 from openvlharness.base.text import Json, one_line
 
-KEYWORDS = frozenset("type properties required items enum const $ref anyOf oneOf allOf".split())
+KEYWORDS = frozenset(
+    """
+    type properties required items enum const $ref anyOf oneOf allOf prefixItems
+    additionalProperties patternProperties
+    """.split()
+)
 CITATION = re.compile(r"\[\d+\]")
+
+
+class _SchemaGenerator(GenerateJsonSchema):
+    """Marks the string form of a `Decimal`, which would otherwise look like any text."""
+
+    def decimal_schema(self, schema: DecimalSchema) -> Json:
+        generated = super().decimal_schema(schema)
+        for variant in generated.get("anyOf", [generated]):
+            if variant.get("type") == "string":
+                variant["format"] = "decimal"
+        return generated
 
 
 class JsonFormat:
@@ -31,37 +56,69 @@ class JsonFormat:
         else:
             try:
                 self._adapter = pydantic.TypeAdapter(output)
-                self.schema = self._adapter.json_schema()
+                self.schema = self._adapter.json_schema(schema_generator=_SchemaGenerator)
             except (pydantic.PydanticUserError, NameError, SyntaxError, TypeError):
                 raise InputError(
                     f"output={one_line(repr(output), 80)} is neither a type that pydantic can "
                     "validate nor a JSON Schema"
                 ) from None
+        self._checker = SchemaChecker(self.schema)
+        aliases = _field_aliases(self._adapter.core_schema) if self._adapter else {}
+        self._conformer = Conformer(self._checker, aliases, for_pydantic=bool(self._adapter))
         schema = json.dumps(self.schema, ensure_ascii=False, separators=(",", ":"))
         self.instruction = f"The final answer must be JSON, and valid under this schema:\n{schema}"
 
     def extract(self, text: str) -> Any:
-        problems = []
-        for candidate in _candidates(text):
+        candidates = _candidates(text)
+        problems: list[FormatError] = []
+        for candidate in candidates:
+            if problems and is_blank(candidate):
+                continue  # a stray {} is not the answer that the broken one was meant to be
             try:
                 return self.validated(candidate)
             except FormatError as error:
                 problems.append(error)
-        raise problems[0] if len(problems) > 1 else FormatError("it is not valid JSON")
+        try:
+            if not any(is_echo(candidate, self.schema) for candidate in candidates):
+                return self.validated(text)
+        except AmbiguousDateError:
+            raise
+        except FormatError:
+            pass
+        raise problems[0] if problems else FormatError("it is not valid JSON")
+
+    def extract_plain(self, text: str, question: str) -> Any:
+        """`extract`, but a scalar may also be stated in a sentence."""
+        try:
+            return self.extract(text)
+        except FormatError:
+            variants = self._checker.variants(self.schema)
+            if any(kind_of(variant) in ("object", "array") for variant in variants):
+                raise
+        reader = FieldReader(self._checker, question, Position(convert=True, order=None))
+        optional = any(kind_of(variant) == "null" for variant in variants)
+        return self.validated(reader.value(text, variants, optional=optional))
 
     def validated(self, data: Any) -> Any:
+        """`data` as the wanted type. Its values are converted only if it does not fit as it is."""
+        try:
+            try:
+                return self._checked(self._conformer.conform(data, convert=False))
+            except FormatError:
+                return self._checked(self._conformer.conform(data, convert=True))
+        except RecursionError:
+            raise FormatError("it is nested too deeply") from None
+
+    def _checked(self, data: Any) -> Any:
         if self._adapter is None:
-            if problems := schema_problems(self.schema, data):
+            if problems := self._checker.problems(data):
                 raise FormatError(problems)
             return data
         try:
-            value = self._adapter.validate_json(orjson.dumps(data))
-            orjson.dumps(self.as_json(value))
-            return value
-        except orjson.JSONEncodeError:
-            raise FormatError("it holds a number that is too large") from None
+            value = self._adapter.validate_json(to_json(data))
         except pydantic.ValidationError as error:
             raise FormatError(validation_problems(error)) from None
+        return value
 
     def as_json(self, value: Any) -> Any:
         if self._adapter is None:
@@ -70,17 +127,6 @@ class JsonFormat:
 
     def same(self, a: Any, b: Any) -> bool:
         return bool(a == b)
-
-
-def referent(reference: str, root: Json) -> Any:
-    """What a `$ref` within the schema points to, or None."""
-    target: Any = root if reference.partition("/")[0] == "#" else None
-    for key in unquote(reference).split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        key = key.replace("~1", "/").replace("~0", "~")
-        target = target.get(key) if isinstance(target, dict) else None
-    return target
 
 
 def _checked_schema(schema: Json) -> Json:
@@ -95,7 +141,7 @@ def _checked_schema(schema: Json) -> Json:
         json.dumps(schema, allow_nan=False)
         check_schema(schema)
         _check_references(schema, schema)
-        schema_problems(schema, None)  # finds references that only lead to each other
+        SchemaChecker(schema).problems(None)  # finds references that only lead to each other
     except (TypeError, RecursionError, ValueError) as error:
         cause = error if isinstance(error, InputError) else "this is not a valid JSON Schema"
         raise InputError(str(cause)) from None
@@ -112,15 +158,32 @@ def _check_references(part: object, root: Json) -> None:
         _check_references(child, root)
 
 
-def _candidates(text: str) -> Iterator[Any]:
-    """The whole text as JSON, else the JSON within it from the last, and at last as a string."""
+def _candidates(text: str) -> list[Any]:
+    """The whole text as JSON, or else the JSON values within it, from the last."""
+    bare = text.removeprefix("```json").strip("` \n")
     try:
-        yield orjson.loads(text.removeprefix("```json").strip("` \n"))
-    except orjson.JSONDecodeError:
-        values = reversed(list(json_values(text)))
-        for value in sorted(values, key=lambda value: bool(CITATION.fullmatch(str(value)))):
-            try:
-                yield orjson.loads(orjson.dumps(value))  # NaN and huge integers are not JSON here
-            except orjson.JSONEncodeError:
-                continue
-    yield text
+        return [json.loads(bare, parse_float=Decimal)]
+    except (ValueError, ArithmeticError, RecursionError):
+        try:
+            values = list(json_values(text, parse_float=Decimal))[::-1]
+        except ArithmeticError:
+            return []
+        return sorted(values, key=lambda value: bool(CITATION.fullmatch(str(value))))
+
+
+def _field_aliases(core_schema: object) -> dict[str, set[str]]:
+    """For each field of a pydantic type that has aliases, by name, the keys that it accepts."""
+    aliases: dict[str, set[str]] = {}
+    pending = [core_schema]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, list | tuple):
+            pending += part
+        elif isinstance(part, dict):
+            pending += [child for key, child in part.items() if key not in ("metadata", "default")]
+            for name, field in part.items():
+                if isinstance(field, dict) and (alias := field.get("validation_alias")):
+                    paths = [[alias]] if isinstance(alias, str) else alias
+                    paths = paths if isinstance(paths[0], list) else [paths]
+                    aliases.setdefault(name, set()).update(path[0] for path in paths)
+    return aliases

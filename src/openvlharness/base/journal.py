@@ -11,6 +11,7 @@ from typing import Any
 
 import orjson
 
+from openvlharness.base.json_text import parse_json
 from openvlharness.base.permissions import PRIVATE_FILE_MODE, create_private_folder
 
 Place = tuple[int, int]
@@ -31,7 +32,7 @@ class Journal:
             file.seek(start)
             for line in file:
                 try:
-                    value = orjson.loads(line) if line.endswith(b"\n") else None
+                    value = parse_json(line) if line.endswith(b"\n") else None
                 except orjson.JSONDecodeError:
                     value = None
                 if isinstance(value, dict):

@@ -5,13 +5,15 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import orjson
 
-from openvlharness.base.text import well_formed
+from openvlharness.base.text import Json, well_formed
+
+LONG_INTEGER = re.compile(rb"[0-9]{19}")
 
 
 def to_json(value: object, *, indent: bool = False) -> bytes:
@@ -22,7 +24,17 @@ def to_json(value: object, *, indent: bool = False) -> bytes:
     except orjson.JSONEncodeError:  # half an emoji, or an integer of over 64 bits
         text = json.dumps(value, ensure_ascii=False, default=_fields, indent=2 if indent else None)
         lenient = json.loads(well_formed(text), parse_constant=lambda _: None)
-        return json.dumps(lenient, ensure_ascii=False, indent=2 if indent else None).encode()
+        layout: Json = {"indent": 2} if indent else {"separators": (",", ":")}
+        return json.dumps(lenient, ensure_ascii=False, **layout).encode()
+
+
+def parse_json(data: bytes | bytearray | str) -> Any:
+    """`orjson.loads`, but an integer of over 64 bits stays exact instead of becoming a float."""
+    value = orjson.loads(data)
+    if LONG_INTEGER.search(data.encode() if isinstance(data, str) else data):
+        with suppress(RecursionError, ValueError):
+            return json.loads(data)
+    return value
 
 
 def from_json(data: bytes) -> Any:
@@ -36,9 +48,12 @@ def from_json(data: bytes) -> Any:
         return None
 
 
-def json_values(text: str, attempts: int = 200) -> Iterator[Any]:
+def json_values(
+    text: str, attempts: int = 200, parse_float: Callable[[str], Any] = float
+) -> Iterator[Any]:
     """Each outermost JSON object or array in a reply, whatever prose or fences surround it."""
-    decoder, opening, position = json.JSONDecoder(strict=False), re.compile(r"[{\[]"), 0
+    decoder = json.JSONDecoder(strict=False, parse_float=parse_float)
+    opening, position = re.compile(r"[{\[]"), 0
     for _ in range(attempts):
         if not (start := opening.search(text, position)):
             return
@@ -60,5 +75,7 @@ def json_hash(value: object) -> str:
 
 
 def _fields(value: object) -> object:
+    if tolist := getattr(value, "tolist", None):  # NumPy
+        return tolist()
     names = getattr(value, "__dataclass_fields__", None)
     return {name: getattr(value, name) for name in names} if names else repr(value)

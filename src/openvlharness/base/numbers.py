@@ -1,8 +1,9 @@
-"""English number words, and the first number in a reply, read as a person would."""
+"""Numbers without sign or unit: digits in any common notation, and English number words."""
 
 from __future__ import annotations
 
 import re
+from decimal import Decimal
 
 UNITS = """
     zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen
@@ -15,34 +16,54 @@ ORDINALS = """
     """.split()
 VALUES = {**{w: n for n, w in enumerate(UNITS)}, **{w: 10 * n for n, w in enumerate(TENS, 2)}}
 FACTORS = {"dozen": 12, "hundred": 100, "thousand": 1000, "million": 10**6}
+# Published benchmarks score with this pattern, so new words go into SCALE_WORDS.
 WORD = rf"\b(?:{'|'.join([*VALUES, *FACTORS])})\b"
-NUMBER = re.compile(
-    r"(?P<digits>(?:(?<!\w)-)?(?:(?<![\w.])\.)?\d(?:[\d,.]{0,17}\d)?)"
-    rf"|(?P<words>{WORD}(?:(?:[ -]|(?<=hundred) and ){WORD}){{0,12}})"
-    r"|^(?:no|none)\W*$|\bthere are (?:no|none)\b",
-    re.IGNORECASE,
-)
+SCALE_WORDS = {**FACTORS, "lakh": 10**5, "crore": 10**7, "billion": 10**9, "trillion": 10**12}
+
+GROUP_SPACES = " \u00a0\u202f\u2009'’"
+_NOTATIONS = [
+    re.compile(pattern)
+    for pattern in (
+        r"(\d*)(?:\.(\d+))?",
+        r"([1-9]\d{0,2}(?:,\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3})(?:\.(\d+))?",  # English and Indian
+        r"(\d+),(\d+)",
+        r"([1-9]\d{0,2}(?:\.\d{3})+)(?:,(\d+))?",
+        rf"(\d{{1,3}}(?:[{GROUP_SPACES}]\d{{3}})+)(?:[.,](\d+))?",
+    )
+]
 
 
-def number_in(reply: str) -> float | None:
-    """An int where the number is whole."""
-    if not (match := NUMBER.search(reply)):
-        return None
-    if match["digits"]:
-        return _from_digits(match["digits"])
+def parse_digits(text: str) -> Decimal | None:
+    """The value of digits with separators, or None if they follow no notation, as in "1.2.3".
+
+    A lone mark before three digits is read the English way: "1,234" is whole, "1.234" is not.
+    """
+    for notation in _NOTATIONS:
+        if text and (match := notation.fullmatch(text)):
+            whole = re.sub(r"\D", "", match[1]) or "0"
+            return Decimal(f"{whole}.{match[2]}" if match[2] else whole)
+    return None
+
+
+def parse_words(text: str) -> int:
+    """The value of a run of number words, such as "two thousand and six"."""
     total = group = 0
-    for word in re.findall(WORD, (match["words"] or "").lower()):
-        group = group + VALUES[word] if word in VALUES else (group or 1) * FACTORS[word]
-        if FACTORS.get(word, 0) >= 1000:
-            total, group = total + group, 0
+    for word in re.findall(r"[a-z]+", text.lower()):
+        if word in VALUES:
+            group += VALUES[word]
+        elif factor := SCALE_WORDS.get(word):
+            group = (group or 1) * factor
+            if factor >= 1000:
+                total, group = total + group, 0
     return total + group
 
 
-def _from_digits(digits: str) -> float | None:
-    if re.search(r",\d{1,2}$|^-?0,|\..*,", digits):  # a decimal comma
-        digits = digits.replace(".", "").replace(",", ".")
-    try:
-        number = float(digits.replace(",", ""))
-    except ValueError:  # a date or a version
-        return None
-    return int(number) if number.is_integer() else number
+def plain_digits(value: Decimal) -> str:
+    """`value` with no exponent, separators or trailing zeros."""
+    digits = format(value, "f") if value else "0"
+    return digits.rstrip("0").rstrip(".") if "." in digits else digits
+
+
+def json_number(value: Decimal) -> int | float:
+    """An exact `int` if `value` is whole, else the nearest `float`."""
+    return int(value) if value == value.to_integral_value() else float(value)

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-import orjson
-
 from openvlharness.base.files import write_atomically
 from openvlharness.base.journal import Journal, Place
-from openvlharness.base.json_text import to_json
+from openvlharness.base.json_text import parse_json, to_json
 from openvlharness.base.text import Json
 
 
@@ -26,7 +24,7 @@ class Memo:
         return (line for _, line in self._journal.lines())
 
     def get(self, key: str) -> list[Json]:
-        return [orjson.loads(self._journal.read(place)) for place in self._places.get(key, ())]
+        return [parse_json(self._journal.read(place)) for place in self._places.get(key, ())]
 
     def add(self, number: int, key: str, line: Json) -> None:
         # The system keeps it if we are killed. What a power cut loses is only asked again.

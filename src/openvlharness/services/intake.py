@@ -12,6 +12,7 @@ import orjson
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
+from openvlharness.base.json_text import parse_json
 from openvlharness.base.limits import MAX_IMAGES, MEGABYTE
 from openvlharness.base.text import Json, one_line
 
@@ -112,7 +113,7 @@ async def read_json(request: web.Request) -> Json:
             if len(body) > request.client_max_size:
                 raise too_large(request.client_max_size)
     try:
-        value = orjson.loads(body)
+        value = parse_json(body)
     except orjson.JSONDecodeError as error:
         raise Refusal(400, f"the body is not JSON: {one_line(str(error))}") from None
     if not isinstance(value, dict):

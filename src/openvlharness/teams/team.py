@@ -9,13 +9,12 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-import orjson
-
 from openvlharness.agents.answer import Answer
 from openvlharness.agents.question import Question
 from openvlharness.agents.solver import Layout, Member
 from openvlharness.agents.typed import JsonFormat
 from openvlharness.base.errors import ConfigError, RejectedError, UnavailableError
+from openvlharness.base.json_text import to_json
 from openvlharness.base.text import nearest, well_formed
 from openvlharness.context import Context
 from openvlharness.media.image import Image
@@ -66,7 +65,7 @@ class Team:
         stored, seconds = None, time.monotonic() - started
         if answer.status == "answered" and isinstance(question.format, JsonFormat):
             stored = question.format.as_json(answer.value)
-            answer = replace(answer, text=orjson.dumps(stored).decode())
+            answer = replace(answer, text=to_json(stored).decode())
         context.record(
             Answered(answer.status, answer.text, seconds, self.topology.name, stored, answer.error)
         )

@@ -8,10 +8,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-import orjson
-
 from openvlharness.base.errors import InputError
-from openvlharness.base.json_text import to_json
+from openvlharness.base.json_text import parse_json, to_json
 from openvlharness.media.image import Image
 from openvlharness.trajectory.events import (
     VERSION,
@@ -75,7 +73,7 @@ class Trajectory:
         from pydantic import TypeAdapter
 
         try:
-            stored = orjson.loads(data)
+            stored = parse_json(data)
             version = stored["version"]
             if version <= VERSION:
                 return cls(TypeAdapter(list[Event]).validate_python(stored["events"]))

@@ -105,3 +105,81 @@ async def test_a_tolerance_is_a_share_of_the_answer():
 async def test_a_named_scorer_that_cannot_take_the_answer_says_so():
     with pytest.raises(ValueError, match="'count' finds no count in the answer 'many'"):
         await grade("many", "3", scorer="count")
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        (
+            "17",
+            ["17 cans", "about 17", "seventeen"],
+            ["over 17", "≤17", "17 or more", "17k", "-17"],
+        ),
+        ("17", ["No, there are 17."], ["no more than 17", "not 17", "17 thousand", "17-20", "17+"]),
+        ("4000000", ["4 million", "$4M", "4,000,000", "40 lakh"], ["4", "4 billion"]),
+        ("2.5 billion", ["2,500,000,000", "2.5bn", "2500 million"], ["2.5", "2.5 million"]),
+        ("£9.99", ["9.99", "GBP 9.99", "9.99 pounds", "999p"], ["$9.99", "9.99 EUR", "9.99 kg"]),
+        ("$9.99", ["USD 9.99", "9.99 dollars"], ["9.99 NOK", "¥9.99", "9.99 cents", "-$9.99"]),
+        ("9.99 CAD", ["C$9.99", "$9.99"], ["US$9.99", "below $9.99"]),
+        (
+            "100°C",
+            ["212°F", "100 degrees", "100 Celsius", "373.15 K"],
+            ["100°F", "100 K", "-100°C"],
+        ),
+        ("(310.00)", ["-310", "310.00-", "310.00 CR", "($310)", "minus 310"], ["310.00"]),
+        ("310.00-", ["−310.00"], ["310", "Total - 310.00"]),
+        (
+            "12%",
+            ["12 percent", "0.12", "12"],
+            ["-12%", "over 12%", "12 kg", "12 percentage points"],
+        ),
+        ("60 km/h", ["60 kph", "60 kilometres per hour"], ["60 mph", "60 km"]),
+        ("30 m²", ["30 square metres", "30 m2", "30 sq m"], ["30 m", "30 sq ft"]),
+        ("5 lb", ["5 pounds", "80 oz"], ["5 kg", "5 oz"]),
+        ("1.5 l", ["1500 ml"], ["1.5 gallons"]),
+        ("2 GB", ["2000 MB", "2 gigabytes"], ["2 MB"]),
+        ("1,23,456", ["123456"], ["123"]),
+        (">50", ["more than 50", "over 50"], ["50", "under 50"]),
+        ("17 cans", ["There are 17 cans."], ["Fewer than 17 cans", "17+ cans", "-17 cans"]),
+        ("4K", ["4K", "It is 4K."], ["4"]),
+        ("007", ["007"], ["7"]),
+        ("3-1", ["3-1"], ["3"]),
+        ("89014103211118510720", ["89014103211118510720"], ["89014103211118510721"]),
+        ("2021-08-27", ["27 Aug 2021", "8/27/21"], ["before 27 August 2021", "27 August 1921"]),
+        ("03/04/2021", ["3/4/21", "3 April 2021"], ["04/03/2021"]),
+    ],
+)
+async def test_signs_bounds_scales_and_units_count(answer, right, wrong):
+    scores = {reply: (await grade(answer, reply)).score for reply in right + wrong}
+    assert scores == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "reply", "score"),
+    [
+        ("How many seats?", "200", "209", 1),
+        ("How many seats?", "200", "211", 0),
+        ("How many seats?", "200", "more than 199", 0),
+        ("How many seats?", "2000", "2050", 1),
+        ("How many seats were there in the year 1990?", "2000", "2050", 1),
+        ("When was it built?", "1987", "1988", 0),
+        ("In what year did it fall?", "476", "480", 0),
+        ("What does the plaque say?", "1987", "1990", 0),
+        ("What does the plaque say?", "1987", "1987", 1),
+    ],
+)
+async def test_a_tolerance_applies_to_whole_numbers_but_not_years(question, answer, reply, score):
+    for scorer in ("auto", "count", "number"):
+        assert (await grade(answer, reply, question, scorer, tolerance=0.05)).score == score
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "reply", "score"),
+    [
+        ("What is the revenue in millions?", "12", "$12 million", 1),
+        ("How long is it in cm?", "12", "0.12 m", 1),
+        ("How long is it in cm?", "12", "12 inches", 0),
+    ],
+)
+async def test_the_question_gives_a_bare_answer_its_unit(question, answer, reply, score):
+    assert (await grade(answer, reply, question)).score == score

@@ -33,6 +33,8 @@ class Finding:
     text: str
     settles: bool = False
     pictures: tuple[Picture, ...] = ()
+    transcript: str = ""
+    """The printed text within `text`, which the reply's figures are checked against."""
 
     @property
     def facts(self) -> str:

@@ -11,6 +11,7 @@ from openvlharness.agents.dialogue import Dialogue, Strategy
 from openvlharness.agents.guided.bench import Bench, Finding
 from openvlharness.agents.guided.conclusion import faithful
 from openvlharness.agents.guided.embedding_router import EmbeddingRouter
+from openvlharness.agents.guided.figures import with_printed_figures
 from openvlharness.agents.guided.model_router import ask_for_routes
 from openvlharness.agents.guided.routes import ROUTES, Route
 from openvlharness.agents.guided.video.screening import Screening
@@ -81,8 +82,11 @@ class Guided(Strategy):
             return faithful(reply, findings[0], dialogue, whole=screening is not None)
         pictures = [part for part in parts if isinstance(part, Picture)]
         if len(pictures) > 1 and not screening:  # their order within the text may matter
-            return await dialogue.ask_once(self.prompt, [*parts, *evidence])
-        return await dialogue.ask_once(self.prompt, [*pictures, *evidence, text])
+            reply = await dialogue.ask_once(self.prompt, [*parts, *evidence])
+        else:
+            reply = await dialogue.ask_once(self.prompt, [*pictures, *evidence, text])
+        transcript = "\n".join(finding.transcript for finding in findings)
+        return with_printed_figures(reply, transcript, text, dialogue)
 
     async def _screening(self, text: str) -> Screening | None:
         """If the latest media that were given include videos."""

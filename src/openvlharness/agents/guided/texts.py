@@ -32,9 +32,10 @@ async def read(bench: Bench, _: tuple[str, ...], *, least: int = 1) -> Finding |
     if sum(map(len, pages.values())) < least:
         return None
     if bench.dialogue.profile.evidence_with_image:
-        return Finding("\n\n".join(f"Text in {bench.place(p)}:\n{t}" for p, t in pages.items()))
+        text = "\n\n".join(f"Text in {bench.place(p)}:\n{t}" for p, t in pages.items())
+        return Finding(text, transcript="\n".join(pages.values()))
     bench.pictures = [_most_relevant(pages, bench.wording)]
-    return Finding(pages[bench.pictures[0]] + "\n")
+    return Finding(pages[bench.pictures[0]] + "\n", transcript=pages[bench.pictures[0]])
 
 
 async def compute(bench: Bench, phrases: tuple[str, ...]) -> Finding | None:

@@ -7,8 +7,9 @@ import re
 from string import ascii_uppercase
 
 from openvlharness.agents.prediction import TAGGED, without_asides
-from openvlharness.base.numbers import WORD, number_in
-from openvlharness.benchmarks.own.scorers.replies import BOXED, denied
+from openvlharness.base.english import denied
+from openvlharness.base.numbers import WORD, parse_words
+from openvlharness.benchmarks.own.scorers.replies import BOXED
 from openvlharness.benchmarks.spatial.options import Options
 from openvlharness.benchmarks.visual.scorers.count import THOUSANDS_COMMA
 from openvlharness.benchmarks.visual.scorers.spar import NUMBER
@@ -65,7 +66,7 @@ def read_number(reply: str, *, last: bool = False) -> float | None:
     if found := DIGITS.findall(text):
         return finite(found[-1 if last else 0])
     words = re.findall(rf"{WORD}(?:[ -]{WORD}){{0,12}}", text, re.IGNORECASE | re.ASCII)
-    return number_in(words[-1 if last else 0]) if words else None
+    return parse_words(words[-1 if last else 0]) if words else None
 
 
 def finite(text: str) -> float | None:

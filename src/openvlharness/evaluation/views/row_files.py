@@ -13,7 +13,7 @@ import orjson
 
 from openvlharness.agents.answer import Answer
 from openvlharness.api.generation import reported_usage
-from openvlharness.base.json_text import json_hash, to_json
+from openvlharness.base.json_text import json_hash, parse_json, to_json
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.scoring import Grade
 from openvlharness.evaluation.asking import Asking
@@ -101,7 +101,7 @@ def add_grade(folder: Path, key: Key, grade: Grade) -> None:
     correct = None if grade.score is None else grade.score == 1
     raw = {"read": grade.read, "explanation": grade.explanation}
     with suppress(FileNotFoundError, orjson.JSONDecodeError), path.open("r+b") as file:
-        record = orjson.loads(file.read())
+        record = parse_json(file.read())
         record["eval"] = {"correct": correct, "score": grade.score, "raw": raw}
         file.seek(0)
         file.write(to_json(record, indent=True))

@@ -5,14 +5,8 @@ from __future__ import annotations
 import re
 import string
 
-from openvlharness.benchmarks.own.scorers.replies import (
-    UNSURE,
-    denied,
-    denied_by_words,
-    passages,
-    sentences,
-    words,
-)
+from openvlharness.base.english import UNSURE, denied, denied_by_words, sentences, words
+from openvlharness.benchmarks.own.scorers.replies import passages
 from openvlharness.benchmarks.own.scorers.rule import Rule
 
 ALONE = re.compile(r"\W*+(?:(?:option|choice|letter) )?\W*+([a-z])\W*", re.IGNORECASE)

@@ -1,27 +1,28 @@
-"""Counts: a whole number, which must be exact."""
+"""Counts: a whole number, which must be exact unless the user set a tolerance."""
 
 from __future__ import annotations
 
 import re
+from decimal import Decimal
 
-from openvlharness.base.numbers import NUMBER, number_in
-from openvlharness.benchmarks.own.scorers.quantities import stated_number
-from openvlharness.benchmarks.own.scorers.rule import Rule
+from openvlharness.base.quantities import parse_quantity
+from openvlharness.benchmarks.own.scorers.number import CODE, Number
 
-# A spreadsheet may add ".0". With a zero in front or a great many digits, it is a code.
-WHOLE = re.compile(r"(?:0|[1-9]\d{0,11}|[1-9]\d{0,2}(?:[, \u00a0\u202f']\d{3}){1,3})(?:[.,]0)?")
+# In words, or in digits, to which a spreadsheet may add ".0".
+WHOLE = re.compile(r"[A-Za-z -]+|\d+(?:[, \u00a0\u202f']\d{2,3})*(?:[.,]0)?")
 
 
-class Count(Rule):
+class Count(Number):
     name = "count"
     wanted = "count"
 
     def gold(self, answer: str) -> str | None:
-        if WHOLE.fullmatch(answer):
-            return re.sub(r"[.,]0$|\D", "", answer)
-        spelled = NUMBER.fullmatch(answer)
-        return str(number_in(answer)) if spelled and spelled["words"] else None
+        is_plain = WHOLE.fullmatch(answer) and not CODE.match(answer)
+        quantity = parse_quantity(answer) if is_plain else None
+        if quantity is None or quantity.unit or quantity.exact is None or quantity.value < 0:
+            return None
+        is_whole = quantity.value == quantity.value.to_integral_value()
+        return str(quantity) if is_whole and not re.search(r",\d\d$", answer) else None
 
-    def extract(self, text: str) -> str | None:
-        stated = stated_number(text, self.asked.question)
-        return f"{stated.value:.15g}" if stated else None
+    def margin(self, target: Decimal) -> Decimal:
+        return Decimal(0)

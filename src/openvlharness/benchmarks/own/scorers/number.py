@@ -1,40 +1,25 @@
-"""Amounts and measurements: one number, perhaps with a currency or a unit."""
+"""Amounts and measurements: one number, perhaps with a currency, a unit or a bound."""
 
 from __future__ import annotations
 
-import math
 import re
+from dataclasses import replace
 from decimal import Decimal
 
-from openvlharness.benchmarks.own.scorers.quantities import Mention, mentions, stated_number
+from openvlharness.base.quantities import Quantity, parse_quantity
+from openvlharness.base.stated import ASKS_FOR_YEAR, asked_scale, asked_unit, stated_quantity
+from openvlharness.base.units import CENTS, PENCE
+from openvlharness.benchmarks.own.scorers.replies import final_reply
 from openvlharness.benchmarks.own.scorers.rule import Rule
 
-# Each unit's dimension, size and spellings.
-UNITS = {
-    "mm": ("length", 0.001, "millimet(?:er|re)s?"),
-    "cm": ("length", 0.01, "centimet(?:er|re)s?"),
-    "km": ("length", 1000, "kilomet(?:er|re)s?"),
-    "m": ("length", 1, "met(?:er|re)s?"),
-    "inches": ("length", 0.0254, "inch"),
-    "ft": ("length", 0.3048, "feet|foot"),
-    "kg": ("mass", 1000, "kilo(?:gram)?s?"),
-    "g": ("mass", 1, "grams?"),
-    "lb": ("mass", 453.59237, "lbs"),
-    "ml": ("volume", 0.001, "millilit(?:er|re)s?"),
-    "l": ("volume", 1, "lit(?:er|re)s?"),
-    "s": ("time", 1, "sec(?:ond)?s?"),
-    "min": ("time", 60, "minutes?"),
-    "h": ("time", 3600, "hours?"),
-    "%": ("share", 0.01, "per ?cent"),
-}
-UNIT = "|".join(f"{unit}|{spellings}" for unit, (_, _, spellings) in UNITS.items())
-CURRENCY = r"[A-Z]{0,2}[$€£¥₹]|RM|Rs\.?|USD|EUR|GBP|CHF|JPY|CNY|INR"
-AMOUNT = re.compile(
-    rf"[-+]?(?:(?:{CURRENCY}) ?)?-?(?!0\d)(?!\d{{13}})"
-    rf"(?:\d{{1,3}}(?:[ \u00a0\u202f']\d{{3}})+|[.\d])"
-    rf"[\d.,]*(?:/[1-9]\d?|[eE][-+]?\d\d?)?(?:\s?(?:{CURRENCY}|°[CF]?|degrees|px|(?i:{UNIT})))?"
+MIN_DECIMALS = 2
+# With a zero in front or a great many digits, an answer is a code, and is compared as text.
+CODE = re.compile(r"\D*(?<![.,])(?:0\d|\d{13})")
+ASKS_FOR_AMOUNT = re.compile(
+    r"\bhow \w+|\bnumber of\b|\b(?:count|total|sum|amount|price|cost|weight|height|length|width"
+    r"|distance|area|volume|population|revenue|sales|average|balance)\b",
+    re.IGNORECASE,
 )
-FEWEST_DECIMALS = 2
 
 
 class Number(Rule):
@@ -42,36 +27,65 @@ class Number(Rule):
     wanted = "number"
 
     def gold(self, answer: str) -> str | None:
-        answer = answer.replace("−", "-")
-        found = mentions(answer) if AMOUNT.fullmatch(answer) else []
-        return _written(found[0]) if len(found) == 1 else None
+        quantity = None if CODE.match(answer) else parse_quantity(answer)
+        if quantity is None or quantity.relation in ("range", "unclear"):
+            return None
+        # "The One" or "half a day" may be a name or a phrase, and "1980s" is not in seconds.
+        is_figure = re.search(r"\d|[¼-¾]", answer) and not re.fullmatch(r"\d*0s", answer)
+        return _written(quantity) if is_figure else None
 
     def extract(self, text: str) -> str | None:
-        stated = stated_number(text, self.asked.question)
+        stated = stated_quantity(final_reply(text), self.asked.question)
         return _written(stated) if stated else None
 
     def same(self, a: str | None, b: str | None) -> bool:
         """`a` may have more decimals than `b`, or another unit of the same kind."""
-        if a is None or b is None:
+        given, wanted = (parse_quantity(each or "") for each in (a, b))
+        return bool(given and wanted and self._matches(given, wanted))
+
+    def right(self, reply: str, gold: str) -> bool:
+        given = stated_quantity(final_reply(reply), self.asked.question)
+        wanted = parse_quantity(gold)
+        return bool(given and wanted and self._matches(given, wanted))
+
+    def margin(self, target: Decimal) -> Decimal:
+        """How far a reply may be from `target` through rounding alone."""
+        decimals = max(MIN_DECIMALS, -int(target.as_tuple().exponent))
+        return Decimal("0.4999").scaleb(-decimals)
+
+    def _matches(self, given: Quantity, wanted: Quantity) -> bool:
+        if given.relation != wanted.relation:
             return False
-        (digits, _, unit), (wanted, _, wanted_unit) = a.partition(" "), b.partition(" ")
-        values, target = [float(digits)], float(wanted)
-        if unit and wanted_unit:
-            (kind, size, _), (wanted_kind, wanted_size, _) = UNITS[unit], UNITS[wanted_unit]
-            values = [values[0] * size / wanted_size] if kind == wanted_kind else []
-        elif "%" in (unit, wanted_unit):  # 25% is written as 25 or as 0.25
-            values.append(values[0] / 100 if unit else values[0] * 100)
-        decimals = max(FEWEST_DECIMALS, len(wanted.partition(".")[2]))
-        margin = max(self.asked.tolerance * abs(target), 0.4999 * 10**-decimals)
-        return any(
-            math.isclose(value, target, abs_tol=margin * (1 + 1e-9), rel_tol=1e-14)
-            for value in values
-        )
+        share = Decimal(0 if self._is_year(wanted) else str(self.asked.tolerance))
+        margin = max(share * abs(wanted.value), self.margin(wanted.value))
+        return any(abs(value - wanted.value) <= margin for value in self._readings(given, wanted))
+
+    def _readings(self, given: Quantity, wanted: Quantity) -> list[Decimal]:
+        """What `given` can be in the terms of `wanted`."""
+        unit = wanted.unit or asked_unit(self.asked.question)
+        other = replace(given, value=given.alternative or given.value)
+        values = [value for each in (given, other) if (value := each.to(unit)) is not None]
+        is_percent = [bool(each and each.name == "%") for each in (given.unit, wanted.unit)]
+        if not wanted.unit and (is_percent[0] or (given.unit in (CENTS, PENCE) and not unit)):
+            values.append(given.value / 100)  # 25% is written as 25 or as 0.25
+        if not given.unit and is_percent[1]:
+            values.append(given.value * 100)
+        if given.scale > 1:
+            values += [value / asked_scale(self.asked.question) for value in values]
+        return values
+
+    def _is_year(self, wanted: Quantity) -> bool:
+        if wanted.unit or wanted.value != wanted.value.to_integral_value():
+            return False
+        question = self.asked.question
+        if ASKS_FOR_YEAR.search(question):
+            return True
+        earliest = 1000 if re.search(r"(?i)\b(?:year|date|when)\b", question) else 1800
+        return earliest <= wanted.value <= 2100 and not ASKS_FOR_AMOUNT.search(question)
 
 
-def _written(mention: Mention) -> str:
-    digits = format(Decimal(f"{mention.value:.15g}"), "f")
-    for unit, (_, _, spellings) in UNITS.items():
-        if re.match(rf"\s?(?:{unit}|{spellings})(?![\w/])", mention.after, re.IGNORECASE):
-            return f"{digits} {unit}"
-    return digits
+def _written(quantity: Quantity) -> str:
+    """A text that reads back as the same quantity. A fraction is cut to 15 digits."""
+    value = quantity.value
+    is_whole = value == value.to_integral_value()
+    return str(quantity if is_whole else replace(quantity, value=Decimal(f"{value:.15g}")))

@@ -4,25 +4,13 @@ from __future__ import annotations
 
 import re
 
-from openvlharness.benchmarks.own.scorers.replies import (
-    FRAME,
-    NEGATIONS,
-    UNSURE,
-    denied_by_words,
-    passages,
-    sentences,
-    words,
-)
+from openvlharness.base.dates import PrintedDate, find_dates, parse_date, stated_date
+from openvlharness.base.english import FRAME, NEGATIONS, UNSURE, denied_by_words, sentences, words
+from openvlharness.base.quantities import find_quantities
+from openvlharness.benchmarks.own.scorers.replies import passages
 from openvlharness.benchmarks.own.scorers.rule import Rule
 from openvlharness.benchmarks.tables.cells import literal
 
-MONTHS = {m: n for n, m in enumerate("jan feb mar apr may jun jul aug sep oct nov dec".split(), 1)}
-MONTH = rf"(?:{'|'.join(MONTHS)})[a-z]*"
-DATE = re.compile(
-    rf"\b(\d{{1,4}}|{MONTH})(?:st|nd|rd|th)?(?:[-/.]|\.? (?:of )?)(\d\d?|{MONTH})(?:st|nd|rd|th)?"
-    r"(?:[-/.]|,? )(\d{1,4})\b",
-    re.IGNORECASE,
-)
 # Before a noun, these leave it the same thing.
 PLAIN = frozenset(
     "black white grey gray brown red green blue yellow big large small little".split()
@@ -56,8 +44,10 @@ class Text(Rule):
     def _says(self, text: str, gold: str) -> bool:
         if _equal(text, gold):
             return True
-        if DATE.fullmatch(gold) and len(dates := {m.groups() for m in DATE.finditer(text)}) == 1:
-            return _same_day(dates.pop(), DATE.findall(gold)[0])
+        if not gold.isdigit() and (day := parse_date(gold)) and day.readings and find_dates(text):
+            return _same_day(text, day)
+        if _changes_a_number(text, gold):
+            return False
         if not (wanted := words(gold)) or UNSURE.search(next(iter(sentences(text)), "")):
             return False
         asked = words(self.asked.question)
@@ -84,7 +74,7 @@ class Text(Rule):
 def _equal(text: str, gold: str) -> bool:
     """Spaces count only between numbers."""
     a, b = (re.sub(r"(?<!\d) | (?!\d)", "", " ".join(words(each))) for each in (text, gold))
-    return a == b if b else text.strip() == gold.strip()
+    return a == b and not _changes_a_number(text, gold) if b else text.strip() == gold.strip()
 
 
 def _tokens(text: str) -> list[str]:
@@ -127,18 +117,23 @@ def _is_list(text: str, gold: str) -> bool:
     return len(short) > 2 + gold.count(",") - (words(gold) not in short)
 
 
-def _same_day(a: tuple[str, ...], b: tuple[str, ...]) -> bool:
+def _same_day(text: str, gold: PrintedDate) -> bool:
     """Two dates in figures must be in the same order. Against a plain one, either order will do."""
-    first, second = _readings(a), _readings(b)
-    return first == second if len(first) == len(second) else bool(set(first) & set(second))
+    if not (given := stated_date(text)):
+        return False
+    if all(each.day_first != each.month_first for each in (given, gold)):
+        same_order = (given.day_first, given.month_first) == (gold.day_first, gold.month_first)
+        return same_order or (len(gold.readings) == 1 and given.readings == gold.readings)
+    return bool(set(given.readings) & set(gold.readings))
 
 
-def _readings(parts: tuple[str, ...]) -> list[tuple[int, int, int]]:
-    """As year of the century, month and day."""
-    x, y, z = (MONTHS.get(part[:3].lower()) or int(part) for part in parts)
-    if len(parts[0]) == 4 and parts[0].isdigit():
-        return [(x % 100, y, z)]
-    day_first, month_first = (z % 100, y, x), (z % 100, x, y)
-    if parts[0].isalpha() or parts[1].isalpha():
-        return [month_first if parts[0].isalpha() else day_first]
-    return [day_first, month_first]
+def _changes_a_number(text: str, gold: str) -> bool:
+    """Whether `text` has a number of `gold` only with another sign, bound or unit."""
+    given = find_quantities(text)
+    for wanted in find_quantities(gold):
+        alike = [q for q in given if q.value.copy_abs() == wanted.value.copy_abs()]
+        if alike and not any(
+            q.relation == wanted.relation and q.to(wanted.unit) == wanted.value for q in alike
+        ):
+            return wanted.relation not in ("range", "unclear")
+    return False

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 
-from openvlharness.benchmarks.own.scorers.replies import NEGATIONS, UNSURE, passages, topic, words
+from openvlharness.base.english import NEGATIONS, UNSURE, topic, words
+from openvlharness.benchmarks.own.scorers.replies import passages
 from openvlharness.benchmarks.own.scorers.rule import Rule
 
 SAID = {

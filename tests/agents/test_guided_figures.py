@@ -1,0 +1,80 @@
+"""A figure that the model miscopies from the transcript is corrected to the printed one."""
+
+import pytest
+
+from openvlharness import Transcript
+from tests.support.pictures import halves
+
+STATEMENT = """Account 55021
+Opening balance 1 480,25 €
+Fee 12.00-
+Interest (3.75)
+Deposit 90.00
+Withdrawal -90.00
+Assets $2.6 million
+Freezer -18°C
+Closing balance
+£61.40 CR"""
+
+
+class Reader:
+    async def read(self, image, context):
+        return Transcript(image, STATEMENT)
+
+
+@pytest.fixture
+def ask(provider, agent_for):
+    def guided(question, reply, *, brief=False, writes_json=False, output=None):
+        profile = {"calls_tools": False, "writes_json": writes_json, "brief": brief}
+        server = provider("read", reply)
+        agent = agent_for(
+            server, entry={"profile": profile}, tools=["ocr"], backends={"ocr": Reader()}
+        )
+        return agent.ask(halves(), question, output=output)
+
+    return guided
+
+
+@pytest.mark.parametrize(
+    ("question", "reply", "corrected"),
+    [
+        ("What is the fee?", "The fee is 12.00", "The fee is -12.00"),
+        ("What is the interest?", "3.75", "-3.75"),
+        ("What is the closing balance?", "It is £61.40", "It is -£61.40"),
+        ("What is the withdrawal?", "90.00", "-90.00"),
+        ("What is the deposit?", "-90.00", "90.00"),
+        ("What is the opening balance?", "480,25 €", "1 480,25 €"),
+        ("What is the opening balance?", "$1,480.25", "1 480,25 €"),
+        ("What are the assets?", "$2.6", "$2.6 million"),
+        ("What does the freezer show?", "18°C", "-18°C"),
+        ("Give the deposit and the fee.", "Deposit 90.00, fee 12.00", "Deposit 90.00, fee -12.00"),
+    ],
+)
+def test_a_miscopied_figure_is_corrected(ask, question, reply, corrected):
+    assert ask(question, reply).text == corrected
+
+
+@pytest.mark.parametrize(
+    ("question", "reply"),
+    [
+        ("What is the deposit?", "90.00"),
+        ("What are the assets?", "2,600,000"),
+        ("What is the opening balance?", "1480.25"),
+        ("What is the sum of the fee and the interest?", "15.75"),
+        ("How much was deducted as a fee?", "12.00"),
+        ("How many lines are there?", "12"),
+        ("What does the freezer show in °F?", "-0.4°F"),
+        ("What is the account?", "55027"),
+    ],
+)
+def test_any_other_figure_stays(ask, question, reply):
+    assert ask(question, reply).text == reply
+
+
+def test_only_a_tiny_model_loses_to_the_transcript_by_one_digit(ask):
+    assert ask("What is the account?", "55027", brief=True).text == "55021"
+
+
+@pytest.mark.parametrize("writes_json", [False, True])
+def test_a_typed_answer_gets_the_printed_sign(ask, writes_json):
+    assert ask("What is the fee?", "12.0", writes_json=writes_json, output=float).value == -12
