@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from openvlharness.base.json_text import json_values
 from openvlharness.base.packaged import prompt_text
-from openvlharness.base.text import Json, clipped
+from openvlharness.base.text import clipped
 from openvlharness.models.messages import Excerpt, Part
 
 FENCE = re.compile(r"^[ \t]*+(`{3,}+)([\w+-]*+)[ \t]*+$", re.MULTILINE)
@@ -72,8 +71,3 @@ def bullets(text: str) -> list[str]:
 
 def listed(items: Sequence[str]) -> str:
     return "\n".join(f"- {item}" for item in items)
-
-
-def json_object(reply: str) -> Json:
-    """The last one in the reply. It is empty if there is none."""
-    return next((v for v in reversed(list(json_values(reply))) if isinstance(v, dict)), {})

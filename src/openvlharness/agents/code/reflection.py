@@ -9,9 +9,9 @@ from openvlharness.agents.code.history import History
 from openvlharness.agents.dialogue import Dialogue
 from openvlharness.agents.question import FormatError
 from openvlharness.base.errors import RejectedError, UnavailableError
-from openvlharness.base.json_text import json_values
 from openvlharness.base.packaged import prompt_text
 from openvlharness.base.text import one_line
+from openvlharness.base.verdicts import final_object
 from openvlharness.models.messages import Message
 
 CONCERN_CHARS = 1500
@@ -68,12 +68,10 @@ async def _review(subject: str, history: History, attempt: Attempt) -> Review:
         reply = await history.ask(attempt.settings.roles.reflection, turn, role="reviewer")
     except (RejectedError, UnavailableError) as error:
         return Review(f"the review failed ({error})", failed=True)
-    for verdict in reversed(list(json_values(reply.text or reply.reasoning))):
-        status = str(verdict.get("status")).lower() if isinstance(verdict, dict) else None
-        if status not in ("ok", "concern"):
-            continue
-        attempt.checklist.apply(verdict.get("checklist_ops"))
-        said = " ".join(str(verdict.get(key) or "") for key in ("explanation", "suggestion"))
-        concern = one_line(said, CONCERN_CHARS) or "no reason was given"
-        return Review(concern if status == "concern" else "")
-    return Review("the review gave no verdict", failed=True)
+    verdict = final_object(reply.text, "status")
+    if (status := str(verdict.get("status")).lower()) not in ("ok", "concern"):
+        return Review("the review gave no verdict", failed=True)
+    attempt.checklist.apply(verdict.get("checklist_ops"))
+    said = " ".join(str(verdict.get(key) or "") for key in ("explanation", "suggestion"))
+    concern = one_line(said, CONCERN_CHARS) or "no reason was given"
+    return Review(concern if status == "concern" else "")

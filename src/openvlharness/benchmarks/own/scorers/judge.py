@@ -7,6 +7,7 @@ import re
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.packaged import prompt_text
 from openvlharness.base.text import one_line
+from openvlharness.base.verdicts import final_statement, opening_word, spoken, without_echo
 from openvlharness.benchmarks.own.columns import answers, question_text
 from openvlharness.benchmarks.own.scorers.rules import UNANSWERED
 from openvlharness.benchmarks.resources import Resources
@@ -20,10 +21,10 @@ MEANINGS = {
     "wrong": False,
     "incorrect": False,
     "no": False,
+    "not_right": False,
+    "not_correct": False,
 }
-VERDICT = re.compile(
-    rf"(?:^|verdict\W+)\W*({'|'.join(MEANINGS)})\W*$", re.IGNORECASE | re.MULTILINE
-)
+VERDICT_LINE = re.compile(r"(?i)[*_\"]*(?:final )?verdict\b.{0,20}\Z")
 
 
 class JudgeScorer(Scorer):
@@ -41,12 +42,18 @@ class JudgeScorer(Scorer):
         prompt = prompt_text(__package__, "judge").format(
             question=question_text(row), reference="\n".join(golds), response=attempt.text
         )
-        right, reason = await resources.judge.ask(prompt, _verdict)
+        right, reason = await resources.judge.ask(prompt, without_echo(read_verdict, attempt.text))
         found = "right" if right else "wrong"
         return Grade(float(right), f"Judged {found} against {expected}. {reason}".strip())
 
 
-def _verdict(reply: str) -> tuple[bool, str] | None:
-    if not (verdicts := list(VERDICT.finditer(reply))):
-        return None
-    return MEANINGS[verdicts[-1][1].lower()], one_line(reply[: verdicts[-1].start()])
+def read_verdict(reply: str) -> tuple[bool, str] | None:
+    """Whether the judge found the response right, and its reason."""
+    right = final_statement(reply, "verdict", _meaning)
+    return None if right is None else (right, one_line(VERDICT_LINE.sub("", spoken(reply))))
+
+
+def _meaning(text: str) -> bool | None:
+    # "Correct: Paris" and "Right, let me see" open a reason, and are no verdict.
+    is_reason = re.match(r"\W*\w+\W{0,2}[:,] ", text)
+    return None if is_reason else MEANINGS.get(opening_word(text, MEANINGS) or "")

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from openvlharness.agents.prediction import tagged_answer
+from openvlharness.base.verdicts import without_echo
 from openvlharness.benchmarks.resources import Resources
 from openvlharness.benchmarks.rows import Row, required, unusable
 from openvlharness.benchmarks.scoring import Attempt, Grade
-from openvlharness.benchmarks.visual.judging import prompt
+from openvlharness.benchmarks.visual.judging import option_letter, prompt
 from openvlharness.benchmarks.visual.readings import (
     NO_ANSWER,
     Reading,
@@ -81,9 +82,9 @@ class Choice(VisualScorer):
         if letter or resources.judge is None:
             return compared(letter, gold, "option letter")
         question = "\n".join([row.text("question"), *option_lines(options)])
+        read = partial(option_letter, options={**options, "Z": options.get("Z", "none of these")})
         letter = await resources.judge.ask(
-            prompt("nearest_option", question=question, response=reply),
-            partial(read_choice, options={**options, "Z": options.get("Z", "none of these")}),
+            prompt("nearest_option", question=question, response=reply), without_echo(read, reply)
         )
         grade = compared(letter if letter in options else None, gold, "option")
         return replace(grade, explanation=f"{grade.explanation} The judge read it.")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.base.text import Json
+from openvlharness.base.verdicts import without_echo
 from openvlharness.benchmarks.resources import Resources
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.scoring import Attempt, Grade, Graded, Scores, percent
@@ -50,10 +51,10 @@ class Judged(VisualScorer):
             self.protocol,
             question=question or row.text("prompt"),
             gold=(gold := " | ".join(variants)),
-            response=response[: self.entry.longest_response],
+            response=(shown := response[: self.entry.longest_response]),
             checklist="\n".join(f"{n}. {item}" for n, item in enumerate(checklist, 1)),
         )
-        verdict = await resources.judge.ask(asked, PROTOCOLS[self.protocol])
+        verdict = await resources.judge.ask(asked, without_echo(PROTOCOLS[self.protocol], shown))
         details: Json = {"verdict": verdict.grade}
         if self.protocol == "mmbrowsecomp" and checklist:
             details["checklist_score"] = sum(verdict.checks[: len(checklist)]) / len(checklist)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from functools import partial
 
+from openvlharness.base.verdicts import without_echo
 from openvlharness.benchmarks.resources import Judge, Resources
 from openvlharness.benchmarks.rows import Row, required, unusable
 from openvlharness.benchmarks.scoring import Attempt, Grade
@@ -73,7 +74,7 @@ def _with_options(row: Row) -> str:
 
 async def final_answer_judged(judge: Judge, row: Row, reply: str) -> Verdict:
     fields = {"question": _with_options(row), "gold": row.text("answer"), "response": reply}
-    return await judge.ask(prompt("final_answer", **fields), lettered)
+    return await judge.ask(prompt("final_answer", **fields), without_echo(lettered, reply))
 
 
 class SpatialChoice(VisualScorer):

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from openvlharness.base.verdicts import without_echo
 from openvlharness.benchmarks.resources import Resources
 from openvlharness.benchmarks.rows import Row, required, unusable
 from openvlharness.benchmarks.scoring import Attempt, Grade, Graded, Scores
-from openvlharness.benchmarks.visual.judging import prompt, sole_yes_or_no
+from openvlharness.benchmarks.visual.judging import prompt, sole_yes_or_no, yes_or_no
 from openvlharness.benchmarks.visual.readings import (
     NO_ANSWER,
     Reading,
@@ -41,7 +42,7 @@ class YesNo(VisualScorer):
         if word or resources.judge is None:
             return compared(word, gold, "single yes or no")
         asked = prompt("yes_or_no", question=row.text("question"), response=reply)
-        word = await resources.judge.ask(asked, _judges_word, tries=JUDGE_TRIES)
+        word = await resources.judge.ask(asked, without_echo(yes_or_no, reply), tries=JUDGE_TRIES)
         grade = compared(None if word == "Unknown" else word, gold, "yes or no")
         return replace(grade, explanation=f"{grade.explanation} The judge read it.")
 
@@ -54,12 +55,6 @@ class YesNo(VisualScorer):
             "qAcc": _wholly_right(graded, QUESTION),
         }
         return Scores(fmean(metrics.values()), metrics)
-
-
-def _judges_word(reply: str) -> str | None:
-    return (
-        "Unknown" if reply.strip(" \n*.").lower().startswith("unknown") else sole_yes_or_no(reply)
-    )
 
 
 def _wholly_right(graded: Sequence[Graded], field: int) -> float:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openvlharness.base.text import clipped
+from openvlharness.base.verdicts import final_statement
 from openvlharness.models.messages import Part
 from openvlharness.optimizers.advice import Ask
 from openvlharness.optimizers.methods import evidence
@@ -24,15 +25,27 @@ TEMPERATURE = 0.2
 FLOOR, UNSURE = 1e-6, 0.5
 GOOD, BAD = 0.75, 0.4
 DEMOS_KEPT, DEMOS_SHOWN = 6, 3
+# A number that stands alone, or a decimal: "3 errors" and "1. First" are no ratings.
+RATING = re.compile(
+    r"[\s*_`\[(]*(?P<value>-?(?>\d{1,9}(?P<decimals>[.,]\d+)?|\.\d+))"
+    r"(?:(?P<percent> ?%)| ?(?:/|out of) ?(?P<scale>[1-9]\d{0,2})(?:\.0)?)?"
+    r"(?:[\s*_`\]).]*$|[*_`]* [-–—(]|(?(decimals)[*_`]*[.,:;]? (?!is\b|to\b)|(?!)))"
+)
 Pools = Mapping[str, Sequence[str]]
 
 
 def read_rating(reply: str) -> float | None:
-    """The first number, on a scale of 1, 10 or 100."""
-    if not (found := re.search(r"-?(?:\d{1,9}(?:\.\d+)?|\.\d+)", reply)):
+    """The judge's own rating, from 0 to 1. It may be on a scale of 1, 10 or 100, or name one."""
+    untagged = re.sub(r"(?im)^<answer>(.*)</answer>$", r"\1", reply)
+    return final_statement(untagged, "rating|score", _rating)
+
+
+def _rating(text: str) -> float | None:
+    if not (found := RATING.match(text)):
         return None
-    value = float(found[0])
-    return min(1.0, max(0.0, value / (1 if value <= 1 else 10 if value <= 10 else 100)))
+    value = float(found["value"].replace(",", "."))
+    usual = 100 if found["percent"] else 1 if value <= 1 else 10 if value <= 10 else 100
+    return min(1.0, max(0.0, value / int(found["scale"] or usual)))
 
 
 @dataclass(frozen=True)

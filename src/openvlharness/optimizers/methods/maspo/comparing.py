@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from openvlharness.agents.prediction import tagged_answer
 from openvlharness.base.text import clipped
+from openvlharness.base.verdicts import final_statement, own_matches, spoken
 from openvlharness.optimizers.advice import Ask
 from openvlharness.optimizers.methods import evidence
 from openvlharness.optimizers.records import Record
@@ -89,11 +89,21 @@ def _judged(search: Search, pairs: Sequence[Pair], role: str) -> dict[str, float
                 asks.append(Ask("compare", parts, temperature=0))
     verdicts = [read_verdict(reply) for reply in search.reflect_all(asks)]
     for row, first, second in zip(rows, verdicts[::2], verdicts[1::2], strict=True):
-        wins[row] = ((first == "A") + (second == "B")) / 2
+        wins[row] = (_win(first, "A") + _win(second, "B")) / 2
     return wins
 
 
+def _win(verdict: str | None, child: str) -> float:
+    return TIE if verdict is None else float(verdict == child)
+
+
 def read_verdict(reply: str) -> str | None:
-    last_line = (tagged_answer(reply) or reply).strip().rpartition("\n")[2]
-    found = re.fullmatch(r"(?:[\w ]+:)?\W*(?:output )?([AB])\W*", last_line, re.IGNORECASE)
+    """ "A" or "B". The outputs that the judge quotes may have `<answer>` tags of their own."""
+    if tagged := own_matches(r"<answer>([^<]*)(?:</answer>|\Z)", spoken(reply)):
+        return _letter(tagged[-1][1])
+    return final_statement(reply, "verdict|answer|winner|choice|better(?: output)?", _letter)
+
+
+def _letter(text: str) -> str | None:
+    found = re.fullmatch(r"\W*(?:output )?([AB])\W*", text, re.IGNORECASE)
     return found[1].upper() if found else None

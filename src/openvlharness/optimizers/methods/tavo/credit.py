@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from openvlharness.base.text import Json
+from openvlharness.base.verdicts import final_object
 from openvlharness.models.messages import Part
 from openvlharness.optimizers.advice import Ask
 from openvlharness.optimizers.bundle import Bundle
 from openvlharness.optimizers.methods import evidence
 from openvlharness.optimizers.records import Record, Said
 from openvlharness.optimizers.search import Search
-from openvlharness.optimizers.wording import excerpt, filled, json_object
+from openvlharness.optimizers.wording import excerpt, filled
 
 RATING_TEMPERATURE = 0.3
 MESSAGES_SHOWN = 24
@@ -56,7 +57,7 @@ def rate_segments(
                 about.append((record.example_id, {"stretch": number + 1, "roles": rated}))
     ratings: dict[str, list[Json]] = {}
     for (row, place), reply in zip(about, search.reflect_all(asks), strict=True):
-        if rating := json_object(reply):
+        if rating := final_object(reply):
             ratings.setdefault(row, []).append(rating | place)
     return ratings
 
@@ -87,5 +88,5 @@ def review_roles(
         team = evidence.team(search, role)
         parts = filled("tavo_review", team=team, prompt=bundle[role], case=case)
         asks.append(Ask("review", parts, temperature))
-    replies = map(json_object, search.reflect_all(asks))
+    replies = map(final_object, search.reflect_all(asks))
     return [Review(role, said) for (_, role), said in zip(cases, replies, strict=True) if said]

@@ -1,0 +1,130 @@
+"""Finding a judge's own final verdict in its reply.
+
+A judge often quotes what it grades, or its instructions, and either may hold words that look
+like a verdict. Every reader of verdicts goes through this module, which skips those.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar
+
+from openvlharness.base.json_text import json_spans
+
+T = TypeVar("T")
+MAX_REPLY_CHARACTERS = 20_000  # a verdict stands at the start or the end
+MIN_ECHO_CHARACTERS = 12  # a shorter response, such as "Yes", may be the judge's word as well
+
+THINKING = re.compile(r"(?is)\A.*</think(?:ing)?>|<think(?:ing)?>.*")
+REPORTING = (
+    r"\b(?:says?|said|saying|writes?|wrote|states?|stated|claims?|claimed|reads|quotes?|contains?"
+    r"|contained|includes?|included|adds|added|appends|appended|with"
+    r"|(?<!my )response(?: is| was)?|candidate|reference(?: is)?|e\.g\.)"
+    r"(?: that| this| the \w+)?"
+)
+INTRODUCED = re.compile(
+    rf"(?i)(?:{REPORTING}(?:[ ,*_]*|[*_]*:[\s*_]*)|\b(?:or|not|if)[ *_]+)[\"'`“]?\Z"
+)
+QUOTATION = re.compile(
+    r"(?ims)<(response|reference|question)>.*?</\1>|^[ \t]*>[^\n]*"
+    rf"|{REPORTING}:\s*(?:```.*?(?:```|\Z)|\"\"\".*?(?:\"\"\"|\Z))"
+    r"|(?P<marks>(?<!\w)\"(?=\S)[^\"]*\"|“[^“”]*”|(?<![\w`])`[^`\n]+`(?!`)"
+    r"|(?<!\w)'(?=\S)(?:[^'\n]|'(?=\w))*'(?!\w))"
+)
+SENTENCE_START = r"(?:^|(?<=[.!;,][ ])|(?<=[.!][\"'”)][ ]))[^\w\n]{0,9}(?:\d\.[^\w\n]{1,4})?"
+CONCLUDING = r"(?:(?:so|thus|hence|therefore|overall|my|the|final)\b[^\w\n]{1,4}){0,3}"
+REASON = re.compile(r"(?im)^\W{0,9}(?:reason|reasoning|explanation)\W{0,3}:")
+DOUBT = re.compile(r"(?i)\b(?:but|however|wait|actually|although|unless)\b")
+
+
+def without_echo(read: Callable[[str], T | None], response: str) -> Callable[[str], T | None]:
+    """`read`, but blind to copies of the graded `response` if that could pass for a verdict."""
+    response = response.strip()
+    if len(response) < MIN_ECHO_CHARACTERS or read(response) is None:
+        return read
+    return lambda reply: read(reply.replace(response, "…"))
+
+
+def spoken(reply: str) -> str:
+    """The reply without the model's thinking, and without the middle if it is very long."""
+    text, half = THINKING.sub("", reply).replace("\r\n", "\n").strip(), MAX_REPLY_CHARACTERS // 2
+    return text if len(text) <= MAX_REPLY_CHARACTERS else f"{text[:half]} … {text[-half:]}"
+
+
+def own_matches(pattern: str, text: str) -> list[re.Match[str]]:
+    """The matches that are not quoted. The group `at`, if there is one, is what must not be."""
+    quoted = _quotations(text)
+    return [
+        match
+        for match in re.finditer(pattern, text, re.IGNORECASE | re.MULTILINE)
+        if _is_own(text, match.start("at" if "at" in match.re.groupindex else 0), quoted)
+    ]
+
+
+def final_statement(reply: str, labels: str, read: Callable[[str], T | None]) -> T | None:
+    """What `read` makes of the judge's last `label: value`, or else of its first or last line.
+
+    Args:
+        reply: The judge's reply.
+        labels: A regular expression for the words that may introduce the verdict.
+        read: Gives the verdict with which a text opens, or None.
+    """
+    text = spoken(reply)
+    label = rf"(?P<at>{CONCLUDING}(?:{labels}))[*_\"'` ]{{0,4}}(?:[:：=]|(?<= )(?:is\b:?|[-–—] ))"
+    stated = own_matches(rf"{SENTENCE_START}{label}\s*(?=(?P<value>.*))", text)
+    if stated:
+        verdict, last = read(stated[-1]["value"]), stated[-1]
+        # After "verdict, then reasons", another verdict may be a quotation or a change of mind.
+        in_reasons = REASON.search(text, stated[0].end(), last.start())
+        if in_reasons and verdict != read(stated[0]["value"]) and "final" not in last[0].lower():
+            return None
+        return verdict
+    lines = own_matches(rf"^[^\w\n]*?(?:\b{CONCLUDING})?(?P<at>[^\s,].*)", text)
+    ends = [line["at"] for line in lines if line.start() == 0 or line.end() == len(text)]
+    verdicts = [verdict for line in ends if (verdict := read(line)) is not None]
+    if not verdicts or verdicts[0] != verdicts[-1]:
+        return None
+    is_taken_back = read(ends[-1]) is None and DOUBT.search(text)
+    return None if is_taken_back else verdicts[0]
+
+
+def opening_word(text: str, words: Collection[str]) -> str | None:
+    """The one of `words` with which `text` opens, if it stands alone: not in "no gap" or "yes?"."""
+    either = "|".join(word.replace("_", "[ _-]") for word in words)
+    found = re.match(rf"(?i)\W*({either})[*_\"'`”)\]]*(?:\s*$|[.,;:!。](?!\d)|\s+[-–—(]|\t)", text)
+    if not found or DOUBT.search(text):
+        return None
+    if re.match(rf"(?i)\W*({either})\b(\W*$| or )", text[found.end() :]):  # a list of choices
+        return None
+    return re.sub("[ -]", "_", found[1].lower())
+
+
+def final_object(reply: str, key: str | None = None) -> dict[str, Any]:
+    """The judge's last JSON object, or the last that has `key`. It is empty if there is none."""
+    text = spoken(reply)
+    spans = list(json_spans(text))
+    for start, end, _ in spans:  # the quotation marks of JSON quote nothing
+        text = f"{text[:start]}{'0' * (end - start)}{text[end:]}"
+    quoted = _quotations(text)
+    objects = (v for at, _, v in spans[::-1] if isinstance(v, dict) and _is_own(text, at, quoted))
+    return next((each for each in objects if key is None or key in each), {})
+
+
+def _quotations(text: str) -> list[range]:
+    """A line that is wholly in quotation marks is the judge's way of writing that line."""
+    return [
+        range(*found.span())
+        for found in QUOTATION.finditer(text)
+        if not (found["marks"] and _is_whole_line(text, found))
+    ]
+
+
+def _is_whole_line(text: str, found: re.Match[str]) -> bool:
+    before, after = text[: found.start()].rpartition("\n")[2], text[found.end() :].split("\n")[0]
+    return "\n" not in found[0] and not (before + after).strip(" *.")
+
+
+def _is_own(text: str, position: int, quoted: Iterable[range]) -> bool:
+    is_introduced = INTRODUCED.search(text, max(0, position - 60), position)
+    return not is_introduced and not any(position in span for span in quoted)
