@@ -54,6 +54,12 @@ def records(
         offset = file.start + sum(map(file.size_of, islice(text, skip)))
         line = skip + 1
         for first in text:
+            if forgiving and first.strip() == "```":  # the end of a table copied from a chat
+                if any(map(str.strip, text)):
+                    raise file.error(
+                        f"{file.path}: remove the ``` on line {line}, and what follows"
+                    )
+                return
             taken = [first]
             try:
                 cells = _cells(taken, text, delimiter, forgiving)

@@ -63,6 +63,7 @@ SAVED = {
     "headers.csv": CLEAN.replace("id,question,answer,image", " ID , Question,ANSWER ,Image"),
     "titled.csv": f"Shelf survey,,,\n\n{CLEAN},,,\n\n",
     "windows.csv": CLEAN.replace("pics/", ".\\pics\\"),
+    "fenced.csv": f"Here it is:\n```csv\n{CLEAN}```\n",
     "list.json": json.dumps(RECORDS, indent=2).encode("utf-8-sig"),
     "lines.jsonl": "\r\n\r\n".join(map(json.dumps, RECORDS)),
 }
@@ -121,6 +122,7 @@ async def test_a_number_that_reads_two_ways_is_settled_by_a_setting(read):
         ("t.csv", CLEAN.replace("pics/", "photos/"), "none of its files exists"),
         ("t.csv", CLEAN[:-14], "may be cut off"),
         ("t.csv", "", "the file is empty"),
+        ("t.csv", f"```\n{CLEAN}```\nAnything else?\n", "remove the ``` on line 5"),
         ("t.csv", "question,answer\n", "it has no rows"),
         ("t.jsonl", json.dumps(RECORDS[0]) + '\n{"id": ', "line 2"),
         ("t.xlsx", CLEAN, "t.xlsx"),

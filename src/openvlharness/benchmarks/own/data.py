@@ -94,7 +94,8 @@ class OwnData(Benchmark):
     def predicted_rows(self) -> Sequence[Row]:
         """The rows of a file that holds predictions, which need no question or pictures."""
         needs = ("prediction", "answer") if self._is_ours() else ("prediction",)
-        rows = table_rows(self.path, needs, self.settings.decimal)
+        self.notices = []
+        rows = table_rows(self.path, needs, self.settings.decimal, self.notices)
         self._study(rows)
         return rows
 
@@ -157,11 +158,12 @@ class OwnData(Benchmark):
         return rows
 
     def _read_rows(self) -> list[TableRow]:
+        self.notices = []
         if not self.path.is_dir():
             needs = () if self._question else ("question",)
-            rows = table_rows(self.path, needs, self.settings.decimal)
+            rows = table_rows(self.path, needs, self.settings.decimal, self.notices)
         elif self._question:
-            rows = folder_rows(self.path)
+            rows = folder_rows(self.path, self.notices)
         else:
             raise InputError(
                 f"{self.path} is a folder; say what to ask of each file with --question"
@@ -191,13 +193,15 @@ class OwnData(Benchmark):
                 raise InputError(f"{self.path}: {row.place}: {error}") from None
             if rule and self._named == "auto":
                 chosen[row.id] = rule.name
+        if self._named == "auto" and (serial := notices.serial_date(rows)):
+            raise InputError(f"{self.path}: {serial}")
         self._chosen, found = chosen, columns.breakdowns(rows)
         mixed = len(set(chosen.values())) > 1 and not found
         self.columns = ["scorer"] if mixed else found
         for row in rows:  # of one label's spellings, the file's first is used
             self.labels(row)
         announce = self._is_ours() and not self.path.is_dir()
-        self.notices = list(notices.about_answers(rows, chosen)) if announce else []
+        self.notices += list(notices.about_answers(rows, chosen)) if announce else []
 
 
 def _folded(label: str) -> str:

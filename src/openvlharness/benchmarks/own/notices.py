@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import datetime
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -10,14 +12,40 @@ from openvlharness.base.text import counted, one_line
 from openvlharness.benchmarks.own.columns import (
     IMAGE_COLUMNS,
     KNOWN,
+    MEDIA_COLUMNS,
     VIDEO_COLUMNS,
     answers,
     filled,
     options,
+    shown,
 )
 from openvlharness.benchmarks.tables.media import missing_files
 from openvlharness.benchmarks.tables.reader import TableRow
 from openvlharness.media.sources import names_media
+
+ASKS_FOR_DATE = re.compile(
+    r"(?i)^\W*when\b|\b(?:what|which|give|read|find)\b(?: [\w'’-]+){0,4} date\b(?<! to date)"
+    r"|^\W*(?:\w+ )?date\W*$|\b(?:what|which) day\b"
+)
+ASKS_FOR_NUMBER = re.compile(r"(?i)\b(?:how m(?:any|uch)|number|total|amount|value|price)\b")
+MAX_ROWS_SEARCHED = 200
+SERIAL_DAYS = range(10_000, 73_051)  # 1927 to 2099
+SERIAL_EPOCH = datetime.date(1899, 12, 30)
+
+
+def serial_date(rows: Sequence[TableRow]) -> str | None:
+    """What is wrong, if a question about a date has a spreadsheet's count of days as its answer."""
+    for row in rows:
+        question, answer = shown(row.cells.get("question")), shown(row.cells.get("answer"))
+        days = re.fullmatch(r"(\d{5})(?:[.,]\d+)?", answer)
+        is_serial = days and int(days[1]) in SERIAL_DAYS and not ASKS_FOR_NUMBER.search(question)
+        if days and is_serial and ASKS_FOR_DATE.search(question):
+            return (
+                f"the answer {answer} on {row.place} looks like a date that lost its format "
+                f"({SERIAL_EPOCH + datetime.timedelta(int(days[1]))}); format the cell as a date, "
+                "or name a scorer with --scorer if it is a number"
+            )
+    return None
 
 
 def about_answers(rows: Sequence[TableRow], chosen: dict[str, str]) -> Iterator[str]:
@@ -36,11 +64,12 @@ def about_answers(rows: Sequence[TableRow], chosen: dict[str, str]) -> Iterator[
 
 
 def about_media(rows: Sequence[TableRow]) -> Iterator[str]:
-    """Raises `InputError` if no row's files are there, since the table is then out of place."""
-    lost, with_media, example = [], 0, ""
+    """Raises `InputError` if the table has a column for media, and no row's files are there."""
+    lost, without_media, example = [], [], ""
     for row in rows:
         columns = [c for kind in (IMAGE_COLUMNS, VIDEO_COLUMNS) if (c := filled(row, kind))]
-        with_media += bool(columns)
+        if not columns:
+            without_media.append(row)
         if missing := [p for c in columns for p in missing_files(row.cells.get(c), row.folder)]:
             lost.append(row)
             example = example or one_line(missing[0])
@@ -51,11 +80,32 @@ def about_media(rows: Sequence[TableRow]) -> Iterator[str]:
         )
     if lost:
         yield f"A file is missing in {_which(lost)}, which will fail: {example}"
-    if not with_media:
-        first = rows[0]
-        unused = [c for c, cell in first.cells.items() if names_media(str(cell), spaces=True)]
-        for column in [c for c in [*first.heavy, *unused] if c not in KNOWN][:1]:
-            yield f"No pictures are sent. To send those in '{column}', rename it to 'image'."
+    unused = _unused_media_columns(rows)
+    if len(without_media) < len(rows):
+        if without_media:
+            yield f"No picture or video is given in {_which(without_media)}: only text is sent."
+        for column in unused:
+            yield f"The files in '{column}' are not sent. To send several, list them in 'image'."
+    elif empty := [column for column in MEDIA_COLUMNS if column in rows[0].cells]:
+        raise InputError(
+            f"its '{empty[0]}' column is empty; write each file's path there, "
+            "or remove the column to ask without pictures"
+        )
+    elif unused:
+        yield f"No pictures are sent. To send those in '{unused[0]}', rename it to 'image'."
+
+
+def _unused_media_columns(rows: Sequence[TableRow]) -> list[str]:
+    """Those that name or hold pictures or videos which no question gets."""
+    unused: dict[str, None] = {}
+    for row in rows[:MAX_ROWS_SEARCHED]:
+        named = [c for c, cell in row.cells.items() if names_media(str(cell), spaces=True)]
+        unused |= dict.fromkeys(c for c in [*row.heavy, *named] if c not in KNOWN)
+        for kind in (IMAGE_COLUMNS, VIDEO_COLUMNS):
+            # Beside an embedded picture, a path or URL only says where it came from.
+            if (used := filled(row, kind)) and used not in row.heavy:
+                unused |= dict.fromkeys(c for c in kind if c != used and c in named)
+    return list(unused)
 
 
 def _which(rows: Sequence[TableRow]) -> str:

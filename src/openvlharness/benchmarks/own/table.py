@@ -8,7 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from openvlharness.base.errors import InputError
-from openvlharness.benchmarks.own.columns import ID_COLUMNS, KNOWN, MEDIA_COLUMNS, shown
+from openvlharness.benchmarks.own.columns import (
+    ID_COLUMNS,
+    IMAGE_COLUMNS,
+    KNOWN,
+    MEDIA_COLUMNS,
+    shown,
+)
 from openvlharness.benchmarks.tables.media import missing_files
 from openvlharness.benchmarks.tables.reader import TableRow, read_table
 
@@ -16,8 +22,15 @@ AMBIGUOUS = re.compile(r"\D{0,4}[1-9]\d{0,2}([.,])\d{3}(?: ?\D{1,8})?")
 DECIMAL = re.compile(r"\D{0,4}(?:0([.,])\d+|\d[\d., ]*([.,])(?:\d\d?|\d{4,}))(?: ?\D{1,8})?")
 
 
-def table_rows(path: Path, needs: Sequence[str], decimal: str | None = None) -> list[TableRow]:
-    rows = list(read_table(path, MEDIA_COLUMNS, needs=needs, forgiving=True, known=KNOWN))
+def table_rows(
+    path: Path, needs: Sequence[str], decimal: str | None, notices: list[str]
+) -> list[TableRow]:
+    """A sentence is added to `notices` for each part of the file that is passed over."""
+    media = () if "prediction" in needs else IMAGE_COLUMNS  # scoring needs no pictures
+    table = read_table(
+        path, MEDIA_COLUMNS, needs=needs, forgiving=True, known=KNOWN, media=media, notices=notices
+    )
+    rows = list(table)
     if not rows:
         raise InputError(f"{path}: it has no rows")
     rows = _with_ids(rows, path)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,10 @@ class Layout:
     within: str | None = None
     forgiving: bool = False
     known: Sequence[str] = ()
+    media: Collection[str] = ()
+    """The columns that take a workbook's pasted pictures. With none, those are not wanted."""
+    notices: list[str] = field(default_factory=list)
+    """The reader adds a sentence for whatever it passes over."""
 
     @cached_property
     def _spellings(self) -> dict[str, str]:

@@ -40,6 +40,8 @@ def read_table(
     within: str | None = None,
     forgiving: bool = False,
     known: Sequence[str] = (),
+    media: Collection[str] = (),
+    notices: list[str] | None = None,
 ) -> Iterator[TableRow]:
     """The rows in order, each with its position as its id. The file is never held whole.
 
@@ -48,9 +50,12 @@ def read_table(
     in `drop` are left out. `within` is the key of the rows in a JSON object.
 
     `forgiving` is for files that people saved: the header and the delimiter are found by the
-    `known` and needed names, which match in any case and spacing.
+    `known` and needed names, which match in any case and spacing. A workbook's pasted pictures go
+    to its `media` columns. A sentence is added to `notices` for whatever is passed over.
     """
-    layout = Layout(path, needs, drop, within, forgiving, known)
+    layout = Layout(
+        path, needs, drop, within, forgiving, known, media, [] if notices is None else notices
+    )
     if not (entries := FORMATS.get(path.suffix.lower())):
         with opened(path):
             raise layout.fault("save the table as .csv, .tsv, .json, .jsonl, .xlsx or .parquet")
