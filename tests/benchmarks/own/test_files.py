@@ -65,6 +65,7 @@ SAVED = {
     "windows.csv": CLEAN.replace("pics/", ".\\pics\\"),
     "fenced.csv": f"Here it is:\n```csv\n{CLEAN}```\n",
     "list.json": json.dumps(RECORDS, indent=2).encode("utf-8-sig"),
+    "wrapped.json": json.dumps({"data": RECORDS, "by": {"name": "Jo"}, "tags": ["a"]}),
     "lines.jsonl": "\r\n\r\n".join(map(json.dumps, RECORDS)),
 }
 
@@ -125,6 +126,12 @@ async def test_a_number_that_reads_two_ways_is_settled_by_a_setting(read):
         ("t.csv", f"```\n{CLEAN}```\nAnything else?\n", "remove the ``` on line 5"),
         ("t.csv", "question,answer\n", "it has no rows"),
         ("t.jsonl", json.dumps(RECORDS[0]) + '\n{"id": ', "line 2"),
+        ("t.jsonl", f"```json\n{json.dumps(RECORDS[0])}\n```", "line 1 has ```"),
+        ("t.jsonl", f"// mine\n{json.dumps(RECORDS[0])}", "line 1 has a comment"),
+        ("t.jsonl", '{"question": "A?",}', "comma after the last item"),
+        ("t.jsonl", '{"question": "A?", "question": "B?"}', "has 'question' twice"),
+        ("t.json", json.dumps({"data": RECORDS, "by": 1, "rows": RECORDS}), "second list, 'rows'"),
+        ("t.json", json.dumps({"data": RECORDS}) * 2, "more follows the list of rows"),
         ("t.xlsx", CLEAN, "t.xlsx"),
         ("t.parquet", CLEAN, "t.parquet"),
         ("t.ods", CLEAN, "save the table as"),
@@ -133,6 +140,13 @@ async def test_a_number_that_reads_two_ways_is_settled_by_a_setting(read):
 async def test_a_faulty_file_gets_a_message_that_names_the_cause(read, name, content, cause):
     with pytest.raises(InputError, match=cause):
         await read(name, content)
+
+
+async def test_columns_that_are_not_used_are_named(read, tmp_path, runtime):
+    (path := tmp_path / "t.csv").write_text("question,,image,back\nA?,x,pics/a.png,pics/b.png\n")
+    await (data := own_data(path)).rows(Resources(runtime))
+    assert "Column 2 is not read: it has no header (line 2)." in data.notices
+    assert any("The files in 'back' are not sent" in notice for notice in data.notices)
 
 
 async def test_a_category_is_one_however_it_is_typed(tmp_path, runtime):

@@ -28,6 +28,7 @@ def entries(layout: Layout) -> Iterator[Entry]:
         header.pop()
     table = _Table(file, delimiter, header, forgiving)
     ragged = False
+    unnamed = {at for at, name in enumerate(header) if not name} - {0}  # 0 is pandas' index
     for record in filled:
         check_width(file, record, header, delimiter)
         if len(record.cells) < len(header):
@@ -42,6 +43,9 @@ def entries(layout: Layout) -> Iterator[Entry]:
             if record.cells[1:] == top.cells[1:]:  # two files were joined
                 continue
         place = f"line {record.line}"
+        for at in [at for at in unnamed if "".join(record.cells[at : at + 1]).strip()]:
+            layout.notices.append(f"Column {at + 1} is not read: it has no header ({place}).")
+            unnamed.remove(at)
         yield Entry(table.values(record.cells), place, partial(table.keep, record), delimiter)
 
 

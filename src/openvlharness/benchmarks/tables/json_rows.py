@@ -24,6 +24,8 @@ def entries(layout: Layout) -> Iterator[Entry]:
         scanner = _Scanner(file, text, layout)
         if wrapped := _enter_wrapper(scanner, layout):
             yield from _list(scanner, layout)
+            if not layout.within:
+                _leave_wrapper(scanner, layout)
     if wrapped:
         return
     with file.open() as text:
@@ -47,6 +49,20 @@ def _enter_wrapper(scanner: _Scanner, layout: Layout) -> bool:
             return True
         scanner.value()
     return False
+
+
+def _leave_wrapper(scanner: _Scanner, layout: Layout) -> None:
+    """Refuse further rows after the list that was read: in a second list, or a second object."""
+    while scanner.peek() == '"':
+        key = scanner.value()
+        scanner.peek()
+        scanner.advance(1)
+        if scanner.peek() == "[" and key in WRAPPERS:
+            raise layout.fault(f"line {scanner.line} opens a second list, '{key}'; join the two")
+        scanner.value()
+    scanner.advance(1)
+    if scanner.peek():
+        raise layout.fault(f"more follows the list of rows, on line {scanner.line}; keep one list")
 
 
 def _is_json(layout: Layout) -> bool:
@@ -88,6 +104,8 @@ class _Scanner:
     def __init__(self, file: TextFile, text: TextIO, layout: Layout) -> None:
         self.file, self._text, self._layout = file, text, layout
         self._buffer, self._at, self._decoder = "", 0, json.JSONDecoder()
+        if layout.forgiving:
+            self._decoder = json.JSONDecoder(object_pairs_hook=self._without_repeats)
         self.line, self.offset = 1, file.start
         self.rows = self.last_row_line = 0
 
@@ -121,6 +139,13 @@ class _Scanner:
         self.line += passed.count("\n")
         self.offset += self.file.size_of(passed)
 
+    def _without_repeats(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        for key, value in pairs:
+            if mapping.setdefault(key, value) is not value and mapping[key] != value:
+                raise self._layout.fault(f"the row from line {self.line} has '{key}' twice")
+        return mapping
+
     def _read_more(self) -> bool:
         # Doubling keeps the parsing of one huge row linear.
         if more := self._text.read(max(CHUNK, len(self._buffer) - self._at)):
@@ -130,6 +155,13 @@ class _Scanner:
     def _diagnosis(self, error: json.JSONDecodeError) -> str:
         if error.msg.startswith("Unterminated") or not self._buffer[error.pos :].strip():
             return "ends in the middle of a row; the file may be cut off"
+        before, after = self._buffer[: error.pos].rstrip(), self._buffer[error.pos :]
+        if after.startswith("```"):
+            return "has ```, which was copied with the text; take those lines out"
+        if after.startswith(("//", "/*", "#")):
+            return "has a comment, which JSON does not allow"
+        if "trailing comma" in error.msg or (before.endswith(",") and after.startswith(("}", "]"))):
+            return "has a comma after the last item, which JSON does not allow"
         if "escape" in error.msg:
             return "has a lone backslash; in JSON, write \\\\ or /"
         if error.msg.startswith("Invalid control"):
