@@ -62,7 +62,7 @@ STRAY_SYMBOL = re.compile(
     r"[\x80-\x9f¤¦¨¬¯¶¸ˆ˜ˇ˘˙˛˝─-▓]|[A-Za-z][¡£¥§¹¼¾¿±‡‰‚„]|[ªº³¹¼¾†‡][a-z]|[ŁĄ] ?\d"
     r"|[A-Za-z][©™“”€«»][^\W\d]|[«»•“”§]{3}|[^\0-\x7f]{6}"
 )
-NON_ASCII_FIELD = re.compile(rb"[^,;\t\r\n\"<>]{0,40}(?:[\x80-\xff][^,;\t\r\n\"<>]{0,40})+")
+FIELD_END = re.compile(rb'[,;\t\r\n"<>]')
 MAX_SAMPLE_BYTES = 100_000
 MAX_CHAOS = 0.15
 MAX_MISSPELLED = 0.1  # of the words beyond ASCII, for names and typing errors
@@ -131,9 +131,10 @@ def _sample(lines: Iterable[bytes]) -> bytes:
     fields: dict[bytes, None] = {}
     size = 0
     for line in lines:
-        for field in NON_ASCII_FIELD.findall(line) if size < MAX_SAMPLE_BYTES else ():
-            size += 0 if field in fields else len(field)
-            fields[field] = None
+        for field in FIELD_END.split(line) if size < MAX_SAMPLE_BYTES else ():
+            if size < MAX_SAMPLE_BYTES and not field.isascii() and field not in fields:
+                size += len(field)
+                fields[field] = None
     return b" ".join(fields)
 
 
@@ -193,7 +194,7 @@ def _misspelled(words: set[str], code_page: str) -> int:
     """How many of the words do not fit the language that fits best."""
     lowered = [word.replace("İ", "i").lower() for word in words]
     return min(
-        sum(not re.fullmatch(f"(?:[a-z]|{letters})++", word) for word in lowered)
+        sum(not re.fullmatch(f"(?>(?:[a-z]|{letters})+)", word) for word in lowered)
         for letters in ALPHABETS[code_page].values()
     )
 
