@@ -27,7 +27,7 @@ WESTERN_ALPHABETS = {
     "German": "[äöüßé]",
     "Dutch": "é|(?<=[aeiou])[ëïöü]",
     "Swedish, Finnish": "[åäöé]",
-    "Danish, Norwegian": "[åøé]|æ(?![aeiou])",
+    "Danish, Norwegian": r"[åøé]|æ(?![aeiou]\b)",
     "Icelandic": r"[áéíóúöð]|æ(?![aeou])|\bþ",
 }
 CENTRAL_ALPHABETS = {

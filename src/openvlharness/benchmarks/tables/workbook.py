@@ -62,7 +62,8 @@ class _Sheet:
 
 def _table_sheets(book: Any, layout: Layout) -> list[_Sheet]:
     """The sheet that is most like the table, and all that continue it. The rest are named."""
-    visible, hidden = [], []
+    visible: list[_Sheet] = []
+    hidden: list[_Sheet] = []
     for cells in book.worksheets:
         cells.reset_dimensions()  # some writers state a wrong size
         label = f"sheet '{cells.title}', " if len(book.worksheets) > 1 else ""
