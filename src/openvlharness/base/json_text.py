@@ -52,6 +52,13 @@ def json_values(
     text: str, attempts: int = 200, parse_float: Callable[[str], Any] = float
 ) -> Iterator[Any]:
     """Each outermost JSON object or array in a reply, whatever prose or fences surround it."""
+    return (value for _, _, value in json_spans(text, attempts=attempts, parse_float=parse_float))
+
+
+def json_spans(
+    text: str, attempts: int = 200, parse_float: Callable[[str], Any] = float
+) -> Iterator[tuple[int, int, Any]]:
+    """The start, end and value of each of `json_values`."""
     decoder = json.JSONDecoder(strict=False, parse_float=parse_float)
     opening, position = re.compile(r"[{\[]"), 0
     for _ in range(attempts):
@@ -65,7 +72,7 @@ def json_values(
         except (ValueError, RecursionError):
             return
         else:
-            yield value
+            yield start.start(), position, value
 
 
 def json_hash(value: object) -> str:
