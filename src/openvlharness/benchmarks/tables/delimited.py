@@ -8,6 +8,7 @@ from functools import partial
 
 from openvlharness.base.delimited import Record, check_width, find_header, records, split
 from openvlharness.base.files import TextFile
+from openvlharness.base.formulas import unescape_formula
 from openvlharness.benchmarks.tables.layout import Entry, Layout
 
 
@@ -59,6 +60,8 @@ class _Table:
     def values(self, cells: list[str]) -> dict[str, str | None]:
         if self.forgiving:
             cells = [cell.strip().replace("\r\n", "\n").replace("\r", "\n") for cell in cells]
+        if "extra_records" in self.header:  # a run's own export
+            cells = [unescape_formula(cell) for cell in cells]
         padded = cells + [""] * len(self.header)
         return {name: cell or None for name, cell in zip(self.header, padded, strict=False) if name}
 

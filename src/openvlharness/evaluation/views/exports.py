@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import codecs
 import csv
 import io
 import os
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
-import orjson
-
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.files import atomic_file, write_atomically
+from openvlharness.base.formulas import escape_formula
 from openvlharness.base.journal import Journal
 from openvlharness.base.json_text import to_json
+from openvlharness.base.limits import MEGABYTE
 from openvlharness.base.text import Json, nearest
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.benchmarks.rows import Row
@@ -50,7 +53,7 @@ class Exports:
             if self._predictions == "json":
                 _write_list(file, records)
             elif self._predictions == "tsv":
-                _write_delimited(file, _table(columns, records), "\t")
+                _write_sheet(file, _table(columns, records), "\t")
             else:
                 write_workbook(file, _table(columns, records))
 
@@ -78,6 +81,13 @@ class Exports:
                 _write_list(file, records)
             else:
                 _write_sheet(file, _table(records[0], records))
+
+    def remove_scores(self, store: Store) -> None:
+        """Those of an earlier time, when the run had answers."""
+        names = [f"{_stem(store)}_acc.{suffix}" for suffix in FORMATS["EVAL_FORMAT"]]
+        names += [f"{_stem(store, n)}_per_row.csv" for n in range(store.about["repeats"])]
+        for name in names:
+            (store.folder / name).unlink(missing_ok=True)
 
 
 def incremental(store: Store) -> Journal:
@@ -155,22 +165,18 @@ def _write_list(file: IO[bytes], records: Iterable[Json]) -> None:
     file.write(b"\n]\n")
 
 
-def _write_sheet(file: IO[bytes], table: Iterable[list[str]]) -> None:
-    """A CSV file is opened in a spreadsheet, which would run a cell that looks like a formula."""
-    _write_delimited(file, ([_inert(cell) for cell in row] for row in table), ",")
+def _write_sheet(file: IO[bytes], table: Iterable[list[str]], delimiter: str = ",") -> None:
+    """Write CSV or TSV for a spreadsheet, which must neither run a cell nor misread the encoding.
 
-
-def _inert(cell: str) -> str:
-    if not cell.startswith(("=", "+", "-", "@", "\t", "\r")):
-        return cell
-    try:
-        orjson.loads(cell)  # a negative number
-    except orjson.JSONDecodeError:
-        return f"'{cell}"
-    return cell
-
-
-def _write_delimited(file: IO[bytes], table: Iterable[list[str]], delimiter: str) -> None:
-    text = io.TextIOWrapper(file, "utf-8", "replace", newline="")
-    csv.writer(text, delimiter=delimiter).writerows(table)
-    text.detach()
+    Excel takes a file for UTF-8 only if it has a byte-order mark. Plain ASCII needs none.
+    """
+    is_ascii = True
+    with tempfile.SpooledTemporaryFile(8 * MEGABYTE) as body:
+        text = io.TextIOWrapper(body, "utf-8", "replace", newline="")
+        writer = csv.writer(text, delimiter=delimiter)
+        for row in table:
+            is_ascii = is_ascii and all(cell.isascii() for cell in row)
+            writer.writerow(map(escape_formula, row))
+        text.detach().seek(0)
+        file.write(b"" if is_ascii else codecs.BOM_UTF8)
+        shutil.copyfileobj(body, file)

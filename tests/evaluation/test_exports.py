@@ -1,0 +1,54 @@
+"""Text stays text in the tables that a run writes."""
+
+import codecs
+import csv
+import json
+import zipfile
+from pathlib import Path
+
+import openpyxl
+import pytest
+
+from openvlharness.base.formulas import escape_formula, unescape_formula
+from openvlharness.benchmarks.tables.reader import read_table
+from openvlharness.evaluation.views.workbook import write_workbook
+from tests.support.evaluations import number_in, write_rows
+
+TEXTS = ["@SUM(A1)", "+cmd|calc", "'=quoted", "-7", "Łódź 서울"]
+
+
+@pytest.fixture
+def exported(provider, evaluated, monkeypatch):
+    monkeypatch.setenv("PRED_FORMAT", "tsv")
+    rows = [{"question": f"twice {n}", "answer": text} for n, text in enumerate(TEXTS)]
+    server = provider(lambda body: f"<answer>{TEXTS[number_in(body)]}</answer>")
+    return evaluated(server, write_rows(Path("texts.jsonl"), rows), "--json").folder
+
+
+def test_tsv_runs_no_formula_and_names_its_encoding(exported):
+    with (exported / "scripted.tsv").open(encoding="utf-8-sig", newline="") as file:
+        cells = [row["prediction"] for row in csv.DictReader(file, delimiter="\t")]
+    assert cells == ["'@SUM(A1)", "'+cmd|calc", "''=quoted", "-7", "Łódź 서울"]
+    for name in ("scripted.tsv", "scripted_per_row.csv"):
+        assert (exported / name).read_bytes().startswith(codecs.BOM_UTF8)
+    assert (exported / "scripted_acc.csv").read_bytes().startswith(b"breakdown,")
+
+
+def test_our_own_tsv_is_read_back_as_it_was(exported, ovl):
+    rows = list(read_table(exported / "scripted.tsv"))
+    assert [(row.text("answer"), row.text("prediction")) for row in rows] == [(t, t) for t in TEXTS]
+    assert json.loads(ovl("score", "auto", exported / "scripted.tsv", "--json").out)["score"] == 100
+
+
+@pytest.mark.parametrize("text", ["=A1", " =A1", "\t1", "''-x", "'tis", "-1e3", "a=b", ""])
+def test_the_escape_can_be_undone(text):
+    assert unescape_formula(escape_formula(text)) == text
+
+
+def test_xlsx_keeps_line_ends_and_text_that_looks_like_an_escape():
+    cells = ["plain", "id_x00e9_x0042_", "one\r\ntwo\rthree", "<b>&_x263A_"]
+    with Path("book.xlsx").open("wb") as file:
+        write_workbook(file, [cells])
+    assert list(openpyxl.load_workbook("book.xlsx").active.values) == [tuple(cells)]
+    with zipfile.ZipFile("book.xlsx") as archive:
+        assert b"id_x005F_x00e9_x005F_x0042_" in archive.read("xl/sharedStrings.xml")
