@@ -5,16 +5,19 @@ from __future__ import annotations
 import os
 import platform
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from openvlharness.backends.cache import spatial, vision
 from openvlharness.backends.workers.clients import OcrWorker
+from openvlharness.backends.workers.identity import PROBE_SECONDS, WorkerIdentity
+from openvlharness.base.digests import model_digest
 from openvlharness.base.version import __version__
 from openvlharness.bootstrap.parts import Parts
+from openvlharness.bootstrap.vision import connection
 from openvlharness.config.load import backends_of
 from openvlharness.config.section import Section
+from openvlharness.config.vision import Worker
 
 WRAPPERS: dict[str, type[vision.Cached[Any]]] = {
     "grounding": vision.CachedDetector,
@@ -36,33 +39,29 @@ def cached(key: str, backend: Any, settings: Section | None, parts: Parts) -> An
         return backend
     chosen = settings.model_dump(exclude=WITHOUT_EFFECT) if settings else {}
     names = ["sam"] if key == "masks" else [n for n in backends_of(key, chosen) if n != "sam"]
-    identity, remote = identity_of([entry for name, entry in parts.backends if name in names])
+    entries = [entry for name, entry in parts.backends if name in names]
     served = backend.model if isinstance(backend, OcrWorker) else None  # perhaps from a variable
-    return cached_as(key, backend, (chosen, identity, served), parts, expires=remote)
+    return cached_as(key, backend, (chosen, identity_of(entries), served), parts, entries)
 
 
-def identity_of(sections: Sequence[Section | None]) -> tuple[object, bool]:
-    """What results depend on, and whether they expire: a worker may be given another model."""
+def identity_of(sections: Sequence[Section | None]) -> object:
+    """What results depend on, apart from the models that workers serve."""
     entries = [section.model_dump(exclude=WITHOUT_EFFECT) for section in sections if section]
     remote = any(entry.get("server_url") for entry in entries)
-    files = [_files_of(entry.get("model")) for entry in entries]
-    return (entries, files, remote or _has_accelerator()), remote
+    weights = [model_digest(entry.get("model")) for entry in entries]
+    return entries, weights, remote or _has_accelerator()
 
 
 def cached_as(
-    key: str, backend: Any, identity: object, parts: Parts, *, expires: bool = False
+    key: str, backend: Any, identity: object, parts: Parts, sections: Sequence[Section | None] = ()
 ) -> Any:
+    """The workers among `sections` are asked which model they serve before a result is reused."""
     if key not in WRAPPERS:
         return backend
-    return WRAPPERS[key](backend, parts.cache, ascii((__version__, identity)), expires=expires)
-
-
-def _files_of(model: str | None) -> list[tuple[str, int, int]]:
-    """A folder's checkpoint may be trained further, and a relative name means several folders."""
-    with suppress(OSError, ValueError, RuntimeError):
-        paths = sorted(Path(model).expanduser().resolve().iterdir()) if model else []
-        return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    return []
+    workers = [each for each in sections if isinstance(each, Worker) and each.server_url]
+    connections = [connection(worker, PROBE_SECONDS, parts.runtime) for worker in workers]
+    producer = WorkerIdentity(connections) if workers else None
+    return WRAPPERS[key](backend, parts.cache, ascii((__version__, identity)), producer)
 
 
 def _has_accelerator() -> bool:

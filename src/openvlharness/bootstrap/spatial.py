@@ -186,5 +186,4 @@ def _by_sam3(
 
 
 def _cached(key: str, backend: object, entries: Sequence[Section | None], parts: Parts) -> Any:
-    identity, remote = identity_of(entries)
-    return cached_as(key, backend, (type(backend).__name__, identity), parts, expires=remote)
+    return cached_as(key, backend, (type(backend).__name__, identity_of(entries)), parts, entries)

@@ -1,6 +1,7 @@
 """The cache as an agent has it, on recipes whose backends count their calls."""
 
 import os
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,12 +12,15 @@ from openvlharness.base.errors import ConfigError, UnavailableError
 from openvlharness.bootstrap import tools, vision
 from openvlharness.config.load import load_config
 from openvlharness.config.options import Options
+from openvlharness.services.worker.app import worker_app
+from openvlharness.services.worker.kinds import wire_worker
 from openvlharness.trajectory.events import Noted
 from openvlharness.trajectory.record import bodies
-from tests.support.http import serving
+from tests.support.files import overwrite_unnoticed
+from tests.support.http import Http, serving
 from tests.support.pictures import SquareFinder, squares
 from tests.support.providers import call
-from tests.support.routers import evidence, routing
+from tests.support.routers import evidence, listening, routing, send
 from tests.support.scene import FIND, PHOTOS, SEEING, Scene
 from tests.support.workers import ocr_worker
 
@@ -68,7 +72,10 @@ def test_content_arguments_settings_and_weights_each_change_the_key(scene, ask, 
     for run in runs * 2:
         run()
     assert len(scene.calls) == len(runs)
-    weights.write_text("trained further")
+    weights.touch()
+    runs[-1]()
+    assert len(scene.calls) == len(runs)
+    overwrite_unnoticed(weights, b"2")
     runs[-1]()
     assert len(scene.calls) == len(runs) + 1
 
@@ -125,6 +132,8 @@ def test_the_mode_comes_from_the_flag_the_file_or_the_environment(monkeypatch):
 
 def test_the_served_name_is_in_the_key_and_the_token_is_not(provider, agent_for, monkeypatch):
     def worker(request):
+        if request.method == "GET":
+            return Http(body={"data": [{"id": "A"}, {"id": "B"}]})
         asked.append(name := os.environ["OCR_MODEL_ID"])
         return ocr_worker(name, model=name)(request)
 
@@ -135,6 +144,66 @@ def test_the_served_name_is_in_the_key_and_the_token_is_not(provider, agent_for,
             config = {"services": {"tools": {"ocr": {"server_url": url, "token": token}}}}
             agent_for(provider(SEEING[1], "2"), config, tools=["ocr"]).ask(PHOTOS, "How many?")
     assert asked == ["A", "B"]
+
+
+@pytest.fixture
+def read_at(provider, agent_for):
+    """Gives what the OCR worker at an address made of a photo."""
+
+    def read(url, cache="on"):
+        config = {"cache": cache, "services": {"tools": {"ocr": {"server_url": url}}}}
+        answer = agent_for(provider(SEEING[1], "2"), config, tools=["ocr"]).ask(PHOTOS, "How many?")
+        return evidence(answer)[0].text
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("route", "says"),
+    [
+        (
+            "/v1/models",
+            lambda model: {"data": [{"id": "ocr", "root": model, "created": time.time()}]},
+        ),
+        ("/health", lambda model: {"status": "ok", "model_id": model, "uptime": time.time()}),
+    ],
+)
+def test_another_model_at_a_workers_address_is_asked(read_at, route, says):
+    def worker(request):
+        if request.method == "GET":
+            return Http(body=says(model)) if request.path == route else Http(404)
+        asked.append(model)
+        return ocr_worker(f"read by {model}")(request)
+
+    asked = []
+    with serving(worker) as url:
+        for model in ("small", "small", "large", "large"):
+            assert f"read by {model}" in read_at(url)
+    assert asked == ["small", "large"]
+    assert "read by large" in read_at(url)  # it is down, so no other model has taken its place
+
+
+def test_a_worker_that_names_no_model_is_cached_only_for_replay(read_at):
+    def worker(request):
+        return Http(404) if request.method == "GET" else ocr_worker(text)(request)
+
+    with serving(worker) as url:
+        for text in ("first text", "second text"):
+            assert text in read_at(url)
+        text = "third text"
+        assert "second text" in read_at(url, "replay")
+
+
+def test_our_worker_names_its_weights_and_settings(runtime, tmp_path):
+    def listed(**options):
+        with listening(runtime, worker_app(wire_worker("detr", options, runtime))) as url:
+            return send(url, "/v1/models").json
+
+    (weights := tmp_path / "model.safetensors").write_bytes(b"first")
+    before = listed(model=str(tmp_path))
+    assert listed(model=str(tmp_path)) == before != listed(model=str(tmp_path), threshold=0.1)
+    overwrite_unnoticed(weights, b"later")
+    assert listed(model=str(tmp_path)) != before
 
 
 def test_a_caller_whose_cache_is_off_gets_nothing_from_the_routers(scene, ask, runtime):

@@ -5,10 +5,12 @@ import pytest
 from PIL import Image
 
 from openvlharness.backends.web.folder import index as folder_index
+from openvlharness.backends.web.folder.dinov2 import Dinov2
 from openvlharness.backends.web.folder.index import FolderIndex
 from openvlharness.context import Context
 from openvlharness.trajectory.events import Noted
 from openvlharness.trajectory.record import bodies
+from tests.support.files import overwrite_unnoticed
 from tests.support.providers import call, images
 
 
@@ -55,6 +57,23 @@ async def test_the_index_follows_the_folder(search, tmp_path):
     assert await search("green") == ([], 0)
 
 
+async def test_content_decides_what_is_embedded_again(search, tmp_path):
+    await search("red")
+    (tmp_path / "pictures/a.bmp").touch()
+    shutil.copy(tmp_path / "pictures/a.bmp", tmp_path / "pictures/copy.bmp")
+    assert await search("red") == (["a.bmp", "copy.bmp", "deep/b.BMP"], 0)
+    paint(tmp_path / "green.bmp", "green")
+    overwrite_unnoticed(tmp_path / "pictures/copy.bmp", (tmp_path / "green.bmp").read_bytes())
+    assert await search("green") == (["copy.bmp", "a.bmp", "deep/b.BMP"], 1)
+
+
+def test_other_weights_in_a_folder_get_an_index_of_their_own(tmp_path, runtime):
+    (weights := tmp_path / "model.safetensors").write_bytes(b"first")
+    before = Dinov2(runtime.weights, str(tmp_path)).name
+    overwrite_unnoticed(weights, b"later")
+    assert Dinov2(runtime.weights, str(tmp_path)).name != before
+
+
 async def test_an_index_that_is_damaged_or_of_another_version_is_made_again(
     search, tmp_path, monkeypatch
 ):
@@ -62,7 +81,7 @@ async def test_an_index_that_is_damaged_or_of_another_version_is_made_again(
     (file,) = (tmp_path / "store").iterdir()
     file.write_bytes(file.read_bytes()[:-40])
     assert [(await search("red"))[1] for _ in range(2)] == [2, 0]
-    monkeypatch.setattr(folder_index, "FORMAT_VERSION", 2)
+    monkeypatch.setattr(folder_index, "FORMAT_VERSION", folder_index.FORMAT_VERSION + 1)
     assert (await search("red"))[1] == 2
 
 

@@ -242,7 +242,14 @@ def test_a_depth_workers_camera_is_passed_on_and_cached(runtime):
         "extrinsics": [[[1, 0, 0, 5], [0, 1, 0, 0], [0, 0, 1, 0]]],
     }
     calls, photo = [], encoded(halves((60, 40)))
-    with serving(lambda sent: calls.append(sent) or Http(200, reply)) as worker:
+
+    def respond(sent):
+        if sent.method == "GET":
+            return Http(200, {"data": [{"id": "depth"}]})
+        calls.append(sent)
+        return Http(200, reply)
+
+    with serving(respond) as worker:
         services = {"tools": {"depth_estimation": {"server_url": worker}}}
         config = {"capabilities": {"tools": {"depth": {}}}, "services": services}
         with routing(runtime, config) as url:

@@ -19,6 +19,8 @@ from openvlharness.trajectory.events import Noted
 from openvlharness.trajectory.record import Trajectory, bodies, degradations
 
 T = TypeVar("T")
+Producer = Callable[[Context], Awaitable[str | None]]
+"""Says which model is behind a remote backend now, or None if that is down."""
 
 
 class NotCachedError(UnavailableError):
@@ -68,11 +70,13 @@ class ResultCache:
         codec: Codec[T] | None = None,
         *,
         expires: bool = False,
+        producer: Producer | None = None,
     ) -> T:
         """What `make` gives, or gave before. `key` is all that the result depends on, as JSON.
 
         Nothing is kept of a call that raises, or that degrades the context that it is handed. With
-        no `codec` the result must be JSON. Results from the web are the kind that `expires`.
+        no `codec` the result must be JSON. Results from the web are the kind that `expires`. With a
+        `producer`, a result that another model made is not used.
         """
         store, shared = self._store, context.memory.results
         if store is None and shared is None:
@@ -86,7 +90,9 @@ class ResultCache:
             work = (
                 _once_in_a_team(name, make, apart)
                 if store is None
-                else self._recall_or_make(store, name, make, apart, codec or Codec(), expires)
+                else self._recall_or_make(
+                    store, name, make, apart, codec or Codec(), expires, producer
+                )
             )
             flight = self._flights[name] = _Flight(asyncio.create_task(work), apart.trajectory)
         flight.events.follow(relay := Relay(context))
@@ -109,9 +115,11 @@ class ResultCache:
         context: Context,
         codec: Codec[T],
         expires: bool,
+        producer: Producer | None,
     ) -> T:
         oldest = time.time() - self._expiry_seconds if expires and not self._replay else 0.0
-        if entry := await asyncio.to_thread(_recalled, store, name, codec, oldest):
+        maker = await producer(context) if producer and not self._replay else ""
+        if entry := await asyncio.to_thread(_recalled, store, name, codec, oldest, maker):
             for note in entry[1]:
                 context.record(note)
             return entry[0]
@@ -121,7 +129,7 @@ class ResultCache:
         notes = bodies(context.trajectory, Noted)
         if codec.worth_keeping(result) and not degradations(context.trajectory):
             try:
-                await asyncio.to_thread(_keep, store, name, codec, result, notes)
+                await asyncio.to_thread(_keep, store, name, codec, result, notes, maker)
             except orjson.JSONEncodeError:  # text from the web need not be valid Unicode
                 pass
             except OSError as error:
@@ -154,7 +162,7 @@ def _digest(key: Sequence[object]) -> str:
 
 
 def _recalled(
-    store: Store, name: str, codec: Codec[T], oldest: float
+    store: Store, name: str, codec: Codec[T], oldest: float, maker: str | None
 ) -> tuple[T, list[Noted]] | None:
     if (data := store.read(name)) is None:
         return None
@@ -162,12 +170,17 @@ def _recalled(
         entry = orjson.loads(data)
         if entry["made"] < oldest:
             return None
+        # While a worker is down, what it last made stands, if it was known who made that.
+        if maker != "" and not (entry.get("maker") and maker in (None, entry["maker"])):
+            return None
         return codec.load(entry["result"]), [Noted(*note) for note in entry["notes"]]
     except Exception:  # whatever is wrong with an entry, making the result again mends it
         return None
 
 
-def _keep(store: Store, name: str, codec: Codec[T], result: T, notes: list[Noted]) -> None:
+def _keep(
+    store: Store, name: str, codec: Codec[T], result: T, notes: list[Noted], maker: str | None
+) -> None:
     said = [(note.kind, note.text) for note in notes if note.kind != "retry"]  # a hit has none
-    entry = {"made": time.time(), "result": codec.dump(result), "notes": said}
+    entry = {"made": time.time(), "result": codec.dump(result), "notes": said, "maker": maker}
     store.write(name, orjson.dumps(entry, option=orjson.OPT_SERIALIZE_NUMPY))

@@ -8,7 +8,7 @@ from functools import partial
 from typing import ClassVar, Generic, TypeVar
 
 from openvlharness.backends import exact
-from openvlharness.backends.cache.results import Codec, ResultCache
+from openvlharness.backends.cache.results import Codec, Producer, ResultCache
 from openvlharness.backends.protocols import (
     DepthEstimator,
     Detector,
@@ -31,12 +31,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Cached(Generic[B]):
-    """`identity` tells `backend` from every other one: its model, its settings, our version."""
+    """`identity` tells `backend` from every other one: its model, its settings, our version.
+
+    A backend that calls workers has a `producer`, and its results expire.
+    """
 
     backend: B
     cache: ResultCache
     identity: str
-    expires: bool = False
+    producer: Producer | None = None
     key_prefix: ClassVar[str]
     """Part of every stored key, so it stays the same if the class is renamed."""
 
@@ -48,7 +51,10 @@ class Cached(Generic[B]):
         context: Context,
     ) -> T:
         key = (self.key_prefix, self.identity, *arguments)
-        return await self.cache.get(key, make, context, codec, expires=self.expires)
+        remote = self.producer
+        return await self.cache.get(
+            key, make, context, codec, expires=bool(remote), producer=remote
+        )
 
 
 class CachedDetector(Cached[Detector]):

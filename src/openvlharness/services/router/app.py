@@ -15,8 +15,10 @@ from openvlharness.backends.router.wire import Envelope, Execute, Meta, Problem
 from openvlharness.backends.web.protocols import MAX_URLS, Shortfall
 from openvlharness.backends.workers.spatial_wire import OUTLINE, RECONSTRUCT, TRACK
 from openvlharness.base.errors import InputError, OvlError, ToolError, UnavailableError
+from openvlharness.base.http import HttpClient
 from openvlharness.base.schemas import validation_problems
 from openvlharness.base.text import Json, nearest, one_line
+from openvlharness.bootstrap.model_versions import backends_version, tool_versions
 from openvlharness.capabilities.tool import BOX_FORMAT
 from openvlharness.config.schema import Config, Group
 from openvlharness.config.web import Summarised
@@ -49,6 +51,7 @@ def router_app(config: Config, stations: Sequence[Station]) -> web.Application:
     app.add_routes(
         [
             web.get("/health", routes.health),
+            web.get("/v1/models", routes.models),
             web.get("/tools", routes.tools),
             web.get("/llm-schema", routes.llm_schema),
             web.get("/env", routes.env),
@@ -67,7 +70,7 @@ async def _sign(_: web.Request, reply: web.StreamResponse) -> None:
 
 class _Routes:
     def __init__(self, config: Config, stations: Sequence[Station]) -> None:
-        server = config.services.server
+        self._config, server = config, config.services.server
         self._services = _redacted(config.services.model_dump(mode="json", exclude_unset=True))
         self._stations = {s.name: s for s in sorted(stations, key=lambda s: s.name)}
         limits = {**LIMITS, **server.limits}
@@ -85,6 +88,17 @@ class _Routes:
 
     async def health(self, _: web.Request) -> web.Response:
         return json_reply({"status": "ok", "tools": len(self._stations)})
+
+    async def models(self, _: web.Request) -> web.Response:
+        """The models behind the tools, so that a run can tell when one has been replaced."""
+        http = HttpClient()
+        try:
+            versions = await tool_versions(self._config, http)
+        finally:
+            await http.close()
+        versions["choice of backends"] = backends_version(self._config)
+        cards = [{"id": name, "object": "model", "root": root} for name, root in versions.items()]
+        return json_reply({"object": "list", "data": cards})
 
     async def tools(self, _: web.Request) -> web.Response:
         listed = self._stations.items()

@@ -43,7 +43,10 @@ AT_ONCE = 2  # the model takes turns by itself; the other call meanwhile decodes
 
 @dataclass(frozen=True)
 class Worker:
-    """It has the routes of the backends that it is given. `detector` makes one for a threshold."""
+    """It has the routes of the backends that it is given. `detector` makes one for a threshold.
+
+    `version` changes with its weights and settings, so that callers can tell a stale result.
+    """
 
     name: str
     detector: Callable[[float | None], Detector] | None = None
@@ -54,6 +57,7 @@ class Worker:
     reconstructor: Reconstructor | None = None
     outliner: Outliner | None = None
     tracker: Tracker | None = None
+    version: str = ""
 
     async def warm_up(self, context: Context) -> None:
         """Load the weights now, so that ones which cannot be had stop the start, not a question."""
@@ -88,7 +92,8 @@ def worker_app(worker: Worker) -> web.Application:
     for path, route in routes.items():
         app.router.add_post(path, route_handler(route, queue))
     health = {"status": "ok", "model": worker.name, "routes": list(routes)}
-    models = {"object": "list", "data": [{"id": worker.name, "object": "model"}]}
+    card = {"id": worker.name, "object": "model", "root": worker.version}
+    models = {"object": "list", "data": [card]}
     app.router.add_get("/health", constant_reply(health))
     app.router.add_get("/v1/models", constant_reply(models))
     return app

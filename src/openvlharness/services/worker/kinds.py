@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 
 from openvlharness.backends.geometry.colmap import Colmap
@@ -11,7 +12,9 @@ from openvlharness.backends.geometry.depth_anything_3 import NESTED
 from openvlharness.backends.geometry.stereo import Stereo, require_stereo
 from openvlharness.backends.objects.sam import Sam
 from openvlharness.backends.protocols import DepthEstimator, Detector, Reconstructor
+from openvlharness.base.digests import model_digest
 from openvlharness.base.errors import InputError, MissingExtraError
+from openvlharness.base.json_text import json_hash
 from openvlharness.base.text import Json, nearest
 from openvlharness.bootstrap import spatial, vision
 from openvlharness.config.validation import validated
@@ -60,6 +63,12 @@ def usual_port(name: str) -> int:
 
 def wire_worker(name: str, options: Mapping[str, object], runtime: Runtime) -> Worker:
     """`options` are settings of its backend, as a configuration would have them."""
+    weights = model_digest(str(options.get("model") or ""))
+    settings = {key: value for key, value in options.items() if key != "local_files_only"}
+    return replace(_worker(name, options, runtime), version=json_hash([settings, weights])[:16])
+
+
+def _worker(name: str, options: Mapping[str, object], runtime: Runtime) -> Worker:
     key, _, settings = KINDS[name]
     takes = () if name in FIXED else vars(getattr(VisionBackends(), key))
     for option in options.keys() - takes:

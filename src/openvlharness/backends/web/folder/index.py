@@ -1,8 +1,9 @@
 """The embeddings of a folder's pictures, kept on disk and brought up to date before each search.
 
-The file is a NumPy archive of `version`, `paths`, `stamps` (size and times of change) and
-`vectors`. It holds nothing that cannot be made again, so one that is damaged or of another version
-is replaced. Raise `FORMAT_VERSION` also when the way that pictures are embedded changes.
+The file is a NumPy archive of `version`, `paths`, `stamps` (size and times of change),
+`digests` (of the content) and `vectors`. It holds nothing that cannot be made again, so one that is
+damaged or of another version is replaced. Raise `FORMAT_VERSION` also when the way that pictures
+are embedded changes.
 """
 
 from __future__ import annotations
@@ -20,17 +21,19 @@ from numpy.typing import NDArray
 from PIL import Image as PIL
 
 from openvlharness.backends.web.folder.dinov2 import SIDE, PictureEmbedder, squared
+from openvlharness.base.digests import file_digest
 from openvlharness.base.errors import MediaError
 from openvlharness.base.files import read_bytes, write_atomically
 from openvlharness.base.limits import MAX_FILE_BYTES
 from openvlharness.base.text import counted
 from openvlharness.context import Context
-from openvlharness.media.decode import opened, upright_rgb
+from openvlharness.media.decode import opened
+from openvlharness.media.display import upright_rgb
 from openvlharness.media.image import content_id
 from openvlharness.media.sources import PICTURE_SUFFIXES
 from openvlharness.trajectory.events import Progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BATCH = 8
 SAVE_SECONDS = 30  # the most work that an interruption loses
 
@@ -40,6 +43,7 @@ Stamp = tuple[int, ...]
 @dataclass(frozen=True)
 class _Row:
     stamp: Stamp
+    digest: str
     vector: NDArray[np.float32]
 
 
@@ -67,6 +71,7 @@ class FolderIndex:
     async def _update(self, rows: dict[str, _Row], context: Context) -> None:
         stamps = await asyncio.to_thread(_stamps, self.folder)
         stale = [path for path, row in rows.items() if stamps.get(path) != row.stamp]
+        vectors = {row.digest: row.vector for row in rows.values()}
         for path in stale:
             del rows[path]
         new = [p for p in stamps if p not in rows and self._unreadable.get(p) != stamps[p]]
@@ -76,7 +81,8 @@ class FolderIndex:
         context.record(Progress(task))
         try:
             for start in range(0, len(new), BATCH):
-                await self._add(rows, {path: stamps[path] for path in new[start:][:BATCH]}, context)
+                batch = {path: stamps[path] for path in new[start:][:BATCH]}
+                await self._add(rows, batch, vectors, context)
                 if time.monotonic() - saved > SAVE_SECONDS:
                     await asyncio.to_thread(self._save, dict(rows))
                     saved = time.monotonic()
@@ -87,25 +93,37 @@ class FolderIndex:
             files = counted(len(skipped), "file")
             context.note("folder_search", f"Skipped {files} that cannot be read: {skipped[0]!r}")
 
-    async def _add(self, rows: dict[str, _Row], batch: dict[str, Stamp], context: Context) -> None:
-        pictures = {}
+    async def _add(
+        self,
+        rows: dict[str, _Row],
+        batch: dict[str, Stamp],
+        known: dict[str, NDArray[np.float32]],
+        context: Context,
+    ) -> None:
+        """`known` has vectors by digest, so that a touched, moved or copied file costs nothing."""
+        pictures, digests = {}, {}
         for path, stamp in batch.items():
             try:
-                pictures[path] = await asyncio.to_thread(_small, self.folder / path)
-            except MediaError:
+                digests[path] = digest = await asyncio.to_thread(file_digest, self.folder / path)
+                if digest in known:
+                    rows[path] = _Row(stamp, digest, known[digest])
+                else:
+                    pictures[path] = await asyncio.to_thread(_small, self.folder / path)
+            except (MediaError, OSError):
                 self._unreadable[path] = stamp
         if pictures:
             vectors = await self._embedder.embed(list(pictures.values()), context)
             for path, vector in zip(pictures, vectors, strict=True):
-                rows[path] = _Row(batch[path], vector)
+                rows[path] = _Row(batch[path], digests[path], vector)
 
     def _load(self, width: int) -> dict[str, _Row]:
         # A damaged archive raises anything from BadZipFile to EOFError.
         with suppress(Exception), self._file.open("rb") as file, np.load(file) as stored:
             vectors = stored["vectors"]
             if stored["version"] == FORMAT_VERSION and vectors.shape[1] == width:
-                columns = zip(stored["paths"], stored["stamps"].tolist(), vectors, strict=True)
-                return {str(path): _Row(tuple(stamp), vector) for path, stamp, vector in columns}
+                stamps = map(tuple, stored["stamps"].tolist())
+                rows = map(_Row, stamps, stored["digests"].tolist(), vectors)
+                return dict(zip(stored["paths"].tolist(), rows, strict=True))
         return {}
 
     def _save(self, rows: dict[str, _Row]) -> None:
@@ -115,6 +133,7 @@ class FolderIndex:
             version=FORMAT_VERSION,
             paths=np.array(list(rows), str),
             stamps=np.array([row.stamp for row in rows.values()], np.int64),
+            digests=np.array([row.digest for row in rows.values()], str),
             vectors=np.array([row.vector for row in rows.values()], np.float32),
         )
         with suppress(OSError):  # the search still works, and the next process indexes again
