@@ -82,7 +82,7 @@ class Benchmark(ABC):
         """The part of the row that its question is made of. Other edits leave an answer valid."""
         return row
 
-    def files(self, row: Row) -> Sequence[Path] | None:
+    def input_files(self, row: Row) -> Sequence[Path] | None:
         """The files that the row's question is read from. It may block.
 
         None if only `question` can tell: those of its pictures and videos are then recorded.

@@ -16,13 +16,14 @@ LISTED = 12  # ids
 def comparison_text(comparison: Comparison) -> str:
     title = f"{one_line(comparison.benchmark)}: compared on {counted(comparison.rows, 'row')}"
     if comparison.left_out:
-        title += f" ({comparison.left_out:,} more are not scored in every run)"
+        title += f" ({comparison.left_out:,} more are not scored in every run, or changed)"
     sides = comparison.sides
     rows = [_cells(side, comparison.metric) for side in sides]
     columns = [column for column in rows[0] if any(row[column] != "-" for row in rows)]
     lines = table([{column: row[column] for column in columns} for row in rows]).splitlines()
     lines += [line for side in sides[1:] for line in _verdict(side, sides[0])]
-    return "\n".join([title, *(f"  {line}" for line in lines)])
+    warning = [f"Warning: {comparison.warning}"] if comparison.warning else []
+    return "\n".join([*warning, title, *(f"  {line}" for line in lines)])
 
 
 def _cells(side: Side, metric: str | None) -> dict[str, str]:

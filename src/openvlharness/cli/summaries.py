@@ -30,6 +30,8 @@ def _headline(summary: Summary) -> str:
     rows = counted(summary.done // repeats, "row") + (f" x {repeats}" if repeats > 1 else "")
     if summary.done < summary.rows:
         rows = f"only {summary.done:,} of {counted(summary.rows, 'row')}"
+    if summary.error:
+        return f"{title}: no answer for any of {rows}"
     if summary.metric is None:
         return f"{title}: predicted {rows}"
     if summary.score is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from dataclasses import dataclass, replace
 
@@ -16,6 +17,7 @@ from openvlharness.benchmarks.resources import Resources
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.tables.stored import row_digest
 from openvlharness.context import Context
+from openvlharness.evaluation.input_files import hashed, question_files
 from openvlharness.evaluation.results import Result, RowStatus, counts, spending
 from openvlharness.teams.record import team_record
 from openvlharness.trajectory.events import Answered, Asked, ModelReplied, ToolCalled, ToolReturned
@@ -52,7 +54,13 @@ async def ask_row(
     )
     question: Question | None = None
     try:
+        # Hashed first: if a file changes while it is read, the row is asked again next time.
+        paths = await asyncio.to_thread(benchmark.input_files, row)
+        result = replace(result, files=await asyncio.to_thread(hashed, paths or ()))
         question = await benchmark.question(row, resources)
+        if paths is None:
+            paths = await asyncio.to_thread(question_files, question)
+            result = replace(result, files=await asyncio.to_thread(hashed, paths))
         # Paired seeds go by the id, and a repeat must not be a copy.
         question = replace(question, id=f"{row.id}#{repeat + 1}" if repeat else row.id)
         context.budget.restart()  # a download is not the solver's time

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
-from openvlharness.base.errors import InputError
-from openvlharness.evaluation.results import total_usage
+from openvlharness.base.errors import InputError, OvlError
+from openvlharness.base.text import counted, one_line
+from openvlharness.evaluation.input_files import digests
+from openvlharness.evaluation.results import InputFile, Result, total_usage
 from openvlharness.evaluation.runs import Run
 from openvlharness.evaluation.statistics import (
     Interval,
@@ -56,13 +58,17 @@ class Side:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`left_out` counts rows that not every run has scored, or that changed between runs."""
+    """`left_out` counts rows that not every run has scored, or that changed between runs.
+
+    `warning` is set if a side failed on most rows. It is shown before any figure.
+    """
 
     benchmark: str
     metric: str | None
     rows: int
     left_out: int
     sides: list[Side]
+    warning: str | None = None
 
 
 @dataclass
@@ -73,7 +79,10 @@ class _Row:
     tokens: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     tool_calls: list[float] = field(default_factory=list)
-    failed: bool = False
+    failure: str | None = None
+    has_answer: bool = False
+    files: list[InputFile] | None = None
+    pictures: list[str] = field(default_factory=list)
 
 
 Rows = dict[tuple[str, str], _Row]
@@ -103,18 +112,27 @@ def _stores(folder: Path) -> dict[str, Store]:
 
 
 def _compared(stores: Sequence[Store]) -> Comparison:
+    for store in stores:
+        _check_answered(store.refresh())
     tables = [_scored_rows(store) for store in stores]
     for store, rows in zip(stores, tables, strict=True):
         if not rows:
             advice = "if its data has answers, score it with --mode eval"
             raise InputError(f"{store.folder} has no scored rows; {advice}")
     shared = [key for key in tables[0] if all(key in rows for rows in tables)]
+    shared = [key for key in shared if _have_same_files([rows[key] for rows in tables])]
     if not shared:
         raise InputError(f"the runs share no rows of {stores[0].about['benchmark']}")
     summaries = [
         Summary.read(s.folder) if (s.folder / FILE).exists() else Summary.blank(s) for s in stores
     ]
     picked = [[rows[key] for key in shared] for rows in tables]
+    for store, own_rows in zip(stores, picked, strict=True):
+        if not any(row.has_answer for row in own_rows):
+            raise OvlError(
+                f"{store.folder} has no answer to any row that the runs share, so there is nothing "
+                f"to compare ({own_rows[0].failure})"
+            )
     merits = [[fmean(row.merits) for row in rows] for rows in picked]
     ids = [id for id, _ in shared]
     sides = [
@@ -130,7 +148,7 @@ def _compared(stores: Sequence[Store]) -> Comparison:
             _mean(row.seconds for row in rows),
             _mean(row.tool_calls for row in rows),
             summary.cost,
-            sum(row.failed for row in rows),
+            sum(row.failure is not None for row in rows),
             None if own is merits[0] else _difference(ids, merits[0], own),
         )
         for name, summary, rows, own in zip(
@@ -139,7 +157,41 @@ def _compared(stores: Sequence[Store]) -> Comparison:
     ]
     every = {id for store in stores for id in store.ids()}
     first = summaries[0]
-    return Comparison(first.benchmark, first.metric, len(shared), len(every) - len(shared), sides)
+    warning = " ".join(filter(None, map(_failure_warning, sides, picked))) or None
+    left_out = len(every) - len(shared)
+    return Comparison(first.benchmark, first.metric, len(shared), left_out, sides, warning)
+
+
+def _check_answered(store: Store) -> None:
+    first = next(store.results(), None)
+    if first and not any(result.has_answer for result, _ in store.results()):
+        raise OvlError(
+            f"{store.folder}: no row got an answer, so there is nothing to compare "
+            f"({_failure(first[0])})"
+        )
+
+
+def _failure(result: Result) -> str:
+    return one_line(f"row {result.id}: {result.error}", 240)
+
+
+def _failure_warning(side: Side, rows: Sequence[_Row]) -> str | None:
+    if 2 * side.failed <= len(rows):
+        return None
+    example = next(row.failure for row in rows if row.failure)
+    return (
+        f"{one_line(side.name, 70)} failed on {side.failed:,} of {counted(len(rows), 'row')}, so "
+        f"this mostly measures those failures ({example})."
+    )
+
+
+def _have_same_files(rows: Sequence[_Row]) -> bool:
+    """Whether the runs saw the same files. Without a record of them, the pictures' ids tell."""
+    recorded = [row for row in rows if row.files is not None]
+    if len({tuple(digests(row.files or ())) for row in recorded}) > 1:
+        return False
+    shown = {d for row in recorded for d in digests(row.files or ()) if d in row.pictures}
+    return all(shown <= set(row.pictures) for row in rows if row.files is None and row.pictures)
 
 
 def _scored_rows(store: Store) -> Rows:
@@ -151,7 +203,9 @@ def _scored_rows(store: Store) -> Rows:
             row.tokens.append(total_usage(result.usage).tokens)
             row.seconds.append(result.seconds)
             row.tool_calls.append(sum(result.tools.values()))
-            row.failed |= result.failed
+            row.failure = row.failure or (_failure(result) if result.failed else None)
+            row.has_answer |= result.has_answer
+            row.files, row.pictures = result.files, result.pictures
     return rows
 
 

@@ -19,7 +19,7 @@ from openvlharness.evaluation.grading import resources_for
 from openvlharness.evaluation.judge import JudgeModel, judge_model
 from openvlharness.evaluation.preparation import Prepared, prepare
 from openvlharness.evaluation.rescoring import rescore
-from openvlharness.evaluation.resuming import check_continues, folder_for
+from openvlharness.evaluation.resuming import check_continues, folder_for, update_store
 from openvlharness.evaluation.runner import Pace, Runner
 from openvlharness.evaluation.runs import Run, is_run, locked
 from openvlharness.evaluation.solvers import prices_of
@@ -109,7 +109,9 @@ class _Sitting:
                 await snapshot_tools(folder, config, self.resources.runtime)
             run.judged_by(self.judging)
             for part in parts:  # all at once, so that a stopped run shows what it was to do
-                if not Store.is_in(part.folder_in(run)):
+                if Store.is_in(part.folder_in(run)):
+                    update_store(Store(part.folder_in(run)), part)
+                else:
                     Store.create(part.folder_in(run), part.about, [row.id for row in part.rows])
             for part in parts:
                 summaries.append(await self._run_part(part, run))

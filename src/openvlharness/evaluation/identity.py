@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +38,12 @@ def differences(then: Json, now: Json) -> str:
     found = list(_differing(then, now, ""))
     more = f", and {len(found) - SHOWN} more" if len(found) > SHOWN else ""
     return ", ".join(found[:SHOWN]) + more
+
+
+def changed_models(then: Mapping[str, str], now: Mapping[str, str]) -> str:
+    """In words, for two results of `model_versions`. A model that either lacks is passed over."""
+    names = [name for name, version in now.items() if then.get(name, version) != version]
+    return f"{' and '.join(names)} changed" if names else ""
 
 
 def _differing(then: Any, now: Any, path: str) -> Iterator[str]:

@@ -98,6 +98,10 @@ async def score_file(
         summary.spend(verdict.usage, {})
     if silent := [row.id for row, attempt in answered if not (attempt.text or attempt.artefact)]:
         summary.failures["no_answer"] = Count(len(silent), f"row {silent[0]}")
+    summary.answered = sum(bool(a.text or a.artefact or a.detections) for a in attempts)
+    summary.drop_score_if_unanswered()
+    if summary.error:
+        return Scored(summary, [Verdict.withdrawn(verdict.key) for verdict in verdicts])
     if summary.unjudged and summary.unjudged.rows == len(rows) and not grader.judge:
         raise InputError(
             f"{path}: no row can be scored as {benchmark.name} ({verdicts[0].grade.explanation})"

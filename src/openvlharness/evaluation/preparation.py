@@ -15,6 +15,7 @@ from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.benchmarks.own.data import OwnData
 from openvlharness.benchmarks.resources import Resources
 from openvlharness.benchmarks.rows import Row
+from openvlharness.bootstrap.model_versions import model_versions
 from openvlharness.config.judge import JudgeConfig
 from openvlharness.config.secrets import redacted
 from openvlharness.evaluation.assignment import Assignment
@@ -89,6 +90,7 @@ async def prepare(
             "repeats": settings.repeats,
             "published": published.get("base" if config.agent.strategy == "direct" else "harness"),
             "identity": identity_of(benchmark, rows, config, resolved),
+            "model_versions": await model_versions(config, resources.runtime),
             "evaluation": redacted(settings.model_dump(mode="json", by_alias=True)),
         }
         parts.append(Prepared(benchmark, rows, solver, resolved, graded_by, about))

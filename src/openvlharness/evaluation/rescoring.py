@@ -98,7 +98,7 @@ def _newest(assignment: Assignment, names: list[str]) -> Run:
 
     def is_whole(run: Run) -> bool:
         stores = (Store(run.folder_of(name, given.sample_filter)).refresh() for name in names)
-        return all(len(store.entries) == len(store.keys()) for store in stores)
+        return all(store.entries.keys() >= set(store.keys()) for store in stores)
 
     runs.sort(key=lambda run: strategy != "direct" and run.folder.name.endswith(BASELINE))
     return next(filter(is_whole, runs), runs[0])

@@ -23,11 +23,20 @@ class Key(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class InputFile:
+    """A file or folder of frames that a question was read from. `digest` is of its content."""
+
+    path: str
+    digest: str
+
+
+@dataclass(frozen=True, slots=True)
 class Result:
     """One go at one row. `digest` is of the row, and `asked` of the part that made its question.
 
     `pictures` are the ids of the question's images. `tools` counts calls by name, and `models` are
-    all that really ran. `trace` is where the events are in the store.
+    all that really ran. `trace` is where the events are in the store. `files` is None in a
+    result that was stored before they were recorded.
     """
 
     id: str
@@ -52,10 +61,12 @@ class Result:
     team: Json = field(default_factory=dict)
     trace: tuple[int, int] | None = None
     asked: str = ""
+    files: list[InputFile] | None = None
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
-        return cls(**_known(cls, stored | {"usage": _spending(stored)}))
+        files = stored.get("files") and [InputFile(**_known(InputFile, f)) for f in stored["files"]]
+        return cls(**_known(cls, stored | {"usage": _spending(stored), "files": files}))
 
     @property
     def key(self) -> Key:
@@ -64,6 +75,11 @@ class Result:
     @property
     def failed(self) -> bool:
         return self.status != "answered"
+
+    @property
+    def has_answer(self) -> bool:
+        """A row that reached a limit may still have something to score."""
+        return not self.failed or bool(self.prediction or self.artefact or self.detections)
 
     @property
     def attempt(self) -> Attempt:
@@ -90,6 +106,11 @@ class Verdict:
     grade: Grade
     unjudged: bool = False
     usage: Spending = field(default_factory=dict)
+
+    @classmethod
+    def withdrawn(cls, key: Key) -> Self:
+        """Takes the place of a verdict that no longer holds."""
+        return cls(key.id, key.repeat, "", Grade(None))
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -20,7 +21,8 @@ from openvlharness.config.evaluation import Prices
 from openvlharness.evaluation.allowance import Allowance
 from openvlharness.evaluation.grading import Grader
 from openvlharness.evaluation.identity import Fallbacks
-from openvlharness.evaluation.results import Key, Result
+from openvlharness.evaluation.input_files import unchanged_files
+from openvlharness.evaluation.results import Key, Result, Verdict
 from openvlharness.evaluation.saving import save
 from openvlharness.evaluation.store import Store
 from openvlharness.evaluation.summary import Summary
@@ -77,13 +79,14 @@ class Runner:
         for spent in store.spendings():
             summary.spend(spent, self.prices)
         again, changed = [], 0
+        nothing_answered = not any(result.has_answer for result, _ in store.results())
         for key in store.keys():  # noqa: SIM118
-            if (result := store.result(key)) is None:
+            if key not in store.entries:
                 self._pending[key] = None
-            elif not self._still_answers(result):
+            elif (result := self._valid_result(key)) is None:
                 changed += 1
                 again.append(key)
-            elif self.worker and self._is_to_redo(result):
+            elif self.worker and self._is_to_redo(result, nothing_answered):
                 again.append(key)
             else:
                 self.fallbacks.clash(result)
@@ -92,7 +95,9 @@ class Runner:
         summary.rows = summary.done + len(self._pending)
         if changed:
             doing = "Asking again" if self.worker else "Leaving out"
-            self.watcher.notice(f"{doing} {counted(changed, 'row')} whose question has changed")
+            self.watcher.notice(
+                f"{doing} {counted(changed, 'row')} whose question or file has changed"
+            )
 
     async def run(self) -> Summary:
         summary = self.summary
@@ -122,18 +127,39 @@ class Runner:
             self.watcher.ended(summary)
         return summary
 
-    def _still_answers(self, result: Result) -> bool:
-        """If only its right answer or its labels were edited, the store is told of those."""
-        row, benchmark = self._row(result.key), self.benchmark
-        if (digest := row_digest(row)) == result.digest:
-            return True
-        if holds := result.asked == row_digest(benchmark.asked(row)):
-            gold, labels = benchmark.gold(row), benchmark.labels(row)
-            self.store.restate(replace(result, digest=digest, gold=gold, labels=labels))
-        return holds
+    def _valid_result(self, key: Key) -> Result | None:
+        """The stored result, unless the row's question or files have changed since."""
+        stored = self.store.result(key)
+        assert stored is not None
+        result = self._updated(stored)
+        if result is None and stored.status == "bad_row":  # a missing file may be back
+            result = (earlier := self.store.last_readable(key)) and self._updated(earlier)
+        if result and result != stored:
+            self.store.restate(result)
+        return result
 
-    def _is_to_redo(self, result: Result) -> bool:
+    def _updated(self, result: Result) -> Result | None:
+        """The result with its row's current right answer and labels, or None if it is stale."""
+        row, benchmark = self._row(result.key), self.benchmark
+        if (digest := row_digest(row)) != result.digest:
+            if result.asked != row_digest(benchmark.asked(row)):
+                return None
+            gold, labels = benchmark.gold(row), benchmark.labels(row)
+            result = replace(result, digest=digest, gold=gold, labels=labels)
+        if result.files == []:
+            return result
+        if result.files is None and result.failed and not result.pictures:  # no file was read
+            return None if self.worker and result.status == "bad_row" else result
+        paths = benchmark.input_files(row)
+        if self.worker is None and paths and not all(map(os.path.exists, paths)):
+            return result  # stored answers can be scored without their files
+        files = unchanged_files(result, paths, self.store)
+        return None if files is None else replace(result, files=files)
+
+    def _is_to_redo(self, result: Result, nothing_answered: bool) -> bool:
         is_not_its_fault = result.status in ("unavailable", "crashed")
+        # If every row failed, the set-up was at fault, and it may have been corrected since.
+        is_not_its_fault |= nothing_answered and result.status in ("rejected", "bad_row")
         return is_not_its_fault or (result.failed and self.pace.redo_failed)
 
     def _row(self, key: Key) -> Row:
@@ -177,6 +203,9 @@ class Runner:
         if clash := self.fallbacks.clash(result):
             self.summary.stopped = f"{clash}; restore the earlier set-up or start a new run"
             return None
+        old = self.store.result(result.key)
+        if old and old.attempt != result.attempt and self.store.verdict(result.key):
+            self.store.add_verdict(Verdict.withdrawn(result.key))
         save(self.store, outcome)
         if self.pace.incremental and result.status != "unavailable":
             line = {"index": result.id, "prediction": result.exported}
@@ -205,7 +234,8 @@ class Runner:
                     add_grade(self.store.folder, key, verdict.grade)
             if verdict.grade.merit is not None:
                 self._merit, self._graded = self._merit + verdict.grade.merit, self._graded + 1
-                self.summary.row_mean = 100 * self._merit / self._graded
+                if self.summary.answered:
+                    self.summary.row_mean = 100 * self._merit / self._graded
             self._publish()
             await asyncio.sleep(0)  # rules never wait, and must not hold up Ctrl-C
 
@@ -218,7 +248,8 @@ class Runner:
     def _finish(self) -> None:
         summary, store = self.summary, self.store
         repeats: list[list[Graded]] = [[] for _ in range(store.about["repeats"])]
-        if self.grader:
+        is_scored = self.grader is not None and bool(summary.answered)
+        if self.grader and is_scored:
             unjudged = []
             for result, verdict in store.results():
                 if verdict and result.key not in self._pending:
@@ -227,17 +258,27 @@ class Runner:
                     unjudged += [verdict] * verdict.unjudged
             summary.score_with(self.benchmark, self.grader.scorer, repeats)
             summary.count_unjudged(unjudged)
+        if not summary.answered:
+            self._withdraw_scores()
         if summary.done < summary.rows:
             summary.state, summary.stopped = "stopped", summary.stopped or self._shortfall()
             return
         for repeat, graded in enumerate(repeats):
             self.exports.predictions(store, self.rows, repeat)
-            if self.grader:
+            if is_scored:
                 self.exports.grades(store, self.benchmark, graded, repeat)
-        if self.grader:
+        if is_scored:
             self.exports.scores(store, summary)
         summarise_raw_traces(store.folder)
         summary.state, summary.stopped = "finished", None
+
+    def _withdraw_scores(self) -> None:
+        """A run in which no row got an answer has measured nothing."""
+        self.summary.drop_score_if_unanswered()
+        self.exports.remove_scores(self.store)
+        for result, verdict in self.store.results():
+            if verdict and verdict.fingerprint and result.key not in self._pending:
+                self.store.add_verdict(Verdict.withdrawn(result.key))
 
     def _shortfall(self) -> str:
         if self.worker is None:

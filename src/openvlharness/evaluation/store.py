@@ -42,6 +42,7 @@ class Store:
         self.grades = Journal(self.home / "grades.jsonl")
         self._events = Journal(self.home / "events.jsonl")
         self.entries: dict[Key, Entry] = {}
+        self._last_readable: dict[Key, Place] = {}
         self._verdicts: dict[Key, Place] = {}
         self._rows_read = self._grades_read = 0
 
@@ -50,6 +51,14 @@ class Store:
         write_atomically(folder / "store" / "ids.json", to_json(list(ids)))
         write_versioned(folder / "store" / "about.json", about, VERSION)
         return cls(folder)
+
+    def update(self, about: Json, ids: Sequence[str]) -> None:
+        """Follow a data set that has gained or lost rows. Lost rows stay in the journals."""
+        if list(ids) != self.ids():
+            write_atomically(self.home / "ids.json", to_json(list(ids)))
+        if about != self.about:
+            write_versioned(self.home / "about.json", about, VERSION)
+            self.about = about
 
     @staticmethod
     def is_in(folder: Path) -> bool:
@@ -72,9 +81,10 @@ class Store:
 
     def refresh(self) -> Self:
         for place, line in self.rows.lines(self._rows_read):
-            self.entries[Key(line["id"], line["repeat"])] = Entry(
-                place, line["status"], line["digest"]
-            )
+            key = Key(line["id"], line["repeat"])
+            self.entries[key] = Entry(place, line["status"], line["digest"])
+            if line["status"] != "bad_row":
+                self._last_readable[key] = place
             self._rows_read = sum(place)
         for place, line in self.grades.lines(self._grades_read):
             self._verdicts[Key(line["id"], line["repeat"])] = place
@@ -84,6 +94,11 @@ class Store:
     def result(self, key: Key) -> Result | None:
         entry = self.entries.get(key)
         return Result.from_json(orjson.loads(self.rows.read(entry.place))) if entry else None
+
+    def last_readable(self, key: Key) -> Result | None:
+        """The row's last result from a time when its files could be read, as of `refresh`."""
+        place = self._last_readable.get(key)
+        return Result.from_json(orjson.loads(self.rows.read(place))) if place else None
 
     def verdict(self, key: Key) -> Verdict | None:
         place = self._verdicts.get(key)

@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 
 from pydantic import TypeAdapter
 
-from openvlharness.base.text import Json
+from openvlharness.base.text import Json, one_line
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.benchmarks.scoring import Graded, Scorer
 from openvlharness.config.evaluation import Prices
@@ -46,7 +46,8 @@ class Summary:
     `row_mean` is the plain mean over rows, which `interval` belongs to; it differs from `score`
     where a benchmark has a rule of its own. `rows` and `done` count every repeat. `usage` and
     `cost` are all that was spent, on rows that were redone and on the judge too. `stopped` says
-    why the run ended early.
+    why the run ended early. `answered` counts the rows that got an answer; if none did, there is no
+    score, and `error` says why.
     """
 
     benchmark: str
@@ -54,8 +55,10 @@ class Summary:
     solver: str = ""
     state: Literal["running", "stopped", "finished"] = "finished"
     stopped: str | None = None
+    error: str | None = None
     rows: int = 0
     done: int = 0
+    answered: int = 0
     metric: str | None = None
     score: float | None = None
     row_mean: float | None = None
@@ -78,7 +81,12 @@ class Summary:
     @classmethod
     def read(cls, folder: Path) -> Self:
         stored = read_versioned(folder / FILE, VERSION)
-        return TypeAdapter(cls).validate_python(stored | {"folder": folder})
+        summary = TypeAdapter(cls).validate_python(stored | {"folder": folder})
+        if "answered" not in stored:  # written by version 0.1.0
+            summary.answered = summary.done - sum(n.rows for n in summary.failures.values())
+            if not summary.score:
+                summary.drop_score_if_unanswered()
+        return summary
 
     @classmethod
     def blank(cls, store: Store) -> Self:
@@ -100,6 +108,7 @@ class Summary:
     def count(self, result: Result) -> None:
         """Take in one more finished row, apart from its score and usage."""
         self.done += 1
+        self.answered += result.has_answer
         self.seconds += result.seconds
         self.solver = self.solver or result.strategy
         if result.failed:
@@ -142,8 +151,17 @@ class Summary:
         example = f"row {left[0].id}: {left[0].grade.explanation}" if left else ""
         self.unjudged = Count(len(left), example) if left else None
         if self.unjudged and self.unjudged.rows == self.done:
-            self.score = self.row_mean = self.interval = None
-            self.breakdowns, self.metrics = {}, {}
+            self._drop_score()
+
+    def drop_score_if_unanswered(self) -> None:
+        if self.done and not self.answered:
+            commonest = max(self.failures.values(), key=lambda count: count.rows)
+            self.error = f"no row got an answer ({one_line(commonest.example, 400)})"
+            self._drop_score()
+
+    def _drop_score(self) -> None:
+        self.score = self.row_mean = self.interval = self.spread = None
+        self.breakdowns, self.metrics, self.repeats = {}, {}, []
 
 
 def _breakdowns(

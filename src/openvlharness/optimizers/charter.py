@@ -58,6 +58,7 @@ def charter(plan: Plan) -> Json:
         "seed_bundle": seed_bundle.as_json(),
         "condition": condition,
         "condition_id": json_hash(condition),
+        "inputs_id": plan.inputs.id,
         "runtime": runtime,
         "scorer": scorer,
         "scorer_id": condition["scorer_id"],

@@ -43,7 +43,10 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Whole evaluations are sealed in `folder`, and shared with other jobs through `cache`."""
+    """Whole evaluations are sealed in `folder`, and shared with other jobs through `cache`.
+
+    `inputs_id` is the job's, which those of version 0.1.0 lack.
+    """
 
     rollouts: Rollouts
     condition_id: str
@@ -51,6 +54,7 @@ class Evaluator:
     folder: Path
     status: Status
     cache: Path | None = None
+    inputs_id: str | None = None
 
     def evaluate(
         self, bundle: Bundle, split: str, rows: Sequence[Row], is_seed: bool
@@ -63,6 +67,8 @@ class Evaluator:
             "example_ids": [row.id for row in rows],
             "examples_sha256": json_hash([row_digest(row) for row in rows]),
         }
+        if self.inputs_id:
+            identity["inputs_id"] = self.inputs_id
         id = json_hash(identity)
         places = [folder / f"{id}.json" for folder in (self.folder, self.cache) if folder]
         journal = Journal(self.folder / f"{id}.partial.jsonl")

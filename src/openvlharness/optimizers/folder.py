@@ -141,6 +141,9 @@ class JobFolder:
                 raise SealError(path, "is missing")
             if path.exists() and _file_hash(path) != digest:
                 raise SealError(path)
+        # A job of version 0.1.0 has neither the id nor, until it is resumed, the file.
+        if self.read("inputs") is None and whole and "inputs_id" in sealed.get("job", {}):
+            raise SealError(self.file("inputs"), "is missing")
         self._verify_evaluations(sealed, whole)
         if selection := sealed.get("selection"):
             envelope = selection["optimization_envelope_sha256"]

@@ -67,13 +67,15 @@ def run_job(
 def _chartered(plan: Plan, folder: JobFolder) -> Json:
     """A job keeps the ids that it began with, whatever a later release would make them."""
     wanted = charter(plan)
-    if (stored := folder.read("job")) is None:
-        return folder.write("job", wanted)
-    if not (changed := differences(identity(stored), identity(wanted))):
-        return stored
-    if folder.holds_work():
-        raise InputError(f"{folder.file('job')} is another job ({changed}); choose a new --out")
-    folder.clear()  # it never got going, as with a wrong model name, which has now been mended
+    if (stored := folder.read("job")) is not None:
+        changed = differences(identity(stored), identity(wanted)) or plan.inputs.changes(folder)
+        if not changed:
+            plan.inputs.record(folder)
+            return stored
+        if folder.holds_work():
+            raise InputError(f"{folder.file('job')} is another job ({changed}); choose a new --out")
+        folder.clear()  # it never got going, as with a wrong model name, which has now been mended
+    plan.inputs.record(folder, replace=True)
     return folder.write("job", wanted)
 
 
@@ -170,6 +172,7 @@ class _Job:
             self.folder.evaluations,
             self.status,
             plan.order.evaluation_cache if shared else None,
+            self.job.get("inputs_id"),
         )
         baseline = evaluator.evaluate(seed, split, plan.splits[split], is_seed=True)
         if other.sha256 == seed.sha256:

@@ -13,6 +13,7 @@ from openvlharness.benchmarks.own.columns import VIDEO_COLUMNS, filled
 from openvlharness.benchmarks.own.data import OwnData
 from openvlharness.benchmarks.own.scorers import NAMES
 from openvlharness.benchmarks.rows import Row
+from openvlharness.bootstrap.model_versions import model_versions
 from openvlharness.bootstrap.solver import wire_solver
 from openvlharness.config.evaluation import Prices
 from openvlharness.config.judge import load_judge_config
@@ -28,6 +29,7 @@ from openvlharness.evaluation.sources import benchmarks_of
 from openvlharness.evaluation.watcher import Watcher
 from openvlharness.optimizers.advice import Adviser
 from openvlharness.optimizers.advisers import reflection_adviser, task_adviser
+from openvlharness.optimizers.inputs import JobInputs, row_files
 from openvlharness.optimizers.methods import method_named
 from openvlharness.optimizers.methods.method import Method
 from openvlharness.optimizers.order import Order
@@ -49,6 +51,7 @@ class Plan:
     task_model: Adviser
     reflection: Adviser
     prices: Mapping[str, Prices]
+    inputs: JobInputs
 
 
 async def plan_job(order: Order, runtime: Runtime, watcher: Watcher) -> Plan:
@@ -100,7 +103,12 @@ async def plan_job(order: Order, runtime: Runtime, watcher: Watcher) -> Plan:
     overrides = Sampling(own.max_tokens, enable_thinking=own.enable_thinking)
     rollouts = Rollouts(solver, benchmark, resources, grader, settings.num_proc, overrides)
     by_name = {portable(model): price for model, price in prices.items()}
-    return Plan(order, method, scope, splits, rollouts, resolved, task_model, reflection, by_name)
+    used = (row for split in splits.rows.values() for row in split)
+    files = await row_files(benchmark, used, resources)
+    inputs = JobInputs(files, await model_versions(config, runtime))
+    return Plan(
+        order, method, scope, splits, rollouts, resolved, task_model, reflection, by_name, inputs
+    )
 
 
 def _as_framework(config: Config, framework: str | None, task: str) -> Config:

@@ -111,7 +111,7 @@ class OwnData(Benchmark):
         heavy = {name: cell for name, cell in row.heavy.items() if name in columns.MEDIA_COLUMNS}
         return Row(row.id, {"question": question_text(row), **media}, heavy)
 
-    def files(self, row: Row) -> Sequence[Path]:
+    def input_files(self, row: Row) -> Sequence[Path]:
         kinds = columns.IMAGE_COLUMNS, columns.VIDEO_COLUMNS
         return [path for kind in kinds if (c := filled(row, kind)) for path in cell_files(row, c)]
 

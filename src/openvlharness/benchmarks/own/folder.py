@@ -65,6 +65,8 @@ def _walk(folder: Path, root: Path, seen: set[Path]) -> Iterator[tuple[Path, str
             yield path, "hidden"
         elif not os.path.isdir(path):  # noqa: PTH112  unlike `Path.is_dir`, it never raises
             yield path, _why_not_media(path)
+        elif os.path.isfile(path / "run_manifest.json"):  # noqa: PTH113
+            yield path, "a run, with its copies of the input"
         elif path.is_symlink() and _is_covered(path.resolve(), root, seen):
             yield path, "a link to a folder that is read already, or that holds this one"
         elif path.resolve() not in seen:

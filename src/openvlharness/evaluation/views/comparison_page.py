@@ -14,7 +14,7 @@ document.getElementById("report").append(...shown.map((each) => comparisonView(e
 
 def comparison_page(comparisons: Sequence[Comparison]) -> str:
     title = " against ".join(side.name for side in reversed(comparisons[0].sides))
-    plain = [
+    plain = [each.warning for each in comparisons if each.warning] + [
         f"{comparison.benchmark}, {side.name}: {side.score:.1f}"
         for comparison in comparisons
         for side in comparison.sides

@@ -21,6 +21,7 @@ OPEN_DATA_SETS = 8
 LISTED = (
     *("benchmark", "model", "solver", "state", "stopped", "rows", "done", "metric", "score"),
     *("row_mean", "interval", "failures", "cost", "tokens", "seconds", "tag", "created", "at"),
+    "error",
 )
 
 

@@ -5,12 +5,13 @@ const LISTED_ROWS = 200;
 
 /** `comparison` is one of `ovl compare --json`. `rowList(ids, side)` may draw its moved rows. */
 function comparisonView(comparison, { rowList = idList } = {}) {
-  const { benchmark, rows, left_out: leftOut, sides } = comparison;
+  const { benchmark, rows, left_out: leftOut, sides, warning } = comparison;
   const [first, ...others] = sides;
   const shared = `${counted(rows, "row")} that every run has scored`;
   return h(
     "section.comparison",
     h("h1", benchmark),
+    warning && h("p.caveats", { role: "alert" }, warning),
     h("p.quiet", shared, leftOut ? `; ${leftOut.toLocaleString()} more are left out` : "", "."),
     others.map((side) => verdictCard(side, first)),
     h("h2", "Score, with its 95% interval"),

@@ -24,6 +24,8 @@ class ViewChange(Form):
 
 
 class SparBench(ByType):
+    id = "SparBench"
+
     def form(self, row: Row) -> Form:
         match kind_of(task := required(row, "task")):
             case "number":  # a question about several views names them by number

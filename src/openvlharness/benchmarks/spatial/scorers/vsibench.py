@@ -13,6 +13,8 @@ LEVEL = re.compile(r"(?<=^object_rel_direction)_(?:easy|medium|hard)$")
 
 
 class VsiBench(ByType):
+    id = "VsiBench"
+
     def headline(self, marked: Marked) -> Scores:
         types = super().headline(marked).metrics["types"]
         score, tasks = mean_of_means((LEVEL.sub("", name), types[name] / 100) for name in types)

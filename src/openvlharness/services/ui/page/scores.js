@@ -14,7 +14,10 @@ function outcomeBadge({ outcome, merit }) {
   return h("span.badge", { "data-tone": tone, title: name }, icon(iconName), text);
 }
 
-function stateBadge({ state, stopped }) {
+function stateBadge({ state, stopped, error }) {
+  if (state === "finished" && error) {
+    return h("span.badge", { "data-tone": "bad", title: error }, "No answers");
+  }
   if (state === "finished") return null;
   if (state === "running") return h("span.badge.live", { "data-tone": "busy" }, "Running");
   return h("span.badge", { "data-tone": "warn", title: stopped }, "Stopped");

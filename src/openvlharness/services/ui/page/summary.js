@@ -28,6 +28,7 @@ function runHeading(run) {
       ),
     ),
     run.stopped && h("p.caveats", `The run stopped early: ${run.stopped}`),
+    run.error && h("p.caveats", `This run has no result: ${run.error}`),
     h(
       "dl.tiles",
       tile(

@@ -1,0 +1,211 @@
+"""A stored result never outlives its input, and an input that is the same costs nothing."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from openvlharness import Benchmark, Question, Row, build_agent, evaluate
+from openvlharness.base import digests
+from openvlharness.evaluation.store import Store
+from openvlharness.media.video.clip import Video
+from openvlharness.services.ui.rows import Filter, Rows
+from tests.support.evaluations import asked, doubler, doubles, write_rows
+from tests.support.files import overwrite_unnoticed
+from tests.support.http import Http, serving
+from tests.support.pictures import file_bytes, pdf
+from tests.support.providers import images
+from tests.support.routers import routing
+
+COLOURS = {"green": (0, 128, 0), "yellow": (255, 255, 0), "black": (0, 0, 0)}
+
+
+def picture(colour):
+    return Image.new("RGB", (64, 48), colour)
+
+
+def paint(path, colour):
+    """Write a picture, a PDF or a video of one colour, as the suffix says."""
+    (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".pdf":
+        path.write_bytes(pdf([picture(colour)]))
+    elif path.suffix == ".mp4":
+        import numpy as np
+
+        from tests.support.clips import write
+
+        write(path, [np.asarray(picture(colour))] * 3)
+    else:
+        picture(colour).save(path)
+
+
+def colour_of(body):
+    pixel = images(body)[0].convert("RGB").getpixel((9, 9))
+    name = min(
+        COLOURS, key=lambda c: sum(abs(a - b) for a, b in zip(COLOURS[c], pixel, strict=True))
+    )
+    return f"<answer>{name}</answer>"
+
+
+@pytest.fixture
+def batch(provider, ovl):
+    """Asks the colour of each file in a folder. Gives the number of calls, and the table."""
+
+    def run(folder="photos", *flags):
+        server = provider(colour_of)
+        solver = "--model", "scripted", "--base-url", server.url, "--strategy", "direct"
+        ran = ovl("eval", "--data", folder, "--question", "Colour?", *solver, "--json", *flags)
+        assert ran.status == 0, ran.err
+        lines = map(json.loads, (ran.folder / "scripted.jsonl").read_text().splitlines())
+        return len(server.requests), {line["index"]: line["prediction"] for line in lines}
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["b.webp", "b.pdf", "b.mp4"])
+def test_only_a_replaced_file_is_asked_again(batch, name):
+    paint("photos/a.png", "green")
+    paint(f"photos/{name}", "green")
+    assert batch() == (2, {"a.png": "green", name: "green"})
+    paint(f"photos/{name}", "yellow")
+    assert batch("photos", "--resume") == (1, {"a.png": "green", name: "yellow"})
+    os.utime(f"photos/{name}", (1, 1))
+    shutil.copytree("photos", "backup/photos", copy_function=shutil.copyfile)
+    assert batch("photos", "--resume")[0] == batch("backup/photos", "--resume")[0] == 0
+
+
+def test_the_same_size_and_date_hide_no_change(batch, monkeypatch):
+    monkeypatch.setattr(digests, "TIMESTAMP_RESOLUTION_SECONDS", 0)  # so that digests are cached
+    monkeypatch.setattr(digests, "MIN_DISK_CACHED_BYTES", 0)
+    paint("photos/a.bmp", "green")
+    batch("photos", "--run-dir", "run")
+    overwrite_unnoticed(Path("photos/a.bmp"), file_bytes(picture("black"), "BMP"))
+    assert batch("photos", "--run-dir", "run") == (1, {"a.bmp": "black"})
+
+
+def test_an_added_or_removed_file_costs_only_itself(batch):
+    paint("photos/b.png", "green")
+    paint("photos/c.png", "yellow")
+    batch("photos", "--run-dir", "run")
+    paint("photos/a.png", "black")
+    Path("photos/b.png").rename("b.png")
+    assert batch("photos", "--run-dir", "run") == (1, {"a.png": "black", "c.png": "yellow"})
+    (page := Rows(Store(Path("run/photos")))).catch_up()
+    assert [key.id for key in page.matching(Filter())[0]] == ["a.png", "c.png"]
+    Path("b.png").rename("photos/b.png")
+    calls, table = batch("photos", "--run-dir", "run")
+    assert (calls, list(table.values())) == (0, ["black", "green", "yellow"])
+
+
+def test_a_run_within_its_folder_adds_no_rows(batch):
+    paint("photos/a.png", "green")
+    batch("photos", "--run-dir", "photos/run")
+    assert batch("photos", "--run-dir", "photos/run") == (0, {"a.png": "green"})
+
+
+def test_another_folder_of_the_same_name_does_not_take_over_a_run(batch):
+    paint("may/photos/a.png", "green")
+    paint("june/photos/b.png", "black")
+    batch("may/photos", "--run-dir", "run")
+    with pytest.raises(AssertionError, match="other rows were chosen"):
+        batch("june/photos", "--run-dir", "run")
+
+
+def test_an_appended_row_costs_only_itself(provider, evaluated, ten):
+    evaluated(provider(doubler()), ten)
+    summary = evaluated(
+        server := provider(doubler([11])), doubles(ten, 12), "--resume", "--json"
+    ).summary
+    assert (asked(server), summary["done"], round(summary["score"])) == ([10, 11], 12, 92)
+
+
+@pytest.fixture
+def table():
+    paint("one.png", "green")
+    paint("two.png", "green")
+    cells = ["one.png", Path("two.png").absolute().as_uri()]
+    rows = [{"question": "Colour?", "answer": "green", "image": cell} for cell in cells]
+    return write_rows(Path("colours.jsonl"), rows)
+
+
+def test_a_changed_file_is_neither_scored_nor_compared_by_its_old_answer(
+    provider, evaluated, ovl, table
+):
+    evaluated(provider(colour_of), table, "--run-dir", "before")
+    paint("two.png", "black")
+    ran = ovl("eval", "--mode", "eval", "--run-dir", "before")
+    assert (ran.status, "Leaving out 1 row" in ran.err) == (1, True)
+    evaluated(provider(colour_of), table, "--run-dir", "after")
+    assert "compared on 1 row " in ovl("compare", "before", "after").out
+    evaluated(provider(colour_of), table, "--run-dir", "before", "--mode", "infer")
+    assert "compared on 1 row " in ovl("compare", "before", "after").out  # its old grade is gone
+
+
+def test_a_missing_file_fails_its_row_until_it_is_back(provider, evaluated, ovl, table):
+    evaluated(server := provider(colour_of), table)
+    Path("one.png").rename("away.png")
+    assert ovl("eval", "--mode", "eval", "--data", table, "--json").summary["score"] == 100
+    assert evaluated(server, table, "--resume", "--json").summary["score"] == 50
+    Path("away.png").rename("one.png")
+    assert evaluated(server, table, "--resume", "--json").summary["score"] == 100
+    assert len(server.requests) == 2
+
+
+class Sources(Benchmark):
+    name, scorer = "sources", None
+
+    async def rows(self, resources):
+        return [Row("document", {}), Row("frames", {})]
+
+    async def question(self, row, resources):
+        if row.id == "document":
+            return Question((*await resources.pictures("a.pdf"), "Colour?"))
+        return Question((Video.from_frames("walk", sorted(Path("walk").iterdir())), "Colour?"))
+
+
+@pytest.mark.parametrize("changed", ["a.pdf", "walk/1.png", "walk/2.png"])
+def test_the_files_of_a_users_own_benchmark_are_followed(provider, runtime, changed):
+    for name in ("a.pdf", "walk/0.png", "walk/1.png"):
+        paint(name, "green")
+    server = provider(colour_of)
+    agent = build_agent(model="m", base_url=server.url, strategy="direct", runtime=runtime)
+    for _ in range(2):
+        evaluate(Sources(), agent, run_dir="run")
+    assert len(server.requests) == 2
+    paint(changed, "black")
+    evaluate(Sources(), agent, run_dir="run")
+    assert len(server.requests) == 3
+
+
+def test_a_run_is_not_continued_with_other_weights(provider, evaluated, ten):
+    (weights := Path("detector/model.safetensors")).parent.mkdir()
+    weights.write_bytes(b"first")
+    Path("c.yaml").write_text("services: {tools: {detr: {model: ./detector}}}")
+    server, flags = provider(doubler()), ("--config", "c.yaml", "--tools", "grounding")
+    assert evaluated(server, ten, *flags, "--run-dir", "run").status == 0
+    weights.touch()
+    assert evaluated(server, ten, *flags, "--run-dir", "run").status == 0
+    overwrite_unnoticed(weights, b"later")
+    ran = evaluated(server, ten, *flags, "--run-dir", "run")
+    assert (ran.status, "the detr model changed" in ran.err, len(server.requests)) == (2, True, 10)
+
+
+@pytest.mark.parametrize("routed", [False, True])
+def test_a_run_is_not_continued_with_another_model_at_a_workers_address(
+    provider, evaluated, ten, runtime, routed
+):
+    card, server = {"id": "reader", "root": "/models/small"}, provider(doubler())
+    with serving(lambda _: Http(body={"data": [card]})) as worker:
+        services = {"tools": {"ocr": {"server_url": worker}}}
+        tools = {"tools": {"ocr": {}}}
+        with routing(runtime, {"services": services, "capabilities": tools}) as router:
+            own = {"client": {"base_url": router}} if routed else services
+            Path("c.json").write_text(json.dumps({"services": own}))
+            flags = "--config", "c.json", "--tools", "ocr", "--run-dir", "run"
+            assert [evaluated(server, ten, *flags).status for _ in range(2)] == [0, 0]
+            card["root"] = "/models/large"
+            ran = evaluated(server, ten, *flags)
+    assert (ran.status, "ocr model changed" in ran.err, len(server.requests)) == (2, True, 10)

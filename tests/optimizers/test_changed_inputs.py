@@ -1,0 +1,70 @@
+"""A job's results never outlive the files that they were measured on."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+from PIL import Image
+
+from openvlharness.optimizers.folder import JobFolder
+from tests.support import world
+from tests.support.evaluations import command, write_rows
+from tests.support.files import overwrite_unnoticed
+from tests.support.pictures import file_bytes
+
+GREY = file_bytes(Image.new("RGB", (32, 24), "grey"), "BMP")
+
+
+@pytest.fixture
+def optimize(capsys, provider, tmp_path, monkeypatch):
+    """Gives how the command ended, and the number of model calls."""
+    monkeypatch.chdir(tmp_path)
+    lines = world.write_rows(Path("items.jsonl"), 2, 2, 2).read_text().splitlines()
+    rows = [json.loads(line) | {"image": f"{n}.bmp"} for n, line in enumerate(lines)]
+    write_rows(Path("items.jsonl"), rows)
+    for n in range(len(rows)):
+        Image.new("RGB", (32, 24), (n, 0, 0)).save(f"{n}.bmp")
+
+    def run(out="job", *flags):
+        server = provider(world.World().over_http)
+        Path("solver.yaml").write_text(yaml.safe_dump(world.solver_config("single", server.url)))
+        words = "optimize run --method identity --dataset items.jsonl --config solver.yaml"
+        return command(capsys, *words.split(), "--out", out, *flags), len(server.requests)
+
+    return run
+
+
+def test_a_job_whose_picture_was_replaced_is_refused(optimize):
+    assert optimize()[0].status == 0
+    os.utime("4.bmp", (time.time() + 60,) * 2)
+    ran, calls = optimize()
+    assert (ran.status, calls) == (0, 0)
+    overwrite_unnoticed(Path("4.bmp"), GREY)
+    ran, calls = optimize()
+    assert (ran.status, ran.out, calls) == (2, "", 0)
+    assert "the files of 1 row changed, such as row r4" in ran.err
+
+
+def test_jobs_share_evaluations_only_of_the_same_pictures(optimize):
+    shared = "--evaluation-cache", "shared"
+    _, paid = optimize("first", *shared)
+    assert optimize("second", *shared)[1] < paid
+    Path("5.bmp").write_bytes(GREY)
+    assert optimize("third", *shared)[1] == paid
+
+
+def test_a_job_with_no_record_of_its_files_goes_by_their_dates(optimize):
+    optimize()
+    folder = JobFolder(Path("job"))  # as version 0.1.0 left it
+    folder.file("inputs").unlink()
+    folder.write(
+        "job", {k: v for k, v in folder.read("job").items() if k not in ("inputs_id", "sha256")}
+    )
+    os.utime("1.bmp", (time.time() + 60,) * 2)
+    assert "1.bmp is newer than the job" in optimize()[0].err
+    os.utime("1.bmp", (1, 1))
+    ran, calls = optimize()
+    assert (ran.status, calls, Path("job/inputs.json").exists()) == (0, 0, True)

@@ -1,0 +1,61 @@
+"""Version 0.1.0 recorded no files. `0.1.0-files` has its run on a photo, a PDF and a video."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from tests.support.evaluations import asked, command, doubler
+from tests.support.pictures import pdf
+
+pytest.importorskip("av")
+
+from tests.support.clips import counting
+
+CHANGES = {
+    1: lambda: Image.new("RGB", (32, 24), "olive").save("photo.png"),
+    2: lambda: Path("pages.pdf").write_bytes(pdf([Image.new("RGB", (32, 24), "red")])),
+    3: lambda: counting(Path("clip.mp4"), 4),
+}
+
+
+@pytest.fixture
+def resume(capsys, provider, tmp_path, monkeypatch):
+    """Gives the rows that the solver and the judge were asked about."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("0.1.0-files"), tmp_path / "copy"))
+
+    def run():
+        solver, judge = provider(doubler()), provider("verdict: correct")
+        monkeypatch.setenv("JUDGE_MODEL", "wise")
+        monkeypatch.setenv("JUDGE_API_BASE", f"{judge.url}/v1")
+        words = "eval --data files.csv --scorer judge --model scripted --strategy direct --json"
+        ran = command(capsys, *words.split(), "--base-url", solver.url, "--run-dir", "run")
+        assert (ran.status, ran.summary["score"]) == (0, 100), ran.err
+        return asked(solver), asked(judge)
+
+    return run
+
+
+def test_neither_its_answers_nor_its_verdicts_are_paid_for_again(resume):
+    for name in ("photo.png", "pages.pdf", "clip.mp4"):
+        os.utime(name)
+    assert resume() == resume() == ([], [])
+
+
+@pytest.mark.parametrize("row", CHANGES)
+def test_a_file_that_changed_since_is_asked_again(resume, row):
+    CHANGES[row]()
+    assert resume() == ([row], [])  # the answer is the same, and so is its verdict
+    assert resume() == ([], [])
+
+
+def test_a_verdict_by_rule_is_made_again_at_no_cost(capsys, provider, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("0.1.0"), tmp_path / "copy"))
+    grades = Path("run/doubles/store/grades.jsonl")
+    grades.write_text(grades.read_text().replace('"score":1.0', '"score":0.0'))  # a faulty rule's
+    ran = command(capsys, *"eval --mode eval --run-dir run --data doubles.jsonl --json".split())
+    assert (ran.status, ran.summary["score"]) == (0, 75)
+    assert json.loads(grades.read_text().splitlines()[-1])["grade"]["score"] == 1
