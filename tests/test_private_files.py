@@ -63,12 +63,13 @@ def test_another_account_cannot_read_a_job(home, capsys, provider, out):
 
 
 @needs_root
-def test_a_releases_run_is_closed_when_it_is_continued(home, capsys):
+def test_a_releases_run_and_job_are_closed_when_they_are_continued(home, capsys, provider):
     shutil.copytree(RELEASE, home, dirs_exist_ok=True, copy_function=shutil.copyfile)
     assert "run/doubles/store/rows.jsonl" in readable_by_other_account(home)
     rescore = "eval --mode eval --run-dir run --data doubles.jsonl"
     assert command(capsys, *rescore.split()).status == 0
-    assert readable_by_other_account(home / "run") == set()
+    run_job(capsys, provider, "job")
+    assert [readable_by_other_account(home / name) for name in ("run", "job")] == [set(), set()]
 
 
 def test_a_new_report_is_private(capsys, provider):

@@ -50,6 +50,7 @@ def run_job(
         raise InputError(f"{folder.file(needed)} is missing; run the phases in order, or all")
     plan = runtime.run(plan_job(order, runtime, watcher or Watcher()))
     with locked(folder.path):
+        folder.make_private()
         status = Status(folder.status, watch, bill=Bill(plan.prices))
         job = _Job(plan, _chartered(plan, folder), folder, status)
         try:
