@@ -6,6 +6,7 @@ from openvlharness import Transcript
 from tests.support.pictures import halves
 
 STATEMENT = """Account 55021
+Issued 27/08/2021
 Opening balance 1 480,25 €
 Fee 12.00-
 Interest (3.75)
@@ -40,7 +41,7 @@ def ask(provider, agent_for):
     [
         ("What is the fee?", "The fee is 12.00", "The fee is -12.00"),
         ("What is the interest?", "3.75", "-3.75"),
-        ("What is the closing balance?", "It is £61.40", "It is -£61.40"),
+        ("What is the closing balance?", "It is £61.40", "It is £61.40 CR"),
         ("What is the withdrawal?", "90.00", "-90.00"),
         ("What is the deposit?", "-90.00", "90.00"),
         ("What is the opening balance?", "480,25 €", "1 480,25 €"),
@@ -65,6 +66,7 @@ def test_a_miscopied_figure_is_corrected(ask, question, reply, corrected):
         ("How many lines are there?", "12"),
         ("What does the freezer show in °F?", "-0.4°F"),
         ("What is the account?", "55027"),
+        ("What are the assets?", "-$2.6 million"),
     ],
 )
 def test_any_other_figure_stays(ask, question, reply):
@@ -73,6 +75,7 @@ def test_any_other_figure_stays(ask, question, reply):
 
 def test_only_a_tiny_model_loses_to_the_transcript_by_one_digit(ask):
     assert ask("What is the account?", "55027", brief=True).text == "55021"
+    assert ask("When was it issued?", "On 21/08/2027", brief=True).text == "On 27/08/2021"
 
 
 @pytest.mark.parametrize("writes_json", [False, True])

@@ -16,7 +16,7 @@ import orjson
 from openvlharness.base.errors import InputError
 from openvlharness.base.files import write_atomically
 from openvlharness.base.journal import Journal, Place
-from openvlharness.base.json_text import to_json
+from openvlharness.base.json_text import parse_json, to_json
 from openvlharness.base.text import Json
 from openvlharness.evaluation.results import Key, Result, Spending, Verdict
 from openvlharness.trajectory.record import Trajectory
@@ -93,16 +93,16 @@ class Store:
 
     def result(self, key: Key) -> Result | None:
         entry = self.entries.get(key)
-        return Result.from_json(orjson.loads(self.rows.read(entry.place))) if entry else None
+        return Result.from_json(parse_json(self.rows.read(entry.place))) if entry else None
 
     def last_readable(self, key: Key) -> Result | None:
         """The row's last result from a time when its files could be read, as of `refresh`."""
         place = self._last_readable.get(key)
-        return Result.from_json(orjson.loads(self.rows.read(place))) if place else None
+        return Result.from_json(parse_json(self.rows.read(place))) if place else None
 
     def verdict(self, key: Key) -> Verdict | None:
         place = self._verdicts.get(key)
-        return Verdict.from_json(orjson.loads(self.grades.read(place))) if place else None
+        return Verdict.from_json(parse_json(self.grades.read(place))) if place else None
 
     def results(self) -> Iterator[tuple[Result, Verdict | None]]:
         """The finished rows in the order of `keys`."""
@@ -154,7 +154,7 @@ def write_versioned(path: Path, fields: Json, version: int) -> None:
 
 def _read_json(path: Path) -> Any:
     try:
-        return orjson.loads(path.read_bytes())
+        return parse_json(path.read_bytes())
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except orjson.JSONDecodeError:

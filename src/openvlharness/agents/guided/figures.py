@@ -8,6 +8,7 @@ from difflib import SequenceMatcher
 
 from openvlharness.agents.dialogue import Dialogue
 from openvlharness.agents.typed import JsonFormat
+from openvlharness.base.dates import find_dates
 from openvlharness.base.english import topic
 from openvlharness.base.numbers import plain_digits
 from openvlharness.base.quantities import Quantity, find_quantities
@@ -39,10 +40,10 @@ class PrintedFigure:
 
     @property
     def with_plain_sign(self) -> str:
-        """As printed, but with a leading minus for brackets, a trailing minus or CR."""
-        if self.quantity.value >= 0:
+        """As printed, but with a leading minus for brackets or a trailing minus."""
+        if self.quantity.value >= 0 or "cr" in self.text.lower():
             return self.text
-        return "-" + re.sub(r"(?i)[-−–‐‑‒﹣－()]|cr$|^minus|^negative", "", self.text).strip()
+        return "-" + re.sub(r"(?i)[-−–‐‑‒﹣－()]|^minus|^negative", "", self.text).strip()
 
 
 def with_printed_figures(reply: Reply, transcript: str, question: str, dialogue: Dialogue) -> Reply:
@@ -58,6 +59,13 @@ def with_printed_figures(reply: Reply, transcript: str, question: str, dialogue:
         now = plain_digits(printed.quantity.value) if is_bare else printed.with_plain_sign
         text = text[: said.start] + now + text[said.end :]
         dialogue.context.note("figure", f"The reply says {was}, but {printed.text} is printed")
+    if (
+        profile.brief
+        and not COMPUTES.search(question)
+        and (misread := _misread_date(text, transcript))
+    ):
+        text = text.replace(*misread)
+        dialogue.context.note("figure", "The reply says {}, but {} is printed".format(*misread))
     if text == reply.text:
         return reply
     return replace(reply, message=replace(reply.message, parts=(text,)))
@@ -92,10 +100,23 @@ def corrections(
             continue
         if not alike and not asked_unit(question) and asked_scale(question) == 1:
             alike = [f for f in labelled if _miscopied(written, said, f, misreads)]
+        signed_elsewhere = any(f.quantity.value == said.value for f in figures)
+        if said.value < 0 and not (misreads or signed_elsewhere):  # OCR often loses a minus
+            alike = [f for f in alike if f.quantity.value < 0]
         agrees = any(f.quantity.to(said.unit) == said.value for f in alike)
         if not agrees and len({f.quantity.value for f in alike}) == 1:
             found.append((said, alike[0]))
     return found
+
+
+def _misread_date(reply: str, transcript: str) -> tuple[str, str] | None:
+    """The reply's date and the page's, if each has just one and they are different days."""
+    said, printed = find_dates(reply), [d for d in find_dates(transcript) if d.readings]
+    if len(said) != 1 or len({tuple(each.readings) for each in printed}) != 1:
+        return None
+    if set(said[0].readings) & set(printed[0].readings):
+        return None
+    return reply[said[0].start : said[0].end], transcript[printed[0].start : printed[0].end]
 
 
 def _printed_figures(transcript: str) -> list[PrintedFigure]:
@@ -129,9 +150,10 @@ def _miscopied(written: str, said: Quantity, printed: PrintedFigure, misreads: b
     a, b = (re.sub(r"\D", "", text) for text in (written, printed.text))
     groups = re.findall(r"\d+", printed.text)
     parts = {"".join(part) for n in range(1, len(groups)) for part in (groups[:n], groups[n:])}
-    if a == b or (a in parts and len(groups) > 2):
+    lost_scale = printed.quantity.scale > said.scale
+    if (a == b and lost_scale) or (a in parts and len(groups) > 2):
         return True
     if not misreads or len(b) < 3:
         return False
     shared = sum(block.size for block in SequenceMatcher(None, a, b).get_matching_blocks())
-    return (len(a) > 1 and a in parts) or shared >= max(len(a), len(b), 4) - 1
+    return a == b or (len(a) > 1 and a in parts) or shared >= max(len(a), len(b), 4) - 1

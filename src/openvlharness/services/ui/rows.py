@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
-import orjson
-
 from openvlharness.base.journal import Journal, Place
+from openvlharness.base.json_text import parse_json
 from openvlharness.base.text import Json, one_line
 from openvlharness.evaluation.results import Key, Result, Verdict
 from openvlharness.evaluation.store import Store
@@ -109,12 +108,12 @@ class Rows:
 
     def result(self, key: Key) -> Result | None:
         row = self._rows.get(key)
-        return Result.from_json(orjson.loads(self.store.rows.read(row.place))) if row else None
+        return Result.from_json(parse_json(self.store.rows.read(row.place))) if row else None
 
     def verdict(self, key: Key) -> Verdict | None:
         if key not in self._grades:
             return None
-        return Verdict.from_json(orjson.loads(self.store.grades.read(self._grades[key][0])))
+        return Verdict.from_json(parse_json(self.store.grades.read(self._grades[key][0])))
 
     def listed(self, key: Key) -> Json | None:
         """What a list shows of a row."""
