@@ -112,10 +112,12 @@ async def score_file(
 def _rows(benchmark: Benchmark, path: Path) -> Sequence[Row]:
     if isinstance(benchmark, OwnData):
         return benchmark.predicted_rows()
-    table = read_table(path, benchmark.heavy, needs=("prediction",), forgiving=True)
+    notes: list[str] = []
+    table = read_table(path, benchmark.heavy, needs=("prediction",), forgiving=True, notices=notes)
     rows = [benchmark.adopt(_in_any_case(row), position) for position, row in enumerate(table)]
     if not rows:
         raise InputError(f"{path}: it has no rows")
+    benchmark.notices = [*benchmark.notices, *notes]
     return rows
 
 
