@@ -192,6 +192,7 @@ def test_a_reply_of_another_shape_keeps_its_values(output, reply):
         {"orders": [{"title": "Tea"}, {"title": "Coffee"}]},
         {"title": "Tea", "details": {"amount_due": 9.5}},
         {"title": "Tea", "city": "Ely"},
+        {"title": "Tea", "amount_due_gbp": 9.5},
         {"title": "Tea", "address": {"town": "Ely"}},
         {"title": "Tea", "lines": [{"product": "cup"}]},
         {"amount_due": "under 10"},
@@ -251,6 +252,9 @@ DATES = {"type": "array", "items": string("date")}
         ({"$schema": "http://json-schema.org/draft-07/schema#", **CENTS}, "0.07", 0.07),
         ({"type": "integer", "nullable": True}, "null", None),
         (ANCHORED, "4", 4),
+        ({"properties": {"a": CENTS, "b": CENTS}}, '{"a": null, "b": null}', {}),
+        ({"properties": {"a": CENTS}, "required": ["b"]}, '{"b": 1}', {"b": 1}),
+        (dt.datetime, '"3 May 2020"', dt.datetime(2020, 5, 3)),
         ({"type": "string", "pattern": r"^\p{L}+$"}, "Zoë", "Zoë"),
         (string("phone"), "0171 2345", "0171 2345"),
         (str, "1.10", "1.10"),
@@ -319,6 +323,14 @@ def test_what_the_schema_did_not_mean_is_refused(output, reply):
         JsonFormat(output).extract(reply)
 
 
+class Card(BaseModel):
+    kind: Literal["card"]
+
+
+class Cash(BaseModel):
+    kind: Literal["cash"]
+
+
 NO_JSON = {"profile": {"writes_json": False, "calls_tools": False}}
 
 
@@ -334,6 +346,8 @@ NO_JSON = {"profile": {"writes_json": False, "calls_tools": False}}
         (str | None, "N/A", None),
         (str, "00420", "00420"),
         (str, "None", "None"),
+        (str | None, "Unknown Pleasures", "Unknown Pleasures"),
+        (Card | Cash, "In cash", Cash(kind="cash")),
         (int | str, "B12", "B12"),
         (int | str, "12", 12),
         (int | Literal["many"], "There are many.", "many"),

@@ -169,6 +169,17 @@ def test_a_folder_is_a_batch_job_with_typed_answers(provider, evaluated, tmp_pat
     assert [row.text("prediction.total") for row in read_table(sheet)] == ["4.5"] * 2
 
 
+def test_a_batch_job_keeps_a_long_integer_exact(provider, evaluated, tmp_path):
+    (scans := tmp_path / "scans").mkdir()
+    Image.new("RGB", (40, 30), "white").save(scans / "a.png")
+    Path("sim.json").write_text(json.dumps({"properties": {"sim": {"type": "integer"}}}))
+    sim, flags = 10**22 + 1, ("--question", "Which?", "--schema", "sim.json", "--baseline")
+    evaluated(provider(json.dumps({"sim": sim})), scans, *flags)
+    assert [result.value for result in stored(Path("outputs")).values()] == [{"sim": sim}]
+    [sheet] = Path("outputs").rglob("*.xlsx")
+    assert [row.text("prediction.sim") for row in read_table(sheet)] == [str(sim)]
+
+
 def test_a_cap_stops_the_run_and_a_higher_one_lets_it_finish(provider, evaluated, ten):
     server, flags = provider(doubler()), ("--num-proc", 1, "--prices", "1000,2000", "--json")
     first = evaluated(server, ten, *flags, "--max-total-tokens", 1)

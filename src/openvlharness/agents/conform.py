@@ -129,7 +129,14 @@ class Conformer:
         return {
             well_formed(key): self._value(item, self._schema_of(key, schema), at.child(key))
             for key, item in value.items()
+            if not (at.convert and item is None and self._null_means_absent(key, schema))
         }
+
+    def _null_means_absent(self, key: str, schema: Json) -> bool:
+        """Whether the field may be left out, but may not be null."""
+        part = self._schema_of(key, schema)
+        is_refused = isinstance(part, dict) and not self._checker.accepts(part, None)
+        return is_refused and key not in schema.get("required", ())
 
     def _misplaced(self, value: Json, unknown: Json, schema: Json, at: Position) -> Json | None:
         """The record, if it is within a wrapper. Raises `FormatError` if values would be lost."""
@@ -155,7 +162,11 @@ class Conformer:
         strays = [key for key, item in unknown.items() if not is_blank(item)]
         is_open = schema.get("additionalProperties", False) is not False
         is_lost = not has_values and not is_open and any(name not in value for name in properties)
-        if holders or (strays and is_lost) or (nested | wanted) & set(map(folded, strays)):
+        is_renamed = not is_open and any(  # "total_amount" for a missing "total"
+            name not in value and _words(name) <= _words(key) for name in empty for key in strays
+        )
+        is_flattened = (nested | wanted) & set(map(folded, strays))
+        if holders or (strays and is_lost) or is_renamed or is_flattened:
             raise FormatError(
                 at.problem(f"the keys must be {', '.join(properties)}, not {', '.join(strays)}")
             )
@@ -177,8 +188,19 @@ class Conformer:
 
     def _is_known(self, key: str, schema: Json) -> bool:
         properties = schema.get("properties") or {}
+        branches = [
+            schema.get("then"),
+            schema.get("else"),
+            *schema.get("dependentSchemas", {}).values(),
+        ]
         return (
             key in properties
+            or key in schema.get("required", ())
+            or any(
+                key in branch.get("properties", ())
+                for branch in branches
+                if isinstance(branch, dict)
+            )
             or any(matches_pattern(each, key) for each in schema.get("patternProperties", ()))
             or any(
                 key in keys and (keys | {name}) & properties.keys()
@@ -208,7 +230,8 @@ class Conformer:
                 raise FormatError(at.problem(f"{text} is not a {schema['format']}"))
         if isinstance(value, Decimal):
             is_lossy = Decimal(repr(float(value))) != value
-            if kind == "string" and (at.convert or (is_lossy and is_decimal_string(schema))):
+            keeps_digits = is_decimal_string(schema) and (is_lossy or self._for_pydantic)
+            if keeps_digits or (kind == "string" and at.convert):
                 return format(value, "f") if abs(value.adjusted()) < 400 else text
             is_whole = value == value.to_integral_value()
             value = int(value) if is_whole and (kind == "integer" or is_lossy) else float(value)
@@ -243,7 +266,7 @@ def read_moment(text: str, schema: Json, order: DateOrder | None, at: Position) 
         return None
     if not (day := printed.resolve(date_order([str(schema.get("description", ""))]) or order)):
         raise AmbiguousDateError(at.problem(_ambiguity(text, printed)))
-    if schema["format"] == "date":
+    if schema["format"] == "date" or (":" not in text[printed.end :] and not clock):
         return day.isoformat()
     zone = re.search(
         r"(?<=\d) ?(?:(Z|UTC|GMT)|(?:UTC|GMT)?([-+]\d\d):?(\d\d))$", text[printed.end :]
@@ -300,6 +323,10 @@ def item_schema(schema: Json, index: int) -> object:
 def folded(key: str) -> str:
     """A key without case, spaces or punctuation."""
     return re.sub(r"[\W_]", "", key.casefold()) or key
+
+
+def _words(key: str) -> set[str]:
+    return set(re.split(r"[\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key).casefold()))
 
 
 def _is_same_option(option: str, text: str) -> bool:

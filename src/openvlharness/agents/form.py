@@ -88,7 +88,7 @@ class Form:
         variants = self._checker.variants(schema)
         nullable = any(kind_of(v) == "null" or None in options_of(v) for v in variants)
         variants = [v for v in variants if kind_of(v) != "null"] or [{"const": None}]
-        first = variants[0]
+        first = _as_one_record(variants) or variants[0]
         if first.get("properties") and len(path) < MAX_DEPTH:
             fields = {k: self._part(field, (*path, k)) for k, field in first["properties"].items()}
             return Record(fields, frozenset(first.get("required", ())), nullable)
@@ -109,6 +109,21 @@ class Form:
         described = {key: first[key] for key in ("description",) if key in first}
         variants = [described | variant for variant in variants]
         return Blank(path, variants[0], variants, many, nullable, positions)
+
+
+def _as_one_record(variants: list[Json]) -> Json | None:
+    """A union of records as one with all their fields. Validation then finds which it is."""
+    if len(variants) < 2 or not all(variant.get("properties") for variant in variants):
+        return None
+    fields: dict[str, list[Json]] = {}
+    for variant in variants:
+        for name, field in variant["properties"].items():
+            fields.setdefault(name, []).append(field)
+    required = [name for name in fields if all(name in v.get("required", ()) for v in variants)]
+    return {
+        "properties": {name: {"anyOf": each} for name, each in fields.items()},
+        "required": required,
+    }
 
 
 def _blanks(part: Blank | Record) -> Iterator[Blank]:

@@ -64,8 +64,12 @@ def words(text: str) -> list[str]:
     """Without case, accents, punctuation or articles, and with small numbers as digits."""
     text = unicodedata.normalize("NFKD", text.replace("&", " and ")).casefold()
     text = unicodedata.normalize("NFC", re.sub(r"[\u0300-\u036f'’]", "", text))
-    found = WORD.findall(text)
-    return [str(VALUES.get(word, word)) for word in found if word not in ARTICLES] or found
+    found = list(WORD.finditer(text))
+    # The "a" of "5A" is no article.
+    kept = [
+        m[0] for m in found if m[0] not in ARTICLES or text[m.start() - 1 : m.start()].isdigit()
+    ]
+    return [str(VALUES.get(word, word)) for word in kept] or [match[0] for match in found]
 
 
 def topic(text: str) -> set[str]:

@@ -24,7 +24,7 @@ NOT_SHOWN = re.compile(
     r"(?:\bnot|n't|\bunable to) (?:be |clearly )?(?:read|see|seen|find|found|make out|visible"
     r"|shown?|legible|printed|listed|given|stated|provided|available|specified|mentioned)\b"
     r"|\bcannot (?:be )?(?:read|see|seen|find|found|make out)\b"
-    r"|\b(?:illegible|unreadable|unknown)\b",
+    r"|\b(?:illegible|unreadable|is unknown)\b",
     re.IGNORECASE,
 )
 _LABEL = re.compile(
@@ -43,6 +43,7 @@ _INCIDENTAL = re.compile(
     r"|excluding|which|because|out of|of the)(?: (?:the|an?|all|these|your|is|about))? )$",
     re.IGNORECASE,
 )
+_MAY_BE_ZERO = r"(?i)\b(?:how much|tax|vat|tip|discount|fee|charge|change)\b|^$"
 _NOTHING = re.compile(
     r"^(?:no|none|nothing|nobody)\b|\b(?:are|is|see|has|have|contains?|shows?|found) "
     r"(?:no|none|nothing|nobody)\b|(?:n't|not) (?:\w+ )?any\b",
@@ -92,7 +93,7 @@ def stated_quantity(reply: str, question: str = "") -> Quantity | None:
         for q in find_quantities(part)
     }
     for passage in answer_passages(reply):
-        if ASKS_FOR_YEAR.search(question):
+        if ASKS_FOR_YEAR.search(question) or re.search(r"(?i)\byear\W*$", question):
             years = {day.year for printed in find_dates(passage) for day in printed.readings}
             years |= set(map(int, re.findall(r"(?<=[a-z] )[12]\d{3}\b", passage)))
             if len(years) == 1 and not find_quantities(passage):
@@ -266,6 +267,6 @@ def _says_zero(text: str, question: str) -> bool:
     """ "There are no cups" is 0 cups, but "There is no total" is no amount."""
     if re.fullmatch(r"(?:none|nothing|nil)\W*", text, re.IGNORECASE):
         return True
-    is_amount = COUNTING.search(question) or re.search(r"(?i)\bhow much\b|^$", question)
+    is_amount = COUNTING.search(question) or re.search(_MAY_BE_ZERO, question)
     about_input = re.search(r"(?i)\bno (?:way|image|picture|information|answer|number)\b", text)
     return bool(is_amount and _NOTHING.search(text) and not about_input)

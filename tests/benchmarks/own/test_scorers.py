@@ -142,6 +142,7 @@ async def test_a_named_scorer_that_cannot_take_the_answer_says_so():
         (">50", ["more than 50", "over 50"], ["50", "under 50"]),
         ("17 cans", ["There are 17 cans."], ["Fewer than 17 cans", "17+ cans", "-17 cans"]),
         ("4K", ["4K", "It is 4K."], ["4"]),
+        ("5A", ["It is 5A."], ["5", "5C"]),
         ("007", ["007"], ["7"]),
         ("3-1", ["3-1"], ["3"]),
         ("89014103211118510720", ["89014103211118510720"], ["89014103211118510721"]),

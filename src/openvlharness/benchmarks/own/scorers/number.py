@@ -30,8 +30,9 @@ class Number(Rule):
         quantity = None if CODE.match(answer) else parse_quantity(answer)
         if quantity is None or quantity.relation in ("range", "unclear"):
             return None
-        # "The One" or "half a day" may be a name or a phrase, and "1980s" is not in seconds.
-        is_figure = re.search(r"\d|[¼-¾]", answer) and not re.fullmatch(r"\d*0s", answer)
+        # "The One" may be a name. "1980s", "1080p" and the seat "5A" have no unit.
+        is_name = re.fullmatch(r"\d*0s|\d{3,4}p|\d+[ABCF]", answer)
+        is_figure = re.search(r"\d|[¼-¾]", answer) and not is_name
         return _written(quantity) if is_figure else None
 
     def extract(self, text: str) -> str | None:
