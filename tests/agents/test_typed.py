@@ -433,7 +433,11 @@ def test_a_long_integer_survives_the_trajectory(provider, agent_for):
         ),
         (
             "Return a JSON object with the keys shop, total and tip.",
-            {"What is the shop?": "Tarn", "What is the total?": "4.50", "What is the tip?": "None"},
+            {
+                "What is the shop?": "Tarn",
+                "What is the total?": "The total is 4.50",
+                "What is the tip?": "None",
+            },
             {"shop": "Tarn", "total": 4.5, "tip": None},
         ),
         ('Which code? Answer as {"code": "..."}', {"Which code?": "007"}, {"code": "007"}),

@@ -54,7 +54,9 @@ async def fill_free_object(question: str, system: str, ask: Ask) -> Json:
             return written[-1]
     if keys == ["answer"] or not replies:
         return {key: _scalar(reply) for key, reply in replies.items()}
-    return {k: None if says_absent(replies.get(k, "")) else _scalar(replies[k]) for k in keys}
+    return {
+        k: None if says_absent(replies.get(k, "")) else _named_value(k, replies[k]) for k in keys
+    }
 
 
 def _named_keys(prompt: str) -> list[str]:
@@ -65,6 +67,12 @@ def _named_keys(prompt: str) -> list[str]:
     if not keys and (listed := _LISTED_KEYS.search(prompt)):
         keys = [key for key in re.findall(r"\w+", listed[1]) if key != "and"]
     return list(dict.fromkeys(keys))[:MAX_KEYS]
+
+
+def _named_value(key: str, reply: str) -> Any:
+    """Without the words that repeat the key, as in "The total is 4.50"."""
+    name = re.escape(key.replace("_", " "))
+    return _scalar(re.sub(rf"(?i)^(?:the )?{name}(?: is| are|:) +(?=\S)", "", reply))
 
 
 def _scalar(reply: str) -> Any:
