@@ -4,7 +4,16 @@ What is exported here is the public interface. Each name is imported on first us
 command line starts quickly.
 """
 
-from __future__ import annotations
+import sys
+
+# `python -m` puts the current folder first on the import path, where its files would replace the
+# libraries. This comes before any other import, `__future__` included.
+if (
+    sys.argv[:1] == ["-m"]
+    and not sys.flags.safe_path
+    and sys.orig_argv[-len(sys.argv)].removeprefix("-m").partition(".")[0] == __name__
+):
+    del sys.path[0]
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

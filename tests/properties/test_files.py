@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from openvlharness.base.errors import InputError
 from openvlharness.benchmarks.tables.reader import read_table
 from openvlharness.config.documents import read_document
-from openvlharness.config.dotenv import read_dotenv
 from openvlharness.config.load import load_config
 from openvlharness.config.presets import preset_path
 from openvlharness.config.prompts import read_prompts, write_prompts
 from openvlharness.config.roles import role_set
+from openvlharness.config.variables import read_dotenv
 from tests.support.edits import spoilt
 from tests.support.parsers import edited
 

@@ -53,33 +53,42 @@ class Reasoner:
     def ask(
         self,
         *media_then_question: Any,
+        question: str | None = None,
         output: Any = None,
         pages: Pages = None,
         trajectory: Trajectory | None = None,
     ) -> Answer:
-        """Answer the last argument about the pictures and documents before it.
+        """Answer `question`, or else the last argument, about the pictures and documents.
 
         `output` is a pydantic type or a JSON Schema for `Answer.value`. `pages` chooses from
         documents. Pass a `trajectory` to follow the steps as they happen.
         """
         return self.runtime.run(
-            self.aask(*media_then_question, output=output, pages=pages, trajectory=trajectory)
+            self.aask(
+                *media_then_question,
+                question=question,
+                output=output,
+                pages=pages,
+                trajectory=trajectory,
+            )
         )
 
     async def aask(
         self,
         *media_then_question: Any,
+        question: str | None = None,
         output: Any = None,
         pages: Pages = None,
         trajectory: Trajectory | None = None,
     ) -> Answer:
         """`ask`, to be awaited."""
         answer_format = None if output is None else JsonFormat(output)
-        question = await question_from(asked_items(media_then_question), self.runtime.pixels, pages)
+        arguments = media_then_question if question is None else (*media_then_question, question)
+        asked = await question_from(asked_items(arguments), self.runtime.pixels, pages)
         context = self.new_context()
         if trajectory is not None:
             context = replace(context, trajectory=trajectory)
-        return await self.solve(replace(question, format=answer_format), context)
+        return await self.solve(replace(asked, format=answer_format), context)
 
     def generate(self, message: Any, *, dataset: Any = None, task_id: Any = None) -> Json:
         """OpenVLHarness's call, with its result dictionary. It ignores `dataset`, and so do we."""

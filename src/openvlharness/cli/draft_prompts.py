@@ -65,8 +65,11 @@ def _task(given: str) -> str:
 def _writer(args: argparse.Namespace) -> Json:
     """The model that the PROMPT_GEN variables name. Their key goes only to their own server."""
     from openvlharness.config.models import provider_of
+    from openvlharness.config.variables import key_for
 
-    name, base, key = (os.environ.get(f"PROMPT_GEN_{n}") for n in ("MODEL", "BASE_URL", "API_KEY"))
+    name, base = os.environ.get("PROMPT_GEN_MODEL"), os.environ.get("PROMPT_GEN_BASE_URL")
+    chooser = "PROMPT_GEN_BASE_URL" if base else "PROMPT_GEN_MODEL"
+    key = key_for(chooser, "PROMPT_GEN_API_KEY") or None
     if not (name or base) or (args.model and provider_of(args.model) and not args.base_url):
         return {}
     if args.base_url and args.base_url != base:

@@ -34,12 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from openvlharness.cli.progress import ProgressBar
-    from openvlharness.config.dotenv import load_dotenv
     from openvlharness.evaluation.allowance import Allowance
     from openvlharness.evaluation.conduct import conduct
     from openvlharness.runtime import Runtime
 
-    load_dotenv()
     bar, runs = ProgressBar(quiet=args.quiet), list[list["Summary"]]()
     try:
         with Runtime() as runtime, bar:

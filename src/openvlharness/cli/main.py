@@ -14,6 +14,7 @@ from typing import NoReturn
 from openvlharness.base.errors import InputError, OvlError
 from openvlharness.base.text import nearest, one_line
 from openvlharness.base.version import __version__
+from openvlharness.config.dotenv import dotenv_loaded
 
 # Each module has `add_arguments(parser)` and `run(args) -> int`, and is imported only when used.
 COMMANDS = {
@@ -105,6 +106,10 @@ def complain(message: str) -> None:
     print(f"ovl: {one_line(message, 1000)}", file=sys.stderr)
 
 
+def _notify(message: str) -> None:
+    print(f"ovl: {one_line(message, 4000)}", file=sys.stderr)
+
+
 def command_parser(name: str) -> Parser:
     module, description = COMMANDS[name]
     parser = Parser(f"ovl {name}", description)
@@ -118,8 +123,10 @@ def _dispatch(argv: Sequence[str], group: str = "") -> int:
     """`group` is the words read so far, as in "serve "."""
     inside = {n.removeprefix(group): t for n, (_, t) in COMMANDS.items() if n.startswith(group)}
     if argv and argv[0] in inside:
-        args = command_parser(group + argv[0]).parse_intermixed_args(argv[1:])
-        return int(args.run(args))
+        command = group + argv[0]
+        args = command_parser(command).parse_intermixed_args(argv[1:])
+        with dotenv_loaded(_notify, is_server=command.startswith(("serve ", "ui"))):
+            return int(args.run(args))
     if argv and any(name.startswith(f"{argv[0]} ") for name in inside):
         return _dispatch(argv[1:], f"{group}{argv[0]} ")
     if argv and not argv[0].startswith("-"):

@@ -44,14 +44,12 @@ def run(args: argparse.Namespace) -> int:
     from openvlharness.base.json_text import to_json
     from openvlharness.benchmarks.resources import Resources
     from openvlharness.cli.summaries import summary_text
-    from openvlharness.config.dotenv import load_dotenv
     from openvlharness.config.judge import load_judge_config
     from openvlharness.evaluation.judge import judge_model
     from openvlharness.evaluation.predictions import benchmark_for, score_file
     from openvlharness.evaluation.sources import configured
     from openvlharness.runtime import Runtime
 
-    load_dotenv()
     path, judging = args.file.expanduser(), load_judge_config(args.judge_config)
     (benchmark,) = configured(
         [benchmark_for(args.benchmark, path, args.scorer)], dict(args.set), judging

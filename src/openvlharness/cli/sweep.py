@@ -33,7 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from openvlharness.cli.progress import ProgressBar
-    from openvlharness.config.dotenv import load_dotenv
     from openvlharness.evaluation.allowance import Allowance
     from openvlharness.evaluation.conduct import conduct
     from openvlharness.evaluation.runs import safe_name
@@ -43,7 +42,6 @@ def run(args: argparse.Namespace) -> int:
 
     if args.mode != "all":
         raise InputError(f"a sweep asks and scores; leave out --mode {args.mode}")
-    load_dotenv()
     topologies = [*["direct"] * args.baseline, *(args.topology or TOPOLOGIES)]
     grid = Grid(topologies, args.team_size or (), args.communication or ())
     # Each cell has its own team. So the others are read with none.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path, PurePath
-from urllib.parse import urlsplit
 
 from pydantic import Field
 
@@ -13,6 +12,7 @@ from openvlharness.base.errors import ConfigError
 from openvlharness.base.files import is_file
 from openvlharness.base.text import Json
 from openvlharness.config.documents import plain_copy, read_document
+from openvlharness.config.dotenv_config import restrict_judge_key
 from openvlharness.config.evaluation import Prices
 from openvlharness.config.load import ConfigSource, expanded
 from openvlharness.config.models import provider_of
@@ -20,10 +20,11 @@ from openvlharness.config.presets import FOLDER
 from openvlharness.config.schema import ModelService
 from openvlharness.config.section import Count, Positive, Section, ServerUrl, Whole
 from openvlharness.config.validation import validated
+from openvlharness.config.variables import all_variables
 
 # Unset, these mean that there is no judge, or that it needs no key.
 OPTIONAL_VARIABLES = ("${JUDGE_MODEL}", "${JUDGE_API_BASE}", "${JUDGE_API_KEY}")
-OPENAI_HOST = "api.openai.com"
+OPENAI_URL = "https://api.openai.com/"
 SNAPSHOTS = {"gpt-4o": "gpt-4o-2024-05-13"}  # what published scores were judged by
 
 
@@ -51,7 +52,7 @@ class JudgeConfig(Section):
         if self.api_base is None and not provider_of(name):
             raise ConfigError(f"the judge {name} has no address; set JUDGE_API_BASE or api_base")
         key = None if (self.key or "empty").lower() == "empty" else self.key
-        if urlsplit(self.api_base or "").hostname == OPENAI_HOST:
+        if f"{self.api_base}/".lower().startswith(OPENAI_URL):
             key = key or os.environ.get("OPENAI_API_KEY")
         return ModelService(
             name=SNAPSHOTS.get(name, name),
@@ -71,11 +72,13 @@ def load_judge_config(source: ConfigSource = None) -> JudgeConfig:
         name = os.fspath(source or "the judge")
         data = read_document(_file_named(name if source else None))
     try:
+        variables = all_variables()
         given = {
             key: value
             for key, value in data.items()
-            if value not in OPTIONAL_VARIABLES or os.environ.get(value[2:-1], "").strip()
+            if value not in OPTIONAL_VARIABLES or variables.get(value[2:-1], "").strip()
         }
+        restrict_judge_key(given)
         config = validated(JudgeConfig, expanded(given))
         config.service()
     except ConfigError as error:
@@ -84,10 +87,13 @@ def load_judge_config(source: ConfigSource = None) -> JudgeConfig:
 
 
 def _file_named(name: str | None) -> Path:
-    """A checkout's path names a preset too, so that published commands work in any folder."""
-    if name is not None and is_file(name):
-        return Path(name)
+    """A checkout's path names a preset too, so that published commands work in any folder.
+
+    A preset's bare name means the preset, whatever the current folder holds.
+    """
     path = PurePath(name or "judge")
+    if name is not None and name != path.stem and is_file(name):
+        return Path(name)
     presets = {file.stem: file for file in (FOLDER / "judges").glob("*.yaml")}
     stem = path.stem if str(path.parent) in (".", "configs") else ""
     return presets.get(stem) or presets.get(f"judge_{stem}") or Path(path)

@@ -6,6 +6,7 @@ import os
 
 from openvlharness.base.errors import ConfigError
 
+KEY_VARIABLE = "MODEL_API_KEY"
 TOKEN_VARIABLE = "OVL_SERVER_TOKEN"
 
 

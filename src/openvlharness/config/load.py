@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -13,29 +12,44 @@ from openvlharness.base.errors import ConfigError
 from openvlharness.base.files import is_file
 from openvlharness.base.text import Json, nearest
 from openvlharness.config.documents import plain_copy, read_document
+from openvlharness.config.dotenv_config import (
+    VARIABLE,
+    read_dotenv_config,
+    restrict_dotenv_variables,
+)
+from openvlharness.config.keys import KEY_VARIABLE
 from openvlharness.config.models import Served, resolve_model
 from openvlharness.config.options import Options, apply_options, section
 from openvlharness.config.presets import preset_path
 from openvlharness.config.schema import FORMAT_VERSION, Backends, Config, Tools
 from openvlharness.config.validation import check_version, validated
+from openvlharness.config.variables import (
+    all_variables,
+    dotenv_values,
+    is_from_dotenv,
+    shell_variables,
+)
 from openvlharness.models.managed import MARGIN_TOKENS
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 HOLD_PROMPTS = (".team.prompts", ".team.roles")  # in which ${x} is only text
-VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 def load_config(source: ConfigSource = None, options: Options | None = None) -> Config:
+    options, is_named = options or Options(), source is not None
     source = os.environ.get("OVL_CONFIG") or {} if source is None else source
-    if isinstance(source, str | os.PathLike):
-        data, prefix = read_document(_file_named(source)), f"{os.fspath(source)}: "
+    if isinstance(source, str) and not is_named and is_from_dotenv("OVL_CONFIG"):
+        data, prefix = read_dotenv_config(source, dotenv_values()), f"{source}: "
+    elif isinstance(source, str | os.PathLike):
+        data, prefix = _read_named(source, options), f"{os.fspath(source)}: "
     else:
         data, prefix = plain_copy(source, "the configuration"), ""
     try:
         check_version(data, FORMAT_VERSION)
-        apply_options(data, options or Options())
+        apply_options(data, options)
         _drop_unselected_backends(data)
         section(data, "memory")
+        restrict_dotenv_variables(data)
         config = validated(Config, expanded(data))
         _check_references(config)
     except ConfigError as error:
@@ -43,14 +57,24 @@ def load_config(source: ConfigSource = None, options: Options | None = None) -> 
     return config
 
 
-def _file_named(source: str | os.PathLike[str]) -> Path:
-    """A file comes before a preset of the same name."""
-    return Path(source) if is_file(source) else preset_path(os.fspath(source)) or Path(source)
+def _read_named(source: str | os.PathLike[str], options: Options) -> Json:
+    """A preset's bare name means the preset, whatever the current folder holds."""
+    name = os.fspath(source)
+    preset = preset_path(name)
+    if preset is None or (is_file(name) and (Path(name).name != name or isinstance(source, Path))):
+        return read_document(Path(name))
+    data = read_document(preset)
+    if KEY_VARIABLE in shell_variables() and not options.base_url:
+        for entry in (data.get("services") or {}).get("models", {}).values():
+            if "discovery" in entry:  # a file in the current folder, which the user never named
+                entry.setdefault("key", dotenv_values().get(KEY_VARIABLE, ""))
+    return data
 
 
 def expanded(data: Json) -> Json:
     """With `${NAME}` replaced in every string. One error lists all the names that are unset."""
     unset: dict[str, str] = {}
+    variables = all_variables()
 
     def expand(value: Any, path: str) -> Any:
         if isinstance(value, dict) and path in HOLD_PROMPTS:
@@ -62,9 +86,9 @@ def expanded(data: Json) -> Json:
         if not isinstance(value, str):
             return value
         for name in VARIABLE.findall(value):
-            if name not in os.environ:
+            if name not in variables:
                 unset[name] = f"{unset[name]}, {path[1:]}" if name in unset else path[1:]
-        return VARIABLE.sub(lambda match: os.environ.get(match[1], ""), value)
+        return VARIABLE.sub(lambda match: variables.get(match[1], ""), value)
 
     result: Json = expand(data, "")
     if unset:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.text import Json, nearest
-from openvlharness.config.keys import checked_key
+from openvlharness.config.keys import KEY_VARIABLE, checked_key
 from openvlharness.config.schema import Config, Discovery, ModelService
 from openvlharness.config.urls import model_base
 from openvlharness.config.validation import validated
@@ -16,7 +16,6 @@ from openvlharness.context import Sampling
 from openvlharness.models.profile import Profile
 from openvlharness.models.registry import Provider, registry
 
-KEY_VARIABLE = "MODEL_API_KEY"
 OPTIONS = tuple(option.name for option in fields(Sampling))
 
 

@@ -10,9 +10,12 @@ from typing import Any
 
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.text import Json
+from openvlharness.config.dotenv_config import dotenv_key
+from openvlharness.config.keys import KEY_VARIABLE
 from openvlharness.config.models import provider_of
 from openvlharness.config.schema import Tools
 from openvlharness.config.urls import is_discovery_file, server_urls
+from openvlharness.config.variables import is_from_dotenv, key_for
 
 MAIN = "orchestrator"
 
@@ -88,8 +91,13 @@ def _apply_model(data: Json, options: Options) -> None:
         entry["prices"] = dict(options.prices)
     if not (entry.get("alias") or entry.get("name")):
         entry["name"] = os.environ.get("OVL_MODEL") or None
+        if entry["name"] and not _has_server(entry) and is_from_dotenv("OVL_MODEL"):
+            entry.pop("key", None)  # .env does not choose the provider that gets the file's key
     # Of the environment's two variables, the URL says where the name is served.
-    is_hosted = provider_of(str(entry.get("name"))) and entry["name"] != os.environ.get("OVL_MODEL")
+    is_pair = entry.get("name") == os.environ.get("OVL_MODEL") and (
+        is_from_dotenv("OVL_MODEL") or not is_from_dotenv("OVL_BASE_URL")
+    )
+    is_hosted = provider_of(str(entry.get("name"))) and not is_pair
     base_url = options.base_url
     if not (base_url or _has_server(entry) or is_hosted):
         base_url = os.environ.get("OVL_BASE_URL")
@@ -97,6 +105,8 @@ def _apply_model(data: Json, options: Options) -> None:
         is_elsewhere = _move(entry, base_url)
         if was_hosted or is_elsewhere:
             entry.pop("key", None)  # the file's key is for the file's server
+        if not options.base_url and is_from_dotenv("OVL_BASE_URL"):
+            entry["key"] = dotenv_key(entry.get("key"), key_for("OVL_BASE_URL", KEY_VARIABLE))
 
 
 def _has_server(entry: Json) -> bool:

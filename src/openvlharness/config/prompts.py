@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
-from pydantic import AfterValidator, Field
+from pydantic import BeforeValidator, Field
 
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.files import read_text, write_atomically
@@ -21,13 +21,13 @@ from openvlharness.config.validation import check_version, validated
 FORMAT_VERSION = 1
 
 
-def _not_blank(prompt: str) -> str:
-    if not prompt.strip():
+def _not_blank(prompt: object) -> object:
+    if prompt is None or (isinstance(prompt, str) and not prompt.strip()):
         raise ValueError("the prompt is empty")
     return prompt
 
 
-Prompt = Annotated[str, AfterValidator(_not_blank)]
+Prompt = Annotated[str, BeforeValidator(_not_blank)]
 
 
 class PromptsFile(Section):
@@ -49,13 +49,19 @@ def read_prompts(source: str | os.PathLike[str]) -> dict[str, str]:
     if _is_text(path):
         return {path.stem: _text_prompt(path)}
     data = read_document(path)
-    if all(isinstance(text, str) for text in data.values()):  # bare roles, as people write them
+    if _has_bare_roles(data):
         data = {"prompts": data}
     try:
         check_version(data, FORMAT_VERSION)
         return validated(PromptsFile, data).prompts
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
+
+
+def _has_bare_roles(data: Json) -> bool:
+    """Whether the roles stand at the top level, as people write them."""
+    all_text = all(isinstance(text, str) for text in data.values())
+    return all_text or not data.keys() & PromptsFile.model_fields.keys()
 
 
 def write_prompts(

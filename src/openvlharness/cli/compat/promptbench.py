@@ -23,12 +23,12 @@ from openvlharness.cli.settings import assignment
 from openvlharness.cli.solver_options import COMMUNICATIONS, TOPOLOGIES, positive
 from openvlharness.config import promptbench
 from openvlharness.config.documents import read_document
-from openvlharness.config.dotenv import load_dotenv
+from openvlharness.config.keys import KEY_VARIABLE
 from openvlharness.config.load import load_config
-from openvlharness.config.models import KEY_VARIABLE
 from openvlharness.config.presets import presets
 from openvlharness.config.prompts import written_document
 from openvlharness.config.roles import TASKS
+from openvlharness.config.variables import is_from_dotenv, key_for
 
 # The task that has each flag, and the setting that it is.
 TASK_FLAGS = {
@@ -70,7 +70,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    load_dotenv()
     words = [*_solver_words(args), *["--allow-code"] * args.allow_code]
     words += job_words(args) if args.method else _row_words(args)
     settings = _settings(args)
@@ -78,7 +77,10 @@ def run(args: argparse.Namespace) -> int:
     folder = (args.out_dir or Path("outputs")) / f"{args.dataset}_{args.topology}_{stamp}"
     if args.out and not args.method:
         check_writable(args.out)
-    if key := os.environ.get("OPENAI_API_KEY"):
+    server = _server_variable(args)
+    if is_from_dotenv(server):
+        os.environ[KEY_VARIABLE] = key_for(server, KEY_VARIABLE)
+    if key := key_for(server, "OPENAI_API_KEY"):
         os.environ[KEY_VARIABLE] = key
         if args.print_only and key != "EMPTY":
             _say(f"The command below reads its key from {KEY_VARIABLE}, not from OPENAI_API_KEY")
@@ -95,12 +97,20 @@ def run(args: argparse.Namespace) -> int:
     return status
 
 
+def _server_variable(args: argparse.Namespace) -> str:
+    """The variable that names the task model's server. Empty if a flag does."""
+    if args.method and args.task_endpoints:
+        return ""
+    return "TASK_ENDPOINTS" if args.method and os.environ.get("TASK_ENDPOINTS") else "VLLM_BASE_URL"
+
+
 def _solver_words(args: argparse.Namespace) -> Iterator[str]:
     if model := args.model or os.environ.get("MODEL_ID"):
         yield from ("--model", promptbench.MODELS.get(model, model))
-    servers = args.method and (args.task_endpoints or os.environ.get("TASK_ENDPOINTS"))
+    variable = _server_variable(args)
+    servers = os.environ.get(variable) if variable else args.task_endpoints
     # Named in any case, or a model such as openai/gpt-oss-20b would be taken for a hosted one.
-    url = servers or os.environ.get("VLLM_BASE_URL") or "http://localhost:8000/v1"
+    url = servers or "http://localhost:8000/v1"
     yield from ("--base-url", url, "--topology", args.topology)
     if args.team_size and args.topology != "single":
         yield from ("--team-size", str(args.team_size))

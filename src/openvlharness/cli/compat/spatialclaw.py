@@ -59,12 +59,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from openvlharness.config.dotenv import load_dotenv
-    from openvlharness.config.models import KEY_VARIABLE
-    from openvlharness.config.spatialclaw.translation import NO_KEY
+    from openvlharness.config.keys import KEY_VARIABLE, TOKEN_VARIABLE
+    from openvlharness.config.spatialclaw.fields import NO_KEY
+    from openvlharness.config.variables import is_from_dotenv, key_for
     from openvlharness.evaluation.views.spatialclaw import run_folder, write_predictions
 
-    load_dotenv()
     fields, benchmark = _settings(args)
     baseline = (args.system_prompt or "cot") if args.command == "cot_baseline" else None
     name = f"{baseline or 'spatial'}_{fields.benchmark}_{fields.llm_model or 'default'}"
@@ -73,6 +72,8 @@ def run(args: argparse.Namespace) -> int:
         os.environ[KEY_VARIABLE] = fields.llm_api_key
         if args.print_only and fields.llm_api_key != NO_KEY:
             _warn(f"the command below reads llm_api_key from {KEY_VARIABLE}; set that for it")
+    if is_from_dotenv(router := "SPATIAL_AGENT_GPU_SERVER"):
+        os.environ[TOKEN_VARIABLE] = key_for(router, TOKEN_VARIABLE)
     words = ["eval", "--config", str(_configuration(fields, baseline, folder))]
     words += ["--data", benchmark.name, *_rows(fields, args)]
     words += ["--num-proc", str(fields.concurrency), "--run-dir", str(folder)]

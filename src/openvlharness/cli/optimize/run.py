@@ -18,6 +18,7 @@ from openvlharness.cli.optimize.options import add_job_options
 from openvlharness.cli.solver_options import add_solver_options, solver_options
 
 if TYPE_CHECKING:
+    from openvlharness.config.schema import Config
     from openvlharness.optimizers.order import Order, Reflection
 
 
@@ -34,12 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from openvlharness.cli.optimize.progress import JobProgress
-    from openvlharness.config.dotenv import load_dotenv
     from openvlharness.optimizers.job import run_job
     from openvlharness.optimizers.view import job_view
     from openvlharness.runtime import Runtime
 
-    load_dotenv()
     logging.getLogger("openvlharness").setLevel(args.log_level)
     order = _order(args)
     quiet = args.quiet or args.log_level not in ("DEBUG", "INFO")
@@ -77,15 +76,16 @@ def _order(args: argparse.Namespace) -> Order:
         prices=args.prices,
         evaluation=settings,
     )
+    config = load_config(args.config, options)
     return Order(
         args.method,
         args.dataset,
         args.out.expanduser(),
-        load_config(args.config, options),
+        config,
         args.seed,
         args.budget,
         dict(args.method_set),
-        _reflection(args),
+        _reflection(args, config),
         args.framework,
         args.split_seed,
         args.split_sizes and Sizes(*args.split_sizes),
@@ -95,8 +95,9 @@ def _order(args: argparse.Namespace) -> Order:
     )
 
 
-def _reflection(args: argparse.Namespace) -> Reflection:
+def _reflection(args: argparse.Namespace, config: Config) -> Reflection:
     from openvlharness.config.models import provider_of
+    from openvlharness.config.variables import dotenv_chose, dotenv_values
     from openvlharness.optimizers.order import Reflection
 
     def variable(name: str) -> str | None:
@@ -105,10 +106,15 @@ def _reflection(args: argparse.Namespace) -> Reflection:
     if (limit := variable("CONTEXT_LIMIT")) and not (limit.isdecimal() and int(limit)):
         raise InputError("REFLECTION_CONTEXT_LIMIT must be a whole number of tokens, above 0")
     server = None if provider_of(args.reflection_model) else variable("MODEL_BASE_URL")
+    server, key = args.reflection_base_url or server, variable("MODEL_API_KEY")
+    # With no server of its own, the reflection model is on the task model's.
+    main = config.services.models[config.main_model]
+    if dotenv_chose(server or main.base or (main.discovery and main.discovery.file) or ""):
+        key = dotenv_values().get("REFLECTION_MODEL_API_KEY", "").strip() or None
     return Reflection(
         args.reflection_model or variable("MODEL_ID"),
-        args.reflection_base_url or server,
-        variable("MODEL_API_KEY"),
+        server,
+        key,
         args.reflection_context_limit or (int(limit) if limit else None),
     )
 

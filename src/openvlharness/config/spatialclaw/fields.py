@@ -11,6 +11,8 @@ from openvlharness.config.code import PromptsSection, RolesSection
 from openvlharness.config.section import Count, Device, Positive, Section, Whole, WorkerUrl
 
 DISCOVER = "vllm"
+KEY_FALLBACKS = ("NVIDIA_API_KEY", "OPENAI_API_KEY")
+NO_KEY = "bearer"
 TRUE, FALSE = ("true", "1", "yes"), ("false", "0", "no")
 
 

@@ -14,13 +14,16 @@ from openvlharness.base.files import is_file
 from openvlharness.base.text import Json, nearest, one_line
 from openvlharness.config.code import PromptsSection, RolesSection
 from openvlharness.config.documents import read_document
+from openvlharness.config.keys import KEY_VARIABLE
 from openvlharness.config.presets import presets
 from openvlharness.config.section import SamplingSection
-from openvlharness.config.spatialclaw.fields import DISCOVER, Fields
+from openvlharness.config.spatialclaw.fields import DISCOVER, KEY_FALLBACKS, NO_KEY, Fields
 from openvlharness.config.validation import validated
+from openvlharness.config.variables import all_variables, dotenv_values, shell_variables
 
 PREFIX = "SPATIAL_AGENT_"
 PRESET_PREFIX = "spatialclaw_"
+KEY_VARIABLES = (KEY_VARIABLE, *KEY_FALLBACKS)
 EXPANDED = ("llm_model", "llm_base_url", "llm_api_key")
 VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 Warn = Callable[[str], object]
@@ -30,16 +33,36 @@ def resolved(
     flags: Json, model: str | None, dataset: str, datasets: Mapping[str, Json], warn: Warn
 ) -> Fields:
     """`model` and `dataset` are files or presets. `datasets` are the data sets' presets."""
-    layers = [*_variables(warn), _file(dataset, datasets, "data set", warn)]
-    layers += [_file(model, model_presets(), "model", warn)] if model else []
-    layers += [(f"--{name}", {name: value}) for name, value in flags.items() if value is not None]
+    files = [_file(dataset, datasets, "data set", warn)]
+    files += [_file(model, model_presets(), "model", warn)] if model else []
+    given = [(f"--{name}", {name: value}) for name, value in flags.items() if value is not None]
+
+    def layers(variables: Mapping[str, str], warn: Warn = lambda _: None) -> list[tuple[str, Json]]:
+        expanded = [(name, _expanded(values, variables)) for name, values in files]
+        return [*_variables(variables, warn), *expanded, *given]
+
+    def setting(name: str, variables: Mapping[str, str]) -> object:
+        return next((v[name] for _, v in reversed(layers(variables)) if name in v), None)
+
+    # `.env` may fill a file's ${NAME}, but of the settings only those that it was allowed to set.
+    variables = {n: v for n, v in all_variables().items() if n in os.environ or PREFIX not in n}
     merged: Json = {}
-    for source, values in layers:
+    for source, values in layers(variables, warn):
         try:
             validated(Fields, values)
         except ConfigError as error:
             raise ConfigError(f"{source}: {error}") from None
         merged |= values
+    address, own = merged.get("llm_base_url"), dotenv_values()
+    is_unnamed_list = address == DISCOVER and not merged.get("serve_json")
+    if is_unnamed_list or address != setting("llm_base_url", shell_variables()):
+        # The current folder chose the server, so only a key that the folder holds goes there.
+        key = setting("llm_api_key", own)
+        keys = [key if key != setting("llm_api_key", {}) else None, *map(own.get, KEY_VARIABLES)]
+        wanted = merged.get("llm_api_key") or os.environ.get(KEY_VARIABLE)
+        merged["llm_api_key"] = next(filter(None, keys), NO_KEY)
+        if is_unnamed_list and wanted and wanted != merged["llm_api_key"]:
+            warn("your key goes to the servers in serve.json only if --serve_json names that file")
     return validated(Fields, merged)
 
 
@@ -53,9 +76,9 @@ def model_presets() -> dict[str, Json]:
     }
 
 
-def _variables(warn: Warn) -> Iterator[tuple[str, Json]]:
+def _variables(variables: Mapping[str, str], warn: Warn) -> Iterator[tuple[str, Json]]:
     known = {f"{PREFIX}{name.upper()}": name for name in Fields.model_fields if name != "roles"}
-    for variable, value in sorted(os.environ.items()):
+    for variable, value in sorted(variables.items()):
         if variable in known and value.strip():
             yield variable, {known[variable]: value.strip()}
         elif variable.startswith(PREFIX) and variable not in known:
@@ -66,7 +89,7 @@ def _variables(warn: Warn) -> Iterator[tuple[str, Json]]:
 def _file(name: str, shipped: Mapping[str, Json], kind: str, warn: Warn) -> tuple[str, Json]:
     """A checkout's path names a preset too, so that SpatialClaw's commands work in any folder."""
     path, preset = Path(name), Path(name).name.removesuffix(".json")
-    if not is_file(name):
+    if name in shipped or not is_file(name):  # a bare name never means a file that lies here
         if preset not in shipped:
             raise ConfigError(f"{name} is no {kind} file or preset; {nearest(preset, shipped)}")
         if preset != name:
@@ -80,12 +103,17 @@ def _file(name: str, shipped: Mapping[str, Json], kind: str, warn: Warn) -> tupl
         }
     if ablations := values.get(key := "prompt_section_ablations"):
         values[key] = _known(ablations, PromptsSection, f"{name}: {key}.", warn)
+    return name, values
+
+
+def _expanded(values: Json, variables: Mapping[str, str]) -> Json:
+    values = dict(values)
     for key in EXPANDED:
         if isinstance(text := values.pop(key, None), str):
-            text = VARIABLE.sub(lambda match: os.environ.get(match[1], match[2] or ""), text)
+            text = VARIABLE.sub(lambda match: variables.get(match[1], match[2] or ""), text)
         if text not in (None, ""):
             values[key] = text
-    return name, values
+    return values
 
 
 def _known(values: Json, kind: type[BaseModel], where: str, warn: Warn) -> Json:

@@ -8,17 +8,15 @@ from pathlib import Path
 
 from openvlharness.base.files import is_file
 from openvlharness.base.text import Json
-from openvlharness.config.models import KEY_VARIABLE
+from openvlharness.config.keys import KEY_VARIABLE
 from openvlharness.config.schema import FORMAT_VERSION
-from openvlharness.config.spatialclaw.fields import DISCOVER, Fields
+from openvlharness.config.spatialclaw.fields import DISCOVER, KEY_FALLBACKS, NO_KEY, Fields
 from openvlharness.config.spatialclaw.layers import Warn
 from openvlharness.config.urls import is_discovery_file
 from openvlharness.models.registry import registry
 
 IN_A_CHECKOUT = Path("spatial_agent/logs/serve.json")
 WAIT_SECONDS = 4 * 3600
-KEY_FALLBACKS = ("NVIDIA_API_KEY", "OPENAI_API_KEY")
-NO_KEY = "bearer"
 VLLM_IMAGES = 999  # the usual cap of 64 is below the key frames of three videos
 STANDARD_OPTIONS = ("temperature", "top_p", "presence_penalty")
 

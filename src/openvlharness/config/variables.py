@@ -1,0 +1,103 @@
+"""Environment variables, and whether each came from the shell or from `.env`.
+
+A `.env` file belongs to the current folder, which may be someone else's. So a server that it names
+gets only the keys that it holds. `config/dotenv.py` decides what it may set.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from openvlharness.base.errors import ConfigError
+from openvlharness.base.files import read_text
+from openvlharness.base.text import host_of
+
+# Holds the file's path and the names that it set, so that worker processes know them too.
+DOTENV_MARKER = "OVL_DOTENV_LOADED"
+PUBLIC_VARIABLES = ("HOME", "USER")  # all that a value in .env may take from the shell
+MAX_VALUE_CHARS = 32_000  # Windows allows no more, and values that repeat others grow exponentially
+CURLY_QUOTES = ("\N{LEFT DOUBLE QUOTATION MARK}", "\N{LEFT SINGLE QUOTATION MARK}")
+
+
+@dataclass(frozen=True)
+class DotenvFile:
+    """A parsed `.env` file."""
+
+    values: dict[str, str] = field(default_factory=dict, repr=False)
+    rejected: dict[str, str] = field(default_factory=dict)
+    """Why each unusable assignment was left out, by its name or line number."""
+
+
+def read_dotenv(path: Path) -> DotenvFile:
+    """Parse the file. `${NAME}` expands to its own earlier values, never to the shell's secrets."""
+    from dotenv.parser import parse_stream
+    from dotenv.variables import Variable, parse_variables
+
+    file = DotenvFile()
+    public = {name: os.environ[name] for name in PUBLIC_VARIABLES if name in os.environ}
+    for binding in parse_stream(io.StringIO(read_text(path, ConfigError))):
+        name, written, text = binding.key, binding.value, binding.original.string
+        if binding.error or (name and written is None):  # the line may be a key, so is not quoted
+            line = binding.original.line + text[: len(text) - len(text.lstrip())].count("\n")
+            file.rejected[f"line {line}"] = "expected NAME=value"
+        if name is None or written is None:
+            continue
+        known, parts = public | file.values, list(parse_variables(written))
+        missing = [p for p in parts if isinstance(p, Variable) and p.name not in known]
+        value = "".join(part.resolve(known) for part in parts)
+        if any(part.name in os.environ or part.name in file.rejected for part in missing):
+            file.rejected[name] = "it may not use the shell's variables"
+        elif "${" in value or "\0" in value or len(value) > MAX_VALUE_CHARS:
+            file.rejected[name] = "not a plain value"  # a configuration would expand it again
+        elif value.startswith(CURLY_QUOTES):
+            file.rejected[name] = "use plain quotes"
+        else:
+            file.values[name] = value
+    return file
+
+
+def mark_loaded(path: Path, names: Iterable[str]) -> None:
+    """Record that the environment has these names from the `.env` file at `path`."""
+    os.environ[DOTENV_MARKER] = json.dumps({"path": str(path.absolute()), "names": list(names)})
+
+
+def dotenv_values() -> dict[str, str]:
+    """All the values of the loaded `.env` file, including those kept out of the environment."""
+    if DOTENV_MARKER not in os.environ:
+        return {}
+    path = Path(json.loads(os.environ[DOTENV_MARKER])["path"])
+    return read_dotenv(path).values if path.is_file() else {}
+
+
+def shell_variables() -> dict[str, str]:
+    """The environment, less what `.env` added to it."""
+    added = json.loads(os.environ.get(DOTENV_MARKER, "{}")).get("names", ())
+    return {name: value for name, value in os.environ.items() if name not in added}
+
+
+def all_variables() -> dict[str, str]:
+    """What `${NAME}` can mean in a file that the user named. The shell overrides `.env`."""
+    return dotenv_values() | dict(os.environ)
+
+
+def is_from_dotenv(name: str) -> bool:
+    return name not in shell_variables() and (name in os.environ or name in dotenv_values())
+
+
+def dotenv_chose(address: str) -> bool:
+    """Whether an address, whose variable is no longer known, may have come from `.env`."""
+    values = [value for name, value in dotenv_values().items() if is_from_dotenv(name)]
+    places = {host_of(url) or url.strip() for value in values for url in value.split(",")}
+    is_listed = any((host_of(url) or url) in places for url in address.split(",") if url)
+    return is_listed or is_from_dotenv("OVL_CONFIG")
+
+
+def key_for(address_variable: str, key_variable: str) -> str:
+    """The key to send to the server that `address_variable` names. Empty if there is none."""
+    variables = dotenv_values() if is_from_dotenv(address_variable) else os.environ
+    return variables.get(key_variable, "")
