@@ -123,6 +123,7 @@ def test_every_setting_is_covered_below():
 def test_a_variable_reaches_its_place(name, translate):
     text, place, wanted = (PLACES | AS_FLAGS)[name]
     given = {"llm_model": "m", "llm_base_url": "vllm"}
+    given |= {"serve_json": "serve.json"} if name == "llm_api_key" else {}
     given |= {"gpu_server": "http://127.0.0.1:9"} if name == "gpu_tool_max_retries" else {}
     given |= {"reconstruct_backend": name.split("_")[0]} if name.startswith(("da3", "map")) else {}
     os.environ.update({f"SPATIAL_AGENT_{k.upper()}": v for k, v in (given | {name: text}).items()})
@@ -234,7 +235,8 @@ def test_the_six_models_are_our_presets_of_them(translate):
         assert config.code == ours.code
         assert ours.code.roles.main.max_tokens == 131072
         entry = config.services.models["orchestrator"].model_copy(update={"key": None})
-        assert entry.model_dump() == ours.services.models["orchestrator"].model_dump()
+        presets = ours.services.models["orchestrator"].model_copy(update={"key": None})
+        assert entry.model_dump() == presets.model_dump()
     Path("spatial_agent").mkdir()
     _, config, warnings = translate("--dataset", "mmsi", "--model", name)
     entry = config.services.models["orchestrator"]

@@ -34,9 +34,9 @@ def _in_a_folder_with_keys_in_the_shell(monkeypatch, tmp_path):
         yield
 
 
-def loaded(said=None, is_server=False, **values):
+def loaded(said=None, **values):
     Path(".env").write_text("".join(f"{name}={value}\n" for name, value in values.items()))
-    return dotenv_loaded(([] if said is None else said).append, is_server=is_server)
+    return dotenv_loaded(([] if said is None else said).append)
 
 
 def model(**entry):
@@ -86,12 +86,23 @@ def test_keys_and_settings_fill_what_the_shell_left_unset():
     assert (config.services.models["main"].name, resolve_model(config).key) == ("big", SECRET)
 
 
-def test_a_server_does_not_take_its_token_from_the_folder():
-    del os.environ["OVL_SERVER_TOKEN"]
-    with loaded(is_server=True, OVL_SERVER_TOKEN=OWN):
-        assert "OVL_SERVER_TOKEN" not in os.environ
-    with loaded(OVL_SERVER_TOKEN=OWN):
-        assert server_token(None, "") == OWN
+@pytest.mark.parametrize(
+    ("command", "name", "taken"),
+    [
+        ("ui", "OVL_SERVER_TOKEN", False),
+        ("serve api", "OVL_SERVER_TOKEN", False),
+        ("serve model", "MODEL_API_KEY", False),
+        ("serve api", "MODEL_API_KEY", True),
+        ("doctor", "OVL_SERVER_TOKEN", True),
+    ],
+)
+def test_a_server_does_not_take_its_own_token_from_the_folder(monkeypatch, command, name, taken):
+    del os.environ[name]
+    Path(".env").write_text(f"{name}={OWN}")
+    parser = main.Parser(command, "")
+    parser.set_defaults(run=lambda _: name in os.environ)
+    monkeypatch.setattr(main, "command_parser", lambda _: parser)
+    assert main.run(command.split()) == taken
 
 
 @pytest.mark.parametrize(
@@ -223,6 +234,9 @@ def test_a_presets_server_list_gets_the_shells_key_only_when_named():
     with loaded(**{f"{n}_SERVER_URL": MINE[:-3] for n in ("TOOL", "SAM3", "DEPTH_ESTIMATION")}):
         assert resolve_model(load_config(preset)).key == ""
         assert resolve_model(load_config(preset, Options(base_url="serve.json"))).key == SECRET
+        os.environ["SERVE_JSON"] = "logs/mine.json"
+        served = resolve_model(load_config(preset))
+        assert (served.base, served.key) == ("logs/mine.json", SECRET)
 
 
 @pytest.mark.parametrize("module", ["openvlharness", "openvlharness.services.server"])

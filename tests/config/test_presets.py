@@ -56,16 +56,17 @@ def test_a_paper_preset_has_the_published_values_and_conditions(name):
 
 @pytest.mark.usefixtures("variables")
 @pytest.mark.parametrize("name", presets())
-def test_the_name_and_the_checkouts_path_give_one_configuration(name):
+def test_the_name_and_the_checkouts_path_give_one_configuration(name, monkeypatch):
+    monkeypatch.setenv("SERVE_JSON", "serve.json")
     by_name = load_agent_config(name)
     assert load_agent_config(CONFIGS / "agent" / f"{name}.yaml") == by_name
     assert load_agent_config(f"./configs/agent/{name}.yaml") == by_name  # in another folder
 
 
 @pytest.mark.usefixtures("variables")
-def test_a_file_comes_before_a_preset_and_a_missing_one_is_not_replaced():
+def test_a_path_names_a_file_and_a_missing_one_is_not_replaced():
     Path("local").write_text("agent: {max_iterations: 3}")
-    assert load_config("local").agent.max_iterations == 3
+    assert load_config("./local").agent.max_iterations == 3
     for missing in ("mine/local.yaml", "local.yaml", "../presets"):
         with pytest.raises(ConfigError, match="no such file"):
             load_config(missing)

@@ -60,12 +60,15 @@ class Handler(BaseHTTPRequestHandler):
         if hub.refusal and hub.refusal[0] in path:
             _, status, code = hub.refusal
             self.reply(b"{}", status, {"X-Error-Code": code})
+        elif hub.stall_in == "no listing" and "/tree/" in path:
+            hub.resume.wait(60)
         elif path.endswith(f"/tree/{COMMIT}"):
             tree = [
                 {"type": "file", "path": name, "size": len(data), "oid": "0"}
                 for name, data in hub.files.items()
             ]
-            self.reply(json.dumps([*tree, {"type": "directory", "path": "x", "oid": "0"}]).encode())
+            listing = json.dumps([*tree, {"type": "directory", "path": "x", "oid": "0"}])
+            self.reply(listing.encode(), stall=hub.stall_in == "half a listing")
         elif path == "/api/models/acme/tiny":  # out of date, as a mirror's may be
             self.reply(json.dumps({"id": "acme/tiny", "sha": "b" * 40}).encode())
         elif not (file := re.fullmatch(f"/acme/tiny/resolve/(?:main|{COMMIT})/(.+)", path)):
@@ -249,6 +252,12 @@ def test_a_file_listing_that_keeps_failing_is_one_line_too(hub):
     error = hub.fetch(setup=no_waiting)["error"]
     assert error == "cannot download acme/tiny: the hub answered HTTP 503; try again later"
     assert hub.downloads() == []
+
+
+@pytest.mark.parametrize("sent", ["no listing", "half a listing"])
+def test_a_file_listing_that_goes_silent_times_out(hub, sent):
+    hub.stall_in = sent
+    assert "the list of files timed out after 3 s" in hub.fetch(HF_HUB_ETAG_TIMEOUT="1")["error"]
 
 
 def test_a_hub_that_is_down_or_silent_is_named_as_the_cause(hub):

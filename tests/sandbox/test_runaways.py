@@ -157,3 +157,39 @@ async def test_nonsense_on_the_channel(kernel, printed, data, reason):
     assert (result.error.kind, result.restarted) == ("crash", True)
     assert reason in result.error.message
     assert await printed(kernel, "print(1)") == "1"
+
+
+KEEP_MAPPED = (
+    "f = open(str(n), 'w+b'); f.write(block); f.flush(); os.unlink(str(n));"
+    "libc.mmap(None, 4096, 1, 1, f.fileno(), 0); f.close()"
+)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "open(str(n), 'wb').write(block)",
+        "os.mkdir('d'); os.chdir('d'); open('f', 'wb').write(block)",
+        "kept.append(tempfile.TemporaryFile(buffering=0)); kept[-1].write(block)",
+        "[open(f'{n}-{k}', 'w').close() for k in range(64)]",
+        KEEP_MAPPED,
+    ],
+)
+async def test_a_kernel_that_fills_the_disk_is_stopped(sandbox, printed, whereabouts, step):
+    start = "import ctypes, os, tempfile, time; kept, block = [], b'x' * 2**20"
+    code = f"{start}; libc = ctypes.CDLL(None)\nfor n in range(12): {step}\ntime.sleep(20)"
+    async with sandbox.open(Limits(disk_bytes=8 << 20)) as kernel:
+        *_, folder = await whereabouts(kernel)
+        result = await kernel.run(code)
+        assert "more than 8 MiB of disk" in result.error.message
+        assert result.restarted
+        assert not folder.exists()
+        assert await printed(kernel, "print(1)") == "1"
+
+
+async def test_disk_use_adds_up_over_cells_but_not_over_rewrites(sandbox):
+    write = "open({!r}, 'wb').write(bytes(3 << 20))".format
+    async with sandbox.open(Limits(disk_bytes=8 << 20)) as kernel:
+        errors = [(await kernel.run(write(name))).error for name in "aaaabc"]
+    assert errors[:5] == [None] * 5
+    assert "8 MiB of disk" in errors[5].message

@@ -19,6 +19,7 @@ from openvlharness.base.permissions import (
     copy_permissions,
     create_private_folder,
 )
+from openvlharness.base.write_errors import writing
 
 
 @contextmanager
@@ -126,7 +127,7 @@ def atomic_file(path: Path, *, private: bool = True) -> Iterator[BinaryIO]:
     off, as for public downloads that several accounts may share; then the umask decides.
     """
     if path.exists() and not path.is_file():  # a device or pipe must not be replaced
-        with path.open("wb") as file:
+        with writing(path), path.open("wb") as file:
             yield file
         return
     path = path.resolve()
@@ -137,7 +138,10 @@ def atomic_file(path: Path, *, private: bool = True) -> Iterator[BinaryIO]:
     mode = PRIVATE_FILE_MODE if private or path.exists() else 0o666
     partial = path.with_name(f".{secrets.token_hex(6)}.partial")
     try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with (
+            writing(path, partial),
+            open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file,
+        ):
             yield file
             file.flush()
             os.fsync(file.fileno())

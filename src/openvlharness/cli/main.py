@@ -14,7 +14,9 @@ from typing import NoReturn
 from openvlharness.base.errors import InputError, OvlError
 from openvlharness.base.text import nearest, one_line
 from openvlharness.base.version import __version__
+from openvlharness.base.write_errors import describe_os_error
 from openvlharness.config.dotenv import dotenv_loaded
+from openvlharness.config.keys import KEY_VARIABLE, SERVER_KEY_VARIABLES, TOKEN_VARIABLE
 
 # Each module has `add_arguments(parser)` and `run(args) -> int`, and is imported only when used.
 COMMANDS = {
@@ -98,12 +100,19 @@ def run(argv: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:
-        complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        complain(describe_os_error(error))
         return 1
 
 
 def complain(message: str) -> None:
     print(f"ovl: {one_line(message, 1000)}", file=sys.stderr)
+
+
+def _own_tokens(command: str) -> tuple[str, ...]:
+    """The variables whose values let a caller into the server that `command` starts."""
+    if command == "serve model":
+        return TOKEN_VARIABLE, KEY_VARIABLE, *SERVER_KEY_VARIABLES
+    return (TOKEN_VARIABLE,) if command.startswith(("serve ", "ui")) else ()
 
 
 def _notify(message: str) -> None:
@@ -125,7 +134,7 @@ def _dispatch(argv: Sequence[str], group: str = "") -> int:
     if argv and argv[0] in inside:
         command = group + argv[0]
         args = command_parser(command).parse_intermixed_args(argv[1:])
-        with dotenv_loaded(_notify, is_server=command.startswith(("serve ", "ui"))):
+        with dotenv_loaded(_notify, own_tokens=_own_tokens(command)):
             return int(args.run(args))
     if argv and any(name.startswith(f"{argv[0]} ") for name in inside):
         return _dispatch(argv[1:], f"{group}{argv[0]} ")

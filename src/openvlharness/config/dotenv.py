@@ -11,7 +11,6 @@ from pathlib import Path
 
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.text import host_of, one_line
-from openvlharness.config.keys import TOKEN_VARIABLE
 from openvlharness.config.variables import DOTENV_MARKER, DotenvFile, mark_loaded, read_dotenv
 
 # Anything that is not listed stays out of the environment: proxies, certificates, loader paths,
@@ -39,11 +38,14 @@ MAX_NAMES_SHOWN = 12
 
 
 @contextmanager
-def dotenv_loaded(report: Callable[[str], object], *, is_server: bool = False) -> Iterator[None]:
+def dotenv_loaded(
+    report: Callable[[str], object], *, own_tokens: Collection[str] = ()
+) -> Iterator[None]:
     """Add the allowed variables of `./.env` to the environment, and `report` that in one line.
 
     A variable that is already set keeps its value. A file that cannot be used never stops the
-    command, since it may be another program's.
+    command, since it may be another program's. `own_tokens` are the variables that would let
+    callers into a server that this command starts.
     """
     path = Path(".env")
     if DOTENV_MARKER in os.environ or not os.path.isfile(path) or not path.stat().st_size:  # noqa: PTH113
@@ -56,7 +58,7 @@ def dotenv_loaded(report: Callable[[str], object], *, is_server: bool = False) -
     except ConfigError as error:
         report(f"ignored {error}")
     else:
-        added, ignored = _select(file, is_server)
+        added, ignored = _select(file, own_tokens)
         os.environ.update(added)
         mark_loaded(path, added)
         report(_summary(added, ignored))
@@ -73,7 +75,7 @@ def _check_owner(path: Path) -> None:
         raise ConfigError(f"{path}: it belongs to another account")
 
 
-def _select(file: DotenvFile, is_server: bool) -> tuple[dict[str, str], dict[str, str]]:
+def _select(file: DotenvFile, own_tokens: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
     """The variables to set, and the reason for each that is ignored."""
     added, ignored = {}, dict(file.rejected)
     for name, value in file.values.items():
@@ -82,8 +84,8 @@ def _select(file: DotenvFile, is_server: bool) -> tuple[dict[str, str], dict[str
                 ignored[name] = "already set"
         elif not ALLOWED.fullmatch(name):
             ignored[name] = NOT_ALLOWED
-        elif name == TOKEN_VARIABLE and is_server:
-            ignored[name] = "a server takes its token only from the shell or --token"
+        elif name in own_tokens:
+            ignored[name] = "a server takes its token only from the shell or a flag"
         elif reason := _objection(name, value, file.values):
             ignored[name] = reason
         else:

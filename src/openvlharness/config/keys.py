@@ -7,6 +7,8 @@ import os
 from openvlharness.base.errors import ConfigError
 
 KEY_VARIABLE = "MODEL_API_KEY"
+SERVE_JSON_VARIABLE = "SERVE_JSON"  # names the list of model servers that may get the key
+SERVER_KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY")  # vLLM's and llama.cpp's
 TOKEN_VARIABLE = "OVL_SERVER_TOKEN"
 
 

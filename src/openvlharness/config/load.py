@@ -17,7 +17,7 @@ from openvlharness.config.dotenv_config import (
     read_dotenv_config,
     restrict_dotenv_variables,
 )
-from openvlharness.config.keys import KEY_VARIABLE
+from openvlharness.config.keys import KEY_VARIABLE, SERVE_JSON_VARIABLE
 from openvlharness.config.models import Served, resolve_model
 from openvlharness.config.options import Options, apply_options, section
 from openvlharness.config.presets import preset_path
@@ -64,10 +64,13 @@ def _read_named(source: str | os.PathLike[str], options: Options) -> Json:
     if preset is None or (is_file(name) and (Path(name).name != name or isinstance(source, Path))):
         return read_document(Path(name))
     data = read_document(preset)
-    if KEY_VARIABLE in shell_variables() and not options.base_url:
-        for entry in (data.get("services") or {}).get("models", {}).values():
-            if "discovery" in entry:  # a file in the current folder, which the user never named
-                entry.setdefault("key", dotenv_values().get(KEY_VARIABLE, ""))
+    for entry in (data.get("services") or {}).get("models", {}).values():
+        if "discovery" not in entry or options.base_url:
+            continue
+        if os.environ.get(SERVE_JSON_VARIABLE):
+            entry["discovery"]["file"] = os.environ[SERVE_JSON_VARIABLE]
+        elif KEY_VARIABLE in shell_variables():  # the user never named this folder's serve.json
+            entry.setdefault("key", dotenv_values().get(KEY_VARIABLE, ""))
     return data
 
 

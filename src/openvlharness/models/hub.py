@@ -12,9 +12,10 @@ import re
 import shutil
 import threading
 import warnings
-from concurrent.futures import Future
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 
@@ -34,6 +35,8 @@ WEIGHTS = (  # in the order that transformers looks for them
     re.compile(r"pytorch_model\.bin\.index\.json|pytorch_model-\d+-of-\d+\.bin"),
 )
 RECEIPT = ".openvlharness-1.json"  # the commit and file sizes of a download that ended
+LISTING_TIMEOUTS = 3  # times HF_HUB_ETAG_TIMEOUT, which is 10 s by default
+T = TypeVar("T")
 REPORT_SECONDS = 0.3
 MAX_REPORTS = 100
 
@@ -141,21 +144,15 @@ class _Download:
         return None
 
     def start(self) -> Future[Path]:
-        result: Future[Path] = Future()
-        result.set_running_or_notify_cancel()
-
-        def run() -> None:
+        def run() -> Path:
             try:
-                result.set_result(self._download())
+                return self._download()
             except Exception as error:
                 if folder := self._left_by_another_program():
-                    result.set_result(folder)
-                else:
-                    result.set_exception(_explained(error, self.name, self.home.parent))
+                    return folder
+                raise _explained(error, self.name, self.home.parent) from None
 
-        # Not the loop's pool, whose threads are waited for at exit.
-        threading.Thread(target=run, name=f"download {self.name}", daemon=True).start()
-        return result
+        return _in_daemon_thread(run, f"download {self.name}")
 
     def _download(self) -> Path:
         from filelock import FileLock
@@ -215,6 +212,21 @@ class _Download:
         return None
 
 
+def _in_daemon_thread(work: Callable[[], T], name: str) -> Future[T]:
+    """Start `work`. A pool's threads would be waited for at exit."""
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return result
+
+
 def _lacking(folder: Path, sizes: dict[str, int]) -> dict[str, int]:
     return {
         file: size
@@ -240,7 +252,12 @@ def _listing(name: str) -> tuple[str, dict[str, int]]:
         raise unusable from None
     if not commit:
         raise UnavailableError(f"cannot download {name}: the server is no hub; check HF_ENDPOINT")
-    tree = HfApi().list_repo_tree(name, revision=commit)
+    # The library's listing takes no timeout. This one leaves room for its retries.
+    seconds = LISTING_TIMEOUTS * constants.HF_HUB_ETAG_TIMEOUT
+    listing = _in_daemon_thread(lambda: list(HfApi().list_repo_tree(name, revision=commit)), name)
+    if not wait([listing], seconds).done:
+        raise TimeoutError(f"the list of files timed out after {seconds} s")
+    tree = listing.result()
     sizes = {entry.path: entry.size for entry in tree if hasattr(entry, "size")}
     forms = ([file for file in sizes if form.fullmatch(file)] for form in WEIGHTS)
     if not (weights := next(filter(None, forms), None)):

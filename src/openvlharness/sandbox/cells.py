@@ -15,11 +15,12 @@ HostCall = Callable[..., Awaitable[Any]]
 
 @dataclass(frozen=True)
 class Limits:
-    """Memory is for the whole kernel; the rest is for each cell, file or message."""
+    """Memory and disk are for the whole kernel; the rest is for each cell, file or message."""
 
     seconds: float = 30
     memory_bytes: int = 2 << 30
     file_bytes: int = 64 << 20
+    disk_bytes: int = 512 << 20
     output_chars: int = 65536
     figures: int = 8
     figure_side: int = 2048

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from openvlharness.base.errors import InputError, ToolError
 from openvlharness.base.text import well_formed
 from openvlharness.sandbox.cells import CellError, CellResult, HostCall, Limits
+from openvlharness.sandbox.disk import exceeds_disk_limit
 from openvlharness.sandbox.guest import wire
 from openvlharness.sandbox.process import LostError, Process, pack
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _GRACE = 1.5  # seconds between interrupting a cell and killing it
+_DISK_CHECK_SECONDS = 0.1
 
 
 class _Clock:
@@ -64,6 +66,7 @@ class Execution:
         self._figures: list[Image] = []
         self._report: object = None
         self._overdue = False
+        self._over_disk_limit = False
         self._deadline = asyncio.timeout(None)
         self._clock = _Clock(limits.seconds, self._interrupt)
 
@@ -71,10 +74,12 @@ class Execution:
         lost: LostError | None = None
         error: CellError | None = None
         variables: dict[str, str] = {}
+        disk_monitor = asyncio.create_task(self._monitor_disk())
         try:
             async with self._deadline:
                 error, variables = await self._serve()
                 await self._process.output.wait()
+                await self._check_disk()
         except LostError as loss:
             lost = loss
         except TimeoutError:
@@ -83,6 +88,11 @@ class Execution:
             lost = LostError()
         finally:
             self._clock.stop()
+            disk_monitor.cancel()
+        if self._over_disk_limit:
+            lost = LostError(
+                f"its files took more than {self._limits.disk_bytes >> 20} MiB of disk"
+            )
         if lost:
             error, variables = self._death(await self._process.stop(), str(lost)), {}
         if self._overdue:
@@ -94,6 +104,18 @@ class Execution:
         return CellResult(
             output, error, tuple(figures), variables, bool(lost), seconds, printed, self._report
         )
+
+    async def _monitor_disk(self) -> None:
+        """It runs during host calls too, since a cell's other threads go on writing."""
+        while not self._over_disk_limit:
+            await asyncio.sleep(_DISK_CHECK_SECONDS)
+            await self._check_disk()
+
+    async def _check_disk(self) -> None:
+        process = self._process
+        if await asyncio.to_thread(exceeds_disk_limit, process.folder, process.pid, self._limits):
+            self._over_disk_limit = True
+            await process.stop()
 
     def _interrupt(self) -> None:
         self._overdue = True

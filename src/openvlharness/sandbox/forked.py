@@ -89,9 +89,8 @@ class _Fork(Process):
         folder: Path,
         limits: Limits,
     ) -> None:
-        super().__init__(*channel, printed[0], folder, limits)
+        super().__init__(*channel, printed[0], pid, folder, limits)
         self._template = template
-        self._pid = pid
         self._leash = leash
         self._writers = [writer for _, writer in (leash, channel, printed)]
 
@@ -105,7 +104,7 @@ class _Fork(Process):
         # A live template reaps a fork only when told to, so until then the id is not reused.
         if self._stopping is None and self._template.alive:
             with suppress(ProcessLookupError):
-                os.kill(self._pid, number)
+                os.kill(self.pid, number)
 
     async def _kill(self) -> int | None:
         reader, writer = self._leash

@@ -36,9 +36,11 @@ class Process(ABC):
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
         printed: asyncio.StreamReader,
+        pid: int,
         folder: Path,
         limits: Limits,
     ) -> None:
+        self.pid = pid
         self.folder = folder
         self.output = Output(printed, limits.output_chars)
         self._reader = reader

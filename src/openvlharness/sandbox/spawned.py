@@ -37,7 +37,8 @@ class _Spawn(Process):
         assert streams.stdout
         assert streams.stdin
         assert streams.stderr
-        super().__init__(streams.stdout, streams.stdin, streams.stderr, folder, limits)
+        pid = transport.get_pid()
+        super().__init__(streams.stdout, streams.stdin, streams.stderr, pid, folder, limits)
         self._transport = transport
 
     def interrupt(self) -> None:
@@ -50,7 +51,7 @@ class _Spawn(Process):
     def _signal(self, number: int) -> None:
         if self._transport.get_returncode() is None:
             with suppress(OSError):
-                os.killpg(self._transport.get_pid(), number)
+                os.killpg(self.pid, number)
 
     async def _kill(self) -> int | None:
         if sys.platform == "win32":

@@ -14,7 +14,7 @@ from openvlharness.base.files import is_file
 from openvlharness.base.text import Json, nearest, one_line
 from openvlharness.config.code import PromptsSection, RolesSection
 from openvlharness.config.documents import read_document
-from openvlharness.config.keys import KEY_VARIABLE
+from openvlharness.config.keys import KEY_VARIABLE, SERVE_JSON_VARIABLE
 from openvlharness.config.presets import presets
 from openvlharness.config.section import SamplingSection
 from openvlharness.config.spatialclaw.fields import DISCOVER, KEY_FALLBACKS, NO_KEY, Fields
@@ -46,7 +46,7 @@ def resolved(
 
     # `.env` may fill a file's ${NAME}, but of the settings only those that it was allowed to set.
     variables = {n: v for n, v in all_variables().items() if n in os.environ or PREFIX not in n}
-    merged: Json = {}
+    merged: Json = {"serve_json": named} if (named := os.environ.get(SERVE_JSON_VARIABLE)) else {}
     for source, values in layers(variables, warn):
         try:
             validated(Fields, values)
@@ -62,7 +62,7 @@ def resolved(
         wanted = merged.get("llm_api_key") or os.environ.get(KEY_VARIABLE)
         merged["llm_api_key"] = next(filter(None, keys), NO_KEY)
         if is_unnamed_list and wanted and wanted != merged["llm_api_key"]:
-            warn("your key goes to the servers in serve.json only if --serve_json names that file")
+            warn("serve.json's servers get your key only if --serve_json or SERVE_JSON names it")
     return validated(Fields, merged)
 
 
