@@ -12,6 +12,7 @@
 set -uo pipefail
 
 (($#)) || { echo "usage: run.sbatch COMMAND ..." >&2; exit 2; }
+export SERVE_JSON=${SERVE_JSON:-serve.json}  # as in model.sbatch; its servers get MODEL_API_KEY
 "$@"
 status=$?
 # Done, or wrong in a way that the next job would only repeat. After anything else, that one goes on.

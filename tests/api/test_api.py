@@ -25,6 +25,17 @@ def photo(tmp_path):
     return str(tmp_path / "a.png")
 
 
+def test_the_question_may_be_a_keyword(provider, agent_for, photo):
+    agent = agent_for(server := provider(ANSWER))
+    assert agent.ask(photo, photo, question="How many?", output=int).value == 1
+    assert len(images(server.requests[0])) == 2
+    assert asyncio.run(agent.aask([photo], question="How many?", pages=None)).text == "1"
+    assert agent.ask(question="One?", trajectory=Trajectory()).text == "1"
+    assert agent.generate(message="One?", task_id="t")["prediction"]
+    with pytest.raises(ValueError, match="the question is missing"):
+        agent.ask(photo, question=" ")
+
+
 def test_every_public_name_exists():
     assert all(getattr(openvlharness, name).__name__ for name in openvlharness.__all__)
 

@@ -91,3 +91,11 @@ def test_a_scheduler_of_the_users_own_is_left_as_it_was(provider, evaluated, ten
         assert evaluated(provider(doubler(wrong={3})), ten, *flags).summary["score"] == 90
         (plugins,) = client.run(lambda dask_worker: list(dask_worker.plugins)).values()
     assert not [name for name in plugins if "openvlharness" in name]
+
+
+def test_workers_import_nothing_from_the_current_folder(provider, evaluated, tmp_path):
+    for name in ("multiprocessing", "pickle", "selectors"):
+        Path(f"{name}.py").write_text("open('imported', 'w')")
+    data = doubles(tmp_path / "rows.jsonl", 1)
+    assert evaluated(provider(doubler()), data, "--workers", 1).status == 0
+    assert not Path("imported").exists()

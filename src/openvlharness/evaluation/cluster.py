@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
+import os
 import secrets
 import signal
 import threading
@@ -61,6 +62,7 @@ async def connected(
     async with AsyncExitStack() as held:
         address: Any = settings.scheduler
         if count := settings.workers:
+            held.enter_context(_safe_import_path())
             held.enter_context(_deaf_children())
             threads = math.ceil(settings.num_proc / count)
             address = await held.enter_async_context(_local_cluster(count, threads))
@@ -78,6 +80,19 @@ async def connected(
         )
         held.push_async_callback(cluster.dismiss)
         yield cluster
+
+
+@contextmanager
+def _safe_import_path() -> Iterator[None]:
+    """Workers start as `python -c`, which would import modules from the current folder."""
+    if os.environ.get("PYTHONSAFEPATH"):
+        yield
+        return
+    os.environ["PYTHONSAFEPATH"] = "1"
+    try:
+        yield
+    finally:
+        os.environ.pop("PYTHONSAFEPATH", None)
 
 
 @contextmanager

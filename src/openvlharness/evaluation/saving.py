@@ -7,6 +7,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from openvlharness.base.write_errors import writing
 from openvlharness.evaluation.store import Store
 from openvlharness.evaluation.workers import Outcome
 
@@ -33,7 +34,7 @@ def _write(path: Path, data: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # it may be a link, whose other name must keep its bytes
         file = path.open("xb")
-    with file:
+    with writing(path), file:
         file.write(data)
 
 

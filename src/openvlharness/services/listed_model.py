@@ -18,7 +18,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from openvlharness.base.errors import InputError, UnavailableError
-from openvlharness.config.models import KEY_VARIABLE
+from openvlharness.config.keys import KEY_VARIABLE, SERVER_KEY_VARIABLES
 from openvlharness.models.discovery import editing
 from openvlharness.runtime import Runtime
 from openvlharness.services.access import LOOPBACK, Address, is_loopback, new_token
@@ -29,7 +29,6 @@ from openvlharness.services.serving import listen
 POLL_SECONDS = 0.25
 PROBE_SECONDS = 5
 EXITING_SECONDS = 20  # SLURM kills a job 30 s after it asks it to stop
-SERVER_KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY")  # vLLM's and llama.cpp's
 
 
 @dataclass(frozen=True)
