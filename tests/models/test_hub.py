@@ -302,3 +302,19 @@ def test_a_missing_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(MissingExtraError, match="Detection needs the 'local' extra"):
         product.require_local("Detection")
+
+
+def test_a_folder_that_lies_here_does_not_replace_a_default_model(tmp_path, monkeypatch):
+    from openvlharness.models.hub import _named_folder
+
+    package = Path(__file__).parents[2] / "src" / "openvlharness"
+    sources = [*package.glob("backends/**/*.py"), package / "models" / "local" / "model.py"]
+    default = re.compile(r'(?:^[A-Z_]+|model: str) = "([\w-]+/[\w.-]*[A-Z-][\w.-]*)"', re.MULTILINE)
+    names = {name for file in sources for name in default.findall(file.read_text("utf-8"))}
+    assert len(names) > 8
+    monkeypatch.chdir(tmp_path)
+    for name in names:
+        (folder := tmp_path / name).mkdir(parents=True)
+        for file in ("config.json", "model.safetensors"):
+            (folder / file).touch()
+        assert (_named_folder(name), _named_folder(f"./{name}")) == (None, folder.resolve())

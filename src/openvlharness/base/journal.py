@@ -13,6 +13,7 @@ import orjson
 
 from openvlharness.base.json_text import parse_json
 from openvlharness.base.permissions import PRIVATE_FILE_MODE, create_private_folder
+from openvlharness.base.write_errors import writing
 
 Place = tuple[int, int]
 """Where a line starts, and its length."""
@@ -47,7 +48,7 @@ class Journal:
     def append(self, line: bytes, *, durable: bool = True) -> Place:
         """`line` is JSON with no line break. If `durable`, it is on disk when this returns."""
         data = memoryview(line + b"\n")
-        with self._lock:
+        with self._lock, writing(self.path):
             file = self._file = self._open() if self._file is None else self._file
             start, written = os.lseek(file, 0, os.SEEK_END), 0
             try:
@@ -57,7 +58,8 @@ class Journal:
                 os.ftruncate(file, start)
                 raise
         if durable:
-            os.fsync(file)
+            with writing(self.path):
+                os.fsync(file)
         return start, len(data)
 
     def close(self) -> None:

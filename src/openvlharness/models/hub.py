@@ -35,6 +35,24 @@ WEIGHTS = (  # in the order that transformers looks for them
     re.compile(r"pytorch_model\.bin\.index\.json|pytorch_model-\d+-of-\d+\.bin"),
 )
 RECEIPT = ".openvlharness-1.json"  # the commit and file sizes of a download that ended
+# The user never names these, so a folder of the same name must not replace them.
+DEFAULT_MODELS = (
+    "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "IDEA-Research/grounding-dino-base",
+    "IDEA-Research/grounding-dino-tiny",
+    "PaddlePaddle/PaddleOCR-VL-1.5",
+    "Qwen/Qwen3-VL-2B-Instruct",
+    "depth-anything/DA3NESTED-GIANT-LARGE",
+    "depth-anything/Depth-Anything-V2-Metric-Indoor-Base-hf",
+    "depth-anything/Depth-Anything-V2-Metric-Indoor-Small-hf",
+    "facebook/detr-resnet-50",
+    "facebook/dinov2-small",
+    "facebook/map-anything",
+    "facebook/sam-vit-base",
+    "facebook/sam3",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "yyfz233/Pi3X",
+)
 LISTING_TIMEOUTS = 3  # times HF_HUB_ETAG_TIMEOUT, which is 10 s by default
 T = TypeVar("T")
 REPORT_SECONDS = 0.3
@@ -90,7 +108,7 @@ def _named_folder(name: str) -> Path | None:
     """The folder that `name` stands for, or None if it is a name on the hub."""
     folder = None
     with contextlib.suppress(OSError, ValueError, RuntimeError):
-        if name and (path := Path(name).expanduser()).is_dir():
+        if name and name not in DEFAULT_MODELS and (path := Path(name).expanduser()).is_dir():
             folder = path.resolve()
     if folder is None and not HUB_ID.fullmatch(name):
         raise InputError(
