@@ -121,7 +121,7 @@ async def test_a_worker_that_dies_in_a_call_is_asked_again(worker, coffee, conte
     ("reply", "message"),
     [
         (HANG_UP, "failed after 3 attempts: the connection broke"),
-        (Http(400, {"error": "out of memory, secret-token"}), r"400: out of memory, \[key\]"),
+        (Http(400, {"error": "out of memory, secret-token"}), r"400: out of memory, <REDACTED>"),
         (Http(401), "OVL_SERVER_TOKEN"),
         (Http(body=b"<html>"), "not a JSON object"),
         (Http(body={}), "lacks 'depth_meters_b64'"),
@@ -154,5 +154,5 @@ async def test_get_sends_its_query_and_keeps_its_headers_secret(http):
     with serving(respond) as url:
         endpoint = Endpoint(url, headers={"X-API-KEY": "secret-key"})
         echo = await http.get(endpoint, {"q": "a&b", "n": 2}, lambda reply: reply.body.decode())
-    assert endpoint.redact(echo) == "GET /?q=a%26b&n=2 [key]"
+    assert endpoint.redact(echo) == "GET /?q=a%26b&n=2 <REDACTED>"
     assert "secret" not in repr(endpoint)

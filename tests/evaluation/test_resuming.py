@@ -82,7 +82,7 @@ def test_a_disk_that_takes_no_more_stops_it_cleanly(provider, evaluated, tmp_pat
     with started(provider(doubler()), data, **limits) as process:
         error = process.communicate()[1]
     assert process.returncode == 1
-    assert "the disk is full" in error.splitlines()[-1]
+    assert "it would pass the file size limit" in error.splitlines()[-1]
     assert "Traceback" not in error
     assert 0 < (kept := len(stored(OUTPUTS))) < 60
     ran = evaluated(server := provider(doubler()), data, "--resume", "--json")

@@ -153,7 +153,7 @@ async def test_a_bad_request_goes_to_one_server_only(provider, pooled):
 async def test_a_request_that_always_fails_is_not_waited_out(provider, pooled, tmp_path):
     server = provider(Http(500, {"error": {"message": "bad secret-key"}}))
     announce(tmp_path / "serve.json", server.url)
-    with pytest.raises(UnavailableError, match=r"HTTP 500: bad \[key\]"):
+    with pytest.raises(UnavailableError, match=r"HTTP 500: bad <REDACTED>"):
         await pooled(Listing(tmp_path / "serve.json", "m", 3600), retries=2)()
     assert len(server.requests) == 3
 

@@ -8,12 +8,12 @@ import pytest
 
 from openvlharness.base.errors import InputError
 from openvlharness.base.json_text import json_hash
+from openvlharness.base.redact import redact_locations, redact_paths
 from openvlharness.base.text import clipped
 from openvlharness.benchmarks.own.data import own_data
 from openvlharness.benchmarks.resources import Resources
 from openvlharness.optimizers.bundle import Bundle
 from openvlharness.optimizers.ledger import BudgetSpentError, ContractError, Ledger
-from openvlharness.optimizers.portable import portable, portable_error
 from openvlharness.optimizers.records import Record
 from openvlharness.optimizers.seeds import LogicalSeeds, paired_seed
 from openvlharness.optimizers.selection import fallback_reason
@@ -152,8 +152,8 @@ def test_large_data_is_cut_to_the_published_sizes_and_says_so(split):
 
 def test_hosts_and_absolute_paths_are_taken_out():
     said = "http://gpu7.corp:8000/v1 failed: Cannot connect to host gpu7.corp:8000; /home/a b/x.jpg"
-    assert portable_error(said) == "<server>/v1 failed: Cannot connect to <server>; x.jpg"
-    assert portable({"a": ["/m/qwen", "C:\\m\\qwen", "Qwen/Q"]}) == {
+    assert redact_locations(said) == "<server>/v1 failed: Cannot connect to <server>; x.jpg"
+    assert redact_paths({"a": ["/m/qwen", "C:\\m\\qwen", "Qwen/Q"]}) == {
         "a": ["qwen", "qwen", "Qwen/Q"]
     }
 

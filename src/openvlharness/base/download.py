@@ -16,6 +16,7 @@ from yarl import URL
 from openvlharness.base.errors import OvlError
 from openvlharness.base.http import connection_fault, proxy_for, read_capped
 from openvlharness.base.limits import DOWNLOAD_SECONDS, MAX_DOWNLOAD_BYTES, MEGABYTE
+from openvlharness.base.redact import redact_text, redact_url
 from openvlharness.base.text import is_web_url, one_line
 from openvlharness.base.version import __version__
 
@@ -30,8 +31,7 @@ class DownloadError(OvlError):
     """A URL that could not be fetched, or may not be. `status` is the server's, if it answered."""
 
     def __init__(self, url: str, cause: str, status: int | None = None) -> None:
-        shown = one_line(url.partition("?")[0].rpartition("@")[2], 200)  # both may hold credentials
-        super().__init__(f"{shown}: {cause}")
+        super().__init__(f"{one_line(redact_url(url), 200)}: {redact_text(cause)}")
         self.cause = cause
         self.status = status
 

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 from openvlharness.base.errors import UnavailableError
 from openvlharness.base.json_text import from_json
 from openvlharness.base.limits import MAX_REPLY_BYTES, MEGABYTE
+from openvlharness.base.redact import redact_text
 from openvlharness.base.text import Json, counted, one_line
 
 if TYPE_CHECKING:
@@ -44,10 +45,8 @@ class Endpoint:
     max_reply: int = MAX_REPLY_BYTES
 
     def redact(self, text: str) -> str:
-        """Servers echo what they were sent. Placeholder keys such as `x` are no secret."""
-        for secret in (self.key, *self.headers.values()):
-            text = text.replace(secret, "[key]") if len(secret) >= 6 else text
-        return text
+        """`text` without this endpoint's keys, since servers echo what they were sent."""
+        return redact_text(text, (self.key, *self.headers.values()))
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from openvlharness.base.json_text import json_hash
+from openvlharness.base.redact import REDACTED, redact_settings
 from openvlharness.base.text import Json, one_line
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.benchmarks.rows import Row
 from openvlharness.config.schema import Config
-from openvlharness.config.secrets import redacted
 from openvlharness.evaluation.results import Result
 from openvlharness.evaluation.solvers import FALLBACK, Resolved, essence
 
@@ -26,7 +26,7 @@ def identity_of(
     return {
         **resolved.identity,
         "configuration": essence(config),
-        "settings": redacted(settings),
+        "settings": redact_settings(settings),
         "asking": benchmark.identity,
         "rows": {"count": len(rows), "ids": json_hash([row.id for row in rows])[:16]},
         "repeats": config.evaluation.repeats,
@@ -47,7 +47,12 @@ def changed_models(then: Mapping[str, str], now: Mapping[str, str]) -> str:
 
 
 def _differing(then: Any, now: Any, path: str) -> Iterator[str]:
-    if then == now:
+    # What is redacted now may have been stored as it was.
+    if (
+        then == now
+        or now == REDACTED
+        or (isinstance(then, str | list) and redact_settings(then) == now)
+    ):
         return
     if path == "rows":
         yield f"other rows were chosen ({then['count']:,} then, {now['count']:,} now)"

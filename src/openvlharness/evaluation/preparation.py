@@ -10,6 +10,7 @@ from pathlib import Path
 from openvlharness.api.raw_trace import TraceError, tokenizer
 from openvlharness.api.reasoner import Reasoner
 from openvlharness.base.errors import ConfigError
+from openvlharness.base.redact import redact_settings
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.benchmarks.own.data import OwnData
@@ -17,7 +18,6 @@ from openvlharness.benchmarks.resources import Resources
 from openvlharness.benchmarks.rows import Row
 from openvlharness.bootstrap.model_versions import model_versions
 from openvlharness.config.judge import JudgeConfig
-from openvlharness.config.secrets import redacted
 from openvlharness.evaluation.assignment import Assignment
 from openvlharness.evaluation.grading import Grader
 from openvlharness.evaluation.identity import identity_of
@@ -91,7 +91,7 @@ async def prepare(
             "published": published.get("base" if config.agent.strategy == "direct" else "harness"),
             "identity": identity_of(benchmark, rows, config, resolved),
             "model_versions": await model_versions(config, resources.runtime),
-            "evaluation": redacted(settings.model_dump(mode="json", by_alias=True)),
+            "evaluation": redact_settings(settings.model_dump(mode="json", by_alias=True)),
         }
         parts.append(Prepared(benchmark, rows, solver, resolved, graded_by, about))
     return parts

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.base.json_text import json_hash
+from openvlharness.base.redact import REDACTED
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.benchmarks.own.data import OwnData
 from openvlharness.benchmarks.resources import Resources
 from openvlharness.benchmarks.rows import Row
 from openvlharness.config.evaluation import EvaluationSection
 from openvlharness.config.judge import JudgeConfig, load_judge_config
-from openvlharness.config.secrets import REDACTED
 from openvlharness.config.validation import validated
 from openvlharness.evaluation.assignment import BASELINE, Assignment
 from openvlharness.evaluation.grading import Grader

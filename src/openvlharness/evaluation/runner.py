@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import errno
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from openvlharness.base.json_text import to_json
 from openvlharness.base.tasks import for_each
 from openvlharness.base.text import counted
+from openvlharness.base.write_errors import describe_os_error
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.scoring import Graded
@@ -115,9 +115,7 @@ class Runner:
             await for_each(lanes, lambda lane: lane(), len(lanes))
             await asyncio.to_thread(self._finish)
         except OSError as error:
-            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            cause = f"the disk is full ({error.strerror}); make room" if is_full else error
-            summary.state, summary.stopped = "stopped", f"cannot write the run: {cause}"
+            summary.state, summary.stopped = "stopped", describe_os_error(error)
         finally:
             if summary.state == "running":
                 summary.state, summary.stopped = "stopped", "it was interrupted"

@@ -24,10 +24,10 @@ from openvlharness.base.permissions import (
     create_private_folder,
     make_private,
 )
+from openvlharness.base.redact import redact_settings
 from openvlharness.base.text import Json
 from openvlharness.config.judge import JudgeConfig
 from openvlharness.config.schema import Config
-from openvlharness.config.secrets import redacted
 from openvlharness.evaluation.solvers import Resolved, as_given, essence, solver_identity
 from openvlharness.evaluation.store import Store, read_versioned, write_versioned
 
@@ -51,7 +51,7 @@ class Run:
     @classmethod
     def create(cls, folder: Path, config: Config, resolved: Resolved, paths: Json) -> Self:
         """`paths` are those of the configuration files, by "agent" and "judge"."""
-        snapshot = redacted(as_given(config))
+        snapshot = redact_settings(as_given(config))
         manifest = {
             "run_id": folder.name,
             "model_id": resolved.model,
@@ -82,7 +82,7 @@ class Run:
             write_versioned(self.folder / MANIFEST, self.manifest, VERSION)
 
     def judged_by(self, judge: JudgeConfig) -> None:
-        snapshot = redacted(judge.model_dump(mode="json", exclude_none=True))
+        snapshot = redact_settings(judge.model_dump(mode="json", exclude_none=True))
         snapshots = self.manifest["config_snapshot_redacted"]
         if snapshots.get("judge") != snapshot:
             _write_yaml(self.folder / "judge_config.redacted.yaml", snapshot)

@@ -8,13 +8,13 @@ from typing import Any
 
 from openvlharness.api.reasoner import Reasoner
 from openvlharness.base.json_text import json_hash
+from openvlharness.base.redact import is_secret_name, redact_settings
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.bootstrap.models import Models
 from openvlharness.config.evaluation import Prices
 from openvlharness.config.models import Served, resolve_model
 from openvlharness.config.schema import Config
-from openvlharness.config.secrets import SECRET_KEY
 from openvlharness.config.validation import validated
 from openvlharness.context import Context
 from openvlharness.trajectory.events import Noted
@@ -77,6 +77,7 @@ def essence(config: Config) -> Json:
         data["services"]["models"] = {"main": models[config.main_model]}
     for section in ("services", "code"):
         data[section] = _without_circumstances(data.get(section, {}))
+    data["capabilities"] = redact_settings(data.get("capabilities"))  # outside backends' options
     return {section: value for section, value in data.items() if value}
 
 
@@ -136,6 +137,6 @@ def _without_circumstances(value: Any) -> Any:
     kept = {
         key: _without_circumstances(item)
         for key, item in value.items()
-        if not (CIRCUMSTANCE.search(key) or SECRET_KEY.search(key))
+        if not (CIRCUMSTANCE.search(key) or is_secret_name(key))
     }
     return {key: item for key, item in kept.items() if item != {}}

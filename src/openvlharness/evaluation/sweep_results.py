@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import math
 from collections.abc import Sequence
+from contextlib import chdir
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
@@ -89,7 +90,8 @@ class Point:
 def write_plot(points: Sequence[Point], path: Path) -> None:
     """A panel for each task. A line joins the sizes of one topology and format."""
     try:
-        from matplotlib.figure import Figure
+        with chdir(Path(__file__).parent):  # or it would read the current folder's matplotlibrc
+            from matplotlib.figure import Figure
     except ImportError:
         raise MissingExtraError("the plot", "eval") from None
     tasks = list(dict.fromkeys(point.cell.task for point in points))

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from openvlharness.agents.prediction import without_asides
 from openvlharness.base.errors import OvlError, RejectedError, UnavailableError
 from openvlharness.base.json_text import json_hash
+from openvlharness.base.redact import redact_locations
 from openvlharness.base.tasks import for_each
 from openvlharness.base.text import Json
 from openvlharness.context import Context, Sampling
@@ -18,7 +19,6 @@ from openvlharness.models.messages import Message, Part, Picture, Request
 from openvlharness.models.model import Model
 from openvlharness.optimizers.bill import Bill, Kind
 from openvlharness.optimizers.memo import Memo
-from openvlharness.optimizers.portable import portable_error
 from openvlharness.optimizers.rollouts import TRIES, timeless
 from openvlharness.optimizers.seeds import LogicalSeeds
 from openvlharness.trajectory.events import Noted
@@ -119,7 +119,7 @@ class Counsel:
         except RejectedError as cause:
             if cause.why != "refused" and not (cause.why == "too_long" and self._has_replied):
                 raise AdviserError(f"{self._adviser.title} cannot be used: {cause}") from None
-            error = portable_error(str(cause))
+            error = redact_locations(str(cause))
         notes = [note.text for note in bodies(context.trajectory, Noted) if note.kind in KEPT_NOTES]
         return {
             "purpose": ask.purpose,

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from openvlharness.base.json_text import json_hash
+from openvlharness.base.redact import redact_paths, redact_settings
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.text.task import Task
 from openvlharness.config.promptbench import MODELS
-from openvlharness.config.secrets import redacted
 from openvlharness.evaluation.solvers import essence
 from openvlharness.optimizers.order import PUBLISHED_BUDGET, SEEDS
 from openvlharness.optimizers.plan import Plan
-from openvlharness.optimizers.portable import portable
 from openvlharness.optimizers.rollouts import EVALUATING, SEARCHING
 
 PROTOCOL_ID = "mas-promptbench"
@@ -30,7 +29,7 @@ IDENTITY = (
 def charter(plan: Plan) -> Json:
     order, cell, seed_bundle = plan.order, _cell(plan), plan.scope.seed_bundle
     runtime, scorer, split_hash = _runtime(plan), _scorer(plan), plan.splits.sha256
-    reflection_model = portable(plan.reflection.model.name)
+    reflection_model = redact_paths(plan.reflection.model.name)
     protocol_hash = json_hash([PROTOCOL_ID, SEARCHING.given(), EVALUATING.given()])
     job = [order.method, cell, reflection_model, order.seed, split_hash, order.budget]
     condition = {
@@ -80,7 +79,7 @@ def _cell(plan: Plan) -> Json:
         "framework": plan.order.framework or "langgraph",
         "communication": team.communication,
         "team_size": len(layout.members),
-        "task_model": portable(plan.resolved.model),
+        "task_model": redact_paths(plan.resolved.model),
     }
 
 
@@ -93,13 +92,13 @@ def _runtime(plan: Plan) -> Json:
         "asking": benchmark.identity,
         "fallbacks": sorted(plan.resolved.fallbacks),
     }
-    return dict(portable(redacted(runtime)))
+    return dict(redact_paths(redact_settings(runtime)))
 
 
 def _scorer(plan: Plan) -> Json:
     scorer, judge = plan.rollouts.grader.scorer, plan.rollouts.grader.judge
     about = {"metric": scorer.metric, "rule": scorer.identity, "judge": judge and judge.name}
-    return dict(portable(about | {"name": plan.order.config.evaluation.scorer}))
+    return dict(redact_paths(about | {"name": plan.order.config.evaluation.scorer}))
 
 
 def _deviations(plan: Plan, cell: Json, reflection_model: str) -> Iterator[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from openvlharness.base.errors import InputError
 from openvlharness.base.json_text import json_hash
+from openvlharness.base.redact import redact_paths
 from openvlharness.base.text import Json, counted
 from openvlharness.base.version import __version__
 from openvlharness.benchmarks.benchmark import Benchmark
@@ -20,7 +21,6 @@ from openvlharness.evaluation.identity import changed_models
 from openvlharness.evaluation.input_files import digests, hashed, question_files
 from openvlharness.evaluation.results import InputFile
 from openvlharness.optimizers.folder import JobFolder
-from openvlharness.optimizers.portable import portable
 
 COPYING_SECONDS = 2  # a job and its data that were copied together differ by about this much
 
@@ -34,7 +34,7 @@ class JobInputs:
 
     def as_json(self) -> Json:
         files = {id: digests(files) for id, files in self.files.items()}
-        models = {" ".join(map(portable, name.split())): v for name, v in self.models.items()}
+        models = {" ".join(map(redact_paths, name.split())): v for name, v in self.models.items()}
         return {"files": files, "models": models}
 
     @property

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from openvlharness.base.errors import InputError, OvlError
 from openvlharness.base.files import check_writable
 from openvlharness.base.json_text import json_hash
+from openvlharness.base.redact import redact_locations
 from openvlharness.base.text import Json, counted, one_line
 from openvlharness.config.prompts import write_prompts
 from openvlharness.evaluation.identity import differences
@@ -23,7 +24,6 @@ from openvlharness.optimizers.logbook import Troubles
 from openvlharness.optimizers.order import Order
 from openvlharness.optimizers.page import write_page
 from openvlharness.optimizers.plan import Plan, plan_job
-from openvlharness.optimizers.portable import portable_error
 from openvlharness.optimizers.records import Record, mean_score
 from openvlharness.optimizers.result import result_of
 from openvlharness.optimizers.searching import INFRASTRUCTURE_INVALID, run_search
@@ -57,7 +57,7 @@ def run_job(
             job.run()
             folder.status.unlink(missing_ok=True)
         except BaseException as error:
-            status.error = one_line(portable_error(str(error)), 600) or "it was interrupted"
+            status.error = one_line(redact_locations(str(error)), 600) or "it was interrupted"
             status.publish(now=True)
             with suppress(OSError, OvlError):
                 write_page(folder)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from openvlharness.base.errors import ConfigError
+from openvlharness.base.redact import redact_paths
 from openvlharness.base.text import counted
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.benchmarks.own.columns import VIDEO_COLUMNS, filled
@@ -33,7 +34,6 @@ from openvlharness.optimizers.inputs import JobInputs, row_files
 from openvlharness.optimizers.methods import method_named
 from openvlharness.optimizers.methods.method import Method
 from openvlharness.optimizers.order import Order
-from openvlharness.optimizers.portable import portable
 from openvlharness.optimizers.rollouts import Rollouts
 from openvlharness.optimizers.search import Scope
 from openvlharness.optimizers.splits import Splits, split_rows
@@ -102,7 +102,7 @@ async def plan_job(order: Order, runtime: Runtime, watcher: Watcher) -> Plan:
     own = task_model.sampling
     overrides = Sampling(own.max_tokens, enable_thinking=own.enable_thinking)
     rollouts = Rollouts(solver, benchmark, resources, grader, settings.num_proc, overrides)
-    by_name = {portable(model): price for model, price in prices.items()}
+    by_name = {redact_paths(model): price for model, price in prices.items()}
     used = (row for split in splits.rows.values() for row in split)
     files = await row_files(benchmark, used, resources)
     inputs = JobInputs(files, await model_versions(config, runtime))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 from openvlharness.api.reasoner import Reasoner
+from openvlharness.base.redact import redact_locations, redact_paths
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.benchmarks.resources import Resources
 from openvlharness.benchmarks.rows import Row
@@ -15,7 +16,6 @@ from openvlharness.evaluation.grading import Grader
 from openvlharness.evaluation.results import Spending
 from openvlharness.optimizers.bundle import Bundle
 from openvlharness.optimizers.ledger import Outcome
-from openvlharness.optimizers.portable import portable, portable_error
 from openvlharness.optimizers.records import Feedback, Record, said_in, tool_events_in
 from openvlharness.trajectory.events import Event, Progress
 
@@ -70,7 +70,9 @@ class Rollouts:
                 score, explanation = float(verdict.grade.merit or 0), verdict.grade.explanation
                 status = "success" if score > 0 else "semantic_failure"
         events = list(context.trajectory)
-        degradations = {k: portable_error(text) for k, text in sorted(result.degradations.items())}
+        degradations = {
+            k: redact_locations(text) for k, text in sorted(result.degradations.items())
+        }
         return Record(
             row.id,
             status,
@@ -82,7 +84,7 @@ class Rollouts:
             timeless(judging),
             seed,
             round(result.seconds, 3),
-            error and portable_error(error),
+            error and redact_locations(error),
             Feedback(explanation, result.gold, result.status, degradations),
         )
 
@@ -94,6 +96,8 @@ class Rollouts:
 def timeless(spent: Spending) -> Spending:
     """The same whenever and wherever the calls were made, and in whichever order they ended."""
     return {
-        portable(model): {role: replace(use, seconds=0.0) for role, use in sorted(roles.items())}
+        redact_paths(model): {
+            role: replace(use, seconds=0.0) for role, use in sorted(roles.items())
+        }
         for model, roles in sorted(spent.items())
     }

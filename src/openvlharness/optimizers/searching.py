@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack, closing
 
 from openvlharness.base.errors import InputError, UnavailableError
+from openvlharness.base.redact import redact_locations
 from openvlharness.base.text import Json, one_line
 from openvlharness.optimizers.advice import Adviser, AdviserError, Counsel
 from openvlharness.optimizers.attempts import Attempts, NothingAnsweredError, UnusableError
@@ -15,7 +16,6 @@ from openvlharness.optimizers.ledger import ContractError, Ledger
 from openvlharness.optimizers.logbook import Logbook
 from openvlharness.optimizers.memo import Memo
 from openvlharness.optimizers.plan import Plan
-from openvlharness.optimizers.portable import portable_error
 from openvlharness.optimizers.search import Search
 from openvlharness.optimizers.seeds import LogicalSeeds
 from openvlharness.optimizers.status import Status
@@ -67,7 +67,7 @@ def run_search(plan: Plan, job: Json, folder: JobFolder, status: Status) -> Json
         "cell_id": job["cell_id"],
         "status": "failed" if failure else "completed",
         "failure_kind": kind,
-        "error": failure and one_line(portable_error(str(failure) or repr(failure)), 600),
+        "error": failure and one_line(redact_locations(str(failure) or repr(failure)), 600),
         "stop_reason": stop_reason,
         "budget": ledger.snapshot(),
         "usage": bill.as_json(),

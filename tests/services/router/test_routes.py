@@ -61,7 +61,7 @@ def test_the_routes_that_describe_it(url):
     assert [schema["function"]["name"] for schema in schemas] == sorted(tools)
     assert "{box_format}" not in str(schemas)
     env = send(url, "/env").json
-    assert env["config"]["models"]["main"]["key"] == "<redacted>"
+    assert env["config"]["models"]["main"]["key"] == "<REDACTED>"
     assert env["config"]["models"]["main"]["max_tokens"] == 99
     assert "sk-secret" not in str(env)
     status = send(url, "/backend-status").json

@@ -8,9 +8,9 @@ from pathlib import Path
 from openvlharness.base.errors import OvlError, UnavailableError
 from openvlharness.base.files import write_atomically
 from openvlharness.base.json_text import to_json
+from openvlharness.base.redact import redact_settings
 from openvlharness.base.text import Json
 from openvlharness.config.schema import Config, RouterClient
-from openvlharness.config.secrets import redacted
 from openvlharness.evaluation.solvers import as_given
 from openvlharness.runtime import Runtime
 
@@ -25,7 +25,7 @@ async def snapshot_tools(folder: Path, config: Config, runtime: Runtime) -> None
             snapshot["server"] = await _router_environment(client, runtime)
         except OvlError as error:
             snapshot["server_error"] = str(error)
-    write_atomically(folder / FILE, to_json(redacted(snapshot), indent=True))
+    write_atomically(folder / FILE, to_json(redact_settings(snapshot), indent=True))
 
 
 async def _router_environment(client: RouterClient, runtime: Runtime) -> Json:

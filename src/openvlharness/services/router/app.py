@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
-from typing import Any
 
 import orjson
 import pydantic
@@ -16,6 +14,7 @@ from openvlharness.backends.web.protocols import MAX_URLS, Shortfall
 from openvlharness.backends.workers.spatial_wire import OUTLINE, RECONSTRUCT, TRACK
 from openvlharness.base.errors import InputError, OvlError, ToolError, UnavailableError
 from openvlharness.base.http import HttpClient
+from openvlharness.base.redact import redact_settings
 from openvlharness.base.schemas import validation_problems
 from openvlharness.base.text import Json, nearest, one_line
 from openvlharness.bootstrap.model_versions import backends_version, tool_versions
@@ -42,8 +41,6 @@ LIMITS: dict[Group, int] = {
     "coding": 10,
 }
 UNGROUPED_LIMIT = 8  # zoom has no group, but decoding takes memory too
-SECRET = re.compile(r"key|secret|password|token", re.IGNORECASE)
-NOT_SECRET = ("max_tokens", "return_token_ids")
 
 
 def router_app(config: Config, stations: Sequence[Station]) -> web.Application:
@@ -71,7 +68,9 @@ async def _sign(_: web.Request, reply: web.StreamResponse) -> None:
 class _Routes:
     def __init__(self, config: Config, stations: Sequence[Station]) -> None:
         self._config, server = config, config.services.server
-        self._services = _redacted(config.services.model_dump(mode="json", exclude_unset=True))
+        self._services = redact_settings(
+            config.services.model_dump(mode="json", exclude_unset=True)
+        )
         self._stations = {s.name: s for s in sorted(stations, key=lambda s: s.name)}
         limits = {**LIMITS, **server.limits}
         self._queues = {
@@ -194,12 +193,3 @@ def _problem(station: Station, error: Exception) -> tuple[int, Problem]:
     message = str(error) if known else f"{type(error).__name__}; the router's log says more"
     log.error("%s failed: %s", station.name, message, exc_info=None if known else error)
     return 500, Problem(message=message, detail=detail)
-
-
-def _redacted(settings: Json) -> Json:
-    def shown(key: str, value: Any) -> Any:
-        if SECRET.search(key) and key not in NOT_SECRET:
-            return "<redacted>"
-        return _redacted(value) if isinstance(value, dict) else value
-
-    return {key: shown(key, value) for key, value in settings.items()}

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from openvlharness.agents.solver import Solver
 from openvlharness.base.errors import ConfigError
+from openvlharness.base.redact import redact_settings
 from openvlharness.base.text import Json
 from openvlharness.bootstrap.agent import fresh_context
 from openvlharness.bootstrap.models import Models
@@ -18,7 +19,6 @@ from openvlharness.bootstrap.solver import agent_or_team
 from openvlharness.bootstrap.tools import RECIPES, chosen_tools, plugin_names, wire_tools
 from openvlharness.config.load import ConfigSource, load_config
 from openvlharness.config.options import Options
-from openvlharness.config.secrets import redacted
 from openvlharness.context import Context
 from openvlharness.models.local.model import CPU_MODEL, GPU_MODEL
 from openvlharness.models.registry import registry
@@ -89,7 +89,7 @@ class Choices:
         tools += [(name, True) for name in plugin_names()]
         return {
             "initial": self.initial.model_dump(),
-            "server": redacted(entry.base),
+            "server": redact_settings(entry.base),
             "models": [] if entry.base or entry.discovery else _known_models(),
             "automatic": unflagged.agent.strategy is None,
             "tools": [

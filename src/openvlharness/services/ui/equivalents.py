@@ -7,10 +7,10 @@ import os
 import shlex
 from collections.abc import Sequence
 
+from openvlharness.base.redact import redact_settings
 from openvlharness.base.text import Json
 from openvlharness.config.load import ConfigSource
 from openvlharness.config.options import Options
-from openvlharness.config.secrets import redacted
 
 SETTINGS = (
     *("model", "base_url", "strategy", "tools", "topology", "team_size", "communication"),
@@ -45,7 +45,9 @@ def as_python(source: ConfigSource, options: Options, files: Sequence[str], text
 def _settings(source: ConfigSource, options: Options) -> Json:
     given: Json = {"config": os.fspath(source) if isinstance(source, str | os.PathLike) else None}
     given |= {name: getattr(options, name) for name in SETTINGS}
-    return {name: redacted(value) for name, value in given.items() if value not in (None, False)}
+    return {
+        name: redact_settings(value) for name, value in given.items() if value not in (None, False)
+    }
 
 
 def _literal(value: object) -> str:
