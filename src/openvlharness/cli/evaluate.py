@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
                 runs.append(runtime.run(conduct(each, runtime, bar, allowance)))
                 if any(summary.stopped for summary in runs[-1]):
                     break
-                if args.baseline and all(summary.metric is None for summary in runs[0]):
+                if args.baseline and all(summary.score is None for summary in runs[0]):
                     break  # there is nothing to compare
     except KeyboardInterrupt:
         if bar.last:
@@ -60,6 +60,8 @@ def run(args: argparse.Namespace) -> int:
             done = f"{summary.done:,} of {summary.rows:,} rows"
             then = "" if args.mode == "eval" else f"; then {_how_to_resume(args)}"
             raise OvlError(f"{summary.benchmark} stopped after {done}: {summary.stopped}{then}")
+        if summary.error:
+            raise OvlError(f"{summary.benchmark}: {summary.error}")
         if summary.metric and summary.score is None:
             cause = f" ({summary.unjudged.example})" if summary.unjudged else ""
             raise OvlError(f"{summary.benchmark} yields no score{cause}")
@@ -120,4 +122,7 @@ def _print(runs: Sequence[Sequence[Summary]], args: argparse.Namespace) -> None:
         result = {"summaries": listed, "comparisons": comparisons}
         print(to_json(result, indent=True).decode())
     elif summaries:
-        print("\n\n".join([*map(summary_text, summaries), *map(comparison_text, comparisons)]))
+        # A comparison with a warning comes before the scores that it casts doubt on.
+        first = [comparison_text(each) for each in comparisons if each.warning]
+        last = [comparison_text(each) for each in comparisons if not each.warning]
+        print("\n\n".join([*first, *map(summary_text, summaries), *last]))

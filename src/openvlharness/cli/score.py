@@ -71,6 +71,8 @@ def run(args: argparse.Namespace) -> int:
         sys.stdout.buffer.write(to_json(scored.as_json(), indent=True) + b"\n")
     else:
         print(summary_text(summary))
+    if summary.error:
+        raise OvlError(f"{path}: {summary.error}")
     if summary.score is None:
         cause = f" ({summary.unjudged.example})" if summary.unjudged else ""
         raise OvlError(f"{path}: its rows yield no score{cause}")

@@ -47,6 +47,7 @@ def run(args: argparse.Namespace) -> int:
     # Each cell has its own team. So the others are read with none.
     rest = {"topology": "none", "team_size": None, "communication": None, "resume": True}
     points: list[Point] = []
+    errors: list[str] = []
     with Runtime() as runtime:
         base = assignment_of(argparse.Namespace(**vars(args) | rest), runtime)
         settings = base.config.evaluation
@@ -62,12 +63,16 @@ def run(args: argparse.Namespace) -> int:
                         where = f"{cell.task}, {cell.name} ({number} of {len(cells)})"
                         raise OvlError(f"stopped at {where}: {summary.stopped}; then {AGAIN}")
                     points.append(Point.of(cell, summary))
+                    if summary.error:
+                        errors.append(f"{cell.task}, {cell.name}: {summary.error}")
         except KeyboardInterrupt:
             print(f"The finished rows are kept; {AGAIN}.", file=sys.stderr)
             raise
         finally:
             if points:
                 _report(points, folder, as_json=args.json)
+    if errors:
+        raise OvlError(f"no score for {len(errors)} of {len(cells)} cells; {errors[0]}")
     return 0
 
 
