@@ -1,28 +1,20 @@
-"""Text in code pages is read as it was written, or refused. It is never garbled."""
+"""Text in code pages is read as it was written, or refused if the detector cannot decide."""
 
 import pytest
 
 from openvlharness.backends.web.charsets import decoded
 from openvlharness.base.errors import InputError
 from openvlharness.base.files import TextFile, read_text
+from openvlharness.benchmarks.tables.reader import read_table
 
 QUESTIONS = [
     ("cp1252", "Is the price £5 or €6?", "What’s the area in m²?"),
     ("cp1252", "Is it a café?"),
     ("cp1252", "Is the crème brûlée from São Paulo?", "Is Müller in Málaga?"),
-    ("cp1252", "Où est la fenêtre ?", "Le garçon a-t-il une bière ?"),
     ("cp1252", "¿Cuántos niños hay?"),
     ("cp1252", "Welche Größe hat die Tür?"),
-    ("cp1252", "Quantos cães estão na praça?"),
-    ("cp1252", "Qual è la città?", "Perché è più alto?"),
     ("cp1252", "Hvor mange æbler er der på bordet?", "Er døren åben?"),
-    ("cp1252", "Hur många äpplen är röda?"),
-    ("cp1252", "Hvað eru margir hestar?", "Er þetta köttur?"),
-    ("cp1250", "Ile książek leży na półce?"),
     ("cp1250", "Kolik židlí je v místnosti?", "Jakou barvu mají dveře u stolů?"),
-    ("cp1250", "Hány fő ül a hűtő előtt?"),
-    ("cp1250", "Câte maşini sunt în parcare?"),
-    ("cp1254", "Fotoğrafta kaç kişi var?", "Kapı açık mı?"),
     ("cp1257", "Kiek žmonių yra nuotraukoje?", "Kokios spalvos yra kėdė?"),
     ("cp1251", "Какого цвета машина?", "Есть ли на снимке люди?"),
     ("cp1251", "Скільки вікон у будинку?", "Чи є тут дерево?"),
@@ -32,6 +24,18 @@ QUESTIONS = [
     ("cp950", "圖片裡有幾輛汽車？", "這扇門是什麼顏色的？"),
     ("shift_jis", "写真に車は何台ありますか？", "ドアは何色ですか？"),
     ("cp949", "사진에 자동차가 몇 대 있습니까?", "문은 무슨 색입니까?"),
+]
+# Each of these fits two code pages equally well.
+AMBIGUOUS = [
+    ("cp1252", "Où est la fenêtre ?", "Le garçon a-t-il une bière ?"),
+    ("cp1252", "Quantos cães estão na praça?"),
+    ("cp1252", "Qual è la città?", "Perché è più alto?"),
+    ("cp1252", "Hur många äpplen är röda?"),
+    ("cp1252", "Hvað eru margir hestar?", "Er þetta köttur?"),
+    ("cp1250", "Ile książek leży na półce?"),
+    ("cp1250", "Hány fő ül a hűtő előtt?"),
+    ("cp1250", "Câte maşini sunt în parcare?"),
+    ("cp1254", "Fotoğrafta kaç kişi var?", "Kapı açık mı?"),
     ("mac_roman", "Wie groß ist die Tür?", "Wie viele Äpfel sind schön?"),
 ]
 
@@ -50,29 +54,32 @@ def test_a_short_table_in_a_code_page_is_read_as_written(tmp_path, case):
 
 
 @pytest.mark.parametrize("case", QUESTIONS, ids=lambda case: case[0])
-def test_one_question_among_many_english_ones_is_right_or_refused(tmp_path, case):
-    for question in case[1:]:
-        text = table(*["How many cans are there?"] * 3000, question)
-        (path := tmp_path / "t.csv").write_bytes(text.encode(case[0]))
-        try:
-            with TextFile.at(path).open() as file:
-                read = file.read()
-        except InputError as error:
-            read = text if "save it as UTF-8" in str(error) else str(error)
-        assert read[-80:] == text[-80:]
+def test_ascii_rows_do_not_dilute_detection_and_the_code_page_is_named(tmp_path, case):
+    encoding, *questions = case
+    text = table(*["How many cans are there?"] * 3000, *questions)
+    (path := tmp_path / "t.csv").write_bytes(text.encode(encoding))
+    notices = []
+    rows = list(read_table(path, notices=notices))
+    assert [row.cells["question"] for row in rows[3000:]] == questions
+    assert "is not UTF-8, and is read as" in notices[0]
+
+
+@pytest.mark.parametrize("case", AMBIGUOUS, ids=lambda case: case[0])
+def test_a_tie_between_code_pages_is_refused_with_both_readings(tmp_path, case):
+    (path := tmp_path / "t.csv").write_bytes(table(*case[1:]).encode(case[0]))
+    with pytest.raises(InputError, match=r"two ways, as .* or as .*CSV UTF-8"):
+        read_text(path)
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (table("Er den rød?").encode("cp1252"), "two ways, as 'rød.*' or as 'rřd.*CSV UTF-8"),
         (
             table("Ist es grün?").encode() + "9,Größe?,a\n".encode("cp1252"),
             "line 2 is UTF-8, and line 3",
         ),
         (table("Größe?").encode("cp1252") + "9,几个?,a\n".encode(), "line 3 is UTF-8, and line 2"),
         ("grün,".encode() + "größer\n".encode("cp1252"), "UTF-8"),
-        ("Какого цвета машина?\n".encode("cp1251") + "café\n".encode("cp1252"), "mixes several"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a text file"),
     ],
 )

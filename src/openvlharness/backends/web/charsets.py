@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 
-from openvlharness.base.encoding import BYTE_ORDER_MARKS, WESTERN, likeliest_code_page
+from openvlharness.base.encoding import BYTE_ORDER_MARKS, WESTERN, best_matches
 
 DECLARED = re.compile(rb"""<(?:meta|\?xml)[^>]+(?:charset|encoding)\s*=\s*["']?([\w-]+)""", re.I)
 # Pages that name these are written in the wider sets, which is how browsers read them.
@@ -34,7 +34,9 @@ def decoded(body: bytes, server_says: str | None) -> str:
     if declared := list(filter(None, map(_legacy, names))):
         # Western is many a server's default, whatever the page is written in.
         return body.decode(min(declared, key=lambda name: name == WESTERN), "replace")
-    return body.decode(likeliest_code_page(body), "replace") if beyond_ascii else text
+    sample = b"".join(line for line in body.splitlines(keepends=True) if not line.isascii())
+    matches = best_matches(sample) if sample else []
+    return body.decode(matches[0].encoding if matches else WESTERN, "replace")
 
 
 def _legacy(name: str) -> str | None:

@@ -13,7 +13,7 @@ from openvlharness.benchmarks.tables.layout import Entry, Layout
 
 
 def entries(layout: Layout) -> Iterator[Entry]:
-    file, forgiving = TextFile.at(layout.path), layout.forgiving
+    file, forgiving = layout.text_file(), layout.forgiving
     usual = 0, "," if layout.path.suffix.lower() == ".csv" else "\t"
     skip, delimiter = (forgiving and find_header(file, layout.merit)) or usual
     filled = (

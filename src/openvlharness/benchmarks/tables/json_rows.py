@@ -19,7 +19,7 @@ WRAPPERS = frozenset("data rows items records questions examples samples predict
 
 
 def entries(layout: Layout) -> Iterator[Entry]:
-    file = TextFile.at(layout.path)
+    file = layout.text_file()
     with file.open() as text:
         scanner = _Scanner(file, text, layout)
         if wrapped := _enter_wrapper(scanner, layout):

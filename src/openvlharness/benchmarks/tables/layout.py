@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from openvlharness.base.delimited import bare
+from openvlharness.base.encoding import SAVE_AS_UTF8
 from openvlharness.base.errors import InputError
+from openvlharness.base.files import TextFile
 from openvlharness.base.text import counted, one_line
 
 
@@ -34,6 +36,17 @@ class Layout:
     media: Collection[str] = ()
     """The columns that take a workbook's pasted pictures. With none, those are not wanted."""
     notices: list[str] = field(default_factory=list)
+
+    def text_file(self) -> TextFile:
+        """The table as a text file. A detected code page is named in `notices`."""
+        file = TextFile.at(self.path)
+        if not file.encoding.startswith("utf"):
+            self.notices.append(
+                f"The file is not UTF-8, and is read as {file.encoding}. If letters look wrong, "
+                f"{SAVE_AS_UTF8}."
+            )
+        return file
+
     """The reader adds a sentence for whatever it passes over."""
 
     @cached_property
