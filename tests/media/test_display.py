@@ -12,6 +12,7 @@ from PIL import Image, PngImagePlugin
 
 from openvlharness.base.errors import MediaError
 from openvlharness.media.decode import adopt, decode
+from openvlharness.media.image import content_id
 from openvlharness.media.pixels import PixelCache
 from openvlharness.media.video.stills import Stills
 from tests.support.hdr import PATCHES, assert_patches, hdr_signal
@@ -208,3 +209,31 @@ def test_a_jpeg_that_lacks_more_is_refused_wherever_it_stops(options):
 def test_a_valid_form_that_is_not_read_is_called_unsupported(data, form):
     with pytest.raises(MediaError, match=rf"^a: this form of picture is unsupported \({form}\)"):
         decode(bytes(data), "a", PixelCache())
+
+
+@pytest.mark.parametrize("kind", ["PNG", "PPM", "JPEG2000"])
+def test_the_brighter_of_two_dark_16_bit_scenes_stays_brighter(kind):
+    scenes = [np.tile(np.linspace(0, top, 64).astype(np.uint16), (64, 1)) for top in (3800, 4800)]
+    greys = [shown(file_bytes(Image.fromarray(scene), kind)) for scene in scenes]
+    assert [grey.getpixel((63, 9))[0] for grey in greys] == pytest.approx([15, 19], abs=1)
+
+
+@pytest.mark.parametrize(
+    ("data", "is_adjusted"),
+    [
+        (file_bytes(halves()), False),
+        (file_bytes(halves(), "TIFF"), False),
+        (file_bytes(halves().convert("RGBA"), "PNG"), False),
+        (file_bytes(marks("black"), "PNG"), False),
+        (file_bytes(marks("white"), "PNG"), True),
+        (file_bytes(marks("white"), "GIF"), True),
+        (file_bytes(marks("white"), "TIFF"), True),
+        (file_bytes(halves(), "TIFF", dpi=(204, 98)), True),
+        (file_bytes(Image.new("I;16", (9, 9), 9000), "PNG"), True),
+        (file_bytes(Image.new("F", (9, 9), 0.5), "TIFF"), True),
+        (file_bytes(marks(), "GIF", save_all=True, append_images=[marks("red")]), True),
+    ],
+    ids=lambda value: "file" if isinstance(value, bytes) else None,
+)
+def test_only_an_adjusted_picture_loses_the_results_cached_under_its_hash(data, is_adjusted):
+    assert (decode(data, "picture", PixelCache()).id != content_id(data)) == is_adjusted

@@ -1,6 +1,9 @@
 """TIFF in the forms that scanners, microscopes, maps and cameras write."""
 
 import io
+import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -139,3 +142,44 @@ def test_unsupported_is_told_from_damaged(data, cause, capfd):
     with pytest.raises(MediaError, match=cause):
         pages(data)
     assert capfd.readouterr().err == ""
+
+
+def test_jpeg_compression_in_a_form_that_pillow_cannot_open():
+    orange = np.full((32, 32, 3), (220, 120, 20), np.uint8)
+    (image,) = pages(tiff((orange, {"compression": "jpeg"}), byteorder=">", bigtiff=True))
+    assert image.pixels().getpixel((9, 9)) == pytest.approx((220, 120, 20), abs=4)
+
+
+WITHOUT_IMAGECODECS = """
+import json, pathlib, sys
+sys.modules["imagecodecs"] = None
+from openvlharness.base.errors import MediaError
+from openvlharness.media.decode import decode
+from openvlharness.media.pixels import PixelCache
+def corner(path):
+    try:
+        return decode(path.read_bytes(), "a.tif", PixelCache()).pixels().getpixel((0, 0))
+    except MediaError as error:
+        return str(error)
+print(json.dumps([corner(pathlib.Path(name)) for name in sys.argv[1:]]))
+"""
+
+
+def test_usual_forms_need_no_extra_and_the_others_name_it(tmp_path):
+    lzw, planar = {"compression": "lzw"}, {"photometric": "rgb", "planarconfig": 2}
+    planes = np.moveaxis(deep(COLOUR, "u2"), 2, 0)
+    forms = [
+        (deep(COLOUR, "u2"), lzw),
+        (planes, planar | {"compression": "zlib", "predictor": True}),
+        (deep(GREY, "u2"), lzw),
+        (deep(GREY, "f4"), lzw | {"predictor": True}),
+        (planes, planar | lzw),
+    ]
+    paths = [tmp_path / f"{number}.tif" for number in range(len(forms))]
+    for path, form in zip(paths, forms, strict=True):
+        path.write_bytes(tiff(form))
+    output = subprocess.check_output([sys.executable, "-c", WITHOUT_IMAGECODECS, *paths])
+    *corners, refusal = json.loads(output)
+    assert corners == 2 * [COLOUR[0, 0].tolist()] + 2 * [3 * [GREY[0, 0]]]
+    assert "unsupported" in refusal
+    assert "openvlharness[tiff]" in refusal

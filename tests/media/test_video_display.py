@@ -6,8 +6,9 @@ import av
 import numpy as np
 import pytest
 
+from openvlharness.media.image import content_id
 from openvlharness.media.pixels import PixelCache
-from openvlharness.media.video.file import open_video
+from openvlharness.media.video.file import VideoFile, open_video
 from tests.support.clips import counting, number_on
 from tests.support.hdr import PATCHES, assert_patches, hdr_signal
 
@@ -78,3 +79,11 @@ def test_avi_with_reordered_frames_starts_at_zero(tmp_path, codec, options, coun
     assert [video.seconds(i) for i in range(count)] == pytest.approx(np.arange(count) / 4)
     backwards = [*range(count)][::-1]
     assert [number_on(video.frame(i)) for i in backwards] == backwards
+
+
+@pytest.mark.parametrize(("code", "is_adjusted"), [(1, False), (16, True)], ids=["sdr", "pq"])
+def test_only_an_adjusted_video_loses_the_results_cached_under_its_hash(
+    tmp_path, code, is_adjusted
+):
+    ten_bit(path := tmp_path / "a.mp4", hdr_signal(PATCHES, 16), code, primaries=1)
+    assert (VideoFile(path, "a.mp4").id != content_id(path.read_bytes())) == is_adjusted

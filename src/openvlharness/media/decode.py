@@ -18,7 +18,12 @@ from openvlharness.base.limits import MAX_PIXELS, MEGABYTE
 from openvlharness.base.text import one_line
 from openvlharness.media import heif, jpeg, tiff
 from openvlharness.media.color import ColorSpace
-from openvlharness.media.display import is_shown_as_stored, upright_rgb
+from openvlharness.media.display import (
+    DISPLAY_VERSION,
+    is_adjusted,
+    is_shown_as_stored,
+    upright_rgb,
+)
 from openvlharness.media.image import Image, content_id
 from openvlharness.media.metadata import png_chunks, strip_metadata
 from openvlharness.media.pixels import PixelCache
@@ -41,13 +46,18 @@ UNSUPPORTED_FORMATS = {
 def decode(data: bytes, name: str, cache: PixelCache) -> Image:
     """The picture in `data`, decoded now, so that a damaged file fails before it costs anything."""
     with opened(data, name) as file, cache.making(file.size):
-        id, lossy = content_id(data), file.format in LOSSY_FORMATS
+        id, lossy = picture_id(file, data), file.format in LOSSY_FORMATS
         can_be_sent = file.format in ("JPEG", "MPO", "PNG") and is_shown_as_stored(file)
         source = strip_metadata(data) if can_be_sent else None
         pixels, render = upright_rgb(file), partial(_render, source or data, name)
         image = Image(id, *pixels.size, name, render, cache, source=source, lossy=lossy)
         cache.put(id, pixels)
     return image
+
+
+def picture_id(file: PIL.Image, *content: bytes | str) -> str:
+    """The id of `file`, from its content and, where they matter, our rules for showing it."""
+    return content_id(*content, DISPLAY_VERSION if is_adjusted(file) else "")
 
 
 def _render(data: bytes, name: str) -> PIL.Image:

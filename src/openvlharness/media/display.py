@@ -11,6 +11,9 @@ from openvlharness.media.color import in_srgb, is_srgb
 from openvlharness.media.geometry import Size, within
 from openvlharness.media.samples import to_8_bit
 
+# Part of the id of each picture that `is_adjusted`. Raise it when such pictures are shown
+# differently, so that results cached for their old pixels are not reused.
+DISPLAY_VERSION = "display 2"
 SIDEWAYS = (5, 6, 7, 8)  # of the EXIF orientations
 MIN_STRETCH, MAX_STRETCH = 1.03, 5  # less is rounding, and more is a wrong tag
 ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
@@ -24,7 +27,7 @@ MEASURED_SIDE = 1024
 
 def upright_rgb(picture: PIL.Image) -> PIL.Image:
     """What a viewer shows, with no metadata attached. `picture` may be overwritten."""
-    if picture.format in ANIMATED_FORMATS and getattr(picture, "is_animated", False):
+    if _is_animated(picture):
         picture = _still_frame(picture)
     aspect = pixel_aspect(picture)
     picture.load()
@@ -45,10 +48,20 @@ def is_shown_as_stored(file: PIL.Image) -> bool:
     return (
         file.mode in ("RGB", "L")
         and not file.has_transparency_data
-        and not (file.format in ANIMATED_FORMATS and getattr(file, "is_animated", False))
         and _orientation(file) not in range(2, 9)
-        and stretched(file.size, pixel_aspect(file)) == file.size
-        and is_srgb(file)
+        and not is_adjusted(file)
+    )
+
+
+def is_adjusted(file: PIL.Image) -> bool:
+    """Whether showing the file takes more than turning it upright and putting it on white."""
+    return (
+        file.mode.startswith(("I", "F"))
+        or file.info.get("is_adjusted", False)
+        or _is_animated(file)
+        or stretched(file.size, pixel_aspect(file)) != file.size
+        or not is_srgb(file)
+        or (file.has_transparency_data and _background(file) != WHITE)
     )
 
 
@@ -90,7 +103,9 @@ def flatten(picture: PIL.Image) -> PIL.Image:
 
 def _background(picture: PIL.Image) -> tuple[int, int, int]:
     """White, unless light marks border on the transparency: then black, or grey for mixed marks."""
-    small = picture.resize(within(picture.size, MEASURED_SIDE), PIL.Resampling.NEAREST)
+    small = picture.resize(within(picture.size, MEASURED_SIDE), PIL.Resampling.NEAREST).convert(
+        "RGBA"
+    )
     level, alpha = np.asarray(small.convert("L")), np.asarray(small.getchannel("A"))
     is_lost_on_white = False
     for threshold in (alpha.max() // 2, alpha.max() // 8):  # solid marks, and faint ones
@@ -101,6 +116,10 @@ def _background(picture: PIL.Image) -> tuple[int, int, int]:
     if not is_lost_on_white:
         return WHITE
     return GREY if (level[alpha > alpha.max() // 2] <= DARK_LEVEL).any() else BLACK
+
+
+def _is_animated(picture: PIL.Image) -> bool:
+    return picture.format in ANIMATED_FORMATS and getattr(picture, "is_animated", False)
 
 
 def _still_frame(animation: PIL.Image) -> PIL.Image:
@@ -128,7 +147,9 @@ def _eight_bit(picture: PIL.Image) -> PIL.Image:
     samples = np.asarray(picture)
     if picture.format == "PPM" and picture.mode == "I":
         samples = samples.astype(np.uint16)
-    grey = PIL.fromarray(to_8_bit(samples))
+    # Of the formats that Pillow reads, only TIFF leaves the range of 16-bit samples open.
+    has_full_range = picture.format in ("PNG", "PPM", "JPEG2000")
+    grey = PIL.fromarray(to_8_bit(samples, 16 if has_full_range else None))
     grey.info = dict(picture.info)
     if (transparent := grey.info.pop("transparency", None)) is not None:
         grey.putalpha(PIL.fromarray(samples != transparent))

@@ -16,7 +16,7 @@ from openvlharness.base.errors import InputError, MediaError
 from openvlharness.base.limits import MAX_IMAGES
 from openvlharness.base.text import counted
 from openvlharness.media import tiff
-from openvlharness.media.decode import check_size, failures_named
+from openvlharness.media.decode import check_size, failures_named, picture_id
 from openvlharness.media.display import upright_rgb, upright_size
 from openvlharness.media.image import Image, Origin, content_id
 from openvlharness.media.pixels import PixelCache
@@ -122,8 +122,8 @@ def _read_tiff(data: bytes, name: str, cache: PixelCache, pages: Pages) -> list[
         check_size(page.size, name)
         if page.is_cut_off:
             raise MediaError(f"{name}: the file is cut off at page {number}")
-        id, render = content_id(document, f"page {page.number}"), partial(_render_tiff, page, label)
-        origin = Origin("page", page=number)
+        id = picture_id(page, document, f"page {page.number}")
+        render, origin = partial(_render_tiff, page, label), Origin("page", page=number)
         images.append(Image(id, *upright_size(page), label, render, cache, origin))
     return images
 

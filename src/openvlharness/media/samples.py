@@ -22,10 +22,10 @@ def to_8_bit(
     """Rows of samples as levels from 0 to 255. Samples that hold no data are black.
 
     Args:
-        bits: How many bits of an unsigned sample are used, if not all.
+        bits: How many bits of an unsigned sample are used, if the file says so.
         no_data: The value that the file declares to mean "no data".
     """
-    black, white = _display_range(samples, bits or 8 * samples.itemsize, no_data)
+    black, white = _display_range(samples, bits, no_data)
     levels = np.empty(samples.shape, np.uint8)
     for top in range(0, len(samples), STRIP_ROWS):
         strip = samples[top : top + STRIP_ROWS]
@@ -34,16 +34,20 @@ def to_8_bit(
     return levels
 
 
-def _display_range(samples: NDArray[Any], bits: int, no_data: float | None) -> tuple[float, float]:
+def _display_range(
+    samples: NDArray[Any], bits: int | None, no_data: float | None
+) -> tuple[float, float]:
     """The values shown as black and white.
 
     A fixed range is used wherever one fits, so that the brighter of two pictures stays brighter.
     """
+    # Many cameras and scanners store 12 bits in 16. At full scale such a scene is black.
+    may_be_sensor_data = bits is None and samples.dtype.kind == "u" and samples.itemsize == 2
+    if may_be_sensor_data and 2 * int(samples.min()) < int(samples.max()) <= SENSOR_MAX:
+        return 0, SENSOR_MAX
+    bits = bits or 8 * samples.itemsize
     if samples.dtype.kind == "u" and bits <= 16:
-        low, high = int(samples.min()), int(samples.max())
-        # Many cameras and scanners store 12 bits in 16. At full scale such a scene is black.
-        is_sensor_data = bits == 16 and 2 * low < high <= SENSOR_MAX
-        return 0, SENSOR_MAX if is_sensor_data else 2**bits - 1
+        return 0, 2**bits - 1
     low_value, high_value = _data_range(samples, no_data)
     scales = (1, 255) if samples.dtype.kind == "f" else (255, 2**16 - 1, 2**bits - 1)
     for scale in scales:

@@ -1,7 +1,8 @@
 """The pages of a TIFF or DNG file.
 
 tifffile finds them, and decodes the forms that Pillow refuses or misreads: more than 8 bits a
-sample, signed and floating-point samples, separate planes, and extra channels.
+sample, signed and floating-point samples, separate planes, and extra channels. For most
+compressions it needs imagecodecs, which is too large for the core install.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import io
 import logging
 import struct
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,7 +27,10 @@ if TYPE_CHECKING:
 
 BIG_ENDIAN_BIGTIFF = b"MM\0+"  # Pillow misreads its header
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", BIG_ENDIAN_BIGTIFF)
-MIN_IS_WHITE, MIN_IS_BLACK, RGB, PALETTE, CMYK = 0, 1, 2, 3, 5
+MIN_IS_WHITE, MIN_IS_BLACK, RGB, PALETTE, CMYK, YCBCR = 0, 1, 2, 3, 5, 6
+JPEG = 7
+BUILT_IN_COMPRESSIONS = (1, 8, 32773, 32946, 34925)  # none, Deflate, PackBits, Deflate, LZMA
+FLOAT_PREDICTOR = 3
 MODES = {MIN_IS_WHITE: "L", MIN_IS_BLACK: "L", RGB: "RGB", CMYK: "CMYK"}
 CAMERA_RAW = (32803, 34892)  # a colour filter array, and linear raw
 PREMULTIPLIED_ALPHA, STRAIGHT_ALPHA = 1, 2
@@ -52,6 +57,9 @@ class TiffPageImage(PIL.Image):
         sideways = self._orientation in SIDEWAYS
         self._mode, self._size = "RGB", size[::-1] if sideways else size
         self.info = {"aspect": density[::-1] if sideways else density}
+        is_plain = _is_shallow(page) and not (page.extrasamples or parent.is_reduced)
+        has_other_profile = bool(page.iccprofile) and page.photometric != RGB
+        self.info["is_adjusted"] = not is_plain or has_other_profile
         if page.iccprofile:
             self.info["icc_profile"] = page.iccprofile
 
@@ -126,9 +134,9 @@ def _decode(data: bytes, offset: int, orientation: int) -> PIL.Image:
     data = _starting_at(data, offset)
     page = _open(data).pages.first
     pixels: PIL.Image | None = None
-    has_planes = page.planarconfig == 2 and page.photometric in MODES and page.samplesperpixel > 1
-    is_shallow = page.bitspersample in (1, 2, 4, 8) and page.sampleformat == 1
-    if is_shallow and not has_planes and not data.startswith(BIG_ENDIAN_BIGTIFF):
+    # Pillow also has the usual deep forms, though it knows nothing of no-data tags.
+    stands_in = _lacks_codec(page) and page.photometric != MIN_IS_WHITE and not _has_planes(page)
+    if (_is_shallow(page) or stands_in) and not data.startswith(BIG_ENDIAN_BIGTIFF):
         with suppress(OSError, ValueError):  # tifffile may know the form, or else names the fault
             file = PIL.open(io.BytesIO(data), formats=["TIFF"])
             file.load()
@@ -139,6 +147,30 @@ def _decode(data: bytes, offset: int, orientation: int) -> PIL.Image:
         pixels.getexif()[ExifTags.Base.Orientation] = orientation
         ImageOps.exif_transpose(pixels, in_place=True)
     return pixels
+
+
+def _has_planes(page: TiffPage) -> bool:
+    return page.planarconfig == 2 and page.photometric in MODES and page.samplesperpixel > 1
+
+
+def _is_shallow(page: TiffPage) -> bool:
+    """Whether it has interleaved, unsigned samples of up to 8 bits, which Pillow reads right."""
+    return page.bitspersample in (1, 2, 4, 8) and page.sampleformat == 1 and not _has_planes(page)
+
+
+def _lacks_codec(page: TiffPage) -> bool:
+    """Whether tifffile needs imagecodecs for the page, and that is not installed."""
+    return (
+        page.compression not in BUILT_IN_COMPRESSIONS
+        or page.predictor == FLOAT_PREDICTOR
+        or page.bitspersample not in (1, 8, 16, 32, 64)
+    ) and find_spec("imagecodecs") is None
+
+
+def _photometric(page: TiffPage) -> int:
+    """Of the decoded samples: the JPEG decoder turns YCbCr into RGB."""
+    is_converted = page.photometric == YCBCR and page.compression == JPEG and page.planarconfig == 1
+    return RGB if is_converted else page.photometric
 
 
 def _starting_at(data: bytes, offset: int) -> bytes:
@@ -159,10 +191,11 @@ def _from_samples(page: TiffPage) -> PIL.Image:
         samples = samples.view(np.uint8)
     if page.photometric == PALETTE:
         return PIL.fromarray((page.colormap.T >> 8).astype(np.uint8)[samples[..., 0]])
-    mode, no_data = MODES[page.photometric], None
+    mode, no_data = MODES[_photometric(page)], None
     with suppress(ValueError):
         no_data = float(page.tags.valueof(GDAL_NO_DATA, ""))
-    levels = to_8_bit(samples[..., : len(mode)], page.bitspersample, no_data)
+    bits = None if page.bitspersample == 16 else page.bitspersample  # 16 may hold only 12
+    levels = to_8_bit(samples[..., : len(mode)], bits, no_data)
     if page.photometric == MIN_IS_WHITE:
         levels = 255 - levels
     extra = page.extrasamples[0] if page.extrasamples else None
@@ -181,9 +214,11 @@ def _check_supported(page: TiffPage) -> None:
     def name(value: object) -> object:
         return getattr(value, "name", value)
 
+    if _lacks_codec(page):
+        raise NotImplementedError("this TIFF needs: pip install 'openvlharness[tiff]'")
     if page.compression not in TIFF.DECOMPRESSORS:
         raise NotImplementedError(f"TIFF with compression {name(page.compression)}")
-    if page.photometric not in (*MODES, PALETTE):
+    if _photometric(page) not in (*MODES, PALETTE):
         raise NotImplementedError(f"{page.bitspersample}-bit {name(page.photometric)} TIFF")
     if page.dtype is None or page.dtype.kind == "c" or not isinstance(page.bitspersample, int):
         raise NotImplementedError(

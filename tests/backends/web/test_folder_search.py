@@ -67,6 +67,15 @@ async def test_content_decides_what_is_embedded_again(search, tmp_path):
     assert await search("green") == (["copy.bmp", "a.bmp", "deep/b.BMP"], 1)
 
 
+async def test_an_index_that_other_accounts_could_read_is_made_private(search, tmp_path):
+    await search("red")
+    (file,) = (store := tmp_path / "store").iterdir()
+    store.chmod(0o755)
+    file.chmod(0o644)
+    await search("red")
+    assert [path.stat().st_mode & 0o777 for path in (store, file)] == [0o700, 0o600]
+
+
 def test_other_weights_in_a_folder_get_an_index_of_their_own(tmp_path, runtime):
     (weights := tmp_path / "model.safetensors").write_bytes(b"first")
     before = Dinov2(runtime.weights, str(tmp_path)).name

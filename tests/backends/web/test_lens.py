@@ -133,6 +133,16 @@ def test_the_host_serves_living_copies_and_nothing_else(host):
     assert (folder.path / "notes.jpg").exists()
 
 
+def test_a_shared_folder_with_other_files_keeps_its_mode(tmp_path):
+    (site := tmp_path / "site").mkdir()
+    site.chmod(0o755)
+    (site / "index.html").touch()
+    host = UploadFolder(site)
+    host.prepare()
+    assert host.read(UploadFolder(site).write(b"picture")) == b"picture"
+    assert [path.stat().st_mode & 0o777 for path in (site, host.path)] == [0o755, 0o700]
+
+
 def test_the_folder_is_private_and_no_link(tmp_path):
     UploadFolder(tmp_path / "own").prepare()
     assert (tmp_path / "own").stat().st_mode & 0o777 == 0o700

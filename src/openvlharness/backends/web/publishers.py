@@ -22,6 +22,7 @@ from openvlharness.base.files import write_atomically
 LIFETIME_SECONDS = 3600
 PROBE_SECONDS = 10.0
 COPY_NAME = re.compile(r"[0-9a-f]{64}\.(jpg|png|webp|gif|bmp|tiff)")
+FOLDER_NAME = "openvlharness-uploads"
 FOLDER_VARIABLE = "IMAGE_UPLOAD_LOCAL_DIR"
 
 
@@ -59,12 +60,24 @@ async def check_reachable(url: str, jpeg: bytes) -> None:
     )
 
 
+def _own_folder(folder: Path) -> Path:
+    """`folder`, or a subfolder if making it private would hide other files from other accounts."""
+    with suppress(OSError):
+        if folder.lstat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) and not all(
+            COPY_NAME.fullmatch(entry.name) for entry in folder.iterdir()
+        ):
+            return folder / FOLDER_NAME
+    return folder
+
+
 class UploadFolder:
     """The copies that the built-in image host serves. Its methods block."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        usual = Path(tempfile.gettempdir()) / "openvlharness-uploads"
+        usual = Path(tempfile.gettempdir()) / FOLDER_NAME
         self.path = Path(path or os.environ.get(FOLDER_VARIABLE) or usual).expanduser().absolute()
+        if path or os.environ.get(FOLDER_VARIABLE):
+            self.path = _own_folder(self.path)
         # The host is public, so a name must not follow from the picture alone.
         self._salt = secrets.token_bytes(32)
 

@@ -19,7 +19,7 @@ from openvlharness.base.errors import MediaError
 from openvlharness.base.limits import MAX_VIDEO_BYTES, MAX_VIDEO_PIXELS, MEGABYTE
 from openvlharness.base.text import well_formed
 from openvlharness.media.color import ColorSpace
-from openvlharness.media.display import flatten
+from openvlharness.media.display import DISPLAY_VERSION, flatten
 from openvlharness.media.geometry import Size
 from openvlharness.media.image import content_id
 from openvlharness.media.pixels import PixelCache
@@ -62,6 +62,8 @@ class VideoFile:
             if (first := next(_frames(container, stream), None)) is None:
                 raise cut_off(name)
             self._display, start = _Display.of(first, stream), _stamp(first)
+            if _has_alpha(first) or not _color_space(first).is_srgb:
+                self.id = content_id(self.id, DISPLAY_VERSION)
         with opened(self._source, name) as (container, stream):
             self._timeline = read_timeline(container, stream, start, name)
             self.times = array("d", self._timeline.seconds(stream).tobytes())
@@ -182,14 +184,22 @@ class _Display:
 
 def _srgb(frame: VideoFrame) -> PIL.Image:
     """The frame in sRGB. FFmpeg applies its matrix and range, but not its gamut or HDR curve."""
-    space = ColorSpace(frame.color_primaries, frame.color_trc)
+    space = _color_space(frame)
     if space.is_srgb:
         pixels: PIL.Image = frame.to_image()
     else:
         pixels = PIL.fromarray(space.to_srgb(frame.to_ndarray(format="rgb48le")))
-    if any(component.is_alpha for component in frame.format.components):
+    if _has_alpha(frame):
         pixels.putalpha(PIL.fromarray(np.array(frame.to_ndarray(format="rgba")[..., 3])))
     return flatten(pixels)
+
+
+def _color_space(frame: VideoFrame) -> ColorSpace:
+    return ColorSpace(frame.color_primaries, frame.color_trc)
+
+
+def _has_alpha(frame: VideoFrame) -> bool:
+    return any(component.is_alpha for component in frame.format.components)
 
 
 def _seek(

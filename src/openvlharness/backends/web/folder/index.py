@@ -25,6 +25,7 @@ from openvlharness.base.digests import file_digest
 from openvlharness.base.errors import MediaError
 from openvlharness.base.files import read_bytes, write_atomically
 from openvlharness.base.limits import MAX_FILE_BYTES
+from openvlharness.base.permissions import make_private
 from openvlharness.base.text import counted
 from openvlharness.context import Context
 from openvlharness.media.decode import opened
@@ -117,6 +118,8 @@ class FolderIndex:
                 rows[path] = _Row(batch[path], digests[path], vector)
 
     def _load(self, width: int) -> dict[str, _Row]:
+        for path in (self._file.parent, self._file):  # an index lists the pictures' names
+            make_private(path)
         # A damaged archive raises anything from BadZipFile to EOFError.
         with suppress(Exception), self._file.open("rb") as file, np.load(file) as stored:
             vectors = stored["vectors"]
