@@ -51,6 +51,14 @@ def test_another_account_cannot_read_a_run(home, capsys, provider, words):
     assert (readable_by_other_account(home), mode("mine")) == ({"rows.jsonl"}, 0o755)
 
 
+def test_each_file_of_a_run_is_private_by_itself(home, capsys, provider):
+    """So that one which is moved or copied out of the run stays private."""
+    data = doubles(home / "rows.jsonl", 2, image=PICTURE)
+    flags = solver_flags(provider(doubler()))
+    assert command(capsys, "eval", "--data", data, "--run-dir", "run", *flags).status == 0
+    assert {mode(path) for path in Path("run").rglob("*")} == {0o600, 0o700}
+
+
 @needs_root
 @pytest.mark.parametrize("out", ["job", "."])
 def test_another_account_cannot_read_a_job(home, capsys, provider, out):

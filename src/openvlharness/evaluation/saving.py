@@ -6,7 +6,9 @@ import os
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
+from openvlharness.base.permissions import PRIVATE_FILE_MODE, create_private_folder
 from openvlharness.base.write_errors import writing
 from openvlharness.evaluation.store import Store
 from openvlharness.evaluation.workers import Outcome
@@ -29,13 +31,17 @@ def save(store: Store, outcome: Outcome) -> None:
 
 def _write(path: Path, data: bytes) -> None:
     try:
-        file = path.open("xb")
+        file = _create(path)
     except (FileExistsError, FileNotFoundError):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        create_private_folder(path.parent)
         path.unlink(missing_ok=True)  # it may be a link, whose other name must keep its bytes
-        file = path.open("xb")
+        file = _create(path)
     with writing(path), file:
         file.write(data)
+
+
+def _create(path: Path) -> BinaryIO:
+    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, PRIVATE_FILE_MODE))
 
 
 def _link(source: Path, path: Path) -> bool:
@@ -43,6 +49,6 @@ def _link(source: Path, path: Path) -> bool:
         with suppress(OSError):
             os.link(source, path)
             return True
-        path.parent.mkdir(parents=True, exist_ok=True)
+        create_private_folder(path.parent)
         path.unlink(missing_ok=True)
     return False
