@@ -117,7 +117,9 @@ def test_a_search_is_paid_for_once_and_its_summary_is_billed_to_each_question(
 
 def test_a_worker_that_drops_a_call_is_asked_again(runtime):
     replies = [lambda _: HANG_UP, ocr_worker("STOP")]
-    with serving(lambda request: replies.pop(0)(request)) as worker:
+    with serving(
+        lambda sent: Http(404) if sent.method == "GET" else replies.pop(0)(sent)
+    ) as worker:
         tools = {"ocr": {"server_url": worker}}
         config = {"capabilities": {"tools": {"ocr": {}}}, "services": {"tools": tools}}
         with routing(runtime, config) as url:
