@@ -74,7 +74,7 @@ def opened(browser: Browser, address: str, size: int) -> tuple[float, float]:
         page.add_init_script(WATCH)
         page.goto(address, wait_until="commit")
         shown, counted = page.evaluate("window.timed")
-        assert page.locator(".segments button").first.inner_text() == f"All {size:,}"
+        assert page.locator(".segmented-control button").first.inner_text() == f"All {size:,}"
     return shown, max(shown, counted)
 
 

@@ -68,7 +68,10 @@ def test_the_page_shows_the_difference_the_curve_the_diff_and_the_cost(job):
                 "writer, unchanged",
             ]
             assert page.locator("circle.validation").count() == 2
-            assert page.locator(".intervals .track").last.get_attribute("title") == "+32.3 to +96.3"
+            assert (
+                page.locator(".interval-plot .track").last.get_attribute("title")
+                == "+32.3 to +96.3"
+            )
             calls = page.locator(".usage tr").last.locator("td").first.inner_text()
             assert calls == str(len(better.world.asked))
             page.set_viewport_size({"width": 360, "height": 800})

@@ -105,9 +105,9 @@ def where(shot, colour):
     return columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
 
 
-def assert_first_box_outlines(colour, page, selector=".frame .picture"):
+def assert_first_box_outlines(colour, page, selector=".viewport .annotated-image"):
     """On the screen, the first box that was found lies around all that has this colour."""
-    page.evaluate("document.querySelectorAll('.plate').forEach(plate => plate.remove())")
+    page.evaluate("document.querySelectorAll('.box-label').forEach(label => label.remove())")
     page.locator(f"{selector} img").evaluate("img => img.decode()")
     shot = screenshot(page.locator(selector))
     assert where(shot, ImageColor.getrgb(PALETTE[0])) == pytest.approx(where(shot, colour), abs=4)

@@ -20,7 +20,7 @@ def test_a_depth_map_is_shown_in_its_step(provider, agent_for, tmp_path):
     agent = agent_for(server, tools=["depth"], backends={"depth": Ramp()})
     agent.ask(halves((400, 200)), "Which side is nearer?").save_report(tmp_path / "r.html")
     with chromium() as browser, offline_page(browser, tmp_path / "r.html") as page:
-        shown = screenshot(page.locator(".figures .picture"))
+        shown = screenshot(page.locator(".figures .annotated-image"))
     for share in (0.25, 0.75):
         pixel = shown.getpixel((int(shown.width * share), shown.height // 2))
         assert near(pixel, (255 * share,) * 3)
@@ -32,11 +32,11 @@ def test_the_depth_under_the_pointer_is_read_from_a_crop(provider, agent_for, tm
     agent = agent_for(server, tools=["zoom", "depth"], backends={"depth": Ramp()})
     agent.ask(halves((400, 200)), "How far is the blue?").save_report(tmp_path / "r.html")
     with chromium() as browser, offline_page(browser, tmp_path / "r.html") as page:
-        crop = page.locator(".frame .depth").bounding_box()
+        crop = page.locator(".viewport .depth").bounding_box()
 
         def reading(share):
             page.mouse.move(crop["x"] + share * crop["width"], crop["y"] + crop["height"] / 2)
-            return page.locator(".readout").text_content().removesuffix(" m")
+            return page.locator(".depth-tooltip").text_content().removesuffix(" m")
 
         assert [float(reading(s)) for s in (0.25, 0.75)] == pytest.approx([2, 4], abs=0.05)
         assert reading(-0.3) == ""

@@ -38,7 +38,7 @@ from openvlharness.trajectory.record import Trajectory
 from tests.support.browser import assert_first_box_outlines, chromium, offline_page, screenshot
 
 RED = (220, 0, 0)
-STAGE = ".frame .picture"
+VIEWER_IMAGE = ".viewport .annotated-image"
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +131,7 @@ def test_boxes_land_on_a_rotated_photo_that_is_scaled_down(show):
     find(context, photo, "square", box)
 
     assert embedded(context)[photo.id].size == (1200, 1600)
-    assert_first_box_outlines(RED, show(context), STAGE)
+    assert_first_box_outlines(RED, show(context), VIEWER_IMAGE)
 
 
 def test_a_find_in_a_crop_of_an_overlay_of_a_crop_maps_back(show):
@@ -142,9 +142,9 @@ def test_a_find_in_a_crop_of_an_overlay_of_a_crop_maps_back(show):
     find(context, second, "square", (300, 240, 660, 720))
     page = show(context)
 
-    assert_first_box_outlines(RED, page, STAGE)
-    assert_first_box_outlines(RED, page, ".step:last-child .picture")
-    frame = page.locator(".frame [data-kind=crop] .box").last
+    assert_first_box_outlines(RED, page, VIEWER_IMAGE)
+    assert_first_box_outlines(RED, page, ".step:last-child .annotated-image")
+    frame = page.locator(".viewport [data-kind=crop] .box").last
     sides = [float(frame.get_attribute(name)) for name in ("x", "y", "width", "height")]
     assert sides == [450, 260, 150, 150]
 
@@ -159,9 +159,9 @@ def test_a_mask_covers_exactly_its_pixels(show, region):
     array = cells.repeat(2, 0).repeat(2, 1) if region else cells
     find(context, image, "noise", (0, 0, *image.size), masks=(Mask.from_array(array).runs,))
     page = show(context)
-    page.evaluate("document.querySelectorAll('.plate').forEach(plate => plate.remove())")
+    page.evaluate("document.querySelectorAll('.box-label').forEach(label => label.remove())")
 
-    centres = screenshot(page.locator(STAGE)).resize(scene.size, PIL.Resampling.NEAREST)
+    centres = screenshot(page.locator(VIEWER_IMAGE)).resize(scene.size, PIL.Resampling.NEAREST)
     expected = np.zeros((30, 40), bool)
     expected[(slice(10, 22), slice(20, 36)) if region else ...] = cells
     assert ((np.asarray(centres)[..., 0] < 220) == expected).all()
@@ -206,7 +206,7 @@ def two_finds():
 
 def test_a_layer_switches_off_and_on_by_keyboard(show):
     page = show(two_finds())
-    cups, spoon = page.locator(".frame .layer").all()
+    cups, spoon = page.locator(".viewport .layer").all()
     switch = page.get_by_role("checkbox", name="cups")
 
     switch.press("Space")
@@ -222,7 +222,7 @@ def test_pointing_at_or_focusing_a_step_lights_its_evidence(show):
     page = show(two_finds())
 
     def bright():
-        shot = screenshot(page.locator(STAGE))
+        shot = screenshot(page.locator(VIEWER_IMAGE))
         return [shot.getpixel((shot.width * x, shot.height * 0.4))[0] > 240 for x in (0.2, 0.7)]
 
     page.get_by_role("heading", name="Find “cups”").hover()
@@ -236,8 +236,8 @@ def test_pointing_at_or_focusing_a_step_lights_its_evidence(show):
 def test_a_steps_picture_opens_large_and_closes(show):
     page = show(two_finds())
     page.locator(".thumbnail").first.press("Enter")
-    assert page.locator("dialog .picture").bounding_box()["width"] > 900
-    assert page.locator("dialog .plate").all_inner_texts() == ["1 · cups"]
+    assert page.locator("dialog .annotated-image").bounding_box()["width"] > 900
+    assert page.locator("dialog .box-label").all_inner_texts() == ["1 · cups"]
     page.keyboard.press("Escape")
     page.locator("dialog").wait_for(state="detached")
 
@@ -264,15 +264,15 @@ def test_only_the_first_and_the_touched_pages_are_rendered(show):
     page = show(context)
 
     assert rendered == {1, 2, 3, 4, 150, 200, 250}
-    assert page.locator(".strip button").count() == 7
-    assert "293 other pages not shown" in page.locator(".strip").inner_text()
+    assert page.locator(".thumbnail-strip button").count() == 7
+    assert "293 other pages not shown" in page.locator(".thumbnail-strip").inner_text()
     caption = page.locator(".caption bdi")
     assert caption.inner_text() == "long.pdf, page 150"
     page.get_by_role("heading", name="Find “stamp”").hover()
     assert caption.inner_text() == "long.pdf, page 200"
     page.get_by_role("button", name="long.pdf, page 2", exact=True).click()
     assert caption.inner_text() == "long.pdf, page 2"
-    assert page.locator(".frame .layer").count() == 0
+    assert page.locator(".viewport .layer").count() == 0
 
 
 def test_overlays_and_a_photos_own_tags_are_not_embedded():
@@ -295,7 +295,7 @@ def test_what_an_input_was_cropped_from_is_not_shown(show):
     find(context, part, "square", (50, 50, 150, 150))
 
     assert list(embedded(context)) == [part.id]
-    assert_first_box_outlines(RED, show(context), STAGE)
+    assert_first_box_outlines(RED, show(context), VIEWER_IMAGE)
 
 
 def test_a_picture_that_fails_to_render_leaves_the_rest(show, caplog):
@@ -306,8 +306,8 @@ def test_a_picture_that_fails_to_render_leaves_the_rest(show, caplog):
     page = show(context)
 
     assert "torn.pdf" in caplog.text
-    assert "could not be shown" in page.locator(".frame").inner_text()
-    assert page.locator(".frame .box").is_visible()
+    assert "could not be shown" in page.locator(".viewport").inner_text()
+    assert page.locator(".viewport .box").is_visible()
     assert page.locator(".headline").inner_text() == "A cup"
 
 
@@ -368,12 +368,12 @@ def test_a_failed_run_gives_the_causes(show):
     page = show(context)
 
     assert page.locator(".status").inner_text() == "A service was unavailable"
-    assert page.locator(".problem").all_inner_texts() == [
+    assert page.locator(".error-message").all_inner_texts() == [
         *("nothing is listening", "the arguments are not valid JSON", "HTTP 503")
     ]
-    assert page.locator(".caveats li").all_inner_texts() == ["Search is down."]
+    assert page.locator(".warnings li").all_inner_texts() == ["Search is down."]
     assert page.get_by_text("{coords: [1").is_visible()
-    assert page.locator(".stage").count() == 0
+    assert page.locator(".viewer").count() == 0
 
 
 @pytest.mark.parametrize(
@@ -400,7 +400,7 @@ def test_follow_ups_members_and_notes_before_the_question(show):
 
     assert page.locator("h1").all_inner_texts() == ["First?", "Second?"]
     assert page.locator(".headline").all_inner_texts() == ["One", "Two"]
-    assert page.locator(".frame .plate").all_inner_texts() == ["1 · cups", "1 · spoons"]
+    assert page.locator(".viewport .box-label").all_inner_texts() == ["1 · cups", "1 · spoons"]
     assert page.locator(".member").all_inner_texts() == ["critic", "critic"]
     assert page.get_by_text("Depth is off.").is_visible()
 
@@ -440,7 +440,7 @@ def test_a_live_page_keeps_the_readers_state_as_events_arrive(show):
     page.evaluate("feed()")
     assert page.locator(".headline").inner_text() == "Cups"
     assert page.locator(".step").count() == 3
-    assert [layer.is_visible() for layer in page.locator(".frame .layer").all()] == [False, True]
+    assert [layer.is_visible() for layer in page.locator(".viewport .layer").all()] == [False, True]
     assert page.locator("details[open] > summary:focus").count() == 1
 
 
@@ -466,7 +466,7 @@ def test_zooming_keeps_the_point_under_the_pointer_and_the_box_on_its_pixels(sho
     context = ask("Where is it?", scene)
     find(context, scene, "square", (500, 300, 560, 380))
     page = show(context)
-    box = page.locator(".frame .box")
+    box = page.locator(".viewport .box")
 
     def middle():
         place = box.bounding_box()
@@ -480,8 +480,8 @@ def test_zooming_keeps_the_point_under_the_pointer_and_the_box_on_its_pixels(sho
     page.mouse.move(x - 60, y + 40)
     page.mouse.up()
     assert middle() == pytest.approx((x - 60, y + 40), abs=3)
-    assert_first_box_outlines(RED, page, ".frame")
-    page.locator(".frame").press("0")
+    assert_first_box_outlines(RED, page, ".viewport")
+    page.locator(".viewport").press("0")
     assert middle() == pytest.approx((x, y), abs=1)
 
 
@@ -495,11 +495,11 @@ def test_a_video_has_a_strip_of_frames_from_end_to_end_and_a_search_of_each_is_f
         find(context, frame, "cars", (1, 1, 9, 9))
     page = show(context)
 
-    times = page.locator(".film button").all_inner_texts()
+    times = page.locator(".filmstrip button").all_inner_texts()
     assert times[:6] == ["0.0 s", "2.5 s", "5.0 s", "7.5 s", "10.0 s", "20.0 s"]
     assert times[-1] == "1:10"
-    page.locator(".film button").first.press("ArrowRight")
-    assert page.locator(".film :focus[aria-pressed=true]").inner_text() == "2.5 s"
+    page.locator(".filmstrip button").first.press("ArrowRight")
+    assert page.locator(".filmstrip :focus[aria-pressed=true]").inner_text() == "2.5 s"
     assert page.locator("h3:visible").count() == 1
     page.get_by_text("4 more like it, steps 2 to 5").click()
     assert page.locator("h3:visible").count() == 5
@@ -513,7 +513,7 @@ def test_a_frame_that_a_step_asked_for_stands_at_its_time(show):
     sampled = [frame(video, at, at + len(video)) for video in ("a", "bc") for at in (0, 4)]
     context = ask("How many?", *sampled)
     find(context, frame("a", 3, 50), "cars", (1, 1, 9, 9))
-    times = show(context).locator(".film button").all_inner_texts()
+    times = show(context).locator(".filmstrip button").all_inner_texts()
     assert times == ["0.0 s", "3.0 s", "4.0 s", "0.0 s", "4.0 s"]
 
 
@@ -524,9 +524,9 @@ def test_what_two_members_found_alike_is_drawn_once_and_lit_by_either(show):
         find(context.child(name), scene, "cups", (40, 60, 120, 160))
     page = show(context)
 
-    assert page.locator(".frame .plate").all_inner_texts() == ["1 · cups"]
+    assert page.locator(".viewport .box-label").all_inner_texts() == ["1 · cups"]
     page.locator(".step h3").last.hover()
-    assert page.locator(".frame .lit").count() == 1
+    assert page.locator(".viewport .highlighted").count() == 1
 
 
 def test_an_object_that_is_found_and_then_outlined_shows_one_label(show):
@@ -538,7 +538,9 @@ def test_an_object_that_is_found_and_then_outlined_shows_one_label(show):
     find(context, scene, "cups", (240, 60, 320, 160))
     page = show(context)
 
-    found, outlined, other = (plate.bounding_box() for plate in page.locator(".frame .plate").all())
+    found, outlined, other = (
+        label.bounding_box() for label in page.locator(".viewport .box-label").all()
+    )
     assert found == outlined != other
     assert page.get_by_role("checkbox", name="cups outline").count() == 1
     assert page.locator(".arguments").count() == 0  # the step's title has the query

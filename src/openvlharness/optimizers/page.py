@@ -8,10 +8,10 @@ from openvlharness.optimizers.folder import JobFolder
 from openvlharness.optimizers.view import job_view
 from openvlharness.trajectory.saved import bundle, saved_page, styles
 
-SCRIPTS = ("dom", "wording", "comparison", "job")
-STYLES = ("page", "comparison", "job")
+SCRIPTS = ("dom", "format", "comparison", "job")
+STYLES = ("base", "charts")
 START = """const job = JSON.parse(document.getElementById("job").textContent);
-document.getElementById("report").append(jobView(job));"""
+document.getElementById("report").append(renderJob(job));"""
 
 
 def write_page(folder: JobFolder) -> None:

@@ -26,11 +26,8 @@ from openvlharness.trajectory.events import (
 from openvlharness.trajectory.record import Trajectory, bodies
 from openvlharness.trajectory.saved import bundle, saved_page, source, styles
 
-SCRIPTS = (
-    *("dom", "wording", "story", "picture", "zoom", "depth", "stage"),
-    *("sources", "steps", "answer", "team", "view"),
-)
-STYLES = ("page", "picture", "steps", "team")
+SCRIPTS = ("dom", "format", "trajectory", "image", "viewer", "steps", "team", "turn")
+STYLES = ("base", "image", "steps")
 
 LONGEST_SIDE = 1600
 LONGEST_CROP_SIDE = 1000
@@ -61,7 +58,7 @@ def render(trajectory: Trajectory) -> str:
 
 
 def script() -> str:
-    """The renderer. It defines only `ovlReport` (see view.js)."""
+    """The renderer. It defines only `ovlReport` (see turn.js)."""
     return bundle(SCRIPTS)
 
 

@@ -72,7 +72,7 @@ def test_a_follow_up_keeps_the_memory_and_a_find_in_a_crop_maps_back(provider, u
 
     expect(page.locator(".headline")).to_have_text(["Yes", "One"])
     assert "Zoom_In_Tool" in text_of(model.requests[2])
-    assert_first_box_outlines(RED, page, ".turn:last-child .frame .picture")
+    assert_first_box_outlines(RED, page, ".turn:last-child .viewport .annotated-image")
 
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     page.get_by_role("button", name="Copy command").click()
@@ -99,8 +99,8 @@ def test_a_stopped_question_keeps_its_steps_and_can_be_asked_again(provider, ui,
 
     expect(page.locator(".status")).to_have_text("Stopped")
     expect(page.locator(".time").last).to_have_text("Did not finish")
-    assert page.locator(".step .problem").count() == 0
-    expect(page.locator(".frame .plate")).to_have_text("1 · red square")
+    assert page.locator(".step .error-message").count() == 0
+    expect(page.locator(".viewport .box-label")).to_have_text("1 · red square")
     expect(page.get_by_role("textbox")).to_have_value("How many?")
     page.keyboard.press("Enter")
     expect(page.locator(".headline")).to_have_text("One")
@@ -120,7 +120,7 @@ def test_an_example_with_and_without_tools_and_as_a_team(provider, ui, visit):
 
     expect(page.locator(".side .headline")).to_have_text(["Seen", "Guessed"])
     expect(page.locator(".vote .count")).to_have_text("3 of 3 · chosen")
-    expect(page.locator(".vote .share")).to_have_css("position", "static")  # under the composer
+    expect(page.locator(".vote .vote-bar")).to_have_css("position", "static")  # under the composer
     assert [len(images(request)) for request in model.requests] == [1] * 4
     assert_accessible(page)
 
@@ -150,7 +150,7 @@ def test_dropped_and_pasted_files_and_markup_stay_text(provider, ui, visit):
     expect(page.locator("h1")).to_have_text(MARKUP)
     expect(page.locator(".caption bdi")).to_have_text(f"{MARKUP}.png")
     page.go_back()
-    expect(page.locator(".chats .words p")).to_have_text([MARKUP, MARKUP])
+    expect(page.locator(".chats .item-text p")).to_have_text([MARKUP, MARKUP])
     assert page.locator("#x").count() == 0
 
 
@@ -158,7 +158,10 @@ def test_each_failure_says_what_to_do_and_keeps_what_was_typed(provider, ui, vis
     model = provider(Http(503, {"error": {"message": "overloaded"}}), "<answer>Two</answer>")
     server = ui(model, upload_limit=2**20)
     page = visit(server, may_fail=True)
-    problem, text = page.locator(".composer .problem"), page.get_by_role("textbox", name="Question")
+    problem, text = (
+        page.locator(".composer .error-message"),
+        page.get_by_role("textbox", name="Question"),
+    )
     attach(page, bytes(2**21), "huge.mp4")
     expect(problem).to_contain_text("huge.mp4 is 2 MB, and this page takes up to 1 MB")
     attach(page, b"not a picture", "notes.png")

@@ -63,14 +63,16 @@ def work_dir(runtime, tmp_path_factory):
 
 
 def expect_rows(page, *numbers):
-    expect(page.locator(".asked")).to_have_text([f"Row {number}: which?" for number in numbers])
+    expect(page.locator(".item-title")).to_have_text(
+        [f"Row {number}: which?" for number in numbers]
+    )
 
 
 def test_a_run_is_filtered_and_its_rows_are_stepped_through(ui, visit, work_dir):
     page = visit(ui(work_dir=work_dir), "/runs")
     row = page.get_by_role("row", name="scripted · tools")
-    expect(row.locator("td:not(.tick)").first).to_have_text("62.530.6 to 86.3")
-    expect(row.locator(".amiss")).to_have_text("1")
+    expect(row.locator("td:not(.checkbox-cell)").first).to_have_text("62.530.6 to 86.3")
+    expect(row.locator(".has-failures")).to_have_text("1")
     assert_accessible(page)
     row.get_by_role("link").click()
 
@@ -105,7 +107,7 @@ def test_a_run_is_filtered_and_its_rows_are_stepped_through(ui, visit, work_dir)
     expect(page.locator("h1")).to_have_text("Row 3: which?")
     expect(page.get_by_role("button", name="Next row")).to_be_disabled()
     page.keyboard.press("Escape")
-    expect(page.locator(".item:focus .asked")).to_have_text("Row 3: which?")
+    expect(page.locator(".item:focus .item-title")).to_have_text("Row 3: which?")
 
     page.get_by_role("button", name="All 8").click()
     page.get_by_label("Tool").select_option(label="Find objects")
@@ -114,7 +116,7 @@ def test_a_run_is_filtered_and_its_rows_are_stepped_through(ui, visit, work_dir)
     expect(page.locator(".status")).to_have_text("Right")
     page.mouse.move(0, 0)
     assert_first_box_outlines(RED, page)
-    assert_first_box_outlines(RED, page, ".step:nth-child(4) .picture")
+    assert_first_box_outlines(RED, page, ".step:nth-child(4) .annotated-image")
     assert_accessible(page)
 
 
@@ -162,11 +164,11 @@ def test_a_run_shows_as_it_goes_and_in_pages(ui, visit, runtime, tmp_path, monke
         finally:
             gate.set()
         assert running.result().state == "finished"
-    expect(page.locator(".tiles dd").first).to_have_text("50.095% interval 21.5 to 78.5")
+    expect(page.locator(".stats dd").first).to_have_text("50.095% interval 21.5 to 78.5")
     expect(page.locator("h1")).to_have_text("numbers")
     page.get_by_role("button", name="Next page").click()
     expect_rows(page, 5, 6, 7)
-    expect(page.locator(".pager")).to_have_text("6 to 8 of 8")
+    expect(page.locator(".pagination")).to_have_text("6 to 8 of 8")
 
 
 def test_an_optimizer_job_shows_its_curve_and_its_prompts(provider, ui, visit, runtime, tmp_path):
@@ -197,9 +199,9 @@ def test_a_row_that_could_not_be_asked_opens_whatever_its_id(
     data = write_rows(tmp_path / "q.jsonl", [row, {"id": "b", "question": "Two?", "answer": 2}])
     evaluate(data, agent_for(provider("<answer>2</answer>")), work_dir=tmp_path / "outputs")
     page = visit(ui(), "/runs")
-    page.locator(".who a").click()
+    page.locator(".run-name a").click()
     page.get_by_role("link", name="Which?").click()
 
-    expect(page.locator(".crumbs bdi")).to_have_text(row["id"])
+    expect(page.locator(".breadcrumbs bdi")).to_have_text(row["id"])
     expect(page.locator("h1")).to_have_text("Which?")
-    expect(page.locator(".problem")).to_contain_text("gone.png: no such file")
+    expect(page.locator(".error-message")).to_contain_text("gone.png: no such file")

@@ -23,7 +23,7 @@ def test_the_page_gives_no_score_or_verdict_for_failures(provider, runtime, ui, 
     expect(page.locator("tr", has_text="broken").locator("td.score")).to_have_text("–")
     assert_accessible(page)
     page = visit(shown, "/run?at=broken/sums")
-    expect(page.locator(".caveats")).to_contain_text("no row got an answer")
+    expect(page.locator(".warnings")).to_contain_text("no row got an answer")
     page = visit(shown, "/compare?at=good/sums&at=poor/sums")
     expect(page.locator(".comparison h1 + *")).to_contain_text("poor failed on 5 of 6 rows")
     status, reply = shown.call("/api/comparison?at=good/sums&at=broken/sums")

@@ -8,8 +8,8 @@ from openvlharness.base.json_text import to_json
 from openvlharness.evaluation.comparison import Comparison
 from openvlharness.trajectory.saved import bundle, saved_page, styles
 
-START = """const shown = JSON.parse(document.getElementById("comparisons").textContent);
-document.getElementById("report").append(...shown.map((each) => comparisonView(each)));"""
+START = """const data = JSON.parse(document.getElementById("comparisons").textContent);
+document.getElementById("report").append(...data.map((each) => renderComparison(each)));"""
 
 
 def comparison_page(comparisons: Sequence[Comparison]) -> str:
@@ -19,5 +19,5 @@ def comparison_page(comparisons: Sequence[Comparison]) -> str:
         for comparison in comparisons
         for side in comparison.sides
     ]
-    script, style = bundle(("dom", "wording", "comparison"), START), styles(("page", "comparison"))
+    script, style = bundle(("dom", "format", "comparison"), START), styles(("base", "charts"))
     return saved_page(title, {"comparisons": to_json(comparisons)}, script, style, [title, *plain])

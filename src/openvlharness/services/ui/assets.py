@@ -11,11 +11,10 @@ from openvlharness.trajectory import report
 from openvlharness.trajectory.saved import bundle, styles
 
 SCRIPTS = (
-    *("icons", "address", "server", "parts", "evidence"),
-    *("attachments", "settings", "composer", "home", "chat"),
-    *("scores", "runs", "rows", "summary", "run", "row", "compare", "jobs", "shell"),
+    *("api", "components", "settings", "composer", "chat"),
+    *("runs", "rows", "run", "compare", "router"),
 )
-STYLES = ("shell", "ask", "explore")
+STYLES = ("components", "chat", "runs")
 PUBLIC_PATHS = ("/icon.svg", "/page.js", "/page.css")
 """The package's files that `index.html` links to, which it does without the token."""
 
@@ -27,7 +26,7 @@ def routes() -> list[web.RouteDef]:
         return "\n".join((home / "page" / f"{n}{suffix}").read_text("utf-8") for n in names)
 
     script = bundle((*report.SCRIPTS, "comparison", "job"), joined(SCRIPTS, ".js"))
-    style = styles((*report.STYLES, "comparison", "job")) + joined(STYLES, ".css")
+    style = styles((*report.STYLES, "charts")) + joined(STYLES, ".css")
     examples = [file for file in (home / "examples").iterdir() if file.name.endswith(".jpg")]
     return [
         web.get("/", _fixed((home / "page" / "index.html").read_bytes(), "text/html")),

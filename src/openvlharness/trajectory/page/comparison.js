@@ -1,96 +1,110 @@
-// Runs side by side: their scores and differences, what they cost, and the rows that moved.
+// Comparison of runs: scores, paired differences, cost, and the rows won and lost.
 
-const SIGNIFICANT = 0.05;
-const LISTED_ROWS = 200;
+const SIGNIFICANCE_LEVEL = 0.05;
+const MAX_CHANGED_ROWS = 200;
 
-/** `comparison` is one of `ovl compare --json`. `rowList(ids, side)` may draw its moved rows. */
-function comparisonView(comparison, { rowList = idList } = {}) {
-  const { benchmark, rows, left_out: leftOut, sides, warning } = comparison;
+/**
+ * Renders one comparison of `ovl compare --json`. `renderRows(ids, side)` overrides how the rows
+ * won and lost are listed.
+ */
+function renderComparison(comparison, { renderRows = renderIdList } = {}) {
+  const { benchmark, rows, left_out: excluded, sides, warning } = comparison;
   const [first, ...others] = sides;
-  const shared = `${counted(rows, "row")} that every run has scored`;
+  const shared = `${pluralize(rows, "row")} that every run has scored`;
   return h(
     "section.comparison",
     h("h1", benchmark),
-    warning && h("p.caveats", { role: "alert" }, warning),
-    h("p.quiet", shared, leftOut ? `; ${leftOut.toLocaleString()} more are left out` : "", "."),
-    others.map((side) => verdictCard(side, first)),
+    warning && h("p.warnings", { role: "alert" }, warning),
+    h("p.muted", shared, excluded ? `; ${excluded.toLocaleString()} more are left out` : "", "."),
+    others.map((side) => renderVerdictCard(side, first)),
     h("h2", "Score, with its 95% interval"),
-    intervalPlot(
+    renderIntervalPlot(
       sides.map((side) => ({ name: side.name, value: side.score, interval: side.interval })),
       { from: 0, to: 100 },
     ),
     h("h2", `Difference from ${first.name} on the same rows, in points`),
-    differencePlot(others),
-    h("h2", "What a row takes"),
-    costTable(comparison),
+    renderDifferencePlot(others),
+    h("h2", "Cost per row"),
+    renderCostTable(comparison),
     others.map((side) => [
-      movedRows(`Won by ${side.name}`, side.difference.won, side, rowList),
-      movedRows(`Lost by ${side.name}`, side.difference.lost, side, rowList),
+      renderChangedRows(`Won by ${side.name}`, side.difference.won, side, renderRows),
+      renderChangedRows(`Lost by ${side.name}`, side.difference.lost, side, renderRows),
     ]),
   );
 }
 
-function signed(value) {
+function formatSigned(value) {
   return `${value > 0 ? "+" : value < 0 ? "−" : ""}${Math.abs(value).toFixed(1)}`;
 }
 
-function toneOf({ p, won, lost }) {
-  return p >= SIGNIFICANT ? "idle" : won.length > lost.length ? "good" : "bad";
+function getDifferenceTone({ p, won, lost }) {
+  return p >= SIGNIFICANCE_LEVEL ? "idle" : won.length > lost.length ? "good" : "bad";
 }
 
-function verdictCard(side, first) {
+function renderVerdictCard(side, first) {
   const { points, interval, p, won, lost } = side.difference;
-  const tone = toneOf(side.difference);
-  const reading = { idle: "Chance could explain the difference", good: "Better", bad: "Worse" };
-  const chance = p < 0.001 ? "p\u00a0<\u00a00.001" : `p\u00a0=\u00a0${p.toPrecision(2)}`;
+  const tone = getDifferenceTone(side.difference);
+  const labels = { idle: "Chance could explain the difference", good: "Better", bad: "Worse" };
+  const pValue = p < 0.001 ? "p\u00a0<\u00a00.001" : `p\u00a0=\u00a0${p.toPrecision(2)}`;
   return h(
     "div.answer",
     { "data-tone": tone },
-    h("p.status.label", reading[tone]),
-    h("p.headline", `${signed(points)} points`),
+    h("p.status.label", labels[tone]),
+    h("p.headline", `${formatSigned(points)} points`),
     h(
       "p",
-      `${side.name} against ${first.name}: 95% interval ${interval.map(signed).join(" to ")}. `,
-      `It won ${counted(won.length, "row")} and lost ${lost.length.toLocaleString()} `,
-      `(exact sign test, ${chance}).`,
+      `${side.name} against ${first.name}: 95% interval ${interval.map(formatSigned).join(" to ")}. `,
+      `It won ${pluralize(won.length, "row")} and lost ${lost.length.toLocaleString()} `,
+      `(exact sign test, ${pValue}).`,
     ),
   );
 }
 
-function differencePlot(sides) {
-  const furthest = Math.max(...sides.flatMap((side) => side.difference.interval.map(Math.abs)));
-  const reach = [2, 4, 10, 20, 40, 60, 100].find((limit) => limit >= furthest);
+function renderDifferencePlot(sides) {
+  const maxMagnitude = Math.max(...sides.flatMap((side) => side.difference.interval.map(Math.abs)));
+  const axisLimit = [2, 4, 10, 20, 40, 60, 100].find((limit) => limit >= maxMagnitude);
   const marks = sides.map(({ name, difference }) => {
     const { points, interval } = difference;
-    return { name, value: points, interval, tone: toneOf(difference) };
+    return { name, value: points, interval, tone: getDifferenceTone(difference) };
   });
-  return intervalPlot(marks, { from: -reach, to: reach, label: signed });
+  return renderIntervalPlot(marks, { from: -axisLimit, to: axisLimit, label: formatSigned });
 }
 
-/** A line for each `{ name, value, interval, tone }`. It is HTML, so its text never shrinks. */
-function intervalPlot(marks, { from, to, label = (value) => value.toFixed(1) }) {
-  const at = (value) => `${(100 * (value - from)) / (to - from)}%`;
+/**
+ * Plots a confidence interval for each `{ name, value, interval, tone }`. It is HTML instead of
+ * SVG, so its text does not scale down.
+ */
+function renderIntervalPlot(marks, { from, to, label = (value) => value.toFixed(1) }) {
+  const toPercent = (value) => `${(100 * (value - from)) / (to - from)}%`;
   const ticks = [0, 1, 2, 3, 4].map((step) => from + ((to - from) * step) / 4);
-  const line = ({ name, value, interval, tone }) => {
+  const renderInterval = ({ name, value, interval, tone }) => {
     const [low, high] = interval ?? [value, value];
-    const said = `${label(low)} to ${label(high)}`;
+    const description = `${label(low)} to ${label(high)}`;
     return [
       h("span.name", name),
       h(
         "div.track",
-        { role: "img", "aria-label": said, title: said, "data-tone": tone },
-        ticks.map((tick) => h(tick === 0 && from < 0 ? "i.zero" : "i", { "--at": at(tick) })),
-        h("span.span", { "--at": at(low), "--to": at(high) }),
-        h("span.dot", { "--at": at(value) }),
+        { role: "img", "aria-label": description, title: description, "data-tone": tone },
+        ticks.map((tick) =>
+          h(tick === 0 && from < 0 ? "i.zero" : "i", { "--left": toPercent(tick) }),
+        ),
+        h("span.interval-bar", { "--left": toPercent(low), "--right": toPercent(high) }),
+        h("span.dot", { "--left": toPercent(value) }),
       ),
-      h("span.figure", label(value)),
+      h("span.numeric", label(value)),
     ];
   };
-  const axis = ticks.map((tick) => h("span", { "--at": at(tick) }, `${tick}`.replace("-", "−")));
-  return h("div.intervals", marks.map(line), h("div.axis", { "aria-hidden": "true" }, axis));
+  const axis = ticks.map((tick) =>
+    h("span", { "--left": toPercent(tick) }, `${tick}`.replace("-", "−")),
+  );
+  return h(
+    "div.interval-plot",
+    marks.map(renderInterval),
+    h("div.axis", { "aria-hidden": "true" }, axis),
+  );
 }
 
-function costTable({ sides, metric }) {
+function renderCostTable({ sides, metric }) {
   const columns = [
     ["Tokens", (side) => Math.round(side.tokens).toLocaleString()],
     ["Seconds", (side) => side.seconds.toFixed(1)],
@@ -105,15 +119,20 @@ function costTable({ sides, metric }) {
       (side) => side.headline?.toFixed(1) ?? "–",
     ],
   ].filter(Boolean);
-  const row = (side) =>
+  const renderRow = (side) =>
     h(
       "tr",
-      h("th", { scope: "row" }, side.name, side.name !== side.model && h("small", breakable(side.model))),
+      h(
+        "th",
+        { scope: "row" },
+        side.name,
+        side.name !== side.model && h("small", renderBreakable(side.model)),
+      ),
       columns.map(([, cell]) => h("td", cell(side))),
     );
   const head = ["Run", ...columns.map(([name]) => name)];
   return h(
-    "div.usage.scrolls",
+    "div.usage.scroll-x",
     { tabindex: 0 },
     h(
       "table",
@@ -124,23 +143,23 @@ function costTable({ sides, metric }) {
           head.map((name) => h("th", { scope: "col" }, name)),
         ),
       ),
-      h("tbody", sides.map(row)),
+      h("tbody", sides.map(renderRow)),
     ),
   );
 }
 
-function movedRows(title, ids, side, rowList) {
-  const more = ids.length - LISTED_ROWS;
+function renderChangedRows(title, ids, side, renderRows) {
+  const more = ids.length - MAX_CHANGED_ROWS;
   return (
     ids.length && [
-      h("h2", `${title}: ${counted(ids.length, "row")}`),
-      rowList(ids.slice(0, LISTED_ROWS), side),
-      more > 0 && h("p.quiet", `and ${figures(more)} more`),
+      h("h2", `${title}: ${pluralize(ids.length, "row")}`),
+      renderRows(ids.slice(0, MAX_CHANGED_ROWS), side),
+      more > 0 && h("p.muted", `and ${formatNumber(more)} more`),
     ]
   );
 }
 
-function idList(ids) {
+function renderIdList(ids) {
   return h(
     "ul.ids",
     ids.map((id) => h("li", id)),

@@ -1,11 +1,12 @@
-// Starts the renderer on the data that a saved report carries.
+// Entry point of a saved report: renders the data embedded in the HTML file.
+
 (() => {
   "use strict";
   const { events } = ovlReport.parse(document.getElementById("trajectory").textContent);
-  const pictures = JSON.parse(document.getElementById("pictures").textContent);
+  const imageUrls = JSON.parse(document.getElementById("pictures").textContent);
 
   const view = ovlReport.mount(document.getElementById("report"), {
-    imageUrl: (id) => pictures[id],
+    imageUrl: (id) => imageUrls[id],
   });
   view.update(events);
 

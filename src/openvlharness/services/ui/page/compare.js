@@ -1,79 +1,89 @@
-// Runs compared, down to the rows that one won and the other lost.
+// Comparison views: several runs compared, and one row of two runs side by side.
 
-let lastComparison = null; // kept while its rows are stepped through
+let lastComparison = null; // cached while the user steps through its rows
 
-async function comparisonOf(ats, signal, { fresh = false } = {}) {
-  const name = JSON.stringify(ats);
+async function fetchComparison(runPaths, signal, { fresh = false } = {}) {
+  const name = JSON.stringify(runPaths);
   if (fresh || lastComparison?.name !== name) {
-    lastComparison = { name, ...(await fromServer("comparison", { at: ats }, signal)) };
+    lastComparison = { name, ...(await apiGet("comparison", { at: runPaths }, signal)) };
   }
   return lastComparison;
 }
 
-async function compareView(query, signal) {
-  const ats = query.getAll("at");
-  const { comparison, moved } = await comparisonOf(ats, signal, { fresh: true });
-  const [rowsById, { sides }] = [new Map(moved), comparison];
-  const rowList = (ids, side) => {
+async function loadCompareView(query, signal) {
+  const runPaths = query.getAll("at");
+  const { comparison, moved: changedRows } = await fetchComparison(runPaths, signal, {
+    fresh: true,
+  });
+  const [rowsById, { sides }] = [new Map(changedRows), comparison];
+  const renderRows = (ids, side) => {
     const number = sides.indexOf(side);
-    const item = (id) => {
+    const renderItem = (id) => {
       const [before, after] = [0, number].map((index) => rowsById.get(id)[index]);
-      const said = (row) => row?.prediction || "no answer";
+      const formatPrediction = (row) => row?.prediction || "no answer";
       const answers = [
-        [sides[0].name, said(before)],
-        [side.name, said(after)],
+        [sides[0].name, formatPrediction(before)],
+        [side.name, formatPrediction(after)],
         ["Gold", after?.gold],
       ];
-      const href = address("pair", { at: ats, side: number, id });
-      return after && rowItem(after, ats[number], href, answers, icon("right"));
+      const href = routeUrl("pair", { at: runPaths, side: number, id });
+      return after && renderRowItem(after, runPaths[number], href, answers, renderIcon("right"));
     };
-    return h("ul.list", ids.map(item));
+    return h("ul.list", ids.map(renderItem));
   };
-  const swapped = address("compare", { at: [...ats.slice(1), ats[0]] });
+  const swapped = routeUrl("compare", { at: [...runPaths.slice(1), runPaths[0]] });
   const node = h(
-    "div.page.compared",
-    toolbar(
-      [["Runs", address("runs")], [comparisonName(comparison)]],
-      button(".plain", "swap", "Swap", { href: swapped, title: "Set them against the next run" }),
+    "div.page.comparison-page",
+    renderToolbar(
+      [["Runs", routeUrl("runs")], [formatComparisonName(comparison)]],
+      renderButton(".ghost", "swap", "Swap", {
+        href: swapped,
+        title: "Use the next run as the baseline",
+      }),
     ),
-    comparisonView(comparison, { rowList }),
+    renderComparison(comparison, { renderRows }),
   );
-  const step = (by) => () => stepFocus(node, "a.item", by);
-  const keys = { j: step(1), k: step(-1) };
+  const focusBy = (offset) => () => moveFocus(node, "a.item", offset);
+  const keys = { j: focusBy(1), k: focusBy(-1) };
   return {
-    title: comparisonName(comparison),
+    title: formatComparisonName(comparison),
     section: "runs",
     node,
     keys,
-    shown: () => returnToRow(node),
+    onMount: () => restoreRowFocus(node),
   };
 }
 
-function comparisonName({ sides: [first, ...others] }) {
+function formatComparisonName({ sides: [first, ...others] }) {
   return `${others.map((side) => side.name).join(", ")} against ${first.name}`;
 }
 
-/** One row of the first run and of the run at `side`. */
-async function pairView(query, signal) {
-  const [ats, id, side] = [query.getAll("at"), query.get("id"), Number(query.get("side")) || 1];
+/** View of one row in two runs: the first, and the one at index `side`. */
+async function loadPairView(query, signal) {
+  const [runPaths, id, side] = [
+    query.getAll("at"),
+    query.get("id"),
+    Number(query.get("side")) || 1,
+  ];
   const [{ comparison }, ...rows] = await Promise.all([
-    comparisonOf(ats, signal),
-    ...[ats[0], ats[side]].map((at) => fromServer("row", { at, id }, signal)),
+    fetchComparison(runPaths, signal),
+    ...[runPaths[0], runPaths[side]].map((at) => apiGet("row", { at, id }, signal)),
   ]);
   lastRowOpened = `${id} 0`;
   const { won, lost } = comparison.sides[side].difference;
   const ids = [...won, ...lost];
-  const [index, back] = [ids.indexOf(id), address("compare", { at: ats })];
+  const [index, back] = [ids.indexOf(id), routeUrl("compare", { at: runPaths })];
   const [previous, next] = [ids[index - 1], ids[index + 1]].map((other) => {
-    return index >= 0 && other && address("pair", { at: ats, side, id: other });
+    return index >= 0 && other && routeUrl("pair", { at: runPaths, side, id: other });
   });
-  return rowPage(rows, {
+  return buildRowView(rows, {
     names: [0, side].map((number) => comparison.sides[number].name),
-    trail: [
-      ["Runs", address("runs")],
-      [comparisonName(comparison), back],
+    breadcrumbs: [
+      ["Runs", routeUrl("runs")],
+      [formatComparisonName(comparison), back],
     ],
-    place: index >= 0 && `${figures(index + 1)} of ${figures(ids.length)} that moved`,
+    position:
+      index >= 0 && `${formatNumber(index + 1)} of ${formatNumber(ids.length)} that changed`,
     links: { previous, next, back },
   });
 }

@@ -1,103 +1,211 @@
-// Where a question is written. There is one for the whole page, so a draft outlives its view.
+// Composer: the form in which a question is written and files are attached.
 
-const DRAFT = "ovl-draft";
+/**
+ * Files attached to the draft question. Each uploads immediately, so a bad file is reported early.
+ */
+class AttachmentList {
+  node = h("div.attachments");
+  #items = [];
+  #queue = Promise.resolve();
+  #maxBytes;
+  #reportError;
+  #errors = [];
 
-let theComposer = null;
+  constructor(maxBytes, onError) {
+    this.#maxBytes = maxBytes;
+    this.#reportError = (message) => {
+      if (!this.#errors.includes(message)) this.#errors.push(message);
+      onError(this.#errors.join("\n"));
+    };
+  }
 
-async function composer() {
-  theComposer ??= fromServer("menu").then((menu) => new Composer(menu));
-  return theComposer;
+  add(files) {
+    this.#errors = [];
+    for (const file of files) {
+      if (file.size > this.#maxBytes) {
+        const limit = `this page takes up to ${formatMegabytes(this.#maxBytes)}`;
+        this.#reportError(
+          `${file.name} is ${formatMegabytes(file.size)}, and ${limit}. Use ovl ask.`,
+        );
+        continue;
+      }
+      const item = { file, node: h("div.attachment") };
+      this.#items.push(item);
+      this.#upload(item);
+    }
+    this.#render();
+  }
+
+  clear() {
+    this.#items = [];
+    this.#render();
+  }
+
+  /**
+   * Waits for the uploads and returns their ids. With `reupload`, sends all files again, for when
+   * the server no longer has them.
+   */
+  async getUploadIds({ reupload = false } = {}) {
+    const wanted = [...this.#items];
+    this.#errors = [];
+    await this.#queue;
+    for (const item of this.#items) if (reupload || !item.upload) this.#upload(item);
+    await this.#queue;
+    const failed = wanted.find((item) => item.error);
+    if (failed) throw failed.error;
+    return this.#items.map((item) => item.upload.id);
+  }
+
+  /** Queues an upload. Uploads are sequential, because the server limits how much it buffers. */
+  #upload(item) {
+    Object.assign(item, { upload: null, error: null });
+    this.#renderItem(item);
+    this.#queue = this.#queue.then(async () => {
+      if (!this.#items.includes(item)) return;
+      try {
+        await item.file.slice(0, 1).arrayBuffer(); // throws for a directory or a deleted file
+        item.upload = await apiPost("uploads", item.file, { name: item.file.name });
+      } catch (error) {
+        const message = `${item.file.name} cannot be read. Choose files, not folders.`;
+        item.error = error instanceof ServerError ? error : new ServerError(message, 400);
+        if (item.error.status) this.#remove(item);
+        this.#reportError(item.error.message);
+      }
+      this.#renderItem(item);
+    });
+  }
+
+  #remove(item) {
+    this.#items = this.#items.filter((other) => other !== item);
+    this.#render();
+  }
+
+  #render() {
+    setChildren(
+      this.node,
+      this.#items.map((item) => item.node),
+    );
+  }
+
+  #renderItem(item) {
+    const { file, upload, error } = item;
+    const previewUrl = upload && serverUrl(`api/uploads/${upload.id}`, { size: "small" });
+    setChildren(
+      item.node,
+      previewUrl ? renderPreview(previewUrl) : h("span.preview", renderIcon("image")),
+      h(
+        "p",
+        h("bdi", { title: file.name }, file.name),
+        h("span.muted", upload?.detail ?? (error ? "Not sent yet" : "Sending…")),
+      ),
+      renderIconButton("cross", `Remove ${file.name}`, { click: () => this.#remove(item) }),
+    );
+  }
+}
+
+const DRAFT_STORAGE_KEY = "ovl-draft";
+
+let composerPromise = null;
+
+/** Returns the composer. It is a singleton, so that a draft survives navigation. */
+async function getComposer() {
+  composerPromise ??= apiGet("menu").then((menu) => new Composer(menu));
+  return composerPromise;
 }
 
 class Composer {
-  #problem = h("p.problem", { role: "alert", hidden: "" });
-  #text = h("textarea", { rows: 1, dir: "auto", "aria-label": "Question" });
-  #compare = h("input", { type: "checkbox" });
-  #ask = button(".primary", "up", "Ask", { type: "submit" });
-  #stop = button(".primary.stop", "stop", "Stop", { hidden: "" });
+  #errorMessage = h("p.error-message", { role: "alert", hidden: "" });
+  #textarea = h("textarea", { rows: 1, dir: "auto", "aria-label": "Question" });
+  #compareCheckbox = h("input", { type: "checkbox" });
+  #askButton = renderButton(".primary", "up", "Ask", { type: "submit" });
+  #stopButton = renderButton(".primary.stop", "stop", "Stop", { hidden: "" });
   #settings;
   #files;
   #chat = null;
   #sending = false;
 
   constructor(menu) {
-    this.#settings = new Settings(menu);
-    this.#files = new Attachments(menu.upload_limit, (message) => this.complain(message));
-    this.node = this.#form();
-    this.#text.value = sessionStorage.getItem(DRAFT) ?? "";
-    this.#text.addEventListener("input", () => this.write(this.#text.value));
-    this.#text.addEventListener("keydown", (event) => {
+    this.#settings = new SolverSettings(menu);
+    this.#files = new AttachmentList(menu.upload_limit, (message) => this.showError(message));
+    this.node = this.#renderForm();
+    this.#textarea.value = sessionStorage.getItem(DRAFT_STORAGE_KEY) ?? "";
+    this.#textarea.addEventListener("input", () => this.setText(this.#textarea.value));
+    this.#textarea.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
       event.preventDefault();
       this.#submit();
     });
-    this.#stop.addEventListener("click", () => {
-      toServer(`chats/${this.#chat.id}/stop`, {}).catch((error) => this.complain(error.message));
+    this.#stopButton.addEventListener("click", () => {
+      apiPost(`chats/${this.#chat.id}/stop`, {}).catch((error) => this.showError(error.message));
     });
-    this.#takeDropsAndPastes();
-    addEventListener("resize", () => this.#fit());
-    // The user may be back from starting the server again, with other options.
+    this.#listenForDropAndPaste();
+    addEventListener("resize", () => this.#autoResize());
+    // The server may have been restarted with different options in the meantime.
     for (const type of ["focus", "reconnect"]) {
-      addEventListener(type, async () => this.#settings.offer(await fromServer("menu")));
+      addEventListener(type, async () => this.#settings.setMenu(await apiGet("menu")));
     }
   }
 
-  /** `chat` has an `id`, a `choice`, and `asked()` for after a follow-up. Null begins a new one. */
-  serve(chat) {
+  /**
+   * Binds the composer to a chat and returns its element. `chat` has an `id`, a `choice`, and an
+   * `onAsked()` callback for follow-ups. Null starts a new chat.
+   */
+  bindToChat(chat) {
     this.#chat = chat;
-    if (chat) this.#settings.adopt(chat.choice);
+    if (chat) this.#settings.setChoice(chat.choice);
     this.node.classList.toggle("docked", Boolean(chat));
-    this.#text.placeholder = chat ? "Ask a follow-up" : "What do you want to know?";
+    this.#textarea.placeholder = chat ? "Ask a follow-up" : "What do you want to know?";
     this.running = false;
-    this.complain("");
+    this.showError("");
     return this.node;
   }
 
-  set running(is) {
-    const hadFocus = [this.#ask, this.#stop].includes(document.activeElement);
-    [this.#ask.hidden, this.#stop.hidden] = [is, !is];
+  set running(active) {
+    const hadFocus = [this.#askButton, this.#stopButton].includes(document.activeElement);
+    [this.#askButton.hidden, this.#stopButton.hidden] = [active, !active];
     if (hadFocus) this.focus();
   }
 
-  get isBlank() {
-    return !this.#text.value.trim();
+  get isEmpty() {
+    return !this.#textarea.value.trim();
   }
 
   focus() {
-    this.#text.focus({ preventScroll: true });
-    this.#fit();
+    this.#textarea.focus({ preventScroll: true });
+    this.#autoResize();
   }
 
-  write(text) {
-    if (this.#text.value !== text) this.#text.value = text;
-    sessionStorage.setItem(DRAFT, text.slice(0, 100_000));
-    this.#fit();
+  setText(text) {
+    if (this.#textarea.value !== text) this.#textarea.value = text;
+    sessionStorage.setItem(DRAFT_STORAGE_KEY, text.slice(0, 100_000));
+    this.#autoResize();
   }
 
-  complain(message) {
-    this.#problem.textContent = message;
-    this.#problem.hidden = !message;
+  showError(message) {
+    this.#errorMessage.textContent = message;
+    this.#errorMessage.hidden = !message;
   }
 
-  /** In place of the draft's files. */
-  askAbout(file, text) {
+  /** Replaces the draft with one file and a question, and submits it. */
+  askAboutFile(file, text) {
     this.#files.clear();
     this.#files.add([file]);
-    this.write(text);
+    this.setText(text);
     this.#submit();
   }
 
-  #form() {
+  #renderForm() {
     const change = () => {
-      this.#attach(chooser.files);
-      chooser.value = "";
+      this.#attach(fileInput.files);
+      fileInput.value = "";
     };
     const accept = "image/*,video/*,.heic,.heif,.avif,.pdf,.mkv";
-    const chooser = h("input", { type: "file", multiple: "", accept, hidden: "", change });
-    const click = () => chooser.click();
-    const adjust = iconButton("sliders", "Solver settings", {
+    const fileInput = h("input", { type: "file", multiple: "", accept, hidden: "", change });
+    const click = () => fileInput.click();
+    const settingsButton = renderIconButton("sliders", "Solver settings", {
       "aria-expanded": "false",
-      click: () => adjust.setAttribute("aria-expanded", this.node.classList.toggle("adjusting")),
+      click: () =>
+        settingsButton.setAttribute("aria-expanded", this.node.classList.toggle("settings-open")),
     });
     const submit = (event) => {
       event.preventDefault();
@@ -106,99 +214,101 @@ class Composer {
     return h(
       "form.composer",
       { submit, novalidate: "", "aria-label": "Ask" },
-      chooser,
-      this.#problem,
+      fileInput,
+      this.#errorMessage,
       h(
         "div.files",
         this.#files.node,
         h(
           "button.dropzone",
           { type: "button", click },
-          icon("picture"),
-          h(
-            "span.first",
-            "Drop, paste or ",
-            h("span.link", "choose"),
-            " pictures, a PDF or a video",
-          ),
+          renderIcon("image"),
+          h("span.first", "Drop, paste or ", h("span.link", "choose"), " images, a PDF or a video"),
           h("span.more", "Add more"),
         ),
       ),
       h(
-        "div.writing",
-        h("span.when-docked", iconButton("plus", "Add files", { click })),
-        this.#text,
-        h("span.when-docked", adjust),
-        this.#ask,
-        this.#stop,
+        "div.input-row",
+        h("span.docked-only", renderIconButton("plus", "Add files", { click })),
+        this.#textarea,
+        h("span.docked-only", settingsButton),
+        this.#askButton,
+        this.#stopButton,
       ),
       h(
         "div.options",
         this.#settings.node,
-        h("label.compare", this.#compare, "Compare without tools"),
+        h("label.compare", this.#compareCheckbox, "Compare without tools"),
       ),
     );
   }
 
-  #fit() {
-    this.#text.style.height = "";
-    if (this.#text.value) this.#text.style.height = `${this.#text.scrollHeight}px`;
+  #autoResize() {
+    this.#textarea.style.height = "";
+    if (this.#textarea.value) this.#textarea.style.height = `${this.#textarea.scrollHeight}px`;
   }
 
   #attach(files) {
-    this.complain("");
+    this.showError("");
     this.#files.add([...files]);
     this.focus();
   }
 
-  #takeDropsAndPastes() {
-    const carriesFiles = (data) => data?.types.includes("Files");
-    const dragging = (is) => this.node.classList.toggle("dragged-over", is);
+  #listenForDropAndPaste() {
+    const hasFiles = (data) => data?.types.includes("Files");
+    const setDragging = (active) => this.node.classList.toggle("dragged-over", active);
     document.addEventListener("dragover", (event) => {
-      if (!carriesFiles(event.dataTransfer)) return;
+      if (!hasFiles(event.dataTransfer)) return;
       event.preventDefault();
-      dragging(true);
+      setDragging(true);
     });
-    document.addEventListener("dragleave", ({ relatedTarget }) => relatedTarget || dragging(false));
+    document.addEventListener(
+      "dragleave",
+      ({ relatedTarget }) => relatedTarget || setDragging(false),
+    );
     for (const type of ["drop", "paste"]) {
       document.addEventListener(type, (event) => {
         const data = event.dataTransfer ?? event.clipboardData;
-        if (!carriesFiles(data)) return;
-        // Text copied from an office program comes with a picture of itself.
+        if (!hasFiles(data)) return;
+        // Text copied from an office application also carries an image of itself: paste the text.
         if (type === "paste" && data.types.includes("text/rtf")) return;
         event.preventDefault();
-        dragging(false);
+        setDragging(false);
         this.#attach(data.files);
-        if (!this.node.isConnected) location.hash = address("ask");
+        if (!this.node.isConnected) location.hash = routeUrl("ask");
       });
     }
   }
 
-  /** The draft is given up only once the server has taken it. */
+  /** Submits the question. The draft is cleared only after the server has accepted it. */
   async #submit() {
-    if (this.isBlank) return this.focus();
-    if (this.#sending || this.#ask.hidden) return;
-    const [chat, text] = [this.#chat, this.#text.value];
-    const question = { text, choice: this.#settings.choice, compare: this.#compare.checked };
-    const send = async (again) => {
-      const uploads = await this.#files.ids({ again });
-      return toServer("questions", { ...question, uploads, chat: chat?.id });
+    if (this.isEmpty) return this.focus();
+    if (this.#sending || this.#askButton.hidden) return;
+    const [chat, text] = [this.#chat, this.#textarea.value];
+    const question = {
+      text,
+      choice: this.#settings.choice,
+      compare: this.#compareCheckbox.checked,
+    };
+    const send = async (reupload) => {
+      const uploads = await this.#files.getUploadIds({ reupload });
+      return apiPost("questions", { ...question, uploads, chat: chat?.id });
     };
     this.#sending = true;
     this.node.ariaBusy = "true";
-    this.complain("");
+    this.showError("");
     try {
       const reply = await send(false).catch((error) => {
         return error.status === 410 ? send(true) : Promise.reject(error);
       });
-      if (this.#text.value === text) this.write("");
+      if (this.#textarea.value === text) this.setText("");
       this.#files.clear();
-      if (chat) chat.asked();
-      else location.hash = address("chat", { id: reply.chat });
+      if (chat) chat.onAsked();
+      else location.hash = routeUrl("chat", { id: reply.chat });
     } catch (error) {
       if (!(error instanceof ServerError)) throw error;
-      this.complain(error.message);
-      if (!error.status) reconnection().then(() => this.complain(""));
+      this.showError(error.message);
+      if (!error.status) waitForReconnect().then(() => this.showError(""));
     } finally {
       this.#sending = false;
       this.node.ariaBusy = "false";

@@ -1,134 +1,288 @@
-// The runs under the work folder, by data set.
+// Runs view: the runs in the work directory grouped by dataset, and the optimizer jobs.
+
+const OUTCOMES = new Map([
+  ["right", { name: "Right", tone: "good", icon: "check" }],
+  ["partial", { name: "Partly right", tone: "warn", icon: "half" }],
+  ["wrong", { name: "Wrong", tone: "bad", icon: "cross" }],
+  ["failed", { name: "Failed", tone: "warn", icon: "alert" }],
+  ["unscored", { name: "Not scored", tone: "idle", icon: "dash" }],
+]);
+
+function renderOutcomeBadge({ outcome, merit: score }) {
+  const { name, tone, icon: iconName } = OUTCOMES.get(outcome);
+  const text = outcome === "partial" ? `${Math.round(100 * score)}%` : name;
+  return h("span.badge", { "data-tone": tone, title: name }, renderIcon(iconName), text);
+}
+
+function renderStateBadge({ state, stopped, error }) {
+  if (state === "finished" && error) {
+    return h("span.badge", { "data-tone": "bad", title: error }, "No answers");
+  }
+  if (state === "finished") return null;
+  if (state === "running") return h("span.badge.live", { "data-tone": "busy" }, "Running");
+  return h("span.badge", { "data-tone": "warn", title: stopped }, "Stopped");
+}
+
+/** Returns a run's score. A run in progress has only the mean of its rows so far. */
+function getScore({ score, row_mean: mean }) {
+  return score ?? mean;
+}
+
+function formatScore(run) {
+  return getScore(run)?.toFixed(1) ?? "–";
+}
+
+function formatInterval({ interval, state }) {
+  if (interval) return interval.map((end) => end.toFixed(1)).join(" to ");
+  return state === "running" ? "so far" : "";
+}
+
+/** Renders the score and its confidence interval on a scale from 0 to 100. */
+function renderScoreBar(run) {
+  const [score, toPercent] = [getScore(run), (value) => `${Math.max(0, Math.min(100, value))}%`];
+  const [low, high] = run.interval ?? [score, score];
+  return h(
+    "span.score-line",
+    { "aria-hidden": "true" },
+    score !== null && [
+      h("i", { "--left": toPercent(low), "--right": toPercent(high) }),
+      h("b", { "--left": toPercent(score) }),
+    ],
+  );
+}
+
+function countFailedRows({ failures }) {
+  return Object.values(failures).reduce((sum, { rows }) => sum + rows, 0);
+}
+
+function formatTokensPerRow({ tokens, done }) {
+  return done ? formatNumber(Math.round(tokens / done)) : "–";
+}
+
+function formatTimePerRow({ seconds, done }) {
+  return done ? formatDuration(seconds / done) : "–";
+}
+
+/** Formats a run's cost without a symbol: the currency is that of the configured prices. */
+function formatCost({ cost }) {
+  return cost === null ? "–" : cost.toFixed(cost < 1 ? 3 : 2);
+}
+
+function formatRunName({ model, solver }) {
+  return compact([shortenModelName(model), solver]).join(" · ") || "Predictions";
+}
+
+function formatRunDateAndTag({ created, tag }) {
+  const format = { dateStyle: "medium", timeStyle: "short" };
+  const when = created && new Date(created).toLocaleString(undefined, format);
+  return compact([when, tag !== "default" && tag]).join(" · ");
+}
 
 const REFRESH_SECONDS = 2;
 
-async function runsView(_, signal) {
-  const [built, picked] = [new Built(), new Set()];
+async function loadRunsView(_, signal) {
+  const [cache, selected] = [new RenderCache(), new Set()];
   const groups = h("div.groups");
-  const compare = button(".primary", null, "Compare", { click: () => openComparison() });
-  const [hint, tally] = [h("p.quiet", "Tick two runs to compare them."), h("span")];
-  const tray = h("div.tray", tally, compare);
-  const read = async () => {
-    const replies = await Promise.all(["runs", "jobs"].map((list) => fromServer(list, {}, signal)));
+  const compare = renderButton(".primary", null, "Compare", { click: () => openComparison() });
+  const [hint, selectionCount] = [h("p.muted", "Tick two runs to compare them."), h("span")];
+  const selectionBar = h("div.selection-bar", selectionCount, compare);
+  const fetchListing = async () => {
+    const replies = await Promise.all(["runs", "jobs"].map((list) => apiGet(list, {}, signal)));
     return Object.assign(...replies);
   };
-  let shelf = await read();
+  let listing = await fetchListing();
 
-  /** The others are set against the first, which is a baseline if there is one, or the oldest. */
+  /**
+   * Opens the comparison. Its baseline is a `direct` run if one is selected, or else the oldest.
+   */
   function openComparison() {
-    const runs = shelf.runs.filter((run) => picked.has(run.at)).reverse();
+    const runs = listing.runs.filter((run) => selected.has(run.at)).reverse();
     runs.sort((a, b) => (b.solver === "direct") - (a.solver === "direct"));
-    location.hash = address("compare", { at: runs.map((run) => run.at) });
+    location.hash = routeUrl("compare", { at: runs.map((run) => run.at) });
   }
 
-  function pick(at, isPicked) {
-    if (isPicked) picked.add(at);
-    else picked.delete(at);
-    draw();
+  function setSelected(at, isSelected) {
+    if (isSelected) selected.add(at);
+    else selected.delete(at);
+    render();
   }
 
-  function draw() {
-    const names = [...new Set(shelf.runs.map((run) => run.benchmark))];
-    const priced = shelf.runs.some((run) => run.cost !== null);
+  function render() {
+    const names = [...new Set(listing.runs.map((run) => run.benchmark))];
+    const hasCost = listing.runs.some((run) => run.cost !== null);
     const tables = names.map((name) => {
-      const { node, body } = built.get(`table ${name}`, priced, () => runTable(name, priced));
-      const rows = shelf.runs
+      const { node, body } = cache.get(`table ${name}`, hasCost, () =>
+        renderRunTable(name, hasCost),
+      );
+      const rows = listing.runs
         .filter((run) => run.benchmark === name)
         .map((run) => {
-          const row = built.get(`row ${run.at}`, true, () => new RunRow(run, pick));
-          return row.update(run, priced);
+          const row = cache.get(`row ${run.at}`, true, () => new RunTableRow(run, setSelected));
+          return row.update(run, hasCost);
         });
       setChildren(body, rows);
       return node;
     });
-    const { jobs } = shelf;
-    if (jobs.length) tables.push(built.get("jobs", JSON.stringify(jobs), () => jobList(jobs)));
-    setChildren(groups, tables.length ? tables : built.get("none", true, noRuns));
-    compare.disabled = picked.size < 2;
-    [hint.hidden, tray.hidden] = [shelf.runs.length < 2, !picked.size];
-    tally.textContent = picked.size < 2 ? "Tick one more" : `${picked.size} runs`;
+    const { jobs } = listing;
+    if (jobs.length)
+      tables.push(cache.get("jobs", JSON.stringify(jobs), () => renderJobList(jobs)));
+    setChildren(groups, tables.length ? tables : cache.get("none", true, renderNoRuns));
+    compare.disabled = selected.size < 2;
+    [hint.hidden, selectionBar.hidden] = [listing.runs.length < 2, !selected.size];
+    selectionCount.textContent = selected.size < 2 ? "Tick one more" : `${selected.size} runs`;
   }
 
-  draw();
-  keepFresh(signal, REFRESH_SECONDS, async () => {
-    shelf = await read();
-    draw();
+  render();
+  poll(signal, REFRESH_SECONDS, async () => {
+    listing = await fetchListing();
+    render();
   });
   const heading = h(
     "div",
     h("h1", "Runs"),
-    h("p.quiet", "In ", h("code", breakable(shelf.folder))),
+    h("p.muted", "In ", h("code", renderBreakable(listing.folder))),
   );
-  const node = h("div.page", h("header.heading", heading, hint), groups, tray);
-  lastRowOpened = null; // another run may have a row of that id
-  const step = (by) => () => stepFocus(groups, "a", by);
-  return { title: "Runs", section: "runs", node, keys: { j: step(1), k: step(-1) } };
+  const node = h("div.page", h("header.heading", heading, hint), groups, selectionBar);
+  lastRowOpened = null; // another run may have a row with the same id
+  const focusBy = (offset) => () => moveFocus(groups, "a", offset);
+  return { title: "Runs", section: "runs", node, keys: { j: focusBy(1), k: focusBy(-1) } };
 }
 
-function noRuns() {
-  return emptyState(
+function renderNoRuns() {
+  return renderEmptyState(
     h("h2", "No runs here yet"),
     h(
       "p",
       "Measure whether tools help your model on your own questions. The run shows here as it goes.",
     ),
-    block("ovl eval --data questions.jsonl --baseline"),
-    h("p.quiet", "For runs in another folder, start ovl ui with ", h("code", "--work-dir"), "."),
+    renderTextBlock("ovl eval --data questions.jsonl --baseline"),
+    h("p.muted", "For runs in another folder, start ovl ui with ", h("code", "--work-dir"), "."),
   );
 }
 
-function runTable(name, priced) {
-  const column = (selector, ...text) => h(`th${selector}`, { scope: "col" }, text);
+function renderRunTable(name, hasCost) {
+  const renderHeader = (selector, ...text) => h(`th${selector}`, { scope: "col" }, text);
   const head = h(
     "tr",
-    column(".tick", h("span.unseen", "Compare")),
-    column(".who", "Run"),
-    column(".score", "Score", h("span.minor", ", with its 95% interval")),
-    column(".figure.minor", "Rows"),
-    column(".figure.minor", "Failed"),
-    column(".figure.least", "Tokens a row"),
-    column(".figure.least", "Time a row"),
-    priced && column(".figure.minor", "Cost"),
+    renderHeader(".checkbox-cell", h("span.visually-hidden", "Compare")),
+    renderHeader(".run-name", "Run"),
+    renderHeader(".score", "Score", h("span.medium-priority", ", with its 95% interval")),
+    renderHeader(".numeric.medium-priority", "Rows"),
+    renderHeader(".numeric.medium-priority", "Failed"),
+    renderHeader(".numeric.low-priority", "Tokens per row"),
+    renderHeader(".numeric.low-priority", "Time per row"),
+    hasCost && renderHeader(".numeric.medium-priority", "Cost"),
   );
   const body = h("tbody");
   return { node: h("section", h("h2", name), h("table.runs", h("thead", head), body)), body };
 }
 
-/** Its box and its link stay the same elements while its figures change, so focus is kept. */
-class RunRow {
+/** Table row of one run. Its checkbox and link are reused across updates, so they keep focus. */
+class RunTableRow {
   #node = h("tr");
   #state = h("span");
-  #fixed;
-  #built = new Built();
+  #staticCells;
+  #cache = new RenderCache();
 
-  constructor(run, pick) {
-    const change = ({ target }) => pick(run.at, target.checked);
-    const label = `Compare ${runName(run)}, ${runOrigin(run)}`;
-    const link = h("a", { href: address("run", { at: run.at }), title: run.model }, runName(run));
-    this.#fixed = [
-      h("td.tick", h("label", h("input", { type: "checkbox", "aria-label": label, change }))),
-      h("th.who", { scope: "row" }, h("p", link, this.#state), h("p.quiet", runOrigin(run))),
+  constructor(run, setSelected) {
+    const change = ({ target }) => setSelected(run.at, target.checked);
+    const label = `Compare ${formatRunName(run)}, ${formatRunDateAndTag(run)}`;
+    const link = h(
+      "a",
+      { href: routeUrl("run", { at: run.at }), title: run.model },
+      formatRunName(run),
+    );
+    this.#staticCells = [
+      h(
+        "td.checkbox-cell",
+        h("label", h("input", { type: "checkbox", "aria-label": label, change })),
+      ),
+      h(
+        "th.run-name",
+        { scope: "row" },
+        h("p", link, this.#state),
+        h("p.muted", formatRunDateAndTag(run)),
+      ),
     ];
   }
 
-  update(run, priced) {
-    const cells = this.#built.get("cells", JSON.stringify([run, priced]), () => {
-      const [failed, partly] = [failedRows(run), run.done < run.rows];
-      const done = partly ? `${figures(run.done)} of ${figures(run.rows)}` : figures(run.done);
-      setChildren(this.#state, stateBadge(run));
+  update(run, hasCost) {
+    const cells = this.#cache.get("cells", JSON.stringify([run, hasCost]), () => {
+      const [failed, isPartial] = [countFailedRows(run), run.done < run.rows];
+      const done = isPartial
+        ? `${formatNumber(run.done)} of ${formatNumber(run.rows)}`
+        : formatNumber(run.done);
+      setChildren(this.#state, renderStateBadge(run));
       return [
         h(
           "td.score",
-          h("div", h("strong", scoreText(run)), scoreLine(run), h("span.quiet", intervalText(run))),
+          h(
+            "div",
+            h("strong", formatScore(run)),
+            renderScoreBar(run),
+            h("span.muted", formatInterval(run)),
+          ),
         ),
-        h("td.figure.minor", done),
-        h(failed ? "td.figure.minor.amiss" : "td.figure.minor", figures(failed)),
-        h("td.figure.least", tokensPerRow(run)),
-        h("td.figure.least", timePerRow(run)),
-        priced && h("td.figure.minor", costText(run)),
+        h("td.numeric.medium-priority", done),
+        h(
+          failed ? "td.numeric.medium-priority.has-failures" : "td.numeric.medium-priority",
+          formatNumber(failed),
+        ),
+        h("td.numeric.low-priority", formatTokensPerRow(run)),
+        h("td.numeric.low-priority", formatTimePerRow(run)),
+        hasCost && h("td.numeric.medium-priority", formatCost(run)),
       ];
     });
-    setChildren(this.#node, this.#fixed, cells);
+    setChildren(this.#node, this.#staticCells, cells);
     return this.#node;
   }
+}
+
+function renderJobList(jobs) {
+  const renderItem = ({ at, method, cell, optimizer_seed: seed, verdict }) => {
+    const badge = verdict.tone === "busy" ? "span.badge.live" : "span.badge";
+    return h(
+      "li",
+      h(
+        "a.item",
+        { href: routeUrl("job", { at }) },
+        h(
+          "div.item-text",
+          h("p.item-title", `${method} on ${cell.task}`),
+          h("p.answers", verdict.headline),
+          h("p.muted.item-meta", `${formatJobSolver(cell)} · seed ${seed} · ${at}`),
+        ),
+        h(badge, { "data-tone": verdict.tone }, verdict.label),
+      ),
+    );
+  };
+  return h("section", h("h2", "Prompt optimization"), h("ul.list.jobs", jobs.map(renderItem)));
+}
+
+/** View of one optimizer job, rendered as in its saved report and refreshed while it runs. */
+async function loadJobView(query, signal) {
+  const [at, openKeys, cache] = [query.get("at") ?? "", new Set(), new RenderCache()];
+  const href = serverUrl("api/job/prompts", { at });
+  const save = renderButton(".ghost", "save", "Save prompts", { href, download: "" });
+  const body = h("div");
+  let job;
+
+  async function load() {
+    const reply = await apiGet("job", { at }, signal);
+    job = reply.job;
+    save.hidden = !reply.has_prompts;
+    setChildren(
+      body,
+      cache.get("job", JSON.stringify(job), () => renderJob(job, { openKeys })),
+    );
+  }
+
+  await load();
+  poll(signal, REFRESH_SECONDS, () => job.state !== "finished" && load());
+  const node = h(
+    "div.page.comparison-page",
+    renderToolbar([["Runs", routeUrl("runs")], [at]], save),
+    body,
+  );
+  return { title: `${job.method} on ${job.cell.task}`, section: "runs", node };
 }

@@ -1,4 +1,5 @@
-// Choosing the model, the strategy, the tools and the team. `menu` is what the server offers.
+// Solver settings: pickers for the model, strategy, tools and team. `menu` lists the options that
+// the server offers.
 
 const STRATEGY_CHOICES = [
   [null, "Automatic", "The best that the model can follow"],
@@ -14,53 +15,57 @@ const TEAM_CHOICES = [
   ["centralized", "Manager", "One member gives out the work"],
   ["decentralized", "Debate", "Members read each other, answer again, and vote"],
 ];
-const MESSAGE_FORMS = [
+const MESSAGE_FORMATS = [
   ["freeform", "Plain text"],
   ["semi_structured", "Tagged sections"],
   ["structured_soft", "JSON"],
 ];
 
-class Settings {
+/** The row of pickers in the composer. `choice` holds the current selection. */
+class SolverSettings {
   node = h("div.settings", { role: "group", "aria-label": "Solver" });
   choice;
   #menu;
-  #labels;
+  #labelUpdaters;
   #storageKey;
 
   constructor(menu) {
-    this.offer(menu);
+    this.setMenu(menu);
     document.addEventListener("pointerdown", ({ target }) => this.#closeAllBut(target));
     document.addEventListener("focusin", ({ target }) => {
-      if (target.id !== "view") this.#closeAllBut(target); // it takes the focus from any label
+      if (target.id !== "view") this.#closeAllBut(target); // a click on a label focuses #view
     });
   }
 
-  /** The choice outlasts a reload, unless the server has been started with other options. */
-  offer(menu) {
+  /**
+   * Sets the available options. The choice survives a reload, unless the server was restarted with
+   * different options.
+   */
+  setMenu(menu) {
     if (JSON.stringify(menu) === JSON.stringify(this.#menu)) return;
     this.#menu = menu;
     this.#storageKey = `ovl-choice ${JSON.stringify([menu.initial, menu.server])}`;
-    this.adopt(JSON.parse(sessionStorage.getItem(this.#storageKey)) ?? menu.initial);
+    this.setChoice(JSON.parse(sessionStorage.getItem(this.#storageKey)) ?? menu.initial);
   }
 
-  adopt(choice) {
+  setChoice(choice) {
     this.choice = { ...choice };
-    this.#labels = [];
-    const nameIn = (choices, value) =>
-      choices.find(([own]) => own === value)?.[1] ?? sentence(value);
+    this.#labelUpdaters = [];
+    const findLabel = (choices, value) =>
+      choices.find(([candidate]) => candidate === value)?.[1] ?? toSentenceCase(value);
     const strategies = STRATEGY_CHOICES.filter(([value]) => value || this.#menu.automatic);
     this.node.replaceChildren(
-      this.#picker("Model", this.#modelPanel(), ({ model }) => {
-        return lastPart(model || this.#menu.initial.model) || "Default";
+      this.#renderPicker("Model", this.#renderModelPanel(), ({ model }) => {
+        return shortenModelName(model || this.#menu.initial.model) || "Default";
       }),
-      this.#picker("Strategy", this.#radios("strategy", strategies), ({ strategy }) => {
-        return nameIn(STRATEGY_CHOICES, strategy);
+      this.#renderPicker("Strategy", this.#renderRadios("strategy", strategies), ({ strategy }) => {
+        return findLabel(STRATEGY_CHOICES, strategy);
       }),
-      this.#picker("Tools", this.#toolPanel(), ({ tools, strategy }) => {
+      this.#renderPicker("Tools", this.#renderToolPanel(), ({ tools, strategy }) => {
         return strategy === "direct" || !tools.length ? "None" : `${tools.length}`;
       }),
-      this.#picker("Team", this.#teamPanel(), ({ topology }) => {
-        return topology === "none" ? "None" : nameIn(TEAM_CHOICES, topology);
+      this.#renderPicker("Team", this.#renderTeamPanel(), ({ topology }) => {
+        return topology === "none" ? "None" : findLabel(TEAM_CHOICES, topology);
       }),
     );
     this.#set({});
@@ -69,18 +74,18 @@ class Settings {
   #set(changes) {
     Object.assign(this.choice, changes);
     sessionStorage.setItem(this.#storageKey, JSON.stringify(this.choice));
-    for (const relabel of this.#labels) relabel();
-    this.node.querySelector(".team-shape").disabled = this.choice.topology === "none";
+    for (const updateLabel of this.#labelUpdaters) updateLabel();
+    this.node.querySelector(".team-options").disabled = this.choice.topology === "none";
   }
 
   #closeAllBut(target) {
     for (const picker of this.node.children) if (!picker.contains(target)) picker.open = false;
   }
 
-  #picker(name, content, label) {
+  #renderPicker(name, content, label) {
     const value = h("bdi");
-    this.#labels.push(() => (value.textContent = label(this.choice)));
-    const summary = h("summary", h("span", name), value, icon("down"));
+    this.#labelUpdaters.push(() => (value.textContent = label(this.choice)));
+    const summary = h("summary", h("span", name), value, renderIcon("down"));
     const keydown = (event) => {
       const done =
         event.key === "Escape" || (event.key === "Enter" && event.target.matches("input"));
@@ -95,43 +100,51 @@ class Settings {
     return picker;
   }
 
-  #row(input, name, about) {
+  #renderChoiceRow(input, name, description) {
     return h(
       "label.choice-row",
       h("input", input),
       h("span", name),
-      about && h("span.quiet", about),
+      description && h("span.muted", description),
     );
   }
 
-  #radios(field, choices) {
-    return choices.map(([value, name, about]) => {
+  #renderRadios(field, choices) {
+    return choices.map(([value, name, description]) => {
       const checked = this.choice[field] === value ? "" : null;
       const change = () => this.#set({ [field]: value });
-      return this.#row({ type: "radio", name: field, checked, change }, name, about);
+      return this.#renderChoiceRow(
+        { type: "radio", name: field, checked, change },
+        name,
+        description,
+      );
     });
   }
 
-  #toolPanel() {
-    const group = (name, isLocal) => {
+  #renderToolPanel() {
+    const renderGroup = (name, isLocal) => {
       const tools = this.#menu.tools.filter((tool) => tool.local === isLocal);
-      return h("div", h("p.label", name), tools.map(this.#toolBox, this));
+      return h("div", h("p.label", name), tools.map(this.#renderToolCheckbox, this));
     };
-    return h("div.tool-groups", group("On this machine", true), group("On the web", false));
+    return h(
+      "div.tool-groups",
+      renderGroup("On this machine", true),
+      renderGroup("On the web", false),
+    );
   }
 
-  #toolBox({ key, problem }) {
-    const [, name, about] = TOOLS.get(key) ?? [null, key, "A plug-in"];
+  #renderToolCheckbox({ key, problem }) {
+    const [, name, description] = TOOLS.get(key) ?? [null, key, "A plug-in"];
     const change = ({ target }) => {
       const others = this.choice.tools.filter((tool) => tool !== key);
       this.#set({ tools: (target.checked ? [...others, key] : others).sort() });
     };
     const checked = this.choice.tools.includes(key) ? "" : null;
     const input = { type: "checkbox", checked, change, disabled: problem && !checked ? "" : null };
-    return this.#row(input, name, problem ?? about);
+    return this.#renderChoiceRow(input, name, problem ?? description);
   }
 
-  #modelPanel() {
+  #renderModelPanel() {
     const { initial, models, server } = this.#menu;
     const input = h("input.field", {
       value: this.choice.model,
@@ -141,24 +154,25 @@ class Settings {
       autocomplete: "off",
       input: () => this.#set({ model: input.value.trim() }),
     });
-    const kinds = "A hub model, a folder, or a hosted one such as openai/gpt-5.5 or ollama/NAME. ";
-    const elsewhere = [
+    const modelHelp =
+      "A hub model, a folder, or a hosted one such as openai/gpt-5.5 or ollama/NAME. ";
+    const serverHelp = [
       "For a server of your own, start ovl ui with ",
       h("code", "--base-url"),
       ".",
     ];
     return [
-      h("label.labelled", "Model name", input),
+      h("label.field-label", "Model name", input),
       h(
         "datalist",
         { id: "models" },
         models.map((value) => h("option", { value })),
       ),
-      h("p.quiet", server ? `A name that ${server} serves.` : [kinds, elsewhere]),
+      h("p.muted", server ? `A name that ${server} serves.` : [modelHelp, serverHelp]),
     ];
   }
 
-  #teamPanel() {
+  #renderTeamPanel() {
     const { team_size: size, communication } = this.choice;
     const members = h("input.field", {
       type: "number",
@@ -167,17 +181,17 @@ class Settings {
       placeholder: 4,
       input: () => this.#set({ team_size: members.valueAsNumber || null }),
     });
-    const forms = h(
+    const formats = h(
       "select.field",
-      { change: () => this.#set({ communication: forms.value }) },
-      MESSAGE_FORMS.map(([value, name]) => option(value, name, communication)),
+      { change: () => this.#set({ communication: formats.value }) },
+      MESSAGE_FORMATS.map(([value, name]) => renderOption(value, name, communication)),
     );
     return [
-      this.#radios("topology", TEAM_CHOICES),
+      this.#renderRadios("topology", TEAM_CHOICES),
       h(
-        "fieldset.team-shape",
-        h("label.labelled", "Members", members),
-        h("label.labelled", "Messages", forms),
+        "fieldset.team-options",
+        h("label.field-label", "Members", members),
+        h("label.field-label", "Messages", formats),
       ),
     ];
   }
