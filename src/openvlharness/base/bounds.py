@@ -11,11 +11,15 @@ Relation = Literal["=", "<", "<=", ">", ">=", "!=", "range", "unclear"]
 
 WINDOW = 40
 _NOUN = r"(?: [a-z]+)?"
+# "3 cups and more plates" and "went up to 35" are no bounds.
+_OR = r"(?:or|and(?! \w+ [a-z]))"
+_REACHES = "add adds added sum sums ing comes came went gone rose grew climbed jumped moved".split()
+_UP_TO = "".join(f"(?<!{verb} )" for verb in _REACHES) + "up to"
 _BEFORE: dict[Relation, str] = {
     ">=": r"at least|(?:no|not|n't) (?:less|fewer) than|a minimum of|upwards of|or equal to"
     r"|≥|>=|\\geq?",
     "<=": r"at most|(?:no|not|n't) more than|a maximum of|(?:less|fewer) than or equal to|≤|<="
-    r"|\\leq?|(?<!add )(?<!adds )(?<!sum )(?<!sums )(?<!ing )(?<!comes )up to",
+    rf"|\\leq?|{_UP_TO}",
     ">": r"(?:more|greater|higher|larger|bigger|longer|taller|older|heavier)(?: \w+)? than|above"
     r"|(?<!left )over|exceed(?:s|ed|ing)?|in excess of|beyond|north of|(?<![-=\w>])>",
     "<": r"(?:less|fewer|lower|smaller|shorter|younger|lighter)(?: \w+)? than|under|below|almost"
@@ -25,9 +29,9 @@ _BEFORE: dict[Relation, str] = {
 }
 _AFTER: dict[Relation, str] = {
     ">=": r"\+(?! ?[$€£]?\d)|[ -]plus\b(?! (?:[$€£\d]|tax|vat|tip|the|an?\b|one|two|three))"
-    rf"|{_NOUN},? (?:or|and) (?:more|above|over|up|higher|greater)\b(?!(?: \w+)? \d)"
+    rf"|{_NOUN},? {_OR} (?:more|above|over|up|higher|greater)\b(?!(?: \w+)? \d)"
     rf"|{_NOUN},? (?:at (?:the )?(?:very )?least|(?:at a )?minimum|if not more)\b(?! \w)",
-    "<=": rf"{_NOUN},? (?:or|and) (?:less|fewer|below|under|lower)\b(?!(?: \w+)? \d)"
+    "<=": rf"{_NOUN},? {_OR} (?:less|fewer|below|under|lower)\b(?!(?: \w+)? \d)"
     rf"|{_NOUN},? (?:at (?:the )?(?:very )?most|max(?:imum)?|tops)\b(?! \w)",
     ">": r"-(?:odd|something)\b",
 }

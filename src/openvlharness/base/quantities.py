@@ -71,7 +71,7 @@ _PHRASES = {"a single": "1", "a lone": "1", "a pair of": "2", "a couple of": "2"
 _VULGAR = "¼½¾⅓⅔⅕⅛⅜⅝⅞"
 _PARTS = {"half": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "eighth": 8, "tenth": 10}
 _NUMBER = re.compile(
-    rf"(?P<digits>\d{{1,3}}(?:[{GROUP_SPACES}]\d{{3}}(?!\d)){{1,9}}(?:[.,]\d+)?"
+    rf"(?P<digits>\d{{1,3}}(?:[{GROUP_SPACES}]\d{{3}}(?!\d|-[a-z])){{1,9}}(?:[.,]\d+)?"
     r"|(?:(?<![\w.])\.)?\d++(?>(?:[.,]\d++)*))"
     rf"|(?P<vulgar>[{_VULGAR}])|\b(?P<phrase>{'|'.join(_PHRASES)})n?\b"
     rf"|\b(?P<words>(?:{_SMALL}|(?:an? )?{_SCALE_WORD})"
@@ -116,7 +116,7 @@ _SCALES = {
     **dict.fromkeys(("t", "tn"), 10**12),
 }
 _SCALE = re.compile(
-    rf"(?:[ \u00a0-]?({'|'.join(SCALE_WORDS)}|lac|mn|mil|mio|mln|bn|bln|mrd|tn|(?-i:k))s?"
+    rf"(?:[ \u00a0-]?({'|'.join(SCALE_WORDS)}|lac|mn|mil|mio|mln|bn|bln|mrd|tn|(?-i:k)(?!-[a-z]))s?"
     r"|((?-i:[KM])))(?![A-Za-z\d])| ?([万萬亿億])",
     re.I,
 )
@@ -131,7 +131,8 @@ _MINUS = re.compile(
 )
 _MINUS_THEN_WORD = re.compile(r"(?<!\S)[-−][^\s\d>(<≤≥-]{1,4} ?$")
 _TRAILING_MINUS = re.compile(r"[-−–](?![-\w>]| ?[$€£]?\d)|[ ][-−](?= {0,9}(?:\n|$))")
-_PART_OF_A_CODE = re.compile(r"(?:(?!(?<![A-Za-z])x$)[A-Za-z]-?|[\^_])$")  # but "x2" is a number
+# "x2" and "FY2019" are numbers all the same.
+_PART_OF_A_CODE = re.compile(r"(?:(?!(?<![A-Za-z])x$|(?<=F)Y$)[A-Za-z]-?|[\^_])$")
 _CLAUSE_ENDS = re.compile(r"[ *]{0,9}(?:[.,;!|\n]|$)")
 _MONEY_WORD = re.compile(
     r"\b(?:(?:sub)?total|amount|balance|net|loss|profit|income|earnings|refund|discount|due|tax"

@@ -40,7 +40,9 @@ _SUMS_UP = re.compile(
 _SUMMED_UP = re.compile(r"(?: [a-z]+){0,2}? (?:in total|total\b(?!:)|altogether|in all)\b")
 _INCIDENTAL = re.compile(
     r"(?:\([^()]*|\b(?:on|in|at|for|with|from|across|per|by|after|before|since|including|includes?"
-    r"|excluding|which|because|out of|of the)(?: (?:the|an?|all|these|your|is|about))? )$",
+    r"|excluding|which|because|out of"
+    r"|(?:of|under|over|above|below|behind|beside|near|next to|inside|among) the)"
+    r"(?: (?:the|an?|all|these|your|is|about))? )$",
     re.IGNORECASE,
 )
 _MAY_BE_ZERO = r"(?i)\b(?:how much|tax|vat|tip|discount|fee|charge|change)\b|^$"
@@ -74,8 +76,9 @@ class Mention:
     @property
     def is_incidental(self) -> bool:
         """Whether it only qualifies another number, as in "$45 for 3 items"."""
-        after_noun = re.search(r"\b(?!(?:is|are|was|were|see|has|have)\b)[a-z]+ $", self.before)
-        is_bound = self.quantity.relation in ("<", ">") and after_noun
+        is_bound = self.quantity.relation in ("<", ">") and re.search(
+            r"\b(?!(?:is|are|was|were|see|has|have)\b)[a-z]+ $", self.before
+        )
         return bool(is_bound or _INCIDENTAL.search(self.before))
 
 
@@ -153,7 +156,7 @@ def _candidates(text: str, question: str, declines: bool) -> list[Mention]:
     """The mentions that could be an answer at all."""
     asked, counting = topic(question), bool(COUNTING.search(question))
     given = {(q.value, q.relation) for q in find_quantities(question[:2000])}
-    plain, labels = [], []
+    plain, labels = list[Mention](), list[Mention]()
     for quantity in find_quantities(text):
         start, end = quantity.start, quantity.end
         before, after = text[max(0, start - WINDOW) : start], text[end : end + WINDOW // 2]
@@ -161,6 +164,9 @@ def _candidates(text: str, question: str, declines: bool) -> list[Mention]:
         label = _LABEL.search(before) if mention.text.isdigit() else None
         if quantity.relation == "!=" or re.search(r"\b(?:out of|of the) $", before):
             continue
+        last = plain[-1].quantity if plain else None
+        if quantity.relation in ("<", ">") and last and last.unit and last.end == start - 1:
+            continue  # "12% over 5 years"
         if declines and not counting and (label or mention.is_incidental or mention.noun - asked):
             continue  # "I cannot read the total, but there are 3 items"
         if label or re.match(r"(?:st|nd|rd|th|[dD])\b", after):
@@ -192,6 +198,8 @@ def _chosen(found: Sequence[Mention], question: str, bold: set[Decimal]) -> Ment
     asked = topic(question) - {"number", "count"}
     if COUNTING.search(question):
         found = [m for m in found if not m.quantity.is_money] or found
+        if not asked_unit(question):  # "three 2-litre bottles"
+            found = [m for m in found if not (m.quantity.unit and m.noun & asked)] or found
         counted = [m for m in found if m.noun & asked]
     else:
         if not re.search(r"(?i)%|percent|rate|share|margin|change|growth", question):
@@ -249,6 +257,9 @@ def _in_context(mention: Mention, question: str, reply: str) -> Quantity:
     is_prose = COUNTING.search(question) or f"answer is {mention.text}" in reply
     if is_prose and re.fullmatch(r"\([\d,.]+\)", mention.text):
         return replace(quantity, value=quantity.value.copy_abs())
+    place = re.search(r"\b(over|under|above|below)\W*$", question)
+    if place and mention.before.strip() and mention.text.startswith(place[1]):
+        return replace(quantity, relation="=")  # "How many rugs is it under?" "It is under 2."
     asks_for_limit = re.search(r"\b(?:max|min|limit|most|least|capacity)", question, re.IGNORECASE)
     if asks_for_limit and quantity.relation in ("<=", ">="):
         return replace(quantity, relation="=")  # "What is the limit?" "Up to 30 kg."
