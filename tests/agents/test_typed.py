@@ -193,6 +193,9 @@ def test_a_reply_of_another_shape_keeps_its_values(output, reply):
         {"title": "Tea", "details": {"amount_due": 9.5}},
         {"title": "Tea", "city": "Ely"},
         {"title": "Tea", "amount_due_gbp": 9.5},
+        {"title": "Tea", "amuont_due": 9.5},
+        {"ttl": "Tea", "amount_due": 9.5},
+        {"title": "Tea", "lines": [{"item": "cup", "unit_prize": 2}]},
         {"title": "Tea", "address": {"town": "Ely"}},
         {"title": "Tea", "lines": [{"product": "cup"}]},
         {"amount_due": "under 10"},
@@ -210,6 +213,18 @@ def test_a_reply_whose_values_would_be_lost_is_refused(output, reply):
 @pytest.mark.parametrize("reply", ["{}", '{"title": null, "address": null}', '{"order": {}}'])
 def test_an_honestly_empty_reply_is_an_answer(output, reply):
     assert Order.model_validate(JsonFormat(output).extract(reply)) == Order()
+
+
+@BOTH_FORMS
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '{"amount_due": 9.5, "subtitle": "Tea", "amount_paid": 2}',
+        '```json\n{"amount_due": 9.5}\n```\nWith no order, I would have written {}.',
+    ],
+)
+def test_other_keys_and_remarks_leave_the_answer_as_it_is(output, reply):
+    assert Order.model_validate(JsonFormat(output).extract(reply)) == Order(amount_due=9.5)
 
 
 def string(format, **more):

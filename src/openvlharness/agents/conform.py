@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from decimal import Decimal
+from difflib import SequenceMatcher
 from typing import Any
 
 from openvlharness.agents.question import FormatError
@@ -28,6 +29,7 @@ SCHEMA_KEYS = frozenset(
     "type title description required additionalProperties $schema $defs definitions format".split()
 )
 BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
+MIN_KEY_SIMILARITY = 0.8  # "totla" is taken for "total", and "subtotal" is not
 TIME_FORMATS = ("date", "date-time", "time")
 
 
@@ -162,8 +164,8 @@ class Conformer:
         strays = [key for key, item in unknown.items() if not is_blank(item)]
         is_open = schema.get("additionalProperties", False) is not False
         is_lost = not has_values and not is_open and any(name not in value for name in properties)
-        is_renamed = not is_open and any(  # "total_amount" for a missing "total"
-            name not in value and _words(name) <= _words(key) for name in empty for key in strays
+        is_renamed = not is_open and any(
+            name not in value and _stands_for(key, name) for name in empty for key in strays
         )
         is_flattened = (nested | wanted) & set(map(folded, strays))
         if holders or (strays and is_lost) or is_renamed or is_flattened:
@@ -323,6 +325,17 @@ def item_schema(schema: Json, index: int) -> object:
 def folded(key: str) -> str:
     """A key without case, spaces or punctuation."""
     return re.sub(r"[\W_]", "", key.casefold()) or key
+
+
+def _stands_for(key: str, name: str) -> bool:
+    """Whether `key` is `name` extended, misspelt or abbreviated: total_amount, totl, qty."""
+    short, long = sorted((folded(key), folded(name)), key=len)
+    abbreviates = 2 < len(short) < 6 and re.match(".*".join(map(re.escape, short)), long[:40])
+    return (
+        _words(name) <= _words(key)
+        or bool(abbreviates and not re.search("[aeiou]", short[1:]))
+        or SequenceMatcher(None, short, long).ratio() >= MIN_KEY_SIMILARITY
+    )
 
 
 def _words(key: str) -> set[str]:

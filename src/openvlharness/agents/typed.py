@@ -16,7 +16,7 @@ from openvlharness.agents.conform import AmbiguousDateError, Conformer, Position
 from openvlharness.agents.field_values import FieldReader
 from openvlharness.agents.question import FormatError
 from openvlharness.base.errors import InputError
-from openvlharness.base.json_text import json_values, to_json
+from openvlharness.base.json_text import json_spans, to_json
 from openvlharness.base.schemas import (
     SchemaChecker,
     check_schema,
@@ -165,9 +165,12 @@ def _candidates(text: str) -> list[Any]:
         return [json.loads(bare, parse_float=Decimal)]
     except (ValueError, ArithmeticError, RecursionError):
         try:
-            values = list(json_values(text, parse_float=Decimal))[::-1]
+            spans = list(json_spans(text, parse_float=Decimal))[::-1]
         except ArithmeticError:
             return []
+        # A {} in the remarks after a fenced answer does not replace it.
+        fenced = any(text[end:].lstrip().startswith("```") for _, end, _ in spans)
+        values = [v for start, _, v in spans if v or not fenced or start < text.rfind("```")]
         return sorted(values, key=lambda value: bool(CITATION.fullmatch(str(value))))
 
 
