@@ -5,6 +5,7 @@ import pytest
 from openvlharness.base.verdicts import final_object, without_echo
 from openvlharness.benchmarks.own.scorers.judge import read_verdict as own_verdict
 from openvlharness.benchmarks.visual.judging import PROTOCOLS, option_letter, yes_or_no
+from openvlharness.optimizers.methods.mapro.pools import read_blame
 from openvlharness.optimizers.methods.mapro.rating import read_rating
 from openvlharness.optimizers.methods.maspo.comparing import read_verdict as better_output
 
@@ -93,6 +94,11 @@ def test_a_copy_of_the_response_is_no_verdict(name):
         ("own", "It differs.\nVerdict:\nwrong", False),
         ("own", "It differs.\nWrong", False),
         ("own", "Verdict: not correct", False),
+        ("own", "### Final verdict: RIGHT ✅", True),
+        ("own", "Verdict: Right, the two agree.", True),
+        ("own", "Verdict: wrong because the right answer is 3", False),
+        ("own", "Right, let me see.", None),
+        ("own", '{"reason": "They agree.", "verdict": "right"}', True),
         ("own", "Verdict: wrong\nThe reference is:\nYes", False),
         ("own", "The response is:\nYes", None),
         ("own", "Verdict: right\nOn reflection:\nVerdict: partly right", None),
@@ -135,3 +141,14 @@ def test_a_copy_of_the_response_is_no_verdict(name):
 )
 def test_negations_instructions_and_reasons_are_no_verdict(name, reply, expected):
     assert READERS[name][0](reply) is expected
+
+
+def test_only_a_roles_own_last_blame_counts():
+    reply = (
+        "<think>BLAME checker: It slept.</think>\n"
+        'The planner wrote "BLAME solver: It guessed."\n'
+        "> BLAME solver: It lied.\n"
+        "BLAME planner: OK\n"
+        "- **BLAME planner:** It should plan."
+    )
+    assert read_blame(reply) == {"planner": "It should plan."}

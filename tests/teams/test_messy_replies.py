@@ -34,6 +34,15 @@ def test_a_manager_that_signs_off_gives_the_teams_answer_and_no_fresh_guess(prov
     assert (answer.status, answer.value) == ("answered", "D")
 
 
+@pytest.mark.parametrize(
+    "mention",
+    ['The sign reads "TERMINATE".', "I will write TERMINATE once it is checked.", "> TERMINATE"],
+)
+def test_a_manager_that_only_mentions_the_last_word_goes_on(provider, team_on, mention):
+    server = provider(by_role(manager=[f"Answer: A\n{mention}", "Answer: B\nTERMINATE"]))
+    assert solve(team_on(server, "centralized", roles="gpqa"), ASKED).value == "B"
+
+
 def test_a_workers_findings_need_no_answer(provider, team_on):
     manager = [job("verifier"), "Answer: B\nTERMINATE"]
     server = provider(by_role(manager=manager, verifier_worker=["The sign is wrong."]))

@@ -35,6 +35,7 @@ QUOTATION = re.compile(
 SENTENCE_START = r"(?:^|(?<=[.!;,][ ])|(?<=[.!][\"'”)][ ]))[^\w\n]{0,9}(?:\d\.[^\w\n]{1,4})?"
 CONCLUDING = r"(?:(?:so|thus|hence|therefore|overall|my|the|final)\b[^\w\n]{1,4}){0,3}"
 REASON = re.compile(r"(?im)^\W{0,9}(?:reason|reasoning|explanation)\W{0,3}:")
+VERDICT_WORDS = re.compile(r"(?i)\b(?:verdict|grade|matches|(?:in)?correct)\W{0,4}[:：=]|<judge>")
 DOUBT = re.compile(r"(?i)\b(?:but|however|wait|actually|although|unless)\b")
 
 
@@ -62,13 +63,19 @@ def own_matches(pattern: str, text: str) -> list[re.Match[str]]:
     ]
 
 
-def final_statement(reply: str, labels: str, read: Callable[[str], T | None]) -> T | None:
+def final_statement(
+    reply: str,
+    labels: str,
+    read: Callable[[str], T | None],
+    read_unlabelled: Callable[[str], T | None] | None = None,
+) -> T | None:
     """What `read` makes of the judge's last `label: value`, or else of its first or last line.
 
     Args:
         reply: The judge's reply.
         labels: A regular expression for the words that may introduce the verdict.
         read: Gives the verdict with which a text opens, or None.
+        read_unlabelled: A stricter `read`, for a line with no label.
     """
     text = spoken(reply)
     label = rf"(?P<at>{CONCLUDING}(?:{labels}))[*_\"'` ]{{0,4}}(?:[:：=]|(?<= )(?:is\b:?|[-–—] ))"
@@ -80,6 +87,7 @@ def final_statement(reply: str, labels: str, read: Callable[[str], T | None]) ->
         if in_reasons and verdict != read(stated[0]["value"]) and "final" not in last[0].lower():
             return None
         return verdict
+    read = read_unlabelled or read
     lines = own_matches(rf"^[^\w\n]*?(?:\b{CONCLUDING})?(?P<at>[^\s,].*)", text)
     ends = [line["at"] for line in lines if line.start() == 0 or line.end() == len(text)]
     verdicts = [verdict for line in ends if (verdict := read(line)) is not None]
@@ -92,7 +100,8 @@ def final_statement(reply: str, labels: str, read: Callable[[str], T | None]) ->
 def opening_word(text: str, words: Collection[str]) -> str | None:
     """The one of `words` with which `text` opens, if it stands alone: not in "no gap" or "yes?"."""
     either = "|".join(word.replace("_", "[ _-]") for word in words)
-    found = re.match(rf"(?i)\W*({either})[*_\"'`”)\]]*(?:\s*$|[.,;:!。](?!\d)|\s+[-–—(]|\t)", text)
+    ending = r"[\s✅❌✓✔✗✘\ufe0f*]*$|[.,;:!。](?!\d)|\s+(?:[-–—(]|because\b)|\t"
+    found = re.match(rf"(?i)\W*({either})[*_\"'`”)\]]*(?:{ending})", text)
     if not found or DOUBT.search(text):
         return None
     if re.match(rf"(?i)\W*({either})\b(\W*$| or )", text[found.end() :]):  # a list of choices

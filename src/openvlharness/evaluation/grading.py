@@ -9,6 +9,7 @@ from dataclasses import replace
 from openvlharness.base.errors import ConfigError, InputError, UnavailableError
 from openvlharness.base.json_text import json_hash
 from openvlharness.base.tasks import for_each
+from openvlharness.base.verdicts import VERDICT_WORDS
 from openvlharness.base.version import __version__
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.benchmarks.resources import Resources, UnjudgedError
@@ -55,6 +56,9 @@ class Grader:
     def fingerprint(self, digest: str, attempt: Attempt) -> str:
         """`digest` is the row's."""
         said = [attempt.text, attempt.artefact, attempt.detections]
+        if self.judge and VERDICT_WORDS.search(attempt.text):
+            # 0.1.0 could take these words for the judge's own, so its verdict is not reused.
+            said.append("own verdict")
         return json_hash([self._identity, digest, said])[:24]
 
     def can_reuse(self, verdict: Verdict) -> bool:

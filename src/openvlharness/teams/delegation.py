@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -11,6 +10,7 @@ from openvlharness.agents.prediction import without_asides
 from openvlharness.agents.question import Turn
 from openvlharness.base.errors import RejectedError
 from openvlharness.base.text import Json
+from openvlharness.base.verdicts import own_matches
 from openvlharness.capabilities.tool import Evidence
 from openvlharness.context import Context
 from openvlharness.models.messages import Excerpt, Reply, Request
@@ -20,7 +20,8 @@ from openvlharness.teams.speaker import Report, Speaker
 from openvlharness.trajectory.events import Event
 
 DELEGATE = "delegate_to_"
-TERMINATE = re.compile(r"\*\*TERMINATE\*\*|\bTERMINATE\b\.?")
+# Not within a sentence or a tag, as in "I will write TERMINATE later".
+TERMINATE = r"(?-i:(?>\*\*TERMINATE\*\*|\bTERMINATE\b\.?)(?!(?<!\.)\**,? [a-z]|</))"
 LAST_TURN = "This is your last turn, and no worker can act again. Give the final answer now."
 GO_ON = "Delegate a job, or give the final answer again with TERMINATE on a line after it."
 
@@ -58,10 +59,12 @@ class Listening:
             raise
         if request.role != "solver":
             return reply
-        self.finished |= bool(TERMINATE.search(without_asides(reply.text)))
+        self.finished |= bool(own_matches(TERMINATE, without_asides(reply.text)))
         if self.finished or self.last_turn:
-            text = TERMINATE.sub("", reply.text).strip()
-            message = replace(reply.message, parts=(text,), calls=(), native=None)
+            text = reply.text
+            for word in reversed(own_matches(TERMINATE, text)):
+                text = text[: word.start()] + text[word.end() :]
+            message = replace(reply.message, parts=(text.strip(),), calls=(), native=None)
             reply = replace(reply, message=message)
         self.text = without_asides(reply.text)
         return reply

@@ -7,7 +7,13 @@ import re
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.packaged import prompt_text
 from openvlharness.base.text import one_line
-from openvlharness.base.verdicts import final_statement, opening_word, spoken, without_echo
+from openvlharness.base.verdicts import (
+    final_object,
+    final_statement,
+    opening_word,
+    spoken,
+    without_echo,
+)
 from openvlharness.benchmarks.own.columns import answers, question_text
 from openvlharness.benchmarks.own.scorers.rules import UNANSWERED
 from openvlharness.benchmarks.resources import Resources
@@ -49,11 +55,17 @@ class JudgeScorer(Scorer):
 
 def read_verdict(reply: str) -> tuple[bool, str] | None:
     """Whether the judge found the response right, and its reason."""
-    right = final_statement(reply, "verdict", _meaning)
+    right = final_statement(reply, "verdict", _meaning, _bare_meaning)
+    if right is None and re.fullmatch(r"(?s)(?:```\w*\s*)?\{.*\}[\s`]*", spoken(reply)):
+        right = _meaning(str(final_object(reply, "verdict").get("verdict")))
     return None if right is None else (right, one_line(VERDICT_LINE.sub("", spoken(reply))))
 
 
 def _meaning(text: str) -> bool | None:
+    return MEANINGS.get(opening_word(text, MEANINGS) or "")
+
+
+def _bare_meaning(text: str) -> bool | None:
     # "Correct: Paris" and "Right, let me see" open a reason, and are no verdict.
     is_reason = re.match(r"\W*\w+\W{0,2}[:,] ", text)
-    return None if is_reason else MEANINGS.get(opening_word(text, MEANINGS) or "")
+    return None if is_reason else _meaning(text)

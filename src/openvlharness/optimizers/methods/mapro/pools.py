@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from itertools import cycle, islice
 
 from openvlharness.base.text import clipped
+from openvlharness.base.verdicts import own_matches, spoken
 from openvlharness.models.messages import Part
 from openvlharness.optimizers.advice import Ask
 from openvlharness.optimizers.methods import evidence
@@ -69,10 +70,16 @@ def blame(search: Search, records: Sequence[Record]) -> dict[str, str]:
         asks.append(Ask("blame", parts, BLAMING))
     said: dict[str, dict[str, None]] = {}
     for (_, role), reply in zip(cases, search.reflect_all(asks), strict=True):
-        for parent, sentence in re.findall(r"BLAME +\W*([\w-]+)[^\w\n:]*:\**[ \t]*(.+)", reply):
+        for parent, sentence in read_blame(reply).items():
             if parent in parents[role] and sentence.strip(" .*").upper() != "OK":
                 said.setdefault(parent, {})[sentence.strip()] = None
     return {role: clipped(" ".join(sentences), 800) for role, sentences in said.items()}
+
+
+def read_blame(reply: str) -> dict[str, str]:
+    """By role, the last BLAME line that the reply does not merely quote."""
+    lines = own_matches(r"(?-i:BLAME) +\W*([\w-]+)[^\w\n:]*:\**[ \t]*(.+)", spoken(reply))
+    return {line[1]: line[2] for line in lines}
 
 
 def _parents(search: Search) -> Mapping[str, Sequence[str]]:
