@@ -33,6 +33,7 @@ async def test_content_decides_whatever_the_suffix(read, tmp_path):
     save(tmp_path / "scans" / ".old.png")
     for name in ("notes.txt", ".DS_Store", "._a"):
         (tmp_path / "scans" / name).write_text("BMW P1 notes")
+    (tmp_path / "scans" / "notes.txt").write_text("P1 2 is the plan")
     ids, notices = await read()
     assert ids == list(files)
     assert notices == (

@@ -94,7 +94,7 @@ async def test_a_merged_cell_belongs_to_each_of_its_rows(read):
 
 async def test_pasted_pictures_go_to_their_rows(read):
     book = workbook(
-        A=[["Logo"], HEADER, ["A?", 1], ["B?", 2], ["C?", 3], ["D?", 4, "20.png"], ["E?", 5]]
+        A=[["Logo"], HEADER, ["A?", 1], ["B?", 2], ["C?", 3], ["D?", 4, "20.png"], ["E?", 5, "[]"]]
     )
     book["A"].merge_cells("C4:C5")
     for width, anchor in (
@@ -110,6 +110,18 @@ async def test_pasted_pictures_go_to_their_rows(read):
     assert "above the table are not sent" in notices
     assert "not sent where the row names a file: 1 row (row 6)" in notices
     assert "No picture or video is given in 1 row (row 7)" in notices
+
+
+@pytest.mark.parametrize("blank", [None, " "])
+async def test_a_row_that_lacks_the_picture_that_others_have_is_refused(read, blank):
+    with pytest.raises(InputError, match=r"no picture or video is given in 1 row \(row 3\)"):
+        await read(workbook(A=[HEADER, ["A?", 1, "20.png"], ["B?", 2, blank]]))
+
+
+async def test_a_time_has_seconds_only_if_its_cell_shows_them(read):
+    book = workbook(A=[HEADER[:2], *[["When?", datetime.time(10, 30)]] * 2])
+    book["A"]["B2"].number_format = "hh:mm"
+    assert [answer for _, answer, _ in (await read(book))[0]] == ["10:30", "10:30:00"]
 
 
 async def test_a_row_may_be_nothing_but_a_pasted_picture(read):

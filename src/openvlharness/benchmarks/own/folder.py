@@ -17,7 +17,7 @@ SUFFIXES = (*PICTURE_SUFFIXES, *VIDEO_SUFFIXES, ".pdf")
 # JPEG, PNG, GIF, WebP, TIFF, BMP, HEIF and AVIF, JPEG 2000, PNM, ICO and PDF.
 SIGNATURES = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0\0\0\0|....ftyp"
-    rb"|\0\0\0\x0cjP  |\xffO\xffQ|P[1-6]\s+[\d#]|\0\0\x01\0[^\0]\0|\s*%PDF-",
+    rb"|\0\0\0\x0cjP  |\xffO\xffQ|P[1-6]\s+(?:#|\d+\s+\d)|\0\0\x01\0[^\0]\0|\s*%PDF-",
     re.DOTALL,
 )
 AUDIO_SUFFIXES = (".m4a", ".m4b", ".mka", ".oga", ".opus", ".wma")  # in a video's container

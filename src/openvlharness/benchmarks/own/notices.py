@@ -64,7 +64,7 @@ def about_answers(rows: Sequence[TableRow], chosen: dict[str, str]) -> Iterator[
 
 
 def about_media(rows: Sequence[TableRow]) -> Iterator[str]:
-    """Raises `InputError` if the table has a column for media, and no row's files are there."""
+    """Raises `InputError` if a row's media cell is blank, or if no row's files are there."""
     lost, without_media, example = [], [], ""
     for row in rows:
         columns = [c for kind in (IMAGE_COLUMNS, VIDEO_COLUMNS) if (c := filled(row, kind))]
@@ -82,6 +82,11 @@ def about_media(rows: Sequence[TableRow]) -> Iterator[str]:
         yield f"A file is missing in {_which(lost)}, which will fail: {example}"
     unused = _unused_media_columns(rows)
     if len(without_media) < len(rows):
+        if blank := [row for row in without_media if not _is_text_only(row)]:
+            raise InputError(
+                f"no picture or video is given in {_which(blank)}, though other rows have one; "
+                "write the file's path there, or [] to ask with text only"
+            )
         if without_media:
             yield f"No picture or video is given in {_which(without_media)}: only text is sent."
         for column in unused:
@@ -93,6 +98,12 @@ def about_media(rows: Sequence[TableRow]) -> Iterator[str]:
         )
     elif unused:
         yield f"No pictures are sent. To send those in '{unused[0]}', rename it to 'image'."
+
+
+def _is_text_only(row: TableRow) -> bool:
+    """Whether a row without media says so: with an empty list or, in JSON, with no such key."""
+    cells = [row.cells[column] for column in MEDIA_COLUMNS if column in row.cells]
+    return not cells or any(cell in ([], "[]") for cell in cells)
 
 
 def _unused_media_columns(rows: Sequence[TableRow]) -> list[str]:

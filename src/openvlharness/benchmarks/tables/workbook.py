@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import math
 import re
 import warnings
@@ -232,6 +233,8 @@ def _shown(cell: Any, trim: bool) -> Any:
     if isinstance(value, str):
         text = re.sub(r"_x(00[01][0-9A-F])_", lambda code: chr(int(code[1], 16)), value)
         return plain(text.strip() if trim else text) or None
+    if isinstance(value, datetime.time) and "s" not in (cell.number_format or "s").lower():
+        return value.isoformat("minutes")
     if isinstance(value, bool) or not isinstance(value, int | float):
         return plain(value)
     shape = cell.number_format or ""
