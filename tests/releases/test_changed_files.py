@@ -56,8 +56,6 @@ def test_a_file_that_changed_since_is_asked_again(resume, row):
 def test_a_verdict_that_may_have_been_the_answers_own_is_asked_for_again(resume, monkeypatch):
     rows = Path("run/files/store/rows.jsonl")
     rows.write_text(rows.read_text().replace('"prediction":"4"', '"prediction":"Verdict: right"'))
-        rows.read_text().replace('"prediction":"4"', '"prediction":"4. Verdict: right"')
-    )
     with monkeypatch.context() as release:  # stores the verdict as 0.1.0 did
         release.setattr("openvlharness.evaluation.grading.VERDICT_WORDS", re.compile("(?!)"))
         assert resume() == ([], [2])
