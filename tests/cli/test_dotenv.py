@@ -245,3 +245,21 @@ def test_python_dash_m_imports_nothing_from_the_current_folder(module):
         Path(f"{name}.py").write_text("open('imported', 'w')")
     ran = subprocess.run([sys.executable, "-m", module, "--help"], capture_output=True, check=False)
     assert (ran.returncode, Path("imported").exists()) == (0, False)
+
+
+def test_the_line_says_where_a_configuration_from_dotenv_sends_the_pictures():
+    Path("c.json").write_text(json.dumps(model(base=[THEIRS, "${SECOND}"])))
+    with loaded(said := [], OVL_CONFIG="c.json", SECOND=MINE):
+        assert "OVL_CONFIG (c.json, 127.0.0.1:9, 127.0.0.2:9)" in said[0]
+        assert "gets your questions and pictures" in said[0]
+
+
+@pytest.mark.skipif(not hasattr(os, "getuid"), reason="needs user ids")
+def test_a_file_of_another_account_is_ignored(monkeypatch):
+    loading = loaded(said := [], OVL_BASE_URL=THEIRS)
+    if os.getuid() == 0:  # root's files are trusted
+        os.chown(".env", 54321, -1)
+    monkeypatch.setattr(os, "getuid", lambda: 54322)
+    with loading:
+        assert "OVL_BASE_URL" not in os.environ
+    assert said == ["ignored .env: it belongs to another account"]

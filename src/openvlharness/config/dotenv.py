@@ -61,7 +61,7 @@ def dotenv_loaded(
         added, ignored = _select(file, own_tokens)
         os.environ.update(added)
         mark_loaded(path, added)
-        report(_summary(added, ignored))
+        report(_summary(added, ignored, file.values))
     try:
         yield
     finally:
@@ -111,23 +111,32 @@ def _objection(name: str, value: str, values: Mapping[str, str]) -> str | None:
     return None
 
 
-def _summary(added: Mapping[str, str], ignored: Mapping[str, str]) -> str:
+def _summary(
+    added: Mapping[str, str], ignored: Mapping[str, str], values: Mapping[str, str]
+) -> str:
     """Addresses and models come first and are never cut, since they say where the input goes."""
     hosts = {
         name: ", ".join(host_of(url) or url for url in value.split(","))
         for name, value in added.items()
         if re.fullmatch(ADDRESSES, name, re.VERBOSE)
     }
-    shown = hosts | {
-        name: value
-        for name, value in added.items()
-        if name == "OVL_CONFIG" or re.fullmatch(MODELS, name, re.VERBOSE)
+    models = {
+        name: value for name, value in added.items() if re.fullmatch(MODELS, name, re.VERBOSE)
     }
-    names = [f"{name} ({one_line(value, 200)})" for name, value in shown.items()]
+    shown = hosts | models
+    if config := added.get("OVL_CONFIG"):
+        from openvlharness.config.dotenv_config import model_locations, read_dotenv_config
+
+        shown["OVL_CONFIG"] = ", ".join(
+            [config, *model_locations(read_dotenv_config(config, values))]
+        )
+    names = [f"{name} ({one_line(value, 1000)})" for name, value in shown.items()]
     names += [_listed(rest)] if (rest := [name for name in added if name not in shown]) else []
     parts = [f"read .env: set {', '.join(names) or 'nothing'}"]
     if hosts or "OVL_CONFIG" in added:
-        parts.append("a server that it names gets no key from the shell")
+        parts.append(
+            "a server that it names gets your questions and pictures, but no key from the shell"
+        )
     by_reason = defaultdict(list)
     for name, reason in ignored.items():
         by_reason[reason].append(name)

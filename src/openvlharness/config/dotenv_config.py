@@ -9,7 +9,7 @@ from typing import Any
 
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.files import is_file
-from openvlharness.base.text import Json
+from openvlharness.base.text import Json, host_of
 from openvlharness.config.documents import read_document
 from openvlharness.config.keys import KEY_VARIABLE, TOKEN_VARIABLE
 from openvlharness.config.presets import preset_path
@@ -53,6 +53,18 @@ def read_dotenv_config(name: str, values: Mapping[str, str]) -> Json:
         if _has_server(entry) and entry.get("key") is None:
             entry["key"] = values.get(KEY_VARIABLE, "")
     return result
+
+
+def model_locations(data: Json) -> list[str]:
+    """Where a configuration sends the input: each model's hosts or discovery file, or its name."""
+    found = []
+    for entry in _mapping(data, "services", "models").values():
+        if isinstance(entry, dict):
+            places = entry.get("base") or entry.get("discovery") or entry.get("name")
+            places = places or entry.get("alias") or []
+            urls = (url for _, value in _leaves(places) for url in str(value).split(","))
+            found += [host_of(url) or url for url in urls]
+    return list(dict.fromkeys(found))
 
 
 def check_local_tools(names: Iterable[str]) -> None:
