@@ -9,7 +9,9 @@ import pytest
 import yaml
 from PIL import Image
 
-from openvlharness.optimizers.folder import JobFolder
+from openvlharness.benchmarks.own.scorers.rules import RuleScorer
+from openvlharness.benchmarks.scoring import Grade
+from openvlharness.optimizers.folder import JobFolder, read_evaluation
 from tests.support import world
 from tests.support.evaluations import command, write_rows
 from tests.support.files import overwrite_unnoticed
@@ -68,3 +70,23 @@ def test_a_job_with_no_record_of_its_files_goes_by_their_dates(optimize):
     os.utime("1.bmp", (1, 1))
     ran, calls = optimize()
     assert (ran.status, calls, Path("job/inputs.json").exists()) == (0, 0, True)
+
+
+def test_a_resumed_job_is_scored_by_todays_rules(optimize, monkeypatch):
+    async def half_right(*_):
+        return Grade(0.5, "By an earlier rule.")
+
+    def scores(job):
+        files = Path(job).rglob("evaluations/*.json")
+        return sorted(r["score"] for file in files for r in read_evaluation(file)["records"])
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(RuleScorer, "grade", half_right)
+        assert optimize()[0].status == 0
+    assert set(scores("job")) == {0.5}
+    for phase in ("selection", "test", "result"):  # as if it had been killed before it wrote them
+        JobFolder(Path("job")).file(phase).unlink()
+    ran, calls = optimize()
+    assert (ran.status, calls) == (0, 0), ran.err
+    assert optimize("new")[0].status == 0
+    assert scores("job") == scores("new")

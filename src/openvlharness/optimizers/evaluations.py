@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from openvlharness.base.journal import Journal
@@ -82,15 +82,22 @@ class Evaluator:
             self.status.begin(phase, title, len(rows), bill)
             work = self._complete(bundle, split, rows, journal)
             evaluation = Evaluation(id, self.rollouts.resources.runtime.run(work), bill.as_json())
+        records = self.rollouts.resources.runtime.run(self._rescored(evaluation.records, rows))
+        was_rescored = records != evaluation.records
+        evaluation = replace(evaluation, records=records)
         if is_seed and not any(record.was_asked for record in evaluation.records):
             journal.path.unlink(missing_ok=True)  # the set-up's fault, and no baseline to keep
             raise NothingAnsweredError(evaluation.records[0])
         if not evaluation.unusable:
             content = {"identity": identity, "records": evaluation.records}
-            for path in (path for path in places if not path.exists()):
+            for path in (path for path in places if was_rescored or not path.exists()):
                 write_sealed(path, "evaluation", content | {"usage": evaluation.usage})
             journal.path.unlink(missing_ok=True)
         return evaluation
+
+    async def _rescored(self, records: Sequence[Record], rows: Sequence[Row]) -> list[Record]:
+        pairs = zip(records, rows, strict=True)
+        return [await self.rollouts.rescore(record, row) for record, row in pairs]
 
     async def _complete(
         self, bundle: Bundle, split: str, rows: Sequence[Row], journal: Journal

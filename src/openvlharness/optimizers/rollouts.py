@@ -8,12 +8,14 @@ from dataclasses import dataclass, field, replace
 from openvlharness.api.reasoner import Reasoner
 from openvlharness.base.redact import redact_locations, redact_paths
 from openvlharness.benchmarks.benchmark import Benchmark
+from openvlharness.benchmarks.own.scorers.rules import RuleScorer
 from openvlharness.benchmarks.resources import Resources
 from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.scoring import Attempt
 from openvlharness.context import Sampling
 from openvlharness.evaluation.asking import ask_row
 from openvlharness.evaluation.grading import Grader
-from openvlharness.evaluation.results import Spending
+from openvlharness.evaluation.results import Key, Spending
 from openvlharness.optimizers.bundle import Bundle
 from openvlharness.optimizers.ledger import Outcome
 from openvlharness.optimizers.records import Feedback, Record, said_in, tool_events_in
@@ -87,6 +89,17 @@ class Rollouts:
             error and redact_locations(error),
             Feedback(explanation, result.gold, result.status, degradations),
         )
+
+    async def rescore(self, record: Record, row: Row) -> Record:
+        """Apply today's rules to a stored rollout, so that both sides of a gain have the same."""
+        if not (isinstance(self.grader.scorer, RuleScorer) and record.usable and record.was_asked):
+            return record
+        grade = (await self.grader.grade(row, Attempt(record.final_output), Key(row.id))).grade
+        if (score := float(grade.merit or 0)) == record.score:
+            return record
+        status: Outcome = "success" if score > 0 else "semantic_failure"
+        feedback = replace(record.metadata, feedback=grade.explanation)
+        return replace(record, status=status, score=score, metadata=feedback)
 
     def _report(self, event: Event) -> None:
         if isinstance(event.body, Progress):
