@@ -13,6 +13,7 @@ from openvlharness.config.spatialclaw.fields import Fields
 from openvlharness.config.spatialclaw.layers import model_presets
 from openvlharness.evaluation.solvers import config_for
 from tests.support.code_agent import cell, confined
+from tests.support.http import Http
 from tests.support.providers import images, text_of
 from tests.support.spatial_sets import layout, vector
 
@@ -288,3 +289,12 @@ def test_the_baseline_asks_once_for_a_number_without_vllms_options(provider):
     assert request["temperature"] == 0.6
     assert "chat_template_kwargs" not in request
     assert predictions("work_dir/cot_vsibench_qwen3.6-27b")[0]["result"] == 1
+
+
+def test_a_run_with_no_answer_exits_with_1(provider, capsys):
+    copy_data("cvbench")
+    server = provider(Http(400, {"error": {"message": "no pictures here"}}))
+    words = "compat spatialclaw cot_baseline --dataset cvbench --model qwen3.6-27b --limit 2"
+    assert run([*words.split(), "--llm_base_url", server.url]) == 1
+    assert "no row got an answer" in capsys.readouterr().err
+    assert {line["result"] for line in predictions("work_dir/cot_cvbench_qwen3.6-27b")} == {None}

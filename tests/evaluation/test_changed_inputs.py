@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from PIL import Image
 
 from openvlharness import Benchmark, Question, Row, build_agent, evaluate
 from openvlharness.base import digests
+from openvlharness.evaluation.results import total_usage
 from openvlharness.evaluation.store import Store
 from openvlharness.media.video.clip import Video
 from openvlharness.services.ui.rows import Filter, Rows
@@ -209,3 +211,61 @@ def test_a_run_is_not_continued_with_another_model_at_a_workers_address(
             card["root"] = "/models/large"
             ran = evaluated(server, ten, *flags)
     assert (ran.status, "ocr model changed" in ran.err, len(server.requests)) == (2, True, 10)
+
+
+def test_rows_without_ids_keep_their_answers_when_they_move(provider, evaluated):
+    def run(*colours):
+        rows = [{"question": "Colour?", "answer": c, "image": f"{c}.png"} for c in colours]
+        flags = "--run-dir", "run", "--json", "--scorer", "judge", "--judge-config", "judge.json"
+        ran = evaluated(server, write_rows(Path("moved.jsonl"), rows), *flags)
+        assert (ran.status, ran.summary["score"]) == (0, 100), ran.err
+        for number, colour in enumerate(colours, 1):
+            folder = ran.folder / "full_trajectories"
+            record = json.loads((folder / f"{number}.json").read_text())
+            assert (record["task_id"], record["prediction"]) == (str(number), colour)
+            (shown,) = re.findall(r'"(images/[^"]+)"', json.dumps(record))
+            assert Image.open(folder / shown).getpixel((9, 9)) == COLOURS[colour]
+        paid = sum(total_usage(each).calls for each in Store(ran.folder).spendings())
+        assert paid == len(server.requests) + len(judge.requests)
+        return len(server.requests), len(judge.requests)
+
+    for colour in COLOURS:
+        paint(f"{colour}.png", colour)
+    server, judge = provider(colour_of), provider("correct", model="j")
+    Path("judge.json").write_text(json.dumps({"model_name": "j", "api_base": judge.url}))
+    assert run("green", "yellow") == (2, 2)
+    assert run("green", "black", "yellow") == (3, 3)
+    assert run("yellow", "green", "black") == (3, 3)
+    assert run("green", "black") == (3, 3)
+    assert run("black", "black", "green") == (3, 3)
+
+
+@pytest.mark.parametrize("name", ["today.png", "today.pdf", "today.mp4"])
+def test_a_row_is_asked_again_when_its_url_gives_other_content(provider, evaluated, name):
+    def answer():
+        ran = evaluated(server, table, "--run-dir", "run", "--json", "--strategy", "direct")
+        assert ran.status == 0, ran.err
+        stored = json.loads((ran.folder / "scripted.jsonl").read_text())
+        return stored["prediction"], len(server.requests)
+
+    paint(file := Path(name), "green")
+    server = provider(colour_of)
+    with serving(lambda _: Http(body=file.read_bytes()) if file.exists() else Http(404)) as site:
+        table = write_rows(Path("web.jsonl"), [{"question": "Colour?", "image": f"{site}/{name}"}])
+        assert answer() == answer() == ("green", 1)
+        paint(file, "black")
+        assert answer() == ("black", 2)
+        file.unlink()
+        assert answer() == ("black", 2)
+
+
+def test_a_run_is_not_continued_with_other_weights_under_the_served_name(ovl, ten):
+    card = {"id": "mine", "root": "/checkpoints/500"}
+    reply = {"choices": [{"message": {"role": "assistant", "content": "2"}}]}
+    with serving(lambda _: Http(body={"data": [card], **reply})) as url:
+        solver = "--model", "mine", "--base-url", f"{url}/v1", "--strategy", "direct"
+        words = "eval", "--data", ten, *solver, "--run-dir", "run"
+        assert [ovl(*words).status for _ in range(2)] == [0, 0]
+        card["root"] = "/checkpoints/1000"
+        ran = ovl(*words)
+    assert (ran.status, "the weights served as mine changed" in ran.err) == (2, True)

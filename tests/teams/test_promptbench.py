@@ -11,6 +11,7 @@ from openvlharness.cli.main import command_parser
 from openvlharness.config.load import load_config
 from openvlharness.config.options import Options
 from openvlharness.config.promptbench import MODELS, VARIABLES
+from tests.support.http import Http
 from tests.support.providers import text_of
 from tests.support.text_tasks import IDS
 from tests.test_docs import ROOT
@@ -74,6 +75,15 @@ def test_a_batch_runs_with_its_decoding_and_writes_its_records(provider, compat,
     wanted = {"id": IDS["gpqa"], "gold": "A", "prediction": "A", "score": 1, "error": None}
     wanted |= {"total_tokens": 330, "n_llm_calls": 3, "n_tool_calls": 0, "winner": 0}
     assert wanted.items() <= record.items()
+
+
+def test_a_batch_with_no_answer_exits_with_1(provider, compat, environ, tiny):
+    server = provider(Http(400, {"error": {"message": "not allowed"}}))
+    environ |= {"VLLM_BASE_URL": server.url, "MODEL_ID": "scripted"}
+    rows = "--only", IDS["gpqa"], f"--set=folder={tiny}"
+    status, out, err = compat("gpqa", "single", *rows, "--out", "rows.jsonl")
+    assert (status, "accuracy" in out, "no row got an answer" in err) == (1, False, True), err
+    assert json.loads(Path("rows.jsonl").read_text())["score"] is None
 
 
 def test_with_nothing_set_it_is_the_preset(native):

@@ -89,6 +89,10 @@ class Benchmark(ABC):
         """
         return None
 
+    def has_urls(self, row: Row) -> bool:
+        """Whether the row's media come from URLs, which resuming then checks. It may block."""
+        return False
+
     def gold(self, row: Row) -> str:
         """The right answer, for people to read."""
         return row.text("answer")

@@ -8,24 +8,29 @@ from collections.abc import Iterable
 from openvlharness.base.digests import model_digest
 from openvlharness.base.http import Endpoint, HttpClient
 from openvlharness.base.json_text import json_hash
+from openvlharness.bootstrap.listed import served_weights
 from openvlharness.config.keys import server_token
 from openvlharness.config.load import backends_of
-from openvlharness.config.models import InProcess, resolve_model
+from openvlharness.config.models import InProcess, Served, resolve_model
 from openvlharness.config.schema import Config
 from openvlharness.config.vision import Worker
 from openvlharness.runtime import Runtime
 
 
 async def model_versions(config: Config, runtime: Runtime) -> dict[str, str]:
-    """A value for each folder of weights, worker and router, which changes when its model does.
+    """A value for each folder of weights and each server, which changes when its model does.
 
     A server that is down, or that names no model, has no entry.
     """
     versions = {}
-    for service in config.services.models:
+    for service, entry in config.services.models.items():
         model = resolve_model(config, service)
         if isinstance(model, InProcess) and (digest := await _digest(model.name)):
             versions[f"the weights in {model.name}"] = digest
+        if not isinstance(model, Served) or not (entry.base or entry.discovery):
+            continue
+        if root := await served_weights(model, runtime.http):
+            versions[f"the weights served as {model.profile.model_id}"] = json_hash(root)[:16]
     if config.agent.strategy != "direct":
         tools = await tool_versions(config, runtime.http)
         versions |= {f"the {name}": version for name, version in tools.items()}

@@ -17,7 +17,7 @@ from openvlharness.benchmarks.resources import Resources
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.tables.stored import row_digest
 from openvlharness.context import Context
-from openvlharness.evaluation.input_files import hashed, question_files
+from openvlharness.evaluation.input_files import hashed, media_ids, question_files
 from openvlharness.evaluation.results import Result, RowStatus, counts, spending
 from openvlharness.teams.record import team_record
 from openvlharness.trajectory.events import Answered, Asked, ModelReplied, ToolCalled, ToolReturned
@@ -61,6 +61,8 @@ async def ask_row(
         if paths is None:
             paths = await asyncio.to_thread(question_files, question)
             result = replace(result, files=await asyncio.to_thread(hashed, paths))
+        if await asyncio.to_thread(benchmark.has_urls, row):
+            result = replace(result, downloads=await asyncio.to_thread(media_ids, question))
         # Paired seeds go by the id, and a repeat must not be a copy.
         question = replace(question, id=f"{row.id}#{repeat + 1}" if repeat else row.id)
         context.budget.restart()  # a download is not the solver's time

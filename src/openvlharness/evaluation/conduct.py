@@ -16,7 +16,9 @@ from openvlharness.config.judge import JudgeConfig, load_judge_config
 from openvlharness.evaluation.allowance import Allowance
 from openvlharness.evaluation.assignment import Assignment
 from openvlharness.evaluation.grading import resources_for
+from openvlharness.evaluation.input_urls import changed_downloads
 from openvlharness.evaluation.judge import JudgeModel, judge_model
+from openvlharness.evaluation.moved_rows import follow_moved_rows
 from openvlharness.evaluation.preparation import Prepared, prepare
 from openvlharness.evaluation.rescoring import rescore
 from openvlharness.evaluation.resuming import check_continues, folder_for, update_store
@@ -136,7 +138,9 @@ class _Sitting:
                 self.watcher,
                 self.exports,
             )
-            await asyncio.to_thread(runner.take_stock)
+            await asyncio.to_thread(follow_moved_rows, store, part.benchmark, part.rows)
+            stale = await changed_downloads(store, part.benchmark, part.rows, self.resources)
+            await asyncio.to_thread(runner.take_stock, stale)
             await runner.run()
         if met := runner.fallbacks.notes:
             run.amend(fallbacks=run.manifest["fallbacks"] | met)

@@ -35,6 +35,11 @@ def question_files(question: Question) -> list[Path]:
     return list(dict.fromkeys(paths))
 
 
+def media_ids(question: Question) -> list[str]:
+    """The ids of a question's pictures and videos, which derive from their content."""
+    return [part.id for part in question.parts if isinstance(part, Image | Video)]
+
+
 def unchanged_files(
     result: Result, paths: Sequence[Path] | None, store: Store
 ) -> list[InputFile] | None:

@@ -62,6 +62,8 @@ class Result:
     trace: tuple[int, int] | None = None
     asked: str = ""
     files: list[InputFile] | None = None
+    downloads: list[str] = field(default_factory=list)
+    """The content ids of the question's pictures and videos, if any came from a URL."""
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -73,8 +73,11 @@ class Runner:
         self._last_outage: str | None = None
         self._merit, self._graded, self._next_summary = 0.0, 0, 0.0
 
-    def take_stock(self) -> None:
-        """Count what the store has already, and list what is left. It reads the disk."""
+    def take_stock(self, stale: Collection[Key] = ()) -> None:
+        """Count what the store has already, and list what is left. It reads the disk.
+
+        `stale` are results that the caller knows to be out of date.
+        """
         store, summary = self.store.refresh(), self.summary
         for spent in store.spendings():
             summary.spend(spent, self.prices)
@@ -83,7 +86,7 @@ class Runner:
         for key in store.keys():  # noqa: SIM118
             if key not in store.entries:
                 self._pending[key] = None
-            elif (result := self._valid_result(key)) is None:
+            elif key in stale or (result := self._valid_result(key)) is None:
                 changed += 1
                 again.append(key)
             elif self.worker and self._is_to_redo(result, nothing_answered):

@@ -19,17 +19,17 @@ def save(store: Store, outcome: Outcome) -> None:
     for name, data in outcome.pictures.items():
         if not (path := store.pictures / name).exists():
             partial = path.with_name(f".{threading.get_ident()}.partial")
-            _write(partial, data)
+            write_private(partial, data)
             partial.replace(path)
     for name, data in outcome.files.items():
         # The same photo is in the store already, and a second name for it takes no room.
         twin = next((n for n, picture in outcome.pictures.items() if picture is data), None)
         if twin is None or not _link(store.pictures / twin, store.folder / name):
-            _write(store.folder / name, data)
+            write_private(store.folder / name, data)
     store.add(outcome.result, outcome.events)
 
 
-def _write(path: Path, data: bytes) -> None:
+def write_private(path: Path, data: bytes) -> None:
     try:
         file = _create(path)
     except (FileExistsError, FileNotFoundError):

@@ -132,7 +132,11 @@ class Store:
             if (trace := str(line.get("trace"))) not in counted:  # a restated row cost nothing
                 counted.add(trace)
                 yield Result.from_json(line).usage
-        yield from (Verdict.from_json(line).usage for _, line in self.grades.lines())
+        for _, line in self.grades.lines():
+            # The usage has the calls' times, so only a moved row's verdict repeats another's.
+            if (grading := str((line.get("fingerprint"), line.get("usage")))) not in counted:
+                counted.add(grading)
+                yield Verdict.from_json(line).usage
 
     def add_verdict(self, verdict: Verdict) -> None:
         # A verdict outlives a kill as it is, and after a power cut it can be had again.

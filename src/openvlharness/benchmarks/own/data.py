@@ -29,7 +29,7 @@ from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.scoring import Scorer
 from openvlharness.benchmarks.tables.media import load_media
 from openvlharness.benchmarks.tables.reader import TableRow
-from openvlharness.benchmarks.tables.stored import cell_files
+from openvlharness.benchmarks.tables.stored import cell_files, cell_has_urls
 from openvlharness.config.section import Section
 
 SPLITS = {
@@ -114,6 +114,10 @@ class OwnData(Benchmark):
     def input_files(self, row: Row) -> Sequence[Path]:
         kinds = columns.IMAGE_COLUMNS, columns.VIDEO_COLUMNS
         return [path for kind in kinds if (c := filled(row, kind)) for path in cell_files(row, c)]
+
+    def has_urls(self, row: Row) -> bool:
+        kinds = columns.IMAGE_COLUMNS, columns.VIDEO_COLUMNS
+        return any(cell_has_urls(row, column) for kind in kinds if (column := filled(row, kind)))
 
     def gold(self, row: Row) -> str:
         return " | ".join(answers(row))

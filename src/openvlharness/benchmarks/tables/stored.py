@@ -19,8 +19,10 @@ import orjson
 import platformdirs
 
 from openvlharness.base.errors import InputError, MediaError, UnavailableError
+from openvlharness.base.text import is_web_url
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.tables.media import media_sources
+from openvlharness.media.sources import Source
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,15 +61,23 @@ def row_digest(row: Row) -> str:
 
 def cell_files(row: Row, column: str) -> list[Path]:
     """The local files that a media cell names, whether or not they exist. It blocks."""
-    try:
-        sources = media_sources(row.cell(column), row.folder)
-    except MediaError:  # it is reported when the row is asked
-        return []
     return [
         source if isinstance(source, Path) else Path(url2pathname(urlsplit(source).path))
-        for source in sources
+        for source in _cell_sources(row, column)
         if isinstance(source, Path) or (isinstance(source, str) and source.startswith("file://"))
     ]
+
+
+def cell_has_urls(row: Row, column: str) -> bool:
+    """Whether a media cell names anything on the web. It blocks."""
+    return any(isinstance(each, str) and is_web_url(each) for each in _cell_sources(row, column))
+
+
+def _cell_sources(row: Row, column: str) -> list[Source]:
+    try:
+        return media_sources(row.cell(column), row.folder)
+    except MediaError:  # it is reported when the row is asked
+        return []
 
 
 class Spool:

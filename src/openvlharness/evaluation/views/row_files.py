@@ -26,6 +26,7 @@ from openvlharness.models.history import native_history
 from openvlharness.trajectory.record import Trajectory
 
 TRAJECTORIES = "full_trajectories"
+ROW_FILES = (TRAJECTORIES + "/{}.json", "htmls/{}.html", "tool_detections/{}.json")
 SNAPSHOT = "input_snapshot.json"
 
 
@@ -106,6 +107,34 @@ def add_grade(folder: Path, key: Key, grade: Grade) -> None:
         file.seek(0)
         file.write(to_json(record, indent=True))
         file.truncate()
+
+
+def read_row_files(source: Path, old: Key, new: Key) -> dict[str, bytes]:
+    """A row's files in a data set's folder, by the paths that they have under its new id."""
+    name, new_name, files = file_name(old), file_name(new), dict[str, bytes]()
+    for pattern in ROW_FILES:
+        with suppress(FileNotFoundError):
+            files[pattern.format(new_name)] = (source / pattern.format(name)).read_bytes()
+
+    def renamed(image: re.Match[str]) -> str:
+        path = f"images/{new_name}_{image[1]}"
+        with suppress(FileNotFoundError):
+            data = (source / TRAJECTORIES / f"images/{name}_{image[1]}").read_bytes()
+            files[f"{TRAJECTORIES}/{path}"] = data
+        return f'"{path}"'
+
+    if data := files.pop(trajectory := f"{TRAJECTORIES}/{new_name}.json", None):
+        with suppress(ValueError):  # a kill may have cut it short
+            text = re.sub(rf'"images/{re.escape(name)}_(\d+\.\w+)"', renamed, data.decode())
+            files[trajectory] = to_json(
+                parse_json(text.encode()) | {"task_id": new.id}, indent=True
+            )
+    return files
+
+
+def remove_row_files(folder: Path, key: Key) -> None:
+    for pattern in ROW_FILES:
+        (folder / pattern.format(file_name(key))).unlink(missing_ok=True)
 
 
 def file_name(key: Key) -> str:
