@@ -60,3 +60,21 @@ def test_a_runs_identity_holds_no_backends_key_and_matches_one_that_was_stored_w
     assert differences(stored, now) == ""
     other = capabilities(apiKey=SECRET, url="https://me:s3cr3t@b.org", language="fr")
     assert "language was 'fr'" in differences(other, now)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"auth": "hunter22", "db_pwd": "hunter22"},
+        {"headers": ["Authorization: Bearer hunter22", ("X-Api-Key", "hunter22")]},
+        {"proxy": "http://me:a/b#hunter22@proxy:3128"},
+        {"links": ["https://s/a?sv=1&sig=hunter22", "https://s/a?X-Amz-Signature=hunter22"]},
+    ],
+)
+def test_secrets_in_less_usual_places_go_too(settings):
+    assert "hunter22" not in repr(redact_settings(settings))
+
+
+def test_what_only_resembles_a_secret_stays():
+    settings = {"urls": ["http://h:80/a@b", "http://[::1]:80/a@b"], "headers": ["Accept: */*"]}
+    assert redact_settings(settings) == settings

@@ -12,10 +12,13 @@ REDACTED = "<REDACTED>"
 PLACEHOLDER_KEYS = (None, "", "empty", "EMPTY", "none")
 MIN_SECRET_CHARS = 6  # a shorter key, such as `x`, is a placeholder and would match any text
 SECRET_NAME = re.compile(
-    r"api_?key|access_key|secret|passw(or)?d|passphrase|_auth$"
-    r"|(^|_)(key|token|authorization|cookie|credentials?)$"
+    r"api_?key|access_key|secret|passw(or)?d|passphrase"
+    r"|(^|_)(key|token|auth|authorization|pwd|cookie|credentials?)$"
 )
-URL_USER = re.compile(r"(?<=\w://)[^/?#\s]+@")
+# A password may hold / ? and #, but a host's port is no password.
+URL_USER = re.compile(r"(?<=\w://)(?:[^/?#\s]+|[^/?#\s:\[]+:(?!\d+\b)[^@\s]+)@")
+SIGNATURE = re.compile(r"(?i)(^|-)sig(nature)?$")  # the parameter that makes a signed link work
+HEADER_LINE = re.compile(r"([\w-]+): .+")
 URL_PARAMETER = re.compile(r"(?<=[?&])([\w.-]+)=[^&#\s'\"]+")
 ADDRESS = re.compile(
     r"https?://[^\s/'\"]+|\bhost [\w.-]+:\d+|\(?'?\b\d{1,3}(?:\.\d{1,3}){3}\b(?::\d+|', \d+\))?"
@@ -39,8 +42,17 @@ def redact_settings(value: Any) -> Any:
             for name, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return [redact_settings(item) for item in value]
+        return [_redact_header(item) for item in value]
     return redact_text(value) if isinstance(value, str) else value
+
+
+def _redact_header(item: Any) -> Any:
+    """An item of a list, which may be a header written as a line or as a pair."""
+    if isinstance(item, str) and (line := HEADER_LINE.fullmatch(item)) and is_secret_name(line[1]):
+        return f"{line[1]}: {REDACTED}"
+    if isinstance(item, list | tuple) and len(item) == 2 and is_secret_name(item[0]):
+        return [item[0], REDACTED]
+    return redact_settings(item)
 
 
 def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
@@ -51,7 +63,11 @@ def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
     if "://" not in text:
         return text
     return URL_PARAMETER.sub(
-        lambda match: f"{match[1]}={REDACTED}" if is_secret_name(match[1]) else match[0],
+        lambda match: (
+            f"{match[1]}={REDACTED}"
+            if is_secret_name(match[1]) or SIGNATURE.search(match[1])
+            else match[0]
+        ),
         URL_USER.sub(f"{REDACTED}@", text),
     )
 
