@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from openvlharness.config.presets import FOLDER
+from openvlharness.config.documents import PRESET_FOLDER
 
 HERE = Path(__file__).resolve().parent
 
@@ -53,8 +53,8 @@ def overlaid(below: Any, above: Any) -> Any:
 
 def main() -> None:
     for name, text in (paper_presets() | spatialclaw_presets()).items():
-        (FOLDER / name).write_text(text, "utf-8")
-    for file in FOLDER.glob("*.yaml"):
+        (PRESET_FOLDER / name).write_text(text, "utf-8")
+    for file in PRESET_FOLDER.glob("*.yaml"):
         link = HERE / "agent" / file.name
         link.unlink(missing_ok=True)
         link.symlink_to(os.path.relpath(file, link.parent))

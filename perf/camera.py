@@ -17,10 +17,10 @@ from pathlib import Path
 
 import numpy as np
 
-from openvlharness.backends.geometry.colmap import Colmap
+from openvlharness.backends.geometry.colmap import ColmapPoseEstimator
 from openvlharness.context import Context
-from openvlharness.media.decode import decode
-from openvlharness.media.pixels import PixelCache
+from openvlharness.media.decode import decode_image
+from openvlharness.media.image import PixelCache
 
 YAW_TARGET = 1.5
 
@@ -36,8 +36,8 @@ def runs(count, both_ways):
 
 async def measure(folder, both_ways):
     frames = json.loads((folder / "cameras.json").read_text())["frames"]
-    cache, colmap = PixelCache(), Colmap()
-    images = [decode((folder / f["image"]).read_bytes(), f["image"], cache) for f in frames]
+    cache, colmap = PixelCache(), ColmapPoseEstimator()
+    images = [decode_image((folder / f["image"]).read_bytes(), f["image"], cache) for f in frames]
     to_world = np.array([frame["camera_to_world"] for frame in frames])[:, :3, :3]
     errors, passed = {"pairs": [], "three or more": []}, {"pairs": 0, "three or more": 0}
     for run in runs(len(frames), both_ways):
@@ -45,7 +45,9 @@ async def measure(folder, both_ways):
         cameras = await colmap.locate([images[index] for index in run], Context())
         forward = to_world[list(run), :, 2] @ to_world[run[0]]
         true = np.degrees(np.arctan2(forward[:, 0], forward[:, 2]))
-        found = np.full(len(run), np.inf) if cameras.unplaced else [v.yaw for v in cameras.views]
+        found = (
+            np.full(len(run), np.inf) if cameras.unregistered else [v.yaw for v in cameras.views]
+        )
         error, kind = np.abs(found - true).max(), "pairs" if len(run) == 2 else "three or more"
         good = error < np.inf and found[1] * true[1] > 0 if len(run) == 2 else error <= YAW_TARGET
         errors[kind].append(error)

@@ -21,19 +21,17 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from openvlharness import Runtime
-from openvlharness.backends.objects.detr import Detr
-from openvlharness.backends.objects.tiling import Tiled
-from openvlharness.benchmarks.resources import Resources
+from openvlharness.backends.detection.detr import DetrDetector
+from openvlharness.backends.detection.tiling import TiledDetector
+from openvlharness.benchmarks.benchmark import Attempt, BenchmarkResources, GradedRow
 from openvlharness.benchmarks.rows import Row
-from openvlharness.benchmarks.scoring import Attempt, Graded
-from openvlharness.benchmarks.visual.detection.picture import ANNOTATIONS
-from openvlharness.benchmarks.visual.detection.precision import FIGURES
-from openvlharness.benchmarks.visual.scorers.boxes import Boxes
+from openvlharness.benchmarks.visual.coco import AP_METRICS
+from openvlharness.benchmarks.visual.detection import ANNOTATIONS_COLUMN, DetectionScorer
 from openvlharness.context import Context
-from openvlharness.media.decode import decode
-from openvlharness.media.geometry import GRID
-from openvlharness.media.pixels import PixelCache
-from openvlharness.models.weights import Weights
+from openvlharness.media.decode import decode_image
+from openvlharness.media.geometry import NORMALIZED_SCALE
+from openvlharness.media.image import PixelCache
+from openvlharness.models.weights import WeightsManager
 
 Found = dict[str, list[dict]]  # COCO results, by way of tiling
 
@@ -41,13 +39,13 @@ Found = dict[str, list[dict]]  # COCO results, by way of tiling
 async def detections(folder: Path, coco: dict, kept: Path) -> dict[int, Found]:
     lines = kept.read_text().splitlines() if kept.exists() else []  # noqa: ASYNC240
     photos = dict(map(json.loads, lines))
-    detr = Detr(Weights())
-    ways = {"off": detr, "auto": Tiled(detr), "always": Tiled(detr, "always")}
+    detr = DetrDetector(WeightsManager())
+    ways = {"off": detr, "auto": TiledDetector(detr), "always": TiledDetector(detr, "always")}
     for photo in sorted(coco["images"], key=lambda photo: photo["id"]):
         if photo["id"] in photos:
             continue
         path = folder / "images" / photo["file_name"]
-        image = decode(path.read_bytes(), path.name, PixelCache())
+        image = decode_image(path.read_bytes(), path.name, PixelCache())
         photos[photo["id"]] = results = {way: [] for way in ways}
         for way, detector in ways.items():
             for category in coco["categories"]:
@@ -71,14 +69,17 @@ async def detections(folder: Path, coco: dict, kept: Path) -> dict[int, Found]:
 async def by_our_scorer(coco: dict, results: list[dict]) -> list[float]:
     """As a model that repeats the tool's boxes is scored on ODinW, in the `original` mode."""
     names = {category["id"]: category["name"] for category in coco["categories"]}
-    scorer, graded = Boxes(labelled=True, mode="original"), []
+    scorer, graded = DetectionScorer(labelled=True, mode="original"), []
     with Runtime() as runtime:
         for photo in coco["images"]:
             size = np.array([photo["width"], photo["height"]] * 2)
             found = [each for each in results if each["image_id"] == photo["id"]]
             corners = [[x, y, x + w, y + h] for x, y, w, h in (each["bbox"] for each in found)]
             reply = [
-                {"bbox_2d": (box / size * GRID).tolist(), "label": names[each["category_id"]]}
+                {
+                    "bbox_2d": (box / size * NORMALIZED_SCALE).tolist(),
+                    "label": names[each["category_id"]],
+                }
                 for box, each in zip(corners, found, strict=True)
             ]
             call = {"boxes_xyxy_pixels": corners, "scores": [each["score"] for each in found]}
@@ -86,12 +87,14 @@ async def by_our_scorer(coco: dict, results: list[dict]) -> list[float]:
                 "image_width": photo["width"],
                 "image_height": photo["height"],
                 "dataset_classes": coco["categories"],
-                ANNOTATIONS: [n for n in coco["annotations"] if n["image_id"] == photo["id"]],
+                ANNOTATIONS_COLUMN: [
+                    n for n in coco["annotations"] if n["image_id"] == photo["id"]
+                ],
             }
             row = Row(f"coco_val_{photo['id']}", cells)
             attempt = Attempt(json.dumps(reply), detections=[call])
-            grade = await scorer.grade(row, attempt, Resources(runtime))
-            graded.append(Graded(row, attempt, grade))
+            grade = await scorer.grade(row, attempt, BenchmarkResources(runtime))
+            graded.append(GradedRow(row, attempt, grade))
     return list(scorer.summarise(graded).metrics["ODinW13_average"].values())
 
 
@@ -103,7 +106,7 @@ def by_pycocotools(labels: Path, ids: list[int], results: list[dict]) -> list[fl
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summarize()
-    return (100 * evaluation.stats[: len(FIGURES)]).tolist()
+    return (100 * evaluation.stats[: len(AP_METRICS)]).tolist()
 
 
 def main() -> None:
@@ -118,7 +121,7 @@ def main() -> None:
     coco["images"] = sorted(coco["images"], key=lambda photo: photo["id"])[: options.photos]
     kept = asyncio.run(detections(options.folder, coco, options.kept))
     photos = {photo["id"]: kept[photo["id"]] for photo in coco["images"]}
-    print(f"{'tiling':8}{'scorer':12}{'boxes':>6}", *(f"{name:>7}" for name in FIGURES))
+    print(f"{'tiling':8}{'scorer':12}{'boxes':>6}", *(f"{name:>7}" for name in AP_METRICS))
     for way in ("off", "auto", "always"):
         results = [each for found in photos.values() for each in found[way]]
         ours = asyncio.run(by_our_scorer(coco, results))

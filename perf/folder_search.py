@@ -17,10 +17,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from openvlharness.backends.web.folder.dinov2 import Dinov2, squared
-from openvlharness.backends.web.folder.index import FolderIndex
+from openvlharness.backends.embedding import Dinov2Embedder, resize_for_embedding
+from openvlharness.backends.web.folder import FolderIndex
 from openvlharness.context import Context
-from openvlharness.models.weights import Weights
+from openvlharness.models.weights import WeightsManager
 
 TARGET = 0.95
 
@@ -38,16 +38,16 @@ async def measure(args, store):
     chance, context = random.Random(args.seed), Context()
     photos = sorted(args.folder.glob("*.jpg"))
     crops = [(path.name, quarter(path, chance)) for path in photos for _ in range(args.crops)]
-    embedder, probe = Dinov2(Weights(), args.model, "cpu"), crops[0][1]
-    await embedder.embed([squared(probe)], context)  # so that loading is not timed
+    embedder, probe = Dinov2Embedder(WeightsManager(), args.model, "cpu"), crops[0][1]
+    await embedder.embed([resize_for_embedding(probe)], context)  # so that loading is not timed
 
     seconds = []
     for _ in ("first search", "from the index on disk"):
         index, started = FolderIndex(args.folder, embedder, store), time.process_time()
-        await index.ranked(probe, context)
+        await index.rank(probe, context)
         seconds.append(time.process_time() - started)
     ranks = [
-        [path for path, _ in await index.ranked(crop, context)].index(name) for name, crop in crops
+        [path for path, _ in await index.rank(crop, context)].index(name) for name, crop in crops
     ]
     for top in (1, 3):
         found = sum(rank < top for rank in ranks)

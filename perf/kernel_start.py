@@ -18,10 +18,10 @@ import time
 
 from PIL import Image as PIL
 
-from openvlharness.agents.code.kernel import Session
+from openvlharness.agents.code.kernel import KernelSession
 from openvlharness.context import Context
-from openvlharness.media.decode import adopt
-from openvlharness.media.pixels import PixelCache
+from openvlharness.media.decode import image_from_pil
+from openvlharness.media.image import PixelCache
 from openvlharness.sandbox import Sandbox
 
 MOST_RATIO = 0.1
@@ -51,9 +51,9 @@ with open("mine.txt", "x") as file:
 RECALL = "ReturnAnswer([mine, np.mine, int(open('mine.txt').read())])"
 
 
-def session_with(shade: int, sandbox: Sandbox) -> Session:
-    session = Session(sandbox)
-    session.add([adopt(PIL.new("RGB", (640, 360), (shade,) * 3), "input", PixelCache())])
+def session_with(shade: int, sandbox: Sandbox) -> KernelSession:
+    session = KernelSession(sandbox)
+    session.add([image_from_pil(PIL.new("RGB", (640, 360), (shade,) * 3), "input", PixelCache())])
     return session
 
 

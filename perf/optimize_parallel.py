@@ -19,7 +19,8 @@ from pathlib import Path
 
 from aiohttp import web
 
-from openvlharness.services.serving import Address, listen
+from openvlharness.services.access import ListenAddress
+from openvlharness.services.serving import listen
 
 TRAIN, VALIDATION, TEST = 150, 50, 100
 SLOWEST = 1 / 5
@@ -56,7 +57,7 @@ async def measure(args, folder):
     lines = (f"Name item {n}.,word{n}x,{split}" for n, split in enumerate(splits))
     (folder / "items.csv").write_text("\n".join(["question,answer,split", *lines]))
     calls = Counter()
-    async with listen(model_server(args.latency, calls), Address()) as url:
+    async with listen(model_server(args.latency, calls), ListenAddress()) as url:
         started = time.perf_counter()
         job = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "openvlharness", "optimize", "run", "--method", "gepa"),

@@ -16,12 +16,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 from openvlharness import Runtime
-from openvlharness.bootstrap.models import Models
+from openvlharness.bootstrap.models import ConfiguredModels
 from openvlharness.config.load import load_config
 from openvlharness.optimizers.job import run_job
 from openvlharness.optimizers.methods import METHODS
-from openvlharness.optimizers.order import Order, Reflection
-from openvlharness.optimizers.view import job_view
+from openvlharness.optimizers.report import job_report
+from openvlharness.optimizers.spec import JobSpec, ReflectionModelOptions
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.support.world import COACH, ROLES, InProcess, World, solver_config, write_rows
@@ -34,11 +34,13 @@ def measure(args, runtime, folder):
         if (method, topology) == ("hivemind", "single"):
             continue
         out, config = folder / f"{method}-{topology}", load_config(solver_config(topology))
-        order = Order(method, rows, out, config, args.seed, args.budget, {}, Reflection(COACH))
+        order = JobSpec(
+            method, rows, out, config, args.seed, args.budget, {}, ReflectionModelOptions(COACH)
+        )
         world, started = World(planted=not args.nothing_planted), time.process_time()
-        with patch.object(Models, "_connect", InProcess.connector(world)):
+        with patch.object(ConfiguredModels, "_connect", InProcess.connector(world)):
             run_job(order, runtime)
-        view, took = job_view(out), time.process_time() - started
+        view, took = job_report(out), time.process_time() - started
         spent, gain = view["budget"]["charged"], view["test"]["delta_pp"]
         stop = view["search"]["stop_reason"]
         print(f"{method:11} {topology:14} {spent:8} {gain:5.0f} {took:6.1f}  {stop}", flush=True)

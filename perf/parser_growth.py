@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from openvlharness import Runtime
-from openvlharness.benchmarks.resources import Resources
+from openvlharness.benchmarks.benchmark import BenchmarkResources
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.support.parsers import PIECES, READERS, REFUSALS, graded, scored_rows
@@ -49,7 +49,9 @@ def main():
         scorers = {type(scorer): (n, scorer, rows) for n, (scorer, rows) in scored_rows().items()}
         own = [(n, *entry) for n, entry in scored_rows().items() if n.startswith("own_")]
         readers = READERS | {
-            name: partial(graded, scorer, rows[0], resources=Resources(runtime), runner=loop)
+            name: partial(
+                graded, scorer, rows[0], resources=BenchmarkResources(runtime), runner=loop
+            )
             for name, scorer, rows in (*scorers.values(), *own)
         }
         for name, read in readers.items():

@@ -17,22 +17,24 @@ from pathlib import Path
 import numpy as np
 from PIL import Image as PIL
 
-from openvlharness.backends.geometry.colmap import Colmap
+from openvlharness.backends.geometry.colmap import ColmapPoseEstimator
 from openvlharness.backends.geometry.stereo import Stereo
 from openvlharness.context import Context
-from openvlharness.media.decode import decode
-from openvlharness.media.pixels import PixelCache
-from openvlharness.media.scene import Lenses, Matrix, Scene, pinhole
+from openvlharness.media.decode import decode_image
+from openvlharness.media.image import PixelCache
+from openvlharness.media.scene import IntrinsicsList, Matrix, ReconstructedScene, pinhole_matrix
 
 # Middlebury's calibration of the pair, at a quarter of its size.
-MOTORCYCLE = [pinhole(994.978, 994.978, 311.193 + shift, 254.877) for shift in (0, 31.086)]
+MOTORCYCLE = [pinhole_matrix(994.978, 994.978, 311.193 + shift, 254.877) for shift in (0, 31.086)]
 
 
-async def reconstructed(files: Sequence[Path], lenses: Lenses | None) -> tuple[Scene, float]:
+async def reconstructed(
+    files: Sequence[Path], lenses: IntrinsicsList | None
+) -> tuple[ReconstructedScene, float]:
     """With the CPU seconds that it took, pycolmap's process included."""
-    images = [decode(file.read_bytes(), file.name, PixelCache()) for file in files]
+    images = [decode_image(file.read_bytes(), file.name, PixelCache()) for file in files]
     before = sum(os.times()[:4])
-    scene = await Stereo(Colmap(), None).reconstruct(images, Context(), lenses)
+    scene = await Stereo(ColmapPoseEstimator(), None).reconstruct(images, Context(), lenses)
     return scene, sum(os.times()[:4]) - before
 
 
@@ -45,7 +47,7 @@ async def motorcycle(folder: Path) -> None:
     truth = np.asarray(PIL.open(folder / "depth_mm.png"), np.float64)
     for name, lenses in (("true", MOTORCYCLE), ("unknown", None)):
         scene, seconds = await reconstructed([folder / "left.jpg", folder / "right.jpg"], lenses)
-        depth = scene.first.depth()
+        depth = scene.first_view.depth()
         both = (truth > 0) & (depth > 0)
         ratios = depth[both] / truth[both]
         errors = np.abs(ratios / np.median(ratios) - 1)
@@ -67,7 +69,9 @@ async def fountain(folder: Path, *, pairs: bool) -> None:
         files = [folder / frames[view]["image"] for view in views]
         scene, seconds = await reconstructed(files, [lens] * len(views) if known else None)
         placed = [view for view in scene.views if view]
-        ends = (np.array(frames[views[scene.placed[end]]]["camera_to_world"]) for end in (0, -1))
+        ends = (
+            np.array(frames[views[scene.registered[end]]]["camera_to_world"]) for end in (0, -1)
+        )
         true, found = turn(*ends), turn(placed[0].pose, placed[-1].pose)
         print(
             f"fountain {views}, {'true' if known else 'unknown'} intrinsics: {len(placed)} placed; "

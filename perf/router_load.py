@@ -22,7 +22,8 @@ import numpy as np
 from aiohttp import web
 from PIL import Image
 
-from openvlharness.services.serving import Address, listen
+from openvlharness.services.access import ListenAddress
+from openvlharness.services.serving import listen
 
 
 async def read_slowly(request):
@@ -61,7 +62,7 @@ async def wave(url, body, callers):
 async def measure(args, config):
     body, worker = request_body(args.megapixels), web.Application()
     worker.router.add_post("/v1/chat/completions", read_slowly)
-    async with listen(worker, Address()) as worker_url:
+    async with listen(worker, ListenAddress()) as worker_url:
         config.write_text(json.dumps({"services": {"tools": {"ocr": {"server_url": worker_url}}}}))
         options = "--config", config, "--tools", "ocr", "--port", "0", "--cache", "off"
         router = await asyncio.create_subprocess_exec(

@@ -30,9 +30,9 @@ from PIL import Image
 
 from openvlharness import Runtime, build_agent
 from openvlharness.base.http import HttpClient
-from openvlharness.services.serving import Address, listen
-from openvlharness.trajectory.events import CodeRan
-from openvlharness.trajectory.record import bodies
+from openvlharness.services.access import ListenAddress
+from openvlharness.services.serving import listen
+from openvlharness.trajectory.events import CodeExecuted, events_of_type
 
 PHOTO = Path(__file__).parent.parent / "examples" / "coffee.png"
 AT_ONCE = 16
@@ -87,7 +87,7 @@ async def serve() -> None:
 
     app = web.Application(client_max_size=2**26)
     app.router.add_post("/v1/chat/completions", complete)
-    async with listen(app, Address()) as url:
+    async with listen(app, ListenAddress()) as url:
         print(url, flush=True)
         await asyncio.Event().wait()
 
@@ -145,7 +145,7 @@ async def ask_all(agents: dict, numbers: range, outcomes: Counter) -> None:
                 outcomes["cancelled"] += 1
                 continue
             outcomes["right" if answer.text == str(number) else f"wrong: {answer.error}"] += 1
-            ran = bodies(answer.events, CodeRan)
+            ran = events_of_type(answer.events, CodeExecuted)
             outcomes["programs that failed"] += sum(bool(each.error) for each in ran)
 
     await asyncio.gather(*(lane() for _ in range(AT_ONCE)))
@@ -162,7 +162,7 @@ def soak(questions: int, url: str, scratch: Path, server: int) -> bool:
         return held
 
     with Runtime() as runtime:
-        runtime.shared(HttpClient, lambda: HttpClient(first_wait=0.02))
+        runtime.shared(HttpClient, lambda: HttpClient(initial_backoff=0.02))
         agents, tenth = solvers(url, runtime), questions // 10
         for start in range(0, questions, tenth):
             asyncio.run(ask_all(agents, range(start, start + tenth), outcomes))

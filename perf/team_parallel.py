@@ -19,10 +19,10 @@ from unittest.mock import patch
 from aiohttp import web
 
 from openvlharness import Runtime, build_agent
-from openvlharness.backends.objects.detr import Detr
-from openvlharness.services.serving import Address, listen
-from openvlharness.trajectory.events import ToolCalled
-from openvlharness.trajectory.record import bodies
+from openvlharness.backends.detection.detr import DetrDetector
+from openvlharness.services.access import ListenAddress
+from openvlharness.services.serving import listen
+from openvlharness.trajectory.events import ToolCalled, events_of_type
 
 PHOTO = Path(__file__).parent.parent / "examples" / "coffee.png"
 TOPOLOGIES = ("independent", "decentralized", "sequential")
@@ -59,14 +59,16 @@ async def seconds(team, runs):
 
 async def detections(team):
     """How many searches the members asked for, and how many reached DETR."""
-    with patch.object(Detr, "detect", autospec=True, side_effect=Detr.detect) as detect:
+    with patch.object(
+        DetrDetector, "detect", autospec=True, side_effect=DetrDetector.detect
+    ) as detect:
         answer = await team.aask(PHOTO, "How many cups are there?")
-    return len(bodies(answer.events, ToolCalled)), detect.call_count
+    return len(events_of_type(answer.events, ToolCalled)), detect.call_count
 
 
 async def measure(args, runtime, folder):
     holds = True
-    async with listen(model_server(args.latency), Address()) as url:
+    async with listen(model_server(args.latency), ListenAddress()) as url:
         served = {"model": "fixed", "base_url": url, "runtime": runtime}
         print("topology       members  seconds  times one")
         for topology in TOPOLOGIES:

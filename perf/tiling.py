@@ -24,17 +24,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image as PIL
 
-from openvlharness.backends.objects.detr import Detr
-from openvlharness.backends.objects.tiling import Tiled
-from openvlharness.backends.objects.vocabulary import class_names
+from openvlharness.backends.detection.detr import DetrDetector, coco_class_names
+from openvlharness.backends.detection.tiling import TiledDetector
 from openvlharness.backends.protocols import Detector
 from openvlharness.context import Context
-from openvlharness.media.decode import adopt
+from openvlharness.media.decode import image_from_pil
 from openvlharness.media.detections import Detections
 from openvlharness.media.geometry import Boxes, as_boxes, iou
-from openvlharness.media.image import Image
-from openvlharness.media.pixels import PixelCache
-from openvlharness.models.weights import Weights
+from openvlharness.media.image import Image, PixelCache
+from openvlharness.models.weights import WeightsManager
 
 CROWDED = 7  # labels of one class
 PHONE_SIDE = 4032
@@ -155,15 +153,19 @@ class Tally:
 
 
 async def measure(folder: Path, count: int, seed: int) -> None:
-    detr = Counted(Detr(Weights()))
-    ways: dict[str, Detector] = {"off": detr, "auto": Tiled(detr), "always": Tiled(detr, "always")}
+    detr = Counted(DetrDetector(WeightsManager()))
+    ways: dict[str, Detector] = {
+        "off": detr,
+        "auto": TiledDetector(detr),
+        "always": TiledDetector(detr, "always"),
+    }
     print(f"{'scenes':12}{'tiling':8} count error   exact  precision  recall  passes")
     for kind, group in groupby(scenes(folder, count, seed), key=lambda pair: pair[0]):
         tallies, number = {way: Tally() for way in ways}, 0
         for _, scene in group:
-            image, number = adopt(scene.pixels, kind, PixelCache()), number + 1
+            image, number = image_from_pil(scene.pixels, kind, PixelCache()), number + 1
             for way, detector in ways.items():
-                for name in sorted(set(class_names()) - scene.crowds):
+                for name in sorted(set(coco_class_names()) - scene.crowds):
                     detr.shown.clear()
                     found = await detector.detect(image, name, Context())
                     tallies[way].add(found.boxes, scene.truth(name), len(detr.shown))

@@ -22,12 +22,11 @@ from pathlib import Path
 from PIL import Image as PIL
 from playwright.sync_api import Browser, sync_playwright
 
-from openvlharness.base.json_text import to_json
-from openvlharness.benchmarks.scoring import Grade
-from openvlharness.evaluation.results import Result, Verdict
-from openvlharness.evaluation.store import Store
+from openvlharness.base.text import to_json
+from openvlharness.benchmarks.benchmark import Grade
+from openvlharness.evaluation.store import ResultStore, RowResult, RowVerdict
 from openvlharness.evaluation.summary import Summary
-from openvlharness.trajectory.events import Usage
+from openvlharness.trajectory.events import ModelUsage
 
 SIZES = (100, 10_000)
 MOST_RATIO = 2.0
@@ -49,14 +48,14 @@ WATCH = """window.timed = (async () => {
 def write_run(folder: Path, size: int) -> None:
     """Its rows are as long as those of a real counting run, about 1 kB."""
     about = {"benchmark": "cups", "model": "m", "solver": "tools", "repeats": 1, "published": None}
-    store = Store.create(folder, about, [f"row-{number}" for number in range(size)])
+    store = ResultStore.create(folder, about, [f"row-{number}" for number in range(size)])
     PIL.open(PHOTO).convert("RGB").save(photo := io.BytesIO(), "JPEG")
-    store.pictures.mkdir()
+    store.image_folder.mkdir()
     for number in range(PHOTOS):  # the last byte makes each a picture of its own
-        (store.pictures / f"{number:024x}.jpg").write_bytes(photo.getvalue() + bytes([number]))
+        (store.image_folder / f"{number:024x}.jpg").write_bytes(photo.getvalue() + bytes([number]))
     found = [{"label": "cup", "bbox": [172.3, 17.9, 410.2, 287.4], "score": 0.998}] * 6
-    row = Result("", 0, "0" * 24, "answered", "6", gold="6", detections=found)
-    row = replace(row, usage={"m": {"solver": Usage(2, 900, 40)}}, tools={"OCR_Tool": 1})
+    row = RowResult("", 0, "0" * 24, "answered", "6", gold="6", detections=found)
+    row = replace(row, usage={"m": {"solver": ModelUsage(2, 900, 40)}}, tools={"OCR_Tool": 1})
     with store:
         for number, id in enumerate(store.ids()):
             question = f"How many cups are on table {number}? Answer with a number."
@@ -65,7 +64,9 @@ def write_run(folder: Path, size: int) -> None:
                 "pictures": [f"{number % PHOTOS:024x}"],
             }
             store.rows.append(to_json(replace(row, id=id, question=question, **own)), durable=False)
-            store.add_verdict(Verdict(id, 0, "0" * 24, Grade(float(number % 3 > 0), "Read '6'.")))
+            store.add_verdict(
+                RowVerdict(id, 0, "0" * 24, Grade(float(number % 3 > 0), "Read '6'."))
+            )
     Summary("cups", rows=size, done=size, score=66.7, folder=folder).write()
 
 

@@ -22,8 +22,8 @@ from pathlib import Path
 import av
 import numpy as np
 
-from openvlharness.media.pixels import PixelCache
-from openvlharness.media.video.file import open_video
+from openvlharness.media.image import PixelCache
+from openvlharness.media.video_file import open_video
 
 FPS, GROUP = 25, 250
 MINUTES = (6, 60)

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, settings
 
 from openvlharness import Runtime, build_agent
 from openvlharness.base.http import HttpClient
-from openvlharness.models import batches as model_batches
-from openvlharness.models import hardware
+from openvlharness.models import weights
+from openvlharness.models import weights as model_batches
 from tests.support.http import serving
 from tests.support.providers import Provider
 
@@ -72,14 +72,14 @@ def provider():
 def runtime():
     """One for all tests, so that weights are loaded once. Its retries wait only briefly."""
     with Runtime() as shared:
-        shared.shared(HttpClient, lambda: HttpClient(first_wait=0.005))
+        shared.shared(HttpClient, lambda: HttpClient(initial_backoff=0.005))
         yield shared
 
 
 @pytest.fixture(autouse=True)
 def _no_memory_of_earlier_servers(runtime):
     """The system hands a port out again, and the shared client would know its last server."""
-    runtime.http._peers.clear()
+    runtime.http._endpoint_states.clear()
 
 
 @pytest.fixture
@@ -101,14 +101,14 @@ def batches(monkeypatch):
     """Once called, local models take batches as on a GPU. The returned list gathers their sizes."""
 
     def as_on_a_gpu():
-        sizes, settle = [], model_batches._settle
+        sizes, settle = [], model_batches._run_batch
 
         async def counting(work, batch):
-            sizes.extend([len(batch)] * (not batch[0].outcome.done()))
+            sizes.extend([len(batch)] * (not batch[0].future.done()))
             await settle(work, batch)
 
-        monkeypatch.setattr(hardware, "batch_size", lambda device: 8)
-        monkeypatch.setattr(model_batches, "_settle", counting)
+        monkeypatch.setattr(weights, "default_batch_size", lambda device: 8)
+        monkeypatch.setattr(model_batches, "_run_batch", counting)
         return sizes
 
     return as_on_a_gpu

@@ -15,8 +15,9 @@ import yaml
 import openvlharness
 from openvlharness.cli.main import COMMANDS, command_parser
 from openvlharness.config.load import load_config
-from openvlharness.services.api.server import chat_application
-from openvlharness.services.serving import Address, listen
+from openvlharness.services.access import ListenAddress
+from openvlharness.services.chat_api import create_chat_app
+from openvlharness.services.serving import listen
 from tests.support.pictures import SquareFinder
 from tests.support.providers import call, text_of
 
@@ -121,8 +122,8 @@ def test_the_readmes_python(provider, checkout, monkeypatch, capsys):
 
 def test_the_example_client(provider, agent_for, runtime, checkout, capsys):
     agent = agent_for(provider("<answer>1</answer>"))
-    application = chat_application(agent, agent.new_context, 1)
-    listening = listen(application, Address())
+    application = create_chat_app(agent, agent.new_context, 1)
+    listening = listen(application, ListenAddress())
     url = runtime.run(listening.__aenter__())
     try:
         exec(example("serving.md", "python").replace("http://127.0.0.1:8121", url), {})

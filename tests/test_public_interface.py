@@ -13,18 +13,18 @@ from pydantic import BaseModel
 
 import openvlharness
 from openvlharness import bootstrap
-from openvlharness.benchmarks import catalogue
+from openvlharness.benchmarks import benchmark
 from openvlharness.cli.main import COMMANDS, command_parser
-from openvlharness.config.judge import JudgeConfig
-from openvlharness.config.presets import presets
+from openvlharness.config.documents import list_presets
 from openvlharness.config.schema import Config
+from openvlharness.evaluation.grading import JudgeConfig
 
 SNAPSHOT = Path(__file__).with_name("public_interface.txt")
 PACKAGE = Path(openvlharness.__file__).parent
 SERVERS = {
-    "api": ["services/api/server.py"],
-    "router": ["services/router/app.py"],
-    "worker": ["services/worker/*.py", "backends/workers/*wire.py"],
+    "api": ["services/chat_api.py"],
+    "router": ["services/router.py"],
+    "worker": ["services/worker*.py", "backends/remote/wire.py"],
     "image-host": ["services/image_host.py"],
 }
 # Of each exported class, the members that are public.
@@ -102,8 +102,12 @@ def routes():
 
 def interface():
     names = [
-        *(f"preset {name}" for name in presets()),
-        *(f"benchmark {name}" for each in catalogue.FAMILIES for name in catalogue.family(each)),
+        *(f"preset {name}" for name in list_presets()),
+        *(
+            f"benchmark {name}"
+            for each in benchmark.BENCHMARK_FAMILIES
+            for name in benchmark.load_family(each)
+        ),
     ]
     settings = [*keys(Config, "config"), *keys(JudgeConfig, "judge")]
     return {*python(), *commands(), *settings, *routes(), *names}

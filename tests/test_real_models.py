@@ -8,8 +8,12 @@ import pytest
 from pydantic import BaseModel
 
 from openvlharness import build_agent
-from openvlharness.trajectory.events import Progress, ToolCalled, ToolReturned
-from openvlharness.trajectory.record import bodies
+from openvlharness.trajectory.events import (
+    ProgressUpdated,
+    ToolCalled,
+    ToolReturned,
+    events_of_type,
+)
 from tests.support import tiny_qwen
 from tests.support.pictures import halves, lettered
 
@@ -25,7 +29,7 @@ def agent(runtime):
 
 
 def tools_called(answer):
-    return [event.call.name for event in bodies(answer.events, ToolCalled)]
+    return [event.call.name for event in events_of_type(answer.events, ToolCalled)]
 
 
 def test_the_readme_question_from_the_command_line(examples, tmp_path):
@@ -60,7 +64,7 @@ def test_weights_are_loaded_once_in_a_process_and_only_when_needed(agent):
     agent.ask("What is two plus two?")
     with build_agent(CPU_STACK, model=SMOLVLM) as other:
         answer = other.ask("What is three plus three?")
-    assert (answer.status, bodies(answer.events, Progress)) == ("answered", [])
+    assert (answer.status, events_of_type(answer.events, ProgressUpdated)) == ("answered", [])
 
 
 def test_qwen3_vl_calls_tools_natively(runtime, tmp_path, monkeypatch):
@@ -71,6 +75,6 @@ def test_qwen3_vl_calls_tools_natively(runtime, tmp_path, monkeypatch):
     )
     answer = build_agent(model=str(folder), tools=["zoom"], runtime=runtime).ask(halves(), "Which?")
     assert (answer.text, answer.degradations) == ("red", [])
-    assert bodies(answer.events, ToolReturned)[0].error is None
+    assert events_of_type(answer.events, ToolReturned)[0].error is None
     assert [prompt.count("<|vision_start|>") for prompt in prompts] == [1, 2]
     assert "torchvision" not in sys.modules

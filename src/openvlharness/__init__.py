@@ -21,57 +21,57 @@ from typing import TYPE_CHECKING, Any
 from openvlharness.base.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from openvlharness.agents.answer import Answer as Answer
-    from openvlharness.agents.question import Question as Question
+    from openvlharness.agents.types import Answer as Answer
+    from openvlharness.agents.types import Question as Question
     from openvlharness.api.reasoner import Reasoner as Reasoner
     from openvlharness.base.errors import InputError as InputError
     from openvlharness.base.errors import OvlError as OvlError
     from openvlharness.base.errors import ToolError as ToolError
+    from openvlharness.benchmarks.benchmark import Attempt as Attempt
     from openvlharness.benchmarks.benchmark import Benchmark as Benchmark
+    from openvlharness.benchmarks.benchmark import Grade as Grade
+    from openvlharness.benchmarks.benchmark import Scorer as Scorer
     from openvlharness.benchmarks.rows import Row as Row
-    from openvlharness.benchmarks.scoring import Attempt as Attempt
-    from openvlharness.benchmarks.scoring import Grade as Grade
-    from openvlharness.benchmarks.scoring import Scorer as Scorer
     from openvlharness.bootstrap import build_agent as build_agent
     from openvlharness.bootstrap import load_agent_config as load_agent_config
-    from openvlharness.capabilities.tool import Arguments as Arguments
-    from openvlharness.capabilities.tool import Capability as Capability
-    from openvlharness.capabilities.tool import Evidence as Evidence
-    from openvlharness.capabilities.tool import ImageHandle as ImageHandle
     from openvlharness.context import Context as Context
-    from openvlharness.evaluation.evaluate import evaluate as evaluate
+    from openvlharness.evaluation.run import evaluate as evaluate
     from openvlharness.evaluation.summary import Summary as Summary
     from openvlharness.media.detections import Detections as Detections
+    from openvlharness.media.detections import Transcript as Transcript
     from openvlharness.media.image import Image as Image
-    from openvlharness.media.transcript import Transcript as Transcript
     from openvlharness.runtime import Runtime as Runtime
-    from openvlharness.trajectory.record import Trajectory as Trajectory
+    from openvlharness.tools.base import Arguments as Arguments
+    from openvlharness.tools.base import Capability as Capability
+    from openvlharness.tools.base import Evidence as Evidence
+    from openvlharness.tools.base import ImageHandle as ImageHandle
+    from openvlharness.trajectory.events import Trajectory as Trajectory
 
 _HOMES = {
-    "Answer": "agents.answer",
-    "Arguments": "capabilities.tool",
-    "Attempt": "benchmarks.scoring",
+    "Answer": "agents.types",
+    "Arguments": "tools.base",
+    "Attempt": "benchmarks.benchmark",
     "Benchmark": "benchmarks.benchmark",
-    "Capability": "capabilities.tool",
+    "Capability": "tools.base",
     "Context": "context",
     "Detections": "media.detections",
-    "Evidence": "capabilities.tool",
-    "Grade": "benchmarks.scoring",
+    "Evidence": "tools.base",
+    "Grade": "benchmarks.benchmark",
     "Image": "media.image",
-    "ImageHandle": "capabilities.tool",
+    "ImageHandle": "tools.base",
     "InputError": "base.errors",
     "OvlError": "base.errors",
-    "Question": "agents.question",
+    "Question": "agents.types",
     "Reasoner": "api.reasoner",
     "Row": "benchmarks.rows",
     "Runtime": "runtime",
-    "Scorer": "benchmarks.scoring",
+    "Scorer": "benchmarks.benchmark",
     "Summary": "evaluation.summary",
     "ToolError": "base.errors",
-    "Trajectory": "trajectory.record",
-    "Transcript": "media.transcript",
+    "Trajectory": "trajectory.events",
+    "Transcript": "media.detections",
     "build_agent": "bootstrap",
-    "evaluate": "evaluation.evaluate",
+    "evaluate": "evaluation.run",
     "load_agent_config": "bootstrap",
 }
 __all__ = list(_HOMES)

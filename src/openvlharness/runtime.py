@@ -12,16 +12,16 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from openvlharness.base.errors import OvlError
-from openvlharness.media.pixels import PixelCache
-from openvlharness.models.weights import Weights
+from openvlharness.media.image import PixelCache
+from openvlharness.models.weights import WeightsManager
 
 if TYPE_CHECKING:
     from openvlharness.base.http import HttpClient
     from openvlharness.sandbox import Sandbox
 
 T = TypeVar("T")
-CLOSING_SECONDS = 5.0
-TIDYING_SECONDS = 1.0  # for cancelled work, while the tasks that it relies on still run
+SHUTDOWN_TIMEOUT_SECONDS = 5.0
+CANCEL_GRACE_SECONDS = 1.0  # for cancelled work, while the tasks that it relies on still run
 
 
 class Runtime:
@@ -35,9 +35,9 @@ class Runtime:
         # Read when torch is imported. Its idle threads otherwise spin, which on a busy laptop
         # makes a model several times slower.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-        self.pixels = PixelCache()
-        self.weights = Weights()
-        self._loop = _LoopThread()
+        self.pixel_cache = PixelCache()
+        self.weights = WeightsManager()
+        self._loop = _EventLoopThread()
         self._shared: dict[object, Any] = {}
         self._close = weakref.finalize(self, self._loop.stop)
 
@@ -89,7 +89,7 @@ class Runtime:
         return self._shared[key]  # type: ignore[no-any-return]
 
 
-class _LoopThread:
+class _EventLoopThread:
     """Apart from `Runtime`, so that the thread does not keep a forgotten runtime alive."""
 
     def __init__(self) -> None:
@@ -97,7 +97,7 @@ class _LoopThread:
         self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
         self._submitted: weakref.WeakSet[object] = weakref.WeakSet()
         self._stopped = False
-        self._process = 0  # where the thread runs: a fork does not take it along
+        self._pid = 0  # where the thread runs: a fork does not take it along
         self._lock = threading.Lock()
 
     @property
@@ -109,13 +109,15 @@ class _LoopThread:
             if self._stopped:
                 work.close()
                 raise OvlError("this agent is closed; build another")
-            if self._running and self._process != os.getpid():
+            if self._running and self._pid != os.getpid():
                 work.close()
                 raise OvlError("this agent was in use before a fork; build one in each process")
             if self._running is None:
-                self._process = os.getpid()
+                self._pid = os.getpid()
                 loop = asyncio.new_event_loop()
-                thread = threading.Thread(target=_serve, args=(loop,), name="ovl", daemon=True)
+                thread = threading.Thread(
+                    target=_run_event_loop, args=(loop,), name="ovl", daemon=True
+                )
                 self._running = loop, thread
                 thread.start()
             self._submitted.add(work)
@@ -124,18 +126,18 @@ class _LoopThread:
     def stop(self) -> None:
         with self._lock:
             self._stopped = True
-        if self._running is not None and self._process == os.getpid():
+        if self._running is not None and self._pid == os.getpid():
             loop, thread = self._running
-            asyncio.run_coroutine_threadsafe(self._wind_down(), loop)
+            asyncio.run_coroutine_threadsafe(self._shutdown(), loop)
             if not self.is_current:
-                thread.join(CLOSING_SECONDS)
+                thread.join(SHUTDOWN_TIMEOUT_SECONDS)
 
-    async def _wind_down(self) -> None:
+    async def _shutdown(self) -> None:
         if work := [task for task in asyncio.all_tasks() if task.get_coro() in self._submitted]:
             for task in work:
                 if not task.cancelling():
                     task.cancel()
-            await asyncio.wait(work, timeout=TIDYING_SECONDS)
+            await asyncio.wait(work, timeout=CANCEL_GRACE_SECONDS)
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
         for task in tasks:
             task.cancel()
@@ -146,7 +148,7 @@ class _LoopThread:
         asyncio.get_running_loop().stop()
 
 
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
+def _run_event_loop(loop: asyncio.AbstractEventLoop) -> None:
     try:
         loop.run_forever()
     finally:

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from openvlharness import Evidence, Trajectory
-from openvlharness.agents.question import Question, Turn
+from openvlharness.agents.types import ConversationTurn, Question
 from openvlharness.base.errors import ConfigError, InputError
-from openvlharness.context import Budget, Context, Sampling
-from openvlharness.media.video.clip import Video
+from openvlharness.context import Context, QuestionBudget, SamplingOptions
+from openvlharness.media.video import Video
 from tests.support.http import Http
 from tests.support.pictures import as_image, halves
 from tests.support.providers import call, images, text_of, zoom
@@ -58,7 +58,7 @@ def test_a_conversation_goes_on_after_a_failure(provider, agent_for, runtime):
 @pytest.mark.parametrize("strategy", ["tools", "direct"])
 async def test_system_text_earlier_turns_and_video_reach_the_model(provider, agent_for, strategy):
     server, clip = provider("<answer>x</answer>"), Video.from_frames("clip", [PHOTO] * 2, [0, 2.5])
-    earlier = (Turn("user", ("Hello.",)), Turn("assistant", ("Hi.",)))
+    earlier = (ConversationTurn("user", ("Hello.",)), ConversationTurn("assistant", ("Hi.",)))
     question = Question(("Watch:", clip, "What moves?"), system="Be terse.", earlier=earlier)
     await agent_for(server, strategy=strategy).solve(question)
     system, hello, hi, asked = server.requests[0]["messages"][:4]
@@ -99,7 +99,7 @@ async def test_a_toolkit_is_opened_used_and_closed(provider, agent_for):
 
 async def test_members_share_the_record_and_budget_but_have_their_own_seeds(provider, agent_for):
     server = provider("<answer>x</answer>")
-    team = Context(budget=Budget(10_000), seed=1, sampling=Sampling(temperature=0.9))
+    team = Context(budget=QuestionBudget(10_000), seed=1, sampling=SamplingOptions(temperature=0.9))
     members = team.child("a"), team.child("b", own_memory=True)
     answers = [await agent_for(server).solve(Question((PHOTO, "Why?")), m) for m in members]
     assert [(a.member, a.usage["solver"].calls) for a in answers] == [(("a",), 1), (("b",), 1)]

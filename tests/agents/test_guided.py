@@ -5,15 +5,22 @@ import pytest
 import yaml
 
 from openvlharness import Context, Transcript
-from openvlharness.agents.guided.embedding_router import EmbeddingRouter
-from openvlharness.agents.guided.model_router import choices_in
-from openvlharness.agents.guided.routes import READ_IF_DOCUMENT, ROUTES
-from openvlharness.agents.guided.wording import Wording
-from openvlharness.backends.embedder import MiniLm
-from openvlharness.media.sources import load
-from openvlharness.services.ui.side import Side
-from openvlharness.trajectory.events import Answered, Noted, ToolCalled
-from openvlharness.trajectory.record import bodies
+from openvlharness.agents.guided.query import Query
+from openvlharness.agents.guided.routing import (
+    READ_IF_DOCUMENT,
+    ROUTES,
+    EmbeddingRouter,
+    parse_route_choices,
+)
+from openvlharness.backends.embedding import MiniLmEmbedder
+from openvlharness.media.sources import load_images
+from openvlharness.services.ui.chat import ChatSession
+from openvlharness.trajectory.events import (
+    NoteRecorded,
+    QuestionAnswered,
+    ToolCalled,
+    events_of_type,
+)
 from tests.support.http import Http
 from tests.support.pictures import SquareFinder, pdf, squares
 from tests.support.providers import images, text_of
@@ -53,7 +60,9 @@ def ask(provider, agent_for):
 
 
 def calls(answer):
-    return [tuple(event.call.arguments.values()) for event in bodies(answer.events, ToolCalled)]
+    return [
+        tuple(event.call.arguments.values()) for event in events_of_type(answer.events, ToolCalled)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +71,7 @@ def calls(answer):
 )
 def test_the_phrases_are_found_without_a_class_list(name, question):
     (route,) = (route for route in ROUTES if route.name == name)
-    assert route.phrases(Wording.of(question)) == tuple(QUESTIONS[name][question])
+    assert route.extract_phrases(Query.parse(question)) == tuple(QUESTIONS[name][question])
 
 
 @pytest.mark.parametrize(
@@ -81,16 +90,18 @@ def test_the_phrases_are_found_without_a_class_list(name, question):
     ],
 )
 def test_a_count_settles_only_a_question_with_no_condition(question, settled):
-    assert Wording.of(question).asks_only_about(("dogs",)) is settled
+    assert Query.parse(question).asks_only_about(("dogs",)) is settled
 
 
 @pytest.mark.weights
 def test_real_embeddings_route_new_wording(runtime):
-    router = runtime.shared(EmbeddingRouter, lambda: EmbeddingRouter(MiniLm(runtime.weights)))
+    router = runtime.shared(
+        EmbeddingRouter, lambda: EmbeddingRouter(MiniLmEmbedder(runtime.weights))
+    )
     wrong, routes = [], [route for route in ROUTES if route.name not in ("search", "identify")]
 
     async def rank(question):
-        return [choice async for choice in router.rank(Wording.of(question), routes, Context())]
+        return [choice async for choice in router.rank(Query.parse(question), routes, Context())]
 
     for name, questions in QUESTIONS.items():
         for question in questions:
@@ -132,7 +143,7 @@ def test_a_tiny_model_reads_settled_evidence_without_the_image(ask, question, ev
 def test_with_no_usable_evidence_it_looks_for_itself_and_nothing_is_called_absent(ask, question):
     answer, request = ask(question, profile=TINY)
     assert [part.get("text") for part in request["messages"][0]["content"]][:2] == [None, question]
-    assert "no_evidence" in [note.kind for note in bodies(answer.events, Noted)]
+    assert "no_evidence" in [note.kind for note in events_of_type(answer.events, NoteRecorded)]
 
 
 @pytest.mark.weights
@@ -181,7 +192,9 @@ def test_each_image_is_counted(ask):
     ],
 )
 def test_a_models_choices_are_read_leniently(reply, chosen):
-    assert [(choice.route.name, choice.phrases) for choice in choices_in(reply, ROUTES)] == chosen
+    assert [
+        (choice.route.name, choice.phrases) for choice in parse_route_choices(reply, ROUTES)
+    ] == chosen
 
 
 def test_a_server_that_refuses_tools_gets_guided_and_that_is_announced(provider, agent_for):
@@ -253,9 +266,9 @@ def chat(provider, agent_for, runtime):
         )
 
         async def run():
-            side, answers = Side(agent.new_context()), []
+            side, answers = ChatSession(agent.new_context()), []
             for *media, text in messages:
-                images = [(await load(each, runtime.pixels))[0] for each in media]
+                images = [(await load_images(each, runtime.pixel_cache))[0] for each in media]
                 first = len(side.context.trajectory)
                 await side.ask(agent._solver, images, text)
                 answers.append(side.context.trajectory.since(first))
@@ -268,11 +281,11 @@ def chat(provider, agent_for, runtime):
 
 
 def searched(events):
-    return [tuple(event.call.arguments.values()) for event in bodies(events, ToolCalled)]
+    return [tuple(event.call.arguments.values()) for event in events_of_type(events, ToolCalled)]
 
 
 def warned(events):
-    return [note.kind for note in bodies(events, Noted) if note.degraded]
+    return [note.kind for note in events_of_type(events, NoteRecorded) if note.degraded]
 
 
 OTHER = squares(red=[(100, 100, 200, 200)])
@@ -293,7 +306,7 @@ OTHER = squares(red=[(100, 100, 200, 200)])
 )
 def test_a_tiny_model_may_word_a_conclusion_but_not_contradict_it(chat, question, reply, answer):
     [events] = chat(question, reply=reply)
-    assert bodies(events, Answered)[0].text == answer
+    assert events_of_type(events, QuestionAnswered)[0].text == answer
 
 
 @pytest.mark.parametrize(
@@ -318,7 +331,7 @@ def test_a_short_follow_up_swaps_the_thing(chat):
     asked = (PHOTO, "How many red squares are there?"), ("And green squares?",)
     _, green, blue = chat(*asked, ("What about blue squares?",))
     assert [searched(green)[0][0], searched(blue)[0][0]] == ["green squares", "blue squares"]
-    assert Wording.of(asked[0][1]).continued_by("And why is that?") == "And why is that?"
+    assert Query.parse(asked[0][1]).expand_follow_up("And why is that?") == "And why is that?"
 
 
 def test_a_question_about_pictures_that_are_not_there_is_warned_of(chat):
@@ -330,4 +343,4 @@ def test_a_question_about_pictures_that_are_not_there_is_warned_of(chat):
 
 def test_the_document_means_all_its_pages(chat):
     [events] = chat((PHOTO, OTHER, "Is there a green square in the document?"), reply="No")
-    assert bodies(events, Answered)[0].text == "yes"
+    assert events_of_type(events, QuestionAnswered)[0].text == "yes"

@@ -5,9 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from openvlharness.backends.web.protocols import Findings, Visit
-from openvlharness.media.cameras import Cameras
-from openvlharness.media.depth import DepthMap
+from openvlharness.backends.web.types import SearchResult, VisitResult
+from openvlharness.media.cameras import CameraPoses, DepthMap
 from tests.support.pictures import SquareFinder, squares
 from tests.support.providers import images, text_of
 
@@ -33,20 +32,20 @@ class StepsLeftTurnsRight:
         cos, sin = math.cos(0.3), math.sin(0.3)
         rotation = np.array([[cos, 0, -sin], [0, 1, 0], [sin, 0, cos]])
         second = np.column_stack([rotation, -rotation @ [-1, 0, 0]])
-        return Cameras(
+        return CameraPoses(
             tuple(views), np.stack([np.eye(3, 4), second]), np.stack([np.eye(3)] * 2), "unknown"
         )
 
 
 class Web:
     async def search(self, query, search_type, context):
-        return Findings(f"Searched: {query}")
+        return SearchResult(f"Searched: {query}")
 
     async def match(self, image, context):
-        return Findings(f"Matched a picture {image.width} wide")
+        return SearchResult(f"Matched a picture {image.width} wide")
 
     async def visit(self, urls, goal, context):
-        return Visit(f"Visited {urls[0]}")
+        return VisitResult(f"Visited {urls[0]}")
 
 
 @pytest.fixture

@@ -1,17 +1,15 @@
 import pytest
 
 from openvlharness import Detections, Transcript
-from openvlharness.agents.dialogue import Dialogue
-from openvlharness.agents.guided.bench import CONCLUSION, Finding
-from openvlharness.agents.guided.conclusion import faithful
-from openvlharness.agents.guided.video.asking import Asking
-from openvlharness.agents.guided.video.moments import Timing
-from openvlharness.agents.question import Question
-from openvlharness.benchmarks.visual.readings import Reading
+from openvlharness.agents.guided.image import CONCLUSION_TEMPLATE, GuidedFinding
+from openvlharness.agents.guided.strategy import enforce_conclusion
+from openvlharness.agents.guided.video_query import TimeReferences, VideoQuery
+from openvlharness.agents.strategy import ConversationState
+from openvlharness.agents.types import Question
+from openvlharness.benchmarks.replies import LenientFormat
 from openvlharness.context import Context
-from openvlharness.models.messages import Message, Reply
-from openvlharness.trajectory.events import Noted, ToolCalled, ToolReturned
-from openvlharness.trajectory.record import bodies
+from openvlharness.models.types import ChatMessage, ModelReply
+from openvlharness.trajectory.events import NoteRecorded, ToolCalled, ToolReturned, events_of_type
 from tests.support.moving_squares import box, scene
 from tests.support.pictures import SquareFinder
 from tests.support.providers import images, text_of
@@ -64,7 +62,7 @@ def ask(provider, agent_for):
         )
         answer = agent.ask(*media, question)
         assert answer.status == "answered"
-        notes = {note.kind: note.text for note in bodies(answer.events, Noted)}
+        notes = {note.kind: note.text for note in events_of_type(answer.events, NoteRecorded)}
         return notes, answer, server.requests[-1]
 
     return guided
@@ -101,8 +99,11 @@ def ask(provider, agent_for):
 )
 def test_times_are_read_however_they_are_written(when, moments):
     for question in (f"How many cups are there {when}?", f"{when}, how many cups are there?"):
-        timing = Timing.of(question, TWO_MINUTES)
-        assert (list(timing.moments), timing.rest) == (moments, "how many cups are there?")
+        timing = TimeReferences.parse(question, TWO_MINUTES)
+        assert (list(timing.moments), timing.remaining_text) == (
+            moments,
+            "how many cups are there?",
+        )
 
 
 @pytest.mark.parametrize(
@@ -118,8 +119,8 @@ def test_times_are_read_however_they_are_written(when, moments):
     ],
 )
 def test_stretches_are_read(when, window):
-    timing = Timing.of(f"How many cars drive by {when}?", TWO_MINUTES)
-    assert (timing.window, timing.rest) == (window, "how many cars drive by?")
+    timing = TimeReferences.parse(f"How many cars drive by {when}?", TWO_MINUTES)
+    assert (timing.window, timing.remaining_text) == (window, "how many cars drive by?")
 
 
 @pytest.mark.parametrize(
@@ -132,7 +133,7 @@ def test_stretches_are_read(when, window):
     ],
 )
 def test_other_numbers_are_not_times(question):
-    assert Timing.of(question, TWO_MINUTES) == Timing(question)
+    assert TimeReferences.parse(question, TWO_MINUTES) == TimeReferences(question)
 
 
 @pytest.mark.parametrize(
@@ -152,9 +153,9 @@ def test_other_numbers_are_not_times(question):
     ],
 )
 def test_the_kind_of_question_and_its_thing(question, kind, things):
-    asking = Asking.of(question)
+    asking = VideoQuery.parse(question)
     assert asking.kind == kind
-    assert kind in ("other", "camera") or asking.things == things
+    assert kind in ("other", "camera") or asking.objects == things
 
 
 @pytest.mark.parametrize(
@@ -199,7 +200,9 @@ def test_counts_come_from_frames_and_tracks(ask, video, question, conclusion):
 def test_movement_and_events_come_from_tracks(ask, video, question, conclusion):
     notes, answer, _ = ask(question, video)
     assert notes["evidence"].endswith(f"So the answer is {conclusion}.")
-    assert [called.call.name for called in bodies(answer.events, ToolCalled)][-1] == "Link_Tracks"
+    assert [called.call.name for called in events_of_type(answer.events, ToolCalled)][
+        -1
+    ] == "Link_Tracks"
 
 
 @pytest.mark.parametrize(
@@ -222,10 +225,17 @@ def test_a_wording_that_loses_the_conclusion_gives_way_to_it(ask, question, repl
 
 def test_a_benchmarks_own_terms_are_left_to_it():
     text = "How many cups are there? Options: A: 1, B: 2"
-    question = Question((text,), format=Reading(str))
-    dialogue = Dialogue(None, None, Context(), question=question, said=[Message("user", (text,))])
-    reply = Reply(Message("assistant", ("B",)))
-    assert faithful(reply, Finding(CONCLUSION.format(2)), dialogue, whole=True).text == "B"
+    question = Question((text,), format=LenientFormat(str))
+    dialogue = ConversationState(
+        None, None, Context(), question=question, messages=[ChatMessage("user", (text,))]
+    )
+    reply = ModelReply(ChatMessage("assistant", ("B",)))
+    assert (
+        enforce_conclusion(
+            reply, GuidedFinding(CONCLUSION_TEMPLATE.format(2)), dialogue, verbatim=True
+        ).text
+        == "B"
+    )
 
 
 def test_a_thing_that_is_snatched_between_two_looks_has_moved(ask):
@@ -270,13 +280,13 @@ def test_a_moment_in_a_long_video_is_narrowed_down(ask):
 def test_the_search_for_a_first_event_stops_at_it(ask):
     _, answer, _ = ask("Which square is taken first?", SHELF)
     assert answer.text == "the middle square"
-    assert bodies(answer.events, ToolReturned)[-2].summary == "2 found at 4.0 s"
+    assert events_of_type(answer.events, ToolReturned)[-2].summary == "2 found at 4.0 s"
 
 
 def test_presence_stops_at_the_first_sighting_and_a_failure_is_not_absence(ask):
     notes, answer, _ = ask("Is there ever a green square in the clip?", ROAD)
     assert notes["evidence"].startswith("Yes")
-    assert len(list(bodies(answer.events, ToolCalled))) == 1
+    assert len(list(events_of_type(answer.events, ToolCalled))) == 1
     assert ask("Is there a blue square?", ROAD)[0]["evidence"].startswith("No")
     notes, _, request = ask("Is there a unicorn in the video?", ROAD)
     assert "Is there a unicorn in the image?" in text_of(request)

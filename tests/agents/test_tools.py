@@ -6,10 +6,9 @@ import threading
 import pytest
 
 from openvlharness import Arguments, Capability, Evidence, ToolError
-from openvlharness.agents.prediction import prediction
+from openvlharness.agents.output import extract_prediction
 from openvlharness.base.errors import UnavailableError
-from openvlharness.trajectory.events import ModelReplied, Noted, ToolReturned
-from openvlharness.trajectory.record import bodies
+from openvlharness.trajectory.events import ModelReplied, NoteRecorded, ToolReturned, events_of_type
 from tests.support.pictures import halves
 from tests.support.providers import Say, call, images, text_of, zoom
 
@@ -83,7 +82,7 @@ class Hangs(Capability):
     ],
 )
 def test_the_prediction(reply, answer):
-    assert prediction(reply) == answer
+    assert extract_prediction(reply) == answer
 
 
 def test_the_first_request(provider, agent_for):
@@ -116,7 +115,9 @@ def test_calls_of_one_turn_run_together_and_are_numbered_in_order(provider, agen
     server = provider(Say(calls=[("meet", {"width": 40}), ("meet", {"width": 50})]), ANSWER)
     answer = agent_for(server, tools=[Meet()]).ask(halves(), "How many?")
     made = [
-        pair for result in bodies(answer.events, ToolReturned) for pair in result.images.items()
+        pair
+        for result in events_of_type(answer.events, ToolReturned)
+        for pair in result.images.items()
     ]
     assert [(handle[-1], answer.trajectory.images[i].width) for handle, i in made] == [
         ("1", 40),
@@ -127,7 +128,7 @@ def test_calls_of_one_turn_run_together_and_are_numbered_in_order(provider, agen
 def test_the_papers_rule_of_one_call_a_turn(provider, agent_for):
     server = provider(Say(calls=[*zoom().calls] * 2), ANSWER)
     answer = agent_for(server, rounds(5, parallel_tool_calls=False)).ask(halves(), "How many?")
-    codes = [result.error.code for result in bodies(answer.events, ToolReturned)]
+    codes = [result.error.code for result in events_of_type(answer.events, ToolReturned)]
     assert codes == ["multiple_tool_calls_not_allowed"] * 2
 
 
@@ -148,8 +149,11 @@ def test_a_failing_tool_costs_one_call_and_an_outage_shows(provider, agent_for, 
 def test_a_call_left_in_the_text_is_run_and_noted(provider, agent_for):
     server = provider(f"Let me look. {ZOOM_AS_TEXT}", ANSWER)
     answer = agent_for(server).ask(halves(), "How many?")
-    assert (answer.text, kinds(bodies(answer.events, Noted))) == ("7", ["call_in_text"])
-    assert bodies(answer.events, ToolReturned)[0].error is None
+    assert (answer.text, kinds(events_of_type(answer.events, NoteRecorded))) == (
+        "7",
+        ["call_in_text"],
+    )
+    assert events_of_type(answer.events, ToolReturned)[0].error is None
     assert "<tool_call>" not in text_of(server.requests[1])
 
 
@@ -169,7 +173,7 @@ def test_bad_arguments_do_not_poison_the_history(provider, agent_for, entry):
     answer = agent_for(server, entry=entry).ask(halves(), "How many?")
     assert answer.text == "7"
     assert "not valid JSON" in text_of(server.requests[1])
-    assert bodies(answer.events, ModelReplied)[0].calls[0].raw == '{"query": "red mug'
+    assert events_of_type(answer.events, ModelReplied)[0].calls[0].raw == '{"query": "red mug'
 
 
 @pytest.mark.parametrize("strategy", ["tools", "direct", "guided"])
@@ -177,7 +181,10 @@ def test_reasoning_is_not_the_answer(provider, agent_for, strategy):
     server = provider("Perhaps A. No, the sign is blue.</think>\n\nB")
     answer = agent_for(server, strategy=strategy).ask(halves(), "Which?")
     assert answer.text == "B"
-    assert bodies(answer.events, ModelReplied)[-1].reasoning == "Perhaps A. No, the sign is blue."
+    assert (
+        events_of_type(answer.events, ModelReplied)[-1].reasoning
+        == "Perhaps A. No, the sign is blue."
+    )
 
 
 def test_an_untagged_or_cut_answer_is_kept_and_flagged(provider, agent_for):
@@ -200,7 +207,7 @@ def test_a_call_in_the_last_round_does_not_forfeit_the_answer(provider, agent_fo
     server = provider(lambda body: ANSWER if body["tool_choice"] == "none" else zoom())
     answer = agent_for(server, rounds(2)).ask(halves(), "How many?")
     assert (answer.text, kinds(answer.degradations)) == ("7", ["limit"])
-    assert len(bodies(answer.events, ToolReturned)) == 2
+    assert len(events_of_type(answer.events, ToolReturned)) == 2
     assert "last turn" in server.requests[1]["messages"][-1]["content"]
 
 
@@ -240,7 +247,7 @@ def test_the_time_cap_stops_a_slow_reply_and_ends_in_an_answer(provider, agent_f
 
 
 def test_a_model_that_never_replies_is_given_up(provider, agent_for, monkeypatch):
-    monkeypatch.setattr("openvlharness.context.Budget.GRACE_SECONDS", 0.2)
+    monkeypatch.setattr("openvlharness.context.QuestionBudget.GRACE_SECONDS", 0.2)
     released = threading.Event()
     server = provider(lambda _: released.wait(20) and "late")
     assert agent_for(server, max_seconds=0.2).ask("How many?").status == "limit"

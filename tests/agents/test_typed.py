@@ -8,11 +8,10 @@ import pytest
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from openvlharness import InputError
-from openvlharness.agents.form import Form
-from openvlharness.agents.free_object import fill_free_object
-from openvlharness.agents.question import FormatError
-from openvlharness.agents.typed import JsonFormat
-from openvlharness.trajectory.record import Trajectory
+from openvlharness.agents.field_values import FieldByFieldOutput, fill_free_object
+from openvlharness.agents.output import JsonFormat
+from openvlharness.agents.types import FormatError
+from openvlharness.trajectory.events import Trajectory
 from tests.support.pictures import halves
 from tests.support.providers import images, text_of, zoom
 
@@ -122,7 +121,7 @@ async def test_a_form_is_filled_by_plain_questions():
     async def ask(question):
         return replies[question]
 
-    assert await Form(Bill.model_json_schema()).fill("Read it", ask) == {
+    assert await FieldByFieldOutput(Bill.model_json_schema()).fill("Read it", ask) == {
         "shop": {"name": "Tarn Café"},
         "total": 1234.5,
         "item_count": 3,
@@ -135,7 +134,7 @@ async def test_a_form_is_filled_by_plain_questions():
 
 def test_a_form_that_is_too_nested_says_so():
     with pytest.raises(InputError, match="too nested"):
-        Form(JsonFormat(list[Shop]).schema)
+        FieldByFieldOutput(JsonFormat(list[Shop]).schema)
 
 
 class Address(BaseModel):

@@ -9,9 +9,8 @@ import pytest
 
 import openvlharness
 from openvlharness import Arguments, Capability, OvlError, Runtime, Trajectory, build_agent
-from openvlharness.media.depth import DepthMap
-from openvlharness.trajectory.events import ModelReplied
-from openvlharness.trajectory.record import bodies
+from openvlharness.media.cameras import DepthMap
+from openvlharness.trajectory.events import ModelReplied, events_of_type
 from tests.support.http import Http
 from tests.support.pictures import SquareFinder, squares
 from tests.support.providers import Say, call, images, text_of, zoom
@@ -181,7 +180,7 @@ async def test_cancelling_stops_the_work_and_leaves_the_record(provider, agent_f
     assert await asyncio.to_thread(started.wait, 20)
     task.cancel()
     assert await asyncio.to_thread(stopped.wait, 20)
-    assert len(bodies(Trajectory.from_json(trajectory.to_json()), ModelReplied)) == 1
+    assert len(events_of_type(Trajectory.from_json(trajectory.to_json()), ModelReplied)) == 1
 
 
 def loop_threads():

@@ -5,11 +5,11 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from PIL import Image as PIL
 
-from openvlharness.api.inputs import message_items, question_from
+from openvlharness.api.reasoner import build_question, parse_message
 from openvlharness.base.errors import InputError, MediaError
 from openvlharness.cli.main import run
-from openvlharness.media.pixels import PixelCache
-from openvlharness.services.api.request import ChatRequest
+from openvlharness.media.image import PixelCache
+from openvlharness.services.chat_request import ChatCompletionRequest
 from tests.support.providers import images
 
 pytest.importorskip("av")
@@ -35,7 +35,7 @@ async def served(clip):
 
 def chat(url):
     parts = [{"type": "video_url", "video_url": {"url": url}}, {"type": "text", "text": "What?"}]
-    return ChatRequest.read({"messages": [{"role": "user", "content": parts}]})
+    return ChatCompletionRequest.parse({"messages": [{"role": "user", "content": parts}]})
 
 
 @pytest.mark.parametrize("strategy", ["direct", "tools"])
@@ -52,7 +52,7 @@ def test_a_model_sees_the_key_frames_of_each_video(provider, agent_for, clip, st
 
 async def test_a_users_own_address_is_fetched(served):
     for item in ({"type": "video", "value": served}, {"type": "image", "value": served}):
-        video, _ = (await question_from(message_items([item, "What?"]), PixelCache())).parts
+        video, _ = (await build_question(parse_message([item, "What?"]), PixelCache())).parts
         assert (number_on(video.frame(30)), "secret" in video.name) == (30, False)
 
 
@@ -68,16 +68,16 @@ async def test_a_users_own_address_is_fetched(served):
 )
 async def test_a_wrong_item_is_explained(item, said):
     with pytest.raises(InputError, match=said):
-        await question_from(message_items([{"type": "video", **item}, "What?"]), PixelCache())
+        await build_question(parse_message([{"type": "video", **item}, "What?"]), PixelCache())
 
 
 async def test_a_remote_caller_sends_a_video_but_names_no_local_one(clip, served):
     inline = f"data:video/mp4;base64,{base64.b64encode(clip.read_bytes()).decode()}"
-    video, _ = (await chat(inline).question(PixelCache())).parts
+    video, _ = (await chat(inline).to_question(PixelCache())).parts
     assert video.total_frames == 50
     for url, said in ((str(clip), "data URL"), (clip.as_uri(), "data URL"), (served, "public")):
         with pytest.raises(MediaError, match=said):
-            await chat(url).question(PixelCache())
+            await chat(url).to_question(PixelCache())
 
 
 def test_the_command_gives_a_cut_off_file_one_line(provider, clip, tmp_path, capfd):

@@ -2,14 +2,14 @@ import pytest
 from PIL import Image as PIL
 
 from openvlharness.context import Context
-from openvlharness.media.decode import adopt
-from openvlharness.media.pixels import PixelCache
-from openvlharness.models.weights import Weights
+from openvlharness.media.decode import image_from_pil
+from openvlharness.media.image import PixelCache
+from openvlharness.models.weights import WeightsManager
 
 
 @pytest.fixture(scope="module")
 def weights():
-    held = Weights()
+    held = WeightsManager()
     yield held
     held.release()
 
@@ -21,7 +21,7 @@ def context():
 
 @pytest.fixture(scope="session")
 def image_of():
-    return lambda pixels: adopt(pixels, "test image", PixelCache())
+    return lambda pixels: image_from_pil(pixels, "test image", PixelCache())
 
 
 @pytest.fixture(scope="session")

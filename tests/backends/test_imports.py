@@ -8,7 +8,7 @@ for module in pkgutil.walk_packages(backends.__path__, "openvlharness.backends."
     # The first run in a process of their own, and the other is imported when its weights load.
     if ".colmap." not in module.name and not module.name.endswith(".detr_network"):
         importlib.import_module(module.name)
-backends.text.rapid_ocr.installed()
+backends.ocr.is_rapid_ocr_installed()
 print(sorted({"torch", "transformers", "cv2", "onnxruntime"} & set(sys.modules)))
 """
 

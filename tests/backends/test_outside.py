@@ -5,8 +5,8 @@ import uuid
 import pytest
 
 from openvlharness.base.errors import ConfigError
-from openvlharness.bootstrap.spatial import wire_spatial
-from openvlharness.bootstrap.tools import backend_of, wire_tools
+from openvlharness.bootstrap.spatial import build_spatial_backends
+from openvlharness.bootstrap.tools import build_tools, resolve_backend
 from openvlharness.cli.main import run
 from openvlharness.config.load import load_config
 from openvlharness.runtime import Runtime
@@ -48,10 +48,12 @@ def test_one_object_serves_every_tool_that_names_it_and_is_closed():
     tools = "grounding", "ocr", "depth", "camera_pose", "text_search", "image_search", "web_visit"
     with Runtime() as runtime:
         parts = parts_of(config(*tools), runtime)
-        assert len(wire_tools(parts)[0]) == len(tools)
-        wired, [mine] = wire_spatial(parts), made
+        assert len(build_tools(parts)[0]) == len(tools)
+        wired, [mine] = build_spatial_backends(parts), made
         assert wired.detector is wired.segmenter is mine
-        runtime.run(backend_of("ocr", parts.config.capabilities.tools.ocr, parts).read(IMAGE, None))
+        runtime.run(
+            resolve_backend("ocr", parts.config.capabilities.tools.ocr, parts).read(IMAGE, None)
+        )
     assert mine.calls == ["read", "close"]
 
 
@@ -60,7 +62,7 @@ def test_it_is_cached_only_if_it_says_what_its_results_depend_on(cache_key, read
     with Runtime() as runtime:
         for key in (cache_key, cache_key, uuid.uuid4().hex):
             parts = parts_of(config("ocr", cache_key=key), runtime)
-            reader = backend_of("ocr", parts.config.capabilities.tools.ocr, parts)
+            reader = resolve_backend("ocr", parts.config.capabilities.tools.ocr, parts)
             assert runtime.run(reader.read(IMAGE, context)).text == "ÉTÉ 7"
         assert [len(each.calls) for each in made] == [reads, 1]
 
@@ -77,7 +79,7 @@ def test_it_is_cached_only_if_it_says_what_its_results_depend_on(cache_key, read
 )
 def test_mistakes(data, problem, runtime):
     with pytest.raises(ConfigError, match=problem):
-        wire_tools(parts_of(data, runtime))
+        build_tools(parts_of(data, runtime))
 
 
 @pytest.mark.filterwarnings("error")

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image as PIL
 
-from openvlharness.backends.objects.sam3 import Sam3
-from openvlharness.backends.text import paddle_ocr
-from openvlharness.models.hub import quiet_transformers
-from openvlharness.trajectory.events import Noted
-from openvlharness.trajectory.record import bodies
+from openvlharness.backends import ocr
+from openvlharness.backends.detection.sam3 import Sam3Detector
+from openvlharness.hub.models import quiet_transformers
+from openvlharness.trajectory.events import NoteRecorded, events_of_type
 
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 TINY, STACK = {**SMALL, "num_hidden_layers": 1}, {**SMALL, "num_layers": 1}
@@ -53,7 +52,7 @@ def sam3(tmp_path_factory):
 
 async def test_sam3_runs_on_any_image_and_phrase(sam3, weights, coffee, image_of, context):
     for image in (coffee, image_of(PIL.new("RGB", (900, 1)))):
-        found = await Sam3(weights, sam3, threshold=0).detect(image, "cup " * 40, context)
+        found = await Sam3Detector(weights, sam3, threshold=0).detect(image, "cup " * 40, context)
         assert [(mask.width, mask.height) for mask in found.masks] == [image.size] * 6
 
 
@@ -79,7 +78,9 @@ async def test_sam3_postprocessing(
         presence_logits=torch.tensor([[presence]]).logit(),
     )
     monkeypatch.setattr(library.Sam3Model, "forward", lambda *_, **__: output)
-    found = await Sam3(weights, sam3, postprocessing=postprocessing).detect(coffee, "cup", context)
+    found = await Sam3Detector(weights, sam3, postprocessing=postprocessing).detect(
+        coffee, "cup", context
+    )
     assert found.scores.tolist() == pytest.approx(scores)
     assert (found if scores else found.best_guess).boxes[0].tolist() == [0, 0, 300, 400]
     for box, mask in zip(found.boxes, found.masks, strict=True):
@@ -123,9 +124,11 @@ async def test_paddle_ocr(tmp_path, weights, coffee, image_of, context, monkeypa
         )
 
     monkeypatch.setattr(kind, "generate", scripted)
-    reader = paddle_ocr.PaddleOcr(weights, str(tmp_path))
+    reader = ocr.PaddleOcr(weights, str(tmp_path))
     assert (await reader.read(coffee, context)).text == "TOTAL 4"
-    assert not bodies(context.trajectory, Noted)
-    monkeypatch.setattr(paddle_ocr, "MAX_TOKENS", 3)
+    assert not events_of_type(context.trajectory, NoteRecorded)
+    monkeypatch.setattr(ocr, "PADDLE_MAX_TOKENS", 3)
     assert (await reader.read(image_of(PIL.new("RGB", (900, 1))), context)).text == "TOT"
-    assert [note.kind for note in bodies(context.trajectory, Noted)] == ["ocr_cut_off"]
+    assert [note.kind for note in events_of_type(context.trajectory, NoteRecorded)] == [
+        "ocr_cut_off"
+    ]

@@ -1,9 +1,9 @@
-from openvlharness.backends.recent import Recent
+from openvlharness.backends.pretrained import LruCache
 
 
 def test_the_image_unused_for_longest_is_forgotten(coffee):
     a, b, c = (coffee.crop((0, 0, side, side)) for side in (1, 2, 3))
-    recent, made = Recent(2), []
+    recent, made = LruCache(2), []
     for image in (a, b, a, c, a, b):
         assert recent.get(image, lambda image: made.append(image) or image.width) == image.width
     assert made == [a, b, c, b]

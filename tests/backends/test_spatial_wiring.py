@@ -9,18 +9,23 @@ import numpy as np
 import pytest
 from aiohttp import web
 
-from openvlharness.backends.objects.sam_seeds import outlined
-from openvlharness.backends.workers import spatial_wire, views
+from openvlharness.backends.protocols import detections_from_masks
+from openvlharness.backends.remote import wire, workers
 from openvlharness.base.errors import ConfigError, InputError, ToolError, UnavailableError
 from openvlharness.bootstrap import spatial
-from openvlharness.bootstrap.spatial import wire_spatial
-from openvlharness.media.masks import Mask
-from openvlharness.media.tracks import Seed, Sighting, Track, Tracks
-from openvlharness.media.video.clip import Video
-from openvlharness.services.serving import Address, listen
-from openvlharness.services.worker.app import Worker, worker_app
-from openvlharness.trajectory.events import Noted
-from openvlharness.trajectory.record import bodies
+from openvlharness.bootstrap.spatial import build_spatial_backends
+from openvlharness.media.detections import RleMask
+from openvlharness.media.video import (
+    ObjectPrompt,
+    ObjectTrack,
+    TrackObservation,
+    Video,
+    VideoTracks,
+)
+from openvlharness.services.access import ListenAddress
+from openvlharness.services.serving import listen
+from openvlharness.services.worker import WorkerBackends, create_worker_app
+from openvlharness.trajectory.events import NoteRecorded, events_of_type
 from tests.support.parts import parts_of
 from tests.support.pictures import as_image, file_bytes, squares
 from tests.support.room import LENS, camera, scene_of
@@ -32,7 +37,7 @@ IMAGES = ROOM.images
 VIDEO = Video.from_frames(
     "clip", [as_image(squares(red=[(100 + 9 * n, 100, 200 + 9 * n, 200)])) for n in range(6)]
 )
-SEED = Seed("lid", 3, (10, 20, 30, 50))
+SEED = ObjectPrompt("lid", 3, (10, 20, 30, 50))
 
 
 class Spatial:
@@ -48,14 +53,16 @@ class Spatial:
         return self.scene
 
     async def outline(self, image, seeds, context):
-        mask = Mask.from_array(np.tri(image.height, image.width, dtype=bool))
-        return outlined(image, seeds, [(mask, 0.5)] * len(seeds), "stand-in")
+        mask = RleMask.from_array(np.tri(image.height, image.width, dtype=bool))
+        return detections_from_masks(image, seeds, [(mask, 0.5)] * len(seeds), "stand-in")
 
     async def track(self, video, frames, targets, context, *, masks=False):
         [seed] = targets
         mask = (await self.outline(video.frame(0), [seed], context)).masks[0] if masks else None
-        seen = {frame: Sighting(seed.box, 0.5, mask) for frame in frames if frame >= seed.frame}
-        return Tracks(video, tuple(frames), (Track(1, seed.label, seen),), "stand-in")
+        seen = {
+            frame: TrackObservation(seed.box, 0.5, mask) for frame in frames if frame >= seed.frame
+        }
+        return VideoTracks(video, tuple(frames), (ObjectTrack(1, seed.label, seen),), "stand-in")
 
 
 def config(*tools, backend="auto", **services):
@@ -81,7 +88,7 @@ def same(a, b):
     ],
 )
 def test_each_tool_turns_on_its_own(tool, on, runtime):
-    wired = wire_spatial(parts_of(config(tool), runtime))
+    wired = build_spatial_backends(parts_of(config(tool), runtime))
     assert {name for name, value in vars(wired).items() if value} - {
         "max_track_frames",
         "max_views",
@@ -90,16 +97,18 @@ def test_each_tool_turns_on_its_own(tool, on, runtime):
 
 def test_a_missing_extra_is_an_error_only_for_a_named_tool(runtime, monkeypatch):
     monkeypatch.setitem(sys.modules, "cv2", None)
-    wired = wire_spatial(parts_of({}, runtime))
+    wired = build_spatial_backends(parts_of({}, runtime))
     assert (wired.reconstructor, "'spatial' extra" in wired.off["reconstruct"]) == (None, True)
     with pytest.raises(ConfigError, match="'spatial' extra"):
-        wire_spatial(parts_of(config("depth"), runtime))
+        build_spatial_backends(parts_of(config("depth"), runtime))
 
 
 def test_limits_and_caveats(runtime, context):
     limits = {"reconstruct": {"max_frames": 2}, "tracking": {"max_frames": 3}}
-    own = Spatial(replace(ROOM, views=(ROOM.first, None)))
-    wired = wire_spatial(parts_of({"services": {"tools": limits}}, runtime, reconstruct=own))
+    own = Spatial(replace(ROOM, views=(ROOM.first_view, None)))
+    wired = build_spatial_backends(
+        parts_of({"services": {"tools": limits}}, runtime, reconstruct=own)
+    )
     reconstruct = wired.reconstructor.reconstruct
     scale, unplaced = runtime.run(reconstruct(IMAGES, context)).caveats
     assert ("scale is unknown" in scale, unplaced.endswith(": 1.")) == (True, True)
@@ -119,7 +128,7 @@ def test_a_reconstruction_is_made_once_for_its_views_and_lenses(runtime, context
     monkeypatch.setattr(spatial, "Stereo", lambda *_: ours)
 
     def calls(lenses=None):
-        wired = wire_spatial(parts_of(config("camera_pose"), runtime))
+        wired = build_spatial_backends(parts_of(config("camera_pose"), runtime))
         assert same(runtime.run(wired.reconstructor.reconstruct(IMAGES, context, lenses)), ROOM)
         return ours.calls
 
@@ -127,11 +136,13 @@ def test_a_reconstruction_is_made_once_for_its_views_and_lenses(runtime, context
 
 
 def test_through_a_router(runtime, context, monkeypatch):
-    monkeypatch.setattr(views, "FRAME_SIDE", 200)
+    monkeypatch.setattr(workers, "MAX_FRAME_SIDE", 200)
     data = config("grounding", "depth", backend="sam3_segment")
     own = dict.fromkeys(("reconstruct", "outlines", "tracking"), Spatial())
     with routing(runtime, data, own | dict.fromkeys(("grounding", "depth"), Scene())) as url:
-        wired = wire_spatial(parts_of({**data, "services": {"client": {"base_url": url}}}, runtime))
+        wired = build_spatial_backends(
+            parts_of({**data, "services": {"client": {"base_url": url}}}, runtime)
+        )
         scene = runtime.run(wired.reconstructor.reconstruct(IMAGES, context))
         found = runtime.run(wired.outliner.outline(VIDEO.frame(0), [SEED], context))
         tracks = runtime.run(wired.tracker.track(VIDEO, [1, 5], [SEED], context, masks=True))
@@ -140,21 +151,23 @@ def test_through_a_router(runtime, context, monkeypatch):
     assert same(scene, ROOM)
     assert (scene.units, len(scene.caveats), found.labels) == ("unknown", 1, ("lid",))
     assert tracks.frames == (1, 3, 5)
-    assert tracks.tracks[0].seen == dict.fromkeys((3, 5), Sighting(SEED.box, 0.5, found.masks[0]))
+    assert tracks.tracks[0].observations == dict.fromkeys(
+        (3, 5), TrackObservation(SEED.box, 0.5, found.masks[0])
+    )
 
 
 def test_a_worker_without_the_routes(runtime, context):
     """As a published one is. Tracks can be made of its detections, but depth cannot."""
-    worker = Worker("published", lambda _: Scene(), Scene())
-    with listening(runtime, worker_app(worker)) as url:
+    worker = WorkerBackends("published", lambda _: Scene(), Scene())
+    with listening(runtime, create_worker_app(worker)) as url:
         entries = {name: {"server_url": url} for name in ("sam3_segment", "reconstruct")}
         data = config("grounding", "depth", backend="sam3_segment", tools=entries)
-        wired = wire_spatial(parts_of(data, runtime))
+        wired = build_spatial_backends(parts_of(data, runtime))
         tracks = runtime.run(wired.tracker.track(VIDEO, [0, 2], ["red squares"], context))
         with pytest.raises(UnavailableError, match="check that server_url is a worker of this"):
             runtime.run(wired.reconstructor.reconstruct(IMAGES, context))
-    assert [list(track.seen) for track in tracks.tracks] == [[0, 2]]
-    assert [(n.kind, n.degraded) for n in bodies(context.trajectory, Noted)] == [
+    assert [list(track.observations) for track in tracks.tracks] == [[0, 2]]
+    assert [(n.kind, n.degraded) for n in events_of_type(context.trajectory, NoteRecorded)] == [
         ("route_missing", True)
     ]
 
@@ -174,16 +187,18 @@ def test_a_worker_without_the_routes(runtime, context):
 def test_a_damaged_reply_is_an_outage(damage, runtime, context):
     async def respond(request):
         await request.read()
-        reply = spatial_wire.scene_reply(ROOM)
+        reply = wire.encode_scene(ROOM)
         (reply if "views" in damage else reply["views"][0]).update(damage)
         return web.json_response(reply)
 
-    (app := web.Application()).router.add_post(spatial_wire.RECONSTRUCT, respond)
+    (app := web.Application()).router.add_post(wire.RECONSTRUCT_ROUTE, respond)
     with listening(runtime, app) as url:
         data = config("depth", tools={"reconstruct": {"server_url": url}})
         with pytest.raises(UnavailableError, match="cannot be used"):
             runtime.run(
-                wire_spatial(parts_of(data, runtime)).reconstructor.reconstruct(IMAGES, context)
+                build_spatial_backends(parts_of(data, runtime)).reconstructor.reconstruct(
+                    IMAGES, context
+                )
             )
 
 
@@ -200,11 +215,11 @@ def test_a_damaged_reply_is_an_outage(damage, runtime, context):
     ],
 )
 async def test_a_worker_refuses_a_bad_request(route, picture, fields, problem):
-    worker = Worker("all", reconstructor=Spatial(), outliner=Spatial(), tracker=Spatial())
+    worker = WorkerBackends("all", reconstructor=Spatial(), outliner=Spatial(), tracker=Spatial())
     form = aiohttp.FormData({name: json.dumps(value) for name, value in fields.items()})
     form.add_field(picture, file_bytes(squares()), filename="a.png")
     async with (
-        listen(worker_app(worker), Address()) as url,
+        listen(create_worker_app(worker), ListenAddress()) as url,
         aiohttp.request("POST", f"{url}/v1/{route}", data=form) as reply,
     ):
         assert reply.status == 400

@@ -5,12 +5,16 @@ import pytest
 
 from openvlharness import Context
 from openvlharness.backends.protocols import UnknownPhraseError
-from openvlharness.backends.tracking.association import Association
-from openvlharness.backends.tracking.by_detection import DetectionTracker, associated, thinned
-from openvlharness.backends.tracking.changes import moving_parts
+from openvlharness.backends.tracking import (
+    DetectionTracker,
+    TrackAssociator,
+    associate_detections,
+    detect_motion,
+    subsample_frames,
+)
 from openvlharness.base.errors import ToolError
 from openvlharness.media.detections import Detections
-from openvlharness.media.tracks import Seed, Sighting
+from openvlharness.media.video import ObjectPrompt, TrackObservation
 from tests.support.moving_squares import box, scene
 from tests.support.pictures import SquareFinder, SquareMasker
 
@@ -25,8 +29,8 @@ def followed(*frames, doubtful=None):
     searches = [found(at, boxes, 0.9) for at, boxes in enumerate(frames)]
     for at, guess in (doubtful or {}).items():
         searches[at] = replace(searches[at], best_guess=found(at, [guess], 0.2))
-    tracks = associated(video, range(len(frames)), searches).tracks
-    return [{frame: seen.box[0] for frame, seen in track.seen.items()} for track in tracks]
+    tracks = associate_detections(video, range(len(frames)), searches).tracks
+    return [{frame: seen.box[0] for frame, seen in track.observations.items()} for track in tracks]
 
 
 def test_things_that_cross_keep_their_identities():
@@ -68,50 +72,53 @@ async def test_phrases_get_identities_and_masks_and_a_still_scene_is_searched_on
     video, finder = scene(moving + moving[-1:] * 3), CountedFinder()
     tracker = DetectionTracker(finder, SquareMasker())
     tracks = await tracker.track(video, range(6), ["red square", "green square"], Context())
-    assert [(t.id, t.label, len(t.seen)) for t in tracks.tracks] == [
+    assert [(t.id, t.label, len(t.observations)) for t in tracks.tracks] == [
         (1, "red square", 6),
         (2, "green square", 6),
     ]
-    assert (finder.calls, tracks.at(5).masks) == (2 * 3, None)
-    assert tracks.at(5).labels == ("red square 1", "green square 2")
+    assert (finder.calls, tracks.detections_at(5).masks) == (2 * 3, None)
+    assert tracks.detections_at(5).labels == ("red square 1", "green square 2")
     masked = await tracker.track(video, [0, 2], ["red square"], Context(), masks=True)
-    assert masked.tracks[0].seen[2].mask.array()[20:60, 50:90].all()
+    assert masked.tracks[0].observations[2].mask.array()[20:60, 50:90].all()
     with pytest.raises(UnknownPhraseError):
         await tracker.track(video, [0], ["unicorn"], Context())
 
 
 @pytest.mark.parametrize(
-    "seed", [Seed("it", 2, box(80, 60)), Seed("it", 2, points=((85, 65), (115, 95)))]
+    "seed",
+    [ObjectPrompt("it", 2, box(80, 60)), ObjectPrompt("it", 2, points=((85, 65), (115, 95)))],
 )
 async def test_a_seed_is_followed_both_ways_past_its_twin_and_lost_when_gone(seed):
     frames = [{"red": [box(40 + 20 * at, 40 + 10 * at), box(260, 20)]} for at in range(5)]
     video = scene([*frames, {}])
     (track,) = (await DetectionTracker(None).track(video, range(6), [seed], Context())).tracks
-    centres = [np.reshape(seen.box, (2, 2)).mean(axis=0) for seen in track.seen.values()]
-    assert list(track.seen) == [0, 1, 2, 3, 4]
+    centres = [np.reshape(seen.box, (2, 2)).mean(axis=0) for seen in track.observations.values()]
+    assert list(track.observations) == [0, 1, 2, 3, 4]
     assert np.allclose(centres, [(60 + 20 * at, 60 + 10 * at) for at in range(5)], atol=2)
 
 
 async def test_a_seed_that_points_at_nothing_is_refused():
     with pytest.raises(ToolError, match="outside the 320x180 frame"):
-        await DetectionTracker(None).track(scene([{}]), [0], [Seed("x", 0, box(400, 0))], Context())
+        await DetectionTracker(None).track(
+            scene([{}]), [0], [ObjectPrompt("x", 0, box(400, 0))], Context()
+        )
 
 
 def test_what_moves_is_found_without_a_detector():
     video = scene([{"blue": [box(50 * at, 60)], "red": [box(270, 10)]} for at in range(5)])
-    found = moving_parts(video.frames, "thing")
+    found = detect_motion(video.frames, "thing")
     assert np.allclose([one.boxes[0] for one in found], [box(50 * at, 60) for at in range(5)])
 
 
 def test_frames_are_thinned_by_time_and_number():
     video = scene([{}] * 101, fps=10)
-    assert thinned(video, video.indices) == [*range(0, 101, 5)]
-    assert thinned(video, video.indices, most=3) == [0, 50, 100]
+    assert subsample_frames(video, video.indices) == [*range(0, 101, 5)]
+    assert subsample_frames(video, video.indices, max_frames=3) == [0, 50, 100]
 
 
 @pytest.mark.parametrize(("top", "trails"), [(0, 1), (100, 2)])
 def test_a_sliver_at_the_edge_is_the_thing_that_then_comes_in(top, trails):
-    association = Association((640, 360))
-    association.update(0, [Sighting((160, top, 260, top + 20))], [])
-    association.update(6, [Sighting((130, top, 280, top + 200))], [])
-    assert len(association.trails) == trails
+    association = TrackAssociator((640, 360))
+    association.update(0, [TrackObservation((160, top, 260, top + 20))], [])
+    association.update(6, [TrackObservation((130, top, 280, top + 200))], [])
+    assert len(association.tracks) == trails

@@ -10,21 +10,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from openvlharness.backends.workers import clients
-from openvlharness.backends.workers.connection import Connection
+from openvlharness.backends.remote import workers
+from openvlharness.backends.remote.workers import WorkerConnection
 from openvlharness.base.errors import UnavailableError
-from openvlharness.base.http import Endpoint, HttpClient
-from openvlharness.media.decode import decode
-from openvlharness.media.masks import Mask
-from openvlharness.trajectory.events import Noted
-from openvlharness.trajectory.record import bodies
+from openvlharness.base.http import HttpClient, HttpEndpoint
+from openvlharness.media.decode import decode_image
+from openvlharness.media.detections import RleMask
+from openvlharness.trajectory.events import NoteRecorded, events_of_type
 from tests.support.http import HANG_UP, Http, closed_port, serving
 from tests.support.workers import depth_worker, form_of, ocr_worker, pose, pose_worker
 
 
 @pytest.fixture
 async def http():
-    client = HttpClient(first_wait=0.001)
+    client = HttpClient(initial_backoff=0.001)
     yield client
     await client.close()
 
@@ -32,22 +31,22 @@ async def http():
 @pytest.fixture
 def worker(http):
     with ExitStack() as stack:
-        yield lambda respond, **options: Connection(
-            http, Endpoint(stack.enter_context(serving(respond)), retries=2, **options)
+        yield lambda respond, **options: WorkerConnection(
+            http, HttpEndpoint(stack.enter_context(serving(respond)), retries=2, **options)
         )
 
 
 @given(arrays(bool, st.tuples(st.just(2), st.integers(1, 60), st.integers(1, 60))))
 def test_masks_survive_their_compressed_form_and_overlap_without_unpacking(pair):
-    a, b = map(Mask.from_array, pair)
-    assert Mask.from_counts(a.counts, a.width, a.height) == a
-    assert a.shared_area(b) == (pair[0] & pair[1]).sum()
+    a, b = map(RleMask.from_array, pair)
+    assert RleMask.from_counts(a.counts, a.width, a.height) == a
+    assert a.intersection_area(b) == (pair[0] & pair[1]).sum()
 
 
 @pytest.mark.parametrize("counts", ["", "5", "é", "o" * 40, "4@4", "6h"])
 def test_a_damaged_mask_is_refused(counts):
     with pytest.raises(ValueError, match="mask"):
-        Mask.from_counts(counts, 2, 3)
+        RleMask.from_counts(counts, 2, 3)
 
 
 async def test_sam3(worker, coffee, context):
@@ -62,13 +61,13 @@ async def test_sam3(worker, coffee, context):
             "model": "sam3-image",
             "pred_boxes": [[-2.5, 20, 300, 90]],
             "pred_scores": [0.8],
-            "pred_masks": [Mask.from_array(shape).counts],
+            "pred_masks": [RleMask.from_array(shape).counts],
             "orig_img_h": coffee.height,
             "orig_img_w": coffee.width,
         }
         return Http(body=reply)
 
-    found = await clients.Sam3Worker(worker(respond)).detect(coffee, "tasse à café", context)
+    found = await workers.Sam3Worker(worker(respond)).detect(coffee, "tasse à café", context)
     assert (found.boxes.tolist(), found.labels) == ([[0, 20, 300, 90]], ("tasse à café",))
     assert (found.masks[0].array() == shape).all()
 
@@ -80,21 +79,23 @@ async def test_grounding_dino_gets_the_phrase_whole(worker, coffee, context):
         size = [coffee.height, coffee.width]
         return Http(body={"boxes": [[1, 2, 3, 4]], "scores": [0.5], "labels": [""], "size": size})
 
-    found = await clients.BoxesWorker(worker(respond), 0.2).detect(coffee, "big, red cup", context)
+    found = await workers.GroundingDinoWorker(worker(respond), 0.2).detect(
+        coffee, "big, red cup", context
+    )
     assert (found.labels, found.masks) == (("big, red cup",), None)
 
 
 async def test_ocr_gets_a_png_even_of_a_jpeg_and_a_cut_shows(worker, coffee, context):
     coffee.pixels().save(file := io.BytesIO(), "JPEG")
-    photo = decode(file.getvalue(), "photo", coffee.cache)
-    page = await clients.OcrWorker(worker(ocr_worker(" TOTAL 4\n", "length"))).read(photo, context)
+    photo = decode_image(file.getvalue(), "photo", coffee.cache)
+    page = await workers.OcrWorker(worker(ocr_worker(" TOTAL 4\n", "length"))).read(photo, context)
     assert (page.text, page.model) == ("TOTAL 4", "PaddlePaddle/PaddleOCR-VL-1.5")
-    assert [(n.kind, n.degraded) for n in bodies(context.trajectory, Noted)] == [
+    assert [(n.kind, n.degraded) for n in events_of_type(context.trajectory, NoteRecorded)] == [
         ("ocr_cut_off", True)
     ]
-    assert (await clients.OcrWorker(worker(ocr_worker(None))).read(photo, context)).text == ""
+    assert (await workers.OcrWorker(worker(ocr_worker(None))).read(photo, context)).text == ""
     with pytest.raises(UnavailableError, match="HTTP 404: The model does not exist"):
-        await clients.OcrWorker(worker(ocr_worker("")), "other").read(photo, context)
+        await workers.OcrWorker(worker(ocr_worker("")), "other").read(photo, context)
 
 
 @pytest.mark.parametrize(
@@ -103,18 +104,21 @@ async def test_ocr_gets_a_png_even_of_a_jpeg_and_a_cut_shows(worker, coffee, con
 )
 async def test_units_follow_the_checkpoint(worker, coffee, context, model, depth, scale):
     flat = worker(depth_worker(np.full((4, 4), 2.0), model))
-    assert (await clients.DepthWorker(flat).estimate(coffee, context)).units == depth
+    assert (await workers.DepthWorker(flat).estimate(coffee, context)).units == depth
     moving = worker(pose_worker([pose([0, 0, 0]), pose([3, 0, 0])], model))
-    cameras = await clients.PoseWorker(moving).locate([coffee, coffee], context)
+    cameras = await workers.PoseWorker(moving).locate([coffee, coffee], context)
     assert (cameras.units, cameras.views[1].offset[0]) == (scale, 3 if scale == "meters" else 1)
     assert cameras.intrinsics[0, :2, 2] == pytest.approx([coffee.width / 2, coffee.height / 2])
 
 
 async def test_a_worker_that_dies_in_a_call_is_asked_again(worker, coffee, context):
     script = [lambda _: HANG_UP, lambda _: Http(503), depth_worker(np.full((4, 4), 2.0))]
-    client = clients.DepthWorker(worker(lambda request: script.pop(0)(request)))
+    client = workers.DepthWorker(worker(lambda request: script.pop(0)(request)))
     assert (await client.estimate(coffee, context)).depth == pytest.approx(2)
-    assert [note.kind for note in bodies(context.trajectory, Noted)] == ["retry", "retry"]
+    assert [note.kind for note in events_of_type(context.trajectory, NoteRecorded)] == [
+        "retry",
+        "retry",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +135,7 @@ async def test_a_worker_that_dies_in_a_call_is_asked_again(worker, coffee, conte
 )
 async def test_failures_name_their_cause(worker, coffee, context, reply, message):
     with pytest.raises(UnavailableError, match=message):
-        await clients.DepthWorker(worker(lambda _: reply, key="secret-token")).estimate(
+        await workers.DepthWorker(worker(lambda _: reply, key="secret-token")).estimate(
             coffee, context
         )
 
@@ -139,12 +143,14 @@ async def test_failures_name_their_cause(worker, coffee, context, reply, message
 @pytest.mark.parametrize("poses", [[np.zeros((3, 4))] * 2, [np.eye(3)] * 2])
 async def test_matrices_that_are_no_poses_are_refused(worker, coffee, context, poses):
     with pytest.raises(UnavailableError, match="extrinsics"):
-        await clients.PoseWorker(worker(pose_worker(poses))).locate([coffee] * 2, context)
+        await workers.PoseWorker(worker(pose_worker(poses))).locate([coffee] * 2, context)
 
 
 async def test_no_worker(http, coffee, context):
     with closed_port() as url, pytest.raises(UnavailableError, match="nothing is listening"):
-        await clients.DepthWorker(Connection(http, Endpoint(url))).estimate(coffee, context)
+        await workers.DepthWorker(WorkerConnection(http, HttpEndpoint(url))).estimate(
+            coffee, context
+        )
 
 
 async def test_get_sends_its_query_and_keeps_its_headers_secret(http):
@@ -152,7 +158,7 @@ async def test_get_sends_its_query_and_keeps_its_headers_secret(http):
         return Http(body=f"{request.method} {request.path} {request.headers['X-API-KEY']}".encode())
 
     with serving(respond) as url:
-        endpoint = Endpoint(url, headers={"X-API-KEY": "secret-key"})
+        endpoint = HttpEndpoint(url, headers={"X-API-KEY": "secret-key"})
         echo = await http.get(endpoint, {"q": "a&b", "n": 2}, lambda reply: reply.body.decode())
     assert endpoint.redact(echo) == "GET /?q=a%26b&n=2 <REDACTED>"
     assert "secret" not in repr(endpoint)

@@ -3,7 +3,13 @@ import gzip
 import pytest
 from yarl import URL
 
-from openvlharness.base.download import DownloadError, download, fetch, is_allowed, is_public
+from openvlharness.base.download import (
+    DownloadError,
+    download,
+    fetch,
+    is_allowed_host,
+    is_public_address,
+)
 from tests.support.http import Http, serving
 
 
@@ -13,12 +19,12 @@ from tests.support.http import Http, serving
     fe80::1%eth0 fd00::1 fec0::1 ::ffff:127.0.0.1 ::7f00:1 64:ff9b::a00:1 2002:a00:1::""".split(),
 )
 def test_addresses_that_are_not_public(address):
-    assert not is_public(address)
+    assert not is_public_address(address)
 
 
 @pytest.mark.parametrize("address", ["93.184.216.34", "2606:2800:220:1::1", "64:ff9b::5db8:d822"])
 def test_public_addresses(address):
-    assert is_public(address)
+    assert is_public_address(address)
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
@@ -45,7 +51,7 @@ async def test_only_the_user_may_name_this_machine(host):
 )
 async def test_failures_name_their_cause_and_no_secret(reply, cause):
     with serving(lambda _: reply) as url, pytest.raises(DownloadError, match=cause) as failure:
-        await download(f"{url}/a.png?signature=secret", trusted=True, limit=2000)
+        await download(f"{url}/a.png?signature=secret", trusted=True, max_bytes=2000)
     assert "secret" not in str(failure.value)
 
 
@@ -77,7 +83,7 @@ async def test_a_host_is_allowed_by_name_and_each_redirect_is_judged_again(monke
     ],
 )
 def test_an_allowed_name_is_matched_whole(url, allowed):
-    assert is_allowed(URL(url), ["wiki.example", "[fd00::1]:443"]) == allowed
+    assert is_allowed_host(URL(url), ["wiki.example", "[fd00::1]:443"]) == allowed
 
 
 @pytest.mark.parametrize(("size", "cut"), [(99, False), (100, False), (5000, True)])
@@ -88,6 +94,6 @@ async def test_a_text_is_cut_and_comes_with_its_type_and_last_address(size, cut)
         return Http(200, b"a" * size, {"Content-Type": "text/html; charset=koi8-r"})
 
     with serving(site) as url:
-        got = await fetch(f"{url}/old", trusted=True, limit=200, text_limit=100)
+        got = await fetch(f"{url}/old", trusted=True, max_bytes=200, max_text_bytes=100)
     assert (got.url, got.content_type, got.charset) == (f"{url}/new", "text/html", "koi8-r")
-    assert (len(got.body), got.cut) == (min(size, 100), cut)
+    assert (len(got.body), got.truncated) == (min(size, 100), cut)

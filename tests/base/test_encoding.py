@@ -2,10 +2,10 @@
 
 import pytest
 
-from openvlharness.backends.web.charsets import decoded
+from openvlharness.backends.web.visit import decode_page
 from openvlharness.base.errors import InputError
 from openvlharness.base.files import TextFile, read_text
-from openvlharness.benchmarks.tables.reader import read_table
+from openvlharness.benchmarks.tables import read_table
 
 QUESTIONS = [
     ("cp1252", "Is the price £5 or €6?", "What’s the area in m²?"),
@@ -50,7 +50,7 @@ def test_a_short_table_in_a_code_page_is_read_as_written(tmp_path, case):
     encoding, *questions = case
     (path := tmp_path / "t.csv").write_bytes(table(*questions).encode(encoding))
     assert read_text(path) == table(*questions)
-    assert decoded(path.read_bytes(), None) == table(*questions)
+    assert decode_page(path.read_bytes(), None) == table(*questions)
 
 
 @pytest.mark.parametrize("case", QUESTIONS, ids=lambda case: case[0])
@@ -85,6 +85,6 @@ def test_a_tie_between_code_pages_is_refused_with_both_readings(tmp_path, case):
 )
 def test_ambiguous_and_mixed_text_is_refused_with_the_cause(tmp_path, content, cause):
     (path := tmp_path / "t.csv").write_bytes(content)
-    for read in (read_text, TextFile.at):
+    for read in (read_text, TextFile.from_path):
         with pytest.raises(InputError, match=cause):
             read(path)

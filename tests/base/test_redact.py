@@ -3,8 +3,7 @@ import pytest
 from openvlharness.base.download import DownloadError
 from openvlharness.base.redact import REDACTED, redact_settings, redact_text
 from openvlharness.config.load import load_config
-from openvlharness.evaluation.identity import differences
-from openvlharness.evaluation.solvers import essence
+from openvlharness.evaluation.identity import config_fingerprint, describe_differences
 
 SECRET = "s3cr3t/+value"
 
@@ -49,17 +48,17 @@ def test_a_failed_download_shows_its_url_without_credentials(url, shown):
 
 
 def test_a_runs_identity_holds_no_backends_key_and_matches_one_that_was_stored_with_it(monkeypatch):
-    monkeypatch.setattr("openvlharness.config.outside.outside_names", lambda: ["mine"])
+    monkeypatch.setattr("openvlharness.config.tools.plugin_backend_names", lambda: ["mine"])
 
     def capabilities(**options):
         return {"capabilities": {"tools": {"ocr": {"backend": "mine", "options": options}}}}
 
     stored = capabilities(apiKey=SECRET, url="https://me:s3cr3t@b.org", language="de")
-    now = essence(load_config(stored))
+    now = config_fingerprint(load_config(stored))
     assert "s3cr3t" not in repr(now)
-    assert differences(stored, now) == ""
+    assert describe_differences(stored, now) == ""
     other = capabilities(apiKey=SECRET, url="https://me:s3cr3t@b.org", language="fr")
-    assert "language was 'fr'" in differences(other, now)
+    assert "language was 'fr'" in describe_differences(other, now)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from dataclasses import replace
 import pytest
 
 from openvlharness.base.errors import InputError, UnavailableError
-from openvlharness.benchmarks.hub import NotOnHubError, Repo, unpack
+from openvlharness.hub.datasets import DatasetRepo, NotOnHubError
+from openvlharness.hub.files import extract_archive
 from tests.support.http import Http, closed_port, serving
 from tests.support.hub import TOKEN, tarred, zipped
 
@@ -21,17 +22,17 @@ DATA = bytes(range(256)) * 400
 CHILD = f"""
 import sys, pathlib
 from openvlharness import Runtime
-from openvlharness.benchmarks.hub import Repo
-from openvlharness.benchmarks.resources import Resources
+from openvlharness.hub.datasets import DatasetRepo
+from openvlharness.benchmarks.benchmark import BenchmarkResources
 with Runtime() as runtime:
-    runtime.run(Repo("{NAME}", Resources(runtime, pathlib.Path(sys.argv[1]))).file("big.zip"))
+    runtime.run(DatasetRepo("{NAME}", BenchmarkResources(runtime, pathlib.Path(sys.argv[1]))).fetch_file("big.zip"))
 """
 
 
 @pytest.fixture
 def repo(hub, resources):
     hub.add(NAME, {"big.zip": DATA, "notes/a b#1.json": DATA[:999]})
-    return Repo(NAME, resources)
+    return DatasetRepo(NAME, resources)
 
 
 def cut(response, size):
@@ -43,7 +44,7 @@ def cut(response, size):
 async def test_a_file_is_fetched_once_with_progress(hub, repo, path):
     seen = []
     repo = replace(repo, resources=replace(repo.resources, report=seen.append))
-    first, second = await asyncio.gather(repo.file(path), repo.file(path))
+    first, second = await asyncio.gather(repo.fetch_file(path), repo.fetch_file(path))
     assert first == second == repo.folder / path
     assert first.read_bytes() == hub.repos[NAME][path]
     assert hub.ranges == [0]
@@ -52,32 +53,32 @@ async def test_a_file_is_fetched_once_with_progress(hub, repo, path):
 
 async def test_cut_connections_resume_however_many(hub, repo):
     hub.tamper = lambda _, response: cut(response, 10_000)
-    assert (await repo.file("big.zip")).read_bytes() == DATA
+    assert (await repo.fetch_file("big.zip")).read_bytes() == DATA
     assert hub.ranges[-1] >= 100_000
 
 
 async def test_a_server_that_ignores_the_range_starts_the_file_over(hub, repo):
     hub.tamper = lambda asked, sent: Http(200, DATA) if "Range" in asked.headers else cut(sent, 500)
-    assert (await repo.file("big.zip")).read_bytes() == DATA
+    assert (await repo.fetch_file("big.zip")).read_bytes() == DATA
 
 
 async def test_an_outage_leaves_no_file_and_the_next_call_resumes(hub, repo):
     hub.tamper = lambda asked, sent: Http(503) if "Range" in asked.headers else cut(sent, 500)
     with pytest.raises(UnavailableError, match=r"HTTP 503.*resumes"):
-        await repo.file("big.zip")
+        await repo.fetch_file("big.zip")
     assert not (repo.folder / "big.zip").exists()
     hub.tamper = None
-    assert (await repo.file("big.zip")).read_bytes() == DATA
+    assert (await repo.fetch_file("big.zip")).read_bytes() == DATA
     assert hub.ranges[-1] == 500
 
 
 async def test_the_start_of_an_older_version_is_not_resumed(hub, repo):
     hub.tamper = lambda asked, sent: Http(503) if "Range" in asked.headers else cut(sent, 500)
     with pytest.raises(UnavailableError):
-        await repo.file("big.zip")
+        await repo.fetch_file("big.zip")
     hub.tamper, hub.ranges = None, []
     hub.add(NAME, {"big.zip": DATA[::-1]})
-    assert (await repo.file("big.zip")).read_bytes() == DATA[::-1]
+    assert (await repo.fetch_file("big.zip")).read_bytes() == DATA[::-1]
     assert hub.ranges == [0]
     assert not list(repo.folder.rglob("*.partial"))
 
@@ -98,7 +99,7 @@ async def test_a_killed_process_leaves_its_bytes_and_no_lock(hub, repo):
         os.kill(child.pid, signal.SIGKILL)
     killed.set()
     assert not (repo.folder / "big.zip").exists()
-    assert (await repo.file("big.zip")).read_bytes() == DATA
+    assert (await repo.fetch_file("big.zip")).read_bytes() == DATA
     assert hub.ranges[-1] == 500
 
 
@@ -107,54 +108,54 @@ async def test_a_killed_process_leaves_its_bytes_and_no_lock(hub, repo):
 async def test_wrong_bytes_are_never_kept(hub, repo, path, spoil):
     hub.tamper = lambda _, sent: replace(sent, body=spoil(sent.body))
     with pytest.raises(UnavailableError, match="damaged"):
-        await repo.file(path)
+        await repo.fetch_file(path)
     assert not (repo.folder / path).exists()
 
 
 async def test_a_gated_set_says_what_to_do_and_opens_with_a_token(hub, repo, monkeypatch, tmp_path):
     hub.gated.add(NAME)
     with pytest.raises(UnavailableError, match=f"gated.*datasets/{NAME} and set HF_TOKEN"):
-        await repo.file("big.zip")
+        await repo.fetch_file("big.zip")
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    assert (await repo.file("big.zip")).read_bytes() == DATA  # the CDN refuses any token
+    assert (await repo.fetch_file("big.zip")).read_bytes() == DATA  # the CDN refuses any token
     monkeypatch.delenv("HF_TOKEN")
     (tmp_path / "token").write_text(TOKEN + "\n")
     monkeypatch.setenv("HF_TOKEN_PATH", str(tmp_path / "token"))
-    assert (await repo.file("notes/a b#1.json")).is_file()
+    assert (await repo.fetch_file("notes/a b#1.json")).is_file()
 
 
 async def test_failures_name_their_cause(hub, repo, monkeypatch):
     with pytest.raises(NotOnHubError, match=r"no file nothing\.tsv"):
-        await repo.file("nothing.tsv")
+        await repo.fetch_file("nothing.tsv")
     with pytest.raises(UnavailableError, match="private or gone"):
-        await replace(repo, name="lab/other").file("big.zip")
+        await replace(repo, name="lab/other").fetch_file("big.zip")
     with pytest.raises(InputError, match="leads out of"):
-        await repo.file("../big.zip")
+        await repo.fetch_file("../big.zip")
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 9, 0))
         with pytest.raises(UnavailableError, match=r"no room.*LMUData"):
-            await repo.file("big.zip")
+            await repo.fetch_file("big.zip")
     with serving(lambda _: Http(200, b"<html>Sign in</html>")) as url:
         monkeypatch.setenv("HF_ENDPOINT", url)
         with pytest.raises(UnavailableError, match="not a Hugging Face Hub"):
-            await repo.file("big.zip")
+            await repo.fetch_file("big.zip")
     with closed_port() as url:
         monkeypatch.setenv("HF_ENDPOINT", url)
         with pytest.raises(UnavailableError, match="nothing is listening"):
-            await repo.file("big.zip")
+            await repo.fetch_file("big.zip")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     with pytest.raises(UnavailableError, match="offline mode"):
-        await repo.file("big.zip")
+        await repo.fetch_file("big.zip")
 
 
 async def test_patterns_go_through_every_page_and_ask_only_once(hub, repo):
     shards = {f"data/test-0000{n}-of-00007.parquet": bytes([n]) for n in range(7)}
     hub.add(NAME, shards)
-    assert await repo.files("data/*.parquet") == [repo.folder / path for path in shards]
+    assert await repo.fetch_matching("data/*.parquet") == [repo.folder / path for path in shards]
     hub.asked.clear()
-    assert len(await repo.files("data/*.parquet")) == 7
+    assert len(await repo.fetch_matching("data/*.parquet")) == 7
     with pytest.raises(NotOnHubError):
-        await repo.files("*.csv")
+        await repo.fetch_matching("*.csv")
     assert hub.asked == []
 
 
@@ -163,29 +164,29 @@ async def test_files_put_in_place_need_no_hub_unless_a_shard_is_missing(hub, rep
     repo.folder.mkdir()
     for name in ("mine.csv", "v-00000-of-00002.parquet"):
         (repo.folder / name).write_text("mine")
-    assert await repo.files("*.csv") == [await repo.file("mine.csv")]
+    assert await repo.fetch_matching("*.csv") == [await repo.fetch_file("mine.csv")]
     assert hub.asked == []
-    assert [path.read_text() for path in await repo.files("v-*")] == ["mine", "hub"]
+    assert [path.read_text() for path in await repo.fetch_matching("v-*")] == ["mine", "hub"]
 
 
 @pytest.mark.parametrize("pack", [zipped, tarred, lambda files: tarred(files, "gz")])
 async def test_an_archive_is_unpacked_once_and_again_if_a_file_has_gone(hub, repo, pack):
     hub.add(NAME, {"images/set.zip": pack({"set/a.jpg": b"a", "./set/deep/b.jpg": b"b"})})
     a, absent = repo.folder / "images/set/a.jpg", repo.folder / "images/set/never.jpg"
-    await asyncio.gather(*(repo.unpacked("images/set.zip") for _ in range(3)))
-    await repo.unpacked("images/set.zip", wanted=[a, absent])
+    await asyncio.gather(*(repo.extract("images/set.zip") for _ in range(3)))
+    await repo.extract("images/set.zip", wanted=[a, absent])
     assert (repo.folder / "images/set/deep/b.jpg").read_bytes() == b"b"
     assert not (repo.folder / "images/set.zip").exists()
     assert hub.ranges == [0]
     a.unlink()
-    await repo.unpacked("images/set.zip", wanted=[a])
+    await repo.extract("images/set.zip", wanted=[a])
     assert a.read_bytes() == b"a"
 
 
 async def test_the_users_own_archive_is_used_and_kept(hub, repo):
     repo.folder.mkdir()
     (repo.folder / "mine.zip").write_bytes(zipped({"a": b"a"}))
-    assert ((await repo.unpacked("mine.zip")) / "a").is_file()
+    assert ((await repo.extract("mine.zip")) / "a").is_file()
     assert (repo.folder / "mine.zip").is_file()
     assert hub.asked == []
 
@@ -206,7 +207,7 @@ async def test_the_users_own_archive_is_used_and_kept(hub, repo):
 async def test_a_bad_archive_leaves_nothing(tmp_path, packed, fault):
     (tmp_path / "in").write_bytes(packed)
     with pytest.raises(InputError, match=fault):
-        await unpack(tmp_path / "in", tmp_path / "out")
+        await extract_archive(tmp_path / "in", tmp_path / "out")
     assert [path.name for path in (tmp_path / "out").iterdir()] == [".openvlharness"]
     assert not (tmp_path / "b").exists()
 
@@ -218,6 +219,6 @@ async def test_links_are_not_unpacked(tmp_path):
         archive.addfile(link)
         archive.addfile(tarfile.TarInfo("link/b"))
     (tmp_path / "in").write_bytes(packed.getvalue())
-    await unpack(tmp_path / "in", tmp_path / "out")
+    await extract_archive(tmp_path / "in", tmp_path / "out")
     assert (tmp_path / "out/link/b").is_file()
     assert not (tmp_path / "b").exists()

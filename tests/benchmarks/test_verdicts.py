@@ -2,16 +2,17 @@
 
 import pytest
 
-from openvlharness.base.verdicts import final_object, without_echo
-from openvlharness.benchmarks.own.scorers.judge import read_verdict as own_verdict
-from openvlharness.benchmarks.visual.judging import PROTOCOLS, option_letter, yes_or_no
-from openvlharness.optimizers.methods.mapro.pools import read_blame
-from openvlharness.optimizers.methods.mapro.rating import read_rating
-from openvlharness.optimizers.methods.maspo.comparing import read_verdict as better_output
+from openvlharness.base.parsing import final_object, without_echo
+from openvlharness.benchmarks.custom.scorers import read_verdict as own_verdict
+from openvlharness.benchmarks.visual.judging import VERDICT_PARSERS, option_letter, yes_or_no
+from openvlharness.optimizers.methods.mapro import parse_rating, read_blame
+from openvlharness.optimizers.methods.maspo import parse_preference as better_output
 
 
 def graded(protocol):
-    return lambda reply: (verdict := PROTOCOLS[protocol](reply)) and verdict.grade == "correct"
+    return lambda reply: (
+        (verdict := VERDICT_PARSERS[protocol](reply)) and verdict.grade == "correct"
+    )
 
 
 def equal(read, value):
@@ -36,7 +37,7 @@ READERS = {
         "Option: A",
         "Option: B",
     ),
-    "rating": (equal(read_rating, 1), "Rating: 1.0", "Rating: 0.2"),
+    "rating": (equal(parse_rating, 1), "Rating: 1.0", "Rating: 0.2"),
     "pairwise": (equal(better_output, "A"), "<answer>A</answer>", "<answer>B</answer>"),
     "review": (
         equal(lambda r: final_object(r, "status").get("status"), "ok"),

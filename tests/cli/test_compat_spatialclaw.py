@@ -8,10 +8,9 @@ import pytest
 
 from openvlharness.benchmarks.spatial.catalogue import benchmarks
 from openvlharness.cli.main import command_parser, run
+from openvlharness.compat.spatialclaw_config import SpatialClawSettings, model_presets
 from openvlharness.config.load import load_config
-from openvlharness.config.spatialclaw.fields import Fields
-from openvlharness.config.spatialclaw.layers import model_presets
-from openvlharness.evaluation.solvers import config_for
+from openvlharness.evaluation.identity import apply_benchmark_defaults
 from tests.support.code_agent import cell, confined
 from tests.support.http import Http
 from tests.support.providers import images, text_of
@@ -117,7 +116,12 @@ def predictions(folder):
 
 
 def test_every_setting_is_covered_below():
-    assert set(Fields.model_fields) == {*PLACES, *AS_FLAGS, "roles", "max_answer_blocks"}
+    assert set(SpatialClawSettings.model_fields) == {
+        *PLACES,
+        *AS_FLAGS,
+        "roles",
+        "max_answer_blocks",
+    }
 
 
 @pytest.mark.parametrize("name", [*PLACES, *AS_FLAGS])
@@ -215,7 +219,7 @@ def test_the_21_data_set_presets(translate):
     for name, benchmark in benchmarks().items():
         native, config, _ = translate("--dataset", f"config/{name.removesuffix('_spatial')}.json")
         assert native.data == [name]
-        assert config.video == config_for(benchmark, load_config({})).video
+        assert config.video == apply_benchmark_defaults(benchmark, load_config({})).video
         found[name] = config.video.max_fps, config.video.key_frames
     assert {name: video for name, video in found.items() if video != (None, 32)} == {
         "mmsivideo": (None, 64),

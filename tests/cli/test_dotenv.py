@@ -11,15 +11,13 @@ import pytest
 
 from openvlharness.base.errors import ConfigError
 from openvlharness.cli import main
-from openvlharness.cli.draft_prompts import _writer
-from openvlharness.cli.optimize.run import _order
+from openvlharness.cli.optimize import _drafting_model_entry, _job_spec_from_args
 from openvlharness.config.dotenv import dotenv_loaded
-from openvlharness.config.judge import load_judge_config
-from openvlharness.config.keys import server_token
-from openvlharness.config.load import load_config
+from openvlharness.config.load import ConfigOverrides, load_config
 from openvlharness.config.models import resolve_model
-from openvlharness.config.options import Options
+from openvlharness.config.validation import server_token
 from openvlharness.config.variables import read_dotenv
+from openvlharness.evaluation.grading import load_judge_config
 
 SECRET, OWN = "sk-from-the-shell", "sk-from-the-file"
 THEIRS, MINE = "http://127.0.0.1:9/v1", "http://127.0.0.2:9/v1"  # never contacted
@@ -79,8 +77,8 @@ def test_what_is_not_known_to_be_harmless_is_ignored_and_named(name):
 
 def test_keys_and_settings_fill_what_the_shell_left_unset():
     with loaded(ANTHROPIC_API_KEY=OWN, OPENAI_API_KEY=OWN, OVL_TOOLS="ocr,zoom", MY_NAME="big"):
-        assert resolve_model(load_config({}, Options("anthropic/any"))).key == OWN
-        assert resolve_model(load_config({}, Options("openai/any"))).key == SECRET
+        assert resolve_model(load_config({}, ConfigOverrides("anthropic/any"))).key == OWN
+        assert resolve_model(load_config({}, ConfigOverrides("openai/any"))).key == SECRET
         config = load_config(model(name="${MY_NAME}", base=MINE))
     assert config.capabilities.tools.model_fields_set == {"ocr", "zoom"}
     assert (config.services.models["main"].name, resolve_model(config).key) == ("big", SECRET)
@@ -99,7 +97,7 @@ def test_keys_and_settings_fill_what_the_shell_left_unset():
 def test_a_server_does_not_take_its_own_token_from_the_folder(monkeypatch, command, name, taken):
     del os.environ[name]
     Path(".env").write_text(f"{name}={OWN}")
-    parser = main.Parser(command, "")
+    parser = main.CommandParser(command, "")
     parser.set_defaults(run=lambda _: name in os.environ)
     monkeypatch.setattr(main, "command_parser", lambda _: parser)
     assert main.run(command.split()) == taken
@@ -133,7 +131,7 @@ def test_the_users_configuration_sends_no_key_of_theirs_to_an_address_from_doten
         assert server_token(config.services.client.key, "") == ""
         assert server_token(config.services.tools.sam3_segment.token, "") == ""
         assert resolve_model(load_config(model(key=key))).key == ""
-        assert resolve_model(load_config(model(), Options(base_url=MINE))).key == SECRET
+        assert resolve_model(load_config(model(), ConfigOverrides(base_url=MINE))).key == SECRET
 
 
 def test_dotenv_neither_redirects_a_hosted_model_nor_picks_the_provider_for_a_key():
@@ -186,11 +184,11 @@ def test_the_judge_the_reflection_model_and_the_prompt_writer(own):
     job = ["--method", "gepa", "--dataset", "d", "--out", "o", "--model", "m"]
     job = main.command_parser("optimize run").parse_args(job)
     with loaded(JUDGE_MODEL="j", **dict.fromkeys(addresses, THEIRS), **keys):
-        assert load_judge_config().service().key == own
-        assert (_order(job).reflection.key or "") == own
-        assert _writer(mock.Mock(model="m", base_url=None))["key"] == own
+        assert load_judge_config().model_service().key == own
+        assert (_job_spec_from_args(job).reflection.key or "") == own
+        assert _drafting_model_entry(mock.Mock(model="m", base_url=None))["key"] == own
     with loaded(OVL_BASE_URL=THEIRS, **keys):  # the reflection model shares this server
-        assert (_order(job).reflection.key or "") == own
+        assert (_job_spec_from_args(job).reflection.key or "") == own
 
 
 @pytest.mark.parametrize("own", [OWN, ""])
@@ -209,12 +207,12 @@ def test_the_compat_commands(monkeypatch, command, values, own):
     sent = []
 
     def evaluate(args):
-        config = load_config(args.config, Options(args.model, args.base_url))
+        config = load_config(args.config, ConfigOverrides(args.model, args.base_url))
         sent.append(resolve_model(config).key)
         raise ConfigError("far enough")
 
-    monkeypatch.setattr("openvlharness.cli.evaluate.run", evaluate)
-    monkeypatch.setattr("openvlharness.evaluation.views.spatialclaw.write_predictions", mock.Mock())
+    monkeypatch.setattr("openvlharness.cli.evaluate.eval_command", evaluate)
+    monkeypatch.setattr("openvlharness.compat.spatialclaw.write_predictions", mock.Mock())
     with loaded(**values, **({"OPENAI_API_KEY": own} if own else {})):
         main.run(["compat", *command.split()])
     assert [key.replace("bearer", "") for key in sent] == [own]
@@ -223,7 +221,7 @@ def test_the_compat_commands(monkeypatch, command, values, own):
 def test_a_file_does_not_replace_the_preset_of_its_name():
     Path("promptbench").write_text(json.dumps(model(base=THEIRS)))
     Path("judge").write_text(json.dumps({"model_name": "theirs", "api_base": THEIRS}))
-    assert "main" not in load_config("promptbench", Options("m", MINE)).services.models
+    assert "main" not in load_config("promptbench", ConfigOverrides("m", MINE)).services.models
     assert resolve_model(load_config("./promptbench")).base == THEIRS
     assert load_judge_config("judge").model_name is None
     assert load_judge_config("./judge").model_name == "theirs"
@@ -233,7 +231,9 @@ def test_a_presets_server_list_gets_the_shells_key_only_when_named():
     preset = "spatialclaw_gemma-4-31b"
     with loaded(**{f"{n}_SERVER_URL": MINE[:-3] for n in ("TOOL", "SAM3", "DEPTH_ESTIMATION")}):
         assert resolve_model(load_config(preset)).key == ""
-        assert resolve_model(load_config(preset, Options(base_url="serve.json"))).key == SECRET
+        assert (
+            resolve_model(load_config(preset, ConfigOverrides(base_url="serve.json"))).key == SECRET
+        )
         os.environ["SERVE_JSON"] = "logs/mine.json"
         served = resolve_model(load_config(preset))
         assert (served.base, served.key) == ("logs/mine.json", SECRET)

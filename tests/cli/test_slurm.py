@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from openvlharness.cli.main import run
-from openvlharness.models.discovery import servers_in
+from openvlharness.models.pool import read_discovered_servers
 from tests.support.spatial_sets import layout
 
 pytestmark = pytest.mark.skipif(os.name != "posix" or not shutil.which("bash"), reason="needs bash")
@@ -117,10 +117,10 @@ def test_a_run_outlasts_its_server_and_its_own_job(cluster):
     assert cluster.jobs["104"]["state"] == "PENDING"
     new = cluster.start("102")
     wait_for(new, "is listed")
-    assert len(servers_in(cluster.folder / "serve.json")["gemma-4-31b"]) == 2
+    assert len(read_discovered_servers(cluster.folder / "serve.json")["gemma-4-31b"]) == 2
     os.killpg(old.pid, signal.SIGTERM)
     assert old.wait() == 0
-    assert len(servers_in(cluster.folder / "serve.json")["gemma-4-31b"]) == 1
+    assert len(read_discovered_servers(cluster.folder / "serve.json")["gemma-4-31b"]) == 1
 
     stretch = cluster.start("104")
     said = stretch.communicate()[0]
@@ -129,7 +129,7 @@ def test_a_run_outlasts_its_server_and_its_own_job(cluster):
     assert [cluster.jobs[id]["state"] for id in ("105", "106")] == ["CANCELLED"] * 2
     new.terminate()  # to the wrapper alone, which must stop its server
     assert new.communicate()[0].count("asked") == 6
-    assert servers_in(cluster.folder / "serve.json") == {"gemma-4-31b": []}
+    assert read_discovered_servers(cluster.folder / "serve.json") == {"gemma-4-31b": []}
 
 
 def test_vllm_gets_its_options_as_typed_and_a_failed_start_is_never_listed(cluster):
@@ -140,7 +140,7 @@ def test_vllm_gets_its_options_as_typed_and_a_failed_start_is_never_listed(clust
     said = job.communicate()[0].splitlines()
     assert (job.returncode, said[0]) == (1, str(["serve", *words]))
     assert "vllm ended with status 3 as it started" in said[1]
-    assert servers_in(cluster.folder / "serve.json") == {"m": []}
+    assert read_discovered_servers(cluster.folder / "serve.json") == {"m": []}
 
 
 def test_a_server_needs_a_key(cluster):

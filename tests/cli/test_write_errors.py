@@ -7,8 +7,7 @@ import sys
 
 import pytest
 
-from openvlharness.base.files import write_atomically
-from openvlharness.base.write_errors import describe_os_error
+from openvlharness.base.files import describe_os_error, write_atomically
 
 pytest.importorskip("resource")
 LIMITED = (

@@ -6,11 +6,9 @@ import yaml
 
 from openvlharness import InputError, build_agent, load_agent_config
 from openvlharness.bootstrap import resolved_model_id
-from openvlharness.config.load import load_config
-from openvlharness.config.models import InProcess, resolve_model
-from openvlharness.config.options import Options, section
-from openvlharness.models.profile import Profile
-from openvlharness.models.registry import registry
+from openvlharness.config.load import ConfigOverrides, ensure_section, load_config
+from openvlharness.config.models import LocalModelSpec, resolve_model
+from openvlharness.models.types import ModelProfile, load_registry
 
 PUBLISHED = Path(__file__).with_name("published.yaml")
 BASE = "http://127.0.0.1:8000"
@@ -24,7 +22,7 @@ def _variables(monkeypatch):
 
 
 def main_model(source=None, **options):
-    config = load_config(source, Options(**options))
+    config = load_config(source, ConfigOverrides(**options))
     return resolve_model(config)
 
 
@@ -80,7 +78,7 @@ def test_the_whole_published_schema_loads_and_round_trips():
 )  # fmt: skip
 def test_an_error_names_the_file_the_path_and_the_nearest_key(tmp_path, path, value, message):
     data, (*parents, key) = yaml.safe_load(PUBLISHED.read_text()), path.split(".")
-    section(data, *parents)[key] = value
+    ensure_section(data, *parents)[key] = value
     (file := tmp_path / "agent.yaml").write_text(yaml.safe_dump(data))
     with pytest.raises(ValueError, match=f"^{file}: ") as error:
         load_config(file)
@@ -135,7 +133,7 @@ def test_precedence_is_option_file_environment(monkeypatch):
     monkeypatch.setenv("OVL_BASE_URL", BASE)
     file = {"agent": {"strategy": "guided"}, "services": {"models": {"m": {"name": "from-file"}}}}
     cases = [({}, {}), (file, {}), (file, {"strategy": "tools", "model": "from-option"})]
-    assert [load_config(s, Options(**o)).agent.strategy for s, o in cases] == [
+    assert [load_config(s, ConfigOverrides(**o)).agent.strategy for s, o in cases] == [
         "direct",
         "guided",
         "tools",
@@ -145,9 +143,9 @@ def test_precedence_is_option_file_environment(monkeypatch):
 
 
 def test_the_registry_has_the_33_published_aliases():
-    profiles = [Profile.model_validate(fields) for fields in registry().aliases.values()]
+    profiles = [ModelProfile.model_validate(fields) for fields in load_registry().aliases.values()]
     assert (len(profiles), sum(p.adapter == "responses" for p in profiles)) == (33, 20)
-    moe = registry().aliases["qwen3-vl-235b-a22b-instruct-fp8"]
+    moe = load_registry().aliases["qwen3-vl-235b-a22b-instruct-fp8"]
     assert moe["model_id"] == "Qwen/Qwen3-VL-235B-A22B-Instruct-FP8"
 
 
@@ -188,7 +186,7 @@ def test_a_providers_key_goes_to_that_provider_alone(monkeypatch, name, served, 
 def test_other_names_run_in_this_process():
     assert main_model(model="ollama/qwen3-vl:8b").key == ""
     assert main_model().name is None
-    assert isinstance(main_model(model="someone/model"), InProcess)
+    assert isinstance(main_model(model="someone/model"), LocalModelSpec)
     assert main_model(model="qwen3-vl-2b-instruct").name == "Qwen/Qwen3-VL-2B-Instruct"
     with pytest.raises(InputError, match=r"--model openai/gpt-5\.5"):
         main_model(model="gpt-5.5")
@@ -201,7 +199,7 @@ def test_an_alias_defined_inline():
 
 
 def test_a_default_tool_that_cannot_run_is_off_but_a_named_one_is_an_error(monkeypatch):
-    monkeypatch.setattr("openvlharness.backends.text.rapid_ocr.installed", lambda: False)
+    monkeypatch.setattr("openvlharness.backends.ocr.is_rapid_ocr_installed", lambda: False)
     assert "pip install" in build_agent(model="m", base_url=BASE).tools_off["ocr"]
     with pytest.raises(InputError, match="ocr needs the 'local' extra"):
         build_agent(model="m", base_url=BASE, tools=["ocr"])

@@ -1,7 +1,7 @@
 import pytest
 
 from openvlharness.base.errors import ConfigError
-from openvlharness.config.keys import server_token
+from openvlharness.config.validation import server_token
 
 
 @pytest.mark.parametrize("stray", ["\n", "é", "\u200b"])

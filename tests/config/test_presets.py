@@ -6,8 +6,8 @@ import pytest
 from openvlharness.base.errors import ConfigError
 from openvlharness.bootstrap import load_agent_config, resolved_model_id
 from openvlharness.cli.main import run
+from openvlharness.config.documents import PRESET_FOLDER, list_presets
 from openvlharness.config.load import load_config
-from openvlharness.config.presets import FOLDER, presets
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 ADDRESSES = "TOOL_SERVER SAM3_SERVER OCR_SERVER DEPTH_ESTIMATION_SERVER MODEL_BASE".split()
@@ -55,7 +55,7 @@ def test_a_paper_preset_has_the_published_values_and_conditions(name):
 
 
 @pytest.mark.usefixtures("variables")
-@pytest.mark.parametrize("name", presets())
+@pytest.mark.parametrize("name", list_presets())
 def test_the_name_and_the_checkouts_path_give_one_configuration(name, monkeypatch):
     monkeypatch.setenv("SERVE_JSON", "serve.json")
     by_name = load_agent_config(name)
@@ -74,9 +74,11 @@ def test_a_path_names_a_file_and_a_missing_one_is_not_replaced():
 
 def test_the_generated_files_are_up_to_date():
     wanted = runpy.run_path(str(CONFIGS / "generate.py"))["paper_presets"]()
-    assert {file.name: file.read_text() for file in FOLDER.glob("*_paper.yaml")} == wanted
+    assert {file.name: file.read_text() for file in PRESET_FOLDER.glob("*_paper.yaml")} == wanted
     wanted = runpy.run_path(str(CONFIGS / "generate.py"))["spatialclaw_presets"]()
-    assert {file.name: file.read_text() for file in FOLDER.glob("spatialclaw_*.yaml")} == wanted
+    assert {
+        file.name: file.read_text() for file in PRESET_FOLDER.glob("spatialclaw_*.yaml")
+    } == wanted
 
 
 def test_they_are_listed(capsys):

@@ -1,7 +1,7 @@
 import pytest
 
 from openvlharness.base.errors import ConfigError
-from openvlharness.config.prompts import read_prompts
+from openvlharness.config.documents import read_prompts
 
 
 @pytest.mark.parametrize(

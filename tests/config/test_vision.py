@@ -2,33 +2,33 @@
 
 import pytest
 
-from openvlharness.backends.workers import clients
+from openvlharness.backends.remote import workers
 from openvlharness.base.errors import ConfigError
 from openvlharness.bootstrap import vision
-from openvlharness.config.validation import validated
-from openvlharness.config.vision import VisionBackends
+from openvlharness.config.tools import VisionBackendsSection
+from openvlharness.config.validation import validate_as
 from openvlharness.context import Context
-from openvlharness.media.sources import load
+from openvlharness.media.sources import load_images
 from tests.support.http import serving
 from tests.support.workers import ocr_worker
 
 
 def backends(**settings):
-    return validated(VisionBackends, settings)
+    return validate_as(VisionBackendsSection, settings)
 
 
 def test_the_automatic_detector_takes_the_settings_of_its_parts(runtime, monkeypatch):
-    for name in ("Detr", "GroundingDino"):
+    for name in ("DetrDetector", "GroundingDino"):
         monkeypatch.setattr(vision, name, lambda _, *model, **options: (*model, options))
     given = backends(detr={"model": "mine"}, grounding_dino={"threshold": 0.2, "device": "cpu"})
-    auto = vision.detector("auto", given, runtime)
+    auto = vision.build_detector("auto", given, runtime)
     assert auto.detr == ({"model": "mine", "device": "auto"},)
-    assert auto.tiny == (vision.TINY, {"threshold": 0.2, "device": "cpu"})
+    assert auto.tiny == (vision.TINY_MODEL, {"threshold": 0.2, "device": "cpu"})
 
-    named = vision.detector("auto", backends(grounding_dino={"model": "mine"}), runtime)
+    named = vision.build_detector("auto", backends(grounding_dino={"model": "mine"}), runtime)
     assert named == ({"model": "mine", "device": "auto"},)
     served = backends(grounding_dino={"server_url": "http://127.0.0.1:8084"})
-    assert isinstance(vision.detector("auto", served, runtime), clients.BoxesWorker)
+    assert isinstance(vision.build_detector("auto", served, runtime), workers.GroundingDinoWorker)
 
 
 def test_the_served_name_and_the_token_may_come_from_the_environment(
@@ -39,9 +39,9 @@ def test_the_served_name_and_the_token_may_come_from_the_environment(
 
     monkeypatch.setenv("OCR_MODEL_ID", "mine")
     monkeypatch.setenv("OVL_SERVER_TOKEN", "sesame")
-    [image] = runtime.run(load(examples / "coffee.png", runtime.pixels))
+    [image] = runtime.run(load_images(examples / "coffee.png", runtime.pixel_cache))
     with serving(respond) as url:
-        reader = vision.reader(backends(ocr={"server_url": url}).ocr, runtime)
+        reader = vision.build_ocr(backends(ocr={"server_url": url}).ocr, runtime)
         assert runtime.run(reader.read(image, Context())).text == "Bearer sesame"
 
 

@@ -11,10 +11,9 @@ from PIL import Image
 
 from openvlharness import Benchmark, Question, Row, build_agent, evaluate
 from openvlharness.base import digests
-from openvlharness.evaluation.results import total_usage
-from openvlharness.evaluation.store import Store
-from openvlharness.media.video.clip import Video
-from openvlharness.services.ui.rows import Filter, Rows
+from openvlharness.evaluation.store import ResultStore, total_usage
+from openvlharness.media.video import Video
+from openvlharness.services.ui.run_index import RowFilter, RowIndex
 from tests.support.evaluations import asked, doubler, doubles, write_rows
 from tests.support.files import overwrite_unnoticed
 from tests.support.http import Http, serving
@@ -95,8 +94,8 @@ def test_an_added_or_removed_file_costs_only_itself(batch):
     paint("photos/a.png", "black")
     Path("photos/b.png").rename("b.png")
     assert batch("photos", "--run-dir", "run") == (1, {"a.png": "black", "c.png": "yellow"})
-    (page := Rows(Store(Path("run/photos")))).catch_up()
-    assert [key.id for key in page.matching(Filter())[0]] == ["a.png", "c.png"]
+    (page := RowIndex(ResultStore(Path("run/photos")))).refresh()
+    assert [key.id for key in page.filter(RowFilter())[0]] == ["a.png", "c.png"]
     Path("b.png").rename("photos/b.png")
     calls, table = batch("photos", "--run-dir", "run")
     assert (calls, list(table.values())) == (0, ["black", "green", "yellow"])
@@ -225,7 +224,7 @@ def test_rows_without_ids_keep_their_answers_when_they_move(provider, evaluated)
             assert (record["task_id"], record["prediction"]) == (str(number), colour)
             (shown,) = re.findall(r'"(images/[^"]+)"', json.dumps(record))
             assert Image.open(folder / shown).getpixel((9, 9)) == COLOURS[colour]
-        paid = sum(total_usage(each).calls for each in Store(ran.folder).spendings())
+        paid = sum(total_usage(each).calls for each in ResultStore(ran.folder).all_usage())
         assert paid == len(server.requests) + len(judge.requests)
         return len(server.requests), len(judge.requests)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from scipy import stats
 
-from openvlharness.evaluation.statistics import difference_interval, mean_interval, sign_test
+from openvlharness.evaluation.summary import paired_difference_interval, sign_test, wilson_interval
 from tests.support.browser import chromium, offline_page
 from tests.support.evaluations import doubler, doubles
 
@@ -63,10 +63,10 @@ def test_the_page_plots_each_score_where_it_belongs(ovl, runs):
 def test_statistics_agree_with_scipy(right, rows):
     test = stats.binomtest(right, rows)
     wilson = tuple(test.proportion_ci(method="wilson"))
-    assert mean_interval([1] * right + [0] * (rows - right)) == pytest.approx(wilson, abs=1e-6)
+    assert wilson_interval([1] * right + [0] * (rows - right)) == pytest.approx(wilson, abs=1e-6)
     assert sign_test(right, rows - right) == pytest.approx(test.pvalue)
 
 
 def test_identical_runs_still_leave_room_for_doubt():
-    low, high = difference_interval([0.0] * 20)
+    low, high = paired_difference_interval([0.0] * 20)
     assert -0.2 < low == -high < 0

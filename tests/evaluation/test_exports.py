@@ -9,9 +9,9 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from openvlharness.base.formulas import escape_formula, unescape_formula
-from openvlharness.benchmarks.tables.reader import read_table
-from openvlharness.evaluation.views.workbook import write_workbook
+from openvlharness.base.delimited import escape_formula, unescape_formula
+from openvlharness.benchmarks.tables import read_table
+from openvlharness.evaluation.export import write_workbook
 from tests.support.evaluations import number_in, write_rows
 
 TEXTS = ["@SUM(A1)", "+cmd|calc", "'=quoted", "-7", "Łódź 서울"]

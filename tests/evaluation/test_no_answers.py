@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from openvlharness import build_agent, evaluate
+from openvlharness.compat.spatialclaw import write_predictions
 from openvlharness.evaluation.summary import Summary
-from openvlharness.evaluation.views.spatialclaw import write_predictions
 from tests.support.evaluations import asked, doubler, number_in, solver_flags, write_rows
 from tests.support.http import Http
 

@@ -8,7 +8,7 @@ from huggingface_hub import constants
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from openvlharness import build_agent, load_agent_config
-from openvlharness.api import raw_trace
+from openvlharness.api import generation
 from tests.support.evaluations import PICTURE, doubles, number_in
 from tests.support.http import Http
 
@@ -28,12 +28,16 @@ def encode(tmp_path, monkeypatch):
     tokenizer.decoder = decoders.ByteLevel()
     names = "im_start im_end vision_start vision_end image_pad".split()
     tokenizer.add_special_tokens([f"<|{name}|>" for name in names])
-    folder = tmp_path / "hub/models--Qwen--Qwen3-VL-8B-Instruct/snapshots" / raw_trace.REVISION
+    folder = (
+        tmp_path
+        / "hub/models--Qwen--Qwen3-VL-8B-Instruct/snapshots"
+        / generation.TRACE_TOKENIZER_REVISION
+    )
     folder.mkdir(parents=True)
     tokenizer.save(str(folder / "tokenizer.json"))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     yield lambda text: tokenizer.encode(text).ids
-    raw_trace.tokenizer.cache_clear()
+    generation.load_trace_tokenizer.cache_clear()
 
 
 def replying(prompts, encode):

@@ -9,11 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from openvlharness.benchmarks.own.data import OwnData
-from openvlharness.evaluation.identity import Fallbacks
-from openvlharness.evaluation.results import Result
-from openvlharness.evaluation.runs import find_runs, locked
-from openvlharness.evaluation.store import Store
+from openvlharness.benchmarks.custom.dataset import CustomDataset
+from openvlharness.evaluation.identity import FallbackTracker
+from openvlharness.evaluation.run_folder import find_runs, lock_folder
+from openvlharness.evaluation.store import ResultStore, RowResult
 from tests.support.evaluations import (
     asked,
     doubler,
@@ -160,18 +159,20 @@ def test_a_data_set_joins_a_run_only_with_its_solver(provider, evaluated, ten, t
     evaluated(server, ten, "--run-dir", "run")
     assert evaluated(server, more, "--run-dir", "run", "--model", "other").status == 2
     assert evaluated(server, more, "--run-dir", "run").status == 0
-    assert [folder.name for folder in find_runs(Path())[0].datasets()] == ["more", "ten"]
+    assert [folder.name for folder in find_runs(Path())[0].dataset_folders()] == ["more", "ten"]
 
 
 def test_rows_with_and_without_a_fallback_do_not_mix():
     note = {"detector_fallback": "Using DETR: org/dino cannot be downloaded"}
-    fallbacks = Fallbacks()
-    assert fallbacks.clash(Result("1", 0, "", "answered", degradations=note)) is None
-    assert "org/dino" in fallbacks.clash(Result("2", 0, "", "answered", models=["org/dino"]))
+    fallbacks = FallbackTracker()
+    assert fallbacks.check_conflict(RowResult("1", 0, "", "answered", degradations=note)) is None
+    assert "org/dino" in fallbacks.check_conflict(
+        RowResult("2", 0, "", "answered", models=["org/dino"])
+    )
 
 
 def test_a_live_run_is_refused(provider, evaluated, ten):
-    with locked(Path("run")):
+    with lock_folder(Path("run")):
         ran = evaluated(server := provider(doubler()), ten, "--run-dir", "run")
     assert (ran.status, server.requests) == (2, [])
     assert "another process is working on run" in ran.err
@@ -181,14 +182,16 @@ def test_a_store_from_a_later_release_is_refused(provider, evaluated, ten):
     about = evaluated(provider(doubler()), ten, "--json").folder / "store/about.json"
     about.write_text(json.dumps(json.loads(about.read_text()) | {"format_version": 99}))
     with pytest.raises(ValueError, match="format version 99; upgrade"):
-        Store(about.parent.parent)
+        ResultStore(about.parent.parent)
 
 
 def test_a_row_that_crashed_is_asked_again(provider, evaluated, ten, monkeypatch):
-    question = OwnData.question
+    question = CustomDataset.question
     with monkeypatch.context() as patch:
         patch.setattr(
-            OwnData, "question", lambda d, row, r: question(d, row, 1 / (row.id != "r2") and r)
+            CustomDataset,
+            "question",
+            lambda d, row, r: question(d, row, 1 / (row.id != "r2") and r),
         )
         assert (
             evaluated(provider(doubler()), ten, "--json").summary["failures"]["crashed"]["rows"]

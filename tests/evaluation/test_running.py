@@ -11,11 +11,11 @@ import pytest
 from PIL import Image
 
 from openvlharness import Capability, Evidence, Grade, InputError, Scorer, evaluate
-from openvlharness.benchmarks.tables.reader import read_table
+from openvlharness.benchmarks.tables import read_table
 from openvlharness.cli import main
-from openvlharness.evaluation.runs import find_runs
-from openvlharness.evaluation.store import Store
-from openvlharness.trajectory.pictures import restore_pictures
+from openvlharness.evaluation.run_folder import find_runs
+from openvlharness.evaluation.store import ResultStore
+from openvlharness.trajectory.report import restore_images
 from tests.support.evaluations import (
     PICTURE,
     asked,
@@ -271,9 +271,9 @@ def test_from_python_with_objects(provider, agent_for, ten):
 
 def test_a_stored_row_opens_with_its_pictures(provider, evaluated, tmp_path, runtime):
     data = doubles(tmp_path / "one.jsonl", 1, image=PICTURE)
-    store = Store(evaluated(provider(zoom(), doubler()), data, "--json").folder).refresh()
+    store = ResultStore(evaluated(provider(zoom(), doubler()), data, "--json").folder).refresh()
     ((result, _),) = store.results()
-    restore_pictures(trajectory := store.trajectory(result), store.pictures, runtime.pixels)
+    restore_images(trajectory := store.trajectory(result), store.image_folder, runtime.pixel_cache)
     photo, crop = trajectory.images.values()
     assert (photo.id, crop.parent) == (result.pictures[0], photo)
     assert near(crop.pixels().getpixel((1, 1)), (0, 0, 128))

@@ -10,15 +10,14 @@ import pytest
 from PIL import Image, ImageOps
 
 from openvlharness.base.errors import MediaError
-from openvlharness.media.decode import adopt, decode
-from openvlharness.media.encode import ImageLimits
-from openvlharness.media.pixels import PixelCache
+from openvlharness.media.decode import decode_image, image_from_pil
+from openvlharness.media.image import ImageLimits, PixelCache
 from tests.support.pictures import BLACK, BLUE, RED, WHITE, file_bytes, halves, near, sent
 from tests.support.providers import images, zoom
 
 
 def read(data, name="picture"):
-    return decode(data, name, PixelCache())
+    return decode_image(data, name, PixelCache())
 
 
 def test_a_rotated_photo_is_upright_for_the_model_and_for_zoom(provider, agent_for):
@@ -45,7 +44,7 @@ def test_every_orientation(kind, orientation):
 
 def test_a_pillow_image_is_turned_too_and_left_alone():
     mine = Image.open(io.BytesIO(file_bytes(halves(), "JPEG", orientation=6)))
-    assert (adopt(mine, "image", PixelCache()).size, mine.size) == ((100, 200), (200, 100))
+    assert (image_from_pil(mine, "image", PixelCache()).size, mine.size) == ((100, 200), (200, 100))
 
 
 def black_on_clear(mode):
@@ -157,10 +156,10 @@ def test_what_cannot_be_read_is_named_with_its_cause(data, cause):
 
 def test_evicted_pixels_are_derived_again():
     cache = PixelCache(capacity=98_000)
-    first = decode(file_bytes(halves()), "first", cache)
+    first = decode_image(file_bytes(halves()), "first", cache)
     crop = first.crop((90, 0, 110, 10), scale=2)
     before = crop.pixels().tobytes()
-    second = decode(file_bytes(halves((201, 120))), "second", cache)
+    second = decode_image(file_bytes(halves((201, 120))), "second", cache)
     assert (cache.get(first.id), cache.get(crop.id), cache.size) == (
         None,
         None,

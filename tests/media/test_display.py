@@ -11,10 +11,9 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from openvlharness.base.errors import MediaError
-from openvlharness.media.decode import adopt, decode
-from openvlharness.media.image import content_id
-from openvlharness.media.pixels import PixelCache
-from openvlharness.media.video.stills import Stills
+from openvlharness.media.decode import decode_image, image_from_pil
+from openvlharness.media.image import PixelCache, content_id
+from openvlharness.media.video import ImageSequence
 from tests.support.hdr import PATCHES, assert_patches, hdr_signal
 from tests.support.pictures import BLACK, BLUE, RED, WHITE, file_bytes, halves, near, sent, squares
 
@@ -22,7 +21,7 @@ NOISE = Image.fromarray(np.random.default_rng(1).integers(0, 256, (64, 96, 3), n
 
 
 def shown(data):
-    return sent(decode(data, "picture", PixelCache())).convert("RGB")
+    return sent(decode_image(data, "picture", PixelCache())).convert("RGB")
 
 
 def marks(*colours):
@@ -88,14 +87,14 @@ def test_pixels_are_made_square(kind, dpi, size):
 def test_stretching_follows_the_turn(kind, tmp_path):
     (path := tmp_path / "frame").write_bytes(file_bytes(halves(), kind, 6, dpi=(100, 150)))
     picture = shown(path.read_bytes())
-    assert picture.size == Stills("clip", [path], None, 1).describe(0)[0] == (100, 300)
+    assert picture.size == ImageSequence("clip", [path], None, 1).frame_info(0)[0] == (100, 300)
     assert near(picture.getpixel((50, 20)), RED)
 
 
 def test_a_pillow_image_that_its_owner_resized_is_not_stretched_again():
     mine = Image.open(io.BytesIO(file_bytes(halves(), dpi=(200, 100))))
-    assert adopt(mine, "image", PixelCache()).size == (200, 200)
-    assert adopt(mine.resize((200, 200)), "image", PixelCache()).size == (200, 200)
+    assert image_from_pil(mine, "image", PixelCache()).size == (200, 200)
+    assert image_from_pil(mine.resize((200, 200)), "image", PixelCache()).size == (200, 200)
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF", "PPM", "JPEG2000"])
@@ -179,7 +178,7 @@ JPEG_FORMS = [{}, {"progressive": True}, {"restart_marker_rows": 1}, {"optimize"
 def test_a_jpeg_that_lacks_only_its_end_mark_is_read(options, missing):
     for picture in NOISE, squares((64, 64), red=[(0, 0, 9, 9)]):
         data = file_bytes(picture, "JPEG", **options)
-        pixels = decode(data[:-missing], "a.jpg", PixelCache()).pixels()
+        pixels = decode_image(data[:-missing], "a.jpg", PixelCache()).pixels()
         assert pixels.tobytes() == Image.open(io.BytesIO(data)).tobytes()
 
 
@@ -189,7 +188,7 @@ def test_a_jpeg_that_lacks_more_is_refused_wherever_it_stops(options):
     markers = [found.start() for found in re.finditer(rb"\xff[\xc4\xd0-\xd7\xda]", data)]
     for end in [*markers, *range(700, len(data) - 9, 97), len(data) - 9]:
         with pytest.raises(MediaError, match="cut off"):
-            decode(data[:end], "a.jpg", PixelCache())
+            decode_image(data[:end], "a.jpg", PixelCache())
 
 
 @pytest.mark.parametrize(
@@ -208,7 +207,7 @@ def test_a_jpeg_that_lacks_more_is_refused_wherever_it_stops(options):
 )
 def test_a_valid_form_that_is_not_read_is_called_unsupported(data, form):
     with pytest.raises(MediaError, match=rf"^a: this form of picture is unsupported \({form}\)"):
-        decode(bytes(data), "a", PixelCache())
+        decode_image(bytes(data), "a", PixelCache())
 
 
 @pytest.mark.parametrize("kind", ["PNG", "PPM", "JPEG2000"])
@@ -236,4 +235,4 @@ def test_the_brighter_of_two_dark_16_bit_scenes_stays_brighter(kind):
     ids=lambda value: "file" if isinstance(value, bytes) else None,
 )
 def test_only_an_adjusted_picture_loses_the_results_cached_under_its_hash(data, is_adjusted):
-    assert (decode(data, "picture", PixelCache()).id != content_id(data)) == is_adjusted
+    assert (decode_image(data, "picture", PixelCache()).id != content_id(data)) == is_adjusted

@@ -5,11 +5,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from openvlharness.context import Context
-from openvlharness.media.detections import Detections
-from openvlharness.media.draw import overlay
+from openvlharness.media.detections import Detections, RleMask
+from openvlharness.media.draw import draw_detections
 from openvlharness.media.geometry import BoxFormat
-from openvlharness.media.masks import Mask
-from openvlharness.media.video.clip import Video
+from openvlharness.media.video import Video
 from tests.support.pictures import SquareFinder, SquareMasker, as_image, halves, squares
 
 
@@ -31,7 +30,7 @@ async def test_what_is_found_in_a_crop_of_a_crop_maps_back():
     photo = as_image(squares(red=[(620, 210, 660, 240)]))
     crop = photo.crop((500, 100, 900, 400), scale=2).crop((200, 200, 400, 320), scale=3)
     found = await SquareFinder().detect(crop, "red square", Context())
-    mapped = (await SquareMasker().segment(found, Context())).in_original()
+    mapped = (await SquareMasker().segment(found, Context())).to_original_image()
     assert mapped.image is photo
     assert mapped.boxes[0] == pytest.approx([620, 210, 660, 240], abs=0.6)
     assert mapped.masks[0].array()[210:240, 620:660].sum() == mapped.masks[0].area
@@ -41,7 +40,7 @@ async def test_what_is_found_in_a_crop_of_a_crop_maps_back():
 @settings(derandomize=True, deadline=None)
 @given(arrays(bool, array_shapes(min_dims=2, max_dims=2)))
 def test_masks_round_trip(array):
-    mask = Mask.from_array(array)
+    mask = RleMask.from_array(array)
     assert np.array_equal(mask.array(), array)
     assert mask.area == array.sum()
 
@@ -50,7 +49,7 @@ def test_mask_counts_are_those_of_pycocotools():
     array = np.zeros((40, 60), bool)
     array[5:30, 10:20] = array[0:3, 40:60] = array[0, 0] = True
     counts = "01d<h0kC00000000000000000kh0ZOkWO00000000000000000000000000000000000000"
-    assert Mask.from_array(array).counts == counts
+    assert RleMask.from_array(array).counts == counts
 
 
 @settings(derandomize=True, deadline=None, max_examples=30)
@@ -60,7 +59,7 @@ def test_any_boxes_are_drawn_the_same_every_time(boxes):
         image = as_image(halves())
         before = image.pixels().tobytes()
         found = Detections(image, "q", boxes, [1] * len(boxes), ["q"] * len(boxes))
-        pixels = overlay(found).pixels().tobytes()
+        pixels = draw_detections(found).pixels().tobytes()
         assert image.pixels().tobytes() == before
         assert (pixels != before) == bool(boxes)
         return pixels

@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from openvlharness.backends.router.wire import data_url
-from openvlharness.backends.web.pictures import preview, small_jpeg
-from openvlharness.backends.workers.wire import upload
-from openvlharness.media import encode
-from openvlharness.media.decode import adopt, decode
-from openvlharness.media.image import content_id
-from openvlharness.media.pixels import PixelCache
+from openvlharness.backends.remote.router import image_data_url
+from openvlharness.backends.remote.wire import image_upload
+from openvlharness.backends.web.search import encode_thumbnail, make_thumbnail
+from openvlharness.media import image as media_image
+from openvlharness.media.decode import decode_image, image_from_pil
+from openvlharness.media.image import PixelCache, content_id
 from tests.support.pictures import file_bytes
 
 SECRET = b"12 Elm Street"
@@ -45,13 +44,13 @@ def profile():
 
 def outgoing(image):
     """The files for a model, a small model, a worker, the router and an image host."""
-    limits = encode.ImageLimits(), encode.ImageLimits(max_side=48)
+    limits = media_image.ImageLimits(), media_image.ImageLimits(max_side=48)
     return [
         *(base64.b64decode(image.encoded(limit).base64) for limit in limits),
-        upload(image).data,
-        upload(image, png=True).data,
-        base64.b64decode(data_url(image).partition(",")[2]),
-        small_jpeg(image.pixels()),
+        image_upload(image).data,
+        image_upload(image, png=True).data,
+        base64.b64decode(image_data_url(image).partition(",")[2]),
+        encode_thumbnail(image.pixels()),
     ]
 
 
@@ -74,8 +73,8 @@ def test_a_jpeg_is_sent_as_the_same_file_without_its_metadata(extra, options):
     clean = file_bytes(NOISE, "JPEG", **options)
     between_scans = clean[20:-2].replace(b"\xff\xda", extra + b"\xff\xda")
     data = clean[:20] + extra + between_scans + segment(0xFE, SECRET) + clean[-2:] + CLIP
-    image = decode(data, "photo.jpg", PixelCache())
-    assert outgoing(image)[0] == upload(image).data == clean
+    image = decode_image(data, "photo.jpg", PixelCache())
+    assert outgoing(image)[0] == image_upload(image).data == clean
     assert not any(SECRET in file for file in outgoing(image))
     assert image.id == content_id(data)
 
@@ -83,19 +82,19 @@ def test_a_jpeg_is_sent_as_the_same_file_without_its_metadata(extra, options):
 def test_the_jfif_thumbnail_is_dropped():
     clean = file_bytes(NOISE, "JPEG")
     data = clean[:2] + segment(0xE0, clean[6:18] + b"\2\2" + SECRET[:12]) + clean[20:]
-    assert decode(data, "photo.jpg", PixelCache()).source == clean
+    assert decode_image(data, "photo.jpg", PixelCache()).source == clean
 
 
 def test_the_adobe_header_stays_since_it_says_how_colours_are_coded():
     clean = file_bytes(NOISE, "JPEG", keep_rgb=True)
     assert clean[2:11] == b"\xff\xee\0\x0eAdobe"
     data = clean[:2] + segment(0xEE, clean[6:18] + SECRET) + clean[18:]
-    assert decode(data, "photo.jpg", PixelCache()).source == clean
+    assert decode_image(data, "photo.jpg", PixelCache()).source == clean
 
 
 def test_the_second_picture_of_a_multi_picture_file_is_dropped():
     data = file_bytes(NOISE, "MPO", save_all=True, append_images=[NOISE.rotate(180)])
-    assert decode(data, "photo.jpg", PixelCache()).source == file_bytes(NOISE, "JPEG")
+    assert decode_image(data, "photo.jpg", PixelCache()).source == file_bytes(NOISE, "JPEG")
 
 
 @pytest.mark.parametrize(
@@ -114,8 +113,8 @@ def test_the_second_picture_of_a_multi_picture_file_is_dropped():
 def test_a_png_is_sent_as_the_same_file_without_its_metadata(extra):
     clean = file_bytes(NOISE)
     data = clean[:33] + extra + clean[33:-12] + extra + clean[-12:] + CLIP
-    image = decode(data, "shot.png", PixelCache())
-    assert outgoing(image)[0] == upload(image, png=True).data == clean
+    image = decode_image(data, "shot.png", PixelCache())
+    assert outgoing(image)[0] == image_upload(image, png=True).data == clean
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF"])
@@ -123,8 +122,11 @@ def test_encoding_again_carries_nothing_over(kind):
     data = file_bytes(NOISE, kind, exif=exif(6), comment=SECRET, icc_profile=profile())
     assert SECRET in data
     mine = Image.open(io.BytesIO(data))
-    files = [preview(data, "photo"), encode.file_bytes(mine.convert("RGB"), "JPEG")]
-    for image in decode(data, "photo", PixelCache()), adopt(mine, "photo", PixelCache()):
+    files = [make_thumbnail(data, "photo"), media_image.save_to_bytes(mine.convert("RGB"), "JPEG")]
+    for image in (
+        decode_image(data, "photo", PixelCache()),
+        image_from_pil(mine, "photo", PixelCache()),
+    ):
         files += outgoing(image) + outgoing(image.crop((0, 0, 40, 40)))
     for file in files:
         assert SECRET not in file
@@ -133,7 +135,7 @@ def test_encoding_again_carries_nothing_over(kind):
 
 def test_a_clip_that_follows_a_jpeg_with_no_end_mark_is_not_sent():
     data = file_bytes(NOISE, "JPEG")[:-2] + CLIP[:-2]
-    assert not any(SECRET in file for file in outgoing(decode(data, "a.jpg", PixelCache())))
+    assert not any(SECRET in file for file in outgoing(decode_image(data, "a.jpg", PixelCache())))
 
 
 def test_a_models_server_gets_the_bare_picture(provider, agent_for, tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from openvlharness.media import decode, pixels
+from openvlharness.media import decode, image
 from tests.support.pictures import file_bytes
 from tests.support.providers import zoom
 
@@ -17,14 +17,14 @@ REGIONS = [(0, 0, 90, 70), (13, 7, 41, 70), (89, 69, 90, 70)]
 @pytest.fixture
 def crowded(monkeypatch, tmp_path):
     """The files of three large photos, and those in a cache that has room for one."""
-    monkeypatch.setattr(pixels, "LARGE_PIXELS", 5000)
+    monkeypatch.setattr(image, "LARGE_IMAGE_PIXELS", 5000)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
     def fill():
         noise = np.random.default_rng(0).integers(0, 256, (3, 70, 90, 3), np.uint8)
         files = [file_bytes(Image.fromarray(each)) for each in noise]
-        cache = pixels.PixelCache(pixels.LARGE_SHARE * 30_000)
-        return files, [decode.decode(file, "photo", cache) for file in files]
+        cache = image.PixelCache(image.LARGE_IMAGE_CAPACITY_DIVISOR * 30_000)
+        return files, [decode.decode_image(file, "photo", cache) for file in files]
 
     return fill
 
@@ -40,7 +40,7 @@ def assert_true_crops(files, photos):
 def test_large_photos_that_do_not_fit_are_not_decoded_again(crowded, monkeypatch, tmp_path):
     files, photos = crowded()
     assert photos[0].cache.size == 90 * 70 * 4
-    monkeypatch.setattr(decode, "opened", None)
+    monkeypatch.setattr(decode, "open_image_file", None)
     assert_true_crops(files, photos)
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
 
@@ -53,8 +53,8 @@ def test_with_no_room_on_disk_they_are(crowded, monkeypatch):
 
 
 def test_pixels_go_with_the_last_image_that_has_them():
-    cache, file = pixels.PixelCache(), file_bytes(Image.new("RGB", (10, 10)))
-    one, other = (decode.decode(file, "photo", cache) for _ in range(2))
+    cache, file = image.PixelCache(), file_bytes(Image.new("RGB", (10, 10)))
+    one, other = (decode.decode_image(file, "photo", cache) for _ in range(2))
     del one
     assert cache.size == 400
     del other
@@ -67,6 +67,6 @@ def test_an_answer_that_is_dropped_frees_its_pictures_at_once(provider, agent_fo
     try:
         (id, _) = agent.ask(file_bytes(photo), "Which colour?").trajectory.images
         agent.ask("And with no picture?")  # threads hold on to their last piece of work
-        assert runtime.pixels.get(id) is None
+        assert runtime.pixel_cache.get(id) is None
     finally:
         gc.enable()

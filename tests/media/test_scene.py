@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 
 from openvlharness.base.errors import InputError
-from openvlharness.media.scene import as_intrinsics, nearest
-from openvlharness.media.scene_floor import aligned, fit_plane
+from openvlharness.media.scene import (
+    align_to_floor,
+    as_intrinsics,
+    fit_plane_ransac,
+    resize_nearest,
+)
 from tests.support.room import FLOOR, LENS, camera, scene_of, true_depth
 
 CAMERAS = [camera(yaw=20, pitch=25), camera((1, -0.2, 0.5), yaw=-10)]
@@ -21,14 +25,14 @@ def test_points_are_where_the_pixels_were_drawn_from():
 
 
 def test_a_small_grid_covers_the_whole_image():
-    view = scene_of(CAMERAS).first
+    view = scene_of(CAMERAS).first_view
     depth = view.depth().reshape(60, 4, 80, 4).mean(axis=(1, 3))
     depth[0, 0] = np.inf
     small = replace(view, depth_grid=depth, confidence_grid=np.full_like(depth, 2))
     assert np.isnan(small.points()[:4, :4]).all()
     assert np.isfinite(small.points()).all(axis=2).sum() == 320 * 240 - 16
     assert (small.confidence() == (small.depth() > 0)).all()
-    on_floor = nearest(floor_mask(CAMERAS[0]), (80, 60))
+    on_floor = resize_nearest(floor_mask(CAMERAS[0]), (80, 60))
     assert np.median(np.abs(small.grid_points()[on_floor][:, 1] - FLOOR)) < 1e-3
 
 
@@ -37,7 +41,7 @@ def test_a_small_grid_covers_the_whole_image():
 def test_the_floor_ends_at_zero_whatever_the_world_frame(world, units):
     mask = floor_mask(CAMERAS[0])
     spilt = mask | (np.arange(240) < 20)[:, None]
-    first, second = aligned(scene_of(CAMERAS, units).moved(world), spilt).views
+    first, second = align_to_floor(scene_of(CAMERAS, units).transformed(world), spilt).views
     assert np.abs(first.points()[mask][:, 1]).max() < 0.01
     assert first.pose[:3, 3] == pytest.approx([0, FLOOR, 0], abs=0.01)
     down, ahead = np.sin(np.radians(25)), np.cos(np.radians(25))
@@ -49,21 +53,21 @@ def test_the_floor_ends_at_zero_whatever_the_world_frame(world, units):
 
 @pytest.mark.parametrize("mask", [None, np.zeros((240, 320), bool)])
 def test_with_no_floor_the_camera_is_level_and_the_lowest_points_are_at_zero(mask):
-    first = aligned(scene_of([camera(yaw=20)]), mask).first
+    first = align_to_floor(scene_of([camera(yaw=20)]), mask).first_view
     assert first.pose[:3, :3] == pytest.approx(np.diag([1, -1, -1]), abs=1e-6)
     assert first.pose[1, 3] == pytest.approx(FLOOR, abs=1e-3)
 
 
 def test_a_camera_that_looks_straight_down():
     to_world = camera(pitch=90)
-    first = aligned(scene_of([to_world]), floor_mask(to_world)).first
+    first = align_to_floor(scene_of([to_world]), floor_mask(to_world)).first_view
     expected = [[1, 0, 0, 0], [0, 0, -1, FLOOR], [0, 1, 0, 0], [0, 0, 0, 1]]
     assert first.pose == pytest.approx(np.array(expected), abs=1e-3)
 
 
 def test_no_plane_is_made_of_too_few_points_or_of_a_line():
-    assert fit_plane(np.random.default_rng(0).random((99, 3))) is None
-    assert fit_plane(np.outer(np.arange(200.0), [1, 0, 0])) is None
+    assert fit_plane_ransac(np.random.default_rng(0).random((99, 3))) is None
+    assert fit_plane_ransac(np.outer(np.arange(200.0), [1, 0, 0])) is None
 
 
 def test_intrinsics_are_checked():

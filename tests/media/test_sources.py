@@ -6,10 +6,10 @@ import pytest
 from PIL import Image
 
 from openvlharness.base.errors import InputError, MediaError
-from openvlharness.media import pages as pages_module
-from openvlharness.media.pages import chosen_pages
-from openvlharness.media.pixels import PixelCache
-from openvlharness.media.sources import load, names_media
+from openvlharness.media import decode as pages_module
+from openvlharness.media.decode import select_pages
+from openvlharness.media.image import PixelCache
+from openvlharness.media.sources import load_images, looks_like_media
 from tests.support.http import Http, serving
 from tests.support.pictures import BLUE, GREEN, RED, file_bytes, halves, near, pdf
 
@@ -28,7 +28,7 @@ async def test_every_way_to_name_a_picture_gives_the_same_image(tmp_path):
     with serving(lambda _: Http(200, PNG)) as url:
         sources = [path, str(path), path.as_uri(), PNG, f"{url}/p?token=secret"]
         sources += [f"data:image/png;base64,{wrapped}", f"data:image/jpeg;base64,{unpadded}"]
-        loaded = [image for source in sources for image in await load(source, PixelCache())]
+        loaded = [image for source in sources for image in await load_images(source, PixelCache())]
     assert len({image.id for image in loaded}) == 1
     assert loaded[4].name == f"{url}/p"
 
@@ -36,7 +36,7 @@ async def test_every_way_to_name_a_picture_gives_the_same_image(tmp_path):
 @pytest.mark.parametrize("cut", [1, 2, 3, 4])
 async def test_cut_off_base64(cut):
     with pytest.raises(MediaError, match=r"data URL: .*cut off"):
-        await load(
+        await load_images(
             "data:image/png;base64," + base64.b64encode(PNG).decode()[: 100 + cut], PixelCache()
         )
 
@@ -55,12 +55,12 @@ async def test_cut_off_base64(cut):
     ],
 )
 def test_prose_is_not_taken_for_a_file(text, is_media):
-    assert names_media(text) is is_media
+    assert looks_like_media(text) is is_media
 
 
 @pytest.mark.parametrize("document", [pdf(SHEETS), TIFF], ids=["pdf", "tiff"])
 async def test_pages(document):
-    third, first = await load(document, PixelCache(), "3, 1")
+    third, first = await load_images(document, PixelCache(), "3, 1")
     assert (third.origin.page, third.name) == (3, "image bytes, page 3")
     assert [page.pixels().size for page in (third, first)] == [third.size, first.size]
     assert third.size == pytest.approx((200, 300), abs=1)
@@ -71,7 +71,7 @@ async def test_pages(document):
 async def test_pages_are_rendered_only_when_looked_at(monkeypatch):
     rendered, render = [], pages_module._render_pdf
     monkeypatch.setattr(pages_module, "_render_pdf", lambda *a: rendered.append(a[2]) or render(*a))
-    pages = await load(pdf(SHEETS), PixelCache())
+    pages = await load_images(pdf(SHEETS), PixelCache())
     pages[1].pixels(), pages[1].pixels()
     assert (len(pages), rendered) == (3, [2])
 
@@ -81,19 +81,19 @@ async def test_turned_and_huge_pages():
     document[0].set_rotation(90)
     document.new_page(14400, 14400)
     document.save(buffer)
-    turned, poster = await load(buffer.getvalue(), PixelCache())
+    turned, poster = await load_images(buffer.getvalue(), PixelCache())
     assert turned.height > turned.width
     assert near(turned.pixels().getpixel((50, 20)), RED)
     assert poster.size == (6000, 6000)
     tiff = file_bytes(halves(), "TIFF", 6, save_all=True, append_images=[halves()])
-    page, _ = await load(tiff, PixelCache())
+    page, _ = await load_images(tiff, PixelCache())
     assert page.size == page.pixels().size == (100, 200)
 
 
 @pytest.mark.parametrize("data", [pdf(SHEETS)[:300], TIFF[:-5000]], ids=["pdf", "tiff"])
 async def test_a_cut_off_document_fails_when_opened(data):
     with pytest.raises(MediaError, match="cut off"):
-        await load(data, PixelCache())
+        await load_images(data, PixelCache())
 
 
 @pytest.mark.parametrize(
@@ -101,10 +101,10 @@ async def test_a_cut_off_document_fails_when_opened(data):
     [("2", [2]), ("1-2,5-", [1, 2, 5, 6]), (" 4 – 99,", [4, 5, 6]), ([3, 3], [3])],
 )
 def test_choosing_pages(written, numbers):
-    assert chosen_pages(written, 6, "a.pdf") == numbers
+    assert select_pages(written, 6, "a.pdf") == numbers
 
 
 @pytest.mark.parametrize("written", ["0", "7", "7-", "3-1", "one", "", "1-2-3", [], [-1]])
 def test_impossible_pages(written):
     with pytest.raises(InputError, match="page"):
-        chosen_pages(written, 6, "a.pdf")
+        select_pages(written, 6, "a.pdf")

@@ -11,9 +11,8 @@ import tifffile
 from PIL import Image
 
 from openvlharness.base.errors import MediaError
-from openvlharness.media.image import content_id
-from openvlharness.media.pixels import PixelCache
-from openvlharness.media.sources import open_any
+from openvlharness.media.image import PixelCache, content_id
+from openvlharness.media.sources import open_media_source
 from tests.support.pictures import file_bytes
 
 COLOUR = np.random.default_rng(2).integers(0, 256, (40, 56, 3), np.uint8)
@@ -29,7 +28,7 @@ def tiff(*images, **options):
 
 
 def pages(data):
-    return open_any(data, "a.tif", PixelCache(), None)
+    return open_media_source(data, "a.tif", PixelCache(), None)
 
 
 def assert_shows(image, expected):
@@ -154,11 +153,11 @@ WITHOUT_IMAGECODECS = """
 import json, pathlib, sys
 sys.modules["imagecodecs"] = None
 from openvlharness.base.errors import MediaError
-from openvlharness.media.decode import decode
-from openvlharness.media.pixels import PixelCache
+from openvlharness.media.decode import decode_image
+from openvlharness.media.image import PixelCache
 def corner(path):
     try:
-        return decode(path.read_bytes(), "a.tif", PixelCache()).pixels().getpixel((0, 0))
+        return decode_image(path.read_bytes(), "a.tif", PixelCache()).pixels().getpixel((0, 0))
     except MediaError as error:
         return str(error)
 print(json.dumps([corner(pathlib.Path(name)) for name in sys.argv[1:]]))

@@ -10,12 +10,12 @@ import pytest
 from PIL import Image as PIL
 
 from openvlharness.base.errors import InputError, MediaError, MissingExtraError
-from openvlharness.media.pixels import PixelCache
-from openvlharness.media.sources import load_any, load_video, names_media
-from openvlharness.media.video import file as video_file
-from openvlharness.media.video import timeline as video_timeline
-from openvlharness.media.video.clip import Video, VideoSettings, spread
-from openvlharness.media.video.file import open_video
+from openvlharness.media import video_file as video_file
+from openvlharness.media import video_file as video_timeline
+from openvlharness.media.image import PixelCache
+from openvlharness.media.sources import load_media_source, load_video, looks_like_media
+from openvlharness.media.video import Video, VideoSettings, sample_evenly
+from openvlharness.media.video_file import open_video
 
 av = pytest.importorskip("av")
 
@@ -34,14 +34,14 @@ def clip(tmp_path_factory):
 @pytest.fixture
 def decoded(monkeypatch):
     """The stamp of each frame that left the decoder."""
-    passes, frames = [], video_file._frames
+    passes, frames = [], video_file._decode_frames
 
     def watched(container, stream):
         for frame in frames(container, stream):
             passes.append(frame.pts)
             yield frame
 
-    monkeypatch.setattr(video_file, "_frames", watched)
+    monkeypatch.setattr(video_file, "_decode_frames", watched)
     return passes
 
 
@@ -65,13 +65,13 @@ def decoded(monkeypatch):
 )
 async def test_every_frame_is_the_one_asked_for(tmp_path, name, codec, options):
     path = counting(tmp_path / name, 40, codec=codec, **options)
-    (video,) = await load_any(path, PixelCache())
+    (video,) = await load_media_source(path, PixelCache())
     assert (video.total_frames, video.size) == (40, (160, 48))
     assert (video.fps, video.duration) == pytest.approx((25, 1.6))
     assert [video.seconds(i) for i in (0, 25, 39)] == pytest.approx([0, 1, 1.56])
     assert [number_on(video.frame(i)) for i in range(39, -1, -1)] == [*range(39, -1, -1)]
     wanted = [38, 1, 2, 11, 13, 26, 1]
-    assert [number_on(frame) for frame in video_at(path).pick(wanted)] == wanted
+    assert [number_on(frame) for frame in video_at(path).get_frames(wanted)] == wanted
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
@@ -81,14 +81,14 @@ def test_a_varying_rate_and_a_late_start_give_true_times(tmp_path, name):
     assert [video.seconds(i) for i in range(60)] == pytest.approx([t / 1000 for t in offsets])
     frame = video.frame(video.index_at(3.1))
     assert (number_on(frame), frame.origin.seconds, frame.name) == (42, 3.0, f"{name} at 3 s")
-    sampled = video.sampled(VideoSettings(max_fps=1))
+    sampled = video.with_settings(VideoSettings(max_fps=1))
     assert [video.seconds(i) for i in sampled.indices] == pytest.approx(range(7), abs=0.06)
 
 
 def test_frames_that_an_edit_hides_are_not_counted(tmp_path):
     video = video_at(counting(tmp_path / "a.mp4", 30, milliseconds=[*range(-200, 1000, 40)]))
     assert (video.total_frames, video.seconds(0)) == (25, 0)
-    assert [number_on(frame) for frame in video.pick([0, 24])] == [5, 29]
+    assert [number_on(frame) for frame in video.get_frames([0, 24])] == [5, 29]
 
 
 @pytest.mark.parametrize(
@@ -127,28 +127,30 @@ def test_wide_pixels_are_made_square(tmp_path):
 
 
 def test_one_frame_is_a_video(tmp_path):
-    video = video_at(write(tmp_path / "a.mp4", [numbered(7)])).sampled(VideoSettings(max_fps=2))
+    video = video_at(write(tmp_path / "a.mp4", [numbered(7)])).with_settings(
+        VideoSettings(max_fps=2)
+    )
     assert (video.total_frames, video.duration, video.index_at(9)) == (1, 0.04, 0)
     assert [number_on(frame) for frame in video.frames] == [7]
 
 
 def test_settings_choose_and_scale_the_frames(clip):
     video = video_at(clip)
-    sampled = video.sampled(VideoSettings(key_frames=3, max_fps=2, short_edge=24))
+    sampled = video.with_settings(VideoSettings(key_frames=3, max_fps=2, short_edge=24))
     assert list(sampled.indices) == [0, 13, 25, 38, 50, 63, 75, 88]
     assert [number_on(frame) for frame in sampled.frames] == sampled.key_indices == [0, 50, 88]
     assert sampled.size == sampled.frames[0].pixels().size == (80, 24)
     assert video.frame(0).pixels().size == (160, 48)  # the cache keeps the two sizes apart
-    assert video.sampled(VideoSettings(short_edge=999)).size == (160, 48)
-    assert video.sampled(VideoSettings(key_frames=0)).frames == ()
-    assert (spread(range(9), 1), spread(range(2), 5)) == ([4], [0, 1])
+    assert video.with_settings(VideoSettings(short_edge=999)).size == (160, 48)
+    assert video.with_settings(VideoSettings(key_frames=0)).frames == ()
+    assert (sample_evenly(range(9), 1), sample_evenly(range(2), 5)) == ([4], [0, 1])
     with pytest.raises(InputError, match="no frame 100; its frames are 0 to 99"):
         video.frame(100)
 
 
 def test_only_what_is_needed_is_decoded(clip, decoded):
     video = video_at(clip)
-    far, near = video.pick([2, 98]), video.pick(range(48, 58))
+    far, near = video.get_frames([2, 98]), video.get_frames(range(48, 58))
     assert len(decoded) == 1
     assert [number_on(frame) for frame in far] == [2, 98]
     assert len(decoded) == 1 + 3 + 3
@@ -159,7 +161,7 @@ def test_only_what_is_needed_is_decoded(clip, decoded):
 def test_threads_share_a_video_under_a_tiny_cache_and_leave_nothing_open(clip):
     video = open_video(clip, "clip", PixelCache(capacity=300_000))
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(number_on, video.pick(range(0, 100, 3)))) == [*range(0, 100, 3)]
+        assert list(pool.map(number_on, video.get_frames(range(0, 100, 3)))) == [*range(0, 100, 3)]
     if Path("/proc/self/fd").exists():
         assert str(clip) not in {os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir()}
     assert list(clip.parent.iterdir()) == [clip]
@@ -170,11 +172,11 @@ async def test_a_video_is_the_same_however_it_is_given(clip, tmp_path):
     (misnamed := tmp_path / "concat: no ending").write_bytes(data)
     inline = f"data:video/mp4;base64,{base64.b64encode(data).decode()}"
     given = (clip, str(clip), clip.as_uri(), data, inline, misnamed)
-    videos = [(await load_any(source, PixelCache()))[0] for source in given]
+    videos = [(await load_media_source(source, PixelCache()))[0] for source in given]
     assert len({video.id for video in videos}) == 1
     assert {number_on(video.frame(77)) for video in videos} == {77}
-    assert names_media("holiday.MOV")
-    assert not names_media("What is in holiday.mov")
+    assert looks_like_media("holiday.MOV")
+    assert not looks_like_media("What is in holiday.mov")
 
 
 def test_a_file_that_changes_is_not_mixed_with_its_past(tmp_path):
@@ -219,7 +221,10 @@ def unknown_codec(path):
 async def test_a_bad_file_gets_one_line(tmp_path, capfd, name, make, said):
     (path := tmp_path / name).write_bytes(make(path))
     capfd.readouterr()
-    for attempt in (load_any(path, PixelCache()), load_video(path.read_bytes(), PixelCache())):
+    for attempt in (
+        load_media_source(path, PixelCache()),
+        load_video(path.read_bytes(), PixelCache()),
+    ):
         with pytest.raises(MediaError, match=said) as caught:
             await attempt
         assert "\n" not in str(caught.value)
@@ -235,7 +240,7 @@ async def test_a_playlist_does_not_open_the_files_that_it_names(tmp_path):
 
 async def test_missing_things_and_limits_are_named(clip, tmp_path, monkeypatch):
     with pytest.raises(MediaError, match=r"gone\.mp4: no such file"):
-        await load_any(tmp_path / "gone.mp4", PixelCache())
+        await load_media_source(tmp_path / "gone.mp4", PixelCache())
     with pytest.raises(MediaError, match="this is a folder"):
         await load_video(tmp_path, PixelCache())
     monkeypatch.setattr(video_timeline, "MAX_VIDEO_FRAMES", 50)
@@ -243,7 +248,7 @@ async def test_missing_things_and_limits_are_named(clip, tmp_path, monkeypatch):
         video_at(clip)
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(MissingExtraError, match="'spatial' extra"):
-        await load_any(clip, PixelCache())
+        await load_media_source(clip, PixelCache())
 
 
 def test_frame_files_are_decoded_only_when_used(tmp_path):
@@ -260,7 +265,7 @@ def test_frame_files_are_decoded_only_when_used(tmp_path):
 
 def test_frames_without_times_are_given_none(tmp_path):
     PIL.fromarray(numbered(1)).save(path := tmp_path / "a.jpg")
-    video = Video.from_frames("walk", [path] * 3).sampled(VideoSettings(max_fps=1))
+    video = Video.from_frames("walk", [path] * 3).with_settings(VideoSettings(max_fps=1))
     assert (video.fps, video.duration, video.frames[2].origin.seconds) == (None, None, None)
     with pytest.raises(InputError, match="without times"):
         video.seconds(1)

@@ -6,9 +6,8 @@ import av
 import numpy as np
 import pytest
 
-from openvlharness.media.image import content_id
-from openvlharness.media.pixels import PixelCache
-from openvlharness.media.video.file import VideoFile, open_video
+from openvlharness.media.image import PixelCache, content_id
+from openvlharness.media.video_file import VideoFile, open_video
 from tests.support.clips import counting, number_on
 from tests.support.hdr import PATCHES, assert_patches, hdr_signal
 

@@ -6,10 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from openvlharness.base.errors import ToolError
-from openvlharness.media.depth import DepthMap
-from openvlharness.memory.fields import fields
-from openvlharness.memory.store import Memory, MemorySettings
-from openvlharness.memory.values import slug
+from openvlharness.media.cameras import DepthMap
+from openvlharness.memory import MemorySettings, WorkingMemory, slugify, value_fields
 from tests.support.http import Http, serving
 from tests.support.pictures import as_image, file_bytes, halves
 
@@ -17,7 +15,7 @@ CAT, DOG = as_image(halves(), "pets/Cat.jpg"), as_image(halves((50, 50)), "other
 
 
 def holding(*inputs, **options):
-    memory = Memory(MemorySettings(**options))
+    memory = WorkingMemory(MemorySettings(**options))
     memory.images.add_inputs(inputs)
     return memory
 
@@ -67,7 +65,7 @@ async def test_a_model_can_name_inline_data_but_no_file_or_private_address(tmp_p
     entry = await memory.images.resolve(f"data:image/png;base64,{base64.b64encode(data).decode()}")
     assert (entry.handle, entry.image.size) == ("tool_generated_image_1", (30, 30))
     with serving(lambda request: seen.append(request) or Http(200, data)) as url:
-        link = memory.images.add_link(f"{url}/b.png")
+        link = memory.images.add_url(f"{url}/b.png")
         for name in (str(tmp_path / "a.png"), (tmp_path / "a.png").as_uri(), f"{url}/a.png", link):
             with pytest.raises(ToolError, match="Available image ids"):
                 await memory.images.resolve(name)
@@ -75,11 +73,11 @@ async def test_a_model_can_name_inline_data_but_no_file_or_private_address(tmp_p
 
 
 async def test_a_linked_picture_is_downloaded_once_and_only_when_used(monkeypatch):
-    monkeypatch.setattr("openvlharness.base.download.is_public", lambda address: True)
+    monkeypatch.setattr("openvlharness.base.download.is_public_address", lambda address: True)
     memory, seen = holding(), []
     with serving(lambda request: seen.append(request) or Http(200, file_bytes(halves()))) as url:
         assert (
-            memory.urls.shorten(f"Image: {url}/x <img>", "search")
+            memory.urls.replace_with_handles(f"Image: {url}/x <img>", "search")
             == "Image: [tool_generated_image_1]"
         )
         assert seen == []
@@ -91,9 +89,11 @@ async def test_a_linked_picture_is_downloaded_once_and_only_when_used(monkeypatc
 def test_pages_get_handles_and_old_ones_still_resolve():
     memory = holding(listed_pages=1)
     text = "See https://a.example/x_(y), (https://b.example/z) and https://a.example/x_(y)."
-    short = memory.urls.shorten(text, "search")
+    short = memory.urls.replace_with_handles(text, "search")
     assert short == "See [webpage_url_1], ([webpage_url_2]) and [webpage_url_1]."
-    assert memory.update(None).endswith("Web pages:\n- webpage_url_2: search (b.example)")
+    assert memory.environment_update(None).endswith(
+        "Web pages:\n- webpage_url_2: search (b.example)"
+    )
     assert memory.urls.resolve("[webpage_url_1]") == "https://a.example/x_(y)"
     assert memory.urls.resolve("c.example") == "c.example"
 
@@ -109,7 +109,7 @@ def test_pages_get_handles_and_old_ones_still_resolve():
     ],
 )
 def test_slugs(query, tail):
-    assert slug(query) == tail
+    assert slugify(query) == tail
 
 
 @settings(derandomize=True, deadline=None)
@@ -120,7 +120,7 @@ def test_slugs(query, tail):
     )
 )
 def test_every_binding_can_be_read_back_by_code(queries):
-    memory, wanted = holding(), [*queries, *(f"segment_{slug(query)}" for query in queries)]
+    memory, wanted = holding(), [*queries, *(f"segment_{slugify(query)}" for query in queries)]
     names = [memory.values.add(name, {}, "tool", {}) for name in wanted]
     variables = {name: index for index, name in enumerate(names)}
     assert eval(f"[{', '.join(names)}]", variables) == list(range(len(wanted)))
@@ -130,7 +130,7 @@ def test_every_binding_can_be_read_back_by_code(queries):
 def test_depth_names_its_image_and_is_never_wrongly_called_metres():
     memory, depth = holding(CAT), np.ones((100, 200), np.float32)
     metric, relative = (
-        fields(DepthMap(CAT, depth, u), memory.images) for u in ("meters", "relative")
+        value_fields(DepthMap(CAT, depth, u), memory.images) for u in ("meters", "relative")
     )
     assert (metric["image_id"].value, metric["units"].value) == ("input_image_1", "meters")
     assert metric["depth_meters"].value is depth
@@ -139,24 +139,26 @@ def test_depth_names_its_image_and_is_never_wrongly_called_metres():
 
 def test_the_environment_update():
     memory = holding(CAT)
-    first = memory.update(None)
+    first = memory.environment_update(None)
     assert first.startswith("Environment Update")
     assert first.endswith("- input_image_1: user_input")
-    assert memory.update(first) == first
+    assert memory.environment_update(first) == first
     memory.values.add("sizes", {"a": 1, "b": 2}, "tool", {})
-    assert memory.update(first).endswith("- sizes: dict (keys: a, b)")
-    assert "no images" in holding().update(None)
+    assert memory.environment_update(first).endswith("- sizes: dict (keys: a, b)")
+    assert "no images" in holding().environment_update(None)
 
 
 def test_on_change_repeats_nothing():
     memory = holding(CAT, emit_policy="on_change")
-    first = memory.update(None)
-    assert memory.update(first) is None
+    first = memory.environment_update(None)
+    assert memory.environment_update(first) is None
     memory.images.add(DOG, "tool_output:zoom")
-    assert "tool_generated_image_1: tool_output:zoom" in memory.update(first)
+    assert "tool_generated_image_1: tool_output:zoom" in memory.environment_update(first)
 
 
 def test_a_long_document_is_listed_briefly():
-    update = holding(*(CAT.crop((0, 0, width, 9)) for width in range(1, 201))).update(None)
+    update = holding(*(CAT.crop((0, 0, width, 9)) for width in range(1, 201))).environment_update(
+        None
+    )
     assert len(update.splitlines()) < 30
     assert "input_image_23 to input_image_199" in update

@@ -9,10 +9,9 @@ import pytest
 
 from openvlharness import Trajectory
 from openvlharness.base.errors import RejectedError
-from openvlharness.base.http import Endpoint, Response
-from openvlharness.models.faults import fault
-from openvlharness.trajectory.events import Noted
-from openvlharness.trajectory.record import bodies
+from openvlharness.base.http import HttpEndpoint, HttpResponse
+from openvlharness.models.served import classify_error
+from openvlharness.trajectory.events import NoteRecorded, events_of_type
 from tests.support.http import HANG_UP, Http, closed_port
 from tests.support.providers import Say
 
@@ -45,7 +44,7 @@ def error(status, message="", headers=None, **fields):
 def test_passing_trouble_is_retried_and_recorded(provider, agent_for, trouble):
     answer = agent_for(provider(trouble, trouble, ANSWER)).ask("Why?")
     assert answer.text == "7"
-    assert [note.kind for note in bodies(answer.events, Noted)] == ["retry", "retry"]
+    assert [note.kind for note in events_of_type(answer.events, NoteRecorded)] == ["retry", "retry"]
 
 
 def test_a_failed_response_is_retried_by_its_code(provider, agent_for):
@@ -87,7 +86,7 @@ def test_lasting_trouble_fails_at_once_with_its_cause(provider, agent_for, troub
 def test_nothing_listening_is_not_retried(agent_for):
     with closed_port() as url:
         answer = agent_for(SimpleNamespace(url=url)).ask("Why?")
-    assert (answer.status, bodies(answer.events, Noted)) == ("unavailable", [])
+    assert (answer.status, events_of_type(answer.events, NoteRecorded)) == ("unavailable", [])
     assert f"cannot reach {url}/v1/chat/completions: nothing is listening" in answer.error
 
 
@@ -122,7 +121,7 @@ def test_the_authorization_header(provider, agent_for, key, sent):
 
 def test_a_429_holds_back_every_caller_of_the_endpoint(provider, agent_for):
     times, throttled, trajectory = [], threading.Event(), Trajectory()
-    trajectory.follow(lambda event: isinstance(event.body, Noted) and throttled.set())
+    trajectory.follow(lambda event: isinstance(event.body, NoteRecorded) and throttled.set())
 
     def stamped(reply):
         return lambda _: times.append(time.monotonic()) or reply
@@ -137,8 +136,8 @@ def test_a_429_holds_back_every_caller_of_the_endpoint(provider, agent_for):
 
 def test_retry_after_may_be_a_date():
     headers = {"retry-after": formatdate(time.time() + 60, usegmt=True)}
-    assert 30 < Response(429, headers, b"").retry_after <= 60
-    assert Response(429, {"retry-after": "soon"}, b"").retry_after is None
+    assert 30 < HttpResponse(429, headers, b"").retry_after <= 60
+    assert HttpResponse(429, {"retry-after": "soon"}, b"").retry_after is None
 
 
 @pytest.mark.parametrize(
@@ -156,9 +155,11 @@ def test_retry_after_may_be_a_date():
     ],
 )  # fmt: skip
 def test_refusals_reveal_their_caps(fields, why, limit):
-    refusal = fault(Response(400, {}, b""), {"error": fields}, Endpoint("http://model"), "KEY")
+    refusal = classify_error(
+        HttpResponse(400, {}, b""), {"error": fields}, HttpEndpoint("http://model"), "KEY"
+    )
     assert isinstance(refusal, RejectedError)
-    assert (refusal.why, refusal.limit) == (why, limit)
+    assert (refusal.reason, refusal.limit) == (why, limit)
 
 
 @pytest.mark.parametrize("flaw", [rb'\ud83d"', b'\xf0\x9f"', b'", "logprob": NaN'])

@@ -2,9 +2,8 @@ import pytest
 from PIL import Image
 
 from openvlharness import Arguments, Capability, Evidence
-from openvlharness.models.profile import Profile
-from openvlharness.trajectory.events import ToolReturned
-from openvlharness.trajectory.record import bodies
+from openvlharness.models.types import ModelProfile
+from openvlharness.trajectory.events import ToolReturned, events_of_type
 from tests.support.http import Http
 from tests.support.pictures import RED, halves, near, pdf
 from tests.support.providers import call, images, text_of, zoom
@@ -37,7 +36,7 @@ class Ramble(Capability):
     ],
 )
 def test_image_tokens_are_those_of_qwens_processor(size, tokens):
-    assert Profile().image_tokens(size) == tokens + 2
+    assert ModelProfile().image_tokens(size) == tokens + 2
 
 
 @PROTOCOLS
@@ -49,7 +48,7 @@ def test_images_that_pile_up_leave_the_request_but_stay_usable(provider, agent_f
     entry = {**entry, "profile": {"max_images": 4} if known else {}}
     answer = agent_for(server, entry=entry).ask(halves((1000, 500)), "Which colour?")
     assert (answer.text, len(server.refusals)) == ("7", 0 if known else 1)
-    assert all(result.error is None for result in bodies(answer.events, ToolReturned))
+    assert all(result.error is None for result in events_of_type(answer.events, ToolReturned))
     shown = images(server.requests[-1])
     assert (len(shown), shown[0].size) == (4, (1000, 500))
     assert shown[-1].size == list(answer.trajectory.images.values())[-1].size
@@ -106,7 +105,7 @@ def test_long_results_are_cut_and_the_format_survives(provider, agent_for, entry
     assert answer.value == 7
     last = text_of(server.requests[-1])
     assert all(kept in last for kept in ("Count them.", "<answer>", '"integer"', "START", "END"))
-    assert {len(result.text) for result in bodies(answer.events, ToolReturned)} == {10009}
+    assert {len(result.text) for result in events_of_type(answer.events, ToolReturned)} == {10009}
 
 
 def test_the_servers_tokenizer_is_used_near_the_limit(provider, agent_for):

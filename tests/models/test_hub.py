@@ -16,7 +16,7 @@ import pytest
 
 from openvlharness.base.errors import InputError, MissingExtraError
 from openvlharness.context import Context
-from openvlharness.models import hub as product
+from openvlharness.hub import models as product
 
 COMMIT = "a" * 40
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
@@ -35,7 +35,7 @@ CLIENT = """
 import asyncio, json, sys
 from openvlharness.base.errors import UnavailableError
 from openvlharness.context import Context
-from openvlharness.models.hub import fetch
+from openvlharness.hub.models import fetch_model
 
 async def main(context):
     try:
@@ -102,7 +102,7 @@ class Hub(ThreadingHTTPServer):
         self.files = NEEDED | {name: name.encode() for name in EXTRA}
         self.stalled, self.resume = threading.Event(), threading.Event()
 
-    def start(self, call='await fetch("acme/tiny", context)', setup="", **variables):
+    def start(self, call='await fetch_model("acme/tiny", context)', setup="", **variables):
         kept = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
         ours = {"HF_HOME": str(self.home), "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}"}
         return subprocess.Popen(
@@ -190,14 +190,14 @@ def test_files_damaged_later_are_downloaded_again(hub):
 
 def test_what_another_program_downloaded_works_offline(hub):
     folder = Path(hub.fetch()["folder"])
-    (folder.parent.parent / product.RECEIPT).unlink()
+    (folder.parent.parent / product.RECEIPT_FILE).unlink()
     assert contents(hub.fetch(HF_HUB_OFFLINE="1")) == NEEDED
     (folder / SHARDS[1]).unlink()
     assert "error" in hub.fetch(HF_HUB_OFFLINE="1")
 
 
 def test_calls_and_processes_share_one_download(hub):
-    call = '(await asyncio.gather(*(fetch("acme/tiny", context) for _ in range(3))))[2]'
+    call = '(await asyncio.gather(*(fetch_model("acme/tiny", context) for _ in range(3))))[2]'
     hub.stall_in = SHARDS[1]  # enough has arrived by then for progress to be reported
     processes = [hub.start(call), hub.start(call)]
     assert hub.stalled.wait(50)
@@ -211,7 +211,7 @@ def test_calls_and_processes_share_one_download(hub):
 def test_a_cancelled_call_returns_and_lets_the_process_end(hub):
     setup = """
 async def cancelled(context):
-    task = asyncio.create_task(fetch("acme/tiny", context))
+    task = asyncio.create_task(fetch_model("acme/tiny", context))
     while not len(context.trajectory):
         await asyncio.sleep(0.01)
     task.cancel()
@@ -283,9 +283,9 @@ def test_a_cache_that_cannot_be_written_is_named(hub):
 async def test_a_folder_is_used_only_when_whole(tmp_path):
     for name in ["config.json", "model.safetensors.index.json", *SHARDS]:
         with pytest.raises(InputError, match=f"lacks {name.removesuffix('.index.json')}"):
-            await product.fetch(str(tmp_path), Context())
+            await product.fetch_model(str(tmp_path), Context())
         (tmp_path / name).write_bytes(NEEDED[name])
-    assert await product.fetch(str(tmp_path), Context()) == tmp_path
+    assert await product.fetch_model(str(tmp_path), Context()) == tmp_path
 
 
 @pytest.mark.parametrize(
@@ -295,20 +295,20 @@ async def test_a_folder_is_used_only_when_whole(tmp_path):
 )
 async def test_an_impossible_name_is_the_callers_mistake(name):
     with pytest.raises(InputError, match="neither a folder nor a name on the model hub"):
-        await product.fetch(name, Context())
+        await product.fetch_model(name, Context())
 
 
 def test_a_missing_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(MissingExtraError, match="Detection needs the 'local' extra"):
-        product.require_local("Detection")
+        product.require_local_extra("Detection")
 
 
 def test_a_folder_that_lies_here_does_not_replace_a_default_model(tmp_path, monkeypatch):
-    from openvlharness.models.hub import _named_folder
+    from openvlharness.hub.models import _local_model_folder
 
     package = Path(__file__).parents[2] / "src" / "openvlharness"
-    sources = [*package.glob("backends/**/*.py"), package / "models" / "local" / "model.py"]
+    sources = [*package.glob("backends/**/*.py"), package / "models" / "local" / "__init__.py"]
     default = re.compile(r'(?:^[A-Z_]+|model: str) = "([\w-]+/[\w.-]*[A-Z-][\w.-]*)"', re.MULTILINE)
     names = {name for file in sources for name in default.findall(file.read_text("utf-8"))}
     assert len(names) > 8
@@ -317,4 +317,7 @@ def test_a_folder_that_lies_here_does_not_replace_a_default_model(tmp_path, monk
         (folder := tmp_path / name).mkdir(parents=True)
         for file in ("config.json", "model.safetensors"):
             (folder / file).touch()
-        assert (_named_folder(name), _named_folder(f"./{name}")) == (None, folder.resolve())
+        assert (_local_model_folder(name), _local_model_folder(f"./{name}")) == (
+            None,
+            folder.resolve(),
+        )

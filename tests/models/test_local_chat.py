@@ -2,12 +2,12 @@
 
 from PIL import Image as PIL
 
-from openvlharness.media.decode import adopt
-from openvlharness.media.pixels import PixelCache
-from openvlharness.models.local.chat import Escaper, to_chat
-from openvlharness.models.local.template import Template
-from openvlharness.models.messages import Message, Picture, Request
-from openvlharness.trajectory.events import Call
+from openvlharness.media.decode import image_from_pil
+from openvlharness.media.image import PixelCache
+from openvlharness.models.local.checkpoint import ChatTemplate
+from openvlharness.models.local.codec import SpecialTokenEscaper, to_chat_input
+from openvlharness.models.types import ChatMessage, ImagePart, ModelRequest
+from openvlharness.trajectory.events import ToolCall
 from tests.support.tiny_qwen import TEMPLATE
 
 PARTS_ONLY = """{# no tools #}{% for m in messages %}{{ m.role }}:
@@ -17,14 +17,16 @@ PRINTS_RESULTS = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% e
 REFUSES_SYSTEM = """{% for m in messages %}
 {% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}{{ m.content }}{% endfor %}"""
 
-RED, BLUE = (adopt(PIL.new("RGB", (8, 8), name), name, PixelCache()) for name in ("red", "blue"))
+RED, BLUE = (
+    image_from_pil(PIL.new("RGB", (8, 8), name), name, PixelCache()) for name in ("red", "blue")
+)
 HISTORY = (
-    Message("system", ("Be exact.",)),
-    Message("user", ("How many?",)),
-    Message("assistant", (), (Call("a", "zoom", {"n": 1}), Call("b", "zoom", {}))),
-    Message("tool", ("One.", Picture(RED, caption="crop:")), call_id="a"),
-    Message("tool", ("Two.", Picture(BLUE)), call_id="b"),
-    Message("system", ("Answer now.",)),
+    ChatMessage("system", ("Be exact.",)),
+    ChatMessage("user", ("How many?",)),
+    ChatMessage("assistant", (), (ToolCall("a", "zoom", {"n": 1}), ToolCall("b", "zoom", {}))),
+    ChatMessage("tool", ("One.", ImagePart(RED, caption="crop:")), call_id="a"),
+    ChatMessage("tool", ("Two.", ImagePart(BLUE)), call_id="b"),
+    ChatMessage("system", ("Answer now.",)),
 )
 IMAGE = {"type": "image"}
 
@@ -34,17 +36,22 @@ def text(words):
 
 
 def chat_for(source):
-    return to_chat(Request(HISTORY), Template.probe(source), Escaper([]))
+    return to_chat_input(ModelRequest(HISTORY), ChatTemplate.probe(source), SpecialTokenEscaper([]))
 
 
 def test_a_template_is_known_by_what_it_renders():
     def traits(source):
-        template = Template.probe(source)
+        template = ChatTemplate.probe(source)
         return {name for name, value in vars(template).items() if value is True}
 
-    assert traits(TEMPLATE) == {"takes_strings", "has_system", "calls_tools", "shows_tool_images"}
-    assert traits(PRINTS_RESULTS) == {"takes_strings", "has_system", "calls_tools"}
-    assert traits(REFUSES_SYSTEM) == {"takes_strings"}
+    assert traits(TEMPLATE) == {
+        "accepts_string_content",
+        "has_system_role",
+        "calls_tools",
+        "supports_tool_images",
+    }
+    assert traits(PRINTS_RESULTS) == {"accepts_string_content", "has_system_role", "calls_tools"}
+    assert traits(REFUSES_SYSTEM) == {"accepts_string_content"}
     assert traits(PARTS_ONLY) == set()
 
 
@@ -70,5 +77,5 @@ def test_images_follow_all_the_results_that_cannot_hold_them():
 
 
 def test_escaping_breaks_nested_tokens_and_leaves_other_text():
-    escape = Escaper(["<a>", "<<a>>", "\n"])
+    escape = SpecialTokenEscaper(["<a>", "<<a>>", "\n"])
     assert escape("<<a>> <b>\n") == "<\u200b<\u200ba>> <b>\n"

@@ -6,12 +6,10 @@ import pytest
 
 from openvlharness.base.errors import ConfigError, UnavailableError
 from openvlharness.context import Context
-from openvlharness.models.hardware import best_device, best_dtype
-from openvlharness.models.local import LocalModel
-from openvlharness.models.local import model as product
-from openvlharness.models.local.loading import multiply_in_float32
-from openvlharness.models.local.model import CPU_MODEL, GPU_MODEL
-from openvlharness.models.weights import Weights
+from openvlharness.models import local as product
+from openvlharness.models.local import DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL, LocalModel
+from openvlharness.models.local.engine import upcast_matmuls
+from openvlharness.models.weights import WeightsManager, best_device, best_dtype
 
 torch = pytest.importorskip("torch")
 
@@ -25,7 +23,7 @@ def pretend(monkeypatch, gpus=0, mps=False):
 @pytest.fixture
 def on_hub(monkeypatch, tmp_path):
     """The names that can be had."""
-    names = {CPU_MODEL, GPU_MODEL}
+    names = {DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL}
     (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
 
     async def fetch(name, context):
@@ -33,41 +31,41 @@ def on_hub(monkeypatch, tmp_path):
             raise UnavailableError(f"cannot download {name}")
         return tmp_path
 
-    monkeypatch.setattr(product, "fetch", fetch)
+    monkeypatch.setattr(product, "fetch_model", fetch)
     return names
 
 
 @pytest.mark.parametrize(
     ("machine", "device", "name"),
     [
-        ({}, "auto", CPU_MODEL),
-        ({"gpus": 1}, "auto", GPU_MODEL),
-        ({"mps": True}, "auto", GPU_MODEL),
-        ({"gpus": 1}, "cpu", CPU_MODEL),
+        ({}, "auto", DEFAULT_CPU_MODEL),
+        ({"gpus": 1}, "auto", DEFAULT_GPU_MODEL),
+        ({"mps": True}, "auto", DEFAULT_GPU_MODEL),
+        ({"gpus": 1}, "cpu", DEFAULT_CPU_MODEL),
     ],
 )
 async def test_the_default_suits_the_device(on_hub, monkeypatch, machine, device, name):
     pretend(monkeypatch, **machine)
-    model, context = LocalModel(Weights(), device=device), Context()
+    model, context = LocalModel(WeightsManager(), device=device), Context()
     assert (await model.profile(context)).model_id == model.name == name
     assert list(context.trajectory) == []
 
 
 async def test_only_the_default_falls_back_and_each_question_hears_once(on_hub, monkeypatch):
     pretend(monkeypatch, gpus=1)
-    on_hub.remove(GPU_MODEL)
-    model = LocalModel(Weights())
+    on_hub.remove(DEFAULT_GPU_MODEL)
+    model = LocalModel(WeightsManager())
     for context in (Context(), Context()):
         await asyncio.gather(model.profile(context), model.profile(context.child("member")))
         [note] = [event.body for event in context.trajectory]
-        assert (note.kind, note.degraded, model.name) == ("model_fallback", True, CPU_MODEL)
-        assert f"cannot download {GPU_MODEL}" in note.text
+        assert (note.kind, note.degraded, model.name) == ("model_fallback", True, DEFAULT_CPU_MODEL)
+        assert f"cannot download {DEFAULT_GPU_MODEL}" in note.text
     with pytest.raises(UnavailableError):
-        await LocalModel(Weights(), GPU_MODEL).profile(Context())
+        await LocalModel(WeightsManager(), DEFAULT_GPU_MODEL).profile(Context())
 
 
 async def test_a_failed_download_is_tried_again(on_hub):
-    model = LocalModel(Weights(), "acme/late")
+    model = LocalModel(WeightsManager(), "acme/late")
     with pytest.raises(UnavailableError):
         await model.profile(Context())
     on_hub.add("acme/late")
@@ -76,9 +74,9 @@ async def test_a_failed_download_is_tried_again(on_hub):
 
 def test_wrong_overrides_are_named():
     with pytest.raises(ConfigError, match="did you mean 'max_side'"):
-        LocalModel(Weights(), overrides={"max_sides": 1})
+        LocalModel(WeightsManager(), overrides={"max_sides": 1})
     with pytest.raises(ConfigError, match=r"'max_side'.*greater than 0"):
-        LocalModel(Weights(), overrides={"max_side": 0})
+        LocalModel(WeightsManager(), overrides={"max_side": 0})
 
 
 @pytest.mark.parametrize("device", ["cuda:2", "mps", "gpu", "", "cuda:-1"])
@@ -86,7 +84,7 @@ async def test_an_absent_device_is_an_error_before_any_download(on_hub, monkeypa
     pretend(monkeypatch, gpus=2)
     assert (best_device(), best_device("cuda:1")) == ("cuda", "cuda:1")
     with pytest.raises(ConfigError, match="choose from auto"):
-        await LocalModel(Weights(), "acme/absent", device=device).profile(Context())
+        await LocalModel(WeightsManager(), "acme/absent", device=device).profile(Context())
 
 
 @pytest.mark.parametrize("native", [True, False])
@@ -110,6 +108,6 @@ def test_float32_multiplication_keeps_the_results_and_the_small_weights(kind, si
     layer = getattr(torch.nn, kind)(*sizes, bias=bias, dtype=torch.bfloat16)
     inputs = torch.randn(shape, dtype=torch.bfloat16)
     expected = layer(inputs)
-    multiply_in_float32(layer)
+    upcast_matmuls(layer)
     torch.testing.assert_close(layer(inputs), expected, atol=0.02, rtol=0.02)
     assert layer.weight.dtype == torch.bfloat16

@@ -11,13 +11,13 @@ import pytest
 from PIL import Image as PIL
 
 from openvlharness.base.errors import ConfigError, RejectedError
-from openvlharness.context import Context, Sampling
-from openvlharness.media.decode import adopt
-from openvlharness.media.pixels import PixelCache
+from openvlharness.context import Context, SamplingOptions
+from openvlharness.media.decode import image_from_pil
+from openvlharness.media.image import PixelCache
 from openvlharness.models.local import LocalModel
-from openvlharness.models.local.decoding import score_steps
-from openvlharness.models.messages import Message, Picture, Request, ToolSpec
-from openvlharness.models.weights import Weights
+from openvlharness.models.local.engine import sampling_steps
+from openvlharness.models.types import ChatMessage, ImagePart, ModelRequest, ToolSpec
+from openvlharness.models.weights import WeightsManager
 from tests.support import tiny_qwen
 
 torch = pytest.importorskip("torch")
@@ -34,16 +34,18 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def model(folder):
-    return LocalModel(Weights(), str(folder), sampling=Sampling(max_tokens=200))
+    return LocalModel(WeightsManager(), str(folder), sampling=SamplingOptions(max_tokens=200))
 
 
 def picture(width=64, height=64, caption=""):
-    return Picture(adopt(PIL.new("RGB", (width, height), "red"), "red", PixelCache()), "", caption)
+    return ImagePart(
+        image_from_pil(PIL.new("RGB", (width, height), "red"), "red", PixelCache()), "", caption
+    )
 
 
 def asking(*parts, tokens=None, **options):
-    options.setdefault("sampling", Sampling(max_tokens=tokens))
-    return Request((Message("user", parts),), **options)
+    options.setdefault("sampling", SamplingOptions(max_tokens=tokens))
+    return ModelRequest((ChatMessage("user", parts),), **options)
 
 
 def shown(prompt):
@@ -85,21 +87,23 @@ async def test_an_image_costs_what_the_profile_says(model, size, max_pixels):
 
 async def test_several_tool_turns_with_images(model, folder, monkeypatch):
     prompts = tiny_qwen.script(monkeypatch, folder, f"Closer.{CALL}", CALL * 2, "Two.")
-    history = [Message("system", ("Be exact.",)), Message("user", (picture(), "How many?"))]
+    history = [ChatMessage("system", ("Be exact.",)), ChatMessage("user", (picture(), "How many?"))]
     for expected in (1, 2, 0):
-        reply = await model.complete(Request(tuple(history), (ZOOM,)), Context())
+        reply = await model.complete(ModelRequest(tuple(history), (ZOOM,)), Context())
         calls = reply.message.calls
         assert [(c.name, c.arguments) for c in calls] == [("zoom", {"box": [1, 2]})] * expected
         assert (reply.finish, reply.calls_in_text) == ("stop", False)
         history.append(reply.message)
         for call in calls:
-            history.append(Message("tool", ("Done.", picture(caption="crop:")), call_id=call.id))
-        history += [Message("user", ("Update.",)), Message("user", ("Go on.",))]
+            history.append(
+                ChatMessage("tool", ("Done.", picture(caption="crop:")), call_id=call.id)
+            )
+        history += [ChatMessage("user", ("Update.",)), ChatMessage("user", ("Go on.",))]
 
     assert reply.text == "Two."
     assert (reply.usage.output_tokens, reply.usage.calls, reply.usage.seconds) == (5, 0, 0)
     assert reply.reported["total_tokens"] == reply.usage.input_tokens + 5
-    assert json.dumps({"type": "function", "function": ZOOM.function()}) in prompts[0]
+    assert json.dumps({"type": "function", "function": ZOOM.to_function_schema()}) in prompts[0]
     result = "<|im_start|>user\n<tool_response>Done.\ncrop:[image]</tool_response><|im_end|>\n"
     update = "<|im_start|>user\nUpdate.\n\nGo on.<|im_end|>\n<|im_start|>assistant\n"
     assert shown(prompts[2]).endswith(
@@ -112,7 +116,7 @@ async def test_several_tool_turns_with_images(model, folder, monkeypatch):
 async def test_markup_is_read_when_its_tokens_are_special(tmp_path, monkeypatch):
     folder = tiny_qwen.build(tmp_path, special_markup=True)
     tiny_qwen.script(monkeypatch, folder, f"<think>Hmm.</think>So<|video_pad|>.{CALL}")
-    reply = await LocalModel(Weights(), str(folder)).complete(
+    reply = await LocalModel(WeightsManager(), str(folder)).complete(
         asking("Hi", tools=(ZOOM,)), Context()
     )
     assert (reply.reasoning, reply.usage.reasoning_tokens, reply.text) == ("Hmm.", 4, "So.")
@@ -145,14 +149,16 @@ async def test_control_tokens_in_text_stay_text(model, folder, monkeypatch):
 
 async def test_sampling_is_greedy_unless_asked_and_follows_the_seed(model):
     async def text(seed=None, context=None, **options):
-        request = asking("Hi", seed=seed, sampling=Sampling(max_tokens=16, **options))
-        return (await model.complete(request, Context(sampling=context or Sampling()))).text
+        request = asking("Hi", seed=seed, sampling=SamplingOptions(max_tokens=16, **options))
+        return (await model.complete(request, Context(sampling=context or SamplingOptions()))).text
 
     greedy, drawn = await text(), await text(1, temperature=1)
     await model.complete(asking(picture(), "Positions must not carry over", tokens=1), Context())
     assert greedy == await text(2) == await text(temperature=0) != drawn
-    assert greedy == await text(temperature=0, context=Sampling(temperature=1))  # a request's own
-    assert drawn == await text(1, context=Sampling(temperature=1))
+    assert greedy == await text(
+        temperature=0, context=SamplingOptions(temperature=1)
+    )  # a request's own
+    assert drawn == await text(1, context=SamplingOptions(temperature=1))
     assert drawn == await text(1, temperature=1) != await text(2, temperature=1)
     assert await text(temperature=1, top_k=-1) != await text(temperature=1, top_k=-1)
     assert greedy != await text(presence_penalty=-2)
@@ -162,17 +168,17 @@ async def test_sampling_is_greedy_unless_asked_and_follows_the_seed(model):
 @pytest.mark.parametrize(
     ("sampling", "possible"),
     [
-        (Sampling(temperature=1), {0, 1, 2}),  # the model's own top_k
-        (Sampling(temperature=1, top_k=-1), {0, 1, 2, 3}),
-        (Sampling(temperature=1, top_k=2), {0, 1}),
-        (Sampling(temperature=1, top_p=0.3), {0}),
-        (Sampling(temperature=1, min_p=0.5), {0, 1}),
-        (Sampling(temperature=1e-30), {0}),
-        (Sampling(presence_penalty=1), {1}),
+        (SamplingOptions(temperature=1), {0, 1, 2}),  # the model's own top_k
+        (SamplingOptions(temperature=1, top_k=-1), {0, 1, 2, 3}),
+        (SamplingOptions(temperature=1, top_k=2), {0, 1}),
+        (SamplingOptions(temperature=1, top_p=0.3), {0}),
+        (SamplingOptions(temperature=1, min_p=0.5), {0, 1}),
+        (SamplingOptions(temperature=1e-30), {0}),
+        (SamplingOptions(presence_penalty=1), {1}),
     ],
 )
 def test_the_tokens_that_sampling_can_choose(sampling, possible):
-    steps, chosen = score_steps(sampling, 0, SimpleNamespace(top_k=3, top_p=None), 1), set()
+    steps, chosen = sampling_steps(sampling, 0, SimpleNamespace(top_k=3, top_p=None), 1), set()
     for _ in range(200):
         scores = torch.tensor([[1.5, 1.0, 0.5, 0.0]])
         for step in steps:
@@ -182,13 +188,13 @@ def test_the_tokens_that_sampling_can_choose(sampling, possible):
 
 
 async def test_the_window_cuts_a_reply_and_turns_down_a_prompt(folder):
-    model = LocalModel(Weights(), str(folder), overrides={"context_window": 60})
+    model = LocalModel(WeightsManager(), str(folder), overrides={"context_window": 60})
     reply = await model.complete(asking("x" * 30), Context())
     assert (reply.finish, reply.usage.tokens) == ("length", 60)
     for part in ("x" * 60, picture()):
         with pytest.raises(RejectedError, match=r"the prompt has \d+ tokens") as raised:
             await model.complete(asking(part), Context())
-        assert (raised.value.why, raised.value.limit) == ("too_long", 60)
+        assert (raised.value.reason, raised.value.limit) == ("too_long", 60)
 
 
 async def test_cancelling_stops_at_the_next_token(model, monkeypatch):
@@ -218,7 +224,7 @@ async def test_running_out_of_memory_is_explained(model, monkeypatch):
 
 
 async def test_models_of_one_folder_share_their_weights(model, folder):
-    other = LocalModel(Weights(), str(folder), overrides={"max_tokens": 3})
+    other = LocalModel(WeightsManager(), str(folder), overrides={"max_tokens": 3})
     await model.complete(asking("Hi", tokens=1), Context())
     reply = await other.complete(asking("Hi"), context := Context())
     assert (reply.usage.output_tokens, list(context.trajectory)) == (3, [])
@@ -250,7 +256,7 @@ async def test_a_broken_folder_gets_one_line(folder, tmp_path, file, change, wor
     (copy / file).write_bytes(change((copy / file).read_bytes()))
     (copy / "own.py").write_text("raise SystemExit")
     with pytest.raises(ConfigError, match=words) as raised:
-        await LocalModel(Weights(), str(copy)).complete(asking("Hi"), Context())
+        await LocalModel(WeightsManager(), str(copy)).complete(asking("Hi"), Context())
     assert "\n" not in str(raised.value)
 
 
@@ -259,8 +265,8 @@ async def test_enable_thinking_reaches_the_chat_template(folder, tmp_path):
     switch = "{% if enable_thinking is defined and not enable_thinking %}abc{% endif %}"
     template = {"chat_template": tiny_qwen.TEMPLATE.rstrip() + switch}
     (tmp_path / "chat_template.json").write_text(json.dumps(template))
-    model, lengths = LocalModel(Weights(), str(tmp_path)), []
+    model, lengths = LocalModel(WeightsManager(), str(tmp_path)), []
     for thinking in (None, True, False):
-        request = asking("Why?", sampling=Sampling(max_tokens=1, enable_thinking=thinking))
+        request = asking("Why?", sampling=SamplingOptions(max_tokens=1, enable_thinking=thinking))
         lengths.append((await model.complete(request, Context())).usage.input_tokens)
     assert lengths == [lengths[0], lengths[0], lengths[0] + 3]

@@ -6,14 +6,13 @@ import pytest
 from PIL import Image as PIL
 
 from openvlharness.base.errors import RejectedError
-from openvlharness.context import Context, Sampling
-from openvlharness.media.decode import adopt
-from openvlharness.media.pixels import PixelCache
-from openvlharness.models.batches import Batches
+from openvlharness.context import Context, SamplingOptions
+from openvlharness.media.decode import image_from_pil
+from openvlharness.media.image import PixelCache
 from openvlharness.models.local import LocalModel
-from openvlharness.models.local.prefixes import Prefixes
-from openvlharness.models.messages import Message, Picture, Request
-from openvlharness.models.weights import Weights
+from openvlharness.models.local.engine import PrefixCache
+from openvlharness.models.types import ChatMessage, ImagePart, ModelRequest
+from openvlharness.models.weights import DynamicBatcher, WeightsManager
 from tests.support import tiny_qwen
 
 torch = pytest.importorskip("torch")
@@ -36,8 +35,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def model(folder, monkeypatch):
-    monkeypatch.setattr("openvlharness.models.local.loading.best_dtype", lambda _: torch.float32)
-    return LocalModel(Weights(), str(folder), sampling=Sampling(max_tokens=3))
+    monkeypatch.setattr("openvlharness.models.local.engine.best_dtype", lambda _: torch.float32)
+    return LocalModel(WeightsManager(), str(folder), sampling=SamplingOptions(max_tokens=3))
 
 
 @pytest.fixture
@@ -56,55 +55,55 @@ def scores(monkeypatch):
 
 
 def picture(colour, size=(96, 64)):
-    return Picture(adopt(PIL.new("RGB", size, colour), colour, PixelCache()))
+    return ImagePart(image_from_pil(PIL.new("RGB", size, colour), colour, PixelCache()))
 
 
 def said(*parts, role="user"):
-    return Message(role, parts)
+    return ChatMessage(role, parts)
 
 
 @pytest.mark.parametrize("more", [(), (picture("blue", (64, 160)),)], ids=["text", "picture"])
 async def test_a_later_turn_reads_only_what_is_new(model, scores, monkeypatch, more):
     first = (said(picture("red"), "What is it?"),)
-    second = Request((*first, said("Red.", role="assistant"), said(*more, "And now?")))
-    opening = await model.complete(Request(first), Context())
-    await model.complete(Request((said(picture("green", (320, 320)), "Another?"),)), Context())
+    second = ModelRequest((*first, said("Red.", role="assistant"), said(*more, "And now?")))
+    opening = await model.complete(ModelRequest(first), Context())
+    await model.complete(ModelRequest((said(picture("green", (320, 320)), "Another?"),)), Context())
     resumed, resumed_scores = await model.complete(second, Context()), scores[-1]
     assert resumed.usage.cached_tokens >= opening.usage.input_tokens
 
-    monkeypatch.setattr(Prefixes, "take", lambda *_: None)
+    monkeypatch.setattr(PrefixCache, "pop", lambda *_: None)
     fresh = await model.complete(second, Context())
     assert (fresh.usage.cached_tokens, fresh.text) == (0, resumed.text)
     assert torch.allclose(resumed_scores, scores[-1], atol=1e-5)
 
 
 async def test_the_same_words_about_another_picture_reuse_nothing(model):
-    await model.complete(Request((said(picture("red"), "What?"),)), Context())
+    await model.complete(ModelRequest((said(picture("red"), "What?"),)), Context())
     turns = said(picture("blue"), "What?"), said("Blue.", role="assistant"), said("Sure?")
-    assert (await model.complete(Request(turns), Context())).usage.cached_tokens == 0
+    assert (await model.complete(ModelRequest(turns), Context())).usage.cached_tokens == 0
 
 
 @pytest.mark.weights
 async def test_a_real_model_remembers_the_photo_from_its_cache(runtime, examples):
-    model = LocalModel(runtime.weights, SMOLVLM, sampling=Sampling(max_tokens=8))
-    cat = Picture(adopt(PIL.open(examples / "chelsea.png"), "cat", PixelCache()))
+    model = LocalModel(runtime.weights, SMOLVLM, sampling=SamplingOptions(max_tokens=8))
+    cat = ImagePart(image_from_pil(PIL.open(examples / "chelsea.png"), "cat", PixelCache()))
     turns = [said(cat, "Is it a photo? One word.")]
-    reply = await runtime.arun(model.complete(Request(tuple(turns)), Context()))
+    reply = await runtime.arun(model.complete(ModelRequest(tuple(turns)), Context()))
     turns += [reply.message, said("Which animal is it? One word.")]
-    reply = await runtime.arun(model.complete(Request(tuple(turns)), Context()))
+    reply = await runtime.arun(model.complete(ModelRequest(tuple(turns)), Context()))
     assert "cat" in reply.text.lower()
     assert reply.usage.cached_tokens > 64
 
 
 async def test_a_batch_gives_each_request_its_own_reply(model, batches):
     requests = [
-        Request((said(picture("red"), "Hi"),), sampling=Sampling(5)),
-        Request(
+        ModelRequest((said(picture("red"), "Hi"),), sampling=SamplingOptions(5)),
+        ModelRequest(
             (said(picture("blue", (64, 160)), "A much longer one"),),
-            sampling=Sampling(9, 1),
+            sampling=SamplingOptions(9, 1),
             seed=3,
         ),
-        Request((said("No picture"),)),
+        ModelRequest((said("No picture"),)),
     ]
     alone = [await model.complete(request, Context()) for request in requests]
     sizes = batches()
@@ -116,13 +115,13 @@ async def test_a_batch_gives_each_request_its_own_reply(model, batches):
 async def test_a_request_that_is_too_long_fails_alone(model, batches):
     await model.warm_up(Context())
     batches()
-    asked = (model.complete(Request((said(text),)), Context()) for text in ("Hi", "x" * 3000))
+    asked = (model.complete(ModelRequest((said(text),)), Context()) for text in ("Hi", "x" * 3000))
     fine, refused = await asyncio.gather(*asked, return_exceptions=True)
     assert (fine.usage.output_tokens, type(refused)) == (3, RejectedError)
 
 
 async def test_a_cancelled_call_takes_no_other_along():
-    begun, release, batches = asyncio.Event(), asyncio.Event(), Batches()
+    begun, release, batches = asyncio.Event(), asyncio.Event(), DynamicBatcher()
 
     async def doubled(items):
         begun.set()

@@ -6,12 +6,12 @@ import sys
 import pytest
 
 from openvlharness.base.errors import RejectedError
-from openvlharness.context import Context, Sampling
-from openvlharness.media.decode import decode
-from openvlharness.media.pixels import PixelCache
+from openvlharness.context import Context, SamplingOptions
+from openvlharness.media.decode import decode_image
+from openvlharness.media.image import PixelCache
 from openvlharness.models.local import LocalModel
-from openvlharness.models.messages import Message, Picture, Request, ToolSpec
-from openvlharness.models.weights import Weights
+from openvlharness.models.types import ChatMessage, ImagePart, ModelRequest, ToolSpec
+from openvlharness.models.weights import WeightsManager
 
 pytest.importorskip("torch")
 pytestmark = pytest.mark.weights
@@ -22,16 +22,18 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.fixture(scope="module")
 def weights():
-    return Weights()
+    return WeightsManager()
 
 
 @pytest.fixture
 def cat(examples):
-    return Picture(decode((examples / "chelsea.png").read_bytes(), "chelsea", PixelCache()))
+    return ImagePart(decode_image((examples / "chelsea.png").read_bytes(), "chelsea", PixelCache()))
 
 
 def asking(*parts, **options):
-    return Request((Message("user", parts),), sampling=Sampling(max_tokens=12), **options)
+    return ModelRequest(
+        (ChatMessage("user", parts),), sampling=SamplingOptions(max_tokens=12), **options
+    )
 
 
 async def test_smolvlm_sees_one_tile(weights, cat):
@@ -47,10 +49,10 @@ async def test_smolvlm_sees_one_tile(weights, cat):
 
 async def test_smolvlm_reads_system_text_and_evidence(weights):
     messages = (
-        Message("system", ("There are 7 cups in the photo.",)),
-        Message("user", ("How many cups are there? Give a very brief answer.",)),
+        ChatMessage("system", ("There are 7 cups in the photo.",)),
+        ChatMessage("user", ("How many cups are there? Give a very brief answer.",)),
     )
-    reply = await LocalModel(weights, SMOLVLM).complete(Request(messages), Context())
+    reply = await LocalModel(weights, SMOLVLM).complete(ModelRequest(messages), Context())
     assert "7" in reply.text
 
 
@@ -59,7 +61,7 @@ async def test_splitting_follows_max_side(weights, cat, overrides, tiles):
     # A window of one token shows the prompt's true length without paying for the tiles.
     overrides = {"image_splitting": True, "context_window": 1, **overrides}
     model, lengths = LocalModel(weights, SMOLVLM, overrides=overrides), []
-    for parts in [("Hi",), ("Hi", Picture(cat.image.crop((0, 0, 300, 300))))]:
+    for parts in [("Hi",), ("Hi", ImagePart(cat.image.crop((0, 0, 300, 300))))]:
         with pytest.raises(RejectedError) as raised:
             await model.complete(asking(*parts), Context())
         lengths.append(int(str(raised.value).split()[3].replace(",", "")))
@@ -72,7 +74,7 @@ async def test_smolvlm_turns_down_tools(weights):
     request = asking("Hi", tools=(ToolSpec("zoom", "Look closer.", {}),))
     with pytest.raises(RejectedError, match="guided") as raised:
         await LocalModel(weights, SMOLVLM).complete(request, Context())
-    assert raised.value.why == "tools_refused"
+    assert raised.value.reason == "tools_refused"
 
 
 async def test_a_text_model_answers_text_and_turns_down_images(weights, cat):
@@ -88,8 +90,8 @@ def test_a_tiny_models_profile_needs_neither_torch_nor_transformers():
 import asyncio, sys
 from openvlharness.context import Context
 from openvlharness.models.local import LocalModel
-from openvlharness.models.weights import Weights
-model = LocalModel(Weights(), {SMOLVLM!r}, overrides={{"max_tokens": 7}})
+from openvlharness.models.weights import WeightsManager
+model = LocalModel(WeightsManager(), {SMOLVLM!r}, overrides={{"max_tokens": 7}})
 p = asyncio.run(model.profile(Context()))
 print(p.calls_tools, p.writes_json, p.routing, p.evidence_with_image, p.brief, p.context_window)
 print(p.max_tokens, asyncio.run(model.count_tokens("two cups", Context())))

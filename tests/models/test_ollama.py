@@ -6,8 +6,8 @@ import pytest
 
 from openvlharness.bootstrap.models import is_ollama
 from openvlharness.config.models import resolve_model
-from openvlharness.config.schema import Config, ModelService
-from openvlharness.models import ollama
+from openvlharness.config.schema import Config, ModelSection
+from openvlharness.models import served
 from tests.support.http import Http, serving
 from tests.support.pictures import halves
 from tests.support.providers import Provider, zoom
@@ -81,7 +81,7 @@ def test_a_model_that_is_not_pulled(ask):
 
 
 def test_a_restart_with_a_larger_window_is_noticed(agent_for, monkeypatch):
-    monkeypatch.setattr(ollama, "FRESH_SECONDS", -1)
+    monkeypatch.setattr(served, "WINDOW_TTL_SECONDS", -1)
     with serving(server := Ollama(4096)) as url:
         agent = agent_for(SimpleNamespace(url=url), entry=ENTRY)
         assert agent.ask(halves(), "How many?").degradations
@@ -100,7 +100,7 @@ def test_a_restart_with_a_larger_window_is_noticed(agent_for, monkeypatch):
     ],
 )
 def test_which_entries_are_ollama(entry, expected):
-    entry = ModelService(**entry)
+    entry = ModelSection(**entry)
     assert (
         is_ollama(entry, resolve_model(Config(services={"models": {"m": entry}})).base) is expected
     )

@@ -2,19 +2,19 @@
 
 import pytest
 
-from openvlharness.bootstrap.models import Models
+from openvlharness.bootstrap.models import ConfiguredModels
 from openvlharness.config.load import load_config
-from openvlharness.context import Context, Sampling
-from openvlharness.models.messages import Message, Request
+from openvlharness.context import Context, SamplingOptions
+from openvlharness.models.types import ChatMessage, ModelRequest
 from tests.support.http import Http
 
-EXTRAS = Sampling(min_p=0.05, enable_thinking=False)
+EXTRAS = SamplingOptions(min_p=0.05, enable_thinking=False)
 
 
 def complete(runtime, server, context, **entry):
     config = load_config({"services": {"models": {"main": {"base": server.url, **entry}}}})
-    request = Request((Message("user", ("Why?",)),))
-    return runtime.run(Models(config, runtime).get().complete(request, context))
+    request = ModelRequest((ChatMessage("user", ("Why?",)),))
+    return runtime.run(ConfiguredModels(config, runtime).get().complete(request, context))
 
 
 def test_configured_options_go_on_the_wire_as_vllm_reads_them(provider, agent_for):

@@ -11,37 +11,45 @@ import pytest
 
 from openvlharness import build_agent
 from openvlharness.base.errors import ConfigError, RejectedError, UnavailableError
-from openvlharness.base.http import Endpoint, HttpClient
+from openvlharness.base.http import HttpClient, HttpEndpoint
 from openvlharness.cli.main import run
-from openvlharness.config.load import load_config
-from openvlharness.config.options import Options
+from openvlharness.config.load import ConfigOverrides, load_config
 from openvlharness.context import Context
-from openvlharness.models.discovery import editing, servers_in
-from openvlharness.models.messages import Message, Request
-from openvlharness.models.pool import EndpointPool, Listing, Pace
-from openvlharness.models.profile import Profile
+from openvlharness.models.pool import (
+    DiscoverySource,
+    EndpointPool,
+    PoolTimings,
+    edit_discovery_file,
+    read_discovered_servers,
+)
 from openvlharness.models.served import ServedModel
-from openvlharness.trajectory.events import Noted
-from openvlharness.trajectory.record import bodies
+from openvlharness.models.types import ChatMessage, ModelProfile, ModelRequest
+from openvlharness.trajectory.events import NoteRecorded, events_of_type
 from tests.support import fake_vllm
 from tests.support.http import HANG_UP, Http, closed_port, serving
 from tests.support.providers import Provider
 
-QUICK = Pace(first_bench=600, longest_bench=600, first_wait=0.002, longest_wait=0.02, reread=0)
+QUICK = PoolTimings(
+    initial_cooldown=600,
+    max_cooldown=600,
+    initial_backoff=0.002,
+    max_backoff=0.02,
+    reload_interval=0,
+)
 
 
 @pytest.fixture
 async def pooled():
-    http = HttpClient(first_wait=0.002)
+    http = HttpClient(initial_backoff=0.002)
 
     def build(source, retries=2, pace=QUICK):
-        source = source if isinstance(source, Listing) else [f"{url}/v1" for url in source]
-        endpoint = Endpoint("pool", "secret-key", retries=0)
+        source = source if isinstance(source, DiscoverySource) else [f"{url}/v1" for url in source]
+        endpoint = HttpEndpoint("pool", "secret-key", retries=0)
         pool = EndpointPool(http, replace(endpoint, retries=retries), source, pace)
-        model = ServedModel(http, endpoint, Profile(model_id="m"), pool=pool)
+        model = ServedModel(http, endpoint, ModelProfile(model_id="m"), pool=pool)
 
         async def ask(context=None):
-            request = Request((Message("user", ("Who?",)),))
+            request = ModelRequest((ChatMessage("user", ("Who?",)),))
             return (await model.complete(request, context or Context())).text
 
         return ask
@@ -51,7 +59,7 @@ async def pooled():
 
 
 def announce(file, url, name="m"):
-    with editing(file, name) as entries:
+    with edit_discovery_file(file, name) as entries:
         entries[url] = {"ip": "127.0.0.1", "port": url.rpartition(":")[2]}
 
 
@@ -97,7 +105,9 @@ async def test_a_server_that_is_killed_midway_costs_no_answer(provider, pooled):
         finally:
             doomed.kill()
     assert await answers == ["survivor"] * 8
-    notes = [note for question in questions for note in bodies(question.trajectory, Noted)]
+    notes = [
+        note for question in questions for note in events_of_type(question.trajectory, NoteRecorded)
+    ]
     assert notes
     assert all(url.strip() in note.text and not note.degraded for note in notes)
     later = Context()
@@ -116,7 +126,7 @@ async def test_a_benched_server_is_probed_and_comes_back(provider, pooled):
     loading, healthy = threading.Event(), Provider(["back"])
     with serving(lambda got: Http(503) if loading.is_set() else healthy(got)) as url:
         loading.set()
-        ask = pooled([url, provider("steady").url], pace=replace(QUICK, longest_bench=0))
+        ask = pooled([url, provider("steady").url], pace=replace(QUICK, max_cooldown=0))
         assert [await ask() for _ in range(3)] == ["steady"] * 3
         loading.clear()
         async with asyncio.timeout(60):
@@ -129,12 +139,12 @@ async def test_mistakes_are_reported_at_once(provider, pooled, tmp_path):
     for server in servers:
         announce(tmp_path / "serve.json", server.url)
     with pytest.raises(UnavailableError, match="has no such model"):
-        await pooled(Listing(tmp_path / "serve.json", "m", 3600))()
+        await pooled(DiscoverySource(tmp_path / "serve.json", "m", 3600))()
     assert [len(server.refusals) for server in servers] == [1, 1]
     with pytest.raises(UnavailableError, match="no server of mm; did you mean 'm'"):
-        await pooled(Listing(tmp_path / "serve.json", "mm", 3600))()
+        await pooled(DiscoverySource(tmp_path / "serve.json", "mm", 3600))()
     with pytest.raises(UnavailableError, match=r"gone\.json: no such file"):
-        await pooled(Listing(tmp_path / "gone.json", "m"))()
+        await pooled(DiscoverySource(tmp_path / "gone.json", "m"))()
     with (
         closed_port() as one,
         closed_port() as two,
@@ -154,13 +164,13 @@ async def test_a_request_that_always_fails_is_not_waited_out(provider, pooled, t
     server = provider(Http(500, {"error": {"message": "bad secret-key"}}))
     announce(tmp_path / "serve.json", server.url)
     with pytest.raises(UnavailableError, match=r"HTTP 500: bad <REDACTED>"):
-        await pooled(Listing(tmp_path / "serve.json", "m", 3600), retries=2)()
+        await pooled(DiscoverySource(tmp_path / "serve.json", "m", 3600), retries=2)()
     assert len(server.requests) == 3
 
 
 async def test_servers_are_waited_for_and_followed_through_a_rollover(provider, pooled, tmp_path):
     file, question = tmp_path / "serve.json", Context()
-    ask = pooled(Listing(file, "m", 3600), retries=0)
+    ask = pooled(DiscoverySource(file, "m", 3600), retries=0)
 
     async def waiting():
         waits = asyncio.Event()
@@ -185,7 +195,7 @@ async def test_servers_are_waited_for_and_followed_through_a_rollover(provider, 
 async def test_waiting_for_a_server_spends_no_retry(provider, pooled, tmp_path):
     file, question, waits = tmp_path / "serve.json", Context(), asyncio.Semaphore(0)
     question.trajectory.follow(lambda _: waits.release())
-    answer = asyncio.create_task(pooled(Listing(file, "m", 3600), retries=1)(question))
+    answer = asyncio.create_task(pooled(DiscoverySource(file, "m", 3600), retries=1)(question))
     for _ in range(3):
         await waits.acquire()
     announce(file, provider(Http(503, {"error": {"message": "warming up"}}), "warm").url)
@@ -202,9 +212,9 @@ def test_odd_entries_are_passed_over_and_others_keys_are_kept(tmp_path):
         None,
     ]
     (file := tmp_path / "serve.json").write_text(json.dumps({"m": dict(enumerate(entries))}))
-    with editing(file, "expected"):
+    with edit_discovery_file(file, "expected"):
         pass
-    assert servers_in(file) == {
+    assert read_discovered_servers(file) == {
         "m": ["http://10.0.0.2:30001/v1", "http://[::1]:80/v1"],
         "expected": [],
     }
@@ -217,7 +227,7 @@ def test_servers_that_start_together_all_get_listed(tmp_path):
     for step in (threading.Thread.start, threading.Thread.join):
         for thread in threads:
             step(thread)
-    assert servers_in(tmp_path / "s.json") == {"m": [f"{url}/v1" for url in urls]}
+    assert read_discovered_servers(tmp_path / "s.json") == {"m": [f"{url}/v1" for url in urls]}
 
 
 @pytest.mark.parametrize("by_file", [False, True])
@@ -252,7 +262,7 @@ def test_the_doctor_names_a_dead_server(provider, capsys):
 )
 def test_a_files_key_stays_with_the_files_servers(entry, base_url, keeps_key):
     data = {"services": {"models": {"main": {"name": "m", "key": "k", **entry}}}}
-    model = load_config(data, Options(base_url=base_url)).services.models["main"]
+    model = load_config(data, ConfigOverrides(base_url=base_url)).services.models["main"]
     assert (model.key == "k", model.base or model.discovery.file) == (keeps_key, base_url)
 
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from openvlharness.agents.question import Question, Turn
-from openvlharness.base.http import Endpoint, Response
-from openvlharness.context import Sampling
-from openvlharness.models.faults import fault
+from openvlharness.agents.types import ConversationTurn, Question
+from openvlharness.base.http import HttpEndpoint, HttpResponse
+from openvlharness.context import SamplingOptions
+from openvlharness.models.served import classify_error
 from tests.support.http import Http
 from tests.support.providers import text_of
 
@@ -33,7 +33,9 @@ def gemini_quota(window, delay):
 
 
 def read(reply):
-    return fault(Response(reply.status, {}, b""), reply.body, Endpoint("http://127.0.0.1"), "KEY")
+    return classify_error(
+        HttpResponse(reply.status, {}, b""), reply.body, HttpEndpoint("http://127.0.0.1"), "KEY"
+    )
 
 
 @pytest.mark.parametrize(
@@ -88,19 +90,19 @@ def test_gemini_names_its_wait_in_the_body():
     ],
 )  # fmt: skip
 def test_a_request_that_must_shrink(reply, limit):
-    assert (read(reply).why, read(reply).limit) == ("too_long", limit)
+    assert (read(reply).reason, read(reply).limit) == ("too_long", limit)
 
 
 def test_claude_keeps_the_temperature_where_it_takes_one_of_two(provider, agent_for):
     both = refusal(400, "`temperature` and `top_p` cannot both be specified for this model.")
     server = provider(lambda body: both if {"temperature", "top_p"} <= body.keys() else ANSWER)
     agent = agent_for(server)
-    context = replace(agent.new_context(), sampling=Sampling(temperature=0.2, top_p=0.9))
+    context = replace(agent.new_context(), sampling=SamplingOptions(temperature=0.2, top_p=0.9))
     assert agent.runtime.run(agent.solve(Question(("Why?",)), context)).text == "7"
     assert server.requests[-1]["temperature"] == 0.2
 
 
 def test_an_empty_turn_is_not_sent_as_one(provider, agent_for):
     agent = agent_for(provider(ANSWER))
-    earlier = Turn("user", ("How?",)), Turn("assistant", ("",))
+    earlier = ConversationTurn("user", ("How?",)), ConversationTurn("assistant", ("",))
     assert agent.runtime.run(agent.solve(Question(("Why?",), earlier=earlier))).text == "7"

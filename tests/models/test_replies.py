@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openvlharness.models.dialect import arguments_json
-from openvlharness.models.messages import ToolSpec
-from openvlharness.models.replies import make_call, read_text
+from openvlharness.models.adapters import arguments_json
+from openvlharness.models.reply_parsing import make_tool_call, parse_reply_text
+from openvlharness.models.types import ToolSpec
 
 TOOLS = [ToolSpec("find", "", {})]
 CALL = '{"name": "find", "arguments": {"query": "mug"}}'
@@ -28,7 +28,7 @@ CALL = '{"name": "find", "arguments": {"query": "mug"}}'
     ],
 )  # fmt: skip
 def test_reasoning_is_kept_apart(content, text, reasoning):
-    written = read_text(content, TOOLS)
+    written = parse_reply_text(content, TOOLS)
     assert (written.text, written.reasoning, written.calls) == (text, reasoning, ())
 
 
@@ -58,36 +58,36 @@ def test_reasoning_is_kept_apart(content, text, reasoning):
     ],
 )
 def test_calls_in_the_text_are_taken_out(content, count):
-    written = read_text(content, TOOLS)
+    written = parse_reply_text(content, TOOLS)
     assert [(c.name, c.arguments) for c in written.calls] == [("find", {"query": "mug"})] * count
     assert written.text == ""
 
 
 @pytest.mark.parametrize("block", ['{"name": "find", "arguments": {"query": "mu', "find(mug)", ""])
 def test_broken_markup_is_a_call_with_a_problem(block):
-    written = read_text(f"Let me look. <tool_call>{block}</tool_call>", TOOLS)
+    written = parse_reply_text(f"Let me look. <tool_call>{block}</tool_call>", TOOLS)
     assert written.text == "Let me look."
     assert "not valid JSON" in written.calls[0].problem
 
 
 @pytest.mark.parametrize("written", [CALL, f"```json\n{CALL}\n```", CALL[:30]])
 def test_a_bare_call_after_prose(written):
-    read = read_text(f"Let me look.\n{written}", TOOLS)
+    read = parse_reply_text(f"Let me look.\n{written}", TOOLS)
     assert (read.text, [call.name for call in read.calls]) == ("Let me look.", ["find"])
 
 
 def test_json_that_names_no_tool_is_an_answer():
-    assert read_text('{"name": "Ada"}', TOOLS).text == '{"name": "Ada"}'
+    assert parse_reply_text('{"name": "Ada"}', TOOLS).text == '{"name": "Ada"}'
 
 
 @pytest.mark.parametrize("written", [{"a": 1}, '{"a": 1}', json.dumps('{"a": 1}')])
 def test_arguments_as_object_text_or_text_twice(written):
-    assert make_call("1", "find", written).arguments == {"a": 1}
+    assert make_tool_call("1", "find", written).arguments == {"a": 1}
 
 
 @pytest.mark.parametrize("written", ['{"query": "red mug', "[1]", "7", '{"a": NaN}', '{"a":' * 500])
 def test_bad_arguments_keep_their_text(written):
-    call = make_call("1", "find", written)
+    call = make_tool_call("1", "find", written)
     assert (call.arguments, call.raw, bool(call.problem)) == ({}, written, True)
 
 
@@ -97,6 +97,6 @@ PIECES = ["<tool_call>", "</tool_call>", "<think>", "</think>", CALL, "{", "}", 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=5)).map("".join))
 def test_any_reply_gives_calls_that_can_be_sent_back(content):
-    written = read_text(content, TOOLS)
+    written = parse_reply_text(content, TOOLS)
     assert "</think>" not in written.text
     assert all(isinstance(json.loads(arguments_json(call)), dict) for call in written.calls)

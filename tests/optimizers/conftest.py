@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from openvlharness.bootstrap.models import Models
+from openvlharness.bootstrap.models import ConfiguredModels
 from openvlharness.cli.main import run
 from openvlharness.config.load import load_config
 from openvlharness.optimizers.job import run_job
-from openvlharness.optimizers.order import Order, Reflection
 from openvlharness.optimizers.search import Search
+from openvlharness.optimizers.spec import JobSpec, ReflectionModelOptions
 from tests.support.world import COACH, InProcess, World, chance, solver_config, write_rows
 
 
@@ -70,19 +70,19 @@ def job(tmp_path, runtime, monkeypatch):
         rows=(12, 8, 8),
         out=None,
         faults=0,
-        at_once=4,
+        concurrency=4,
         roles=None,
         config=None,
         **order,
     ):
         world = world or World()
-        monkeypatch.setattr(Models, "_connect", InProcess.connector(world, faults))
+        monkeypatch.setattr(ConfiguredModels, "_build", InProcess.connector(world, faults))
         data = rows if isinstance(rows, Path) else write_rows(tmp_path / "items.jsonl", *rows)
         config = solver_config(topology, roles=roles) | (config or {})
-        config = load_config(config | {"evaluation": {"num_proc": at_once}})
+        config = load_config(config | {"evaluation": {"num_proc": concurrency}})
         done = Job(tmp_path / (out or f"job{next(numbers)}"), world)
-        order = {"budget": 100, "reflection": Reflection(COACH)} | order
-        run_job(Order(method, data, done.path, config, **order), runtime)
+        order = {"budget": 100, "reflection": ReflectionModelOptions(COACH)} | order
+        run_job(JobSpec(method, data, done.path, config, **order), runtime)
         done.check_ledger()
         return done
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from openvlharness.optimizers.aggregate import holm_adjust, mcnemar_p
 from openvlharness.optimizers.folder import write_sealed
-from openvlharness.optimizers.statistics import holm, mcnemar
 
 
 def write_result(folder, seed, rows, won, lost, method="gepa", task="math", **changes):
@@ -83,8 +83,8 @@ def test_the_worked_examples(cells, rows, changed, mean, spread, interval, exact
 
 
 def test_holm_keeps_a_running_maximum_and_mcnemar_wants_right_or_wrong():
-    assert holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
-    assert mcnemar([0, 0.5], [1, 1]) is None
+    assert holm_adjust([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
+    assert mcnemar_p([0, 0.5], [1, 1]) is None
 
 
 @pytest.mark.parametrize(

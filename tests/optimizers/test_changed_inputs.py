@@ -9,8 +9,8 @@ import pytest
 import yaml
 from PIL import Image
 
-from openvlharness.benchmarks.own.scorers.rules import RuleScorer
-from openvlharness.benchmarks.scoring import Grade
+from openvlharness.benchmarks.benchmark import Grade
+from openvlharness.benchmarks.custom.scorers import RuleScorer
 from openvlharness.optimizers.folder import JobFolder, read_evaluation
 from tests.support import world
 from tests.support.evaluations import command, write_rows

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from openvlharness.optimizers.view import job_view
+from openvlharness.optimizers.report import job_report
 from tests.conftest import ROOT
 from tests.support.http import Http, serving
 from tests.support.providers import Provider, call, image_urls, text_of
@@ -105,7 +105,7 @@ def test_a_job_that_is_killed_in_each_phase_comes_to_the_same_result(ovl, provid
         with turn:
             running.append(subprocess.Popen(command))
         assert running[-1].wait(120) == -9
-        view = job_view(Path("job"))
+        view = job_report(Path("job"))
         assert (view["state"], view["progress"]["phase"]) == ("stopped", phase)
     assert ovl(*words(url), *more)[0] == 0
     assert timeless(Path("job")) == timeless(Path("whole"))

@@ -12,11 +12,11 @@ from openvlharness.base.errors import (
     RejectedError,
     UnavailableError,
 )
-from openvlharness.base.json_text import json_hash
-from openvlharness.optimizers.ledger import ContractError
+from openvlharness.base.text import json_hash
+from openvlharness.optimizers.budget import ProtocolViolationError
 from openvlharness.optimizers.methods.identity import Identity
 from openvlharness.optimizers.methods.mipro import Mipro
-from openvlharness.optimizers.view import job_view
+from openvlharness.optimizers.report import job_report
 from tests.support.providers import Say
 from tests.support.world import COACH, SECRET, TASK, World, timeless
 
@@ -42,7 +42,7 @@ def test_the_phases_have_their_own_decoding_and_the_test_comes_last(job):
     assert [item >= 8 for item, _ in asked] == [False] * 24 + [True] * 8
     assert {(s.top_p, s.max_tokens, s.enable_thinking) for _, s in asked} == {(0.9, 32768, False)}
     [reflection] = done.world.calls(COACH)
-    assert reflection["sampling"].given() == {
+    assert reflection["sampling"].to_dict() == {
         "max_tokens": 48000,
         "temperature": 1.0,
         "top_p": 1.0,
@@ -68,10 +68,10 @@ def test_the_phases_have_their_own_decoding_and_the_test_comes_last(job):
 )
 def test_a_method_cannot_reach_the_test_rows(job, monkeypatch, tmp_path, misdeed, message):
     monkeypatch.setattr(Identity, "run", lambda _, search: misdeed(search))
-    with pytest.raises(ContractError, match=message):
+    with pytest.raises(ProtocolViolationError, match=message):
         job("identity", world=(world := World()), out="j", **SMALL)
     assert not world.asked
-    assert job_view(tmp_path / "j")["search"]["failure_kind"] == "contract_failure"
+    assert job_report(tmp_path / "j")["search"]["failure_kind"] == "contract_failure"
 
 
 def test_an_incumbent_with_other_roles_is_not_deployed(job, monkeypatch):
@@ -81,7 +81,7 @@ def test_an_incumbent_with_other_roles_is_not_deployed(job, monkeypatch):
 
 @pytest.mark.parametrize(("method", "topology"), [("tavo", "decentralized"), ("maspo", "single")])
 def test_the_same_replies_give_the_same_files_at_any_concurrency(job, method, topology):
-    first, second = (job(method, topology, at_once=n, **SMALL) for n in (1, 8))
+    first, second = (job(method, topology, concurrency=n, **SMALL) for n in (1, 8))
     assert first["selection"]["selected_candidate"]
     assert timeless(first.path) == timeless(second.path)
     assert (first.path / "result.json").read_bytes() == (second.path / "result.json").read_bytes()
@@ -94,7 +94,7 @@ def test_the_same_replies_give_the_same_files_at_any_concurrency(job, method, to
 def test_an_interrupted_search_pays_for_nothing_twice(job, word_vectors, method):
     settings = {"variants": 3, "epochs": 5} if method == "maspob" else {}
     settings |= {"candidates": 2, "probe_rows": 1, "max_iters": 2} if method == "mapro" else {}
-    options = SMALL | {"at_once": 1, "settings": settings, "phase": "optimize"}
+    options = SMALL | {"concurrency": 1, "method_settings": settings, "phase": "optimize"}
     cell = method, "independent" if method == "hivemind" else "single"
     whole = job(*cell, **options)
     cut = len(whole.world.asked) * 2 // 3
@@ -129,7 +129,9 @@ def test_a_bad_candidate_loses_and_the_search_goes_on(job, reply):
     done = job("gepa", world=(world := World(override=override)), rows=(4, 4, 4), budget=20)
     assert SECRET in done["selection"]["deployed_bundle"]["roles"]["solver"]
     assert done["optimization"]["budget"]["infrastructure_failures"] == 0
-    assert any("too long" in text for text in job_view(done.path)["warnings"]) == (reply == "long")
+    assert any("too long" in text for text in job_report(done.path)["warnings"]) == (
+        reply == "long"
+    )
 
 
 @pytest.mark.parametrize(
@@ -140,7 +142,7 @@ def test_a_dead_reflection_model_stops_the_job_until_it_is_back(job, tmp_path, e
     with pytest.raises(OvlError, match=f"the reflection model .*: .*{error or 'HTTP 503'}"):
         job("gepa", world=world, out="j", rows=(4, 4, 4))
     assert len(world.calls(TASK)) == 4 + 3
-    view = job_view(tmp_path / "j")
+    view = job_report(tmp_path / "j")
     assert (view["state"], view["budget"]["charged"]) == ("stopped", 7)
     assert not any("gpu7" in text for text in timeless(tmp_path / "j").values())
     assert job("gepa", out="j", rows=(4, 4, 4))["test"]["delta_pp"] == 75
@@ -247,7 +249,7 @@ def test_a_changed_or_missing_file_is_refused_by_name(job):
     ("change", "said"),
     [
         ({"budget": 17}, "budget was 16 and is 17"),
-        ({"settings": {"plateau": 9}}, "method_settings.plateau was not set and is 9"),
+        ({"method_settings": {"plateau": 9}}, "method_settings.plateau was not set and is 9"),
         ({"rows": (5, 4, 4)}, "split_sizes.train was 4 and is 5"),
         ({"config": {"team": {"prompts": {"solver": "Other."}}}}, "the prompts differ"),
     ],

@@ -8,14 +8,12 @@ import numpy as np
 import pytest
 
 from openvlharness.base.errors import ConfigError
-from openvlharness.optimizers.methods import gepa_engine
-from openvlharness.optimizers.methods.hivemind.shapley import Game
-from openvlharness.optimizers.methods.mamut_gepa import read_prompt
-from openvlharness.optimizers.methods.mapro.inference import Factor, best_assignment
-from openvlharness.optimizers.methods.mapro.rating import read_rating
-from openvlharness.optimizers.methods.maspo.comparing import Wins, joint_score
-from openvlharness.optimizers.methods.maspob.bandit import uncertainty
-from openvlharness.optimizers.methods.maspob.variants import is_valid
+from openvlharness.optimizers.methods import gepa
+from openvlharness.optimizers.methods.hivemind import CoalitionGame
+from openvlharness.optimizers.methods.mamut_gepa import parse_proposed_prompt
+from openvlharness.optimizers.methods.mapro import LogFactor, map_assignment, parse_rating
+from openvlharness.optimizers.methods.maspo import PairwiseWins, joint_score
+from openvlharness.optimizers.methods.maspob import is_valid_variant, linucb_bonus
 from openvlharness.optimizers.methods.tavo import without_overlay
 from tests.support.world import COACH, SECRET, TASK, World, chance, seed_prompt
 
@@ -64,7 +62,7 @@ def test_gepa_stops_on_a_plateau_or_after_five_passes(job):
         return f"<answer>{f'word{item}x' if is_child else 'no'}</answer>"
 
     world = World(override=newest_is_right)
-    done = job("gepa", world=world, phase="optimize", at_once=1)
+    done = job("gepa", world=world, phase="optimize", concurrency=1)
     assert (done.stop_reason, done.charged) == ("full_eval_plateau", 8 + 3 * 14)
 
 
@@ -79,10 +77,10 @@ def test_gepa_merges_even_if_the_common_ancestor_scored_nothing(job, monkeypatch
         return f"{' '.join(versions)} <answer>{f'word{item}x' if is_right else 'no'}</answer>"
 
     options = {"roles": ["a", "b"], "rows": (6, 6, 1), "phase": "optimize", "budget": 90}
-    options["settings"] = {"plateau": None, "max_full_evals": None}
+    options["method_settings"] = {"plateau": None, "max_full_evals": None}
     done = job("gepa", "sequential", world=(world := World(override=lottery)), **options)
     assert any(len(step["parents"]) == 2 for step in done.steps("candidate"))
-    monkeypatch.setattr(gepa_engine, "LIFT", 0)
+    monkeypatch.setattr(gepa, "SCORE_OFFSET", 0)
     with pytest.raises(ValueError, match="weights"):  # the library's fault, that the lift avoids
         job("gepa", "sequential", world=(world := World(override=lottery)), **options)
 
@@ -105,7 +103,7 @@ def test_mamut_gepa_tries_one_child_with_56(job):
     ],
 )
 def test_mamut_gepa_reads_markers_then_fences_then_an_open_marker(reply, prompt):
-    assert read_prompt(reply) == prompt
+    assert parse_proposed_prompt(reply) == prompt
 
 
 def test_mipro_pays_for_its_demos_and_four_passes(job):
@@ -124,11 +122,13 @@ def test_mapro_solves_the_published_chain():
         [[0.9, 0.6], [0.8, 0.7], [0.5, 0.9]],
         [[[0.2, 0.5], [0.9, 0.8]], [[0.9, 0.3], [0.4, 0.8]]],
     )
-    factors = [Factor((name,), np.log(g)) for name, g in zip("abc", nodes, strict=True)]
-    factors += [Factor(tuple(pair), np.log(g)) for pair, g in zip(("ab", "bc"), edges, strict=True)]
-    assert (best := best_assignment(factors)) == {"a": 1, "b": 1, "c": 1}
+    factors = [LogFactor((name,), np.log(g)) for name, g in zip("abc", nodes, strict=True)]
+    factors += [
+        LogFactor(tuple(pair), np.log(g)) for pair, g in zip(("ab", "bc"), edges, strict=True)
+    ]
+    assert (best := map_assignment(factors)) == {"a": 1, "b": 1, "c": 1}
     assert np.exp(total(factors, best)) == pytest.approx(0.24192)
-    assert best_assignment([Factor(("a", "b"), np.zeros((3, 3)))]) == {"a": 0, "b": 0}
+    assert map_assignment([LogFactor(("a", "b"), np.zeros((3, 3)))]) == {"a": 0, "b": 0}
 
 
 def total(factors, assignment):
@@ -141,16 +141,16 @@ def test_mapro_equals_brute_force_on_random_graphs():
         sizes = {name: generator.integers(1, 4) for name in "abcde"[: generator.integers(1, 6)]}
         pairs = [pair for pair in itertools.permutations(sizes, 2) if generator.random() < 0.35]
         factors = [
-            Factor(names, np.log(generator.random([sizes[name] for name in names])))
+            LogFactor(names, np.log(generator.random([sizes[name] for name in names])))
             for names in (*((name,) for name in sizes), *pairs)
         ]
         every = (dict(zip(sizes, v, strict=True)) for v in np.ndindex(*sizes.values()))
-        assert best_assignment(factors) == max(every, key=lambda each: total(factors, each))
+        assert map_assignment(factors) == max(every, key=lambda each: total(factors, each))
 
 
 def test_mapro_reads_ratings_on_any_scale():
     replies = ("0.8", "Score: 7/10", "85%", ".5", "-1", "900", "none")
-    assert list(map(read_rating, replies)) == [0.8, 0.7, 0.85, 0.5, 0, 1, None]
+    assert list(map(parse_rating, replies)) == [0.8, 0.7, 0.85, 0.5, 0, 1, None]
 
 
 def test_mapro_scores_three_new_bundles_with_four_passes_of_budget(job):
@@ -164,7 +164,7 @@ def test_mapro_scores_three_new_bundles_with_four_passes_of_budget(job):
     options = {
         "rows": (15, 1, 1),
         "phase": "optimize",
-        "settings": {"patience": 4, "candidates": 2},
+        "method_settings": {"patience": 4, "candidates": 2},
     }
     done = job("mapro", world=World(override=prefers_the_newest), budget=60, **options)
     assert (done.charged, len(done.steps("round")), done.stop_reason) == (60, 3, "budget")
@@ -178,7 +178,7 @@ def test_mapro_scores_three_new_bundles_with_four_passes_of_budget(job):
 def test_mapro_passes_on_the_blame_and_runs_out_of_patience(job):
     settings = {"candidates": 2, "probe_rows": 1}
     options = {"world": World(planted=False), "rows": (4, 1, 1), "phase": "optimize"}
-    done = job("mapro", "sequential", settings=settings, **options)
+    done = job("mapro", "sequential", method_settings=settings, **options)
     assert (done.stop_reason, done.charged, len(done.steps("round"))) == ("patience", 4, 3)
     mutations = [call["text"] for call in done.world.calls(COACH) if call["purpose"] == "mutate"]
     assert ["It looked nothing up." in text for text in mutations[:3]] == [False, True, False]
@@ -192,7 +192,7 @@ def test_maspo_weighs_its_three_win_rates():
         {"g": 0, "n": 1, "both": 0, "fine": 1, "lost": 0},
         {"n": 0, "both": 0, "lost": 0},
     )
-    wins = Wins(metric, dict.fromkeys(metric, 1) | {"lost": 0}, ahead)
+    wins = PairwiseWins(metric, dict.fromkeys(metric, 1) | {"lost": 0}, ahead)
     assert wins.hard_rows() == ["both", "n", "g"]
 
 
@@ -204,7 +204,11 @@ def test_a_judge_that_always_says_a_decides_nothing_for_maspo(job):
 
     options = {"roles": ["looker", "writer"], "rows": (2, 1, 1), "phase": "optimize"}
     done = job(
-        "maspo", "sequential", world=World(override=biased), settings={"max_depth": 1}, **options
+        "maspo",
+        "sequential",
+        world=World(override=biased),
+        method_settings={"max_depth": 1},
+        **options,
     )
     assert (done.kept_the_seed, done.stop_reason) == (True, "maximum_search_depth")
     shown = [c["text"].partition("Output A:")[2] for c in done.world.calls(COACH)]
@@ -220,14 +224,16 @@ def test_shapley_values_are_the_published_ones_and_add_up():
             ["", *"abc", "ab", "ac", "bc", "abc"], [0, 0.2, 0.4, 0, 0.8, 0.2, 0.2, 0.8], strict=True
         )
     )
-    values = Game("abc").shapley({frozenset(name): value for name, value in named.items()})
+    values = CoalitionGame("abc").shapley_values(
+        {frozenset(name): value for name, value in named.items()}
+    )
     assert values == pytest.approx({"a": 11 / 30, "b": 14 / 30, "c": -1 / 30})
     for size, orders in ((5, 0), (7, 6), (9, 4)):
-        game = Game.within("abcdefghi"[:size], 40, generator := random.Random(0))
-        assert (len(game.orders), len(game.coalitions) <= 40) == (orders, True)
+        game = CoalitionGame.with_limit("abcdefghi"[:size], 40, generator := random.Random(0))
+        assert (len(game.permutations), len(game.coalitions) <= 40) == (orders, True)
         worth = {coalition: generator.random() for coalition in game.coalitions}
         whole = worth[frozenset(game.players)] - worth[frozenset()]
-        assert sum(game.shapley(worth).values()) == pytest.approx(whole)
+        assert sum(game.shapley_values(worth).values()) == pytest.approx(whole)
 
 
 @pytest.mark.parametrize(("roles", "cost"), [("abcd", 90), ("abc", 50)])
@@ -243,7 +249,7 @@ def test_hivemind_pays_for_whole_cycles_and_a_masked_member_never_speaks(job, ro
 
 def test_hivemind_teaches_the_manager_every_third_cycle_and_needs_a_team(job):
     settings = {"train_batch": 1, "validation_batch": 1, "max_cycles": 3}
-    done = job("hivemind", "centralized", settings=settings, phase="optimize")
+    done = job("hivemind", "centralized", method_settings=settings, phase="optimize")
     assert [step["target"] == "manager" for step in done.steps("cycle")] == [False, False, True]
     assert done.stop_reason == "max_cycles"
     world = World()
@@ -254,11 +260,11 @@ def test_hivemind_teaches_the_manager_every_third_cycle_and_needs_a_team(job):
 
 def test_maspob_grows_surer_of_what_it_has_pulled():
     x = np.eye(12)[[0, 3, 6, 9]].sum(axis=0, keepdims=True)
-    assert uncertainty(x, x[:0], 10) == pytest.approx([2])
-    assert uncertainty(x, x, 10) == pytest.approx([0.312348], abs=1e-6)
+    assert linucb_bonus(x, x[:0], 10) == pytest.approx([2])
+    assert linucb_bonus(x, x, 10) == pytest.approx([0.312348], abs=1e-6)
     pulled = np.random.default_rng(0).normal(size=(5, 12))
     direct = x @ np.linalg.inv(np.eye(12) + 10 * pulled.T @ pulled) @ x.T
-    assert uncertainty(x, pulled, 10) == pytest.approx(np.sqrt(direct[0]))
+    assert linucb_bonus(x, pulled, 10) == pytest.approx(np.sqrt(direct[0]))
 
 
 def test_maspob_makes_5_and_115_pulls(job, word_vectors, monkeypatch):
@@ -268,7 +274,7 @@ def test_maspob_makes_5_and_115_pulls(job, word_vectors, monkeypatch):
         fitted.append(len(embedded))
         return lambda combinations: np.zeros(len(combinations))
 
-    monkeypatch.setattr("openvlharness.optimizers.methods.maspob.surrogate.fit", fit)
+    monkeypatch.setattr("openvlharness.optimizers.methods.maspob_surrogate.fit_surrogate", fit)
     done = job("maspob", **PUBLISHED)
     assert (fitted, done.charged) == (list(range(5, 121)), 600)
     [pool] = done.steps("variants")[0]["pools"].values()
@@ -278,18 +284,18 @@ def test_maspob_makes_5_and_115_pulls(job, word_vectors, monkeypatch):
 
 @pytest.mark.weights
 def test_maspob_finds_the_planted_prompt_with_the_real_embedder(job):
-    done = job("maspob", settings={"variants": 5, "epochs": 60}, budget=45, phase="optimize")
+    done = job("maspob", method_settings={"variants": 5, "epochs": 60}, budget=45, phase="optimize")
     assert SECRET in done.incumbent["solver"]
 
 
 def test_maspob_takes_only_variants_with_the_same_interface():
     seed = "Call OCR_Tool on {image}, tell the checker, and put `total` inside <answer></answer>."
-    assert is_valid(f"Be careful. {seed}", seed, ["checker", "writer"])
+    assert is_valid_variant(f"Be careful. {seed}", seed, ["checker", "writer"])
     for old, new in [
         *[("OCR_Tool", "OCR"), ("{image}", "it"), ("checker", "writer"), ("`total`", "total")],
         *[("</answer>", ""), ("Call", "```python\nCall"), ("Call", "x" * 8000)],
     ]:
-        assert not is_valid(seed.replace(old, new), seed, ["checker", "writer"])
+        assert not is_valid_variant(seed.replace(old, new), seed, ["checker", "writer"])
 
 
 def test_tavo_pays_274_for_constant_scores(job):
@@ -301,7 +307,7 @@ def test_tavo_pays_274_for_constant_scores(job):
 def test_tavos_overlay_comes_off_again(job, mode):
     settings = {"mode": mode, "rounds": 1, "credit": mode == "paper"}
     options = {"roles": ["looker", "writer"], "rows": (2, 4, 1), "phase": "optimize"}
-    done = job("tavo", "sequential", settings=settings, **options)
+    done = job("tavo", "sequential", method_settings=settings, **options)
     for role, prompt in done.incumbent.items():
         bare = seed_prompt(role) + ("" if mode == "overlay" else f" {SECRET}")
         assert (without_overlay(prompt), prompt == bare) == (bare, mode == "paper")

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openvlharness.optimizers.view import find_jobs, job_view, word_diff
+from openvlharness.optimizers.report import find_jobs, job_report, word_diff
 from tests.support.browser import chromium, offline_page
 from tests.support.ui import MARKUP
 from tests.support.world import COACH, SECRET, World, coach
@@ -22,15 +22,15 @@ def test_a_diff_holds_both_texts(old, new):
 
 def test_a_running_job_can_be_read(job, tmp_path):
     views = []
-    world = World(override=lambda *_: views.append(job_view(tmp_path / "j")))
-    done = job("gepa", world=world, out="j", rows=(4, 4, 4), budget=20, at_once=1)
+    world = World(override=lambda *_: views.append(job_report(tmp_path / "j")))
+    done = job("gepa", world=world, out="j", rows=(4, 4, 4), budget=20, concurrency=1)
     assert {view["state"] for view in views} == {"running"}
     phases = [view["progress"]["phase"] for view in views]
     assert phases == ["optimize"] * 21 + ["validate"] * 8 + ["test"] * 8
     assert views[20]["budget"]["charged"] >= 17
     assert views[20]["prompts"][0]["diff"][-1] == ("added", SECRET)
     assert views[-1]["test"] is None
-    view = job_view(done.path)
+    view = job_report(done.path)
     assert (view["state"], view["usage"]["total"]["calls"]) == ("finished", len(world.asked))
     assert find_jobs(tmp_path) == [done.path]
 
@@ -45,7 +45,7 @@ def test_the_verdict_claims_no_more_than_the_test_shows(job, rows, turns, label)
         return "<answer>no</answer>" if turns and is_test and SECRET in system else None
 
     done = job("gepa", world=World(override=overfitted), rows=(4, 4, rows), budget=14)
-    assert job_view(done.path)["verdict"]["label"] == label
+    assert job_report(done.path)["verdict"]["label"] == label
 
 
 def test_the_page_shows_the_difference_the_curve_the_diff_and_the_cost(job):

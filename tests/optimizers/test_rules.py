@@ -7,22 +7,20 @@ from contextlib import suppress
 import pytest
 
 from openvlharness.base.errors import InputError
-from openvlharness.base.json_text import json_hash
 from openvlharness.base.redact import redact_locations, redact_paths
-from openvlharness.base.text import clipped
-from openvlharness.benchmarks.own.data import own_data
-from openvlharness.benchmarks.resources import Resources
-from openvlharness.optimizers.bundle import Bundle
-from openvlharness.optimizers.ledger import BudgetSpentError, ContractError, Ledger
-from openvlharness.optimizers.records import Record
-from openvlharness.optimizers.seeds import LogicalSeeds, paired_seed
-from openvlharness.optimizers.selection import fallback_reason
-from openvlharness.optimizers.splits import NAMES, Sizes, split_rows
-from openvlharness.optimizers.wording import between, outermost_fenced
+from openvlharness.base.text import json_hash, truncate_middle
+from openvlharness.benchmarks.benchmark import BenchmarkResources
+from openvlharness.benchmarks.custom.dataset import custom_dataset
+from openvlharness.optimizers.budget import BudgetSpentError, ProtocolViolationError, RolloutBudget
+from openvlharness.optimizers.prompting import outermost_code_block, text_between
+from openvlharness.optimizers.records import PromptBundle, RolloutRecord
+from openvlharness.optimizers.rollouts import RequestSeeds, paired_seed
+from openvlharness.optimizers.spec import SPLIT_NAMES, SplitSizes, split_rows
+from openvlharness.optimizers.validation import fallback_reason
 
 
 def test_the_ledger_grants_what_is_left_and_charges_only_what_was_scored():
-    ledger = Ledger(3)
+    ledger = RolloutBudget(3)
     assert ledger.reserve(5) == 3
     with pytest.raises(BudgetSpentError):
         ledger.reserve(1)
@@ -40,12 +38,12 @@ def test_the_ledger_grants_what_is_left_and_charges_only_what_was_scored():
         "infrastructure_failures": 1,
         "retries": 1,
     }
-    with pytest.raises(ContractError, match="without a reservation"):
+    with pytest.raises(ProtocolViolationError, match="without a reservation"):
         ledger.commit(["success"])
 
 
 def test_many_threads_get_no_more_than_the_budget():
-    ledger = Ledger(1001)
+    ledger = RolloutBudget(1001)
 
     def spend(_):
         with suppress(BudgetSpentError):
@@ -59,7 +57,7 @@ def test_many_threads_get_no_more_than_the_budget():
 
 
 def test_the_published_seed_and_a_new_one_for_a_repeat():
-    seeds = LogicalSeeds(1, "c")
+    seeds = RequestSeeds(1, "c")
     assert seeds.next("optimization", "q1", "solver") == 1098380375
     assert seeds.next("optimization", "q1", "solver") != 1098380375
     keys = [("c", 0, "test", "q1"), ("c", 1, "test", "q1"), ("c", 0, "validation", "q1")]
@@ -68,14 +66,14 @@ def test_the_published_seed_and_a_new_one_for_a_repeat():
 
 def test_a_bundle_has_the_published_hash():
     roles = {"b": "Zähle.", "a": "x"}
-    assert Bundle(roles).sha256 == json_hash({"roles": roles, "demos": [], "metadata": {}})
-    assert not Bundle({"a": " ", "b": "y"}).can_replace(Bundle(roles))
-    assert not Bundle({"a": "y"}).can_replace(Bundle(roles))
+    assert PromptBundle(roles).sha256 == json_hash({"roles": roles, "demos": [], "metadata": {}})
+    assert not PromptBundle({"a": " ", "b": "y"}).can_replace(PromptBundle(roles))
+    assert not PromptBundle({"a": "y"}).can_replace(PromptBundle(roles))
 
 
 def scored(ids, *scores):
     return [
-        Record(id, "infrastructure_failure" if score is None else "success", score or 0)
+        RolloutRecord(id, "infrastructure_failure" if score is None else "success", score or 0)
         for id, score in zip(ids, scores, strict=True)
     ]
 
@@ -103,9 +101,9 @@ def split(tmp_path, runtime):
     def run(rows, **options):
         rows = [{"question": "What?", "answer": "x"} | row for row in rows]
         (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        data = own_data(path)
-        splits = split_rows(data, runtime.run(data.rows(Resources(runtime))), **options)
-        return {name: [row.id for row in splits[name]] for name in NAMES}, splits
+        data = custom_dataset(path)
+        splits = split_rows(data, runtime.run(data.rows(BenchmarkResources(runtime))), **options)
+        return {name: [row.id for row in splits[name]] for name in SPLIT_NAMES}, splits
 
     return run
 
@@ -121,10 +119,12 @@ def test_drawn_splits_keep_an_image_together_even_under_another_name(split, tmp_
         ]
     rows[0]["image"] = ["0.png", "1.png"]
     ids, splits = split(rows)
-    photos = [{int(id.split()[0]) for id in ids[name]} for name in NAMES]
+    photos = [{int(id.split()[0]) for id in ids[name]} for name in SPLIT_NAMES]
     assert sum(map(len, photos)) == 20
     assert any({0, 1} <= each for each in photos)
-    assert all(abs(len(ids[n]) - size) <= 2 for n, size in zip(NAMES, (20, 10, 10), strict=True))
+    assert all(
+        abs(len(ids[n]) - size) <= 2 for n, size in zip(SPLIT_NAMES, (20, 10, 10), strict=True)
+    )
     assert not splits.fixed
     assert split(rows[::-1])[0] == ids
     assert split(rows, seed=1)[0] != ids
@@ -145,7 +145,7 @@ def test_large_data_is_cut_to_the_published_sizes_and_says_so(split):
     _, splits = split(rows)
     assert splits.sizes == {"train": 150, "validation": 50, "test": 100}
     assert "200 rows are in no split" in splits.notices[-1]
-    assert split(rows, sizes=Sizes(100, 100, 300))[1].sizes["test"] == 300
+    assert split(rows, sizes=SplitSizes(100, 100, 300))[1].sizes["test"] == 300
     with pytest.raises(InputError, match="2 rows leave none for test"):
         split(rows[:2])
 
@@ -159,8 +159,8 @@ def test_hosts_and_absolute_paths_are_taken_out():
 
 
 def test_replies_are_read_whatever_surrounds_them():
-    assert clipped("a" * 50 + "b" * 50, 10) == "aaaaaa\n[90 characters left out]\nbbbb"
-    assert between("<p>draft</p> <p>between <p>last</p><p> </p>", "<p>", "</p>") == "last"
+    assert truncate_middle("a" * 50 + "b" * 50, 10) == "aaaaaa\n[90 characters left out]\nbbbb"
+    assert text_between("<p>draft</p> <p>between <p>last</p><p> </p>", "<p>", "</p>") == "last"
     inner = "Write:\n```python\nx\n```\nThen stop."
-    assert outermost_fenced(f"Sure!\n```text\n{inner}\n```\nDone.") == inner
-    assert outermost_fenced("```Count twice.```") == outermost_fenced("Count twice.")
+    assert outermost_code_block(f"Sure!\n```text\n{inner}\n```\nDone.") == inner
+    assert outermost_code_block("```Count twice.```") == outermost_code_block("Count twice.")

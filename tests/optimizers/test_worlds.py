@@ -2,7 +2,7 @@
 
 import pytest
 
-from openvlharness.config.prompts import read_prompts
+from openvlharness.config.documents import read_prompts
 from openvlharness.optimizers.methods import METHODS
 from tests.support.world import SECRET, TASK, World
 
@@ -40,7 +40,7 @@ def test_the_planted_prompt_is_found(job, method, topology):
     done = job(
         method,
         topology,
-        settings=QUICK.get(method, {}),
+        method_settings=QUICK.get(method, {}),
         budget=BUDGETS.get(method, 30),
         rows=(4, 4, 4),
     )
@@ -53,7 +53,9 @@ def test_the_planted_prompt_is_found(job, method, topology):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_seed_stays_where_prompts_make_no_difference(job, method):
     world, settings = World(planted=False), QUICK.get(method, {})
-    done = job(method, smallest(method), world=world, settings=settings, budget=30, rows=(4, 4, 8))
+    done = job(
+        method, smallest(method), world=world, method_settings=settings, budget=30, rows=(4, 4, 8)
+    )
     assert done["selection"]["fallback_reason"] == "validation_tie"
     assert read_prompts(done.path / "prompts.yaml") == done["job"]["seed_bundle"]["roles"]
     assert done["result"]["test"]["delta_pp"] == 0
@@ -61,10 +63,12 @@ def test_the_seed_stays_where_prompts_make_no_difference(job, method):
     assert len(done["test"]["evaluation_ids"]) == 1
 
 
-@pytest.mark.parametrize(("method", "at_once"), [*zip(SEARCHING, [1, 3, 32, 7] * 2, strict=True)])
-def test_the_budget_holds_when_a_fifth_of_the_calls_fail(job, method, at_once):
-    options = {"budget": 37, "phase": "optimize", "at_once": at_once, "faults": 0.2}
-    done = job(method, smallest(method), settings=QUICK.get(method, {}), **options)
+@pytest.mark.parametrize(
+    ("method", "concurrency"), [*zip(SEARCHING, [1, 3, 32, 7] * 2, strict=True)]
+)
+def test_the_budget_holds_when_a_fifth_of_the_calls_fail(job, method, concurrency):
+    options = {"budget": 37, "phase": "optimize", "concurrency": concurrency, "faults": 0.2}
+    done = job(method, smallest(method), method_settings=QUICK.get(method, {}), **options)
     tries = [line["record"]["status"] for line in done.lines("attempts")]
     ledger = done["optimization"]["budget"]
     assert tries.count("infrastructure_failure") == ledger["infrastructure_failures"] > 0
@@ -74,6 +78,6 @@ def test_the_budget_holds_when_a_fifth_of_the_calls_fail(job, method, at_once):
 @pytest.mark.parametrize("method", [name for name in SEARCHING if name != "mapro"])
 def test_a_tiny_budget_is_kept(job, method):
     settings = QUICK.get(method, {})
-    done = job(method, smallest(method), settings=settings, budget=1, phase="optimize")
+    done = job(method, smallest(method), method_settings=settings, budget=1, phase="optimize")
     assert done["optimization"]["status"] == "completed"
     assert len(done.world.calls(TASK)) <= 1

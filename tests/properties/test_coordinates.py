@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from openvlharness.media.geometry import GRID, BoxFormat, as_boxes
+from openvlharness.media.geometry import NORMALIZED_SCALE, BoxFormat, as_boxes
 from tests.support.pictures import as_image
 
 SIDE = 256
@@ -39,6 +39,6 @@ def test_a_pixel_of_nested_crops_maps_back_to_where_it_was_cut_from(data, scales
 def test_a_box_that_a_model_repeats_is_off_by_half_a_step_of_its_grid_at_most(data, form, size):
     box = data.draw(regions(size))
     written = form.from_pixels(box, size)
-    assert all(0 <= value <= GRID for value in written)
+    assert all(0 <= value <= NORMALIZED_SCALE for value in written)
     errors = np.abs(np.subtract(form.to_pixels(written, size), box))
-    assert (errors <= np.array(size * 2) / GRID / 2 + 1e-9).all()
+    assert (errors <= np.array(size * 2) / NORMALIZED_SCALE / 2 + 1e-9).all()

@@ -10,12 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from openvlharness.base.errors import InputError
-from openvlharness.benchmarks.tables.reader import read_table
-from openvlharness.config.documents import read_document
+from openvlharness.benchmarks.tables import read_table
+from openvlharness.config.documents import preset_path, read_document, read_prompts, write_prompts
 from openvlharness.config.load import load_config
-from openvlharness.config.presets import preset_path
-from openvlharness.config.prompts import read_prompts, write_prompts
-from openvlharness.config.roles import role_set
+from openvlharness.config.team import load_role_set
 from openvlharness.config.variables import read_dotenv
 from tests.support.edits import spoilt
 from tests.support.parsers import edited
@@ -44,7 +42,7 @@ FILES = {
     "keys.env": 'export A="b \\"c\\"" # d\nB=\'${A}\'\nC=${A:-e}\n',
 }
 READERS = {
-    "rows": lambda path: list(read_table(path, needs=COLUMNS, forgiving=True)),
+    "rows": lambda path: list(read_table(path, required_columns=COLUMNS, lenient=True)),
     "config": load_config,
     "prompts": read_prompts,
     "keys": read_dotenv,
@@ -102,7 +100,7 @@ def test_any_value_in_a_configuration_is_taken_or_refused(preset, data):
 
 @given(spoilt(ROLES))
 def test_any_value_in_a_role_set_is_taken_or_refused(folder, roles):
-    assert role_set(ROLES).roles
+    assert load_role_set(ROLES).roles
     (folder / "roles.yaml").write_text(yaml.safe_dump(roles))
     with suppress(InputError):
-        assert role_set(folder / "roles.yaml").format_version == 1
+        assert load_role_set(folder / "roles.yaml").format_version == 1

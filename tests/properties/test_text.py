@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from openvlharness.base.json_text import to_json
-from openvlharness.benchmarks.resources import Resources
+from openvlharness.base.text import to_json
+from openvlharness.benchmarks.benchmark import BenchmarkResources
 from tests.conftest import ROOT
 from tests.support.parsers import READERS, REFUSALS, edited, graded, scored_rows, texts
 
@@ -49,8 +49,8 @@ def test_any_reply_gets_a_grade_that_can_be_summed_up(runtime, loop, name, data)
     scorer, rows = scored_rows()[name]
     row = rows[data.draw(st.integers(0, len(rows) - 1))]
     reply = data.draw(texts | edited(row.text("prediction")))
-    item = graded(scorer, row, reply, Resources(runtime), loop)
-    assert item.grade.merit is None or 0 <= item.grade.merit <= 1
+    item = graded(scorer, row, reply, BenchmarkResources(runtime), loop)
+    assert item.grade.effective_score is None or 0 <= item.grade.effective_score <= 1
     total = scorer.summarise([item]).score
     assert total is None or math.isfinite(total)
 

@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 
 from openvlharness import Trajectory, __version__, build_agent
-from openvlharness.optimizers.view import job_view
+from openvlharness.optimizers.report import job_report
 from openvlharness.teams.record import team_record
-from openvlharness.trajectory.events import ToolCalled
-from openvlharness.trajectory.record import bodies
+from openvlharness.trajectory.events import ToolCalled, events_of_type
 from tests.support import world
 from tests.support.evaluations import command, stored
 from tests.support.providers import text_of
@@ -55,12 +54,12 @@ def test_a_trajectory_keeps_every_event():
     written = json.loads(Path("trajectory.json").read_bytes())
     events = list(Trajectory.from_json(Path("trajectory.json").read_bytes()))
     assert len(events) == len(written["events"])
-    assert len(bodies(events, ToolCalled)) == 8
+    assert len(events_of_type(events, ToolCalled)) == 8
     assert [ballot["answer"] for ballot in team_record(events)["per_agent"]] == ["6"] * 4
 
 
 def test_a_job_is_shown_summed_up_and_not_paid_for_again(capsys, provider):
-    assert job_view(Path("job"))["test"]["delta_pp"] == 75
+    assert job_report(Path("job"))["test"]["delta_pp"] == 75
     assert "gepa" in command(capsys, "optimize", "aggregate", "job", "--include-nonconformant").out
     server = provider(world.World().over_http)
     job = "--method gepa --dataset items.jsonl --budget 16 --config solver.yaml --out job"

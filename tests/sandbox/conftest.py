@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from openvlharness.sandbox import Limits, Sandbox, confinement_problem
+from openvlharness.sandbox import Sandbox
+from openvlharness.sandbox.guest.confine import confinement_problem
+from openvlharness.sandbox.process import SandboxLimits
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +33,7 @@ async def unconfined():
 
 @pytest.fixture
 async def kernel(sandbox):
-    async with sandbox.open(Limits(seconds=60)) as opened:
+    async with sandbox.open(SandboxLimits(seconds=60)) as opened:
         yield opened
 
 

@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 
 from openvlharness.base.errors import InputError, ToolError, UnavailableError
-from openvlharness.sandbox import CellError, Limits
+from openvlharness.sandbox import CellError
+from openvlharness.sandbox.process import SandboxLimits
 
 
 async def test_numpy_computes_and_state_persists(kernel):
@@ -81,7 +82,7 @@ async def test_output_is_in_order_and_survives_a_cell_that_closes_it(kernel, pri
     [(11, "abcdefghijk"), (12, "abcde\n[... 1 characters left out ...]\nghijkl")],
 )
 async def test_long_output_keeps_head_and_tail(sandbox, printed, length, expected):
-    async with sandbox.open(Limits(output_chars=11)) as kernel:
+    async with sandbox.open(SandboxLimits(output_chars=11)) as kernel:
         assert (
             await printed(kernel, "print(text, end='')", text="abcdefghijkl"[:length]) == expected
         )
@@ -152,7 +153,7 @@ async def test_a_failed_host_call_is_an_exception_in_the_cell(sandbox, printed, 
             raise ToolError(f"No image {name}")
         return Image.new("RGB", (400, 300))
 
-    async with sandbox.open(Limits(message_bytes=4096), {"look": look}) as kernel:
+    async with sandbox.open(SandboxLimits(message_bytes=4096), {"look": look}) as kernel:
         error = (await kernel.run(f"\n{call}")).error
         assert (error.kind, error.line) == ("exception", 2)
         assert error.message.startswith(message)
@@ -200,4 +201,4 @@ async def test_kernels_at_once_share_nothing(sandbox, printed):
 @pytest.mark.parametrize("seconds", [0, -1, math.nan, math.inf])
 def test_limits_are_checked(seconds):
     with pytest.raises(InputError, match="seconds"):
-        Limits(seconds=seconds)
+        SandboxLimits(seconds=seconds)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from openvlharness.sandbox import Limits
+from openvlharness.sandbox.process import SandboxLimits
 
 
 def pictures(result):
@@ -36,7 +36,7 @@ async def test_show_names_what_it_cannot_draw(kernel):
 
 
 async def test_figures_are_capped_and_outlive_a_crash(sandbox):
-    async with sandbox.open(Limits(figures=2, figure_side=100)) as kernel:
+    async with sandbox.open(SandboxLimits(figures=2, figure_side=100)) as kernel:
         code = "image.show()\nprint(image.size)\nshow([image] * 5)\nimport os; os._exit(1)"
         result = await kernel.run(code, {"image": Image.new("RGB", (400, 200))})
     assert [picture.size for picture in pictures(result)] == [(100, 50)] * 2

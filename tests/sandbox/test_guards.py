@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from openvlharness import sandbox as openvlharness_sandbox
 from openvlharness.base.errors import ConfigError
-from openvlharness.sandbox import Limits, host
-from openvlharness.sandbox.guest import landlock, seccomp
+from openvlharness.sandbox.guest import confine
+from openvlharness.sandbox.process import SandboxLimits
 
 
 @pytest.fixture
@@ -149,7 +150,7 @@ async def test_no_program_replaces_the_kernel(kernel, unconfined):
 
 
 async def test_limits_cannot_be_raised_even_by_root(sandbox, printed, whereabouts):
-    async with sandbox.open(Limits(file_bytes=1000)) as kernel:
+    async with sandbox.open(SandboxLimits(file_bytes=1000)) as kernel:
         lift = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))"
         assert "not allowed to raise" in (await kernel.run(lift)).error.message
         await printed(kernel, "from pathlib import Path; Path('a').write_bytes(bytes(1000))")
@@ -160,17 +161,17 @@ async def test_limits_cannot_be_raised_even_by_root(sandbox, printed, whereabout
 
 @pytest.mark.parametrize("abi", range(1, 7))
 def test_older_landlock_versions_are_as_closed(script, tmp_path, bystander, abi):
-    if abi > landlock.version():
+    if abi > confine.landlock_version():
         pytest.skip("this kernel's Landlock is older")
     code = """
         import os, sys
         from pathlib import Path
-        from openvlharness.sandbox.guest import confine, landlock
+        from openvlharness.sandbox.guest import confine
 
         abi, folder, path, pid = sys.argv[1:]
         if int(abi):
-            landlock.version = lambda: int(abi)
-            confine.confine(Path(folder))
+            confine.landlock_version = lambda: int(abi)
+            confine.confine_process(Path(folder))
         for attempt in (
             lambda: Path(folder, "mine").write_text("x"),
             lambda: Path(path).read_text(),
@@ -197,12 +198,12 @@ def test_no_cell_runs_if_confining_fails(script):
         import asyncio, os, struct
         from openvlharness.base.errors import ConfigError
         from openvlharness.sandbox import Sandbox
-        from openvlharness.sandbox.guest import libc
+        from openvlharness.sandbox.guest import confine
 
-        libc.prctl(38, 1)
+        confine.prctl(38, 1)
         for _ in range(16):  # all the Landlock layers that Linux allows, each banning block devices
-            ruleset = libc.call("syscall", 444, struct.pack("Q", 1 << 11), 8, 0)
-            libc.call("syscall", 446, ruleset, 0)
+            ruleset = confine.call_libc("syscall", 444, struct.pack("Q", 1 << 11), 8, 0)
+            confine.call_libc("syscall", 446, ruleset, 0)
 
         async def main():
             sandbox = Sandbox()
@@ -221,8 +222,8 @@ def test_no_cell_runs_if_confining_fails(script):
 
 
 async def test_a_platform_that_cannot_confine_says_so(monkeypatch, sandbox, unconfined, printed):
-    monkeypatch.setattr(landlock, "version", lambda: 0)
-    assert "Landlock" in host.confinement_problem()
+    monkeypatch.setattr(confine, "landlock_version", lambda: 0)
+    assert "Landlock" in openvlharness_sandbox.confinement_problem()
     with pytest.raises(ConfigError, match=r"Landlock is off.*--unconfined-code"):
         await sandbox.open().__aenter__()
     async with unconfined.open() as kernel:
@@ -239,5 +240,5 @@ def test_system_call_numbers_match_the_linux_headers(machine, header):
         pytest.skip(f"{path} is not installed")
     numbers = dict(re.findall(r"#define __NR(?:3264)?_(\w+)\s+(\d+)", path.read_text()))
     numbers.setdefault("newfstatat", numbers.get("fstatat"))
-    allowed = seccomp.allowed_calls(machine)
+    allowed = confine.allowed_syscalls(machine)
     assert allowed == {name: int(numbers[name]) for name in allowed}

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from openvlharness.base.errors import UnavailableError
-from openvlharness.sandbox import Limits, Sandbox, launch
+from openvlharness.sandbox import Sandbox, process
+from openvlharness.sandbox.process import SandboxLimits
 
 SPIN = "open('began', 'w').close()\nsum(range(10**15))"
 
@@ -89,7 +90,7 @@ async def test_a_dead_template_is_restarted(kernel, whereabouts, state, eventual
 
 
 async def test_a_template_that_cannot_start_says_why(monkeypatch, scratch, sandbox):
-    monkeypatch.setattr(launch, "_libraries", list)
+    monkeypatch.setattr(process, "_library_paths", list)
     with pytest.raises(UnavailableError, match="No module named 'numpy'"):
         await sandbox.open().__aenter__()
     assert not list(scratch.iterdir())
@@ -146,8 +147,8 @@ async def test_the_way_that_macos_and_windows_start_kernels(unconfined, whereabo
     async def double(array):
         return 2 * array
 
-    unconfined._forks = False
-    async with unconfined.open(Limits(seconds=1), {"double": double}) as kernel:
+    unconfined._can_fork = False
+    async with unconfined.open(SandboxLimits(seconds=1), {"double": double}) as kernel:
         pid, parent, folder = await whereabouts(kernel)
         assert parent == os.getpid()
         result = await kernel.run("import numpy as np; a = np.eye(2); show(a); print(double(a)[0])")
@@ -166,7 +167,7 @@ def test_importing_is_light_and_needs_no_linux(script, platform):
         import asyncio, ctypes, secrets, shutil, sys, tempfile
         sys.platform = sys.argv[1]
         sys.modules["resource"] = sys.modules["fcntl"] = None
-        from openvlharness.sandbox import confinement_problem
+        from openvlharness.sandbox.guest.confine import confinement_problem
         print(confinement_problem(), {"numpy", "PIL"} & set(sys.modules))
     """
     assert script(code, platform) == "confinement needs Linux set()"

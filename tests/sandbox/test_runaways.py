@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from openvlharness.sandbox import Limits
+from openvlharness.sandbox.process import SandboxLimits
 
 SWALLOW = "while True:\n    try:\n        while True: time.sleep(9)\n    except BaseException: pass"
 
@@ -15,7 +15,7 @@ SWALLOW = "while True:\n    try:\n        while True: time.sleep(9)\n    except 
     "code", ["while True: pass", "time.sleep(999)", "while True: print('x' * 999)"]
 )
 async def test_a_timeout_interrupts_and_keeps_the_variables(sandbox, printed, code):
-    async with sandbox.open(Limits(seconds=0.5)) as kernel:
+    async with sandbox.open(SandboxLimits(seconds=0.5)) as kernel:
         result = await kernel.run(f"import time; kept = 4; print('began', end='')\n{code}")
         assert (result.error.kind, result.error.line, result.restarted) == ("timeout", 2, False)
         assert result.output.startswith("began")
@@ -24,7 +24,7 @@ async def test_a_timeout_interrupts_and_keeps_the_variables(sandbox, printed, co
 
 async def test_a_cell_that_does_not_yield_is_killed(sandbox, kernel, printed, whereabouts, state):
     async def run_away(code):
-        async with sandbox.open(Limits(seconds=0.5)) as victim:
+        async with sandbox.open(SandboxLimits(seconds=0.5)) as victim:
             pid, _, folder = await whereabouts(victim)
             result = await victim.run(f"import time; print('began', end='')\n{code}")
             assert (result.error.kind, result.restarted, result.output) == (
@@ -45,7 +45,7 @@ async def test_a_cell_that_does_not_yield_is_killed(sandbox, kernel, printed, wh
 
 
 async def test_a_huge_power_times_out(sandbox, printed, whereabouts, state):
-    async with sandbox.open(Limits(seconds=0.5)) as kernel, asyncio.timeout(60):
+    async with sandbox.open(SandboxLimits(seconds=0.5)) as kernel, asyncio.timeout(60):
         pid, *_ = await whereabouts(kernel)
         assert (await kernel.run("print(10**10**9)")).error.kind == "timeout"
         assert await printed(kernel, "print(2)") == "2"
@@ -63,7 +63,7 @@ async def test_the_clock_stops_during_host_calls(sandbox):
     async def wait():
         await asyncio.sleep(1.2)
 
-    async with sandbox.open(Limits(seconds=1), {"wait": wait}) as kernel:
+    async with sandbox.open(SandboxLimits(seconds=1), {"wait": wait}) as kernel:
         assert (await kernel.run("wait()")).error is None
 
 
@@ -74,7 +74,7 @@ async def test_endless_host_calls_end(sandbox):
         made.append(seconds)
         await asyncio.sleep(seconds)
 
-    limits = Limits(seconds=1, host_calls=5, host_seconds=1)
+    limits = SandboxLimits(seconds=1, host_calls=5, host_seconds=1)
     async with sandbox.open(limits, {"ping": ping}) as kernel, asyncio.timeout(60):
         assert "may make 5 calls" in (await kernel.run("while True: ping()")).error.message
         assert "may take 1 s" in (await kernel.run("ping(999)")).error.message
@@ -95,7 +95,7 @@ async def test_printing_a_gigabyte(kernel):
     "code", ["import numpy; numpy.ones(10**9)", "hoard = []\nwhile True: hoard.append([0] * 50)"]
 )
 async def test_running_out_of_memory(sandbox, printed, code):
-    async with sandbox.open(Limits(memory_bytes=64 << 20)) as kernel:
+    async with sandbox.open(SandboxLimits(memory_bytes=64 << 20)) as kernel:
         await printed(kernel, "kept = len(bytearray(32 << 20))")
         result = await kernel.run(code)
         assert (result.error.kind, result.restarted) == ("memory", False)
@@ -103,7 +103,7 @@ async def test_running_out_of_memory(sandbox, printed, code):
 
 
 async def test_variables_that_do_not_fit(sandbox, printed):
-    async with sandbox.open(Limits(memory_bytes=16 << 20)) as kernel:
+    async with sandbox.open(SandboxLimits(memory_bytes=16 << 20)) as kernel:
         result = await kernel.run("pass", {"data": bytes(200 << 20)})
         assert (result.error.kind, result.restarted) == ("memory", True)
         assert await printed(kernel, "print(1)") == "1"
@@ -178,7 +178,7 @@ KEEP_MAPPED = (
 async def test_a_kernel_that_fills_the_disk_is_stopped(sandbox, printed, whereabouts, step):
     start = "import ctypes, os, tempfile, time; kept, block = [], b'x' * 2**20"
     code = f"{start}; libc = ctypes.CDLL(None)\nfor n in range(12): {step}\ntime.sleep(20)"
-    async with sandbox.open(Limits(disk_bytes=8 << 20)) as kernel:
+    async with sandbox.open(SandboxLimits(disk_bytes=8 << 20)) as kernel:
         *_, folder = await whereabouts(kernel)
         result = await kernel.run(code)
         assert "more than 8 MiB of disk" in result.error.message
@@ -189,7 +189,7 @@ async def test_a_kernel_that_fills_the_disk_is_stopped(sandbox, printed, whereab
 
 async def test_disk_use_adds_up_over_cells_but_not_over_rewrites(sandbox):
     write = "open({!r}, 'wb').write(bytes(3 << 20))".format
-    async with sandbox.open(Limits(disk_bytes=8 << 20)) as kernel:
+    async with sandbox.open(SandboxLimits(disk_bytes=8 << 20)) as kernel:
         errors = [(await kernel.run(write(name))).error for name in "aaaabc"]
     assert errors[:5] == [None] * 5
     assert "8 MiB of disk" in errors[5].message

@@ -11,14 +11,13 @@ from pathlib import Path
 import openai
 import pytest
 
-from openvlharness.backends.web.publishers import UploadFolder, copy_name
-from openvlharness.models.discovery import servers_in
-from openvlharness.services.image_host import image_host
-from openvlharness.services.model_proxy import model_proxy
-from openvlharness.services.peer import peer_uid
-from openvlharness.services.serving import Address, application, constant_reply
-from openvlharness.services.worker.app import worker_app
-from openvlharness.services.worker.kinds import Worker
+from openvlharness.backends.web.publishers import UploadFolder, upload_name
+from openvlharness.models.pool import read_discovered_servers
+from openvlharness.services.access import ListenAddress, peer_uid
+from openvlharness.services.image_host import create_image_host_app
+from openvlharness.services.model_process import model_proxy
+from openvlharness.services.serving import constant_handler, create_app
+from openvlharness.services.worker import WorkerBackends, create_worker_app
 from tests.support.accounts import needs_root, status_for_other_account
 from tests.support.evaluations import in_a_process, solver_flags
 from tests.support.http import closed_port
@@ -28,7 +27,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux name
 
 QUESTION = {"model": "m", "messages": [{"role": "user", "content": "Hello?"}]}
 FAKE_VLLM = Path(__file__).parents[1] / "support" / "fake_vllm.py"
-CANNOT_IDENTIFY = "import openvlharness.services.peer as p; p.peer_uid = lambda *_: None"
+CANNOT_IDENTIFY = "import openvlharness.services.access as p; p.peer_uid = lambda *_: None"
 
 
 def bearer(token):
@@ -36,8 +35,8 @@ def bearer(token):
 
 
 def hello_app():
-    app = application()
-    app.router.add_get("/", constant_reply({}))
+    app = create_app()
+    app.router.add_get("/", constant_handler({}))
     return app
 
 
@@ -94,12 +93,12 @@ def test_a_peer_is_identified_only_while_its_socket_is_open(bound, called):
 def test_another_account_needs_the_token_or_an_open_server(runtime, host):
     if ":" in host:
         needs_ipv6()
-    with listening(runtime, hello_app(), Address(host)) as url:
+    with listening(runtime, hello_app(), ListenAddress(host)) as url:
         assert (send(url, "/").status, status_for_other_account(f"{url}/")) == (200, 401)
-    with listening(runtime, hello_app(), Address(host, token="sesame")) as url:
+    with listening(runtime, hello_app(), ListenAddress(host, token="sesame")) as url:
         assert status_for_other_account(f"{url}/", None, bearer("sesame")) == 200
         assert status_for_other_account(f"{url}/?token=sesame") == 401
-    with listening(runtime, hello_app(), Address(host, open=True)) as url:
+    with listening(runtime, hello_app(), ListenAddress(host, allow_anonymous=True)) as url:
         assert status_for_other_account(f"{url}/") == 200
 
 
@@ -118,7 +117,7 @@ def test_the_api_answers_its_owners_sdk_and_no_other_account(provider):
 def test_the_router_and_a_worker_refuse_another_account(runtime):
     with (
         process("serve", "router", "--tools", "zoom", "--port", 0) as router,
-        listening(runtime, worker_app(Worker("empty"))) as worker,
+        listening(runtime, create_worker_app(WorkerBackends("empty"))) as worker,
     ):
         for url, route in [(router.url, "/tools"), (router.url, "/health"), (worker, "/health")]:
             assert (send(url, route).status, status_for_other_account(url + route)) == (200, 401)
@@ -140,8 +139,8 @@ def test_the_image_host_serves_anyone_who_has_the_address_but_not_just_the_pictu
     runtime, tmp_path
 ):
     name = (folder := UploadFolder(tmp_path / "published")).write(b"picture")
-    with listening(runtime, image_host(folder)) as url:
-        names = name, copy_name(b"picture"), ""
+    with listening(runtime, create_image_host_app(folder)) as url:
+        names = name, upload_name(b"picture"), ""
         assert [status_for_other_account(f"{url}/{each}") for each in names] == [200, 404, 404]
 
 
@@ -155,7 +154,7 @@ def test_a_listed_model_answers_only_its_owner(tmp_path, port):
     command = f"{sys.executable} -I {FAKE_VLLM} serve m --host {{host}} --port {port}"
     with started("serve", "model", "m", command, *options, until="is listed", cwd=tmp_path) as said:
         inner, route = said.splitlines()[0], "/v1/chat/completions"
-        (listed,) = servers_in(tmp_path / "serve.json")["m"]
+        (listed,) = read_discovered_servers(tmp_path / "serve.json")["m"]
         listed = listed.removesuffix("/v1")
         reply = send(listed, route, QUESTION, bearer("any"))
         assert reply.json["choices"][0]["message"]["content"] == "A"

@@ -14,10 +14,11 @@ import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from openvlharness.agents.answer import Answer
+from openvlharness.agents.types import Answer
 from openvlharness.context import Context
-from openvlharness.services.api.server import chat_application
-from openvlharness.services.serving import Address, listen
+from openvlharness.services.access import ListenAddress
+from openvlharness.services.chat_api import create_chat_app
+from openvlharness.services.serving import listen
 from tests.support.http import Http, serving
 from tests.support.pictures import BLUE, file_bytes, halves, near, pdf
 from tests.support.providers import Say, images, text_of, zoom
@@ -39,8 +40,8 @@ def ask(client, *messages, **options):
 @pytest.fixture
 async def client_of():
     async def start(solver, keep_alive=30, token=""):
-        app = chat_application(solver, Context, 1, keep_alive)
-        url = await stack.enter_async_context(listen(app, Address(token=token)))
+        app = create_chat_app(solver, Context, 1, keep_alive)
+        url = await stack.enter_async_context(listen(app, ListenAddress(token=token)))
         client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="sesame", max_retries=0)
         return await stack.enter_async_context(client)
 

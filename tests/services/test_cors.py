@@ -3,8 +3,8 @@
 import pytest
 from aiohttp import web
 
-from openvlharness.services.api.server import chat_application
-from openvlharness.services.serving import Address
+from openvlharness.services.access import ListenAddress
+from openvlharness.services.chat_api import create_chat_app
 from tests.support.browser import chromium
 from tests.support.routers import listening, send
 
@@ -20,9 +20,7 @@ CALL = """async ([url, key, stream]) => {
 @pytest.fixture
 def api(runtime, provider, agent_for):
     agent = agent_for(provider("<answer>Hello</answer>"))
-    return lambda address: listening(
-        runtime, chat_application(agent, agent.new_context, 1), address
-    )
+    return lambda address: listening(runtime, create_chat_app(agent, agent.new_context, 1), address)
 
 
 def test_a_page_reads_answers_streams_and_errors(runtime, api):
@@ -32,8 +30,8 @@ def test_a_page_reads_answers_streams_and_errors(runtime, api):
     (site := web.Application()).router.add_get("/", blank)
     with (
         listening(runtime, site) as origin,
-        api(Address()) as plain,
-        api(Address(token="sesame")) as keyed,
+        api(ListenAddress()) as plain,
+        api(ListenAddress(token="sesame")) as keyed,
         chromium() as browser,
         browser.new_page() as page,
     ):
@@ -48,7 +46,7 @@ def test_a_page_reads_answers_streams_and_errors(runtime, api):
 @pytest.mark.parametrize(("token", "status"), [("", 403), ("sesame", 200)])
 def test_a_page_from_elsewhere_needs_a_server_with_a_token(api, token, status):
     headers = {"Origin": "https://chat.example", "Authorization": "Bearer sesame"}
-    with api(Address(token=token)) as url:
+    with api(ListenAddress(token=token)) as url:
         reply = send(url, "/v1/models", None, headers)
     allowed = reply.headers["Access-Control-Allow-Origin"]
     assert (reply.status, allowed) == (status, "https://chat.example" if token else None)

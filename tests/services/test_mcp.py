@@ -15,7 +15,7 @@ from mcp import Client, StdioServerParameters, stdio_client
 from PIL import Image
 
 from openvlharness.cli.main import run
-from openvlharness.sandbox import confinement_problem
+from openvlharness.sandbox.guest.confine import confinement_problem
 from tests.support.http import Http, serving
 from tests.support.pictures import BLUE, file_bytes, halves, near, pdf
 

@@ -14,14 +14,12 @@ from aiohttp.test_utils import make_mocked_request
 
 from openvlharness.base.errors import InputError, UnavailableError
 from openvlharness.cli.main import run
-from openvlharness.services import intake
+from openvlharness.services import serving
+from openvlharness.services.access import HttpError, ListenAddress, add_server_options
 from openvlharness.services.serving import (
-    Address,
-    Queue,
-    Refusal,
-    add_server_options,
-    application,
-    json_reply,
+    RequestQueue,
+    create_app,
+    json_response,
     read_form,
     read_json,
 )
@@ -33,16 +31,16 @@ PART = b'--b\r\nContent-Disposition: form-data; name="a"\r\n\r\n%s\r\n'
 
 def echo_app():
     async def echo(request):
-        return json_reply(await read_json(request) if request.method == "POST" else {})
+        return json_response(await read_json(request) if request.method == "POST" else {})
 
     async def form(request):
-        return json_reply([value.decode() for value in (await read_form(request))["a"]])
+        return json_response([value.decode() for value in (await read_form(request))["a"]])
 
     async def fail(request):
         kind = {"input": InputError, "outage": UnavailableError, "bug": KeyError}
         raise kind[request.match_info["kind"]]("the cause")
 
-    app = application(max_body=1000)
+    app = create_app(max_body=1000)
     for route, handler in {"/": echo, "/health": echo, "/form": form, "/{kind}": fail}.items():
         app.router.add_route("*", route, handler)
     return app
@@ -57,11 +55,11 @@ def url(runtime):
 def address(*arguments):
     parser = argparse.ArgumentParser()
     add_server_options(parser, 8101)
-    return Address.from_args(parser.parse_args(arguments))
+    return ListenAddress.from_args(parser.parse_args(arguments))
 
 
 def test_beyond_loopback_a_token_is_required_unless_turned_off_by_name(monkeypatch):
-    assert address() == Address("127.0.0.1", 8101)
+    assert address() == ListenAddress("127.0.0.1", 8101)
     with pytest.raises(InputError, match=r"OVL_SERVER_TOKEN.*--no-token"):
         address("--host", "0.0.0.0")
     monkeypatch.setenv("OVL_SERVER_TOKEN", "sesame-1")
@@ -71,7 +69,7 @@ def test_beyond_loopback_a_token_is_required_unless_turned_off_by_name(monkeypat
 
 
 def test_a_token_guards_every_route_but_health(runtime):
-    with listening(runtime, echo_app(), Address(token="sesame-1")) as url:
+    with listening(runtime, echo_app(), ListenAddress(token="sesame-1")) as url:
         for sent in ("", "Bearer sesame", "Basic sesame-1", "Bearer sésame"):
             assert send(url, "/", headers={"Authorization": sent}).status == 401
         behind_a_proxy = {"Authorization": "Bearer sesame-1", "Host": "tools.example.org"}
@@ -129,15 +127,15 @@ def test_errors_are_json_and_a_bug_tells_nothing(url):
 
 
 def test_bodies_are_turned_away_unread_when_enough_are_held(runtime, monkeypatch):
-    monkeypatch.setattr(intake, "HELD_BYTES", 10)
+    monkeypatch.setattr(serving, "MAX_BUFFERED_BYTES", 10)
     entered, leave = threading.Event(), threading.Event()
 
     async def hold(request):
         entered.set()
         await asyncio.to_thread(leave.wait, 30)
-        return json_reply({})
+        return json_response({})
 
-    app = application()
+    app = create_app()
     app.router.add_post("/", hold)
     with listening(runtime, app) as url, ThreadPoolExecutor() as pool:
         first = pool.submit(send, url, "/", b" " * 20)
@@ -149,7 +147,7 @@ def test_bodies_are_turned_away_unread_when_enough_are_held(runtime, monkeypatch
 
 
 async def test_a_caller_who_leaves_the_queue_frees_their_place():
-    queue, leave = Queue(1, waiting=1), asyncio.Event()
+    queue, leave = RequestQueue(1, max_waiting=1), asyncio.Event()
 
     async def call():
         async with queue.slot():
@@ -157,7 +155,7 @@ async def test_a_caller_who_leaves_the_queue_frees_their_place():
 
     running, waiting = asyncio.create_task(call()), asyncio.create_task(call())
     await asyncio.sleep(0)
-    with pytest.raises(Refusal, match="busy"):
+    with pytest.raises(HttpError, match="busy"):
         await call()
     waiting.cancel()
     await asyncio.sleep(0)
@@ -196,14 +194,14 @@ def test_a_misspelt_server_gets_the_nearest_one(capsys):
 def test_a_huge_body_leaves_room_for_small_ones_but_not_without_end():
     def room_for(size):
         request = make_mocked_request("POST", "/", {"Content-Length": str(size)})
-        stack.enter_context(held.room_for(request))
+        stack.enter_context(held.admit(request))
 
-    held = intake.Intake(2 * intake.HELD_BYTES)
+    held = serving.AdmissionControl(2 * serving.MAX_BUFFERED_BYTES)
     with ExitStack() as stack:
-        room_for(intake.HELD_BYTES + 1)
-        with pytest.raises(Refusal, match="busy"):
-            room_for(intake.HELD_BYTES // 8)
+        room_for(serving.MAX_BUFFERED_BYTES + 1)
+        with pytest.raises(HttpError, match="busy"):
+            room_for(serving.MAX_BUFFERED_BYTES // 8)
         for _ in range(16):
-            room_for(intake.HELD_BYTES // 64)
-        with pytest.raises(Refusal, match="busy"):
+            room_for(serving.MAX_BUFFERED_BYTES // 64)
+        with pytest.raises(HttpError, match="busy"):
             room_for(1)

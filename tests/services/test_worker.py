@@ -14,28 +14,25 @@ import pytest
 from PIL import Image as PIL
 
 from openvlharness.backends.protocols import UnknownPhraseError
-from openvlharness.backends.workers import clients, wire
-from openvlharness.backends.workers.connection import Connection
+from openvlharness.backends.remote import wire, workers
+from openvlharness.backends.remote.workers import WorkerConnection
 from openvlharness.base.errors import UnavailableError
-from openvlharness.base.http import Endpoint, HttpClient
+from openvlharness.base.http import HttpClient, HttpEndpoint
 from openvlharness.cli.main import run
 from openvlharness.context import Context
-from openvlharness.media.cameras import Cameras
-from openvlharness.media.decode import adopt
-from openvlharness.media.depth import DepthMap
-from openvlharness.media.detections import Detections
-from openvlharness.media.masks import Mask
-from openvlharness.media.pixels import PixelCache
-from openvlharness.media.transcript import Transcript
-from openvlharness.services.serving import Address, listen
-from openvlharness.services.worker.app import Worker, worker_app
-from openvlharness.trajectory.events import Noted, ToolReturned
-from openvlharness.trajectory.record import bodies
+from openvlharness.media.cameras import CameraPoses, DepthMap
+from openvlharness.media.decode import image_from_pil
+from openvlharness.media.detections import Detections, RleMask, Transcript
+from openvlharness.media.image import PixelCache
+from openvlharness.services.access import ListenAddress
+from openvlharness.services.serving import listen
+from openvlharness.services.worker import WorkerBackends, create_worker_app
+from openvlharness.trajectory.events import NoteRecorded, ToolReturned, events_of_type
 from tests.support.providers import call
 from tests.support.workers import pose
 
-PHOTO = adopt(PIL.linear_gradient("L").resize((40, 30)), "photo", PixelCache())
-PNG = wire.upload(PHOTO).data
+PHOTO = image_from_pil(PIL.linear_gradient("L").resize((40, 30)), "photo", PixelCache())
+PNG = wire.image_upload(PHOTO).data
 
 
 class Simple:
@@ -51,7 +48,7 @@ class Simple:
         return Detections(image, phrase, [[1 / 3, 2, 20, 15]], [self.score], (phrase,), "simple")
 
     async def segment(self, found, context):
-        return replace(found, masks=(Mask.from_array(np.tri(30, 40, dtype=bool)),))
+        return replace(found, masks=(RleMask.from_array(np.tri(30, 40, dtype=bool)),))
 
     async def read(self, image, context):
         return Transcript(image, f"{image.width} wide", model="simple")
@@ -61,15 +58,15 @@ class Simple:
 
     async def locate(self, images, context):
         poses = np.array([pose([0, 0, 0]), np.full((3, 4), np.nan), pose([2, 0, 0], yaw=9)])
-        return Cameras(tuple(images), poses, np.array([np.eye(3)] * 3), "unknown")
+        return CameraPoses(tuple(images), poses, np.array([np.eye(3)] * 3), "unknown")
 
 
 @pytest.fixture
 async def served():
     """A connection to a worker with every route, and a plain client's way to post to it."""
-    worker, http = Worker("simple", Simple, *[Simple()] * 4), HttpClient()
+    worker, http = WorkerBackends("simple", Simple, *[Simple()] * 4), HttpClient()
     async with AsyncExitStack() as stack:
-        url = await stack.enter_async_context(listen(worker_app(worker), Address()))
+        url = await stack.enter_async_context(listen(create_worker_app(worker), ListenAddress()))
         session = await stack.enter_async_context(aiohttp.ClientSession(url))
         stack.push_async_callback(http.close)
 
@@ -80,23 +77,27 @@ async def served():
             async with session.post(route, json=json, data=form if fields else None) as reply:
                 return reply.status, await reply.json()
 
-        yield Connection(http, Endpoint(url)), post
+        yield WorkerConnection(http, HttpEndpoint(url)), post
 
 
 async def test_nothing_is_lost_on_the_way(served):
     connection, context, local = served[0], Context(), Simple()
-    boxes = await clients.BoxesWorker(connection, 0.25).detect(PHOTO, "red, round cup", context)
+    boxes = await workers.GroundingDinoWorker(connection, 0.25).detect(
+        PHOTO, "red, round cup", context
+    )
     assert (boxes.boxes[0, 0], boxes.scores[0], boxes.labels) == (1 / 3, 0.25, ("red, round cup",))
-    masked = await clients.Sam3Worker(connection).detect(PHOTO, "cup", context)
+    masked = await workers.Sam3Worker(connection).detect(PHOTO, "cup", context)
     assert masked.masks == (await local.segment(boxes, context)).masks
-    assert bodies(context.trajectory, Noted) == [Noted("fallback", "The simple one.", True)]
+    assert events_of_type(context.trajectory, NoteRecorded) == [
+        NoteRecorded("fallback", "The simple one.", True)
+    ]
     with pytest.raises(UnknownPhraseError, match=r"^Simple does not know 'yeti'"):
-        await clients.BoxesWorker(connection).detect(PHOTO, "yeti", context)
+        await workers.GroundingDinoWorker(connection).detect(PHOTO, "yeti", context)
 
-    assert await clients.OcrWorker(connection).read(PHOTO, context) == await local.read(PHOTO, None)
-    depth = await clients.DepthWorker(connection).estimate(PHOTO, context)
+    assert await workers.OcrWorker(connection).read(PHOTO, context) == await local.read(PHOTO, None)
+    depth = await workers.DepthWorker(connection).estimate(PHOTO, context)
     assert (depth.depth == (await local.estimate(PHOTO, context)).depth).all()
-    cameras = await clients.PoseWorker(connection).locate([PHOTO] * 3, context)
+    cameras = await workers.PoseWorker(connection).locate([PHOTO] * 3, context)
     assert cameras.views == (await local.locate([PHOTO] * 3, context)).views
 
 
@@ -185,7 +186,9 @@ def test_real_workers_give_the_evidence_of_this_process(provider, agent_for, exa
             "cache": {"mode": "off"},
         }
         answer = agent_for(server, config, tools=["grounding", "ocr"]).ask(photo, "What?")
-        return [replace(result, seconds=0) for result in bodies(answer.events, ToolReturned)]
+        return [
+            replace(result, seconds=0) for result in events_of_type(answer.events, ToolReturned)
+        ]
 
     with ExitStack() as stack:
         backends = {
@@ -201,10 +204,12 @@ def test_real_workers_give_the_evidence_of_this_process(provider, agent_for, exa
 async def test_a_worker_killed_in_a_call_is_a_clear_error(examples, tmp_path, monkeypatch):
     pytest.importorskip("pycolmap")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    views = [adopt(PIL.open(file), "view", PixelCache()) for file in examples.glob("c*.png")]
-    http = HttpClient(first_wait=0.01)
+    views = [
+        image_from_pil(PIL.open(file), "view", PixelCache()) for file in examples.glob("c*.png")
+    ]
+    http = HttpClient(initial_backoff=0.01)
     with process("pycolmap") as (worker, url):
-        client = clients.PoseWorker(Connection(http, Endpoint(url, retries=1)))
+        client = workers.PoseWorker(WorkerConnection(http, HttpEndpoint(url, retries=1)))
         task = asyncio.create_task(client.locate(views, Context()))
         while not (task.done() or any(tmp_path.iterdir())):
             await asyncio.sleep(0.005)

@@ -9,13 +9,12 @@ import numpy as np
 from PIL import Image as PIL
 
 from openvlharness.backends.protocols import UnknownPhraseError
-from openvlharness.media.decode import adopt
-from openvlharness.media.detections import Detections
-from openvlharness.media.masks import Mask
-from openvlharness.media.pixels import PixelCache
-from openvlharness.media.scene import Scene, SceneView, pinhole
+from openvlharness.media.decode import image_from_pil
+from openvlharness.media.detections import Detections, RleMask
+from openvlharness.media.image import PixelCache
+from openvlharness.media.scene import ReconstructedScene, SceneView, pinhole_matrix
 
-SIZE, LENS = (320, 240), pinhole(240, 240, 159.5, 119.5)
+SIZE, LENS = (320, 240), pinhole_matrix(240, 240, 159.5, 119.5)
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220), "floor": (150,) * 3}
 
 
@@ -60,7 +59,7 @@ class Blocks:
             hit = (enters > 0) & (enters < leaves) & (enters < depth)
             depth[hit], colours[hit] = enters[hit], COLOURS[name]
         self._views[colours.tobytes()] = pose, depth
-        return adopt(PIL.fromarray(colours), "blocks", PixelCache())
+        return image_from_pil(PIL.fromarray(colours), "blocks", PixelCache())
 
     async def reconstruct(self, images, context, intrinsics=None):
         self.intrinsics, views = intrinsics, []
@@ -68,7 +67,7 @@ class Blocks:
             pose, depth = self._views[image.pixels().tobytes()]
             view = SceneView(image, self.reported_in @ pose, LENS, depth, np.ones_like(depth))
             views.append(None if at in self.unplaced else view)
-        return Scene(tuple(images), tuple(views), "meters", "blocks", metric_scale=2.0)
+        return ReconstructedScene(tuple(images), tuple(views), "meters", "blocks", metric_scale=2.0)
 
     async def detect(self, image, phrase, context):
         if phrase not in COLOURS:
@@ -80,7 +79,7 @@ class Blocks:
     async def segment(self, found, context):
         self.segmented += 1
         masks = (_where(found.image, label.partition("_")[0]) for label in found.labels)
-        return replace(found, masks=tuple(map(Mask.from_array, masks)))
+        return replace(found, masks=tuple(map(RleMask.from_array, masks)))
 
     async def outline(self, image, seeds, context):
         """The block under the first point, or under the middle of the box."""
@@ -89,7 +88,7 @@ class Blocks:
         there = (name for name in ("red", "green", "blue") if _where(image, name)[int(y), int(x)])
         if name := next(there, None):
             return await self.segment(await self.detect(image, name, context), context)
-        empty = Mask.from_array(np.zeros(image.size[::-1], bool))
+        empty = RleMask.from_array(np.zeros(image.size[::-1], bool))
         return Detections(image, seed.label, [(0, 0, 0, 0)], [0], [seed.label], masks=(empty,))
 
 

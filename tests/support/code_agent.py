@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from openvlharness.sandbox import confinement_problem
+from openvlharness.sandbox.guest.confine import confinement_problem
 from tests.support.providers import text_of
 
 confined = pytest.mark.skipif(bool(confinement_problem()), reason="needs the sandbox to confine")

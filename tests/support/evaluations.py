@@ -10,8 +10,8 @@ from pathlib import Path
 from PIL import Image
 
 from openvlharness.cli.main import run
-from openvlharness.evaluation.runs import find_runs
-from openvlharness.evaluation.store import Store
+from openvlharness.evaluation.run_folder import find_runs
+from openvlharness.evaluation.store import ResultStore
 from tests.support.pictures import file_bytes
 from tests.support.providers import text_of
 
@@ -82,5 +82,5 @@ def command(capsys, *words):
 def stored(work_dir):
     """The results of the only run's only data set, by id."""
     (only,) = find_runs(work_dir)
-    (folder,) = only.datasets()
-    return {result.id: result for result, _ in Store(folder).refresh().results()}
+    (folder,) = only.dataset_folders()
+    return {result.id: result for result, _ in ResultStore(folder).refresh().results()}

@@ -10,7 +10,7 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import pytest
 
-from openvlharness.benchmarks.resources import Resources
+from openvlharness.benchmarks.benchmark import BenchmarkResources
 from tests.support.http import Http, serving
 
 COMMIT = "c0ffee00" * 5
@@ -128,7 +128,7 @@ def local_hub(monkeypatch):
         monkeypatch.setenv("HF_TOKEN_PATH", "no-such-token-file")
         monkeypatch.delenv("HF_TOKEN", raising=False)
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-        monkeypatch.setattr("openvlharness.benchmarks.hub.client.FIRST_WAIT_SECONDS", 0.001)
+        monkeypatch.setattr("openvlharness.hub.datasets.INITIAL_BACKOFF_SECONDS", 0.001)
         yield hub
 
 
@@ -140,7 +140,7 @@ def hub(monkeypatch):
 
 @pytest.fixture
 def resources(runtime, tmp_path):
-    return Resources(runtime, tmp_path / "data")
+    return BenchmarkResources(runtime, tmp_path / "data")
 
 
 def zipped(files):

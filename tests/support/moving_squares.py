@@ -2,9 +2,9 @@
 
 from PIL import Image as PIL
 
-from openvlharness.media.decode import adopt
-from openvlharness.media.pixels import PixelCache
-from openvlharness.media.video.clip import Video
+from openvlharness.media.decode import image_from_pil
+from openvlharness.media.image import PixelCache
+from openvlharness.media.video import Video
 
 
 def box(left, top, side=40):
@@ -19,5 +19,5 @@ def scene(frames, fps=1):
         for colour, boxes in frame.items():
             for corners in boxes:
                 canvas.paste(colour, corners)
-        pictures.append(adopt(canvas, "frame", cache))
+        pictures.append(image_from_pil(canvas, "frame", cache))
     return Video.from_frames("scene", pictures, fps=fps)

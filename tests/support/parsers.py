@@ -10,51 +10,46 @@ from pathlib import Path
 from hypothesis import strategies as st
 from PIL import Image as PIL
 
-from openvlharness.agents import prediction
-from openvlharness.agents.code import boxed, react, reply
-from openvlharness.agents.code.checklist import Checklist
-from openvlharness.agents.code.planning import CHECKLIST_HEADING
-from openvlharness.agents.guided.model_router import choices_in
-from openvlharness.agents.guided.routes import ROUTES
-from openvlharness.agents.guided.scope import scope_of
-from openvlharness.agents.guided.video.asking import Asking
-from openvlharness.agents.guided.video.moments import Timing
-from openvlharness.agents.guided.wording import Wording
-from openvlharness.agents.question import FormatError
-from openvlharness.agents.typed import JsonFormat
-from openvlharness.backends.objects.vocabulary import meaning_of
-from openvlharness.backends.web.passages import best_passages
+from openvlharness.agents import output
+from openvlharness.agents.code import parsing
+from openvlharness.agents.code.state import ReviewChecklist
+from openvlharness.agents.code.strategy import CHECKLIST_HEADING
+from openvlharness.agents.guided.query import Query, resolve_scope
+from openvlharness.agents.guided.routing import ROUTES, parse_route_choices
+from openvlharness.agents.guided.video_query import TimeReferences, VideoQuery
+from openvlharness.agents.output import JsonFormat
+from openvlharness.agents.types import FormatError
+from openvlharness.backends.detection.detr import classes_for_phrase
+from openvlharness.backends.web.visit import select_passages
 from openvlharness.base.dates import find_dates
 from openvlharness.base.errors import OvlError
-from openvlharness.base.json_text import json_values
 from openvlharness.base.stated import stated_number
-from openvlharness.benchmarks import catalogue
-from openvlharness.benchmarks.own.columns import lettered_options
-from openvlharness.benchmarks.own.scorers import scorer_named
-from openvlharness.benchmarks.rows import Row
-from openvlharness.benchmarks.scoring import Attempt, Graded
-from openvlharness.benchmarks.spatial.options import options_in
-from openvlharness.benchmarks.tables.cells import list_cell
-from openvlharness.benchmarks.tables.reader import read_table
-from openvlharness.benchmarks.text.apibank.calls import CallFormat
-from openvlharness.benchmarks.text.code.programs import ProgramFormat
-from openvlharness.benchmarks.text.swe import suites
-from openvlharness.benchmarks.text.tools.calculator import calculate
+from openvlharness.base.text import find_json_values
+from openvlharness.benchmarks import benchmark as benchmarks_benchmark
+from openvlharness.benchmarks.benchmark import Attempt, GradedRow
+from openvlharness.benchmarks.custom.rows import parse_inline_options
+from openvlharness.benchmarks.custom.scorers import create_scorer
+from openvlharness.benchmarks.rows import Row, parse_list_cell
+from openvlharness.benchmarks.spatial.dataset import options_from_text
+from openvlharness.benchmarks.tables import read_table
+from openvlharness.benchmarks.text import swe
+from openvlharness.benchmarks.text.apibank import ApiCallFormat
+from openvlharness.benchmarks.text.execution import ProgramFormat
+from openvlharness.benchmarks.text.tools import calculate
 from openvlharness.benchmarks.visual import judging
-from openvlharness.media.decode import adopt
-from openvlharness.media.pages import chosen_pages
-from openvlharness.media.pixels import PixelCache
-from openvlharness.media.video.clip import Video
-from openvlharness.models import replies
-from openvlharness.models.messages import Picture, ToolSpec
-from openvlharness.optimizers import wording
-from openvlharness.optimizers.methods.mapro.rating import read_rating
-from openvlharness.optimizers.methods.maspo.comparing import read_verdict
-from openvlharness.optimizers.methods.maspob.variants import interface
+from openvlharness.media.decode import image_from_pil, select_pages
+from openvlharness.media.image import PixelCache
+from openvlharness.media.video import Video
+from openvlharness.models import reply_parsing
+from openvlharness.models.types import ImagePart, ToolSpec
+from openvlharness.optimizers import prompting
+from openvlharness.optimizers.methods.mapro import parse_rating
+from openvlharness.optimizers.methods.maspo import parse_preference
+from openvlharness.optimizers.methods.maspob import interface_tokens
 from openvlharness.teams import formats, vote
 
 VECTORS = Path(__file__).parents[1] / "vectors"
-REFUSALS = (OvlError, FormatError, reply.MalformedError)
+REFUSALS = (OvlError, FormatError, parsing.MalformedReplyError)
 
 MARKS = [*" \n\t\r.,:;-*`\"'\\()[]{}<>#/$%_=|?!^+", "```", "**", "''", "\n\n", "\n ", ", ", "- "]
 WORDS = [
@@ -99,52 +94,56 @@ def _video():
 
 @cache
 def _pictures():
-    images = [adopt(PIL.new("RGB", (8, 8), c), f"{c}.png", PixelCache()) for c in ("red", "blue")]
-    return [Picture(image, f"input_image_{n}") for n, image in enumerate(images, 1)]
+    images = [
+        image_from_pil(PIL.new("RGB", (8, 8), c), f"{c}.png", PixelCache()) for c in ("red", "blue")
+    ]
+    return [ImagePart(image, f"input_image_{n}") for n, image in enumerate(images, 1)]
 
 
 READERS = {
-    "json_values": lambda text: list(json_values(text)),
+    "json_values": lambda text: list(find_json_values(text)),
     "stated_number": stated_number,
     "dates": find_dates,
-    "read_text": lambda text: replies.read_text(text, [ToolSpec("zoom", "", {})]),
-    "make_call": partial(replies.make_call, "id", "zoom"),
-    "prediction": prediction.prediction,
-    "tag_content": lambda text: prediction.tag_content(text, "thinking"),
+    "read_text": lambda text: reply_parsing.parse_reply_text(text, [ToolSpec("zoom", "", {})]),
+    "make_call": partial(reply_parsing.make_tool_call, "id", "zoom"),
+    "prediction": output.extract_prediction,
+    "tag_content": lambda text: output.extract_tag(text, "thinking"),
     "typed": JsonFormat({"type": "object", "required": ["a"]}).extract,
-    "move": reply.read_move,
-    "boxed": boxed.boxed_or_whole,
-    "react": lambda text: react.as_code(text, ["show"], "result_1"),
-    "checklist": lambda text: str(Checklist.read(CHECKLIST_HEADING.split(text, maxsplit=1)[-1])),
-    "routes": lambda text: [choice.phrases for choice in choices_in(text, ROUTES)],
-    "wording": Wording.of,
-    "follow_up": Wording.of("How many cups are there?").continued_by,
-    "scope": lambda text: scope_of(text, [_pictures()[:1], _pictures()[1:]]).question,
-    "video_question": Asking.of,
-    "video_times": lambda text: Timing.of(text, _video()),
-    "vocabulary": meaning_of,
-    "passages": lambda text: best_passages(text, "answer", 500),
-    "semi_structured": formats.SemiStructured().render,
-    "structured_soft": formats.StructuredSoft().render,
-    "vote": vote.plain_key,
-    "list_cell": list_cell,
-    "own_options": lettered_options,
-    "spatial_options": options_in,
-    "api_call": CallFormat().extract,
+    "move": parsing.parse_step,
+    "boxed": parsing.extract_boxed_answer,
+    "react": lambda text: parsing.tool_call_to_code(text, ["show"], "result_1"),
+    "checklist": lambda text: str(
+        ReviewChecklist.parse(CHECKLIST_HEADING.split(text, maxsplit=1)[-1])
+    ),
+    "routes": lambda text: [choice.phrases for choice in parse_route_choices(text, ROUTES)],
+    "wording": Query.parse,
+    "follow_up": Query.parse("How many cups are there?").expand_follow_up,
+    "scope": lambda text: resolve_scope(text, [_pictures()[:1], _pictures()[1:]]).question,
+    "video_question": VideoQuery.parse,
+    "video_times": lambda text: TimeReferences.parse(text, _video()),
+    "vocabulary": classes_for_phrase,
+    "passages": lambda text: select_passages(text, "answer", 500),
+    "semi_structured": formats.SemiStructuredFormat().render,
+    "structured_soft": formats.StructuredSoftFormat().render,
+    "vote": vote.normalize_vote_key,
+    "list_cell": parse_list_cell,
+    "own_options": parse_inline_options,
+    "spatial_options": options_from_text,
+    "api_call": ApiCallFormat().extract,
     "program": ProgramFormat().extract,
-    "patch": suites.changed_files,
-    "test_log": partial(suites.passed_tests, "psf/requests"),
+    "patch": swe.changed_files,
+    "test_log": partial(swe.passed_tests, "psf/requests"),
     "calculator": calculate,
-    "judge_letter": judging.lettered,
-    "judge_word": judging.sole_yes_or_no,
-    "pages": lambda text: chosen_pages(text, 10, "a.pdf"),
-    "bare_prompt": wording.bare,
-    "last_fenced": wording.last_fenced,
-    "outermost_fenced": wording.outermost_fenced,
-    "bullets": wording.bullets,
-    "rating": read_rating,
-    "verdict": read_verdict,
-    "interface": lambda text: interface(text, ["solver"]),
+    "judge_letter": judging.parse_letter_verdict,
+    "judge_word": judging.parse_single_yes_no,
+    "pages": lambda text: select_pages(text, 10, "a.pdf"),
+    "bare_prompt": prompting.unwrap_prompt,
+    "last_fenced": prompting.last_code_block,
+    "outermost_fenced": prompting.outermost_code_block,
+    "bullets": prompting.parse_bullets,
+    "rating": parse_rating,
+    "verdict": parse_preference,
+    "interface": lambda text: interface_tokens(text, ["solver"]),
 }
 
 OWN_ROWS = {
@@ -160,16 +159,16 @@ OWN_ROWS = {
 def scored_rows():
     """By name, each scorer that runs no code, with its sample rows."""
     found = {
-        f"own_{kind}": (scorer_named("auto"), [Row("0", {**cells, "prediction": cells["answer"]})])
+        f"own_{kind}": (create_scorer("auto"), [Row("0", {**cells, "prediction": cells["answer"]})])
         for kind, cells in OWN_ROWS.items()
     }
     for file in sorted(VECTORS.glob("*.jsonl")):
-        if not (benchmark := catalogue.find(file.stem)).scorer.runs_code:
-            rows = [benchmark.adopt(row, n) for n, row in enumerate(read_table(file))]
+        if not (benchmark := benchmarks_benchmark.find_benchmark(file.stem)).scorer.runs_code:
+            rows = [benchmark.normalize_row(row, n) for n, row in enumerate(read_table(file))]
             found[file.stem] = benchmark.scorer, rows
     return found
 
 
 def graded(scorer, row, text, resources, runner=asyncio):
     attempt = Attempt(text)
-    return Graded(row, attempt, runner.run(scorer.grade(row, attempt, resources)))
+    return GradedRow(row, attempt, runner.run(scorer.grade(row, attempt, resources)))

@@ -8,11 +8,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageColor, ImageDraw, ImageFont
 
 from openvlharness.backends.protocols import UnknownPhraseError
-from openvlharness.media.decode import decode
-from openvlharness.media.detections import Detections
-from openvlharness.media.encode import ImageLimits
-from openvlharness.media.masks import Mask
-from openvlharness.media.pixels import PixelCache
+from openvlharness.media.decode import decode_image
+from openvlharness.media.detections import Detections, RleMask
+from openvlharness.media.image import ImageLimits, PixelCache
 
 RED, GREEN, BLUE, WHITE, BLACK = (255, 0, 0), (0, 128, 0), (0, 0, 255), (255,) * 3, (0,) * 3
 
@@ -27,7 +25,7 @@ def file_bytes(picture, kind="PNG", orientation=None, **options):
 
 
 def as_image(picture, name="picture.png"):
-    return decode(file_bytes(picture), name, PixelCache())
+    return decode_image(file_bytes(picture), name, PixelCache())
 
 
 def sent(image, **limits):
@@ -99,5 +97,5 @@ class SquareMasker:
         hits, masks = _where(found.image, found.query.split()[0]), []
         for left, _, right, _ in found.boxes.astype(int):
             inside = (np.arange(hits.shape[1]) >= left) & (np.arange(hits.shape[1]) < right)
-            masks.append(Mask.from_array(hits & inside))
+            masks.append(RleMask.from_array(hits & inside))
         return replace(found, masks=tuple(masks))

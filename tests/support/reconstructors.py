@@ -12,7 +12,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 from PIL import Image as PIL
 
-from openvlharness.media.scene import pinhole
+from openvlharness.media.scene import pinhole_matrix
 from tests.support.room import camera
 
 SCALE = 2.5
@@ -29,7 +29,9 @@ def _seen(picture):
 
 
 def _lens(width, height, shift):
-    return pinhole(max(width, height), max(width, height), width / 2 - shift, height / 2 - shift)
+    return pinhole_matrix(
+        max(width, height), max(width, height), width / 2 - shift, height / 2 - shift
+    )
 
 
 class _Model:

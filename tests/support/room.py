@@ -6,13 +6,19 @@ Its axes are a level camera's: +X right, +Y down, +Z ahead. The floor is 1.4 m b
 import numpy as np
 from PIL import Image as PIL
 
-from openvlharness.media.cameras import Cameras
-from openvlharness.media.decode import adopt
-from openvlharness.media.pixels import PixelCache
-from openvlharness.media.scene import Scene, SceneView, from_corner, pinhole, pose_of
+from openvlharness.media.cameras import CameraPoses
+from openvlharness.media.decode import image_from_pil
+from openvlharness.media.image import PixelCache
+from openvlharness.media.scene import (
+    ReconstructedScene,
+    SceneView,
+    extrinsics_to_pose,
+    pinhole_matrix,
+    to_corner_origin,
+)
 from tests.support.workers import pose
 
-SIZE, LENS = (320, 240), pinhole(280, 280, 159.5, 119.5)
+SIZE, LENS = (320, 240), pinhole_matrix(280, 280, 159.5, 119.5)
 FLOOR = 1.4
 WALLS = np.array([[-2.5, -1.6, -3], [2.5, FLOOR, 5]])
 CRATE = np.array([[-1.2, 0.3, 2.6], [-0.2, FLOOR, 3.4]])
@@ -20,7 +26,7 @@ NOISE = np.random.default_rng(7).random((64, 64, 64))
 
 
 def camera(centre=(0, 0, 0), yaw=0.0, pitch=0.0):
-    return pose_of(pose(np.array(centre, float), yaw, pitch))
+    return extrinsics_to_pose(pose(np.array(centre, float), yaw, pitch))
 
 
 def true_depth(to_world, lens=LENS, size=SIZE):
@@ -44,15 +50,17 @@ def photo(to_world, lens=LENS, size=SIZE, plain=None):
     shade = (128 + 130 * (shade - 1.5)).clip(0, 255)
     if plain:
         shade[plain(points)] = 128
-    return adopt(PIL.fromarray(shade.astype(np.uint8)).convert("RGB"), "room", PixelCache())
+    return image_from_pil(
+        PIL.fromarray(shade.astype(np.uint8)).convert("RGB"), "room", PixelCache()
+    )
 
 
 def scene_of(cameras, units="meters"):
     """The exact reconstruction."""
-    image = adopt(PIL.new("RGB", SIZE), "blank", PixelCache())
+    image = image_from_pil(PIL.new("RGB", SIZE), "blank", PixelCache())
     depths = [true_depth(each)[0] for each in cameras]
     views = [SceneView(image, c, LENS, d, d * 0 + 1) for c, d in zip(cameras, depths, strict=True)]
-    return Scene((image,) * len(views), tuple(views), units)
+    return ReconstructedScene((image,) * len(views), tuple(views), units)
 
 
 class KnownPoses:
@@ -64,5 +72,5 @@ class KnownPoses:
     async def locate(self, images, context):
         unknown = np.full((3, 4), np.nan)
         poses = [unknown if each is None else np.linalg.inv(each)[:3] for each in self.cameras]
-        lenses = np.array([from_corner(LENS)] * len(images))
-        return Cameras(tuple(images), np.array(poses), lenses, "meters", "known")
+        lenses = np.array([to_corner_origin(LENS)] * len(images))
+        return CameraPoses(tuple(images), np.array(poses), lenses, "meters", "known")

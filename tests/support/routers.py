@@ -11,11 +11,11 @@ from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from openvlharness.config.load import load_config
-from openvlharness.services.router.app import router_app
-from openvlharness.services.router.stations import wire_stations
-from openvlharness.services.serving import Address, listen
-from openvlharness.trajectory.events import ToolReturned
-from openvlharness.trajectory.record import bodies
+from openvlharness.services.access import ListenAddress
+from openvlharness.services.router import create_router_app
+from openvlharness.services.router_tools import build_served_tools
+from openvlharness.services.serving import listen
+from openvlharness.trajectory.events import ToolReturned, events_of_type
 from tests.support.pictures import file_bytes
 
 
@@ -23,15 +23,15 @@ from tests.support.pictures import file_bytes
 def listening(runtime, app, address=None):
     stack = AsyncExitStack()
     try:
-        yield runtime.run(stack.enter_async_context(listen(app, address or Address())))
+        yield runtime.run(stack.enter_async_context(listen(app, address or ListenAddress())))
     finally:
         runtime.run(stack.aclose())
 
 
 def routing(runtime, data, backends=None, address=None):
     config = load_config(data)
-    stations, _ = wire_stations(config, runtime, backends)
-    return listening(runtime, router_app(config, stations), address)
+    stations, _ = build_served_tools(config, runtime, backends)
+    return listening(runtime, create_router_app(config, stations), address)
 
 
 @dataclass
@@ -64,7 +64,7 @@ def encoded(picture):
 
 def evidence(answer):
     """All that the tools gave, less the time that they took."""
-    return [replace(result, seconds=0) for result in bodies(answer.events, ToolReturned)]
+    return [replace(result, seconds=0) for result in events_of_type(answer.events, ToolReturned)]
 
 
 @contextmanager

@@ -2,16 +2,15 @@
 
 import numpy as np
 
-from openvlharness.backends.web.protocols import (
-    PICTURE_MARK,
-    Findings,
-    Shortfall,
-    Visit,
+from openvlharness.backends.web.types import (
+    IMAGE_PLACEHOLDER,
+    Degradation,
+    SearchResult,
     VisitedPage,
+    VisitResult,
 )
-from openvlharness.media.cameras import Cameras
-from openvlharness.media.depth import DepthMap
-from openvlharness.media.transcript import TextRegion, Transcript
+from openvlharness.media.cameras import CameraPoses, DepthMap
+from openvlharness.media.detections import TextRegion, Transcript
 from tests.support.pictures import SquareFinder, SquareMasker, as_image, halves, squares
 from tests.support.providers import call
 
@@ -54,16 +53,16 @@ class Scene:
     async def locate(self, images, context):
         self.calls.append("locate")
         poses = np.array([np.c_[np.eye(3), [-1.5 * i, 0, 0]] for i in range(len(images))])
-        return Cameras(tuple(images), poses, np.array([np.eye(3)] * len(images)), "meters", "p")
+        return CameraPoses(tuple(images), poses, np.array([np.eye(3)] * len(images)), "meters", "p")
 
     async def search(self, query, search_type, context):
-        text = f"{search_type} for {query}: https://example.org/flag {PICTURE_MARK}"
-        shortfall = Shortfall("summarize", "empty_output", "Not summarised")
-        return Findings(text, (as_image(halves((60, 40))),), shortfalls=(shortfall,))
+        text = f"{search_type} for {query}: https://example.org/flag {IMAGE_PLACEHOLDER}"
+        shortfall = Degradation("summarize", "empty_output", "Not summarised")
+        return SearchResult(text, (as_image(halves((60, 40))),), degradations=(shortfall,))
 
     async def match(self, image, context):
-        shortfall = Shortfall("serper_account", "http_402", "No credits")
-        return Findings(f"SEARCH UNAVAILABLE for {image.size}", (), True, (shortfall,))
+        shortfall = Degradation("serper_account", "http_402", "No credits")
+        return SearchResult(f"SEARCH UNAVAILABLE for {image.size}", (), True, (shortfall,))
 
     async def visit(self, urls, goal, context):
-        return Visit(f"{goal}: 1794", tuple(VisitedPage(url, "text", "1794") for url in urls))
+        return VisitResult(f"{goal}: 1794", tuple(VisitedPage(url, "text", "1794") for url in urls))

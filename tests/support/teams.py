@@ -4,7 +4,7 @@ import re
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from openvlharness.capabilities.tool import Evidence
+from openvlharness.tools.base import Evidence
 from tests.support.providers import text_of
 
 

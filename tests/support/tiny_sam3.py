@@ -1,6 +1,6 @@
 """SAM 3's whole checkpoint, detector and tracker, with tiny random weights."""
 
-from openvlharness.models.hub import quiet_transformers
+from openvlharness.hub.models import quiet_transformers
 
 WIDTH = 128  # the tracker cuts it into memories of 64
 SMALL = {"hidden_size": WIDTH, "intermediate_size": 32, "num_attention_heads": 2}

@@ -7,10 +7,11 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 from axe_playwright_python.sync_playwright import Axe
 
-from openvlharness.config.options import Options
-from openvlharness.services.serving import Address, listen
-from openvlharness.services.ui.app import ui_application
-from openvlharness.services.ui.choices import Choices
+from openvlharness.config.load import ConfigOverrides
+from openvlharness.services.access import ListenAddress
+from openvlharness.services.serving import listen
+from openvlharness.services.ui.app import create_ui_app
+from openvlharness.services.ui.chat_routes import SolverFactory
 from tests.support.pictures import SquareFinder
 
 TOKEN = "sesame"
@@ -29,11 +30,11 @@ class Ui:
         self._stack, self.port = AsyncExitStack(), 0
 
     def start(self, model="scripted"):
-        options = Options(model, self._model_url, tools=["grounding", "zoom"])
+        options = ConfigOverrides(model, self._model_url, tools=["grounding", "zoom"])
         config = {"services": {"models": {"main": {"retry": 0}}}}
-        choices = Choices(config, options, self._runtime, {"grounding": SquareFinder()})
-        app = ui_application(choices, self._work_dir, **self._settings)
-        listening = listen(app, Address(port=self.port, token=TOKEN, for_browser=True))
+        choices = SolverFactory(config, options, self._runtime, {"grounding": SquareFinder()})
+        app = create_ui_app(choices, self._work_dir, **self._settings)
+        listening = listen(app, ListenAddress(port=self.port, token=TOKEN, for_browser=True))
         self.url = self._runtime.run(self._stack.enter_async_context(listening))
         self.port, self.choice = int(self.url.rpartition(":")[2]), choices.initial.model_dump()
         return self

@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 
 from openvlharness.base.errors import UnavailableError
 from openvlharness.models.managed import ManagedModel
-from openvlharness.models.messages import Message, Reply
-from openvlharness.models.profile import Profile
-from openvlharness.trajectory.events import Call, Usage
+from openvlharness.models.types import ChatMessage, ModelProfile, ModelReply
+from openvlharness.trajectory.events import ModelUsage, ToolCall
 from tests.support.providers import Say, text_of
 
 SECRET = "Consult the almanac."
@@ -170,12 +169,12 @@ class InProcess:
 
         def connect(models, key, main, window):
             name = models._config.services.models[key].name
-            return ManagedModel(cls(world, name, faults * (name == TASK)), window=window)
+            return ManagedModel(cls(world, name, faults * (name == TASK)), context_window=window)
 
         return connect
 
     async def profile(self, context):
-        return Profile(model_id=self.name, context_window=200_000)
+        return ModelProfile(model_id=self.name, context_window=200_000)
 
     async def count_tokens(self, text, context):
         return None
@@ -188,7 +187,7 @@ class InProcess:
         self._tries[key := (request.seed, system)] += 1
         if request.role == "solver" and chance(key, self._tries[key]) < self.faults:
             raise UnavailableError("http://127.0.0.1:1/v1 failed (HTTP 500)")
-        pictures = [p.image for message in request.messages for p in message.pictures]
+        pictures = [p.image for message in request.messages for p in message.image_parts]
         said = self.world.reply(
             *(self.name, system, text, request.seed, [tool.name for tool in request.tools]),
             purpose=request.role,
@@ -196,6 +195,6 @@ class InProcess:
             pictures=pictures,
         )
         said = Say(said) if isinstance(said, str) else said
-        calls = tuple(Call(f"c{len(text)}", n, a, json.dumps(a)) for n, a in said.calls)
-        message = Message("assistant", (said.text,) if said.text else (), calls)
-        return Reply(message, Usage(1, 100, 10), finish=said.finish or "stop")
+        calls = tuple(ToolCall(f"c{len(text)}", n, a, json.dumps(a)) for n, a in said.calls)
+        message = ChatMessage("assistant", (said.text,) if said.text else (), calls)
+        return ModelReply(message, ModelUsage(1, 100, 10), finish=said.finish or "stop")

@@ -8,7 +8,7 @@ import openai
 import pydantic
 import pytest
 
-from openvlharness.config.prompts import read_prompts
+from openvlharness.config.documents import read_prompts
 from tests.support.browser import chromium, offline_page
 from tests.support.providers import Say, call, text_of
 from tests.support.teams import by_role

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openvlharness.teams.formats import SemiStructured, StructuredSoft
+from openvlharness.teams.formats import SemiStructuredFormat, StructuredSoftFormat
 from openvlharness.teams.record import team_record
-from openvlharness.teams.vote import plain_key
+from openvlharness.teams.vote import normalize_vote_key
 from tests.support.providers import text_of
 from tests.support.teams import by_role
 
@@ -36,7 +36,7 @@ CODE = "```python\n" + "print({'a': 1})\n" * 200 + "```"
     ],
 )
 def test_tagged_sections(text, problem):
-    problems = SemiStructured().parse(text).problems
+    problems = SemiStructuredFormat().parse(text).problems
     assert [found[: len(problem)] for found in problems] == ([problem] if problem else [])
 
 
@@ -58,13 +58,16 @@ def test_tagged_sections(text, problem):
     ids=lambda value: str(value)[:30],
 )
 def test_json_reports(text, problem):
-    problems = StructuredSoft().parse(text).problems
+    problems = StructuredSoftFormat().parse(text).problems
     assert [found[: len(problem)] for found in problems] == ([problem] if problem else [])
 
 
 @pytest.mark.parametrize(
     ("form", "report"),
-    [(SemiStructured(), TAGGED), (StructuredSoft(), f"JSON_REPORT:\n{OBJECT}\nEND_JSON_REPORT")],
+    [
+        (SemiStructuredFormat(), TAGGED),
+        (StructuredSoftFormat(), f"JSON_REPORT:\n{OBJECT}\nEND_JSON_REPORT"),
+    ],
 )
 def test_a_hand_off_keeps_the_senders_fields_and_its_artefact(form, report):
     said = f"{report}\n\n{CODE}"
@@ -80,7 +83,7 @@ PIECES = [*TAGGED.split("\n"), OBJECT, "JSON_REPORT:", "END_JSON_REPORT", "```",
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=5), max_size=12).map("\n".join))
 def test_whatever_was_said_is_passed_on_well_formed(text):
-    for form in (SemiStructured(), StructuredSoft()):
+    for form in (SemiStructuredFormat(), StructuredSoftFormat()):
         assert form.parse(form.render(text)).problems == ()
 
 
@@ -114,4 +117,4 @@ def test_a_malformed_report_is_named_and_never_asked_for_again(provider, team_on
     ],
 )
 def test_answers_that_vote_together(one, other, same):
-    assert (plain_key(one) == plain_key(other)) == same
+    assert (normalize_vote_key(one) == normalize_vote_key(other)) == same

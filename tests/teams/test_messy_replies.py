@@ -5,7 +5,7 @@ import json
 import pydantic
 import pytest
 
-from openvlharness.agents.question import Question
+from openvlharness.agents.types import Question
 from openvlharness.benchmarks.text.gpqa import LetterFormat
 from openvlharness.benchmarks.text.hotpotqa import ShortAnswerFormat
 from openvlharness.teams.record import team_record

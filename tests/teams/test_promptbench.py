@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from openvlharness.cli.main import command_parser
-from openvlharness.config.load import load_config
-from openvlharness.config.options import Options
-from openvlharness.config.promptbench import MODELS, VARIABLES
+from openvlharness.compat.promptbench import ENVIRONMENT_MAPPINGS
+from openvlharness.config.load import ConfigOverrides, load_config
+from openvlharness.optimizers.spec import PUBLISHED_TASK_MODELS
 from tests.support.http import Http
 from tests.support.providers import text_of
 from tests.support.text_tasks import IDS
@@ -26,7 +26,7 @@ def environ(monkeypatch):
         "MODEL_ID",
         "REFLECTION_",
         "LOG_LEVEL",
-        *(v.name for v in VARIABLES),
+        *(v.name for v in ENVIRONMENT_MAPPINGS),
     )
     own = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
     monkeypatch.setattr(os, "environ", own)
@@ -51,7 +51,7 @@ def native(compat):
         _, *rest = shlex.split(out)
         length = 2 if rest[0] == "optimize" else 1
         args = command_parser(" ".join(rest[:length])).parse_args(rest[length:])
-        return args, load_config(args.config, Options(topology=args.topology))
+        return args, load_config(args.config, ConfigOverrides(topology=args.topology))
 
     return translated
 
@@ -99,11 +99,11 @@ def test_with_nothing_set_it_is_the_preset(native):
     assert native("math", "single")[0].num_examples == 1
 
 
-@pytest.mark.parametrize("variable", VARIABLES, ids=lambda variable: variable.name)
+@pytest.mark.parametrize("variable", ENVIRONMENT_MAPPINGS, ids=lambda variable: variable.name)
 def test_each_variable_reaches_its_setting(native, environ, variable):
     words = {"APIBANK_TOOLSEARCHER_SCORER": "keyword", "BFCL_CATEGORY": "parallel"}
     environ[variable.name] = value = words.get(variable.name, "1")
-    only = next(iter(variable.only), "")
+    only = next(iter(variable.applies_to), "")
     cell = ("math", only) if variable.key.startswith("team") else (only or "math", "single")
     found = native(*cell)[1].model_dump()
     for key in variable.key.split("."):
@@ -149,7 +149,9 @@ def test_mistakes_are_named(compat, environ, words, variables, why):
 
 def test_every_variable_is_documented():
     page = (ROOT / "docs" / "from-promptbench.md").read_text()
-    assert [variable.name for variable in VARIABLES if f"`{variable.name}`" not in page] == []
+    assert [
+        variable.name for variable in ENVIRONMENT_MAPPINGS if f"`{variable.name}`" not in page
+    ] == []
 
 
 def test_a_method_makes_it_an_optimizers_job(native, environ):
@@ -158,7 +160,10 @@ def test_a_method_makes_it_an_optimizers_job(native, environ):
     job = "--method", "tavo", "--model", "llama", "--seed", "0", "--budget", "50", "--out", "job"
     args, config = native("bfcl", "centralized", "--framework", "autogen", *job)
     assert (args.method, args.seed, args.budget, args.framework) == ("tavo", 0, 50, "autogen")
-    assert (args.model, args.base_url) == (MODELS["llama"], environ["TASK_ENDPOINTS"])
+    assert (args.model, args.base_url) == (
+        PUBLISHED_TASK_MODELS["llama"],
+        environ["TASK_ENDPOINTS"],
+    )
     assert (args.method_set, config.agent.seed) == ([("credit", "0")], 7)
     assert args.reflection_base_url == "http://localhost:8200/v1"
     assert native("bfcl", "centralized", "--framework", "autogen", *job)[0].config == args.config

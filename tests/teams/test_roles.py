@@ -5,10 +5,8 @@ import yaml
 
 from openvlharness import build_agent
 from openvlharness.base.errors import ConfigError
-from openvlharness.config.lineup import cast_of
-from openvlharness.config.prompts import read_prompts, write_prompts
-from openvlharness.config.roles import BUILT_IN
-from openvlharness.config.team import TeamSection
+from openvlharness.config.documents import read_prompts, write_prompts
+from openvlharness.config.team import BUILTIN_ROLE_SETS, TeamSection, resolve_team
 from tests.support.providers import text_of
 from tests.support.teams import tools_of
 from tests.test_docs import example
@@ -68,7 +66,7 @@ TOPOLOGIES = ("single", "independent", "sequential", "centralized", "decentraliz
 
 
 def members(roles, topology, size):
-    return list(cast_of(TeamSection(topology=topology, size=size, roles=roles)).members)
+    return list(resolve_team(TeamSection(topology=topology, size=size, roles=roles)).members)
 
 
 @pytest.mark.parametrize("task", STAGES)
@@ -87,7 +85,7 @@ def test_the_published_roles_at_the_published_sizes(task):
         assert (manager, set(workers)) == ("manager", wanted)
 
 
-@pytest.mark.parametrize("roles", BUILT_IN)
+@pytest.mark.parametrize("roles", BUILTIN_ROLE_SETS)
 def test_every_set_fills_any_size(roles):
     for topology in TOPOLOGIES[1:]:
         assert [len(members(roles, topology, size)) for size in (1, 5, 23)] == [1, 5, 23]

@@ -27,7 +27,7 @@ def sweep(ovl, tiny):
 
 @pytest.fixture
 def no_plot(monkeypatch):
-    monkeypatch.setattr("openvlharness.evaluation.sweep_results.write_plot", lambda *_: None)
+    monkeypatch.setattr("openvlharness.evaluation.sweep.write_plot", lambda *_: None)
 
 
 def cells(out):

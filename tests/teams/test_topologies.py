@@ -5,12 +5,11 @@ import threading
 
 import pytest
 
-from openvlharness.agents.question import Question
+from openvlharness.agents.types import Question
 from openvlharness.base.errors import ConfigError
-from openvlharness.teams.formats import communication
-from openvlharness.teams.record import messages, team_record
-from openvlharness.trajectory.events import HandedOff
-from openvlharness.trajectory.record import bodies
+from openvlharness.teams.formats import get_message_format
+from openvlharness.teams.record import team_messages, team_record
+from openvlharness.trajectory.events import HandedOff, events_of_type
 from tests.support.http import Http
 from tests.support.providers import Say, call, text_of
 from tests.support.teams import Letter, Notebook, Patch, by_role, role_of, solve, tools_of
@@ -42,8 +41,11 @@ def check_format(server, answer, form):
         assert {name: system.count(mark) for name, mark in MARKS.items()} == {
             name: int(name == form) for name in MARKS
         }
-    for handed in bodies(answer.events, HandedOff):
-        assert handed.kind == "instructions" or not communication(form).parse(handed.text).problems
+    for handed in events_of_type(answer.events, HandedOff):
+        assert (
+            handed.kind == "instructions"
+            or not get_message_format(form).parse(handed.text).problems
+        )
 
 
 @SIZES
@@ -137,7 +139,7 @@ def test_only_the_first_delegation_acts_and_a_plain_reply_is_not_the_end(provide
     answer = solve(team_on(server, "centralized", roles="gpqa"), ASKED)
     assert list(map(role_of, server.requests)) == ["manager", "verifier_worker", *["manager"] * 2]
     assert answer.text == "Answer: B"
-    assert [(said.member, said.to) for said in messages(answer.events)][:2] == [
+    assert [(said.member, said.to) for said in team_messages(answer.events)][:2] == [
         ("manager", ("verifier_worker",)),
         ("verifier_worker", ("manager",)),
     ]

@@ -2,8 +2,7 @@
 
 import pytest
 
-from openvlharness.trajectory.events import ToolCalled
-from openvlharness.trajectory.record import bodies
+from openvlharness.trajectory.events import ToolCalled, events_of_type
 from tests.support import clips
 from tests.support.code_agent import confined, submit
 from tests.support.pictures import BLUE, SquareFinder, halves, near, squares
@@ -58,7 +57,11 @@ def test_four_replicas_run_the_detector_once(provider, team_on, topology):
     options = {"tools": ["grounding"], "backends": {"grounding": finder}}
     team = team_on(provider(reply), topology, 4, options=options)
     answer = team.ask(squares(red=[(0, 0, 50, 50), (100, 0, 150, 50)]), "How many?")
-    assert (answer.text, len(bodies(answer.events, ToolCalled)), finder.calls) == ("2", 4, 1)
+    assert (answer.text, len(events_of_type(answer.events, ToolCalled)), finder.calls) == (
+        "2",
+        4,
+        1,
+    )
 
 
 @confined

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from openvlharness.media.depth import DepthMap
+from openvlharness.media.cameras import DepthMap
 from tests.support.browser import chromium, offline_page, screenshot
 from tests.support.pictures import halves, near
 from tests.support.providers import call, zoom

@@ -1,17 +1,22 @@
-from openvlharness.trajectory.events import Call, ToolCalled, ToolReturned
-from openvlharness.trajectory.record import Trajectory, tool_results
+from openvlharness.trajectory.events import (
+    ToolCall,
+    ToolCalled,
+    ToolReturned,
+    Trajectory,
+    tool_results,
+)
 
 
 def test_values_that_strict_json_refuses_do_not_cost_the_record():
     trajectory = Trajectory()
-    trajectory.add(ToolCalled(Call("1", "count", {"n": 2**70, "half": "a\ud83d"})))
+    trajectory.add(ToolCalled(ToolCall("1", "count", {"n": 2**70, "half": "a\ud83d"})))
     [event] = Trajectory.from_json(trajectory.to_json())
     assert event.body.call.arguments == {"n": 2**70, "half": "a?"}
 
 
 def test_results_find_their_calls_whichever_returns_first():
     trajectory = Trajectory()
-    slow, quick, _ = (trajectory.add(ToolCalled(Call("1", name, {}))) for name in "abc")
+    slow, quick, _ = (trajectory.add(ToolCalled(ToolCall("1", name, {}))) for name in "abc")
     trajectory.add(ToolReturned("from b", 0.0), quick.id)
     trajectory.add(ToolReturned("from a", 0.0), slow.id)
     paired = [(call.name, result.text) for call, result in tool_results(trajectory)]

@@ -11,30 +11,28 @@ import pytest
 from PIL import ExifTags
 from PIL import Image as PIL
 
-from openvlharness.backends.web.hits import Hit
-from openvlharness.backends.web.listing import Entry, numbered
+from openvlharness.backends.web.types import SearchEntry, SearchHit, format_entries
 from openvlharness.context import Context
-from openvlharness.media.decode import adopt, decode
-from openvlharness.media.image import Image, Origin
-from openvlharness.media.masks import Mask
-from openvlharness.media.pixels import PixelCache
+from openvlharness.media.decode import decode_image, image_from_pil
+from openvlharness.media.detections import RleMask
+from openvlharness.media.image import Image, ImageOrigin, PixelCache
 from openvlharness.trajectory import report
 from openvlharness.trajectory.events import (
-    Answered,
-    Asked,
-    Call,
-    CodeRan,
-    Failure,
-    Layer,
+    CodeExecuted,
+    EvidenceLayer,
     ModelCalled,
     ModelReplied,
-    Noted,
-    Progress,
+    ModelUsage,
+    NoteRecorded,
+    ProgressUpdated,
+    QuestionAnswered,
+    QuestionAsked,
+    ToolCall,
     ToolCalled,
+    ToolFailure,
     ToolReturned,
-    Usage,
+    Trajectory,
 )
-from openvlharness.trajectory.record import Trajectory
 from tests.support.browser import assert_first_box_outlines, chromium, offline_page, screenshot
 
 RED = (220, 0, 0)
@@ -53,7 +51,7 @@ def show(browser, tmp_path):
 
     def show(context, **options):
         file = tmp_path / f"{next(numbers)}.html"
-        file.write_text(report.render(context.trajectory), "utf-8")
+        file.write_text(report.render_report(context.trajectory), "utf-8")
         return pages.enter_context(offline_page(browser, file, **options))
 
     with ExitStack() as pages:
@@ -68,19 +66,19 @@ def canvas(size, *red_boxes):
 
 
 def picture(size=(400, 300), *red_boxes, name="scene.png"):
-    return adopt(canvas(size, *red_boxes), name, PixelCache())
+    return image_from_pil(canvas(size, *red_boxes), name, PixelCache())
 
 
 def ask(text, *images, context=None):
     context = context or Context()
-    context.record(Asked(text, tuple(image.id for image in images)))
+    context.record(QuestionAsked(text, tuple(image.id for image in images)))
     for image in images:
         context.record_image(image, context.memory.images.add_input(image), "user_input")
     return context
 
 
 def call(context, name, **arguments):
-    return context.begin(ToolCalled(Call("c1", name, arguments)))
+    return context.begin_event(ToolCalled(ToolCall("c1", name, arguments)))
 
 
 def finish(step, *layers, made=(), text="Done.", **fields):
@@ -92,9 +90,9 @@ def finish(step, *layers, made=(), text="Done.", **fields):
 
 
 def find(context, image, query, *boxes, kind="objects", masks=()):
-    overlay = image.overlaid(query, lambda pixels: pixels)
+    overlay = image.derive_overlay(query, lambda pixels: pixels)
     labels, scores = (query,) * len(boxes), (0.9,) * len(boxes)
-    layer = Layer(kind, image.id, query, boxes, labels, scores, masks)
+    layer = EvidenceLayer(kind, image.id, query, boxes, labels, scores, masks)
     step = call(context, "Visual_Grounding_Tool", query=query)
     finish(step, layer, made=[overlay], summary=f"{len(boxes)} found")
     return overlay
@@ -102,17 +100,23 @@ def find(context, image, query, *boxes, kind="objects", masks=()):
 
 def zoom(context, image, region, scale):
     crop = image.crop(region, scale)
-    finish(call(context, "Zoom_In_Tool"), Layer("crop", image.id, "crop", (region,)), made=[crop])
+    finish(
+        call(context, "Zoom_In_Tool"),
+        EvidenceLayer("crop", image.id, "crop", (region,)),
+        made=[crop],
+    )
     return crop
 
 
 def reply(context, text, role="solver", **fields):
-    usage = Usage(1, 1200, 30, seconds=1.5)
-    context.begin(ModelCalled("m", role)).record(ModelReplied("m", role, usage, text, **fields))
+    usage = ModelUsage(1, 1200, 30, seconds=1.5)
+    context.begin_event(ModelCalled("m", role)).record(
+        ModelReplied("m", role, usage, text, **fields)
+    )
 
 
 def embedded(context):
-    html = report.render(context.trajectory)
+    html = report.render_report(context.trajectory)
     urls = json.loads(re.search(r'id="pictures">(.*?)</script>', html)[1])
     return {
         image: PIL.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))
@@ -126,7 +130,7 @@ def test_boxes_land_on_a_rotated_photo_that_is_scaled_down(show):
     exif[ExifTags.Base.Orientation] = 6
     stored = io.BytesIO()
     canvas((1800, 2400), box).rotate(90, expand=True).save(stored, "JPEG", exif=exif)
-    photo = decode(stored.getvalue(), "phone.jpg", PixelCache())
+    photo = decode_image(stored.getvalue(), "phone.jpg", PixelCache())
     context = ask("Where is it?", photo)
     find(context, photo, "square", box)
 
@@ -157,7 +161,7 @@ def test_a_mask_covers_exactly_its_pixels(show, region):
     cells = np.random.default_rng(0).random((12, 16) if region else (30, 40)) < 0.5
     cells[0, 0] = cells[:, 5:8] = True  # a first run of nothing, and one across whole columns
     array = cells.repeat(2, 0).repeat(2, 1) if region else cells
-    find(context, image, "noise", (0, 0, *image.size), masks=(Mask.from_array(array).runs,))
+    find(context, image, "noise", (0, 0, *image.size), masks=(RleMask.from_array(array).runs,))
     page = show(context)
     page.evaluate("document.querySelectorAll('.box-label').forEach(label => label.remove())")
 
@@ -173,14 +177,14 @@ def test_markup_stays_text(show):
 
     scene = picture(name="<img src=x onerror=alert(1)><!--.png")
     context = ask(markup("question"), scene)
-    layer = Layer("text", scene.id, "<b id=x>", ((1, 1, 50, 20),), (markup("piece"),))
+    layer = EvidenceLayer("text", scene.id, "<b id=x>", ((1, 1, 50, 20),), (markup("piece"),))
     finish(call(context, "OCR_Tool"), layer, text=markup("read"), data={"text": markup("ocr")})
     step = call(context, "Python_Coding_Agent_Tool", objective=markup("objective"))
-    step.record(CodeRan(markup("code"), markup("output"), 0.1, markup("error")))
+    step.record(CodeExecuted(markup("code"), markup("output"), 0.1, markup("error")))
     step.degrade("fallback", markup("note"))
     finish(step, summary=markup("summary"))
     reply(context, markup("reply"), reasoning=markup("reasoning"))
-    context.record(Answered("answered", markup("answer"), 1.0))
+    context.record(QuestionAnswered("answered", markup("answer"), 1.0))
     page = show(context)
 
     text = page.locator("main").text_content()
@@ -248,7 +252,7 @@ def document(total, rendered):
             rendered.add(number)
             return canvas((170, 220))
 
-        name, origin = f"long.pdf, page {number}", Origin("page", page=number)
+        name, origin = f"long.pdf, page {number}", ImageOrigin("page", page=number)
         return Image(f"page{number}", 170, 220, name, render, PixelCache(), origin)
 
     return [page(number) for number in range(1, total + 1)]
@@ -280,7 +284,7 @@ def test_overlays_and_a_photos_own_tags_are_not_embedded():
     exif[ExifTags.Base.Artist] = "Somebody"
     stored = io.BytesIO()
     canvas((400, 300)).save(stored, "JPEG", exif=exif)
-    photo = decode(stored.getvalue(), "a.jpg", PixelCache())
+    photo = decode_image(stored.getvalue(), "a.jpg", PixelCache())
     context = ask("What is it?", photo)
     find(context, photo, "cups", (1, 1, 9, 9))
 
@@ -302,7 +306,7 @@ def test_a_picture_that_fails_to_render_leaves_the_rest(show, caplog):
     broken = Image("broken", 400, 300, "torn.pdf", lambda: 1 / 0, PixelCache())
     context = ask("What is it?", broken)
     find(context, broken, "cups", (40, 60, 120, 160))
-    context.record(Answered("answered", "A cup", 1.0))
+    context.record(QuestionAnswered("answered", "A cup", 1.0))
     page = show(context)
 
     assert "torn.pdf" in caplog.text
@@ -313,17 +317,17 @@ def test_a_picture_that_fails_to_render_leaves_the_rest(show, caplog):
 
 def test_interleaved_calls_keep_their_own_events(show):
     context = ask("How large?", picture())
-    reply(context, "<thinking>Measure it.</thinking>", calls=(Call("a", "x", {}),) * 2)
+    reply(context, "<thinking>Measure it.</thinking>", calls=(ToolCall("a", "x", {}),) * 2)
     coding = call(context, "Python_Coding_Agent_Tool", objective="area")
     outside = call(context, "weigh_parcel", unit="kg", limits={"most": [1, 2]})
     reply(coding, "print(aera)", role="coder")
-    coding.record(CodeRan("print(aera)", "", 0.1, "NameError: aera"))
+    coding.record(CodeExecuted("print(aera)", "", 0.1, "NameError: aera"))
     outside.note("retry", "The scales were busy.")
     finish(outside, text="It weighs 3 kg.")
-    coding.record(CodeRan("print(area)", "42\n", 0.1))
+    coding.record(CodeExecuted("print(area)", "42\n", 0.1))
     finish(coding, made=[picture((200, 100), name="figure.png")], text="stdout: 42", summary="Ran")
     reply(context, "<thinking>So.</thinking><answer>42</answer>")
-    context.record(Answered("answered", "42", 5.0, "tools"))
+    context.record(QuestionAnswered("answered", "42", 5.0, "tools"))
     page = show(context)
 
     assert page.locator(".step h3").all_inner_texts() == [
@@ -350,7 +354,7 @@ def test_interleaved_calls_keep_their_own_events(show):
 def test_a_cancelled_run_shows_what_did_not_finish(show):
     context = two_finds()
     call(context, "OCR_Tool")
-    context.begin(ModelCalled("m", "solver"))
+    context.begin_event(ModelCalled("m", "solver"))
     page = show(context)
 
     assert page.locator(".status").inner_text() == "Stopped"
@@ -359,12 +363,14 @@ def test_a_cancelled_run_shows_what_did_not_finish(show):
 
 def test_a_failed_run_gives_the_causes(show):
     context = ask("What is 2 + 2?")
-    step = context.begin(ToolCalled(Call("c", "Zoom_In_Tool", {}, "{coords: [1", "not JSON")))
-    finish(step, error=Failure("invalid_arguments", "the arguments are not valid JSON"))
+    step = context.begin_event(
+        ToolCalled(ToolCall("c", "Zoom_In_Tool", {}, "{coords: [1", "not JSON"))
+    )
+    finish(step, error=ToolFailure("invalid_arguments", "the arguments are not valid JSON"))
     for _ in range(2):
         context.degrade("outage", "Search is down.")
     reply(context, "", error="HTTP 503")
-    context.record(Answered("unavailable", "", 2.0, "tools", error="nothing is listening"))
+    context.record(QuestionAnswered("unavailable", "", 2.0, "tools", error="nothing is listening"))
     page = show(context)
 
     assert page.locator(".status").inner_text() == "A service was unavailable"
@@ -381,7 +387,7 @@ def test_a_failed_run_gives_the_causes(show):
 )
 def test_a_typed_answer_is_shown_exactly_and_once(show, value):
     context = ask("Count")
-    context.record(Answered("answered", json.dumps(value), 1.0, value=value))
+    context.record(QuestionAnswered("answered", json.dumps(value), 1.0, value=value))
     shown = show(context).locator(".answer :is(.value, .prose)").all_inner_texts()
     assert [json.loads(text) for text in shown] == [value]
 
@@ -391,11 +397,11 @@ def test_follow_ups_members_and_notes_before_the_question(show):
     context = Context()
     context.note("tools", "Depth is off.")
     find(ask("First?", scene, context=context), scene, "cups", (1, 1, 50, 50))
-    context.record(Answered("answered", "One", 1.0))
+    context.record(QuestionAnswered("answered", "One", 1.0))
     member = ask("Second?", context=context).child("critic")
     find(ask("Check it.", context=member), scene, "spoons", (1, 1, 50, 50))
-    member.record(Answered("answered", "Three", 1.0))
-    context.record(Answered("limit", "Two", 1.0))
+    member.record(QuestionAnswered("answered", "Three", 1.0))
+    context.record(QuestionAnswered("limit", "Two", 1.0))
     page = show(context)
 
     assert page.locator("h1").all_inner_texts() == ["First?", "Second?"]
@@ -407,9 +413,9 @@ def test_follow_ups_members_and_notes_before_the_question(show):
 
 def test_overlapping_downloads_count_once(show):
     context = ask("Hello?")
-    step = context.begin(ModelCalled("m", "solver"))
+    step = context.begin_event(ModelCalled("m", "solver"))
     for task, finished in [("a", False), ("b", False), ("a", True), ("b", True)] * 2:
-        step.record(Progress(task, finished=finished))
+        step.record(ProgressUpdated(task, finished=finished))
     timed = Trajectory(replace(event, time=event.id) for event in context.trajectory)
     page = show(Context(trajectory=timed))
 
@@ -420,8 +426,8 @@ def test_overlapping_downloads_count_once(show):
 def test_a_live_page_keeps_the_readers_state_as_events_arrive(show):
     context = two_finds()
     finish(call(context, "OCR_Tool"))
-    context.record(Noted("later", "becomes an event of an unknown type"))
-    context.record(Answered("answered", "Cups", 1.0))
+    context.record(NoteRecorded("later", "becomes an event of an unknown type"))
+    context.record(QuestionAnswered("answered", "Cups", 1.0))
     page = show(context)
     page.evaluate("""() => {
         const read = (id) => JSON.parse(document.getElementById(id).textContent);
@@ -450,9 +456,9 @@ def test_long_words_do_not_widen_a_narrow_page(show):
     context = ask(word, scene, *document(11, set()))
     find(context, scene, word, (2900, 0, 3000, 200))
     step = call(context, word, **{word: word})
-    step.record(CodeRan(word, word, 0.1))
+    step.record(CodeExecuted(word, word, 0.1))
     finish(step, made=[picture((2000, 100))], summary=word)
-    context.record(Answered("answered", word, 1.0, word, value=[word]))
+    context.record(QuestionAnswered("answered", word, 1.0, word, value=[word]))
     page = show(context, viewport={"width": 320, "height": 640})
     assert page.evaluate("document.documentElement.scrollWidth") == 320
 
@@ -487,7 +493,9 @@ def test_zooming_keeps_the_point_under_the_pointer_and_the_box_on_its_pixels(sho
 
 def test_a_video_has_a_strip_of_frames_from_end_to_end_and_a_search_of_each_is_folded(show):
     frames = [
-        replace(picture((160, 90), (at, 10, at + 9, 30)), origin=Origin("frame", seconds=at * 2.5))
+        replace(
+            picture((160, 90), (at, 10, at + 9, 30)), origin=ImageOrigin("frame", seconds=at * 2.5)
+        )
         for at in range(29)
     ]
     context = ask("How many pass?", *frames)
@@ -508,7 +516,7 @@ def test_a_video_has_a_strip_of_frames_from_end_to_end_and_a_search_of_each_is_f
 def test_a_frame_that_a_step_asked_for_stands_at_its_time(show):
     def frame(video, at, shade):
         drawn = picture((160, 90), (shade, 10, shade + 9, 30))
-        return replace(drawn, name=f"{video} at {at} s", origin=Origin("frame", seconds=at))
+        return replace(drawn, name=f"{video} at {at} s", origin=ImageOrigin("frame", seconds=at))
 
     sampled = [frame(video, at, at + len(video)) for video in ("a", "bc") for at in (0, 4)]
     context = ask("How many?", *sampled)
@@ -533,7 +541,7 @@ def test_an_object_that_is_found_and_then_outlined_shows_one_label(show):
     scene = picture()
     context = ask("How large?", scene)
     find(context, scene, "cups", (40, 60, 120, 160))
-    mask = Mask.from_array(np.ones((300, 400), bool)).runs
+    mask = RleMask.from_array(np.ones((300, 400), bool)).runs
     find(context, scene, "cups", (42, 61, 120, 158), masks=(mask,))
     find(context, scene, "cups", (240, 60, 320, 160))
     page = show(context)
@@ -548,8 +556,8 @@ def test_an_object_that_is_found_and_then_outlined_shows_one_label(show):
 
 def test_results_and_pages_link_to_their_sources_if_those_are_on_the_web(show):
     context = ask("Who built it?")
-    hit = Hit("<b id=x>Eiffel</b>", "https://example.org/tower?a=1", ("Built in 1889.",))
-    text = "\n\n".join(numbered([Entry(hit), Entry(Hit("No address", ""))]))
+    hit = SearchHit("<b id=x>Eiffel</b>", "https://example.org/tower?a=1", ("Built in 1889.",))
+    text = "\n\n".join(format_entries([SearchEntry(hit), SearchEntry(SearchHit("No address", ""))]))
     finish(call(context, "Text_Search_Tool", query="tower"), data={"text": text})
     pages = [{"url": "javascript:alert(1)", "summary": "<img src=x>", "error": "not a web page"}]
     finish(call(context, "Webpage_Visit_Tool"), data={"pages": pages})
@@ -569,7 +577,7 @@ def test_a_cell_is_shown_once_with_its_own_calls_under_it(show):
     reply(context, "**Code**: print(far)")
     cell = call(context, "Run_Cell", purpose="Measure")
     finish(call(cell, "SAM3.segment_by_text"))
-    cell.record(CodeRan("print(far)", "2.5", 0.1))
+    cell.record(CodeExecuted("print(far)", "2.5", 0.1))
     finish(cell)
     page = show(context)
 
@@ -581,7 +589,7 @@ def test_a_cell_is_shown_once_with_its_own_calls_under_it(show):
 
 def test_a_download_shows_its_progress(show):
     context = ask("Hello?")
-    context.record(Progress("Downloading m", 50 * 2**20, 200 * 2**20))
+    context.record(ProgressUpdated("Downloading m", 50 * 2**20, 200 * 2**20))
     page = show(context)
     page.evaluate("""() => ovlReport.mount(document.querySelector("main"), {}).update(
         JSON.parse(document.getElementById("trajectory").textContent).events, {live: true})""")

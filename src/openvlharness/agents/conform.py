@@ -15,14 +15,13 @@ from decimal import Decimal
 from difflib import SequenceMatcher
 from typing import Any
 
-from openvlharness.agents.question import FormatError
+from openvlharness.agents.types import FormatError
 from openvlharness.base.dates import DateOrder, PrintedDate, date_order, stated_date, stated_time
 from openvlharness.base.numbers import json_number
 from openvlharness.base.quantities import parse_quantity
-from openvlharness.base.schema_formats import matches_pattern
-from openvlharness.base.schemas import SchemaChecker, kind_of
+from openvlharness.base.schemas import SchemaChecker, kind_of, matches_pattern
 from openvlharness.base.stated import number_for
-from openvlharness.base.text import Json, one_line, well_formed
+from openvlharness.base.text import Json, one_line, replace_surrogates
 
 ANSWER_KEYS = frozenset({"answer", "finalanswer", "value", "result"})
 SCHEMA_KEYS = frozenset(
@@ -129,7 +128,7 @@ class Conformer:
         if properties and unknown and (inner := self._misplaced(value, unknown, schema, at)):
             return self._object(inner, schema, at)
         return {
-            well_formed(key): self._value(item, self._schema_of(key, schema), at.child(key))
+            replace_surrogates(key): self._value(item, self._schema_of(key, schema), at.child(key))
             for key, item in value.items()
             if not (at.convert and item is None and self._null_means_absent(key, schema))
         }
@@ -237,7 +236,7 @@ class Conformer:
                 return format(value, "f") if abs(value.adjusted()) < 400 else text
             is_whole = value == value.to_integral_value()
             value = int(value) if is_whole and (kind == "integer" or is_lossy) else float(value)
-        value = well_formed(value) if isinstance(value, str) else value
+        value = replace_surrogates(value) if isinstance(value, str) else value
         if not at.convert or self._checker.accepts(schema, value):
             return value
         return self._converted(value, schema, at)

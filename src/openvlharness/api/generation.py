@@ -1,33 +1,157 @@
-"""An answer as the dictionary that OpenVLHarness's `generate()` returns."""
+"""An answer as the dictionary that OpenVLHarness's `generate()` returns, including the raw token
+trace.
+"""
 
 from __future__ import annotations
 
+import base64
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass
+from functools import cache
+from typing import Any, Literal
 
-from openvlharness.agents.answer import Answer
-from openvlharness.agents.prediction import tag_content
-from openvlharness.api.inputs import Item
-from openvlharness.api.raw_trace import TraceError, raw_trace
-from openvlharness.base.text import Json, well_formed
-from openvlharness.models.history import native_history
+from openvlharness.agents.output import extract_tag
+from openvlharness.agents.types import Answer
+from openvlharness.base.errors import OvlError
+from openvlharness.base.text import Json, one_line, replace_surrogates
+from openvlharness.media.image import MIME_SUFFIXES, EncodedImage
+from openvlharness.models.adapters import native_history
 from openvlharness.teams.record import team_record
-from openvlharness.trajectory.events import Answered, Call, ModelReplied, ToolCalled, ToolReturned
-from openvlharness.trajectory.record import bodies, tool_results
+from openvlharness.trajectory.events import (
+    ModelReplied,
+    QuestionAnswered,
+    ToolCall,
+    ToolCalled,
+    ToolReturned,
+    events_of_type,
+    tool_results,
+)
 
-NO_RESPONSE = "Error: Unable to get response from the server."
-OUT_OF_ROUNDS = "Error: Reached the iteration limit without a final answer."
+
+@dataclass(frozen=True)
+class InputItem:
+    kind: Literal["text", "media", "system"]
+    value: Any
+    is_video: bool = False  # as declared; other media may turn out to be one
 
 
-def generation(answer: Answer, items: Sequence[Item], task_id: str | None = None) -> Json:
-    prediction = answer.text or (OUT_OF_ROUNDS if answer.status == "limit" else NO_RESPONSE)
+TRACE_TOKENIZER = "Qwen/Qwen3-VL-8B-Instruct"
+TRACE_TOKENIZER_REVISION = "0c351dd01ed87e9c1b53cbc748cba10e6187ff3b"
+END_OF_TURN = "<|im_end|>"
+CHATML_TURN = re.compile(r"\s*<\|im_start\|>(system|user|assistant)\n(.*?)<\|im_end\|>", re.DOTALL)
+VISION_SPAN = re.compile(r"<\|vision_start\|>.*?<\|vision_end\|>", re.DOTALL)
+
+
+class TraceError(OvlError):
+    """`code` is one of OpenVLHarness's."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+    def as_json(self) -> Json:
+        return {"code": self.code, "message": str(self)}
+
+
+@dataclass(frozen=True)
+class RawTrace:
+    messages: list[Json]
+    images: dict[str, bytes]
+
+    def as_json(self) -> Json:
+        images = [
+            {"filename": name, "bytes_b64": base64.b64encode(data).decode()}
+            for name, data in self.images.items()
+        ]
+        return {"messages": self.messages, "images": images}
+
+
+def build_raw_trace(answer: Answer | None, name: str) -> RawTrace:
+    """Of the last request and its reply. `name` begins the names of its pictures' files."""
+    if answer is None or answer.status in ("unavailable", "rejected"):
+        raise TraceError("inference_failed", "the model gave no reply")
+    if answer.exchange is None or (request := answer.exchange.reply.request) is None:
+        raise TraceError("missing_response", "the answer did not come from one conversation")
+    if (token_ids := answer.exchange.reply.token_ids) is None:
+        raise TraceError("missing_token_ids", "the server sent none; it must be a recent vLLM")
+    turns = list(_chatml_turns(_decode_tokens([*token_ids[0], *token_ids[1]])))
+
+    limits = answer.exchange.profile.image_limits(request.max_pixels)
+    sent = [p.image.encoded(limits) for message in request.messages for p in message.image_parts]
+    if (seen := sum(len(VISION_SPAN.findall(text)) for _, text in turns)) != len(sent):
+        raise TraceError("image_alignment", f"{len(sent)} images were sent, and {seen} were read")
+    files = {_image_file_name(name, number, image): image for number, image in enumerate(sent)}
+    names = iter(files)
+    messages = [
+        {"role": role, "content": list(_content_parts(text, names))} for role, text in turns
+    ]
+    return RawTrace(messages, {file: base64.b64decode(i.base64) for file, i in files.items()})
+
+
+@cache
+def load_trace_tokenizer() -> Any:
+    try:
+        from huggingface_hub import hf_hub_download
+        from tokenizers import Tokenizer
+
+        return Tokenizer.from_file(
+            hf_hub_download(TRACE_TOKENIZER, "tokenizer.json", revision=TRACE_TOKENIZER_REVISION)
+        )
+    except ImportError:
+        raise TraceError("tokenizer_unavailable", "a raw trace needs the 'qwen' extra") from None
+    except Exception as error:
+        cause = f"cannot load the tokenizer of {TRACE_TOKENIZER}: {one_line(str(error))}"
+        raise TraceError("tokenizer_unavailable", cause) from None
+
+
+def _decode_tokens(ids: list[int]) -> str:
+    known = range(load_trace_tokenizer().get_vocab_size())
+    if not all(isinstance(id, int) and id in known for id in ids):
+        raise TraceError(
+            "tokenizer_mismatch", f"the server's tokens are not those of {TRACE_TOKENIZER}"
+        )
+    text = str(load_trace_tokenizer().decode(ids, skip_special_tokens=False))
+    return text if text.rstrip().endswith(END_OF_TURN) else text + END_OF_TURN
+
+
+def _chatml_turns(text: str) -> Iterator[tuple[str, str]]:
+    end, role = 0, ""
+    while turn := CHATML_TURN.match(text, end):
+        end, role = turn.end(), turn[1]
+        yield role, turn[2]
+    if text[end:].strip() or role != "assistant":
+        raise TraceError("invalid_chatml", "the tokens are not turns that end with the model's")
+
+
+def _content_parts(text: str, files: Iterator[str]) -> Iterator[Json]:
+    for position, words in enumerate(VISION_SPAN.split(text)):
+        if position:
+            yield {"type": "image", "image": f"images/{next(files)}"}
+        if words:
+            yield {"type": "text", "text": words}
+
+
+def _image_file_name(name: str, number: int, image: EncodedImage) -> str:
+    return re.sub(r"^\.|[^\w.-]", "_", name) + f"_{number}{MIME_SUFFIXES[image.mime]}"
+
+
+NO_RESPONSE_MESSAGE = "Error: Unable to get response from the server."
+OUT_OF_ROUNDS_MESSAGE = "Error: Reached the iteration limit without a final answer."
+
+
+def to_generate_result(
+    answer: Answer, items: Sequence[InputItem], task_id: str | None = None
+) -> Json:
+    prediction = answer.text or (
+        OUT_OF_ROUNDS_MESSAGE if answer.status == "limit" else NO_RESPONSE_MESSAGE
+    )
     messages = _native_messages(answer)
-    turns = _turns(answer, messages)
+    turns = _chat_history(answer, messages)
     if turns and answer.status == "answered":
         turns[-1]["final_answer"] = prediction
     trajectory: Json = {
-        "input_messages": [_input(item) for item in items],
+        "input_messages": [_input_message(item) for item in items],
         "chat_history": turns,
         "messages": messages,
         "final_answer": prediction,
@@ -35,7 +159,7 @@ def generation(answer: Answer, items: Sequence[Item], task_id: str | None = None
     }
     if answer.exchange and answer.exchange.reply.token_ids:
         try:
-            trajectory["raw_trace"] = raw_trace(answer, task_id or "sample").as_json()
+            trajectory["raw_trace"] = build_raw_trace(answer, task_id or "sample").as_json()
         except TraceError as error:
             trajectory["raw_trace_error"] = error.as_json()
     records: Json = {
@@ -51,25 +175,25 @@ def generation(answer: Answer, items: Sequence[Item], task_id: str | None = None
     if team := team_record(answer.events):
         records["team"] = team
     if answer.value is not None:
-        records["value"] = bodies(answer.events, Answered)[-1].value
+        records["value"] = events_of_type(answer.events, QuestionAnswered)[-1].value
     return {"prediction": prediction, "extra_records": records}
 
 
 def reported_usage(answer: Answer) -> Json:
-    replies = [r for r in bodies(answer.events, ModelReplied) if r.role != "coder"]
+    replies = [r for r in events_of_type(answer.events, ModelReplied) if r.role != "coder"]
     return {
-        "total": _summed([reply.reported for reply in replies]),
+        "total": _sum_usage([reply.reported for reply in replies]),
         "by_role": {role: asdict(usage) for role, usage in answer.usage.items()},
     }
 
 
-def _input(item: Item) -> Json:
+def _input_message(item: InputItem) -> Json:
     if item.kind == "media":
         named = isinstance(item.value, str) or hasattr(item.value, "__fspath__")
-        return {"type": "image", "value": well_formed(str(item.value)) if named else None}
+        return {"type": "image", "value": replace_surrogates(str(item.value)) if named else None}
     return {
         "type": "text",
-        "value": well_formed(item.value),
+        "value": replace_surrogates(item.value),
         **({"role": "system"} if item.kind == "system" else {}),
     }
 
@@ -80,33 +204,33 @@ def _native_messages(answer: Answer) -> list[Json]:
     return native_history(request, answer.exchange.reply, answer.exchange.profile)
 
 
-def _turns(answer: Answer, messages: list[Json]) -> list[Json]:
+def _chat_history(answer: Answer, messages: list[Json]) -> list[Json]:
     """A turn for each of the solver's replies. Calls that the harness made get turns too.
 
     Of a team, they are the turns of the member that answered, as the messages are.
     """
     calls = {e.id: e.body.call for e in answer.events if isinstance(e.body, ToolCalled)}
     turns: list[Json] = []
-    awaited: list[Call] = []
+    awaited: list[ToolCall] = []
     position = 0
     for event in (event for event in answer.events if event.member == answer.member):
         body = event.body
         if isinstance(body, ModelReplied) and body.role in ("solver", "repair") and not body.error:
-            turns.append(_turn(len(turns) + 1, body.text, body.reasoning, body.calls))
+            turns.append(_history_turn(len(turns) + 1, body.text, body.reasoning, body.calls))
             awaited = list(body.calls)
         elif isinstance(body, ToolReturned) and event.parent in calls:
             call = calls[event.parent]
             if call not in awaited:
-                turns.append(_turn(len(turns) + 1, "", "", [call]))
+                turns.append(_history_turn(len(turns) + 1, "", "", [call]))
             position = _add_result(turns[-1], call, body, messages, position)
     return turns
 
 
-def _turn(number: int, text: str, reasoning: str, calls: Sequence[Call]) -> Json:
+def _history_turn(number: int, text: str, reasoning: str, calls: Sequence[ToolCall]) -> Json:
     assistant = {
         "content": text,
-        "perception": tag_content(text, "perception"),
-        "thinking": tag_content(text, "thinking") or reasoning or None,
+        "perception": extract_tag(text, "perception"),
+        "thinking": extract_tag(text, "thinking") or reasoning or None,
         "tool_calls": [
             {
                 "id": call.id,
@@ -128,10 +252,10 @@ def _turn(number: int, text: str, reasoning: str, calls: Sequence[Call]) -> Json
 
 
 def _add_result(
-    turn: Json, call: Call, result: ToolReturned, messages: list[Json], start: int
+    turn: Json, call: ToolCall, result: ToolReturned, messages: list[Json], start: int
 ) -> int:
     """Returns where to look for the next result: some servers reuse call ids from turn to turn."""
-    immediate, deferred, updates = _indices(call.id, messages, start)
+    immediate, deferred, updates = _result_message_indices(call.id, messages, start)
     identity = {"tool_name": call.name, "tool_call_id": call.id}
     turn["tool_responses"].append(
         {
@@ -157,7 +281,9 @@ def _add_result(
     return updates[0] if updates else start
 
 
-def _indices(call_id: str, messages: list[Json], start: int) -> tuple[list[int], ...]:
+def _result_message_indices(
+    call_id: str, messages: list[Json], start: int
+) -> tuple[list[int], ...]:
     """Where a call's result, its turn's images and the following Environment Update stand."""
     immediate: list[int] = []
     for index, message in list(enumerate(messages))[start:]:
@@ -207,12 +333,12 @@ def tool_detections(answer: Answer) -> Iterator[Json]:
         }
 
 
-def _summed(usages: Sequence[Json]) -> Json:
+def _sum_usage(usages: Sequence[Json]) -> Json:
     total: Json = {}
     for key in dict.fromkeys(key for usage in usages for key in usage):
         values = [usage.get(key) for usage in usages]
         if nested := [value for value in values if isinstance(value, dict)]:
-            total[key] = _summed(nested)
+            total[key] = _sum_usage(nested)
         elif numbers := [value for value in values if type(value) in (int, float)]:
             total[key] = sum(numbers)
     return total

@@ -1,23 +1,24 @@
-"""What a backend has to do. One that cannot run at all raises `UnavailableError`."""
+"""The protocols that vision backends implement, and the argument checks and limits that all
+implementations share.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from openvlharness.base.errors import ToolError
+from openvlharness.base.errors import InputError, ToolError
 from openvlharness.context import Context
-from openvlharness.media.cameras import Cameras
-from openvlharness.media.depth import DepthMap
-from openvlharness.media.detections import Detections
+from openvlharness.media.cameras import CameraPoses, DepthMap
+from openvlharness.media.detections import Detections, RleMask, Transcript
+from openvlharness.media.geometry import Box, as_boxes
 from openvlharness.media.image import Image
-from openvlharness.media.scene import Lenses, Scene
-from openvlharness.media.tracks import Seed, Tracks
-from openvlharness.media.transcript import Transcript
-from openvlharness.media.video.clip import Video
+from openvlharness.media.scene import IntrinsicsList, ReconstructedScene, as_intrinsics
+from openvlharness.media.video import ObjectPrompt, Video, VideoTracks
 
 
 class UnknownPhraseError(ToolError):
@@ -45,8 +46,10 @@ class Segmenter(Protocol):
         ...
 
 
-class Outliner(Protocol):
-    async def outline(self, image: Image, seeds: Sequence[Seed], context: Context) -> Detections:
+class PromptedSegmenter(Protocol):
+    async def outline(
+        self, image: Image, seeds: Sequence[ObjectPrompt], context: Context
+    ) -> Detections:
         """A row for each seed, in order, whose mask may be empty. A seed's `frame` is not read."""
         ...
 
@@ -56,11 +59,11 @@ class Tracker(Protocol):
         self,
         video: Video,
         frames: Sequence[int],
-        targets: Sequence[str | Seed],
+        targets: Sequence[str | ObjectPrompt],
         context: Context,
         *,
         masks: bool = False,
-    ) -> Tracks:
+    ) -> VideoTracks:
         """Follows each instance of a phrase, and each seed's object, through the rising `frames`.
 
         `Tracks.frames` says which of them were looked at. May raise `UnknownPhraseError`.
@@ -77,20 +80,115 @@ class DepthEstimator(Protocol):
 
 
 class PoseEstimator(Protocol):
-    async def locate(self, images: Sequence[Image], context: Context) -> Cameras:
+    async def locate(self, images: Sequence[Image], context: Context) -> CameraPoses:
         """Where each of two or more views was taken. Those it cannot place are left unplaced."""
         ...
 
 
 class Reconstructor(Protocol):
     async def reconstruct(
-        self, images: Sequence[Image], context: Context, intrinsics: Lenses | None = None
-    ) -> Scene:
+        self, images: Sequence[Image], context: Context, intrinsics: IntrinsicsList | None = None
+    ) -> ReconstructedScene:
         """Depth and cameras of one view or more. `ToolError` says why these views give no depth."""
         ...
 
 
-class Embedder(Protocol):
+class TextEmbedder(Protocol):
     async def embed(self, texts: Sequence[str], context: Context) -> NDArray[np.float32]:
         """A row of unit length for each text."""
         ...
+
+
+UNKNOWN_SCALE_CAVEAT = (
+    "The scale is unknown: lengths are not metres, and only their ratios mean anything."
+)
+
+
+@dataclass(frozen=True)
+class LimitedReconstructor:
+    backend: Reconstructor
+    max_views: int
+
+    async def reconstruct(
+        self, images: Sequence[Image], context: Context, intrinsics: IntrinsicsList | None = None
+    ) -> ReconstructedScene:
+        if not 1 <= len(images) <= self.max_views:
+            raise InputError(
+                f"a reconstruction takes 1 to {self.max_views} views, not {len(images)}"
+            )
+        if intrinsics is not None:
+            if len(intrinsics) != len(images):
+                raise InputError(f"give intrinsics, or None, for each of the {len(images)} views")
+            intrinsics = [None if lens is None else as_intrinsics(lens) for lens in intrinsics]
+        scene = await self.backend.reconstruct(images, context, intrinsics)
+        caveats = [UNKNOWN_SCALE_CAVEAT] if scene.units == "unknown" else []
+        if scene.unregistered:
+            positions = ", ".join(map(str, scene.unregistered))
+            caveats.append(f"Views that could not be placed, by position from 0: {positions}.")
+        # A router has said the same already.
+        return replace(scene, caveats=tuple(dict.fromkeys((*caveats, *scene.caveats))))
+
+
+@dataclass(frozen=True)
+class LimitedTracker:
+    backend: Tracker
+    max_frames: int
+
+    async def track(
+        self,
+        video: Video,
+        frames: Sequence[int],
+        targets: Sequence[str | ObjectPrompt],
+        context: Context,
+        *,
+        masks: bool = False,
+    ) -> VideoTracks:
+        if len(frames) > self.max_frames:
+            raise InputError(
+                f"tracking takes at most {self.max_frames} frames, not {len(frames)}; "
+                "use a shorter window"
+            )
+        if not targets:
+            raise InputError("say what to track")
+        return await self.backend.track(video, frames, targets, context, masks=masks)
+
+
+def check_object_prompt(seed: ObjectPrompt, size: tuple[int, int]) -> None:
+    width, height = size
+    name = f"'{seed.label}'"
+    if len(seed.points) != len(seed.point_labels) or set(seed.point_labels) - {0, 1}:
+        raise InputError(f"{name} needs a label for each point: 1 if it is on the object, else 0")
+    if seed.box is None and 1 not in seed.point_labels:
+        raise InputError(f"{name} needs a box, or a point that is on the object")
+    left, top, right, bottom = seed.box or (0, 0, width, height)
+    if not (np.isfinite([left, top, right, bottom]).all() and left < right and top < bottom):
+        raise InputError(f"the box of {name} has no area; give left, top, right, bottom")
+    within = left < width and top < height and right > 0 and bottom > 0
+    if not (within and all(0 <= x <= width and 0 <= y <= height for x, y in seed.points)):
+        raise InputError(f"{name} is pointed out beyond the {width}x{height} image; give pixels")
+
+
+def detections_from_masks(
+    image: Image, seeds: Sequence[ObjectPrompt], found: Sequence[tuple[RleMask, float]], model: str
+) -> Detections:
+    """A row for each seed, from its mask and score."""
+    labels, masks = tuple(seed.label for seed in seeds), tuple(mask for mask, _ in found)
+    scores = np.clip([score for _, score in found], 0, 1)
+    boxes = as_boxes([mask_bounds(mask) for mask in masks])
+    return Detections(image, join_prompt_labels(seeds), boxes, scores, labels, model, masks)
+
+
+def join_prompt_labels(seeds: Sequence[ObjectPrompt]) -> str:
+    return ", ".join(dict.fromkeys(seed.label for seed in seeds))
+
+
+def mask_bounds(mask: RleMask) -> Box:
+    """They are all 0 for an empty mask."""
+    pixels = mask.array()
+    columns, rows = np.flatnonzero(pixels.any(axis=0)), np.flatnonzero(pixels.any(axis=1))
+    if not columns.size:
+        return 0, 0, 0, 0
+    return float(columns[0]), float(rows[0]), float(columns[-1] + 1), float(rows[-1] + 1)
+
+
+DETECTOR_FALLBACK_NOTE = "detector_fallback"

@@ -1,4 +1,4 @@
-"""Streaming the records of a CSV or TSV file, as a program, a spreadsheet or a person saved it."""
+"""Reading CSV and TSV files, and escaping cells that a spreadsheet would run as formulas."""
 
 from __future__ import annotations
 
@@ -12,49 +12,49 @@ from itertools import chain, islice
 from openvlharness.base.files import TextFile
 
 DELIMITERS = ",;\t|"
-ONE_COLUMN = "\x1f"  # a delimiter that no text holds
-HEADER_LINES = 20
-HEADER_CHARACTERS = 20_000
+NO_DELIMITER = "\x1f"  # a delimiter that no text holds
+MAX_HEADER_LINES = 20
+MAX_HEADER_CHARACTERS = 20_000
 MAX_CELL_CHARACTERS = 2**30
 
 
 @dataclass(frozen=True)
-class Record:
+class CsvRecord:
     """It starts on `line`, counted from 1, and takes `length` bytes from `offset`."""
 
     cells: list[str]
     line: int
     offset: int
     length: int
-    ended: bool
+    has_line_ending: bool
 
 
-def bare(name: str) -> str:
+def normalize_column_name(name: str) -> str:
     """A column's name without what does not count: case, spaces and the marks between words."""
     return re.sub(r"[\s_\ufeff\u200b-]", "", name).casefold()
 
 
-def find_header(file: TextFile, merit: Callable[[list[str]], int]) -> tuple[int, str] | None:
+def find_header(file: TextFile, score: Callable[[list[str]], int]) -> tuple[int, str] | None:
     """How many lines stand above the likeliest header, and its delimiter. None has no merit."""
     best, found = (0, 0, 0), None
     with file.open() as text:
-        for above, line in enumerate(islice(text, HEADER_LINES)):
-            for delimiter in ONE_COLUMN + DELIMITERS:
-                names = split(line[:HEADER_CHARACTERS], delimiter, forgiving=True)
-                if (worth := merit(names)) and (worth, -above, len(names)) > best:
+        for above, line in enumerate(islice(text, MAX_HEADER_LINES)):
+            for delimiter in NO_DELIMITER + DELIMITERS:
+                names = split_record(line[:MAX_HEADER_CHARACTERS], delimiter, lenient=True)
+                if (worth := score(names)) and (worth, -above, len(names)) > best:
                     best, found = (worth, -above, len(names)), (above, delimiter)
     return found
 
 
-def records(
-    file: TextFile, delimiter: str, skip: int = 0, *, forgiving: bool = False
-) -> Iterator[Record]:
+def read_records(
+    file: TextFile, delimiter: str, skip: int = 0, *, lenient: bool = False
+) -> Iterator[CsvRecord]:
     """Those after the first `skip` lines. A quote that is never closed is an error."""
     with file.open() as text:
-        offset = file.start + sum(map(file.size_of, islice(text, skip)))
+        offset = file.start + sum(map(file.byte_length, islice(text, skip)))
         line = skip + 1
         for first in text:
-            if forgiving and first.strip() == "```":  # the end of a table copied from a chat
+            if lenient and first.strip() == "```":  # the end of a table copied from a chat
                 if any(map(str.strip, text)):
                     raise file.error(
                         f"{file.path}: remove the ``` on line {line}, and what follows"
@@ -62,24 +62,24 @@ def records(
                 return
             taken = [first]
             try:
-                cells = _cells(taken, text, delimiter, forgiving)
+                cells = _parse_record(taken, text, delimiter, lenient)
             except csv.Error:
                 raise file.error(
                     f"{file.path}: line {line} opens a quote that is not closed; close or remove it"
                 ) from None
-            length = sum(map(file.size_of, taken))
-            yield Record(cells, line, offset, length, taken[-1].endswith(("\n", "\r")))
+            length = sum(map(file.byte_length, taken))
+            yield CsvRecord(cells, line, offset, length, taken[-1].endswith(("\n", "\r")))
             line, offset = line + len(taken), offset + length
 
 
-def split(record: str, delimiter: str, *, forgiving: bool = False) -> list[str]:
+def split_record(record: str, delimiter: str, *, lenient: bool = False) -> list[str]:
     """The cells of one record's text; none if its quotes do not pair up."""
     with suppress(csv.Error):
-        return _cells([record], iter(()), delimiter, forgiving)
+        return _parse_record([record], iter(()), delimiter, lenient)
     return []
 
 
-def check_width(file: TextFile, record: Record, header: Sequence[str], delimiter: str) -> None:
+def check_width(file: TextFile, record: CsvRecord, header: Sequence[str], delimiter: str) -> None:
     if any(cell.strip() for cell in record.cells[len(header) :]):
         raise file.error(
             f"{file.path}: line {record.line} has more cells than the header; "
@@ -87,7 +87,9 @@ def check_width(file: TextFile, record: Record, header: Sequence[str], delimiter
         )
 
 
-def _cells(taken: list[str], rest: Iterator[str], delimiter: str, forgiving: bool) -> list[str]:
+def _parse_record(
+    taken: list[str], rest: Iterator[str], delimiter: str, lenient: bool
+) -> list[str]:
     """The record that opens with the line in `taken`, where any further lines are put."""
     first = taken[0]
     plain = first.rstrip("\r\n").split(delimiter)
@@ -102,16 +104,31 @@ def _cells(taken: list[str], rest: Iterator[str], delimiter: str, forgiving: boo
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     lines = chain([first], more())
     try:
-        return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=forgiving, strict=True))
+        return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=lenient, strict=True))
     except csv.Error:
         if len(taken) > 1 or first.count('"') % 2:
             raise
     # Text follows a closing quote. Unless it is only padding, the quotes are part of the cell.
     if all(cell.count('"') % 2 == 0 for cell in plain):
-        return [_unquoted(cell) for cell in plain]
-    return next(csv.reader([first], delimiter=delimiter, skipinitialspace=forgiving))
+        return [_unquote(cell) for cell in plain]
+    return next(csv.reader([first], delimiter=delimiter, skipinitialspace=lenient))
 
 
-def _unquoted(cell: str) -> str:
+def _unquote(cell: str) -> str:
     quoted = re.fullmatch(r'\s*"((?>(?:[^"]++|"")*))"\s*', cell)
     return quoted[1].replace('""', '"') if quoted else cell
+
+
+# Text that already begins with apostrophes gets one more, so that the escape can be undone.
+FORMULA = re.compile(r"'*(?:\s*[=+\-@]|[\t\r])")
+NEGATIVE_NUMBER = re.compile(r"-[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+
+
+def escape_formula(cell: str) -> str:
+    """The cell with an apostrophe in front, if it would start a formula."""
+    return f"'{cell}" if FORMULA.match(cell) and not NEGATIVE_NUMBER.fullmatch(cell) else cell
+
+
+def unescape_formula(cell: str) -> str:
+    """The inverse of `escape_formula`."""
+    return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell

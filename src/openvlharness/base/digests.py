@@ -12,8 +12,8 @@ from pathlib import Path
 
 import platformdirs
 
+from openvlharness.base.errors import MEGABYTE
 from openvlharness.base.files import write_atomically
-from openvlharness.base.limits import MEGABYTE
 
 DIGEST_LENGTH = 24
 MIN_DISK_CACHED_BYTES = 32 * MEGABYTE

@@ -1,29 +1,91 @@
-"""Reading the files that users name, and writing ours whole or not at all."""
+"""Reading the files that users name, and writing ours atomically and privately."""
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import secrets
+import shutil
+import stat
+import sys
+import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
+from importlib import resources
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import IO, Any, BinaryIO, TextIO
+
+import orjson
 
 from openvlharness.base.encoding import EncodingError, detect_encoding
-from openvlharness.base.errors import InputError
-from openvlharness.base.limits import MAX_SETTINGS_BYTES, MEGABYTE
-from openvlharness.base.permissions import (
-    PRIVATE_FILE_MODE,
-    copy_permissions,
-    create_private_folder,
-)
-from openvlharness.base.write_errors import writing
+from openvlharness.base.errors import MAX_SETTINGS_BYTES, MEGABYTE, InputError
+from openvlharness.base.text import parse_json
+
+PRIVATE_FILE_MODE = 0o600
+PRIVATE_FOLDER_MODE = 0o700
+
+
+def create_private_folder(path: Path) -> None:
+    """Create `path` and its missing parents for this account only. What exists keeps its mode."""
+    if not path.parent.exists() and path.parent != path:
+        create_private_folder(path.parent)
+    path.mkdir(PRIVATE_FOLDER_MODE, exist_ok=True)
+
+
+def make_private(path: Path) -> None:
+    """Remove the group's and others' access to a file or folder that we wrote earlier."""
+    with suppress(OSError):  # it is missing, another account's, or on a file system without modes
+        if not path.is_symlink():
+            path.chmod(stat.S_IMODE(path.stat().st_mode) & ~(stat.S_IRWXG | stat.S_IRWXO))
+
+
+def copy_permissions(source: Path, target: Path) -> None:
+    """Give `target` the owner, group, mode and access list of `source`, as far as we may."""
+    wanted = source.stat()
+    if hasattr(os, "chown"):
+        with suppress(OSError):  # only root may give a file away
+            os.chown(target, wanted.st_uid if os.geteuid() == 0 else -1, wanted.st_gid)
+    with suppress(OSError):  # a file system without modes
+        shutil.copystat(source, target)
+        os.utime(target)
+        if target.stat().st_gid != wanted.st_gid:  # the group's rights were meant for another group
+            target.chmod(stat.S_IMODE(wanted.st_mode) & ~stat.S_IRWXG)
+
+
+ADVICE = {
+    errno.ENOSPC: "the disk is full; make room, or write to another disk",
+    errno.EDQUOT: "the disk quota is used up; make room, or write to another disk",
+    errno.EFBIG: "it would pass the file size limit; raise `ulimit -f`, or write to another disk",
+    errno.EROFS: "the disk is read-only; choose another place",
+}
+OTHER_ADVICE = "check that place, or choose another"
 
 
 @contextmanager
-def opened(path: Path, error: type[InputError] = InputError) -> Iterator[BinaryIO]:
+def writing(path: Path, partial: Path | None = None) -> Iterator[None]:
+    """Name `path` in an `OSError` that names no file, or only the temporary file `partial`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and (error.filename is None or str(error.filename) == str(partial)):
+            error.filename, error.filename2 = str(path), None
+        raise
+
+
+def describe_os_error(error: OSError) -> str:
+    """One line for the user: the file, the cause and the next step."""
+    if advice := ADVICE.get(error.errno or 0):
+        unnamed = f"the output, or a temporary file in {tempfile.tempdir or 'TMPDIR'}"
+        return f"cannot write {error.filename2 or error.filename or unnamed}: {advice}"
+    return f"{error.filename}: {error.strerror}; {OTHER_ADVICE}" if error.filename else str(error)
+
+
+@contextmanager
+def open_input_file(path: Path, error: type[InputError] = InputError) -> Iterator[BinaryIO]:
     """The file to read, or an `error` that names it and what is wrong with it."""
     try:
         with path.expanduser().open("rb") as file:
@@ -43,7 +105,7 @@ def opened(path: Path, error: type[InputError] = InputError) -> Iterator[BinaryI
 
 def read_bytes(path: Path, limit: int, error: type[InputError] = InputError) -> bytes:
     """The file's content, or an `error` that names the file and what is wrong with it."""
-    with opened(path, error) as file:
+    with open_input_file(path, error) as file:
         size = os.fstat(file.fileno()).st_size
         # Pipes and devices report no size, so the read itself is capped as well.
         data = b"" if size > limit else file.read((size or limit) + 1)
@@ -76,8 +138,8 @@ class TextFile:
     error: type[InputError] = InputError
 
     @classmethod
-    def at(cls, path: Path, error: type[InputError] = InputError) -> TextFile:
-        with opened(path, error) as file:
+    def from_path(cls, path: Path, error: type[InputError] = InputError) -> TextFile:
+        with open_input_file(path, error) as file:
             if not file.read(1):
                 raise error(f"{path}: the file is empty")
             file.seek(0)
@@ -89,18 +151,18 @@ class TextFile:
     @contextmanager
     def open(self) -> Iterator[TextIO]:
         """Line ends are left as they are, so that `size_of` adds up to places in the file."""
-        with opened(self.path, self.error) as file:
+        with open_input_file(self.path, self.error) as file:
             file.seek(self.start)
             with io.TextIOWrapper(file, self.encoding, newline="") as text:
                 yield text
 
-    def size_of(self, text: str) -> int:
+    def byte_length(self, text: str) -> int:
         if self.encoding == "utf-8" and text.isascii():
             return len(text)
         return len(text.encode(self.encoding))
 
-    def part(self, offset: int, length: int) -> str:
-        with opened(self.path, self.error) as file:
+    def read_range(self, offset: int, length: int) -> str:
+        with open_input_file(self.path, self.error) as file:
             file.seek(offset)
             return file.read(length).decode(self.encoding, "replace")
 
@@ -155,3 +217,103 @@ def atomic_file(path: Path, *, private: bool = True) -> Iterator[BinaryIO]:
 def is_file(name: str | os.PathLike[str]) -> bool:
     """For what a user typed: it may begin with ~, and no name makes this raise."""
     return os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113
+
+
+def try_lock(file: IO[bytes]) -> bool:
+    """Lock `file` until it is closed, unless it is locked already."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+LineSpan = tuple[int, int]
+"""Where a line starts, and its length."""
+
+
+class Journal:
+    """Any number of processes may read. Only one may append, from any of its threads."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file: int | None = None
+        self._lock = threading.Lock()
+
+    def lines(self, start: int = 0) -> Iterator[tuple[LineSpan, Any]]:
+        """The whole lines from byte `start` on. One that is torn or damaged is passed over."""
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            file.seek(start)
+            for line in file:
+                try:
+                    value = parse_json(line) if line.endswith(b"\n") else None
+                except orjson.JSONDecodeError:
+                    value = None
+                if isinstance(value, dict):
+                    yield (start, len(line)), value
+                start += len(line)
+
+    def read(self, place: LineSpan) -> bytes:
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(place[0])
+            return file.read(place[1])
+
+    def append(self, line: bytes, *, durable: bool = True) -> LineSpan:
+        """`line` is JSON with no line break. If `durable`, it is on disk when this returns."""
+        data = memoryview(line + b"\n")
+        with self._lock, writing(self.path):
+            file = self._file = self._open() if self._file is None else self._file
+            start, written = os.lseek(file, 0, os.SEEK_END), 0
+            try:
+                while written < len(data):
+                    written += os.write(file, data[written:])
+            except OSError:
+                os.ftruncate(file, start)
+                raise
+        if durable:
+            with writing(self.path):
+                os.fsync(file)
+        return start, len(data)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._file is not None:
+                os.close(self._file)
+                self._file = None
+
+    def _open(self) -> int:
+        """What a killed writer left of its last line is cut off."""
+        create_private_folder(self.path.parent)
+        flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
+        file = os.open(self.path, flags, PRIVATE_FILE_MODE)
+        end = os.lseek(file, 0, os.SEEK_END)
+        while end:
+            start = os.lseek(file, max(0, end - 65536), os.SEEK_SET)
+            whole = os.read(file, end - start).rfind(b"\n") + 1
+            end = start + whole
+            if whole:
+                break
+        os.ftruncate(file, end)
+        return file
+
+
+@cache
+def load_prompt(package: str | None, name: str) -> str:
+    """The prompt `prompts/<name>.txt` that lies beside the code of `package`."""
+    assert package is not None
+    return (resources.files(package) / "prompts" / f"{name}.txt").read_text("utf-8").strip()
+
+
+def load_packaged_yaml(package: str | None, name: str) -> Any:
+    import yaml
+
+    assert package is not None
+    text = (resources.files(package) / name).read_text("utf-8")
+    return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))

@@ -13,11 +13,9 @@ from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlsplit
 
-from openvlharness.base.errors import UnavailableError
-from openvlharness.base.json_text import from_json
-from openvlharness.base.limits import MAX_REPLY_BYTES, MEGABYTE
+from openvlharness.base.errors import MAX_REPLY_BYTES, MEGABYTE, UnavailableError
 from openvlharness.base.redact import redact_text
-from openvlharness.base.text import Json, counted, one_line
+from openvlharness.base.text import Json, from_json, one_line, pluralize
 
 if TYPE_CHECKING:
     import aiohttp
@@ -25,13 +23,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 CHUNK_BYTES = 256 * 1024
-FIRST_CONTACT_SECONDS = 5.0
-FIRST_CONTACT_ATTEMPTS = 4  # for an address that only hangs up, or only serves a web page
-LONGEST_WAIT_SECONDS = 120.0
+FIRST_CONNECT_TIMEOUT_SECONDS = 5.0
+MAX_FIRST_CONNECT_ATTEMPTS = 4  # for an address that only hangs up, or only serves a web page
+MAX_RETRY_WAIT_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class HttpEndpoint:
     """Where to send requests, and how patient to be. `retries` counts the extra attempts.
 
     `key` goes as a bearer token. `headers` may hold keys too, so they are kept as secret as it is.
@@ -42,7 +40,7 @@ class Endpoint:
     timeout: float = 600.0
     retries: int = 8
     headers: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
-    max_reply: int = MAX_REPLY_BYTES
+    max_response_bytes: int = MAX_REPLY_BYTES
 
     def redact(self, text: str) -> str:
         """`text` without this endpoint's keys, since servers echo what they were sent."""
@@ -50,7 +48,7 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
-class Upload:
+class FileUpload:
     """A file in a multipart form."""
 
     filename: str
@@ -59,15 +57,15 @@ class Upload:
 
 
 @dataclass(frozen=True)
-class _Request:
+class _HttpRequest:
     method: str
-    pieces: Sequence[bytes] = ()
+    body_parts: Sequence[bytes] = ()
     content_type: str = ""
     query: Mapping[str, str | int] | None = None
 
 
 @dataclass(frozen=True)
-class Response:
+class HttpResponse:
     status: int
     headers: Mapping[str, str]
     body: bytes
@@ -78,7 +76,7 @@ class Response:
         return value if isinstance(value, dict) else None
 
     @property
-    def transient(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether the same request may succeed later, going by the status and headers alone."""
         advice = self.headers.get("x-should-retry")
         if advice in ("true", "false"):
@@ -109,21 +107,21 @@ class TransientError(Exception):
         self.wait = wait
 
 
-class ExhaustedError(UnavailableError):
+class RetriesExhaustedError(UnavailableError):
     """The server was away or failing for as long as we tried, as opposed to refusing us."""
 
 
 @dataclass
-class _Peer:
+class _EndpointState:
     """What all callers of one endpoint know about it."""
 
     proxy: str | None
-    reached: bool = False  # it has spoken HTTP
-    served: bool = False  # it has given a reply that could be used
-    quiet_until: float = 0.0
+    has_connected: bool = False  # it has spoken HTTP
+    has_succeeded: bool = False  # it has given a reply that could be used
+    throttled_until: float = 0.0
 
-    async def wait_for_turn(self) -> None:
-        while (pause := self.quiet_until - time.monotonic()) > 0:  # noqa: ASYNC110
+    async def wait_if_throttled(self) -> None:
+        while (pause := self.throttled_until - time.monotonic()) > 0:  # noqa: ASYNC110
             await asyncio.sleep(pause + random.uniform(0, pause / 4))  # no stampede afterwards
 
 
@@ -133,59 +131,61 @@ class HttpClient:
     Each request is repeated until `read` returns, or raises anything but `TransientError`.
     """
 
-    def __init__(self, first_wait: float = 0.5) -> None:
-        self._first_wait = first_wait
+    def __init__(self, initial_backoff: float = 0.5) -> None:
+        self._initial_backoff = initial_backoff
         self._session: aiohttp.ClientSession | None = None
-        self._peers: dict[str, _Peer] = {}
+        self._endpoint_states: dict[str, _EndpointState] = {}
 
     async def post(
         self,
-        endpoint: Endpoint,
-        pieces: Sequence[bytes],
-        read: Callable[[Response], T],
+        endpoint: HttpEndpoint,
+        body_parts: Sequence[bytes],
+        read: Callable[[HttpResponse], T],
         on_retry: Callable[[str], object] = lambda _: None,
     ) -> T:
         """Send `pieces` as one JSON body."""
-        request = _Request("POST", pieces, "application/json")
-        return await self._exchange(endpoint, request, read, on_retry)
+        request = _HttpRequest("POST", body_parts, "application/json")
+        return await self._send_with_retries(endpoint, request, read, on_retry)
 
     async def post_form(
         self,
-        endpoint: Endpoint,
-        fields: Sequence[tuple[str, str | Upload]],
-        read: Callable[[Response], T],
+        endpoint: HttpEndpoint,
+        fields: Sequence[tuple[str, str | FileUpload]],
+        read: Callable[[HttpResponse], T],
         on_retry: Callable[[str], object] = lambda _: None,
     ) -> T:
         """Send a multipart form, in which a name may come more than once."""
-        return await self._exchange(endpoint, _form(fields), read, on_retry)
+        return await self._send_with_retries(endpoint, _multipart_request(fields), read, on_retry)
 
     async def get(
         self,
-        endpoint: Endpoint,
+        endpoint: HttpEndpoint,
         query: Mapping[str, str | int],
-        read: Callable[[Response], T],
+        read: Callable[[HttpResponse], T],
         on_retry: Callable[[str], object] = lambda _: None,
     ) -> T:
         """The `query` stays apart from the address, which errors name and pacing goes by."""
-        return await self._exchange(endpoint, _Request("GET", query=query), read, on_retry)
+        return await self._send_with_retries(
+            endpoint, _HttpRequest("GET", query=query), read, on_retry
+        )
 
-    async def _exchange(
+    async def _send_with_retries(
         self,
-        endpoint: Endpoint,
-        request: _Request,
-        read: Callable[[Response], T],
+        endpoint: HttpEndpoint,
+        request: _HttpRequest,
+        read: Callable[[HttpResponse], T],
         on_retry: Callable[[str], object],
     ) -> T:
-        if (peer := self._peers.get(endpoint.url)) is None:
-            peer = self._peers[endpoint.url] = _Peer(proxy_for(endpoint.url))
+        if (peer := self._endpoint_states.get(endpoint.url)) is None:
+            peer = self._endpoint_states[endpoint.url] = _EndpointState(proxy_for(endpoint.url))
         attempt = 0
         while True:
-            await peer.wait_for_turn()
+            await peer.wait_if_throttled()
             response = None
             try:
                 response = await self._send(endpoint, peer, request)
                 result = read(response)
-                peer.served = True
+                peer.has_succeeded = True
                 return result
             except TransientError as error:
                 cause, throttled = one_line(endpoint.redact(str(error))), error.throttled
@@ -193,22 +193,22 @@ class HttpClient:
             attempt += 1
             is_page = response and response.status == 200 and response.body.lstrip()[:1] == b"<"
             if (
-                attempt == FIRST_CONTACT_ATTEMPTS
-                and not peer.served
-                and (is_page or not peer.reached)
+                attempt == MAX_FIRST_CONNECT_ATTEMPTS
+                and not peer.has_succeeded
+                and (is_page or not peer.has_connected)
             ):
                 raise UnavailableError(
                     f"{endpoint.url} has never given a usable reply ({cause}); check the address"
                 )
             if wait is None:
-                wait = self._first_wait * min(2 ** (attempt - 1), 16) * random.uniform(0.75, 1)
-            if wait > LONGEST_WAIT_SECONDS:
-                raise ExhaustedError(f"{endpoint.url} asks to wait {wait:.0f} s: {cause}")
+                wait = self._initial_backoff * min(2 ** (attempt - 1), 16) * random.uniform(0.75, 1)
+            if wait > MAX_RETRY_WAIT_SECONDS:
+                raise RetriesExhaustedError(f"{endpoint.url} asks to wait {wait:.0f} s: {cause}")
             if throttled:
-                peer.quiet_until = max(peer.quiet_until, time.monotonic() + wait)
+                peer.throttled_until = max(peer.throttled_until, time.monotonic() + wait)
             if attempt > endpoint.retries:
-                raise ExhaustedError(
-                    f"{endpoint.url} failed after {counted(attempt, 'attempt')}: {cause}"
+                raise RetriesExhaustedError(
+                    f"{endpoint.url} failed after {pluralize(attempt, 'attempt')}: {cause}"
                 )
             on_retry(f"{cause}; trying again in {wait:.1f} s")
             await asyncio.sleep(wait)
@@ -218,7 +218,9 @@ class HttpClient:
             await self._session.close()
             self._session = None
 
-    async def _send(self, endpoint: Endpoint, peer: _Peer, request: _Request) -> Response:
+    async def _send(
+        self, endpoint: HttpEndpoint, peer: _EndpointState, request: _HttpRequest
+    ) -> HttpResponse:
         import aiohttp  # slow to import, and of no use to those whose models are local
 
         if self._session is None:
@@ -226,39 +228,43 @@ class HttpClient:
         headers = dict(endpoint.headers)
         if request.content_type:
             headers["Content-Type"] = request.content_type
-            headers["Content-Length"] = str(sum(map(len, request.pieces)))
+            headers["Content-Length"] = str(sum(map(len, request.body_parts)))
         if endpoint.key:
             headers["Authorization"] = f"Bearer {endpoint.key}"
-        connect = None if peer.reached else FIRST_CONTACT_SECONDS
+        connect = None if peer.has_connected else FIRST_CONNECT_TIMEOUT_SECONDS
         try:
             async with self._session.request(
                 request.method,
                 endpoint.url,
                 params=request.query,
-                data=_chunks(request.pieces) if request.content_type else None,
+                data=_iter_chunks(request.body_parts) if request.content_type else None,
                 headers=headers,
                 proxy=peer.proxy,
                 allow_redirects=False,  # the key is for this address alone
                 timeout=aiohttp.ClientTimeout(total=endpoint.timeout, sock_connect=connect),
             ) as reply:
-                peer.reached = True
-                body = await read_capped(reply, endpoint.max_reply)
+                peer.has_connected = True
+                body = await read_capped(reply, endpoint.max_response_bytes)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            if peer.reached:  # a restart, most likely
-                raise TransientError(connection_fault(error)) from None
-            raise ExhaustedError(
-                f"cannot reach {endpoint.url}: {connection_fault(error)}; "
+            if peer.has_connected:  # a restart, most likely
+                raise TransientError(describe_connection_error(error)) from None
+            raise RetriesExhaustedError(
+                f"cannot reach {endpoint.url}: {describe_connection_error(error)}; "
                 "check the address, and that the server is running"
             ) from None
         except TimeoutError:
             raise TransientError(f"no reply within {endpoint.timeout:g} s") from None
         except (aiohttp.ClientError, OSError) as error:
-            if isinstance(error, aiohttp.ClientResponseError) and not peer.reached:
+            if isinstance(error, aiohttp.ClientResponseError) and not peer.has_connected:
                 raise UnavailableError(f"{endpoint.url} does not speak HTTP") from None
-            raise TransientError(f"the connection broke ({connection_fault(error)})") from None
+            raise TransientError(
+                f"the connection broke ({describe_connection_error(error)})"
+            ) from None
         if body is None:
-            raise UnavailableError(f"{endpoint.url} sent over {endpoint.max_reply // MEGABYTE} MB")
-        return Response(reply.status, reply.headers, body)
+            raise UnavailableError(
+                f"{endpoint.url} sent over {endpoint.max_response_bytes // MEGABYTE} MB"
+            )
+        return HttpResponse(reply.status, reply.headers, body)
 
 
 async def read_capped(reply: aiohttp.ClientResponse, limit: int) -> bytes | None:
@@ -282,7 +288,7 @@ def proxy_for(url: str) -> str | None:
     return urllib.request.getproxies().get(parts.scheme)
 
 
-def connection_fault(error: BaseException) -> str:
+def describe_connection_error(error: BaseException) -> str:
     import aiohttp
 
     if isinstance(error, aiohttp.ClientConnectorDNSError):
@@ -296,19 +302,19 @@ def connection_fault(error: BaseException) -> str:
     return one_line(str(getattr(error, "os_error", error)), 120) or type(error).__name__
 
 
-def _form(fields: Sequence[tuple[str, str | Upload]]) -> _Request:
+def _multipart_request(fields: Sequence[tuple[str, str | FileUpload]]) -> _HttpRequest:
     boundary, pieces = secrets.token_hex(16), []
     for name, value in fields:
         head = f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"'
-        if isinstance(value, Upload):
+        if isinstance(value, FileUpload):
             head += f'; filename="{value.filename}"\r\nContent-Type: {value.mime}'
-        content = value.data if isinstance(value, Upload) else value.encode(errors="replace")
+        content = value.data if isinstance(value, FileUpload) else value.encode(errors="replace")
         pieces += [f"{head}\r\n\r\n".encode(), content, b"\r\n"]
     pieces.append(f"--{boundary}--\r\n".encode())
-    return _Request("POST", pieces, f"multipart/form-data; boundary={boundary}")
+    return _HttpRequest("POST", pieces, f"multipart/form-data; boundary={boundary}")
 
 
-async def _chunks(pieces: Sequence[bytes]) -> AsyncIterator[bytes | memoryview]:
+async def _iter_chunks(pieces: Sequence[bytes]) -> AsyncIterator[bytes | memoryview]:
     """Small pieces joined and large ones sliced: few writes, and bounded send buffers."""
     small, held = list[bytes](), 0
     for piece in pieces:

@@ -1,8 +1,4 @@
-"""The reader of numbers and amounts: each with its sign, scale, unit and bound.
-
-`find_quantities` lists those in a text, and `parse_quantity` reads a text that is just one.
-`base.stated` picks the one that answers a question.
-"""
+"""Numbers and amounts in text, each with its sign, scale, unit and bound."""
 
 from __future__ import annotations
 
@@ -10,8 +6,8 @@ import re
 import unicodedata
 from dataclasses import dataclass, replace
 from decimal import Context, Decimal
+from typing import Literal
 
-from openvlharness.base.bounds import Relation, relation_at
 from openvlharness.base.dates import ENGLISH_MONTH, find_dates
 from openvlharness.base.numbers import (
     GROUP_SPACES,
@@ -23,10 +19,67 @@ from openvlharness.base.numbers import (
     parse_words,
     plain_digits,
 )
+from openvlharness.base.parsing import denied
 from openvlharness.base.units import CENTS, MONEY, POUNDS, Unit, convert, currency_before, unit_at
 
+Relation = Literal["=", "<", "<=", ">", ">=", "!=", "range", "unclear"]
+
+BOUND_CONTEXT_CHARS = 40
+_NOUN = r"(?: [a-z]+)?"
+# "3 cups and more plates" and "went up to 35" are no bounds.
+_OR = r"(?:or|and(?! \w+ [a-z]))"
+_REACHES = "add adds added sum sums ing comes came went gone rose grew climbed jumped moved".split()
+_UP_TO = "".join(f"(?<!{verb} )" for verb in _REACHES) + "up to"
+_BEFORE: dict[Relation, str] = {
+    ">=": r"at least|(?:no|not|n't) (?:less|fewer) than|a minimum of|upwards of|or equal to"
+    r"|≥|>=|\\geq?",
+    "<=": r"at most|(?:no|not|n't) more than|a maximum of|(?:less|fewer) than or equal to|≤|<="
+    rf"|\\leq?|{_UP_TO}",
+    ">": r"(?:more|greater|higher|larger|bigger|longer|taller|older|heavier)(?: \w+)? than|above"
+    r"|(?<!left )over|exceed(?:s|ed|ing)?|in excess of|beyond|north of|(?<![-=\w>])>",
+    "<": r"(?:less|fewer|lower|smaller|shorter|younger|lighter)(?: \w+)? than|under|below|almost"
+    r"|nearly|not quite|(?:short|shy) of|<",
+    "!=": r"≠|!=|(?:not|n't) (?:exactly|equal(?: to)?|have|has|contain|show|cost|come to)"
+    r"|other than|anything but|can(?:not|'t) be",
+}
+_AFTER: dict[Relation, str] = {
+    ">=": r"\+(?! ?[$€£]?\d)|[ -]plus\b(?! (?:[$€£\d]|tax|vat|tip|the|an?\b|one|two|three))"
+    rf"|{_NOUN},? {_OR} (?:more|above|over|up|higher|greater)\b(?!(?: \w+)? \d)"
+    rf"|{_NOUN},? (?:at (?:the )?(?:very )?least|(?:at a )?minimum|if not more)\b(?! \w)",
+    "<=": rf"{_NOUN},? {_OR} (?:less|fewer|below|under|lower)\b(?!(?: \w+)? \d)"
+    rf"|{_NOUN},? (?:at (?:the )?(?:very )?most|max(?:imum)?|tops)\b(?! \w)",
+    ">": r"-(?:odd|something)\b",
+}
+_LEADING = re.compile(
+    rf"(?:\b(?=[a-z])|(?=[<>≤≥≠!\\]|n't))(?:({')|('.join(_BEFORE.values())})) ?(?:about |\*+)?$",
+    re.IGNORECASE,
+)
+_TRAILING = {relation: re.compile(words, re.IGNORECASE) for relation, words in _AFTER.items()}
+
+
+def relation_at(text: str, start: int, end: int) -> tuple[Relation, int, int]:
+    """How `text` qualifies the number between two indexes, and the span with the words that do."""
+    floor = max(0, start - BOUND_CONTEXT_CHARS)
+    if match := _LEADING.search(text, floor, start):  # "no more than" wins over "more than"
+        return list(_BEFORE)[(match.lastindex or 1) - 1], match.start(), end
+    for relation, pattern in _TRAILING.items():
+        if match := pattern.match(text, end):
+            return relation, start, match.end()
+    return (
+        "!=" if denied(text[floor:start], text[end : end + BOUND_CONTEXT_CHARS]) else "=",
+        start,
+        end,
+    )
+
+
+# MERGED The reader of numbers and amounts: each with its sign, scale, unit and bound.
+# MERGED
+# MERGED `find_quantities` lists those in a text, and `parse_quantity` reads a text that is just one.
+# MERGED `base.stated` picks the one that answers a question.
+
+
 MAX_DIGITS = 200
-WINDOW = 80  # characters on either side that can change a number's meaning
+CONTEXT_CHARS = 80  # characters on either side that can change a number's meaning
 EXACT = Context(prec=2 * MAX_DIGITS)
 
 
@@ -292,7 +345,7 @@ def _unit_after(text: str, end: int, currency: Unit | None) -> tuple[Unit, int] 
 def _signed(quantity: Quantity, text: str, negative: bool) -> Quantity:
     """Applies a minus, accountants' brackets, and CR (negative) or DR (positive)."""
     start, end = quantity.start, quantity.end
-    before = text[max(0, start - WINDOW) : start].rpartition("\n")[2]
+    before = text[max(0, start - CONTEXT_CHARS) : start].rpartition("\n")[2]
     inside = "(" in text[start:end]  # $(45.10)
     opening, closing = re.search(r"\( ?$", before), re.match(r" ?\)", text[end : end + 2])
     if closing and (inside or opening):
@@ -302,7 +355,7 @@ def _signed(quantity: Quantity, text: str, negative: bool) -> Quantity:
         unit = None if quantity.unit else _unit_after(text, after, None)
         if unit and unit[0].dimension in (MONEY, "share"):
             quantity, after, inside = replace(quantity, unit=unit[0]), unit[1], True
-        if inside or _is_accounting(quantity, label, text[after : after + WINDOW]):
+        if inside or _is_accounting(quantity, label, text[after : after + CONTEXT_CHARS]):
             negative, start, end = True, start - len(before) + len(label), after
     elif below := re.match(r" below zero\b", text[end : end + 12]):
         negative, end = True, end + below.end()

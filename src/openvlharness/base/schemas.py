@@ -1,21 +1,86 @@
-"""Checking values against JSON Schemas, with problems worded so that a model can act on them."""
+"""JSON Schema validation, with the string formats that are checked."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime, time, timedelta
 from fractions import Fraction
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from openvlharness.base.errors import InputError
-from openvlharness.base.schema_formats import format_checker, matches_pattern
 from openvlharness.base.text import Json, one_line
 
 if TYPE_CHECKING:
     import pydantic
 
-PROBLEMS_LISTED = 5
+_CLOCK = r"\d\d:\d\d:\d\d(?:\.\d+)?(?:[Zz]|[-+]\d\d:\d\d)?"
+_HOST = r"(?!-)[\w-]{1,63}(?<!-)(?:\.(?!-)[\w-]{1,63}(?<!-))*\.?"
+
+
+def _is_duration(text: str) -> bool:
+    import pydantic
+
+    return (
+        text.startswith("P") and pydantic.TypeAdapter(timedelta).validate_python(text) is not None
+    )
+
+
+def _is_clock(pattern: str, parse: Callable[[str], object], text: str) -> bool:
+    """The zone may be left out, since documents seldom print one."""
+    leap_second = re.sub(r"(?<=\d\d:59):60", ":59", text.upper())
+    return bool(re.fullmatch(pattern, text)) and parse(leap_second) is not None
+
+
+_CHECKS: dict[str, Callable[[str], object]] = {
+    "date-time": partial(_is_clock, rf"\d{{4}}-\d\d-\d\d[Tt]{_CLOCK}", datetime.fromisoformat),
+    "time": partial(_is_clock, _CLOCK, time.fromisoformat),
+    "duration": _is_duration,
+    "email": re.compile(rf'(?:[^\s@",:;<>()]+|"[^"]*")@(?:{_HOST}|\[[\w.:]+\])').fullmatch,
+    "decimal": re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?").fullmatch,
+    "hostname": re.compile(_HOST).fullmatch,
+    "uri": re.compile(r'[A-Za-z][A-Za-z\d+.-]*:[^\s<>"]*').fullmatch,
+    "regex": lambda text: _compiled(text),
+}
+_CHECKS |= {"idn-email": _CHECKS["email"], "iri": _CHECKS["uri"]}
+
+
+@cache
+def format_checker() -> Any:
+    """The same checks on every machine. The library's default depends on what is installed."""
+    import jsonschema
+
+    checker = jsonschema.FormatChecker(formats=("date", "ipv4", "ipv6", "uuid"))
+    for name, check in _CHECKS.items():
+        checker.checks(name, raises=ValueError)(partial(_check_string, check))
+    return checker
+
+
+def matches_pattern(pattern: str, text: str) -> bool:
+    """Whether a schema's `pattern` occurs in `text`."""
+    return bool(_compiled(pattern)(text))
+
+
+def _check_string(check: Callable[[str], object], value: object) -> bool:
+    return not isinstance(value, str) or bool(check(value))
+
+
+def _compiled(pattern: str) -> Callable[[str], object]:
+    """Raises `ValueError`. Schemas may use `\\p{L}` and `(?<name>)`, which `re` lacks."""
+    from pydantic_core import SchemaError, SchemaValidator, core_schema
+
+    try:
+        return re.compile(pattern).search
+    except re.error:
+        try:
+            return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
+        except SchemaError as error:
+            raise ValueError(str(error)) from None
+
+
+MAX_LISTED_ERRORS = 5
 MAX_DEPTH = 12
 MAX_VARIANTS = 256
 
@@ -34,7 +99,7 @@ class SchemaChecker:
         from jsonschema.exceptions import best_match
 
         errors = (best_match([error]) or error for error in self._validator.iter_errors(value))
-        return _listed((error.absolute_path, error.message) for error in errors)
+        return _format_errors((error.absolute_path, error.message) for error in errors)
 
     def accepts(self, part: Json, value: object) -> bool:
         """Whether `value` is valid under `part`, which may refer to the rest of the schema."""
@@ -61,7 +126,7 @@ class SchemaChecker:
     def _validator(self) -> Any:
         import referencing
 
-        kind = _as_meant(_validator(self.root).__class__)
+        kind = _as_meant(_schema_validator(self.root).__class__)
         root = {key: value for key, value in self.root.items() if key != "$schema"}
         return kind(root, registry=referencing.Registry(), format_checker=format_checker())
 
@@ -84,27 +149,27 @@ def kind_of(variant: Json) -> str | None:
     return variant.get("type") or next((v for k, v in implied.items() if k in variant), None)
 
 
-def validation_problems(error: pydantic.ValidationError) -> str:
-    return _listed((problem["loc"], problem["msg"]) for problem in error.errors())
+def format_validation_errors(error: pydantic.ValidationError) -> str:
+    return _format_errors((problem["loc"], problem["msg"]) for problem in error.errors())
 
 
-def schema_problems(schema: Json, value: object) -> str:
+def format_schema_errors(schema: Json, value: object) -> str:
     """Empty if `value` is valid."""
-    errors = _validator(schema).iter_errors(value)
-    return _listed((error.absolute_path, error.message) for error in errors)
+    errors = _schema_validator(schema).iter_errors(value)
+    return _format_errors((error.absolute_path, error.message) for error in errors)
 
 
 def check_schema(schema: Json) -> None:
     import jsonschema
 
     try:
-        _validator(schema).check_schema(schema, format_checker=format_checker())
+        _schema_validator(schema).check_schema(schema, format_checker=format_checker())
     except jsonschema.SchemaError as error:
-        problem = _listed([(error.absolute_path, error.message)])
+        problem = _format_errors([(error.absolute_path, error.message)])
         raise InputError(f"this is not a valid JSON Schema ({problem})") from None
 
 
-def _validator(schema: Json) -> Any:
+def _schema_validator(schema: Json) -> Any:
     import jsonschema  # slow to import, and seldom needed
     import referencing
 
@@ -151,9 +216,9 @@ def _merged(first: Json, second: Json) -> Json:
     return merged
 
 
-def _listed(problems: Iterable[tuple[Iterable[object], str]]) -> str:
+def _format_errors(problems: Iterable[tuple[Iterable[object], str]]) -> str:
     lines = []
-    for path, message in islice(problems, PROBLEMS_LISTED):
+    for path, message in islice(problems, MAX_LISTED_ERRORS):
         where = ".".join(map(str, path))
         lines.append(one_line(f"{where}: {message}" if where else message, 200))
     return "; ".join(lines)

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
-from openvlharness.base.bounds import Relation
 from openvlharness.base.dates import find_dates
-from openvlharness.base.english import UNSURE, answer_passages, topic
 from openvlharness.base.numbers import SCALE_WORDS
-from openvlharness.base.quantities import WINDOW, Quantity, find_quantities
+from openvlharness.base.parsing import UNSURE, answer_passages, topic
+from openvlharness.base.quantities import CONTEXT_CHARS, Quantity, Relation, find_quantities
 from openvlharness.base.units import CENTS, PENCE, Unit, unit_at
 
 MAX_REPLY_CHARACTERS = 20_001
@@ -159,7 +158,10 @@ def _candidates(text: str, question: str, declines: bool) -> list[Mention]:
     plain, labels = list[Mention](), list[Mention]()
     for quantity in find_quantities(text):
         start, end = quantity.start, quantity.end
-        before, after = text[max(0, start - WINDOW) : start], text[end : end + WINDOW // 2]
+        before, after = (
+            text[max(0, start - CONTEXT_CHARS) : start],
+            text[end : end + CONTEXT_CHARS // 2],
+        )
         mention = Mention(quantity, text[start:end], before, after)
         label = _LABEL.search(before) if mention.text.isdigit() else None
         if quantity.relation == "!=" or re.search(r"\b(?:out of|of the) $", before):

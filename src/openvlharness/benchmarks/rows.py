@@ -1,14 +1,20 @@
-"""One row of a data set, light enough that all of them can be held at once."""
+"""A dataset row, and parsing of the values in its cells."""
 
 from __future__ import annotations
 
+import datetime
+import decimal
+import json
+import math
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from openvlharness.base.errors import InputError
-from openvlharness.base.text import Json
+from openvlharness.base.text import Json, parse_python_literal, replace_surrogates
 
 
 @dataclass(frozen=True)
@@ -21,23 +27,97 @@ class Row:
 
     id: str
     cells: Json
-    heavy: Mapping[str, Callable[[], Any]] = field(default_factory=dict, repr=False, compare=False)
+    lazy_cells: Mapping[str, Callable[[], Any]] = field(
+        default_factory=dict, repr=False, compare=False
+    )
     folder: Path | None = field(default=None, repr=False, compare=False)
 
     def cell(self, column: str) -> Any:
         """None if it is absent. A heavy cell is read from disk, so ask off the event loop."""
-        return self.heavy[column]() if column in self.heavy else self.cells.get(column)
+        return self.lazy_cells[column]() if column in self.lazy_cells else self.cells.get(column)
 
     def text(self, column: str) -> str:
         value = self.cell(column)
         return "" if value is None else str(value)
 
 
-def required(row: Row, column: str) -> str:
+def require_text(row: Row, column: str) -> str:
     if not (text := row.text(column).strip()):
         raise InputError(f"row {row.id} has no '{column}'")
     return text
 
 
-def unusable(row: Row, column: str, expected: str) -> InputError:
+def invalid_cell_error(row: Row, column: str, expected: str) -> InputError:
     return InputError(f"row {row.id}: its {column} is not {expected}")
+
+
+QUOTED_STRING = r"""'(?>(?:[^'\\]|\\.)*)'|"(?>(?:[^"\\]|\\.)*)\""""
+NUMPY_TEXTS = re.compile(rf"\[\s*(?:(?:{QUOTED_STRING})\s*)+\]", re.DOTALL)
+NUMPY_NUMBERS = re.compile(r"\[\s*-?\d[\d.]*(?:\s+-?\d[\d.]*)+\s*\]")
+
+
+def to_json_value(value: Any) -> Any:
+    """`value` as strict JSON can hold it, except that bytes stay bytes."""
+    match value:
+        case str():
+            return replace_surrogates(value)
+        case None | bool() | bytes():
+            return value
+        case int():
+            return value if -(2**63) <= value < 2**64 else str(value)
+        case float():
+            return value if math.isfinite(value) else None
+        case dict():
+            return {
+                replace_surrogates(str(key)): to_json_value(item) for key, item in value.items()
+            }
+        case list() | tuple():
+            return [to_json_value(item) for item in value]
+        case decimal.Decimal():
+            return to_json_value(float(value))
+        case datetime.datetime() if value.time() == datetime.time():
+            return value.date().isoformat()
+    return str(value)
+
+
+def contains_bytes(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(contains_bytes, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, bytes)
+
+
+def parse_literal(text: str, default: Any = None) -> Any:
+    """What `text` says as JSON or as a Python literal. Nothing in it is run."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, strict=False)
+    return parse_python_literal(text, default)
+
+
+def parse_list_cell(value: Any) -> list[Any]:
+    """The items of a list-valued cell. An empty cell has none, and any other value is the one."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    if not isinstance(value, str):
+        return [] if value is None else [value]
+    text = value.strip()
+    if text.startswith("[") and text.endswith("]"):
+        if NUMPY_TEXTS.fullmatch(text):  # with no commas, Python would join them into one
+            return [
+                parse_literal(item, item[1:-1])
+                for item in re.findall(QUOTED_STRING, text, re.DOTALL)
+            ]
+        items = parse_literal(
+            re.sub(r"(?<=[\d.])\s+", ",", text) if NUMPY_NUMBERS.match(text) else text
+        )
+        if isinstance(items, list):
+            return items
+    return [value] if text else []
+
+
+def format_cell(value: Any) -> str:
+    """A cell as a person would write it."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return str(int(value))
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    return "" if value is None else str(value).strip()

@@ -8,12 +8,11 @@ from typing import Any
 
 from openvlharness.api.reasoner import Reasoner
 from openvlharness.base.errors import ConfigError
-from openvlharness.bootstrap.solver import wire_solver
-from openvlharness.capabilities.tool import Tool
-from openvlharness.config.load import ConfigSource, load_config
-from openvlharness.config.models import Served, resolve_model
-from openvlharness.config.options import Options, tool_names
+from openvlharness.bootstrap.solver import build_solver
+from openvlharness.config.load import ConfigOverrides, ConfigSource, load_config, parse_tool_names
+from openvlharness.config.models import ServedModelSpec, resolve_model
 from openvlharness.runtime import Runtime
+from openvlharness.tools.base import Tool
 
 __all__ = ["build_agent", "load_agent_config", "resolved_model_id"]
 
@@ -42,13 +41,13 @@ def build_agent(
     Agents that are given one `runtime` share its connections and sandbox. Nothing is loaded or
     contacted until the first question.
     """
-    chosen = tool_names(tools) if isinstance(tools, str) else tools
+    chosen = parse_tool_names(tools) if isinstance(tools, str) else tools
     names = None if chosen is None else [tool for tool in chosen if isinstance(tool, str)]
     objects = [tool for tool in chosen or () if not isinstance(tool, str)]
     for tool in objects:
         if not isinstance(tool, Tool) or isinstance(tool, type):
             raise ConfigError(f"{tool!r} is not a tool: give an instance of a Capability")
-    options = Options(
+    options = ConfigOverrides(
         model=model,
         base_url=base_url,
         strategy=strategy,
@@ -61,7 +60,7 @@ def build_agent(
         communication=communication,
         prompts=prompts,
     )
-    return wire_solver(load_config(config, options), runtime, objects, backends or {})
+    return build_solver(load_config(config, options), runtime, objects, backends or {})
 
 
 def load_agent_config(config: ConfigSource, *, save_raw_trace: bool = False) -> dict[str, Any]:
@@ -78,10 +77,10 @@ def resolved_model_id(config: ConfigSource) -> str:
     """The name under which the agent's model is served or downloaded."""
     loaded = load_config(config)
     model = resolve_model(loaded)
-    if isinstance(model, Served):
+    if isinstance(model, ServedModelSpec):
         return model.profile.model_id
-    from openvlharness.models.hardware import best_device
-    from openvlharness.models.local.model import CPU_MODEL, GPU_MODEL
+    from openvlharness.models.local import DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL
+    from openvlharness.models.weights import best_device
 
     device = loaded.services.models[loaded.main_model].device
-    return model.name or (CPU_MODEL if best_device(device) == "cpu" else GPU_MODEL)
+    return model.name or (DEFAULT_CPU_MODEL if best_device(device) == "cpu" else DEFAULT_GPU_MODEL)

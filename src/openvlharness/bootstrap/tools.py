@@ -1,4 +1,6 @@
-"""The configured tools as objects, each on its backend."""
+"""Building the configured tools on their backends, for an agent or for a caller that brings its
+own model.
+"""
 
 from __future__ import annotations
 
@@ -7,53 +9,65 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from openvlharness.base.errors import ConfigError, MissingExtraError
-from openvlharness.base.text import nearest
-from openvlharness.bootstrap import coding, vision, web
-from openvlharness.bootstrap.outside import METHODS, if_it_does, outside_backend
-from openvlharness.bootstrap.parts import Parts
-from openvlharness.capabilities.tool import Tool
-from openvlharness.config.outside import ToolSection
-from openvlharness.config.schema import Tools
-from openvlharness.config.section import Section
+from openvlharness.base.errors import ConfigError, MissingExtraError, UnavailableError
+from openvlharness.base.text import did_you_mean
+from openvlharness.bootstrap import vision, web
+from openvlharness.bootstrap.context import (
+    BACKEND_METHODS,
+    BuildContext,
+    find_plugin_backend,
+    require_plugin_backend,
+)
+from openvlharness.bootstrap.models import ConfiguredModels
+from openvlharness.config.schema import Config, ToolsSection
+from openvlharness.config.tools import ToolSection
+from openvlharness.config.validation import ConfigSection
+from openvlharness.context import Context
+from openvlharness.models.types import ChatModel, ModelProfile, ModelReply, ModelRequest
+from openvlharness.runtime import Runtime
+from openvlharness.tools.base import Tool
+from openvlharness.tools.coding import PythonCodingTool
 
 T = TypeVar("T")
 
-PLUGIN_GROUP = "openvlharness.tools"
-RECIPES = {**vision.RECIPES, **web.RECIPES, **coding.RECIPES}
+TOOL_ENTRY_POINT_GROUP = "openvlharness.tools"
+TOOL_RECIPES = {**vision.VISION_RECIPES, **web.WEB_RECIPES, **vision.CODING_RECIPES}
 
 
-def wire_tools(parts: Parts) -> tuple[list[Tool], dict[str, str]]:
+def build_tools(parts: BuildContext) -> tuple[list[Tool], dict[str, str]]:
     """The tools, and for each default one that is off, the reason. A named one is never off."""
-    capabilities, replaceable = parts.config.capabilities, list(dict.fromkeys([*RECIPES, *METHODS]))
-    for key in set(parts.own_backends) - set(replaceable):
-        raise ConfigError(f"no backend is called '{key}'; {nearest(key, replaceable)}")
+    capabilities, replaceable = (
+        parts.config.capabilities,
+        list(dict.fromkeys([*TOOL_RECIPES, *BACKEND_METHODS])),
+    )
+    for key in set(parts.custom_backends) - set(replaceable):
+        raise ConfigError(f"no backend is called '{key}'; {did_you_mean(key, replaceable)}")
     if parts.config.agent.strategy == "direct" and capabilities.tools is None:
         return [], {}
     if parts.config.services.client and parts.config.cache.mode == "replay":
         raise ConfigError("the router holds the cache; start the router with --cache replay")
-    plugins = [_plugin(name) for name in capabilities.plugins]
-    tools, off = for_each_tool(_tool, parts)
+    plugins = [_load_plugin_tool(name) for name in capabilities.plugins]
+    tools, off = map_enabled_tools(_build_tool, parts)
     return [*plugins, *tools], off
 
 
-def chosen_tools(parts: Parts) -> Tools:
+def enabled_tools(parts: BuildContext) -> ToolsSection:
     """Those that are named, or else the default ones."""
     if (named := parts.config.capabilities.tools) is not None:
         return named
     also = parts.config.capabilities.also
-    return Tools.model_validate(
-        {k: {} for k, recipe in RECIPES.items() if recipe.local or k in also}
+    return ToolsSection.model_validate(
+        {k: {} for k, recipe in TOOL_RECIPES.items() if recipe.local or k in also}
     )
 
 
-def for_each_tool(
-    make: Callable[[str, Any, Parts], T], parts: Parts
+def map_enabled_tools(
+    make: Callable[[str, Any, BuildContext], T], parts: BuildContext
 ) -> tuple[list[T], dict[str, str]]:
     """What `make` gives for each tool's key and settings, and why it failed for default ones."""
-    named, parts = parts.config.capabilities.tools, _with_masks(parts)
+    named, parts = parts.config.capabilities.tools, _with_shared_segmenter(parts)
     made, off = [], {}
-    for key, settings in chosen_tools(parts):
+    for key, settings in enabled_tools(parts):
         if settings is None:
             continue
         try:
@@ -65,53 +79,100 @@ def for_each_tool(
     return made, off
 
 
-def backend_of(key: str, settings: Section | None, parts: Parts) -> Any:
+def resolve_backend(key: str, settings: ConfigSection | None, parts: BuildContext) -> Any:
     """The caller's own, or else the router's, or another package's, or ours behind the cache."""
-    if own := parts.own_backends.get(key):
+    if own := parts.custom_backends.get(key):
         return own
     # Imported here because they bring in aiohttp, which is slow to import.
-    from openvlharness.bootstrap.cache import cached
-    from openvlharness.bootstrap.routed import routed
+    from openvlharness.bootstrap.backends import build_routed_backend, with_cache
 
     if client := parts.config.services.client:
-        tool = RECIPES["grounding" if key == "masks" else key].capability.name
-        return routed(key, tool, client, parts)
-    if isinstance(settings, ToolSection) and settings.outside:
-        return outside_backend(key, settings, parts)
-    if key == "masks" and (outside := if_it_does(key, chosen_tools(parts).grounding, parts)):
+        tool = TOOL_RECIPES["grounding" if key == "masks" else key].capability.name
+        return build_routed_backend(key, tool, client, parts)
+    if isinstance(settings, ToolSection) and settings.plugin:
+        return require_plugin_backend(key, settings, parts)
+    if key == "masks" and (
+        outside := find_plugin_backend(key, enabled_tools(parts).grounding, parts)
+    ):
         return outside
-    backend = vision.segmenter(parts) if key == "masks" else RECIPES[key].backend(settings, parts)
-    return cached(key, backend, settings, parts)
+    backend = (
+        vision.build_segmenter(parts)
+        if key == "masks"
+        else TOOL_RECIPES[key].build_backend(settings, parts)
+    )
+    return with_cache(key, backend, settings, parts)
 
 
-def plugin_names() -> list[str]:
+def plugin_tool_names() -> list[str]:
     from importlib.metadata import entry_points
 
-    return sorted(entry_points(group=PLUGIN_GROUP).names)
+    return sorted(entry_points(group=TOOL_ENTRY_POINT_GROUP).names)
 
 
-def _with_masks(parts: Parts) -> Parts:
+def _with_shared_segmenter(parts: BuildContext) -> BuildContext:
     """Grounding and coding share a segmenter, so it is settled before either is made."""
     tools = parts.config.capabilities.tools
     if tools is None or tools.grounding:
         with suppress(MissingExtraError):  # a tool that needs it says so
-            masks = backend_of("masks", None, parts)
-            return replace(parts, own_backends={**parts.own_backends, "masks": masks})
+            masks = resolve_backend("masks", None, parts)
+            return replace(parts, custom_backends={**parts.custom_backends, "masks": masks})
     return parts
 
 
-def _tool(key: str, settings: Section, parts: Parts) -> Tool:
-    backend = backend_of(key, settings, parts)
-    if key == "grounding" and parts.config.services.client and key not in parts.own_backends:
+def _build_tool(key: str, settings: ConfigSection, parts: BuildContext) -> Tool:
+    backend = resolve_backend(key, settings, parts)
+    if key == "grounding" and parts.config.services.client and key not in parts.custom_backends:
         settings = settings.model_copy(update={"tiling": "never"})  # that is the router's work
-    return RECIPES[key].tool(settings, backend, parts)
+    return TOOL_RECIPES[key].build_tool(settings, backend, parts)
 
 
-def _plugin(name: str) -> Tool:
+def _load_plugin_tool(name: str) -> Tool:
     from importlib.metadata import entry_points
 
-    for entry in entry_points(group=PLUGIN_GROUP, name=name):
+    for entry in entry_points(group=TOOL_ENTRY_POINT_GROUP, name=name):
         if isinstance(tool := entry.load()(), Tool):
             return tool
         raise ConfigError(f"the plug-in {entry.value} did not make a tool")
-    raise ConfigError(f"there is no tool '{name}'; {nearest(name, [*RECIPES, *plugin_names()])}")
+    raise ConfigError(
+        f"there is no tool '{name}'; {did_you_mean(name, [*TOOL_RECIPES, *plugin_tool_names()])}"
+    )
+
+
+NO_CODER_MESSAGE = "coding needs a model to write the code; give --model"
+
+
+def build_standalone_tools(config: Config, runtime: Runtime) -> tuple[list[Tool], dict[str, str]]:
+    """As `wire_tools`, but the default model is never loaded, only one that the user named."""
+    models = _ExplicitModels(config, runtime)
+    tools, off = build_tools(BuildContext(config, runtime, models, {}))
+    kept = [tool for tool in tools if not isinstance(tool, PythonCodingTool)]
+    coder = config.services.tools.python_coding_agent.model_service
+    if kept == tools or config.services.client or models.is_configured(coder):
+        return tools, off
+    if config.capabilities.tools is not None:
+        raise ConfigError(NO_CODER_MESSAGE)
+    return kept, {**off, "coding": NO_CODER_MESSAGE}
+
+
+class _ExplicitModels(ConfiguredModels):
+    def is_configured(self, name: str | None) -> bool:
+        entry = self._config.services.models[name or self._config.main_model]
+        return bool(entry.name or entry.alias)
+
+    def get(self, name: str | None = None) -> ChatModel:
+        return super().get(name) if self.is_configured(name) else _NullModel()
+
+
+class _NullModel:
+    """It writes no JSON, so search results and pages go to the caller unsummarised."""
+
+    name = "no model"
+
+    async def profile(self, context: Context) -> ModelProfile:
+        return ModelProfile(calls_tools=False, writes_json=False)
+
+    async def complete(self, request: ModelRequest, context: Context) -> ModelReply:
+        raise UnavailableError("no language model is configured; give --model")
+
+    async def count_tokens(self, text: str, context: Context) -> int | None:
+        return None

@@ -1,20 +1,23 @@
-"""The recipes of the tools that look at pixels."""
+"""Recipes of the vision tools and the coding tool, and of their backends."""
 
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from typing import Any
 
-from openvlharness.backends.geometry import depth_anything_3
-from openvlharness.backends.geometry.colmap import Colmap, require_colmap
+from openvlharness.backends import ocr
+from openvlharness.backends.coder import CodeWriter, ModelCodeWriter
+from openvlharness.backends.detection import DefaultDetector
+from openvlharness.backends.detection.detr import DetrDetector
+from openvlharness.backends.detection.grounding_dino import BASE_MODEL, TINY_MODEL, GroundingDino
+from openvlharness.backends.detection.sam import Sam
+from openvlharness.backends.detection.sam3 import Sam3Detector
+from openvlharness.backends.detection.tiling import TiledDetector
+from openvlharness.backends.geometry import multiview
+from openvlharness.backends.geometry.colmap import ColmapPoseEstimator, require_colmap
 from openvlharness.backends.geometry.depth_anything import DepthAnything
-from openvlharness.backends.geometry.depth_anything_3 import DepthAnything3
-from openvlharness.backends.objects.default_detector import DefaultDetector
-from openvlharness.backends.objects.detr import Detr
-from openvlharness.backends.objects.grounding_dino import BASE, TINY, GroundingDino
-from openvlharness.backends.objects.sam import Sam
-from openvlharness.backends.objects.sam3 import Sam3
-from openvlharness.backends.objects.tiling import Tiled
+from openvlharness.backends.geometry.multiview import DepthAnything3
 from openvlharness.backends.protocols import (
     DepthEstimator,
     Detector,
@@ -22,137 +25,182 @@ from openvlharness.backends.protocols import (
     Segmenter,
     TextReader,
 )
-from openvlharness.backends.text import paddle_ocr, rapid_ocr
-from openvlharness.backends.workers import clients
-from openvlharness.backends.workers.connection import Connection
-from openvlharness.base.errors import MissingExtraError
-from openvlharness.base.http import Endpoint
-from openvlharness.bootstrap.parts import Parts, ToolRecipe
-from openvlharness.capabilities.camera import TraceCamera
-from openvlharness.capabilities.depth import EstimateDepth
-from openvlharness.capabilities.grounding import FindObjects
-from openvlharness.capabilities.ocr import ReadText
-from openvlharness.capabilities.tool import Tool
-from openvlharness.capabilities.zoom import Zoom
-from openvlharness.config.keys import server_token
-from openvlharness.config.vision import (
-    CameraBackend,
-    DepthBackend,
-    GroundingTool,
-    OcrBackend,
-    VisionBackends,
-    Weighted,
-    Worker,
+from openvlharness.backends.remote import workers
+from openvlharness.backends.remote.workers import WorkerConnection
+from openvlharness.base.errors import MEGABYTE, ConfigError, MissingExtraError
+from openvlharness.base.http import HttpEndpoint
+from openvlharness.bootstrap.context import BuildContext, ToolRecipe
+from openvlharness.config.schema import CodingToolSection
+from openvlharness.config.tools import (
+    CameraBackendSection,
+    DepthBackendSection,
+    GroundingToolSection,
+    OcrBackendSection,
+    VisionBackendsSection,
+    WeightsSection,
+    WorkerSection,
 )
-from openvlharness.models.hub import require_local
+from openvlharness.config.validation import server_token
+from openvlharness.context import SamplingOptions
+from openvlharness.hub.models import require_local_extra
 from openvlharness.runtime import Runtime
+from openvlharness.sandbox.guest.confine import confinement_problem
+from openvlharness.sandbox.process import SandboxLimits
+from openvlharness.tools.base import Tool
+from openvlharness.tools.camera import CameraTrajectoryTool
+from openvlharness.tools.coding import PythonCodingTool
+from openvlharness.tools.depth import DepthEstimationTool
+from openvlharness.tools.grounding import VisualGroundingTool
+from openvlharness.tools.ocr import TextRecognitionTool
+from openvlharness.tools.zoom import ZoomInTool
 
 
-def segmenter(parts: Parts) -> Segmenter:
-    if own := parts.own_backends.get("masks"):
+def build_segmenter(parts: BuildContext) -> Segmenter:
+    if own := parts.custom_backends.get("masks"):
         return own  # type: ignore[no-any-return]
-    return sam(parts)
+    return build_sam(parts)
 
 
-def sam(parts: Parts) -> Sam:
-    require_local("masks")
-    return Sam(parts.runtime.weights, **_local(parts.backends.sam))
+def build_sam(parts: BuildContext) -> Sam:
+    require_local_extra("masks")
+    return Sam(parts.runtime.weights, **_local_options(parts.backends.sam))
 
 
-def detector(name: str, backends: VisionBackends, runtime: Runtime) -> Detector:
+def build_detector(name: str, backends: VisionBackendsSection, runtime: Runtime) -> Detector:
     """`name` is the grounding tool's `backend`."""
     dino, sam3 = backends.grounding_dino, backends.sam3_segment
     if name == "auto" and (dino.server_url or dino.model):  # what the user named never falls back
         name = "grounding_dino"
     if name == "sam3_segment" and sam3.server_url:
-        return clients.Sam3Worker(connection(sam3, 300, runtime))
+        return workers.Sam3Worker(worker_connection(sam3, 300, runtime))
     if name == "grounding_dino" and dino.server_url:
-        return clients.BoxesWorker(connection(dino, 120, runtime), dino.threshold)
-    require_local("grounding")
+        return workers.GroundingDinoWorker(worker_connection(dino, 120, runtime), dino.threshold)
+    require_local_extra("grounding")
     if name == "sam3_segment":
-        return Sam3(runtime.weights, **_local(sam3))
+        return Sam3Detector(runtime.weights, **_local_options(sam3))
     if name == "grounding_dino":
-        return GroundingDino(runtime.weights, **_local(dino))
-    detr = Detr(runtime.weights, **_local(backends.detr))
+        return GroundingDino(runtime.weights, **_local_options(dino))
+    detr = DetrDetector(runtime.weights, **_local_options(backends.detr))
     if name == "detr":
         return detr
     auto = DefaultDetector(runtime.weights, device=dino.device)
     auto.detr = detr
-    auto.base, auto.tiny = (GroundingDino(runtime.weights, m, **_local(dino)) for m in (BASE, TINY))
+    auto.base, auto.tiny = (
+        GroundingDino(runtime.weights, m, **_local_options(dino)) for m in (BASE_MODEL, TINY_MODEL)
+    )
     return auto
 
 
-def reader(settings: OcrBackend, runtime: Runtime) -> TextReader:
+def build_ocr(settings: OcrBackendSection, runtime: Runtime) -> TextReader:
     if settings.server_url:
-        model = settings.model or os.environ.get("OCR_MODEL_ID") or paddle_ocr.MODEL
-        return clients.OcrWorker(connection(settings, 600, runtime), model)
+        model = settings.model or os.environ.get("OCR_MODEL_ID") or ocr.PADDLE_MODEL
+        return workers.OcrWorker(worker_connection(settings, 600, runtime), model)
     if settings.engine == "paddleocr_vl":
-        require_local("ocr")
-        return paddle_ocr.PaddleOcr(runtime.weights, **_local(settings))
-    if not rapid_ocr.installed():
+        require_local_extra("ocr")
+        return ocr.PaddleOcr(runtime.weights, **_local_options(settings))
+    if not ocr.is_rapid_ocr_installed():
         raise MissingExtraError("ocr", "local")
-    return rapid_ocr.RapidOcr(runtime.weights)
+    return ocr.RapidOcr(runtime.weights)
 
 
-def depth_estimator(settings: DepthBackend, runtime: Runtime) -> DepthEstimator:
+def build_depth_estimator(settings: DepthBackendSection, runtime: Runtime) -> DepthEstimator:
     if settings.server_url:
-        return clients.DepthWorker(connection(settings, 120, runtime))
+        return workers.DepthWorker(worker_connection(settings, 120, runtime))
     if settings.engine == "depth_anything_3":
-        depth_anything_3.ENGINE.require()
-        return DepthAnything3(runtime.weights, **_local(settings))
-    require_local("depth")
-    return DepthAnything(runtime.weights, **_local(settings))
+        multiview.DA3_ENGINE.require()
+        return DepthAnything3(runtime.weights, **_local_options(settings))
+    require_local_extra("depth")
+    return DepthAnything(runtime.weights, **_local_options(settings))
 
 
-def pose_estimator(settings: CameraBackend, runtime: Runtime) -> PoseEstimator:
+def build_pose_estimator(settings: CameraBackendSection, runtime: Runtime) -> PoseEstimator:
     if settings.server_url:
-        return clients.PoseWorker(connection(settings, 300, runtime))
+        return workers.PoseWorker(worker_connection(settings, 300, runtime))
     if settings.engine == "depth_anything_3":
-        depth_anything_3.ENGINE.require()
-        return DepthAnything3(runtime.weights, **_local(settings))
+        multiview.DA3_ENGINE.require()
+        return DepthAnything3(runtime.weights, **_local_options(settings))
     require_colmap()
-    return runtime.shared(Colmap, Colmap)
+    return runtime.shared(ColmapPoseEstimator, ColmapPoseEstimator)
 
 
-def _local(settings: Weighted) -> dict[str, Any]:
+def _local_options(settings: WeightsSection) -> dict[str, Any]:
     """The settings that an in-process backend takes."""
-    return settings.model_dump(exclude={*Worker.model_fields, "engine"}, exclude_none=True)
+    return settings.model_dump(exclude={*WorkerSection.model_fields, "engine"}, exclude_none=True)
 
 
-def connection(worker: Worker, usual_seconds: float, runtime: Runtime) -> Connection:
+def worker_connection(
+    worker: WorkerSection, default_timeout: float, runtime: Runtime
+) -> WorkerConnection:
     token = server_token(worker.token, "a worker's token")
-    seconds = worker.timeout_seconds or usual_seconds
-    endpoint = Endpoint(str(worker.server_url), token, seconds, worker.retry)
-    return Connection(runtime.http, endpoint)
+    seconds = worker.timeout_seconds or default_timeout
+    endpoint = HttpEndpoint(str(worker.server_url), token, seconds, worker.retry)
+    return WorkerConnection(runtime.http, endpoint)
 
 
-def _grounding(settings: GroundingTool, detector: Detector, parts: Parts) -> Tool:
+def _build_grounding_tool(
+    settings: GroundingToolSection, detector: Detector, parts: BuildContext
+) -> Tool:
     if settings.tiling != "never":
-        detector = Tiled(detector, settings.tiling)
+        detector = TiledDetector(detector, settings.tiling)
     wanted = settings.masks == "always" and settings.backend != "sam3_segment"  # it has its own
-    return FindObjects(detector, segmenter(parts) if wanted else None)
+    return VisualGroundingTool(detector, build_segmenter(parts) if wanted else None)
 
 
-RECIPES = {
+VISION_RECIPES = {
     "grounding": ToolRecipe(
-        FindObjects,
-        lambda settings, parts: detector(settings.backend, parts.backends, parts.runtime),
-        _grounding,
+        VisualGroundingTool,
+        lambda settings, parts: build_detector(settings.backend, parts.backends, parts.runtime),
+        _build_grounding_tool,
     ),
     "ocr": ToolRecipe(
-        ReadText,
-        lambda _, parts: reader(parts.backends.ocr, parts.runtime),
-        lambda _, backend, __: ReadText(backend),
+        TextRecognitionTool,
+        lambda _, parts: build_ocr(parts.backends.ocr, parts.runtime),
+        lambda _, backend, __: TextRecognitionTool(backend),
     ),
     "depth": ToolRecipe(
-        EstimateDepth,
-        lambda _, parts: depth_estimator(parts.backends.depth_estimation, parts.runtime),
-        lambda _, backend, __: EstimateDepth(backend),
+        DepthEstimationTool,
+        lambda _, parts: build_depth_estimator(parts.backends.depth_estimation, parts.runtime),
+        lambda _, backend, __: DepthEstimationTool(backend),
     ),
     "camera_pose": ToolRecipe(
-        TraceCamera,
-        lambda _, parts: pose_estimator(parts.backends.camera_trajectory, parts.runtime),
-        lambda _, backend, __: TraceCamera(backend),
+        CameraTrajectoryTool,
+        lambda _, parts: build_pose_estimator(parts.backends.camera_trajectory, parts.runtime),
+        lambda _, backend, __: CameraTrajectoryTool(backend),
     ),
-    "zoom": ToolRecipe(Zoom, lambda *_: None, lambda settings, *_: Zoom(enlarge=settings.enlarge)),
+    "zoom": ToolRecipe(
+        ZoomInTool, lambda *_: None, lambda settings, *_: ZoomInTool(enlarge=settings.enlarge)
+    ),
 }
+
+
+FIXED_CODER_SAMPLING = SamplingOptions(max_tokens=4096, temperature=0)
+
+
+def _build_coder(_: CodingToolSection, parts: BuildContext) -> CodeWriter:
+    generator = parts.backends.python_coding_agent
+    sampling = FIXED_CODER_SAMPLING if generator.generation == "fixed" else None
+    return ModelCodeWriter(parts.models.get(generator.model_service), sampling)
+
+
+def _build_coding_tool(settings: CodingToolSection, coder: CodeWriter, parts: BuildContext) -> Tool:
+    executor, tools = parts.backends.python_executor_local, parts.config.capabilities.tools
+    if not executor.unconfined and (problem := confinement_problem()):
+        raise ConfigError(
+            f"coding cannot be confined here ({problem}); --unconfined-code allows it"
+        )
+    segmenter = None
+    if tools is None or (tools.grounding and tools.grounding.masks != "never"):
+        with suppress(MissingExtraError):
+            segmenter = build_segmenter(parts)
+    return PythonCodingTool(
+        coder,
+        parts.runtime.sandbox(unconfined=executor.unconfined),
+        SandboxLimits(
+            seconds=executor.timeout_seconds, memory_bytes=executor.memory_megabytes * MEGABYTE
+        ),
+        segmenter,
+        repair=settings.repair,
+    )
+
+
+CODING_RECIPES = {"coding": ToolRecipe(PythonCodingTool, _build_coder, _build_coding_tool)}

@@ -1,47 +1,134 @@
-"""The recipes of the search and web tools.
-
-Backends are imported when they are made: these tools are off unless named, and aiohttp is slow to
-import.
+"""Recipes of the search and web tools, and the image publisher. Backends are imported on use,
+since aiohttp is slow to import.
 """
 
 from __future__ import annotations
 
+import importlib.util
 import os
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import platformdirs
 
-from openvlharness.backends.web.protocols import ImageSearcher, PageVisitor, TextSearcher
+from openvlharness.backends.web.types import ImageSearcher, PageVisitor, TextSearcher
 from openvlharness.base.errors import ConfigError, MissingExtraError
 from openvlharness.base.files import read_text
-from openvlharness.bootstrap.parts import Parts, ToolRecipe
-from openvlharness.bootstrap.publisher import publisher, url_in
-from openvlharness.capabilities.image_search import SearchImage
-from openvlharness.capabilities.text_search import SearchText
-from openvlharness.capabilities.web_visit import VisitPages
-from openvlharness.config import web as config
-from openvlharness.config.keys import checked_key
-from openvlharness.models.hub import require_local
-from openvlharness.models.model import Model
+from openvlharness.base.text import did_you_mean
+from openvlharness.bootstrap.context import BuildContext, ToolRecipe
+from openvlharness.config import tools as config
+from openvlharness.config.tools import PublisherSection
+from openvlharness.config.validation import normalize_server_url, validate_key
+from openvlharness.hub.models import require_local_extra
+from openvlharness.models.types import ChatModel
+from openvlharness.tools.image_search import ReverseImageSearchTool
+from openvlharness.tools.text_search import WebSearchTool
+from openvlharness.tools.web_visit import WebpageVisitTool
 
 if TYPE_CHECKING:
-    from openvlharness.backends.web.hits import SearchEngine
-    from openvlharness.backends.web.pages import PageSource
-    from openvlharness.backends.web.serper import Serper
-    from openvlharness.backends.web.summariser import Summariser
+    from openvlharness.backends.web.publishers import ImagePublisher
+    from openvlharness.backends.web.search import SearchSummarizer
+    from openvlharness.backends.web.serper import SerperClient
+    from openvlharness.backends.web.types import PageSource, SearchEngine
 
-WebTool = config.TextSearchTool | config.ImageSearchTool | config.WebVisitTool
+PUBLIC_URL_VARIABLE = "IMAGE_UPLOAD_PUBLIC_BASE_URL"
 
 
-def chosen_backend(settings: WebTool, parts: Parts) -> str:
+def build_publisher(settings: PublisherSection) -> ImagePublisher:
+    """Nothing is contacted, and no credentials are looked for, until a picture is published."""
+    makers = {"local": _local_publisher, "s3": _s3_publisher, "gcs": _gcs_publisher}
+    provider = settings.provider or os.environ.get("IMAGE_UPLOAD_PROVIDER", "").strip().lower()
+    if provider and provider not in makers:
+        raise ConfigError(
+            f"IMAGE_UPLOAD_PROVIDER is '{provider}'; {did_you_mean(provider, makers)}"
+        )
+    if provider or settings.bucket or os.environ.get("GCS_BUCKET_NAME"):
+        return makers[provider or "gcs"](settings)
+    if settings.public_base_url or os.environ.get(PUBLIC_URL_VARIABLE):
+        return _local_publisher(settings)
+    raise ConfigError(
+        "image search has to publish the picture for Google to fetch: set IMAGE_UPLOAD_PROVIDER to "
+        f"local (with {PUBLIC_URL_VARIABLE}), s3 (AWS_S3_BUCKET_NAME) or gcs (GCS_BUCKET_NAME)"
+    )
+
+
+def url_from_environment(variable: str) -> str:
+    """The address that the variable holds, or nothing if it is unset."""
+    try:
+        return normalize_server_url(url) if (url := os.environ.get(variable)) else ""
+    except ValueError as error:
+        raise ConfigError(f"{variable}: {error}") from None
+
+
+def _local_publisher(settings: PublisherSection) -> ImagePublisher:
+    from openvlharness.backends.web.publishers import LocalPublisher, UploadFolder
+
+    if not (url := settings.public_base_url or url_from_environment(PUBLIC_URL_VARIABLE)):
+        raise ConfigError(
+            f"set {PUBLIC_URL_VARIABLE} to the public address of ovl serve image-host"
+        )
+    return LocalPublisher(UploadFolder(settings.folder), url)
+
+
+def _s3_publisher(settings: PublisherSection) -> ImagePublisher:
+    from openvlharness.backends.web.publishers import BucketPublisher, S3Bucket
+
+    name = _require_setting(settings.bucket, "AWS_S3_BUCKET_NAME", "the name of a bucket")
+    _require_module("boto3", "s3")
+    region = settings.region or os.environ.get("AWS_S3_REGION") or "us-east-1"
+    return BucketPublisher(f"s3://{name}", partial(S3Bucket, name, region, settings.endpoint_url))
+
+
+def _gcs_publisher(settings: PublisherSection) -> ImagePublisher:
+    from openvlharness.backends.web.publishers import BucketPublisher, GcsBucket
+
+    name = _require_setting(settings.bucket, "GCS_BUCKET_NAME", "the name of a bucket")
+    what = "the key file of a service account"
+    key = _require_setting(settings.credentials_file, "GOOGLE_APPLICATION_CREDENTIALS", what)
+    # Some put the key itself there, so it is not shown, and Path would raise on its length.
+    if not os.path.isfile(key := os.path.expanduser(key)):  # noqa: PTH111, PTH113
+        raise ConfigError(f"GOOGLE_APPLICATION_CREDENTIALS names no file; set it to {what}")
+    _require_module("google.cloud.storage", "gcs")
+    project = settings.project or os.environ.get("GCS_PROJECT_ID")
+    connect = partial(GcsBucket, name, key, project, settings.endpoint_url)
+    return BucketPublisher(f"gs://{name}", connect)
+
+
+def _require_setting(setting: str | None, variable: str, what: str) -> str:
+    if value := setting or os.environ.get(variable):
+        return value
+    raise ConfigError(f"image search cannot publish pictures: set {variable} to {what}")
+
+
+def _require_module(module: str, extra: str) -> None:
+    try:
+        found = importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # its parent package
+        found = False
+    if not found:
+        raise MissingExtraError(f"Publishing pictures to {extra.upper()}", extra)
+
+
+# MERGED The recipes of the search and web tools.
+# MERGED
+# MERGED Backends are imported when they are made: these tools are off unless named, and aiohttp is slow to
+# MERGED import.
+
+
+WebToolSection = (
+    config.TextSearchToolSection | config.ImageSearchToolSection | config.WebVisitToolSection
+)
+
+
+def web_backend_name(settings: WebToolSection, parts: BuildContext) -> str:
     """The backend's name, with `auto` settled by what has been set up."""
     backends = parts.backends
     if settings.backend != "auto":
         return settings.backend
-    if isinstance(settings, config.ImageSearchTool):
-        return "folder_search" if _picture_folder(parts) else "serper_image_search"
-    if isinstance(settings, config.WebVisitTool):
+    if isinstance(settings, config.ImageSearchToolSection):
+        return "folder_search" if _image_folder(parts) else "serper_image_search"
+    if isinstance(settings, config.WebVisitToolSection):
         paid = serper_key(backends.serper_webpage_visit)
         return "serper_webpage_visit" if paid else "direct_fetch"
     if serper_key(backends.serper_text_search):
@@ -49,7 +136,7 @@ def chosen_backend(settings: WebTool, parts: Parts) -> str:
     return "searxng" if _searxng_url(parts) else "wikipedia"
 
 
-def serper_key(settings: config.SerperAccount) -> str:
+def serper_key(settings: config.SerperAccountSection) -> str:
     """Empty if there is none."""
     key = (settings.key or os.environ.get("SERPER_API_KEY", "")).strip()
     source = "Serper's key setting" if settings.key else "SERPER_API_KEY"
@@ -59,123 +146,149 @@ def serper_key(settings: config.SerperAccount) -> str:
             key = read_text(Path(file), ConfigError).strip()
         except ConfigError as error:
             raise ConfigError(f"{source}: {error}") from None
-    return checked_key(key, source)
+    return validate_key(key, source)
 
 
-def _text_searcher(settings: config.TextSearchTool, parts: Parts) -> TextSearcher:
-    from openvlharness.backends.web import kept, search, searxng, serper, wikipedia
-    from openvlharness.base.download import user_agent
+def _build_text_searcher(
+    settings: config.TextSearchToolSection, parts: BuildContext
+) -> TextSearcher:
+    from openvlharness.backends import cache
+    from openvlharness.backends.web import providers, search, serper
+    from openvlharness.base.download import build_user_agent
 
-    name, backends, http = chosen_backend(settings, parts), parts.backends, parts.runtime.http
+    name, backends, http = web_backend_name(settings, parts), parts.backends, parts.runtime.http
     engine: SearchEngine
     if name == "serper_text_search":
         url = backends.serper_text_search.base_url
-        engine = serper.SerperSearch(_serper(backends.serper_text_search, url, parts))
+        engine = serper.SerperSearch(_build_serper_client(backends.serper_text_search, url, parts))
     elif name == "wikipedia":
         url = backends.wikipedia.base_url
-        engine = wikipedia.Wikipedia(http, url, user_agent(backends.wikipedia.contact))
+        engine = providers.WikipediaSearch(http, url, build_user_agent(backends.wikipedia.contact))
     elif url := _searxng_url(parts):
-        engine = searxng.Searxng(http, url)
+        engine = providers.SearxngSearch(http, url)
     else:
         raise ConfigError("set OVL_SEARXNG_URL or services.tools.searxng.base_url to your SearXNG")
-    engine = kept.KeptSearches(engine, parts.cache, name, url)
-    return search.WebSearch(engine, _summariser(getattr(backends, name), parts))
+    engine = cache.CachedSearchEngine(engine, parts.cache, name, url)
+    return search.WebSearch(engine, _build_summariser(getattr(backends, name), parts))
 
 
-def _image_searcher(settings: config.ImageSearchTool, parts: Parts) -> ImageSearcher:
-    from openvlharness.backends.web import kept, search, serper
+def _build_image_searcher(
+    settings: config.ImageSearchToolSection, parts: BuildContext
+) -> ImageSearcher:
+    from openvlharness.backends import cache
+    from openvlharness.backends.web import search, serper
 
-    if chosen_backend(settings, parts) == "folder_search":
-        return _folder_search(parts)
+    if web_backend_name(settings, parts) == "folder_search":
+        return _build_folder_search(parts)
     lens = parts.backends.serper_image_search
     if settings.backend == "auto" and not serper_key(lens) and parts.config.cache.mode != "replay":
         raise ConfigError(
             "image_search has nowhere to search: set OVL_IMAGE_FOLDER to a folder of labelled "
             "pictures, or set SERPER_API_KEY and IMAGE_UPLOAD_PROVIDER to search the web"
         )
-    engine = serper.SerperLens(_serper(lens, lens.base_url, parts), publisher(lens.publisher))
-    remembered = kept.KeptLookalikes(engine, parts.cache, "serper_image_search", lens.base_url)
-    return search.ReverseImageSearch(remembered, _summariser(lens, parts))
+    engine = serper.SerperLens(
+        _build_serper_client(lens, lens.base_url, parts), build_publisher(lens.publisher)
+    )
+    remembered = cache.CachedReverseSearchEngine(
+        engine, parts.cache, "serper_image_search", lens.base_url
+    )
+    return search.ReverseImageSearch(remembered, _build_summariser(lens, parts))
 
 
-def _folder_search(parts: Parts) -> ImageSearcher:
-    from openvlharness.backends.web.folder import dinov2, index, labels, search
+def _build_folder_search(parts: BuildContext) -> ImageSearcher:
+    from openvlharness.backends import embedding
+    from openvlharness.backends.web import folder as web_folder
 
     settings = parts.backends.folder_search
-    if not (named := _picture_folder(parts)):
+    if not (named := _image_folder(parts)):
         raise ConfigError("set OVL_IMAGE_FOLDER or services.tools.folder_search.folder")
     if not os.path.isdir(path := os.path.expanduser(named)):  # noqa: PTH111, PTH112  never raise
         raise ConfigError(f"{named}: no such folder; name a folder of pictures to search")
-    require_local("Searching a folder")
+    require_local_extra("Searching a folder")
     folder, table = Path(path).resolve(), Path(settings.labels) if settings.labels else None
-    labels.Labels(folder, (), table)  # a broken table is reported before any question
-    embedder = dinov2.Dinov2(parts.runtime.weights, settings.model, settings.device)
+    web_folder.FolderLabels(folder, (), table)  # a broken table is reported before any question
+    embedder = embedding.Dinov2Embedder(parts.runtime.weights, settings.model, settings.device)
     store = platformdirs.user_cache_path("openvlharness") / "folders"
-    return search.FolderSearch(index.FolderIndex(folder, embedder, store), table)
+    return web_folder.FolderSearch(web_folder.FolderIndex(folder, embedder, store), table)
 
 
-def _visitor(settings: config.WebVisitTool, parts: Parts) -> PageVisitor:
-    from openvlharness.backends.web import direct_fetch, kept, serper, visit
-    from openvlharness.base.download import user_agent
+def _build_page_visitor(settings: config.WebVisitToolSection, parts: BuildContext) -> PageVisitor:
+    from openvlharness.backends import cache
+    from openvlharness.backends.web import serper, visit
+    from openvlharness.base.download import build_user_agent
 
-    name = chosen_backend(settings, parts)
+    name = web_backend_name(settings, parts)
     source: PageSource
     identity: object
     if name == "serper_webpage_visit":
         scrape = parts.backends.serper_webpage_visit
-        official = scrape.base_url == config.SerperScrape().base_url
-        source = serper.SerperScraper(_serper(scrape, scrape.base_url, parts), known=official)
+        official = scrape.base_url == config.SerperScrapeSection().base_url
+        source = serper.SerperScraper(
+            _build_serper_client(scrape, scrape.base_url, parts), verified=official
+        )
         identity = scrape.base_url
-    elif direct_fetch.installed():
-        from openvlharness.base.download import allowed_by_environment
+    elif visit.is_trafilatura_installed():
+        from openvlharness.base.download import allowed_hosts_from_env
 
         direct = parts.backends.direct_fetch
-        hosts = allowed_by_environment() if direct.allowed_hosts is None else direct.allowed_hosts
-        source = direct_fetch.DirectFetch(hosts, user_agent(direct.contact))
+        hosts = allowed_hosts_from_env() if direct.allowed_hosts is None else direct.allowed_hosts
+        source = visit.DirectFetcher(hosts, build_user_agent(direct.contact))
         identity = sorted(hosts)  # a private page must not reach one who may not fetch it
     else:
         raise MissingExtraError("web_visit with no Serper key", "search")
-    source = kept.KeptPages(source, parts.cache, name, identity)
-    return visit.Visitor(source, _auxiliary(getattr(parts.backends, name), parts))
+    source = cache.CachedPageSource(source, parts.cache, name, identity)
+    return visit.WebPageVisitor(source, _summary_model(getattr(parts.backends, name), parts))
 
 
-def _serper(settings: config.SerperAccount, base_url: str, parts: Parts) -> Serper:
-    from openvlharness.backends.web.serper import Serper
+def _build_serper_client(
+    settings: config.SerperAccountSection, base_url: str, parts: BuildContext
+) -> SerperClient:
+    from openvlharness.backends.web.serper import SerperClient
 
     if not (key := serper_key(settings)) and parts.config.cache.mode != "replay":
         raise ConfigError("Serper needs a key: set SERPER_API_KEY, or choose a keyless backend")
-    return Serper(parts.runtime.http, base_url, key)
+    return SerperClient(parts.runtime.http, base_url, key)
 
 
-def _summariser(settings: config.Downloading, parts: Parts) -> Summariser:
-    from openvlharness.backends.web.pictures import Previews
-    from openvlharness.backends.web.summariser import Summariser
+def _build_summariser(settings: config.DownloaderSection, parts: BuildContext) -> SearchSummarizer:
+    from openvlharness.backends.web.search import SearchSummarizer, ThumbnailLoader
 
-    return Summariser(_auxiliary(settings, parts), Previews(parts.cache, settings.allowed_hosts))
+    return SearchSummarizer(
+        _summary_model(settings, parts), ThumbnailLoader(parts.cache, settings.allowed_hosts)
+    )
 
 
-def _auxiliary(settings: config.Summarised, parts: Parts) -> Model | None:
+def _summary_model(settings: config.SummarizerSection, parts: BuildContext) -> ChatModel | None:
     """OpenVLHarness's files may leave `model_service` out, and mean the model named auxiliary."""
     usual = "auxiliary" if "auxiliary" in parts.config.services.models else None
     return parts.models.get(settings.model_service or usual) if settings.summarize else None
 
 
-def _searxng_url(parts: Parts) -> str:
-    return parts.backends.searxng.base_url or url_in("OVL_SEARXNG_URL")
+def _searxng_url(parts: BuildContext) -> str:
+    return parts.backends.searxng.base_url or url_from_environment("OVL_SEARXNG_URL")
 
 
-def _picture_folder(parts: Parts) -> str:
+def _image_folder(parts: BuildContext) -> str:
     return parts.backends.folder_search.folder or os.environ.get("OVL_IMAGE_FOLDER", "")
 
 
-RECIPES = {
+WEB_RECIPES = {
     "text_search": ToolRecipe(
-        SearchText, _text_searcher, lambda _, searcher, __: SearchText(searcher), local=False
+        WebSearchTool,
+        _build_text_searcher,
+        lambda _, searcher, __: WebSearchTool(searcher),
+        local=False,
     ),
     "image_search": ToolRecipe(
-        SearchImage, _image_searcher, lambda _, searcher, __: SearchImage(searcher), local=False
+        ReverseImageSearchTool,
+        _build_image_searcher,
+        lambda _, searcher, __: ReverseImageSearchTool(searcher),
+        local=False,
     ),
     "web_visit": ToolRecipe(
-        VisitPages, _visitor, lambda _, visitor, __: VisitPages(visitor), local=False
+        WebpageVisitTool,
+        _build_page_visitor,
+        lambda _, visitor, __: WebpageVisitTool(visitor),
+        local=False,
     ),
 }

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 
 from openvlharness.base.errors import InputError, OvlError
 from openvlharness.base.files import check_writable, write_atomically
-from openvlharness.base.text import Json, printable
-from openvlharness.cli.solver_options import add_solver_options, positive, solver_options
+from openvlharness.base.text import Json, strip_control_characters
+from openvlharness.cli.options import add_solver_options, overrides_from_args, positive_number
 
 if TYPE_CHECKING:
-    from openvlharness.agents.answer import Answer
+    from openvlharness.agents.types import Answer
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_ask_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "ovl ask [MEDIA ...] QUESTION [options]"
     parser.epilog = 'example:\n  ovl ask examples/coffee.png "How many cups are there?"'
     add = parser.add_argument
@@ -32,36 +32,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--report", metavar="FILE", type=Path, help="write the evidence as one HTML page")
     add("--json", action="store_true", help="print the whole result, not only the answer")
     add("-q", "--quiet", action="store_true", help="show warnings and errors, but not the steps")
-    add("--max-seconds", metavar="N", type=positive(float), help="answer within about N seconds")
-    add("--max-total-tokens", metavar="N", type=positive(int), help="spend about N tokens at most")
+    add(
+        "--max-seconds",
+        metavar="N",
+        type=positive_number(float),
+        help="answer within about N seconds",
+    )
+    add(
+        "--max-total-tokens",
+        metavar="N",
+        type=positive_number(int),
+        help="spend about N tokens at most",
+    )
     add_solver_options(parser)
 
 
-def run(args: argparse.Namespace) -> int:
-    from openvlharness.api.inputs import asked_items
-    from openvlharness.bootstrap.solver import wire_solver
-    from openvlharness.cli.steps import Steps
+def ask_command(args: argparse.Namespace) -> int:
+    from openvlharness.api.reasoner import parse_ask_arguments
+    from openvlharness.bootstrap.solver import build_solver
+    from openvlharness.cli.steps import StepPrinter
     from openvlharness.config.load import load_config
-    from openvlharness.trajectory.record import Trajectory
+    from openvlharness.trajectory.events import Trajectory
 
-    asked_items(args.words)
+    parse_ask_arguments(args.words)
     _check_quoted(args.words)
-    schema = _schema(args.schema) if args.schema else None
+    schema = _load_schema(args.schema) if args.schema else None
     if args.report:
-        _check_report(args.report)
+        _check_report_path(args.report)
     caps = {"max_seconds": args.max_seconds, "max_total_tokens": args.max_total_tokens}
-    config = load_config(args.config, replace(solver_options(args), **caps))
+    config = load_config(args.config, replace(overrides_from_args(args), **caps))
     trajectory = Trajectory()
     try:
-        with wire_solver(config) as agent, Steps(quiet=args.quiet, off=agent.tools_off) as steps:
-            trajectory.follow(steps.show)
+        with (
+            build_solver(config) as agent,
+            StepPrinter(quiet=args.quiet, off=agent.tools_off) as steps,
+        ):
+            trajectory.follow(steps.on_event)
             answer = agent.ask(*args.words, output=schema, pages=args.pages, trajectory=trajectory)
-        _print(answer, args)
+        _print_answer(answer, args)
     finally:
         if args.report and len(trajectory):  # also of a question that failed or was stopped
-            from openvlharness.trajectory.report import render
+            from openvlharness.trajectory.report import render_report
 
-            write_atomically(args.report, render(trajectory).encode())
+            write_atomically(args.report, render_report(trajectory).encode())
             if not args.quiet:
                 print(f"Report: {args.report}", file=sys.stderr)
     if answer.status != "answered":
@@ -69,16 +82,16 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _print(answer: Answer, args: argparse.Namespace) -> None:
+def _print_answer(answer: Answer, args: argparse.Namespace) -> None:
     if args.json:
-        from openvlharness.api.generation import generation
-        from openvlharness.api.inputs import asked_items
-        from openvlharness.base.json_text import to_json
+        from openvlharness.api.generation import to_generate_result
+        from openvlharness.api.reasoner import parse_ask_arguments
+        from openvlharness.base.text import to_json
 
-        result = generation(answer, asked_items(args.words))
+        result = to_generate_result(answer, parse_ask_arguments(args.words))
         sys.stdout.buffer.write(to_json(result, indent=True) + b"\n")
     elif answer.status == "answered":
-        print(printable(answer.text))
+        print(strip_control_characters(answer.text))
     sys.stdout.flush()
 
 
@@ -90,20 +103,20 @@ def _check_quoted(words: list[str]) -> None:
         )
 
 
-def _check_report(path: Path) -> None:
-    from openvlharness.media.sources import names_media
+def _check_report_path(path: Path) -> None:
+    from openvlharness.media.sources import looks_like_media
 
     is_other_file = path.is_file() and path.suffix.lower() not in (".html", ".htm")
     # As in `--report photo.jpg "..."`, with the page's name forgotten.
-    if names_media(path.name) or is_other_file:
+    if looks_like_media(path.name) or is_other_file:
         raise InputError(
             f"{path}: --report writes an HTML page; give it a name such as report.html"
         )
     check_writable(path)
 
 
-def _schema(path: Path) -> Json:
-    from openvlharness.agents.typed import JsonFormat
+def _load_schema(path: Path) -> Json:
+    from openvlharness.agents.output import JsonFormat
     from openvlharness.config.documents import read_document
 
     document = read_document(path)

@@ -1,4 +1,4 @@
-"""`ovl eval`."""
+"""The evaluation commands: `ovl eval`, `ovl compare`, `ovl score` and `ovl sweep`."""
 
 from __future__ import annotations
 
@@ -11,17 +11,28 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from openvlharness.base.errors import InputError, OvlError
-from openvlharness.cli.eval_options import add_eval_options, evaluation_settings
-from openvlharness.cli.solver_options import add_solver_options, solver_options
+from openvlharness.base.errors import InputError, MissingExtraError, OvlError
+from openvlharness.base.files import check_writable, write_atomically
+from openvlharness.base.text import one_line, pluralize
+from openvlharness.cli.listing import format_table
+from openvlharness.cli.options import (
+    KEY_VALUE_OPTION,
+    TOPOLOGIES,
+    add_eval_options,
+    add_solver_options,
+    evaluation_settings,
+    overrides_from_args,
+)
 
 if TYPE_CHECKING:
-    from openvlharness.evaluation.assignment import Assignment
+    from openvlharness.backends.cache import CacheStore
+    from openvlharness.evaluation.spec import EvalSpec
     from openvlharness.evaluation.summary import Summary
+    from openvlharness.evaluation.sweep import SweepPoint
     from openvlharness.runtime import Runtime
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "ovl eval --data NAME_OR_FILE ... [options]"
     parser.epilog = (
         "examples:\n  ovl eval --data questions.csv --baseline\n"
@@ -32,33 +43,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_solver_options(parser)
 
 
-def run(args: argparse.Namespace) -> int:
-    from openvlharness.cli.progress import ProgressBar
-    from openvlharness.evaluation.allowance import Allowance
-    from openvlharness.evaluation.conduct import conduct
+def eval_command(args: argparse.Namespace) -> int:
+    from openvlharness.cli.reporting import EvalProgressBar
+    from openvlharness.evaluation.run import run_eval
+    from openvlharness.evaluation.runner import SpendLimit
     from openvlharness.runtime import Runtime
 
-    bar, runs = ProgressBar(quiet=args.quiet), list[list["Summary"]]()
+    bar, runs = EvalProgressBar(quiet=args.quiet), list[list["Summary"]]()
     try:
         with Runtime() as runtime, bar:
-            assignment = assignment_of(args, runtime)
-            allowance = Allowance.of(assignment.config.evaluation)
+            assignment = eval_spec_from_args(args, runtime)
+            allowance = SpendLimit.from_settings(assignment.config.evaluation)
             for each in [assignment, assignment.baseline()] if args.baseline else [assignment]:
-                runs.append(runtime.run(conduct(each, runtime, bar, allowance)))
+                runs.append(runtime.run(run_eval(each, runtime, bar, allowance)))
                 if any(summary.stopped for summary in runs[-1]):
                     break
                 if args.baseline and all(summary.score is None for summary in runs[0]):
                     break  # there is nothing to compare
     except KeyboardInterrupt:
-        if bar.last:
-            print(f"The finished rows are kept; {_how_to_resume(args)}.", file=sys.stderr)
+        if bar.last_summary:
+            print(f"The finished rows are kept; {_resume_hint(args)}.", file=sys.stderr)
         raise
     finally:
-        _print(runs, args)
+        _print_summaries(runs, args)
     for summary in (summary for summaries in runs for summary in summaries):
         if summary.stopped:
             done = f"{summary.done:,} of {summary.rows:,} rows"
-            then = "" if args.mode == "eval" else f"; then {_how_to_resume(args)}"
+            then = "" if args.mode == "eval" else f"; then {_resume_hint(args)}"
             raise OvlError(f"{summary.benchmark} stopped after {done}: {summary.stopped}{then}")
         if summary.error:
             raise OvlError(f"{summary.benchmark}: {summary.error}")
@@ -68,17 +79,17 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def assignment_of(args: argparse.Namespace, runtime: Runtime) -> Assignment:
-    from openvlharness.bootstrap.solver import wire_solver
+def eval_spec_from_args(args: argparse.Namespace, runtime: Runtime) -> EvalSpec:
+    from openvlharness.bootstrap.solver import build_solver
+    from openvlharness.config.documents import preset_path
     from openvlharness.config.load import load_config
-    from openvlharness.config.presets import preset_path
-    from openvlharness.evaluation.assignment import Assignment
-    from openvlharness.evaluation.runs import run_holding
+    from openvlharness.evaluation.run_folder import enclosing_run
+    from openvlharness.evaluation.spec import EvalSpec
 
     has_solver = args.config or args.model or args.base_url or os.environ.get("OVL_CONFIG")
     source = args.config if has_solver or args.mode == "eval" else args.default_config
     options = replace(
-        solver_options(args), prices=args.prices, evaluation=evaluation_settings(args)
+        overrides_from_args(args), prices=args.prices, evaluation=evaluation_settings(args)
     )
     config = load_config(source, options)
     if not (config.evaluation.data or (args.mode == "eval" and args.run_dir)):
@@ -86,28 +97,27 @@ def assignment_of(args: argparse.Namespace, runtime: Runtime) -> Assignment:
     if args.ignore_failed and not (args.run_dir or args.resume):
         raise InputError("--ignore-failed redoes an earlier run's rows; add --resume or --run-dir")
     preset = preset_path(source) if source and not (args.model or args.tools) else None
-    return Assignment(
+    return EvalSpec(
         config,
         config.evaluation.data,
-        partial(wire_solver, lent_runtime=runtime),
+        partial(build_solver, shared_runtime=runtime),
         args.mode,
         "yes" if args.resume else "no",
-        args.run_dir and run_holding(args.run_dir.expanduser()),
+        args.run_dir and enclosing_run(args.run_dir.expanduser()),
         args.ignore_failed,
-        paths={"agent": source, "judge": config.evaluation.judge_config},
+        config_paths={"agent": source, "judge": config.evaluation.judge_config},
         preset=preset.stem if preset else None,
     )
 
 
-def _how_to_resume(args: argparse.Namespace) -> str:
+def _resume_hint(args: argparse.Namespace) -> str:
     return "run the same command again" + ("" if args.run_dir or args.resume else " with --resume")
 
 
-def _print(runs: Sequence[Sequence[Summary]], args: argparse.Namespace) -> None:
-    from openvlharness.base.json_text import to_json
-    from openvlharness.cli.comparisons import comparison_text
-    from openvlharness.cli.summaries import summary_text
-    from openvlharness.evaluation.comparison import compare
+def _print_summaries(runs: Sequence[Sequence[Summary]], args: argparse.Namespace) -> None:
+    from openvlharness.base.text import to_json
+    from openvlharness.cli.reporting import format_comparison, format_summary
+    from openvlharness.evaluation.compare import compare_runs
 
     summaries = [summary for summaries in runs for summary in summaries]
     pairs = zip(*runs, strict=False) if len(runs) == 2 else ()
@@ -115,7 +125,7 @@ def _print(runs: Sequence[Sequence[Summary]], args: argparse.Namespace) -> None:
         comparison
         for ours, direct in pairs
         if ours.score is not None and direct.score is not None and not direct.stopped
-        for comparison in compare([Path(str(direct.folder)), Path(str(ours.folder))])
+        for comparison in compare_runs([Path(str(direct.folder)), Path(str(ours.folder))])
     ]
     if args.json and summaries:
         listed = [summary.as_json() | {"folder": str(summary.folder)} for summary in summaries]
@@ -123,6 +133,208 @@ def _print(runs: Sequence[Sequence[Summary]], args: argparse.Namespace) -> None:
         print(to_json(result, indent=True).decode())
     elif summaries:
         # A comparison with a warning comes before the scores that it casts doubt on.
-        first = [comparison_text(each) for each in comparisons if each.warning]
-        last = [comparison_text(each) for each in comparisons if not each.warning]
-        print("\n\n".join([*first, *map(summary_text, summaries), *last]))
+        first = [format_comparison(each) for each in comparisons if each.warning]
+        last = [format_comparison(each) for each in comparisons if not each.warning]
+        print("\n\n".join([*first, *map(format_summary, summaries), *last]))
+
+
+def add_compare_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "example:\n  ovl compare runs/direct runs/tools --html comparison.html"
+    add = parser.add_argument
+    add(
+        "runs",
+        nargs="+",
+        metavar="RUN",
+        type=Path,
+        help="folders of runs, or of their data sets; the others are set against the first",
+    )
+    add("--json", action="store_true", help="print JSON in place of the table")
+    add("--html", metavar="FILE", type=Path, help="also write a page with a plot")
+
+
+def compare_command(args: argparse.Namespace) -> int:
+    from openvlharness.base.text import to_json
+    from openvlharness.cli.reporting import format_comparison
+    from openvlharness.evaluation.compare import compare_runs
+
+    if args.html:
+        check_writable(args.html)
+    comparisons = compare_runs([folder.expanduser() for folder in args.runs])
+    if args.json:
+        print(to_json({"comparisons": comparisons}, indent=True).decode())
+    else:
+        print("\n\n".join(map(format_comparison, comparisons)))
+    if args.html:
+        from openvlharness.evaluation.compare import render_comparison_page
+
+        write_atomically(args.html, render_comparison_page(comparisons).encode())
+        print(f"Page: {args.html}", file=sys.stderr)
+    return 0
+
+
+def add_score_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "examples:\n  ovl score FSC147_val replies.jsonl\n  ovl score auto mine.csv"
+    add = parser.add_argument
+    add("benchmark", metavar="BENCHMARK", help="a benchmark's name, or auto for your own data")
+    add("file", metavar="FILE", type=Path, help="a table of its columns and a prediction column")
+    add("--json", action="store_true", help="print the headline and each row's score as JSON")
+    add("--scorer", metavar="NAME", help="with auto: one scorer for all rows")
+    add(
+        "--set",
+        **KEY_VALUE_OPTION,
+        help="a setting of the benchmark, such as score_mode=constant or tolerance=0.05",
+    )
+    add(
+        "--judge-config",
+        metavar="FILE",
+        help="a judge's YAML file or preset (default: JUDGE_MODEL and JUDGE_API_BASE)",
+    )
+    add("--allow-code", action="store_true", help="run the predictions' code, in the sandbox")
+    add(
+        "--unconfined-code",
+        action="store_true",
+        help="run that code with no sandbox, with all your rights",
+    )
+
+
+def score_command(args: argparse.Namespace) -> int:
+    from openvlharness.base.text import to_json
+    from openvlharness.benchmarks.benchmark import BenchmarkResources
+    from openvlharness.cli.reporting import format_summary
+    from openvlharness.evaluation.grading import build_judge, load_judge_config
+    from openvlharness.evaluation.rescore import benchmark_for_predictions, score_file
+    from openvlharness.evaluation.spec import configure_benchmarks
+    from openvlharness.runtime import Runtime
+
+    path, judging = args.file.expanduser(), load_judge_config(args.judge_config)
+    (benchmark,) = configure_benchmarks(
+        [benchmark_for_predictions(args.benchmark, path, args.scorer)], dict(args.set), judging
+    )
+    with Runtime() as runtime:
+        resources = BenchmarkResources(
+            runtime,
+            allow_code=args.allow_code or args.unconfined_code,
+            unconfined_code=args.unconfined_code,
+        )
+        judge = build_judge(judging, runtime)
+        cache = _verdict_cache() if judge else None
+        scored = runtime.run(score_file(benchmark, path, resources, judge, cache))
+    for notice in benchmark.notices:
+        print(one_line(notice, 600), file=sys.stderr)
+    summary = scored.summary
+    if args.json:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(to_json(scored.as_json(), indent=True) + b"\n")
+    else:
+        print(format_summary(summary))
+    if summary.error:
+        raise OvlError(f"{path}: {summary.error}")
+    if summary.score is None:
+        cause = f" ({summary.unjudged.example})" if summary.unjudged else ""
+        raise OvlError(f"{path}: its rows yield no score{cause}")
+    if args.json and summary.unjudged:
+        rows, example = pluralize(summary.unjudged.rows, "row"), summary.unjudged.example
+        print(f"Unjudged: {rows}, counted as wrong ({one_line(example)})", file=sys.stderr)
+    return 0
+
+
+def _verdict_cache() -> CacheStore | None:
+    from openvlharness.bootstrap.context import open_cache_store
+    from openvlharness.config.load import load_config
+
+    return open_cache_store(load_config(None).cache)
+
+
+SWEEP_RESUME_HINT = "run the same command again to go on"
+
+
+def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "ovl sweep --data NAME_OR_FILE ... [options]"
+    parser.epilog = (
+        "Every combination is run, and a sweep always continues what its folder has. That is\n"
+        "--run-dir, or else WORK_DIR/sweep_TAG. With no --topology, all five are run.\n\n"
+        "example:\n  ovl sweep --config promptbench --data math bfcl --team-size 2 4 8 "
+        "--communication freeform structured_soft"
+    )
+    add_eval_options(parser)
+    add_solver_options(parser, several_teams=True)
+
+
+def sweep_command(args: argparse.Namespace) -> int:
+    from openvlharness.cli.reporting import EvalProgressBar
+    from openvlharness.evaluation.run import run_eval
+    from openvlharness.evaluation.run_folder import safe_filename
+    from openvlharness.evaluation.runner import SpendLimit
+    from openvlharness.evaluation.sweep import SweepGrid, SweepPoint, plan_sweep
+    from openvlharness.runtime import Runtime
+
+    if args.mode != "all":
+        raise InputError(f"a sweep asks and scores; leave out --mode {args.mode}")
+    topologies = [*["direct"] * args.baseline, *(args.topology or TOPOLOGIES)]
+    grid = SweepGrid(topologies, args.team_size or (), args.communication or ())
+    # Each cell has its own team. So the others are read with none.
+    rest = {"topology": "none", "team_size": None, "communication": None, "resume": True}
+    points: list[SweepPoint] = []
+    errors: list[str] = []
+    with Runtime() as runtime:
+        base = eval_spec_from_args(argparse.Namespace(**vars(args) | rest), runtime)
+        settings = base.config.evaluation
+        usual = Path(settings.work_dir).expanduser() / f"sweep_{safe_filename(settings.run_tag)}"
+        folder, allowance = base.run_dir or usual, SpendLimit.from_settings(settings)
+        cells = plan_sweep(base, grid, folder, runtime)
+        try:
+            with EvalProgressBar(quiet=args.quiet) as bar:
+                for number, (cell, assignment) in enumerate(cells.items(), 1):
+                    bar.on_notice(f"{number} of {len(cells)}: {cell.task}, {cell.name}")
+                    (summary,) = runtime.run(run_eval(assignment, runtime, bar, allowance))
+                    if summary.stopped:
+                        where = f"{cell.task}, {cell.name} ({number} of {len(cells)})"
+                        raise OvlError(
+                            f"stopped at {where}: {summary.stopped}; then {SWEEP_RESUME_HINT}"
+                        )
+                    points.append(SweepPoint.from_summary(cell, summary))
+                    if summary.error:
+                        errors.append(f"{cell.task}, {cell.name}: {summary.error}")
+        except KeyboardInterrupt:
+            print(f"The finished rows are kept; {SWEEP_RESUME_HINT}.", file=sys.stderr)
+            raise
+        finally:
+            if points:
+                _report_sweep(points, folder, as_json=args.json)
+    if errors:
+        raise OvlError(f"no score for {len(errors)} of {len(cells)} cells; {errors[0]}")
+    return 0
+
+
+def _report_sweep(points: list[SweepPoint], folder: Path, *, as_json: bool) -> None:
+    from openvlharness.base.text import to_json
+    from openvlharness.evaluation.export import write_csv
+    from openvlharness.evaluation.sweep import write_plot
+
+    records = [point.as_json() for point in points]
+    if as_json:
+        print(to_json({"cells": records}, indent=True).decode())
+    else:
+        print(format_table([_sweep_table_row(point) for point in points]), flush=True)
+    write_csv(folder / "sweep.csv", records)
+    print(f"Table: {folder / 'sweep.csv'}", file=sys.stderr)
+    try:
+        write_plot(points, folder / "sweep.png")
+        print(f"Plot: {folder / 'sweep.png'}", file=sys.stderr)
+    except MissingExtraError as error:
+        print(f"! {error}, and run this again", file=sys.stderr)
+
+
+def _sweep_table_row(point: SweepPoint) -> dict[str, str]:
+    return {
+        "task": point.cell.task,
+        "topology": point.cell.topology,
+        "size": str(point.cell.size),
+        "format": point.cell.communication or "-",
+        "score": "-" if point.score is None else f"{point.score:.1f}",
+        "95%": "-" if point.low is None else f"{point.low:.0f} to {point.high:.0f}",
+        "tokens/row": f"{point.tokens:,.0f}",
+        "calls/row": f"{point.calls:.1f}",
+        "parsed": "-" if point.parse_rate is None else f"{point.parse_rate:.0f}%",
+        "failed": f"{point.failed:,} of {point.rows:,}",
+    }

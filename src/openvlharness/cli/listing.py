@@ -1,46 +1,55 @@
-"""`ovl list`."""
+"""`ovl list`, and plain-text tables."""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 from openvlharness.base.errors import ConfigError
-from openvlharness.cli.tables import table
-
-Row = dict[str, str]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def format_table(rows: Sequence[Mapping[str, str]]) -> str:
+    """The first row's keys are the columns."""
+    lines = [{column: column.upper() for column in rows[0]}, *rows]
+    widths = {column: max(len(line[column]) for line in lines) for column in rows[0]}
+    return "\n".join(
+        "  ".join(line[column].ljust(width) for column, width in widths.items()).rstrip()
+        for line in lines
+    )
+
+
+ListingRow = dict[str, str]
+
+
+def add_list_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("what", nargs="?", choices=LISTS, help="one list (default: all of them)")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
 
 
-def run(args: argparse.Namespace) -> int:
+def list_command(args: argparse.Namespace) -> int:
     lists = {name: list(rows()) for name, rows in LISTS.items() if args.what in (None, name)}
     if args.json:
         import json
 
         print(json.dumps(lists, indent=2))
     else:
-        print("\n\n".join(table(rows) for rows in lists.values()))
+        print("\n\n".join(format_table(rows) for rows in lists.values()))
     return 0
 
 
-def _models() -> Iterator[Row]:
-    from openvlharness.models.profile import Profile
-    from openvlharness.models.registry import registry
+def _list_models() -> Iterator[ListingRow]:
+    from openvlharness.models.types import ModelProfile, load_registry
 
-    for alias, fields in registry().aliases.items():
-        profile = Profile.model_validate(fields)
+    for alias, fields in load_registry().aliases.items():
+        profile = ModelProfile.model_validate(fields)
         yield {"model": alias, "protocol": profile.adapter, "served as": profile.model_id}
 
 
-def _providers() -> Iterator[Row]:
-    from openvlharness.models.registry import registry
+def _list_providers() -> Iterator[ListingRow]:
+    from openvlharness.models.types import load_registry
 
-    for prefix, provider in registry().providers.items():
+    for prefix, provider in load_registry().providers.items():
         yield {
             "provider": f"{prefix}/",
             "key": provider.key_variable or "-",
@@ -48,65 +57,65 @@ def _providers() -> Iterator[Row]:
         }
 
 
-def _presets() -> Iterator[Row]:
-    from openvlharness.config.presets import presets, summary
+def _list_presets() -> Iterator[ListingRow]:
+    from openvlharness.config.documents import list_presets
+    from openvlharness.config.load import preset_description
 
-    for name, file in presets().items():
-        yield {"preset": name, "what it is": summary(file)}
+    for name, file in list_presets().items():
+        yield {"preset": name, "what it is": preset_description(file)}
 
 
-def _tools() -> Iterator[Row]:
-    from openvlharness.bootstrap.models import Models
-    from openvlharness.bootstrap.parts import Parts
-    from openvlharness.bootstrap.tools import RECIPES, plugin_names, wire_tools
-    from openvlharness.config.load import load_config
-    from openvlharness.config.options import Options
+def _list_tools() -> Iterator[ListingRow]:
+    from openvlharness.bootstrap.context import BuildContext
+    from openvlharness.bootstrap.models import ConfiguredModels
+    from openvlharness.bootstrap.tools import TOOL_RECIPES, build_tools, plugin_tool_names
+    from openvlharness.config.load import ConfigOverrides, load_config
     from openvlharness.runtime import Runtime
 
     with Runtime() as runtime:
-        for key, recipe in RECIPES.items():
+        for key, recipe in TOOL_RECIPES.items():
             # Some served model, never contacted: whether a tool can run does not depend on it.
-            config = load_config({}, Options("any", "http://127.0.0.1", "tools", [key]))
+            config = load_config({}, ConfigOverrides("any", "http://127.0.0.1", "tools", [key]))
             try:
-                wire_tools(Parts(config, runtime, Models(config, runtime), {}))
+                build_tools(BuildContext(config, runtime, ConfiguredModels(config, runtime), {}))
                 status = "ready" if recipe.local else "ready; on when named"
             except ConfigError as error:
                 status = str(error)
             yield {"tool": key, "function": recipe.capability.name, "status": status}
-    for name in plugin_names():
+    for name in plugin_tool_names():
         yield {"tool": name, "function": "-", "status": "plug-in; on when named"}
 
 
-def _backends() -> Iterator[Row]:
-    from openvlharness.config.outside import outside_names
-    from openvlharness.config.schema import Backends, Tools
+def _list_backends() -> Iterator[ListingRow]:
+    from openvlharness.config.schema import BackendsSection, ToolsSection
+    from openvlharness.config.tools import plugin_backend_names
 
     def names(kind: Any, key: str) -> list[str]:
         field = kind.model_fields.get(key)
         return [name for name in get_args(field.annotation) if name != "auto"] if field else []
 
-    for tool in Tools.model_fields:
-        for name in names(Tools.settings_of(tool), "backend"):
-            engines = names(Backends.model_fields[name].annotation, "engine")
+    for tool in ToolsSection.model_fields:
+        for name in names(ToolsSection.section_class(tool), "backend"):
+            engines = names(BackendsSection.model_fields[name].annotation, "engine")
             yield {"backend": name, "for": tool, "engines": ", ".join(engines) or "-"}
-    engines = names(Backends.model_fields["reconstruct"].annotation, "engine")
+    engines = names(BackendsSection.model_fields["reconstruct"].annotation, "engine")
     yield {"backend": "reconstruct", "for": "the code agent", "engines": ", ".join(engines)}
-    for name in outside_names():
+    for name in plugin_backend_names():
         yield {"backend": name, "for": "plug-in; used when named", "engines": "-"}
 
 
-def _benchmarks() -> Iterator[Row]:
-    from openvlharness.benchmarks import catalogue
+def _list_benchmarks() -> Iterator[ListingRow]:
+    from openvlharness.benchmarks import benchmark as benchmarks_benchmark
 
-    for name in catalogue.names():
-        if benchmark := catalogue.find(name):
+    for name in benchmarks_benchmark.benchmark_names():
+        if benchmark := benchmarks_benchmark.find_benchmark(name):
             scorer = benchmark.scorer
             needs = ["a judge"] if scorer and scorer.judge == "required" else []
             needs += ["--allow-code"] if scorer and scorer.runs_code else []
             yield {"benchmark": name, "needs": ", ".join(needs) or "-", "about": benchmark.about}
 
 
-def _optimizers() -> Iterator[Row]:
+def _list_optimizers() -> Iterator[ListingRow]:
     import json
 
     from openvlharness.optimizers.methods import METHODS, method_class
@@ -123,12 +132,12 @@ def _optimizers() -> Iterator[Row]:
         }
 
 
-LISTS: dict[str, Callable[[], Iterator[Row]]] = {
-    "models": _models,
-    "providers": _providers,
-    "tools": _tools,
-    "backends": _backends,
-    "presets": _presets,
-    "benchmarks": _benchmarks,
-    "optimizers": _optimizers,
+LISTS: dict[str, Callable[[], Iterator[ListingRow]]] = {
+    "models": _list_models,
+    "providers": _list_providers,
+    "tools": _list_tools,
+    "backends": _list_backends,
+    "presets": _list_presets,
+    "benchmarks": _list_benchmarks,
+    "optimizers": _list_optimizers,
 }

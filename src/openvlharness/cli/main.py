@@ -12,39 +12,43 @@ from importlib import import_module
 from typing import NoReturn
 
 from openvlharness.base.errors import InputError, OvlError
-from openvlharness.base.text import nearest, one_line
+from openvlharness.base.files import describe_os_error
+from openvlharness.base.text import did_you_mean, one_line
 from openvlharness.base.version import __version__
-from openvlharness.base.write_errors import describe_os_error
 from openvlharness.config.dotenv import dotenv_loaded
-from openvlharness.config.keys import KEY_VARIABLE, SERVER_KEY_VARIABLES, TOKEN_VARIABLE
+from openvlharness.config.validation import KEY_VARIABLE, SERVER_KEY_VARIABLES, TOKEN_VARIABLE
 
-# Each module has `add_arguments(parser)` and `run(args) -> int`, and is imported only when used.
+# Command name -> (module, description). The module is imported only when the command is used. For
+# `serve api` it defines `add_serve_api_arguments(parser)` and `serve_api_command(args) -> int`.
 COMMANDS = {
-    "ask": ("ask", "Answer a question about pictures or documents, and show the evidence."),
-    "ui": ("ui", "Open a web page to ask, watch the evidence arrive, and explore runs."),
-    "eval": ("evaluate", "Run and score benchmarks or your own files."),
-    "compare": ("compare", "Compare runs on the same rows: differences, intervals and cost."),
-    "score": ("score", "Score a file of predictions that were made anywhere."),
-    "sweep": ("sweep", "Run a grid of data sets and teams, and plot score against tokens."),
-    "optimize run": ("optimize.run", "Improve a solver's prompts, and test whether that worked."),
-    "optimize aggregate": ("optimize.aggregate", "Sum up optimizer jobs over their seeds."),
-    "draft-prompts": ("draft_prompts", "Have a model write a team's role prompts for a new task."),
-    "list": ("listing", "List the models, tools, presets, benchmarks and optimizers."),
-    "doctor": ("doctor", "Probe everything that a set-up uses, and say how to mend what fails."),
-    "fetch": ("fetch", "Download what a set-up needs, for a machine that will be offline."),
+    "ask": ("cli.ask", "Answer a question about pictures or documents, and show the evidence."),
+    "ui": ("cli.serve", "Open a web page to ask, watch the evidence arrive, and explore runs."),
+    "eval": ("cli.evaluate", "Run and score benchmarks or your own files."),
+    "compare": ("cli.evaluate", "Compare runs on the same rows: differences, intervals and cost."),
+    "score": ("cli.evaluate", "Score a file of predictions that were made anywhere."),
+    "sweep": ("cli.evaluate", "Run a grid of data sets and teams, and plot score against tokens."),
+    "optimize run": ("cli.optimize", "Improve a solver's prompts, and test whether that worked."),
+    "optimize aggregate": ("cli.optimize", "Sum up optimizer jobs over their seeds."),
+    "draft-prompts": ("cli.optimize", "Have a model write a team's role prompts for a new task."),
+    "list": ("cli.listing", "List the models, tools, presets, benchmarks and optimizers."),
+    "doctor": (
+        "cli.doctor",
+        "Probe everything that a set-up uses, and say how to mend what fails.",
+    ),
+    "fetch": ("cli.doctor", "Download what a set-up needs, for a machine that will be offline."),
     "compat promptbench": ("compat.promptbench", "Take MAS-PromptBench's flags and variables."),
-    "serve router": ("serve.router", "Serve the tools' backends to agents on other machines."),
-    "serve worker": ("serve.worker", "Serve one vision model under its worker contract."),
-    "serve image-host": ("serve.image_host", "Serve the pictures that image search publishes."),
-    "serve api": ("serve.api", "Serve an agent as an OpenAI-compatible chat endpoint."),
-    "serve mcp": ("serve.mcp", "Serve the tools and their memory over MCP."),
-    "serve model": ("serve.model", "Run a model's server, and list it in a serve.json."),
+    "serve router": ("cli.serve", "Serve the tools' backends to agents on other machines."),
+    "serve worker": ("cli.serve", "Serve one vision model under its worker contract."),
+    "serve image-host": ("cli.serve", "Serve the pictures that image search publishes."),
+    "serve api": ("cli.serve", "Serve an agent as an OpenAI-compatible chat endpoint."),
+    "serve mcp": ("cli.serve", "Serve the tools and their memory over MCP."),
+    "serve model": ("cli.serve", "Run a model's server, and list it in a serve.json."),
     "compat spatialclaw": ("compat.spatialclaw", "Run with SpatialClaw's flags and files."),
 }
-INTERRUPTED = 130
+EXIT_INTERRUPTED = 130
 
 
-class Parser(argparse.ArgumentParser):
+class CommandParser(argparse.ArgumentParser):
     """Abbreviated flags are off: a later flag would change what one means."""
 
     def __init__(self, prog: str, description: str) -> None:
@@ -59,7 +63,7 @@ class Parser(argparse.ArgumentParser):
         if message.startswith("unrecognized arguments: --"):
             flag = message.split()[2].partition("=")[0]
             raise InputError(
-                f"there is no option {flag}; {nearest(flag, self._option_string_actions)}"
+                f"there is no option {flag}; {did_you_mean(flag, self._option_string_actions)}"
             )
         raise InputError(f"{message}; see {self.prog} --help")
 
@@ -72,7 +76,9 @@ def main(*command: str) -> NoReturn:
     sys.setswitchinterval(0.0005)
     status = run([*command, *sys.argv[1:]])
     gc.freeze()
-    if status == INTERRUPTED:  # a thread that is loading weights cannot be stopped, so do not wait
+    if (
+        status == EXIT_INTERRUPTED
+    ):  # a thread that is loading weights cannot be stopped, so do not wait
         sys.stderr.flush()
         os._exit(status)
     sys.exit(status)
@@ -91,20 +97,20 @@ def run(argv: Sequence[str]) -> int:
         sys.stdout.flush()
         return status
     except OvlError as error:
-        complain(str(error))
+        print_error(str(error))
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        complain("stopped")
-        return INTERRUPTED
+        print_error("stopped")
+        return EXIT_INTERRUPTED
     except BrokenPipeError:  # as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:
-        complain(describe_os_error(error))
+        print_error(describe_os_error(error))
         return 1
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     print(f"ovl: {one_line(message, 1000)}", file=sys.stderr)
 
 
@@ -119,12 +125,13 @@ def _notify(message: str) -> None:
     print(f"ovl: {one_line(message, 4000)}", file=sys.stderr)
 
 
-def command_parser(name: str) -> Parser:
+def command_parser(name: str) -> CommandParser:
     module, description = COMMANDS[name]
-    parser = Parser(f"ovl {name}", description)
-    command = import_module(f"{__package__}.{module}")
-    command.add_arguments(parser)
-    parser.set_defaults(run=command.run)
+    parser = CommandParser(f"ovl {name}", description)
+    command = import_module(f"openvlharness.{module}")
+    stem = name.replace(" ", "_").replace("-", "_")
+    getattr(command, f"add_{stem}_arguments")(parser)
+    parser.set_defaults(run=getattr(command, f"{stem}_command"))
     return parser
 
 
@@ -141,9 +148,11 @@ def _dispatch(argv: Sequence[str], group: str = "") -> int:
     if argv and not argv[0].startswith("-"):
         known = [group + name for name in inside]
         raise InputError(
-            f"there is no command '{group}{argv[0]}'; {nearest(group + argv[0], known)}"
+            f"there is no command '{group}{argv[0]}'; {did_you_mean(group + argv[0], known)}"
         )
-    parser = Parser("ovl", "Turn any multimodal model into a visual reasoner that shows its work.")
+    parser = CommandParser(
+        "ovl", "Turn any multimodal model into a visual reasoner that shows its work."
+    )
     parser.usage = f"ovl {group}COMMAND [options]"
     width = max(map(len, inside)) + 2
     parser.epilog = "commands:\n" + "\n".join(f"  {n:{width}}{text}" for n, text in inside.items())

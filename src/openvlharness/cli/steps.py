@@ -10,14 +10,14 @@ from rich.console import Console
 from rich.status import Status
 from rich.text import Text
 
-from openvlharness.agents.prediction import tag_content
-from openvlharness.base.limits import MEGABYTE
-from openvlharness.base.text import counted, one_line
+from openvlharness.agents.output import extract_tag
+from openvlharness.base.errors import MEGABYTE
+from openvlharness.base.text import one_line, pluralize
 from openvlharness.trajectory import events
-from openvlharness.trajectory.events import Call, Event
+from openvlharness.trajectory.events import ToolCall, TrajectoryEvent
 
 
-class Steps:
+class StepPrinter:
     """A line for each finished step, and on a terminal a spinner for the one under way.
 
     Everything is printed as `Text`, so that nothing a model wrote is taken for markup.
@@ -28,9 +28,9 @@ class Steps:
         self._quiet = quiet
         self._off = dict(off or {})
         self._spinner = Status("Starting", console=self._console)
-        self._under_way: dict[object, str] = {}
-        self._calls: dict[int | None, Call] = {}
-        self._usage = events.Usage()
+        self._in_progress: dict[object, str] = {}
+        self._calls: dict[int | None, ToolCall] = {}
+        self._usage = events.ModelUsage()
         self._team: events.TeamFormed | None = None
         self._member = ""
 
@@ -42,69 +42,74 @@ class Steps:
     def __exit__(self, *_: object) -> None:
         self._spinner.stop()
 
-    def show(self, event: Event) -> None:
+    def on_event(self, event: TrajectoryEvent) -> None:
         is_alone = self._team is None or self._team.topology == "single"
         self._member = "" if is_alone else "".join(f"{name}: " for name in event.member)
         match body := event.body:
-            case events.TeamFormed() | events.HandedOff() | events.Reported() | events.Voted():
-                self._teamwork(body)
-            case events.Asked() | events.Answered() if event.member:
+            case (
+                events.TeamFormed()
+                | events.HandedOff()
+                | events.MemberReported()
+                | events.VoteTallied()
+            ):
+                self._print_team_event(body)
+            case events.QuestionAsked() | events.QuestionAnswered() if event.member:
                 pass
-            case events.Asked() if self._off:
-                self._line("·", tools_off(self._off), "dim")
-            case events.Progress():
-                self._progress(body)
+            case events.QuestionAsked() if self._off:
+                self._print_line("·", format_disabled_tools(self._off), "dim")
+            case events.ProgressUpdated():
+                self._print_progress(body)
             case events.ModelCalled():
-                self._under_way[event.id] = f"{self._member}Asking {body.model}"
+                self._in_progress[event.id] = f"{self._member}Asking {body.model}"
             case events.ModelReplied():
-                self._under_way.pop(event.parent, None)
-                self._replied(body)
+                self._in_progress.pop(event.parent, None)
+                self._print_reply(body)
             case events.ToolCalled():
                 self._calls[event.id] = body.call
-                self._under_way[event.id] = _described(body.call)
+                self._in_progress[event.id] = _format_call(body.call)
             case events.ToolReturned():
-                self._under_way.pop(event.parent, None)
+                self._in_progress.pop(event.parent, None)
                 result = body.error.message if body.error else body.summary
-                text = f"{_described(self._calls[event.parent])} → {one_line(result, 160)}"
-                self._line("✗" if body.error else "✓", text, seconds=body.seconds)
-            case events.Noted(kind="evidence"):
-                self._line("·", f"Evidence for the model: {one_line(body.text, 120)}", "dim")
-            case events.Noted(kind="copies"):
-                self._line("!", body.text, "yellow")
-            case events.Noted():
-                self._line(
+                text = f"{_format_call(self._calls[event.parent])} → {one_line(result, 160)}"
+                self._print_line("✗" if body.error else "✓", text, seconds=body.seconds)
+            case events.NoteRecorded(kind="evidence"):
+                self._print_line("·", f"Evidence for the model: {one_line(body.text, 120)}", "dim")
+            case events.NoteRecorded(kind="copies"):
+                self._print_line("!", body.text, "yellow")
+            case events.NoteRecorded():
+                self._print_line(
                     "!" if body.degraded else "·", body.text, "yellow" if body.degraded else "dim"
                 )
-            case events.Answered() if body.status == "answered":
-                spent = f"{counted(self._usage.tokens, 'token')}, {body.seconds:.1f} s"
+            case events.QuestionAnswered() if body.status == "answered":
+                spent = f"{pluralize(self._usage.tokens, 'token')}, {body.seconds:.1f} s"
                 how = "as a team" if self._team else f"with the {body.strategy} strategy"
-                self._line("·", f"Answered {how}: {spent}", "dim")
-        self._spinner.update(Text(one_line(next(reversed(self._under_way.values()), "Working"))))
+                self._print_line("·", f"Answered {how}: {spent}", "dim")
+        self._spinner.update(Text(one_line(next(reversed(self._in_progress.values()), "Working"))))
 
-    def _teamwork(self, body: events.Body) -> None:
+    def _print_team_event(self, body: events.EventBody) -> None:
         match body:
             case events.TeamFormed():
                 self._team, names = body, ", ".join(seat.name for seat in body.members)
-                self._line("·", f"Team ({body.topology}): {names}", "dim")
-            case events.Reported() if self._member:
+                self._print_line("·", f"Team ({body.topology}): {names}", "dim")
+            case events.MemberReported() if self._member:
                 said = one_line(body.answer or body.text or body.error or "", 160)
-                self._line("»" if body.status == "answered" else "✗", said)
+                self._print_line("»" if body.status == "answered" else "✗", said)
             case events.HandedOff() if body.kind == "report":
-                self._line("·", f"hands over to {one_line(', '.join(body.to), 120)}", "dim")
-            case events.Voted():
-                self._line("·", f"Vote: {_tally(body)}")
+                self._print_line("·", f"hands over to {one_line(', '.join(body.to), 120)}", "dim")
+            case events.VoteTallied():
+                self._print_line("·", f"Vote: {_format_vote(body)}")
 
-    def _progress(self, progress: events.Progress) -> None:
+    def _print_progress(self, progress: events.ProgressUpdated) -> None:
         if progress.finished:
-            self._under_way.pop(progress.task, None)
+            self._in_progress.pop(progress.task, None)
             return
         total = f"{progress.total / MEGABYTE:,.0f} MB"
-        if progress.total and progress.task not in self._under_way:
-            self._line("↓", f"{progress.task} ({total}, only once)")
+        if progress.total and progress.task not in self._in_progress:
+            self._print_line("↓", f"{progress.task} ({total}, only once)")
         share = f": {progress.done / progress.total:.0%} of {total}" if progress.total else ""
-        self._under_way[progress.task] = progress.task + share
+        self._in_progress[progress.task] = progress.task + share
 
-    def _replied(self, reply: events.ModelReplied) -> None:
+    def _print_reply(self, reply: events.ModelReplied) -> None:
         self._usage += reply.usage
         if reply.error:
             return
@@ -112,15 +117,17 @@ class Steps:
             did = f"as {reply.role}"
         elif reply.calls:
             did = (
-                tag_content(reply.text, "thinking")
+                extract_tag(reply.text, "thinking")
                 or reply.text
-                or counted(len(reply.calls), "call")
+                or pluralize(len(reply.calls), "call")
             )
         else:
             did = "replied"
-        self._line("✓", f"{reply.model} → {one_line(did, 120)}", seconds=reply.usage.seconds)
+        self._print_line("✓", f"{reply.model} → {one_line(did, 120)}", seconds=reply.usage.seconds)
 
-    def _line(self, mark: str, text: str, style: str = "", seconds: float | None = None) -> None:
+    def _print_line(
+        self, mark: str, text: str, style: str = "", seconds: float | None = None
+    ) -> None:
         if self._quiet and mark != "!":
             return
         line = Text.assemble(
@@ -132,12 +139,12 @@ class Steps:
         self._console.print(line)
 
 
-def _described(call: Call) -> str:
+def _format_call(call: ToolCall) -> str:
     shown = (repr(value) for value in call.arguments.values() if value != "input_image_1")
     return f"{call.name}({one_line(', '.join(shown), 100)})"
 
 
-def _tally(vote: events.Voted) -> str:
+def _format_vote(vote: events.VoteTallied) -> str:
     cast = [ballot for ballot in vote.ballots if ballot.bucket is not None]
     answers = {ballot.bucket: one_line(ballot.answer, 40) for ballot in reversed(cast)}
     counts = Counter(ballot.bucket for ballot in cast).most_common()
@@ -145,7 +152,7 @@ def _tally(vote: events.Voted) -> str:
     return (tally or "all abstained") + (f"; the tie goes to {vote.winner}" if vote.tie else "")
 
 
-def tools_off(off: Mapping[str, str]) -> str:
+def format_disabled_tools(off: Mapping[str, str]) -> str:
     """Each reason begins with its tool's key, so tools with one cause are named together."""
     tools_by_cause: dict[str, list[str]] = {}
     for tool, reason in off.items():

@@ -1,42 +1,49 @@
-"""Reading the YAML and JSON files that people write."""
+"""Reading and writing user-edited files: YAML, JSON, `.env` and the versioned prompts file."""
 
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Hashable, Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePath
+from typing import Annotated, Any
 
 import yaml
+from pydantic import BeforeValidator, Field
 
-from openvlharness.base.errors import ConfigError
-from openvlharness.base.files import read_text
-from openvlharness.base.limits import MAX_NESTING, MAX_SETTINGS_VALUES
-from openvlharness.base.text import Json, one_line, well_formed
+from openvlharness.base.errors import MAX_NESTING_DEPTH, MAX_SETTINGS_VALUES, ConfigError
+from openvlharness.base.files import read_text, write_atomically
+from openvlharness.base.text import Json, one_line, replace_surrogates
+from openvlharness.config.validation import (
+    ConfigSection,
+    PositiveInt,
+    check_format_version,
+    validate_as,
+)
 
 
-class _Decimal(float):
+class _VerbatimFloat(float):
     """Stays as it was written wherever text is wanted: version 1.10 is not version 1.1."""
 
-    written = ""
+    source_text = ""
 
     def __str__(self) -> str:
-        return self.written
+        return self.source_text
 
 
-class _Loader(yaml.SafeLoader):
+class _StrictYamlLoader(yaml.SafeLoader):
     """YAML as people mean it. To PyYAML, `no` is false, 010 is 8, and a repeated key is fine."""
 
-    def construct_scalar_as_meant(self, node: yaml.ScalarNode) -> object:
+    def construct_strict_scalar(self, node: yaml.ScalarNode) -> object:
         text = str(node.value)
         if node.tag.endswith("bool") and text.lower() in ("true", "false"):
             return text.lower() == "true"
         if node.tag.endswith("int") and re.fullmatch(r"[-+]?(0|[1-9][\d_]*)", text):
             return self.construct_yaml_int(node)
         if node.tag.endswith("float") and ":" not in text:
-            number = _Decimal(self.construct_yaml_float(node))
-            number.written = text
+            number = _VerbatimFloat(self.construct_yaml_float(node))
+            number.source_text = text
             return number
         return text
 
@@ -57,7 +64,9 @@ class _Loader(yaml.SafeLoader):
 
 
 for _kind in ("bool", "int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_scalar_as_meant)
+    _StrictYamlLoader.add_constructor(
+        f"tag:yaml.org,2002:{_kind}", _StrictYamlLoader.construct_strict_scalar
+    )
 
 
 def read_document(path: Path) -> Json:
@@ -66,9 +75,13 @@ def read_document(path: Path) -> Json:
     if text.lstrip().startswith("```"):
         raise ConfigError(f"{path}: take out the ``` lines, which were copied with the text")
     try:
-        data = _json(text) if path.suffix.lower() == ".json" else yaml.load(text, _Loader)
+        data = (
+            _parse_json(text)
+            if path.suffix.lower() == ".json"
+            else yaml.load(text, _StrictYamlLoader)
+        )
     except json.JSONDecodeError as error:
-        problem = _json_problem(error)
+        problem = _describe_json_error(error)
         raise ConfigError(f"{path}, line {error.lineno}: not valid JSON ({problem})") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -77,13 +90,13 @@ def read_document(path: Path) -> Json:
             problem = "indent with spaces, not tabs"
         raise ConfigError(f"{path}, line {line}: not valid YAML ({problem})") from None
     except RecursionError:
-        raise ConfigError(f"{path}: nested more than {MAX_NESTING} deep") from None
+        raise ConfigError(f"{path}: nested more than {MAX_NESTING_DEPTH} deep") from None
     except (yaml.YAMLError, ValueError, TypeError, AttributeError, KeyError) as error:
         raise ConfigError(f"{path}: cannot be read ({one_line(str(error), 120)})") from None
-    return plain_copy(data, str(path))
+    return sanitize_mapping(data, str(path))
 
 
-def plain_copy(data: object, source: str) -> Json:
+def sanitize_mapping(data: object, source: str) -> Json:
     """A copy with text keys and no shared parts, or an error if it is too large or too deep."""
     if not isinstance(data, Mapping):
         found = "nothing" if data is None else "a list" if isinstance(data, list) else "one value"
@@ -91,20 +104,22 @@ def plain_copy(data: object, source: str) -> Json:
     allowance: Iterator[int] = iter(range(MAX_SETTINGS_VALUES))
 
     def copy(value: object, depth: int) -> Any:
-        if depth > MAX_NESTING:
-            raise ConfigError(f"{source}: nested more than {MAX_NESTING} deep")
+        if depth > MAX_NESTING_DEPTH:
+            raise ConfigError(f"{source}: nested more than {MAX_NESTING_DEPTH} deep")
         if next(allowance, None) is None:
             raise ConfigError(f"{source}: holds more than {MAX_SETTINGS_VALUES:,} values")
         if isinstance(value, Mapping):
-            return {well_formed(str(key)): copy(item, depth + 1) for key, item in value.items()}
+            return {
+                replace_surrogates(str(key)): copy(item, depth + 1) for key, item in value.items()
+            }
         if isinstance(value, list | tuple):
             return [copy(item, depth + 1) for item in value]
-        return well_formed(value) if isinstance(value, str) else value
+        return replace_surrogates(value) if isinstance(value, str) else value
 
     return copy(data, 0)  # type: ignore[no-any-return]
 
 
-def _json_problem(error: json.JSONDecodeError) -> str:
+def _describe_json_error(error: json.JSONDecodeError) -> str:
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
     if after.startswith(("//", "/*", "#")):
         return "it allows no comments"
@@ -113,7 +128,7 @@ def _json_problem(error: json.JSONDecodeError) -> str:
     return error.msg
 
 
-def _json(text: str) -> Any:
+def _parse_json(text: str) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> Json:
         mapping: Json = {}
         for key, value in pairs:
@@ -123,3 +138,116 @@ def _json(text: str) -> Any:
         return mapping
 
     return json.loads(text, object_pairs_hook=unique)
+
+
+PROMPTS_FORMAT_VERSION = 1
+
+
+def _require_nonblank(prompt: object) -> object:
+    if prompt is None or (isinstance(prompt, str) and not prompt.strip()):
+        raise ValueError("the prompt is empty")
+    return prompt
+
+
+PromptText = Annotated[str, BeforeValidator(_require_nonblank)]
+
+
+class PromptsFile(ConfigSection):
+    """`metadata` says where the prompts came from. Nothing reads it."""
+
+    format_version: PositiveInt = PROMPTS_FORMAT_VERSION
+    prompts: dict[str, PromptText] = Field(min_length=1)
+    metadata: Json = Field(default_factory=dict)
+
+
+def read_prompts(source: str | os.PathLike[str]) -> dict[str, str]:
+    """From a prompts file in YAML or JSON, a folder of `<role>.txt`, or one such file."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111  this one never raises
+    if os.path.isdir(path):  # noqa: PTH112  nor does this
+        texts = [file for file in sorted(path.iterdir()) if _is_prompt_file(file)]
+        if not texts:
+            raise ConfigError(f"{path}: this folder has no prompts; name each file ROLE.txt")
+        return {file.stem: _read_prompt_file(file) for file in texts}
+    if _is_prompt_file(path):
+        return {path.stem: _read_prompt_file(path)}
+    data = read_document(path)
+    if _has_bare_roles(data):
+        data = {"prompts": data}
+    try:
+        check_format_version(data, PROMPTS_FORMAT_VERSION)
+        return validate_as(PromptsFile, data).prompts
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def _has_bare_roles(data: Json) -> bool:
+    """Whether the roles stand at the top level, as people write them."""
+    all_text = all(isinstance(text, str) for text in data.values())
+    return all_text or not data.keys() & PromptsFile.model_fields.keys()
+
+
+def write_prompts(
+    path: Path, prompts: Mapping[str, str], metadata: Mapping[str, Any] | None = None
+) -> None:
+    """As JSON if the name ends in .json, and otherwise as YAML."""
+    data = {"format_version": PROMPTS_FORMAT_VERSION, "prompts": dict(prompts)}
+    data |= {"metadata": dict(metadata)} if metadata else {}
+    validate_as(PromptsFile, data)
+    write_atomically(path, dump_document(data, path))
+
+
+class _BlockYamlDumper(yaml.SafeDumper):
+    """Writes paragraphs as blocks, which people can edit."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        style = "|" if "\n" in text or len(text) > 80 else None
+        # Reading turns these into plain spaces and line ends, unless they are escaped.
+        style = '"' if any(mark in text for mark in "\xa0\x85\u2028\u2029") else style
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+    def write_double_quoted(self, text: str, split: bool = True) -> None:
+        self.allow_unicode = False
+        super().write_double_quoted(text, split)
+        self.allow_unicode = True
+
+
+_BlockYamlDumper.add_representer(str, _BlockYamlDumper.represent_text)
+
+
+def dump_document(data: Json, path: Path) -> bytes:
+    """What `read_document` reads back unchanged from a file of that name."""
+    text = json.dumps(data, indent=2) + "\n"
+    if path.suffix.lower() != ".json":
+        text = yaml.dump(
+            json.loads(text), Dumper=_BlockYamlDumper, sort_keys=False, allow_unicode=True
+        )
+    return text.encode()
+
+
+def _is_prompt_file(path: Path) -> bool:
+    return path.suffix.lower() == ".txt" and not path.name.startswith(".")
+
+
+def _read_prompt_file(path: Path) -> str:
+    if not (text := read_text(path, ConfigError).strip()):
+        raise ConfigError(f"{path}: the file is empty")
+    return text
+
+
+PRESET_FOLDER = Path(__file__).with_name("preset_files")
+CHECKOUT_PRESET_FOLDER = PurePath("configs/agent")
+
+
+def list_presets() -> dict[str, Path]:
+    return {file.stem: file for file in sorted(PRESET_FOLDER.glob("*.yaml"))}
+
+
+def preset_path(name: str) -> Path | None:
+    """The file of the preset called `name`, whose `_paper` may be left off.
+
+    A checkout's path names it too, so that OpenVLHarness's commands work in any folder.
+    """
+    path, known = PurePath(name), list_presets()
+    if path.parent == CHECKOUT_PRESET_FOLDER and path.suffix == ".yaml":
+        return known.get(path.stem)
+    return known.get(name) or known.get(f"{name}_paper")

@@ -7,28 +7,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
 from openvlharness.base.errors import ConfigError
-from openvlharness.base.text import Json, nearest
-from openvlharness.config.keys import KEY_VARIABLE, checked_key
-from openvlharness.config.schema import Config, Discovery, ModelService
-from openvlharness.config.urls import model_base
-from openvlharness.config.validation import validated
-from openvlharness.context import Sampling
-from openvlharness.models.profile import Profile
-from openvlharness.models.registry import Provider, registry
+from openvlharness.base.text import Json, did_you_mean
+from openvlharness.config.schema import Config, DiscoverySection, ModelSection
+from openvlharness.config.validation import KEY_VARIABLE, split_model_url, validate_as, validate_key
+from openvlharness.context import SamplingOptions
+from openvlharness.models.types import ModelProfile, ModelProvider, load_registry
 
-OPTIONS = tuple(option.name for option in fields(Sampling))
+SAMPLING_OPTIONS = tuple(option.name for option in fields(SamplingOptions))
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedModelSpec:
     """`bases` is empty where the servers come from `discovery`."""
 
     bases: tuple[str, ...]
-    discovery: Discovery | None
+    discovery: DiscoverySection | None
     key: str = field(repr=False)
     key_source: str
-    profile: Profile
-    sampling: Sampling
+    profile: ModelProfile
+    sampling: SamplingOptions
 
     @property
     def base(self) -> str:
@@ -37,20 +34,20 @@ class Served:
 
 
 @dataclass(frozen=True)
-class InProcess:
+class LocalModelSpec:
     """With no `name`, the default model for this hardware. `overrides` are `Profile` fields."""
 
     name: str | None
     overrides: Json
-    sampling: Sampling
+    sampling: SamplingOptions
 
 
-def provider_of(name: str | None) -> Provider | None:
+def find_provider(name: str | None) -> ModelProvider | None:
     prefix, slash, _ = (name or "").partition("/")
-    return registry().providers.get(prefix) if slash else None
+    return load_registry().providers.get(prefix) if slash else None
 
 
-def resolve_model(config: Config, service: str | None = None) -> Served | InProcess:
+def resolve_model(config: Config, service: str | None = None) -> ServedModelSpec | LocalModelSpec:
     """`service` is a key of `services.models`. Only the main model's key is MODEL_API_KEY."""
     service = service or config.main_model
     entry, main = config.services.models[service], service == config.main_model
@@ -59,64 +56,64 @@ def resolve_model(config: Config, service: str | None = None) -> Served | InProc
         raise ConfigError(f"{path}: give alias or name, not both")
     if entry.base and entry.discovery:
         raise ConfigError(f"{path}: give base or discovery, not both")
-    sampling = Sampling(**entry.model_dump(include=set(OPTIONS)))
+    sampling = SamplingOptions(**entry.model_dump(include=set(SAMPLING_OPTIONS)))
     inline = _inline_profile(entry, path)
-    if entry.alias and entry.alias not in registry().aliases and not entry.profile:
+    if entry.alias and entry.alias not in load_registry().aliases and not entry.profile:
         raise ConfigError(
             f"{path}.alias: '{entry.alias}' is not registered (for any other model, write name: "
-            f"in place of alias:); {nearest(entry.alias, registry().aliases)}"
+            f"in place of alias:); {did_you_mean(entry.alias, load_registry().aliases)}"
         )
     name, environ = entry.alias or entry.name, os.environ
     own_server = entry.discovery.file if entry.discovery else entry.base
-    provider = None if own_server or entry.alias else provider_of(name)
+    provider = None if own_server or entry.alias else find_provider(name)
     if provider:
         base, name = provider.base, (name or "").partition("/")[2]
-        defaults = {**registry().families[provider.family], **_provider_fields(provider, name)}
+        defaults = {**load_registry().families[provider.family], **_provider_fields(provider, name)}
         key, key_source = _provider_key(entry, provider, environ)
     elif own_server:
-        base, defaults = own_server, dict(registry().aliases.get(_alias(name), {}))
+        base, defaults = own_server, dict(load_registry().aliases.get(_registered_alias(name), {}))
         key = environ.get(KEY_VARIABLE, "") if entry.key is None and main else entry.key or ""
         key_source = KEY_VARIABLE if entry.key is None and main else f"{path}.key"
     else:
-        return InProcess(_hub_name(entry, path), inline, sampling)
+        return LocalModelSpec(_hub_name(entry, path), inline, sampling)
     if not name:
         raise ConfigError(f"the server at {base} needs a model name; give --model")
 
-    adapters = {} if entry.discovery else dict(map(model_base, base.split(",")))
+    adapters = {} if entry.discovery else dict(map(split_model_url, base.split(",")))
     adapter, *others = set(filter(None, adapters.values())) or [None]
     if others:
         raise ConfigError(f"{path}.base: these addresses name different protocols; choose one")
     chosen = {"model_id": name, **defaults, **({"adapter": adapter} if adapter else {}), **inline}
-    profile = validated(Profile, chosen, f"{path}.profile")
+    profile = validate_as(ModelProfile, chosen, f"{path}.profile")
     _check_options(sampling, profile, path)
-    key = "" if key.strip().lower() in ("empty", "none") else checked_key(key, key_source)
-    return Served(tuple(adapters), entry.discovery, key, key_source, profile, sampling)
+    key = "" if key.strip().lower() in ("empty", "none") else validate_key(key, key_source)
+    return ServedModelSpec(tuple(adapters), entry.discovery, key, key_source, profile, sampling)
 
 
-def _alias(name: str | None) -> str:
-    return registry().alias_of(name or "") or ""
+def _registered_alias(name: str | None) -> str:
+    return load_registry().alias_of(name or "") or ""
 
 
-def _inline_profile(entry: ModelService, path: str) -> Json:
-    inline, families = dict(entry.profile), registry().families
+def _inline_profile(entry: ModelSection, path: str) -> Json:
+    inline, families = dict(entry.profile), load_registry().families
     family = str(inline.pop("family", "generic"))
     if family not in families:
         raise ConfigError(
-            f"{path}.profile.family: no family '{family}'; {nearest(family, families)}"
+            f"{path}.profile.family: no family '{family}'; {did_you_mean(family, families)}"
         )
     inline = {**families[family], **inline}
     if entry.max_tokens:
         inline["max_tokens"] = entry.max_tokens
-    return validated(Profile, inline, f"{path}.profile").model_dump(exclude_unset=True)
+    return validate_as(ModelProfile, inline, f"{path}.profile").model_dump(exclude_unset=True)
 
 
-def _provider_fields(provider: Provider, name: str) -> Json:
-    known = registry().aliases.get(name, {}) if provider.family == "gpt" else {}
+def _provider_fields(provider: ModelProvider, name: str) -> Json:
+    known = load_registry().aliases.get(name, {}) if provider.family == "gpt" else {}
     return {**known, **({"max_tokens": provider.max_tokens} if provider.max_tokens else {})}
 
 
 def _provider_key(
-    entry: ModelService, provider: Provider, environ: Mapping[str, str]
+    entry: ModelSection, provider: ModelProvider, environ: Mapping[str, str]
 ) -> tuple[str, str]:
     if entry.key is not None or provider.key_variable is None:
         return entry.key or "", "the model's key"
@@ -125,22 +122,24 @@ def _provider_key(
     return environ[provider.key_variable], provider.key_variable
 
 
-def _hub_name(entry: ModelService, path: str) -> str | None:
+def _hub_name(entry: ModelSection, path: str) -> str | None:
     if entry.alias:
         raise ConfigError(f"{path}.base: this key is required with an alias")
-    if entry.name is None or entry.name not in registry().aliases:
+    if entry.name is None or entry.name not in load_registry().aliases:
         return entry.name
-    known = registry().aliases[entry.name]
+    known = load_registry().aliases[entry.name]
     if "/" not in known["model_id"]:
         way = f"--model openai/{entry.name}, or " if known.get("adapter") == "responses" else ""
         raise ConfigError(f"{entry.name} is a hosted model; give {way}its address with --base-url")
     return str(known["model_id"])
 
 
-def _check_options(sampling: Sampling, profile: Profile, path: str) -> None:
-    allowed = [option for option in OPTIONS if option in ("max_tokens", *profile.allowed_options)]
+def _check_options(sampling: SamplingOptions, profile: ModelProfile, path: str) -> None:
+    allowed = [
+        option for option in SAMPLING_OPTIONS if option in ("max_tokens", *profile.allowed_options)
+    ]
     model = profile.model_id
-    for option in sampling.given():
+    for option in sampling.to_dict():
         if option not in allowed:
             raise ConfigError(f"{path}.{option}: {model} takes only {', '.join(allowed)}")
     if sampling.reasoning_effort in profile.rejected_efforts:

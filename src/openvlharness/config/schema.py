@@ -1,187 +1,314 @@
-"""The configuration: OpenVLHarness's YAML schema, with every part optional, and our additions."""
+"""The configuration schema: OpenVLHarness's YAML format with every part optional, plus this
+project's sections.
+"""
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from openvlharness.config.code import CodeSection
-from openvlharness.config.evaluation import EvaluationSection, Prices
-from openvlharness.config.section import (
-    Count,
+from openvlharness.config.team import TeamSection
+from openvlharness.config.tools import (
+    CameraToolSection,
+    DepthToolSection,
+    GroundingToolSection,
+    ImageSearchToolSection,
+    OcrToolSection,
+    TextSearchToolSection,
+    VisionBackendsSection,
+    WebBackendsSection,
+    WebVisitToolSection,
+    ZoomToolSection,
+)
+from openvlharness.config.validation import (
+    ConfigSection,
     Device,
-    Number,
-    Positive,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
     SamplingSection,
-    Section,
     ServerUrls,
-    Whole,
     WorkerUrl,
 )
-from openvlharness.config.team import TeamSection
-from openvlharness.config.video import VideoSection
-from openvlharness.config.vision import (
-    CameraTool,
-    DepthTool,
-    GroundingTool,
-    OcrTool,
-    VisionBackends,
-    ZoomTool,
-)
-from openvlharness.config.web import ImageSearchTool, TextSearchTool, WebBackends, WebVisitTool
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    from openvlharness.media.video import VideoSettings
 
 
-class AgentSection(Section):
+class CodeRolesSection(ConfigSection):
+    """A role that is given starts from the defaults of `main`, not from its own."""
+
+    main: SamplingSection | None = None
+    planning: SamplingSection | None = None
+    vlm: SamplingSection | None = None
+    vlm_grounding: SamplingSection | None = None
+    general: SamplingSection | None = None
+    reflection: SamplingSection | None = None
+
+
+class ReflectionSection(ConfigSection):
+    enabled: bool = False
+    every_steps: PositiveInt = 5
+    max_answer_attempts: PositiveInt | None = 5
+    min_steps_to_reject: NonNegativeInt | None = 3
+
+
+class ShowSection(ConfigSection):
+    enabled: bool = True
+    per_step: PositiveInt | None = None
+    per_question: NonNegativeInt | None = 250
+    labels: bool = True
+
+
+class CodePromptsSection(ConfigSection):
+    """Sections of the system prompt to leave out, and the files that replace others."""
+
+    exclude: tuple[str, ...] = ()
+    override: dict[str, str] = Field(default_factory=dict)
+
+
+class CodeSection(ConfigSection):
+    """`tools` can only take away from what `capabilities.tools` enables."""
+
+    executor: Literal["code", "react", "single_pass"] = "code"
+    max_steps: PositiveInt = 30
+    max_failures: PositiveInt = 30
+    max_tool_calls: PositiveInt | None = None
+    planning: bool = True
+    condense_errors: bool = True
+    cell_seconds: PositiveFloat = 600
+    vlm_seconds: PositiveFloat = 600
+    memory_megabytes: PositiveInt = 4096
+    max_variable_megabytes: PositiveFloat = 500
+    image_long_edge: PositiveInt | None = 1024
+    tools: tuple[Literal["Reconstruct", "SAM3"], ...] = ("Reconstruct", "SAM3")
+    baseline: Literal["cot", "direct"] | None = None
+    reflection: ReflectionSection = Field(default_factory=ReflectionSection)
+    show: ShowSection = Field(default_factory=ShowSection)
+    roles: CodeRolesSection = Field(default_factory=CodeRolesSection)
+    prompts: CodePromptsSection = Field(default_factory=CodePromptsSection)
+
+
+NameList = Annotated[
+    tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str | int) else v)
+]
+Price = Annotated[FiniteFloat, Field(ge=0)]
+
+
+class TokenPrices(ConfigSection):
+    """For a million tokens, in any one currency. Cached input costs as much as other input."""
+
+    input: Price
+    output: Price
+    cached_input: Price | None = None
+
+
+class RowSelection(ConfigSection):
+    """Which rows to run. `draw` is how `shuffle` picks them: each system has its own way."""
+
+    ids: NameList = ()
+    split: str | None = None
+    category: NameList = ()
+    offset: NonNegativeInt = 0
+    num_examples: PositiveInt | None = None
+    shuffle: bool = False
+    draw: Literal["sample", "shuffle"] = "sample"
+    seed: int = 42
+    sample_filter: Literal["all", "image_only", "text_only"] = "all"
+
+
+class EvaluationSection(RowSelection):
+    data: NameList = ()
+    settings: dict[str, Any] = Field(default_factory=dict)
+    scorer: str | None = None
+    question: str | None = None
+    answer_schema: str | None = Field(None, alias="schema")
+    judge_config: str | None = None
+    allow_code: bool = False
+
+    repeats: Annotated[PositiveInt, Field(le=1000)] = 1
+    num_proc: Annotated[PositiveInt, Field(le=4096)] = 4
+    max_cost: PositiveFloat | None = None
+    max_total_tokens: PositiveInt | None = None
+    scheduler: str | None = None
+    workers: Annotated[PositiveInt, Field(le=256)] | None = None
+
+    work_dir: str = "outputs"
+    run_tag: str = "default"
+    save_html: NonNegativeInt | Literal["all"] = 0
+    save_images: Literal["files", "base64", "none"] = "files"
+    save_raw_trace: bool = False
+    incremental_json: bool = False
+
+
+class VideoSection(ConfigSection):
+    key_frames: NonNegativeInt = 32
+    max_fps: PositiveFloat | None = None
+    short_edge: PositiveInt | None = None
+
+    def settings(self) -> VideoSettings:
+        from openvlharness.media.video import VideoSettings
+
+        return VideoSettings(self.key_frames, self.max_fps, self.short_edge)
+
+
+CONFIG_FORMAT_VERSION = 1
+
+
+class AgentSection(ConfigSection):
     model_service: str | None = None
     strategy: Literal["tools", "guided", "code", "direct"] | None = None
-    max_iterations: Count = 15
-    max_context_length: Count | None = None
-    max_total_tokens: Count | None = None
-    max_seconds: Positive | None = None
+    max_iterations: PositiveInt = 15
+    max_context_length: PositiveInt | None = None
+    max_total_tokens: PositiveInt | None = None
+    max_seconds: PositiveFloat | None = None
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
-    seed: Whole | None = None
+    seed: NonNegativeInt | None = None
     paired_sampling_seed: bool = False
     prompt_bundle: Literal["v8_instruct", "openai_v1"] | None = None
 
 
-class MemoryModule(Section):
+class MemoryModuleSection(ConfigSection):
     name: Literal["image", "tool_context", "url"]
-    webpage_env_update_limit: Count | None = 20
+    webpage_env_update_limit: PositiveInt | None = 20
 
     @model_validator(mode="after")
-    def _limit_is_for_urls(self) -> Self:
+    def _check_url_limit(self) -> Self:
         if self.name != "url" and "webpage_env_update_limit" in self.model_fields_set:
             raise ValueError("only the url module takes webpage_env_update_limit")
         return self
 
 
-def _in_order(modules: tuple[MemoryModule, ...]) -> tuple[MemoryModule, ...]:
+def _check_module_order(
+    modules: tuple[MemoryModuleSection, ...],
+) -> tuple[MemoryModuleSection, ...]:
     names = [module.name for module in modules]
     if names != [name for name in ("image", "tool_context", "url") if name in ("image", *names)]:
         raise ValueError("list image, then optionally tool_context, then optionally url, once each")
     return modules
 
 
-class MemorySection(Section):
-    modules: Annotated[tuple[MemoryModule, ...], AfterValidator(_in_order)] = Field(
-        default_factory=lambda: (
-            MemoryModule(name="image"),
-            MemoryModule(name="tool_context"),
-            MemoryModule(name="url"),
+class MemorySection(ConfigSection):
+    modules: Annotated[tuple[MemoryModuleSection, ...], AfterValidator(_check_module_order)] = (
+        Field(
+            default_factory=lambda: (
+                MemoryModuleSection(name="image"),
+                MemoryModuleSection(name="tool_context"),
+                MemoryModuleSection(name="url"),
+            )
         )
     )
     emit_policy: Literal["always", "on_change"] = "always"
 
 
-class CodingTool(Section):
+class CodingToolSection(ConfigSection):
     generator: Literal["python_coding_agent"] = "python_coding_agent"
     executor: Literal["python_executor_local"] = "python_executor_local"
     repair: bool = True
 
 
-class Tools(Section):
+class ToolsSection(ConfigSection):
     """A tool that is absent is off."""
 
-    grounding: GroundingTool | None = None
-    ocr: OcrTool | None = None
-    depth: DepthTool | None = None
-    camera_pose: CameraTool | None = None
-    zoom: ZoomTool | None = None
-    text_search: TextSearchTool | None = None
-    image_search: ImageSearchTool | None = None
-    web_visit: WebVisitTool | None = None
-    coding: CodingTool | None = None
+    grounding: GroundingToolSection | None = None
+    ocr: OcrToolSection | None = None
+    depth: DepthToolSection | None = None
+    camera_pose: CameraToolSection | None = None
+    zoom: ZoomToolSection | None = None
+    text_search: TextSearchToolSection | None = None
+    image_search: ImageSearchToolSection | None = None
+    web_visit: WebVisitToolSection | None = None
+    coding: CodingToolSection | None = None
 
     @classmethod
-    def settings_of(cls, tool: str) -> type[Section] | None:
+    def section_class(cls, tool: str) -> type[ConfigSection] | None:
         field = cls.model_fields.get(tool)
         return get_args(field.annotation)[0] if field else None
 
 
-def _has_paper(registries: tuple[str, ...]) -> tuple[str, ...]:
+def _require_paper_registry(registries: tuple[str, ...]) -> tuple[str, ...]:
     if "paper" not in registries:
         raise ValueError("must include paper")
     return registries
 
 
-class CapabilitiesSection(Section):
+class CapabilitiesSection(ConfigSection):
     """With no `tools`, they are the installed ones that stay on this machine, and `also`."""
 
     registries: Annotated[
-        tuple[Literal["paper", "extensions"], ...], AfterValidator(_has_paper)
+        tuple[Literal["paper", "extensions"], ...], AfterValidator(_require_paper_registry)
     ] = ("paper", "extensions")
-    tools: Tools | None = None
+    tools: ToolsSection | None = None
     plugins: tuple[str, ...] = ()
     also: tuple[Literal["text_search", "image_search", "web_visit"], ...] = ()
 
 
-class RouterClient(Section):
+class RouterClientSection(ConfigSection):
     """`key` is the router's token."""
 
     base_url: WorkerUrl
     key: str | None = Field(None, repr=False)
-    timeout_seconds: Positive = 600
-    retry: Whole = 8
+    timeout_seconds: PositiveFloat = 600
+    retry: NonNegativeInt = 8
 
 
-Group = Literal["sam3", "dino", "ocr", "depth", "search", "webpage", "coding"]
+RouterGroup = Literal["sam3", "dino", "ocr", "depth", "search", "webpage", "coding"]
 
 
-class RouterServer(Section):
+class RouterServerSection(ConfigSection):
     host: str = "127.0.0.1"
-    port: Annotated[Whole, Field(le=65535)] = 8101
+    port: Annotated[NonNegativeInt, Field(le=65535)] = 8101
     registration: Literal["configured_only"] = "configured_only"
-    limits: dict[Group, Count] = Field(default_factory=dict)
-    max_waiting: Whole = 64
+    limits: dict[RouterGroup, PositiveInt] = Field(default_factory=dict)
+    max_waiting: NonNegativeInt = 64
 
 
-class CodeGenerator(Section):
+class CodeGeneratorSection(ConfigSection):
     model_service: str | None = None
     context: Literal["fresh"] = "fresh"
     generation: Literal["fixed", "inherit"] = "fixed"
 
 
-class CodeExecutor(Section):
+class CodeExecutorSection(ConfigSection):
     transport: Literal["local"] = "local"
-    timeout_seconds: Positive = 30
-    memory_megabytes: Count = 2048
+    timeout_seconds: PositiveFloat = 30
+    memory_megabytes: PositiveInt = 2048
     unconfined: bool = False
 
 
-class Backends(VisionBackends, WebBackends):
-    python_coding_agent: CodeGenerator = Field(default_factory=CodeGenerator)
-    python_executor_local: CodeExecutor = Field(default_factory=CodeExecutor)
+class BackendsSection(VisionBackendsSection, WebBackendsSection):
+    python_coding_agent: CodeGeneratorSection = Field(default_factory=CodeGeneratorSection)
+    python_executor_local: CodeExecutorSection = Field(default_factory=CodeExecutorSection)
 
 
-class Discovery(Section):
+class DiscoverySection(ConfigSection):
     """The file in which a model's servers announce themselves, and how long to wait for one."""
 
     file: Annotated[str, Field(pattern=r"^[^\x00]+$")]
-    wait_seconds: Annotated[Number, Field(ge=0)] = 0
+    wait_seconds: Annotated[FiniteFloat, Field(ge=0)] = 0
 
     @model_validator(mode="before")
     @classmethod
-    def _path_alone(cls, given: object) -> object:
+    def _expand_shorthand(cls, given: object) -> object:
         return {"file": given} if isinstance(given, str) else given
 
 
-class ModelService(SamplingSection):
+class ModelSection(SamplingSection):
     """`alias` is a registered model or one that `profile` defines. `name` is any other."""
 
     alias: str | None = None
     name: str | None = None
     base: ServerUrls | None = None
-    discovery: Discovery | None = None
+    discovery: DiscoverySection | None = None
     key: str | None = Field(None, repr=False)
-    timeout: Positive = 600
-    retry: Whole | None = None
+    timeout: PositiveFloat = 600
+    retry: NonNegativeInt | None = None
     device: Device = "auto"
     profile: dict[str, Any] = Field(default_factory=dict)
-    prices: Prices | None = None
+    prices: TokenPrices | None = None
 
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
         None
@@ -190,30 +317,30 @@ class ModelService(SamplingSection):
     return_token_ids: bool | None = None
 
 
-class ServicesSection(Section):
-    client: RouterClient | None = None
-    server: RouterServer = Field(default_factory=RouterServer)
-    tools: Backends = Field(default_factory=Backends)
-    models: dict[str, ModelService] = Field(default_factory=dict)
+class ServicesSection(ConfigSection):
+    client: RouterClientSection | None = None
+    server: RouterServerSection = Field(default_factory=RouterServerSection)
+    tools: BackendsSection = Field(default_factory=BackendsSection)
+    models: dict[str, ModelSection] = Field(default_factory=dict)
 
 
-class CacheSection(Section):
+class CacheSection(ConfigSection):
     """With no `folder`, it is in the platform's cache folder."""
 
     mode: Literal["on", "off", "replay"] = "on"
     folder: Annotated[str, Field(pattern=r"^[^\x00]*$")] | None = None
-    max_megabytes: Count = 2048
-    expiry_hours: Positive = 24
+    max_megabytes: PositiveInt = 2048
+    expiry_hours: PositiveFloat = 24
 
     @field_validator("mode", mode="before")
     @classmethod
-    def _as_written(cls, mode: object) -> object:
+    def _bool_to_mode(cls, mode: object) -> object:
         """YAML reads a bare on or off as a truth value."""
         return ("on" if mode else "off") if isinstance(mode, bool) else mode
 
 
-class Config(Section):
-    format_version: Count = FORMAT_VERSION
+class Config(ConfigSection):
+    format_version: PositiveInt = CONFIG_FORMAT_VERSION
     agent_name: Literal["MainAgent"] = "MainAgent"
     agent_config_version: str | None = None
     agent: AgentSection = Field(default_factory=AgentSection)

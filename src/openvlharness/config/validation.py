@@ -1,21 +1,104 @@
-"""Validation errors as one line that names the key path and the nearest valid key."""
+"""The base class and field types of the configuration, checks of URLs and keys, and readable
+validation errors.
+"""
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Annotated, Any, TypeVar, get_args, get_origin
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from openvlharness.base.errors import ConfigError
-from openvlharness.base.text import Json, nearest, one_line
+from openvlharness.base.text import Json, did_you_mean, one_line
+
+
+def normalize_server_url(url: str) -> str:
+    url = url.strip().rstrip("/")
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        (parts.hostname or "").encode("idna")
+    except ValueError:
+        valid = False
+    if not valid or re.search(r"\s", url):
+        raise ValueError("expected an address such as http://127.0.0.1:8000")
+    if "@" in parts.netloc or "?" in url or "#" in url:
+        raise ValueError("the address may hold no password, query or fragment")
+    return url
+
+
+def normalize_server_urls(urls: object) -> object:
+    """One address or several, as a list or with commas between them. They come out with commas."""
+    if isinstance(urls, list | tuple):
+        urls = ",".join(map(str, urls))
+    if not isinstance(urls, str):
+        return urls
+    listed = [url for url in urls.split(",") if url.strip()] or [""]
+    return ",".join(dict.fromkeys(map(normalize_server_url, listed)))
+
+
+def is_discovery_file(base_url: str) -> bool:
+    return "://" not in base_url and base_url.lower().endswith(".json")
+
+
+def normalize_worker_url(url: str) -> str:
+    url = normalize_server_url(url)
+    if route := re.search(r"/(v1(/.*)?|execute|health|tools|llm-schema)$", urlsplit(url).path):
+        raise ValueError(f"give the server's address without {route[0]}")
+    return url
+
+
+def split_model_url(url: str) -> tuple[str, str | None]:
+    """The base that routes are added to, and the protocol if `url` is its full endpoint."""
+    for route, adapter in (("/chat/completions", "chat_completions"), ("/responses", "responses")):
+        if url.endswith(route):
+            return url.removesuffix(route), adapter
+    # A version may be followed by more, as in Gemini's /v1beta/openai.
+    return (url if re.search(r"/v\d", urlsplit(url).path) else f"{url}/v1"), None
+
+
+def _reject_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+FiniteFloat = Annotated[float, BeforeValidator(_reject_bool), Field(allow_inf_nan=False)]
+NonNegativeInt = Annotated[int, BeforeValidator(_reject_bool), Field(ge=0, lt=2**63)]
+PositiveInt = Annotated[NonNegativeInt, Field(gt=0)]
+PositiveFloat = Annotated[FiniteFloat, Field(gt=0)]
+ServerUrl = Annotated[str, AfterValidator(normalize_server_url)]
+ServerUrls = Annotated[str, BeforeValidator(normalize_server_urls)]
+WorkerUrl = Annotated[str, AfterValidator(normalize_worker_url)]
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
+
+
+class ConfigSection(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True
+    )
+
+
+class SamplingSection(ConfigSection):
+    max_tokens: PositiveInt | None = None
+    temperature: Annotated[FiniteFloat, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[PositiveFloat, Field(le=1)] | None = None
+    top_k: PositiveInt | None = None
+    min_p: Annotated[FiniteFloat, Field(ge=0, le=1)] | None = None
+    presence_penalty: Annotated[FiniteFloat, Field(ge=-2, le=2)] | None = None
+    repetition_penalty: PositiveFloat | None = None
+    enable_thinking: bool | None = None
+
 
 M = TypeVar("M", bound=BaseModel)
-PROBLEMS_LISTED = 3
+MAX_ERRORS_LISTED = 3
 
 
-def validated(kind: type[M], data: object, path: str = "") -> M:
+def validate_as(kind: type[M], data: object, path: str = "") -> M:
     """`data`, which stands at `path` in the configuration, as a `kind`."""
     try:
         return kind.model_validate(data)
@@ -26,23 +109,23 @@ def validated(kind: type[M], data: object, path: str = "") -> M:
             keys = [str(key) for key in problem["loc"] if "[" not in str(key)]  # union labels
             # In "{key:secret}", which lacks a space, the value has become part of the key.
             where = re.sub(r"[:=].*", ":…", ".".join(filter(None, (path, *keys))))
-            problems.setdefault(one_line(where, 150), _explained(kind, problem))
-        listed = [f"{where}: {what}" for where, what in problems.items()][:PROBLEMS_LISTED]
+            problems.setdefault(one_line(where, 150), _describe_error(kind, problem))
+        listed = [f"{where}: {what}" for where, what in problems.items()][:MAX_ERRORS_LISTED]
         if len(problems) > len(listed):
             listed.append(f"and {len(problems) - len(listed)} more")
         raise ConfigError(" | ".join(listed)) from None
 
 
-def _explained(kind: type[BaseModel], problem: Any) -> str:
+def _describe_error(kind: type[BaseModel], problem: Any) -> str:
     """Values are quoted only where they cannot be secrets."""
     match problem["type"]:
         case "extra_forbidden":
             *parents, key = problem["loc"]
-            return f"unknown key; {nearest(str(key), _keys_at(kind, parents))}"
+            return f"unknown key; {did_you_mean(str(key), _keys_at(kind, parents))}"
         case "literal_error" | "enum":
             choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
             given = one_line(str(problem["input"]), 60)
-            return f"'{given}' is not valid here; {nearest(given, choices)}"
+            return f"'{given}' is not valid here; {did_you_mean(given, choices)}"
         case "missing":
             return "this key is required"
         case "model_type" | "dict_type":
@@ -68,6 +151,27 @@ def _models_in(annotation: object) -> Iterator[type[BaseModel]]:
         yield annotation
 
 
-def check_version(data: Json, known: int) -> None:
+def check_format_version(data: Json, known: int) -> None:
     if isinstance(version := data.get("format_version"), int) and version > known:
         raise ConfigError(f"format_version {version} needs a newer openvlharness")
+
+
+KEY_VARIABLE = "MODEL_API_KEY"
+SERVE_JSON_VARIABLE = "SERVE_JSON"  # names the list of model servers that may get the key
+SERVER_KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY")  # vLLM's and llama.cpp's
+TOKEN_VARIABLE = "OVL_SERVER_TOKEN"
+
+
+def validate_key(key: str, source: str) -> str:
+    """`key` without the blanks around it. `source` names the variable or setting that held it."""
+    key = key.strip()
+    if not (key.isascii() and key.isprintable()):
+        raise ConfigError(f"the key in {source} holds characters that no key has; copy it again")
+    return key
+
+
+def server_token(configured: str | None, setting: str) -> str:
+    """The token for a router or worker: the one in `setting`, or else the environment's."""
+    if configured is None:
+        return validate_key(os.environ.get(TOKEN_VARIABLE, ""), TOKEN_VARIABLE)
+    return validate_key(configured, setting)

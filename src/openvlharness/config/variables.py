@@ -15,7 +15,7 @@ from pathlib import Path
 
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.files import read_text
-from openvlharness.base.text import host_of
+from openvlharness.base.text import url_host
 
 # Holds the file's path and the names that it set, so that worker processes know them too.
 DOTENV_MARKER = "OVL_DOTENV_LOADED"
@@ -92,8 +92,8 @@ def is_from_dotenv(name: str) -> bool:
 def dotenv_chose(address: str) -> bool:
     """Whether an address, whose variable is no longer known, may have come from `.env`."""
     values = [value for name, value in dotenv_values().items() if is_from_dotenv(name)]
-    places = {host_of(url) or url.strip() for value in values for url in value.split(",")}
-    is_listed = any((host_of(url) or url) in places for url in address.split(",") if url)
+    places = {url_host(url) or url.strip() for value in values for url in value.split(",")}
+    is_listed = any((url_host(url) or url) in places for url in address.split(",") if url)
     return is_listed or is_from_dotenv("OVL_CONFIG")
 
 

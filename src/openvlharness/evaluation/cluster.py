@@ -19,20 +19,19 @@ from openvlharness.base.errors import ConfigError, MissingExtraError, Unavailabl
 from openvlharness.base.text import Json, one_line
 from openvlharness.base.version import __version__
 from openvlharness.benchmarks.rows import Row
-from openvlharness.benchmarks.tables.stored import row_digest
-from openvlharness.bootstrap.solver import wire_solver
-from openvlharness.config.evaluation import EvaluationSection
-from openvlharness.config.schema import Config
-from openvlharness.config.validation import validated
-from openvlharness.evaluation.grading import resources_for
-from openvlharness.evaluation.preparation import Prepared
-from openvlharness.evaluation.results import Result, RowStatus
-from openvlharness.evaluation.solvers import as_given
-from openvlharness.evaluation.sources import benchmark_of
-from openvlharness.evaluation.views.row_files import RowViews
-from openvlharness.evaluation.workers import LocalWorker, Order, Outcome
+from openvlharness.benchmarks.tables import row_digest
+from openvlharness.bootstrap.solver import build_solver
+from openvlharness.config.schema import Config, EvaluationSection
+from openvlharness.config.validation import validate_as
+from openvlharness.evaluation.grading import build_resources
+from openvlharness.evaluation.identity import explicit_settings
+from openvlharness.evaluation.inference import LocalRowWorker, RowOutput, RowTask
+from openvlharness.evaluation.resume import PreparedDataset
+from openvlharness.evaluation.row_files import RowFileRenderer
+from openvlharness.evaluation.spec import load_benchmark
+from openvlharness.evaluation.store import RowResult, RowStatus
 from openvlharness.runtime import Runtime
-from openvlharness.trajectory.record import Trajectory
+from openvlharness.trajectory.events import Trajectory
 
 try:
     import cryptography  # noqa: F401  Dask makes the local cluster's certificate with it
@@ -42,13 +41,13 @@ except ImportError:
     raise MissingExtraError("Running rows on a cluster", "cluster") from None
 
 LOOPBACK = "127.0.0.1"
-CONNECT_SECONDS = 20
+CONNECT_TIMEOUT_SECONDS = 20
 
 
 @asynccontextmanager
-async def connected(
-    settings: EvaluationSection, parts: Sequence[Prepared]
-) -> AsyncIterator[Cluster]:
+async def connect_cluster(
+    settings: EvaluationSection, parts: Sequence[PreparedDataset]
+) -> AsyncIterator[DaskCluster]:
     if settings.scheduler and settings.workers:
         raise ConfigError("give --scheduler or --workers, not both")
     for part in parts:
@@ -63,22 +62,25 @@ async def connected(
         address: Any = settings.scheduler
         if count := settings.workers:
             held.enter_context(_safe_import_path())
-            held.enter_context(_deaf_children())
+            held.enter_context(_block_sigint_in_children())
             threads = math.ceil(settings.num_proc / count)
             address = await held.enter_async_context(_local_cluster(count, threads))
         try:
             client = await held.enter_async_context(
                 distributed.Client(
-                    address, asynchronous=True, timeout=CONNECT_SECONDS, set_as_default=False
+                    address,
+                    asynchronous=True,
+                    timeout=CONNECT_TIMEOUT_SECONDS,
+                    set_as_default=False,
                 )
             )
         except (OSError, ValueError) as error:
             raise UnavailableError(f"cannot reach the scheduler: {one_line(str(error))}") from None
         threads = sum((await client.nthreads()).values())
-        cluster = Cluster(
+        cluster = DaskCluster(
             client, settings.num_proc if is_chosen else max(settings.num_proc, threads)
         )
-        held.push_async_callback(cluster.dismiss)
+        held.push_async_callback(cluster.unregister_plugin)
         yield cluster
 
 
@@ -96,7 +98,7 @@ def _safe_import_path() -> Iterator[None]:
 
 
 @contextmanager
-def _deaf_children() -> Iterator[None]:
+def _block_sigint_in_children() -> Iterator[None]:
     """Ctrl-C reaches a terminal's every process. It is for us to stop the workers in good order."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
@@ -139,41 +141,44 @@ class _CloseStatusPages(distributed.WorkerPlugin):  # type: ignore[misc]
         worker.http_server.stop()
 
 
-class Cluster:
-    def __init__(self, client: Any, at_once: int) -> None:
-        self.at_once = at_once
+class DaskCluster:
+    def __init__(self, client: Any, concurrency: int) -> None:
+        self.concurrency = concurrency
         self._client = client
-        self._station: _Station | None = None
+        self._plugin: _DatasetPlugin | None = None
 
-    async def worker_for(self, part: Prepared, views: RowViews) -> _RemoteWorker:
+    async def worker_for(self, part: PreparedDataset, views: RowFileRenderer) -> _DaskRowWorker:
         """The data set before it is over."""
-        await self.dismiss()
-        config, settings = as_given(part.solver.recipe.config), part.benchmark.settings.model_dump()
-        self._station = _Station(config, part.about["source"], settings, views)
-        await self._client.register_plugin(self._station)
-        return _RemoteWorker(self._client, self._station.name)
+        await self.unregister_plugin()
+        config, settings = (
+            explicit_settings(part.solver.recipe.config),
+            part.benchmark.settings.model_dump(),
+        )
+        self._plugin = _DatasetPlugin(config, part.about["source"], settings, views)
+        await self._client.register_plugin(self._plugin)
+        return _DaskRowWorker(self._client, self._plugin.name)
 
-    async def dismiss(self) -> None:
-        if station := self._station:
-            self._station = None
+    async def unregister_plugin(self) -> None:
+        if station := self._plugin:
+            self._plugin = None
             with suppress(Exception):  # the scheduler may be gone
                 await asyncio.wait_for(self._client.unregister_worker_plugin(station.name), 1)
 
 
 @dataclass(frozen=True)
-class _RemoteWorker:
+class _DaskRowWorker:
     """Dask gives the rows of a worker that died to another."""
 
     client: Any
-    station: str
+    plugin_name: str
 
-    async def work(self, order: Order) -> Callable[[], Outcome]:
+    async def work(self, order: RowTask) -> Callable[[], RowOutput]:
         row, digest = order.row, row_digest(order.row)
         light = replace(order, row=Row(row.id, {}))
         status: RowStatus
         try:
-            outcome: Outcome = await self.client.submit(
-                _work, self.station, light, digest, pure=False
+            outcome: RowOutput = await self.client.submit(
+                _run_on_worker, self.plugin_name, light, digest, pure=False
             )
             return lambda: outcome
         except distributed.KilledWorker:
@@ -182,42 +187,44 @@ class _RemoteWorker:
             raise
         except Exception as error:
             status, cause = "unavailable", f"the cluster failed: {one_line(repr(error))}"
-        result = Result(row.id, order.repeat, digest, status, error=cause)
-        return lambda: Outcome(result, Trajectory().to_json())
+        result = RowResult(row.id, order.repeat, digest, status, error=cause)
+        return lambda: RowOutput(result, Trajectory().to_json())
 
 
-class _Station(distributed.WorkerPlugin):  # type: ignore[misc]
+class _DatasetPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
     """A data set and its solver on one worker. Both are built there, when first needed."""
 
-    def __init__(self, config: Json, source: str, settings: Json, views: RowViews) -> None:
+    def __init__(self, config: Json, source: str, settings: Json, views: RowFileRenderer) -> None:
         self.name = f"openvlharness-{secrets.token_hex(8)}"
-        self._brief = config, source, settings, views
+        self._build_args = config, source, settings, views
         self._version = __version__
 
     def setup(self, worker: object) -> None:
         self._runtime, self._lock = Runtime(), threading.Lock()
-        self._built: tuple[LocalWorker, dict[str, Row]] | None = None
+        self._built: tuple[LocalRowWorker, dict[str, Row]] | None = None
 
     async def teardown(self, worker: object) -> None:
         await asyncio.to_thread(self._runtime.close)
 
-    def work(self, order: Order, digest: str) -> Outcome:
+    def work(self, order: RowTask, digest: str) -> RowOutput:
         with self._lock:
             worker, rows = self._built = self._built or self._build()
         if (row := rows.get(order.row.id)) is None or row_digest(row) != digest:
             raise ConfigError(f"a worker has other data for {worker.benchmark.name} than we do")
         return self._runtime.run(worker.work(replace(order, row=row)))()
 
-    def _build(self) -> tuple[LocalWorker, dict[str, Row]]:
+    def _build(self) -> tuple[LocalRowWorker, dict[str, Row]]:
         if self._version != __version__:
             raise ConfigError(f"a worker has openvlharness {__version__}, not {self._version}")
-        given, source, settings, views = self._brief
-        config = validated(Config, given)
-        resources = resources_for(config, self._runtime)
-        benchmark = benchmark_of(source, config.evaluation).configured(settings)
+        given, source, settings, views = self._build_args
+        config = validate_as(Config, given)
+        resources = build_resources(config, self._runtime)
+        benchmark = load_benchmark(source, config.evaluation).with_settings(settings)
         rows = {row.id: row for row in self._runtime.run(benchmark.rows(resources))}
-        return LocalWorker(wire_solver(config, self._runtime), benchmark, resources, views), rows
+        return LocalRowWorker(
+            build_solver(config, self._runtime), benchmark, resources, views
+        ), rows
 
 
-def _work(station: str, order: Order, digest: str) -> Outcome:
+def _run_on_worker(station: str, order: RowTask, digest: str) -> RowOutput:
     return distributed.get_worker().plugins[station].work(order, digest)  # type: ignore[no-any-return]

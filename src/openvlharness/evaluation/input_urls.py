@@ -6,31 +6,29 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 
+from openvlharness.base.concurrency import run_concurrently
 from openvlharness.base.errors import InputError, UnavailableError
-from openvlharness.base.tasks import for_each
-from openvlharness.benchmarks.benchmark import Benchmark
-from openvlharness.benchmarks.resources import Resources
+from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources
 from openvlharness.benchmarks.rows import Row
-from openvlharness.evaluation.input_files import media_ids
-from openvlharness.evaluation.results import Key, Result
-from openvlharness.evaluation.store import Store
+from openvlharness.evaluation.identity import media_ids
+from openvlharness.evaluation.store import ResultStore, RowKey, RowResult
 
 CONCURRENCY = 4
 
 
 async def changed_downloads(
-    store: Store, benchmark: Benchmark, rows: Sequence[Row], resources: Resources
-) -> set[Key]:
+    store: ResultStore, benchmark: Benchmark, rows: Sequence[Row], resources: BenchmarkResources
+) -> set[RowKey]:
     """The results whose URLs give other content now. A link that has expired changes nothing."""
-    changed: set[Key] = set()
+    changed: set[RowKey] = set()
 
-    def results_of(row: Row) -> list[Result]:
-        stored = (store.result(Key(row.id, repeat)) for repeat in range(store.about["repeats"]))
+    def results_of(row: Row) -> list[RowResult]:
+        stored = (store.result(RowKey(row.id, repeat)) for repeat in range(store.about["repeats"]))
         return [result for result in stored if result and (result.downloads or result.pictures)]
 
     def rows_to_check() -> list[Row]:
         entries = store.refresh().entries
-        return [row for row in rows if Key(row.id) in entries and benchmark.has_urls(row)]
+        return [row for row in rows if RowKey(row.id) in entries and benchmark.has_urls(row)]
 
     async def check(row: Row) -> None:
         if not (results := results_of(row)):
@@ -43,5 +41,5 @@ async def changed_downloads(
                 if ids != (result.downloads or result.pictures):
                     changed.add(result.key)
 
-    await for_each(await asyncio.to_thread(rows_to_check), check, CONCURRENCY)
+    await run_concurrently(await asyncio.to_thread(rows_to_check), check, CONCURRENCY)
     return changed

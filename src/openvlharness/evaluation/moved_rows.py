@@ -9,23 +9,22 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from openvlharness.benchmarks.benchmark import Benchmark
-from openvlharness.benchmarks.own.data import OwnData
+from openvlharness.benchmarks.custom.dataset import CustomDataset
 from openvlharness.benchmarks.rows import Row
-from openvlharness.benchmarks.tables.stored import row_digest
-from openvlharness.evaluation.results import Key, Verdict
-from openvlharness.evaluation.saving import write_private
-from openvlharness.evaluation.store import Store
-from openvlharness.evaluation.views.row_files import read_row_files, remove_row_files
+from openvlharness.benchmarks.tables import row_digest
+from openvlharness.evaluation.inference import write_private
+from openvlharness.evaluation.row_files import read_row_files, remove_row_files
+from openvlharness.evaluation.store import ResultStore, RowKey, RowVerdict
 
 
-def follow_moved_rows(store: Store, benchmark: Benchmark, rows: Sequence[Row]) -> None:
+def follow_moved_rows(store: ResultStore, benchmark: Benchmark, rows: Sequence[Row]) -> None:
     """Give each row that has moved its stored result, verdict and files. It blocks."""
     # Another benchmark may build a question from the id, and a raw trace names its row throughout.
-    if not isinstance(benchmark, OwnData) or store.about["evaluation"].get("save_raw_trace"):
+    if not isinstance(benchmark, CustomDataset) or store.about["evaluation"].get("save_raw_trace"):
         return
     if not store.refresh().entries:
         return
-    sources = _sources(store, {row.id: row_digest(benchmark.asked(row)) for row in rows})
+    sources = _sources(store, {row.id: row_digest(benchmark.input_cells(row)) for row in rows})
     moves = [(new, store.result(old), store.verdict(old)) for new, old in sources.items()]
     # One row's new name is another's old one, so all are copied before any is replaced.
     with TemporaryDirectory(prefix=".moving", dir=store.folder) as staging:
@@ -34,17 +33,17 @@ def follow_moved_rows(store: Store, benchmark: Benchmark, rows: Sequence[Row]) -
         for new, result, verdict in moves:
             assert result is not None
             remove_row_files(store.folder, new)
-            store.add_verdict(replace(verdict, id=new.id) if verdict else Verdict.withdrawn(new))
-            store.restate(replace(result, id=new.id))
+            store.add_verdict(replace(verdict, id=new.id) if verdict else RowVerdict.withdrawn(new))
+            store.rewrite_result(replace(result, id=new.id))
             _copy_files(Path(staging), new, store.folder, new)
 
 
-def _copy_files(source: Path, old: Key, target: Path, new: Key) -> None:
+def _copy_files(source: Path, old: RowKey, target: Path, new: RowKey) -> None:
     for name, data in read_row_files(source, old, new).items():
         write_private(target / name, data)
 
 
-def _sources(store: Store, asked: dict[str, str]) -> dict[Key, Key]:
+def _sources(store: ResultStore, asked: dict[str, str]) -> dict[RowKey, RowKey]:
     """The old key of each moved row, by its new one. Equal questions keep separate answers."""
     in_place, unused = set(), defaultdict(list)
     for key in store.entries:

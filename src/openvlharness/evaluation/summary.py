@@ -1,4 +1,6 @@
-"""What a run of one data set came to."""
+"""A dataset's summary in a run: scores, breakdowns, usage and cost, with 95% confidence
+intervals and the sign test.
+"""
 
 from __future__ import annotations
 
@@ -13,20 +15,67 @@ from typing import Any, Literal, Self
 from pydantic import TypeAdapter
 
 from openvlharness.base.text import Json, one_line
-from openvlharness.benchmarks.benchmark import Benchmark
-from openvlharness.benchmarks.scoring import Graded, Scorer
-from openvlharness.config.evaluation import Prices
-from openvlharness.evaluation.results import Result, Spending, Verdict, add_spending, total_usage
-from openvlharness.evaluation.statistics import in_points, mean_interval
-from openvlharness.evaluation.store import Store, read_versioned, write_versioned
-from openvlharness.trajectory.events import Usage
+from openvlharness.benchmarks.benchmark import Benchmark, GradedRow, Scorer
+from openvlharness.config.schema import TokenPrices
+from openvlharness.evaluation.store import (
+    ResultStore,
+    RowResult,
+    RowVerdict,
+    UsageByModel,
+    add_usage,
+    read_versioned,
+    total_usage,
+    write_versioned,
+)
+from openvlharness.trajectory.events import ModelUsage
 
-VERSION = 1
-FILE = "summary.json"
+Z_95 = 1.959964
+SIGNIFICANCE_LEVEL = 0.05
+Interval = tuple[float, float]
+
+
+def wilson_interval(scores: Sequence[float]) -> Interval | None:
+    """Wilson's, which holds near 0 and 1 and for few rows. It is narrower for partial scores."""
+    if not (count := len(scores)):
+        return None
+    mean = fmean(scores)
+    if count > 1 and 0 < mean < 1 and (spread := stdev(scores) ** 2 * (count - 1) / count):
+        count = round(count * mean * (1 - mean) / spread)  # the 0/1 rows that would tell as much
+    centre = (mean + Z_95**2 / (2 * count)) / (1 + Z_95**2 / count)
+    half = (
+        Z_95
+        * math.sqrt(mean * (1 - mean) / count + Z_95**2 / (4 * count**2))
+        / (1 + Z_95**2 / count)
+    )
+    return max(0.0, centre - half), min(1.0, centre + half)
+
+
+def paired_difference_interval(differences: Sequence[float]) -> Interval | None:
+    """Of the mean of paired differences: Bonett and Price's, which adds one win and one loss."""
+    if not differences:
+        return None
+    padded = [*differences, 1.0, -1.0]
+    mean = fmean(padded)
+    half = Z_95 * math.sqrt((fmean(d * d for d in padded) - mean**2) / len(padded))
+    return max(-1.0, mean - half), min(1.0, mean + half)
+
+
+def sign_test(won: int, lost: int) -> float:
+    """The exact two-sided p. For right-or-wrong rows this is McNemar's exact test."""
+    changed = won + lost
+    return min(1.0, 2 * sum(math.comb(changed, k) for k in range(min(won, lost) + 1)) / 2**changed)
+
+
+def to_percentage_points(interval: Interval | None) -> Interval | None:
+    return interval and (100 * interval[0], 100 * interval[1])
+
+
+SUMMARY_VERSION = 1
+SUMMARY_FILE = "summary.json"
 
 
 @dataclass(frozen=True)
-class Count:
+class RowCount:
     """How many rows had something, and what the first of them said about it."""
 
     rows: int
@@ -34,7 +83,7 @@ class Count:
 
 
 @dataclass(frozen=True)
-class Part:
+class BreakdownScore:
     rows: int
     score: float | None
 
@@ -66,12 +115,12 @@ class Summary:
     repeats: list[float | None] = field(default_factory=list)
     spread: float | None = None
     metrics: Json = field(default_factory=dict)
-    breakdowns: dict[str, dict[str, Part]] = field(default_factory=dict)
-    failures: dict[str, Count] = field(default_factory=dict)
-    unjudged: Count | None = None
+    breakdowns: dict[str, dict[str, BreakdownScore]] = field(default_factory=dict)
+    failures: dict[str, RowCount] = field(default_factory=dict)
+    unjudged: RowCount | None = None
     judge: str | None = None
-    degradations: dict[str, Count] = field(default_factory=dict)
-    usage: Spending = field(default_factory=dict)
+    degradations: dict[str, RowCount] = field(default_factory=dict)
+    usage: UsageByModel = field(default_factory=dict)
     tools: dict[str, int] = field(default_factory=dict)
     seconds: float = 0.0
     cost: float | None = None
@@ -80,7 +129,7 @@ class Summary:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        stored = read_versioned(folder / FILE, VERSION)
+        stored = read_versioned(folder / SUMMARY_FILE, SUMMARY_VERSION)
         summary = TypeAdapter(cls).validate_python(stored | {"folder": folder})
         if "answered" not in stored:  # written by version 0.1.0
             summary.answered = summary.done - sum(n.rows for n in summary.failures.values())
@@ -89,14 +138,14 @@ class Summary:
         return summary
 
     @classmethod
-    def blank(cls, store: Store) -> Self:
+    def empty(cls, store: ResultStore) -> Self:
         about = store.about
         names = about["benchmark"], about["model"], about["solver"]
         return cls(*names, "stopped", published=about["published"], folder=store.folder)
 
     def write(self) -> None:
         assert self.folder is not None
-        write_versioned(self.folder / FILE, self.as_json(), VERSION)
+        write_versioned(self.folder / SUMMARY_FILE, self.as_json(), SUMMARY_VERSION)
 
     def as_json(self) -> Json:
         return {name: value for name, value in asdict(self).items() if name != "folder"}
@@ -105,32 +154,35 @@ class Summary:
     def tokens(self) -> int:
         return total_usage(self.usage).tokens
 
-    def count(self, result: Result) -> None:
+    def add_result(self, result: RowResult) -> None:
         """Take in one more finished row, apart from its score and usage."""
         self.done += 1
         self.answered += result.has_answer
         self.seconds += result.seconds
         self.solver = self.solver or result.strategy
         if result.failed:
-            _note(self.failures, result.status, f"row {result.id}: {result.error}")
+            _increment(self.failures, result.status, f"row {result.id}: {result.error}")
         for kind, text in result.degradations.items():
-            _note(self.degradations, kind, text)
+            _increment(self.degradations, kind, text)
         if result.tools:
             self.tools = dict(Counter(self.tools) + Counter(result.tools))
 
-    def spend(self, spent: Spending, prices: Mapping[str, Prices]) -> None:
-        add_spending(self.usage, spent)
-        if (cost := cost_of(spent, prices)) is not None:
+    def add_usage(self, spent: UsageByModel, prices: Mapping[str, TokenPrices]) -> None:
+        add_usage(self.usage, spent)
+        if (cost := total_cost(spent, prices)) is not None:
             self.cost = (self.cost or 0.0) + cost
 
-    def score_with(
-        self, benchmark: Benchmark, scorer: Scorer, repeats: Sequence[Sequence[Graded]]
+    def compute_scores(
+        self, benchmark: Benchmark, scorer: Scorer, repeats: Sequence[Sequence[GradedRow]]
     ) -> None:
         """`metrics` are means over the repeats, where they are numbers."""
         repeats = [graded for graded in repeats if graded]
         totals = [scorer.summarise(graded) for graded in repeats]
-        self.metric, self.metrics = scorer.metric, _averaged([t.metrics for t in totals] or [{}])
-        self.score = _mean(total.score for total in totals)
+        self.metric, self.metrics = (
+            scorer.metric,
+            _average_metrics([t.metrics for t in totals] or [{}]),
+        )
+        self.score = _mean_of_known(total.score for total in totals)
         if len(totals) > 1:
             self.repeats = [total.score for total in totals]
             self.spread = None if None in self.repeats else stdev(s or 0 for s in self.repeats)
@@ -143,13 +195,13 @@ class Summary:
                     merits.setdefault((item.row.id, seen[item.row.id]), []).append(item.grade.score)
         means = [fmean(scores) for scores in merits.values()]
         self.row_mean = 100 * fmean(means) if means else None
-        self.interval = in_points(mean_interval(means))
-        self.breakdowns = _breakdowns(benchmark, scorer, repeats)
+        self.interval = to_percentage_points(wilson_interval(means))
+        self.breakdowns = _score_breakdowns(benchmark, scorer, repeats)
 
-    def count_unjudged(self, verdicts: Iterable[Verdict]) -> None:
+    def count_unjudged(self, verdicts: Iterable[RowVerdict]) -> None:
         left = [verdict for verdict in verdicts if verdict.unjudged]
         example = f"row {left[0].id}: {left[0].grade.explanation}" if left else ""
-        self.unjudged = Count(len(left), example) if left else None
+        self.unjudged = RowCount(len(left), example) if left else None
         if self.unjudged and self.unjudged.rows == self.done:
             self._drop_score()
 
@@ -164,10 +216,10 @@ class Summary:
         self.breakdowns, self.metrics, self.repeats = {}, {}, []
 
 
-def _breakdowns(
-    benchmark: Benchmark, scorer: Scorer, repeats: Sequence[Sequence[Graded]]
-) -> dict[str, dict[str, Part]]:
-    groups: dict[str, dict[str, dict[int, list[Graded]]]] = {}
+def _score_breakdowns(
+    benchmark: Benchmark, scorer: Scorer, repeats: Sequence[Sequence[GradedRow]]
+) -> dict[str, dict[str, BreakdownScore]]:
+    groups: dict[str, dict[str, dict[int, list[GradedRow]]]] = {}
     for repeat, graded in enumerate(repeats):
         for item in graded:
             for column, value in benchmark.labels(item.row).items():
@@ -175,9 +227,9 @@ def _breakdowns(
                 part.setdefault(repeat, []).append(item)
     return {
         column: {
-            value: Part(
+            value: BreakdownScore(
                 max(map(len, part.values())),
-                _mean(scorer.summarise(graded).score for graded in part.values()),
+                _mean_of_known(scorer.summarise(graded).score for graded in part.values()),
             )
             for value, part in sorted(parts.items())
         }
@@ -185,33 +237,35 @@ def _breakdowns(
     }
 
 
-def _averaged(repeats: Sequence[Any]) -> Any:
+def _average_metrics(repeats: Sequence[Any]) -> Any:
     first = repeats[0]
     if all(each == first for each in repeats):
         return first
     if all(isinstance(each, dict) for each in repeats):
-        return {key: _averaged([each[key] for each in repeats if key in each]) for key in first}
+        return {
+            key: _average_metrics([each[key] for each in repeats if key in each]) for key in first
+        }
     return fmean(repeats) if all(type(each) in (int, float) for each in repeats) else first
 
 
-def _note(counts: dict[str, Count], kind: str, example: str) -> None:
-    known = counts.get(kind, Count(0, example))
-    counts[kind] = Count(known.rows + 1, known.example)
+def _increment(counts: dict[str, RowCount], kind: str, example: str) -> None:
+    known = counts.get(kind, RowCount(0, example))
+    counts[kind] = RowCount(known.rows + 1, known.example)
 
 
-def _mean(scores: Iterable[float | None]) -> float | None:
+def _mean_of_known(scores: Iterable[float | None]) -> float | None:
     known = [score for score in scores if score is not None]
     return fmean(known) if known else None
 
 
-def cost_of(spent: Spending, prices: Mapping[str, Prices]) -> float | None:
+def total_cost(spent: UsageByModel, prices: Mapping[str, TokenPrices]) -> float | None:
     """None if none of the models has a price."""
     priced = spent.keys() & prices.keys()
     costs = [_cost(usage, prices[model]) for model in priced for usage in spent[model].values()]
     return sum(costs) if costs else None
 
 
-def _cost(usage: Usage, prices: Prices) -> float:
+def _cost(usage: ModelUsage, prices: TokenPrices) -> float:
     cached = prices.input if prices.cached_input is None else prices.cached_input
     fresh = usage.input_tokens - usage.cached_tokens
     spent = (
@@ -220,6 +274,6 @@ def _cost(usage: Usage, prices: Prices) -> float:
     return spent / 1e6
 
 
-def is_row_mean(summary: Summary) -> bool:
+def score_is_row_mean(summary: Summary) -> bool:
     """Whether the interval is that of the score."""
     return math.isclose(summary.score or 0, summary.row_mean or 0, abs_tol=1e-6)

@@ -1,4 +1,4 @@
-"""Where each of several views was taken, and how the camera moved between them."""
+"""Depth maps, camera poses, and the camera's motion between views."""
 
 from __future__ import annotations
 
@@ -9,41 +9,104 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image as PIL
 
 from openvlharness.base.text import Json
-from openvlharness.media.depth import DepthMap
-from openvlharness.media.image import Image
+from openvlharness.media.image import Image, content_id
+
+DepthUnits = Literal["meters", "relative"]
+Colormap = Literal["inferno", "grayscale"]
+
+# Even steps along Smith and van der Walt's colour map (CC0).
+INFERNO = (
+    *((0, 0, 4), (33, 12, 74), (87, 16, 110), (138, 34, 106), (188, 55, 84)),
+    *((228, 90, 49), (249, 142, 9), (249, 203, 53), (252, 255, 164)),
+)
+COLORMAPS = {"inferno": INFERNO, "grayscale": ((0, 0, 0), (255, 255, 255))}
+UNKNOWN_DEPTH_COLOR = (0, 128, 128)  # in neither ramp
+
+
+@dataclass(frozen=True, eq=False)
+class DepthMap:
+    """Larger is farther, and 0 is unknown. Relative depth tells only which of two is farther.
+
+    It has its image's size, so that boxes and masks index it directly.
+    """
+
+    image: Image
+    depth: NDArray[np.float32] = field(repr=False)
+    units: DepthUnits
+    model: str = ""
+    device: str | None = None
+    colormap: Colormap = "inferno"
+
+    def __post_init__(self) -> None:
+        if self.depth.shape != (self.image.height, self.image.width):
+            raise ValueError(f"a depth map of shape {self.depth.shape} does not fit its image")
+
+    def colorize(self) -> Image:
+        """From dark for the nearest pixel to bright for the farthest, drawn when first needed."""
+        key = content_id(self.colormap, self.depth.tobytes())
+        return self.image.derive_map(key, self._render_colormap)
+
+    def _render_colormap(self) -> PIL.Image:
+        known = self.depth > 0
+        near, far = (self.depth[known].min(), self.depth.max()) if known.any() else (0, 0)
+        levels = np.where(known, (self.depth - near) * (254 / (far - near or 1)), 255)
+        ramp = np.array(COLORMAPS[self.colormap])
+        stops = np.linspace(0, 254, len(ramp))
+        colours = np.transpose([np.interp(range(255), stops, channel) for channel in ramp.T])
+        picture = PIL.fromarray(np.rint(levels).astype(np.uint8))
+        picture.putpalette(
+            np.vstack([colours.round(), UNKNOWN_DEPTH_COLOR]).astype(np.uint8).tobytes()
+        )
+        return picture.convert("RGB")
+
+
+def resize_depth(depth: NDArray[np.float32], size: tuple[int, int]) -> NDArray[np.float32]:
+    """`depth` stretched to `size`. What is unknown stays so, and does not pull its neighbours."""
+
+    def stretched(values: NDArray[np.float32]) -> NDArray[np.float32]:
+        return np.array(PIL.fromarray(values).resize(size, PIL.Resampling.BILINEAR))
+
+    known = np.isfinite(depth) & (depth > 0)
+    values = stretched(np.where(known, depth, 0).astype(np.float32))
+    if known.all():
+        return values
+    weights = stretched(known.astype(np.float32))
+    return np.divide(values, weights, out=np.zeros_like(values), where=weights >= 0.5)
+
 
 Vector = tuple[float, float, float]
-Scale = Literal["meters", "unknown"]
-AXES = "+X right, +Y down, +Z forward, as seen by the reference camera"
+LengthUnits = Literal["meters", "unknown"]
+AXES_DESCRIPTION = "+X right, +Y down, +Z forward, as seen by the reference camera"
 
 MAX_VIEWS = 64
 SALIENT_METERS = 1.0
-SALIENT_SHARE = 1 / 3  # of the longest axis, where there are no metres to go by
+SALIENT_FRACTION = 1 / 3  # of the longest axis, where there are no metres to go by
 SALIENT_DEGREES = 10.0
-NOTICEABLE_DEGREES = 2.0
-STILL = 0.02  # in metres, or as a share of the distance to the farthest camera
+MIN_TURN_DEGREES = 2.0
+MIN_TRANSLATION = 0.02  # in metres, or as a share of the distance to the farthest camera
 
 
 @dataclass(frozen=True)
-class Part:
+class MotionComponent:
     """A movement along one axis, or a turn about one."""
 
-    word: str
+    direction: str
     amount: float
     text: str
     salient: bool
 
 
 @dataclass(frozen=True)
-class View:
+class RelativePose:
     """The camera of image number `index`, relative to the reference. Angles are in degrees."""
 
     index: int
     offset: Vector
     forward: Vector
-    scale: Scale
+    scale: LengthUnits
 
     @property
     def yaw(self) -> float:
@@ -57,54 +120,60 @@ class View:
         return math.degrees(math.atan2(y, math.hypot(x, z)))
 
     @property
-    def moves(self) -> list[Part]:
+    def translations(self) -> list[MotionComponent]:
         least = SALIENT_METERS
         if self.scale == "unknown":
-            least = max(STILL, SALIENT_SHARE * max(map(abs, self.offset)))
+            least = max(MIN_TRANSLATION, SALIENT_FRACTION * max(map(abs, self.offset)))
         words = ("right", "left"), ("down", "up"), ("forward", "backward")
         return [
-            _part(pair, amount, f"{amount:+.2f}", least)
+            _motion_component(pair, amount, f"{amount:+.2f}", least)
             for pair, amount in zip(words, self.offset, strict=True)
         ]
 
     @property
-    def turns(self) -> list[Part]:
+    def rotations(self) -> list[MotionComponent]:
         return [
-            _part(("right", "left"), self.yaw, f"yaw {self.yaw:+.1f}°", SALIENT_DEGREES),
-            _part(("down", "up"), self.pitch, f"pitch {self.pitch:+.1f}°", SALIENT_DEGREES),
+            _motion_component(
+                ("right", "left"), self.yaw, f"yaw {self.yaw:+.1f}°", SALIENT_DEGREES
+            ),
+            _motion_component(
+                ("down", "up"), self.pitch, f"pitch {self.pitch:+.1f}°", SALIENT_DEGREES
+            ),
         ]
 
     @property
-    def in_words(self) -> str:
+    def description(self) -> str:
         """As in "moved left and forward, and turned 20° to the right". The largest come first."""
-        moves = sorted(self.moves, key=lambda part: -abs(part.amount))
+        moves = sorted(self.translations, key=lambda part: -abs(part.amount))
         if self.scale == "meters":
-            least = max(STILL, SALIENT_SHARE * abs(moves[0].amount))
-            ways = [f"{abs(m.amount):.2f} m {m.word}" for m in moves if abs(m.amount) >= least]
+            least = max(MIN_TRANSLATION, SALIENT_FRACTION * abs(moves[0].amount))
+            ways = [f"{abs(m.amount):.2f} m {m.direction}" for m in moves if abs(m.amount) >= least]
         else:
-            ways = [move.word for move in moves if move.salient]
-        yaw, pitch = self.turns
+            ways = [move.direction for move in moves if move.salient]
+        yaw, pitch = self.rotations
         turns = [
             f"{abs(turn.amount):.0f}° {way}"
-            for turn, way in ((yaw, f"to the {yaw.word}"), (pitch, pitch.word))
-            if abs(turn.amount) >= NOTICEABLE_DEGREES
+            for turn, way in ((yaw, f"to the {yaw.direction}"), (pitch, pitch.direction))
+            if abs(turn.amount) >= MIN_TURN_DEGREES
         ]
         moved = f"moved {' and '.join(ways)}" if ways else "stayed in place"
         return f"{moved}, and " + (f"turned {' and '.join(turns)}" if turns else "hardly turned")
 
 
-def _part(words: tuple[str, str], amount: float, shown: str, least: float) -> Part:
+def _motion_component(
+    words: tuple[str, str], amount: float, shown: str, least: float
+) -> MotionComponent:
     word = words[0] if amount > 0 else words[1]
-    return Part(word, amount, f"{word} ({shown})", abs(amount) >= least)
+    return MotionComponent(word, amount, f"{word} ({shown})", abs(amount) >= least)
 
 
-def summary(parts: list[Part]) -> str:
+def summarize_motion(parts: list[MotionComponent]) -> str:
     salient = ", ".join(part.text for part in parts if part.salient)
     return f"salient: {salient or 'none'}; all: {', '.join(part.text for part in parts)}"
 
 
 @dataclass(frozen=True, eq=False)
-class Cameras:
+class CameraPoses:
     """For each image, world-to-camera [R|t] on OpenCV's axes, and intrinsics in its own pixels.
 
     Both are NaN for a view that could not be placed. The first placed view is the reference.
@@ -114,7 +183,7 @@ class Cameras:
     images: tuple[Image, ...]
     extrinsics: NDArray[np.float64] = field(repr=False)
     intrinsics: NDArray[np.float64] = field(repr=False)
-    units: Scale
+    units: LengthUnits
     model: str = ""
     device: str | None = None
 
@@ -122,60 +191,60 @@ class Cameras:
         count = len(self.images)
         if self.extrinsics.shape != (count, 3, 4) or self.intrinsics.shape != (count, 3, 3):
             raise ValueError(f"{count} images need {count} 3x4 extrinsics and 3x3 intrinsics")
-        if (np.abs(np.linalg.det(self.extrinsics[self.placed, :, :3]) - 1) > 0.1).any():
+        if (np.abs(np.linalg.det(self.extrinsics[self.registered, :, :3]) - 1) > 0.1).any():
             raise ValueError("the extrinsics do not hold rotations")
-        if self.units == "unknown" and self.placed:
+        if self.units == "unknown" and self.registered:
             reach = np.linalg.norm(self._offsets(), axis=1).max()
             scaled = self.extrinsics * [1, 1, 1, 1 / reach if reach > 1e-9 else 1]
             object.__setattr__(self, "extrinsics", scaled)
 
     @property
-    def placed(self) -> list[int]:
+    def registered(self) -> list[int]:
         return np.flatnonzero(np.isfinite(self.extrinsics).all(axis=(1, 2))).tolist()
 
     @property
-    def unplaced(self) -> list[int]:
-        return sorted(set(range(len(self.images))) - set(self.placed))
+    def unregistered(self) -> list[int]:
+        return sorted(set(range(len(self.images))) - set(self.registered))
 
     @property
-    def views(self) -> list[View]:
+    def views(self) -> list[RelativePose]:
         """The placed ones, in order."""
-        if not (placed := self.placed):
+        if not (placed := self.registered):
             return []
         rotations = self.extrinsics[placed, :, :3]
         forwards = rotations[:, 2] @ rotations[0].T
         forwards /= np.linalg.norm(forwards, axis=1, keepdims=True)
         return [
-            View(index, _vector(offset), _vector(forward), self.units)
+            RelativePose(index, _to_vector(offset), _to_vector(forward), self.units)
             for index, offset, forward in zip(placed, self._offsets(), forwards, strict=True)
         ]
 
-    def described(self, ids: Sequence[str | None]) -> Json:
+    def to_dict(self, ids: Sequence[str | None]) -> Json:
         """All but the matrices, under their published names. `ids` name the images."""
         return {
             "image_ids": list(ids),
             "num_images": len(ids),
-            "coordinate_system": AXES,
-            "reference_image_id": next((ids[index] for index in self.placed), None),
+            "coordinate_system": AXES_DESCRIPTION,
+            "reference_image_id": next((ids[index] for index in self.registered), None),
             "cameras": [
                 {
                     "image_id": ids[view.index],
                     "image_index": view.index,
                     "camera_center_delta": list(view.offset),
                     "forward_direction": list(view.forward),
-                    "movement_summary": summary(view.moves),
-                    "rotation_summary": summary(view.turns),
+                    "movement_summary": summarize_motion(view.translations),
+                    "rotation_summary": summarize_motion(view.rotations),
                     "yaw_deg": round(view.yaw, 3),
                     "pitch_deg": round(view.pitch, 3),
                 }
                 for view in self.views
             ],
-            "unregistered_image_ids": [ids[index] for index in self.unplaced],
+            "unregistered_image_ids": [ids[index] for index in self.unregistered],
             "units": self.units,
         }
 
     def _offsets(self) -> NDArray[np.float64]:
-        poses = self.extrinsics[self.placed]
+        poses = self.extrinsics[self.registered]
         centres = -np.einsum("nji,nj->ni", poses[:, :, :3], poses[:, :, 3])
         return np.asarray((centres - centres[0]) @ poses[0, :, :3].T)
 
@@ -188,12 +257,12 @@ class CalibratedDepth(DepthMap):
     extrinsics: NDArray[np.float64] | None = field(default=None, repr=False)
 
 
-def _vector(values: NDArray[np.float64]) -> Vector:
+def _to_vector(values: NDArray[np.float64]) -> Vector:
     x, y, z = (values.round(6) + 0.0).tolist()  # the addition clears negative zeros
     return x, y, z
 
 
-def rescaled(
+def rescale_intrinsics(
     intrinsics: NDArray[np.float64], seen: tuple[int, int], size: tuple[int, int]
 ) -> NDArray[np.float64]:
     """A camera's intrinsics at `size`, from those at the width and height that a model saw."""

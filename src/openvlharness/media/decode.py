@@ -1,37 +1,41 @@
-"""From a file's bytes to upright RGB pixels. Nothing else in the package decodes a picture."""
+"""Decoding image files, PDFs and multi-page TIFFs to upright RGB images. Document pages are
+rendered lazily.
+"""
 
 from __future__ import annotations
 
 import io
+import math
 import re
+import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import takewhile
+from typing import Any
 
 from PIL import Image as PIL
 from PIL import UnidentifiedImageError
 
-from openvlharness.base.errors import MediaError
-from openvlharness.base.limits import MAX_PIXELS, MEGABYTE
-from openvlharness.base.text import one_line
-from openvlharness.media import heif, jpeg, tiff
+from openvlharness.base.errors import MAX_IMAGES, MAX_PIXELS, MEGABYTE, InputError, MediaError
+from openvlharness.base.text import one_line, pluralize
+from openvlharness.media import display, metadata, tiff
 from openvlharness.media.color import ColorSpace
 from openvlharness.media.display import (
     DISPLAY_VERSION,
     is_adjusted,
     is_shown_as_stored,
     upright_rgb,
+    upright_size,
 )
-from openvlharness.media.image import Image, content_id
+from openvlharness.media.image import Image, ImageOrigin, PixelCache, content_id
 from openvlharness.media.metadata import png_chunks, strip_metadata
-from openvlharness.media.pixels import PixelCache
 
 # Pillow reads more, but some of its plug-ins run other programs or accept almost any bytes.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF", "JPEG2000", "PPM", "ICO")
+IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF", "JPEG2000", "PPM", "ICO")
 LOSSY_FORMATS = ("JPEG", "MPO", "WEBP", "HEIF", "AVIF", "JPEG2000")
-SIGNATURES = (jpeg.SIGNATURE, b"\x89PNG", b"GIF8")
+IMAGE_SIGNATURES = (metadata.SIGNATURE, b"\x89PNG", b"GIF8")
 UNSUPPORTED_FORMATS = {
     rb"\xff\x0a|\0\0\0\x0cJXL ": "JPEG XL",
     rb"II\xbc": "JPEG XR",
@@ -43,9 +47,9 @@ UNSUPPORTED_FORMATS = {
 }
 
 
-def decode(data: bytes, name: str, cache: PixelCache) -> Image:
+def decode_image(data: bytes, name: str, cache: PixelCache) -> Image:
     """The picture in `data`, decoded now, so that a damaged file fails before it costs anything."""
-    with opened(data, name) as file, cache.making(file.size):
+    with open_image_file(data, name) as file, cache.decode_slot(file.size):
         id, lossy = picture_id(file, data), file.format in LOSSY_FORMATS
         can_be_sent = file.format in ("JPEG", "MPO", "PNG") and is_shown_as_stored(file)
         source = strip_metadata(data) if can_be_sent else None
@@ -61,16 +65,16 @@ def picture_id(file: PIL.Image, *content: bytes | str) -> str:
 
 
 def _render(data: bytes, name: str) -> PIL.Image:
-    with opened(data, name) as file:
+    with open_image_file(data, name) as file:
         return upright_rgb(file)
 
 
-def adopt(picture: PIL.Image, name: str, cache: PixelCache) -> Image:
+def image_from_pil(pil_image: PIL.Image, name: str, cache: PixelCache) -> Image:
     """A caller's Pillow image. It is copied, since they may go on changing theirs."""
     with failures_named(name, b""):
-        check_size(picture.size, name)
-        copy = picture.copy()
-        if picture.format is None:  # an edited image still has its file's density, true or not
+        check_image_size(pil_image.size, name)
+        copy = pil_image.copy()
+        if pil_image.format is None:  # an edited image still has its file's density, true or not
             copy.info["aspect"] = 1, 1
         pixels = upright_rgb(copy)
     return Image(
@@ -79,31 +83,31 @@ def adopt(picture: PIL.Image, name: str, cache: PixelCache) -> Image:
 
 
 @contextmanager
-def opened(data: bytes, name: str) -> Iterator[PIL.Image]:
+def open_image_file(data: bytes, name: str) -> Iterator[PIL.Image]:
     """The file with its header read. Whatever goes wrong inside becomes one line naming it."""
     with failures_named(name, data):
         file = tiff.tiff_pages(data)[0] if data.startswith(tiff.SIGNATURES) else _open(data)
-        check_size(file.size, name)
-        if file.format == "JPEG" and jpeg.lacks_only_end_mark(data):
-            file = _open(data.removesuffix(b"\xff") + jpeg.END_MARK)
+        check_image_size(file.size, name)
+        if file.format == "JPEG" and metadata.lacks_only_end_mark(data):
+            file = _open(data.removesuffix(b"\xff") + metadata.END_MARK)
         yield file
 
 
 def _open(data: bytes) -> PIL.Image:
     """Pillow's file, with what the header says about display and Pillow leaves out of `info`."""
-    formats: tuple[str, ...] = FORMATS
+    formats: tuple[str, ...] = IMAGE_FORMATS
     brand = data[8:12] if data[4:8] == b"ftyp" else None
-    if brand in heif.HEIF_BRANDS:
+    if brand in display.HEIF_BRANDS:
         import pi_heif
 
         pi_heif.register_heif_opener()
         formats = ("HEIF", "AVIF")
-    elif brand in heif.AVIF_BRANDS:
-        data = heif.repair_avif(data)
+    elif brand in display.AVIF_BRANDS:
+        data = display.repair_avif(data)
     file = PIL.open(io.BytesIO(data), formats=formats)
     file.decodermaxblock = MEGABYTE  # between blocks it has to wait for the interpreter
     if file.format in ("AVIF", "HEIF"):
-        file.info.update(heif.display_info(data))
+        file.info.update(display.display_info(data))
     elif file.format == "PNG":
         for kind, chunk in takewhile(lambda found: found[0] != b"IDAT", png_chunks(data)):
             if kind == b"cICP":
@@ -111,7 +115,7 @@ def _open(data: bytes) -> PIL.Image:
     return file
 
 
-def check_size(size: tuple[int, int], name: str) -> None:
+def check_image_size(size: tuple[int, int], name: str) -> None:
     if not 0 < size[0] * size[1] <= MAX_PIXELS:
         raise MediaError(
             f"{name}: {size[0]}x{size[1]} pixels is outside the limit of "
@@ -147,20 +151,24 @@ def _cause(error: Exception, data: bytes) -> str:
     if form:
         return f"this form of picture is unsupported ({form}); export it as PNG or JPEG"
     if isinstance(error, UnidentifiedImageError):
-        return _what_else(data)
+        return _describe_non_image(data)
     return f"the picture is damaged or cut off ({reason})"
 
 
 def _unsupported_form(data: bytes) -> str | None:
-    if data.startswith(jpeg.SIGNATURE):
-        return jpeg.unsupported_form(data)
+    if data.startswith(metadata.SIGNATURE):
+        return metadata.unsupported_form(data)
     known = (form for head, form in UNSUPPORTED_FORMATS.items() if re.match(head, data, re.DOTALL))
     return next(known, None)
 
 
-def _what_else(data: bytes) -> str:
+def _describe_non_image(data: bytes) -> str:
     head = data[:512].lstrip().lower()
-    if data.startswith(SIGNATURES) or data[8:12] in (b"WEBP", *heif.AVIF_BRANDS, *heif.HEIF_BRANDS):
+    if data.startswith(IMAGE_SIGNATURES) or data[8:12] in (
+        b"WEBP",
+        *display.AVIF_BRANDS,
+        *display.HEIF_BRANDS,
+    ):
         return "the picture is damaged or cut off"
     if data[4:8] == b"ftyp" or data.startswith(b"\x1aE\xdf\xa3") or data[8:12] == b"AVI ":
         return "this is a video, and only a picture can be used here"
@@ -171,3 +179,121 @@ def _what_else(data: bytes) -> str:
     if head.startswith(b"version https://git-lfs"):
         return "this is a Git LFS pointer, not a picture; run git lfs pull"
     return "this is not a picture or PDF (JPEG, PNG, WebP, HEIC, AVIF, GIF, TIFF and BMP are read)"
+
+
+PDF_SCALE = 200 / 72  # 200 dots an inch keeps 6-point print legible
+MAX_PDF_SIDE = 6000
+# PDFium is not thread-safe even across documents, so this lock has to be process-wide.
+_PDFIUM_LOCK = threading.Lock()
+
+PageSelection = str | Sequence[int] | None
+"""Page numbers from 1, as a list or as text such as `1-3,7,10-`. None is every page."""
+
+
+def read_pages(
+    data: bytes, name: str, cache: PixelCache, pages: PageSelection
+) -> list[Image] | None:
+    """The chosen pages, or None if `data` is no document."""
+    if data.startswith(tiff.SIGNATURES):
+        return _read_tiff(data, name, cache, pages)
+    if b"%PDF-" not in data[:1024] or data.startswith((b"\xff\xd8", b"\x89PNG")):
+        return None
+    document = content_id(data)
+    return [
+        Image(
+            content_id(document, f"page {number}"),
+            *size,
+            f"{name}, page {number}",
+            partial(_render_pdf, data, name, number, size),
+            cache,
+            ImageOrigin("page", page=number),
+        )
+        for number, size in _pdf_sizes(data, name, pages).items()
+    ]
+
+
+def select_pages(pages: PageSelection, total: int, name: str) -> list[int]:
+    """The page numbers in the order given. A range may run past the end, but not start there."""
+    if pages is None:
+        spans = [(1, total)]
+    elif isinstance(pages, str):
+        spans = [
+            _parse_page_range(part, pages, total) for part in re.split(r"[,;]", pages.strip(" ,;"))
+        ]
+    else:
+        spans = [(number, number) for number in pages]
+    if not spans:
+        raise InputError(f"{name}: no page is chosen")
+    numbers: dict[int, None] = {}
+    for first, last in spans:
+        if not 1 <= first <= total:
+            raise InputError(f"{name} has {pluralize(total, 'page')}, so there is no page {first}")
+        numbers.update(dict.fromkeys(range(first, min(last, total) + 1)))
+    if len(numbers) > MAX_IMAGES:
+        raise MediaError(f"{name} has over {MAX_IMAGES} pages; choose some with --pages")
+    return list(numbers)
+
+
+def _parse_page_range(part: str, whole: str, total: int) -> tuple[int, int]:
+    if match := re.fullmatch(r"\s*(\d{1,9})\s*(?:([-–])\s*(\d{1,9})?\s*)?", part):
+        first = int(match[1])
+        last = int(match[3] or max(total, first)) if match[2] else first
+        if first <= last:
+            return first, last
+    raise InputError(f"cannot read the pages '{whole}'; write them like 1-3,7,10-")
+
+
+@contextmanager
+def open_pdf(data: bytes, name: str) -> Iterator[Any]:
+    import pypdfium2
+
+    try:
+        with _PDFIUM_LOCK, closing(pypdfium2.PdfDocument(data)) as document:
+            document.init_forms()  # or filled-in fields would be blank
+            yield document
+    except pypdfium2.PdfiumError as error:
+        if "password" in str(error).lower():
+            raise MediaError(f"{name}: the PDF needs a password; save a copy without") from None
+        raise MediaError(f"{name}: the PDF is damaged or cut off") from None
+
+
+def _pdf_sizes(data: bytes, name: str, pages: PageSelection) -> dict[int, tuple[int, int]]:
+    sizes = {}
+    with open_pdf(data, name) as document:
+        for number in select_pages(pages, len(document), name):
+            width, height = document.get_page_size(number - 1)
+            scale = min(PDF_SCALE, MAX_PDF_SIDE / max(width, height, 1))
+            sizes[number] = max(1, math.ceil(width * scale)), max(1, math.ceil(height * scale))
+    return sizes
+
+
+def _render_pdf(data: bytes, name: str, number: int, size: tuple[int, int]) -> PIL.Image:
+    with open_pdf(data, name) as document, closing(document[number - 1]) as page:
+        scale = min(PDF_SCALE, MAX_PDF_SIDE / max(*page.get_size(), 1))
+        with closing(page.render(scale=scale)) as bitmap:
+            pixels: PIL.Image = bitmap.to_pil().convert("RGB")
+    return pixels if pixels.size == size else pixels.resize(size)
+
+
+def _read_tiff(
+    data: bytes, name: str, cache: PixelCache, pages: PageSelection
+) -> list[Image] | None:
+    with failures_named(name, data):
+        found = tiff.tiff_pages(data)
+    if len(found) == 1:
+        return None
+    document, images = content_id(data), []
+    for number in select_pages(pages, len(found), name):
+        page, label = found[number - 1], f"{name}, page {number}"
+        check_image_size(page.size, name)
+        if page.is_cut_off:
+            raise MediaError(f"{name}: the file is cut off at page {number}")
+        id = picture_id(page, document, f"page {page.number}")
+        render, origin = partial(_render_tiff, page, label), ImageOrigin("page", page=number)
+        images.append(Image(id, *upright_size(page), label, render, cache, origin))
+    return images
+
+
+def _render_tiff(page: tiff.TiffPageImage, name: str) -> PIL.Image:
+    with failures_named(name, b""):
+        return upright_rgb(page.unloaded())

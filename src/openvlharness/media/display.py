@@ -1,15 +1,166 @@
-"""From a picture's stored pixels to what a viewer shows: upright, opaque, 8-bit sRGB."""
+"""From an image's stored samples to what a viewer shows: upright, opaque, 8-bit sRGB."""
 
 from __future__ import annotations
 
+import struct
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, ImageOps
 from PIL import Image as PIL
 
-from openvlharness.base.limits import MAX_PIXELS
-from openvlharness.media.color import in_srgb, is_srgb
-from openvlharness.media.geometry import Size, within
-from openvlharness.media.samples import to_8_bit
+from openvlharness.base.errors import MAX_PIXELS
+from openvlharness.media.color import ColorSpace, in_srgb, is_srgb
+from openvlharness.media.geometry import Size, fit_size
+
+SENSOR_MAX = 2**12 - 1
+NO_DATA_VALUES = (-9999, -99999, -32767, -32768)  # customary in maps, and often not declared
+NO_DATA_MAGNITUDE = 1e30
+OUTLIER_SPANS = 20
+OVERSHOOT = 0.05  # filters and resampling leave values a little outside the nominal range
+MAX_SAMPLES_MEASURED = 4_000_000
+STRIP_ROWS = 256
+
+
+def to_8_bit(
+    samples: NDArray[Any], bits: int | None = None, no_data: float | None = None
+) -> NDArray[np.uint8]:
+    """Rows of samples as levels from 0 to 255. Samples that hold no data are black.
+
+    Args:
+        bits: How many bits of an unsigned sample are used, if the file says so.
+        no_data: The value that the file declares to mean "no data".
+    """
+    black, white = _display_range(samples, bits, no_data)
+    levels = np.empty(samples.shape, np.uint8)
+    for top in range(0, len(samples), STRIP_ROWS):
+        strip = samples[top : top + STRIP_ROWS]
+        values = np.where(_has_data(strip, no_data), strip, np.float64(black)).clip(black, white)
+        levels[top : top + STRIP_ROWS] = np.rint((values - black) * (255 / (white - black)))
+    return levels
+
+
+def _display_range(
+    samples: NDArray[Any], bits: int | None, no_data: float | None
+) -> tuple[float, float]:
+    """The values shown as black and white.
+
+    A fixed range is used wherever one fits, so that the brighter of two pictures stays brighter.
+    """
+    # Many cameras and scanners store 12 bits in 16. At full scale such a scene is black.
+    may_be_sensor_data = bits is None and samples.dtype.kind == "u" and samples.itemsize == 2
+    if may_be_sensor_data and 2 * int(samples.min()) < int(samples.max()) <= SENSOR_MAX:
+        return 0, SENSOR_MAX
+    bits = bits or 8 * samples.itemsize
+    if samples.dtype.kind == "u" and bits <= 16:
+        return 0, 2**bits - 1
+    low_value, high_value = _data_range(samples, no_data)
+    scales = (1, 255) if samples.dtype.kind == "f" else (255, 2**16 - 1, 2**bits - 1)
+    for scale in scales:
+        fits = -OVERSHOOT * scale <= low_value and high_value <= (1 + OVERSHOOT) * scale
+        if fits and (high_value > scale / 16 or low_value == high_value):
+            return 0, scale
+    return (low_value, high_value) if low_value < high_value else (0, abs(high_value))
+
+
+def _data_range(samples: NDArray[Any], no_data: float | None) -> tuple[float, float]:
+    """The least and greatest value, leaving out a few that lie far from all others."""
+    step = int((samples.size / MAX_SAMPLES_MEASURED) ** 0.5) + 1
+    measured = samples[::step, ::step]
+    values = measured[_has_data(measured, no_data)].astype(np.float64)
+    if not values.size:
+        return 0, 0
+    low, high = np.percentile(values, (1, 99))
+    if margin := OUTLIER_SPANS * (high - low):
+        values = values[(low - margin <= values) & (values <= high + margin)]
+    return float(values.min()), float(values.max())
+
+
+def _has_data(samples: NDArray[Any], no_data: float | None) -> NDArray[np.bool_]:
+    declared = () if no_data is None else (no_data,)
+    is_finite = np.abs(samples) < np.float64(NO_DATA_MAGNITUDE)
+    valid: NDArray[np.bool_] = is_finite & ~np.isin(samples, (*NO_DATA_VALUES, *declared))
+    return valid
+
+
+HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+AVIF_BRANDS = (b"avif", b"avis")
+FULL_BOXES = (b"meta", b"iref")  # their children follow a version and flags
+MAX_BOXES = 4096  # in one parent
+
+
+def display_info(data: bytes) -> dict[str, Any]:
+    """The primary image's colour space and pixel aspect, as entries for Pillow's `info`."""
+    properties = [
+        box for span in _find(data, b"meta", b"iprp", b"ipco") for box in _boxes(data, *span)
+    ]
+    info: dict[str, Any] = {}
+    wanted = set(_primary_properties(data))
+    for index, (kind, start, end) in enumerate(properties, 1):
+        if index not in wanted or end - start < 8:
+            continue
+        if kind == b"colr" and data[start : start + 4] == b"nclx":
+            info["color_space"] = ColorSpace(*struct.unpack_from(">HH", data, start + 4))
+        elif kind == b"pasp":  # a pixel's width and height, where `aspect` holds densities
+            info["aspect"] = struct.unpack_from(">II", data, start)[::-1]
+    return info
+
+
+def repair_avif(data: bytes) -> bytes:
+    """Corrects two faults of early encoders of AVIF with alpha, which browsers tolerate.
+
+    libavif refuses two `ipma` boxes with the same version and flags, and a reference to item 0.
+    """
+    repaired = bytearray(data)
+    for count, (start, _) in enumerate(_find(data, b"meta", b"iprp", b"ipma")):
+        repaired[start + 2] = count % 256  # flags that have no meaning
+    for start, end in _find(data, b"meta", b"iref", b"auxl"):
+        if end - start == 6 and data[end - 2 : end] == b"\0\0":
+            repaired[end - 2 : end] = (_primary_item(data) & 0xFFFF).to_bytes(2)
+    return data if repaired == data else bytes(repaired)
+
+
+def _primary_item(data: bytes) -> int:
+    ids = (data[start + 4 : min(end, start + 8)] for start, end in _find(data, b"meta", b"pitm"))
+    return int.from_bytes(next(ids, b""))
+
+
+def _primary_properties(data: bytes) -> Iterator[int]:
+    """The numbers, from 1, of the properties that belong to the primary image."""
+    primary = _primary_item(data)
+    for start, end in _find(data, b"meta", b"iprp", b"ipma"):
+        id_size, index_size = 4 if data[start] else 2, 2 if data[start + 3] & 1 else 1
+        entry, mask = start + 8, 2 ** (8 * index_size - 1) - 1
+        while entry + id_size < end:
+            item, first = int.from_bytes(data[entry : entry + id_size]), entry + id_size + 1
+            entry = first + index_size * data[first - 1]
+            if item == primary:
+                for at in range(first, entry, index_size):
+                    yield int.from_bytes(data[at : at + index_size]) & mask
+
+
+def _find(data: bytes, *path: bytes) -> list[tuple[int, int]]:
+    """Where the content of each box at `path` starts and ends."""
+    spans = [(0, len(data))]
+    for name in path:
+        skip = 4 if name in FULL_BOXES else 0
+        boxes = (box for span in spans for box in _boxes(data, *span))
+        spans = [(start + skip, end) for kind, start, end in boxes if kind == name]
+    return spans
+
+
+def _boxes(data: bytes, start: int, end: int) -> Iterator[tuple[bytes, int, int]]:
+    for _ in range(MAX_BOXES):
+        size, header = int.from_bytes(data[start : start + 4]), 8
+        if size == 1:
+            size, header = int.from_bytes(data[start + 8 : start + 16]), 16
+        if not header <= size <= end - start:
+            return
+        yield data[start + 4 : start + 8], start + header, start + size
+        start += size
+
 
 # Part of the id of each picture that `is_adjusted`. Raise it when such pictures are shown
 # differently, so that results cached for their old pixels are not reused.
@@ -103,7 +254,7 @@ def flatten(picture: PIL.Image) -> PIL.Image:
 
 def _background(picture: PIL.Image) -> tuple[int, int, int]:
     """White, unless light marks border on the transparency: then black, or grey for mixed marks."""
-    small = picture.resize(within(picture.size, MEASURED_SIDE), PIL.Resampling.NEAREST).convert(
+    small = picture.resize(fit_size(picture.size, MEASURED_SIDE), PIL.Resampling.NEAREST).convert(
         "RGBA"
     )
     level, alpha = np.asarray(small.convert("L")), np.asarray(small.getchannel("A"))

@@ -20,7 +20,7 @@ Size = tuple[int, int]
 Region = tuple[int, int, int, int]
 """A box of whole pixels."""
 
-GRID = 1000
+NORMALIZED_SCALE = 1000
 
 
 class BoxFormat(StrEnum):
@@ -37,18 +37,26 @@ class BoxFormat(StrEnum):
     @property
     def description(self) -> str:
         order = "x1, y1, x2, y2" if self is BoxFormat.XYXY else "y1, x1, y2, x2"
-        return f"[{order}], each from 0 to {GRID} across the image, origin at the top left"
+        return (
+            f"[{order}], each from 0 to {NORMALIZED_SCALE} across the image, origin at the top left"
+        )
 
     def to_pixels(self, written: Sequence[float], size: tuple[int, int]) -> Box:
         """The box with its corners in order. It may lie outside the image."""
         x1, y1, x2, y2 = self._reordered(written)
-        left, right = sorted(x * size[0] / GRID for x in (x1, x2))
-        top, bottom = sorted(y * size[1] / GRID for y in (y1, y2))
+        left, right = sorted(x * size[0] / NORMALIZED_SCALE for x in (x1, x2))
+        top, bottom = sorted(y * size[1] / NORMALIZED_SCALE for y in (y1, y2))
         return left, top, right, bottom
 
     def from_pixels(self, box: Sequence[float], size: tuple[int, int]) -> list[int]:
-        on_grid = (round(value / side * GRID) for value, side in zip(box, size * 2, strict=True))
-        return [int(value) for value in self._reordered([min(max(v, 0), GRID) for v in on_grid])]
+        on_grid = (
+            round(value / side * NORMALIZED_SCALE)
+            for value, side in zip(box, size * 2, strict=True)
+        )
+        return [
+            int(value)
+            for value in self._reordered([min(max(v, 0), NORMALIZED_SCALE) for v in on_grid])
+        ]
 
     def _reordered(self, box: Sequence[float]) -> Box:
         a, b, c, d = box
@@ -56,7 +64,7 @@ class BoxFormat(StrEnum):
 
 
 @dataclass(frozen=True)
-class Transform:
+class BoxTransform:
     """Takes a derived image's pixels to those of the image it came from: scale, then shift."""
 
     scale_x: float = 1.0
@@ -68,8 +76,8 @@ class Transform:
         scale = np.array([self.scale_x, self.scale_y] * 2)
         return as_boxes(boxes * scale + np.array([self.left, self.top] * 2))
 
-    def then(self, outer: Transform) -> Transform:
-        return Transform(
+    def then(self, outer: BoxTransform) -> BoxTransform:
+        return BoxTransform(
             self.scale_x * outer.scale_x,
             self.scale_y * outer.scale_y,
             self.left * outer.scale_x + outer.left,
@@ -81,31 +89,31 @@ def as_boxes(boxes: object) -> Boxes:
     return np.asarray(boxes, dtype=np.float64).reshape(-1, 4)
 
 
-def clip(boxes: Boxes, size: tuple[int, int]) -> Boxes:
+def clip_boxes(boxes: Boxes, size: tuple[int, int]) -> Boxes:
     return np.clip(boxes, 0, size * 2)
 
 
-def areas(boxes: Boxes) -> NDArray[np.float64]:
+def box_areas(boxes: Boxes) -> NDArray[np.float64]:
     sides = np.maximum(boxes[..., 2:] - boxes[..., :2], 0)
     return sides[..., 0] * sides[..., 1]
 
 
-def intersections(a: Boxes, b: Boxes) -> NDArray[np.float64]:
+def intersection_areas(a: Boxes, b: Boxes) -> NDArray[np.float64]:
     """The area that each box of `a` shares with each box of `b`."""
     corners = np.maximum(a[:, None, :2], b[None, :, :2]), np.minimum(a[:, None, 2:], b[None, :, 2:])
-    return areas(np.concatenate(corners, axis=-1))
+    return box_areas(np.concatenate(corners, axis=-1))
 
 
 def iou(a: Boxes, b: Boxes) -> NDArray[np.float64]:
-    shared = intersections(a, b)
-    return shared / np.maximum(areas(a)[:, None] + areas(b)[None, :] - shared, 1e-9)
+    shared = intersection_areas(a, b)
+    return shared / np.maximum(box_areas(a)[:, None] + box_areas(b)[None, :] - shared, 1e-9)
 
 
-def scaled(size: Size, factor: float) -> Size:
+def scale_size(size: Size, factor: float) -> Size:
     """A sliver keeps at least a pixel."""
     return max(1, round(size[0] * factor)), max(1, round(size[1] * factor))
 
 
-def within(size: Size, side: float) -> Size:
+def fit_size(size: Size, max_side: float) -> Size:
     """Shrunk, if need be, until neither side is longer than `side`."""
-    return scaled(size, min(1, side / max(size)))
+    return scale_size(size, min(1, max_side / max(size)))

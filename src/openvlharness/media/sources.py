@@ -14,27 +14,25 @@ from urllib.request import url2pathname
 
 from PIL import Image as PIL
 
-from openvlharness.base.errors import InputError, MediaError
-from openvlharness.base.files import read_bytes
-from openvlharness.base.limits import (
+from openvlharness.base.errors import (
     MAX_FILE_BYTES,
     MAX_VIDEO_DOWNLOAD_BYTES,
     MEGABYTE,
-    VIDEO_DOWNLOAD_SECONDS,
+    VIDEO_DOWNLOAD_TIMEOUT_SECONDS,
+    InputError,
+    MediaError,
 )
-from openvlharness.base.text import is_web_url, well_formed
-from openvlharness.media.decode import adopt, decode
-from openvlharness.media.image import Image
-from openvlharness.media.pages import Pages, read_pages
-from openvlharness.media.pixels import PixelCache
-from openvlharness.media.video.clip import Video
-from openvlharness.media.video.container import HEAD_BYTES, VIDEO_SUFFIXES, is_video
-from openvlharness.media.video.file import open_video
+from openvlharness.base.files import read_bytes
+from openvlharness.base.text import is_web_url, replace_surrogates
+from openvlharness.media.decode import PageSelection, decode_image, image_from_pil, read_pages
+from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.video import Video
+from openvlharness.media.video_file import HEAD_BYTES, VIDEO_SUFFIXES, is_video, open_video
 
-Source = str | os.PathLike[str] | bytes | PIL.Image | Image
+MediaSource = str | os.PathLike[str] | bytes | PIL.Image | Image
 """A path, an http(s), file or data URL, a file's bytes, or an image."""
 
-PICTURE_SUFFIXES = (
+IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp"),
     *(".tif", ".tiff", ".heic", ".heif", ".avif"),
 )
@@ -44,7 +42,7 @@ def is_data_url(text: str) -> bool:
     return text[:5].lower() == "data:" and "," in text[:200] and " " not in text[:11]
 
 
-def names_media(text: str, *, spaces: bool = False) -> bool:
+def looks_like_media(text: str, *, allow_spaces: bool = False) -> bool:
     """Whether a string that might be prose is meant as a picture, document or video.
 
     With `spaces`, its ending is enough, even if it has several words and no such file exists.
@@ -53,60 +51,76 @@ def names_media(text: str, *, spaces: bool = False) -> bool:
         return True
     if is_web_url(text):
         text = text.partition("?")[0]
-    if "\n" in text or not text.lower().endswith((*PICTURE_SUFFIXES, *VIDEO_SUFFIXES, ".pdf")):
+    if "\n" in text or not text.lower().endswith((*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".pdf")):
         return False
     # "Describe a.jpg" is prose. A missing "photos/my cat.jpg" is still meant as a file.
     first_word, space, _ = text.partition(" ")
-    return spaces or not space or "/" in first_word or "\\" in first_word or os.path.exists(text)  # noqa: PTH110
+    looks_like_path = allow_spaces or not space or "/" in first_word or "\\" in first_word
+    return looks_like_path or os.path.exists(text)  # noqa: PTH110
 
 
-async def load(source: Source, cache: PixelCache, pages: Pages = None) -> list[Image]:
+async def load_images(
+    source: MediaSource, cache: PixelCache, pages: PageSelection = None
+) -> list[Image]:
     """One image for a picture, or one for each chosen page of a document."""
     if isinstance(source, str) and is_web_url(source):
-        return await load_url(source, cache, pages, trusted=True)
+        return await load_images_from_url(source, cache, pages, trusted=True)
     return await asyncio.to_thread(_load_local, source, cache, pages)
 
 
-async def load_url(
-    url: str, cache: PixelCache, pages: Pages = None, *, trusted: bool = False
+async def load_images_from_url(
+    url: str, cache: PixelCache, pages: PageSelection = None, *, trusted: bool = False
 ) -> list[Image]:
     data, name = await _download(url, trusted)
-    return await asyncio.to_thread(_from_bytes, data, name, cache, pages)
+    return await asyncio.to_thread(_images_from_bytes, data, name, cache, pages)
 
 
-async def load_video(source: Source | Video, cache: PixelCache, *, trusted: bool = True) -> Video:
+async def load_video(
+    source: MediaSource | Video, cache: PixelCache, *, trusted: bool = True
+) -> Video:
     """A URL that is not `trusted` may lead to public addresses only."""
     if isinstance(source, Video):
         return source
-    content, name = await _content(source, "video", trusted)
+    content, name = await _resolve_source(source, "video", trusted)
     return await asyncio.to_thread(open_video, content, name, cache)
 
 
-async def load_any(
-    source: Source | Video, cache: PixelCache, pages: Pages = None
+async def load_media_source(
+    source: MediaSource | Video, cache: PixelCache, pages: PageSelection = None
 ) -> Sequence[Image | Video]:
     """What the user named, be it a video or not. Its content decides, and only then its name."""
     if isinstance(source, Video):
         return [source]
     if not isinstance(source, str | bytes | os.PathLike):
-        return await load(source, cache, pages)
+        return await load_images(source, cache, pages)
     if isinstance(source, str) and is_web_url(source):
-        content, name = await _content(source, "image", trusted=True)
-        return await asyncio.to_thread(open_any, content, name, cache, pages)
-    return await asyncio.to_thread(lambda: open_any(*_local_content(source, "image"), cache, pages))
+        content, name = await _resolve_source(source, "image", trusted=True)
+        return await asyncio.to_thread(open_media_source, content, name, cache, pages)
+    return await asyncio.to_thread(
+        lambda: open_media_source(*_resolve_local_source(source, "image"), cache, pages)
+    )
 
 
-async def _content(source: Source, kind: str, trusted: bool) -> tuple[Path | bytes, str]:
+async def _resolve_source(
+    source: MediaSource, kind: str, trusted: bool
+) -> tuple[Path | bytes, str]:
     if isinstance(source, str) and is_web_url(source):
         named_video = kind == "video" or source.partition("?")[0].lower().endswith(VIDEO_SUFFIXES)
         return await _download(source, trusted, large=trusted and named_video)
-    return await asyncio.to_thread(_local_content, source, kind)
+    return await asyncio.to_thread(_resolve_local_source, source, kind)
 
 
 async def _download(url: str, trusted: bool, *, large: bool = False) -> tuple[bytes, str]:
-    from openvlharness.base.download import DownloadError, download  # aiohttp is slow to import
+    from openvlharness.base.download import (
+        DownloadError,
+        download,  # aiohttp is slow to import
+    )
 
-    caps = {"limit": MAX_VIDEO_DOWNLOAD_BYTES, "seconds": VIDEO_DOWNLOAD_SECONDS} if large else {}
+    caps = (
+        {"max_bytes": MAX_VIDEO_DOWNLOAD_BYTES, "timeout_seconds": VIDEO_DOWNLOAD_TIMEOUT_SECONDS}
+        if large
+        else {}
+    )
     try:
         data = await download(url, trusted=trusted, **caps)  # type: ignore[arg-type]
     except DownloadError as error:
@@ -115,7 +129,7 @@ async def _download(url: str, trusted: bool, *, large: bool = False) -> tuple[by
     return data, f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
-def _local_content(source: object, kind: str) -> tuple[Path | bytes, str]:
+def _resolve_local_source(source: object, kind: str) -> tuple[Path | bytes, str]:
     if isinstance(source, bytes):
         return source, f"{'video' if is_video(source[:HEAD_BYTES]) else kind} bytes"
     if not isinstance(source, str | os.PathLike):
@@ -131,21 +145,21 @@ def _local_content(source: object, kind: str) -> tuple[Path | bytes, str]:
     return Path(name), name
 
 
-def open_any(
-    content: Path | bytes, name: str, cache: PixelCache, pages: Pages
+def open_media_source(
+    content: Path | bytes, name: str, cache: PixelCache, pages: PageSelection
 ) -> Sequence[Image | Video]:
     """`load_any` for a file that goes by another `name`. It blocks."""
-    if is_video(_head(content)):
+    if is_video(_read_head(content)):
         return [open_video(content, name, cache)]
     try:
-        return _from_bytes(_whole(content), name, cache, pages)
+        return _images_from_bytes(_read_all(content), name, cache, pages)
     except MediaError:
         if not name.lower().endswith(VIDEO_SUFFIXES):
             raise
     return [open_video(content, name, cache)]
 
 
-def _head(content: Path | bytes) -> bytes:
+def _read_head(content: Path | bytes) -> bytes:
     """Empty for what cannot be read twice, such as a pipe, or at all."""
     if isinstance(content, bytes):
         return content[:HEAD_BYTES]
@@ -156,28 +170,30 @@ def _head(content: Path | bytes) -> bytes:
     return b""
 
 
-def _whole(content: Path | bytes) -> bytes:
+def _read_all(content: Path | bytes) -> bytes:
     return (
         content if isinstance(content, bytes) else read_bytes(content, MAX_FILE_BYTES, MediaError)
     )
 
 
-def _load_local(source: Source, cache: PixelCache, pages: Pages) -> list[Image]:
+def _load_local(source: MediaSource, cache: PixelCache, pages: PageSelection) -> list[Image]:
     if isinstance(source, Image):
         return [source]
     if isinstance(source, PIL.Image):
-        return [adopt(source, "image", cache)]
-    content, name = _local_content(source, "image")
-    return _from_bytes(_whole(content), name, cache, pages)
+        return [image_from_pil(source, "image", cache)]
+    content, name = _resolve_local_source(source, "image")
+    return _images_from_bytes(_read_all(content), name, cache, pages)
 
 
-def _from_bytes(data: bytes, name: str, cache: PixelCache, pages: Pages) -> list[Image]:
-    name = well_formed(name)  # file names need not be valid text
+def _images_from_bytes(
+    data: bytes, name: str, cache: PixelCache, pages: PageSelection
+) -> list[Image]:
+    name = replace_surrogates(name)  # file names need not be valid text
     if not data:
         raise MediaError(f"{name}: it is empty")
     if len(data) > MAX_FILE_BYTES:
         raise MediaError(f"{name}: larger than the limit of {MAX_FILE_BYTES // MEGABYTE} MB")
-    return read_pages(data, name, cache, pages) or [decode(data, name, cache)]
+    return read_pages(data, name, cache, pages) or [decode_image(data, name, cache)]
 
 
 def _data_url_bytes(url: str) -> bytes:

@@ -18,9 +18,8 @@ import numpy as np
 from PIL import ExifTags, ImageOps
 from PIL import Image as PIL
 
-from openvlharness.base.limits import MAX_PIXELS
-from openvlharness.media.display import SIDEWAYS
-from openvlharness.media.samples import to_8_bit
+from openvlharness.base.errors import MAX_PIXELS
+from openvlharness.media.display import SIDEWAYS, to_8_bit
 
 if TYPE_CHECKING:
     from tifffile import TiffFile, TiffPage

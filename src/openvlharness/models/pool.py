@@ -1,30 +1,102 @@
-"""Several servers of one model, as one: which gets a request, and what happens when one fails."""
+"""Load balancing and failover across several servers of one model, and their discovery through
+`serve.json`.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import json
 import random
+import re
 import time
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
+from openvlharness.base import files
 from openvlharness.base.errors import ConfigError, UnavailableError
-from openvlharness.base.http import Endpoint, ExhaustedError, HttpClient, Response, TransientError
-from openvlharness.base.text import counted, nearest
+from openvlharness.base.files import read_text, write_atomically
+from openvlharness.base.http import (
+    HttpClient,
+    HttpEndpoint,
+    HttpResponse,
+    RetriesExhaustedError,
+    TransientError,
+)
+from openvlharness.base.text import Json, did_you_mean, pluralize
 from openvlharness.context import Context
-from openvlharness.models.discovery import servers_in
-from openvlharness.trajectory.record import Trajectory
+from openvlharness.trajectory.events import Trajectory
+
+# MERGED `serve.json`: the file in which model servers announce themselves, by served name.
+# MERGED
+# MERGED     {"<served name>": {"<any id>": {"ip": "10.0.0.7", "port": "30001", ...}}}
+# MERGED
+# MERGED The format is SpatialClaw's, so it has no version. Other keys of an entry are kept and ignored.
+
+
+LOCK_TIMEOUT_SECONDS = 60.0
+
+
+def read_discovered_servers(file: Path) -> dict[str, list[str]]:
+    """The base URLs under each name. A name with none is expected to get some."""
+    return {
+        name: sorted({url for entry in entries.values() if (url := _base_url(entry))})
+        for name, entries in _read_discovery_file(file).items()
+        if isinstance(entries, dict)
+    }
+
+
+@contextmanager
+def edit_discovery_file(file: Path, name: str) -> Iterator[Json]:
+    """The entries under `name`, to change in place. Servers start and stop at the same time."""
+    file = file.expanduser()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.with_name(f"{file.name}.lock").open("ab") as lock:
+        deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
+        while not files.try_lock(lock):
+            if time.monotonic() > deadline:
+                raise UnavailableError(f"{lock.name} stays locked; stop the process that holds it")
+            time.sleep(0.05)
+        listed = _read_discovery_file(file) if file.exists() and file.stat().st_size else {}
+        if not isinstance(listed.get(name), dict):
+            listed[name] = {}
+        yield listed[name]
+        write_atomically(file, json.dumps(listed, indent=2).encode() + b"\n", private=False)
+
+
+def _read_discovery_file(file: Path) -> Json:
+    try:
+        listed = json.loads(read_text(file, ConfigError))
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{file}, line {error.lineno}: not valid JSON ({error.msg})") from None
+    except RecursionError:
+        listed = None
+    if not isinstance(listed, dict):
+        raise ConfigError(f"{file}: expected served names, each with its servers")
+    return listed
+
+
+def _base_url(entry: object) -> str | None:
+    """One odd entry must not hide the others."""
+    if not isinstance(entry, dict):
+        return None
+    host, port = str(entry.get("ip") or "").strip(" []"), str(entry.get("port")).strip()
+    if not (re.fullmatch(r"[\w.:-]{1,253}", host, re.ASCII) and re.fullmatch(r"[0-9]{1,5}", port)):
+        return None
+    host = f"[{host}]" if ":" in host else host
+    return f"http://{host}:{int(port)}/v1" if 0 < int(port) < 2**16 else None
+
 
 T = TypeVar("T")
-CAUSES_LISTED = 3
-MOST_DOUBLINGS = 5  # of the wait between retries
+MAX_LISTED_CAUSES = 3
+MAX_BACKOFF_DOUBLINGS = 5  # of the wait between retries
 
 
 @dataclass(frozen=True)
-class Listing:
+class DiscoverySource:
     """Where the servers of `name` announce themselves, and how long to wait while none is up."""
 
     file: Path
@@ -33,26 +105,26 @@ class Listing:
 
 
 @dataclass(frozen=True)
-class Pace:
+class PoolTimings:
     """In seconds. A server's time on the bench doubles with each failure in a row."""
 
-    first_bench: float = 5
-    longest_bench: float = 60
-    first_wait: float = 0.5
-    longest_wait: float = 30
-    probe: float = 10
-    reread: float = 15
+    initial_cooldown: float = 5
+    max_cooldown: float = 60
+    initial_backoff: float = 0.5
+    max_backoff: float = 30
+    probe_timeout: float = 10
+    reload_interval: float = 15
 
 
 @dataclass(eq=False)
-class _Server:
+class _ServerState:
     """It is `ready` from a probe that it answers until a request that it fails."""
 
-    base: str
-    ready: bool = False
+    base_url: str
+    healthy: bool = False
     probe_at: float = 0
     failures: int = 0
-    cause: str = ""
+    last_error: str = ""
     in_flight: int = 0
     last_chosen: float = field(default_factory=lambda: -random.random())  # processes start apart
 
@@ -63,160 +135,176 @@ class EndpointPool:
     def __init__(
         self,
         http: HttpClient,
-        endpoint: Endpoint,
-        source: Sequence[str] | Listing,
-        pace: Pace | None = None,
+        endpoint: HttpEndpoint,
+        source: Sequence[str] | DiscoverySource,
+        timings: PoolTimings | None = None,
     ) -> None:
         self._http = http
         self._endpoint = endpoint
-        self._pace = pace or Pace()
-        self._listing = source if isinstance(source, Listing) else None
-        self._servers = {} if isinstance(source, Listing) else {b: _Server(b) for b in source}
-        self._homes: WeakKeyDictionary[Trajectory, _Server] = WeakKeyDictionary()
-        self._survey: asyncio.Task[None] | None = None
-        self._reread_at = 0.0
-        self._why_none = ""
-        self._misnamed = self._has_served = False
+        self._timings = timings or PoolTimings()
+        self._discovery = source if isinstance(source, DiscoverySource) else None
+        self._servers = (
+            {} if isinstance(source, DiscoverySource) else {b: _ServerState(b) for b in source}
+        )
+        self._affinity: WeakKeyDictionary[Trajectory, _ServerState] = WeakKeyDictionary()
+        self._health_task: asyncio.Task[None] | None = None
+        self._reload_at = 0.0
+        self._no_server_reason = ""
+        self._name_unknown = self._has_served = False
 
     async def send(self, attempt: Callable[[str], Awaitable[T]], context: Context) -> T:
         """The result of `attempt` on a base URL. A failure moves on to another server at once."""
         started, waits, retries = time.monotonic(), 0, 0
         while True:
-            failed: dict[_Server, UnavailableError] = {}
-            while server := await self._next(context, failed):
+            failed: dict[_ServerState, UnavailableError] = {}
+            while server := await self._select_server(context, failed):
                 server.in_flight += 1
                 try:
-                    result = await attempt(server.base)
+                    result = await attempt(server.base_url)
                 except UnavailableError as error:
                     failed[server] = error
-                    self._bench(server, error)
+                    self._mark_unhealthy(server, error)
                     context.note("retry", f"{error}; setting that server aside")
                 else:
                     server.failures, self._has_served = 0, True
                     return result
                 finally:
                     server.in_flight -= 1
-            if self._is_worth_waiting(failed, started):
-                await self._pause(waits := waits + 1, context)
-            elif retries < self._endpoint.retries and (self._has_served or _was_asked(failed)):
-                await self._pause(min(retries := retries + 1, MOST_DOUBLINGS), context)
+            if self._should_wait_for_servers(failed, started):
+                await self._backoff(waits := waits + 1, context)
+            elif retries < self._endpoint.retries and (
+                self._has_served or _has_transient_failure(failed)
+            ):
+                await self._backoff(min(retries := retries + 1, MAX_BACKOFF_DOUBLINGS), context)
             else:
-                raise UnavailableError(self._outage())
+                raise UnavailableError(self._outage_message())
 
-    async def address(self, context: Context) -> str | None:
+    async def healthy_url(self, context: Context) -> str | None:
         """A server that is up, for a side request whose failure proves nothing."""
-        server = await self._next(context, ())
-        return server.base if server else None
+        server = await self._select_server(context, ())
+        return server.base_url if server else None
 
     async def health(self) -> dict[str, str]:
         """What is wrong with each server, or else nothing. Those that are not ready are probed."""
-        await self._surveyed()
-        return {base: "" if s.ready else s.cause for base, s in self._servers.items()}
+        await self._await_health_check()
+        return {base: "" if s.healthy else s.last_error for base, s in self._servers.items()}
 
-    async def _next(self, context: Context, tried: Collection[_Server]) -> _Server | None:
-        if not self._ready(tried):
-            await self._surveyed()
-        elif self._is_survey_due():
-            self._start_survey(everyone=False)
-        if not (ready := self._ready(tried)):
+    async def _select_server(
+        self, context: Context, tried: Collection[_ServerState]
+    ) -> _ServerState | None:
+        if not self._healthy_servers(tried):
+            await self._await_health_check()
+        elif self._is_health_check_due():
+            self._start_health_check(everyone=False)
+        if not (ready := self._healthy_servers(tried)):
             return None
         # A question's calls share their opening, which its server has cached.
-        server = self._homes.get(context.trajectory)
+        server = self._affinity.get(context.trajectory)
         idlest = min(ready, key=lambda s: (s.in_flight, s.last_chosen))
         least = idlest.in_flight
         if server is None or server not in ready or server.in_flight > max(2 * least, least + 2):
-            server = self._homes[context.trajectory] = idlest
+            server = self._affinity[context.trajectory] = idlest
             server.last_chosen = time.monotonic()
         return server
 
-    def _ready(self, tried: Collection[_Server]) -> list[_Server]:
-        return [s for s in self._servers.values() if s.ready and s not in tried]
+    def _healthy_servers(self, tried: Collection[_ServerState]) -> list[_ServerState]:
+        return [s for s in self._servers.values() if s.healthy and s not in tried]
 
-    def _bench(self, server: _Server, error: UnavailableError, *, probed: bool = False) -> None:
-        if server.ready or probed:  # the requests that were on it when it died are one failure
+    def _mark_unhealthy(
+        self, server: _ServerState, error: UnavailableError, *, probed: bool = False
+    ) -> None:
+        if server.healthy or probed:  # the requests that were on it when it died are one failure
             server.failures += 1
-        seconds = self._pace.first_bench * 2 ** min(max(0, server.failures - 1), 16)
-        server.ready, server.cause = False, str(error)
-        server.probe_at = time.monotonic() + min(seconds, self._pace.longest_bench)
+        seconds = self._timings.initial_cooldown * 2 ** min(max(0, server.failures - 1), 16)
+        server.healthy, server.last_error = False, str(error)
+        server.probe_at = time.monotonic() + min(seconds, self._timings.max_cooldown)
 
-    def _is_worth_waiting(self, failed: dict[_Server, UnavailableError], started: float) -> bool:
+    def _should_wait_for_servers(
+        self, failed: dict[_ServerState, UnavailableError], started: float
+    ) -> bool:
         """Whether the servers are away and may come. A mistake that will not pass is raised."""
-        refusals = [error for error in failed.values() if not isinstance(error, ExhaustedError)]
+        refusals = [
+            error for error in failed.values() if not isinstance(error, RetriesExhaustedError)
+        ]
         if refusals and len(refusals) == len(self._servers):  # a wrong key or name
             raise refusals[0]
-        if self._misnamed:
-            raise UnavailableError(self._outage())
+        if self._name_unknown:
+            raise UnavailableError(self._outage_message())
         # All were probed just now. One that is there, and failed this request, may do so each time.
-        is_away = not _was_asked({s: error for s, error in failed.items() if s.ready})
-        patience = self._listing.wait_seconds if self._listing else 0
+        is_away = not _has_transient_failure({s: error for s, error in failed.items() if s.healthy})
+        patience = self._discovery.wait_seconds if self._discovery else 0
         return is_away and time.monotonic() - started < patience
 
-    async def _pause(self, count: int, context: Context) -> None:
-        wait = self._pace.first_wait * 2 ** min(count - 1, 16)
-        wait = min(wait, self._pace.longest_wait) * random.uniform(0.75, 1)
-        context.note("retry", f"{self._outage()}; trying again in {wait:.1f} s")
+    async def _backoff(self, count: int, context: Context) -> None:
+        wait = self._timings.initial_backoff * 2 ** min(count - 1, 16)
+        wait = min(wait, self._timings.max_backoff) * random.uniform(0.75, 1)
+        context.note("retry", f"{self._outage_message()}; trying again in {wait:.1f} s")
         await asyncio.sleep(wait)
 
-    def _outage(self) -> str:
-        if not (causes := [server.cause for server in self._servers.values() if server.cause]):
-            return self._why_none
-        count = counted(len(self._servers), "server")
-        return f"no reply from the model's {count}: {' | '.join(causes[:CAUSES_LISTED])}"
+    def _outage_message(self) -> str:
+        if not (
+            causes := [server.last_error for server in self._servers.values() if server.last_error]
+        ):
+            return self._no_server_reason
+        count = pluralize(len(self._servers), "server")
+        return f"no reply from the model's {count}: {' | '.join(causes[:MAX_LISTED_CAUSES])}"
 
-    def _is_survey_due(self) -> bool:
+    def _is_health_check_due(self) -> bool:
         now = time.monotonic()
-        if self._listing and now >= self._reread_at:
+        if self._discovery and now >= self._reload_at:
             return True
-        return any(not s.ready and now >= s.probe_at for s in self._servers.values())
+        return any(not s.healthy and now >= s.probe_at for s in self._servers.values())
 
-    async def _surveyed(self) -> None:
+    async def _await_health_check(self) -> None:
         # Shielded, since other questions wait for the same survey.
-        if self._survey and not self._survey.done():
-            await asyncio.shield(self._survey)
-        await asyncio.shield(self._start_survey(everyone=True))
+        if self._health_task and not self._health_task.done():
+            await asyncio.shield(self._health_task)
+        await asyncio.shield(self._start_health_check(everyone=True))
 
-    def _start_survey(self, *, everyone: bool) -> asyncio.Task[None]:
-        if self._survey is None or self._survey.done():
-            self._survey = asyncio.create_task(self._look_around(everyone))
-        return self._survey
+    def _start_health_check(self, *, everyone: bool) -> asyncio.Task[None]:
+        if self._health_task is None or self._health_task.done():
+            self._health_task = asyncio.create_task(self._health_check(everyone))
+        return self._health_task
 
-    async def _look_around(self, everyone: bool) -> None:
+    async def _health_check(self, everyone: bool) -> None:
         """Probing costs a question nothing, whereas a request to a lost host costs its timeout."""
-        if self._listing:
-            await self._reread(self._listing)
+        if self._discovery:
+            await self._reload_discovery(self._discovery)
         now = time.monotonic()
-        due = [s for s in self._servers.values() if not s.ready and (everyone or now >= s.probe_at)]
+        due = [
+            s for s in self._servers.values() if not s.healthy and (everyone or now >= s.probe_at)
+        ]
         await asyncio.gather(*map(self._probe, due))
 
-    async def _probe(self, server: _Server) -> None:
-        def read(reply: Response) -> None:
+    async def _probe(self, server: _ServerState) -> None:
+        def read(reply: HttpResponse) -> None:
             if reply.status in (502, 503, 504):  # any other shows that it is there
                 raise TransientError(f"HTTP {reply.status}")
 
-        url = f"{server.base}/models"
-        endpoint = replace(self._endpoint, url=url, timeout=self._pace.probe, retries=0)
+        url = f"{server.base_url}/models"
+        endpoint = replace(self._endpoint, url=url, timeout=self._timings.probe_timeout, retries=0)
         try:
             await self._http.get(endpoint, {}, read)
-            server.ready = True
+            server.healthy = True
         except UnavailableError as error:
-            self._bench(server, error, probed=True)
+            self._mark_unhealthy(server, error, probed=True)
 
-    async def _reread(self, listing: Listing) -> None:
+    async def _reload_discovery(self, listing: DiscoverySource) -> None:
         """A file that is empty or half written keeps the servers that were known."""
-        self._reread_at = time.monotonic() + self._pace.reread
+        self._reload_at = time.monotonic() + self._timings.reload_interval
         try:
-            listed = await asyncio.to_thread(servers_in, listing.file)
+            listed = await asyncio.to_thread(read_discovered_servers, listing.file)
         except ConfigError as error:
-            self._why_none, self._misnamed = str(error), False
+            self._no_server_reason, self._name_unknown = str(error), False
             return
         if bases := listed.get(listing.name):
-            self._servers = {base: self._servers.get(base) or _Server(base) for base in bases}
+            self._servers = {base: self._servers.get(base) or _ServerState(base) for base in bases}
         others = [name for name in listed if listed[name]]
-        self._misnamed = bool(others) and listing.name not in listed and not self._servers
-        advice = nearest(listing.name, others) if self._misnamed else "start one"
-        self._why_none = f"{listing.file} lists no server of {listing.name}; {advice}"
+        self._name_unknown = bool(others) and listing.name not in listed and not self._servers
+        advice = did_you_mean(listing.name, others) if self._name_unknown else "start one"
+        self._no_server_reason = f"{listing.file} lists no server of {listing.name}; {advice}"
 
 
-def _was_asked(failed: dict[_Server, UnavailableError]) -> bool:
+def _has_transient_failure(failed: dict[_ServerState, UnavailableError]) -> bool:
     """Whether a server took the request and failed in a way that may pass."""
-    return any(isinstance(error, ExhaustedError) for error in failed.values())
+    return any(isinstance(error, RetriesExhaustedError) for error in failed.values())

@@ -1,21 +1,30 @@
-"""Weights in this process: each loaded once, on first use, and run off the event loop."""
+"""In-process model weights: device and dtype selection, loading once per process, and dynamic
+batching.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import re
 import threading
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from openvlharness.base.errors import ConfigError
+from openvlharness.base.text import one_line
 from openvlharness.context import Context
-from openvlharness.trajectory.events import Progress
+from openvlharness.trajectory.events import ProgressUpdated
+
+if TYPE_CHECKING:
+    import torch
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-class Loaded(Generic[T]):
+class LoadedModel(Generic[T]):
     """A model in memory. Its calls take turns, since one already fills the cores or the GPU."""
 
     def __init__(self, model: T) -> None:
@@ -37,45 +46,151 @@ class Loaded(Generic[T]):
 
 # These two are process-wide on purpose: agents on separate runtimes must not hold two copies of a
 # model, and transformers patches torch's globals while it loads. Nothing is kept alive from here.
-_IN_PROCESS: weakref.WeakValueDictionary[Hashable, Loaded[Any]] = weakref.WeakValueDictionary()
-_LOADING = {True: threading.Lock(), False: threading.Lock()}
+_LOADED_MODELS: weakref.WeakValueDictionary[Hashable, LoadedModel[Any]] = (
+    weakref.WeakValueDictionary()
+)
+_LOAD_LOCKS = {True: threading.Lock(), False: threading.Lock()}
 
 
-class Weights:
+class WeightsManager:
     """The models that one runtime keeps alive."""
 
     def __init__(self) -> None:
-        self._held: dict[Hashable, Loaded[Any]] = {}
-        self._turns = {True: asyncio.Lock(), False: asyncio.Lock()}
+        self._models: dict[Hashable, LoadedModel[Any]] = {}
+        self._load_locks = {True: asyncio.Lock(), False: asyncio.Lock()}
 
     async def load(
         self,
         key: Hashable,
         name: str,
-        read: Callable[[], T],
+        loader: Callable[[], T],
         context: Context,
         *,
-        alone: bool = True,
-    ) -> Loaded[T]:
+        exclusive: bool = True,
+    ) -> LoadedModel[T]:
         """The model under `key`, made by `read` in a thread if this process has none yet.
 
         Those that are read `alone` take turns. One that needs no transformers may load beside them.
         """
 
         def once() -> None:
-            with _LOADING[alone]:
-                if (loaded := _IN_PROCESS.get(key)) is None:
-                    context.record(Progress(f"Loading {name}"))
+            with _LOAD_LOCKS[exclusive]:
+                if (loaded := _LOADED_MODELS.get(key)) is None:
+                    context.record(ProgressUpdated(f"Loading {name}"))
                     try:
-                        loaded = _IN_PROCESS[key] = Loaded(read())
+                        loaded = _LOADED_MODELS[key] = LoadedModel(loader())
                     finally:
-                        context.record(Progress(f"Loading {name}", finished=True))
-                self._held[key] = loaded
+                        context.record(ProgressUpdated(f"Loading {name}", finished=True))
+                self._models[key] = loaded
 
-        if key not in self._held:
-            async with self._turns[alone]:
+        if key not in self._models:
+            async with self._load_locks[exclusive]:
                 await asyncio.to_thread(once)
-        return self._held[key]
+        return self._models[key]
 
     def release(self) -> None:
-        self._held.clear()
+        self._models.clear()
+
+
+ItemT = TypeVar("ItemT")
+ResultT = TypeVar("ResultT")
+
+
+@dataclass(frozen=True, eq=False)
+class _PendingCall:
+    item: Any
+    batch_key: Hashable
+    future: asyncio.Future[Any]
+
+
+class DynamicBatcher:
+    """No call waits for company: a batch is whatever came while the one before it ran."""
+
+    def __init__(self) -> None:
+        self._waiting: list[_PendingCall] = []
+        self._lock = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def run(
+        self,
+        work: Callable[[list[ItemT]], Awaitable[Sequence[ResultT]]],
+        item: ItemT,
+        batch_key: Hashable,
+        max_batch_size: int,
+    ) -> ResultT:
+        """Items of one `kind` may be given to any of their callers' `work`, `most` at a time."""
+        if max_batch_size == 1:
+            return (await work([item]))[0]
+        call = _PendingCall(item, batch_key, asyncio.get_running_loop().create_future())
+        self._waiting.append(call)
+        # A task of its own, since a caller that is cancelled must not take the others along.
+        self._tasks.add(
+            task := asyncio.create_task(self._run_next_batch(work, call, max_batch_size))
+        )
+        task.add_done_callback(self._tasks.discard)
+        return await call.future  # type: ignore[no-any-return]
+
+    async def _run_next_batch(self, work: Any, first: _PendingCall, most: int) -> None:
+        async with self._lock:
+            self._waiting = [call for call in self._waiting if not call.future.done()]
+            if first in self._waiting:
+                batch = [call for call in self._waiting if call.batch_key == first.batch_key][:most]
+                await _run_batch(work, batch)
+
+
+async def _run_batch(work: Any, batch: Sequence[_PendingCall]) -> None:
+    """A batch that fails is tried one by one, so that a fault stays with its own call."""
+    if not (batch := [call for call in batch if not call.future.done()]):
+        return
+    try:
+        results = await work([call.item for call in batch])
+    except Exception as error:
+        if len(batch) == 1:
+            if not batch[0].future.done():
+                batch[0].future.set_exception(error)
+            return
+    else:
+        for call, result in zip(batch, results, strict=True):
+            if not call.future.done():
+                call.future.set_result(result)
+    for call in batch:
+        await _run_batch(work, [call])
+
+
+def best_device(wanted: str = "auto") -> str:
+    """The fastest device that is present, or else the one named: cpu, mps, cuda or cuda:N."""
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]{0,3}))?", wanted):
+        raise ConfigError(
+            f"'{one_line(wanted, 50)}' is not a device; choose from auto, cpu, mps, cuda, cuda:N"
+        )
+    if wanted == "cpu":
+        return wanted
+    import torch
+
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    present = ["cuda", *(f"cuda:{index}" for index in range(gpus))] if gpus else []
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    if wanted == "auto":
+        return present[0]
+    if wanted not in present:
+        raise ConfigError(
+            f"torch {torch.__version__} finds no device '{wanted}' here; "
+            f"choose from auto, {', '.join(present)}"
+        )
+    return wanted
+
+
+def default_batch_size(device: str) -> int:
+    """One item fills a CPU already, and alone its result does not depend on what else is asked."""
+    return 1 if device == "cpu" else 8
+
+
+def best_dtype(device: str) -> torch.dtype:
+    """Half precision where the hardware computes in it. Emulated, it is several times slower."""
+    import torch
+
+    if device.startswith("cuda"):
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    if device == "mps":
+        return torch.bfloat16 if torch.backends.mps.is_macos_or_newer(14, 0) else torch.float16
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32

@@ -1,25 +1,63 @@
-"""Finished jobs, summed up cell by cell over their three seeds."""
+"""Aggregating finished jobs over their seeds, with bootstrap intervals, McNemar's test and
+Holm's correction.
+"""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Literal
 
+import numpy as np
+
 from openvlharness.base.errors import InputError
-from openvlharness.base.json_text import json_hash
-from openvlharness.base.text import Json
+from openvlharness.base.text import Json, json_hash
+from openvlharness.evaluation.summary import Interval, sign_test
 from openvlharness.optimizers.folder import JobFolder, read_sealed
-from openvlharness.optimizers.order import SEEDS
-from openvlharness.optimizers.statistics import bootstrap_interval, holm, mcnemar
+from openvlharness.optimizers.spec import PUBLISHED_SEEDS
 
-VERSION = 1
+BOOTSTRAP_BATCH_SIZE = 10_000
 
-Family = Literal["task", "method", "none"]
-OF_A_SEED = ("baseline_mean", "deployed_mean", "delta_pp", "valid_for_aggregation")
-STATISTICS = (
+
+def bootstrap_interval(gains: Sequence[Sequence[float]], draws: int) -> Interval:
+    """The 95% interval of the mean gain, in points. Seeds are drawn, and then rows within each."""
+    generator, by_seed = np.random.default_rng(0), np.asarray(gains, dtype=float)
+    seeds, rows = by_seed.shape
+    # Drawing rows is drawing how often each distinct gain comes up, which is far less to hold.
+    values = np.unique(by_seed)
+    shares = (by_seed[:, :, None] == values).mean(axis=1)
+    means = []
+    for start in range(0, draws, BOOTSTRAP_BATCH_SIZE):
+        drawn = generator.integers(seeds, size=(min(BOOTSTRAP_BATCH_SIZE, draws - start), seeds))
+        means.append((generator.multinomial(rows, shares[drawn]) @ values).sum(axis=1))
+    points = np.sort(np.concatenate(means)) * 100 / (rows * seeds)
+    return float(points[draws * 25 // 1000]), float(points[math.ceil(draws * 975 / 1000) - 1])
+
+
+def mcnemar_p(before: Sequence[float], after: Sequence[float]) -> float | None:
+    """The exact p. It is None unless every score is 0 or 1."""
+    if not {*before, *after} <= {0, 1}:
+        return None
+    pairs = list(zip(before, after, strict=True))
+    return sign_test(pairs.count((0, 1)), pairs.count((1, 0)))
+
+
+def holm_adjust(values: Sequence[float]) -> list[float]:
+    """The p-values of one family, adjusted, in the same order."""
+    adjusted, highest = [0.0] * len(values), 0.0
+    for rank, index in enumerate(sorted(range(len(values)), key=values.__getitem__)):
+        adjusted[index] = highest = max(highest, min(1.0, (len(values) - rank) * values[index]))
+    return adjusted
+
+
+AGGREGATE_VERSION = 1
+
+CorrectionFamily = Literal["task", "method", "none"]
+PER_SEED_KEYS = ("baseline_mean", "deployed_mean", "delta_pp", "valid_for_aggregation")
+STATISTIC_KEYS = (
     *("mean_delta_pp", "std_delta_pp", "macro_baseline", "macro_deployed"),
     *("confidence_interval_delta_pp", "per_seed_exact_mcnemar_p", "per_seed_mcnemar_p_holm"),
 )
@@ -51,12 +89,14 @@ def read_results(
     return results
 
 
-def aggregate(results: Sequence[Json], draws: int = 10_000, family: Family = "task") -> Json:
+def aggregate_jobs(
+    results: Sequence[Json], draws: int = 10_000, family: CorrectionFamily = "task"
+) -> Json:
     """Jobs share a cell only if nothing but their seeds differs."""
     groups: dict[str, list[Json]] = {}
     for result in sorted(results, key=lambda result: result["optimizer_seed"]):
-        groups.setdefault(json_hash(_identity(result)), []).append(result)
-    cells = [_cell(jobs, draws) for jobs in groups.values()]
+        groups.setdefault(json_hash(_cell_identity(result)), []).append(result)
+    cells = [_summarise_cell(jobs, draws) for jobs in groups.values()]
     cells.sort(key=lambda cell: [*map(str, cell["grid_cell"].values()), cell["condition_id"]])
     families: dict[object, list[Json]] = {}
     for number, cell in enumerate(cells):
@@ -64,25 +104,25 @@ def aggregate(results: Sequence[Json], draws: int = 10_000, family: Family = "ta
         key = number if family == "none" else (grid[family], grid["task_model"])
         families.setdefault(key, []).append(cell)
     for members in families.values():
-        _adjust([cell for cell in members if cell["per_seed_exact_mcnemar_p"]])
-    return {"version": VERSION, "bootstrap": draws, "family": family, "cells": cells}
+        _apply_holm([cell for cell in members if cell["per_seed_exact_mcnemar_p"]])
+    return {"version": AGGREGATE_VERSION, "bootstrap": draws, "family": family, "cells": cells}
 
 
-def _identity(result: Json) -> Json:
+def _cell_identity(result: Json) -> Json:
     keys = ("grid_cell", "condition_id", "method_settings", "reflection_model")
     budget = result["optimization"]["budget"]["maximum"]
     return {key: result[key] for key in keys} | {"budget": budget}
 
 
-def _cell(jobs: Sequence[Json], draws: int) -> Json:
-    problems, tests = list(_problems(jobs)), [job["test"] for job in jobs]
+def _summarise_cell(jobs: Sequence[Json], draws: int) -> Json:
+    problems, tests = list(_cell_problems(jobs)), [job["test"] for job in jobs]
     per_seed = [
         {"seed": job["optimizer_seed"], "cell_id": job["cell_id"]}
-        | {key: job["test"][key] for key in OF_A_SEED}
+        | {key: job["test"][key] for key in PER_SEED_KEYS}
         | {"fallback_reason": job["selection"]["fallback_reason"]}
         for job in jobs
     ]
-    cell = _identity(jobs[0]) | dict.fromkeys(STATISTICS)
+    cell = _cell_identity(jobs[0]) | dict.fromkeys(STATISTIC_KEYS)
     cell |= {
         "status": "incomplete" if problems else "complete",
         "problems": problems,
@@ -94,7 +134,7 @@ def _cell(jobs: Sequence[Json], draws: int) -> Json:
         return cell
     sides = [(test["baseline_scores"], test["deployed_scores"]) for test in tests]
     gains = [[new - old for old, new in zip(*pair, strict=True)] for pair in sides]
-    deltas, exact = [test["delta_pp"] for test in tests], [mcnemar(*pair) for pair in sides]
+    deltas, exact = [test["delta_pp"] for test in tests], [mcnemar_p(*pair) for pair in sides]
     return cell | {
         "mean_delta_pp": fmean(deltas),
         "std_delta_pp": stdev(deltas),
@@ -105,10 +145,10 @@ def _cell(jobs: Sequence[Json], draws: int) -> Json:
     }
 
 
-def _problems(jobs: Sequence[Json]) -> Iterator[str]:
+def _cell_problems(jobs: Sequence[Json]) -> Iterator[str]:
     seeds = Counter(job["optimizer_seed"] for job in jobs)
-    for seed in sorted({*SEEDS, *seeds}):
-        if seed not in SEEDS:
+    for seed in sorted({*PUBLISHED_SEEDS, *seeds}):
+        if seed not in PUBLISHED_SEEDS:
             yield f"seed {seed} is not one of 0, 1 and 2"
         elif seeds[seed] != 1:
             yield f"seed {seed} " + (
@@ -121,7 +161,7 @@ def _problems(jobs: Sequence[Json]) -> Iterator[str]:
         yield "the seeds were tested on different rows"
 
 
-def _adjust(family: Sequence[Json]) -> None:
-    adjusted = iter(holm([p for cell in family for p in cell["per_seed_exact_mcnemar_p"]]))
+def _apply_holm(family: Sequence[Json]) -> None:
+    adjusted = iter(holm_adjust([p for cell in family for p in cell["per_seed_exact_mcnemar_p"]]))
     for cell in family:
-        cell["per_seed_mcnemar_p_holm"] = [next(adjusted) for _ in SEEDS]
+        cell["per_seed_mcnemar_p_holm"] = [next(adjusted) for _ in PUBLISHED_SEEDS]

@@ -1,65 +1,145 @@
-"""One rollout: a bundle on a row, asked and graded as in any evaluation."""
+"""Running and grading rollouts: deterministic request seeds, retries, budget charging, and the
+replay cache that lets a search resume.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from openvlharness.api.reasoner import Reasoner
+from openvlharness.base.concurrency import run_concurrently
+from openvlharness.base.errors import InputError, OvlError
+from openvlharness.base.files import Journal, LineSpan, write_atomically
 from openvlharness.base.redact import redact_locations, redact_paths
-from openvlharness.benchmarks.benchmark import Benchmark
-from openvlharness.benchmarks.own.scorers.rules import RuleScorer
-from openvlharness.benchmarks.resources import Resources
+from openvlharness.base.text import Json, json_hash, parse_json, to_json
+from openvlharness.benchmarks.benchmark import Attempt, Benchmark, BenchmarkResources
+from openvlharness.benchmarks.custom.scorers import RuleScorer
 from openvlharness.benchmarks.rows import Row
-from openvlharness.benchmarks.scoring import Attempt
-from openvlharness.context import Sampling
-from openvlharness.evaluation.asking import ask_row
-from openvlharness.evaluation.grading import Grader
-from openvlharness.evaluation.results import Key, Spending
-from openvlharness.optimizers.bundle import Bundle
-from openvlharness.optimizers.ledger import Outcome
-from openvlharness.optimizers.records import Feedback, Record, said_in, tool_events_in
-from openvlharness.trajectory.events import Event, Progress
+from openvlharness.context import SamplingOptions
+from openvlharness.evaluation.grading import RowGrader
+from openvlharness.evaluation.inference import infer_row
+from openvlharness.evaluation.store import RowKey, UsageByModel
+from openvlharness.optimizers.budget import JobStatus, RolloutBudget
+from openvlharness.optimizers.records import (
+    PromptBundle,
+    RolloutFeedback,
+    RolloutRecord,
+    RolloutStatus,
+    extract_messages,
+    extract_tool_calls,
+    read_record,
+)
+from openvlharness.trajectory.events import ProgressUpdated, TrajectoryEvent
 
-TRIES = 3
-OUTPUT_TOKENS = 32768
-SEARCHING = Sampling(OUTPUT_TOKENS, temperature=0.2, top_p=0.9, enable_thinking=False)
-EVALUATING = replace(SEARCHING, temperature=0.0)
+SEED_MODULUS = 2**31 - 1
+SEED_OFFSET = 1000  # for each step of the optimizer's seed
+
+
+@dataclass
+class RequestSeeds:
+    """For a search. Asking for the same thing again gives a new seed."""
+
+    seed: int
+    cell_id: str
+    _counts: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+
+    def next(self, phase: str, row_id: str, role: str) -> int:
+        repeat, offset = self._counts[phase, row_id, role], SEED_OFFSET * self.seed
+        self._counts[phase, row_id, role] += 1
+        words = (self.seed, offset, self.cell_id, phase, repeat, row_id, role, 0, 0)
+        digest = hashlib.sha256("|".join(map(str, words)).encode(errors="replace")).digest()
+        return (int.from_bytes(digest[:8]) + offset) % SEED_MODULUS
+
+
+def paired_seed(condition_id: str, seed: int, split: str, row_id: str) -> int:
+    """For validation and test. It is the same for every bundle and method."""
+    identity = {
+        "schema": "paired-seed/1",
+        "condition": condition_id,
+        "seed": seed,
+        "offset": SEED_OFFSET * seed,
+        "split": split,
+        "example_id": row_id,
+    }
+    return int(json_hash(identity)[:16], 16) % SEED_MODULUS
+
+
+class ReplayCache:
+    """Lines under keys. Each has the `number` of its place in the search."""
+
+    def __init__(self, path: Path) -> None:
+        self._journal = Journal(path)
+        self._places: dict[str, list[LineSpan]] = {}
+        for place, line in self._journal.lines():
+            self._places.setdefault(line["key"], []).append(place)
+
+    def __iter__(self) -> Iterator[Json]:
+        return (line for _, line in self._journal.lines())
+
+    def get(self, key: str) -> list[Json]:
+        return [parse_json(self._journal.read(place)) for place in self._places.get(key, ())]
+
+    def add(self, number: int, key: str, line: Json) -> None:
+        # The system keeps it if we are killed. What a power cut loses is only asked again.
+        place = self._journal.append(to_json({"number": number, "key": key, **line}), durable=False)
+        self._places.setdefault(key, []).append(place)
+
+    def close(self) -> None:
+        """Leaves the lines in the search's order, in place of the order in which they ended."""
+        self._journal.close()
+        places = sorted((line["number"], place) for place, line in self._journal.lines())
+        if places:
+            ordered = b"".join(self._journal.read(place) for _, place in places)
+            write_atomically(self._journal.path, ordered)
+
+
+MAX_ATTEMPTS = 3
+MAX_ROLLOUT_TOKENS = 32768
+SEARCH_SAMPLING = SamplingOptions(
+    MAX_ROLLOUT_TOKENS, temperature=0.2, top_p=0.9, enable_thinking=False
+)
+EVALUATION_SAMPLING = replace(SEARCH_SAMPLING, temperature=0.0)
 
 
 @dataclass(frozen=True)
-class Rollouts:
+class RolloutRunner:
     """`overrides` go over the phase's sampling: the most that the model can write, for one."""
 
     solver: Reasoner
     benchmark: Benchmark
-    resources: Resources
-    grader: Grader
-    at_once: int = 4
-    overrides: Sampling = field(default_factory=Sampling)
+    resources: BenchmarkResources
+    grader: RowGrader
+    concurrency: int = 4
+    overrides: SamplingOptions = field(default_factory=SamplingOptions)
 
-    async def roll(
+    async def run(
         self,
-        bundle: Bundle,
+        bundle: PromptBundle,
         row: Row,
         seed: int,
-        sampling: Sampling,
-        keep: Callable[[Record], object],
+        sampling: SamplingOptions,
+        on_attempt: Callable[[RolloutRecord], object],
         off: Collection[str] = (),
-    ) -> Record:
+    ) -> RolloutRecord:
         """The last try, which is unusable if all failed. Each goes to `keep` as it ends."""
         solver = self.solver.variant(prompts=bundle.roles, off=off)
-        for _ in range(TRIES):
-            keep(record := await self._try(solver, row, seed, sampling))
+        for _ in range(MAX_ATTEMPTS):
+            on_attempt(record := await self._attempt(solver, row, seed, sampling))
             if record.usable:
                 break
         return record
 
-    async def _try(self, solver: Reasoner, row: Row, seed: int, sampling: Sampling) -> Record:
+    async def _attempt(
+        self, solver: Reasoner, row: Row, seed: int, sampling: SamplingOptions
+    ) -> RolloutRecord:
         context = replace(solver.new_context(), seed=seed, sampling=sampling | self.overrides)
         context.trajectory.follow(self._report)
-        result = (await ask_row(solver, self.benchmark, row, self.resources, context)).result
-        status: Outcome = "infrastructure_failure"
+        result = (await infer_row(solver, self.benchmark, row, self.resources, context)).result
+        status: RolloutStatus = "infrastructure_failure"
         score, explanation, error, judging = 0.0, "", result.error, {}
         if result.status in ("rejected", "bad_row"):  # trying again would change nothing
             status = "semantic_failure"
@@ -69,44 +149,49 @@ class Rollouts:
             if verdict.unjudged:
                 error = verdict.grade.explanation
             else:
-                score, explanation = float(verdict.grade.merit or 0), verdict.grade.explanation
+                score, explanation = (
+                    float(verdict.grade.effective_score or 0),
+                    verdict.grade.explanation,
+                )
                 status = "success" if score > 0 else "semantic_failure"
         events = list(context.trajectory)
         degradations = {
             k: redact_locations(text) for k, text in sorted(result.degradations.items())
         }
-        return Record(
+        return RolloutRecord(
             row.id,
             status,
             score,
             result.artefact or result.prediction,
-            said_in(events),
-            tool_events_in(events),
-            timeless(result.usage),
-            timeless(judging),
+            extract_messages(events),
+            extract_tool_calls(events),
+            normalize_usage(result.usage),
+            normalize_usage(judging),
             seed,
             round(result.seconds, 3),
             error and redact_locations(error),
-            Feedback(explanation, result.gold, result.status, degradations),
+            RolloutFeedback(explanation, result.gold, result.status, degradations),
         )
 
-    async def rescore(self, record: Record, row: Row) -> Record:
+    async def rescore(self, record: RolloutRecord, row: Row) -> RolloutRecord:
         """Apply today's rules to a stored rollout, so that both sides of a gain have the same."""
-        if not (isinstance(self.grader.scorer, RuleScorer) and record.usable and record.was_asked):
+        if not (
+            isinstance(self.grader.scorer, RuleScorer) and record.usable and record.reached_model
+        ):
             return record
-        grade = (await self.grader.grade(row, Attempt(record.final_output), Key(row.id))).grade
-        if (score := float(grade.merit or 0)) == record.score:
+        grade = (await self.grader.grade(row, Attempt(record.final_output), RowKey(row.id))).grade
+        if (score := float(grade.effective_score or 0)) == record.score:
             return record
-        status: Outcome = "success" if score > 0 else "semantic_failure"
+        status: RolloutStatus = "success" if score > 0 else "semantic_failure"
         feedback = replace(record.metadata, feedback=grade.explanation)
         return replace(record, status=status, score=score, metadata=feedback)
 
-    def _report(self, event: Event) -> None:
-        if isinstance(event.body, Progress):
+    def _report(self, event: TrajectoryEvent) -> None:
+        if isinstance(event.body, ProgressUpdated):
             self.resources.report(event.body)
 
 
-def timeless(spent: Spending) -> Spending:
+def normalize_usage(spent: UsageByModel) -> UsageByModel:
     """The same whenever and wherever the calls were made, and in whichever order they ended."""
     return {
         redact_paths(model): {
@@ -114,3 +199,114 @@ def timeless(spent: Spending) -> Spending:
         }
         for model, roles in sorted(spent.items())
     }
+
+
+MAX_INITIAL_REFUSALS = 3
+
+
+class UnusableRolloutError(OvlError):
+    """Every try at a rollout failed for a reason other than its prompts."""
+
+
+class NothingAnsweredError(OvlError):
+    """The solver has been given no chance at any row, so there is nothing to improve."""
+
+    def __init__(self, example: RolloutRecord) -> None:
+        super().__init__(f"no row could be put to the model: {example.error}")
+
+
+@dataclass
+class RolloutSlot:
+    """`number` is its place in the search."""
+
+    number: int
+    bundle: PromptBundle
+    row: Row
+    seed: int
+    off: Sequence[str] = ()
+    attempts: list[RolloutRecord] = field(default_factory=list)
+
+    @property
+    def key(self) -> str:
+        return json_hash([self.number, self.bundle.sha256, self.off, self.row.id, self.seed])[:32]
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self.attempts) and self.attempts[-1].usable
+
+
+class RolloutScheduler:
+    def __init__(
+        self, runner: RolloutRunner, budget: RolloutBudget, cache: ReplayCache, status: JobStatus
+    ) -> None:
+        self._runner = runner
+        self._budget = budget
+        self._cache = cache
+        self._status = status
+        earlier = [record for line in cache if (record := read_record(line["record"])).usable]
+        self._has_answered = any(r.reached_model for r in earlier)
+        # If all were refused, the fault was the set-up's, and may have been mended since.
+        self._trusts_refusals = self._has_answered
+        self._paid = len(earlier) if self._has_answered else 0
+
+    async def run_slots(self, slots: Sequence[RolloutSlot]) -> None:
+        """The slots have been reserved. Whatever happens, they are closed."""
+        failed: list[RolloutRecord] = []
+
+        def waiting() -> Iterator[RolloutSlot]:
+            for slot in slots:
+                if not (failed or slot.is_done):
+                    yield slot
+
+        async def run(slot: RolloutSlot) -> None:
+            if not (record := await self._run_slot(slot)).usable:
+                failed.append(record)
+
+        try:
+            for slot in slots:
+                self._replay(slot)
+            self._check_budget(sum(not slot.is_done for slot in slots))
+            await run_concurrently(waiting(), run, self._runner.concurrency)
+        finally:
+            for slot in slots:
+                self._budget.commit([record.status for record in slot.attempts])
+        if failed:
+            raise UnusableRolloutError(f"row {failed[0].example_id}: {failed[0].error}")
+        self._check_answers([slot.attempts[-1] for slot in slots])
+
+    def _replay(self, slot: RolloutSlot) -> None:
+        for line in self._cache.get(slot.key):
+            record = read_record(line["record"])
+            is_stale = not (record.reached_model or self._trusts_refusals)
+            if not (slot.is_done or is_stale):
+                self._add_attempt(slot, record)
+
+    async def _run_slot(self, slot: RolloutSlot) -> RolloutRecord:
+        def keep(record: RolloutRecord) -> None:
+            line = {"bundle_sha256": slot.bundle.sha256, "off": slot.off, "record": record}
+            self._cache.add(slot.number, slot.key, line)
+            self._paid += record.usable
+            self._add_attempt(slot, record)
+
+        return await self._runner.run(
+            slot.bundle, slot.row, slot.seed, SEARCH_SAMPLING, keep, slot.off
+        )
+
+    def _add_attempt(self, slot: RolloutSlot, record: RolloutRecord) -> None:
+        slot.attempts.append(record)
+        self._status.usage.add_record(record)
+        if record.usable:
+            self._status.advance()
+
+    def _check_budget(self, wanted: int) -> None:
+        """The budget also holds if a new release makes the resumed search take another way."""
+        if wanted and self._paid + wanted > self._budget.maximum:
+            raise InputError(
+                "the resumed search asks for other rollouts than it has paid for, which would "
+                "exceed the budget; resume with the release that began it, or use a new folder"
+            )
+
+    def _check_answers(self, records: Sequence[RolloutRecord]) -> None:
+        self._has_answered |= any(r.reached_model for r in records)
+        if not self._has_answered and records and self._budget.charged >= MAX_INITIAL_REFUSALS:
+            raise NothingAnsweredError(records[0])

@@ -9,13 +9,13 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
-from openvlharness.sandbox.cells import Limits
+from openvlharness.sandbox.process import SandboxLimits
 
 MIN_ENTRY_BYTES = 16 << 10  # so that the number of files is capped too
 MAX_OPEN_FOLDERS = 64
 
 
-def exceeds_disk_limit(folder: Path, pid: int, limits: Limits) -> bool:
+def exceeds_disk_limit(folder: Path, pid: int, limits: SandboxLimits) -> bool:
     """Whether the files of the process `pid` take more than the limit, or cannot be measured."""
     if os.scandir not in os.supports_fd:  # Windows, where no code is confined
         return False

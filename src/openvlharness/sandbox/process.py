@@ -1,34 +1,128 @@
-"""A kernel's process as the host sees it: a channel, printed text, a folder, and an end."""
+"""The host's handle on a kernel process: launching it by fork server or by spawning, exchanging
+messages, and capturing its output.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import codecs
+import math
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
 from abc import ABC, abstractmethod
+from asyncio.subprocess import SubprocessStreamProtocol
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 
-from openvlharness.sandbox.cells import Limits
-from openvlharness.sandbox.guest import folders, wire
-from openvlharness.sandbox.output import Output
-
-_CHUNK = 1 << 18
+from openvlharness.base.errors import InputError
+from openvlharness.sandbox.guest import confine, wire
 
 
-class LostError(Exception):
+@dataclass(frozen=True)
+class SandboxLimits:
+    """Memory and disk are for the whole kernel; the rest is for each cell, file or message."""
+
+    seconds: float = 30
+    memory_bytes: int = 2 << 30
+    file_bytes: int = 64 << 20
+    disk_bytes: int = 512 << 20
+    output_chars: int = 65536
+    figures: int = 8
+    figure_side: int = 2048
+    host_calls: int = 1000
+    host_seconds: float = 600
+    message_bytes: int = 256 << 20
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not 0 < value < math.inf:
+                raise InputError(f"The sandbox limit {name} must be positive and finite: {value}")
+
+
+class OutputCapture:
+    """Drains a stream, keeping the head and the tail of each cell's text.
+
+    Text and results travel apart, so the kernel prints `marker` where a cell's text ends.
+    """
+
+    def __init__(self, stream: asyncio.StreamReader, limit: int) -> None:
+        self.marker = f"\0{secrets.token_hex(8)}\0"
+        self._limit = limit
+        self._head = self._tail = self._pending = ""
+        self._length = 0
+        self._complete = asyncio.Event()
+        self.drain_task = asyncio.create_task(self._drain(stream))
+
+    async def wait(self) -> None:
+        """Return once the cell's text has all arrived."""
+        await self._complete.wait()
+
+    @property
+    def length(self) -> int:
+        """Of the text that `take` would return, if none of it were left out."""
+        return self._length + len(self._pending)
+
+    def take(self) -> str:
+        """The text since the last call, in at most `limit` characters and a mark."""
+        self._append(self._pending)
+        text, left_out = self._head, self._length - self._limit
+        if left_out > 0:
+            half = self._limit // 2
+            text = f"{text[:half]}\n[... {left_out:,} characters left out ...]\n{self._tail[half:]}"
+        self._head = self._tail = self._pending = ""
+        self._length = 0
+        if not self.drain_task.done():
+            self._complete.clear()
+        return text
+
+    async def _drain(self, stream: asyncio.StreamReader) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        try:
+            while chunk := await stream.read(1 << 18):
+                text = self._pending + decoder.decode(chunk)
+                if self.marker in text:
+                    text = text.replace(self.marker, "")
+                    self._complete.set()
+                # The last few characters may be the start of a marker.
+                self._append(text[: -len(self.marker)])
+                self._pending = text[-len(self.marker) :]
+        except ConnectionError:
+            pass
+        finally:
+            self._complete.set()
+
+    def _append(self, text: str) -> None:
+        self._length += len(text)
+        self._head += text[: self._limit - len(self._head)]
+        self._tail = (self._tail + text)[-self._limit :]
+
+
+_CHUNK_BYTES = 1 << 18
+
+
+class ProcessLostError(Exception):
     """The process died, or said something that makes no sense, and is of no more use."""
 
 
-async def pack(*message: object) -> list[wire.Buffer]:
+async def encode_message(*message: object) -> list[wire.Buffer]:
     """A message, ready to send. Raises `TypeError` for a value that cannot cross."""
 
     def work() -> list[wire.Buffer]:
         from openvlharness.sandbox.guest import values  # brings NumPy
 
-        return wire.frame(*values.encode(message))
+        return wire.encode_frame(*values.encode_value(message))
 
     return await asyncio.to_thread(work)
 
 
-class Process(ABC):
+class KernelProcess(ABC):
     """What forked and spawned processes have in common."""
 
     def __init__(
@@ -38,11 +132,11 @@ class Process(ABC):
         printed: asyncio.StreamReader,
         pid: int,
         folder: Path,
-        limits: Limits,
+        limits: SandboxLimits,
     ) -> None:
         self.pid = pid
         self.folder = folder
-        self.output = Output(printed, limits.output_chars)
+        self.output = OutputCapture(printed, limits.output_chars)
         self._reader = reader
         self._writer = writer
         self._limits = limits
@@ -55,34 +149,37 @@ class Process(ABC):
     async def send(self, parts: list[wire.Buffer]) -> None:
         try:
             for part in parts:
-                for start in range(0, len(part), _CHUNK):
+                for start in range(0, len(part), _CHUNK_BYTES):
                     if self._writer.is_closing():
-                        raise LostError
-                    self._writer.write(memoryview(part)[start : start + _CHUNK])
+                        raise ProcessLostError
+                    self._writer.write(memoryview(part)[start : start + _CHUNK_BYTES])
                     await self._writer.drain()
         except OSError as error:
-            raise LostError from error
+            raise ProcessLostError from error
 
     async def receive(self) -> object:
         """The next message. Nothing about it is believed before it is checked."""
         from openvlharness.sandbox.guest import values
 
-        text_size, count = wire.PREFIX.unpack(await self._read(wire.PREFIX.size))
-        if wire.too_large(text_size, count, 0, self._limits.message_bytes):
-            raise LostError("it sent a message that is too large")
+        text_size, count = wire.FRAME_HEADER.unpack(await self._read(wire.FRAME_HEADER.size))
+        if wire.is_too_large(text_size, count, 0, self._limits.message_bytes):
+            raise ProcessLostError("it sent a message that is too large")
         sizes = [
-            size for (size,) in wire.SIZE.iter_unpack(await self._read(count * wire.SIZE.size))
+            size
+            for (size,) in wire.BUFFER_SIZE.iter_unpack(
+                await self._read(count * wire.BUFFER_SIZE.size)
+            )
         ]
-        if wire.too_large(text_size, count, sum(sizes), self._limits.message_bytes):
-            raise LostError("it sent a message that is too large")
+        if wire.is_too_large(text_size, count, sum(sizes), self._limits.message_bytes):
+            raise ProcessLostError("it sent a message that is too large")
         text = await self._read(text_size)
         buffers = [await self._read(size) for size in sizes]
         try:
-            if text_size + sum(sizes) < _CHUNK:
-                return values.decode(text, buffers)
-            return await asyncio.to_thread(values.decode, text, buffers)
+            if text_size + sum(sizes) < _CHUNK_BYTES:
+                return values.decode_value(text, buffers)
+            return await asyncio.to_thread(values.decode_value, text, buffers)
         except ValueError as error:
-            raise LostError("it sent a malformed message") from error
+            raise ProcessLostError("it sent a malformed message") from error
 
     async def stop(self) -> int | None:
         """Kill the process and remove its folder, even if the caller is cancelled meanwhile.
@@ -95,22 +192,22 @@ class Process(ABC):
     async def _stop(self) -> int | None:
         status = await self._kill()
         # Its last words are still on their way. Only unconfined code can hold the stream open.
-        await asyncio.wait([self.output.draining], timeout=2)
+        await asyncio.wait([self.output.drain_task], timeout=2)
         self._disconnect()
-        await self.output.draining
+        await self.output.drain_task
         try:
-            await asyncio.to_thread(folders.remove, self.folder)
+            await asyncio.to_thread(confine.remove_work_dir, self.folder)
         except RuntimeError:  # no thread starts while the interpreter exits
-            folders.remove(self.folder)
+            confine.remove_work_dir(self.folder)
         return status
 
     async def _read(self, size: int) -> bytearray:
         data = bytearray()
         try:
             while len(data) < size:
-                data += await self._reader.readexactly(min(size - len(data), _CHUNK))
+                data += await self._reader.readexactly(min(size - len(data), _CHUNK_BYTES))
         except (EOFError, OSError) as error:
-            raise LostError from error
+            raise ProcessLostError from error
         return data
 
     @abstractmethod
@@ -126,3 +223,204 @@ class Process(ABC):
 
     @abstractmethod
     def _disconnect(self) -> None: ...
+
+
+# The guest is imported as a package of its own, so that none of the host's code is in it.
+_BOOTSTRAP_SCRIPT = """\
+import sys
+mode, extension, home, *libraries = sys.argv[1:]
+sys.path += [*libraries, home]
+from guest.start import main
+sys.path.pop()
+main(mode, extension)
+"""
+
+
+def guest_command(mode: Literal["template", "kernel"], extension: Path | None) -> list[str]:
+    """Isolated and without `site`: no working folder, `.pth` file or editable install is seen."""
+    arguments = [mode, str(extension or ""), str(Path(__file__).parent), *_library_paths()]
+    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOTSTRAP_SCRIPT, *arguments]
+
+
+def guest_environment() -> dict[str, str]:
+    # Some interpreters cannot start without these. The guest forgets the first once it has.
+    needed = {
+        name: os.environ[name] for name in ("LD_LIBRARY_PATH", "SYSTEMROOT") if name in os.environ
+    }
+    # A process with threads cannot be forked safely, and each thread costs address space.
+    single = ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "MALLOC_ARENA_MAX")
+    return needed | dict.fromkeys(single, "1")
+
+
+def _library_paths() -> list[str]:
+    """The host's folders of installed packages, and wherever else it finds NumPy and Pillow."""
+    found = [Path(entry) for entry in sys.path if str(entry).endswith("-packages")]
+    for spec in map(find_spec, ("numpy", "PIL")):
+        if spec and spec.origin:
+            found.append(Path(spec.origin).parent.parent)
+    return list(dict.fromkeys(str(folder.absolute()) for folder in found))
+
+
+_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+_FORK_SERVER_TIMEOUT_SECONDS = 10  # seconds, for a template that should answer at once
+
+
+class ForkServer:
+    """A process with NumPy, Pillow and any extension loaded. It never sees a cell or a value."""
+
+    def __init__(self, extension: Path | None) -> None:
+        self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
+            self._process = subprocess.Popen(
+                guest_command("template", extension),
+                env=guest_environment(),
+                cwd="/",
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                start_new_session=True,  # away from the terminal and its Ctrl-C
+            )
+        self._control.setblocking(False)
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    async def fork(self, folder: Path, limits: SandboxLimits) -> KernelProcess:
+        """A new process. One call at a time, so that the request never has to wait for room."""
+        with ExitStack() as undo:
+            ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
+            for end in (*ours, *theirs):
+                undo.enter_context(end)
+            try:
+                socket.send_fds(self._control, [bytes(folder)], [end.fileno() for end in theirs])
+                for end in theirs:
+                    end.close()
+                streams = []
+                for end in ours:
+                    streams.append(await asyncio.open_connection(sock=end))
+                    undo.callback(streams[-1][1].close)
+                leash, channel, printed = streams
+                pid = await _read_int(leash[0])
+            except (EOFError, ConnectionError) as error:
+                raise ProcessLostError from error
+            undo.pop_all()
+        return _ForkedProcess(self, pid, leash, channel, printed, folder, limits)
+
+    async def close(self) -> str:
+        """End the template, which ends its forks. Returns the last line that it printed."""
+        with suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
+        self._control.close()
+        overdue = asyncio.get_running_loop().call_later(
+            _FORK_SERVER_TIMEOUT_SECONDS, self._process.kill
+        )
+        while self.alive:  # noqa: ASYNC110 (a thread could not start while the interpreter exits)
+            await asyncio.sleep(0.005)
+        overdue.cancel()
+        assert self._process.stderr
+        if self._process.stderr.closed:
+            return ""
+        with self._process.stderr as printed:
+            os.set_blocking(printed.fileno(), False)
+            return (printed.read() or b"").decode(errors="replace").strip().rpartition("\n")[2]
+
+
+class _ForkedProcess(KernelProcess):
+    def __init__(
+        self,
+        template: ForkServer,
+        pid: int,
+        leash: _Streams,
+        channel: _Streams,
+        printed: _Streams,
+        folder: Path,
+        limits: SandboxLimits,
+    ) -> None:
+        super().__init__(*channel, printed[0], pid, folder, limits)
+        self._fork_server = template
+        self._control = leash
+        self._writers = [writer for _, writer in (leash, channel, printed)]
+
+    def interrupt(self) -> None:
+        self._signal(signal.SIGINT)
+
+    def freeze(self, frozen: bool) -> None:
+        self._signal(signal.SIGSTOP if frozen else signal.SIGCONT)
+
+    def _signal(self, number: int) -> None:
+        # A live template reaps a fork only when told to, so until then the id is not reused.
+        if self._stopping is None and self._fork_server.alive:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    async def _kill(self) -> int | None:
+        reader, writer = self._control
+        writer.write(b"kill")
+        try:
+            return await asyncio.wait_for(_read_int(reader), _FORK_SERVER_TIMEOUT_SECONDS)
+        except (EOFError, OSError):  # the template died, and took its forks along
+            return None
+
+    def _disconnect(self) -> None:
+        for writer in self._writers:
+            writer.transport.abort()
+
+
+async def _read_int(leash: asyncio.StreamReader) -> int:
+    return int(wire.STATUS_INT.unpack(await leash.readexactly(wire.STATUS_INT.size))[0])
+
+
+async def spawn_process(
+    folder: Path, limits: SandboxLimits, extension: Path | None
+) -> KernelProcess:
+    loop = asyncio.get_running_loop()
+    transport, streams = await loop.subprocess_exec(
+        lambda: SubprocessStreamProtocol(1 << 16, loop),
+        *guest_command("kernel", extension),
+        env=guest_environment(),
+        start_new_session=True,
+    )
+    return _SpawnedProcess(transport, streams, folder, limits)
+
+
+class _SpawnedProcess(KernelProcess):
+    def __init__(
+        self,
+        transport: asyncio.SubprocessTransport,
+        streams: SubprocessStreamProtocol,
+        folder: Path,
+        limits: SandboxLimits,
+    ) -> None:
+        assert streams.stdout
+        assert streams.stdin
+        assert streams.stderr
+        pid = transport.get_pid()
+        super().__init__(streams.stdout, streams.stdin, streams.stderr, pid, folder, limits)
+        self._transport = transport
+
+    def interrupt(self) -> None:
+        if sys.platform != "win32":  # there, an overdue cell can only be killed
+            self._signal(signal.SIGINT)
+
+    def freeze(self, frozen: bool) -> None:
+        """Left running: with no template to end it, a frozen process could outlive the host."""
+
+    def _signal(self, number: int) -> None:
+        if self._transport.get_returncode() is None:
+            with suppress(OSError):
+                os.killpg(self.pid, number)
+
+    async def _kill(self) -> int | None:
+        if sys.platform == "win32":
+            with suppress(OSError):
+                self._transport.kill()
+        else:
+            self._signal(signal.SIGKILL)
+        # asyncio's own wait() also waits for the pipes, which unconfined code may have handed on.
+        while self._transport.get_returncode() is None:  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+        return self._transport.get_returncode()
+
+    def _disconnect(self) -> None:
+        self._transport.close()

@@ -1,8 +1,4 @@
-"""Where a server listens, and who may call it.
-
-A server admits the holder of its token. With no token it admits only the account that started it,
-and where the system cannot tell who is calling, a token is generated.
-"""
+"""Access control for the servers: by account, by token and by origin."""
 
 from __future__ import annotations
 
@@ -11,49 +7,142 @@ import hmac
 import ipaddress
 import os
 import secrets
+import socket
+import struct
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 from urllib.parse import urlsplit
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from openvlharness.base.errors import InputError
-from openvlharness.config.keys import TOKEN_VARIABLE
-from openvlharness.services.intake import Refusal
-from openvlharness.services.peer import can_identify_peers, is_own_account
+from openvlharness.config.validation import TOKEN_VARIABLE
+
+# MERGED The account at the other end of a TCP connection within this machine.
+# MERGED
+# MERGED Linux answers this through sock_diag(7), in one hash lookup. Other systems are not asked.
+
+
+SocketAddress = tuple[Any, ...]
+"""As `getpeername` gives it: the host and the port come first."""
+
+NETLINK_SOCK_DIAG = 4
+SOCK_DIAG_BY_FAMILY = 20
+NLM_F_REQUEST = 1
+TCP_LISTEN = 10
+ALL_STATES = NO_COOKIE = 0xFFFFFFFF
+
+HEADER = struct.Struct("=IHH8x")  # nlmsghdr: length, type, flags
+REQUEST = struct.Struct("=BB2xI36s4xII")  # inet_diag_req_v2: family, protocol, states, ends, cookie
+ENDS = struct.Struct("!HH16s16s")  # of inet_diag_sockid: both ports, then both addresses
+REPLY = struct.Struct("=xB62xII")  # inet_diag_msg: state, uid, inode
+
+
+class HttpError(Exception):
+    """Raised by a handler to answer with an error status."""
+
+    def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = headers or {}
+
+
+def is_own_account(peer: SocketAddress, local: SocketAddress) -> bool:
+    """Whether the socket at `peer`, which is connected to ours at `local`, is this account's."""
+    uid = peer_uid(peer, local)
+    return uid is not None and uid == os.geteuid()
+
+
+def peer_uid(peer: SocketAddress, local: SocketAddress) -> int | None:
+    """None if that socket is on another machine or closed, or if the system does not say."""
+    if sys.platform != "linux":
+        return None
+    try:
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, NETLINK_SOCK_DIAG) as kernel:
+            kernel.setblocking(False)  # the reply is queued before `send` returns
+            kernel.send(_request(peer, local))
+            reply = kernel.recv(4096)
+    except OSError:
+        return None
+    if HEADER.unpack_from(reply)[1] != SOCK_DIAG_BY_FAMILY:  # an error, such as "no such socket"
+        return None
+    state, uid, inode = REPLY.unpack_from(reply, HEADER.size)
+    # A closed socket has no inode and may report uid 0. For one that is gone, the lookup falls
+    # back to a listener on the same port.
+    return int(uid) if inode and state != TCP_LISTEN else None
+
+
+def can_identify_peers() -> bool:
+    """Tried on a connection to ourselves, since some kernels and containers lack sock_diag."""
+    if sys.platform != "linux":
+        return False
+    try:
+        with (
+            socket.create_server(("127.0.0.1", 0)) as server,
+            socket.create_connection(server.getsockname()) as client,
+        ):
+            return is_own_account(client.getsockname(), server.getsockname())
+    except OSError:
+        return False
+
+
+def _request(peer: SocketAddress, local: SocketAddress) -> bytes:
+    source, destination = _packed(peer[0]), _packed(local[0])
+    family = socket.AF_INET if len(source) == 4 else socket.AF_INET6
+    ends = ENDS.pack(peer[1], local[1], source, destination)
+    body = REQUEST.pack(family, socket.IPPROTO_TCP, ALL_STATES, ends, NO_COOKIE, NO_COOKIE)
+    return HEADER.pack(HEADER.size + len(body), SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST) + body
+
+
+def _packed(host: str) -> bytes:
+    address = ipaddress.ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).packed
+
+
+# MERGED Where a server listens, and who may call it.
+# MERGED
+# MERGED A server admits the holder of its token. With no token it admits only the account that started it,
+# MERGED and where the system cannot tell who is calling, a token is generated.
+
 
 LOOPBACK = "127.0.0.1"
 CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 
 @dataclass(frozen=True)
-class Address:
+class ListenAddress:
     """A server's address and its access rule."""
 
     host: str = LOOPBACK
     port: int = 0
     token: str = field(default="", repr=False)
-    open: bool = False
+    allow_anonymous: bool = False
     """Anyone may call, even from another machine."""
     for_browser: bool = False
     """The token may come as `?token=`, and the account that started the server needs none."""
 
     def __post_init__(self) -> None:
-        if not (self.token or self.open or is_loopback(self.host)):
+        if not (self.token or self.allow_anonymous or is_loopback(self.host)):
             raise InputError(
                 f"other machines can reach '{self.host}', so callers need a token: "
                 f"set {TOKEN_VARIABLE}, or pass --no-token to let anyone in"
             )
 
     @classmethod
-    def from_args(cls, args: argparse.Namespace, host: str = LOOPBACK, port: int = 0) -> Address:
+    def from_args(
+        cls, args: argparse.Namespace, host: str = LOOPBACK, port: int = 0
+    ) -> ListenAddress:
         """`host` and `port` apply where the options give none."""
         token = "" if args.no_token else args.token or os.environ.get(TOKEN_VARIABLE, "")
         port = port if args.port is None else args.port
         return cls(args.host or host, port, token.strip(), args.no_token)
 
-    def with_token_if_needed(self) -> Address:
+    def with_token_if_needed(self) -> ListenAddress:
         """This address, with a new token if nothing else would tell its owner from others."""
-        if self.token or self.open or can_identify_peers():
+        if self.token or self.allow_anonymous or can_identify_peers():
             return self
         return replace(self, token=new_token())
 
@@ -65,11 +154,11 @@ class Address:
         return f"http://[{self.host}]:{port}" if ":" in self.host else f"http://{self.host}:{port}"
 
 
-ADDRESS = web.AppKey("address", Address)
+ADDRESS = web.AppKey("address", ListenAddress)
 
 
-def address_of(request: web.Request) -> Address:
-    return request.app.get(ADDRESS) or Address()
+def address_of(request: web.Request) -> ListenAddress:
+    return request.app.get(ADDRESS) or ListenAddress()
 
 
 def new_token() -> str:
@@ -83,7 +172,7 @@ def add_server_options(
     group = parser.add_argument_group("server")
     group.add_argument("--host", help=f"the address to listen on (default: {LOOPBACK})")
     usual = f" (default: {port})" if port else ""
-    group.add_argument("--port", type=port_number, default=port, help=f"0 picks a free one{usual}")
+    group.add_argument("--port", type=parse_port, default=port, help=f"0 picks a free one{usual}")
     if public:
         parser.set_defaults(token=None, no_token=True)
         return
@@ -96,7 +185,7 @@ def add_server_options(
     either("--no-token", action="store_true", help="let anyone in, even from other machines")
 
 
-def port_number(text: str) -> int:
+def parse_port(text: str) -> int:
     if not (text.isascii() and text.isdigit() and int(text) <= 65535):
         raise argparse.ArgumentTypeError("expected a number from 0 to 65535")
     return int(text)
@@ -109,12 +198,12 @@ def is_loopback(host: str) -> bool:
         return host.lower().rstrip(".") == "localhost"
 
 
-def allows_origin(address: Address, origin: str) -> bool:
+def allows_origin(address: ListenAddress, origin: str) -> bool:
     """Whether a web page from `origin` may call. A token shuts out the pages that lack it."""
-    return bool(address.token) or is_loopback(_host_in(origin))
+    return bool(address.token) or is_loopback(_hostname(origin))
 
 
-def check_caller(request: web.Request) -> None:
+def authorize(request: web.Request) -> None:
     """Raise a `Refusal` unless the server's access rule admits this request."""
     address = address_of(request)
     if address.token and _has_token(request, address):
@@ -122,22 +211,24 @@ def check_caller(request: web.Request) -> None:
     if address.token and not address.for_browser:
         if request.path == "/health":
             return
-        raise Refusal(401, "send this server's token as 'Authorization: Bearer'", CHALLENGE)
+        raise HttpError(401, "send this server's token as 'Authorization: Bearer'", CHALLENGE)
     # Any web page in the owner's browser calls under the owner's account. Its headers show that.
     host, origin = request.headers.get("Host", LOOPBACK), request.headers.get("Origin")
-    if not address.open and not is_loopback(_host_in(f"//{host}")):
-        raise Refusal(403, "this server answers only as localhost; start it with a token")
-    if origin is not None and not is_loopback(_host_in(origin)):
-        raise Refusal(403, "web pages may not call this server; start it with a token")
-    if address.open or _is_from_own_account(request):
+    if not address.allow_anonymous and not is_loopback(_hostname(f"//{host}")):
+        raise HttpError(403, "this server answers only as localhost; start it with a token")
+    if origin is not None and not is_loopback(_hostname(origin)):
+        raise HttpError(403, "web pages may not call this server; start it with a token")
+    if address.allow_anonymous or _is_from_own_account(request):
         return
     if address.for_browser:
-        raise Refusal(401, "open the address that `ovl ui` printed, with its token", CHALLENGE)
+        raise HttpError(401, "open the address that `ovl ui` printed, with its token", CHALLENGE)
     advice = "to let others in, start it with a token"
-    raise Refusal(401, f"this server answers only the account that started it; {advice}", CHALLENGE)
+    raise HttpError(
+        401, f"this server answers only the account that started it; {advice}", CHALLENGE
+    )
 
 
-def _has_token(request: web.Request, address: Address) -> bool:
+def _has_token(request: web.Request, address: ListenAddress) -> bool:
     scheme, _, sent = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         sent = request.query.get("token", "") if address.for_browser else ""
@@ -149,8 +240,44 @@ def _is_from_own_account(request: web.Request) -> bool:
     return bool(peer and local) and is_own_account(peer, local)
 
 
-def _host_in(url: str) -> str:
+def _hostname(url: str) -> str:
     try:
         return urlsplit(url).hostname or ""
     except ValueError:
         return ""
+
+
+PREFLIGHT_SECONDS = 600
+
+
+def add_cors(app: web.Application) -> None:
+    # Ahead of the access check, since a browser sends no key with a preflight.
+    app.middlewares.insert(0, _answer_preflight)
+    app.on_response_prepare.append(_add_headers)
+
+
+def _is_from_allowed_page(request: web.Request) -> bool:
+    origin = request.headers.get("Origin")
+    return origin is not None and allows_origin(address_of(request), origin)
+
+
+@web.middleware
+async def _answer_preflight(request: web.Request, handler: Handler) -> web.StreamResponse:
+    is_preflight = (
+        request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
+    )
+    if not (is_preflight and _is_from_allowed_page(request)):
+        return await handler(request)
+    headers = {
+        "Access-Control-Allow-Methods": "GET, POST",
+        "Access-Control-Allow-Headers": request.headers.get("Access-Control-Request-Headers", ""),
+        "Access-Control-Max-Age": str(PREFLIGHT_SECONDS),
+    }
+    return web.Response(status=204, headers=headers)
+
+
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.add("Vary", "Origin")
+    if _is_from_allowed_page(request):
+        response.headers["Access-Control-Allow-Origin"] = request.headers["Origin"]
+        response.headers["Access-Control-Expose-Headers"] = "Retry-After"

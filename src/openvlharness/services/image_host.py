@@ -9,36 +9,37 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 
 from openvlharness.backends.web.publishers import UploadFolder
-from openvlharness.services.serving import Refusal, application, constant_reply
+from openvlharness.services.access import HttpError
+from openvlharness.services.serving import constant_handler, create_app
 
-PORT = 8111
-SWEEP_SECONDS = 60
+IMAGE_HOST_PORT = 8111
+CLEANUP_INTERVAL_SECONDS = 60
 HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 
 
-def image_host(folder: UploadFolder) -> web.Application:
+def create_image_host_app(folder: UploadFolder) -> web.Application:
     """It is public, since a search engine can send no token: a copy's name is its only secret."""
     folder.prepare()
 
     async def picture(request: web.Request) -> web.Response:
         name = request.match_info["name"]
         if (data := await asyncio.to_thread(folder.read, name)) is None:
-            raise Refusal(404, "Not Found")
+            raise HttpError(404, "Not Found")
         kind = name.rpartition(".")[2].replace("jpg", "jpeg")
         return web.Response(body=data, content_type=f"image/{kind}", headers=HEADERS)
 
     async def sweep() -> None:
         while True:
-            await asyncio.to_thread(folder.sweep)
-            await asyncio.sleep(SWEEP_SECONDS)
+            await asyncio.to_thread(folder.delete_expired)
+            await asyncio.sleep(CLEANUP_INTERVAL_SECONDS)
 
     async def sweeping(_: web.Application) -> AsyncIterator[None]:
         task = asyncio.create_task(sweep())
         yield
         task.cancel()
 
-    app = application(max_body=1024, public=True)
-    app.router.add_get("/health", constant_reply({"status": "ok"}))
+    app = create_app(max_body=1024, public=True)
+    app.router.add_get("/health", constant_handler({"status": "ok"}))
     app.router.add_get("/{name}", picture)
     app.cleanup_ctx.append(sweeping)
     return app

@@ -1,6 +1,8 @@
 """`python -m openvlharness.services.server`, which is OpenVLHarness's name for the router."""
 
 if __name__ == "__main__":
-    from openvlharness.cli.main import main
+    import runpy
+    import sys
 
-    main("serve", "router")
+    sys.argv[1:1] = ["serve", "router"]
+    runpy.run_module("openvlharness", run_name="__main__")

@@ -11,22 +11,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from openvlharness.base.packaged import prompt_text
+from openvlharness.base.files import load_prompt
 from openvlharness.base.text import Json, one_line
 
-VALUES = {
+ALLOWED_VALUES = {
     "status": ("not_started", "in_progress", "completed", "blocked"),
     "confidence": ("low", "medium", "high"),
 }
-SUMMARY_CHARACTERS = 500
-TAG = re.compile(r"^[ \t]*\[([A-Z_]+)\][ \t\r]*$", re.MULTILINE)
-MARKER = re.compile(r"^[ \t]*JSON_REPORT:", re.MULTILINE | re.IGNORECASE)
-FENCE = re.compile(r"```[^\n`]*\n\s*")
-CLOSING = re.compile(r"\A\s*END_JSON_REPORT", re.IGNORECASE)
+MAX_SUMMARY_CHARACTERS = 500
+SECTION_TAG = re.compile(r"^[ \t]*\[([A-Z_]+)\][ \t\r]*$", re.MULTILINE)
+REPORT_START = re.compile(r"^[ \t]*JSON_REPORT:", re.MULTILINE | re.IGNORECASE)
+CODE_FENCE = re.compile(r"```[^\n`]*\n\s*")
+REPORT_END = re.compile(r"\A\s*END_JSON_REPORT", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Parsed:
+class ParsedReport:
     """`rest` is the text that is in no field, where the answer or the code usually is."""
 
     fields: Json = field(default_factory=dict)
@@ -34,14 +34,14 @@ class Parsed:
     problems: tuple[str, ...] = ()
 
 
-class Communication(Protocol):
+class MessageFormat(Protocol):
     name: str
 
     def instruction(self, suggested: Sequence[str]) -> str:
         """For every member's system prompt. `suggested` are fields that suit the task."""
         ...
 
-    def parse(self, text: str) -> Parsed: ...
+    def parse(self, text: str) -> ParsedReport: ...
 
     def render(self, text: str, status: str = "completed") -> str:
         """`text` as a well-formed report. `status` serves if the sender gave none."""
@@ -54,14 +54,14 @@ class Communication(Protocol):
         ...
 
 
-class Freeform:
+class FreeformFormat:
     name = "freeform"
 
     def instruction(self, suggested: Sequence[str]) -> str:
         return ""
 
-    def parse(self, text: str) -> Parsed:
-        return Parsed(rest=text)
+    def parse(self, text: str) -> ParsedReport:
+        return ParsedReport(rest=text)
 
     def render(self, text: str, status: str = "completed") -> str:
         return text
@@ -73,7 +73,7 @@ class Freeform:
         return text
 
 
-class SemiStructured:
+class SemiStructuredFormat:
     """A section runs to the next tag, so the last one holds whatever follows the report."""
 
     name = "semi_structured"
@@ -82,21 +82,24 @@ class SemiStructured:
     def instruction(self, suggested: Sequence[str]) -> str:
         tags = ", ".join(f"[{name.upper()}]" for name in suggested)
         fields = f"Where they help, add these sections: {tags}. " if tags else ""
-        return prompt_text(__package__, self.name).format(fields=fields)
+        return load_prompt(__package__, self.name).format(fields=fields)
 
-    def parse(self, text: str) -> Parsed:
-        before, *pieces = TAG.split(text)
+    def parse(self, text: str) -> ParsedReport:
+        before, *pieces = SECTION_TAG.split(text)
         sections: Json = {}
         for tag, content in zip(pieces[::2], pieces[1::2], strict=True):
             sections.pop(tag, None)  # so that the last one written stays last
             sections[tag] = content.strip()
         problems = [self._problem(tag, sections.get(tag, "")) for tag in self.REQUIRED]
-        return Parsed(sections, before.strip(), tuple(filter(None, problems)))
+        return ParsedReport(sections, before.strip(), tuple(filter(None, problems)))
 
     def render(self, text: str, status: str = "completed") -> str:
         parsed = self.parse(text)
         stock = {
-            **{key.upper(): value for key, value in _stock(parsed.rest or text, status).items()},
+            **{
+                key.upper(): value
+                for key, value in _default_fields(parsed.rest or text, status).items()
+            },
             "EVIDENCE_OR_TESTS": "None was given separately.",
         }
         sections = {tag: "" for tag in self.REQUIRED if tag not in parsed.fields}
@@ -105,7 +108,7 @@ class SemiStructured:
         sections |= parsed.fields
         for tag in self.REQUIRED:
             if self._problem(tag, sections[tag]):
-                filler = TAG.sub(r"> \g<0>", stock[tag])
+                filler = SECTION_TAG.sub(r"> \g<0>", stock[tag])
                 sections[tag] = f"{filler}\n{sections[tag]}".strip()
         return "\n".join(f"[{tag}]\n{content}" for tag, content in sections.items())
 
@@ -119,34 +122,34 @@ class SemiStructured:
     def _problem(self, tag: str, content: str) -> str | None:
         if not content:
             return f"[{tag}] is missing or empty"
-        return _wrong_value(tag.lower(), content.split()[0])
+        return _check_value(tag.lower(), content.split()[0])
 
 
-class StructuredSoft:
+class StructuredSoftFormat:
     name = "structured_soft"
     REQUIRED = ("status", "summary", "confidence", "next", "payload")
 
     def instruction(self, suggested: Sequence[str]) -> str:
         fields = f"Useful keys are {', '.join(suggested)}. " if suggested else ""
-        return prompt_text(__package__, self.name).format(fields=fields)
+        return load_prompt(__package__, self.name).format(fields=fields)
 
-    def parse(self, text: str) -> Parsed:
-        if (place := _place_of_object(text)) is None:
-            return Parsed(rest=text.strip(), problems=("there is no JSON report",))
+    def parse(self, text: str) -> ParsedReport:
+        if (place := _find_json_report(text)) is None:
+            return ParsedReport(rest=text.strip(), problems=("there is no JSON report",))
         try:
             report, end = json.JSONDecoder(strict=False).raw_decode(text, place[1])
         except (ValueError, RecursionError):
-            return Parsed(rest=text.strip(), problems=("the report is not valid JSON",))
+            return ParsedReport(rest=text.strip(), problems=("the report is not valid JSON",))
         after = text[end:]
         if "```" in text[place[0] : place[1]]:
             after = after.lstrip().removeprefix("```")
-        rest = f"{text[: place[0]].strip()}\n\n{CLOSING.sub('', after).strip()}".strip()
+        rest = f"{text[: place[0]].strip()}\n\n{REPORT_END.sub('', after).strip()}".strip()
         problems = [self._problem(key, report) for key in self.REQUIRED]
-        return Parsed(report, rest, tuple(filter(None, problems)))
+        return ParsedReport(report, rest, tuple(filter(None, problems)))
 
     def render(self, text: str, status: str = "completed") -> str:
         parsed = self.parse(text)
-        report, stock = dict(parsed.fields), {**_stock(text, status), "payload": {}}
+        report, stock = dict(parsed.fields), {**_default_fields(text, status), "payload": {}}
         for key in self.REQUIRED:
             if self._problem(key, report):
                 if key in report:
@@ -160,7 +163,9 @@ class StructuredSoft:
 
     def answer_part(self, text: str) -> str:
         parsed = self.parse(text)
-        is_whole_answer = not parsed.rest and not MARKER.search(text)  # a typed one, as bare JSON
+        is_whole_answer = not parsed.rest and not REPORT_START.search(
+            text
+        )  # a typed one, as bare JSON
         return parsed.rest if "summary" in parsed.fields and not is_whole_answer else text
 
     def _problem(self, key: str, report: Json) -> str | None:
@@ -168,33 +173,37 @@ class StructuredSoft:
             return f"{key} is missing"
         if key == "payload" and not isinstance(report[key], dict):
             return "payload is not an object"
-        return _wrong_value(key, str(report[key]))
+        return _check_value(key, str(report[key]))
 
 
-def communication(name: str) -> Communication:
-    kinds: tuple[Communication, ...] = (Freeform(), SemiStructured(), StructuredSoft())
+def get_message_format(name: str) -> MessageFormat:
+    kinds: tuple[MessageFormat, ...] = (
+        FreeformFormat(),
+        SemiStructuredFormat(),
+        StructuredSoftFormat(),
+    )
     return next(kind for kind in kinds if kind.name == name)
 
 
-def _place_of_object(text: str) -> tuple[int, int] | None:
+def _find_json_report(text: str) -> tuple[int, int] | None:
     """Where the report begins, and where its object does."""
-    if (marker := MARKER.search(text)) and (brace := text.find("{", marker.end())) >= 0:
+    if (marker := REPORT_START.search(text)) and (brace := text.find("{", marker.end())) >= 0:
         return marker.start(), brace
-    if (fence := FENCE.search(text)) and text.startswith("{", fence.end()):
+    if (fence := CODE_FENCE.search(text)) and text.startswith("{", fence.end()):
         return fence.span()
     return (0, text.index("{")) if text.lstrip().startswith("{") else None
 
 
-def _wrong_value(key: str, value: str) -> str | None:
-    if key not in VALUES or value.strip().lower().strip(".,;:") in VALUES[key]:
+def _check_value(key: str, value: str) -> str | None:
+    if key not in ALLOWED_VALUES or value.strip().lower().strip(".,;:") in ALLOWED_VALUES[key]:
         return None
-    return f"{key} is '{one_line(value, 40)}', not one of {', '.join(VALUES[key])}"
+    return f"{key} is '{one_line(value, 40)}', not one of {', '.join(ALLOWED_VALUES[key])}"
 
 
-def _stock(text: str, status: str) -> dict[str, str]:
+def _default_fields(text: str, status: str) -> dict[str, str]:
     return {
         "status": status,
-        "summary": one_line(text, SUMMARY_CHARACTERS) or "Nothing was said.",
+        "summary": one_line(text, MAX_SUMMARY_CHARACTERS) or "Nothing was said.",
         "confidence": "medium",
         "next": "Continue from this report.",
     }

@@ -1,25 +1,34 @@
-"""The kinds of event. They hold only JSON: geometry as data, and images by id.
-
-This is a stored format. A field may be added with a default; anything else needs a new `VERSION`
-and a migration.
+"""The append-only event log of a question. The events are a stored format: a field may be added
+with a default, and anything else needs a new version and a migration.
 """
 
 from __future__ import annotations
 
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from openvlharness.base.text import Json
+from openvlharness.base.errors import InputError
+from openvlharness.base.text import Json, parse_json, to_json
 from openvlharness.media.geometry import Box
-from openvlharness.media.image import Origin
+from openvlharness.media.image import Image, ImageOrigin
 
-VERSION = 1
+# MERGED The kinds of event. They hold only JSON: geometry as data, and images by id.
+# MERGED
+# MERGED This is a stored format. A field may be added with a default; anything else needs a new `VERSION`
+# MERGED and a migration.
 
-Status = Literal["answered", "limit", "no_answer", "rejected", "unavailable"]
+
+TRAJECTORY_VERSION = 1
+
+AnswerStatus = Literal["answered", "limit", "no_answer", "rejected", "unavailable"]
 
 
 @dataclass(frozen=True)
-class Usage:
+class ModelUsage:
     """Cached tokens are part of the input, and reasoning tokens part of the output."""
 
     calls: int = 0
@@ -33,12 +42,12 @@ class Usage:
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
-    def __add__(self, other: Usage) -> Usage:
-        return Usage(**{name: mine + vars(other)[name] for name, mine in vars(self).items()})
+    def __add__(self, other: ModelUsage) -> ModelUsage:
+        return ModelUsage(**{name: mine + vars(other)[name] for name, mine in vars(self).items()})
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     """A tool call. `raw` is the arguments as written; `problem` says why they did not parse."""
 
     id: str
@@ -49,7 +58,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Failure:
+class ToolFailure:
     code: str
     message: str
     details: Json = field(default_factory=dict)
@@ -72,7 +81,7 @@ class DepthGrid:
 
 
 @dataclass(frozen=True)
-class Layer:
+class EvidenceLayer:
     """Evidence to draw on `image`, in its pixels. `masks` are COCO run lengths at its size."""
 
     kind: Literal["objects", "guess", "text", "crop", "depth"]
@@ -86,7 +95,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Asked:
+class QuestionAsked:
     text: str
     images: tuple[str, ...] = ()
     question_id: str | None = None
@@ -103,7 +112,7 @@ class ImageAdded:
     name: str
     width: int
     height: int
-    origin: Origin = field(default_factory=Origin)
+    origin: ImageOrigin = field(default_factory=ImageOrigin)
     parent: str | None = None
     type: Literal["image_added"] = "image_added"
 
@@ -121,10 +130,10 @@ class ModelReplied:
 
     model: str
     role: str
-    usage: Usage
+    usage: ModelUsage
     text: str = ""
     reasoning: str = ""
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
     finish: str = "stop"
     error: str | None = None
     reported: Json = field(default_factory=dict)
@@ -133,7 +142,7 @@ class ModelReplied:
 
 @dataclass(frozen=True)
 class ToolCalled:
-    call: Call
+    call: ToolCall
     type: Literal["tool_called"] = "tool_called"
 
 
@@ -148,16 +157,16 @@ class ToolReturned:
     text: str
     seconds: float
     summary: str = ""
-    error: Failure | None = None
+    error: ToolFailure | None = None
     images: dict[str, str] = field(default_factory=dict)
     values: tuple[str, ...] = ()
-    layers: tuple[Layer, ...] = ()
+    layers: tuple[EvidenceLayer, ...] = ()
     data: Json = field(default_factory=dict)
     type: Literal["tool_returned"] = "tool_returned"
 
 
 @dataclass(frozen=True)
-class CodeRan:
+class CodeExecuted:
     """One run of model-written code, under the call that it belongs to."""
 
     code: str
@@ -168,7 +177,7 @@ class CodeRan:
 
 
 @dataclass(frozen=True)
-class Noted:
+class NoteRecorded:
     """Something that the harness did or noticed. If `degraded`, the answer may be the worse."""
 
     kind: str
@@ -178,7 +187,7 @@ class Noted:
 
 
 @dataclass(frozen=True)
-class Progress:
+class ProgressUpdated:
     """Slow preparation: a download (with bytes done and in all) or the loading of weights."""
 
     task: str
@@ -189,8 +198,8 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Answered:
-    status: Status
+class QuestionAnswered:
+    status: AnswerStatus
     text: str
     seconds: float
     strategy: str = ""
@@ -201,7 +210,7 @@ class Answered:
 
 
 @dataclass(frozen=True)
-class Seat:
+class MemberInfo:
     name: str
     role: str
     model: str
@@ -213,18 +222,18 @@ class TeamFormed:
 
     topology: str
     communication: str
-    members: tuple[Seat, ...]
+    members: tuple[MemberInfo, ...]
     off: tuple[str, ...] = ()
     type: Literal["team_formed"] = "team_formed"
 
 
 @dataclass(frozen=True)
-class Reported:
+class MemberReported:
     """All that a member said at the end of a turn, and `problems` with its form as a report."""
 
     role: str
     text: str
-    status: Status = "answered"
+    status: AnswerStatus = "answered"
     answer: str = ""
     turn: int = 0
     problems: tuple[str, ...] = ()
@@ -245,7 +254,7 @@ class HandedOff:
 
 
 @dataclass(frozen=True)
-class Ballot:
+class MemberBallot:
     """Members with one `bucket` gave the same answer. One with none abstained, for a `reason`."""
 
     member: str
@@ -255,37 +264,127 @@ class Ballot:
 
 
 @dataclass(frozen=True)
-class Voted:
-    ballots: tuple[Ballot, ...]
+class VoteTallied:
+    ballots: tuple[MemberBallot, ...]
     winner: str | None
     tie: bool = False
     type: Literal["voted"] = "voted"
 
 
-Body = (
-    Asked
+EventBody = (
+    QuestionAsked
     | ImageAdded
     | ModelCalled
     | ModelReplied
     | ToolCalled
     | ToolReturned
-    | CodeRan
-    | Noted
-    | Progress
-    | Answered
+    | CodeExecuted
+    | NoteRecorded
+    | ProgressUpdated
+    | QuestionAnswered
     | TeamFormed
-    | Reported
+    | MemberReported
     | HandedOff
-    | Voted
+    | VoteTallied
 )
 
 
 @dataclass(frozen=True)
-class Event:
+class TrajectoryEvent:
     """`member` is the path of the team member, and `time` is in seconds since the epoch."""
 
     id: int
     parent: int | None
     member: tuple[str, ...]
     time: float
-    body: Body
+    body: EventBody
+
+
+BodyT = TypeVar("BodyT", bound=EventBody)
+EventListener = Callable[[TrajectoryEvent], object]
+
+
+class Trajectory:
+    """Events in order, and the images that they name by id. Safe to add to from any thread."""
+
+    def __init__(self, events: Iterable[TrajectoryEvent] = ()) -> None:
+        self._events = list(events)
+        self._listeners: list[EventListener] = []
+        self._lock = threading.RLock()
+        self.images: dict[str, Image] = {}
+
+    def __iter__(self) -> Iterator[TrajectoryEvent]:
+        return iter(self.since(0))
+
+    def __len__(self) -> int:
+        return len(self._events)
+
+    def add(
+        self, body: EventBody, parent: int | None = None, member: tuple[str, ...] = ()
+    ) -> TrajectoryEvent:
+        with self._lock:
+            event = TrajectoryEvent(len(self._events), parent, member, time.time(), body)
+            self._events.append(event)
+            for listener in self._listeners:
+                try:
+                    listener(event)
+                except Exception:  # a broken display must not cost the answer
+                    logging.getLogger(__name__).exception("an event listener failed")
+        return event
+
+    def follow(self, listener: EventListener) -> None:
+        """Call `listener` with each event so far and each later one, on the thread that adds it."""
+        with self._lock:
+            for event in self._events:
+                listener(event)
+            self._listeners.append(listener)
+
+    def since(self, first: int, member: tuple[str, ...] = ()) -> list[TrajectoryEvent]:
+        """The events from id `first` on, of `member` and the members under it."""
+        return [e for e in self._events[first:] if e.member[: len(member)] == member]
+
+    def to_json(self) -> bytes:
+        return to_json({"version": TRAJECTORY_VERSION, "events": list(self)})
+
+    @classmethod
+    def from_json(cls, data: bytes | str) -> Trajectory:
+        """The events that `to_json` wrote. The pixels of their images are not part of it."""
+        from pydantic import TypeAdapter
+
+        try:
+            stored = parse_json(data)
+            version = stored["version"]
+            if version <= TRAJECTORY_VERSION:
+                return cls(TypeAdapter(list[TrajectoryEvent]).validate_python(stored["events"]))
+        except (ValueError, LookupError, TypeError):
+            raise InputError("this is not a trajectory, or it is damaged") from None
+        raise InputError(f"this trajectory has format version {version}; upgrade openvlharness")
+
+
+def events_of_type(events: Iterable[TrajectoryEvent], kind: type[BodyT]) -> list[BodyT]:
+    return [event.body for event in events if isinstance(event.body, kind)]
+
+
+def usage_by_role(events: Iterable[TrajectoryEvent]) -> dict[str, ModelUsage]:
+    usage: dict[str, ModelUsage] = {}
+    for reply in events_of_type(events, ModelReplied):
+        usage[reply.role] = usage.get(reply.role, ModelUsage()) + reply.usage
+    return usage
+
+
+def find_degradations(events: Iterable[TrajectoryEvent]) -> list[NoteRecorded]:
+    return [note for note in events_of_type(events, NoteRecorded) if note.degraded]
+
+
+def has_note(events: Iterable[TrajectoryEvent], kind: str) -> bool:
+    return any(note.kind == kind for note in events_of_type(events, NoteRecorded))
+
+
+def tool_results(events: Iterable[TrajectoryEvent]) -> Iterator[tuple[ToolCall, ToolReturned]]:
+    """Each call that has returned, in the order of returning."""
+    calls: dict[int | None, ToolCall] = {}
+    for event in events:
+        if isinstance(event.body, ToolCalled):
+            calls[event.id] = event.body.call
+        elif isinstance(event.body, ToolReturned) and event.parent in calls:
+            yield calls[event.parent], event.body

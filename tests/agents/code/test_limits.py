@@ -2,7 +2,7 @@
 
 import pytest
 
-from openvlharness.context import Budget
+from openvlharness.context import QuestionBudget
 from tests.support.code_agent import cell, confined, submit, told
 from tests.support.http import Http
 from tests.support.pictures import squares
@@ -57,10 +57,10 @@ def test_the_token_cap_leaves_room_for_the_answer(provider, coder):
 
 def test_the_time_cap_stops_a_cell(provider, coder, monkeypatch):
     def spin(_):
-        monkeypatch.setattr(Budget, "working_seconds", 0)
+        monkeypatch.setattr(QuestionBudget, "tool_seconds_left", 0)
         return cell("while True: pass")
 
-    monkeypatch.setattr(Budget, "working_seconds", 1)
+    monkeypatch.setattr(QuestionBudget, "tool_seconds_left", 1)
     server = provider(lambda body: until_forced(spin)(body) if server.requests[1:] else spin(body))
     answer = coder(server, options={"max_seconds": 900}).ask(PHOTO, "?")
     assert (answer.text, answer.termination_reason) == ("40", "max_seconds")

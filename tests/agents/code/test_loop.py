@@ -2,8 +2,7 @@
 
 import pytest
 
-from openvlharness.trajectory.events import Answered, CodeRan
-from openvlharness.trajectory.record import bodies
+from openvlharness.trajectory.events import CodeExecuted, QuestionAnswered, events_of_type
 from tests.support.code_agent import act, cell, confined, submit, told
 from tests.support.http import Http
 from tests.support.pictures import BLUE, halves, near, squares
@@ -19,7 +18,7 @@ def test_a_question_is_planned_worked_on_and_answered(provider, coder):
     server = provider("Count the masks.", look, cell("ReturnAnswer(np.int64(found.num_objects))"))
     answer = coder(server, planning=True).ask(PHOTO, "How many red squares?")
     assert (answer.status, answer.text, answer.termination_reason) == ("answered", "2", "completed")
-    assert bodies(answer.events, Answered)[0].termination == "completed"
+    assert events_of_type(answer.events, QuestionAnswered)[0].termination == "completed"
     assert {role: use.calls for role, use in answer.usage.items()} == {"planner": 1, "solver": 2}
     assert not answer.degradations
 
@@ -165,7 +164,7 @@ def test_a_runaway_cell_costs_one_step(provider, coder, code, said, keeps):
     assert answer.text.startswith("1000 " + ("" if keeps is None else str(keeps)))
     assert said in told(server.requests[2])
     assert len(told(server.requests[2])) < 6000
-    assert len(bodies(answer.events, CodeRan)[1].output) < 70_000
+    assert len(events_of_type(answer.events, CodeExecuted)[1].output) < 70_000
 
 
 def test_one_outage_costs_a_step_and_a_second_ends_the_question(provider, coder):

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from openvlharness.trajectory.events import CodeRan
-from openvlharness.trajectory.record import bodies
+from openvlharness.trajectory.events import CodeExecuted, events_of_type
 from tests.support.code_agent import cell, confined
 
 pytestmark = confined
@@ -39,7 +38,7 @@ def result_of(provider, agent_for):
             config["capabilities"] = {"tools": {"grounding": {"backend": "detr"}}}
         agent = agent_for(provider(cell(code)), config, strategy="code", tools=[tool])
         answer = agent.ask(*media, "What is there?")
-        assert [run.error for run in bodies(answer.events, CodeRan)] == [None]
+        assert [run.error for run in events_of_type(answer.events, CodeExecuted)] == [None]
         return json.loads(answer.text)
 
     return ask

@@ -4,10 +4,13 @@ import json
 
 import pytest
 
-from openvlharness.agents.code.boxed import boxed_or_whole
-from openvlharness.agents.code.checklist import Checklist
-from openvlharness.agents.code.react import as_code
-from openvlharness.agents.code.reply import MalformedError, read_move
+from openvlharness.agents.code.parsing import (
+    MalformedReplyError,
+    extract_boxed_answer,
+    parse_step,
+    tool_call_to_code,
+)
+from openvlharness.agents.code.state import ReviewChecklist
 
 OPENING = "**Purpose**: p\n**Reasoning**: r\n**Next Goal**: g\n"
 CALLABLES = ["show", "ReturnAnswer", "vlm.locate", "tools.Mask.area"]
@@ -30,7 +33,7 @@ CALLABLES = ["show", "ReturnAnswer", "vlm.locate", "tools.Mask.area"]
     ],
 )
 def test_the_code_of_a_reply(text, code):
-    move = read_move(text)
+    move = parse_step(text)
     assert (move.purpose, move.code) == ("p", code)
 
 
@@ -44,12 +47,12 @@ def test_the_code_of_a_reply(text, code):
     ],
 )
 def test_a_missing_or_empty_section_is_named(text, missing):
-    with pytest.raises(MalformedError, match=missing):
-        read_move(text)
+    with pytest.raises(MalformedReplyError, match=missing):
+        parse_step(text)
 
 
 def translated(tool, args):
-    return as_code(json.dumps({"tool": tool, "args": args}), CALLABLES, "result_2")
+    return tool_call_to_code(json.dumps({"tool": tool, "args": args}), CALLABLES, "result_2")
 
 
 @pytest.mark.parametrize(
@@ -86,12 +89,12 @@ def test_a_tool_call_becomes_one_line(tool, args, line):
     ],
 )
 def test_a_tool_call_cannot_compute(tool, args, problem):
-    with pytest.raises(MalformedError, match=problem):
+    with pytest.raises(MalformedReplyError, match=problem):
         translated(tool, args)
 
 
 def test_the_checklists_operations():
-    checklist = Checklist.read('See [1]. [{"priority": "high", "description": "a"}, 3, {}]')
+    checklist = ReviewChecklist.parse('See [1]. [{"priority": "high", "description": "a"}, 3, {}]')
     additions = [{"op": "add", "description": f"n{n}", "priority": "HIGH"} for n in range(12)]
     checklist.apply([*additions, None, {"op": "verify", "item_id": "chk_099"}])
     checklist.apply([{"op": "verify", "item_id": "chk_001", "note": "seen"}])
@@ -115,4 +118,4 @@ def test_the_checklists_operations():
     ],
 )
 def test_a_boxed_answer(reply, answer):
-    assert boxed_or_whole(reply) == answer
+    assert extract_boxed_answer(reply) == answer

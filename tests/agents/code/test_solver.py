@@ -10,13 +10,12 @@ import pytest
 import yaml
 
 from openvlharness import Evidence
-from openvlharness.agents.code.briefing import SECTIONS
-from openvlharness.agents.question import Question
+from openvlharness.agents.code.prompt import PROMPT_SECTIONS
+from openvlharness.agents.types import Question
 from openvlharness.base.errors import ConfigError
 from openvlharness.config.load import load_config
-from openvlharness.media.video.clip import Video
-from openvlharness.trajectory.events import Answered
-from openvlharness.trajectory.record import bodies
+from openvlharness.media.video import Video
+from openvlharness.trajectory.events import QuestionAnswered, events_of_type
 from tests.support.code_agent import cell, confined, submit, told
 from tests.support.pictures import as_image, halves
 from tests.support.providers import images, text_of
@@ -28,7 +27,7 @@ DEFAULT = {"strategy": None}
 
 
 def strategy_of(answer):
-    return bodies(answer.events, Answered)[-1].strategy
+    return events_of_type(answer.events, QuestionAnswered)[-1].strategy
 
 
 def system_of(body):
@@ -71,7 +70,7 @@ async def test_stills_and_tiny_models_do_not_get_code_unasked(provider, coder):
 
 
 async def test_where_code_cannot_be_confined_it_needs_the_flag(provider, coder, monkeypatch):
-    monkeypatch.setattr("openvlharness.bootstrap.code.confinement_problem", lambda: "not Linux")
+    monkeypatch.setattr("openvlharness.bootstrap.solver.confinement_problem", lambda: "not Linux")
     agent = coder(provider("<answer>x</answer>"), options=DEFAULT)
     answer = await agent.solve(Question((CLIP, "What?")))
     assert (strategy_of(answer), "not Linux" in answer.degradations[0].text) == ("tools", True)
@@ -168,7 +167,9 @@ async def test_an_edited_prompt_cannot_remove_the_format_or_the_api(provider, co
 def test_sections_of_the_prompt_can_be_left_out_or_replaced(provider, coder, tmp_path):
     (file := tmp_path / "own.txt").write_text("Measure twice.")
     server = provider(submit("x"))
-    coder(server, prompts={"exclude": SECTIONS[1:], "override": {"role": str(file)}}).ask("Why?")
+    coder(server, prompts={"exclude": PROMPT_SECTIONS[1:], "override": {"role": str(file)}}).ask(
+        "Why?"
+    )
     assert system_of(server.requests[0]) == "Measure twice."
     with pytest.raises(ConfigError, match=r"code\.prompts\.exclude: .* did you mean 'evidence'"):
         coder(server, prompts={"exclude": ["evidense"]})

@@ -6,13 +6,17 @@ import time
 
 import pytest
 
-from openvlharness.backends.cache.results import Codec, NotCachedError, ResultCache
-from openvlharness.backends.cache.store import BLOCK_BYTES, Store
-from openvlharness.backends.objects.default_detector import FALLBACK
+from openvlharness.backends.cache import (
+    BLOCK_BYTES,
+    CacheCodec,
+    CacheMissError,
+    CacheStore,
+    ResultCache,
+)
+from openvlharness.backends.protocols import DETECTOR_FALLBACK_NOTE
 from openvlharness.base.errors import UnavailableError
 from openvlharness.context import Context
-from openvlharness.trajectory.events import Noted
-from openvlharness.trajectory.record import bodies
+from openvlharness.trajectory.events import NoteRecorded, events_of_type
 
 CAPACITY = 100 * BLOCK_BYTES
 
@@ -42,7 +46,7 @@ def get(tmp_path):
     """Through a new cache each time, as in a new process."""
 
     def get(work, key=("k",), mode="on", context=None, **options):
-        cache = ResultCache(Store(tmp_path, CAPACITY), mode, expiry_seconds=60)
+        cache = ResultCache(CacheStore(tmp_path, CAPACITY), mode, expiry_seconds=60)
         return cache.get(key, work, context or Context(), **options)
 
     return get
@@ -53,7 +57,7 @@ def entries(folder):
 
 
 def notes(context):
-    return bodies(context.trajectory, Noted)
+    return events_of_type(context.trajectory, NoteRecorded)
 
 
 async def test_a_call_is_made_once_for_each_key_and_its_notes_come_again(get):
@@ -65,7 +69,7 @@ async def test_a_call_is_made_once_for_each_key_and_its_notes_come_again(get):
     keys = [("a", "b"), ("ab",), ("a", "b"), ("\ud83d",), ("\ud83d",)]
     assert [await get(work, key) for key in keys] == [1, 2, 1, 3, 3]
     await get(work, keys[0], context=context)
-    assert notes(context) == [Noted("turned", "upright")]
+    assert notes(context) == [NoteRecorded("turned", "upright")]
 
 
 async def test_off_neither_reads_nor_shares():
@@ -80,7 +84,7 @@ async def test_only_web_results_expire_and_replay_runs_nothing(get, monkeypatch)
     monkeypatch.setattr(time, "time", lambda: now + 120)
     assert await get(work) == await get(work, mode="replay", expires=True) == 1
     assert await get(work, expires=True) == 2
-    with pytest.raises(NotCachedError, match="--cache on"):
+    with pytest.raises(CacheMissError, match="--cache on"):
         await get(work, ["other"], "replay")
     assert work.calls == 2
 
@@ -92,25 +96,27 @@ async def test_failed_degraded_and_unworthy_results_are_not_kept(get, tmp_path):
     with pytest.raises(UnavailableError, match="down"):
         await get(Work(fail))
     await get(Work(lambda context: context.degrade("cut", "half read")))
-    await get(Work(), codec=Codec(worth_keeping=lambda _: False))
+    await get(Work(), codec=CacheCodec(should_store=lambda _: False))
     assert entries(tmp_path) == []
 
 
 async def test_a_fallback_is_announced_once_to_each_question_that_shares_it(tmp_path):
     cache, work = (
-        ResultCache(Store(tmp_path, CAPACITY)),
-        Work(lambda c: c.degrade(FALLBACK, "DETR")),
+        ResultCache(CacheStore(tmp_path, CAPACITY)),
+        Work(lambda c: c.degrade(DETECTOR_FALLBACK_NOTE, "DETR")),
     )
     contexts = [Context(), Context()]
     for _ in range(2):
         await asyncio.gather(*(cache.get(["k"], work, context) for context in contexts))
     assert work.calls == 2
-    assert [notes(context) for context in contexts] == [[Noted(FALLBACK, "DETR", True)]] * 2
+    assert [notes(context) for context in contexts] == [
+        [NoteRecorded(DETECTOR_FALLBACK_NOTE, "DETR", True)]
+    ] * 2
 
 
 @pytest.mark.parametrize("leaving", [1, 3])
 async def test_a_shared_call_runs_until_its_last_caller_leaves(tmp_path, leaving):
-    cache, work = ResultCache(Store(tmp_path, CAPACITY)), Work()
+    cache, work = ResultCache(CacheStore(tmp_path, CAPACITY)), Work()
     work.gate.clear()
     callers = [asyncio.create_task(cache.get(["k"], work, Context())) for _ in range(3)]
     await work.started.wait()
@@ -136,7 +142,7 @@ async def test_a_damaged_entry_is_made_again(get, tmp_path, damage):
 
 async def test_an_unwritable_cache_is_said_once_and_costs_no_result(tmp_path):
     (tmp_path / "file").touch()
-    cache, work, context = ResultCache(Store(tmp_path / "file", CAPACITY)), Work(), Context()
+    cache, work, context = ResultCache(CacheStore(tmp_path / "file", CAPACITY)), Work(), Context()
     assert [await cache.get(["k"], work, context) for _ in range(2)] == [1, 2]
     (note,) = notes(context)
     assert "OVL_CACHE_DIR" in note.text
@@ -144,7 +150,7 @@ async def test_an_unwritable_cache_is_said_once_and_costs_no_result(tmp_path):
 
 
 def test_the_least_recently_used_go_first_and_foreign_files_stay(tmp_path):
-    store, keys = Store(tmp_path, CAPACITY), [f"{number:064x}" for number in range(300)]
+    store, keys = CacheStore(tmp_path, CAPACITY), [f"{number:064x}" for number in range(300)]
     store.write(keys[0], b"used")
     (foreign := store.folder / "00" / "notes.txt").touch()
     os.utime(foreign, (0, 0))
@@ -157,8 +163,8 @@ def test_the_least_recently_used_go_first_and_foreign_files_stay(tmp_path):
 
 WRITER = """
 import pathlib, sys
-from openvlharness.backends.cache.store import Store
-store = Store(pathlib.Path(sys.argv[1]), int(sys.argv[2]))
+from openvlharness.backends.cache import CacheStore
+store = CacheStore(pathlib.Path(sys.argv[1]), int(sys.argv[2]))
 for number in range(200):
     key = f"{number:064x}"
     store.write(key, key.encode() * 100)

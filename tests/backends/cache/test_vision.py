@@ -10,12 +10,9 @@ import pytest
 from openvlharness import build_agent
 from openvlharness.base.errors import ConfigError, UnavailableError
 from openvlharness.bootstrap import tools, vision
-from openvlharness.config.load import load_config
-from openvlharness.config.options import Options
-from openvlharness.services.worker.app import worker_app
-from openvlharness.services.worker.kinds import wire_worker
-from openvlharness.trajectory.events import Noted
-from openvlharness.trajectory.record import bodies
+from openvlharness.config.load import ConfigOverrides, load_config
+from openvlharness.services.worker import build_worker, create_worker_app
+from openvlharness.trajectory.events import NoteRecorded, events_of_type
 from tests.support.files import overwrite_unnoticed
 from tests.support.http import Http, serving
 from tests.support.pictures import SquareFinder, squares
@@ -32,10 +29,10 @@ ALWAYS = {"capabilities": {"tools": {"grounding": {"masks": "always"}}}}
 def scene(monkeypatch):
     scene = Scene()
     for key in TOOLS:
-        recipe = replace(tools.RECIPES[key], backend=lambda *_: scene)
-        monkeypatch.setitem(tools.RECIPES, key, recipe)
+        recipe = replace(tools.TOOL_RECIPES[key], build_backend=lambda *_: scene)
+        monkeypatch.setitem(tools.TOOL_RECIPES, key, recipe)
     monkeypatch.setattr(vision, "Sam", lambda *_, **__: scene)
-    monkeypatch.setattr(vision, "require_local", lambda _: None)
+    monkeypatch.setattr(vision, "require_local_extra", lambda _: None)
     return scene
 
 
@@ -90,12 +87,12 @@ def test_a_fallback_is_never_replayed_as_the_real_detector(ask, monkeypatch):
             return replace(await super().detect(image, phrase, context), model="dino")
 
     class Detr(SquareFinder):
-        def knows(self, phrase):
+        def covers_phrase(self, phrase):
             return False
 
     pytest.importorskip("torch")
     monkeypatch.setattr(vision, "GroundingDino", lambda *_, **__: Dino())
-    monkeypatch.setattr(vision, "Detr", lambda *_, **__: Detr())
+    monkeypatch.setattr(vision, "DetrDetector", lambda *_, **__: Detr())
     for _ in range(2):
         assert [note.kind for note in ask(FIND, FIND).degradations] == ["detector_fallback"]
     Dino.offline = False
@@ -121,7 +118,7 @@ def test_the_mode_comes_from_the_flag_the_file_or_the_environment(monkeypatch):
     monkeypatch.setenv("OVL_CACHE", "replay")
     assert load_config({}).cache.mode == "replay"
     assert load_config({"cache": False}).cache.mode == "off"
-    assert load_config({"cache": False}, Options(cache="on")).cache.mode == "on"
+    assert load_config({"cache": False}, ConfigOverrides(cache="on")).cache.mode == "on"
     router = {"services": {"client": {"base_url": "http://127.0.0.1:1"}}}
     with pytest.raises(ConfigError, match="start the router with --cache replay"):
         build_agent(router, model="m", base_url="http://127.0.0.1:1")
@@ -196,7 +193,7 @@ def test_a_worker_that_names_no_model_is_cached_only_for_replay(read_at):
 
 def test_our_worker_names_its_weights_and_settings(runtime, tmp_path):
     def listed(**options):
-        with listening(runtime, worker_app(wire_worker("detr", options, runtime))) as url:
+        with listening(runtime, create_worker_app(build_worker("detr", options, runtime))) as url:
             return send(url, "/v1/models").json
 
     (weights := tmp_path / "model.safetensors").write_bytes(b"first")
@@ -214,4 +211,4 @@ def test_a_caller_whose_cache_is_off_gets_nothing_from_the_routers(scene, ask, r
     with routing(runtime, {**ALWAYS, "cache": "replay"}) as url:
         answer = ask(FIND, config={"cache": "off", "services": {"client": {"base_url": url}}})
     assert len(scene.calls) == 6
-    assert any("cannot be off" in note.text for note in bodies(answer.events, Noted))
+    assert any("cannot be off" in note.text for note in events_of_type(answer.events, NoteRecorded))

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from PIL import Image as PIL
 
-from openvlharness.backends.geometry.colmap import Colmap
-from openvlharness.media.pixels import PixelCache
+from openvlharness.backends.geometry.colmap import ColmapPoseEstimator
+from openvlharness.media.image import PixelCache
 from openvlharness.media.sources import load_video
 from tests.support.workers import pose
 
@@ -30,9 +30,11 @@ def scratch(tmp_path, monkeypatch, capfd):
 
 async def test_a_fixed_camera_stays_put_though_hands_fill_one_view(shared_data, context):
     video = await load_video(shared_data / "video" / "bottles.mp4", PixelCache())
-    cameras = await Colmap().locate(video.pick([0, 170, 509, 849, 1188]), context)
+    cameras = await ColmapPoseEstimator().locate(
+        video.get_frames([0, 170, 509, 849, 1188]), context
+    )
     last = cameras.views[-1]
-    assert (last.index, last.in_words) == (4, "stayed in place, and hardly turned")
+    assert (last.index, last.description) == (4, "stayed in place, and hardly turned")
 
 
 async def test_three_views_of_the_fountain_and_a_stranger(shared_data, image_of, coffee, context):
@@ -40,11 +42,11 @@ async def test_three_views_of_the_fountain_and_a_stranger(shared_data, image_of,
     frames = json.loads((folder / "cameras.json").read_text())["frames"]
     frames = [frames[index] for index in (6, 4, 3)]
     views = [image_of(PIL.open(folder / frame["image"])) for frame in frames]
-    cameras = await Colmap().locate([views[0], coffee, *views[1:]], context)
+    cameras = await ColmapPoseEstimator().locate([views[0], coffee, *views[1:]], context)
 
     to_world = np.array([frame["camera_to_world"] for frame in frames])
     true = np.linalg.inv(to_world[0]) @ to_world
-    assert (cameras.unplaced, cameras.units) == ([1], "unknown")
+    assert (cameras.unregistered, cameras.units) == ([1], "unknown")
     yaws = np.degrees(np.arctan2(true[:, 0, 2], true[:, 2, 2]))
     assert [view.yaw for view in cameras.views] == pytest.approx(yaws, abs=1.5)
     offsets = true[:, :3, 3] / np.linalg.norm(true[-1, :3, 3])
@@ -55,7 +57,11 @@ async def test_three_views_of_the_fountain_and_a_stranger(shared_data, image_of,
 async def test_two_views_a_short_step_apart(shared_data, image_of, context):
     folder = shared_data / "multiview" / "motorcycle"
     views = [image_of(PIL.open(folder / name)) for name in ("left.jpg", "right.jpg")]
-    assert (await Colmap().locate(views, context)).views[1].in_words.startswith("moved right,")
+    assert (
+        (await ColmapPoseEstimator().locate(views, context))
+        .views[1]
+        .description.startswith("moved right,")
+    )
 
 
 async def test_a_step_straight_ahead(shared_data, image_of, context):
@@ -66,8 +72,10 @@ async def test_a_step_straight_ahead(shared_data, image_of, context):
     before = np.zeros_like(photo)
     spots = np.rint([(rows - 250) * shrink + 250, (columns - 370) * shrink + 370]).astype(int)
     before[*spots] = np.asarray(photo)[rows, columns]
-    cameras = await Colmap().locate([image_of(PIL.fromarray(before)), image_of(photo)], context)
-    assert cameras.views[1].in_words == "moved forward, and hardly turned"
+    cameras = await ColmapPoseEstimator().locate(
+        [image_of(PIL.fromarray(before)), image_of(photo)], context
+    )
+    assert cameras.views[1].description == "moved forward, and hardly turned"
 
 
 async def test_a_camera_that_only_turned(examples, image_of, context):
@@ -76,16 +84,18 @@ async def test_a_camera_that_only_turned(examples, image_of, context):
     back = lens @ pose([0, 0, 0], yaw=-15, pitch=5)[:, :3].T @ np.linalg.inv(lens)
     terms = (back / back[2, 2]).ravel()[:8].tolist()
     turned = photo.transform(photo.size, PIL.Transform.PERSPECTIVE, terms, PIL.Resampling.BICUBIC)
-    [_, second] = (await Colmap().locate([image_of(photo), image_of(turned)], context)).views
+    [_, second] = (
+        await ColmapPoseEstimator().locate([image_of(photo), image_of(turned)], context)
+    ).views
     assert (second.yaw, second.pitch) == pytest.approx((-15, 5), abs=0.5)
     assert second.offset == (0, 0, 0)
 
 
 async def test_nothing_is_invented(coffee, image_of, context):
     blank, sliver = image_of(PIL.new("RGB", (64, 64))), image_of(PIL.new("RGB", (3000, 1)))
-    assert (await Colmap().locate([blank, sliver, coffee], context)).placed == []
-    still = await Colmap().locate([coffee, coffee], context)
-    assert still.views[1].in_words == "stayed in place, and hardly turned"
+    assert (await ColmapPoseEstimator().locate([blank, sliver, coffee], context)).registered == []
+    still = await ColmapPoseEstimator().locate([coffee, coffee], context)
+    assert still.views[1].description == "stayed in place, and hardly turned"
 
 
 async def test_cancelling_ends_the_process(coffee, context, monkeypatch):
@@ -96,7 +106,9 @@ async def test_cancelling_ends_the_process(coffee, context, monkeypatch):
         return process
 
     monkeypatch.setattr(asyncio, "create_subprocess_exec", watched)
-    task = asyncio.create_task(Colmap().locate([coffee, coffee.crop((0, 0, 300, 300))], context))
+    task = asyncio.create_task(
+        ColmapPoseEstimator().locate([coffee, coffee.crop((0, 0, 300, 300))], context)
+    )
     process = await started.get()
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
@@ -110,7 +122,7 @@ async def test_neighbours_turn_the_right_way(shared_data, image_of, context, ord
     frames = [json.loads((folder / "cameras.json").read_text())["frames"][i] for i in order]
     views = [image_of(PIL.open(folder / frame["image"])) for frame in frames]
     true = np.linalg.solve(*(np.array(frame["camera_to_world"]) for frame in frames))
-    second = (await Colmap().locate(views, context)).views[1]
+    second = (await ColmapPoseEstimator().locate(views, context)).views[1]
     assert second.yaw == pytest.approx(np.degrees(np.arctan2(true[0, 2], true[2, 2])), rel=0.5)
     assert np.sign(second.offset[0]) == np.sign(true[0, 3])
 
@@ -119,17 +131,17 @@ async def test_neighbours_turn_the_right_way(shared_data, image_of, context, ord
 async def test_a_slide_along_a_flat_wall_is_not_called_a_turn(examples, image_of, context, shift):
     photo = PIL.open(examples / "astronaut.png").convert("RGB")
     views = [image_of(photo.crop((x, y, x + 400, y + 400))) for x, y in ((0, 0), shift)]
-    assert (await Colmap().locate(views, context)).placed == []
+    assert (await ColmapPoseEstimator().locate(views, context)).registered == []
 
 
 HOST = """
 import asyncio, sys
-from openvlharness.backends.geometry.colmap import Colmap
+from openvlharness.backends.geometry.colmap import ColmapPoseEstimator
 from openvlharness.context import Context
-from openvlharness.media.decode import decode
-from openvlharness.media.pixels import PixelCache
-photo = decode(open(sys.argv[1], "rb").read(), "photo", PixelCache())
-asyncio.run(Colmap().locate([photo.crop((n, n, 500, 500)) for n in range(12)], Context()))
+from openvlharness.media.decode import decode_image
+from openvlharness.media.image import PixelCache
+photo = decode_image(open(sys.argv[1], "rb").read(), "photo", PixelCache())
+asyncio.run(ColmapPoseEstimator().locate([photo.crop((n, n, 500, 500)) for n in range(12)], Context()))
 """
 
 

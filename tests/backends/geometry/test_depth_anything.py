@@ -10,14 +10,14 @@ import pytest
 from PIL import Image as PIL
 
 from openvlharness.backends.geometry.depth_anything import DepthAnything
-from openvlharness.backends.geometry.depth_anything_3 import DepthAnything3
+from openvlharness.backends.geometry.multiview import DepthAnything3
 from openvlharness.base.errors import ConfigError, UnavailableError
-from openvlharness.models import hub
+from openvlharness.hub import models
 from tests.support.workers import patches, pose
 
 
 def tiny_v2(folder, kind):
-    hub.quiet_transformers()
+    models.quiet_transformers()
     import torch
     import transformers as library
 
@@ -78,7 +78,7 @@ async def test_weights_that_cannot_be_had_are_an_outage(weights, coffee, context
     async def refuse(name, _):
         raise UnavailableError(f"cannot download {name}")
 
-    monkeypatch.setattr(hub, "fetch", refuse)
+    monkeypatch.setattr(models, "fetch_model", refuse)
     with pytest.raises(UnavailableError, match=r"no depth model.*V2-Metric-Indoor-Small"):
         await DepthAnything(weights, device="cpu").estimate(coffee, context)
 

@@ -4,18 +4,19 @@ import numpy as np
 import pytest
 from PIL import Image as PIL
 
-from openvlharness.backends.geometry.learned import Network
-from openvlharness.backends.workers import views as sending
+from openvlharness.backends.geometry.multiview import Network
+from openvlharness.backends.remote import workers as sending
 from openvlharness.base.errors import ConfigError, ToolError, UnavailableError
-from openvlharness.bootstrap.spatial import ENGINES, wire_spatial
-from openvlharness.media.scene import pinhole
-from openvlharness.services.worker.app import worker_app
-from openvlharness.services.worker.kinds import wire_worker
+from openvlharness.bootstrap.spatial import RECONSTRUCTION_ENGINES, build_spatial_backends
+from openvlharness.media.scene import pinhole_matrix
+from openvlharness.services.worker import build_worker, create_worker_app
 from tests.support import reconstructors
 from tests.support.parts import parts_of
 from tests.support.routers import listening
 
-each_engine = pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
+each_engine = pytest.mark.parametrize(
+    "engine", RECONSTRUCTION_ENGINES.values(), ids=RECONSTRUCTION_ENGINES
+)
 
 
 @pytest.fixture
@@ -47,44 +48,53 @@ async def test_views_of_any_shape_come_back_whole(engine, checkpoint, weights, i
         assert view.pose == pytest.approx(reconstructors.camera_of(number), abs=1e-5)
         assert view.intrinsics[:2, 2] == pytest.approx([width / 2 - 0.5, height / 2 - 0.5], abs=1.1)
         assert view.intrinsics[0, 0] == pytest.approx(view.intrinsics[1, 1], rel=0.04)
-    assert scene.first.intrinsics[0, 0] == pytest.approx(640, rel=0.001)
+    assert scene.first_view.intrinsics[0, 0] == pytest.approx(640, rel=0.001)
 
 
 @each_engine
 def test_through_a_worker_with_shrunk_views(
     engine, checkpoint, runtime, image_of, context, monkeypatch
 ):
-    monkeypatch.setattr(sending, "ROOM", 1)
-    images, lens = [image_of(ramp(1200, 800)), image_of(ramp(120, 80))], pinhole(900, 910, 610, 390)
-    worker = wire_worker(engine.worker, {"model": checkpoint, "device": "cpu"}, runtime)
+    monkeypatch.setattr(sending, "MAX_UPLOAD_BYTES", 1)
+    images, lens = (
+        [image_of(ramp(1200, 800)), image_of(ramp(120, 80))],
+        pinhole_matrix(900, 910, 610, 390),
+    )
+    worker = build_worker(engine.worker, {"model": checkpoint, "device": "cpu"}, runtime)
     runtime.run(worker.warm_up(context))
-    with listening(runtime, worker_app(worker)) as url:
+    with listening(runtime, create_worker_app(worker)) as url:
         entry = {"reconstruct": {"server_url": url}}
-        client = wire_spatial(parts_of({"services": {"tools": entry}}, runtime)).reconstructor
+        client = build_spatial_backends(
+            parts_of({"services": {"tools": entry}}, runtime)
+        ).reconstructor
         scene = runtime.run(client.reconstruct(images, context, [lens, None]))
-    assert (scene.units, scene.metric_scale, scene.first.depth().shape) == (
+    assert (scene.units, scene.metric_scale, scene.first_view.depth().shape) == (
         "meters",
         2.5,
         (800, 1200),
     )
     assert scene.views[1].intrinsics[0, 0] == pytest.approx(120, rel=0.001)
     if engine.worker == "depth-anything-3":
-        assert scene.first.intrinsics[0, 0] == pytest.approx(1200)
+        assert scene.first_view.intrinsics[0, 0] == pytest.approx(1200)
         assert "those that were given are not used" in scene.caveats[0]
     else:
-        assert scene.first.intrinsics == pytest.approx(lens, abs=0.01)
+        assert scene.first_view.intrinsics == pytest.approx(lens, abs=0.01)
 
 
-@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("name", RECONSTRUCTION_ENGINES)
 def test_a_missing_package_is_named_before_any_question(name, runtime):
     parts = parts_of({"services": {"tools": {"reconstruct": {"engine": name}}}}, runtime)
-    with pytest.raises(ConfigError, match=f"ovl serve worker {ENGINES[name].worker}"):
-        wire_spatial(parts)
+    with pytest.raises(
+        ConfigError, match=f"ovl serve worker {RECONSTRUCTION_ENGINES[name].worker}"
+    ):
+        build_spatial_backends(parts)
 
 
 async def test_local_files_only(checkpoint, weights, coffee, context, monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    network = Network(weights, ENGINES["pi3"], "some/model", device="cpu", local_files_only=True)
+    network = Network(
+        weights, RECONSTRUCTION_ENGINES["pi3"], "some/model", device="cpu", local_files_only=True
+    )
     with pytest.raises(UnavailableError, match="some/model is not on this machine"):
         await network.reconstruct([coffee], context)
     home = tmp_path / "models--some--model"
@@ -102,6 +112,6 @@ async def test_running_out_of_memory_asks_for_fewer_views(
 
     monkeypatch.setattr(reconstructors.Pi3X, "__call__", full)
     with pytest.raises(ToolError, match="use fewer views"):
-        await Network(weights, ENGINES["pi3"], checkpoint, device="cpu").reconstruct(
+        await Network(weights, RECONSTRUCTION_ENGINES["pi3"], checkpoint, device="cpu").reconstruct(
             [coffee], context
         )

@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 from PIL import Image as PIL
 
-from openvlharness.backends.geometry.colmap import Colmap
+from openvlharness.backends.geometry.colmap import ColmapPoseEstimator
 from openvlharness.backends.geometry.stereo import Stereo
 from openvlharness.base.errors import ToolError, UnavailableError
-from openvlharness.media.depth import DepthMap
-from openvlharness.media.scene import pinhole
-from openvlharness.trajectory.events import Noted
-from openvlharness.trajectory.record import bodies
+from openvlharness.media.cameras import DepthMap
+from openvlharness.media.scene import pinhole_matrix
+from openvlharness.trajectory.events import NoteRecorded, events_of_type
 from tests.support.room import LENS, KnownPoses, camera, photo, true_depth
 
 pytest.importorskip("cv2")
@@ -29,7 +28,9 @@ class Flat:
 
 async def matched(cameras, context, depth=None, **options):
     images = [photo(camera() if each is None else each, **options) for each in cameras]
-    return await Stereo(Colmap(), KnownPoses(cameras), depth).reconstruct(images, context)
+    return await Stereo(ColmapPoseEstimator(), KnownPoses(cameras), depth).reconstruct(
+        images, context
+    )
 
 
 def errors(view, truth, scale=1.0):
@@ -61,7 +62,7 @@ async def test_depth_from_a_move_in_any_direction(other, least_share, context):
 
 
 async def test_there_is_no_depth_where_the_camera_is_heading(context):
-    view = (await matched([camera(), camera((0, 0, 0.6))], context)).first
+    view = (await matched([camera(), camera((0, 0, 0.6))], context)).first_view
     assert not view.depth()[115:125, 155:165].any()
 
 
@@ -69,7 +70,7 @@ async def test_there_is_no_depth_on_a_plain_surface(context):
     def plain(points):
         return np.abs(points[..., 0] - 0.8) < 0.8
 
-    view = (await matched([camera(), camera((0.3, 0, 0))], context, plain=plain)).first
+    view = (await matched([camera(), camera((0.3, 0, 0))], context, plain=plain)).first_view
     across = true_depth(camera())[1][..., 0]
     assert not view.depth()[np.abs(across - 0.8) < 0.65].any()
     assert np.mean(view.depth()[across < -0.2] > 0) > 0.6
@@ -78,15 +79,15 @@ async def test_there_is_no_depth_on_a_plain_surface(context):
 async def test_close_frames_are_matched_with_farther_ones(context):
     cameras = [camera((0.03 * step, 0, 0)) for step in range(7)]
     scene = await matched([*cameras, None], context)
-    off, share = errors(scene.first, true_depth(cameras[0])[0])
-    assert (scene.unplaced, np.median(off) < 0.015, share > 0.8) == ([7], True, True)
+    off, share = errors(scene.first_view, true_depth(cameras[0])[0])
+    assert (scene.unregistered, np.median(off) < 0.015, share > 0.8) == ([7], True, True)
 
 
 async def test_pycolmap_holds_each_given_lens_fixed(context):
     cameras = [camera(), camera((0.6, 0, 0.1), yaw=-8)]
-    lenses, sizes = [LENS, pinhole(330, 310, 200, 105)], [(320, 240), (360, 240)]
+    lenses, sizes = [LENS, pinhole_matrix(330, 310, 200, 105)], [(320, 240), (360, 240)]
     images = list(map(photo, cameras, lenses, sizes))
-    scene = await Stereo(Colmap(), None).reconstruct(images, context, lenses)
+    scene = await Stereo(ColmapPoseEstimator(), None).reconstruct(images, context, lenses)
     first, second = scene.views
     assert scene.units == "unknown"
     assert second.intrinsics == pytest.approx(lenses[1])
@@ -99,9 +100,9 @@ async def test_pycolmap_holds_each_given_lens_fixed(context):
 
 async def test_a_turn_on_the_spot_gives_the_turn_and_no_depth(context):
     cameras = [camera(), camera(yaw=12, pitch=3)]
-    lenses = [LENS, pinhole(300, 300, 150, 125)]
+    lenses = [LENS, pinhole_matrix(300, 300, 150, 125)]
     images = list(map(photo, cameras, lenses))
-    scene = await Stereo(Colmap(), None).reconstruct(images, context, lenses)
+    scene = await Stereo(ColmapPoseEstimator(), None).reconstruct(images, context, lenses)
     first, second = scene.views
     assert np.linalg.inv(first.pose) @ second.pose == pytest.approx(cameras[1], abs=0.005)
     assert not first.depth().any()
@@ -115,9 +116,11 @@ async def test_a_thing_that_moves_is_not_taken_for_a_moving_camera(context, imag
     for picture, step in zip(pictures, (0, 0.4), strict=True):
         thing = photo(camera((step, 0, 0))).pixels().crop((30, 110, 170, 240))
         picture.paste(thing, (150, 20))
-    scene = await Stereo(Colmap(), None).reconstruct(list(map(image_of, pictures)), context)
-    assert scene.views[1].pose == pytest.approx(scene.first.pose)
-    assert not scene.first.depth().any()
+    scene = await Stereo(ColmapPoseEstimator(), None).reconstruct(
+        list(map(image_of, pictures)), context
+    )
+    assert scene.views[1].pose == pytest.approx(scene.first_view.pose)
+    assert not scene.first_view.depth().any()
 
 
 @pytest.mark.parametrize(("units", "depth"), [("meters", 2), ("relative", 0), (None, 0)])
@@ -125,13 +128,17 @@ async def test_only_a_metric_model_stands_in_for_a_still_camera(units, depth, co
     scene = await matched([camera(), camera(yaw=10)], context, Flat(units))
     assert (scene.views[1].depth() == depth).all()
     assert scene.views[1].pose == pytest.approx(camera(yaw=10))
-    assert len(bodies(context.trajectory, Noted)) == (units is None)
+    assert len(events_of_type(context.trajectory, NoteRecorded)) == (units is None)
 
 
 async def test_one_view(context, image_of):
     views = [image_of(PIL.new("RGB", (40, 30)))]
-    scene = await Stereo(Colmap(), None, Flat()).reconstruct(views, context)
-    assert (scene.units, scene.model, scene.first.points()[..., 2].min()) == ("meters", "flat", 2)
+    scene = await Stereo(ColmapPoseEstimator(), None, Flat()).reconstruct(views, context)
+    assert (scene.units, scene.model, scene.first_view.points()[..., 2].min()) == (
+        "meters",
+        "flat",
+        2,
+    )
     assert "lens is assumed" in scene.caveats[0]
     for depth, error in (
         (None, ToolError),
@@ -139,7 +146,7 @@ async def test_one_view(context, image_of):
         (Flat(None), UnavailableError),
     ):
         with pytest.raises(error, match=r"One view holds no depth.*two or more views"):
-            await Stereo(Colmap(), None, depth).reconstruct(views, context)
+            await Stereo(ColmapPoseEstimator(), None, depth).reconstruct(views, context)
 
 
 async def test_views_that_share_nothing(context):

@@ -8,24 +8,23 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from openvlharness.backends.router.backends import RoutedPoses
-from openvlharness.backends.router.client import Router
-from openvlharness.backends.web.protocols import PICTURE_MARK
-from openvlharness.backends.workers import views
-from openvlharness.base.http import Endpoint
-from openvlharness.config.schema import Tools
+from openvlharness.backends.remote import workers
+from openvlharness.backends.remote.router import RoutedPoseEstimator, RouterClient
+from openvlharness.backends.web.types import IMAGE_PLACEHOLDER
+from openvlharness.base.http import HttpEndpoint
+from openvlharness.config.schema import ToolsSection
 from openvlharness.context import Context
-from openvlharness.media.cameras import Cameras
-from openvlharness.media.masks import Mask
-from openvlharness.models import hub
-from openvlharness.services.serving import Address
+from openvlharness.hub import models
+from openvlharness.media.cameras import CameraPoses
+from openvlharness.media.detections import RleMask
+from openvlharness.services.access import ListenAddress
 from tests.support.http import HANG_UP, Http, closed_port, serving
 from tests.support.pictures import as_image, halves, squares
 from tests.support.providers import Say, call, text_of, zoom
 from tests.support.routers import encoded, evidence, routing
 from tests.support.scene import FIND, PHOTOS, SEARCHING, SEEING, Scene
 
-ALL = list(Tools.model_fields)
+ALL = list(ToolsSection.model_fields)
 READ, COMPUTE = SEEING[1], call("Python_Coding_Agent_Tool", objective="the areas")
 AREAS = "```python\nprint(segment_red_squares['pred_masks'].sum(axis=(1, 2)))\n```"
 
@@ -109,12 +108,12 @@ def test_a_large_image_is_sent_once_and_tiled_by_the_router(ask, ours):
 
 def test_the_agent_needs_no_extra_or_key_of_the_routers(ask, ours, monkeypatch):
     url = ours()
-    monkeypatch.setattr(hub.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(models.importlib.util, "find_spec", lambda name: None)
     assert [result.error for result in evidence(ask(url, FIND, *SEARCHING))] == [None] * 4
 
 
 def test_a_token(ask, ours, monkeypatch):
-    url = ours(address=Address(token="sesame-1"))
+    url = ours(address=ListenAddress(token="sesame-1"))
     assert "services.client.key" in ask(url, READ).degradations[0].text
     assert ask(url, READ, key="sesame-1").degradations == []
     monkeypatch.setenv("OVL_SERVER_TOKEN", "sesame-1")
@@ -134,7 +133,7 @@ def test_a_full_queue_is_waited_out_unless_retries_are_off(ask, ours):
 
 
 def test_plain_published_results_are_read_and_only_published_arguments_sent(ask, published):
-    mask = Mask.from_array(np.asarray(PHOTOS[0])[..., 1] == 0)
+    mask = RleMask.from_array(np.asarray(PHOTOS[0])[..., 1] == 0)
     depth = base64.b64encode(np.full((98, 196), 2.5, "<f4").tobytes()).decode()
     poses = [np.c_[np.eye(3), [x, 0, 0]].tolist() for x in (0, -2)]
     picture = f"data:image/png;base64,{encoded(halves((60, 40)))}"
@@ -147,7 +146,7 @@ def test_plain_published_results_are_read_and_only_published_arguments_sent(ask,
         {"text": "STOP", "model_id": "PaddlePaddle/PaddleOCR-VL-1.5"},
         {"depth_meters_b64": depth, "depth_shape": [98, 196], "size": [98, 196], "model_id": "d"},
         {"extrinsics": poses, "intrinsics": [np.eye(3).tolist()] * 2, "num_images": 2},
-        {"text": f"1. https://example.org/a {PICTURE_MARK}", "kept_image_data_urls": [picture]},
+        {"text": f"1. https://example.org/a {IMAGE_PLACEHOLDER}", "kept_image_data_urls": [picture]},
         "SEARCH FAILED: the provider timed out.",
         Http(200, visit),
         {"generated_code": "1 / 0"},
@@ -220,12 +219,16 @@ def test_views_too_large_for_one_call_are_shrunk(ours, runtime, monkeypatch):
         async def locate(self, images, context):
             self.calls += [image.size for image in images]
             lenses = [[[w, 0, w / 2], [0, w, h / 2], [0, 0, 1]] for w, h in self.calls]
-            return Cameras(tuple(images), np.array([np.eye(3, 4)] * 2), np.array(lenses), "meters")
+            return CameraPoses(
+                tuple(images), np.array([np.eye(3, 4)] * 2), np.array(lenses), "meters"
+            )
 
-    monkeypatch.setattr(views, "ROOM", 1)
-    router = Router(runtime.http, Endpoint(ours(scene=(lens := Lens()))))
+    monkeypatch.setattr(workers, "MAX_UPLOAD_BYTES", 1)
+    router = RouterClient(runtime.http, HttpEndpoint(ours(scene=(lens := Lens()))))
     photos = [as_image(halves((2048, 1000))), as_image(halves((300, 200)))]
-    cameras = runtime.run(RoutedPoses(router, "Camera_Trajectory_Tool").locate(photos, Context()))
+    cameras = runtime.run(
+        RoutedPoseEstimator(router, "Camera_Trajectory_Tool").locate(photos, Context())
+    )
     assert lens.calls == [(1024, 500), (300, 200)]
     assert cameras.intrinsics[:, :2].tolist() == [
         [[2048, 0, 1024], [0, 2048, 500]],

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image as PIL
 from PIL import ImageDraw, ImageFont
 
-from openvlharness.backends.text import rapid_ocr
-from openvlharness.backends.text.rapid_ocr import RapidOcr
+from openvlharness.backends import ocr
+from openvlharness.backends.ocr import RapidOcr
 from openvlharness.base.errors import MissingExtraError, UnavailableError
 from openvlharness.media.geometry import as_boxes, iou
 
@@ -64,7 +64,7 @@ async def test_regions_are_in_the_pixels_of_the_image(read, size, x, y, letters)
 
 @pytest.mark.weights
 async def test_a_shrunk_image_keeps_its_own_pixels(read, monkeypatch):
-    monkeypatch.setattr(rapid_ocr, "MAX_PIXELS", 200_000)
+    monkeypatch.setattr(ocr, "MAX_PASS_PIXELS", 200_000)
     pixels, boxes = page((4000, 3000), (300, 400, "North"), (3000, 2500, "South"), letters=160)
     transcript = await read(pixels)
     assert transcript.text == "North\nSouth"
@@ -74,8 +74,8 @@ async def test_a_shrunk_image_keeps_its_own_pixels(read, monkeypatch):
 
 @pytest.mark.weights
 async def test_a_tall_image_keeps_each_line_once(read, monkeypatch):
-    monkeypatch.setattr(rapid_ocr, "MAX_PIXELS", 600_000)  # strips, at a fraction of the cost
-    monkeypatch.setattr(rapid_ocr, "SHORT_SIDE", 0)
+    monkeypatch.setattr(ocr, "MAX_PASS_PIXELS", 600_000)  # strips, at a fraction of the cost
+    monkeypatch.setattr(ocr, "TARGET_SHORT_SIDE", 0)
     lines = [(20, y, f"Line {y}") for y in (5, 700, 1485, 1730, 2400, 2960)]
     pixels, boxes = page((240, 3000), *lines)
     transcript = await read(pixels)
@@ -101,17 +101,17 @@ async def test_a_real_receipt_has_its_total_in_one_row(read, shared_data):
 
 
 def test_the_engine_gets_blue_first():
-    assert rapid_ocr._framed(PIL.new("RGB", (4, 4), (255, 0, 9)))[17, 17].tolist() == [9, 0, 255]
+    assert ocr._pad_to_bgr(PIL.new("RGB", (4, 4), (255, 0, 9)))[17, 17].tolist() == [9, 0, 255]
 
 
 def test_missing_models_are_not_downloaded(tmp_path):
     with pytest.raises(UnavailableError, match="reinstall rapidocr"):
-        rapid_ocr._bundled(tmp_path, "Det")
+        ocr._bundled_model_path(tmp_path, "Det")
 
 
 async def test_without_the_package_the_extra_is_named(read, monkeypatch):
-    assert rapid_ocr.installed()
+    assert ocr.is_rapid_ocr_installed()
     monkeypatch.setitem(sys.modules, "rapidocr", None)
-    assert not rapid_ocr.installed()
+    assert not ocr.is_rapid_ocr_installed()
     with pytest.raises(MissingExtraError, match="local"):
         await read(PIL.new("RGB", (9, 9)))

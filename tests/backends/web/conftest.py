@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from openvlharness import build_agent
-from openvlharness.trajectory.events import ToolReturned
-from openvlharness.trajectory.record import bodies
+from openvlharness.trajectory.events import ToolReturned, events_of_type
 from tests.support.http import Http, serving
 from tests.support.pictures import halves
 from tests.support.web import SERPER_KEY, Serper
@@ -92,6 +91,6 @@ def use(provider, runtime):
         }
         answer = build_agent(whole, runtime=runtime).ask(photo or halves(), "What is this?")
         assert answer.text == "done"
-        return Run(answer, bodies(answer.events, ToolReturned), main, auxiliary)
+        return Run(answer, events_of_type(answer.events, ToolReturned), main, auxiliary)
 
     return run

@@ -10,9 +10,9 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 import pytest
 
 from openvlharness.backends.web import publishers
-from openvlharness.backends.web.publishers import PublishError, copy_name
-from openvlharness.bootstrap.publisher import publisher
-from openvlharness.config.web import Publishing
+from openvlharness.backends.web.publishers import PublishError, upload_name
+from openvlharness.bootstrap.web import build_publisher
+from openvlharness.config.tools import PublisherSection
 from tests.support.http import Http
 
 
@@ -59,15 +59,15 @@ def s3(monkeypatch, tmp_path):
 async def test_another_store_is_sent_no_checksum(s3, serve):
     received = []
     url = serve(lambda request: received.append(request) or Http(200))
-    await publisher(Publishing(endpoint_url=url)).publish(b"first")
+    await build_publisher(PublisherSection(endpoint_url=url)).publish(b"first")
     assert received[-1].method == "PUT"
     assert not [name for name in received[-1].headers if "checksum" in name.lower()]
 
 
 async def test_s3(s3, monkeypatch):
     client, endpoint = s3
-    url = await publisher(Publishing(endpoint_url=endpoint)).publish(b"first")
-    assert url.startswith(f"{endpoint}/pictures/tool-uploads/{copy_name(b'first')}?")
+    url = await build_publisher(PublisherSection(endpoint_url=endpoint)).publish(b"first")
+    assert url.startswith(f"{endpoint}/pictures/tool-uploads/{upload_name(b'first')}?")
     assert dict(parse_qsl(urlsplit(url).query))["X-Amz-Expires"] == "3600"
     with urllib.request.urlopen(url) as reply:
         assert (reply.headers["Content-Type"], reply.read()) == ("image/jpeg", b"first")
@@ -77,14 +77,16 @@ async def test_s3(s3, monkeypatch):
         return {item["Key"].removeprefix("tool-uploads/") for item in listed}
 
     client.put_object(Bucket="pictures", Key="tool-uploads/theirs.jpg", Body=b"not ours")
-    await publisher(Publishing(endpoint_url=endpoint)).publish(b"second")
-    assert keys() == {"theirs.jpg", copy_name(b"first"), copy_name(b"second")}
-    monkeypatch.setattr(publishers, "LIFETIME_SECONDS", 0)
-    await publisher(Publishing(endpoint_url=endpoint)).publish(b"third")
-    assert keys() == {"theirs.jpg", copy_name(b"third")}
+    await build_publisher(PublisherSection(endpoint_url=endpoint)).publish(b"second")
+    assert keys() == {"theirs.jpg", upload_name(b"first"), upload_name(b"second")}
+    monkeypatch.setattr(publishers, "URL_TTL_SECONDS", 0)
+    await build_publisher(PublisherSection(endpoint_url=endpoint)).publish(b"third")
+    assert keys() == {"theirs.jpg", upload_name(b"third")}
 
     with pytest.raises(PublishError, match=r"s3://absent .*NoSuchBucket"):
-        await publisher(Publishing(endpoint_url=endpoint, bucket="absent")).publish(b"first")
+        await build_publisher(PublisherSection(endpoint_url=endpoint, bucket="absent")).publish(
+            b"first"
+        )
 
 
 async def test_gcs(serve, monkeypatch, tmp_path):
@@ -92,7 +94,7 @@ async def test_gcs(serve, monkeypatch, tmp_path):
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
-    old, fresh, received = copy_name(b"old"), copy_name(b"fresh"), []
+    old, fresh, received = upload_name(b"old"), upload_name(b"fresh"), []
 
     def storage(request):
         path = urlsplit(request.path).path
@@ -118,7 +120,9 @@ async def test_gcs(serve, monkeypatch, tmp_path):
     (tmp_path / "key.json").write_text(json.dumps(account))
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "key.json"))
     monkeypatch.setenv("GCS_BUCKET_NAME", "pictures")
-    url = urlsplit(await publisher(Publishing(endpoint_url=endpoint)).publish(b"a picture"))
+    url = urlsplit(
+        await build_publisher(PublisherSection(endpoint_url=endpoint)).publish(b"a picture")
+    )
 
     (upload,) = [body for method, _, body in received if method == "POST"]
     assert b"a picture" in upload
@@ -128,7 +132,7 @@ async def test_gcs(serve, monkeypatch, tmp_path):
 
     # The signature, checked as Google's guide to V4 signing says that the service does.
     query = dict(parse_qsl(url.query))
-    assert url.path == f"/pictures/tool-uploads/{copy_name(b'a picture')}"
+    assert url.path == f"/pictures/tool-uploads/{upload_name(b'a picture')}"
     assert query["X-Goog-Expires"] == "3600"
     signed = "&".join(sorted(pair for pair in url.query.split("&") if "Signature=" not in pair))
     request = f"GET\n{url.path}\n{signed}\nhost:{url.netloc}\n\nhost\nUNSIGNED-PAYLOAD"

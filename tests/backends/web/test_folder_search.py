@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from openvlharness.backends.web.folder import index as folder_index
-from openvlharness.backends.web.folder.dinov2 import Dinov2
-from openvlharness.backends.web.folder.index import FolderIndex
+from openvlharness.backends.embedding import Dinov2Embedder
+from openvlharness.backends.web import folder as folder_index
+from openvlharness.backends.web.folder import FolderIndex
 from openvlharness.context import Context
-from openvlharness.trajectory.events import Noted
-from openvlharness.trajectory.record import bodies
+from openvlharness.trajectory.events import NoteRecorded, events_of_type
 from tests.support.files import overwrite_unnoticed
 from tests.support.providers import call, images
 
@@ -38,7 +37,7 @@ def search(tmp_path):
     async def run(colour, context=None):
         embedder = MeanColour()
         index = FolderIndex(tmp_path / "pictures", embedder, tmp_path / "store")
-        ranked = await index.ranked(Image.new("RGB", (9, 9), colour), context or Context())
+        ranked = await index.rank(Image.new("RGB", (9, 9), colour), context or Context())
         return [path for path, _ in ranked], embedder.embedded - 1
 
     paint(tmp_path / "pictures/a.bmp", "red")
@@ -78,9 +77,9 @@ async def test_an_index_that_other_accounts_could_read_is_made_private(search, t
 
 def test_other_weights_in_a_folder_get_an_index_of_their_own(tmp_path, runtime):
     (weights := tmp_path / "model.safetensors").write_bytes(b"first")
-    before = Dinov2(runtime.weights, str(tmp_path)).name
+    before = Dinov2Embedder(runtime.weights, str(tmp_path)).name
     overwrite_unnoticed(weights, b"later")
-    assert Dinov2(runtime.weights, str(tmp_path)).name != before
+    assert Dinov2Embedder(runtime.weights, str(tmp_path)).name != before
 
 
 async def test_an_index_that_is_damaged_or_of_another_version_is_made_again(
@@ -90,7 +89,7 @@ async def test_an_index_that_is_damaged_or_of_another_version_is_made_again(
     (file,) = (tmp_path / "store").iterdir()
     file.write_bytes(file.read_bytes()[:-40])
     assert [(await search("red"))[1] for _ in range(2)] == [2, 0]
-    monkeypatch.setattr(folder_index, "FORMAT_VERSION", folder_index.FORMAT_VERSION + 1)
+    monkeypatch.setattr(folder_index, "INDEX_FORMAT_VERSION", folder_index.INDEX_FORMAT_VERSION + 1)
     assert (await search("red"))[1] == 2
 
 
@@ -100,7 +99,7 @@ async def test_other_files_are_left_out_and_broken_ones_are_named(search, tmp_pa
         (tmp_path / "pictures" / name).write_text("not a picture")
     context = Context()
     assert (await search("red", context))[0] == ["a.bmp", "deep/b.BMP"]
-    (note,) = bodies(context.trajectory, Noted)
+    (note,) = events_of_type(context.trajectory, NoteRecorded)
     assert note.text == "Skipped 1 file that cannot be read: 'broken.jpg'"
 
 
@@ -118,5 +117,5 @@ def test_a_crop_finds_its_photo(use, examples, tmp_path, monkeypatch):
     assert "age: 9\n   Image: [tool_generated_image_1]" in run.text
     assert images(run.main.requests[-1])[1].size == (451, 300)
     assert run.degraded == []
-    notes = [note.text for note in bodies(run.answer.events, Noted)]
+    notes = [note.text for note in events_of_type(run.answer.events, NoteRecorded)]
     assert "Left out 1 row of labels.csv: line 3 names no picture in the folder: 'x.png'" in notes

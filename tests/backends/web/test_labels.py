@@ -1,6 +1,6 @@
 import pytest
 
-from openvlharness.backends.web.folder.labels import Label, Labels
+from openvlharness.backends.web.folder import FolderLabels, ImageLabel
 from openvlharness.base.errors import ConfigError
 
 BIRDS = ["IMG_1.png", "hawks/IMG_1.png", "hawks/IMG_3.png", "owls/IMG_2.png", "owls/IMG_3.png"]
@@ -11,7 +11,7 @@ def labelled(tmp_path):
     def read(table, paths=("a.jpg", "b.jpg"), encoding="utf-8", name="labels.csv"):
         (tmp_path / "catalogue").mkdir()
         (tmp_path / "catalogue" / name).write_bytes(table.encode(encoding))
-        return Labels(tmp_path / "catalogue", paths)
+        return FolderLabels(tmp_path / "catalogue", paths)
 
     return read
 
@@ -26,7 +26,7 @@ def labelled(tmp_path):
     ],
 )
 def test_labels_from_names(tmp_path, path, label):
-    assert Labels(tmp_path, [path]).of(path).name == label
+    assert FolderLabels(tmp_path, [path]).label_for(path).name == label
 
 
 @pytest.mark.parametrize(
@@ -43,14 +43,14 @@ def test_labels_from_names(tmp_path, path, label):
 )
 def test_labels_from_a_table(labelled, table, encoding):
     labels = labelled(table, ["parts/é.jpg", "other.jpg"], encoding)
-    assert labels.of("parts/é.jpg") == Label("Bolt, long", ("Price: 007",))
-    assert (labels.of("other.jpg"), labels.warning) == (Label("other"), "")
+    assert labels.label_for("parts/é.jpg") == ImageLabel("Bolt, long", ("Price: 007",))
+    assert (labels.label_for("other.jpg"), labels.warning) == (ImageLabel("other"), "")
 
 
 @pytest.mark.parametrize("serial", ["17", "B17"])
 def test_a_serial_number_is_no_label(labelled, serial):
     labels = labelled(f"id,file,species\n{serial},a.jpg,Barn owl\n", name="Labels.CSV")
-    assert labels.of("a.jpg") == Label("Barn owl", (f"id: {serial}",))
+    assert labels.label_for("a.jpg") == ImageLabel("Barn owl", (f"id: {serial}",))
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_a_serial_number_is_no_label(labelled, serial):
 )
 def test_a_row_labels_one_picture(labelled, spelling, path):
     labels = labelled(f"file,label\n{spelling},Cup\n", BIRDS)
-    assert [each for each in BIRDS if labels.of(each).name == "Cup"] == [path]
+    assert [each for each in BIRDS if labels.label_for(each).name == "Cup"] == [path]
     assert labels.warning == ""
 
 
@@ -82,7 +82,13 @@ def test_a_row_labels_one_picture(labelled, spelling, path):
 def test_a_row_in_doubt_labels_nothing_and_is_named(labelled, rows, said):
     labels = labelled(f"Birds\nfile,label\n{rows}\nhawks/IMG_3.png,Kite\n", BIRDS)
     assert said in labels.warning
-    assert [labels.of(path).name for path in BIRDS] == ["IMG 1", "hawks", "Kite", "owls", "owls"]
+    assert [labels.label_for(path).name for path in BIRDS] == [
+        "IMG 1",
+        "hawks",
+        "Kite",
+        "owls",
+        "owls",
+    ]
 
 
 @pytest.mark.parametrize(

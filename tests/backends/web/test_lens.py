@@ -9,7 +9,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from openvlharness.backends.web import serper as serper_module
-from openvlharness.backends.web.publishers import LIFETIME_SECONDS, UploadFolder, copy_name
+from openvlharness.backends.web.publishers import URL_TTL_SECONDS, UploadFolder, upload_name
 from openvlharness.base.errors import ConfigError
 from tests.support.http import Http, closed_port
 from tests.support.pictures import BLUE, GREEN, RED, file_bytes, halves, near
@@ -35,7 +35,9 @@ def host(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
-    monkeypatch.setattr(serper_module, "LENS_WAITS", (0,) * len(serper_module.LENS_WAITS))
+    monkeypatch.setattr(
+        serper_module, "LENS_RETRY_WAITS", (0,) * len(serper_module.LENS_RETRY_WAITS)
+    )
 
 
 def get(url, **headers):
@@ -114,17 +116,17 @@ def test_the_host_serves_living_copies_and_nothing_else(host):
     assert get(f"{url}/{name}", Host="tunnel.example") == (200, "image/jpeg", b"picture")
 
     (folder.path / "notes.jpg").write_bytes(b"private")
-    (folder.path / copy_name(b"link")).symlink_to(folder.path / "notes.jpg")
+    (folder.path / upload_name(b"link")).symlink_to(folder.path / "notes.jpg")
     for path in (
         "",
         "notes.jpg",
-        copy_name(b"link"),
-        copy_name(b"absent"),
+        upload_name(b"link"),
+        upload_name(b"absent"),
         f"..%2Fuploads%2F{name}",
     ):
         assert get(f"{url}/{path}")[0] == 404
 
-    then = time.time() - LIFETIME_SECONDS - 1
+    then = time.time() - URL_TTL_SECONDS - 1
     for path in (name, "notes.jpg"):
         os.utime(folder.path / path, (then, then))
     assert get(f"{url}/{name}")[0] == 404

@@ -4,12 +4,11 @@ import pytest
 
 from openvlharness import build_agent
 from openvlharness.base.errors import ConfigError
-from openvlharness.bootstrap.models import Models
-from openvlharness.bootstrap.parts import Parts
-from openvlharness.bootstrap.web import chosen_backend, serper_key
-from openvlharness.config.load import load_config
-from openvlharness.config.options import Options
-from openvlharness.config.web import SerperAccount
+from openvlharness.bootstrap.context import BuildContext
+from openvlharness.bootstrap.models import ConfiguredModels
+from openvlharness.bootstrap.web import serper_key, web_backend_name
+from openvlharness.config.load import ConfigOverrides, load_config
+from openvlharness.config.tools import SerperAccountSection
 
 WEB = ["text_search", "image_search", "web_visit"]
 MODEL = {"model": "unused", "base_url": "http://127.0.0.1:9"}
@@ -31,15 +30,15 @@ KEY = {"SERPER_API_KEY": "k"}
 def test_the_backend_follows_what_is_set(runtime, monkeypatch, variables, tool, backend):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    config = load_config({}, Options(tools=WEB, **MODEL))
-    parts = Parts(config, runtime, Models(config, runtime), {})
-    assert chosen_backend(getattr(config.capabilities.tools, tool), parts) == backend
+    config = load_config({}, ConfigOverrides(tools=WEB, **MODEL))
+    parts = BuildContext(config, runtime, ConfiguredModels(config, runtime), {})
+    assert web_backend_name(getattr(config.capabilities.tools, tool), parts) == backend
 
 
 def test_the_key_may_be_in_a_file(monkeypatch, tmp_path):
     (tmp_path / "key").write_text("\ufeffsecret\r\n")
     monkeypatch.setenv("SERPER_API_KEY_FILE", str(tmp_path / "key"))
-    assert serper_key(SerperAccount()) == "secret"
+    assert serper_key(SerperAccountSection()) == "secret"
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,8 @@ import pytest
 from PIL import Image
 
 from openvlharness import __version__
-from openvlharness.backends.web.hits import address
-from openvlharness.backends.web.protocols import PICTURE_MARK
-from openvlharness.memory.store import Memory
+from openvlharness.backends.web.types import IMAGE_PLACEHOLDER, as_url
+from openvlharness.memory import WorkingMemory
 from tests.support.http import HANG_UP, Http, closed_port
 from tests.support.pictures import BLUE, GREEN, file_bytes, near
 from tests.support.providers import call, images, text_of
@@ -63,7 +62,11 @@ def test_each_type_of_search(use, serper, kind, reply, said):
 
 @pytest.mark.parametrize("kind", SERPER_ROUTES)
 def test_missing_and_mistyped_fields(use, serper, kind):
-    odd = {"title": f"Kept \ud83d{PICTURE_MARK}", "link": 5, "imageUrl": "data:image/png;base64,A"}
+    odd = {
+        "title": f"Kept \ud83d{IMAGE_PLACEHOLDER}",
+        "link": 5,
+        "imageUrl": "data:image/png;base64,A",
+    }
     items = [None, "text", {}, {"title": None, "snippet": ["a"], "rating": {}}, odd]
     lists = dict.fromkeys(["organic", "images", "news", "places", "shopping"], items)
     server = serper({**lists, "knowledgeGraph": "none", "answerBox": [], "topStories": None})
@@ -332,6 +335,9 @@ def test_wikipedia_s_faults(use, serve):
     "path", ["St._John's", "a b[1]", "Inc.", "x_(y)", "smile)", "((a))", "q?a=1,", "é!"]
 )
 def test_an_awkward_address_survives_its_handle(path):
-    urls = Memory().urls
-    assert urls.shorten(f"{address(f'https://example.org/{path}')}\n", "") == "[webpage_url_1]\n"
+    urls = WorkingMemory().urls
+    assert (
+        urls.replace_with_handles(f"{as_url(f'https://example.org/{path}')}\n", "")
+        == "[webpage_url_1]\n"
+    )
     assert unquote(urls.resolve("webpage_url_1")) == f"https://example.org/{path}"

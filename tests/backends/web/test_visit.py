@@ -2,9 +2,8 @@ import threading
 
 import pytest
 
-from openvlharness.backends.web import direct_fetch
-from openvlharness.backends.web.markup import read_markup
-from openvlharness.backends.web.passages import best_passages
+from openvlharness.backends.web import visit as web_visit
+from openvlharness.backends.web.visit import parse_html, select_passages
 from tests.support.http import Http
 from tests.support.pictures import file_bytes, halves, pdf
 from tests.support.providers import call, text_of
@@ -72,7 +71,7 @@ def test_a_page_that_breaks_the_parser_costs_one_block(use, serve, monkeypatch):
     def overflow(markup):
         raise RecursionError("too deep")
 
-    monkeypatch.setattr(direct_fetch, "read_markup", overflow)
+    monkeypatch.setattr(web_visit, "parse_html", overflow)
     url = serve({"/a": served(FACT, kind="text/plain"), "/b": served(article("Deep."))})
     run = use(visit(f"{url}/a", f"{url}/b"), direct_fetch=HERE)
     assert FACT in run.text
@@ -100,7 +99,7 @@ def test_the_fallback_is_bounded_and_finds_the_goal(use, serve, reply):
 
 def test_passages_in_a_script_without_spaces():
     text = "今天湖上的天气很好。" * 900 + "大桥于一九三一年通车。" + "今天湖上的天气很好。" * 900
-    assert "一九三一" in best_passages(text, "大桥何时通车", 2000)
+    assert "一九三一" in select_passages(text, "大桥何时通车", 2000)
 
 
 def test_of_a_page_of_50_megabytes_the_start_is_read(use, serve):
@@ -111,7 +110,7 @@ def test_of_a_page_of_50_megabytes_the_start_is_read(use, serve):
 
 
 def test_a_page_of_very_many_elements_is_read_in_one_pass(use, serve, monkeypatch):
-    read_markup(article(FACT))  # which imports trafilatura quietly
+    parse_html(article(FACT))  # which imports trafilatura quietly
     monkeypatch.delattr("trafilatura.extract")
     rows = (
         f'<tr><td>Entry {n}</td><td><a href="/{n}">on</a> <b>file</b></td></tr>'

@@ -4,12 +4,12 @@ import random
 import pytest
 
 from openvlharness.base.errors import InputError, MediaError, UnavailableError
-from openvlharness.benchmarks.scoring import Attempt, Graded
+from openvlharness.benchmarks.benchmark import Attempt, GradedRow
 from openvlharness.benchmarks.spatial.catalogue import benchmarks
-from openvlharness.config.evaluation import Selection
-from openvlharness.evaluation.selection import select
+from openvlharness.config.schema import RowSelection
+from openvlharness.evaluation.spec import select_rows
 from openvlharness.media.image import Image
-from openvlharness.media.video.clip import Video
+from openvlharness.media.video import Video
 from tests.support import spatial_sets
 from tests.support.hub import zipped
 from tests.support.spatial_sets import VECTORS, jsonl, layout, parquet, picture, vector
@@ -49,7 +49,7 @@ def load(hub, resources):
         hub.add(
             repo, {k: v for k, v in (files | changed.get("files", {})).items() if v is not None}
         )
-        benchmark = CATALOGUE[name].configured({})
+        benchmark = CATALOGUE[name].with_settings({})
         return benchmark, await benchmark.rows(resources)
 
     return rows_of
@@ -89,7 +89,7 @@ async def test_the_published_layout_is_asked_and_scores_as_its_vector(name, load
     if name == "blink":  # it is read folder by folder
         given = [next(each for each in given if each["idx"] == row.id) for row in rows]
     graded = [
-        Graded(row, attempt, await benchmark.scorer.grade(row, attempt, resources))
+        GradedRow(row, attempt, await benchmark.scorer.grade(row, attempt, resources))
         for row, attempt in zip(rows, (Attempt(each["prediction"]) for each in given), strict=False)
     ]
     expected = json.loads((VECTORS / f"{name}.expected.json").read_text())["score"]
@@ -153,7 +153,7 @@ async def test_only_what_a_row_needs_is_downloaded_and_only_once(ask, hub, name,
 @pytest.mark.parametrize("name", ["mindcube", "blink", "cvbench", "videommev2", "dsibench"])
 async def test_a_copy_of_the_repository_needs_no_hub(name, resources, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    benchmark = CATALOGUE[name].configured({})
+    benchmark = CATALOGUE[name].with_settings({})
     for path, data in layout(name)[1].items():
         (file := resources.folder / benchmark.entry.folder / path).parent.mkdir(
             parents=True, exist_ok=True
@@ -216,15 +216,17 @@ async def test_the_draw_is_spatialclaws_over_the_parts_in_its_order(load):
         for n in range(10)
     ]
     random.Random(42).shuffle(ids)
-    chosen = select(benchmark, rows, Selection(num_examples=7, shuffle=True, draw="shuffle"))
+    chosen = select_rows(
+        benchmark, rows, RowSelection(num_examples=7, shuffle=True, draw="shuffle")
+    )
     assert {row.id for row in chosen} == set(ids[:7])
 
 
 async def test_groups_are_drawn_and_filtered_whole(load):
     table = [row | {"level": "3" if n == 3 else None} for n, row in enumerate(vector("videommev2"))]
     benchmark, rows = await load("videommev2", files={"test.parquet": parquet(table)})
-    assert [row.id for row in select(benchmark, rows, Selection(category="3"))] == [
+    assert [row.id for row in select_rows(benchmark, rows, RowSelection(category="3"))] == [
         f"101-{n}" for n in (1, 2, 3, 4)
     ]
-    drawn = select(benchmark, rows, Selection(num_examples=6, shuffle=True, draw="shuffle"))
+    drawn = select_rows(benchmark, rows, RowSelection(num_examples=6, shuffle=True, draw="shuffle"))
     assert (len(drawn), len({row.text("video_id") for row in drawn})) == (8, 2)

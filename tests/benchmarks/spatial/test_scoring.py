@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from openvlharness.benchmarks.benchmark import Attempt
 from openvlharness.benchmarks.rows import Row
-from openvlharness.benchmarks.scoring import Attempt
+from openvlharness.benchmarks.spatial.answers import parse_letter, parse_number, parse_yes_no
 from openvlharness.benchmarks.spatial.catalogue import benchmarks
-from openvlharness.benchmarks.spatial.options import listed_options, options_in
-from openvlharness.benchmarks.spatial.replies import read_letter, read_number, read_yes_no
-from openvlharness.benchmarks.spatial.scorers.videommev2 import group_score
+from openvlharness.benchmarks.spatial.dataset import options_from_columns, options_from_text
+from openvlharness.benchmarks.spatial.scorers import video_group_score
 from openvlharness.cli.main import run
 from tests.support.spatial_sets import delimited, jsonl, vector
 
@@ -55,7 +55,7 @@ def scored(tmp_path, capsys):
     ],
 )
 def test_letters(reply, letter):
-    assert read_letter(reply, OPTIONS) == letter
+    assert parse_letter(reply, OPTIONS) == letter
 
 
 @pytest.mark.parametrize(
@@ -74,12 +74,12 @@ def test_letters(reply, letter):
     ],
 )
 def test_numbers(reply, first, last):
-    assert (read_number(reply), read_number(reply, last=True)) == (first, last)
+    assert (parse_number(reply), parse_number(reply, last=True)) == (first, last)
 
 
 def test_yes_and_no_are_whole_words():
-    assert read_yes_no("I cannot know, nothing is noted by my eyes") is None
-    assert (read_yes_no("No... yes!"), read_yes_no("No... yes!", last=True)) == ("no", "yes")
+    assert parse_yes_no("I cannot know, nothing is noted by my eyes") is None
+    assert (parse_yes_no("No... yes!"), parse_yes_no("No... yes!", last=True)) == ("no", "yes")
 
 
 @pytest.mark.parametrize(
@@ -97,13 +97,19 @@ def test_yes_and_no_are_whole_words():
     ],
 )
 def test_options_in_a_text(text, texts):
-    assert options_in(text) == dict(zip("ABC", texts, strict=False))
+    assert options_from_text(text) == dict(zip("ABC", texts, strict=False))
 
 
 def test_only_labels_are_taken_off_listed_options():
     entry = CATALOGUE["videomme"].entry
-    assert listed_options(Row("", {"options": ["B. x", "A. y"]}), entry) == {"A": "x", "B": "y"}
-    assert listed_options(Row("", {"options": ["A.M.", "x"]}), entry) == {"A": "A.M.", "B": "x"}
+    assert options_from_columns(Row("", {"options": ["B. x", "A. y"]}), entry) == {
+        "A": "x",
+        "B": "y",
+    }
+    assert options_from_columns(Row("", {"options": ["A.M.", "x"]}), entry) == {
+        "A": "A.M.",
+        "B": "x",
+    }
 
 
 @pytest.mark.parametrize(
@@ -135,7 +141,7 @@ def test_only_labels_are_taken_off_listed_options():
 )
 async def test_a_row(name, position, cells, reply, score):
     benchmark = CATALOGUE[name]
-    row = benchmark.adopt(Row("", vector(name)[position] | cells), 0)
+    row = benchmark.normalize_row(Row("", vector(name)[position] | cells), 0)
     assert (await benchmark.scorer.grade(row, Attempt(reply), None)).score == pytest.approx(score)
 
 
@@ -166,7 +172,7 @@ def test_a_strict_benchmark_also_reports_the_lenient_score(scored, name, positio
     ],
 )
 def test_a_groups_score(answers, kind, structure, score):
-    assert group_score([mark == "1" for mark in answers], kind, structure) == score
+    assert video_group_score([mark == "1" for mark in answers], kind, structure) == score
 
 
 def test_groups_survive_shuffling_and_a_part_of_one_is_left_out(scored):
@@ -196,11 +202,11 @@ def test_a_spreadsheet_scores_the_same(scored, name):
 
 
 FORMS = [
-    (form, form.truth(benchmark.gold(row)))
+    (form, form.parse_gold(benchmark.gold(row)))
     for name in ("sparbench", "omni3d", "spatialtree", "cvbench", "osibench")
     for benchmark in [CATALOGUE[name]]
-    for row in (benchmark.adopt(Row("", cells), 0) for cells in vector(name))
-    for form in [benchmark.scorer.form(row)]
+    for row in (benchmark.normalize_row(Row("", cells), 0) for cells in vector(name))
+    for form in [benchmark.scorer.answer_type(row)]
 ]
 PIECES = [
     "<answer>",
@@ -225,5 +231,5 @@ PIECES = [
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=8).map("".join))
 def test_no_reply_makes_a_form_fail(reply):
     for form, truth in FORMS:
-        for read in (form.read(reply), form.read_bare(reply)):
+        for read in (form.parse(reply), form.parse_strict(reply)):
             assert read is None or 0 <= form.score(read, truth) <= 1

@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
+from openvlharness.benchmarks.benchmark import Attempt
 from openvlharness.benchmarks.rows import Row
-from openvlharness.benchmarks.scoring import Attempt
 from openvlharness.benchmarks.text.catalogue import benchmarks
 from openvlharness.context import Context
 from tests.support import text_tasks
@@ -19,7 +19,9 @@ def allowed(resources):
 @pytest.fixture
 def task(tiny):  # noqa: F811
     """A task on its tiny data set."""
-    return lambda name, **own: benchmarks()[name].configured(text_tasks.settings(name, tiny) | own)
+    return lambda name, **own: benchmarks()[name].with_settings(
+        text_tasks.settings(name, tiny) | own
+    )
 
 
 @pytest.fixture
@@ -28,7 +30,7 @@ def grade(task, allowed):
 
     async def graded(name, row, reply, artefact=None, **settings):
         benchmark = task(name, **settings)
-        row = row if isinstance(row, Row) else benchmark.adopt(Row("", row), 0)
+        row = row if isinstance(row, Row) else benchmark.normalize_row(Row("", row), 0)
         return await benchmark.scorer.grade(row, Attempt(reply, artefact), allowed)
 
     return graded
@@ -41,7 +43,7 @@ def asked(task, allowed):
     async def question(name, cells=None, **settings):
         benchmark = task(name, **settings)
         if cells:
-            return await benchmark.question(benchmark.adopt(Row("", cells), 0), allowed)
+            return await benchmark.question(benchmark.normalize_row(Row("", cells), 0), allowed)
         (row,) = [row for row in await benchmark.rows(allowed) if row.id == text_tasks.IDS[name]]
         return await benchmark.question(row, allowed)
 

@@ -1,9 +1,8 @@
 import pytest
 
 from openvlharness.base.errors import ConfigError
-from openvlharness.benchmarks.resources import UnjudgedError
-from openvlharness.benchmarks.text.apibank.approximate import difference
-from openvlharness.benchmarks.text.apibank.calls import ApiCall, CallFormat
+from openvlharness.benchmarks.benchmark import UnjudgedError
+from openvlharness.benchmarks.text.apibank import ApiCall, ApiCallFormat, argument_mismatch
 
 SECOND_DEPOSIT = "level-1::Deposit-level-2-1.jsonl::2"
 SEARCH = "level-2::Deposit-level-3-1.jsonl::0"
@@ -25,7 +24,7 @@ async def rows(task, allowed):
     ],
 )
 def test_the_last_call_is_read(reply, call):
-    assert CallFormat().read(reply) == call
+    assert ApiCallFormat().read(reply) == call
 
 
 async def test_a_question_shows_only_what_came_before(task, rows, allowed):
@@ -96,7 +95,7 @@ def test_only_a_replay_is_called_accuracy(task, tiny, tmp_path, monkeypatch):
     ],
 )
 def test_the_approximation_is_as_lenient_as_upstream(api, level, given, recorded, differs):
-    assert bool(difference(api, level, given, recorded)) == differs
+    assert bool(argument_mismatch(api, level, given, recorded)) == differs
 
 
 @pytest.mark.weights

@@ -1,9 +1,8 @@
 import jsonschema
 import pytest
 
-from openvlharness.benchmarks.text.bfcl.calls import CallsFormat, fenced
-from openvlharness.benchmarks.text.bfcl.checker import calls_problem
-from openvlharness.benchmarks.text.tools.schemas import wire_names
+from openvlharness.benchmarks.text.bfcl import FunctionCallsFormat, check_calls, format_calls
+from openvlharness.benchmarks.text.tools import sanitize_function_names
 from openvlharness.context import Context
 from tests.support.providers import Say
 from tests.support.teams import solve, tools_of
@@ -30,7 +29,7 @@ from tests.support.teams import solve, tools_of
 )
 def test_a_value_is_checked_officially(schema, allowed, value, problem):
     schemas = [{"name": "f", "parameters": {"properties": {"x": schema}}}]
-    found = calls_problem([{"f": {"x": value}}], [{"f": {"x": allowed}}], schemas)
+    found = check_calls([{"f": {"x": value}}], [{"f": {"x": allowed}}], schemas)
     assert (bool(found), problem in found) == (bool(problem), True)
 
 
@@ -50,20 +49,25 @@ def test_a_value_is_checked_officially(schema, allowed, value, problem):
 def test_calls_are_matched_in_any_order(calls, problem):
     parameters = {"properties": dict.fromkeys("xy", {"type": "integer"}), "required": ["x"]}  # noqa: RUF024
     expected = [{"f": {"x": [1], "y": ["", 0]}}, {"f": {"x": [2], "y": [0]}}]
-    found = calls_problem(calls, expected, [{"name": "f", "parameters": parameters}])
+    found = check_calls(calls, expected, [{"name": "f", "parameters": parameters}])
     assert (bool(found), problem in found) == (bool(problem), True)
 
 
 def test_calls_are_read_in_any_spelling_and_vote_in_any_order():
-    form, calls = CallsFormat(), [{"f": {"a": 1, "b": "``` TERMINATE"}}, {"g": {}}]
-    assert form.read(fenced(calls)) == calls
+    form, calls = FunctionCallsFormat(), [{"f": {"a": 1, "b": "``` TERMINATE"}}, {"g": {}}]
+    assert form.read(format_calls(calls)) == calls
     spelt = '```\n[{"name": "f", "arguments": "{\\"a\\": 1}"}, {"fn_name": "g", "args": {}}]\n```'
     assert form.same(form.read(spelt + "```json\n[]\n```"), [{"g": {}}, {"f": {"a": 1}}])
 
 
 def test_names_are_made_legal_and_distinct():
-    assert wire_names(["a.b", "a_b", "a_b__0", "c"]) == ["a_b__1", "a_b__2", "a_b__0", "c"]
-    assert [len(name) for name in set(wire_names(["x" * 70] * 2))] == [64, 64]
+    assert sanitize_function_names(["a.b", "a_b", "a_b__0", "c"]) == [
+        "a_b__1",
+        "a_b__2",
+        "a_b__0",
+        "c",
+    ]
+    assert [len(name) for name in set(sanitize_function_names(["x" * 70] * 2))] == [64, 64]
 
 
 @pytest.mark.parametrize("name", ["bfcl", "toolhop"])

@@ -7,7 +7,7 @@ import zlib
 import pytest
 
 from openvlharness.base.errors import InputError
-from openvlharness.benchmarks.text.code.programs import ProgramFormat
+from openvlharness.benchmarks.text.execution import ProgramFormat
 from tests.support.text_tasks import apps_row, lcb_row
 
 STDIN = lcb_row("1", [("1 2\n", "3\n")], [("4 5\n", "9\n")])

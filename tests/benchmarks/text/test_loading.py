@@ -4,7 +4,7 @@ from importlib.resources import files
 import pytest
 
 from openvlharness.base.errors import InputError, OvlError
-from openvlharness.benchmarks.scoring import Attempt
+from openvlharness.benchmarks.benchmark import Attempt
 from openvlharness.benchmarks.text.catalogue import benchmarks
 from tests.support.hub import TOKEN
 from tests.support.text_tasks import IDS, RIGHT, TASKS, commit, published
@@ -54,7 +54,7 @@ async def test_the_gated_task_says_how_to_get_it(hub, resources):
 async def test_apibank_is_fetched_from_its_git_repository(resources, tmp_path):
     upstream = {f"api-bank/{name}": content for name, content in published("apibank").items()}
     commit(tmp_path / "upstream", upstream | {"other/paper.txt": "large"})
-    task = benchmarks()["apibank"].configured({"git_url": (tmp_path / "upstream").as_uri()})
+    task = benchmarks()["apibank"].with_settings({"git_url": (tmp_path / "upstream").as_uri()})
     assert [row.id for row in await task.rows(resources)] == [
         "level-1::Deposit-level-2-1.jsonl::0",
         "level-1::Deposit-level-2-1.jsonl::2",

@@ -3,10 +3,10 @@
 import pytest
 
 from openvlharness.base.errors import ToolError, UnavailableError
+from openvlharness.benchmarks.text.competition_math import is_equivalent, last_boxed
 from openvlharness.benchmarks.text.gpqa import LetterFormat
-from openvlharness.benchmarks.text.hotpotqa import ShortAnswerFormat, f1, normalised
-from openvlharness.benchmarks.text.latex import equivalent, last_box
-from openvlharness.benchmarks.text.tools.calculator import calculate
+from openvlharness.benchmarks.text.hotpotqa import ShortAnswerFormat, normalize_answer, token_f1
+from openvlharness.benchmarks.text.tools import calculate
 from tests.support.http import Http, serving
 from tests.support.web import Wiki
 
@@ -55,9 +55,9 @@ def test_a_short_answer_is_read(reply, answer):
 
 
 def test_short_answers_are_compared_officially():
-    assert normalised("The  U.S. Café!") == "us café"
-    assert f1("new york city", "new york") == pytest.approx(0.8)
-    assert f1("yes it is", "yes") == 0
+    assert normalize_answer("The  U.S. Café!") == "us café"
+    assert token_f1("new york city", "new york") == pytest.approx(0.8)
+    assert token_f1("yes it is", "yes") == 0
 
 
 async def test_hotpotqa_hides_its_paragraphs(asked):
@@ -78,12 +78,12 @@ async def test_hotpotqa_hides_its_paragraphs(asked):
     ],
 )
 def test_latex_is_compared_officially(a, b, same):
-    assert equivalent(a, b) == equivalent(b, a) == same
+    assert is_equivalent(a, b) == is_equivalent(b, a) == same
 
 
 def test_the_last_box_counts_and_must_be_closed():
-    assert last_box("\\boxed{1} then \\boxed{\\frac{1}{2}}.") == "\\frac{1}{2}"
-    assert last_box("\\boxed{1} then \\boxed{\\frac{1}{2}") is None
+    assert last_boxed("\\boxed{1} then \\boxed{\\frac{1}{2}}.") == "\\frac{1}{2}"
+    assert last_boxed("\\boxed{1} then \\boxed{\\frac{1}{2}") is None
 
 
 @pytest.mark.parametrize(

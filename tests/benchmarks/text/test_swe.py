@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from openvlharness.base.errors import ConfigError, InputError, ToolError, UnavailableError
-from openvlharness.benchmarks.scoring import Attempt, Graded
-from openvlharness.benchmarks.text.swe import suites
+from openvlharness.benchmarks.benchmark import Attempt, GradedRow
+from openvlharness.benchmarks.text import swe
 from openvlharness.cli.main import run
 from tests.support import text_tasks
 from tests.support.text_tasks import COMMIT, FIX, IDS, RIGHT
@@ -154,7 +154,7 @@ async def test_without_a_runtime_patches_are_only_collected(task, grade, row, tm
         await grade("swe", row, RIGHT["swe"], containers=str(broken))
     result = await grade("swe", row, RIGHT["swe"])
     assert (result.score, result.details["outcome"]) == (None, "not_tested")
-    scorer, graded = task("swe").scorer, [Graded(row, Attempt(RIGHT["swe"]), result)]
+    scorer, graded = task("swe").scorer, [GradedRow(row, Attempt(RIGHT["swe"]), result)]
     assert scorer.summarise(graded).score is None
     assert json.loads(scorer.files(graded, "m")["predictions.jsonl"]) == {
         "instance_id": IDS["swe"],
@@ -183,7 +183,7 @@ async def test_without_a_runtime_patches_are_only_collected(task, grade, row, tm
     ],
 )
 def test_each_repositorys_log_is_read(repo, log, passed):
-    assert suites.passed_tests(repo, log) == passed
+    assert swe.passed_tests(repo, log) == passed
 
 
 def test_patches_are_collected_now_and_tested_later(provider, installed, tiny, tmp_path, capsys):

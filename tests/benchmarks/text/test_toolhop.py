@@ -1,7 +1,7 @@
 import pytest
 
 from openvlharness.base.errors import ConfigError, ToolError
-from openvlharness.benchmarks.text.toolhop.scorer import TagFormat
+from openvlharness.benchmarks.text.toolhop import AnswerTagFormat
 from tests.support.code_agent import cell, submit
 from tests.support.providers import call, text_of
 from tests.support.teams import solve, tools_of
@@ -28,7 +28,7 @@ async def test_the_last_tool_result_is_credited_apart(
 
 
 def test_the_last_tag_votes_and_an_empty_one_does_not():
-    form = TagFormat()
+    form = AnswerTagFormat()
     assert form.same(form.read("<answer>1</answer><answer>1,907.0</answer>"), "1907")
     assert form.read("<answer> </answer>") is None
 

@@ -2,9 +2,8 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 
-from openvlharness.benchmarks.resources import UnjudgedError
+from openvlharness.benchmarks.benchmark import Attempt, GradedRow, UnjudgedError
 from openvlharness.benchmarks.rows import Row
-from openvlharness.benchmarks.scoring import Attempt, Graded
 from openvlharness.benchmarks.visual.catalogue import benchmarks
 
 
@@ -47,8 +46,11 @@ def judge():
 def graded(named, resources):
     async def grade(benchmark, cells, reply, judge=None, detections=None):
         benchmark = named(benchmark) if isinstance(benchmark, str) else benchmark
-        row, attempt = benchmark.adopt(Row("", cells), 0), Attempt(reply, detections=detections)
+        row, attempt = (
+            benchmark.normalize_row(Row("", cells), 0),
+            Attempt(reply, detections=detections),
+        )
         result = await benchmark.scorer.grade(row, attempt, replace(resources, judge=judge))
-        return Graded(row, attempt, result)
+        return GradedRow(row, attempt, result)
 
     return grade

@@ -5,11 +5,15 @@ from dataclasses import replace
 
 import pytest
 
+from openvlharness.benchmarks.benchmark import Grade
 from openvlharness.benchmarks.rows import Row
-from openvlharness.benchmarks.scoring import Grade
-from openvlharness.benchmarks.visual.detection.matching import Found, Truth, matched
-from openvlharness.benchmarks.visual.detection.picture import Picture
-from openvlharness.benchmarks.visual.detection.precision import figures
+from openvlharness.benchmarks.visual.coco import (
+    GroundTruthBox,
+    PredictedBox,
+    average_precisions,
+    match_boxes,
+)
+from openvlharness.benchmarks.visual.detection import DetectionSample
 
 FSCD, ODINW = "FSCD_147_bbox_val", "ODinW13_bbox_val_qwen3"
 SIZE = {"image_width": "2000", "image_height": "1000"}
@@ -35,14 +39,16 @@ def test_every_figure_equals_pycocotools(seed):
 
     for image in range(8):
         truths = [
-            Truth(chance.randrange(3), b := box(), b[2] * b[3], chance.random() < 0.1)
+            GroundTruthBox(chance.randrange(3), b := box(), b[2] * b[3], chance.random() < 0.1)
             for _ in range(chance.choice([0, 5, 30]))
         ]
         found = [
-            Found(chance.choice([0, 0, 0, 1, 3]), box(), chance.choice([0.5, 1, chance.random()]))
+            PredictedBox(
+                chance.choice([0, 0, 0, 1, 3]), box(), chance.choice([0.5, 1, chance.random()])
+            )
             for _ in range(chance.choice([0, 10, 200]))
         ]
-        matches += matched(found, truths)
+        matches += match_boxes(found, truths)
         for category, bbox, area, crowd in truths:
             note = {"category_id": category, "bbox": bbox, "area": area, "iscrowd": int(crowd)}
             notes.append(note | {"id": len(notes) + 1, "image_id": image})
@@ -57,7 +63,7 @@ def test_every_figure_equals_pycocotools(seed):
     for step in (evaluation.evaluate, evaluation.accumulate, evaluation.summarize):
         step()
     expected = [None if value < 0 else 100 * value for value in evaluation.stats[:6]]
-    assert list(figures(matches).values()) == pytest.approx(expected, abs=1e-9)
+    assert list(average_precisions(matches).values()) == pytest.approx(expected, abs=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +82,10 @@ def test_every_figure_equals_pycocotools(seed):
     ids=range(9),
 )
 def test_boxes_of_one_class(reply, boxes):
-    assert [found.box for found in Picture.of(Row("val_1_1", ONE), False).read(reply)] == boxes
+    assert [
+        found.box
+        for found in DetectionSample.from_row(Row("val_1_1", ONE), False).parse_boxes(reply)
+    ] == boxes
 
 
 @pytest.mark.parametrize(
@@ -95,8 +104,8 @@ def test_boxes_of_one_class(reply, boxes):
     ids=range(8),
 )
 def test_labelled_boxes(reply, classes):
-    picture = Picture.of(Row("sea_life_val_1", labelled()), True)
-    found = picture.read(reply.replace("X", "[100, 100, 200, 200]"))
+    picture = DetectionSample.from_row(Row("sea_life_val_1", labelled()), True)
+    found = picture.parse_boxes(reply.replace("X", "[100, 100, 200, 200]"))
     assert [each.category for each in found] == classes
 
 
@@ -132,11 +141,13 @@ async def test_recorded_detections_lend_their_scores_and_boxes(graded, named, mo
     assert list(line.values()) == ["val_1_1", "1", "2", "1", "1", "1", "0", "0.72"]
 
     monkeypatch.setenv("SCORE_MODE", "constant")
-    assert named(FSCD).configured({"score_mode": None}).scorer.summarise([row]).score == 25
-    assert named(FSCD).configured({"score_mode": "original"}).scorer.summarise([row]).score == 100
+    assert named(FSCD).with_settings({"score_mode": None}).scorer.summarise([row]).score == 25
+    assert (
+        named(FSCD).with_settings({"score_mode": "original"}).scorer.summarise([row]).score == 100
+    )
 
 
 def test_answers_with_the_same_objects_vote_together(named):
-    reading = named(FSCD).scorer.reading(Row("val_1_1", ONE))
+    reading = named(FSCD).scorer.answer_format(Row("val_1_1", ONE))
     a, b, c = (reading.extract(f"[[100, 100, 200, {bottom}]]") for bottom in (200, 210, 900))
     assert (reading.same(a, b), reading.same(a, c), reading.same(a, a + b)) == (True, False, False)

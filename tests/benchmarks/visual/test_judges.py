@@ -1,8 +1,8 @@
 import pytest
 
 from openvlharness.base.errors import ConfigError
-from openvlharness.benchmarks.resources import UnjudgedError
-from openvlharness.benchmarks.visual.judging import PROTOCOLS
+from openvlharness.benchmarks.benchmark import UnjudgedError
+from openvlharness.benchmarks.visual.judging import VERDICT_PARSERS
 
 CHOICE = {"question": "Which?", "A": "red", "B": "blue", "answer": "B"}
 OPEN = {"question": "Who $gold?", "answer": "Ada Lovelace", "alternative_gt_answers": "['Ada']"}
@@ -33,11 +33,11 @@ OPEN = {"question": "Who $gold?", "answer": "Ada Lovelace", "alternative_gt_answ
         ("vbb", '{"matches": ["no", "yes"]}', "correct"),
         ("vbb", '{"matches": ["no", "perhaps"]}', None),
         ("mmbrowsecomp", '{"correct": "no", "checklist": [1]}', "incorrect"),
-        *((protocol, "", None) for protocol in PROTOCOLS),
+        *((protocol, "", None) for protocol in VERDICT_PARSERS),
     ],
 )
 def test_verdicts(protocol, reply, grade):
-    verdict = PROTOCOLS[protocol](reply)
+    verdict = VERDICT_PARSERS[protocol](reply)
     assert (verdict and verdict.grade) == grade
 
 
@@ -91,7 +91,7 @@ async def test_long_replies_and_preambles_are_cut_where_the_set_says(graded, jud
     await graded("MMSearch", OPEN, "x" * 3000, marker)
     assert f"\n{'x' * 2000}\n" in marker.prompts[0]
     cells = OPEN | {"question": "Rules. Question: Who?", "checklist": '["find", "read"]'}
-    benchmark = named("MMBrowseComp").configured({"judge_prompt": "mmbrowsecomp"})
+    benchmark = named("MMBrowseComp").with_settings({"judge_prompt": "mmbrowsecomp"})
     row = await graded(benchmark, cells, "Ada", marker)
     assert "<question>\nWho?\n" in marker.prompts[1]
     assert "1. find\n2. read" in marker.prompts[1]
@@ -113,7 +113,7 @@ async def test_side_metrics(graded, judge, named):
 
 def test_the_protocol_comes_from_the_variable_then_the_setting_then_the_set(named, monkeypatch):
     def protocol(name, **settings):
-        return named(name).configured(settings).scorer.protocol
+        return named(name).with_settings(settings).scorer.protocol
 
     assert [protocol(name) for name in ("hle", "SimpleVQA_300")] == ["judge_vdr", "hle"]
     assert protocol("MMSearch", judge_prompt="hle") == "hle"

@@ -12,9 +12,9 @@ import pytest
 from PIL import Image as PIL
 
 from openvlharness.base.errors import InputError, MediaError, UnavailableError
-from openvlharness.benchmarks.scoring import Attempt
+from openvlharness.benchmarks.benchmark import Attempt
 from openvlharness.benchmarks.visual.catalogue import benchmarks
-from openvlharness.benchmarks.visual.loading import REPO
+from openvlharness.benchmarks.visual.loading import DATASET_REPO
 from openvlharness.cli.main import run
 from tests.support.http import HANG_UP, Http, serving
 from tests.support.hub import zipped
@@ -106,7 +106,7 @@ def publish(hub, name):
         listed = row["image_path"].replace("'", '"')
         paths = json.loads(listed) if listed.startswith("[") else [listed]
         members = {f"{FOLDERS[name]}/{path}": picture() for path in paths}
-        hub.add(REPO, {f"images/{FOLDERS[name]}.zip": zipped(members)})
+        hub.add(DATASET_REPO, {f"images/{FOLDERS[name]}.zip": zipped(members)})
     if name == ODINW:
         note = {"image_id": 0, "category_id": 1, "bbox": [42, 31, 160, 142], "area": 9, "id": 0}
         notes = {"annotations": [note, note | {"bbox": [1, 1, 0, 5], "area": 0}]}
@@ -115,8 +115,8 @@ def publish(hub, name):
             f"GLIP/configs/odinw_13/{row['domain']}.yaml": config,
             "GLIP/DATASET/odinw/x/v.json": json.dumps(notes),
         }
-        hub.add(REPO, {"GLIP.zip": zipped(glip)})
-    hub.add(REPO, {f"{name}.tsv": tsv([row])})
+        hub.add(DATASET_REPO, {"GLIP.zip": zipped(glip)})
+    hub.add(DATASET_REPO, {f"{name}.tsv": tsv([row])})
     return prediction
 
 
@@ -126,7 +126,10 @@ def asked(hub, named, resources):
 
     async def ask(name, cells, widths=(20,)):
         row = {"index": "007", "question": "Which?", **cells}
-        hub.add(REPO, {f"{name}.tsv": tsv([row | {"image": str([embedded(w) for w in widths])}])})
+        hub.add(
+            DATASET_REPO,
+            {f"{name}.tsv": tsv([row | {"image": str([embedded(w) for w in widths])}])},
+        )
         (resources.folder / f"{name}.tsv").unlink(missing_ok=True)
         (row,) = await named(name).rows(resources)
         question = await named(name).question(row, resources)
@@ -162,7 +165,7 @@ async def test_a_hosted_set_downloads_asks_and_scores(name, hub, named, resource
     judged = benchmark.scorer.judge == "required"
     marker = judge("A", '{"correct": "yes", "grade": "correct"}') if judged else None
     grade = await benchmark.scorer.grade(row, Attempt(prediction), replace(resources, judge=marker))
-    assert grade.merit > 0.5
+    assert grade.effective_score > 0.5
     if judged:
         assert QUESTION in question.text
         assert GOLD not in question.text
@@ -189,7 +192,7 @@ async def test_plain_text_never_reaches_the_data_folder(name, hub, named, resour
 async def test_reused_missing_and_damaged_images(hub, named, resources):
     images = {"1": "3", "2": "", "3": embedded(30), "4": embedded()[:-301], "5": "2"}
     rows = [{"index": index, "question": "Is it?", "image": cell} for index, cell in images.items()]
-    hub.add(REPO, {"HallusionBench.tsv": tsv(rows), "ERQA.tsv": tsv([rows[2]] * 2)})
+    hub.add(DATASET_REPO, {"HallusionBench.tsv": tsv(rows), "ERQA.tsv": tsv([rows[2]] * 2)})
     benchmark = named("HallusionBench")
     reusing, owner, cut, dangling = await benchmark.rows(resources)
     for row in (reusing, owner):

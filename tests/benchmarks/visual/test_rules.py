@@ -1,11 +1,13 @@
 import pytest
 
 from openvlharness.base.errors import InputError
-from openvlharness.benchmarks.visual.measures import mra, view_change
-from openvlharness.benchmarks.visual.scorers.choice import read_choice
-from openvlharness.benchmarks.visual.scorers.count import read_count
-from openvlharness.benchmarks.visual.scorers.spar import read_number
-from openvlharness.benchmarks.visual.scorers.spatial_choice import read_letter
+from openvlharness.benchmarks.metrics import mean_relative_accuracy, view_change_score
+from openvlharness.benchmarks.visual.scorers import (
+    parse_choice,
+    parse_count,
+    parse_spar_number,
+    parse_spatial_choice,
+)
 
 OPTIONS = {"A": "red", "B": "light blue", "C": "green", "D": "a wooden bench"}
 MOVES = "move_right:1,move_up:0,move_backward:2,rotate_down:0,rotate_left:0"
@@ -32,7 +34,7 @@ MOVES = "move_right:1,move_up:0,move_backward:2,rotate_down:0,rotate_left:0"
     ids=range(14),
 )
 def test_counts(reply, count):
-    assert read_count(reply) == count
+    assert parse_count(reply) == count
 
 
 async def test_an_unread_count_enters_the_errors_as_zero_and_is_never_right(graded, named):
@@ -69,7 +71,7 @@ async def test_an_unread_count_enters_the_errors_as_zero_and_is_never_right(grad
     ],
 )
 def test_choices(reply, letter):
-    assert read_choice(reply, OPTIONS) == letter
+    assert parse_choice(reply, OPTIONS) == letter
 
 
 @pytest.mark.parametrize(
@@ -105,7 +107,7 @@ def test_choices(reply, letter):
     ],
 )
 def test_spatial_letters(reply, letter):
-    assert read_letter(reply, option_a="lamp") == letter
+    assert parse_spatial_choice(reply, option_a="lamp") == letter
 
 
 @pytest.mark.parametrize(
@@ -125,13 +127,18 @@ def test_spatial_letters(reply, letter):
     ],
 )
 def test_distances(reply, number):
-    assert read_number(reply) == number
+    assert parse_spar_number(reply) == number
 
 
 def test_partial_credit():
-    assert [mra(*pair) for pair in [(1.24, 1), (4, 5), (0.12, 0), (-1, 1)]] == [0.6, 0.6, 0.8, 0]
-    assert view_change("move_right:3, move_left:2,move_backward:two,junk", MOVES) == 0.8
-    assert view_change("", MOVES) == view_change("I cannot tell.", MOVES) == 0
+    assert [mean_relative_accuracy(*pair) for pair in [(1.24, 1), (4, 5), (0.12, 0), (-1, 1)]] == [
+        0.6,
+        0.6,
+        0.8,
+        0,
+    ]
+    assert view_change_score("move_right:3, move_left:2,move_backward:two,junk", MOVES) == 0.8
+    assert view_change_score("", MOVES) == view_change_score("I cannot tell.", MOVES) == 0
 
 
 async def test_spar_averages_tasks_and_then_levels(graded, named):

@@ -2,16 +2,7 @@
 
 import PIL.Image
 
-from openvlharness import (
-    Benchmark,
-    Capability,
-    Evidence,
-    Grade,
-    Question,
-    Row,
-    Scorer,
-    Transcript,
-)
+from openvlharness import Benchmark, Capability, Evidence, Grade, Question, Row, Scorer, Transcript
 
 
 class Colour(Capability):

@@ -12,7 +12,7 @@ import yaml
 from PIL import Image
 
 from openvlharness.bootstrap import build_agent
-from openvlharness.media.masks import Mask
+from openvlharness.media.detections import RleMask
 from tests.conftest import ROOT
 from tests.support.http import HANG_UP, Http, closed_port, serving
 from tests.support.pictures import lettered
@@ -34,7 +34,7 @@ def sam3_worker(request):
         "prompt": form["prompt"][0],
         "pred_boxes": [[100, 300, 150, 400], [600, 100, 700, 200]],
         "pred_scores": [0.9, 0.8],
-        "pred_masks": [Mask.from_array(mask).counts for mask in masks],
+        "pred_masks": [RleMask.from_array(mask).counts for mask in masks],
         "orig_img_h": red.shape[0],
         "orig_img_w": red.shape[1],
         "num_masks": 2,

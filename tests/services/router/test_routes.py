@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 from openvlharness.base.errors import UnavailableError
-from openvlharness.config.schema import Tools
-from openvlharness.services.router.calls import REFUSED
+from openvlharness.config.schema import ToolsSection
+from openvlharness.services.router_tools import FORBIDDEN_ARGUMENTS
 from tests.support.http import Http, serving
 from tests.support.pictures import halves
 from tests.support.providers import text_of
@@ -30,7 +30,7 @@ def model(provider):
 @pytest.fixture
 def router(runtime, model):
     def start(scene=None, server=None, **tools):
-        scene, tools = scene or Scene(), {key: {} for key in Tools.model_fields} | tools
+        scene, tools = scene or Scene(), {key: {} for key in ToolsSection.model_fields} | tools
         main = {"name": "m", "base": model.url, "key": "sk-secret", "max_tokens": 99}
         services = {"models": {"main": main}, "server": server or {}}
         config = {
@@ -180,8 +180,8 @@ def test_a_caller_can_name_no_file_address_or_setting(url, tmp_path):
             assert execute(url, "OCR_Tool", image_id=name).status == 400
             assert execute(url, "OCR_Tool", image_id=name, image_base64=PHOTO).status == 200
     assert fetched == []
-    assert len(REFUSED) == 12
-    for name in REFUSED:
+    assert len(FORBIDDEN_ARGUMENTS) == 12
+    for name in FORBIDDEN_ARGUMENTS:
         error = execute(url, "OCR_Tool", image_base64=PHOTO, **{name: "x"}).json["error"]
         assert error["message"] == f"a caller may not set {name}"
 

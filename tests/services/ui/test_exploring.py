@@ -10,8 +10,8 @@ from playwright.sync_api import expect
 from openvlharness import build_agent, evaluate
 from openvlharness.config.load import load_config
 from openvlharness.optimizers.job import run_job
-from openvlharness.optimizers.order import Order, Reflection
-from openvlharness.services.ui import exploring
+from openvlharness.optimizers.spec import JobSpec, ReflectionModelOptions
+from openvlharness.services.ui import run_routes
 from tests.support import world
 from tests.support.browser import assert_first_box_outlines
 from tests.support.evaluations import write_rows
@@ -147,8 +147,8 @@ def test_two_runs_are_compared_down_to_a_row(ui, visit, work_dir):
 
 
 def test_a_run_shows_as_it_goes_and_in_pages(ui, visit, runtime, tmp_path, monkeypatch):
-    monkeypatch.setattr(exploring, "PAGE", 5)
-    monkeypatch.setattr(exploring, "GLANCE", 2)
+    monkeypatch.setattr(run_routes, "PAGE_SIZE", 5)
+    monkeypatch.setattr(run_routes, "PREVIEW_ROWS", 2)
     gate = threading.Event()
 
     def slow(body):
@@ -175,7 +175,10 @@ def test_an_optimizer_job_shows_its_curve_and_its_prompts(provider, ui, visit, r
     config = load_config(world.solver_config("single", provider(world.World().over_http).url))
     rows, out = world.write_rows(tmp_path / "items.jsonl"), tmp_path / "outputs" / "job"
     run_job(
-        Order("gepa", rows, out, config, budget=40, reflection=Reflection(world.COACH)), runtime
+        JobSpec(
+            "gepa", rows, out, config, budget=40, reflection=ReflectionModelOptions(world.COACH)
+        ),
+        runtime,
     )
     server = ui()
     page = visit(server, "/runs")

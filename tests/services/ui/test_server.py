@@ -14,7 +14,7 @@ from PIL import Image
 
 from openvlharness import evaluate
 from openvlharness.cli import main
-from openvlharness.services.ui import asking
+from openvlharness.services.ui import chat_routes
 from tests.support import clips
 from tests.support.evaluations import write_rows
 from tests.support.pictures import file_bytes, halves
@@ -139,7 +139,7 @@ def test_a_videos_frames_are_served(provider, ui, tmp_path):
 
 
 def test_old_chats_are_forgotten(provider, ui, monkeypatch):
-    monkeypatch.setattr(asking, "KEPT_CHATS", 2)
+    monkeypatch.setattr(chat_routes, "MAX_CHATS", 2)
     server = ui(provider("<answer>Hi</answer>"))
     first, second = (server.ask(text)["chat"] for text in "ab")
     server.ask("again", first)

@@ -6,14 +6,14 @@ import re
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 
-from openvlharness.agents.dialogue import Dialogue
-from openvlharness.agents.typed import JsonFormat
+from openvlharness.agents.output import JsonFormat
+from openvlharness.agents.strategy import ConversationState
 from openvlharness.base.dates import find_dates
-from openvlharness.base.english import topic
 from openvlharness.base.numbers import plain_digits
+from openvlharness.base.parsing import topic
 from openvlharness.base.quantities import Quantity, find_quantities
 from openvlharness.base.stated import COUNTING, asked_scale, asked_unit
-from openvlharness.models.messages import Reply
+from openvlharness.models.types import ModelReply
 
 # The answer to these is worked out, so it need not be printed.
 COMPUTES = re.compile(
@@ -46,7 +46,9 @@ class PrintedFigure:
         return "-" + re.sub(r"(?i)[-−–‐‑‒﹣－()]|^minus|^negative", "", self.text).strip()
 
 
-def with_printed_figures(reply: Reply, transcript: str, question: str, dialogue: Dialogue) -> Reply:
+def with_printed_figures(
+    reply: ModelReply, transcript: str, question: str, dialogue: ConversationState
+) -> ModelReply:
     """`reply` with each figure that it miscopied from `transcript` as it is printed there."""
     if not transcript.strip():
         return reply

@@ -1,29 +1,36 @@
-"""Putting a picture where a search engine can fetch it, for an hour."""
+"""Publishing an image at a temporary URL for reverse image search, through the local image host,
+S3 or Google Cloud Storage.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import hashlib
+import math
 import os
 import re
 import secrets
 import stat
 import tempfile
+import threading
 import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from openvlharness.backends.web.hits import ProviderError
+from openvlharness.backends.web.types import ProviderError
 from openvlharness.base.download import DownloadError, download
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.files import write_atomically
+from openvlharness.base.text import one_line
 
-LIFETIME_SECONDS = 3600
-PROBE_SECONDS = 10.0
-COPY_NAME = re.compile(r"[0-9a-f]{64}\.(jpg|png|webp|gif|bmp|tiff)")
+URL_TTL_SECONDS = 3600
+PROBE_TIMEOUT_SECONDS = 10.0
+UPLOAD_NAME_PATTERN = re.compile(r"[0-9a-f]{64}\.(jpg|png|webp|gif|bmp|tiff)")
 FOLDER_NAME = "openvlharness-uploads"
-FOLDER_VARIABLE = "IMAGE_UPLOAD_LOCAL_DIR"
+UPLOAD_DIR_ENV_VAR = "IMAGE_UPLOAD_LOCAL_DIR"
 
 
 class PublishError(ProviderError):
@@ -31,24 +38,24 @@ class PublishError(ProviderError):
         super().__init__(message, reason, "image_host")
 
 
-class Publisher(Protocol):
+class ImagePublisher(Protocol):
     async def publish(self, jpeg: bytes) -> str:
         """An address that anyone can fetch for `LIFETIME_SECONDS`. May raise `PublishError`."""
         ...
 
 
-def copy_name(jpeg: bytes) -> str:
+def upload_name(jpeg: bytes) -> str:
     return f"{hashlib.sha256(jpeg).hexdigest()}.jpg"
 
 
 def has_expired(written: float) -> bool:
-    return time.time() - written > LIFETIME_SECONDS
+    return time.time() - written > URL_TTL_SECONDS
 
 
 async def check_reachable(url: str, jpeg: bytes) -> None:
     """Raise unless `url`, which is under an address that the user configured, gives `jpeg`."""
     try:
-        if await download(url, trusted=True, seconds=PROBE_SECONDS) == jpeg:
+        if await download(url, trusted=True, timeout_seconds=PROBE_TIMEOUT_SECONDS) == jpeg:
             return
         cause = "something else is served there"
     except DownloadError as error:
@@ -64,7 +71,7 @@ def _own_folder(folder: Path) -> Path:
     """`folder`, or a subfolder if making it private would hide other files from other accounts."""
     with suppress(OSError):
         if folder.lstat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) and not all(
-            COPY_NAME.fullmatch(entry.name) for entry in folder.iterdir()
+            UPLOAD_NAME_PATTERN.fullmatch(entry.name) for entry in folder.iterdir()
         ):
             return folder / FOLDER_NAME
     return folder
@@ -75,8 +82,10 @@ class UploadFolder:
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         usual = Path(tempfile.gettempdir()) / FOLDER_NAME
-        self.path = Path(path or os.environ.get(FOLDER_VARIABLE) or usual).expanduser().absolute()
-        if path or os.environ.get(FOLDER_VARIABLE):
+        self.path = (
+            Path(path or os.environ.get(UPLOAD_DIR_ENV_VAR) or usual).expanduser().absolute()
+        )
+        if path or os.environ.get(UPLOAD_DIR_ENV_VAR):
             self.path = _own_folder(self.path)
         # The host is public, so a name must not follow from the picture alone.
         self._salt = secrets.token_bytes(32)
@@ -94,13 +103,13 @@ class UploadFolder:
             cause = error.strerror or str(error)
         raise ConfigError(
             f"{self.path} cannot hold published pictures ({cause}); "
-            f"set {FOLDER_VARIABLE} to a folder of your own"
+            f"set {UPLOAD_DIR_ENV_VAR} to a folder of your own"
         )
 
     def write(self, jpeg: bytes) -> str:
         self.prepare()
-        self.sweep()
-        path = self.path / copy_name(self._salt + jpeg)
+        self.delete_expired()
+        path = self.path / upload_name(self._salt + jpeg)
         if path.is_symlink():
             path.unlink()
         write_atomically(path, jpeg)
@@ -109,16 +118,16 @@ class UploadFolder:
     def read(self, name: str) -> bytes | None:
         """None for anything but a copy that is still alive."""
         with suppress(OSError):
-            if COPY_NAME.fullmatch(name) and not self.path.is_symlink():
+            if UPLOAD_NAME_PATTERN.fullmatch(name) and not self.path.is_symlink():
                 status = (self.path / name).lstat()
                 if stat.S_ISREG(status.st_mode) and not has_expired(status.st_mtime):
                     return (self.path / name).read_bytes()
         return None
 
-    def sweep(self) -> None:
+    def delete_expired(self) -> None:
         for path in self.path.glob("*"):
             with suppress(OSError):  # the host and the publishers all sweep
-                if COPY_NAME.fullmatch(path.name) and has_expired(path.lstat().st_mtime):
+                if UPLOAD_NAME_PATTERN.fullmatch(path.name) and has_expired(path.lstat().st_mtime):
                     path.unlink()
 
 
@@ -134,3 +143,137 @@ class LocalPublisher:
             return f"{self._public_url}/{await asyncio.to_thread(self._folder.write, jpeg)}"
         except (OSError, ConfigError) as error:
             raise PublishError(f"the picture could not be published: {error}") from None
+
+
+BUCKET_PREFIX = "tool-uploads/"
+BUCKET_TIMEOUT_SECONDS = 30
+CLEANUP_TIMEOUT_SECONDS = 10  # a search waits for it; what is left goes the next time
+
+
+class StorageBucket(Protocol):
+    """Its methods block, and raise whatever their library does."""
+
+    def put(self, key: str, jpeg: bytes) -> None: ...
+
+    def signed_url(self, key: str) -> str: ...
+
+    def list_objects(self) -> Iterator[tuple[str, datetime]]:
+        """The objects under `PREFIX`, each with the time that it was written."""
+        ...
+
+    def delete(self, key: str) -> None: ...
+
+
+class BucketPublisher:
+    """The address expires by itself. The copy is deleted by a later publisher's first upload."""
+
+    def __init__(self, name: str, connect: Callable[[], StorageBucket]) -> None:
+        self._name = name
+        self._connect = connect
+        self._bucket: StorageBucket | None = None
+        self._swept = -math.inf
+        self._lock = threading.Lock()
+
+    async def publish(self, jpeg: bytes) -> str:
+        try:
+            return await asyncio.to_thread(self._publish, jpeg)
+        except Exception as error:  # the libraries have no common type for a failure
+            cause = one_line(str(error) or repr(error), 200)
+            raise PublishError(
+                f"the picture could not be put in {self._name} ({cause}); "
+                "check the bucket's name and the credentials"
+            ) from None
+
+    def _publish(self, jpeg: bytes) -> str:
+        key = BUCKET_PREFIX + upload_name(jpeg)
+        with self._lock:
+            bucket = self._bucket = self._bucket or self._connect()
+            if has_expired(self._swept):
+                self._swept = time.time()
+                with suppress(Exception):  # credentials may allow writing and nothing else
+                    _delete_expired(bucket)
+        bucket.put(key, jpeg)
+        return bucket.signed_url(key)
+
+
+def _delete_expired(bucket: StorageBucket) -> None:
+    deadline = time.monotonic() + CLEANUP_TIMEOUT_SECONDS
+    for key, written in bucket.list_objects():
+        if time.monotonic() > deadline:
+            return
+        if UPLOAD_NAME_PATTERN.fullmatch(key.removeprefix(BUCKET_PREFIX)) and has_expired(
+            written.timestamp()
+        ):
+            bucket.delete(key)
+
+
+class S3Bucket:
+    """Credentials are found where boto3 looks. `endpoint_url` is for stores other than Amazon's."""
+
+    def __init__(self, name: str, region: str, endpoint_url: str | None = None) -> None:
+        import boto3
+        from botocore.config import Config
+
+        self._name = name
+        config = Config(
+            signature_version="s3v4",
+            # The default signs for the global host, which redirects a new bucket's requests.
+            s3={"addressing_style": "path" if endpoint_url or "." in name else "virtual"},
+            # Many stores other than Amazon's refuse the checksum that is otherwise added.
+            request_checksum_calculation="when_required" if endpoint_url else "when_supported",
+            connect_timeout=BUCKET_TIMEOUT_SECONDS,
+            read_timeout=BUCKET_TIMEOUT_SECONDS,
+            retries={"total_max_attempts": 3},
+        )
+        session = boto3.Session(region_name=region)
+        self._client = session.client("s3", endpoint_url=endpoint_url, config=config)
+
+    def put(self, key: str, jpeg: bytes) -> None:
+        self._client.put_object(Bucket=self._name, Key=key, Body=jpeg, ContentType="image/jpeg")
+
+    def signed_url(self, key: str) -> str:
+        where = {"Bucket": self._name, "Key": key}
+        return str(self._client.generate_presigned_url("get_object", where, URL_TTL_SECONDS))
+
+    def list_objects(self) -> Iterator[tuple[str, datetime]]:
+        pages = self._client.get_paginator("list_objects_v2")
+        for page in pages.paginate(Bucket=self._name, Prefix=BUCKET_PREFIX):
+            yield from ((item["Key"], item["LastModified"]) for item in page.get("Contents", ()))
+
+    def delete(self, key: str) -> None:
+        self._client.delete_object(Bucket=self._name, Key=key)
+
+
+class GcsBucket:
+    """`key_file` is a service account's key: signing an address takes a private key."""
+
+    def __init__(
+        self, name: str, key_file: str, project: str | None = None, endpoint_url: str | None = None
+    ) -> None:
+        from google.cloud import storage
+        from google.oauth2.service_account import Credentials
+
+        credentials = Credentials.from_service_account_file(key_file)
+        options = {"api_endpoint": endpoint_url} if endpoint_url else None
+        client = storage.Client(
+            project or credentials.project_id, credentials, client_options=options
+        )
+        self._bucket = client.bucket(name)
+        self._request_options: dict[str, Any] = {
+            "timeout": BUCKET_TIMEOUT_SECONDS,
+            "retry": storage.retry.DEFAULT_RETRY.with_timeout(CLEANUP_TIMEOUT_SECONDS),
+        }
+
+    def put(self, key: str, jpeg: bytes) -> None:
+        self._bucket.blob(key).upload_from_string(jpeg, "image/jpeg", **self._request_options)
+
+    def signed_url(self, key: str) -> str:
+        lifetime = timedelta(seconds=URL_TTL_SECONDS)
+        return str(self._bucket.blob(key).generate_signed_url(lifetime, version="v4"))
+
+    def list_objects(self) -> Iterator[tuple[str, datetime]]:
+        for blob in self._bucket.list_blobs(prefix=BUCKET_PREFIX, **self._request_options):
+            yield blob.name, blob.updated
+
+    def delete(self, key: str) -> None:
+        self._bucket.delete_blob(key, **self._request_options)

@@ -1,66 +1,328 @@
-"""Web search by text and by picture: a provider's hits, summarised, or advice on its failure."""
+"""Text and reverse image search: fetching thumbnails, and summarising a provider's hits with an
+auxiliary model.
+"""
 
 from __future__ import annotations
 
-from openvlharness.backends.web.hits import ProviderError, ReverseSearchEngine, SearchEngine
-from openvlharness.backends.web.listing import IMAGE_SEARCH_HEADER, paragraphs, text_search_header
-from openvlharness.backends.web.protocols import Findings, SearchType
-from openvlharness.backends.web.summariser import Search, Summariser
-from openvlharness.context import Context
-from openvlharness.media.image import Image
-from openvlharness.models.messages import Picture
+import asyncio
+import base64
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 
-TEXT_ADVICE = "Try fewer or other words, or another search_type."
-IMAGE_ADVICE = "Zoom in on the one thing that matters and search with that, or search by text."
-DO_WITHOUT = "Do not call this tool again: go on with other evidence, and say what is unverified."
+from PIL import Image as PIL
+
+from openvlharness.backends.cache import CacheCodec, CacheMissError, ResultCache
+from openvlharness.backends.web.types import (
+    IMAGE_SEARCH_HEADER,
+    Degradation,
+    ProviderError,
+    ReverseSearchEngine,
+    SearchEngine,
+    SearchEntry,
+    SearchHit,
+    SearchHits,
+    SearchResult,
+    SearchType,
+    as_text,
+    entry_images,
+    format_entries,
+    format_entry,
+    join_paragraphs,
+    text_search_header,
+)
+from openvlharness.base.download import DownloadError, allowed_hosts_from_env, download
+from openvlharness.base.errors import MEGABYTE, MediaError, OvlError
+from openvlharness.base.files import load_prompt
+from openvlharness.base.text import Json, find_json_values
+from openvlharness.context import Context, SamplingOptions
+from openvlharness.media.decode import decode_image, open_image_file
+from openvlharness.media.display import upright_rgb
+from openvlharness.media.geometry import fit_size
+from openvlharness.media.image import Image, save_to_bytes
+from openvlharness.models.types import ChatMessage, ChatModel, ImagePart, MessagePart, ModelRequest
+
+
+class UnusableReplyError(OvlError):
+    """The model failed, or did not write what was asked for."""
+
+    def __init__(self, reason: str, cause: str) -> None:
+        super().__init__(cause)
+        self.reason = reason
+
+    def to_degradation(self, kind: str, consequence: str) -> Degradation:
+        return Degradation(kind, self.reason, f"{consequence}: {self}")
+
+
+@dataclass(frozen=True)
+class AuxiliaryModel:
+    """`role` names both the prompt and the usage. `keys` tell the wanted object from others."""
+
+    model: ChatModel
+    role: str
+    max_tokens: int
+    keys: tuple[str, ...]
+
+    async def ask(self, parts: list[MessagePart], context: Context) -> Json | None:
+        """The object that the model writes, or None if it is one that cannot write JSON."""
+        messages = (
+            ChatMessage("system", (load_prompt(__package__, self.role),)),
+            ChatMessage("user", tuple(parts), purpose="question"),
+        )
+        sampling = SamplingOptions(self.max_tokens, temperature=0)
+        try:
+            if not (await self.model.profile(context)).writes_json:
+                return None
+            reply = await self.model.complete(
+                ModelRequest(messages, role=self.role, sampling=sampling), context
+            )
+        except OvlError as error:
+            raise UnusableReplyError(type(error).__name__, str(error)) from None
+        if not reply.text.strip():
+            raise UnusableReplyError("empty_output", f"{self.model.name} wrote nothing")
+        objects = [value for value in find_json_values(reply.text) if isinstance(value, dict)]
+        if not objects:
+            raise UnusableReplyError("unparseable_json", f"{self.model.name} wrote no JSON")
+        return next((found for found in objects if found.keys() & self.keys), objects[0])
+
+
+MAX_THUMBNAIL_SIDE = 1024
+THUMBNAIL_QUALITY = 85
+MAX_THUMBNAIL_BYTES = 2 * MEGABYTE
+THUMBNAIL_TIMEOUT_SECONDS = 4.0
+MAX_THUMBNAIL_SOURCE_PIXELS = (
+    40_000_000  # a small file can unpack to gigabytes, and ten are opened at once
+)
+JPEG_CODEC = CacheCodec[bytes](lambda data: base64.b64encode(data).decode(), base64.b64decode)
+
+
+def encode_thumbnail(pixels: PIL.Image) -> bytes:
+    return save_to_bytes(
+        pixels, "JPEG", fit_size(pixels.size, MAX_THUMBNAIL_SIDE), quality=THUMBNAIL_QUALITY
+    )
+
+
+def make_thumbnail(data: bytes, name: str, max_pixels: int | None = None) -> bytes:
+    """A picture file as a small JPEG."""
+    with open_image_file(data, name) as file:
+        file.draft(None, (MAX_THUMBNAIL_SIDE, MAX_THUMBNAIL_SIDE))
+        if max_pixels and file.width * file.height > max_pixels:
+            raise MediaError(f"{name}: too large for a preview")
+        return encode_thumbnail(upright_rgb(file))
+
+
+class ThumbnailLoader:
+    """They are cached, so that a search which is replayed shows what it showed."""
+
+    def __init__(self, cache: ResultCache, allowed_hosts: Collection[str] | None = None) -> None:
+        self._cache = cache
+        self._hosts = sorted(allowed_hosts_from_env() if allowed_hosts is None else allowed_hosts)
+
+    async def load(self, hit: SearchHit, context: Context) -> Image | None:
+        """The first of the hit's pictures that loads. Many sites refuse all but the thumbnail."""
+        if not hit.pictures:
+            return None
+        key, make = ("preview", self._hosts, hit.pictures), partial(self._download, hit.pictures)
+        try:
+            jpeg = await self._cache.get(key, make, context, JPEG_CODEC, expires=True)
+        except (MediaError, CacheMissError):
+            return None
+        name = hit.title or "search result"
+        return await asyncio.to_thread(decode_image, jpeg, name, context.memory.images.cache)
+
+    async def _download(self, urls: Sequence[str], context: Context) -> bytes:
+        for url in urls:
+            with suppress(DownloadError, MediaError):
+                data = await download(
+                    url,
+                    allowed_hosts=self._hosts,
+                    max_bytes=MAX_THUMBNAIL_BYTES,
+                    timeout_seconds=THUMBNAIL_TIMEOUT_SECONDS,
+                )
+                return await asyncio.to_thread(
+                    make_thumbnail, data, url, MAX_THUMBNAIL_SOURCE_PIXELS
+                )
+        raise MediaError("no picture could be loaded")
+
+
+MAX_KEPT_RESULTS = 3
+MAX_SUMMARY_TOKENS = 4096
+NOTHING_RELEVANT = "NO RELEVANT RESULTS"
+NO_IMAGES_NOTE = "None of the results' pictures could be loaded, so only their text was compared."
+# The model may cite addresses and handles that it made up, and they would be taken for real ones.
+REFERENCE_PATTERN = re.compile(
+    r"\s*(https?://\S+(?<![.,;)])|\[?(webpage_url|tool_generated_image)_\d+\]?)"
+)
+
+
+@dataclass(frozen=True)
+class SearchRequest:
+    """What was searched for, and the `advice` to give if nothing comes of it."""
+
+    header: str
+    query: tuple[MessagePart, ...]
+    advice: str
+    by_image: bool
+
+
+class SearchSummarizer:
+    """With no model, or one that cannot write JSON, the results go on as they are."""
+
+    def __init__(self, model: ChatModel | None, previews: ThumbnailLoader) -> None:
+        self._auxiliary = (
+            AuxiliaryModel(model, "summariser", MAX_SUMMARY_TOKENS, ("kept_indices",))
+            if model
+            else None
+        )
+        self._previews = previews
+
+    async def summarize(
+        self, search: SearchRequest, hits: SearchHits, context: Context
+    ) -> SearchResult:
+        entries, shortfalls = [SearchEntry(hit) for hit in hits.entries], list(hits.shortfalls)
+        head = join_paragraphs(search.header, hits.notice)
+        if not entries:
+            nothing = f"{NOTHING_RELEVANT}: the search found nothing. {search.advice}"
+            return SearchResult(join_paragraphs(head, nothing), degradations=hits.shortfalls)
+        if search.by_image and any(hit.pictures for hit in hits.entries):
+            if illustrated := await self._entries_with_images(hits, context):
+                entries = illustrated
+            else:
+                head = join_paragraphs(head, NO_IMAGES_NOTE)
+                shortfalls.append(Degradation("result_pictures", "unreachable", NO_IMAGES_NOTE))
+        try:
+            parts = _summary_prompt(search, entries)
+            if self._auxiliary and (reply := await self._auxiliary.ask(parts, context)) is not None:
+                kept = _kept_entries(reply, entries)
+                text = join_paragraphs(
+                    head, *format_entries(kept), *_summary_sections(reply, kept, search)
+                )
+                return SearchResult(text, entry_images(kept), degradations=tuple(shortfalls))
+        except UnusableReplyError as error:
+            shortfalls.append(
+                error.to_degradation("summarize", "Search results were not summarised")
+            )
+        shown = entries[:MAX_KEPT_RESULTS] + [
+            SearchEntry(entry.hit) for entry in entries[MAX_KEPT_RESULTS:]
+        ]
+        text = join_paragraphs(head, *format_entries(shown))
+        return SearchResult(text, entry_images(shown), degradations=tuple(shortfalls))
+
+    async def _entries_with_images(self, hits: SearchHits, context: Context) -> list[SearchEntry]:
+        pictures = await asyncio.gather(
+            *(self._previews.load(hit, context) for hit in hits.entries)
+        )
+        return [SearchEntry(*pair) for pair in zip(hits.entries, pictures, strict=True) if pair[1]]
+
+
+def _summary_prompt(search: SearchRequest, entries: Sequence[SearchEntry]) -> list[MessagePart]:
+    parts = list(search.query)
+    for number, entry in enumerate(entries, 1):
+        parts.append(format_entry(number, entry, links=False))
+        if entry.image:
+            parts.append(ImagePart(entry.image, caption=f"The picture of result {number}:"))
+    return parts
+
+
+def _kept_entries(reply: Json, entries: Sequence[SearchEntry]) -> list[SearchEntry]:
+    by_number = {str(number): entry for number, entry in enumerate(entries, 1)}
+    if isinstance(indices := reply.get("kept_indices"), list):
+        valid = [number for number in dict.fromkeys(map(as_text, indices)) if number in by_number]
+        if valid or not indices:
+            return [by_number[number] for number in valid[:MAX_KEPT_RESULTS]]
+    raise UnusableReplyError("kept_indices_invalid", "the model named no result that exists")
+
+
+def _summary_sections(reply: Json, kept: Sequence[SearchEntry], search: SearchRequest) -> list[str]:
+    parts = []
+    if not kept:
+        why = _strip_references(reply.get("no_results_justification")) or "none bears on the query."
+        parts.append(f"{NOTHING_RELEVANT}: {why} {search.advice}")
+    if summary := _strip_references(reply.get("summary")):
+        parts.append(f"[Summary]\n{summary}")
+    for title, key in (
+        ("Queries", "suggested_queries"),
+        ("Next Actions", "suggested_next_actions"),
+    ):
+        value = reply.get(key)
+        items = filter(
+            None,
+            map(
+                _strip_references, value[:MAX_KEPT_RESULTS] if isinstance(value, list) else [value]
+            ),
+        )
+        if lines := [f"- {item}" for item in items]:
+            parts.append("\n".join([f"[Suggested {title}]", *lines]))
+    return parts
+
+
+def _strip_references(value: object) -> str:
+    return REFERENCE_PATTERN.sub("", as_text(value, 2500)).strip()
+
+
+TEXT_SEARCH_ADVICE = "Try fewer or other words, or another search_type."
+IMAGE_SEARCH_ADVICE = (
+    "Zoom in on the one thing that matters and search with that, or search by text."
+)
+DO_NOT_RETRY_ADVICE = (
+    "Do not call this tool again: go on with other evidence, and say what is unverified."
+)
 # By the kind and reason of the shortfall, or else by its kind.
-FAILURES = {
-    "serper_account": ("SEARCH UNAVAILABLE", DO_WITHOUT),
-    "image_host:unreachable": ("QUERY IMAGE NOT REACHABLE", DO_WITHOUT),
+FAILURE_MESSAGES = {
+    "serper_account": ("SEARCH UNAVAILABLE", DO_NOT_RETRY_ADVICE),
+    "image_host:unreachable": ("QUERY IMAGE NOT REACHABLE", DO_NOT_RETRY_ADVICE),
     "image_host": ("INPUT FAILED", "Describe the picture in a text search instead."),
     "search:not_cached": ("SEARCH FAILED", "Go on with other evidence."),
     "search:query_refused": ("SEARCH FAILED", "Search again in plain words, with no operators."),
 }
-OUTAGE = "SEARCH FAILED", "Try once more, and then go on with other evidence."
+DEFAULT_FAILURE_MESSAGE = "SEARCH FAILED", "Try once more, and then go on with other evidence."
 
 
 class WebSearch:
-    def __init__(self, engine: SearchEngine, summariser: Summariser) -> None:
+    def __init__(self, engine: SearchEngine, summariser: SearchSummarizer) -> None:
         self._engine = engine
         self._summariser = summariser
 
-    async def search(self, query: str, search_type: SearchType, context: Context) -> Findings:
+    async def search(self, query: str, search_type: SearchType, context: Context) -> SearchResult:
         header = text_search_header(search_type)
         try:
             hits = await self._engine.hits(query, search_type, context)
         except ProviderError as error:
-            return _failure(header, error)
-        search = Search(header, (f"Query: {query}",), TEXT_ADVICE, search_type == "images")
-        return await self._summariser.findings(search, hits, context)
+            return _failed_search(header, error)
+        search = SearchRequest(
+            header, (f"Query: {query}",), TEXT_SEARCH_ADVICE, search_type == "images"
+        )
+        return await self._summariser.summarize(search, hits, context)
 
 
 class ReverseImageSearch:
-    def __init__(self, engine: ReverseSearchEngine, summariser: Summariser) -> None:
+    def __init__(self, engine: ReverseSearchEngine, summariser: SearchSummarizer) -> None:
         self._engine = engine
         self._summariser = summariser
 
-    async def match(self, image: Image, context: Context) -> Findings:
+    async def match(self, image: Image, context: Context) -> SearchResult:
         try:
-            hits = await self._engine.lookalikes(image, context)
+            hits = await self._engine.find_similar(image, context)
         except ProviderError as error:
-            return _failure(IMAGE_SEARCH_HEADER, error)
+            return _failed_search(IMAGE_SEARCH_HEADER, error)
         if not hits.entries:
-            text = paragraphs(IMAGE_SEARCH_HEADER, f"NO VISUAL MATCHES. {IMAGE_ADVICE}")
-            return Findings(text, shortfalls=hits.shortfalls)
-        query = (Picture(image, caption="The query is this picture:"),)
-        search = Search(IMAGE_SEARCH_HEADER, query, IMAGE_ADVICE, by_picture=True)
-        return await self._summariser.findings(search, hits, context)
+            text = join_paragraphs(IMAGE_SEARCH_HEADER, f"NO VISUAL MATCHES. {IMAGE_SEARCH_ADVICE}")
+            return SearchResult(text, degradations=hits.shortfalls)
+        query = (ImagePart(image, caption="The query is this picture:"),)
+        search = SearchRequest(IMAGE_SEARCH_HEADER, query, IMAGE_SEARCH_ADVICE, by_image=True)
+        return await self._summariser.summarize(search, hits, context)
 
 
-def _failure(header: str, error: ProviderError) -> Findings:
-    kind, reason = error.shortfall.kind, error.shortfall.reason
-    headline, advice = FAILURES.get(f"{kind}:{reason}") or FAILURES.get(kind, OUTAGE)
+def _failed_search(header: str, error: ProviderError) -> SearchResult:
+    kind, reason = error.degradation.kind, error.degradation.reason
+    headline, advice = FAILURE_MESSAGES.get(f"{kind}:{reason}") or FAILURE_MESSAGES.get(
+        kind, DEFAULT_FAILURE_MESSAGE
+    )
     # Our providers' addresses are not pages to visit, so they must not become handles.
     cause = str(error).replace("https://", "").replace("http://", "")
     text = f"{headline}: {cause}\nThis says nothing about what was searched for. {advice}"
-    return Findings(paragraphs(header, text), failed=True, shortfalls=(error.shortfall,))
+    return SearchResult(
+        join_paragraphs(header, text), failed=True, degradations=(error.degradation,)
+    )

@@ -1,4 +1,4 @@
-"""Google's search, Lens and a scraper, through Serper's paid API."""
+"""Google search, Google Lens and page scraping through Serper's paid API."""
 
 from __future__ import annotations
 
@@ -6,29 +6,133 @@ import asyncio
 import re
 from dataclasses import dataclass, field
 
-from openvlharness.backends.web.hits import MAX_HITS, Hits, ProviderError, records, words
-from openvlharness.backends.web.pages import GONE, Page, PageError, readable_page
-from openvlharness.backends.web.pictures import small_jpeg
-from openvlharness.backends.web.protocols import SearchType, Shortfall
-from openvlharness.backends.web.provider import RETRIES, SEARCH_SECONDS, Provider
-from openvlharness.backends.web.publishers import Publisher, check_reachable
-from openvlharness.backends.web.serper_replies import SIGNS_OF_A_SEARCH, lens_hits, search_hits
-from openvlharness.base.http import Endpoint, HttpClient, Response
+from openvlharness.backends.web.providers import (
+    SEARCH_RETRIES,
+    SEARCH_TIMEOUT_SECONDS,
+    ProviderClient,
+)
+from openvlharness.backends.web.publishers import ImagePublisher, check_reachable
+from openvlharness.backends.web.search import encode_thumbnail
+from openvlharness.backends.web.types import (
+    MAX_HITS,
+    PAGE_GONE_REASONS,
+    Degradation,
+    PageError,
+    ProviderError,
+    SearchHit,
+    SearchHits,
+    SearchType,
+    WebPage,
+    as_objects,
+    as_text,
+    format_fields,
+    make_hit,
+    make_page,
+    top_unique_hits,
+)
+from openvlharness.base.http import HttpClient, HttpEndpoint, HttpResponse
 from openvlharness.base.text import Json
 from openvlharness.context import Context
 from openvlharness.media.image import Image
 
-SLOW_SECONDS = 60.0
-LENS_WAITS = (0.5, 1.0, 2.0)
-NO_MATCHES = Shortfall(
+MAX_TOP_STORIES = 3  # more would crowd out the ordinary results
+MAX_ATTRIBUTES = 12
+# Any field may be missing, but a search that was really made leaves at least one of these.
+SEARCH_REPLY_KEYS = {
+    *("organic", "images", "news", "places", "shopping"),
+    *("searchParameters", "credits"),
+}
+
+
+def parse_search_hits(reply: Json, search_type: SearchType) -> tuple[SearchHit, ...]:
+    if search_type in ("maps", "places"):
+        entries = [_place_hit(item) for item in as_objects(reply.get("places"))]
+    elif search_type in ("images", "news", "shopping"):
+        entries = [_result_hit(item) for item in as_objects(reply.get(search_type))]
+    else:
+        entries = [
+            *map(_knowledge_graph_hit, as_objects(reply.get("knowledgeGraph"))),
+            *map(_result_hit, as_objects(reply.get("answerBox"))),
+            *map(_result_hit, as_objects(reply.get("topStories"))[:MAX_TOP_STORIES]),
+            *map(_result_hit, as_objects(reply.get("organic"))),
+        ]
+    return top_unique_hits(entries)
+
+
+def parse_lens_hits(reply: Json) -> tuple[SearchHit, ...]:
+    by_link: dict[object, SearchHit] = {}
+    for entry in map(_result_hit, as_objects(reply.get("organic"))):
+        by_link.setdefault(entry.url or entry, entry)
+    return top_unique_hits(list(by_link.values()))
+
+
+def _result_hit(item: Json) -> SearchHit:
+    width, height = as_text(item.get("imageWidth")), as_text(item.get("imageHeight"))
+    facts = format_fields(
+        answer=item.get("answer"),
+        site=item.get("source"),
+        date=item.get("date"),
+        year=item.get("year"),
+        published=item.get("publicationInfo") or item.get("publicationDate"),
+        cited_by=item.get("citedBy"),
+        inventor=item.get("inventor"),
+        assignee=item.get("assignee"),
+        number=item.get("publicationNumber"),
+        price=item.get("price"),
+        rating=_format_rating(item),
+        size=width and height and f"{width}×{height}",
+    )
+    pictures = item.get("imageUrl"), item.get("thumbnailUrl")
+    return make_hit(item.get("title"), item.get("link"), (*facts, item.get("snippet")), *pictures)
+
+
+def _knowledge_graph_hit(item: Json) -> SearchHit:
+    attributes = [
+        f"{as_text(name)}: {as_text(value)}"
+        for table in as_objects(item.get("attributes"))
+        for name, value in table.items()
+        if as_text(value)
+    ]
+    details = (
+        *format_fields(type=item.get("type")),
+        item.get("description"),
+        *attributes[:MAX_ATTRIBUTES],
+    )
+    link = item.get("descriptionLink") or item.get("website")
+    return make_hit(item.get("title"), link, details, item.get("imageUrl"))
+
+
+def _place_hit(item: Json) -> SearchHit:
+    latitude, longitude, cid = (as_text(item.get(key)) for key in ("latitude", "longitude", "cid"))
+    on_the_map = cid and f"https://www.google.com/maps?cid={cid}"
+    details = format_fields(
+        type=item.get("type") or item.get("category"),
+        address=item.get("address"),
+        coordinates=latitude and longitude and f"{latitude}, {longitude}",
+        rating=_format_rating(item),
+        price_level=item.get("priceLevel"),
+        phone=item.get("phoneNumber"),
+    )
+    link = item.get("website") or on_the_map
+    return make_hit(item.get("title"), link, details, item.get("thumbnailUrl"))
+
+
+def _format_rating(item: Json) -> str:
+    rating, count = as_text(item.get("rating")), as_text(item.get("ratingCount"))
+    return f"{rating} ({count} ratings)" if rating and count else rating
+
+
+SLOW_TIMEOUT_SECONDS = 60.0
+LENS_RETRY_WAITS = (0.5, 1.0, 2.0)
+NO_LENS_MATCHES = Degradation(
     "search", "empty", "Google Lens gave no match, which it also does when it is failing"
 )
-ACCOUNT = "serper_account"
-ACCOUNT_FAULT = re.compile(r"credit|\bkey|apikey|payment|unauthori[sz]ed", re.IGNORECASE)
+ACCOUNT_ERROR_KIND = "serper_account"
+ACCOUNT_ERROR_PATTERN = re.compile(r"credit|\bkey|apikey|payment|unauthori[sz]ed", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Serper:
+class SerperClient:
     """An account. Scraping has a `base_url` apart from that of the searches."""
 
     http: HttpClient
@@ -36,89 +140,96 @@ class Serper:
     key: str = field(repr=False)
 
     @property
-    def provider(self) -> Provider:
-        return Provider("Serper", self.http)
+    def provider(self) -> ProviderClient:
+        return ProviderClient("Serper", self.http)
 
-    async def ask(self, route: str, body: Json, seconds: float) -> Json:
-        endpoint = Endpoint(
-            self.base_url + route, timeout=seconds, retries=RETRIES, headers={"X-API-KEY": self.key}
+    async def request(self, route: str, body: Json, seconds: float) -> Json:
+        endpoint = HttpEndpoint(
+            self.base_url + route,
+            timeout=seconds,
+            retries=SEARCH_RETRIES,
+            headers={"X-API-KEY": self.key},
         )
 
-        def refusal(response: Response) -> ProviderError:
-            said = words((response.json_object() or {}).get("message"))
+        def refusal(response: HttpResponse) -> ProviderError:
+            said = as_text((response.json_object() or {}).get("message"))
             message = endpoint.redact(said or response.body.decode(errors="replace"))
-            return _fault(response.status, message)
+            return _serper_error(response.status, message)
 
-        reply = await self.provider.ask(endpoint, refusal, body=body)
-        status, said = reply.get("statusCode"), words(reply.get("message") or reply.get("error"))
+        reply = await self.provider.request(endpoint, refusal, body=body)
+        status, said = reply.get("statusCode"), as_text(reply.get("message") or reply.get("error"))
         if said and reply.keys() <= {"message", "error", "statusCode"}:  # a fault sent as HTTP 200
-            raise _fault(status if isinstance(status, int) else 200, endpoint.redact(said))
+            raise _serper_error(status if isinstance(status, int) else 200, endpoint.redact(said))
         return reply
 
 
-def _fault(status: int, message: str) -> ProviderError:
-    message = words(message)
+def _serper_error(status: int, message: str) -> ProviderError:
+    message = as_text(message)
     cause, reason = f"HTTP {status}: {message[:200]}", f"http_{status}"
-    if status in (200, 400, 401, 402, 403) and ACCOUNT_FAULT.search(message):
+    if status in (200, 400, 401, 402, 403) and ACCOUNT_ERROR_PATTERN.search(message):
         fix = "check SERPER_API_KEY and its credits"
-        return ProviderError(f"Serper refused the account ({cause}); {fix}", reason, ACCOUNT)
+        return ProviderError(
+            f"Serper refused the account ({cause}); {fix}", reason, ACCOUNT_ERROR_KIND
+        )
     reason = "query_refused" if "query pattern" in message.lower() else reason
     return ProviderError(f"Serper answered {cause}", reason)
 
 
 class SerperSearch:
-    def __init__(self, serper: Serper) -> None:
+    def __init__(self, serper: SerperClient) -> None:
         self._serper = serper
 
-    async def hits(self, query: str, search_type: SearchType, context: Context) -> Hits:
+    async def hits(self, query: str, search_type: SearchType, context: Context) -> SearchHits:
         body = {"q": query, "num": MAX_HITS}
-        reply = await self._serper.ask(f"/{search_type}", body, SEARCH_SECONDS)
-        entries = search_hits(reply, search_type)
-        if not entries and not reply.keys() & SIGNS_OF_A_SEARCH:
-            raise self._serper.provider.no_result()
-        return Hits(entries)
+        reply = await self._serper.request(f"/{search_type}", body, SEARCH_TIMEOUT_SECONDS)
+        entries = parse_search_hits(reply, search_type)
+        if not entries and not reply.keys() & SEARCH_REPLY_KEYS:
+            raise self._serper.provider.invalid_reply_error()
+        return SearchHits(entries)
 
 
 class SerperLens:
     """Lens takes only an address, so the picture is published first."""
 
-    def __init__(self, serper: Serper, publisher: Publisher) -> None:
+    def __init__(self, serper: SerperClient, publisher: ImagePublisher) -> None:
         self._serper = serper
         self._publisher = publisher
 
-    async def lookalikes(self, image: Image, context: Context) -> Hits:
-        jpeg = await asyncio.to_thread(lambda: small_jpeg(image.pixels()))
+    async def find_similar(self, image: Image, context: Context) -> SearchHits:
+        jpeg = await asyncio.to_thread(lambda: encode_thumbnail(image.pixels()))
         url = await self._publisher.publish(jpeg)
         # An empty reply may be a passing fault, a picture that Google could not get, or the truth.
-        for wait in (0, *LENS_WAITS):
+        for wait in (0, *LENS_RETRY_WAITS):
             await asyncio.sleep(wait)
-            if entries := lens_hits(await self._serper.ask("/lens", {"url": url}, SLOW_SECONDS)):
-                return Hits(entries)
+            if entries := parse_lens_hits(
+                await self._serper.request("/lens", {"url": url}, SLOW_TIMEOUT_SECONDS)
+            ):
+                return SearchHits(entries)
         await check_reachable(url, jpeg)
-        return Hits(shortfalls=(NO_MATCHES,))
+        return SearchHits(shortfalls=(NO_LENS_MATCHES,))
 
 
 class SerperScraper:
     """A wrong address answers 404 too, so that is believed only of one `known` to be a scraper."""
 
-    def __init__(self, serper: Serper, known: bool = False) -> None:
+    def __init__(self, serper: SerperClient, verified: bool = False) -> None:
         self._serper = serper
-        self._known = known
+        self._verified = verified
 
-    async def page(self, url: str, context: Context) -> Page:
+    async def page(self, url: str, context: Context) -> WebPage:
         try:
-            reply = await self._serper.ask("", {"url": url}, SLOW_SECONDS)
+            reply = await self._serper.request("", {"url": url}, SLOW_TIMEOUT_SECONDS)
         except ProviderError as error:
-            if error.shortfall.kind == ACCOUNT:
+            if error.degradation.kind == ACCOUNT_ERROR_KIND:
                 raise
-            if error.shortfall.reason in GONE and not self._known:
+            if error.degradation.reason in PAGE_GONE_REASONS and not self._verified:
                 doubt = "it has read no page yet, so check serper_webpage_visit's base_url"
                 raise PageError(f"{error}; {doubt}", "no_scraper") from None
-            raise PageError(str(error), error.shortfall.reason) from None
+            raise PageError(str(error), error.degradation.reason) from None
         text = reply.get("text") or reply.get("markdown")
-        self._known |= bool(text)
-        about = next(iter(records(reply.get("metadata"))), {})
-        return readable_page(
+        self._verified |= bool(text)
+        about = next(iter(as_objects(reply.get("metadata"))), {})
+        return make_page(
             text if isinstance(text, str) else "",
             about.get("title") or about.get("og:title"),
             about.get("description") or about.get("og:description"),

@@ -1,12 +1,77 @@
-"""The spatial benchmarks by name."""
+"""The spatial benchmarks, built from the entries of `catalogue.yaml`."""
 
 from __future__ import annotations
 
-from openvlharness.base.packaged import packaged_yaml
-from openvlharness.benchmarks.spatial.benchmark import SpatialBenchmark
-from openvlharness.benchmarks.spatial.entry import Entry
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from openvlharness.agents.types import Question
+from openvlharness.base.files import load_packaged_yaml
+from openvlharness.base.text import Json
+from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources
+from openvlharness.benchmarks.replies import LenientFormat
+from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.spatial.dataset import (
+    SpatialBenchmarkSettings,
+    SpatialEntry,
+    add_derived_cells,
+)
+from openvlharness.benchmarks.spatial.scorers import SPATIAL_SCORERS, RowMeanScorer
+
+if TYPE_CHECKING:
+    from openvlharness.benchmarks.spatial.loading import DatasetFiles
+
+
+class SpatialBenchmark(Benchmark):
+    Settings = SpatialBenchmarkSettings
+
+    def __init__(self, name: str, entry: SpatialEntry) -> None:
+        self.name, self.about, self.entry = name, entry.about, entry
+        self.columns, self.lazy_columns = entry.columns, (*entry.embedded, *entry.heavy)
+
+    @property
+    def scorer(self) -> RowMeanScorer:
+        return SPATIAL_SCORERS[self.entry.scorer](self.entry, self.settings.strict)
+
+    @property
+    def defaults(self) -> Json:
+        return {"video": dict(self.entry.video)} if self.entry.video else {}
+
+    async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
+        from openvlharness.benchmarks.spatial.loading import load_spatial_rows
+
+        rows, self.notices = await load_spatial_rows(self.entry, self._files(resources))
+        return rows
+
+    async def question(self, row: Row, resources: BenchmarkResources) -> Question:
+        from openvlharness.benchmarks.spatial.loading import SPATIAL_LAYOUTS, SpatialQuestionSource
+
+        form = self.scorer.answer_type(row)
+        asked = SpatialQuestionSource(
+            row, self.entry, form, self._files(resources), resources.runtime.pixel_cache
+        )
+        parts = await SPATIAL_LAYOUTS[self.entry.asking](asked)
+        return Question(tuple(parts), row.id, format=LenientFormat(form.parse))
+
+    def normalize_row(self, row: Row, position: int) -> Row:
+        return add_derived_cells(row, self.entry, position)
+
+    def has_media(self, row: Row) -> bool:
+        return True
+
+    def gold(self, row: Row) -> str:
+        return self.scorer.gold(row)
+
+    def group(self, row: Row) -> str:
+        return row.text(self.entry.grouped_by) or row.id
+
+    def _files(self, resources: BenchmarkResources) -> DatasetFiles:
+        from openvlharness.benchmarks.spatial.loading import DatasetFiles
+        from openvlharness.hub.datasets import DatasetRepo
+
+        return DatasetFiles(DatasetRepo(self.entry.repo, resources, self.entry.folder))
 
 
 def benchmarks() -> dict[str, SpatialBenchmark]:
-    entries = packaged_yaml(__package__, "catalogue.yaml")
-    return {name: SpatialBenchmark(name, Entry(**entry)) for name, entry in entries.items()}
+    entries = load_packaged_yaml(__package__, "catalogue.yaml")
+    return {name: SpatialBenchmark(name, SpatialEntry(**entry)) for name, entry in entries.items()}

@@ -1,45 +1,161 @@
-"""From a data set's tables to its rows."""
+"""Downloading a spatial benchmark's files on demand, loading its rows and building their
+questions.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from pathlib import Path
+from itertools import count
+from pathlib import Path, PurePosixPath
 
-from openvlharness.base.errors import InputError
-from openvlharness.benchmarks.hub import NotOnHubError
-from openvlharness.benchmarks.rows import Row
-from openvlharness.benchmarks.spatial.derived import completed
-from openvlharness.benchmarks.spatial.entry import Entry
-from openvlharness.benchmarks.spatial.files import Files
-from openvlharness.benchmarks.spatial.templates import columns_in
-from openvlharness.benchmarks.tables.reader import read_table
+from openvlharness.base.errors import InputError, MediaError, UnavailableError
+from openvlharness.base.text import one_line
+from openvlharness.benchmarks.questions import (
+    QuestionParts,
+    format_options,
+    image_offsets,
+    interleave_images,
+    load_cell_media,
+)
+from openvlharness.benchmarks.rows import Row, parse_list_cell, require_text
+from openvlharness.benchmarks.spatial.answers import AnswerType, LetterAnswer, parse_finite_float
+from openvlharness.benchmarks.spatial.dataset import (
+    SpatialEntry,
+    add_derived_cells,
+    expand_template,
+    options_from_columns,
+    template_columns,
+)
+from openvlharness.benchmarks.tables import read_table
+from openvlharness.hub.datasets import DatasetRepo, NotOnHubError
+from openvlharness.hub.files import safe_join
+from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.sources import load_images, load_video
+from openvlharness.media.video import Video
 
-Tables = dict[str, list[Path]]
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz")
+MAX_ARCHIVE_DEPTH = 3
 
 
-async def load_rows(entry: Entry, files: Files) -> tuple[list[Row], list[str]]:
+class DatasetFiles:
+    """A file may lie one folder deeper than its name says, as archives often have it."""
+
+    def __init__(self, repo: DatasetRepo) -> None:
+        self._repo, self.folder = repo, repo.folder
+
+    async def require(self, names: Sequence[str]) -> list[Path]:
+        found = await self.find(names)
+        if missing := [name for name in names if name not in found]:
+            raise MediaError(
+                f"the data set {self._repo.name} has no {one_line(missing[0], 200)}; "
+                f"put it in {self.folder}"
+            )
+        return [found[name] for name in names]
+
+    async def fetch_matching(self, patterns: Sequence[str]) -> dict[str, Path]:
+        names = await self._repo.glob(*patterns)
+        return dict(zip(names, await self._repo.fetch(names), strict=True))
+
+    async def find(self, names: Sequence[str]) -> dict[str, Path]:
+        """Those that there are. What costs least is tried first, and the search ends with them."""
+        found: dict[str, Path] = {}
+
+        async def missing() -> list[str]:
+            found.update(await asyncio.to_thread(self._on_disk, set(names) - set(found)))
+            return [name for name in names if name not in found]
+
+        async def unpack(archives: Iterable[str]) -> None:
+            for archive in _rank_archives(archives, names[0]):
+                if wanted := [safe_join(self.folder, name) for name in await missing()]:
+                    await self._repo.extract(archive, wanted=wanted)
+
+        if await missing():
+            await unpack(await asyncio.to_thread(self._local_archives))
+        if lacking := await missing():
+            listed = await self._listing()
+            places = {path.partition("/")[2]: path for path in listed} | {p: p for p in listed}
+            await self._repo.fetch([places[name] for name in lacking if name in places])
+            await unpack(filter(_is_archive, listed))
+            await missing()
+        return found
+
+    async def _listing(self) -> list[str]:
+        """A copy that the user put in place needs no Hub."""
+        try:
+            return list(await self._repo.list_files())
+        except UnavailableError:
+            if await asyncio.to_thread(self._entries):
+                return []
+            raise
+
+    def _on_disk(self, names: set[str]) -> dict[str, Path]:
+        found = {name: path for name in names if (path := safe_join(self.folder, name)).is_file()}
+        if deeper := names - set(found):
+            for wrapper in self._entries():
+                found |= {n: path for n in deeper if (path := safe_join(wrapper, n)).is_file()}
+        return found
+
+    def _entries(self) -> list[Path]:
+        return sorted(self.folder.glob("[!.]*"))
+
+    def _local_archives(self) -> list[str]:
+        depths = ("/".join(["[!.]*"] * depth) for depth in range(1, MAX_ARCHIVE_DEPTH + 1))
+        paths = (
+            p
+            for depth in depths
+            for kind in ARCHIVE_SUFFIXES
+            for p in self.folder.glob(depth + kind)
+        )
+        return [path.relative_to(self.folder).as_posix() for path in paths]
+
+
+def _is_archive(path: str) -> bool:
+    return path.endswith(ARCHIVE_SUFFIXES) and path.count("/") < MAX_ARCHIVE_DEPTH
+
+
+def _rank_archives(archives: Iterable[str], name: str) -> list[str]:
+    """`scannet.zip` comes first for `scannet/scene0011_00.mp4`."""
+    folders = {part.lower() for part in PurePosixPath(name).parent.parts}
+
+    def is_unlikely(archive: str) -> bool:
+        return PurePosixPath(archive).name.partition(".")[0].lower() not in folders
+
+    return sorted(archives, key=lambda archive: (is_unlikely(archive), archive))
+
+
+TablesByPart = dict[str, list[Path]]
+
+
+async def load_spatial_rows(
+    entry: SpatialEntry, files: DatasetFiles
+) -> tuple[list[Row], list[str]]:
     """And what the user should know about them."""
-    tables, notices = await _tables(entry.table, entry, files), []
-    if not tables and entry.otherwise and (tables := await _tables(entry.otherwise, entry, files)):
+    tables, notices = await _find_tables(entry.table, entry, files), []
+    if (
+        not tables
+        and entry.otherwise
+        and (tables := await _find_tables(entry.otherwise, entry, files))
+    ):
         notices.append(f"{files.folder} has no {entry.table}, so {entry.otherwise} is read.")
     if not tables:
         wanted = entry.table.format_map({entry.part: entry.parts[0]})
         raise NotOnHubError(f"the data set {entry.repo} has no {wanted}; put it in {files.folder}")
     if absent := [part for part in entry.parts if part not in tables]:
         notices.append(f"{files.folder} lacks {', '.join(absent)}, so the score is of a part.")
-    if not (rows := await asyncio.to_thread(list, _read(tables, entry))):
+    if not (rows := await asyncio.to_thread(list, _read_rows(tables, entry))):
         raise InputError(f"{next(iter(tables.values()))[0]}: it has no rows")
-    return _labelled_by_group(_distinct(rows), entry), notices
+    return _share_group_labels(_deduplicate_ids(rows), entry), notices
 
 
-async def _tables(template: str, entry: Entry, files: Files) -> Tables:
+async def _find_tables(template: str, entry: SpatialEntry, files: DatasetFiles) -> TablesByPart:
     """By part, in the catalogue's order, on which a draw of rows depends."""
     patterns = {part: template.format_map({entry.part: part}) for part in entry.parts}
-    found = await (files.matching if "*" in template else files.find)(list(patterns.values()))
+    found = await (files.fetch_matching if "*" in template else files.find)(list(patterns.values()))
     return {
         part: paths
         for part, pattern in patterns.items()
@@ -47,17 +163,23 @@ async def _tables(template: str, entry: Entry, files: Files) -> Tables:
     }
 
 
-def _read(tables: Tables, entry: Entry) -> Iterator[Row]:
+def _read_rows(tables: TablesByPart, entry: SpatialEntry) -> Iterator[Row]:
     needs, heavy = (entry.question, entry.gold[-1]), (*entry.embedded, *entry.heavy)
     for part, paths in tables.items():
-        rows = (r for p in paths for r in read_table(p, heavy, needs=needs, within=entry.within))
+        rows = (
+            r
+            for p in paths
+            for r in read_table(p, heavy, required_columns=needs, rows_key=entry.within)
+        )
         for position, row in enumerate(rows):
             added = {entry.part: part} if part else {}
-            numbered = {"row": position} if "row" in columns_in(entry.id) else {}
-            yield completed(replace(row, cells=row.cells | added | numbered), entry, position)
+            numbered = {"row": position} if "row" in template_columns(entry.id) else {}
+            yield add_derived_cells(
+                replace(row, cells=row.cells | added | numbered), entry, position
+            )
 
 
-def _distinct(rows: Sequence[Row]) -> list[Row]:
+def _deduplicate_ids(rows: Sequence[Row]) -> list[Row]:
     seen, distinct = Counter[str](), []
     for row in rows:
         seen[row.id] += 1
@@ -65,9 +187,126 @@ def _distinct(rows: Sequence[Row]) -> list[Row]:
     return distinct
 
 
-def _labelled_by_group(rows: list[Row], entry: Entry) -> list[Row]:
+def _share_group_labels(rows: list[Row], entry: SpatialEntry) -> list[Row]:
     """So that no breakdown or --category takes a group apart."""
     if not (key := entry.grouped_by):
         return rows
     labels = {row.text(key): {name: row.cell(name) for name in entry.columns} for row in rows}
     return [replace(row, cells=row.cells | labels[row.text(key)]) for row in rows]
+
+
+FRAME_REFERENCE = re.compile(
+    r"\bframe ([0-9]{1,6})(?: (?:and|to) frame ([0-9]{1,6}))? of ([0-9]{1,6})", re.I
+)
+
+
+@dataclass(frozen=True)
+class SpatialQuestionSource:
+    """A row, with what it takes to put it to a solver."""
+
+    row: Row
+    entry: SpatialEntry
+    answer_type: AnswerType
+    files: DatasetFiles
+    cache: PixelCache
+
+    @property
+    def question(self) -> str:
+        return require_text(self.row, self.entry.question)
+
+    def with_instructions(self, question: str) -> str:
+        options = (
+            options_from_columns(self.row, self.entry)
+            if isinstance(self.answer_type, LetterAnswer)
+            else {}
+        )
+        after = "\n".join(filter(None, (self.answer_type.instruction, *format_options(options))))
+        return f"{question}\n\n{after}" if after else question
+
+    async def images(self) -> list[Image]:
+        sources = await self.files.require(self._paths(self.entry.images))
+        images = [image for source in sources for image in await load_images(source, self.cache)]
+        for column in self.entry.embedded:
+            embedded = await load_cell_media(self.row, column, self.cache)
+            images += [image for image in embedded if isinstance(image, Image)]
+        return images
+
+    async def videos(self) -> list[Video]:
+        sources = await self.files.require(self._paths(self.entry.videos))
+        return [await load_video(source, self.cache) for source in sources]
+
+    def require_media(self, media: Sequence[Image | Video]) -> Sequence[Image | Video]:
+        """Asking without them would pass a guess off as an answer."""
+        if not media:
+            raise MediaError(f"row {self.row.id} names no picture or video")
+        return media
+
+    def _paths(self, templates: Sequence[str]) -> list[str]:
+        return [path for template in templates for path in expand_template(template, self.row)]
+
+
+def _number_videos(videos: Sequence[Image | Video]) -> QuestionParts:
+    """Questions about several videos name them by number."""
+    if len(videos) == 1 or not isinstance(videos[0], Video):
+        return list(videos)
+    return [part for n, video in enumerate(videos, 1) for part in (f"Video {n}:", video)]
+
+
+async def _media_then_text(asked: SpatialQuestionSource) -> QuestionParts:
+    media = asked.require_media(await asked.videos() or await asked.images())
+    return [*_number_videos(media), asked.with_instructions(asked.question)]
+
+
+async def _images_at_offsets(asked: SpatialQuestionSource) -> QuestionParts:
+    row, images = asked.row, await asked.images()
+    asked.require_media(images)
+    return interleave_images(
+        asked.with_instructions(row.text("question")), images, image_offsets(row)
+    )
+
+
+async def _with_frame_numbers(asked: SpatialQuestionSource) -> QuestionParts:
+    """A question's "frame 3 of 32" is one of 32 even samples, and not the frame of that index."""
+    videos, notes = await asked.videos(), dict[str, None]()
+    asked.require_media(videos)
+    for *numbers, total in FRAME_REFERENCE.findall(asked.question):
+        for number in (int(n) for n in numbers if n and 1 <= int(n) <= int(total)):
+            index = round((number - 1) / max(1, int(total) - 1) * (videos[0].total_frames - 1))
+            place = f"the video's frame {index}, at {videos[0].seconds(index):.2f} s"
+            notes[f"Frame {number} of {total} is {place}."] = None
+    question = "\n".join([asked.question, *notes])
+    return [*videos, asked.with_instructions(question)]
+
+
+async def _from_frame_lists(asked: SpatialQuestionSource) -> QuestionParts:
+    row, videos = asked.row, []
+    clips = [
+        clip if isinstance(clip, dict) else {} for clip in parse_list_cell(row.cell("video_list"))
+    ]
+    for number, frames in enumerate(parse_list_cell(row.cell("frames_list"))):
+        clip = clips[number] if number < len(clips) else {}
+        paths = await asked.files.require([f"frames/{name}" for name in parse_list_cell(frames)])
+        name, fps = (
+            str(clip.get("path") or f"clip {number + 1}"),
+            parse_finite_float(str(clip.get("base_fps"))),
+        )
+        videos.append(Video.from_frames(name, paths, fps=fps or None, cache=asked.cache))
+    parts, images, question = (
+        _number_videos(asked.require_media(videos)),
+        await asked.images(),
+        asked.question,
+    )
+    if question.count("<image>") == len(images):
+        numbers = count(1)
+        question = re.sub("<image>", lambda _: f"[reference image #{next(numbers)}]", question)
+    for number, image in enumerate(images, 1):
+        parts += [f"[reference image #{number}]:", image]
+    return [*parts, asked.with_instructions(question)]
+
+
+SPATIAL_LAYOUTS: dict[str, Callable[[SpatialQuestionSource], Awaitable[QuestionParts]]] = {
+    "plain": _media_then_text,
+    "at_offsets": _images_at_offsets,
+    "with_frame_numbers": _with_frame_numbers,
+    "frame_lists": _from_frame_lists,
+}

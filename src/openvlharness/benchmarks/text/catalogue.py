@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 from openvlharness.benchmarks.benchmark import Benchmark
-from openvlharness.benchmarks.text.apibank.task import ApiBank
-from openvlharness.benchmarks.text.bfcl.task import Bfcl
-from openvlharness.benchmarks.text.code.apps import Apps
-from openvlharness.benchmarks.text.code.lcb import LiveCodeBench
-from openvlharness.benchmarks.text.gpqa import Gpqa
+from openvlharness.benchmarks.text.apibank import ApiBank
+from openvlharness.benchmarks.text.bfcl import BfclBenchmark
+from openvlharness.benchmarks.text.code_tasks import AppsBenchmark, LiveCodeBench
+from openvlharness.benchmarks.text.competition_math import MathBenchmark
+from openvlharness.benchmarks.text.gpqa import GpqaBenchmark
 from openvlharness.benchmarks.text.hotpotqa import HotpotQa
-from openvlharness.benchmarks.text.precalculus import Math
-from openvlharness.benchmarks.text.swe.task import SweBench
-from openvlharness.benchmarks.text.toolhop.task import ToolHop
+from openvlharness.benchmarks.text.swe import SweBench
+from openvlharness.benchmarks.text.toolhop import ToolHop
 
-TASKS = (Gpqa, HotpotQa, Math, LiveCodeBench, Apps, SweBench, Bfcl, ApiBank, ToolHop)
+TASKS = (
+    GpqaBenchmark,
+    HotpotQa,
+    MathBenchmark,
+    LiveCodeBench,
+    AppsBenchmark,
+    SweBench,
+    BfclBenchmark,
+    ApiBank,
+    ToolHop,
+)
 
 
 def benchmarks() -> dict[str, Benchmark]:

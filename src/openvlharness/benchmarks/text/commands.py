@@ -1,9 +1,14 @@
-"""Running git or a container runtime, within a time limit and with bounded output."""
+"""Running git and container runtimes (Docker, Podman, Singularity) with a timeout and bounded
+output.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import os
+import re
+import secrets
+import shutil
 import signal
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,22 +16,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
 
-from openvlharness.base.errors import UnavailableError
+from openvlharness.base.errors import ConfigError, InputError, UnavailableError
 from openvlharness.base.text import one_line
 
-OUTPUT_BYTES = 64 << 20
-DOWNLOAD_SECONDS = 3600
+MAX_OUTPUT_BYTES = 64 << 20
+DOWNLOAD_TIMEOUT_SECONDS = 3600
 
 
 @dataclass(frozen=True)
-class Finished:
+class CommandResult:
     """`status` is None if the time ran out."""
 
     status: int | None
     output: str
 
     @property
-    def complaint(self) -> str:
+    def error_summary(self) -> str:
         if self.status is None:
             return "it took too long"
         return one_line(self.output[-600:]) or f"exit status {self.status}"
@@ -37,15 +42,15 @@ async def run_command(
     seconds: float,
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
-    errors_too: bool = True,
-) -> Finished:
+    include_stderr: bool = True,
+) -> CommandResult:
     """Output beyond `OUTPUT_BYTES` is dropped. No process of its group outlives the call."""
     try:
         process = await asyncio.create_subprocess_exec(
             *command,
             stdin=DEVNULL,
             stdout=PIPE,
-            stderr=STDOUT if errors_too else DEVNULL,
+            stderr=STDOUT if include_stderr else DEVNULL,
             cwd=cwd,
             env=env,
             start_new_session=True,
@@ -58,7 +63,7 @@ async def run_command(
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while chunk := await process.stdout.read(1 << 16):
-                    output += chunk[: OUTPUT_BYTES - len(output)]
+                    output += chunk[: MAX_OUTPUT_BYTES - len(output)]
                 status = await process.wait()
     finally:
         if status is None:
@@ -66,7 +71,7 @@ async def run_command(
                 os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
             with suppress(TimeoutError):
                 await asyncio.wait_for(process.communicate(), 5)
-    return Finished(status, output.decode(errors="replace"))
+    return CommandResult(status, output.decode(errors="replace"))
 
 
 def git_environment() -> dict[str, str]:
@@ -78,7 +83,124 @@ def git_environment() -> dict[str, str]:
 
 async def git_download(what: str, *arguments: str | Path, cwd: Path) -> None:
     done = await run_command(
-        "git", *arguments, seconds=DOWNLOAD_SECONDS, cwd=cwd, env=git_environment()
+        "git", *arguments, seconds=DOWNLOAD_TIMEOUT_SECONDS, cwd=cwd, env=git_environment()
     )
     if done.status != 0:
-        raise UnavailableError(f"git could not fetch {what}: {done.complaint}")
+        raise UnavailableError(f"git could not fetch {what}: {done.error_summary}")
+
+
+CONTAINER_RUNTIMES = ("docker", "podman", "apptainer", "singularity")
+TESTBED = "/testbed"
+STARTED_MARKER = "[container started]\n"
+_PREAMBLE = f"printf '{STARTED_MARKER}'; . /opt/miniconda3/bin/activate testbed 2>/dev/null\n"
+_CONTROL_TIMEOUT_SECONDS = 120
+
+
+def find_container_runtime(setting: str) -> Path | None:
+    """`setting` is "auto", "none", or a runtime's name or path."""
+    if setting in ("auto", "none"):
+        found = next(
+            filter(None, map(shutil.which, CONTAINER_RUNTIMES if setting == "auto" else ())), None
+        )
+    elif Path(setting).stem not in CONTAINER_RUNTIMES:
+        raise ConfigError(f"containers: choose from auto, none, {', '.join(CONTAINER_RUNTIMES)}")
+    elif not (found := shutil.which(Path(setting).expanduser())):
+        raise ConfigError(f"{setting} is not installed; install it, or set containers to none")
+    return Path(found) if found else None
+
+
+@dataclass(frozen=True)
+class SweContainer:
+    """`sif_folder` holds Singularity's images, as `<instance>.sif`, and gets the missing ones."""
+
+    runtime: Path
+    instance: str
+    sif_folder: Path
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"\w[\w.-]*", self.instance, re.ASCII):
+            raise InputError(f"'{self.instance}' is not the id of an instance")
+
+    @property
+    def image(self) -> str:
+        name = self.instance.lower().replace("__", "_1776_")
+        return f"docker.io/swebench/sweb.eval.x86_64.{name}:latest"
+
+    async def run(
+        self,
+        script: str,
+        mount: tuple[Path, str],
+        seconds: float,
+        *,
+        as_user: bool = False,
+        network: bool = False,
+    ) -> CommandResult:
+        """With only `mount` (a folder and its place) of the host, and none of its variables.
+
+        Raises `UnavailableError` if the container does not start.
+        """
+        volume, bash = f"{mount[0]}:{mount[1]}", ("bash", "-c", _PREAMBLE + script)
+        if self.runtime.stem in ("docker", "podman"):
+            done = await self._docker(volume, bash, seconds, as_user, network)
+        else:
+            done = await self._singularity(volume, bash, seconds, network)
+        _, started, output = done.output.partition(STARTED_MARKER)
+        if not started:
+            raise UnavailableError(
+                f"{self.runtime.stem} started no container: {done.error_summary}"
+            )
+        return CommandResult(done.status, output)
+
+    async def _docker(
+        self, volume: str, bash: tuple[str, ...], seconds: float, as_user: bool, network: bool
+    ) -> CommandResult:
+        inspect = ("image", "inspect", self.image)
+        if (
+            await run_command(self.runtime, *inspect, seconds=_CONTROL_TIMEOUT_SECONDS)
+        ).status != 0:
+            await self._pull(self.image)
+        name = f"ovl-{secrets.token_hex(8)}"
+        options = ["--rm", f"--name={name}", f"--volume={volume}", f"--workdir={TESTBED}"]
+        options += ["--security-opt=no-new-privileges", "--pids-limit=2048", "--memory=8g"]
+        options += ["--network=none"] * (not network)
+        # So that what it writes can be removed. Podman's root is the user already.
+        if as_user and self.runtime.stem == "docker" and hasattr(os, "getuid"):
+            options += [f"--user={os.getuid()}:{os.getgid()}", "--env=HOME=/tmp"]
+        done = None
+        try:
+            command = ("run", *options, self.image, *bash)
+            done = await run_command(self.runtime, *command, seconds=seconds)
+            return done
+        finally:
+            if done is None or done.status is None:  # killing the client leaves the container
+                await run_command(
+                    self.runtime, "rm", "--force", name, seconds=_CONTROL_TIMEOUT_SECONDS
+                )
+
+    async def _singularity(
+        self, volume: str, bash: tuple[str, ...], seconds: float, network: bool
+    ) -> CommandResult:
+        if not (sif := self.sif_folder / f"{self.instance}.sif").exists():
+            self.sif_folder.mkdir(parents=True, exist_ok=True)
+            part = sif.with_suffix(f".{secrets.token_hex(4)}.part")
+            try:
+                await self._pull(part, f"docker://{self.image}")
+                part.replace(sif)
+            finally:
+                part.unlink(missing_ok=True)
+        options = ["--containall", "--cleanenv", "--writable-tmpfs", f"--pwd={TESTBED}"]
+        options += ["--no-mount=hostfs,bind-paths", f"--bind={volume}"]
+        options += ["--net", "--network=none"] * (not network)
+        # These would add mounts or variables, whatever the options say.
+        adding = re.compile("(SINGULARITY|APPTAINER)(ENV_|_BIND|_MOUNT)").match
+        env = {name: value for name, value in os.environ.items() if not adding(name)}
+        return await run_command(
+            self.runtime, "exec", *options, sif, *bash, seconds=seconds, env=env
+        )
+
+    async def _pull(self, *what: str | Path) -> None:
+        done = await run_command(self.runtime, "pull", *what, seconds=DOWNLOAD_TIMEOUT_SECONDS)
+        if done.status != 0:
+            raise UnavailableError(
+                f"{self.runtime.stem} could not get {self.image}: {done.error_summary}"
+            )

@@ -7,22 +7,29 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from openvlharness.agents.question import Question
-from openvlharness.benchmarks.resources import Resources
-from openvlharness.benchmarks.rows import Row, required
-from openvlharness.benchmarks.scoring import Attempt, Grade, Scorer
-from openvlharness.benchmarks.text.replies import TextFormat
-from openvlharness.benchmarks.text.sources import Source
-from openvlharness.benchmarks.text.task import Task, TaskSettings, hashed_id
-from openvlharness.benchmarks.text.tools.calculator import Calculator
-from openvlharness.benchmarks.text.tools.toolkit import Stateless
-from openvlharness.config.section import Whole
+from openvlharness.agents.types import Question
+from openvlharness.benchmarks.benchmark import Attempt, BenchmarkResources, Grade, Scorer
+from openvlharness.benchmarks.rows import Row, require_text
+from openvlharness.benchmarks.text.task import (
+    TaskDataSource,
+    TextAnswerFormat,
+    TextTask,
+    TextTaskSettings,
+    hashed_id,
+)
+from openvlharness.benchmarks.text.tools import CalculatorTool, StatelessToolkit
+from openvlharness.config.validation import NonNegativeInt
 
 LETTERS = "ABCD"
-ANSWERS = ("Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3")
+ANSWER_COLUMNS = (
+    "Correct Answer",
+    "Incorrect Answer 1",
+    "Incorrect Answer 2",
+    "Incorrect Answer 3",
+)
 # A small "a" before a word is the article, as in "the answer is a photon".
 _LETTER = r"\(?(?!(?<!:)(?<!: )a [a-z])([A-Da-d])(?![A-Za-z0-9])"
-RULES = (
+LETTER_PATTERNS = (
     re.compile(rf"\b(?i:answer)\b[:\s]*{_LETTER}"),
     re.compile(
         rf"(?:\b(?i:answer\s+is)\b[:\s$]*|\\boxed\{{\s*(?:\\(?:text|math)\w*\{{\s*)?){_LETTER}"
@@ -32,30 +39,30 @@ RULES = (
 )
 
 
-class LetterFormat(TextFormat[str]):
-    contract = "gpqa"
-    missing = "it names no option by its letter"
+class LetterFormat(TextAnswerFormat[str]):
+    prompt_name = "gpqa"
+    missing_message = "it names no option by its letter"
 
     def find(self, text: str) -> str | None:
         plain = re.sub(r"[*_`]", "", text)
-        matches = (rule.findall(plain) for rule in RULES)
+        matches = (rule.findall(plain) for rule in LETTER_PATTERNS)
         return next((letters[-1].upper() for letters in matches if letters), None)
 
 
-def options(row: Row, seed: int) -> tuple[list[str], str]:
+def shuffled_options(row: Row, seed: int) -> tuple[list[str], str]:
     """The options in the order in which they are shown, and the letter of the right one."""
-    order = list(range(len(ANSWERS)))
-    random.Random(f"{seed}|{hashed_id('gpqa', required(row, 'Question'))}").shuffle(order)
-    return [required(row, ANSWERS[index]) for index in order], LETTERS[order.index(0)]
+    order = list(range(len(ANSWER_COLUMNS)))
+    random.Random(f"{seed}|{hashed_id('gpqa', require_text(row, 'Question'))}").shuffle(order)
+    return [require_text(row, ANSWER_COLUMNS[index]) for index in order], LETTERS[order.index(0)]
 
 
 @dataclass
-class LetterScorer(Scorer):
+class GpqaScorer(Scorer):
     id = "LetterScorer"
     seed: int
 
-    async def grade(self, row: Row, attempt: Attempt, resources: Resources) -> Grade:
-        shown, gold = options(row, self.seed)
+    async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
+        shown, gold = shuffled_options(row, self.seed)
         right = f"{gold}) {shown[LETTERS.index(gold)]}"
         if (letter := LetterFormat().read(attempt.text)) is None:
             return Grade(0.0, f"The reply names no option. The right one is {right}")
@@ -65,33 +72,37 @@ class LetterScorer(Scorer):
         return Grade(0.0, f"Chose {chosen}, but the right option is {right}", letter)
 
 
-class Gpqa(Task):
+class GpqaBenchmark(TextTask):
     name = "gpqa"
     about = "GPQA Diamond: graduate-level science questions with four options (gated)"
-    source = Source("Idavidrein/gpqa", ("gpqa_diamond.csv",), local="gpqa_diamond.*")
+    source = TaskDataSource(
+        "Idavidrein/gpqa", ("gpqa_diamond.csv",), local_pattern="gpqa_diamond.*"
+    )
 
-    class Settings(TaskSettings):
-        shuffle_seed: Whole = 0
+    class Settings(TextTaskSettings):
+        shuffle_seed: NonNegativeInt = 0
 
     @property
     def scorer(self) -> Scorer:
-        return LetterScorer(self.settings.shuffle_seed)
+        return GpqaScorer(self.settings.shuffle_seed)
 
-    async def rows(self, resources: Resources) -> Sequence[Row]:
-        columns = ("Question", *ANSWERS)
-        rows = await self.table(resources, needs=columns)
+    async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
+        columns = ("Question", *ANSWER_COLUMNS)
+        rows = await self.read_rows(resources, required_columns=columns)
         # The other columns explain the answers, which a run's files should not spread.
         kept = [{column: row.text(column).strip() for column in columns} for row in rows]
-        return self.identified(Row("", cells) for cells in kept if all(cells.values()))
+        return self.assign_ids(Row("", cells) for cells in kept if all(cells.values()))
 
-    def id_of(self, row: Row) -> str:
+    def row_id(self, row: Row) -> str:
         return hashed_id("gpqa", row.text("Question"))
 
     def gold(self, row: Row) -> str:
-        return options(row, self.settings.shuffle_seed)[1]
+        return shuffled_options(row, self.settings.shuffle_seed)[1]
 
-    async def question(self, row: Row, resources: Resources) -> Question:
-        shown, _ = options(row, self.settings.shuffle_seed)
+    async def question(self, row: Row, resources: BenchmarkResources) -> Question:
+        shown, _ = shuffled_options(row, self.settings.shuffle_seed)
         lines = [f"{letter}) {option}" for letter, option in zip(LETTERS, shown, strict=True)]
-        text = "\n".join([required(row, "Question"), "", *lines])
-        return Question((text,), row.id, format=LetterFormat(), toolkit=Stateless([Calculator()]))
+        text = "\n".join([require_text(row, "Question"), "", *lines])
+        return Question(
+            (text,), row.id, format=LetterFormat(), toolkit=StatelessToolkit([CalculatorTool()])
+        )

@@ -1,4 +1,4 @@
-"""HotpotQA: questions that take two Wikipedia articles to answer."""
+"""HotpotQA: two-hop questions answered with the Wikipedia search and page tools."""
 
 from __future__ import annotations
 
@@ -10,28 +10,105 @@ from typing import Annotated
 
 from pydantic import Field
 
-from openvlharness.agents.question import FormatError, Question
-from openvlharness.base.text import one_line
-from openvlharness.benchmarks.resources import Resources
-from openvlharness.benchmarks.rows import Row, required
-from openvlharness.benchmarks.scoring import Attempt, Grade, Graded, Scorer, Scores, percent
-from openvlharness.benchmarks.text.replies import TextFormat
-from openvlharness.benchmarks.text.sources import Source
-from openvlharness.benchmarks.text.task import Task, TaskSettings
-from openvlharness.benchmarks.text.tools.toolkit import Stateless
-from openvlharness.config.section import ServerUrl
+from openvlharness.agents.types import FormatError, Question
+from openvlharness.backends.web.providers import WikipediaSearch
+from openvlharness.backends.web.types import as_objects, as_text
+from openvlharness.base.errors import ToolError
+from openvlharness.base.text import Json, one_line
+from openvlharness.benchmarks.benchmark import (
+    AggregateScore,
+    Attempt,
+    BenchmarkResources,
+    Grade,
+    GradedRow,
+    Scorer,
+    mean_percent,
+)
+from openvlharness.benchmarks.rows import Row, require_text
+from openvlharness.benchmarks.text.task import (
+    TaskDataSource,
+    TextAnswerFormat,
+    TextTask,
+    TextTaskSettings,
+)
+from openvlharness.benchmarks.text.tools import StatelessToolkit
+from openvlharness.config.validation import ServerUrl
+from openvlharness.context import Context
+from openvlharness.tools.base import Arguments, Capability, Evidence
 
-MARKER = re.compile(r"\banswer\**(?:\s+is\b[:\s*]*|[:\s][:\s*]*)(?=[^:\s*])", re.IGNORECASE)
-LONGEST_UNMARKED = 8  # words
-CLOSED = {"yes", "no", "noanswer"}
+MAX_PAGE_CHARS = 4000
+# A full stop after an initial or a short title, as in "Philip K. Dick", ends no sentence.
+SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)\s+(?=[A-Z\"“])")
 
 
-class ShortAnswerFormat(TextFormat[str]):
-    contract = "hotpotqa"
-    missing = "it holds no answer"
+class WikipediaArticles(WikipediaSearch):
+    async def summaries(self, query: str, limit: int) -> dict[str, str]:
+        """The first two sentences of the best matches, by title."""
+        found = await self._search(query)
+        if not found and len(terms := re.findall(r"\w{2,}", query.lower())[:12]) > 2:
+            found = await self._search(" OR ".join(terms))
+        pages = await self._introductions(found[:limit], pictures=False)
+        titles = [as_text(item["title"]) for item in found[:limit]]
+        return {title: _first_sentences(pages.get(title, {})) for title in titles}
+
+    async def text(self, title: str) -> str | None:
+        reply = await self._query(prop="extracts", explaintext=1, redirects=1, titles=title)
+        texts = (page.get("extract") for page in as_objects(reply.get("pages")))
+        return next((text for text in texts if text and isinstance(text, str)), None)
+
+
+def _first_sentences(page: Json) -> str:
+    return " ".join(SENTENCE_END.split(as_text(page.get("extract"), 1500))[:2])
+
+
+class WikipediaSearchTool(Capability):
+    """Search Wikipedia. Gives the title and the first two sentences of each article found."""
+
+    name = "wikipedia_search"
+
+    class Args(Arguments):
+        query: str = Field(min_length=1)
+        """A name or a few key words."""
+        top_k: int = Field(3, ge=1, le=10)
+
+    def __init__(self, articles: WikipediaArticles) -> None:
+        self._articles = articles
+
+    async def run(self, args: Args, context: Context) -> Evidence:
+        found = await self._articles.summaries(args.query, args.top_k)
+        lines = [f"- {title}: {summary}" for title, summary in found.items()]
+        return Evidence("\n".join(lines) or "No article matches. Try other words.")
+
+
+class WikipediaPageTool(Capability):
+    """Read the first 4000 characters of a Wikipedia article."""
+
+    name = "wikipedia_page"
+
+    class Args(Arguments):
+        title: str = Field(min_length=1, max_length=255)
+        """The exact title, as wikipedia_search gives it."""
+
+    def __init__(self, articles: WikipediaArticles) -> None:
+        self._articles = articles
+
+    async def run(self, args: Args, context: Context) -> Evidence:
+        if (text := await self._articles.text(args.title)) is None:
+            raise ToolError(f"there is no article '{args.title}'; find its title by a search")
+        return Evidence(text[:MAX_PAGE_CHARS])
+
+
+ANSWER_MARKER = re.compile(r"\banswer\**(?:\s+is\b[:\s*]*|[:\s][:\s*]*)(?=[^:\s*])", re.IGNORECASE)
+MAX_UNMARKED_WORDS = 8  # words
+CLOSED_ANSWERS = {"yes", "no", "noanswer"}
+
+
+class ShortAnswerFormat(TextAnswerFormat[str]):
+    prompt_name = "hotpotqa"
+    missing_message = "it holds no answer"
 
     def find(self, text: str) -> str | None:
-        if marks := list(MARKER.finditer(text)):
+        if marks := list(ANSWER_MARKER.finditer(text)):
             line = text[marks[-1].end() :].partition("\n")[0]
             return line.strip().rstrip("*.,").strip() or None
         return text.strip().rpartition("\n")[2].strip() or None
@@ -39,79 +116,78 @@ class ShortAnswerFormat(TextFormat[str]):
     def extract(self, text: str) -> str:
         """The scorer falls back on any last line. Here a whole sentence is asked for again."""
         answer = super().extract(text)
-        if len(answer.split()) > LONGEST_UNMARKED and not MARKER.search(text):
+        if len(answer.split()) > MAX_UNMARKED_WORDS and not ANSWER_MARKER.search(text):
             raise FormatError("it ends on a sentence, and not on a line with the short answer")
         return answer
 
-    def key(self, value: str) -> str:
-        return normalised(value)
+    def vote_key(self, value: str) -> str:
+        return normalize_answer(value)
 
 
-def normalised(answer: str) -> str:
+def normalize_answer(answer: str) -> str:
     bare = answer.lower().translate(str.maketrans("", "", string.punctuation))
     return " ".join(re.sub(r"\b(a|an|the)\b", " ", bare).split())
 
 
-def f1(answer: str, gold: str) -> float:
+def token_f1(answer: str, gold: str) -> float:
     """Of two normalised answers."""
-    if answer != gold and CLOSED & {answer, gold}:
+    if answer != gold and CLOSED_ANSWERS & {answer, gold}:
         return 0.0
     said, wanted = Counter(answer.split()), Counter(gold.split())
     shared = (said & wanted).total()
     return 2 * shared / (said.total() + wanted.total()) if shared else 0.0
 
 
-class ExactMatch(Scorer):
+class ExactMatchScorer(Scorer):
     id = "ExactMatch"
     metric = "exact_match"
 
-    async def grade(self, row: Row, attempt: Attempt, resources: Resources) -> Grade:
-        gold = required(row, "answer")
+    async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
+        gold = require_text(row, "answer")
         if (answer := ShortAnswerFormat().read(attempt.text)) is None:
             return Grade(0.0, f"The reply holds no answer. The right one is '{gold}'.")
-        details = {"f1": f1(normalised(answer), normalised(gold))}
-        if normalised(answer) == normalised(gold):
+        details = {"f1": token_f1(normalize_answer(answer), normalize_answer(gold))}
+        if normalize_answer(answer) == normalize_answer(gold):
             return Grade(1.0, f"'{one_line(answer)}' matches '{gold}'.", answer, details)
         near = " They share words, but only an exact match counts." if details["f1"] else ""
         why = f"Answered '{one_line(answer)}', but the right answer is '{gold}'.{near}"
         return Grade(0.0, why, answer, details)
 
-    def summarise(self, graded: Sequence[Graded]) -> Scores:
-        overlap = percent(item.grade.details.get("f1", 0.0) for item in graded)
-        return Scores(super().summarise(graded).score, {"f1": overlap})
+    def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
+        overlap = mean_percent(item.grade.details.get("f1", 0.0) for item in graded)
+        return AggregateScore(super().summarise(graded).score, {"f1": overlap})
 
 
-class HotpotQa(Task):
+class HotpotQa(TextTask):
     name = "hotpotqa"
     about = "HotpotQA: two-hop questions, answered with live Wikipedia"
     columns = ("type", "level")
-    heavy = ("context",)
-    source = Source("hotpotqa/hotpot_qa", ("distractor/validation-*.parquet",), local="validation*")
+    lazy_columns = ("context",)
+    source = TaskDataSource(
+        "hotpotqa/hotpot_qa", ("distractor/validation-*.parquet",), local_pattern="validation*"
+    )
 
-    class Settings(TaskSettings):
+    class Settings(TextTaskSettings):
         wikipedia_url: ServerUrl = "https://en.wikipedia.org"
         wikipedia_contact: Annotated[str, Field(pattern=r"^[ -~]{1,200}$")] | None = None
 
     @property
     def scorer(self) -> Scorer:
-        return ExactMatch()
+        return ExactMatchScorer()
 
-    async def rows(self, resources: Resources) -> Sequence[Row]:
+    async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
         needs, drop = ("id", "question", "answer"), ("context", "supporting_facts")
-        return self.identified(await self.table(resources, needs=needs, drop=drop))
+        return self.assign_ids(await self.read_rows(resources, required_columns=needs, drop=drop))
 
-    async def question(self, row: Row, resources: Resources) -> Question:
-        from openvlharness.base.download import user_agent
-        from openvlharness.benchmarks.text.tools import wikipedia
+    async def question(self, row: Row, resources: BenchmarkResources) -> Question:
+        from openvlharness.base.download import build_user_agent
 
-        url, agent = self.settings.wikipedia_url, user_agent(self.settings.wikipedia_contact)
+        url, agent = self.settings.wikipedia_url, build_user_agent(self.settings.wikipedia_contact)
         # One client for all rows, since it keeps to Wikimedia's limit on requests at once.
         articles = resources.runtime.shared(
-            (wikipedia.Articles, url, agent),
-            lambda: wikipedia.Articles(resources.runtime.http, url, agent),
+            (WikipediaArticles, url, agent),
+            lambda: WikipediaArticles(resources.runtime.http, url, agent),
         )
-        toolkit = Stateless(
-            [wikipedia.WikipediaSearch(articles), wikipedia.WikipediaPage(articles)]
-        )
-        text = required(row, "question")
+        toolkit = StatelessToolkit([WikipediaSearchTool(articles), WikipediaPageTool(articles)])
+        text = require_text(row, "question")
         return Question((text,), row.id, format=ShortAnswerFormat(), toolkit=toolkit)

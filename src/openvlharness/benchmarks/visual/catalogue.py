@@ -1,13 +1,207 @@
-"""The visual benchmarks by name."""
+"""The visual benchmarks, built from the entries of `catalogue.yaml`, and the layouts of their
+questions.
+"""
 
 from __future__ import annotations
 
-from openvlharness.base.packaged import packaged_yaml
-from openvlharness.benchmarks.benchmark import Benchmark
-from openvlharness.benchmarks.visual.benchmark import VisualBenchmark
-from openvlharness.benchmarks.visual.entry import Entry
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from openvlharness.agents.types import Question
+from openvlharness.base.errors import ConfigError, MediaError
+from openvlharness.base.files import load_packaged_yaml
+from openvlharness.base.text import Json
+from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources
+from openvlharness.benchmarks.metrics import spar_answer_kind
+from openvlharness.benchmarks.questions import (
+    QuestionParts,
+    format_options,
+    image_offsets,
+    interleave_images,
+    row_options,
+)
+from openvlharness.benchmarks.replies import ReplyParsingScorer
+from openvlharness.benchmarks.rows import Row, require_text
+from openvlharness.benchmarks.visual import dataset
+from openvlharness.benchmarks.visual.dataset import VisualBenchmarkSettings, VisualEntry
+from openvlharness.benchmarks.visual.detection import DetectionScorer
+from openvlharness.benchmarks.visual.judging import OpenAnswerScorer, gold_variants
+from openvlharness.benchmarks.visual.scorers import (
+    ChoiceScorer,
+    CountScorer,
+    HallusionScorer,
+    SpatialChoiceScorer,
+    VisualSparScorer,
+)
+from openvlharness.config.validation import validate_as
+from openvlharness.media.image import Image
+
+PICK_INSTRUCTION = "Pick the right option."
+LETTER_INSTRUCTION = "Reply with only the letter of the right option."
+BACKTICK_LETTER_INSTRUCTION = "Reply with only the letter of the right option, inside backticks."
+SHORT_ANSWER_INSTRUCTION = "Reply with one word or phrase."
+BOX_GRID_NOTE = (
+    "The numbers are box coordinates, on a grid from 0 to 1000 that starts at the top left."
+)
+TASKS_WITH_BOXES = ("position_matching", "camera_motion_infer")
+
+
+def _question_text(row: Row, *after: str) -> str:
+    hint = row.text("hint").strip()
+    return "\n".join(
+        filter(None, (hint and f"Hint: {hint}", require_text(row, "question"), *after))
+    )
+
+
+def _options_in_lines(row: Row, images: Sequence[Image]) -> QuestionParts:
+    options = format_options(row_options(row))
+    return [
+        *images,
+        _question_text(row, "Options:", *options, PICK_INSTRUCTION)
+        if options
+        else _question_text(row),
+    ]
+
+
+def _options_in_a_line(row: Row, images: Sequence[Image]) -> QuestionParts:
+    options = ", ".join(format_options(row_options(row), ":"))
+    return [
+        *images,
+        _question_text(row, options and f"Options: {options}", BACKTICK_LETTER_INSTRUCTION),
+    ]
+
+
+def _options_with_colons(row: Row, images: Sequence[Image]) -> QuestionParts:
+    return [
+        *images,
+        _question_text(row, *format_options(row_options(row), ":"), LETTER_INSTRUCTION),
+    ]
+
+
+def _images_at_markers(row: Row, images: Sequence[Image]) -> QuestionParts:
+    """Images for which there is no marker go before the last piece of text."""
+    *pieces, last = (piece.strip() for piece in require_text(row, "input_prompt").split("<image>"))
+    parts: QuestionParts = []
+    for number, piece in enumerate(pieces):
+        parts += [piece, *images[number : number + 1]]
+    return [part for part in (*parts, *images[len(pieces) :], last) if part != ""]
+
+
+def _spar_question(row: Row, images: Sequence[Image]) -> QuestionParts:
+    task = require_text(row, "task")
+    request = {"number": SHORT_ANSWER_INSTRUCTION, "choice": LETTER_INSTRUCTION, "view": ""}[
+        spar_answer_kind(task)
+    ]
+    return [
+        *images,
+        _question_text(row, BOX_GRID_NOTE if task in TASKS_WITH_BOXES else "", request),
+    ]
+
+
+VISUAL_LAYOUTS: dict[str, Callable[[Row, Sequence[Image]], QuestionParts]] = {
+    "plain": lambda row, images: [*images, require_text(row, "question")],
+    "text_first": lambda row, images: [require_text(row, "question"), *images],
+    "prompt": lambda row, images: [*images, require_text(row, "prompt")],
+    "options_in_lines": _options_in_lines,
+    "options_in_a_line": _options_in_a_line,
+    "listed_options": _options_with_colons,
+    "at_offsets": lambda row, images: interleave_images(
+        row.text("question"), images, image_offsets(row)
+    ),
+    "at_markers": _images_at_markers,
+    "by_task": _spar_question,
+}
+
+
+PAPER_PRESET = "qwen3_8b_paper"
+WEB_TOOLS = ("text_search", "image_search", "web_visit")
+FLAGS_BREAKDOWN = "skills"
+
+
+class VisualBenchmark(Benchmark):
+    Settings = VisualBenchmarkSettings
+
+    def __init__(self, name: str, entry: VisualEntry) -> None:
+        self.name, self.about, self.entry = name, entry.about, entry
+        self.columns = (FLAGS_BREAKDOWN,) if entry.flags else entry.columns
+        if entry.published:
+            base, harness = entry.published
+            self.published = {PAPER_PRESET: {"base": base, "harness": harness}}
+
+    @cached_property
+    def settings(self) -> VisualBenchmarkSettings:
+        return validate_as(VisualBenchmarkSettings, {})  # the environment may hold a wrong value
+
+    @property
+    def scorer(self) -> ReplyParsingScorer:
+        entry = self.entry
+        match entry.scorer:
+            case "boxes":
+                metric = "AP, mean over domains" if entry.labelled else "AP"
+                return DetectionScorer(entry.labelled, self.settings.score_mode, metric)
+            case "choice":
+                return ChoiceScorer(entry.gold)
+            case "judged":
+                return OpenAnswerScorer(entry, self._judge_protocol())
+            case "spatial_choice":
+                return SpatialChoiceScorer()
+            case "count":
+                return CountScorer()
+            case "spar":
+                return VisualSparScorer()
+            case "yes_no":
+                return HallusionScorer()
+
+    @property
+    def defaults(self) -> Json:
+        return {"capabilities": {"also": list(WEB_TOOLS)}} if self.entry.web else {}
+
+    async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
+        from openvlharness.benchmarks.visual.loading import (
+            load_visual_rows,  # aiohttp is slow to import
+        )
+
+        return await load_visual_rows(self.name, self.entry, resources)
+
+    async def question(self, row: Row, resources: BenchmarkResources) -> Question:
+        images = []
+        for source in await asyncio.to_thread(dataset.image_sources, row):
+            try:
+                images += await resources.pictures(source)
+            except MediaError as error:
+                raise MediaError(str(error).replace("data URL:", "the image cell:", 1)) from None
+        parts = VISUAL_LAYOUTS[self.entry.asking](row, images)
+        return Question(tuple(parts), row.id, format=self.scorer.answer_format(row))
+
+    def normalize_row(self, row: Row, position: int) -> Row:
+        row = replace(row, id=row.text("index").strip() or str(position))
+        return dataset.decrypt_row(row, self.entry.encrypted) if self.entry.encrypted else row
+
+    def gold(self, row: Row) -> str:
+        if self.entry.scorer == "judged":
+            return " | ".join(gold_variants(row, self.entry))
+        return row.text(self.entry.gold)
+
+    def labels(self, row: Row) -> Mapping[str, str]:
+        if not self.entry.flags:
+            return super().labels(row)
+        raised = [flag for flag in self.entry.flags if row.text(flag) in ("1", "1.0", "True")]
+        return {FLAGS_BREAKDOWN: "+".join(raised) or "none"}
+
+    def _judge_protocol(self) -> str:
+        entry, chosen = self.entry, self.settings.judge_prompt
+        if entry.fixed_protocol or chosen is None:
+            return entry.protocol
+        offered = ("judge_vdr", "judge_rs", entry.authors_judge or "hle")
+        if chosen != "hle" and chosen not in offered:
+            raise ConfigError(
+                f"{self.name} has no judge_prompt '{chosen}'; choose from {', '.join(offered)}"
+            )
+        return offered[-1] if chosen == "hle" else chosen
 
 
 def benchmarks() -> dict[str, Benchmark]:
-    entries = packaged_yaml(__package__, "catalogue.yaml")
-    return {name: VisualBenchmark(name, Entry(**entry)) for name, entry in entries.items()}
+    entries = load_packaged_yaml(__package__, "catalogue.yaml")
+    return {name: VisualBenchmark(name, VisualEntry(**entry)) for name, entry in entries.items()}

@@ -1,5 +1,152 @@
-"""Language models that run in this process, through transformers."""
+"""Language models that run in this process through transformers, downloaded and loaded on first
+use.
+"""
 
-from openvlharness.models.local.model import LocalModel
+from __future__ import annotations
 
-__all__ = ["LocalModel"]
+import asyncio
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pydantic import ValidationError
+
+from openvlharness.base.digests import model_digest
+from openvlharness.base.errors import ConfigError, RejectedError, UnavailableError
+from openvlharness.base.text import did_you_mean
+from openvlharness.context import Context, SamplingOptions
+from openvlharness.hub.models import fetch_model, require_local_extra
+from openvlharness.models import weights as models_weights
+from openvlharness.models.local.checkpoint import ModelCheckpoint
+from openvlharness.models.local.codec import offered_tools
+from openvlharness.models.local.engine import GenerationJob, InferenceEngine
+from openvlharness.models.types import ModelProfile, ModelReply, ModelRequest
+from openvlharness.models.weights import DynamicBatcher, LoadedModel, WeightsManager, best_device
+from openvlharness.trajectory.events import has_note
+
+DEFAULT_GPU_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
+DEFAULT_CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MODEL_FALLBACK_NOTE = "model_fallback"
+
+
+class LocalModel:
+    """A hub model or a folder. With no `name`, the best default for this machine that can be had.
+
+    `overrides` are fields of `Profile`. Nothing is fetched or loaded until it is needed.
+    """
+
+    def __init__(
+        self,
+        weights: WeightsManager,
+        name: str | None = None,
+        *,
+        sampling: SamplingOptions = SamplingOptions(),  # noqa: B008 (frozen)
+        overrides: Mapping[str, Any] | None = None,
+        device: str = "auto",
+    ) -> None:
+        self._weights = weights
+        self._requested_name = name
+        self._sampling = sampling
+        self._overrides = _validate_overrides(overrides or {})
+        self._device = device
+        self._checkpoint: ModelCheckpoint | None = None
+        self._fallback = ""
+        self._resolved_device = ""  # the device
+        self._digest: str | None = None  # another agent may hold a folder's earlier weights
+        self._resolving = asyncio.Lock()
+        self._batcher = DynamicBatcher()
+
+    @property
+    def name(self) -> str:
+        return self._checkpoint.name if self._checkpoint else self._requested_name or "default"
+
+    async def profile(self, context: Context) -> ModelProfile:
+        return (await self._resolve(context)).profile
+
+    async def count_tokens(self, text: str, context: Context) -> int | None:
+        return await asyncio.to_thread((await self._resolve(context)).count_tokens, text)
+
+    async def complete(self, request: ModelRequest, context: Context) -> ModelReply:
+        checkpoint = await self._resolve(context)
+        _check_request(request, checkpoint)
+        loaded, device = await self._load(checkpoint, context)
+        request = replace(request, sampling=self._sampling | context.sampling | request.sampling)
+        job = GenerationJob(request, threading.Event())
+
+        async def run(jobs: list[GenerationJob]) -> list[ModelReply]:
+            return await loaded.run(lambda engine: engine.complete(checkpoint, jobs))
+
+        try:
+            return await self._batcher.run(
+                run, job, job.batch_key, models_weights.default_batch_size(device)
+            )
+        finally:
+            job.stop.set()
+
+    async def warm_up(self, context: Context) -> None:
+        await self._load(await self._resolve(context), context)
+
+    async def _load(
+        self, checkpoint: ModelCheckpoint, context: Context
+    ) -> tuple[LoadedModel[InferenceEngine], str]:
+        if not self._resolved_device:
+            self._digest = await asyncio.to_thread(model_digest, self._requested_name)
+            self._resolved_device = await asyncio.to_thread(best_device, self._device)
+        device = self._resolved_device
+        key = ("language model", checkpoint.folder, self._digest, device)
+        read = partial(InferenceEngine, checkpoint, device)
+        return await self._weights.load(key, checkpoint.name, read, context), device
+
+    async def _resolve(self, context: Context) -> ModelCheckpoint:
+        if self._checkpoint is None:
+            async with self._resolving:
+                self._checkpoint = self._checkpoint or await self._select_checkpoint(context)
+        if self._fallback and not has_note(context.trajectory, MODEL_FALLBACK_NOTE):
+            context.degrade(MODEL_FALLBACK_NOTE, self._fallback)
+        return self._checkpoint
+
+    async def _select_checkpoint(self, context: Context) -> ModelCheckpoint:
+        require_local_extra("A model in this process")
+        name, fallback = self._requested_name, ""
+        if name is None or self._device != "auto":  # a wrong device must not cost a download
+            device = await asyncio.to_thread(best_device, self._device)
+        if name is None:
+            name = DEFAULT_CPU_MODEL if device == "cpu" else DEFAULT_GPU_MODEL
+        try:
+            folder = await fetch_model(name, context)
+        except UnavailableError as error:
+            if self._requested_name is not None or name == DEFAULT_CPU_MODEL:
+                raise
+            name, fallback = DEFAULT_CPU_MODEL, f"Using the smaller {DEFAULT_CPU_MODEL}: {error}"
+            folder = await fetch_model(name, context)
+        checkpoint = await asyncio.to_thread(ModelCheckpoint.read, name, folder, self._overrides)
+        self._fallback = fallback
+        return checkpoint
+
+
+def _validate_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return ModelProfile(**overrides).model_dump(exclude_unset=True) if overrides else {}
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = str(first["loc"][0])
+        if field not in ModelProfile.model_fields:
+            fix = did_you_mean(field, ModelProfile.model_fields)
+            raise ConfigError(f"a model's profile has no '{field}'; {fix}") from None
+        raise ConfigError(f"'{field}' in the model's profile: {first['msg']}") from None
+
+
+def _check_request(request: ModelRequest, checkpoint: ModelCheckpoint) -> None:
+    """Turn down what the model cannot take, before its weights are loaded for nothing."""
+    if not checkpoint.supports_images and any(message.image_parts for message in request.messages):
+        raise RejectedError(
+            f"{checkpoint.name} reads only text; name a vision model, or ask without images"
+        )
+    if offered_tools(request) and not checkpoint.template.calls_tools:
+        raise RejectedError(
+            f"{checkpoint.name} cannot call tools, as its chat template has no place for them; "
+            "use the guided strategy",
+            "tools_refused",
+        )

@@ -1,9 +1,13 @@
-"""What a model's folder says about it, read without torch or transformers."""
+"""A checkpoint's configuration and the features of its chat template, read without torch or
+transformers.
+"""
 
 from __future__ import annotations
 
 import json
 import math
+import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,29 +15,97 @@ from pathlib import Path
 from typing import Any
 
 from openvlharness.base.errors import ConfigError, OvlError
-from openvlharness.base.packaged import packaged_yaml
-from openvlharness.base.text import Json, one_line, well_formed
-from openvlharness.media.encode import ImageLimits
-from openvlharness.models.local.template import Template
-from openvlharness.models.profile import Profile
+from openvlharness.base.files import load_packaged_yaml
+from openvlharness.base.text import Json, one_line, replace_surrogates
+from openvlharness.media.image import ImageLimits
+from openvlharness.models.types import ModelProfile
 
-TILED_TYPES = ("idefics3", "smolvlm")
-MAX_TILES_A_SIDE = 6  # their vocabulary names no further row or column
+PROBE_MARKER = "zq7probe"
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ChatTemplate:
+    """`takes_strings` says that a turn's content may be a string, and need not be a list."""
+
+    source: str
+    accepts_string_content: bool
+    has_system_role: bool
+    calls_tools: bool
+    supports_tool_images: bool
+
+    @classmethod
+    def probe(cls, source: str) -> ChatTemplate:
+        # Compiling is the slow part, and transformers' own renderer would take seconds to import.
+        render = _TemplateRenderer(source)
+        strings = render(
+            [{"role": role, "content": PROBE_MARKER} for role in ("user", "assistant")]
+        )
+        takes_strings = strings.count(PROBE_MARKER) == 2
+
+        def turn(role: str, text: str = "Hello") -> Json:
+            parts = [{"type": "text", "text": text}]
+            return {"role": role, "content": text if takes_strings else parts}
+
+        function = {"name": PROBE_MARKER, "description": "", "parameters": {"properties": {}}}
+        tools = [{"type": "function", "function": function}]
+        call = {"id": "c12345678", "type": "function", "function": {"name": "f", "arguments": {}}}
+        called = [turn("user"), {**turn("assistant"), "tool_calls": [call]}]
+
+        def result(*parts: Json) -> str:
+            content = [{"type": "text", "text": PROBE_MARKER}, *parts]
+            returned = {"role": "tool", "tool_call_id": call["id"], "content": content}
+            return render([*called, returned])
+
+        pictured = result({"type": "image"})
+        dumped = re.search("type['\"]", pictured)  # the list itself was printed
+        return cls(
+            source,
+            takes_strings,
+            # A template that prints whatever role it gets was not trained on this one.
+            has_system_role="system" in source
+            and PROBE_MARKER in render([turn("system", PROBE_MARKER), turn("user")]),
+            calls_tools=PROBE_MARKER in render([turn("user")], tools),
+            supports_tool_images=pictured not in ("", result()) and not dumped,
+        )
+
+
+class _TemplateRenderer:
+    """Renders in Jinja's sandbox, and gives an empty string for what the template refuses."""
+
+    def __init__(self, source: str) -> None:
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        environment = ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"])
+        environment.filters["tojson"] = json.dumps
+        # `raise_exception` stays undefined, so that calling it raises.
+        environment.globals.update(strftime_now=time.strftime, bos_token="", eos_token="")
+        untracked = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", source)
+        self._template = environment.from_string(untracked)
+
+    def __call__(self, messages: list[Json], tools: list[Json] | None = None) -> str:
+        try:
+            return self._template.render(messages=messages, tools=tools, add_generation_prompt=True)
+        except Exception:  # a template is a program, and fails as it likes
+            return ""
+
+
+TILED_MODEL_TYPES = ("idefics3", "smolvlm")
+MAX_TILES_PER_SIDE = 6  # their vocabulary names no further row or column
+
+
+@dataclass(frozen=True)
+class ModelCheckpoint:
     """`image_options` go to the processor along with the images."""
 
     name: str
     folder: Path
-    template: Template
-    sees_images: bool
-    profile: Profile
+    template: ChatTemplate
+    supports_images: bool
+    profile: ModelProfile
     image_options: Json
 
     @classmethod
-    def read(cls, name: str, folder: Path, overrides: Mapping[str, Any]) -> Checkpoint:
+    def read(cls, name: str, folder: Path, overrides: Mapping[str, Any]) -> ModelCheckpoint:
         try:
             return cls._read(name, folder, overrides)
         except OvlError:
@@ -45,30 +117,32 @@ class Checkpoint:
             ) from error
 
     @classmethod
-    def _read(cls, name: str, folder: Path, overrides: Mapping[str, Any]) -> Checkpoint:
-        config = _settings(folder / "config.json")
-        template = Template.probe(_template_source(name, folder))
-        processor = _settings(folder / "processor_config.json")
-        images = processor.get("image_processor") or _settings(folder / "preprocessor_config.json")
+    def _read(cls, name: str, folder: Path, overrides: Mapping[str, Any]) -> ModelCheckpoint:
+        config = _read_json_config(folder / "config.json")
+        template = ChatTemplate.probe(_template_source(name, folder))
+        processor = _read_json_config(folder / "processor_config.json")
+        images = processor.get("image_processor") or _read_json_config(
+            folder / "preprocessor_config.json"
+        )
         text = config.get("text_config") or config
         fields = {
             "model_id": name,
             "calls_tools": template.calls_tools,
             "context_window": text.get("max_position_embeddings") or text.get("n_positions"),
-            **_by_rule(config, folder),
+            **_profile_from_rules(config, folder),
         }
         options: Json = {}
-        if config.get("model_type") in TILED_TYPES:
-            figures, options = _tile_figures(processor, images, overrides)
+        if config.get("model_type") in TILED_MODEL_TYPES:
+            figures, options = _tile_profile_fields(processor, images, overrides)
         else:
-            figures = _patch_figures(images)
-        profile = Profile(**{**fields, **figures, **overrides})
+            figures = _patch_profile_fields(images)
+        profile = ModelProfile(**{**fields, **figures, **overrides})
         return cls(name, folder, template, "vision_config" in config, profile, options)
 
     def count_tokens(self, text: str) -> int | None:
         if self._tokenizer is None:
             return None
-        return len(self._tokenizer.encode(well_formed(text), add_special_tokens=False))
+        return len(self._tokenizer.encode(replace_surrogates(text), add_special_tokens=False))
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -83,7 +157,7 @@ class Checkpoint:
         return tokenizer
 
 
-def _settings(file: Path) -> Json:
+def _read_json_config(file: Path) -> Json:
     if not file.is_file():
         return {}
     # Not orjson, which refuses the `Infinity` that Python writes into some configurations.
@@ -97,7 +171,7 @@ def _template_source(name: str, folder: Path) -> str:
     if (file := folder / "chat_template.jinja").is_file():
         return file.read_text("utf-8")
     for holder in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
-        source = _settings(folder / holder).get("chat_template")
+        source = _read_json_config(folder / holder).get("chat_template")
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}.get("default")
         if source:
@@ -105,19 +179,19 @@ def _template_source(name: str, folder: Path) -> str:
     raise ConfigError(f"{name} has no chat template; name an instruction-tuned model")
 
 
-def _by_rule(config: Json, folder: Path) -> Json:
+def _profile_from_rules(config: Json, folder: Path) -> Json:
     files = list(folder.glob("model*.safetensors")) or list(folder.glob("pytorch_model*.bin"))
     width = 4 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else 2
     parameters = sum(file.stat().st_size for file in files) / width
     fields: Json = {}
-    for rule in packaged_yaml(__package__, "profiles.yaml"):
+    for rule in load_packaged_yaml(__package__, "profiles.yaml"):
         small_enough = parameters < rule.get("below_parameters", math.inf)
         if config.get("model_type") in rule["model_types"] and small_enough:
             fields |= rule["profile"]
     return fields
 
 
-def _patch_figures(images: Json) -> Json:
+def _patch_profile_fields(images: Json) -> Json:
     """For processors that cut patches as Qwen's does. Its two `size` edges are areas."""
     if "patch_size" not in images or "merge_size" not in images:
         return {}
@@ -130,14 +204,16 @@ def _patch_figures(images: Json) -> Json:
     return {"image_patch": side, **bounds}
 
 
-def _tile_figures(processor: Json, images: Json, overrides: Mapping[str, Any]) -> tuple[Json, Json]:
+def _tile_profile_fields(
+    processor: Json, images: Json, overrides: Mapping[str, Any]
+) -> tuple[Json, Json]:
     """Profile fields and processor options, for models that scale any image to whole tiles."""
-    wanted = Profile(**{"max_side": images["size"]["longest_edge"], **overrides})
+    wanted = ModelProfile(**{"max_side": images["size"]["longest_edge"], **overrides})
     tile, tile_tokens = images["max_image_size"]["longest_edge"], processor["image_seq_len"]
     options: Json = {"do_image_splitting": wanted.image_splitting}
     tokens = tile_tokens + 1  # the whole image and its tag
     if wanted.image_splitting:
-        longest = min(wanted.max_side, MAX_TILES_A_SIDE * tile)
+        longest = min(wanted.max_side, MAX_TILES_PER_SIDE * tile)
         options["size"] = {"longest_edge": longest}
         across = math.ceil(longest / tile)
         tokens += across**2 * (tile_tokens + 2) + across  # a square, which costs the most

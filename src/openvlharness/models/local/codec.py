@@ -1,39 +1,162 @@
-"""From requests to a network's tensors, and from its tokens to replies."""
+"""Converting requests to chat-template turns and tensors, and generated tokens to replies."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+import itertools
+import json
+import re
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from PIL import Image as PIL
 
 from openvlharness.base.errors import RejectedError
-from openvlharness.base.text import Json, one_line
-from openvlharness.media.encode import ImageLimits
-from openvlharness.models.local.chat import Chat, Escaper, offered_tools, to_chat
-from openvlharness.models.local.checkpoint import Checkpoint
-from openvlharness.models.messages import Message, Reply, Request
-from openvlharness.models.replies import read_text
-from openvlharness.trajectory.events import Usage
+from openvlharness.base.text import Json, one_line, replace_surrogates
+from openvlharness.media.image import Image, ImageLimits
+from openvlharness.models.local.checkpoint import ChatTemplate, ModelCheckpoint
+from openvlharness.models.reply_parsing import parse_reply_text
+from openvlharness.models.types import (
+    ChatMessage,
+    ModelReply,
+    ModelRequest,
+    ToolSpec,
+    flatten_parts,
+)
+from openvlharness.trajectory.events import ModelUsage, ToolCall
 
-CALL, THINK = "<tool_call>", "<think>"
-CALL_OPENINGS = (CALL, "[TOOL_CALLS]")
-REPLY_MARKUP = (*CALL_OPENINGS, "</tool_call>", THINK, "</think>")
+
+@dataclass(frozen=True)
+class ChatInput:
+    """`images` are in the order of their places in `messages`."""
+
+    messages: list[Json]
+    tools: list[Json]
+    images: list[Image]
+
+
+@dataclass
+class _ChatTurn:
+    role: str
+    parts: list[str | Image] = field(default_factory=list)
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""
+
+
+class SpecialTokenEscaper:
+    """Keeps text from being read as control tokens, by a zero-width space inside each."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        spelled = "|".join(re.escape(token) for token in tokens if len(token.strip()) > 1)
+        self._opening = re.compile(f"(?={spelled or '(?!)'}).", re.DOTALL)
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._opening.sub("\\g<0>\u200b", replace_surrogates(value))
+        if isinstance(value, dict):
+            return {self(key): self(item) for key, item in value.items()}
+        return [self(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def offered_tools(request: ModelRequest) -> tuple[ToolSpec, ...]:
+    """The tools that this reply may call."""
+    if isinstance(choice := request.tool_choice, dict):
+        name = choice.get("function", choice).get("name")
+        return tuple(tool for tool in request.tools if tool.name == name) or request.tools
+    return () if choice == "none" else request.tools
+
+
+def to_chat_input(
+    request: ModelRequest, template: ChatTemplate, escape: SpecialTokenEscaper
+) -> ChatInput:
+    turns: list[_ChatTurn] = []
+    for turn in _chat_turns(request.messages, template):
+        if turns and turn.role == turns[-1].role and turn.role in ("system", "user"):
+            last = turns[-1].parts
+            both_text = all(isinstance(part, str) for part in last[-1:] + turn.parts[:1])
+            last += ["", *turn.parts] if both_text and last and turn.parts else turn.parts
+        else:
+            turns.append(turn)
+    tools = [
+        {"type": "function", "function": tool.to_function_schema()}
+        for tool in offered_tools(request)
+    ]
+    images = [part for turn in turns for part in turn.parts if isinstance(part, Image)]
+    return ChatInput(
+        escape([_chat_message(turn, template) for turn in turns]), escape(tools), images
+    )
+
+
+def _chat_turns(messages: Sequence[ChatMessage], template: ChatTemplate) -> Iterator[_ChatTurn]:
+    """Each message in a role that the template has. The user's stands in for those it lacks."""
+    opening = template.has_system_role
+    for role, run in itertools.groupby(messages, lambda message: message.role):
+        pictures: list[str | Image] = []
+        for message in run:
+            parts = flatten_parts(message.parts)
+            opening = opening and role == "system" and not message.image_parts
+            if opening:
+                yield _ChatTurn("system", parts)
+            elif role == "assistant" and template.calls_tools:
+                yield _ChatTurn(role, [message.text], message.calls)
+            elif role == "assistant":
+                yield _ChatTurn(
+                    role, [*filter(None, [message.text]), *map(_call_as_text, message.calls)]
+                )
+            elif role != "tool" or not template.calls_tools:
+                yield _ChatTurn("user", parts)
+            elif template.supports_tool_images:
+                yield _ChatTurn(role, parts, call_id=message.call_id)
+            else:
+                yield _ChatTurn(role, [message.text], call_id=message.call_id)
+                pictures += flatten_parts(message.image_parts)
+        if pictures:  # after all of a turn's results, which nothing may separate
+            yield _ChatTurn("user", pictures)
+
+
+def _call_as_text(call: ToolCall) -> str:
+    return f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})"
+
+
+def _chat_message(turn: _ChatTurn, template: ChatTemplate) -> Json:
+    content: list[Json] = []
+    for is_text, parts in itertools.groupby(turn.parts or [""], lambda part: isinstance(part, str)):
+        if is_text:
+            content.append({"type": "text", "text": "\n".join(map(str, parts))})
+        else:
+            content += [{"type": "image"} for _ in parts]
+    only_text = len(content) == 1 and "text" in content[0]
+    message: Json = {
+        "role": turn.role,
+        "content": content[0]["text"] if only_text and template.accepts_string_content else content,
+    }
+    if turn.call_id:
+        message["tool_call_id"] = turn.call_id
+    if turn.calls:
+        message["tool_calls"] = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in turn.calls
+        ]
+    return message
+
+
+TOOL_CALL_TAG, THINK_TAG = "<tool_call>", "<think>"
+TOOL_CALL_OPENINGS = (TOOL_CALL_TAG, "[TOOL_CALLS]")
+REPLY_MARKUP = (*TOOL_CALL_OPENINGS, "</tool_call>", THINK_TAG, "</think>")
 RESULT_MARKUP = ("<tool_response>", "</tool_response>")  # not special in Qwen's vocabulary
 
 
 @dataclass(frozen=True)
-class Prompt:
+class RenderedPrompt:
     """`begun` is what `text` already holds of the reply."""
 
-    chat: Chat
+    chat: ChatInput
     text: str
-    begun: str
+    prefill: str
     limits: ImageLimits
 
     @property
-    def identity(self) -> tuple[list[Json], list[Hashable]]:
+    def cache_key(self) -> tuple[list[Json], list[Hashable]]:
         images = self.chat.images
         return self.chat.messages, [(image.id, self.limits.fit(image.size)) for image in images]
 
@@ -46,73 +169,90 @@ class Prompt:
         ]
 
 
-class Codec:
+class TokenCodec:
     """`ends` are the tokens that end a reply, and `call_ids` those that open a tool call."""
 
-    def __init__(self, processor: Any, sees_images: bool, network: Any) -> None:
+    def __init__(self, processor: Any, supports_images: bool, network: Any) -> None:
         self._processor, self._dtype = processor, network.dtype
-        self._tokenizer = tokenizer = processor.tokenizer if sees_images else processor
+        self._tokenizer = tokenizer = processor.tokenizer if supports_images else processor
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         added = tokenizer.added_tokens_decoder
         special = {id_: token.content for id_, token in added.items() if token.special}
         placeholders = getattr(processor, "all_special_multimodal_tokens", [])
-        self._escape = Escaper({*special.values(), *placeholders, *RESULT_MARKUP})
-        self.call_ids = [id_ for id_, token in added.items() if token.content in CALL_OPENINGS]
+        self._escape = SpecialTokenEscaper({*special.values(), *placeholders, *RESULT_MARKUP})
+        self.tool_call_token_ids = [
+            id_ for id_, token in added.items() if token.content in TOOL_CALL_OPENINGS
+        ]
         ends = network.generation_config.eos_token_id
-        self.ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
-        self.ends.discard(None)
-        self._silent = self.ends | {i for i, text in special.items() if text not in REPLY_MARKUP}
+        self.eos_token_ids = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
+        self.eos_token_ids.discard(None)
+        self._skipped_token_ids = self.eos_token_ids | {
+            i for i, text in special.items() if text not in REPLY_MARKUP
+        }
 
-    def prompt(self, checkpoint: Checkpoint, request: Request) -> Prompt:
-        chat, begun = to_chat(request, checkpoint.template, self._escape), ""
+    def render_prompt(self, checkpoint: ModelCheckpoint, request: ModelRequest) -> RenderedPrompt:
+        chat, begun = to_chat_input(request, checkpoint.template, self._escape), ""
         text = self._render(checkpoint, chat, request.sampling.enable_thinking)
-        if text.rstrip().endswith(THINK):
-            begun = THINK
-        elif chat.tools and request.tool_choice != "auto" and CALL in checkpoint.template.source:
-            text += (begun := CALL)
-        return Prompt(chat, text, begun, checkpoint.profile.image_limits(request.max_pixels))
+        if text.rstrip().endswith(THINK_TAG):
+            begun = THINK_TAG
+        elif (
+            chat.tools
+            and request.tool_choice != "auto"
+            and TOOL_CALL_TAG in checkpoint.template.source
+        ):
+            text += (begun := TOOL_CALL_TAG)
+        return RenderedPrompt(
+            chat, text, begun, checkpoint.profile.image_limits(request.max_pixels)
+        )
 
-    def inputs(self, checkpoint: Checkpoint, prompts: Sequence[Prompt]) -> Any:
+    def encode_inputs(self, checkpoint: ModelCheckpoint, prompts: Sequence[RenderedPrompt]) -> Any:
         """Padded on the left, so that every reply starts in the same column."""
         texts = [prompt.text for prompt in prompts]
         # Some vision templates leave the opening token to the tokenizer. Text templates never do.
-        opened = not checkpoint.sees_images or texts[0].startswith(self._tokenizer.bos_token or "")
+        opened = not checkpoint.supports_images or texts[0].startswith(
+            self._tokenizer.bos_token or ""
+        )
         options: Json = {"return_tensors": "pt", "add_special_tokens": not opened}
         if len(texts) > 1:
             options |= {"padding": True, "padding_side": "left"}
-        if not checkpoint.sees_images:
+        if not checkpoint.supports_images:
             return self._tokenizer(texts, return_token_type_ids=False, **options)
         if prompts[0].chat.images:
             options |= {"images": [p.pixels() for p in prompts], **checkpoint.image_options}
         return self._processor(text=texts, **options).to(self._dtype)
 
-    def pictures(self, checkpoint: Checkpoint, prompt: Prompt, first: int) -> Any:
+    def encode_images(self, checkpoint: ModelCheckpoint, prompt: RenderedPrompt, first: int) -> Any:
         """The tensors of its images from the one at `first` on."""
         options = {"return_tensors": "pt", **checkpoint.image_options}
         return self._processor.image_processor([prompt.pixels(first)], **options).to(self._dtype)
 
-    def reply(
-        self, request: Request, prompt: Prompt, tokens: list[int], read: int, cached: int
-    ) -> Reply:
+    def decode_reply(
+        self,
+        request: ModelRequest,
+        prompt: RenderedPrompt,
+        tokens: list[int],
+        prompt_tokens: int,
+        cached_tokens: int,
+    ) -> ModelReply:
         """`read` counts the prompt's tokens, of which `cached` came from a cache."""
-        end = next((at for at, token in enumerate(tokens) if token in self.ends), None)
+        end = next((at for at, token in enumerate(tokens) if token in self.eos_token_ids), None)
         tokens = tokens if end is None else tokens[: end + 1]
         text = self._tokenizer.decode(
-            [token for token in tokens if token not in self._silent],
+            [token for token in tokens if token not in self._skipped_token_ids],
             clean_up_tokenization_spaces=False,
         )
         tools = offered_tools(request)
-        written = read_text(prompt.begun + text, tools)
+        written = parse_reply_text(prompt.prefill + text, tools)
         thought = self._tokenizer.encode(written.reasoning, add_special_tokens=False)
-        usage = Usage(
-            input_tokens=read,
+        usage = ModelUsage(
+            input_tokens=prompt_tokens,
             output_tokens=len(tokens),
-            cached_tokens=cached,
+            cached_tokens=cached_tokens,
             reasoning_tokens=min(len(thought), len(tokens)),
         )
         parts = (written.text,) if written.text else ()
-        return Reply(
-            Message("assistant", parts, written.calls if tools else ()),
+        return ModelReply(
+            ChatMessage("assistant", parts, written.calls if tools else ()),
             usage,
             written.reasoning,
             finish="length" if end is None else "stop",
@@ -120,12 +260,12 @@ class Codec:
                 "prompt_tokens": usage.input_tokens,
                 "completion_tokens": usage.output_tokens,
                 "total_tokens": usage.tokens,
-                "prompt_tokens_details": {"cached_tokens": cached},
+                "prompt_tokens_details": {"cached_tokens": cached_tokens},
                 "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             },
         )
 
-    def _render(self, checkpoint: Checkpoint, chat: Chat, thinking: bool | None) -> str:
+    def _render(self, checkpoint: ModelCheckpoint, chat: ChatInput, thinking: bool | None) -> str:
         from jinja2 import TemplateError
 
         variables = {} if thinking is None else {"enable_thinking": thinking}

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from openvlharness.base.errors import ConfigError
-from openvlharness.base.text import nearest
+from openvlharness.base.text import did_you_mean
 
 if TYPE_CHECKING:
     from openvlharness.optimizers.methods.method import Method
@@ -27,11 +27,11 @@ METHODS = {
 
 def method_class(name: str) -> type[Method]:
     if name not in METHODS:
-        raise ConfigError(f"there is no method '{name}'; {nearest(name, METHODS)}")
+        raise ConfigError(f"there is no method '{name}'; {did_you_mean(name, METHODS)}")
     kind: type[Method] = getattr(import_module(f"{__name__}.{name}"), METHODS[name])
     return kind
 
 
-def method_named(name: str, settings: Mapping[str, object] | None = None) -> Method:
+def create_method(name: str, settings: Mapping[str, object] | None = None) -> Method:
     """Raises `ConfigError` if a setting is wrong, or if a library that it needs is missing."""
     return method_class(name)(settings or {})

@@ -5,61 +5,82 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from openvlharness.optimizers.advice import Ask
-from openvlharness.optimizers.methods import evidence
-from openvlharness.optimizers.methods.gepa_engine import BatchRefusedError, Engine, EngineSettings
+from openvlharness.optimizers import prompting
+from openvlharness.optimizers.methods.gepa import BatchRefusedError, GepaEngine, GepaEngineSettings
 from openvlharness.optimizers.methods.method import Method, Temperature
-from openvlharness.optimizers.records import Record
-from openvlharness.optimizers.search import Scope, Search
-from openvlharness.optimizers.wording import between, excerpt, filled, last_fenced
+from openvlharness.optimizers.prompting import (
+    fill_template,
+    last_code_block,
+    make_excerpt,
+    text_between,
+)
+from openvlharness.optimizers.records import RolloutRecord
+from openvlharness.optimizers.reflection import ReflectionRequest
+from openvlharness.optimizers.search import Search, SearchScope
 
-BEGIN, END = "<prompt>", "</prompt>"
+PROMPT_OPEN_TAG, PROMPT_CLOSE_TAG = "<prompt>", "</prompt>"
 
 
 class MamutGepa(Method):
     """GEPA whose reflection reads the whole team's transcript, and that has no plateau."""
 
     name = "mamut_gepa"
-    needs = {"gepa": "optimize"}  # noqa: RUF012
+    required_modules = {"gepa": "optimize"}  # noqa: RUF012
 
-    class Settings(EngineSettings):
+    class Settings(GepaEngineSettings):
         temperature: Temperature = 0.7
 
     settings: Settings
 
-    def least_useful_budget(self, scope: Scope) -> int:
+    def min_useful_budget(self, scope: SearchScope) -> int:
         return 2 * (len(scope.validation) + self.settings.minibatch_size)
 
     def run(self, search: Search) -> str:
-        engine = Engine(search, self.settings, partial(self._propose, search), whole_batches=True)
+        engine = GepaEngine(
+            search, self.settings, partial(self._propose, search), whole_batches=True
+        )
         try:
             return str(engine.run(lambda: None if search.remaining else "native_gepa_stop"))
         except BatchRefusedError:
             return "metric_call_cap"
 
-    def _propose(self, search: Search, role: str, prompt: str, records: Sequence[Record]) -> str:
-        if not any(record.said_by(role) for record in records):
+    def _propose(
+        self, search: Search, role: str, prompt: str, records: Sequence[RolloutRecord]
+    ) -> str:
+        if not any(record.messages_from(role) for record in records):
             return ""
         cases = [
             [
-                *evidence.task(search, record.example_id),
-                excerpt("The whole transcript", evidence.transcript(record.messages, 1500), 6000),
-                *evidence.tool_calls(record),
-                excerpt("The role's own turns", evidence.output_of(record, role), 3000),
-                evidence.outcome(record),
+                *prompting.task_parts(search, record.example_id),
+                make_excerpt(
+                    "The whole transcript", prompting.format_transcript(record.messages, 1500), 6000
+                ),
+                *prompting.tool_call_parts(record),
+                make_excerpt("The role's own turns", prompting.role_output(record, role), 3000),
+                prompting.outcome_excerpt(record),
             ]
             for record in records
         ]
-        parts = filled(
+        parts = fill_template(
             "mamut_gepa",
-            team=evidence.team(search, role),
+            team=prompting.describe_team(search, role),
             prompt=prompt,
-            contract=evidence.contract(search),
-            cases=evidence.numbered(cases),
+            contract=prompting.answer_instruction(search),
+            cases=prompting.number_cases(cases),
         )
-        return read_prompt(search.reflect(Ask("mutate", parts, self.settings.temperature)))
+        return parse_proposed_prompt(
+            search.reflect(ReflectionRequest("mutate", parts, self.settings.temperature))
+        )
 
 
-def read_prompt(reply: str) -> str:
-    unclosed = reply.rpartition(BEGIN)[2].removesuffix(END).strip() if BEGIN in reply else ""
-    return between(reply, BEGIN, END) or last_fenced(reply) or unclosed.partition(END)[0].strip()
+def parse_proposed_prompt(reply: str) -> str:
+    unclosed = (
+        reply.rpartition(PROMPT_OPEN_TAG)[2].removesuffix(PROMPT_CLOSE_TAG).strip()
+        if PROMPT_OPEN_TAG in reply
+        else ""
+    )
+    return (
+        text_between(reply, PROMPT_OPEN_TAG, PROMPT_CLOSE_TAG)
+        or last_code_block(reply)
+        or unclosed.partition(PROMPT_CLOSE_TAG)[0].strip()
+    )

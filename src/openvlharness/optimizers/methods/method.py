@@ -11,12 +11,11 @@ from pydantic import Field
 
 from openvlharness.base.errors import ConfigError, MissingExtraError
 from openvlharness.base.text import Json
-from openvlharness.config.section import Number, Section
-from openvlharness.config.validation import validated
-from openvlharness.optimizers.search import Scope, Search
+from openvlharness.config.validation import ConfigSection, FiniteFloat, validate_as
+from openvlharness.optimizers.search import Search, SearchScope
 
-Temperature = Annotated[Number, Field(ge=0, le=2)]
-Share = Annotated[Number, Field(ge=0, le=1)]
+Temperature = Annotated[FiniteFloat, Field(ge=0, le=2)]
+UnitFraction = Annotated[FiniteFloat, Field(ge=0, le=1)]
 
 
 class Method(ABC):
@@ -26,16 +25,16 @@ class Method(ABC):
     """
 
     name: ClassVar[str]
-    needs: ClassVar[Mapping[str, str]] = {}
-    Settings: ClassVar[type[Section]] = Section
+    required_modules: ClassVar[Mapping[str, str]] = {}
+    Settings: ClassVar[type[ConfigSection]] = ConfigSection
     settings: Any
 
     def __init__(self, settings: Mapping[str, object]) -> None:
         try:
-            self.settings = validated(self.Settings, dict(settings))
+            self.settings = validate_as(self.Settings, dict(settings))
         except ConfigError as error:
             raise ConfigError(f"the settings of {self.name}: {error}") from None
-        for module, extra in self.needs.items():
+        for module, extra in self.required_modules.items():
             if find_spec(module) is None:
                 raise MissingExtraError(self.name, extra)
 
@@ -43,11 +42,11 @@ class Method(ABC):
     def changed_settings(self) -> Json:
         return dict(self.settings.model_dump(mode="json", exclude_defaults=True))
 
-    def obstacle(self, scope: Scope) -> str | None:
+    def unsupported_reason(self, scope: SearchScope) -> str | None:
         """Why it cannot work here, as the rest of a sentence that starts with its name."""
         return None
 
-    def least_useful_budget(self, scope: Scope) -> int:
+    def min_useful_budget(self, scope: SearchScope) -> int:
         """The rollouts that it takes to judge one candidate in full."""
         return 0
 

@@ -17,7 +17,7 @@ from PIL import Image
 from .wire import Buffer
 
 
-def encode(value: object) -> tuple[bytes, list[Buffer]]:
+def encode_value(value: object) -> tuple[bytes, list[Buffer]]:
     """Raises `TypeError` for a value that cannot cross."""
     buffers: list[Buffer] = []
     try:
@@ -26,10 +26,10 @@ def encode(value: object) -> tuple[bytes, list[Buffer]]:
         raise TypeError("a value contains itself, or is nested too deeply") from None
 
 
-def decode(text: bytearray, buffers: list[bytearray]) -> Any:
+def decode_value(text: bytearray, buffers: list[bytearray]) -> Any:
     """Raises `ValueError` for anything that `encode` could not have made."""
     try:
-        return _build(json.loads(text), iter(buffers))
+        return _unflatten(json.loads(text), iter(buffers))
     except (TypeError, OverflowError, RecursionError, StopIteration) as error:
         raise ValueError("malformed value") from error
 
@@ -37,7 +37,7 @@ def decode(text: bytearray, buffers: list[bytearray]) -> Any:
 def _flatten(value: object, buffers: list[Buffer]) -> object:
     match value:
         case np.number() | np.bool_():  # before float, which np.float64 also is
-            return ["scalar", _numeric(value.dtype.str), value.tobytes().hex()]
+            return ["scalar", _check_numeric_dtype(value.dtype.str), value.tobytes().hex()]
         case None | bool() | int() | float() | str():
             return value
         case list() | tuple():
@@ -49,7 +49,7 @@ def _flatten(value: object, buffers: list[Buffer]) -> object:
             buffers.append(value)
             return ["bytes"]
         case np.ndarray():
-            dtype = _numeric(value.dtype.str)
+            dtype = _check_numeric_dtype(value.dtype.str)
             buffers.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
             return ["array", dtype, value.shape]
         case Image.Image() if 0 in value.size:
@@ -60,35 +60,35 @@ def _flatten(value: object, buffers: list[Buffer]) -> object:
     raise TypeError(f"values of type {type(value).__name__} cannot be passed")
 
 
-def _build(node: object, buffers: Iterator[bytearray]) -> Any:
+def _unflatten(node: object, buffers: Iterator[bytearray]) -> Any:
     match node:
         case None | bool() | int() | float() | str():
             return node
         case ["list", list(items)]:
-            return [_build(item, buffers) for item in items]
+            return [_unflatten(item, buffers) for item in items]
         case ["tuple", list(items)]:
-            return tuple([_build(item, buffers) for item in items])
+            return tuple([_unflatten(item, buffers) for item in items])
         case ["dict", list(items)]:
-            parts = [_build(item, buffers) for item in items]
+            parts = [_unflatten(item, buffers) for item in items]
             return dict(zip(parts[::2], parts[1::2], strict=True))
         case ["bytes"]:
             return bytes(next(buffers))
         case ["scalar", str(dtype), str(digits)]:
-            return np.frombuffer(bytes.fromhex(digits), _numeric(dtype)).reshape(())[()]
+            return np.frombuffer(bytes.fromhex(digits), _check_numeric_dtype(dtype)).reshape(())[()]
         case ["array", str(dtype), list(shape)]:
-            return np.frombuffer(next(buffers), _numeric(dtype)).reshape(shape)
+            return np.frombuffer(next(buffers), _check_numeric_dtype(dtype)).reshape(shape)
         case ["image", str(mode), int(width), int(height), list() | None as palette]:
-            return _image(mode, width, height, palette, next(buffers))
+            return _decode_image(mode, width, height, palette, next(buffers))
     raise ValueError("unknown tag")
 
 
-def _numeric(dtype: str) -> str:
+def _check_numeric_dtype(dtype: str) -> str:
     if not re.fullmatch(r"[<>|][biufc][0-9]{1,2}", dtype):
         raise TypeError(f"arrays must hold numbers or booleans, not {dtype}")
     return dtype
 
 
-def _image(
+def _decode_image(
     mode: str, width: int, height: int, palette: list[int] | None, pixels: bytearray
 ) -> Image.Image:
     bits = len(Image.new(mode, (8, 1)).tobytes())

@@ -21,17 +21,17 @@ from typing import BinaryIO, NamedTuple
 
 Buffer = bytes | bytearray | memoryview
 
-PREFIX = struct.Struct("<II")
-SIZE = struct.Struct("<Q")
-NUMBER = struct.Struct("<i")  # from the template: a fork's process id, later its exit status
+FRAME_HEADER = struct.Struct("<II")
+BUFFER_SIZE = struct.Struct("<Q")
+STATUS_INT = struct.Struct("<i")  # from the template: a fork's process id, later its exit status
 
-VARIABLES = 64
-REPR_CHARS = 200
-ERROR_CHARS = 2000
-OUT_OF_MEMORY = 112  # the exit status of a kernel with no room left to report a MemoryError
+MAX_VARIABLES = 64
+MAX_REPR_CHARS = 200
+MAX_ERROR_CHARS = 2000
+OUT_OF_MEMORY_STATUS = 112  # the exit status of a kernel with no room left to report a MemoryError
 
 
-class Setup(NamedTuple):
+class KernelSetup(NamedTuple):
     """What turns a new process into one particular kernel."""
 
     confined: bool
@@ -46,17 +46,17 @@ class Setup(NamedTuple):
     figure_side: int
 
 
-def too_large(text_size: int, count: int, buffer_bytes: int, limit: int) -> bool:
+def is_too_large(text_size: int, count: int, buffer_bytes: int, limit: int) -> bool:
     """Whether the host refuses a frame. JSON has a cap of its own, as parsing multiplies it."""
     return text_size > 4 << 20 or count > 1 << 16 or buffer_bytes > limit
 
 
-def frame(text: bytes, buffers: Sequence[Buffer]) -> list[Buffer]:
-    sizes = b"".join(SIZE.pack(len(buffer)) for buffer in buffers)
-    return [PREFIX.pack(len(text), len(buffers)) + sizes + text, *buffers]
+def encode_frame(text: bytes, buffers: Sequence[Buffer]) -> list[Buffer]:
+    sizes = b"".join(BUFFER_SIZE.pack(len(buffer)) for buffer in buffers)
+    return [FRAME_HEADER.pack(len(text), len(buffers)) + sizes + text, *buffers]
 
 
-def read(stream: BinaryIO) -> tuple[bytearray, list[bytearray]]:
+def read_frame(stream: BinaryIO) -> tuple[bytearray, list[bytearray]]:
     """The next frame from the host, which is trusted."""
 
     def exactly(size: int) -> bytearray:
@@ -65,6 +65,6 @@ def read(stream: BinaryIO) -> tuple[bytearray, list[bytearray]]:
             raise EOFError
         return data
 
-    text_size, count = PREFIX.unpack(exactly(PREFIX.size))
-    sizes = SIZE.iter_unpack(exactly(count * SIZE.size))
+    text_size, count = FRAME_HEADER.unpack(exactly(FRAME_HEADER.size))
+    sizes = BUFFER_SIZE.iter_unpack(exactly(count * BUFFER_SIZE.size))
     return exactly(text_size), [exactly(size) for (size,) in sizes]

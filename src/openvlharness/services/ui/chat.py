@@ -1,52 +1,221 @@
-"""A question with its follow-ups, which goes on whether or not a page is watching."""
+"""The state of a web UI chat: uploaded files, and one session for each solver. A chat runs
+whether or not a page is open.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import logging
 import secrets
-from collections.abc import Sequence
+import shutil
+import tempfile
+import time
+import weakref
+from collections.abc import AsyncIterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from openvlharness.agents.solver import Solver
+from openvlharness.agents.agent import Agent
+from openvlharness.agents.conversation import Conversation
+from openvlharness.agents.types import Answer, ConversationTurn, Question, QuestionPart, Solver
+from openvlharness.base.errors import MAX_IMAGES, MEGABYTE, MediaError, OvlError, UnavailableError
+from openvlharness.base.text import Json, one_line, pluralize
 from openvlharness.context import Context
-from openvlharness.media.image import Image
-from openvlharness.services.intake import Refusal
-from openvlharness.services.ui.side import Side
-from openvlharness.services.ui.uploads import Upload
+from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.sources import open_media_source
+from openvlharness.media.video import Video
+from openvlharness.services.access import HttpError
+from openvlharness.services.serving import too_large_error
+from openvlharness.trajectory.events import (
+    AnswerStatus,
+    QuestionAnswered,
+    QuestionAsked,
+    events_of_type,
+)
+
+MAX_STORED_BYTES = 2048 * MEGABYTE
 
 
-class Chat:
+@dataclass(frozen=True)
+class UploadedFile:
+    """A video is read from its file, which lasts as long as this does."""
+
+    id: str
+    name: str
+    size: int
+    parts: Sequence[Image | Video]
+
+    @property
+    def thumbnail(self) -> Image:
+        first = self.parts[0]
+        return first.frame(0) if isinstance(first, Video) else first
+
+    def describe(self) -> Json:
+        first = self.parts[0]
+        if isinstance(first, Video):
+            detail = f"video, {first.duration or 0:.0f} s"
+        elif first.origin.page:
+            detail = pluralize(len(self.parts), "page")
+        else:
+            detail = f"{first.width} × {first.height}"
+        return {"id": self.id, "detail": detail}
+
+
+class UploadStore:
+    """The oldest are forgotten first. The page still has their files, and sends them again."""
+
+    def __init__(self, cache: PixelCache, limit: int) -> None:
+        self.limit = limit
+        self._cache = cache
+        self._files: dict[str, UploadedFile] = {}
+        self._folder = Path(tempfile.mkdtemp(prefix="ovl-ui-"))
+        self.close = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+
+    def __getitem__(self, id: str) -> UploadedFile:
+        if id not in self._files:
+            raise HttpError(410, "the server no longer has that file; add it again")
+        return self._files[id]
+
+    async def add(self, name: str, chunks: AsyncIterable[bytes]) -> UploadedFile:
+        """`name` is only ever shown. The file gets one of ours."""
+        name, path = one_line(name, 200) or "file", self._folder / secrets.token_hex(12)
+        try:
+            size = await self._write(path, chunks)
+            parts = await asyncio.to_thread(self._open, path, name)
+        except BaseException:
+            path.unlink(missing_ok=True)
+            raise
+        upload = self._files[path.name] = UploadedFile(path.name, name, size, parts)
+        weakref.finalize(upload, path.unlink, missing_ok=True)
+        while (
+            len(self._files) > MAX_IMAGES
+            or sum(u.size for u in self._files.values()) > MAX_STORED_BYTES
+        ):
+            del self._files[next(iter(self._files))]
+        return upload
+
+    def _open(self, path: Path, name: str) -> Sequence[Image | Video]:
+        try:
+            return open_media_source(path, name, self._cache, None)
+        except MediaError as error:
+            raise MediaError(str(error).replace(str(path), name)) from None
+
+    async def _write(self, path: Path, chunks: AsyncIterable[bytes]) -> int:
+        try:
+            with path.open("wb") as file:
+                async for chunk in chunks:
+                    if file.tell() + len(chunk) > self.limit:
+                        raise too_large_error(self.limit)
+                    file.write(chunk)
+                return file.tell()
+        except ConnectionError:
+            raise HttpError(400, "the upload was cut off") from None
+        except OSError as error:
+            raise HttpError(
+                507, f"cannot keep the file in {self._folder}: {error.strerror}"
+            ) from None
+
+
+log = logging.getLogger("openvlharness.services")
+
+
+class ChatSession:
+    """An agent's conversation goes on for as long as it answers.
+
+    After a stop, a failure or a change of solver, and always for a team, the earlier turns are told
+    to a new one. The memory stays.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._solver: Solver | None = None
+        self._conversation: Conversation | None = None
+        self._history: tuple[ConversationTurn, ...] = ()
+        self._pending_media: list[QuestionPart] = []  # media that the next question inherits
+
+    async def ask(self, solver: Solver, media: Sequence[QuestionPart], text: str) -> None:
+        """However it ends, short of being cancelled, the record says so."""
+        self._pending_media += [part for part in media if part not in self._pending_media]
+        question, answer = Question((*self._pending_media, text)), None
+        first, started = len(self.context.trajectory), time.monotonic()
+        self.context.budget.restart()
+        try:
+            answer = await self._solve(solver, question)
+        except Exception as error:
+            if not events_of_type(self.context.trajectory.since(first), QuestionAsked):
+                self.context.record(QuestionAsked(text))
+            status, cause = _classify_error(error)
+            self.context.record(
+                QuestionAnswered(status, "", time.monotonic() - started, error=cause)
+            )
+        finally:
+            if answer and answer.text:
+                self._history += (
+                    ConversationTurn("user", question.parts),
+                    ConversationTurn("assistant", (answer.text,)),
+                )
+                self._pending_media = []
+            else:
+                await asyncio.shield(self.close())
+
+    async def close(self) -> None:
+        conversation, self._conversation = self._conversation, None
+        if conversation:
+            await conversation.close()
+
+    async def _solve(self, solver: Solver, question: Question) -> Answer:
+        if solver is not self._solver:
+            await self.close()
+            self._solver = solver
+        if self._conversation is None:
+            question = replace(question, earlier=self._history)
+            if not isinstance(solver, Agent):
+                return await solver.solve(question, self.context)
+            self._conversation = solver.start(self.context)
+        self._conversation.add(question)
+        return await self._conversation.run()
+
+
+def _classify_error(error: Exception) -> tuple[AnswerStatus, str]:
+    if isinstance(error, OvlError):
+        return "unavailable" if isinstance(error, UnavailableError) else "rejected", str(error)
+    log.error("a question failed", exc_info=error)
+    return "no_answer", f"the solver failed ({type(error).__name__}); the terminal says more"
+
+
+class UiChat:
     """It has a side for each context: one, or two to compare. `revision` grows with each change."""
 
     def __init__(self, contexts: Sequence[Context]) -> None:
         self.id = secrets.token_hex(6)
-        self.sides = [Side(context) for context in contexts]
-        self.uploads: list[Upload] = []
+        self.sessions = [ChatSession(context) for context in contexts]
+        self.uploads: list[UploadedFile] = []
         self.questions: list[str] = []
         self.revision = 0
         self._tasks: list[asyncio.Task[None]] = []
         self._changed = asyncio.Event()
         loop = asyncio.get_running_loop()
         for context in contexts:
-            context.trajectory.follow(lambda _: loop.call_soon_threadsafe(self._touch))
+            context.trajectory.follow(lambda _: loop.call_soon_threadsafe(self._notify_change))
 
     @property
     def running(self) -> list[bool]:
         """For each side."""
         return [not task.done() for task in self._tasks]
 
-    def ask(self, solvers: Sequence[Solver], uploads: Sequence[Upload], text: str) -> None:
+    def ask(self, solvers: Sequence[Solver], uploads: Sequence[UploadedFile], text: str) -> None:
         if any(self.running):
-            raise Refusal(409, "the last question is still running; wait for it, or stop it")
+            raise HttpError(409, "the last question is still running; wait for it, or stop it")
         self.uploads += [upload for upload in uploads if upload not in self.uploads]
         self.questions.append(text)
         media = [part for upload in uploads for part in upload.parts]
         self._tasks = [
             asyncio.create_task(side.ask(solver, media, text))
-            for side, solver in zip(self.sides, solvers, strict=True)
+            for side, solver in zip(self.sessions, solvers, strict=True)
         ]
         for task in self._tasks:
-            task.add_done_callback(lambda _: self._touch())
+            task.add_done_callback(lambda _: self._notify_change())
 
     async def stop(self) -> None:
         for task in self._tasks:
@@ -56,22 +225,22 @@ class Chat:
 
     async def close(self) -> None:
         await self.stop()
-        for side in self.sides:
+        for side in self.sessions:
             await side.close()
 
-    async def changed_since(self, revision: int, patience: float) -> None:
+    async def wait_for_change(self, revision: int, timeout_seconds: float) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout_seconds):
                 while self.revision == revision and any(self.running):
                     await self._changed.wait()
 
     def image(self, id: str) -> Image:
-        for side in self.sides:
+        for side in self.sessions:
             if image := side.context.trajectory.images.get(id):
                 return image
-        raise Refusal(404, "this chat has no such picture")
+        raise HttpError(404, "this chat has no such picture")
 
-    def _touch(self) -> None:
+    def _notify_change(self) -> None:
         self.revision += 1
         self._changed.set()
         self._changed.clear()

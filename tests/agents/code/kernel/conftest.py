@@ -5,9 +5,10 @@ import textwrap
 
 import pytest
 
-from openvlharness.agents.code.kernel import KernelSettings, Perception, Session
+from openvlharness.agents.code.kernel import KernelSession
+from openvlharness.agents.code.kernel.calls import KernelSettings, PerceptionBackends
 from openvlharness.context import Context
-from openvlharness.sandbox import confinement_problem
+from openvlharness.sandbox.guest.confine import confinement_problem
 from openvlharness.trajectory.events import ToolCalled, ToolReturned
 
 
@@ -50,9 +51,9 @@ def kernel_for(runtime):
     sessions = []
 
     def open_(*parts, references=(), backends=None, ask=None, toolbox=None, **settings):
-        session = Session(
+        session = KernelSession(
             runtime.sandbox(unconfined=False),
-            backends or Perception(),
+            backends or PerceptionBackends(),
             KernelSettings(**settings),
             ask=ask,
             toolbox=toolbox,

@@ -4,12 +4,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from openvlharness.agents.code.kernel.guest import top_view
-from openvlharness.agents.code.kernel.guest.draw import Draw
+from openvlharness.agents.code.kernel.guest import drawing
+from openvlharness.agents.code.kernel.guest.drawing import Draw, Graph
+from openvlharness.agents.code.kernel.guest.frames import Mask
 from openvlharness.agents.code.kernel.guest.geometry import Geometry
-from openvlharness.agents.code.kernel.guest.graph import Graph
-from openvlharness.agents.code.kernel.guest.mask import Mask
-from openvlharness.media.scene import pinhole, unprojected
+from openvlharness.media.scene import pinhole_matrix, unproject
 from tests.support.blocks import camera, motion
 
 always = settings(derandomize=True, deadline=None, database=None, max_examples=60)
@@ -23,7 +22,7 @@ motions = st.builds(motion, vectors, angles, angles, angles)
 @given(motions, st.integers(0, 15), st.integers(0, 11), st.floats(0.5, 30), st.floats(10, 900))
 def test_projecting_undoes_unprojecting(pose, u, v, depth, focal):
     lens = focal, focal * 1.1, 7.5, 4
-    point = unprojected(np.full((12, 16), depth, np.float32), pinhole(*lens), pose)[v, u]
+    point = unproject(np.full((12, 16), depth, np.float32), pinhole_matrix(*lens), pose)[v, u]
     assert Geometry.project_point_to_camera(point, pose, *lens) == pytest.approx((u, v), abs=0.02)
     assert Geometry.project_point_to_camera(2 * pose[:3, 3] - point, pose, *lens) is None
 
@@ -42,7 +41,9 @@ def test_left_and_right_do_not_depend_on_the_world_frame(pose, change, local):
 def test_the_top_view_does_not_depend_on_the_world_frame(shift, left, up):
     change = motion(shift, left)
     cloud = Geometry.transform_points([[1.25, 0, -3], [1.25, 1, -3]], change)
-    view = top_view.render({0: change @ camera(up=up)}, 0, [("post", [cloud])], "wedges", "m")
+    view = drawing.render_top_view(
+        {0: change @ camera(up=up)}, 0, [("post", [cloud])], "wedges", "m"
+    )
     assert view.description.endswith("post: at (1.25, 3.00)")
 
 

@@ -3,11 +3,10 @@ import asyncio
 from PIL import Image as PIL
 
 from openvlharness.base.errors import UnavailableError
-from openvlharness.capabilities.ocr import ReadText
-from openvlharness.capabilities.tool import Evidence
-from openvlharness.capabilities.toolbox import Toolbox
-from openvlharness.capabilities.zoom import Zoom
-from openvlharness.media.transcript import TextRegion, Transcript
+from openvlharness.media.detections import TextRegion, Transcript
+from openvlharness.tools.base import Evidence, Toolbox
+from openvlharness.tools.ocr import TextRecognitionTool
+from openvlharness.tools.zoom import ZoomInTool
 from tests.support.pictures import as_image
 
 
@@ -40,7 +39,7 @@ def test_vlm_asks_without_history_in_the_right_role(kernel_for):
 
     async def ask(role, messages, context):
         asked.append(
-            (role, [m.role for m in messages], len(messages[1].pictures), messages[1].text)
+            (role, [m.role for m in messages], len(messages[1].image_parts), messages[1].text)
         )
         return " (10, 20) "
 
@@ -78,7 +77,9 @@ def test_the_cells_clock_stops_during_a_host_call(kernel_for):
 
 
 def test_ocr_reads_inputs_and_pictures_that_a_cell_made(kernel_for):
-    kernel = kernel_for(*photos(2), toolbox=Toolbox([ReadText(SizeReader()), Zoom()]))
+    kernel = kernel_for(
+        *photos(2), toolbox=Toolbox([TextRecognitionTool(SizeReader()), ZoomInTool()])
+    )
     assert "- tools.OCR(image): Read the text" in kernel.session.sections()["other_tools"]
     assert "tools.Zoom" not in kernel.session.sections()["other_tools"]
     outcome = kernel.ok(

@@ -3,11 +3,11 @@ import re
 import numpy as np
 import pytest
 
-from openvlharness.agents.code.kernel import Perception
-from openvlharness.backends.tracking.by_detection import DetectionTracker
+from openvlharness.agents.code.kernel.calls import PerceptionBackends
+from openvlharness.backends.tracking import DetectionTracker
 from openvlharness.base.errors import UnavailableError
-from openvlharness.media.video.clip import Video
-from openvlharness.trajectory.events import Noted
+from openvlharness.media.video import Video
+from openvlharness.trajectory.events import NoteRecorded
 from tests.conftest import ROOT
 from tests.support.blocks import Blocks, block, camera, motion
 from tests.support.moving_squares import box, scene
@@ -22,8 +22,13 @@ def world():
 
 
 def backends(world, **changes):
-    usual = {"detector": world, "segmenter": world, "outliner": world, "reconstructor": world}
-    return Perception(**usual | {"tracker": DetectionTracker(world)} | changes)
+    usual = {
+        "detector": world,
+        "segmenter": world,
+        "prompted_segmenter": world,
+        "reconstructor": world,
+    }
+    return PerceptionBackends(**usual | {"tracker": DetectionTracker(world)} | changes)
 
 
 @pytest.fixture
@@ -145,14 +150,14 @@ def test_only_a_search_that_ran_says_absent(world, stills):
             message = stills.error(f"SAM3.{method}(InputImages[0], {phrase!r})")
             assert message.startswith("ToolError")
             assert "says nothing about" in message
-    assert [note.degraded for note in stills.events(Noted)] == [True, True]
+    assert [note.degraded for note in stills.events(NoteRecorded)] == [True, True]
 
 
 def test_each_instance_keeps_a_channel_and_a_missed_prompt_has_an_empty_one(kernel_for):
     frames = [{"red": [box(10 + 4 * n, 20), box(200, 90)][: 2 - n // 8]} for n in range(12)]
     finder = SquareFinder()
     kernel = kernel_for(
-        scene(frames, fps=4), backends=Perception(finder, tracker=DetectionTracker(finder))
+        scene(frames, fps=4), backends=PerceptionBackends(finder, tracker=DetectionTracker(finder))
     )
     outcome = kernel.ok("m = SAM3.segment_video_by_text(['red', 'blue'], ['r', 'b'], end_frame=11)")
     assert "b was not found" in outcome.stdout
@@ -173,7 +178,7 @@ def test_each_instance_keeps_a_channel_and_a_missed_prompt_has_an_empty_one(kern
 
 
 def test_a_quick_tracker_gets_every_frame_up_to_the_limit(kernel_for):
-    quick = Perception(tracker=DetectionTracker(SquareFinder()), for_every_frame=True)
+    quick = PerceptionBackends(tracker=DetectionTracker(SquareFinder()), tracks_every_frame=True)
     video = scene([{"red": [box(10, 20)]}] * 6, fps=30)
     kernel = kernel_for(video, backends=quick, video_max_frames=4)
     assert kernel.value("SAM3.segment_video_by_text('red', start_frame=2).frame_indices") == [
@@ -188,7 +193,7 @@ def test_a_quick_tracker_gets_every_frame_up_to_the_limit(kernel_for):
 def test_the_host_lets_go_of_a_result_when_the_kernel_does(stills):
     stills.ok("for _ in range(3): depth = Reconstruct(InputImages[:1]).depth")
     assert stills.value("depth[0].shape") == (240, 320)
-    assert len(stills.session._calls._held) == 1
+    assert len(stills.session._calls._results) == 1
 
 
 def placed(description):

@@ -1,10 +1,12 @@
 import pytest
 from PIL import Image as PIL
 
-from openvlharness.agents.code.kernel import SECTIONS, Perception, Session
-from openvlharness.media.pixels import PixelCache
-from openvlharness.media.video.clip import Video, VideoSettings
-from openvlharness.media.video.file import open_video
+from openvlharness.agents.code.kernel import KernelSession
+from openvlharness.agents.code.kernel.calls import PerceptionBackends
+from openvlharness.agents.code.kernel.manual import API_SECTIONS
+from openvlharness.media.image import PixelCache
+from openvlharness.media.video import Video, VideoSettings
+from openvlharness.media.video_file import open_video
 from openvlharness.sandbox import Sandbox
 from tests.support import clips
 from tests.support.blocks import Blocks
@@ -41,7 +43,9 @@ def test_inputs_are_pil_images_and_drawing_on_one_leaves_the_input(kernel_for):
 
 def test_a_sampled_video_keeps_its_absolute_indices_and_true_frames(kernel_for, tmp_path):
     clips.counting(path := tmp_path / "clip.mp4")
-    kernel = kernel_for(open_video(path, "clip", PixelCache()).sampled(VideoSettings(max_fps=5)))
+    kernel = kernel_for(
+        open_video(path, "clip", PixelCache()).with_settings(VideoSettings(max_fps=5))
+    )
     assert kernel.value("InputImages[1:4].frame_indices") == [5, 10, 15]
     assert kernel.value("Metadata.fps, Metadata['num_images'], Metadata.total_frames") == (
         25,
@@ -106,13 +110,13 @@ def test_variables_are_summarised_when_new_or_changed_and_never_by_value(kernel_
     outcome = kernel.run("items.append(1); word = 'hidden'\nfresh = 1\n1 / 0")
     assert [(v.name, v.new) for v in outcome.variables] == [("items", False), ("fresh", True)]
     assert (outcome.error.line, outcome.error.message) == (3, "ZeroDivisionError: division by zero")
-    kernel.session.drop(outcome.new_names)
+    kernel.session.drop_variables(outcome.new_names)
     assert kernel.value("'fresh' in dir(), items") == (False, [1])
 
 
 def test_stderr_is_apart_and_a_bare_expression_is_not_echoed(kernel_for):
     outcome = kernel_for().ok("import sys; print('out'); print('e' * 9999, file=sys.stderr); 42")
-    assert (outcome.stdout, outcome.printed, outcome.stderr) == ("out\n", 4, "e" * 4000)
+    assert (outcome.stdout, outcome.stdout_length, outcome.stderr) == ("out\n", 4, "e" * 4000)
 
 
 def test_shown_pictures_are_labelled_and_limited(kernel_for):
@@ -162,7 +166,7 @@ def test_a_timeout_keeps_variables_if_it_can_and_otherwise_says_so(kernel_for):
 def test_printing_gigabytes_costs_one_step(kernel_for):
     kernel = kernel_for()
     outcome = kernel.ok("kept = 1\nfor _ in range(2048): print('x' * (2**20 - 1))")
-    assert outcome.printed == 2**31
+    assert outcome.stdout_length == 2**31
     assert len(outcome.stdout) < 70_000
     assert kernel.value("kept") == 1
 
@@ -194,22 +198,28 @@ def test_a_cell_that_kills_its_process_costs_one_step(kernel_for, code):
 
 def test_the_api_text_lists_only_what_can_run():
     def text(backends, *parts, **more):
-        session = Session(Sandbox(), backends, **more)
+        session = KernelSession(Sandbox(), backends, **more)
         session.add(parts)
         return session.sections()
 
     cpu = ["Geometry", "Mask", "Time", "Draw", "Graph"]
-    assert list(text(Perception(), plain(1))) == ["modules", "inputs", "show", "answer", *cpu]
-    some = Perception(detector=Blocks(), tracker=Blocks())
+    assert list(text(PerceptionBackends(), plain(1))) == [
+        "modules",
+        "inputs",
+        "show",
+        "answer",
+        *cpu,
+    ]
+    some = PerceptionBackends(detector=Blocks(), tracker=Blocks())
     assert "segment_video" not in text(some, plain(1))["SAM3"]
     with_video = text(some, clip(2))["SAM3"]
     assert "segment_video_by_box(boxes, labels, prompt_frame_idx=0," in with_video
     assert "segment_image_by_box" not in with_video
-    everything = text(Perception(*[Blocks()] * 5), clip(2), ask=print)
-    assert (*everything, "other_tools") == SECTIONS
+    everything = text(PerceptionBackends(*[Blocks()] * 5), clip(2), ask=print)
+    assert (*everything, "other_tools") == API_SECTIONS
 
 
 def test_every_listed_function_exists_in_the_kernel(kernel_for):
-    kernel = kernel_for(clip(2), backends=Perception(*[Blocks()] * 5), ask=print)
+    kernel = kernel_for(clip(2), backends=PerceptionBackends(*[Blocks()] * 5), ask=print)
     assert len(kernel.session.callables) > 30
     assert kernel.value(f"all(map(callable, [{', '.join(kernel.session.callables)}]))")

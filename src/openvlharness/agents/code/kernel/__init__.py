@@ -1,20 +1,314 @@
-"""The code agent's kernel: the sandbox, furnished with the question's inputs and the tools."""
+"""The code agent's kernel session: a sandbox kernel with the question's inputs and tools, and
+the outcome of each cell.
+"""
 
-from openvlharness.agents.code.kernel.inputs import Group
-from openvlharness.agents.code.kernel.manual import SECTIONS
-from openvlharness.agents.code.kernel.outcome import Outcome, Shown, Submission, Variable
-from openvlharness.agents.code.kernel.session import Session
-from openvlharness.agents.code.kernel.settings import Ask, KernelSettings, Perception
+from __future__ import annotations
 
-__all__ = [
-    "SECTIONS",
-    "Ask",
-    "Group",
-    "KernelSettings",
-    "Outcome",
-    "Perception",
-    "Session",
-    "Shown",
-    "Submission",
-    "Variable",
-]
+import asyncio
+import builtins
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from PIL import Image as PIL
+
+from openvlharness.agents.code.kernel import calls as kernel_calls
+from openvlharness.agents.code.kernel import manual
+from openvlharness.agents.code.kernel.calls import (
+    VLM_ROLES,
+    AskVlm,
+    CellCalls,
+    KernelSettings,
+    PerceptionBackends,
+    VlmHost,
+)
+from openvlharness.agents.code.kernel.guest.start import MAX_REPORTED_VARIABLES, MAX_STDERR_CHARS
+from openvlharness.agents.code.kernel.inputs import InputGroup, KernelInputs
+from openvlharness.agents.code.kernel.perception import ReconstructionHost, SegmentationHost
+from openvlharness.base.errors import ToolError
+from openvlharness.base.text import Json, one_line, replace_surrogates
+from openvlharness.context import Context
+from openvlharness.media.decode import decode_image
+from openvlharness.media.image import Image, PixelCache, save_to_bytes
+from openvlharness.media.video import Video
+from openvlharness.sandbox import CellError, CellResult, HostCall, Sandbox, SandboxKernel
+from openvlharness.sandbox.process import SandboxLimits
+from openvlharness.tools.base import Toolbox
+
+
+@dataclass(frozen=True)
+class VariableSummary:
+    """A name that is new, or whose summary changed. The summary never holds its value."""
+
+    name: str
+    summary: str
+    megabytes: float
+    new: bool
+
+
+@dataclass(frozen=True)
+class ShownImage:
+    image: Image
+    label: str
+
+
+@dataclass(frozen=True)
+class SubmittedAnswer:
+    """What `ReturnAnswer` got. `value` is JSON, and `text` is how it is written."""
+
+    text: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class CellOutcome:
+    """A cell's result, even if it failed.
+
+    `printed` is the true length of `stdout`, whose middle may be left out. `restarted` says that
+    the variables of earlier cells are gone; the inputs and the API are always there.
+    """
+
+    stdout: str = ""
+    stdout_length: int = 0
+    stderr: str = ""
+    error: CellError | None = None
+    variables: tuple[VariableSummary, ...] = ()
+    shown: tuple[ShownImage, ...] = ()
+    not_shown: int = 0
+    answer: SubmittedAnswer | None = None
+    tool_calls: int = 0
+    restarted: bool = False
+    seconds: float = 0.0
+
+    @classmethod
+    def from_result(
+        cls, result: CellResult, shown: Sequence[ShownImage], tool_calls: int
+    ) -> CellOutcome:
+        outcome = cls(
+            result.output,
+            result.output_length,
+            error=result.error,
+            shown=tuple(shown),
+            tool_calls=tool_calls,
+            restarted=result.restarted,
+            seconds=result.seconds,
+        )
+        report: Any = result.extension_report
+        try:
+            return replace(
+                outcome,
+                stderr=replace_surrogates(report["stderr"][:MAX_STDERR_CHARS]),
+                variables=tuple(
+                    _parse_variable(*row) for row in report["variables"][:MAX_REPORTED_VARIABLES]
+                ),
+                not_shown=int(report["not_shown"]),
+                answer=_parse_submission(report["answer"]),
+            )
+        except (
+            TypeError,
+            ValueError,
+            LookupError,
+            AttributeError,
+            ArithmeticError,
+            RecursionError,
+        ):
+            return outcome  # a kernel that died made no report, and a cell can forge one
+
+    @property
+    def new_names(self) -> list[str]:
+        return [variable.name for variable in self.variables if variable.new]
+
+
+def _parse_variable(name: str, summary: str, megabytes: float, new: bool) -> VariableSummary:
+    name, summary = (one_line(replace_surrogates(text)) for text in (name, summary))
+    return VariableSummary(name, summary, float(megabytes), bool(new))
+
+
+def _parse_submission(written: str | None) -> SubmittedAnswer | None:
+    if written is None:
+        return None
+    text = replace_surrogates(json.dumps(json.loads(written), ensure_ascii=False, allow_nan=False))
+    value = json.loads(text)
+    return SubmittedAnswer(value if isinstance(value, str) else text, value)
+
+
+GUEST_DIR = Path(__file__).parent / "guest"
+MAX_IMAGES_PER_CELL = 250  # for one cell
+MAX_HOST_CALLS = 100_000  # for one cell: every frame that crosses is a host call
+MAX_HOST_SECONDS = 3600
+CORE_NAMES = ("tools", "show", "ReturnAnswer", "Metadata")
+
+
+class KernelSession:
+    """Nothing starts before the first cell, so the API text costs no process."""
+
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        perception: PerceptionBackends = PerceptionBackends(),  # noqa: B008 (immutable)
+        settings: KernelSettings = KernelSettings(),  # noqa: B008
+        *,
+        ask: AskVlm | None = None,
+        toolbox: Toolbox | None = None,
+    ) -> None:
+        self._sandbox = sandbox
+        self._perception = perception
+        self._settings = settings
+        self._ask = ask
+        self._toolbox = toolbox or Toolbox()
+        self._inputs = KernelInputs()
+        self._calls = CellCalls(self._inputs)
+        self._kernel: SandboxKernel | None = None
+        self._exit_stack = AsyncExitStack()
+        self._version = 0
+        self._dropped: list[str] = []
+        self._shown: list[ShownImage] = []
+        self._images_left = 0
+
+    def add(self, parts: Sequence[str | Image | Video], references: Sequence[Image] = ()) -> None:
+        self._inputs.add(parts, references)
+        self._version += 1
+
+    @property
+    def groups(self) -> list[InputGroup]:
+        return self._inputs.groups
+
+    @property
+    def references(self) -> list[Image]:
+        return self._inputs.references.images
+
+    @property
+    def reserved_names(self) -> list[str]:
+        """The names that are restored if a cell assigns them."""
+        return [
+            *self._inputs.group_numbers(),
+            *CORE_NAMES,
+            *(["vlm"] if self._ask else []),
+            *self._tools(),
+        ]
+
+    @property
+    def callables(self) -> list[str]:
+        return [
+            "show",
+            "ReturnAnswer",
+            *(f"vlm.{kind}" for kind in VLM_ROLES if self._ask),
+            *(f"tools.{tool}.{name}" for tool, names in self._tools().items() for name in names),
+            *(f"tools.{function.name}" for function in self._tool_functions()),
+        ]
+
+    def sections(self) -> dict[str, str]:
+        """The API text, with only what can run."""
+        tools, others = self._tools(), self._tool_functions()
+        return manual.api_sections(self._inputs, self._metadata(), tools, others, bool(self._ask))
+
+    async def start(self) -> SandboxKernel:
+        if self._kernel is None:
+            limits = SandboxLimits(
+                seconds=self._settings.seconds,
+                memory_bytes=self._settings.memory_bytes,
+                host_calls=MAX_HOST_CALLS,
+                host_seconds=max(MAX_HOST_SECONDS, self._settings.seconds),
+            )
+            opening = self._sandbox.open(limits, self._host_calls(), GUEST_DIR)
+            self._kernel = await self._exit_stack.enter_async_context(opening)
+        return self._kernel
+
+    async def run(
+        self,
+        code: str,
+        context: Context,
+        calls_left: int | None = None,
+        images_left: int | None = None,
+    ) -> CellOutcome:
+        """Run a cell, whose calls are recorded under `context`. Its failure is not an error."""
+        kernel = await self.start()
+        self._calls.begin(context, calls_left)
+        self._shown = []
+        self._images_left = (
+            MAX_IMAGES_PER_CELL if images_left is None else min(images_left, MAX_IMAGES_PER_CELL)
+        )
+        return CellOutcome.from_result(await kernel.run(code), self._shown, self._calls.call_count)
+
+    def drop_variables(self, names: Iterable[str]) -> None:
+        """Delete these variables before the next cell."""
+        self._dropped += names
+
+    async def close(self) -> None:
+        await self._exit_stack.aclose()
+        self._calls.release_all()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _tools(self) -> dict[str, list[str]]:
+        return manual.available_methods(self._perception, self._inputs)
+
+    def _tool_functions(self) -> list[kernel_calls.ToolFunction]:
+        return kernel_calls.tool_functions(self._toolbox, self._tools(), self.reserved_names)
+
+    def _metadata(self) -> Json:
+        return self._inputs.metadata(self._settings.reconstruct_max_frames)
+
+    def _host_calls(self) -> dict[str, HostCall]:
+        calls, inputs, settings = self._calls, self._inputs, self._settings
+        objects = SegmentationHost(calls, self._perception, settings.video_max_frames)
+        scenes = ReconstructionHost(calls, self._perception, settings.reconstruct_max_frames)
+        functions: list[HostCall] = [
+            *(self._begin, self._show, self._tool, calls.release, VlmHost(calls, self._ask).vlm),
+            *(inputs.pixels, inputs.size, inputs.seconds, inputs.frame_at),
+            *(objects.segment_text, objects.segment_seed, objects.count),
+            *(objects.track, objects.masks, scenes.max_views, scenes.reconstruct, scenes.map),
+        ]
+        return {function.__name__.lstrip("_"): function for function in functions}
+
+    async def _begin(self, version: int) -> tuple[int, list[str], Json | None]:
+        """The room for pictures, the names to delete, and the set-up if the kernel's is old."""
+        dropped, self._dropped = self._dropped, []
+        if version == self._version:
+            return self._images_left, dropped, None
+        if version < 0:  # a new process
+            self._calls.release_all()
+        others = self._tool_functions()
+        unclaimed = [function.name for function in others if not hasattr(builtins, function.name)]
+        setup = {
+            "version": self._version,
+            "inputs": self._inputs.to_dict(),
+            "metadata": self._metadata(),
+            "tools": list(self._tools()),
+            "others": [function.to_dict() for function in others],
+            "reserved": self.reserved_names,
+            "bare": [*self.reserved_names, *unclaimed, "VisualFeedback"],
+            "headroom": self._settings.memory_bytes // 8 + (64 << 20),
+        }
+        return self._images_left, dropped, setup
+
+    async def _show(self, sent: object, label: str) -> None:
+        if len(self._shown) >= self._images_left:
+            raise ToolError("no more images can be shown")
+        label = one_line(replace_surrogates(label), 200)
+        if isinstance(sent, PIL.Image):
+            image = await asyncio.to_thread(
+                _figure_to_image, sent, self._calls.context.memory.images.cache
+            )
+        else:
+            (image,) = await self._calls.resolve_images([sent])
+        self._shown.append(ShownImage(image, label))
+
+    async def _tool(self, name: str, given: Json) -> Json:
+        function = {function.name: function for function in self._tool_functions()}[name]
+        return await kernel_calls.call_tool_function(self._calls, self._toolbox, function, given)
+
+
+def _figure_to_image(pixels: PIL.Image, cache: PixelCache) -> Image:
+    """Held as a PNG, so that its pixels can leave the cache."""
+    pixels.thumbnail((SandboxLimits.figure_side,) * 2)
+    return decode_image(
+        save_to_bytes(pixels.convert("RGB"), "PNG", compress_level=3), "figure", cache
+    )

@@ -1,52 +1,71 @@
-"""A cell's tool calls: counted, limited and put in the record like any others."""
+"""The host's side of a cell's tool calls: counting, limiting and recording them, `vlm`, and
+toolbox tools as functions.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeVar
+import keyword
+import re
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
-from openvlharness.agents.code.kernel.inputs import Inputs
-from openvlharness.base.errors import ToolError
-from openvlharness.base.text import Json
-from openvlharness.capabilities.tool import Evidence, OneOff
-from openvlharness.capabilities.toolbox import Result, Toolbox
+import orjson
+from PIL import Image as PIL
+
+from openvlharness.agents.code.kernel.inputs import GENERATED_GROUP, KernelInputs
+from openvlharness.backends.protocols import (
+    Detector,
+    PromptedSegmenter,
+    Reconstructor,
+    Segmenter,
+    Tracker,
+)
+from openvlharness.base.errors import RejectedError, ToolError
+from openvlharness.base.files import load_prompt
+from openvlharness.base.text import Json, is_web_url, replace_surrogates
 from openvlharness.context import Context
+from openvlharness.media.geometry import BoxFormat
 from openvlharness.media.image import Image
-from openvlharness.trajectory.events import Call
+from openvlharness.models.types import ChatMessage, ImagePart, ToolSpec
+from openvlharness.tools.base import Evidence, InternalTool, Toolbox, ToolCallResult
+from openvlharness.trajectory.events import ToolCall, ToolReturned
 
 T = TypeVar("T")
-SOURCE = "kernel"
+KERNEL_IMAGE_SOURCE = "kernel"
 
 
-class Calls:
+class CellCalls:
     """`context` and `made` are those of the cell that is running."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: KernelInputs) -> None:
         self.inputs = inputs
-        self._held: dict[int, object] = {}
+        self._results: dict[int, object] = {}
         self._numbers = itertools.count(1)
         self.begin(Context(), None)
 
     def begin(self, context: Context, allowed: int | None) -> None:
         self.context = context
-        self.made = 0
-        self._allowed = allowed
+        self.call_count = 0
+        self._max_calls = allowed
 
-    async def pictures(self, sent: Iterable[object]) -> list[Image]:
-        return await self.inputs.pictures(list(sent), self.context.memory.images.cache)
+    async def resolve_images(self, sent: Iterable[object]) -> list[Image]:
+        return await self.inputs.resolve_images(list(sent), self.context.memory.images.cache)
 
-    async def run(self, toolbox: Toolbox, name: str, args: Json, counted: bool = True) -> Result:
-        if counted and self._allowed is not None and self.made >= self._allowed:
+    async def run(
+        self, toolbox: Toolbox, name: str, args: Json, counted: bool = True
+    ) -> ToolCallResult:
+        if counted and self._max_calls is not None and self.call_count >= self._max_calls:
             raise ToolError("no tool calls are left: answer from the evidence that you have")
-        self.made += counted
-        call = Call(f"kernel_{len(self.context.trajectory)}", name, args)
+        self.call_count += counted
+        call = ToolCall(f"kernel_{len(self.context.trajectory)}", name, args)
         (result,) = await toolbox.run([call], self.context)
         if result.error:
             raise ToolError(f"{name} failed: {result.error.message}")
         return result
 
-    async def perform(
+    async def run_internal(
         self,
         name: str,
         args: Json,
@@ -61,28 +80,197 @@ class Calls:
             values.append(value)
             return evidence
 
-        await self.run(Toolbox([OneOff(name, run)]), name, args, counted)
+        await self.run(Toolbox([InternalTool(name, run)]), name, args, counted)
         return values[0]
 
-    def named(self, image: Image) -> str:
+    def register_image(self, image: Image) -> str:
         """How the record refers to a picture, which is put in it if it is new."""
         handle = self.context.memory.images.handle_of(image) or ""
         if image.id not in self.context.trajectory.images:
-            self.context.record_image(image, handle, SOURCE)
+            self.context.record_image(image, handle, KERNEL_IMAGE_SOURCE)
         return handle or image.name
 
-    def hold(self, result: object) -> int:
+    def store_result(self, result: object) -> int:
         """Keep a large result here, under a number, until the kernel releases it."""
-        self._held[number := next(self._numbers)] = result
+        self._results[number := next(self._numbers)] = result
         return number
 
-    def held(self, number: int, kind: type[T]) -> T:
-        if not isinstance(result := self._held[number], kind):
+    def get_result(self, number: int, kind: type[T]) -> T:
+        if not isinstance(result := self._results[number], kind):
             raise TypeError("a result of another kind")
         return result
 
     async def release(self, number: int) -> None:
-        self._held.pop(number, None)
+        self._results.pop(number, None)
 
     def release_all(self) -> None:
-        self._held.clear()
+        self._results.clear()
+
+
+VlmRole = Literal["vlm", "vlm_grounding"]
+AskVlm = Callable[[VlmRole, tuple[ChatMessage, ...], Context], Awaitable[str]]
+
+
+@dataclass(frozen=True)
+class PerceptionBackends:
+    """The backends, each None if it is off. `for_every_frame`: the tracker is quick enough."""
+
+    detector: Detector | None = None
+    segmenter: Segmenter | None = None
+    prompted_segmenter: PromptedSegmenter | None = None
+    tracker: Tracker | None = None
+    reconstructor: Reconstructor | None = None
+    tracks_every_frame: bool = False
+
+
+@dataclass(frozen=True)
+class KernelSettings:
+    seconds: float = 600
+    memory_bytes: int = 4 << 30
+    reconstruct_max_frames: int = 64
+    video_max_frames: int = 1000
+
+
+VLM_ROLES: dict[str, VlmRole] = {"locate": "vlm_grounding", "ask_with_thinking": "vlm"}
+MAX_VLM_IMAGES = 64
+
+
+class VlmHost:
+    def __init__(self, calls: CellCalls, ask: AskVlm | None) -> None:
+        self._calls = calls
+        self._ask = ask
+
+    async def vlm(self, kind: str, sent: Sequence[object], question: str) -> str:
+        if (ask := self._ask) is None:
+            raise ToolError("vlm is not available here")
+        role, question = VLM_ROLES[kind], replace_surrogates(question)
+        images = await self._calls.resolve_images(sent[:MAX_VLM_IMAGES])
+        pictures = [
+            ImagePart(image, caption=f"Image {number}:" if len(images) > 1 else "")
+            for number, image in enumerate(images, 1)
+        ]
+        messages = (
+            ChatMessage("system", (load_prompt(__package__, kind),)),
+            ChatMessage("user", (*pictures, question), purpose="question"),
+        )
+
+        async def work(context: Context) -> tuple[str, Evidence]:
+            try:
+                reply = (await ask(role, messages, context)).strip()
+            except RejectedError as error:
+                raise ToolError(str(error)) from error
+            if not reply:
+                raise ToolError("the model's reply was empty")
+            return reply, Evidence(reply)
+
+        args = {
+            "images": [self._calls.register_image(image) for image in images],
+            "question": question,
+        }
+        made = self._calls.call_count
+        try:
+            return await self._calls.run_internal(f"vlm.{kind}", args, work)
+        except ToolError as error:
+            if self._calls.call_count == made:  # over the limit, which should end a loop
+                raise
+            return f"[VLM Error] {error}"
+
+
+SHORT_NAMES = {
+    "OCR_Tool": "OCR",
+    "Text_Search_Tool": "TextSearch",
+    "Image_Search_Tool": "ImageSearch",
+    "Webpage_Visit_Tool": "VisitPage",
+}
+# What takes each one's place. Python itself does, where there is no name.
+KERNEL_EQUIVALENTS = {
+    "Zoom_In_Tool": "",
+    "Python_Coding_Agent_Tool": "",
+    "Visual_Grounding_Tool": "SAM3",
+    "Camera_Trajectory_Tool": "Reconstruct",
+    "Depth_Estimation_Tool": "Reconstruct",
+}
+IMAGE_PARAMETERS = {"image_id": "image", "image_ids": "images"}
+
+
+@dataclass(frozen=True)
+class ToolFunction:
+    """`parameters` maps the names that a cell uses to the tool's own, the required ones first."""
+
+    name: str
+    spec: ToolSpec
+    parameters: dict[str, str]
+
+    def to_dict(self) -> Json:
+        description = self.spec.description
+        return {"name": self.name, "parameters": list(self.parameters), "description": description}
+
+
+def tool_functions(
+    toolbox: Toolbox, offered: Collection[str], taken: Collection[str]
+) -> list[ToolFunction]:
+    made: dict[str, ToolFunction] = {}
+    for spec in toolbox.specs(BoxFormat.XYXY).values():
+        if KERNEL_EQUIVALENTS.get(spec.name) in ("", *offered):
+            continue
+        name = _to_identifier(SHORT_NAMES.get(spec.name, spec.name))
+        while name in made or name in taken:
+            name += "_"
+        own, required = spec.parameters.get("properties", {}), spec.parameters.get("required", ())
+        parameters = {}
+        for key in sorted(own, key=lambda key: key not in (*required, *IMAGE_PARAMETERS)):
+            alias = IMAGE_PARAMETERS.get(key, _to_identifier(key))
+            parameters[key if alias in own else alias] = key
+        made[name] = ToolFunction(name, spec, parameters)
+    return list(made.values())
+
+
+async def call_tool_function(
+    calls: CellCalls, toolbox: Toolbox, function: ToolFunction, given: Json
+) -> Json:
+    args = {
+        function.parameters.get(k, k): await _images_to_handles(calls, v) for k, v in given.items()
+    }
+    for key in IMAGE_PARAMETERS.keys() & args.keys():
+        # An address would be a way for what a cell holds to leave, even with the web tools off.
+        if any(
+            map(is_web_url, map(str, args[key] if isinstance(args[key], list) else [args[key]]))
+        ):
+            raise ToolError(f"{function.name}() takes a picture, not an address")
+    trajectory, before = calls.context.trajectory, len(calls.context.trajectory)
+    result = await calls.run(toolbox, function.spec.name, orjson.loads(orjson.dumps(args)))
+    events = trajectory.since(before, calls.context.member)
+    returned = next(
+        e.body for e in events if isinstance(e.body, ToolReturned) and e.parent == events[0].id
+    )
+    made, images = calls.inputs.generated.images, [p.image for p in result.message.image_parts]
+    made += images
+    return {
+        "text": result.message.text,
+        "data": orjson.loads(orjson.dumps(returned.data, str, orjson.OPT_SERIALIZE_NUMPY)),
+        "boxes": [box for layer in returned.layers for box in layer.boxes],
+        "labels": [label for layer in returned.layers for label in layer.labels],
+        "images": [
+            (GENERATED_GROUP, at, made[at].size) for at in range(len(made) - len(images), len(made))
+        ],
+    }
+
+
+async def _images_to_handles(calls: CellCalls, value: object) -> Any:
+    """JSON, with a handle in place of each picture."""
+    match value:
+        case tuple() | PIL.Image():
+            (image,) = await calls.resolve_images([value])
+            handle = calls.context.memory.images.add(image, KERNEL_IMAGE_SOURCE)
+            calls.register_image(image)
+            return handle
+        case list():
+            return [await _images_to_handles(calls, item) for item in value]
+        case dict():
+            return {key: await _images_to_handles(calls, item) for key, item in value.items()}
+    return value
+
+
+def _to_identifier(name: str) -> str:
+    name = re.sub(r"\W|^(?=\d)", "_", name)
+    return f"{name}_" if keyword.iskeyword(name) else name

@@ -11,72 +11,80 @@ from PIL import Image as PIL
 
 from openvlharness.base.errors import ToolError
 from openvlharness.base.text import Json
-from openvlharness.media.decode import adopt
-from openvlharness.media.image import Image
-from openvlharness.media.pixels import PixelCache
-from openvlharness.media.video.clip import READ_AHEAD_FRAMES, Video
+from openvlharness.media.decode import image_from_pil
+from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.video import READ_AHEAD_FRAMES, Video
 
-REFERENCES, MADE = 0, -1  # the groups that are not input; those that are count from 1
+REFERENCE_GROUP, GENERATED_GROUP = (
+    0,
+    -1,
+)  # the groups that are not input; those that are count from 1
 
 
 @dataclass
-class Group:
+class InputGroup:
     """A video, or still images, whose frame indices are their positions."""
 
     name: str
     video: Video | None = None
-    stills: list[Image] = field(default_factory=list)
+    images: list[Image] = field(default_factory=list)
 
     @property
     def indices(self) -> Sequence[int]:
-        return self.video.indices if self.video else range(len(self.stills))
+        return self.video.indices if self.video else range(len(self.images))
 
     def image(self, index: int) -> Image:
-        return self.pick([index])[0]
+        return self.get_images([index])[0]
 
-    def pick(self, indices: Sequence[int]) -> list[Image]:
+    def get_images(self, indices: Sequence[int]) -> list[Image]:
         if self.video:
-            return self.video.pick(indices)
-        if wrong := [index for index in indices if not 0 <= index < len(self.stills)]:
-            raise ToolError(f"{self.name} has {len(self.stills)} images, and no frame {wrong[0]}")
-        return [self.stills[index] for index in indices]
+            return self.video.get_frames(indices)
+        if wrong := [index for index in indices if not 0 <= index < len(self.images)]:
+            raise ToolError(f"{self.name} has {len(self.images)} images, and no frame {wrong[0]}")
+        return [self.images[index] for index in indices]
 
 
-class Inputs:
+class KernelInputs:
     def __init__(self) -> None:
-        self.groups: list[Group] = []
-        self.references = Group("RefImages")
-        self.made = Group("The tools' output")
+        self.groups: list[InputGroup] = []
+        self.references = InputGroup("RefImages")
+        self.generated = InputGroup("The tools' output")
         self._first_was_alone = False
-        self._last_read = (MADE, 0, 0)  # the group, the index, and the step that led to it
+        self._last_read = (
+            GENERATED_GROUP,
+            0,
+            0,
+        )  # the group, the index, and the step that led to it
 
     def add(self, parts: Sequence[object], references: Sequence[Image]) -> None:
         known = {group.video.id for group in self.groups if group.video}
-        self.groups += [Group("", v) for v in parts if isinstance(v, Video) and v.id not in known]
-        stills = next((group for group in self.groups if not group.video), Group(""))
-        new = [part for part in parts if isinstance(part, Image) and part not in stills.stills]
-        if new and not stills.stills:
+        self.groups += [
+            InputGroup("", v) for v in parts if isinstance(v, Video) and v.id not in known
+        ]
+        stills = next((group for group in self.groups if not group.video), InputGroup(""))
+        new = [part for part in parts if isinstance(part, Image) and part not in stills.images]
+        if new and not stills.images:
             self.groups.append(stills)
-        stills.stills += new
-        self.references.stills += [i for i in references if i not in self.references.stills]
+        stills.images += new
+        self.references.images += [i for i in references if i not in self.references.images]
         self._first_was_alone |= len(self.groups) == 1
         for number, group in enumerate(self.groups, 1):
             group.name = "InputImages" if len(self.groups) == 1 else f"InputImages_{number}"
 
-    def named(self) -> dict[str, int]:
+    def group_numbers(self) -> dict[str, int]:
         """Each list's group. A name that a cell could use before a follow-up stays."""
         numbers = {group.name: number for number, group in enumerate(self.groups, 1)}
         if self._first_was_alone or not self.groups:
-            numbers["InputImages"] = 1 if self.groups else MADE
-        return {**numbers, "RefImages": REFERENCES}
+            numbers["InputImages"] = 1 if self.groups else GENERATED_GROUP
+        return {**numbers, "RefImages": REFERENCE_GROUP}
 
-    def described(self) -> dict[str, tuple[int, int | Sequence[int], list[tuple[int, int]]]]:
+    def to_dict(self) -> dict[str, tuple[int, int | Sequence[int], list[tuple[int, int]]]]:
         """For the kernel: each list's group, frame indices (or their number) and sizes."""
         lists = {}
-        for name, number in self.named().items():
-            group = Group(name) if number == MADE else self.group(number)
+        for name, number in self.group_numbers().items():
+            group = InputGroup(name) if number == GENERATED_GROUP else self.group(number)
             indices = len(group.indices) if isinstance(group.indices, range) else group.indices
-            sizes = [group.video.size] if group.video else [image.size for image in group.stills]
+            sizes = [group.video.size] if group.video else [image.size for image in group.images]
             lists[name] = number, indices, sizes
         return lists
 
@@ -106,10 +114,10 @@ class Inputs:
             "videos": each if len(clips) > 1 else None,
         }
 
-    def group(self, number: int) -> Group:
-        if not MADE <= number <= len(self.groups):
+    def group(self, number: int) -> InputGroup:
+        if not GENERATED_GROUP <= number <= len(self.groups):
             raise ToolError(f"there is no input number {number}")
-        return [self.made, self.references, *self.groups][number - MADE]
+        return [self.generated, self.references, *self.groups][number - GENERATED_GROUP]
 
     def video(self, number: int | None) -> Video:
         videos = {n: group.video for n, group in enumerate(self.groups, 1) if group.video}
@@ -121,7 +129,7 @@ class Inputs:
             raise ToolError(f"video_index must be one of {list(videos)}")
         return videos[number]
 
-    async def pictures(self, sent: Sequence[object], cache: PixelCache) -> list[Image]:
+    async def resolve_images(self, sent: Sequence[object], cache: PixelCache) -> list[Image]:
         """What a cell sent: a group and an index for an input, or else pixels."""
         wanted: dict[int, list[int]] = defaultdict(list)
         for item in sent:
@@ -132,9 +140,9 @@ class Inputs:
                     raise TypeError("not a picture")
 
         def work() -> list[Image]:
-            picked = {n: iter(self.group(n).pick(indices)) for n, indices in wanted.items()}
+            picked = {n: iter(self.group(n).get_images(indices)) for n, indices in wanted.items()}
             return [
-                adopt(item, "a cell's image", cache)
+                image_from_pil(item, "a cell's image", cache)
                 if isinstance(item, PIL.Image)
                 else next(picked[item[0]])  # type: ignore[index]
                 for item in sent
@@ -149,7 +157,7 @@ class Inputs:
         if group.video and number == last_number and step > 0 and step == last_step:
             batch += range(index + step, group.video.total_frames, step)[: READ_AHEAD_FRAMES - 1]
         self._last_read = number, index, step
-        return await asyncio.to_thread(lambda: group.pick(batch)[0].pixels())
+        return await asyncio.to_thread(lambda: group.get_images(batch)[0].pixels())
 
     async def size(self, number: int, index: int) -> tuple[int, int]:
         return (await asyncio.to_thread(self.group(number).image, index)).size

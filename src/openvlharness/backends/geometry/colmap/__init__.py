@@ -16,15 +16,15 @@ from PIL import Image as PIL
 from openvlharness.base.errors import MissingExtraError, UnavailableError
 from openvlharness.base.text import one_line
 from openvlharness.context import Context
-from openvlharness.media.cameras import Cameras, rescaled
+from openvlharness.media.cameras import CameraPoses, rescale_intrinsics
 from openvlharness.media.image import Image, content_id
-from openvlharness.media.scene import Lenses, Matrix, from_corner, pinhole
+from openvlharness.media.scene import IntrinsicsList, Matrix, pinhole_matrix, to_corner_origin
 
-NAME = "pycolmap"
-LONG_SIDE = 1024
-SHORT_SIDE = 32  # a thinner image has no features
-RESULT, LENS = "poses.npz", "lens.npy"
-USUAL_FOCAL_LENGTH = 1.0  # in long sides, as a 35 mm lens has
+COLMAP_NAME = "pycolmap"
+MAX_LONG_SIDE = 1024
+MIN_SHORT_SIDE = 32  # a thinner image has no features
+POSES_FILE, INTRINSICS_FILE = "poses.npz", "lens.npy"
+DEFAULT_FOCAL_LENGTH = 1.0  # in long sides, as a 35 mm lens has
 
 
 def require_colmap() -> None:
@@ -32,57 +32,60 @@ def require_colmap() -> None:
         raise MissingExtraError("camera_pose", "spatial")
 
 
-def usual_lens(size: tuple[int, int]) -> Matrix:
+def default_intrinsics(size: tuple[int, int]) -> Matrix:
     """What is assumed where the pictures do not tell. It counts pixels from the corner."""
-    focal = USUAL_FOCAL_LENGTH * max(size)
-    return pinhole(focal, focal, size[0] / 2, size[1] / 2)
+    focal = DEFAULT_FOCAL_LENGTH * max(size)
+    return pinhole_matrix(focal, focal, size[0] / 2, size[1] / 2)
 
 
-class Colmap:
+class ColmapPoseEstimator:
     """Each call is a process: the library writes to the terminal, and aborts on a failed check."""
 
     def __init__(self) -> None:
-        self._turn = asyncio.Lock()  # one call already fills the cores
+        self._lock = asyncio.Lock()  # one call already fills the cores
 
     async def locate(
-        self, images: Sequence[Image], context: Context, lenses: Lenses | None = None
-    ) -> Cameras:
+        self, images: Sequence[Image], context: Context, lenses: IntrinsicsList | None = None
+    ) -> CameraPoses:
         """`lenses` that are given are held fixed."""
         require_colmap()
         known = dict(zip(images, lenses, strict=True)) if lenses else {}
         distinct = list(dict.fromkeys(images))
-        async with self._turn:
+        async with self._lock:
             with tempfile.TemporaryDirectory(prefix="ovl-", ignore_cleanup_errors=True) as name:
                 folder = Path(name)
-                await _reconstruct(folder, {image: known.get(image) for image in distinct})
-                with np.load(folder / RESULT) as poses:
+                await _run_job(folder, {image: known.get(image) for image in distinct})
+                with np.load(folder / POSES_FILE) as poses:
                     rows = [distinct.index(image) for image in images]
                     extrinsics, intrinsics = poses["extrinsics"][rows], poses["intrinsics"][rows]
         if len(distinct) == 1:  # the same picture throughout: the camera stood still
             extrinsics[:] = np.eye(3, 4)
         for row, image in enumerate(images):
-            intrinsics[row] = rescaled(intrinsics[row], _working_size(image), image.size)
-        return Cameras(tuple(images), extrinsics, intrinsics, "unknown", NAME, "cpu")
+            intrinsics[row] = rescale_intrinsics(intrinsics[row], _working_size(image), image.size)
+        return CameraPoses(tuple(images), extrinsics, intrinsics, "unknown", COLMAP_NAME, "cpu")
 
 
 def _working_size(image: Image) -> tuple[int, int]:
-    scale = min(1, LONG_SIDE / max(image.size))
-    width, height = (max(SHORT_SIDE, round(side * scale)) for side in image.size)
+    scale = min(1, MAX_LONG_SIDE / max(image.size))
+    width, height = (max(MIN_SHORT_SIDE, round(side * scale)) for side in image.size)
     return width, height
 
 
-def _write(image: Image, lens: Matrix | None, index: int, folder: Path) -> None:
+def _write_image(image: Image, lens: Matrix | None, index: int, folder: Path) -> None:
     """Images of one size and `lens` share a folder, and are taken to come from one camera."""
     pixels = image.pixels().convert("L").resize(_working_size(image), PIL.Resampling.LANCZOS)
     (folder / "images").mkdir(exist_ok=True)  # never the folder itself, which a cancel removes
     camera = f"{image.width}x{image.height}" + ("" if lens is None else content_id(lens.tobytes()))
     (home := folder / "images" / camera).mkdir(exist_ok=True)
     if lens is not None:
-        np.save(folder / f"{index}-{LENS}", rescaled(from_corner(lens), image.size, pixels.size))
+        np.save(
+            folder / f"{index}-{INTRINSICS_FILE}",
+            rescale_intrinsics(to_corner_origin(lens), image.size, pixels.size),
+        )
     pixels.save(home / f"{index:04}.png", compress_level=1)
 
 
-async def _reconstruct(folder: Path, images: Mapping[Image, Matrix | None]) -> None:
+async def _run_job(folder: Path, images: Mapping[Image, Matrix | None]) -> None:
     """The job starts before any image is written, since it removes them if we are killed."""
     with (log := folder / "log.txt").open("wb") as output:
         process = await asyncio.create_subprocess_exec(
@@ -94,7 +97,7 @@ async def _reconstruct(folder: Path, images: Mapping[Image, Matrix | None]) -> N
     assert process.stdin
     try:
         for index, (image, lens) in enumerate(images.items()):
-            await asyncio.to_thread(_write, image, lens, index, folder)
+            await asyncio.to_thread(_write_image, image, lens, index, folder)
         process.stdin.write(b"\n")
         status = await process.wait()
     finally:
@@ -104,4 +107,4 @@ async def _reconstruct(folder: Path, images: Mapping[Image, Matrix | None]) -> N
         process.stdin.close()
     if status:
         last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-        raise UnavailableError(f"{NAME} ended with status {status}: {one_line(last, 200)}")
+        raise UnavailableError(f"{COLMAP_NAME} ended with status {status}: {one_line(last, 200)}")

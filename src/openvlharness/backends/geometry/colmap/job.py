@@ -1,4 +1,6 @@
-"""One reconstruction, as a program: from the numbered images in a folder to their matrices."""
+"""The COLMAP child process: structure from motion, with special cases for a rotating or static
+camera.
+"""
 
 from __future__ import annotations
 
@@ -6,28 +8,200 @@ import os
 import shutil
 import sys
 import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pycolmap
+from numpy.typing import NDArray
+from PIL import Image as PIL
 
-from openvlharness.backends.geometry.colmap import LENS, RESULT, USUAL_FOCAL_LENGTH, usual_lens
-from openvlharness.backends.geometry.colmap.panning import (
-    Pan,
-    Pose,
-    fit_known_pan,
-    fit_pan,
-    only_shifts,
-    with_pans,
+from openvlharness.backends.geometry.colmap import (
+    DEFAULT_FOCAL_LENGTH,
+    INTRINSICS_FILE,
+    POSES_FILE,
+    default_intrinsics,
 )
-from openvlharness.backends.geometry.colmap.stillness import originals
 
-ALL_PAIRS_UP_TO = 12  # images; more are matched with their neighbours only
-NEIGHBOURS = 4
+Matrix = NDArray[np.float64]
+
+MIN_MATCHES, MAX_FITTED_MATCHES = 30, 200
+FOCAL_LENGTHS = np.geomspace(0.35, 3.0, 120)  # in long sides: from ultra-wide to a short tele
+INLIER_FRACTION = 0.9  # of the matches, that a turn has to explain
+MAX_REPROJECTION_ERROR = 2.0
+INFINITE_FOCAL_LENGTH = 1000.0  # a focal length at which a turn only shifts the picture
+MIN_SHIFT_FRACTION = 0.02  # of the long side: a shift below this is no movement of either kind
+
+
+@dataclass(frozen=True)
+class EstimatedPose:
+    extrinsics: Matrix
+    intrinsics: Matrix
+
+
+@dataclass(frozen=True)
+class PureRotation:
+    """`rotation` takes rays of the `first` view to those of the `second`."""
+
+    first: int
+    second: int
+    rotation: Matrix
+    first_intrinsics: Matrix
+    second_intrinsics: Matrix
+
+
+def fit_rotation(
+    before: Matrix, after: Matrix, size: tuple[int, int]
+) -> tuple[Matrix, Matrix] | None:
+    """The rotation and intrinsics that carry matched pixels over, if a turn alone does that."""
+    if len(before) < MIN_MATCHES:
+        return None
+    error, focal, rotation = _best_rotation(before, after, size, FOCAL_LENGTHS)
+    if not error <= MAX_REPROJECTION_ERROR:
+        return None
+    return rotation, np.array([[focal, 0, size[0] / 2], [0, focal, size[1] / 2], [0, 0, 1]])
+
+
+def fit_calibrated_rotation(
+    before: Matrix, after: Matrix, first: Matrix, second: Matrix
+) -> Matrix | None:
+    """As `fit_pan`, where each view's intrinsics are known."""
+    if len(before) < MIN_MATCHES:
+        return None
+    # Both are put behind one lens, whose focal length is the side of a made-up square picture.
+    side = round(second[0, 0])
+    before, after = (
+        (pixels - lens[:2, 2]) / lens.diagonal()[:2] * side + side / 2
+        for pixels, lens in ((before, first), (after, second))
+    )
+    error, _, rotation = _best_rotation(before, after, (side, side), [1.0])
+    return rotation if error <= MAX_REPROJECTION_ERROR else None
+
+
+def is_pure_shift(before: Matrix, after: Matrix, size: tuple[int, int]) -> bool:
+    """Whether the picture moved with no change of perspective.
+
+    A slide along a flat wall does that, and so does a turn with a long lens.
+    """
+    if len(before) < MIN_MATCHES:
+        return False
+    error, focal, rotation = _best_rotation(before, after, size, [INFINITE_FOCAL_LENGTH])
+    if not error <= MAX_REPROJECTION_ERROR or np.hypot(
+        *rotation[:2, 2]
+    ) * focal < MIN_SHIFT_FRACTION * max(size):
+        return False
+    return error <= 1.25 * _best_rotation(before, after, size, FOCAL_LENGTHS)[0]
+
+
+def _best_rotation(
+    before: Matrix, after: Matrix, size: tuple[int, int], lenses: Iterable[float]
+) -> tuple[float, float, Matrix]:
+    """Its error and focal length in pixels, and its rotation."""
+    step, fits = max(1, len(before) // MAX_FITTED_MATCHES), []
+    for focal in (lens * max(size) for lens in lenses):
+        a, b = _rays(before[::step], focal, size), _rays(after[::step], focal, size)
+        kept = np.ones(len(a), bool)
+        for _ in range(3):  # Kabsch's fit, again without the worst matches
+            u, _, vt = np.linalg.svd(b[kept].T @ a[kept])
+            rotation = u @ np.diag([1, 1, np.linalg.det(u @ vt)]) @ vt
+            turned = a @ rotation.T
+            errors = np.linalg.norm(turned[:, :2] / turned[:, 2:] - b[:, :2] / b[:, 2:], axis=1)
+            kept = errors <= np.quantile(errors, INLIER_FRACTION)
+        fits.append((float(errors[kept].max() * focal), focal, rotation))
+    return min(fits, key=lambda fit: fit[0])
+
+
+def propagate_rotations(
+    poses: dict[int, EstimatedPose], pans: Sequence[PureRotation]
+) -> dict[int, EstimatedPose]:
+    """`poses`, and each view that pans lead to from them. With none, the first pan starts."""
+    poses = dict(poses)
+    if pans and not poses:
+        poses[pans[0].first] = EstimatedPose(np.eye(3, 4), pans[0].first_intrinsics)
+    while reaching := [pan for pan in pans if (pan.first in poses) != (pan.second in poses)]:
+        pan = reaching[0]
+        if pan.first in poses:
+            poses[pan.second] = EstimatedPose(
+                pan.rotation @ poses[pan.first].extrinsics, pan.second_intrinsics
+            )
+        else:
+            poses[pan.first] = EstimatedPose(
+                pan.rotation.T @ poses[pan.second].extrinsics, pan.first_intrinsics
+            )
+    return poses
+
+
+def _rays(pixels: Matrix, focal: float, size: tuple[int, int]) -> Matrix:
+    rays = np.column_stack([pixels - np.divide(size, 2), np.full(len(pixels), focal)])
+    return np.asarray(rays / np.linalg.norm(rays, axis=1, keepdims=True))
+
+
+GrayPixels = NDArray[np.float32]
+
+THUMBNAIL_SIDE, CELL_SIDE = 384, 12
+NOISE_LEVEL = 2.5  # grey levels, once a change of exposure is taken out
+MIN_UNCHANGED_FRACTION = 0.6
+MIN_GRADIENT = 1.0  # grey levels a pixel, at which a cell shows a shift in any direction
+MIN_CORNER_CELLS = 3
+
+
+def find_static_duplicates(files: Sequence[Path], cameras: Sequence[int]) -> list[int]:
+    """For each picture, the position of the first that its camera took from the same pose."""
+    still, found = _static_pairs(files), list(range(len(files)))
+    for a, b in combinations(range(len(files)), 2):
+        if (found[a], found[b]) == (a, b) and cameras[a] == cameras[b] and still[a, b]:
+            found[b] = a
+    return found
+
+
+def _static_pairs(files: Sequence[Path]) -> NDArray[np.bool_]:
+    """For each two pictures, whether they show no move, directly or by way of a third."""
+    pictures, still = list(map(_load_thumbnail, files)), np.eye(len(files), dtype=bool)
+    for (a, before), (b, after) in combinations(enumerate(pictures), 2):
+        still[a, b] = still[b, a] = before.shape == after.shape and _is_camera_static(before, after)
+    return still @ still
+
+
+def _load_thumbnail(file: Path) -> GrayPixels:
+    """In grey, at a whole number of cells."""
+    picture = PIL.open(file)
+    scale = min(1, THUMBNAIL_SIDE / max(picture.size))
+    width, height = (max(1, round(side * scale / CELL_SIDE)) * CELL_SIDE for side in picture.size)
+    return np.asarray(picture.convert("L").resize((width, height), PIL.Resampling.BOX), np.float32)
+
+
+def _is_camera_static(before: GrayPixels, after: GrayPixels) -> bool:
+    """Whether most of the picture is unchanged, with some corners that would have shown a shift.
+
+    Plain walls and straight edges alone prove nothing: they look the same after a move too.
+    """
+    change = after - before
+    spread = np.sqrt(np.maximum(0, _cell_means(change**2) - _cell_means(change) ** 2))
+    down, across = np.asarray(np.gradient(before))
+    a, b, c = _cell_means(across**2), _cell_means(across * down), _cell_means(down**2)
+    weakest = np.sqrt(np.maximum(0, (a + c) / 2 - np.hypot((a - c) / 2, b)))
+    strongest = np.sqrt(a + c)
+    anchors = (weakest > MIN_GRADIENT) & (spread < weakest / 2)
+    unchanged = spread < np.maximum(NOISE_LEVEL, strongest / 4)
+    return bool(unchanged.mean() > MIN_UNCHANGED_FRACTION and anchors.sum() >= MIN_CORNER_CELLS)
+
+
+def _cell_means(values: GrayPixels) -> GrayPixels:
+    height, width = values.shape
+    return np.asarray(
+        values.reshape(height // CELL_SIDE, CELL_SIDE, width // CELL_SIDE, CELL_SIDE).mean(
+            axis=(1, 3)
+        )
+    )
+
+
+MAX_EXHAUSTIVE_IMAGES = 12  # images; more are matched with their neighbours only
+SEQUENTIAL_OVERLAP = 4
 # Degrees between the rays of a first pair. The library halves each twice before it gives up.
-WIDE, NARROW = 16.0, 2.0
+WIDE_INIT_ANGLE, NARROW_INIT_ANGLE = 16.0, 2.0
 
 
 def main(folder: Path, count: int) -> None:
@@ -35,28 +209,33 @@ def main(folder: Path, count: int) -> None:
     pycolmap.set_random_seed(0)
     extrinsics, intrinsics = np.full((count, 3, 4), np.nan), np.full((count, 3, 3), np.nan)
     if count > 1:
-        for index, pose in _poses(folder, count).items():
+        for index, pose in _estimate_poses(folder, count).items():
             extrinsics[index], intrinsics[index] = pose.extrinsics, pose.intrinsics
-    np.savez(folder / RESULT, extrinsics=extrinsics, intrinsics=intrinsics)
+    np.savez(folder / POSES_FILE, extrinsics=extrinsics, intrinsics=intrinsics)
 
 
-def _poses(folder: Path, count: int) -> dict[int, Pose]:
-    _extract(folder)
-    known = _fix_known_lenses(folder)
-    _match(folder, count)
-    pans = _take_out_pans(folder, known)
-    if len(poses := with_pans(_mapped(folder, WIDE, known), pans)) == count:
+def _estimate_poses(folder: Path, count: int) -> dict[int, EstimatedPose]:
+    _extract_features(folder)
+    known = _fix_known_intrinsics(folder)
+    _match_features(folder, count)
+    pans = _remove_rotation_pairs(folder, known)
+    if (
+        len(poses := propagate_rotations(_run_mapper(folder, WIDE_INIT_ANGLE, known), pans))
+        == count
+    ):
         return poses
-    _assume_usual_lens(folder, known)
-    return max(poses, with_pans(_mapped(folder, NARROW, known), pans), key=len)
+    _assume_default_intrinsics(folder, known)
+    return max(
+        poses, propagate_rotations(_run_mapper(folder, NARROW_INIT_ANGLE, known), pans), key=len
+    )
 
 
-def _fix_known_lenses(folder: Path) -> set[int]:
+def _fix_known_intrinsics(folder: Path) -> set[int]:
     """The cameras whose intrinsics the host gave."""
     known = set()
     with pycolmap.Database.open(folder / "features.db") as database:
         for image in database.read_all_images():
-            if (file := folder / f"{_index(image)}-{LENS}").exists():
+            if (file := folder / f"{_image_index(image)}-{INTRINSICS_FILE}").exists():
                 lens, camera = np.load(file), database.read_camera(image.camera_id)
                 camera.model = pycolmap.CameraModelId.PINHOLE
                 camera.params = [lens[0, 0], lens[1, 1], lens[0, 2], lens[1, 2]]
@@ -66,18 +245,18 @@ def _fix_known_lenses(folder: Path) -> set[int]:
     return known
 
 
-def _assume_usual_lens(folder: Path, known: set[int]) -> None:
+def _assume_default_intrinsics(folder: Path, known: set[int]) -> None:
     """A short or straight move does not tell the focal length, and estimates of it run wild."""
     with pycolmap.Database.open(folder / "features.db") as database:
         for camera in database.read_all_cameras():
             if camera.camera_id in known:
                 continue
-            camera.focal_length = USUAL_FOCAL_LENGTH * max(camera.width, camera.height)
+            camera.focal_length = DEFAULT_FOCAL_LENGTH * max(camera.width, camera.height)
             camera.has_prior_focal_length = True
             database.update_camera(camera)
 
 
-def _extract(folder: Path) -> None:
+def _extract_features(folder: Path) -> None:
     pycolmap.extract_features(
         folder / "features.db",
         folder / "images",
@@ -87,22 +266,27 @@ def _extract(folder: Path) -> None:
     )
 
 
-def _match(folder: Path, count: int) -> None:
+def _match_features(folder: Path, count: int) -> None:
     database = folder / "features.db"
     options = {
         "verification_options": {"ransac": {"random_seed": 0}},
         "device": pycolmap.Device.cpu,
     }
-    if count <= ALL_PAIRS_UP_TO:
+    if count <= MAX_EXHAUSTIVE_IMAGES:
         pycolmap.match_exhaustive(database, **options)
     else:
-        pycolmap.match_sequential(database, pairing_options={"overlap": NEIGHBOURS}, **options)
+        pycolmap.match_sequential(
+            database, pairing_options={"overlap": SEQUENTIAL_OVERLAP}, **options
+        )
 
 
-def _mapped(folder: Path, angle: float, known: set[int]) -> dict[int, Pose]:
+def _run_mapper(folder: Path, angle: float, known: set[int]) -> dict[int, EstimatedPose]:
     """The largest group of views that hold together."""
     options = pycolmap.IncrementalPipelineOptions(
-        random_seed=0, min_model_size=2, extract_colors=False, ba_refine_focal_length=angle == WIDE
+        random_seed=0,
+        min_model_size=2,
+        extract_colors=False,
+        ba_refine_focal_length=angle == WIDE_INIT_ANGLE,
     )
     options.constant_cameras = known
     options.mapper.init_min_tri_angle = angle
@@ -114,7 +298,9 @@ def _mapped(folder: Path, angle: float, known: set[int]) -> dict[int, Pose]:
     )
     groups = [
         {
-            _index(image): Pose(image.cam_from_world().matrix(), image.camera.calibration_matrix())
+            _image_index(image): EstimatedPose(
+                image.cam_from_world().matrix(), image.camera.calibration_matrix()
+            )
             for image in model.images.values()
             if image.has_pose
         }
@@ -124,13 +310,13 @@ def _mapped(folder: Path, angle: float, known: set[int]) -> dict[int, Pose]:
     return max(groups, key=lambda group: (len(group), -min(group)), default={})
 
 
-def _take_out_pans(folder: Path, known: set[int]) -> list[Pan]:
+def _remove_rotation_pairs(folder: Path, known: set[int]) -> list[PureRotation]:
     """Pairs with no parallax leave the database, or the mapper would make a baseline from noise."""
     pans = []
     with pycolmap.Database.open(folder / "features.db") as database:
-        images = sorted(database.read_all_images(), key=_index)
+        images = sorted(database.read_all_images(), key=_image_index)
         files = [folder / "images" / image.name for image in images]
-        original = originals(files, [image.camera_id for image in images])
+        original = find_static_duplicates(files, [image.camera_id for image in images])
         for (row, a), (column, b) in combinations(enumerate(images), 2):
             cameras = [database.read_camera(image.camera_id) for image in (a, b)]
             size = cameras[0].width, cameras[0].height
@@ -139,28 +325,35 @@ def _take_out_pans(folder: Path, known: set[int]) -> list[Pan]:
             matched = database.exists_two_view_geometry(a.image_id, b.image_id)
             rotation: Any = None
             if original[column] == row:
-                rotation, lenses = np.eye(3), lenses if calibrated else [usual_lens(size)] * 2
+                rotation, lenses = (
+                    np.eye(3),
+                    lenses if calibrated else [default_intrinsics(size)] * 2,
+                )
             elif (original[row], original[column]) != (row, column):
                 pass  # a repeated view goes wherever its original is placed
             elif not matched or not (calibrated or one_camera):
                 continue
             elif calibrated:
-                if (rotation := fit_known_pan(*_matches(database, a, b), *lenses)) is None:
+                if (
+                    rotation := fit_calibrated_rotation(
+                        *_matched_keypoints(database, a, b), *lenses
+                    )
+                ) is None:
                     continue
-            elif only_shifts(*_matches(database, a, b), size):
+            elif is_pure_shift(*_matched_keypoints(database, a, b), size):
                 pass  # a turn or a slide: neither is claimed
-            elif fit := fit_pan(*_matches(database, a, b), size):
+            elif fit := fit_rotation(*_matched_keypoints(database, a, b), size):
                 rotation, lenses = fit[0], [fit[1]] * 2
             else:
                 continue
             if matched:
                 database.delete_two_view_geometry(a.image_id, b.image_id)
             if rotation is not None:
-                pans.append(Pan(_index(a), _index(b), rotation, *lenses))
+                pans.append(PureRotation(_image_index(a), _image_index(b), rotation, *lenses))
     return pans
 
 
-def _matches(database: Any, a: Any, b: Any) -> tuple[Any, Any]:
+def _matched_keypoints(database: Any, a: Any, b: Any) -> tuple[Any, Any]:
     """The matched pixels in each."""
     matches = database.read_two_view_geometry(a.image_id, b.image_id).inlier_matches
     return (
@@ -169,11 +362,11 @@ def _matches(database: Any, a: Any, b: Any) -> tuple[Any, Any]:
     )
 
 
-def _index(image: Any) -> int:
+def _image_index(image: Any) -> int:
     return int(Path(image.name).stem)
 
 
-def _serve_host(folder: Path, count: int) -> None:
+def _run_as_child(folder: Path, count: int) -> None:
     """The host sends a byte once the images are written. If the pipe ends, the host was killed."""
     leaving = threading.Lock()
 
@@ -194,4 +387,4 @@ def _serve_host(folder: Path, count: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve_host(Path(sys.argv[1]), int(sys.argv[2]))
+    _run_as_child(Path(sys.argv[1]), int(sys.argv[2]))

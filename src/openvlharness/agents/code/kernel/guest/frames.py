@@ -1,22 +1,66 @@
-"""The question's pictures. Their pixels stay in the host until a cell reads them."""
+"""Input frames, per-frame results and mask measurements. Pixels stay in the host until a cell
+reads them.
+"""
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Iterable, Sequence
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, overload
+from typing import Any, NoReturn, overload
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
-from .host import Host
+_MAX_CACHED_FETCHES = 8
+
+
+class HostClient:
+    def __init__(self, calls: Mapping[str, Callable[..., Any]]) -> None:
+        self._calls = calls
+        self._recent: OrderedDict[tuple[object, ...], Any] = OrderedDict()
+        self.pending_releases: list[int] = []
+
+    def call(self, name: str, *arguments: object) -> Any:
+        while self.pending_releases:
+            self._calls["release"](self.pending_releases.pop())
+        return self._calls[name](*arguments)
+
+    def fetch(self, name: str, *arguments: object) -> Any:
+        """One frame's data. The last few are kept, so the caller must not change it."""
+        key = (name, *arguments)
+        value = self._recent.pop(key) if key in self._recent else self.call(name, *arguments)
+        self._recent[key] = value
+        while len(self._recent) > _MAX_CACHED_FETCHES:
+            self._recent.popitem(last=False)
+        return value
+
+
+class HostResultHandle:
+    """A result that stays in the host for as long as this object lives."""
+
+    def __init__(self, host: HostClient, number: int) -> None:
+        self._host = host
+        self._number = number
+        weakref.finalize(self, host.pending_releases.append, number)
+
+    def fetch(self, name: str, *arguments: object) -> Any:
+        return self._host.fetch(name, self._number, *arguments)
+
+    def __deepcopy__(self, memo: object) -> HostResultHandle:
+        return self
 
 
 class FrameImage(Image.Image):
     """A PIL image that knows its `frame_index`. Drawing on it leaves the input as it was."""
 
-    def __init__(self, host: Host, group: int, frame_index: int, size: tuple[int, int]) -> None:
+    def __init__(
+        self, host: HostClient, group: int, frame_index: int, size: tuple[int, int]
+    ) -> None:
         super().__init__()
         self._mode, self._size = "RGB", size
         self._host = host
@@ -46,7 +90,7 @@ class Frames(Sequence[FrameImage]):
     """A list of frames, indexed by position. `sizes` has one size for each frame, or for all."""
 
     def __init__(
-        self, host: Host, group: int, indices: Sequence[int], sizes: Sequence[tuple[int, int]]
+        self, host: HostClient, group: int, indices: Sequence[int], sizes: Sequence[tuple[int, int]]
     ) -> None:
         self._host = host
         self._group = group
@@ -93,7 +137,7 @@ class Frames(Sequence[FrameImage]):
         return [*other, *self]
 
     def __repr__(self) -> str:
-        return f"<{len(self)} frames: {listed(self._indices)}>"
+        return f"<{len(self)} frames: {format_indices(self._indices)}>"
 
 
 @dataclass(frozen=True)
@@ -116,7 +160,7 @@ def as_image(value: object) -> Image.Image:
     raise TypeError(f"expected a frame, a PIL image or a uint8 array, not {type(value).__name__}")
 
 
-def several(value: Any) -> Sequence[Any]:
+def as_list(value: Any) -> Sequence[Any]:
     """A list of pictures, from one picture or many."""
     if isinstance(value, np.ndarray):
         return list(value) if value.ndim == 4 else [value]
@@ -125,7 +169,7 @@ def several(value: Any) -> Sequence[Any]:
     return value if isinstance(value, Sequence) else list(value)
 
 
-def for_host(value: object) -> tuple[int, int] | Image.Image:
+def to_host_image(value: object) -> tuple[int, int] | Image.Image:
     """A picture as it is sent. The host has the inputs already, so their names are enough."""
     image = as_image(value)
     if isinstance(image, FrameImage) and image.readonly:
@@ -133,15 +177,117 @@ def for_host(value: object) -> tuple[int, int] | Image.Image:
     return image
 
 
-def identity(image: Image.Image) -> tuple[int | None, int]:
+def image_key(image: Image.Image) -> tuple[int | None, int]:
     """What tells this picture from others, so that a mask meets the right depth map."""
     if isinstance(image, FrameImage):
         return image.group, image.frame_index
     return None, hash(image.tobytes())
 
 
-def listed(indices: Sequence[int], most: int = 12) -> str:
-    if len(indices) <= most:
+def format_indices(indices: Sequence[int], max_shown: int = 12) -> str:
+    if len(indices) <= max_shown:
         return str(list(indices))
-    ends = (", ".join(map(str, part)) for part in (indices[: most - 2], indices[-2:]))
+    ends = (", ".join(map(str, part)) for part in (indices[: max_shown - 2], indices[-2:]))
     return f"[{', ..., '.join(ends)}]"
+
+
+class PerFrameResult:
+    def __init__(self, frame_indices: Sequence[int]) -> None:
+        self._frames = list(frame_indices)
+
+    @property
+    def frame_indices(self) -> list[int]:
+        """The absolute indices of the frames."""
+        return list(self._frames)
+
+    @property
+    def num_frames(self) -> int:
+        return len(self._frames)
+
+    def __contains__(self, frame: object) -> bool:
+        return getattr(frame, "frame_index", frame) in self._frames
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("this cannot be iterated: write `for f in x.frame_indices:` and use x[f]")
+
+    def _position(self, frame: Any) -> int:
+        frame = getattr(frame, "frame_index", frame)
+        if frame not in self._frames:
+            raise KeyError(
+                f"there is no frame {frame} here; the frames are {format_indices(self._frames, 64)}"
+            )
+        return self._frames.index(frame)
+
+    def _stack(self, one: Callable[[int], NDArray[Any]]) -> NDArray[Any]:
+        """Filled a frame at a time, so that it needs no room beyond its own."""
+        first = one(0)
+        stack = np.empty((self.num_frames, *first.shape), first.dtype)
+        for position in range(self.num_frames):
+            if (frame := one(position)).shape != first.shape:
+                raise ValueError("the frames differ in size, so take them one at a time: x[f]")
+            stack[position] = frame
+        return stack
+
+
+Bools = NDArray[np.bool_]
+
+
+class Mask:
+    """For (H, W) boolean masks."""
+
+    @staticmethod
+    def centroid(mask: ArrayLike) -> tuple[float, float]:
+        """The median (x, y); NaNs if empty."""
+        y, x = np.nonzero(_as_2d_mask(mask))
+        return (float(np.median(x)), float(np.median(y))) if len(x) else (math.nan, math.nan)
+
+    @staticmethod
+    def centroids(masks: ArrayLike) -> NDArray[np.float64]:
+        """(N, 2), for masks of shape (N, H, W)."""
+        return np.array([Mask.centroid(mask) for mask in np.asarray(masks)]).reshape(-1, 2)
+
+    @staticmethod
+    def area(mask: ArrayLike) -> int:
+        return int(_as_2d_mask(mask).sum())
+
+    @staticmethod
+    def bounding_box(mask: ArrayLike) -> tuple[int, int, int, int] | None:
+        """Inclusive (x1, y1, x2, y2) without stray pixels; None if empty."""
+        y, x = np.nonzero(_as_2d_mask(mask))
+        if not len(x):
+            return None
+        low, high = np.percentile([x, y], (1, 99) if len(x) > 100 else (0, 100), axis=1)
+        return math.floor(low[0]), math.floor(low[1]), math.ceil(high[0]), math.ceil(high[1])
+
+    @staticmethod
+    def mask_to_bbox(mask: ArrayLike) -> NDArray[np.int64] | None:
+        """The same, as an array."""
+        box = Mask.bounding_box(mask)
+        return None if box is None else np.array(box)
+
+    @staticmethod
+    def iou(mask1: ArrayLike, mask2: ArrayLike) -> float:
+        shared = Mask.area(Mask.intersection(mask1, mask2))
+        return shared / max(1, Mask.area(mask1) + Mask.area(mask2) - shared)
+
+    @staticmethod
+    def intersection(mask1: ArrayLike, mask2: ArrayLike) -> Bools:
+        a, b = _as_2d_mask(mask1), _as_2d_mask(mask2)
+        if a.shape != b.shape:
+            raise ValueError(f"the masks differ in shape: {a.shape} and {b.shape}")
+        return a & b
+
+
+def erode(mask: Bools, pixels: int) -> Bools:
+    for _ in range(pixels):
+        wide = np.pad(mask, 1, mode="edge")
+        mask = mask & wide[2:, 1:-1] & wide[:-2, 1:-1] & wide[1:-1, 2:] & wide[1:-1, :-2]
+    return mask
+
+
+def _as_2d_mask(mask: ArrayLike) -> Bools:
+    if (array := np.asarray(mask, bool)).ndim != 2:
+        raise ValueError(
+            f"expected one (H, W) mask, not shape {array.shape}; use .get_mask(frame, object)"
+        )
+    return array

@@ -1,0 +1,192 @@
+"""Parsing the code strategy's replies: a step's sections, ReAct tool calls and boxed answers."""
+
+from __future__ import annotations
+
+import ast
+import keyword
+import math
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from openvlharness.agents.output import extract_prediction
+from openvlharness.base.text import did_you_mean, find_json_values, one_line, parse_python
+
+OPENING_SECTIONS = ("Purpose", "Reasoning", "Next Goal")
+CODE_FENCE = re.compile(
+    r"(`{3,})[\w+-]*[^\S\n]*\n(.*?)(?:^[^\S\n]*\1|\1[^\S\n]*\Z|\Z)", re.S | re.M
+)
+INLINE_CODE = re.compile(r"(`+)(?:python |json )?([^\n]*?)\1")
+
+
+class MalformedReplyError(ValueError):
+    """Says what is wrong with a reply, in words for the model that wrote it."""
+
+
+@dataclass(frozen=True)
+class ParsedStep:
+    """`action` is what stood under the last heading, and `code` is what runs for it."""
+
+    text: str
+    purpose: str
+    action: str
+    code: str
+
+
+def parse_step(text: str, last_heading: str = "Code") -> ParsedStep:
+    """`last` is the fourth heading. Case does not count, nor on which side of `**` a colon is."""
+    names = (*OPENING_SECTIONS, last_heading)
+    found = {name: heading for name in names if (heading := _find_heading(name, text))}
+    starts = sorted(heading.start() for heading in found.values())
+    sections = {
+        name: text[heading.end() : next((s for s in starts if s > heading.start()), None)]
+        for name, heading in found.items()
+    }
+    sections[last_heading] = action = _strip_fence(sections.get(last_heading, ""))
+    if missing := [f"**{name}**" for name in names if not sections.get(name, "").strip()]:
+        raise MalformedReplyError(f"it has nothing under {', '.join(missing)}")
+    return ParsedStep(text, sections["Purpose"].strip(), action, action)
+
+
+def _find_heading(name: str, text: str) -> re.Match[str] | None:
+    """One that opens a line wins over a mention within a sentence."""
+    bold = rf"\*\*\s*{name.replace(' ', '[ _-]?')}\s*:?\s*\*\*:?"
+    return re.search(rf"^[#\d.\t -]*{bold}", text, re.I | re.M) or re.search(bold, text, re.I)
+
+
+def _strip_fence(section: str) -> str:
+    """The first fenced block, closed or not, or else the whole section."""
+    if fenced := CODE_FENCE.search(section) or INLINE_CODE.fullmatch(section.strip()):
+        section = fenced[2]
+    return textwrap.dedent(section).strip()
+
+
+DATA_NAME_PATTERN = re.compile(r"InputImages(_\d+)?|RefImages|Metadata|result_\d+")
+# Their parameters have no names to go by, and they return nothing.
+POSITIONAL_TOOLS = ("show", "ReturnAnswer")
+
+
+def tool_call_to_code(action: str, callables: Sequence[str], result: str) -> str:
+    """The call, bound to the name `result` and printed, since nothing else can print it."""
+    call = next((value for value in find_json_values(action) if isinstance(value, dict)), {})
+    arguments = call.get("args") or {}
+    if not isinstance(call.get("tool"), str) or not isinstance(arguments, dict | list):
+        raise MalformedReplyError(
+            'the call must be one JSON object: {"tool": "...", "args": {...}}'
+        )
+    tool = _resolve_tool(call["tool"].strip(), callables)
+    named = arguments.items() if isinstance(arguments, dict) else ((None, a) for a in arguments)
+    positional, keywords = [], []
+    try:
+        for name, value in named:
+            if name is None or (tool in POSITIONAL_TOOLS and name != "label"):
+                positional.append(_argument_source(value))
+            elif name.isidentifier() and not keyword.iskeyword(name):
+                keywords.append(f"{name}={_argument_source(value)}")
+            else:
+                raise MalformedReplyError(f"'{one_line(name, 60)}' is not the name of a parameter")
+    except RecursionError:
+        raise MalformedReplyError("the arguments are nested too deeply") from None
+    line = f"{tool}({', '.join([*positional, *keywords])})"
+    if tool in POSITIONAL_TOOLS:
+        return line
+    return f"{result} = {line}" + ("" if tool.startswith("vlm.") else f"\nprint({result})")
+
+
+def _resolve_tool(name: str, callables: Sequence[str]) -> str:
+    """A function of the API, or a method of an input or an earlier result."""
+    for spelling in (name, f"tools.{name}"):
+        if spelling in callables:
+            return spelling
+    if isinstance(method := _parse_expression(name), ast.Attribute) and _is_access_chain(method):
+        return ast.unparse(method)
+    raise MalformedReplyError(
+        f"there is no tool '{one_line(name, 80)}'; {did_you_mean(name, callables)}"
+    )
+
+
+def _argument_source(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_argument_source, value))}]"
+    if isinstance(value, dict):
+        return (
+            f"{{{', '.join(f'{key!r}: {_argument_source(item)}' for key, item in value.items())}}}"
+        )
+    if isinstance(value, float) and not math.isfinite(value):
+        raise MalformedReplyError(f"{value} is not a JSON number")
+    node = _parse_expression(value) if isinstance(value, str) else None
+    if node is None or not any(map(_is_data_name, ast.walk(node))):
+        return repr(value)
+    if _is_access_chain(node) or _is_method_call(node):
+        return ast.unparse(node)
+    raise MalformedReplyError(
+        f"'{one_line(str(value), 80)}' is more than a reference to a value or one method call"
+    )
+
+
+def _parse_expression(text: str) -> ast.expr | None:
+    tree: ast.Expression | None = parse_python(text.strip(), "eval")
+    return tree.body if tree else None
+
+
+def _is_data_name(node: ast.AST) -> bool:
+    return isinstance(node, ast.Name) and DATA_NAME_PATTERN.fullmatch(node.id) is not None
+
+
+def _is_access_chain(node: ast.expr) -> bool:
+    """Attributes and indices on an input or a result."""
+    if isinstance(node, ast.Attribute):
+        return not node.attr.startswith("_") and _is_access_chain(node.value)
+    if isinstance(node, ast.Subscript):
+        return _is_simple_argument(node.slice) and _is_access_chain(node.value)
+    return _is_data_name(node)
+
+
+def _is_method_call(node: ast.expr) -> bool:
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
+        return False
+    arguments = [*node.args, *(named.value for named in node.keywords)]
+    return _is_access_chain(node.func) and all(map(_is_simple_argument, arguments))
+
+
+def _is_simple_argument(node: ast.expr | None) -> bool:
+    """A literal, a slice or a chain: anything that neither calls nor computes."""
+    match node:
+        case None | ast.Constant() | ast.UnaryOp(ast.USub(), ast.Constant()):
+            return True
+        case ast.Slice(lower, upper, step):
+            return all(map(_is_simple_argument, (lower, upper, step)))
+        case ast.Tuple(items) | ast.List(items):
+            return all(map(_is_simple_argument, items))
+        case _:
+            return _is_access_chain(node)
+
+
+BOXED_OPENING = re.compile(r"\\boxed\s*\{")
+LATEX_TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
+
+
+def extract_boxed_answer(reply: str) -> str:
+    """The content of the last box that has any, or else the reply's prediction."""
+    ends = _closing_braces(reply)
+    for opening in reversed(list(BOXED_OPENING.finditer(reply))):
+        if content := reply[opening.end() : ends.get(opening.end(), 0)].strip():
+            return (
+                LATEX_TEXT_COMMAND.sub(r"\1", content)
+                .replace(r"\{", "{")
+                .replace(r"\}", "}")
+                .strip()
+            )
+    return extract_prediction(reply)
+
+
+def _closing_braces(text: str) -> dict[int, int]:
+    """Where the content of each closed pair ends, by where it starts."""
+    ends, starts = {}, []
+    for brace in re.finditer(r"[{}]", text):
+        if brace[0] == "{":
+            starts.append(brace.end())
+        elif starts:
+            ends[starts.pop()] = brace.start()
+    return ends

@@ -1,0 +1,167 @@
+"""What the code strategy sends to the model: the system prompt, the message history and
+captioned images.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from itertools import cycle
+
+from openvlharness.agents.code.kernel import KernelSession
+from openvlharness.agents.code.kernel.manual import API_SECTIONS as API
+from openvlharness.agents.code.state import CodeStrategySettings
+from openvlharness.agents.strategy import SOLVER_ROLE, ConversationState
+from openvlharness.base.files import load_prompt
+from openvlharness.base.text import pluralize
+from openvlharness.context import SamplingOptions
+from openvlharness.media.image import Image
+from openvlharness.models.types import ChatMessage, ImagePart, MessagePart, ModelReply
+
+# These make up the editable prompt. What the loop and the kernel need is added to any edit of it.
+EDITABLE_SECTIONS = ("role", "frames_of_reference", "measuring", "evidence")
+PROMPT_SECTIONS = (*EDITABLE_SECTIONS, "format", *API, "reserved", "budget")
+
+
+def editable_prompt(settings: CodeStrategySettings) -> str:
+    return _join_sections(
+        {name: load_prompt(__package__, name) for name in EDITABLE_SECTIONS}, settings
+    )
+
+
+def api_prompt(session: KernelSession, settings: CodeStrategySettings) -> str:
+    return _join_sections(session.sections(), settings)
+
+
+def build_system_prompt(
+    editable: str, session: KernelSession, settings: CodeStrategySettings
+) -> str:
+    """What changes with the question comes last, so that a server can cache the rest."""
+    sections = dict(session.sections())
+    inputs = {"inputs": sections.pop("inputs")} if "inputs" in sections else {}
+    reply_format = "format_react" if settings.executor == "react" else "format_code"
+    fixed = {
+        "format": load_prompt(__package__, reply_format),
+        **sections,
+        "reserved": f"Never assign to these names: {', '.join(session.reserved_names)}.",
+        "budget": "\n".join(_budget_lines(settings)),
+        **inputs,
+    }
+    return "\n\n".join(filter(None, (editable, _join_sections(fixed, settings))))
+
+
+def _budget_lines(settings: CodeStrategySettings) -> Iterable[str]:
+    yield "# Budget"
+    if settings.steps == 1:
+        yield (
+            "You have one step, and will not see its output. It must do all the work, cope with "
+            "whatever the tools return, and end by calling ReturnAnswer."
+        )
+    else:
+        yield f"You have {settings.steps} steps, the one that calls ReturnAnswer included."
+    if settings.max_tool_calls:
+        calls = pluralize(settings.max_tool_calls, "call")
+        yield f"You may make {calls} of the perception tools and vlm. Each pass of a loop counts."
+    if not settings.show.enabled:
+        yield "You will not see what you show. To learn what is in an image, ask vlm."
+    elif settings.show.per_step:
+        yield f"You can be shown {pluralize(settings.show.per_step, 'image')} in a step."
+
+
+def _join_sections(sections: Mapping[str, str], settings: CodeStrategySettings) -> str:
+    texts = (settings.sections.get(name, text) for name, text in sections.items())
+    return "\n\n".join(filter(None, texts))
+
+
+def input_captions(session: KernelSession) -> dict[Image, list[str]]:
+    """For each input that the model sees, how a cell reaches it, each time that it was given."""
+    captions: dict[Image, list[str]] = defaultdict(list)
+    for group in session.groups:
+        if (video := group.video) is None:
+            for position, index in enumerate(group.indices):
+                captions[group.image(index)].append(f"{group.name}[{position}]:")
+            continue
+        for index, frame in zip(video.key_indices, video.frames, strict=True):
+            time = "" if frame.origin.seconds is None else f", {frame.origin.seconds:g} s"
+            position = bisect_left(group.indices, index)
+            captions[frame].append(f"{group.name}[{position}] (frame {index}{time}):")
+    for position, image in enumerate(session.references):
+        captions[image].append(f"[reference image #{position + 1}], RefImages[{position}]:")
+    return captions
+
+
+def prepare_message(
+    message: ChatMessage, long_edge: int | None, captions: Mapping[Image, list[str]] | None = None
+) -> ChatMessage:
+    turns = {image: cycle(texts) for image, texts in (captions or {}).items()}
+
+    def sent(part: MessagePart) -> MessagePart:
+        if not isinstance(part, ImagePart):
+            return part
+        caption = next(turns[part.image]) if part.image in turns else part.caption
+        return replace(part, image=downscale_image(part.image, long_edge), caption=caption)
+
+    return replace(message, parts=tuple(map(sent, message.parts)))
+
+
+def downscale_image(image: Image, long_edge: int | None) -> Image:
+    if long_edge is None or max(image.size) <= long_edge:
+        return image
+    return image.crop((0, 0, *image.size), long_edge / max(image.size))
+
+
+class MessageHistory:
+    """It only grows. When the window is full, the request is cut to fit, not this."""
+
+    def __init__(
+        self, dialogue: ConversationState, prompt: str, settings: CodeStrategySettings
+    ) -> None:
+        self.messages: list[ChatMessage] = []
+        self._state = dialogue
+        self._prompt = prompt
+        self._settings = settings
+        self._system = ""
+        self._synced_messages = self._synced_media = 0
+
+    async def ask(
+        self, sampling: SamplingOptions, *aside: ChatMessage, role: str = SOLVER_ROLE
+    ) -> ModelReply:
+        messages = [*self.messages, *aside]
+        return await self._state.ask(self._system, messages, role=role, sampling=sampling)
+
+    def add_step(self, text: str) -> None:
+        self.messages.append(ChatMessage("assistant", (text,)))
+
+    def add_feedback(self, *parts: MessagePart) -> None:
+        self.messages.append(ChatMessage("user", parts, purpose="result"))
+
+    def add_plan(self, *parts: str) -> None:
+        """As an update it outlasts old steps, and makes way for the next question's."""
+        self.messages.append(ChatMessage("user", parts, purpose="update"))
+
+    def sync(self, session: KernelSession) -> bool:
+        """Take in new turns, and give their images to the kernel. Whether new work begins."""
+        dialogue, is_first = self._state, self._synced_messages == 0
+        new, media = (
+            dialogue.messages[self._synced_messages :],
+            dialogue.media[self._synced_media :],
+        )
+        if not new:
+            return False
+        self._synced_messages, self._synced_media = len(dialogue.messages), len(dialogue.media)
+        # Beside a video, stills are there to be referred to.
+        references = [part for part in media if isinstance(part, Image) and dialogue.has_video]
+        session.add([part for part in media if part not in references], references)
+        self._system = build_system_prompt(self._prompt, session, self._settings)
+
+        captions = input_captions(session)
+        follows_answer = not is_first and new[0].role == "assistant"
+        if follows_answer:  # as the model's own turn, a bare answer would invite more of them
+            self.add_feedback(f"Your answer was: {new.pop(0).text}\nThe budgets start afresh.")
+        for message in new:
+            if message.purpose == "question":
+                message = replace(message, parts=(*message.parts, *dialogue.format_instruction))
+            self.messages.append(prepare_message(message, self._settings.image_long_edge, captions))
+        return is_first or follows_answer or any(m.purpose == "question" for m in new)

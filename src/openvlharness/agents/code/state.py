@@ -1,0 +1,215 @@
+"""The code strategy's settings and per-question state: step counters, limits and the reviewer's
+checklist.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from openvlharness.base.text import find_json_values, one_line, pluralize
+from openvlharness.context import QuestionBudget, SamplingOptions
+from openvlharness.models.types import ImagePart
+
+ExecutorName = Literal["code", "react", "single_pass"]
+
+
+class RoleSampling(NamedTuple):
+    """The sampling of each part that the one model plays."""
+
+    main: SamplingOptions = SamplingOptions(16384, 0.6)
+    planning: SamplingOptions = SamplingOptions(16384, 1.0)
+    vlm: SamplingOptions = SamplingOptions(16384, 0.1, enable_thinking=True)
+    vlm_grounding: SamplingOptions = SamplingOptions(16384, 0.1, enable_thinking=True)
+    general: SamplingOptions = SamplingOptions(32768, 0.6, enable_thinking=False)
+    reflection: SamplingOptions = SamplingOptions(2048, 0.6, enable_thinking=True)
+
+
+@dataclass(frozen=True)
+class SelfReviewOptions:
+    enabled: bool = False
+    every_steps: int = 5
+    max_answer_attempts: int | None = 5
+    min_steps_to_reject: int | None = 3
+
+
+@dataclass(frozen=True)
+class ShowImageOptions:
+    """Unless `enabled`, shown images reach the record but not the model."""
+
+    enabled: bool = True
+    per_step: int | None = None
+    per_question: int | None = 250
+    labels: bool = True
+
+
+@dataclass(frozen=True)
+class CodeStrategySettings:
+    """`sections` replaces sections of the prompt by name. An empty text leaves one out."""
+
+    executor: ExecutorName = "code"
+    max_steps: int = 30
+    max_failures: int = 30
+    max_tool_calls: int | None = None
+    planning: bool = True
+    condense_errors: bool = True
+    max_variable_megabytes: float = 500
+    vlm_seconds: float = 600
+    image_long_edge: int | None = 1024
+    reflection: SelfReviewOptions = SelfReviewOptions()
+    show: ShowImageOptions = ShowImageOptions()
+    roles: RoleSampling = field(default_factory=RoleSampling)
+    sections: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> int:
+        return 1 if self.executor == "single_pass" else self.max_steps
+
+    @property
+    def last_heading(self) -> str:
+        return "Tool Call" if self.executor == "react" else "Code"
+
+    @property
+    def plans(self) -> bool:
+        return self.planning and self.steps > 1
+
+    @property
+    def reflects(self) -> bool:
+        return self.reflection.enabled and self.steps > 1
+
+
+MAX_CHECKLIST_ITEMS = 10
+PRIORITIES = ("HIGH", "MEDIUM", "LOW")
+
+
+@dataclass
+class ChecklistItem:
+    description: str
+    priority: str
+    status: Literal["PENDING", "VERIFIED", "FLAGGED"] = "PENDING"
+    note: str = ""
+
+
+@dataclass
+class ReviewChecklist:
+    items: dict[str, ChecklistItem] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, text: str) -> ReviewChecklist:
+        """From the first JSON array in `text` that has items. Empty if there is none."""
+        checklist = cls()
+        for value in find_json_values(text):
+            for entry in value if isinstance(value, list) else ():
+                checklist._add(entry, PRIORITIES)
+            if checklist.items:
+                break
+        return checklist
+
+    def apply(self, operations: object) -> None:
+        """The reviewer's `verify`, `flag` and `add`. One that makes no sense is passed over."""
+        for operation in operations if isinstance(operations, list) else ():
+            if not isinstance(operation, dict):
+                continue
+            kind = str(operation.get("op", operation.get("action"))).lower()
+            item = self.items.get(str(operation.get("item_id")))
+            if kind == "add":
+                self._add(operation, PRIORITIES[1:])  # only the plan says what matters most
+            elif kind in ("verify", "flag") and item:
+                item.status = "VERIFIED" if kind == "verify" else "FLAGGED"
+                item.note = one_line(str(operation.get("note") or ""))
+
+    def __str__(self) -> str:
+        lines = [
+            f"- {key} [{item.priority}, {item.status}] {item.description}"
+            + (f" ({item.note})" if item.note else "")
+            for key, item in self.items.items()
+        ]
+        return "\n".join(["Checklist:", *lines]) if lines else ""
+
+    def _add(self, entry: object, allowed: tuple[str, ...]) -> None:
+        if not isinstance(entry, dict) or len(self.items) == MAX_CHECKLIST_ITEMS:
+            return
+        if description := one_line(str(entry.get("description") or "")):
+            priority = str(entry.get("priority")).upper()
+            item = ChecklistItem(description, priority if priority in allowed else "MEDIUM")
+            self.items[f"chk_{len(self.items) + 1:03}"] = item
+
+
+@dataclass(frozen=True)
+class LimitReached:
+    """`reason` is the answer's `termination_reason`, and `words` say it to a person."""
+
+    reason: str
+    description: str
+
+    @classmethod
+    def from_budget(cls, budget: QuestionBudget) -> LimitReached:
+        reason = "max_seconds" if budget.tool_seconds_left == 0 else "max_total_tokens"
+        return cls(reason, budget.limit_reached or "the time cap")
+
+
+@dataclass
+class RunState:
+    """`failures` and `outages` count malformed and lost replies in a row."""
+
+    settings: CodeStrategySettings
+    step: int = 0
+    malformed_replies: int = 0
+    outages: int = 0
+    tool_calls: int = 0
+    images: int = 0
+    submissions: int = 0
+    rejected_answer: str | None = None
+    checklist: ReviewChecklist = field(default_factory=ReviewChecklist)
+    findings: list[str] = field(default_factory=list)
+    shown_images: list[ImagePart] = field(default_factory=list)
+
+    @property
+    def steps_left(self) -> int:
+        return self.settings.steps - self.step
+
+    @property
+    def calls_left(self) -> int | None:
+        most = self.settings.max_tool_calls
+        return None if most is None else max(0, most - self.tool_calls)
+
+    @property
+    def images_left(self) -> int | None:
+        most = self.settings.show.per_question
+        return None if most is None else max(0, most - self.images)
+
+    @property
+    def images_this_step(self) -> int | None:
+        caps = (self.images_left, self.settings.show.per_step)
+        return min((cap for cap in caps if cap is not None), default=None)
+
+    @property
+    def due_for_review(self) -> bool:
+        every = self.settings.reflection.every_steps
+        is_due = self.step > 1 and self.step % every == 0 and self.steps_left > 0
+        return self.settings.reflects and is_due
+
+    @property
+    def has_attempts_left(self) -> bool:
+        most = self.settings.reflection.max_answer_attempts
+        return self.steps_left > 0 and (most is None or self.submissions < most)
+
+    @property
+    def may_reject(self) -> bool:
+        """Whether there is room to act on a reviewer's concern about an answer."""
+        needed = self.settings.reflection.min_steps_to_reject or 0
+        return self.has_attempts_left and self.steps_left > needed
+
+    def limit_reached(self, budget: QuestionBudget) -> LimitReached | None:
+        """The limit that has been reached, if one has."""
+        if self.malformed_replies >= self.settings.max_failures:
+            replies = pluralize(self.malformed_replies, "malformed reply", "malformed replies")
+            return LimitReached("max_failures", f"the limit of {replies} in a row")
+        if self.calls_left == 0:
+            return LimitReached(
+                "max_tool_calls", f"the limit of {pluralize(self.tool_calls, 'tool call')}"
+            )
+        if self.steps_left <= 0:
+            return LimitReached("max_steps", f"the limit of {pluralize(self.step, 'step')}")
+        return LimitReached.from_budget(budget) if self.step and budget.limit_reached else None

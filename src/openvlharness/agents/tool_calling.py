@@ -1,0 +1,194 @@
+"""The model picks the tools, by native tool calls."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass, replace
+
+from openvlharness.agents.output import extract_prediction, extract_tagged_answer
+from openvlharness.agents.strategy import ConversationState, OutOfRoundsError, Strategy
+from openvlharness.base.errors import RejectedError
+from openvlharness.base.files import load_prompt
+from openvlharness.base.text import Json, pluralize
+from openvlharness.models.reply_parsing import parse_reply_text
+from openvlharness.models.types import ChatMessage, ModelReply, TruncatableText
+
+MAX_EMPTY_REPLIES = 2
+ANSWER_TAG_HINT = "inside <answer></answer>"
+LAST_ROUND_PROMPT = f"This is your last turn. Give your best final answer now, {ANSWER_TAG_HINT}."
+CONTINUE_PROMPT = f"You neither called a tool nor answered. Call one, or answer {ANSWER_TAG_HINT}."
+
+
+@dataclass(frozen=True)
+class ToolLoopSettings:
+    max_rounds: int = 15
+    tool_choice: str | Json = "auto"
+    prompt_bundle: str | None = None
+
+
+class ToolCallingStrategy(Strategy):
+    name = "tools"
+
+    def __init__(
+        self, dialogue: ConversationState, prompt: str | None, settings: ToolLoopSettings
+    ) -> None:
+        self._settings = settings
+        super().__init__(dialogue, prompt)
+        self._history: list[ChatMessage] = []
+        self._synced_messages = 0  # how much of what was said is in the history
+        self._last_environment_update: str | None = None
+        self._rounds = self._empty_replies = 0
+        self._tool_results: list[str] = []
+        self._draft: ModelReply | None = None  # an answer that came together with a call
+
+    def default_prompt(self) -> str:
+        bundle = self._settings.prompt_bundle or self.state.profile.prompt_bundle
+        pace = "calls_together" if self.state.toolbox.parallel else "calls_singly"
+        return "\n\n".join(load_prompt(__package__, name) for name in ("tools", pace, bundle))
+
+    async def step(self) -> ModelReply | None:
+        self._sync_messages()
+        try:
+            reply = await self._run_round()
+        except RejectedError as error:
+            if error.reason != "too_long":
+                raise
+            reply = await self._ask_without_tools()
+            self.state.context.degrade("context_overflow", f"Answered without tools: {error}")
+        if reply is not None:
+            if (
+                self._expects_answer_tag
+                and extract_prediction(reply.text)
+                and extract_tagged_answer(reply.text) is None
+            ):
+                self.state.context.degrade("untagged_answer", "The answer came without its tag")
+            self._synced_messages += (
+                1  # the conversation adds the answer, which the history already has
+            )
+            self._reset()
+        return reply
+
+    async def _run_round(self) -> ModelReply | None:
+        context, limit = self.state.context, self._settings.max_rounds
+        if self._rounds == limit:
+            return await self._force_answer(f"the limit of {pluralize(limit, 'round')}")
+        if self._rounds and (cap := context.budget.limit_reached):
+            return await self._force_answer(cap)
+        self._rounds += 1
+        if self._rounds == limit:
+            self._history.append(self._reminder(LAST_ROUND_PROMPT))
+        try:
+            async with asyncio.timeout(context.budget.tool_seconds_left):
+                reply = await self._ask(self._settings.tool_choice)
+        except TimeoutError:
+            return await self._force_answer(context.budget.limit_reached or "the time cap")
+
+        if reply.message.calls:
+            self._draft = reply if extract_tagged_answer(reply.text) else self._draft
+            await self._run_calls(reply)
+            return None
+        if extract_prediction(reply.text) or reply.finish == "refused":
+            self._history.append(reply.message)
+            return reply
+        self._empty_replies += 1
+        if self._empty_replies > MAX_EMPTY_REPLIES:
+            return self._draft or reply
+        self._history += [reply.message] if reply.text else []
+        self._history.append(self._reminder(CONTINUE_PROMPT))
+        return None
+
+    async def _run_calls(self, reply: ModelReply) -> None:
+        context = self.state.context
+        if reply.calls_in_text:
+            context.note("call_in_text", "The model wrote its call as text; it was taken as a call")
+        results = await self.state.toolbox.run(reply.message.calls, context)
+        self._history += [reply.message, *(result.message for result in results)]
+        self._tool_results += [
+            f"{call.name} {call.raw}\n{result.message.text}"
+            for call, result in zip(reply.message.calls, results, strict=True)
+            if result.error is None
+        ]
+        if any(result.error is None for result in results):
+            self._add_environment_update()
+
+    async def _force_answer(self, limit: str) -> ModelReply:
+        """A limit must not cost the answer, even with a server that ignores `tool_choice`."""
+        self.state.context.degrade("limit", f"Reached {limit}; asked for the best answer so far")
+        self._history.append(self._reminder(LAST_ROUND_PROMPT))
+        reply = await self._ask("none")
+        if extract_tagged_answer(reply.text) or (
+            extract_prediction(reply.text) and not reply.message.calls
+        ):
+            said = ChatMessage("assistant", reply.message.parts)
+            self._history.append(said if reply.message.calls else reply.message)
+            return reply
+        reply = self._draft or await self._ask_without_tools()
+        if not extract_prediction(reply.text) or (
+            reply.message.calls and not extract_tagged_answer(reply.text)
+        ):
+            self._reset()
+            raise OutOfRoundsError(f"reached {limit} without an answer")
+        return reply
+
+    async def _ask(self, tool_choice: str | Json) -> ModelReply:
+        specs = self.state.toolbox.specs(self.state.context.box_format)
+        return await self.state.ask(
+            self.prompt, self._history, tools=list(specs.values()), tool_choice=tool_choice
+        )
+
+    async def _ask_without_tools(self) -> ModelReply:
+        """The question and the findings as plain text: the smallest request, and no way to call."""
+        findings = [TruncatableText("\n\n".join(["Tool results:", *self._tool_results]))] * bool(
+            self._tool_results
+        )
+        parts = (*self.state.messages[-1].parts, *findings)
+        prompt = load_prompt(__package__, "direct") if self._expects_answer_tag else self.prompt
+        reply = await self.state.ask_once(prompt, parts)
+        specs = list(self.state.toolbox.specs(self.state.context.box_format).values())
+        if calls := parse_reply_text(reply.text, specs).calls:  # even now, it may write one out
+            reply = replace(reply, message=replace(reply.message, calls=calls))
+        self._history.append(
+            ChatMessage("assistant", (extract_prediction(reply.text) or "No answer.",))
+        )
+        return reply
+
+    @property
+    def _expects_answer_tag(self) -> bool:
+        """A role's prompt or a task's format may ask for another form of answer."""
+        dialogue = self.state
+        asked = (self.prompt, dialogue.system, *dialogue.format_instruction)
+        return any("<answer>" in text for text in asked)
+
+    def _reminder(self, text: str) -> ChatMessage:
+        other_form = text.replace(ANSWER_TAG_HINT, "in the form that you were asked for")
+        return ChatMessage("user", (text if self._expects_answer_tag else other_form,))
+
+    def _reset(self) -> None:
+        self._rounds, self._empty_replies, self._tool_results, self._draft = 0, 0, [], None
+
+    def _sync_messages(self) -> None:
+        if new := self.state.messages[self._synced_messages :]:
+            self._synced_messages += len(new)
+            self._history += map(self._format_question, new)
+            if any(message.purpose == "question" for message in new):
+                self._reset()
+            self._add_environment_update()
+
+    def _format_question(self, message: ChatMessage) -> ChatMessage:
+        if message.purpose != "question":
+            return message
+        parts = list(message.parts)
+        if (
+            first := next((i for i, p in enumerate(parts) if isinstance(p, str)), None)
+        ) is not None:
+            parts[first] = f"Question: {parts[first]}"
+        return replace(message, parts=(*parts, *self.state.format_instruction))
+
+    def _add_environment_update(self) -> None:
+        if self.state.question.toolkit and self.state.context.memory.is_empty:
+            return  # a task's own tools have no use for the list
+        if self.state.toolbox and (
+            update := self.state.context.memory.environment_update(self._last_environment_update)
+        ):
+            self._last_environment_update = update
+            self._history.append(ChatMessage("user", (update,), purpose="update"))

@@ -1,0 +1,58 @@
+"""Object detection and segmentation backends, and the default detector, which picks the best one
+for this machine.
+"""
+
+from __future__ import annotations
+
+import asyncio
+
+from openvlharness.backends.detection.detr import DetrDetector
+from openvlharness.backends.detection.grounding_dino import BASE_MODEL, TINY_MODEL, GroundingDino
+from openvlharness.backends.protocols import DETECTOR_FALLBACK_NOTE, Detector
+from openvlharness.base.errors import UnavailableError
+from openvlharness.base.text import one_line
+from openvlharness.context import Context
+from openvlharness.hub import models
+from openvlharness.media.detections import Detections
+from openvlharness.media.image import Image
+from openvlharness.models.weights import WeightsManager, best_device
+from openvlharness.trajectory.events import has_note
+
+
+class DefaultDetector:
+    """`base` on a GPU. On a CPU, `detr` for the phrases that it knows and `tiny` for others.
+
+    Once Grounding DINO has proved unavailable, `detr` takes every phrase.
+    """
+
+    def __init__(self, weights: WeightsManager, *, device: str = "auto") -> None:
+        self.detr = DetrDetector(weights, device=device)
+        self.base: Detector = GroundingDino(weights, BASE_MODEL, device=device)
+        self.tiny: Detector = GroundingDino(weights, TINY_MODEL, device=device)
+        self._device = device
+        self._on_cpu: bool | None = None
+        self._unavailable: str | None = None
+        self._has_dino = False
+        self._lock = asyncio.Lock()
+
+    async def detect(self, image: Image, phrase: str, context: Context) -> Detections:
+        if self._on_cpu is None:
+            models.require_local_extra("Finding objects")
+            self._on_cpu = await asyncio.to_thread(best_device, self._device) == "cpu"
+        if self._on_cpu and self.detr.covers_phrase(phrase):
+            return await self.detr.detect(image, phrase, context)
+
+        dino = self.tiny if self._on_cpu else self.base
+        async with self._lock:  # or calls made together would each try the download
+            if self._unavailable is None and not self._has_dino:
+                try:
+                    found, self._has_dino = await dino.detect(image, phrase, context), True
+                    return found
+                except UnavailableError as error:
+                    self._unavailable = one_line(str(error))
+        if self._has_dino:
+            return await dino.detect(image, phrase, context)
+        if not has_note(context.trajectory, DETECTOR_FALLBACK_NOTE):
+            text = f"Using DETR, which knows only 80 kinds of object: {self._unavailable}"
+            context.degrade(DETECTOR_FALLBACK_NOTE, text)
+        return await self.detr.detect(image, phrase, context)

@@ -1,0 +1,143 @@
+"""Segment Anything: a mask for each box, or for each object that is pointed out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image as PIL
+
+from openvlharness.backends.pretrained import (
+    LruCache,
+    PretrainedModel,
+    load_pretrained_strict,
+    release_freed_memory,
+    to_imagenet_tensor,
+)
+from openvlharness.backends.protocols import check_object_prompt, detections_from_masks
+from openvlharness.context import Context
+from openvlharness.media.detections import Detections, RleMask
+from openvlharness.media.geometry import Boxes, scale_size
+from openvlharness.media.image import Image
+from openvlharness.media.video import ObjectPrompt
+from openvlharness.models.weights import WeightsManager, best_dtype
+
+if TYPE_CHECKING:
+    import torch
+
+BOX_BATCH_SIZE = 8
+MAX_CACHED_IMAGES = 8  # 4 MB each
+MASK_MARGIN_CELLS = 2  # cells of the model's coarse grid by which a mask may overstep its box
+
+
+class Sam:
+    def __init__(
+        self, weights: WeightsManager, model: str = "facebook/sam-vit-base", *, device: str = "auto"
+    ) -> None:
+        self._model = model
+        self._network = PretrainedModel(weights, model, device, _SamNetwork)
+
+    async def segment(self, found: Detections, context: Context) -> Detections:
+        masks: list[RleMask] = []
+        # A turn for each batch, so that a cancelled question stops after the current one.
+        for start in range(0, len(found), BOX_BATCH_SIZE):
+            boxes = found.boxes[start : start + BOX_BATCH_SIZE]
+            masks += await self._masks(found.image, boxes, context)
+        return replace(found, masks=tuple(masks))
+
+    async def outline(
+        self, image: Image, seeds: Sequence[ObjectPrompt], context: Context
+    ) -> Detections:
+        for seed in seeds:
+            check_object_prompt(seed, image.size)
+        work = (partial(_SamNetwork.outline, image=image, seed=seed) for seed in seeds)
+        found = [await self._network.run(each, context) for each in work]
+        return detections_from_masks(image, seeds, found, self._model)
+
+    async def _masks(self, image: Image, boxes: Boxes, context: Context) -> list[RleMask]:
+        return await self._network.run(lambda network: network.masks(image, boxes), context)
+
+
+class _SamNetwork:
+    def __init__(self, folder: Path, device: str) -> None:
+        import torch
+        from transformers import SamModel
+
+        self._device, self._dtype = device, best_dtype(device)
+        self._model = load_pretrained_strict(SamModel, folder, dtype=torch.float32).to(device)
+        # Only the encoder is costly, and half precision would move the boxes by whole pixels.
+        self._model.vision_encoder.to(self._dtype)
+        self._side: int = self._model.config.vision_config.image_size
+        self._embeddings: LruCache[torch.Tensor] = LruCache(MAX_CACHED_IMAGES)
+
+    def masks(self, image: Image, boxes: Boxes) -> list[RleMask]:
+        import torch
+
+        prompts = torch.tensor(boxes * self._side / max(image.size), dtype=torch.float32)
+        with torch.inference_mode():
+            output = self._model(
+                image_embeddings=self._embeddings.get(image, self._encode),
+                input_boxes=prompts[None].to(self._device),
+                multimask_output=False,
+            )
+        logits = output.pred_masks[0, :, 0].cpu().numpy()
+        return [
+            _upscale_mask(grid, box, image.size) for grid, box in zip(logits, boxes, strict=True)
+        ]
+
+    def outline(self, image: Image, seed: ObjectPrompt) -> tuple[RleMask, float]:
+        import torch
+
+        scale, prompts = self._side / max(image.size), {}
+        if seed.points:
+            prompts["input_points"] = torch.tensor([[seed.points]], dtype=torch.float32) * scale
+            prompts["input_labels"] = torch.tensor([[seed.point_labels]])
+        if seed.box:
+            prompts["input_boxes"] = torch.tensor([[seed.box]], dtype=torch.float32) * scale
+        with torch.inference_mode():
+            output = self._model(
+                image_embeddings=self._embeddings.get(image, self._encode),
+                # One click may mean a part or the whole, so the model offers three and rates them.
+                multimask_output=seed.box is None and len(seed.points) == 1,
+                **{name: values.to(self._device) for name, values in prompts.items()},
+            )
+        score, best = output.iou_scores[0, 0].max(dim=0)
+        logits = output.pred_masks[0, 0, best].cpu().numpy()
+        around = seed.box if seed.box and not seed.points else (0, 0, *image.size)
+        return _upscale_mask(logits, around, image.size), float(score)
+
+    def _encode(self, image: Image) -> torch.Tensor:
+        import torch
+
+        pixels = to_imagenet_tensor(
+            image.pixels(), scale_size(image.size, self._side / max(image.size))
+        )
+        height, width = pixels.shape[2:]
+        square = torch.nn.functional.pad(pixels, (0, self._side - width, 0, self._side - height))
+        embedding = self._model.get_image_embeddings(square.to(self._device, self._dtype))
+        release_freed_memory()
+        return embedding.float()
+
+
+def _upscale_mask(
+    logits: NDArray[np.float32], box: Sequence[float], size: tuple[int, int]
+) -> RleMask:
+    """Only the box's surroundings are scaled up, which is quick and drops specks elsewhere."""
+    cell = max(size) / len(logits)
+    left, top = (max(0, math.floor(edge - MASK_MARGIN_CELLS * cell)) for edge in box[:2])
+    right, bottom = (
+        min(size[axis], math.ceil(box[2 + axis] + MASK_MARGIN_CELLS * cell)) for axis in (0, 1)
+    )
+    x1, y1, x2, y2 = (min(edge / cell, len(logits)) for edge in (left, top, right, bottom))
+    window = PIL.fromarray(logits).resize(
+        (right - left, bottom - top), PIL.Resampling.BILINEAR, (x1, y1, x2, y2)
+    )
+    canvas = np.zeros(size[::-1], dtype=bool, order="F")
+    canvas[top:bottom, left:right] = np.asarray(window) > 0
+    return RleMask.from_array(canvas)

@@ -1,0 +1,114 @@
+"""Text embeddings from MiniLM and image embeddings from DINOv2."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image as PIL
+
+from openvlharness.backends.pretrained import (
+    PretrainedModel,
+    load_pretrained_strict,
+    to_imagenet_tensor,
+)
+from openvlharness.base.digests import model_digest
+from openvlharness.base.text import replace_surrogates
+from openvlharness.context import Context
+from openvlharness.models.weights import WeightsManager
+
+MAX_EMBEDDING_TOKENS = 256  # what the model was trained on
+TEXT_BATCH_SIZE = 32
+
+
+class MiniLmEmbedder:
+    """Mean-pooled and of unit length. It stays on the CPU, where a question takes milliseconds."""
+
+    def __init__(
+        self, weights: WeightsManager, model: str = "sentence-transformers/all-MiniLM-L6-v2"
+    ) -> None:
+        self._network = PretrainedModel(weights, model, "cpu", _MiniLmNetwork)
+
+    async def embed(
+        self, texts: Sequence[str], context: Context, max_tokens: int = MAX_EMBEDDING_TOKENS
+    ) -> NDArray[np.float32]:
+        return await self._network.run(lambda network: network.embed(texts, max_tokens), context)
+
+
+class _MiniLmNetwork:
+    def __init__(self, folder: Path, device: str) -> None:
+        import torch
+        from tokenizers import Tokenizer
+        from transformers import AutoModel
+
+        self._model = load_pretrained_strict(AutoModel, folder, dtype=torch.float32)
+        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._tokenizer.enable_padding(pad_id=self._model.config.pad_token_id or 0)
+
+    def embed(self, texts: Sequence[str], max_tokens: int) -> NDArray[np.float32]:
+        import torch
+
+        self._tokenizer.enable_truncation(max_tokens)
+        rows = np.empty((len(texts), self._model.config.hidden_size), np.float32)
+        # Texts of like length go together, so that little of a batch is padding.
+        order = sorted(range(len(texts)), key=lambda row: len(texts[row]))
+        for start in range(0, len(order), TEXT_BATCH_SIZE):
+            batch = order[start : start + TEXT_BATCH_SIZE]
+            encoded = self._tokenizer.encode_batch(
+                [replace_surrogates(texts[row]) for row in batch]
+            )
+            ids = torch.tensor([text.ids for text in encoded])
+            mask = torch.tensor([text.attention_mask for text in encoded])
+            with torch.inference_mode():
+                tokens = self._model(input_ids=ids, attention_mask=mask).last_hidden_state
+                summed = (tokens * mask[..., None]).sum(dim=1)
+                rows[batch] = torch.nn.functional.normalize(summed).numpy()
+        return rows
+
+
+DINOV2_INPUT_SIDE = 224
+
+
+class ImageEmbedder(Protocol):
+    @property
+    def name(self) -> str:
+        """Tells its embeddings from those of any other weights."""
+
+    async def embed(self, pictures: Sequence[PIL.Image], context: Context) -> NDArray[np.float32]:
+        """A row of unit length for each picture, which has been through `squared`."""
+        ...
+
+
+def resize_for_embedding(pixels: PIL.Image) -> PIL.Image:
+    """Squeezed whole. The model's own processor crops the centre, and loses what is at the edge."""
+    return pixels.resize(
+        (DINOV2_INPUT_SIDE, DINOV2_INPUT_SIDE), PIL.Resampling.BICUBIC, reducing_gap=3.0
+    )
+
+
+class Dinov2Embedder:
+    def __init__(self, weights: WeightsManager, model: str, device: str = "auto") -> None:
+        self.name = model_digest(model) or model
+        self._network = PretrainedModel(weights, model, device, _Dinov2Network)
+
+    async def embed(self, pictures: Sequence[PIL.Image], context: Context) -> NDArray[np.float32]:
+        return await self._network.run(lambda network: network.embed(pictures), context)
+
+
+class _Dinov2Network:
+    def __init__(self, folder: Path, device: str) -> None:
+        import torch
+        from transformers import AutoModel
+
+        self._model = load_pretrained_strict(AutoModel, folder, dtype=torch.float32).to(device)
+
+    def embed(self, pictures: Sequence[PIL.Image]) -> NDArray[np.float32]:
+        import torch
+
+        batch = torch.cat([to_imagenet_tensor(picture, picture.size) for picture in pictures])
+        with torch.inference_mode():
+            tokens = self._model(pixel_values=batch.to(self._model.device)).last_hidden_state
+            return np.asarray(torch.nn.functional.normalize(tokens[:, 0]).cpu(), np.float32)

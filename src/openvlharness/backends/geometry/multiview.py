@@ -1,0 +1,443 @@
+"""Feed-forward multi-view reconstruction with Depth Anything 3, Pi3 and MapAnything. Each needs
+its own package.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import importlib.util
+import math
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image as PIL
+
+from openvlharness.base.digests import model_digest
+from openvlharness.base.errors import ConfigError, OvlError, ToolError, UnavailableError
+from openvlharness.base.text import one_line
+from openvlharness.context import Context
+from openvlharness.hub import models
+from openvlharness.media.cameras import (
+    CalibratedDepth,
+    CameraPoses,
+    DepthMap,
+    DepthUnits,
+    LengthUnits,
+    rescale_intrinsics,
+    resize_depth,
+)
+from openvlharness.media.geometry import Size, scale_size
+from openvlharness.media.image import Image
+from openvlharness.media.scene import (
+    FloatMap,
+    IntrinsicsList,
+    Matrix,
+    ReconstructedScene,
+    SceneView,
+    extrinsics_to_pose,
+    pinhole_matrix,
+    resize_intrinsics,
+    to_center_origin,
+    to_corner_origin,
+)
+from openvlharness.models.weights import WeightsManager, best_device, best_dtype
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class ReconstructionEngine:
+    """`kind` is the network's class, as module:name. `infer` takes it and its device."""
+
+    title: str
+    worker: str
+    class_path: str
+    model: str
+    infer: Callable[[Any, str, Sequence[Image], IntrinsicsList], ReconstructedScene]
+
+    def require(self) -> None:
+        if importlib.util.find_spec(self.class_path.partition(".")[0]) is None:
+            raise ConfigError(
+                f"{self.title} is not installed; install it and openvlharness in an environment "
+                f"of their own, run `ovl serve worker {self.worker}` there, "
+                "and give that server_url"
+            )
+
+
+class Network:
+    """Not through `Pretrained`, since those environments have no transformers."""
+
+    def __init__(
+        self,
+        weights: WeightsManager,
+        engine: ReconstructionEngine,
+        model: str | None = None,
+        *,
+        device: str = "auto",
+        local_files_only: bool = False,
+    ) -> None:
+        self._weights = weights
+        self._engine = engine
+        self._name = model or engine.model
+        self._device = device
+        self._local_files_only = local_files_only
+        self._folder: Path | None = None
+        self._digest: str | None = None  # another agent may hold a folder's earlier weights
+
+    async def reconstruct(
+        self, images: Sequence[Image], context: Context, intrinsics: IntrinsicsList | None = None
+    ) -> ReconstructedScene:
+        def work(network: Any, device: str) -> ReconstructedScene:
+            try:
+                lenses = intrinsics or [None] * len(images)
+                scene = self._engine.infer(network, device, images, lenses)
+            except ValueError as error:
+                raise UnavailableError(f"{self._name} gave no usable scene: {error}") from error
+            return replace(scene, model=self._name, device=device)
+
+        return await self.run(work, context)
+
+    async def run(self, work: Callable[[Any, str], R], context: Context) -> R:
+        """What `work` makes of the network and its device, in a thread."""
+        self._engine.require()
+        if self._folder is None:
+            self._digest = await asyncio.to_thread(model_digest, self._name)
+        folder = self._folder = self._folder or await self._download(context)
+        key = (self._engine.class_path, folder, self._digest, self._device)
+        loaded = await self._weights.load(key, self._name, lambda: self._load(folder), context)
+        try:
+            return await loaded.run(lambda held: work(*held))
+        except RuntimeError as error:
+            if "out of memory" not in str(error).lower():
+                raise
+        # Outside the handler, whose traceback would keep the tensors alive.
+        raise ToolError(f"{self._name} ran out of memory: use fewer views.", "out_of_memory")
+
+    async def _download(self, context: Context) -> Path:
+        name = (
+            await asyncio.to_thread(_local_model_path, self._name)
+            if self._local_files_only
+            else self._name
+        )
+        return await models.fetch_model(name, context)
+
+    def _load(self, folder: Path) -> tuple[Any, str]:
+        os.environ.setdefault("DA3_LOG_LEVEL", "ERROR")
+        module, _, name = self._engine.class_path.partition(":")
+        try:
+            device, kind = best_device(self._device), getattr(importlib.import_module(module), name)
+            return kind.from_pretrained(str(folder)).to(device).eval(), device
+        except OvlError:
+            raise
+        except Exception as error:  # the libraries have no common type for a bad file
+            cause = one_line(repr(error), 200)
+            raise UnavailableError(f"cannot load {self._name}: {cause}") from error
+
+
+def _local_model_path(name: str) -> str:
+    """The folder that `name` is, or has in the hub's cache."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(name).expanduser().is_dir():
+        return name
+    with suppress(ValueError):
+        if isinstance(file := try_to_load_from_cache(name, "model.safetensors"), str):
+            return str(Path(file).parent)
+    raise UnavailableError(f"{name} is not on this machine; fetch it without local_files_only")
+
+
+def normalize_confidence(confidence: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Confidence that starts at 1 and has no top, as a share from a half to 1."""
+    return 1 - 1 / (1 + confidence)
+
+
+def first_as_array(tensor: Any) -> NDArray[np.float32]:
+    """The one item of a batch."""
+    return np.asarray(tensor[0].float().cpu().numpy())
+
+
+FloatArray = NDArray[np.floating]
+
+MAX_STRETCH = 1.04  # a view whose shape is further from the canvas's gets margins
+PADDING_COLOR = (255, 255, 255)
+
+
+@dataclass(frozen=True)
+class LetterboxCanvas:
+    size: Size
+
+    @classmethod
+    def closest_aspect(cls, sizes: Sequence[Size], images: Sequence[Image]) -> LetterboxCanvas:
+        aspect = median_aspect_ratio(images)
+        return cls(min(sizes, key=lambda size: abs(math.log(size[0] / size[1] / aspect))))
+
+    def letterbox(self, image: Image) -> PIL.Image:
+        size, corner = self._placement(image)
+        picture = PIL.new("RGB", self.size, PADDING_COLOR)
+        picture.paste(image.pixels().resize(size, PIL.Resampling.LANCZOS), corner)
+        return picture
+
+    def intrinsics(self, image: Image, lens: Matrix) -> Matrix:
+        """The image's intrinsics in the canvas's pixels."""
+        size, corner = self._placement(image)
+        return pinhole_matrix(1, 1, *corner) @ resize_intrinsics(lens, image.size, size)
+
+    def to_scene_view(
+        self,
+        image: Image,
+        pose: FloatArray,
+        lens: FloatArray,
+        depth: FloatArray,
+        confidence: FloatArray,
+    ) -> SceneView:
+        """From what a network gave for the whole canvas."""
+        if depth.shape != self.size[::-1]:
+            raise ValueError(f"it gave maps of shape {depth.shape} for pictures of {self.size}")
+        (width, height), (left, top) = self._placement(image)
+        own = pinhole_matrix(1, 1, -left, -top) @ np.asarray(lens, np.float64)
+        return SceneView(
+            image,
+            np.asarray(pose, np.float64),
+            resize_intrinsics(own, (width, height), image.size),
+            depth[top : top + height, left : left + width].astype(np.float32),
+            confidence[top : top + height, left : left + width].astype(np.float32),
+        )
+
+    def _placement(self, image: Image) -> tuple[Size, Size]:
+        """The image's size on the canvas, and its top left corner."""
+        scales = self.size[0] / image.width, self.size[1] / image.height
+        if max(scales) <= MAX_STRETCH * min(scales):
+            return self.size, (0, 0)
+        width, height = scale_size(image.size, min(scales))
+        return (width, height), ((self.size[0] - width) // 2, (self.size[1] - height) // 2)
+
+
+def median_aspect_ratio(images: Sequence[Image]) -> float:
+    return float(np.exp(np.median([math.log(image.width / image.height) for image in images])))
+
+
+DA3_MODEL = "depth-anything/DA3NESTED-GIANT-LARGE"
+DA3_PATCH = 14
+DA3_MAX_SIDE = 2016  # memory grows with the square of the pixels, so a phone photo would not fit
+DA3_SIZES = (
+    (504, 504),
+    (672, 504),
+    (756, 504),
+    (896, 504),
+    (504, 280),
+    (336, 504),
+)  # of its training
+SKY_THRESHOLD = 0.3
+INTRINSICS_IGNORED_CAVEAT = (
+    "This model estimates the intrinsics itself, so those that were given are not used."
+)
+
+
+class DepthAnything3:
+    """It sees each image at its own size, up to `LONG_SIDE`."""
+
+    def __init__(
+        self, weights: WeightsManager, model: str = DA3_MODEL, *, device: str = "auto"
+    ) -> None:
+        self._network = Network(weights, DA3_ENGINE, model, device=device)
+        self._model = model
+
+    async def estimate(self, image: Image, context: Context) -> DepthMap:
+        return await self._network.run(partial(self._depth, image), context)
+
+    async def locate(self, images: Sequence[Image], context: Context) -> CameraPoses:
+        return await self._network.run(partial(self._cameras, images), context)
+
+    def _depth(self, image: Image, network: Any, device: str) -> DepthMap:
+        prediction = _predict_da3(network, [image])
+        depth = resize_depth(prediction.depth[0], image.size)
+        units: DepthUnits = "meters" if prediction.is_metric else "relative"
+        if prediction.extrinsics is None or prediction.intrinsics is None:
+            return DepthMap(image, depth, units, self._model, device)
+        lens = np.array(prediction.intrinsics[0], np.float64)
+        return CalibratedDepth(
+            image,
+            depth,
+            units,
+            self._model,
+            device,
+            intrinsics=rescale_intrinsics(lens, prediction.depth.shape[:0:-1], image.size),
+            extrinsics=np.array(prediction.extrinsics[0], np.float64)[:3],
+        )
+
+    def _cameras(self, images: Sequence[Image], network: Any, device: str) -> CameraPoses:
+        prediction = _require_poses(_predict_da3(network, images), self._model)
+        extrinsics = np.array(prediction.extrinsics, np.float64)[:, :3]
+        intrinsics = np.array(prediction.intrinsics, np.float64)
+        seen = prediction.depth.shape[:0:-1]
+        for index, image in enumerate(images):
+            # Each is scaled to whole patches, then cut about its centre to the smallest.
+            scale = _da3_resolution(images) / max(image.size)
+            width, height = (
+                max(1, round(side * scale / DA3_PATCH)) * DA3_PATCH for side in image.size
+            )
+            intrinsics[index, :2, 2] += np.subtract((width, height), seen) / 2
+            intrinsics[index] = rescale_intrinsics(intrinsics[index], (width, height), image.size)
+        units: LengthUnits = "meters" if prediction.is_metric else "unknown"
+        return CameraPoses(tuple(images), extrinsics, intrinsics, units, self._model, device)
+
+
+def _predict_da3(network: Any, images: Sequence[Image]) -> Any:
+    return network.inference(
+        [image.pixels() for image in images], process_res=_da3_resolution(images)
+    )
+
+
+def _da3_resolution(images: Sequence[Image]) -> int:
+    return min(DA3_MAX_SIDE, max(DA3_PATCH, *(max(image.size) for image in images)))
+
+
+def _require_poses(prediction: Any, name: str) -> Any:
+    if prediction.extrinsics is None or prediction.intrinsics is None:
+        raise UnavailableError(f"{name} gives no camera poses; use {DA3_MODEL} or DA3-BASE")
+    return prediction
+
+
+def _infer_da3(
+    network: Any, _: str, images: Sequence[Image], lenses: IntrinsicsList
+) -> ReconstructedScene:
+    canvas = LetterboxCanvas.closest_aspect(DA3_SIZES, images)
+    prediction = network.inference(
+        [canvas.letterbox(image) for image in images],
+        process_res=max(canvas.size),
+        process_res_method="upper_bound_resize",
+    )
+    depths = _require_poses(prediction, "this checkpoint").depth
+    if prediction.sky is not None:  # it is given a depth, but is nowhere
+        depths = np.where(prediction.sky > SKY_THRESHOLD, 0, depths)
+    trust = (
+        np.ones_like(depths) if prediction.conf is None else normalize_confidence(prediction.conf)
+    )
+    rows = zip(images, prediction.extrinsics, prediction.intrinsics, depths, trust, strict=True)
+    views = tuple(
+        canvas.to_scene_view(
+            image, extrinsics_to_pose(extrinsics), to_center_origin(lens), depth, confidence
+        )
+        for image, extrinsics, lens, depth, confidence in rows
+    )
+    metric, factor = bool(prediction.is_metric), prediction.scale_factor
+    return ReconstructedScene(
+        tuple(images),
+        views,
+        "meters" if metric else "unknown",
+        metric_scale=float(factor) if metric and factor else None,
+        caveats=(INTRINSICS_IGNORED_CAVEAT,) if any(lens is not None for lens in lenses) else (),
+    )
+
+
+DA3_ENGINE = ReconstructionEngine(
+    "Depth Anything 3",
+    "depth-anything-3",
+    "depth_anything_3.api:DepthAnything3",
+    f"{DA3_MODEL}-1.1",
+    _infer_da3,
+)
+
+
+PI3_PATCH, PI3_MAX_PIXELS = 14, 255_000
+PI3_MAX_ASPECT_RATIO = 4.0
+
+
+def _infer_pi3(
+    network: Any, device: str, images: Sequence[Image], lenses: IntrinsicsList
+) -> ReconstructedScene:
+    import torch
+
+    aspect = min(PI3_MAX_ASPECT_RATIO, max(1 / PI3_MAX_ASPECT_RATIO, median_aspect_ratio(images)))
+    height = math.sqrt(PI3_MAX_PIXELS / aspect)
+    canvas = LetterboxCanvas(
+        (int(height * aspect // PI3_PATCH) * PI3_PATCH, int(height // PI3_PATCH) * PI3_PATCH)
+    )
+    pixels = torch.from_numpy(np.stack([np.asarray(canvas.letterbox(image)) for image in images]))
+    inputs = {"imgs": pixels.permute(0, 3, 1, 2).float() / 255}
+    if any(known := [lens is not None for lens in lenses]):
+        given = [
+            np.eye(3) if lens is None else to_corner_origin(canvas.intrinsics(image, lens))
+            for image, lens in zip(images, lenses, strict=True)
+        ]
+        inputs["intrinsics"] = torch.from_numpy(np.array(given, np.float32))
+        inputs["mask_add_ray"] = torch.tensor(known)
+    halved = torch.autocast("cuda", best_dtype(device), enabled=device.startswith("cuda"))
+    with torch.inference_mode(), halved:
+        output = network(**{name: values[None].to(device) for name, values in inputs.items()})
+        output["conf"] = output["conf"].float().sigmoid()
+    maps = (first_as_array(output[key]) for key in ("camera_poses", "rays", "local_points", "conf"))
+    views = tuple(
+        canvas.to_scene_view(
+            image, pose, _intrinsics_from_rays(rays), points[..., 2], confidence[..., 0]
+        )
+        for image, pose, rays, points, confidence in zip(images, *maps, strict=True)
+    )
+    return ReconstructedScene(
+        tuple(images), views, "meters", metric_scale=float(first_as_array(output["metric"]))
+    )
+
+
+def _intrinsics_from_rays(rays: FloatMap) -> Matrix:
+    """The pinhole camera that comes nearest to each pixel's ray."""
+    slopes = rays[..., :2] / rays[..., 2:]
+    across, down = np.median(slopes[..., 0], axis=0), np.median(slopes[..., 1], axis=1)
+    (fx, cx), (fy, cy) = (np.polyfit(line, np.arange(len(line)), 1) for line in (across, down))
+    return pinhole_matrix(fx, fy, cx, cy)
+
+
+PI3_ENGINE = ReconstructionEngine("Pi3", "pi3", "pi3.models.pi3x:Pi3X", "yyfz233/Pi3X", _infer_pi3)
+
+
+# What it was trained at. Asked for one of them by name, the library crops nothing.
+MAP_ANYTHING_SIZES = (
+    *((518, height) for height in (518, 392, 336, 294, 252, 168)),
+    *((width, 518) for width in (392, 336, 294, 252)),
+)
+
+
+def _infer_map_anything(
+    network: Any, device: str, images: Sequence[Image], lenses: IntrinsicsList
+) -> ReconstructedScene:
+    canvas = LetterboxCanvas.closest_aspect(MAP_ANYTHING_SIZES, images)
+    inputs: list[dict[str, object]] = [{"img": canvas.letterbox(image)} for image in images]
+    for given, image, lens in zip(inputs, images, lenses, strict=True):
+        if lens is not None:
+            given["intrinsics"] = canvas.intrinsics(image, lens).astype(np.float32)
+    prepare = importlib.import_module("mapanything.utils.image").preprocess_inputs
+    outputs = network.infer(
+        prepare(inputs, resize_mode="fixed_size", size=canvas.size),
+        memory_efficient_inference=True,
+        use_amp=device.startswith("cuda"),
+        apply_mask=True,
+        mask_edges=False,
+    )
+    views = tuple(
+        canvas.to_scene_view(
+            image,
+            first_as_array(output["camera_poses"]),
+            first_as_array(output["intrinsics"]),
+            (first_as_array(output["depth_z"]) * first_as_array(output["mask"]))[..., 0],
+            normalize_confidence(first_as_array(output["conf"])),
+        )
+        for image, output in zip(images, outputs, strict=True)
+    )
+    scale = first_as_array(outputs[0]["metric_scaling_factor"]).item()
+    return ReconstructedScene(tuple(images), views, "meters", metric_scale=scale)
+
+
+MAP_ANYTHING_ENGINE = ReconstructionEngine(
+    "MapAnything",
+    "mapanything",
+    "mapanything.models:MapAnything",
+    "facebook/map-anything",
+    _infer_map_anything,
+)

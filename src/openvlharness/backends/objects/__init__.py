@@ -1,1 +1,0 @@
-"""Finding and outlining things: detectors, tiling and masks."""

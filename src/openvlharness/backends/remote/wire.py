@@ -1,0 +1,454 @@
+"""JSON wire formats of backend results, shared by workers, the router and the cache. Readers
+raise `ValueError` for a malformed reply.
+"""
+
+from __future__ import annotations
+
+import base64
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from openvlharness.base.http import FileUpload
+from openvlharness.base.text import Json
+from openvlharness.media.cameras import (
+    CalibratedDepth,
+    CameraPoses,
+    DepthMap,
+    DepthUnits,
+    LengthUnits,
+    rescale_intrinsics,
+    resize_depth,
+)
+from openvlharness.media.detections import Detections, RleMask, TextRegion, Transcript
+from openvlharness.media.draw import draw_detections
+from openvlharness.media.geometry import NORMALIZED_SCALE, Box, as_boxes
+from openvlharness.media.image import Image, save_to_bytes, sniff_mime_type
+from openvlharness.media.scene import (
+    CONFIDENCE_LEVELS,
+    ReconstructedScene,
+    SceneView,
+    resize_intrinsics,
+)
+from openvlharness.media.video import (
+    ObjectPrompt,
+    ObjectTrack,
+    TrackObservation,
+    Video,
+    VideoTracks,
+)
+
+# MERGED Each worker's reply to and from JSON, for clients, workers and the router alike.
+# MERGED
+# MERGED Our replies add what the published ones lack, so that nothing is lost on the way; a plain published
+# MERGED reply is read as well. All of this may be slow, so call it off the event loop. A reader raises
+# MERGED `ValueError` for a reply that breaks its contract.
+
+
+SEGMENT_ROUTE, GROUNDING_DINO_ROUTE, CHAT_ROUTE = (
+    "/v1/segment",
+    "/v1/grounding_dino",
+    "/v1/chat/completions",
+)
+DEPTH_ROUTE, POSE_ROUTE = "/v1/depth", "/v1/pose"
+SAM3_MODEL_NAME = "sam3-image"
+# A published worker says metres whichever checkpoint it was started with.
+NON_METRIC_MODELS = re.compile(r"DA3(MONO|METRIC)?-(GIANT|LARGE|BASE|SMALL)", re.IGNORECASE)
+
+
+def image_upload(image: Image, *, png: bool = False) -> FileUpload:
+    """The image as a file with exactly its pixels: its own file, unless it has to be a `png`."""
+    data = image.source
+    if not data or (png and sniff_mime_type(data) != "image/png"):
+        data = _encode_png(image)
+    mime = sniff_mime_type(data)
+    return FileUpload(f"image.{mime.removeprefix('image/')}", mime, data)
+
+
+def encode_segment_reply(found: Detections) -> Json:
+    """SAM 3's reply. `pred_masks` is null if there are only boxes."""
+    return {
+        "model": SAM3_MODEL_NAME,
+        "prompt": found.query,
+        "pred_boxes": found.boxes.tolist(),
+        "pred_scores": found.scores.tolist(),
+        "pred_masks": None if found.masks is None else [mask.counts for mask in found.masks],
+        "orig_img_h": found.image.height,
+        "orig_img_w": found.image.width,
+        "num_masks": None if found.masks is None else len(found),
+        "rendered_image_b64": _base64(_encode_png(draw_detections(found))) if len(found) else "",
+        "detections": _encode_full_detections(found),
+    }
+
+
+def decode_segment_reply(reply: Json, image: Image, phrase: str) -> Detections:
+    with wrap_decode_errors():
+        _check_size([reply["orig_img_h"], reply["orig_img_w"]], image)
+        if "detections" in reply:
+            found = _decode_full_detections(reply["detections"], image, phrase)
+        else:
+            boxes, model = as_boxes(reply["pred_boxes"]), str(reply.get("model") or SAM3_MODEL_NAME)
+            labels = (phrase,) * len(boxes)
+            found = Detections(image, phrase, boxes, reply["pred_scores"], labels, model)
+        if (masks := reply["pred_masks"]) is None:
+            return found
+        return replace(found, masks=tuple(RleMask.from_counts(mask, *image.size) for mask in masks))
+
+
+def encode_boxes_reply(found: Detections) -> Json:
+    """Grounding DINO's reply."""
+    return {
+        "boxes": found.boxes.round(2).tolist(),
+        "boxes_normalized": (found.boxes * NORMALIZED_SCALE / (found.image.size * 2))
+        .round(2)
+        .tolist(),
+        "scores": found.scores.round(3).tolist(),
+        "labels": list(found.labels),
+        "size": [found.image.height, found.image.width],
+        "model_id": found.model,
+        "detections": _encode_full_detections(found),
+    }
+
+
+def decode_boxes_reply(reply: Json, image: Image, phrase: str) -> Detections:
+    with wrap_decode_errors():
+        _check_size(reply["size"], image)
+        return _decode_full_detections(reply.get("detections", reply), image, phrase)
+
+
+def encode_transcript(page: Transcript) -> Json:
+    """The router's result. An OCR worker sends its `regions` beside the chat completion."""
+    regions = [{"text": r.text, "box": list(r.box), "score": r.score} for r in page.regions]
+    return {"text": page.text, "model_id": page.model, "regions": regions}
+
+
+def decode_transcript(reply: Json, image: Image) -> Transcript:
+    with wrap_decode_errors():
+        if not isinstance(text := reply["text"], str):
+            raise ValueError("its text is not a string")
+        regions = tuple(
+            TextRegion(str(r["text"]), tuple(as_boxes(r["box"])[0].tolist()), float(r["score"]))
+            for r in reply.get("regions") or ()
+        )
+        return Transcript(image, text, regions, str(reply.get("model_id") or ""))
+
+
+def encode_depth_reply(depth: DepthMap) -> Json:
+    """Relative depth goes as `depth_relative_b64`, so that no client can take it for metres."""
+    return {
+        f"depth_{depth.units}_b64": _base64(depth.depth.astype("<f4").tobytes()),
+        "depth_shape": list(depth.depth.shape),
+        "depth_map_base64": _base64(_encode_png(depth.colorize())),
+        **encode_calibration(depth),
+        "colormap": depth.colormap,
+        "model_id": depth.model,
+        "device": depth.device,
+        "size": list(depth.depth.shape),
+        "units": depth.units,
+    }
+
+
+def encode_calibration(depth: DepthMap) -> Json:
+    """The camera's matrices, which are null unless the model gave them."""
+    known = isinstance(depth, CalibratedDepth)
+    matrices = {key: getattr(depth, key) if known else None for key in ("intrinsics", "extrinsics")}
+    return {key: None if matrix is None else matrix.tolist() for key, matrix in matrices.items()}
+
+
+def decode_depth(reply: Json, image: Image) -> DepthMap:
+    with wrap_decode_errors():
+        data = base64.b64decode(reply.get("depth_relative_b64") or reply["depth_meters_b64"])
+        height, width = reply["depth_shape"]
+        if min(height, width) < 1 or len(data) != 4 * height * width:
+            raise ValueError(f"its depth does not have the shape {height}x{width}")
+        depth = resize_depth(np.frombuffer(data, "<f4").reshape(height, width), image.size)
+        metric = "depth_relative_b64" not in reply and _is_metric(reply)
+        units: DepthUnits = "meters" if metric else "relative"
+        lens, pose = reply.get("intrinsics"), reply.get("extrinsics")
+        if not (lens or pose):
+            return DepthMap(image, depth, units, *_model_and_device(reply))
+        lens = (
+            rescale_intrinsics(np.array(lens, np.float64), (width, height), image.size)
+            if lens
+            else None
+        )
+        pose = np.array(pose, np.float64) if pose else None
+        return CalibratedDepth(
+            image, depth, units, *_model_and_device(reply), intrinsics=lens, extrinsics=pose
+        )
+
+
+def encode_poses(cameras: CameraPoses) -> Json:
+    """The matrices of a view that could not be placed are null."""
+    placed = cameras.registered
+
+    def listed(matrices: NDArray[np.float64]) -> list[Any]:
+        return [m.tolist() if index in placed else None for index, m in enumerate(matrices)]
+
+    return {
+        "intrinsics": listed(cameras.intrinsics),
+        "extrinsics": listed(cameras.extrinsics),
+        "num_images": len(cameras.images),
+        "image_sizes": [[image.height, image.width] for image in cameras.images],
+        "model_id": cameras.model,
+        "device": cameras.device,
+        "units": cameras.units,
+    }
+
+
+def decode_poses(reply: Json, images: Sequence[Image]) -> CameraPoses:
+    with wrap_decode_errors():
+        extrinsics = _decode_matrices(reply["extrinsics"], 4)
+        intrinsics = _decode_matrices(reply["intrinsics"], 3)
+        units: LengthUnits = "meters" if _is_metric(reply) else "unknown"
+        cameras = CameraPoses(
+            tuple(images), extrinsics, intrinsics, units, *_model_and_device(reply)
+        )
+        for index, (height, width) in enumerate(reply.get("image_sizes") or ()):
+            intrinsics[index] = rescale_intrinsics(
+                intrinsics[index], (width, height), images[index].size
+            )
+        return cameras
+
+
+def _decode_matrices(listed: list[Any], columns: int) -> NDArray[np.float64]:
+    """Three rows of each, since extrinsics may come with a fourth."""
+    unknown = np.full((3, columns), np.nan)
+    return np.array([unknown if rows is None else rows[:3] for rows in listed], np.float64)
+
+
+def _is_metric(reply: Json) -> bool:
+    if "units" in reply:
+        return bool(reply["units"] == "meters")
+    return not NON_METRIC_MODELS.search(str(reply.get("model_id")))
+
+
+def _model_and_device(reply: Json) -> tuple[str, str | None]:
+    device = reply.get("device")
+    return str(reply.get("model_id") or ""), None if device is None else str(device)
+
+
+def _encode_full_detections(found: Detections) -> Json:
+    return {
+        "boxes": found.boxes.tolist(),
+        "scores": found.scores.tolist(),
+        "labels": list(found.labels),
+        "model_id": found.model,
+        "unchecked": found.unchecked,
+        "best_guess": None
+        if found.best_guess is None
+        else _encode_full_detections(found.best_guess),
+    }
+
+
+def _decode_full_detections(data: Json, image: Image, phrase: str) -> Detections:
+    guess = data.get("best_guess")
+    return Detections(
+        image,
+        phrase,
+        data["boxes"],
+        data["scores"],
+        tuple(str(label or phrase) for label in data["labels"]),
+        str(data.get("model_id") or ""),
+        unchecked=str(data.get("unchecked") or ""),
+        best_guess=_decode_full_detections({**guess, "best_guess": None}, image, phrase)
+        if guess
+        else None,
+    )
+
+
+def _check_size(size: Sequence[int], image: Image) -> None:
+    if list(size) != [image.height, image.width]:
+        raise ValueError(f"it is for an image of size {size}, not [{image.height}, {image.width}]")
+
+
+@contextmanager
+def wrap_decode_errors() -> Iterator[None]:
+    """Whatever goes wrong in reading a reply becomes a `ValueError`."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"it lacks {error}") from None
+    except (TypeError, IndexError, AttributeError, ArithmeticError) as error:
+        raise ValueError(f"a field has the wrong form ({error})") from None
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _encode_png(image: Image) -> bytes:
+    return save_to_bytes(image.pixels(), "PNG", compress_level=1)
+
+
+# MERGED Scenes, seeds and tracks to and from JSON, for our workers, the router and the cache alike.
+# MERGED
+# MERGED No published worker has these routes. A reader raises `ValueError` for what breaks the contract.
+
+
+RECONSTRUCT_ROUTE, OUTLINE_ROUTE, TRACK_ROUTE = "/v1/reconstruct", "/v1/outline", "/v1/track"
+
+
+def encode_scene(scene: ReconstructedScene) -> Json:
+    return {
+        "views": [view and _encode_view(view) for view in scene.views],
+        "units": scene.units,
+        "metric_scale": scene.metric_scale,
+        "caveats": list(scene.caveats),
+        "model_id": scene.model,
+        "device": scene.device,
+    }
+
+
+def decode_scene(reply: Json, images: Sequence[Image]) -> ReconstructedScene:
+    """The views may have been sent smaller than `images` are."""
+    with wrap_decode_errors():
+        if len(reply["views"]) != len(images):
+            raise ValueError(f"it has {len(reply['views'])} views, not {len(images)}")
+        rows, scale = zip(reply["views"], images, strict=True), reply.get("metric_scale")
+        return ReconstructedScene(
+            tuple(images),
+            tuple(None if data is None else _decode_view(data, image) for data, image in rows),
+            "meters" if reply["units"] == "meters" else "unknown",
+            str(reply.get("model_id") or ""),
+            reply.get("device"),
+            None if scale is None else float(scale),
+            tuple(map(str, reply.get("caveats") or ())),
+        )
+
+
+def _encode_view(view: SceneView) -> Json:
+    return {
+        "camera_to_world": view.pose.tolist(),
+        "intrinsics": view.intrinsics.tolist(),
+        "size": [view.image.height, view.image.width],
+        "depth_shape": list(view.depth_grid.shape),
+        "depth_b64": _array_base64(view.depth_grid.astype("<f4")),
+        "confidence_b64": _array_base64(
+            np.rint(view.confidence_grid * CONFIDENCE_LEVELS).astype("u1")
+        ),
+    }
+
+
+def _decode_view(data: Json, image: Image) -> SceneView:
+    depth, confidence = (
+        np.frombuffer(base64.b64decode(data[key]), kind).reshape(data["depth_shape"])
+        for key, kind in (("depth_b64", "<f4"), ("confidence_b64", "u1"))
+    )
+    height, width = data["size"]
+    lens = resize_intrinsics(np.array(data["intrinsics"], np.float64), (width, height), image.size)
+    pose = np.array(data["camera_to_world"], np.float64)
+    return SceneView(
+        image, pose, lens, depth, np.asarray(confidence / CONFIDENCE_LEVELS, np.float32)
+    )
+
+
+def _array_base64(values: NDArray[Any]) -> str:
+    return base64.b64encode(values.tobytes()).decode()
+
+
+def encode_targets(targets: Sequence[str | ObjectPrompt]) -> list[str | Json]:
+    """A seed's numbers may be NumPy's."""
+    return [
+        target
+        if isinstance(target, str)
+        else {
+            "label": target.label,
+            "frame": int(target.frame),
+            "box": None if target.box is None else _to_box(target.box),
+            "points": [[float(x), float(y)] for x, y in target.points],
+            "point_labels": [int(label) for label in target.point_labels],
+        }
+        for target in targets
+    ]
+
+
+def decode_object_prompt(data: Json) -> ObjectPrompt:
+    with wrap_decode_errors():
+        return ObjectPrompt(
+            str(data["label"]),
+            int(data.get("frame", 0)),
+            None if data.get("box") is None else _to_box(data["box"]),
+            tuple((float(x), float(y)) for x, y in data.get("points") or ()),
+            tuple(int(label) for label in data.get("point_labels") or ()),
+        )
+
+
+def encode_tracks(tracks: VideoTracks) -> Json:
+    def sighting(frame: int, seen: TrackObservation) -> Json:
+        mask = seen.mask and seen.mask.counts
+        return {"frame": int(frame), "box": _to_box(seen.box), "score": seen.score, "mask": mask}
+
+    return {
+        "frames": [int(frame) for frame in tracks.frames],
+        "tracks": [
+            {
+                "id": t.id,
+                "label": t.label,
+                "seen": [sighting(*each) for each in t.observations.items()],
+            }
+            for t in tracks.tracks
+        ],
+        "model_id": tracks.model,
+        "unchecked": tracks.unchecked,
+    }
+
+
+def decode_tracks(reply: Json, video: Video, sent: Sequence[int] | None = None) -> VideoTracks:
+    """If only some frames were `sent`, the reply counts by position among those."""
+    indices = dict(enumerate(sent)) if sent is not None else None
+
+    def frame_of(number: int) -> int:
+        return int(number) if indices is None else indices[number]
+
+    def sighting(data: Json) -> TrackObservation:
+        size = video.frame(frame_of(data["frame"])).size
+        mask = None if data["mask"] is None else RleMask.from_counts(data["mask"], *size)
+        return TrackObservation(_to_box(data["box"]), float(data["score"]), mask)
+
+    with wrap_decode_errors():
+        tracks = tuple(
+            ObjectTrack(
+                int(t["id"]), str(t["label"]), {frame_of(s["frame"]): sighting(s) for s in seen}
+            )
+            for t in reply["tracks"]
+            if (seen := t["seen"])
+        )
+        model, unchecked = (str(reply.get(key) or "") for key in ("model_id", "unchecked"))
+        return VideoTracks(video, tuple(map(frame_of, reply["frames"])), tracks, model, unchecked)
+
+
+def _to_box(values: Sequence[float]) -> Box:
+    left, top, right, bottom = map(float, values)
+    return left, top, right, bottom
+
+
+def encode_detections(found: Detections) -> Json:
+    masks = None if found.masks is None else [mask.counts for mask in found.masks]
+    return {**encode_boxes_reply(found), "masks": masks}
+
+
+def decode_detections(data: Json, image: Image, phrase: str) -> Detections:
+    """It reads either published detector's reply as well."""
+    if "pred_boxes" in data:
+        return decode_segment_reply(data, image, phrase)
+    found = decode_boxes_reply(data, image, phrase)
+    if (masks := data.get("masks")) is None:
+        return found
+    return replace(found, masks=tuple(RleMask.from_counts(mask, *image.size) for mask in masks))
+
+
+def encode_depth(depth: DepthMap) -> Json:
+    """`wire.read_depth` reads it."""
+    return {
+        f"depth_{depth.units}_b64": base64.b64encode(depth.depth.astype("<f4").tobytes()).decode(),
+        "depth_shape": list(depth.depth.shape),
+        "units": depth.units,
+        "model_id": depth.model,
+        "device": depth.device,
+    }

@@ -1,0 +1,450 @@
+"""HTTP clients for the vision workers."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+import orjson
+
+from openvlharness.backends import ocr
+from openvlharness.backends.protocols import (
+    PromptedSegmenter,
+    Reconstructor,
+    Tracker,
+    UnknownPhraseError,
+    check_object_prompt,
+    join_prompt_labels,
+)
+from openvlharness.backends.remote import wire
+from openvlharness.base.errors import MEGABYTE, ToolError, UnavailableError
+from openvlharness.base.http import (
+    FileUpload,
+    HttpClient,
+    HttpEndpoint,
+    HttpResponse,
+    TransientError,
+)
+from openvlharness.base.text import Json, one_line, replace_surrogates
+from openvlharness.context import Context
+from openvlharness.media.cameras import CameraPoses, DepthMap
+from openvlharness.media.detections import Detections, Transcript
+from openvlharness.media.geometry import fit_size
+from openvlharness.media.image import Image, save_to_bytes
+from openvlharness.media.scene import IntrinsicsList, ReconstructedScene, resize_intrinsics
+from openvlharness.media.video import ObjectPrompt, Video, VideoTracks, sample_evenly
+from openvlharness.memory import WorkingMemory
+from openvlharness.trajectory.events import NoteRecorded, events_of_type
+
+T = TypeVar("T")
+MAX_WORKER_REPLY_BYTES = 512 * MEGABYTE  # the depth of a 12-megapixel photo alone is 65 MB
+STATUS_HINTS = {
+    401: "; set the backend's token, or OVL_SERVER_TOKEN",
+    404: "; check that server_url is a worker of this kind",
+    413: "; use smaller images",
+}
+
+
+class NoSuchRouteError(UnavailableError):
+    def __init__(self, message: str, url: str) -> None:
+        super().__init__(message)
+        self.url = url
+
+
+def encode_tool_error(error: ToolError) -> Json:
+    """What our workers add to an error, so that the model reads what it would in-process."""
+    reply = {"detail": str(error), "tool_error": error.code}
+    if isinstance(error, UnknownPhraseError):
+        reply |= {"phrase": error.phrase, "detector": error.detector}
+    return reply
+
+
+def encode_notes(context: Context) -> Json:
+    return {"notes": [vars(note) for note in events_of_type(context.trajectory, NoteRecorded)]}
+
+
+@dataclass(frozen=True)
+class WorkerConnection:
+    """`endpoint` has the worker's address, without a route."""
+
+    http: HttpClient
+    endpoint: HttpEndpoint
+
+    async def call(
+        self,
+        route: str,
+        body: bytes | Sequence[tuple[str, str | FileUpload]],
+        read: Callable[[Json], T],
+        context: Context,
+    ) -> T:
+        """Post JSON or a form. `read` runs in a thread, and raises `ValueError` for a bad reply."""
+        endpoint = replace(
+            self.endpoint, url=self.endpoint.url + route, max_response_bytes=MAX_WORKER_REPLY_BYTES
+        )
+        accept, retried = partial(_check_response, endpoint), partial(context.note, "retry")
+        if isinstance(body, bytes):
+            response = await self.http.post(endpoint, [body], accept, retried)
+        else:
+            response = await self.http.post_form(endpoint, body, accept, retried)
+        try:
+            if (reply := await asyncio.to_thread(response.json_object)) is None:
+                raise ValueError("it is not a JSON object")
+            result = await asyncio.to_thread(read, reply)
+        except ValueError as error:
+            cause = one_line(endpoint.redact(str(error)), 200)
+            raise UnavailableError(f"the reply of {endpoint.url} cannot be used: {cause}") from None
+        _record_worker_notes(reply.get("notes"), context)
+        return result
+
+
+def _check_response(endpoint: HttpEndpoint, response: HttpResponse) -> HttpResponse:
+    if response.status == 200:
+        return response
+    if (reply := response.json_object()) is None:
+        reply = {"detail": response.body[:1000].decode(errors="replace")}
+    said = reply.get("detail") or reply.get("error") or reply.get("message") or "no reason given"
+    said = said.get("message", said) if isinstance(said, dict) else said
+    said = one_line(endpoint.redact(str(said)), 500)
+    if reply.get("tool_error") == "unknown_phrase":
+        raise UnknownPhraseError(str(reply.get("phrase")), str(reply.get("detector")))
+    if code := reply.get("tool_error"):
+        raise ToolError(said, str(code))
+    if response.is_transient:
+        raise TransientError(f"HTTP {response.status}: {said}")
+    # Even a 400 is an outage: what we send is valid, and SAM 3's worker has no other status.
+    hint = STATUS_HINTS.get(response.status, "")
+    message = f"{endpoint.url} answered HTTP {response.status}: {said}{hint}"
+    if response.status == 404:
+        raise NoSuchRouteError(message, endpoint.url)
+    raise UnavailableError(message)
+
+
+def _record_worker_notes(notes: object, context: Context) -> None:
+    """A worker cannot know that two calls belong to one question, so repeats are dropped here."""
+    for sent in notes if isinstance(notes, list) else ():
+        if isinstance(sent, dict):
+            kind, text = (one_line(str(sent.get(key, "")), 1000) for key in ("kind", "text"))
+            note = NoteRecorded(kind, text, bool(sent.get("degraded")))
+            if note not in events_of_type(context.trajectory, NoteRecorded):
+                context.record(note)
+
+
+MAX_UPLOAD_BYTES = 48 * MEGABYTE  # as base64, this is still well within what our servers take
+UPLOAD_LONG_SIDES = 2016, 1024  # the most that Depth Anything 3 and pycolmap look at
+MAX_FRAME_SIDE, MIN_FRAME_SIDE = 1008, 128  # the first is what SAM 3 looks at
+
+
+@dataclass(frozen=True)
+class ViewUploads:
+    """`sizes` are the widths and heights of the `files`."""
+
+    images: Sequence[Image]
+    files: list[FileUpload]
+    sizes: list[tuple[int, int]]
+
+    @classmethod
+    def from_images(cls, images: Sequence[Image]) -> ViewUploads:
+        """They are shrunk only if they must be. It may encode, so call it off the event loop."""
+        files, sizes = (
+            [wire.image_upload(image) for image in images],
+            [image.size for image in images],
+        )
+        for side in UPLOAD_LONG_SIDES:
+            if sum(len(file.data) for file in files) > MAX_UPLOAD_BYTES:
+                sizes = [fit_size(image.size, side) for image in images]
+                files = list(map(_jpeg_upload, images, sizes))
+        return cls(images, files, sizes)
+
+    def decode_cameras(self, reply: Json) -> CameraPoses:
+        """The cameras, with intrinsics in the pixels of the images themselves."""
+        with wire.wrap_decode_errors():
+            seen = reply.get("image_sizes") or [size[::-1] for size in self.sizes]
+        return wire.decode_poses({**reply, "image_sizes": seen}, self.images)
+
+
+def frame_uploads(frames: Sequence[Image]) -> list[FileUpload]:
+    """A video's frames, shrunk until all fit. It encodes, so call it off the event loop."""
+    side = MAX_FRAME_SIDE
+    while True:
+        files = [_jpeg_upload(frame, fit_size(frame.size, side)) for frame in frames]
+        if (
+            excess := sum(len(file.data) for file in files) / MAX_UPLOAD_BYTES
+        ) <= 1 or side <= MIN_FRAME_SIDE:
+            return files
+        side = max(MIN_FRAME_SIDE, int(0.9 * min(side, max(frames[0].size)) / excess**0.5))
+
+
+def _jpeg_upload(image: Image, size: tuple[int, int]) -> FileUpload:
+    return FileUpload(
+        "image.jpeg", "image/jpeg", save_to_bytes(image.pixels(), "JPEG", size, quality=92)
+    )
+
+
+FormField = tuple[str, str | FileUpload]
+
+
+@dataclass(frozen=True)
+class Sam3Worker:
+    connection: WorkerConnection
+
+    async def detect(self, image: Image, phrase: str, context: Context) -> Detections:
+        form = [("prompt", phrase), await image_form_field(image)]
+        return await self.connection.call(
+            wire.SEGMENT_ROUTE,
+            form,
+            lambda reply: wire.decode_segment_reply(reply, image, phrase),
+            context,
+        )
+
+
+@dataclass(frozen=True)
+class GroundingDinoWorker:
+    """Grounding DINO's contract. With no `threshold`, the worker's own applies."""
+
+    connection: WorkerConnection
+    threshold: float | None = None
+
+    async def detect(self, image: Image, phrase: str, context: Context) -> Detections:
+        query = orjson.dumps(
+            [replace_surrogates(phrase)]
+        ).decode()  # as text, it would be split at commas
+        form = [("query", query), await image_form_field(image)]
+        if self.threshold is not None:
+            form.append(("box_threshold", str(self.threshold)))
+        return await self.connection.call(
+            wire.GROUNDING_DINO_ROUTE,
+            form,
+            lambda reply: wire.decode_boxes_reply(reply, image, phrase),
+            context,
+        )
+
+
+@dataclass(frozen=True)
+class OcrWorker:
+    """PaddleOCR-VL as vLLM serves it, under the name `model`."""
+
+    connection: WorkerConnection
+    model: str = ocr.PADDLE_MODEL
+
+    async def read(self, image: Image, context: Context) -> Transcript:
+        def read(reply: Json) -> tuple[Transcript, bool]:
+            with wire.wrap_decode_errors():
+                choice = reply["choices"][0]
+                text = (choice["message"]["content"] or "").strip()
+                page = reply.get("transcript") or {"text": text, "model_id": self.model}
+                return wire.decode_transcript(page, image), choice.get("finish_reason") == "length"
+
+        request = await asyncio.to_thread(self._request, image)
+        page, cut = await self.connection.call(wire.CHAT_ROUTE, request, read, context)
+        if cut:
+            ocr.record_ocr_truncation(context)
+        return page
+
+    def _request(self, image: Image) -> bytes:
+        data = base64.b64encode(wire.image_upload(image, png=True).data).decode()
+        picture = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+        content = [picture, {"type": "text", "text": ocr.PADDLE_PROMPT}]
+        return orjson.dumps(
+            {
+                "model": self.model,
+                "messages": [{"role": "user", "content": content}],
+                "temperature": 0,
+                "max_tokens": ocr.PADDLE_MAX_TOKENS,
+                "repetition_penalty": ocr.PADDLE_REPETITION_PENALTY,
+            }
+        )
+
+
+@dataclass(frozen=True)
+class DepthWorker:
+    connection: WorkerConnection
+
+    async def estimate(self, image: Image, context: Context) -> DepthMap:
+        form = [("colormap", "inferno"), await image_form_field(image)]
+        return await self.connection.call(
+            wire.DEPTH_ROUTE, form, lambda reply: wire.decode_depth(reply, image), context
+        )
+
+
+@dataclass(frozen=True)
+class PoseWorker:
+    connection: WorkerConnection
+
+    async def locate(self, images: Sequence[Image], context: Context) -> CameraPoses:
+        views = await asyncio.to_thread(ViewUploads.from_images, images)
+        form = [("images", file) for file in views.files]
+        return await self.connection.call(wire.POSE_ROUTE, form, views.decode_cameras, context)
+
+
+async def image_form_field(image: Image) -> FormField:
+    return "image", await asyncio.to_thread(wire.image_upload, image)
+
+
+# MERGED Reconstruction, outlines and tracks, from one of our workers or from our router.
+# MERGED
+# MERGED A published server lacks these routes. Where there is another way to do the work, that is the
+# MERGED client's `otherwise`, and the answer records that it was taken.
+
+
+BackendT = TypeVar("BackendT")
+MAX_FALLBACK_FRAMES = 64  # each is then a call of its own
+
+
+@dataclass(frozen=True)
+class ReconstructWorker:
+    connection: WorkerConnection
+    fallback: Reconstructor | None = None
+
+    async def reconstruct(
+        self, images: Sequence[Image], context: Context, intrinsics: IntrinsicsList | None = None
+    ) -> ReconstructedScene:
+        views = await asyncio.to_thread(ViewUploads.from_images, images)
+        form: list[FormField] = [("images", file) for file in views.files]
+        if intrinsics:
+            lenses = [
+                None if lens is None else resize_intrinsics(lens, image.size, size).tolist()
+                for lens, image, size in zip(intrinsics, images, views.sizes, strict=True)
+            ]
+            form.append(_json_form_field("intrinsics", lenses))
+        read = partial(wire.decode_scene, images=images)
+        try:
+            return await self.connection.call(wire.RECONSTRUCT_ROUTE, form, read, context)
+        except NoSuchRouteError as error:
+            other = _use_fallback(
+                self.fallback, error, "Depth was matched on this machine", context
+            )
+        return await other.reconstruct(images, context, intrinsics)
+
+
+@dataclass(frozen=True)
+class OutlineWorker:
+    connection: WorkerConnection
+    fallback: PromptedSegmenter | None = None
+
+    async def outline(
+        self, image: Image, seeds: Sequence[ObjectPrompt], context: Context
+    ) -> Detections:
+        for seed in seeds:
+            check_object_prompt(seed, image.size)
+        form = [
+            _json_form_field("seeds", wire.encode_targets(seeds)),
+            await image_form_field(image),
+        ]
+        read = partial(wire.decode_detections, image=image, phrase=join_prompt_labels(seeds))
+        try:
+            return await self.connection.call(wire.OUTLINE_ROUTE, form, read, context)
+        except NoSuchRouteError as error:
+            other = _use_fallback(
+                self.fallback, error, "SAM made the masks on this machine", context
+            )
+        return await other.outline(image, seeds, context)
+
+
+@dataclass(frozen=True)
+class TrackWorker:
+    """It sends the frames that are to be looked at, and never the file."""
+
+    connection: WorkerConnection
+    fallback: Tracker | None = None
+
+    async def track(
+        self,
+        video: Video,
+        frames: Sequence[int],
+        targets: Sequence[str | ObjectPrompt],
+        context: Context,
+        *,
+        masks: bool = False,
+    ) -> VideoTracks:
+        seeds = [target for target in targets if isinstance(target, ObjectPrompt)]
+        for seed in seeds:
+            check_object_prompt(seed, video.frame(seed.frame).size)
+        if not (sent := sorted({*frames, *(seed.frame for seed in seeds)})):
+            return VideoTracks(video, (), ())
+        images = video.get_frames(sent)
+        placed = [
+            t if isinstance(t, str) else replace(t, frame=sent.index(t.frame)) for t in targets
+        ]
+        form = [
+            _json_form_field("targets", wire.encode_targets(placed)),
+            _json_form_field("sizes", [image.size[::-1] for image in images]),
+            _json_form_field("masks", masks),
+            *(("frames", file) for file in await asyncio.to_thread(frame_uploads, images)),
+        ]
+        read = partial(wire.decode_tracks, video=video, sent=sent)
+        try:
+            return await self.connection.call(wire.TRACK_ROUTE, form, read, context)
+        except NoSuchRouteError as error:
+            other = _use_fallback(self.fallback, error, "Tracks were made from detections", context)
+        few = sample_evenly(frames, MAX_FALLBACK_FRAMES)
+        return await other.track(video, few, targets, context, masks=masks)
+
+
+def _use_fallback(
+    other: BackendT | None, error: NoSuchRouteError, what: str, context: Context
+) -> BackendT:
+    if other is None:
+        raise error
+    context.degrade("route_missing", f"{what}, since there is no {error.url}")
+    return other
+
+
+def _json_form_field(name: str, value: object) -> FormField:
+    return name, orjson.dumps(value).decode()
+
+
+PROBE_SECONDS = 10
+
+
+async def served_models(connection: WorkerConnection) -> dict[str, str] | None:
+    """What each served name stands for. Empty if the server does not say, and None if it is down.
+
+    vLLM and our own servers list models at `/v1/models`, with the weights in `root`. Other workers
+    may name theirs at `/health`.
+    """
+    try:
+        listed = (await _get(connection, "/v1/models")).get("data")
+        cards = [c for c in listed if isinstance(c, dict)] if isinstance(listed, list) else []
+        if cards:
+            return {str(card.get("id")): str(card.get("root") or "") for card in cards}
+        health = await _get(connection, "/health")
+    except UnavailableError:
+        return None
+    keys = ("model", "model_id", "model_name", "model_path", "checkpoint")
+    return {name: "" for key in keys if isinstance(name := health.get(key), str)}
+
+
+def described(models: dict[str, str]) -> str:
+    return ", ".join(f"{name} {root}".strip() for name, root in sorted(models.items()))
+
+
+class WorkerIdentity:
+    """Tells the cache which models are behind some workers. It asks once for each question."""
+
+    def __init__(self, connections: Sequence[WorkerConnection]) -> None:
+        self._connections = connections
+        self._known: WeakKeyDictionary[WorkingMemory, str | None] = WeakKeyDictionary()
+
+    async def __call__(self, context: Context) -> str | None:
+        """None if one is down. A worker that names no model gets a new value for each question."""
+        if context.memory not in self._known:
+            served = [await served_models(connection) for connection in self._connections]
+            names = [described(models or {}) or secrets.token_hex(8) for models in served]
+            self._known.setdefault(context.memory, None if None in served else "; ".join(names))
+        return self._known[context.memory]
+
+
+async def _get(connection: WorkerConnection, route: str) -> Json:
+    url = connection.endpoint.url + route
+    endpoint = replace(connection.endpoint, url=url, timeout=PROBE_SECONDS, retries=0)
+    return await connection.http.get(endpoint, {}, _body)
+
+
+def _body(response: HttpResponse) -> Json:
+    return (response.status == 200 and response.json_object()) or {}

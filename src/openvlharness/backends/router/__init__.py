@@ -1,1 +1,0 @@
-"""A router as one more backend of each kind, and the wire types that it shares with the server."""

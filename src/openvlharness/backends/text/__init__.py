@@ -1,1 +1,0 @@
-"""Reading the text in an image."""

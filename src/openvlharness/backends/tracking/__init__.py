@@ -1,1 +1,0 @@
-"""Following objects through a video, with any detector."""

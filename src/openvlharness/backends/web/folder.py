@@ -1,0 +1,408 @@
+"""Image search in a local directory of labelled images: the embedding index and the label table."""
+
+from __future__ import annotations
+
+import asyncio
+import io
+import os
+import re
+import time
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image as PIL
+
+from openvlharness.backends.embedding import DINOV2_INPUT_SIDE, ImageEmbedder, resize_for_embedding
+from openvlharness.backends.web.search import make_thumbnail
+from openvlharness.backends.web.types import (
+    IMAGE_SEARCH_HEADER,
+    SearchEntry,
+    SearchHit,
+    SearchResult,
+    as_text,
+    entry_images,
+    format_entries,
+    format_fields,
+    join_paragraphs,
+)
+from openvlharness.base import delimited
+from openvlharness.base.digests import file_digest
+from openvlharness.base.errors import MAX_FILE_BYTES, ConfigError, MediaError, UnavailableError
+from openvlharness.base.files import TextFile, make_private, read_bytes, write_atomically
+from openvlharness.base.text import pluralize, replace_surrogates
+from openvlharness.context import Context
+from openvlharness.media.decode import decode_image, open_image_file
+from openvlharness.media.display import upright_rgb
+from openvlharness.media.image import Image, PixelCache, content_id
+from openvlharness.media.sources import IMAGE_SUFFIXES
+from openvlharness.trajectory.events import ProgressUpdated
+
+# MERGED The embeddings of a folder's pictures, kept on disk and brought up to date before each search.
+# MERGED
+# MERGED The file is a NumPy archive of `version`, `paths`, `stamps` (size and times of change),
+# MERGED `digests` (of the content) and `vectors`. It holds nothing that cannot be made again, so one that is
+# MERGED damaged or of another version is replaced. Raise `FORMAT_VERSION` also when the way that pictures
+# MERGED are embedded changes.
+
+
+INDEX_FORMAT_VERSION = 2
+INDEX_BATCH_SIZE = 8
+SAVE_INTERVAL_SECONDS = 30  # the most work that an interruption loses
+
+FileStamp = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _IndexEntry:
+    stamp: FileStamp
+    digest: str
+    vector: NDArray[np.float32]
+
+
+class FolderIndex:
+    """`store` is where indexes are kept: the pictures' own folder is never written to."""
+
+    def __init__(self, folder: Path, embedder: ImageEmbedder, store: Path) -> None:
+        self.folder = folder
+        self._embedder = embedder
+        self._file = store / f"{content_id(os.fsencode(folder), b'|', embedder.name)}.npz"
+        self._rows: dict[str, _IndexEntry] | None = None
+        self._unreadable: dict[str, FileStamp] = {}
+        self._lock = asyncio.Lock()
+
+    async def rank(self, pixels: PIL.Image, context: Context) -> list[tuple[str, float]]:
+        """Each picture's path within the folder, with its similarity, the most similar first."""
+        query = (
+            await self._embedder.embed(
+                [await asyncio.to_thread(resize_for_embedding, pixels)], context
+            )
+        )[0]
+        async with self._lock:
+            if self._rows is None:
+                self._rows = await asyncio.to_thread(self._load, len(query))
+            await self._update(self._rows, context)
+            rows = dict(self._rows)
+        return await asyncio.to_thread(_rank_by_similarity, rows, query)
+
+    async def _update(self, rows: dict[str, _IndexEntry], context: Context) -> None:
+        stamps = await asyncio.to_thread(_scan_folder, self.folder)
+        stale = [path for path, row in rows.items() if stamps.get(path) != row.stamp]
+        vectors = {row.digest: row.vector for row in rows.values()}
+        for path in stale:
+            del rows[path]
+        new = [p for p in stamps if p not in rows and self._unreadable.get(p) != stamps[p]]
+        if not (new or stale):
+            return
+        task, saved = f"Indexing {pluralize(len(new), 'picture')}", time.monotonic()
+        context.record(ProgressUpdated(task))
+        try:
+            for start in range(0, len(new), INDEX_BATCH_SIZE):
+                batch = {path: stamps[path] for path in new[start:][:INDEX_BATCH_SIZE]}
+                await self._add(rows, batch, vectors, context)
+                if time.monotonic() - saved > SAVE_INTERVAL_SECONDS:
+                    await asyncio.to_thread(self._save, dict(rows))
+                    saved = time.monotonic()
+            await asyncio.to_thread(self._save, dict(rows))
+        finally:
+            context.record(ProgressUpdated(task, finished=True))
+        if skipped := [path for path in new if path not in rows]:
+            files = pluralize(len(skipped), "file")
+            context.note("folder_search", f"Skipped {files} that cannot be read: {skipped[0]!r}")
+
+    async def _add(
+        self,
+        rows: dict[str, _IndexEntry],
+        batch: dict[str, FileStamp],
+        known: dict[str, NDArray[np.float32]],
+        context: Context,
+    ) -> None:
+        """`known` has vectors by digest, so that a touched, moved or copied file costs nothing."""
+        pictures, digests = {}, {}
+        for path, stamp in batch.items():
+            try:
+                digests[path] = digest = await asyncio.to_thread(file_digest, self.folder / path)
+                if digest in known:
+                    rows[path] = _IndexEntry(stamp, digest, known[digest])
+                else:
+                    pictures[path] = await asyncio.to_thread(
+                        _load_for_embedding, self.folder / path
+                    )
+            except (MediaError, OSError):
+                self._unreadable[path] = stamp
+        if pictures:
+            vectors = await self._embedder.embed(list(pictures.values()), context)
+            for path, vector in zip(pictures, vectors, strict=True):
+                rows[path] = _IndexEntry(batch[path], digests[path], vector)
+
+    def _load(self, width: int) -> dict[str, _IndexEntry]:
+        for path in (self._file.parent, self._file):  # an index lists the pictures' names
+            make_private(path)
+        # A damaged archive raises anything from BadZipFile to EOFError.
+        with suppress(Exception), self._file.open("rb") as file, np.load(file) as stored:
+            vectors = stored["vectors"]
+            if stored["version"] == INDEX_FORMAT_VERSION and vectors.shape[1] == width:
+                stamps = map(tuple, stored["stamps"].tolist())
+                rows = map(_IndexEntry, stamps, stored["digests"].tolist(), vectors)
+                return dict(zip(stored["paths"].tolist(), rows, strict=True))
+        return {}
+
+    def _save(self, rows: dict[str, _IndexEntry]) -> None:
+        buffer = io.BytesIO()
+        np.savez(
+            buffer,
+            version=INDEX_FORMAT_VERSION,
+            paths=np.array(list(rows), str),
+            stamps=np.array([row.stamp for row in rows.values()], np.int64),
+            digests=np.array([row.digest for row in rows.values()], str),
+            vectors=np.array([row.vector for row in rows.values()], np.float32),
+        )
+        with suppress(OSError):  # the search still works, and the next process indexes again
+            write_atomically(self._file, buffer.getvalue())
+
+
+def _scan_folder(folder: Path) -> dict[str, FileStamp]:
+    """Hidden files and folders are left out, and links to folders are not followed."""
+    stamps: dict[str, FileStamp] = {}
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(names):
+            if name.lower().endswith(IMAGE_SUFFIXES) and not name.startswith("."):
+                with suppress(OSError):
+                    if (path := Path(parent, name)).is_file():
+                        status = path.stat()
+                        stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+                        stamps[path.relative_to(folder).as_posix()] = stamp
+    return stamps
+
+
+def _load_for_embedding(path: Path) -> PIL.Image:
+    with open_image_file(read_bytes(path, MAX_FILE_BYTES, MediaError), str(path)) as file:
+        file.draft(None, (2 * DINOV2_INPUT_SIDE, 2 * DINOV2_INPUT_SIDE))
+        return resize_for_embedding(upright_rgb(file))
+
+
+def _rank_by_similarity(
+    rows: dict[str, _IndexEntry], query: NDArray[np.float32]
+) -> list[tuple[str, float]]:
+    scores = ((path, float(row.vector @ query)) for path, row in rows.items())
+    return sorted(scores, key=lambda pair: (-pair[1], pair[0]))
+
+
+TABLE_NAMES = ("labels.csv", "labels.tsv")
+# In order of preference. Case, spaces and underscores do not count.
+FILE_COLUMNS = (
+    *("file", "file_path", "path", "image_path", "file_name", "image_file", "image_name"),
+    *("image", "img", "photo", "picture", "image_id"),
+)
+LABEL_COLUMNS = ("label", "name", "title")
+SERIAL_COLUMN = re.compile(r"(.*[\s_-])?(id|index|no\.?|#)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class ImageLabel:
+    name: str
+    details: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class LabelRow:
+    line: int
+    file: str
+    label: ImageLabel
+
+
+def find_label_table(folder: Path) -> Path | None:
+    with suppress(OSError):
+        found = [p for p in folder.iterdir() if p.name.lower() in TABLE_NAMES and p.is_file()]
+        return min(found, key=lambda path: (path.suffix.lower(), path.name), default=None)
+    return None
+
+
+def read_label_rows(table: Path) -> list[LabelRow]:
+    """A table whose cells cannot be told apart is a `ConfigError` that names the line."""
+    header, records = _read_table(TextFile.from_path(table, ConfigError))
+    file = _find_columns(header, FILE_COLUMNS)[0]
+    others = [index for index, name in enumerate(header) if name.strip() and index != file]
+    label = _label_column(header, others, [cells for _, cells in records])
+    rows = []
+    for line, cells in records:
+        filled = (index for index in others if index != label and as_text(cells[index]))
+        details = tuple(f"{as_text(header[index])}: {as_text(cells[index])}" for index in filled)
+        if details or as_text(cells[label]):
+            rows.append(LabelRow(line, cells[file], ImageLabel(as_text(cells[label]), details)))
+    return rows
+
+
+def _read_table(file: TextFile) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """The header, and each row's line and cells. A title or notes may stand above the header."""
+    if (place := delimited.find_header(file, _is_header)) is None:
+        raise ConfigError(
+            f"{file.path}: its first row must name the columns, such as file,label; "
+            f"the pictures' column may be called {', '.join(FILE_COLUMNS)}"
+        )
+    skip, delimiter = place
+    top, *rows = delimited.read_records(file, delimiter, skip, lenient=True)
+    for row in rows:
+        delimited.check_width(file, row, top.cells, delimiter)
+    return top.cells, [(row.line, row.cells + [""] * len(top.cells)) for row in rows]
+
+
+def _is_header(names: list[str]) -> bool:
+    return sum(bool(name.strip()) for name in names) > 1 and bool(
+        _find_columns(names, FILE_COLUMNS)
+    )
+
+
+def _find_columns(header: Sequence[str], names: Sequence[str]) -> list[int]:
+    keys = [delimited.normalize_column_name(name) for name in header]
+    return [
+        keys.index(key) for name in names if (key := delimited.normalize_column_name(name)) in keys
+    ]
+
+
+def _label_column(header: Sequence[str], others: Sequence[int], rows: Sequence[list[str]]) -> int:
+    """The one that is called so, or else the first that holds words and no serial numbers."""
+    worded = [
+        index
+        for index in others
+        if not SERIAL_COLUMN.fullmatch(header[index].strip())
+        and index not in _find_columns(header, FILE_COLUMNS)
+        and any(letter.isalpha() for cells in rows for letter in cells[index])
+    ]
+    return (_find_columns(header, LABEL_COLUMNS) or worded or others)[0]
+
+
+MAX_LISTED_PROBLEMS = 5
+# What cameras and screenshots call a file, which says nothing about what it shows.
+SERIAL_NAME = re.compile(r"(img|image|dsc[nf]?|pxl|photo|pic|screenshot)?[\d\s_().-]*", re.I)
+
+PathParts = tuple[str, ...]
+
+
+class FolderLabels:
+    """The labels of `paths`, which are all the pictures in `folder`. Making this blocks.
+
+    With no `table` named, the folder's own is used. `warning` names the rows that label nothing.
+    """
+
+    def __init__(self, folder: Path, paths: Iterable[str], table: Path | None = None) -> None:
+        self._labels: dict[str, ImageLabel] = {}
+        self.warning = ""
+        if table := table or find_label_table(folder):
+            problems = self._assign(read_label_rows(table), _ImagePathIndex(folder, paths))
+            named = [f"line {line} {what}" for line, what in sorted(problems)[:MAX_LISTED_PROBLEMS]]
+            if named:
+                unused = pluralize(len(problems), "row")
+                self.warning = f"Left out {unused} of {as_text(table.name)}: {'; '.join(named)}"
+
+    def label_for(self, path: str) -> ImageLabel:
+        row = self._labels.get(path, ImageLabel(""))
+        return ImageLabel(row.name or _label_from_path(PurePosixPath(path)), row.details)
+
+    def _assign(self, rows: Iterable[LabelRow], pictures: _ImagePathIndex) -> list[tuple[int, str]]:
+        problems, claims = [], defaultdict(list)
+        for row in rows:
+            paths, said = pictures.find(row.file), repr(as_text(row.file, 120))
+            if len(paths) == 1:
+                claims[paths[0]].append(row)
+            elif paths:
+                problems.append((row.line, f"fits {len(paths)} pictures, so give a path: {said}"))
+            else:
+                problems.append((row.line, f"names no picture in the folder: {said}"))
+        for path, own in claims.items():
+            if len({row.label for row in own}) == 1:
+                self._labels[path] = own[0].label
+            else:  # nothing says which is right
+                problems += [(row.line, f"is not the only row for {path!r}") for row in own]
+        return problems
+
+
+class _ImagePathIndex:
+    """Finds files by their path in the folder or its end, with or without the suffix."""
+
+    def __init__(self, folder: Path, paths: Iterable[str]) -> None:
+        self._folder = _path_parts(folder.name)
+        self._by_path: dict[PathParts, list[str]] = defaultdict(list)
+        self._by_end: dict[PathParts, list[str]] = defaultdict(list)
+        for path in paths:
+            for names in {_path_parts(path), _path_parts(path.rpartition(".")[0])}:
+                self._by_path[names].append(path)
+                for start in range(1, len(names)):
+                    self._by_end[names[start:]].append(path)
+
+    def find(self, spelling: str) -> list[str]:
+        names = _path_parts(spelling)
+        # A path from further up, or from another machine, leads through the folder's own name.
+        within = [names[at + 1 :] for at, name in enumerate(names) if (name,) == self._folder]
+        whole = next(filter(None, map(self._by_path.get, (names, *within))), None)
+        paths = whole or self._by_end.get(names, [])
+        return [spelling] if spelling in paths else paths
+
+
+def _label_from_path(file: PurePosixPath) -> str:
+    serial = file.parent.parts and SERIAL_NAME.fullmatch(file.stem)
+    names = (*file.parent.parts, *([] if serial else [file.stem]))
+    return as_text(" / ".join(names).replace("_", " "))
+
+
+def _path_parts(path: str) -> PathParts:
+    """The same for the ways that Windows, macOS and Linux spell one file."""
+    path = unicodedata.normalize("NFC", path.strip()).casefold()
+    return tuple(name for name in re.split(r"[/\\]", path) if name not in ("", "."))
+
+
+MAX_LISTED_MATCHES = 5
+MAX_SHOWN_MATCHES = 3
+SIMILARITY_NOTE = (
+    "Similarity is 1 for the same picture. The nearest need not show the same thing, "
+    "so compare the pictures before you trust a label."
+)
+
+
+class FolderSearch:
+    def __init__(self, index: FolderIndex, table: Path | None = None) -> None:
+        self._index = index
+        self._table = table
+
+    async def match(self, image: Image, context: Context) -> SearchResult:
+        ranked = await self._index.rank(await asyncio.to_thread(image.pixels), context)
+        if not ranked:
+            raise UnavailableError(f"{self._index.folder} holds no picture that can be read")
+        try:  # the table is read each time, since it may be edited
+            paths = [path for path, _ in ranked]
+            labels = await asyncio.to_thread(FolderLabels, self._index.folder, paths, self._table)
+        except ConfigError as error:  # not the model's mistake, so it has to show on the answer
+            raise UnavailableError(str(error)) from None
+        if labels.warning:
+            context.note("folder_search", labels.warning)
+        cache = context.memory.images.cache
+        entries = await asyncio.to_thread(self._entries, ranked[:MAX_LISTED_MATCHES], labels, cache)
+        scope = f"The nearest of {pluralize(len(ranked), 'picture')} in the user's own collection."
+        text = join_paragraphs(
+            IMAGE_SEARCH_HEADER, scope, *format_entries(entries), SIMILARITY_NOTE
+        )
+        return SearchResult(text, entry_images(entries))
+
+    def _entries(
+        self, ranked: Sequence[tuple[str, float]], labels: FolderLabels, cache: PixelCache
+    ) -> list[SearchEntry]:
+        entries = []
+        for rank, (path, similarity) in enumerate(ranked):
+            label, picture = labels.label_for(path), None
+            if rank < MAX_SHOWN_MATCHES:
+                with suppress(MediaError):  # it may have gone since it was indexed
+                    data = read_bytes(self._index.folder / path, MAX_FILE_BYTES, MediaError)
+                    picture = decode_image(
+                        make_thumbnail(data, path), replace_surrogates(path), cache
+                    )
+            facts = format_fields(similarity=f"{similarity:.2f}", file=path)
+            entries.append(
+                SearchEntry(SearchHit(label.name, details=(*facts, *label.details)), picture)
+            )
+        return entries

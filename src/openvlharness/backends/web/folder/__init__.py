@@ -1,1 +1,0 @@
-"""Image search in the user's own folder of labelled pictures."""

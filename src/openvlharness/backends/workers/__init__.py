@@ -1,1 +1,0 @@
-"""The published contracts of the model workers: their replies, and clients that call them."""

@@ -1,0 +1,339 @@
+"""A user's table or folder as a `Benchmark`, with notices about missing answers and files."""
+
+from __future__ import annotations
+
+import asyncio
+import datetime
+import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from openvlharness.agents.output import JsonFormat
+from openvlharness.agents.types import AnswerFormat, Question, QuestionPart
+from openvlharness.base.errors import InputError
+from openvlharness.base.text import Json, json_hash, one_line, pluralize
+from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources, Scorer
+from openvlharness.benchmarks.custom import rows as custom_rows
+from openvlharness.benchmarks.custom.rows import (
+    IMAGE_COLUMNS,
+    KNOWN_COLUMNS,
+    MEDIA_COLUMNS,
+    VIDEO_COLUMNS,
+    first_filled_column,
+    gold_answers,
+    parse_options,
+    question_text,
+    read_folder_rows,
+    read_table_rows,
+)
+from openvlharness.benchmarks.custom.scorers import BUILTIN_SCORERS, RuleScorer, create_scorer
+from openvlharness.benchmarks.questions import load_cell_media, missing_files
+from openvlharness.benchmarks.rows import Row, format_cell
+from openvlharness.benchmarks.tables import TableRow, cell_files, cell_has_urls
+from openvlharness.config.validation import ConfigSection
+from openvlharness.media.sources import looks_like_media
+
+ASKS_FOR_DATE = re.compile(
+    r"(?i)^\W*when\b|\b(?:what|which|give|read|find)\b(?: [\w'’-]+){0,4} date\b(?<! to date)"
+    r"|^\W*(?:\w+ )?date\W*$|\b(?:what|which) day\b"
+)
+ASKS_FOR_NUMBER = re.compile(r"(?i)\b(?:how m(?:any|uch)|number|total|amount|value|price)\b")
+MAX_ROWS_SEARCHED = 200
+SERIAL_DAYS = range(10_000, 73_051)  # 1927 to 2099
+SERIAL_EPOCH = datetime.date(1899, 12, 30)
+
+
+def serial_date(rows: Sequence[TableRow]) -> str | None:
+    """What is wrong, if a question about a date has a spreadsheet's count of days as its answer."""
+    for row in rows:
+        question, answer = (
+            format_cell(row.cells.get("question")),
+            format_cell(row.cells.get("answer")),
+        )
+        days = re.fullmatch(r"(\d{5})(?:[.,]\d+)?", answer)
+        is_serial = days and int(days[1]) in SERIAL_DAYS and not ASKS_FOR_NUMBER.search(question)
+        if days and is_serial and ASKS_FOR_DATE.search(question):
+            return (
+                f"the answer {answer} on {row.location} looks like a date that lost its format "
+                f"({SERIAL_EPOCH + datetime.timedelta(int(days[1]))}); format the cell as a date, "
+                "or name a scorer with --scorer if it is a number"
+            )
+    return None
+
+
+def answer_notices(rows: Sequence[TableRow], chosen: dict[str, str]) -> Iterator[str]:
+    """`chosen` has the scorer that was chosen for each row, by id."""
+    if not (blank := [row for row in rows if not gold_answers(row)]) or len(blank) < len(rows):
+        if chosen:
+            counts = Counter(chosen.values()).most_common()
+            each = ", ".join(f"{name} for {pluralize(number, 'row')}" for name, number in counts)
+            yield f"Scorers chosen from the answers: {each}. Name one with --scorer."
+        if blank:
+            yield f"Left out of the score, for want of an answer: {_describe_rows(blank)}."
+    else:
+        yield "There is no 'answer' column with answers in it, so nothing is scored."
+    if odd := [
+        row for row in rows if chosen.get(row.id, "choice") != "choice" and parse_options(row)
+    ]:
+        yield f"The answer is none of the options, by letter or by text, in {_describe_rows(odd)}."
+
+
+def media_notices(rows: Sequence[TableRow]) -> Iterator[str]:
+    """Raises `InputError` if a row's media cell is blank, or if no row's files are there."""
+    lost, without_media, example = [], [], ""
+    for row in rows:
+        columns = [
+            c for kind in (IMAGE_COLUMNS, VIDEO_COLUMNS) if (c := first_filled_column(row, kind))
+        ]
+        if not columns:
+            without_media.append(row)
+        if missing := [p for c in columns for p in missing_files(row.cells.get(c), row.folder)]:
+            lost.append(row)
+            example = example or one_line(missing[0])
+    if len(lost) == len(rows):
+        raise InputError(
+            f"none of its files exists, such as {example} on {lost[0].location}; "
+            "paths start at the table's own folder"
+        )
+    if lost:
+        yield f"A file is missing in {_describe_rows(lost)}, which will fail: {example}"
+    unused = _unused_media_columns(rows)
+    if len(without_media) < len(rows):
+        if blank := [row for row in without_media if not _is_text_only(row)]:
+            raise InputError(
+                f"no picture or video is given in {_describe_rows(blank)}, though other rows have one; "
+                "write the file's path there, or [] to ask with text only"
+            )
+        if without_media:
+            yield f"No picture or video is given in {_describe_rows(without_media)}: only text is sent."
+        for column in unused:
+            yield f"The files in '{column}' are not sent. To send several, list them in 'image'."
+    elif empty := [column for column in MEDIA_COLUMNS if column in rows[0].cells]:
+        raise InputError(
+            f"its '{empty[0]}' column is empty; write each file's path there, "
+            "or remove the column to ask without pictures"
+        )
+    elif unused:
+        yield f"No pictures are sent. To send those in '{unused[0]}', rename it to 'image'."
+
+
+def _is_text_only(row: TableRow) -> bool:
+    """Whether a row without media says so: with an empty list or, in JSON, with no such key."""
+    cells = [row.cells[column] for column in MEDIA_COLUMNS if column in row.cells]
+    return not cells or any(cell in ([], "[]") for cell in cells)
+
+
+def _unused_media_columns(rows: Sequence[TableRow]) -> list[str]:
+    """Those that name or hold pictures or videos which no question gets."""
+    unused: dict[str, None] = {}
+    for row in rows[:MAX_ROWS_SEARCHED]:
+        named = [
+            c for c, cell in row.cells.items() if looks_like_media(str(cell), allow_spaces=True)
+        ]
+        unused |= dict.fromkeys(c for c in [*row.lazy_cells, *named] if c not in KNOWN_COLUMNS)
+        for kind in (IMAGE_COLUMNS, VIDEO_COLUMNS):
+            # Beside an embedded picture, a path or URL only says where it came from.
+            if (used := first_filled_column(row, kind)) and used not in row.lazy_cells:
+                unused |= dict.fromkeys(c for c in kind if c != used and c in named)
+    return list(unused)
+
+
+def _describe_rows(rows: Sequence[TableRow]) -> str:
+    return f"{pluralize(len(rows), 'row')} ({'first ' if len(rows) > 1 else ''}{rows[0].location})"
+
+
+SPLIT_ALIASES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "val", "valid", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+def custom_dataset(
+    path: Path | str,
+    *,
+    scorer: str | Scorer | None = None,
+    question: str | None = None,
+    schema: Json | None = None,
+) -> CustomDataset:
+    """`question` is asked of each file of a folder, or of each row that has none of its own."""
+    return CustomDataset(Path(path), scorer, (question or "").strip(), schema)
+
+
+def find_custom_data(name: str, folder: Path) -> Path | None:
+    """What a `--data` word names, if it is a path or a table `<name>.tsv` in the data `folder`."""
+    paths = Path(os.path.expanduser(name)), folder / f"{name}.tsv"  # noqa: PTH111
+    return next((path for path in paths if name and os.path.exists(path)), None)  # noqa: PTH110
+
+
+class CustomDataset(Benchmark):
+    """Its `scorer`, `columns` and `notices` are known once its rows have been read."""
+
+    lazy_columns = custom_rows.MEDIA_COLUMNS
+
+    class Settings(ConfigSection):
+        tolerance: float = Field(default=0, ge=0)
+        decimal: Literal["point", "comma"] | None = None
+
+    def __init__(
+        self, path: Path, scorer: str | Scorer | None, question: str, schema: Json | None
+    ) -> None:
+        self.path, self.schema = path, schema
+        name = path.resolve().name if path.is_dir() else path.stem
+        self.name = re.sub(r"[^\w.-]+", "_", name).strip("._")[:60] or "data"
+        self.about = f"The rows of {path}"
+        self.notices: list[str] = []
+        self.identity = json_hash([question, schema])[:16] if question or schema else ""
+        self._question, self._scorer_choice, self._has_answers = question, scorer or "auto", False
+        self._format = JsonFormat(schema) if schema is not None else None
+        self._rule_by_row: dict[str, str] = {}
+        self._spellings: dict[tuple[str, str], str] = {}
+        self._scorer()  # a wrong name is refused at once
+
+    @property
+    def scorer(self) -> Scorer | None:
+        return self._scorer() if self._has_answers else None
+
+    async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
+        return await asyncio.to_thread(self._rows_for_inference)
+
+    async def rows_to_score(self) -> Sequence[Row]:
+        """As `rows`, but their files need not be there any more."""
+        return await asyncio.to_thread(self._read_rows)
+
+    def prediction_rows(self) -> Sequence[Row]:
+        """The rows of a file that holds predictions, which need no question or pictures."""
+        needs = ("prediction", "answer") if self._uses_builtin_scorer() else ("prediction",)
+        self.notices = []
+        rows = read_table_rows(self.path, needs, self.settings.decimal, self.notices)
+        self._analyze_rows(rows)
+        return rows
+
+    async def question(self, row: Row, resources: BenchmarkResources) -> Question:
+        parts: list[QuestionPart] = []
+        for kind in (custom_rows.IMAGE_COLUMNS, custom_rows.VIDEO_COLUMNS):
+            if column := first_filled_column(row, kind):
+                parts += await load_cell_media(row, column, resources.runtime.pixel_cache)
+        return Question((*parts, question_text(row)), row.id, format=self._format_of(row))
+
+    def input_cells(self, row: Row) -> Row:
+        media = {name: cell for name in custom_rows.MEDIA_COLUMNS if (cell := row.cells.get(name))}
+        heavy = {
+            name: cell for name, cell in row.lazy_cells.items() if name in custom_rows.MEDIA_COLUMNS
+        }
+        return Row(row.id, {"question": question_text(row), **media}, heavy)
+
+    def input_files(self, row: Row) -> Sequence[Path]:
+        kinds = custom_rows.IMAGE_COLUMNS, custom_rows.VIDEO_COLUMNS
+        return [
+            path
+            for kind in kinds
+            if (c := first_filled_column(row, kind))
+            for path in cell_files(row, c)
+        ]
+
+    def has_urls(self, row: Row) -> bool:
+        kinds = custom_rows.IMAGE_COLUMNS, custom_rows.VIDEO_COLUMNS
+        return any(
+            cell_has_urls(row, column)
+            for kind in kinds
+            if (column := first_filled_column(row, kind))
+        )
+
+    def gold(self, row: Row) -> str:
+        return " | ".join(gold_answers(row))
+
+    def labels(self, row: Row) -> Mapping[str, str]:
+        cells = {"scorer": self._rule_by_row.get(row.id)} | row.cells
+        return {
+            column: self._spellings.setdefault((column, _normalize_label(text)), text)
+            for column in self.columns
+            if (text := format_cell(cells.get(column)))
+        }
+
+    def has_media(self, row: Row) -> bool:
+        return first_filled_column(row, custom_rows.MEDIA_COLUMNS) is not None
+
+    def splits(self, rows: Sequence[Row]) -> Mapping[str, Sequence[str]]:
+        ids: dict[str, list[str]] = {}
+        for row in rows:
+            if split := SPLIT_ALIASES.get(format_cell(row.cells.get("split")).lower()):
+                ids.setdefault(split, []).append(row.id)
+        return ids
+
+    def _scorer(self) -> Scorer:
+        if isinstance(self._scorer_choice, Scorer):
+            return self._scorer_choice
+        return create_scorer(self._scorer_choice, self.settings.tolerance)
+
+    def _uses_builtin_scorer(self) -> bool:
+        """A scorer from outside may need no `answer` column."""
+        return self._scorer_choice in BUILTIN_SCORERS
+
+    def _format_of(self, row: Row) -> AnswerFormat | None:
+        scorer = self._scorer() if self._uses_builtin_scorer() else None
+        return self._format or (scorer.rule_for(row) if isinstance(scorer, RuleScorer) else None)
+
+    def _rows_for_inference(self) -> list[TableRow]:
+        rows = self._read_rows()
+        try:
+            self.notices += media_notices(rows)
+        except InputError as error:
+            raise InputError(f"{self.path}: {error}") from None
+        return rows
+
+    def _read_rows(self) -> list[TableRow]:
+        self.notices = []
+        if not self.path.is_dir():
+            needs = () if self._question else ("question",)
+            rows = read_table_rows(self.path, needs, self.settings.decimal, self.notices)
+        elif self._question:
+            rows = read_folder_rows(self.path, self.notices)
+        else:
+            raise InputError(
+                f"{self.path} is a folder; say what to ask of each file with --question"
+            )
+        unused = self._question and all(format_cell(row.cells.get("question")) for row in rows)
+        if unused:
+            raise InputError(f"{self.path}: every row has its own question; leave out --question")
+        for row in rows:
+            if not format_cell(row.cells.get("question")):
+                if not self._question:
+                    raise InputError(
+                        f"{self.path}: {row.location} has no question; add one, or remove the row"
+                    )
+                row.cells["question"] = self._question
+        self._analyze_rows(rows)
+        return rows
+
+    def _analyze_rows(self, rows: Sequence[TableRow]) -> None:
+        scorer, chosen = self._scorer(), {}
+        self._has_answers = not self._uses_builtin_scorer() or any(map(gold_answers, rows))
+        if not self._has_answers and self._scorer_choice != "auto":
+            raise InputError(f"{self.path}: --scorer needs an 'answer' column with answers in it")
+        for row in rows:
+            try:
+                rule = scorer.rule_for(row) if isinstance(scorer, RuleScorer) else None
+            except InputError as error:
+                raise InputError(f"{self.path}: {row.location}: {error}") from None
+            if rule and self._scorer_choice == "auto":
+                chosen[row.id] = rule.name
+        if self._scorer_choice == "auto" and (serial := serial_date(rows)):
+            raise InputError(f"{self.path}: {serial}")
+        self._rule_by_row, found = chosen, custom_rows.find_breakdown_columns(rows)
+        mixed = len(set(chosen.values())) > 1 and not found
+        self.columns = ["scorer"] if mixed else found
+        for row in rows:  # of one label's spellings, the file's first is used
+            self.labels(row)
+        announce = self._uses_builtin_scorer() and not self.path.is_dir()
+        self.notices += list(answer_notices(rows, chosen)) if announce else []
+
+
+def _normalize_label(label: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".").split())

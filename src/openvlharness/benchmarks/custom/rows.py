@@ -1,0 +1,298 @@
+"""Reading and validating the rows of a user's table or folder, and interpreting its columns."""
+
+from __future__ import annotations
+
+import os
+import re
+import string
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from openvlharness.base.delimited import normalize_column_name
+from openvlharness.base.errors import InputError
+from openvlharness.base.text import pluralize, replace_surrogates
+from openvlharness.benchmarks.questions import missing_files
+from openvlharness.benchmarks.rows import Row, format_cell, parse_list_cell, parse_literal
+from openvlharness.benchmarks.tables import TableRow, read_table
+from openvlharness.media.sources import IMAGE_SUFFIXES
+from openvlharness.media.video_file import HEAD_BYTES, VIDEO_SUFFIXES, is_video
+
+ID_COLUMNS = ("index", "id")
+# Of each kind, a row's first filled column is used.
+IMAGE_COLUMNS = ("image", "images", "image_path", "image_url")
+VIDEO_COLUMNS = ("video", "videos", "video_path", "video_url")
+MEDIA_COLUMNS = (*IMAGE_COLUMNS, *VIDEO_COLUMNS)
+OPTION_COLUMNS = ("options", "choices")
+BREAKDOWN_COLUMNS = ("category", "l2-category", "split")
+KNOWN_COLUMNS = (
+    *("question", "answer", "hint", "prediction"),
+    *(*ID_COLUMNS, *MEDIA_COLUMNS, *OPTION_COLUMNS, *BREAKDOWN_COLUMNS),
+)
+MAX_BREAKDOWN_GROUPS = 20
+MAX_LABEL_CHARS = 40
+OPTION_LABEL = re.compile(r"(?:^|(?<=\s))\(?([A-Z])[.):]\s+")
+
+
+def gold_answers(row: Row) -> list[str]:
+    """The right answers, of which any one will do. Several are written as a list of texts."""
+    cell = row.cells.get("answer")
+    items = parse_list_cell(cell)
+    if len(items) > 1 and not all(isinstance(item, str) for item in items):
+        items = [cell]
+    return [text for item in items if (text := format_cell(item))]
+
+
+def parse_options(row: Row) -> dict[str, str]:
+    """By letter, from the columns `A`, `B`... or from one column that lists them."""
+    for name in OPTION_COLUMNS:
+        cell = row.cells.get(name)
+        named = parse_literal(cell) if isinstance(cell, str) and cell.startswith("{") else cell
+        if isinstance(named, dict):
+            return {
+                str(key).upper(): format_cell(text)
+                for key, text in named.items()
+                if format_cell(text)
+            }
+        if len(items := [format_cell(item) for item in parse_list_cell(cell)]) > 1:
+            listed = dict(zip(string.ascii_uppercase, items, strict=False))
+            unlettered = {k: parse_inline_options(text, k).get(k) for k, text in listed.items()}
+            return {k: unlettered[k] or "" for k in listed} if all(unlettered.values()) else listed
+        if items:
+            return parse_inline_options(items[0])
+    cells = {
+        re.sub("^(option|choice)", "", normalize_column_name(name)): cell
+        for name, cell in row.cells.items()
+    }
+    found = {}
+    for letter in string.ascii_lowercase:
+        if letter not in cells:
+            break
+        found[letter.upper()] = format_cell(cells[letter])
+    return {letter: text for letter, text in found.items() if text} if len(found) > 1 else {}
+
+
+def parse_inline_options(text: str, first: str = "A") -> dict[str, str]:
+    """The options that are written into `text`, as in "(A) cat (B) dog"."""
+    marks: list[re.Match[str]] = []
+    for mark in OPTION_LABEL.finditer(text):
+        if ord(mark[1]) == ord(first) + len(marks):
+            marks.append(mark)
+    ends = [*(mark.start() for mark in marks[1:]), len(text)]
+    return {
+        mark[1]: text[mark.end() : end].partition("\n")[0].strip(" ,;")
+        for mark, end in zip(marks, ends, strict=False)
+    }
+
+
+def question_text(row: Row) -> str:
+    """As the user wrote it, after any hint and before any options that it does not list itself."""
+    question, listed = format_cell(row.cells.get("question")), parse_options(row)
+    lines = (
+        [] if parse_inline_options(question) == listed else [f"{k}. {v}" for k, v in listed.items()]
+    )
+    return "\n".join(filter(None, [format_cell(row.cells.get("hint")), question, *lines]))
+
+
+def first_filled_column(row: Row, columns: Sequence[str]) -> str | None:
+    """The first of `columns` that holds something. Nothing is read."""
+    return next(
+        (c for c in columns if c in row.lazy_cells or parse_list_cell(row.cells.get(c))), None
+    )
+
+
+def find_breakdown_columns(rows: Sequence[Row]) -> list[str]:
+    """The usual columns, and any other that sorts the rows into a few groups."""
+    values: dict[str, set[str]] = defaultdict(set)
+    for row in rows:
+        for name, cell in row.cells.items():
+            if len(values[name]) <= MAX_BREAKDOWN_GROUPS and (text := format_cell(cell)):
+                values[name].add(text)
+    others = [
+        name
+        for name, seen in values.items()
+        if name not in KNOWN_COLUMNS
+        and not re.fullmatch("(option|choice)?[a-z]", normalize_column_name(name))
+        and 1 < len(seen) <= min(MAX_BREAKDOWN_GROUPS, len(rows) / 2)
+        and all(
+            len(text) <= MAX_LABEL_CHARS and not re.match(r"[\[{]|-?\d*\.\d", text) for text in seen
+        )
+    ]
+    return [*(name for name in BREAKDOWN_COLUMNS if values.get(name)), *others]
+
+
+MEDIA_SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".pdf")
+# JPEG, PNG, GIF, WebP, TIFF, BMP, HEIF and AVIF, JPEG 2000, PNM, ICO and PDF.
+SIGNATURES = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0\0\0\0|....ftyp"
+    rb"|\0\0\0\x0cjP  |\xffO\xffQ|P[1-6]\s+(?:#|\d+\s+\d)|\0\0\x01\0[^\0]\0|\s*%PDF-",
+    re.DOTALL,
+)
+AUDIO_SUFFIXES = (".m4a", ".m4b", ".mka", ".oga", ".opus", ".wma")  # in a video's container
+SYSTEM_FILES = re.compile(r"(?i)\._.*|\.ds_store|__macosx|thumbs\.db|desktop\.ini")
+MAX_NAMED = 5
+
+
+def read_folder_rows(folder: Path, notices: list[str]) -> list[TableRow]:
+    """Subfolders too, but nothing hidden. A row's id is its path, so new files move no others.
+
+    A sentence is added to `notices` that names what is passed over.
+    """
+    folder = folder.expanduser().absolute()
+    names: list[str] = []
+    skipped: list[str] = []
+    for path, why_not in _walk(folder, folder.resolve(), set()):
+        name = replace_surrogates(path.relative_to(folder).as_posix())
+        if why_not:
+            skipped.append(f"{name} ({why_not})")
+        else:
+            names.append(name)
+    if not names:
+        raise InputError(f"{folder}: it holds no pictures, PDFs or videos")
+    if skipped:
+        more = f" and {len(skipped) - MAX_NAMED:,} more" if len(skipped) > MAX_NAMED else ""
+        listed = ", ".join(skipped[:MAX_NAMED])
+        notices.append(f"Passed over {pluralize(len(skipped), 'item')}: {listed}{more}.")
+    return [
+        TableRow(name, {"index": name, "image": name}, folder=folder, location=name)
+        for name in sorted(names, key=_natural_sort_key)
+    ]
+
+
+def _walk(folder: Path, root: Path, seen: set[Path]) -> Iterator[tuple[Path, str | None]]:
+    """Each file, or folder that is not entered, with the reason if it gets no row."""
+    seen.add(folder.resolve())
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be read ({error.strerror})") from None
+    for path in paths:
+        if SYSTEM_FILES.fullmatch(path.name):
+            continue
+        if path.name.startswith("."):
+            yield path, "hidden"
+        elif not os.path.isdir(path):  # noqa: PTH112  unlike `Path.is_dir`, it never raises
+            yield path, _why_not_media(path)
+        elif os.path.isfile(path / "run_manifest.json"):  # noqa: PTH113
+            yield path, "a run, with its copies of the input"
+        elif path.is_symlink() and _is_covered(path.resolve(), root, seen):
+            yield path, "a link to a folder that is read already, or that holds this one"
+        elif path.resolve() not in seen:
+            yield from _walk(path, root, seen)
+
+
+def _is_covered(target: Path, root: Path, seen: set[Path]) -> bool:
+    return target in seen or target.is_relative_to(root) or root.is_relative_to(target)
+
+
+def _why_not_media(path: Path) -> str | None:
+    """The content decides. A damaged file with a known suffix gets a row, which says so."""
+    try:
+        if not path.is_file():
+            return "a broken link, or no file"
+        if path.suffix.lower() in MEDIA_SUFFIXES:
+            return None
+        with path.open("rb") as file:
+            head = file.read(HEAD_BYTES)
+    except OSError:
+        return "cannot be read"
+    if path.suffix.lower() in AUDIO_SUFFIXES:
+        return "sound only"
+    is_media = SIGNATURES.match(head) or is_video(head)
+    return None if is_media else "not a supported picture, PDF or video"
+
+
+def _natural_sort_key(name: str) -> tuple[str, str]:
+    """2.jpg comes before 10.jpg."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold()), name
+
+
+AMBIGUOUS_NUMBER = re.compile(r"\D{0,4}[1-9]\d{0,2}([.,])\d{3}(?: ?\D{1,8})?")
+DECIMAL_NUMBER = re.compile(r"\D{0,4}(?:0([.,])\d+|\d[\d., ]*([.,])(?:\d\d?|\d{4,}))(?: ?\D{1,8})?")
+
+
+def read_table_rows(
+    path: Path, required_columns: Sequence[str], decimal: str | None, notices: list[str]
+) -> list[TableRow]:
+    """A sentence is added to `notices` for each part of the file that is passed over."""
+    media = () if "prediction" in required_columns else IMAGE_COLUMNS  # scoring needs no pictures
+    table = read_table(
+        path,
+        MEDIA_COLUMNS,
+        required_columns=required_columns,
+        lenient=True,
+        known_columns=KNOWN_COLUMNS,
+        media=media,
+        notices=notices,
+    )
+    rows = list(table)
+    if not rows:
+        raise InputError(f"{path}: it has no rows")
+    rows = _assign_ids(rows, path)
+    _normalize_decimal_marks(rows, path, decimal)
+    _resolve_image_references(rows, path)
+    return rows
+
+
+def _assign_ids(rows: list[TableRow], path: Path) -> list[TableRow]:
+    """From `index` or `id`, or else counted from 1."""
+    column = next(
+        (c for c in ID_COLUMNS if any(format_cell(row.cells.get(c)) for row in rows)), None
+    )
+    ids = [
+        format_cell(row.cells.get(column)) if column else str(n) for n, row in enumerate(rows, 1)
+    ]
+    if all(re.fullmatch(r"\d+[.,]0", each) for each in ids):  # a spreadsheet's doing
+        ids = [each[:-2] for each in ids]
+    places: dict[str, str] = {}
+    for each, row in zip(ids, rows, strict=True):
+        if not each:
+            raise InputError(
+                f"{path}: {row.location} has no {column}; give it one, or remove the row"
+            )
+        if each in places:
+            raise InputError(
+                f"{path}: {places[each]} and {row.location} have the same {column}, '{each[:60]}'; "
+                "make them differ, or remove the column"
+            )
+        places[each] = row.location
+    return [replace(row, id=each) for each, row in zip(ids, rows, strict=True)]
+
+
+def _normalize_decimal_marks(rows: list[TableRow], path: Path, decimal: str | None) -> None:
+    """Rewrite answers such as 1,234 and 1.234 if, by the other answers, the comma is decimal."""
+    texts = [(row, cell) for row in rows if isinstance(cell := row.cells.get("answer"), str)]
+    doubtful = [(row, cell) for row, cell in texts if AMBIGUOUS_NUMBER.fullmatch(cell)]
+    if not doubtful:
+        return
+    if decimal is None:
+        marks = {
+            found[1] or found[2] for _, cell in texts if (found := DECIMAL_NUMBER.fullmatch(cell))
+        }
+        row, cell = doubtful[0]
+        if len(marks) > 1 or (not marks and row.delimiter == ";"):
+            raise InputError(
+                f"{path}: the answer {cell} on {row.location} can be read in two ways; "
+                "say which mark is the decimal one, with --set decimal=comma or --set decimal=point"
+            )
+        decimal = "comma" if marks == {","} else "point"
+    if decimal == "comma":
+        for row, cell in doubtful:
+            row.cells["answer"] = re.sub(r"(?<=\d)\.", "", cell).replace(",", ".")
+
+
+def _resolve_image_references(rows: list[TableRow], path: Path) -> None:
+    """VLMEvalKit's ways: `image` may be another row's id, and paths start at `images/<name>`."""
+    embedded = {row.id: row.lazy_cells["image"] for row in rows if "image" in row.lazy_cells}
+    folder = path.expanduser().absolute().parent / "images" / path.stem
+    has_folder = folder.is_dir()
+    for at, row in enumerate(rows):
+        if shared := embedded.get(format_cell(row.cells.get("image"))):
+            rows[at] = replace(row, lazy_cells={**row.lazy_cells, "image": shared})
+        elif (
+            has_folder
+            and row.cells.get("image_path")
+            and not missing_files(row.cells["image_path"], folder)
+        ):
+            rows[at] = replace(row, folder=folder)

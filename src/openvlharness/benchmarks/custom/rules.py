@@ -1,0 +1,371 @@
+"""Rule-based answer matching for multiple-choice, yes/no and free-text answers."""
+
+from __future__ import annotations
+
+import re
+import string
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar, Self
+
+from openvlharness.base.dates import PrintedDate, find_dates, parse_date, stated_date
+from openvlharness.base.parsing import (
+    FRAME,
+    NEGATIONS,
+    UNSURE,
+    denied,
+    denied_by_words,
+    sentences,
+    topic,
+    words,
+)
+from openvlharness.base.quantities import find_quantities
+from openvlharness.benchmarks.custom.rows import parse_inline_options, parse_options
+from openvlharness.benchmarks.replies import final_reply_passages
+from openvlharness.benchmarks.rows import Row, format_cell, parse_literal
+
+
+@dataclass(frozen=True)
+class RuleContext:
+    """What was asked. `tolerance` is the share by which a number may be off."""
+
+    question: str = ""
+    options: Mapping[str, str] = field(default_factory=dict)
+    tolerance: float = 0
+
+    @classmethod
+    def from_row(cls, row: Row, tolerance: float = 0) -> Self:
+        question = format_cell(row.cells.get("question"))
+        written = parse_inline_options(question)
+        return cls(question, parse_options(row) or (written if len(written) > 1 else {}), tolerance)
+
+
+@dataclass(frozen=True)
+class MatchRule(ABC):
+    """It is also the question's `AnswerFormat`, which asks for nothing and lets a team vote."""
+
+    context: RuleContext
+
+    name: ClassVar[str]
+    answer_noun: ClassVar[str]  # ends "the reply gives no ..."
+
+    @property
+    def instruction(self) -> str:
+        return ""
+
+    @abstractmethod
+    def parse_gold(self, answer: str) -> str | None:
+        """The answer cell as `extract` would put it, or None if it is not of this kind."""
+
+    @abstractmethod
+    def extract(self, text: str) -> str | None:
+        """What the reply answers, or None."""
+
+    def same(self, a: str | None, b: str | None) -> bool:
+        return a is not None and a == b
+
+    def is_correct(self, reply: str, gold: str) -> bool:
+        return self.same(self.extract(reply), gold)
+
+
+BARE_LETTER = re.compile(r"\W*+(?:(?:option|choice|letter) )?\W*+([a-z])\W*", re.IGNORECASE)
+LETTER_LIST = re.compile(r"\W*[A-Z]\)?(?:(?: ?[,&+] ?|,? and | )\(?[A-Z]\)?)+\W*")
+LEADING_LETTER = re.compile(
+    r"[\s\"'#>-]*(?:[Oo]ption )?[(\[]?([A-Za-z])(?:[)\]:]|\.(?!\w)|,| -|$)", re.M
+)
+LETTER_MENTION = re.compile(r"(?<![A-Za-z0-9'°.-])([A-Z])(?![A-Za-z0-9']|[.-]\w)|\(([a-z])\)")
+CHOICE_PREFIX = re.compile(
+    r"\b(?:choose|pick|select|go with|so|therefore|thus|hence|leaves|must be),? "
+    r"(?:it is |it's )?(?:option |choice )?\(?$",
+    re.IGNORECASE,
+)
+CHOICE_SUFFIX = re.compile(r"\)? is (?:the )?(?:correct|right|best|answer)\b")
+# After these, "A" is a letter and no article.
+AFTER_LETTER = re.compile(r" (?:is|was|and|or|nor|because|since|as|seems|looks|fits|matches)\b")
+
+
+class ChoiceRule(MatchRule):
+    name = "choice"
+    answer_noun = "option"
+
+    def parse_gold(self, answer: str) -> str | None:
+        if not self.context.options:  # they may be drawn in the picture
+            return answer if re.fullmatch("[A-Z]", answer) else None
+        opening = LEADING_LETTER.match(answer)
+        return self._match_whole_text(answer) or (
+            self._valid_letter(opening[1]) if opening else None
+        )
+
+    def extract(self, text: str) -> str | None:
+        for passage in final_reply_passages(text):
+            if letter := self._match_whole_text(passage) or self._match_whole_text(
+                passage.partition("\n")[0], True
+            ):
+                return letter
+            if found := self._by_letter(passage) or self._by_text(passage):
+                return found.pop() if len(found) == 1 else None
+        return None
+
+    def _valid_letter(self, letter: str) -> str | None:
+        known = self.context.options or string.ascii_uppercase
+        return letter.upper() if letter.upper() in known else None
+
+    def _match_whole_text(self, text: str, letters_only: bool = False) -> str | None:
+        """If `text` is nothing but letters, or nothing but an option's words."""
+        if (alone := BARE_LETTER.fullmatch(text)) and (letter := self._valid_letter(alone[1])):
+            return letter
+        if not letters_only:
+            for same in (str.strip, words):  # "<" and ">" have no words
+                fits = [
+                    k for k, option in self.context.options.items() if same(option) == same(text)
+                ]
+                if len(fits) == 1 and same(text):
+                    return fits[0]
+        letters = sorted(set(re.findall("[A-Z]", text))) if LETTER_LIST.fullmatch(text) else []
+        return ", ".join(letters) if letters and all(map(self._valid_letter, letters)) else None
+
+    def _by_letter(self, text: str) -> set[str]:
+        lines = text.strip().splitlines() or [""]
+        if len(lines) > 1 and (last := self._match_whole_text(lines[-1], True)):
+            return {last}
+        mentioned, picked = [], []
+        for match in LETTER_MENTION.finditer(text):
+            before = text[max(0, match.start() - 60) : match.start()]
+            after = text[match.end() : match.end() + 40]
+            letter = self._valid_letter(match[1] or match[2])
+            if (
+                letter
+                and not _is_article_or_pronoun(match[0], before, after)
+                and not denied(before, after)
+            ):
+                mentioned.append(letter)
+                if CHOICE_PREFIX.search(before) or CHOICE_SUFFIX.match(after):
+                    picked.append(letter)
+        if picked:
+            return {picked[-1]}
+        openings = list(filter(None, map(LEADING_LETTER.match, lines)))
+        if (  # noqa: SIM102
+            len(openings) == 1
+            and LEADING_LETTER.match(lines[0])
+            and self._valid_letter(openings[0][1])
+        ):
+            if not re.match(r"\W*(?:or\b|[A-Z],? (?:or|and)\b|[A-Z],)", text[openings[0].end() :]):
+                return {openings[0][1].upper()}
+        if len(set(mentioned)) > 1:  # "B, because C is too far"
+            first = re.match(r"\(?([A-Z])\)? (?:because|since|as)\b", text)
+            return {first[1]} if first and first[1] in mentioned else set(mentioned)
+        return set() if UNSURE.search(text) and "but" not in words(text) else set(mentioned)
+
+    def _by_text(self, text: str) -> set[str]:
+        """The options whose words the reply holds; if several, those that it opens with."""
+        for part in (text, *sentences(text)[:1]):
+            said, found = f" {' '.join(words(part))} ", set()
+            options = {k: " ".join(words(option)) for k, option in self.context.options.items()}
+            for letter, option in sorted(options.items(), key=lambda item: -len(item[1])):
+                if option and f" {option} " in said:
+                    if not denied_by_words(said.partition(f" {option} ")[0].split()):
+                        found.add(letter)
+                    said = said.replace(f" {option} ", " | ")  # "red" is not in "dark red"
+            if len(found) < 2:
+                break
+        return set() if UNSURE.search(text) else found
+
+
+def _is_article_or_pronoun(letter: str, before: str, after: str) -> bool:
+    """Whether it is the article or the pronoun."""
+    if letter not in ("A", "I") or not re.match(r" [\w\"']", after):
+        return False
+    opens = not before.strip() or re.search(r"[.!?:)\n-]\s*$", before)
+    return not AFTER_LETTER.match(after) and bool(letter == "I" or opens)
+
+
+YES_NO_WORDS = {
+    **dict.fromkeys(("yes", "true", "yeah", "yep", "correct", "affirmative"), "yes"),
+    **dict.fromkeys(("no", "false", "nope", "incorrect", "negative"), "no"),
+}
+# "No" before a noun, as in "no doubt", answers nothing by itself.
+EXPLICIT_YES_NO = re.compile(
+    r"\b(yes|yeah|yep|nope)\b"
+    r"|\b(no|true|false)(?= *(?:[^\w ]|$)| (?:it|there|the|this|that|they|he|she|i|because)\b)"
+    r"|^(correct|incorrect|affirmative|negative)\b(?! \w)",
+    re.IGNORECASE,
+)
+YES_AND_NO = re.compile(
+    r"\b(?:yes ?(?:or|and|/) ?no|no (?:or|and) yes|true (?:or|and) false)\b", re.I
+)
+
+
+class YesNoRule(MatchRule):
+    name = "yes_no"
+    answer_noun = "yes or no"
+
+    def parse_gold(self, answer: str) -> str | None:
+        word = answer.lower().rstrip(".!")
+        return YES_NO_WORDS[word] if word in ("yes", "no", "true", "false") else None
+
+    def extract(self, text: str) -> str | None:
+        passage = ""
+        for passage in (
+            YES_AND_NO.sub("unsure", passage) for passage in final_reply_passages(text)
+        ):
+            if passage.lower().rstrip(".") in ("y", "n"):
+                return "yes" if passage[0] in "yY" else "no"
+            if said := list(EXPLICIT_YES_NO.finditer(passage)):
+                opens = not words(passage[: said[0].start()])
+                return _polarity(said[0] if opens else said[-1], passage)
+        return None if UNSURE.search(passage) else self._infer_from_restatement(passage)
+
+    def _infer_from_restatement(self, text: str) -> str | None:
+        """As in "There is a cat, but no dog", where the question decides which clause counts."""
+        asked = topic(self.context.question) - NEGATIONS
+        clauses = [c for c in re.split(r"[.,;!\n]|\b(?:but|and|only)\b", text) if words(c)]
+        about = [clause for clause in clauses if asked and asked <= topic(clause)]
+        for clause in about or clauses[:1]:
+            own = topic(" ".join(word for word in words(clause) if word not in NEGATIONS))
+            if NEGATIONS.intersection(words(re.sub(r"(?i)no doubt", "", clause))):
+                return "no" if about or not asked or own <= asked or own & asked else None
+            if about or re.fullmatch(r"(?i)\s*(?:it|there|they) (?:is|are|does|do|has)", clause):
+                return None if "?" in clause else "yes"
+        return None
+
+
+def _polarity(said: re.Match[str], passage: str) -> str:
+    meaning = YES_NO_WORDS[said[0].lower()]
+    if re.search(r"(?:not|n't) $", passage[: said.start()]):
+        return "no" if meaning == "yes" else "yes"
+    return meaning
+
+
+# Before a noun, these leave it the same thing.
+NEUTRAL_ADJECTIVES = frozenset(
+    "black white grey gray brown red green blue yellow big large small little".split()
+)
+CONJUNCTIONS = ("and", "or")
+CLAUSE_BREAK = ","
+
+
+class TextRule(MatchRule):
+    name = "text"
+    answer_noun = "answer"
+
+    def parse_gold(self, answer: str) -> str | None:
+        return answer
+
+    def extract(self, text: str) -> str | None:
+        return next(final_reply_passages(text)) or None
+
+    def same(self, a: str | None, b: str | None) -> bool:
+        if a is None or b is None:
+            return False
+        return self._states_answer(a, b) or self._states_answer(b, a)
+
+    def is_correct(self, reply: str, gold: str) -> bool:
+        if gold.startswith(("{", "[")) and (value := parse_literal(gold)) is not None:
+            return bool(value == parse_literal(reply.removeprefix("```json").strip("` \n")))
+        # An answer may itself hold a word such as "actually", so the whole is tried too.
+        likeliest, *others = final_reply_passages(reply)
+        return self._states_answer(likeliest, gold) or any(
+            _equal_normalized(t, gold) for t in [reply, *others]
+        )
+
+    def _states_answer(self, text: str, gold: str) -> bool:
+        if _equal_normalized(text, gold):
+            return True
+        if not gold.isdigit() and (day := parse_date(gold)) and day.readings and find_dates(text):
+            return _same_day(text, day)
+        if _changes_a_number(text, gold):
+            return False
+        if not (wanted := words(gold)) or UNSURE.search(next(iter(sentences(text)), "")):
+            return False
+        asked = words(self.context.question)
+        offered = _offered_alternatives(asked)
+        rivals = offered - set(wanted) if offered & set(wanted) else set()
+        said = _clause_tokens(text)
+        places = [at for at, word in enumerate(said) if word != CLAUSE_BREAK]
+        for number, at in enumerate(places):
+            span = places[number : number + len(wanted)]
+            here = [said[place] for place in span] == wanted
+            if not (here or said[at] in rivals):
+                continue
+            before = [CLAUSE_BREAK, CLAUSE_BREAK, *said[max(0, at - 6) : at]]
+            if denied_by_words(before):
+                continue
+            if not here:  # of "left or right", the reply took the other
+                return False
+            after = [*said[span[-1] + 1 :][:2], CLAUSE_BREAK, CLAUSE_BREAK]
+            if _stands_alone(before[::-1], after, asked, wanted):
+                return not _is_list(text, gold)
+        return False
+
+
+def _equal_normalized(text: str, gold: str) -> bool:
+    """Spaces count only between numbers."""
+    a, b = (re.sub(r"(?<!\d) | (?!\d)", "", " ".join(words(each))) for each in (text, gold))
+    return a == b and not _changes_a_number(text, gold) if b else text.strip() == gold.strip()
+
+
+def _clause_tokens(text: str) -> list[str]:
+    """Its words, with a `BREAK` after each clause."""
+    clauses = re.split(r"[.,;:!?](?!\d)|[\n()\"。，]| - ", text)
+    return [word for clause in clauses for word in (*words(clause), CLAUSE_BREAK)]
+
+
+def _stands_alone(before: list[str], after: list[str], asked: list[str], gold: list[str]) -> bool:
+    """Not as in "New York" for "York", or "red and blue" for "red". Both lists go outwards."""
+
+    def frames(word: str) -> bool:
+        unspaced = word[0] >= "\u3040"
+        return word == CLAUSE_BREAK or word in FRAME or word in asked or unspaced
+
+    for (word, further, *_), leads in ((before, True), (after, False)):
+        if word in CONJUNCTIONS:
+            fits = word == "and" and (further == CLAUSE_BREAK or further in FRAME)
+        elif leads:
+            fits = (
+                frames(word)
+                or word.endswith("ed")
+                or (word in NEUTRAL_ADJECTIVES and gold[0] not in NEUTRAL_ADJECTIVES)
+            )
+        else:
+            fits = frames(word) or word in NEGATIONS or word.endswith(("ing", "ed"))
+        if not fits:
+            return False
+    return True
+
+
+def _offered_alternatives(question: list[str]) -> set[str]:
+    """The words on either side of "or"."""
+    rest = [word for word in question if word not in FRAME]
+    return {
+        w for at, word in enumerate(rest) if word == "or" for w in rest[max(0, at - 1) : at + 2]
+    } - {"or"}
+
+
+def _is_list(text: str, gold: str) -> bool:
+    """Naming many things in the hope that one is right does not count."""
+    items = [words(item) for item in re.split(r"[,;\n]", text)]
+    short = [item for item in items if 0 < len(item) <= len(words(gold)) and item[0] not in FRAME]
+    return len(short) > 2 + gold.count(",") - (words(gold) not in short)
+
+
+def _same_day(text: str, gold: PrintedDate) -> bool:
+    """Two dates in figures must be in the same order. Against a plain one, either order will do."""
+    if not (given := stated_date(text)):
+        return False
+    if all(each.day_first != each.month_first for each in (given, gold)):
+        same_order = (given.day_first, given.month_first) == (gold.day_first, gold.month_first)
+        return same_order or (len(gold.readings) == 1 and given.readings == gold.readings)
+    return bool(set(given.readings) & set(gold.readings))
+
+
+def _changes_a_number(text: str, gold: str) -> bool:
+    """Whether `text` has a number of `gold` only with another sign, bound or unit."""
+    given = find_quantities(text)
+    for wanted in find_quantities(gold):
+        alike = [q for q in given if q.value.copy_abs() == wanted.value.copy_abs()]
+        if alike and not any(
+            q.relation == wanted.relation and q.to(wanted.unit) == wanted.value for q in alike
+        ):
+            return wanted.relation not in ("range", "unclear")
+    return False

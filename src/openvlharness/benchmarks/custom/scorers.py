@@ -1,0 +1,141 @@
+"""The rule-based and LLM-judge scorers for custom datasets, and looking up a scorer by name."""
+
+from __future__ import annotations
+
+import re
+from importlib.metadata import entry_points
+
+from openvlharness.base.errors import ConfigError, InputError
+from openvlharness.base.files import load_prompt
+from openvlharness.base.parsing import (
+    final_object,
+    final_statement,
+    opening_word,
+    spoken,
+    without_echo,
+)
+from openvlharness.base.text import did_you_mean, one_line
+from openvlharness.benchmarks.benchmark import Attempt, BenchmarkResources, Grade, Scorer
+from openvlharness.benchmarks.custom.numbers import CountRule, NumberRule
+from openvlharness.benchmarks.custom.rows import gold_answers, question_text
+from openvlharness.benchmarks.custom.rules import (
+    ChoiceRule,
+    MatchRule,
+    RuleContext,
+    TextRule,
+    YesNoRule,
+)
+from openvlharness.benchmarks.rows import Row
+
+# The first that fits an answer is chosen.
+RULES: dict[str, type[MatchRule]] = {
+    rule.name: rule for rule in (ChoiceRule, CountRule, NumberRule, YesNoRule, TextRule)
+}
+NO_GOLD_GRADE = Grade(None, "The row has no answer to compare with.")
+
+
+class RuleScorer(Scorer):
+    id = "RuleScorer"
+
+    def __init__(self, named: type[MatchRule] | None = None, tolerance: float = 0) -> None:
+        self._rule_classes = [named] if named else list(RULES.values())
+        self._tolerance = tolerance
+
+    def rule_for(self, row: Row) -> MatchRule | None:
+        """None if the row has no answer. Raises `InputError` if the named rule cannot take it."""
+        if not (golds := gold_answers(row)):
+            return None
+        asked = RuleContext.from_row(row, self._tolerance)
+        for rule in (kind(asked) for kind in self._rule_classes):
+            if all(rule.parse_gold(gold) is not None for gold in golds):
+                return rule
+        raise InputError(
+            f"the scorer '{rule.name}' finds no {rule.answer_noun} in the answer "
+            f"{one_line(' | '.join(golds), 60)!r}; mend it, or leave out --scorer"
+        )
+
+    async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
+        if not (rule := self.rule_for(row)):
+            return NO_GOLD_GRADE
+        golds = [rule.parse_gold(answer) or answer for answer in gold_answers(row)]
+        expected = " or ".join(repr(one_line(gold, 200)) for gold in golds)
+        details = {"scorer": rule.name}
+        if (read := rule.extract(attempt.text)) is None:
+            return Grade(
+                0, f"The reply gives no {rule.answer_noun}; expected {expected}.", None, details
+            )
+        read = one_line(read, 200)
+        right = any(rule.is_correct(attempt.text, gold) for gold in golds)
+        verdict = "which matches" if right else "but expected"
+        return Grade(float(right), f"Read {read!r}, {verdict} {expected}.", read, details)
+
+
+VERDICT_WORDS = {
+    "right": True,
+    "correct": True,
+    "yes": True,
+    "wrong": False,
+    "incorrect": False,
+    "no": False,
+    "not_right": False,
+    "not_correct": False,
+}
+VERDICT_LINE = re.compile(r"(?i)[*_\"]*(?:final )?verdict\b.{0,20}\Z")
+
+
+class JudgeScorer(Scorer):
+    id = "JudgeScorer"
+    judge = "required"
+
+    async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
+        if not (golds := gold_answers(row)):
+            return NO_GOLD_GRADE
+        expected = " or ".join(repr(one_line(gold, 200)) for gold in golds)
+        if not attempt.text.strip():
+            return Grade(0, f"The reply gives no answer; expected {expected}.")
+        if resources.judge is None:
+            raise ConfigError("the scorer 'judge' needs one; set JUDGE_MODEL and JUDGE_API_BASE")
+        prompt = load_prompt(__package__, "judge").format(
+            question=question_text(row), reference="\n".join(golds), response=attempt.text
+        )
+        right, reason = await resources.judge.ask(prompt, without_echo(read_verdict, attempt.text))
+        found = "right" if right else "wrong"
+        return Grade(float(right), f"Judged {found} against {expected}. {reason}".strip())
+
+
+def read_verdict(reply: str) -> tuple[bool, str] | None:
+    """Whether the judge found the response right, and its reason."""
+    right = final_statement(reply, "verdict", _meaning, _bare_meaning)
+    if right is None and re.fullmatch(r"(?s)(?:```\w*\s*)?\{.*\}[\s`]*", spoken(reply)):
+        right = _meaning(str(final_object(reply, "verdict").get("verdict")))
+    return None if right is None else (right, one_line(VERDICT_LINE.sub("", spoken(reply))))
+
+
+def _meaning(text: str) -> bool | None:
+    return VERDICT_WORDS.get(opening_word(text, VERDICT_WORDS) or "")
+
+
+def _bare_meaning(text: str) -> bool | None:
+    # "Correct: Paris" and "Right, let me see" open a reason, and are no verdict.
+    is_reason = re.match(r"\W*\w+\W{0,2}[:,] ", text)
+    return None if is_reason else _meaning(text)
+
+
+SCORER_ENTRY_POINT_GROUP = "openvlharness.scorers"
+BUILTIN_SCORERS = ("auto", *RULES, "judge")
+
+
+def create_scorer(name: str, tolerance: float = 0) -> Scorer:
+    """One of ours, or an installed plug-in's."""
+    if name == "judge":
+        return JudgeScorer()
+    if name in BUILTIN_SCORERS:
+        return RuleScorer(RULES.get(name), tolerance)
+    plugins = entry_points(group=SCORER_ENTRY_POINT_GROUP)
+    if name not in plugins.names:
+        raise ConfigError(
+            f"there is no scorer '{name}'; {did_you_mean(name, [*BUILTIN_SCORERS, *plugins.names])}"
+        )
+    if not isinstance(made := plugins[name].load()(), Scorer):
+        raise ConfigError(f"the plug-in {plugins[name].value} did not make a scorer")
+    return made

@@ -1,0 +1,164 @@
+"""Building a question from a row: loading the media in its cells, interleaving images with text,
+and listing options.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import string
+import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from openvlharness.agents.types import QuestionPart
+from openvlharness.base.errors import MAX_IMAGES, MediaError
+from openvlharness.base.text import is_web_url, one_line
+from openvlharness.benchmarks.rows import Row, invalid_cell_error, parse_list_cell, require_text
+from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.sources import MediaSource, is_data_url, load_media_source, load_video
+from openvlharness.media.video import Video
+
+# A path without a suffix could pass for base64, but no picture is this short.
+BASE64 = re.compile(r"[A-Za-z0-9+/=_\r\n-]{65,}")
+MAX_PATH_CHARS = 1024
+BASE64_URL_PREFIX = "data:;base64,"
+
+
+async def load_cell_media(
+    row: Row, column: str, cache: PixelCache, *, video: bool = False
+) -> list[Image | Video]:
+    """A document gives its pages. With `video`, nothing but videos is accepted."""
+    media: list[Image | Video] = []
+    for source in await asyncio.to_thread(lambda: media_sources(row.cell(column), row.folder)):
+        try:
+            media += (
+                [await load_video(source, cache)]
+                if video
+                else await load_media_source(source, cache)
+            )
+        except MediaError as error:
+            said = re.sub(r"^(data URL|\w+ bytes):", f"the {column} cell:", str(error))
+            raise MediaError(said) from None
+        if len(media) > MAX_IMAGES:
+            raise MediaError(f"a question may have at most {MAX_IMAGES:,} images and pages")
+    return media
+
+
+def media_sources(value: Any, folder: Path | None) -> list[MediaSource]:
+    """Each item is a path from `folder`, a URL, base64, bytes, or `{bytes, path}`. This blocks."""
+    return [
+        source
+        for item in parse_list_cell(value)
+        for source in _item_sources(item, folder or Path())
+    ]
+
+
+def missing_files(value: Any, folder: Path | None) -> list[str]:
+    """The paths in a cell that lead to nothing. This blocks."""
+    with suppress(MediaError):  # it is reported when the row is asked
+        paths = [source for source in media_sources(value, folder) if isinstance(source, Path)]
+        return [str(path) for path in paths if not os.path.exists(path)]  # noqa: PTH110
+    return []
+
+
+def _item_sources(item: Any, folder: Path) -> list[MediaSource]:
+    if isinstance(item, dict) and (
+        keys := [key for key in ("bytes", "path", "url") if key in item]
+    ):
+        return media_sources(next(filter(None, map(item.get, keys)), None), folder)
+    if isinstance(item, list):
+        return media_sources(item, folder)
+    if isinstance(item, bytes):
+        return [item]
+    if item is None or item == "":
+        return []
+    if not isinstance(item, str):
+        raise MediaError(f"{one_line(repr(item), 60)} is not a path, a URL or base64")
+    text = item.strip()
+    if is_data_url(text) or text.startswith("file://"):
+        return [text]
+    if is_web_url(text):
+        return [*re.split(r"\s*[\n;|]\s*(?=https?://)|,\s+(?=https?://)", text)]
+    if len(text) <= MAX_PATH_CHARS and (found := _locate_file(text, folder)):
+        return [found]
+    if BASE64.fullmatch(text):
+        return [BASE64_URL_PREFIX + text]
+    # People list several files in a cell without brackets.
+    names = [name.strip() for name in re.split(r"[\n;|,]", text.strip("[]")) if name.strip()]
+    if names and all(paths := [_locate_file(name, folder) for name in names]):
+        return [path for path in paths if path]
+    if len(text) > MAX_PATH_CHARS:
+        raise MediaError(f"{one_line(text, 60)} is not a path, a URL or whole base64")
+    return [folder / text.replace("\\", "/")]
+
+
+def _locate_file(written: str, folder: Path) -> Path | None:
+    """The file, however Windows or macOS spelled it. "Copy as path" adds quotes."""
+    text = written.strip("\"'").replace("\\", "/")
+    for path in (folder / written, folder / os.path.expanduser(text)):  # noqa: PTH111
+        if os.path.exists(path):  # noqa: PTH110  unlike `Path.exists`, it never raises
+            return path
+    names = text.split("/")
+    if re.match(r"(?:[A-Za-z]:)?/", text):  # from another machine, through the table's own folder
+        own = [
+            at
+            for at, name in enumerate(names)
+            if _normalize_name(name) == _normalize_name(folder.name)
+        ]
+        return _find_case_insensitive(folder, names[own[-1] + 1 :]) if own else None
+    return _find_case_insensitive(folder, names)
+
+
+def _find_case_insensitive(path: Path, names: list[str]) -> Path | None:
+    with suppress(OSError, ValueError):
+        for name in names:
+            if not (path / name).exists():
+                wanted = _normalize_name(name)
+                (name,) = (other for other in os.listdir(path) if _normalize_name(other) == wanted)  # noqa: PTH208
+            path /= name
+        return path
+    return None
+
+
+def _normalize_name(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def row_options(row: Row) -> dict[str, str]:
+    """By letter, from a list cell or from the columns A to Z."""
+    letters = string.ascii_uppercase
+    if listed := parse_list_cell(row.cell("choices")) or parse_list_cell(row.cell("options")):
+        return dict(zip(letters, map(str, listed), strict=False))
+    return {letter: text for letter in letters if (text := row.text(letter))}
+
+
+def format_options(options: dict[str, str], mark: str = ".") -> list[str]:
+    return [f"{letter}{mark} {text}" for letter, text in options.items()]
+
+
+QuestionParts = list[QuestionPart]
+
+
+def interleave_images(text: str, images: Sequence[Image], offsets: Sequence[int]) -> QuestionParts:
+    """Each image at its character offset. If the counts differ, all images go first."""
+    if len(offsets) != len(images):
+        return [*images, text]
+    parts: QuestionParts = []
+    start = 0
+    for offset, image in sorted(zip(offsets, images, strict=True), key=lambda pair: pair[0]):
+        parts += [text[start : max(offset, 0)], image]
+        start = max(offset, 0)
+    return [part for part in (*parts, text[start:]) if not isinstance(part, str) or part.strip()]
+
+
+def image_offsets(row: Row) -> list[int]:
+    """Where in the question its images stand. Spaces count, so the question is never trimmed."""
+    require_text(row, "question")
+    try:
+        return [int(offset) for offset in parse_list_cell(row.cell("visual_indices"))]
+    except (TypeError, ValueError, OverflowError):
+        raise invalid_cell_error(row, "visual_indices", "a list of whole numbers") from None

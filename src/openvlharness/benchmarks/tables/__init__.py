@@ -1,1 +1,0 @@
-"""Reading tables of any size, one row at a time."""

@@ -1,1 +1,0 @@
-"""API-Bank: predicting the next API call of a dialogue."""

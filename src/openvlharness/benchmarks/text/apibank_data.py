@@ -1,0 +1,203 @@
+"""API-Bank's upstream checkout: recorded dialogues, API descriptions and an emulation of its
+ToolSearcher.
+"""
+
+from __future__ import annotations
+
+import ast
+import asyncio
+import json
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from openvlharness.backends.embedding import MiniLmEmbedder
+from openvlharness.base.errors import InputError, OvlError
+from openvlharness.base.files import read_text
+from openvlharness.base.text import Json, parse_python, parse_python_literal
+from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.tables import read_table
+from openvlharness.benchmarks.text.commands import git_download
+from openvlharness.context import Context
+
+DIALOGUE_FOLDERS = {
+    1: "lv1-lv2-samples/level-1-given-desc",
+    2: "lv1-lv2-samples/level-2-toolsearcher",
+}
+LEVEL_3_FILE = "test_data/level-3.json"
+API_PACKAGES = {1: "apis", 2: "apis", 3: "lv3_apis"}
+DESCRIPTION_FIELDS = ("description", "input_parameters", "output_parameters")
+SEARCHER_API = "ToolSearcher"
+
+
+@dataclass(frozen=True)
+class ApiClass:
+    module: str
+    description: Json
+
+
+@dataclass
+class ApiBankCheckout:
+    """Its files are read, never imported."""
+
+    folder: Path
+
+    def descriptions(self, level: int) -> dict[str, Json]:
+        """From the classes, or from `api_descriptions.json` in a copy that has none."""
+        if classes := self.classes[API_PACKAGES[level]]:
+            return {name: each.description for name, each in classes.items()}
+        path = self.folder / "api_descriptions.json"
+        try:
+            return dict(json.loads(read_text(path))[API_PACKAGES[level]])
+        except (ValueError, LookupError, TypeError):
+            raise InputError(
+                f"{self.folder} has neither {API_PACKAGES[level]}/ nor a readable {path.name}: "
+                "name the folder api-bank of the upstream repository"
+            ) from None
+
+    @cached_property
+    def classes(self) -> dict[str, dict[str, ApiClass]]:
+        return {package: dict(self._classes(package)) for package in set(API_PACKAGES.values())}
+
+    @cached_property
+    def files(self) -> dict[str, bytes]:
+        """All that a replay needs, by relative path."""
+        patterns = ("apis/*.py", "lv3_apis/*.py", "init_database/*.json")
+        paths = [path for pattern in patterns for path in self.folder.glob(pattern)]
+        return {path.relative_to(self.folder).as_posix(): path.read_bytes() for path in paths}
+
+    def rows(self, level: int) -> Iterator[Row]:
+        """One for each recorded call, with all that came before it."""
+        described = self.descriptions(level)
+        for name, step, lines in self._recordings(level):
+            calls = [place for place, line in enumerate(lines) if line.get("role") == "API"]
+            names = (
+                [lines[place].get("api_name") for place in calls] if level == 1 else [SEARCHER_API]
+            )
+            apis = [described[each] for each in dict.fromkeys(names) if each in described]
+            for number, place in enumerate(calls):
+                line = lines[place]
+                row_id = f"level-{level}::{name}::{step * number}"
+                cells = {
+                    "id": row_id,
+                    "level": level,
+                    "apis": apis,
+                    "history": lines[:place],
+                    **{key: line.get(key) for key in ("api_name", "param_dict", "result")},
+                    "input_parameters": described.get(line.get("api_name", ""), {}).get(
+                        "input_parameters"
+                    ),
+                }
+                yield Row(row_id, cells)
+
+    def _recordings(self, level: int) -> Iterator[tuple[str, int, Sequence[Json]]]:
+        """Each one's name, the step by which its ids count calls, and its lines."""
+        if level in DIALOGUE_FOLDERS:
+            for path in sorted((self.folder / DIALOGUE_FOLDERS[level]).glob("*.jsonl")):
+                yield path.name, 2, [line.cells for line in read_table(path)]
+        elif (self.folder / LEVEL_3_FILE).exists():
+            for plan in read_table(
+                self.folder / LEVEL_3_FILE, required_columns=("requirement", "apis")
+            ):
+                lines: list[Json] = [{"role": "User", "text": plan.text("requirement").strip()}]
+                lines += [
+                    {
+                        "role": "API",
+                        "api_name": call.get("api_name"),
+                        "param_dict": call.get("input"),
+                        "result": call.get("output"),
+                    }
+                    for call in plan.cell("apis")
+                ]
+                yield f"level-3.json::{plan.id}", 1, lines
+
+    def _classes(self, package: str) -> Iterator[tuple[str, ApiClass]]:
+        for path in sorted((self.folder / package).glob("*.py")):
+            for node in getattr(parse_python(read_text(path)), "body", ()):
+                if not isinstance(node, ast.ClassDef):
+                    continue
+                stated = {
+                    ast.unparse(line.targets[0]): parse_python_literal(line.value)
+                    for line in node.body
+                    if isinstance(line, ast.Assign)
+                }
+                if node.name != "API" and isinstance(stated.get("input_parameters"), dict):
+                    about = {"name": node.name} | {
+                        key: stated.get(key) for key in DESCRIPTION_FIELDS
+                    }
+                    yield node.name, ApiClass(f"{package}.{path.stem}", about)
+
+
+async def download_apibank(url: str, folder: Path) -> None:
+    """Only the folder `api-bank` of a very large repository."""
+    await asyncio.to_thread(folder.parent.mkdir, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".apibank-") as name:
+        part, options = Path(name), ("--quiet", "--depth=1", "--filter=blob:none", "--sparse")
+        await git_download(url, "clone", *options, "--", url, ".", cwd=part)
+        await git_download(url, "sparse-checkout", "set", "api-bank", cwd=part)
+        with suppress(OSError):  # another process was faster
+            (part / "api-bank").rename(folder)
+
+
+def search_keywords(arguments: Json) -> str:
+    return " ".join(str(arguments.get("keywords", "")).lower().split())
+
+
+def found_api_names(result: Json) -> list[str]:
+    """The APIs that a recorded search gave."""
+    output = result.get("output")
+    found = output if isinstance(output, list) else [output]
+    return [str(api.get("name")) for api in found if isinstance(api, dict)]
+
+
+class ApiSearcher:
+    """One level's: the recorded output where there is one, and else the nearest description."""
+
+    def __init__(
+        self, level: int, rows: Iterable[Row], apis: dict[str, Json], embedder: MiniLmEmbedder
+    ) -> None:
+        self._level = level
+        self._recorded = {
+            search_keywords(row.cell("param_dict")): found_api_names(row.cell("result"))
+            for row in rows
+            if row.text("api_name") == SEARCHER_API
+        }
+        self._apis = [api for name, api in apis.items() if name != SEARCHER_API]
+        self._embedder = embedder
+        self._vectors: NDArray[np.float32] | None = None
+        self._failure: OvlError | None = None
+        self._lock = asyncio.Lock()
+
+    async def search(self, keywords: str) -> list[str]:
+        """Raises `OvlError` if it needs the embedding model and that cannot be had."""
+        if keywords in self._recorded:
+            return self._recorded[keywords]
+        vectors = await self._description_vectors()
+        (query,) = await self._embedder.embed([keywords], Context())
+        api = self._apis[int((vectors @ query).argmax())]
+        needs_token = self._level == 2 and "token" in api["input_parameters"]
+        return ["GetUserToken"] * needs_token + [api["name"]]
+
+    async def _description_vectors(self) -> NDArray[np.float32]:
+        async with self._lock:
+            if self._failure:  # a download is tried once, not for every row
+                raise self._failure
+            if self._vectors is None:
+                # Upstream puts no space between the name's words and the description.
+                texts = [
+                    re.sub("(?<=.)(?=[A-Z])", " ", api["name"]).lower() + str(api["description"])
+                    for api in self._apis
+                ]
+                try:
+                    self._vectors = await self._embedder.embed(texts, Context())
+                except OvlError as error:
+                    self._failure = error
+                    raise
+            return self._vectors

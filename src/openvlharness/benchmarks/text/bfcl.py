@@ -1,0 +1,387 @@
+"""The Berkeley Function Calling Leaderboard (v3, single turn). Calls are checked against allowed
+values, never executed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from openvlharness.agents.types import Question, TaskWorkspace
+from openvlharness.base.errors import InputError
+from openvlharness.base.text import PARSE_ERRORS, Json, one_line, pluralize
+from openvlharness.benchmarks.benchmark import Attempt, BenchmarkResources, Grade, Scorer
+from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.tables import read_table
+from openvlharness.benchmarks.text.task import (
+    TaskDataSource,
+    TextAnswerFormat,
+    TextTask,
+    TextTaskSettings,
+    fenced_blocks,
+    json_cell,
+)
+from openvlharness.benchmarks.text.tools import sanitize_function_names, sanitize_parameters
+from openvlharness.context import Context
+from openvlharness.tools.base import Evidence
+from openvlharness.trajectory.events import ToolCalled, ToolReturned
+
+CALL_KEY_VARIANTS = (
+    ("name", "arguments"),
+    ("function", "arguments"),
+    ("function_name", "arguments"),
+    ("fn_name", "args"),
+)
+
+
+class FunctionCallsFormat(TextAnswerFormat[list[Json]]):
+    """Each call is `{function: {parameter: value}}`."""
+
+    prompt_name = "bfcl_text"
+    missing_message = 'it has no fenced json list such as [{"function_name": {"parameter": 1}}]'
+
+    def find(self, text: str) -> list[Json] | None:
+        for _, content in fenced_blocks(text):
+            calls = _parse_json(content)
+            if calls and isinstance(calls, list) and all(isinstance(c, dict) for c in calls):
+                return [_normalize_call(call) for call in calls]
+        return None
+
+    def vote_key(self, value: list[Json]) -> object:
+        return sorted(json.dumps(call, sort_keys=True) for call in value)
+
+
+class NativeCallsFormat(FunctionCallsFormat):
+    prompt_name = "bfcl_native"
+
+
+def format_calls(calls: Sequence[Json]) -> str:
+    """As `CallsFormat` reads it back, whatever the arguments hold."""
+    written = json.dumps(calls, ensure_ascii=False)
+    for special in ("`", "TERMINATE", "</think>"):
+        written = written.replace(special, f"\\u{ord(special[0]):04x}{special[1:]}")
+    return f"```json\n{written}\n```"
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except PARSE_ERRORS:
+        return None
+
+
+def _normalize_call(call: Json) -> Json:
+    for name, arguments in CALL_KEY_VARIANTS:
+        if isinstance(call.get(name), str) and arguments in call:
+            given = call[arguments]
+            return {call[name]: _parse_json(given) if isinstance(given, str) else given}
+    return call
+
+
+@dataclass(frozen=True)
+class DeclaredFunction:
+    """A function that can be called, and does nothing."""
+
+    name: str
+    description: str
+    schema: Json
+    unchecked = True
+
+    async def run(self, args: Any, context: Context) -> Evidence:
+        return Evidence("")
+
+
+class BfclToolkit:
+    """A row's schemas as native tools. The first calls that the model makes are its answer."""
+
+    is_answer = True
+
+    def __init__(self, schemas: Sequence[Json]) -> None:
+        names = [schema["name"] for schema in schemas]
+        self.original_names = dict(zip(sanitize_function_names(names), names, strict=True))
+        self.tools = [
+            DeclaredFunction(
+                name, str(each.get("description", "")), sanitize_parameters(each.get("parameters"))
+            )
+            for name, each in zip(self.original_names, schemas, strict=True)
+        ]
+
+    def open(self, context: Context) -> AbstractAsyncContextManager[TaskWorkspace]:
+        return nullcontext(BfclWorkspace(self, context))
+
+
+class BfclWorkspace:
+    """Read from the record, which also has the calls of functions that do not exist."""
+
+    def __init__(self, functions: BfclToolkit, context: Context) -> None:
+        self.tools = functions.tools
+        self._original_names = functions.original_names
+        self._context = context
+        self._first_event = len(context.trajectory)
+
+    @property
+    def finished(self) -> bool:
+        return bool(self._calls())
+
+    async def artefact(self) -> str | None:
+        return format_calls(calls) if (calls := self._calls()) else None
+
+    def _calls(self) -> list[Json]:
+        events = self._context.trajectory.since(self._first_event, self._context.member)
+        turn = takewhile(lambda body: not isinstance(body, ToolReturned), (e.body for e in events))
+        calls = [body.call for body in turn if isinstance(body, ToolCalled)]
+        return [
+            {
+                self._original_names.get(call.name, call.name): call.raw
+                if call.problem
+                else call.arguments
+            }
+            for call in calls
+        ]
+
+
+OMITTED = ""  # among the allowed values, it says that the parameter may be left out
+PYTHON_TYPES: dict[str, type] = {
+    "string": str,
+    "any": str,
+    "integer": int,
+    "float": float,
+    "number": float,
+    "boolean": bool,
+    "array": list,
+    "tuple": list,
+    "dict": dict,
+    "object": dict,
+}
+
+
+def check_calls(calls: Sequence[Json], expected: Sequence[Json], schemas: Sequence[Json]) -> str:
+    """Empty if the calls are right, in whatever order."""
+    if len(calls) != len(expected):
+        names = ", ".join(name for call in expected for name in call)
+        return (
+            f"made {pluralize(len(calls), 'call')}, but the request needs {len(expected)}: {names}"
+        )
+    unused = list(calls)
+    for wanted in expected:
+        ((name, allowed),) = wanted.items()
+        schema = next((each for each in schemas if each.get("name") == name), {})
+        problems = []
+        for index, call in enumerate(unused):
+            if name in call:
+                problems.append(_check_call(call[name], allowed, schema.get("parameters", {})))
+                if not problems[-1]:
+                    del unused[index]
+                    break
+        else:
+            if problems:
+                return f"{name}: {problems[0]}"
+            others = ", ".join(one_line(other, 80) for call in unused for other in call)
+            return f"{name} should have been called, not {others or 'nothing'}"
+    return ""
+
+
+def _check_call(given: object, allowed: Json, parameters: Json) -> str:
+    if not isinstance(given, dict):
+        return "its arguments are not a JSON object"
+    declared = parameters.get("properties", {})
+    for name in parameters.get("required", ()):
+        if name not in given:
+            return f"the required parameter '{name}' is missing"
+    for name, value in given.items():
+        if name not in declared or name not in allowed:
+            return f"the parameter '{one_line(name, 80)}' should not be given"
+        if problem := _check_value(value, allowed[name], declared[name]):
+            return f"'{name}' is {_format_value(value)}, but {problem}"
+    for name, values in allowed.items():
+        if name not in given and OMITTED not in values:
+            return f"'{name}' was left out, but {_describe_allowed(values)}"
+    return ""
+
+
+def _check_value(value: Any, allowed: list[Any], schema: Json) -> str:
+    kind = PYTHON_TYPES.get(schema.get("type", "any"), str)
+    item_type = schema.get("items", {}).get("type") if kind is list else None
+    item_kind = PYTHON_TYPES.get(item_type or "")
+    if kind is float and type(value) is int and value.bit_length() < 1000:
+        value = float(value)
+    if not _has_type(value, kind, allowed):
+        return f"its type must be {schema.get('type')}"
+    if type(value) is list and item_kind:
+        fits = (
+            type(option) is not list or all(_has_type(item, item_kind, option) for item in value)
+            for option in allowed
+        )
+        if not any(fits):
+            return f"the type of its items must be {item_type}"
+    if _allowed_type(allowed) not in (None, kind):  # such as a variable's name in place of a list
+        right = value in allowed
+    elif kind is dict:
+        right = any(_dict_matches(value, option) for option in allowed)
+    elif kind is list:
+        same = _dict_matches if item_kind is dict else _value_matches
+        # Officially an empty list passes for one that may be left out.
+        options = [option for option in allowed if isinstance(option, list) or option == OMITTED]
+        right = any(len(value) == len(each) and all(map(same, value, each)) for each in options)
+    else:
+        right = any(_value_matches(value, option) for option in allowed)
+    return "" if right else _describe_allowed(allowed)
+
+
+def _allowed_type(allowed: list[Any]) -> type | None:
+    return next((type(option) for option in allowed if option != OMITTED), None)
+
+
+def _has_type(value: object, kind: type, allowed: list[Any]) -> bool:
+    return type(value) in (kind, _allowed_type(allowed))
+
+
+def _dict_matches(value: object, allowed: object) -> bool:
+    if not (
+        isinstance(value, dict) and isinstance(allowed, dict) and value.keys() <= allowed.keys()
+    ):
+        return False
+    for key, options in allowed.items():
+        options = options if isinstance(options, list) else [options]
+        if not (
+            any(_value_matches(value[key], each) for each in options)
+            if key in value
+            else OMITTED in options
+        ):
+            return False
+    return True
+
+
+def _value_matches(value: object, option: object) -> bool:
+    return _normalize_value(value) == _normalize_value(option)
+
+
+def _normalize_value(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"[ ,./\-_*^]", "", value).lower().replace("'", '"')
+
+
+def _describe_allowed(allowed: list[Any]) -> str:
+    options = [_format_value(option) for option in allowed if option != OMITTED]
+    return f"it must be {' or '.join(options[:4] + ['left out'] * (OMITTED in allowed))}"
+
+
+def _format_value(value: object) -> str:
+    return one_line(json.dumps(value, ensure_ascii=False), 150)
+
+
+BfclCategory = Literal["simple", "multiple", "parallel", "parallel_multiple"]
+ANSWER_FOLDER = "possible_answer"
+
+
+class BfclScorer(Scorer):
+    id = "AstScorer"
+
+    async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
+        expected, schemas = _expected_calls(row), _function_schemas(row)
+        if (calls := FunctionCallsFormat().read(attempt.artefact or attempt.text)) is None:
+            return Grade(0.0, "No function was called, and the reply has no fenced JSON list.")
+        read = json.dumps(calls, ensure_ascii=False)
+        if problem := check_calls(calls, expected, schemas):
+            return Grade(0.0, f"Wrong: {problem}.", read)
+        return Grade(1.0, "The calls and their arguments are right.", read)
+
+
+def _function_schemas(row: Row) -> list[Json]:
+    schemas: list[Json] = json_cell(row, "function", list)
+    if not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in schemas):
+        raise InputError(f"row {row.id}: each entry of 'function' must be a schema with a name")
+    return schemas
+
+
+def _expected_calls(row: Row) -> list[Json]:
+    expected: list[Json] = json_cell(row, "ground_truth", list)
+    for call in expected:
+        match list(call.values()) if isinstance(call, dict) else None:
+            case [dict(allowed)] if all(isinstance(values, list) for values in allowed.values()):
+                continue
+        form = "{name: {parameter: [values]}}"
+        raise InputError(f"row {row.id}: each entry of 'ground_truth' must be {form}")
+    return expected
+
+
+class BfclBenchmark(TextTask):
+    name = "bfcl"
+    about = "Berkeley Function Calling Leaderboard v3: choosing functions and their arguments"
+    columns = ("category",)
+
+    class Settings(TextTaskSettings):
+        category: BfclCategory | Literal["all"] = "all"
+
+    @property
+    def scorer(self) -> Scorer:
+        return BfclScorer()
+
+    async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
+        chosen = self.settings.category
+        names = [
+            f"BFCL_v3_{each}.json" for each in get_args(BfclCategory) if chosen in (each, "all")
+        ]
+        source = TaskDataSource(
+            "gorilla-llm/Berkeley-Function-Calling-Leaderboard",
+            [*names, *(f"{ANSWER_FOLDER}/{name}" for name in names)],
+        )
+        paths = await source.files(self.name, self.settings.folder, resources)
+        questions = [path for path in paths if path.parent.name != ANSWER_FOLDER]
+        return self.assign_ids(await asyncio.to_thread(_join_answers, questions))
+
+    def normalize_row(self, row: Row, position: int) -> Row:
+        row = super().normalize_row(row, position)
+        return replace(row, cells={"category": row.id.rpartition("_")[0], **row.cells})
+
+    def labels(self, row: Row) -> Mapping[str, str]:
+        return {"category": row.id.rpartition("_")[0]}
+
+    def gold(self, row: Row) -> str:
+        return json.dumps(row.cell("ground_truth"), ensure_ascii=False)
+
+    async def question(self, row: Row, resources: BenchmarkResources) -> Question:
+        match json_cell(row, "question", list):
+            case [[*turn], *_] if all(isinstance(message, dict) for message in turn):
+                system, request = (
+                    "\n\n".join(str(m.get("content", "")) for m in turn if m.get("role") == role)
+                    for role in ("system", "user")
+                )
+            case _:
+                raise InputError(f"row {row.id}: 'question' must be a list of lists of messages")
+        schemas = _function_schemas(row)
+        listed = "\n".join(json.dumps(schema, ensure_ascii=False) for schema in schemas)
+        as_text = Question(
+            (f"{request}\n\nThe functions:\n{listed}",),
+            row.id,
+            system,
+            format=FunctionCallsFormat(),
+        )
+        return Question(
+            (request,),
+            row.id,
+            system,
+            format=NativeCallsFormat(),
+            toolkit=BfclToolkit(schemas),
+            as_text=as_text,
+        )
+
+
+def _join_answers(paths: Sequence[Path]) -> list[Row]:
+    rows: list[Row] = []
+    for path in paths:
+        answers = read_table(
+            path.parent / ANSWER_FOLDER / path.name, required_columns=("id", "ground_truth")
+        )
+        truth = {answer.text("id"): answer.cell("ground_truth") for answer in answers}
+        for row in read_table(path, required_columns=("id", "question", "function")):
+            rows.append(replace(row, cells=row.cells | {"ground_truth": truth.get(row.text("id"))}))
+    return rows

@@ -1,1 +1,0 @@
-"""The Berkeley Function Calling Leaderboard: calls are checked, never run."""

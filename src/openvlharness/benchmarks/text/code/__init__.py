@@ -1,1 +1,0 @@
-"""The programming tasks, lcb and apps: programs are run in the sandbox against tests."""

@@ -1,0 +1,252 @@
+"""Running untrusted code in a fresh sandbox process: guest scripts, model-written programs and
+the `python_exec` tool.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import os
+import textwrap
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal
+
+from pydantic import Field
+
+from openvlharness.base.errors import ConfigError
+from openvlharness.base.text import (
+    PARSE_ERRORS,
+    one_line,
+    parse_python,
+    replace_surrogates,
+    truncate_middle,
+)
+from openvlharness.benchmarks.benchmark import BenchmarkResources
+from openvlharness.benchmarks.text import code_guest
+from openvlharness.benchmarks.text.task import TextAnswerFormat, fenced_blocks
+from openvlharness.benchmarks.text.tools import VerbatimArguments
+from openvlharness.context import Context
+from openvlharness.sandbox import CellError
+from openvlharness.sandbox.guest.confine import confinement_problem
+from openvlharness.sandbox.process import SandboxLimits
+from openvlharness.tools.base import Capability, Evidence
+
+MAX_MEMORY_BYTES = 4 << 30
+WALL_CLOCK_FACTOR = (
+    30  # times the limit, on the wall's clock, for a script that is seldom given a core
+)
+# The script is the cell, so that it needs no import. The code that it runs cannot name the calls.
+_GUEST_ENTRY_POINT = """
+import builtins as _builtins, os as _os
+vars(_builtins).pop("begin")(_os.getpid())
+main(request, vars(_builtins).pop("report"))
+"""
+
+
+@dataclass(frozen=True)
+class GuestResult:
+    """What the script reported, or else the kind of its `failure` and a `cause` to show."""
+
+    report: Any = None
+    failure: Literal["timeout", "memory", "crash"] | None = None
+    cause: str = ""
+
+
+def check_sandbox(resources: BenchmarkResources) -> None:
+    if not resources.unconfined_code and (problem := confinement_problem()):
+        raise ConfigError(
+            f"Code cannot be confined here ({problem}): "
+            "pass --unconfined-code to run it with all of your own access"
+        )
+
+
+async def run_guest_script(
+    script: ModuleType, request: object, seconds: float, resources: BenchmarkResources
+) -> GuestResult:
+    """Call `main(request, report)` of `script`. Its first `report(value)` ends the process.
+
+    The value is as untrusted as the code. At most one script runs for each core.
+    """
+    ending: asyncio.Future[GuestResult] = asyncio.get_running_loop().create_future()
+    tasks: list[asyncio.Task[None]] = []
+
+    def end(how: GuestResult) -> None:
+        if not ending.done():
+            ending.set_result(how)
+
+    async def watch(pid: int) -> None:
+        await _wait_for_time_limit(seconds, pid)
+        end(GuestResult(failure="timeout", cause=f"it ran longer than {seconds:g} s"))
+
+    async def begin(pid: int) -> None:
+        if not tasks:
+            tasks.append(asyncio.create_task(watch(int(pid))))
+
+    async def report(value: object) -> None:
+        end(GuestResult(value))
+
+    runtime = resources.runtime
+    limits = SandboxLimits(seconds=seconds * WALL_CLOCK_FACTOR, memory_bytes=MAX_MEMORY_BYTES)
+    sandbox = runtime.sandbox(unconfined=resources.unconfined_code)
+    async with (
+        runtime.shared(run_guest_script, lambda: asyncio.Semaphore(_cpu_count())),
+        sandbox.open(limits, {"begin": begin, "report": report}) as kernel,
+    ):
+        cell = asyncio.create_task(
+            kernel.run(inspect.getsource(script) + _GUEST_ENTRY_POINT, {"request": request})
+        )
+        try:
+            await asyncio.wait([cell, ending], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+            return ending.result() if ending.done() else _result_without_report(cell.result().error)
+        finally:
+            for task in (cell, *tasks):
+                task.cancel()
+            await asyncio.gather(cell, *tasks, return_exceptions=True)
+
+
+def _result_without_report(error: CellError | None) -> GuestResult:
+    if error is None:
+        return GuestResult(failure="crash", cause="it ended without a result")
+    kind = "crash" if error.kind == "exception" else error.kind
+    return GuestResult(failure=kind, cause=error.message.replace("The kernel", "the process"))
+
+
+async def _wait_for_time_limit(seconds: float, pid: int) -> None:
+    """Return once the process has had `seconds`, not counting its waits for a free core."""
+    started, before = time.monotonic(), _thread_schedstats(pid)
+    left = seconds
+    while left > 0:
+        await asyncio.sleep(max(left, 0.02))
+        running = waiting = 0.0
+        for thread, (ran, waited) in _thread_schedstats(pid).items():
+            ran_before, waited_before = before.get(thread, (0.0, 0.0))
+            running, waiting = running + ran - ran_before, waiting + waited - waited_before
+        # Threads may wait side by side, so what they really ran is the least that is charged.
+        left = seconds - max(running, time.monotonic() - started - waiting)
+
+
+def _thread_schedstats(pid: int) -> dict[str, tuple[float, float]]:
+    """The seconds that each thread has run, and has waited to. Only Linux says."""
+    try:
+        threads = list(Path(f"/proc/{pid}/task").iterdir())
+        fields = {thread.name: (thread / "schedstat").read_text().split() for thread in threads}
+    except OSError:
+        return {}
+    return {name: (int(ran) / 1e9, int(waited) / 1e9) for name, (ran, waited, _) in fields.items()}
+
+
+def _cpu_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class ProgramFormat(TextAnswerFormat[str]):
+    prompt_name = "code"
+    missing_message = "it has no fenced python block that parses"
+
+    def find(self, text: str) -> str | None:
+        blocks = fenced_blocks(text)
+        for labels in (("python", "py", "python3"), ("",)):
+            for content in (content for label, content in blocks if label in labels):
+                # A block inside a list item is indented as a whole.
+                for code in (content.strip(), textwrap.dedent(content).strip()):
+                    if code and code[0] not in "{[" and parse_python(code):
+                        return code
+        return None
+
+    def vote_key(self, value: str) -> object:
+        return value.split()
+
+
+@dataclass(frozen=True)
+class ProgramResult:
+    """`failure` names what went wrong, if anything did. `status` is None if it was stopped."""
+
+    status: int | None = None
+    stdout: str = ""
+    stderr: str = ""
+    value: Any = None
+    failure: str | None = None
+    cause: str = ""
+
+
+async def run_program(
+    code: str,
+    seconds: float,
+    resources: BenchmarkResources,
+    *,
+    stdin: str = "",
+    prelude: str = "",
+    function: str | None = None,
+    arguments: Sequence[object] = (),
+) -> ProgramResult:
+    """In a fresh process. With a `function`, `value` is what it returns for `arguments`."""
+    request = {
+        "code": replace_surrogates(code),
+        "prelude": prelude,
+        "stdin": replace_surrogates(stdin).encode(),
+        "function": function,
+        "arguments": await asyncio.to_thread(code_guest.encode_value, list(arguments)),
+    }
+    ending = await run_guest_script(code_guest, request, seconds, resources)
+    if ending.failure:
+        return ProgramResult(failure=ending.failure, cause=ending.cause)
+    try:
+        return await asyncio.to_thread(_parse_program_report, ending.report, function)
+    except (*PARSE_ERRORS, AttributeError):
+        return ProgramResult(failure="error", cause="its result cannot be read")
+
+
+def _parse_program_report(report: Any, function: str | None) -> ProgramResult:
+    status, stdout, stderr, result = report
+    stdout, stderr = stdout.decode(errors="replace"), stderr.decode(errors="replace")
+    if status == 0 and (result is not None or not function):
+        return ProgramResult(
+            0, stdout, stderr, code_guest.decode_value(result) if function else None
+        )
+    last_line = one_line(stderr.strip().rpartition("\n")[2])
+    failure, cause = "error", last_line or f"it exited with status {status}"
+    if last_line.startswith("MemoryError"):
+        failure, cause = "memory", "it ran out of memory"
+    elif last_line.endswith("File too large"):
+        failure, cause = "output_limit", "it wrote too much"
+    elif last_line.endswith("Operation not permitted"):
+        failure, cause = "forbidden", "it tried to start a process or to leave the sandbox"
+    elif lines := [
+        line for line in stderr.splitlines() if f'"{code_guest.FILENAME}", line' in line
+    ]:
+        cause += f" ({one_line(lines[-1].split(', ')[1], 20)})"
+    return ProgramResult(int(status), stdout, stderr, failure=failure, cause=cause)
+
+
+class PythonExec(Capability):
+    """Run a Python program in a fresh interpreter, with no network. Gives its exit code, standard
+    output and standard error. Nothing is kept between calls."""
+
+    name = "python_exec"
+
+    class Args(VerbatimArguments):
+        code: str
+        stdin: str = ""
+        """The program's standard input."""
+        timeout_s: float | None = Field(None, gt=0)
+        """Seconds, to stop it sooner than the usual limit does."""
+
+    def __init__(self, resources: BenchmarkResources, seconds: float, output_chars: int) -> None:
+        self._resources = resources
+        self._seconds = seconds
+        self._output_chars = output_chars
+
+    async def run(self, args: Args, context: Context) -> Evidence:
+        seconds = min(args.timeout_s or self._seconds, self._seconds)
+        run = await run_program(args.code, seconds, self._resources, stdin=args.stdin)
+        if run.status is None:
+            return Evidence(f"Stopped ({run.failure}): {run.cause}")
+        lines = [f"exit code: {run.status}"]
+        for stream, text in (("stdout", run.stdout), ("stderr", run.stderr)):
+            shown = truncate_middle(text.rstrip("\n"), self._output_chars, even=True)
+            lines += [f"{stream}:", shown or "(empty)"]
+        return Evidence("\n".join(lines))

@@ -1,1 +1,0 @@
-"""SWE-bench Verified: mending a real repository, given one of its issues."""

@@ -1,0 +1,236 @@
+"""ToolHop: multi-hop questions answered by chaining each row's own functions, with the official
+answer matcher.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
+
+from openvlharness.agents.types import Question, TaskWorkspace
+from openvlharness.base.errors import ConfigError, InputError, MissingExtraError, ToolError
+from openvlharness.base.text import Json, one_line, parse_python_literal
+from openvlharness.benchmarks.benchmark import (
+    AggregateScore,
+    Attempt,
+    BenchmarkResources,
+    Grade,
+    GradedRow,
+    Scorer,
+    mean_percent,
+)
+from openvlharness.benchmarks.rows import Row, require_text
+from openvlharness.benchmarks.text import toolhop_guest
+from openvlharness.benchmarks.text.execution import check_sandbox, run_guest_script
+from openvlharness.benchmarks.text.task import (
+    TaskDataSource,
+    TextAnswerFormat,
+    TextTask,
+    TextTaskSettings,
+    json_cell,
+    strip_control_text,
+)
+from openvlharness.benchmarks.text.tools import sanitize_function_names, sanitize_parameters
+from openvlharness.config.validation import PositiveFloat, PositiveInt
+from openvlharness.context import Context
+from openvlharness.tools.base import Evidence
+
+EXTRA_MODULES = ("babel", "dateutil", "dicttoxml", "holidays", "pytz", "roman", "sympy")
+
+
+@dataclass(frozen=True)
+class ToolHopToolkit:
+    schemas: Sequence[Json]
+    sources: Sequence[str]
+    seconds: float
+    result_chars: int
+    resources: BenchmarkResources
+
+    is_answer = False
+
+    def open(self, context: Context) -> AbstractAsyncContextManager[TaskWorkspace]:
+        return nullcontext(ToolHopWorkspace(self))
+
+    async def call(self, position: int, arguments: Json, context: Context) -> str:
+        name = self.schemas[position]["name"]
+        defines = re.compile(rf"^def\s+{re.escape(name)}\s*\(", re.MULTILINE).search
+        candidates = [*self.sources[position : position + 1], *self.sources]
+        if (source := next(filter(defines, candidates), None)) is None:
+            raise ToolError(f"the data set has no source for {name}")
+        request = {
+            "source": source,
+            "name": name,
+            "arguments": json.dumps(arguments),
+            "chars": self.result_chars,
+        }
+        ending = await run_guest_script(toolhop_guest, request, self.seconds, self.resources)
+        match ending.report:
+            case (True, bytes(result), _):
+                text = result.decode(errors="replace")
+                return text[: self.result_chars] + " [cut]" * (len(text) > self.result_chars)
+            case (False, str(error), module):
+                if (package := str(module).partition(".")[0]) in EXTRA_MODULES:
+                    lack = MissingExtraError(f"{name}, which imports {package},", "toolhop")
+                    context.degrade("tool_unavailable", str(lack))
+                raise ToolError(error)
+        raise ToolError(f"{name} was stopped: {ending.cause or 'its result cannot be read'}")
+
+
+class ToolHopWorkspace:
+    """Its artefact is the result of the last call, which the official scorer also looks at."""
+
+    finished = False
+
+    def __init__(self, functions: ToolHopToolkit) -> None:
+        self.toolkit = functions
+        self.results: list[str] = []
+        names = sanitize_function_names([schema["name"] for schema in functions.schemas])
+        self.tools = [ToolHopFunction(self, position, name) for position, name in enumerate(names)]
+
+    async def artefact(self) -> str | None:
+        return self.results[-1] if self.results else None
+
+
+class ToolHopFunction:
+    unchecked = True  # the function is the judge of its arguments
+
+    def __init__(self, hops: ToolHopWorkspace, position: int, name: str) -> None:
+        published = hops.toolkit.schemas[position]
+        self.name = name
+        self.description = str(published.get("description", ""))
+        self.schema = sanitize_parameters(published.get("parameters"))
+        self._workspace = hops
+        self._position = position
+
+    async def run(self, args: Json, context: Context) -> Evidence:
+        results = self._workspace.results
+        place = len(results)  # taken now, since the calls of one turn end in any order
+        results.append("")
+        results[place] = await self._workspace.toolkit.call(self._position, args, context)
+        return Evidence(results[place])
+
+
+NO_LITERAL = object()
+
+
+class AnswerTagFormat(TextAnswerFormat[str]):
+    prompt_name = "toolhop"
+    missing_message = "it has no <answer></answer> with the answer inside"
+
+    def find(self, text: str) -> str | None:
+        return (last_answer_tag(text) or None) if "<answer>" in text else None
+
+    def vote_key(self, value: str) -> str:
+        return _normalize(value)
+
+    def prediction(self, reply: str) -> str:
+        """With its tags, since the last one counts and a reply without one is asked for again."""
+        return reply.rpartition("</think>")[2].strip()
+
+
+def last_answer_tag(text: str) -> str:
+    """All of the text if it has no tag."""
+    return text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
+
+
+def _normalize(text: str) -> str:
+    return text.strip().removesuffix(".0").replace(",", "").lower()
+
+
+def _contains_gold(text: str, gold: str) -> bool:
+    return gold.removesuffix(".0").lower() in _normalize(text)
+
+
+def answer_matches(answer: str, gold: str) -> bool:
+    if (value := parse_python_literal(gold, NO_LITERAL)) is not NO_LITERAL:
+        return bool(parse_python_literal(answer, NO_LITERAL) == value)
+    return _contains_gold(answer, gold)
+
+
+@dataclass
+class ToolHopScorer(Scorer):
+    id = "HopScorer"
+    credit_tool_result: bool
+
+    async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
+        gold, answer = (
+            require_text(row, "answer"),
+            last_answer_tag(strip_control_text(attempt.text)),
+        )
+        right = bool(answer) and answer_matches(answer, gold)
+        found = right or (bool(answer) and _contains_gold(attempt.artefact or "", gold))
+        said = f"Answered '{one_line(answer)}'" if answer else "Gave no answer"
+        why = f"{said}, which is right." if right else f"{said}, but the answer is '{gold}'."
+        if found and not right:
+            why += " The last tool result holds it, which the official scorer accepts."
+        details = {"answer_only": right, "with_tool_result": found}
+        return Grade(
+            float(found if self.credit_tool_result else right), why, answer or None, details
+        )
+
+    def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
+        metrics = {
+            name: mean_percent(float(item.grade.details.get(name, False)) for item in graded)
+            for name in ("answer_only", "with_tool_result")
+        }
+        return AggregateScore(super().summarise(graded).score, metrics)
+
+
+ALLOW_EXEC_VARIABLE = "TOOLHOP_ALLOW_DATASET_EXEC"
+
+
+class ToolHop(TextTask):
+    name = "toolhop"
+    about = "ToolHop: multi-hop questions, answered by chaining each row's own functions"
+    columns = ("answer_type",)
+    lazy_columns = ("functions", "tools")
+    source = TaskDataSource(
+        "bytedance-research/ToolHop", ("data/ToolHop.json",), local_pattern="ToolHop.*"
+    )
+
+    class Settings(TextTaskSettings):
+        max_turns: PositiveInt = 9
+        tool_result_chars: PositiveInt = 6000
+        tool_timeout_s: PositiveFloat = 10
+        credit_tool_result: bool = True
+
+    @property
+    def defaults(self) -> Json:
+        return super().defaults | {"agent": {"max_iterations": self.settings.max_turns}}
+
+    @property
+    def scorer(self) -> Scorer:
+        return ToolHopScorer(self.settings.credit_tool_result)
+
+    def check(self, resources: BenchmarkResources) -> None:
+        if not (resources.allow_code or os.environ.get(ALLOW_EXEC_VARIABLE, "").strip() == "1"):
+            raise ConfigError(
+                "toolhop's tools are Python code from the data set: "
+                f"pass --allow-code, or set {ALLOW_EXEC_VARIABLE}=1, to run it in the sandbox"
+            )
+        check_sandbox(resources)
+
+    async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
+        needs = ("id", "question", "answer", "tools", "functions")
+        return self.assign_ids(
+            await self.read_rows(resources, required_columns=needs, drop=("sub_task",))
+        )
+
+    async def question(self, row: Row, resources: BenchmarkResources) -> Question:
+        self.check(resources)
+        # The keys are the sub-questions, which would give the plan away.
+        schemas = list(json_cell(row, "tools", dict).values())
+        if not all(
+            isinstance(each, dict) and isinstance(each.get("name"), str) for each in schemas
+        ):
+            raise InputError(f"row {row.id}: each value of 'tools' must be a schema with a name")
+        sources = [str(source) for source in json_cell(row, "functions", list)]
+        seconds, chars = self.settings.tool_timeout_s, self.settings.tool_result_chars
+        toolkit = ToolHopToolkit(schemas, sources, seconds, chars, resources)
+        return Question(
+            (require_text(row, "question"),), row.id, format=AnswerTagFormat(), toolkit=toolkit
+        )

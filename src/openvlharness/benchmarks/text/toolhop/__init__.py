@@ -1,1 +1,0 @@
-"""ToolHop: questions that take a chain of calls to functions that come with each row."""

@@ -1,1 +1,0 @@
-"""The tools that the text tasks offer, under their published names."""

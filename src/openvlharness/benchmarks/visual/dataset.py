@@ -1,0 +1,134 @@
+"""A visual benchmark's catalogue entry and settings, and its rows in VLMEvalKit's TSV format."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import os
+from dataclasses import replace
+from itertools import cycle
+from operator import xor
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import model_validator
+
+from openvlharness.base.errors import InputError, MediaError
+from openvlharness.benchmarks.questions import BASE64_URL_PREFIX
+from openvlharness.benchmarks.rows import Row, invalid_cell_error, parse_list_cell
+from openvlharness.benchmarks.tables import read_table
+from openvlharness.config.validation import ConfigSection
+from openvlharness.media.sources import MediaSource
+
+ScoreMode = Literal["constant", "original"]
+AuthorsJudge = Literal["realxbench", "vbb", "mmbrowsecomp"]
+
+
+class VisualEntry(ConfigSection):
+    """`catalogue.yaml` explains the fields."""
+
+    about: str
+    scorer: Literal["count", "boxes", "choice", "spatial_choice", "spar", "yes_no", "judged"]
+    folder: str = ""
+    built_from: str = ""
+    encrypted: str = ""
+    asking: str = "plain"
+    columns: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()
+    gold: str = "answer"
+    gold_is_list: bool = False
+    labelled: bool = False
+    web: bool = False
+    published: tuple[float, float] | None = None
+
+    protocol: str = "judge_vdr"
+    fixed_protocol: bool = False
+    authors_judge: AuthorsJudge | None = None
+    answer_line: Literal["first", "last"] | None = None
+    longest_response: int | None = None
+    question_after: str = ""
+    side_metrics: tuple[Literal["f1", "exact_match"], ...] = ()
+
+
+class VisualBenchmarkSettings(ConfigSection):
+    score_mode: ScoreMode | None = None
+    judge_prompt: Literal["judge_vdr", "judge_rs", "hle"] | AuthorsJudge | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_environment(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """As published: SCORE_MODE yields to the setting, and MMDR_JUDGE_PROMPT overrides it."""
+        mode, protocol = (
+            os.environ.get(n, "").strip() for n in ("SCORE_MODE", "MMDR_JUDGE_PROMPT")
+        )
+        return given | {
+            "score_mode": given.get("score_mode") or mode or None,
+            "judge_prompt": protocol or given.get("judge_prompt") or None,
+        }
+
+
+MAX_IMAGE_REFERENCE_CHARS = 64
+
+
+def read_tsv_rows(path: Path, images: Path) -> list[Row]:
+    """If there is an `image` column, rows with nothing in it are left out."""
+    rows: dict[str, Row] = {}
+    for row in read_table(path, ("image",), required_columns=("index", "question")):
+        if "image" in row.cells and not row.cells["image"]:
+            continue
+        if not (index := row.text("index").strip()) or index in rows:
+            fault = f"the index {index} comes twice" if index else "the index is empty"
+            raise InputError(
+                f"{path}, {row.location}: {fault}; delete the file to download it again"
+            )
+        rows[index] = Row(index, row.cells, row.lazy_cells, images)
+    return [_resolve_image_reference(row, rows) for row in rows.values()]
+
+
+def decrypt_row(row: Row, list_column: str) -> Row:
+    """The publishers encrypt these cells to keep them from web crawlers and training data."""
+    if not (canary := row.text("canary")):
+        return row
+    key = hashlib.sha256(canary.encode()).digest()
+
+    def plain(cell: object, column: str) -> str:
+        try:
+            return bytes(map(xor, base64.b64decode(str(cell), validate=True), cycle(key))).decode()
+        except ValueError:
+            raise invalid_cell_error(row, column, "encrypted with its canary") from None
+
+    cells = {column: value for column, value in row.cells.items() if column != "canary"}
+    for column in ("question", "answer"):
+        if cells.get(column):
+            cells[column] = plain(cells[column], column)
+    if items := parse_list_cell(cells.get(list_column)):
+        cells[list_column] = json.dumps([plain(i, list_column) for i in items], ensure_ascii=False)
+    return replace(row, cells=cells)
+
+
+def image_files(row: Row) -> list[Path]:
+    """None are needed if the images are embedded."""
+    if "image" in row.lazy_cells or row.cells.get("image"):
+        return []
+    return [(row.folder or Path()) / str(name) for name in parse_list_cell(row.cell("image_path"))]
+
+
+def image_sources(row: Row) -> list[MediaSource]:
+    """This reads from disk."""
+    embedded = parse_list_cell(row.cell("image"))
+    if len(embedded) == 1 and len(str(embedded[0])) <= MAX_IMAGE_REFERENCE_CHARS:
+        raise MediaError(f"row {row.id} reuses the image of row {embedded[0]}, which has none")
+    return [*(f"{BASE64_URL_PREFIX}{item}" for item in embedded), *image_files(row)]
+
+
+def _resolve_image_reference(row: Row, rows: dict[str, Row]) -> Row:
+    reference = row.cells.get("image") or ""
+    if not 0 < len(reference) <= MAX_IMAGE_REFERENCE_CHARS or not (
+        owner := rows.get(reference.strip())
+    ):
+        return row
+    if "image" in owner.lazy_cells:
+        cells = {column: value for column, value in row.cells.items() if column != "image"}
+        return replace(row, cells=cells, lazy_cells=owner.lazy_cells)
+    return replace(row, cells=row.cells | {"image": owner.cells["image"]})

@@ -1,0 +1,360 @@
+"""Scoring object detection: parsing the boxes in a reply, reading the ground truth, and
+reporting AP.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import csv
+import io
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Self
+
+import orjson
+
+from openvlharness.base.errors import InputError
+from openvlharness.base.text import Json, pluralize
+from openvlharness.benchmarks.benchmark import (
+    AggregateScore,
+    Attempt,
+    BenchmarkResources,
+    Grade,
+    GradedRow,
+)
+from openvlharness.benchmarks.metrics import count_errors
+from openvlharness.benchmarks.replies import LenientFormat, ReplyParsingScorer, prediction_text
+from openvlharness.benchmarks.rows import (
+    QUOTED_STRING,
+    Row,
+    invalid_cell_error,
+    parse_list_cell,
+    parse_literal,
+    require_text,
+)
+from openvlharness.benchmarks.visual import coco
+from openvlharness.benchmarks.visual.coco import (
+    ClassMatches,
+    GroundTruthBox,
+    PredictedBox,
+    XywhBox,
+    assign_detector_scores,
+    match_boxes,
+    same_boxes,
+)
+from openvlharness.benchmarks.visual.dataset import ScoreMode
+from openvlharness.media.geometry import NORMALIZED_SCALE
+
+Corners = tuple[float, ...]
+LabelledBox = tuple[Corners, tuple[str, ...]]
+"""With the labels to try: the box's own, then the key that it lies under."""
+
+BOX_KEYS = ("bbox_2d", "bbox", "bounding_box")
+LABEL_KEYS = ("label", "category", "category_name", "name", "class")
+NUMBER = r"-?\d+(?:\.\d+)?"
+FOUR_NUMBERS = re.compile(r"\[\s*" + r"[,\s]+".join([f"({NUMBER})"] * 4) + r"\s*\]")
+CLOSERS = {"[": "]", "{": "}"}
+MAX_JSON_DEPTH = 30
+
+
+def parse_unlabelled_boxes(reply: str) -> list[Corners]:
+    listed: list[Any] = []
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(_strip_fence(reply)), list):
+            items = [
+                _first_value(item, BOX_KEYS) if isinstance(item, dict) else item for item in value
+            ]
+            listed = [value] if len(value) == 4 and parse_corners(value) else items
+    numbers = re.findall(NUMBER, reply)
+    fours = [numbers[start : start + 4] for start in range(0, len(numbers), 4)]
+    for candidates in (listed, FOUR_NUMBERS.findall(reply), fours):
+        if boxes := list(filter(None, map(parse_corners, candidates))):
+            return boxes
+    return []
+
+
+def parse_labelled_boxes(reply: str) -> list[LabelledBox]:
+    if (value := parse_literal(_strip_fence(reply))) is not None:
+        return list(_find_boxes(value))
+    values = map(parse_literal, _bracketed_spans(reply.rpartition("</think>")[2]))
+    found = [box for value in values for box in _find_boxes(value)]
+    # Prose tends to mention a box before its final list has it.
+    return list(dict.fromkeys([box for box in found if box[1]] or found))
+
+
+def parse_corners(value: Any) -> Corners | None:
+    with suppress(TypeError, ValueError, OverflowError):
+        if isinstance(value, list | tuple) and len(value) >= 4:
+            box = tuple(map(float, value[:4]))
+            return box if all(map(math.isfinite, box)) else None
+    return None
+
+
+def _strip_fence(reply: str) -> str:
+    block = re.search(r"```[A-Za-z]*(.*?)```", reply, re.DOTALL)
+    return (block[1] if block else reply).strip()
+
+
+def _first_value(item: dict[Any, Any], keys: tuple[str, ...]) -> Any:
+    return next((item[key] for key in keys if item.get(key) not in (None, "")), None)
+
+
+def _find_boxes(value: Any, labels: tuple[str, ...] = (), depth: int = 0) -> Iterator[LabelledBox]:
+    if depth > MAX_JSON_DEPTH:
+        return
+    if box := parse_corners(value):
+        yield box, labels
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _find_boxes(item, labels, depth + 1)
+    elif isinstance(value, dict) and (boxes := _first_value(value, BOX_KEYS)) is not None:
+        own = _first_value(value, LABEL_KEYS)
+        yield from _find_boxes(boxes, labels if own is None else (str(own), *labels), depth + 1)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _find_boxes(item, (str(key),), depth + 1)
+
+
+def _bracketed_spans(text: str) -> Iterator[str]:
+    """Each outermost list or object. One that is cut off is closed after its last whole part."""
+    inside, outside = re.compile(rf"{QUOTED_STRING}|[][{{}}]"), re.compile(r"[{\[]")
+    closers, start, position, mended = "", 0, 0, (0, "")
+    while token := (inside if closers else outside).search(text, position):
+        position = token.end()
+        if token[0] in CLOSERS:
+            start = start if closers else token.start()
+            closers = (CLOSERS[token[0]] + closers)[:MAX_JSON_DEPTH]
+        elif token[0] in CLOSERS.values():
+            closers = closers[1:]
+            mended = position, closers
+            if not closers:
+                yield text[start:position]
+    if closers and mended[0] > start:
+        yield text[start : mended[0]] + mended[1]
+
+
+# The cell in which a row carries its true boxes in COCO's own form, if they are known.
+ANNOTATIONS_COLUMN = "coco_annotations"
+MAX_NORMALIZED_COORDINATE, MAX_GRID_COORDINATE = 1.5, 1024
+
+
+@dataclass(frozen=True)
+class DetectionSample:
+    """`classes` has ids by lower-cased name. Unless `labelled`, there is one, and no domain."""
+
+    labelled: bool
+    domain: str
+    id: int
+    size: tuple[float, float]
+    classes: dict[str, int]
+
+    @classmethod
+    def from_row(cls, row: Row, labelled: bool) -> Self:
+        with _parsing_cell(row, "image_width or image_height", "a number"):
+            size = float(row.text("image_width")), float(row.text("image_height"))
+        if not labelled:
+            with _parsing_cell(row, "index", "like val_<image id>_<category id>"):
+                _, image, category = row.id.rsplit("_", 2)
+                category = row.text("category_id") or category
+                return cls(False, "", int(image), size, {"": int(float(category))})
+        with _parsing_cell(row, "dataset_classes", "a list of {id, name}"):
+            require_text(row, "dataset_classes")
+            listed = parse_list_cell(row.cell("dataset_classes"))
+            classes = {each["name"].strip().lower(): int(each["id"]) for each in listed}
+        with _parsing_cell(row, "index", "like <domain>_<split>_<image id>"):
+            domain, _, image = row.id.rsplit("_", 2)
+            return cls(True, row.text("domain") or domain, int(image), size, classes)
+
+    def parse_boxes(self, reply: str) -> list[PredictedBox]:
+        """In the reply's own order, which settles ties in confidence."""
+        scale: float | None = NORMALIZED_SCALE
+        if self.labelled:
+            listed = parse_labelled_boxes(prediction_text(reply))
+        else:
+            listed = [(box, ()) for box in parse_unlabelled_boxes(prediction_text(reply))]
+            largest = max((abs(value) for box, _ in listed for value in box), default=0)
+            scale = (
+                1
+                if largest <= MAX_NORMALIZED_COORDINATE
+                else NORMALIZED_SCALE
+                if largest <= MAX_GRID_COORDINATE
+                else None
+            )
+        pairs = ((self._class_id(labels), self._to_pixels(box, scale)) for box, labels in listed)
+        return [
+            PredictedBox(category, box) for category, box in pairs if category is not None and box
+        ]
+
+    def ground_truth(self, row: Row) -> list[GroundTruthBox]:
+        if row.cell(ANNOTATIONS_COLUMN) is not None:
+            with _parsing_cell(row, ANNOTATIONS_COLUMN, "a list of COCO annotations"):
+                return [
+                    GroundTruthBox(
+                        note["category_id"], note["bbox"], note["area"], bool(note["iscrowd"])
+                    )
+                    for note in parse_list_cell(row.cell(ANNOTATIONS_COLUMN))
+                ]
+        require_text(row, "answer")
+        truths, listed = [], parse_list_cell(row.cell("answer"))
+        with _parsing_cell(row, "answer", "a list of boxes"):
+            if not self.labelled:
+                areas = dict(enumerate(parse_list_cell(row.cell("areas"))))
+                listed = [
+                    {"category_id": self.classes[""], "bbox_norm1k": box, "area": areas.get(at)}
+                    for at, box in enumerate(listed)
+                ]
+            for note in listed:
+                if box := self._to_pixels(tuple(map(float, note["bbox_norm1k"])), NORMALIZED_SCALE):
+                    area = float(note.get("area") or box[2] * box[3])
+                    truths.append(GroundTruthBox(int(note["category_id"]), box, area))
+        return truths
+
+    def _class_id(self, labels: tuple[str, ...]) -> int | None:
+        if not labels and len(self.classes) == 1:
+            return next(iter(self.classes.values()))
+        names = (label.strip().lower() for label in labels)
+        return next((self.classes[name] for name in names if name in self.classes), None)
+
+    def _to_pixels(self, corners: Corners, scale: float | None) -> XywhBox | None:
+        """None if nothing of it lies in the image. With no `scale`, it is in pixels already."""
+        x1, y1, x2, y2 = (
+            min(max(value * side / scale if scale else value, 0), side)
+            for value, side in zip(corners, self.size * 2, strict=True)
+        )
+        width, height = abs(x2 - x1), abs(y2 - y1)
+        return [min(x1, x2), min(y1, y2), width, height] if width and height else None
+
+
+@contextmanager
+def _parsing_cell(row: Row, column: str, expected: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
+        raise invalid_cell_error(row, column, expected) from None
+
+
+PER_ROW_COLUMNS = ("index", "category", "num_pred", "num_gt", "tp", "fp", "fn", "mean_match_iou")
+
+
+@dataclass(frozen=True)
+class DetectionScorer(ReplyParsingScorer):
+    """With no `mode`, both are scored, and "original" leads if any detections were recorded."""
+
+    id = "Boxes"
+    labelled: bool = False
+    mode: ScoreMode | None = None
+    metric: str = "AP"
+
+    def answer_format(self, row: Row) -> LenientFormat:
+        picture = DetectionSample.from_row(row, self.labelled)
+        return LenientFormat(
+            lambda reply: [list(box) for box in picture.parse_boxes(reply)], equal=same_boxes
+        )
+
+    async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
+        return await asyncio.to_thread(self._grade, row, attempt)
+
+    def _grade(self, row: Row, attempt: Attempt) -> Grade:
+        picture = DetectionSample.from_row(row, self.labelled)
+        truths, answered = picture.ground_truth(row), picture.parse_boxes(attempt.text)
+        detected, hits = assign_detector_scores(answered, attempt.detections or ())
+        ways: dict[str, list[PredictedBox]] = {"constant": answered, "original": detected}
+        matches = {mode: match_boxes(found, truths) for mode, found in ways.items()}
+        leading = matches[self.mode or "original"]
+        right = sum(len(each["overlaps"]) for each in leading)
+        details = {
+            "num_pred": len(answered),
+            "num_gt": len(truths),
+            "sidecar_hits": hits if attempt.detections else None,
+            "truths_from": "answer" if row.cell(ANNOTATIONS_COLUMN) is None else "COCO file",
+            "place": [picture.domain, picture.id],
+            "matches": matches,
+        }
+        explanation = (
+            f"{pluralize(len(answered), 'box', 'boxes')} read from the reply, against {len(truths)} "
+            f"true: {right} matched at IoU 0.5, and {len(truths) - right} missed."
+        )
+        return Grade(None, explanation, details=details, proxy=coco.image_f1(leading))
+
+    def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
+        rows = list(self._details(graded))
+        if not rows:
+            return AggregateScore(None)
+        first, *others = self._modes(rows)
+        score, metrics = self._metrics(rows, first)
+        return AggregateScore(
+            score, metrics | {f"AP_{m}": self._metrics(rows, m)[0] for m in others}
+        )
+
+    def files(self, graded: Sequence[GradedRow], model: str) -> Mapping[str, bytes]:
+        rows, files = list(self._details(graded)), {}
+        for rank, mode in enumerate(self._modes(rows) if rows else ()):
+            suffix, metrics = f"_{mode}" if rank else "", self._metrics(rows, mode)[1]
+            files[f"{model}_metrics{suffix}.json"] = orjson.dumps(
+                metrics, option=orjson.OPT_INDENT_2
+            )
+            files[f"{model}_per_row{suffix}.csv"] = _per_row_csv(rows, mode)
+        return files
+
+    def _details(self, graded: Sequence[GradedRow]) -> Iterator[Json]:
+        """A row that was never graded still has objects, and all of them were missed."""
+        for item in graded:
+            with suppress(InputError):
+                details = item.grade.details or self._grade(item.row, Attempt("")).details
+                yield {"index": item.row.id, **details}
+
+    def _modes(self, rows: Sequence[Json]) -> list[str]:
+        recorded = any(row["sidecar_hits"] is not None for row in rows)
+        return [self.mode] if self.mode else ["original", "constant"] if recorded else ["constant"]
+
+    def _metrics(self, rows: Sequence[Json], mode: str) -> tuple[float | None, Json]:
+        domains: dict[str, list[ClassMatches]] = defaultdict(list)
+        for row in sorted(rows, key=lambda row: row["place"]):
+            domains[row["place"][0]] += row["matches"][mode]
+        each = {domain: coco.average_precisions(matches) for domain, matches in domains.items()}
+        mean = coco.mean_over_domains(list(each.values()))
+        metrics: Json = {"score_mode": mode}
+        if self.labelled:
+            sources = ", ".join(sorted({row["truths_from"] for row in rows}))
+            metrics |= {"ODinW13_average": mean, "per_domain": each, "truths_from": sources}
+        else:
+            metrics |= {"detection": mean, "counting": _counting_metrics(rows)}
+        if mode == "original":
+            hits = [row["sidecar_hits"] for row in rows if row["sidecar_hits"] is not None]
+            boxes = sum(row["num_pred"] for row in rows)
+            metrics["sidecar"] = {"rows": len(hits), "hits": sum(hits), "misses": boxes - sum(hits)}
+        return mean["AP"], metrics
+
+
+def _counting_metrics(rows: Sequence[Json]) -> Json:
+    pairs = [(row["num_pred"], row["num_gt"]) for row in rows]
+    errors = count_errors(pairs)
+    relative = [abs(count - truth) / truth for count, truth in pairs if truth]
+    return {
+        "MAE": errors["mae"],
+        "RMSE": errors["rmse"],
+        "NAE": fmean(relative) if relative else None,
+        "exact": 100 * fmean(count == truth for count, truth in pairs),
+        "within_5": errors["RA@5"],
+        "within_10": errors["RA@10"],
+    }
+
+
+def _per_row_csv(rows: Sequence[Json], mode: str) -> bytes:
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(PER_ROW_COLUMNS)
+    for row in rows:
+        for each in row["matches"][mode]:
+            found, true, right = each["found"], each["truths"][0], len(each["overlaps"])
+            overlap = round(fmean(each["overlaps"]), 4) if right else ""
+            counts = (found, true, right, found - right, true - right)
+            writer.writerow([row["index"], each["category"], *counts, overlap])
+    return text.getvalue().encode()

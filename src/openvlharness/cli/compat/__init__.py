@@ -1,1 +1,0 @@
-"""`ovl compat`: other systems' flags, as our own commands."""

@@ -1,0 +1,438 @@
+"""The prompt commands: `ovl optimize run`, `ovl optimize aggregate` and `ovl draft-prompts`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from openvlharness.base.errors import InputError, OvlError
+from openvlharness.base.files import check_writable, read_text, write_atomically
+from openvlharness.base.text import Json, one_line, pluralize
+from openvlharness.cli.options import (
+    KEY_VALUE_OPTION,
+    TOPOLOGIES,
+    add_solver_options,
+    evaluation_settings,
+    overrides_from_args,
+    parse_prices,
+    positive_number,
+)
+from openvlharness.optimizers.methods import METHODS
+
+if TYPE_CHECKING:
+    from openvlharness.config.schema import Config
+    from openvlharness.optimizers.spec import JobSpec, ReflectionModelOptions
+
+LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+
+
+def add_job_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+    add_log_level(parser)
+    for add_group in (
+        _add_method_options,
+        _add_data_options,
+        _add_reflection_options,
+        _add_run_options,
+    ):
+        add_group(parser)
+
+
+def add_log_level(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--log-level",
+        type=str.upper,
+        choices=LOG_LEVELS,
+        default="INFO",
+        metavar="LEVEL",
+        help="WARNING or above says less (default: INFO)",
+    )
+
+
+def _add_method_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("job").add_argument
+    add("--method", required=True, metavar="NAME", help=", ".join(METHODS))
+    add("--method-set", **KEY_VALUE_OPTION, help="a setting of the method; see ovl list optimizers")
+    add("--out", required=True, type=Path, metavar="DIR", help="a new job, or one to go on with")
+    add("--seed", type=_parse_seed, default=0, metavar="N", help="the optimizer's (default: 0)")
+    add(
+        "--budget",
+        type=positive_number(int),
+        default=600,
+        metavar="N",
+        help="the most rollouts that the search may spend (default: 600)",
+    )
+    add(
+        "--phase",
+        choices=("all", "optimize", "validate", "test"),
+        default="all",
+        help="only the search, the choice between seed and candidate, or the test",
+    )
+    add("--framework", metavar="NAME", help="run the team as that framework would")
+    add("--allow-any-cell", action="store_true", help="has no effect: any cell runs")
+
+
+def _add_data_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("data").add_argument
+    add("--dataset", required=True, metavar="NAME_OR_FILE", help="a benchmark, or your own table")
+    add("--question", metavar="TEXT", help="what to ask of rows that have no question")
+    add("--schema", metavar="FILE", help="answer as JSON that fits this JSON Schema")
+    add("--scorer", metavar="NAME", help="for your own data (default: by each row's answer)")
+    add("--set", **KEY_VALUE_OPTION, help="a setting of the benchmark, such as tolerance=0.05")
+    add("--judge-config", metavar="FILE", help="a judge's YAML file or preset")
+    add("--allow-code", action="store_true", help="let scoring run code, in the sandbox")
+    add("--split-seed", type=_parse_seed, default=0, metavar="N", help="for splits that are drawn")
+    add(
+        "--split-sizes",
+        type=_parse_split_sizes,
+        metavar="TRAIN,VALIDATION,TEST",
+        help="the most rows of each (default, where they are drawn: 150,50,100)",
+    )
+
+
+def _add_reflection_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reflection").add_argument
+    add(
+        "--reflection-model",
+        metavar="NAME",
+        help="writes the new prompts (default: REFLECTION_MODEL_ID, or the task model)",
+    )
+    add(
+        "--reflection-base-url",
+        metavar="URL",
+        help="its server (default: REFLECTION_MODEL_BASE_URL); the key is REFLECTION_MODEL_API_KEY",
+    )
+    add(
+        "--reflection-context-limit",
+        type=positive_number(int),
+        metavar="N",
+        help="its window in tokens (default: REFLECTION_CONTEXT_LIMIT, or what its server says)",
+    )
+
+
+def _add_run_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("running").add_argument
+    add("--num-proc", metavar="N", type=positive_number(int), help="rollouts at once (default: 4)")
+    add("--task-endpoints", metavar="URL,URL", help="another name for --base-url")
+    add(
+        "--prices",
+        metavar="IN,OUT",
+        type=parse_prices,
+        help="the task model's, for a million tokens",
+    )
+    add("--evaluation-cache", type=Path, metavar="DIR", help="share baselines between jobs")
+    add(
+        "--accept-unusable",
+        action="store_true",
+        help="if validation rows keep failing, keep the seed and go on to the test",
+    )
+
+
+def _parse_seed(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and int(text) < 10**9):
+        raise argparse.ArgumentTypeError("expected a whole number from 0 to 999,999,999")
+    return int(text)
+
+
+def _parse_split_sizes(text: str) -> list[int]:
+    sizes = [size.strip() for size in text.split(",")]
+    if len(sizes) != 3 or not all(size.isdecimal() and int(size) for size in sizes):
+        raise argparse.ArgumentTypeError("expected three numbers above 0, as in 150,50,100")
+    return [int(size) for size in sizes]
+
+
+def add_optimize_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "ovl optimize run --method NAME --dataset NAME_OR_FILE --out DIR [options]"
+    parser.epilog = (
+        "examples:\n  ovl optimize run --method gepa --dataset questions.csv --out jobs/first\n"
+        "  ovl optimize run --method maspo --dataset hotpotqa --topology sequential --seed 1 "
+        "--out jobs/maspo-1"
+    )
+    add_job_options(parser)
+    add_solver_options(parser)
+
+
+def optimize_run_command(args: argparse.Namespace) -> int:
+    from openvlharness.cli.reporting import JobProgressBar
+    from openvlharness.optimizers.job import run_job
+    from openvlharness.optimizers.report import job_report
+    from openvlharness.runtime import Runtime
+
+    logging.getLogger("openvlharness").setLevel(args.log_level)
+    order = _job_spec_from_args(args)
+    quiet = args.quiet or args.log_level not in ("DEBUG", "INFO")
+    try:
+        with Runtime() as runtime, JobProgressBar(quiet=quiet) as progress:
+            run_job(order, runtime, progress, progress.on_status)
+    except (KeyboardInterrupt, OvlError) as error:
+        if progress.status and not isinstance(error, InputError):
+            print("What is finished is kept; the same command goes on from here.", file=sys.stderr)
+        raise
+    view = job_report(order.out, running=False)
+    if not quiet:
+        print(_format_job_summary(view, order.out), file=sys.stderr)
+    print(json.dumps(line := _result_line(order.out)))
+    if line["status"] == "incomplete":
+        raise OvlError(
+            f"some test rows could not be scored ({view['error']}); run the same command again"
+        )
+    if line["status"] == "failed":
+        raise OvlError(f"the search ended on {view['search']['error']}; run the same command again")
+    return 0
+
+
+def _job_spec_from_args(args: argparse.Namespace) -> JobSpec:
+    from openvlharness.config.load import load_config
+    from openvlharness.optimizers.spec import JobSpec, SplitSizes
+
+    if args.task_endpoints and args.base_url:
+        raise InputError("--task-endpoints is another name for --base-url; give one of them")
+    settings = {k: v for k, v in evaluation_settings(args).items() if k != "seed"}
+    options = replace(
+        overrides_from_args(args),
+        base_url=args.task_endpoints or args.base_url,
+        prices=args.prices,
+        evaluation=settings,
+    )
+    config = load_config(args.config, options)
+    return JobSpec(
+        args.method,
+        args.dataset,
+        args.out.expanduser(),
+        config,
+        args.seed,
+        args.budget,
+        dict(args.method_set),
+        _reflection_options(args, config),
+        args.framework,
+        args.split_seed,
+        args.split_sizes and SplitSizes(*args.split_sizes),
+        args.phase,
+        args.evaluation_cache and args.evaluation_cache.expanduser(),
+        args.accept_unusable,
+    )
+
+
+def _reflection_options(args: argparse.Namespace, config: Config) -> ReflectionModelOptions:
+    from openvlharness.config.models import find_provider
+    from openvlharness.config.variables import dotenv_chose, dotenv_values
+    from openvlharness.optimizers.spec import ReflectionModelOptions
+
+    def variable(name: str) -> str | None:
+        return os.environ.get(f"REFLECTION_{name}", "").strip() or None
+
+    if (limit := variable("CONTEXT_LIMIT")) and not (limit.isdecimal() and int(limit)):
+        raise InputError("REFLECTION_CONTEXT_LIMIT must be a whole number of tokens, above 0")
+    server = None if find_provider(args.reflection_model) else variable("MODEL_BASE_URL")
+    server, key = args.reflection_base_url or server, variable("MODEL_API_KEY")
+    # With no server of its own, the reflection model is on the task model's.
+    main = config.services.models[config.main_model]
+    if dotenv_chose(server or main.base or (main.discovery and main.discovery.file) or ""):
+        key = dotenv_values().get("REFLECTION_MODEL_API_KEY", "").strip() or None
+    return ReflectionModelOptions(
+        args.reflection_model or variable("MODEL_ID"),
+        server,
+        key,
+        args.reflection_context_limit or (int(limit) if limit else None),
+    )
+
+
+def _result_line(out: Path) -> Json:
+    from openvlharness.optimizers.folder import SEALED_FILES, JobFolder
+
+    job, search, selection, test, result = (
+        JobFolder(out).read(kind) or {} for kind in SEALED_FILES
+    )
+    so_far = "selected" if selection else "failed" if search["failure_kind"] else "optimized"
+    return {
+        "status": result.get("status", so_far),
+        "cell_id": job["cell_id"],
+        **{key: test.get(key) for key in ("baseline_mean", "deployed_mean", "delta_pp")},
+        "valid_for_aggregation": test.get("valid_for_aggregation", False),
+        "fallback_reason": selection.get("fallback_reason"),
+    }
+
+
+def _format_job_summary(view: Json, out: Path) -> str:
+    from openvlharness.optimizers.folder import JobFolder
+
+    folder, total, budget = JobFolder(out), view["usage"]["total"], view["budget"]
+    cost = "" if total["cost"] is None else f", cost {total['cost']:.4g}"
+    if cost and any(line["calls"] and line["cost"] is None for line in view["usage"].values()):
+        cost += " for the models that have prices"
+    tokens = total["input_tokens"] + total["output_tokens"]
+    lines = [f"! {warning}" for warning in view["warnings"]]
+    if view["state"] == "finished":
+        lines.append("{label}: {headline}. {detail}".format(**view["verdict"]))
+    lines.append(
+        f"Spent {budget['charged']:,} of {budget['maximum']:,} rollouts on the search; "
+        f"{total['calls']:,} model calls and {tokens:,} tokens in all{cost}."
+    )
+    if view["selection"] and view["selection"]["selected_candidate"]:
+        lines.append(f"Use the prompts with: --prompts {folder.prompts_file}")
+    return "\n".join(one_line(line, 800) for line in [*lines, f"Report: {folder.report_file}"])
+
+
+AGGREGATE_COLUMNS = (
+    *("method", "task", "runtime", "model", "seeds", "base", "deployed", "delta_pp", "std_pp"),
+    *("ci95_pp", "fallbacks", "min_p_holm"),
+)
+BOOTSTRAP_DRAW_RANGE = range(100, 10_000_001)
+
+
+def add_optimize_aggregate_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "example:\n  ovl optimize aggregate jobs/ --include-nonconformant"
+    add = parser.add_argument
+    add("roots", nargs="+", type=Path, metavar="ROOT", help="folders to search for result.json")
+    add("--out", type=Path, metavar="FILE", help="also write everything as JSON")
+    add("--bootstrap", type=int, default=10_000, metavar="N", help="draws (default: 10000)")
+    add(
+        "--family",
+        choices=("task", "method", "none"),
+        default="task",
+        help="the cells whose p-values are adjusted together (default: one task and model)",
+    )
+    add(
+        "--include-nonconformant",
+        action="store_true",
+        help="also count jobs off the published protocol, such as those on your own data",
+    )
+    add_log_level(parser)
+
+
+def optimize_aggregate_command(args: argparse.Namespace) -> int:
+    from openvlharness.base.text import to_json
+    from openvlharness.optimizers.aggregate import aggregate_jobs, read_results
+
+    def warn(text: str) -> None:
+        if args.log_level not in ("ERROR", "CRITICAL"):
+            print(f"! {one_line(text, 800)}", file=sys.stderr)
+
+    if args.bootstrap not in BOOTSTRAP_DRAW_RANGE:
+        raise InputError(
+            f"--bootstrap must be from {BOOTSTRAP_DRAW_RANGE[0]} to {BOOTSTRAP_DRAW_RANGE[-1]:,}"
+        )
+    if out := args.out and args.out.expanduser():
+        check_writable(out)
+        if out.name == "result.json" or out.with_name("job.json").exists():
+            raise InputError(f"{out}: this is a job's place; write the summary elsewhere")
+    roots = [root.expanduser() for root in args.roots]
+    if not (results := read_results(roots, args.include_nonconformant, warn)):
+        hint = "" if args.include_nonconformant else "; --include-nonconformant takes in any job"
+        raise OvlError(f"there is no finished job to count{hint}")
+    summary = aggregate_jobs(results, args.bootstrap, args.family)
+    if out:
+        write_atomically(out, to_json(summary, indent=True) + b"\n")
+    print("\t".join(AGGREGATE_COLUMNS))
+    for cell in summary["cells"]:
+        print("\n".join(_cell_lines(cell)))
+        if cell["problems"]:
+            grid = cell["grid_cell"]
+            warn(f"{grid['method']} on {grid['task']} is incomplete: {'; '.join(cell['problems'])}")
+    return 0
+
+
+def _cell_lines(cell: Json) -> Iterator[str]:
+    """The cell's line, and then one for each seed in the same columns."""
+    grid, seeds = cell["grid_cell"], cell["per_seed"]
+    runtime = "{topology}/{framework}/{communication}/{team_size}".format(**grid)
+    names = [one_line(text) for text in (grid["method"], grid["task"], runtime, grid["task_model"])]
+    interval, adjusted = cell["confidence_interval_delta_pp"], cell["per_seed_mcnemar_p_holm"]
+    figures = [
+        ",".join(str(seed["seed"]) for seed in seeds),
+        *(_format_number(cell[key], ".4f") for key in ("macro_baseline", "macro_deployed")),
+        _format_number(cell["mean_delta_pp"], "+.2f"),
+        _format_number(cell["std_delta_pp"], ".2f"),
+        "[{:+.2f}, {:+.2f}]".format(*interval) if interval else "-",
+        str(cell["fallbacks"]),
+        _format_number(adjusted and min(adjusted), ".4g"),
+    ]
+    yield "\t".join(names + figures)
+    for index, seed in enumerate(seeds):
+        figures = [
+            f"seed {seed['seed']}",
+            *(_format_number(seed[key], ".4f") for key in ("baseline_mean", "deployed_mean")),
+            _format_number(seed["delta_pp"], "+.2f"),
+            *("-", "-", one_line(seed["fallback_reason"] or "-")),
+            _format_number(adjusted and adjusted[index], ".4g"),
+        ]
+        yield "\t".join([""] * len(names) + figures)
+
+
+def _format_number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def add_draft_prompts_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("task", metavar="TASK", help="what the team will be asked, in words or as a text file")
+    add("--out", type=Path, required=True, metavar="FILE", help="a new file, for --prompts")
+    add("--config", metavar="FILE", help="a configuration with the team, the model or both")
+    add("--topology", choices=TOPOLOGIES, help="the team to write for (default: single)")
+    add("--team-size", type=positive_number(int), metavar="N", help="how many members (default: 4)")
+    add("--model", metavar="NAME", help="the model that writes (default: PROMPT_GEN_MODEL)")
+    add("--base-url", metavar="URL", help="its server (default: PROMPT_GEN_BASE_URL)")
+
+
+def draft_prompts_command(args: argparse.Namespace) -> int:
+    from openvlharness.bootstrap.models import ConfiguredModels
+    from openvlharness.config.documents import write_prompts
+    from openvlharness.config.load import ConfigOverrides, load_config
+    from openvlharness.config.team import resolve_team
+    from openvlharness.context import Context
+    from openvlharness.runtime import Runtime
+    from openvlharness.teams.member import draft_prompts
+
+    task = _read_task(args.task)
+    if args.out.exists():
+        raise InputError(f"{args.out}: this exists already; name a new file")
+    check_writable(args.out)
+    options = ConfigOverrides(
+        args.model, args.base_url, topology=args.topology, team_size=args.team_size
+    )
+    config = load_config(args.config, options)
+    team = config.team.model_copy(update={"topology": config.team.topology or "single"})
+    cast = resolve_team(team)
+    general = {role: cast.resolved_roles[role].prompt for role in cast.members.values()}
+    if writer := _drafting_model_entry(args):
+        config = load_config({"services": {"models": {"writer": writer}}})
+    with Runtime() as runtime:
+        model = ConfiguredModels(config, runtime).get()
+        print(f"Asking {model.name} for {pluralize(len(general), 'prompt')}", file=sys.stderr)
+        prompts = runtime.run(draft_prompts(model, task, str(team.topology), general, Context()))
+    write_prompts(args.out, prompts, {"task": task, "drafted_by": model.name})
+    print(args.out)
+    return 0
+
+
+def _read_task(given: str) -> str:
+    if os.path.isfile(given) or (" " not in given and Path(given).suffix):  # noqa: PTH113
+        given = read_text(Path(given))
+    if not given.strip():
+        raise InputError("the task is empty; say what the team will be asked")
+    return given.strip()
+
+
+def _drafting_model_entry(args: argparse.Namespace) -> Json:
+    """The model that the PROMPT_GEN variables name. Their key goes only to their own server."""
+    from openvlharness.config.models import find_provider
+    from openvlharness.config.variables import key_for
+
+    name, base = os.environ.get("PROMPT_GEN_MODEL"), os.environ.get("PROMPT_GEN_BASE_URL")
+    chooser = "PROMPT_GEN_BASE_URL" if base else "PROMPT_GEN_MODEL"
+    key = key_for(chooser, "PROMPT_GEN_API_KEY") or None
+    if not (name or base) or (args.model and find_provider(args.model) and not args.base_url):
+        return {}
+    if args.base_url and args.base_url != base:
+        base, key = args.base_url, None
+    elif base:
+        key = key or ""  # never MODEL_API_KEY, which is for another server
+    entry = {"name": args.model or name, "base": base, "key": key}
+    return {field: value for field, value in entry.items() if value is not None}

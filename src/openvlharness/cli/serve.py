@@ -1,0 +1,332 @@
+"""The server commands: `ovl ui` and `ovl serve ...`."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import importlib.util
+import os
+import shlex
+import signal
+import sys
+import tempfile
+import threading
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from openvlharness.backends.web.publishers import UPLOAD_DIR_ENV_VAR, UploadFolder
+from openvlharness.base.errors import InputError, MissingExtraError, UnavailableError
+from openvlharness.cli.options import (
+    add_cache_option,
+    add_solver_options,
+    overrides_from_args,
+    positive_number,
+)
+from openvlharness.services.access import (
+    ListenAddress,
+    add_server_options,
+    can_identify_peers,
+    new_token,
+    parse_port,
+)
+from openvlharness.services.image_host import IMAGE_HOST_PORT, create_image_host_app
+from openvlharness.services.serving import limit_malloc_arenas, run_server
+from openvlharness.services.worker import (
+    WORKER_KINDS,
+    build_worker,
+    create_worker_app,
+    default_worker_port,
+    resolve_worker_name,
+)
+
+if TYPE_CHECKING:
+    from openvlharness.trajectory.events import TrajectoryEvent
+
+UI_PORT = 8131
+
+
+def add_ui_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "example:\n  ovl ui --model openai/gpt-5.5"
+    add = parser.add_argument
+    add(
+        "--port",
+        metavar="N",
+        type=parse_port,
+        default=UI_PORT,
+        help=f"0 picks a free one (default: {UI_PORT})",
+    )
+    add("--no-browser", action="store_true", help="print the address, but do not open it")
+    add("--work-dir", metavar="DIR", type=Path, help="where the runs are (default: outputs)")
+    add_solver_options(parser)
+
+
+def ui_command(args: argparse.Namespace) -> int:
+    from openvlharness.runtime import Runtime
+    from openvlharness.services.serving import run_server
+    from openvlharness.services.ui.app import create_ui_app
+    from openvlharness.services.ui.chat_routes import SolverFactory
+
+    if args.work_dir and not args.work_dir.expanduser().is_dir():
+        raise InputError(f"{args.work_dir}: no such folder; --work-dir is where the runs are")
+    runtime = Runtime()
+    choices = SolverFactory(args.config, overrides_from_args(args), runtime)
+    app = create_ui_app(choices, args.work_dir or Path(choices.config.evaluation.work_dir))
+    address = ListenAddress(port=args.port, token=new_token(), for_browser=True)
+    with tempfile.TemporaryDirectory(prefix="ovl-ui-") as folder:
+
+        def ready(url: str) -> None:
+            if not args.no_browser:
+                _open_browser(_launch_url(url, address, Path(folder)))
+
+        return run_server(app, address, "ui", runtime, on_ready=ready)
+
+
+def _launch_url(url: str, address: ListenAddress, private_folder: Path) -> str:
+    """An address without the token, since every account can read a browser's command line."""
+    if can_identify_peers():
+        return url
+    redirect = f'<meta http-equiv="refresh" content="0;url={address.with_token_in(url)}">'
+    (page := private_folder / "open.html").write_text(f"<!doctype html>{redirect}", "utf-8")
+    return page.as_uri()
+
+
+def _open_browser(url: str) -> None:
+    import webbrowser
+
+    # In a thread, since some browsers return only when they are closed.
+    threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+
+
+API_PORT = 8121
+
+
+def add_serve_api_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--max-seconds",
+        metavar="N",
+        type=positive_number(float),
+        help="answer within about N seconds",
+    )
+    add(
+        "--max-total-tokens",
+        metavar="N",
+        type=positive_number(int),
+        help="about N tokens a question",
+    )
+    add(
+        "--concurrency",
+        metavar="N",
+        type=positive_number(int),
+        default=16,
+        help="questions to work on at once; more wait in line (default: 16)",
+    )
+    add_solver_options(parser)
+    add_server_options(parser, API_PORT)
+
+
+def serve_api_command(args: argparse.Namespace) -> int:
+    from openvlharness.bootstrap.solver import build_solver
+    from openvlharness.cli.steps import StepPrinter
+    from openvlharness.config.load import load_config
+    from openvlharness.services.chat_api import create_chat_app
+
+    address = ListenAddress.from_args(args)
+    caps = {"max_seconds": args.max_seconds, "max_total_tokens": args.max_total_tokens}
+    agent = build_solver(load_config(args.config, replace(overrides_from_args(args), **caps)))
+    for reason in agent.tools_off.values():
+        print(f"Off: {reason}", file=sys.stderr)
+    for warning in agent.warnings:
+        print(warning, file=sys.stderr)
+
+    async def prepare() -> None:
+        """A mistake in the set-up shows now. An outage may be over by the first request."""
+        context = agent.new_context()
+        with StepPrinter() as steps:
+            context.trajectory.follow(steps.on_event)
+            try:
+                await agent.layout(context)
+            except UnavailableError as error:
+                context.degrade("model_unavailable", str(error))
+
+    app = create_chat_app(agent, agent.new_context, args.concurrency)
+    return run_server(app, address, "api", agent.runtime, prepare)
+
+
+def add_serve_mcp_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "It speaks on stdin and stdout. A model is needed only to code and to summarise."
+    )
+    parser.add_argument(
+        "--folder",
+        metavar="DIR",
+        type=Path,
+        action="append",
+        default=[],
+        help="a folder whose pictures the client may load; may be repeated (default: none)",
+    )
+    add_solver_options(parser)
+
+
+def serve_mcp_command(args: argparse.Namespace) -> int:
+    if importlib.util.find_spec("mcp") is None:
+        raise MissingExtraError("ovl serve mcp", "mcp")
+    from openvlharness.bootstrap.solver import create_context
+    from openvlharness.bootstrap.tools import build_standalone_tools
+    from openvlharness.config.load import load_config
+    from openvlharness.runtime import Runtime
+    from openvlharness.services.mcp_server import McpSession
+
+    if args.strategy:
+        raise InputError("the MCP client picks the tools; leave --strategy out")
+    for option in ("topology", "team_size", "communication", "prompts"):
+        if getattr(args, option) not in (None, "none"):
+            raise InputError(
+                "the MCP client is the agent, so this server has no team or prompts; "
+                f"leave --{option.replace('_', '-')} out, or use ovl serve api"
+            )
+    folders = [folder.expanduser() for folder in args.folder]
+    if missing := [folder for folder in folders if not folder.is_dir()]:
+        raise InputError(f"{missing[0]}: no such folder")
+    config = load_config(args.config, replace(overrides_from_args(args), strategy="tools"))
+    if config.team.topology:
+        print("Off: the configuration's team, since the MCP client is the agent", file=sys.stderr)
+    with Runtime() as runtime:
+        tools, off = build_standalone_tools(config, runtime)
+        for reason in off.values():
+            print(f"Off: {reason}", file=sys.stderr)
+        session = McpSession(
+            tools, create_context(config, runtime.pixel_cache).memory, runtime, folders
+        )
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        # After a signal, `asyncio.run` would wait for the thread that is blocked on stdin.
+        loop = asyncio.new_event_loop()
+        loop.run_until_complete(session.serve_stdio())
+        loop.close()
+    return 0
+
+
+def add_serve_router_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--config", metavar="FILE", help="the agent's YAML configuration, or a preset's name")
+    add("--tools", metavar="A,B", help="the tools to serve (default: the configuration's)")
+    add("--model", metavar="NAME", help="the model that writes code and summarises")
+    add("--base-url", metavar="URL", help="that model's server; its key is MODEL_API_KEY")
+    add_cache_option(add)
+    add_server_options(parser)
+
+
+def serve_router_command(args: argparse.Namespace) -> int:
+    from openvlharness.config.load import ConfigOverrides, load_config, parse_tool_names
+    from openvlharness.runtime import Runtime
+    from openvlharness.services.router import create_router_app
+    from openvlharness.services.router_tools import build_served_tools
+
+    limit_malloc_arenas()
+    tools = None if args.tools is None else parse_tool_names(args.tools)
+    options = ConfigOverrides(args.model, args.base_url, tools=tools, cache=args.cache)
+    config, runtime = load_config(args.config, options), Runtime()
+    address = ListenAddress.from_args(
+        args, config.services.server.host, config.services.server.port
+    )
+    stations, off = build_served_tools(config, runtime)
+    for key, reason in off.items():
+        print(f"{key} is off: {reason}", file=sys.stderr)
+    return run_server(create_router_app(config, stations), address, "router", runtime)
+
+
+WORKER_OPTIONS = ("model", "device", "threshold", "postprocessing", "local_files_only")
+
+
+def add_serve_worker_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("name", metavar="NAME", help=f"one of {', '.join(WORKER_KINDS)}")
+    add("--model", metavar="NAME", help="a hub model or a folder, in place of the usual weights")
+    add("--device", help="cpu, mps, cuda or cuda:N (default: the fastest)")
+    add("--threshold", type=float, help="the score that a detector's finds need")
+    add("--postprocessing", choices=("paper", "standard"), help="for sam3 (default: paper)")
+    add(
+        "--local-files-only",
+        action="store_const",
+        const=True,
+        help="for pi3 and mapanything: download nothing",
+    )
+    add_server_options(parser)
+
+
+def serve_worker_command(args: argparse.Namespace) -> int:
+    from openvlharness.context import Context
+    from openvlharness.runtime import Runtime
+
+    name, runtime = resolve_worker_name(args.name), Runtime()
+    address = ListenAddress.from_args(args, port=default_worker_port(name))
+    options = {key: value for key in WORKER_OPTIONS if (value := getattr(args, key)) is not None}
+    worker, context = build_worker(name, options, runtime), Context()
+    announced: set[str] = set()
+
+    def announce(event: TrajectoryEvent) -> None:
+        if event.body.type == "progress" and event.body.task not in announced:
+            announced.add(event.body.task)
+            print(event.body.task, file=sys.stderr, flush=True)
+
+    context.trajectory.follow(announce)
+    return run_server(
+        create_worker_app(worker),
+        address,
+        f"{name} worker",
+        runtime,
+        lambda: worker.warm_up(context),
+    )
+
+
+def add_serve_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "example:\n  ovl serve model gemma-4-31b "
+        "'vllm serve google/gemma-4-31B-it --served-model-name {name} --host {host} --port {port}'"
+    )
+    add = parser.add_argument
+    add("name", metavar="NAME", help="the name that the model is served under")
+    add(
+        "command", metavar="COMMAND", help="what starts it; {name}, {host} and {port} are filled in"
+    )
+    add("--list", metavar="FILE", default="serve.json", help="the list (default: serve.json)")
+    add("--host", default="127.0.0.1", help="its address, as clients reach it (default: 127.0.0.1)")
+    add("--port", metavar="N", type=int, default=0, help="its port (default: a free one)")
+    add(
+        "--no-token",
+        action="store_true",
+        help="add no key and no proxy, for a shared server",
+    )
+
+
+def serve_model_command(args: argparse.Namespace) -> int:
+    from openvlharness.services.model_process import ModelServerProcess, free_port
+
+    try:
+        command = shlex.split(args.command, posix=os.name != "nt")
+    except ValueError as error:
+        raise InputError(f"the command cannot be read: {str(error).lower()}") from None
+    if not command or not (args.port or "{port}" in args.command):
+        raise InputError("put {port} in the command, or say with --port which one it listens on")
+    if args.host in ("", "0.0.0.0", "::"):
+        raise InputError("--host is what clients are told; give this machine's name or address")
+    port = free_port(args.host, args.port)
+    return ModelServerProcess(args.name, Path(args.list), args.host, port, args.no_token).run(
+        command
+    )
+
+
+def add_serve_image_host_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dir",
+        metavar="FOLDER",
+        help=f"where pictures are published (default: ${UPLOAD_DIR_ENV_VAR}, or a temporary folder)",
+    )
+    add_server_options(parser, IMAGE_HOST_PORT, public=True)
+
+
+def serve_image_host_command(args: argparse.Namespace) -> int:
+    return run_server(
+        create_image_host_app(UploadFolder(args.dir)), ListenAddress.from_args(args), "image host"
+    )

@@ -1,0 +1,351 @@
+"""`ovl compat promptbench`: MAS-PromptBench's flags and environment variables as `ovl eval` or
+`ovl optimize run`, and its JSON Lines records.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from openvlharness.base.errors import ConfigError, InputError
+from openvlharness.base.files import atomic_file, check_writable, write_atomically
+from openvlharness.base.text import Json, json_hash, to_json
+from openvlharness.cli.options import (
+    COMMUNICATION_FORMATS,
+    TOPOLOGIES,
+    parse_key_value,
+    positive_number,
+)
+from openvlharness.compat import add_print_option, run_native
+from openvlharness.config.documents import dump_document, list_presets, read_document
+from openvlharness.config.load import load_config, set_dotted_keys
+from openvlharness.config.team import TASK_ROLE_SETS
+from openvlharness.config.validation import KEY_VARIABLE
+from openvlharness.config.variables import is_from_dotenv, key_for
+from openvlharness.evaluation.store import ResultStore, RowResult, RowVerdict, total_usage
+from openvlharness.optimizers.spec import (
+    FRAMEWORKS,
+    MAIN_MODEL_PATH,
+    PUBLISHED_TASK_MODELS,
+    framework_settings,
+)
+
+PRESET = "promptbench"
+BENCHMARK_SETTINGS_PATH = "evaluation.settings"
+
+
+@dataclass(frozen=True)
+class EnvironmentMapping:
+    """`only` are the tasks or topologies that read it. `key` is where its value goes."""
+
+    name: str
+    key: str
+    applies_to: tuple[str, ...] = ()
+
+
+# Of two with one key, the later one wins.
+ENVIRONMENT_MAPPINGS = (
+    EnvironmentMapping("TASK_MODEL_TEMPERATURE", f"{MAIN_MODEL_PATH}.temperature"),
+    EnvironmentMapping("TASK_MODEL_TOP_P", f"{MAIN_MODEL_PATH}.top_p"),
+    EnvironmentMapping("TASK_MODEL_MAX_TOKENS", f"{MAIN_MODEL_PATH}.max_tokens"),
+    EnvironmentMapping("REQUEST_SEED", "agent.seed"),
+    EnvironmentMapping("N_AGENTS", "team.size", ("independent", "decentralized")),
+    EnvironmentMapping("INDEPENDENT_N_AGENTS", "team.size", ("independent",)),
+    EnvironmentMapping("DECENTRALIZED_N_AGENTS", "team.size", ("decentralized",)),
+    EnvironmentMapping("N_ROUNDS", "team.rounds", ("decentralized",)),
+    EnvironmentMapping("DECENTRALIZED_N_ROUNDS", "team.rounds", ("decentralized",)),
+    EnvironmentMapping("TOOLHOP_MAX_TURNS", f"{BENCHMARK_SETTINGS_PATH}.max_turns", ("toolhop",)),
+    EnvironmentMapping(
+        "TOOLHOP_TOOL_RESULT_CHAR_BUDGET",
+        f"{BENCHMARK_SETTINGS_PATH}.tool_result_chars",
+        ("toolhop",),
+    ),
+    EnvironmentMapping("LCB_TOOL_TIMEOUT_S", f"{BENCHMARK_SETTINGS_PATH}.tool_timeout_s", ("lcb",)),
+    EnvironmentMapping(
+        "LCB_TOOL_OUTPUT_CHAR_BUDGET", f"{BENCHMARK_SETTINGS_PATH}.tool_output_chars", ("lcb",)
+    ),
+    EnvironmentMapping(
+        "APPS_TOOL_TIMEOUT_S", f"{BENCHMARK_SETTINGS_PATH}.tool_timeout_s", ("apps",)
+    ),
+    EnvironmentMapping(
+        "APPS_TOOL_OUTPUT_CHAR_BUDGET", f"{BENCHMARK_SETTINGS_PATH}.tool_output_chars", ("apps",)
+    ),
+    EnvironmentMapping(
+        "APPS_TEST_TIMEOUT_S", f"{BENCHMARK_SETTINGS_PATH}.test_timeout_s", ("apps",)
+    ),
+    EnvironmentMapping("APIBANK_LEVEL", f"{BENCHMARK_SETTINGS_PATH}.level", ("apibank",)),
+    EnvironmentMapping(
+        "APIBANK_TOOLSEARCHER_SCORER",
+        f"{BENCHMARK_SETTINGS_PATH}.toolsearcher_scorer",
+        ("apibank",),
+    ),
+    EnvironmentMapping("BFCL_CATEGORY", f"{BENCHMARK_SETTINGS_PATH}.category", ("bfcl",)),
+    EnvironmentMapping("SWE_SIF_DIR", f"{BENCHMARK_SETTINGS_PATH}.sif_dir", ("swe",)),
+    EnvironmentMapping("SWE_WORK_ROOT", f"{BENCHMARK_SETTINGS_PATH}.work_root", ("swe",)),
+    EnvironmentMapping(
+        "SWE_PROBLEM_CHAR_BUDGET", f"{BENCHMARK_SETTINGS_PATH}.problem_chars", ("swe",)
+    ),
+    EnvironmentMapping("SWE_HINTS_CHAR_BUDGET", f"{BENCHMARK_SETTINGS_PATH}.hints_chars", ("swe",)),
+)
+
+
+def read_environment(
+    task: str, topology: str, environ: Mapping[str, str]
+) -> dict[EnvironmentMapping, str]:
+    """Those that are set and that this run reads, with their values."""
+    return {
+        variable: value
+        for variable in ENVIRONMENT_MAPPINGS
+        if not variable.applies_to or {task, topology} & set(variable.applies_to)
+        if (value := environ.get(variable.name, "").strip())
+    }
+
+
+def write_records(folder: Path, path: Path) -> None:
+    """`folder` is the data set's, in a run."""
+    with ResultStore(folder) as store, atomic_file(path) as file:
+        for result, verdict in store.refresh().results():
+            file.write(to_json(_promptbench_record(result, verdict)) + b"\n")
+
+
+def _promptbench_record(result: RowResult, verdict: RowVerdict | None) -> Json:
+    usage, grade = total_usage(result.usage), verdict.grade if verdict else None
+    return {
+        "id": result.id,
+        "question": result.question,
+        "gold": result.gold,
+        "prediction": grade.read if grade else None,
+        "reply": result.prediction,
+        "score": grade.score if grade else None,
+        **(grade.details if grade else {}),
+        "latency_s": result.seconds,
+        "prompt_tokens": usage.input_tokens,
+        "completion_tokens": usage.output_tokens,
+        "total_tokens": usage.tokens,
+        "n_llm_calls": usage.calls,
+        "n_tool_calls": sum(result.tools.values()),
+        "error": f"{result.status}: {result.error}" if result.failed else None,
+        **result.team,
+    }
+
+
+# These mean the same to the native command.
+PASSTHROUGH_FLAGS = ("--seed", "--budget", "--phase", "--evaluation-cache", "--log-level")
+REFLECTION_FLAGS = {
+    "--reflection-model": ("REFLECTION_MODEL_ID", "Qwen/Qwen3.5-122B-A10B-FP8"),
+    "--reflection-base-url": ("REFLECTION_MODEL_BASE_URL", "http://localhost:8200/v1"),
+}
+METHOD_VARIABLES = {
+    "mapro": {
+        "MAPRO_INIT_MAX_TOKENS": "init_max_tokens",
+        "MAPRO_MUTATE_MAX_TOKENS": "mutate_max_tokens",
+    },
+    "tavo": {"TAVO_CREDIT": "credit"},
+}
+
+
+def _add_job_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("an optimizer's job; see ovl optimize run").add_argument
+    add("--method", metavar="NAME", help="optimize the prompts, in the folder that --out names")
+    for flag in PASSTHROUGH_FLAGS:
+        add(flag, metavar="VALUE")
+    add("--task-endpoints", metavar="A,B", help="default: TASK_ENDPOINTS, or VLLM_BASE_URL")
+    add("--allow-any-cell", action="store_true")
+
+
+def job_argv(args: argparse.Namespace) -> Iterator[str]:
+    if not args.out:
+        raise InputError("--method needs a folder for its job; give --out")
+    for flag in _given_flags(args, "--batch", "--limit", "--offset", "--only"):
+        raise InputError(f"{flag} chooses rows, and a job has its fixed splits; leave it out")
+    yield from ("--method", args.method, "--dataset", args.dataset, "--out", str(args.out))
+    yield from ("--framework", args.framework)
+    for flag, value in _given_flags(args, *PASSTHROUGH_FLAGS).items():
+        yield from (flag, value)
+    yield from _given_flags(args, "--allow-any-cell", "--quiet")
+    for flag, (variable, default) in REFLECTION_FLAGS.items():
+        yield from (flag, os.environ.get(variable) or default)
+    for variable, key in METHOD_VARIABLES.get(args.method, {}).items():
+        if setting := os.environ.get(variable, "").strip():
+            yield from ("--method-set", f"{key}={setting}")
+
+
+def reject_job_flags(args: argparse.Namespace) -> None:
+    for flag in _given_flags(args, *PASSTHROUGH_FLAGS, "--task-endpoints", "--allow-any-cell"):
+        raise InputError(f"{flag} is for an optimizer's job; give --method too")
+
+
+def _given_flags(args: argparse.Namespace, *flags: str) -> dict[str, str]:
+    values = {flag: getattr(args, flag[2:].replace("-", "_")) for flag in flags}
+    return {flag: str(value) for flag, value in values.items() if value}
+
+
+# The task that has each flag, and the setting that it is.
+TASK_FLAGS = {
+    "--shuffle-seed": ("gpqa", "shuffle_seed"),
+    "--max-tests-per-row": ("apps", "max_tests"),
+    "--level": ("apibank", "level"),
+    "--toolsearcher-scorer": ("apibank", "toolsearcher_scorer"),
+}
+
+
+def add_compat_promptbench_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "example:\n  MODEL_ID=Qwen/Qwen3.5-9B N_AGENTS=8 ovl compat promptbench "
+        "--dataset math --topology independent --batch --limit 20"
+    )
+    add = parser.add_argument_group("which runner").add_argument
+    add("--dataset", required=True, choices=TASK_ROLE_SETS)
+    add("--topology", required=True, choices=TOPOLOGIES)
+    add("--framework", default="langgraph", choices=FRAMEWORKS)
+    add("--team-size", type=positive_number(int), metavar="N")
+    add("--communication", choices=COMMUNICATION_FORMATS)
+    add("--model", metavar="NAME", help="qwen, llama or a served name (default: MODEL_ID)")
+    add = parser.add_argument_group("its flags").add_argument
+    add("--batch", action="store_true", help="run the evaluation ids; without it, only the first")
+    add("--limit", type=positive_number(int), metavar="N")
+    add("--offset", type=int, metavar="N")
+    add("--only", nargs="+", metavar="ID", help="exactly these rows")
+    add("--out-dir", type=Path, metavar="DIR", help="where runs are kept (default: outputs)")
+    add("--out", type=Path, metavar="PATH", help="a file for its JSON lines; a job's folder")
+    for flag, (task, _) in TASK_FLAGS.items():
+        add(flag, metavar="VALUE", help=f"for {task}")
+    add("--eval", choices=("singularity", "local", "none"), help="for swe: where tests run")
+    add("--quiet", action="store_true")
+    _add_job_flags(parser)
+    add = parser.add_argument_group("ours").add_argument
+    add("--allow-code", action="store_true", help="let scoring run code, in the sandbox")
+    add("--set", type=parse_key_value, action="append", default=[], metavar="KEY=VALUE")
+    add_print_option(parser)
+
+
+def compat_promptbench_command(args: argparse.Namespace) -> int:
+    words = [*_solver_argv(args), *["--allow-code"] * args.allow_code]
+    words += job_argv(args) if args.method else _row_argv(args)
+    settings = _preset_overrides(args)
+    stamp = f"{datetime.now():%Y%m%d_%H%M%S}_{json_hash([words, settings])[:6]}"
+    folder = (args.out_dir or Path("outputs")) / f"{args.dataset}_{args.topology}_{stamp}"
+    if args.out and not args.method:
+        check_writable(args.out)
+    server = _server_variable(args)
+    if is_from_dotenv(server):
+        os.environ[KEY_VARIABLE] = key_for(server, KEY_VARIABLE)
+    if key := key_for(server, "OPENAI_API_KEY"):
+        os.environ[KEY_VARIABLE] = key
+        if args.print_only and key != "EMPTY":
+            _print_notice(
+                f"The command below reads its key from {KEY_VARIABLE}, not from OPENAI_API_KEY"
+            )
+    if args.method:
+        # The same job must find the same file again, to go on from where it was.
+        file = folder.with_name(f"promptbench_{json_hash(settings)[:12]}.yaml")
+        return run_native(
+            ["optimize", "run", "--config", _config_argument(settings, file), *words], args
+        )
+    config = _config_argument(settings, folder.with_suffix(".yaml"))
+    status = run_native(["eval", "--config", config, *words, "--run-dir", str(folder)], args)
+    if args.out and (folder / args.dataset).is_dir():
+        write_records(folder / args.dataset, args.out)
+    return status
+
+
+def _server_variable(args: argparse.Namespace) -> str:
+    """The variable that names the task model's server. Empty if a flag does."""
+    if args.method and args.task_endpoints:
+        return ""
+    return "TASK_ENDPOINTS" if args.method and os.environ.get("TASK_ENDPOINTS") else "VLLM_BASE_URL"
+
+
+def _solver_argv(args: argparse.Namespace) -> Iterator[str]:
+    if model := args.model or os.environ.get("MODEL_ID"):
+        yield from ("--model", PUBLISHED_TASK_MODELS.get(model, model))
+    variable = _server_variable(args)
+    servers = os.environ.get(variable) if variable else args.task_endpoints
+    # Named in any case, or a model such as openai/gpt-oss-20b would be taken for a hosted one.
+    url = servers or "http://localhost:8000/v1"
+    yield from ("--base-url", url, "--topology", args.topology)
+    if args.team_size and args.topology != "single":
+        yield from ("--team-size", str(args.team_size))
+    if args.communication:
+        yield from ("--communication", args.communication)
+    if (prompts := Path("configs/prompts", args.topology, args.dataset)).is_dir():
+        yield from ("--prompts", str(prompts))
+    if (spec := Path(f"configs/teams/{args.dataset}.yaml")).is_file():
+        _print_notice(
+            f"{spec} is not read: the published team is built in, and team.roles changes it"
+        )
+
+
+def _row_argv(args: argparse.Namespace) -> Iterator[str]:
+    reject_job_flags(args)
+    yield from ("--data", args.dataset)
+    if args.only:
+        yield from ("--ids", *args.only)
+    elif not args.batch:
+        _print_notice("Without --batch, only the first row is run")
+        yield from ("--num-examples", "1")
+    else:
+        for flag, value in (("--offset", args.offset), ("--num-examples", args.limit)):
+            yield from (flag, str(value)) if value else ()
+    if args.quiet or os.environ.get("LOG_LEVEL", "").upper() in ("WARNING", "ERROR", "CRITICAL"):
+        yield "--quiet"
+
+
+def _preset_overrides(args: argparse.Namespace) -> Json:
+    """What differs from the preset, by dotted key."""
+    settings = framework_settings(args.framework, args.topology, args.dataset)
+    if args.framework == "crewai":
+        _print_notice("crewai runs as the sequential topology: only its own wording differs")
+    for variable, value in read_environment(args.dataset, args.topology, os.environ).items():
+        try:
+            _validate_settings({variable.key: value}, args)
+        except ConfigError as error:
+            raise ConfigError(f"{variable.name} is '{value}': {error}") from None
+        settings[variable.key] = value
+    own = dict(_task_settings(args)) | dict(args.set)
+    return settings | {f"{BENCHMARK_SETTINGS_PATH}.{key}": value for key, value in own.items()}
+
+
+def _task_settings(args: argparse.Namespace) -> Iterator[tuple[str, object]]:
+    for flag, (task, key) in (TASK_FLAGS | {"--eval": ("swe", "containers")}).items():
+        if (value := getattr(args, flag[2:].replace("-", "_"))) is None:
+            continue
+        if task != args.dataset:
+            raise InputError(f"{flag} is for {task}, not for {args.dataset}")
+        yield ("run_tests", False) if (flag, value) == ("--eval", "none") else (key, value)
+    on_host = args.eval == "local" or os.environ.get("SWE_SHELL_SANDBOX") == "0"
+    if args.dataset == "swe" and on_host:
+        raise ConfigError(
+            "a repository's code runs only in a container here; "
+            "leave out --eval local and SWE_SHELL_SANDBOX=0"
+        )
+
+
+def _preset_with(settings: Json) -> Json:
+    data = read_document(list_presets()[PRESET])
+    set_dotted_keys(data, settings)
+    return data
+
+
+def _validate_settings(settings: Json, args: argparse.Namespace) -> None:
+    from openvlharness.benchmarks.text.catalogue import benchmarks
+
+    config = load_config(_preset_with(settings | {"team.topology": args.topology}))
+    benchmarks()[args.dataset].with_settings(config.evaluation.settings)
+
+
+def _config_argument(settings: Json, file: Path) -> str:
+    """The preset's name, or that of `file` once it holds the preset with `settings`."""
+    if not settings:
+        return PRESET
+    write_atomically(file, dump_document(_preset_with(settings), file))
+    return str(file)
+
+
+def _print_notice(text: str) -> None:
+    print(f"· {text}", file=sys.stderr)

@@ -1,0 +1,264 @@
+"""Exporting a dataset's predictions and scores as JSON, CSV, TSV and xlsx. Every xlsx cell is
+text, so none is evaluated as a formula.
+"""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import os
+import re
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Any
+from xml.sax.saxutils import escape
+
+from openvlharness.base.delimited import escape_formula
+from openvlharness.base.errors import MEGABYTE, ConfigError
+from openvlharness.base.files import Journal, atomic_file, write_atomically
+from openvlharness.base.text import Json, did_you_mean, to_json
+from openvlharness.benchmarks.benchmark import Benchmark, GradedRow
+from openvlharness.benchmarks.rows import Row
+from openvlharness.evaluation.run_folder import model_folder_name, safe_filename
+from openvlharness.evaluation.store import ResultStore, RowKey, RowResult, total_usage
+from openvlharness.evaluation.summary import Summary
+
+# MERGED Writing a table as xlsx. Every cell is text, so nothing in it is ever taken for a formula.
+# MERGED
+# MERGED The format takes a few small files, so we write them ourselves, and a run needs no extra.
+
+
+MAX_XLSX_CELL_CHARS = 32_767  # in UTF-16 units
+MAX_XLSX_ROWS = 1_048_576
+INVALID_XML_CHARS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+LIKE_AN_ESCAPE = re.compile("_(?=x[0-9A-Fa-f]{4}_)")  # Excel reads _x0041_ as "A"
+OOXML_SCHEMAS = "http://schemas.openxmlformats.org"
+SHEET_TYPE = "application/vnd.openxmlformats-officedocument.spreadsheetml"
+RELATIONSHIPS_NAMESPACE = f"{OOXML_SCHEMAS}/officeDocument/2006/relationships"
+SPREADSHEET_NAMESPACE = f"{OOXML_SCHEMAS}/spreadsheetml/2006/main"
+
+
+def _relations(**targets: str) -> str:
+    links = (
+        f'<Relationship Id="rId{number}" Type="{RELATIONSHIPS_NAMESPACE}/{kind}" Target="{target}"/>'
+        for number, (kind, target) in enumerate(targets.items(), 1)
+    )
+    namespace = f"{OOXML_SCHEMAS}/package/2006/relationships"
+    return f'<Relationships xmlns="{namespace}">{"".join(links)}</Relationships>'
+
+
+XLSX_PARTS = {
+    "[Content_Types].xml": (
+        f'<Types xmlns="{OOXML_SCHEMAS}/package/2006/content-types"><Default Extension="rels" '
+        'ContentType="application/vnd.openxmlformats-package.relationships+xml"/>'
+        f'<Override PartName="/xl/workbook.xml" ContentType="{SHEET_TYPE}.sheet.main+xml"/>'
+        f'<Override PartName="/xl/worksheets/sheet1.xml" ContentType="{SHEET_TYPE}.worksheet+xml"/>'
+        '<Override PartName="/xl/sharedStrings.xml" '
+        f'ContentType="{SHEET_TYPE}.sharedStrings+xml"/></Types>'
+    ),
+    "_rels/.rels": _relations(officeDocument="xl/workbook.xml"),
+    "xl/_rels/workbook.xml.rels": _relations(
+        worksheet="worksheets/sheet1.xml", sharedStrings="sharedStrings.xml"
+    ),
+    "xl/workbook.xml": (
+        f'<workbook xmlns="{SPREADSHEET_NAMESPACE}" xmlns:r="{RELATIONSHIPS_NAMESPACE}"><sheets>'
+        '<sheet name="predictions" sheetId="1" r:id="rId1"/></sheets></workbook>'
+    ),
+}
+
+
+def write_workbook(file: IO[bytes], rows: Iterable[Sequence[str]]) -> None:
+    shared: list[str] = []
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, xml in XLSX_PARTS.items():
+            archive.writestr(name, xml)
+        with archive.open("xl/worksheets/sheet1.xml", "w") as sheet:
+            sheet.write(f'<worksheet xmlns="{SPREADSHEET_NAMESPACE}"><sheetData>'.encode())
+            for _, row in zip(range(MAX_XLSX_ROWS), rows, strict=False):
+                sheet.write(
+                    f"<row>{''.join(_cell_xml(text, shared) for text in row)}</row>".encode()
+                )
+            sheet.write(b"</sheetData></worksheet>")
+        archive.writestr(
+            "xl/sharedStrings.xml", f'<sst xmlns="{SPREADSHEET_NAMESPACE}">{"".join(shared)}</sst>'
+        )
+
+
+def _cell_xml(text: str, shared: list[str]) -> str:
+    """Text that needs an escape is added to `shared`: openpyxl undoes escapes only there."""
+    if not text:
+        return "<c/>"
+    text = INVALID_XML_CHARS.sub("\ufffd", text)
+    if (
+        len(text) > MAX_XLSX_CELL_CHARS // 2
+        and len(text.encode("utf-16-le")) > 2 * MAX_XLSX_CELL_CHARS
+    ):
+        mark = f" [cut: {len(text):,} characters in all; the .jsonl file has them] "
+        text = text[:12_000] + mark + text[-4_000:]  # the answer is usually at the end
+    text, escapes = LIKE_AN_ESCAPE.subn("_x005F_", text)
+    text = escape(text, {"\r": "&#13;"})  # an XML parser turns a bare CR into LF
+    element = f'<t xml:space="preserve">{text}</t>'
+    if not escapes:
+        return f'<c t="inlineStr"><is>{element}</is></c>'
+    shared.append(f"<si>{element}</si>")
+    return f'<c t="s"><v>{len(shared) - 1}</v></c>'
+
+
+EXPORT_FORMATS = {"PRED_FORMAT": ("xlsx", "tsv", "json"), "EVAL_FORMAT": ("csv", "json")}
+ID_COLUMNS = ("index", "id")
+
+
+class TableExporter:
+    """Making one checks the variables that choose the formats."""
+
+    def __init__(self) -> None:
+        self._prediction_format, self._score_format = map(_format_from_environment, EXPORT_FORMATS)
+
+    def write_predictions(self, store: ResultStore, rows: Sequence[Row], repeat: int) -> None:
+        """As JSON Lines, which lose nothing, and in the chosen format."""
+        stem, columns = _file_stem(store, repeat), dict[str, None]()
+        with atomic_file(lossless := store.folder / f"{stem}.jsonl") as file:
+            for row in rows:
+                if result := store.result(RowKey(row.id, repeat)):
+                    record = _prediction_record(row, result)
+                    columns |= dict.fromkeys(record)
+                    file.write(to_json(record) + b"\n")
+        records = (record for _, record in Journal(lossless).lines())
+        with atomic_file(store.folder / f"{stem}.{self._prediction_format}") as file:
+            if self._prediction_format == "json":
+                _write_json_list(file, records)
+            elif self._prediction_format == "tsv":
+                _write_safe_csv(file, _to_table(columns, records), "\t")
+            else:
+                write_workbook(file, _to_table(columns, records))
+
+    def write_grades(
+        self, store: ResultStore, benchmark: Benchmark, graded: Sequence[GradedRow], repeat: int
+    ) -> None:
+        assert benchmark.scorer is not None
+        stem = _file_stem(store, repeat)
+        columns = dict.fromkeys(key for item in graded for key in _grade_record(benchmark, item))
+        with atomic_file(store.folder / f"{stem}_per_row.csv") as file:
+            _write_safe_csv(
+                file, _to_table(columns, (_grade_record(benchmark, item) for item in graded))
+            )
+        for name, data in benchmark.scorer.files(graded, stem).items():
+            again = f"repeat{repeat + 1}_" if repeat and stem not in name else ""
+            write_atomically(store.folder / safe_filename(again + name), data)
+
+    def write_scores(self, store: ResultStore, summary: Summary) -> None:
+        overall = {"breakdown": "overall", "value": "", "rows": summary.done}
+        records = [overall | {"score": summary.score}] + [
+            {"breakdown": column, "value": value, **asdict(part)}
+            for column, parts in summary.breakdowns.items()
+            for value, part in parts.items()
+        ]
+        with atomic_file(store.folder / f"{_file_stem(store)}_acc.{self._score_format}") as file:
+            if self._score_format == "json":
+                _write_json_list(file, records)
+            else:
+                _write_safe_csv(file, _to_table(records[0], records))
+
+    def remove_scores(self, store: ResultStore) -> None:
+        """Those of an earlier time, when the run had answers."""
+        names = [f"{_file_stem(store)}_acc.{suffix}" for suffix in EXPORT_FORMATS["EVAL_FORMAT"]]
+        names += [f"{_file_stem(store, n)}_per_row.csv" for n in range(store.about["repeats"])]
+        for name in names:
+            (store.folder / name).unlink(missing_ok=True)
+
+
+def incremental_journal(store: ResultStore) -> Journal:
+    return Journal(store.folder / f"{_file_stem(store)}_incremental.jsonl")
+
+
+def _format_from_environment(variable: str) -> str:
+    choices = EXPORT_FORMATS[variable]
+    if (chosen := os.environ.get(variable, "").strip().lower() or choices[0]) not in choices:
+        raise ConfigError(f"{variable} cannot be '{chosen}'; {did_you_mean(chosen, choices)}")
+    return chosen
+
+
+def _file_stem(store: ResultStore, repeat: int = 0) -> str:
+    return model_folder_name(store.about["model"]) + (f"_repeat{repeat + 1}" if repeat else "")
+
+
+def _prediction_record(row: Row, result: RowResult) -> Json:
+    is_embedded = "image_path" in row.cells  # otherwise a short `image` is the user's own path
+    cells = {k: v for k, v in row.cells.items() if not (k == "image" and is_embedded)}
+    typed = result.value if isinstance(result.value, dict) else {}
+    extras = {
+        "status": result.status,
+        "error": result.error,
+        "value": result.value,
+        "artefact": result.artefact,
+        "tool_detections": result.detections,
+        "degradations": [{"kind": k, "text": text} for k, text in result.degradations.items()],
+        "team": result.team,
+        "usage": total_usage(result.usage),
+        "n_tool_calls": sum(result.tools.values()),
+        "latency_s": round(result.seconds, 3),
+    }
+    return {
+        **({} if any(column in cells for column in ID_COLUMNS) else {"index": row.id}),
+        **cells,
+        "prediction": result.exported_prediction,
+        **{f"prediction.{name}": value for name, value in typed.items()},
+        "extra_records": {k: v for k, v in extras.items() if v not in (None, [], {})},
+    }
+
+
+def _grade_record(benchmark: Benchmark, item: GradedRow) -> Json:
+    grade = item.grade
+    return {
+        "index": item.row.id,
+        "gt": benchmark.gold(item.row),
+        "pred": item.attempt.text if grade.read is None else grade.read,
+        "score": grade.score,
+        **{k: v for k, v in grade.details.items() if not isinstance(v, list | dict)},
+        "explanation": grade.explanation,
+    }
+
+
+def write_csv(path: Path, records: Sequence[Json]) -> None:
+    """As CSV that is safe to open in a spreadsheet. The first record's keys are the columns."""
+    with atomic_file(path) as file:
+        _write_safe_csv(file, _to_table(records[0], records))
+
+
+def _to_table(columns: Iterable[str], records: Iterable[Json]) -> Iterator[list[str]]:
+    yield (names := list(columns))
+    for record in records:
+        yield [_cell_text(record.get(name)) for name in names]
+
+
+def _cell_text(value: Any) -> str:
+    return value if isinstance(value, str) else "" if value is None else to_json(value).decode()
+
+
+def _write_json_list(file: IO[bytes], records: Iterable[Json]) -> None:
+    file.write(b"[")
+    for position, record in enumerate(records):
+        file.write(b",\n"[position == 0 :] + to_json(record))
+    file.write(b"\n]\n")
+
+
+def _write_safe_csv(file: IO[bytes], table: Iterable[list[str]], delimiter: str = ",") -> None:
+    """Write CSV or TSV for a spreadsheet, which must neither run a cell nor misread the encoding.
+
+    Excel takes a file for UTF-8 only if it has a byte-order mark. Plain ASCII needs none.
+    """
+    is_ascii = True
+    with tempfile.SpooledTemporaryFile(8 * MEGABYTE) as body:
+        text = io.TextIOWrapper(body, "utf-8", "replace", newline="")
+        writer = csv.writer(text, delimiter=delimiter)
+        for row in table:
+            is_ascii = is_ascii and all(cell.isascii() for cell in row)
+            writer.writerow(map(escape_formula, row))
+        text.detach().seek(0)
+        file.write(b"" if is_ascii else codecs.BOM_UTF8)
+        shutil.copyfileobj(body, file)

@@ -1,0 +1,207 @@
+"""A run's folder: making one, finding one, and keeping a second process out of it."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+from typing import Self
+
+import yaml
+
+from openvlharness.base.errors import InputError
+from openvlharness.base.files import (
+    PRIVATE_FILE_MODE,
+    PRIVATE_FOLDER_MODE,
+    create_private_folder,
+    make_private,
+    try_lock,
+    write_atomically,
+)
+from openvlharness.base.redact import redact_settings
+from openvlharness.base.text import Json, json_hash
+from openvlharness.config.schema import Config
+from openvlharness.evaluation.grading import JudgeConfig
+from openvlharness.evaluation.identity import (
+    ResolvedSolver,
+    config_fingerprint,
+    explicit_settings,
+    solver_identity,
+)
+from openvlharness.evaluation.store import ResultStore, read_versioned, write_versioned
+
+MANIFEST_VERSION = 1
+MANIFEST_FILE = "run_manifest.json"
+LOCK_FILE = ".lock"
+MAX_SEARCH_DEPTH = 6  # folders between a work folder and a run
+WINDOWS_DEVICE_NAME = re.compile(
+    r"^(?:con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE
+)  # on Windows
+MAX_LOCK_ATTEMPTS = 5  # a viewer takes the lock for an instant, to see whether the run is live
+
+
+class RunFolder:
+    """One solver's results on one or more data sets."""
+
+    def __init__(self, folder: Path) -> None:
+        if not is_run(folder):
+            raise InputError(f"{folder} is not a run: it has no {MANIFEST_FILE}")
+        self.folder = folder
+        self.manifest = read_versioned(folder / MANIFEST_FILE, MANIFEST_VERSION)
+
+    @classmethod
+    def create(cls, folder: Path, config: Config, resolved: ResolvedSolver, paths: Json) -> Self:
+        """`paths` are those of the configuration files, by "agent" and "judge"."""
+        snapshot = redact_settings(explicit_settings(config))
+        manifest = {
+            "run_id": folder.name,
+            "model_id": resolved.model,
+            "agent_class": config.agent_name,
+            "prediction_format": os.environ.get("PRED_FORMAT") or "xlsx",
+            "agent_config_version": config.agent_config_version,
+            "agent_config_hash": json_hash(config_fingerprint(config)),
+            "resolved_model_profiles": {
+                config.main_model: {
+                    "profile": resolved.profile,
+                    "prompt_sha256": {r: json_hash(text) for r, text in resolved.prompts.items()},
+                }
+            },
+            "fallbacks": resolved.fallbacks,
+            "solver": solver_identity(config, resolved),
+            "matching_policy": "the identity in each data set's store/about.json",
+            "config_paths": paths,
+            "config_snapshot_redacted": {"agent": snapshot},
+            "created_at_utc": datetime.now(UTC).isoformat(),
+        }
+        _write_yaml(folder / "agent_config.redacted.yaml", snapshot)
+        write_versioned(folder / MANIFEST_FILE, manifest, MANIFEST_VERSION)
+        return cls(folder)
+
+    def update_manifest(self, **fields: object) -> None:
+        if any(self.manifest.get(name) != value for name, value in fields.items()):
+            self.manifest |= fields
+            write_versioned(self.folder / MANIFEST_FILE, self.manifest, MANIFEST_VERSION)
+
+    def record_judge(self, judge: JudgeConfig) -> None:
+        snapshot = redact_settings(judge.model_dump(mode="json", exclude_none=True))
+        snapshots = self.manifest["config_snapshot_redacted"]
+        if snapshots.get("judge") != snapshot:
+            _write_yaml(self.folder / "judge_config.redacted.yaml", snapshot)
+        self.update_manifest(
+            judge_config_version=judge.judge_config_version,
+            judge_model_name=judge.model_name or "no_judge",
+            judge_model_hash=json_hash(judge.model_name),
+            config_snapshot_redacted=snapshots | {"judge": snapshot},
+        )
+
+    def dataset_folder(self, dataset: str, sample_filter: str = "all") -> Path:
+        within = "" if sample_filter == "all" else f"sample_filter={sample_filter}"
+        return self.folder / within / safe_filename(dataset)
+
+    def dataset_folders(self) -> list[Path]:
+        """The folder of each."""
+        folders = [*self.folder.glob("*/"), *self.folder.glob("sample_filter=*/*/")]
+        return sorted(filter(ResultStore.exists_in, folders))
+
+    def make_private(self) -> None:
+        """Close a run that others can read, such as one from 0.1.0, before more is added to it."""
+        names = MANIFEST_FILE, "*.redacted.yaml", "tool_env_snapshot.json"
+        settings = [path for name in names for path in self.folder.glob(name)]
+        for path in (*settings, *self.dataset_folders()):
+            make_private(path)
+
+    @property
+    def is_live(self) -> bool:
+        return is_locked(self.folder)
+
+
+@contextmanager
+def lock_folder(folder: Path) -> Iterator[None]:
+    """Hold a run's or job's folder for writing.
+
+    A folder that exists may be the user's own, such as `.`, so it keeps its mode and what we put
+    in it is private instead.
+    """
+    create_private_folder(folder)
+    (folder / LOCK_FILE).touch(PRIVATE_FILE_MODE)
+    with (folder / LOCK_FILE).open("ab") as file:
+        for _ in range(MAX_LOCK_ATTEMPTS):
+            if taken := try_lock(file):
+                break
+            time.sleep(0.02)
+        if not taken:
+            raise InputError(f"another process is working on {folder}; wait for it, or stop it")
+        if is_run(folder):
+            RunFolder(folder).make_private()
+        yield
+
+
+def is_locked(folder: Path) -> bool:
+    with suppress(OSError), (folder / LOCK_FILE).open("rb") as file:
+        return not try_lock(file)
+    return False
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / MANIFEST_FILE).is_file()
+
+
+def enclosing_run(folder: Path) -> Path:
+    """The run's folder if this is one of its data sets, as a summary prints them."""
+    around = folder.resolve().parents[:2] if ResultStore.exists_in(folder) else ()
+    return next(filter(is_run, around), folder)
+
+
+def find_runs(work_dir: Path) -> list[RunFolder]:
+    """The newest first. One that cannot be opened is passed over."""
+    runs = []
+    for folder in find_folders_with(MANIFEST_FILE, work_dir):
+        with suppress(InputError):
+            runs.append(RunFolder(folder))
+    return sorted(runs, key=lambda run: str(run.manifest.get("created_at_utc")), reverse=True)
+
+
+def find_folders_with(file: str, root: Path) -> Iterator[Path]:
+    """It looks neither into them, nor into runs or hidden folders."""
+    for parent, folders, files in os.walk(root):
+        if file in files:
+            yield Path(parent)
+        depth = len(Path(parent).relative_to(root).parts)
+        if file in files or MANIFEST_FILE in files or depth >= MAX_SEARCH_DEPTH:
+            folders.clear()
+        folders[:] = [name for name in folders if not name.startswith(".")]
+
+
+def model_folder_name(model: str) -> str:
+    return safe_filename(re.split(r"[/\\]", model.rstrip("/\\"))[-1])
+
+
+def safe_filename(text: str) -> str:
+    """One that every system takes for a file or a folder."""
+    return WINDOWS_DEVICE_NAME.sub(r"_\g<0>", re.sub(r"^\.|[^\w.-]|\.$", "_", text[:120])) or "_"
+
+
+def create_run_folder(config: Config, judge: JudgeConfig, model: str) -> Path:
+    """Made empty, where and as OpenVLHarness names it."""
+    parent = Path(config.evaluation.work_dir).expanduser()
+    parent /= f"{model_folder_name(model)}/{config.agent_name.lower()}"
+    name = safe_filename(
+        f"agent_{config.agent_config_version or 'custom'}_judge_{judge.judge_config_version}"
+        f"_{datetime.now():%Y%m%d_%H%M%S}_{config.evaluation.run_tag}"
+    )
+    parent.mkdir(parents=True, exist_ok=True)
+    for number in count(1):
+        with suppress(FileExistsError):
+            folder = parent / (name if number == 1 else f"{name}_{number}")
+            folder.mkdir(PRIVATE_FOLDER_MODE)
+            break
+    return folder
+
+
+def _write_yaml(path: Path, data: Json) -> None:
+    write_atomically(path, yaml.safe_dump(data, sort_keys=False, allow_unicode=True).encode())

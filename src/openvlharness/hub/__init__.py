@@ -1,0 +1,1 @@
+"""Downloading models and datasets from the Hugging Face Hub."""

@@ -1,0 +1,358 @@
+"""Videos with lazily decoded, timestamped frames, and object tracks through them."""
+
+from __future__ import annotations
+
+import bisect
+import math
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from PIL import Image as PIL
+
+from openvlharness.base.digests import file_digest
+from openvlharness.base.errors import MAX_FILE_BYTES, InputError, MediaError
+from openvlharness.base.files import read_bytes
+from openvlharness.media.decode import LOSSY_FORMATS, open_image_file
+from openvlharness.media.detections import Detections, RleMask
+from openvlharness.media.display import upright_rgb, upright_size
+from openvlharness.media.geometry import Box, Size, as_boxes, scale_size
+from openvlharness.media.image import BYTES_PER_PIXEL, Image, ImageOrigin, PixelCache, content_id
+
+READ_AHEAD_FRAMES = 32
+READ_AHEAD_CAPACITY_DIVISOR = 4  # of the pixel cache, so that frames do not evict each other unread
+
+
+@dataclass(frozen=True)
+class VideoSettings:
+    """`key_frames` are shown to a model, out of those sampled at no more than `max_fps`."""
+
+    key_frames: int = 32
+    max_fps: float | None = None
+    short_edge: int | None = None
+
+    def fit(self, size: Size) -> Size:
+        return scale_size(size, min(1.0, (self.short_edge or min(size)) / min(size)))
+
+
+class FrameSource(Protocol):
+    """Where frames come from: a video file, or a list of pictures."""
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def times(self) -> Sequence[float] | None:
+        """When each frame appears, in seconds. None if nobody said."""
+
+    @property
+    def fps(self) -> float | None: ...
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def files(self) -> Sequence[Path]:
+        """The files that it is read from."""
+
+    def frame_info(self, index: int) -> tuple[Size, bool]:
+        """A frame's upright size, and whether it was compressed with loss."""
+
+    def decode(self, indices: Sequence[int]) -> Iterator[PIL.Image]:
+        """The frames at these rising indices, in one pass."""
+
+
+@dataclass(frozen=True, eq=False)
+class Video:
+    """Frames go by their absolute index, 0 to `total_frames` - 1, however they are sampled."""
+
+    name: str
+    frame_source: FrameSource = field(repr=False)
+    cache: PixelCache = field(repr=False)
+    settings: VideoSettings = field(default=VideoSettings())
+    _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
+
+    @classmethod
+    def from_frames(
+        cls,
+        name: str,
+        images: Sequence[Image | str | os.PathLike[str]],
+        seconds: Sequence[float] | None = None,
+        *,
+        fps: float | None = None,
+        cache: PixelCache | None = None,
+    ) -> Video:
+        """Ready-made frames, timed by `seconds`, by `fps` or not at all. No file is read yet."""
+
+        stills = ImageSequence(name, images, seconds, fps)
+        if cache is None:
+            cache = images[0].cache if isinstance(images[0], Image) else PixelCache()
+        return cls(name, stills, cache)
+
+    def with_settings(self, settings: VideoSettings) -> Video:
+        return self if settings == self.settings else replace(self, settings=settings)
+
+    @cached_property
+    def id(self) -> str:
+        """The same for the same footage at the same frame size."""
+        return content_id(self.frame_source.id, f"short edge {self.settings.short_edge}")
+
+    @property
+    def total_frames(self) -> int:
+        return self.frame_source.count
+
+    @property
+    def fps(self) -> float | None:
+        """The native rate, which is a mean if it varies. None for frames without times."""
+        return self.frame_source.fps
+
+    @property
+    def duration(self) -> float | None:
+        """Seconds until the last frame ends."""
+        times = self.frame_source.times
+        return None if times is None else times[-1] + (1 / self.fps if self.fps else 0)
+
+    @property
+    def size(self) -> Size:
+        """Of the frames as they are given out: upright, and scaled by the settings."""
+        return self.settings.fit(self.frame_source.frame_info(0)[0])
+
+    def seconds(self, index: int) -> float:
+        return self._times()[self._check_index(index)]
+
+    def index_at(self, seconds: float) -> int:
+        """The frame on screen at that time, or the first or last outside the clip."""
+        # Containers round times, often to the millisecond.
+        return max(0, bisect.bisect_right(self._times(), seconds + 1e-3) - 1)
+
+    @cached_property
+    def indices(self) -> Sequence[int]:
+        """The sampled frames: all, or those that `max_fps` leaves."""
+        rate, times = self.settings.max_fps, self.frame_source.times
+        if not rate or times is None or not self.fps or rate >= self.fps:
+            return range(self.total_frames)
+        ticks = math.ceil((times[-1] - times[0] + 0.5 / self.fps) * rate)
+        nearest = (times[0] + tick / rate + 0.5 / self.fps for tick in range(ticks))
+        return tuple(dict.fromkeys(max(0, bisect.bisect_right(times, t) - 1) for t in nearest))
+
+    @property
+    def key_indices(self) -> list[int]:
+        return sample_evenly(self.indices, self.settings.key_frames)
+
+    @cached_property
+    def frames(self) -> tuple[Image, ...]:
+        """The key frames, which are what a model is shown."""
+        return tuple(self.get_frames(self.key_indices))
+
+    def frame(self, index: int) -> Image:
+        """Nothing is decoded until its pixels are used."""
+        return self.get_frames([index])[0]
+
+    def get_frames(self, indices: Iterable[int]) -> list[Image]:
+        """Frames that will all be used: decoding one decodes the next few in the same pass."""
+        wanted = [self._check_index(index) for index in indices]
+        batch = sorted(set(wanted))
+        return [self._frame_image(index, batch) for index in wanted]
+
+    def _frame_image(self, index: int, batch: Sequence[int]) -> Image:
+        size, lossy = self.frame_source.frame_info(index)
+        seconds = None if self.frame_source.times is None else round(self.seconds(index), 3)
+        return Image(
+            self._frame_id(index),
+            *self.settings.fit(size),
+            f"{self.name}, frame {index}" if seconds is None else f"{self.name} at {seconds:g} s",
+            partial(self._render, index, batch),
+            self.cache,
+            ImageOrigin("frame", seconds=seconds),
+            lossy=lossy,
+        )
+
+    def _render(self, index: int, batch: Sequence[int]) -> PIL.Image:
+        with self._lock:
+            if (held := self.cache.get(self._frame_id(index))) is not None:
+                return held  # another thread's pass brought it
+            room = self.cache.capacity // READ_AHEAD_CAPACITY_DIVISOR // BYTES_PER_PIXEL
+            start = bisect.bisect_right(batch, index)
+            each = math.prod(self.settings.fit(self.frame_source.frame_info(index)[0]))
+            ahead = batch[start : start + min(READ_AHEAD_FRAMES - 1, room // each)]
+            wanted = [index, *(i for i in ahead if self.cache.get(self._frame_id(i)) is None)]
+            decoded = []
+            for at, pixels in zip(wanted, self.frame_source.decode(wanted), strict=True):
+                if (size := self.settings.fit(pixels.size)) != pixels.size:
+                    pixels = pixels.resize(size, PIL.Resampling.BICUBIC, reducing_gap=3.0)
+                self.cache.put(self._frame_id(at), pixels)
+                decoded.append(pixels)
+            return decoded[0]
+
+    def _frame_id(self, index: int) -> str:
+        return content_id(self.id, f"frame {index}")
+
+    def _times(self) -> Sequence[float]:
+        if (times := self.frame_source.times) is None:
+            raise InputError(f"{self.name}: its frames came without times; go by frame index")
+        return times
+
+    def _check_index(self, index: int) -> int:
+        if not 0 <= index < self.total_frames:
+            raise InputError(
+                f"{self.name} has no frame {index}; its frames are 0 to {self.total_frames - 1}"
+            )
+        return int(index)
+
+
+def sample_evenly(indices: Sequence[int], max_count: int) -> list[int]:
+    """At most `most` of them, evenly from the first to the last. A single one is the middle."""
+    if len(indices) <= max_count:
+        return list(indices)
+    if max_count == 1:
+        return [indices[len(indices) // 2]]
+    return [
+        indices[round(step * (len(indices) - 1) / (max_count - 1))] for step in range(max_count)
+    ]
+
+
+class ImageSequence:
+    def __init__(
+        self,
+        name: str,
+        images: Sequence[Image | str | os.PathLike[str]],
+        seconds: Sequence[float] | None,
+        fps: float | None,
+    ) -> None:
+        self.count = len(images)
+        if not self.count:
+            raise InputError(f"{name}: a video needs at least one frame")
+        if fps is not None and not 0 < fps < math.inf:
+            raise InputError(f"{name}: frames per second must be above 0, not {fps}")
+        if seconds is None and fps:
+            seconds = [index / fps for index in range(self.count)]
+        if seconds is not None:
+            if len(seconds) != self.count or not all(a <= b for a, b in pairwise(seconds)):
+                raise InputError(f"{name}: give one time for each frame, in rising order")
+            if not fps and seconds[-1] > seconds[0]:
+                fps = (self.count - 1) / (seconds[-1] - seconds[0])
+        self.times, self.fps = seconds, fps
+        self._images = [p if isinstance(p, Image) else Path(p) for p in images]
+        self._frame_infos: dict[int, tuple[Size, bool]] = {}
+
+    @cached_property
+    def id(self) -> str:
+        marks = (p.id if isinstance(p, Image) else _digest(p) for p in self._images)
+        return content_id(*marks, repr(self.times))
+
+    @property
+    def files(self) -> Sequence[Path]:
+        return [picture for picture in self._images if isinstance(picture, Path)]
+
+    def frame_info(self, index: int) -> tuple[Size, bool]:
+        if isinstance(picture := self._images[index], Image):
+            return picture.size, picture.lossy
+        if index not in self._frame_infos:
+            with open_image_file(_read_image_file(picture), str(picture)) as file:
+                self._frame_infos[index] = upright_size(file), file.format in LOSSY_FORMATS
+        return self._frame_infos[index]
+
+    def decode(self, indices: Sequence[int]) -> Iterator[PIL.Image]:
+        for index in indices:
+            if isinstance(picture := self._images[index], Image):
+                yield picture.pixels()
+                continue
+            with open_image_file(_read_image_file(picture), str(picture)) as file:
+                pixels = upright_rgb(file)
+            yield pixels
+
+
+def _read_image_file(path: Path) -> bytes:
+    return read_bytes(path, MAX_FILE_BYTES, MediaError)
+
+
+def _digest(path: Path) -> str:
+    try:
+        return file_digest(path)
+    except OSError as error:
+        raise MediaError(f"{path}: {error.strerror}") from None
+
+
+@dataclass(frozen=True)
+class ObjectPrompt:
+    """One object, pointed out in one frame by a box, or by points on it (1) and off it (0)."""
+
+    label: str
+    frame: int
+    box: Box | None = None
+    points: tuple[tuple[float, float], ...] = ()
+    point_labels: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class TrackObservation:
+    """In the pixels of the video's frames."""
+
+    box: Box
+    score: float = 1.0
+    mask: RleMask | None = field(default=None, repr=False)
+
+
+def to_observations(found: Detections) -> list[TrackObservation]:
+    masks = found.masks or [None] * len(found)
+    rows = zip(found.boxes.tolist(), found.scores.tolist(), masks, strict=True)
+    return [TrackObservation(tuple(box), score, mask) for box, score, mask in rows]
+
+
+@dataclass(frozen=True)
+class ObjectTrack:
+    """One object. `label` is the phrase or the seed's label, and `seen` goes by frame index."""
+
+    id: int
+    label: str
+    observations: Mapping[int, TrackObservation]
+
+    @property
+    def first_frame(self) -> int:
+        return min(self.observations)
+
+    @property
+    def last_frame(self) -> int:
+        return max(self.observations)
+
+
+@dataclass(frozen=True, eq=False)
+class VideoTracks:
+    """What `model` followed through `frames`, which are all the frames that it looked at.
+
+    `unchecked` is the part of the phrases that it could not tell apart, as in `Detections`.
+    """
+
+    video: Video
+    frames: tuple[int, ...]
+    tracks: tuple[ObjectTrack, ...]
+    model: str = ""
+    unchecked: str = ""
+
+    def __len__(self) -> int:
+        return len(self.tracks)
+
+    def detections_at(self, frame: int) -> Detections:
+        """The objects seen in one frame, each labelled with its identity."""
+        here = [
+            (track, track.observations[frame])
+            for track in self.tracks
+            if frame in track.observations
+        ]
+        masks = tuple(seen.mask for _, seen in here if seen.mask is not None)
+        return Detections(
+            self.video.frame(frame),
+            ", ".join(dict.fromkeys(track.label for track in self.tracks)),
+            as_boxes([seen.box for _, seen in here]),
+            np.array([seen.score for _, seen in here]),
+            tuple(f"{track.label} {track.id}" for track, _ in here),
+            self.model,
+            masks if masks and len(masks) == len(here) else None,
+            self.unchecked,
+        )

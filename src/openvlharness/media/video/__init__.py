@@ -1,1 +1,0 @@
-"""Videos: any frame on demand, from a file or from ready-made frames."""

@@ -1,0 +1,501 @@
+"""A question's working memory: images, tool results and URLs under short handles, and their
+descriptions for the model.
+"""
+
+from __future__ import annotations
+
+import builtins
+import keyword
+import re
+import reprlib
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from openvlharness.base.errors import MediaError, ToolError
+from openvlharness.base.text import Json, is_web_url, one_line, url_host
+from openvlharness.media.cameras import CameraPoses, DepthMap
+from openvlharness.media.detections import Detections, Transcript
+from openvlharness.media.geometry import Boxes, as_boxes
+from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.sources import is_data_url, load_images, load_images_from_url
+
+USER_INPUT = "user_input"
+SOLE_INPUT_ALIASES = ("image", "image.jpg", "image.jpeg", "image.png")
+MAX_LISTED_INPUTS = 24
+
+
+@dataclass
+class ImageEntry:
+    """An entry with a `url` and no `image` is downloaded when it is first used."""
+
+    handle: str
+    source: str
+    image: Image | None = None
+    url: str | None = None
+
+
+class ImageMemory:
+    def __init__(self, cache: PixelCache) -> None:
+        self.cache = cache
+        self.inputs: list[ImageEntry] = []
+        self.generated: list[ImageEntry] = []
+        self._by_name: dict[str, ImageEntry | None] = {}  # None: the alias fits several images
+        self._by_content: dict[str, ImageEntry] = {}  # by image id, or by URL
+
+    def __iter__(self) -> Iterator[ImageEntry]:
+        return iter([*self.inputs, *self.generated])
+
+    def add_inputs(self, images: Sequence[Image]) -> list[str]:
+        """The handles of a message's images. One that an earlier message had keeps its own."""
+        earlier = {entry.image: entry.handle for entry in reversed(self.inputs)}
+        return [earlier.get(image) or self.add_input(image) for image in images]
+
+    def add_input(self, image: Image) -> str:
+        """Inputs are numbered by position, so that "the third image" is always input_image_3."""
+        number = len(self.inputs) + 1
+        entry = ImageEntry(f"input_image_{number}", USER_INPUT, image)
+        self.inputs.append(entry)
+        self._by_content.setdefault(image.id, entry)
+        for alias in {image.name.casefold(), re.split(r"[/\\]", image.name)[-1].casefold()}:
+            known = self._by_name.setdefault(alias, entry)
+            if known is not None and known.image != image:
+                self._by_name[alias] = None
+        self._by_name[entry.handle] = self._by_name[f"image_{number}"] = entry
+        return entry.handle
+
+    def add(self, image: Image, source: str) -> str:
+        return self._add_generated(image.id, ImageEntry("", source, image)).handle
+
+    def add_url(self, url: str) -> str:
+        return self._add_generated(url, ImageEntry("", f"downloaded:{url}", url=url)).handle
+
+    def handle_of(self, image: Image) -> str | None:
+        entry = self._by_content.get(image.id)
+        return entry.handle if entry else None
+
+    def entry(self, reference: str | None) -> ImageEntry:
+        """The entry that a handle or alias names. With none, the only input image."""
+        name = (reference or "").strip(" []<>\"'`").casefold()
+        if entry := self._by_name.get(name):
+            return entry
+        candidates = self.inputs or self.generated
+        if len(candidates) == 1 and name in ("", *SOLE_INPUT_ALIASES):
+            return candidates[0]
+        if not name:
+            problem = "image_id is needed to say which image is meant"
+        elif name in self._by_name:
+            problem = f"'{reference}' fits several images"
+        else:
+            problem = f"there is no image '{one_line(reference or '', 80)}'"
+        raise self._unresolved_error(problem)
+
+    async def resolve(self, reference: str | None) -> ImageEntry:
+        """Like `entry`, but with its image loaded, and a URL or data URL is taken in as well.
+
+        A model chose the reference, so it never names a local file or a private address.
+        """
+        try:
+            if reference and reference.casefold() not in self._by_name:
+                if is_data_url(reference):
+                    image = (await load_images(reference, self.cache, [1]))[0]
+                    return self.entry(self.add(image, "inline_data"))
+                if is_web_url(reference) and reference not in self._by_content:
+                    image = (await load_images_from_url(reference, self.cache, [1]))[0]
+                    return self.entry(self.add(image, f"downloaded:{reference}"))
+            entry = self._by_content.get(reference or "") or self.entry(reference)
+            if entry.image is None and entry.url:
+                entry.image = (await load_images_from_url(entry.url, self.cache, [1]))[0]
+                self._by_content.setdefault(entry.image.id, entry)
+            return entry
+        except MediaError as error:
+            raise self._unresolved_error(str(error)) from None
+
+    def describe(self) -> list[str]:
+        """A line for each image. The middle of a long document is one line."""
+        lines = [f"- {entry.handle}: {entry.source}" for entry in self.inputs]
+        if len(lines) > MAX_LISTED_INPUTS:
+            first, last = self.inputs[MAX_LISTED_INPUTS - 2], self.inputs[-2]
+            lines[MAX_LISTED_INPUTS - 2 : -1] = [f"- {first.handle} to {last.handle}: {USER_INPUT}"]
+        return lines + [f"- {entry.handle}: {entry.source}" for entry in self.generated]
+
+    def _add_generated(self, content: str, entry: ImageEntry) -> ImageEntry:
+        if content not in self._by_content:
+            entry.handle = f"tool_generated_image_{len(self.generated) + 1}"
+            self.generated.append(entry)
+            self._by_content[content] = self._by_name[entry.handle] = entry
+        return self._by_content[content]
+
+    def _unresolved_error(self, problem: str) -> ToolError:
+        listed = ", ".join(line[2:].partition(":")[0] for line in self.describe())
+        return ToolError(
+            f"{problem}. "
+            + (f"Available image ids: {listed}." if listed else "There are no images."),
+            "unresolved_image_reference",
+            available_image_ids=[entry.handle for entry in self],
+        )
+
+
+ToolValue = Detections | Transcript | DepthMap | CameraPoses | Mapping[str, Any]
+
+MAX_SLUG_LENGTH = 30
+# What a script has besides its bindings.
+RESERVED_NAMES = frozenset(
+    {"np", "numpy", "math", "json", "re", "plt", "PIL", "show", "open_image"}
+)
+
+
+@dataclass
+class ValueBinding:
+    """A value with the call that made it."""
+
+    name: str
+    value: ToolValue
+    tool: str
+    arguments: Json
+
+
+def slugify(query: str) -> str:
+    """The query as the tail of a Python name. Letters of any script are kept."""
+    # Python reads names in NFKC, so a name in any other form could not be typed.
+    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", query).lower())
+    kept = "".join(c if f"a{c}".isidentifier() else "_" for c in folded)
+    tail = re.sub(r"_+", "_", kept).strip("_")
+    tail = f"q_{tail}" if tail[:1].isdigit() else tail
+    return tail[:MAX_SLUG_LENGTH].rstrip("_") or "result"
+
+
+class ValueMemory:
+    def __init__(self) -> None:
+        self._bindings: dict[str, ValueBinding] = {}
+
+    def __iter__(self) -> Iterator[ValueBinding]:
+        return iter(list(self._bindings.values()))
+
+    def __len__(self) -> int:
+        return len(self._bindings)
+
+    def add(self, wanted: str, value: ToolValue, tool: str, arguments: Json) -> str:
+        """Store `value` under `wanted`, numbered if that would shadow anything."""
+        stem = unicodedata.normalize("NFKC", wanted) if wanted.isidentifier() else slugify(wanted)
+        stem = stem if stem.isidentifier() else f"q_{stem}"
+        name, number = stem, 1
+        while self._is_taken(name):
+            number += 1
+            name = f"{stem}_{number}"
+        self._bindings[name] = ValueBinding(name, value, tool, arguments)
+        return name
+
+    def _is_taken(self, name: str) -> bool:
+        in_python = keyword.iskeyword(name) or hasattr(builtins, name)
+        return in_python or name in RESERVED_NAMES or name in self._bindings
+
+
+MASKS_KEY = "pred_masks"
+BOXES_DESCRIPTION = "(N, 4) array of [x1, y1, x2, y2] in the pixels of"
+DEPTH_DESCRIPTIONS = {
+    "meters": "(H, W) array of metres, indexed [y, x]; 0 is unknown",
+    "relative": "(H, W) array indexed [y, x]; larger is farther, but ratios mean nothing",
+}
+CAMERA_DESCRIPTIONS = {
+    "cameras": "a dict per registered image, relative to the reference: image_id, image_index, "
+    "camera_center_delta [x, y, z], forward_direction, yaw_deg (+ right), pitch_deg (+ down)",
+    "units": "of positions: 'meters', or 'unknown', when only directions and ratios hold",
+}
+
+
+@dataclass(frozen=True)
+class ValueField:
+    value: Any
+    description: str = ""
+
+
+def value_fields(
+    value: ToolValue, images: ImageMemory, *, masks: bool = False
+) -> dict[str, ValueField]:
+    """Masks are large, so they are unpacked only on request."""
+    match value:
+        case Detections():
+            unpacked = None
+            if masks and value.masks is not None:
+                unpacked = np.zeros((len(value), value.image.height, value.image.width), bool)
+                for index, mask in enumerate(value.masks):
+                    unpacked[index] = mask.array()
+            return {
+                "pred_boxes": ValueField(
+                    value.boxes, f"{BOXES_DESCRIPTION} image_id, numbered as in the overlay"
+                ),
+                "pred_scores": ValueField(value.scores, "(N,) array of confidences from 0 to 1"),
+                "labels": ValueField(list(value.labels), "what the detector called each object"),
+                MASKS_KEY: ValueField(
+                    unpacked, "(N, H, W) bool array, or None if there are no masks"
+                ),
+                "num_masks": ValueField(None if value.masks is None else len(value), "N, or None"),
+                **_source_fields(value.image, "pixels", images),
+                **_original_image_fields(value.image, value.boxes, images),
+            }
+        case Transcript():
+            boxes = as_boxes([region.box for region in value.regions])
+            return {
+                "text": ValueField(value.text, "all the text, a row to a line"),
+                "pieces": ValueField(
+                    [r.text for r in value.regions], "the N separate pieces of text"
+                ),
+                "boxes": ValueField(boxes, f"where each piece is: {BOXES_DESCRIPTION} image_id"),
+                **_source_fields(value.image, "pixels", images),
+                **_original_image_fields(value.image, boxes, images),
+            }
+        case DepthMap():
+            return {
+                f"depth_{value.units}": ValueField(value.depth, DEPTH_DESCRIPTIONS[value.units]),
+                "depth_shape": ValueField(list(value.depth.shape), "[H, W]"),
+                "colormap": ValueField(value.colormap),
+                "size": ValueField(list(value.depth.shape), "[H, W]"),
+                **_source_fields(value.image, value.units, images),
+            }
+        case CameraPoses():
+            described = value.to_dict([images.handle_of(image) for image in value.images])
+            return {
+                "intrinsics": ValueField(
+                    value.intrinsics.astype(np.float32), "(N, 3, 3) array, in each image's pixels"
+                ),
+                "extrinsics": ValueField(
+                    value.extrinsics.astype(np.float32),
+                    "(N, 3, 4) array of world-to-camera [R|t]; NaN for an unregistered image",
+                ),
+                **{
+                    key: ValueField(item, CAMERA_DESCRIPTIONS.get(key, ""))
+                    for key, item in described.items()
+                },
+            }
+        case _:
+            return {str(key): ValueField(item) for key, item in value.items()}
+
+
+def _source_fields(image: Image, units: str, images: ImageMemory) -> dict[str, ValueField]:
+    return {
+        "image_id": ValueField(images.handle_of(image), "the image that was examined"),
+        "orig_img_h": ValueField(image.height, "H, its height in pixels"),
+        "orig_img_w": ValueField(image.width, "W, its width in pixels"),
+        "units": ValueField(units),
+    }
+
+
+def _original_image_fields(
+    image: Image, boxes: Boxes, images: ImageMemory
+) -> dict[str, ValueField]:
+    if image.parent is None:
+        return {}
+    return {
+        "original_image_id": ValueField(
+            images.handle_of(image.original), "what image_id was cut from"
+        ),
+        "original_boxes": ValueField(
+            image.to_original(boxes), f"{BOXES_DESCRIPTION} original_image_id"
+        ),
+    }
+
+
+# Parentheses count as part of an address only in pairs, as in Wikipedia's titles.
+URL_PATTERN = re.compile(
+    r"""(https?://(?:[^\s<>"'`()\[\]]|\([^\s<>()]*\))+(?<![.,;:!?]))( <img>)?"""
+)
+IMAGE_URL_PATTERN = re.compile(r"\.(jpe?g|png|webp|gif|bmp|svg|tiff?|ico)($|[?#])", re.IGNORECASE)
+IMAGE_PLACEHOLDER_PATTERN = re.compile(r"<image ([0-9a-f]+)>")
+HANDLE_PATTERN = re.compile(r"(webpage_url|tool_generated_image|input_image)_\d+")
+
+
+def image_placeholder(image: Image) -> str:
+    """What stands for an attached image in a tool's text, until `shorten` knows its handle."""
+    return f"<image {image.id}>"
+
+
+@dataclass(frozen=True)
+class UrlEntry:
+    handle: str
+    url: str
+    source: str
+
+
+class UrlMemory:
+    def __init__(self, images: ImageMemory, max_listed: int | None) -> None:
+        self._images = images
+        self._max_listed = max_listed
+        self._pages: dict[str, UrlEntry] = {}
+
+    def __len__(self) -> int:
+        return len(self._pages)
+
+    def replace_with_handles(self, text: str, source: str) -> str:
+        """`text` with each address replaced by a handle. Pictures are fetched on first use."""
+
+        def handle(match: re.Match[str]) -> str:
+            url = match[1]
+            if match[2] or IMAGE_URL_PATTERN.search(url):
+                return f"[{self._images.add_url(url)}]"
+            entry = UrlEntry(f"webpage_url_{len(self._pages) + 1}", url, source)
+            return f"[{self._pages.setdefault(url, entry).handle}]"
+
+        known = {entry.image.id: f"[{entry.handle}]" for entry in self._images if entry.image}
+        return IMAGE_PLACEHOLDER_PATTERN.sub(
+            lambda match: known.get(match[1], match[0]), URL_PATTERN.sub(handle, text)
+        )
+
+    def resolve(self, reference: str) -> str:
+        """The address behind a handle. What is not meant as one is returned as it is."""
+        name = reference.strip(" []<>\"'`").casefold()
+        if not HANDLE_PATTERN.fullmatch(name):
+            return reference
+        # A page about a picture may end in .jpg, and then has a picture's handle.
+        addresses = {entry.handle: entry.url for entry in self._images}
+        addresses |= {page.handle: page.url for page in self._pages.values()}
+        if url := addresses.get(name):
+            return url
+        raise ToolError(
+            f"there is no web page '{one_line(name, 80)}'. "
+            "Give a handle from a search result, or a whole address.",
+            "invalid_tool_arguments",
+        )
+
+    def describe(self) -> list[str]:
+        """The latest pages. Older ones still resolve."""
+        pages = list(self._pages.values())[-(self._max_listed or 0) :]
+        return [f"- {page.handle}: {page.source} ({url_host(page.url)})" for page in pages]
+
+
+@dataclass(frozen=True)
+class MemorySettings:
+    """Images are always kept. With `values` or `urls` off, nothing is added to that module."""
+
+    values: bool = True
+    urls: bool = True
+    listed_pages: int | None = 20
+    emit_policy: Literal["always", "on_change"] = "always"
+
+
+class WorkingMemory:
+    """`results` is a team's tool cache, which its members' memories share. Alone, there is none."""
+
+    def __init__(
+        self, settings: MemorySettings | None = None, cache: PixelCache | None = None
+    ) -> None:
+        self.settings = settings or MemorySettings()
+        self.images = ImageMemory(cache or PixelCache())
+        self.values = ValueMemory()
+        self.urls = UrlMemory(self.images, self.settings.listed_pages)
+        self.shared_results: dict[str, object] | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.images.describe() or len(self.values) or self.urls.describe())
+
+    def empty_copy(self) -> WorkingMemory:
+        memory = WorkingMemory(self.settings, self.images.cache)
+        memory.shared_results = self.shared_results
+        return memory
+
+    def image(self, reference: str | None = None) -> Image:
+        """The image that a handle names, for a tool to work on: without our own drawings."""
+        entry = self.images.entry(reference)
+        if entry.image is None:
+            raise ToolError(f"{entry.handle} has not been downloaded", "unresolved_image_reference")
+        return entry.image.without_overlays
+
+    def environment_update(self, previous: str | None) -> str | None:
+        """The Environment Update to send after `previous`, if the emit policy calls for one."""
+        sections = ["Environment Update (the state of your workspace, not a new question)"]
+        if images := self.images.describe():
+            sections.append("\n".join(["Images. Use exactly these ids, and no others:", *images]))
+        else:
+            sections.append("There are no images. Tools that take only text still work.")
+        if bindings := [
+            f"- {binding.name}: dict (keys: {', '.join(value_fields(binding.value, self.images))})"
+            for binding in self.values
+        ]:
+            sections.append("\n".join(["Stored results, which code can compute on:", *bindings]))
+        if pages := self.urls.describe():
+            sections.append("\n".join(["Web pages:", *pages]))
+        text = "\n\n".join(sections)
+        return None if self.settings.emit_policy == "on_change" and text == previous else text
+
+
+MAX_CATALOG_IMAGES = 40
+MAX_PREVIEW_ARRAY_SIZE = 16
+
+
+def describe_memory(memory: WorkingMemory, *, can_mask: bool) -> str:
+    """`can_mask` says that masks will be made for any script that reads them."""
+    lines = ["Images, for open_image():"]
+    for entry in list(memory.images)[-MAX_CATALOG_IMAGES:]:
+        size = f", {entry.image.width} wide by {entry.image.height} high" if entry.image else ""
+        lines.append(f"  {entry.handle!r}  # {entry.source}{size}")
+    lines.append("\nVariables:" if len(memory.values) else "\nThere are no variables.")
+    for binding in memory.values:
+        asked = {key: value for key, value in binding.arguments.items() if key != "image_id"}
+        lines.append(
+            f"{binding.name} = {{  # from {binding.tool} {one_line(str(asked or ''), 200)}"
+        )
+        for key, field in value_fields(binding.value, memory.images).items():
+            has_masks = key == MASKS_KEY and (can_mask or getattr(binding.value, "masks", None))
+            lines.append(
+                f"    {key!r}: {'...' if has_masks else _preview_field(field)},{_field_comment(field)}"
+            )
+        lines.append("}")
+    return "\n".join(lines)
+
+
+def binding_descriptors(memory: WorkingMemory) -> dict[str, Json]:
+    """The variables as OpenVLHarness's `binding_descriptors`, which its router's coder reads."""
+    described = {}
+    for binding in memory.values:
+        listed = {}
+        for key, field in value_fields(binding.value, memory.images).items():
+            masks = getattr(binding.value, "masks", None) if key == MASKS_KEY else None
+            shape = getattr(field.value, "polygon", None)
+            listed[key] = {
+                "dtype": "ndarray" if masks else f"{type(field.value).__name__}{shape or ''}",
+                "description": field.description,
+                "shape_hint": "" if shape is None else str(shape),
+                "preview": "..." if masks else one_line(_preview_field(field), 120),
+            }
+        asked = {
+            k: v for k, v in binding.arguments.items() if k != "image_id" and len(str(v)) <= 200
+        }
+        described[binding.name] = {
+            "key": binding.name,
+            "source_tool": binding.tool,
+            "source_args": asked,
+            "fields": listed,
+        }
+    return described
+
+
+def describe_descriptors(described: dict[str, Json]) -> str:
+    """The catalogue of a caller who sent `binding_descriptors`, and runs the script themselves."""
+    lines = ["This script has no images, so open_image() and show() do not exist."]
+    lines.append("\nVariables:" if described else "\nThere are no variables.")
+    for name, binding in described.items():
+        source = f"{binding.get('source_tool', '')} {binding.get('source_args') or ''}"
+        lines.append(f"{name} = {{  # from {one_line(source, 250)}")
+        for key, field in (binding.get("fields") or {}).items():
+            about = (field.get(part) for part in ("dtype", "shape_hint", "description"))
+            comment = one_line("; ".join(str(part) for part in about if part))
+            lines.append(f"    {key!r}: {one_line(str(field.get('preview', '...')))},  # {comment}")
+        lines.append("}")
+    return "\n".join(lines)
+
+
+def _preview_field(field: ValueField) -> str:
+    value = field.value
+    if not isinstance(value, np.ndarray):
+        return one_line(repr(value[:200]) if isinstance(value, str) else reprlib.repr(value), 200)
+    if value.size <= MAX_PREVIEW_ARRAY_SIZE or value.dtype.kind not in "fiu":
+        return f"array({one_line(np.array2string(value, precision=2, separator=', '), 160)})"
+    return f"<array {value.shape} from {np.nanmin(value):.4g} to {np.nanmax(value):.4g}>"
+
+
+def _field_comment(field: ValueField) -> str:
+    return f"  # {field.description}" if field.description else ""

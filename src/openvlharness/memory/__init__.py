@@ -1,1 +1,0 @@
-"""What a question has gathered: images, values and web pages, each under a short name."""

@@ -1,0 +1,148 @@
+"""Reading what a model wrote: its reasoning, its tool calls and their arguments."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import orjson
+
+from openvlharness.base.errors import MAX_NESTING_DEPTH
+from openvlharness.base.text import find_json_values, one_line, replace_surrogates
+from openvlharness.models.types import ToolSpec
+from openvlharness.trajectory.events import ToolCall
+
+UNNAMED_TOOL = "unnamed_tool"
+CALL_BLOCK = re.compile(
+    r"(?:<tool_call>|\[TOOL_CALLS\])(.*?)(?:</tool_call>|(?=<tool_call>|<answer>)|\Z)",
+    re.DOTALL | re.IGNORECASE,
+)
+XML_FUNCTION = re.compile(r"<function=([\w.-]+)>")
+XML_PARAMETER = re.compile(r"<parameter=([\w.-]+)>([^<]*(?:<(?!/?parameter)[^<]*)*)")
+KIMI_CALL = re.compile(
+    r"<\|tool_call_begin\|>\s*([\w.-]+)(?::\d+)?\s*(?:<\|tool_call_argument_begin\|>)?"
+)
+THINK_OPEN_TAG = re.compile(r"<(?:think|thought)>|\[THINK\]|◁think▷", re.IGNORECASE)
+THINK_CLOSE_TAG = re.compile(r"</(?:think|thought)>|\[/THINK\]|◁/think▷", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class ParsedReply:
+    """A reply's text, taken apart."""
+
+    text: str
+    reasoning: str
+    calls: tuple[ToolCall, ...]
+
+
+def parse_reply_text(content: str, tools: Sequence[ToolSpec]) -> ParsedReply:
+    text, reasoning = split_reasoning(replace_surrogates(content))
+    text = _normalize_call_markup(text, tools)
+    calls = [call for block in CALL_BLOCK.findall(text) for call in _parse_call_block(block)]
+    text = CALL_BLOCK.sub("", text).replace("</tool_call>", "")
+    return ParsedReply(text.strip(), reasoning, tuple(calls))
+
+
+def split_reasoning(content: str) -> tuple[str, str]:
+    """Text and reasoning. Some templates open `<think>` themselves; a cut reply never closes it."""
+    *thoughts, rest = THINK_CLOSE_TAG.split(content)
+    text, *unfinished = THINK_OPEN_TAG.split(rest)
+    return text.strip(), THINK_OPEN_TAG.sub("", "\n".join([*thoughts, *unfinished])).strip()
+
+
+def make_tool_call(call_id: object, name: object, arguments: object) -> ToolCall:
+    """A call that any server accepts back in a history, however it was written."""
+    raw = replace_surrogates(arguments if isinstance(arguments, str) else json.dumps(arguments))
+    call = ToolCall(
+        id=call_id if isinstance(call_id, str) and call_id else new_call_id(),
+        name=re.sub(r"[^A-Za-z0-9_-]", "_", str(name or UNNAMED_TOOL).removeprefix("functions."))[
+            :64
+        ],
+        arguments={},
+        raw=raw,
+    )
+    parsed: Any = raw
+    try:
+        for _ in range(3):  # some servers encode the arguments twice
+            if isinstance(parsed, str):
+                parsed = orjson.loads(parsed.strip() or "null")
+    except orjson.JSONDecodeError as error:
+        return replace(call, problem=f"the arguments are not valid JSON ({error.msg})")
+    if parsed is not None and not isinstance(parsed, dict):
+        return replace(call, problem="the arguments must be a JSON object")
+    if _is_too_deep(parsed):
+        return replace(call, problem="the arguments are nested too deeply")
+    return replace(call, arguments=parsed or {})
+
+
+def new_call_id() -> str:
+    return f"c{secrets.token_hex(4)}"  # nine letters and digits, the only form Mistral takes
+
+
+def deduplicate_call_ids(calls: Sequence[ToolCall]) -> tuple[ToolCall, ...]:
+    """Some servers give every call of a turn the same id, and results are matched by it."""
+    distinct: dict[str, ToolCall] = {}
+    for call in calls:
+        call_id = new_call_id() if call.id in distinct else call.id
+        distinct[call_id] = replace(call, id=call_id)
+    return tuple(distinct.values())
+
+
+def _normalize_call_markup(text: str, tools: Sequence[ToolSpec]) -> str:
+    """Each family's way of writing a call, put between `<tool_call>` tags."""
+    text = KIMI_CALL.sub(r"<tool_call><function=\1>", text).replace("<|python_tag|>", "<tool_call>")
+    text = re.sub(r"<\|tool_call(_end|s_section_begin|s_section_end)\|>", "</tool_call>", text)
+    if CALL_BLOCK.search(text):
+        return text
+    text = text.replace("<function=", "<tool_call><function=")
+    # With no markup at all, JSON is a call only if it names a tool that was offered.
+    names = "|".join(re.escape(tool.name) for tool in tools) or "(?!)"
+    wrapper = r'(?:\{\s*+(?:"type"\s*+:\s*+"function"\s*+,\s*+)?"function"\s*+:\s*+)?'
+    bare = rf'(?:```\w*+\s*+)?(?:\[\s*+)?{wrapper}\{{\s*+"name"\s*+:\s*+"(?:{names})"'
+    return re.sub(bare, r"<tool_call>\g<0>", text, count=1)
+
+
+def _parse_call_block(block: str) -> Iterator[ToolCall]:
+    if function := XML_FUNCTION.search(block):
+        written = block[function.end() :].partition("</function>")[0].strip()
+        arguments = {key: _xml_value(value) for key, value in XML_PARAMETER.findall(block)}
+        yield make_tool_call(None, function[1], arguments or written)
+    elif calls := [call for value in find_json_values(block) for call in _parse_json_calls(value)]:
+        yield from calls
+    else:
+        name = re.search(r"""name["']?\s*:\s*["']([^"']+)""", block)
+        problem = f"this call is not valid JSON with a name and arguments: {one_line(block, 200)}"
+        yield replace(
+            make_tool_call(None, name and name[1], {}), raw=block.strip(), problem=problem
+        )
+
+
+def _parse_json_calls(value: object) -> list[ToolCall]:
+    calls = []
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, dict) and isinstance(item.get("function"), dict):
+            item = item["function"]
+        if isinstance(item, dict) and isinstance(item.get("name"), str) and not _is_too_deep(item):
+            arguments = item.get("arguments", item.get("parameters", {}))
+            calls.append(make_tool_call(None, item["name"], arguments))
+    return calls
+
+
+def _xml_value(text: str) -> object:
+    """Lists and objects are JSON. Scalars stay text, for the tool's own types to read."""
+    with contextlib.suppress(orjson.JSONDecodeError):
+        if isinstance(value := orjson.loads(text), list | dict) and not _is_too_deep(value):
+            return value
+    return text.strip()
+
+
+def _is_too_deep(value: object, room: int = MAX_NESTING_DEPTH) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return room == 0 or any(_is_too_deep(item, room - 1) for item in items)

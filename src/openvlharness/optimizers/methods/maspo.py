@@ -1,0 +1,271 @@
+"""MASPO (arXiv:2605.06623): beam search for each role, scored by the effect of its output on the
+team.
+"""
+
+from __future__ import annotations
+
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from openvlharness.base.parsing import final_statement, own_matches, spoken
+from openvlharness.base.text import truncate_middle
+from openvlharness.config.validation import ConfigSection, NonNegativeInt, PositiveInt
+from openvlharness.optimizers import prompting
+from openvlharness.optimizers.methods.method import Method, Temperature
+from openvlharness.optimizers.prompting import fill_template, make_excerpt, text_between
+from openvlharness.optimizers.records import RolloutRecord
+from openvlharness.optimizers.reflection import ReflectionRequest
+from openvlharness.optimizers.search import BundleTrial, Search, SearchScope
+
+TIE = 0.5
+MAX_COMPARED_MESSAGES = 3
+RolloutPair = tuple[RolloutRecord, RolloutRecord]
+"""The parent's rollout of a row, and the child's."""
+
+
+@dataclass(frozen=True)
+class PairwiseWins:
+    """The child's, by row, from 0 to 1. A final role has only `metric`."""
+
+    metric: dict[str, float]
+    local: dict[str, float]
+    lookahead: dict[str, float]
+
+    @property
+    def score(self) -> float:
+        rates = (fmean(wins.values()) if wins else None for wins in (self.local, self.lookahead))
+        return joint_score(fmean(self.metric.values()), *rates) if self.metric else 0.0
+
+    def hard_rows(self) -> list[str]:
+        """Those that it won locally and yet lost: on both counts, ahead, and then by the metric."""
+        lost = {
+            row: (self.lookahead.get(row, TIE) < TIE, self.metric[row] < TIE)
+            for row, local in self.local.items()
+            if local > TIE
+        }
+        return sorted((row for row in lost if any(lost[row])), key=lost.__getitem__, reverse=True)
+
+
+def joint_score(metric: float, local: float | None = None, ahead: float | None = None) -> float:
+    """Above 0 if the child is the better."""
+    if local is None:
+        rate = metric
+    else:
+        rate = 0.7 * local + 0.3 * metric if ahead is None else 0.4 * (local + ahead) + 0.2 * metric
+    return round(rate - TIE, 12)
+
+
+def compare_with_parent(
+    search: Search,
+    parent: Sequence[RolloutRecord],
+    child: Sequence[RolloutRecord],
+    local: str | None = None,
+    ahead: str | None = None,
+) -> PairwiseWins:
+    """`local` and `ahead` are the roles whose outputs are judged. Either batch may be cut short."""
+    pairs = list(zip(parent, child, strict=False))
+    metric = {
+        old.example_id: TIE if new.score == old.score else float(new.score > old.score)
+        for old, new in pairs
+    }
+    heard = [
+        pair for pair in pairs if ahead and all(record.messages_from(ahead) for record in pair)
+    ]
+    return PairwiseWins(
+        metric,
+        _judge_pairs(search, pairs, local) if local else {},
+        _judge_pairs(search, heard, ahead) if ahead else {},
+    )
+
+
+def _judge_pairs(search: Search, pairs: Sequence[RolloutPair], role: str) -> dict[str, float]:
+    """Each pair is judged in both orders, so a judge that favours a position decides nothing."""
+    wins, asks, rows = {old.example_id: TIE for old, _ in pairs}, [], []
+    duty = truncate_middle(search.scope.seed_bundle[role], 2000)
+    for pair in pairs:
+        old, new = (prompting.role_output(record, role, MAX_COMPARED_MESSAGES) for record in pair)
+        if old and new and old != new:
+            rows.append(pair[0].example_id)
+            task = prompting.task_parts(search, rows[-1], 2000)
+            for a, b in ((new, old), (old, new)):
+                outputs = [make_excerpt("Output A", a, 3000), make_excerpt("Output B", b, 3000)]
+                parts = fill_template(
+                    "maspo_judge", role=role, duty=duty, task=task, outputs=outputs
+                )
+                asks.append(ReflectionRequest("compare", parts, temperature=0))
+    verdicts = [parse_preference(reply) for reply in search.reflect_all(asks)]
+    for row, first, second in zip(rows, verdicts[::2], verdicts[1::2], strict=True):
+        wins[row] = (_win(first, "A") + _win(second, "B")) / 2
+    return wins
+
+
+def _win(verdict: str | None, child: str) -> float:
+    return TIE if verdict is None else float(verdict == child)
+
+
+def parse_preference(reply: str) -> str | None:
+    """ "A" or "B". The outputs that the judge quotes may have `<answer>` tags of their own."""
+    if tagged := own_matches(r"<answer>([^<]*)(?:</answer>|\Z)", spoken(reply)):
+        return _letter(tagged[-1][1])
+    return final_statement(reply, "verdict|answer|winner|choice|better(?: output)?", _letter)
+
+
+def _letter(text: str) -> str | None:
+    found = re.fullmatch(r"\W*(?:output )?([AB])\W*", text, re.IGNORECASE)
+    return found[1].upper() if found else None
+
+
+Beam = dict[str, float]
+"""Prompts with their cumulative scores, the best first."""
+
+
+class Maspo(Method):
+    """Beam search role by role, judging each output locally, by its reader, and by the metric."""
+
+    name = "maspo"
+
+    class Settings(ConfigSection):
+        beam_width: PositiveInt = 2
+        max_depth: PositiveInt = 9
+        steps_per_turn: PositiveInt = 3
+        batch_size: PositiveInt = 10
+        hard_rows: NonNegativeInt = 5
+        buffer_size: NonNegativeInt = 3
+        temperature: Temperature = 0.7
+
+    settings: Settings
+
+    def min_useful_budget(self, scope: SearchScope) -> int:
+        return 2 * min(self.settings.batch_size, len(scope.train))
+
+    def run(self, search: Search) -> str:
+        scope, settings = search.scope, self.settings
+        generator, buffers = random.Random(scope.seed), dict[str, list[str]]()
+        order = sorted(scope.roles, key=lambda role: role == scope.manager)
+        roles = [_RoleBeamSearch(name, search, settings, generator, buffers) for name in order]
+        for depth in range(0, settings.max_depth, settings.steps_per_turn):
+            for role in roles:
+                role.rescore_beam()
+                for _ in range(min(settings.steps_per_turn, settings.max_depth - depth)):
+                    if not search.remaining:
+                        return "budget"
+                    role.step()
+        return "maximum_search_depth" if search.remaining else "budget"
+
+
+@dataclass
+class _RoleBeamSearch:
+    """`buffers` has each role's hard rows, which those after it then train on."""
+
+    name: str
+    search: Search
+    settings: Maspo.Settings
+    generator: random.Random
+    hard_row_buffers: dict[str, list[str]]
+    beam: Beam = field(init=False)
+
+    def __post_init__(self) -> None:
+        scope = self.search.scope
+        self.beam, self._best = {scope.seed_bundle[self.name]: 0.0}, 0.0
+        is_worker = scope.manager not in (None, self.name)
+        flow = [(worker, manager) for manager, worker in scope.edges] if scope.manager else []
+        flow += scope.edges if scope.layout.topology == "sequential" else []
+        self._successor = next((after for role, after in flow if role == self.name), None)
+        self._predecessors = [before for before, role in flow if role == self.name]
+        self._predecessors += [str(scope.manager)] * is_worker
+        self._judged = self.name if self._successor else None
+
+    def rescore_beam(self) -> None:
+        """The other roles have changed since its last turn, so its old scores no longer hold."""
+        search, current = self.search, self.search.best[self.name]
+        others = [prompt for prompt in self.beam if prompt != current]
+        self.beam, self._best = {current: 0.0}, 0.0
+        if others and search.remaining:
+            rows = self._sample_batch([])
+            trials = [BundleTrial(search.best | {self.name: p}, rows) for p in (current, *others)]
+            base, *rivals = search.run_all(trials, paired=True)
+            for prompt, records in zip(others, rivals, strict=True):
+                self.beam[prompt] = compare_with_parent(search, base, records, self._judged).score
+            self._prune(self.beam)
+
+    def step(self) -> None:
+        entrants: Beam = {}
+        wins_of: dict[str, PairwiseWins] = {}
+        for parent, cumulative in self.beam.items():
+            for child, wins in self._expand(parent) or [(parent, None)]:
+                gain = wins.score if wins else 0.0
+                prompt, score = (child, cumulative + gain) if gain > 0 else (parent, cumulative)
+                if prompt not in entrants or score > entrants[prompt]:
+                    entrants[prompt] = score
+                    wins_of |= {prompt: wins} if wins and gain > 0 else {}
+        if (leader := self._prune(entrants)) in wins_of and (hard := wins_of[leader].hard_rows()):
+            self.hard_row_buffers[self.name] = hard[: self.settings.buffer_size]
+        self.search.note("step", role=self.name, beam=list(self.beam.values()))
+
+    def _prune(self, entrants: Beam) -> str | None:
+        """Cut the beam to its width. Returns the leader if that is a new best, and adopts it."""
+        ranked = sorted(entrants.items(), key=lambda entrant: -entrant[1])
+        self.beam, (leader, score) = dict(ranked[: self.settings.beam_width]), ranked[0]
+        if score <= self._best:
+            return None
+        self._best = score
+        self.search.adopt(self.search.best | {self.name: leader})
+        return leader
+
+    def _expand(self, parent: str) -> list[tuple[str, PairwiseWins | None]]:
+        """One from each half of a batch. One that cannot be read, or is no change, has no wins."""
+        search = self.search
+        hard = [row for role in self._predecessors for row in self.hard_row_buffers.get(role, ())]
+        records = search.run(search.best | {self.name: parent}, self._sample_batch(hard))
+        if not search.remaining:
+            return []
+        middle = (len(records) + 1) // 2
+        halves = [half for half in (records[:middle], records[middle:]) if half]
+        replies = search.reflect_all([self._mutation_request(parent, half) for half in halves])
+        written = [text_between(reply, "<prompt>", "</prompt>") for reply in replies]
+        fresh = [child for child in dict.fromkeys(written) if child not in ("", parent.strip())]
+        rows = [record.example_id for record in records]
+        trials = [
+            BundleTrial(search.best | {self.name: child}, rows, reuse_seeds_of=records)
+            for child in fresh
+        ]
+        wins = {
+            child: compare_with_parent(search, records, own, self._judged, self._successor)
+            for child, own in zip(fresh, search.run_all(trials), strict=True)
+        }
+        return [(child, wins.get(child)) for child in written]
+
+    def _sample_batch(self, hard: Sequence[str]) -> list[str]:
+        draw, size, hard = self.generator.sample, self.settings.batch_size, [*dict.fromkeys(hard)]
+        rows = draw(hard, min(len(hard), self.settings.hard_rows, size))
+        others = [row for row in self.search.scope.train if row not in rows]
+        rows += draw(others, min(len(others), size - len(rows)))
+        return draw(rows, len(rows))
+
+    def _mutation_request(self, prompt: str, records: Sequence[RolloutRecord]) -> ReflectionRequest:
+        search, role = self.search, self.name
+        cases = [
+            [
+                *prompting.task_parts(search, record.example_id, 2000),
+                make_excerpt(
+                    "What it was told",
+                    prompting.format_transcript(prompting.messages_received(record, role)),
+                    2000,
+                ),
+                *prompting.tool_call_parts(record, role, 1500),
+                make_excerpt("Its output", prompting.role_output(record, role), 2000),
+                prompting.outcome_excerpt(record),
+            ]
+            for record in records
+        ]
+        parts = fill_template(
+            "maspo_mutate",
+            team=prompting.describe_team(search, role),
+            prompt=prompt,
+            contract=prompting.answer_instruction(search),
+            cases=prompting.number_cases(cases),
+        )
+        return ReflectionRequest("mutate", parts, self.settings.temperature)

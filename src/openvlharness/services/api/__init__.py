@@ -1,1 +1,0 @@
-"""Any solver as an OpenAI-compatible Chat Completions endpoint. See docs/serving.md."""

@@ -1,0 +1,217 @@
+"""A Chat Completions request, and the question that it asks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import PydanticCustomError
+
+from openvlharness.agents.output import JsonFormat
+from openvlharness.agents.types import ConversationTurn, Question, QuestionPart
+from openvlharness.base.errors import MAX_IMAGES, InputError, MediaError
+from openvlharness.base.schemas import format_validation_errors
+from openvlharness.base.text import Json, is_web_url
+from openvlharness.config.documents import sanitize_mapping
+from openvlharness.context import SamplingOptions
+from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.sources import is_data_url, load_images, load_images_from_url, load_video
+from openvlharness.media.video import Video, VideoSettings
+
+MAX_MEDIA_URLS = 32  # the body's size bounds inline pictures, but not downloaded ones
+MIN_TOP_P = 1e-6  # it leaves one token, as 0 does, which vLLM refuses
+
+
+class _RequestModel(BaseModel):
+    """Clients send many fields that mean nothing here, so unknown ones pass."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class _MediaUrl(_RequestModel):
+    url: str
+
+
+class _FileData(_RequestModel):
+    file_data: str
+
+
+def _coerce_url(value: object) -> object:
+    return {"url": value} if isinstance(value, str) else value
+
+
+class _ImagePart(_RequestModel):
+    type: Literal["image_url"]
+    image_url: Annotated[_MediaUrl, BeforeValidator(_coerce_url)]
+
+    @property
+    def source(self) -> str:
+        return self.image_url.url
+
+
+class _VideoPart(_RequestModel):
+    type: Literal["video_url"]
+    video_url: Annotated[_MediaUrl, BeforeValidator(_coerce_url)]
+
+    @property
+    def source(self) -> str:
+        return self.video_url.url
+
+
+class _FilePart(_RequestModel):
+    type: Literal["file"]
+    file: _FileData
+
+    @property
+    def source(self) -> str:
+        data = self.file.file_data
+        return data if is_data_url(data) else f"data:;base64,{data}"
+
+
+class _TextPart(_RequestModel):
+    type: Literal["text"]
+    text: str
+
+
+class _RefusalPart(_RequestModel):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+_ContentPart = Annotated[
+    _TextPart | _RefusalPart | _ImagePart | _VideoPart | _FilePart, Field(discriminator="type")
+]
+
+
+def _coerce_list(value: object) -> object:
+    if not isinstance(value, str | list | None):
+        raise PydanticCustomError("list_type", "Input should be a string or a list")
+    return [value] if isinstance(value, str) else value or []
+
+
+def _coerce_parts(content: object) -> object:
+    return _coerce_list(
+        [{"type": "text", "text": content}] if isinstance(content, str) else content
+    )
+
+
+class _RequestMessage(_RequestModel):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[tuple[_ContentPart, ...], BeforeValidator(_coerce_parts)] = ()
+    refusal: str | None = None
+
+
+class _NamedSchema(_RequestModel):
+    body: Json = Field(alias="schema")
+
+
+class _ResponseFormat(_RequestModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+
+class _StreamOptions(_RequestModel):
+    include_usage: bool | None = None
+
+
+class ChatCompletionRequest(_RequestModel):
+    messages: list[_RequestMessage] = Field(max_length=2 * MAX_IMAGES)
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    response_format: _ResponseFormat | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    seed: int | None = None
+    stop: Annotated[tuple[str, ...], BeforeValidator(_coerce_list)] = ()
+    tools: list[Any] | None = None
+    # A reply could not honour any other value of these.
+    n: Literal[1] | None = None
+    logprobs: Literal[False] | None = None
+    tool_choice: Literal["auto", "none"] | None = None
+
+    @classmethod
+    def parse(cls, body: Json) -> Self:
+        try:
+            return cls.model_validate(body)
+        except ValidationError as error:
+            raise InputError(format_validation_errors(error)) from None
+
+    @property
+    def sampling(self) -> SamplingOptions:
+        """Without `max_tokens`: a cap that suits the short answer would cut off the tool calls."""
+        top_p = MIN_TOP_P if self.top_p == 0 else self.top_p
+        return SamplingOptions(temperature=self.temperature, top_p=top_p)
+
+    async def to_question(self, cache: PixelCache) -> Question:
+        """The user's last turn, with the turns before it as its history."""
+        answer_format, pictures = self._format(), _RemoteMediaLoader(cache)
+        system: list[str] = []
+        turns: list[ConversationTurn] = []
+        for index, message in enumerate(self.messages):
+            parts: list[QuestionPart] = [message.refusal] if message.refusal else []
+            for number, part in enumerate(message.content):
+                where = f"messages.{index}.content.{number}"
+                if isinstance(part, _TextPart | _RefusalPart):
+                    parts += [part.text] if part.text.strip() else []
+                elif message.role != "user":
+                    raise InputError(f"{where}: only a user's message may hold a picture")
+                else:
+                    parts += await pictures.load(part.source, where, isinstance(part, _VideoPart))
+            if message.role == "system" or message.role == "developer":
+                system += map(str, parts)
+            elif turns and turns[-1].role == message.role:  # chat templates want them to alternate
+                turns[-1] = ConversationTurn(message.role, (*turns[-1].parts, *parts))
+            elif parts:
+                turns.append(ConversationTurn(message.role, tuple(parts)))
+        if not turns or turns[-1].role != "user":
+            raise InputError("messages: the last one must be the user's, with text or a picture")
+        return Question(
+            turns[-1].parts,
+            system="\n\n".join(system),
+            earlier=tuple(turns[:-1]),
+            format=answer_format,
+        )
+
+    def _format(self) -> JsonFormat | None:
+        if (wanted := self.response_format) is None or wanted.type == "text":
+            return None
+        if wanted.type == "json_object":
+            return JsonFormat({"type": "object"})
+        if wanted.json_schema is None:
+            raise InputError("response_format: json_schema is missing")
+        return JsonFormat(sanitize_mapping(wanted.json_schema.body, "response_format"))
+
+
+class _RemoteMediaLoader:
+    """A remote caller names no local file and no private address."""
+
+    def __init__(self, cache: PixelCache) -> None:
+        self._cache = cache
+        self._count = self._links = 0
+
+    async def load(self, source: str, where: str, is_video: bool) -> Sequence[Image | Video]:
+        media: Sequence[Image | Video]
+        try:
+            self._check_source(source, "video" if is_video else "picture")
+            if is_video:
+                media = [await load_video(source, self._cache, trusted=False)]
+            elif is_data_url(source):
+                media = await load_images(source, self._cache)
+            else:
+                media = await load_images_from_url(source, self._cache)
+        except MediaError as error:
+            raise MediaError(f"{where}: {error}") from None
+        self._count += VideoSettings.key_frames if is_video else len(media)
+        if self._count > MAX_IMAGES:
+            raise InputError(f"a request may have at most {MAX_IMAGES:,} images, pages and frames")
+        return media
+
+    def _check_source(self, source: str, kind: str) -> None:
+        if is_data_url(source):
+            return
+        if not is_web_url(source):
+            raise MediaError(f"give the {kind} as a data URL, or by a public http(s) address")
+        if self._links == MAX_MEDIA_URLS:
+            raise MediaError(f"at most {MAX_MEDIA_URLS} pictures may be links; send data URLs")
+        self._links += 1

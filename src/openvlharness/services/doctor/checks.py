@@ -1,0 +1,302 @@
+"""The checks of `ovl doctor`: models, router, backends, sandbox and plug-ins."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import orjson
+
+from openvlharness.backends.embedding import MiniLmEmbedder
+from openvlharness.backends.web.publishers import check_reachable
+from openvlharness.backends.web.search import encode_thumbnail
+from openvlharness.base.errors import ConfigError, RejectedError, UnavailableError
+from openvlharness.base.http import HttpResponse
+from openvlharness.base.text import did_you_mean, one_line, pluralize
+from openvlharness.bootstrap.backends import router_endpoint
+from openvlharness.bootstrap.context import BuildContext
+from openvlharness.bootstrap.models import list_served_models
+from openvlharness.bootstrap.tools import build_tools
+from openvlharness.bootstrap.web import WebToolSection, build_publisher, web_backend_name
+from openvlharness.config.models import ServedModelSpec, resolve_model
+from openvlharness.config.schema import Config, RouterClientSection, ToolsSection
+from openvlharness.config.validation import TOKEN_VARIABLE
+from openvlharness.context import Context
+from openvlharness.models.pool import EndpointPool
+from openvlharness.models.types import (
+    ChatMessage,
+    ImagePart,
+    MessagePart,
+    ModelReply,
+    ModelRequest,
+    ToolSpec,
+)
+from openvlharness.runtime import Runtime
+from openvlharness.services.doctor.probes import (
+    BACKEND_PROBES,
+    CheckResult,
+    CheckRunner,
+    ConfiguredBackend,
+    ProbeWarning,
+    backend_worker_url,
+    configured_backends,
+    probe_timeout,
+    sample_image,
+)
+from openvlharness.trajectory.events import EventListener
+
+PROBE_TOOL = ToolSpec(
+    "read_gauge",
+    "Read the gauge with the given number.",
+    {"type": "object", "properties": {"number": {"type": "integer"}}, "required": ["number"]},
+)
+TOOL_CALLING_HINT = "start vLLM with --enable-auto-tool-choice and the model's --tool-call-parser"
+
+
+def check_model(name: str, checker: CheckRunner) -> Iterator[CheckResult]:
+    """`name` is the model's key in `services.models`."""
+    probes, config = _ModelProbes(name, checker.parts), checker.parts.config
+    yield checker.check(name, probes.text)
+    if not probes.replied:
+        return
+    if pool := checker.parts.models.pool(name):
+        yield checker.check(f"{name} servers", partial(_probe_servers, pool))
+    main, strategy = name == config.main_model, config.agent.strategy
+    yield checker.check(f"{name} image", probes.image, optional=not main)
+    if main and strategy in (None, "tools"):
+        yield checker.check(f"{name} tools", probes.tool_call)
+    if main and routes_by_embeddings(checker):
+        yield checker.check("routing", probes.routing, optional=True)
+
+
+def routes_by_embeddings(checker: CheckRunner) -> bool:
+    """For a main model that is known to be there."""
+    parts = checker.parts
+    profile = parts.runtime.run(parts.models.get().profile(Context()))
+    usual = "tools" if profile.calls_tools else "guided"
+    return profile.routing == "embeddings" and (parts.config.agent.strategy or usual) == "guided"
+
+
+async def _probe_servers(pool: EndpointPool, _: Context) -> str:
+    health = await pool.health()
+    if causes := list(filter(None, health.values())):
+        raise ProbeWarning(f"{len(causes)} of {len(health)} cannot be used: {' | '.join(causes)}")
+    return f"has {pluralize(len(health), 'server')} up"
+
+
+class _ModelProbes:
+    def __init__(self, name: str, parts: BuildContext) -> None:
+        self.replied = False
+        self._name = name
+        self._parts = parts
+        self._main = name == parts.config.main_model
+
+    async def text(self, context: Context) -> str:
+        try:
+            reply = await self._ask(context, "Say the word ready.")
+        except UnavailableError as error:
+            # Gateways leave names out of their lists, so this only explains a failure.
+            served, names = self._served(), await self._list_models()
+            if served and names and served.profile.model_id not in names:
+                hint = did_you_mean(served.profile.model_id, list(names)[:500])
+                raise UnavailableError(f"{error}; {one_line(hint, 200)}") from None
+            raise
+        if not reply.text.strip():
+            raise UnavailableError("its reply has no text; if it reasons first, raise max_tokens")
+        self.replied = True
+        model, served = self._parts.models.get(self._name).name, self._served()
+        wanted = self._parts.config.agent.max_context_length if self._main else None
+        if wanted and (window := (await self._list_models()).get(model)) and window < wanted:
+            context.degrade(
+                "window",
+                f"Its window is {window:,} tokens; lower agent.max_context_length from {wanted:,}, "
+                "or raise the server's --max-model-len",
+            )
+        return f"{model} replies {f'at {served.base}' if served else 'in this process'}"
+
+    async def image(self, context: Context) -> str:
+        question = "What colour is this picture? Answer in one word."
+        try:
+            reply = await self._ask(context, ImagePart(sample_image("red", "")), question)
+        except RejectedError as error:
+            raise UnavailableError(f"{error}; serve a vision model") from None
+        if not re.search(r"\b(red|crimson|scarlet)\b", reply.text.lower()):
+            raise UnavailableError(
+                f"it called a red picture '{one_line(reply.text, 60)}', so it may not get images; "
+                "serve a vision model"
+            )
+        return "sees a picture"
+
+    async def tool_call(self, context: Context) -> str:
+        insisted = self._parts.config.agent.strategy == "tools"
+        if not (await self._parts.models.get().profile(context)).calls_tools:
+            if insisted:
+                raise UnavailableError("it cannot call tools; use --strategy guided")
+            return "cannot call tools, so the harness picks them (the guided strategy)"
+        try:
+            reply = await self._ask(context, "Use your tool to read gauge 7.", tools=(PROBE_TOOL,))
+        except RejectedError as error:
+            if error.reason != "tools_refused":
+                raise
+            if insisted:
+                raise UnavailableError(
+                    f"{error}; {TOOL_CALLING_HINT}, or use --strategy guided"
+                ) from None
+            raise ProbeWarning(
+                f"{error}, so the guided strategy is used; {TOOL_CALLING_HINT}"
+            ) from None
+        if not any(
+            call.name == PROBE_TOOL.name and not call.problem for call in reply.message.calls
+        ):
+            raise UnavailableError(
+                f"it made no valid call when told to; {TOOL_CALLING_HINT}, or use --strategy guided"
+            )
+        if reply.calls_in_text and self._served():
+            raise ProbeWarning(
+                f"the server leaves calls in the text, where we read them; {TOOL_CALLING_HINT}"
+            )
+        return "calls a tool"
+
+    async def routing(self, context: Context) -> str:
+        await MiniLmEmbedder(self._parts.runtime.weights).embed(["How many?"], context)
+        return "embedded a question"
+
+    async def _ask(
+        self, context: Context, *parts: MessagePart, tools: tuple[ToolSpec, ...] = ()
+    ) -> ModelReply:
+        request = ModelRequest(
+            (ChatMessage("user", parts, purpose="question"),), tools, role="probe"
+        )
+        async with probe_timeout(served.base if (served := self._served()) else None):
+            return await self._parts.models.get(self._name).complete(request, context)
+
+    def _served(self) -> ServedModelSpec | None:
+        model = resolve_model(self._parts.config, self._name)
+        return model if isinstance(model, ServedModelSpec) else None
+
+    async def _list_models(self) -> dict[str, int | None]:
+        if served := self._served():
+            pool = self._parts.models.pool(self._name)
+            return await list_served_models(served, pool, self._parts.runtime.http)
+        return {}
+
+
+PROBE_RETRY_SETTINGS = {"retry": 1}
+ROUTER_TIMEOUT_SECONDS = 10.0
+
+
+def run_checks(config: Config, runtime: Runtime, listener: EventListener) -> Iterator[CheckResult]:
+    with _hub_offline() as withholds:
+        checker = CheckRunner.from_config(_with_few_retries(config), runtime, listener, withholds)
+        for name in config.services.models:
+            yield from check_model(name, checker)
+        if client := config.services.client:
+            yield (router := checker.check("router", partial(_probe_router, client, runtime)))
+            if router.status == "failed":  # what stands behind it can still be tried
+                checker = checker.without_router()
+        for slot in configured_backends(checker.parts):
+            yield from _check_backend(slot, checker)
+        if config.capabilities.plugins:
+            yield checker.check("plug-ins", partial(_probe_plugins, checker.parts))
+
+
+def _check_backend(slot: ConfiguredBackend, checker: CheckRunner) -> Iterator[CheckResult]:
+    parts, routed = checker.parts, checker.parts.config.services.client is not None
+    try:
+        backend = slot.build(parts)
+    except ConfigError as error:
+        yield CheckResult(slot.key, "warning" if slot.optional else "failed", str(error))
+        return
+    place = "the router" if routed else backend_worker_url(backend)
+    if not routed and isinstance(slot.settings, WebToolSection):
+        place = web_backend_name(slot.settings, parts)
+    if place == "serper_image_search":
+        yield (published := checker.check("publisher", partial(_probe_publisher, parts)))
+        if published.status != "ok":
+            return
+
+    async def trial(context: Context) -> str:
+        async with probe_timeout(None if place == "folder_search" else place):
+            did = await BACKEND_PROBES[slot.key](backend, context)
+        return f"{did}, through {place}" if place else did
+
+    # Without a router the coder is one of the models, which have had their probes.
+    if slot.key in BACKEND_PROBES and (routed or slot.key != "coding"):
+        yield checker.check(slot.key, trial, optional=slot.optional)
+    if slot.key == "coding":
+        yield checker.check("sandbox", partial(_probe_sandbox, parts), optional=slot.optional)
+
+
+async def _probe_router(client: RouterClientSection, runtime: Runtime, _: Context) -> str:
+    endpoint, url = router_endpoint(client), client.base_url
+
+    def read(reply: HttpResponse) -> str:
+        if reply.status == 401:
+            raise UnavailableError(f"{url} wants its token; set {TOKEN_VARIABLE}")
+        try:
+            names = [tool["tool_name"] for tool in orjson.loads(reply.body).values()]
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise UnavailableError(
+                f"{url} is not a router (HTTP {reply.status}); check services.client.base_url"
+            ) from None
+        return f"serves {pluralize(len(names), 'tool')} at {url}"
+
+    listing = replace(endpoint, url=f"{url}/tools", timeout=ROUTER_TIMEOUT_SECONDS, retries=0)
+    return await runtime.http.get(listing, {}, read)
+
+
+async def _probe_publisher(parts: BuildContext, _: Context) -> str:
+    jpeg = encode_thumbnail(sample_image().pixels())
+    url = await build_publisher(parts.backends.serper_image_search.publisher).publish(jpeg)
+    await check_reachable(url, jpeg)
+    return "published a picture, and fetched it back"
+
+
+async def _probe_sandbox(parts: BuildContext, context: Context) -> str:
+    unconfined = parts.backends.python_executor_local.unconfined
+    async with parts.runtime.sandbox(unconfined=unconfined).open() as kernel:
+        result = await kernel.run("import numpy\nprint(numpy.prod([6, 7]))")
+    if result.output.strip() != "42":
+        cause = result.error.message if result.error else "its output is wrong"
+        raise UnavailableError(f"a script failed ({cause}); reinstall numpy and openvlharness")
+    if unconfined:
+        context.degrade("unconfined", "It had all your rights, as asked")
+    return "ran a script" if unconfined else "ran a script, confined"
+
+
+async def _probe_plugins(parts: BuildContext, _: Context) -> str:
+    capabilities = parts.config.capabilities.model_copy(update={"tools": ToolsSection()})
+    config = parts.config.model_copy(update={"capabilities": capabilities})
+    tools = build_tools(replace(parts, config=config))[0]
+    return f"loaded {', '.join(tool.name for tool in tools)}"
+
+
+def _with_few_retries(config: Config) -> Config:
+    """A run waits out a failing server for minutes. Someone who asks what is wrong should not."""
+    services = config.services
+    models = {
+        name: entry.model_copy(update=PROBE_RETRY_SETTINGS)
+        for name, entry in services.models.items()
+    }
+    client = services.client and services.client.model_copy(update=PROBE_RETRY_SETTINGS)
+    services = services.model_copy(update={"models": models, "client": client})
+    return config.model_copy(update={"services": services})
+
+
+@contextmanager
+def _hub_offline() -> Iterator[bool]:
+    """Yields whether that is our doing. If it is the user's, missing weights will never come."""
+    if importlib.util.find_spec("huggingface_hub") is None:
+        yield False
+        return
+    from huggingface_hub import constants
+
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield not before
+    finally:
+        constants.HF_HUB_OFFLINE = before

@@ -1,1 +1,0 @@
-"""The tools and their memory as an MCP server. See docs/serving.md."""

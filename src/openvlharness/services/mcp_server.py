@@ -1,0 +1,220 @@
+"""The tools and their memory as an MCP server, with tools to load images and to list and clear
+the memory.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from mcp import types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.stdio import stdio_server
+from pydantic import Field
+
+from openvlharness.base.errors import MAX_IMAGES, MEGABYTE, ToolError
+from openvlharness.base.text import is_web_url, one_line
+from openvlharness.base.version import __version__
+from openvlharness.context import Context
+from openvlharness.media.geometry import BoxFormat
+from openvlharness.media.image import Image, ImageLimits
+from openvlharness.media.sources import is_data_url, load_images, load_images_from_url
+from openvlharness.memory import WorkingMemory
+from openvlharness.models.types import ImagePart
+from openvlharness.runtime import Runtime
+from openvlharness.tools.base import Arguments, Capability, Evidence, Tool, Toolbox
+from openvlharness.trajectory.events import (
+    ProgressUpdated,
+    ToolCall,
+    Trajectory,
+    events_of_type,
+    find_degradations,
+)
+
+MAX_PREVIEW_PAGES = 4  # of a document's pages; zooming shows any other
+
+
+class LoadImage(Capability):
+    """Bring a picture, or the pages of a PDF, into memory. Gives the image ids that the other
+    tools take."""
+
+    name = "Load_Image_Tool"
+
+    class Args(Arguments):
+        source: str = Field(min_length=1)
+        """A file's path, a public http(s) address, or a data URL."""
+        pages: str | None = None
+        """For a document, such as "1-3,7". The default is all."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        """A model writes the path, so files are read only within `folders`."""
+        self._folders = [folder.resolve() for folder in folders]
+
+    @property
+    def description(self) -> str:
+        return f"{super().description} {self._access_rule()}"
+
+    async def run(self, args: Args, context: Context) -> Evidence:
+        memory = context.memory.images
+        if is_web_url(args.source):
+            images = await load_images_from_url(args.source, memory.cache, args.pages)
+        elif is_data_url(args.source):
+            images = await load_images(args.source, memory.cache, args.pages)
+        else:
+            file = await asyncio.to_thread(self._resolve_path, args.source)
+            images = await load_images(file, memory.cache, args.pages)
+        if len(memory.inputs) + len(images) > MAX_IMAGES:
+            raise ToolError(f"memory holds {MAX_IMAGES:,} images at most; call {ClearMemory.name}")
+        lines = map(_describe_image, memory.add_inputs(images), images)
+        return Evidence("\n".join(lines), images=images[:MAX_PREVIEW_PAGES])
+
+    def _resolve_path(self, source: str) -> Path:
+        written = url2pathname(urlsplit(source).path) if source.startswith("file://") else source
+        try:
+            places = [
+                Path(os.path.realpath(folder / Path(written).expanduser()))
+                for folder in self._folders
+            ]
+        except (ValueError, RuntimeError):  # a null byte, or an unknown user's ~
+            places = []
+        allowed = [place for place in places if any(map(place.is_relative_to, self._folders))]
+        if not allowed:
+            raise ToolError(f"{one_line(source, 200)} may not be read. {self._access_rule()}")
+        return next(filter(os.path.exists, allowed), allowed[0])
+
+    def _access_rule(self) -> str:
+        if not self._folders:
+            return "No file can be read until the user starts this server with --folder DIR."
+        return f"Files can be read only under {', '.join(map(str, self._folders))}."
+
+
+def _describe_image(handle: str, image: Image) -> str:
+    page = f" (page {image.origin.page})" if image.origin.page else ""
+    return f"{handle}{page}: {image.width} wide by {image.height} high"
+
+
+class ListMemory(Capability):
+    """List the images, stored results and web pages that are in memory, with their ids."""
+
+    name = "List_Memory_Tool"
+
+    async def run(self, args: Arguments, context: Context) -> Evidence:
+        return Evidence(context.memory.environment_update(None) or "")
+
+
+class ClearMemory(Capability):
+    """Forget every image, result and page, to begin an unrelated task. Ids start again from 1."""
+
+    name = "Clear_Memory_Tool"
+
+    def __init__(self, clear: Callable[[], None]) -> None:
+        self._clear = clear
+
+    async def run(self, args: Arguments, context: Context) -> Evidence:
+        self._clear()
+        return Evidence("Memory is empty.")
+
+
+INSTRUCTIONS = (
+    f"Tools that gather evidence about pictures. Start with {LoadImage.name}, which gives a "
+    "picture an id. They work at full resolution, although the pictures that you are shown may be "
+    "smaller. Boxes run from 0 to 1000 along each side."
+)
+MAX_RESULT_IMAGE_BYTES = 700_000  # for all of a result's pictures: some clients refuse over 1 MB
+MAX_RESULT_IMAGE_SIDE = 1568
+PROGRESS_INTERVAL_SECONDS = 2.0
+
+
+class McpSession:
+    """Calls run on `runtime`'s loop, where the tools' connections and the sandbox live."""
+
+    def __init__(
+        self,
+        tools: Sequence[Tool],
+        memory: WorkingMemory,
+        runtime: Runtime,
+        folders: Sequence[Path],
+    ) -> None:
+        own = LoadImage(folders), ListMemory(), ClearMemory(self._clear)
+        self._toolbox = Toolbox([*tools, *own])
+        self._memory = memory
+        self._runtime = runtime
+
+    async def serve_stdio(self) -> None:
+        server: Server[Any] = Server(
+            "openvlharness",
+            version=__version__,
+            instructions=INSTRUCTIONS,
+            on_list_tools=self._list_tools,
+            on_call_tool=self._call_tool,
+        )
+        async with stdio_server() as (reader, writer):
+            await server.run(reader, writer, server.create_initialization_options())
+
+    def _clear(self) -> None:
+        self._memory = self._memory.empty_copy()
+
+    async def _list_tools(self, *_: object) -> types.ListToolsResult:
+        tools = [
+            types.Tool(name=spec.name, description=spec.description, input_schema=spec.parameters)
+            for spec in self._toolbox.specs(BoxFormat.XYXY).values()
+        ]
+        return types.ListToolsResult(tools=tools)
+
+    async def _call_tool(
+        self, request: ServerRequestContext[Any], params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        call = ToolCall(str(request.request_id), params.name, params.arguments or {})
+        context = Context(self._memory)  # a record for each call, or a long session's would pile up
+        work = asyncio.create_task(self._runtime.arun(self._run(call, context)))
+        try:
+            for beat in itertools.count(1):  # clients give up on a call that stays silent
+                if (await asyncio.wait([work], timeout=PROGRESS_INTERVAL_SECONDS))[0]:
+                    break
+                await request.session.report_progress(
+                    beat, message=_progress_message(context.trajectory)
+                )
+            return work.result()
+        finally:
+            work.cancel()
+
+    async def _run(self, call: ToolCall, context: Context) -> types.CallToolResult:
+        before = context.memory.environment_update(None)
+        [result] = await self._toolbox.run([call], context)
+        notes = [f"Note: {note.text}" for note in find_degradations(context.trajectory)]
+        content = [_text_block(result.message.text)]
+        content += await asyncio.to_thread(_image_blocks, result.message.image_parts)
+        content += [] if result.error else map(_text_block, notes)
+        if (after := context.memory.environment_update(None)) and after != before:
+            content.append(_text_block(after))
+        return types.CallToolResult(content=content, is_error=result.error is not None)
+
+
+def _text_block(text: str) -> types.ContentBlock:
+    return types.TextContent(text=text)
+
+
+def _image_blocks(pictures: Sequence[ImagePart]) -> list[types.ContentBlock]:
+    limits = ImageLimits(max_side=MAX_RESULT_IMAGE_SIDE)
+    blocks: list[types.ContentBlock] = []
+    for picture in pictures:
+        share = replace(limits, max_bytes=MAX_RESULT_IMAGE_BYTES // len(pictures))
+        encoded = picture.image.encoded(share)
+        blocks += [_text_block(picture.caption)] if len(pictures) > 1 else []
+        blocks.append(types.ImageContent(data=encoded.base64.decode(), mime_type=encoded.mime))
+    return blocks
+
+
+def _progress_message(trajectory: Trajectory) -> str:
+    latest = events_of_type(trajectory, ProgressUpdated)[-1:]
+    if not latest or (progress := latest[0]).finished:
+        return "Working"
+    size = f": {progress.done // MEGABYTE:,} of {progress.total // MEGABYTE:,} MB"
+    return progress.task + (size if progress.total else "")

@@ -1,1 +1,0 @@
-"""The router: the tools' backends, served to agents on other machines."""

@@ -1,0 +1,349 @@
+"""The web UI's routes for asking questions, the solver settings that the page may change, and
+the equivalent command and Python code.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+
+from aiohttp import web
+from pydantic import BaseModel, ConfigDict, Field
+
+from openvlharness.agents.types import Solver
+from openvlharness.base.errors import MAX_IMAGES, MEGABYTE, ConfigError
+from openvlharness.base.redact import redact_settings
+from openvlharness.base.text import Json
+from openvlharness.bootstrap.context import BuildContext
+from openvlharness.bootstrap.models import ConfiguredModels
+from openvlharness.bootstrap.solver import build_agent_or_team, create_context
+from openvlharness.bootstrap.tools import (
+    TOOL_RECIPES,
+    build_tools,
+    enabled_tools,
+    plugin_tool_names,
+)
+from openvlharness.config.load import ConfigOverrides, ConfigSource, load_config
+from openvlharness.config.validation import validate_as
+from openvlharness.context import Context
+from openvlharness.models.local import DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL
+from openvlharness.models.types import load_registry
+from openvlharness.runtime import Runtime
+from openvlharness.services.access import HttpError
+from openvlharness.services.serving import json_response, read_json
+from openvlharness.services.ui.chat import UiChat, UploadStore
+from openvlharness.services.ui.run_routes import image_response, query_int, report_response
+from openvlharness.trajectory.events import QuestionAnswered, events_of_type
+
+MAX_CACHED_SOLVERS = 8
+
+
+class SolverChoice(BaseModel):
+    """The server's address is not among them, so that no request can send a key elsewhere."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
+
+    model: str = ""
+    strategy: str | None = None
+    tools: tuple[str, ...] = ()
+    topology: str = "none"
+    team_size: int | None = None
+    communication: str = "freeform"
+
+    @property
+    def without_tools(self) -> SolverChoice:
+        return SolverChoice(model=self.model, strategy="direct")
+
+
+@dataclass(frozen=True)
+class BuiltSolver:
+    solver: Solver
+    new_context: Callable[[], Context]
+
+
+class SolverFactory:
+    """`source` and `options` are the command's. All solvers share `runtime`, and so its weights."""
+
+    def __init__(
+        self,
+        source: ConfigSource,
+        options: ConfigOverrides,
+        runtime: Runtime,
+        backends: Mapping[str, object] | None = None,
+    ) -> None:
+        self.source = source
+        self.runtime = runtime
+        self.config = load_config(source, options)
+        self._options = options
+        self._backends = backends or {}
+        self.get = lru_cache(MAX_CACHED_SOLVERS)(self._build)
+        self.initial = self._initial_choice()
+
+    def options(self, choice: SolverChoice) -> ConfigOverrides:
+        """The command's options, with what the page has changed."""
+        given = choice.model_dump()
+        changed = {k: v for k, v in given.items() if v != getattr(self.initial, k)}
+        if not choice.model:
+            changed.pop("model", None)
+        if choice.topology == "none" and self.initial.topology != "none":
+            changed["prompts"] = None  # they are for the team's roles
+        if choice.topology in ("none", "single"):
+            changed |= {"team_size": None, "communication": None}
+        return replace(self._options, **changed)
+
+    @cached_property
+    def menu(self) -> Json:
+        """What the page offers. It imports the tools' backends, so read it off the event loop."""
+        entry = self.config.services.models[self.config.main_model]
+        unflagged = load_config(self.source, replace(self._options, strategy=None))
+        tools = [(key, recipe.local) for key, recipe in TOOL_RECIPES.items()]
+        tools += [(name, True) for name in plugin_tool_names()]
+        return {
+            "initial": self.initial.model_dump(),
+            "server": redact_settings(entry.base),
+            "models": [] if entry.base or entry.discovery else _known_models(),
+            "automatic": unflagged.agent.strategy is None,
+            "tools": [
+                {"key": key, "local": local, "problem": self._unavailable_reason(key)}
+                for key, local in tools
+            ],
+        }
+
+    def _initial_choice(self) -> SolverChoice:
+        config, parts = self.config, self._build_context(self._options)
+        entry, off = config.services.models[config.main_model], build_agent_or_team(parts)[1]
+        tools = [key for key, settings in enabled_tools(parts) if settings and key not in off]
+        return SolverChoice(
+            model=entry.name or entry.alias or "",
+            strategy=config.agent.strategy,
+            tools=tuple(sorted([*tools, *config.capabilities.plugins])),
+            topology=config.team.topology or "none",
+            team_size=config.team.size,
+            communication=config.team.communication,
+        )
+
+    def _unavailable_reason(self, tool: str) -> str | None:
+        try:
+            build_tools(self._build_context(replace(self._options, tools=[tool])))
+        except ConfigError as error:
+            return str(error)
+        return None
+
+    def _build(self, choice: SolverChoice) -> BuiltSolver:
+        parts = self._build_context(self.options(choice))
+        new_context = partial(create_context, parts.config, self.runtime.pixel_cache)
+        return BuiltSolver(build_agent_or_team(parts)[0], new_context)
+
+    def _build_context(self, options: ConfigOverrides) -> BuildContext:
+        config = load_config(self.source, options)
+        return BuildContext(
+            config, self.runtime, ConfiguredModels(config, self.runtime), self._backends
+        )
+
+
+def _known_models() -> list[str]:
+    hosted = (
+        a for a, fields in load_registry().aliases.items() if fields.get("adapter") == "responses"
+    )
+    prefixes = (f"{provider}/" for provider in load_registry().providers)
+    return [
+        DEFAULT_CPU_MODEL,
+        DEFAULT_GPU_MODEL,
+        *prefixes,
+        *(f"openai/{alias}" for alias in hosted),
+    ]
+
+
+EXPORTED_OPTIONS = (
+    *("model", "base_url", "strategy", "tools", "topology", "team_size", "communication"),
+    *("prompts", "unconfined_code"),
+)
+
+
+def to_shell_command(
+    source: ConfigSource, options: ConfigOverrides, files: Sequence[str], text: str
+) -> str:
+    flags = []
+    for name, value in (_given_options(source, options) | {"cache": options.cache}).items():
+        flag = f"--{name.replace('_', '-')}"
+        if isinstance(value, list):
+            flags += [flag, ",".join(value) or "none"]
+        elif value is not None:
+            flags += [flag] if value is True else [flag, str(value)]
+    words = [*files, text]
+    looks_like_a_flag = any(word.startswith("-") for word in words)
+    rest = [*flags, "--", *words] if looks_like_a_flag else [*words, *flags]
+    return shlex.join(["ovl", "ask", *rest])
+
+
+def to_python_code(
+    source: ConfigSource, options: ConfigOverrides, files: Sequence[str], text: str
+) -> str:
+    settings = (
+        f"{name}={_python_literal(value)}"
+        for name, value in _given_options(source, options).items()
+    )
+    return (
+        "from openvlharness import build_agent\n\n"
+        f"agent = build_agent({', '.join(settings)})\n"
+        f"answer = agent.ask({', '.join(map(_python_literal, [*files, text]))})\n"
+        "print(answer)\n"
+    )
+
+
+def _given_options(source: ConfigSource, options: ConfigOverrides) -> Json:
+    given: Json = {"config": os.fspath(source) if isinstance(source, str | os.PathLike) else None}
+    given |= {name: getattr(options, name) for name in EXPORTED_OPTIONS}
+    return {
+        name: redact_settings(value) for name, value in given.items() if value not in (None, False)
+    }
+
+
+def _python_literal(value: object) -> str:
+    return repr(value) if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
+
+
+MAX_CHATS = 20
+MAX_QUESTION_BYTES = 4 * MEGABYTE
+LONG_POLL_SECONDS = 20.0
+
+
+class AskRequest(BaseModel):
+    """With no `chat` it begins one, which has a second side if it is to `compare`."""
+
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
+
+    text: str = Field(min_length=1)
+    choice: SolverChoice
+    uploads: list[str] = []
+    compare: bool = False
+    chat: str | None = None
+
+
+class ChatRoutes:
+    def __init__(self, choices: SolverFactory, uploads: UploadStore) -> None:
+        self._solvers = choices
+        self._uploads = uploads
+        self._chats: dict[str, UiChat] = {}
+        self._choice_by_chat: dict[str, SolverChoice] = {}
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/api/menu", self._menu),
+            web.post("/api/uploads", self._upload),
+            web.get("/api/uploads/{upload}", self._thumbnail),
+            web.post("/api/questions", self._ask),
+            web.get("/api/chats", self._list),
+            web.get("/api/chats/{chat}", self._poll),
+            web.post("/api/chats/{chat}/stop", self._stop),
+            web.get("/api/chats/{chat}/pictures/{image}", self._image),
+            web.get("/api/chats/{chat}/report", self._report),
+        ]
+
+    async def close(self, _: web.Application) -> None:
+        for chat in self._chats.values():
+            await chat.close()
+        self._uploads.close()
+
+    async def _menu(self, _: web.Request) -> web.Response:
+        menu = await asyncio.to_thread(lambda: self._solvers.menu)
+        return json_response(menu | {"upload_limit": self._uploads.limit})
+
+    async def _upload(self, request: web.Request) -> web.Response:
+        upload = await self._uploads.add(request.query.get("name", ""), request.content.iter_any())
+        return json_response(upload.describe())
+
+    async def _thumbnail(self, request: web.Request) -> web.Response:
+        return await image_response(request, self._uploads[request.match_info["upload"]].thumbnail)
+
+    async def _ask(self, request: web.Request) -> web.Response:
+        body = await read_json(request.clone(client_max_size=MAX_QUESTION_BYTES))
+        posed = validate_as(AskRequest, body)
+        chat = self._chat(posed.chat) if posed.chat else None
+        uploads = [self._uploads[id] for id in posed.uploads]
+        if sum(len(upload.parts) for upload in uploads) > MAX_IMAGES:
+            raise HttpError(413, f"a question may have at most {MAX_IMAGES:,} images and pages")
+        count = len(chat.sessions) if chat else 1 + posed.compare
+        sides = [
+            await asyncio.to_thread(self._solvers.get, choice)
+            for choice in (posed.choice, posed.choice.without_tools)[:count]
+        ]
+        chat = chat or UiChat([side.new_context() for side in sides])
+        chat.ask([side.solver for side in sides], uploads, posed.text)
+        self._chats.pop(chat.id, None)  # so that it counts as the latest
+        self._chats[chat.id], self._choice_by_chat[chat.id] = chat, posed.choice
+        await self._evict_old_chats()
+        return json_response({"chat": chat.id})
+
+    async def _evict_old_chats(self) -> None:
+        for chat in list(self._chats.values())[:-MAX_CHATS]:
+            if not any(chat.running) and chat.id in self._chats:
+                del self._chats[chat.id], self._choice_by_chat[chat.id]
+                await chat.close()
+
+    async def _list(self, _: web.Request) -> web.Response:
+        return json_response(
+            {"chats": [_chat_summary(chat) for chat in reversed(self._chats.values())]}
+        )
+
+    async def _poll(self, request: web.Request) -> web.Response:
+        """Each side's events from `seen0` and `seen1` on, once the chat is past `revision`."""
+        chat = self._chat(request.match_info["chat"])
+        await chat.wait_for_change(query_int(request, "revision", -1), LONG_POLL_SECONDS)
+        choice, files = self._choice_by_chat[chat.id], [upload.name for upload in chat.uploads]
+        asked = self._solvers.source, self._solvers.options(choice), files, chat.questions[-1]
+        sides = [
+            {
+                "running": running,
+                "events": side.context.trajectory.since(query_int(request, f"seen{number}")),
+            }
+            for number, (side, running) in enumerate(zip(chat.sessions, chat.running, strict=True))
+        ]
+        return json_response(
+            {
+                "revision": chat.revision,
+                "sides": sides,
+                "questions": chat.questions,
+                "files": files,
+                "choice": choice.model_dump(),
+                "command": to_shell_command(*asked),
+                "python": to_python_code(*asked),
+            }
+        )
+
+    async def _stop(self, request: web.Request) -> web.Response:
+        await self._chat(request.match_info["chat"]).stop()
+        return json_response({})
+
+    async def _image(self, request: web.Request) -> web.Response:
+        chat = self._chat(request.match_info["chat"])
+        return await image_response(request, chat.image(request.match_info["image"]))
+
+    async def _report(self, request: web.Request) -> web.Response:
+        return await report_response(
+            self._chat(request.match_info["chat"]).sessions[0].context.trajectory
+        )
+
+    def _chat(self, id: str) -> UiChat:
+        if id not in self._chats:
+            kept = f"the server keeps its last {MAX_CHATS} until it stops"
+            raise HttpError(404, f"this chat is gone ({kept}); ask a new question")
+        return self._chats[id]
+
+
+def _chat_summary(chat: UiChat) -> Json:
+    trajectory = chat.sessions[0].context.trajectory
+    answers = events_of_type((event for event in trajectory if not event.member), QuestionAnswered)
+    return {
+        "id": chat.id,
+        "question": chat.questions[0],
+        "follow_ups": len(chat.questions) - 1,
+        "answer": answers[0].text if answers else "",
+        "running": any(chat.running),
+        "picture": next(iter(trajectory.images), None),
+    }

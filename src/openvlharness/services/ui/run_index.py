@@ -1,0 +1,230 @@
+"""Read-only indexes of the work folder's runs and of a dataset's rows, which follow a run that
+is still being written.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+
+from openvlharness.base.errors import InputError
+from openvlharness.base.files import Journal, LineSpan
+from openvlharness.base.text import Json, one_line, parse_json
+from openvlharness.evaluation.run_folder import RunFolder, find_runs, is_run
+from openvlharness.evaluation.store import ResultStore, RowKey, RowResult, RowVerdict
+from openvlharness.evaluation.summary import SUMMARY_FILE, Summary
+from openvlharness.services.access import HttpError
+
+RowOutcome = Literal["right", "partial", "wrong", "failed", "unscored"]
+NO_TOOL = "none"
+MAX_LABEL_VALUES = 200  # a column with more is an id of some kind, and no category
+MAX_EXCERPT_CHARS = 240
+
+
+@dataclass(frozen=True, slots=True)
+class _IndexedRow:
+    place: LineSpan
+    failed: bool
+    labels: Mapping[str, str]
+    tools: tuple[str, ...]
+    search_text: str
+
+
+@dataclass(frozen=True)
+class RowFilter:
+    """What is empty lets every row pass. `label` is "column=value"."""
+
+    outcome: str = ""
+    label: str = ""
+    tool: str = ""
+    text: str = ""
+
+
+class RowIndex:
+    """It holds only what a filter needs, and reads a row itself when that is shown. It blocks."""
+
+    def __init__(self, store: ResultStore) -> None:
+        self.store = store
+        self._positions = {id: position for position, id in enumerate(store.ids())}
+        self._rows: dict[RowKey, _IndexedRow] = {}
+        self._grades: dict[RowKey, tuple[LineSpan, float | None]] = {}
+        self._offsets: dict[Journal, int] = {store.rows: 0, store.grades: 0}
+        self._lock = threading.Lock()
+
+    def refresh(self, max_rows: int | None = None) -> bool:
+        """Read what is new, but at `most` so many rows. True if that was all."""
+        with self._lock:
+            count = 0
+            for place, line in self._new_lines(self.store.rows, max_rows):
+                count += 1
+                texts = (line.get(name) or "" for name in ("id", "question", "prediction", "gold"))
+                self._rows[RowKey(line["id"], line["repeat"])] = _IndexedRow(
+                    place,
+                    line["status"] != "answered",
+                    line.get("labels", {}),
+                    tuple(line.get("tools") or [NO_TOOL]),
+                    "\n".join([*texts, line.get("error") or ""]).casefold(),
+                )
+            for place, line in self._new_lines(self.store.grades, max_rows):
+                verdict = RowVerdict.from_json(line)
+                self._grades[verdict.key] = (
+                    place,
+                    None if verdict.unjudged else verdict.grade.effective_score,
+                )
+            return count != max_rows
+
+    def filter(self, wanted: RowFilter) -> tuple[list[RowKey], Counter[RowOutcome]]:
+        """In the data set's order, with the count that each outcome would have."""
+        column, _, value = wanted.label.partition("=")
+        words = wanted.text.casefold().split()
+        with self._lock:
+            outcomes = {
+                key: self.outcome(key)
+                for key, row in self._rows.items()
+                if key.id in self._positions  # a row may have left the data set since
+                and (not column or row.labels.get(column) == value)
+                and (not wanted.tool or wanted.tool in row.tools)
+                and (not words or all(word in row.search_text for word in words))
+            }
+        keys = [key for key, outcome in outcomes.items() if wanted.outcome in ("", outcome)]
+        keys.sort(key=lambda key: (self._positions[key.id], key.repeat))
+        return keys, Counter(outcomes.values())
+
+    def facets(self) -> Json:
+        """The categories and tools that a filter can name."""
+        with self._lock:
+            pairs = {pair for row in self._rows.values() for pair in row.labels.items()}
+            tools = {tool for row in self._rows.values() for tool in row.tools}
+        labels: dict[str, list[str]] = {}
+        for column, value in sorted(pairs):
+            labels.setdefault(column, []).append(value)
+        few = {name: values for name, values in labels.items() if len(values) <= MAX_LABEL_VALUES}
+        return {"labels": few, "tools": sorted(tools)}
+
+    def outcome(self, key: RowKey) -> RowOutcome:
+        """The failed rows are those that the summary counts as such, whatever they scored."""
+        if self._rows[key].failed:
+            return "failed"
+        if (merit := self._score(key)) is None:
+            return "unscored"
+        return "right" if merit >= 1 else "partial" if merit > 0 else "wrong"
+
+    def result(self, key: RowKey) -> RowResult | None:
+        row = self._rows.get(key)
+        return RowResult.from_json(parse_json(self.store.rows.read(row.place))) if row else None
+
+    def verdict(self, key: RowKey) -> RowVerdict | None:
+        if key not in self._grades:
+            return None
+        return RowVerdict.from_json(parse_json(self.store.grades.read(self._grades[key][0])))
+
+    def row_summary(self, key: RowKey) -> Json | None:
+        """What a list shows of a row."""
+        if (result := self.result(key)) is None:
+            return None
+        return {
+            "id": result.id,
+            "repeat": result.repeat,
+            "outcome": self.outcome(key),
+            "merit": self._score(key),
+            "question": one_line(result.question, MAX_EXCERPT_CHARS),
+            "prediction": one_line(result.prediction, MAX_EXCERPT_CHARS),
+            "gold": one_line(result.gold, MAX_EXCERPT_CHARS),
+            "error": one_line(result.error or "", MAX_EXCERPT_CHARS),
+            "labels": result.labels,
+            "tools": list(result.tools),
+            "seconds": result.seconds,
+            "picture": next(iter(result.pictures), None),
+        }
+
+    def _score(self, key: RowKey) -> float | None:
+        return self._grades[key][1] if key in self._grades else None
+
+    def _new_lines(self, journal: Journal, most: int | None) -> Iterator[tuple[LineSpan, Json]]:
+        for place, line in islice(journal.lines(self._offsets[journal]), most):
+            self._offsets[journal] = sum(place)
+            yield place, line
+
+
+MAX_OPEN_DATASETS = 8
+RUN_LIST_KEYS = (
+    *("benchmark", "model", "solver", "state", "stopped", "rows", "done", "metric", "score"),
+    *("row_mean", "interval", "failures", "cost", "tokens", "seconds", "tag", "created", "at"),
+    "error",
+)
+
+
+class RunIndex:
+    """A data set within a run is named by `at`, its folder's path from `root`. It blocks."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root.expanduser().resolve()
+        self._rows = lru_cache(MAX_OPEN_DATASETS)(lambda folder, _: RowIndex(ResultStore(folder)))
+
+    def list_runs(self) -> Iterator[Json]:
+        for run in find_runs(self.root):
+            for folder in run.dataset_folders():
+                with suppress(InputError, HttpError):
+                    about = self.describe(self.relative_name(folder))
+                    yield {name: about[name] for name in RUN_LIST_KEYS}
+
+    def relative_name(self, folder: Path) -> str:
+        return folder.relative_to(self.root).as_posix()
+
+    def safe_folder(self, at: str, *patterns: str) -> Path:
+        """The folder, if it is in the work folder and no file that `patterns` match is a link.
+
+        A run may come from someone else, with links to any file of ours.
+        """
+        with suppress(OSError, ValueError, RuntimeError):
+            folder = (self.root / at).resolve()
+            links = (file.is_symlink() for pattern in patterns for file in folder.glob(pattern))
+            if folder.is_relative_to(self.root) and folder.is_dir() and not any(links):
+                return folder
+        raise self.not_found_error(at)
+
+    def not_found_error(self, at: str) -> HttpError:
+        return HttpError(404, f"there is no run at '{at}' in {self.root}")
+
+    def dataset_folder(self, at: str) -> Path:
+        if not ResultStore.exists_in(
+            folder := self.safe_folder(at, SUMMARY_FILE, "store", "store/*")
+        ):
+            raise self.not_found_error(at)
+        return folder
+
+    def row_index(self, at: str) -> RowIndex:
+        folder = self.dataset_folder(at)
+        made = (folder / "store" / "ids.json").stat().st_mtime_ns  # a folder may be used again
+        return self._rows(folder, made)
+
+    def describe(self, at: str) -> Json:
+        """Its summary, with what only the run knows."""
+        folder = self.dataset_folder(at)
+        home = next(filter(is_run, folder.parents[:2]), None)
+        run = RunFolder(home) if home else None
+        is_live = run is not None and run.is_live  # first: the run writes its summary, then ends
+        try:
+            summary = Summary.read(folder)
+        except (InputError, ValidationError):
+            summary = Summary.empty(ResultStore(folder))
+        if summary.state == "running" and not is_live:
+            summary.state, summary.stopped = "stopped", "its process ended without finishing"
+        manifest = run.manifest if run else {}
+        settings = manifest.get("config_snapshot_redacted", {}).get("agent", {})
+        return summary.as_json() | {
+            "at": at,
+            "folder": str(folder),
+            "tokens": summary.tokens,
+            "created": manifest.get("created_at_utc"),
+            "tag": settings.get("evaluation", {}).get("run_tag"),
+        }

@@ -1,0 +1,231 @@
+"""The web UI's routes for runs, rows, comparisons and optimizer jobs, and its image and download
+responses.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import fields
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from openvlharness.base.errors import MAX_FILE_BYTES, InputError
+from openvlharness.base.files import read_bytes
+from openvlharness.base.text import Json
+from openvlharness.evaluation.compare import compare_runs
+from openvlharness.evaluation.store import RowKey, RowResult
+from openvlharness.media.decode import decode_image
+from openvlharness.media.image import Image, PixelCache
+from openvlharness.optimizers.folder import JobFolder
+from openvlharness.optimizers.report import find_jobs, job_report
+from openvlharness.services.access import HttpError
+from openvlharness.services.serving import json_response
+from openvlharness.services.ui.run_index import RowFilter, RowIndex, RunIndex
+from openvlharness.trajectory.events import Trajectory
+from openvlharness.trajectory.report import (
+    MAX_REPORT_IMAGE_SIDE,
+    encode_webp,
+    find_image_file,
+    render_report,
+    restore_images,
+)
+
+IMAGE_SIZES = {"small": 320, "usual": MAX_REPORT_IMAGE_SIDE, "large": 4096}
+
+
+def query_int(request: web.Request, name: str, default: int = 0) -> int:
+    text = request.query.get(name, "")
+    if text and not (text.isascii() and text.isdigit() and len(text) < 12):
+        raise HttpError(400, f"{name} must be a whole number")
+    return int(text) if text else default
+
+
+def threaded_json_handler(read: Callable[[web.Request], Json]) -> Handler:
+    """A handler that replies with what `read` finds on the disk."""
+
+    async def handler(request: web.Request) -> web.Response:
+        return await asyncio.to_thread(lambda: json_response(read(request)))
+
+    return handler
+
+
+async def image_response(request: web.Request, image: Image) -> web.Response:
+    """An id is a hash of the content, so the browser may keep the picture."""
+    side = IMAGE_SIZES.get(request.query.get("size", ""), MAX_REPORT_IMAGE_SIDE)
+    return web.Response(
+        body=await asyncio.to_thread(encode_webp, image, side),
+        content_type="image/webp",
+        headers={"Cache-Control": "private, max-age=86400"},
+    )
+
+
+async def report_response(trajectory: Trajectory) -> web.Response:
+    page = await asyncio.to_thread(render_report, trajectory)
+    return download_response(page.encode(), "report.html", "text/html")
+
+
+def download_response(body: bytes, name: str, kind: str) -> web.Response:
+    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
+    return web.Response(body=body, content_type=kind, headers=headers)
+
+
+PAGE_SIZE = 50
+PREVIEW_ROWS = 4 * PAGE_SIZE
+MAX_CHANGED_ROWS = 200
+
+
+class RunRoutes:
+    def __init__(self, index: RunIndex, cache: PixelCache) -> None:
+        self._index = index
+        self._cache = cache
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/api/runs", threaded_json_handler(self._runs)),
+            web.get("/api/run", threaded_json_handler(self._run)),
+            web.get("/api/row", threaded_json_handler(self._row)),
+            web.get("/api/comparison", threaded_json_handler(self._comparison)),
+            web.get("/api/row/pictures/{image}", self._serve_image),
+            web.get("/api/row/report", self._report),
+        ]
+
+    def _runs(self, _: web.Request) -> Json:
+        return {"folder": str(self._index.root), "runs": list(self._index.list_runs())}
+
+    def _run(self, request: web.Request) -> Json:
+        """With `glance` it reads only the next few rows, so that any run opens at once."""
+        at = request.query.get("at", "")
+        about, rows = self._index.describe(at), self._index.row_index(at)
+        is_whole = rows.refresh(PREVIEW_ROWS if "glance" in request.query else None)
+        keys, counts = rows.filter(_parse_filter(request))
+        last_page = max(0, len(keys) - 1) // PAGE_SIZE
+        first = PAGE_SIZE * min(max(1, query_int(request, "page")) - 1, last_page)
+        return {
+            "about": about,
+            "whole": is_whole,
+            "counts": counts,
+            "matching": len(keys),
+            "first": first,
+            "per_page": PAGE_SIZE,
+            "rows": [rows.row_summary(key) for key in keys[first : first + PAGE_SIZE]],
+            **rows.facets(),
+        }
+
+    def _row(self, request: web.Request) -> Json:
+        """With its neighbours among the rows that pass the filter."""
+        rows, result = self._find_row(request)
+        trajectory, verdict = self._trajectory(request), rows.verdict(result.key)
+        keys, _ = rows.filter(_parse_filter(request))
+        index = keys.index(result.key) if result.key in keys else None
+
+        def neighbour(step: int) -> Json | None:
+            there = index is not None and 0 <= index + step < len(keys)
+            return keys[(index or 0) + step]._asdict() if there else None
+
+        shown = ("id", "repeat", "status", "question", "prediction", "error", "gold", "labels")
+        return {
+            "about": self._index.describe(request.query.get("at", "")),
+            "row": {name: getattr(result, name) for name in (*shown, "seconds")},
+            "outcome": rows.outcome(result.key),
+            "grade": verdict and verdict.grade,
+            "events": list(trajectory),
+            "pictures": list(trajectory.images),
+            "index": index,
+            "matching": len(keys),
+            "per_page": PAGE_SIZE,
+            "previous": neighbour(-1),
+            "next": neighbour(1),
+        }
+
+    def _comparison(self, request: web.Request) -> Json:
+        names = request.query.getall("at", [])
+        (comparison,) = compare_runs([self._index.dataset_folder(at) for at in names])
+        tables = [self._index.row_index(at) for at in names]
+        for rows in tables:
+            rows.refresh()
+        changes = [side.difference for side in comparison.sides if side.difference]
+        moved = {
+            id for each in changes for ids in (each.won, each.lost) for id in ids[:MAX_CHANGED_ROWS]
+        }
+        return {
+            "comparison": comparison,
+            "moved": [[id, [rows.row_summary(RowKey(id)) for rows in tables]] for id in moved],
+        }
+
+    async def _serve_image(self, request: web.Request) -> web.Response:
+        return await image_response(request, await asyncio.to_thread(self._load_image, request))
+
+    async def _report(self, request: web.Request) -> web.Response:
+        return await report_response(await asyncio.to_thread(self._trajectory, request))
+
+    def _load_image(self, request: web.Request) -> Image:
+        """From its own file if it has one. A crop has none, and is cut from what the row says."""
+        id = request.match_info["image"]
+        pictures = self._index.dataset_folder(request.query.get("at", "")) / "store" / "pictures"
+        if file := find_image_file(pictures, id):
+            return decode_image(file.read_bytes(), file.name, self._cache)
+        if "id" in request.query and (image := self._trajectory(request).images.get(id)):
+            return image
+        raise HttpError(404, "the run did not keep this picture")
+
+    def _find_row(self, request: web.Request) -> tuple[RowIndex, RowResult]:
+        rows = self._index.row_index(request.query.get("at", ""))
+        rows.refresh()
+        key = RowKey(request.query.get("id", ""), query_int(request, "repeat"))
+        if (result := rows.result(key)) is None:
+            raise HttpError(404, f"this run has no finished row '{key.id}'")
+        return rows, result
+
+    def _trajectory(self, request: web.Request) -> Trajectory:
+        rows, result = self._find_row(request)
+        trajectory = rows.store.trajectory(result)
+        restore_images(trajectory, rows.store.image_folder, self._cache)
+        return trajectory
+
+
+def _parse_filter(request: web.Request) -> RowFilter:
+    return RowFilter(*(request.query.get(field.name, "") for field in fields(RowFilter)))
+
+
+JOB_LIST_KEYS = ("method", "cell", "optimizer_seed", "verdict")
+
+
+class JobRoutes:
+    def __init__(self, index: RunIndex) -> None:
+        self._index = index
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get(
+                "/api/jobs", threaded_json_handler(lambda _: {"jobs": list(self._list_jobs())})
+            ),
+            web.get("/api/job", threaded_json_handler(self._job)),
+            web.get("/api/job/prompts", self._prompts),
+        ]
+
+    def _list_jobs(self) -> Iterator[Json]:
+        for at in map(self._index.relative_name, find_jobs(self._index.root)):
+            with suppress(InputError, HttpError):
+                view = job_report(self._folder(at).path)
+                yield {"at": at} | {name: view[name] for name in JOB_LIST_KEYS}
+
+    def _job(self, request: web.Request) -> Json:
+        folder = self._folder(request.query.get("at", ""))
+        return {"job": job_report(folder.path), "has_prompts": folder.prompts_file.is_file()}
+
+    async def _prompts(self, request: web.Request) -> web.Response:
+        def read() -> bytes:
+            return read_bytes(
+                self._folder(request.query.get("at", "")).prompts_file, MAX_FILE_BYTES
+            )
+
+        return download_response(await asyncio.to_thread(read), "prompts.yaml", "application/yaml")
+
+    def _folder(self, at: str) -> JobFolder:
+        folder = JobFolder(self._index.safe_folder(at, "*", "optimization/*", "optimization/*/*"))
+        if not folder.file("job").is_file():
+            raise self._index.not_found_error(at)
+        return folder

@@ -1,1 +1,0 @@
-"""Workers: one vision model each, under the published contract of its kind."""

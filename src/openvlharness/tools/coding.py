@@ -1,0 +1,148 @@
+"""Computing over what the other tools found."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+from PIL import Image as PIL
+from pydantic import Field
+
+from openvlharness.backends.coder import CodeWriter, FailedScript
+from openvlharness.backends.protocols import Segmenter
+from openvlharness.base.errors import OvlError
+from openvlharness.base.text import one_line
+from openvlharness.context import Context
+from openvlharness.media.decode import decode_image
+from openvlharness.media.detections import Detections
+from openvlharness.memory import (
+    MASKS_KEY,
+    ValueBinding,
+    WorkingMemory,
+    describe_memory,
+    value_fields,
+)
+from openvlharness.sandbox import CellResult, Sandbox
+from openvlharness.sandbox.process import SandboxLimits
+from openvlharness.tools.base import Arguments, Capability, Evidence
+from openvlharness.tools.grounding import add_masks, detections_layer
+from openvlharness.trajectory.events import CodeExecuted, EvidenceLayer
+
+
+class PythonCodingTool(Capability):
+    """Have Python written and run for an exact calculation: distances, areas, order, colours or
+    arithmetic. The code can use every stored result and the pixels of every image, but it cannot
+    recognise things, so gather those results first."""
+
+    name = "Python_Coding_Agent_Tool"
+    reads_results = True
+
+    class Args(Arguments):
+        objective: str = Field(min_length=1)
+        """What to compute, in plain words, with any numbers it needs. No code or variable names."""
+
+    def __init__(
+        self,
+        coder: CodeWriter,
+        sandbox: Sandbox,
+        limits: SandboxLimits,
+        segmenter: Segmenter | None = None,
+        *,
+        repair: bool = True,
+    ) -> None:
+        self._coder = coder
+        self._sandbox = sandbox
+        self._limits = limits
+        self._segmenter = segmenter
+        self._attempts = 2 if repair else 1
+
+    async def run(self, args: Args, context: Context) -> Evidence:
+        available = describe_memory(context.memory, can_mask=self._segmenter is not None)
+        failed: FailedScript | None = None
+        layers: list[EvidenceLayer] = []
+        transcript: list[str] = []
+        for _ in range(self._attempts):
+            try:
+                code = await self._coder.write(args.objective, available, context, failed)
+            except OvlError as cause:
+                if failed is None:
+                    raise
+                context.degrade("repair_failed", f"The failed script was not repaired: {cause}")
+                break
+            layers += await self._make_masks(code, context)
+            result = await self._execute(code, context)
+            failed = FailedScript(code, _format_result(result))
+            transcript.append(f"```python\n{code}\n```\n{failed.observation}")
+            if result.error is None:
+                break
+        cache = context.memory.images.cache
+        figures = [
+            await asyncio.to_thread(decode_image, png, "figure", cache) for png in result.figures
+        ]
+        error = result.error.message if result.error else None
+        return Evidence(
+            "\n\nSecond attempt:\n".join(transcript),
+            images=figures,
+            summary=one_line(f"failed: {error}" if error else result.output or "no output", 100),
+            layers=layers,
+            data={
+                "generated_code": code,
+                "execution_code": code,
+                "printed_output": result.output,
+                "variables": dict(result.variables),
+                "execution_error": error,
+                "generation_error": None,
+                "images": [figure.id for figure in figures],
+            },
+        )
+
+    async def _make_masks(self, code: str, context: Context) -> list[EvidenceLayer]:
+        """Masks cost seconds on a CPU, so they are made only for a script that reads them."""
+        layers = []
+        for binding in _bindings_needing_masks(code, context.memory):
+            if self._segmenter and isinstance(found := binding.value, Detections):
+                binding.value = masked = await add_masks(found, self._segmenter, context)
+                if masked.masks and masked is not found:
+                    layers.append(detections_layer(masked, "objects"))
+        return layers
+
+    async def _execute(self, code: str, context: Context) -> CellResult:
+        async def open_image(image_id: str | None = None) -> PIL.Image:
+            handle = None if image_id is None else str(image_id)
+            # Only what memory already lists: a URL from here would be a way out of the sandbox.
+            entry = await context.memory.images.resolve(context.memory.images.entry(handle).handle)
+            return await asyncio.to_thread(context.memory.image(entry.handle).pixels)
+
+        variables = await asyncio.to_thread(_script_variables, code, context.memory)
+        async with self._sandbox.open(self._limits, {"open_image": open_image}) as kernel:
+            result = await kernel.run(code, variables)
+        error = result.error.message if result.error else None
+        context.record(CodeExecuted(code, result.output, result.seconds, error))
+        return result
+
+
+def _bindings_needing_masks(code: str, memory: WorkingMemory) -> list[ValueBinding]:
+    if MASKS_KEY not in code and "num_masks" not in code:
+        return []
+    return [binding for binding in memory.values if binding.name in code] or list(memory.values)
+
+
+def _script_variables(code: str, memory: WorkingMemory) -> dict[str, dict[str, Any]]:
+    masked = {binding.name for binding in _bindings_needing_masks(code, memory)}
+    return {
+        binding.name: {
+            key: field.value
+            for key, field in value_fields(
+                binding.value, memory.images, masks=binding.name in masked
+            ).items()
+        }
+        for binding in memory.values
+    }
+
+
+def _format_result(result: CellResult) -> str:
+    lines = [f"Output:\n{result.output.rstrip()}"] if result.output.strip() else []
+    if error := result.error:
+        where = f" at line {error.line}" if error.line else ""
+        lines.append(f"The script failed{where} ({error.kind}): {error.message}")
+    return "\n".join(lines) or "The script printed nothing."

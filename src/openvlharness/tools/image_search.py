@@ -1,0 +1,28 @@
+"""Searching by picture."""
+
+from __future__ import annotations
+
+from openvlharness.backends.web.types import ENTRY_PATTERN, ImageSearcher
+from openvlharness.context import Context
+from openvlharness.tools.base import Arguments, Capability, Evidence, ImageHandle
+from openvlharness.tools.text_search import search_evidence
+
+
+class ReverseImageSearchTool(Capability):
+    """Identify a place, product, artwork, species or part by finding pictures that look like it.
+    Zoom in on the one thing first, and search with the crop."""
+
+    name = "Image_Search_Tool"
+
+    class Args(Arguments):
+        image_id: ImageHandle
+
+    def __init__(self, searcher: ImageSearcher) -> None:
+        self._searcher = searcher
+
+    async def run(self, args: Args, context: Context) -> Evidence:
+        findings = await self._searcher.match(context.memory.image(args.image_id), context)
+        matches = [
+            {"title": t, "url": url or None} for t, url in ENTRY_PATTERN.findall(findings.text)
+        ]
+        return search_evidence(findings, {"matches": matches}, context)

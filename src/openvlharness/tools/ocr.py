@@ -1,0 +1,40 @@
+"""The text in an image."""
+
+from __future__ import annotations
+
+from openvlharness.backends.protocols import TextReader
+from openvlharness.base.text import pluralize
+from openvlharness.context import Context
+from openvlharness.tools.base import Arguments, Capability, Evidence, ImageHandle
+from openvlharness.trajectory.events import EvidenceLayer
+
+
+class TextRecognitionTool(Capability):
+    """Read the text in an image, row by row. Zoom in first when the print is small."""
+
+    name = "OCR_Tool"
+
+    class Args(Arguments):
+        image_id: ImageHandle | None = None
+
+    def __init__(self, reader: TextReader) -> None:
+        self._reader = reader
+
+    async def run(self, args: Args, context: Context) -> Evidence:
+        page = await self._reader.read(context.memory.image(args.image_id), context)
+        layer = EvidenceLayer(
+            "text",
+            page.image.id,
+            "Text",
+            tuple(region.box for region in page.regions),
+            tuple(region.text for region in page.regions),
+            tuple(region.score for region in page.regions),
+        )
+        rows = len(page.text.splitlines())
+        return Evidence(
+            page.text or "No text found.",
+            values={"ocr_result": page},
+            summary=f"{pluralize(rows, 'row')} of text" if rows else "no text",
+            layers=[layer] if page.regions else [],
+            data={"text": page.text, "model_id": page.model},
+        )

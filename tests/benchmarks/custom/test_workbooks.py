@@ -1,0 +1,185 @@
+"""Nothing in a workbook is dropped or changed without a word."""
+
+import datetime
+import io
+import zipfile
+
+import openpyxl
+import pytest
+from openpyxl.drawing.image import Image as Pasted
+from openpyxl.drawing.spreadsheet_drawing import AnchorMarker, TwoCellAnchor
+from PIL import Image
+
+from openvlharness import InputError
+from openvlharness.benchmarks.benchmark import BenchmarkResources
+from openvlharness.benchmarks.custom.dataset import custom_dataset
+
+HEADER = ["question", "answer", "image"]
+
+
+def png(width):
+    Image.new("RGB", (width, 10), "teal").save(data := io.BytesIO(), "PNG")
+    return data
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    return book
+
+
+def between(first, last, column=2):
+    """An anchor as Excel writes it, from within one row to within another, counted from 1."""
+    corners = (AnchorMarker(column, 9000, row - 1, 90_000) for row in (first, last))
+    return TwoCellAnchor("oneCell", *corners)
+
+
+@pytest.fixture
+def read(tmp_path, runtime):
+    """Gives each row's question, answer and pictures' widths, and the notices."""
+    for width in (20, 30):
+        (tmp_path / f"{width}.png").write_bytes(png(width).getvalue())
+
+    async def rows_of(book, replace=(b"", b""), **options):
+        book.save(saved := io.BytesIO())
+        with zipfile.ZipFile(saved) as old, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as new:
+            for name in old.namelist():
+                new.writestr(name, old.read(name).replace(*replace))
+        data, resources, seen = (
+            custom_dataset(tmp_path / "b.xlsx", **options),
+            BenchmarkResources(runtime),
+            [],
+        )
+        for row in await data.rows(resources):
+            question = await data.question(row, resources)
+            seen.append((question.text, data.gold(row), [i.width for i in question.images]))
+        return seen, " ".join(data.notices)
+
+    return rows_of
+
+
+async def test_sheets_with_the_tables_columns_are_joined_and_the_rest_named(read):
+    book = workbook(
+        About=[["question", "what is asked"], ["answer", "the right one"]],
+        North=[HEADER, ["Bays?", 4, "20.png"]],
+        South=[["Depot"], ["Image", "Question", "Answer", "by"], ["30.png", "Vans?", 2, "Jo"]],
+        Old=[HEADER, ["Carts?", 9, "20.png"]],
+        Empty=[],
+    )
+    book["Old"].sheet_state = "hidden"
+    rows, notices = await read(book)
+    assert rows == [("Bays?", "4", [20]), ("Vans?", "2", [30])]
+    assert "one table: the sheets 'North', 'South'" in notices
+    assert "other columns are not read: 'About'." in notices
+    assert "Hidden sheets are not read: 'Old'" in notices
+
+
+async def test_a_merged_cell_belongs_to_each_of_its_rows(read):
+    rows = [["Dock"], ["Bays?", 4, "20.png"], ["Vans?"], ["Doors?", 1], ["Cats?", 0, "30.png", "?"]]
+    book = workbook(A=[HEADER, *rows])
+    for cells in ("A2:C2", "C3:C5", "B3:B4"):
+        book["A"].merge_cells(cells)
+    book["A"].row_dimensions[5].hidden = True
+    rows, notices = await read(book)
+    assert rows == [
+        ("Bays?", "4", [20]),
+        ("Vans?", "4", [20]),
+        ("Doors?", "1", [20]),
+        ("Cats?", "0", [30]),
+    ]
+    assert "across the table are not read: 1 row (row 2)" in notices
+    assert "Hidden rows are read too: 1 row (row 5)" in notices
+    assert "under no header are not read: 1 row (row 6)" in notices
+
+
+async def test_pasted_pictures_go_to_their_rows(read):
+    book = workbook(
+        A=[["Logo"], HEADER, ["A?", 1], ["B?", 2], ["C?", 3], ["D?", 4, "20.png"], ["E?", 5, "[]"]]
+    )
+    book["A"].merge_cells("C4:C5")
+    for width, anchor in (
+        (9, "A1"),
+        (41, "C3"),
+        (42, between(3, 3)),
+        (43, between(4, 5)),
+        (44, "C6"),
+    ):
+        book["A"].add_image(Pasted(png(width)), anchor)
+    rows, notices = await read(book)
+    assert [sorted(widths) for *_, widths in rows] == [[41, 42], [43], [43], [20], []]
+    assert "above the table are not sent" in notices
+    assert "not sent where the row names a file: 1 row (row 6)" in notices
+    assert "No picture or video is given in 1 row (row 7)" in notices
+
+
+@pytest.mark.parametrize("blank", [None, " "])
+async def test_a_row_that_lacks_the_picture_that_others_have_is_refused(read, blank):
+    with pytest.raises(InputError, match=r"no picture or video is given in 1 row \(row 3\)"):
+        await read(workbook(A=[HEADER, ["A?", 1, "20.png"], ["B?", 2, blank]]))
+
+
+async def test_a_time_has_seconds_only_if_its_cell_shows_them(read):
+    book = workbook(A=[HEADER[:2], *[["When?", datetime.time(10, 30)]] * 2])
+    book["A"]["B2"].number_format = "hh:mm"
+    assert [answer for _, answer, _ in (await read(book))[0]] == ["10:30", "10:30:00"]
+
+
+async def test_a_row_may_be_nothing_but_a_pasted_picture(read):
+    book = workbook(A=[["image"]])
+    book["A"].add_image(Pasted(png(41)), "A3")
+    assert (await read(book, question="What?"))[0] == [("What?", "", [41])]
+
+
+@pytest.mark.parametrize(
+    ("anchor", "replace", "cause"),
+    [
+        (between(2, 3), (b"", b""), "picture on row 2 does not lie within one cell"),
+        (between(1, 2), (b"", b""), "picture on row 1 does not lie within one cell"),
+        ("E3", (b"", b""), "picture on row 3 does not lie within one cell"),
+        ("C2", (b"</blipFill>", b'<srcRect l="500"/></blipFill>'), "cropped or turned"),
+    ],
+)
+async def test_a_picture_whose_row_or_look_is_in_doubt_is_refused(read, anchor, replace, cause):
+    book = workbook(A=[HEADER, ["A?", 1], ["B?", 2]])
+    book["A"].add_image(Pasted(png(41)), anchor)
+    with pytest.raises(InputError, match=cause):
+        await read(book, replace)
+
+
+@pytest.mark.parametrize(
+    ("row", "replace", "cause"),
+    [
+        (
+            ["A?", 1, "#VALUE!"],
+            (b't="e"', b't="e" vm="1"'),
+            "'image' cell of row 2 holds a picture",
+        ),
+        (["A?", 1, '=_xlfn.DISPIMG("ID_1",1)'], (b"", b""), "holds a picture"),
+        (
+            ["A?", "=2*3", "20.png"],
+            (b"", b""),
+            "'answer' cell of row 2 is a formula that was never",
+        ),
+        (["A?", "=2*3", "20.png"], (b"<v></v>", b"<v>0</v>"), "never calculated"),
+        (["A?", "#N/A", "20.png"], (b"", b""), "shows the error #N/A"),
+        (["What is the due date?", 45366, "20.png"], (b"", b""), r"lost its format \(2024-03-15\)"),
+        (["A?", 1], (b"", b""), "'image' column is empty"),
+    ],
+)
+async def test_a_cell_whose_value_is_lost_is_refused(read, row, replace, cause):
+    with pytest.raises(InputError, match=cause):
+        await read(workbook(A=[HEADER, row]), replace)
+
+
+async def test_calculated_formulas_dates_and_large_counts_are_read(read):
+    rows = [
+        ["A?", "=2*3"],
+        ["When?", datetime.date(2024, 3, 15)],
+        ["What are sales to date?", 45366],
+    ]
+    seen, _ = await read(workbook(A=[HEADER[:2], *rows]), (b"<v></v>", b"<v>6</v>"))
+    assert [answer for _, answer, _ in seen] == ["6", "2024-03-15", "45366"]
