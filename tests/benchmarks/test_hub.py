@@ -23,16 +23,15 @@ CHILD = f"""
 import sys, pathlib
 from openvlharness import Runtime
 from openvlharness.hub.datasets import DatasetRepo
-from openvlharness.benchmarks.benchmark import BenchmarkResources
 with Runtime() as runtime:
-    runtime.run(DatasetRepo("{NAME}", BenchmarkResources(runtime, pathlib.Path(sys.argv[1]))).fetch_file("big.zip"))
+    runtime.run(DatasetRepo("{NAME}", pathlib.Path(sys.argv[1])).fetch_file("big.zip"))
 """
 
 
 @pytest.fixture
-def repo(hub, resources):
+def repo(hub, tmp_path):
     hub.add(NAME, {"big.zip": DATA, "notes/a b#1.json": DATA[:999]})
-    return DatasetRepo(NAME, resources)
+    return DatasetRepo(NAME, tmp_path / "data")
 
 
 def cut(response, size):
@@ -43,7 +42,7 @@ def cut(response, size):
 @pytest.mark.parametrize("path", ["big.zip", "notes/a b#1.json"])
 async def test_a_file_is_fetched_once_with_progress(hub, repo, path):
     seen = []
-    repo = replace(repo, resources=replace(repo.resources, report=seen.append))
+    repo = replace(repo, report=seen.append)
     first, second = await asyncio.gather(repo.fetch_file(path), repo.fetch_file(path))
     assert first == second == repo.folder / path
     assert first.read_bytes() == hub.repos[NAME][path]

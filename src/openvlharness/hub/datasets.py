@@ -32,7 +32,6 @@ from openvlharness.base.http import (
     proxy_for,
 )
 from openvlharness.base.text import is_web_url, pluralize
-from openvlharness.benchmarks.benchmark import BenchmarkResources
 from openvlharness.hub import files as hub_files
 from openvlharness.hub.files import (
     WORK_FOLDER,
@@ -43,6 +42,7 @@ from openvlharness.hub.files import (
     safe_join,
     work_file,
 )
+from openvlharness.trajectory.events import ProgressUpdated
 
 T = TypeVar("T")
 
@@ -307,13 +307,9 @@ class DatasetRepo:
     """
 
     name: str
-    resources: BenchmarkResources
-    subfolder: str = ""
+    folder: Path
+    report: Callable[[ProgressUpdated], object] = lambda _: None
     revision: str = "main"
-
-    @property
-    def folder(self) -> Path:
-        return self.resources.folder / self.subfolder
 
     async def fetch_file(self, path: str) -> Path:
         """Raises `NotOnHubError` if the data set has no such file."""
@@ -362,7 +358,7 @@ class DatasetRepo:
                 if len(lacking) > 1 and lacking.keys() <= sizes.keys():
                     task = f"Downloading {pluralize(len(lacking), 'file')} of {self.name}"
                     total = sum(sizes[path] for path in lacking)
-                    meter = stack.enter_context(ProgressMeter(task, total, self.resources.report))
+                    meter = stack.enter_context(ProgressMeter(task, total, self.report))
                 await self._download_all(list(lacking), meter)
         return targets
 
@@ -393,7 +389,7 @@ class DatasetRepo:
                     if not packed.is_file():
                         fetched.touch()
                     await self.fetch_file(archive)
-                    report = self.resources.report
+                    report = self.report
                     await hub_files.extract_archive(packed, into, report, name=archive, force=True)
                     if fetched.exists():
                         packed.unlink()
@@ -412,7 +408,7 @@ class DatasetRepo:
                 return
             remote = await client.file_metadata(path)
             with ExitStack() as stack:
-                own = ProgressMeter(f"Downloading {path}", remote.size, self.resources.report)
+                own = ProgressMeter(f"Downloading {path}", remote.size, self.report)
                 await download_resumable(
                     client, remote, self.folder, meter or stack.enter_context(own)
                 )

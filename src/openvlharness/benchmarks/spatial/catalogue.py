@@ -69,7 +69,8 @@ class SpatialBenchmark(Benchmark):
         from openvlharness.benchmarks.spatial.loading import DatasetFiles
         from openvlharness.hub.datasets import DatasetRepo
 
-        return DatasetFiles(DatasetRepo(self.entry.repo, resources, self.entry.folder))
+        folder = resources.folder / self.entry.folder
+        return DatasetFiles(DatasetRepo(self.entry.repo, folder, resources.report))
 
 
 def benchmarks() -> dict[str, SpatialBenchmark]:

@@ -93,7 +93,7 @@ class TaskDataSource:
         """A named folder is taken as it is, even if it holds only a part of the data."""
         if folder:
             return await asyncio.to_thread(self._files_in, resolve_task_folder(folder, task))
-        repo, paths = DatasetRepo(self.repo, resources, subfolder=task), []
+        repo, paths = DatasetRepo(self.repo, resources.folder / task, resources.report), []
         for name in self.hub_patterns:
             paths += (
                 await repo.fetch_matching(name) if "*" in name else [await repo.fetch_file(name)]

@@ -70,7 +70,7 @@ async def build_countqa(repo: DatasetRepo, images: Path) -> list[Json]:
 
 async def build_pixmo_count(repo: DatasetRepo, images: Path) -> list[Json]:
     """Its photos stay on their owners' sites, and a row whose photo has gone is left out."""
-    files, report = await repo.fetch_matching("*validation*.parquet"), repo.resources.report
+    files, report = await repo.fetch_matching("*validation*.parquet"), repo.report
     needs = ("image_url", "image_sha256", "label", "count")
     sources = await asyncio.to_thread(lambda: list(_source_rows(files, *needs)))
     names = [f"{source.text('image_sha256')}.jpg" for source in sources]
@@ -168,7 +168,7 @@ async def attach_coco_annotations(rows: Sequence[Row], repo: DatasetRepo) -> lis
             await repo.extract("GLIP.zip", wanted=[_coco_file(root, *file) for file in files])
         except UnavailableError as error:
             notice = f"Using the table's own rounded boxes, for want of GLIP's ({error})"
-            repo.resources.report(ProgressUpdated(notice, finished=True))
+            repo.report(ProgressUpdated(notice, finished=True))
             return list(rows)
     notes = await asyncio.to_thread(
         lambda: {f: _annotations_by_image(_coco_file(root, *f)) for f in files}
@@ -225,7 +225,7 @@ async def load_visual_rows(
     images = resources.folder / "images" / (entry.folder or name)
     if entry.built_from:
         return await _load_or_build(name, entry.built_from, images, resources)
-    repo = DatasetRepo(DATASET_REPO, resources)
+    repo = DatasetRepo(DATASET_REPO, resources.folder, resources.report)
     rows = await asyncio.to_thread(
         dataset.read_tsv_rows, await repo.fetch_file(f"{name}.tsv"), images
     )
@@ -251,7 +251,7 @@ async def _load_or_build(
     with explain_disk_errors(resources.folder):
         async with async_file_lock(work_file(resources.folder, name, "building")):
             if not await asyncio.to_thread(whole):
-                repo = DatasetRepo(source, resources, f"sources/{name}")
+                repo = DatasetRepo(source, resources.folder / "sources" / name, resources.report)
                 cells = await DATASET_BUILDERS[source](repo, images)
                 write_atomically(table, to_tsv(cells, source), private=False)
     return await asyncio.to_thread(dataset.read_tsv_rows, table, images)
