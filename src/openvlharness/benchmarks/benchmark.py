@@ -19,9 +19,10 @@ import platformdirs
 
 from openvlharness.agents.types import Question
 from openvlharness.base.errors import ConfigError, OvlError
+from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.rows import Row, parse_list_cell
-from openvlharness.config.validation import ConfigSection, validate_as
+from openvlharness.config.validation import validate_as
 from openvlharness.media.image import Image
 from openvlharness.media.sources import MediaSource, load_images
 from openvlharness.runtime import Runtime

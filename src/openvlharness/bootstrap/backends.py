@@ -20,13 +20,14 @@ from openvlharness.backends.remote.workers import (
 )
 from openvlharness.base.digests import model_digest
 from openvlharness.base.http import HttpEndpoint
+from openvlharness.base.settings import ConfigSection
 from openvlharness.base.version import __version__
 from openvlharness.bootstrap.context import BuildContext
 from openvlharness.bootstrap.vision import worker_connection
 from openvlharness.config.load import backend_names_for
 from openvlharness.config.schema import RouterClientSection
 from openvlharness.config.tools import WorkerSection
-from openvlharness.config.validation import ConfigSection, server_token
+from openvlharness.config.validation import server_token
 
 CACHE_WRAPPERS: dict[str, type[backends_cache.CachedBackend[Any]]] = {
     "grounding": backends_cache.CachedDetector,

@@ -24,13 +24,13 @@ from openvlharness.backends.protocols import (
 from openvlharness.backends.remote import workers as clients
 from openvlharness.backends.tracking import DetectionTracker
 from openvlharness.base.errors import ConfigError, MissingExtraError
+from openvlharness.base.settings import ConfigSection
 from openvlharness.bootstrap import vision
 from openvlharness.bootstrap.backends import cache_identity, router_connection, with_cache_identity
 from openvlharness.bootstrap.context import BuildContext, find_plugin_backend, uses_plugin_backend
 from openvlharness.bootstrap.tools import enabled_tools, resolve_backend
 from openvlharness.config.schema import ToolsSection
 from openvlharness.config.tools import GroundingToolSection, ReconstructSection, Sam3Section
-from openvlharness.config.validation import ConfigSection
 from openvlharness.runtime import Runtime
 
 RECONSTRUCTION_ENGINES = {

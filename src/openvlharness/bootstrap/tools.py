@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from openvlharness.base.errors import ConfigError, MissingExtraError, UnavailableError
+from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import did_you_mean
 from openvlharness.bootstrap import vision, web
 from openvlharness.bootstrap.context import (
@@ -21,7 +22,6 @@ from openvlharness.bootstrap.context import (
 from openvlharness.bootstrap.models import ConfiguredModels
 from openvlharness.config.schema import Config, ToolsSection
 from openvlharness.config.tools import ToolSection
-from openvlharness.config.validation import ConfigSection
 from openvlharness.context import Context
 from openvlharness.models.types import ChatModel, ModelProfile, ModelReply, ModelRequest
 from openvlharness.runtime import Runtime

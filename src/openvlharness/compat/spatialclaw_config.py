@@ -16,18 +16,20 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.files import is_file
+from openvlharness.base.settings import (
+    ConfigSection,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SamplingSection,
+)
 from openvlharness.base.text import Json, did_you_mean, one_line
 from openvlharness.config.documents import list_presets, read_document
 from openvlharness.config.schema import CONFIG_FORMAT_VERSION, CodePromptsSection, CodeRolesSection
 from openvlharness.config.validation import (
     KEY_VARIABLE,
     SERVE_JSON_VARIABLE,
-    ConfigSection,
     Device,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    SamplingSection,
     WorkerUrl,
     is_discovery_file,
     validate_as,

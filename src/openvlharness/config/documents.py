@@ -14,13 +14,9 @@ from pydantic import BeforeValidator, Field
 
 from openvlharness.base.errors import MAX_NESTING_DEPTH, MAX_SETTINGS_VALUES, ConfigError
 from openvlharness.base.files import read_text, write_atomically
+from openvlharness.base.settings import ConfigSection, PositiveInt
 from openvlharness.base.text import Json, one_line, replace_surrogates
-from openvlharness.config.validation import (
-    ConfigSection,
-    PositiveInt,
-    check_format_version,
-    validate_as,
-)
+from openvlharness.config.validation import check_format_version, validate_as
 
 
 class _VerbatimFloat(float):

@@ -8,6 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from openvlharness.base.settings import (
+    ConfigSection,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SamplingSection,
+)
 from openvlharness.config.team import TeamSection
 from openvlharness.config.tools import (
     CameraToolSection,
@@ -21,17 +29,7 @@ from openvlharness.config.tools import (
     WebVisitToolSection,
     ZoomToolSection,
 )
-from openvlharness.config.validation import (
-    ConfigSection,
-    Device,
-    FiniteFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    SamplingSection,
-    ServerUrls,
-    WorkerUrl,
-)
+from openvlharness.config.validation import Device, ServerUrls, WorkerUrl
 
 if TYPE_CHECKING:
     from openvlharness.media.video import VideoSettings

@@ -15,14 +15,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from openvlharness.base.errors import ConfigError
+from openvlharness.base.settings import ConfigSection, PositiveInt
 from openvlharness.base.text import Json, did_you_mean
 from openvlharness.config.documents import PromptText, read_document, read_prompts
-from openvlharness.config.validation import (
-    ConfigSection,
-    PositiveInt,
-    check_format_version,
-    validate_as,
-)
+from openvlharness.config.validation import check_format_version, validate_as
 
 ROLE_SET_FORMAT_VERSION = 1
 DEFAULT_ROLE_SET = "general"

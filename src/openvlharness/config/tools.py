@@ -16,17 +16,15 @@ from pydantic import (
     model_validator,
 )
 
-from openvlharness.base.text import did_you_mean, one_line
-from openvlharness.config.validation import (
+from openvlharness.base.settings import (
     ConfigSection,
-    Device,
     FiniteFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ServerUrl,
-    WorkerUrl,
 )
+from openvlharness.base.text import did_you_mean, one_line
+from openvlharness.config.validation import Device, ServerUrl, WorkerUrl
 
 BACKEND_ENTRY_POINT_GROUP = "openvlharness.backends"
 

@@ -1,6 +1,4 @@
-"""The base class and field types of the configuration, checks of URLs and keys, and readable
-validation errors.
-"""
+"""Validation of URLs and keys in the configuration, and readable validation errors."""
 
 from __future__ import annotations
 
@@ -10,7 +8,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.text import Json, did_you_mean, one_line
@@ -61,37 +59,10 @@ def split_model_url(url: str) -> tuple[str, str | None]:
     return (url if re.search(r"/v\d", urlsplit(url).path) else f"{url}/v1"), None
 
 
-def _reject_bool(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("expected a number, not true or false")
-    return value
-
-
-FiniteFloat = Annotated[float, BeforeValidator(_reject_bool), Field(allow_inf_nan=False)]
-NonNegativeInt = Annotated[int, BeforeValidator(_reject_bool), Field(ge=0, lt=2**63)]
-PositiveInt = Annotated[NonNegativeInt, Field(gt=0)]
-PositiveFloat = Annotated[FiniteFloat, Field(gt=0)]
 ServerUrl = Annotated[str, AfterValidator(normalize_server_url)]
 ServerUrls = Annotated[str, BeforeValidator(normalize_server_urls)]
 WorkerUrl = Annotated[str, AfterValidator(normalize_worker_url)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
-
-
-class ConfigSection(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True
-    )
-
-
-class SamplingSection(ConfigSection):
-    max_tokens: PositiveInt | None = None
-    temperature: Annotated[FiniteFloat, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[PositiveFloat, Field(le=1)] | None = None
-    top_k: PositiveInt | None = None
-    min_p: Annotated[FiniteFloat, Field(ge=0, le=1)] | None = None
-    presence_penalty: Annotated[FiniteFloat, Field(ge=-2, le=2)] | None = None
-    repetition_penalty: PositiveFloat | None = None
-    enable_thinking: bool | None = None
 
 
 M = TypeVar("M", bound=BaseModel)

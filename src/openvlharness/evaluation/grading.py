@@ -17,6 +17,7 @@ from openvlharness.base.concurrency import run_concurrently
 from openvlharness.base.errors import ConfigError, InputError, RejectedError, UnavailableError
 from openvlharness.base.files import is_file
 from openvlharness.base.parsing import VERDICT_WORDS
+from openvlharness.base.settings import ConfigSection, NonNegativeInt, PositiveFloat, PositiveInt
 from openvlharness.base.text import Json, json_hash, one_line
 from openvlharness.base.version import __version__
 from openvlharness.benchmarks.benchmark import (
@@ -33,14 +34,7 @@ from openvlharness.config.dotenv import restrict_judge_key
 from openvlharness.config.load import ConfigSource, expand_variables
 from openvlharness.config.models import find_provider
 from openvlharness.config.schema import Config, ModelSection, ServicesSection, TokenPrices
-from openvlharness.config.validation import (
-    ConfigSection,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ServerUrl,
-    validate_as,
-)
+from openvlharness.config.validation import ServerUrl, validate_as
 from openvlharness.config.variables import all_variables
 from openvlharness.context import Context, SamplingOptions
 from openvlharness.evaluation.store import RowKey, RowVerdict, usage_by_model

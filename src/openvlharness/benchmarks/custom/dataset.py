@@ -17,6 +17,7 @@ from pydantic import Field
 from openvlharness.agents.output import JsonFormat
 from openvlharness.agents.types import AnswerFormat, Question, QuestionPart
 from openvlharness.base.errors import InputError
+from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import Json, json_hash, one_line, pluralize
 from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources, Scorer
 from openvlharness.benchmarks.custom import rows as custom_rows
@@ -36,7 +37,6 @@ from openvlharness.benchmarks.custom.scorers import BUILTIN_SCORERS, RuleScorer,
 from openvlharness.benchmarks.questions import load_cell_media, missing_files
 from openvlharness.benchmarks.rows import Row, format_cell
 from openvlharness.benchmarks.tables import TableRow, cell_files, cell_has_urls
-from openvlharness.config.validation import ConfigSection
 from openvlharness.media.sources import looks_like_media
 
 ASKS_FOR_DATE = re.compile(

@@ -11,10 +11,10 @@ from typing import Literal
 
 from pydantic import Field
 
+from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.metrics import spar_level
 from openvlharness.benchmarks.rows import Row, parse_list_cell, parse_literal
-from openvlharness.config.validation import ConfigSection
 
 Strictness = Literal["whole_reply", "first_word", "first_word_of_numbers"]
 

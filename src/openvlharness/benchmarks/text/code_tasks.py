@@ -21,6 +21,7 @@ from typing import Any, ClassVar, NoReturn
 
 from openvlharness.agents.types import Question
 from openvlharness.base.errors import InputError
+from openvlharness.base.settings import PositiveFloat, PositiveInt
 from openvlharness.base.text import PARSE_ERRORS, Json, one_line, parse_python_literal, pluralize
 from openvlharness.benchmarks.benchmark import (
     AggregateScore,
@@ -42,7 +43,6 @@ from openvlharness.benchmarks.text.execution import (
 )
 from openvlharness.benchmarks.text.task import TaskDataSource, TextTask, TextTaskSettings, json_cell
 from openvlharness.benchmarks.text.tools import StatelessToolkit
-from openvlharness.config.validation import PositiveFloat, PositiveInt
 
 
 @dataclass(frozen=True)

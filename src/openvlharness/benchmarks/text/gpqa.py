@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from openvlharness.agents.types import Question
+from openvlharness.base.settings import NonNegativeInt
 from openvlharness.benchmarks.benchmark import Attempt, BenchmarkResources, Grade, Scorer
 from openvlharness.benchmarks.rows import Row, require_text
 from openvlharness.benchmarks.text.task import (
@@ -18,7 +19,6 @@ from openvlharness.benchmarks.text.task import (
     hashed_id,
 )
 from openvlharness.benchmarks.text.tools import CalculatorTool, StatelessToolkit
-from openvlharness.config.validation import NonNegativeInt
 
 LETTERS = "ABCD"
 ANSWER_COLUMNS = (

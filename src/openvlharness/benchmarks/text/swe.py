@@ -18,6 +18,7 @@ from pathlib import Path
 
 from openvlharness.agents.types import Question
 from openvlharness.base.errors import ConfigError, InputError
+from openvlharness.base.settings import NonNegativeInt, PositiveFloat, PositiveInt
 from openvlharness.base.text import one_line, replace_surrogates
 from openvlharness.benchmarks.benchmark import (
     AggregateScore,
@@ -42,7 +43,6 @@ from openvlharness.benchmarks.text.task import (
     TextTaskSettings,
     json_cell,
 )
-from openvlharness.config.validation import NonNegativeInt, PositiveFloat, PositiveInt
 
 NON_CODE_SUFFIXES = (
     ".json",

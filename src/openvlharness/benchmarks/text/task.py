@@ -19,11 +19,11 @@ from openvlharness.agents.output import extract_prediction, extract_tagged_answe
 from openvlharness.agents.types import FormatError
 from openvlharness.base.errors import InputError
 from openvlharness.base.files import load_prompt
+from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import Json, replace_surrogates
 from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.tables import read_table
-from openvlharness.config.validation import ConfigSection
 from openvlharness.hub.datasets import DatasetRepo
 
 T = TypeVar("T")

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from openvlharness.agents.types import Question, TaskWorkspace
 from openvlharness.base.errors import ConfigError, InputError, MissingExtraError, ToolError
+from openvlharness.base.settings import PositiveFloat, PositiveInt
 from openvlharness.base.text import Json, one_line, parse_python_literal
 from openvlharness.benchmarks.benchmark import (
     AggregateScore,
@@ -35,7 +36,6 @@ from openvlharness.benchmarks.text.task import (
     strip_control_text,
 )
 from openvlharness.benchmarks.text.tools import sanitize_function_names, sanitize_parameters
-from openvlharness.config.validation import PositiveFloat, PositiveInt
 from openvlharness.context import Context
 from openvlharness.tools.base import Evidence
 

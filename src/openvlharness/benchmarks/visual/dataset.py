@@ -15,10 +15,10 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from openvlharness.base.errors import InputError, MediaError
+from openvlharness.base.settings import ConfigSection
 from openvlharness.benchmarks.questions import BASE64_URL_PREFIX
 from openvlharness.benchmarks.rows import Row, invalid_cell_error, parse_list_cell
 from openvlharness.benchmarks.tables import read_table
-from openvlharness.config.validation import ConfigSection
 from openvlharness.media.sources import MediaSource
 
 ScoreMode = Literal["constant", "original"]

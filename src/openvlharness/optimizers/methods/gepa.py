@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from openvlharness.config.validation import ConfigSection, NonNegativeInt, PositiveInt
+from openvlharness.base.settings import ConfigSection, NonNegativeInt, PositiveInt
 from openvlharness.optimizers import prompting
 from openvlharness.optimizers.methods.method import Method, Temperature
 from openvlharness.optimizers.prompting import fill_template, make_excerpt, outermost_code_block

@@ -15,7 +15,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from openvlharness.config.validation import ConfigSection, PositiveInt
+from openvlharness.base.settings import ConfigSection, PositiveInt
 from openvlharness.models.types import MessagePart
 from openvlharness.optimizers import prompting
 from openvlharness.optimizers.methods.method import Method, Temperature

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from openvlharness.base.parsing import final_statement, own_matches, spoken
+from openvlharness.base.settings import ConfigSection, PositiveInt
 from openvlharness.base.text import truncate_middle
-from openvlharness.config.validation import ConfigSection, PositiveInt
 from openvlharness.models.types import MessagePart
 from openvlharness.optimizers import prompting
 from openvlharness.optimizers.methods.method import Method

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from openvlharness.base.parsing import final_statement, own_matches, spoken
+from openvlharness.base.settings import ConfigSection, NonNegativeInt, PositiveInt
 from openvlharness.base.text import truncate_middle
-from openvlharness.config.validation import ConfigSection, NonNegativeInt, PositiveInt
 from openvlharness.optimizers import prompting
 from openvlharness.optimizers.methods.method import Method, Temperature
 from openvlharness.optimizers.prompting import fill_template, make_excerpt, text_between

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from openvlharness.base.files import load_packaged_yaml
-from openvlharness.config.validation import ConfigSection, FiniteFloat, PositiveFloat, PositiveInt
+from openvlharness.base.settings import ConfigSection, FiniteFloat, PositiveFloat, PositiveInt
 from openvlharness.optimizers import prompting
 from openvlharness.optimizers.methods.method import Method, Temperature
 from openvlharness.optimizers.prompting import fill_template, format_bullets, unwrap_prompt

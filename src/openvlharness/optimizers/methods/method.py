@@ -10,8 +10,9 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from openvlharness.base.errors import ConfigError, MissingExtraError
+from openvlharness.base.settings import ConfigSection, FiniteFloat
 from openvlharness.base.text import Json
-from openvlharness.config.validation import ConfigSection, FiniteFloat, validate_as
+from openvlharness.config.validation import validate_as
 from openvlharness.optimizers.search import Search, SearchScope
 
 Temperature = Annotated[FiniteFloat, Field(ge=0, le=2)]

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from openvlharness.base.settings import ConfigSection, PositiveInt
 from openvlharness.base.text import Json, truncate_middle
-from openvlharness.config.validation import ConfigSection, PositiveInt
 from openvlharness.models.types import MessagePart
 from openvlharness.optimizers import prompting
 from openvlharness.optimizers.methods.method import Method, Temperature

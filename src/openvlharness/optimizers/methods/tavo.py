@@ -14,8 +14,8 @@ from statistics import fmean
 from typing import Literal
 
 from openvlharness.base.parsing import final_object
+from openvlharness.base.settings import ConfigSection, PositiveInt
 from openvlharness.base.text import Json, find_json_values, json_hash, truncate_middle
-from openvlharness.config.validation import ConfigSection, PositiveInt
 from openvlharness.models.types import MessagePart
 from openvlharness.optimizers import prompting
 from openvlharness.optimizers.methods.method import Method, Temperature, UnitFraction

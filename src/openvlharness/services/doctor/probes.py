@@ -22,6 +22,7 @@ from openvlharness.backends.protocols import LimitedTracker
 from openvlharness.backends.remote.workers import WorkerConnection
 from openvlharness.backends.web import types as web
 from openvlharness.base.errors import OvlError, UnavailableError
+from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import one_line
 from openvlharness.bootstrap.context import BuildContext
 from openvlharness.bootstrap.models import ConfiguredModels
@@ -29,7 +30,6 @@ from openvlharness.bootstrap.spatial import build_spatial_backends, resolve_reco
 from openvlharness.bootstrap.tools import enabled_tools, resolve_backend
 from openvlharness.config.load import backend_names_for
 from openvlharness.config.schema import Config
-from openvlharness.config.validation import ConfigSection
 from openvlharness.context import Context
 from openvlharness.media.decode import decode_image
 from openvlharness.media.detections import Detections
