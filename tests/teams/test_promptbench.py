@@ -10,7 +10,7 @@ import pytest
 from openvlharness.cli.main import command_parser
 from openvlharness.compat.promptbench import ENVIRONMENT_MAPPINGS
 from openvlharness.config.load import ConfigOverrides, load_config
-from openvlharness.optimizers.spec import PUBLISHED_TASK_MODELS
+from openvlharness.optimizers.protocol import PUBLISHED_TASK_MODELS
 from tests.support.http import Http
 from tests.support.providers import text_of
 from tests.support.text_tasks import IDS

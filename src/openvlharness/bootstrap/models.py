@@ -33,7 +33,9 @@ AUXILIARY_RETRIES = 2
 class ConfiguredModels:
     """Each is made once, so that all its users share what it learns about its server."""
 
-    def __init__(self, config: Config, runtime: Runtime) -> None:
+    def __init__(self, config: Config, runtime: Runtime, key_source: str | None = None) -> None:
+        # What error messages call an entry's key, if the user set it outside `services.models`.
+        self._key_source = key_source
         self._config = config
         self._runtime = runtime
         self._models: dict[str, ChatModel] = {}
@@ -72,7 +74,8 @@ class ConfiguredModels:
             if model.discovery or len(model.bases) > 1:
                 endpoint = replace(endpoint, retries=0)  # the pool tries another server first
                 pool = self._pools[name] = _shared_pool(model, endpoint, retries, self._runtime)
-            settings = model.profile, model.sampling, model.key_source
+            key_source = self._key_source if entry.key is not None else None
+            settings = model.profile, model.sampling, key_source or model.key_source
             served = ServedModel(http, endpoint, *settings, pool)
             if model.bases and is_ollama(entry, base):
                 from openvlharness.models.served import OllamaModel

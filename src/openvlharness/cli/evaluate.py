@@ -98,13 +98,13 @@ def eval_spec_from_args(args: argparse.Namespace, runtime: Runtime) -> EvalSpec:
         raise InputError("--ignore-failed redoes an earlier run's rows; add --resume or --run-dir")
     preset = preset_path(source) if source and not (args.model or args.tools) else None
     return EvalSpec(
-        config,
-        config.evaluation.data,
-        partial(build_solver, shared_runtime=runtime),
-        args.mode,
-        "yes" if args.resume else "no",
-        args.run_dir and enclosing_run(args.run_dir.expanduser()),
-        args.ignore_failed,
+        config=config,
+        sources=config.evaluation.data,
+        solver_factory=partial(build_solver, shared_runtime=runtime),
+        mode=args.mode,
+        resume="yes" if args.resume else "no",
+        run_dir=args.run_dir and enclosing_run(args.run_dir.expanduser()),
+        redo_failed=args.ignore_failed,
         config_paths={"agent": source, "judge": config.evaluation.judge_config},
         preset=preset.stem if preset else None,
     )

@@ -162,7 +162,7 @@ def add_optimize_run_arguments(parser: argparse.ArgumentParser) -> None:
 def optimize_run_command(args: argparse.Namespace) -> int:
     from openvlharness.cli.reporting import JobProgressBar
     from openvlharness.optimizers.job import run_job
-    from openvlharness.optimizers.report import job_report
+    from openvlharness.optimizers.report import job_report, result_line
     from openvlharness.runtime import Runtime
 
     logging.getLogger("openvlharness").setLevel(args.log_level)
@@ -178,7 +178,7 @@ def optimize_run_command(args: argparse.Namespace) -> int:
     view = job_report(order.out, running=False)
     if not quiet:
         print(_format_job_summary(view, order.out), file=sys.stderr)
-    print(json.dumps(line := _result_line(order.out)))
+    print(json.dumps(line := result_line(order.out)))
     if line["status"] == "incomplete":
         raise OvlError(
             f"some test rows could not be scored ({view['error']}); run the same command again"
@@ -203,20 +203,20 @@ def _job_spec_from_args(args: argparse.Namespace) -> JobSpec:
     )
     config = load_config(args.config, options)
     return JobSpec(
-        args.method,
-        args.dataset,
-        args.out.expanduser(),
-        config,
-        args.seed,
-        args.budget,
-        dict(args.method_set),
-        _reflection_options(args, config),
-        args.framework,
-        args.split_seed,
-        args.split_sizes and SplitSizes(*args.split_sizes),
-        args.phase,
-        args.evaluation_cache and args.evaluation_cache.expanduser(),
-        args.accept_unusable,
+        method=args.method,
+        dataset=args.dataset,
+        out=args.out.expanduser(),
+        config=config,
+        seed=args.seed,
+        budget=args.budget,
+        method_settings=dict(args.method_set),
+        reflection=_reflection_options(args, config),
+        framework=args.framework,
+        split_seed=args.split_seed,
+        split_sizes=args.split_sizes and SplitSizes(*args.split_sizes),
+        phase=args.phase,
+        evaluation_cache=args.evaluation_cache and args.evaluation_cache.expanduser(),
+        accept_unusable=args.accept_unusable,
     )
 
 
@@ -242,22 +242,6 @@ def _reflection_options(args: argparse.Namespace, config: Config) -> ReflectionM
         key,
         args.reflection_context_limit or (int(limit) if limit else None),
     )
-
-
-def _result_line(out: Path) -> Json:
-    from openvlharness.optimizers.folder import SEALED_FILES, JobFolder
-
-    job, search, selection, test, result = (
-        JobFolder(out).read(kind) or {} for kind in SEALED_FILES
-    )
-    so_far = "selected" if selection else "failed" if search["failure_kind"] else "optimized"
-    return {
-        "status": result.get("status", so_far),
-        "cell_id": job["cell_id"],
-        **{key: test.get(key) for key in ("baseline_mean", "deployed_mean", "delta_pp")},
-        "valid_for_aggregation": test.get("valid_for_aggregation", False),
-        "fallback_reason": selection.get("fallback_reason"),
-    }
 
 
 def _format_job_summary(view: Json, out: Path) -> str:

@@ -28,7 +28,7 @@ from openvlharness.config.team import TASK_ROLE_SETS
 from openvlharness.config.validation import KEY_VARIABLE
 from openvlharness.config.variables import is_from_dotenv, key_for
 from openvlharness.evaluation.store import ResultStore, RowResult, RowVerdict, total_usage
-from openvlharness.optimizers.spec import (
+from openvlharness.optimizers.protocol import (
     FRAMEWORKS,
     MAIN_MODEL_PATH,
     PUBLISHED_TASK_MODELS,

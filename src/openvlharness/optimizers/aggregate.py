@@ -17,7 +17,7 @@ from openvlharness.base.errors import InputError
 from openvlharness.base.text import Json, json_hash
 from openvlharness.evaluation.summary import Interval, sign_test
 from openvlharness.optimizers.folder import JobFolder, read_sealed
-from openvlharness.optimizers.spec import PUBLISHED_SEEDS
+from openvlharness.optimizers.protocol import PUBLISHED_SEEDS
 
 BOOTSTRAP_BATCH_SIZE = 10_000
 

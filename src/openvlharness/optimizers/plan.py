@@ -40,6 +40,17 @@ from openvlharness.evaluation.spec import load_benchmarks, select_rows
 from openvlharness.optimizers.folder import JobInputs, row_files
 from openvlharness.optimizers.methods import create_method
 from openvlharness.optimizers.methods.method import Method
+from openvlharness.optimizers.protocol import (
+    MAIN_MODEL_PATH,
+    PROTOCOL_ID,
+    PUBLISHED_BUDGET,
+    PUBLISHED_REFLECTION_MODEL,
+    PUBLISHED_SEEDS,
+    PUBLISHED_TASK_MODELS,
+    PUBLISHED_TEAM_SIZES,
+    SINGLE_AGENT_METHODS,
+    framework_settings,
+)
 from openvlharness.optimizers.reflection import (
     ReflectionModel,
     build_reflection_model,
@@ -47,16 +58,7 @@ from openvlharness.optimizers.reflection import (
 )
 from openvlharness.optimizers.rollouts import EVALUATION_SAMPLING, SEARCH_SAMPLING, RolloutRunner
 from openvlharness.optimizers.search import SearchScope
-from openvlharness.optimizers.spec import (
-    MAIN_MODEL_PATH,
-    PUBLISHED_BUDGET,
-    PUBLISHED_SEEDS,
-    PUBLISHED_TASK_MODELS,
-    DatasetSplits,
-    JobSpec,
-    framework_settings,
-    split_rows,
-)
+from openvlharness.optimizers.spec import DatasetSplits, JobSpec, split_rows
 from openvlharness.runtime import Runtime
 
 
@@ -166,11 +168,6 @@ def _needs_code_strategy(config: Config, rows: Sequence[Row]) -> bool:
     )
 
 
-PROTOCOL_ID = "mas-promptbench"
-PUBLISHED_REFLECTION_MODEL = "Qwen/Qwen3.5-122B-A10B-FP8"
-PUBLISHED_TEAM_SIZES = (2, 4, 8, 10)
-
-SINGLE_AGENT_METHODS = ("gepa", "mipro", "identity")
 # What a job that resumes must have in common with the one that began.
 JOB_IDENTITY_KEYS = (
     *("method", "method_settings", "cell", "optimizer_seed", "budget", "reflection_model"),

@@ -80,12 +80,6 @@ def _explain_fallback(view: Json) -> str:
     return f"The best candidate did not beat it on the validation rows: {scores}."
 
 
-# MERGED A job as JSON for people's eyes, read from its folder at any moment, also while it runs.
-# MERGED
-# MERGED The saved page and the web page both draw this. A field may be added; anything else needs a new
-# MERGED `VERSION`.
-
-
 REPORT_VERSION = 1
 MAX_DIFF_WORDS = 20_000  # beyond this, lines are compared
 REPORT_JOB_KEYS = (
@@ -138,6 +132,20 @@ def job_report(path: Path, *, running: bool | None = None) -> Json:
         "warnings": [text for phase in (optimization, test) if phase for text in phase["warnings"]],
     }
     return view | {"verdict": describe_outcome(view)}
+
+
+def result_line(path: Path) -> Json:
+    job, search, selection, test, result = (
+        JobFolder(path).read(kind) or {} for kind in SEALED_FILES
+    )
+    so_far = "selected" if selection else "failed" if search["failure_kind"] else "optimized"
+    return {
+        "status": result.get("status", so_far),
+        "cell_id": job["cell_id"],
+        **{key: test.get(key) for key in ("baseline_mean", "deployed_mean", "delta_pp")},
+        "valid_for_aggregation": test.get("valid_for_aggregation", False),
+        "fallback_reason": selection.get("fallback_reason"),
+    }
 
 
 def _read_status(folder: JobFolder) -> Json:

@@ -12,17 +12,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from openvlharness.base.errors import ConfigError, InputError
-from openvlharness.base.text import Json, did_you_mean, json_hash, pluralize
+from openvlharness.base.errors import InputError
+from openvlharness.base.text import json_hash, pluralize
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.benchmarks.custom.rows import MEDIA_COLUMNS
 from openvlharness.benchmarks.questions import media_sources
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.tables import row_digest
-from openvlharness.config.load import DEFAULT_MODEL_SERVICE
 from openvlharness.config.schema import Config
 from openvlharness.evaluation.spec import DatasetSource
 from openvlharness.optimizers.budget import JobPhase
+from openvlharness.optimizers.protocol import (
+    PUBLISHED_BUDGET,
+)
 
 SPLIT_NAMES = ("train", "validation", "test")
 SPLIT_FRACTIONS = {"train": 0.5, "validation": 0.25, "test": 0.25}
@@ -167,10 +169,6 @@ def _file_fingerprint(path: Path) -> str:
         return str(path)
 
 
-PUBLISHED_BUDGET = 600
-PUBLISHED_SEEDS = (0, 1, 2)  # of a published cell
-
-
 @dataclass(frozen=True)
 class ReflectionModelOptions:
     """What is left out is the task model's. `window` is in tokens."""
@@ -203,34 +201,3 @@ class JobSpec:
     phase: JobPhase | Literal["all"] = "all"
     evaluation_cache: Path | None = None
     accept_unusable: bool = False
-
-
-PUBLISHED_TASK_MODELS = {"qwen": "Qwen/Qwen3.5-9B", "llama": "meta-llama/Llama-3.1-8B-Instruct"}
-# The one topology that each has, or None for all of them.
-FRAMEWORKS = {
-    "langgraph": None,
-    "crewai": "sequential",
-    "autogen": "centralized",
-    "openai_agents": "decentralized",
-}
-MAIN_MODEL_PATH = f"services.models.{DEFAULT_MODEL_SERVICE}"
-
-
-def framework_settings(framework: str, topology: str, task: str) -> Json:
-    """By dotted key, where `framework` behaves otherwise than LangGraph does. None unsets a key."""
-    if framework not in FRAMEWORKS:
-        raise ConfigError(
-            f"there is no framework '{framework}'; {did_you_mean(framework, FRAMEWORKS)}"
-        )
-    if (own := FRAMEWORKS[framework]) not in (None, topology):
-        raise ConfigError(f"{framework} is a variant of the {own} topology, not of {topology}")
-    if framework == "autogen" and task not in ("toolhop", "apibank"):  # there it is only a label
-        return {"team.next_speaker": "model"}
-    if framework == "openai_agents":
-        return {
-            "team.debate_history": "fresh",
-            "team.vote_on": "text",
-            "agent.max_iterations": 8,
-            f"{MAIN_MODEL_PATH}.repetition_penalty": None,
-        }
-    return {}
