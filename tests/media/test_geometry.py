@@ -76,3 +76,34 @@ def test_malformed_detections_are_refused(box, scores):
 def test_equal_frames_at_different_times_are_different_images():
     first, second = Video.from_frames("clip", [as_image(halves())] * 2, [0, 1.5]).frames
     assert (first != second, second.origin.seconds, second.name) == (True, 1.5, "clip at 1.5 s")
+
+
+def three_detections():
+    boxes = [(0, 0, 10, 10), (1, 0, 11, 10), (20, 0, 30, 10)]
+    masks = tuple(RleMask.from_array(np.ones((1, width), bool)) for width in (1, 2, 3))
+    return Detections(as_image(halves()), "q", boxes, [0.5, 0.9, 0.7], "abc", masks=masks)
+
+
+@pytest.mark.parametrize(
+    ("index", "labels"),
+    [(slice(1, None), "bc"), ([2, 0], "ca"), ([], ""), (np.array([True, False, True]), "ac")],
+)
+def test_detections_are_indexed_like_an_array(index, labels):
+    detections = three_detections()
+    by_label = {each.label: each for each in detections}
+    assert list(detections[index]) == [by_label[label] for label in labels]
+
+
+def test_an_integer_index_gives_one_object():
+    detections = three_detections()
+    assert detections[-1] == ((20, 0, 30, 10), 0.7, "c", detections.masks[2])
+    assert detections[detections.scores.argmax()].label == "b"
+    for index in (3, [True, False]):
+        with pytest.raises(IndexError):
+            detections[index]
+
+
+@pytest.mark.parametrize(("threshold", "labels"), [(0.5, "bc"), (0.9, "bca")])
+def test_nms_keeps_the_best_of_overlapping_boxes(threshold, labels):
+    assert three_detections().nms(threshold).labels == tuple(labels)
+    assert len(three_detections()[:0].nms(threshold)) == 0

@@ -8,7 +8,6 @@ import os
 import secrets
 import shutil
 import stat
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import IO, Any, BinaryIO, TextIO
+from typing import Any, BinaryIO, TextIO
 
 import orjson
 
@@ -217,22 +216,6 @@ def atomic_file(path: Path, *, private: bool = True) -> Iterator[BinaryIO]:
 def is_file(name: str | os.PathLike[str]) -> bool:
     """For what a user typed: it may begin with ~, and no name makes this raise."""
     return os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113
-
-
-def try_lock(file: IO[bytes]) -> bool:
-    """Lock `file` until it is closed, unless it is locked already."""
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
 
 
 LineSpan = tuple[int, int]

@@ -13,6 +13,7 @@ from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlsplit
 
+from openvlharness.base.concurrency import backoff
 from openvlharness.base.errors import MAX_REPLY_BYTES, MEGABYTE, UnavailableError
 from openvlharness.base.redact import redact_text
 from openvlharness.base.text import Json, from_json, one_line, pluralize
@@ -26,6 +27,7 @@ CHUNK_BYTES = 256 * 1024
 FIRST_CONNECT_TIMEOUT_SECONDS = 5.0
 MAX_FIRST_CONNECT_ATTEMPTS = 4  # for an address that only hangs up, or only serves a web page
 MAX_RETRY_WAIT_SECONDS = 120.0
+MAX_BACKOFF_FACTOR = 16  # times the initial backoff
 
 
 @dataclass(frozen=True)
@@ -201,7 +203,9 @@ class HttpClient:
                     f"{endpoint.url} has never given a usable reply ({cause}); check the address"
                 )
             if wait is None:
-                wait = self._initial_backoff * min(2 ** (attempt - 1), 16) * random.uniform(0.75, 1)
+                wait = backoff(
+                    attempt, self._initial_backoff, self._initial_backoff * MAX_BACKOFF_FACTOR
+                )
             if wait > MAX_RETRY_WAIT_SECONDS:
                 raise RetriesExhaustedError(f"{endpoint.url} asks to wait {wait:.0f} s: {cause}")
             if throttled:

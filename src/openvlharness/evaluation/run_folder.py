@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -14,13 +13,13 @@ from typing import Self
 
 import yaml
 
+from openvlharness.base.concurrency import file_lock, try_lock
 from openvlharness.base.errors import InputError
 from openvlharness.base.files import (
     PRIVATE_FILE_MODE,
     PRIVATE_FOLDER_MODE,
     create_private_folder,
     make_private,
-    try_lock,
     write_atomically,
 )
 from openvlharness.base.redact import redact_settings
@@ -42,7 +41,7 @@ MAX_SEARCH_DEPTH = 6  # folders between a work folder and a run
 WINDOWS_DEVICE_NAME = re.compile(
     r"^(?:con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE
 )  # on Windows
-MAX_LOCK_ATTEMPTS = 5  # a viewer takes the lock for an instant, to see whether the run is live
+LOCK_TIMEOUT_SECONDS = 0.1  # a viewer takes the lock for an instant, to see whether the run is live
 
 
 class RunFolder:
@@ -129,13 +128,8 @@ def lock_folder(folder: Path) -> Iterator[None]:
     """
     create_private_folder(folder)
     (folder / LOCK_FILE).touch(PRIVATE_FILE_MODE)
-    with (folder / LOCK_FILE).open("ab") as file:
-        for _ in range(MAX_LOCK_ATTEMPTS):
-            if taken := try_lock(file):
-                break
-            time.sleep(0.02)
-        if not taken:
-            raise InputError(f"another process is working on {folder}; wait for it, or stop it")
+    busy = InputError(f"another process is working on {folder}; wait for it, or stop it")
+    with file_lock(folder / LOCK_FILE, LOCK_TIMEOUT_SECONDS, busy):
         if is_run(folder):
             RunFolder(folder).make_private()
         yield

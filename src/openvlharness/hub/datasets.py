@@ -20,7 +20,7 @@ import aiohttp
 import orjson
 from yarl import URL
 
-from openvlharness.base.concurrency import run_concurrently
+from openvlharness.base.concurrency import async_file_lock, backoff, run_concurrently
 from openvlharness.base.download import MAX_REDIRECTS, REDIRECT_STATUSES, USER_AGENT
 from openvlharness.base.errors import UnavailableError
 from openvlharness.base.files import write_atomically
@@ -36,7 +36,6 @@ from openvlharness.hub import files as hub_files
 from openvlharness.hub.files import (
     WORK_FOLDER,
     ProgressMeter,
-    async_file_lock,
     explain_disk_errors,
     require_free_space,
     safe_join,
@@ -49,6 +48,7 @@ T = TypeVar("T")
 DEFAULT_ENDPOINT = "https://huggingface.co"
 MAX_ATTEMPTS = 6
 INITIAL_BACKOFF_SECONDS = 0.5
+MAX_BACKOFF_SECONDS = 8.0
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=15, sock_read=60)
 
 
@@ -160,7 +160,8 @@ class HubClient:
                     f"{cause}; check the network and run this again, which resumes, "
                     f"or put its files in {self._folder}"
                 )
-            await asyncio.sleep(INITIAL_BACKOFF_SECONDS * (2**failures - 1) / 2)
+            if failures:
+                await asyncio.sleep(backoff(failures, INITIAL_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS))
 
     def _url(self, path: str, revision: str) -> URL:
         revision = quote(revision, safe="")

@@ -15,21 +15,20 @@ import tarfile
 import threading
 import zipfile
 import zlib
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO, Self
 
 import orjson
 
-from openvlharness.base import files
+from openvlharness.base.concurrency import async_file_lock
 from openvlharness.base.errors import MEGABYTE, InputError, UnavailableError
 from openvlharness.base.files import write_atomically
 from openvlharness.base.text import one_line
 from openvlharness.trajectory.events import ProgressUpdated
 
 WORK_FOLDER = ".openvlharness"
-LOCK_POLL_SECONDS = 0.05
 
 
 def safe_join(folder: Path, name: str) -> Path:
@@ -65,16 +64,6 @@ def explain_disk_errors(folder: Path) -> Iterator[None]:
             f"{fault} ({error.strerror or error}); set LMUData to another folder"
             + (", or free some" if full else "")
         ) from None
-
-
-@asynccontextmanager
-async def async_file_lock(path: Path) -> AsyncIterator[None]:
-    """Excludes other tasks and processes. The system drops the lock of a process that dies."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as file:
-        while not files.try_lock(file):  # noqa: ASYNC110  another process cannot set an event
-            await asyncio.sleep(LOCK_POLL_SECONDS)
-        yield
 
 
 MAX_PROGRESS_REPORTS = 100

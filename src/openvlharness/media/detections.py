@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image as PIL
 
-from openvlharness.media.geometry import Box, Boxes, as_boxes, clip_boxes, iou
+from openvlharness.media.geometry import Box, Boxes, as_boxes, clip_boxes, nms
 from openvlharness.media.image import Image
 
 
 @dataclass(frozen=True)
 class RleMask:
-    """COCO's encoding: alternating runs of off and on, down each column in turn."""
+    """A binary mask in COCO's run-length encoding (RLE)."""
 
     width: int
     height: int
     runs: tuple[int, ...]
+    """Lengths of alternating background and foreground runs, in column-major order."""
 
     @classmethod
     def from_array(cls, array: NDArray[np.bool_]) -> RleMask:
@@ -30,7 +32,7 @@ class RleMask:
 
     @classmethod
     def from_counts(cls, counts: str, width: int, height: int) -> RleMask:
-        """The reverse of `counts`."""
+        """Decode a mask from COCO's compressed RLE string."""
         runs: list[int] = []
         value = shift = 0
         for character in counts:
@@ -46,6 +48,7 @@ class RleMask:
         return cls(width, height, tuple(runs))
 
     def array(self) -> NDArray[np.bool_]:
+        """Decode the mask to a boolean array of shape (height, width)."""
         flat = np.repeat(np.arange(len(self.runs)) % 2 == 1, self.runs)
         return flat.reshape((self.height, self.width), order="F")
 
@@ -54,15 +57,16 @@ class RleMask:
         return sum(self.runs[1::2])
 
     def intersection_area(self, other: RleMask) -> int:
-        """The pixels in both masks, which have one size. Neither is unpacked."""
-        mine, theirs = np.cumsum(self.runs), np.cumsum(other.runs)
-        edges = np.union1d(mine, theirs)
-        on = np.searchsorted(mine, edges, "right") & np.searchsorted(theirs, edges, "right") & 1
+        """Count the pixels set in both of two same-sized masks, without decoding either."""
+        ends, other_ends = np.cumsum(self.runs), np.cumsum(other.runs)
+        edges = np.union1d(ends, other_ends)
+        # A run with an odd index is foreground.
+        on = np.searchsorted(ends, edges, "right") & np.searchsorted(other_ends, edges, "right") & 1
         return int(np.diff(edges) @ on[:-1])
 
     @property
     def counts(self) -> str:
-        """COCO's compressed string: each run less the one two before, five bits to a character."""
+        """COCO's compressed RLE string: delta-coded run lengths, five bits to a character."""
         characters = []
         for index, run in enumerate(self.runs):
             value = run - self.runs[index - 2] if index > 2 else run
@@ -74,41 +78,71 @@ class RleMask:
         return "".join(characters)
 
 
+class DetectedObject(NamedTuple):
+    """A single item of a `Detections`: its box, confidence, label and optional mask."""
+
+    box: Box
+    score: float
+    label: str
+    mask: RleMask | None
+
+
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """What `model` found for `query`. Boxes are left, top, right, bottom in `image`'s pixels.
+    """The objects that a detector or segmenter found in one image.
 
-    `unchecked` is the part of the query that the model could not tell apart, such as "red" for a
-    detector that only knows "cup". `best_guess` is the likeliest candidate when none was confident.
+    It is indexed like an array. An integer gives one object, with `box`, `score`, `label` and
+    `mask`, and so does iteration. A slice, a list of indices or a boolean mask gives a
+    `Detections`:
+
+        confident = detections[detections.scores > 0.8].nms(0.5)
     """
 
     image: Image
+    """The image that was searched."""
     query: str
+    """The phrase that was searched for."""
     boxes: Boxes
+    """An (N, 4) array of left, top, right, bottom in pixels, clipped to the image."""
     scores: NDArray[np.float64]
+    """The confidence of each box."""
     labels: tuple[str, ...]
+    """The label of each box."""
     model: str = ""
+    """The name of the model that made the detections."""
     masks: tuple[RleMask, ...] | None = field(default=None, repr=False)
+    """The segmentation mask of each box, or None if the model gives no masks."""
     unchecked: str = ""
+    """The words of the query that the model could not verify, such as "red" in "red cup"."""
     best_guess: Detections | None = field(default=None, repr=False)
+    """The highest-scoring candidate, if none reached the confidence threshold."""
 
     def __post_init__(self) -> None:
         boxes, scores = as_boxes(self.boxes), np.asarray(self.scores, dtype=np.float64).ravel()
         masks = len(boxes if self.masks is None else self.masks)
         if not len(boxes) == len(scores) == len(self.labels) == masks:
-            raise ValueError("boxes, scores, labels and masks must be equally many")
+            raise ValueError("boxes, scores, labels and masks must have the same length")
         if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
             raise ValueError("boxes and scores must be finite")
-        in_order = as_boxes(np.sort(boxes.reshape(-1, 2, 2), axis=1))
-        object.__setattr__(self, "boxes", clip_boxes(in_order, self.image.size))
+        sorted_corners = as_boxes(np.sort(boxes.reshape(-1, 2, 2), axis=1))
+        object.__setattr__(self, "boxes", clip_boxes(sorted_corners, self.image.size))
         object.__setattr__(self, "scores", scores)
         object.__setattr__(self, "labels", tuple(self.labels))
 
     def __len__(self) -> int:
         return len(self.boxes)
 
-    def select(self, rows: Sequence[int] | NDArray[np.intp]) -> Detections:
-        rows = np.asarray(rows, dtype=np.intp)
+    @overload
+    def __getitem__(self, index: int | np.integer[Any]) -> DetectedObject: ...
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | NDArray[Any]) -> Detections: ...
+    def __getitem__(self, index: Any) -> DetectedObject | Detections:
+        """Index like a NumPy array: by integer, slice, list of indices or boolean mask."""
+        rows = np.arange(len(self))[index]
+        if rows.ndim == 0:
+            mask = None if self.masks is None else self.masks[rows]
+            box = tuple(self.boxes[rows].tolist())
+            return DetectedObject(box, float(self.scores[rows]), self.labels[rows], mask)
         return replace(
             self,
             boxes=self.boxes[rows],
@@ -117,20 +151,23 @@ class Detections:
             masks=None if self.masks is None else tuple(self.masks[row] for row in rows),
         )
 
+    def __iter__(self) -> Iterator[DetectedObject]:
+        return (self[row] for row in range(len(self)))
+
     def sort_left_to_right(self) -> Detections:
-        return self.select(np.argsort(self.boxes[:, 0], kind="stable"))
+        """Return the detections sorted by the left edges of their boxes."""
+        return self[np.argsort(self.boxes[:, 0], kind="stable")]
 
     def nms(self, iou_threshold: float) -> Detections:
-        """By falling score, less each box whose IoU with a better one is above `overlap`."""
-        overlaps = iou(self.boxes, self.boxes)
-        kept: list[int] = []
-        for row in np.argsort(-self.scores, kind="stable"):
-            if not (overlaps[row, kept] > iou_threshold).any():
-                kept.append(int(row))
-        return self.select(kept)
+        """Apply class-agnostic non-maximum suppression. The result is sorted by descending score.
+
+        Args:
+            iou_threshold: A box is dropped if its IoU with a higher-scoring kept box exceeds this.
+        """
+        return self[nms(self.boxes, self.scores, iou_threshold)]
 
     def to_original_image(self) -> Detections:
-        """The same objects in the pixels of the photo that `image` was cut from."""
+        """Map detections made on a crop or resize back to the original image's coordinates."""
         if self.image.parent is None:
             return self
         original, transform = self.image.original, self.image.to_original
@@ -145,6 +182,7 @@ class Detections:
 
 
 def _paste_mask(mask: RleMask, region: Sequence[int], image: Image) -> RleMask:
+    """Resize a crop's mask to `region`, and place it in an empty mask of `image`'s size."""
     left, top, right, bottom = region
     size = max(1, right - left), max(1, bottom - top)
     canvas = PIL.new("1", image.size)
@@ -154,6 +192,8 @@ def _paste_mask(mask: RleMask, region: Sequence[int], image: Image) -> RleMask:
 
 @dataclass(frozen=True)
 class TextRegion:
+    """A piece of text found by OCR, with its pixel box and confidence."""
+
     text: str
     box: Box
     score: float
@@ -161,9 +201,13 @@ class TextRegion:
 
 @dataclass(frozen=True)
 class Transcript:
-    """`text` is in reading order, a row to a line. Some readers give no `regions`."""
+    """The text that OCR read from one image."""
 
     image: Image
+    """The image that was read."""
     text: str
+    """All the text in reading order, with one line for each printed row."""
     regions: tuple[TextRegion, ...] = ()
+    """Each piece of text with its box and confidence. Empty if the OCR model gives no boxes."""
     model: str = ""
+    """The name of the OCR model."""

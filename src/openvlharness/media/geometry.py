@@ -1,4 +1,4 @@
-"""Boxes, the ways models write them, and the transform from a crop back to its source."""
+"""Bounding-box geometry: coordinate formats, transforms between images, IoU and NMS."""
 
 from __future__ import annotations
 
@@ -10,62 +10,68 @@ import numpy as np
 from numpy.typing import NDArray
 
 Box = tuple[float, float, float, float]
-"""Pixels: left, top, right, bottom, from the top-left corner."""
+"""A bounding box in pixels: left, top, right, bottom, measured from the top-left corner."""
 
 Boxes = NDArray[np.float64]
-"""N boxes, one to a row."""
+"""An (N, 4) array with one `Box` in each row."""
 
 Size = tuple[int, int]
-"""Pixels: width, height."""
+"""An image size in pixels: width, height."""
+
 Region = tuple[int, int, int, int]
-"""A box of whole pixels."""
+"""A `Box` with integer coordinates."""
 
 NORMALIZED_SCALE = 1000
 
 
 class BoxFormat(StrEnum):
-    """How a model writes a box. It comes from the profile, never from the size of the numbers."""
+    """The coordinate order in which a model writes boxes, normalized to the range 0 to 1000.
+
+    The format comes from the model's profile. It is never guessed from the numbers.
+    """
 
     XYXY = "xyxy"
     YXYX = "yxyx"
 
     @property
     def key(self) -> str:
-        """The JSON key that models of this convention were trained on."""
+        """The JSON key for boxes that models using this format were trained on."""
         return "bbox_2d" if self is BoxFormat.XYXY else "box_2d"
 
     @property
     def description(self) -> str:
+        """The format in words, for prompts."""
         order = "x1, y1, x2, y2" if self is BoxFormat.XYXY else "y1, x1, y2, x2"
         return (
             f"[{order}], each from 0 to {NORMALIZED_SCALE} across the image, origin at the top left"
         )
 
-    def to_pixels(self, written: Sequence[float], size: tuple[int, int]) -> Box:
-        """The box with its corners in order. It may lie outside the image."""
-        x1, y1, x2, y2 = self._reordered(written)
+    def to_pixels(self, box: Sequence[float], size: tuple[int, int]) -> Box:
+        """Convert a model's box to pixels, with sorted corners. It is not clipped to the image."""
+        x1, y1, x2, y2 = self._swap_if_yxyx(box)
         left, right = sorted(x * size[0] / NORMALIZED_SCALE for x in (x1, x2))
         top, bottom = sorted(y * size[1] / NORMALIZED_SCALE for y in (y1, y2))
         return left, top, right, bottom
 
     def from_pixels(self, box: Sequence[float], size: tuple[int, int]) -> list[int]:
-        on_grid = (
+        """Convert a pixel box to this format, clipped to the image."""
+        normalized = (
             round(value / side * NORMALIZED_SCALE)
             for value, side in zip(box, size * 2, strict=True)
         )
         return [
             int(value)
-            for value in self._reordered([min(max(v, 0), NORMALIZED_SCALE) for v in on_grid])
+            for value in self._swap_if_yxyx([min(max(v, 0), NORMALIZED_SCALE) for v in normalized])
         ]
 
-    def _reordered(self, box: Sequence[float]) -> Box:
+    def _swap_if_yxyx(self, box: Sequence[float]) -> Box:
         a, b, c, d = box
         return (a, b, c, d) if self is BoxFormat.XYXY else (b, a, d, c)
 
 
 @dataclass(frozen=True)
 class BoxTransform:
-    """Takes a derived image's pixels to those of the image it came from: scale, then shift."""
+    """A scale followed by a shift, which maps boxes from a crop or resize to its source image."""
 
     scale_x: float = 1.0
     scale_y: float = 1.0
@@ -77,6 +83,7 @@ class BoxTransform:
         return as_boxes(boxes * scale + np.array([self.left, self.top] * 2))
 
     def then(self, outer: BoxTransform) -> BoxTransform:
+        """Compose two transforms: this one is applied first, then `outer`."""
         return BoxTransform(
             self.scale_x * outer.scale_x,
             self.scale_y * outer.scale_y,
@@ -99,21 +106,34 @@ def box_areas(boxes: Boxes) -> NDArray[np.float64]:
 
 
 def intersection_areas(a: Boxes, b: Boxes) -> NDArray[np.float64]:
-    """The area that each box of `a` shares with each box of `b`."""
+    """Pairwise intersection areas of two sets of boxes, as a (len(a), len(b)) matrix."""
     corners = np.maximum(a[:, None, :2], b[None, :, :2]), np.minimum(a[:, None, 2:], b[None, :, 2:])
     return box_areas(np.concatenate(corners, axis=-1))
 
 
 def iou(a: Boxes, b: Boxes) -> NDArray[np.float64]:
-    shared = intersection_areas(a, b)
-    return shared / np.maximum(box_areas(a)[:, None] + box_areas(b)[None, :] - shared, 1e-9)
+    """Pairwise intersection over union of two sets of boxes, as a (len(a), len(b)) matrix."""
+    intersection = intersection_areas(a, b)
+    return intersection / np.maximum(
+        box_areas(a)[:, None] + box_areas(b)[None, :] - intersection, 1e-9
+    )
+
+
+def nms(boxes: Boxes, scores: NDArray[np.float64], iou_threshold: float) -> list[int]:
+    """Greedy non-maximum suppression. Returns the indices of the kept boxes, best score first."""
+    overlaps = iou(boxes, boxes)
+    keep: list[int] = []
+    for index in np.argsort(-scores, kind="stable").tolist():
+        if not (overlaps[index, keep] > iou_threshold).any():
+            keep.append(index)
+    return keep
 
 
 def scale_size(size: Size, factor: float) -> Size:
-    """A sliver keeps at least a pixel."""
+    """Multiply an image size by `factor`, keeping each side at least one pixel long."""
     return max(1, round(size[0] * factor)), max(1, round(size[1] * factor))
 
 
 def fit_size(size: Size, max_side: float) -> Size:
-    """Shrunk, if need be, until neither side is longer than `side`."""
+    """Scale an image size down, if necessary, so that neither side exceeds `max_side`."""
     return scale_size(size, min(1, max_side / max(size)))

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from openvlharness.base import files
+from openvlharness.base.concurrency import backoff, file_lock
 from openvlharness.base.errors import ConfigError, UnavailableError
 from openvlharness.base.files import read_text, write_atomically
 from openvlharness.base.http import (
@@ -53,13 +53,7 @@ def read_discovered_servers(file: Path) -> dict[str, list[str]]:
 def edit_discovery_file(file: Path, name: str) -> Iterator[Json]:
     """The entries under `name`, to change in place. Servers start and stop at the same time."""
     file = file.expanduser()
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with file.with_name(f"{file.name}.lock").open("ab") as lock:
-        deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
-        while not files.try_lock(lock):
-            if time.monotonic() > deadline:
-                raise UnavailableError(f"{lock.name} stays locked; stop the process that holds it")
-            time.sleep(0.05)
+    with file_lock(file.with_name(f"{file.name}.lock"), LOCK_TIMEOUT_SECONDS):
         listed = _read_discovery_file(file) if file.exists() and file.stat().st_size else {}
         if not isinstance(listed.get(name), dict):
             listed[name] = {}
@@ -236,8 +230,7 @@ class EndpointPool:
         return is_away and time.monotonic() - started < patience
 
     async def _backoff(self, count: int, context: Context) -> None:
-        wait = self._timings.initial_backoff * 2 ** min(count - 1, 16)
-        wait = min(wait, self._timings.max_backoff) * random.uniform(0.75, 1)
+        wait = backoff(count, self._timings.initial_backoff, self._timings.max_backoff)
         context.note("retry", f"{self._outage_message()}; trying again in {wait:.1f} s")
         await asyncio.sleep(wait)
 

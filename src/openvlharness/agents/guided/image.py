@@ -142,7 +142,7 @@ class ToolSession:
     def best_detection(self, found: Detections, min_score: float = 0.0) -> Detections | None:
         """The question presumes the thing, so a weak candidate is better than none."""
         if len(found):
-            return found.select([int(found.scores.argmax())])
+            return found[[int(found.scores.argmax())]]
         if (guess := usable_best_guess(found)) is None or guess.scores[0] < min_score:
             return None
         doubt = f"'{found.query}' was found only with low confidence ({guess.scores[0]:.0%})"

@@ -26,7 +26,7 @@ from openvlharness.base.files import load_packaged_yaml
 from openvlharness.base.text import Json
 from openvlharness.context import Context
 from openvlharness.media.detections import Detections
-from openvlharness.media.geometry import Boxes, as_boxes, iou, scale_size
+from openvlharness.media.geometry import Boxes, as_boxes, nms, scale_size
 from openvlharness.media.image import Image
 from openvlharness.models.weights import WeightsManager, best_dtype
 
@@ -249,21 +249,18 @@ class DetrDetector:
         }
         if not rows and not meaning.exhaustive:
             raise UnknownPhraseError(phrase, self._model)
-        found = every.select(sorted(rows, key=lambda row: -every.scores[row]))
+        found = every[sorted(rows, key=lambda row: -every.scores[row])]
         if every.scores.max() >= self._threshold:
             return found
-        return replace(found, best_guess=every.select([int(every.scores.argmax())]))
+        return replace(found, best_guess=every[[int(every.scores.argmax())]])
 
     def _instances(self, queries: _DetrPredictions, classes: tuple[str, ...]) -> list[int]:
         scores = queries.scores(list(classes)).max(axis=1)
-        overlaps = iou(queries.boxes, queries.boxes)
-        kept: list[int] = []
-        for row in np.argsort(-scores, kind="stable").tolist():
-            if scores[row] < (self._threshold if kept else self._fallback_threshold):
-                break
-            if not (overlaps[row, kept] > NMS_IOU_THRESHOLD).any():
-                kept.append(row)
-        return kept
+        if scores.max() < self._fallback_threshold:
+            return []
+        rows = np.flatnonzero(scores >= self._threshold)
+        keep = nms(queries.boxes[rows], scores[rows], NMS_IOU_THRESHOLD)
+        return [int(rows[index]) for index in keep] or [int(scores.argmax())]
 
 
 @dataclass(frozen=True)

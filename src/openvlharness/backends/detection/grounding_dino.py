@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from PIL import Image as PIL
 
 from openvlharness.backends.pretrained import (
@@ -53,11 +52,11 @@ class GroundingDino:
         every = await self._network.run_batched(
             _GroundingDinoNetwork.predict, (image, phrase), context, image.size
         )
-        every = replace(every, model=self._model).select(np.flatnonzero(box_areas(every.boxes)))
-        found = every.select(np.flatnonzero(every.scores >= self._threshold))
+        every = replace(every, model=self._model)[box_areas(every.boxes) > 0]
+        found = every[every.scores >= self._threshold]
         if len(found) or not len(every):
             return found.nms(NMS_IOU_THRESHOLD)
-        return replace(found, best_guess=every.select([int(every.scores.argmax())]))
+        return replace(found, best_guess=every[[int(every.scores.argmax())]])
 
 
 class _GroundingDinoNetwork:

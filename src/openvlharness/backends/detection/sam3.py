@@ -83,8 +83,8 @@ class Sam3Detector:
                 self._paper and any(_is_duplicate_mask(mask, better) for better in masks.values())
             ):
                 masks[row] = mask
-        guess = None if masks else every.select([int(scores.argmax())])
-        return replace(every.select(list(masks)), masks=tuple(masks.values()), best_guess=guess)
+        guess = None if masks else every[[int(scores.argmax())]]
+        return replace(every[list(masks)], masks=tuple(masks.values()), best_guess=guess)
 
 
 def _is_duplicate_mask(a: RleMask, b: RleMask) -> bool:

@@ -180,7 +180,7 @@ class TiledDetector:
             # Perhaps only because it saw no member of a group such as "animals", and a tile will.
             tiles = await self._detect_in_tiles(image, phrase, context) if regardless else []
             if tiles:
-                nothing = replace(tiles[0].select([]), image=image)
+                nothing = replace(tiles[0][:0], image=image)
                 if found := await self._merge(nothing, tiles, context):
                     return found
             raise
@@ -243,7 +243,7 @@ def tile_regions(size: tuple[int, int]) -> list[Region]:
 
 def _filter_tile_scores(tile: Detections) -> Detections:
     least = next((score for family, score in MIN_TILE_SCORES if family in tile.model.lower()), 0)
-    return tile.select([row for row, score in enumerate(tile.scores) if score >= least])
+    return tile[tile.scores >= least]
 
 
 def _downscale_factor(size: tuple[int, int]) -> float:

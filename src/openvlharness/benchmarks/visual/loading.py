@@ -17,6 +17,7 @@ from pathlib import Path
 import orjson
 import yaml
 
+from openvlharness.base.concurrency import async_file_lock
 from openvlharness.base.download import DownloadError, fetch
 from openvlharness.base.errors import InputError, MediaError, UnavailableError
 from openvlharness.base.files import open_input_file, read_text, write_atomically
@@ -30,7 +31,6 @@ from openvlharness.benchmarks.visual.detection import ANNOTATIONS_COLUMN
 from openvlharness.hub.datasets import DatasetRepo
 from openvlharness.hub.files import (
     ProgressMeter,
-    async_file_lock,
     explain_disk_errors,
     safe_join,
     work_file,

@@ -111,7 +111,7 @@ class SegmentationHost:
 
         async def work(context: Context) -> tuple[MaskSet, Evidence]:
             every = (await detector.detect(image, phrase, context)).sort_left_to_right()
-            kept = every.select(np.flatnonzero(every.scores >= least))
+            kept = every[every.scores >= least]
             found = MaskSet({0: image}, notes=unchecked_notes(every.unchecked))
             if below := len(every) - len(kept):
                 found.notes.append(f"{below} more scored below the threshold of {least:g}.")
