@@ -26,6 +26,7 @@ from openvlharness.models.types import (
     ModelReply,
     ModelRequest,
     TruncatableText,
+    WrapperModel,
 )
 from openvlharness.trajectory.events import ModelCalled, ModelReplied, ModelUsage
 
@@ -234,29 +235,18 @@ MIN_REQUEST_TOKENS = 2048
 MIN_REPLY_TOKENS = 1024
 
 
-class ManagedModel:
+class ManagedModel(WrapperModel):
     """Wraps any model. Caps that a server's refusals reveal are kept for all later calls."""
 
     def __init__(self, model: ChatModel, *, context_window: int | None = None) -> None:
-        self._model = model
+        super().__init__(model)
         self._learned_limits: dict[str, int] = (
             {"context_window": context_window} if context_window else {}
         )
 
-    @property
-    def name(self) -> str:
-        return self._model.name
-
     async def profile(self, context: Context) -> ModelProfile:
-        profile = await self._model.profile(context)
+        profile = await self.model.profile(context)
         return profile.model_copy(update=self._learned_limits) if self._learned_limits else profile
-
-    async def count_tokens(self, text: str, context: Context) -> int | None:
-        return await self._model.count_tokens(text, context)
-
-    async def warm_up(self, context: Context) -> None:
-        if warm_up := getattr(self._model, "warm_up", None):
-            await warm_up(context)
 
     async def complete(self, request: ModelRequest, context: Context) -> ModelReply:
         profile = await self.profile(context)
@@ -296,7 +286,7 @@ class ManagedModel:
             profile = await self.profile(context)
             fitted = await self._fit(request, profile, ceiling, context)
             try:
-                reply = await self._model.complete(fitted, context)
+                reply = await self.model.complete(fitted, context)
             except RejectedError as error:
                 if (refits := refits + 1) > MAX_REFIT_ATTEMPTS:
                     raise

@@ -34,6 +34,7 @@ from openvlharness.models.types import (
     ModelProfile,
     ModelReply,
     ModelRequest,
+    WrapperModel,
 )
 from openvlharness.trajectory.events import has_note
 
@@ -339,7 +340,7 @@ RECOMMENDED_WINDOW = 32_768
 WINDOW_TTL_SECONDS = 10.0  # Ollama may be restarted with another window while we run
 
 
-class OllamaModel:
+class OllamaModel(WrapperModel):
     """Gives `model` the window that Ollama has loaded it with, or the user's `cap` if lower.
 
     Only `/api/ps` knows that window: `/api/show` has the one that the weights were trained for.
@@ -353,8 +354,7 @@ class OllamaModel:
         max_window: int | None = None,
         pool: EndpointPool | None = None,
     ) -> None:
-        self.name = model.name
-        self._model = model
+        super().__init__(model)
         self._http = http
         self._endpoint = endpoint
         self._pool = pool
@@ -371,14 +371,11 @@ class OllamaModel:
                 else:
                     self._window = await self._loaded_window(self._endpoint.url)
                 self._read_at = time.monotonic()
-        profile = await self._model.profile(context)
+        profile = await self.model.profile(context)
         known = [size for size in (self._window, self._max_window, profile.context_window) if size]
         if not has_note(context.trajectory, OLLAMA_WINDOW_NOTE):
             self._warn_about_window(context, bool(known))
         return profile.model_copy(update={"context_window": min(known, default=None)})
-
-    async def complete(self, request: ModelRequest, context: Context) -> ModelReply:
-        return await self._model.complete(request, context)
 
     async def count_tokens(self, text: str, context: Context) -> int | None:
         return None

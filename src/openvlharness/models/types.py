@@ -1,5 +1,5 @@
-"""Provider-neutral messages, requests and replies, the model protocol, and model profiles with
-their registry.
+"""Provider-neutral chat messages, requests and replies, the chat model protocol, and model profiles
+with their registry.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
@@ -24,15 +24,17 @@ from openvlharness.trajectory.events import ModelUsage, ToolCall
 
 @dataclass(frozen=True)
 class ImagePart:
-    """An image in a message. A `caption` is sent just before it, and leaves the request with it."""
+    """An image in a chat message."""
 
     image: Image
     handle: str = ""
+    """The id by which the model and the tools refer to the image, such as `input_image_1`."""
     caption: str = ""
+    """Text sent just before the image, and dropped with it if the request is truncated."""
 
 
 class TruncatableText(str):
-    """Text within a question that may be shortened to fit, such as a transcript."""
+    """Text inside a question, such as a transcript, that may be cut to fit the context window."""
 
 
 MessagePart = str | ImagePart
@@ -40,24 +42,25 @@ MessagePart = str | ImagePart
 
 @dataclass(frozen=True)
 class NativeReply:
-    """A reply as its provider sent it, signatures and reasoning included. Only `owner` sees it."""
+    """A reply in its provider's own format, including signatures and reasoning."""
 
     owner: str
+    """The endpoint and model that produced the reply. `data` is sent back to no other."""
     data: Any
 
 
 @dataclass(frozen=True, eq=False)
 class ChatMessage:
-    """One turn. `purpose` says what may be cut when the window is full: never a question.
-
-    A "result" is a user turn that reports on the assistant's last, as a tool message would.
-    """
+    """One turn of a conversation with a model."""
 
     role: Literal["system", "user", "assistant", "tool"]
     parts: tuple[MessagePart, ...] = ()
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""
     purpose: Literal["question", "update", "result", "other"] = "other"
+    """Decides what is truncated when the context window is full; a "question" never is. A "result"
+    is a user turn that plays the part of a tool message.
+    """
     native: NativeReply | None = field(default=None, repr=False)
 
     @property
@@ -74,7 +77,7 @@ class ChatMessage:
 
 
 def flatten_parts(parts: Sequence[MessagePart]) -> list[str | Image]:
-    """The parts in the order that a model reads them, with captions as text."""
+    """Return a message's text and images in reading order, with each caption as separate text."""
     flat: list[str | Image] = []
     for part in parts:
         flat += [part] if isinstance(part, str) else [part.caption, part.image]
@@ -83,6 +86,8 @@ def flatten_parts(parts: Sequence[MessagePart]) -> list[str | Image]:
 
 @dataclass(frozen=True)
 class ToolSpec:
+    """A tool as declared to a model: its name, description and JSON Schema of arguments."""
+
     name: str
     description: str
     parameters: Json
@@ -93,15 +98,17 @@ class ToolSpec:
 
 @dataclass(frozen=True)
 class ModelRequest:
-    """`role` is what the call is for; usage is summed by it. `max_pixels` shrinks every image."""
+    """One request to a chat model: the messages, the tools on offer and the sampling options."""
 
     messages: tuple[ChatMessage, ...]
     tools: tuple[ToolSpec, ...] = ()
     tool_choice: str | Json = "auto"
     role: str = "solver"
+    """The purpose of the call, such as "solver" or "router". Usage is totalled by role."""
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     seed: int | None = None
     max_pixels: int | None = None
+    """If set, every image is downscaled to at most this many pixels."""
 
 
 FinishReason = Literal["stop", "length", "refused"]
@@ -109,21 +116,21 @@ FinishReason = Literal["stop", "length", "refused"]
 
 @dataclass(frozen=True)
 class ModelReply:
-    """`message` is ready to join the history: it holds neither reasoning nor call markup.
-
-    `calls_in_text` says that the server left the calls in the text, and that we took them out.
-    `reported` is the provider's own usage object. `request` is what was sent, after fitting.
-    `token_ids` are those of the prompt and of the reply, if the server was asked for them.
-    """
+    """A chat model's parsed response to one request."""
 
     message: ChatMessage
+    """The assistant turn, ready to append to the history: no reasoning or tool-call markup."""
     usage: ModelUsage = field(default_factory=ModelUsage)
     reasoning: str = ""
     finish: FinishReason = "stop"
     calls_in_text: bool = False
+    """Whether the tool calls were parsed from the text because the server left them there."""
     reported: Json = field(default_factory=dict)
+    """The provider's own usage object."""
     request: ModelRequest | None = field(default=None, repr=False)
+    """The request as it was sent, after truncation."""
     token_ids: tuple[tuple[int, ...], tuple[int, ...]] | None = field(default=None, repr=False)
+    """The token ids of the prompt and of the reply, if the server was asked for them."""
 
     @property
     def text(self) -> str:
@@ -146,59 +153,106 @@ SamplingOptionName = Literal[
 
 
 class ModelProfile(BaseModel):
-    """The defaults describe an unknown model on a Chat Completions server."""
+    """A model's capabilities, request limits and API quirks, as data.
+
+    The defaults describe an unknown model on a Chat Completions server.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     model_id: str = ""
+    """The server's name for the model. Defaults to the model's configured name."""
     adapter: Literal["chat_completions", "responses"] = "chat_completions"
+    """The API that the server speaks: `chat_completions` or `responses`."""
     prompt_bundle: Literal["v8_instruct", "openai_v1"] = "openai_v1"
+    """The set of prompts to use: `openai_v1`, or `v8_instruct`, which asks for brief `<thinking>`
+    in each turn.
+    """
 
-    # What the model can do.
     calls_tools: bool = True
+    """Whether the model can call tools."""
     writes_json: bool = True
+    """Whether the model can write JSON."""
     box_format: BoxFormat = BoxFormat.XYXY
-    # For tiny models, which cannot name a tool, read evidence worse beside the image, and ramble.
+    """The coordinate order of boxes: `xyxy` or `yxyx`. Coordinates always run from 0 to 1000."""
     routing: Literal["model", "embeddings"] = "model"
+    """How the guided strategy chooses tools: by asking the `model`, or by `embeddings` of the
+    question, which suits tiny models that cannot name a tool.
+    """
     evidence_with_image: bool = True
+    """Whether the image is sent along with evidence that already settles the question. False suits
+    tiny models, which read evidence worse beside the image.
+    """
     brief: bool = False
+    """Whether to use short prompts that ask for a short answer. True suits tiny models."""
 
-    # What fits in a request.
     context_window: PositiveInt | None = None
+    """The size of the context window, in tokens. Unknown by default."""
     max_tokens: PositiveInt = 4096
+    """The maximum length of a reply, in tokens, unless another is configured."""
     max_images: PositiveInt = 64
+    """The maximum number of images in a request."""
     max_pixels: PositiveInt = ImageLimits.max_pixels
+    """The maximum area of an image (16.8 MP by default). Larger images are scaled down for the
+    model, but not for tools.
+    """
     max_side: PositiveInt = ImageLimits.max_side
+    """The maximum width or height of an image, in pixels. Larger images are scaled down for the
+    model, but not for tools.
+    """
     max_image_bytes: PositiveInt = ImageLimits.max_bytes
-    image_patch: PositiveInt = 32  # an image costs a token for each square of this side...
-    min_image_tokens: PositiveInt = 64  # ...within these bounds
+    """The maximum size of an encoded image (15 MB by default). Larger images are scaled down for
+    the model, but not for tools.
+    """
+    image_patch: PositiveInt = 32
+    """The side, in pixels, of the square patch of an image that costs one token."""
+    min_image_tokens: PositiveInt = 64
+    """The minimum number of tokens that an image costs."""
     max_image_tokens: PositiveInt = 16384
-    image_splitting: bool = False  # in-process models that can see an image as several tiles
+    """The maximum number of tokens that an image costs."""
+    image_splitting: bool = False
+    """Whether an in-process SmolVLM sees an image as several tiles, up to `max_side`."""
 
-    # How to word a request.
-    allowed_options: tuple[SamplingOptionName, ...] = SamplingOptionName.__args__  # type: ignore[attr-defined]
-    default_effort: str | None = None  # for models that do not reason unless they are told to
+    allowed_options: tuple[SamplingOptionName, ...] = get_args(SamplingOptionName)
+    """The decoding options that may be sent to the server. All of them by default."""
+    default_effort: str | None = None
+    """The reasoning effort to send if none is configured, for models that reason only when asked
+    to.
+    """
     rejected_efforts: tuple[str, ...] = ()
+    """Reasoning efforts that the model does not accept. Configuring one is an error."""
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    """The request field that limits the reply's length: `max_tokens` or `max_completion_tokens`."""
     sends_tool_choice: bool = True
+    """Whether requests include `tool_choice`. False for servers that reject the field."""
     encrypts_reasoning: bool = True
+    """Whether to ask the Responses API for encrypted reasoning, to send back in later turns."""
     has_tokenize_route: bool = True
+    """Whether to try vLLM's `/tokenize` route for exact token counts."""
     raw_trace: bool = False
-    # Fields that a provider demands on past calls, for the calls that came without them.
+    """Whether token ids may be requested from the model, to save raw traces."""
     call_defaults: dict[str, Any] = Field(default_factory=dict)
+    """Fields that the provider requires on each earlier tool call, added where they are missing."""
     calling_message_defaults: dict[str, Any] = Field(default_factory=dict)
+    """Fields that the provider requires on each earlier message with tool calls, added where they
+    are missing.
+    """
 
     @property
     def writes_code(self) -> bool:
-        """Whether it can keep to the code strategy's reply format, which is harder than JSON."""
+        """Whether the model can follow the code strategy's reply format, which is harder than JSON."""
         return self.writes_json and not self.brief
 
     def image_limits(self, max_pixels: int | None = None) -> ImageLimits:
+        """Return the model's image size limits, with the area further capped by `max_pixels`."""
         pixels = min(self.max_pixels, max_pixels or self.max_pixels)
         return ImageLimits(pixels, self.max_side, self.max_image_bytes)
 
     def image_tokens(self, size: tuple[int, int]) -> int:
-        """Exact for Qwen3-VL, whose rule this is, and close for other models that cut patches."""
+        """Estimate the token cost of an image of the given width and height.
+
+        The formula is Qwen3-VL's, and is close for other patch-based models.
+        """
         columns, rows = (side / self.image_patch for side in size)
         tokens = round(columns) * round(rows)
         if tokens > self.max_image_tokens:
@@ -211,40 +265,78 @@ class ModelProfile(BaseModel):
 
 
 class ChatModel(Protocol):
-    """Failures are `RejectedError` (this request) or `UnavailableError` (any request)."""
+    """Protocol for a multimodal chat model, served or in-process.
+
+    Methods raise `RejectedError` if this request cannot succeed, and `UnavailableError` if no
+    request can.
+    """
 
     @property
     def name(self) -> str: ...
 
     async def profile(self, context: Context) -> ModelProfile:
-        """Asked at run time, since an in-process model knows itself only once it is downloaded."""
+        """Return the model's capabilities and limits.
+
+        Asynchronous because an in-process model knows them only once it is downloaded.
+        """
         ...
 
     async def complete(self, request: ModelRequest, context: Context) -> ModelReply: ...
 
     async def count_tokens(self, text: str, context: Context) -> int | None:
-        """By the model's own tokenizer, or None where that cannot be had."""
+        """Count tokens with the model's own tokenizer, or return None if it is unavailable."""
         ...
+
+
+@dataclass(eq=False)
+class WrapperModel:
+    """Base class for a chat model that wraps another one. Every method forwards to `model`."""
+
+    model: ChatModel
+
+    @property
+    def name(self) -> str:
+        return self.model.name
+
+    async def profile(self, context: Context) -> ModelProfile:
+        return await self.model.profile(context)
+
+    async def complete(self, request: ModelRequest, context: Context) -> ModelReply:
+        return await self.model.complete(request, context)
+
+    async def count_tokens(self, text: str, context: Context) -> int | None:
+        return await self.model.count_tokens(text, context)
+
+    async def warm_up(self, context: Context) -> None:
+        """Load the wrapped model's weights ahead of the first request, if it has any."""
+        if warm_up := getattr(self.model, "warm_up", None):
+            await warm_up(context)
 
 
 @contextmanager
 def warm_up_in_background(model: ChatModel, context: Context) -> Iterator[None]:
-    """Meanwhile a model with `warm_up` loads its weights. If that fails, `complete` will say."""
+    """Load an in-process model's weights in the background while the `with` block runs.
+
+    A load error is ignored here, because the first completion raises it again.
+    """
 
     async def warm_up() -> None:
         with suppress(Exception):
-            await model.warm_up(context)  # type: ignore[attr-defined]
+            await WrapperModel(model).warm_up(context)
 
-    task = asyncio.create_task(warm_up()) if hasattr(model, "warm_up") else None
+    task = asyncio.create_task(warm_up())
     try:
         yield
     finally:
-        if task:
-            task.cancel()  # a load that has begun goes on in its thread
+        task.cancel()  # a load that has started continues in its thread
 
 
 @dataclass(frozen=True)
 class ModelProvider:
+    """A provider selected by `--model PREFIX/NAME`: its base URL, profile family and API key
+    variable.
+    """
+
     base: str
     family: str
     key_variable: str | None = None
@@ -253,14 +345,17 @@ class ModelProvider:
 
 @dataclass(frozen=True)
 class ModelRegistry:
-    """Families and aliases map to `Profile` fields, which callers may layer more on top of."""
+    """The built-in model families, providers and aliases of `registry.yaml`.
+
+    Families and aliases map to `ModelProfile` fields, which the configuration may override.
+    """
 
     families: Mapping[str, Json]
     providers: Mapping[str, ModelProvider]
     aliases: Mapping[str, Json]
 
     def alias_of(self, name: str) -> str | None:
-        """The alias that `name` is, or whose served name it is. Nothing is guessed by prefix."""
+        """Return the alias whose name or served model id is exactly `name`, if there is one."""
         served = {fields["model_id"]: alias for alias, fields in self.aliases.items()}
         return name if name in self.aliases else served.get(name)
 
