@@ -14,8 +14,9 @@ from openvlharness.media import video_file as video_file
 from openvlharness.media import video_file as video_timeline
 from openvlharness.media.image import PixelCache
 from openvlharness.media.sources import load_media_source, load_video, looks_like_media
-from openvlharness.media.video import Video, VideoSettings, sample_evenly
+from openvlharness.media.video import Video, sample_evenly
 from openvlharness.media.video_file import open_video
+from openvlharness.media.video_settings import VideoSettings
 
 av = pytest.importorskip("av")
 

@@ -16,7 +16,7 @@ from openvlharness.agents.types import Answer, LayoutMember, Question, SolverLay
 from openvlharness.base.errors import ConfigError, RejectedError
 from openvlharness.base.text import did_you_mean
 from openvlharness.context import Context
-from openvlharness.media.video import VideoSettings
+from openvlharness.media.video_settings import VideoSettings
 from openvlharness.models.types import ChatModel, ModelProfile
 from openvlharness.tools.base import Toolbox
 
@@ -99,8 +99,8 @@ class Agent:
                 return CodeStrategy(dialogue, self.prompt, workshop.settings, workshop.new_session)
             case "code":
                 raise ConfigError(f"{self.model.name} cannot write code; use --strategy guided")
-            case "direct" if workshop and workshop.baseline:
-                return BaselineStrategy(dialogue, self.prompt, workshop.baseline, workshop.settings)
+            case "direct" if workshop and workshop.settings.baseline:
+                return BaselineStrategy(dialogue, self.prompt, workshop.settings)
             case "direct":
                 return DirectStrategy(dialogue, self.prompt)
             case "tools" if not profile.calls_tools:

@@ -31,7 +31,8 @@ from openvlharness.agents.types import (
 from openvlharness.base.errors import InputError, RejectedError, UnavailableError
 from openvlharness.base.files import load_prompt
 from openvlharness.base.text import to_json
-from openvlharness.media.video import Video, VideoSettings
+from openvlharness.media.video import Video
+from openvlharness.media.video_settings import VideoSettings
 from openvlharness.models.types import ChatMessage, ModelReply
 from openvlharness.trajectory.events import AnswerStatus, QuestionAnswered
 

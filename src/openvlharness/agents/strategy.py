@@ -20,7 +20,8 @@ from openvlharness.base.files import load_prompt
 from openvlharness.base.text import Json, replace_surrogates
 from openvlharness.context import Context, SamplingOptions
 from openvlharness.media.image import Image
-from openvlharness.media.video import Video, VideoSettings
+from openvlharness.media.video import Video
+from openvlharness.media.video_settings import VideoSettings
 from openvlharness.memory import USER_INPUT
 from openvlharness.models.types import (
     ChatMessage,

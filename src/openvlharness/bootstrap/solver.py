@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 from openvlharness.agents.agent import Agent
 from openvlharness.agents.code.kernel import KernelSession
-from openvlharness.agents.code.kernel.calls import AskVlm, KernelSettings, PerceptionBackends
+from openvlharness.agents.code.kernel.calls import AskVlm, PerceptionBackends
 from openvlharness.agents.code.prompt import PROMPT_SECTIONS
+from openvlharness.agents.code.settings import CodePromptsSection
 from openvlharness.agents.code.state import (
-    CodeStrategySettings,
+    ResolvedCodeSettings,
     RoleSampling,
-    SelfReviewOptions,
-    ShowImageOptions,
 )
 from openvlharness.agents.code.strategy import CodeEnvironment
 from openvlharness.agents.guided.routing import EmbeddingRouter
@@ -23,15 +22,15 @@ from openvlharness.agents.tool_calling import ToolLoopSettings
 from openvlharness.agents.types import Solver
 from openvlharness.api.reasoner import BuildRecipe, Reasoner
 from openvlharness.backends.embedding import MiniLmEmbedder
-from openvlharness.base.errors import MEGABYTE, ConfigError
+from openvlharness.base.errors import ConfigError
 from openvlharness.base.files import read_text
 from openvlharness.base.text import did_you_mean
 from openvlharness.bootstrap.context import BuildContext
 from openvlharness.bootstrap.models import ConfiguredModels
 from openvlharness.bootstrap.tools import build_tools
 from openvlharness.config.models import ServedModelSpec, resolve_model
-from openvlharness.config.schema import CodePromptsSection, Config
-from openvlharness.context import Context, QuestionBudget, SamplingOptions
+from openvlharness.config.schema import Config
+from openvlharness.context import Context, QuestionBudget
 from openvlharness.media.image import PixelCache
 from openvlharness.memory import MemorySettings, WorkingMemory
 from openvlharness.runtime import Runtime
@@ -43,16 +42,10 @@ def build_code_environment(parts: BuildContext) -> CodeEnvironment:
     """Unless the strategy was named, its backends are made only when a video needs them."""
     config, unconfined = parts.config, parts.backends.python_executor_local.unconfined
     perception = cache(lambda: _build_perception(parts))
-    limits = KernelSettings(
-        seconds=config.code.cell_seconds,
-        memory_bytes=config.code.memory_megabytes * MEGABYTE,
-        reconstruct_max_frames=parts.backends.reconstruct.max_frames,
-        video_max_frames=parts.backends.tracking.max_frames,
-    )
 
     def new_session(ask: AskVlm, toolbox: Toolbox) -> KernelSession:
         sandbox = parts.runtime.sandbox(unconfined=unconfined)
-        return KernelSession(sandbox, perception(), limits, ask=ask, toolbox=toolbox)
+        return KernelSession(sandbox, perception(), config.code, ask=ask, toolbox=toolbox)
 
     def obstacle() -> str | None:
         if not unconfined and (problem := confinement_problem()):
@@ -63,37 +56,20 @@ def build_code_environment(parts: BuildContext) -> CodeEnvironment:
         if problem := obstacle():
             raise ConfigError(problem)
         perception()
-    return CodeEnvironment(build_code_settings(config), new_session, obstacle, config.code.baseline)
+    return CodeEnvironment(resolve_code_settings(config), new_session, obstacle)
 
 
-def build_code_settings(config: Config) -> CodeStrategySettings:
-    code = config.code
-    settings = CodeStrategySettings(
-        reflection=SelfReviewOptions(**dict(code.reflection)),
-        show=ShowImageOptions(**dict(code.show)),
-        roles=_role_sampling(config),
-        sections=_prompt_overrides(code.prompts),
-    )
-    plain = {field.name for field in fields(settings)} - {"reflection", "show", "roles"}
-    return replace(settings, **code.model_dump(include=plain))
-
-
-def _role_sampling(config: Config) -> RoleSampling:
-    """What a role was given goes over the model's entry, and that over the role's defaults.
-
-    A profile's `max_tokens` counts as the entry's, since a hosted model refuses more than its cap.
-    """
-    usual, roles = RoleSampling(), {}
+def resolve_code_settings(config: Config) -> ResolvedCodeSettings:
     model = resolve_model(config)
-    said = set(model.sampling.to_dict())
+    set_by_model = set(model.sampling.to_dict())
     if isinstance(model, ServedModelSpec):
-        said |= model.profile.model_fields_set & {"max_tokens"}
-    for name, given in config.code.roles:
-        defaults = usual.main if given else getattr(usual, name)
-        roles[name] = replace(defaults, **dict.fromkeys(said)) | SamplingOptions(
-            **dict(given or {})
-        )
-    return RoleSampling(**roles)
+        # A profile's `max_tokens` counts too, since a hosted model refuses more than its cap.
+        set_by_model |= model.profile.model_fields_set & {"max_tokens"}
+    return ResolvedCodeSettings.model_construct(
+        **dict(config.code),
+        sampling=RoleSampling.resolve(config.code.roles, set_by_model),
+        prompt_overrides=_prompt_overrides(config.code.prompts),
+    )
 
 
 def _prompt_overrides(prompts: CodePromptsSection) -> dict[str, str]:
@@ -114,16 +90,20 @@ def _build_perception(parts: BuildContext) -> PerceptionBackends:
     )
 
     spatial, wanted = build_spatial_backends(parts), parts.config.code.tools
-    reconstructor = spatial.reconstructor if "Reconstruct" in wanted else None
+    perception = PerceptionBackends(
+        reconstructor=spatial.reconstructor if "Reconstruct" in wanted else None,
+        max_reconstruct_frames=parts.backends.reconstruct.max_frames,
+        max_tracked_frames=parts.backends.tracking.max_frames,
+    )
     if "SAM3" not in wanted:
-        return PerceptionBackends(reconstructor=reconstructor)
-    return PerceptionBackends(
-        spatial.detector,
-        spatial.segmenter,
-        spatial.outliner,
-        spatial.tracker,
-        reconstructor,
-        spatial.tracks_every_frame,
+        return perception
+    return replace(
+        perception,
+        detector=spatial.detector,
+        segmenter=spatial.segmenter,
+        prompted_segmenter=spatial.outliner,
+        tracker=spatial.tracker,
+        tracks_every_frame=spatial.tracks_every_frame,
     )
 
 
@@ -144,7 +124,7 @@ def build_single_agent(
             EmbeddingRouter, lambda: EmbeddingRouter(MiniLmEmbedder(runtime.weights))
         ),
         new_context=partial(create_context, config, runtime.pixel_cache),
-        video=config.video.settings(),
+        video=config.video,
         code_environment=build_code_environment(parts),
     )
     return agent, off

@@ -14,6 +14,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
+from openvlharness.agents.code.settings import CodePromptsSection, CodeRolesSection
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.files import is_file
 from openvlharness.base.settings import (
@@ -25,7 +26,7 @@ from openvlharness.base.settings import (
 )
 from openvlharness.base.text import Json, did_you_mean, one_line
 from openvlharness.config.documents import list_presets, read_document
-from openvlharness.config.schema import CONFIG_FORMAT_VERSION, CodePromptsSection, CodeRolesSection
+from openvlharness.config.schema import CONFIG_FORMAT_VERSION
 from openvlharness.config.validation import (
     KEY_VARIABLE,
     SERVE_JSON_VARIABLE,

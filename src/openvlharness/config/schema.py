@@ -4,10 +4,11 @@ project's sections.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from openvlharness.agents.code.settings import CodeSection
 from openvlharness.base.settings import (
     ConfigSection,
     FiniteFloat,
@@ -30,64 +31,7 @@ from openvlharness.config.tools import (
     ZoomToolSection,
 )
 from openvlharness.config.validation import Device, ServerUrls, WorkerUrl
-
-if TYPE_CHECKING:
-    from openvlharness.media.video import VideoSettings
-
-
-class CodeRolesSection(ConfigSection):
-    """A role that is given starts from the defaults of `main`, not from its own."""
-
-    main: SamplingSection | None = None
-    planning: SamplingSection | None = None
-    vlm: SamplingSection | None = None
-    vlm_grounding: SamplingSection | None = None
-    general: SamplingSection | None = None
-    reflection: SamplingSection | None = None
-
-
-class ReflectionSection(ConfigSection):
-    enabled: bool = False
-    every_steps: PositiveInt = 5
-    max_answer_attempts: PositiveInt | None = 5
-    min_steps_to_reject: NonNegativeInt | None = 3
-
-
-class ShowSection(ConfigSection):
-    enabled: bool = True
-    per_step: PositiveInt | None = None
-    per_question: NonNegativeInt | None = 250
-    labels: bool = True
-
-
-class CodePromptsSection(ConfigSection):
-    """Sections of the system prompt to leave out, and the files that replace others."""
-
-    exclude: tuple[str, ...] = ()
-    override: dict[str, str] = Field(default_factory=dict)
-
-
-class CodeSection(ConfigSection):
-    """`tools` can only take away from what `capabilities.tools` enables."""
-
-    executor: Literal["code", "react", "single_pass"] = "code"
-    max_steps: PositiveInt = 30
-    max_failures: PositiveInt = 30
-    max_tool_calls: PositiveInt | None = None
-    planning: bool = True
-    condense_errors: bool = True
-    cell_seconds: PositiveFloat = 600
-    vlm_seconds: PositiveFloat = 600
-    memory_megabytes: PositiveInt = 4096
-    max_variable_megabytes: PositiveFloat = 500
-    image_long_edge: PositiveInt | None = 1024
-    tools: tuple[Literal["Reconstruct", "SAM3"], ...] = ("Reconstruct", "SAM3")
-    baseline: Literal["cot", "direct"] | None = None
-    reflection: ReflectionSection = Field(default_factory=ReflectionSection)
-    show: ShowSection = Field(default_factory=ShowSection)
-    roles: CodeRolesSection = Field(default_factory=CodeRolesSection)
-    prompts: CodePromptsSection = Field(default_factory=CodePromptsSection)
-
+from openvlharness.media.video_settings import VideoSettings
 
 NameList = Annotated[
     tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str | int) else v)
@@ -139,17 +83,6 @@ class EvaluationSection(RowSelection):
     save_images: Literal["files", "base64", "none"] = "files"
     save_raw_trace: bool = False
     incremental_json: bool = False
-
-
-class VideoSection(ConfigSection):
-    key_frames: NonNegativeInt = 32
-    max_fps: PositiveFloat | None = None
-    short_edge: PositiveInt | None = None
-
-    def settings(self) -> VideoSettings:
-        from openvlharness.media.video import VideoSettings
-
-        return VideoSettings(self.key_frames, self.max_fps, self.short_edge)
 
 
 CONFIG_FORMAT_VERSION = 1
@@ -343,7 +276,7 @@ class Config(ConfigSection):
     agent_config_version: str | None = None
     agent: AgentSection = Field(default_factory=AgentSection)
     code: CodeSection = Field(default_factory=CodeSection)
-    video: VideoSection = Field(default_factory=VideoSection)
+    video: VideoSettings = Field(default_factory=VideoSettings)
     team: TeamSection = Field(default_factory=TeamSection)
     memory: MemorySection = Field(default_factory=MemorySection)
     capabilities: CapabilitiesSection = Field(default_factory=CapabilitiesSection)

@@ -16,6 +16,10 @@ from pydantic import (
     model_validator,
 )
 
+from openvlharness.agents.code.settings import (
+    DEFAULT_MAX_RECONSTRUCT_FRAMES,
+    DEFAULT_MAX_TRACKED_FRAMES,
+)
 from openvlharness.base.settings import (
     ConfigSection,
     FiniteFloat,
@@ -151,7 +155,7 @@ class ReconstructSection(WeightsSection, WorkerSection):
 
     engine: Literal["stereo", "depth_anything_3", "pi3", "mapanything"] = "stereo"
     local_files_only: bool = False
-    max_frames: PositiveInt = 64
+    max_frames: PositiveInt = DEFAULT_MAX_RECONSTRUCT_FRAMES
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:
@@ -161,7 +165,7 @@ class ReconstructSection(WeightsSection, WorkerSection):
 
 
 class TrackingSection(ConfigSection):
-    max_frames: PositiveInt = 1000
+    max_frames: PositiveInt = DEFAULT_MAX_TRACKED_FRAMES
 
 
 class VisionBackendsSection(ConfigSection):

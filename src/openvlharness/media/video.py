@@ -24,21 +24,10 @@ from openvlharness.media.detections import Detections, RleMask
 from openvlharness.media.display import upright_rgb, upright_size
 from openvlharness.media.geometry import Box, Size, as_boxes, scale_size
 from openvlharness.media.image import BYTES_PER_PIXEL, Image, ImageOrigin, PixelCache, content_id
+from openvlharness.media.video_settings import VideoSettings
 
 READ_AHEAD_FRAMES = 32
 READ_AHEAD_CAPACITY_DIVISOR = 4  # of the pixel cache, so that frames do not evict each other unread
-
-
-@dataclass(frozen=True)
-class VideoSettings:
-    """`key_frames` are shown to a model, out of those sampled at no more than `max_fps`."""
-
-    key_frames: int = 32
-    max_fps: float | None = None
-    short_edge: int | None = None
-
-    def fit(self, size: Size) -> Size:
-        return scale_size(size, min(1.0, (self.short_edge or min(size)) / min(size)))
 
 
 class FrameSource(Protocol):
@@ -75,7 +64,7 @@ class Video:
     name: str
     frame_source: FrameSource = field(repr=False)
     cache: PixelCache = field(repr=False)
-    settings: VideoSettings = field(default=VideoSettings())
+    settings: VideoSettings = field(default_factory=VideoSettings)
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
     @classmethod
@@ -121,7 +110,7 @@ class Video:
     @property
     def size(self) -> Size:
         """Of the frames as they are given out: upright, and scaled by the settings."""
-        return self.settings.fit(self.frame_source.frame_info(0)[0])
+        return self._scaled_size(self.frame_source.frame_info(0)[0])
 
     def seconds(self, index: int) -> float:
         return self._times()[self._check_index(index)]
@@ -165,7 +154,7 @@ class Video:
         seconds = None if self.frame_source.times is None else round(self.seconds(index), 3)
         return Image(
             self._frame_id(index),
-            *self.settings.fit(size),
+            *self._scaled_size(size),
             f"{self.name}, frame {index}" if seconds is None else f"{self.name} at {seconds:g} s",
             partial(self._render, index, batch),
             self.cache,
@@ -179,12 +168,12 @@ class Video:
                 return held  # another thread's pass brought it
             room = self.cache.capacity // READ_AHEAD_CAPACITY_DIVISOR // BYTES_PER_PIXEL
             start = bisect.bisect_right(batch, index)
-            each = math.prod(self.settings.fit(self.frame_source.frame_info(index)[0]))
+            each = math.prod(self._scaled_size(self.frame_source.frame_info(index)[0]))
             ahead = batch[start : start + min(READ_AHEAD_FRAMES - 1, room // each)]
             wanted = [index, *(i for i in ahead if self.cache.get(self._frame_id(i)) is None)]
             decoded = []
             for at, pixels in zip(wanted, self.frame_source.decode(wanted), strict=True):
-                if (size := self.settings.fit(pixels.size)) != pixels.size:
+                if (size := self._scaled_size(pixels.size)) != pixels.size:
                     pixels = pixels.resize(size, PIL.Resampling.BICUBIC, reducing_gap=3.0)
                 self.cache.put(self._frame_id(at), pixels)
                 decoded.append(pixels)
@@ -197,6 +186,9 @@ class Video:
         if (times := self.frame_source.times) is None:
             raise InputError(f"{self.name}: its frames came without times; go by frame index")
         return times
+
+    def _scaled_size(self, size: Size) -> Size:
+        return scale_size(size, min(1.0, (self.settings.short_edge or min(size)) / min(size)))
 
     def _check_index(self, index: int) -> int:
         if not 0 <= index < self.total_frames:

@@ -17,7 +17,8 @@ from openvlharness.config.documents import sanitize_mapping
 from openvlharness.context import SamplingOptions
 from openvlharness.media.image import Image, PixelCache
 from openvlharness.media.sources import is_data_url, load_images, load_images_from_url, load_video
-from openvlharness.media.video import Video, VideoSettings
+from openvlharness.media.video import Video
+from openvlharness.media.video_settings import DEFAULT_KEY_FRAMES
 
 MAX_MEDIA_URLS = 32  # the body's size bounds inline pictures, but not downloaded ones
 MIN_TOP_P = 1e-6  # it leaves one token, as 0 does, which vLLM refuses
@@ -202,7 +203,7 @@ class _RemoteMediaLoader:
                 media = await load_images_from_url(source, self._cache)
         except MediaError as error:
             raise MediaError(f"{where}: {error}") from None
-        self._count += VideoSettings.key_frames if is_video else len(media)
+        self._count += DEFAULT_KEY_FRAMES if is_video else len(media)
         if self._count > MAX_IMAGES:
             raise InputError(f"a request may have at most {MAX_IMAGES:,} images, pages and frames")
         return media

@@ -10,7 +10,7 @@ from dataclasses import replace
 from openvlharness.agents.code.kernel import CellOutcome, KernelSession
 from openvlharness.agents.code.parsing import ParsedStep
 from openvlharness.agents.code.prompt import downscale_image
-from openvlharness.agents.code.state import CodeStrategySettings, RunState
+from openvlharness.agents.code.state import ResolvedCodeSettings, RunState
 from openvlharness.base.text import (
     one_line,
     pluralize,
@@ -81,7 +81,7 @@ def format_cell_error(error: CellError) -> str:
     return one_line(_sanitize(error.message), MAX_ERROR_CHARS * 2 // 3)
 
 
-def history_text(move: ParsedStep, outcome: CellOutcome, settings: CodeStrategySettings) -> str:
+def history_text(move: ParsedStep, outcome: CellOutcome, settings: ResolvedCodeSettings) -> str:
     """The turn for the history. A failed one is condensed, but keeps the headings to be copied."""
     if (error := outcome.error) is None or not settings.condense_errors:
         return move.text

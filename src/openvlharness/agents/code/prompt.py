@@ -12,7 +12,7 @@ from itertools import cycle
 
 from openvlharness.agents.code.kernel import KernelSession
 from openvlharness.agents.code.kernel.manual import API_SECTIONS as API
-from openvlharness.agents.code.state import CodeStrategySettings
+from openvlharness.agents.code.state import ResolvedCodeSettings
 from openvlharness.agents.strategy import SOLVER_ROLE, ConversationState
 from openvlharness.base.files import load_prompt
 from openvlharness.base.text import pluralize
@@ -25,18 +25,18 @@ EDITABLE_SECTIONS = ("role", "frames_of_reference", "measuring", "evidence")
 PROMPT_SECTIONS = (*EDITABLE_SECTIONS, "format", *API, "reserved", "budget")
 
 
-def editable_prompt(settings: CodeStrategySettings) -> str:
+def editable_prompt(settings: ResolvedCodeSettings) -> str:
     return _join_sections(
         {name: load_prompt(__package__, name) for name in EDITABLE_SECTIONS}, settings
     )
 
 
-def api_prompt(session: KernelSession, settings: CodeStrategySettings) -> str:
+def api_prompt(session: KernelSession, settings: ResolvedCodeSettings) -> str:
     return _join_sections(session.sections(), settings)
 
 
 def build_system_prompt(
-    editable: str, session: KernelSession, settings: CodeStrategySettings
+    editable: str, session: KernelSession, settings: ResolvedCodeSettings
 ) -> str:
     """What changes with the question comes last, so that a server can cache the rest."""
     sections = dict(session.sections())
@@ -52,7 +52,7 @@ def build_system_prompt(
     return "\n\n".join(filter(None, (editable, _join_sections(fixed, settings))))
 
 
-def _budget_lines(settings: CodeStrategySettings) -> Iterable[str]:
+def _budget_lines(settings: ResolvedCodeSettings) -> Iterable[str]:
     yield "# Budget"
     if settings.steps == 1:
         yield (
@@ -70,8 +70,8 @@ def _budget_lines(settings: CodeStrategySettings) -> Iterable[str]:
         yield f"You can be shown {pluralize(settings.show.per_step, 'image')} in a step."
 
 
-def _join_sections(sections: Mapping[str, str], settings: CodeStrategySettings) -> str:
-    texts = (settings.sections.get(name, text) for name, text in sections.items())
+def _join_sections(sections: Mapping[str, str], settings: ResolvedCodeSettings) -> str:
+    texts = (settings.prompt_overrides.get(name, text) for name, text in sections.items())
     return "\n\n".join(filter(None, texts))
 
 
@@ -116,7 +116,7 @@ class MessageHistory:
     """It only grows. When the window is full, the request is cut to fit, not this."""
 
     def __init__(
-        self, dialogue: ConversationState, prompt: str, settings: CodeStrategySettings
+        self, dialogue: ConversationState, prompt: str, settings: ResolvedCodeSettings
     ) -> None:
         self.messages: list[ChatMessage] = []
         self._state = dialogue

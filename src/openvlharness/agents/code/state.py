@@ -4,19 +4,18 @@ checklist.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+from openvlharness.agents.code.settings import CodeRolesSection, CodeSection
 from openvlharness.base.text import find_json_values, one_line, pluralize
 from openvlharness.context import QuestionBudget, SamplingOptions
 from openvlharness.models.types import ImagePart
 
-ExecutorName = Literal["code", "react", "single_pass"]
-
 
 class RoleSampling(NamedTuple):
-    """The sampling of each part that the one model plays."""
+    """The sampling options of each kind of model call; the roles are those of `code.roles`."""
 
     main: SamplingOptions = SamplingOptions(16384, 0.6)
     planning: SamplingOptions = SamplingOptions(16384, 1.0)
@@ -25,42 +24,27 @@ class RoleSampling(NamedTuple):
     general: SamplingOptions = SamplingOptions(32768, 0.6, enable_thinking=False)
     reflection: SamplingOptions = SamplingOptions(2048, 0.6, enable_thinking=True)
 
+    @classmethod
+    def resolve(cls, roles: CodeRolesSection, set_by_model: Collection[str]) -> RoleSampling:
+        """Merge the configured roles over their defaults.
 
-@dataclass(frozen=True)
-class SelfReviewOptions:
-    enabled: bool = False
-    every_steps: int = 5
-    max_answer_attempts: int | None = 5
-    min_steps_to_reject: int | None = 3
-
-
-@dataclass(frozen=True)
-class ShowImageOptions:
-    """Unless `enabled`, shown images reach the record but not the model."""
-
-    enabled: bool = True
-    per_step: int | None = None
-    per_question: int | None = 250
-    labels: bool = True
+        The defaults of the options in `set_by_model` are dropped, so that the model's entry in the
+        configuration decides those unless a role sets them.
+        """
+        defaults, resolved = cls(), {}
+        for name, configured in roles:
+            base = defaults.main if configured else getattr(defaults, name)
+            overrides = SamplingOptions(**dict(configured or {}))
+            resolved[name] = replace(base, **dict.fromkeys(set_by_model)) | overrides
+        return cls(**resolved)
 
 
-@dataclass(frozen=True)
-class CodeStrategySettings:
-    """`sections` replaces sections of the prompt by name. An empty text leaves one out."""
+class ResolvedCodeSettings(CodeSection):
+    """The `code` section, with its roles merged over their defaults and its prompt files read."""
 
-    executor: ExecutorName = "code"
-    max_steps: int = 30
-    max_failures: int = 30
-    max_tool_calls: int | None = None
-    planning: bool = True
-    condense_errors: bool = True
-    max_variable_megabytes: float = 500
-    vlm_seconds: float = 600
-    image_long_edge: int | None = 1024
-    reflection: SelfReviewOptions = SelfReviewOptions()
-    show: ShowImageOptions = ShowImageOptions()
-    roles: RoleSampling = field(default_factory=RoleSampling)
-    sections: Mapping[str, str] = field(default_factory=dict)
+    sampling: RoleSampling
+    prompt_overrides: Mapping[str, str]
+    """The replacement text of prompt sections, by name. An empty text leaves a section out."""
 
     @property
     def steps(self) -> int:
@@ -153,7 +137,7 @@ class LimitReached:
 class RunState:
     """`failures` and `outages` count malformed and lost replies in a row."""
 
-    settings: CodeStrategySettings
+    settings: ResolvedCodeSettings
     step: int = 0
     malformed_replies: int = 0
     outages: int = 0

@@ -9,7 +9,6 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
 
 from openvlharness.agents.code import cells
 from openvlharness.agents.code import prompt as code_prompt
@@ -25,8 +24,8 @@ from openvlharness.agents.code.parsing import (
 )
 from openvlharness.agents.code.prompt import MessageHistory, prepare_message
 from openvlharness.agents.code.state import (
-    CodeStrategySettings,
     LimitReached,
+    ResolvedCodeSettings,
     ReviewChecklist,
     RunState,
 )
@@ -82,7 +81,7 @@ async def _answer_from_evidence(dialogue: ConversationState, attempt: RunState) 
         parts.append(TruncatableText("\n\n".join(["What the code found:", *attempt.findings])))
     parts += attempt.shown_images[-MAX_FORCED_IMAGES:]
     prompt = load_prompt(__package__, "forced")
-    reply = await dialogue.ask_once(prompt, parts, sampling=settings.roles.general)
+    reply = await dialogue.ask_once(prompt, parts, sampling=settings.sampling.general)
     answer = extract_boxed_answer(reply.text)
     return "" if STEP_HEADING.search(answer) or reply.finish == "refused" else answer
 
@@ -100,7 +99,7 @@ CHECKLIST_HEADING = re.compile(r"^[#* ]*CHECKLIST[*: ]*(?=$|[\[`])", re.IGNORECA
 
 
 async def make_plan(
-    dialogue: ConversationState, api: str, settings: CodeStrategySettings
+    dialogue: ConversationState, api: str, settings: ResolvedCodeSettings
 ) -> tuple[str, ReviewChecklist]:
     """Either may be empty: the work goes on without. Only reflection has use for a checklist."""
     plan, listed, checklist = "", "", ReviewChecklist()
@@ -112,7 +111,7 @@ async def make_plan(
         )
         parts = (f"Question: {dialogue.messages[-1].text}", *dialogue.format_instruction, *more)
         messages = [*earlier, ChatMessage("user", tuple(filter(None, parts)), purpose="question")]
-        sampling = settings.roles.planning
+        sampling = settings.sampling.planning
         return (await dialogue.ask(prompt, messages, role="planner", sampling=sampling)).text
 
     try:
@@ -183,7 +182,7 @@ async def _request_review(subject: str, history: MessageHistory, attempt: RunSta
     request = load_prompt(__package__, "reviewer").replace("{subject}", subject)
     turn = ChatMessage("user", tuple(filter(None, (request, str(attempt.checklist)))))
     try:
-        reply = await history.ask(attempt.settings.roles.reflection, turn, role="reviewer")
+        reply = await history.ask(attempt.settings.sampling.reflection, turn, role="reviewer")
     except (RejectedError, UnavailableError) as error:
         return ReviewResult(f"the review failed ({error})", failed=True)
     verdict = final_object(reply.text, "status")
@@ -210,7 +209,7 @@ class CodeStrategy(Strategy):
         self,
         dialogue: ConversationState,
         prompt: str | None,
-        settings: CodeStrategySettings,
+        settings: ResolvedCodeSettings,
         session: SessionFactory,
     ) -> None:
         self._settings = settings
@@ -277,7 +276,7 @@ class CodeStrategy(Strategy):
         """An outage costs a step, unless it is the second in a row or there is no work to save."""
         attempt = self._run_state
         try:
-            reply = await self._history.ask(self._settings.roles.main)
+            reply = await self._history.ask(self._settings.sampling.main)
         except UnavailableError as error:
             attempt.outages += 1
             if attempt.step == 1 or attempt.outages > 1:
@@ -329,14 +328,11 @@ class CodeStrategy(Strategy):
         sent = tuple(
             prepare_message(message, self._settings.image_long_edge) for message in messages
         )
-        sampling = getattr(self._settings.roles, role) | context.sampling
+        sampling = getattr(self._settings.sampling, role) | context.sampling
         request = ModelRequest(sent, role=role, sampling=sampling, seed=context.seed)
         async with asyncio.timeout(self._settings.vlm_seconds):
             reply = await self.state.model.complete(request, context)
         return reply.text or reply.reasoning
-
-
-BaselineName = Literal["cot", "direct"]
 
 
 class BaselineStrategy(DirectStrategy):
@@ -346,20 +342,22 @@ class BaselineStrategy(DirectStrategy):
         self,
         dialogue: ConversationState,
         prompt: str | None,
-        kind: BaselineName,
-        settings: CodeStrategySettings,
+        settings: ResolvedCodeSettings,
     ) -> None:
-        self._kind = kind
         self._settings = settings
         super().__init__(dialogue, prompt)
 
     def default_prompt(self) -> str:
-        return load_prompt(__package__, f"baseline_{self._kind}")
+        return load_prompt(__package__, f"baseline_{self._settings.baseline}")
 
     async def step(self) -> ModelReply:
         parts = prepare_message(self.state.messages[-1], self._settings.image_long_edge).parts
-        prompt, parts = (self.prompt, parts) if self._kind == "cot" else ("", (*parts, self.prompt))
-        reply = await self.state.ask_once(prompt, parts, sampling=self._settings.roles.general)
+        prompt, parts = (
+            (self.prompt, parts)
+            if self._settings.baseline == "cot"
+            else ("", (*parts, self.prompt))
+        )
+        reply = await self.state.ask_once(prompt, parts, sampling=self._settings.sampling.general)
         return replace(
             reply, message=replace(reply.message, parts=(extract_boxed_answer(reply.text),))
         )
@@ -367,9 +365,9 @@ class BaselineStrategy(DirectStrategy):
 
 @dataclass(frozen=True)
 class CodeEnvironment:
-    """`obstacle` says why code cannot run here. A `baseline` stands in for the direct strategy."""
+    """What an agent needs to run the code strategy: its settings and a kernel factory."""
 
-    settings: CodeStrategySettings
+    settings: ResolvedCodeSettings
     new_session: SessionFactory
     unavailable_reason: Callable[[], str | None] = lambda: None
-    baseline: BaselineName | None = None
+    """Returns why code cannot run on this machine, or None if it can."""

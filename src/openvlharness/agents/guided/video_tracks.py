@@ -26,7 +26,8 @@ from openvlharness.context import Context
 from openvlharness.media.detections import Detections
 from openvlharness.media.draw import draw_tracks
 from openvlharness.media.geometry import Boxes, as_boxes, iou
-from openvlharness.media.video import ObjectTrack, Video, VideoSettings, VideoTracks
+from openvlharness.media.video import ObjectTrack, Video, VideoTracks
+from openvlharness.media.video_settings import DEFAULT_KEY_FRAMES
 from openvlharness.models.types import ImagePart
 from openvlharness.tools.base import Evidence, InternalTool, Toolbox
 from openvlharness.tools.grounding import VisualGroundingTool
@@ -85,7 +86,7 @@ class VideoContext:
 
     @property
     def searched_frames(self) -> list[int]:
-        most = max(2, self.video.settings.key_frames or VideoSettings.key_frames)
+        most = max(2, self.video.settings.key_frames or DEFAULT_KEY_FRAMES)
         return subsample_frames(self.video, self.frames_in_range, max_frames=most)
 
     def register_frames(self, indices: Sequence[int]) -> list[ImagePart]:

@@ -6,7 +6,8 @@ import textwrap
 import pytest
 
 from openvlharness.agents.code.kernel import KernelSession
-from openvlharness.agents.code.kernel.calls import KernelSettings, PerceptionBackends
+from openvlharness.agents.code.kernel.calls import PerceptionBackends
+from openvlharness.agents.code.settings import CodeSection
 from openvlharness.context import Context
 from openvlharness.sandbox.guest.confine import confinement_problem
 from openvlharness.trajectory.events import ToolCalled, ToolReturned
@@ -54,7 +55,7 @@ def kernel_for(runtime):
         session = KernelSession(
             runtime.sandbox(unconfined=False),
             backends or PerceptionBackends(),
-            KernelSettings(**settings),
+            CodeSection(**settings),
             ask=ask,
             toolbox=toolbox,
         )

@@ -72,7 +72,8 @@ def test_the_cells_clock_stops_during_a_host_call(kernel_for):
         return "late"
 
     assert (
-        kernel_for(*photos(1), ask=ask, seconds=1).value("vlm.locate(InputImages, '?')") == "late"
+        kernel_for(*photos(1), ask=ask, cell_seconds=1).value("vlm.locate(InputImages, '?')")
+        == "late"
     )
 
 

@@ -178,9 +178,11 @@ def test_each_instance_keeps_a_channel_and_a_missed_prompt_has_an_empty_one(kern
 
 
 def test_a_quick_tracker_gets_every_frame_up_to_the_limit(kernel_for):
-    quick = PerceptionBackends(tracker=DetectionTracker(SquareFinder()), tracks_every_frame=True)
+    quick = PerceptionBackends(
+        tracker=DetectionTracker(SquareFinder()), tracks_every_frame=True, max_tracked_frames=4
+    )
     video = scene([{"red": [box(10, 20)]}] * 6, fps=30)
-    kernel = kernel_for(video, backends=quick, video_max_frames=4)
+    kernel = kernel_for(video, backends=quick)
     assert kernel.value("SAM3.segment_video_by_text('red', start_frame=2).frame_indices") == [
         2,
         3,

@@ -4,9 +4,11 @@ from PIL import Image as PIL
 from openvlharness.agents.code.kernel import KernelSession
 from openvlharness.agents.code.kernel.calls import PerceptionBackends
 from openvlharness.agents.code.kernel.manual import API_SECTIONS
+from openvlharness.agents.code.settings import CodeSection
 from openvlharness.media.image import PixelCache
-from openvlharness.media.video import Video, VideoSettings
+from openvlharness.media.video import Video
 from openvlharness.media.video_file import open_video
+from openvlharness.media.video_settings import VideoSettings
 from openvlharness.sandbox import Sandbox
 from tests.support import clips
 from tests.support.blocks import Blocks
@@ -154,7 +156,7 @@ def test_answers(kernel_for):
 
 
 def test_a_timeout_keeps_variables_if_it_can_and_otherwise_says_so(kernel_for):
-    kernel = kernel_for(plain(9), seconds=1)
+    kernel = kernel_for(plain(9), cell_seconds=1)
     kernel.ok("kept = 1")
     outcome = kernel.run("while True: pass")
     assert (outcome.error.kind, outcome.restarted, kernel.value("kept")) == ("timeout", False, 1)
@@ -181,7 +183,7 @@ def test_printing_gigabytes_costs_one_step(kernel_for):
     ],
 )
 def test_exhausting_memory_costs_one_step(kernel_for, code):
-    kernel = kernel_for(memory_bytes=256 << 20)
+    kernel = kernel_for(memory_megabytes=256)
     kernel.ok("kept, older = np.ones(9), [1]")
     assert kernel.run(code).error.kind == "memory"
     assert kernel.value("len(kept), len(np.empty(150 << 20, bool))") == (9, 150 << 20)
@@ -198,7 +200,7 @@ def test_a_cell_that_kills_its_process_costs_one_step(kernel_for, code):
 
 def test_the_api_text_lists_only_what_can_run():
     def text(backends, *parts, **more):
-        session = KernelSession(Sandbox(), backends, **more)
+        session = KernelSession(Sandbox(), backends, CodeSection(), **more)
         session.add(parts)
         return session.sections()
 

@@ -21,14 +21,14 @@ from openvlharness.agents.code.kernel.calls import (
     VLM_ROLES,
     AskVlm,
     CellCalls,
-    KernelSettings,
     PerceptionBackends,
     VlmHost,
 )
 from openvlharness.agents.code.kernel.guest.start import MAX_REPORTED_VARIABLES, MAX_STDERR_CHARS
 from openvlharness.agents.code.kernel.inputs import InputGroup, KernelInputs
 from openvlharness.agents.code.kernel.perception import ReconstructionHost, SegmentationHost
-from openvlharness.base.errors import ToolError
+from openvlharness.agents.code.settings import CodeSection
+from openvlharness.base.errors import MEGABYTE, ToolError
 from openvlharness.base.text import Json, one_line, replace_surrogates
 from openvlharness.context import Context
 from openvlharness.media.decode import decode_image
@@ -148,8 +148,8 @@ class KernelSession:
     def __init__(
         self,
         sandbox: Sandbox,
-        perception: PerceptionBackends = PerceptionBackends(),  # noqa: B008 (immutable)
-        settings: KernelSettings = KernelSettings(),  # noqa: B008
+        perception: PerceptionBackends,
+        settings: CodeSection,
         *,
         ask: AskVlm | None = None,
         toolbox: Toolbox | None = None,
@@ -208,10 +208,10 @@ class KernelSession:
     async def start(self) -> SandboxKernel:
         if self._kernel is None:
             limits = SandboxLimits(
-                seconds=self._settings.seconds,
-                memory_bytes=self._settings.memory_bytes,
+                seconds=self._settings.cell_seconds,
+                memory_bytes=self._settings.memory_megabytes * MEGABYTE,
                 host_calls=MAX_HOST_CALLS,
-                host_seconds=max(MAX_HOST_SECONDS, self._settings.seconds),
+                host_seconds=max(MAX_HOST_SECONDS, self._settings.cell_seconds),
             )
             opening = self._sandbox.open(limits, self._host_calls(), GUEST_DIR)
             self._kernel = await self._exit_stack.enter_async_context(opening)
@@ -254,12 +254,12 @@ class KernelSession:
         return kernel_calls.tool_functions(self._toolbox, self._tools(), self.reserved_names)
 
     def _metadata(self) -> Json:
-        return self._inputs.metadata(self._settings.reconstruct_max_frames)
+        return self._inputs.metadata(self._perception.max_reconstruct_frames)
 
     def _host_calls(self) -> dict[str, HostCall]:
-        calls, inputs, settings = self._calls, self._inputs, self._settings
-        objects = SegmentationHost(calls, self._perception, settings.video_max_frames)
-        scenes = ReconstructionHost(calls, self._perception, settings.reconstruct_max_frames)
+        calls, inputs, backends = self._calls, self._inputs, self._perception
+        objects = SegmentationHost(calls, backends, backends.max_tracked_frames)
+        scenes = ReconstructionHost(calls, backends, backends.max_reconstruct_frames)
         functions: list[HostCall] = [
             *(self._begin, self._show, self._tool, calls.release, VlmHost(calls, self._ask).vlm),
             *(inputs.pixels, inputs.size, inputs.seconds, inputs.frame_at),
@@ -285,7 +285,7 @@ class KernelSession:
             "others": [function.to_dict() for function in others],
             "reserved": self.reserved_names,
             "bare": [*self.reserved_names, *unclaimed, "VisualFeedback"],
-            "headroom": self._settings.memory_bytes // 8 + (64 << 20),
+            "headroom": self._settings.memory_megabytes * MEGABYTE // 8 + (64 << 20),
         }
         return self._images_left, dropped, setup
 

@@ -15,6 +15,10 @@ import orjson
 from PIL import Image as PIL
 
 from openvlharness.agents.code.kernel.inputs import GENERATED_GROUP, KernelInputs
+from openvlharness.agents.code.settings import (
+    DEFAULT_MAX_RECONSTRUCT_FRAMES,
+    DEFAULT_MAX_TRACKED_FRAMES,
+)
 from openvlharness.backends.protocols import (
     Detector,
     PromptedSegmenter,
@@ -121,14 +125,8 @@ class PerceptionBackends:
     tracker: Tracker | None = None
     reconstructor: Reconstructor | None = None
     tracks_every_frame: bool = False
-
-
-@dataclass(frozen=True)
-class KernelSettings:
-    seconds: float = 600
-    memory_bytes: int = 4 << 30
-    reconstruct_max_frames: int = 64
-    video_max_frames: int = 1000
+    max_reconstruct_frames: int = DEFAULT_MAX_RECONSTRUCT_FRAMES
+    max_tracked_frames: int = DEFAULT_MAX_TRACKED_FRAMES
 
 
 VLM_ROLES: dict[str, VlmRole] = {"locate": "vlm_grounding", "ask_with_thinking": "vlm"}
