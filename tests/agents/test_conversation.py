@@ -87,11 +87,11 @@ async def test_a_toolkit_is_opened_used_and_closed(provider, agent_for):
             "required": ["line"],
         }
         tool = SimpleNamespace(name="edit", description="Edit.", schema=schema, run=edit)
-        yield SimpleNamespace(tools=[tool], artefact=artefact)
+        yield SimpleNamespace(tools=[tool], finished=False, artefact=artefact)
         log.append("closed")
 
     server = provider(call("edit", line="one"), call("edit", line=1), "<answer>done</answer>")
-    question = Question(("Mend it.",), toolkit=SimpleNamespace(open=open_toolkit))
+    question = Question(("Mend it.",), toolkit=SimpleNamespace(open=open_toolkit, is_answer=False))
     answer = await agent_for(server).solve(question)
     assert (answer.artefact, log) == ("patch of 1", [{"line": 1}, "closed"])
     assert "line: 'one' is not of type 'integer'" in text_of(server.requests[1])
@@ -151,7 +151,7 @@ def drafting(*, finishes=False):
         tool = SimpleNamespace(
             name="draft", description="Go.", schema={"type": "object"}, run=draft
         )
-        workspace = SimpleNamespace(tools=[tool], artefact=artefact, word=None)
+        workspace = SimpleNamespace(tools=[tool], finished=False, artefact=artefact, word=None)
         yield workspace
 
     upper = SimpleNamespace(instruction="", extract=str.upper)

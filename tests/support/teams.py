@@ -4,6 +4,7 @@ import re
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+from openvlharness.agents.types import AnswerFormat
 from openvlharness.tools.base import Evidence
 from tests.support.providers import text_of
 
@@ -39,7 +40,7 @@ def solve(team, question, context=None):
     return team.runtime.run(team.solve(question, context))
 
 
-class Letter:
+class Letter(AnswerFormat):
     instruction = "End with a line Answer: <letter>."
 
     def extract(self, text):
@@ -49,7 +50,7 @@ class Letter:
         return a.upper() == b.upper()
 
 
-class Patch:
+class Patch(AnswerFormat):
     instruction = "Edit the files."
 
     def extract(self, text):
@@ -75,6 +76,7 @@ class Pen:
 class Page:
     tools: list
     lines: list
+    finished = False
 
     async def artefact(self):
         return "\n".join(self.lines) or None

@@ -7,7 +7,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self
 
@@ -34,57 +34,141 @@ from openvlharness.trajectory.events import (
     usage_by_role,
 )
 
+QuestionPart = str | Image | Video
+
+
+@dataclass(frozen=True)
+class ConversationTurn:
+    """An earlier message of a chat, from the user or the assistant."""
+
+    role: Literal["user", "assistant"]
+    parts: tuple[QuestionPart, ...]
+
+
+@dataclass(frozen=True)
+class Question:
+    """The input of a solver: text, images and videos. It has no field for a gold answer.
+
+    Raises:
+        InputError: The text of all turns together is over the length limit.
+    """
+
+    parts: tuple[QuestionPart, ...]
+    """The text, images and videos, in the order in which the model gets them."""
+    id: str | None = None
+    """An identifier for the trajectory, such as the id of a dataset row."""
+    system: str = ""
+    """Text that is appended to the system prompt."""
+    earlier: tuple[ConversationTurn, ...] = ()
+    """The chat history that precedes the question."""
+    format: AnswerFormat | None = None
+    """The required answer format, such as a JSON Schema. None accepts any text."""
+    toolkit: TaskToolkit | None = None
+    """Tools that come with this question, in addition to the agent's."""
+    as_text: Question | None = None
+    """The same question, reworded for a solver that cannot make native tool calls."""
+
+    def __post_init__(self) -> None:
+        parts = (self.system, *self.parts, *(part for turn in self.earlier for part in turn.parts))
+        if (length := sum(len(p) for p in parts if isinstance(p, str))) > MAX_TEXT_CHARACTERS:
+            raise InputError(
+                f"the question has {length:,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}"
+            )
+
+    @property
+    def text(self) -> str:
+        """The text parts of the question, joined by newlines."""
+        return "\n".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def images(self) -> list[Image]:
+        """The images of the question, including the key frames of its videos."""
+        return [image for part in self.parts for image in part_images(part)]
+
+
+def part_images(part: QuestionPart) -> tuple[Image, ...]:
+    """Return the images in one part of a question: a video's key frames, or the image itself."""
+    if isinstance(part, Video):
+        return part.frames
+    return (part,) if isinstance(part, Image) else ()
+
+
+def artefact_is_answer(question: Question) -> bool:
+    """Return whether a question is answered by its tools' output, such as a patch."""
+    return question.toolkit is not None and question.toolkit.is_answer
+
 
 @dataclass(frozen=True)
 class ModelExchange:
-    """The solver's last request and reply, and the profile that put them on the wire."""
+    """The last model reply of a conversation, kept to rebuild the provider's message history."""
 
     reply: ModelReply
+    """The reply, which also holds its request."""
     profile: ModelProfile
+    """The model profile with which the request was serialized."""
 
 
 @dataclass(frozen=True)
 class Answer:
-    """`text` is the bare answer, and `value` its typed form if one was asked for.
+    """The result of one question: a status, the answer, and the evidence behind it.
 
-    Unless `status` is "answered", `error` says why not. `events` are those of `trajectory` that
-    belong to this answer, and `member` is who gave it. `termination_reason` says why the code
-    strategy stopped.
+    A failure of the model or its server is a `status`, not an exception.
     """
 
     status: AnswerStatus
+    """How the question ended: `answered`; `limit` (a round, token or time limit); `no_answer`;
+    `rejected` (this request was too long or was refused); or `unavailable` (a server, key or
+    download failed)."""
     text: str = ""
+    """The bare answer, without reasoning or tags."""
     value: Any = None
+    """The validated, typed answer, if `output` was given."""
     error: str | None = None
+    """Why there is no answer, unless `status` is `answered`."""
     artefact: str | None = field(default=None, repr=False)
+    """What a benchmark task's own tools produced, such as a patch."""
     member: tuple[str, ...] = field(default=(), repr=False)
+    """The path of the team member that gave the answer; empty for a single agent."""
     seconds: float = field(default=0.0, repr=False)
+    """The wall-clock time that the question took."""
     trajectory: Trajectory = field(default_factory=Trajectory, repr=False)
+    """The log of every event. `to_json()` stores it, and `Trajectory.from_json()` reads it."""
     events: tuple[TrajectoryEvent, ...] = field(default=(), repr=False)
+    """The events of `trajectory` that belong to this answer."""
     exchange: ModelExchange | None = field(default=None, repr=False)
+    """The last model request and its reply."""
     termination_reason: str | None = field(default=None, repr=False)
+    """Why the `code` strategy stopped, such as `completed`. None under other strategies."""
 
     def __str__(self) -> str:
         return self.text if self.status == "answered" else f"[{self.status}] {self.error}"
 
     def save_report(self, path: str | os.PathLike[str]) -> None:
-        """Write the question, the answer and every step as one self-contained HTML page."""
+        """Write the question, the answer and every step as one self-contained HTML page.
+
+        Args:
+            path: The file to write. An existing file is replaced.
+        """
         from openvlharness.trajectory.report import render_report
 
         write_atomically(Path(path), render_report(self.trajectory).encode())
 
     @property
     def usage(self) -> dict[str, ModelUsage]:
-        """Calls, tokens and seconds by the role that the model played."""
+        """Model calls, tokens and seconds by role: `solver`, `router`, `coder`, `repair`, etc."""
         return usage_by_role(self.events)
 
     @property
     def degradations(self) -> list[NoteRecorded]:
+        """Fallbacks, outages and limits that affected the answer, each with `kind` and `text`."""
         return find_degradations(self.events)
 
     @property
     def detections(self) -> list[Detections]:
-        """What each search found, in the pixels of the user's photo even if it looked in a crop."""
+        """The `boxes`, `scores`, `labels` and `masks` of each object search.
+
+        They are in the pixels of the upright input image, even if the search ran on a crop.
+        """
         found: dict[object, Detections] = {}
         for result in events_of_type(self.events, ToolReturned):
             for layer in (layer for layer in result.layers if layer.kind == "objects"):
@@ -102,125 +186,92 @@ class Answer:
         return [detections.to_original_image() for detections in found.values()]
 
 
-QuestionPart = str | Image | Video
-
-
 class FormatError(ValueError):
-    """Says what is wrong with a reply. The model is told, and gets one chance to mend it."""
+    """A reply does not fit the answer format. The message is sent to the model for one retry."""
 
 
 class AnswerFormat(Protocol):
-    """It may also have `prediction(reply)`, to say which part of a reply is the answer."""
+    """A required form of answer: how to ask for it, parse it, and compare two answers."""
 
     @property
     def instruction(self) -> str:
-        """Added to the question, outside any prompt that can be edited."""
+        """Text that is appended to the question, outside any prompt that can be edited."""
         ...
 
     def extract(self, text: str) -> Any:
-        """The answer's value. May raise `FormatError`."""
+        """Parse the answer text into a value. May raise `FormatError`."""
         ...
 
     def same(self, a: Any, b: Any) -> bool:
-        """Whether two extracted values are one answer, for a vote."""
-        ...
-
-
-class TaskWorkspace(Protocol):
-    """An open toolkit. It may also have `finished`, which ends the question once it is true."""
-
-    @property
-    def tools(self) -> Sequence[Tool]: ...
-
-    async def artefact(self) -> str | None:
-        """What the tools have produced so far, such as a patch."""
+        """Return whether two parsed values count as the same answer in a vote."""
         ...
 
 
 class TaskToolkit(Protocol):
-    """A question's own tools. Each conversation opens it once.
-
-    If it has a true `is_answer`, its artefact is the answer, whatever the model says.
-    """
-
-    def open(self, context: Context) -> AbstractAsyncContextManager[TaskWorkspace]: ...
-
-
-@dataclass(frozen=True)
-class ConversationTurn:
-    role: Literal["user", "assistant"]
-    parts: tuple[QuestionPart, ...]
-
-
-@dataclass(frozen=True)
-class Question:
-    """`as_text` is the same question for a solver that cannot make native tool calls."""
-
-    parts: tuple[QuestionPart, ...]
-    id: str | None = None
-    system: str = ""
-    earlier: tuple[ConversationTurn, ...] = ()
-    format: AnswerFormat | None = None
-    toolkit: TaskToolkit | None = None
-    as_text: Question | None = None
-
-    def __post_init__(self) -> None:
-        parts = (self.system, *self.parts, *(part for turn in self.earlier for part in turn.parts))
-        if (length := sum(len(p) for p in parts if isinstance(p, str))) > MAX_TEXT_CHARACTERS:
-            raise InputError(
-                f"the question has {length:,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}"
-            )
+    """Tools that come with a question, such as a repository's file tools."""
 
     @property
-    def text(self) -> str:
-        return "\n".join(part for part in self.parts if isinstance(part, str))
+    def is_answer(self) -> bool:
+        """Whether the workspace's artefact is the answer, whatever the model replies."""
+        ...
+
+    def open(self, context: Context) -> AbstractAsyncContextManager[TaskWorkspace]:
+        """Create the tools and their state. Each conversation calls this once."""
+        ...
+
+
+class TaskWorkspace(Protocol):
+    """An opened task toolkit: its tools, and the state that they change."""
 
     @property
-    def images(self) -> list[Image]:
-        return [image for part in self.parts for image in part_images(part)]
+    def tools(self) -> Sequence[Tool]: ...
+
+    @property
+    def finished(self) -> bool:
+        """Whether the tools have completed the task, which ends the question."""
+        ...
+
+    async def artefact(self) -> str | None:
+        """Return the output of the tools so far, such as a patch."""
+        ...
 
 
-def part_images(part: QuestionPart) -> tuple[Image, ...]:
-    if isinstance(part, Video):
-        return part.frames
-    return (part,) if isinstance(part, Image) else ()
+class Solver(Protocol):
+    """Anything that answers questions: a single agent or a team."""
 
+    async def solve(self, question: Question, context: Context | None = None) -> Answer:
+        """Answer a question. A failure is a status; only the caller's mistakes are raised."""
+        ...
 
-def artefact_is_answer(question: Question) -> bool:
-    return bool(getattr(question.toolkit, "is_answer", False))
+    async def layout(self, context: Context | None = None) -> SolverLayout:
+        """Describe the members and prompts. Async, as default prompts depend on the model."""
+        ...
+
+    def variant(
+        self, *, prompts: Mapping[str, str] | None = None, off: Collection[str] = ()
+    ) -> Self:
+        """Return a cheap copy of the solver with other role prompts, or some members disabled."""
+        ...
 
 
 @dataclass(frozen=True)
 class LayoutMember:
+    """The name and role of one member of a solver."""
+
     name: str
     role: str
 
 
 @dataclass(frozen=True)
 class SolverLayout:
-    """`prompts` has each role's editable prompt. An edge is a hand-off between two members.
-
-    `optional` names the members that can be switched off.
-    """
+    """The structure of a solver as prompt optimizers see it: members, prompts and hand-offs."""
 
     members: tuple[LayoutMember, ...]
     prompts: Mapping[str, str]
+    """The editable prompt of each role."""
+    _: KW_ONLY
     edges: tuple[tuple[str, str], ...] = ()
+    """The pairs of members between which messages pass."""
     topology: str = "single"
     optional: tuple[str, ...] = ()
-
-
-class Solver(Protocol):
-    async def solve(self, question: Question, context: Context | None = None) -> Answer:
-        """A failure is a status on the answer. Only the caller's own mistakes are raised."""
-        ...
-
-    async def layout(self, context: Context | None = None) -> SolverLayout:
-        """Asynchronous because the default prompts depend on the model's profile."""
-        ...
-
-    def variant(
-        self, *, prompts: Mapping[str, str] | None = None, off: Collection[str] = ()
-    ) -> Self:
-        """A cheap copy with other prompts by role, or with some members switched off."""
-        ...
+    """The names of the members that can be disabled."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from openvlharness.agents.output import extract_prediction
+from openvlharness.agents.types import AnswerFormat
 from openvlharness.api.generation import NO_RESPONSE_MESSAGE, OUT_OF_ROUNDS_MESSAGE
 from openvlharness.base.parsing import answer_passages
 from openvlharness.benchmarks.benchmark import (
@@ -54,7 +55,7 @@ NO_ANSWER_GRADE = Grade(0, "There was no answer.")
 
 
 @dataclass(frozen=True)
-class LenientFormat:
+class LenientFormat(AnswerFormat):
     """An answer format that never asks for a repair. What cannot be read agrees with nothing."""
 
     read: Callable[[str], Any]

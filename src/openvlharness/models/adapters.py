@@ -189,7 +189,7 @@ class ChatCompletionsAdapter(ApiAdapter):
         ]
         if reason == FILTERED_CALL_REASON and request.tools and not calls:
             calls = [
-                replace(make_tool_call(None, None, {}), problem="this call was not valid JSON")
+                make_tool_call(None, None, {}).with_invalid_json("this call was not valid JSON")
             ]
         finish = FINISH_REASONS.get(reason, "stop")
         reply = self._build_reply(

@@ -72,7 +72,7 @@ def make_tool_call(call_id: object, name: object, arguments: object) -> ToolCall
             if isinstance(parsed, str):
                 parsed = orjson.loads(parsed.strip() or "null")
     except orjson.JSONDecodeError as error:
-        return replace(call, problem=f"the arguments are not valid JSON ({error.msg})")
+        return call.with_invalid_json(f"the arguments are not valid JSON ({error.msg})")
     if parsed is not None and not isinstance(parsed, dict):
         return replace(call, problem="the arguments must be a JSON object")
     if _is_too_deep(parsed):
@@ -117,9 +117,8 @@ def _parse_call_block(block: str) -> Iterator[ToolCall]:
     else:
         name = re.search(r"""name["']?\s*:\s*["']([^"']+)""", block)
         problem = f"this call is not valid JSON with a name and arguments: {one_line(block, 200)}"
-        yield replace(
-            make_tool_call(None, name and name[1], {}), raw=block.strip(), problem=problem
-        )
+        call = replace(make_tool_call(None, name and name[1], {}), raw=block.strip())
+        yield call.with_invalid_json(problem)
 
 
 def _parse_json_calls(value: object) -> list[ToolCall]:

@@ -147,9 +147,9 @@ class Team:
         return SolverLayout(
             tuple(LayoutMember(member.name, member.role) for member in self.active),
             {role: await member.prompt(context) for role, member in by_role.items()},
-            self.topology.edges(names),
-            self.topology.name,
-            tuple(names[self.topology.required_members :]),
+            edges=self.topology.edges(names),
+            topology=self.topology.name,
+            optional=tuple(names[self.topology.required_members :]),
         )
 
     def variant(

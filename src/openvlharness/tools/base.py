@@ -289,8 +289,7 @@ class Toolbox:
         if together > 1 and not self.parallel:
             raise ToolError("make one call in a turn", "multiple_tool_calls_not_allowed")
         if call.problem:
-            kind = "json" if "valid JSON" in call.problem else "type"
-            raise ToolError(f"{call.problem}. Call it again.", f"invalid_tool_arguments_{kind}")
+            raise ToolError(f"{call.problem}. Call it again.", call.problem_code)
         if (tool := self._tools.get(call.name)) is None:
             hint = did_you_mean(call.name, self._tools)
             raise ToolError(f"there is no tool {call.name}; {hint}", "tool_not_found")

@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 from openvlharness.base.errors import InputError
@@ -55,6 +55,17 @@ class ToolCall:
     arguments: Json
     raw: str = ""
     problem: str | None = None
+    # The underscore keeps this field out of stored trajectories.
+    _invalid_json: bool = field(default=False, repr=False, compare=False)
+
+    def with_invalid_json(self, problem: str) -> ToolCall:
+        """Return a copy marked as malformed JSON, with `problem` as the message for the model."""
+        return replace(self, problem=problem, _invalid_json=True)
+
+    @property
+    def problem_code(self) -> str:
+        """The error code of a call that has a `problem`: malformed JSON, or the wrong type."""
+        return f"invalid_tool_arguments_{'json' if self._invalid_json else 'type'}"
 
 
 @dataclass(frozen=True)

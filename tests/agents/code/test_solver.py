@@ -137,10 +137,10 @@ async def test_a_questions_own_tools_are_functions(provider, coder):
     async def open_toolkit(context):
         schema = {"type": "object", "properties": {"line": {"type": "integer"}}}
         tool = SimpleNamespace(name="edit", description="Edit a line.", schema=schema, run=edit)
-        yield SimpleNamespace(tools=[tool], artefact=artefact)
+        yield SimpleNamespace(tools=[tool], finished=False, artefact=artefact)
 
     server = provider(cell("edit(1)\nReturnAnswer(tools.edit(line=2))"))
-    question = Question(("Mend it.",), toolkit=SimpleNamespace(open=open_toolkit))
+    question = Question(("Mend it.",), toolkit=SimpleNamespace(open=open_toolkit, is_answer=False))
     answer = await coder(server).solve(question)
     assert (answer.text, answer.artefact) == ("Edited 2.", "[1, 2]")
     assert "Edit a line." in system_of(server.requests[0])

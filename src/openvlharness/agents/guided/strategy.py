@@ -100,6 +100,7 @@ NO_EVIDENCE_NOTE = "No tool had evidence, so the model answers alone"
 
 class GuidedStrategy(Strategy):
     name = "guided"
+    routes_question = True
 
     def __init__(
         self, dialogue: ConversationState, prompt: str | None, router: EmbeddingRouter | None

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
+from openvlharness.agents.types import AnswerFormat
 from openvlharness.base.dates import PrintedDate, find_dates, parse_date, stated_date
 from openvlharness.base.parsing import (
     FRAME,
@@ -42,7 +43,7 @@ class RuleContext:
 
 
 @dataclass(frozen=True)
-class MatchRule(ABC):
+class MatchRule(AnswerFormat, ABC):
     """It is also the question's `AnswerFormat`, which asks for nothing and lets a team vote."""
 
     context: RuleContext

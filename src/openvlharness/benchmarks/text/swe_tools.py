@@ -339,5 +339,7 @@ class _RepositoryWorkspace:
     clone: WorkingCopy
     tools: Sequence[Tool]
 
+    finished = False
+
     async def artefact(self) -> str | None:
         return await self.clone.patch() or None

@@ -36,6 +36,9 @@ class StatelessToolkit:
 
     tools: Sequence[Tool]
 
+    is_answer = False
+    finished = False
+
     def open(self, context: Context) -> AbstractAsyncContextManager[TaskWorkspace]:
         return nullcontext(self)
 
