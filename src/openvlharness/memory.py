@@ -454,7 +454,7 @@ def binding_descriptors(memory: WorkingMemory) -> dict[str, Json]:
         listed = {}
         for key, field in value_fields(binding.value, memory.images).items():
             masks = getattr(binding.value, "masks", None) if key == MASKS_KEY else None
-            shape = getattr(field.value, "polygon", None)
+            shape = getattr(field.value, "shape", None)
             listed[key] = {
                 "dtype": "ndarray" if masks else f"{type(field.value).__name__}{shape or ''}",
                 "description": field.description,

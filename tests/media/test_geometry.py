@@ -69,7 +69,7 @@ def test_any_boxes_are_drawn_the_same_every_time(boxes):
 
 @pytest.mark.parametrize(("box", "scores"), [([0, 0, 1, np.nan], [1]), ([0, 0, 1, 1], [])])
 def test_malformed_detections_are_refused(box, scores):
-    with pytest.raises(ValueError, match="must be"):
+    with pytest.raises(ValueError, match=r"must (be finite|have the same length)"):
         Detections(as_image(halves()), "q", [box], scores, ["q"])
 
 
