@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 import openvlharness
 from openvlharness import bootstrap
-from openvlharness.benchmarks import benchmark
+from openvlharness.benchmarks import catalogue
 from openvlharness.cli.main import COMMANDS, command_parser
 from openvlharness.config.documents import list_presets
 from openvlharness.config.schema import Config
@@ -105,8 +105,8 @@ def interface():
         *(f"preset {name}" for name in list_presets()),
         *(
             f"benchmark {name}"
-            for each in benchmark.BENCHMARK_FAMILIES
-            for name in benchmark.load_family(each)
+            for each in catalogue.BENCHMARK_FAMILIES
+            for name in catalogue.load_family(each)
         ),
     ]
     settings = [*keys(Config, "config"), *keys(JudgeConfig, "judge")]

@@ -25,7 +25,7 @@ from openvlharness.base.dates import find_dates
 from openvlharness.base.errors import OvlError
 from openvlharness.base.stated import stated_number
 from openvlharness.base.text import find_json_values
-from openvlharness.benchmarks import benchmark as benchmarks_benchmark
+from openvlharness.benchmarks import catalogue
 from openvlharness.benchmarks.benchmark import Attempt, GradedRow
 from openvlharness.benchmarks.custom.rows import parse_inline_options
 from openvlharness.benchmarks.custom.scorers import create_scorer
@@ -163,7 +163,7 @@ def scored_rows():
         for kind, cells in OWN_ROWS.items()
     }
     for file in sorted(VECTORS.glob("*.jsonl")):
-        if not (benchmark := benchmarks_benchmark.find_benchmark(file.stem)).scorer.runs_code:
+        if not (benchmark := catalogue.find_benchmark(file.stem)).scorer.runs_code:
             rows = [benchmark.normalize_row(row, n) for n, row in enumerate(read_table(file))]
             found[file.stem] = benchmark.scorer, rows
     return found

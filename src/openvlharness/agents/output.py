@@ -18,6 +18,7 @@ from openvlharness.agents.conform import AmbiguousDateError, Conformer, Position
 from openvlharness.agents.field_values import FieldReader
 from openvlharness.agents.types import FormatError
 from openvlharness.base.errors import InputError
+from openvlharness.base.parsing import strip_fence, strip_reasoning
 from openvlharness.base.schemas import (
     SchemaChecker,
     check_schema,
@@ -28,7 +29,6 @@ from openvlharness.base.schemas import (
 from openvlharness.base.text import Json, json_spans, one_line, to_json
 
 TAG_FLAGS = re.DOTALL | re.IGNORECASE
-REASONING_BLOCK = re.compile(r"<(thinking|perception)>.*?(?:</\1>|\Z)", TAG_FLAGS)
 ANSWER_TAG = re.compile(r"<answer>((?>(?:(?!</?answer>).)*))(</answer>|\Z)", TAG_FLAGS)
 
 
@@ -50,11 +50,6 @@ def extract_prediction(reply: str) -> str:
 def extract_tag(reply: str, tag: str) -> str | None:
     match = re.search(f"<{tag}>(.*?)(?:</{tag}>|<answer>|\\Z)", reply, TAG_FLAGS)
     return match[1].strip() if match else None
-
-
-def strip_reasoning(reply: str) -> str:
-    """A closing tag that is left over ends an aside that the chat template opened."""
-    return re.split("</thinking>", REASONING_BLOCK.sub("", reply), flags=TAG_FLAGS)[-1].strip()
 
 
 SCHEMA_KEYWORDS = frozenset(
@@ -191,7 +186,7 @@ def _check_references(part: object, root: Json) -> None:
 
 def _json_candidates(text: str) -> list[Any]:
     """The whole text as JSON, or else the JSON values within it, from the last."""
-    bare = text.removeprefix("```json").strip("` \n")
+    bare = strip_fence(text).strip("`")
     try:
         return [json.loads(bare, parse_float=Decimal)]
     except (ValueError, ArithmeticError, RecursionError):

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from typing import Protocol
 
 from openvlharness.base.errors import ToolError
 from openvlharness.base.files import load_prompt
+from openvlharness.base.parsing import code_blocks
 from openvlharness.context import Context, SamplingOptions
 from openvlharness.models.types import ChatMessage, ChatModel, ModelRequest
-
-CODE_BLOCK_PATTERN = re.compile(
-    r"```[ \t]*+(\w*+)[ \t]*+\n(.*?)(?:^[ \t]*+```|```\s*+\Z|\Z)", re.DOTALL | re.MULTILINE
-)
 
 
 @dataclass(frozen=True)
@@ -56,6 +52,6 @@ class ModelCodeWriter:
 
 def extract_script(reply: str) -> str:
     """The first Python block, closed or not. A reply without fences is taken as code."""
-    blocks = CODE_BLOCK_PATTERN.findall(reply)
-    python = [code for language, code in blocks if language.lower().startswith("py")]
-    return str((python or [code for _, code in blocks] or [reply])[0]).strip("\n")
+    blocks = code_blocks(reply)
+    python = [block for block in blocks if block.language.startswith("py")]
+    return ((python or blocks)[0].code if blocks else reply).strip("\n")

@@ -1,14 +1,99 @@
-"""Parsing model replies: the final answer, its wording, and a judge's verdict."""
+"""Parsing model replies: reasoning tags, code blocks, boxed and stated answers, and verdicts."""
 
 from __future__ import annotations
 
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from openvlharness.base.numbers import VALUES
 from openvlharness.base.text import json_spans
+
+REASONING_BLOCK = re.compile(
+    r"(?is)<think(?:ing)?>.*?(?:</think(?:ing)?>|\Z)|<perception>.*?(?:</perception>|\Z)"
+)
+# By the `fences` argument of `code_blocks`.
+CODE_BLOCK_PATTERNS = {
+    "lenient": re.compile(
+        r"(?ms)(?<!`)(`{3,}+)[ \t]*+([\w+-]*+)[^\S\n]*+\n(.*?)(?:^[^\S\n]*+\1|\1\s*+\Z|\Z)"
+    ),
+    "strict": re.compile(
+        r"(?ms)^[ \t]*+(`{3,}+)([\w+-]*+)[ \t]*+$(.*?)(?:^[ \t]*+\1[ \t]*+$|(\Z))"
+    ),
+    "inline": re.compile(r"(?s)(```)[ \t]*+([\w+#.-]*+)[ \t]*+\r?\n?(.*?)```"),
+}
+BOX_OPENING = re.compile(r"\\boxed\s*\{")
+
+
+def strip_reasoning(reply: str) -> str:
+    """Remove a reply's `<think>`, `<thinking>` and `<perception>` blocks, closed or not.
+
+    A closing tag without an opening one ends a block that the chat template opened.
+    """
+    return re.split("(?i)</think(?:ing)?>", REASONING_BLOCK.sub("", reply))[-1].strip()
+
+
+def after_reasoning(reply: str) -> str:
+    """The text after a reply's last `</think>`, unchanged.
+
+    Use it instead of `strip_reasoning` for code and data, where an opening tag may be content.
+    """
+    return reply.rpartition("</think>")[2]
+
+
+class CodeBlock(NamedTuple):
+    """A fenced Markdown code block."""
+
+    language: str
+    """The label after the opening fence, in lower case. Empty if there is none."""
+    code: str
+
+
+def code_blocks(
+    text: str, fences: Literal["lenient", "strict", "inline"] = "lenient"
+) -> list[CodeBlock]:
+    """Find the fenced Markdown code blocks in a text, in order.
+
+    Args:
+        text: A model's reply.
+        fences: Where a fence may stand. With "lenient", the opening fence ends its line and the
+            last block may be unclosed, as in a truncated reply. With "strict", each fence is alone
+            on its line. With "inline", any two fences make a block, as in benchmarks' scorers.
+    """
+    return [
+        CodeBlock(match[2].lower(), match[3])
+        for match in CODE_BLOCK_PATTERNS[fences].finditer(text)
+        if match.lastindex == 3  # the fourth group marks an unclosed strict block
+    ]
+
+
+def strip_fence(text: str) -> str:
+    """Remove the Markdown code fence, and its language label, from around a whole text."""
+    return re.sub(r"\A```(?:[\w+-]*+[ \t]*+\r?\n|json)?|```\Z", "", text.strip()).strip()
+
+
+def last_boxed(text: str, *, strict: bool = False) -> str | None:
+    r"""The content of the last LaTeX `\boxed{...}` that is closed and not empty, or None.
+
+    With `strict`, an empty or unclosed last box gives None, whatever boxes come before it.
+    """
+    starts = [opening.end() for opening in BOX_OPENING.finditer(text)]
+    ends = _closing_braces(text) if starts else {}
+    contents = (text[at : ends.get(at, at)] for at in reversed(starts[-1:] if strict else starts))
+    return next(filter(str.strip, contents), None)
+
+
+def _closing_braces(text: str) -> dict[int, int]:
+    """Map the position after each `{` to the position of its matching `}`."""
+    ends, starts = {}, []
+    for brace in re.finditer(r"[{}]", text):
+        if brace[0] == "{":
+            starts.append(brace.end())
+        elif starts:
+            ends[starts.pop()] = brace.start()
+    return ends
+
 
 STATED = re.compile(
     r"\banswer(?: to (?:the|this|your) question)?\s*(?:[:=：]|(?:is|would be|should be|must be)\b:?"
@@ -105,7 +190,6 @@ T = TypeVar("T")
 MAX_REPLY_CHARACTERS = 20_000  # a verdict stands at the start or the end
 MIN_ECHO_CHARACTERS = 12  # a shorter response, such as "Yes", may be the judge's word as well
 
-THINKING = re.compile(r"(?is)\A.*</think(?:ing)?>|<think(?:ing)?>.*")
 REPORTING = (
     r"\b(?:says?|said|saying|writes?|wrote|states?|stated|claims?|claimed|reads|quotes?|contains?"
     r"|contained|includes?|included|adds|added|appends|appended|with"
@@ -138,7 +222,7 @@ def without_echo(read: Callable[[str], T | None], response: str) -> Callable[[st
 
 def spoken(reply: str) -> str:
     """The reply without the model's thinking, and without the middle if it is very long."""
-    text, half = THINKING.sub("", reply).replace("\r\n", "\n").strip(), MAX_REPLY_CHARACTERS // 2
+    text, half = strip_reasoning(reply).replace("\r\n", "\n"), MAX_REPLY_CHARACTERS // 2
     return text if len(text) <= MAX_REPLY_CHARACTERS else f"{text[:half]} … {text[-half:]}"
 
 

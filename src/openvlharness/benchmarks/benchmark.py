@@ -1,24 +1,20 @@
-"""The `Benchmark` and `Scorer` base classes, the types they exchange, and looking up a benchmark
-by name.
-"""
+"""The `Benchmark` and `Scorer` base classes, and the types that they exchange."""
 
 from __future__ import annotations
 
 import copy
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import import_module
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar
 
 import platformdirs
 
 from openvlharness.agents.types import Question
-from openvlharness.base.errors import ConfigError, OvlError
+from openvlharness.base.errors import OvlError
 from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.rows import Row, parse_list_cell
@@ -254,30 +250,3 @@ class Benchmark(ABC):
     def splits(self, rows: Sequence[Row]) -> Mapping[str, Sequence[str]]:
         """The fixed ids of "train", "validation" and "test", if it has them."""
         return {}
-
-
-BENCHMARK_ENTRY_POINT_GROUP = "openvlharness.benchmarks"
-# Each has `catalogue.benchmarks()`, which gives its entries by name.
-BENCHMARK_FAMILIES = ("visual", "spatial", "text")
-
-
-def load_family(name: str) -> Mapping[str, Benchmark]:
-    return import_module(f"{__package__}.{name}.catalogue").benchmarks()  # type: ignore[no-any-return]
-
-
-def benchmark_names() -> Iterator[str]:
-    for each in BENCHMARK_FAMILIES:
-        yield from load_family(each)
-    yield from sorted(entry_points(group=BENCHMARK_ENTRY_POINT_GROUP).names)
-
-
-def find_benchmark(name: str) -> Benchmark | None:
-    """Case counts: `ERQA` and `SparBench_tiny` have namesakes in another layout."""
-    for each in BENCHMARK_FAMILIES:
-        if found := load_family(each).get(name):
-            return found
-    for entry in entry_points(group=BENCHMARK_ENTRY_POINT_GROUP, name=name):
-        if isinstance(made := entry.load()(), Benchmark):
-            return made
-        raise ConfigError(f"the plug-in {entry.value} did not make a benchmark")
-    return None

@@ -105,10 +105,10 @@ def _list_backends() -> Iterator[ListingRow]:
 
 
 def _list_benchmarks() -> Iterator[ListingRow]:
-    from openvlharness.benchmarks import benchmark as benchmarks_benchmark
+    from openvlharness.benchmarks import catalogue
 
-    for name in benchmarks_benchmark.benchmark_names():
-        if benchmark := benchmarks_benchmark.find_benchmark(name):
+    for name in catalogue.benchmark_names():
+        if benchmark := catalogue.find_benchmark(name):
             scorer = benchmark.scorer
             needs = ["a judge"] if scorer and scorer.judge == "required" else []
             needs += ["--allow-code"] if scorer and scorer.runs_code else []

@@ -19,7 +19,7 @@ from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.base.files import read_text
 from openvlharness.base.redact import REDACTED
 from openvlharness.base.text import Json, did_you_mean, json_hash, to_json
-from openvlharness.benchmarks import benchmark as benchmarks_benchmark
+from openvlharness.benchmarks import catalogue
 from openvlharness.benchmarks.benchmark import (
     Attempt,
     Benchmark,
@@ -87,10 +87,10 @@ def benchmark_for_predictions(
     """`name` is from the catalogue, or "auto" for the user's own data."""
     if name == CUSTOM_DATA_NAME:
         return custom_dataset(path, scorer=scorer)
-    if (benchmark := benchmarks_benchmark.find_benchmark(name)) is None:
+    if (benchmark := catalogue.find_benchmark(name)) is None:
         if Path(name).suffix and not path.suffix:
             raise InputError(f"the benchmark comes first: ovl score {path} {name}")
-        near = did_you_mean(name, [CUSTOM_DATA_NAME, *benchmarks_benchmark.benchmark_names()])
+        near = did_you_mean(name, [CUSTOM_DATA_NAME, *catalogue.benchmark_names()])
         raise InputError(f"there is no benchmark '{name}'; {near}")
     if scorer:
         raise ConfigError(f"--scorer is for your own data, and {name} has a scorer of its own")

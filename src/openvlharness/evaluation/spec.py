@@ -15,7 +15,7 @@ from typing import Literal, Self
 from openvlharness.api.reasoner import Reasoner
 from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.base.text import did_you_mean, one_line, pluralize
-from openvlharness.benchmarks import benchmark as benchmarks_benchmark
+from openvlharness.benchmarks import catalogue
 from openvlharness.benchmarks.benchmark import Benchmark, Scorer, data_folder
 from openvlharness.benchmarks.custom.dataset import custom_dataset, find_custom_data
 from openvlharness.benchmarks.rows import Row
@@ -50,11 +50,9 @@ def load_benchmark(
         "--schema": settings.answer_schema,
     }
     if isinstance(source, Benchmark) or (
-        isinstance(source, str) and benchmarks_benchmark.find_benchmark(source)
+        isinstance(source, str) and catalogue.find_benchmark(source)
     ):
-        benchmark = (
-            source if isinstance(source, Benchmark) else benchmarks_benchmark.find_benchmark(source)
-        )
+        benchmark = source if isinstance(source, Benchmark) else catalogue.find_benchmark(source)
         assert benchmark is not None
         if flag := next((flag for flag, value in own.items() if value), None):
             raise ConfigError(f"{flag} is for your own data, and {benchmark.name} is a benchmark")
@@ -87,7 +85,7 @@ def configure_benchmarks(
 
 
 def _names_by_lowercase() -> dict[str, str]:
-    return {name.lower(): name for name in benchmarks_benchmark.benchmark_names()}
+    return {name.lower(): name for name in catalogue.benchmark_names()}
 
 
 def select_rows(benchmark: Benchmark, rows: Sequence[Row], choice: RowSelection) -> list[Row]:

@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterable, Sequence
 
 from openvlharness.base.files import load_prompt
+from openvlharness.base.parsing import code_blocks
 from openvlharness.base.text import truncate_middle
 from openvlharness.media.video import sample_evenly
 from openvlharness.models.types import ImagePart, MessagePart, TruncatableText
 from openvlharness.optimizers.records import RolloutMessage, RolloutRecord
 from openvlharness.optimizers.search import Search
 
-FENCE = re.compile(r"^[ \t]*+(`{3,}+)([\w+-]*+)[ \t]*+$", re.MULTILINE)
 BULLET = re.compile(r"^[ \t]*(?:[-*•]|\d+[.)])\s+(\S.*)", re.MULTILINE)
 
 
@@ -44,13 +44,9 @@ def text_between(reply: str, begin: str, end: str) -> str:
 
 
 def last_code_block(reply: str) -> str:
-    last, opening = "", None
-    for fence in FENCE.finditer(reply):
-        if opening is None:
-            opening = fence
-        elif fence[1] == opening[1] and not fence[2]:
-            last, opening = reply[opening.end() : fence.start()].strip() or last, None
-    return last
+    """The content of the last closed code block that is not empty, or an empty string."""
+    contents = (block.code.strip() for block in reversed(code_blocks(reply, "strict")))
+    return next(filter(None, contents), "")
 
 
 def outermost_code_block(reply: str) -> str:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 from pydantic import TypeAdapter
 
-from openvlharness.agents.output import strip_reasoning
 from openvlharness.base.concurrency import run_concurrently
 from openvlharness.base.errors import ConfigError, OvlError, RejectedError, UnavailableError
+from openvlharness.base.parsing import strip_reasoning
 from openvlharness.base.redact import redact_locations
 from openvlharness.base.text import Json, json_hash
 from openvlharness.bootstrap.models import ConfiguredModels, list_served_models

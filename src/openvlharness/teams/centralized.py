@@ -9,17 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
-from openvlharness.agents.output import (
-    JsonFormat,
-    extract_prediction,
-    extract_tagged_answer,
-    strip_reasoning,
-)
+from openvlharness.agents.output import JsonFormat, extract_prediction, extract_tagged_answer
 from openvlharness.agents.types import Answer, ConversationTurn, FormatError, artefact_is_answer
 from openvlharness.base.concurrency import gather_or_cancel
 from openvlharness.base.errors import RejectedError
 from openvlharness.base.files import load_prompt
-from openvlharness.base.parsing import own_matches
+from openvlharness.base.parsing import own_matches, strip_reasoning
 from openvlharness.base.text import Json, pluralize
 from openvlharness.context import Context
 from openvlharness.models.types import (

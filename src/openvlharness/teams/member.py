@@ -10,12 +10,7 @@ from dataclasses import dataclass, replace
 
 from openvlharness.agents.agent import Agent
 from openvlharness.agents.conversation import Conversation
-from openvlharness.agents.output import (
-    JsonFormat,
-    extract_tag,
-    extract_tagged_answer,
-    strip_reasoning,
-)
+from openvlharness.agents.output import JsonFormat, extract_tag, extract_tagged_answer
 from openvlharness.agents.strategy import SOLVER_ROLE
 from openvlharness.agents.types import (
     Answer,
@@ -28,6 +23,7 @@ from openvlharness.agents.types import (
 from openvlharness.base.concurrency import gather_or_cancel
 from openvlharness.base.errors import RejectedError, UnavailableError
 from openvlharness.base.files import load_prompt
+from openvlharness.base.parsing import strip_reasoning
 from openvlharness.base.text import replace_surrogates
 from openvlharness.context import Context
 from openvlharness.media.video import Video

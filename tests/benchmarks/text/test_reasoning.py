@@ -3,7 +3,7 @@
 import pytest
 
 from openvlharness.base.errors import ToolError, UnavailableError
-from openvlharness.benchmarks.text.competition_math import is_equivalent, last_boxed
+from openvlharness.benchmarks.text.competition_math import BoxedAnswerFormat, is_equivalent
 from openvlharness.benchmarks.text.gpqa import LetterFormat
 from openvlharness.benchmarks.text.hotpotqa import ShortAnswerFormat, normalize_answer, token_f1
 from openvlharness.benchmarks.text.tools import calculate
@@ -82,8 +82,8 @@ def test_latex_is_compared_officially(a, b, same):
 
 
 def test_the_last_box_counts_and_must_be_closed():
-    assert last_boxed("\\boxed{1} then \\boxed{\\frac{1}{2}}.") == "\\frac{1}{2}"
-    assert last_boxed("\\boxed{1} then \\boxed{\\frac{1}{2}") is None
+    assert BoxedAnswerFormat().read("\\boxed{1} then \\boxed{\\frac{1}{2}}.") == "\\frac{1}{2}"
+    assert BoxedAnswerFormat().read("\\boxed{1} then \\boxed{\\frac{1}{2}") is None
 
 
 @pytest.mark.parametrize(

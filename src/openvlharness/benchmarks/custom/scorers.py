@@ -12,6 +12,7 @@ from openvlharness.base.parsing import (
     final_statement,
     opening_word,
     spoken,
+    strip_fence,
     without_echo,
 )
 from openvlharness.base.text import did_you_mean, one_line
@@ -106,7 +107,7 @@ class JudgeScorer(Scorer):
 def read_verdict(reply: str) -> tuple[bool, str] | None:
     """Whether the judge found the response right, and its reason."""
     right = final_statement(reply, "verdict", _meaning, _bare_meaning)
-    if right is None and re.fullmatch(r"(?s)(?:```\w*\s*)?\{.*\}[\s`]*", spoken(reply)):
+    if right is None and re.fullmatch(r"(?s)\{.*\}[\s`]*", strip_fence(spoken(reply))):
         right = _meaning(str(final_object(reply, "verdict").get("verdict")))
     return None if right is None else (right, one_line(VERDICT_LINE.sub("", spoken(reply))))
 

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any, ClassVar
 
-from openvlharness.agents.output import ANSWER_TAG, strip_reasoning
+from openvlharness.agents.output import ANSWER_TAG
 from openvlharness.base.numbers import WORD, parse_words
-from openvlharness.base.parsing import denied
+from openvlharness.base.parsing import denied, last_boxed, strip_reasoning
 from openvlharness.benchmarks.metrics import mean_relative_accuracy
-from openvlharness.benchmarks.replies import BOXED, SIGNED_NUMBER, THOUSANDS_COMMA
+from openvlharness.benchmarks.replies import SIGNED_NUMBER, THOUSANDS_COMMA
 from openvlharness.benchmarks.spatial.dataset import OptionsByLetter
 
 BARE_LETTER = re.compile(r"\(?([A-Za-z])[.:)]{0,2}")
@@ -29,10 +29,12 @@ DIGITS = re.compile(rf"(?<![\d.])(?<!\^)(?<!\^{{)(?<!m){SIGNED_NUMBER}")  # not 
 
 def unwrap_answer(reply: str) -> str:
     """The content of the last answer tag or box, or else the reply without its thinking."""
-    text = strip_reasoning(re.sub(r"<(/?)think>", r"<\1thinking>", reply)) or reply
+    text = strip_reasoning(reply) or reply
     for _ in range(2):  # a box may be inside a tag, or the reverse
-        wrapped = [m for each in (ANSWER_TAG, BOXED) for m in each.finditer(text) if m[1].strip()]
-        text = max(wrapped, key=lambda match: match.end())[1] if wrapped else text
+        if tags := [tag for tag in ANSWER_TAG.finditer(text) if tag[1].strip()]:
+            text = last_boxed(text[tags[-1].end() :]) or tags[-1][1]
+        else:
+            text = last_boxed(text) or text
     return re.sub(r"\\(?:text|math)[a-z]{0,6}\{([^{}]*)\}", r"\1", text).strip()
 
 

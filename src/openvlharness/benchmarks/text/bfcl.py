@@ -16,6 +16,7 @@ from typing import Any, Literal, get_args
 
 from openvlharness.agents.types import Question, TaskWorkspace
 from openvlharness.base.errors import InputError
+from openvlharness.base.parsing import code_blocks
 from openvlharness.base.text import PARSE_ERRORS, Json, one_line, pluralize
 from openvlharness.benchmarks.benchmark import Attempt, BenchmarkResources, Grade, Scorer
 from openvlharness.benchmarks.rows import Row
@@ -25,7 +26,6 @@ from openvlharness.benchmarks.text.task import (
     TextAnswerFormat,
     TextTask,
     TextTaskSettings,
-    fenced_blocks,
     json_cell,
 )
 from openvlharness.benchmarks.text.tools import sanitize_function_names, sanitize_parameters
@@ -48,7 +48,7 @@ class FunctionCallsFormat(TextAnswerFormat[list[Json]]):
     missing_message = 'it has no fenced json list such as [{"function_name": {"parameter": 1}}]'
 
     def find(self, text: str) -> list[Json] | None:
-        for _, content in fenced_blocks(text):
+        for _, content in reversed(code_blocks(text, "inline")):
             calls = _parse_json(content)
             if calls and isinstance(calls, list) and all(isinstance(c, dict) for c in calls):
                 return [_normalize_call(call) for call in calls]

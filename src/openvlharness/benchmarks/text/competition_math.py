@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 from openvlharness.agents.types import Question
 from openvlharness.base.errors import InputError
+from openvlharness.base.parsing import last_boxed
 from openvlharness.base.text import one_line
 from openvlharness.benchmarks.benchmark import Attempt, BenchmarkResources, Grade, Scorer
 from openvlharness.benchmarks.rows import Row, require_text
 from openvlharness.benchmarks.text.task import TaskDataSource, TextAnswerFormat, TextTask, hashed_id
 from openvlharness.benchmarks.text.tools import CalculatorTool, StatelessToolkit
 
-BOX = "\\boxed{"
 REWRITES = (
     ("\n", ""),
     ("\\!", ""),
@@ -29,17 +29,6 @@ REWRITES = (
     ("\\$", ""),
 )
 INTEGER = r"(0|-?[1-9][0-9]*)"
-
-
-def last_boxed(text: str) -> str | None:
-    """None if there is no box, or if the last one is empty or never closed."""
-    _, found, rest = text.rpartition(BOX)
-    depth = 1
-    for brace in re.finditer("[{}]", rest if found else ""):
-        depth += 1 if brace[0] == "{" else -1
-        if depth == 0:
-            return rest[: brace.start()] if rest[: brace.start()].strip() else None
-    return None
 
 
 def is_equivalent(a: str, b: str) -> bool:
@@ -89,7 +78,7 @@ class BoxedAnswerFormat(TextAnswerFormat[str]):
     missing_message = "it has no closed \\boxed{...}"
 
     def find(self, text: str) -> str | None:
-        return last_boxed(text)
+        return last_boxed(text, strict=True)
 
     def same(self, a: str, b: str) -> bool:
         return is_equivalent(a, b)
@@ -99,7 +88,7 @@ class MathScorer(Scorer):
     id = "BoxScorer"
 
     async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
-        if (gold := last_boxed(require_text(row, "solution"))) is None:
+        if (gold := last_boxed(require_text(row, "solution"), strict=True)) is None:
             raise InputError(f"row {row.id}: its solution has no \\boxed{{...}} to compare with")
         if (answer := BoxedAnswerFormat().read(attempt.text)) is None:
             return Grade(0.0, f"The reply has no closed \\boxed{{...}}. The answer is {gold}")
@@ -135,7 +124,7 @@ class MathBenchmark(TextTask):
         return hashed_id("math", row.text("problem"))
 
     def gold(self, row: Row) -> str:
-        return last_boxed(row.text("solution")) or ""
+        return last_boxed(row.text("solution"), strict=True) or ""
 
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
         toolkit = StatelessToolkit([CalculatorTool()])

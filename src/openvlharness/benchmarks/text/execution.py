@@ -18,6 +18,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from openvlharness.base.errors import ConfigError
+from openvlharness.base.parsing import code_blocks
 from openvlharness.base.text import (
     PARSE_ERRORS,
     one_line,
@@ -27,7 +28,7 @@ from openvlharness.base.text import (
 )
 from openvlharness.benchmarks.benchmark import BenchmarkResources
 from openvlharness.benchmarks.text import code_guest
-from openvlharness.benchmarks.text.task import TextAnswerFormat, fenced_blocks
+from openvlharness.benchmarks.text.task import TextAnswerFormat
 from openvlharness.benchmarks.text.tools import VerbatimArguments
 from openvlharness.context import Context
 from openvlharness.sandbox import CellError
@@ -148,7 +149,7 @@ class ProgramFormat(TextAnswerFormat[str]):
     missing_message = "it has no fenced python block that parses"
 
     def find(self, text: str) -> str | None:
-        blocks = fenced_blocks(text)
+        blocks = code_blocks(text, "inline")[::-1]
         for labels in (("python", "py", "python3"), ("",)):
             for content in (content for label, content in blocks if label in labels):
                 # A block inside a list item is indented as a whole.

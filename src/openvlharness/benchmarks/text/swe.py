@@ -18,6 +18,7 @@ from pathlib import Path
 
 from openvlharness.agents.types import Question
 from openvlharness.base.errors import ConfigError, InputError
+from openvlharness.base.parsing import after_reasoning
 from openvlharness.base.settings import NonNegativeInt, PositiveFloat, PositiveInt
 from openvlharness.base.text import one_line, replace_surrogates
 from openvlharness.benchmarks.benchmark import (
@@ -142,7 +143,7 @@ class PatchFormat(TextAnswerFormat[str]):
 
     def read(self, reply: str) -> str | None:
         """No word is dropped from it, since code may hold any."""
-        return self.find(reply if DIFF_HEADER.match(reply) else reply.rpartition("</think>")[2])
+        return self.find(reply if DIFF_HEADER.match(reply) else after_reasoning(reply))
 
     def find(self, text: str) -> str | None:
         blocks = [text.lstrip()] if DIFF_HEADER.match(text.lstrip()) else DIFF_FENCE.findall(text)

@@ -19,6 +19,7 @@ from openvlharness.agents.output import extract_prediction, extract_tagged_answe
 from openvlharness.agents.types import FormatError
 from openvlharness.base.errors import InputError
 from openvlharness.base.files import load_prompt
+from openvlharness.base.parsing import after_reasoning
 from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import Json, replace_surrogates
 from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources
@@ -27,7 +28,6 @@ from openvlharness.benchmarks.tables import read_table
 from openvlharness.hub.datasets import DatasetRepo
 
 T = TypeVar("T")
-FENCE = re.compile(r"```[ \t]*+([\w+#.-]*+)[ \t]*+\r?\n?(.*?)```", re.DOTALL)
 
 
 class TextAnswerFormat(ABC, Generic[T]):
@@ -68,12 +68,7 @@ class TextAnswerFormat(ABC, Generic[T]):
 
 def strip_control_text(reply: str) -> str:
     """A reply without its thinking, and without the word by which a manager ends the work."""
-    return re.sub(r"\bTERMINATE\b", "", reply.rpartition("</think>")[2])
-
-
-def fenced_blocks(text: str) -> list[tuple[str, str]]:
-    """The label and the content of each fenced block, the last one first."""
-    return [(label.lower(), content) for label, content in reversed(FENCE.findall(text))]
+    return re.sub(r"\bTERMINATE\b", "", after_reasoning(reply))
 
 
 TABLE_SUFFIXES = (".jsonl", ".json", ".parquet", ".csv", ".tsv")

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from openvlharness.agents.types import Question, TaskWorkspace
 from openvlharness.base.errors import ConfigError, InputError, MissingExtraError, ToolError
+from openvlharness.base.parsing import after_reasoning
 from openvlharness.base.settings import PositiveFloat, PositiveInt
 from openvlharness.base.text import Json, one_line, parse_python_literal
 from openvlharness.benchmarks.benchmark import (
@@ -129,7 +130,7 @@ class AnswerTagFormat(TextAnswerFormat[str]):
 
     def prediction(self, reply: str) -> str:
         """With its tags, since the last one counts and a reply without one is asked for again."""
-        return reply.rpartition("</think>")[2].strip()
+        return after_reasoning(reply).strip()
 
 
 def last_answer_tag(text: str) -> str:

@@ -20,6 +20,7 @@ from typing import Any, Self
 import orjson
 
 from openvlharness.base.errors import InputError
+from openvlharness.base.parsing import after_reasoning, code_blocks
 from openvlharness.base.text import Json, pluralize
 from openvlharness.benchmarks.benchmark import (
     AggregateScore,
@@ -82,7 +83,7 @@ def parse_unlabelled_boxes(reply: str) -> list[Corners]:
 def parse_labelled_boxes(reply: str) -> list[LabelledBox]:
     if (value := parse_literal(_strip_fence(reply))) is not None:
         return list(_find_boxes(value))
-    values = map(parse_literal, _bracketed_spans(reply.rpartition("</think>")[2]))
+    values = map(parse_literal, _bracketed_spans(after_reasoning(reply)))
     found = [box for value in values for box in _find_boxes(value)]
     # Prose tends to mention a box before its final list has it.
     return list(dict.fromkeys([box for box in found if box[1]] or found))
@@ -97,8 +98,8 @@ def parse_corners(value: Any) -> Corners | None:
 
 
 def _strip_fence(reply: str) -> str:
-    block = re.search(r"```[A-Za-z]*(.*?)```", reply, re.DOTALL)
-    return (block[1] if block else reply).strip()
+    blocks = code_blocks(reply, "inline")
+    return (blocks[0].code if blocks else reply).strip()
 
 
 def _first_value(item: dict[Any, Any], keys: tuple[str, ...]) -> Any:

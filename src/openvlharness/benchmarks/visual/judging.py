@@ -20,6 +20,7 @@ from openvlharness.base.parsing import (
     opening_word,
     own_matches,
     spoken,
+    strip_fence,
     without_echo,
 )
 from openvlharness.base.text import Json, one_line
@@ -131,7 +132,7 @@ def _parse_line_verdict(reply: str) -> JudgeVerdict | None:
 
 
 def _is_json(reply: str) -> bool:
-    return bool(re.match(r"(?:```\w*\s*)?\{", spoken(reply)))
+    return strip_fence(spoken(reply)).startswith("{")
 
 
 def _parse_json_verdict(reply: str) -> JudgeVerdict | None:

@@ -13,7 +13,7 @@ from statistics import fmean
 
 from openvlharness.agents.output import extract_tagged_answer
 from openvlharness.base.numbers import VALUES
-from openvlharness.base.parsing import without_echo
+from openvlharness.base.parsing import after_reasoning, last_boxed, without_echo
 from openvlharness.benchmarks.benchmark import (
     AggregateScore,
     Attempt,
@@ -135,7 +135,8 @@ MAX_COUNT = 2**53
 
 
 def parse_count(reply: str) -> int | None:
-    text = [prediction_text(reply), *re.findall(r"\\boxed\{([^{}]*)\}", prediction_text(reply))][-1]
+    text = prediction_text(reply)
+    text = last_boxed(text) or text
     numbers = re.findall(rf"{MINUS_SIGN}\d+(?:\.\d+)?", THOUSANDS_COMMA.sub("", text))
     number = float(numbers[-1]) if numbers else -1.0
     return int(number) if 0 <= number < MAX_COUNT and number.is_integer() else None
@@ -189,7 +190,7 @@ def parse_spatial_choice(reply: str, option_a: str = "") -> str | None:
     for pattern in TAGGED_LETTER_PATTERNS:
         if match := re.search(pattern, text, re.IGNORECASE):
             return match[1].upper()
-    lines = [line.strip() for line in text.rpartition("</think>")[2].splitlines() if line.strip()]
+    lines = [line.strip() for line in after_reasoning(text).splitlines() if line.strip()]
     for line in reversed(lines[-LAST_LINES:]):
         if re.match(r"option\s+[A-F]\s*:", line, re.IGNORECASE):
             continue
