@@ -1,12 +1,12 @@
 """Names that are part of stored hashes. If one changed, users would pay for their results again."""
 
 from openvlharness import Scorer
-from openvlharness.benchmarks import benchmark
+from openvlharness.benchmarks import catalogue
 from openvlharness.benchmarks.custom.scorers import create_scorer
 
 
 def test_the_ids_of_the_built_in_scorers():
-    scorers = [benchmark.find_benchmark(name).scorer for name in benchmark.benchmark_names()]
+    scorers = [catalogue.find_benchmark(name).scorer for name in catalogue.benchmark_names()]
     assert (create_scorer("auto").id, create_scorer("judge").id) == ("RuleScorer", "JudgeScorer")
     assert {scorer.id for scorer in scorers} == {
         *("Boxes", "Choice", "Count", "Judged", "SpatialChoice", "YesNo"),

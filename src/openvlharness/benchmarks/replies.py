@@ -14,7 +14,7 @@ from typing import Any
 from openvlharness.agents.output import extract_prediction
 from openvlharness.agents.types import AnswerFormat
 from openvlharness.api.generation import NO_RESPONSE_MESSAGE, OUT_OF_ROUNDS_MESSAGE
-from openvlharness.base.parsing import answer_passages
+from openvlharness.base.parsing import answer_passages, last_boxed, strip_fence
 from openvlharness.benchmarks.benchmark import (
     Grade,
     Scorer,
@@ -26,18 +26,17 @@ from openvlharness.benchmarks.rows import (
 )
 
 MAX_REPLY_CHARS = 20_000  # of a longer reply, the start and the end are read
-BOXED = re.compile(r"\\boxed\s*\{((?>(?:[^{}]|\{[^{}]*+\})*))\}")
 
 
 def extract_final_reply(reply: str) -> str:
     """The reply without its thinking, or the part that a tag, a box or JSON marks as the answer."""
     if len(reply) > MAX_REPLY_CHARS:
         reply = f"{reply[: MAX_REPLY_CHARS // 2]}\n{reply[-MAX_REPLY_CHARS // 2 :]}"
-    text = extract_prediction(re.sub(r"<(/?)think>", r"<\1thinking>", reply))
-    text = (BOXED.findall(text) or [text])[-1]
+    text = extract_prediction(reply)
+    text = last_boxed(text) or text
     text = re.sub(r"\\(?:text|math)\w*\{([^{}]*)\}", r"\1", text)
     text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text).replace("{,}", ",")
-    text = re.sub(r"^```\w*\n|\n```$|\\[()\[\]]|\\(?=[%$])", "", text).strip()
+    text = re.sub(r"\\[()\[\]]|\\(?=[%$])", "", strip_fence(text)).strip()
     if text.startswith("{") and isinstance(fields := parse_literal(text), dict):
         stated = [value for key, value in fields.items() if str(key).lower().endswith("answer")]
         if values := stated or (list(fields.values()) if len(fields) == 1 else []):

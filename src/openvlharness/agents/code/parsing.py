@@ -11,12 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from openvlharness.agents.output import extract_prediction
+from openvlharness.base.parsing import code_blocks, last_boxed
 from openvlharness.base.text import did_you_mean, find_json_values, one_line, parse_python
 
 OPENING_SECTIONS = ("Purpose", "Reasoning", "Next Goal")
-CODE_FENCE = re.compile(
-    r"(`{3,})[\w+-]*[^\S\n]*\n(.*?)(?:^[^\S\n]*\1|\1[^\S\n]*\Z|\Z)", re.S | re.M
-)
 INLINE_CODE = re.compile(r"(`+)(?:python |json )?([^\n]*?)\1")
 
 
@@ -57,8 +55,10 @@ def _find_heading(name: str, text: str) -> re.Match[str] | None:
 
 def _strip_fence(section: str) -> str:
     """The first fenced block, closed or not, or else the whole section."""
-    if fenced := CODE_FENCE.search(section) or INLINE_CODE.fullmatch(section.strip()):
-        section = fenced[2]
+    if blocks := code_blocks(section):
+        section = blocks[0].code
+    elif inline := INLINE_CODE.fullmatch(section.strip()):
+        section = inline[2]
     return textwrap.dedent(section).strip()
 
 
@@ -163,30 +163,11 @@ def _is_simple_argument(node: ast.expr | None) -> bool:
             return _is_access_chain(node)
 
 
-BOXED_OPENING = re.compile(r"\\boxed\s*\{")
 LATEX_TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
 
 
 def extract_boxed_answer(reply: str) -> str:
     """The content of the last box that has any, or else the reply's prediction."""
-    ends = _closing_braces(reply)
-    for opening in reversed(list(BOXED_OPENING.finditer(reply))):
-        if content := reply[opening.end() : ends.get(opening.end(), 0)].strip():
-            return (
-                LATEX_TEXT_COMMAND.sub(r"\1", content)
-                .replace(r"\{", "{")
-                .replace(r"\}", "}")
-                .strip()
-            )
-    return extract_prediction(reply)
-
-
-def _closing_braces(text: str) -> dict[int, int]:
-    """Where the content of each closed pair ends, by where it starts."""
-    ends, starts = {}, []
-    for brace in re.finditer(r"[{}]", text):
-        if brace[0] == "{":
-            starts.append(brace.end())
-        elif starts:
-            ends[starts.pop()] = brace.start()
-    return ends
+    if (content := last_boxed(reply)) is None:
+        return extract_prediction(reply)
+    return LATEX_TEXT_COMMAND.sub(r"\1", content).replace(r"\{", "{").replace(r"\}", "}").strip()

@@ -18,6 +18,7 @@ from openvlharness.base.parsing import (
     denied,
     denied_by_words,
     sentences,
+    strip_fence,
     topic,
     words,
 )
@@ -263,7 +264,7 @@ class TextRule(MatchRule):
 
     def is_correct(self, reply: str, gold: str) -> bool:
         if gold.startswith(("{", "[")) and (value := parse_literal(gold)) is not None:
-            return bool(value == parse_literal(reply.removeprefix("```json").strip("` \n")))
+            return bool(value == parse_literal(strip_fence(reply).strip("`")))
         # An answer may itself hold a word such as "actually", so the whole is tried too.
         likeliest, *others = final_reply_passages(reply)
         return self._states_answer(likeliest, gold) or any(

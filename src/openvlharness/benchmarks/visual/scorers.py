@@ -136,7 +136,8 @@ MAX_COUNT = 2**53
 
 def parse_count(reply: str) -> int | None:
     text = prediction_text(reply)
-    text = last_boxed(text) or text
+    if (boxed := last_boxed(text)) and "{" not in boxed:  # the published rule skips nested braces
+        text = boxed
     numbers = re.findall(rf"{MINUS_SIGN}\d+(?:\.\d+)?", THOUSANDS_COMMA.sub("", text))
     number = float(numbers[-1]) if numbers else -1.0
     return int(number) if 0 <= number < MAX_COUNT and number.is_integer() else None
