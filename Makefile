@@ -1,5 +1,8 @@
 .PHONY: setup test check format
 
+# The reference pages that scripts/reference.py generates from the source.
+GENERATED = $(addprefix docs/reference/,cli.md python.md configuration.md environment.md)
+
 setup:
 	@scripts/setup dev
 
@@ -12,7 +15,9 @@ check: setup
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+	.venv/bin/cog -I scripts --check --check-fail-msg 'Run `make format`.' $(GENERATED)
 
 format: setup
 	.venv/bin/ruff check --select I --fix .
 	.venv/bin/ruff format .
+	.venv/bin/cog -I scripts -r -U $(GENERATED)

@@ -1,17 +1,21 @@
-"""`ovl ask`."""
+"""`ovl ask`: answer one question, with the answer on stdout and the steps on stderr."""
 
 from __future__ import annotations
 
 import argparse
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from openvlharness.base.errors import InputError, OvlError
 from openvlharness.base.files import check_writable, write_atomically
 from openvlharness.base.text import Json, strip_control_characters
-from openvlharness.cli.options import add_solver_options, overrides_from_args, positive_number
+from openvlharness.cli.options import (
+    FLAG,
+    add_shared_options,
+    add_solver_options,
+    overrides_from_args,
+)
 
 if TYPE_CHECKING:
     from openvlharness.agents.types import Answer
@@ -25,25 +29,19 @@ def add_ask_arguments(parser: argparse.ArgumentParser) -> None:
         "words",
         nargs="*",
         metavar="MEDIA ... QUESTION",
-        help="pictures, PDFs, videos or their URLs, and last the question in quotes",
+        help="images, PDFs, videos or their URLs, and last the question in quotes",
     )
-    add("--pages", metavar="1-3,7", help="the pages of a PDF or TIFF to use (default: all)")
-    add("--schema", metavar="FILE", type=Path, help="answer as JSON that fits this JSON Schema")
-    add("--report", metavar="FILE", type=Path, help="write the evidence as one HTML page")
-    add("--json", action="store_true", help="print the whole result, not only the answer")
-    add("-q", "--quiet", action="store_true", help="show warnings and errors, but not the steps")
+    add("--pages", metavar="1-3,7,10-", help="the pages to use of each PDF or TIFF (default: all)")
+    add_shared_options(parser, "--schema", type=Path)
     add(
-        "--max-seconds",
-        metavar="N",
-        type=positive_number(float),
-        help="answer within about N seconds",
+        "--report",
+        metavar="FILE",
+        type=Path,
+        help="write the evidence as one self-contained HTML page, even if the question fails",
     )
-    add(
-        "--max-total-tokens",
-        metavar="N",
-        type=positive_number(int),
-        help="spend about N tokens at most",
-    )
+    add("--json", **FLAG, help="print the whole generate() dictionary, with its images inline")
+    add("-q", "--quiet", **FLAG, help="show warnings and errors, but not the steps")
+    add_shared_options(parser, "--max-seconds", "--max-total-tokens")
     add_solver_options(parser)
 
 
@@ -59,8 +57,8 @@ def ask_command(args: argparse.Namespace) -> int:
     schema = _load_schema(args.schema) if args.schema else None
     if args.report:
         _check_report_path(args.report)
-    caps = {"max_seconds": args.max_seconds, "max_total_tokens": args.max_total_tokens}
-    config = load_config(args.config, replace(overrides_from_args(args), **caps))
+    limits = {"max_seconds": args.max_seconds, "max_total_tokens": args.max_total_tokens}
+    config = load_config(args.config, overrides_from_args(args, **limits))
     trajectory = Trajectory()
     try:
         with (
@@ -71,7 +69,7 @@ def ask_command(args: argparse.Namespace) -> int:
             answer = agent.ask(*args.words, output=schema, pages=args.pages, trajectory=trajectory)
         _print_answer(answer, args)
     finally:
-        if args.report and len(trajectory):  # also of a question that failed or was stopped
+        if args.report and len(trajectory):  # even if the question failed or was interrupted
             from openvlharness.trajectory.report import render_report
 
             write_atomically(args.report, render_report(trajectory).encode())
@@ -96,6 +94,7 @@ def _print_answer(answer: Answer, args: argparse.Namespace) -> None:
 
 
 def _check_quoted(words: list[str]) -> None:
+    """Reject an unquoted question, whose words the shell passed as if they were file names."""
     bare = [word for word in words[:-1] if word.isalpha() and not Path(word).exists()]
     if len(bare) > 1:
         raise InputError(
@@ -104,10 +103,11 @@ def _check_quoted(words: list[str]) -> None:
 
 
 def _check_report_path(path: Path) -> None:
+    """Reject a `--report` path that would overwrite an input or another kind of file."""
     from openvlharness.media.sources import looks_like_media
 
     is_other_file = path.is_file() and path.suffix.lower() not in (".html", ".htm")
-    # As in `--report photo.jpg "..."`, with the page's name forgotten.
+    # As in `--report photo.jpg "..."`, where the report's name was forgotten.
     if looks_like_media(path.name) or is_other_file:
         raise InputError(
             f"{path}: --report writes an HTML page; give it a name such as report.html"

@@ -1,16 +1,19 @@
-"""`ovl list`, and plain-text tables."""
+"""`ovl list`, and the plain-text table format that other commands share."""
 
 from __future__ import annotations
 
 import argparse
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 from openvlharness.base.errors import ConfigError
 
+ListingRow = dict[str, str]
+
 
 def format_table(rows: Sequence[Mapping[str, str]]) -> str:
-    """The first row's keys are the columns."""
+    """Format rows as aligned columns of text. The first row's keys are the column headers."""
     lines = [{column: column.upper() for column in rows[0]}, *rows]
     widths = {column: max(len(line[column]) for line in lines) for column in rows[0]}
     return "\n".join(
@@ -19,19 +22,14 @@ def format_table(rows: Sequence[Mapping[str, str]]) -> str:
     )
 
 
-ListingRow = dict[str, str]
-
-
 def add_list_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("what", nargs="?", choices=LISTS, help="one list (default: all of them)")
+    parser.add_argument("what", nargs="?", choices=LISTS, help="the list to print (default: all)")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
 
 
 def list_command(args: argparse.Namespace) -> int:
     lists = {name: list(rows()) for name, rows in LISTS.items() if args.what in (None, name)}
     if args.json:
-        import json
-
         print(json.dumps(lists, indent=2))
     else:
         print("\n\n".join(format_table(rows) for rows in lists.values()))
@@ -74,8 +72,13 @@ def _list_tools() -> Iterator[ListingRow]:
 
     with Runtime() as runtime:
         for key, recipe in TOOL_RECIPES.items():
-            # Some served model, never contacted: whether a tool can run does not depend on it.
-            config = load_config({}, ConfigOverrides("any", "http://127.0.0.1", "tools", [key]))
+            # The model is a placeholder that is never contacted; no tool's status depends on it.
+            config = load_config(
+                {},
+                ConfigOverrides(
+                    model="any", base_url="http://127.0.0.1", strategy="tools", tools=[key]
+                ),
+            )
             try:
                 build_tools(BuildContext(config, runtime, ConfiguredModels(config, runtime), {}))
                 status = "ready" if recipe.local else "ready; on when named"
@@ -90,15 +93,15 @@ def _list_backends() -> Iterator[ListingRow]:
     from openvlharness.config.schema import BackendsSection, ToolsSection
     from openvlharness.config.tools import plugin_backend_names
 
-    def names(kind: Any, key: str) -> list[str]:
-        field = kind.model_fields.get(key)
+    def choices(section: Any, key: str) -> list[str]:
+        field = section.model_fields.get(key)
         return [name for name in get_args(field.annotation) if name != "auto"] if field else []
 
     for tool in ToolsSection.model_fields:
-        for name in names(ToolsSection.section_class(tool), "backend"):
-            engines = names(BackendsSection.model_fields[name].annotation, "engine")
+        for name in choices(ToolsSection.section_class(tool), "backend"):
+            engines = choices(BackendsSection.model_fields[name].annotation, "engine")
             yield {"backend": name, "for": tool, "engines": ", ".join(engines) or "-"}
-    engines = names(BackendsSection.model_fields["reconstruct"].annotation, "engine")
+    engines = choices(BackendsSection.model_fields["reconstruct"].annotation, "engine")
     yield {"backend": "reconstruct", "for": "the code agent", "engines": ", ".join(engines)}
     for name in plugin_backend_names():
         yield {"backend": name, "for": "plug-in; used when named", "engines": "-"}
@@ -116,18 +119,16 @@ def _list_benchmarks() -> Iterator[ListingRow]:
 
 
 def _list_optimizers() -> Iterator[ListingRow]:
-    import json
-
     from openvlharness.optimizers.methods import METHODS, method_class
 
-    for kind in map(method_class, METHODS):
-        settings = kind.Settings().model_dump(mode="json")
+    for method in map(method_class, METHODS):
+        settings = method.Settings().model_dump(mode="json")
         defaults = (
             f"{key}={json.dumps(value)}".replace('"', "") for key, value in settings.items()
         )
         yield {
-            "optimizer": kind.name,
-            "about": (kind.__doc__ or "").partition("\n")[0],
+            "optimizer": method.name,
+            "about": (method.__doc__ or "").partition("\n")[0],
             "settings": " ".join(defaults) or "-",
         }
 

@@ -1,4 +1,6 @@
-"""Finding the subcommand, and turning its failures into one line and an exit status."""
+"""The `ovl` entry point: dispatches to a subcommand, and turns its errors into one line and an exit
+status.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +10,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from typing import NoReturn
 
@@ -21,35 +24,35 @@ from openvlharness.config.validation import KEY_VARIABLE, SERVER_KEY_VARIABLES, 
 # Command name -> (module, description). The module is imported only when the command is used. For
 # `serve api` it defines `add_serve_api_arguments(parser)` and `serve_api_command(args) -> int`.
 COMMANDS = {
-    "ask": ("cli.ask", "Answer a question about pictures or documents, and show the evidence."),
+    "ask": ("cli.ask", "Answer a question about images, documents or videos, with evidence."),
     "ui": ("cli.serve", "Open a web page to ask, watch the evidence arrive, and explore runs."),
     "eval": ("cli.evaluate", "Run and score benchmarks or your own files."),
     "compare": ("cli.evaluate", "Compare runs on the same rows: differences, intervals and cost."),
-    "score": ("cli.evaluate", "Score a file of predictions that were made anywhere."),
-    "sweep": ("cli.evaluate", "Run a grid of data sets and teams, and plot score against tokens."),
+    "score": ("cli.evaluate", "Score a file of predictions that were made elsewhere."),
+    "sweep": ("cli.evaluate", "Run a grid of datasets and teams, and plot score against tokens."),
     "optimize run": ("cli.optimize", "Improve a solver's prompts, and test whether that worked."),
-    "optimize aggregate": ("cli.optimize", "Sum up optimizer jobs over their seeds."),
+    "optimize aggregate": ("cli.optimize", "Aggregate optimizer jobs over their seeds."),
     "draft-prompts": ("cli.optimize", "Have a model write a team's role prompts for a new task."),
     "list": ("cli.listing", "List the models, tools, presets, benchmarks and optimizers."),
-    "doctor": (
-        "cli.doctor",
-        "Probe everything that a set-up uses, and say how to mend what fails.",
-    ),
-    "fetch": ("cli.doctor", "Download what a set-up needs, for a machine that will be offline."),
-    "compat promptbench": ("compat.promptbench", "Take MAS-PromptBench's flags and variables."),
-    "serve router": ("cli.serve", "Serve the tools' backends to agents on other machines."),
-    "serve worker": ("cli.serve", "Serve one vision model under its worker contract."),
-    "serve image-host": ("cli.serve", "Serve the pictures that image search publishes."),
+    "doctor": ("cli.doctor", "Check everything that a setup uses, and say how to fix what fails."),
+    "fetch": ("cli.doctor", "Download what a setup needs, for a machine that will be offline."),
     "serve api": ("cli.serve", "Serve an agent as an OpenAI-compatible chat endpoint."),
     "serve mcp": ("cli.serve", "Serve the tools and their memory over MCP."),
+    "serve router": ("cli.serve", "Serve the tools' backends to agents on other machines."),
+    "serve worker": ("cli.serve", "Serve one vision model over HTTP."),
     "serve model": ("cli.serve", "Run a model's server, and list it in a serve.json."),
+    "serve image-host": ("cli.serve", "Serve the images that image search publishes."),
+    "compat promptbench": ("compat.promptbench", "Run with MAS-PromptBench's flags and variables."),
     "compat spatialclaw": ("compat.spatialclaw", "Run with SpatialClaw's flags and files."),
 }
 EXIT_INTERRUPTED = 130
 
 
 class CommandParser(argparse.ArgumentParser):
-    """Abbreviated flags are off: a later flag would change what one means."""
+    """An argument parser that raises `InputError` for wrong usage and suggests the nearest flag.
+
+    Abbreviated flags are disabled, because adding a flag would change what an abbreviation means.
+    """
 
     def __init__(self, prog: str, description: str) -> None:
         super().__init__(
@@ -69,27 +72,27 @@ class CommandParser(argparse.ArgumentParser):
 
 
 def main(*command: str) -> NoReturn:
-    """`command` goes before the process's arguments, for the `python -m` forms of servers."""
-    # Importing torch and transformers makes a million objects, which the collector would go
-    # through again and again. And a model's thread waits for the interpreter at every operation.
+    """Run the command line and exit. `command` is put before the process's own arguments."""
+    # Importing torch and transformers creates a million objects, which the garbage collector would
+    # scan repeatedly. And a model's thread waits for the GIL after every tensor operation.
     gc.set_threshold(100_000)
     sys.setswitchinterval(0.0005)
     status = run([*command, *sys.argv[1:]])
     gc.freeze()
-    if (
-        status == EXIT_INTERRUPTED
-    ):  # a thread that is loading weights cannot be stopped, so do not wait
+    # A thread that is loading weights cannot be stopped, so do not wait for it.
+    if status == EXIT_INTERRUPTED:
         sys.stderr.flush()
         os._exit(status)
     sys.exit(status)
 
 
 def published_eval() -> NoReturn:
-    """`openvlharness-eval`, whose default solver is a paper preset."""
+    """Entry point of `openvlharness-eval`: `ovl eval` with a paper preset as default solver."""
     main("eval", "--default-config", "qwen3_8b_paper")
 
 
 def run(argv: Sequence[str]) -> int:
+    """Run one command and return its exit status. Expected errors are printed, not raised."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows knows only its code page
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -110,22 +113,19 @@ def run(argv: Sequence[str]) -> int:
         return 1
 
 
-def print_error(message: str) -> None:
-    print(f"ovl: {one_line(message, 1000)}", file=sys.stderr)
+def print_error(message: str, max_chars: int = 1000) -> None:
+    print(f"ovl: {one_line(message, max_chars)}", file=sys.stderr)
 
 
-def _own_tokens(command: str) -> tuple[str, ...]:
-    """The variables whose values let a caller into the server that `command` starts."""
+def _server_token_variables(command: str) -> tuple[str, ...]:
+    """The environment variables that hold the access token of the server that `command` starts."""
     if command == "serve model":
         return TOKEN_VARIABLE, KEY_VARIABLE, *SERVER_KEY_VARIABLES
     return (TOKEN_VARIABLE,) if command.startswith(("serve ", "ui")) else ()
 
 
-def _notify(message: str) -> None:
-    print(f"ovl: {one_line(message, 4000)}", file=sys.stderr)
-
-
 def command_parser(name: str) -> CommandParser:
+    """Build the parser of a command in `COMMANDS`. Its `run` default is the command's function."""
     module, description = COMMANDS[name]
     parser = CommandParser(f"ovl {name}", description)
     command = import_module(f"openvlharness.{module}")
@@ -136,17 +136,20 @@ def command_parser(name: str) -> CommandParser:
 
 
 def _dispatch(argv: Sequence[str], group: str = "") -> int:
-    """`group` is the words read so far, as in "serve "."""
-    inside = {n.removeprefix(group): t for n, (_, t) in COMMANDS.items() if n.startswith(group)}
-    if argv and argv[0] in inside:
+    """Run the command that `argv` names, or print help. `group` is the prefix read so far, such as
+    "serve ".
+    """
+    commands = {n.removeprefix(group): t for n, (_, t) in COMMANDS.items() if n.startswith(group)}
+    if argv and argv[0] in commands:
         command = group + argv[0]
         args = command_parser(command).parse_intermixed_args(argv[1:])
-        with dotenv_loaded(_notify, own_tokens=_own_tokens(command)):
+        report = partial(print_error, max_chars=4000)
+        with dotenv_loaded(report, own_tokens=_server_token_variables(command)):
             return int(args.run(args))
-    if argv and any(name.startswith(f"{argv[0]} ") for name in inside):
+    if argv and any(name.startswith(f"{argv[0]} ") for name in commands):
         return _dispatch(argv[1:], f"{group}{argv[0]} ")
     if argv and not argv[0].startswith("-"):
-        known = [group + name for name in inside]
+        known = [group + name for name in commands]
         raise InputError(
             f"there is no command '{group}{argv[0]}'; {did_you_mean(group + argv[0], known)}"
         )
@@ -154,8 +157,10 @@ def _dispatch(argv: Sequence[str], group: str = "") -> int:
         "ovl", "Turn any multimodal model into a visual reasoner that shows its work."
     )
     parser.usage = f"ovl {group}COMMAND [options]"
-    width = max(map(len, inside)) + 2
-    parser.epilog = "commands:\n" + "\n".join(f"  {n:{width}}{text}" for n, text in inside.items())
+    width = max(map(len, commands)) + 2
+    parser.epilog = "commands:\n" + "\n".join(
+        f"  {n:{width}}{text}" for n, text in commands.items()
+    )
     parser.add_argument("--version", action="version", version=f"ovl {__version__}")
     parser.parse_args(argv)
     parser.print_help(sys.stderr)

@@ -8,7 +8,6 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,13 +15,14 @@ from openvlharness.base.errors import InputError, OvlError
 from openvlharness.base.files import check_writable, read_text, write_atomically
 from openvlharness.base.text import Json, one_line, pluralize
 from openvlharness.cli.options import (
+    COUNT,
+    FLAG,
     KEY_VALUE_OPTION,
     TOPOLOGIES,
+    add_shared_options,
     add_solver_options,
     evaluation_settings,
     overrides_from_args,
-    parse_prices,
-    positive_number,
 )
 from openvlharness.optimizers.methods import METHODS
 
@@ -31,69 +31,88 @@ if TYPE_CHECKING:
     from openvlharness.optimizers.spec import JobSpec, ReflectionModelOptions
 
 LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+AGGREGATE_COLUMNS = (
+    *("method", "task", "runtime", "model", "seeds", "base", "deployed", "delta_pp", "std_pp"),
+    *("ci95_pp", "fallbacks", "min_p_holm"),
+)
+BOOTSTRAP_DRAW_RANGE = range(100, 10_000_001)
 
 
-def add_job_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
-    add_log_level(parser)
-    for add_group in (
-        _add_method_options,
-        _add_data_options,
-        _add_reflection_options,
-        _add_run_options,
-    ):
-        add_group(parser)
+def add_optimize_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "ovl optimize run --method NAME --dataset NAME_OR_FILE --out DIR [options]"
+    parser.epilog = (
+        "--prompts sets the prompts that the search starts from.\n\n"
+        "examples:\n  ovl optimize run --method gepa --dataset questions.csv --out jobs/first\n"
+        "  ovl optimize run --method maspo --dataset hotpotqa --topology sequential --seed 1 "
+        "--out jobs/maspo-1"
+    )
+    parser.add_argument("-q", "--quiet", **FLAG, help="show no progress")
+    _add_log_level(parser)
+    _add_job_options(parser)
+    _add_data_options(parser)
+    _add_reflection_options(parser)
+    _add_run_options(parser)
+    add_solver_options(parser)
 
 
-def add_log_level(parser: argparse.ArgumentParser) -> None:
+def _add_log_level(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--log-level",
         type=str.upper,
         choices=LOG_LEVELS,
         default="INFO",
         metavar="LEVEL",
-        help="WARNING or above says less (default: INFO)",
+        help="WARNING or above hides progress, and ERROR aggregate's warnings (default: INFO)",
     )
 
 
-def _add_method_options(parser: argparse.ArgumentParser) -> None:
+def _add_job_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("job").add_argument
-    add("--method", required=True, metavar="NAME", help=", ".join(METHODS))
+    add("--method", required=True, metavar="NAME", help=f"the optimizer: {', '.join(METHODS)}")
     add("--method-set", **KEY_VALUE_OPTION, help="a setting of the method; see ovl list optimizers")
-    add("--out", required=True, type=Path, metavar="DIR", help="a new job, or one to go on with")
-    add("--seed", type=_parse_seed, default=0, metavar="N", help="the optimizer's (default: 0)")
+    add("--out", required=True, type=Path, metavar="DIR", help="a new job, or one to resume")
     add(
-        "--budget",
-        type=positive_number(int),
-        default=600,
+        "--seed",
+        type=_parse_seed,
+        default=0,
         metavar="N",
-        help="the most rollouts that the search may spend (default: 600)",
+        help="the optimizer's seed; it does not change the splits (default: 0)",
     )
+    add("--budget", **COUNT, default=600, help="the search's limit of rollouts (default: 600)")
     add(
         "--phase",
         choices=("all", "optimize", "validate", "test"),
         default="all",
-        help="only the search, the choice between seed and candidate, or the test",
+        help="run only the search, the choice between the seed prompts and the best candidate, "
+        "or the test (default: all)",
     )
-    add("--framework", metavar="NAME", help="run the team as that framework would")
-    add("--allow-any-cell", action="store_true", help="has no effect: any cell runs")
+    add("--framework", metavar="NAME", help="run the team like this MAS-PromptBench framework")
+    add("--allow-any-cell", **FLAG, help="MAS-PromptBench's flag; has no effect, as any job runs")
 
 
 def _add_data_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("data").add_argument
-    add("--dataset", required=True, metavar="NAME_OR_FILE", help="a benchmark, or your own table")
-    add("--question", metavar="TEXT", help="what to ask of rows that have no question")
-    add("--schema", metavar="FILE", help="answer as JSON that fits this JSON Schema")
-    add("--scorer", metavar="NAME", help="for your own data (default: by each row's answer)")
-    add("--set", **KEY_VALUE_OPTION, help="a setting of the benchmark, such as tolerance=0.05")
-    add("--judge-config", metavar="FILE", help="a judge's YAML file or preset")
-    add("--allow-code", action="store_true", help="let scoring run code, in the sandbox")
-    add("--split-seed", type=_parse_seed, default=0, metavar="N", help="for splits that are drawn")
+    group = parser.add_argument_group("data")
+    add = group.add_argument
+    add(
+        "--dataset",
+        required=True,
+        metavar="NAME_OR_FILE",
+        help="a benchmark, or a table of your own with answers",
+    )
+    add_shared_options(group, "--question", "--schema", "--set")
+    add_shared_options(group, "--scorer", "--judge-config", "--allow-code")
+    add(
+        "--split-seed",
+        type=_parse_seed,
+        default=0,
+        metavar="N",
+        help="the seed for splits that the data does not give (default: 0)",
+    )
     add(
         "--split-sizes",
         type=_parse_split_sizes,
         metavar="TRAIN,VALIDATION,TEST",
-        help="the most rows of each (default, where they are drawn: 150,50,100)",
+        help="the maximum rows of each split (default, for splits that are drawn: 150,50,100)",
     )
 
 
@@ -102,36 +121,39 @@ def _add_reflection_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--reflection-model",
         metavar="NAME",
-        help="writes the new prompts (default: REFLECTION_MODEL_ID, or the task model)",
+        help="the model that writes new prompts: a name on the task model's server, PROVIDER/NAME "
+        "or a key of services.models (default: REFLECTION_MODEL_ID, else the entry called "
+        "reflection, else the task model)",
     )
     add(
         "--reflection-base-url",
         metavar="URL",
-        help="its server (default: REFLECTION_MODEL_BASE_URL); the key is REFLECTION_MODEL_API_KEY",
+        help="the reflection model's own server (default: REFLECTION_MODEL_BASE_URL); its key is "
+        "REFLECTION_MODEL_API_KEY, never the task model's",
     )
     add(
         "--reflection-context-limit",
-        type=positive_number(int),
-        metavar="N",
-        help="its window in tokens (default: REFLECTION_CONTEXT_LIMIT, or what its server says)",
+        **COUNT,
+        help="the reflection model's context window in tokens "
+        "(default: REFLECTION_CONTEXT_LIMIT, else what its server reports)",
     )
 
 
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("running").add_argument
-    add("--num-proc", metavar="N", type=positive_number(int), help="rollouts at once (default: 4)")
-    add("--task-endpoints", metavar="URL,URL", help="another name for --base-url")
+    group = parser.add_argument_group("run")
+    add = group.add_argument
+    add_shared_options(group, "--num-proc", "--prices")
+    add("--task-endpoints", metavar="URL,URL", help="MAS-PromptBench's name for --base-url")
     add(
-        "--prices",
-        metavar="IN,OUT",
-        type=parse_prices,
-        help="the task model's, for a million tokens",
+        "--evaluation-cache",
+        type=Path,
+        metavar="DIR",
+        help="share the seed prompts' evaluations between jobs with one solver, dataset and seed",
     )
-    add("--evaluation-cache", type=Path, metavar="DIR", help="share baselines between jobs")
     add(
         "--accept-unusable",
-        action="store_true",
-        help="if validation rows keep failing, keep the seed and go on to the test",
+        **FLAG,
+        help="if validation rows keep failing, keep the seed prompts and go on to the test",
     )
 
 
@@ -148,17 +170,6 @@ def _parse_split_sizes(text: str) -> list[int]:
     return [int(size) for size in sizes]
 
 
-def add_optimize_run_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "ovl optimize run --method NAME --dataset NAME_OR_FILE --out DIR [options]"
-    parser.epilog = (
-        "examples:\n  ovl optimize run --method gepa --dataset questions.csv --out jobs/first\n"
-        "  ovl optimize run --method maspo --dataset hotpotqa --topology sequential --seed 1 "
-        "--out jobs/maspo-1"
-    )
-    add_job_options(parser)
-    add_solver_options(parser)
-
-
 def optimize_run_command(args: argparse.Namespace) -> int:
     from openvlharness.cli.reporting import JobProgressBar
     from openvlharness.optimizers.job import run_job
@@ -166,25 +177,27 @@ def optimize_run_command(args: argparse.Namespace) -> int:
     from openvlharness.runtime import Runtime
 
     logging.getLogger("openvlharness").setLevel(args.log_level)
-    order = _job_spec_from_args(args)
+    spec = _job_spec_from_args(args)
     quiet = args.quiet or args.log_level not in ("DEBUG", "INFO")
     try:
         with Runtime() as runtime, JobProgressBar(quiet=quiet) as progress:
-            run_job(order, runtime, progress, progress.on_status)
+            run_job(spec, runtime, progress, progress.on_status)
     except (KeyboardInterrupt, OvlError) as error:
         if progress.status and not isinstance(error, InputError):
-            print("What is finished is kept; the same command goes on from here.", file=sys.stderr)
+            print("Finished work is kept; run the same command again to resume.", file=sys.stderr)
         raise
-    view = job_report(order.out, running=False)
+    report = job_report(spec.out, running=False)
     if not quiet:
-        print(_format_job_summary(view, order.out), file=sys.stderr)
-    print(json.dumps(line := result_line(order.out)))
-    if line["status"] == "incomplete":
+        print(_format_job_summary(report, spec.out), file=sys.stderr)
+    print(json.dumps(result := result_line(spec.out)))
+    if result["status"] == "incomplete":
         raise OvlError(
-            f"some test rows could not be scored ({view['error']}); run the same command again"
+            f"some test rows could not be scored ({report['error']}); run the same command again"
         )
-    if line["status"] == "failed":
-        raise OvlError(f"the search ended on {view['search']['error']}; run the same command again")
+    if result["status"] == "failed":
+        raise OvlError(
+            f"the search ended on {report['search']['error']}; run the same command again"
+        )
     return 0
 
 
@@ -194,13 +207,10 @@ def _job_spec_from_args(args: argparse.Namespace) -> JobSpec:
 
     if args.task_endpoints and args.base_url:
         raise InputError("--task-endpoints is another name for --base-url; give one of them")
+    # Here --seed is the optimizer's, and not the seed that draws an evaluation's rows.
     settings = {k: v for k, v in evaluation_settings(args).items() if k != "seed"}
-    options = replace(
-        overrides_from_args(args),
-        base_url=args.task_endpoints or args.base_url,
-        prices=args.prices,
-        evaluation=settings,
-    )
+    base_url = args.task_endpoints or args.base_url
+    options = overrides_from_args(args, base_url=base_url, prices=args.prices, evaluation=settings)
     config = load_config(args.config, options)
     return JobSpec(
         method=args.method,
@@ -221,74 +231,77 @@ def _job_spec_from_args(args: argparse.Namespace) -> JobSpec:
 
 
 def _reflection_options(args: argparse.Namespace, config: Config) -> ReflectionModelOptions:
+    """The reflection model's name, server, key and context limit, from flags and variables."""
     from openvlharness.config.models import find_provider
     from openvlharness.config.variables import dotenv_chose, dotenv_values
     from openvlharness.optimizers.spec import ReflectionModelOptions
 
     def variable(name: str) -> str | None:
-        return os.environ.get(f"REFLECTION_{name}", "").strip() or None
+        return os.environ.get(name, "").strip() or None
 
-    if (limit := variable("CONTEXT_LIMIT")) and not (limit.isdecimal() and int(limit)):
+    if (limit := variable("REFLECTION_CONTEXT_LIMIT")) and not (limit.isdecimal() and int(limit)):
         raise InputError("REFLECTION_CONTEXT_LIMIT must be a whole number of tokens, above 0")
-    server = None if find_provider(args.reflection_model) else variable("MODEL_BASE_URL")
-    server, key = args.reflection_base_url or server, variable("MODEL_API_KEY")
-    # With no server of its own, the reflection model is on the task model's.
+    server = None if find_provider(args.reflection_model) else variable("REFLECTION_MODEL_BASE_URL")
+    server, key = args.reflection_base_url or server, variable("REFLECTION_MODEL_API_KEY")
+    # With no server of its own, the reflection model uses the task model's. A server that
+    # .env chose gets only the key in .env.
     main = config.services.models[config.main_model]
     if dotenv_chose(server or main.base or (main.discovery and main.discovery.file) or ""):
         key = dotenv_values().get("REFLECTION_MODEL_API_KEY", "").strip() or None
     return ReflectionModelOptions(
-        args.reflection_model or variable("MODEL_ID"),
+        args.reflection_model or variable("REFLECTION_MODEL_ID"),
         server,
         key,
         args.reflection_context_limit or (int(limit) if limit else None),
     )
 
 
-def _format_job_summary(view: Json, out: Path) -> str:
+def _format_job_summary(report: Json, out: Path) -> str:
+    """Format a job's report for the terminal: warnings, verdict, cost and output files."""
     from openvlharness.optimizers.folder import JobFolder
 
-    folder, total, budget = JobFolder(out), view["usage"]["total"], view["budget"]
+    folder, total, budget = JobFolder(out), report["usage"]["total"], report["budget"]
     cost = "" if total["cost"] is None else f", cost {total['cost']:.4g}"
-    if cost and any(line["calls"] and line["cost"] is None for line in view["usage"].values()):
+    if cost and any(line["calls"] and line["cost"] is None for line in report["usage"].values()):
         cost += " for the models that have prices"
     tokens = total["input_tokens"] + total["output_tokens"]
-    lines = [f"! {warning}" for warning in view["warnings"]]
-    if view["state"] == "finished":
-        lines.append("{label}: {headline}. {detail}".format(**view["verdict"]))
+    lines = [f"! {warning}" for warning in report["warnings"]]
+    if report["state"] == "finished":
+        lines.append("{label}: {headline}. {detail}".format(**report["verdict"]))
     lines.append(
         f"Spent {budget['charged']:,} of {budget['maximum']:,} rollouts on the search; "
         f"{total['calls']:,} model calls and {tokens:,} tokens in all{cost}."
     )
-    if view["selection"] and view["selection"]["selected_candidate"]:
+    if report["selection"] and report["selection"]["selected_candidate"]:
         lines.append(f"Use the prompts with: --prompts {folder.prompts_file}")
     return "\n".join(one_line(line, 800) for line in [*lines, f"Report: {folder.report_file}"])
-
-
-AGGREGATE_COLUMNS = (
-    *("method", "task", "runtime", "model", "seeds", "base", "deployed", "delta_pp", "std_pp"),
-    *("ci95_pp", "fallbacks", "min_p_holm"),
-)
-BOOTSTRAP_DRAW_RANGE = range(100, 10_000_001)
 
 
 def add_optimize_aggregate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "example:\n  ovl optimize aggregate jobs/ --include-nonconformant"
     add = parser.add_argument
-    add("roots", nargs="+", type=Path, metavar="ROOT", help="folders to search for result.json")
-    add("--out", type=Path, metavar="FILE", help="also write everything as JSON")
-    add("--bootstrap", type=int, default=10_000, metavar="N", help="draws (default: 10000)")
+    add("roots", nargs="+", type=Path, metavar="ROOT", help="directories to search for result.json")
+    add("--out", type=Path, metavar="FILE", help="also write the full summary as JSON")
+    add(
+        "--bootstrap",
+        type=int,
+        default=10_000,
+        metavar="N",
+        help="the number of bootstrap resamples for the interval (default: 10000)",
+    )
     add(
         "--family",
         choices=("task", "method", "none"),
         default="task",
-        help="the cells whose p-values are adjusted together (default: one task and model)",
+        help="the cells whose p-values get Holm's correction together: those of one task and "
+        "model (the default), of one method and model, or each cell alone",
     )
     add(
         "--include-nonconformant",
-        action="store_true",
-        help="also count jobs off the published protocol, such as those on your own data",
+        **FLAG,
+        help="also count jobs that depart from the published protocol, as those on your data do",
     )
-    add_log_level(parser)
+    _add_log_level(parser)
 
 
 def optimize_aggregate_command(args: argparse.Namespace) -> int:
@@ -306,10 +319,10 @@ def optimize_aggregate_command(args: argparse.Namespace) -> int:
     if out := args.out and args.out.expanduser():
         check_writable(out)
         if out.name == "result.json" or out.with_name("job.json").exists():
-            raise InputError(f"{out}: this is a job's place; write the summary elsewhere")
+            raise InputError(f"{out}: this path belongs to a job; write the summary elsewhere")
     roots = [root.expanduser() for root in args.roots]
     if not (results := read_results(roots, args.include_nonconformant, warn)):
-        hint = "" if args.include_nonconformant else "; --include-nonconformant takes in any job"
+        hint = "" if args.include_nonconformant else "; --include-nonconformant counts any job"
         raise OvlError(f"there is no finished job to count{hint}")
     summary = aggregate_jobs(results, args.bootstrap, args.family)
     if out:
@@ -324,12 +337,12 @@ def optimize_aggregate_command(args: argparse.Namespace) -> int:
 
 
 def _cell_lines(cell: Json) -> Iterator[str]:
-    """The cell's line, and then one for each seed in the same columns."""
+    """Tab-separated lines for a cell (jobs that differ only in seed): its mean, then each seed."""
     grid, seeds = cell["grid_cell"], cell["per_seed"]
     runtime = "{topology}/{framework}/{communication}/{team_size}".format(**grid)
     names = [one_line(text) for text in (grid["method"], grid["task"], runtime, grid["task_model"])]
     interval, adjusted = cell["confidence_interval_delta_pp"], cell["per_seed_mcnemar_p_holm"]
-    figures = [
+    values = [
         ",".join(str(seed["seed"]) for seed in seeds),
         *(_format_number(cell[key], ".4f") for key in ("macro_baseline", "macro_deployed")),
         _format_number(cell["mean_delta_pp"], "+.2f"),
@@ -338,31 +351,35 @@ def _cell_lines(cell: Json) -> Iterator[str]:
         str(cell["fallbacks"]),
         _format_number(adjusted and min(adjusted), ".4g"),
     ]
-    yield "\t".join(names + figures)
+    yield "\t".join(names + values)
     for index, seed in enumerate(seeds):
-        figures = [
+        values = [
             f"seed {seed['seed']}",
             *(_format_number(seed[key], ".4f") for key in ("baseline_mean", "deployed_mean")),
             _format_number(seed["delta_pp"], "+.2f"),
             *("-", "-", one_line(seed["fallback_reason"] or "-")),
             _format_number(adjusted and adjusted[index], ".4g"),
         ]
-        yield "\t".join([""] * len(names) + figures)
+        yield "\t".join([""] * len(names) + values)
 
 
-def _format_number(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
+def _format_number(value: float | None, spec: str) -> str:
+    return "-" if value is None else format(value, spec)
 
 
 def add_draft_prompts_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("task", metavar="TASK", help="what the team will be asked, in words or as a text file")
-    add("--out", type=Path, required=True, metavar="FILE", help="a new file, for --prompts")
+    add("--out", type=Path, required=True, metavar="FILE", help="a new file, to use with --prompts")
     add("--config", metavar="FILE", help="a configuration with the team, the model or both")
     add("--topology", choices=TOPOLOGIES, help="the team to write for (default: single)")
-    add("--team-size", type=positive_number(int), metavar="N", help="how many members (default: 4)")
-    add("--model", metavar="NAME", help="the model that writes (default: PROMPT_GEN_MODEL)")
-    add("--base-url", metavar="URL", help="its server (default: PROMPT_GEN_BASE_URL)")
+    add_shared_options(parser, "--team-size")
+    add(
+        "--model",
+        metavar="NAME",
+        help="the model that writes (default: PROMPT_GEN_MODEL, else the configuration's)",
+    )
+    add("--base-url", metavar="URL", help="that model's server (default: PROMPT_GEN_BASE_URL)")
 
 
 def draft_prompts_command(args: argparse.Namespace) -> int:
@@ -379,39 +396,43 @@ def draft_prompts_command(args: argparse.Namespace) -> int:
         raise InputError(f"{args.out}: this exists already; name a new file")
     check_writable(args.out)
     options = ConfigOverrides(
-        args.model, args.base_url, topology=args.topology, team_size=args.team_size
+        model=args.model, base_url=args.base_url, topology=args.topology, team_size=args.team_size
     )
     config = load_config(args.config, options)
     team = config.team.model_copy(update={"topology": config.team.topology or "single"})
-    cast = resolve_team(team)
-    general = {role: cast.resolved_roles[role].prompt for role in cast.members.values()}
+    resolved = resolve_team(team)
+    generic = {role: resolved.resolved_roles[role].prompt for role in resolved.members.values()}
     if writer := _drafting_model_entry(args):
         config = load_config({"services": {"models": {"writer": writer}}})
     with Runtime() as runtime:
         model = ConfiguredModels(config, runtime).get()
-        print(f"Asking {model.name} for {pluralize(len(general), 'prompt')}", file=sys.stderr)
-        prompts = runtime.run(draft_prompts(model, task, str(team.topology), general, Context()))
+        print(f"Asking {model.name} for {pluralize(len(generic), 'prompt')}", file=sys.stderr)
+        prompts = runtime.run(draft_prompts(model, task, str(team.topology), generic, Context()))
     write_prompts(args.out, prompts, {"task": task, "drafted_by": model.name})
     print(args.out)
     return 0
 
 
-def _read_task(given: str) -> str:
-    if os.path.isfile(given) or (" " not in given and Path(given).suffix):  # noqa: PTH113
-        given = read_text(Path(given))
-    if not given.strip():
+def _read_task(task: str) -> str:
+    """The task's description: the argument itself, or the content of the file that it names."""
+    if os.path.isfile(task) or (" " not in task and Path(task).suffix):  # noqa: PTH113
+        task = read_text(Path(task))
+    if not task.strip():
         raise InputError("the task is empty; say what the team will be asked")
-    return given.strip()
+    return task.strip()
 
 
 def _drafting_model_entry(args: argparse.Namespace) -> Json:
-    """The model that the PROMPT_GEN variables name. Their key goes only to their own server."""
+    """A `services.models` entry from the PROMPT_GEN_* variables, or {} if they do not apply.
+
+    PROMPT_GEN_API_KEY is sent only to the server that those variables name.
+    """
     from openvlharness.config.models import find_provider
     from openvlharness.config.variables import key_for
 
     name, base = os.environ.get("PROMPT_GEN_MODEL"), os.environ.get("PROMPT_GEN_BASE_URL")
-    chooser = "PROMPT_GEN_BASE_URL" if base else "PROMPT_GEN_MODEL"
-    key = key_for(chooser, "PROMPT_GEN_API_KEY") or None
+    address_variable = "PROMPT_GEN_BASE_URL" if base else "PROMPT_GEN_MODEL"
+    key = key_for(address_variable, "PROMPT_GEN_API_KEY") or None
     if not (name or base) or (args.model and find_provider(args.model) and not args.base_url):
         return {}
     if args.base_url and args.base_url != base:

@@ -1,6 +1,4 @@
-"""Command-line options shared by several commands: solver, team, evaluation and KEY=VALUE
-settings.
-"""
+"""Command-line options that several commands share, and their conversion to configuration."""
 
 from __future__ import annotations
 
@@ -8,7 +6,6 @@ import argparse
 import json
 import math
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +14,26 @@ from openvlharness.base.text import Json
 if TYPE_CHECKING:
     from openvlharness.config.load import ConfigOverrides
 
+TOPOLOGIES = ("single", "independent", "sequential", "centralized", "decentralized")
+
+
+def positive_number(kind: Callable[[str], float]) -> Callable[[str], float]:
+    """Make an argparse type that accepts a finite int or float above zero."""
+
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError("must be above 0")
+        return value
+
+    return number
+
 
 def parse_key_value(text: str) -> tuple[str, Any]:
-    """An argument type. Unless it is null or a list, the value is left to its setting to read."""
+    """Parse a `KEY=VALUE` argument.
+
+    `null`, lists and objects are read as JSON. Any other value stays a string, which the
+    setting's own type converts.
+    """
     key, equals, value = text.partition("=")
     if not (key.strip() and equals):
         raise argparse.ArgumentTypeError("expected KEY=VALUE")
@@ -30,213 +44,236 @@ def parse_key_value(text: str) -> tuple[str, Any]:
         raise argparse.ArgumentTypeError(f"the value of {key} is not valid JSON") from None
 
 
-KEY_VALUE_OPTION: dict[str, Any] = {
+def parse_prices(text: str) -> dict[str, float]:
+    """Parse `IN,OUT[,CACHED]` into the `prices` section of a model's configuration."""
+    try:
+        if len(prices := [float(price) for price in text.split(",")]) in (2, 3):
+            return dict(zip(("input", "output", "cached_input"), prices, strict=False))
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError("expected two numbers, as in 0.25,2")
+
+
+# Keyword arguments of `add_argument` for the common kinds of option.
+FLAG: Json = {"action": "store_true"}
+COUNT: Json = {"metavar": "N", "type": positive_number(int)}
+MULTIPLE: Json = {"nargs": "+", "action": "extend"}
+KEY_VALUE_OPTION: Json = {
     "metavar": "KEY=VALUE",
     "type": parse_key_value,
     "action": "append",
     "default": [],
 }
-"""The keywords of `add_argument` for such a flag."""
+
+SHARED_OPTIONS: dict[str, tuple[Json, str]] = {
+    "--config": (
+        {"metavar": "FILE"},
+        "a YAML or JSON configuration, or a preset's name; the other options override it",
+    ),
+    "--cache": (
+        {"choices": ("on", "off", "replay")},
+        "reuse cached tool results, bypass the cache, or use only the cache (default: on)",
+    ),
+    "--unconfined-code": (FLAG, "run model-written code with no sandbox, with all your rights"),
+    "--max-seconds": (
+        {"metavar": "N", "type": positive_number(float)},
+        "answer a question within about N seconds",
+    ),
+    "--max-total-tokens": (COUNT, "spend at most about N tokens on a question"),
+    "--team-size": (COUNT, "the number of members, from 1 to 100 (default: 4)"),
+    "--communication": (
+        {"choices": ("freeform", "semi_structured", "structured_soft")},
+        "how members report: in plain text, tagged sections or JSON (default: freeform)",
+    ),
+    "--question": (
+        {"metavar": "TEXT"},
+        "the question for each file of a directory, or for rows that have none",
+    ),
+    "--schema": ({"metavar": "FILE"}, "answer with JSON that is valid under this JSON Schema"),
+    "--set": (
+        KEY_VALUE_OPTION,
+        "a setting of the benchmark, such as tolerance=0.05; may be repeated",
+    ),
+    "--scorer": (
+        {"metavar": "NAME"},
+        "one scorer for all rows of your own data (default: chosen by each row's answer)",
+    ),
+    "--judge-config": (
+        {"metavar": "FILE"},
+        "a judge's YAML file, or the preset judge or judge_no_judge "
+        "(default: JUDGE_MODEL and JUDGE_API_BASE)",
+    ),
+    "--allow-code": (FLAG, "let scoring run a prediction's or a dataset's code, in the sandbox"),
+    "--num-proc": (COUNT, "the number of rows to run concurrently (default: 4)"),
+    "--prices": (
+        {"metavar": "IN,OUT", "type": parse_prices},
+        "the model's prices per million input and output tokens; a third is for cached input",
+    ),
+}
+"""The `add_argument` keywords and the help text of each flag that several commands have."""
 
 
-TOPOLOGIES = ("single", "independent", "sequential", "centralized", "decentralized")
-COMMUNICATION_FORMATS = ("freeform", "semi_structured", "structured_soft")
+def add_shared_options(group: argparse._ActionsContainer, *flags: str, **extra: Any) -> None:
+    """Add flags from `SHARED_OPTIONS` to a parser or group, with `extra` keywords for each."""
+    for flag in flags:
+        keywords, text = SHARED_OPTIONS[flag]
+        group.add_argument(flag, **keywords, **extra, help=text)
 
 
 def add_solver_options(parser: argparse.ArgumentParser, *, several_teams: bool = False) -> None:
-    add = parser.add_argument_group("solver").add_argument
-    add("--config", metavar="FILE", help="a YAML configuration; the other options override it")
+    """Add the options that choose the model, strategy, tools and team.
+
+    With `several_teams`, each team option takes a list, for a sweep over the values.
+    """
+    solver = parser.add_argument_group("solver")
+    add_shared_options(solver, "--config")
+    add = solver.add_argument
     add(
         "--model",
         metavar="NAME",
-        help="a served name (with --base-url), PROVIDER/NAME, a hub model or a folder",
+        help="a served name (with --base-url), PROVIDER/NAME, a Hugging Face model or a directory",
     )
     add(
         "--base-url",
         metavar="URL",
-        help="an OpenAI-compatible server, several with commas between them, or a serve.json "
+        help="an OpenAI-compatible server, a comma-separated list of servers, or a serve.json "
         "that lists them; the key is MODEL_API_KEY",
     )
     add(
         "--strategy",
         choices=("tools", "guided", "code", "direct"),
-        help="who picks the tools: the model, the harness or nobody (default: by the model)",
-    )
-    add("--tools", metavar="A,B", help="the tools to offer, or none (default: the installed ones)")
-    add_cache_option(add)
-    add(
-        "--unconfined-code",
-        action="store_true",
-        help="run model-written code with no sandbox, with all your rights",
-    )
-    team = parser.add_argument_group("team")
-    add = (
-        partial(team.add_argument, nargs="+", action="extend")
-        if several_teams
-        else team.add_argument
+        help="how tools are used: the model calls them, the harness picks them, the model writes "
+        "Python, or not at all (default: chosen for the model)",
     )
     add(
-        "--topology",
-        choices=(*TOPOLOGIES, "none"),
-        help="answer as a team: by a vote, in stages, under a manager or in a debate",
+        "--tools",
+        metavar="A,B",
+        help="the tools to offer, or none (default: the installed tools that stay on this machine)",
     )
-    add("--team-size", type=positive_number(int), metavar="N", help="how many members (default: 4)")
-    add(
-        "--communication",
-        choices=COMMUNICATION_FORMATS,
-        help="how members report: in plain text, tagged sections or JSON (default: freeform)",
-    )
+    add_shared_options(solver, "--cache", "--unconfined-code")
+    team, values = parser.add_argument_group("team"), MULTIPLE if several_teams else {}
     team.add_argument(
-        "--prompts", metavar="FILE", help="prompts by role, or a folder of ROLE.txt files"
+        "--topology",
+        **values,
+        choices=(*TOPOLOGIES, "none"),
+        help="answer as a team: one agent, a vote, a pipeline, a manager with workers or a debate; "
+        "none overrides a configured team",
+    )
+    add_shared_options(team, "--team-size", "--communication", **values)
+    team.add_argument(
+        "--prompts",
+        metavar="FILE",
+        help="a YAML or JSON file of prompts by role, or a directory of ROLE.txt files",
     )
 
 
-def add_cache_option(add: Callable[..., object]) -> None:
-    add(
-        "--cache",
-        choices=("on", "off", "replay"),
-        help="reuse tools' earlier results, ignore them, or use nothing else (default: on)",
-    )
-
-
-def overrides_from_args(args: argparse.Namespace) -> ConfigOverrides:
+def overrides_from_args(args: argparse.Namespace, **extra: Any) -> ConfigOverrides:
+    """Convert the parsed solver options to configuration overrides, updated with `extra`."""
     from openvlharness.config.load import ConfigOverrides, parse_tool_names
 
-    return ConfigOverrides(
-        model=args.model,
-        base_url=args.base_url,
-        strategy=args.strategy,
-        tools=None if args.tools is None else parse_tool_names(args.tools),
-        unconfined_code=args.unconfined_code,
-        cache=args.cache,
-        topology=args.topology,
-        team_size=args.team_size,
-        communication=args.communication,
-        prompts=args.prompts,
-    )
-
-
-def positive_number(kind: Callable[[str], float]) -> Callable[[str], float]:
-    """An argument type: an int or float above zero."""
-
-    def number(text: str) -> float:
-        if not 0 < (value := kind(text)) < math.inf:
-            raise argparse.ArgumentTypeError("must be above 0")
-        return value
-
-    return number
+    names = "model base_url strategy unconfined_code cache topology team_size communication prompts"
+    values = {name: getattr(args, name) for name in names.split()}
+    values["tools"] = None if args.tools is None else parse_tool_names(args.tools)
+    return ConfigOverrides(**values | extra)
 
 
 def add_eval_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print the summaries as JSON")
-    parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
-    parser.add_argument("--default-config", help=argparse.SUPPRESS)
-    for add_group in (
-        _add_data_options,
-        _add_row_options,
-        _add_scoring_options,
-        _add_run_options,
-        _add_output_options,
-    ):
-        add_group(parser)
+    """Add the options of an evaluation run, which `ovl eval` and `ovl sweep` both take."""
+    output = parser.add_argument_group("output").add_argument
+    output("--json", **FLAG, help="print JSON: summaries and comparisons, or a sweep's cells")
+    output("-q", "--quiet", **FLAG, help="show no progress")
+    output("--default-config", help=argparse.SUPPRESS)
 
-
-def evaluation_settings(args: argparse.Namespace) -> Json:
-    """Those that were given, so that the others come from the configuration."""
-    from openvlharness.config.schema import EvaluationSection
-
-    keys = (field.alias or name for name, field in EvaluationSection.model_fields.items())
-    given = {key: getattr(args, key, None) for key in keys} | {"settings": dict(args.set) or None}
-    return {key: value for key, value in given.items() if value is not None and value is not False}
-
-
-def _add_data_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("data").add_argument
-    many: Json = {"nargs": "+", "action": "extend"}
-    add("--data", **many, metavar="NAME", help="benchmarks, tables of your own, or a folder")
-    add("--question", metavar="TEXT", help="what to ask of each file in the folder")
-    add("--schema", metavar="FILE", help="answer as JSON that fits this JSON Schema")
-    add("--set", **KEY_VALUE_OPTION, help="a setting of the benchmark, such as tolerance=0.05")
-
-
-def _add_row_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("rows").add_argument
-    many: Json = {"nargs": "+", "action": "extend"}
-    add("--num-examples", metavar="N", type=positive_number(int), help="only the first N rows")
-    add("--shuffle", action="store_true", help="draw those N at random")
-    add("--seed", metavar="N", type=int, help="for --shuffle (default: 42)")
-    add(
-        "--draw",
-        choices=("sample", "shuffle"),
-        help="draw as OpenVLHarness does (the default), or as SpatialClaw does",
+    data = parser.add_argument_group("data")
+    data.add_argument(
+        "--data",
+        **MULTIPLE,
+        metavar="NAME",
+        help="benchmarks, tables of your own or a directory of files, run in order",
     )
-    add("--offset", metavar="N", type=int, help="pass over the first N rows")
-    add("--ids", **many, metavar="ID", help="exactly these rows")
-    add("--split", metavar="NAME", help="train, validation, test or all")
-    add("--category", **many, metavar="NAME", help="only rows of these categories")
-    add(
-        "--sample-filter",
-        choices=("all", "image_only", "text_only"),
-        help="of the chosen rows, only those with pictures, or without",
-    )
-    add("--repeats", metavar="N", type=positive_number(int), help="ask each row N times")
+    add_shared_options(data, "--question", "--schema", "--set")
+    _add_row_options(parser)
 
-
-def _add_scoring_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("scoring").add_argument
-    add("--baseline", action="store_true", help="also run the model with no tools, and compare")
-    add("--scorer", metavar="NAME", help="for your own data (default: by each row's answer)")
-    add(
-        "--judge-config",
-        metavar="FILE",
-        help="a judge's YAML file or preset (default: JUDGE_MODEL and JUDGE_API_BASE)",
+    scoring = parser.add_argument_group("scoring")
+    scoring.add_argument(
+        "--baseline", **FLAG, help="also run the model with no tools (direct), and compare"
     )
-    add("--allow-code", action="store_true", help="let scoring run code, in the sandbox")
-    add(
+    add_shared_options(scoring, "--scorer", "--judge-config", "--allow-code")
+    scoring.add_argument(
         "--mode",
         choices=("all", "infer", "eval"),
         default="all",
-        help="ask and score, only ask, or only score a stored run",
+        help="run inference and score, only run inference, or only score a stored run "
+        "(default: all)",
     )
+    _add_run_options(parser)
+    _add_file_options(parser)
+
+
+def _add_row_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("row").add_argument
+    add("--ids", **MULTIPLE, metavar="ID", help="exactly these rows; overrides every other choice")
+    add("--split", metavar="NAME", help="only this split: train, validation, test or all")
+    add("--category", **MULTIPLE, metavar="NAME", help="only rows of these categories")
+    add("--offset", metavar="N", type=int, help="skip the first N rows")
+    add("--num-examples", **COUNT, help="only the first N of the remaining rows")
+    add("--shuffle", **FLAG, help="draw those N at random")
+    add("--seed", metavar="N", type=int, help="the random seed of --shuffle (default: 42)")
+    add(
+        "--draw",
+        choices=("sample", "shuffle"),
+        help="draw as OpenVLHarness does (sample, the default) or as SpatialClaw does",
+    )
+    add(
+        "--sample-filter",
+        choices=("all", "image_only", "text_only"),
+        help="of the chosen rows, keep only those with images, or only those without",
+    )
+    add("--repeats", **COUNT, help="run each row N times; report the mean and standard deviation")
 
 
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("running").add_argument
-    add("--num-proc", metavar="N", type=positive_number(int), help="rows at once (default: 4)")
-    add("--resume", action="store_true", help="continue the newest run with these settings")
-    add("--run-dir", metavar="DIR", type=Path, help="continue this run, or start one here")
-    add("--ignore-failed", action="store_true", help="when continuing, ask failed rows again")
-    add("--max-total-tokens", metavar="N", type=positive_number(int), help="stop after N tokens")
-    add("--max-cost", metavar="X", type=positive_number(float), help="stop at this cost")
+    group = parser.add_argument_group("run")
+    add = group.add_argument
+    add_shared_options(group, "--num-proc")
+    add("--resume", **FLAG, help="resume the newest run with these settings")
+    add("--run-dir", metavar="DIR", type=Path, help="resume the run in DIR, or start one there")
+    add("--ignore-failed", **FLAG, help="when resuming, run the failed rows again")
+    add("--max-total-tokens", **COUNT, help="stop the run after N tokens; rows in flight finish")
     add(
-        "--prices",
-        metavar="IN,OUT",
-        type=parse_prices,
-        help="the model's, for a million tokens; a third is that of cached input",
+        "--max-cost",
+        metavar="X",
+        type=positive_number(float),
+        help="stop the run at this cost; needs the model's prices",
     )
-    add("--workers", metavar="N", type=positive_number(int), help="start N Dask workers here")
+    add_shared_options(group, "--prices")
+    add("--workers", **COUNT, help="start N Dask workers on this machine")
     add("--scheduler", metavar="ADDRESS", help="run the rows on this Dask cluster")
 
 
-def _add_output_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("files").add_argument
-    add("--work-dir", metavar="DIR", help="where runs are kept (default: outputs)")
-    add("--run-tag", metavar="TAG", help="the end of a new run's name")
-    add("--save-html", metavar="N|all", help="write a report for the first N rows")
+def _add_file_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("file").add_argument
+    add("--work-dir", metavar="DIR", help="the directory for runs (default: outputs)")
+    add("--run-tag", metavar="TAG", help="the suffix of a new run's name")
+    add("--save-html", metavar="N|all", help="write an HTML report for each of the first N rows")
     add(
         "--save-images",
         choices=("files", "base64", "none"),
-        help="how trajectories hold their pictures (default: files)",
+        help="how saved trajectories hold their images (default: files)",
     )
-    add("--save-raw-trace", action="store_true", help="export the model's own tokens as text")
-    add("--incremental-json", action="store_true", help="append a line as each row finishes")
-    add("--keep-file-db", action="store_true", help="has no effect: the row store is always kept")
+    add(
+        "--save-raw-trace",
+        **FLAG,
+        help="write the last exchange as decoded from vLLM's token ids (qwen3-vl-8b-instruct only)",
+    )
+    add("--incremental-json", **FLAG, help="append a JSON line as each row finishes")
+    add("--keep-file-db", **FLAG, help="has no effect: the row store is always kept")
 
 
-def parse_prices(text: str) -> dict[str, float]:
-    try:
-        if len(given := [float(price) for price in text.split(",")]) in (2, 3):
-            return dict(zip(("input", "output", "cached_input"), given, strict=False))
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError("expected two numbers, as in 0.25,2")
+def evaluation_settings(args: argparse.Namespace) -> Json:
+    """The `evaluation` keys that flags set. The other keys keep their configured values."""
+    from openvlharness.config.schema import EvaluationSection
+
+    keys = (field.alias or name for name, field in EvaluationSection.model_fields.items())
+    values = {key: getattr(args, key, None) for key in keys} | {"settings": dict(args.set) or None}
+    return {key: value for key, value in values.items() if value is not None and value is not False}

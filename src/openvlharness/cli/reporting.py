@@ -31,12 +31,26 @@ from openvlharness.evaluation.summary import (
 from openvlharness.optimizers.budget import JobStatus, sum_usage
 from openvlharness.trajectory.events import NoteRecorded, ProgressUpdated, TrajectoryEvent
 
-BAR_WIDTH = 24  # characters, where there is room
-LOG_INTERVAL_SECONDS = 30  # between lines, where there is no terminal to redraw
+BAR_WIDTH = 24  # in characters, if the terminal has room
+LOG_INTERVAL_SECONDS = 30  # between progress lines when stderr is not a terminal
+MAX_BREAKDOWN_VALUES = 25
+MAX_LISTED_IDS = 12
+FAILURE_LABELS = {
+    "limit": "reached a limit",
+    "no_answer": "gave no answer",
+    "rejected": "refused by the model",
+    "unavailable": "server unavailable",
+    "bad_row": "could not be read",
+    "crashed": "crashed",
+}
 
 
 class EvalProgressBar(EvalCallbacks):
-    """Each notice is given once. `last` is the summary of the newest data set."""
+    """Shows an evaluation's progress on stderr: a live bar on a terminal, else periodic lines.
+
+    Each distinct notice or warning is printed once. `last_summary` is the summary of the dataset
+    that started last.
+    """
 
     def __init__(self, *, quiet: bool = False) -> None:
         self.last_summary: Summary | None = None
@@ -68,14 +82,13 @@ class EvalProgressBar(EvalCallbacks):
         if off:
             self.on_notice(format_disabled_tools(off))
         for warning in warnings:
-            self._print_once(f"! {warning}", "yellow")
+            self._warn(warning)
 
     def on_event(self, event: TrajectoryEvent) -> None:
         super().on_event(event)
         note, is_due = event.body, time.monotonic() > self._next_retry
-        if (
-            is_due and isinstance(note, NoteRecorded) and note.kind == "retry"
-        ):  # or it would seem stuck
+        # Without a notice now and then, a run that is retrying would seem to hang.
+        if is_due and isinstance(note, NoteRecorded) and note.kind == "retry":
             self._next_retry = time.monotonic() + LOG_INTERVAL_SECONDS
             self.on_notice(note.text)
 
@@ -92,11 +105,11 @@ class EvalProgressBar(EvalCallbacks):
         self.last_summary, self._done_before = summary, summary.done
         self._start = self._logged = time.monotonic()
         if 0 < summary.done < summary.rows:
-            self.on_notice(f"{summary.benchmark}: going on after {summary.done:,} finished rows")
+            self.on_notice(f"{summary.benchmark}: resuming after {summary.done:,} finished rows")
 
     def on_progress(self, summary: Summary) -> None:
         for count in summary.degradations.values():
-            self._print_once(f"! {count.example}", "yellow")
+            self._warn(count.example)
         if not self._console.is_terminal and time.monotonic() - self._logged > LOG_INTERVAL_SECONDS:
             self._logged = time.monotonic()
             self._print_once(f"{summary.benchmark}: {self._progress_text(summary)}")
@@ -105,10 +118,10 @@ class EvalProgressBar(EvalCallbacks):
         grid = Table.grid(padding=(0, 1))
         if (summary := self.last_summary) and summary.state == "running":
             name = Text(one_line(f"{summary.benchmark} {summary.solver}", 40))
-            figures = Text(self._progress_text(summary), no_wrap=True)
-            room = self._console.width - name.cell_len - figures.cell_len - 2
+            fields = Text(self._progress_text(summary), no_wrap=True)
+            room = self._console.width - name.cell_len - fields.cell_len - 2
             bar = Bar(summary.rows, summary.done, min(room, BAR_WIDTH))
-            grid.add_row(*((name, bar, figures) if room >= BAR_WIDTH // 4 else (figures,)))
+            grid.add_row(*((name, bar, fields) if room >= BAR_WIDTH // 4 else (fields,)))
         lines = Table.grid()
         lines.add_row(grid)
         for task in list(self._tasks.values())[-2:]:
@@ -116,26 +129,32 @@ class EvalProgressBar(EvalCallbacks):
         return lines
 
     def _progress_text(self, summary: Summary) -> str:
-        figures = [f"{summary.done:,}/{summary.rows:,}"]
+        fields = [f"{summary.done:,}/{summary.rows:,}"]
         if summary.row_mean is not None:
-            figures.append(f"score {summary.row_mean:.1f}")
+            fields.append(f"score {summary.row_mean:.1f}")
         if failed := sum(count.rows for count in list(summary.failures.values())):
-            figures.append(f"{failed:,} failed")
+            fields.append(f"{failed:,} failed")
         if summary.cost is not None:
-            figures.append(f"cost {summary.cost:.4g}")
+            fields.append(f"cost {summary.cost:.4g}")
         if done := summary.done - self._done_before:
             left = (time.monotonic() - self._start) / done * (summary.rows - summary.done)
-            figures.append(f"{timedelta(seconds=round(left))} left")
-        return " · ".join(figures)
+            fields.append(f"{timedelta(seconds=round(left))} left")
+        return " · ".join(fields)
 
-    def _print_once(self, text: str, style: str = "") -> None:
-        if text not in self._printed and (text.startswith("!") or not self._quiet):
+    def _warn(self, text: str) -> None:
+        self._print_once(f"! {text}", "yellow", even_if_quiet=True)
+
+    def _print_once(self, text: str, style: str = "", *, even_if_quiet: bool = False) -> None:
+        if text not in self._printed and (even_if_quiet or not self._quiet):
             self._printed.add(text)
             self._console.print(Text(one_line(text, 600), style))
 
 
 class JobProgressBar(EvalProgressBar):
-    """A bar for the budget, and then one for each evaluation. `status` is None before that."""
+    """Shows an optimizer job's progress: the rollout budget, and then each evaluation.
+
+    `status` is None until the job has started.
+    """
 
     status: JobStatus | None = None
     _activity = ""
@@ -151,7 +170,7 @@ class JobProgressBar(EvalProgressBar):
         lines = super()._render()
         if status := self.status:
             grid = Table.grid(padding=(0, 1))
-            bar = Bar(status.total, status.done, 24)
+            bar = Bar(status.total, status.done, BAR_WIDTH)
             grid.add_row(Text(status.doing), bar, Text(_job_progress_text(status)))
             lines.add_row(grid)
         return lines
@@ -159,32 +178,22 @@ class JobProgressBar(EvalProgressBar):
 
 def _job_progress_text(status: JobStatus) -> str:
     unit = "rollouts of the budget" if status.phase == "optimize" else "rows"
-    figures = [f"{status.done:,}/{status.total:,} {unit}"]
+    fields = [f"{status.done:,}/{status.total:,} {unit}"]
     if status.best_score is not None:
-        figures.append(f"best {100 * status.best_score:.1f}")
+        fields.append(f"best {100 * status.best_score:.1f}")
     if (cost := sum_usage(status.usage.as_json().values())["cost"]) is not None:
-        figures.append(f"cost {cost:.4g}")
-    return " · ".join(figures)
-
-
-MAX_BREAKDOWN_VALUES = 25  # values of one breakdown
-FAILURE_LABELS = {
-    "limit": "reached a limit",
-    "no_answer": "gave no answer",
-    "rejected": "refused by the model",
-    "unavailable": "server unavailable",
-    "bad_row": "could not be read",
-    "crashed": "crashed",
-}
+        fields.append(f"cost {cost:.4g}")
+    return " · ".join(fields)
 
 
 def format_summary(summary: Summary) -> str:
+    """Format a dataset's summary as a headline with the score, and indented detail lines."""
     return "\n".join([_headline(summary), *(f"  {line}" for line in _detail_lines(summary))])
 
 
 def _headline(summary: Summary) -> str:
-    who = ", ".join(filter(None, (summary.model, summary.solver)))
-    title = one_line(f"{summary.benchmark} ({who})" if who else summary.benchmark)
+    solver = ", ".join(filter(None, (summary.model, summary.solver)))
+    title = one_line(f"{summary.benchmark} ({solver})" if solver else summary.benchmark)
     repeats = max(1, len(summary.repeats))
     rows = pluralize(summary.done // repeats, "row") + (f" x {repeats}" if repeats > 1 else "")
     if summary.done < summary.rows:
@@ -211,11 +220,11 @@ def _detail_lines(summary: Summary) -> Iterator[str]:
         yield f"Repeats: {each} (standard deviation {summary.spread:.2f})"
     if summary.published is not None:
         yield f"Published: {summary.published:.2f} on all rows, with the paper's own prompts"
-    figures = [
+    fields = [
         f"{k} {_format_number(v)}" for k, v in summary.metrics.items() if type(v) in (int, float)
     ]
-    if figures:
-        yield one_line(f"Also: {', '.join(figures)}", 600)
+    if fields:
+        yield one_line(f"Also: {', '.join(fields)}", 600)
     yield from _breakdown_lines(summary)
     yield from _count_lines(
         "Failed", {FAILURE_LABELS.get(k, k): n for k, n in summary.failures.items()}
@@ -230,9 +239,9 @@ def _detail_lines(summary: Summary) -> Iterator[str]:
         yield one_line("Tools: " + ", ".join(f"{k} {n:,}" for k, n in summary.tools.items()), 600)
     if (usage := total_usage(summary.usage)).calls:
         tokens = f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
-        pace = f", {summary.seconds / summary.done:.1f} s a row" if summary.seconds else ""
+        speed = f", {summary.seconds / summary.done:.1f} s a row" if summary.seconds else ""
         cost = "" if summary.cost is None else f", cost {summary.cost:.4g}"
-        yield f"Usage: {pluralize(usage.calls, 'model call')}, {tokens}{pace}{cost}"
+        yield f"Usage: {pluralize(usage.calls, 'model call')}, {tokens}{speed}{cost}"
     if summary.judge:
         yield f"Judge: {summary.judge}"
     if summary.folder:
@@ -240,18 +249,18 @@ def _detail_lines(summary: Summary) -> Iterator[str]:
 
 
 def _breakdown_lines(summary: Summary) -> Iterator[str]:
-    for column, parts in summary.breakdowns.items():
-        if len(parts) < 2:
+    """The score for each value of each breakdown column, such as `category`."""
+    for column, groups in summary.breakdowns.items():
+        if len(groups) < 2:
             continue
-        listed = {
-            one_line(value, 60): part for value, part in list(parts.items())[:MAX_BREAKDOWN_VALUES]
-        }
+        listed = {one_line(value, 60): groups[value] for value in [*groups][:MAX_BREAKDOWN_VALUES]}
         width = max(map(len, listed))
         yield f"By {one_line(column, 60)}:"
-        for value, part in listed.items():
-            yield f"  {value:{width}}  {_format_number(part.score):>6}  ({pluralize(part.rows, 'row')})"
-        if len(parts) > MAX_BREAKDOWN_VALUES:
-            yield f"  and {len(parts) - MAX_BREAKDOWN_VALUES:,} more"
+        for value, group in listed.items():
+            score, rows = _format_number(group.score), pluralize(group.rows, "row")
+            yield f"  {value:{width}}  {score:>6}  ({rows})"
+        if len(groups) > MAX_BREAKDOWN_VALUES:
+            yield f"  and {len(groups) - MAX_BREAKDOWN_VALUES:,} more"
 
 
 def _count_lines(title: str, counts: Mapping[str, RowCount]) -> Iterator[str]:
@@ -263,48 +272,47 @@ def _format_number(value: float | None) -> str:
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
 
 
-MAX_LISTED_IDS = 12  # ids
-
-
 def format_comparison(comparison: RunComparison) -> str:
+    """Format a comparison as a table of runs, and each run's difference from the first."""
     title = f"{one_line(comparison.benchmark)}: compared on {pluralize(comparison.rows, 'row')}"
     if comparison.left_out:
         title += f" ({comparison.left_out:,} more are not scored in every run, or changed)"
-    sides = comparison.sides
-    rows = [_comparison_cells(side, comparison.metric) for side in sides]
+    runs = comparison.sides
+    rows = [_comparison_cells(run, comparison.metric) for run in runs]
     columns = [column for column in rows[0] if any(row[column] != "-" for row in rows)]
     lines = format_table([{column: row[column] for column in columns} for row in rows]).splitlines()
-    lines += [line for side in sides[1:] for line in _difference_lines(side, sides[0])]
+    lines += [line for run in runs[1:] for line in _difference_lines(run, runs[0])]
     warning = [f"Warning: {comparison.warning}"] if comparison.warning else []
     return "\n".join([*warning, title, *(f"  {line}" for line in lines)])
 
 
-def _comparison_cells(side: ComparedRun, metric: str | None) -> dict[str, str]:
-    is_own = side.headline is not None and not math.isclose(side.headline, side.score, abs_tol=1e-6)
+def _comparison_cells(run: ComparedRun, metric: str | None) -> dict[str, str]:
+    # The benchmark's own metric gets a column only if it differs from the mean over rows.
+    differs = run.headline is not None and not math.isclose(run.headline, run.score, abs_tol=1e-6)
     return {
-        "run": one_line(side.name, 70),
-        "score": f"{side.score:.1f}",
-        "95%": _format_interval(side.interval),
-        f"own {metric}": f"{side.headline:.1f}" if is_own else "-",
-        "tokens/row": f"{side.tokens:,.0f}",
-        "s/row": f"{side.seconds:.1f}",
-        "tools/row": f"{side.tool_calls:.1f}",
-        "cost": "-" if side.cost is None else f"{side.cost:.4g}",
-        "failed": f"{side.failed:,}" if side.failed else "-",
+        "run": one_line(run.name, 70),
+        "score": f"{run.score:.1f}",
+        "95%": _format_interval(run.interval),
+        f"own {metric}": f"{run.headline:.1f}" if differs else "-",
+        "tokens/row": f"{run.tokens:,.0f}",
+        "s/row": f"{run.seconds:.1f}",
+        "tools/row": f"{run.tool_calls:.1f}",
+        "cost": "-" if run.cost is None else f"{run.cost:.4g}",
+        "failed": f"{run.failed:,}" if run.failed else "-",
     }
 
 
-def _difference_lines(side: ComparedRun, first: ComparedRun) -> Iterator[str]:
-    change = side.difference
+def _difference_lines(run: ComparedRun, first: ComparedRun) -> Iterator[str]:
+    change = run.difference
     assert change is not None
     if change.p >= SIGNIFICANCE_LEVEL:
-        reading = "chance could explain it"
+        verdict = "chance could explain it"
     else:
-        reading = "better" if len(change.won) > len(change.lost) else "worse"
+        verdict = "better" if len(change.won) > len(change.lost) else "worse"
     yield (
-        f"{one_line(side.name, 70)} against {one_line(first.name, 70)}: "
+        f"{one_line(run.name, 70)} against {one_line(first.name, 70)}: "
         f"{change.points:+.1f} points (95%: {_format_interval(change.interval, '+')}), "
-        f"exact p = {change.p:.2g}: {reading}"
+        f"exact p = {change.p:.2g}: {verdict}"
     )
     for title, ids in (("Won", change.won), ("Lost", change.lost)):
         more = ", …" if len(ids) > MAX_LISTED_IDS else ""

@@ -11,17 +11,17 @@ import signal
 import sys
 import tempfile
 import threading
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from openvlharness.backends.web.publishers import UPLOAD_DIR_ENV_VAR, UploadFolder
 from openvlharness.base.errors import InputError, MissingExtraError, UnavailableError
 from openvlharness.cli.options import (
-    add_cache_option,
+    COUNT,
+    FLAG,
+    add_shared_options,
     add_solver_options,
     overrides_from_args,
-    positive_number,
 )
 from openvlharness.services.access import (
     ListenAddress,
@@ -44,34 +44,43 @@ if TYPE_CHECKING:
     from openvlharness.trajectory.events import TrajectoryEvent
 
 UI_PORT = 8131
+API_PORT = 8121
+WORKER_OPTIONS = ("model", "device", "threshold", "postprocessing", "local_files_only")
 
 
 def add_ui_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "example:\n  ovl ui --model openai/gpt-5.5"
+    parser.epilog = (
+        "The solver and team options are the page's initial settings.\n\n"
+        "example:\n  ovl ui --model openai/gpt-5.5"
+    )
     add = parser.add_argument
     add(
         "--port",
         metavar="N",
         type=parse_port,
         default=UI_PORT,
-        help=f"0 picks a free one (default: {UI_PORT})",
+        help=f"the port to listen on; 0 picks a free one (default: {UI_PORT})",
     )
-    add("--no-browser", action="store_true", help="print the address, but do not open it")
-    add("--work-dir", metavar="DIR", type=Path, help="where the runs are (default: outputs)")
+    add("--no-browser", **FLAG, help="print the address, but do not open it")
+    add(
+        "--work-dir",
+        metavar="DIR",
+        type=Path,
+        help="the directory of runs and optimizer jobs (default: evaluation.work_dir, or outputs)",
+    )
     add_solver_options(parser)
 
 
 def ui_command(args: argparse.Namespace) -> int:
     from openvlharness.runtime import Runtime
-    from openvlharness.services.serving import run_server
     from openvlharness.services.ui.app import create_ui_app
     from openvlharness.services.ui.chat_routes import SolverFactory
 
     if args.work_dir and not args.work_dir.expanduser().is_dir():
-        raise InputError(f"{args.work_dir}: no such folder; --work-dir is where the runs are")
+        raise InputError(f"{args.work_dir}: no such directory; --work-dir is where the runs are")
     runtime = Runtime()
-    choices = SolverFactory(args.config, overrides_from_args(args), runtime)
-    app = create_ui_app(choices, args.work_dir or Path(choices.config.evaluation.work_dir))
+    solvers = SolverFactory(args.config, overrides_from_args(args), runtime)
+    app = create_ui_app(solvers, args.work_dir or Path(solvers.config.evaluation.work_dir))
     address = ListenAddress(port=args.port, token=new_token(), for_browser=True)
     with tempfile.TemporaryDirectory(prefix="ovl-ui-") as folder:
 
@@ -83,7 +92,12 @@ def ui_command(args: argparse.Namespace) -> int:
 
 
 def _launch_url(url: str, address: ListenAddress, private_folder: Path) -> str:
-    """An address without the token, since every account can read a browser's command line."""
+    """The URL to pass to the browser. It omits the token, because every account can read a command
+    line.
+
+    Where the server cannot identify the caller's account, it is a private file that redirects to
+    the URL with the token.
+    """
     if can_identify_peers():
         return url
     redirect = f'<meta http-equiv="refresh" content="0;url={address.with_token_in(url)}">'
@@ -98,29 +112,13 @@ def _open_browser(url: str) -> None:
     threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
 
 
-API_PORT = 8121
-
-
 def add_serve_api_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--max-seconds",
-        metavar="N",
-        type=positive_number(float),
-        help="answer within about N seconds",
-    )
-    add(
-        "--max-total-tokens",
-        metavar="N",
-        type=positive_number(int),
-        help="about N tokens a question",
-    )
-    add(
+    add_shared_options(parser, "--max-seconds", "--max-total-tokens")
+    parser.add_argument(
         "--concurrency",
-        metavar="N",
-        type=positive_number(int),
+        **COUNT,
         default=16,
-        help="questions to work on at once; more wait in line (default: 16)",
+        help="the number of questions to work on concurrently; 64 more may queue (default: 16)",
     )
     add_solver_options(parser)
     add_server_options(parser, API_PORT)
@@ -133,15 +131,15 @@ def serve_api_command(args: argparse.Namespace) -> int:
     from openvlharness.services.chat_api import create_chat_app
 
     address = ListenAddress.from_args(args)
-    caps = {"max_seconds": args.max_seconds, "max_total_tokens": args.max_total_tokens}
-    agent = build_solver(load_config(args.config, replace(overrides_from_args(args), **caps)))
+    limits = {"max_seconds": args.max_seconds, "max_total_tokens": args.max_total_tokens}
+    agent = build_solver(load_config(args.config, overrides_from_args(args, **limits)))
     for reason in agent.tools_off.values():
         print(f"Off: {reason}", file=sys.stderr)
     for warning in agent.warnings:
         print(warning, file=sys.stderr)
 
     async def prepare() -> None:
-        """A mistake in the set-up shows now. An outage may be over by the first request."""
+        """Fail at start-up on a configuration error, but not on an outage, which may pass."""
         context = agent.new_context()
         with StepPrinter() as steps:
             context.trajectory.follow(steps.on_event)
@@ -155,16 +153,14 @@ def serve_api_command(args: argparse.Namespace) -> int:
 
 
 def add_serve_mcp_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = (
-        "It speaks on stdin and stdout. A model is needed only to code and to summarise."
-    )
+    parser.epilog = "It uses stdin and stdout. A model is needed only to code and to summarise."
     parser.add_argument(
         "--folder",
         metavar="DIR",
         type=Path,
         action="append",
         default=[],
-        help="a folder whose pictures the client may load; may be repeated (default: none)",
+        help="a directory whose files the client may load; may be repeated (default: none)",
     )
     add_solver_options(parser)
 
@@ -188,8 +184,8 @@ def serve_mcp_command(args: argparse.Namespace) -> int:
             )
     folders = [folder.expanduser() for folder in args.folder]
     if missing := [folder for folder in folders if not folder.is_dir()]:
-        raise InputError(f"{missing[0]}: no such folder")
-    config = load_config(args.config, replace(overrides_from_args(args), strategy="tools"))
+        raise InputError(f"{missing[0]}: no such directory")
+    config = load_config(args.config, overrides_from_args(args, strategy="tools"))
     if config.team.topology:
         print("Off: the configuration's team, since the MCP client is the agent", file=sys.stderr)
     with Runtime() as runtime:
@@ -213,7 +209,7 @@ def add_serve_router_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tools", metavar="A,B", help="the tools to serve (default: the configuration's)")
     add("--model", metavar="NAME", help="the model that writes code and summarises")
     add("--base-url", metavar="URL", help="that model's server; its key is MODEL_API_KEY")
-    add_cache_option(add)
+    add_shared_options(parser, "--cache")
     add_server_options(parser)
 
 
@@ -225,27 +221,30 @@ def serve_router_command(args: argparse.Namespace) -> int:
 
     limit_malloc_arenas()
     tools = None if args.tools is None else parse_tool_names(args.tools)
-    options = ConfigOverrides(args.model, args.base_url, tools=tools, cache=args.cache)
+    options = ConfigOverrides(
+        model=args.model, base_url=args.base_url, tools=tools, cache=args.cache
+    )
     config, runtime = load_config(args.config, options), Runtime()
     address = ListenAddress.from_args(
         args, config.services.server.host, config.services.server.port
     )
-    stations, off = build_served_tools(config, runtime)
+    served_tools, off = build_served_tools(config, runtime)
     for key, reason in off.items():
         print(f"{key} is off: {reason}", file=sys.stderr)
-    return run_server(create_router_app(config, stations), address, "router", runtime)
-
-
-WORKER_OPTIONS = ("model", "device", "threshold", "postprocessing", "local_files_only")
+    return run_server(create_router_app(config, served_tools), address, "router", runtime)
 
 
 def add_serve_worker_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("name", metavar="NAME", help=f"one of {', '.join(WORKER_KINDS)}")
-    add("--model", metavar="NAME", help="a hub model or a folder, in place of the usual weights")
-    add("--device", help="cpu, mps, cuda or cuda:N (default: the fastest)")
-    add("--threshold", type=float, help="the score that a detector's finds need")
-    add("--postprocessing", choices=("paper", "standard"), help="for sam3 (default: paper)")
+    add("name", metavar="NAME", help=f"the worker to run: {', '.join(WORKER_KINDS)}")
+    add("--model", metavar="NAME", help="a Hugging Face model or a directory of other weights")
+    add("--device", help="where the model runs: cpu, mps, cuda or cuda:N (default: the fastest)")
+    add("--threshold", type=float, help="the minimum confidence score of a detection")
+    add(
+        "--postprocessing",
+        choices=("paper", "standard"),
+        help="for sam3: score masks as OpenVLHarness does (the default), or as SAM 3 does",
+    )
     add(
         "--local-files-only",
         action="store_const",
@@ -266,18 +265,14 @@ def serve_worker_command(args: argparse.Namespace) -> int:
     announced: set[str] = set()
 
     def announce(event: TrajectoryEvent) -> None:
+        """Print each download or loading task once."""
         if event.body.type == "progress" and event.body.task not in announced:
             announced.add(event.body.task)
             print(event.body.task, file=sys.stderr, flush=True)
 
     context.trajectory.follow(announce)
-    return run_server(
-        create_worker_app(worker),
-        address,
-        f"{name} worker",
-        runtime,
-        lambda: worker.warm_up(context),
-    )
+    app = create_worker_app(worker)
+    return run_server(app, address, f"{name} worker", runtime, lambda: worker.warm_up(context))
 
 
 def add_serve_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -288,16 +283,23 @@ def add_serve_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("name", metavar="NAME", help="the name that the model is served under")
     add(
-        "command", metavar="COMMAND", help="what starts it; {name}, {host} and {port} are filled in"
+        "command",
+        metavar="COMMAND",
+        help="the server's command, run without a shell; {name}, {host} and {port} are filled in",
     )
-    add("--list", metavar="FILE", default="serve.json", help="the list (default: serve.json)")
-    add("--host", default="127.0.0.1", help="its address, as clients reach it (default: 127.0.0.1)")
-    add("--port", metavar="N", type=int, default=0, help="its port (default: a free one)")
     add(
-        "--no-token",
-        action="store_true",
-        help="add no key and no proxy, for a shared server",
+        "--list",
+        metavar="FILE",
+        default="serve.json",
+        help="the server list, which many servers can share (default: serve.json)",
     )
+    add(
+        "--host",
+        default="127.0.0.1",
+        help="the address that clients are given (default: 127.0.0.1)",
+    )
+    add("--port", metavar="N", type=int, default=0, help="the server's port (default: a free one)")
+    add("--no-token", **FLAG, help="add no key and no proxy, for a shared server")
 
 
 def serve_model_command(args: argparse.Namespace) -> int:
@@ -312,16 +314,16 @@ def serve_model_command(args: argparse.Namespace) -> int:
     if args.host in ("", "0.0.0.0", "::"):
         raise InputError("--host is what clients are told; give this machine's name or address")
     port = free_port(args.host, args.port)
-    return ModelServerProcess(args.name, Path(args.list), args.host, port, args.no_token).run(
-        command
-    )
+    server = ModelServerProcess(args.name, Path(args.list), args.host, port, args.no_token)
+    return server.run(command)
 
 
 def add_serve_image_host_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dir",
-        metavar="FOLDER",
-        help=f"where pictures are published (default: ${UPLOAD_DIR_ENV_VAR}, or a temporary folder)",
+        metavar="DIR",
+        help=f"the directory of published images "
+        f"(default: {UPLOAD_DIR_ENV_VAR}, or a temporary directory)",
     )
     add_server_options(parser, IMAGE_HOST_PORT, public=True)
 

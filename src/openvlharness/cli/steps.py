@@ -1,4 +1,4 @@
-"""A question's events on stderr, as they happen."""
+"""Live terminal output of a question's steps: model calls, tool calls and team messages."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ from openvlharness.trajectory.events import ToolCall, TrajectoryEvent
 
 
 class StepPrinter:
-    """A line for each finished step, and on a terminal a spinner for the one under way.
+    """A trajectory listener that prints a line on stderr for each finished step.
 
-    Everything is printed as `Text`, so that nothing a model wrote is taken for markup.
+    On a terminal, a spinner shows the step in progress. Everything is printed as rich `Text`, so
+    that model output is never parsed as markup. `off` maps each disabled tool to the reason.
     """
 
     def __init__(self, *, quiet: bool = False, off: Mapping[str, str] | None = None) -> None:
@@ -43,8 +44,8 @@ class StepPrinter:
         self._spinner.stop()
 
     def on_event(self, event: TrajectoryEvent) -> None:
-        is_alone = self._team is None or self._team.topology == "single"
-        self._member = "" if is_alone else "".join(f"{name}: " for name in event.member)
+        is_single_agent = self._team is None or self._team.topology == "single"
+        self._member = "" if is_single_agent else "".join(f"{name}: " for name in event.member)
         match body := event.body:
             case (
                 events.TeamFormed()
@@ -74,26 +75,24 @@ class StepPrinter:
                 self._print_line("✗" if body.error else "✓", text, seconds=body.seconds)
             case events.NoteRecorded(kind="evidence"):
                 self._print_line("·", f"Evidence for the model: {one_line(body.text, 120)}", "dim")
-            case events.NoteRecorded(kind="copies"):
+            case events.NoteRecorded(kind="copies") | events.NoteRecorded(degraded=True):
                 self._print_line("!", body.text, "yellow")
             case events.NoteRecorded():
-                self._print_line(
-                    "!" if body.degraded else "·", body.text, "yellow" if body.degraded else "dim"
-                )
+                self._print_line("·", body.text, "dim")
             case events.QuestionAnswered() if body.status == "answered":
-                spent = f"{pluralize(self._usage.tokens, 'token')}, {body.seconds:.1f} s"
+                cost = f"{pluralize(self._usage.tokens, 'token')}, {body.seconds:.1f} s"
                 how = "as a team" if self._team else f"with the {body.strategy} strategy"
-                self._print_line("·", f"Answered {how}: {spent}", "dim")
+                self._print_line("·", f"Answered {how}: {cost}", "dim")
         self._spinner.update(Text(one_line(next(reversed(self._in_progress.values()), "Working"))))
 
     def _print_team_event(self, body: events.EventBody) -> None:
         match body:
             case events.TeamFormed():
-                self._team, names = body, ", ".join(seat.name for seat in body.members)
+                self._team, names = body, ", ".join(member.name for member in body.members)
                 self._print_line("·", f"Team ({body.topology}): {names}", "dim")
             case events.MemberReported() if self._member:
-                said = one_line(body.answer or body.text or body.error or "", 160)
-                self._print_line("»" if body.status == "answered" else "✗", said)
+                report = one_line(body.answer or body.text or body.error or "", 160)
+                self._print_line("»" if body.status == "answered" else "✗", report)
             case events.HandedOff() if body.kind == "report":
                 self._print_line("·", f"hands over to {one_line(', '.join(body.to), 120)}", "dim")
             case events.VoteTallied():
@@ -114,16 +113,18 @@ class StepPrinter:
         if reply.error:
             return
         if reply.role != "solver":
-            did = f"as {reply.role}"
+            summary = f"as {reply.role}"
         elif reply.calls:
-            did = (
+            summary = (
                 extract_tag(reply.text, "thinking")
                 or reply.text
                 or pluralize(len(reply.calls), "call")
             )
         else:
-            did = "replied"
-        self._print_line("✓", f"{reply.model} → {one_line(did, 120)}", seconds=reply.usage.seconds)
+            summary = "replied"
+        self._print_line(
+            "✓", f"{reply.model} → {one_line(summary, 120)}", seconds=reply.usage.seconds
+        )
 
     def _print_line(
         self, mark: str, text: str, style: str = "", seconds: float | None = None
@@ -140,20 +141,21 @@ class StepPrinter:
 
 
 def _format_call(call: ToolCall) -> str:
-    shown = (repr(value) for value in call.arguments.values() if value != "input_image_1")
-    return f"{call.name}({one_line(', '.join(shown), 100)})"
+    arguments = (repr(value) for value in call.arguments.values() if value != "input_image_1")
+    return f"{call.name}({one_line(', '.join(arguments), 100)})"
 
 
 def _format_vote(vote: events.VoteTallied) -> str:
-    cast = [ballot for ballot in vote.ballots if ballot.bucket is not None]
-    answers = {ballot.bucket: one_line(ballot.answer, 40) for ballot in reversed(cast)}
-    counts = Counter(ballot.bucket for ballot in cast).most_common()
+    """Summarise a team's vote as the count for each distinct answer, and who won a tie."""
+    ballots = [ballot for ballot in vote.ballots if ballot.bucket is not None]
+    answers = {ballot.bucket: one_line(ballot.answer, 40) for ballot in reversed(ballots)}
+    counts = Counter(ballot.bucket for ballot in ballots).most_common()
     tally = ", ".join(f"{count} for “{answers[bucket]}”" for bucket, count in counts)
     return (tally or "all abstained") + (f"; the tie goes to {vote.winner}" if vote.tie else "")
 
 
 def format_disabled_tools(off: Mapping[str, str]) -> str:
-    """Each reason begins with its tool's key, so tools with one cause are named together."""
+    """List the disabled tools on one line, grouped by cause. Each reason starts with its key."""
     tools_by_cause: dict[str, list[str]] = {}
     for tool, reason in off.items():
         tools_by_cause.setdefault(reason.removeprefix(f"{tool} "), []).append(tool)

@@ -15,12 +15,7 @@ from pathlib import Path
 from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.base.files import atomic_file, check_writable, write_atomically
 from openvlharness.base.text import Json, json_hash, to_json
-from openvlharness.cli.options import (
-    COMMUNICATION_FORMATS,
-    TOPOLOGIES,
-    parse_key_value,
-    positive_number,
-)
+from openvlharness.cli.options import COUNT, FLAG, TOPOLOGIES, add_shared_options
 from openvlharness.compat import add_print_option, run_native
 from openvlharness.config.documents import dump_document, list_presets, read_document
 from openvlharness.config.load import load_config, set_dotted_keys
@@ -150,12 +145,16 @@ METHOD_VARIABLES = {
 
 
 def _add_job_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("an optimizer's job; see ovl optimize run").add_argument
-    add("--method", metavar="NAME", help="optimize the prompts, in the folder that --out names")
+    add = parser.add_argument_group("optimizer job").add_argument
+    add("--method", metavar="NAME", help="optimize the prompts, in the directory that --out names")
     for flag in PASSTHROUGH_FLAGS:
-        add(flag, metavar="VALUE")
-    add("--task-endpoints", metavar="A,B", help="default: TASK_ENDPOINTS, or VLLM_BASE_URL")
-    add("--allow-any-cell", action="store_true")
+        add(flag, metavar="VALUE", help="as for ovl optimize run")
+    add(
+        "--task-endpoints",
+        metavar="A,B",
+        help="the task model's servers (default: TASK_ENDPOINTS, or VLLM_BASE_URL)",
+    )
+    add("--allow-any-cell", **FLAG, help="has no effect, as any job runs")
 
 
 def job_argv(args: argparse.Namespace) -> Iterator[str]:
@@ -199,28 +198,40 @@ def add_compat_promptbench_arguments(parser: argparse.ArgumentParser) -> None:
         "example:\n  MODEL_ID=Qwen/Qwen3.5-9B N_AGENTS=8 ovl compat promptbench "
         "--dataset math --topology independent --batch --limit 20"
     )
-    add = parser.add_argument_group("which runner").add_argument
-    add("--dataset", required=True, choices=TASK_ROLE_SETS)
-    add("--topology", required=True, choices=TOPOLOGIES)
-    add("--framework", default="langgraph", choices=FRAMEWORKS)
-    add("--team-size", type=positive_number(int), metavar="N")
-    add("--communication", choices=COMMUNICATION_FORMATS)
+    runner = parser.add_argument_group("runner")
+    add = runner.add_argument
+    add("--dataset", required=True, choices=TASK_ROLE_SETS, help="the task to run")
+    add("--topology", required=True, choices=TOPOLOGIES, help="the team's topology")
+    add(
+        "--framework",
+        default="langgraph",
+        choices=FRAMEWORKS,
+        help="the agent framework whose behaviour to reproduce (default: langgraph)",
+    )
+    add_shared_options(runner, "--team-size", "--communication")
     add("--model", metavar="NAME", help="qwen, llama or a served name (default: MODEL_ID)")
-    add = parser.add_argument_group("its flags").add_argument
-    add("--batch", action="store_true", help="run the evaluation ids; without it, only the first")
-    add("--limit", type=positive_number(int), metavar="N")
-    add("--offset", type=int, metavar="N")
-    add("--only", nargs="+", metavar="ID", help="exactly these rows")
-    add("--out-dir", type=Path, metavar="DIR", help="where runs are kept (default: outputs)")
-    add("--out", type=Path, metavar="PATH", help="a file for its JSON lines; a job's folder")
-    for flag, (task, _) in TASK_FLAGS.items():
-        add(flag, metavar="VALUE", help=f"for {task}")
-    add("--eval", choices=("singularity", "local", "none"), help="for swe: where tests run")
-    add("--quiet", action="store_true")
+    add = parser.add_argument_group("run").add_argument
+    add("--batch", **FLAG, help="run the evaluation rows; without it, only the first")
+    add("--limit", **COUNT, help="only the first N rows (--num-examples)")
+    add("--offset", type=int, metavar="N", help="skip the first N rows")
+    add("--only", nargs="+", metavar="ID", help="exactly these rows (--ids)")
+    add("--out-dir", type=Path, metavar="DIR", help="the directory for runs (default: outputs)")
+    add(
+        "--out",
+        type=Path,
+        metavar="PATH",
+        help="write MAS-PromptBench's JSON lines here, with reply added; or a job's directory",
+    )
+    for flag, (task, key) in TASK_FLAGS.items():
+        add(flag, metavar="VALUE", help=f"for {task}: its setting {key}")
+    add(
+        "--eval",
+        choices=("singularity", "local", "none"),
+        help="for swe: run the tests in a container, or not at all; local is refused",
+    )
+    add("--quiet", **FLAG, help="show no progress")
     _add_job_flags(parser)
-    add = parser.add_argument_group("ours").add_argument
-    add("--allow-code", action="store_true", help="let scoring run code, in the sandbox")
-    add("--set", type=parse_key_value, action="append", default=[], metavar="KEY=VALUE")
+    add_shared_options(parser, "--allow-code", "--set")
     add_print_option(parser)
 
 

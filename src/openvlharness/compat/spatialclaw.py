@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from openvlharness.base.errors import InputError
 from openvlharness.base.files import atomic_file
 from openvlharness.base.text import Json, did_you_mean, one_line, to_json
-from openvlharness.cli.options import positive_number
+from openvlharness.cli.options import COUNT, FLAG
 from openvlharness.compat import add_print_option, run_native
 from openvlharness.evaluation.run_folder import is_run, safe_filename
 from openvlharness.evaluation.store import ResultStore, total_usage
@@ -67,36 +67,52 @@ DATA_FOLDER = Path("data")
 def add_compat_spatialclaw_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "ovl compat spatialclaw [run | cot_baseline] --dataset FILE [options]"
     parser.epilog = (
-        "A setting comes from a flag, else the model's file, else the data set's, else "
-        "SPATIAL_AGENT_<SETTING>.\nexample:\n"
+        "A setting comes from a flag, else the model's file, else the dataset's, else "
+        "SPATIAL_AGENT_<SETTING>.\n\nexample:\n"
         "  ovl compat spatialclaw --dataset vsibench_unbiased --model gemma-4-31b --subsample 1000"
     )
     add = parser.add_argument
-    count: Json = {"metavar": "N", "type": positive_number(int)}
     add(
-        "command", nargs="?", choices=FLAGS_BY_COMMAND, default="run", help="the agent, or no tools"
+        "command",
+        nargs="?",
+        choices=FLAGS_BY_COMMAND,
+        default="run",
+        help="the code agent (the default), or one model call with no tools",
     )
-    add("--dataset", metavar="FILE", required=True, help="a data set's JSON file, or its name")
-    add("--model", metavar="FILE", help="a model's JSON file, or the name of one of the six")
-    add("--llm_model", metavar="NAME", help="the served name")
-    add("--llm_base_url", metavar="URL", help="the server, or vllm to find them in serve.json")
-    add("--serve_json", metavar="FILE", help="where serve.json is")
-    add("--concurrency", **count, help="rows at once (default: 8)")
-    add("--work_dir", metavar="DIR", help="where runs are kept (default: work_dir)")
-    add("--resume", action="store_true", help="continue the last run, if there is one")
-    add("--limit", **count, help="only the first N rows")
-    add("--question_type", nargs="+", metavar="TYPE", help="only rows of these types")
-    add("--sample_ids", nargs="+", metavar="ID", help="exactly these rows")
-    add("--shuffle", action="store_true", help="shuffle with seed 42 before --limit")
-    add("--subsample", **count, help="--shuffle --limit N")
+    add("--dataset", metavar="FILE", required=True, help="a dataset's JSON file, or its name")
+    add("--model", metavar="FILE", help="a model's JSON file, or one of the paper's six models")
+    add("--llm_model", metavar="NAME", help="the name that the model is served under")
+    add("--llm_base_url", metavar="URL", help="the model's server, or vllm for those in serve.json")
+    add(
+        "--serve_json",
+        metavar="FILE",
+        help="the list of model servers (default: SERVE_JSON, else spatial_agent/logs/serve.json "
+        "in a SpatialClaw checkout, else serve.json)",
+    )
+    add("--concurrency", **COUNT, help="the number of rows to run concurrently (default: 8)")
+    add("--work_dir", metavar="DIR", help="the directory for runs (default: work_dir)")
+    add("--resume", **FLAG, help="resume the last run, if there is one")
+    add("--limit", **COUNT, help="only the first N rows (--num-examples)")
+    add("--question_type", nargs="+", metavar="TYPE", help="only rows of these types (--category)")
+    add("--sample_ids", nargs="+", metavar="ID", help="exactly these rows (--ids)")
+    add("--shuffle", **FLAG, help="shuffle as SpatialClaw does, with seed 42, before --limit")
+    add("--subsample", **COUNT, help="the same as --shuffle --limit N")
     add_print_option(parser)
     add = parser.add_argument_group("run").add_argument
-    add("--max_steps", **count, help="for each question (default: 30)")
-    add("--executor_type", choices=("code", "react", "single_pass"), help="what a step is")
-    add("--enable_reflection", action="store_true", default=None, help="review steps and answers")
-    add = parser.add_argument_group("cot_baseline").add_argument
-    add("--max_frames", **count, help=f"of each video (default: {BASELINE_FRAMES})")
-    add("--system_prompt", choices=("cot", "direct"), help="reason first (the default), or not")
+    add("--max_steps", **COUNT, help="the limit of steps for each question (default: 30)")
+    add(
+        "--executor_type",
+        choices=("code", "react", "single_pass"),
+        help="a step is a Python cell, one JSON tool call, or the only cell (default: code)",
+    )
+    add("--enable_reflection", **FLAG, default=None, help="have the model review steps and answers")
+    add = parser.add_argument_group("baseline").add_argument
+    add("--max_frames", **COUNT, help=f"the frames shown of a video (default: {BASELINE_FRAMES})")
+    add(
+        "--system_prompt",
+        choices=("cot", "direct"),
+        help="reason before answering (the default), or answer at once",
+    )
 
 
 def compat_spatialclaw_command(args: argparse.Namespace) -> int:

@@ -43,7 +43,7 @@ SETTINGS = r"""
   | APIBANK_(LEVEL|TOOLSEARCHER_SCORER) | MAPRO_\w+_MAX_TOKENS
   | SPATIAL_AGENT_(?!WORK_DIR|SERVE_JSON|PROMPT_SECTION_ABLATIONS|\w+_MODEL_ID)\w+
 """
-ALLOWED = re.compile("|".join((KEYS, ADDRESSES, MODELS, SETTINGS)), re.VERBOSE | re.ASCII)
+ALLOWED_VARIABLES = re.compile("|".join((KEYS, ADDRESSES, MODELS, SETTINGS)), re.VERBOSE | re.ASCII)
 NOT_ALLOWED = "these count only from the shell, or as ${NAME} in a configuration that you name"
 MAX_NAMES_SHOWN = 12
 
@@ -93,7 +93,7 @@ def _select(file: DotenvFile, own_tokens: Collection[str]) -> tuple[dict[str, st
         if name in os.environ:
             if value != os.environ[name] and not re.fullmatch(KEYS, name, re.VERBOSE):
                 ignored[name] = "already set"
-        elif not ALLOWED.fullmatch(name):
+        elif not ALLOWED_VARIABLES.fullmatch(name):
             ignored[name] = NOT_ALLOWED
         elif name in own_tokens:
             ignored[name] = "a server takes its token only from the shell or a flag"
