@@ -18,8 +18,6 @@ from openvlharness.base.errors import InputError, OvlError
 from openvlharness.base.files import describe_os_error
 from openvlharness.base.text import did_you_mean, one_line
 from openvlharness.base.version import __version__
-from openvlharness.config.dotenv import dotenv_loaded
-from openvlharness.config.validation import KEY_VARIABLE, SERVER_KEY_VARIABLES, TOKEN_VARIABLE
 
 # Command name -> (module, description). The module is imported only when the command is used. For
 # `serve api` it defines `add_serve_api_arguments(parser)` and `serve_api_command(args) -> int`.
@@ -117,13 +115,6 @@ def print_error(message: str, max_chars: int = 1000) -> None:
     print(f"ovl: {one_line(message, max_chars)}", file=sys.stderr)
 
 
-def _server_token_variables(command: str) -> tuple[str, ...]:
-    """The environment variables that hold the access token of the server that `command` starts."""
-    if command == "serve model":
-        return TOKEN_VARIABLE, KEY_VARIABLE, *SERVER_KEY_VARIABLES
-    return (TOKEN_VARIABLE,) if command.startswith(("serve ", "ui")) else ()
-
-
 def command_parser(name: str) -> CommandParser:
     """Build the parser of a command in `COMMANDS`. Its `run` default is the command's function."""
     module, description = COMMANDS[name]
@@ -141,11 +132,7 @@ def _dispatch(argv: Sequence[str], group: str = "") -> int:
     """
     commands = {n.removeprefix(group): t for n, (_, t) in COMMANDS.items() if n.startswith(group)}
     if argv and argv[0] in commands:
-        command = group + argv[0]
-        args = command_parser(command).parse_intermixed_args(argv[1:])
-        report = partial(print_error, max_chars=4000)
-        with dotenv_loaded(report, own_tokens=_server_token_variables(command)):
-            return int(args.run(args))
+        return _run_command(group + argv[0], argv[1:])
     if argv and any(name.startswith(f"{argv[0]} ") for name in commands):
         return _dispatch(argv[1:], f"{group}{argv[0]} ")
     if argv and not argv[0].startswith("-"):
@@ -165,3 +152,17 @@ def _dispatch(argv: Sequence[str], group: str = "") -> int:
     parser.parse_args(argv)
     parser.print_help(sys.stderr)
     return 2
+
+
+def _run_command(name: str, argv: Sequence[str]) -> int:
+    """Parse a command's arguments, and run it with the allowed variables of `.env` set."""
+    args = command_parser(name).parse_intermixed_args(argv)
+    # Imported after parsing, so that --help does not wait for pydantic.
+    from openvlharness.config.dotenv import dotenv_loaded
+    from openvlharness.config.validation import KEY_VARIABLE, SERVER_KEY_VARIABLES, TOKEN_VARIABLE
+
+    server_tokens = [TOKEN_VARIABLE] if name.startswith(("serve ", "ui")) else []
+    if name == "serve model":
+        server_tokens += [KEY_VARIABLE, *SERVER_KEY_VARIABLES]
+    with dotenv_loaded(partial(print_error, max_chars=4000), own_tokens=server_tokens):
+        return int(args.run(args))
