@@ -1,17 +1,23 @@
-"""Wrapping a backend in the result cache, or replacing it with a client of the router."""
+"""Supplying a backend from the result cache, a router, a worker or a plug-in package."""
 
 from __future__ import annotations
 
+import inspect
 import os
 import platform
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from openvlharness.backends import cache as backends_cache
-from openvlharness.backends.remote import router as remote_router
-from openvlharness.backends.remote.router import RouterClient
+from openvlharness.backends.operations import MASKS, Operation, RemoteBackend
+from openvlharness.backends.remote.router import (
+    CACHE_HEADER,
+    DINO_TOOL,
+    GROUNDING_TOOL,
+    NO_CACHE,
+    RouterClient,
+)
 from openvlharness.backends.remote.workers import (
     PROBE_SECONDS,
     OcrWorker,
@@ -19,45 +25,47 @@ from openvlharness.backends.remote.workers import (
     WorkerIdentity,
 )
 from openvlharness.base.digests import model_digest
+from openvlharness.base.errors import ConfigError
 from openvlharness.base.http import HttpEndpoint
 from openvlharness.base.settings import ConfigSection
+from openvlharness.base.text import one_line
 from openvlharness.base.version import __version__
 from openvlharness.bootstrap.context import BuildContext
-from openvlharness.bootstrap.vision import worker_connection
 from openvlharness.config.load import backend_names_for
 from openvlharness.config.schema import RouterClientSection
-from openvlharness.config.tools import WorkerSection
+from openvlharness.config.tools import BACKEND_ENTRY_POINT_GROUP, ToolSection, WorkerSection
 from openvlharness.config.validation import server_token
+from openvlharness.runtime import Runtime
 
-CACHE_WRAPPERS: dict[str, type[backends_cache.CachedBackend[Any]]] = {
-    "grounding": backends_cache.CachedDetector,
-    "masks": backends_cache.CachedSegmenter,
-    "ocr": backends_cache.CachedTextReader,
-    "depth": backends_cache.CachedDepthEstimator,
-    "camera_pose": backends_cache.CachedPoseEstimator,
-    "outlines": backends_cache.CachedPromptedSegmenter,
-    "tracking": backends_cache.CachedTracker,
-    "reconstruct": backends_cache.CachedReconstructor,
+BackendT = TypeVar("BackendT")
+
+# Settings that do not change a backend's results.
+NON_CACHE_KEY_SETTINGS = {
+    *("key", "token", "timeout_seconds", "retry", "tiling", "masks"),
+    *("options", "max_frames", "local_files_only"),
 }
-NON_CACHE_KEY_SETTINGS = {"key", "token", "timeout_seconds", "retry", "tiling", "masks"}
-NON_CACHE_KEY_SETTINGS |= {"options", "max_frames", "local_files_only"}
 
 
-def with_cache(key: str, backend: Any, settings: ConfigSection | None, parts: BuildContext) -> Any:
-    """`key` is a tool's, or "masks"."""
-    if key not in CACHE_WRAPPERS:
+def with_cache(
+    operation: Operation, backend: Any, settings: ConfigSection | None, build: BuildContext
+) -> Any:
+    """Wrap a built-in backend in the result cache, keyed by the settings that it reads."""
+    if operation.cache_entry is None:
         return backend
     chosen = settings.model_dump(exclude=NON_CACHE_KEY_SETTINGS) if settings else {}
-    names = ["sam"] if key == "masks" else [n for n in backend_names_for(key, chosen) if n != "sam"]
-    entries = [entry for name, entry in parts.backends if name in names]
-    served = backend.model if isinstance(backend, OcrWorker) else None  # perhaps from a variable
-    return with_cache_identity(
-        key, backend, (chosen, cache_identity(entries), served), parts, entries
-    )
+    # The grounding tool reads `sam` too, but only its masks depend on that section.
+    names = {"sam"} if operation is MASKS else {*backend_names_for(operation.key, chosen)} - {"sam"}
+    sections = [section for name, section in build.backends if name in names]
+    served = backend.model if isinstance(backend, OcrWorker) else None  # may be $OCR_MODEL_ID
+    identity = chosen, cache_identity(sections), served
+    return with_cache_identity(operation, backend, identity, build, sections)
 
 
 def cache_identity(sections: Sequence[ConfigSection | None]) -> object:
-    """What results depend on, apart from the models that workers serve."""
+    """Collect what a backend's results depend on: its settings, local weights and hardware.
+
+    The models that workers serve are not included, since they are checked at each question.
+    """
     entries = [
         section.model_dump(exclude=NON_CACHE_KEY_SETTINGS) for section in sections if section
     ]
@@ -67,23 +75,27 @@ def cache_identity(sections: Sequence[ConfigSection | None]) -> object:
 
 
 def with_cache_identity(
-    key: str,
-    backend: Any,
+    operation: Operation,
+    backend: BackendT,
     identity: object,
-    parts: BuildContext,
+    build: BuildContext,
     sections: Sequence[ConfigSection | None] = (),
-) -> Any:
-    """The workers among `sections` are asked which model they serve before a result is reused."""
-    if key not in CACHE_WRAPPERS:
-        return backend
+) -> BackendT:
+    """Wrap a backend in the result cache, under an explicit identity.
+
+    Workers among `sections` are asked which model they serve before a result is reused.
+    """
     workers = [each for each in sections if isinstance(each, WorkerSection) and each.server_url]
-    connections = [worker_connection(worker, PROBE_SECONDS, parts.runtime) for worker in workers]
-    producer = WorkerIdentity(connections) if workers else None
-    return CACHE_WRAPPERS[key](backend, parts.cache, ascii((__version__, identity)), producer)
+    connections = [worker_connection(worker, PROBE_SECONDS, build.runtime) for worker in workers]
+    identify_model = WorkerIdentity(connections) if workers else None
+    return operation.cached(backend, build.cache, [ascii((__version__, identity))], identify_model)
 
 
 def _has_accelerator() -> bool:
-    """The default models depend on it. Asking torch would cost every hit seconds of importing."""
+    """Whether this machine has a GPU, which decides the default models.
+
+    This looks for the drivers, since importing torch would add seconds to every cache hit.
+    """
     if platform.system() == "Darwin":
         return platform.machine() == "arm64"
     drivers = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "C:/Windows/System32/nvcuda.dll")
@@ -91,17 +103,13 @@ def _has_accelerator() -> bool:
     return not hidden and any(Path(driver).exists() for driver in drivers)
 
 
-ROUTED_BACKENDS: dict[str, type[remote_router.RoutedBackend]] = {
-    "grounding": remote_router.RoutedDetector,
-    "masks": remote_router.RoutedSegmenter,
-    "ocr": remote_router.RoutedTextReader,
-    "depth": remote_router.RoutedDepthEstimator,
-    "camera_pose": remote_router.RoutedPoseEstimator,
-    "text_search": remote_router.RoutedTextSearcher,
-    "image_search": remote_router.RoutedImageSearcher,
-    "web_visit": remote_router.RoutedPageVisitor,
-    "coding": remote_router.RoutedCodeWriter,
-}
+def worker_connection(
+    worker: WorkerSection, default_timeout: float, runtime: Runtime
+) -> WorkerConnection:
+    token = server_token(worker.token, "a worker's token")
+    seconds = worker.timeout_seconds or default_timeout
+    endpoint = HttpEndpoint(str(worker.server_url), token, seconds, worker.retry)
+    return WorkerConnection(runtime.http, endpoint)
 
 
 def router_endpoint(client: RouterClientSection) -> HttpEndpoint:
@@ -109,28 +117,87 @@ def router_endpoint(client: RouterClientSection) -> HttpEndpoint:
     return HttpEndpoint(client.base_url, token, client.timeout_seconds, client.retry)
 
 
-def router_connection(client: RouterClientSection, parts: BuildContext) -> WorkerConnection:
-    """For the routes that our router shares with our workers."""
-    headers = (
-        {remote_router.CACHE_HEADER: remote_router.NO_CACHE}
-        if parts.config.cache.mode == "off"
-        else {}
-    )
-    return WorkerConnection(parts.runtime.http, replace(router_endpoint(client), headers=headers))
+def router_connection(client: RouterClientSection, build: BuildContext) -> WorkerConnection:
+    """Connect to the routes that a router shares with the workers."""
+    headers = {CACHE_HEADER: NO_CACHE} if build.config.cache.mode == "off" else {}
+    return WorkerConnection(build.runtime.http, replace(router_endpoint(client), headers=headers))
 
 
-def build_routed_backend(
-    key: str, tool: str, client: RouterClientSection, parts: BuildContext
-) -> remote_router.RoutedBackend | None:
-    """None for zoom, which costs less than sending the image would."""
-    if key not in ROUTED_BACKENDS:
+def build_remote_backend(
+    operation: Operation, tool: str, client: RouterClientSection, build: BuildContext
+) -> RemoteBackend | None:
+    """Build a backend that calls the router, or None if the operation is never routed."""
+    if operation.request is None:
         return None
-    grounding = parts.config.capabilities.tools and parts.config.capabilities.tools.grounding
-    if tool == remote_router.GROUNDING_TOOL and grounding and grounding.backend == "grounding_dino":
-        tool = remote_router.DINO_TOOL
-    endpoint, cache = router_endpoint(client), parts.config.cache.mode != "off"
-    router = parts.runtime.shared(
+    grounding = build.config.capabilities.tools and build.config.capabilities.tools.grounding
+    if tool == GROUNDING_TOOL and grounding and grounding.backend == "grounding_dino":
+        tool = DINO_TOOL
+    endpoint, cache = router_endpoint(client), build.config.cache.mode != "off"
+    router = build.runtime.shared(
         (RouterClient, endpoint, cache),
-        lambda: RouterClient(parts.runtime.http, endpoint, cache=cache),
+        lambda: RouterClient(build.runtime.http, endpoint, cache=cache),
     )
-    return ROUTED_BACKENDS[key](router, tool)
+    return RemoteBackend(operation, router, tool)
+
+
+@dataclass(frozen=True)
+class _PluginBackend:
+    """A backend from another package's entry point, which is closed with the runtime."""
+
+    backend: Any
+    origin: tuple[str, str | None]
+    """The entry point's target, and its package's version."""
+
+    async def close(self) -> None:
+        if (close := getattr(self.backend, "close", None)) and inspect.isawaitable(end := close()):
+            await end
+
+
+def uses_plugin_backend(settings: object) -> bool:
+    return isinstance(settings, ToolSection) and settings.plugin is not None
+
+
+def require_plugin_backend(operation: Operation, settings: ToolSection, build: BuildContext) -> Any:
+    """Return the plug-in backend that `settings` name, or raise if it lacks the operation."""
+    if (backend := find_plugin_backend(operation, settings, build)) is None:
+        raise ConfigError(
+            f"the backend '{settings.plugin}' cannot do {operation.key}: "
+            f"it has no method {operation.method}"
+        )
+    return backend
+
+
+def find_plugin_backend(operation: Operation, settings: object, build: BuildContext) -> Any:
+    """Return the plug-in backend that `settings` name, if it supports the operation.
+
+    What its results depend on is unknown, so they are cached only if it has a `cache_key`.
+    """
+    if not (isinstance(settings, ToolSection) and (name := settings.plugin)):
+        return None
+    options = ascii(sorted(settings.options.items()))
+    plugin = build.runtime.shared(
+        (_PluginBackend, name, options), lambda: _load_plugin_backend(name, settings.options)
+    )
+    if not callable(getattr(plugin.backend, operation.method, None)):
+        return None
+    if (cache_key := getattr(plugin.backend, "cache_key", None)) is None:
+        return plugin.backend
+    return with_cache_identity(
+        operation, plugin.backend, (plugin.origin, options, str(cache_key)), build
+    )
+
+
+def _load_plugin_backend(name: str, options: dict[str, Any]) -> _PluginBackend:
+    from importlib.metadata import entry_points
+
+    entries = list(entry_points(group=BACKEND_ENTRY_POINT_GROUP, name=name))
+    if len(targets := sorted({entry.value for entry in entries})) != 1:
+        found = " and ".join(targets) or "none"
+        raise ConfigError(f"one package must offer the backend '{name}', but there is {found}")
+    entry = entries[0]
+    try:
+        backend = entry.load()(**options)
+    except Exception as error:  # another package's code may raise anything
+        cause = one_line(f"{type(error).__name__}: {error}", 200)
+        raise ConfigError(f"the backend '{name}' ({entry.value}) cannot start: {cause}") from error
+    return _PluginBackend(backend, (entry.value, entry.dist.version if entry.dist else None))

@@ -1,36 +1,33 @@
-"""The build context that tool recipes receive, and backends that plug-ins provide through entry
-points.
-"""
+"""The context from which tools and backends are built, and the recipe that builds one tool."""
 
 from __future__ import annotations
 
-import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import platformdirs
 
 from openvlharness.backends.cache import CacheStore, ResultCache
-from openvlharness.base.errors import MEGABYTE, ConfigError
-from openvlharness.base.text import one_line
+from openvlharness.backends.operations import Operation
+from openvlharness.base.errors import MEGABYTE
 from openvlharness.bootstrap.models import ConfiguredModels
 from openvlharness.config.schema import BackendsSection, CacheSection, Config
-from openvlharness.config.tools import BACKEND_ENTRY_POINT_GROUP, ToolSection
 from openvlharness.runtime import Runtime
 from openvlharness.tools.base import Capability, Tool
 
 
 @dataclass(frozen=True)
 class BuildContext:
-    """`own_backends` are the caller's objects, by tool key."""
+    """The configuration and shared resources from which tools and backends are built."""
 
     config: Config
     runtime: Runtime
     models: ConfiguredModels
     custom_backends: Mapping[str, Any]
+    """Backend objects that the caller supplied, by operation key."""
 
     @property
     def backends(self) -> BackendsSection:
@@ -43,10 +40,11 @@ class BuildContext:
 
 
 def open_cache_store(settings: CacheSection) -> CacheStore | None:
+    """Return the result cache's store on disk, or None if caching is off."""
     if settings.mode == "off":
         return None
-    usual = platformdirs.user_cache_path("openvlharness") / "results"
-    folder = Path(os.path.expanduser(settings.folder or usual)).absolute()  # noqa: PTH111
+    default = platformdirs.user_cache_path("openvlharness") / "results"
+    folder = Path(os.path.expanduser(settings.folder or default)).absolute()  # noqa: PTH111
     return CacheStore(folder, settings.max_megabytes * MEGABYTE)
 
 
@@ -58,86 +56,22 @@ def _build_result_cache(settings: CacheSection) -> ResultCache:
 
 @dataclass(frozen=True)
 class ToolRecipe:
-    """Two steps, so that the caller's own backend or a router can take the place of the first.
+    """The instructions for building one built-in tool from the configuration.
 
-    Each gets the tool's settings, and raises `ConfigError` if the tool cannot run here. A tool that
-    is not `local` sends data off the machine, so it is on only when named.
+    The backend and the tool are built in separate steps, so that the caller's backend, a plug-in's
+    or a router can replace the first. Both steps raise `ConfigError` if the tool cannot run here.
     """
 
     capability: type[Capability]
+    operation: Operation
     build_backend: Callable[[Any, BuildContext], Any]
-    build_tool: Callable[[Any, Any, BuildContext], Tool]
+    """Takes the tool's settings and the build context."""
+    tool_factory: Callable[[Any, Any, BuildContext], Tool] | None = None
+    """Takes the settings, the backend and the context. The default is `capability(backend)`."""
     local: bool = True
+    """False for a tool that sends data off the machine, which is on only when named."""
 
-
-BACKEND_METHODS = {
-    "grounding": "detect",
-    "masks": "segment",
-    "outlines": "outline",
-    "tracking": "track",
-    "ocr": "read",
-    "depth": "estimate",
-    "camera_pose": "locate",
-    "reconstruct": "reconstruct",
-    "text_search": "search",
-    "image_search": "match",
-    "web_visit": "visit",
-    "coding": "write",
-}
-
-
-@dataclass(frozen=True)
-class _PluginBackend:
-    backend: Any
-    origin: tuple[str, str | None]  # the entry point's target, and its package's version
-
-    async def close(self) -> None:
-        if (close := getattr(self.backend, "close", None)) and inspect.isawaitable(end := close()):
-            await end
-
-
-def uses_plugin_backend(settings: object) -> bool:
-    return isinstance(settings, ToolSection) and settings.plugin is not None
-
-
-def require_plugin_backend(key: str, settings: ToolSection, parts: BuildContext) -> Any:
-    """The backend that `settings` name, for the work that `key` stands for."""
-    if (backend := find_plugin_backend(key, settings, parts)) is None:
-        raise ConfigError(
-            f"the backend '{settings.plugin}' cannot do {key}: it has no method {BACKEND_METHODS[key]}"
-        )
-    return backend
-
-
-def find_plugin_backend(key: str, settings: object, parts: BuildContext) -> Any:
-    """As `outside_backend`, or None. We cannot know what its results depend on, so they are
-    cached only if it has a `cache_key`."""
-    if not (isinstance(settings, ToolSection) and (name := settings.plugin)):
-        return None
-    options = ascii(sorted(settings.options.items()))
-    made = parts.runtime.shared(
-        (_PluginBackend, name, options), lambda: _load_plugin_backend(name, settings.options)
-    )
-    if not callable(getattr(made.backend, BACKEND_METHODS[key], None)):
-        return None
-    if (cache_key := getattr(made.backend, "cache_key", None)) is None:
-        return made.backend
-    from openvlharness.bootstrap.backends import with_cache_identity
-
-    return with_cache_identity(key, made.backend, (made.origin, options, str(cache_key)), parts)
-
-
-def _load_plugin_backend(name: str, options: dict[str, Any]) -> _PluginBackend:
-    from importlib.metadata import entry_points
-
-    entries = list(entry_points(group=BACKEND_ENTRY_POINT_GROUP, name=name))
-    if len(targets := sorted({entry.value for entry in entries})) != 1:
-        found = " and ".join(targets) or "none"
-        raise ConfigError(f"one package must offer the backend '{name}', but there is {found}")
-    entry = entries[0]
-    try:
-        backend = entry.load()(**options)
-    except Exception as error:  # another package's code may raise anything
-        cause = one_line(f"{type(error).__name__}: {error}", 200)
-        raise ConfigError(f"the backend '{name}' ({entry.value}) cannot start: {cause}") from error
-    return _PluginBackend(backend, (entry.value, entry.dist.version if entry.dist else None))
+    def build_tool(self, settings: Any, backend: Any, build: BuildContext) -> Tool:
+        if self.tool_factory:
+            return self.tool_factory(settings, backend, build)
+        return cast(Callable[[Any], Tool], self.capability)(backend)

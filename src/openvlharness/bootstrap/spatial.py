@@ -1,17 +1,18 @@
-"""The backends beneath the code agent's `tools.SAM3` and `tools.Reconstruct`."""
+"""The backends of the code agent's `tools.SAM3` and `tools.Reconstruct`, and of video questions."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TypeVar
 
 from openvlharness.backends.detection.sam3 import Sam3Video
 from openvlharness.backends.geometry import multiview
 from openvlharness.backends.geometry.colmap import ColmapPoseEstimator, require_colmap
 from openvlharness.backends.geometry.multiview import Network
 from openvlharness.backends.geometry.stereo import Stereo, require_stereo
+from openvlharness.backends.operations import OUTLINES, RECONSTRUCT, TRACKING, Operation
 from openvlharness.backends.protocols import (
     Detector,
     LimitedReconstructor,
@@ -26,27 +27,33 @@ from openvlharness.backends.tracking import DetectionTracker
 from openvlharness.base.errors import ConfigError, MissingExtraError
 from openvlharness.base.settings import ConfigSection
 from openvlharness.bootstrap import vision
-from openvlharness.bootstrap.backends import cache_identity, router_connection, with_cache_identity
-from openvlharness.bootstrap.context import BuildContext, find_plugin_backend, uses_plugin_backend
+from openvlharness.bootstrap.backends import (
+    cache_identity,
+    find_plugin_backend,
+    router_connection,
+    uses_plugin_backend,
+    with_cache_identity,
+    worker_connection,
+)
+from openvlharness.bootstrap.context import BuildContext
 from openvlharness.bootstrap.tools import enabled_tools, resolve_backend
 from openvlharness.config.schema import ToolsSection
 from openvlharness.config.tools import GroundingToolSection, ReconstructSection, Sam3Section
 from openvlharness.runtime import Runtime
+
+BackendT = TypeVar("BackendT")
 
 RECONSTRUCTION_ENGINES = {
     "depth_anything_3": multiview.DA3_ENGINE,
     "pi3": multiview.PI3_ENGINE,
     "mapanything": multiview.MAP_ANYTHING_ENGINE,
 }
-WORKER_TIMEOUT_SECONDS = 600  # for a call to a worker
+WORKER_TIMEOUT_SECONDS = 600
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SpatialBackends:
-    """Each is None if its tool is off. `off` says why, for a default one that cannot run here.
-
-    A tracker that is not `for_every_frame` takes seconds for each, so give it a thinned few.
-    """
+    """The backends for finding, tracking and reconstructing. Each is None if its tool is off."""
 
     detector: Detector | None = None
     segmenter: Segmenter | None = None
@@ -54,30 +61,33 @@ class SpatialBackends:
     tracker: Tracker | None = None
     reconstructor: Reconstructor | None = None
     tracks_every_frame: bool = False
+    """If false, the tracker takes seconds for each frame, so give it only a sample of them."""
     max_track_frames: int = 1000
     max_views: int = 64
     off: dict[str, str] = field(default_factory=dict)
+    """For each default backend that cannot run on this machine, the reason."""
 
 
-def build_spatial_backends(parts: BuildContext, *, optional: bool = False) -> SpatialBackends:
-    """What was named and cannot run here raises `ConfigError`, unless all of it is `optional`."""
-    tools, backends, off = enabled_tools(parts), parts.backends, {}
-    named, spatial, reconstructor = (
-        parts.config.capabilities.tools is not None,
-        SpatialBackends(),
-        None,
-    )
+def build_spatial_backends(build: BuildContext, *, optional: bool = False) -> SpatialBackends:
+    """Build the detection, tracking and reconstruction backends of the enabled tools.
+
+    Unless `optional` is set, a backend that the user named and that cannot run raises
+    `ConfigError`.
+    """
+    tools, backends, off = enabled_tools(build), build.backends, {}
+    tools_are_named = build.config.capabilities.tools is not None
+    spatial, reconstructor = SpatialBackends(), None
     try:
-        spatial = _build_object_backends(tools.grounding, parts) if tools.grounding else spatial
+        spatial = _build_object_backends(tools.grounding, build) if tools.grounding else spatial
     except ConfigError as error:
-        if named and not optional:
+        if tools_are_named and not optional:
             raise
         off["grounding"] = str(error)
     try:
-        if backend := resolve_reconstructor(parts):
+        if backend := resolve_reconstructor(build):
             reconstructor = LimitedReconstructor(backend, backends.reconstruct.max_frames)
     except ConfigError as error:
-        if (named or backends.reconstruct.engine != "stereo") and not optional:
+        if (tools_are_named or backends.reconstruct.engine != "stereo") and not optional:
             raise
         off["reconstruct"] = str(error)
     return replace(
@@ -90,46 +100,50 @@ def build_spatial_backends(parts: BuildContext, *, optional: bool = False) -> Sp
     )
 
 
-def resolve_reconstructor(parts: BuildContext) -> Reconstructor | None:
-    """The caller's own, or else the router's, or else ours behind the cache. None if it is off."""
-    tools, settings = enabled_tools(parts), parts.backends.reconstruct
+def resolve_reconstructor(build: BuildContext) -> Reconstructor | None:
+    """Choose the 3D reconstructor: the caller's, a router's, a plug-in's or a cached built-in.
+
+    Returns None if the depth and camera pose tools are both off.
+    """
+    tools, settings = enabled_tools(build), build.backends.reconstruct
     if not (tools.depth or tools.camera_pose):
         return None
-    if own := parts.custom_backends.get("reconstruct"):
-        return own  # type: ignore[no-any-return]
-    if client := parts.config.services.client:
-        otherwise = None
+    if custom := build.custom_backends.get("reconstruct"):
+        return custom  # type: ignore[no-any-return]
+    if client := build.config.services.client:
+        fallback = None
         with suppress(MissingExtraError):
-            otherwise = _build_stereo(tools, parts) if settings.engine == "stereo" else None
-        return clients.ReconstructWorker(router_connection(client, parts), otherwise)
+            fallback = _build_stereo(tools, build) if settings.engine == "stereo" else None
+        return clients.ReconstructWorker(router_connection(client, build), fallback)
     if settings.server_url or settings.engine != "stereo":
-        backend = build_reconstructor(settings, parts.runtime)
-        return _with_cache("reconstruct", backend, [settings], parts)  # type: ignore[no-any-return]
+        backend = build_reconstructor(settings, build.runtime)
+        cache_name = "ReconstructWorker" if settings.server_url else "Network"
+        return _with_cache(RECONSTRUCT, backend, cache_name, [settings], build)
     for tool in (tools.camera_pose, tools.depth):
-        if outside := find_plugin_backend("reconstruct", tool, parts):
-            return outside  # type: ignore[no-any-return]
-    stereo = _build_stereo(tools, parts)
-    ours = not any(uses_plugin_backend(tool) for tool in (tools.camera_pose, tools.depth))
-    if not ours or parts.custom_backends.keys() & {"camera_pose", "depth"}:
-        return stereo
-    depth, poses = parts.backends.depth_estimation, parts.backends.camera_trajectory
-    beneath = [tools.depth and depth, tools.camera_pose and poses]
-    return _with_cache("reconstruct", stereo, beneath, parts)  # type: ignore[no-any-return]
+        if plugin := find_plugin_backend(RECONSTRUCT, tool, build):
+            return plugin  # type: ignore[no-any-return]
+    stereo = _build_stereo(tools, build)
+    uses_plugin = uses_plugin_backend(tools.camera_pose) or uses_plugin_backend(tools.depth)
+    if uses_plugin or build.custom_backends.keys() & {"camera_pose", "depth"}:
+        return stereo  # what another party's results depend on is unknown, so nothing is cached
+    depth, poses = build.backends.depth_estimation, build.backends.camera_trajectory
+    sections = [tools.depth and depth, tools.camera_pose and poses]
+    return _with_cache(RECONSTRUCT, stereo, "Stereo", sections, build)
 
 
 def build_reconstructor(settings: ReconstructSection, runtime: Runtime) -> Reconstructor:
-    """The one that `settings` name, with no cache and no other tool beneath it."""
+    """Build the reconstructor that `settings` name, with no cache and no use of other tools."""
     if settings.server_url:
         return clients.ReconstructWorker(
-            vision.worker_connection(settings, WORKER_TIMEOUT_SECONDS, runtime)
+            worker_connection(settings, WORKER_TIMEOUT_SECONDS, runtime)
         )
     if settings.engine == "stereo":
         require_colmap()
         require_stereo()
         return Stereo(runtime.shared(ColmapPoseEstimator, ColmapPoseEstimator), None)
     (engine := RECONSTRUCTION_ENGINES[settings.engine]).require()
-    where = settings.model_dump(include={"device", "local_files_only"})
-    return Network(runtime.weights, engine, settings.model, **where)
+    options = settings.model_dump(include={"device", "local_files_only"})
+    return Network(runtime.weights, engine, settings.model, **options)
 
 
 def build_sam3_video(settings: Sam3Section, runtime: Runtime) -> Sam3Video:
@@ -137,74 +151,81 @@ def build_sam3_video(settings: Sam3Section, runtime: Runtime) -> Sam3Video:
     return Sam3Video(runtime.weights, **chosen)
 
 
-def _build_stereo(tools: ToolsSection, parts: BuildContext) -> Stereo:
-    """With one of its two tools on, the other need not be."""
+def _build_stereo(tools: ToolsSection, build: BuildContext) -> Stereo:
+    """Build the stereo reconstructor on whichever of the pose and depth tools are enabled."""
     require_stereo()
-    poses = resolve_backend("camera_pose", tools.camera_pose, parts) if tools.camera_pose else None
+    poses = resolve_backend("camera_pose", tools.camera_pose, build) if tools.camera_pose else None
     if poses is None:
         require_colmap()
     depth = None
-    with suppress(MissingExtraError):  # it only stands in, and its own tool says what it lacks
-        depth = resolve_backend("depth", tools.depth, parts) if tools.depth else None
-    return Stereo(parts.runtime.shared(ColmapPoseEstimator, ColmapPoseEstimator), poses, depth)
+    with suppress(MissingExtraError):  # only a fallback; the depth tool reports the error
+        depth = resolve_backend("depth", tools.depth, build) if tools.depth else None
+    return Stereo(build.runtime.shared(ColmapPoseEstimator, ColmapPoseEstimator), poses, depth)
 
 
-def _build_object_backends(settings: GroundingToolSection, parts: BuildContext) -> SpatialBackends:
-    """Without tiling, which would cost several looks at each frame of a video."""
-    detector, own = resolve_backend("grounding", settings, parts), parts.custom_backends
+def _build_object_backends(settings: GroundingToolSection, build: BuildContext) -> SpatialBackends:
+    """Build the detector, segmenters and tracker.
+
+    The detector is not tiled, since that would cost several passes over each video frame.
+    """
+    detector, custom = resolve_backend("grounding", settings, build), build.custom_backends
     segmenter = sam = None
     if settings.masks != "never":
         with suppress(MissingExtraError):
-            segmenter = resolve_backend("masks", None, parts)
+            segmenter = resolve_backend("masks", None, build)
         with suppress(MissingExtraError):
-            sam = _with_cache("outlines", vision.build_sam(parts), [parts.backends.sam], parts)
-    # Its detections and masks are cached, which leaves next to nothing to do again.
+            sam = _with_cache(OUTLINES, vision.build_sam(build), "Sam", [build.backends.sam], build)
+    # Not cached itself: its detections and masks are, and the rest is cheap.
     tracker: Tracker = DetectionTracker(detector, segmenter)
-    outliner, client, sam3 = sam, parts.config.services.client, parts.backends.sam3_segment
-    by_sam3 = settings.backend == "sam3_segment" and "grounding" not in own
+    outliner, client, sam3 = sam, build.config.services.client, build.backends.sam3_segment
+    uses_sam3 = settings.backend == "sam3_segment" and "grounding" not in custom
     if client:
-        router = router_connection(client, parts)
+        router = router_connection(client, build)
         outliner = clients.OutlineWorker(router, sam) if settings.masks != "never" else None
-        tracker = clients.TrackWorker(router, tracker) if by_sam3 else tracker
-    elif by_sam3:
-        outliner, tracker = _build_sam3_backends(sam3, sam, tracker, parts)
-    followers = [
-        own.get("tracking"),
-        None if client else find_plugin_backend("tracking", settings, parts),
-    ]
-    outliners = [
-        own.get("outlines"),
-        None if client else find_plugin_backend("outlines", settings, parts),
-    ]
+        tracker = clients.TrackWorker(router, tracker) if uses_sam3 else tracker
+    elif uses_sam3:
+        outliner, tracker = _build_sam3_backends(sam3, sam, tracker, build)
+    custom_tracker, custom_outliner = custom.get(TRACKING.key), custom.get(OUTLINES.key)
+    if not client:
+        custom_tracker = custom_tracker or find_plugin_backend(TRACKING, settings, build)
+        custom_outliner = custom_outliner or find_plugin_backend(OUTLINES, settings, build)
     return SpatialBackends(
-        detector,
-        segmenter,
-        next(filter(None, outliners), outliner),
-        next(filter(None, followers), tracker),
-        tracks_every_frame=by_sam3 or any(followers),
+        detector=detector,
+        segmenter=segmenter,
+        outliner=custom_outliner or outliner,
+        tracker=custom_tracker or tracker,
+        tracks_every_frame=uses_sam3 or bool(custom_tracker),
     )
 
 
 def _build_sam3_backends(
-    settings: Sam3Section, sam: PromptedSegmenter | None, by_detection: Tracker, parts: BuildContext
+    settings: Sam3Section,
+    sam: PromptedSegmenter | None,
+    fallback_tracker: Tracker,
+    build: BuildContext,
 ) -> tuple[PromptedSegmenter, Tracker]:
     outliner: PromptedSegmenter
     tracker: Tracker
     if settings.server_url:
-        worker = vision.worker_connection(settings, WORKER_TIMEOUT_SECONDS, parts.runtime)
-        outliner = clients.OutlineWorker(worker, sam)
-        tracker = clients.TrackWorker(worker, by_detection)
+        worker = worker_connection(settings, WORKER_TIMEOUT_SECONDS, build.runtime)
+        outliner, outliner_name = clients.OutlineWorker(worker, sam), "OutlineWorker"
+        tracker, tracker_name = clients.TrackWorker(worker, fallback_tracker), "TrackWorker"
     else:
-        outliner = tracker = build_sam3_video(settings, parts.runtime)
+        outliner = tracker = build_sam3_video(settings, build.runtime)
+        outliner_name = tracker_name = "Sam3Video"
     return (
-        _with_cache("outlines", outliner, [settings], parts),
-        _with_cache("tracking", tracker, [settings], parts),
+        _with_cache(OUTLINES, outliner, outliner_name, [settings], build),
+        _with_cache(TRACKING, tracker, tracker_name, [settings], build),
     )
 
 
 def _with_cache(
-    key: str, backend: object, entries: Sequence[ConfigSection | None], parts: BuildContext
-) -> Any:
-    return with_cache_identity(
-        key, backend, (type(backend).__name__, cache_identity(entries)), parts, entries
-    )
+    operation: Operation,
+    backend: BackendT,
+    cache_name: str,
+    sections: Sequence[ConfigSection | None],
+    build: BuildContext,
+) -> BackendT:
+    """Wrap a backend in the result cache. `cache_name` is in every key, so it must not change."""
+    identity = cache_name, cache_identity(sections)
+    return with_cache_identity(operation, backend, identity, build, sections)

@@ -12,7 +12,7 @@ from openvlharness.base.errors import ConfigError
 from openvlharness.base.text import did_you_mean
 from openvlharness.bootstrap.context import BuildContext
 from openvlharness.bootstrap.solver import build_single_agent, create_context
-from openvlharness.bootstrap.tools import plugin_tool_names
+from openvlharness.bootstrap.tools import operations_by_key, plugin_tool_names
 from openvlharness.config.models import LocalModelSpec, resolve_model
 from openvlharness.config.schema import CapabilitiesSection, Config, ToolsSection
 from openvlharness.config.team import (
@@ -170,13 +170,10 @@ def _is_greedy(config: Config, name: str) -> bool:
 
 def _with_memory_cache(custom_backends: Mapping[str, object]) -> dict[str, object]:
     """The caller's backends are never cached on disk, but members do share their results."""
-    if not custom_backends:
-        return {}
-    from openvlharness.bootstrap.backends import CACHE_WRAPPERS
-
+    operations = operations_by_key()
     return {
-        key: CACHE_WRAPPERS[key](backend, ResultCache(), "own")
-        if key in CACHE_WRAPPERS
+        key: operations[key].cached(backend, ResultCache(), ["custom"])
+        if key in operations
         else backend
         for key, backend in custom_backends.items()
     }

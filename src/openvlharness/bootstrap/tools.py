@@ -9,15 +9,19 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from openvlharness.backends.operations import MASKS, SUPPORTING_OPERATIONS, Operation
 from openvlharness.base.errors import ConfigError, MissingExtraError, UnavailableError
 from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import did_you_mean
 from openvlharness.bootstrap import vision, web
-from openvlharness.bootstrap.context import (
-    BACKEND_METHODS,
-    BuildContext,
+from openvlharness.bootstrap.backends import (
+    build_remote_backend,
     find_plugin_backend,
     require_plugin_backend,
+    with_cache,
+)
+from openvlharness.bootstrap.context import (
+    BuildContext,
 )
 from openvlharness.bootstrap.models import ConfiguredModels
 from openvlharness.config.schema import Config, ToolsSection
@@ -31,14 +35,23 @@ from openvlharness.tools.coding import PythonCodingTool
 T = TypeVar("T")
 
 TOOL_ENTRY_POINT_GROUP = "openvlharness.tools"
-TOOL_RECIPES = {**vision.VISION_RECIPES, **web.WEB_RECIPES, **vision.CODING_RECIPES}
+TOOL_RECIPES = {
+    recipe.operation.key: recipe
+    for recipe in (*vision.VISION_RECIPES, *web.WEB_RECIPES, vision.CODING_RECIPE)
+}
+
+
+def operations_by_key() -> dict[str, Operation]:
+    """Return the operations for which a caller may supply a backend."""
+    of_tools = (recipe.operation for recipe in TOOL_RECIPES.values())
+    return {operation.key: operation for operation in (*of_tools, *SUPPORTING_OPERATIONS)}
 
 
 def build_tools(parts: BuildContext) -> tuple[list[Tool], dict[str, str]]:
     """The tools, and for each default one that is off, the reason. A named one is never off."""
     capabilities, replaceable = (
         parts.config.capabilities,
-        list(dict.fromkeys([*TOOL_RECIPES, *BACKEND_METHODS])),
+        operations_by_key(),
     )
     for key in set(parts.custom_backends) - set(replaceable):
         raise ConfigError(f"no backend is called '{key}'; {did_you_mean(key, replaceable)}")
@@ -83,24 +96,17 @@ def resolve_backend(key: str, settings: ConfigSection | None, parts: BuildContex
     """The caller's own, or else the router's, or another package's, or ours behind the cache."""
     if own := parts.custom_backends.get(key):
         return own
-    # Imported here because they bring in aiohttp, which is slow to import.
-    from openvlharness.bootstrap.backends import build_routed_backend, with_cache
-
+    is_masks = key == MASKS.key  # the grounding tool's second operation
+    recipe = TOOL_RECIPES["grounding" if is_masks else key]
+    operation = MASKS if is_masks else recipe.operation
     if client := parts.config.services.client:
-        tool = TOOL_RECIPES["grounding" if key == "masks" else key].capability.name
-        return build_routed_backend(key, tool, client, parts)
+        return build_remote_backend(operation, recipe.capability.name, client, parts)
     if isinstance(settings, ToolSection) and settings.plugin:
-        return require_plugin_backend(key, settings, parts)
-    if key == "masks" and (
-        outside := find_plugin_backend(key, enabled_tools(parts).grounding, parts)
-    ):
-        return outside
-    backend = (
-        vision.build_segmenter(parts)
-        if key == "masks"
-        else TOOL_RECIPES[key].build_backend(settings, parts)
-    )
-    return with_cache(key, backend, settings, parts)
+        return require_plugin_backend(operation, settings, parts)
+    if is_masks and (plugin := find_plugin_backend(MASKS, enabled_tools(parts).grounding, parts)):
+        return plugin
+    backend = vision.build_segmenter(parts) if is_masks else recipe.build_backend(settings, parts)
+    return with_cache(operation, backend, settings, parts)
 
 
 def plugin_tool_names() -> list[str]:

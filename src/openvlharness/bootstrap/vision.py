@@ -1,4 +1,4 @@
-"""Recipes of the vision tools and the coding tool, and of their backends."""
+"""The recipes of the vision tools and the coding tool, and the builders of their backends."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from openvlharness.backends import ocr
+from openvlharness.backends import ocr, operations
 from openvlharness.backends.coder import CodeWriter, ModelCodeWriter
 from openvlharness.backends.detection import DefaultDetector
 from openvlharness.backends.detection.detr import DetrDetector
@@ -26,9 +26,8 @@ from openvlharness.backends.protocols import (
     TextReader,
 )
 from openvlharness.backends.remote import workers
-from openvlharness.backends.remote.workers import WorkerConnection
 from openvlharness.base.errors import MEGABYTE, ConfigError, MissingExtraError
-from openvlharness.base.http import HttpEndpoint
+from openvlharness.bootstrap.backends import worker_connection
 from openvlharness.bootstrap.context import BuildContext, ToolRecipe
 from openvlharness.config.schema import CodingToolSection
 from openvlharness.config.tools import (
@@ -40,7 +39,6 @@ from openvlharness.config.tools import (
     WeightsSection,
     WorkerSection,
 )
-from openvlharness.config.validation import server_token
 from openvlharness.context import SamplingOptions
 from openvlharness.hub.models import require_local_extra
 from openvlharness.runtime import Runtime
@@ -54,22 +52,24 @@ from openvlharness.tools.grounding import VisualGroundingTool
 from openvlharness.tools.ocr import TextRecognitionTool
 from openvlharness.tools.zoom import ZoomInTool
 
-
-def build_segmenter(parts: BuildContext) -> Segmenter:
-    if own := parts.custom_backends.get("masks"):
-        return own  # type: ignore[no-any-return]
-    return build_sam(parts)
+FIXED_CODER_SAMPLING = SamplingOptions(max_tokens=4096, temperature=0)
 
 
-def build_sam(parts: BuildContext) -> Sam:
+def build_segmenter(build: BuildContext) -> Segmenter:
+    if custom := build.custom_backends.get("masks"):
+        return custom  # type: ignore[no-any-return]
+    return build_sam(build)
+
+
+def build_sam(build: BuildContext) -> Sam:
     require_local_extra("masks")
-    return Sam(parts.runtime.weights, **_local_options(parts.backends.sam))
+    return Sam(build.runtime.weights, **_local_options(build.backends.sam))
 
 
 def build_detector(name: str, backends: VisionBackendsSection, runtime: Runtime) -> Detector:
-    """`name` is the grounding tool's `backend`."""
+    """Build the detector that `name`, the grounding tool's `backend` setting, selects."""
     dino, sam3 = backends.grounding_dino, backends.sam3_segment
-    if name == "auto" and (dino.server_url or dino.model):  # what the user named never falls back
+    if name == "auto" and (dino.server_url or dino.model):  # a named model never falls back
         name = "grounding_dino"
     if name == "sam3_segment" and sam3.server_url:
         return workers.Sam3Worker(worker_connection(sam3, 300, runtime))
@@ -124,66 +124,28 @@ def build_pose_estimator(settings: CameraBackendSection, runtime: Runtime) -> Po
 
 
 def _local_options(settings: WeightsSection) -> dict[str, Any]:
-    """The settings that an in-process backend takes."""
+    """Convert a backend's settings to the keyword arguments of its in-process class."""
     return settings.model_dump(exclude={*WorkerSection.model_fields, "engine"}, exclude_none=True)
 
 
-def worker_connection(
-    worker: WorkerSection, default_timeout: float, runtime: Runtime
-) -> WorkerConnection:
-    token = server_token(worker.token, "a worker's token")
-    seconds = worker.timeout_seconds or default_timeout
-    endpoint = HttpEndpoint(str(worker.server_url), token, seconds, worker.retry)
-    return WorkerConnection(runtime.http, endpoint)
-
-
 def _build_grounding_tool(
-    settings: GroundingToolSection, detector: Detector, parts: BuildContext
+    settings: GroundingToolSection, detector: Detector, build: BuildContext
 ) -> Tool:
     if settings.tiling != "never":
         detector = TiledDetector(detector, settings.tiling)
-    wanted = settings.masks == "always" and settings.backend != "sam3_segment"  # it has its own
-    return VisualGroundingTool(detector, build_segmenter(parts) if wanted else None)
+    # SAM 3 returns masks by itself.
+    needs_masks = settings.masks == "always" and settings.backend != "sam3_segment"
+    return VisualGroundingTool(detector, build_segmenter(build) if needs_masks else None)
 
 
-VISION_RECIPES = {
-    "grounding": ToolRecipe(
-        VisualGroundingTool,
-        lambda settings, parts: build_detector(settings.backend, parts.backends, parts.runtime),
-        _build_grounding_tool,
-    ),
-    "ocr": ToolRecipe(
-        TextRecognitionTool,
-        lambda _, parts: build_ocr(parts.backends.ocr, parts.runtime),
-        lambda _, backend, __: TextRecognitionTool(backend),
-    ),
-    "depth": ToolRecipe(
-        DepthEstimationTool,
-        lambda _, parts: build_depth_estimator(parts.backends.depth_estimation, parts.runtime),
-        lambda _, backend, __: DepthEstimationTool(backend),
-    ),
-    "camera_pose": ToolRecipe(
-        CameraTrajectoryTool,
-        lambda _, parts: build_pose_estimator(parts.backends.camera_trajectory, parts.runtime),
-        lambda _, backend, __: CameraTrajectoryTool(backend),
-    ),
-    "zoom": ToolRecipe(
-        ZoomInTool, lambda *_: None, lambda settings, *_: ZoomInTool(enlarge=settings.enlarge)
-    ),
-}
-
-
-FIXED_CODER_SAMPLING = SamplingOptions(max_tokens=4096, temperature=0)
-
-
-def _build_coder(_: CodingToolSection, parts: BuildContext) -> CodeWriter:
-    generator = parts.backends.python_coding_agent
+def _build_coder(_: CodingToolSection, build: BuildContext) -> CodeWriter:
+    generator = build.backends.python_coding_agent
     sampling = FIXED_CODER_SAMPLING if generator.generation == "fixed" else None
-    return ModelCodeWriter(parts.models.get(generator.model_service), sampling)
+    return ModelCodeWriter(build.models.get(generator.model_service), sampling)
 
 
-def _build_coding_tool(settings: CodingToolSection, coder: CodeWriter, parts: BuildContext) -> Tool:
-    executor, tools = parts.backends.python_executor_local, parts.config.capabilities.tools
+def _build_coding_tool(settings: CodingToolSection, coder: CodeWriter, build: BuildContext) -> Tool:
+    executor, tools = build.backends.python_executor_local, build.config.capabilities.tools
     if not executor.unconfined and (problem := confinement_problem()):
         raise ConfigError(
             f"coding cannot be confined here ({problem}); --unconfined-code allows it"
@@ -191,10 +153,10 @@ def _build_coding_tool(settings: CodingToolSection, coder: CodeWriter, parts: Bu
     segmenter = None
     if tools is None or (tools.grounding and tools.grounding.masks != "never"):
         with suppress(MissingExtraError):
-            segmenter = build_segmenter(parts)
+            segmenter = build_segmenter(build)
     return PythonCodingTool(
         coder,
-        parts.runtime.sandbox(unconfined=executor.unconfined),
+        build.runtime.sandbox(unconfined=executor.unconfined),
         SandboxLimits(
             seconds=executor.timeout_seconds, memory_bytes=executor.memory_megabytes * MEGABYTE
         ),
@@ -203,4 +165,33 @@ def _build_coding_tool(settings: CodingToolSection, coder: CodeWriter, parts: Bu
     )
 
 
-CODING_RECIPES = {"coding": ToolRecipe(PythonCodingTool, _build_coder, _build_coding_tool)}
+VISION_RECIPES = (
+    ToolRecipe(
+        VisualGroundingTool,
+        operations.GROUNDING,
+        lambda settings, build: build_detector(settings.backend, build.backends, build.runtime),
+        _build_grounding_tool,
+    ),
+    ToolRecipe(
+        TextRecognitionTool,
+        operations.OCR,
+        lambda _, build: build_ocr(build.backends.ocr, build.runtime),
+    ),
+    ToolRecipe(
+        DepthEstimationTool,
+        operations.DEPTH,
+        lambda _, build: build_depth_estimator(build.backends.depth_estimation, build.runtime),
+    ),
+    ToolRecipe(
+        CameraTrajectoryTool,
+        operations.CAMERA_POSE,
+        lambda _, build: build_pose_estimator(build.backends.camera_trajectory, build.runtime),
+    ),
+    ToolRecipe(
+        ZoomInTool,
+        operations.ZOOM,
+        lambda *_: None,
+        lambda settings, *_: ZoomInTool(enlarge=settings.enlarge),
+    ),
+)
+CODING_RECIPE = ToolRecipe(PythonCodingTool, operations.CODING, _build_coder, _build_coding_tool)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import platformdirs
 
+from openvlharness.backends import operations
 from openvlharness.backends.web.types import ImageSearcher, PageVisitor, TextSearcher
 from openvlharness.base.errors import ConfigError, MissingExtraError
 from openvlharness.base.files import read_text
@@ -152,7 +153,6 @@ def serper_key(settings: config.SerperAccountSection) -> str:
 def _build_text_searcher(
     settings: config.TextSearchToolSection, parts: BuildContext
 ) -> TextSearcher:
-    from openvlharness.backends import cache
     from openvlharness.backends.web import providers, search, serper
     from openvlharness.base.download import build_user_agent
 
@@ -168,14 +168,13 @@ def _build_text_searcher(
         engine = providers.SearxngSearch(http, url)
     else:
         raise ConfigError("set OVL_SEARXNG_URL or services.tools.searxng.base_url to your SearXNG")
-    engine = cache.CachedSearchEngine(engine, parts.cache, name, url)
+    engine = operations.SEARCH_HITS.cached(engine, parts.cache, (name, url))
     return search.WebSearch(engine, _build_summariser(getattr(backends, name), parts))
 
 
 def _build_image_searcher(
     settings: config.ImageSearchToolSection, parts: BuildContext
 ) -> ImageSearcher:
-    from openvlharness.backends import cache
     from openvlharness.backends.web import search, serper
 
     if web_backend_name(settings, parts) == "folder_search":
@@ -189,8 +188,8 @@ def _build_image_searcher(
     engine = serper.SerperLens(
         _build_serper_client(lens, lens.base_url, parts), build_publisher(lens.publisher)
     )
-    remembered = cache.CachedReverseSearchEngine(
-        engine, parts.cache, "serper_image_search", lens.base_url
+    remembered = operations.SIMILAR_IMAGES.cached(
+        engine, parts.cache, ("serper_image_search", lens.base_url)
     )
     return search.ReverseImageSearch(remembered, _build_summariser(lens, parts))
 
@@ -213,7 +212,6 @@ def _build_folder_search(parts: BuildContext) -> ImageSearcher:
 
 
 def _build_page_visitor(settings: config.WebVisitToolSection, parts: BuildContext) -> PageVisitor:
-    from openvlharness.backends import cache
     from openvlharness.backends.web import serper, visit
     from openvlharness.base.download import build_user_agent
 
@@ -236,7 +234,7 @@ def _build_page_visitor(settings: config.WebVisitToolSection, parts: BuildContex
         identity = sorted(hosts)  # a private page must not reach one who may not fetch it
     else:
         raise MissingExtraError("web_visit with no Serper key", "search")
-    source = cache.CachedPageSource(source, parts.cache, name, identity)
+    source = operations.WEB_PAGE.cached(source, parts.cache, (name, identity))
     return visit.WebPageVisitor(source, _summary_model(getattr(parts.backends, name), parts))
 
 
@@ -272,23 +270,8 @@ def _image_folder(parts: BuildContext) -> str:
     return parts.backends.folder_search.folder or os.environ.get("OVL_IMAGE_FOLDER", "")
 
 
-WEB_RECIPES = {
-    "text_search": ToolRecipe(
-        WebSearchTool,
-        _build_text_searcher,
-        lambda _, searcher, __: WebSearchTool(searcher),
-        local=False,
-    ),
-    "image_search": ToolRecipe(
-        ReverseImageSearchTool,
-        _build_image_searcher,
-        lambda _, searcher, __: ReverseImageSearchTool(searcher),
-        local=False,
-    ),
-    "web_visit": ToolRecipe(
-        WebpageVisitTool,
-        _build_page_visitor,
-        lambda _, visitor, __: WebpageVisitTool(visitor),
-        local=False,
-    ),
-}
+WEB_RECIPES = (
+    ToolRecipe(WebSearchTool, operations.TEXT_SEARCH, _build_text_searcher, local=False),
+    ToolRecipe(ReverseImageSearchTool, operations.IMAGE_SEARCH, _build_image_searcher, local=False),
+    ToolRecipe(WebpageVisitTool, operations.WEB_VISIT, _build_page_visitor, local=False),
+)

@@ -28,6 +28,7 @@ from openvlharness.config.dotenv import (
 )
 from openvlharness.config.models import ServedModelSpec, find_provider, resolve_model
 from openvlharness.config.schema import CONFIG_FORMAT_VERSION, BackendsSection, Config, ToolsSection
+from openvlharness.config.tools import ToolSection
 from openvlharness.config.validation import (
     KEY_VARIABLE,
     SERVE_JSON_VARIABLE,
@@ -321,13 +322,7 @@ def backend_names_for(tool: str, settings: object) -> list[str]:
     chosen = settings.get("backend") if isinstance(settings, dict) else None
     choices = get_args(kind.model_fields["backend"].annotation)
     names = list(choices) if chosen in (None, "auto") else [str(chosen)]
-    # These are read whichever backend is chosen.
-    usual = {
-        "grounding": ["sam"],
-        "depth": ["depth_estimation"],
-        "camera_pose": ["camera_trajectory"],
-    }
-    return names + usual.get(tool, [])
+    return [*names, *kind.always_reads] if issubclass(kind, ToolSection) else names
 
 
 def _check_references(config: Config) -> None:

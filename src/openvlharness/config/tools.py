@@ -5,7 +5,7 @@ backends.
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -44,6 +44,9 @@ class ToolSection(ConfigSection):
 
     options: dict[str, Any] = Field(default_factory=dict, repr=False)
 
+    always_reads: ClassVar[tuple[str, ...]] = ()
+    """The entries of `services.tools` that are read whichever backend is chosen."""
+
     @property
     def plugin(self) -> str | None:
         """The backend's name, if it is not one of ours."""
@@ -76,6 +79,7 @@ class ToolSection(ConfigSection):
 
 
 class GroundingToolSection(ToolSection):
+    always_reads = ("sam",)
     backend: Literal["auto", "detr", "grounding_dino", "sam3_segment"] = "auto"
     tiling: Literal["auto", "always", "never"] = "auto"
     masks: Literal["on_demand", "always", "never"] = "on_demand"
@@ -86,10 +90,12 @@ class OcrToolSection(ToolSection):
 
 
 class DepthToolSection(ToolSection):
+    always_reads = ("depth_estimation",)
     backend: Literal["depth_estimation"] = "depth_estimation"
 
 
 class CameraToolSection(ToolSection):
+    always_reads = ("camera_trajectory",)
     backend: Literal["camera_trajectory"] = "camera_trajectory"
 
 

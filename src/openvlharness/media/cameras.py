@@ -267,3 +267,41 @@ def rescale_intrinsics(
 ) -> NDArray[np.float64]:
     """A camera's intrinsics at `size`, from those at the width and height that a model saw."""
     return np.asarray(np.diag([size[0] / seen[0], size[1] / seen[1], 1]) @ intrinsics)
+
+
+UNREGISTERED_REASON = (
+    "they share too little of one still scene, or the picture only shifts, which a turn and a "
+    "slide along a flat surface both explain"
+)
+TWO_VIEWS_CAVEAT = (
+    "This rests on two views only, so it is approximate: trust the directions more than the "
+    "amounts, above all for a wide turn."
+)
+SCALE_NOTES = {
+    "meters": "Distances are in metres. Salient means at least 1 m or 10°.",
+    "unknown": "The scale is unknown, so distances have no unit and only their ratios hold: the "
+    "farthest camera is put at 1. Salient means at least a third of the largest part, or 10°.",
+}
+
+
+def describe_trajectory(cameras: CameraPoses, ids: Sequence[str]) -> str:
+    """Describe the camera's motion for the model. At least two views must be registered."""
+    first, *others = cameras.views
+    reference, last = ids[first.index], others[-1]
+    lines = [f"From {reference} to {ids[last.index]}, the camera {last.description}."]
+    if len(others) == 1:
+        lines.append(TWO_VIEWS_CAVEAT)
+    if missed := ", ".join(ids[index] for index in cameras.unregistered):
+        lines.append(f"Could not be registered, so nothing is known of their cameras: {missed}.")
+    lines.append(f"Each view relative to {reference}, which is {first.index + 1} on the plot:")
+    for view in others:
+        lines += [
+            f"- {ids[view.index]} ({view.index + 1} on the plot)",
+            f"  movement: {summarize_motion(view.translations)}",
+            f"  rotation: {summarize_motion(view.rotations)}",
+        ]
+    lines += [
+        f"{SCALE_NOTES[cameras.units]} Where nothing is salient, go by the largest magnitude.",
+        f"Axes: {AXES_DESCRIPTION}. If the question uses other axes, convert to them.",
+    ]
+    return "\n".join(lines)

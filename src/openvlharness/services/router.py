@@ -29,39 +29,12 @@ from openvlharness.config.schema import Config, RouterGroup
 from openvlharness.config.tools import SummarizerSection
 from openvlharness.context import Context
 from openvlharness.services.access import HttpError
-from openvlharness.services.router_tools import TOOL_HANDLERS, ServedTool, parse_call
+from openvlharness.services.router_tools import ServedTool, parse_call
 from openvlharness.services.serving import RequestQueue, create_app, json_response, log, read_json
 from openvlharness.services.worker import route_handler
 from openvlharness.services.worker_requests import spatial_routes
 from openvlharness.tools.base import BOX_FORMAT_PLACEHOLDER
 from openvlharness.trajectory.events import find_degradations
-
-# Operators grep for these.
-LOG_TOKENS = {
-    "summarize": "SUMMARIZE_DEGRADED",
-    "extract": "EXTRACT_DEGRADED",
-    "image_host": "IMAGE_HOST_UNREACHABLE",
-    "serper_account": "SERPER ACCOUNT-LEVEL FAILURE",
-}
-LOGGED_ONCE = ("serper_account", "detector_fallback")
-
-
-class DegradationCounter:
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._last: dict[str, Json] = {}
-
-    def add(self, tool: str, shortfall: Degradation) -> None:
-        kind, reason = shortfall.kind, shortfall.reason
-        if not (kind in LOGGED_ONCE and self._counts[kind]):
-            token = LOG_TOKENS.get(kind, kind.upper())
-            log.warning("%s tool=%s reason=%s: %s", token, tool, reason, one_line(shortfall.text))
-        self._counts.update((kind, f"{kind}:{reason}"))
-        self._last[kind] = {"tool": tool, "reason": reason, "at": time.time()}
-
-    def to_json(self) -> Json:
-        return {"counts": dict(self._counts), "last": self._last}
-
 
 DEFAULT_GROUP_LIMITS: dict[RouterGroup, int] = {
     "sam3": 1,
@@ -73,9 +46,37 @@ DEFAULT_GROUP_LIMITS: dict[RouterGroup, int] = {
     "coding": 10,
 }
 UNGROUPED_LIMIT = 8  # zoom has no group, but decoding takes memory too
+# The words that start the log line of each kind of degradation. Operators search logs for them.
+LOG_TOKENS = {
+    "summarize": "SUMMARIZE_DEGRADED",
+    "extract": "EXTRACT_DEGRADED",
+    "image_host": "IMAGE_HOST_UNREACHABLE",
+    "serper_account": "SERPER ACCOUNT-LEVEL FAILURE",
+}
+LOGGED_ONCE = ("serper_account", "detector_fallback")
+
+
+class DegradationCounter:
+    """Counts and logs a router's degraded results, for its `/backend-status` route."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._last: dict[str, Json] = {}
+
+    def add(self, tool: str, degradation: Degradation) -> None:
+        kind, reason = degradation.kind, degradation.reason
+        if not (kind in LOGGED_ONCE and self._counts[kind]):
+            token = LOG_TOKENS.get(kind, kind.upper())
+            log.warning("%s tool=%s reason=%s: %s", token, tool, reason, one_line(degradation.text))
+        self._counts.update((kind, f"{kind}:{reason}"))
+        self._last[kind] = {"tool": tool, "reason": reason, "at": time.time()}
+
+    def to_json(self) -> Json:
+        return {"counts": dict(self._counts), "last": self._last}
 
 
 def create_router_app(config: Config, served_tools: Sequence[ServedTool]) -> web.Application:
+    """Create the aiohttp application that serves the given tools as a router."""
     routes, app = _RouterRoutes(config, served_tools), create_app()
     app.add_routes(
         [
@@ -101,14 +102,16 @@ async def _add_identity_header(_: web.Request, reply: web.StreamResponse) -> Non
 
 
 class _RouterRoutes:
-    def __init__(self, config: Config, stations: Sequence[ServedTool]) -> None:
+    """The handlers of the router's HTTP routes."""
+
+    def __init__(self, config: Config, served_tools: Sequence[ServedTool]) -> None:
         self._config, server = config, config.services.server
         self._services = redact_settings(
             config.services.model_dump(mode="json", exclude_unset=True)
         )
-        self._served_tools = {s.name: s for s in sorted(stations, key=lambda s: s.name)}
+        self._served_tools = {s.name: s for s in sorted(served_tools, key=lambda s: s.name)}
         limits = {**DEFAULT_GROUP_LIMITS, **server.limits}
-        self._queues = {
+        self._queues: dict[str, RequestQueue] = {
             group: RequestQueue(limit, server.max_waiting, f"the {group} group")
             for group, limit in limits.items()
         }
@@ -116,15 +119,17 @@ class _RouterRoutes:
         self._degradations = DegradationCounter()
         self._replays = config.cache.mode == "replay"
         searches = (
-            dict(config.services.tools).get(s.backend_name) for s in stations if s.group == "search"
+            dict(config.services.tools).get(s.backend_name)
+            for s in served_tools
+            if s.group == "search"
         )
-        self._summarises = any(isinstance(s, SummarizerSection) and s.summarize for s in searches)
+        self._summarizes = any(isinstance(s, SummarizerSection) and s.summarize for s in searches)
 
     async def health(self, _: web.Request) -> web.Response:
         return json_response({"status": "ok", "tools": len(self._served_tools)})
 
     async def models(self, _: web.Request) -> web.Response:
-        """The models behind the tools, so that a run can tell when one has been replaced."""
+        """List the tools' models, so that a resumed run can detect that one was replaced."""
         http = HttpClient()
         try:
             versions = await tool_versions(self._config, http)
@@ -135,17 +140,17 @@ class _RouterRoutes:
         return json_response({"object": "list", "data": cards})
 
     async def tools(self, _: web.Request) -> web.Response:
-        listed = self._served_tools.items()
-        return json_response({n: {"tool_name": n, "backend": s.backend_name} for n, s in listed})
+        tools = self._served_tools.items()
+        return json_response({n: {"tool_name": n, "backend": s.backend_name} for n, s in tools})
 
     async def llm_schema(self, _: web.Request) -> web.Response:
         functions = (
             {"name": name, "description": s.tool.description, "parameters": s.tool.schema}
             for name, s in self._served_tools.items()
         )
-        written = orjson.dumps([{"type": "function", "function": f} for f in functions]).decode()
+        schema = orjson.dumps([{"type": "function", "function": f} for f in functions]).decode()
         boxes = Context().box_format.description
-        return json_response(orjson.loads(written.replace(BOX_FORMAT_PLACEHOLDER, boxes)))
+        return json_response(orjson.loads(schema.replace(BOX_FORMAT_PLACEHOLDER, boxes)))
 
     async def env(self, _: web.Request) -> web.Response:
         search = {"num_results": 10, "keep_k": 3, "max_tokens": 4096, "thinking": False}
@@ -153,7 +158,7 @@ class _RouterRoutes:
             {
                 "config": self._services,
                 "scope": "The services that this router was started with, without their secrets.",
-                "search": {"summarize": self._summarises, "multimodal": True, **search},
+                "search": {"summarize": self._summarizes, "multimodal": True, **search},
                 "webpage": {"max_urls": MAX_URLS, "max_tokens": 16384},
             }
         )
@@ -166,6 +171,7 @@ class _RouterRoutes:
         return json_response({**groups, "degradations": self._degradations.to_json()})
 
     async def execute(self, request: web.Request) -> web.Response:
+        """Run one tool call in its group's queue, and reply with the result or the error."""
         try:
             call = ExecuteRequest.model_validate(await read_json(request))
         except pydantic.ValidationError as error:
@@ -173,58 +179,64 @@ class _RouterRoutes:
         envelope = ExecuteResponse(
             ok=False, tool_name=call.tool_name, tool_call_id=call.tool_call_id
         )
-        if (station := self._find_tool(call.tool_name)) is None:
+        if (served := self._find_tool(call.tool_name)) is None:
             name = one_line(call.tool_name, 100)
             message = f"there is no tool {name}; {did_you_mean(name, self._served_tools)}"
             envelope.error = ExecuteError(code="tool_not_found", message=message)
             return json_response(envelope.to_json(), 404)
 
         context, status, meta = Context(), 200, ExecuteMeta()
-        if router.NO_CACHE in request.headers.get(router.CACHE_HEADER, ""):
-            station = station.uncached or station
+        if _bypasses_cache(request):
+            served = served.uncached or served
             if self._replays:
                 context.note("cache", "The router only replays its cache, so it cannot be off")
-        async with (self._queues[station.group] if station.group else self._ungrouped).slot():
+        async with (self._queues[served.group] if served.group else self._ungrouped).slot():
             try:
-                if station.setup_error:
-                    raise UnavailableError(f"{station.key} is not set up: {station.setup_error}")
-                ours = router.EXTENSIONS_HEADER in request.headers
-                resolved = await parse_call(station, call.args, context, native_client=ours)
-                envelope.result, meta = await TOOL_HANDLERS[station.key](resolved)
-                envelope.ok = True
-            except Exception as error:  # no backend's failure may be the router's
-                status, envelope.error = _error_response(station, error)
-        meta.backend, envelope.meta = station.backend_name, meta
+                if served.setup_error:
+                    raise UnavailableError(f"{served.key} is not set up: {served.setup_error}")
+                native = router.EXTENSIONS_HEADER in request.headers
+                parsed = await parse_call(served, call.args, context, native_client=native)
+                assert served.operation.serve is not None
+                reply = await served.operation.serve(parsed)
+                envelope.ok, envelope.result, meta = True, reply.result, reply.meta
+            except Exception as error:  # a failing backend must not take the router down
+                status, envelope.error = _error_response(served, error)
+        meta.backend, envelope.meta = served.backend_name, meta
         meta.events = [
             e for e in context.trajectory if isinstance(e.body, router.RELAYED_EVENTS)
         ] or None
-        noted = find_degradations(context.trajectory)
-        for shortfall in meta.shortfalls or [Degradation(n.kind, "noted", n.text) for n in noted]:
-            self._degradations.add(station.name, shortfall)
+        notes = find_degradations(context.trajectory)
+        for degradation in meta.shortfalls or [Degradation(n.kind, "noted", n.text) for n in notes]:
+            self._degradations.add(served.name, degradation)
         return json_response(envelope.to_json(), status)
 
     async def spatial(self, request: web.Request) -> web.StreamResponse:
-        """They take their turns in the group of the tool that turns them on."""
-        for station in self._served_tools.values():
-            if router.NO_CACHE in request.headers.get(router.CACHE_HEADER, ""):
-                station = station.uncached or station
-            if (has := station.spatial) is None or station.group is None:
+        """Serve a reconstruct, outline or track request in the enabling tool's queue."""
+        for served in self._served_tools.values():
+            if _bypasses_cache(request):
+                served = served.uncached or served
+            if (backends := served.spatial) is None or served.group is None:
                 continue
-            routes = spatial_routes(has.reconstructor, has.outliner, has.tracker)
-            is_its = (request.path == RECONSTRUCT_ROUTE) != (station.key == "grounding")
-            if is_its and (route := routes.get(request.path)):
-                return await route_handler(route, self._queues[station.group])(request)
+            routes = spatial_routes(backends.reconstructor, backends.outliner, backends.tracker)
+            enables_route = (request.path == RECONSTRUCT_ROUTE) != (served.key == "grounding")
+            if enables_route and (route := routes.get(request.path)):
+                return await route_handler(route, self._queues[served.group])(request)
         raise HttpError(
             404, "its tool is off here; start the router with the agent's configuration"
         )
 
     def _find_tool(self, name: str) -> ServedTool | None:
-        """An agent that names no detector asks for grounding by its usual name."""
+        """Look up a served tool. Grounding DINO also takes the general grounding tool's name."""
         dino = self._served_tools.get(router.DINO_TOOL) if name == router.GROUNDING_TOOL else None
         return self._served_tools.get(name, dino)
 
 
-def _error_response(station: ServedTool, error: Exception) -> tuple[int, ExecuteError]:
+def _bypasses_cache(request: web.Request) -> bool:
+    return router.NO_CACHE in request.headers.get(router.CACHE_HEADER, "")
+
+
+def _error_response(served: ServedTool, error: Exception) -> tuple[int, ExecuteError]:
+    """Map a tool's exception to an HTTP status and error. Tracebacks go only to the log."""
     detail = {"exception_type": type(error).__name__}
     if isinstance(error, ToolError):
         detail["code"] = error.code
@@ -232,5 +244,5 @@ def _error_response(station: ServedTool, error: Exception) -> tuple[int, Execute
         return 400, ExecuteError(message=str(error), detail=detail)
     known = isinstance(error, OvlError)
     message = str(error) if known else f"{type(error).__name__}; the router's log says more"
-    log.error("%s failed: %s", station.name, message, exc_info=None if known else error)
+    log.error("%s failed: %s", served.name, message, exc_info=None if known else error)
     return 500, ExecuteError(message=message, detail=detail)

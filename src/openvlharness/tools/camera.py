@@ -3,31 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
 
 from pydantic import Field
 
 from openvlharness.backends.protocols import PoseEstimator
 from openvlharness.base.errors import ToolError
 from openvlharness.context import Context
-from openvlharness.media.cameras import AXES_DESCRIPTION, MAX_VIEWS, CameraPoses, summarize_motion
+from openvlharness.media.cameras import MAX_VIEWS, UNREGISTERED_REASON, describe_trajectory
 from openvlharness.media.draw import plot_cameras
 from openvlharness.tools.base import Arguments, Capability, Evidence, ImageHandle
 
 CAMERA_BINDING = "camera_trajectory_result"
-UNREGISTERED_REASON = (
-    "they share too little of one still scene, or the picture only shifts, which a turn and a "
-    "slide along a flat surface both explain"
-)
-TWO_VIEWS_CAVEAT = (
-    "This rests on two views only, so it is approximate: trust the directions more than the "
-    "amounts, above all for a wide turn."
-)
-SCALE_NOTES = {
-    "meters": "Distances are in metres. Salient means at least 1 m or 10°.",
-    "unknown": "The scale is unknown, so distances have no unit and only their ratios hold: the "
-    "farthest camera is put at 1. Salient means at least a third of the largest part, or 10°.",
-}
 
 
 class CameraTrajectoryTool(Capability):
@@ -77,26 +63,3 @@ class CameraTrajectoryTool(Capability):
                 "visualization": plot.id,
             },
         )
-
-
-def describe_trajectory(cameras: CameraPoses, ids: Sequence[str]) -> str:
-    """What the model reads. At least two views must have been placed."""
-    first, *others = cameras.views
-    reference, last = ids[first.index], others[-1]
-    lines = [f"From {reference} to {ids[last.index]}, the camera {last.description}."]
-    if len(others) == 1:
-        lines.append(TWO_VIEWS_CAVEAT)
-    if missed := ", ".join(ids[index] for index in cameras.unregistered):
-        lines.append(f"Could not be registered, so nothing is known of their cameras: {missed}.")
-    lines.append(f"Each view relative to {reference}, which is {first.index + 1} on the plot:")
-    for view in others:
-        lines += [
-            f"- {ids[view.index]} ({view.index + 1} on the plot)",
-            f"  movement: {summarize_motion(view.translations)}",
-            f"  rotation: {summarize_motion(view.rotations)}",
-        ]
-    lines += [
-        f"{SCALE_NOTES[cameras.units]} Where nothing is salient, go by the largest magnitude.",
-        f"Axes: {AXES_DESCRIPTION}. If the question uses other axes, convert to them.",
-    ]
-    return "\n".join(lines)

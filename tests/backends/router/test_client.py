@@ -8,8 +8,9 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
+from openvlharness.backends.operations import CAMERA_POSE, RemoteBackend
 from openvlharness.backends.remote import workers
-from openvlharness.backends.remote.router import RoutedPoseEstimator, RouterClient
+from openvlharness.backends.remote.router import RouterClient
 from openvlharness.backends.web.types import IMAGE_PLACEHOLDER
 from openvlharness.base.http import HttpEndpoint
 from openvlharness.config.schema import ToolsSection
@@ -146,7 +147,10 @@ def test_plain_published_results_are_read_and_only_published_arguments_sent(ask,
         {"text": "STOP", "model_id": "PaddlePaddle/PaddleOCR-VL-1.5"},
         {"depth_meters_b64": depth, "depth_shape": [98, 196], "size": [98, 196], "model_id": "d"},
         {"extrinsics": poses, "intrinsics": [np.eye(3).tolist()] * 2, "num_images": 2},
-        {"text": f"1. https://example.org/a {IMAGE_PLACEHOLDER}", "kept_image_data_urls": [picture]},
+        {
+            "text": f"1. https://example.org/a {IMAGE_PLACEHOLDER}",
+            "kept_image_data_urls": [picture],
+        },
         "SEARCH FAILED: the provider timed out.",
         Http(200, visit),
         {"generated_code": "1 / 0"},
@@ -227,7 +231,7 @@ def test_views_too_large_for_one_call_are_shrunk(ours, runtime, monkeypatch):
     router = RouterClient(runtime.http, HttpEndpoint(ours(scene=(lens := Lens()))))
     photos = [as_image(halves((2048, 1000))), as_image(halves((300, 200)))]
     cameras = runtime.run(
-        RoutedPoseEstimator(router, "Camera_Trajectory_Tool").locate(photos, Context())
+        RemoteBackend(CAMERA_POSE, router, "Camera_Trajectory_Tool").locate(photos, Context())
     )
     assert lens.calls == [(1024, 500), (300, 200)]
     assert cameras.intrinsics[:, :2].tolist() == [

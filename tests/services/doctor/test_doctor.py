@@ -4,6 +4,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
+from openvlharness.backends.probes import SAMPLE_WORD
 from openvlharness.backends.web.publishers import UploadFolder
 from openvlharness.bootstrap.tools import TOOL_RECIPES
 from openvlharness.sandbox.guest.confine import confinement_problem
@@ -54,8 +55,8 @@ def verdicts(found):
     return {subject: verdict for subject, (verdict, _) in found.items()}
 
 
-def test_every_backend_has_a_trial():
-    assert set(TOOL_RECIPES) - set(probes.BACKEND_PROBES) == {"zoom"}
+def test_every_backend_has_a_probe():
+    assert [key for key, recipe in TOOL_RECIPES.items() if not recipe.operation.probe] == ["zoom"]
 
 
 def test_a_working_model_need_not_be_listed(doctor, setup):
@@ -150,7 +151,7 @@ def test_search_keys_and_the_publisher(doctor, setup, serve, runtime, tmp_path):
 
 def test_direct_fetching(doctor, setup, serve, monkeypatch):
     site = serve(lambda _: served(article("This page is for use in examples. " * 9)))
-    monkeypatch.setattr(probes, "SAMPLE_URL", f"{site}/")
+    monkeypatch.setattr("openvlharness.backends.probes.SAMPLE_URL", f"{site}/")
     direct = {"allowed_hosts": ["127.0.0.1"], "summarize": False}
     status, found = doctor(setup(["web_visit"], {"direct_fetch": direct}))
     assert (status, found["web_visit"]) == (0, ("ok", f"read {site}/, through direct_fetch"))
@@ -159,7 +160,7 @@ def test_direct_fetching(doctor, setup, serve, monkeypatch):
 def test_a_router_is_probed_past_its_cache_and_a_dead_one_is_gone_round(
     doctor, setup, serve, runtime, tmp_path
 ):
-    calls, worker = [], ocr_worker(probes.SAMPLE_WORD)
+    calls, worker = [], ocr_worker(SAMPLE_WORD)
     url = serve(lambda received: calls.append(received) or worker(received))
     config = setup(["ocr"], {"ocr": {"server_url": url}})
     config["cache"] = {"mode": "on", "folder": str(tmp_path / "cache")}

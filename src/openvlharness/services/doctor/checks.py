@@ -12,6 +12,7 @@ from functools import partial
 import orjson
 
 from openvlharness.backends.embedding import MiniLmEmbedder
+from openvlharness.backends.probes import sample_image
 from openvlharness.backends.web.publishers import check_reachable
 from openvlharness.backends.web.search import encode_thumbnail
 from openvlharness.base.errors import ConfigError, RejectedError, UnavailableError
@@ -37,7 +38,6 @@ from openvlharness.models.types import (
 )
 from openvlharness.runtime import Runtime
 from openvlharness.services.doctor.probes import (
-    BACKEND_PROBES,
     CheckResult,
     CheckRunner,
     ConfiguredBackend,
@@ -45,7 +45,6 @@ from openvlharness.services.doctor.probes import (
     backend_worker_url,
     configured_backends,
     probe_timeout,
-    sample_image,
 )
 from openvlharness.trajectory.events import EventListener
 
@@ -55,15 +54,35 @@ PROBE_TOOL = ToolSpec(
     {"type": "object", "properties": {"number": {"type": "integer"}}, "required": ["number"]},
 )
 TOOL_CALLING_HINT = "start vLLM with --enable-auto-tool-choice and the model's --tool-call-parser"
+PROBE_RETRY_SETTINGS = {"retry": 1}
+ROUTER_TIMEOUT_SECONDS = 10.0
+
+
+def run_checks(config: Config, runtime: Runtime, listener: EventListener) -> Iterator[CheckResult]:
+    """Check every model, router, backend and plug-in of a configuration, downloading nothing."""
+    with _hub_offline() as downloads_disabled:
+        checker = CheckRunner.from_config(
+            _with_few_retries(config), runtime, listener, downloads_disabled
+        )
+        for name in config.services.models:
+            yield from check_model(name, checker)
+        if client := config.services.client:
+            yield (router := checker.check("router", partial(_probe_router, client, runtime)))
+            if router.status == "failed":  # its backends can still be checked directly
+                checker = checker.without_router()
+        for configured in configured_backends(checker.build):
+            yield from _check_backend(configured, checker)
+        if config.capabilities.plugins:
+            yield checker.check("plug-ins", partial(_probe_plugins, checker.build))
 
 
 def check_model(name: str, checker: CheckRunner) -> Iterator[CheckResult]:
-    """`name` is the model's key in `services.models`."""
-    probes, config = _ModelProbes(name, checker.parts), checker.parts.config
+    """Check that the model `name` in `services.models` replies, sees images and calls tools."""
+    probes, config = _ModelProbes(name, checker.build), checker.build.config
     yield checker.check(name, probes.text)
     if not probes.replied:
         return
-    if pool := checker.parts.models.pool(name):
+    if pool := checker.build.models.pool(name):
         yield checker.check(f"{name} servers", partial(_probe_servers, pool))
     main, strategy = name == config.main_model, config.agent.strategy
     yield checker.check(f"{name} image", probes.image, optional=not main)
@@ -74,11 +93,14 @@ def check_model(name: str, checker: CheckRunner) -> Iterator[CheckResult]:
 
 
 def routes_by_embeddings(checker: CheckRunner) -> bool:
-    """For a main model that is known to be there."""
-    parts = checker.parts
-    profile = parts.runtime.run(parts.models.get().profile(Context()))
-    usual = "tools" if profile.calls_tools else "guided"
-    return profile.routing == "embeddings" and (parts.config.agent.strategy or usual) == "guided"
+    """Whether the guided strategy will route questions by text embeddings.
+
+    The main model must be available, since its profile is read.
+    """
+    build = checker.build
+    profile = build.runtime.run(build.models.get().profile(Context()))
+    default = "tools" if profile.calls_tools else "guided"
+    return profile.routing == "embeddings" and (build.config.agent.strategy or default) == "guided"
 
 
 async def _probe_servers(pool: EndpointPool, _: Context) -> str:
@@ -89,17 +111,19 @@ async def _probe_servers(pool: EndpointPool, _: Context) -> str:
 
 
 class _ModelProbes:
-    def __init__(self, name: str, parts: BuildContext) -> None:
+    """The health probes of one configured language model."""
+
+    def __init__(self, name: str, build: BuildContext) -> None:
         self.replied = False
         self._name = name
-        self._parts = parts
-        self._main = name == parts.config.main_model
+        self._build = build
+        self._main = name == build.config.main_model
 
     async def text(self, context: Context) -> str:
         try:
             reply = await self._ask(context, "Say the word ready.")
         except UnavailableError as error:
-            # Gateways leave names out of their lists, so this only explains a failure.
+            # Gateways omit models from their lists, so the list only serves to explain a failure.
             served, names = self._served(), await self._list_models()
             if served and names and served.profile.model_id not in names:
                 hint = did_you_mean(served.profile.model_id, list(names)[:500])
@@ -108,12 +132,12 @@ class _ModelProbes:
         if not reply.text.strip():
             raise UnavailableError("its reply has no text; if it reasons first, raise max_tokens")
         self.replied = True
-        model, served = self._parts.models.get(self._name).name, self._served()
-        wanted = self._parts.config.agent.max_context_length if self._main else None
-        if wanted and (window := (await self._list_models()).get(model)) and window < wanted:
+        model, served = self._build.models.get(self._name).name, self._served()
+        limit = self._build.config.agent.max_context_length if self._main else None
+        if limit and (window := (await self._list_models()).get(model)) and window < limit:
             context.degrade(
                 "window",
-                f"Its window is {window:,} tokens; lower agent.max_context_length from {wanted:,}, "
+                f"Its window is {window:,} tokens; lower agent.max_context_length from {limit:,}, "
                 "or raise the server's --max-model-len",
             )
         return f"{model} replies {f'at {served.base}' if served else 'in this process'}"
@@ -126,15 +150,15 @@ class _ModelProbes:
             raise UnavailableError(f"{error}; serve a vision model") from None
         if not re.search(r"\b(red|crimson|scarlet)\b", reply.text.lower()):
             raise UnavailableError(
-                f"it called a red picture '{one_line(reply.text, 60)}', so it may not get images; "
+                f"it called a red image '{one_line(reply.text, 60)}', so it may not get images; "
                 "serve a vision model"
             )
-        return "sees a picture"
+        return "sees an image"
 
     async def tool_call(self, context: Context) -> str:
-        insisted = self._parts.config.agent.strategy == "tools"
-        if not (await self._parts.models.get().profile(context)).calls_tools:
-            if insisted:
+        required = self._build.config.agent.strategy == "tools"
+        if not (await self._build.models.get().profile(context)).calls_tools:
+            if required:
                 raise UnavailableError("it cannot call tools; use --strategy guided")
             return "cannot call tools, so the harness picks them (the guided strategy)"
         try:
@@ -142,7 +166,7 @@ class _ModelProbes:
         except RejectedError as error:
             if error.reason != "tools_refused":
                 raise
-            if insisted:
+            if required:
                 raise UnavailableError(
                     f"{error}; {TOOL_CALLING_HINT}, or use --strategy guided"
                 ) from None
@@ -157,12 +181,13 @@ class _ModelProbes:
             )
         if reply.calls_in_text and self._served():
             raise ProbeWarning(
-                f"the server leaves calls in the text, where we read them; {TOOL_CALLING_HINT}"
+                f"the server leaves calls in the text, where the client parses them; "
+                f"{TOOL_CALLING_HINT}"
             )
         return "calls a tool"
 
     async def routing(self, context: Context) -> str:
-        await MiniLmEmbedder(self._parts.runtime.weights).embed(["How many?"], context)
+        await MiniLmEmbedder(self._build.runtime.weights).embed(["How many?"], context)
         return "embedded a question"
 
     async def _ask(
@@ -172,63 +197,47 @@ class _ModelProbes:
             (ChatMessage("user", parts, purpose="question"),), tools, role="probe"
         )
         async with probe_timeout(served.base if (served := self._served()) else None):
-            return await self._parts.models.get(self._name).complete(request, context)
+            return await self._build.models.get(self._name).complete(request, context)
 
     def _served(self) -> ServedModelSpec | None:
-        model = resolve_model(self._parts.config, self._name)
+        model = resolve_model(self._build.config, self._name)
         return model if isinstance(model, ServedModelSpec) else None
 
     async def _list_models(self) -> dict[str, int | None]:
         if served := self._served():
-            pool = self._parts.models.pool(self._name)
-            return await list_served_models(served, pool, self._parts.runtime.http)
+            pool = self._build.models.pool(self._name)
+            return await list_served_models(served, pool, self._build.runtime.http)
         return {}
 
 
-PROBE_RETRY_SETTINGS = {"retry": 1}
-ROUTER_TIMEOUT_SECONDS = 10.0
-
-
-def run_checks(config: Config, runtime: Runtime, listener: EventListener) -> Iterator[CheckResult]:
-    with _hub_offline() as withholds:
-        checker = CheckRunner.from_config(_with_few_retries(config), runtime, listener, withholds)
-        for name in config.services.models:
-            yield from check_model(name, checker)
-        if client := config.services.client:
-            yield (router := checker.check("router", partial(_probe_router, client, runtime)))
-            if router.status == "failed":  # what stands behind it can still be tried
-                checker = checker.without_router()
-        for slot in configured_backends(checker.parts):
-            yield from _check_backend(slot, checker)
-        if config.capabilities.plugins:
-            yield checker.check("plug-ins", partial(_probe_plugins, checker.parts))
-
-
-def _check_backend(slot: ConfiguredBackend, checker: CheckRunner) -> Iterator[CheckResult]:
-    parts, routed = checker.parts, checker.parts.config.services.client is not None
+def _check_backend(configured: ConfiguredBackend, checker: CheckRunner) -> Iterator[CheckResult]:
+    build, routed = checker.build, checker.build.config.services.client is not None
     try:
-        backend = slot.build(parts)
+        backend = configured.resolve(build)
     except ConfigError as error:
-        yield CheckResult(slot.key, "warning" if slot.optional else "failed", str(error))
+        yield CheckResult(
+            configured.key, "warning" if configured.optional else "failed", str(error)
+        )
         return
-    place = "the router" if routed else backend_worker_url(backend)
-    if not routed and isinstance(slot.settings, WebToolSection):
-        place = web_backend_name(slot.settings, parts)
-    if place == "serper_image_search":
-        yield (published := checker.check("publisher", partial(_probe_publisher, parts)))
+    location = "the router" if routed else backend_worker_url(backend)
+    if not routed and isinstance(configured.settings, WebToolSection):
+        location = web_backend_name(configured.settings, build)
+    if location == "serper_image_search":
+        yield (published := checker.check("publisher", partial(_probe_publisher, build)))
         if published.status != "ok":
             return
 
-    async def trial(context: Context) -> str:
-        async with probe_timeout(None if place == "folder_search" else place):
-            did = await BACKEND_PROBES[slot.key](backend, context)
-        return f"{did}, through {place}" if place else did
+    async def probe(context: Context) -> str:
+        assert configured.operation.probe is not None
+        async with probe_timeout(None if location == "folder_search" else location):
+            outcome = await configured.operation.probe(backend, context)
+        return f"{outcome}, through {location}" if location else outcome
 
-    # Without a router the coder is one of the models, which have had their probes.
-    if slot.key in BACKEND_PROBES and (routed or slot.key != "coding"):
-        yield checker.check(slot.key, trial, optional=slot.optional)
-    if slot.key == "coding":
-        yield checker.check("sandbox", partial(_probe_sandbox, parts), optional=slot.optional)
+    # Without a router the coder is one of the models, which were probed already.
+    if configured.operation.probe and (routed or configured.key != "coding"):
+        yield checker.check(configured.key, probe, optional=configured.optional)
+    if configured.key == "coding":
+        yield checker.check("sandbox", partial(_probe_sandbox, build), optional=configured.optional)
 
 
 async def _probe_router(client: RouterClientSection, runtime: Runtime, _: Context) -> str:
@@ -249,16 +258,16 @@ async def _probe_router(client: RouterClientSection, runtime: Runtime, _: Contex
     return await runtime.http.get(listing, {}, read)
 
 
-async def _probe_publisher(parts: BuildContext, _: Context) -> str:
+async def _probe_publisher(build: BuildContext, _: Context) -> str:
     jpeg = encode_thumbnail(sample_image().pixels())
-    url = await build_publisher(parts.backends.serper_image_search.publisher).publish(jpeg)
+    url = await build_publisher(build.backends.serper_image_search.publisher).publish(jpeg)
     await check_reachable(url, jpeg)
-    return "published a picture, and fetched it back"
+    return "published an image, and fetched it back"
 
 
-async def _probe_sandbox(parts: BuildContext, context: Context) -> str:
-    unconfined = parts.backends.python_executor_local.unconfined
-    async with parts.runtime.sandbox(unconfined=unconfined).open() as kernel:
+async def _probe_sandbox(build: BuildContext, context: Context) -> str:
+    unconfined = build.backends.python_executor_local.unconfined
+    async with build.runtime.sandbox(unconfined=unconfined).open() as kernel:
         result = await kernel.run("import numpy\nprint(numpy.prod([6, 7]))")
     if result.output.strip() != "42":
         cause = result.error.message if result.error else "its output is wrong"
@@ -268,15 +277,15 @@ async def _probe_sandbox(parts: BuildContext, context: Context) -> str:
     return "ran a script" if unconfined else "ran a script, confined"
 
 
-async def _probe_plugins(parts: BuildContext, _: Context) -> str:
-    capabilities = parts.config.capabilities.model_copy(update={"tools": ToolsSection()})
-    config = parts.config.model_copy(update={"capabilities": capabilities})
-    tools = build_tools(replace(parts, config=config))[0]
+async def _probe_plugins(build: BuildContext, _: Context) -> str:
+    capabilities = build.config.capabilities.model_copy(update={"tools": ToolsSection()})
+    config = build.config.model_copy(update={"capabilities": capabilities})
+    tools = build_tools(replace(build, config=config))[0]
     return f"loaded {', '.join(tool.name for tool in tools)}"
 
 
 def _with_few_retries(config: Config) -> Config:
-    """A run waits out a failing server for minutes. Someone who asks what is wrong should not."""
+    """Limit retries, so that a failing server is reported at once and not after minutes."""
     services = config.services
     models = {
         name: entry.model_copy(update=PROBE_RETRY_SETTINGS)
@@ -289,7 +298,10 @@ def _with_few_retries(config: Config) -> Config:
 
 @contextmanager
 def _hub_offline() -> Iterator[bool]:
-    """Yields whether that is our doing. If it is the user's, missing weights will never come."""
+    """Put the model hub in offline mode, and yield whether it was online before.
+
+    If the user had set offline mode, missing weights are an error, since no run will download them.
+    """
     if importlib.util.find_spec("huggingface_hub") is None:
         yield False
         return

@@ -1,4 +1,7 @@
-"""Downloading ahead: each backend is called for real, and stopped where it would load weights."""
+"""`ovl fetch`: downloading weights and datasets ahead of use.
+
+Each backend is called for real, and stopped at the point where it would load its weights.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,15 @@ from functools import partial
 from typing import NoReturn
 
 from openvlharness.backends.embedding import MiniLmEmbedder
+from openvlharness.backends.probes import SAMPLE_PHRASES, sample_image
 from openvlharness.backends.protocols import UnknownPhraseError
 from openvlharness.base.concurrency import run_concurrently
 from openvlharness.base.errors import InputError
 from openvlharness.base.text import pluralize
 from openvlharness.benchmarks.benchmark import BenchmarkResources
 from openvlharness.benchmarks.rows import Row
-from openvlharness.bootstrap.context import BuildContext, uses_plugin_backend
+from openvlharness.bootstrap.backends import uses_plugin_backend
+from openvlharness.bootstrap.context import BuildContext
 from openvlharness.bootstrap.tools import TOOL_RECIPES
 from openvlharness.bootstrap.web import web_backend_name
 from openvlharness.config.models import ServedModelSpec, resolve_model
@@ -25,15 +30,12 @@ from openvlharness.models.weights import WeightsManager
 from openvlharness.runtime import Runtime
 from openvlharness.services.doctor.checks import routes_by_embeddings
 from openvlharness.services.doctor.probes import (
-    BACKEND_PROBES,
-    SAMPLE_PHRASES,
     CheckResult,
     CheckRunner,
     ConfiguredBackend,
     ProbeWarning,
     backend_worker_url,
     configured_backends,
-    sample_image,
 )
 from openvlharness.trajectory.events import EventListener
 
@@ -42,11 +44,11 @@ NO_DOWNLOAD_MESSAGE = "needs no download"
 
 
 class _DownloadComplete(Exception):
-    """The files of the model that it names are on this machine."""
+    """Raised in place of loading a model, once its files are on disk. Holds the model's name."""
 
 
 class _DownloadOnlyWeights(WeightsManager):
-    """The machine that downloads may have neither the memory nor the GPU."""
+    """A weights manager that never loads, since this machine may lack the memory or the GPU."""
 
     async def load(
         self, key: Hashable, name: str, loader: Callable[[], object], context: Context, **_: bool
@@ -57,89 +59,98 @@ class _DownloadOnlyWeights(WeightsManager):
 def download_all(
     config: Config, runtime: Runtime, listener: EventListener, data: Sequence[str] = ()
 ) -> Iterator[CheckResult]:
-    """For the agent and for its router, since they read one file. No server is contacted."""
+    """Download the weights that the agent and its router need, and the named datasets.
+
+    No model server or worker is contacted.
+    """
     runtime.weights = _DownloadOnlyWeights()
     checker = CheckRunner.from_config(config, runtime, listener).without_router()
-    parts = checker.parts
+    build = checker.build
     for name in config.services.models:
         main = name == config.main_model
         if isinstance(resolve_model(config, name), ServedModelSpec):
             yield CheckResult(name, "ok", f"is served, and {NO_DOWNLOAD_MESSAGE}")
             continue
-        yield (model := checker.check(name, partial(_fetch_model, name, parts)))
+        yield (model := checker.check(name, partial(_fetch_model, name, build)))
         if main and model.status != "failed" and routes_by_embeddings(checker):
-            yield checker.check("routing", partial(_fetch_embedder, parts), optional=True)
-    for slot in configured_backends(parts):
-        if _may_have_weights(slot, parts):
+            yield checker.check("routing", partial(_fetch_embedder, build), optional=True)
+    for configured in configured_backends(build):
+        if _may_have_weights(configured, build):
             yield checker.check(
-                slot.key, partial(_fetch_backend, slot, parts), optional=slot.optional
+                configured.key,
+                partial(_fetch_backend, configured, build),
+                optional=configured.optional,
             )
     for name in data:
-        yield checker.check(name, partial(_fetch_dataset, name, parts))
+        yield checker.check(name, partial(_fetch_dataset, name, build))
 
 
-async def _fetch_dataset(name: str, parts: BuildContext, context: Context) -> str:
-    """Some fetch a row's media only when it is asked, so each question is made."""
+async def _fetch_dataset(name: str, build: BuildContext, context: Context) -> str:
+    """Download a dataset, and build every question, since some datasets fetch media per row."""
     benchmark = load_benchmark(name, EvaluationSection())
-    resources = BenchmarkResources(parts.runtime, report=context.record)
-    rows, faults = await benchmark.rows(resources), list[str]()
+    resources = BenchmarkResources(build.runtime, report=context.record)
+    rows, errors = await benchmark.rows(resources), list[str]()
 
-    async def make(row: Row) -> None:
+    async def build_question(row: Row) -> None:
         try:
             await benchmark.question(row, resources)
         except InputError as error:
-            faults.append(f"row {row.id}: {error}")
+            errors.append(f"row {row.id}: {error}")
 
-    await run_concurrently(rows, make, ROW_CONCURRENCY)
-    had = f"has {pluralize(len(rows), 'row')} in {resources.folder}"
-    if faults:
-        raise ProbeWarning(f"{had}, of which {len(faults):,} cannot be read ({faults[0]})")
-    return had
+    await run_concurrently(rows, build_question, ROW_CONCURRENCY)
+    summary = f"has {pluralize(len(rows), 'row')} in {resources.folder}"
+    if errors:
+        raise ProbeWarning(f"{summary}, of which {len(errors):,} cannot be read ({errors[0]})")
+    return summary
 
 
-def _may_have_weights(slot: ConfiguredBackend, parts: BuildContext) -> bool:
-    if uses_plugin_backend(
-        slot.settings
-    ):  # it would load them, and fetching them is its package's work
+def _may_have_weights(configured: ConfiguredBackend, build: BuildContext) -> bool:
+    if uses_plugin_backend(configured.settings):  # a call would load its weights in full
         return False
-    if slot.key == "reconstruct":
-        return parts.backends.reconstruct.engine != "stereo"
-    if isinstance(slot.settings, ImageSearchToolSection):
-        return web_backend_name(slot.settings, parts) == "folder_search"
-    is_local = slot.key not in TOOL_RECIPES or TOOL_RECIPES[slot.key].local
-    return is_local and slot.key in BACKEND_PROBES and slot.key != "coding"
+    if configured.key == "reconstruct":
+        return build.backends.reconstruct.engine != "stereo"
+    if isinstance(configured.settings, ImageSearchToolSection):
+        return web_backend_name(configured.settings, build) == "folder_search"
+    is_local = configured.key not in TOOL_RECIPES or TOOL_RECIPES[configured.key].local
+    return is_local and configured.operation.probe is not None and configured.key != "coding"
 
 
-async def _fetch_model(name: str, parts: BuildContext, context: Context) -> str:
-    model = parts.models.get(name)
+async def _fetch_model(name: str, build: BuildContext, context: Context) -> str:
+    model = build.models.get(name)
     await model.profile(context)
     return f"has {model.name}"
 
 
-async def _fetch_embedder(parts: BuildContext, context: Context) -> str:
-    return f"has {await _run_until_downloaded(MiniLmEmbedder(parts.runtime.weights).embed(['a'], context))}"
+async def _fetch_embedder(build: BuildContext, context: Context) -> str:
+    embedder = MiniLmEmbedder(build.runtime.weights)
+    name = await _run_until_downloaded(embedder.embed(["a"], context))
+    return f"has {name}"
 
 
-async def _fetch_backend(slot: ConfiguredBackend, parts: BuildContext, context: Context) -> str:
-    backend = slot.build(parts)
+async def _fetch_backend(
+    configured: ConfiguredBackend, build: BuildContext, context: Context
+) -> str:
+    backend = configured.resolve(build)
     if url := backend_worker_url(backend):
         return f"is served at {url}, and {NO_DOWNLOAD_MESSAGE}"
-    if slot.key == "grounding":  # the trial would end at the first of two models
+    if configured.key == "grounding":  # the probe would stop at the first of two models
         names = [
             await _run_until_downloaded(backend.detect(sample_image(), p, context))
             for p in SAMPLE_PHRASES
         ]
     else:
-        names = [await _run_until_downloaded(BACKEND_PROBES[slot.key](backend, context))]
-    had = " and ".join(dict.fromkeys(filter(None, names)))
-    return f"has {had}" if had else NO_DOWNLOAD_MESSAGE
+        assert configured.operation.probe is not None
+        names = [await _run_until_downloaded(configured.operation.probe(backend, context))]
+    summary = " and ".join(dict.fromkeys(filter(None, names)))
+    return f"has {summary}" if summary else NO_DOWNLOAD_MESSAGE
 
 
 async def _run_until_downloaded(call: Awaitable[object]) -> str | None:
+    """Await a backend call, and return the name of the model that it was about to load, if any."""
     try:
         await call
-    except _DownloadComplete as arrived:
-        return str(arrived)
+    except _DownloadComplete as complete:
+        return str(complete)
     except UnknownPhraseError:
         pass
     return None
