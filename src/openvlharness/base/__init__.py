@@ -1,1 +1,1 @@
-"""What every layer needs: errors, limits, files and HTTP."""
+"""Utilities that every layer may use: errors, files, HTTP, and parsers for text and numbers."""

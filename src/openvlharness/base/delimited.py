@@ -12,44 +12,55 @@ from itertools import chain, islice
 from openvlharness.base.files import TextFile
 
 DELIMITERS = ",;\t|"
-NO_DELIMITER = "\x1f"  # a delimiter that no text holds
+NO_DELIMITER = "\x1f"  # occurs in no text, so the file is read as one column
 MAX_HEADER_LINES = 20
 MAX_HEADER_CHARACTERS = 20_000
 MAX_CELL_CHARACTERS = 2**30
+# Text that already begins with apostrophes gets one more, so that the escape can be undone.
+FORMULA = re.compile(r"'*(?:\s*[=+\-@]|[\t\r])")
+NEGATIVE_NUMBER = re.compile(r"-[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 
 
 @dataclass(frozen=True)
 class CsvRecord:
-    """It starts on `line`, counted from 1, and takes `length` bytes from `offset`."""
+    """One row of a CSV file, with its position so that it can be read again later."""
 
     cells: list[str]
     line: int
+    """The line on which the row starts, from 1."""
     offset: int
+    """The row's start in bytes. `length` is in bytes too."""
     length: int
     has_line_ending: bool
 
 
 def normalize_column_name(name: str) -> str:
-    """A column's name without what does not count: case, spaces and the marks between words."""
+    """Normalize a column name for matching: drop case, whitespace, underscores and hyphens."""
     return re.sub(r"[\s_\ufeff\u200b-]", "", name).casefold()
 
 
 def find_header(file: TextFile, score: Callable[[list[str]], int]) -> tuple[int, str] | None:
-    """How many lines stand above the likeliest header, and its delimiter. None has no merit."""
+    """Find the header row and delimiter of a CSV file, as the split that `score` rates highest.
+
+    Returns the number of lines above the header and the delimiter, or None if every score is 0.
+    """
     best, found = (0, 0, 0), None
     with file.open() as text:
-        for above, line in enumerate(islice(text, MAX_HEADER_LINES)):
+        for skipped, line in enumerate(islice(text, MAX_HEADER_LINES)):
             for delimiter in NO_DELIMITER + DELIMITERS:
                 names = split_record(line[:MAX_HEADER_CHARACTERS], delimiter, lenient=True)
-                if (worth := score(names)) and (worth, -above, len(names)) > best:
-                    best, found = (worth, -above, len(names)), (above, delimiter)
+                if (value := score(names)) and (value, -skipped, len(names)) > best:
+                    best, found = (value, -skipped, len(names)), (skipped, delimiter)
     return found
 
 
 def read_records(
     file: TextFile, delimiter: str, skip: int = 0, *, lenient: bool = False
 ) -> Iterator[CsvRecord]:
-    """Those after the first `skip` lines. A quote that is never closed is an error."""
+    """Stream the rows of a CSV file after its first `skip` lines. An unclosed quote is an error.
+
+    `lenient` allows spaces after a delimiter, and a closing code fence.
+    """
     with file.open() as text:
         offset = file.start + sum(map(file.byte_length, islice(text, skip)))
         line = skip + 1
@@ -60,26 +71,27 @@ def read_records(
                         f"{file.path}: remove the ``` on line {line}, and what follows"
                     )
                 return
-            taken = [first]
+            record_lines = [first]
             try:
-                cells = _parse_record(taken, text, delimiter, lenient)
+                cells = _parse_record(record_lines, text, delimiter, lenient)
             except csv.Error:
                 raise file.error(
                     f"{file.path}: line {line} opens a quote that is not closed; close or remove it"
                 ) from None
-            length = sum(map(file.byte_length, taken))
-            yield CsvRecord(cells, line, offset, length, taken[-1].endswith(("\n", "\r")))
-            line, offset = line + len(taken), offset + length
+            length = sum(map(file.byte_length, record_lines))
+            yield CsvRecord(cells, line, offset, length, record_lines[-1].endswith(("\n", "\r")))
+            line, offset = line + len(record_lines), offset + length
 
 
 def split_record(record: str, delimiter: str, *, lenient: bool = False) -> list[str]:
-    """The cells of one record's text; none if its quotes do not pair up."""
+    """Split the text of one CSV row into cells. Returns `[]` if its quotes are unbalanced."""
     with suppress(csv.Error):
         return _parse_record([record], iter(()), delimiter, lenient)
     return []
 
 
 def check_width(file: TextFile, record: CsvRecord, header: Sequence[str], delimiter: str) -> None:
+    """Raise an error if a row has non-empty cells beyond the header's last column."""
     if any(cell.strip() for cell in record.cells[len(header) :]):
         raise file.error(
             f"{file.path}: line {record.line} has more cells than the header; "
@@ -88,29 +100,32 @@ def check_width(file: TextFile, record: CsvRecord, header: Sequence[str], delimi
 
 
 def _parse_record(
-    taken: list[str], rest: Iterator[str], delimiter: str, lenient: bool
+    record_lines: list[str], rest: Iterator[str], delimiter: str, lenient: bool
 ) -> list[str]:
-    """The record that opens with the line in `taken`, where any further lines are put."""
-    first = taken[0]
-    plain = first.rstrip("\r\n").split(delimiter)
-    if '"' not in first:  # many times faster than `csv` on megabytes of base64
-        return plain
+    """Parse the CSV row that starts with the one line in `record_lines`.
 
-    def more() -> Iterator[str]:
+    If a quoted cell spans several lines, they are read from `rest` and appended to `record_lines`.
+    """
+    first = record_lines[0]
+    split_cells = first.rstrip("\r\n").split(delimiter)
+    if '"' not in first:  # many times faster than `csv` on megabytes of base64
+        return split_cells
+
+    def continuation_lines() -> Iterator[str]:
         for line in rest:
-            taken.append(line)
+            record_lines.append(line)
             yield line
 
     csv.field_size_limit(MAX_CELL_CHARACTERS)
-    lines = chain([first], more())
+    lines = chain([first], continuation_lines())
     try:
         return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=lenient, strict=True))
     except csv.Error:
-        if len(taken) > 1 or first.count('"') % 2:
+        if len(record_lines) > 1 or first.count('"') % 2:
             raise
     # Text follows a closing quote. Unless it is only padding, the quotes are part of the cell.
-    if all(cell.count('"') % 2 == 0 for cell in plain):
-        return [_unquote(cell) for cell in plain]
+    if all(cell.count('"') % 2 == 0 for cell in split_cells):
+        return [_unquote(cell) for cell in split_cells]
     return next(csv.reader([first], delimiter=delimiter, skipinitialspace=lenient))
 
 
@@ -119,16 +134,11 @@ def _unquote(cell: str) -> str:
     return quoted[1].replace('""', '"') if quoted else cell
 
 
-# Text that already begins with apostrophes gets one more, so that the escape can be undone.
-FORMULA = re.compile(r"'*(?:\s*[=+\-@]|[\t\r])")
-NEGATIVE_NUMBER = re.compile(r"-[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
-
-
 def escape_formula(cell: str) -> str:
-    """The cell with an apostrophe in front, if it would start a formula."""
+    """Prevent CSV formula injection by prefixing an apostrophe to a cell that starts a formula."""
     return f"'{cell}" if FORMULA.match(cell) and not NEGATIVE_NUMBER.fullmatch(cell) else cell
 
 
 def unescape_formula(cell: str) -> str:
-    """The inverse of `escape_formula`."""
+    """Remove the apostrophe that `escape_formula` added to a cell."""
     return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell

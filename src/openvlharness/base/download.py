@@ -1,4 +1,4 @@
-"""The one downloader. A URL that a model or a page chose may reach public addresses only."""
+"""The URL downloader, with SSRF protection: an untrusted URL may reach only public addresses."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from openvlharness.base.redact import redact_text, redact_url
 from openvlharness.base.text import is_web_url, one_line
 from openvlharness.base.version import __version__
 
-# Wikimedia and others refuse the default agents of HTTP libraries.
+# Wikimedia and others reject the default User-Agent of HTTP libraries.
 USER_AGENT = f"openvlharness/{__version__} (visual question answering)"
 NAT64 = ipaddress.ip_network("64:ff9b::/96")
 REDIRECT_STATUSES = (301, 302, 303, 307, 308)
@@ -32,7 +32,7 @@ MAX_REDIRECTS = 10
 
 
 class DownloadError(OvlError):
-    """A URL that could not be fetched, or may not be. `status` is the server's, if it answered."""
+    """A URL could not be fetched, or was blocked. `status` is the HTTP status, if any."""
 
     def __init__(self, url: str, cause: str, status: int | None = None) -> None:
         super().__init__(f"{one_line(redact_url(url), 200)}: {redact_text(cause)}")
@@ -42,17 +42,19 @@ class DownloadError(OvlError):
 
 @dataclass(frozen=True)
 class DownloadResult:
-    """`url` is where the redirects ended. If `cut`, `body` is only the start of the text."""
+    """A downloaded response body, with its content type."""
 
     url: str
+    """The final URL, after redirects."""
     body: bytes = field(repr=False)
     content_type: str
     charset: str | None
     truncated: bool = False
+    """Whether `body` is only the first `max_text_bytes` of a text."""
 
 
 def is_public_address(address: str) -> bool:
-    """Whether an IP address is on the open internet, also when IPv6 wraps an IPv4 one."""
+    """Return whether an IP address is globally routable, unwrapping IPv4 embedded in IPv6."""
     ip = ipaddress.ip_address(address.partition("%")[0])
     if isinstance(ip, ipaddress.IPv6Address):
         translated = ipaddress.IPv4Address(int(ip) & 0xFFFFFFFF) if ip in NAT64 else None
@@ -68,7 +70,7 @@ def allowed_hosts_from_env() -> list[str]:
 
 
 def is_allowed_host(url: URL, allowed_hosts: Collection[str]) -> bool:
-    """Whether the list has this very host, as `name` or as `name:port`."""
+    """Return whether the allow-list names the URL's exact host, as `name` or `name:port`."""
     names = {name.lower() for name in (url.host, url.raw_host, url.host_subcomponent) if name}
     spellings = names | {f"{name}:{url.port}" for name in names}
     return any(host.strip().lower() in spellings for host in allowed_hosts)
@@ -82,15 +84,15 @@ async def download(
     max_bytes: int = MAX_DOWNLOAD_BYTES,
     timeout_seconds: float = DOWNLOAD_TIMEOUT_SECONDS,
 ) -> bytes:
-    """The body that `fetch` gets."""
-    got = await fetch(
+    """Download a URL and return only the body. See `fetch` for the arguments."""
+    result = await fetch(
         url,
         trusted=trusted,
         allowed_hosts=allowed_hosts,
         max_bytes=max_bytes,
         timeout_seconds=timeout_seconds,
     )
-    return got.body
+    return result.body
 
 
 async def fetch(
@@ -103,10 +105,16 @@ async def fetch(
     timeout_seconds: float = DOWNLOAD_TIMEOUT_SECONDS,
     user_agent: str = USER_AGENT,
 ) -> DownloadResult:
-    """What is at `url`. A body over `limit` is refused, but a text over `text_limit` is cut.
+    """Download a URL, following redirects and blocking private addresses.
 
-    A private address is reached only if the URL is `trusted`, because the user gave it, or if its
-    host is one of `allowed_hosts`, which default to those in OVL_ALLOWED_HOSTS.
+    Args:
+        url: An http or https URL.
+        trusted: Allow private addresses. Set it only for a URL that the user gave.
+        allowed_hosts: Hosts that may be private. Defaults to `OVL_ALLOWED_HOSTS`.
+        max_bytes: A larger body is an error.
+        max_text_bytes: If set, a longer text, XML or JSON body is truncated instead.
+        timeout_seconds: The time limit, including all redirects.
+        user_agent: The User-Agent header.
     """
     if not is_web_url(url):
         raise DownloadError(url, "only http and https addresses can be fetched")
@@ -115,26 +123,27 @@ async def fetch(
     cookies = aiohttp.CookieJar()
     try:
         async with asyncio.timeout(timeout_seconds):
-            hop = URL(url)
+            current_url = URL(url)
             for _ in range(MAX_REDIRECTS + 1):
-                # Each hop is judged afresh: an allowed host cannot vouch for where it points.
-                exempt = trusted or is_allowed_host(hop, allowed_hosts)
+                # Check each redirect: an allowed host may redirect to a private address.
+                # A proxy would hide the address from the check, so a checked request uses none.
+                allow_private = trusted or is_allowed_host(current_url, allowed_hosts)
                 async with (
-                    _open_session(exempt, cookies, user_agent) as http,
+                    _open_session(allow_private, cookies, user_agent) as http,
                     http.get(
-                        hop,
-                        proxy=proxy_for(str(hop)) if exempt else None,  # it would hide the address
+                        current_url,
+                        proxy=proxy_for(str(current_url)) if allow_private else None,
                         allow_redirects=False,
                     ) as reply,
                 ):
                     if reply.status not in REDIRECT_STATUSES or "Location" not in reply.headers:
                         return await _read_response(url, reply, max_bytes, max_text_bytes)
-                    hop = hop.join(URL(reply.headers["Location"]))
-                if hop.scheme not in ("http", "https"):
-                    raise ValueError(hop.scheme)
+                    current_url = current_url.join(URL(reply.headers["Location"]))
+                if current_url.scheme not in ("http", "https"):
+                    raise ValueError(current_url.scheme)
     except TimeoutError:
         raise DownloadError(url, f"not downloaded within {timeout_seconds:g} s") from None
-    except aiohttp.ClientConnectorError as error:  # before ValueError, which a bad certificate is
+    except aiohttp.ClientConnectorError as error:  # first: a certificate error is also a ValueError
         raise DownloadError(url, describe_connection_error(error)) from None
     except (aiohttp.NonHttpUrlClientError, ValueError):
         raise DownloadError(url, "this is not, or does not lead to, a web address") from None
@@ -144,11 +153,11 @@ async def fetch(
 
 
 def _open_session(
-    exempt: bool, cookies: aiohttp.CookieJar, user_agent: str
+    allow_private: bool, cookies: aiohttp.CookieJar, user_agent: str
 ) -> aiohttp.ClientSession:
-    # Checking each socket covers numeric hosts, and names that change their address.
+    # Checking at the socket covers numeric hosts and DNS rebinding.
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(socket_factory=None if exempt else _public_socket),
+        connector=aiohttp.TCPConnector(socket_factory=None if allow_private else _public_socket),
         cookie_jar=cookies,
         headers={"User-Agent": user_agent},
         timeout=aiohttp.ClientTimeout(),
@@ -156,31 +165,34 @@ def _open_session(
 
 
 async def _read_response(
-    url: str, reply: aiohttp.ClientResponse, limit: int, text_limit: int | None
+    url: str, reply: aiohttp.ClientResponse, max_bytes: int, max_text_bytes: int | None
 ) -> DownloadResult:
     if reply.status != 200:
         raise DownloadError(url, f"the server answered HTTP {reply.status}", reply.status)
-    kind, cut = reply.content_type, False
-    if text_limit is not None and (kind.startswith("text/") or kind.endswith(("xml", "json"))):
+    content_type, truncated = reply.content_type, False
+    if max_text_bytes is not None and (
+        content_type.startswith("text/") or content_type.endswith(("xml", "json"))
+    ):
         try:
-            body = await reply.content.readexactly(text_limit)
-            cut = bool(await reply.content.read(1))
-        except asyncio.IncompleteReadError as short:
-            body = short.partial
-    elif (whole := await read_capped(reply, limit)) is None:
-        raise DownloadError(url, f"larger than the limit of {limit / MEGABYTE:.3g} MB")
+            body = await reply.content.readexactly(max_text_bytes)
+            truncated = bool(await reply.content.read(1))
+        except asyncio.IncompleteReadError as error:
+            body = error.partial
+    elif (complete := await read_capped(reply, max_bytes)) is None:
+        raise DownloadError(url, f"larger than the limit of {max_bytes / MEGABYTE:.3g} MB")
     else:
-        body = whole
-    return DownloadResult(str(reply.url), body, kind, reply.charset, cut)
+        body = complete
+    return DownloadResult(str(reply.url), body, content_type, reply.charset, truncated)
 
 
 def _public_socket(address_info: tuple[Any, ...]) -> socket.socket:
-    family, kind, protocol, _, address = address_info
+    """Socket factory for aiohttp that refuses to connect to a non-public address."""
+    family, socket_type, protocol, _, address = address_info
     if not is_public_address(address[0]):
         raise PermissionError(f"refused, because {address[0]} is not a public address")
-    return socket.socket(family, kind, protocol)
+    return socket.socket(family, socket_type, protocol)
 
 
 def build_user_agent(contact: str | None) -> str:
-    """Wikimedia allows more requests to those who say how they can be reached."""
+    """Build a User-Agent with contact details, for which Wikimedia gives a higher rate limit."""
     return f"openvlharness/{__version__} ({contact})" if contact else USER_AGENT

@@ -1,4 +1,4 @@
-"""The encoding of a text file. `charset-normalizer` detects code pages, and a tie is an error."""
+"""Text encoding detection with `charset-normalizer`. An ambiguous encoding is an error."""
 
 from __future__ import annotations
 
@@ -15,35 +15,35 @@ BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
-# What editors and spreadsheets save. The library's rarer code pages would only add wrong matches.
+# The encodings that editors and spreadsheets save in. Rarer code pages only add wrong matches.
 ENCODINGS = (
     "utf_16_le utf_16_be cp1252 cp1250 cp1251 cp1253 cp1254 cp1255 cp1256 cp1257 cp874 cp932 "
     "gb18030 cp950 cp949"
 ).split()
 WESTERN = "cp1252"
-WESTERN_TWINS = {"cp1250", "cp1254"}
+SIMILAR_TO_WESTERN = {"cp1250", "cp1254"}
 MAX_SAMPLE_BYTES = 100_000
 SAVE_AS_UTF8 = 'save it as UTF-8 (in Excel, as "CSV UTF-8" or .xlsx)'
 
 
 class EncodingError(ValueError):
-    """The encoding cannot be determined. The message says why, and what to do."""
+    """A file's text encoding cannot be determined. The message gives the cause and the fix."""
 
 
 def best_matches(data: bytes) -> list[CharsetMatch]:
-    """The decodings of `data` that tie for first place: one for each different text."""
+    """Return the most likely decodings of `data`: one, or several that tie with different text."""
     from charset_normalizer import from_bytes
 
     matches = from_bytes(data, steps=1, chunk_size=len(data), cp_isolation=ENCODINGS)
     tied = [match for match in matches if not matches[0] < match]
-    # Western is by far the commonest, so it wins a tie with all but its near twins.
+    # Windows-1252 is by far the most common, so it wins a tie except against similar code pages.
     western = [match for match in tied if WESTERN in match.could_be_from_charset]
-    twins = [match for match in tied if WESTERN_TWINS & set(match.could_be_from_charset)]
-    return western + [match for match in twins if match not in western] if western else tied
+    similar = [match for match in tied if SIMILAR_TO_WESTERN & set(match.could_be_from_charset)]
+    return western + [match for match in similar if match not in western] if western else tied
 
 
 def detect_encoding(file: BinaryIO) -> tuple[str, int]:
-    """The encoding of a seekable file, and the length of its byte-order mark."""
+    """Return a seekable file's text encoding and the length of its byte-order mark."""
     head = file.read(1024)
     mark = next((mark for mark in BYTE_ORDER_MARKS if head.startswith(mark)), b"")
     if mark and mark != codecs.BOM_UTF8:
@@ -64,7 +64,7 @@ def detect_encoding(file: BinaryIO) -> tuple[str, int]:
 
 
 def _non_utf8_lines(file: BinaryIO) -> bytes:
-    """A sample of the lines that are not UTF-8. It is an error if other non-ASCII lines are."""
+    """Sample the lines of a file that are not valid UTF-8. Raises if the file mixes encodings."""
     sample, first_utf8, first_other = bytearray(), 0, 0
     for number, line in enumerate(file, 1):
         if line.isascii():

@@ -1,4 +1,4 @@
-"""Reading the files that users name, and writing ours atomically and privately."""
+"""File I/O: reading users' files with clear errors, private atomic writes, and a JSONL journal."""
 
 from __future__ import annotations
 
@@ -26,47 +26,48 @@ from openvlharness.base.text import parse_json
 
 PRIVATE_FILE_MODE = 0o600
 PRIVATE_FOLDER_MODE = 0o700
+WRITE_ERROR_HINTS = {
+    errno.ENOSPC: "the disk is full; make room, or write to another disk",
+    errno.EDQUOT: "the disk quota is used up; make room, or write to another disk",
+    errno.EFBIG: "it would pass the file size limit; raise `ulimit -f`, or write to another disk",
+    errno.EROFS: "the disk is read-only; choose another place",
+}
+DEFAULT_WRITE_ERROR_HINT = "check that place, or choose another"
 
 
 def create_private_folder(path: Path) -> None:
-    """Create `path` and its missing parents for this account only. What exists keeps its mode."""
+    """Create a directory and its missing parents with mode 0700. Existing ones are unchanged."""
     if not path.parent.exists() and path.parent != path:
         create_private_folder(path.parent)
     path.mkdir(PRIVATE_FOLDER_MODE, exist_ok=True)
 
 
 def make_private(path: Path) -> None:
-    """Remove the group's and others' access to a file or folder that we wrote earlier."""
+    """Remove group and other permissions from a file or directory, ignoring any failure."""
     with suppress(OSError):  # it is missing, another account's, or on a file system without modes
         if not path.is_symlink():
             path.chmod(stat.S_IMODE(path.stat().st_mode) & ~(stat.S_IRWXG | stat.S_IRWXO))
 
 
 def copy_permissions(source: Path, target: Path) -> None:
-    """Give `target` the owner, group, mode and access list of `source`, as far as we may."""
-    wanted = source.stat()
+    """Copy the owner, group, mode and ACL from one file to another, as far as permitted."""
+    original = source.stat()
     if hasattr(os, "chown"):
-        with suppress(OSError):  # only root may give a file away
-            os.chown(target, wanted.st_uid if os.geteuid() == 0 else -1, wanted.st_gid)
+        with suppress(OSError):  # only root may change a file's owner
+            os.chown(target, original.st_uid if os.geteuid() == 0 else -1, original.st_gid)
     with suppress(OSError):  # a file system without modes
         shutil.copystat(source, target)
         os.utime(target)
-        if target.stat().st_gid != wanted.st_gid:  # the group's rights were meant for another group
-            target.chmod(stat.S_IMODE(wanted.st_mode) & ~stat.S_IRWXG)
-
-
-ADVICE = {
-    errno.ENOSPC: "the disk is full; make room, or write to another disk",
-    errno.EDQUOT: "the disk quota is used up; make room, or write to another disk",
-    errno.EFBIG: "it would pass the file size limit; raise `ulimit -f`, or write to another disk",
-    errno.EROFS: "the disk is read-only; choose another place",
-}
-OTHER_ADVICE = "check that place, or choose another"
+        if target.stat().st_gid != original.st_gid:  # the group bits were meant for another group
+            target.chmod(stat.S_IMODE(original.st_mode) & ~stat.S_IRWXG)
 
 
 @contextmanager
 def writing(path: Path, partial: Path | None = None) -> Iterator[None]:
-    """Name `path` in an `OSError` that names no file, or only the temporary file `partial`."""
+    """Context manager that sets `path` as the file name of an `OSError` from a write.
+
+    It applies to errors that name no file, or only the temporary file `partial`.
+    """
     try:
         yield
     except OSError as error:
@@ -76,16 +77,20 @@ def writing(path: Path, partial: Path | None = None) -> Iterator[None]:
 
 
 def describe_os_error(error: OSError) -> str:
-    """One line for the user: the file, the cause and the next step."""
-    if advice := ADVICE.get(error.errno or 0):
-        unnamed = f"the output, or a temporary file in {tempfile.tempdir or 'TMPDIR'}"
-        return f"cannot write {error.filename2 or error.filename or unnamed}: {advice}"
-    return f"{error.filename}: {error.strerror}; {OTHER_ADVICE}" if error.filename else str(error)
+    """Format an `OSError` as one line for the user, with the file, the cause and the fix."""
+    if hint := WRITE_ERROR_HINTS.get(error.errno or 0):
+        unknown_file = f"the output, or a temporary file in {tempfile.tempdir or 'TMPDIR'}"
+        return f"cannot write {error.filename2 or error.filename or unknown_file}: {hint}"
+    return (
+        f"{error.filename}: {error.strerror}; {DEFAULT_WRITE_ERROR_HINT}"
+        if error.filename
+        else str(error)
+    )
 
 
 @contextmanager
 def open_input_file(path: Path, error: type[InputError] = InputError) -> Iterator[BinaryIO]:
-    """The file to read, or an `error` that names it and what is wrong with it."""
+    """Open a user's file in binary mode, turning any read failure into a one-line `error`."""
     try:
         with path.expanduser().open("rb") as file:
             yield file
@@ -103,7 +108,7 @@ def open_input_file(path: Path, error: type[InputError] = InputError) -> Iterato
 
 
 def read_bytes(path: Path, limit: int, error: type[InputError] = InputError) -> bytes:
-    """The file's content, or an `error` that names the file and what is wrong with it."""
+    """Read a user's whole file. Raises `error` if it is unreadable, empty or over `limit` bytes."""
     with open_input_file(path, error) as file:
         size = os.fstat(file.fileno()).st_size
         # Pipes and devices report no size, so the read itself is capped as well.
@@ -116,7 +121,7 @@ def read_bytes(path: Path, limit: int, error: type[InputError] = InputError) -> 
 
 
 def read_text(path: Path, error: type[InputError] = InputError) -> str:
-    """A file that a person wrote, in whichever encoding their editor chose."""
+    """Read a small user-written text file, detecting its encoding and normalizing newlines."""
     data = read_bytes(path, MAX_SETTINGS_BYTES, error)
     try:
         encoding, start = detect_encoding(io.BytesIO(data))
@@ -129,12 +134,14 @@ def read_text(path: Path, error: type[InputError] = InputError) -> str:
 
 @dataclass(frozen=True)
 class TextFile:
-    """A text file of any size, which is streamed. Its text begins at the byte `start`."""
+    """A text file with a detected encoding, to be streamed rather than loaded whole."""
 
     path: Path
     encoding: str
     start: int
+    """The byte offset of the text, after any byte-order mark."""
     error: type[InputError] = InputError
+    """The exception type to raise if the file cannot be read."""
 
     @classmethod
     def from_path(cls, path: Path, error: type[InputError] = InputError) -> TextFile:
@@ -149,7 +156,7 @@ class TextFile:
 
     @contextmanager
     def open(self) -> Iterator[TextIO]:
-        """Line ends are left as they are, so that `size_of` adds up to places in the file."""
+        """Open the file without newline translation, so that `byte_length` gives true offsets."""
         with open_input_file(self.path, self.error) as file:
             file.seek(self.start)
             with io.TextIOWrapper(file, self.encoding, newline="") as text:
@@ -167,7 +174,7 @@ class TextFile:
 
 
 def check_writable(path: Path) -> None:
-    """Refuse a destination before the work that fills it is spent."""
+    """Raise `InputError` if an output path is not writable. Call it before expensive work."""
     if path.is_dir():
         raise InputError(f"{path}: this is a folder; name a file to write")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
@@ -182,10 +189,10 @@ def write_atomically(path: Path, data: bytes, *, private: bool = True) -> None:
 
 @contextmanager
 def atomic_file(path: Path, *, private: bool = True) -> Iterator[BinaryIO]:
-    """Replaces `path` in one step, so that an interruption leaves the old file or the new one.
+    """Open a file for an atomic write: an interruption leaves either the old or the new content.
 
-    An existing file keeps its permissions. A new one is for this account only, unless `private` is
-    off, as for public downloads that several accounts may share; then the umask decides.
+    An existing file keeps its permissions. A new file gets mode 0600, unless `private` is false, as
+    for public downloads that several accounts may share; then the umask applies.
     """
     if path.exists() and not path.is_file():  # a device or pipe must not be replaced
         with writing(path), path.open("wb") as file:
@@ -214,16 +221,19 @@ def atomic_file(path: Path, *, private: bool = True) -> Iterator[BinaryIO]:
 
 
 def is_file(name: str | os.PathLike[str]) -> bool:
-    """For what a user typed: it may begin with ~, and no name makes this raise."""
+    """Return whether a user-typed path is an existing file. Expands `~`, and never raises."""
     return os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113
 
 
 LineSpan = tuple[int, int]
-"""Where a line starts, and its length."""
+"""The byte offset and length of a line in a file."""
 
 
 class Journal:
-    """Any number of processes may read. Only one may append, from any of its threads."""
+    """An append-only, crash-safe JSON Lines file.
+
+    Any number of processes may read it. Only one process may append, from any of its threads.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -231,7 +241,7 @@ class Journal:
         self._lock = threading.Lock()
 
     def lines(self, start: int = 0) -> Iterator[tuple[LineSpan, Any]]:
-        """The whole lines from byte `start` on. One that is torn or damaged is passed over."""
+        """Yield each record and its span from byte `start`, skipping partial or corrupt lines."""
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             file.seek(start)
             for line in file:
@@ -243,13 +253,13 @@ class Journal:
                     yield (start, len(line)), value
                 start += len(line)
 
-    def read(self, place: LineSpan) -> bytes:
+    def read(self, span: LineSpan) -> bytes:
         with self.path.open("rb", buffering=0) as file:
-            file.seek(place[0])
-            return file.read(place[1])
+            file.seek(span[0])
+            return file.read(span[1])
 
     def append(self, line: bytes, *, durable: bool = True) -> LineSpan:
-        """`line` is JSON with no line break. If `durable`, it is on disk when this returns."""
+        """Append one line of JSON and return its span. If `durable`, fsync before returning."""
         data = memoryview(line + b"\n")
         with self._lock, writing(self.path):
             file = self._file = self._open() if self._file is None else self._file
@@ -272,16 +282,16 @@ class Journal:
                 self._file = None
 
     def _open(self) -> int:
-        """What a killed writer left of its last line is cut off."""
+        """Open the file for appending, and truncate any partial last line left by a crash."""
         create_private_folder(self.path.parent)
         flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
         file = os.open(self.path, flags, PRIVATE_FILE_MODE)
         end = os.lseek(file, 0, os.SEEK_END)
         while end:
             start = os.lseek(file, max(0, end - 65536), os.SEEK_SET)
-            whole = os.read(file, end - start).rfind(b"\n") + 1
-            end = start + whole
-            if whole:
+            complete = os.read(file, end - start).rfind(b"\n") + 1
+            end = start + complete
+            if complete:
                 break
         os.ftruncate(file, end)
         return file
@@ -289,12 +299,13 @@ class Journal:
 
 @cache
 def load_prompt(package: str | None, name: str) -> str:
-    """The prompt `prompts/<name>.txt` that lies beside the code of `package`."""
+    """Load the prompt file `prompts/<name>.txt` that ships inside `package`."""
     assert package is not None
     return (resources.files(package) / "prompts" / f"{name}.txt").read_text("utf-8").strip()
 
 
 def load_packaged_yaml(package: str | None, name: str) -> Any:
+    """Load a YAML data file that ships inside `package`."""
     import yaml
 
     assert package is not None

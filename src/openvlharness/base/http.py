@@ -1,4 +1,4 @@
-"""The HTTP client for endpoints that the user configured: one pool, retries and shared pacing."""
+"""The HTTP client for configured endpoints, with connection pooling, retries and throttling."""
 
 from __future__ import annotations
 
@@ -25,27 +25,27 @@ T = TypeVar("T")
 
 CHUNK_BYTES = 256 * 1024
 FIRST_CONNECT_TIMEOUT_SECONDS = 5.0
-MAX_FIRST_CONNECT_ATTEMPTS = 4  # for an address that only hangs up, or only serves a web page
+MAX_FIRST_CONNECT_ATTEMPTS = 4  # for a URL that only drops connections, or only serves HTML
 MAX_RETRY_WAIT_SECONDS = 120.0
 MAX_BACKOFF_FACTOR = 16  # times the initial backoff
 
 
 @dataclass(frozen=True)
 class HttpEndpoint:
-    """Where to send requests, and how patient to be. `retries` counts the extra attempts.
-
-    `key` goes as a bearer token. `headers` may hold keys too, so they are kept as secret as it is.
-    """
+    """A URL to send requests to, with its credentials, timeout and retry limit."""
 
     url: str
     key: str = field(default="", repr=False)
+    """The API key, sent as a bearer token."""
     timeout: float = 600.0
     retries: int = 8
+    """The number of attempts after the first."""
     headers: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
+    """Extra request headers. They may hold keys, so their values are treated as secrets."""
     max_response_bytes: int = MAX_REPLY_BYTES
 
     def redact(self, text: str) -> str:
-        """`text` without this endpoint's keys, since servers echo what they were sent."""
+        """Remove this endpoint's keys from `text`, since servers may echo them in errors."""
         return redact_text(text, (self.key, *self.headers.values()))
 
 
@@ -68,40 +68,45 @@ class _HttpRequest:
 
 @dataclass(frozen=True)
 class HttpResponse:
+    """An HTTP response whose body has been read in full."""
+
     status: int
     headers: Mapping[str, str]
     body: bytes
 
     def json_object(self) -> Json | None:
-        """The body, if it is one JSON object."""
+        """Parse the body as a JSON object, or return None if it is anything else."""
         value = from_json(self.body)
         return value if isinstance(value, dict) else None
 
     @property
     def is_transient(self) -> bool:
-        """Whether the same request may succeed later, going by the status and headers alone."""
-        advice = self.headers.get("x-should-retry")
-        if advice in ("true", "false"):
-            return advice == "true"
+        """Whether the status and headers indicate that a retry may succeed."""
+        should_retry = self.headers.get("x-should-retry")
+        if should_retry in ("true", "false"):
+            return should_retry == "true"
         return self.status in (408, 409, 429) or self.status >= 500
 
     @property
     def retry_after(self) -> float | None:
-        """The seconds that the server asked us to wait."""
+        """The delay in seconds from the `Retry-After` headers, or None if there is none."""
         for header, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
             try:
                 return max(0.0, float(self.headers[header]) * unit)
             except (KeyError, ValueError):
                 continue
         try:
-            moment = parsedate_to_datetime(self.headers["retry-after"])
+            retry_at = parsedate_to_datetime(self.headers["retry-after"])
         except (KeyError, ValueError):
             return None
-        return max(0.0, moment.timestamp() - time.time())
+        return max(0.0, retry_at.timestamp() - time.time())
 
 
 class TransientError(Exception):
-    """Raised by a reader of responses to ask for another attempt, after `wait` if it knows."""
+    """Raised by a response parser to make `HttpClient` retry the request.
+
+    If `throttled`, all requests to the endpoint pause. `wait` overrides the backoff delay.
+    """
 
     def __init__(self, cause: str, *, throttled: bool = False, wait: float | None = None) -> None:
         super().__init__(cause)
@@ -110,27 +115,30 @@ class TransientError(Exception):
 
 
 class RetriesExhaustedError(UnavailableError):
-    """The server was away or failing for as long as we tried, as opposed to refusing us."""
+    """The server stayed unreachable or kept failing, as opposed to rejecting the request."""
 
 
 @dataclass
 class _EndpointState:
-    """What all callers of one endpoint know about it."""
+    """Connection and rate-limit state shared by all requests to one URL."""
 
     proxy: str | None
-    has_connected: bool = False  # it has spoken HTTP
-    has_succeeded: bool = False  # it has given a reply that could be used
+    has_connected: bool = False  # it has sent an HTTP response
+    has_succeeded: bool = False  # it has sent a usable response
     throttled_until: float = 0.0
 
     async def wait_if_throttled(self) -> None:
         while (pause := self.throttled_until - time.monotonic()) > 0:  # noqa: ASYNC110
-            await asyncio.sleep(pause + random.uniform(0, pause / 4))  # no stampede afterwards
+            await asyncio.sleep(
+                pause + random.uniform(0, pause / 4)
+            )  # jitter avoids a thundering herd
 
 
 class HttpClient:
-    """Posts what the caller has already serialised, so that images are never copied.
+    """An async HTTP client that retries with exponential backoff and honours `Retry-After`.
 
-    Each request is repeated until `read` returns, or raises anything but `TransientError`.
+    Each method passes the response to `read`, and retries while that raises `TransientError`.
+    Bodies are sent as already serialized byte strings, so that images are never copied.
     """
 
     def __init__(self, initial_backoff: float = 0.5) -> None:
@@ -145,7 +153,7 @@ class HttpClient:
         read: Callable[[HttpResponse], T],
         on_retry: Callable[[str], object] = lambda _: None,
     ) -> T:
-        """Send `pieces` as one JSON body."""
+        """POST the concatenation of `body_parts` as a JSON body."""
         request = _HttpRequest("POST", body_parts, "application/json")
         return await self._send_with_retries(endpoint, request, read, on_retry)
 
@@ -156,7 +164,7 @@ class HttpClient:
         read: Callable[[HttpResponse], T],
         on_retry: Callable[[str], object] = lambda _: None,
     ) -> T:
-        """Send a multipart form, in which a name may come more than once."""
+        """POST a multipart form. A field name may be repeated."""
         return await self._send_with_retries(endpoint, _multipart_request(fields), read, on_retry)
 
     async def get(
@@ -166,7 +174,7 @@ class HttpClient:
         read: Callable[[HttpResponse], T],
         on_retry: Callable[[str], object] = lambda _: None,
     ) -> T:
-        """The `query` stays apart from the address, which errors name and pacing goes by."""
+        """Send a GET request. `query` is kept out of the URL that errors and throttling use."""
         return await self._send_with_retries(
             endpoint, _HttpRequest("GET", query=query), read, on_retry
         )
@@ -178,26 +186,26 @@ class HttpClient:
         read: Callable[[HttpResponse], T],
         on_retry: Callable[[str], object],
     ) -> T:
-        if (peer := self._endpoint_states.get(endpoint.url)) is None:
-            peer = self._endpoint_states[endpoint.url] = _EndpointState(proxy_for(endpoint.url))
+        if (state := self._endpoint_states.get(endpoint.url)) is None:
+            state = self._endpoint_states[endpoint.url] = _EndpointState(proxy_for(endpoint.url))
         attempt = 0
         while True:
-            await peer.wait_if_throttled()
+            await state.wait_if_throttled()
             response = None
             try:
-                response = await self._send(endpoint, peer, request)
+                response = await self._send(endpoint, state, request)
                 result = read(response)
-                peer.has_succeeded = True
+                state.has_succeeded = True
                 return result
             except TransientError as error:
                 cause, throttled = one_line(endpoint.redact(str(error))), error.throttled
                 wait = response.retry_after if response and error.wait is None else error.wait
             attempt += 1
-            is_page = response and response.status == 200 and response.body.lstrip()[:1] == b"<"
+            is_html = response and response.status == 200 and response.body.lstrip()[:1] == b"<"
             if (
                 attempt == MAX_FIRST_CONNECT_ATTEMPTS
-                and not peer.has_succeeded
-                and (is_page or not peer.has_connected)
+                and not state.has_succeeded
+                and (is_html or not state.has_connected)
             ):
                 raise UnavailableError(
                     f"{endpoint.url} has never given a usable reply ({cause}); check the address"
@@ -209,7 +217,7 @@ class HttpClient:
             if wait > MAX_RETRY_WAIT_SECONDS:
                 raise RetriesExhaustedError(f"{endpoint.url} asks to wait {wait:.0f} s: {cause}")
             if throttled:
-                peer.throttled_until = max(peer.throttled_until, time.monotonic() + wait)
+                state.throttled_until = max(state.throttled_until, time.monotonic() + wait)
             if attempt > endpoint.retries:
                 raise RetriesExhaustedError(
                     f"{endpoint.url} failed after {pluralize(attempt, 'attempt')}: {cause}"
@@ -223,9 +231,9 @@ class HttpClient:
             self._session = None
 
     async def _send(
-        self, endpoint: HttpEndpoint, peer: _EndpointState, request: _HttpRequest
+        self, endpoint: HttpEndpoint, state: _EndpointState, request: _HttpRequest
     ) -> HttpResponse:
-        import aiohttp  # slow to import, and of no use to those whose models are local
+        import aiohttp  # slow to import, and not needed with local models
 
         if self._session is None:
             self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
@@ -235,7 +243,7 @@ class HttpClient:
             headers["Content-Length"] = str(sum(map(len, request.body_parts)))
         if endpoint.key:
             headers["Authorization"] = f"Bearer {endpoint.key}"
-        connect = None if peer.has_connected else FIRST_CONNECT_TIMEOUT_SECONDS
+        connect_timeout = None if state.has_connected else FIRST_CONNECT_TIMEOUT_SECONDS
         try:
             async with self._session.request(
                 request.method,
@@ -243,14 +251,14 @@ class HttpClient:
                 params=request.query,
                 data=_iter_chunks(request.body_parts) if request.content_type else None,
                 headers=headers,
-                proxy=peer.proxy,
-                allow_redirects=False,  # the key is for this address alone
-                timeout=aiohttp.ClientTimeout(total=endpoint.timeout, sock_connect=connect),
+                proxy=state.proxy,
+                allow_redirects=False,  # the key must not be sent to another URL
+                timeout=aiohttp.ClientTimeout(total=endpoint.timeout, sock_connect=connect_timeout),
             ) as reply:
-                peer.has_connected = True
+                state.has_connected = True
                 body = await read_capped(reply, endpoint.max_response_bytes)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            if peer.has_connected:  # a restart, most likely
+            if state.has_connected:  # the server is probably restarting
                 raise TransientError(describe_connection_error(error)) from None
             raise RetriesExhaustedError(
                 f"cannot reach {endpoint.url}: {describe_connection_error(error)}; "
@@ -259,7 +267,7 @@ class HttpClient:
         except TimeoutError:
             raise TransientError(f"no reply within {endpoint.timeout:g} s") from None
         except (aiohttp.ClientError, OSError) as error:
-            if isinstance(error, aiohttp.ClientResponseError) and not peer.has_connected:
+            if isinstance(error, aiohttp.ClientResponseError) and not state.has_connected:
                 raise UnavailableError(f"{endpoint.url} does not speak HTTP") from None
             raise TransientError(
                 f"the connection broke ({describe_connection_error(error)})"
@@ -272,7 +280,7 @@ class HttpClient:
 
 
 async def read_capped(reply: aiohttp.ClientResponse, limit: int) -> bytes | None:
-    """The body, or None once it passes `limit` bytes (after decompression)."""
+    """Read a response body, or return None if it exceeds `limit` bytes after decompression."""
     if (reply.content_length or 0) > limit:
         return None
     body = bytearray()
@@ -284,7 +292,7 @@ async def read_capped(reply: aiohttp.ClientResponse, limit: int) -> bytes | None
 
 
 def proxy_for(url: str) -> str | None:
-    """The proxy that the environment names for `url`. This machine needs none."""
+    """Return the proxy that the environment sets for `url`. Loopback hosts never use one."""
     parts = urlsplit(url)
     host = parts.hostname or ""
     if host in ("localhost", "::1") or host.startswith("127.") or urllib.request.proxy_bypass(host):
@@ -293,6 +301,7 @@ def proxy_for(url: str) -> str | None:
 
 
 def describe_connection_error(error: BaseException) -> str:
+    """Describe an aiohttp connection error in a short phrase for the user."""
     import aiohttp
 
     if isinstance(error, aiohttp.ClientConnectorDNSError):
@@ -307,29 +316,29 @@ def describe_connection_error(error: BaseException) -> str:
 
 
 def _multipart_request(fields: Sequence[tuple[str, str | FileUpload]]) -> _HttpRequest:
-    boundary, pieces = secrets.token_hex(16), []
+    boundary, parts = secrets.token_hex(16), []
     for name, value in fields:
         head = f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"'
         if isinstance(value, FileUpload):
             head += f'; filename="{value.filename}"\r\nContent-Type: {value.mime}'
         content = value.data if isinstance(value, FileUpload) else value.encode(errors="replace")
-        pieces += [f"{head}\r\n\r\n".encode(), content, b"\r\n"]
-    pieces.append(f"--{boundary}--\r\n".encode())
-    return _HttpRequest("POST", pieces, f"multipart/form-data; boundary={boundary}")
+        parts += [f"{head}\r\n\r\n".encode(), content, b"\r\n"]
+    parts.append(f"--{boundary}--\r\n".encode())
+    return _HttpRequest("POST", parts, f"multipart/form-data; boundary={boundary}")
 
 
-async def _iter_chunks(pieces: Sequence[bytes]) -> AsyncIterator[bytes | memoryview]:
-    """Small pieces joined and large ones sliced: few writes, and bounded send buffers."""
-    small, held = list[bytes](), 0
-    for piece in pieces:
-        if small and held + len(piece) > CHUNK_BYTES:
-            yield b"".join(small)
-            small, held = [], 0
-        if len(piece) <= CHUNK_BYTES:
-            small.append(piece)
-            held += len(piece)
+async def _iter_chunks(parts: Sequence[bytes]) -> AsyncIterator[bytes | memoryview]:
+    """Regroup a request body into chunks of up to `CHUNK_BYTES`, to keep send buffers small."""
+    buffer, buffered = list[bytes](), 0
+    for part in parts:
+        if buffer and buffered + len(part) > CHUNK_BYTES:
+            yield b"".join(buffer)
+            buffer, buffered = [], 0
+        if len(part) <= CHUNK_BYTES:
+            buffer.append(part)
+            buffered += len(part)
             continue
-        for start in range(0, len(piece), CHUNK_BYTES):
-            yield memoryview(piece)[start : start + CHUNK_BYTES]
-    if small:
-        yield b"".join(small)
+        for start in range(0, len(part), CHUNK_BYTES):
+            yield memoryview(part)[start : start + CHUNK_BYTES]
+    if buffer:
+        yield b"".join(buffer)

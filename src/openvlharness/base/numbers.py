@@ -1,4 +1,4 @@
-"""Numbers without sign or unit: digits in any common notation, and English number words."""
+"""Parsing unsigned numbers: digits with any common separators, and English number words."""
 
 from __future__ import annotations
 
@@ -34,9 +34,10 @@ _NOTATIONS = [
 
 
 def parse_digits(text: str) -> Decimal | None:
-    """The value of digits with separators, or None if they follow no notation, as in "1.2.3".
+    """Parse digits with thousands and decimal separators. Returns None for text like "1.2.3".
 
-    A lone mark before three digits is read the English way: "1,234" is whole, "1.234" is not.
+    A single separator before three digits is read as in English: "1,234" is an integer, and "1.234"
+    is not.
     """
     for notation in _NOTATIONS:
         if text and (match := notation.fullmatch(text)):
@@ -46,7 +47,7 @@ def parse_digits(text: str) -> Decimal | None:
 
 
 def parse_words(text: str) -> int:
-    """The value of a run of number words, such as "two thousand and six"."""
+    """Parse English number words, such as "two thousand and six", to an integer."""
     total = group = 0
     for word in re.findall(r"[a-z]+", text.lower()):
         if word in VALUES:
@@ -59,11 +60,11 @@ def parse_words(text: str) -> int:
 
 
 def plain_digits(value: Decimal) -> str:
-    """`value` with no exponent, separators or trailing zeros."""
+    """Format a decimal without an exponent, thousands separators or trailing zeros."""
     digits = format(value, "f") if value else "0"
     return digits.rstrip("0").rstrip(".") if "." in digits else digits
 
 
 def json_number(value: Decimal) -> int | float:
-    """An exact `int` if `value` is whole, else the nearest `float`."""
+    """Convert a decimal to an exact `int` if it is whole, or else to the nearest `float`."""
     return int(value) if value == value.to_integral_value() else float(value)

@@ -1,4 +1,8 @@
-"""Numbers and amounts in text, each with its sign, scale, unit and bound."""
+"""Finding and parsing numbers in text, with their sign, scale word, unit and bound.
+
+`find_quantities` lists the quantities in a text, and `parse_quantity` parses a text that is a
+single quantity. `base.numeric_answer` chooses the one that answers a question.
+"""
 
 from __future__ import annotations
 
@@ -25,12 +29,52 @@ from openvlharness.base.units import CENTS, MONEY, POUNDS, Unit, convert, curren
 Relation = Literal["=", "<", "<=", ">", ">=", "!=", "range", "unclear"]
 
 BOUND_CONTEXT_CHARS = 40
+MAX_DIGITS = 200
+CONTEXT_CHARS = 80  # characters on either side that can change a number's meaning
+EXACT = Context(prec=2 * MAX_DIGITS)
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A number parsed from text, with its unit, any bound such as "at least", and its span."""
+
+    value: Decimal
+    """The signed, scaled value: -1200000 for "-$1.2 million". For a range, its first value."""
+    unit: Unit | None = None
+    relation: Relation = "="
+    """The comparison that the text states: "<" for "fewer than 42", "!=" for "not 42"."""
+    scale: int = 1
+    """The factor of a scale word such as "million". It is already applied to `value`."""
+    alternative: Decimal | None = None
+    """The other reading of an ambiguous separator: 1234 for "1.234 €"."""
+    start: int = 0
+    end: int = 0
+
+    @property
+    def exact(self) -> Decimal | None:
+        """The value, or None if the quantity is a bound, a range, negated or ambiguous."""
+        return self.value if self.relation == "=" and self.alternative is None else None
+
+    @property
+    def is_money(self) -> bool:
+        return self.unit is not None and self.unit.dimension == MONEY
+
+    def to(self, unit: Unit | None) -> Decimal | None:
+        """Convert the value to `unit`. None if incompatible; unchanged if either has no unit."""
+        return convert(self.value, self.unit, unit) if self.unit and unit else self.value
+
+    def __str__(self) -> str:
+        relation = "" if self.relation == "=" else self.relation
+        return f"{relation}{plain_digits(self.value)} {self.unit.name if self.unit else ''}".strip()
+
+
+# Phrases before and after a number that make it a bound or negate it.
 _NOUN = r"(?: [a-z]+)?"
-# "3 cups and more plates" and "went up to 35" are no bounds.
+# "3 cups and more plates" and "went up to 35" are not bounds.
 _OR = r"(?:or|and(?! \w+ [a-z]))"
 _REACHES = "add adds added sum sums ing comes came went gone rose grew climbed jumped moved".split()
 _UP_TO = "".join(f"(?<!{verb} )" for verb in _REACHES) + "up to"
-_BEFORE: dict[Relation, str] = {
+_RELATION_PREFIXES: dict[Relation, str] = {
     ">=": r"at least|(?:no|not|n't) (?:less|fewer) than|a minimum of|upwards of|or equal to"
     r"|≥|>=|\\geq?",
     "<=": r"at most|(?:no|not|n't) more than|a maximum of|(?:less|fewer) than or equal to|≤|<="
@@ -42,7 +86,7 @@ _BEFORE: dict[Relation, str] = {
     "!=": r"≠|!=|(?:not|n't) (?:exactly|equal(?: to)?|have|has|contain|show|cost|come to)"
     r"|other than|anything but|can(?:not|'t) be",
 }
-_AFTER: dict[Relation, str] = {
+_RELATION_SUFFIXES: dict[Relation, str] = {
     ">=": r"\+(?! ?[$€£]?\d)|[ -]plus\b(?! (?:[$€£\d]|tax|vat|tip|the|an?\b|one|two|three))"
     rf"|{_NOUN},? {_OR} (?:more|above|over|up|higher|greater)\b(?!(?: \w+)? \d)"
     rf"|{_NOUN},? (?:at (?:the )?(?:very )?least|(?:at a )?minimum|if not more)\b(?! \w)",
@@ -50,72 +94,14 @@ _AFTER: dict[Relation, str] = {
     rf"|{_NOUN},? (?:at (?:the )?(?:very )?most|max(?:imum)?|tops)\b(?! \w)",
     ">": r"-(?:odd|something)\b",
 }
-_LEADING = re.compile(
-    rf"(?:\b(?=[a-z])|(?=[<>≤≥≠!\\]|n't))(?:({')|('.join(_BEFORE.values())})) ?(?:about |\*+)?$",
+_PREFIX_PATTERN = re.compile(
+    r"(?:\b(?=[a-z])|(?=[<>≤≥≠!\\]|n't))"
+    rf"(?:({')|('.join(_RELATION_PREFIXES.values())})) ?(?:about |\*+)?$",
     re.IGNORECASE,
 )
-_TRAILING = {relation: re.compile(words, re.IGNORECASE) for relation, words in _AFTER.items()}
-
-
-def relation_at(text: str, start: int, end: int) -> tuple[Relation, int, int]:
-    """How `text` qualifies the number between two indexes, and the span with the words that do."""
-    floor = max(0, start - BOUND_CONTEXT_CHARS)
-    if match := _LEADING.search(text, floor, start):  # "no more than" wins over "more than"
-        return list(_BEFORE)[(match.lastindex or 1) - 1], match.start(), end
-    for relation, pattern in _TRAILING.items():
-        if match := pattern.match(text, end):
-            return relation, start, match.end()
-    return (
-        "!=" if denied(text[floor:start], text[end : end + BOUND_CONTEXT_CHARS]) else "=",
-        start,
-        end,
-    )
-
-
-# MERGED The reader of numbers and amounts: each with its sign, scale, unit and bound.
-# MERGED
-# MERGED `find_quantities` lists those in a text, and `parse_quantity` reads a text that is just one.
-# MERGED `base.stated` picks the one that answers a question.
-
-
-MAX_DIGITS = 200
-CONTEXT_CHARS = 80  # characters on either side that can change a number's meaning
-EXACT = Context(prec=2 * MAX_DIGITS)
-
-
-@dataclass(frozen=True)
-class Quantity:
-    """A number as a text states it."""
-
-    value: Decimal
-    """Signed and scaled: "-$1.2 million" is -1200000. Of a range, the first end."""
-    unit: Unit | None = None
-    relation: Relation = "="
-    """How what is meant relates to `value`: "<" for "fewer than 42", "!=" for "not 42"."""
-    scale: int = 1
-    """The factor of the scale word that is already in `value`."""
-    alternative: Decimal | None = None
-    """The other reading of an ambiguous separator: 1234 for "1.234 €"."""
-    start: int = 0
-    end: int = 0
-
-    @property
-    def exact(self) -> Decimal | None:
-        """The value, unless this is a bound, a range, a denial or ambiguous."""
-        return self.value if self.relation == "=" and self.alternative is None else None
-
-    @property
-    def is_money(self) -> bool:
-        return self.unit is not None and self.unit.dimension == MONEY
-
-    def to(self, unit: Unit | None) -> Decimal | None:
-        """The value in `unit`, or None if they conflict. A missing unit conflicts with none."""
-        return convert(self.value, self.unit, unit) if self.unit and unit else self.value
-
-    def __str__(self) -> str:
-        relation = "" if self.relation == "=" else self.relation
-        return f"{relation}{plain_digits(self.value)} {self.unit.name if self.unit else ''}".strip()
-
+_SUFFIX_PATTERNS = {
+    relation: re.compile(words, re.IGNORECASE) for relation, words in _RELATION_SUFFIXES.items()
+}
 
 _DIGIT_WORD = "|".join(UNITS[:10])
 _SMALL = rf"(?:(?:{'|'.join(TENS)})(?:[ -](?:{'|'.join(UNITS[1:10])}))?|{'|'.join(UNITS)})\b"
@@ -133,7 +119,7 @@ _NUMBER = re.compile(
     re.I,
 )
 _MONTH = rf"(?!(?-i:may)){ENGLISH_MONTH}\b"
-# Digits that are no quantity: list marks, coordinates, times, days, phone numbers, the pronoun.
+# Not quantities: list markers, coordinates, times, dates, phone numbers and the pronoun "one".
 _NOT_A_QUANTITY = re.compile(
     r"^[ \t]{0,8}\d{1,2}[.)] (?=[^\n]{0,400}\n\s{0,8}\d{1,2}[.)] )"
     r"|(?<=\n)[ \t]{0,8}\d{1,2}[.)] (?=\S)"
@@ -147,7 +133,8 @@ _NOT_A_QUANTITY = re.compile(
 )
 _FRACTION = re.compile(
     rf"[/⁄](?P<under>[1-9]\d{{0,8}})\b(?![.,]\d)|[ -](?P<over>[1-9]\d?)[/⁄](?P<of>[1-9]\d?)\b"
-    rf"| ?(?P<vulgar>[{_VULGAR}])|(?P<mixed> and (?:a|one))?[ -](?P<part>{'|'.join(_PARTS)})s?\b",
+    rf"| ?(?P<vulgar>[{_VULGAR}])"
+    rf"|(?P<mixed> and (?:a|one))?[ -](?P<part>{'|'.join(_PARTS)})s?\b",
     re.I,
 )
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻−", "0123456789--")
@@ -184,7 +171,7 @@ _MINUS = re.compile(
 )
 _MINUS_THEN_WORD = re.compile(r"(?<!\S)[-−][^\s\d>(<≤≥-]{1,4} ?$")
 _TRAILING_MINUS = re.compile(r"[-−–](?![-\w>]| ?[$€£]?\d)|[ ][-−](?= {0,9}(?:\n|$))")
-# "x2" and "FY2019" are numbers all the same.
+# "x2" and "FY2019" still count as numbers.
 _PART_OF_A_CODE = re.compile(r"(?:(?!(?<![A-Za-z])x$|(?<=F)Y$)[A-Za-z]-?|[\^_])$")
 _CLAUSE_ENDS = re.compile(r"[ *]{0,9}(?:[.,;!|\n]|$)")
 _MONEY_WORD = re.compile(
@@ -194,12 +181,12 @@ _MONEY_WORD = re.compile(
 )
 _RANGE = re.compile(r"[-–—~/]|,? ?(?:–|~|to|through|or(?: maybe| perhaps| possibly)?) ?", re.I)
 # In these currencies' countries a point separates thousands.
-_POINT_GROUPS = frozenset("EUR DKK NOK SEK ISK BRL IDR VND TRY PLN CZK".split())
-_NO_DECIMALS = frozenset({"IDR", "VND"})
+_DOT_GROUPING_CURRENCIES = frozenset("EUR DKK NOK SEK ISK BRL IDR VND TRY PLN CZK".split())
+_INTEGER_CURRENCIES = frozenset({"IDR", "VND"})
 
 
 def find_quantities(text: str) -> list[Quantity]:
-    """Every quantity in `text`, in order. Dates, times and codes such as "A4" are left out."""
+    """Find every quantity in `text`, in order, skipping dates, times and codes such as "A4"."""
     masked = list(text)
     for printed in find_dates(text):
         masked[printed.start : printed.end] = "_" * (printed.end - printed.start)
@@ -207,18 +194,18 @@ def find_quantities(text: str) -> list[Quantity]:
     found: list[Quantity] = []
     end = 0
     for match in _NUMBER.finditer(text):
-        if match.start() < end or not (quantity := _quantity(text, match, end)):
+        if match.start() < end or not (quantity := _parse_at(text, match, end)):
             continue
         end = quantity.end
-        if found and (joined := _joined(found[-1], quantity, text)):
+        if found and (joined := _merge_adjacent(found[-1], quantity, text)):
             found[-1] = joined
         else:
             found.append(quantity)
-    return [_bounded(quantity, text) for quantity in found]
+    return [_apply_relation(quantity, text) for quantity in found]
 
 
 def parse_quantity(text: str) -> Quantity | None:
-    """The quantity that is all of `text`, as in a table cell or a JSON string."""
+    """Parse text that consists of exactly one quantity, such as a table cell, or return None."""
     text = text.strip()
     found = find_quantities(text) if len(text) <= 2 * MAX_DIGITS else []
     if len(found) == 1 and not text[: found[0].start] and text[found[0].end :] in ("", "."):
@@ -226,20 +213,42 @@ def parse_quantity(text: str) -> Quantity | None:
     return None
 
 
-def _quantity(text: str, match: re.Match[str], floor: int) -> Quantity | None:
-    """The quantity around one number. What lies before `floor` belongs to the previous one."""
+def relation_at(text: str, start: int, end: int) -> tuple[Relation, int, int]:
+    """Detect a bound or negation, such as "at least", around the number at `text[start:end]`.
+
+    Returns the relation, and the number's span extended to cover the words of a bound.
+    """
+    min_index = max(0, start - BOUND_CONTEXT_CHARS)
+    # The earliest match wins, so "no more than" is not read as "more than".
+    if match := _PREFIX_PATTERN.search(text, min_index, start):
+        return list(_RELATION_PREFIXES)[(match.lastindex or 1) - 1], match.start(), end
+    for relation, pattern in _SUFFIX_PATTERNS.items():
+        if match := pattern.match(text, end):
+            return relation, start, match.end()
+    return (
+        "!=" if denied(text[min_index:start], text[end : end + BOUND_CONTEXT_CHARS]) else "=",
+        start,
+        end,
+    )
+
+
+def _parse_at(text: str, match: re.Match[str], min_index: int) -> Quantity | None:
+    """Parse the currency, sign, scale word and unit around one matched numeral.
+
+    Text before `min_index` belongs to the previous quantity.
+    """
     start, unit = match.start(), None
-    inner = re.search(r" ?(?:\(|([-−–] ?))?$", text[max(floor, start - 3) : start])
+    inner = re.search(r" ?(?:\(|([-−–] ?))?$", text[max(min_index, start - 3) : start])
     assert inner is not None
-    if (currency := currency_before(text, start - len(inner[0]))) and currency[1] >= floor:
+    if (currency := currency_before(text, start - len(inner[0]))) and currency[1] >= min_index:
         unit, start = currency
-    elif start > floor and _PART_OF_A_CODE.search(text, max(0, start - 2), start):
+    elif start > min_index and _PART_OF_A_CODE.search(text, max(0, start - 2), start):
         return None
     negative = bool(unit and inner[1])
-    value, end = _magnitude(text, match)
+    value, end = _parse_magnitude(text, match)
     if value is None:
         return Quantity(Decimal(0), relation="unclear", start=start, end=end)
-    scale, end = _scale(text, end, unit, value)
+    scale, end = _parse_scale(text, end, unit, value)
     if whole := re.match(r"(?:[.,/][-–]{1,2})(?!\d)", text[end : end + 4]):  # 45.- and Rs 45/-
         end += whole.end()
     amount = bool(unit) or not (match["digits"] or "0").isdigit()
@@ -248,28 +257,30 @@ def _quantity(text: str, match: re.Match[str], floor: int) -> Quantity | None:
         unit, end = after
         if not trailing:
             trailing, end = _trailing_minus(text, end, amount=True)
-    if sign := _MINUS.search(text, max(floor, start - 12), start):
-        subtracts = floor and not text[floor : sign.start()].strip() and text[start - 1] == " "
+    if sign := _MINUS.search(text, max(min_index, start - 12), start):
+        subtracts = (
+            min_index and not text[min_index : sign.start()].strip() and text[start - 1] == " "
+        )
         if not subtracts:
             negative, start = True, start - 2 if sign[0].endswith("- ") else sign.start()
-    elif start > floor and text[start - 1] == "+":
+    elif start > min_index and text[start - 1] == "+":
         start -= 1
     quantity = Quantity(EXACT.multiply(value, scale), unit, scale=scale, start=start, end=end)
-    groups_by_point = unit and unit.codes <= _POINT_GROUPS and unit.dimension == MONEY
+    groups_by_point = unit and unit.codes <= _DOT_GROUPING_CURRENCIES and unit.dimension == MONEY
     if groups_by_point and scale == 1 and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", match[0]):
-        whole_only = unit and unit.codes <= _NO_DECIMALS
+        whole_only = unit and unit.codes <= _INTEGER_CURRENCIES
         other = value * 1000
         quantity = (
             replace(quantity, value=other) if whole_only else replace(quantity, alternative=other)
         )
-    if not negative and _MINUS_THEN_WORD.search(text, max(floor, start - 8), start):
-        return replace(quantity, relation="unclear")  # a bullet, or a currency that is not known
-    return _signed(quantity, text, negative or trailing)
+    if not negative and _MINUS_THEN_WORD.search(text, max(min_index, start - 8), start):
+        return replace(quantity, relation="unclear")  # a bullet, or an unknown currency
+    return _apply_sign(quantity, text, negative or trailing)
 
 
-def _magnitude(text: str, match: re.Match[str]) -> tuple[Decimal | None, int]:
-    """The number with its fraction or exponent, and the index after them."""
-    end, value = match.end(), _bare_value(match)
+def _parse_magnitude(text: str, match: re.Match[str]) -> tuple[Decimal | None, int]:
+    """Parse a matched numeral with any fraction or exponent. Returns the value and end index."""
+    end, value = match.end(), _parse_numeral(match)
     if value is None:
         return None, end
     if power := _EXPONENT.match(text, end):
@@ -293,7 +304,7 @@ def _magnitude(text: str, match: re.Match[str]) -> tuple[Decimal | None, int]:
     return value, fraction.end()
 
 
-def _bare_value(match: re.Match[str]) -> Decimal | None:
+def _parse_numeral(match: re.Match[str]) -> Decimal | None:
     if match["digits"]:
         return parse_digits(match["digits"]) if len(match["digits"]) <= MAX_DIGITS else None
     if match["vulgar"]:
@@ -308,8 +319,8 @@ def _bare_value(match: re.Match[str]) -> Decimal | None:
     return Decimal(f"{parse_words(match['words'])}.{decimals}")
 
 
-def _scale(text: str, end: int, currency: Unit | None, value: Decimal) -> tuple[int, int]:
-    """The factor of the scale words at `end`, and the index after them."""
+def _parse_scale(text: str, end: int, currency: Unit | None, value: Decimal) -> tuple[int, int]:
+    """Parse scale words such as "million" or "k" at `end`. Returns the factor and end index."""
     crore = re.match(r" ?[Cc]r\b", text[end : end + 4])
     if crore and currency and "INR" in currency.codes and value < 1000:
         return SCALE_WORDS["crore"], end + crore.end()
@@ -327,6 +338,7 @@ def _scale(text: str, end: int, currency: Unit | None, value: Decimal) -> tuple[
 
 
 def _trailing_minus(text: str, end: int, amount: bool) -> tuple[bool, int]:
+    """Detect a minus sign after an amount, as in "4.50-" on a receipt, and give its end index."""
     dash = _TRAILING_MINUS.match(text, end)
     if dash and (amount or (len(dash[0]) == 1 and _CLAUSE_ENDS.match(text, dash.end()))):
         return True, dash.end()
@@ -342,20 +354,20 @@ def _unit_after(text: str, end: int, currency: Unit | None) -> tuple[Unit, int] 
     )
 
 
-def _signed(quantity: Quantity, text: str, negative: bool) -> Quantity:
-    """Applies a minus, accountants' brackets, and CR (negative) or DR (positive)."""
+def _apply_sign(quantity: Quantity, text: str, negative: bool) -> Quantity:
+    """Negate a quantity that has a minus sign, accounting parentheses or a CR (credit) suffix."""
     start, end = quantity.start, quantity.end
     before = text[max(0, start - CONTEXT_CHARS) : start].rpartition("\n")[2]
     inside = "(" in text[start:end]  # $(45.10)
     opening, closing = re.search(r"\( ?$", before), re.match(r" ?\)", text[end : end + 2])
     if closing and (inside or opening):
         label, after = before[: opening.start()] if opening else before, end + closing.end()
-        scale, after = _scale(text, after, quantity.unit, quantity.value)
+        scale, after = _parse_scale(text, after, quantity.unit, quantity.value)
         quantity = replace(quantity, value=quantity.value * scale, scale=quantity.scale * scale)
         unit = None if quantity.unit else _unit_after(text, after, None)
         if unit and unit[0].dimension in (MONEY, "share"):
             quantity, after, inside = replace(quantity, unit=unit[0]), unit[1], True
-        if inside or _is_accounting(quantity, label, text[after : after + CONTEXT_CHARS]):
+        if inside or _is_accounting_negative(quantity, label, text[after : after + CONTEXT_CHARS]):
             negative, start, end = True, start - len(before) + len(label), after
     elif below := re.match(r" below zero\b", text[end : end + 12]):
         negative, end = True, end + below.end()
@@ -369,8 +381,8 @@ def _signed(quantity: Quantity, text: str, negative: bool) -> Quantity:
     return replace(quantity, start=start, end=end)
 
 
-def _is_accounting(quantity: Quantity, before: str, after: str) -> bool:
-    """Whether brackets mark a negative amount, as in a statement's row, and not an aside."""
+def _is_accounting_negative(quantity: Quantity, before: str, after: str) -> bool:
+    """Return whether parentheses around a number mean a negative amount rather than an aside."""
     if quantity.unit and quantity.unit.dimension not in (MONEY, "share"):
         return False
     is_whole = quantity.value.as_tuple().exponent == 0 and not quantity.unit
@@ -392,8 +404,8 @@ def _is_accounting(quantity: Quantity, before: str, after: str) -> bool:
     return is_row and not is_year and not is_share and (about_money or not is_whole)
 
 
-def _joined(first: Quantity, second: Quantity, text: str) -> Quantity | None:
-    """The range that two quantities make, or their sum, as in "1 h 30 min"."""
+def _merge_adjacent(first: Quantity, second: Quantity, text: str) -> Quantity | None:
+    """Merge neighbouring quantities into a range or a sum such as "1 h 30 min", or return None."""
     between = text[first.end : second.start]
     lead = text[max(0, first.start - 9) : first.start].lower()
     is_range = bool(_RANGE.fullmatch(between)) or (between == " and " and "between" in lead)
@@ -420,7 +432,7 @@ def _joined(first: Quantity, second: Quantity, text: str) -> Quantity | None:
     return None
 
 
-def _bounded(quantity: Quantity, text: str) -> Quantity:
+def _apply_relation(quantity: Quantity, text: str) -> Quantity:
     if quantity.relation != "=":
         return quantity
     relation, start, end = relation_at(text, quantity.start, quantity.end)

@@ -1,4 +1,4 @@
-"""Redaction: removing secrets, and local paths and hosts, from what is stored or shown."""
+"""Redaction of secrets, local paths and host names from stored or displayed text."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ SECRET_NAME = re.compile(
     r"api_?key|access_key|secret|passw(or)?d|passphrase"
     r"|(^|_)(key|token|auth|authorization|pwd|cookie|credentials?)$"
 )
-# A password may hold / ? and #, but a host's port is no password.
+# A password may hold / ? and #, but a port number is not a password.
 URL_USER = re.compile(r"(?<=\w://)(?:[^/?#\s]+|[^/?#\s:\[]+:(?!\d+\b)[^@\s]+)@")
-SIGNATURE = re.compile(r"(?i)(^|-)sig(nature)?$")  # the parameter that makes a signed link work
+SIGNATURE_PARAMETER = re.compile(r"(?i)(^|-)sig(nature)?$")  # of a signed URL
 HEADER_LINE = re.compile(r"([\w-]+): .+")
 URL_PARAMETER = re.compile(r"(?<=[?&])([\w.-]+)=[^&#\s'\"]+")
-ADDRESS = re.compile(
+SERVER_ADDRESS = re.compile(
     r"https?://[^\s/'\"]+|\bhost [\w.-]+:\d+|\(?'?\b\d{1,3}(?:\.\d{1,3}){3}\b(?::\d+|', \d+\))?"
 )
-FOLDERS = re.compile(r"(?<![\w.>/:~-])(?:~?/|[A-Za-z]:\\)(?:[^/\\\n:;,'\"()]+[/\\])+")
+DIRECTORY_PREFIX = re.compile(r"(?<![\w.>/:~-])(?:~?/|[A-Za-z]:\\)(?:[^/\\\n:;,'\"()]+[/\\])+")
 ABSOLUTE_PATH = re.compile(r"~?/|[A-Za-z]:\\")
 
 
@@ -33,7 +33,7 @@ def is_secret_name(name: object) -> bool:
 
 
 def redact_settings(value: Any) -> Any:
-    """A copy of nested settings without the secrets, whether in a setting or inside a URL."""
+    """Return a copy of nested settings with secrets redacted, including those inside URLs."""
     if isinstance(value, Mapping):
         return {
             name: REDACTED
@@ -47,7 +47,7 @@ def redact_settings(value: Any) -> Any:
 
 
 def _redact_header(item: Any) -> Any:
-    """An item of a list, which may be a header written as a line or as a pair."""
+    """Redact a list item, which may be an HTTP header as a "Name: value" line or a pair."""
     if isinstance(item, str) and (line := HEADER_LINE.fullmatch(item)) and is_secret_name(line[1]):
         return f"{line[1]}: {REDACTED}"
     if isinstance(item, list | tuple) and len(item) == 2 and is_secret_name(item[0]):
@@ -56,7 +56,7 @@ def _redact_header(item: Any) -> Any:
 
 
 def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
-    """`text` without the given secrets, or the passwords and keys inside any URL."""
+    """Redact the given secrets from `text`, and the passwords and keys inside any URL in it."""
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= MIN_SECRET_CHARS:
             text = text.replace(secret, REDACTED).replace(quote(secret, safe=""), REDACTED)
@@ -65,7 +65,7 @@ def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
     return URL_PARAMETER.sub(
         lambda match: (
             f"{match[1]}={REDACTED}"
-            if is_secret_name(match[1]) or SIGNATURE.search(match[1])
+            if is_secret_name(match[1]) or SIGNATURE_PARAMETER.search(match[1])
             else match[0]
         ),
         URL_USER.sub(f"{REDACTED}@", text),
@@ -73,24 +73,24 @@ def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
 
 
 def redact_url(url: str) -> str:
-    """A URL for a message. All of its query goes, since a signed link's has no usual names."""
+    """Strip a URL's credentials and its whole query, where signed URLs keep their secrets."""
     scheme, separator, rest = url.partition("://")
-    # A password may hold any character, but an @ in the path is no password.
+    # A password may hold any character, but an @ in the path is not part of one.
     rest = re.sub(r"^(?:[^/?#]*|[^/?#]*:(?!\d+[/?#])[^@]*)@", "", rest)
     return re.split(r"[?#]", scheme + separator + rest)[0]
 
 
 def redact_paths(value: Any) -> Any:
-    """A copy of nested settings with each absolute path cut down to its last part."""
+    """Return a copy of nested settings with each absolute path reduced to its base name."""
     if isinstance(value, Mapping):
         return {name: redact_paths(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [redact_paths(item) for item in value]
     if isinstance(value, str) and ABSOLUTE_PATH.match(value):
-        return PureWindowsPath(value).name  # which takes both kinds of slash
+        return PureWindowsPath(value).name  # accepts both kinds of slash
     return value
 
 
 def redact_locations(text: str) -> str:
-    """A message without its hosts and folders, for files that get shared."""
-    return FOLDERS.sub("", ADDRESS.sub("<server>", text))
+    """Remove host names and directories from a message, for files that users share."""
+    return DIRECTORY_PREFIX.sub("", SERVER_ADDRESS.sub("<server>", text))

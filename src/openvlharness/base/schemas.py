@@ -1,4 +1,4 @@
-"""JSON Schema validation, with the string formats that are checked."""
+"""JSON Schema validation, and formatting of validation errors as one line."""
 
 from __future__ import annotations
 
@@ -16,123 +16,69 @@ from openvlharness.base.text import Json, one_line
 if TYPE_CHECKING:
     import pydantic
 
-_CLOCK = r"\d\d:\d\d:\d\d(?:\.\d+)?(?:[Zz]|[-+]\d\d:\d\d)?"
-_HOST = r"(?!-)[\w-]{1,63}(?<!-)(?:\.(?!-)[\w-]{1,63}(?<!-))*\.?"
-
-
-def _is_duration(text: str) -> bool:
-    import pydantic
-
-    return (
-        text.startswith("P") and pydantic.TypeAdapter(timedelta).validate_python(text) is not None
-    )
-
-
-def _is_clock(pattern: str, parse: Callable[[str], object], text: str) -> bool:
-    """The zone may be left out, since documents seldom print one."""
-    leap_second = re.sub(r"(?<=\d\d:59):60", ":59", text.upper())
-    return bool(re.fullmatch(pattern, text)) and parse(leap_second) is not None
-
-
-_CHECKS: dict[str, Callable[[str], object]] = {
-    "date-time": partial(_is_clock, rf"\d{{4}}-\d\d-\d\d[Tt]{_CLOCK}", datetime.fromisoformat),
-    "time": partial(_is_clock, _CLOCK, time.fromisoformat),
-    "duration": _is_duration,
-    "email": re.compile(rf'(?:[^\s@",:;<>()]+|"[^"]*")@(?:{_HOST}|\[[\w.:]+\])').fullmatch,
-    "decimal": re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?").fullmatch,
-    "hostname": re.compile(_HOST).fullmatch,
-    "uri": re.compile(r'[A-Za-z][A-Za-z\d+.-]*:[^\s<>"]*').fullmatch,
-    "regex": lambda text: _compiled(text),
-}
-_CHECKS |= {"idn-email": _CHECKS["email"], "iri": _CHECKS["uri"]}
-
-
-@cache
-def format_checker() -> Any:
-    """The same checks on every machine. The library's default depends on what is installed."""
-    import jsonschema
-
-    checker = jsonschema.FormatChecker(formats=("date", "ipv4", "ipv6", "uuid"))
-    for name, check in _CHECKS.items():
-        checker.checks(name, raises=ValueError)(partial(_check_string, check))
-    return checker
-
-
-def matches_pattern(pattern: str, text: str) -> bool:
-    """Whether a schema's `pattern` occurs in `text`."""
-    return bool(_compiled(pattern)(text))
-
-
-def _check_string(check: Callable[[str], object], value: object) -> bool:
-    return not isinstance(value, str) or bool(check(value))
-
-
-def _compiled(pattern: str) -> Callable[[str], object]:
-    """Raises `ValueError`. Schemas may use `\\p{L}` and `(?<name>)`, which `re` lacks."""
-    from pydantic_core import SchemaError, SchemaValidator, core_schema
-
-    try:
-        return re.compile(pattern).search
-    except re.error:
-        try:
-            return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
-        except SchemaError as error:
-            raise ValueError(str(error)) from None
-
-
 MAX_LISTED_ERRORS = 5
 MAX_DEPTH = 12
 MAX_VARIANTS = 256
 
+_TIME = r"\d\d:\d\d:\d\d(?:\.\d+)?(?:[Zz]|[-+]\d\d:\d\d)?"
+_HOST = r"(?!-)[\w-]{1,63}(?<!-)(?:\.(?!-)[\w-]{1,63}(?<!-))*\.?"
+
 
 class SchemaChecker:
-    """A JSON Schema as its author meant it.
+    """A validator for a user's JSON Schema.
 
-    Formats are checked, `multipleOf` is decimal, and OpenAPI's `nullable` counts.
+    Unlike plain `jsonschema`, it checks string formats, computes `multipleOf` in decimal, and
+    honours OpenAPI's `nullable`.
     """
 
     def __init__(self, root: Json) -> None:
         self.root = root
 
     def problems(self, value: object) -> str:
-        """Empty if `value` is valid."""
+        """Validate `value` and return the errors as one line, which is empty if it is valid."""
         from jsonschema.exceptions import best_match
 
         errors = (best_match([error]) or error for error in self._validator.iter_errors(value))
         return _format_errors((error.absolute_path, error.message) for error in errors)
 
-    def accepts(self, part: Json, value: object) -> bool:
-        """Whether `value` is valid under `part`, which may refer to the rest of the schema."""
-        return bool(self._validator.evolve(schema=part).is_valid(value))
+    def accepts(self, subschema: Json, value: object) -> bool:
+        """Return whether `value` is valid under a subschema, with `$ref` resolved in the root."""
+        return bool(self._validator.evolve(schema=subschema).is_valid(value))
 
-    def variants(self, part: object, depth: int = 0) -> list[Json]:
-        """The alternatives that `part` allows, each with at most one type and no reference."""
-        if not isinstance(part, dict) or depth > MAX_DEPTH:
+    def variants(self, subschema: object, depth: int = 0) -> list[Json]:
+        """Expand `$ref`, `allOf`, `anyOf` and `oneOf` into a flat list of single-type schemas."""
+        if not isinstance(subschema, dict) or depth > MAX_DEPTH:
             return [{}]
-        rest = {k: v for k, v in part.items() if k not in ("$ref", "allOf", "anyOf", "oneOf")}
-        choices = [[each] for each in part.get("allOf", ())]
-        choices += [part[key] for key in ("anyOf", "oneOf") if key in part]
-        if isinstance(part.get("$ref"), str):
-            choices.append([referent(part["$ref"], self.root)])
-        found = [rest]
-        if isinstance(rest.get("type"), list):
-            found = [{**rest, "type": kind} for kind in rest["type"]]
+        keywords = {
+            k: v for k, v in subschema.items() if k not in ("$ref", "allOf", "anyOf", "oneOf")
+        }
+        choices = [[each] for each in subschema.get("allOf", ())]
+        choices += [subschema[key] for key in ("anyOf", "oneOf") if key in subschema]
+        if isinstance(subschema.get("$ref"), str):
+            choices.append([referent(subschema["$ref"], self.root)])
+        variants = [keywords]
+        if isinstance(keywords.get("type"), list):
+            variants = [{**keywords, "type": type_name} for type_name in keywords["type"]]
         for choice in choices:
             options = [variant for each in choice for variant in self.variants(each, depth + 1)]
-            found = [_merged(option, own) for own in found for option in options][:MAX_VARIANTS]
-        return [*found, {"type": "null"}] if part.get("nullable") is True else found
+            variants = [_merge_schemas(option, base) for base in variants for option in options][
+                :MAX_VARIANTS
+            ]
+        return [*variants, {"type": "null"}] if subschema.get("nullable") is True else variants
 
     @cached_property
     def _validator(self) -> Any:
         import referencing
 
-        kind = _as_meant(_schema_validator(self.root).__class__)
+        validator_class = _extend_validator(_schema_validator(self.root).__class__)
         root = {key: value for key, value in self.root.items() if key != "$schema"}
-        return kind(root, registry=referencing.Registry(), format_checker=format_checker())
+        return validator_class(
+            root, registry=referencing.Registry(), format_checker=format_checker()
+        )
 
 
 def referent(reference: str, root: Json) -> Any:
-    """What a `$ref` within the schema points to, by pointer, anchor or id. None if nothing."""
+    """Resolve a local `$ref` (a pointer, anchor or id) in a schema, or return None."""
     import referencing.exceptions
     import referencing.jsonschema
 
@@ -144,7 +90,7 @@ def referent(reference: str, root: Json) -> Any:
 
 
 def kind_of(variant: Json) -> str | None:
-    """The type of one of `SchemaChecker.variants`, stated or implied."""
+    """Return the JSON type of a single-type schema, inferring object and array from keywords."""
     implied = {"properties": "object", "items": "array", "prefixItems": "array"}
     return variant.get("type") or next((v for k, v in implied.items() if k in variant), None)
 
@@ -154,12 +100,13 @@ def format_validation_errors(error: pydantic.ValidationError) -> str:
 
 
 def format_schema_errors(schema: Json, value: object) -> str:
-    """Empty if `value` is valid."""
+    """Validate `value` with plain `jsonschema`, and return the errors as one line, or `""`."""
     errors = _schema_validator(schema).iter_errors(value)
     return _format_errors((error.absolute_path, error.message) for error in errors)
 
 
 def check_schema(schema: Json) -> None:
+    """Raise `InputError` if `schema` is not itself a valid JSON Schema."""
     import jsonschema
 
     try:
@@ -173,12 +120,14 @@ def _schema_validator(schema: Json) -> Any:
     import jsonschema  # slow to import, and seldom needed
     import referencing
 
-    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-    return kind(schema, registry=referencing.Registry())  # so that no $ref is ever downloaded
+    validator_class = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    # With an empty registry, no $ref is ever downloaded.
+    return validator_class(schema, registry=referencing.Registry())
 
 
 @cache
-def _as_meant(kind: Any) -> Any:
+def _extend_validator(validator_class: Any) -> Any:
+    """Extend a `jsonschema` validator with decimal `multipleOf`, wider patterns and `nullable`."""
     import jsonschema
 
     def multiple_of(_: Any, step: Any, value: Any, schema: Json) -> Iterator[Any]:
@@ -186,27 +135,28 @@ def _as_meant(kind: Any) -> Any:
         if is_number and Fraction(str(value)) % Fraction(str(step)):
             yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step}")
 
-    def pattern(_: Any, wanted: str, value: Any, schema: Json) -> Iterator[Any]:
-        if isinstance(value, str) and not matches_pattern(wanted, value):
-            yield jsonschema.ValidationError(f"{value!r} does not match {wanted!r}")
+    def pattern(_: Any, expected: str, value: Any, schema: Json) -> Iterator[Any]:
+        if isinstance(value, str) and not matches_pattern(expected, value):
+            yield jsonschema.ValidationError(f"{value!r} does not match {expected!r}")
 
     def nullable(check: Any) -> Any:
-        def checked(validator: Any, wanted: Any, value: Any, schema: Json) -> Any:
+        def checked(validator: Any, expected: Any, value: Any, schema: Json) -> Any:
             is_allowed = value is None and schema.get("nullable") is True
-            return None if is_allowed else check(validator, wanted, value, schema)
+            return None if is_allowed else check(validator, expected, value, schema)
 
         return checked
 
     keywords = {
-        name: nullable(kind.VALIDATORS[name])
+        name: nullable(validator_class.VALIDATORS[name])
         for name in ("type", "enum", "$ref", "allOf", "anyOf", "oneOf")
-        if name in kind.VALIDATORS
+        if name in validator_class.VALIDATORS
     }
     keywords |= {"multipleOf": multiple_of, "pattern": pattern}
-    return jsonschema.validators.extend(kind, keywords)  # type: ignore[no-untyped-call]
+    return jsonschema.validators.extend(validator_class, keywords)  # type: ignore[no-untyped-call]
 
 
-def _merged(first: Json, second: Json) -> Json:
+def _merge_schemas(first: Json, second: Json) -> Json:
+    """Merge two schemas that must both hold, combining their `properties` and `required`."""
     merged = first | second
     if "properties" in first and "properties" in second:
         a, b = first["properties"], second["properties"]
@@ -222,3 +172,69 @@ def _format_errors(problems: Iterable[tuple[Iterable[object], str]]) -> str:
         where = ".".join(map(str, path))
         lines.append(one_line(f"{where}: {message}" if where else message, 200))
     return "; ".join(lines)
+
+
+def _is_duration(text: str) -> bool:
+    import pydantic
+
+    return (
+        text.startswith("P") and pydantic.TypeAdapter(timedelta).validate_python(text) is not None
+    )
+
+
+def _is_time(pattern: str, parse: Callable[[str], object], text: str) -> bool:
+    """Check a `time` or `date-time` string. The zone is optional: documents seldom print one."""
+    leap_second = re.sub(r"(?<=\d\d:59):60", ":59", text.upper())
+    return bool(re.fullmatch(pattern, text)) and parse(leap_second) is not None
+
+
+_FORMAT_CHECKS: dict[str, Callable[[str], object]] = {
+    "date-time": partial(_is_time, rf"\d{{4}}-\d\d-\d\d[Tt]{_TIME}", datetime.fromisoformat),
+    "time": partial(_is_time, _TIME, time.fromisoformat),
+    "duration": _is_duration,
+    "email": re.compile(rf'(?:[^\s@",:;<>()]+|"[^"]*")@(?:{_HOST}|\[[\w.:]+\])').fullmatch,
+    "decimal": re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?").fullmatch,
+    "hostname": re.compile(_HOST).fullmatch,
+    "uri": re.compile(r'[A-Za-z][A-Za-z\d+.-]*:[^\s<>"]*').fullmatch,
+    "regex": lambda text: _compile_pattern(text),
+}
+_FORMAT_CHECKS |= {"idn-email": _FORMAT_CHECKS["email"], "iri": _FORMAT_CHECKS["uri"]}
+
+
+@cache
+def format_checker() -> Any:
+    """Build a checker for string formats that does not depend on optional packages.
+
+    The default checker of `jsonschema` skips formats whose libraries are not installed.
+    """
+    import jsonschema
+
+    checker = jsonschema.FormatChecker(formats=("date", "ipv4", "ipv6", "uuid"))
+    for name, check in _FORMAT_CHECKS.items():
+        checker.checks(name, raises=ValueError)(partial(_check_string, check))
+    return checker
+
+
+def matches_pattern(pattern: str, text: str) -> bool:
+    """Whether a schema's `pattern` occurs in `text`."""
+    return bool(_compile_pattern(pattern)(text))
+
+
+def _check_string(check: Callable[[str], object], value: object) -> bool:
+    return not isinstance(value, str) or bool(check(value))
+
+
+def _compile_pattern(pattern: str) -> Callable[[str], object]:
+    """Compile a schema's regular expression to a search function, or raise `ValueError`.
+
+    Falls back to pydantic's engine for syntax that `re` lacks, such as `\\p{L}` and `(?<name>)`.
+    """
+    from pydantic_core import SchemaError, SchemaValidator, core_schema
+
+    try:
+        return re.compile(pattern).search
+    except re.error:
+        try:
+            return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
+        except SchemaError as error:
+            raise ValueError(str(error)) from None

@@ -1,4 +1,4 @@
-"""Which of the quantities in a reply answers the question."""
+"""Extracting the numeric answer from a model's free-text reply, which may hold several numbers."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ _LABEL = re.compile(
     r"|invoice|receipt|order|room|aisle)(?: no\.?| number)? ?#?|#|\bno\. ?)$",
     re.IGNORECASE,
 )
-_SUMS_UP = re.compile(
+_TOTAL_PREFIX = re.compile(
     r"(?:=|\b(?:total(?:ing|s)?|altogether|in all|overall|so|therefore|thus|mak(?:es|ing)|gives"
     r"|leav(?:es|ing)|final count)\b)[^\d.\n]{0,40}$",
     re.IGNORECASE,
 )
-_SUMMED_UP = re.compile(r"(?: [a-z]+){0,2}? (?:in total|total\b(?!:)|altogether|in all)\b")
+_TOTAL_SUFFIX = re.compile(r"(?: [a-z]+){0,2}? (?:in total|total\b(?!:)|altogether|in all)\b")
 _INCIDENTAL = re.compile(
     r"(?:\([^()]*|\b(?:on|in|at|for|with|from|across|per|by|after|before|since|including|includes?"
     r"|excluding|which|because|out of"
@@ -53,8 +53,8 @@ _NOTHING = re.compile(
 
 
 @dataclass(frozen=True)
-class Mention:
-    """A quantity with the words around it."""
+class QuantityMention:
+    """A quantity in a reply, with the text before and after it."""
 
     quantity: Quantity
     text: str
@@ -63,18 +63,19 @@ class Mention:
 
     @property
     def noun(self) -> set[str]:
-        """What is counted, in the two or three words that follow."""
+        """The stems of up to three words after the number, which name the thing counted."""
         stop = "and|or|in|on|at|total|for|with|after|including|by|from|because|but|which"
         phrase = re.match(rf"(?: (?!(?:{stop})\b)[^\W\d]+){{0,3}}", self.after)
         return topic(phrase[0] if phrase else "")
 
     @property
     def subject(self) -> set[str]:
+        """The stems of the clause before the number, which label it."""
         return topic(re.split(r"[,;.\n\d]|\band\b", self.before)[-1])
 
     @property
     def is_incidental(self) -> bool:
-        """Whether it only qualifies another number, as in "$45 for 3 items"."""
+        """Whether the number only qualifies another, like the 3 in "$45 for 3 items"."""
         is_bound = self.quantity.relation in ("<", ">") and re.search(
             r"\b(?!(?:is|are|was|were|see|has|have)\b)[a-z]+ $", self.before
         )
@@ -82,9 +83,9 @@ class Mention:
 
 
 def stated_quantity(reply: str, question: str = "") -> Quantity | None:
-    """The quantity that `reply` gives as its answer, which may be a bound.
+    """Extract the quantity that a reply gives as its answer to `question`. It may be a bound.
 
-    None if it gives none, only a range, or several with nothing to choose between them.
+    Returns None if the reply gives no quantity, a range, or several equally plausible ones.
     """
     if len(reply) > MAX_REPLY_CHARACTERS:
         reply = f"{reply[: MAX_REPLY_CHARACTERS // 2]}\n{reply[-MAX_REPLY_CHARACTERS // 2 :]}"
@@ -101,26 +102,26 @@ def stated_quantity(reply: str, question: str = "") -> Quantity | None:
             if len(years) == 1 and not find_quantities(passage):
                 return Quantity(Decimal(years.pop()))
         declines = UNSURE.search(passage) or NOT_SHOWN.search(passage)
-        if found := _candidates(passage, question, bool(declines)):
-            if _none_of_what_was_asked(passage, question, found):
+        if mentions := _candidates(passage, question, bool(declines)):
+            if _denies_counted_object(passage, question, mentions):
                 return Quantity(Decimal(0))
-            chosen = _chosen(found, question, bold)
+            chosen = _choose_mention(mentions, question, bold)
             if not chosen or chosen.quantity.relation in ("range", "unclear"):
                 return None
-            return _in_context(chosen, question, reply)
+            return _reinterpret_for_question(chosen, question, reply)
         if _says_zero(passage, question) and not declines:
             return Quantity(Decimal(0))
     return None
 
 
 def stated_number(reply: str, question: str = "") -> Decimal | None:
-    """The exact number that `reply` gives, in the unit and scale that the question names."""
+    """Extract a reply's exact numeric answer, in the unit and scale that the question asks for."""
     quantity = stated_quantity(reply, question)
     return None if quantity is None else number_for(quantity, question)
 
 
 def number_for(quantity: Quantity, question: str) -> Decimal | None:
-    """A quantity as a bare number. None if it is inexact, or not of the question's unit."""
+    """Convert a quantity to the question's unit and scale. None if inexact or incompatible."""
     if quantity.exact is None:
         return None
     unit = asked_unit(question)
@@ -132,58 +133,66 @@ def number_for(quantity: Quantity, question: str) -> Decimal | None:
 
 
 def asked_unit(question: str) -> Unit | None:
-    """The unit in "How far is it in metres?", "How many grams?" or "Weight (kg)"."""
+    """Return the unit that a question asks for, as in "How many grams?" or "Weight (kg)"."""
     units = set()
     for lead in re.finditer(r"\bin |\bhow many |\(|(?<= )(?=\w\w\w?\?$)", question, re.IGNORECASE):
-        found = unit_at(question, lead.end())
-        if found and (
-            lead[0].lower() == "how many " or re.match(r"[?.,:)]|$", question[found[1] :])
+        parsed = unit_at(question, lead.end())
+        if parsed and (
+            lead[0].lower() == "how many " or re.match(r"[?.,:)]|$", question[parsed[1] :])
         ):
-            units.add(found[0])
+            units.add(parsed[0])
     return units.pop() if len(units) == 1 else None
 
 
 def asked_scale(question: str) -> int:
-    """1000 for a question that asks for a figure "in thousands"."""
+    """Return the scale that a question asks for: 1000 for "in thousands", and 1 by default."""
     named = re.search(
         rf"\b(?:in|how many) (?:\S+ )?({'|'.join(SCALE_WORDS)})s?\b", question.lower()
     )
     return SCALE_WORDS[named[1]] if named else 1
 
 
-def _candidates(text: str, question: str, declines: bool) -> list[Mention]:
-    """The mentions that could be an answer at all."""
-    asked, counting = topic(question), bool(COUNTING.search(question))
+def _candidates(text: str, question: str, declines: bool) -> list[QuantityMention]:
+    """List the quantities in a reply that could be its answer, dropping labels such as "page 2"."""
+    question_words, counting = topic(question), bool(COUNTING.search(question))
     given = {(q.value, q.relation) for q in find_quantities(question[:2000])}
-    plain, labels = list[Mention](), list[Mention]()
+    values, labels = list[QuantityMention](), list[QuantityMention]()
     for quantity in find_quantities(text):
         start, end = quantity.start, quantity.end
         before, after = (
             text[max(0, start - CONTEXT_CHARS) : start],
             text[end : end + CONTEXT_CHARS // 2],
         )
-        mention = Mention(quantity, text[start:end], before, after)
+        mention = QuantityMention(quantity, text[start:end], before, after)
         label = _LABEL.search(before) if mention.text.isdigit() else None
         if quantity.relation == "!=" or re.search(r"\b(?:out of|of the) $", before):
             continue
-        last = plain[-1].quantity if plain else None
+        last = values[-1].quantity if values else None
         if quantity.relation in ("<", ">") and last and last.unit and last.end == start - 1:
             continue  # "12% over 5 years"
-        if declines and not counting and (label or mention.is_incidental or mention.noun - asked):
+        if (
+            declines
+            and not counting
+            and (label or mention.is_incidental or mention.noun - question_words)
+        ):
             continue  # "I cannot read the total, but there are 3 items"
         if label or re.match(r"(?:st|nd|rd|th|[dD])\b", after):
             name = topic(label[1] or "") if label else mention.noun | topic(after[2:])
-            is_all = len(text.split()) <= 2 and not _says_zero(text, question)
-            labels += [mention] if is_all or (name <= asked and not counting) else []
+            is_whole_reply = len(text.split()) <= 2 and not _says_zero(text, question)
+            labels += (
+                [mention] if is_whole_reply or (name <= question_words and not counting) else []
+            )
         else:
-            plain.append(mention)
-    found = plain or labels
-    new = [m for m in found if not _is_context(m, given, question)]
-    return new or found
+            values.append(mention)
+    mentions = values or labels
+    new = [m for m in mentions if not _is_context(m, given, question)]
+    return new or mentions
 
 
-def _is_context(mention: Mention, given: set[tuple[Decimal, Relation]], question: str) -> bool:
-    """A year that dates the answer, or a number that is only repeated from the question."""
+def _is_context(
+    mention: QuantityMention, given: set[tuple[Decimal, Relation]], question: str
+) -> bool:
+    """Return whether a number is only context: a year, or a number repeated from the question."""
     quantity = mention.quantity
     is_year = re.fullmatch(r"(?:19|20)\d\d", mention.text) and not ASKS_FOR_YEAR.search(question)
     is_given = (quantity.value, quantity.relation) in given
@@ -193,53 +202,70 @@ def _is_context(mention: Mention, given: set[tuple[Decimal, Relation]], question
     return bool((is_year and (dated or is_given)) or (is_given and mention.is_incidental))
 
 
-def _chosen(found: Sequence[Mention], question: str, bold: set[Decimal]) -> Mention | None:
-    """The one that is stressed, sums up or is about what was asked, or else the leading one."""
-    if len(bold) == 1 and (stressed := [m for m in found if m.quantity.value.copy_abs() in bold]):
-        return stressed[0]
-    asked = topic(question) - {"number", "count"}
+def _choose_mention(
+    mentions: Sequence[QuantityMention], question: str, bold: set[Decimal]
+) -> QuantityMention | None:
+    """Choose the answer among several numbers: a bold one, a total, one on topic, or the first."""
+    if len(bold) == 1 and (
+        emphasized := [m for m in mentions if m.quantity.value.copy_abs() in bold]
+    ):
+        return emphasized[0]
+    question_words = topic(question) - {"number", "count"}
     if COUNTING.search(question):
-        found = [m for m in found if not m.quantity.is_money] or found
+        mentions = [m for m in mentions if not m.quantity.is_money] or mentions
         if not asked_unit(question):  # "three 2-litre bottles"
-            found = [m for m in found if not (m.quantity.unit and m.noun & asked)] or found
-        counted = [m for m in found if m.noun & asked]
+            mentions = [
+                m for m in mentions if not (m.quantity.unit and m.noun & question_words)
+            ] or mentions
+        counted = [m for m in mentions if m.noun & question_words]
     else:
         if not re.search(r"(?i)%|percent|rate|share|margin|change|growth", question):
-            found = [m for m in found if not m.text.endswith("%")] or found
-        is_amount = any(m.quantity.is_money or m.quantity.value.as_tuple().exponent for m in found)
-        found = [
-            m for m in found if not (is_amount and m.noun and m.text.isalnum() and m.is_incidental)
-        ] or found
-        counted = [m for m in found if m.noun & asked and not (is_amount and m.text.isalnum())]
-    topical = counted or _best_labelled(found, asked)
+            mentions = [m for m in mentions if not m.text.endswith("%")] or mentions
+        is_amount = any(
+            m.quantity.is_money or m.quantity.value.as_tuple().exponent for m in mentions
+        )
+        mentions = [
+            m
+            for m in mentions
+            if not (is_amount and m.noun and m.text.isalnum() and m.is_incidental)
+        ] or mentions
+        counted = [
+            m for m in mentions if m.noun & question_words and not (is_amount and m.text.isalnum())
+        ]
+    topical = counted or _best_labelled(mentions, question_words)
     totals = [
         m
-        for m in found
-        if (_SUMS_UP.search(m.before) or _SUMMED_UP.match(m.after))
+        for m in mentions
+        if (_TOTAL_PREFIX.search(m.before) or _TOTAL_SUFFIX.match(m.after))
         and (not topical or m in topical or (counted and not m.noun) or m.before.endswith("= "))
     ]
     if totals:
         return ([m for m in totals if not m.is_incidental] or totals)[-1]
     if len({m.quantity.value for m in topical}) == 1:
         return topical[0]
-    whole = sum(m.quantity.value for m in found)
-    if sums := [m for m in found if len(found) > 2 and 2 * m.quantity.value == whole]:
+    whole = sum(m.quantity.value for m in mentions)
+    if sums := [m for m in mentions if len(mentions) > 2 and 2 * m.quantity.value == whole]:
         return sums[0]
-    return _leading(topical or found, counting=bool(COUNTING.search(question)))
+    return _first_if_unrivalled(topical or mentions, counting=bool(COUNTING.search(question)))
 
 
-def _best_labelled(found: Sequence[Mention], asked: set[str]) -> list[Mention]:
-    """Those whose label shares the most words with the question."""
-    main = [m for m in found if not m.is_incidental] or found
-    shared = [(len(m.subject & asked), m) for m in main if not m.noun or m.quantity.unit]
-    most = max((count for count, _ in shared), default=0)
-    best = [m for count, m in shared if count == most > 0]
-    return [m for m in best if m.subject <= asked] or best  # "total" rather than "total tax"
+def _best_labelled(
+    mentions: Sequence[QuantityMention], question_words: set[str]
+) -> list[QuantityMention]:
+    """Return the mentions whose preceding label shares the most words with the question."""
+    main = [m for m in mentions if not m.is_incidental] or mentions
+    overlaps = [(len(m.subject & question_words), m) for m in main if not m.noun or m.quantity.unit]
+    best_overlap = max((count for count, _ in overlaps), default=0)
+    best = [m for count, m in overlaps if count == best_overlap > 0]
+    # Prefer "total" to "total tax".
+    return [m for m in best if m.subject <= question_words] or best
 
 
-def _leading(found: Sequence[Mention], counting: bool) -> Mention | None:
-    """The first, if what follows it only explains it."""
-    main = [m for m in found if not m.is_incidental] or found
+def _first_if_unrivalled(
+    mentions: Sequence[QuantityMention], counting: bool
+) -> QuantityMention | None:
+    """Return a reply's first number if later numbers only explain it, or None if they compete."""
+    main = [m for m in mentions if not m.is_incidental] or mentions
     if not counting:
         main = [m for m in main if m.quantity.is_money] or main
     first, *others = main
@@ -254,7 +280,8 @@ def _leading(found: Sequence[Mention], counting: bool) -> Mention | None:
     return first if stands_alone or (apart and not both_labelled) else None
 
 
-def _in_context(mention: Mention, question: str, reply: str) -> Quantity:
+def _reinterpret_for_question(mention: QuantityMention, question: str, reply: str) -> Quantity:
+    """Undo an accounting sign or a bound that the question shows to be ordinary wording."""
     quantity = mention.quantity
     is_prose = COUNTING.search(question) or f"answer is {mention.text}" in reply
     if is_prose and re.fullmatch(r"\([\d,.]+\)", mention.text):
@@ -268,16 +295,16 @@ def _in_context(mention: Mention, question: str, reply: str) -> Quantity:
     return quantity
 
 
-def _none_of_what_was_asked(text: str, question: str, found: Sequence[Mention]) -> bool:
-    """As in "I see no people, only 2 dogs"."""
-    asked = topic(question)
+def _denies_counted_object(text: str, question: str, mentions: Sequence[QuantityMention]) -> bool:
+    """Return whether a reply says the counted thing is absent: "I see no people, only 2 dogs"."""
+    question_words = topic(question)
     absent = topic(" ".join(re.findall(r"\bno ([a-z]+)", text)))
-    counts_others = all(mention.noun and not mention.noun & asked for mention in found)
-    return bool(COUNTING.search(question) and absent & asked and counts_others)
+    counts_others = all(mention.noun and not mention.noun & question_words for mention in mentions)
+    return bool(COUNTING.search(question) and absent & question_words and counts_others)
 
 
 def _says_zero(text: str, question: str) -> bool:
-    """ "There are no cups" is 0 cups, but "There is no total" is no amount."""
+    """Return whether a reply means zero: "There are no cups" does, "There is no total" does not."""
     if re.fullmatch(r"(?:none|nothing|nil)\W*", text, re.IGNORECASE):
         return True
     is_amount = COUNTING.search(question) or re.search(_MAY_BE_ZERO, question)

@@ -1,6 +1,4 @@
-"""Text handling: sanitising and truncating strings, lenient JSON and Python literals, and
-validation error messages.
-"""
+"""Text helpers: sanitizing and truncating strings, and lenient JSON and Python literal parsing."""
 
 from __future__ import annotations
 
@@ -18,20 +16,24 @@ import orjson
 
 Json = dict[str, Any]
 
+LONG_INTEGER = re.compile(rb"[0-9]{19}")  # may not fit in 64 bits
+_PYTHON_FILE_NAME = "<text read as Python>"
+PARSE_ERRORS = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError, OverflowError)
+
 
 def one_line(text: str, limit: int = 300) -> str:
-    """`text` on one line of at most `limit` characters, with no control characters."""
+    """Collapse `text` to one line of at most `limit` characters, without control characters."""
     line = " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text[: limit * 8]).split())
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
 
 def strip_control_characters(text: str) -> str:
-    """`text` without the control characters by which it could command a terminal."""
+    """Remove control characters other than tab and newline, so that text is safe in a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
 
 
 def replace_surrogates(text: str) -> str:
-    """`text` without lone surrogates, which no encoder accepts."""
+    """Replace lone surrogates with `?`, so that the text can be encoded as UTF-8."""
     return text if text.isascii() else text.encode("utf-8", "replace").decode()
 
 
@@ -48,7 +50,7 @@ def pluralize(number: int, noun: str, plural: str = "") -> str:
 
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
-    """The end of an error about a wrong name: the nearest valid one, or else all of them."""
+    """Build the hint for an unknown name: the closest valid name, or else a list of them all."""
     by_folded = {choice.casefold(): choice for choice in valid}
     if close := difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.55):
         return f"did you mean '{by_folded[close[0]]}'?"
@@ -56,7 +58,10 @@ def did_you_mean(name: str, valid: Iterable[str]) -> str:
 
 
 def truncate_middle(text: str, limit: int, *, even: bool = False) -> str:
-    """The start and the end stay, since answers come last. Unless `even`, more of the start."""
+    """Shorten text by cutting out its middle, since answers tend to come at the end.
+
+    60% of `limit` goes to the start and 40% to the end, or half to each if `even`.
+    """
     if len(text) <= limit:
         return text
     head, tail = (limit // 2, limit // 2) if even else (limit * 6 // 10, limit * 4 // 10)
@@ -64,15 +69,12 @@ def truncate_middle(text: str, limit: int, *, even: bool = False) -> str:
     return f"{text[:head]}\n[{end - head:,} characters left out]\n{text[end:]}"
 
 
-LONG_INTEGER = re.compile(rb"[0-9]{19}")
-
-
 def to_json(value: object, *, indent: bool = False) -> bytes:
-    """Nothing that a data set or an outside tool holds can make this fail."""
+    """Serialize any value to JSON bytes, using `repr` for values that JSON cannot represent."""
     options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS | indent * orjson.OPT_INDENT_2
     try:
         return orjson.dumps(value, repr, options)
-    except orjson.JSONEncodeError:  # half an emoji, or an integer of over 64 bits
+    except orjson.JSONEncodeError:  # a lone surrogate, or an integer of over 64 bits
         text = json.dumps(
             value, ensure_ascii=False, default=_json_default, indent=2 if indent else None
         )
@@ -82,7 +84,7 @@ def to_json(value: object, *, indent: bool = False) -> bytes:
 
 
 def parse_json(data: bytes | bytearray | str) -> Any:
-    """`orjson.loads`, but an integer of over 64 bits stays exact instead of becoming a float."""
+    """Parse JSON strictly, like `orjson.loads`, but keep integers of over 64 bits exact."""
     value = orjson.loads(data)
     if LONG_INTEGER.search(data.encode() if isinstance(data, str) else data):
         with suppress(RecursionError, ValueError):
@@ -91,7 +93,7 @@ def parse_json(data: bytes | bytearray | str) -> Any:
 
 
 def from_json(data: bytes) -> Any:
-    """None if it is not JSON. A byte-order mark, half an emoji or a NaN does not spoil a reply."""
+    """Parse JSON leniently, allowing a BOM, lone surrogates and NaN. Returns None if invalid."""
     with suppress(orjson.JSONDecodeError):
         return orjson.loads(data)
     try:
@@ -104,25 +106,23 @@ def from_json(data: bytes) -> Any:
 def find_json_values(
     text: str, max_attempts: int = 200, parse_float: Callable[[str], Any] = float
 ) -> Iterator[Any]:
-    """Each outermost JSON object or array in a reply, whatever prose or fences surround it."""
-    return (
-        value for _, _, value in json_spans(text, attempts=max_attempts, parse_float=parse_float)
-    )
+    """Yield each top-level JSON object or array embedded in text, such as a model's reply."""
+    return (value for _, _, value in json_spans(text, max_attempts, parse_float))
 
 
 def json_spans(
-    text: str, attempts: int = 200, parse_float: Callable[[str], Any] = float
+    text: str, max_attempts: int = 200, parse_float: Callable[[str], Any] = float
 ) -> Iterator[tuple[int, int, Any]]:
-    """The start, end and value of each of `json_values`."""
+    """Yield the start index, end index and value of each JSON object or array embedded in text."""
     decoder = json.JSONDecoder(strict=False, parse_float=parse_float)
     opening, position = re.compile(r"[{\[]"), 0
-    for _ in range(attempts):
+    for _ in range(max_attempts):
         if not (start := opening.search(text, position)):
             return
         try:
             value, position = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
-            # Skipping the part that did parse keeps a broken object's insides from counting.
+            # Skip the part that did parse, so that values inside a broken object are ignored.
             position = max(error.pos, start.end())
         except (ValueError, RecursionError):
             return
@@ -131,7 +131,7 @@ def json_spans(
 
 
 def json_hash(value: object) -> str:
-    """The SHA-256 of compact JSON with sorted keys: the same in every process and release."""
+    """Return the SHA-256 of a value's canonical JSON, which is stable across releases."""
     text = json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False, default=str)
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
@@ -143,13 +143,9 @@ def _json_default(value: object) -> object:
     return {name: getattr(value, name) for name in names} if names else repr(value)
 
 
-_PYTHON_FILE_NAME = "<text read as Python>"
-PARSE_ERRORS = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError, OverflowError)
-
-
 def parse_python(source: str, mode: str = "exec") -> Any:
-    """None if it does not parse."""
-    # About odd escapes and numbers. `catch_warnings` would undo other threads' filters.
+    """Parse Python source to an AST without running it, or return None if it is invalid."""
+    # Silence warnings about invalid escapes and literals. `catch_warnings` is not thread-safe.
     warnings.filterwarnings("ignore", module=_PYTHON_FILE_NAME)
     try:
         return ast.parse(source, _PYTHON_FILE_NAME, mode)
@@ -158,6 +154,7 @@ def parse_python(source: str, mode: str = "exec") -> Any:
 
 
 def parse_python_literal(source: str | ast.AST, default: object = None) -> Any:
+    """Evaluate a Python literal with `ast.literal_eval`, or return `default` if it is not one."""
     tree = parse_python(source.strip(), "eval") if isinstance(source, str) else source
     try:
         return default if tree is None else ast.literal_eval(tree)

@@ -1,4 +1,4 @@
-"""Units of measurement and currencies: their spellings, and conversion between them."""
+"""Recognizing units of measurement and currencies in text, and converting between units."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ class Unit:
     """A unit of measurement, or a currency."""
 
     name: str
-    """A spelling that `unit_at` reads back."""
+    """The display name, which `unit_at` can parse back."""
     dimension: str
     size: Decimal = Decimal(1)
-    """In the dimension's base unit."""
+    """The factor that converts this unit to its dimension's base unit."""
     offset: Decimal = Decimal(0)
     """Added before scaling, for temperatures."""
     codes: frozenset[str] = frozenset()
     """The ISO 4217 codes that a currency may stand for: "$" is any dollar."""
 
     def convert(self, value: Decimal, to: Unit) -> Decimal | None:
-        """`value` in the unit `to`, or None if that measures something else."""
+        """Convert `value` from this unit to `to`. None if the dimensions or currencies differ."""
         dimensions = {self.dimension, to.dimension}
         if dimensions == {"angle", "temperature"} and "°" in (self.name, to.name):
             return value  # "20 degrees" names no scale
@@ -47,6 +47,7 @@ _DEGREES = r"(?:[°º]|deg(?:rees?)?) ?"
 _CELSIUS = rf"{_DEGREES}c|(?:{_DEGREES})?(?:celsius|centigrade)|℃|(?-i:C)"
 _FAHRENHEIT = rf"{_DEGREES}f|(?:{_DEGREES})?fahrenheit|℉|(?-i:F)"
 _NO_WORD_FOLLOWS = r"(?! ?[a-z])"
+# Each unit with a regular expression for its spellings.
 # A general units library would read "3 cups", "2 in the box" and "5 a day" as measurements.
 _MEASURES = {
     _unit("°C", "temperature", 1, "273.15"): _CELSIUS,
@@ -111,10 +112,13 @@ _PREFIXES = {"": "", "m": "milli", "h": "hecto", "k": "kilo", "M": "mega", "G": 
 _POWERS = {"": 0, "m": -3, "h": 2, "k": 3, "M": 6, "G": 9, "T": 12}
 
 
-def _prefixed(
+def _with_si_prefixes(
     symbol: str, word: str, dimension: str, prefixes: str, size: int = 1
 ) -> dict[Unit, str]:
-    """A unit with SI prefixes. Case tells milli from mega, and a bare symbol from a word."""
+    """Build a unit's SI-prefixed variants, each with a regular expression for its spellings.
+
+    Some symbols are case-sensitive, to tell milli from mega and a bare symbol from a word.
+    """
     spellings = {}
     for prefix in ("", *prefixes):
         name = prefix + symbol
@@ -125,70 +129,74 @@ def _prefixed(
 
 
 _MEASURES |= {
-    **_prefixed("Wh", "watt[ -]hours?", "energy", "kMG", 3600),
-    **_prefixed("W", "watts?", "power", "mkMG"),
-    **_prefixed("V", "volts?", "voltage", "mk"),
-    **_prefixed("Ah", "amp[ -]hours?", "charge", "m"),
-    **_prefixed("A", "amp(?:ere)?s?", "current", "m"),
-    **_prefixed("Hz", "hertz", "frequency", "kMG"),
-    **_prefixed("Pa", "pascals?", "pressure", "hkM"),
-    **_prefixed("B", "bytes?", "data", "kMGT"),
+    **_with_si_prefixes("Wh", "watt[ -]hours?", "energy", "kMG", 3600),
+    **_with_si_prefixes("W", "watts?", "power", "mkMG"),
+    **_with_si_prefixes("V", "volts?", "voltage", "mk"),
+    **_with_si_prefixes("Ah", "amp[ -]hours?", "charge", "m"),
+    **_with_si_prefixes("A", "amp(?:ere)?s?", "current", "m"),
+    **_with_si_prefixes("Hz", "hertz", "frequency", "kMG"),
+    **_with_si_prefixes("Pa", "pascals?", "pressure", "hkM"),
+    **_with_si_prefixes("B", "bytes?", "data", "kMGT"),
 }
 
 
-def _money(name: str, codes: str, size: str = "1") -> Unit:
+def _currency(name: str, codes: str, size: str = "1") -> Unit:
     return Unit(name, MONEY, Decimal(size), codes=frozenset(codes.split()))
 
 
 _DOLLARS = "USD CAD AUD NZD SGD HKD TWD MXN ARS CLP COP BRL"
-# Signs and names that are shared or local. Any other currency is known by its sign or ISO code.
+# Ambiguous or local symbols and names. Any other currency is recognized by its symbol or ISO code.
 _CURRENCIES = {
-    _money("USD", "USD"): r"US ?\$|U\.?S\.? dollars?|usd",
-    _money("CAD", "CAD"): r"CA?\$|canadian dollars?",
-    _money("AUD", "AUD"): r"AU?\$|australian dollars?",
-    _money("NZD", "NZD"): r"NZ\$",
-    _money("SGD", "SGD"): r"SG?\$",
-    _money("HKD", "HKD"): r"HK\$",
-    _money("TWD", "TWD"): r"NT\$",
-    _money("MXN", "MXN"): r"MX\$",
-    _money("BRL", "BRL"): r"R\$|reais",
-    _money("$", _DOLLARS): r"[$＄]|dollars?|bucks",
-    _money("€", "EUR"): "€|euros?|eur",
-    _money("£", "GBP EGP"): "[£￡]|pounds? sterling|quid|gbp",
-    _money("JPY", "JPY"): "yen|円",
-    _money("CNY", "CNY"): "yuan|renminbi|rmb|元",
-    _money("¥", "JPY CNY"): "[¥￥]",
-    _money("₹", "INR"): "₹|inr",
-    _money("Rs", "INR PKR LKR NPR"): r"rs\.?|₨|rupees?",
-    _money("RM", "MYR"): "rm|ringgit",
-    _money("Rp", "IDR"): r"rp\.?|rupiah",
-    _money("CHF", "CHF"): r"chf|(?-i:S?Fr)\.?|(?:swiss )?francs?",
-    _money("kr", "SEK NOK DKK ISK"): r"kr\.?|kron(?:a|or|er?)",
-    _money("zł", "PLN"): "zł|zlotys?",
-    _money("Kč", "CZK"): "kč",
-    _money("ZAR", "ZAR"): r"rand|(?-i:R)(?= ?\d[\d ,]{0,12}[.,]\d\d)",
-    _money("₽", "RUB"): r"₽|руб\.?|ro?ubles?",
-    _money("₩", "KRW"): f"[₩￦원]|won{_NO_WORD_FOLLOWS}",
-    _money("₺", "TRY"): "₺|(?-i:TL)|lira",
-    _money("₪", "ILS"): "₪|shekels?",
-    _money("₫", "VND"): "[₫đ]|dong",
-    _money("฿", "THB"): "฿|baht",
-    _money("₱", "PHP"): "₱",
-    _money("₦", "NGN"): "₦|naira",
-    _money("₴", "UAH"): "₴|грн",
-    _money("KES", "KES"): r"kshs?\.?",
-    _money("HUF", "HUF"): r"(?-i:Ft)(?= ?\d)|forints?",
-    _money("S/", "PEN"): r"(?-i:S)/\.?(?= ?\d)",
-    _money("BDT", "BDT"): r"৳|tk\.?|taka",
-    _money("RON", "RON"): "lei",
-    _money("BGN", "BGN"): r"лв\.?",
-    _money("AED", "AED"): r"dhs?\.?|dirhams?|د\.إ",
-    _money("pesos", "MXN ARS CLP COP PHP"): "pesos?",
+    _currency("USD", "USD"): r"US ?\$|U\.?S\.? dollars?|usd",
+    _currency("CAD", "CAD"): r"CA?\$|canadian dollars?",
+    _currency("AUD", "AUD"): r"AU?\$|australian dollars?",
+    _currency("NZD", "NZD"): r"NZ\$",
+    _currency("SGD", "SGD"): r"SG?\$",
+    _currency("HKD", "HKD"): r"HK\$",
+    _currency("TWD", "TWD"): r"NT\$",
+    _currency("MXN", "MXN"): r"MX\$",
+    _currency("BRL", "BRL"): r"R\$|reais",
+    _currency("$", _DOLLARS): r"[$＄]|dollars?|bucks",
+    _currency("€", "EUR"): "€|euros?|eur",
+    _currency("£", "GBP EGP"): "[£￡]|pounds? sterling|quid|gbp",
+    _currency("JPY", "JPY"): "yen|円",
+    _currency("CNY", "CNY"): "yuan|renminbi|rmb|元",
+    _currency("¥", "JPY CNY"): "[¥￥]",
+    _currency("₹", "INR"): "₹|inr",
+    _currency("Rs", "INR PKR LKR NPR"): r"rs\.?|₨|rupees?",
+    _currency("RM", "MYR"): "rm|ringgit",
+    _currency("Rp", "IDR"): r"rp\.?|rupiah",
+    _currency("CHF", "CHF"): r"chf|(?-i:S?Fr)\.?|(?:swiss )?francs?",
+    _currency("kr", "SEK NOK DKK ISK"): r"kr\.?|kron(?:a|or|er?)",
+    _currency("zł", "PLN"): "zł|zlotys?",
+    _currency("Kč", "CZK"): "kč",
+    _currency("ZAR", "ZAR"): r"rand|(?-i:R)(?= ?\d[\d ,]{0,12}[.,]\d\d)",
+    _currency("₽", "RUB"): r"₽|руб\.?|ro?ubles?",
+    _currency("₩", "KRW"): f"[₩￦원]|won{_NO_WORD_FOLLOWS}",
+    _currency("₺", "TRY"): "₺|(?-i:TL)|lira",
+    _currency("₪", "ILS"): "₪|shekels?",
+    _currency("₫", "VND"): "[₫đ]|dong",
+    _currency("฿", "THB"): "฿|baht",
+    _currency("₱", "PHP"): "₱",
+    _currency("₦", "NGN"): "₦|naira",
+    _currency("₴", "UAH"): "₴|грн",
+    _currency("KES", "KES"): r"kshs?\.?",
+    _currency("HUF", "HUF"): r"(?-i:Ft)(?= ?\d)|forints?",
+    _currency("S/", "PEN"): r"(?-i:S)/\.?(?= ?\d)",
+    _currency("BDT", "BDT"): r"৳|tk\.?|taka",
+    _currency("RON", "RON"): "lei",
+    _currency("BGN", "BGN"): r"лв\.?",
+    _currency("AED", "AED"): r"dhs?\.?|dirhams?|د\.إ",
+    _currency("pesos", "MXN ARS CLP COP PHP"): "pesos?",
 }
-CENTS = _money("cents", f"{_DOLLARS} EUR", "0.01")
-PENCE = _money("pence", "GBP", "0.01")
+CENTS = _currency("cents", f"{_DOLLARS} EUR", "0.01")
+PENCE = _currency("pence", "GBP", "0.01")
 POUNDS = _unit("pounds", "mass or money", 1)
-_AFTER_ONLY = {CENTS: "¢|cents?", PENCE: r"pence|(?<=\d)(?-i:p)", POUNDS: "pounds?(?! sterling)"}
+_SUFFIX_ONLY_UNITS = {
+    CENTS: "¢|cents?",
+    PENCE: r"pence|(?<=\d)(?-i:p)",
+    POUNDS: "pounds?(?! sterling)",
+}
 # ISO codes that are far more often English words in capitals.
 _NOT_CURRENCIES = frozenset("ALL BOB CUP GEL MOP PEN SOS TOP".split())
 _END = r"(?:(?![^\W\d_²³])|(?<![a-z]))"
@@ -198,24 +206,27 @@ _PER = re.compile(r" ?/ ?| per | an? (?=hour|second)")
 
 
 def unit_at(text: str, at: int) -> tuple[Unit, int] | None:
-    """The unit or currency that is written from index `at`, and the index after it."""
-    if not (found := _powered(text, at)):
+    """Parse a unit or currency, such as "km/h", at index `at`. Returns it with its end index."""
+    if not (found := _unit_with_power_at(text, at)):
         return None
     unit, end = found
     per = _PER.match(text, end) if unit.dimension != MONEY else None
-    if per and (divisor := _powered(text, per.end())):
-        under, end = divisor
-        name, dimension = f"{unit.name}/{under.name}", f"{unit.dimension}/{under.dimension}"
-        unit = Unit(name, dimension, unit.size / under.size)
+    if per and (divisor := _unit_with_power_at(text, per.end())):
+        denominator, end = divisor
+        name, dimension = (
+            f"{unit.name}/{denominator.name}",
+            f"{unit.dimension}/{denominator.dimension}",
+        )
+        unit = Unit(name, dimension, unit.size / denominator.size)
     return unit, end
 
 
 def currency_before(text: str, at: int) -> tuple[Unit, int] | None:
-    """The currency that is written up to index `at`, and the index where it starts."""
+    """Parse a currency symbol or code that ends at index `at`. Returns it with its start index."""
     for start in range(max(0, at - 4), at):
         if text[start].isalpha() and text[start - 1 : start].isalpha() and start:
             continue
-        found = _simple(text, start)
+        found = _simple_unit_at(text, start)
         if found and found[1] == at and found[0].dimension == MONEY and found[0].size == 1:
             is_word = text[start:at].islower() and text[start:at].isascii() and at - start > 3
             return None if is_word else (found[0], start)
@@ -223,20 +234,21 @@ def currency_before(text: str, at: int) -> tuple[Unit, int] | None:
 
 
 def convert(value: Decimal, unit: Unit, to: Unit) -> Decimal | None:
-    """`Unit.convert`, with "pounds" taken as weight or as money, whichever the other unit is."""
-    unit, to = (_pounds_like(a, b) for a, b in ((unit, to), (to, unit)))
+    """Convert a value between units, reading "pounds" as mass or money to match the other unit."""
+    unit, to = (_disambiguate_pounds(a, b) for a, b in ((unit, to), (to, unit)))
     return unit.convert(value, to)
 
 
-def _pounds_like(unit: Unit, other: Unit) -> Unit:
+def _disambiguate_pounds(unit: Unit, other: Unit) -> Unit:
     if unit != POUNDS:
         return unit
-    return _money("£", "GBP") if other.dimension == MONEY else _unit("lb", "mass", 453.59237)
+    return _currency("£", "GBP") if other.dimension == MONEY else _unit("lb", "mass", 453.59237)
 
 
-def _powered(text: str, at: int) -> tuple[Unit, int] | None:
+def _unit_with_power_at(text: str, at: int) -> tuple[Unit, int] | None:
+    """Parse a unit that may be squared or cubed, such as "sq ft" or "m³"."""
     before = _POWER_BEFORE.match(text, at)
-    if not (found := _simple(text, before.end() if before else at)):
+    if not (found := _simple_unit_at(text, before.end() if before else at)):
         return None
     unit, end = found
     after = _POWER_AFTER.match(text, end)
@@ -247,21 +259,21 @@ def _powered(text: str, at: int) -> tuple[Unit, int] | None:
     return powered, after.end() if after else end
 
 
-def _simple(text: str, at: int) -> tuple[Unit, int] | None:
-    units, pattern = _spellings()
+def _simple_unit_at(text: str, at: int) -> tuple[Unit, int] | None:
+    units, pattern = _unit_pattern()
     if match := pattern.match(text, at):
         return units[(match.lastindex or 1) - 1], match.end()
     if (sign := text[at : at + 1]) and unicodedata.category(sign) == "Sc":
-        return _money(sign, sign), at + 1
+        return _currency(sign, sign), at + 1
     code = re.match(r"[A-Z]{3}(?![A-Za-z])", text[at : at + 4])
     if code and code[0] not in _NOT_CURRENCIES and code[0] in _currency_codes():
-        return _money(code[0], code[0]), at + 3
+        return _currency(code[0], code[0]), at + 3
     return None
 
 
 @cache
-def _spellings() -> tuple[list[Unit], re.Pattern[str]]:
-    table = {**_AFTER_ONLY, **_CURRENCIES, **_MEASURES}
+def _unit_pattern() -> tuple[list[Unit], re.Pattern[str]]:
+    table = {**_SUFFIX_ONLY_UNITS, **_CURRENCIES, **_MEASURES}
     groups = "|".join(f"({spellings}){_END}" for spellings in table.values())
     return list(table), re.compile(groups, re.IGNORECASE)
 
