@@ -154,7 +154,7 @@ def drafting(*, finishes=False):
         workspace = SimpleNamespace(tools=[tool], finished=False, artefact=artefact, word=None)
         yield workspace
 
-    upper = SimpleNamespace(instruction="", extract=str.upper)
+    upper = SimpleNamespace(instruction="", extract=str.upper, prediction=lambda reply: None)
     toolkit = SimpleNamespace(open=open_toolkit, is_answer=True)
     return Question(("Draft.",), format=upper, toolkit=toolkit, as_text=Question(("Write it.",)))
 

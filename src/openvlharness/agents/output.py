@@ -1,23 +1,44 @@
-"""Turning the last reply into a validated answer: answer tags, JSON schemas, and field-by-field
-filling for models that cannot write JSON.
-"""
+"""Turning a model's last reply into a validated answer: answer tags, JSON schemas and repair."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core.core_schema import DecimalSchema
 
-from openvlharness.agents.conform import AmbiguousDateError, Conformer, Position, is_blank, is_echo
-from openvlharness.agents.field_values import FieldReader
-from openvlharness.agents.types import FormatError
+from openvlharness.agents.conform import (
+    AmbiguousDateError,
+    Conformer,
+    Position,
+    is_blank,
+    is_echo,
+    with_floats,
+)
+from openvlharness.agents.field_values import (
+    FieldByFieldOutput,
+    FieldReader,
+    fill_free_object,
+    is_free_object,
+)
+from openvlharness.agents.strategy import REPAIR_ROLE, ConversationState, Strategy
+from openvlharness.agents.types import (
+    Answer,
+    AnswerFormat,
+    FormatError,
+    Question,
+    artefact_is_answer,
+)
 from openvlharness.base.errors import InputError
+from openvlharness.base.files import load_prompt
 from openvlharness.base.parsing import strip_fence, strip_reasoning
 from openvlharness.base.schemas import (
     SchemaChecker,
@@ -27,31 +48,13 @@ from openvlharness.base.schemas import (
     referent,
 )
 from openvlharness.base.text import Json, json_spans, one_line, to_json
+from openvlharness.context import Context
+from openvlharness.media.video import Video
+from openvlharness.models.types import ChatMessage, ModelReply
+from openvlharness.trajectory.events import QuestionAnswered
 
 TAG_FLAGS = re.DOTALL | re.IGNORECASE
 ANSWER_TAG = re.compile(r"<answer>((?>(?:(?!</?answer>).)*))(</answer>|\Z)", TAG_FLAGS)
-
-
-def extract_tagged_answer(reply: str) -> str | None:
-    """The first `<answer>`, closed or not. One in an aside counts only if nothing else is said."""
-    if said := strip_reasoning(reply):
-        answers = [answer for answer, _ in ANSWER_TAG.findall(said)]
-    else:
-        answers = [answer for answer, closed in ANSWER_TAG.findall(reply) if closed][::-1]
-    return next(filter(None, map(str.strip, answers)), None)
-
-
-def extract_prediction(reply: str) -> str:
-    """The tagged answer, or else the whole reply without the model's asides."""
-    untagged = re.sub(r"</?answer>", "", strip_reasoning(reply), flags=TAG_FLAGS).strip()
-    return extract_tagged_answer(reply) or untagged
-
-
-def extract_tag(reply: str, tag: str) -> str | None:
-    match = re.search(f"<{tag}>(.*?)(?:</{tag}>|<answer>|\\Z)", reply, TAG_FLAGS)
-    return match[1].strip() if match else None
-
-
 SCHEMA_KEYWORDS = frozenset(
     """
     type properties required items enum const $ref anyOf oneOf allOf prefixItems
@@ -60,9 +63,229 @@ SCHEMA_KEYWORDS = frozenset(
 )
 CITATION = re.compile(r"\[\d+\]")
 
+TIMEOUT_MESSAGE = "the model gave no answer within the time cap"
+NO_ANSWER_MESSAGE = "the model gave no answer"
+FORMAT_ERROR_MESSAGE = "the answer's form is wrong"
+NO_ARTIFACT_MESSAGE = "the question's tools finished with nothing to hand in"
+CUT_OFF_MESSAGE = "the reply was cut off at max_tokens"
+
+
+class QuestionStart(NamedTuple):
+    """The position in the trajectory, and the time, at which work on a question began."""
+
+    context: Context
+    first_event: int
+    time: float
+
+    @classmethod
+    def now(cls, context: Context) -> QuestionStart:
+        return cls(context, len(context.trajectory), time.monotonic())
+
+
+def finalize(
+    answer: Answer,
+    answer_format: AnswerFormat | None,
+    start: QuestionStart,
+    solver_name: str,
+    termination: str | None = None,
+) -> Answer:
+    """Record the end of a question, and return its answer with the duration and the events.
+
+    The text of a typed answer is replaced by its value as canonical JSON.
+
+    Args:
+        answer: The outcome, from an agent or a team.
+        answer_format: The question's answer format.
+        start: Where and when the question began.
+        solver_name: The name of the strategy or topology that answered.
+        termination: Why the strategy stopped, if it records that.
+    """
+    context, text, json_value = start.context, answer.text, None
+    if answer.status == "answered" and isinstance(answer_format, JsonFormat):
+        json_value = answer_format.as_json(answer.value)
+        text = to_json(json_value).decode()
+    seconds = time.monotonic() - start.time
+    context.record(
+        QuestionAnswered(
+            status=answer.status,
+            text=text,
+            seconds=seconds,
+            strategy=solver_name,
+            value=json_value,
+            error=answer.error,
+            termination=termination,
+        )
+    )
+    events = tuple(context.trajectory.since(start.first_event, context.member))
+    return replace(answer, text=text, seconds=seconds, trajectory=context.trajectory, events=events)
+
+
+@dataclass(frozen=True)
+class AnswerBuilder:
+    """Turns the end of a conversation into an `Answer`: parses, validates and repairs the reply."""
+
+    state: ConversationState
+    repair: bool
+    """Whether a reply in the wrong format gets one retry."""
+    answer_part: Callable[[str], str]
+    """Selects the part of a reply that the answer format parses."""
+
+    async def from_reply(self, reply: ModelReply) -> Answer:
+        """Build the answer from a strategy's final reply."""
+        text = self._answer_text(reply)
+        if reply.finish == "refused":
+            return Answer("rejected", error=f"the model refused: {text or 'no reason'}")
+        if answer := await self._from_artefact(text):
+            return answer
+        if not text:
+            is_cut_off = reply.finish == "length"
+            cause = f"{CUT_OFF_MESSAGE}; raise it" if is_cut_off else NO_ANSWER_MESSAGE
+            return Answer("no_answer", error=cause)
+        if reply.finish == "length":
+            self.state.context.degrade("cut_off", CUT_OFF_MESSAGE.capitalize())
+        if (answer_format := self.state.question.format) is None:
+            return Answer("answered", text)
+        text = self.answer_part(text)
+        try:
+            return Answer("answered", text, self._parse(answer_format, text))
+        except FormatError as error:
+            if not self.repair:
+                return _wrong_format(text, error)
+            text = self.answer_part(await self._request_repair(reply, error))
+        try:
+            return Answer("answered", text, self._parse(answer_format, text))
+        except FormatError as error:
+            return _wrong_format(text, error)
+
+    async def from_finished_workspace(self) -> Answer | None:
+        """Build the answer if the question's own tools say that the task is finished."""
+        if not (self.state.workspace and self.state.workspace.finished):
+            return None
+        return await self._from_artefact() or Answer("no_answer", error=NO_ARTIFACT_MESSAGE)
+
+    async def at_limit(self, error: Exception) -> Answer:
+        """Build the answer after a time or round limit, when only an artefact can still count."""
+        cause = TIMEOUT_MESSAGE if isinstance(error, TimeoutError) else str(error)
+        return await self._from_artefact() or Answer("limit", error=cause)
+
+    async def from_field_questions(self, strategy: Strategy) -> Answer | None:
+        """Build a typed answer from one plain question per field, if the model cannot write JSON.
+
+        Returns None if the question is not typed, or the model can answer it in one reply.
+        """
+        state, question = self.state, self.state.question
+        writes_json = state.profile.writes_json or state.profile.calls_tools  # a call is JSON
+        if writes_json or not isinstance(json_format := question.format, JsonFormat):
+            return None
+        ask = partial(self._ask_field, strategy)
+        unread: list[str] = []
+        if is_free_object(json_format.schema):
+            if not (data := await fill_free_object(question.text, state.system, ask)):
+                return Answer("no_answer", error=NO_ANSWER_MESSAGE)
+        else:
+            fields = FieldByFieldOutput(json_format.schema)
+            data, unread = await fields.fill(question.text, ask), fields.unread
+        try:
+            if unread and is_blank(data):
+                raise FormatError(unread[0])
+            value = json_format.validate(data)
+        except FormatError as error:
+            return _wrong_format(to_json(with_floats(data)).decode(), "; ".join(unread) or error)
+        for problem in unread:
+            state.context.degrade("field_unread", f"A field was left empty: {problem}")
+        return Answer("answered", value=value)
+
+    async def _ask_field(self, strategy: Strategy, text: str) -> str:
+        """Answer `text` about the question's media, temporarily in place of the question."""
+        state = self.state
+        question, message = state.question, state.messages[-1]
+        state.question = Question((*(p for p in question.parts if isinstance(p, Video)), text))
+        state.messages[-1] = replace(message, parts=(*message.image_parts, text))
+        try:
+            while (reply := await strategy.step()) is None:
+                pass
+            return self._answer_text(reply)
+        finally:
+            state.question, state.messages[-1] = question, message
+
+    async def _from_artefact(self, text: str = "") -> Answer | None:
+        """Build the answer from the toolkit's artefact, if that is the answer and there is one."""
+        question = self.state.question
+        if not (artefact_is_answer(question) and (artefact := await self.state.artefact())):
+            return None
+        try:
+            value = question.format.extract(artefact) if question.format else None
+        except FormatError as error:
+            return _wrong_format(artefact, error)
+        return Answer("answered", text or artefact, value)
+
+    async def _request_repair(self, reply: ModelReply, error: FormatError) -> str:
+        """Ask the model to restate its answer in the right format.
+
+        The reply already has the facts, so the images and tool results are not sent again.
+        """
+        state = self.state
+        state.context.note("repair", f"Asked for the answer again: {error}")
+        if isinstance(error, AmbiguousDateError):
+            state.context.degrade("ambiguous_date", f"The model was left to choose: {error}")
+        feedback = f"That answer cannot be used: {error}."
+        messages = [
+            ChatMessage("user", (state.messages[-1].text or "(a picture)",), purpose="question"),
+            ChatMessage("assistant", (reply.text,)),
+            ChatMessage("user", (feedback, *state.format_instruction)),
+        ]
+        prompt = load_prompt(__package__, "direct")
+        return self._answer_text(await state.ask(prompt, messages, role=REPAIR_ROLE))
+
+    def _answer_text(self, reply: ModelReply) -> str:
+        if reply.message.calls:  # text that goes with a call, such as "Let me look", is no answer
+            return extract_tagged_answer(reply.text) or ""
+        text = extract_prediction(reply.text, self.state.question.format)
+        is_fragment = self.state.profile.brief and ". " not in text
+        return text.removesuffix(".") if is_fragment else text  # "2." is meant as "2"
+
+    def _parse(self, answer_format: AnswerFormat, text: str) -> Any:
+        # A model that calls tools but writes no JSON may state a single value in a sentence.
+        if isinstance(answer_format, JsonFormat) and not self.state.profile.writes_json:
+            return answer_format.extract_plain(text, self.state.question.text)
+        return answer_format.extract(text)
+
+
+def _wrong_format(text: str, cause: object) -> Answer:
+    return Answer("no_answer", text, error=f"{FORMAT_ERROR_MESSAGE}: {cause}")
+
+
+def extract_tagged_answer(reply: str) -> str | None:
+    """Return the content of a reply's first `<answer>` tag, whether or not the tag is closed.
+
+    A tag inside the model's reasoning counts only if the reply is nothing but reasoning.
+    """
+    if visible := strip_reasoning(reply):
+        answers = [answer for answer, _ in ANSWER_TAG.findall(visible)]
+    else:
+        answers = [answer for answer, closed in ANSWER_TAG.findall(reply) if closed][::-1]
+    return next(filter(None, map(str.strip, answers)), None)
+
+
+def extract_prediction(reply: str, answer_format: AnswerFormat | None = None) -> str:
+    """Return a reply's `<answer>` tag, or else the whole reply without its reasoning.
+
+    An `answer_format` may choose another part of the reply.
+    """
+    if answer_format and (chosen := answer_format.prediction(reply)) is not None:
+        return chosen
+    untagged = re.sub(r"</?answer>", "", strip_reasoning(reply), flags=TAG_FLAGS).strip()
+    return extract_tagged_answer(reply) or untagged
+
+
+def extract_tag(reply: str, tag: str) -> str | None:
+    """Return the content of an XML-style tag in a reply. An unclosed tag ends at `<answer>`."""
+    match = re.search(f"<{tag}>(.*?)(?:</{tag}>|<answer>|\\Z)", reply, TAG_FLAGS)
+    return match[1].strip() if match else None
+
 
 class _SchemaGenerator(GenerateJsonSchema):
-    """Marks the string form of a `Decimal`, which would otherwise look like any text."""
+    """A JSON Schema generator that gives the string form of a `Decimal` the format `decimal`."""
 
     def decimal_schema(self, schema: DecimalSchema) -> Json:
         generated = super().decimal_schema(schema)
@@ -72,8 +295,12 @@ class _SchemaGenerator(GenerateJsonSchema):
         return generated
 
 
-class JsonFormat:
-    """`output` is a JSON Schema, or any type that pydantic can validate."""
+class JsonFormat(AnswerFormat):
+    """The answer format of structured output: JSON that is valid under a schema.
+
+    Args:
+        output: A JSON Schema, or any type that pydantic can validate.
+    """
 
     def __init__(self, output: Any) -> None:
         self._adapter: pydantic.TypeAdapter[Any] | None = None
@@ -92,7 +319,11 @@ class JsonFormat:
         aliases = _field_aliases(self._adapter.core_schema) if self._adapter else {}
         self._conformer = Conformer(self._checker, aliases, for_pydantic=bool(self._adapter))
         schema = json.dumps(self.schema, ensure_ascii=False, separators=(",", ":"))
-        self.instruction = f"The final answer must be JSON, and valid under this schema:\n{schema}"
+        self._instruction = f"The final answer must be JSON, and valid under this schema:\n{schema}"
+
+    @property
+    def instruction(self) -> str:
+        return self._instruction
 
     def extract(self, text: str) -> Any:
         candidates = _json_candidates(text)
@@ -114,7 +345,7 @@ class JsonFormat:
         raise problems[0] if problems else FormatError("it is not valid JSON")
 
     def extract_plain(self, text: str, question: str) -> Any:
-        """`extract`, but a scalar may also be stated in a sentence."""
+        """Parse a JSON answer, or else a single value that is stated in a sentence."""
         try:
             return self.extract(text)
         except FormatError:
@@ -126,25 +357,24 @@ class JsonFormat:
         return self.validate(reader.value(text, variants, optional=optional))
 
     def validate(self, data: Any) -> Any:
-        """`data` as the wanted type. Its values are converted only if it does not fit as it is."""
+        """Validate parsed JSON and return the typed value, coercing values only if necessary."""
         try:
             try:
-                return self._checked(self._conformer.conform(data, convert=False))
+                return self._validate_exact(self._conformer.conform(data, convert=False))
             except FormatError:
-                return self._checked(self._conformer.conform(data, convert=True))
+                return self._validate_exact(self._conformer.conform(data, convert=True))
         except RecursionError:
             raise FormatError("it is nested too deeply") from None
 
-    def _checked(self, data: Any) -> Any:
+    def _validate_exact(self, data: Any) -> Any:
         if self._adapter is None:
             if problems := self._checker.problems(data):
                 raise FormatError(problems)
             return data
         try:
-            value = self._adapter.validate_json(to_json(data))
+            return self._adapter.validate_json(to_json(data))
         except pydantic.ValidationError as error:
             raise FormatError(format_validation_errors(error)) from None
-        return value
 
     def as_json(self, value: Any) -> Any:
         if self._adapter is None:
@@ -156,9 +386,10 @@ class JsonFormat:
 
 
 def _validate_schema(schema: Json) -> Json:
+    """Check a user's JSON Schema, and return it without any `response_format` wrapper."""
     if not SCHEMA_KEYWORDS & schema.keys():
         if isinstance(inner := schema.get("schema") or schema.get("json_schema"), dict):
-            return _validate_schema(inner)  # OpenAI's wrapper
+            return _validate_schema(inner)
         raise InputError(
             "this schema would accept anything; write it like "
             '{"type": "object", "properties": {"count": {"type": "integer"}}}'
@@ -178,14 +409,13 @@ def _check_references(part: object, root: Json) -> None:
     if isinstance(part, dict) and isinstance(ref := part.get("$ref"), str):  # noqa: SIM102
         if referent(ref, root) is None:
             raise InputError(f"the schema's $ref '{ref}' is not within it; copy that part in")
-    for child in (
-        part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
-    ):
-        _check_references(child, root)
+    if isinstance(part, dict | list):
+        for child in part.values() if isinstance(part, dict) else part:
+            _check_references(child, root)
 
 
 def _json_candidates(text: str) -> list[Any]:
-    """The whole text as JSON, or else the JSON values within it, from the last."""
+    """Parse a reply as JSON, or else return the JSON values inside it, the last one first."""
     bare = strip_fence(text).strip("`")
     try:
         return [json.loads(bare, parse_float=Decimal)]
@@ -201,7 +431,7 @@ def _json_candidates(text: str) -> list[Any]:
 
 
 def _field_aliases(core_schema: object) -> dict[str, set[str]]:
-    """For each field of a pydantic type that has aliases, by name, the keys that it accepts."""
+    """Map the name of each aliased field of a pydantic type to the JSON keys that it accepts."""
     aliases: dict[str, set[str]] = {}
     pending = [core_schema]
     while pending:

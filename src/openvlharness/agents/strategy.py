@@ -6,14 +6,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import AsyncExitStack
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import ClassVar
 
 from openvlharness.agents.types import (
+    Answer,
     ConversationTurn,
     ModelExchange,
     Question,
     QuestionPart,
+    TaskWorkspace,
     part_images,
 )
 from openvlharness.base.files import load_prompt
@@ -37,25 +40,37 @@ from openvlharness.tools.base import Toolbox
 from openvlharness.trajectory.events import QuestionAsked
 
 SOLVER_ROLE = "solver"
+REPAIR_ROLE = "repair"
 
 
 @dataclass
 class ConversationState:
-    """`said` is the conversation as a user sees it: questions and answers, and no tool traffic.
-
-    `media` holds the images and videos of all its turns.
-    """
+    """The model, tools and messages of one conversation, shared by the loop and its strategy."""
 
     model: ChatModel
-    toolbox: Toolbox
+    agent_toolbox: Toolbox
+    """The agent's tools, without any that come with the question."""
     context: Context
+    _: KW_ONLY
+    video: VideoSettings = field(default_factory=VideoSettings)
     profile: ModelProfile = field(default_factory=ModelProfile)
     question: Question = field(default_factory=lambda: Question(()))
+    """The latest question."""
     messages: list[ChatMessage] = field(default_factory=list)
+    """The conversation as the user sees it: questions and answers, without tool calls."""
     media: list[Image | Video] = field(default_factory=list)
+    """The images and videos of all turns."""
     system: str = ""
+    """The latest system text that a question gave."""
+    workspace: TaskWorkspace | None = None
+    """The question's toolkit, once it is open."""
+    toolbox: Toolbox = field(init=False)
+    """The agent's tools and the workspace's."""
     request_count: int = 0
     last_exchange: ModelExchange | None = None
+
+    def __post_init__(self) -> None:
+        self.toolbox = self.agent_toolbox
 
     @property
     def has_video(self) -> bool:
@@ -63,6 +78,7 @@ class ConversationState:
 
     @property
     def format_instruction(self) -> tuple[str, ...]:
+        """The message part that asks for the question's answer format, if it has one."""
         answer_format = self.question.format
         return (answer_format.instruction,) if answer_format and answer_format.instruction else ()
 
@@ -76,18 +92,23 @@ class ConversationState:
         role: str = SOLVER_ROLE,
         sampling: SamplingOptions | None = None,
     ) -> ModelReply:
-        """One model call, with `prompt` and the question's own system text as its system turn.
+        """Make one model call, with `prompt` and the question's system text as the system message.
 
-        `sampling` goes over the model's own, and under the context's.
+        `sampling` overrides the model's settings, and the context's sampling overrides both.
         """
         if system := "\n\n".join(filter(None, (prompt, self.system))):
             messages = [ChatMessage("system", (system,)), *messages]
-        seed = None if self.context.seed is None else self.context.seed + self.request_count
+        request = ModelRequest(
+            messages=tuple(messages),
+            tools=tuple(tools),
+            tool_choice=tool_choice,
+            role=role,
+            sampling=(sampling or SamplingOptions()) | self.context.sampling,
+            seed=None if self.context.seed is None else self.context.seed + self.request_count,
+        )
         self.request_count += 1
-        sampling = (sampling or SamplingOptions()) | self.context.sampling
-        request = ModelRequest(tuple(messages), tuple(tools), tool_choice, role, sampling, seed)
         reply = await self.model.complete(request, self.context)
-        if role in (SOLVER_ROLE, "repair"):
+        if role in (SOLVER_ROLE, REPAIR_ROLE):
             self.last_exchange = ModelExchange(reply, self.profile)
         return reply
 
@@ -99,105 +120,93 @@ class ConversationState:
         images: bool = True,
         sampling: SamplingOptions | None = None,
     ) -> ModelReply:
-        """Ask with `parts` in place of the latest turn, without tools."""
+        """Make one model call without tools, sending `parts` in place of the latest user message.
+
+        If `images` is false, the earlier turns are sent as text only.
+        """
         earlier = self.messages[:-1]
         if not images:
             earlier = [ChatMessage(turn.role, (turn.text,)) for turn in earlier]
         parts = (*parts, *self.format_instruction)
-        if self.profile.brief:  # a tiny model heeds an instruction only as the closing line
+        if self.profile.brief:  # a tiny model follows an instruction only if it is the last line
             prompt, parts = "", (*parts, prompt)
-        asked = ChatMessage("user", parts, purpose="question")
-        return await self.ask(prompt, [*earlier, asked], sampling=sampling)
+        question = ChatMessage("user", parts, purpose="question")
+        return await self.ask(prompt, [*earlier, question], sampling=sampling)
 
+    def add_message(self, message: Question | ConversationTurn) -> None:
+        """Append a question or a chat turn to the conversation, and put its images in memory."""
+        if isinstance(message, ConversationTurn):
+            parts = self._register_parts(self._with_video_settings(message.parts))
+            self.messages.append(ChatMessage(message.role, parts))
+            return
+        question = self._configure_videos(message)
+        images = tuple(image.id for image in question.images)
+        self.context.record(QuestionAsked(replace_surrogates(question.text), images, question.id))
+        for turn in question.earlier:
+            self.add_message(turn)
+        self._set_question(question)
 
-class Strategy(ABC):
-    """One way to get from a question to a final reply. Each conversation has its own instance."""
+    def add_answer(self, answer: Answer) -> Answer:
+        """Append an answer to the conversation, and return it with the last model exchange."""
+        self.messages.append(ChatMessage("assistant", (answer.text or "I have no answer.",)))
+        exchange, self.last_exchange = self.last_exchange, None
+        return replace(answer, member=self.context.member, exchange=exchange)
 
-    name: ClassVar[str]
-    termination: str | None = None  # why the latest question's work ended, if it keeps track
+    async def load_profile(self) -> None:
+        """Fetch the model's profile, and make the tools use the model's box format."""
+        self.profile = await self.model.profile(self.context)
+        self.context = replace(self.context, box_format=self.profile.box_format)
 
-    def __init__(self, dialogue: ConversationState, prompt: str | None) -> None:
-        self.state = dialogue
-        self.prompt = self.default_prompt() if prompt is None else prompt
+    async def open_toolkit(self, exit_stack: AsyncExitStack) -> None:
+        """Add the question's own tools to the toolbox, unless they are open already."""
+        if self.workspace is None and (toolkit := self.question.toolkit):
+            self.workspace = await exit_stack.enter_async_context(toolkit.open(self.context))
+            self.toolbox = self.toolbox.with_tools(self.workspace.tools)
 
-    @abstractmethod
-    def default_prompt(self) -> str: ...
+    async def artefact(self) -> str | None:
+        return await self.workspace.artefact() if self.workspace else None
 
-    @abstractmethod
-    async def step(self) -> ModelReply | None:
-        """Advance by one round. The final reply, once there is one."""
+    def use_text_question(self) -> None:
+        """Switch to the question's wording that needs no native tool calls, if it has one."""
+        if text_question := self.question.as_text:
+            self.messages.pop()
+            self._set_question(self._configure_videos(text_question))
+            self.workspace, self.toolbox = None, self.agent_toolbox
 
-    async def close(self) -> None:  # noqa: B027
-        """Release what it kept from question to question."""
+    def _set_question(self, question: Question) -> None:
+        self.question = question
+        self.system = replace_surrogates(question.system) or self.system
+        parts = self._register_parts(question.parts)
+        self.messages.append(ChatMessage("user", parts, purpose="question"))
 
-
-class OutOfRoundsError(Exception):
-    """A limit ended the work, and even the request for a best answer gave none."""
-
-
-def add_message(
-    message: Question | ConversationTurn, dialogue: ConversationState, video: VideoSettings
-) -> None:
-    if isinstance(message, ConversationTurn):
-        dialogue.messages.append(
-            ChatMessage(message.role, _register_parts(_sample_videos(message, video), dialogue))
+    def _configure_videos(self, question: Question) -> Question:
+        earlier = tuple(
+            ConversationTurn(turn.role, self._with_video_settings(turn.parts))
+            for turn in question.earlier
         )
-        return
-    question = _apply_video_settings(message, video)
-    images = tuple(image.id for image in question.images)
-    dialogue.context.record(QuestionAsked(replace_surrogates(question.text), images, question.id))
-    for turn in question.earlier:
-        add_message(turn, dialogue, video)
-    _set_question(question, dialogue)
+        return replace(question, parts=self._with_video_settings(question.parts), earlier=earlier)
 
+    def _with_video_settings(self, parts: Sequence[QuestionPart]) -> tuple[QuestionPart, ...]:
+        return tuple(p.with_settings(self.video) if isinstance(p, Video) else p for p in parts)
 
-def replace_question(question: Question, dialogue: ConversationState, video: VideoSettings) -> None:
-    """Put another wording in the place of the question that was just taken in."""
-    dialogue.messages.pop()
-    _set_question(_apply_video_settings(question, video), dialogue)
+    def _register_parts(self, question_parts: Sequence[QuestionPart]) -> tuple[MessagePart, ...]:
+        """Store a message's images in memory, and convert its parts to the model's types.
 
-
-def _set_question(question: Question, dialogue: ConversationState) -> None:
-    dialogue.question = question
-    dialogue.system = replace_surrogates(question.system) or dialogue.system
-    dialogue.messages.append(
-        ChatMessage("user", _register_parts(question.parts, dialogue), purpose="question")
-    )
-
-
-def _apply_video_settings(question: Question, video: VideoSettings) -> Question:
-    earlier = tuple(
-        ConversationTurn(turn.role, _sample_videos(turn, video)) for turn in question.earlier
-    )
-    return replace(question, parts=_sample_videos(question, video), earlier=earlier)
-
-
-def _sample_videos(
-    message: Question | ConversationTurn, video: VideoSettings
-) -> tuple[QuestionPart, ...]:
-    return tuple(
-        part.with_settings(video) if isinstance(part, Video) else part for part in message.parts
-    )
-
-
-def _register_parts(
-    given: tuple[QuestionPart, ...], dialogue: ConversationState
-) -> tuple[MessagePart, ...]:
-    """Several images are captioned with their handles, so that the model can name them."""
-    context = dialogue.context
-    images = [image for part in given for image in part_images(part)]
-    handles = iter(context.memory.images.add_inputs(images))
-    several = len(context.memory.images.inputs) > 1
-    parts: list[MessagePart] = []
-    for part in given:
-        if isinstance(part, str):
-            parts.append(type(part)(replace_surrogates(part)))  # an excerpt stays one
-        else:
-            dialogue.media.append(part)
-        for image, handle in zip(part_images(part), handles, strict=False):
-            context.record_image(image, handle, USER_INPUT)
-            parts.append(ImagePart(image, handle, _image_caption(image, handle) if several else ""))
-    return tuple(parts)
+        Several images are captioned with their handles, so that the model can refer to them.
+        """
+        memory = self.context.memory.images
+        handles = iter(memory.add_inputs([i for part in question_parts for i in part_images(part)]))
+        parts: list[MessagePart] = []
+        for part in question_parts:
+            if isinstance(part, str):
+                parts.append(type(part)(replace_surrogates(part)))  # keeps a `TruncatableText`
+            else:
+                self.media.append(part)
+            for image, handle in zip(part_images(part), handles, strict=False):
+                self.context.record_image(image, handle, USER_INPUT)
+                caption = _image_caption(image, handle) if len(memory.inputs) > 1 else ""
+                parts.append(ImagePart(image, handle, caption))
+        return tuple(parts)
 
 
 def _image_caption(image: Image, handle: str) -> str:
@@ -206,7 +215,53 @@ def _image_caption(image: Image, handle: str) -> str:
     return f"{handle} (page {image.origin.page}):" if image.origin.page else f"{handle}:"
 
 
+class Strategy(ABC):
+    """A way to get from a question to a final model reply. Each conversation has one instance."""
+
+    name: ClassVar[str]
+    calls_tools: ClassVar[bool] = False
+    """Whether the model makes native tool calls."""
+    routes_question: ClassVar[bool] = False
+    """Whether the harness picks among the built-in tools by the wording of the last message."""
+    keeps_history: ClassVar[bool] = False
+    """Whether later turns see the model's full earlier replies, and not only its bare answers."""
+    submits_answer: ClassVar[bool] = False
+    """Whether the model answers through the strategy's own protocol, and not in a reply."""
+
+    termination: str | None = None
+    """Why the work on the latest question ended, if the strategy records that."""
+
+    def __init__(self, state: ConversationState, prompt: str | None) -> None:
+        self.state = state
+        self.prompt = self.default_prompt() if prompt is None else prompt
+
+    @abstractmethod
+    def default_prompt(self) -> str: ...
+
+    @abstractmethod
+    async def step(self) -> ModelReply | None:
+        """Run one round of the strategy. Return the final reply, or None to go on."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Release resources that the strategy keeps between questions, such as a kernel."""
+
+    def warn_of_unused_tools(self) -> None:
+        """Record a degradation if the question needs its own tools, and routing ignores them."""
+        workspace, question = self.state.workspace, self.state.question
+        if self.routes_question and workspace and workspace.tools and not question.as_text:
+            cause = f"the {self.name} strategy cannot call them"
+            self.state.context.degrade(
+                "tools_unused", f"The task's own tools go unused, since {cause}"
+            )
+
+
+class OutOfRoundsError(Exception):
+    """A strategy reached a limit, and its last request for a best answer gave none."""
+
+
 class DirectStrategy(Strategy):
+    """The baseline strategy: one model call, with no tools."""
+
     name = "direct"
 
     def default_prompt(self) -> str:

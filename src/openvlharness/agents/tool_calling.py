@@ -1,17 +1,18 @@
-"""The model picks the tools, by native tool calls."""
+"""The `tools` strategy: a ReAct-style loop in which the model makes native tool calls."""
 
 from __future__ import annotations
 
 import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from openvlharness.agents.output import extract_prediction, extract_tagged_answer
+from openvlharness.agents.settings import AgentSection
 from openvlharness.agents.strategy import ConversationState, OutOfRoundsError, Strategy
 from openvlharness.base.errors import RejectedError
 from openvlharness.base.files import load_prompt
-from openvlharness.base.text import Json, pluralize
+from openvlharness.base.text import pluralize
 from openvlharness.models.reply_parsing import parse_reply_text
-from openvlharness.models.types import ChatMessage, ModelReply, TruncatableText
+from openvlharness.models.types import ChatMessage, ModelReply, ToolSpec, TruncatableText
 
 MAX_EMPTY_REPLIES = 2
 ANSWER_TAG_HINT = "inside <answer></answer>"
@@ -19,23 +20,20 @@ LAST_ROUND_PROMPT = f"This is your last turn. Give your best final answer now, {
 CONTINUE_PROMPT = f"You neither called a tool nor answered. Call one, or answer {ANSWER_TAG_HINT}."
 
 
-@dataclass(frozen=True)
-class ToolLoopSettings:
-    max_rounds: int = 15
-    tool_choice: str | Json = "auto"
-    prompt_bundle: str | None = None
-
-
 class ToolCallingStrategy(Strategy):
+    """The strategy in which the model calls tools, round after round, until it answers."""
+
     name = "tools"
+    calls_tools = True
+    keeps_history = True
 
     def __init__(
-        self, dialogue: ConversationState, prompt: str | None, settings: ToolLoopSettings
+        self, state: ConversationState, prompt: str | None, settings: AgentSection
     ) -> None:
         self._settings = settings
-        super().__init__(dialogue, prompt)
+        super().__init__(state, prompt)
         self._history: list[ChatMessage] = []
-        self._synced_messages = 0  # how much of what was said is in the history
+        self._synced_messages = 0  # how many of `state.messages` are in the history
         self._last_environment_update: str | None = None
         self._rounds = self._empty_replies = 0
         self._tool_results: list[str] = []
@@ -43,8 +41,8 @@ class ToolCallingStrategy(Strategy):
 
     def default_prompt(self) -> str:
         bundle = self._settings.prompt_bundle or self.state.profile.prompt_bundle
-        pace = "calls_together" if self.state.toolbox.parallel else "calls_singly"
-        return "\n\n".join(load_prompt(__package__, name) for name in ("tools", pace, bundle))
+        calls = "calls_together" if self.state.toolbox.parallel else "calls_singly"
+        return "\n\n".join(load_prompt(__package__, name) for name in ("tools", calls, bundle))
 
     async def step(self) -> ModelReply | None:
         self._sync_messages()
@@ -62,24 +60,28 @@ class ToolCallingStrategy(Strategy):
                 and extract_tagged_answer(reply.text) is None
             ):
                 self.state.context.degrade("untagged_answer", "The answer came without its tag")
-            self._synced_messages += (
-                1  # the conversation adds the answer, which the history already has
-            )
+            # The conversation will append the answer, which the history already has.
+            self._synced_messages += 1
             self._reset()
         return reply
 
     async def _run_round(self) -> ModelReply | None:
-        context, limit = self.state.context, self._settings.max_rounds
+        context, limit = self.state.context, self._settings.max_iterations
         if self._rounds == limit:
             return await self._force_answer(f"the limit of {pluralize(limit, 'round')}")
-        if self._rounds and (cap := context.budget.limit_reached):
-            return await self._force_answer(cap)
+        if self._rounds and (budget_limit := context.budget.limit_reached):
+            return await self._force_answer(budget_limit)
         self._rounds += 1
         if self._rounds == limit:
             self._history.append(self._reminder(LAST_ROUND_PROMPT))
         try:
             async with asyncio.timeout(context.budget.tool_seconds_left):
-                reply = await self._ask(self._settings.tool_choice)
+                reply = await self.state.ask(
+                    self.prompt,
+                    self._history,
+                    tools=self._tools,
+                    tool_choice=self._settings.tool_choice,
+                )
         except TimeoutError:
             return await self._force_answer(context.budget.limit_reached or "the time cap")
 
@@ -112,15 +114,20 @@ class ToolCallingStrategy(Strategy):
             self._add_environment_update()
 
     async def _force_answer(self, limit: str) -> ModelReply:
-        """A limit must not cost the answer, even with a server that ignores `tool_choice`."""
+        """Ask for the best answer so far, after a round, token or time limit was reached.
+
+        Some servers ignore `tool_choice="none"`, so the fallback is a request with no tools.
+        """
         self.state.context.degrade("limit", f"Reached {limit}; asked for the best answer so far")
         self._history.append(self._reminder(LAST_ROUND_PROMPT))
-        reply = await self._ask("none")
+        reply = await self.state.ask(
+            self.prompt, self._history, tools=self._tools, tool_choice="none"
+        )
         if extract_tagged_answer(reply.text) or (
             extract_prediction(reply.text) and not reply.message.calls
         ):
-            said = ChatMessage("assistant", reply.message.parts)
-            self._history.append(said if reply.message.calls else reply.message)
+            without_calls = ChatMessage("assistant", reply.message.parts)
+            self._history.append(without_calls if reply.message.calls else reply.message)
             return reply
         reply = self._draft or await self._ask_without_tools()
         if not extract_prediction(reply.text) or (
@@ -130,22 +137,18 @@ class ToolCallingStrategy(Strategy):
             raise OutOfRoundsError(f"reached {limit} without an answer")
         return reply
 
-    async def _ask(self, tool_choice: str | Json) -> ModelReply:
-        specs = self.state.toolbox.specs(self.state.context.box_format)
-        return await self.state.ask(
-            self.prompt, self._history, tools=list(specs.values()), tool_choice=tool_choice
-        )
+    @property
+    def _tools(self) -> list[ToolSpec]:
+        return list(self.state.toolbox.specs(self.state.context.box_format).values())
 
     async def _ask_without_tools(self) -> ModelReply:
-        """The question and the findings as plain text: the smallest request, and no way to call."""
-        findings = [TruncatableText("\n\n".join(["Tool results:", *self._tool_results]))] * bool(
-            self._tool_results
-        )
-        parts = (*self.state.messages[-1].parts, *findings)
+        """Send only the question and the tool results as text, which is the smallest request."""
+        parts = list(self.state.messages[-1].parts)
+        if self._tool_results:
+            parts.append(TruncatableText("\n\n".join(["Tool results:", *self._tool_results])))
         prompt = load_prompt(__package__, "direct") if self._expects_answer_tag else self.prompt
         reply = await self.state.ask_once(prompt, parts)
-        specs = list(self.state.toolbox.specs(self.state.context.box_format).values())
-        if calls := parse_reply_text(reply.text, specs).calls:  # even now, it may write one out
+        if calls := parse_reply_text(reply.text, self._tools).calls:  # a call written as text
             reply = replace(reply, message=replace(reply.message, calls=calls))
         self._history.append(
             ChatMessage("assistant", (extract_prediction(reply.text) or "No answer.",))
@@ -154,10 +157,9 @@ class ToolCallingStrategy(Strategy):
 
     @property
     def _expects_answer_tag(self) -> bool:
-        """A role's prompt or a task's format may ask for another form of answer."""
-        dialogue = self.state
-        asked = (self.prompt, dialogue.system, *dialogue.format_instruction)
-        return any("<answer>" in text for text in asked)
+        """Whether the model was asked for an `<answer>` tag. Custom prompts may not ask for one."""
+        instructions = (self.prompt, self.state.system, *self.state.format_instruction)
+        return any("<answer>" in text for text in instructions)
 
     def _reminder(self, text: str) -> ChatMessage:
         other_form = text.replace(ANSWER_TAG_HINT, "in the form that you were asked for")
@@ -167,6 +169,7 @@ class ToolCallingStrategy(Strategy):
         self._rounds, self._empty_replies, self._tool_results, self._draft = 0, 0, [], None
 
     def _sync_messages(self) -> None:
+        """Copy the conversation's new messages into the history that the model is sent."""
         if new := self.state.messages[self._synced_messages :]:
             self._synced_messages += len(new)
             self._history += map(self._format_question, new)
@@ -178,15 +181,15 @@ class ToolCallingStrategy(Strategy):
         if message.purpose != "question":
             return message
         parts = list(message.parts)
-        if (
-            first := next((i for i, p in enumerate(parts) if isinstance(p, str)), None)
-        ) is not None:
+        first = next((i for i, part in enumerate(parts) if isinstance(part, str)), None)
+        if first is not None:
             parts[first] = f"Question: {parts[first]}"
         return replace(message, parts=(*parts, *self.state.format_instruction))
 
     def _add_environment_update(self) -> None:
+        """Tell the model which images, values and pages are in memory, if an update is due."""
         if self.state.question.toolkit and self.state.context.memory.is_empty:
-            return  # a task's own tools have no use for the list
+            return  # a task's own tools do not use the memory
         if self.state.toolbox and (
             update := self.state.context.memory.environment_update(self._last_environment_update)
         ):

@@ -198,6 +198,10 @@ class AnswerFormat(Protocol):
         """Text that is appended to the question, outside any prompt that can be edited."""
         ...
 
+    def prediction(self, reply: str) -> str | None:
+        """Return the part of a reply that is the answer, or None to use its `<answer>` tag."""
+        return None
+
     def extract(self, text: str) -> Any:
         """Parse the answer text into a value. May raise `FormatError`."""
         ...

@@ -1,4 +1,4 @@
-"""A team from its configuration. Each role is an agent made from a copy of that configuration."""
+"""Building a team. Each role is an agent that is built from a copy of the configuration."""
 
 from __future__ import annotations
 
@@ -38,35 +38,43 @@ ALL_TOOLS = "all"
 
 
 def build_team(
-    parts: BuildContext, custom_tools: Sequence[Tool] = ()
+    build: BuildContext, custom_tools: Sequence[Tool] = ()
 ) -> tuple[Team, dict[str, str]]:
-    """The team, and for each default tool that is off, the reason."""
-    config, settings = parts.config, parts.config.team
-    parts = replace(parts, custom_backends=_with_memory_cache(parts.custom_backends))
-    cast = resolve_team(settings)
-    topology = _build_topology(settings, cast)
-    off: dict[str, str] = {}
+    """Build a team. Also return the default tools that cannot run, each with the reason."""
+    config, settings = build.config, build.config.team
+    build = replace(build, custom_backends=_with_memory_cache(build.custom_backends))
+    resolved = resolve_team(settings)
+    topology = _build_topology(settings, resolved)
+    tools_off: dict[str, str] = {}
     by_role: dict[str, MemberSpec] = {}
-    for role in dict.fromkeys(cast.members.values()):
+    for role in dict.fromkeys(resolved.members.values()):
         try:
-            by_role[role], tools_off = _build_member(role, cast, topology, parts, custom_tools)
+            by_role[role], role_tools_off = _build_member(
+                role, resolved, topology, build, custom_tools
+            )
         except ConfigError as error:
             raise ConfigError(f"the role {role}: {error}") from None
-        off |= tools_off
+        tools_off |= role_tools_off
     team = Team(
-        topology,
-        tuple(replace(by_role[role], name=name) for name, role in cast.members.items()),
-        get_message_format(settings.communication),
-        cast.role_set.report_fields,
-        new_context=partial(create_context, config, parts.runtime.pixel_cache),
+        topology=topology,
+        members=tuple(replace(by_role[role], name=name) for name, role in resolved.members.items()),
+        communication=get_message_format(settings.communication),
+        report_fields=resolved.role_set.report_fields,
+        new_context=partial(create_context, config, build.runtime.pixel_cache),
     )
-    return team.variant(prompts=_select_prompts(settings.prompts, cast), off=settings.off), off
+    return team.variant(
+        prompts=_select_prompts(settings.prompts, resolved), off=settings.off
+    ), tools_off
 
 
-def _build_topology(settings: TeamSection, cast: ResolvedTeam) -> TeamTopology:
-    match cast.lineup:
+def _build_topology(settings: TeamSection, resolved: ResolvedTeam) -> TeamTopology:
+    match resolved.lineup:
         case CentralizedLineup(max_turns=turns, next_speaker=next_speaker):
-            turns = max(2, turns // 2) if len(cast.members) == 2 and cast.has_size_ranks else turns
+            turns = (
+                max(2, turns // 2)
+                if len(resolved.members) == 2 and resolved.has_size_ranks
+                else turns
+            )
             return CentralizedTopology(
                 settings.max_turns or turns, settings.next_speaker or next_speaker
             )
@@ -80,55 +88,64 @@ def _build_topology(settings: TeamSection, cast: ResolvedTeam) -> TeamTopology:
 
 def _build_member(
     name: str,
-    cast: ResolvedTeam,
+    resolved: ResolvedTeam,
     topology: TeamTopology,
-    parts: BuildContext,
+    build: BuildContext,
     custom_tools: Sequence[Tool],
 ) -> tuple[MemberSpec, dict[str, str]]:
-    config, part = parts.config, cast.resolved_roles[name]
-    role, models = part.role, config.services.models
+    config, resolved_role = build.config, resolved.resolved_roles[name]
+    role, models = resolved_role.role, config.services.models
     if role.model is not None and role.model not in models:
         raise ConfigError(
             f"'{role.model}' is not in services.models; {did_you_mean(role.model, models)}"
         )
-    named = None if role.tools is None or ALL_TOOLS in role.tools else role.tools
+    tool_names = None if role.tools is None or ALL_TOOLS in role.tools else role.tools
     capabilities = config.capabilities
-    if named is not None:
+    if tool_names is not None:
         capabilities = _restrict_tools(
-            named, config, [*cast.role_set.task_tools, *(t.name for t in custom_tools)]
+            tool_names, config, [*resolved.role_set.task_tools, *(t.name for t in custom_tools)]
         )
-        custom_tools = [tool for tool in custom_tools if tool.name in named]
+        custom_tools = [tool for tool in custom_tools if tool.name in tool_names]
     strategy = role.strategy or config.agent.strategy
     steps = role.max_iterations or config.agent.max_iterations
     if not (role.max_iterations or "max_iterations" in config.agent.model_fields_set):
-        steps = cast.lineup.max_iterations or steps
-    leads = isinstance(topology, CentralizedTopology) and name == next(iter(cast.members.values()))
-    if isinstance(topology, CentralizedTopology) and leads and topology.next_speaker == "manager":
+        steps = resolved.lineup.max_iterations or steps
+    is_first = name == next(iter(resolved.members.values()))
+    if (
+        isinstance(topology, CentralizedTopology)
+        and is_first
+        and topology.next_speaker == "manager"
+    ):
         steps = max(steps, topology.max_turns + 1)  # the team counts its turns
-    elif named == ():
+    elif tool_names == ():
         strategy = role.strategy or "direct"
     settings = config.agent.model_copy(update={"strategy": strategy, "max_iterations": steps})
-    own = config.model_copy(update={"agent": settings, "capabilities": capabilities})
-    agent, off = build_single_agent(replace(parts, config=own), custom_tools)
+    role_config = config.model_copy(update={"agent": settings, "capabilities": capabilities})
+    agent, tools_off = build_single_agent(replace(build, config=role_config), custom_tools)
     member = MemberSpec(
-        name,
-        name,
-        replace(agent, model=parts.models.get(role.model)),
-        part.prompt,
-        is_builtin_prompt=part.is_default_prompt,
+        name=name,
+        role=name,
+        agent=replace(agent, model=build.models.get(role.model)),
+        role_prompt=resolved_role.prompt,
+        is_builtin_prompt=resolved_role.is_default_prompt,
         task_template=role.task or "{question}",
-        task_tools=named,
+        task_tools=tool_names,
         answers=role.answers,
-        description=part.description,
+        description=resolved_role.description,
         greedy=_is_greedy(config, role.model or config.main_model),
     )
-    return member if cast.role_set.keep_agent_prompt else member.with_prompt(part.prompt), off
+    if not resolved.role_set.keep_agent_prompt:
+        member = member.with_prompt(resolved_role.prompt)
+    return member, tools_off
 
 
 def _restrict_tools(
     named: Sequence[str], config: Config, others: Sequence[str]
 ) -> CapabilitiesSection:
-    """The configured tools that a role names. `others` are the task's and the caller's own."""
+    """Narrow the configured tools to those that a role names.
+
+    `others` are the names of task tools and custom tools, which need no configuration.
+    """
     capabilities, tools, plugins = config.capabilities, {}, []
     for name in (name for name in named if name not in others):
         if name in ToolsSection.model_fields:
@@ -144,32 +161,34 @@ def _restrict_tools(
     return capabilities.model_copy(update=chosen)
 
 
-def _select_prompts(given: Mapping[str, str], cast: ResolvedTeam) -> dict[str, str]:
-    """One file may serve several teams of a role set, so its other roles are passed over."""
+def _select_prompts(given: Mapping[str, str], resolved: ResolvedTeam) -> dict[str, str]:
+    """Keep the prompts of this team's roles. A prompt file may cover a whole role set."""
     prompts = {
         role: text for role, text in given.items() if not re.fullmatch(r"manager_r\d+", role)
     }
-    if sized := given.get(f"manager_r{len(cast.members)}"):  # as MAS-PromptBench names them
+    if sized := given.get(f"manager_r{len(resolved.members)}"):  # as MAS-PromptBench names them
         prompts["manager"] = sized
-    playing = dict.fromkeys(cast.members.values())
-    for role in sorted(prompts.keys() - cast.role_set.names):
+    team_roles = dict.fromkeys(resolved.members.values())
+    for role in sorted(prompts.keys() - resolved.role_set.names):
         raise ConfigError(
-            f"the prompts name an unknown role '{role}'; {did_you_mean(role, playing)}"
+            f"the prompts name an unknown role '{role}'; {did_you_mean(role, team_roles)}"
         )
-    if given and not prompts.keys() & playing:
-        raise ConfigError(f"none of the prompts is for this team, which has {', '.join(playing)}")
-    return {role: text for role, text in prompts.items() if role in playing}
+    if given and not prompts.keys() & team_roles:
+        raise ConfigError(
+            f"none of the prompts is for this team, which has {', '.join(team_roles)}"
+        )
+    return {role: text for role, text in prompts.items() if role in team_roles}
 
 
 def _is_greedy(config: Config, name: str) -> bool:
-    """A server's default temperature is above 0, and that of an in-process model is 0."""
+    """Return whether a model decodes at temperature 0, the default only of in-process models."""
     entry = config.services.models[name]
     in_process = isinstance(resolve_model(config, name), LocalModelSpec)
     return entry.temperature == 0 or (entry.temperature is None and in_process)
 
 
 def _with_memory_cache(custom_backends: Mapping[str, object]) -> dict[str, object]:
-    """The caller's backends are never cached on disk, but members do share their results."""
+    """Wrap custom backends in an in-memory cache, so that team members share their results."""
     operations = operations_by_key()
     return {
         key: operations[key].cached(backend, ResultCache(), ["custom"])

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from openvlharness.agents.code.settings import CodeSection
+from openvlharness.agents.settings import AgentSection
 from openvlharness.base.settings import (
     ConfigSection,
     FiniteFloat,
@@ -86,20 +87,6 @@ class EvaluationSection(RowSelection):
 
 
 CONFIG_FORMAT_VERSION = 1
-
-
-class AgentSection(ConfigSection):
-    model_service: str | None = None
-    strategy: Literal["tools", "guided", "code", "direct"] | None = None
-    max_iterations: PositiveInt = 15
-    max_context_length: PositiveInt | None = None
-    max_total_tokens: PositiveInt | None = None
-    max_seconds: PositiveFloat | None = None
-    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
-    parallel_tool_calls: bool = True
-    seed: NonNegativeInt | None = None
-    paired_sampling_seed: bool = False
-    prompt_bundle: Literal["v8_instruct", "openai_v1"] | None = None
 
 
 class MemoryModuleSection(ConfigSection):

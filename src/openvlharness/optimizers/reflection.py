@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from pydantic import TypeAdapter
 
+from openvlharness.agents.settings import AgentSection
 from openvlharness.base.concurrency import run_concurrently
 from openvlharness.base.errors import ConfigError, OvlError, RejectedError, UnavailableError
 from openvlharness.base.parsing import strip_reasoning
@@ -17,7 +18,6 @@ from openvlharness.base.text import Json, json_hash
 from openvlharness.bootstrap.models import ConfiguredModels, list_served_models
 from openvlharness.config.models import ServedModelSpec, find_provider, resolve_model
 from openvlharness.config.schema import (
-    AgentSection,
     Config,
     ModelSection,
     ServicesSection,

@@ -6,10 +6,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, Self
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Literal, Self
 
 from openvlharness.agents.output import JsonFormat, extract_prediction, extract_tagged_answer
+from openvlharness.agents.strategy import SOLVER_ROLE
 from openvlharness.agents.types import Answer, ConversationTurn, FormatError, artefact_is_answer
 from openvlharness.base.concurrency import gather_or_cancel
 from openvlharness.base.errors import RejectedError
@@ -20,16 +21,23 @@ from openvlharness.context import Context
 from openvlharness.models.types import (
     ChatMessage,
     ChatModel,
-    ModelProfile,
     ModelReply,
     ModelRequest,
     TruncatableText,
+    WrapperModel,
 )
+from openvlharness.teams.formats import FreeformFormat
 from openvlharness.teams.member import MemberReport, MemberSession
-from openvlharness.teams.team import Edges, TeamRun, with_sender_heading
+from openvlharness.teams.team import Edges, TeamRun, TeamTopology, with_sender_heading
 from openvlharness.teams.vote import abstention_reason
 from openvlharness.tools.base import Evidence
-from openvlharness.trajectory.events import HandedOff, ToolCalled, ToolReturned, TrajectoryEvent
+from openvlharness.trajectory.events import (
+    HandedOff,
+    ModelUsage,
+    ToolCalled,
+    ToolReturned,
+    TrajectoryEvent,
+)
 
 DELEGATE_TOOL_PREFIX = "delegate_to_"
 # Not within a sentence or a tag, as in "I will write TERMINATE later".
@@ -40,38 +48,164 @@ CONTINUE_PROMPT = (
 )
 
 
+@dataclass(frozen=True)
+class CentralizedTopology(TeamTopology):
+    """Orchestrator and workers: the first member manages the others, and gives the answer."""
+
+    name = "centralized"
+    required_members = 1
+
+    max_turns: int = 18
+    next_speaker: Literal["manager", "model", "everyone"] = "manager"
+    """Who acts next: the worker that the `manager` delegates to, the member that an extra `model`
+    call picks, or `everyone` once, after which the manager decides."""
+
+    def edges(self, names: Sequence[str]) -> Edges:
+        return tuple((names[0], worker) for worker in names[1:])
+
+    async def run(self, team_run: TeamRun) -> Answer:
+        sessions = await team_run.shared_sessions()
+        manager, *workers = (replace(session, must_answer=False) for session in sessions)
+        transcript = SharedTranscript(team_run, manager, self.max_turns)
+        if not workers:
+            alone = "You have no workers. Answer by yourself."
+            return (await sessions[0].take_turn(role_instruction=alone)).answer
+        if self.next_speaker == "model":
+            return await _run_with_speaker_selection(transcript, manager, workers)
+        if self.next_speaker == "manager":
+            # Given a video, the manager looks at frames and leaves the code to its workers.
+            strategy = manager.member.agent.strategy_for(manager.profile)
+            reason = f"the manager's {strategy.name} strategy makes no tool calls"
+            try:
+                if strategy.calls_tools:
+                    return await _run_with_delegation(transcript, manager, workers)
+            except ToolsRefusedError:
+                reason = "the server refuses the manager's tool calls"
+            team_run.context.note("no_delegation", f"Every worker reports once, because {reason}")
+        return await _run_all_workers(team_run, replace(manager, must_answer=True), workers)
+
+
+async def _run_with_delegation(
+    transcript: SharedTranscript, session: MemberSession, workers: list[MemberSession]
+) -> Answer:
+    """Run a centralized team whose manager assigns work by calling delegation tools."""
+    by_name = {worker.name: worker for worker in workers}
+    async with ManagerSession(session, workers, _manager_prompt("delegating", workers)) as manager:
+        while True:
+            limit = transcript.limit_reached
+            turn = await manager.take_turn(last=limit is not None)
+            transcript.add_manager_turn(turn.text, turn.events)
+            if turn.finished and not limit and transcript.lacks_answer(turn.report):
+                turn = await manager.take_turn(last=True)
+                transcript.add_manager_turn(turn.text, turn.events)
+            if turn.finished or limit:
+                return await transcript.conclude(turn.report, None if turn.finished else limit)
+            if turn.task:
+                manager.add_message(
+                    await transcript.delegate(by_name[turn.task.worker], turn.task.instructions)
+                )
+
+
+async def _run_with_speaker_selection(
+    transcript: SharedTranscript, manager: MemberSession, workers: list[MemberSession]
+) -> Answer:
+    """Run a group chat in which an extra model call picks who speaks after the manager."""
+    role_instruction, last = _manager_prompt("chairing", workers), -1
+    while True:
+        limit = transcript.limit_reached
+        report, finished = await transcript.take_turn(
+            manager, role_instruction, [LAST_TURN_PROMPT] if limit else []
+        )
+        if finished and not limit and transcript.lacks_answer(report):
+            report, _ = await transcript.take_turn(manager, role_instruction, [LAST_TURN_PROMPT])
+        if finished or limit or report.answer.status == "rejected":
+            return await transcript.conclude(report, None if finished else limit)
+        if transcript.limit_reached:
+            continue
+        chosen = await _select_speaker(transcript, manager, workers)
+        if chosen is None:
+            chosen = workers[last := (last + 1) % len(workers)]
+            manager.context.note("next_speaker", f"No one was named, so {chosen.name} is next")
+        if chosen is not manager:
+            transcript.hand_off(manager, report, chosen)
+            report, finished = await transcript.take_turn(chosen, worker_prompt(chosen))
+            transcript.hand_off(chosen, report, manager)
+            if finished:
+                return await transcript.conclude(report, None)
+
+
+async def _select_speaker(
+    transcript: SharedTranscript, manager: MemberSession, workers: list[MemberSession]
+) -> MemberSession | None:
+    """Ask the manager's model who should speak next. Return None if it names no member."""
+    everyone = {session.name.casefold(): session for session in (manager, *workers)}
+    names = "\n".join(f"{s.name}: {s.member.description}" for s in everyone.values())
+    messages = (
+        ChatMessage("system", (load_prompt(__package__, "next_speaker").format(names=names),)),
+        ChatMessage(
+            "user",
+            (manager.question.text, *map(TruncatableText, transcript.entries)),
+            purpose="question",
+        ),
+    )
+    request = ModelRequest(messages, role="next_speaker", seed=manager.context.seed)
+    reply = await manager.member.agent.model.complete(request, manager.context)
+    words = re.findall(r"[\w-]+", reply.text.casefold())
+    named = [everyone[word] for word in words if word in everyone]
+    # A worker wins over the manager, as in "The manager wants the coder".
+    return min(named, key=lambda session: session is manager, default=None)
+
+
+async def _run_all_workers(
+    team_run: TeamRun, manager: MemberSession, workers: list[MemberSession]
+) -> Answer:
+    """Run every worker once, concurrently, and let the manager answer from their reports."""
+    reports = await gather_or_cancel(
+        worker.take_turn(role_instruction=worker_prompt(worker), answers=worker.member.answers)
+        for worker in workers
+    )
+    messages = []
+    for worker, report in zip(workers, reports, strict=True):
+        team_run.record_missing_report(report)
+        messages.append(with_sender_heading(worker.name, worker.hand_off(report, [manager.name])))
+    instruction = load_prompt(__package__, "reading")
+    return (await manager.take_turn(messages, role_instruction=instruction)).answer
+
+
+def _manager_prompt(name: str, workers: Sequence[MemberSession]) -> str:
+    prompt = load_prompt(__package__, name).format(workers=", ".join(w.name for w in workers))
+    return f"{prompt} {load_prompt(__package__, 'terminate')}"
+
+
 class ToolsRefusedError(Exception):
-    """The manager's server takes no tools."""
+    """The manager's server rejects requests with tools, so the manager cannot delegate."""
 
 
 @dataclass
-class TerminationDetector:
-    """A model whose replies lose the word TERMINATE, and with it any calls that came along."""
+class TerminationDetector(WrapperModel):
+    """A model wrapper that detects the stop word TERMINATE, and removes it from the reply.
+
+    Any tool calls in such a reply are dropped too.
+    """
 
     model: ChatModel
+    _: KW_ONLY
     last_turn: bool = False
+    """Whether tool calls are forbidden, because the answer is due."""
     finished: bool = False
+    """Whether any reply has candidates TERMINATE."""
     refused_tools: bool = False
     text: str = ""
-
-    @property
-    def name(self) -> str:
-        return self.model.name
-
-    async def profile(self, context: Context) -> ModelProfile:
-        return await self.model.profile(context)
-
-    async def count_tokens(self, text: str, context: Context) -> int | None:
-        return await self.model.count_tokens(text, context)
+    """The latest reply, without its reasoning."""
 
     async def complete(self, request: ModelRequest, context: Context) -> ModelReply:
         try:
-            asked = replace(request, tool_choice="none") if self.last_turn else request
-            reply = await self.model.complete(asked, context)
+            sent = replace(request, tool_choice="none") if self.last_turn else request
+            reply = await self.model.complete(sent, context)
         except RejectedError as error:
             self.refused_tools = error.reason == "tools_refused"
             raise
-        if request.role != "solver":
+        if request.role != SOLVER_ROLE:
             return reply
         self.finished |= bool(own_matches(TERMINATE_PATTERN, strip_reasoning(reply.text)))
         if self.finished or self.last_turn:
@@ -86,13 +220,15 @@ class TerminationDetector:
 
 @dataclass(frozen=True)
 class DelegatedTask:
+    """A manager's instructions to one worker."""
+
     worker: str
     instructions: str
 
 
 @dataclass(frozen=True)
 class DelegateTool:
-    """The tool only takes the job down. The worker acts once the manager's turn is over."""
+    """The tool by which a manager queues a task for a worker, who acts after the manager's turn."""
 
     worker: str
     description: str
@@ -117,32 +253,38 @@ class DelegateTool:
         return Evidence(f"The report of {self.worker} follows.", summary="delegated")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ManagerTurn:
-    """A reply with no calls is a `report`. `events` include those of its calls."""
+    """The outcome of one reply by a delegating manager."""
 
     text: str
     events: Sequence[TrajectoryEvent]
+    """The events of the reply and of its tool calls."""
     report: MemberReport | None
+    """The manager's report, if the reply made no tool calls."""
     task: DelegatedTask | None
     finished: bool
 
 
 class ManagerSession:
+    """A manager's conversation, with one delegation tool per worker, run one reply at a time."""
+
     def __init__(
-        self, speaker: MemberSession, workers: Sequence[MemberSession], role_instruction: str
+        self, session: MemberSession, workers: Sequence[MemberSession], role_instruction: str
     ) -> None:
-        self._model = TerminationDetector(speaker.member.agent.model)
-        agent = replace(speaker.member.agent, model=self._model, strategy="tools")
-        self._may_fall_back = speaker.member.agent.strategy is None
-        self._session = replace(speaker, member=replace(speaker.member, agent=agent))
+        self._model = TerminationDetector(session.member.agent.model)
+        settings = session.member.agent.settings
+        self._may_fall_back = settings.strategy is None
+        self._session = session.with_agent(
+            model=self._model, settings=settings.model_copy(update={"strategy": "tools"})
+        )
         self._tasks: list[DelegatedTask] = []
         tools = [DelegateTool(w.name, w.member.description, self._tasks) for w in workers]
         self._conversation = self._session.start()
         self._conversation.add(
             self._session.build_question(role_instruction=role_instruction, extra_tools=tools)
         )
-        self._is_waiting = False  # it spoke last, and must be spoken to
+        self._is_waiting = False  # the last message is the manager's, so a user message must follow
 
     async def __aenter__(self) -> Self:
         return self
@@ -165,23 +307,32 @@ class ManagerSession:
         self._is_waiting = answer is not None
         report = self._session.record_report(answer) if answer else None
         gave_up = answer is not None and answer.status in ("rejected", "limit")
-        events = context.trajectory.since(first, context.member)
-        job = self._tasks[0] if self._tasks else None
-        return ManagerTurn(model.text, events, report, job, model.finished or gave_up)
+        return ManagerTurn(
+            text=model.text,
+            events=context.trajectory.since(first, context.member),
+            report=report,
+            task=self._tasks[0] if self._tasks else None,
+            finished=model.finished or gave_up,
+        )
 
 
 @dataclass
 class SharedTranscript:
+    """The group chat of a centralized team: all messages so far, and the count of turns."""
+
     team_run: TeamRun
     manager: MemberSession
     max_turns: int
+    _: KW_ONLY
     turns: int = 0
     entries: list[str] = field(default_factory=list)
+    """The messages as members read them, each under its sender's name."""
     _replies: list[tuple[str, str]] = field(default_factory=list)
+    """Each reply's sender and text, in which to look for an answer if the manager gives none."""
 
     @property
     def limit_reached(self) -> str | None:
-        """The limit that makes the next turn the last."""
+        """A description of the turn or budget limit that makes the next turn the last, if any."""
         if self.turns + 1 >= self.max_turns:
             return f"the limit of {pluralize(self.max_turns, 'turn')}"
         return self.team_run.context.budget.limit_reached
@@ -193,7 +344,7 @@ class SharedTranscript:
             self.entries.append(with_sender_heading(self.manager.name, whole))
 
     async def delegate(self, worker: MemberSession, instructions: str) -> str:
-        """Have `worker` act on the whole transcript. Returns what the manager is to read."""
+        """Run a worker on the whole transcript, and return its report for the manager."""
         self.manager.context.record(HandedOff((worker.name,), instructions, "instructions"))
         self.entries.append(
             with_sender_heading(f"{self.manager.name} to {worker.name}", instructions)
@@ -205,62 +356,67 @@ class SharedTranscript:
         self.team_run.record_missing_report(report)
         self._replies.append((worker.name, report.text))
         text, replies = worker.hand_off(report, [self.manager.name]), 1
-        if self.team_run.communication.name == "freeform":  # its steps enter too, and count
+        if isinstance(self.team_run.communication, FreeformFormat):
+            # The worker's tool calls enter the transcript, and each model call counts as a turn.
             text = "\n".join((*_tool_call_lines(report.answer.events), text))
-            replies = max(1, getattr(report.answer.usage.get("solver"), "calls", 0))
+            replies = max(1, report.answer.usage.get(SOLVER_ROLE, ModelUsage()).calls)
         self.turns += replies
         self.entries.append(with_sender_heading(worker.name, text))
         return self.entries[-1]
 
     async def take_turn(
-        self, speaker: MemberSession, role_instruction: str, extra_messages: Sequence[str] = ()
+        self, session: MemberSession, role_instruction: str, extra_messages: Sequence[str] = ()
     ) -> tuple[MemberReport, bool]:
-        """One message from `speaker`, and whether it said TERMINATE."""
-        member = speaker.member
-        model = TerminationDetector(member.agent.model)
-        heard = replace(speaker, member=replace(member, agent=replace(member.agent, model=model)))
-        answers = speaker is self.manager or member.answers
-        report = await heard.take_turn(
+        """Let one member post to the group chat. Return its report and whether it terminated."""
+        model = TerminationDetector(session.member.agent.model)
+        answers = session is self.manager or session.member.answers
+        report = await session.with_agent(model=model).take_turn(
             [*self.entries, *extra_messages], role_instruction=role_instruction, answers=answers
         )
-        speaker.turns += 1
+        session.turns += 1
         self.turns += 1
-        self._replies.append((speaker.name, report.text))
-        self.entries.append(with_sender_heading(speaker.name, report.text))
+        self._replies.append((session.name, report.text))
+        self.entries.append(with_sender_heading(session.name, report.text))
         return report, model.finished
 
     def hand_off(self, sender: MemberSession, report: MemberReport, to: MemberSession) -> None:
-        """Put the latest message into the team's form of report."""
+        """Record the latest message as a hand-off, and rewrite it in the team's message format."""
         self.entries[-1] = with_sender_heading(sender.name, sender.hand_off(report, [to.name]))
 
     def lacks_answer(self, last: MemberReport | None) -> bool:
-        """Whether the manager must be asked for it. A typed answer is always its own to give."""
-        form = self.team_run.question.format
+        """Return whether the manager terminated without an answer, and must be asked for one.
+
+        A worker's answer may stand in for the manager's, unless the answer is typed JSON.
+        """
+        answer_format = self.team_run.question.format
         base = last.answer if last else Answer("no_answer")
-        is_made = artefact_is_answer(self.team_run.question)
-        if form is None or is_made or base.status != "no_answer":
+        has_artefact = artefact_is_answer(self.team_run.question)
+        if answer_format is None or has_artefact or base.status != "no_answer":
             return False
-        return isinstance(form, JsonFormat) or not any(
+        return isinstance(answer_format, JsonFormat) or not any(
             self._extract_answer(t, base) for _, t in self._replies
         )
 
     async def conclude(self, last: MemberReport | None, limit: str | None) -> Answer:
-        """The last message's answer, or else the latest that there is. `cap` ended the work."""
-        context, form = self.team_run.context, self.team_run.question.format
+        """Return the team's answer: that of the last message, or else the latest in the chat.
+
+        `limit` describes the limit that ended the work, if one did.
+        """
+        context, answer_format = self.team_run.context, self.team_run.question.format
         if limit:
             context.degrade("limit", f"The manager had not finished at {limit}")
-        is_meant = last and (form or not limit or extract_tagged_answer(last.text))
-        if last and is_meant and not abstention_reason(last.answer, form):
+        is_final = last and (answer_format or not limit or extract_tagged_answer(last.text))
+        if last and is_final and not abstention_reason(last.answer, answer_format):
             return last.answer
         if last and last.answer.status == "rejected" and len(self._replies) == 1:
             return last.answer
         workspace = self.manager.workspace
         base = last.answer if last else Answer("no_answer", member=self.manager.context.member)
         base = replace(base, artefact=await workspace.artefact() if workspace else None)
-        said = list(self._replies)
+        candidates = list(self._replies)
         if base.artefact and artefact_is_answer(self.team_run.question):
-            said.append((self.manager.name, base.artefact))
-        for name, text in reversed(said):
+            candidates.append((self.manager.name, base.artefact))
+        for name, text in reversed(candidates):
             if answer := self._extract_answer(text, replace(base, member=(*context.member, name))):
                 if name != self.manager.name:
                     context.degrade("worker_answer", f"The manager gave no answer; used {name}'s")
@@ -272,17 +428,15 @@ class SharedTranscript:
 
     def _extract_answer(self, text: str, base: Answer) -> Answer | None:
         answered = replace(base, status="answered", error=None)
-        if (form := self.team_run.question.format) is None:
+        if (answer_format := self.team_run.question.format) is None:
             return (
                 replace(answered, text=tagged) if (tagged := extract_tagged_answer(text)) else None
             )
-        text = self.team_run.communication.answer_part(
-            getattr(form, "prediction", extract_prediction)(text)
-        )
+        text = self.team_run.communication.answer_part(extract_prediction(text, answer_format))
         if not text:
             return None
         try:
-            value = form.extract(text)
+            value = answer_format.extract(text)
         except FormatError:
             return None
         return None if value is None else replace(answered, text=text, value=value)
@@ -293,6 +447,7 @@ def worker_prompt(worker: MemberSession) -> str:
 
 
 def _tool_call_lines(events: Sequence[TrajectoryEvent]) -> list[str]:
+    """Describe each tool call and its result for the transcript, except for delegations."""
     calls = {e.id: e.body.call for e in events if isinstance(e.body, ToolCalled)}
     return [
         f"Called {call.name} {call.raw}, which gave: {event.body.text}"
@@ -300,129 +455,3 @@ def _tool_call_lines(events: Sequence[TrajectoryEvent]) -> list[str]:
         if isinstance(event.body, ToolReturned) and event.parent in calls
         if not (call := calls[event.parent]).name.startswith(DELEGATE_TOOL_PREFIX)
     ]
-
-
-@dataclass(frozen=True)
-class CentralizedTopology:
-    """The next speaker is whom the `manager` delegates to, or whom a further `model` call picks.
-    With `everyone`, each worker reports once and the manager then decides.
-    """
-
-    name: ClassVar[str] = "centralized"
-    shares_messages: ClassVar[bool] = True
-    required_members: ClassVar[int] = 1
-
-    max_turns: int = 18
-    next_speaker: Literal["manager", "model", "everyone"] = "manager"
-
-    def edges(self, names: Sequence[str]) -> Edges:
-        return tuple((names[0], worker) for worker in names[1:])
-
-    async def run(self, meeting: TeamRun) -> Answer:
-        seated = await meeting.shared_sessions()
-        manager, *workers = (replace(speaker, must_answer=False) for speaker in seated)
-        minutes = SharedTranscript(meeting, manager, self.max_turns)
-        if not workers:
-            alone = "You have no workers. Answer by yourself."
-            return (await seated[0].take_turn(role_instruction=alone)).answer
-        if self.next_speaker == "model":
-            return await _run_with_speaker_selection(minutes, manager, workers)
-        if self.next_speaker == "manager":
-            # Of a video it gets frames, and leaves the code to its workers.
-            strategy = manager.member.agent.strategy_for(manager.profile)
-            why = f"the manager's {strategy} strategy makes no tool calls"
-            try:
-                if strategy == "tools":
-                    return await _run_with_delegation(minutes, manager, workers)
-            except ToolsRefusedError:
-                why = "the server refuses the manager's tool calls"
-            meeting.context.note("no_delegation", f"Every worker reports once, because {why}")
-        return await _run_all_workers(meeting, replace(manager, must_answer=True), workers)
-
-
-async def _run_with_delegation(
-    minutes: SharedTranscript, speaker: MemberSession, workers: list[MemberSession]
-) -> Answer:
-    by_name = {worker.name: worker for worker in workers}
-    async with ManagerSession(speaker, workers, _manager_prompt("delegating", workers)) as manager:
-        while True:
-            cap = minutes.limit_reached
-            turn = await manager.take_turn(last=cap is not None)
-            minutes.add_manager_turn(turn.text, turn.events)
-            if turn.finished and not cap and minutes.lacks_answer(turn.report):
-                turn = await manager.take_turn(last=True)
-                minutes.add_manager_turn(turn.text, turn.events)
-            if turn.finished or cap:
-                return await minutes.conclude(turn.report, None if turn.finished else cap)
-            if turn.task:
-                manager.add_message(
-                    await minutes.delegate(by_name[turn.task.worker], turn.task.instructions)
-                )
-
-
-async def _run_with_speaker_selection(
-    minutes: SharedTranscript, manager: MemberSession, workers: list[MemberSession]
-) -> Answer:
-    situation, last = _manager_prompt("chairing", workers), -1
-    while True:
-        cap = minutes.limit_reached
-        report, finished = await minutes.take_turn(
-            manager, situation, [LAST_TURN_PROMPT] if cap else []
-        )
-        if finished and not cap and minutes.lacks_answer(report):
-            report, _ = await minutes.take_turn(manager, situation, [LAST_TURN_PROMPT])
-        if finished or cap or report.answer.status == "rejected":
-            return await minutes.conclude(report, None if finished else cap)
-        if minutes.limit_reached:
-            continue
-        chosen = await _select_speaker(minutes, manager, workers)
-        if chosen is None:
-            chosen = workers[last := (last + 1) % len(workers)]
-            manager.context.note("next_speaker", f"No one was named, so {chosen.name} is next")
-        if chosen is not manager:
-            minutes.hand_off(manager, report, chosen)
-            report, finished = await minutes.take_turn(chosen, worker_prompt(chosen))
-            minutes.hand_off(chosen, report, manager)
-            if finished:
-                return await minutes.conclude(report, None)
-
-
-async def _select_speaker(
-    minutes: SharedTranscript, manager: MemberSession, workers: list[MemberSession]
-) -> MemberSession | None:
-    everyone = {speaker.name.casefold(): speaker for speaker in (manager, *workers)}
-    names = "\n".join(f"{s.name}: {s.member.description}" for s in everyone.values())
-    messages = (
-        ChatMessage("system", (load_prompt(__package__, "next_speaker").format(names=names),)),
-        ChatMessage(
-            "user",
-            (manager.question.text, *map(TruncatableText, minutes.entries)),
-            purpose="question",
-        ),
-    )
-    request = ModelRequest(messages, role="next_speaker", seed=manager.context.seed)
-    reply = await manager.member.agent.model.complete(request, manager.context)
-    words = re.findall(r"[\w-]+", reply.text.casefold())
-    named = [everyone[word] for word in words if word in everyone]
-    return min(named, key=lambda speaker: speaker is manager, default=None)  # "The manager wants…"
-
-
-async def _run_all_workers(
-    meeting: TeamRun, manager: MemberSession, workers: list[MemberSession]
-) -> Answer:
-    reports = await gather_or_cancel(
-        worker.take_turn(role_instruction=worker_prompt(worker), answers=worker.member.answers)
-        for worker in workers
-    )
-    notes = []
-    for worker, report in zip(workers, reports, strict=True):
-        meeting.record_missing_report(report)
-        notes.append(with_sender_heading(worker.name, worker.hand_off(report, [manager.name])))
-    return (
-        await manager.take_turn(notes, role_instruction=load_prompt(__package__, "reading"))
-    ).answer
-
-
-def _manager_prompt(how: str, workers: Sequence[MemberSession]) -> str:
-    leading = load_prompt(__package__, how).format(workers=", ".join(w.name for w in workers))
-    return f"{leading} {load_prompt(__package__, 'terminate')}"

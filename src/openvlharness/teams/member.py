@@ -7,11 +7,12 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from openvlharness.agents.agent import Agent
 from openvlharness.agents.conversation import Conversation
 from openvlharness.agents.output import JsonFormat, extract_tag, extract_tagged_answer
-from openvlharness.agents.strategy import SOLVER_ROLE
+from openvlharness.agents.strategy import REPAIR_ROLE, SOLVER_ROLE, Strategy
 from openvlharness.agents.types import (
     Answer,
     ConversationTurn,
@@ -44,26 +45,32 @@ from openvlharness.trajectory.events import (
     events_of_type,
 )
 
+SEEDS_PER_TURN = 1000  # a conversation counts up from its seed, once for each request
+MAX_DRAFT_ATTEMPTS = 2
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class MemberSpec:
-    """Its role's prompt is the agent's prompt followed by `duty`.
-
-    A `stock` duty is left out for tiny models, which answer worse for every sentence that they are
-    told. `task_tools` picks from the question's own tools, and None is all of them. `task` words
-    its request around `{question}`. `greedy` says that its model is set to temperature 0.
-    """
+    """The definition of one team member: its agent, its role and the role's prompt."""
 
     name: str
     role: str
     agent: Agent
     role_prompt: str = ""
+    """Text that is appended to the agent's system prompt."""
     is_builtin_prompt: bool = False
+    """Whether `role_prompt` is a default. Tiny models are not sent a default, since every extra
+    sentence makes their answers worse."""
     task_template: str = "{question}"
+    """The member's user message, with a placeholder for the question."""
     task_tools: tuple[str, ...] | None = None
+    """The names of the question's own tools that the member may use; None for all."""
     answers: bool = False
+    """Whether the member, as a worker, is asked for an answer and not only for findings."""
     description: str = ""
+    """What the member does, for a manager that chooses among workers."""
     greedy: bool = False
+    """Whether the member's model decodes at temperature 0."""
 
     def with_prompt(self, prompt: str) -> MemberSpec:
         return replace(
@@ -71,31 +78,31 @@ class MemberSpec:
         )
 
     async def role_prompt_for(self, context: Context) -> str:
-        return (
-            ""
-            if self.is_builtin_prompt and (await self.agent.model.profile(context)).brief
-            else self.role_prompt
-        )
+        if self.is_builtin_prompt and (await self.agent.model.profile(context)).brief:
+            return ""
+        return self.role_prompt
 
     async def prompt(self, context: Context) -> str:
-        """Raises `ConfigError` if its model cannot follow its strategy."""
-        duty = await self.role_prompt_for(context)
+        """Return the member's editable prompt: the agent's system prompt and the role's.
+
+        Raises `ConfigError` if the member's model cannot follow its strategy.
+        """
+        role_prompt = await self.role_prompt_for(context)
         await self.agent.model.profile(context)  # here, so that a download shows its progress
-        own = (await self.agent.layout(replace(context, trajectory=Trajectory()))).prompts[
-            SOLVER_ROLE
-        ]
-        return "\n\n".join(filter(None, (own, duty)))
+        layout = await self.agent.layout(replace(context, trajectory=Trajectory()))
+        return "\n\n".join(filter(None, (layout.prompts[SOLVER_ROLE], role_prompt)))
 
 
 @dataclass(frozen=True)
 class SharedWorkspace:
-    """Both a toolkit and its workspace: opening and closing it do nothing.
+    """A member's view of a task workspace that the team has already opened.
 
-    It has those of the workspace's tools that are `named` (None: all), and the `extra` ones.
+    It serves as both toolkit and workspace, so opening and closing it do nothing.
     """
 
     workspace: TaskWorkspace | None
     tool_names: Collection[str] | None = None
+    """The workspace's tools that the member may use; None for all."""
     extra_tools: Sequence[Tool] = ()
     is_answer: bool = False
 
@@ -105,44 +112,37 @@ class SharedWorkspace:
 
     @property
     def tools(self) -> Sequence[Tool]:
-        there = self.workspace.tools if self.workspace else ()
+        available = self.workspace.tools if self.workspace else ()
         return [
-            *(t for t in there if self.tool_names is None or t.name in self.tool_names),
+            *(t for t in available if self.tool_names is None or t.name in self.tool_names),
             *self.extra_tools,
         ]
 
     @property
     def finished(self) -> bool:
-        return getattr(self.workspace, "finished", False)
+        return self.workspace is not None and self.workspace.finished
 
     async def artefact(self) -> str | None:
         return await self.workspace.artefact() if self.workspace else None
 
 
-SEEDS_PER_TURN = 1000  # a conversation counts up from its seed, once for each request
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MemberReport:
-    """`text` is all that the member said, and `event` the id of the record of that.
-
-    It has `delivered` if it answered, or said anything where no answer was due.
-    """
+    """The outcome of one turn by a team member."""
 
     member: str
     text: str
+    """The member's whole reply, of which `answer` is a part."""
     answer: Answer
     event_id: int
+    """The id of the `MemberReported` event."""
     delivered: bool
+    """Whether the member answered, or replied at all where no answer was required."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class MemberSession:
-    """`instruction` asks for the team's form of report.
-
-    A manager and its workers are not `bound` to answer in each reply. To repair such a reply would
-    be to ask for a guess, made without what the others have found.
-    """
+    """One team member at work on one question: builds its requests and records its reports."""
 
     member: MemberSpec
     question: Question
@@ -152,22 +152,30 @@ class MemberSession:
     workspace: TaskWorkspace | None
     communication: MessageFormat
     instruction: str
+    """The system text that asks for the team's message format."""
     turns: int = 0
     must_answer: bool = True
+    """Whether a reply without a valid answer is retried. False for a manager and its workers,
+    where a retry would ask for a guess, made without the other members' findings."""
 
     @property
     def name(self) -> str:
         return self.member.name
 
     @property
-    def strategy(self) -> str:
+    def strategy(self) -> type[Strategy]:
         video = any(isinstance(part, Video) for part in self.question.parts)
         return self.member.agent.strategy_for(self.profile, video=video)
+
+    def with_agent(self, **changes: Any) -> MemberSession:
+        """Return a copy of the session in which the given fields of the agent are replaced."""
+        agent = replace(self.member.agent, **changes)
+        return replace(self, member=replace(self.member, agent=agent))
 
     async def take_turn(
         self, messages: Sequence[str] = (), *, role_instruction: str = "", answers: bool = True
     ) -> MemberReport:
-        """One turn, in a conversation of its own."""
+        """Run one turn of the member in a new conversation, and record its report."""
         async with self.start() as conversation:
             conversation.add(
                 self.build_question(messages, role_instruction=role_instruction, answers=answers)
@@ -176,10 +184,11 @@ class MemberSession:
 
     def start(self) -> Conversation:
         seed = (self.context.seed or 0) + SEEDS_PER_TURN * self.turns
-        conversation = self.member.agent.start(replace(self.context, seed=seed))
-        conversation.repairs = self.must_answer
-        conversation.answer_part = self.communication.answer_part
-        return conversation
+        return self.member.agent.start(
+            replace(self.context, seed=seed),
+            repair=self.must_answer,
+            answer_part=self.communication.answer_part,
+        )
 
     def build_question(
         self,
@@ -189,32 +198,39 @@ class MemberSession:
         answers: bool = True,
         extra_tools: Sequence[Tool] = (),
     ) -> Question:
-        """The question as this member gets it. `notes` are what others have said."""
+        """Build the team's question as this member gets it.
+
+        Args:
+            messages: What other members have said.
+            role_instruction: System text about the member's place in the team.
+            answers: Whether the member is asked for an answer, or only for findings.
+            extra_tools: Tools to add for this member, such as a manager's delegation tools.
+        """
         question, workspace = self.question, self.workspace
-        if self.strategy != "tools" and question.as_text:
+        if not self.strategy.calls_tools and question.as_text:
             question, workspace = question.as_text, None
         before, _, after = (
             part.strip() for part in self.member.task_template.partition("{question}")
         )
-        said = tuple(map(TruncatableText, messages))
-        parts: tuple[QuestionPart, ...] = (before, *question.parts, after, *said)
+        others = tuple(map(TruncatableText, messages))
+        parts: tuple[QuestionPart, ...] = (before, *question.parts, after, *others)
         earlier = question.earlier
-        if self.strategy == "guided":  # it picks tools by the last turn, so that is left as it is
-            parts, told = question.parts, tuple(filter(None, (before, after, *said)))
-            earlier += (ConversationTurn("user", told),) if told else ()
+        if self.strategy.routes_question:  # routing reads the last turn, so it is left unchanged
+            parts, preamble = question.parts, tuple(filter(None, (before, after, *others)))
+            earlier += (ConversationTurn("user", preamble),) if preamble else ()
         is_answer = answers and artefact_is_answer(question)
-        lent = SharedWorkspace(workspace, self.member.task_tools, extra_tools, is_answer)
+        toolkit = SharedWorkspace(workspace, self.member.task_tools, extra_tools, is_answer)
         return replace(
             question,
             parts=tuple(part for part in parts if part != ""),
             earlier=earlier,
             system=self._system_prompt(question, role_instruction, answers),
             format=question.format if answers else None,
-            toolkit=lent if workspace or extra_tools else None,
+            toolkit=toolkit if workspace or extra_tools else None,
         )
 
     def record_report(self, answer: Answer) -> MemberReport:
-        """Record the end of a turn. An unreachable server ends the whole team's work."""
+        """Record a member's finished turn as a report. An unreachable server stops the team."""
         if answer.status == "unavailable":
             raise UnavailableError(answer.error or "the model could not be reached")
         text = _full_reply_text(answer)
@@ -222,14 +238,25 @@ class MemberSession:
             answer = replace(answer, text=self.communication.without_report(answer.text))
         problems = self.communication.parse(text).problems
         reported = MemberReported(
-            self.member.role, text, answer.status, answer.text, self.turns, problems, answer.error
+            self.member.role,
+            text,
+            answer.status,
+            answer.text,
+            self.turns,
+            problems=problems,
+            error=answer.error,
         )
         self.turns += 1
-        delivered = answer.status == "answered" or bool(text and not self.must_answer)
-        return MemberReport(self.name, text, answer, self.context.record(reported).id, delivered)
+        return MemberReport(
+            member=self.name,
+            text=text,
+            answer=answer,
+            event_id=self.context.record(reported).id,
+            delivered=answer.status == "answered" or bool(text and not self.must_answer),
+        )
 
     def hand_off(self, report: MemberReport, to: Sequence[str], attached: str = "") -> str:
-        """Record `report` as passed on, and return what its readers get."""
+        """Record that a report is passed to other members, and return the text that they read."""
         text = report.text or f"(No report: {report.answer.error}.)"
         status = "completed" if report.delivered else "blocked"
         text = self.communication.render(f"{text}\n\n{attached}".strip(), status)
@@ -238,47 +265,44 @@ class MemberSession:
         self.context.record(HandedOff(tuple(to), text, "report", report.event_id, problems))
         return text
 
-    def _system_prompt(self, question: Question, situation: str, answers: bool) -> str:
-        """What follows the editable prompt, so that no edit can remove it."""
-        told = [situation, load_prompt(__package__, "contract" if answers else "findings")]
-        if answers and (question.format is None or isinstance(question.format, JsonFormat)):
-            told[-1] += " " + load_prompt(__package__, "tag")
-        if self.profile.brief or self.strategy == "code":  # code has its own way to answer
-            told = [] if self.profile.brief else [situation]
-        return "\n\n".join(
-            filter(None, (self.role_prompt, question.system, *told, self.instruction))
-        )
+    def _system_prompt(self, question: Question, role_instruction: str, answers: bool) -> str:
+        """Build the system text that follows the editable prompt, where no optimizer can edit it."""
+        sections = [self.role_prompt, question.system]
+        if not self.profile.brief:
+            sections.append(role_instruction)
+            if not self.strategy.submits_answer:
+                sections.append(load_prompt(__package__, "contract" if answers else "findings"))
+                if answers and (question.format is None or isinstance(question.format, JsonFormat)):
+                    sections[-1] += " " + load_prompt(__package__, "tag")
+        return "\n\n".join(filter(None, (*sections, self.instruction)))
 
 
 def _full_reply_text(answer: Answer) -> str:
-    """The last reply, with its reasoning and report, and the answer if that is not in it."""
+    """Return a member's last reply in full, with the answer appended if the reply lacks it."""
     text = strip_reasoning(answer.exchange.reply.text) if answer.exchange else ""
     if answer.status in ("limit", "rejected"):
         return ""
     replies = events_of_type(answer.events, ModelReplied)
-    if len(replies) > 1 and replies[-1].role == "repair":  # which holds the answer alone
+    if len(replies) > 1 and replies[-1].role == REPAIR_ROLE:  # that reply has only the answer
         text = f"{strip_reasoning(replies[-2].text)}\n\n{text}"
     if answer.text in text or (answer.value is not None and text):
         return text
     return f"{text}\n\n<answer>{answer.text}</answer>" if text else answer.text
 
 
-MAX_DRAFT_ATTEMPTS = 2
-
-
 async def draft_prompts(
     model: ChatModel, task: str, topology: str, general_prompts: Mapping[str, str], context: Context
 ) -> dict[str, str]:
-    """A prompt for each role of `general`, which says what the role does on any task."""
+    """Have a model rewrite each role's general prompt for one particular task."""
 
     async def draft(role: str) -> str:
-        brief = (
+        request = (
             f"The task:\n{task}\n\nThe team is {topology}: {', '.join(general_prompts)}\n\n"
             f"The role: {role}\n\nIts general prompt:\n{general_prompts[role] or 'Solve the task.'}"
         )
         messages = (
             ChatMessage("system", (load_prompt(__package__, "draft"),)),
-            ChatMessage("user", (brief,), purpose="question"),
+            ChatMessage("user", (request,), purpose="question"),
         )
         for attempt in range(MAX_DRAFT_ATTEMPTS):
             reply = await model.complete(

@@ -7,7 +7,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, permutations
-from typing import ClassVar, Literal
+from typing import Literal
 
 from openvlharness.agents.conversation import Conversation
 from openvlharness.agents.types import Answer, artefact_is_answer
@@ -16,68 +16,65 @@ from openvlharness.base.files import load_prompt
 from openvlharness.base.text import pluralize
 from openvlharness.models.types import TruncatableText
 from openvlharness.teams.member import MemberReport, MemberSession
-from openvlharness.teams.team import Edges, TeamRun, with_sender_heading
+from openvlharness.teams.team import Edges, TeamRun, TeamTopology, with_sender_heading
 from openvlharness.teams.vote import VoteOn, majority_vote
 
 
-class SingleTopology:
-    name: ClassVar[str] = "single"
-    shares_messages: ClassVar[bool] = False
-    required_members: ClassVar[int] = 1
+class SingleTopology(TeamTopology):
+    """The baseline topology: one member answers alone."""
 
-    def edges(self, names: Sequence[str]) -> Edges:
-        return ()
+    name = "single"
+    shares_messages = False
+    required_members = 1
 
-    async def run(self, meeting: TeamRun) -> Answer:
-        [solver] = await meeting.shared_sessions()
+    async def run(self, team_run: TeamRun) -> Answer:
+        [solver] = await team_run.shared_sessions()
         return (await solver.take_turn()).answer
 
 
 @dataclass(frozen=True)
-class IndependentTopology:
-    name: ClassVar[str] = "independent"
-    shares_messages: ClassVar[bool] = False
-    required_members: ClassVar[int] = 0
+class IndependentTopology(TeamTopology):
+    """Self-consistency: the members answer independently, and a majority vote decides."""
+
+    name = "independent"
+    shares_messages = False
+    votes = True
 
     vote_on: VoteOn = "answer"
 
-    def edges(self, names: Sequence[str]) -> Edges:
-        return ()
-
-    async def run(self, meeting: TeamRun) -> Answer:
+    async def run(self, team_run: TeamRun) -> Answer:
         reports = await gather_or_cancel(
-            replica.take_turn() for replica in await meeting.isolated_sessions()
+            replica.take_turn() for replica in await team_run.isolated_sessions()
         )
-        return majority_vote(reports, meeting, self.vote_on)
+        return majority_vote(reports, team_run, self.vote_on)
 
 
-class SequentialTopology:
-    name: ClassVar[str] = "sequential"
-    shares_messages: ClassVar[bool] = True
-    required_members: ClassVar[int] = 0
+class SequentialTopology(TeamTopology):
+    """A pipeline: each member reads the reports of all earlier ones, and the last one answers."""
+
+    name = "sequential"
 
     def edges(self, names: Sequence[str]) -> Edges:
         return tuple(pairwise(names))
 
-    async def run(self, meeting: TeamRun) -> Answer:
-        stages = await meeting.shared_sessions()
+    async def run(self, team_run: TeamRun) -> Answer:
+        stages = await team_run.shared_sessions()
         names = [stage.name for stage in stages]
-        notes: list[str] = []
+        messages: list[str] = []
         for index, stage in enumerate(stages[:-1]):
-            if cap := meeting.context.budget.limit_reached:
+            if limit := team_run.context.budget.limit_reached:
                 skipped = ", ".join(names[index:-1])
-                meeting.context.degrade("limit", f"Reached {cap}; skipped {skipped}")
+                team_run.context.degrade("limit", f"Reached {limit}; skipped {skipped}")
                 break
             report = await stage.take_turn(
-                notes, role_instruction=_stage_prompt(index, names), answers=False
+                messages, role_instruction=_stage_prompt(index, names), answers=False
             )
-            meeting.record_missing_report(report)
-            notes.append(
+            team_run.record_missing_report(report)
+            messages.append(
                 with_sender_heading(stage.name, stage.hand_off(report, names[index + 1 :]))
             )
-        return (
-            await stages[-1].take_turn(notes, role_instruction=_stage_prompt(len(names) - 1, names))
-        ).answer
+        last_stage = _stage_prompt(len(names) - 1, names)
+        return (await stages[-1].take_turn(messages, role_instruction=last_stage)).answer
 
 
 def _stage_prompt(index: int, names: Sequence[str]) -> str:
@@ -87,53 +84,54 @@ def _stage_prompt(index: int, names: Sequence[str]) -> str:
 
 
 @dataclass(frozen=True)
-class DecentralizedTopology:
-    """`rounds` counts the first, in which each is alone. With a `fresh` history, every turn is a
-    new conversation that is told its own last answer.
-    """
+class DecentralizedTopology(TeamTopology):
+    """Multi-agent debate: peers answer, revise after reading each other's answers, then vote."""
 
-    name: ClassVar[str] = "decentralized"
-    shares_messages: ClassVar[bool] = True
-    required_members: ClassVar[int] = 0
+    name = "decentralized"
+    votes = True
 
     rounds: int = 2
+    """The number of rounds, including the first, in which each peer works alone."""
     history: Literal["kept", "fresh"] = "kept"
+    """With `fresh`, every turn is a new conversation that is given the peer's last answer."""
     vote_on: VoteOn = "answer"
 
     def edges(self, names: Sequence[str]) -> Edges:
         return tuple(permutations(names, 2))
 
-    async def run(self, meeting: TeamRun) -> Answer:
+    async def run(self, team_run: TeamRun) -> Answer:
         peers = [
-            await self._start_peer(speaker, meeting)
-            for speaker in await meeting.isolated_sessions()
+            await self._start_peer(session, team_run)
+            for session in await team_run.isolated_sessions()
         ]
         reports = await gather_or_cancel(peer.first_round() for peer in peers)
         for done in range(1, self.rounds if len(peers) > 1 else 1):
-            if cap := meeting.context.budget.limit_reached:
+            if limit := team_run.context.budget.limit_reached:
                 after = pluralize(done, "round")
-                meeting.context.degrade("limit", f"Reached {cap}; voted after {after}")
+                team_run.context.degrade("limit", f"Reached {limit}; voted after {after}")
                 break
-            said = {}
+            by_member = {}
             for peer, report in zip(peers, reports, strict=True):
                 others = [other.session.name for other in peers if other is not peer]
-                said[report.member] = peer.session.hand_off(
-                    report, others, _artifact_attachment(report, meeting)
+                by_member[report.member] = peer.session.hand_off(
+                    report, others, _artifact_attachment(report, team_run)
                 )
-            reports = await gather_or_cancel(peer.revise(said) for peer in peers)
-        return majority_vote(reports, meeting, self.vote_on)
+            reports = await gather_or_cancel(peer.revise(by_member) for peer in peers)
+        return majority_vote(reports, team_run, self.vote_on)
 
-    async def _start_peer(self, speaker: MemberSession, meeting: TeamRun) -> _DebatePeer:
-        # The other strategies remember only bare answers, so they are told what they said.
-        if self.history == "fresh" or speaker.strategy in ("guided", "direct"):
-            return _DebatePeer(speaker, None)
-        return _DebatePeer(speaker, await meeting.exit_stack.enter_async_context(speaker.start()))
+    async def _start_peer(self, session: MemberSession, team_run: TeamRun) -> _DebatePeer:
+        if self.history == "fresh" or not session.strategy.keeps_history:
+            return _DebatePeer(session, None)
+        return _DebatePeer(session, await team_run.exit_stack.enter_async_context(session.start()))
 
 
 @dataclass(frozen=True)
 class _DebatePeer:
+    """One member of a debate, across its rounds."""
+
     session: MemberSession
     conversation: Conversation | None
+    """None if every round starts a new conversation."""
 
     async def first_round(self) -> MemberReport:
         if self.conversation is None:
@@ -141,24 +139,26 @@ class _DebatePeer:
         self.conversation.add(self.session.build_question())
         return self.session.record_report(await self.conversation.run())
 
-    async def revise(self, said: Mapping[str, str]) -> MemberReport:
-        speaker = self.session
-        notes = [
-            with_sender_heading(name, text) for name, text in said.items() if name != speaker.name
+    async def revise(self, by_member: Mapping[str, str]) -> MemberReport:
+        session = self.session
+        messages = [
+            with_sender_heading(name, text)
+            for name, text in by_member.items()
+            if name != session.name
         ]
-        order = "" if speaker.profile.brief else "\n" + load_prompt(__package__, "revise")
+        instruction = "" if session.profile.brief else "\n" + load_prompt(__package__, "revise")
         if self.conversation is None:
-            own = f"\n## Your own last answer\n{said[speaker.name]}"
-            return await speaker.take_turn([own, *notes, order])
-        request = speaker.build_question()  # its history has the images already
-        heard = "the same as before. The others answered it as follows."
-        parts = (heard, *map(TruncatableText, notes), order, f"\n{request.text}")
+            previous = f"\n## Your own last answer\n{by_member[session.name]}"
+            return await session.take_turn([previous, *messages, instruction])
+        request = session.build_question()  # its history has the images already
+        preamble = "the same as before. The others answered it as follows."
+        parts = (preamble, *map(TruncatableText, messages), instruction, f"\n{request.text}")
         self.conversation.add(replace(request, parts=parts, earlier=()))
-        return speaker.record_report(await self.conversation.run())
+        return session.record_report(await self.conversation.run())
 
 
-def _artifact_attachment(report: MemberReport, meeting: TeamRun) -> str:
-    """Peers cannot see each other's workspaces, so a patch goes with the report."""
+def _artifact_attachment(report: MemberReport, team_run: TeamRun) -> str:
+    """Return a peer's artefact as text for its report, since peers have separate workspaces."""
     artefact = report.answer.artefact or ""
-    is_answer = artefact_is_answer(meeting.question)
+    is_answer = artefact_is_answer(team_run.question)
     return f"What it submits:\n{artefact}" if is_answer and artefact not in report.text else ""

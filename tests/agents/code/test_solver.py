@@ -70,7 +70,7 @@ async def test_stills_and_tiny_models_do_not_get_code_unasked(provider, coder):
 
 
 async def test_where_code_cannot_be_confined_it_needs_the_flag(provider, coder, monkeypatch):
-    monkeypatch.setattr("openvlharness.bootstrap.solver.confinement_problem", lambda: "not Linux")
+    monkeypatch.setattr("openvlharness.bootstrap.code.confinement_problem", lambda: "not Linux")
     agent = coder(provider("<answer>x</answer>"), options=DEFAULT)
     answer = await agent.solve(Question((CLIP, "What?")))
     assert (strategy_of(answer), "not Linux" in answer.degradations[0].text) == ("tools", True)

@@ -204,6 +204,8 @@ class CodeStrategy(Strategy):
     """The kernel, with its variables, lasts until `close`. Each question has budgets of its own."""
 
     name = "code"
+    keeps_history = True
+    submits_answer = True
 
     def __init__(
         self,
