@@ -1,10 +1,10 @@
-"""What the calls of one question share. It is passed to solvers, models, tools and backends."""
+"""The per-question context that is passed to solvers, models, tools and backends."""
 
 from __future__ import annotations
 
 import hashlib
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 from openvlharness.media.geometry import BoxFormat
 from openvlharness.media.image import Image
@@ -21,10 +21,14 @@ from openvlharness.trajectory.events import (
 
 @dataclass(frozen=True)
 class SamplingOptions:
-    """Decoding options. None leaves an option to the layer below, and at last to the server."""
+    """Sampling parameters of a model request. `a | b` overrides `a` with those set in `b`.
+
+    A parameter that is None falls back to the model's settings, and then to the server's default.
+    """
 
     max_tokens: int | None = None
     temperature: float | None = None
+    _: KW_ONLY
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
@@ -43,10 +47,10 @@ class SamplingOptions:
 
 
 class QuestionBudget:
-    """Optional caps on one question. Work stops early enough to leave room for a final answer."""
+    """Optional token and time limits for one question, with a reserve for the final answer."""
 
     RESERVE_FRACTION = 0.2
-    GRACE_SECONDS = 60.0  # a late answer is better than none, up to a point
+    GRACE_SECONDS = 60.0  # the final answer may arrive this long after the time limit
 
     def __init__(self, max_tokens: int | None = None, max_seconds: float | None = None) -> None:
         self.max_tokens = max_tokens
@@ -68,14 +72,14 @@ class QuestionBudget:
 
     @property
     def seconds_to_deadline(self) -> float | None:
-        """The time left until even the final answer is no longer waited for."""
+        """The seconds until the hard deadline, at which even the final answer is abandoned."""
         if self.max_seconds is None:
             return None
         return self._started + self.max_seconds + self.GRACE_SECONDS - time.monotonic()
 
     @property
     def tool_seconds_left(self) -> float | None:
-        """The time left for gathering evidence."""
+        """The seconds left for tool calls, after reserving time for the final answer."""
         if self.max_seconds is None:
             return None
         reserve = max(self.max_seconds * self.RESERVE_FRACTION, self._largest_call.seconds)
@@ -83,9 +87,9 @@ class QuestionBudget:
 
     @property
     def limit_reached(self) -> str | None:
-        """The cap that leaves no room for both another step and the final answer."""
+        """A description of the limit that rules out another step, or None if there is room."""
         if self.max_tokens is not None:
-            # Each request repeats the history, so the next two cost at least what the largest did.
+            # Each request repeats the history, so the next two each cost at least the largest.
             needed = 2 * self._largest_call.tokens + self.max_tokens * self.RESERVE_FRACTION / 2
             if self.tokens + needed > self.max_tokens:
                 return f"the cap of {self.max_tokens:,} tokens"
@@ -96,19 +100,27 @@ class QuestionBudget:
 
 @dataclass(frozen=True)
 class Context:
-    """`member` is the path within a team, and `parent` the event that new ones go under."""
+    """The state of the question being answered, which tools and backends receive with each call."""
 
     memory: WorkingMemory = field(default_factory=WorkingMemory)
+    """The question's images and tool results. `memory.image(handle)` returns an `Image`."""
     trajectory: Trajectory = field(default_factory=Trajectory)
+    """The question's event log."""
     budget: QuestionBudget = field(default_factory=QuestionBudget)
+    """The question's token and time limits."""
     seed: int | None = None
+    """The random seed for model calls, if one was set."""
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    """Sampling parameters that override the model's own for this question."""
     box_format: BoxFormat = BoxFormat.XYXY
+    """The coordinate order in which the model reads and writes boxes."""
     member: tuple[str, ...] = ()
+    """The path of names of the team member at work. Empty outside a team."""
     parent: int | None = None
+    """The id of the event under which new events are recorded."""
 
     def child(self, name: str, *, own_memory: bool = False) -> Context:
-        """A member's context: its own path and seed, the same budget and trajectory."""
+        """Derive a team member's context, with its own seed but the same budget and trajectory."""
         digest = hashlib.sha256(f"{self.seed}/{name}".encode()).digest()
         return replace(
             self,
@@ -118,25 +130,36 @@ class Context:
         )
 
     def record(self, body: EventBody) -> TrajectoryEvent:
+        """Append an event to the trajectory, under this context's member and parent."""
         return self.trajectory.add(body, self.parent, self.member)
 
     def begin_event(self, body: EventBody) -> Context:
-        """Record `body`, and return the context of what happens under it."""
+        """Record an event, and return a context whose events are nested under it."""
         return replace(self, parent=self.record(body).id)
 
     def note(self, kind: str, text: str) -> None:
+        """Record an informational note, such as a retry, in the trajectory."""
         self.record(NoteRecorded(kind, text))
 
     def degrade(self, kind: str, text: str) -> None:
-        """Record that something fell short of what was asked for. It shows on the answer."""
+        """Record a problem that may make the answer worse. It appears in `Answer.degradations`."""
         self.record(NoteRecorded(kind, text, degraded=True))
 
     def record_image(self, image: Image, handle: str, source: str) -> None:
-        """Put an image in the record, after any ancestors that are needed to place it."""
+        """Add an image to the trajectory, after any ancestors that are not in it yet."""
         if image.parent is not None and image.parent.id not in self.trajectory.images:
             self.record_image(image.parent, "", source)
         self.trajectory.images[image.id] = image
         parent = image.parent.id if image.parent else None
         self.record(
-            ImageAdded(image.id, handle, source, image.name, *image.size, image.origin, parent)
+            ImageAdded(
+                image=image.id,
+                handle=handle,
+                source=source,
+                name=image.name,
+                width=image.width,
+                height=image.height,
+                origin=image.origin,
+                parent=parent,
+            )
         )

@@ -1,5 +1,6 @@
-"""A question's working memory: images, tool results and URLs under short handles, and their
-descriptions for the model.
+"""A question's working memory: the images, tool results and URLs that the model refers to.
+
+Each has a short handle, such as `input_image_1`. This module also describes them for prompts.
 """
 
 from __future__ import annotations
@@ -27,10 +28,108 @@ USER_INPUT = "user_input"
 SOLE_INPUT_ALIASES = ("image", "image.jpg", "image.jpeg", "image.png")
 MAX_LISTED_INPUTS = 24
 
+ToolValue = Detections | Transcript | DepthMap | CameraPoses | Mapping[str, Any]
+
+MAX_SLUG_LENGTH = 30
+# Names that are predefined in model-written scripts.
+RESERVED_NAMES = frozenset(
+    {"np", "numpy", "math", "json", "re", "plt", "PIL", "show", "open_image"}
+)
+
+MASKS_KEY = "pred_masks"
+BOXES_DESCRIPTION = "(N, 4) array of [x1, y1, x2, y2] in the pixels of"
+DEPTH_DESCRIPTIONS = {
+    "meters": "(H, W) array of metres, indexed [y, x]; 0 is unknown",
+    "relative": "(H, W) array indexed [y, x]; larger is farther, but ratios mean nothing",
+}
+CAMERA_DESCRIPTIONS = {
+    "cameras": "a dict per registered image, relative to the reference: image_id, image_index, "
+    "camera_center_delta [x, y, z], forward_direction, yaw_deg (+ right), pitch_deg (+ down)",
+    "units": "of positions: 'meters', or 'unknown', when only directions and ratios hold",
+}
+
+# Parentheses count as part of a URL only in pairs, as in Wikipedia's titles.
+URL_PATTERN = re.compile(
+    r"""(https?://(?:[^\s<>"'`()\[\]]|\([^\s<>()]*\))+(?<![.,;:!?]))( <img>)?"""
+)
+IMAGE_URL_PATTERN = re.compile(r"\.(jpe?g|png|webp|gif|bmp|svg|tiff?|ico)($|[?#])", re.IGNORECASE)
+IMAGE_PLACEHOLDER_PATTERN = re.compile(r"<image ([0-9a-f]+)>")
+HANDLE_PATTERN = re.compile(r"(webpage_url|tool_generated_image|input_image)_\d+")
+
+MAX_CATALOG_IMAGES = 40
+MAX_PREVIEW_ARRAY_SIZE = 16
+
+
+@dataclass(frozen=True)
+class MemorySettings:
+    """Which kinds of item the working memory stores, and when the model is told its contents.
+
+    Images are always stored. Tool results and URLs are stored only if `values` and `urls` are on.
+    """
+
+    values: bool = True
+    urls: bool = True
+    listed_pages: int | None = 20
+    emit_policy: Literal["always", "on_change"] = "always"
+
+
+class WorkingMemory:
+    """The images, tool results and URLs of one question, each under a handle for the model."""
+
+    def __init__(
+        self, settings: MemorySettings | None = None, cache: PixelCache | None = None
+    ) -> None:
+        self.settings = settings or MemorySettings()
+        self.images = ImageMemory(cache or PixelCache())
+        self.values = ValueMemory()
+        self.urls = UrlMemory(self.images, self.settings.listed_pages)
+        self.shared_results: dict[str, object] | None = None
+        """The cache of tool results that a team's members share. None outside a team."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.images.describe() or len(self.values) or self.urls.describe())
+
+    def empty_copy(self) -> WorkingMemory:
+        memory = WorkingMemory(self.settings, self.images.cache)
+        memory.shared_results = self.shared_results
+        return memory
+
+    def image(self, reference: str | None = None) -> Image:
+        """Return the image with a given handle, without any overlay that a tool drew on it.
+
+        Args:
+            reference: A handle such as `input_image_1`. None means the only image.
+        """
+        entry = self.images.entry(reference)
+        if entry.image is None:
+            raise ToolError(f"{entry.handle} has not been downloaded", "unresolved_image_reference")
+        return entry.image.without_overlays
+
+    def environment_update(self, previous: str | None) -> str | None:
+        """Build the "Environment Update" message that lists the memory's contents for the model.
+
+        Returns None if the policy is `on_change` and the text equals `previous`.
+        """
+        sections = ["Environment Update (the state of your workspace, not a new question)"]
+        if images := self.images.describe():
+            sections.append("\n".join(["Images. Use exactly these ids, and no others:", *images]))
+        else:
+            sections.append("There are no images. Tools that take only text still work.")
+        if bindings := [
+            f"- {binding.name}: dict (keys: {', '.join(value_fields(binding.value, self.images))})"
+            for binding in self.values
+        ]:
+            sections.append("\n".join(["Stored results, which code can compute on:", *bindings]))
+        if pages := self.urls.describe():
+            sections.append("\n".join(["Web pages:", *pages]))
+        text = "\n\n".join(sections)
+        return None if self.settings.emit_policy == "on_change" and text == previous else text
+
 
 @dataclass
 class ImageEntry:
-    """An entry with a `url` and no `image` is downloaded when it is first used."""
+    """An image in the working memory. If it has only a `url`, it is downloaded on first use."""
 
     handle: str
     source: str
@@ -39,23 +138,25 @@ class ImageEntry:
 
 
 class ImageMemory:
+    """The input and tool-generated images of a question, looked up by handle or file name."""
+
     def __init__(self, cache: PixelCache) -> None:
         self.cache = cache
         self.inputs: list[ImageEntry] = []
         self.generated: list[ImageEntry] = []
-        self._by_name: dict[str, ImageEntry | None] = {}  # None: the alias fits several images
+        self._by_name: dict[str, ImageEntry | None] = {}  # None marks an ambiguous alias
         self._by_content: dict[str, ImageEntry] = {}  # by image id, or by URL
 
     def __iter__(self) -> Iterator[ImageEntry]:
         return iter([*self.inputs, *self.generated])
 
     def add_inputs(self, images: Sequence[Image]) -> list[str]:
-        """The handles of a message's images. One that an earlier message had keeps its own."""
+        """Add a message's images and return their handles, reusing those of earlier messages."""
         earlier = {entry.image: entry.handle for entry in reversed(self.inputs)}
         return [earlier.get(image) or self.add_input(image) for image in images]
 
     def add_input(self, image: Image) -> str:
-        """Inputs are numbered by position, so that "the third image" is always input_image_3."""
+        """Add an input image. Handles go by position, so "the third image" is `input_image_3`."""
         number = len(self.inputs) + 1
         entry = ImageEntry(f"input_image_{number}", USER_INPUT, image)
         self.inputs.append(entry)
@@ -78,7 +179,7 @@ class ImageMemory:
         return entry.handle if entry else None
 
     def entry(self, reference: str | None) -> ImageEntry:
-        """The entry that a handle or alias names. With none, the only input image."""
+        """Look up an image by handle or alias, defaulting to the only image. Raises `ToolError`."""
         name = (reference or "").strip(" []<>\"'`").casefold()
         if entry := self._by_name.get(name):
             return entry
@@ -94,9 +195,9 @@ class ImageMemory:
         raise self._unresolved_error(problem)
 
     async def resolve(self, reference: str | None) -> ImageEntry:
-        """Like `entry`, but with its image loaded, and a URL or data URL is taken in as well.
+        """Look up and load the image that a model named by handle, URL or data URL.
 
-        A model chose the reference, so it never names a local file or a private address.
+        The reference is untrusted, so it cannot name a local file or a private address.
         """
         try:
             if reference and reference.casefold() not in self._by_name:
@@ -115,7 +216,7 @@ class ImageMemory:
             raise self._unresolved_error(str(error)) from None
 
     def describe(self) -> list[str]:
-        """A line for each image. The middle of a long document is one line."""
+        """List the images for a prompt, one per line, abbreviating a long run of inputs."""
         lines = [f"- {entry.handle}: {entry.source}" for entry in self.inputs]
         if len(lines) > MAX_LISTED_INPUTS:
             first, last = self.inputs[MAX_LISTED_INPUTS - 2], self.inputs[-2]
@@ -130,27 +231,18 @@ class ImageMemory:
         return self._by_content[content]
 
     def _unresolved_error(self, problem: str) -> ToolError:
-        listed = ", ".join(line[2:].partition(":")[0] for line in self.describe())
+        handles = ", ".join(line[2:].partition(":")[0] for line in self.describe())
         return ToolError(
             f"{problem}. "
-            + (f"Available image ids: {listed}." if listed else "There are no images."),
+            + (f"Available image ids: {handles}." if handles else "There are no images."),
             "unresolved_image_reference",
             available_image_ids=[entry.handle for entry in self],
         )
 
 
-ToolValue = Detections | Transcript | DepthMap | CameraPoses | Mapping[str, Any]
-
-MAX_SLUG_LENGTH = 30
-# What a script has besides its bindings.
-RESERVED_NAMES = frozenset(
-    {"np", "numpy", "math", "json", "re", "plt", "PIL", "show", "open_image"}
-)
-
-
 @dataclass
 class ValueBinding:
-    """A value with the call that made it."""
+    """A tool result stored under a variable name, with the tool and arguments that produced it."""
 
     name: str
     value: ToolValue
@@ -159,16 +251,18 @@ class ValueBinding:
 
 
 def slugify(query: str) -> str:
-    """The query as the tail of a Python name. Letters of any script are kept."""
-    # Python reads names in NFKC, so a name in any other form could not be typed.
+    """Turn a query into a short suffix for a Python identifier, keeping letters of any script."""
+    # Python normalizes identifiers to NFKC, so a name in any other form could not be used.
     folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", query).lower())
-    kept = "".join(c if f"a{c}".isidentifier() else "_" for c in folded)
-    tail = re.sub(r"_+", "_", kept).strip("_")
-    tail = f"q_{tail}" if tail[:1].isdigit() else tail
-    return tail[:MAX_SLUG_LENGTH].rstrip("_") or "result"
+    sanitized = "".join(c if f"a{c}".isidentifier() else "_" for c in folded)
+    slug = re.sub(r"_+", "_", sanitized).strip("_")
+    slug = f"q_{slug}" if slug[:1].isdigit() else slug
+    return slug[:MAX_SLUG_LENGTH].rstrip("_") or "result"
 
 
 class ValueMemory:
+    """The tool results of a question, stored as variables that model-written code can read."""
+
     def __init__(self) -> None:
         self._bindings: dict[str, ValueBinding] = {}
 
@@ -178,9 +272,13 @@ class ValueMemory:
     def __len__(self) -> int:
         return len(self._bindings)
 
-    def add(self, wanted: str, value: ToolValue, tool: str, arguments: Json) -> str:
-        """Store `value` under `wanted`, numbered if that would shadow anything."""
-        stem = unicodedata.normalize("NFKC", wanted) if wanted.isidentifier() else slugify(wanted)
+    def add(self, preferred_name: str, value: ToolValue, tool: str, arguments: Json) -> str:
+        """Store a tool result and return its variable name, with a number added if it is taken."""
+        stem = (
+            unicodedata.normalize("NFKC", preferred_name)
+            if preferred_name.isidentifier()
+            else slugify(preferred_name)
+        )
         stem = stem if stem.isidentifier() else f"q_{stem}"
         name, number = stem, 1
         while self._is_taken(name):
@@ -194,21 +292,70 @@ class ValueMemory:
         return in_python or name in RESERVED_NAMES or name in self._bindings
 
 
-MASKS_KEY = "pred_masks"
-BOXES_DESCRIPTION = "(N, 4) array of [x1, y1, x2, y2] in the pixels of"
-DEPTH_DESCRIPTIONS = {
-    "meters": "(H, W) array of metres, indexed [y, x]; 0 is unknown",
-    "relative": "(H, W) array indexed [y, x]; larger is farther, but ratios mean nothing",
-}
-CAMERA_DESCRIPTIONS = {
-    "cameras": "a dict per registered image, relative to the reference: image_id, image_index, "
-    "camera_center_delta [x, y, z], forward_direction, yaw_deg (+ right), pitch_deg (+ down)",
-    "units": "of positions: 'meters', or 'unknown', when only directions and ratios hold",
-}
+def image_placeholder(image: Image) -> str:
+    """Return a marker for an image in a tool's text, which is later replaced by its handle."""
+    return f"<image {image.id}>"
+
+
+@dataclass(frozen=True)
+class UrlEntry:
+    handle: str
+    url: str
+    source: str
+
+
+class UrlMemory:
+    """The web pages seen during a question. Short handles replace their URLs in prompts."""
+
+    def __init__(self, images: ImageMemory, max_listed: int | None) -> None:
+        self._images = images
+        self._max_listed = max_listed
+        self._pages: dict[str, UrlEntry] = {}
+
+    def __len__(self) -> int:
+        return len(self._pages)
+
+    def replace_with_handles(self, text: str, source: str) -> str:
+        """Replace each URL and image placeholder in a tool's text with a short handle."""
+
+        def handle(match: re.Match[str]) -> str:
+            url = match[1]
+            if match[2] or IMAGE_URL_PATTERN.search(url):
+                return f"[{self._images.add_url(url)}]"
+            entry = UrlEntry(f"webpage_url_{len(self._pages) + 1}", url, source)
+            return f"[{self._pages.setdefault(url, entry).handle}]"
+
+        known = {entry.image.id: f"[{entry.handle}]" for entry in self._images if entry.image}
+        return IMAGE_PLACEHOLDER_PATTERN.sub(
+            lambda match: known.get(match[1], match[0]), URL_PATTERN.sub(handle, text)
+        )
+
+    def resolve(self, reference: str) -> str:
+        """Return the URL for a handle. Text that does not look like a handle is returned as is."""
+        name = reference.strip(" []<>\"'`").casefold()
+        if not HANDLE_PATTERN.fullmatch(name):
+            return reference
+        # The URL of a page about an image may end in .jpg, and then has an image handle.
+        urls = {entry.handle: entry.url for entry in self._images}
+        urls |= {page.handle: page.url for page in self._pages.values()}
+        if url := urls.get(name):
+            return url
+        raise ToolError(
+            f"there is no web page '{one_line(name, 80)}'. "
+            "Give a handle from a search result, or a whole address.",
+            "invalid_tool_arguments",
+        )
+
+    def describe(self) -> list[str]:
+        """List the most recent pages for a prompt. The handles of older pages still resolve."""
+        pages = list(self._pages.values())[-(self._max_listed or 0) :]
+        return [f"- {page.handle}: {page.source} ({url_host(page.url)})" for page in pages]
 
 
 @dataclass(frozen=True)
 class ValueField:
+    """One key of a stored tool result: its value, and a description for the model."""
+
     value: Any
     description: str = ""
 
@@ -216,7 +363,10 @@ class ValueField:
 def value_fields(
     value: ToolValue, images: ImageMemory, *, masks: bool = False
 ) -> dict[str, ValueField]:
-    """Masks are large, so they are unpacked only on request."""
+    """Convert a tool result to the dictionary fields that model-written code sees.
+
+    Masks are large, so they are decoded only if `masks` is true.
+    """
     match value:
         case Detections():
             unpacked = None
@@ -299,190 +449,66 @@ def _original_image_fields(
     }
 
 
-# Parentheses count as part of an address only in pairs, as in Wikipedia's titles.
-URL_PATTERN = re.compile(
-    r"""(https?://(?:[^\s<>"'`()\[\]]|\([^\s<>()]*\))+(?<![.,;:!?]))( <img>)?"""
-)
-IMAGE_URL_PATTERN = re.compile(r"\.(jpe?g|png|webp|gif|bmp|svg|tiff?|ico)($|[?#])", re.IGNORECASE)
-IMAGE_PLACEHOLDER_PATTERN = re.compile(r"<image ([0-9a-f]+)>")
-HANDLE_PATTERN = re.compile(r"(webpage_url|tool_generated_image|input_image)_\d+")
-
-
-def image_placeholder(image: Image) -> str:
-    """What stands for an attached image in a tool's text, until `shorten` knows its handle."""
-    return f"<image {image.id}>"
-
-
-@dataclass(frozen=True)
-class UrlEntry:
-    handle: str
-    url: str
-    source: str
-
-
-class UrlMemory:
-    def __init__(self, images: ImageMemory, max_listed: int | None) -> None:
-        self._images = images
-        self._max_listed = max_listed
-        self._pages: dict[str, UrlEntry] = {}
-
-    def __len__(self) -> int:
-        return len(self._pages)
-
-    def replace_with_handles(self, text: str, source: str) -> str:
-        """`text` with each address replaced by a handle. Pictures are fetched on first use."""
-
-        def handle(match: re.Match[str]) -> str:
-            url = match[1]
-            if match[2] or IMAGE_URL_PATTERN.search(url):
-                return f"[{self._images.add_url(url)}]"
-            entry = UrlEntry(f"webpage_url_{len(self._pages) + 1}", url, source)
-            return f"[{self._pages.setdefault(url, entry).handle}]"
-
-        known = {entry.image.id: f"[{entry.handle}]" for entry in self._images if entry.image}
-        return IMAGE_PLACEHOLDER_PATTERN.sub(
-            lambda match: known.get(match[1], match[0]), URL_PATTERN.sub(handle, text)
-        )
-
-    def resolve(self, reference: str) -> str:
-        """The address behind a handle. What is not meant as one is returned as it is."""
-        name = reference.strip(" []<>\"'`").casefold()
-        if not HANDLE_PATTERN.fullmatch(name):
-            return reference
-        # A page about a picture may end in .jpg, and then has a picture's handle.
-        addresses = {entry.handle: entry.url for entry in self._images}
-        addresses |= {page.handle: page.url for page in self._pages.values()}
-        if url := addresses.get(name):
-            return url
-        raise ToolError(
-            f"there is no web page '{one_line(name, 80)}'. "
-            "Give a handle from a search result, or a whole address.",
-            "invalid_tool_arguments",
-        )
-
-    def describe(self) -> list[str]:
-        """The latest pages. Older ones still resolve."""
-        pages = list(self._pages.values())[-(self._max_listed or 0) :]
-        return [f"- {page.handle}: {page.source} ({url_host(page.url)})" for page in pages]
-
-
-@dataclass(frozen=True)
-class MemorySettings:
-    """Images are always kept. With `values` or `urls` off, nothing is added to that module."""
-
-    values: bool = True
-    urls: bool = True
-    listed_pages: int | None = 20
-    emit_policy: Literal["always", "on_change"] = "always"
-
-
-class WorkingMemory:
-    """`results` is a team's tool cache, which its members' memories share. Alone, there is none."""
-
-    def __init__(
-        self, settings: MemorySettings | None = None, cache: PixelCache | None = None
-    ) -> None:
-        self.settings = settings or MemorySettings()
-        self.images = ImageMemory(cache or PixelCache())
-        self.values = ValueMemory()
-        self.urls = UrlMemory(self.images, self.settings.listed_pages)
-        self.shared_results: dict[str, object] | None = None
-
-    @property
-    def is_empty(self) -> bool:
-        return not (self.images.describe() or len(self.values) or self.urls.describe())
-
-    def empty_copy(self) -> WorkingMemory:
-        memory = WorkingMemory(self.settings, self.images.cache)
-        memory.shared_results = self.shared_results
-        return memory
-
-    def image(self, reference: str | None = None) -> Image:
-        """The image that a handle names, for a tool to work on: without our own drawings."""
-        entry = self.images.entry(reference)
-        if entry.image is None:
-            raise ToolError(f"{entry.handle} has not been downloaded", "unresolved_image_reference")
-        return entry.image.without_overlays
-
-    def environment_update(self, previous: str | None) -> str | None:
-        """The Environment Update to send after `previous`, if the emit policy calls for one."""
-        sections = ["Environment Update (the state of your workspace, not a new question)"]
-        if images := self.images.describe():
-            sections.append("\n".join(["Images. Use exactly these ids, and no others:", *images]))
-        else:
-            sections.append("There are no images. Tools that take only text still work.")
-        if bindings := [
-            f"- {binding.name}: dict (keys: {', '.join(value_fields(binding.value, self.images))})"
-            for binding in self.values
-        ]:
-            sections.append("\n".join(["Stored results, which code can compute on:", *bindings]))
-        if pages := self.urls.describe():
-            sections.append("\n".join(["Web pages:", *pages]))
-        text = "\n\n".join(sections)
-        return None if self.settings.emit_policy == "on_change" and text == previous else text
-
-
-MAX_CATALOG_IMAGES = 40
-MAX_PREVIEW_ARRAY_SIZE = 16
-
-
 def describe_memory(memory: WorkingMemory, *, can_mask: bool) -> str:
-    """`can_mask` says that masks will be made for any script that reads them."""
+    """Describe the available images and variables for the model that writes a script.
+
+    `can_mask` means that masks will be computed on demand if the script reads them.
+    """
     lines = ["Images, for open_image():"]
     for entry in list(memory.images)[-MAX_CATALOG_IMAGES:]:
         size = f", {entry.image.width} wide by {entry.image.height} high" if entry.image else ""
         lines.append(f"  {entry.handle!r}  # {entry.source}{size}")
     lines.append("\nVariables:" if len(memory.values) else "\nThere are no variables.")
     for binding in memory.values:
-        asked = {key: value for key, value in binding.arguments.items() if key != "image_id"}
+        arguments = {key: value for key, value in binding.arguments.items() if key != "image_id"}
         lines.append(
-            f"{binding.name} = {{  # from {binding.tool} {one_line(str(asked or ''), 200)}"
+            f"{binding.name} = {{  # from {binding.tool} {one_line(str(arguments or ''), 200)}"
         )
         for key, field in value_fields(binding.value, memory.images).items():
             has_masks = key == MASKS_KEY and (can_mask or getattr(binding.value, "masks", None))
-            lines.append(
-                f"    {key!r}: {'...' if has_masks else _preview_field(field)},{_field_comment(field)}"
-            )
+            preview = "..." if has_masks else _preview_field(field)
+            comment = f"  # {field.description}" if field.description else ""
+            lines.append(f"    {key!r}: {preview},{comment}")
         lines.append("}")
     return "\n".join(lines)
 
 
 def binding_descriptors(memory: WorkingMemory) -> dict[str, Json]:
-    """The variables as OpenVLHarness's `binding_descriptors`, which its router's coder reads."""
-    described = {}
+    """Describe the stored variables in OpenVLHarness's `binding_descriptors` wire format."""
+    descriptors = {}
     for binding in memory.values:
-        listed = {}
+        fields = {}
         for key, field in value_fields(binding.value, memory.images).items():
             masks = getattr(binding.value, "masks", None) if key == MASKS_KEY else None
             shape = getattr(field.value, "shape", None)
-            listed[key] = {
+            fields[key] = {
                 "dtype": "ndarray" if masks else f"{type(field.value).__name__}{shape or ''}",
                 "description": field.description,
                 "shape_hint": "" if shape is None else str(shape),
                 "preview": "..." if masks else one_line(_preview_field(field), 120),
             }
-        asked = {
+        arguments = {
             k: v for k, v in binding.arguments.items() if k != "image_id" and len(str(v)) <= 200
         }
-        described[binding.name] = {
+        descriptors[binding.name] = {
             "key": binding.name,
             "source_tool": binding.tool,
-            "source_args": asked,
-            "fields": listed,
+            "source_args": arguments,
+            "fields": fields,
         }
-    return described
+    return descriptors
 
 
-def describe_descriptors(described: dict[str, Json]) -> str:
-    """The catalogue of a caller who sent `binding_descriptors`, and runs the script themselves."""
+def describe_descriptors(descriptors: dict[str, Json]) -> str:
+    """Describe a router client's `binding_descriptors` for the model that writes its script."""
     lines = ["This script has no images, so open_image() and show() do not exist."]
-    lines.append("\nVariables:" if described else "\nThere are no variables.")
-    for name, binding in described.items():
+    lines.append("\nVariables:" if descriptors else "\nThere are no variables.")
+    for name, binding in descriptors.items():
         source = f"{binding.get('source_tool', '')} {binding.get('source_args') or ''}"
         lines.append(f"{name} = {{  # from {one_line(source, 250)}")
         for key, field in (binding.get("fields") or {}).items():
-            about = (field.get(part) for part in ("dtype", "shape_hint", "description"))
-            comment = one_line("; ".join(str(part) for part in about if part))
+            details = (field.get(part) for part in ("dtype", "shape_hint", "description"))
+            comment = one_line("; ".join(str(part) for part in details if part))
             lines.append(f"    {key!r}: {one_line(str(field.get('preview', '...')))},  # {comment}")
         lines.append("}")
     return "\n".join(lines)
@@ -495,7 +521,3 @@ def _preview_field(field: ValueField) -> str:
     if value.size <= MAX_PREVIEW_ARRAY_SIZE or value.dtype.kind not in "fiu":
         return f"array({one_line(np.array2string(value, precision=2, separator=', '), 160)})"
     return f"<array {value.shape} from {np.nanmin(value):.4g} to {np.nanmax(value):.4g}>"
-
-
-def _field_comment(field: ValueField) -> str:
-    return f"  # {field.description}" if field.description else ""

@@ -1,4 +1,4 @@
-"""What outlives a question: the event loop, connections, weights, pixels and the sandbox."""
+"""The resources shared across questions: event loop, connections, weights, caches and sandbox."""
 
 from __future__ import annotations
 
@@ -21,14 +21,17 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 SHUTDOWN_TIMEOUT_SECONDS = 5.0
-CANCEL_GRACE_SECONDS = 1.0  # for cancelled work, while the tasks that it relies on still run
+CANCEL_GRACE_SECONDS = 1.0  # for cancelled work to clean up before background tasks are stopped
 
 
 class Runtime:
-    """Each part starts when first needed. It closes by `close()`, by `with`, or at exit.
+    """The resources that agents share: an event loop, connections, model weights and the sandbox.
 
-    All work runs on a loop in a thread of its own, so that callers may block, have a loop of their
-    own as Jupyter does, or come from many threads.
+    Pass one runtime to several agents so that they load each model only once. Each resource starts
+    on first use. Release them with `close()` or a `with` block; otherwise that happens at exit.
+
+    All work runs on an event loop in a background thread, so callers may block, run their own loop
+    as Jupyter does, or call from many threads.
     """
 
     def __init__(self) -> None:
@@ -48,11 +51,12 @@ class Runtime:
         self.close()
 
     def close(self) -> None:
+        """Cancel running work, close all connections and sandboxes, and unload model weights."""
         self._close()
         self.weights.release()
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """Block until `work` ends. Ctrl-C cancels it."""
+        """Run a coroutine on the runtime's event loop and block for its result. Ctrl-C cancels."""
         if self._loop.is_current:
             work.close()
             raise OvlError("a blocking call from inside a tool would never return; await instead")
@@ -65,6 +69,7 @@ class Runtime:
             future.cancel()
 
     async def arun(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the runtime's event loop, and await it from any loop."""
         return await (
             work if self._loop.is_current else asyncio.wrap_future(self._loop.submit(work))
         )
@@ -81,23 +86,26 @@ class Runtime:
         return self.shared((Sandbox, unconfined), lambda: Sandbox(unconfined=unconfined))
 
     def shared(self, key: object, make: Callable[[], T]) -> T:
-        """One `make()` for all solvers on this runtime. It is closed with it, if it can be."""
+        """Return the resource for `key`, creating it once. It is closed with the runtime."""
         if key not in self._shared:
-            made = self._shared.setdefault(key, make())
-            if close := getattr(made, "close", None):
+            resource = self._shared.setdefault(key, make())
+            if close := getattr(resource, "close", None):
                 self._loop.closers.append(close)
         return self._shared[key]  # type: ignore[no-any-return]
 
 
 class _EventLoopThread:
-    """Apart from `Runtime`, so that the thread does not keep a forgotten runtime alive."""
+    """An asyncio event loop that runs in a daemon thread, started on first use.
+
+    It is separate from `Runtime` so that the thread does not keep an unused runtime alive.
+    """
 
     def __init__(self) -> None:
         self.closers: list[Callable[[], Awaitable[object]]] = []
         self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
         self._submitted: weakref.WeakSet[object] = weakref.WeakSet()
         self._stopped = False
-        self._pid = 0  # where the thread runs: a fork does not take it along
+        self._pid = 0  # the process that owns the thread, since threads do not survive a fork
         self._lock = threading.Lock()
 
     @property
@@ -143,7 +151,7 @@ class _EventLoopThread:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         for close in reversed(self.closers):
-            with suppress(Exception):  # one part's failure must not leave the others open
+            with suppress(Exception):  # one failure must not leave the other resources open
                 await close()
         asyncio.get_running_loop().stop()
 

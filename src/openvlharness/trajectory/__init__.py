@@ -1,1 +1,1 @@
-"""What happened during a question: its events, and their JSON and HTML views."""
+"""The trajectory: a question's event log, with its JSON format and HTML report."""

@@ -1,5 +1,7 @@
-"""The append-only event log of a question. The events are a stored format: a field may be added
-with a default, and anything else needs a new version and a migration.
+"""The trajectory, a question's append-only event log, and its event types.
+
+Events hold only JSON data, and refer to images by id. They are a stored format: a field may be
+added with a default, but any other change needs a new `TRAJECTORY_VERSION` and a migration.
 """
 
 from __future__ import annotations
@@ -16,12 +18,6 @@ from openvlharness.base.text import Json, parse_json, to_json
 from openvlharness.media.geometry import Box
 from openvlharness.media.image import Image, ImageOrigin
 
-# MERGED The kinds of event. They hold only JSON: geometry as data, and images by id.
-# MERGED
-# MERGED This is a stored format. A field may be added with a default; anything else needs a new `VERSION`
-# MERGED and a migration.
-
-
 TRAJECTORY_VERSION = 1
 
 AnswerStatus = Literal["answered", "limit", "no_answer", "rejected", "unavailable"]
@@ -29,32 +25,41 @@ AnswerStatus = Literal["answered", "limit", "no_answer", "rejected", "unavailabl
 
 @dataclass(frozen=True)
 class ModelUsage:
-    """Cached tokens are part of the input, and reasoning tokens part of the output."""
+    """Token counts and time of one or more model calls. Add two with `+`."""
 
     calls: int = 0
+    """The number of model calls."""
     input_tokens: int = 0
+    """Prompt tokens, including `cached_tokens`."""
     output_tokens: int = 0
+    """Generated tokens, including `reasoning_tokens`."""
     cached_tokens: int = 0
+    """Prompt tokens served from the provider's cache."""
     reasoning_tokens: int = 0
+    """Generated tokens spent on reasoning."""
     seconds: float = 0.0
+    """The total duration of the calls."""
 
     @property
     def tokens(self) -> int:
+        """The sum of input and output tokens."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: ModelUsage) -> ModelUsage:
-        return ModelUsage(**{name: mine + vars(other)[name] for name, mine in vars(self).items()})
+        return ModelUsage(**{name: value + vars(other)[name] for name, value in vars(self).items()})
 
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A tool call. `raw` is the arguments as written; `problem` says why they did not parse."""
+    """A model's request to call a tool."""
 
     id: str
     name: str
     arguments: Json
     raw: str = ""
+    """The arguments exactly as the model wrote them."""
     problem: str | None = None
+    """The parse error, if the arguments were malformed."""
     # The underscore keeps this field out of stored trajectories.
     _invalid_json: bool = field(default=False, repr=False, compare=False)
 
@@ -70,6 +75,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class ToolFailure:
+    """The error of a failed tool call: a machine-readable code, a message and extra data."""
+
     code: str
     message: str
     details: Json = field(default_factory=dict)
@@ -77,67 +84,78 @@ class ToolFailure:
 
 @dataclass(frozen=True)
 class DepthGrid:
-    """A depth map made small enough to record. `picture` is the id of its coloured map.
-
-    `samples` is base64 of little-endian 16-bit numbers, row by row. 0 is unknown, and 65,535 is
-    the depth `farthest`.
-    """
+    """A depth map downsampled to be small enough to store in the trajectory."""
 
     columns: int
     rows: int
     samples: str
+    """Base64 of little-endian uint16 values in row-major order. 0 means unknown."""
     farthest: float
+    """The depth that the sample value 65,535 stands for."""
     units: str
     picture: str
+    """The id of the colorized depth image."""
 
 
 @dataclass(frozen=True)
 class EvidenceLayer:
-    """Evidence to draw on `image`, in its pixels. `masks` are COCO run lengths at its size."""
+    """A tool's result as geometry, which a report draws over an image."""
 
     kind: Literal["objects", "guess", "text", "crop", "depth"]
     image: str
+    """The id of the image. Boxes and masks are in its pixels."""
     title: str
     boxes: tuple[Box, ...]
     labels: tuple[str, ...] = ()
     scores: tuple[float, ...] = ()
     masks: tuple[tuple[int, ...], ...] = ()
+    """The COCO run lengths of each box's mask."""
     depth: DepthGrid | None = None
 
 
 @dataclass(frozen=True)
 class QuestionAsked:
+    """Event: work on a question started."""
+
     text: str
     images: tuple[str, ...] = ()
+    """The ids of the question's images."""
     question_id: str | None = None
     type: Literal["asked"] = "asked"
 
 
 @dataclass(frozen=True)
 class ImageAdded:
-    """An image got a handle. A crop's `origin.region` is in the pixels of its `parent`."""
+    """Event: an input image or a tool's output image was added to the working memory."""
 
     image: str
+    """The image's id, which is its key in `Trajectory.images`."""
     handle: str
+    """The model's name for the image, such as `input_image_1`. Empty for an unseen ancestor."""
     source: str
+    """Where the image came from, such as `user_input` or a tool."""
     name: str
     width: int
     height: int
     origin: ImageOrigin = field(default_factory=ImageOrigin)
     parent: str | None = None
+    """The id of the image that this one is derived from. `origin.region` is in its pixels."""
     type: Literal["image_added"] = "image_added"
 
 
 @dataclass(frozen=True)
 class ModelCalled:
+    """Event: a request was sent to a model."""
+
     model: str
     role: str
+    """The purpose of the call, such as `solver`, `planner` or `coder`."""
     type: Literal["model_called"] = "model_called"
 
 
 @dataclass(frozen=True)
 class ModelReplied:
-    """The child of a `ModelCalled`. `reported` is the provider's usage object as it came."""
+    """Event: a model replied, or the call failed. Its parent is the `ModelCalled` event."""
 
     model: str
     role: str
@@ -146,39 +164,44 @@ class ModelReplied:
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     finish: str = "stop"
+    """The reason why generation stopped."""
     error: str | None = None
     reported: Json = field(default_factory=dict)
+    """The provider's usage object, unmodified."""
     type: Literal["model_replied"] = "model_replied"
 
 
 @dataclass(frozen=True)
 class ToolCalled:
+    """Event: a tool call started."""
+
     call: ToolCall
     type: Literal["tool_called"] = "tool_called"
 
 
 @dataclass(frozen=True)
 class ToolReturned:
-    """The child of a `ToolCalled`.
-
-    `text` is what the model reads and `summary` what a person does. `images` maps the new handles
-    to image ids, `values` names the new bindings, and `data` is the tool's result as JSON.
-    """
+    """Event: a tool call ended. Its parent is the `ToolCalled` event."""
 
     text: str
+    """The result as the model reads it."""
     seconds: float
     summary: str = ""
+    """A one-line result for people."""
     error: ToolFailure | None = None
     images: dict[str, str] = field(default_factory=dict)
+    """The id of each new image, by its handle."""
     values: tuple[str, ...] = ()
+    """The names of the new variables in the working memory."""
     layers: tuple[EvidenceLayer, ...] = ()
     data: Json = field(default_factory=dict)
+    """The result as JSON."""
     type: Literal["tool_returned"] = "tool_returned"
 
 
 @dataclass(frozen=True)
 class CodeExecuted:
-    """One run of model-written code, under the call that it belongs to."""
+    """Event: model-written code ran in the sandbox. Its parent is the tool call that ran it."""
 
     code: str
     output: str
@@ -189,17 +212,19 @@ class CodeExecuted:
 
 @dataclass(frozen=True)
 class NoteRecorded:
-    """Something that the harness did or noticed. If `degraded`, the answer may be the worse."""
+    """Event: the harness did or noticed something, such as a retry or a fallback."""
 
     kind: str
+    """A machine-readable category, such as `retry`."""
     text: str
     degraded: bool = False
+    """Whether this may have made the answer worse."""
     type: Literal["noted"] = "noted"
 
 
 @dataclass(frozen=True)
 class ProgressUpdated:
-    """Slow preparation: a download (with bytes done and in all) or the loading of weights."""
+    """Event: a download or the loading of weights made progress. `done` and `total` are bytes."""
 
     task: str
     done: int = 0
@@ -210,18 +235,24 @@ class ProgressUpdated:
 
 @dataclass(frozen=True)
 class QuestionAnswered:
+    """Event: work on a question ended, with or without an answer."""
+
     status: AnswerStatus
     text: str
     seconds: float
     strategy: str = ""
     value: Any = None
+    """The answer as JSON, if structured output was requested."""
     error: str | None = None
     termination: str | None = None
+    """Why the strategy stopped, as in `Answer.termination_reason`."""
     type: Literal["answered"] = "answered"
 
 
 @dataclass(frozen=True)
 class MemberInfo:
+    """The name, role and model of a team member."""
+
     name: str
     role: str
     model: str
@@ -229,53 +260,62 @@ class MemberInfo:
 
 @dataclass(frozen=True)
 class TeamFormed:
-    """The members that take part. Their events have its member path, and then their name."""
+    """Event: a team started. Each member's events have this event's `member` path plus a name."""
 
     topology: str
     communication: str
     members: tuple[MemberInfo, ...]
     off: tuple[str, ...] = ()
+    """The names of the members that are switched off."""
     type: Literal["team_formed"] = "team_formed"
 
 
 @dataclass(frozen=True)
 class MemberReported:
-    """All that a member said at the end of a turn, and `problems` with its form as a report."""
+    """Event: a team member finished a turn."""
 
     role: str
     text: str
+    """The member's whole reply."""
     status: AnswerStatus = "answered"
     answer: str = ""
     turn: int = 0
     problems: tuple[str, ...] = ()
+    """The ways in which the reply broke the team's report format."""
     error: str | None = None
     type: Literal["reported"] = "reported"
 
 
 @dataclass(frozen=True)
 class HandedOff:
-    """What a member passed to others, as they read it. `report` is the event that it renders."""
+    """Event: a team member sent a report or instructions to other members."""
 
     to: tuple[str, ...]
     text: str
+    """The message as the recipients read it."""
     kind: Literal["report", "instructions"] = "report"
     report: int | None = None
+    """The id of the `MemberReported` event that the message was made from."""
     problems: tuple[str, ...] = ()
     type: Literal["handed_off"] = "handed_off"
 
 
 @dataclass(frozen=True)
 class MemberBallot:
-    """Members with one `bucket` gave the same answer. One with none abstained, for a `reason`."""
+    """One team member's answer in a majority vote."""
 
     member: str
     answer: str
     bucket: int | None
+    """The group of equivalent answers that this one is in. None if the member abstained."""
     reason: str | None = None
+    """Why the member abstained."""
 
 
 @dataclass(frozen=True)
 class VoteTallied:
+    """Event: a team's answers were put to a majority vote."""
+
     ballots: tuple[MemberBallot, ...]
     winner: str | None
     tie: bool = False
@@ -302,13 +342,18 @@ EventBody = (
 
 @dataclass(frozen=True)
 class TrajectoryEvent:
-    """`member` is the path of the team member, and `time` is in seconds since the epoch."""
+    """One entry of a trajectory: an event body with its id, parent and timestamp."""
 
     id: int
+    """The position in the trajectory, from 0."""
     parent: int | None
+    """The id of the enclosing event, such as the tool call that made a model call."""
     member: tuple[str, ...]
+    """The path of names of the team member that it belongs to. Empty outside a team."""
     time: float
+    """Seconds since the Unix epoch."""
     body: EventBody
+    """What happened. `body.type` names the kind of event."""
 
 
 BodyT = TypeVar("BodyT", bound=EventBody)
@@ -316,13 +361,21 @@ EventListener = Callable[[TrajectoryEvent], object]
 
 
 class Trajectory:
-    """Events in order, and the images that they name by id. Safe to add to from any thread."""
+    """The append-only log of everything that happened while a question was answered.
+
+    Iterate over it for the events in order: model calls, tool calls, code, notes and the answer. It
+    is thread-safe.
+
+    Args:
+        events: The events to start with.
+    """
 
     def __init__(self, events: Iterable[TrajectoryEvent] = ()) -> None:
         self._events = list(events)
         self._listeners: list[EventListener] = []
         self._lock = threading.RLock()
         self.images: dict[str, Image] = {}
+        """The images that the events refer to, by id."""
 
     def __iter__(self) -> Iterator[TrajectoryEvent]:
         return iter(self.since(0))
@@ -333,33 +386,44 @@ class Trajectory:
     def add(
         self, body: EventBody, parent: int | None = None, member: tuple[str, ...] = ()
     ) -> TrajectoryEvent:
+        """Append an event, notify the listeners, and return the event."""
         with self._lock:
             event = TrajectoryEvent(len(self._events), parent, member, time.time(), body)
             self._events.append(event)
             for listener in self._listeners:
                 try:
                     listener(event)
-                except Exception:  # a broken display must not cost the answer
+                except Exception:  # a failing listener must not fail the question
                     logging.getLogger(__name__).exception("an event listener failed")
         return event
 
     def follow(self, listener: EventListener) -> None:
-        """Call `listener` with each event so far and each later one, on the thread that adds it."""
+        """Subscribe to the events, for example to show progress live.
+
+        Args:
+            listener: Called now with each existing event, and later with each new one, on the
+                thread that adds it.
+        """
         with self._lock:
             for event in self._events:
                 listener(event)
             self._listeners.append(listener)
 
     def since(self, first: int, member: tuple[str, ...] = ()) -> list[TrajectoryEvent]:
-        """The events from id `first` on, of `member` and the members under it."""
+        """Return the events from id `first` on that belong to `member` or its sub-members."""
         return [e for e in self._events[first:] if e.member[: len(member)] == member]
 
     def to_json(self) -> bytes:
+        """Serialize the events to versioned JSON. Image pixels are not included."""
         return to_json({"version": TRAJECTORY_VERSION, "events": list(self)})
 
     @classmethod
     def from_json(cls, data: bytes | str) -> Trajectory:
-        """The events that `to_json` wrote. The pixels of their images are not part of it."""
+        """Load a trajectory, without its image pixels, from JSON.
+
+        Args:
+            data: The output of `to_json`, from this release or an earlier one.
+        """
         from pydantic import TypeAdapter
 
         try:
@@ -384,6 +448,7 @@ def usage_by_role(events: Iterable[TrajectoryEvent]) -> dict[str, ModelUsage]:
 
 
 def find_degradations(events: Iterable[TrajectoryEvent]) -> list[NoteRecorded]:
+    """Return the notes that say that the answer may be worse than it should be."""
     return [note for note in events_of_type(events, NoteRecorded) if note.degraded]
 
 
@@ -392,7 +457,7 @@ def has_note(events: Iterable[TrajectoryEvent], kind: str) -> bool:
 
 
 def tool_results(events: Iterable[TrajectoryEvent]) -> Iterator[tuple[ToolCall, ToolReturned]]:
-    """Each call that has returned, in the order of returning."""
+    """Yield each finished tool call with its result, in order of completion."""
     calls: dict[int | None, ToolCall] = {}
     for event in events:
         if isinstance(event.body, ToolCalled):

@@ -1,6 +1,4 @@
-"""Self-contained HTML reports of a trajectory, and saving and restoring the images that they
-show.
-"""
+"""Self-contained HTML reports of a trajectory, and saving and restoring their images."""
 
 from __future__ import annotations
 
@@ -43,6 +41,48 @@ from openvlharness.trajectory.events import (
     events_of_type,
 )
 
+REPORT_SCRIPTS = ("dom", "format", "trajectory", "image", "viewer", "steps", "team", "turn")
+REPORT_STYLES = ("base", "image", "steps")
+
+MAX_REPORT_IMAGE_SIDE = 1600
+MAX_REPORT_CROP_SIDE = 1000
+MIN_IMAGE_SCALE = 0.4  # of the two limits above, however many images there are
+MAX_FULL_SIZE_IMAGES = 12  # more images are scaled down to the same total area
+OVERVIEW_IMAGES = 4  # of a long series, shown even if no step used them
+OVERVIEW_FRAMES = 8
+WEBP_QUALITY = 82
+
+
+def render_report(trajectory: Trajectory) -> str:
+    """Render a trajectory as an HTML page. It encodes images, so call it off the event loop."""
+    events = list(trajectory)
+    outermost = min(
+        (len(event.member) for event in events), default=0
+    )  # to skip team members' events
+    fallback_text = [
+        body.text if isinstance(body, QuestionAsked) else body.error or body.text
+        for event in events
+        if len(event.member) == outermost
+        and isinstance(body := event.body, QuestionAsked | QuestionAnswered)
+    ]
+    image_urls = _data_urls(report_images(events, dict(trajectory.images)))
+    return render_standalone_page(
+        one_line(fallback_text[0], 80) if fallback_text else "",
+        {"trajectory": trajectory.to_json(), "pictures": orjson.dumps(image_urls)},
+        report_script() + read_page_asset("saved.js"),
+        report_stylesheet(),
+        fallback_text,
+    )
+
+
+def report_script() -> str:
+    """Return the JavaScript that renders a report. Its only global is `ovlReport` (see turn.js)."""
+    return bundle_scripts(REPORT_SCRIPTS)
+
+
+def report_stylesheet() -> str:
+    return bundle_styles(REPORT_STYLES)
+
 
 def render_standalone_page(
     title: str,
@@ -51,7 +91,11 @@ def render_standalone_page(
     style: str,
     fallback_text: Sequence[str] = (),
 ) -> str:
-    """`data` is JSON by element id. `plain` is a heading and paragraphs, shown with no script."""
+    """Render a single-file HTML page with inline data, script and style, under a strict CSP.
+
+    `data` maps element ids to JSON. `fallback_text` is a heading followed by paragraphs, shown when
+    JavaScript is off.
+    """
     template = jinja2.Environment(autoescape=True).from_string(read_page_asset("saved.html"))
     return template.render(
         title=title,
@@ -66,7 +110,7 @@ def render_standalone_page(
 
 
 def bundle_scripts(names: Sequence[str], extra_code: str = "") -> str:
-    """These scripts, and the code in `then`, in one scope of their own."""
+    """Concatenate the named page scripts and `extra_code` inside one function scope."""
     palette = f"const PALETTE = {orjson.dumps(PALETTE).decode()};"
     files = [read_page_asset(f"{name}.js") for name in names]
     return "\n".join(['(() => {\n"use strict";', palette, *files, extra_code, "})();\n"])
@@ -84,79 +128,38 @@ def _csp_hash(text: str) -> str:
     return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"
 
 
-REPORT_SCRIPTS = ("dom", "format", "trajectory", "image", "viewer", "steps", "team", "turn")
-REPORT_STYLES = ("base", "image", "steps")
-
-MAX_REPORT_IMAGE_SIDE = 1600
-MAX_REPORT_CROP_SIDE = 1000
-MIN_IMAGE_SCALE = 0.4  # of those sides, however many pictures there are
-MAX_FULL_SIZE_IMAGES = 12  # any more share the pixels of this many
-OVERVIEW_IMAGES = 4  # of a longer series, shown even if no step looked at them
-OVERVIEW_FRAMES = 8
-WEBP_QUALITY = 82
-
-
-def render_report(trajectory: Trajectory) -> str:
-    """The page. It decodes and encodes pictures, so call it off the event loop."""
-    events = list(trajectory)
-    outermost = min((len(event.member) for event in events), default=0)  # not a team's members
-    plain = [
-        body.text if isinstance(body, QuestionAsked) else body.error or body.text
-        for event in events
-        if len(event.member) == outermost
-        and isinstance(body := event.body, QuestionAsked | QuestionAnswered)
-    ]
-    pictures = _data_urls(report_images(events, dict(trajectory.images)))
-    return render_standalone_page(
-        one_line(plain[0], 80) if plain else "",
-        {"trajectory": trajectory.to_json(), "pictures": orjson.dumps(pictures)},
-        report_script() + read_page_asset("saved.js"),
-        report_stylesheet(),
-        plain,
-    )
-
-
-def report_script() -> str:
-    """The renderer. It defines only `ovlReport` (see turn.js)."""
-    return bundle_scripts(REPORT_SCRIPTS)
-
-
-def report_stylesheet() -> str:
-    return bundle_styles(REPORT_STYLES)
-
-
 def report_images(events: Sequence[TrajectoryEvent], images: Mapping[str, Image]) -> list[Image]:
-    """The pictures to embed. An overlay is never one: the page draws its layer on its parent."""
+    """Select the images to embed in a report. The page redraws overlays, so they are left out."""
     questions = events_of_type(events, QuestionAsked)
     inputs = {image for asked in questions for image in asked.images}
-    wanted = list(_referenced_image_ids(events, inputs))
+    image_ids = list(_referenced_image_ids(events, inputs))
     for asked in questions:
-        wanted += _overview_image_ids([images[id] for id in asked.images if id in images])
-    shown: dict[str, Image] = {}
-    for image in map(images.get, wanted):
+        image_ids += _overview_image_ids([images[id] for id in asked.images if id in images])
+    selected: dict[str, Image] = {}
+    for image in map(images.get, image_ids):
         while image is not None:
             if image.origin.kind != "overlay":
-                shown[image.id] = image
+                selected[image.id] = image
                 if image.id in inputs:
-                    break  # what an input was cut from is not part of the question
+                    break  # an input's own parent is not part of the question
             image = image.parent
-    return list(shown.values())
+    return list(selected.values())
 
 
 def _overview_image_ids(inputs: Sequence[Image]) -> list[str]:
-    """All of a few, the start of a long series, and of a video some frames from end to end."""
+    """Choose input images for a report: all of a few, the first of many, or spaced video frames."""
     if len(inputs) <= MAX_FULL_SIZE_IMAGES:
         return [image.id for image in inputs]
     if inputs[0].origin.kind == "frame":
-        return [inputs[at].id for at in sample_evenly(range(len(inputs)), OVERVIEW_FRAMES)]
+        return [inputs[index].id for index in sample_evenly(range(len(inputs)), OVERVIEW_FRAMES)]
     return [image.id for image in inputs[:OVERVIEW_IMAGES]]
 
 
 def _referenced_image_ids(events: Sequence[TrajectoryEvent], inputs: set[str]) -> Iterator[str]:
-    """The images that a step made, drew on, or named in its arguments or code."""
-    written = [str(called.call.arguments) for called in events_of_type(events, ToolCalled)]
-    written += [ran.code for ran in events_of_type(events, CodeExecuted)]
-    words = set(re.findall(r"\w+", " ".join(written)))
+    """Yield the ids of images that a step created, drew on, or named in its arguments or code."""
+    texts = [str(called.call.arguments) for called in events_of_type(events, ToolCalled)]
+    texts += [run.code for run in events_of_type(events, CodeExecuted)]
+    words = set(re.findall(r"\w+", " ".join(texts)))
     for added in events_of_type(events, ImageAdded):
         if added.handle and (added.handle in words or added.image not in inputs):
             yield added.image
@@ -166,13 +169,13 @@ def _referenced_image_ids(events: Sequence[TrajectoryEvent], inputs: set[str]) -
 
 
 def _data_urls(images: Sequence[Image]) -> dict[str, str]:
-    share = math.sqrt(MAX_FULL_SIZE_IMAGES / max(len(images), MAX_FULL_SIZE_IMAGES))
+    scale = math.sqrt(MAX_FULL_SIZE_IMAGES / max(len(images), MAX_FULL_SIZE_IMAGES))
     urls = {}
     for image in images:
         side = MAX_REPORT_CROP_SIDE if image.origin.kind == "crop" else MAX_REPORT_IMAGE_SIDE
         try:
-            urls[image.id] = _data_url(image, side * max(share, MIN_IMAGE_SCALE))
-        except Exception as error:  # the page says so in its place, and still draws the evidence
+            urls[image.id] = _data_url(image, side * max(scale, MIN_IMAGE_SCALE))
+        except Exception as error:  # the page shows a placeholder, and still draws the evidence
             logging.getLogger(__name__).warning("the report leaves out %s: %s", image.name, error)
     return urls
 
@@ -182,22 +185,22 @@ def _data_url(image: Image, side: float) -> str:
 
 
 def encode_webp(image: Image, side: float) -> bytes:
-    """Always encoded anew: a report gets shared, and a photo's own bytes say where it was taken."""
+    """Encode an image as WebP within `side` pixels. Re-encoding drops metadata such as GPS."""
     return save_to_bytes(
         image.pixels(), "WEBP", fit_size(image.size, side), quality=WEBP_QUALITY, method=2
     )
 
 
 def export_images(trajectory: Trajectory) -> dict[str, bytes]:
-    """Those that a page shows, by file name. A crop is left out: it can be cut again."""
-    shown = report_images(list(trajectory), trajectory.images)
+    """Return a trajectory's images as files to store, by name. Crops are recreated on loading."""
+    selected = report_images(list(trajectory), trajectory.images)
     files = {}
-    for image in shown:
-        if image.origin.kind == "crop" and image.parent in shown:
+    for image in selected:
+        if image.origin.kind == "crop" and image.parent in selected:
             continue
         try:
             data = image.source or base64.b64decode(image.encoded(ImageLimits()).base64)
-        except Exception as error:  # a picture is not worth the row
+        except Exception as error:  # a failed image must not fail the row
             logging.getLogger(__name__).warning("cannot keep %s: %s", image.name, error)
         else:
             files[image.id + MIME_SUFFIXES[sniff_mime_type(data)]] = data
@@ -205,13 +208,14 @@ def export_images(trajectory: Trajectory) -> dict[str, bytes]:
 
 
 def find_image_file(folder: Path, image_id: str) -> Path | None:
+    """Return the file in `folder` that holds an exported image, or None."""
     names = [image_id + suffix for suffix in MIME_SUFFIXES.values()] if image_id.isalnum() else []
-    files = (folder / name for name in names)  # a link in someone else's run could lead anywhere
+    files = (folder / name for name in names)  # a symlink in a shared run could point anywhere
     return next((file for file in files if file.is_file() and not file.is_symlink()), None)
 
 
 def restore_images(trajectory: Trajectory, folder: Path, cache: PixelCache) -> None:
-    """Give a stored trajectory its images again, as far as `folder` has them. None is read yet."""
+    """Attach the exported images in `folder` to a loaded trajectory. They are decoded lazily."""
     images = trajectory.images
     for added in events_of_type(trajectory, ImageAdded):
         parent, file = images.get(added.parent or ""), find_image_file(folder, added.image)
