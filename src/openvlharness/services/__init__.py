@@ -1,1 +1,1 @@
-"""Servers: the router, workers, the image host, an OpenAI-compatible endpoint and MCP."""
+"""The servers: tool router, workers, image host, OpenAI-compatible API, MCP server and web UI."""

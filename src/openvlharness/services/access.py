@@ -1,4 +1,8 @@
-"""Access control for the servers: by account, by token and by origin."""
+"""Access control for the servers: by bearer token, by OS account, and by origin (CORS).
+
+A server admits the holder of its token. Without a token it admits only the account that started it.
+Where the system cannot identify the caller's account, a token is generated.
+"""
 
 from __future__ import annotations
 
@@ -21,14 +25,10 @@ from aiohttp.typedefs import Handler
 from openvlharness.base.errors import InputError
 from openvlharness.config.validation import TOKEN_VARIABLE
 
-# MERGED The account at the other end of a TCP connection within this machine.
-# MERGED
-# MERGED Linux answers this through sock_diag(7), in one hash lookup. Other systems are not asked.
-
-
 SocketAddress = tuple[Any, ...]
-"""As `getpeername` gives it: the host and the port come first."""
+"""A socket address as `getpeername` returns it, starting with the host and the port."""
 
+# Constants and structures of sock_diag(7), through which Linux reports who owns a socket.
 NETLINK_SOCK_DIAG = 4
 SOCK_DIAG_BY_FAMILY = 20
 NLM_F_REQUEST = 1
@@ -39,10 +39,13 @@ HEADER = struct.Struct("=IHH8x")  # nlmsghdr: length, type, flags
 REQUEST = struct.Struct("=BB2xI36s4xII")  # inet_diag_req_v2: family, protocol, states, ends, cookie
 ENDS = struct.Struct("!HH16s16s")  # of inet_diag_sockid: both ports, then both addresses
 REPLY = struct.Struct("=xB62xII")  # inet_diag_msg: state, uid, inode
+LOOPBACK = "127.0.0.1"
+CHALLENGE = {"WWW-Authenticate": "Bearer"}
+PREFLIGHT_SECONDS = 600
 
 
 class HttpError(Exception):
-    """Raised by a handler to answer with an error status."""
+    """An error that a request handler raises to respond with an HTTP error status."""
 
     def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
@@ -50,71 +53,9 @@ class HttpError(Exception):
         self.headers = headers or {}
 
 
-def is_own_account(peer: SocketAddress, local: SocketAddress) -> bool:
-    """Whether the socket at `peer`, which is connected to ours at `local`, is this account's."""
-    uid = peer_uid(peer, local)
-    return uid is not None and uid == os.geteuid()
-
-
-def peer_uid(peer: SocketAddress, local: SocketAddress) -> int | None:
-    """None if that socket is on another machine or closed, or if the system does not say."""
-    if sys.platform != "linux":
-        return None
-    try:
-        with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, NETLINK_SOCK_DIAG) as kernel:
-            kernel.setblocking(False)  # the reply is queued before `send` returns
-            kernel.send(_request(peer, local))
-            reply = kernel.recv(4096)
-    except OSError:
-        return None
-    if HEADER.unpack_from(reply)[1] != SOCK_DIAG_BY_FAMILY:  # an error, such as "no such socket"
-        return None
-    state, uid, inode = REPLY.unpack_from(reply, HEADER.size)
-    # A closed socket has no inode and may report uid 0. For one that is gone, the lookup falls
-    # back to a listener on the same port.
-    return int(uid) if inode and state != TCP_LISTEN else None
-
-
-def can_identify_peers() -> bool:
-    """Tried on a connection to ourselves, since some kernels and containers lack sock_diag."""
-    if sys.platform != "linux":
-        return False
-    try:
-        with (
-            socket.create_server(("127.0.0.1", 0)) as server,
-            socket.create_connection(server.getsockname()) as client,
-        ):
-            return is_own_account(client.getsockname(), server.getsockname())
-    except OSError:
-        return False
-
-
-def _request(peer: SocketAddress, local: SocketAddress) -> bytes:
-    source, destination = _packed(peer[0]), _packed(local[0])
-    family = socket.AF_INET if len(source) == 4 else socket.AF_INET6
-    ends = ENDS.pack(peer[1], local[1], source, destination)
-    body = REQUEST.pack(family, socket.IPPROTO_TCP, ALL_STATES, ends, NO_COOKIE, NO_COOKIE)
-    return HEADER.pack(HEADER.size + len(body), SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST) + body
-
-
-def _packed(host: str) -> bytes:
-    address = ipaddress.ip_address(host)
-    return (getattr(address, "ipv4_mapped", None) or address).packed
-
-
-# MERGED Where a server listens, and who may call it.
-# MERGED
-# MERGED A server admits the holder of its token. With no token it admits only the account that started it,
-# MERGED and where the system cannot tell who is calling, a token is generated.
-
-
-LOOPBACK = "127.0.0.1"
-CHALLENGE = {"WWW-Authenticate": "Bearer"}
-
-
 @dataclass(frozen=True)
 class ListenAddress:
-    """A server's address and its access rule."""
+    """The host and port that a server listens on, and the rule for who may call it."""
 
     host: str = LOOPBACK
     port: int = 0
@@ -135,19 +76,22 @@ class ListenAddress:
     def from_args(
         cls, args: argparse.Namespace, host: str = LOOPBACK, port: int = 0
     ) -> ListenAddress:
-        """`host` and `port` apply where the options give none."""
+        """Read the options of `add_server_options`. `host` and `port` are the defaults."""
         token = "" if args.no_token else args.token or os.environ.get(TOKEN_VARIABLE, "")
         port = port if args.port is None else args.port
         return cls(args.host or host, port, token.strip(), args.no_token)
 
     def with_token_if_needed(self) -> ListenAddress:
-        """This address, with a new token if nothing else would tell its owner from others."""
+        """This address, with a generated token if the system cannot identify callers' accounts."""
         if self.token or self.allow_anonymous or can_identify_peers():
             return self
         return replace(self, token=new_token())
 
     def with_token_in(self, url: str) -> str:
-        """The address to open in a browser. A cookie would also go to every other local port."""
+        """Add the token to a URL for a browser.
+
+        A cookie would be sent to every other local port too.
+        """
         return f"{url}/?token={self.token}"
 
     def url(self, port: int) -> str:
@@ -168,21 +112,23 @@ def new_token() -> str:
 def add_server_options(
     parser: argparse.ArgumentParser, port: int | None = None, *, public: bool = False
 ) -> None:
-    """A `public` server has no token to set."""
+    """Add `--host`, `--port` and, unless the server is `public`, `--token` and `--no-token`."""
     group = parser.add_argument_group("server")
     group.add_argument("--host", help=f"the address to listen on (default: {LOOPBACK})")
-    usual = f" (default: {port})" if port else ""
-    group.add_argument("--port", type=parse_port, default=port, help=f"0 picks a free one{usual}")
+    default_note = f" (default: {port})" if port else ""
+    group.add_argument(
+        "--port", type=parse_port, default=port, help=f"0 picks a free one{default_note}"
+    )
     if public:
         parser.set_defaults(token=None, no_token=True)
         return
-    either = group.add_mutually_exclusive_group().add_argument
-    either(
+    add_exclusive = group.add_mutually_exclusive_group().add_argument
+    add_exclusive(
         "--token",
         help=f"the bearer token that callers must send (default: ${TOKEN_VARIABLE}, which other "
         "accounts cannot see, as they can a command line)",
     )
-    either("--no-token", action="store_true", help="let anyone in, even from other machines")
+    add_exclusive("--no-token", action="store_true", help="let anyone in, even from other machines")
 
 
 def parse_port(text: str) -> int:
@@ -199,12 +145,12 @@ def is_loopback(host: str) -> bool:
 
 
 def allows_origin(address: ListenAddress, origin: str) -> bool:
-    """Whether a web page from `origin` may call. A token shuts out the pages that lack it."""
+    """Whether CORS allows web pages from `origin`: local pages, or any if a token is required."""
     return bool(address.token) or is_loopback(_hostname(origin))
 
 
 def authorize(request: web.Request) -> None:
-    """Raise a `Refusal` unless the server's access rule admits this request."""
+    """Raise `HttpError` unless the server's access rule admits this request."""
     address = address_of(request)
     if address.token and _has_token(request, address):
         return
@@ -212,7 +158,8 @@ def authorize(request: web.Request) -> None:
         if request.path == "/health":
             return
         raise HttpError(401, "send this server's token as 'Authorization: Bearer'", CHALLENGE)
-    # Any web page in the owner's browser calls under the owner's account. Its headers show that.
+    # Any web page in the owner's browser calls under the owner's account, so the Host and Origin
+    # headers are checked against DNS rebinding and cross-site requests.
     host, origin = request.headers.get("Host", LOOPBACK), request.headers.get("Origin")
     if not address.allow_anonymous and not is_loopback(_hostname(f"//{host}")):
         raise HttpError(403, "this server answers only as localhost; start it with a token")
@@ -222,10 +169,8 @@ def authorize(request: web.Request) -> None:
         return
     if address.for_browser:
         raise HttpError(401, "open the address that `ovl ui` printed, with its token", CHALLENGE)
-    advice = "to let others in, start it with a token"
-    raise HttpError(
-        401, f"this server answers only the account that started it; {advice}", CHALLENGE
-    )
+    fix = "to let others in, start it with a token"
+    raise HttpError(401, f"this server answers only the account that started it; {fix}", CHALLENGE)
 
 
 def _has_token(request: web.Request, address: ListenAddress) -> bool:
@@ -247,13 +192,11 @@ def _hostname(url: str) -> str:
         return ""
 
 
-PREFLIGHT_SECONDS = 600
-
-
 def add_cors(app: web.Application) -> None:
+    """Let the web pages that `allows_origin` accepts call this application."""
     # Ahead of the access check, since a browser sends no key with a preflight.
     app.middlewares.insert(0, _answer_preflight)
-    app.on_response_prepare.append(_add_headers)
+    app.on_response_prepare.append(_add_cors_headers)
 
 
 def _is_from_allowed_page(request: web.Request) -> bool:
@@ -276,8 +219,66 @@ async def _answer_preflight(request: web.Request, handler: Handler) -> web.Strea
     return web.Response(status=204, headers=headers)
 
 
-async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
+async def _add_cors_headers(request: web.Request, response: web.StreamResponse) -> None:
     response.headers.add("Vary", "Origin")
     if _is_from_allowed_page(request):
         response.headers["Access-Control-Allow-Origin"] = request.headers["Origin"]
         response.headers["Access-Control-Expose-Headers"] = "Retry-After"
+
+
+def is_own_account(peer: SocketAddress, local: SocketAddress) -> bool:
+    """Whether the other end of a local TCP connection belongs to this process's OS account."""
+    uid = peer_uid(peer, local)
+    return uid is not None and uid == os.geteuid()
+
+
+def peer_uid(peer: SocketAddress, local: SocketAddress) -> int | None:
+    """The user id that owns the other end of a local TCP connection, by one sock_diag lookup.
+
+    None if that socket is remote or closed, or if the system is not Linux or does not answer.
+    """
+    if sys.platform != "linux":
+        return None
+    try:
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, NETLINK_SOCK_DIAG) as kernel:
+            kernel.setblocking(False)  # the reply is queued before `send` returns
+            kernel.send(_sock_diag_request(peer, local))
+            reply = kernel.recv(4096)
+    except OSError:
+        return None
+    if HEADER.unpack_from(reply)[1] != SOCK_DIAG_BY_FAMILY:  # an error, such as "no such socket"
+        return None
+    state, uid, inode = REPLY.unpack_from(reply, HEADER.size)
+    # A closed socket has no inode and may report uid 0. For one that is gone, the lookup falls
+    # back to a listener on the same port.
+    return int(uid) if inode and state != TCP_LISTEN else None
+
+
+def can_identify_peers() -> bool:
+    """Whether this system reports the OS account behind a local TCP connection.
+
+    It is tested on a real connection, since some kernels and containers lack sock_diag.
+    """
+    if sys.platform != "linux":
+        return False
+    try:
+        with (
+            socket.create_server(("127.0.0.1", 0)) as server,
+            socket.create_connection(server.getsockname()) as client,
+        ):
+            return is_own_account(client.getsockname(), server.getsockname())
+    except OSError:
+        return False
+
+
+def _sock_diag_request(peer: SocketAddress, local: SocketAddress) -> bytes:
+    source, destination = _packed_address(peer[0]), _packed_address(local[0])
+    family = socket.AF_INET if len(source) == 4 else socket.AF_INET6
+    ends = ENDS.pack(peer[1], local[1], source, destination)
+    body = REQUEST.pack(family, socket.IPPROTO_TCP, ALL_STATES, ends, NO_COOKIE, NO_COOKIE)
+    return HEADER.pack(HEADER.size + len(body), SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST) + body
+
+
+def _packed_address(host: str) -> bytes:
+    address = ipaddress.ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).packed

@@ -1,6 +1,4 @@
-"""Any solver as an OpenAI-compatible Chat Completions endpoint: routes, streaming and response
-bodies.
-"""
+"""An OpenAI-compatible Chat Completions server in front of any solver."""
 
 from __future__ import annotations
 
@@ -32,31 +30,132 @@ from openvlharness.trajectory.events import ModelUsage, tool_results
 
 MODEL_NAME = "openvlharness"
 EXTRA_FIELD = "openvlharness"
-# Clients repeat a request after a 5xx. A model that gave no answer would only be paid again.
+# Clients retry after a 5xx, which for a model that gave no answer would only cost more.
 HTTP_STATUS = {"rejected": 400, "limit": 422, "no_answer": 422, "unavailable": 502}
 ERROR_CODES = {401: "invalid_api_key", 413: "request_too_large", 503: "server_busy"}
+KEEP_ALIVE_SECONDS = 3.0
+SEED_MODULUS = 2 * 10**9  # every model server accepts a seed below this
+STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # or nginx would buffer the keep-alives
+}
+
+
+def create_chat_app(
+    solver: Solver,
+    new_context: Callable[[], Context],
+    concurrency: int,
+    keep_alive: float = KEEP_ALIVE_SECONDS,
+) -> web.Application:
+    """Create the application that serves `solver` through the Chat Completions API.
+
+    Any model name is accepted, so that a client needs to change only its base URL.
+    """
+    chat = _CompletionHandler(solver, new_context, RequestQueue(concurrency), keep_alive)
+    model_info = {
+        "id": MODEL_NAME,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": MODEL_NAME,
+    }
+    app = create_app(error_body=error_body)
+    add_cors(app)
+    app.router.add_post("/v1/chat/completions", chat.complete)
+    app.router.add_get("/health", constant_handler({"status": "ok"}))
+    app.router.add_get("/v1/models", constant_handler({"object": "list", "data": [model_info]}))
+    app.router.add_get("/v1/models/{name:.+}", constant_handler(model_info))
+    return app
+
+
+class _CompletionHandler:
+    """The request handler of `/v1/chat/completions`."""
+
+    def __init__(
+        self,
+        solver: Solver,
+        new_context: Callable[[], Context],
+        queue: RequestQueue,
+        keep_alive: float,
+    ) -> None:
+        self._solver = solver
+        self._new_context = new_context
+        self._queue = queue
+        self._keep_alive = keep_alive
+
+    async def complete(self, http: web.Request) -> web.StreamResponse:
+        request = ChatCompletionRequest.parse(await read_json(http))
+        if not request.stream:
+            return json_response(CompletionBuilder(request).response(await self._answer(request)))
+        task = asyncio.create_task(self._answer(request))
+        try:
+            # Delay the headers briefly, so that an early failure gets an HTTP error status.
+            if (await asyncio.wait([task], timeout=self._keep_alive))[0]:
+                task.result()
+            return await self._stream(http, CompletionBuilder(request), task)
+        finally:
+            task.cancel()
+
+    async def _answer(self, request: ChatCompletionRequest) -> Answer:
+        async with self._queue.slot():
+            context = self._new_context()
+            question = await request.to_question(context.memory.images.cache)
+            seed = context.seed if request.seed is None else request.seed % SEED_MODULUS
+            context = replace(context, seed=seed, sampling=request.sampling)
+            try:
+                answer = await self._solver.solve(question, context)
+            except ConfigError as error:  # the server's configuration is wrong, not the request
+                raise HttpError(500, str(error)) from None
+        if request.tools and request.tool_choice != "none":
+            context.degrade("client_tools", "The request's own tools were not offered to the model")
+            answer = replace(answer, events=tuple(context.trajectory))
+        if answer.status != "answered":
+            log.warning("no answer: %s", answer.error)
+            raise UnansweredError(answer)
+        return answer
+
+    async def _stream(
+        self, http: web.Request, completion: CompletionBuilder, task: asyncio.Task[Answer]
+    ) -> web.StreamResponse:
+        stream = web.StreamResponse(headers=STREAM_HEADERS)
+        try:
+            await stream.prepare(http)
+            await stream.write(_sse_event(completion.first_chunk()))
+            while not (await asyncio.wait([task], timeout=self._keep_alive))[0]:
+                await stream.write(b": working\n\n")
+            try:
+                chunks = list(completion.final_chunks(task.result()))
+            except Exception as error:  # too late for a status, so it is sent as an event
+                chunks = [error_body(to_http_error(error))]
+            await stream.write(b"".join(map(_sse_event, chunks)) + b"data: [DONE]\n\n")
+        except ConnectionError:
+            log.debug("a client disconnected from its stream")
+        return stream
 
 
 class UnansweredError(HttpError):
+    """The HTTP error for a question that the solver finished without answering."""
+
     def __init__(self, answer: Answer) -> None:
         super().__init__(HTTP_STATUS[answer.status], answer.error or answer.status)
         self.answer = answer
 
 
-def error_body(refusal: HttpError) -> Json:
+def error_body(http_error: HttpError) -> Json:
+    """An error as a JSON body in OpenAI's format."""
     error: Json = {
-        "message": str(refusal),
-        "type": "server_error" if refusal.status >= 500 else "invalid_request_error",
+        "message": str(http_error),
+        "type": "server_error" if http_error.status >= 500 else "invalid_request_error",
         "param": None,
-        "code": ERROR_CODES.get(refusal.status),
+        "code": ERROR_CODES.get(http_error.status),
     }
-    if isinstance(refusal, UnansweredError):
-        error |= {"code": refusal.answer.status, EXTRA_FIELD: _evidence_json(refusal.answer)}
+    if isinstance(http_error, UnansweredError):
+        error |= {"code": http_error.answer.status, EXTRA_FIELD: _evidence_json(http_error.answer)}
     return {"error": error}
 
 
 class CompletionBuilder:
-    """The reply to one request."""
+    """Builds the JSON response, or the streamed chunks, for one Chat Completions request."""
 
     def __init__(self, request: ChatCompletionRequest) -> None:
         self._request = request
@@ -82,7 +181,11 @@ class CompletionBuilder:
         return self._delta({"role": "assistant", "content": ""})
 
     def final_chunks(self, answer: Answer) -> Iterator[Json]:
-        """Those after the `opening`. The text is one piece: until it ends, it may yet be a call."""
+        """The chunks that follow `first_chunk`.
+
+        The text is sent in one piece, since a model's reply may turn out to be a tool call until it
+        ends.
+        """
         yield self._delta({"content": self._text(answer)})
         yield {**self._delta({}, _finish_reason(answer)), EXTRA_FIELD: _evidence_json(answer)}
         if self._include_usage:
@@ -110,7 +213,7 @@ def _finish_reason(answer: Answer) -> str:
 
 
 def _usage_json(answer: Answer) -> Json:
-    """Of every model call that the answer took."""
+    """The token usage of all the model calls behind an answer, in OpenAI's format."""
     total = sum(answer.usage.values(), ModelUsage())
     return {
         "prompt_tokens": total.input_tokens,
@@ -122,6 +225,7 @@ def _usage_json(answer: Answer) -> Json:
 
 
 def _evidence_json(answer: Answer) -> Json:
+    """An answer's tool calls, degradations and team record, for the response's extra field."""
     steps = [
         {
             "tool": call.name,
@@ -134,101 +238,6 @@ def _evidence_json(answer: Answer) -> Json:
     degradations = [{"kind": note.kind, "text": note.text} for note in answer.degradations]
     team = {"team": record} if (record := team_record(answer.events)) else {}
     return {"steps": steps, "degradations": degradations, **team}
-
-
-KEEP_ALIVE_SECONDS = 3.0
-SEED_MODULUS = 2 * 10**9  # what every model server takes
-STREAM_HEADERS = {
-    "Content-Type": "text/event-stream; charset=utf-8",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",  # or nginx would hold the keep-alives back
-}
-
-
-def create_chat_app(
-    solver: Solver,
-    new_context: Callable[[], Context],
-    concurrency: int,
-    keep_alive: float = KEEP_ALIVE_SECONDS,
-) -> web.Application:
-    """Any model name is accepted, so that a client need change only its base URL."""
-    chat = _CompletionHandler(solver, new_context, RequestQueue(concurrency), keep_alive)
-    card = {
-        "id": MODEL_NAME,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": MODEL_NAME,
-    }
-    app = create_app(error_body=error_body)
-    add_cors(app)
-    app.router.add_post("/v1/chat/completions", chat.complete)
-    app.router.add_get("/health", constant_handler({"status": "ok"}))
-    app.router.add_get("/v1/models", constant_handler({"object": "list", "data": [card]}))
-    app.router.add_get("/v1/models/{name:.+}", constant_handler(card))
-    return app
-
-
-class _CompletionHandler:
-    def __init__(
-        self,
-        solver: Solver,
-        new_context: Callable[[], Context],
-        queue: RequestQueue,
-        keep_alive: float,
-    ) -> None:
-        self._solver = solver
-        self._new_context = new_context
-        self._queue = queue
-        self._keep_alive = keep_alive
-
-    async def complete(self, http: web.Request) -> web.StreamResponse:
-        request = ChatCompletionRequest.parse(await read_json(http))
-        if not request.stream:
-            return json_response(CompletionBuilder(request).response(await self._answer(request)))
-        work = asyncio.create_task(self._answer(request))
-        try:
-            # The headers wait a little, so that an early failure gets a status of its own.
-            if (await asyncio.wait([work], timeout=self._keep_alive))[0]:
-                work.result()
-            return await self._stream(http, CompletionBuilder(request), work)
-        finally:
-            work.cancel()
-
-    async def _answer(self, request: ChatCompletionRequest) -> Answer:
-        async with self._queue.slot():
-            context = self._new_context()
-            question = await request.to_question(context.memory.images.cache)
-            seed = context.seed if request.seed is None else request.seed % SEED_MODULUS
-            context = replace(context, seed=seed, sampling=request.sampling)
-            try:
-                answer = await self._solver.solve(question, context)
-            except ConfigError as error:  # ours, and not the caller's
-                raise HttpError(500, str(error)) from None
-        if request.tools and request.tool_choice != "none":
-            context.degrade("client_tools", "The request's own tools were not offered to the model")
-            answer = replace(answer, events=tuple(context.trajectory))
-        if answer.status != "answered":
-            log.warning("no answer: %s", answer.error)
-            raise UnansweredError(answer)
-        return answer
-
-    async def _stream(
-        self, http: web.Request, completion: CompletionBuilder, work: asyncio.Task[Answer]
-    ) -> web.StreamResponse:
-        stream = web.StreamResponse(headers=STREAM_HEADERS)
-        try:
-            await stream.prepare(http)
-            await stream.write(_sse_event(completion.first_chunk()))
-            while not (await asyncio.wait([work], timeout=self._keep_alive))[0]:
-                await stream.write(b": working\n\n")
-            try:
-                ending = list(completion.final_chunks(work.result()))
-            except Exception as error:  # too late for a status, so it travels as an event
-                ending = [error_body(to_http_error(error))]
-            await stream.write(b"".join(map(_sse_event, ending)) + b"data: [DONE]\n\n")
-        except ConnectionError:
-            log.debug("a caller left its stream")
-        return stream
 
 
 def _sse_event(data: Json) -> bytes:

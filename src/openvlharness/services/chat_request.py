@@ -1,4 +1,4 @@
-"""A Chat Completions request, and the question that it asks."""
+"""Validation of a Chat Completions request, and its conversion to a `Question`."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from openvlharness.media.sources import is_data_url, load_images, load_images_fr
 from openvlharness.media.video import Video
 from openvlharness.media.video_settings import DEFAULT_KEY_FRAMES
 
-MAX_MEDIA_URLS = 32  # the body's size bounds inline pictures, but not downloaded ones
-MIN_TOP_P = 1e-6  # it leaves one token, as 0 does, which vLLM refuses
+MAX_MEDIA_URLS = 32  # the body's size bounds inline images, but not downloaded ones
+MIN_TOP_P = 1e-6  # has the effect of 0, which vLLM rejects
 
 
 class _RequestModel(BaseModel):
-    """Clients send many fields that mean nothing here, so unknown ones pass."""
+    """Base class of the request's parts. Unknown fields are ignored, since clients send many."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -117,6 +117,8 @@ class _StreamOptions(_RequestModel):
 
 
 class ChatCompletionRequest(_RequestModel):
+    """The body of an OpenAI Chat Completions request, as far as this server uses it."""
+
     messages: list[_RequestMessage] = Field(max_length=2 * MAX_IMAGES)
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
@@ -126,7 +128,7 @@ class ChatCompletionRequest(_RequestModel):
     seed: int | None = None
     stop: Annotated[tuple[str, ...], BeforeValidator(_coerce_list)] = ()
     tools: list[Any] | None = None
-    # A reply could not honour any other value of these.
+    # Other values of these are not supported, and are rejected.
     n: Literal[1] | None = None
     logprobs: Literal[False] | None = None
     tool_choice: Literal["auto", "none"] | None = None
@@ -140,13 +142,13 @@ class ChatCompletionRequest(_RequestModel):
 
     @property
     def sampling(self) -> SamplingOptions:
-        """Without `max_tokens`: a cap that suits the short answer would cut off the tool calls."""
+        """The request's sampling options, except `max_tokens`, which would cut off tool calls."""
         top_p = MIN_TOP_P if self.top_p == 0 else self.top_p
         return SamplingOptions(temperature=self.temperature, top_p=top_p)
 
     async def to_question(self, cache: PixelCache) -> Question:
-        """The user's last turn, with the turns before it as its history."""
-        answer_format, pictures = self._format(), _RemoteMediaLoader(cache)
+        """Load the request's media, and make its last user message a question with a history."""
+        answer_format, loader = self._format(), _RemoteMediaLoader(cache)
         system: list[str] = []
         turns: list[ConversationTurn] = []
         for index, message in enumerate(self.messages):
@@ -156,17 +158,17 @@ class ChatCompletionRequest(_RequestModel):
                 if isinstance(part, _TextPart | _RefusalPart):
                     parts += [part.text] if part.text.strip() else []
                 elif message.role != "user":
-                    raise InputError(f"{where}: only a user's message may hold a picture")
+                    raise InputError(f"{where}: only a user's message may contain an image")
                 else:
-                    parts += await pictures.load(part.source, where, isinstance(part, _VideoPart))
+                    parts += await loader.load(part.source, where, isinstance(part, _VideoPart))
             if message.role == "system" or message.role == "developer":
                 system += map(str, parts)
-            elif turns and turns[-1].role == message.role:  # chat templates want them to alternate
+            elif turns and turns[-1].role == message.role:  # chat templates need alternating roles
                 turns[-1] = ConversationTurn(message.role, (*turns[-1].parts, *parts))
             elif parts:
                 turns.append(ConversationTurn(message.role, tuple(parts)))
         if not turns or turns[-1].role != "user":
-            raise InputError("messages: the last one must be the user's, with text or a picture")
+            raise InputError("messages: the last one must be the user's, with text or an image")
         return Question(
             turns[-1].parts,
             system="\n\n".join(system),
@@ -175,17 +177,19 @@ class ChatCompletionRequest(_RequestModel):
         )
 
     def _format(self) -> JsonFormat | None:
-        if (wanted := self.response_format) is None or wanted.type == "text":
+        if (requested := self.response_format) is None or requested.type == "text":
             return None
-        if wanted.type == "json_object":
+        if requested.type == "json_object":
             return JsonFormat({"type": "object"})
-        if wanted.json_schema is None:
+        if requested.json_schema is None:
             raise InputError("response_format: json_schema is missing")
-        return JsonFormat(sanitize_mapping(wanted.json_schema.body, "response_format"))
+        return JsonFormat(sanitize_mapping(requested.json_schema.body, "response_format"))
 
 
 class _RemoteMediaLoader:
-    """A remote caller names no local file and no private address."""
+    """Loads a request's images and videos, from data URLs or public URLs but never from local
+    files.
+    """
 
     def __init__(self, cache: PixelCache) -> None:
         self._cache = cache
@@ -194,7 +198,7 @@ class _RemoteMediaLoader:
     async def load(self, source: str, where: str, is_video: bool) -> Sequence[Image | Video]:
         media: Sequence[Image | Video]
         try:
-            self._check_source(source, "video" if is_video else "picture")
+            self._check_source(source, "video" if is_video else "image")
             if is_video:
                 media = [await load_video(source, self._cache, trusted=False)]
             elif is_data_url(source):
@@ -214,5 +218,5 @@ class _RemoteMediaLoader:
         if not is_web_url(source):
             raise MediaError(f"give the {kind} as a data URL, or by a public http(s) address")
         if self._links == MAX_MEDIA_URLS:
-            raise MediaError(f"at most {MAX_MEDIA_URLS} pictures may be links; send data URLs")
+            raise MediaError(f"at most {MAX_MEDIA_URLS} images may be links; send data URLs")
         self._links += 1

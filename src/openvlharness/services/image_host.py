@@ -1,4 +1,4 @@
-"""Serves the pictures that image search publishes, and nothing else, until they expire."""
+"""The image host: a public server of the temporary images that reverse image search needs."""
 
 from __future__ import annotations
 
@@ -18,30 +18,33 @@ HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 
 
 def create_image_host_app(folder: UploadFolder) -> web.Application:
-    """It is public, since a search engine can send no token: a copy's name is its only secret."""
+    """Create the application that serves uploaded images until they expire.
+
+    It is public, since a search engine cannot send a token: an image's name is its only secret.
+    """
     folder.prepare()
 
-    async def picture(request: web.Request) -> web.Response:
+    async def serve_image(request: web.Request) -> web.Response:
         name = request.match_info["name"]
         if (data := await asyncio.to_thread(folder.read, name)) is None:
             raise HttpError(404, "Not Found")
         kind = name.rpartition(".")[2].replace("jpg", "jpeg")
         return web.Response(body=data, content_type=f"image/{kind}", headers=HEADERS)
 
-    async def sweep() -> None:
+    async def delete_expired() -> None:
         while True:
             await asyncio.to_thread(folder.delete_expired)
             await asyncio.sleep(CLEANUP_INTERVAL_SECONDS)
 
-    async def sweeping(_: web.Application) -> AsyncIterator[None]:
-        task = asyncio.create_task(sweep())
+    async def run_cleanup(_: web.Application) -> AsyncIterator[None]:
+        task = asyncio.create_task(delete_expired())
         yield
         task.cancel()
 
     app = create_app(max_body=1024, public=True)
     app.router.add_get("/health", constant_handler({"status": "ok"}))
-    app.router.add_get("/{name}", picture)
-    app.cleanup_ctx.append(sweeping)
+    app.router.add_get("/{name}", serve_image)
+    app.cleanup_ctx.append(run_cleanup)
     return app
 
 

@@ -1,5 +1,6 @@
-"""The tools and their memory as an MCP server, with tools to load images and to list and clear
-the memory.
+"""An MCP server for the tools and their working memory, with tools to load, list and clear it.
+
+`INSTRUCTIONS` and the docstrings of the tool classes and their arguments are sent to the model.
 """
 
 from __future__ import annotations
@@ -38,7 +39,10 @@ from openvlharness.trajectory.events import (
     find_degradations,
 )
 
-MAX_PREVIEW_PAGES = 4  # of a document's pages; zooming shows any other
+MAX_PREVIEW_PAGES = 4  # of a document; the zoom tool shows the others
+MAX_RESULT_IMAGE_BYTES = 700_000  # in all; some clients reject a result over 1 MB
+MAX_RESULT_IMAGE_SIDE = 1568
+PROGRESS_INTERVAL_SECONDS = 2.0
 
 
 class LoadImage(Capability):
@@ -54,7 +58,7 @@ class LoadImage(Capability):
         """For a document, such as "1-3,7". The default is all."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
-        """A model writes the path, so files are read only within `folders`."""
+        """Allow reading files only under `folders`, since a model chooses the path."""
         self._folders = [folder.resolve() for folder in folders]
 
     @property
@@ -76,15 +80,18 @@ class LoadImage(Capability):
         return Evidence("\n".join(lines), images=images[:MAX_PREVIEW_PAGES])
 
     def _resolve_path(self, source: str) -> Path:
-        written = url2pathname(urlsplit(source).path) if source.startswith("file://") else source
+        path = url2pathname(urlsplit(source).path) if source.startswith("file://") else source
         try:
-            places = [
-                Path(os.path.realpath(folder / Path(written).expanduser()))
-                for folder in self._folders
+            candidates = [
+                Path(os.path.realpath(folder / Path(path).expanduser())) for folder in self._folders
             ]
         except (ValueError, RuntimeError):  # a null byte, or an unknown user's ~
-            places = []
-        allowed = [place for place in places if any(map(place.is_relative_to, self._folders))]
+            candidates = []
+        allowed = [
+            candidate
+            for candidate in candidates
+            if any(map(candidate.is_relative_to, self._folders))
+        ]
         if not allowed:
             raise ToolError(f"{one_line(source, 200)} may not be read. {self._access_rule()}")
         return next(filter(os.path.exists, allowed), allowed[0])
@@ -127,13 +134,13 @@ INSTRUCTIONS = (
     "picture an id. They work at full resolution, although the pictures that you are shown may be "
     "smaller. Boxes run from 0 to 1000 along each side."
 )
-MAX_RESULT_IMAGE_BYTES = 700_000  # for all of a result's pictures: some clients refuse over 1 MB
-MAX_RESULT_IMAGE_SIDE = 1568
-PROGRESS_INTERVAL_SECONDS = 2.0
 
 
 class McpSession:
-    """Calls run on `runtime`'s loop, where the tools' connections and the sandbox live."""
+    """An MCP server for one client, whose tool calls share a working memory.
+
+    Calls run on `runtime`'s event loop, which owns the tools' connections and the sandbox.
+    """
 
     def __init__(
         self,
@@ -142,8 +149,8 @@ class McpSession:
         runtime: Runtime,
         folders: Sequence[Path],
     ) -> None:
-        own = LoadImage(folders), ListMemory(), ClearMemory(self._clear)
-        self._toolbox = Toolbox([*tools, *own])
+        memory_tools = LoadImage(folders), ListMemory(), ClearMemory(self._clear)
+        self._toolbox = Toolbox([*tools, *memory_tools])
         self._memory = memory
         self._runtime = runtime
 
@@ -172,18 +179,18 @@ class McpSession:
         self, request: ServerRequestContext[Any], params: types.CallToolRequestParams
     ) -> types.CallToolResult:
         call = ToolCall(str(request.request_id), params.name, params.arguments or {})
-        context = Context(self._memory)  # a record for each call, or a long session's would pile up
-        work = asyncio.create_task(self._runtime.arun(self._run(call, context)))
+        context = Context(self._memory)  # a new trajectory for each call, to bound memory use
+        task = asyncio.create_task(self._runtime.arun(self._run(call, context)))
         try:
-            for beat in itertools.count(1):  # clients give up on a call that stays silent
-                if (await asyncio.wait([work], timeout=PROGRESS_INTERVAL_SECONDS))[0]:
+            for tick in itertools.count(1):  # clients time out a call that reports no progress
+                if (await asyncio.wait([task], timeout=PROGRESS_INTERVAL_SECONDS))[0]:
                     break
                 await request.session.report_progress(
-                    beat, message=_progress_message(context.trajectory)
+                    tick, message=_progress_message(context.trajectory)
                 )
-            return work.result()
+            return task.result()
         finally:
-            work.cancel()
+            task.cancel()
 
     async def _run(self, call: ToolCall, context: Context) -> types.CallToolResult:
         before = context.memory.environment_update(None)
@@ -201,13 +208,13 @@ def _text_block(text: str) -> types.ContentBlock:
     return types.TextContent(text=text)
 
 
-def _image_blocks(pictures: Sequence[ImagePart]) -> list[types.ContentBlock]:
+def _image_blocks(parts: Sequence[ImagePart]) -> list[types.ContentBlock]:
     limits = ImageLimits(max_side=MAX_RESULT_IMAGE_SIDE)
     blocks: list[types.ContentBlock] = []
-    for picture in pictures:
-        share = replace(limits, max_bytes=MAX_RESULT_IMAGE_BYTES // len(pictures))
-        encoded = picture.image.encoded(share)
-        blocks += [_text_block(picture.caption)] if len(pictures) > 1 else []
+    for part in parts:
+        image_limits = replace(limits, max_bytes=MAX_RESULT_IMAGE_BYTES // len(parts))
+        encoded = part.image.encoded(image_limits)
+        blocks += [_text_block(part.caption)] if len(parts) > 1 else []
         blocks.append(types.ImageContent(data=encoded.base64.decode(), mime_type=encoded.mime))
     return blocks
 

@@ -118,4 +118,4 @@ def test_a_crop_finds_its_photo(use, examples, tmp_path, monkeypatch):
     assert images(run.main.requests[-1])[1].size == (451, 300)
     assert run.degraded == []
     notes = [note.text for note in events_of_type(run.answer.events, NoteRecorded)]
-    assert "Left out 1 row of labels.csv: line 3 names no picture in the folder: 'x.png'" in notes
+    assert "Left out 1 row of labels.csv: line 3 names no image in the folder: 'x.png'" in notes

@@ -72,10 +72,10 @@ def test_a_row_labels_one_picture(labelled, spelling, path):
 @pytest.mark.parametrize(
     ("rows", "said"),
     [
-        ("IMG_3.png,Cup", "1 row of labels.csv: line 3 fits 2 pictures"),
-        ("owls/IMG_1.png,Cup", "line 3 names no picture in the folder: 'owls/IMG_1.png'"),
-        (r"C:\Users\me\IMG_1.jpg,Cup", "line 3 names no picture"),
-        (",Cup", "line 3 names no picture"),
+        ("IMG_3.png,Cup", "1 row of labels.csv: line 3 fits 2 images"),
+        ("owls/IMG_1.png,Cup", "line 3 names no image in the folder: 'owls/IMG_1.png'"),
+        (r"C:\Users\me\IMG_1.jpg,Cup", "line 3 names no image"),
+        (",Cup", "line 3 names no image"),
         ("IMG_2.png,Cup\nowls/IMG_2.png,Cup 2", "'owls/IMG_2.png'; line 4 is not the only row"),
     ],
 )

@@ -1,1 +1,1 @@
-"""Searching the web or a folder, reading pages, and publishing pictures for a search."""
+"""Backends of the web tools: text search, reverse image search and page visits."""

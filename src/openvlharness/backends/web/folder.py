@@ -1,4 +1,4 @@
-"""Image search in a local directory of labelled images: the embedding index and the label table."""
+"""Image search in a local directory of labelled images: the embedding index and the labels."""
 
 from __future__ import annotations
 
@@ -43,19 +43,76 @@ from openvlharness.media.image import Image, PixelCache, content_id
 from openvlharness.media.sources import IMAGE_SUFFIXES
 from openvlharness.trajectory.events import ProgressUpdated
 
-# MERGED The embeddings of a folder's pictures, kept on disk and brought up to date before each search.
-# MERGED
-# MERGED The file is a NumPy archive of `version`, `paths`, `stamps` (size and times of change),
-# MERGED `digests` (of the content) and `vectors`. It holds nothing that cannot be made again, so one that is
-# MERGED damaged or of another version is replaced. Raise `FORMAT_VERSION` also when the way that pictures
-# MERGED are embedded changes.
-
-
-INDEX_FORMAT_VERSION = 2
+INDEX_FORMAT_VERSION = 2  # raise it also when the way that images are embedded changes
 INDEX_BATCH_SIZE = 8
-SAVE_INTERVAL_SECONDS = 30  # the most work that an interruption loses
+SAVE_INTERVAL_SECONDS = 30  # bounds the work that an interruption loses
 
 FileStamp = tuple[int, ...]
+
+TABLE_NAMES = ("labels.csv", "labels.tsv")
+# Column names in order of preference. Case, spaces and underscores are ignored.
+FILE_COLUMNS = (
+    *("file", "file_path", "path", "image_path", "file_name", "image_file", "image_name"),
+    *("image", "img", "photo", "picture", "image_id"),
+)
+LABEL_COLUMNS = ("label", "name", "title")
+SERIAL_COLUMN = re.compile(r"(.*[\s_-])?(id|index|no\.?|#)", re.IGNORECASE)
+MAX_LISTED_PROBLEMS = 5
+# File names from cameras and screenshots, which say nothing about the image's content.
+SERIAL_NAME = re.compile(r"(img|image|dsc[nf]?|pxl|photo|pic|screenshot)?[\d\s_().-]*", re.I)
+PathParts = tuple[str, ...]
+
+MAX_LISTED_MATCHES = 5
+MAX_SHOWN_MATCHES = 3
+SIMILARITY_NOTE = (
+    "Similarity is 1 for the same picture. The nearest need not show the same thing, "
+    "so compare the pictures before you trust a label."
+)
+
+
+class FolderSearch:
+    """An image search backend that finds the nearest neighbours in a local directory."""
+
+    def __init__(self, index: FolderIndex, table: Path | None = None) -> None:
+        self._index = index
+        self._table = table
+
+    async def match(self, image: Image, context: Context) -> SearchResult:
+        ranked = await self._index.rank(await asyncio.to_thread(image.pixels), context)
+        if not ranked:
+            raise UnavailableError(f"{self._index.folder} holds no picture that can be read")
+        try:  # the table is read each time, since it may be edited
+            paths = [path for path, _ in ranked]
+            labels = await asyncio.to_thread(FolderLabels, self._index.folder, paths, self._table)
+        except ConfigError as error:  # not the model's mistake, so report it on the answer
+            raise UnavailableError(str(error)) from None
+        if labels.warning:
+            context.note("folder_search", labels.warning)
+        cache = context.memory.images.cache
+        entries = await asyncio.to_thread(self._entries, ranked[:MAX_LISTED_MATCHES], labels, cache)
+        scope = f"The nearest of {pluralize(len(ranked), 'picture')} in the user's own collection."
+        text = join_paragraphs(
+            IMAGE_SEARCH_HEADER, scope, *format_entries(entries), SIMILARITY_NOTE
+        )
+        return SearchResult(text, entry_images(entries))
+
+    def _entries(
+        self, ranked: Sequence[tuple[str, float]], labels: FolderLabels, cache: PixelCache
+    ) -> list[SearchEntry]:
+        entries = []
+        for rank, (path, similarity) in enumerate(ranked):
+            label, thumbnail = labels.label_for(path), None
+            if rank < MAX_SHOWN_MATCHES:
+                with suppress(MediaError):  # it may have been deleted since it was indexed
+                    data = read_bytes(self._index.folder / path, MAX_FILE_BYTES, MediaError)
+                    thumbnail = decode_image(
+                        make_thumbnail(data, path), replace_surrogates(path), cache
+                    )
+            fields = format_fields(similarity=f"{similarity:.2f}", file=path)
+            entries.append(
+                SearchEntry(SearchHit(label.name, details=(*fields, *label.details)), thumbnail)
+            )
+        return entries
 
 
 @dataclass(frozen=True)
@@ -66,7 +123,12 @@ class _IndexEntry:
 
 
 class FolderIndex:
-    """`store` is where indexes are kept: the pictures' own folder is never written to."""
+    """The embeddings of a directory's images, stored on disk and updated before each search.
+
+    The index is a NumPy archive under `store`; the images' directory is never written to. It has
+    `version`, `paths`, `stamps` (size, mtime and ctime), `digests` (of the content) and `vectors`.
+    It can always be rebuilt, so one that is damaged or of another version is replaced.
+    """
 
     def __init__(self, folder: Path, embedder: ImageEmbedder, store: Path) -> None:
         self.folder = folder
@@ -77,12 +139,9 @@ class FolderIndex:
         self._lock = asyncio.Lock()
 
     async def rank(self, pixels: PIL.Image, context: Context) -> list[tuple[str, float]]:
-        """Each picture's path within the folder, with its similarity, the most similar first."""
-        query = (
-            await self._embedder.embed(
-                [await asyncio.to_thread(resize_for_embedding, pixels)], context
-            )
-        )[0]
+        """Each image's relative path and cosine similarity to `pixels`, the most similar first."""
+        resized = await asyncio.to_thread(resize_for_embedding, pixels)
+        query = (await self._embedder.embed([resized], context))[0]
         async with self._lock:
             if self._rows is None:
                 self._rows = await asyncio.to_thread(self._load, len(query))
@@ -91,6 +150,7 @@ class FolderIndex:
         return await asyncio.to_thread(_rank_by_similarity, rows, query)
 
     async def _update(self, rows: dict[str, _IndexEntry], context: Context) -> None:
+        """Bring `rows` up to date with the directory, embedding new and changed images."""
         stamps = await asyncio.to_thread(_scan_folder, self.folder)
         stale = [path for path, row in rows.items() if stamps.get(path) != row.stamp]
         vectors = {row.digest: row.vector for row in rows.values()}
@@ -99,7 +159,7 @@ class FolderIndex:
         new = [p for p in stamps if p not in rows and self._unreadable.get(p) != stamps[p]]
         if not (new or stale):
             return
-        task, saved = f"Indexing {pluralize(len(new), 'picture')}", time.monotonic()
+        task, saved = f"Indexing {pluralize(len(new), 'image')}", time.monotonic()
         context.record(ProgressUpdated(task))
         try:
             for start in range(0, len(new), INDEX_BATCH_SIZE):
@@ -122,26 +182,24 @@ class FolderIndex:
         known: dict[str, NDArray[np.float32]],
         context: Context,
     ) -> None:
-        """`known` has vectors by digest, so that a touched, moved or copied file costs nothing."""
-        pictures, digests = {}, {}
+        """Embed a batch of files, reusing the `known` vector of a touched, moved or copied one."""
+        images, digests = {}, {}
         for path, stamp in batch.items():
             try:
                 digests[path] = digest = await asyncio.to_thread(file_digest, self.folder / path)
                 if digest in known:
                     rows[path] = _IndexEntry(stamp, digest, known[digest])
                 else:
-                    pictures[path] = await asyncio.to_thread(
-                        _load_for_embedding, self.folder / path
-                    )
+                    images[path] = await asyncio.to_thread(_load_for_embedding, self.folder / path)
             except (MediaError, OSError):
                 self._unreadable[path] = stamp
-        if pictures:
-            vectors = await self._embedder.embed(list(pictures.values()), context)
-            for path, vector in zip(pictures, vectors, strict=True):
+        if images:
+            vectors = await self._embedder.embed(list(images.values()), context)
+            for path, vector in zip(images, vectors, strict=True):
                 rows[path] = _IndexEntry(batch[path], digests[path], vector)
 
     def _load(self, width: int) -> dict[str, _IndexEntry]:
-        for path in (self._file.parent, self._file):  # an index lists the pictures' names
+        for path in (self._file.parent, self._file):  # an index lists the images' names
             make_private(path)
         # A damaged archive raises anything from BadZipFile to EOFError.
         with suppress(Exception), self._file.open("rb") as file, np.load(file) as stored:
@@ -167,7 +225,7 @@ class FolderIndex:
 
 
 def _scan_folder(folder: Path) -> dict[str, FileStamp]:
-    """Hidden files and folders are left out, and links to folders are not followed."""
+    """Stat every image under a directory, skipping hidden entries and directory symlinks."""
     stamps: dict[str, FileStamp] = {}
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
@@ -194,16 +252,6 @@ def _rank_by_similarity(
     return sorted(scores, key=lambda pair: (-pair[1], pair[0]))
 
 
-TABLE_NAMES = ("labels.csv", "labels.tsv")
-# In order of preference. Case, spaces and underscores do not count.
-FILE_COLUMNS = (
-    *("file", "file_path", "path", "image_path", "file_name", "image_file", "image_name"),
-    *("image", "img", "photo", "picture", "image_id"),
-)
-LABEL_COLUMNS = ("label", "name", "title")
-SERIAL_COLUMN = re.compile(r"(.*[\s_-])?(id|index|no\.?|#)", re.IGNORECASE)
-
-
 @dataclass(frozen=True)
 class ImageLabel:
     name: str
@@ -212,6 +260,8 @@ class ImageLabel:
 
 @dataclass(frozen=True)
 class LabelRow:
+    """One row of a label table: its line number, the image file that it names, and the label."""
+
     line: int
     file: str
     label: ImageLabel
@@ -225,7 +275,7 @@ def find_label_table(folder: Path) -> Path | None:
 
 
 def read_label_rows(table: Path) -> list[LabelRow]:
-    """A table whose cells cannot be told apart is a `ConfigError` that names the line."""
+    """Read a CSV or TSV label table. A malformed row raises `ConfigError` with its line."""
     header, records = _read_table(TextFile.from_path(table, ConfigError))
     file = _find_columns(header, FILE_COLUMNS)[0]
     others = [index for index, name in enumerate(header) if name.strip() and index != file]
@@ -240,13 +290,16 @@ def read_label_rows(table: Path) -> list[LabelRow]:
 
 
 def _read_table(file: TextFile) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """The header, and each row's line and cells. A title or notes may stand above the header."""
-    if (place := delimited.find_header(file, _is_header)) is None:
+    """Return a table's header and each row's line number and cells.
+
+    A title or notes above the header are skipped.
+    """
+    if (location := delimited.find_header(file, _is_header)) is None:
         raise ConfigError(
             f"{file.path}: its first row must name the columns, such as file,label; "
             f"the pictures' column may be called {', '.join(FILE_COLUMNS)}"
         )
-    skip, delimiter = place
+    skip, delimiter = location
     top, *rows = delimited.read_records(file, delimiter, skip, lenient=True)
     for row in rows:
         delimited.check_width(file, row, top.cells, delimiter)
@@ -267,28 +320,22 @@ def _find_columns(header: Sequence[str], names: Sequence[str]) -> list[int]:
 
 
 def _label_column(header: Sequence[str], others: Sequence[int], rows: Sequence[list[str]]) -> int:
-    """The one that is called so, or else the first that holds words and no serial numbers."""
-    worded = [
+    """Pick the label column by its name, or else the first with words that is not an id."""
+    text_columns = [
         index
         for index in others
         if not SERIAL_COLUMN.fullmatch(header[index].strip())
         and index not in _find_columns(header, FILE_COLUMNS)
         and any(letter.isalpha() for cells in rows for letter in cells[index])
     ]
-    return (_find_columns(header, LABEL_COLUMNS) or worded or others)[0]
-
-
-MAX_LISTED_PROBLEMS = 5
-# What cameras and screenshots call a file, which says nothing about what it shows.
-SERIAL_NAME = re.compile(r"(img|image|dsc[nf]?|pxl|photo|pic|screenshot)?[\d\s_().-]*", re.I)
-
-PathParts = tuple[str, ...]
+    return (_find_columns(header, LABEL_COLUMNS) or text_columns or others)[0]
 
 
 class FolderLabels:
-    """The labels of `paths`, which are all the pictures in `folder`. Making this blocks.
+    """The label of each image in a directory, from a label table or else from its path.
 
-    With no `table` named, the folder's own is used. `warning` names the rows that label nothing.
+    `paths` are all the images in `folder`, and `table` defaults to the directory's own. `warning`
+    lists the table's unusable rows. Construction blocks.
     """
 
     def __init__(self, folder: Path, paths: Iterable[str], table: Path | None = None) -> None:
@@ -296,7 +343,9 @@ class FolderLabels:
         self.warning = ""
         if table := table or find_label_table(folder):
             problems = self._assign(read_label_rows(table), _ImagePathIndex(folder, paths))
-            named = [f"line {line} {what}" for line, what in sorted(problems)[:MAX_LISTED_PROBLEMS]]
+            named = [
+                f"line {line} {problem}" for line, problem in sorted(problems)[:MAX_LISTED_PROBLEMS]
+            ]
             if named:
                 unused = pluralize(len(problems), "row")
                 self.warning = f"Left out {unused} of {as_text(table.name)}: {'; '.join(named)}"
@@ -305,26 +354,29 @@ class FolderLabels:
         row = self._labels.get(path, ImageLabel(""))
         return ImageLabel(row.name or _label_from_path(PurePosixPath(path)), row.details)
 
-    def _assign(self, rows: Iterable[LabelRow], pictures: _ImagePathIndex) -> list[tuple[int, str]]:
+    def _assign(self, rows: Iterable[LabelRow], images: _ImagePathIndex) -> list[tuple[int, str]]:
+        """Match table rows to images, and return the line and problem of each unusable row."""
         problems, claims = [], defaultdict(list)
         for row in rows:
-            paths, said = pictures.find(row.file), repr(as_text(row.file, 120))
+            paths, quoted = images.find(row.file), repr(as_text(row.file, 120))
             if len(paths) == 1:
                 claims[paths[0]].append(row)
             elif paths:
-                problems.append((row.line, f"fits {len(paths)} pictures, so give a path: {said}"))
+                problems.append((row.line, f"fits {len(paths)} images, so give a path: {quoted}"))
             else:
-                problems.append((row.line, f"names no picture in the folder: {said}"))
-        for path, own in claims.items():
-            if len({row.label for row in own}) == 1:
-                self._labels[path] = own[0].label
-            else:  # nothing says which is right
-                problems += [(row.line, f"is not the only row for {path!r}") for row in own]
+                problems.append((row.line, f"names no image in the folder: {quoted}"))
+        for path, matching_rows in claims.items():
+            if len({row.label for row in matching_rows}) == 1:
+                self._labels[path] = matching_rows[0].label
+            else:  # conflicting labels, so neither is used
+                problems += [
+                    (row.line, f"is not the only row for {path!r}") for row in matching_rows
+                ]
         return problems
 
 
 class _ImagePathIndex:
-    """Finds files by their path in the folder or its end, with or without the suffix."""
+    """Looks up image files by relative path or trailing part of it, with or without extension."""
 
     def __init__(self, folder: Path, paths: Iterable[str]) -> None:
         self._folder = _path_parts(folder.name)
@@ -338,7 +390,7 @@ class _ImagePathIndex:
 
     def find(self, spelling: str) -> list[str]:
         names = _path_parts(spelling)
-        # A path from further up, or from another machine, leads through the folder's own name.
+        # An absolute path, even from another machine, passes through the directory's own name.
         within = [names[at + 1 :] for at, name in enumerate(names) if (name,) == self._folder]
         whole = next(filter(None, map(self._by_path.get, (names, *within))), None)
         paths = whole or self._by_end.get(names, [])
@@ -352,57 +404,6 @@ def _label_from_path(file: PurePosixPath) -> str:
 
 
 def _path_parts(path: str) -> PathParts:
-    """The same for the ways that Windows, macOS and Linux spell one file."""
+    """Split a path into parts, normalising the separators, case and Unicode form."""
     path = unicodedata.normalize("NFC", path.strip()).casefold()
     return tuple(name for name in re.split(r"[/\\]", path) if name not in ("", "."))
-
-
-MAX_LISTED_MATCHES = 5
-MAX_SHOWN_MATCHES = 3
-SIMILARITY_NOTE = (
-    "Similarity is 1 for the same picture. The nearest need not show the same thing, "
-    "so compare the pictures before you trust a label."
-)
-
-
-class FolderSearch:
-    def __init__(self, index: FolderIndex, table: Path | None = None) -> None:
-        self._index = index
-        self._table = table
-
-    async def match(self, image: Image, context: Context) -> SearchResult:
-        ranked = await self._index.rank(await asyncio.to_thread(image.pixels), context)
-        if not ranked:
-            raise UnavailableError(f"{self._index.folder} holds no picture that can be read")
-        try:  # the table is read each time, since it may be edited
-            paths = [path for path, _ in ranked]
-            labels = await asyncio.to_thread(FolderLabels, self._index.folder, paths, self._table)
-        except ConfigError as error:  # not the model's mistake, so it has to show on the answer
-            raise UnavailableError(str(error)) from None
-        if labels.warning:
-            context.note("folder_search", labels.warning)
-        cache = context.memory.images.cache
-        entries = await asyncio.to_thread(self._entries, ranked[:MAX_LISTED_MATCHES], labels, cache)
-        scope = f"The nearest of {pluralize(len(ranked), 'picture')} in the user's own collection."
-        text = join_paragraphs(
-            IMAGE_SEARCH_HEADER, scope, *format_entries(entries), SIMILARITY_NOTE
-        )
-        return SearchResult(text, entry_images(entries))
-
-    def _entries(
-        self, ranked: Sequence[tuple[str, float]], labels: FolderLabels, cache: PixelCache
-    ) -> list[SearchEntry]:
-        entries = []
-        for rank, (path, similarity) in enumerate(ranked):
-            label, picture = labels.label_for(path), None
-            if rank < MAX_SHOWN_MATCHES:
-                with suppress(MediaError):  # it may have gone since it was indexed
-                    data = read_bytes(self._index.folder / path, MAX_FILE_BYTES, MediaError)
-                    picture = decode_image(
-                        make_thumbnail(data, path), replace_surrogates(path), cache
-                    )
-            facts = format_fields(similarity=f"{similarity:.2f}", file=path)
-            entries.append(
-                SearchEntry(SearchHit(label.name, details=(*facts, *label.details)), picture)
-            )
-        return entries

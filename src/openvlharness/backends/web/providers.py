@@ -1,6 +1,4 @@
-"""The JSON client shared by search providers, and the two that need no key: SearXNG and
-Wikipedia.
-"""
+"""The HTTP client shared by search providers, and the two keyless ones: SearXNG and Wikipedia."""
 
 from __future__ import annotations
 
@@ -35,11 +33,30 @@ SEARCH_RETRIES = 2
 SEARCH_TIMEOUT_SECONDS = 30.0
 
 ErrorParser = Callable[[HttpResponse], ProviderError | None]
-"""Reads a reply that is not a success, for a failure that is the provider's own."""
+"""Turns a failed HTTP response into a provider-specific error, or None for the default one."""
+
+SEARXNG_CATEGORIES = {
+    "search": "general",
+    "images": "images",
+    "news": "news",
+    "scholar": "science",
+    "maps": "map",
+    "places": "map",
+}
+# At the start of a word these choose an engine, a language or a timeout, and "!!" redirects.
+SEARXNG_OPERATORS = re.compile(r"(?<!\S)[!:<]+")
+
+WIKIPEDIA_CONCURRENCY = 3  # Wikimedia's limit for one client
+MAX_QUERY_LENGTH = 300
+MAX_INTRO_LENGTH = 700
+THUMBNAIL_WIDTH = 500  # one of the widths that Wikimedia pre-renders
+WIKIPEDIA_BUSY_CODES = ("cirrussearch-too-busy-error", "ratelimited", "maxlag")
 
 
 @dataclass(frozen=True)
 class ProviderClient:
+    """A JSON-over-HTTP client that retries, and reports failures as `ProviderError`."""
+
     name: str
     http: HttpClient
 
@@ -52,7 +69,7 @@ class ProviderClient:
         body: Json | None = None,
         is_busy: Callable[[Json], bool] = lambda _: False,
     ) -> Json:
-        """The reply to a GET of `query`, or to a POST of `body`. A `busy` one is asked again."""
+        """GET `query` or POST `body`, and return the JSON reply. One that `is_busy` is retried."""
         reason = "unreachable"
 
         def read(response: HttpResponse) -> Json:
@@ -67,8 +84,8 @@ class ProviderClient:
                 return reply
             if response.is_transient:
                 raise TransientError(f"HTTP {response.status}", throttled=response.status == 429)
-            usual = ProviderError(f"{self.name} answered HTTP {response.status}", reason)
-            raise parse_error(response) or usual
+            default_error = ProviderError(f"{self.name} answered HTTP {response.status}", reason)
+            raise parse_error(response) or default_error
 
         try:
             if body is None:
@@ -80,24 +97,14 @@ class ProviderClient:
             raise ProviderError(f"{self.name} is unavailable: {error}", reason) from None
 
     def invalid_reply_error(self) -> ProviderError:
-        """For a reply that lacks even an empty list, and so does not say that nothing was found."""
+        """The error for a reply with no list of results, which is not the same as an empty list."""
         cause = f"{self.name}'s reply is not a search result; if this lasts, check its base_url"
         return ProviderError(cause, "invalid_reply")
 
 
-SEARXNG_CATEGORIES = {
-    "search": "general",
-    "images": "images",
-    "news": "news",
-    "scholar": "science",
-    "maps": "map",
-    "places": "map",
-}
-# At the start of a word these choose an engine, a language or a timeout, and "!!" redirects.
-SEARXNG_OPERATORS = re.compile(r"(?<!\S)[!:<]+")
-
-
 class SearxngSearch:
+    """Text search through a SearXNG instance's JSON API."""
+
     def __init__(self, http: HttpClient, base_url: str) -> None:
         self._provider = ProviderClient("SearXNG", http)
         url = f"{base_url.removesuffix('/search')}/search"
@@ -107,12 +114,12 @@ class SearxngSearch:
 
     async def hits(self, query: str, search_type: SearchType, context: Context) -> SearchHits:
         query = SEARXNG_OPERATORS.sub("", query).strip() or query
-        asked = {
+        parameters = {
             "q": query,
             "format": "json",
             "categories": SEARXNG_CATEGORIES.get(search_type, "general"),
         }
-        reply = await self._provider.request(self._endpoint, _searxng_error, query=asked)
+        reply = await self._provider.request(self._endpoint, _searxng_error, query=parameters)
         entries = top_unique_hits(
             [
                 *map(_answer_hit, _as_list(reply.get("answers"))),
@@ -122,16 +129,20 @@ class SearxngSearch:
         )
         if not entries and "results" not in reply:
             raise self._provider.invalid_reply_error()
-        shortfalls: tuple[Degradation, ...] = ()
-        silent = _as_list(reply.get("unresponsive_engines"))
-        if silent and not as_objects(reply.get("results")):
-            engines = ", ".join(": ".join(map(as_text, _as_list(engine))) for engine in silent[:5])
+        degradations: tuple[Degradation, ...] = ()
+        unresponsive = _as_list(reply.get("unresponsive_engines"))
+        if unresponsive and not as_objects(reply.get("results")):
+            engines = ", ".join(
+                ": ".join(map(as_text, _as_list(engine))) for engine in unresponsive[:5]
+            )
             outage = ProviderError(f"SearXNG's engines did not answer ({engines})", "unresponsive")
             if not entries:
                 raise outage
-            shortfalls = (outage.degradation,)  # an infobox is still worth having
+            degradations = (outage.degradation,)  # an infobox is still useful
         general = f"There is no {search_type} search here, so these are general results."
-        return SearchHits(entries, "" if search_type in SEARXNG_CATEGORIES else general, shortfalls)
+        return SearchHits(
+            entries, "" if search_type in SEARXNG_CATEGORIES else general, degradations
+        )
 
 
 def _searxng_error(response: HttpResponse) -> ProviderError | None:
@@ -145,7 +156,7 @@ def _as_list(value: object) -> list[object]:
 
 
 def _answer_hit(item: object) -> SearchHit:
-    """Older versions give plain text."""
+    """A SearXNG instant answer as a hit. Older SearXNG versions send plain text."""
     answer = item if isinstance(item, dict) else {"answer": item}
     return make_hit("", answer.get("url"), format_fields(answer=answer.get("answer")))
 
@@ -162,24 +173,19 @@ def _infobox_hit(item: Json) -> SearchHit:
 
 def _result_hit(item: Json) -> SearchHit:
     latitude, longitude = as_text(item.get("latitude")), as_text(item.get("longitude"))
-    facts = format_fields(
+    fields = format_fields(
         date=as_text(item.get("publishedDate")).partition("T")[0],
         size=item.get("resolution"),
         coordinates=latitude and longitude and f"{latitude}, {longitude}",
     )
-    pictures = (as_text(item.get(key), 4000) for key in ("img_src", "thumbnail_src", "thumbnail"))
-    absolute = (f"https:{url}" if url.startswith("//") else url for url in pictures)
-    return make_hit(item.get("title"), item.get("url"), (*facts, item.get("content")), *absolute)
-
-
-WIKIPEDIA_CONCURRENCY = 3  # Wikimedia's limit for one client
-MAX_QUERY_LENGTH = 300
-MAX_INTRO_LENGTH = 700
-THUMBNAIL_WIDTH = 500  # one of the widths that Wikimedia keeps ready
-WIKIPEDIA_BUSY_CODES = ("cirrussearch-too-busy-error", "ratelimited", "maxlag")
+    image_urls = (as_text(item.get(key), 4000) for key in ("img_src", "thumbnail_src", "thumbnail"))
+    absolute = (f"https:{url}" if url.startswith("//") else url for url in image_urls)
+    return make_hit(item.get("title"), item.get("url"), (*fields, item.get("content")), *absolute)
 
 
 class WikipediaSearch:
+    """Text search through the MediaWiki API, with each article's introduction."""
+
     def __init__(self, http: HttpClient, base_url: str, user_agent: str = USER_AGENT) -> None:
         self._provider = ProviderClient("Wikipedia", http)
         self._site = base_url.removesuffix("/w/api.php")
@@ -197,18 +203,18 @@ class WikipediaSearch:
         if search_type not in ("search", "images"):
             notices.append(f"There is no {search_type} search here; these are Wikipedia articles.")
         found = await self._search(query)
-        # Every word has to occur in an article, which the words of a whole question seldom do.
+        # Wikipedia matches all words, which fails for most whole questions, so retry with OR.
         if not found and len(terms := re.findall(r"\w{2,}", query)[:12]) > 2:
             found = await self._search(" OR ".join(term.lower() for term in terms))
             notices += ["No article has all the words; these have some."] if found else []
         pages: dict[str, Json] = {}
-        shortfalls: tuple[Degradation, ...] = ()
+        degradations: tuple[Degradation, ...] = ()
         try:
-            pages = await self._introductions(found, pictures=search_type == "images")
-        except ProviderError as error:  # the snippets are still worth having
-            shortfalls = (error.degradation,)
+            pages = await self._introductions(found, with_images=search_type == "images")
+        except ProviderError as error:  # the snippets are still useful
+            degradations = (error.degradation,)
         entries = [self._hit(item, pages.get(as_text(item["title"]), {})) for item in found]
-        return SearchHits(top_unique_hits(entries), " ".join(notices), shortfalls)
+        return SearchHits(top_unique_hits(entries), " ".join(notices), degradations)
 
     async def _search(self, query: str) -> list[Json]:
         reply = await self._query(
@@ -216,24 +222,24 @@ class WikipediaSearch:
         )
         return [item for item in as_objects(reply.get("search")) if as_text(item.get("title"))]
 
-    async def _introductions(self, found: list[Json], pictures: bool) -> dict[str, Json]:
+    async def _introductions(self, found: list[Json], with_images: bool) -> dict[str, Json]:
         if not found:
             return {}
-        asked: dict[str, str | int] = {"prop": "extracts", "exintro": 1, "explaintext": 1}
-        if pictures:
-            asked |= {"prop": "extracts|pageimages", "pithumbsize": THUMBNAIL_WIDTH}
+        parameters: dict[str, str | int] = {"prop": "extracts", "exintro": 1, "explaintext": 1}
+        if with_images:
+            parameters |= {"prop": "extracts|pageimages", "pithumbsize": THUMBNAIL_WIDTH}
         titles = "|".join(as_text(item["title"]) for item in found[:MAX_HITS])
-        reply = await self._query(**asked, redirects=1, titles=titles)
+        reply = await self._query(**parameters, redirects=1, titles=titles)
         return {as_text(page.get("title")): page for page in as_objects(reply.get("pages"))}
 
-    async def _query(self, **asked: str | int) -> Json:
-        query = {"action": "query", "format": "json", "formatversion": 2, **asked}
+    async def _query(self, **parameters: str | int) -> Json:
+        query = {"action": "query", "format": "json", "formatversion": 2, **parameters}
         async with self._slots:
             reply = await self._provider.request(
                 self._endpoint, lambda _: None, query=query, is_busy=_is_wikipedia_busy
             )
-        for fault in as_objects(reply.get("error")):  # these come as HTTP 200
-            cause = as_text(fault.get("info") or fault.get("code"), 200)
+        for error in as_objects(reply.get("error")):  # these come as HTTP 200
+            cause = as_text(error.get("info") or error.get("code"), 200)
             raise ProviderError(f"Wikipedia could not search: {cause}", "api_error")
         if not (results := as_objects(reply.get("query"))):
             raise self._provider.invalid_reply_error()
@@ -244,11 +250,11 @@ class WikipediaSearch:
         snippet = as_text(html.unescape(re.sub(r"<[^>]*>", "", as_text(item.get("snippet"), 4000))))
         details = intro, "" if snippet in intro else f"…{snippet}…"
         url = f"{self._site}/wiki/{quote(title.replace(' ', '_'), safe='/:(),')}"
-        pictures = (picture.get("source") for picture in as_objects(page.get("thumbnail")))
-        return make_hit(title, url, details, *pictures)
+        image_urls = (thumbnail.get("source") for thumbnail in as_objects(page.get("thumbnail")))
+        return make_hit(title, url, details, *image_urls)
 
 
 def _is_wikipedia_busy(reply: Json) -> bool:
     return any(
-        fault.get("code") in WIKIPEDIA_BUSY_CODES for fault in as_objects(reply.get("error"))
+        error.get("code") in WIKIPEDIA_BUSY_CODES for error in as_objects(reply.get("error"))
     )

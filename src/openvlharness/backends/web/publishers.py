@@ -1,5 +1,6 @@
-"""Publishing an image at a temporary URL for reverse image search, through the local image host,
-S3 or Google Cloud Storage.
+"""Publishing an image at a temporary public URL, which reverse image search needs.
+
+The image goes to the built-in image host, S3 or Google Cloud Storage.
 """
 
 from __future__ import annotations
@@ -31,16 +32,23 @@ PROBE_TIMEOUT_SECONDS = 10.0
 UPLOAD_NAME_PATTERN = re.compile(r"[0-9a-f]{64}\.(jpg|png|webp|gif|bmp|tiff)")
 FOLDER_NAME = "openvlharness-uploads"
 UPLOAD_DIR_ENV_VAR = "IMAGE_UPLOAD_LOCAL_DIR"
+BUCKET_PREFIX = "tool-uploads/"
+BUCKET_TIMEOUT_SECONDS = 30
+CLEANUP_TIMEOUT_SECONDS = 10  # a search waits for the cleanup; the rest is deleted next time
 
 
 class PublishError(ProviderError):
+    """An image could not be made available at a public URL."""
+
     def __init__(self, message: str, reason: str = "upload_failed") -> None:
         super().__init__(message, reason, "image_host")
 
 
 class ImagePublisher(Protocol):
+    """Makes an image available at a temporary public URL."""
+
     async def publish(self, jpeg: bytes) -> str:
-        """An address that anyone can fetch for `LIFETIME_SECONDS`. May raise `PublishError`."""
+        """Return a public URL that lasts `URL_TTL_SECONDS`, or raise `PublishError`."""
         ...
 
 
@@ -48,12 +56,15 @@ def upload_name(jpeg: bytes) -> str:
     return f"{hashlib.sha256(jpeg).hexdigest()}.jpg"
 
 
-def has_expired(written: float) -> bool:
-    return time.time() - written > URL_TTL_SECONDS
+def has_expired(modified: float) -> bool:
+    return time.time() - modified > URL_TTL_SECONDS
 
 
 async def check_reachable(url: str, jpeg: bytes) -> None:
-    """Raise unless `url`, which is under an address that the user configured, gives `jpeg`."""
+    """Raise `PublishError` unless downloading `url` gives `jpeg`.
+
+    The URL is trusted, since it is under an address that the user configured.
+    """
     try:
         if await download(url, trusted=True, timeout_seconds=PROBE_TIMEOUT_SECONDS) == jpeg:
             return
@@ -78,20 +89,21 @@ def _own_folder(folder: Path) -> Path:
 
 
 class UploadFolder:
-    """The copies that the built-in image host serves. Its methods block."""
+    """The private directory of expiring images that the image host serves. Its methods block."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        usual = Path(tempfile.gettempdir()) / FOLDER_NAME
-        self.path = (
-            Path(path or os.environ.get(UPLOAD_DIR_ENV_VAR) or usual).expanduser().absolute()
-        )
-        if path or os.environ.get(UPLOAD_DIR_ENV_VAR):
-            self.path = _own_folder(self.path)
-        # The host is public, so a name must not follow from the picture alone.
+        if chosen := path or os.environ.get(UPLOAD_DIR_ENV_VAR):
+            self.path = _own_folder(Path(chosen).expanduser().absolute())
+        else:
+            self.path = Path(tempfile.gettempdir(), FOLDER_NAME).absolute()
+        # The host is public, so a name must not be computable from the image alone.
         self._salt = secrets.token_bytes(32)
 
     def prepare(self) -> None:
-        """The usual place is shared by all users, so another one may have got there first."""
+        """Create the directory with mode 0700, refusing a symlink or another user's directory.
+
+        The default location is shared by all users, so another may have created it first.
+        """
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             status = self.path.lstat()
@@ -116,7 +128,7 @@ class UploadFolder:
         return path.name
 
     def read(self, name: str) -> bytes | None:
-        """None for anything but a copy that is still alive."""
+        """An uploaded image's bytes, or None if `name` is not an unexpired upload."""
         with suppress(OSError):
             if UPLOAD_NAME_PATTERN.fullmatch(name) and not self.path.is_symlink():
                 status = (self.path / name).lstat()
@@ -126,13 +138,13 @@ class UploadFolder:
 
     def delete_expired(self) -> None:
         for path in self.path.glob("*"):
-            with suppress(OSError):  # the host and the publishers all sweep
+            with suppress(OSError):  # another process may be deleting it too
                 if UPLOAD_NAME_PATTERN.fullmatch(path.name) and has_expired(path.lstat().st_mtime):
                     path.unlink()
 
 
 class LocalPublisher:
-    """`public_url` is where the image host for `folder` is reached from the internet."""
+    """Publishes images through the built-in image host, which serves `folder` at `public_url`."""
 
     def __init__(self, folder: UploadFolder, public_url: str) -> None:
         self._folder = folder
@@ -145,33 +157,31 @@ class LocalPublisher:
             raise PublishError(f"the picture could not be published: {error}") from None
 
 
-BUCKET_PREFIX = "tool-uploads/"
-BUCKET_TIMEOUT_SECONDS = 30
-CLEANUP_TIMEOUT_SECONDS = 10  # a search waits for it; what is left goes the next time
-
-
 class StorageBucket(Protocol):
-    """Its methods block, and raise whatever their library does."""
+    """An object storage bucket. Methods block, and raise their client library's errors."""
 
     def put(self, key: str, jpeg: bytes) -> None: ...
 
     def signed_url(self, key: str) -> str: ...
 
     def list_objects(self) -> Iterator[tuple[str, datetime]]:
-        """The objects under `PREFIX`, each with the time that it was written."""
+        """The key and modification time of each object under `BUCKET_PREFIX`."""
         ...
 
     def delete(self, key: str) -> None: ...
 
 
 class BucketPublisher:
-    """The address expires by itself. The copy is deleted by a later publisher's first upload."""
+    """Publishes images to an object storage bucket, with signed URLs that expire.
+
+    Expired images are deleted on a publisher's first upload, and at most hourly after that.
+    """
 
     def __init__(self, name: str, connect: Callable[[], StorageBucket]) -> None:
         self._name = name
         self._connect = connect
         self._bucket: StorageBucket | None = None
-        self._swept = -math.inf
+        self._last_cleanup = -math.inf
         self._lock = threading.Lock()
 
     async def publish(self, jpeg: bytes) -> str:
@@ -188,8 +198,8 @@ class BucketPublisher:
         key = BUCKET_PREFIX + upload_name(jpeg)
         with self._lock:
             bucket = self._bucket = self._bucket or self._connect()
-            if has_expired(self._swept):
-                self._swept = time.time()
+            if has_expired(self._last_cleanup):
+                self._last_cleanup = time.time()
                 with suppress(Exception):  # credentials may allow writing and nothing else
                     _delete_expired(bucket)
         bucket.put(key, jpeg)
@@ -198,17 +208,17 @@ class BucketPublisher:
 
 def _delete_expired(bucket: StorageBucket) -> None:
     deadline = time.monotonic() + CLEANUP_TIMEOUT_SECONDS
-    for key, written in bucket.list_objects():
+    for key, modified in bucket.list_objects():
         if time.monotonic() > deadline:
             return
         if UPLOAD_NAME_PATTERN.fullmatch(key.removeprefix(BUCKET_PREFIX)) and has_expired(
-            written.timestamp()
+            modified.timestamp()
         ):
             bucket.delete(key)
 
 
 class S3Bucket:
-    """Credentials are found where boto3 looks. `endpoint_url` is for stores other than Amazon's."""
+    """An S3 bucket, with boto3's credential lookup. `endpoint_url` selects a compatible store."""
 
     def __init__(self, name: str, region: str, endpoint_url: str | None = None) -> None:
         import boto3
@@ -232,8 +242,8 @@ class S3Bucket:
         self._client.put_object(Bucket=self._name, Key=key, Body=jpeg, ContentType="image/jpeg")
 
     def signed_url(self, key: str) -> str:
-        where = {"Bucket": self._name, "Key": key}
-        return str(self._client.generate_presigned_url("get_object", where, URL_TTL_SECONDS))
+        parameters = {"Bucket": self._name, "Key": key}
+        return str(self._client.generate_presigned_url("get_object", parameters, URL_TTL_SECONDS))
 
     def list_objects(self) -> Iterator[tuple[str, datetime]]:
         pages = self._client.get_paginator("list_objects_v2")
@@ -245,7 +255,7 @@ class S3Bucket:
 
 
 class GcsBucket:
-    """`key_file` is a service account's key: signing an address takes a private key."""
+    """A Google Cloud Storage bucket. `key_file` is a service account key, needed to sign URLs."""
 
     def __init__(
         self, name: str, key_file: str, project: str | None = None, endpoint_url: str | None = None

@@ -1,6 +1,4 @@
-"""Text and reverse image search: fetching thumbnails, and summarising a provider's hits with an
-auxiliary model.
-"""
+"""Text search and reverse image search on top of a provider: thumbnails, summaries and errors."""
 
 from __future__ import annotations
 
@@ -44,9 +42,96 @@ from openvlharness.media.geometry import fit_size
 from openvlharness.media.image import Image, save_to_bytes
 from openvlharness.models.types import ChatMessage, ChatModel, ImagePart, MessagePart, ModelRequest
 
+MAX_THUMBNAIL_SIDE = 1024
+THUMBNAIL_QUALITY = 85
+MAX_THUMBNAIL_BYTES = 2 * MEGABYTE
+THUMBNAIL_TIMEOUT_SECONDS = 4.0
+# A small file can decompress to gigabytes, and ten are opened at once.
+MAX_THUMBNAIL_SOURCE_PIXELS = 40_000_000
+JPEG_CODEC = CacheCodec[bytes](lambda data: base64.b64encode(data).decode(), base64.b64decode)
+
+MAX_KEPT_RESULTS = 3
+MAX_SUMMARY_TOKENS = 4096
+NOTHING_RELEVANT = "NO RELEVANT RESULTS"
+NO_IMAGES_NOTE = "None of the results' pictures could be loaded, so only their text was compared."
+# URLs and handles are removed from summaries, since made-up ones would be taken for real.
+REFERENCE_PATTERN = re.compile(
+    r"\s*(https?://\S+(?<![.,;)])|\[?(webpage_url|tool_generated_image)_\d+\]?)"
+)
+
+TEXT_SEARCH_ADVICE = "Try fewer or other words, or another search_type."
+IMAGE_SEARCH_ADVICE = (
+    "Zoom in on the one thing that matters and search with that, or search by text."
+)
+DO_NOT_RETRY_ADVICE = (
+    "Do not call this tool again: go on with other evidence, and say what is unverified."
+)
+# A failed search's headline and advice, by its degradation's "kind:reason" or else its kind.
+FAILURE_MESSAGES = {
+    "serper_account": ("SEARCH UNAVAILABLE", DO_NOT_RETRY_ADVICE),
+    "image_host:unreachable": ("QUERY IMAGE NOT REACHABLE", DO_NOT_RETRY_ADVICE),
+    "image_host": ("INPUT FAILED", "Describe the picture in a text search instead."),
+    "search:not_cached": ("SEARCH FAILED", "Go on with other evidence."),
+    "search:query_refused": ("SEARCH FAILED", "Search again in plain words, with no operators."),
+}
+DEFAULT_FAILURE_MESSAGE = "SEARCH FAILED", "Try once more, and then go on with other evidence."
+
+
+class WebSearch:
+    """The text search backend: queries a search engine and summarises its hits."""
+
+    def __init__(self, engine: SearchEngine, summariser: SearchSummarizer) -> None:
+        self._engine = engine
+        self._summariser = summariser
+
+    async def search(self, query: str, search_type: SearchType, context: Context) -> SearchResult:
+        header = text_search_header(search_type)
+        try:
+            hits = await self._engine.hits(query, search_type, context)
+        except ProviderError as error:
+            return _failed_search(header, error)
+        search = SearchRequest(
+            header, (f"Query: {query}",), TEXT_SEARCH_ADVICE, search_type == "images"
+        )
+        return await self._summariser.summarize(search, hits, context)
+
+
+class ReverseImageSearch:
+    """The web image search backend: finds visual matches and summarises them."""
+
+    def __init__(self, engine: ReverseSearchEngine, summariser: SearchSummarizer) -> None:
+        self._engine = engine
+        self._summariser = summariser
+
+    async def match(self, image: Image, context: Context) -> SearchResult:
+        try:
+            hits = await self._engine.find_similar(image, context)
+        except ProviderError as error:
+            return _failed_search(IMAGE_SEARCH_HEADER, error)
+        if not hits.entries:
+            text = join_paragraphs(IMAGE_SEARCH_HEADER, f"NO VISUAL MATCHES. {IMAGE_SEARCH_ADVICE}")
+            return SearchResult(text, degradations=hits.shortfalls)
+        query = (ImagePart(image, caption="The query is this picture:"),)
+        search = SearchRequest(IMAGE_SEARCH_HEADER, query, IMAGE_SEARCH_ADVICE, by_image=True)
+        return await self._summariser.summarize(search, hits, context)
+
+
+def _failed_search(header: str, error: ProviderError) -> SearchResult:
+    """A failed `SearchResult` that tells the model the cause and what to do next."""
+    kind, reason = error.degradation.kind, error.degradation.reason
+    headline, advice = FAILURE_MESSAGES.get(f"{kind}:{reason}") or FAILURE_MESSAGES.get(
+        kind, DEFAULT_FAILURE_MESSAGE
+    )
+    # A provider's URL is not a page to visit, so it must not become a handle.
+    cause = str(error).replace("https://", "").replace("http://", "")
+    text = f"{headline}: {cause}\nThis says nothing about what was searched for. {advice}"
+    return SearchResult(
+        join_paragraphs(header, text), failed=True, degradations=(error.degradation,)
+    )
+
 
 class UnusableReplyError(OvlError):
-    """The model failed, or did not write what was asked for."""
+    """An auxiliary model's call failed, or its reply was not the requested JSON."""
 
     def __init__(self, reason: str, cause: str) -> None:
         super().__init__(cause)
@@ -58,15 +143,17 @@ class UnusableReplyError(OvlError):
 
 @dataclass(frozen=True)
 class AuxiliaryModel:
-    """`role` names both the prompt and the usage. `keys` tell the wanted object from others."""
+    """A chat model that a web backend asks for a JSON object, such as a summary of results."""
 
     model: ChatModel
     role: str
+    """The name of the system prompt's file, and of the role in usage records."""
     max_tokens: int
     keys: tuple[str, ...]
+    """Keys that identify the requested object if a reply contains several."""
 
     async def ask(self, parts: list[MessagePart], context: Context) -> Json | None:
-        """The object that the model writes, or None if it is one that cannot write JSON."""
+        """Return the JSON object in the model's reply, or None if the model cannot write JSON."""
         messages = (
             ChatMessage("system", (load_prompt(__package__, self.role),)),
             ChatMessage("user", tuple(parts), purpose="question"),
@@ -88,16 +175,6 @@ class AuxiliaryModel:
         return next((found for found in objects if found.keys() & self.keys), objects[0])
 
 
-MAX_THUMBNAIL_SIDE = 1024
-THUMBNAIL_QUALITY = 85
-MAX_THUMBNAIL_BYTES = 2 * MEGABYTE
-THUMBNAIL_TIMEOUT_SECONDS = 4.0
-MAX_THUMBNAIL_SOURCE_PIXELS = (
-    40_000_000  # a small file can unpack to gigabytes, and ten are opened at once
-)
-JPEG_CODEC = CacheCodec[bytes](lambda data: base64.b64encode(data).decode(), base64.b64decode)
-
-
 def encode_thumbnail(pixels: PIL.Image) -> bytes:
     return save_to_bytes(
         pixels, "JPEG", fit_size(pixels.size, MAX_THUMBNAIL_SIDE), quality=THUMBNAIL_QUALITY
@@ -105,7 +182,7 @@ def encode_thumbnail(pixels: PIL.Image) -> bytes:
 
 
 def make_thumbnail(data: bytes, name: str, max_pixels: int | None = None) -> bytes:
-    """A picture file as a small JPEG."""
+    """Convert an image file's bytes to a small, upright JPEG."""
     with open_image_file(data, name) as file:
         file.draft(None, (MAX_THUMBNAIL_SIDE, MAX_THUMBNAIL_SIDE))
         if max_pixels and file.width * file.height > max_pixels:
@@ -114,14 +191,14 @@ def make_thumbnail(data: bytes, name: str, max_pixels: int | None = None) -> byt
 
 
 class ThumbnailLoader:
-    """They are cached, so that a search which is replayed shows what it showed."""
+    """Downloads search hits' thumbnails. They are cached, so a replay shows the same ones."""
 
     def __init__(self, cache: ResultCache, allowed_hosts: Collection[str] | None = None) -> None:
         self._cache = cache
         self._hosts = sorted(allowed_hosts_from_env() if allowed_hosts is None else allowed_hosts)
 
     async def load(self, hit: SearchHit, context: Context) -> Image | None:
-        """The first of the hit's pictures that loads. Many sites refuse all but the thumbnail."""
+        """The first of a hit's image URLs that loads. Many sites block all but the thumbnail."""
         if not hit.pictures:
             return None
         key, make = ("preview", self._hosts, hit.pictures), partial(self._download, hit.pictures)
@@ -147,19 +224,9 @@ class ThumbnailLoader:
         raise MediaError("no picture could be loaded")
 
 
-MAX_KEPT_RESULTS = 3
-MAX_SUMMARY_TOKENS = 4096
-NOTHING_RELEVANT = "NO RELEVANT RESULTS"
-NO_IMAGES_NOTE = "None of the results' pictures could be loaded, so only their text was compared."
-# The model may cite addresses and handles that it made up, and they would be taken for real ones.
-REFERENCE_PATTERN = re.compile(
-    r"\s*(https?://\S+(?<![.,;)])|\[?(webpage_url|tool_generated_image)_\d+\]?)"
-)
-
-
 @dataclass(frozen=True)
 class SearchRequest:
-    """What was searched for, and the `advice` to give if nothing comes of it."""
+    """A search as the summariser sees it: the query, and `advice` for when nothing is found."""
 
     header: str
     query: tuple[MessagePart, ...]
@@ -168,20 +235,23 @@ class SearchRequest:
 
 
 class SearchSummarizer:
-    """With no model, or one that cannot write JSON, the results go on as they are."""
+    """Has a model pick and summarise the relevant search hits.
 
-    def __init__(self, model: ChatModel | None, previews: ThumbnailLoader) -> None:
+    With no model, or one that cannot write JSON, all hits are listed as they are.
+    """
+
+    def __init__(self, model: ChatModel | None, thumbnails: ThumbnailLoader) -> None:
         self._auxiliary = (
             AuxiliaryModel(model, "summariser", MAX_SUMMARY_TOKENS, ("kept_indices",))
             if model
             else None
         )
-        self._previews = previews
+        self._thumbnails = thumbnails
 
     async def summarize(
         self, search: SearchRequest, hits: SearchHits, context: Context
     ) -> SearchResult:
-        entries, shortfalls = [SearchEntry(hit) for hit in hits.entries], list(hits.shortfalls)
+        entries, degradations = [SearchEntry(hit) for hit in hits.entries], list(hits.shortfalls)
         head = join_paragraphs(search.header, hits.notice)
         if not entries:
             nothing = f"{NOTHING_RELEVANT}: the search found nothing. {search.advice}"
@@ -191,7 +261,7 @@ class SearchSummarizer:
                 entries = illustrated
             else:
                 head = join_paragraphs(head, NO_IMAGES_NOTE)
-                shortfalls.append(Degradation("result_pictures", "unreachable", NO_IMAGES_NOTE))
+                degradations.append(Degradation("result_pictures", "unreachable", NO_IMAGES_NOTE))
         try:
             parts = _summary_prompt(search, entries)
             if self._auxiliary and (reply := await self._auxiliary.ask(parts, context)) is not None:
@@ -199,22 +269,22 @@ class SearchSummarizer:
                 text = join_paragraphs(
                     head, *format_entries(kept), *_summary_sections(reply, kept, search)
                 )
-                return SearchResult(text, entry_images(kept), degradations=tuple(shortfalls))
+                return SearchResult(text, entry_images(kept), degradations=tuple(degradations))
         except UnusableReplyError as error:
-            shortfalls.append(
+            degradations.append(
                 error.to_degradation("summarize", "Search results were not summarised")
             )
-        shown = entries[:MAX_KEPT_RESULTS] + [
+        listed = entries[:MAX_KEPT_RESULTS] + [
             SearchEntry(entry.hit) for entry in entries[MAX_KEPT_RESULTS:]
         ]
-        text = join_paragraphs(head, *format_entries(shown))
-        return SearchResult(text, entry_images(shown), degradations=tuple(shortfalls))
+        text = join_paragraphs(head, *format_entries(listed))
+        return SearchResult(text, entry_images(listed), degradations=tuple(degradations))
 
     async def _entries_with_images(self, hits: SearchHits, context: Context) -> list[SearchEntry]:
-        pictures = await asyncio.gather(
-            *(self._previews.load(hit, context) for hit in hits.entries)
+        images = await asyncio.gather(
+            *(self._thumbnails.load(hit, context) for hit in hits.entries)
         )
-        return [SearchEntry(*pair) for pair in zip(hits.entries, pictures, strict=True) if pair[1]]
+        return [SearchEntry(*pair) for pair in zip(hits.entries, images, strict=True) if pair[1]]
 
 
 def _summary_prompt(search: SearchRequest, entries: Sequence[SearchEntry]) -> list[MessagePart]:
@@ -227,6 +297,7 @@ def _summary_prompt(search: SearchRequest, entries: Sequence[SearchEntry]) -> li
 
 
 def _kept_entries(reply: Json, entries: Sequence[SearchEntry]) -> list[SearchEntry]:
+    """The search results that the summariser's reply selects by number."""
     by_number = {str(number): entry for number, entry in enumerate(entries, 1)}
     if isinstance(indices := reply.get("kept_indices"), list):
         valid = [number for number in dict.fromkeys(map(as_text, indices)) if number in by_number]
@@ -236,10 +307,13 @@ def _kept_entries(reply: Json, entries: Sequence[SearchEntry]) -> list[SearchEnt
 
 
 def _summary_sections(reply: Json, kept: Sequence[SearchEntry], search: SearchRequest) -> list[str]:
+    """Format the summary and suggestions in the summariser's reply as paragraphs."""
     parts = []
     if not kept:
-        why = _strip_references(reply.get("no_results_justification")) or "none bears on the query."
-        parts.append(f"{NOTHING_RELEVANT}: {why} {search.advice}")
+        reason = (
+            _strip_references(reply.get("no_results_justification")) or "none bears on the query."
+        )
+        parts.append(f"{NOTHING_RELEVANT}: {reason} {search.advice}")
     if summary := _strip_references(reply.get("summary")):
         parts.append(f"[Summary]\n{summary}")
     for title, key in (
@@ -247,82 +321,11 @@ def _summary_sections(reply: Json, kept: Sequence[SearchEntry], search: SearchRe
         ("Next Actions", "suggested_next_actions"),
     ):
         value = reply.get(key)
-        items = filter(
-            None,
-            map(
-                _strip_references, value[:MAX_KEPT_RESULTS] if isinstance(value, list) else [value]
-            ),
-        )
-        if lines := [f"- {item}" for item in items]:
+        values = value[:MAX_KEPT_RESULTS] if isinstance(value, list) else [value]
+        if lines := [f"- {item}" for item in map(_strip_references, values) if item]:
             parts.append("\n".join([f"[Suggested {title}]", *lines]))
     return parts
 
 
 def _strip_references(value: object) -> str:
     return REFERENCE_PATTERN.sub("", as_text(value, 2500)).strip()
-
-
-TEXT_SEARCH_ADVICE = "Try fewer or other words, or another search_type."
-IMAGE_SEARCH_ADVICE = (
-    "Zoom in on the one thing that matters and search with that, or search by text."
-)
-DO_NOT_RETRY_ADVICE = (
-    "Do not call this tool again: go on with other evidence, and say what is unverified."
-)
-# By the kind and reason of the shortfall, or else by its kind.
-FAILURE_MESSAGES = {
-    "serper_account": ("SEARCH UNAVAILABLE", DO_NOT_RETRY_ADVICE),
-    "image_host:unreachable": ("QUERY IMAGE NOT REACHABLE", DO_NOT_RETRY_ADVICE),
-    "image_host": ("INPUT FAILED", "Describe the picture in a text search instead."),
-    "search:not_cached": ("SEARCH FAILED", "Go on with other evidence."),
-    "search:query_refused": ("SEARCH FAILED", "Search again in plain words, with no operators."),
-}
-DEFAULT_FAILURE_MESSAGE = "SEARCH FAILED", "Try once more, and then go on with other evidence."
-
-
-class WebSearch:
-    def __init__(self, engine: SearchEngine, summariser: SearchSummarizer) -> None:
-        self._engine = engine
-        self._summariser = summariser
-
-    async def search(self, query: str, search_type: SearchType, context: Context) -> SearchResult:
-        header = text_search_header(search_type)
-        try:
-            hits = await self._engine.hits(query, search_type, context)
-        except ProviderError as error:
-            return _failed_search(header, error)
-        search = SearchRequest(
-            header, (f"Query: {query}",), TEXT_SEARCH_ADVICE, search_type == "images"
-        )
-        return await self._summariser.summarize(search, hits, context)
-
-
-class ReverseImageSearch:
-    def __init__(self, engine: ReverseSearchEngine, summariser: SearchSummarizer) -> None:
-        self._engine = engine
-        self._summariser = summariser
-
-    async def match(self, image: Image, context: Context) -> SearchResult:
-        try:
-            hits = await self._engine.find_similar(image, context)
-        except ProviderError as error:
-            return _failed_search(IMAGE_SEARCH_HEADER, error)
-        if not hits.entries:
-            text = join_paragraphs(IMAGE_SEARCH_HEADER, f"NO VISUAL MATCHES. {IMAGE_SEARCH_ADVICE}")
-            return SearchResult(text, degradations=hits.shortfalls)
-        query = (ImagePart(image, caption="The query is this picture:"),)
-        search = SearchRequest(IMAGE_SEARCH_HEADER, query, IMAGE_SEARCH_ADVICE, by_image=True)
-        return await self._summariser.summarize(search, hits, context)
-
-
-def _failed_search(header: str, error: ProviderError) -> SearchResult:
-    kind, reason = error.degradation.kind, error.degradation.reason
-    headline, advice = FAILURE_MESSAGES.get(f"{kind}:{reason}") or FAILURE_MESSAGES.get(
-        kind, DEFAULT_FAILURE_MESSAGE
-    )
-    # Our providers' addresses are not pages to visit, so they must not become handles.
-    cause = str(error).replace("https://", "").replace("http://", "")
-    text = f"{headline}: {cause}\nThis says nothing about what was searched for. {advice}"
-    return SearchResult(
-        join_paragraphs(header, text), failed=True, degradations=(error.degradation,)
-    )

@@ -37,11 +37,132 @@ from openvlharness.media.image import Image
 
 MAX_TOP_STORIES = 3  # more would crowd out the ordinary results
 MAX_ATTRIBUTES = 12
-# Any field may be missing, but a search that was really made leaves at least one of these.
+# Any field may be missing, but a real search reply has at least one of these.
 SEARCH_REPLY_KEYS = {
     *("organic", "images", "news", "places", "shopping"),
     *("searchParameters", "credits"),
 }
+SLOW_TIMEOUT_SECONDS = 60.0
+LENS_RETRY_WAITS = (0.5, 1.0, 2.0)
+NO_LENS_MATCHES = Degradation(
+    "search", "empty", "Google Lens gave no match, which it also does when it is failing"
+)
+ACCOUNT_ERROR_KIND = "serper_account"
+ACCOUNT_ERROR_PATTERN = re.compile(r"credit|\bkey|apikey|payment|unauthori[sz]ed", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class SerperClient:
+    """An authenticated client of Serper's API. Scraping and search have different base URLs."""
+
+    http: HttpClient
+    base_url: str
+    key: str = field(repr=False)
+
+    @property
+    def provider(self) -> ProviderClient:
+        return ProviderClient("Serper", self.http)
+
+    async def request(self, route: str, body: Json, seconds: float) -> Json:
+        endpoint = HttpEndpoint(
+            self.base_url + route,
+            timeout=seconds,
+            retries=SEARCH_RETRIES,
+            headers={"X-API-KEY": self.key},
+        )
+
+        def parse_error(response: HttpResponse) -> ProviderError:
+            detail = as_text((response.json_object() or {}).get("message"))
+            message = endpoint.redact(detail or response.body.decode(errors="replace"))
+            return _serper_error(response.status, message)
+
+        reply = await self.provider.request(endpoint, parse_error, body=body)
+        status, detail = (
+            reply.get("statusCode"),
+            as_text(reply.get("message") or reply.get("error")),
+        )
+        if detail and reply.keys() <= {"message", "error", "statusCode"}:  # an error with HTTP 200
+            raise _serper_error(status if isinstance(status, int) else 200, endpoint.redact(detail))
+        return reply
+
+
+def _serper_error(status: int, message: str) -> ProviderError:
+    message = as_text(message)
+    cause, reason = f"HTTP {status}: {message[:200]}", f"http_{status}"
+    if status in (200, 400, 401, 402, 403) and ACCOUNT_ERROR_PATTERN.search(message):
+        fix = "check SERPER_API_KEY and its credits"
+        return ProviderError(
+            f"Serper refused the account ({cause}); {fix}", reason, ACCOUNT_ERROR_KIND
+        )
+    reason = "query_refused" if "query pattern" in message.lower() else reason
+    return ProviderError(f"Serper answered {cause}", reason)
+
+
+class SerperSearch:
+    """Google text search through Serper."""
+
+    def __init__(self, serper: SerperClient) -> None:
+        self._serper = serper
+
+    async def hits(self, query: str, search_type: SearchType, context: Context) -> SearchHits:
+        body = {"q": query, "num": MAX_HITS}
+        reply = await self._serper.request(f"/{search_type}", body, SEARCH_TIMEOUT_SECONDS)
+        entries = parse_search_hits(reply, search_type)
+        if not entries and not reply.keys() & SEARCH_REPLY_KEYS:
+            raise self._serper.provider.invalid_reply_error()
+        return SearchHits(entries)
+
+
+class SerperLens:
+    """Google Lens through Serper. Lens takes only a URL, so the image is published first."""
+
+    def __init__(self, serper: SerperClient, publisher: ImagePublisher) -> None:
+        self._serper = serper
+        self._publisher = publisher
+
+    async def find_similar(self, image: Image, context: Context) -> SearchHits:
+        jpeg = await asyncio.to_thread(lambda: encode_thumbnail(image.pixels()))
+        url = await self._publisher.publish(jpeg)
+        # An empty reply may be a transient error, an image that Google cannot fetch, or no match.
+        for wait in (0, *LENS_RETRY_WAITS):
+            await asyncio.sleep(wait)
+            if entries := parse_lens_hits(
+                await self._serper.request("/lens", {"url": url}, SLOW_TIMEOUT_SECONDS)
+            ):
+                return SearchHits(entries)
+        await check_reachable(url, jpeg)
+        return SearchHits(shortfalls=(NO_LENS_MATCHES,))
+
+
+class SerperScraper:
+    """Fetches page text through Serper's scraper.
+
+    A wrong `base_url` also answers 404, so a 404 means a missing page only once the scraper is
+    `verified`.
+    """
+
+    def __init__(self, serper: SerperClient, verified: bool = False) -> None:
+        self._serper = serper
+        self._verified = verified
+
+    async def page(self, url: str, context: Context) -> WebPage:
+        try:
+            reply = await self._serper.request("", {"url": url}, SLOW_TIMEOUT_SECONDS)
+        except ProviderError as error:
+            if error.degradation.kind == ACCOUNT_ERROR_KIND:
+                raise
+            if error.degradation.reason in PAGE_GONE_REASONS and not self._verified:
+                hint = "it has read no page yet, so check serper_webpage_visit's base_url"
+                raise PageError(f"{error}; {hint}", "no_scraper") from None
+            raise PageError(str(error), error.degradation.reason) from None
+        text = reply.get("text") or reply.get("markdown")
+        self._verified |= bool(text)
+        metadata = next(iter(as_objects(reply.get("metadata"))), {})
+        return make_page(
+            text if isinstance(text, str) else "",
+            metadata.get("title") or metadata.get("og:title"),
+            metadata.get("description") or metadata.get("og:description"),
+        )
 
 
 def parse_search_hits(reply: Json, search_type: SearchType) -> tuple[SearchHit, ...]:
@@ -68,7 +189,7 @@ def parse_lens_hits(reply: Json) -> tuple[SearchHit, ...]:
 
 def _result_hit(item: Json) -> SearchHit:
     width, height = as_text(item.get("imageWidth")), as_text(item.get("imageHeight"))
-    facts = format_fields(
+    fields = format_fields(
         answer=item.get("answer"),
         site=item.get("source"),
         date=item.get("date"),
@@ -82,8 +203,10 @@ def _result_hit(item: Json) -> SearchHit:
         rating=_format_rating(item),
         size=width and height and f"{width}×{height}",
     )
-    pictures = item.get("imageUrl"), item.get("thumbnailUrl")
-    return make_hit(item.get("title"), item.get("link"), (*facts, item.get("snippet")), *pictures)
+    image_urls = item.get("imageUrl"), item.get("thumbnailUrl")
+    return make_hit(
+        item.get("title"), item.get("link"), (*fields, item.get("snippet")), *image_urls
+    )
 
 
 def _knowledge_graph_hit(item: Json) -> SearchHit:
@@ -104,7 +227,7 @@ def _knowledge_graph_hit(item: Json) -> SearchHit:
 
 def _place_hit(item: Json) -> SearchHit:
     latitude, longitude, cid = (as_text(item.get(key)) for key in ("latitude", "longitude", "cid"))
-    on_the_map = cid and f"https://www.google.com/maps?cid={cid}"
+    maps_url = cid and f"https://www.google.com/maps?cid={cid}"
     details = format_fields(
         type=item.get("type") or item.get("category"),
         address=item.get("address"),
@@ -113,124 +236,10 @@ def _place_hit(item: Json) -> SearchHit:
         price_level=item.get("priceLevel"),
         phone=item.get("phoneNumber"),
     )
-    link = item.get("website") or on_the_map
+    link = item.get("website") or maps_url
     return make_hit(item.get("title"), link, details, item.get("thumbnailUrl"))
 
 
 def _format_rating(item: Json) -> str:
     rating, count = as_text(item.get("rating")), as_text(item.get("ratingCount"))
     return f"{rating} ({count} ratings)" if rating and count else rating
-
-
-SLOW_TIMEOUT_SECONDS = 60.0
-LENS_RETRY_WAITS = (0.5, 1.0, 2.0)
-NO_LENS_MATCHES = Degradation(
-    "search", "empty", "Google Lens gave no match, which it also does when it is failing"
-)
-ACCOUNT_ERROR_KIND = "serper_account"
-ACCOUNT_ERROR_PATTERN = re.compile(r"credit|\bkey|apikey|payment|unauthori[sz]ed", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class SerperClient:
-    """An account. Scraping has a `base_url` apart from that of the searches."""
-
-    http: HttpClient
-    base_url: str
-    key: str = field(repr=False)
-
-    @property
-    def provider(self) -> ProviderClient:
-        return ProviderClient("Serper", self.http)
-
-    async def request(self, route: str, body: Json, seconds: float) -> Json:
-        endpoint = HttpEndpoint(
-            self.base_url + route,
-            timeout=seconds,
-            retries=SEARCH_RETRIES,
-            headers={"X-API-KEY": self.key},
-        )
-
-        def refusal(response: HttpResponse) -> ProviderError:
-            said = as_text((response.json_object() or {}).get("message"))
-            message = endpoint.redact(said or response.body.decode(errors="replace"))
-            return _serper_error(response.status, message)
-
-        reply = await self.provider.request(endpoint, refusal, body=body)
-        status, said = reply.get("statusCode"), as_text(reply.get("message") or reply.get("error"))
-        if said and reply.keys() <= {"message", "error", "statusCode"}:  # a fault sent as HTTP 200
-            raise _serper_error(status if isinstance(status, int) else 200, endpoint.redact(said))
-        return reply
-
-
-def _serper_error(status: int, message: str) -> ProviderError:
-    message = as_text(message)
-    cause, reason = f"HTTP {status}: {message[:200]}", f"http_{status}"
-    if status in (200, 400, 401, 402, 403) and ACCOUNT_ERROR_PATTERN.search(message):
-        fix = "check SERPER_API_KEY and its credits"
-        return ProviderError(
-            f"Serper refused the account ({cause}); {fix}", reason, ACCOUNT_ERROR_KIND
-        )
-    reason = "query_refused" if "query pattern" in message.lower() else reason
-    return ProviderError(f"Serper answered {cause}", reason)
-
-
-class SerperSearch:
-    def __init__(self, serper: SerperClient) -> None:
-        self._serper = serper
-
-    async def hits(self, query: str, search_type: SearchType, context: Context) -> SearchHits:
-        body = {"q": query, "num": MAX_HITS}
-        reply = await self._serper.request(f"/{search_type}", body, SEARCH_TIMEOUT_SECONDS)
-        entries = parse_search_hits(reply, search_type)
-        if not entries and not reply.keys() & SEARCH_REPLY_KEYS:
-            raise self._serper.provider.invalid_reply_error()
-        return SearchHits(entries)
-
-
-class SerperLens:
-    """Lens takes only an address, so the picture is published first."""
-
-    def __init__(self, serper: SerperClient, publisher: ImagePublisher) -> None:
-        self._serper = serper
-        self._publisher = publisher
-
-    async def find_similar(self, image: Image, context: Context) -> SearchHits:
-        jpeg = await asyncio.to_thread(lambda: encode_thumbnail(image.pixels()))
-        url = await self._publisher.publish(jpeg)
-        # An empty reply may be a passing fault, a picture that Google could not get, or the truth.
-        for wait in (0, *LENS_RETRY_WAITS):
-            await asyncio.sleep(wait)
-            if entries := parse_lens_hits(
-                await self._serper.request("/lens", {"url": url}, SLOW_TIMEOUT_SECONDS)
-            ):
-                return SearchHits(entries)
-        await check_reachable(url, jpeg)
-        return SearchHits(shortfalls=(NO_LENS_MATCHES,))
-
-
-class SerperScraper:
-    """A wrong address answers 404 too, so that is believed only of one `known` to be a scraper."""
-
-    def __init__(self, serper: SerperClient, verified: bool = False) -> None:
-        self._serper = serper
-        self._verified = verified
-
-    async def page(self, url: str, context: Context) -> WebPage:
-        try:
-            reply = await self._serper.request("", {"url": url}, SLOW_TIMEOUT_SECONDS)
-        except ProviderError as error:
-            if error.degradation.kind == ACCOUNT_ERROR_KIND:
-                raise
-            if error.degradation.reason in PAGE_GONE_REASONS and not self._verified:
-                doubt = "it has read no page yet, so check serper_webpage_visit's base_url"
-                raise PageError(f"{error}; {doubt}", "no_scraper") from None
-            raise PageError(str(error), error.degradation.reason) from None
-        text = reply.get("text") or reply.get("markdown")
-        self._verified |= bool(text)
-        about = next(iter(as_objects(reply.get("metadata"))), {})
-        return make_page(
-            text if isinstance(text, str) else "",
-            about.get("title") or about.get("og:title"),
-            about.get("description") or about.get("og:description"),
-        )

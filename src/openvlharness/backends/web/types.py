@@ -1,5 +1,8 @@
-"""Protocols and result types of the web backends, and the formatting of search results for the
-model. A provider's outage is a result, not an exception.
+"""Protocols and result types of the web backends, and the formatting of results for the model.
+
+A backend returns a finished result, ready for the model to read. A provider's outage is a result
+too, with `failed` set and advice as its text. Backends list degradations in the result, and the
+tool records them, so that they are also recorded when the backend runs on a router.
 """
 
 from __future__ import annotations
@@ -21,21 +24,43 @@ from openvlharness.base.text import (
 from openvlharness.context import Context
 from openvlharness.media.image import Image
 
-# MERGED What the three web tools ask of a backend: a finished result, ready for the model to read.
-# MERGED
-# MERGED A provider's outage is a result too, with `failed` set and advice as its text. Backends do not call
-# MERGED `context.degrade` for what a result lists: the tool does, wherever the result was made.
-
-
 SearchType = Literal["search", "images", "news", "scholar", "maps", "places", "shopping", "patents"]
 IMAGE_PLACEHOLDER = "__MULTIMODAL_IMG_REF_PLACEHOLDER__"
 PAGE_SEPARATOR = "\n\n=======\n\n"
 MAX_URLS = 5
+MAX_HITS = 10
+MAX_URL_LENGTH = 2000
+MAX_PAGE_CHARACTERS = 1_000_000
+PAGE_GONE_REASONS = ("http_404", "http_410", "not_a_page")  # a bad URL, not an outage
+# A bot wall is short and identifies itself at the start. Other text with these words is an article.
+MAX_BOT_WALL_LENGTH = 4000
+MAX_NOTICE_LENGTH = 300
+BOT_WALL_PATTERN = re.compile(
+    r"access denied|cf-challenge|checking your browser|just a moment\.\.\."
+    r"|verify(ing)? (that )?you are (a )?human|are you a robot|unusual traffic"
+    r"|enable javascript and cookies|attention required!|pardon our interruption"
+    r"|\b(complete|solve|enter) (the|this) (re|h)?captcha|^\W*(re|h)?captcha\W*$",
+    re.IGNORECASE | re.MULTILINE,
+)
+# The text of a page that is rendered only by JavaScript.
+PLACEHOLDER_PATTERN = re.compile(
+    r"\b(enable|turn on|activate|requires?|needs?|without) javascript"
+    r"|javascript (is|must be|needs to be) (required|disabled|enabled|not (available|enabled))"
+    r"|^\W*(loading|please wait)\W*$|^\W*(redirecting|you (are being|will be) redirected)\b",
+    re.IGNORECASE,
+)
+IMAGE_SEARCH_HEADER = "[Image Search — Visual Matches]"
+MAX_SOURCE_LENGTH = 80
+# Captures the title and the URL, if any, of an entry that `format_entry` wrote.
+ENTRY_PATTERN = re.compile(r"^\d+\. (.*)(?:\n +Source: .*?(https?://\S+)$)?", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Degradation:
-    """How a result fell short. A router counts `kind` and `kind:reason`; people read `text`."""
+    """A way in which a web result is worse than requested, such as a missing summary.
+
+    A router's statistics count `kind` and `kind:reason`, and `text` is shown to the user.
+    """
 
     kind: str
     reason: str
@@ -44,9 +69,10 @@ class Degradation:
 
 @dataclass(frozen=True)
 class SearchResult:
-    """A search's result. `text` holds one `PICTURE_MARK` for each of `pictures`, in order."""
+    """A text or image search's results, formatted for the model."""
 
     text: str
+    """Contains one `IMAGE_PLACEHOLDER` for each of `images`, in order."""
     images: tuple[Image, ...] = ()
     failed: bool = False
     degradations: tuple[Degradation, ...] = ()
@@ -54,7 +80,10 @@ class SearchResult:
 
 @dataclass(frozen=True)
 class VisitedPage:
-    """One entry of the published `meta.pages`. None means that the part is not available."""
+    """One visited page's text and evidence, as listed in the router's `meta.pages`.
+
+    A field that is not available is None.
+    """
 
     url: str
     text: str | None = None
@@ -65,59 +94,68 @@ class VisitedPage:
 
 @dataclass(frozen=True)
 class VisitResult:
-    """`text` has a block for each of `pages`, joined by `PAGE_SEPARATOR`."""
+    """The result of visiting web pages, formatted for the model."""
 
     text: str
+    """One block for each of `pages`, joined by `PAGE_SEPARATOR`."""
     pages: tuple[VisitedPage, ...] = ()
     degradations: tuple[Degradation, ...] = ()
 
     @property
     def failed(self) -> bool:
-        """Whether any page could not be read."""
+        """Whether at least one of the pages could not be read."""
         return any(page.error is not None for page in self.pages)
 
 
 class TextSearcher(Protocol):
+    """The backend protocol of the text search tool."""
+
     async def search(
         self, query: str, search_type: SearchType, context: Context
     ) -> SearchResult: ...
 
 
 class ImageSearcher(Protocol):
+    """The backend protocol of the reverse image search tool."""
+
     async def match(self, image: Image, context: Context) -> SearchResult: ...
 
 
 class PageVisitor(Protocol):
+    """The backend protocol of the web page visit tool."""
+
     async def visit(self, urls: Sequence[str], goal: str, context: Context) -> VisitResult:
-        """What each page says about `goal`. `urls` are addresses, not handles."""
+        """Read pages and extract their evidence on `goal`. `urls` are URLs, not handles."""
         ...
-
-
-MAX_HITS = 10
-MAX_URL_LENGTH = 2000
 
 
 @dataclass(frozen=True)
 class SearchHit:
-    """One result. `pictures` are addresses of the same picture, the best first."""
+    """One item of a search provider's results."""
 
     title: str
     url: str = ""
     details: tuple[str, ...] = ()
     pictures: tuple[str, ...] = ()
+    """Alternative URLs of the hit's image, the best first."""
 
 
 @dataclass(frozen=True)
 class SearchHits:
-    """`notice` is for the model, and says how these differ from what it asked for."""
+    """A search provider's results for one query, before they are summarised.
+
+    Its field names, and those of `SearchHit`, are JSON keys in the result cache.
+    """
 
     entries: tuple[SearchHit, ...] = ()
     notice: str = ""
+    """Tells the model how these results differ from its request."""
     shortfalls: tuple[Degradation, ...] = ()
+    """The degradations of these results. Results that have any are not cached."""
 
 
 class ProviderError(UnavailableError):
-    """A provider gave no result. `kind` and `reason` are those of a `Shortfall`."""
+    """A search or page provider failed. `kind` and `reason` are those of a `Degradation`."""
 
     def __init__(self, message: str, reason: str, kind: str = "search") -> None:
         super().__init__(message)
@@ -125,46 +163,53 @@ class ProviderError(UnavailableError):
 
 
 class SearchEngine(Protocol):
+    """A text search provider, such as Serper, SearXNG or Wikipedia."""
+
     async def hits(self, query: str, search_type: SearchType, context: Context) -> SearchHits:
-        """May raise `ProviderError`."""
+        """Search for `query`. Raises `ProviderError` if the provider fails."""
         ...
 
 
 class ReverseSearchEngine(Protocol):
+    """A reverse image search provider, such as Google Lens."""
+
     async def find_similar(self, image: Image, context: Context) -> SearchHits:
-        """May raise `ProviderError`."""
+        """Find pages with similar images. Raises `ProviderError` if the provider fails."""
         ...
 
 
 def as_objects(value: object) -> list[Json]:
-    """The objects in a field that should be a list of them, or one of them."""
+    """Coerce an untrusted JSON value to a list of objects, dropping anything else."""
     items = value if isinstance(value, list) else [value]
     return [item for item in items if isinstance(item, dict)]
 
 
 def as_text(value: object, limit: int = 600) -> str:
-    """A field that should be text or a number, on one line. Anything else is empty."""
+    """Coerce an untrusted JSON string or number to one line of text; anything else is empty."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         return ""
     return one_line(replace_surrogates(str(value)).replace(IMAGE_PLACEHOLDER, ""), limit)
 
 
 def as_url(value: object) -> str:
-    """A field that should be a web address, spelt so that prose around it cannot cut it short."""
+    """Coerce an untrusted JSON value to an http(s) URL, or else to an empty string.
+
+    Characters that could be taken for the URL's end in surrounding prose are percent-encoded.
+    """
     if not isinstance(value, str) or len(value) > MAX_URL_LENGTH or IMAGE_PLACEHOLDER in value:
         return ""
     if not is_web_url(url := replace_surrogates(value).strip()):
         return ""
     scheme, _, rest = url.partition("://")
-    awkward = r"""[\s\x00-\x1f<>"'`\[\]]|[.,;:!]$"""
+    unsafe = r"""[\s\x00-\x1f<>"'`\[\]]|[.,;:!]$"""
     if re.search(r"[()]", re.sub(r"\([^()]*\)", "", rest)):
-        awkward += "|[()]"
-    escaped = re.sub(awkward, lambda match: quote(match[0]).replace(".", "%2E"), rest.rstrip("?"))
+        unsafe += "|[()]"
+    escaped = re.sub(unsafe, lambda match: quote(match[0]).replace(".", "%2E"), rest.rstrip("?"))
     return f"{scheme.lower()}://{escaped}"
 
 
 def format_fields(**fields: object) -> tuple[str, ...]:
-    """A line `Name: value` for each field that has a value."""
+    """Format each keyword argument that has a value as a line `Name: value`."""
     return tuple(
         f"{name.replace('_', ' ').capitalize()}: {text}"
         for name, value in fields.items()
@@ -173,92 +218,68 @@ def format_fields(**fields: object) -> tuple[str, ...]:
 
 
 def make_hit(
-    title: object, url: object, details: tuple[object, ...], *pictures: object
+    title: object, url: object, details: tuple[object, ...], *image_urls: object
 ) -> SearchHit:
-    """An entry from fields of which any may be missing or of the wrong type."""
+    """Build a `SearchHit` from untrusted JSON values, which may be missing or of any type."""
     return SearchHit(
         as_text(title, 200),
         as_url(url),
         tuple(filter(None, (as_text(detail, 1200) for detail in details))),
-        tuple(dict.fromkeys(filter(None, map(as_url, pictures)))),
+        tuple(dict.fromkeys(filter(None, map(as_url, image_urls)))),
     )
 
 
 def top_unique_hits(entries: list[SearchHit]) -> tuple[SearchHit, ...]:
-    """Without the empty and the repeated, and no more than a model is shown."""
-    said = (entry for entry in entries if entry.title or entry.url or entry.details)
-    return tuple(dict.fromkeys(said))[:MAX_HITS]
-
-
-MAX_PAGE_CHARACTERS = 1_000_000
-PAGE_GONE_REASONS = ("http_404", "http_410", "not_a_page")  # facts about the address, and no outage
-# A wall is short and says what it is at once. Any other text with these words is an article.
-MAX_BOT_WALL_LENGTH = 4000
-MAX_NOTICE_LENGTH = 300
-BOT_WALL_PATTERN = re.compile(
-    r"access denied|cf-challenge|checking your browser|just a moment\.\.\."
-    r"|verify(ing)? (that )?you are (a )?human|are you a robot|unusual traffic"
-    r"|enable javascript and cookies|attention required!|pardon our interruption"
-    r"|\b(complete|solve|enter) (the|this) (re|h)?captcha|^\W*(re|h)?captcha\W*$",
-    re.IGNORECASE | re.MULTILINE,
-)
-# What a page says until its scripts have run.
-PLACEHOLDER_PATTERN = re.compile(
-    r"\b(enable|turn on|activate|requires?|needs?|without) javascript"
-    r"|javascript (is|must be|needs to be) (required|disabled|enabled|not (available|enabled))"
-    r"|^\W*(loading|please wait)\W*$|^\W*(redirecting|you (are being|will be) redirected)\b",
-    re.IGNORECASE,
-)
+    """The first `MAX_HITS` search hits, after dropping empty ones and duplicates."""
+    non_empty = (entry for entry in entries if entry.title or entry.url or entry.details)
+    return tuple(dict.fromkeys(non_empty))[:MAX_HITS]
 
 
 @dataclass(frozen=True)
 class WebPage:
-    """If `cut`, the page went on after `text`."""
+    """The extracted text, title and description of a fetched web page."""
 
     text: str = field(repr=False)
     title: str = ""
     description: str = ""
     cut: bool = False
+    """Whether `text` was truncated."""
 
 
 class PageError(ProviderError):
-    """This page cannot be read, though others may be."""
+    """One web page cannot be read, although the provider still works for others."""
 
     def __init__(self, message: str, reason: str) -> None:
         super().__init__(message, reason, "fetch")
 
 
 class PageSource(Protocol):
+    """A provider that fetches the text of web pages."""
+
     async def page(self, url: str, context: Context) -> WebPage:
-        """May raise `ProviderError`."""
+        """Fetch one page. Raises `ProviderError` if it cannot be read."""
         ...
 
 
 def make_page(
     text: str, title: object = "", description: object = "", cut: bool = False
 ) -> WebPage:
-    """The page, unless what came back is blank, a placeholder or a check for robots."""
-    kept = strip_control_characters(replace_surrogates(text[:MAX_PAGE_CHARACTERS])).strip()
-    if len(kept) < MAX_BOT_WALL_LENGTH and BOT_WALL_PATTERN.search(
-        f"{as_text(title)}\n{kept[:MAX_NOTICE_LENGTH]}"
+    """Build a `WebPage`, raising `PageError` for blank text, a JavaScript stub or a bot wall."""
+    cleaned = strip_control_characters(replace_surrogates(text[:MAX_PAGE_CHARACTERS])).strip()
+    if len(cleaned) < MAX_BOT_WALL_LENGTH and BOT_WALL_PATTERN.search(
+        f"{as_text(title)}\n{cleaned[:MAX_NOTICE_LENGTH]}"
     ):
         raise PageError("the site shows a check for robots in place of the page", "bot_wall")
-    if not kept or (len(kept) < MAX_NOTICE_LENGTH and PLACEHOLDER_PATTERN.search(kept)):
+    if not cleaned or (len(cleaned) < MAX_NOTICE_LENGTH and PLACEHOLDER_PATTERN.search(cleaned)):
         raise PageError("the page has no text; it may need JavaScript, or be a scan", "empty")
     return WebPage(
-        kept, as_text(title, 200), as_text(description), cut or len(text) > MAX_PAGE_CHARACTERS
+        cleaned, as_text(title, 200), as_text(description), cut or len(text) > MAX_PAGE_CHARACTERS
     )
-
-
-IMAGE_SEARCH_HEADER = "[Image Search — Visual Matches]"
-MAX_SOURCE_LENGTH = 80
-# The title and any address of an entry that `entry_text` wrote.
-ENTRY_PATTERN = re.compile(r"^\d+\. (.*)(?:\n +Source: .*?(https?://\S+)$)?", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class SearchEntry:
-    """A hit, with its picture if that has been loaded."""
+    """A search hit with its thumbnail, if that has been loaded."""
 
     hit: SearchHit
     image: Image | None = None
@@ -269,13 +290,13 @@ def text_search_header(search_type: str) -> str:
 
 
 def format_entry(number: int, entry: SearchEntry, *, links: bool = True) -> str:
-    """Without `links`, for a reader that can open none."""
+    """Format one numbered search result. `links=False` omits URLs, for the summariser."""
     hit, lines = entry.hit, []
     if hit.url:
-        place = re.split(r"[?#]", hit.url.partition("://")[2], maxsplit=1)[0].rstrip("/")
-        # An archive's path holds a second address, which would get a handle of its own.
-        place = one_line(place.replace("://", ":/"), MAX_SOURCE_LENGTH)
-        lines.append(f"Source: {place} {hit.url}" if links else f"Source: {place}")
+        source = re.split(r"[?#]", hit.url.partition("://")[2], maxsplit=1)[0].rstrip("/")
+        # A web archive's path contains a second URL, which would get its own handle.
+        source = one_line(source.replace("://", ":/"), MAX_SOURCE_LENGTH)
+        lines.append(f"Source: {source} {hit.url}" if links else f"Source: {source}")
     lines += hit.details
     if links and entry.image:
         lines.append(f"Image: {IMAGE_PLACEHOLDER}")

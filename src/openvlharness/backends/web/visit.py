@@ -1,6 +1,4 @@
-"""Fetching web pages and PDFs, extracting their main text, and selecting the passages relevant
-to a goal.
-"""
+"""Fetching web pages and PDFs, extracting their text, and selecting passages relevant to a goal."""
 
 from __future__ import annotations
 
@@ -50,44 +48,6 @@ GAP_MARKER = "[…]"
 # Scripts that are written without spaces are matched by the character.
 TERM_PATTERN = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]|[^\W\u0e00-\u0eff\u3040-\u9fff]+")
 
-
-def select_passages(text: str, goal: str, limit: int) -> str:
-    """At most `limit` characters, in the text's own order. With no match, they are its start."""
-    if len(text) <= limit:
-        return text
-    passages, wanted = _split_passages(text), _terms(goal)
-    shared = [_terms(passage) & wanted for passage in passages]
-    frequency = Counter(term for terms in shared for term in terms)
-    scores = [sum(math.log(len(passages) / frequency[t]) for t in terms) for terms in shared]
-    scores[0] = math.inf  # it says what the page is about
-    chosen, room = set(), limit
-    for index in sorted(range(len(passages)), key=lambda index: -scores[index]):
-        if (room := room - len(passages[index]) - len(GAP_MARKER) - 2) < 0:
-            break
-        chosen.add(index)
-    return "\n".join(
-        passages[index]
-        + ("" if index + 1 in chosen or index + 1 == len(passages) else f"\n{GAP_MARKER}")
-        for index in sorted(chosen)
-    )
-
-
-def _split_passages(text: str) -> list[str]:
-    """Short lines are joined, so that a table's row or a heading keeps its neighbours."""
-    passages = [""]
-    for line in text.splitlines():
-        for piece in textwrap.wrap(line, PASSAGE_LENGTH) if line[PASSAGE_LENGTH:] else [line]:
-            if len(passages[-1]) + len(piece) > PASSAGE_LENGTH:
-                passages.append(piece)
-            else:
-                passages[-1] = f"{passages[-1]}\n{piece}".strip("\n")
-    return passages
-
-
-def _terms(text: str) -> set[str]:
-    return {term[:STEM_LENGTH] for term in TERM_PATTERN.findall(text.casefold())}
-
-
 MAX_EXTRACTION_TOKENS = 16384
 MAX_READ_CHARACTERS = 120_000
 MAX_EVIDENCE_CHARACTERS = 12_000
@@ -95,9 +55,39 @@ MAX_FALLBACK_CHARACTERS = 6_000
 NOTHING_RELEVANT = "Nothing on this page bears on the goal."
 TRUNCATED_NOTE = "Only the first part of this very long page was read."
 
+MAX_HTML_BYTES = 3 * MEGABYTE
+MAX_DOCUMENT_BYTES = 32 * MEGABYTE
+MAX_META_REDIRECTS = 3
+DECLARED_CHARSET = re.compile(
+    rb"""<(?:meta|\?xml)[^>]+(?:charset|encoding)\s*=\s*["']?([\w-]+)""", re.I
+)
+# Pages that declare these encodings often use their supersets, so browsers decode them as those.
+ENCODING_SUPERSETS = {
+    "ascii": WESTERN,
+    "iso8859-1": WESTERN,
+    "gb2312": "gb18030",
+    "gbk": "gb18030",
+    "shift_jis": "cp932",
+    "euc_kr": "cp949",
+}
+# Of the non-ASCII characters. In text of another encoding, most fail to decode as UTF-8.
+MAX_UTF8_ERROR_FRACTION = 0.2
+# Main-text extraction cannot be interrupted, and its cost is superlinear in the elements.
+MAX_HTML_ELEMENTS = 15_000
+BOILERPLATE_TAGS = (
+    *("head", "script", "style", "noscript", "template"),
+    *("svg", "nav", "footer", "select"),
+)
+BLOCK_TAGS = ("p", "div", "br", "li", "tr", "dt", "dd", "pre", "h1", "h2", "h3", "h4", "h5", "h6")
+TAG_SEPARATORS = {**dict.fromkeys(BLOCK_TAGS, "\n"), "td": " | ", "th": " | "}
+META_REFRESH = re.compile(r"""\s*[\d.]+\s*[;,]\s*(?:url\s*=\s*)?["']?([^"']+)""", re.IGNORECASE)
+
 
 class WebPageVisitor:
-    """With no model, or one that cannot write JSON, passages are chosen by the goal's words."""
+    """The page visit backend: fetches pages, and has a model extract evidence for a goal.
+
+    With no model, or one that cannot write JSON, passages are selected by keyword.
+    """
 
     def __init__(self, source: PageSource, model: ChatModel | None) -> None:
         self._source = source
@@ -117,7 +107,7 @@ class WebPageVisitor:
         return VisitResult(
             PAGE_SEPARATOR.join(visit.text for visit in visits),
             tuple(page for visit in visits for page in visit.pages),
-            tuple(dict.fromkeys(short for visit in visits for short in visit.degradations)),
+            tuple(dict.fromkeys(item for visit in visits for item in visit.degradations)),
         )
 
     async def _visit(self, url: str, goal: str, context: Context) -> VisitResult:
@@ -125,7 +115,7 @@ class WebPageVisitor:
             return await self._read(url, goal, context)
         except ProviderError as error:
             return _failed_visit(url, goal, error)
-        except Exception as error:  # whatever one page does to a parser, the others are kept
+        except Exception as error:  # a parser's crash on one page must not lose the others
             name = type(error).__name__
             cause = str(error) if isinstance(error, OvlError) else f"{name}: {error}"
             return _failed_visit(url, goal, PageError(as_text(cause, 300), name))
@@ -135,12 +125,12 @@ class WebPageVisitor:
             raise PageError("only http and https addresses can be read", "not_a_page")
         page = await self._source.page(url, context)
         text = await asyncio.to_thread(select_passages, page.text, goal, MAX_READ_CHARACTERS)
-        shortfalls: tuple[Degradation, ...] = ()
+        degradations: tuple[Degradation, ...] = ()
         try:
             extracted = await self._extract(page, text, goal, context)
         except UnusableReplyError as error:
             extracted = None
-            shortfalls = (
+            degradations = (
                 error.to_degradation("extract", "A page was searched by keyword, not read"),
             )
         evidence, summary = extracted or (
@@ -156,11 +146,12 @@ class WebPageVisitor:
             summary and f"Summary:\n{summary}",
         ]
         visited = VisitedPage(url, text, evidence, summary or None)
-        return VisitResult("\n".join(filter(None, lines)), (visited,), shortfalls)
+        return VisitResult("\n".join(filter(None, lines)), (visited,), degradations)
 
     async def _extract(
         self, page: WebPage, text: str, goal: str, context: Context
     ) -> tuple[str, str] | None:
+        """The model's evidence and summary of a page, or None if there is no suitable model."""
         if self._auxiliary is None:
             return None
         parts = [
@@ -176,7 +167,7 @@ class WebPageVisitor:
 
 
 def _parse_evidence(reply: Json) -> str:
-    """An empty one is a finding: the page has nothing on the goal."""
+    """The evidence in the extractor's reply. Empty means that the page has nothing relevant."""
     match reply:
         case {"evidence": str(text)}:
             pass
@@ -199,152 +190,57 @@ def _failed_visit(url: str, goal: str, error: ProviderError) -> VisitResult:
     kind, reason = error.degradation.kind, error.degradation.reason
     advice = "Try another source." if kind == "fetch" else "Do not call this tool again."
     text = f"URL: {url}\nGoal: {goal}\nFETCH FAILED: {error}\nThis says nothing about the goal."
-    shortfall = Degradation(kind, reason, f"A page at {url_host(url)} was not read: {error}")
+    degradation = Degradation(kind, reason, f"A page at {url_host(url)} was not read: {error}")
     page = VisitedPage(url, error=str(error))
     return VisitResult(
-        f"{text} {advice}", (page,), () if reason in PAGE_GONE_REASONS else (shortfall,)
+        f"{text} {advice}", (page,), () if reason in PAGE_GONE_REASONS else (degradation,)
     )
 
 
-DECLARED_CHARSET = re.compile(
-    rb"""<(?:meta|\?xml)[^>]+(?:charset|encoding)\s*=\s*["']?([\w-]+)""", re.I
-)
-# Pages that name these are written in the wider sets, which is how browsers read them.
-ENCODING_SUPERSETS = {
-    "ascii": WESTERN,
-    "iso8859-1": WESTERN,
-    "gb2312": "gb18030",
-    "gbk": "gb18030",
-    "shift_jis": "cp932",
-    "euc_kr": "cp949",
-}
-MAX_UTF8_ERROR_FRACTION = (
-    0.2  # of the characters beyond ASCII; other encodings, read as UTF-8, lose most
-)
+def select_passages(text: str, goal: str, limit: int) -> str:
+    """Cut `text` to `limit` characters, keeping the passages that best match `goal`, in order.
 
-
-def decode_page(body: bytes, header_charset: str | None) -> str:
-    """By its byte order mark, as UTF-8 if it is that, by what is declared, or else as detected."""
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if body.startswith(mark):
-            return body[len(mark) :].decode(encoding, "replace")
-    text = body.decode("utf-8", "replace")
-    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    if text.count("\ufffd") < MAX_UTF8_ERROR_FRACTION * beyond_ascii:
+    A passage scores the inverse document frequency (IDF) of the terms that it shares with the goal.
+    With no match, the text's start is kept.
+    """
+    if len(text) <= limit:
         return text
-    in_page = DECLARED_CHARSET.search(body[:4096])
-    names = filter(None, (header_charset, in_page and in_page[1].decode()))
-    if declared := list(filter(None, map(_legacy_encoding, names))):
-        # Western is many a server's default, whatever the page is written in.
-        return body.decode(min(declared, key=lambda name: name == WESTERN), "replace")
-    sample = b"".join(line for line in body.splitlines(keepends=True) if not line.isascii())
-    matches = best_matches(sample) if sample else []
-    return body.decode(matches[0].encoding if matches else WESTERN, "replace")
-
-
-def _legacy_encoding(name: str) -> str | None:
-    """None for UTF-8, which was tried, and for those such as UTF-16 that markup cannot be in."""
-    try:
-        encoding = codecs.lookup(name).name
-        readable = b"<p>a+b".decode(encoding, "replace") == "<p>a+b"
-    except (LookupError, ValueError):
-        return None
-    return (
-        ENCODING_SUPERSETS.get(encoding, encoding)
-        if readable and not encoding.startswith("utf")
-        else None
+    passages, goal_terms = _split_passages(text), _terms(goal)
+    shared = [_terms(passage) & goal_terms for passage in passages]
+    frequency = Counter(term for terms in shared for term in terms)
+    scores = [sum(math.log(len(passages) / frequency[t]) for t in terms) for terms in shared]
+    scores[0] = math.inf  # the first passage says what the page is about
+    chosen, remaining = set(), limit
+    for index in sorted(range(len(passages)), key=lambda index: -scores[index]):
+        if (remaining := remaining - len(passages[index]) - len(GAP_MARKER) - 2) < 0:
+            break
+        chosen.add(index)
+    return "\n".join(
+        passages[index]
+        + ("" if index + 1 in chosen or index + 1 == len(passages) else f"\n{GAP_MARKER}")
+        for index in sorted(chosen)
     )
 
 
-# Finding the main text cannot be interrupted, and its cost grows faster than the elements do.
-MAX_HTML_ELEMENTS = 15_000
-BOILERPLATE_TAGS = (
-    "head",
-    "script",
-    "style",
-    "noscript",
-    "template",
-    "svg",
-    "nav",
-    "footer",
-    "select",
-)
-BLOCK_TAGS = ("p", "div", "br", "li", "tr", "dt", "dd", "pre", "h1", "h2", "h3", "h4", "h5", "h6")
-TAG_SEPARATORS = {**dict.fromkeys(BLOCK_TAGS, "\n"), "td": " | ", "th": " | "}
-META_REFRESH = re.compile(r"""\s*[\d.]+\s*[;,]\s*(?:url\s*=\s*)?["']?([^"']+)""", re.IGNORECASE)
+def _split_passages(text: str) -> list[str]:
+    """Split text into passages, joining short lines so that rows and headings keep context."""
+    passages = [""]
+    for line in text.splitlines():
+        for piece in textwrap.wrap(line, PASSAGE_LENGTH) if line[PASSAGE_LENGTH:] else [line]:
+            if len(passages[-1]) + len(piece) > PASSAGE_LENGTH:
+                passages.append(piece)
+            else:
+                passages[-1] = f"{passages[-1]}\n{piece}".strip("\n")
+    return passages
 
 
-@dataclass(frozen=True)
-class ParsedHtml:
-    """`forwards_to` is the address, perhaps relative, that a browser would go on to."""
-
-    text: str = ""
-    title: str = ""
-    description: str = ""
-    redirect_url: str = ""
-
-
-def parse_html(markup: str) -> ParsedHtml:
-    """Call it from one thread at a time: trafilatura has one parser for all."""
-    warnings.filterwarnings("ignore", "SOCKS support")  # for its own downloader, which is not used
-    import trafilatura
-
-    logging.getLogger("trafilatura").setLevel(logging.CRITICAL)  # it logs each page that it drops
-    # lxml refuses text that names an encoding, and trafilatura refuses a fragment.
-    markup = re.sub(r"^\s*<\?xml[^>]*>", "", markup)
-    if not re.search("<html", markup, re.IGNORECASE):
-        markup = f"<html><body>{markup}</body></html>"
-    if (tree := trafilatura.load_html(markup)) is None:
-        return ParsedHtml()
-    title, meta = tree.findtext(".//title") or "", {}
-    for tag in tree.iter("meta"):
-        name = tag.get("name") or tag.get("property") or tag.get("http-equiv") or ""
-        meta[name.lower()] = tag.get("content", "")
-    if next(islice(tree.iter(), MAX_HTML_ELEMENTS, None), None) is None:
-        text = trafilatura.extract(tree, favor_recall=True) or trafilatura.html2txt(markup)
-    else:
-        text = _extract_all_text(tree)
-    refresh = META_REFRESH.match(meta.get("refresh", ""))
-    about = meta.get("description") or meta.get("og:description", "")
-    return ParsedHtml(text, title, about, refresh[1].strip() if refresh else "")
-
-
-def _extract_all_text(tree: Any) -> str:
-    """In one pass, with a line for each paragraph, item or row."""
-    for element in list(tree.iter(*BOILERPLATE_TAGS)):
-        element.clear(keep_tail=True)
-    pieces: list[str] = []
-    waiting = [tree]
-    while waiting:
-        if isinstance(node := waiting.pop(), str):
-            pieces.append(node)
-            continue
-        waiting.append(_unwrap_lines(node.tail))
-        if isinstance(node.tag, str):  # and no comment
-            edge = TAG_SEPARATORS.get(node.tag, "")
-            waiting += [
-                edge if edge == "\n" else "",
-                *reversed(node),
-                edge + _unwrap_lines(node.text),
-            ]
-    lines = (" ".join(line.split()).removeprefix("| ") for line in "".join(pieces).split("\n"))
-    return "\n".join(filter(None, lines))
-
-
-def _unwrap_lines(text: str | None) -> str:
-    return text.replace("\n", " ") if text else ""
-
-
-MAX_HTML_BYTES = 3 * MEGABYTE
-MAX_DOCUMENT_BYTES = 32 * MEGABYTE
-MAX_META_REDIRECTS = 3
-
-
-def is_trafilatura_installed() -> bool:
-    return importlib.util.find_spec("trafilatura") is not None
+def _terms(text: str) -> set[str]:
+    return {term[:STEM_LENGTH] for term in TERM_PATTERN.findall(text.casefold())}
 
 
 class DirectFetcher:
+    """Fetches web pages and PDFs with the guarded downloader, following `<meta>` redirects."""
+
     def __init__(
         self, allowed_hosts: Collection[str] | None = None, user_agent: str = USER_AGENT
     ) -> None:
@@ -354,9 +250,9 @@ class DirectFetcher:
 
     async def page(self, url: str, context: Context) -> WebPage:
         for _ in range(MAX_META_REDIRECTS + 1):
-            got = await self._fetch(url)
+            download = await self._fetch(url)
             async with self._lock:  # trafilatura has one parser for all threads
-                found = await asyncio.to_thread(_parse_download, got)
+                found = await asyncio.to_thread(_parse_download, download)
             if isinstance(found, WebPage):
                 return found
             url = found
@@ -376,35 +272,136 @@ class DirectFetcher:
             raise PageError(error.cause, reason) from None
 
 
-def _parse_download(got: DownloadResult) -> WebPage | str:
-    """The page, or the address that it only forwards to."""
-    head = got.body[:1024].lstrip()
-    if head.startswith(b"%PDF-") or (got.content_type.endswith("/pdf") and b"%PDF-" in head):
+def _parse_download(download: DownloadResult) -> WebPage | str:
+    """Parse a download as PDF, HTML or text. A page that only redirects gives its target URL."""
+    head = download.body[:1024].lstrip()
+    if head.startswith(b"%PDF-") or (download.content_type.endswith("/pdf") and b"%PDF-" in head):
         try:
-            return make_page(_pdf_text(got.body))
+            return make_page(_pdf_text(download.body))
         except MediaError as error:
             raise PageError(str(error), "unreadable") from None
-    binary = b"\0" in head and not got.body.startswith(tuple(BYTE_ORDER_MARKS))
-    if binary or got.content_type.startswith(("image/", "audio/", "video/")):
-        raise PageError(f"this is {got.content_type}, not a page or a PDF", "unreadable")
-    text = decode_page(got.body, got.charset)
-    if "html" not in got.content_type and not re.match(r"\s*<(!doctype html|html)", text, re.I):
-        return make_page(text, cut=got.truncated)
+    binary = b"\0" in head and not download.body.startswith(tuple(BYTE_ORDER_MARKS))
+    if binary or download.content_type.startswith(("image/", "audio/", "video/")):
+        raise PageError(f"this is {download.content_type}, not a page or a PDF", "unreadable")
+    text = decode_page(download.body, download.charset)
+    if "html" not in download.content_type and not re.match(
+        r"\s*<(!doctype html|html)", text, re.I
+    ):
+        return make_page(text, cut=download.truncated)
     markup = parse_html(text)
     if markup.redirect_url and len(markup.text) < MAX_NOTICE_LENGTH:
-        target = urljoin(got.url, markup.redirect_url)
-        if target != got.url:  # or else the page only keeps itself fresh
+        target = urljoin(download.url, markup.redirect_url)
+        if target != download.url:  # otherwise the page only reloads itself
             return target
-    return make_page(markup.text, markup.title, markup.description, got.truncated)
+    return make_page(markup.text, markup.title, markup.description, download.truncated)
+
+
+def decode_page(body: bytes, header_charset: str | None) -> str:
+    """Decode a web page by its BOM, else as UTF-8, else by its declared or detected encoding."""
+    for mark, encoding in BYTE_ORDER_MARKS.items():
+        if body.startswith(mark):
+            return body[len(mark) :].decode(encoding, "replace")
+    text = body.decode("utf-8", "replace")
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    if text.count("\ufffd") < MAX_UTF8_ERROR_FRACTION * beyond_ascii:
+        return text
+    in_page = DECLARED_CHARSET.search(body[:4096])
+    names = filter(None, (header_charset, in_page and in_page[1].decode()))
+    if declared := list(filter(None, map(_legacy_encoding, names))):
+        # Many servers declare Latin-1 by default, so any other declaration is preferred.
+        return body.decode(min(declared, key=lambda name: name == WESTERN), "replace")
+    sample = b"".join(line for line in body.splitlines(keepends=True) if not line.isascii())
+    matches = best_matches(sample) if sample else []
+    return body.decode(matches[0].encoding if matches else WESTERN, "replace")
+
+
+def _legacy_encoding(name: str) -> str | None:
+    """The codec for a declared charset; None if it is unknown, UTF or not ASCII-compatible."""
+    try:
+        encoding = codecs.lookup(name).name
+        readable = b"<p>a+b".decode(encoding, "replace") == "<p>a+b"
+    except (LookupError, ValueError):
+        return None
+    return (
+        ENCODING_SUPERSETS.get(encoding, encoding)
+        if readable and not encoding.startswith("utf")
+        else None
+    )
+
+
+@dataclass(frozen=True)
+class ParsedHtml:
+    """The main text, title and description of an HTML page."""
+
+    text: str = ""
+    title: str = ""
+    description: str = ""
+    redirect_url: str = ""
+    """The target of a `<meta>` refresh, which may be relative."""
+
+
+def is_trafilatura_installed() -> bool:
+    return importlib.util.find_spec("trafilatura") is not None
+
+
+def parse_html(markup: str) -> ParsedHtml:
+    """Extract an HTML page's main text with trafilatura. Not thread-safe: its parser is shared."""
+    warnings.filterwarnings("ignore", "SOCKS support")  # for its own downloader, which is not used
+    import trafilatura
+
+    logging.getLogger("trafilatura").setLevel(logging.CRITICAL)  # it logs each page that it drops
+    # lxml refuses text that names an encoding, and trafilatura refuses a fragment.
+    markup = re.sub(r"^\s*<\?xml[^>]*>", "", markup)
+    if not re.search("<html", markup, re.IGNORECASE):
+        markup = f"<html><body>{markup}</body></html>"
+    if (tree := trafilatura.load_html(markup)) is None:
+        return ParsedHtml()
+    title, meta = tree.findtext(".//title") or "", {}
+    for tag in tree.iter("meta"):
+        name = tag.get("name") or tag.get("property") or tag.get("http-equiv") or ""
+        meta[name.lower()] = tag.get("content", "")
+    if next(islice(tree.iter(), MAX_HTML_ELEMENTS, None), None) is None:
+        text = trafilatura.extract(tree, favor_recall=True) or trafilatura.html2txt(markup)
+    else:
+        text = _extract_all_text(tree)
+    refresh = META_REFRESH.match(meta.get("refresh", ""))
+    description = meta.get("description") or meta.get("og:description", "")
+    return ParsedHtml(text, title, description, refresh[1].strip() if refresh else "")
+
+
+def _extract_all_text(tree: Any) -> str:
+    """Extract all of an HTML tree's text in linear time, with a line for each block element."""
+    for element in list(tree.iter(*BOILERPLATE_TAGS)):
+        element.clear(keep_tail=True)
+    pieces: list[str] = []
+    stack = [tree]
+    while stack:
+        if isinstance(node := stack.pop(), str):
+            pieces.append(node)
+            continue
+        stack.append(_unwrap_lines(node.tail))
+        if isinstance(node.tag, str):  # not a comment
+            edge = TAG_SEPARATORS.get(node.tag, "")
+            stack += [
+                edge if edge == "\n" else "",
+                *reversed(node),
+                edge + _unwrap_lines(node.text),
+            ]
+    lines = (" ".join(line.split()).removeprefix("| ") for line in "".join(pieces).split("\n"))
+    return "\n".join(filter(None, lines))
+
+
+def _unwrap_lines(text: str | None) -> str:
+    return text.replace("\n", " ") if text else ""
 
 
 def _pdf_text(data: bytes) -> str:
-    texts, room = [], MAX_PAGE_CHARACTERS
+    texts, remaining = [], MAX_PAGE_CHARACTERS
     with open_pdf(data, "the document") as document:
         for index in range(len(document)):
             with closing(document[index]) as page, closing(page.get_textpage()) as layer:
                 if text := layer.get_text_bounded().strip():
                     texts.append(f"[Page {index + 1}]\n{text}")
-            if (room := room - len(text)) < 0:
+            if (remaining := remaining - len(text)) < 0:
                 break
     return "\n\n".join(texts)

@@ -1,1 +1,1 @@
-"""The web page: asking, and exploring runs."""
+"""The web UI, for asking questions and exploring evaluation runs."""

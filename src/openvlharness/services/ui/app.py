@@ -24,40 +24,7 @@ SCRIPTS = (
 )
 STYLES = ("components", "chat", "runs")
 PUBLIC_PATHS = ("/icon.svg", "/page.js", "/page.css")
-"""The package's files that `index.html` links to, which it does without the token."""
-
-
-def asset_routes() -> list[web.RouteDef]:
-    home = resources.files(__package__)
-
-    def joined(names: tuple[str, ...], suffix: str) -> str:
-        return "\n".join((home / "page" / f"{n}{suffix}").read_text("utf-8") for n in names)
-
-    script = bundle_scripts((*report.REPORT_SCRIPTS, "comparison", "job"), joined(SCRIPTS, ".js"))
-    style = bundle_styles((*report.REPORT_STYLES, "charts")) + joined(STYLES, ".css")
-    examples = [file for file in (home / "examples").iterdir() if file.name.endswith(".jpg")]
-    return [
-        web.get("/", _static_handler((home / "page" / "index.html").read_bytes(), "text/html")),
-        web.get(
-            "/icon.svg", _static_handler((home / "page" / "icon.svg").read_bytes(), "image/svg+xml")
-        ),
-        web.get("/page.js", _static_handler(script.encode(), "text/javascript")),
-        web.get("/page.css", _static_handler(style.encode(), "text/css")),
-        *(
-            web.get(f"/examples/{f.name}", _static_handler(f.read_bytes(), "image/jpeg"))
-            for f in examples
-        ),
-    ]
-
-
-def _static_handler(body: bytes, kind: str) -> Handler:
-    async def handler(_: web.Request) -> web.Response:
-        charset = "utf-8" if kind.startswith("text/") else None
-        return web.Response(body=body, content_type=kind, charset=charset)
-
-    return handler
-
-
+"""The assets that need no token, because `index.html` links to them without one."""
 SECURITY_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -72,23 +39,56 @@ SECURITY_HEADERS = {
 
 
 def create_ui_app(
-    choices: SolverFactory, work_dir: Path, upload_limit: int = MAX_VIDEO_DOWNLOAD_BYTES
+    solvers: SolverFactory, work_dir: Path, upload_limit: int = MAX_VIDEO_DOWNLOAD_BYTES
 ) -> web.Application:
-    pixels, shelf = choices.runtime.pixel_cache, RunIndex(work_dir)
-    asking = ChatRoutes(choices, UploadStore(pixels, upload_limit))
+    """Create the web UI's application, which asks `solvers` and lists the runs in `work_dir`."""
+    pixels, index = solvers.runtime.pixel_cache, RunIndex(work_dir)
+    chats = ChatRoutes(solvers, UploadStore(pixels, upload_limit))
     app = create_app(max_body=upload_limit, public_paths=PUBLIC_PATHS)
     app.middlewares.append(_same_origin_only)
     app.add_routes(asset_routes())
-    for part in (asking, RunRoutes(shelf, pixels), JobRoutes(shelf)):
-        app.add_routes(part.routes())
+    for routes in (chats, RunRoutes(index, pixels), JobRoutes(index)):
+        app.add_routes(routes.routes())
     app.on_response_prepare.append(_add_headers)
-    app.on_cleanup.append(asking.close)
+    app.on_cleanup.append(chats.close)
     return app
+
+
+def asset_routes() -> list[web.RouteDef]:
+    """Routes of the page, its bundled script and style sheet, its icon and the example images."""
+    page, examples = (resources.files(__package__) / name for name in ("page", "examples"))
+
+    def concatenate(names: tuple[str, ...], suffix: str) -> str:
+        return "\n".join((page / f"{name}{suffix}").read_text("utf-8") for name in names)
+
+    script = bundle_scripts(
+        (*report.REPORT_SCRIPTS, "comparison", "job"), concatenate(SCRIPTS, ".js")
+    )
+    style = bundle_styles((*report.REPORT_STYLES, "charts")) + concatenate(STYLES, ".css")
+    return [
+        _static_route("/", (page / "index.html").read_bytes(), "text/html"),
+        _static_route("/icon.svg", (page / "icon.svg").read_bytes(), "image/svg+xml"),
+        _static_route("/page.js", script.encode(), "text/javascript"),
+        _static_route("/page.css", style.encode(), "text/css"),
+        *(
+            _static_route(f"/examples/{file.name}", file.read_bytes(), "image/jpeg")
+            for file in examples.iterdir()
+            if file.name.endswith(".jpg")
+        ),
+    ]
+
+
+def _static_route(path: str, body: bytes, content_type: str) -> web.RouteDef:
+    async def handler(_: web.Request) -> web.Response:
+        charset = "utf-8" if content_type.startswith("text/") else None
+        return web.Response(body=body, content_type=content_type, charset=charset)
+
+    return web.get(path, handler)
 
 
 @web.middleware
 async def _same_origin_only(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Stricter than our other servers: a page on another port of this machine is foreign too."""
+    """Middleware that rejects cross-origin requests, even from another port of this machine."""
     origin = request.headers.get("Origin")
     site = request.headers.get("Sec-Fetch-Site", "none")
     is_foreign = origin is not None and origin.partition("://")[2] != request.host

@@ -1,11 +1,11 @@
-"""The state of a web UI chat: uploaded files, and one session for each solver. A chat runs
-whether or not a page is open.
+"""The state of a web UI chat: its uploaded files, and one session for each solver.
+
+A question keeps running whether or not a page is open.
 """
 
 from __future__ import annotations
 
 import asyncio
-import logging
 import secrets
 import shutil
 import tempfile
@@ -26,7 +26,7 @@ from openvlharness.media.image import Image, PixelCache
 from openvlharness.media.sources import open_media_source
 from openvlharness.media.video import Video
 from openvlharness.services.access import HttpError
-from openvlharness.services.serving import too_large_error
+from openvlharness.services.serving import log, too_large_error
 from openvlharness.trajectory.events import (
     AnswerStatus,
     QuestionAnswered,
@@ -39,7 +39,7 @@ MAX_STORED_BYTES = 2048 * MEGABYTE
 
 @dataclass(frozen=True)
 class UploadedFile:
-    """A video is read from its file, which lasts as long as this does."""
+    """An uploaded image, document or video. Its temporary file is deleted with this object."""
 
     id: str
     name: str
@@ -63,7 +63,10 @@ class UploadedFile:
 
 
 class UploadStore:
-    """The oldest are forgotten first. The page still has their files, and sends them again."""
+    """A size-limited store of uploaded files that evicts the oldest first.
+
+    The page keeps its files, and uploads an evicted one again.
+    """
 
     def __init__(self, cache: PixelCache, limit: int) -> None:
         self.limit = limit
@@ -78,7 +81,7 @@ class UploadStore:
         return self._files[id]
 
     async def add(self, name: str, chunks: AsyncIterable[bytes]) -> UploadedFile:
-        """`name` is only ever shown. The file gets one of ours."""
+        """Store and decode an upload. `name` is only displayed; the file gets a random name."""
         name, path = one_line(name, 200) or "file", self._folder / secrets.token_hex(12)
         try:
             size = await self._write(path, chunks)
@@ -113,18 +116,15 @@ class UploadStore:
             raise HttpError(400, "the upload was cut off") from None
         except OSError as error:
             raise HttpError(
-                507, f"cannot keep the file in {self._folder}: {error.strerror}"
+                507, f"cannot store the file in {self._folder}: {error.strerror}"
             ) from None
 
 
-log = logging.getLogger("openvlharness.services")
-
-
 class ChatSession:
-    """An agent's conversation goes on for as long as it answers.
+    """One solver's side of a web UI chat, which continues an agent's conversation across questions.
 
-    After a stop, a failure or a change of solver, and always for a team, the earlier turns are told
-    to a new one. The memory stays.
+    After a stop, a failure or a change of solver, and always for a team, a new conversation starts
+    with the earlier turns as its history. The working memory is kept.
     """
 
     def __init__(self, context: Context) -> None:
@@ -135,7 +135,7 @@ class ChatSession:
         self._pending_media: list[QuestionPart] = []  # media that the next question inherits
 
     async def ask(self, solver: Solver, media: Sequence[QuestionPart], text: str) -> None:
-        """However it ends, short of being cancelled, the record says so."""
+        """Answer a question. Any outcome except cancellation is recorded in the trajectory."""
         self._pending_media += [part for part in media if part not in self._pending_media]
         question, answer = Question((*self._pending_media, text)), None
         first, started = len(self.context.trajectory), time.monotonic()
@@ -185,7 +185,11 @@ def _classify_error(error: Exception) -> tuple[AnswerStatus, str]:
 
 
 class UiChat:
-    """It has a side for each context: one, or two to compare. `revision` grows with each change."""
+    """A chat in the web UI, with one session, or two side by side to compare with and without
+    tools.
+
+    `revision` increases with each change, for long polling.
+    """
 
     def __init__(self, contexts: Sequence[Context]) -> None:
         self.id = secrets.token_hex(6)
@@ -201,7 +205,7 @@ class UiChat:
 
     @property
     def running(self) -> list[bool]:
-        """For each side."""
+        """Whether each session is still working on the last question."""
         return [not task.done() for task in self._tasks]
 
     def ask(self, solvers: Sequence[Solver], uploads: Sequence[UploadedFile], text: str) -> None:
@@ -211,8 +215,8 @@ class UiChat:
         self.questions.append(text)
         media = [part for upload in uploads for part in upload.parts]
         self._tasks = [
-            asyncio.create_task(side.ask(solver, media, text))
-            for side, solver in zip(self.sessions, solvers, strict=True)
+            asyncio.create_task(session.ask(solver, media, text))
+            for session, solver in zip(self.sessions, solvers, strict=True)
         ]
         for task in self._tasks:
             task.add_done_callback(lambda _: self._notify_change())
@@ -225,8 +229,8 @@ class UiChat:
 
     async def close(self) -> None:
         await self.stop()
-        for side in self.sessions:
-            await side.close()
+        for session in self.sessions:
+            await session.close()
 
     async def wait_for_change(self, revision: int, timeout_seconds: float) -> None:
         with suppress(TimeoutError):
@@ -235,10 +239,10 @@ class UiChat:
                     await self._changed.wait()
 
     def image(self, id: str) -> Image:
-        for side in self.sessions:
-            if image := side.context.trajectory.images.get(id):
+        for session in self.sessions:
+            if image := session.context.trajectory.images.get(id):
                 return image
-        raise HttpError(404, "this chat has no such picture")
+        raise HttpError(404, "this chat has no such image")
 
     def _notify_change(self) -> None:
         self.revision += 1

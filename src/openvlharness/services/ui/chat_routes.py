@@ -1,5 +1,6 @@
-"""The web UI's routes for asking questions, the solver settings that the page may change, and
-the equivalent command and Python code.
+"""The web UI's routes for asking questions, and the solver settings that the page may change.
+
+It also writes each question as an equivalent shell command and Python program.
 """
 
 from __future__ import annotations
@@ -41,10 +42,20 @@ from openvlharness.services.ui.run_routes import image_response, query_int, repo
 from openvlharness.trajectory.events import QuestionAnswered, events_of_type
 
 MAX_CACHED_SOLVERS = 8
+EXPORTED_OPTIONS = (
+    *("model", "base_url", "strategy", "tools", "topology", "team_size", "communication"),
+    *("prompts", "unconfined_code"),
+)
+MAX_CHATS = 20
+MAX_QUESTION_BYTES = 4 * MEGABYTE
+LONG_POLL_SECONDS = 20.0
 
 
 class SolverChoice(BaseModel):
-    """The server's address is not among them, so that no request can send a key elsewhere."""
+    """The solver settings that a user picks on the page.
+
+    The model server's URL is not one of them, so that no request can send an API key elsewhere.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
 
@@ -67,7 +78,10 @@ class BuiltSolver:
 
 
 class SolverFactory:
-    """`source` and `options` are the command's. All solvers share `runtime`, and so its weights."""
+    """Builds and caches a solver for each choice on the page, on top of the command's options.
+
+    All solvers share `runtime`, and so its loaded weights.
+    """
 
     def __init__(
         self,
@@ -85,9 +99,9 @@ class SolverFactory:
         self.initial = self._initial_choice()
 
     def options(self, choice: SolverChoice) -> ConfigOverrides:
-        """The command's options, with what the page has changed."""
-        given = choice.model_dump()
-        changed = {k: v for k, v in given.items() if v != getattr(self.initial, k)}
+        """The command line's options, overridden by the settings that the page has changed."""
+        chosen = choice.model_dump()
+        changed = {k: v for k, v in chosen.items() if v != getattr(self.initial, k)}
         if not choice.model:
             changed.pop("model", None)
         if choice.topology == "none" and self.initial.topology != "none":
@@ -98,16 +112,19 @@ class SolverFactory:
 
     @cached_property
     def menu(self) -> Json:
-        """What the page offers. It imports the tools' backends, so read it off the event loop."""
+        """The models and tools that the page offers.
+
+        It imports backends, so read it in a thread.
+        """
         entry = self.config.services.models[self.config.main_model]
-        unflagged = load_config(self.source, replace(self._options, strategy=None))
+        without_flag = load_config(self.source, replace(self._options, strategy=None))
         tools = [(key, recipe.local) for key, recipe in TOOL_RECIPES.items()]
         tools += [(name, True) for name in plugin_tool_names()]
         return {
             "initial": self.initial.model_dump(),
             "server": redact_settings(entry.base),
             "models": [] if entry.base or entry.discovery else _known_models(),
-            "automatic": unflagged.agent.strategy is None,
+            "automatic": without_flag.agent.strategy is None,
             "tools": [
                 {"key": key, "local": local, "problem": self._unavailable_reason(key)}
                 for key, local in tools
@@ -115,9 +132,14 @@ class SolverFactory:
         }
 
     def _initial_choice(self) -> SolverChoice:
-        config, parts = self.config, self._build_context(self._options)
-        entry, off = config.services.models[config.main_model], build_agent_or_team(parts)[1]
-        tools = [key for key, settings in enabled_tools(parts) if settings and key not in off]
+        config, build_context = self.config, self._build_context(self._options)
+        entry, off = (
+            config.services.models[config.main_model],
+            build_agent_or_team(build_context)[1],
+        )
+        tools = [
+            key for key, settings in enabled_tools(build_context) if settings and key not in off
+        ]
         return SolverChoice(
             model=entry.name or entry.alias or "",
             strategy=config.agent.strategy,
@@ -135,9 +157,9 @@ class SolverFactory:
         return None
 
     def _build(self, choice: SolverChoice) -> BuiltSolver:
-        parts = self._build_context(self.options(choice))
-        new_context = partial(create_context, parts.config, self.runtime.pixel_cache)
-        return BuiltSolver(build_agent_or_team(parts)[0], new_context)
+        build_context = self._build_context(self.options(choice))
+        new_context = partial(create_context, build_context.config, self.runtime.pixel_cache)
+        return BuiltSolver(build_agent_or_team(build_context)[0], new_context)
 
     def _build_context(self, options: ConfigOverrides) -> BuildContext:
         config = load_config(self.source, options)
@@ -159,62 +181,8 @@ def _known_models() -> list[str]:
     ]
 
 
-EXPORTED_OPTIONS = (
-    *("model", "base_url", "strategy", "tools", "topology", "team_size", "communication"),
-    *("prompts", "unconfined_code"),
-)
-
-
-def to_shell_command(
-    source: ConfigSource, options: ConfigOverrides, files: Sequence[str], text: str
-) -> str:
-    flags = []
-    for name, value in (_given_options(source, options) | {"cache": options.cache}).items():
-        flag = f"--{name.replace('_', '-')}"
-        if isinstance(value, list):
-            flags += [flag, ",".join(value) or "none"]
-        elif value is not None:
-            flags += [flag] if value is True else [flag, str(value)]
-    words = [*files, text]
-    looks_like_a_flag = any(word.startswith("-") for word in words)
-    rest = [*flags, "--", *words] if looks_like_a_flag else [*words, *flags]
-    return shlex.join(["ovl", "ask", *rest])
-
-
-def to_python_code(
-    source: ConfigSource, options: ConfigOverrides, files: Sequence[str], text: str
-) -> str:
-    settings = (
-        f"{name}={_python_literal(value)}"
-        for name, value in _given_options(source, options).items()
-    )
-    return (
-        "from openvlharness import build_agent\n\n"
-        f"agent = build_agent({', '.join(settings)})\n"
-        f"answer = agent.ask({', '.join(map(_python_literal, [*files, text]))})\n"
-        "print(answer)\n"
-    )
-
-
-def _given_options(source: ConfigSource, options: ConfigOverrides) -> Json:
-    given: Json = {"config": os.fspath(source) if isinstance(source, str | os.PathLike) else None}
-    given |= {name: getattr(options, name) for name in EXPORTED_OPTIONS}
-    return {
-        name: redact_settings(value) for name, value in given.items() if value not in (None, False)
-    }
-
-
-def _python_literal(value: object) -> str:
-    return repr(value) if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
-
-
-MAX_CHATS = 20
-MAX_QUESTION_BYTES = 4 * MEGABYTE
-LONG_POLL_SECONDS = 20.0
-
-
 class AskRequest(BaseModel):
-    """With no `chat` it begins one, which has a second side if it is to `compare`."""
+    """The body of the web UI's request to ask a question."""
 
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
 
@@ -222,12 +190,16 @@ class AskRequest(BaseModel):
     choice: SolverChoice
     uploads: list[str] = []
     compare: bool = False
+    """Whether a new chat also answers without tools, side by side."""
     chat: str | None = None
+    """The id of the chat to continue, or None to start one."""
 
 
 class ChatRoutes:
-    def __init__(self, choices: SolverFactory, uploads: UploadStore) -> None:
-        self._solvers = choices
+    """The web UI's HTTP routes for uploads, questions and chats."""
+
+    def __init__(self, solvers: SolverFactory, uploads: UploadStore) -> None:
+        self._solvers = solvers
         self._uploads = uploads
         self._chats: dict[str, UiChat] = {}
         self._choice_by_chat: dict[str, SolverChoice] = {}
@@ -263,20 +235,20 @@ class ChatRoutes:
 
     async def _ask(self, request: web.Request) -> web.Response:
         body = await read_json(request.clone(client_max_size=MAX_QUESTION_BYTES))
-        posed = validate_as(AskRequest, body)
-        chat = self._chat(posed.chat) if posed.chat else None
-        uploads = [self._uploads[id] for id in posed.uploads]
+        ask = validate_as(AskRequest, body)
+        chat = self._chat(ask.chat) if ask.chat else None
+        uploads = [self._uploads[id] for id in ask.uploads]
         if sum(len(upload.parts) for upload in uploads) > MAX_IMAGES:
             raise HttpError(413, f"a question may have at most {MAX_IMAGES:,} images and pages")
-        count = len(chat.sessions) if chat else 1 + posed.compare
+        count = len(chat.sessions) if chat else 1 + ask.compare
         sides = [
             await asyncio.to_thread(self._solvers.get, choice)
-            for choice in (posed.choice, posed.choice.without_tools)[:count]
+            for choice in (ask.choice, ask.choice.without_tools)[:count]
         ]
         chat = chat or UiChat([side.new_context() for side in sides])
-        chat.ask([side.solver for side in sides], uploads, posed.text)
+        chat.ask([side.solver for side in sides], uploads, ask.text)
         self._chats.pop(chat.id, None)  # so that it counts as the latest
-        self._chats[chat.id], self._choice_by_chat[chat.id] = chat, posed.choice
+        self._chats[chat.id], self._choice_by_chat[chat.id] = chat, ask.choice
         await self._evict_old_chats()
         return json_response({"chat": chat.id})
 
@@ -292,11 +264,14 @@ class ChatRoutes:
         )
 
     async def _poll(self, request: web.Request) -> web.Response:
-        """Each side's events from `seen0` and `seen1` on, once the chat is past `revision`."""
+        """Long poll: wait until a chat is past `revision`, then return each session's new events.
+
+        `seen0` and `seen1` are the numbers of events that the page already has.
+        """
         chat = self._chat(request.match_info["chat"])
         await chat.wait_for_change(query_int(request, "revision", -1), LONG_POLL_SECONDS)
         choice, files = self._choice_by_chat[chat.id], [upload.name for upload in chat.uploads]
-        asked = self._solvers.source, self._solvers.options(choice), files, chat.questions[-1]
+        export_args = self._solvers.source, self._solvers.options(choice), files, chat.questions[-1]
         sides = [
             {
                 "running": running,
@@ -311,8 +286,8 @@ class ChatRoutes:
                 "questions": chat.questions,
                 "files": files,
                 "choice": choice.model_dump(),
-                "command": to_shell_command(*asked),
-                "python": to_python_code(*asked),
+                "command": to_shell_command(*export_args),
+                "python": to_python_code(*export_args),
             }
         )
 
@@ -331,8 +306,8 @@ class ChatRoutes:
 
     def _chat(self, id: str) -> UiChat:
         if id not in self._chats:
-            kept = f"the server keeps its last {MAX_CHATS} until it stops"
-            raise HttpError(404, f"this chat is gone ({kept}); ask a new question")
+            reason = f"the server keeps its last {MAX_CHATS} until it stops"
+            raise HttpError(404, f"this chat is gone ({reason}); ask a new question")
         return self._chats[id]
 
 
@@ -347,3 +322,48 @@ def _chat_summary(chat: UiChat) -> Json:
         "running": any(chat.running),
         "picture": next(iter(trajectory.images), None),
     }
+
+
+def to_shell_command(
+    source: ConfigSource, options: ConfigOverrides, files: Sequence[str], text: str
+) -> str:
+    """The `ovl ask` command that asks the same question with the same settings."""
+    flags = []
+    for name, value in (_given_options(source, options) | {"cache": options.cache}).items():
+        flag = f"--{name.replace('_', '-')}"
+        if isinstance(value, list):
+            flags += [flag, ",".join(value) or "none"]
+        elif value is not None:
+            flags += [flag] if value is True else [flag, str(value)]
+    words = [*files, text]
+    looks_like_a_flag = any(word.startswith("-") for word in words)
+    rest = [*flags, "--", *words] if looks_like_a_flag else [*words, *flags]
+    return shlex.join(["ovl", "ask", *rest])
+
+
+def to_python_code(
+    source: ConfigSource, options: ConfigOverrides, files: Sequence[str], text: str
+) -> str:
+    """The Python program that asks the same question with the same settings."""
+    settings = (
+        f"{name}={_python_literal(value)}"
+        for name, value in _given_options(source, options).items()
+    )
+    return (
+        "from openvlharness import build_agent\n\n"
+        f"agent = build_agent({', '.join(settings)})\n"
+        f"answer = agent.ask({', '.join(map(_python_literal, [*files, text]))})\n"
+        "print(answer)\n"
+    )
+
+
+def _given_options(source: ConfigSource, options: ConfigOverrides) -> Json:
+    values: Json = {"config": os.fspath(source) if isinstance(source, str | os.PathLike) else None}
+    values |= {name: getattr(options, name) for name in EXPORTED_OPTIONS}
+    return {
+        name: redact_settings(value) for name, value in values.items() if value not in (None, False)
+    }
+
+
+def _python_literal(value: object) -> str:
+    return repr(value) if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)

@@ -1,6 +1,4 @@
-"""Read-only indexes of the work folder's runs and of a dataset's rows, which follow a run that
-is still being written.
-"""
+"""Read-only indexes of the runs in a work directory and of their rows, including live runs."""
 
 from __future__ import annotations
 
@@ -26,13 +24,19 @@ from openvlharness.services.access import HttpError
 
 RowOutcome = Literal["right", "partial", "wrong", "failed", "unscored"]
 NO_TOOL = "none"
-MAX_LABEL_VALUES = 200  # a column with more is an id of some kind, and no category
+MAX_LABEL_VALUES = 200  # a column with more holds ids, not categories
 MAX_EXCERPT_CHARS = 240
+MAX_OPEN_DATASETS = 8
+RUN_LIST_KEYS = (
+    *("benchmark", "model", "solver", "state", "stopped", "rows", "done", "metric", "score"),
+    *("row_mean", "interval", "failures", "cost", "tokens", "seconds", "tag", "created", "at"),
+    "error",
+)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class _IndexedRow:
-    place: LineSpan
+    span: LineSpan
     failed: bool
     labels: Mapping[str, str]
     tools: tuple[str, ...]
@@ -41,16 +45,20 @@ class _IndexedRow:
 
 @dataclass(frozen=True)
 class RowFilter:
-    """What is empty lets every row pass. `label` is "column=value"."""
+    """The conditions by which the web UI filters a run's rows. An empty field matches every row."""
 
     outcome: str = ""
     label: str = ""
+    """A category, as "column=value"."""
     tool: str = ""
     text: str = ""
 
 
 class RowIndex:
-    """It holds only what a filter needs, and reads a row itself when that is shown. It blocks."""
+    """An in-memory index of one dataset's result rows, for filtering and paging in the web UI.
+
+    It holds only what filters need, and reads a whole row from disk on demand. Its methods block.
+    """
 
     def __init__(self, store: ResultStore) -> None:
         self.store = store
@@ -61,66 +69,71 @@ class RowIndex:
         self._lock = threading.Lock()
 
     def refresh(self, max_rows: int | None = None) -> bool:
-        """Read what is new, but at `most` so many rows. True if that was all."""
+        """Index up to `max_rows` newly written rows, and return whether none are left."""
         with self._lock:
             count = 0
-            for place, line in self._new_lines(self.store.rows, max_rows):
+            for span, line in self._new_lines(self.store.rows, max_rows):
                 count += 1
                 texts = (line.get(name) or "" for name in ("id", "question", "prediction", "gold"))
                 self._rows[RowKey(line["id"], line["repeat"])] = _IndexedRow(
-                    place,
-                    line["status"] != "answered",
-                    line.get("labels", {}),
-                    tuple(line.get("tools") or [NO_TOOL]),
-                    "\n".join([*texts, line.get("error") or ""]).casefold(),
+                    span=span,
+                    failed=line["status"] != "answered",
+                    labels=line.get("labels", {}),
+                    tools=tuple(line.get("tools") or [NO_TOOL]),
+                    search_text="\n".join([*texts, line.get("error") or ""]).casefold(),
                 )
-            for place, line in self._new_lines(self.store.grades, max_rows):
+            for span, line in self._new_lines(self.store.grades, max_rows):
                 verdict = RowVerdict.from_json(line)
-                self._grades[verdict.key] = (
-                    place,
-                    None if verdict.unjudged else verdict.grade.effective_score,
-                )
+                score = None if verdict.unjudged else verdict.grade.effective_score
+                self._grades[verdict.key] = span, score
             return count != max_rows
 
-    def filter(self, wanted: RowFilter) -> tuple[list[RowKey], Counter[RowOutcome]]:
-        """In the data set's order, with the count that each outcome would have."""
-        column, _, value = wanted.label.partition("=")
-        words = wanted.text.casefold().split()
+    def filter(self, row_filter: RowFilter) -> tuple[list[RowKey], Counter[RowOutcome]]:
+        """The matching rows in dataset order, and the counts by outcome, ignoring the outcome
+        filter.
+        """
+        column, _, value = row_filter.label.partition("=")
+        words = row_filter.text.casefold().split()
         with self._lock:
             outcomes = {
                 key: self.outcome(key)
                 for key, row in self._rows.items()
-                if key.id in self._positions  # a row may have left the data set since
+                if key.id in self._positions  # a row may have left the dataset since
                 and (not column or row.labels.get(column) == value)
-                and (not wanted.tool or wanted.tool in row.tools)
+                and (not row_filter.tool or row_filter.tool in row.tools)
                 and (not words or all(word in row.search_text for word in words))
             }
-        keys = [key for key, outcome in outcomes.items() if wanted.outcome in ("", outcome)]
+        keys = [key for key, outcome in outcomes.items() if row_filter.outcome in ("", outcome)]
         keys.sort(key=lambda key: (self._positions[key.id], key.repeat))
         return keys, Counter(outcomes.values())
 
     def facets(self) -> Json:
-        """The categories and tools that a filter can name."""
+        """The label values and tool names that a filter can select."""
         with self._lock:
             pairs = {pair for row in self._rows.values() for pair in row.labels.items()}
             tools = {tool for row in self._rows.values() for tool in row.tools}
         labels: dict[str, list[str]] = {}
         for column, value in sorted(pairs):
             labels.setdefault(column, []).append(value)
-        few = {name: values for name, values in labels.items() if len(values) <= MAX_LABEL_VALUES}
-        return {"labels": few, "tools": sorted(tools)}
+        categories = {
+            name: values for name, values in labels.items() if len(values) <= MAX_LABEL_VALUES
+        }
+        return {"labels": categories, "tools": sorted(tools)}
 
     def outcome(self, key: RowKey) -> RowOutcome:
-        """The failed rows are those that the summary counts as such, whatever they scored."""
+        """Classify a row.
+
+        As in the run's summary, an unanswered row is failed whatever it scored.
+        """
         if self._rows[key].failed:
             return "failed"
-        if (merit := self._score(key)) is None:
+        if (score := self._score(key)) is None:
             return "unscored"
-        return "right" if merit >= 1 else "partial" if merit > 0 else "wrong"
+        return "right" if score >= 1 else "partial" if score > 0 else "wrong"
 
     def result(self, key: RowKey) -> RowResult | None:
         row = self._rows.get(key)
-        return RowResult.from_json(parse_json(self.store.rows.read(row.place))) if row else None
+        return RowResult.from_json(parse_json(self.store.rows.read(row.span))) if row else None
 
     def verdict(self, key: RowKey) -> RowVerdict | None:
         if key not in self._grades:
@@ -128,7 +141,7 @@ class RowIndex:
         return RowVerdict.from_json(parse_json(self.store.grades.read(self._grades[key][0])))
 
     def row_summary(self, key: RowKey) -> Json | None:
-        """What a list shows of a row."""
+        """The fields of a row that the page's list displays."""
         if (result := self.result(key)) is None:
             return None
         return {
@@ -149,22 +162,19 @@ class RowIndex:
     def _score(self, key: RowKey) -> float | None:
         return self._grades[key][1] if key in self._grades else None
 
-    def _new_lines(self, journal: Journal, most: int | None) -> Iterator[tuple[LineSpan, Json]]:
-        for place, line in islice(journal.lines(self._offsets[journal]), most):
-            self._offsets[journal] = sum(place)
-            yield place, line
-
-
-MAX_OPEN_DATASETS = 8
-RUN_LIST_KEYS = (
-    *("benchmark", "model", "solver", "state", "stopped", "rows", "done", "metric", "score"),
-    *("row_mean", "interval", "failures", "cost", "tokens", "seconds", "tag", "created", "at"),
-    "error",
-)
+    def _new_lines(
+        self, journal: Journal, max_lines: int | None
+    ) -> Iterator[tuple[LineSpan, Json]]:
+        for span, line in islice(journal.lines(self._offsets[journal]), max_lines):
+            self._offsets[journal] = sum(span)
+            yield span, line
 
 
 class RunIndex:
-    """A data set within a run is named by `at`, its folder's path from `root`. It blocks."""
+    """Finds and describes the evaluation runs under a work directory. Its methods block.
+
+    One dataset of a run is named by `at`, its directory's path relative to `root`.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root.expanduser().resolve()
@@ -174,16 +184,17 @@ class RunIndex:
         for run in find_runs(self.root):
             for folder in run.dataset_folders():
                 with suppress(InputError, HttpError):
-                    about = self.describe(self.relative_name(folder))
-                    yield {name: about[name] for name in RUN_LIST_KEYS}
+                    description = self.describe(self.relative_name(folder))
+                    yield {name: description[name] for name in RUN_LIST_KEYS}
 
     def relative_name(self, folder: Path) -> str:
         return folder.relative_to(self.root).as_posix()
 
     def safe_folder(self, at: str, *patterns: str) -> Path:
-        """The folder, if it is in the work folder and no file that `patterns` match is a link.
+        """Resolve `at` to a directory under `root` in which no file matching `patterns` is a
+        symlink.
 
-        A run may come from someone else, with links to any file of ours.
+        A run may come from someone else, with symlinks to this user's private files.
         """
         with suppress(OSError, ValueError, RuntimeError):
             folder = (self.root / at).resolve()
@@ -204,15 +215,15 @@ class RunIndex:
 
     def row_index(self, at: str) -> RowIndex:
         folder = self.dataset_folder(at)
-        made = (folder / "store" / "ids.json").stat().st_mtime_ns  # a folder may be used again
-        return self._rows(folder, made)
+        created = (folder / "store" / "ids.json").stat().st_mtime_ns  # a directory may be reused
+        return self._rows(folder, created)
 
     def describe(self, at: str) -> Json:
-        """Its summary, with what only the run knows."""
+        """One dataset's summary, with its run's state, creation time and tag."""
         folder = self.dataset_folder(at)
-        home = next(filter(is_run, folder.parents[:2]), None)
-        run = RunFolder(home) if home else None
-        is_live = run is not None and run.is_live  # first: the run writes its summary, then ends
+        run_path = next(filter(is_run, folder.parents[:2]), None)
+        run = RunFolder(run_path) if run_path else None
+        is_live = run is not None and run.is_live  # check first: a run ends after its summary
         try:
             summary = Summary.read(folder)
         except (InputError, ValidationError):

@@ -1,6 +1,4 @@
-"""The web UI's routes for runs, rows, comparisons and optimizer jobs, and its image and download
-responses.
-"""
+"""The web UI's routes for runs, rows, comparisons and optimizer jobs."""
 
 from __future__ import annotations
 
@@ -34,6 +32,10 @@ from openvlharness.trajectory.report import (
 )
 
 IMAGE_SIZES = {"small": 320, "usual": MAX_REPORT_IMAGE_SIDE, "large": 4096}
+PAGE_SIZE = 50
+PREVIEW_ROWS = 4 * PAGE_SIZE
+MAX_CHANGED_ROWS = 200
+JOB_LIST_KEYS = ("method", "cell", "optimizer_seed", "verdict")
 
 
 def query_int(request: web.Request, name: str, default: int = 0) -> int:
@@ -44,7 +46,7 @@ def query_int(request: web.Request, name: str, default: int = 0) -> int:
 
 
 def threaded_json_handler(read: Callable[[web.Request], Json]) -> Handler:
-    """A handler that replies with what `read` finds on the disk."""
+    """Make a request handler that runs the blocking `read` in a thread and responds with JSON."""
 
     async def handler(request: web.Request) -> web.Response:
         return await asyncio.to_thread(lambda: json_response(read(request)))
@@ -53,7 +55,7 @@ def threaded_json_handler(read: Callable[[web.Request], Json]) -> Handler:
 
 
 async def image_response(request: web.Request, image: Image) -> web.Response:
-    """An id is a hash of the content, so the browser may keep the picture."""
+    """Respond with an image as WebP. It may be cached, since its id is a hash of its content."""
     side = IMAGE_SIZES.get(request.query.get("size", ""), MAX_REPORT_IMAGE_SIDE)
     return web.Response(
         body=await asyncio.to_thread(encode_webp, image, side),
@@ -67,17 +69,14 @@ async def report_response(trajectory: Trajectory) -> web.Response:
     return download_response(page.encode(), "report.html", "text/html")
 
 
-def download_response(body: bytes, name: str, kind: str) -> web.Response:
+def download_response(body: bytes, name: str, content_type: str) -> web.Response:
     headers = {"Content-Disposition": f'attachment; filename="{name}"'}
-    return web.Response(body=body, content_type=kind, headers=headers)
-
-
-PAGE_SIZE = 50
-PREVIEW_ROWS = 4 * PAGE_SIZE
-MAX_CHANGED_ROWS = 200
+    return web.Response(body=body, content_type=content_type, headers=headers)
 
 
 class RunRoutes:
+    """The web UI's HTTP routes for evaluation runs, their rows, and comparisons."""
+
     def __init__(self, index: RunIndex, cache: PixelCache) -> None:
         self._index = index
         self._cache = cache
@@ -96,15 +95,15 @@ class RunRoutes:
         return {"folder": str(self._index.root), "runs": list(self._index.list_runs())}
 
     def _run(self, request: web.Request) -> Json:
-        """With `glance` it reads only the next few rows, so that any run opens at once."""
+        """One page of a run's rows. With `glance`, only a few more are indexed, so it is quick."""
         at = request.query.get("at", "")
-        about, rows = self._index.describe(at), self._index.row_index(at)
+        description, rows = self._index.describe(at), self._index.row_index(at)
         is_whole = rows.refresh(PREVIEW_ROWS if "glance" in request.query else None)
         keys, counts = rows.filter(_parse_filter(request))
         last_page = max(0, len(keys) - 1) // PAGE_SIZE
         first = PAGE_SIZE * min(max(1, query_int(request, "page")) - 1, last_page)
         return {
-            "about": about,
+            "about": description,
             "whole": is_whole,
             "counts": counts,
             "matching": len(keys),
@@ -115,20 +114,20 @@ class RunRoutes:
         }
 
     def _row(self, request: web.Request) -> Json:
-        """With its neighbours among the rows that pass the filter."""
+        """One row with its trajectory, and its neighbours among the rows that match the filter."""
         rows, result = self._find_row(request)
         trajectory, verdict = self._trajectory(request), rows.verdict(result.key)
         keys, _ = rows.filter(_parse_filter(request))
         index = keys.index(result.key) if result.key in keys else None
 
         def neighbour(step: int) -> Json | None:
-            there = index is not None and 0 <= index + step < len(keys)
-            return keys[(index or 0) + step]._asdict() if there else None
+            exists = index is not None and 0 <= index + step < len(keys)
+            return keys[(index or 0) + step]._asdict() if exists else None
 
-        shown = ("id", "repeat", "status", "question", "prediction", "error", "gold", "labels")
+        names = ("id", "repeat", "status", "question", "prediction", "error", "gold", "labels")
         return {
             "about": self._index.describe(request.query.get("at", "")),
-            "row": {name: getattr(result, name) for name in (*shown, "seconds")},
+            "row": {name: getattr(result, name) for name in (*names, "seconds")},
             "outcome": rows.outcome(result.key),
             "grade": verdict and verdict.grade,
             "events": list(trajectory),
@@ -148,7 +147,10 @@ class RunRoutes:
             rows.refresh()
         changes = [side.difference for side in comparison.sides if side.difference]
         moved = {
-            id for each in changes for ids in (each.won, each.lost) for id in ids[:MAX_CHANGED_ROWS]
+            id
+            for change in changes
+            for ids in (change.won, change.lost)
+            for id in ids[:MAX_CHANGED_ROWS]
         }
         return {
             "comparison": comparison,
@@ -162,14 +164,16 @@ class RunRoutes:
         return await report_response(await asyncio.to_thread(self._trajectory, request))
 
     def _load_image(self, request: web.Request) -> Image:
-        """From its own file if it has one. A crop has none, and is cut from what the row says."""
+        """Load a row's image from its file, or rebuild a crop from the row's trajectory."""
         id = request.match_info["image"]
-        pictures = self._index.dataset_folder(request.query.get("at", "")) / "store" / "pictures"
-        if file := find_image_file(pictures, id):
+        image_folder = (
+            self._index.dataset_folder(request.query.get("at", "")) / "store" / "pictures"
+        )
+        if file := find_image_file(image_folder, id):
             return decode_image(file.read_bytes(), file.name, self._cache)
         if "id" in request.query and (image := self._trajectory(request).images.get(id)):
             return image
-        raise HttpError(404, "the run did not keep this picture")
+        raise HttpError(404, "the run did not save this image")
 
     def _find_row(self, request: web.Request) -> tuple[RowIndex, RowResult]:
         rows = self._index.row_index(request.query.get("at", ""))
@@ -190,10 +194,9 @@ def _parse_filter(request: web.Request) -> RowFilter:
     return RowFilter(*(request.query.get(field.name, "") for field in fields(RowFilter)))
 
 
-JOB_LIST_KEYS = ("method", "cell", "optimizer_seed", "verdict")
-
-
 class JobRoutes:
+    """The web UI's HTTP routes for optimizer jobs."""
+
     def __init__(self, index: RunIndex) -> None:
         self._index = index
 

@@ -25,9 +25,9 @@ function replaceRoute(view, fields) {
 }
 
 /**
- * Views by route name. A view is `async (query, signal) => ({ title, section, node, keys, onMount
- * })`. `signal` aborts on navigation away, `keys` maps keyboard shortcuts to handlers, and `onMount()` is called once `node`
- * is in the document.
+ * Views by route name. A view is an `async (query, signal)` function that returns
+ * `{ title, section, node, keys, onMount }`. `signal` aborts on navigation away, `keys` maps
+ * keyboard shortcuts to handlers, and `onMount()` is called once `node` is in the document.
  */
 const VIEWS = new Map([
   ["ask", loadHomeView],
