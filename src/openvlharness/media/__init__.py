@@ -1,1 +1,1 @@
-"""Pictures decoded once, what is found in them, and how it is drawn."""
+"""Images, documents and videos: decoding, caching, geometry, vision results and drawing."""

@@ -1,4 +1,4 @@
-"""Depth maps, camera poses, and the camera's motion between views."""
+"""Depth maps, camera poses, and descriptions of the camera's motion between views."""
 
 from __future__ import annotations
 
@@ -17,20 +17,44 @@ from openvlharness.media.image import Image, content_id
 DepthUnits = Literal["meters", "relative"]
 Colormap = Literal["inferno", "grayscale"]
 
-# Even steps along Smith and van der Walt's colour map (CC0).
+# Evenly spaced stops of Smith and van der Walt's inferno colour map (CC0).
 INFERNO = (
     *((0, 0, 4), (33, 12, 74), (87, 16, 110), (138, 34, 106), (188, 55, 84)),
     *((228, 90, 49), (249, 142, 9), (249, 203, 53), (252, 255, 164)),
 )
 COLORMAPS = {"inferno": INFERNO, "grayscale": ((0, 0, 0), (255, 255, 255))}
-UNKNOWN_DEPTH_COLOR = (0, 128, 128)  # in neither ramp
+UNKNOWN_DEPTH_COLOR = (0, 128, 128)  # occurs in neither colour map
+
+Vector = tuple[float, float, float]
+LengthUnits = Literal["meters", "unknown"]
+AXES_DESCRIPTION = "+X right, +Y down, +Z forward, as seen by the reference camera"
+
+MAX_VIEWS = 64
+SALIENT_METERS = 1.0
+SALIENT_FRACTION = 1 / 3  # of the longest axis, if the scale is unknown
+SALIENT_DEGREES = 10.0
+MIN_TURN_DEGREES = 2.0
+MIN_TRANSLATION = 0.02  # in metres, or as a fraction of the distance to the farthest camera
+UNREGISTERED_REASON = (
+    "they share too little of one still scene, or the picture only shifts, which a turn and a "
+    "slide along a flat surface both explain"
+)
+TWO_VIEWS_CAVEAT = (
+    "This rests on two views only, so it is approximate: trust the directions more than the "
+    "amounts, above all for a wide turn."
+)
+SCALE_NOTES = {
+    "meters": "Distances are in metres. Salient means at least 1 m or 10°.",
+    "unknown": "The scale is unknown, so distances have no unit and only their ratios hold: the "
+    "farthest camera is put at 1. Salient means at least a third of the largest part, or 10°.",
+}
 
 
 @dataclass(frozen=True, eq=False)
 class DepthMap:
-    """Larger is farther, and 0 is unknown. Relative depth tells only which of two is farther.
+    """A depth map at its image's size, so that boxes and masks index it directly.
 
-    It has its image's size, so that boxes and masks index it directly.
+    Larger values are farther, and 0 means unknown. Relative depth gives only the order of depths.
     """
 
     image: Image
@@ -45,7 +69,7 @@ class DepthMap:
             raise ValueError(f"a depth map of shape {self.depth.shape} does not fit its image")
 
     def colorize(self) -> Image:
-        """From dark for the nearest pixel to bright for the farthest, drawn when first needed."""
+        """Return the depth as a colour image, from dark (near) to bright (far), drawn lazily."""
         key = content_id(self.colormap, self.depth.tobytes())
         return self.image.derive_map(key, self._render_colormap)
 
@@ -55,53 +79,50 @@ class DepthMap:
         levels = np.where(known, (self.depth - near) * (254 / (far - near or 1)), 255)
         ramp = np.array(COLORMAPS[self.colormap])
         stops = np.linspace(0, 254, len(ramp))
-        colours = np.transpose([np.interp(range(255), stops, channel) for channel in ramp.T])
-        picture = PIL.fromarray(np.rint(levels).astype(np.uint8))
-        picture.putpalette(
-            np.vstack([colours.round(), UNKNOWN_DEPTH_COLOR]).astype(np.uint8).tobytes()
+        colors = np.transpose([np.interp(range(255), stops, channel) for channel in ramp.T])
+        pixels = PIL.fromarray(np.rint(levels).astype(np.uint8))
+        pixels.putpalette(
+            np.vstack([colors.round(), UNKNOWN_DEPTH_COLOR]).astype(np.uint8).tobytes()
         )
-        return picture.convert("RGB")
+        return pixels.convert("RGB")
+
+
+@dataclass(frozen=True, eq=False)
+class CalibratedDepth(DepthMap):
+    """A depth map with the camera that the model estimated. Intrinsics are in image pixels."""
+
+    intrinsics: NDArray[np.float64] | None = field(default=None, repr=False)
+    extrinsics: NDArray[np.float64] | None = field(default=None, repr=False)
 
 
 def resize_depth(depth: NDArray[np.float32], size: tuple[int, int]) -> NDArray[np.float32]:
-    """`depth` stretched to `size`. What is unknown stays so, and does not pull its neighbours."""
+    """Resize a depth map bilinearly. Unknown pixels stay unknown, and are not blended in."""
 
-    def stretched(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    def resize(values: NDArray[np.float32]) -> NDArray[np.float32]:
         return np.array(PIL.fromarray(values).resize(size, PIL.Resampling.BILINEAR))
 
     known = np.isfinite(depth) & (depth > 0)
-    values = stretched(np.where(known, depth, 0).astype(np.float32))
+    values = resize(np.where(known, depth, 0).astype(np.float32))
     if known.all():
         return values
-    weights = stretched(known.astype(np.float32))
+    weights = resize(known.astype(np.float32))
     return np.divide(values, weights, out=np.zeros_like(values), where=weights >= 0.5)
-
-
-Vector = tuple[float, float, float]
-LengthUnits = Literal["meters", "unknown"]
-AXES_DESCRIPTION = "+X right, +Y down, +Z forward, as seen by the reference camera"
-
-MAX_VIEWS = 64
-SALIENT_METERS = 1.0
-SALIENT_FRACTION = 1 / 3  # of the longest axis, where there are no metres to go by
-SALIENT_DEGREES = 10.0
-MIN_TURN_DEGREES = 2.0
-MIN_TRANSLATION = 0.02  # in metres, or as a share of the distance to the farthest camera
 
 
 @dataclass(frozen=True)
 class MotionComponent:
-    """A movement along one axis, or a turn about one."""
+    """A camera's translation along one axis, or its rotation about one."""
 
     direction: str
     amount: float
     text: str
     salient: bool
+    """Whether the amount is large enough to report as significant."""
 
 
 @dataclass(frozen=True)
 class RelativePose:
-    """The camera of image number `index`, relative to the reference. Angles are in degrees."""
+    """The position and viewing direction of one image's camera, in the reference camera's frame."""
 
     index: int
     offset: Vector
@@ -110,24 +131,24 @@ class RelativePose:
 
     @property
     def yaw(self) -> float:
-        """Positive to the right."""
+        """The horizontal turn in degrees, positive to the right."""
         return math.degrees(math.atan2(self.forward[0], self.forward[2]))
 
     @property
     def pitch(self) -> float:
-        """Positive downwards."""
+        """The vertical tilt in degrees, positive downwards."""
         x, y, z = self.forward
         return math.degrees(math.atan2(y, math.hypot(x, z)))
 
     @property
     def translations(self) -> list[MotionComponent]:
-        least = SALIENT_METERS
+        threshold = SALIENT_METERS
         if self.scale == "unknown":
-            least = max(MIN_TRANSLATION, SALIENT_FRACTION * max(map(abs, self.offset)))
-        words = ("right", "left"), ("down", "up"), ("forward", "backward")
+            threshold = max(MIN_TRANSLATION, SALIENT_FRACTION * max(map(abs, self.offset)))
+        directions = ("right", "left"), ("down", "up"), ("forward", "backward")
         return [
-            _motion_component(pair, amount, f"{amount:+.2f}", least)
-            for pair, amount in zip(words, self.offset, strict=True)
+            _motion_component(pair, amount, f"{amount:+.2f}", threshold)
+            for pair, amount in zip(directions, self.offset, strict=True)
         ]
 
     @property
@@ -143,28 +164,30 @@ class RelativePose:
 
     @property
     def description(self) -> str:
-        """As in "moved left and forward, and turned 20° to the right". The largest come first."""
+        """The motion in words, such as "moved left and forward, and turned 20° to the right"."""
         moves = sorted(self.translations, key=lambda part: -abs(part.amount))
         if self.scale == "meters":
-            least = max(MIN_TRANSLATION, SALIENT_FRACTION * abs(moves[0].amount))
-            ways = [f"{abs(m.amount):.2f} m {m.direction}" for m in moves if abs(m.amount) >= least]
+            threshold = max(MIN_TRANSLATION, SALIENT_FRACTION * abs(moves[0].amount))
+            move_phrases = [
+                f"{abs(m.amount):.2f} m {m.direction}" for m in moves if abs(m.amount) >= threshold
+            ]
         else:
-            ways = [move.direction for move in moves if move.salient]
+            move_phrases = [move.direction for move in moves if move.salient]
         yaw, pitch = self.rotations
         turns = [
-            f"{abs(turn.amount):.0f}° {way}"
-            for turn, way in ((yaw, f"to the {yaw.direction}"), (pitch, pitch.direction))
+            f"{abs(turn.amount):.0f}° {direction}"
+            for turn, direction in ((yaw, f"to the {yaw.direction}"), (pitch, pitch.direction))
             if abs(turn.amount) >= MIN_TURN_DEGREES
         ]
-        moved = f"moved {' and '.join(ways)}" if ways else "stayed in place"
+        moved = f"moved {' and '.join(move_phrases)}" if move_phrases else "stayed in place"
         return f"{moved}, and " + (f"turned {' and '.join(turns)}" if turns else "hardly turned")
 
 
 def _motion_component(
-    words: tuple[str, str], amount: float, shown: str, least: float
+    directions: tuple[str, str], amount: float, label: str, threshold: float
 ) -> MotionComponent:
-    word = words[0] if amount > 0 else words[1]
-    return MotionComponent(word, amount, f"{word} ({shown})", abs(amount) >= least)
+    word = directions[0] if amount > 0 else directions[1]
+    return MotionComponent(word, amount, f"{word} ({label})", abs(amount) >= threshold)
 
 
 def summarize_motion(parts: list[MotionComponent]) -> str:
@@ -174,15 +197,17 @@ def summarize_motion(parts: list[MotionComponent]) -> str:
 
 @dataclass(frozen=True, eq=False)
 class CameraPoses:
-    """For each image, world-to-camera [R|t] on OpenCV's axes, and intrinsics in its own pixels.
+    """The estimated cameras of several images of one scene.
 
-    Both are NaN for a view that could not be placed. The first placed view is the reference.
-    Where the scale is unknown any length will do, so the camera farthest from it is put at 1.
+    The first registered view is the reference, and an unregistered view's matrices are NaN. If the
+    scale is unknown, it is normalized so that the farthest camera is at distance 1.
     """
 
     images: tuple[Image, ...]
     extrinsics: NDArray[np.float64] = field(repr=False)
+    """An (N, 3, 4) array of world-to-camera [R|t] matrices, on OpenCV's axes."""
     intrinsics: NDArray[np.float64] = field(repr=False)
+    """An (N, 3, 3) array of pinhole matrices, each in its own image's pixels."""
     units: LengthUnits
     model: str = ""
     device: str | None = None
@@ -194,8 +219,8 @@ class CameraPoses:
         if (np.abs(np.linalg.det(self.extrinsics[self.registered, :, :3]) - 1) > 0.1).any():
             raise ValueError("the extrinsics do not hold rotations")
         if self.units == "unknown" and self.registered:
-            reach = np.linalg.norm(self._offsets(), axis=1).max()
-            scaled = self.extrinsics * [1, 1, 1, 1 / reach if reach > 1e-9 else 1]
+            max_distance = np.linalg.norm(self._offsets(), axis=1).max()
+            scaled = self.extrinsics * [1, 1, 1, 1 / max_distance if max_distance > 1e-9 else 1]
             object.__setattr__(self, "extrinsics", scaled)
 
     @property
@@ -208,19 +233,19 @@ class CameraPoses:
 
     @property
     def views(self) -> list[RelativePose]:
-        """The placed ones, in order."""
-        if not (placed := self.registered):
+        """The pose of each registered view relative to the reference, in image order."""
+        if not (registered := self.registered):
             return []
-        rotations = self.extrinsics[placed, :, :3]
+        rotations = self.extrinsics[registered, :, :3]
         forwards = rotations[:, 2] @ rotations[0].T
         forwards /= np.linalg.norm(forwards, axis=1, keepdims=True)
         return [
             RelativePose(index, _to_vector(offset), _to_vector(forward), self.units)
-            for index, offset, forward in zip(placed, self._offsets(), forwards, strict=True)
+            for index, offset, forward in zip(registered, self._offsets(), forwards, strict=True)
         ]
 
     def to_dict(self, ids: Sequence[str | None]) -> Json:
-        """All but the matrices, under their published names. `ids` name the images."""
+        """Convert to the camera tool's JSON, without the matrices. `ids` names the images."""
         return {
             "image_ids": list(ids),
             "num_images": len(ids),
@@ -245,43 +270,20 @@ class CameraPoses:
 
     def _offsets(self) -> NDArray[np.float64]:
         poses = self.extrinsics[self.registered]
-        centres = -np.einsum("nji,nj->ni", poses[:, :, :3], poses[:, :, 3])
-        return np.asarray((centres - centres[0]) @ poses[0, :, :3].T)
-
-
-@dataclass(frozen=True, eq=False)
-class CalibratedDepth(DepthMap):
-    """Depth from a model that also estimates the camera. Intrinsics are in the image's pixels."""
-
-    intrinsics: NDArray[np.float64] | None = field(default=None, repr=False)
-    extrinsics: NDArray[np.float64] | None = field(default=None, repr=False)
+        centers = -np.einsum("nji,nj->ni", poses[:, :, :3], poses[:, :, 3])
+        return np.asarray((centers - centers[0]) @ poses[0, :, :3].T)
 
 
 def _to_vector(values: NDArray[np.float64]) -> Vector:
-    x, y, z = (values.round(6) + 0.0).tolist()  # the addition clears negative zeros
+    x, y, z = (values.round(6) + 0.0).tolist()  # adding 0.0 turns -0.0 into 0.0
     return x, y, z
 
 
 def rescale_intrinsics(
-    intrinsics: NDArray[np.float64], seen: tuple[int, int], size: tuple[int, int]
+    intrinsics: NDArray[np.float64], model_size: tuple[int, int], size: tuple[int, int]
 ) -> NDArray[np.float64]:
-    """A camera's intrinsics at `size`, from those at the width and height that a model saw."""
-    return np.asarray(np.diag([size[0] / seen[0], size[1] / seen[1], 1]) @ intrinsics)
-
-
-UNREGISTERED_REASON = (
-    "they share too little of one still scene, or the picture only shifts, which a turn and a "
-    "slide along a flat surface both explain"
-)
-TWO_VIEWS_CAVEAT = (
-    "This rests on two views only, so it is approximate: trust the directions more than the "
-    "amounts, above all for a wide turn."
-)
-SCALE_NOTES = {
-    "meters": "Distances are in metres. Salient means at least 1 m or 10°.",
-    "unknown": "The scale is unknown, so distances have no unit and only their ratios hold: the "
-    "farthest camera is put at 1. Salient means at least a third of the largest part, or 10°.",
-}
+    """Scale corner-origin intrinsics from a model's input size to an image's `size`."""
+    return np.asarray(np.diag([size[0] / model_size[0], size[1] / model_size[1], 1]) @ intrinsics)
 
 
 def describe_trajectory(cameras: CameraPoses, ids: Sequence[str]) -> str:

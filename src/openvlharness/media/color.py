@@ -1,4 +1,4 @@
-"""Conversion to sRGB, which is what every model assumes: ICC profiles, wide gamuts and HDR."""
+"""Colour conversion to sRGB, which models assume, from ICC profiles, wide gamuts and HDR."""
 
 from __future__ import annotations
 
@@ -38,18 +38,18 @@ PNG_GAMMA, GAMMA_TOLERANCE = 1 / 2.2, 0.05
 
 @dataclass(frozen=True)
 class ColorSpace:
-    """Primaries and transfer function, as H.273 code points."""
+    """A colour space, given as the ITU-T H.273 code points of its primaries and transfer curve."""
 
     primaries: int
     transfer: int
 
     @property
     def is_srgb(self) -> bool:
-        """Whether it is close enough that viewers show the samples as they are."""
+        """Whether this space is so close to sRGB that viewers do not convert it."""
         return self.primaries not in TO_SRGB and self.transfer not in (LINEAR, PQ, HLG)
 
     def to_srgb(self, samples: NDArray[Any]) -> NDArray[np.uint8]:
-        """Rows of 8-bit or 16-bit RGB as 8-bit sRGB. HDR is tone-mapped."""
+        """Convert an 8-bit or 16-bit RGB array to 8-bit sRGB, tone-mapping HDR."""
         is_hdr = self.transfer in (PQ, HLG)
         primaries = BT2020 if is_hdr and self.primaries == UNSPECIFIED else self.primaries
         matrix = np.array(TO_SRGB.get(primaries, np.eye(3)), np.float32)
@@ -59,7 +59,7 @@ class ColorSpace:
         curve = np.where(levels <= 0.0031308, 12.92 * levels, 1.055 * levels ** (1 / 2.4) - 0.055)
         encoded = np.rint(255 * curve).astype(np.uint8)
         pixels = samples.reshape(-1, 3)
-        shown = np.empty(pixels.shape, np.uint8)
+        result = np.empty(pixels.shape, np.uint8)
         for start in range(0, len(pixels), STRIP_PIXELS):
             light = linear.take(pixels[start : start + STRIP_PIXELS].T)
             if self.transfer == HLG:
@@ -69,57 +69,60 @@ class ColorSpace:
             if is_hdr:
                 light *= _highlight_gain(light.max(axis=0))
             index = (light.clip(0, 1) * (SRGB_LEVELS - 1) + 0.5).astype(np.uint16)
-            shown[start : start + STRIP_PIXELS] = encoded.take(index).T
-        return shown.reshape(samples.shape)
+            result[start : start + STRIP_PIXELS] = encoded.take(index).T
+        return result.reshape(samples.shape)
 
 
-def is_srgb(picture: PIL.Image) -> bool:
-    """Whether the picture's colours are right without the tags that describe them."""
-    return _conversion(picture) is None
+def is_srgb(image: PIL.Image) -> bool:
+    """Return whether an image is already sRGB, so that its colour tags can be ignored."""
+    return _srgb_conversion(image) is None
 
 
-def in_srgb(picture: PIL.Image) -> PIL.Image:
-    """An 8-bit picture in sRGB, by its code points, ICC profile or gamma. It may be overwritten."""
-    if (conversion := _conversion(picture)) is None:
-        return picture
-    alpha = picture.convert("RGBA").getchannel("A") if picture.has_transparency_data else None
-    mode = _profile_mode(picture) if isinstance(conversion, ImageCms.ImageCmsTransform) else "RGB"
-    picture.info.pop("transparency", None)
-    if picture.mode != mode:
-        picture = picture.convert(mode)
+def convert_to_srgb(image: PIL.Image) -> PIL.Image:
+    """Convert an 8-bit image to sRGB by its colour tags. The input may be modified."""
+    if (conversion := _srgb_conversion(image)) is None:
+        return image
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    mode = _profile_mode(image) if isinstance(conversion, ImageCms.ImageCmsTransform) else "RGB"
+    image.info.pop("transparency", None)
+    if image.mode != mode:
+        image = image.convert(mode)
     if isinstance(conversion, ColorSpace):
-        picture = PIL.fromarray(conversion.to_srgb(np.asarray(picture)))
+        image = PIL.fromarray(conversion.to_srgb(np.asarray(image)))
     elif isinstance(conversion, float):
-        picture = picture.point([round(255 * (v / 255) ** conversion) for v in range(256)] * 3)
+        image = image.point([round(255 * (v / 255) ** conversion) for v in range(256)] * 3)
     else:
-        picture = conversion.apply(picture, picture if mode == "RGB" else None)
+        image = conversion.apply(image, image if mode == "RGB" else None)
     if alpha:
-        picture.putalpha(alpha)
-    return picture
+        image.putalpha(alpha)
+    return image
 
 
-def _conversion(picture: PIL.Image) -> ColorSpace | ImageCms.ImageCmsTransform | float | None:
-    """What takes the picture to sRGB: a colour space, an ICC transform, an exponent or nothing."""
-    space: ColorSpace | None = picture.info.get("color_space")
-    profile = picture.info.get("icc_profile")
+def _srgb_conversion(image: PIL.Image) -> ColorSpace | ImageCms.ImageCmsTransform | float | None:
+    """Return what converts an image to sRGB: a colour space, ICC transform, exponent or None."""
+    space: ColorSpace | None = image.info.get("color_space")
+    profile = image.info.get("icc_profile")
     if space and not space.is_srgb:
         return space
     if profile and isinstance(profile, bytes):
         # An ICC profile cannot describe HDR, so it names the code points in a tag of its own.
         if tag := re.search(rb"cicp\0{4}(.)([\x10\x12])", profile, re.DOTALL):
             return ColorSpace(ord(tag[1]), ord(tag[2]))
-        return _icc_transform(profile, _profile_mode(picture))
-    gamma = None if space or "srgb" in picture.info else picture.info.get("gamma")
+        return _icc_transform(profile, _profile_mode(image))
+    gamma = None if space or "srgb" in image.info else image.info.get("gamma")
     return PNG_GAMMA / gamma if gamma and abs(gamma - PNG_GAMMA) > GAMMA_TOLERANCE else None
 
 
-def _profile_mode(picture: PIL.Image) -> str:
-    return {"CMYK": "CMYK", "1": "L", "L": "L", "LA": "L"}.get(picture.mode, "RGB")
+def _profile_mode(image: PIL.Image) -> str:
+    return {"CMYK": "CMYK", "1": "L", "L": "L", "LA": "L"}.get(image.mode, "RGB")
 
 
 @lru_cache(maxsize=8)
 def _icc_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for a profile that is sRGB in effect, or is unusable, which viewers ignore too."""
+    """Build an ICC transform to sRGB. None if the profile is effectively sRGB, or is invalid.
+
+    Viewers ignore invalid profiles too.
+    """
     try:
         transform = ImageCms.buildTransform(
             io.BytesIO(profile),
@@ -137,7 +140,10 @@ def _icc_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | No
 
 
 def _to_linear(signal: Floats, transfer: int) -> Floats:
-    """Light, where 1 is white. For HLG it is scene light, where 1 is the peak (ITU-R BT.2100)."""
+    """Apply an inverse transfer function, giving linear light in which 1 is reference white.
+
+    For HLG the result is scene light, in which 1 is the peak (ITU-R BT.2100).
+    """
     if transfer == PQ:
         power = signal ** (1 / 78.84375)
         ratio = np.maximum(power - 0.8359375, 0) / (18.8515625 - 18.6875 * power)
@@ -151,7 +157,7 @@ def _to_linear(signal: Floats, transfer: int) -> Floats:
 
 
 def _highlight_gain(brightest: Floats) -> Floats:
-    """Reinhard's curve above `KNEE`. One gain for all three channels keeps the hue."""
+    """Compute the Reinhard tone-mapping gain above `KNEE`. One gain per pixel preserves hue."""
     excess = np.maximum(brightest - KNEE, 0)
     gain: Floats = (KNEE + (1 - KNEE) * excess / (excess + 1 - KNEE)) / (KNEE + excess)
     return gain

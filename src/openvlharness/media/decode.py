@@ -1,6 +1,4 @@
-"""Decoding image files, PDFs and multi-page TIFFs to upright RGB images. Document pages are
-rendered lazily.
-"""
+"""Decoding image files, PDFs and multi-page TIFFs to upright RGB. Pages are rendered lazily."""
 
 from __future__ import annotations
 
@@ -20,7 +18,7 @@ from PIL import UnidentifiedImageError
 
 from openvlharness.base.errors import MAX_IMAGES, MAX_PIXELS, MEGABYTE, InputError, MediaError
 from openvlharness.base.text import one_line, pluralize
-from openvlharness.media import display, metadata, tiff
+from openvlharness.media import metadata, tiff
 from openvlharness.media.color import ColorSpace
 from openvlharness.media.display import (
     DISPLAY_VERSION,
@@ -30,12 +28,12 @@ from openvlharness.media.display import (
     upright_size,
 )
 from openvlharness.media.image import Image, ImageOrigin, PixelCache, content_id
-from openvlharness.media.metadata import png_chunks, strip_metadata
 
 # Pillow reads more, but some of its plug-ins run other programs or accept almost any bytes.
 IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF", "JPEG2000", "PPM", "ICO")
 LOSSY_FORMATS = ("JPEG", "MPO", "WEBP", "HEIF", "AVIF", "JPEG2000")
-IMAGE_SIGNATURES = (metadata.SIGNATURE, b"\x89PNG", b"GIF8")
+IMAGE_SIGNATURES = (metadata.JPEG_SIGNATURE, b"\x89PNG", b"GIF8")
+CONTAINER_BRANDS = (b"WEBP", *metadata.AVIF_BRANDS, *metadata.HEIF_BRANDS)
 UNSUPPORTED_FORMATS = {
     rb"\xff\x0a|\0\0\0\x0cJXL ": "JPEG XL",
     rb"II\xbc": "JPEG XR",
@@ -45,22 +43,29 @@ UNSUPPORTED_FORMATS = {
     rb".{128}DICM": "DICOM",
     rb".{4}ftypcrx |FUJIFILMCCD-RAW|IIR[OS]|MMOR|IIU\0": "camera raw",
 }
+PDF_SCALE = 200 / 72  # 200 dpi keeps 6-point print legible
+MAX_PDF_SIDE = 6000
+# PDFium is not thread-safe even across documents, so this lock has to be process-wide.
+_PDFIUM_LOCK = threading.Lock()
+
+PageSelection = str | Sequence[int] | None
+"""Page numbers from 1, as a list or as text such as `1-3,7,10-`. None selects every page."""
 
 
 def decode_image(data: bytes, name: str, cache: PixelCache) -> Image:
-    """The picture in `data`, decoded now, so that a damaged file fails before it costs anything."""
+    """Decode an image file's bytes at once, so that a corrupt file fails before a model call."""
     with open_image_file(data, name) as file, cache.decode_slot(file.size):
-        id, lossy = picture_id(file, data), file.format in LOSSY_FORMATS
+        id, lossy = _image_id(file, data), file.format in LOSSY_FORMATS
         can_be_sent = file.format in ("JPEG", "MPO", "PNG") and is_shown_as_stored(file)
-        source = strip_metadata(data) if can_be_sent else None
+        source = metadata.strip_metadata(data) if can_be_sent else None
         pixels, render = upright_rgb(file), partial(_render, source or data, name)
         image = Image(id, *pixels.size, name, render, cache, source=source, lossy=lossy)
         cache.put(id, pixels)
     return image
 
 
-def picture_id(file: PIL.Image, *content: bytes | str) -> str:
-    """The id of `file`, from its content and, where they matter, our rules for showing it."""
+def _image_id(file: PIL.Image, *content: bytes | str) -> str:
+    """Hash an image's content, together with `DISPLAY_VERSION` if that affects its pixels."""
     return content_id(*content, DISPLAY_VERSION if is_adjusted(file) else "")
 
 
@@ -70,11 +75,11 @@ def _render(data: bytes, name: str) -> PIL.Image:
 
 
 def image_from_pil(pil_image: PIL.Image, name: str, cache: PixelCache) -> Image:
-    """A caller's Pillow image. It is copied, since they may go on changing theirs."""
-    with failures_named(name, b""):
+    """Make an `Image` from a copy of a Pillow image, so that the caller may modify the original."""
+    with _decoding_errors(name, b""):
         check_image_size(pil_image.size, name)
         copy = pil_image.copy()
-        if pil_image.format is None:  # an edited image still has its file's density, true or not
+        if pil_image.format is None:  # an edited image may keep its file's stale pixel density
             copy.info["aspect"] = 1, 1
         pixels = upright_rgb(copy)
     return Image(
@@ -84,32 +89,33 @@ def image_from_pil(pil_image: PIL.Image, name: str, cache: PixelCache) -> Image:
 
 @contextmanager
 def open_image_file(data: bytes, name: str) -> Iterator[PIL.Image]:
-    """The file with its header read. Whatever goes wrong inside becomes one line naming it."""
-    with failures_named(name, data):
+    """Open image bytes with Pillow. A decoding error in the block becomes a `MediaError`."""
+    with _decoding_errors(name, data):
         file = tiff.tiff_pages(data)[0] if data.startswith(tiff.SIGNATURES) else _open(data)
         check_image_size(file.size, name)
-        if file.format == "JPEG" and metadata.lacks_only_end_mark(data):
-            file = _open(data.removesuffix(b"\xff") + metadata.END_MARK)
+        if file.format == "JPEG" and metadata.lacks_only_end_marker(data):
+            file = _open(data.removesuffix(b"\xff") + metadata.JPEG_END)
         yield file
 
 
 def _open(data: bytes) -> PIL.Image:
-    """Pillow's file, with what the header says about display and Pillow leaves out of `info`."""
+    """Open image bytes with Pillow, adding the colour and aspect tags that it omits to `info`."""
     formats: tuple[str, ...] = IMAGE_FORMATS
     brand = data[8:12] if data[4:8] == b"ftyp" else None
-    if brand in display.HEIF_BRANDS:
+    if brand in metadata.HEIF_BRANDS:
         import pi_heif
 
         pi_heif.register_heif_opener()
         formats = ("HEIF", "AVIF")
-    elif brand in display.AVIF_BRANDS:
-        data = display.repair_avif(data)
+    elif brand in metadata.AVIF_BRANDS:
+        data = metadata.repair_avif(data)
     file = PIL.open(io.BytesIO(data), formats=formats)
-    file.decodermaxblock = MEGABYTE  # between blocks it has to wait for the interpreter
+    file.decodermaxblock = MEGABYTE  # the decoder has to take the GIL between blocks
     if file.format in ("AVIF", "HEIF"):
-        file.info.update(display.display_info(data))
+        file.info.update(metadata.heif_display_info(data))
     elif file.format == "PNG":
-        for kind, chunk in takewhile(lambda found: found[0] != b"IDAT", png_chunks(data)):
+        chunks = metadata.png_chunks(data)
+        for kind, chunk in takewhile(lambda item: item[0] != b"IDAT", chunks):
             if kind == b"cICP":
                 file.info["color_space"] = ColorSpace(chunk[8], chunk[9])
     return file
@@ -124,10 +130,10 @@ def check_image_size(size: tuple[int, int], name: str) -> None:
 
 
 @contextmanager
-def failures_named(name: str, data: bytes) -> Iterator[None]:
-    """Turns whatever a decoder raises about `data` into one line that names the file and cause."""
+def _decoding_errors(name: str, data: bytes) -> Iterator[None]:
+    """Context manager that turns any decoder exception into a `MediaError` naming the file."""
     if PIL.MAX_IMAGE_PIXELS is not None and PIL.MAX_IMAGE_PIXELS < MAX_PIXELS:
-        PIL.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own guard trips on today's phone photos
+        PIL.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's default rejects large phone photos
     # Between once and twice its limit Pillow only warns, which would be a second message.
     warnings.filterwarnings("error", category=PIL.DecompressionBombWarning, module="PIL")
     try:
@@ -140,35 +146,35 @@ def failures_named(name: str, data: bytes) -> Iterator[None]:
             "scale it down"
         ) from None
     except Exception as error:  # decoders raise anything from SyntaxError to struct.error
-        raise MediaError(f"{name}: {_cause(error, data)}") from None
+        raise MediaError(f"{name}: {_describe_decode_error(error, data)}") from None
 
 
-def _cause(error: Exception, data: bytes) -> str:
+def _describe_decode_error(error: Exception, data: bytes) -> str:
     reason = one_line(str(error), 100)
-    form = _unsupported_form(data)
+    format_name = _unsupported_format(data)
     if isinstance(error, NotImplementedError) or re.search("(?i)unsupported|not supported", reason):
-        form = form or reason
-    if form:
-        return f"this form of picture is unsupported ({form}); export it as PNG or JPEG"
+        format_name = format_name or reason
+    if format_name:
+        return f"this form of picture is unsupported ({format_name}); export it as PNG or JPEG"
     if isinstance(error, UnidentifiedImageError):
         return _describe_non_image(data)
     return f"the picture is damaged or cut off ({reason})"
 
 
-def _unsupported_form(data: bytes) -> str | None:
-    if data.startswith(metadata.SIGNATURE):
-        return metadata.unsupported_form(data)
-    known = (form for head, form in UNSUPPORTED_FORMATS.items() if re.match(head, data, re.DOTALL))
-    return next(known, None)
+def _unsupported_format(data: bytes) -> str | None:
+    if data.startswith(metadata.JPEG_SIGNATURE):
+        return metadata.unsupported_jpeg_variant(data)
+    matches = (
+        format_name
+        for head, format_name in UNSUPPORTED_FORMATS.items()
+        if re.match(head, data, re.DOTALL)
+    )
+    return next(matches, None)
 
 
 def _describe_non_image(data: bytes) -> str:
     head = data[:512].lstrip().lower()
-    if data.startswith(IMAGE_SIGNATURES) or data[8:12] in (
-        b"WEBP",
-        *display.AVIF_BRANDS,
-        *display.HEIF_BRANDS,
-    ):
+    if data.startswith(IMAGE_SIGNATURES) or data[8:12] in CONTAINER_BRANDS:
         return "the picture is damaged or cut off"
     if data[4:8] == b"ftyp" or data.startswith(b"\x1aE\xdf\xa3") or data[8:12] == b"AVI ":
         return "this is a video, and only a picture can be used here"
@@ -181,19 +187,10 @@ def _describe_non_image(data: bytes) -> str:
     return "this is not a picture or PDF (JPEG, PNG, WebP, HEIC, AVIF, GIF, TIFF and BMP are read)"
 
 
-PDF_SCALE = 200 / 72  # 200 dots an inch keeps 6-point print legible
-MAX_PDF_SIDE = 6000
-# PDFium is not thread-safe even across documents, so this lock has to be process-wide.
-_PDFIUM_LOCK = threading.Lock()
-
-PageSelection = str | Sequence[int] | None
-"""Page numbers from 1, as a list or as text such as `1-3,7,10-`. None is every page."""
-
-
 def read_pages(
     data: bytes, name: str, cache: PixelCache, pages: PageSelection
 ) -> list[Image] | None:
-    """The chosen pages, or None if `data` is no document."""
+    """Return the selected pages of a PDF or multi-page TIFF, or None for any other file."""
     if data.startswith(tiff.SIGNATURES):
         return _read_tiff(data, name, cache, pages)
     if b"%PDF-" not in data[:1024] or data.startswith((b"\xff\xd8", b"\x89PNG")):
@@ -213,7 +210,10 @@ def read_pages(
 
 
 def select_pages(pages: PageSelection, total: int, name: str) -> list[int]:
-    """The page numbers in the order given. A range may run past the end, but not start there."""
+    """Expand a page selection to page numbers, in the order given and without duplicates.
+
+    A range may end after the last page, but may not start after it.
+    """
     if pages is None:
         spans = [(1, total)]
     elif isinstance(pages, str):
@@ -234,17 +234,18 @@ def select_pages(pages: PageSelection, total: int, name: str) -> list[int]:
     return list(numbers)
 
 
-def _parse_page_range(part: str, whole: str, total: int) -> tuple[int, int]:
+def _parse_page_range(part: str, selection: str, total: int) -> tuple[int, int]:
     if match := re.fullmatch(r"\s*(\d{1,9})\s*(?:([-–])\s*(\d{1,9})?\s*)?", part):
         first = int(match[1])
         last = int(match[3] or max(total, first)) if match[2] else first
         if first <= last:
             return first, last
-    raise InputError(f"cannot read the pages '{whole}'; write them like 1-3,7,10-")
+    raise InputError(f"cannot read the pages '{selection}'; write them like 1-3,7,10-")
 
 
 @contextmanager
 def open_pdf(data: bytes, name: str) -> Iterator[Any]:
+    """Open a PDF with PDFium under the process-wide lock. Raises `MediaError` on failure."""
     import pypdfium2
 
     try:
@@ -278,22 +279,22 @@ def _render_pdf(data: bytes, name: str, number: int, size: tuple[int, int]) -> P
 def _read_tiff(
     data: bytes, name: str, cache: PixelCache, pages: PageSelection
 ) -> list[Image] | None:
-    with failures_named(name, data):
-        found = tiff.tiff_pages(data)
-    if len(found) == 1:
+    with _decoding_errors(name, data):
+        all_pages = tiff.tiff_pages(data)
+    if len(all_pages) == 1:
         return None
     document, images = content_id(data), []
-    for number in select_pages(pages, len(found), name):
-        page, label = found[number - 1], f"{name}, page {number}"
+    for number in select_pages(pages, len(all_pages), name):
+        page, label = all_pages[number - 1], f"{name}, page {number}"
         check_image_size(page.size, name)
         if page.is_cut_off:
             raise MediaError(f"{name}: the file is cut off at page {number}")
-        id = picture_id(page, document, f"page {page.number}")
+        id = _image_id(page, document, f"page {page.number}")
         render, origin = partial(_render_tiff, page, label), ImageOrigin("page", page=number)
         images.append(Image(id, *upright_size(page), label, render, cache, origin))
     return images
 
 
 def _render_tiff(page: tiff.TiffPageImage, name: str) -> PIL.Image:
-    with failures_named(name, b""):
+    with _decoding_errors(name, b""):
         return upright_rgb(page.unloaded())

@@ -1,6 +1,4 @@
-"""Visualisations: numbered detection overlays, object tracks and the bird's-eye plot of camera
-poses.
-"""
+"""Visualizations: numbered detections, object tracks, and a bird's-eye plot of camera poses."""
 
 from __future__ import annotations
 
@@ -26,38 +24,51 @@ PALETTE = (
     *("#b388ff", "#1de9b6", "#ff8a80", "#82b1ff", "#eeff41"),
 )
 
+PLOT_SIDE = 576
+SUPERSAMPLING = 2  # Pillow does not antialias lines, so the plot is drawn larger and then reduced
+AXES_LEFT, AXES_TOP, AXES_WIDTH = 70, 44, 476  # the square within the axes
+AXES_MARGIN = 64  # between the outermost camera and the axes, for its arrow and label
+ARROW_LENGTH = 44
+MIN_PLOT_SPAN = 0.2
+TEXT_COLOR, GRID_COLOR, PATH_COLOR = "#222222", "#e4e4e4", "#8a8a8a"
+CAMERA_COLOR, REFERENCE_COLOR = "#1565c0", "#d32f2f"
 
-def draw_detections(found: Detections) -> Image:
-    """The image with each object outlined and numbered in list order, drawn when first needed."""
-    key = content_id(found.boxes.tobytes(), str([mask.runs for mask in found.masks or ()]))
-    return found.image.derive_overlay(key, partial(_render_detections, found))
+Point = NDArray[np.float64]
 
 
-def _render_detections(found: Detections, canvas: PIL.Image) -> PIL.Image:
-    """Nothing is filled: a tint would change the colour that a question may be about."""
-    if not len(found):
+def draw_detections(detections: Detections) -> Image:
+    """Return the image with each detection outlined and numbered from 1. It is drawn lazily."""
+    key = content_id(
+        detections.boxes.tobytes(), str([mask.runs for mask in detections.masks or ()])
+    )
+    return detections.image.derive_overlay(key, partial(_render_detections, detections))
+
+
+def _render_detections(detections: Detections, canvas: PIL.Image) -> PIL.Image:
+    """Draw boxes and mask outlines. Nothing is filled, since a tint would change object colours."""
+    if not len(detections):
         return canvas
-    # Marks grow with the picture, but not so far that they hide a crowd of small things.
-    typical_side = math.sqrt(float(np.median(box_areas(found.boxes))))
+    # Annotations scale with the image, but not so much that they hide small objects.
+    typical_side = math.sqrt(float(np.median(box_areas(detections.boxes))))
     unit = min(math.sqrt(canvas.width * canvas.height) / 36, typical_side / 3)
     font, line = ImageFont.load_default(max(12, round(unit))), max(1, round(unit / 7))
-    colours = [PALETTE[index % len(PALETTE)] for index in range(len(found))]
-    for mask, colour in zip(found.masks or (), colours, strict=False):
-        canvas.paste(colour, mask=PIL.fromarray(_mask_outline(mask.array(), line)))
-    pen = ImageDraw.Draw(canvas)
-    for box, colour in zip(found.boxes.tolist(), colours, strict=True):
-        pen.rectangle(box, outline=colour, width=line)
-    plates: list[Box] = []
-    for number, (box, colour) in enumerate(zip(found.boxes.tolist(), colours, strict=True), 1):
-        height = pen.textbbox((0, 0), "0", font)[3] * 1.25
-        width = pen.textlength(str(number), font) + height / 2
-        places = _label_positions(box, (width, height), canvas.size)
-        hidden = 10 * intersection_areas(places, as_boxes(plates)).sum(axis=1)
-        hidden += intersection_areas(places, found.boxes).sum(axis=1)
-        left, top, right, bottom = places[int(hidden.round().argmin())].tolist()
-        plates.append((left, top, right, bottom))
-        pen.rectangle(plates[-1], fill=colour)
-        pen.text(((left + right) / 2, (top + bottom) / 2), str(number), "black", font, anchor="mm")
+    colors = [PALETTE[index % len(PALETTE)] for index in range(len(detections))]
+    for mask, color in zip(detections.masks or (), colors, strict=False):
+        canvas.paste(color, mask=PIL.fromarray(_mask_outline(mask.array(), line)))
+    draw = ImageDraw.Draw(canvas)
+    for box, color in zip(detections.boxes.tolist(), colors, strict=True):
+        draw.rectangle(box, outline=color, width=line)
+    label_boxes: list[Box] = []
+    for number, (box, color) in enumerate(zip(detections.boxes.tolist(), colors, strict=True), 1):
+        height = draw.textbbox((0, 0), "0", font)[3] * 1.25
+        width = draw.textlength(str(number), font) + height / 2
+        positions = _label_positions(box, (width, height), canvas.size)
+        occlusion = 10 * intersection_areas(positions, as_boxes(label_boxes)).sum(axis=1)
+        occlusion += intersection_areas(positions, detections.boxes).sum(axis=1)
+        left, top, right, bottom = positions[int(occlusion.round().argmin())].tolist()
+        label_boxes.append((left, top, right, bottom))
+        draw.rectangle(label_boxes[-1], fill=color)
+        draw.text(((left + right) / 2, (top + bottom) / 2), str(number), "black", font, anchor="mm")
     return canvas
 
 
@@ -68,149 +79,123 @@ def _mask_outline(mask: NDArray[np.bool_], width: int) -> NDArray[np.bool_]:
     return mask & ~inner
 
 
-def _label_positions(box: Box, plate: tuple[float, float], canvas: tuple[int, int]) -> Boxes:
-    """Where a number may stand: at the corners of its box, and within the picture."""
-    (left, top, right, bottom), (width, height) = box, plate
-    places = []
+def _label_positions(box: Box, label_size: tuple[float, float], canvas: tuple[int, int]) -> Boxes:
+    """List candidate boxes for a detection's number: at its corners, and inside the image."""
+    (left, top, right, bottom), (width, height) = box, label_size
+    positions = []
     for y in (top - height, bottom, top, bottom - height):
         for x in (left, right - width):
             x, y = max(0, min(x, canvas[0] - width)), max(0, min(y, canvas[1] - height))
-            places.append((x, y, x + width, y + height))
-    return as_boxes(places)
-
-
-PLOT_SIDE = 576
-SUPERSAMPLING = 2  # Pillow does not smooth lines, so the plot is drawn larger and then reduced
-AXES_LEFT, AXES_TOP, AXES_WIDTH = 70, 44, 476  # the square within the axes
-AXES_MARGIN = 64  # between the outermost camera and the axes, for its arrow and label
-ARROW_LENGTH = 44
-MIN_PLOT_SPAN = 0.2
-TEXT_COLOR, GRID_COLOR, PATH_COLOR, CAMERA_COLOR, REFERENCE_COLOR = (
-    "#222222",
-    "#e4e4e4",
-    "#8a8a8a",
-    "#1565c0",
-    "#d32f2f",
-)
-
-Point = NDArray[np.float64]
+            positions.append((x, y, x + width, y + height))
+    return as_boxes(positions)
 
 
 def plot_cameras(cameras: CameraPoses) -> Image:
-    """Each placed view is numbered by its position among the images, from 1."""
+    """Plot camera positions and headings from above, numbered by image position from 1."""
     views = cameras.views
     ground = np.array([view.offset[::2] for view in views])
     middle = (ground.min(axis=0) + ground.max(axis=0)) / 2
     scale = (AXES_WIDTH - 2 * AXES_MARGIN) / max(np.ptp(ground, axis=0).max(), MIN_PLOT_SPAN)
-    points = (ground - middle) * (scale, -scale) + (
-        AXES_LEFT + AXES_WIDTH / 2,
-        AXES_TOP + AXES_WIDTH / 2,
-    )
+    axes_center = AXES_LEFT + AXES_WIDTH / 2, AXES_TOP + AXES_WIDTH / 2
+    points = (ground - middle) * (scale, -scale) + axes_center
     headings = np.array([view.forward[::2] for view in views]) * (1, -1)
 
-    sheet = _PlotCanvas()
-    _draw_axes(sheet, middle, scale, "m" if cameras.units == "meters" else "unknown scale")
+    plot = _PlotCanvas()
+    _draw_axes(plot, middle, scale, "m" if cameras.units == "meters" else "unknown scale")
     for start, end in pairwise(points):
         length = float(np.linalg.norm(end - start))
         for dash in np.arange(0, length, 12):
             a, b = (start + (end - start) * min(at / length, 1) for at in (dash, dash + 7))
-            sheet.line(a, b, PATH_COLOR, 1.5)
-    taken = [
+            plot.line(a, b, PATH_COLOR, 1.5)
+    occupied = [
         _label_box(spot)
         for step in (0, 0.4, 0.75)
         for spot in points + headings * ARROW_LENGTH * step
     ]
     for order, (view, point, heading) in enumerate(zip(views, points, headings, strict=True)):
-        colour = CAMERA_COLOR if order else REFERENCE_COLOR
-        _draw_arrow(sheet, point, heading, colour)
-        sheet.polygon(point + _radial_points((6,) * 24 if order else (13, 5.5) * 5), colour)
-        places = point + _radial_points((23,) * 8)[[4, 3, 5, 2, 6, 1, 7, 0]]  # below first
-        if (np.linalg.norm(points - point, axis=1) < 12).sum() > 1:  # only its arrow tells it apart
-            places = point + np.outer(ARROW_LENGTH + np.array([12, 30, 48]), heading)
+        color = CAMERA_COLOR if order else REFERENCE_COLOR
+        _draw_arrow(plot, point, heading, color)
+        plot.polygon(point + _radial_points((6,) * 24 if order else (13, 5.5) * 5), color)
+        positions = point + _radial_points((23,) * 8)[[4, 3, 5, 2, 6, 1, 7, 0]]  # below first
+        if (np.linalg.norm(points - point, axis=1) < 12).sum() > 1:  # overlapping: label the arrow
+            positions = point + np.outer(ARROW_LENGTH + np.array([12, 30, 48]), heading)
         covered = intersection_areas(
-            as_boxes([_label_box(place) for place in places]), as_boxes(taken)
+            as_boxes([_label_box(position) for position in positions]), as_boxes(occupied)
         )
-        taken.append(_label_box(place := places[covered.sum(axis=1).argmin()]))
-        sheet.text(place, str(view.index + 1), 17, colour)
-    picture = sheet.canvas.reduce(SUPERSAMPLING)
-    return image_from_pil(picture, "bird's-eye view", cameras.images[0].cache)
+        occupied.append(_label_box(position := positions[covered.sum(axis=1).argmin()]))
+        plot.text(position, str(view.index + 1), 17, color)
+    pixels = plot.canvas.reduce(SUPERSAMPLING)
+    return image_from_pil(pixels, "bird's-eye view", cameras.images[0].cache)
 
 
 class _PlotCanvas:
+    """A supersampled Pillow canvas for the camera plot, so that its lines are antialiased."""
+
     def __init__(self) -> None:
         self.canvas = PIL.new(
             "RGB", (PLOT_SIDE * SUPERSAMPLING, PLOT_SIDE * SUPERSAMPLING), "white"
         )
-        self._pen = ImageDraw.Draw(self.canvas)
+        self._draw = ImageDraw.Draw(self.canvas)
 
-    def line(self, start: object, end: object, colour: str, width: float) -> None:
-        self._pen.line(_supersample([start, end]), colour, round(width * SUPERSAMPLING))
+    def line(self, start: object, end: object, color: str, width: float) -> None:
+        self._draw.line(_supersample([start, end]), color, round(width * SUPERSAMPLING))
 
-    def polygon(self, corners: object, colour: str) -> None:
-        self._pen.polygon(_supersample(corners), colour)
+    def polygon(self, corners: object, color: str) -> None:
+        self._draw.polygon(_supersample(corners), color)
 
     def text(
-        self, at: object, text: str, size: int, colour: str = TEXT_COLOR, anchor: str = "mm"
+        self, at: object, text: str, size: int, color: str = TEXT_COLOR, anchor: str = "mm"
     ) -> None:
         x, y = _supersample(at)
-        self._pen.text((x, y), text, colour, ImageFont.load_default(size * SUPERSAMPLING), anchor)
+        self._draw.text((x, y), text, color, ImageFont.load_default(size * SUPERSAMPLING), anchor)
 
     def rotate(self, degrees: int) -> None:
         self.canvas.paste(self.canvas.rotate(degrees))
 
 
-def _draw_axes(sheet: _PlotCanvas, middle: Point, scale: float, units: str) -> None:
-    right, bottom, half = AXES_LEFT + AXES_WIDTH, AXES_TOP + AXES_WIDTH, AXES_WIDTH / 2 / scale
+def _draw_axes(plot: _PlotCanvas, middle: Point, scale: float, units: str) -> None:
+    left, top, right, bottom = AXES_LEFT, AXES_TOP, AXES_LEFT + AXES_WIDTH, AXES_TOP + AXES_WIDTH
+    half = AXES_WIDTH / 2 / scale
     power = 10 ** math.floor(math.log10(half / 4))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= half / 4)
-    for axis, centre in enumerate(middle):
-        for tick in range(
-            math.ceil((centre - half) / step), math.floor((centre + half) / step) + 1
-        ):
-            along, label = AXES_WIDTH / 2 + (tick * step - centre) * scale, f"{tick * step:g}"
+    for axis, center in enumerate(middle):
+        first, last = math.ceil((center - half) / step), math.floor((center + half) / step)
+        for tick in range(first, last + 1):
+            along, label = AXES_WIDTH / 2 + (tick * step - center) * scale, f"{tick * step:g}"
             if axis == 0:
-                sheet.line(
-                    (AXES_LEFT + along, AXES_TOP), (AXES_LEFT + along, bottom), GRID_COLOR, 1
-                )
-                sheet.text((AXES_LEFT + along, bottom + 13), label, 13)
+                plot.line((left + along, top), (left + along, bottom), GRID_COLOR, 1)
+                plot.text((left + along, bottom + 13), label, 13)
             else:
-                sheet.line((AXES_LEFT, bottom - along), (right, bottom - along), GRID_COLOR, 1)
-                sheet.text((AXES_LEFT - 6, bottom - along), label, 13, anchor="rm")
-    for side in pairwise(
-        [
-            (AXES_LEFT, AXES_TOP),
-            (right, AXES_TOP),
-            (right, bottom),
-            (AXES_LEFT, bottom),
-            (AXES_LEFT, AXES_TOP),
-        ]
-    ):
-        sheet.line(*side, TEXT_COLOR, 1)
-    sheet.text(
+                plot.line((left, bottom - along), (right, bottom - along), GRID_COLOR, 1)
+                plot.text((left - 6, bottom - along), label, 13, anchor="rm")
+    corners = (left, top), (right, top), (right, bottom), (left, bottom)
+    for side in pairwise([*corners, corners[0]]):
+        plot.line(*side, TEXT_COLOR, 1)
+    plot.text(
         (PLOT_SIDE / 2, AXES_TOP / 2), "Cameras from above. Star: reference. Arrows: headings.", 16
     )
-    sheet.text((AXES_LEFT + AXES_WIDTH / 2, bottom + 37), f"X: right is positive ({units})", 15)
-    sheet.rotate(-90)
-    sheet.text((PLOT_SIDE - AXES_TOP - AXES_WIDTH / 2, 17), f"Z: forward is positive ({units})", 15)
-    sheet.rotate(90)
+    plot.text((AXES_LEFT + AXES_WIDTH / 2, bottom + 37), f"X: right is positive ({units})", 15)
+    plot.rotate(-90)
+    plot.text((PLOT_SIDE - AXES_TOP - AXES_WIDTH / 2, 17), f"Z: forward is positive ({units})", 15)
+    plot.rotate(90)
 
 
-def _draw_arrow(sheet: _PlotCanvas, start: Point, heading: Point, colour: str) -> None:
-    """It shortens as the camera tilts, to nothing for one that looks straight up or down."""
+def _draw_arrow(plot: _PlotCanvas, start: Point, heading: Point, color: str) -> None:
+    """Draw a camera's heading arrow, which gets shorter as the camera tilts up or down."""
     tip, across = start + heading * ARROW_LENGTH, heading[::-1] * (5, -5)
     base = tip - heading * 12
-    sheet.line(start, base, colour, 2.5)
-    sheet.polygon([tip, base + across, base - across], colour)
+    plot.line(start, base, color, 2.5)
+    plot.polygon([tip, base + across, base - across], color)
 
 
 def _radial_points(radii: tuple[float, ...]) -> Point:
-    """Points at these distances from the origin, clockwise from the top."""
+    """Return evenly spaced points at the given radii from the origin, clockwise from the top."""
     angles = np.linspace(0, 2 * np.pi, len(radii), endpoint=False)
     return np.transpose([np.sin(angles) * radii, -np.cos(angles) * radii])
 
 
-def _label_box(centre: Point) -> Box:
-    x, y = centre
+def _label_box(center: Point) -> Box:
+    x, y = center
     return x - 10, y - 10, x + 10, y + 10
 
 
@@ -219,9 +204,9 @@ def _supersample(points: object) -> list[float]:
 
 
 def draw_tracks(tracks: VideoTracks) -> Image:
-    """On the first of the frames that show the most objects.
+    """Draw each object's path on the first video frame that shows the most objects.
 
-    It is a map and no overlay, since a report redraws those from boxes, and has no paths.
+    The result is a map rather than an overlay, because reports redraw overlays from boxes alone.
     """
     frame = max(
         tracks.frames, key=lambda at: sum(at in track.observations for track in tracks.tracks)
@@ -232,21 +217,21 @@ def draw_tracks(tracks: VideoTracks) -> Image:
 
 def _render_tracks(tracks: VideoTracks, frame: int, canvas: PIL.Image) -> PIL.Image:
     unit = max(12, round((canvas.width * canvas.height) ** 0.5 / 32))
-    pen, font, line = ImageDraw.Draw(canvas), ImageFont.load_default(unit), max(2, unit // 6)
+    draw, font, line = ImageDraw.Draw(canvas), ImageFont.load_default(unit), max(2, unit // 6)
     for track in tracks.tracks:
-        colour = PALETTE[(track.id - 1) % len(PALETTE)]
+        color = PALETTE[(track.id - 1) % len(PALETTE)]
         if frame in track.observations:
-            pen.rectangle(track.observations[frame].box, outline=colour, width=max(1, line // 2))
+            draw.rectangle(track.observations[frame].box, outline=color, width=max(1, line // 2))
         boxes = as_boxes([track.observations[at].box for at in sorted(track.observations)])
         path = (boxes[:, :2] + boxes[:, 2:]) / 2
-        pen.line(path.ravel().tolist(), colour, line, joint="curve")
+        draw.line(path.ravel().tolist(), color, line, joint="curve")
         away = path[np.linalg.norm(path - path[-1], axis=1) > unit]
         if len(away):
             back = (away[-1] - path[-1]) * unit / np.linalg.norm(away[-1] - path[-1])
             aside = back[::-1] * (0.5, -0.5)
             head = [path[-1] - back / 3, path[-1] + back + aside, path[-1] + back - aside]
-            pen.polygon(np.ravel(head).tolist(), colour)
+            draw.polygon(np.ravel(head).tolist(), color)
         x, y = np.clip(path[0], unit, np.subtract(canvas.size, unit)).tolist()
-        pen.circle((x, y), 0.8 * unit, colour)
-        pen.text((x, y), str(track.id), "black", font, anchor="mm")
+        draw.circle((x, y), 0.8 * unit, color)
+        draw.text((x, y), str(track.id), "black", font, anchor="mm")
     return canvas

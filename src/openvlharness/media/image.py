@@ -1,6 +1,4 @@
-"""The immutable Image type, its encoding for model requests, and the size-bounded cache of
-decoded pixels.
-"""
+"""The immutable `Image` type, its encoding for model requests, and the cache of decoded pixels."""
 
 from __future__ import annotations
 
@@ -27,30 +25,212 @@ from openvlharness.media.geometry import BoxTransform, Region, Size, scale_size
 
 JPEG_QUALITY = 90
 MAX_JPEG_SIDE = 65_000
-MIN_IMAGE_SIDE = 32  # one Qwen token; older processors refuse less
-MAX_ASPECT_RATIO = 100  # Qwen servers refuse 200
-MAX_PNG_COLORS = 2048  # screenshots, charts and rendered pages have fewer than photos
+MIN_IMAGE_SIDE = 32  # one Qwen token; older processors reject smaller images
+MAX_ASPECT_RATIO = 100  # Qwen servers reject 200
+MAX_PNG_COLORS = 2048  # screenshots, charts and rendered pages have fewer colours
 MIME_SUFFIXES = {"image/jpeg": ".jpg", "image/png": ".png"}
+
+BYTES_PER_PIXEL = 4  # Pillow pads RGB
+LARGE_IMAGE_PIXELS = 4_000_000
+LARGE_IMAGE_CAPACITY_DIVISOR = 5  # large photos may use a fifth of the cache
+MAX_CONCURRENT_LARGE_DECODES = 2
+MAX_SPILLED_IMAGES = 96
+MIN_FREE_DISK_FACTOR = 20  # an image is spilled only if the disk has room for this many
+
+
+@dataclass(frozen=True)
+class ImageOrigin:
+    """Where an image came from: a file, a page, a video frame, or another image."""
+
+    kind: Literal["file", "page", "frame", "crop", "overlay", "map"] = "file"
+    region: tuple[int, int, int, int] | None = None
+    """For a crop, its box in the parent image's pixels."""
+    page: int | None = None
+    """For a document page, its number from 1."""
+    seconds: float | None = None
+    """For a video frame, its timestamp."""
+
+
+def content_id(*parts: bytes | str) -> str:
+    """Hash the given parts to a short id for content-addressed caching."""
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part.encode() if isinstance(part, str) else part)
+    return digest.hexdigest()[:24]
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """An immutable, upright RGB image: a photo, document page or video frame, or a crop of one.
+
+    Its pixels are decoded on demand and cached. Two images are equal if their ids are.
+    """
+
+    id: str
+    """A hash of the image's content."""
+    width: int
+    """The width in pixels."""
+    height: int
+    """The height in pixels."""
+    name: str
+    """A name for people, such as the file name and page number."""
+    render: Callable[[], PIL.Image] = field(repr=False)
+    """The function that produces the pixels on a cache miss."""
+    cache: PixelCache = field(repr=False)
+    origin: ImageOrigin = field(default=ImageOrigin(), repr=False)
+    parent: Image | None = field(default=None, repr=False)
+    """The image that this one is a crop, overlay or map of."""
+    source: bytes | None = field(default=None, repr=False)
+    """The original file without its metadata, if it can be sent without re-encoding.
+
+    It is set only if every decoder would show the same pixels as `render`.
+    """
+    lossy: bool = field(default=False, repr=False)
+    """Whether the image derives from a lossy format, so that PNG would gain nothing."""
+    _encodings: dict[tuple[int, int, int], EncodedImage] = field(default_factory=dict, repr=False)
+    _lock: threading.RLock = field(default_factory=threading.RLock, repr=False)
+    _lease: PixelLease = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        lease = self.cache.lease(self.id, is_photo=self.origin.kind in ("file", "page"))
+        object.__setattr__(self, "_lease", lease)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Image) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and height in pixels."""
+        return self.width, self.height
+
+    def pixels(self) -> PIL.Image:
+        """Return the pixels as a Pillow image. It is shared, so copy it before modifying it.
+
+        This may decode a file, so call it off the event loop.
+        """
+        with self._lock:
+            if (pixels := self.cache.get(self.id)) is None:
+                pixels = self.render()
+                self.cache.put(self.id, pixels)
+            return pixels
+
+    def encoded(self, limits: ImageLimits) -> EncodedImage:
+        """Return the image encoded for a model with these limits. The result is cached."""
+        size = limits.fit(self.size)
+        key = (*size, limits.max_bytes)
+        with self._lock:
+            if key not in self._encodings:
+                if self.source and self.can_send_unchanged(limits):
+                    self._encodings[key] = EncodedImage.from_bytes(
+                        self.source, sniff_mime_type(self.source), size
+                    )
+                else:
+                    # Most crops are only sent to the model, so do not cache their pixels.
+                    pixels = self.cache.get(self.id) or self.render()
+                    self._encodings[key] = encode_image(pixels, size, limits.max_bytes, self.lossy)
+            return self._encodings[key]
+
+    def can_send_unchanged(self, limits: ImageLimits) -> bool:
+        fits = self.source is not None and len(self.source) <= limits.max_bytes
+        return fits and limits.fit(self.size) == self.size
+
+    def crop(self, region: tuple[int, int, int, int], scale: float = 1.0) -> Image:
+        """Return a region of this image as a new `Image`, which remembers where it came from.
+
+        Args:
+            region: Left, top, right and bottom in whole pixels. It must lie inside the image.
+            scale: The factor by which to resize the crop.
+        """
+        left, top, right, bottom = region
+        if not (0 <= left < right <= self.width and 0 <= top < bottom <= self.height):
+            raise ValueError(f"{region} is not a region of a {self.width}x{self.height} image")
+        size = scale_size((right - left, bottom - top), scale)
+
+        def render() -> PIL.Image:
+            pixels = self.cache.region(self.id, region) or self.pixels().crop(region)
+            return pixels if pixels.size == size else pixels.resize(size, PIL.Resampling.BICUBIC)
+
+        return self._derive(ImageOrigin("crop", region), size, render)
+
+    def derive_overlay(self, key: str, draw: Callable[[PIL.Image], PIL.Image]) -> Image:
+        """Derive an image with annotations drawn on it. `key` must identify the drawing."""
+        return self._derive(
+            ImageOrigin("overlay"), self.size, lambda: draw(self.pixels().copy()), key
+        )
+
+    def derive_map(self, key: str, paint: Callable[[], PIL.Image]) -> Image:
+        """Derive a same-sized visualization, such as a depth map. `key` must identify it."""
+        return self._derive(ImageOrigin("map"), self.size, paint, key)
+
+    @property
+    def without_overlays(self) -> Image:
+        """This image without annotations, which tools would mistake for part of the scene."""
+        if self.parent is None:
+            return self
+        if self.origin.region is None:
+            return self.parent.without_overlays
+        if (parent := self.parent.without_overlays) is self.parent:
+            return self
+        left, _, right, _ = self.origin.region
+        return parent.crop(self.origin.region, self.width / (right - left))
+
+    @property
+    def original(self) -> Image:
+        """The photo, page or frame that this image derives from, or else the image itself."""
+        return self.parent.original if self.parent else self
+
+    @property
+    def to_parent(self) -> BoxTransform:
+        """The transform that maps boxes from this image's pixels to its parent's."""
+        if self.origin.region is None:
+            return BoxTransform()
+        left, top, right, bottom = self.origin.region
+        return BoxTransform((right - left) / self.width, (bottom - top) / self.height, left, top)
+
+    @property
+    def to_original(self) -> BoxTransform:
+        """The transform that maps boxes from this image's pixels to those of `original`."""
+        return self.to_parent.then(self.parent.to_original) if self.parent else BoxTransform()
+
+    def _derive(
+        self,
+        origin: ImageOrigin,
+        size: tuple[int, int],
+        render: Callable[[], PIL.Image],
+        key: str = "",
+    ) -> Image:
+        derived = content_id(self.id, f"{origin.kind} {origin.region} {size} {key}")
+        return Image(derived, *size, self.name, render, self.cache, origin, self, lossy=self.lossy)
 
 
 @dataclass(frozen=True)
 class ImageLimits:
+    """The largest image that a model accepts, in pixels, side length and encoded bytes."""
+
     max_pixels: int = 4096 * 4096
     max_side: int = MAX_JPEG_SIDE
     max_bytes: int = 15 * MEGABYTE
 
     def fit(self, size: tuple[int, int]) -> tuple[int, int]:
-        """The size to send. A sliver is stretched, not padded, so that 0-1000 boxes stay true."""
+        """Return the size at which to send an image so that it is within these limits.
+
+        A very thin image is stretched, not padded, so that normalized boxes stay correct.
+        """
         width, height = size
         scale = max(1.0, MIN_IMAGE_SIDE / min(size)) if max(size) < 8 * MIN_IMAGE_SIDE else 1.0
         scale = min(scale, self.max_side / max(size), math.sqrt(self.max_pixels / (width * height)))
         width, height = int(width * scale), int(height * scale)
-        floor = max(MIN_IMAGE_SIDE, math.ceil(max(width, height) / MAX_ASPECT_RATIO))
-        return max(width, floor), max(height, floor)
+        min_side = max(MIN_IMAGE_SIDE, math.ceil(max(width, height) / MAX_ASPECT_RATIO))
+        return max(width, min_side), max(height, min_side)
 
 
 @dataclass(frozen=True)
 class EncodedImage:
+    """An image encoded as base64 JPEG or PNG, ready to put in a request."""
+
     mime: str
     base64: bytes = field(repr=False)
     size: tuple[int, int]
@@ -65,103 +245,51 @@ class EncodedImage:
 
 
 def sniff_mime_type(data: bytes) -> str:
-    """Of the two formats that every server reads, the one that `data` is in."""
+    """Return the MIME type of encoded image bytes that are known to be either PNG or JPEG."""
     return "image/png" if data.startswith(b"\x89PNG") else "image/jpeg"
 
 
 def encode_image(
     pixels: PIL.Image, size: tuple[int, int], max_bytes: int, lossy: bool
 ) -> EncodedImage:
-    """PNG for flat graphics, whose edges JPEG would smear; JPEG for the rest, shrunk to fit."""
-    flat = not lossy and pixels.getcolors(MAX_PNG_COLORS) is not None
+    """Encode pixels for a model request, scaling them down until they fit in `max_bytes`.
+
+    Graphics with few colours become PNG, since JPEG would blur their edges. The rest become JPEG.
+    """
+    use_png = not lossy and pixels.getcolors(MAX_PNG_COLORS) is not None
     while True:
         if pixels.size != size:
             pixels = pixels.resize(size, PIL.Resampling.LANCZOS, reducing_gap=3.0)
-        if flat:
+        if use_png:
             data = save_to_bytes(pixels, "PNG", compress_level=3)
         else:
             data = save_to_bytes(pixels, "JPEG", quality=JPEG_QUALITY)
         if len(data) <= max_bytes or max(size) <= MIN_IMAGE_SIDE:
             return EncodedImage.from_bytes(data, sniff_mime_type(data), size)
-        if not flat:
+        if not use_png:
             shrink = 0.9 * math.sqrt(max_bytes / len(data))
             size = max(1, int(size[0] * shrink)), max(1, int(size[1] * shrink))
-        flat = False
+        use_png = False
 
 
-def save_to_bytes(pixels: PIL.Image, kind: str, size: Size | None = None, **options: Any) -> bytes:
-    """A file of the pixels alone, so that a photo's place and time are left behind."""
+def save_to_bytes(
+    pixels: PIL.Image, format: str, size: Size | None = None, **options: Any
+) -> bytes:
+    """Encode pixels in a Pillow format, optionally resized, without metadata such as GPS."""
     if size is not None:
         pixels = pixels.resize(size, PIL.Resampling.LANCZOS, reducing_gap=3.0)
     if pixels.info:  # Pillow would write its comment and colour profile into the new file
         pixels = pixels.copy()
         pixels.info = {}
-    pixels.save(file := io.BytesIO(), kind, **options)
+    pixels.save(file := io.BytesIO(), format, **options)
     return file.getvalue()
 
 
-MIN_FREE_DISK_FACTOR = 20  # a picture is shelved only if this many would fit
-
-
-@dataclass(frozen=True)
-class SpilledPixels:
-    """The file has no name, so it goes when this does, or the process."""
-
-    file: IO[bytes]
-    size: tuple[int, int]
-
-    @classmethod
-    def spill(cls, pixels: PIL.Image) -> Self | None:
-        """None if there is no room. It is not in the temporary folder, which is often memory."""
-        try:
-            folder = platformdirs.user_cache_path("openvlharness", ensure_exists=True)
-            if (
-                shutil.disk_usage(folder).free
-                < MIN_FREE_DISK_FACTOR * 3 * pixels.width * pixels.height
-            ):
-                return None
-            shelved = cls(tempfile.TemporaryFile(dir=folder), pixels.size)  # noqa: SIM115
-            # PPM is a short header and the bare rows. Saving keeps state on the image, which
-            # other threads share, so it is done through a second view of the same memory.
-            pixels._new(pixels.im).save(shelved.file, "PPM")
-            shelved.file.flush()
-        except OSError:
-            return None
-        return shelved
-
-    def read(self, region: Region) -> PIL.Image:
-        (left, top, right, bottom), (width, height) = region, self.size
-        from_end = 3 * ((height - top) * width - left)
-        with (
-            mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
-            memoryview(mapped)[-from_end:] as rows,
-        ):
-            size = right - left, bottom - top
-            return PIL.frombytes("RGB", size, rows, "raw", "RGB", 3 * width)
-
-    def __del__(self) -> None:
-        self.file.close()
-
-
-BYTES_PER_PIXEL = 4  # Pillow pads RGB
-LARGE_IMAGE_PIXELS = 4_000_000
-LARGE_IMAGE_CAPACITY_DIVISOR = 5  # large photos have one part in this many of the capacity
-MAX_CONCURRENT_LARGE_DECODES = 2  # being decoded
-MAX_SPILLED_IMAGES = 96
-
-
-class PixelLease:
-    """Pixels stay for as long as an image holds their lease, and there is room."""
-
-    def __init__(self, *, is_photo: bool) -> None:
-        self.is_photo = is_photo
-
-
 class PixelCache:
-    """Least recently used out first. Whatever is evicted can be derived again.
+    """A thread-safe, size-bounded LRU cache of decoded pixels, keyed by image id.
 
-    A large photo goes to disk, since many questions at once would otherwise decode theirs for
-    every crop.
+    Evicted pixels can always be rendered again. Large photos are spilled to disk instead, since
+    concurrent questions would otherwise decode their photos again for every crop.
     """
 
     def __init__(self, capacity: int = PIXEL_CACHE_BYTES) -> None:
@@ -187,22 +315,23 @@ class PixelCache:
 
     @contextmanager
     def decode_slot(self, size: tuple[int, int]) -> Iterator[None]:
-        """Around the decoding of a file and its `put`, which the capacity does not cover."""
+        """Limit how many large images are decoded at once, since `capacity` does not cover that."""
         with self._decoding if size[0] * size[1] >= LARGE_IMAGE_PIXELS else nullcontext():
             yield
 
     def get(self, key: str) -> PIL.Image | None:
         with self._locked():
-            found = self._find(key)
-        if isinstance(found, SpilledPixels):
-            self.put(key, found := found.read((0, 0, *found.size)))
-        return found
+            entry = self._find(key)
+        if isinstance(entry, SpilledPixels):
+            self.put(key, entry := entry.read((0, 0, *entry.size)))
+        return entry
 
     def region(self, key: str, region: Region) -> PIL.Image | None:
+        """Return a crop of cached pixels, reading only that region if they are on disk."""
         with self._locked():
-            found = self._find(key)
+            entry = self._find(key)
         return (
-            found.read(region) if isinstance(found, SpilledPixels) else found and found.crop(region)
+            entry.read(region) if isinstance(entry, SpilledPixels) else entry and entry.crop(region)
         )
 
     def put(self, key: str, pixels: PIL.Image) -> None:
@@ -214,13 +343,17 @@ class PixelCache:
                 self._small.add(key, pixels, self.capacity - self._large.size)
                 return
             evicted = self._large.add(key, pixels, self.capacity // LARGE_IMAGE_CAPACITY_DIVISOR)
-            leaving = {old: held for old, held in evicted.items() if old not in self._spilled}
-            self._spilled.update(leaving)  # as they are, until they have been written
-        for old, held in leaving.items():
-            shelved = SpilledPixels.spill(held)
+            to_spill = {
+                old_key: old_pixels
+                for old_key, old_pixels in evicted.items()
+                if old_key not in self._spilled
+            }
+            self._spilled.update(to_spill)  # held in memory until they are on disk
+        for old_key, old_pixels in to_spill.items():
+            spilled = SpilledPixels.spill(old_pixels)
             with self._locked():
-                if self._spilled.pop(old, None) and shelved:
-                    self._spilled[old] = shelved
+                if self._spilled.pop(old_key, None) and spilled:
+                    self._spilled[old_key] = spilled
                 if len(self._spilled) > MAX_SPILLED_IMAGES:
                     self._spilled.popitem(last=False)
 
@@ -234,12 +367,63 @@ class PixelCache:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """The lock. A lease may end on any thread at any time, so it is only noted then."""
+        """Take the lock, and drop the pixels of expired leases.
+
+        Finalizers can run on any thread at any time, so they only queue the key.
+        """
         with self._lock:
             while self._expired_leases:
                 if (key := self._expired_leases.pop()) not in self._leases:
                     self._drop(key)
             yield
+
+
+class PixelLease:
+    """A token that an `Image` holds. Its cached pixels are freed when no image holds the token."""
+
+    def __init__(self, *, is_photo: bool) -> None:
+        self.is_photo = is_photo
+
+
+@dataclass(frozen=True)
+class SpilledPixels:
+    """Raw RGB pixels evicted to an anonymous temporary file, which disappears when closed."""
+
+    file: IO[bytes]
+    size: tuple[int, int]
+
+    @classmethod
+    def spill(cls, pixels: PIL.Image) -> Self | None:
+        """Write pixels to the cache directory, or return None if the disk is nearly full.
+
+        The system's temporary directory is not used, because it is often in memory.
+        """
+        try:
+            folder = platformdirs.user_cache_path("openvlharness", ensure_exists=True)
+            file_size = 3 * pixels.width * pixels.height
+            if shutil.disk_usage(folder).free < MIN_FREE_DISK_FACTOR * file_size:
+                return None
+            spilled = cls(tempfile.TemporaryFile(dir=folder), pixels.size)  # noqa: SIM115
+            # PPM is a short header followed by raw rows. `save` mutates the image object, which
+            # other threads share, so save a second view of the same memory.
+            pixels._new(pixels.im).save(spilled.file, "PPM")
+            spilled.file.flush()
+        except OSError:
+            return None
+        return spilled
+
+    def read(self, region: Region) -> PIL.Image:
+        (left, top, right, bottom), (width, height) = region, self.size
+        from_end = 3 * ((height - top) * width - left)
+        with (
+            mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
+            memoryview(mapped)[-from_end:] as rows,
+        ):
+            size = right - left, bottom - top
+            return PIL.frombytes("RGB", size, rows, "raw", "RGB", 3 * width)
+
+    def __del__(self) -> None:
+        self.file.close()
 
 
 class _PixelLru:
@@ -253,7 +437,7 @@ class _PixelLru:
         return self._pixels.get(key)
 
     def add(self, key: str, pixels: PIL.Image, capacity: int) -> dict[str, PIL.Image]:
-        """Those that had to go. The newest stays even if it alone is too large: it is in use."""
+        """Add pixels and return the evicted entries. The newest entry stays, even if too large."""
         if key not in self._pixels:
             self._pixels[key] = pixels
             self.size += _pixel_bytes(pixels)
@@ -271,147 +455,3 @@ class _PixelLru:
 
 def _pixel_bytes(pixels: PIL.Image) -> int:
     return pixels.width * pixels.height * BYTES_PER_PIXEL
-
-
-@dataclass(frozen=True)
-class ImageOrigin:
-    """How an image came to be. `region` is the part of the parent that a crop shows."""
-
-    kind: Literal["file", "page", "frame", "crop", "overlay", "map"] = "file"
-    region: tuple[int, int, int, int] | None = None
-    page: int | None = None
-    seconds: float | None = None
-
-
-def content_id(*parts: bytes | str) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part.encode() if isinstance(part, str) else part)
-    return digest.hexdigest()[:24]
-
-
-@dataclass(frozen=True, eq=False)
-class Image:
-    """A picture whose pixels are made on demand by `render`, and then kept in `cache`.
-
-    `source` is the file without its metadata, and is set only if every decoder shows it as we do,
-    so that it can be sent without encoding. `lossy` says that the picture descends from a
-    compressed photo.
-    """
-
-    id: str
-    width: int
-    height: int
-    name: str
-    render: Callable[[], PIL.Image] = field(repr=False)
-    cache: PixelCache = field(repr=False)
-    origin: ImageOrigin = field(default=ImageOrigin(), repr=False)
-    parent: Image | None = field(default=None, repr=False)
-    source: bytes | None = field(default=None, repr=False)
-    lossy: bool = field(default=False, repr=False)
-    _encodings: dict[tuple[int, int, int], EncodedImage] = field(default_factory=dict, repr=False)
-    _lock: threading.RLock = field(default_factory=threading.RLock, repr=False)
-    _lease: PixelLease = field(init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        lease = self.cache.lease(self.id, is_photo=self.origin.kind in ("file", "page"))
-        object.__setattr__(self, "_lease", lease)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Image) and other.id == self.id
-
-    def __hash__(self) -> int:
-        return hash(self.id)
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.width, self.height
-
-    def pixels(self) -> PIL.Image:
-        """Shared, so copy before drawing on them. May decode: call it off the event loop."""
-        with self._lock:
-            if (pixels := self.cache.get(self.id)) is None:
-                pixels = self.render()
-                self.cache.put(self.id, pixels)
-            return pixels
-
-    def encoded(self, limits: ImageLimits) -> EncodedImage:
-        """The image as a model with these limits is sent it, encoded once."""
-        size = limits.fit(self.size)
-        key = (*size, limits.max_bytes)
-        with self._lock:
-            if key not in self._encodings:
-                if self.source and self.can_send_unchanged(limits):
-                    self._encodings[key] = EncodedImage.from_bytes(
-                        self.source, sniff_mime_type(self.source), size
-                    )
-                else:
-                    # Most crops are only ever sent, so their pixels stay out of the cache.
-                    pixels = self.cache.get(self.id) or self.render()
-                    self._encodings[key] = encode_image(pixels, size, limits.max_bytes, self.lossy)
-            return self._encodings[key]
-
-    def can_send_unchanged(self, limits: ImageLimits) -> bool:
-        fits = self.source is not None and len(self.source) <= limits.max_bytes
-        return fits and limits.fit(self.size) == self.size
-
-    def crop(self, region: tuple[int, int, int, int], scale: float = 1.0) -> Image:
-        """The whole pixels left, top, right, bottom, which must lie inside the image."""
-        left, top, right, bottom = region
-        if not (0 <= left < right <= self.width and 0 <= top < bottom <= self.height):
-            raise ValueError(f"{region} is not a region of a {self.width}x{self.height} image")
-        size = scale_size((right - left, bottom - top), scale)
-
-        def render() -> PIL.Image:
-            pixels = self.cache.region(self.id, region) or self.pixels().crop(region)
-            return pixels if pixels.size == size else pixels.resize(size, PIL.Resampling.BICUBIC)
-
-        return self._derive(ImageOrigin("crop", region), size, render)
-
-    def derive_overlay(self, key: str, draw: Callable[[PIL.Image], PIL.Image]) -> Image:
-        """The image with something drawn on it. `key` tells this drawing from any other."""
-        return self._derive(
-            ImageOrigin("overlay"), self.size, lambda: draw(self.pixels().copy()), key
-        )
-
-    def derive_map(self, key: str, paint: Callable[[], PIL.Image]) -> Image:
-        """A quantity painted pixel for pixel, such as depth. `key` tells it from any other."""
-        return self._derive(ImageOrigin("map"), self.size, paint, key)
-
-    @property
-    def without_overlays(self) -> Image:
-        """The image without our drawings, which tools must not mistake for the scene."""
-        if self.parent is None:
-            return self
-        if self.origin.region is None:
-            return self.parent.without_overlays
-        if (parent := self.parent.without_overlays) is self.parent:
-            return self
-        left, _, right, _ = self.origin.region
-        return parent.crop(self.origin.region, self.width / (right - left))
-
-    @property
-    def original(self) -> Image:
-        """The photo, page or frame that this image was cut from."""
-        return self.parent.original if self.parent else self
-
-    @property
-    def to_parent(self) -> BoxTransform:
-        if self.origin.region is None:
-            return BoxTransform()
-        left, top, right, bottom = self.origin.region
-        return BoxTransform((right - left) / self.width, (bottom - top) / self.height, left, top)
-
-    @property
-    def to_original(self) -> BoxTransform:
-        return self.to_parent.then(self.parent.to_original) if self.parent else BoxTransform()
-
-    def _derive(
-        self,
-        origin: ImageOrigin,
-        size: tuple[int, int],
-        render: Callable[[], PIL.Image],
-        key: str = "",
-    ) -> Image:
-        derived = content_id(self.id, f"{origin.kind} {origin.region} {size} {key}")
-        return Image(derived, *size, self.name, render, self.cache, origin, self, lossy=self.lossy)

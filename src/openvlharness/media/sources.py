@@ -1,4 +1,4 @@
-"""Whatever a user names as a picture, document or video, opened."""
+"""Loading images, documents and videos from paths, URLs, bytes and Pillow images."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from urllib.request import url2pathname
 from PIL import Image as PIL
 
 from openvlharness.base.errors import (
+    DOWNLOAD_TIMEOUT_SECONDS,
+    MAX_DOWNLOAD_BYTES,
     MAX_FILE_BYTES,
     MAX_VIDEO_DOWNLOAD_BYTES,
     MEGABYTE,
@@ -43,9 +45,9 @@ def is_data_url(text: str) -> bool:
 
 
 def looks_like_media(text: str, *, allow_spaces: bool = False) -> bool:
-    """Whether a string that might be prose is meant as a picture, document or video.
+    """Return whether a string names an image, document or video, as opposed to being prose.
 
-    With `spaces`, its ending is enough, even if it has several words and no such file exists.
+    With `allow_spaces`, the extension decides, even for several words that name no existing file.
     """
     if is_data_url(text):
         return True
@@ -62,7 +64,7 @@ def looks_like_media(text: str, *, allow_spaces: bool = False) -> bool:
 async def load_images(
     source: MediaSource, cache: PixelCache, pages: PageSelection = None
 ) -> list[Image]:
-    """One image for a picture, or one for each chosen page of a document."""
+    """Load a user's image as a list of one, or the selected pages of a document."""
     if isinstance(source, str) and is_web_url(source):
         return await load_images_from_url(source, cache, pages, trusted=True)
     return await asyncio.to_thread(_load_local, source, cache, pages)
@@ -71,6 +73,7 @@ async def load_images(
 async def load_images_from_url(
     url: str, cache: PixelCache, pages: PageSelection = None, *, trusted: bool = False
 ) -> list[Image]:
+    """Download an image or document. Unless `trusted`, the URL may reach only public addresses."""
     data, name = await _download(url, trusted)
     return await asyncio.to_thread(_images_from_bytes, data, name, cache, pages)
 
@@ -78,7 +81,7 @@ async def load_images_from_url(
 async def load_video(
     source: MediaSource | Video, cache: PixelCache, *, trusted: bool = True
 ) -> Video:
-    """A URL that is not `trusted` may lead to public addresses only."""
+    """Open a video. Unless `trusted`, a URL may reach only public addresses."""
     if isinstance(source, Video):
         return source
     content, name = await _resolve_source(source, "video", trusted)
@@ -88,7 +91,7 @@ async def load_video(
 async def load_media_source(
     source: MediaSource | Video, cache: PixelCache, pages: PageSelection = None
 ) -> Sequence[Image | Video]:
-    """What the user named, be it a video or not. Its content decides, and only then its name."""
+    """Load a user's image, document or video, detecting the type by content and then by name."""
     if isinstance(source, Video):
         return [source]
     if not isinstance(source, str | bytes | os.PathLike):
@@ -104,6 +107,7 @@ async def load_media_source(
 async def _resolve_source(
     source: MediaSource, kind: str, trusted: bool
 ) -> tuple[Path | bytes, str]:
+    """Resolve a media source to a path or bytes, and a display name. A URL is downloaded."""
     if isinstance(source, str) and is_web_url(source):
         named_video = kind == "video" or source.partition("?")[0].lower().endswith(VIDEO_SUFFIXES)
         return await _download(source, trusted, large=trusted and named_video)
@@ -111,18 +115,12 @@ async def _resolve_source(
 
 
 async def _download(url: str, trusted: bool, *, large: bool = False) -> tuple[bytes, str]:
-    from openvlharness.base.download import (
-        DownloadError,
-        download,  # aiohttp is slow to import
-    )
+    from openvlharness.base.download import DownloadError, download  # aiohttp is slow to import
 
-    caps = (
-        {"max_bytes": MAX_VIDEO_DOWNLOAD_BYTES, "timeout_seconds": VIDEO_DOWNLOAD_TIMEOUT_SECONDS}
-        if large
-        else {}
-    )
+    max_bytes = MAX_VIDEO_DOWNLOAD_BYTES if large else MAX_DOWNLOAD_BYTES
+    timeout = VIDEO_DOWNLOAD_TIMEOUT_SECONDS if large else DOWNLOAD_TIMEOUT_SECONDS
     try:
-        data = await download(url, trusted=trusted, **caps)  # type: ignore[arg-type]
+        data = await download(url, trusted=trusted, max_bytes=max_bytes, timeout_seconds=timeout)
     except DownloadError as error:
         raise MediaError(str(error)) from None
     parts = urlsplit(url)  # credentials and signed queries stay out of the name
@@ -148,7 +146,7 @@ def _resolve_local_source(source: object, kind: str) -> tuple[Path | bytes, str]
 def open_media_source(
     content: Path | bytes, name: str, cache: PixelCache, pages: PageSelection
 ) -> Sequence[Image | Video]:
-    """`load_any` for a file that goes by another `name`. It blocks."""
+    """Open a path or bytes as images or a video, under the display name `name`. It blocks."""
     if is_video(_read_head(content)):
         return [open_video(content, name, cache)]
     try:
@@ -160,7 +158,7 @@ def open_media_source(
 
 
 def _read_head(content: Path | bytes) -> bytes:
-    """Empty for what cannot be read twice, such as a pipe, or at all."""
+    """Read a file's first bytes. Returns nothing for an unreadable file, or a pipe."""
     if isinstance(content, bytes):
         return content[:HEAD_BYTES]
     with suppress(OSError, ValueError, RuntimeError):
@@ -188,7 +186,7 @@ def _load_local(source: MediaSource, cache: PixelCache, pages: PageSelection) ->
 def _images_from_bytes(
     data: bytes, name: str, cache: PixelCache, pages: PageSelection
 ) -> list[Image]:
-    name = replace_surrogates(name)  # file names need not be valid text
+    name = replace_surrogates(name)  # file names need not be valid Unicode
     if not data:
         raise MediaError(f"{name}: it is empty")
     if len(data) > MAX_FILE_BYTES:

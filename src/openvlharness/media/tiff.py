@@ -1,7 +1,7 @@
-"""The pages of a TIFF or DNG file.
+"""Reading the pages of TIFF and DNG files.
 
-tifffile finds them, and decodes the forms that Pillow refuses or misreads: more than 8 bits a
-sample, signed and floating-point samples, separate planes, and extra channels. For most
+tifffile finds the pages, and decodes the variants that Pillow rejects or misreads: more than 8 bits
+per sample, signed and floating-point samples, separate planes, and extra channels. For most
 compressions it needs imagecodecs, which is too large for the core install.
 """
 
@@ -34,19 +34,19 @@ MODES = {MIN_IS_WHITE: "L", MIN_IS_BLACK: "L", RGB: "RGB", CMYK: "CMYK"}
 CAMERA_RAW = (32803, 34892)  # a colour filter array, and linear raw
 PREMULTIPLIED_ALPHA, STRAIGHT_ALPHA = 1, 2
 GDAL_NO_DATA = 42113
-MIN_PREVIEW_SIDE = 1024  # a raw file's preview that is smaller is only a thumbnail
+MIN_PREVIEW_SIDE = 1024  # a smaller preview in a raw file is only a thumbnail
 MAX_SAMPLE_BYTES = 8 * MAX_PIXELS
 
 
 class TiffPageImage(PIL.Image):
-    """One page as a Pillow image: upright, with 8 bits a sample, and decoded by `load`."""
+    """One TIFF page as a lazy Pillow image, which decodes to upright 8-bit pixels on `load`."""
 
     format = "TIFF"
 
     def __init__(self, data: bytes, number: int, page: TiffPage, parent: TiffPage) -> None:
         super().__init__()
         self.number = number
-        """Its place among all of the file's top-level images, from 1."""
+        """The position among all of the file's top-level images, from 1."""
         ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
         self.is_cut_off = max(ends, default=len(data) + 1) > len(data)
         self._data, self._offset = data, page.offset
@@ -56,7 +56,7 @@ class TiffPageImage(PIL.Image):
         sideways = self._orientation in SIDEWAYS
         self._mode, self._size = "RGB", size[::-1] if sideways else size
         self.info = {"aspect": density[::-1] if sideways else density}
-        is_plain = _is_shallow(page) and not (page.extrasamples or parent.is_reduced)
+        is_plain = _is_plain_8_bit(page) and not (page.extrasamples or parent.is_reduced)
         has_other_profile = bool(page.iccprofile) and page.photometric != RGB
         self.info["is_adjusted"] = not is_plain or has_other_profile
         if page.iccprofile:
@@ -70,17 +70,17 @@ class TiffPageImage(PIL.Image):
         return super().load()
 
     def unloaded(self) -> TiffPageImage:
-        """A copy to decode, so that this one never holds pixels."""
-        twin = object.__new__(TiffPageImage)
-        twin.__dict__ = {**self.__dict__, "info": dict(self.info)}
-        return twin
+        """Return a copy to decode, so that this object never holds the pixels."""
+        copy = object.__new__(TiffPageImage)
+        copy.__dict__ = {**self.__dict__, "info": dict(self.info)}
+        return copy
 
 
 def tiff_pages(data: bytes) -> list[TiffPageImage]:
-    """The file's pages, without thumbnails, reduced copies and masks.
+    """List a TIFF's pages, skipping thumbnails, reduced copies and masks.
 
     Raises:
-        NotImplementedError: For a camera's raw file that has no usable preview.
+        NotImplementedError: The file is camera raw data with no usable preview.
     """
     file = _open(data)
     parents = [file.pages.first] if data[8:10] == b"CR" else list(file.pages)  # Canon's raw
@@ -90,7 +90,7 @@ def tiff_pages(data: bytes) -> list[TiffPageImage]:
         for page in (parent, *(parent.pages or ()))
         if page.imagewidth and not page.is_mask
     ]
-    _check_last_link(file, data)
+    _check_not_truncated(file, data)
     viewable = [image for image in images if image[1].photometric not in CAMERA_RAW]
     largest = sorted(viewable, key=lambda image: image[1].imagewidth)[-1:]
     if len(viewable) < len(images):
@@ -112,13 +112,13 @@ def tiff_pages(data: bytes) -> list[TiffPageImage]:
 def _open(data: bytes) -> TiffFile:
     import tifffile
 
-    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # a failure gets one line, ours
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # failures are reported as MediaError
     # With these off, every image's tags are read, and none is assumed to be like the first.
     return tifffile.TiffFile(io.BytesIO(data), is_lsm=False, is_ndpi=False, is_scanimage=False)
 
 
-def _check_last_link(file: TiffFile, data: bytes) -> None:
-    """tifffile stops silently at a link to an image that is not there."""
+def _check_not_truncated(file: TiffFile, data: bytes) -> None:
+    """Raise if a TIFF's last page links past the end of the file, which tifffile ignores."""
     (link,) = struct.unpack_from(file.tiff.offsetformat, data, file.pages.next_page_offset)
     if link >= len(data) - 2:
         raise EOFError(f"it stops after page {len(file.pages)}")
@@ -130,18 +130,24 @@ def _orientation(page: TiffPage) -> int | None:
 
 
 def _decode(data: bytes, offset: int, orientation: int) -> PIL.Image:
-    data = _starting_at(data, offset)
+    """Decode the TIFF page at `offset`, with Pillow where that is reliable, or else tifffile."""
+    data = _with_first_page_at(data, offset)
     page = _open(data).pages.first
     pixels: PIL.Image | None = None
-    # Pillow also has the usual deep forms, though it knows nothing of no-data tags.
-    stands_in = _lacks_codec(page) and page.photometric != MIN_IS_WHITE and not _has_planes(page)
-    if (_is_shallow(page) or stands_in) and not data.startswith(BIG_ENDIAN_BIGTIFF):
-        with suppress(OSError, ValueError):  # tifffile may know the form, or else names the fault
+    # Pillow can also read common high-bit-depth formats, though it ignores no-data tags.
+    pillow_fallback = (
+        _lacks_codec(page) and page.photometric != MIN_IS_WHITE and not _has_planes(page)
+    )
+    if (_is_plain_8_bit(page) or pillow_fallback) and not data.startswith(BIG_ENDIAN_BIGTIFF):
+        with suppress(OSError, ValueError):  # tifffile may succeed, or give a better error
             file = PIL.open(io.BytesIO(data), formats=["TIFF"])
             file.load()
-            pixels, orientation = file, 1 if _orientation(page) else orientation  # Pillow turns it
+            pixels, orientation = (
+                file,
+                1 if _orientation(page) else orientation,
+            )  # Pillow rotated it
     if pixels is None:
-        pixels = _from_samples(page)
+        pixels = _decode_with_tifffile(page)
     if orientation != 1:
         pixels.getexif()[ExifTags.Base.Orientation] = orientation
         ImageOps.exif_transpose(pixels, in_place=True)
@@ -152,13 +158,13 @@ def _has_planes(page: TiffPage) -> bool:
     return page.planarconfig == 2 and page.photometric in MODES and page.samplesperpixel > 1
 
 
-def _is_shallow(page: TiffPage) -> bool:
-    """Whether it has interleaved, unsigned samples of up to 8 bits, which Pillow reads right."""
+def _is_plain_8_bit(page: TiffPage) -> bool:
+    """Return whether a TIFF page has interleaved, unsigned samples of up to 8 bits."""
     return page.bitspersample in (1, 2, 4, 8) and page.sampleformat == 1 and not _has_planes(page)
 
 
 def _lacks_codec(page: TiffPage) -> bool:
-    """Whether tifffile needs imagecodecs for the page, and that is not installed."""
+    """Return whether decoding a TIFF page needs imagecodecs, and that is not installed."""
     return (
         page.compression not in BUILT_IN_COMPRESSIONS
         or page.predictor == FLOAT_PREDICTOR
@@ -167,13 +173,13 @@ def _lacks_codec(page: TiffPage) -> bool:
 
 
 def _photometric(page: TiffPage) -> int:
-    """Of the decoded samples: the JPEG decoder turns YCbCr into RGB."""
+    """Return a TIFF page's colour model after decoding, which turns JPEG's YCbCr into RGB."""
     is_converted = page.photometric == YCBCR and page.compression == JPEG and page.planarconfig == 1
     return RGB if is_converted else page.photometric
 
 
-def _starting_at(data: bytes, offset: int) -> bytes:
-    """The file with the image at `offset` as its first, which is how any decoder can reach it."""
+def _with_first_page_at(data: bytes, offset: int) -> bytes:
+    """Patch a TIFF's header so that the page at `offset` comes first, for any decoder to read."""
     size = 8 if b"+" in data[2:4] else 4
     link = offset.to_bytes(size, "little" if data.startswith(b"II") else "big")
     if data[size : 2 * size] == link:
@@ -181,7 +187,7 @@ def _starting_at(data: bytes, offset: int) -> bytes:
     return b"".join((data[:size], link, memoryview(data)[2 * size :]))
 
 
-def _from_samples(page: TiffPage) -> PIL.Image:
+def _decode_with_tifffile(page: TiffPage) -> PIL.Image:
     _check_supported(page)
     # Of a volume, which has several slices, the first is shown.
     planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]

@@ -31,14 +31,14 @@ READ_AHEAD_CAPACITY_DIVISOR = 4  # of the pixel cache, so that frames do not evi
 
 
 class FrameSource(Protocol):
-    """Where frames come from: a video file, or a list of pictures."""
+    """The source of a video's frames: a video file or a sequence of images."""
 
     @property
     def count(self) -> int: ...
 
     @property
     def times(self) -> Sequence[float] | None:
-        """When each frame appears, in seconds. None if nobody said."""
+        """Each frame's timestamp in seconds, or None if the frames have no times."""
 
     @property
     def fps(self) -> float | None: ...
@@ -48,18 +48,21 @@ class FrameSource(Protocol):
 
     @property
     def files(self) -> Sequence[Path]:
-        """The files that it is read from."""
+        """The files that the frames are read from."""
 
     def frame_info(self, index: int) -> tuple[Size, bool]:
-        """A frame's upright size, and whether it was compressed with loss."""
+        """Return a frame's displayed size, and whether its compression is lossy."""
 
     def decode(self, indices: Sequence[int]) -> Iterator[PIL.Image]:
-        """The frames at these rising indices, in one pass."""
+        """Decode the frames at the given ascending indices in one pass."""
 
 
 @dataclass(frozen=True, eq=False)
 class Video:
-    """Frames go by their absolute index, 0 to `total_frames` - 1, however they are sampled."""
+    """A video whose frames are decoded on demand and returned as `Image` objects.
+
+    Frame indices are absolute, from 0 to `total_frames - 1`, regardless of sampling.
+    """
 
     name: str
     frame_source: FrameSource = field(repr=False)
@@ -77,19 +80,18 @@ class Video:
         fps: float | None = None,
         cache: PixelCache | None = None,
     ) -> Video:
-        """Ready-made frames, timed by `seconds`, by `fps` or not at all. No file is read yet."""
-
-        stills = ImageSequence(name, images, seconds, fps)
+        """Make a video from images, optionally timed by `seconds` or `fps`. Files load lazily."""
+        frame_source = ImageSequence(name, images, seconds, fps)
         if cache is None:
             cache = images[0].cache if isinstance(images[0], Image) else PixelCache()
-        return cls(name, stills, cache)
+        return cls(name, frame_source, cache)
 
     def with_settings(self, settings: VideoSettings) -> Video:
         return self if settings == self.settings else replace(self, settings=settings)
 
     @cached_property
     def id(self) -> str:
-        """The same for the same footage at the same frame size."""
+        """A hash of the video's content and frame size."""
         return content_id(self.frame_source.id, f"short edge {self.settings.short_edge}")
 
     @property
@@ -98,31 +100,31 @@ class Video:
 
     @property
     def fps(self) -> float | None:
-        """The native rate, which is a mean if it varies. None for frames without times."""
+        """The native frame rate, averaged if it varies. None if the frames have no times."""
         return self.frame_source.fps
 
     @property
     def duration(self) -> float | None:
-        """Seconds until the last frame ends."""
+        """The length in seconds, to the end of the last frame. None if the frames have no times."""
         times = self.frame_source.times
         return None if times is None else times[-1] + (1 / self.fps if self.fps else 0)
 
     @property
     def size(self) -> Size:
-        """Of the frames as they are given out: upright, and scaled by the settings."""
+        """The size of the returned frames, after rotation and scaling."""
         return self._scaled_size(self.frame_source.frame_info(0)[0])
 
     def seconds(self, index: int) -> float:
         return self._times()[self._check_index(index)]
 
     def index_at(self, seconds: float) -> int:
-        """The frame on screen at that time, or the first or last outside the clip."""
+        """Return the index of the frame shown at a time, clamped to the first and last frame."""
         # Containers round times, often to the millisecond.
         return max(0, bisect.bisect_right(self._times(), seconds + 1e-3) - 1)
 
     @cached_property
     def indices(self) -> Sequence[int]:
-        """The sampled frames: all, or those that `max_fps` leaves."""
+        """The indices of the sampled frames: all frames, or a subset limited by `max_fps`."""
         rate, times = self.settings.max_fps, self.frame_source.times
         if not rate or times is None or not self.fps or rate >= self.fps:
             return range(self.total_frames)
@@ -136,18 +138,18 @@ class Video:
 
     @cached_property
     def frames(self) -> tuple[Image, ...]:
-        """The key frames, which are what a model is shown."""
+        """The evenly spaced key frames that the model is shown."""
         return tuple(self.get_frames(self.key_indices))
 
     def frame(self, index: int) -> Image:
-        """Nothing is decoded until its pixels are used."""
+        """Return one frame as an `Image`, which is decoded when its pixels are first used."""
         return self.get_frames([index])[0]
 
     def get_frames(self, indices: Iterable[int]) -> list[Image]:
-        """Frames that will all be used: decoding one decodes the next few in the same pass."""
-        wanted = [self._check_index(index) for index in indices]
-        batch = sorted(set(wanted))
-        return [self._frame_image(index, batch) for index in wanted]
+        """Return several lazy frames. Decoding one also reads ahead the next few of them."""
+        requested = [self._check_index(index) for index in indices]
+        batch = sorted(set(requested))
+        return [self._frame_image(index, batch) for index in requested]
 
     def _frame_image(self, index: int, batch: Sequence[int]) -> Image:
         size, lossy = self.frame_source.frame_info(index)
@@ -164,15 +166,15 @@ class Video:
 
     def _render(self, index: int, batch: Sequence[int]) -> PIL.Image:
         with self._lock:
-            if (held := self.cache.get(self._frame_id(index))) is not None:
-                return held  # another thread's pass brought it
-            room = self.cache.capacity // READ_AHEAD_CAPACITY_DIVISOR // BYTES_PER_PIXEL
+            if (cached := self.cache.get(self._frame_id(index))) is not None:
+                return cached  # another thread has just decoded it
+            pixel_budget = self.cache.capacity // READ_AHEAD_CAPACITY_DIVISOR // BYTES_PER_PIXEL
             start = bisect.bisect_right(batch, index)
-            each = math.prod(self._scaled_size(self.frame_source.frame_info(index)[0]))
-            ahead = batch[start : start + min(READ_AHEAD_FRAMES - 1, room // each)]
-            wanted = [index, *(i for i in ahead if self.cache.get(self._frame_id(i)) is None)]
+            frame_pixels = math.prod(self._scaled_size(self.frame_source.frame_info(index)[0]))
+            ahead = batch[start : start + min(READ_AHEAD_FRAMES - 1, pixel_budget // frame_pixels)]
+            requested = [index, *(i for i in ahead if self.cache.get(self._frame_id(i)) is None)]
             decoded = []
-            for at, pixels in zip(wanted, self.frame_source.decode(wanted), strict=True):
+            for at, pixels in zip(requested, self.frame_source.decode(requested), strict=True):
                 if (size := self._scaled_size(pixels.size)) != pixels.size:
                     pixels = pixels.resize(size, PIL.Resampling.BICUBIC, reducing_gap=3.0)
                 self.cache.put(self._frame_id(at), pixels)
@@ -199,7 +201,7 @@ class Video:
 
 
 def sample_evenly(indices: Sequence[int], max_count: int) -> list[int]:
-    """At most `most` of them, evenly from the first to the last. A single one is the middle."""
+    """Pick up to `max_count` evenly spaced items, first to last. A single pick is the middle."""
     if len(indices) <= max_count:
         return list(indices)
     if max_count == 1:
@@ -210,6 +212,8 @@ def sample_evenly(indices: Sequence[int], max_count: int) -> list[int]:
 
 
 class ImageSequence:
+    """A `FrameSource` made of still images or image files."""
+
     def __init__(
         self,
         name: str,
@@ -235,27 +239,27 @@ class ImageSequence:
 
     @cached_property
     def id(self) -> str:
-        marks = (p.id if isinstance(p, Image) else _digest(p) for p in self._images)
-        return content_id(*marks, repr(self.times))
+        ids = (p.id if isinstance(p, Image) else _digest(p) for p in self._images)
+        return content_id(*ids, repr(self.times))
 
     @property
     def files(self) -> Sequence[Path]:
-        return [picture for picture in self._images if isinstance(picture, Path)]
+        return [image for image in self._images if isinstance(image, Path)]
 
     def frame_info(self, index: int) -> tuple[Size, bool]:
-        if isinstance(picture := self._images[index], Image):
-            return picture.size, picture.lossy
+        if isinstance(image := self._images[index], Image):
+            return image.size, image.lossy
         if index not in self._frame_infos:
-            with open_image_file(_read_image_file(picture), str(picture)) as file:
+            with open_image_file(_read_image_file(image), str(image)) as file:
                 self._frame_infos[index] = upright_size(file), file.format in LOSSY_FORMATS
         return self._frame_infos[index]
 
     def decode(self, indices: Sequence[int]) -> Iterator[PIL.Image]:
         for index in indices:
-            if isinstance(picture := self._images[index], Image):
-                yield picture.pixels()
+            if isinstance(image := self._images[index], Image):
+                yield image.pixels()
                 continue
-            with open_image_file(_read_image_file(picture), str(picture)) as file:
+            with open_image_file(_read_image_file(image), str(image)) as file:
                 pixels = upright_rgb(file)
             yield pixels
 
@@ -273,37 +277,38 @@ def _digest(path: Path) -> str:
 
 @dataclass(frozen=True)
 class ObjectPrompt:
-    """One object, pointed out in one frame by a box, or by points on it (1) and off it (0)."""
+    """A prompt that tells a tracker which object to follow: a box or points in one frame."""
 
     label: str
     frame: int
     box: Box | None = None
     points: tuple[tuple[float, float], ...] = ()
     point_labels: tuple[int, ...] = ()
+    """For each point, 1 if it is on the object and 0 if it is on the background."""
 
 
 @dataclass(frozen=True)
 class TrackObservation:
-    """In the pixels of the video's frames."""
+    """A tracked object's box, confidence and optional mask in one frame, in frame pixels."""
 
     box: Box
     score: float = 1.0
     mask: RleMask | None = field(default=None, repr=False)
 
 
-def to_observations(found: Detections) -> list[TrackObservation]:
-    masks = found.masks or [None] * len(found)
-    rows = zip(found.boxes.tolist(), found.scores.tolist(), masks, strict=True)
-    return [TrackObservation(tuple(box), score, mask) for box, score, mask in rows]
+def to_observations(detections: Detections) -> list[TrackObservation]:
+    return [TrackObservation(each.box, each.score, each.mask) for each in detections]
 
 
 @dataclass(frozen=True)
 class ObjectTrack:
-    """One object. `label` is the phrase or the seed's label, and `seen` goes by frame index."""
+    """One object followed through a video."""
 
     id: int
     label: str
+    """The search phrase, or the label of the `ObjectPrompt`."""
     observations: Mapping[int, TrackObservation]
+    """The object's position in each frame where it was seen, by frame index."""
 
     @property
     def first_frame(self) -> int:
@@ -316,35 +321,32 @@ class ObjectTrack:
 
 @dataclass(frozen=True, eq=False)
 class VideoTracks:
-    """What `model` followed through `frames`, which are all the frames that it looked at.
-
-    `unchecked` is the part of the phrases that it could not tell apart, as in `Detections`.
-    """
+    """The result of tracking objects through a video."""
 
     video: Video
     frames: tuple[int, ...]
+    """The indices of all the frames that the tracker examined."""
     tracks: tuple[ObjectTrack, ...]
     model: str = ""
     unchecked: str = ""
+    """The words of the search phrases that the model could not verify."""
 
     def __len__(self) -> int:
         return len(self.tracks)
 
     def detections_at(self, frame: int) -> Detections:
-        """The objects seen in one frame, each labelled with its identity."""
-        here = [
-            (track, track.observations[frame])
-            for track in self.tracks
-            if frame in track.observations
-        ]
-        masks = tuple(seen.mask for _, seen in here if seen.mask is not None)
+        """Return the tracked objects in one frame as `Detections`, labelled with track ids."""
+        visible = [(t, t.observations[frame]) for t in self.tracks if frame in t.observations]
+        masks = tuple(
+            observation.mask for _, observation in visible if observation.mask is not None
+        )
         return Detections(
             self.video.frame(frame),
             ", ".join(dict.fromkeys(track.label for track in self.tracks)),
-            as_boxes([seen.box for _, seen in here]),
-            np.array([seen.score for _, seen in here]),
-            tuple(f"{track.label} {track.id}" for track, _ in here),
+            as_boxes([observation.box for _, observation in visible]),
+            np.array([observation.score for _, observation in visible]),
+            tuple(f"{track.label} {track.id}" for track, _ in visible),
             self.model,
-            masks if masks and len(masks) == len(here) else None,
+            masks if masks and len(masks) == len(visible) else None,
             self.unchecked,
         )

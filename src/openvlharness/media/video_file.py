@@ -1,6 +1,4 @@
-"""Reading video files with PyAV: opening the container, indexing frame timestamps, seeking and
-decoding.
-"""
+"""Reading video files with PyAV: opening them, indexing frame timestamps, seeking and decoding."""
 
 from __future__ import annotations
 
@@ -42,109 +40,16 @@ if TYPE_CHECKING:
 
 INDEX_SPOT_CHECKS = 256
 MICROSECONDS = 1_000_000
-CODEC_DELAY_SECONDS = 0.1  # sound may begin this much earlier without anyone having meant it
+CODEC_DELAY_SECONDS = 0.1  # audio may start this much earlier as an encoding artefact
 MAX_MISSING_SECONDS = 1.0
-
-
-@dataclass(frozen=True)
-class FrameTimeline:
-    """All are in the stream's time base. Without `keys`, the file's own index is to be asked."""
-
-    timestamps: NDArray[np.int64]
-    keyframes: NDArray[np.int64] | None = None
-    shown_at: NDArray[np.int64] | None = None
-    """When the frames are shown, if that is not at their `stamps`."""
-
-    def keyframe_before(self, index: int, stream: VideoStream) -> int:
-        """About the frame from which decoding has to start to reach frame `index`."""
-        if self.keyframes is None:
-            entries = stream.index_entries
-            return int(entries.search_timestamp(entries[index].timestamp))
-        earlier = self.keyframes[: np.searchsorted(self.keyframes, self.timestamps[index], "right")]
-        return int(np.searchsorted(self.timestamps, earlier[-1])) if len(earlier) else 0
-
-    def seconds(self, stream: VideoStream) -> NDArray[np.float64]:
-        """As a player's clock shows them, which starts with the earliest stream."""
-        unit = float(stream.time_base or 0)
-        start = getattr(stream.container, "start_time", None)
-        stamps = self.timestamps if self.shown_at is None else self.shown_at
-        late = 0.0 if start is None else float(stamps[0]) * unit - start / MICROSECONDS
-        since_first: NDArray[np.float64] = (stamps - stamps[0]) * unit
-        return since_first + (late if late > CODEC_DELAY_SECONDS else 0)
-
-
-def read_timeline(
-    container: InputContainer, stream: VideoStream, first: int, name: str
-) -> FrameTimeline:
-    """`first` is the stamp of the first frame that decodes. `container` must be newly opened."""
-    if "mp4" in container.format.name and (count := len(stream.index_entries)):
-        _check_frame_count(count, name)
-        last = stream.index_entries[count - 1]
-        if last.pos + last.size > container.size:
-            raise truncated_video_error(name)
-        if step := _constant_frame_interval(stream):
-            return FrameTimeline(first + step * np.arange(count, dtype=np.int64))
-    return _scan_timeline(container, stream, first, name)
-
-
-def truncated_video_error(name: str) -> MediaError:
-    return MediaError(f"{name}: the video is damaged or cut off; copy or download it again")
-
-
-def _constant_frame_interval(stream: VideoStream) -> int | None:
-    """The time between frames, if the index shows one rate and no frames that an edit hides."""
-    entries, count = stream.index_entries, len(stream.index_entries)
-    if count < 2 or count != stream.frames:  # a file in fragments is not indexed whole
-        return None
-    start, step = entries[0].timestamp, entries[1].timestamp - entries[0].timestamp
-    for at in np.linspace(0, count - 1, INDEX_SPOT_CHECKS).astype(int).tolist():
-        if entries[at].is_discard or entries[at].timestamp != start + at * step:
-            return None
-    return int(step)
-
-
-def _scan_timeline(
-    container: InputContainer, stream: VideoStream, first: int, name: str
-) -> FrameTimeline:
-    """Reads the whole file, though it decodes nothing."""
-    stamps, keys, slots, end = [first], [], [], 0.0
-    for packet in container.demux():
-        stamp = packet.dts if packet.pts is None else packet.pts
-        if stamp is None or not packet.size:
-            continue
-        end = max(end, (stamp + (packet.duration or 0)) * float(packet.time_base))
-        if packet.stream is stream and container.format.name == "avi":
-            slots.append(packet.dts)
-        if packet.stream is stream and stamp >= first and not packet.is_discard:
-            stamps.append(stamp)
-            keys += [stamp] if packet.is_keyframe else []
-            _check_frame_count(len(stamps), name)
-    promised = (container.duration or 0) / MICROSECONDS
-    if "matroska" in container.format.name and end + MAX_MISSING_SECONDS < 0.95 * promised:
-        raise truncated_video_error(name)
-    unique = np.unique(stamps)
-    shown_at = None
-    if len(slots) >= len(unique):
-        # AVI stores one slot a frame and no presentation times. FFmpeg guesses each from a later
-        # slot, so its stamps are a frame late, and the last can repeat an earlier one.
-        if len(stamps) - 1 > len(unique):  # `first` is in it twice
-            unique = np.append(unique, unique[-1] + 1)
-        shown_at = np.array(slots[-len(unique) :], np.int64)
-    return FrameTimeline(unique, np.unique(np.array(keys, dtype=np.int64)), shown_at)
-
-
-def _check_frame_count(frames: int, name: str) -> None:
-    if frames > MAX_VIDEO_FRAMES:
-        raise MediaError(
-            f"{name}: the video has more than {MAX_VIDEO_FRAMES:,} frames; cut out a part of it"
-        )
-
+MAX_MISSING_FRAMES = 4  # a clip trimmed without re-encoding may lack a few at its end
+SEEK_MARGINS_SECONDS = (0, 1, 4, 16, 64)  # some formats seek past the requested position
 
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg"),
     *(".mts", ".m2ts", ".wmv", ".flv", ".ogv", ".3gp"),
 )
-# FFmpeg reads more, but its playlist formats open whatever files and addresses they name.
+# FFmpeg reads more, but its playlist formats can open arbitrary files and URLs.
 VIDEO_FORMATS = "mov,matroska,avi,mpegts,mpeg,asf,flv,ogg,gif"
 VIDEO_SIGNATURES = (b"\x1aE\xdf\xa3", b"\0\0\x01\xba", b"0&\xb2u", b"FLV\x01", b"OggS")
 QUICKTIME_ATOMS = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
@@ -153,81 +58,25 @@ HEAD_BYTES = 1024
 
 
 def is_video(head: bytes) -> bool:
-    """Whether a file's first `HEAD_BYTES` are those of a video container."""
+    """Return whether a file's first `HEAD_BYTES` bytes match a known video container."""
     if head[4:8] in QUICKTIME_ATOMS and head[0] < 0x80 and not head[:4].isalpha():
         return head[4:8] != b"ftyp" or head[8:11] not in IMAGE_BRANDS
-    is_broadcast = b"GGGG" in (head[0:752:188], head[4:772:192]) and not head.startswith(b"GIF8")
-    return is_broadcast or head.startswith(VIDEO_SIGNATURES) or head[8:12] == b"AVI "
-
-
-@contextmanager
-def open_container(source: Path | bytes, name: str) -> Iterator[tuple[InputContainer, VideoStream]]:
-    try:
-        import av
-    except ImportError:
-        raise MissingExtraError(f"{name}: reading video", "spatial") from None
-    file = io.BytesIO(source) if isinstance(source, bytes) else f"file:{source}"
-    options = {"format_whitelist": VIDEO_FORMATS, "protocol_whitelist": "file"}
-    try:
-        with av.open(file, "r", container_options=options, metadata_errors="replace") as container:
-            yield container, _select_video_stream(container, name)
-    except MediaError:
-        raise
-    except (FileNotFoundError, PermissionError) as error:
-        raise MediaError(f"{name}: cannot be read ({error.strerror})") from None
-    except (av.FFmpegError, ValueError, OSError):  # the last two from seeking within bytes
-        raise _unreadable_video_error(source, name) from None
-
-
-def _select_video_stream(container: InputContainer, name: str) -> VideoStream:
-    from av.stream import Disposition
-
-    moving = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
-    if not moving and not container.streams:
-        raise truncated_video_error(name)
-    if not moving:
-        kind = "only sound" if container.streams.audio else "no pictures"
-        raise MediaError(f"{name}: it has no video stream ({kind}); give a file that has one")
-    stream = next((s for s in moving if s.disposition & Disposition.default), moving[0])
-    if stream.codec_context is None:
-        raise MediaError(f"{name}: its video codec is unknown here; convert it to H.264")
-    if stream.width * stream.height > MAX_VIDEO_PIXELS:
-        raise MediaError(
-            f"{name}: frames of {stream.width}x{stream.height} are over the limit of "
-            f"{MAX_VIDEO_PIXELS // 10**6} megapixels; scale the video down"
-        )
-    stream.codec_context.options = {"max_pixels": str(MAX_VIDEO_PIXELS)}  # sizes can change later
-    return stream
-
-
-def _unreadable_video_error(source: Path | bytes, name: str) -> MediaError:
-    if isinstance(source, Path):
-        with source.open("rb") as file:
-            source = file.read(HEAD_BYTES)
-    if is_video(source[:HEAD_BYTES]):
-        return truncated_video_error(name)
-    if source.startswith(b"version https://git-lfs"):
-        return MediaError(f"{name}: this is a Git LFS pointer, not a video; run git lfs pull")
-    if source[:HEAD_BYTES].lstrip().startswith(b"<"):
-        return MediaError(f"{name}: this is a web page, not a video; download the video itself")
-    return MediaError(
-        f"{one_line(name, 200)}: this is not a video, or its format is unsupported (MP4, MOV, MKV, "
-        "WebM, AVI, MPEG, WMV, FLV and Ogg are read)"
-    )
-
-
-MAX_MISSING_FRAMES = 4  # a clip that was trimmed without encoding may lack a few at its end
-SEEK_MARGINS_SECONDS = (0, 1, 4, 16, 64)  # some formats seek to a place after the one asked for
+    is_mpeg_ts = b"GGGG" in (head[0:752:188], head[4:772:192]) and not head.startswith(b"GIF8")
+    return is_mpeg_ts or head.startswith(VIDEO_SIGNATURES) or head[8:12] == b"AVI "
 
 
 def open_video(source: Path | bytes, name: str, cache: PixelCache) -> Video:
-    """Decodes one frame now, so that a file that cannot be read fails before it costs anything."""
+    """Open a video file and decode one frame, so that an unreadable file fails early."""
     name = replace_surrogates(name)
     return Video(name, VideoFile(source, name), cache)
 
 
 class VideoFile:
-    """The file is open only during a pass, so videos need no closing and passes share nothing."""
+    """A `FrameSource` that reads a video file with PyAV.
+
+    The file is open only while frames are being decoded, so a video needs no closing, and
+    concurrent reads share no state.
+    """
 
     def __init__(self, source: Path | bytes, name: str) -> None:
         self._name = name
@@ -255,7 +104,7 @@ class VideoFile:
         self.count = len(self.times)
         span = self.times[-1] - self.times[0]
         measured = (self.count - 1) / span if span else declared
-        # Stamps rounded to the millisecond would make 30 a second 30.003.
+        # Timestamps rounded to the millisecond would turn 30 fps into 30.003.
         self.fps = declared if abs((self.count - 1) / declared - span) < 2e-3 else measured
 
     @property
@@ -278,21 +127,24 @@ class VideoFile:
     def _seek_frames(
         self, container: InputContainer, stream: VideoStream, indices: Sequence[int], may_seek: bool
     ) -> Iterator[VideoFrame]:
-        """The frames in turn, until a seek fails. Unless it `may_seek`, the first is walked to."""
-        stamps, frames = self._timeline.timestamps, _decode_frames(container, stream)
+        """Yield the frames at `indices`, seeking where that saves decoding, until a seek fails.
+
+        If `may_seek` is false, the first frame is reached by decoding from the start.
+        """
+        timestamps, frames = self._timeline.timestamps, _decode_frames(container, stream)
         frame, position = None, 0
         for index in indices:
             if may_seek and self._timeline.keyframe_before(index, stream) > position + 1:
-                if (landed := _seek(container, stream, int(stamps[index]))) is None:
+                if (seek_result := _seek(container, stream, int(timestamps[index]))) is None:
                     return
-                frame, frames = landed
-            # Halfway back to the frame before, in case the stamps are rounded.
-            due = (stamps[index] + stamps[max(0, index - 1)] + 1) // 2
-            while frame is None or _timestamp(frame) < due:
+                frame, frames = seek_result
+            # Halfway back to the frame before, in case timestamps are rounded.
+            threshold = (timestamps[index] + timestamps[max(0, index - 1)] + 1) // 2
+            while frame is None or _timestamp(frame) < threshold:
                 if (following := next(frames, None)) is None:
                     break
                 frame = following
-            if frame is None or _timestamp(frame) < stamps[max(0, index - MAX_MISSING_FRAMES)]:
+            if frame is None or _timestamp(frame) < timestamps[max(0, index - MAX_MISSING_FRAMES)]:
                 raise truncated_video_error(self._name)
             position, may_seek = index, True
             yield frame
@@ -302,8 +154,8 @@ class VideoFile:
             return len(self._source), 0
         status = self._source.stat()
         if not stat.S_ISREG(status.st_mode):
-            what = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or device"
-            raise MediaError(f"{self._name}: this is {what}; name a video file")
+            file_type = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or device"
+            raise MediaError(f"{self._name}: this is {file_type}; name a video file")
         return status.st_size, status.st_mtime_ns
 
     def _check_unchanged(self) -> None:
@@ -315,7 +167,7 @@ class VideoFile:
             raise MediaError(f"{self._name}: the file was changed or removed while in use")
 
     def _content_id(self) -> str:
-        """The hash of its content."""
+        """Check the file's size, and return the hash of its content."""
         size = self._version[0]
         if not size:
             raise MediaError(f"{self._name}: it is empty")
@@ -327,9 +179,164 @@ class VideoFile:
         return file_digest(self._source)
 
 
+@contextmanager
+def open_container(source: Path | bytes, name: str) -> Iterator[tuple[InputContainer, VideoStream]]:
+    """Open a video with PyAV and yield its container and main stream. Raises `MediaError`."""
+    try:
+        import av
+    except ImportError:
+        raise MissingExtraError(f"{name}: reading video", "spatial") from None
+    file = io.BytesIO(source) if isinstance(source, bytes) else f"file:{source}"
+    options = {"format_whitelist": VIDEO_FORMATS, "protocol_whitelist": "file"}
+    try:
+        with av.open(file, "r", container_options=options, metadata_errors="replace") as container:
+            yield container, _select_video_stream(container, name)
+    except MediaError:
+        raise
+    except (FileNotFoundError, PermissionError) as error:
+        raise MediaError(f"{name}: cannot be read ({error.strerror})") from None
+    except (av.FFmpegError, ValueError, OSError):  # the last two come from BytesIO seeks
+        raise _unreadable_video_error(source, name) from None
+
+
+def _select_video_stream(container: InputContainer, name: str) -> VideoStream:
+    from av.stream import Disposition
+
+    streams = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
+    if not streams and not container.streams:
+        raise truncated_video_error(name)
+    if not streams:
+        kind = "only sound" if container.streams.audio else "no pictures"
+        raise MediaError(f"{name}: it has no video stream ({kind}); give a file that has one")
+    stream = next((s for s in streams if s.disposition & Disposition.default), streams[0])
+    if stream.codec_context is None:
+        raise MediaError(f"{name}: its video codec is unknown here; convert it to H.264")
+    if stream.width * stream.height > MAX_VIDEO_PIXELS:
+        raise MediaError(
+            f"{name}: frames of {stream.width}x{stream.height} are over the limit of "
+            f"{MAX_VIDEO_PIXELS // 10**6} megapixels; scale the video down"
+        )
+    stream.codec_context.options = {"max_pixels": str(MAX_VIDEO_PIXELS)}  # sizes can change later
+    return stream
+
+
+def _unreadable_video_error(source: Path | bytes, name: str) -> MediaError:
+    if isinstance(source, Path):
+        with source.open("rb") as file:
+            source = file.read(HEAD_BYTES)
+    if is_video(source[:HEAD_BYTES]):
+        return truncated_video_error(name)
+    if source.startswith(b"version https://git-lfs"):
+        return MediaError(f"{name}: this is a Git LFS pointer, not a video; run git lfs pull")
+    if source[:HEAD_BYTES].lstrip().startswith(b"<"):
+        return MediaError(f"{name}: this is a web page, not a video; download the video itself")
+    return MediaError(
+        f"{one_line(name, 200)}: this is not a video, or its format is unsupported (MP4, MOV, MKV, "
+        "WebM, AVI, MPEG, WMV, FLV and Ogg are read)"
+    )
+
+
+@dataclass(frozen=True)
+class FrameTimeline:
+    """The timestamps of a video's frames and keyframes, in the stream's time base."""
+
+    timestamps: NDArray[np.int64]
+    keyframes: NDArray[np.int64] | None = None
+    """The keyframes' timestamps. None means that the container's own index is used."""
+    shown_at: NDArray[np.int64] | None = None
+    """The presentation times, if they differ from `timestamps`, as in AVI."""
+
+    def keyframe_before(self, index: int, stream: VideoStream) -> int:
+        """Return the approximate index of the keyframe from which frame `index` can be decoded."""
+        if self.keyframes is None:
+            entries = stream.index_entries
+            return int(entries.search_timestamp(entries[index].timestamp))
+        earlier = self.keyframes[: np.searchsorted(self.keyframes, self.timestamps[index], "right")]
+        return int(np.searchsorted(self.timestamps, earlier[-1])) if len(earlier) else 0
+
+    def seconds(self, stream: VideoStream) -> NDArray[np.float64]:
+        """Return each frame's time as a player shows it, from the earliest stream's start."""
+        unit = float(stream.time_base or 0)
+        start = getattr(stream.container, "start_time", None)
+        timestamps = self.timestamps if self.shown_at is None else self.shown_at
+        offset = 0.0 if start is None else float(timestamps[0]) * unit - start / MICROSECONDS
+        since_first: NDArray[np.float64] = (timestamps - timestamps[0]) * unit
+        return since_first + (offset if offset > CODEC_DELAY_SECONDS else 0)
+
+
+def read_timeline(
+    container: InputContainer, stream: VideoStream, first: int, name: str
+) -> FrameTimeline:
+    """Index a video's frame timestamps, from the MP4 index if possible, or else by scanning.
+
+    `first` is the timestamp of the first decodable frame. `container` must be newly opened.
+    """
+    if "mp4" in container.format.name and (count := len(stream.index_entries)):
+        _check_frame_count(count, name)
+        last = stream.index_entries[count - 1]
+        if last.pos + last.size > container.size:
+            raise truncated_video_error(name)
+        if step := _constant_frame_interval(stream):
+            return FrameTimeline(first + step * np.arange(count, dtype=np.int64))
+    return _scan_timeline(container, stream, first, name)
+
+
+def truncated_video_error(name: str) -> MediaError:
+    return MediaError(f"{name}: the video is damaged or cut off; copy or download it again")
+
+
+def _constant_frame_interval(stream: VideoStream) -> int | None:
+    """Return the frame interval if an MP4 has a constant rate and no edited-out frames, or None."""
+    entries, count = stream.index_entries, len(stream.index_entries)
+    if count < 2 or count != stream.frames:  # a fragmented MP4 is not fully indexed
+        return None
+    start, step = entries[0].timestamp, entries[1].timestamp - entries[0].timestamp
+    for at in np.linspace(0, count - 1, INDEX_SPOT_CHECKS).astype(int).tolist():
+        if entries[at].is_discard or entries[at].timestamp != start + at * step:
+            return None
+    return int(step)
+
+
+def _scan_timeline(
+    container: InputContainer, stream: VideoStream, first: int, name: str
+) -> FrameTimeline:
+    """Index a video's frame timestamps by demuxing the whole file, without decoding it."""
+    timestamps, keyframes, slots, end = [first], [], [], 0.0
+    for packet in container.demux():
+        timestamp = packet.dts if packet.pts is None else packet.pts
+        if timestamp is None or not packet.size:
+            continue
+        end = max(end, (timestamp + (packet.duration or 0)) * float(packet.time_base))
+        if packet.stream is stream and container.format.name == "avi":
+            slots.append(packet.dts)
+        if packet.stream is stream and timestamp >= first and not packet.is_discard:
+            timestamps.append(timestamp)
+            keyframes += [timestamp] if packet.is_keyframe else []
+            _check_frame_count(len(timestamps), name)
+    declared_duration = (container.duration or 0) / MICROSECONDS
+    if "matroska" in container.format.name and end + MAX_MISSING_SECONDS < 0.95 * declared_duration:
+        raise truncated_video_error(name)
+    unique = np.unique(timestamps)
+    shown_at = None
+    if len(slots) >= len(unique):
+        # AVI stores one slot a frame and no presentation times. FFmpeg guesses each from a later
+        # slot, so its timestamps are a frame late, and the last can repeat an earlier one.
+        if len(timestamps) - 1 > len(unique):  # `first` is listed twice
+            unique = np.append(unique, unique[-1] + 1)
+        shown_at = np.array(slots[-len(unique) :], np.int64)
+    return FrameTimeline(unique, np.unique(np.array(keyframes, dtype=np.int64)), shown_at)
+
+
+def _check_frame_count(frames: int, name: str) -> None:
+    if frames > MAX_VIDEO_FRAMES:
+        raise MediaError(
+            f"{name}: the video has more than {MAX_VIDEO_FRAMES:,} frames; cut out a part of it"
+        )
+
+
 @dataclass(frozen=True)
 class _DisplayTransform:
-    """From stored pixels to what a player shows: stretched to square pixels, then `turns`."""
+    """The pixel-aspect correction, rotation and flips that a player applies to a video's frames."""
 
     square_pixel_size: Size
     transposes: tuple[PIL.Transpose, ...]
@@ -350,7 +357,7 @@ class _DisplayTransform:
             PIL.Transpose.FLIP_LEFT_RIGHT: across < 0,
             PIL.Transpose.FLIP_TOP_BOTTOM: down < 0,
         }
-        return cls(size, tuple(turn for turn, needed in steps.items() if needed))
+        return cls(size, tuple(transpose for transpose, needed in steps.items() if needed))
 
     @property
     def size(self) -> Size:
@@ -361,13 +368,13 @@ class _DisplayTransform:
         pixels = _srgb(frame)
         if pixels.size != self.square_pixel_size:
             pixels = pixels.resize(self.square_pixel_size, PIL.Resampling.BICUBIC)
-        for turn in self.transposes:
-            pixels = pixels.transpose(turn)
+        for transpose in self.transposes:
+            pixels = pixels.transpose(transpose)
         return pixels
 
 
 def _srgb(frame: VideoFrame) -> PIL.Image:
-    """The frame in sRGB. FFmpeg applies its matrix and range, but not its gamut or HDR curve."""
+    """Convert a video frame to sRGB. FFmpeg applies its matrix and range, but not gamut or HDR."""
     space = _color_space(frame)
     if space.is_srgb:
         pixels: PIL.Image = frame.to_image()
@@ -387,44 +394,44 @@ def _has_alpha(frame: VideoFrame) -> bool:
 
 
 def _seek(
-    container: InputContainer, stream: VideoStream, stamp: int
+    container: InputContainer, stream: VideoStream, timestamp: int
 ) -> tuple[VideoFrame, Iterator[VideoFrame]] | None:
-    """A frame at or before `stamp`, and those that follow it."""
+    """Seek to a keyframe at or before `timestamp`. Returns it and the later frames, or None."""
     import av
 
     for margin in SEEK_MARGINS_SECONDS:
         try:
-            container.seek(stamp - int(margin / (stream.time_base or 1)), stream=stream)
+            container.seek(timestamp - int(margin / (stream.time_base or 1)), stream=stream)
         except av.FFmpegError:
             return None
         frames = _decode_frames(container, stream)
-        # What comes before a key frame lacks the pictures that it builds on.
-        landed = next((f for f in frames if f.key_frame or _timestamp(f) > stamp), None)
-        if landed is not None and _timestamp(landed) <= stamp:
-            return landed, frames
+        # Frames before a keyframe lack their reference frames.
+        frame = next((f for f in frames if f.key_frame or _timestamp(f) > timestamp), None)
+        if frame is not None and _timestamp(frame) <= timestamp:
+            return frame, frames
     return None
 
 
 def _decode_frames(container: InputContainer, stream: VideoStream) -> Iterator[VideoFrame]:
-    """Like a player, this passes over a packet that does not decode."""
+    """Yield a stream's frames, skipping packets that fail to decode, as players do."""
     import av
 
-    # AVI stamps H.264 in the order of decoding, so the stamps are dealt out again as frames leave.
+    # AVI timestamps H.264 packets in decoding order, so reassign the timestamps in output order.
     is_avi, previous = container.format.name == "avi", None
     restamp = is_avi and stream.codec_context.name in ("h264", "hevc")
-    waiting: deque[int | None] = deque()
+    pending_pts: deque[int | None] = deque()
     for packet in container.demux(stream):
         try:
             frames = packet.decode()
         except av.InvalidDataError:
             continue
         if restamp and packet.size:
-            waiting.append(packet.pts)
+            pending_pts.append(packet.pts)
         for frame in frames:
-            if waiting:
-                frame.pts = waiting.popleft()
+            if pending_pts:
+                frame.pts = pending_pts.popleft()
             if is_avi and previous is not None and _timestamp(frame) <= previous:
-                frame.pts = previous + 1  # as in the timeline, where the last stamp is a repeat
+                frame.pts = previous + 1  # as in the timeline, where the last timestamp repeats
             previous = _timestamp(frame)
             yield frame
 
