@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image as PIL
 
 from openvlharness.backends.geometry.colmap import ColmapPoseEstimator
-from openvlharness.backends.geometry.stereo import Stereo
+from openvlharness.backends.geometry.stereo import StereoReconstructor
 from openvlharness.context import Context
 from openvlharness.media.decode import decode_image
 from openvlharness.media.image import PixelCache
@@ -34,7 +34,9 @@ async def reconstructed(
     """With the CPU seconds that it took, pycolmap's process included."""
     images = [decode_image(file.read_bytes(), file.name, PixelCache()) for file in files]
     before = sum(os.times()[:4])
-    scene = await Stereo(ColmapPoseEstimator(), None).reconstruct(images, Context(), lenses)
+    scene = await StereoReconstructor(ColmapPoseEstimator(), None).reconstruct(
+        images, Context(), lenses
+    )
     return scene, sum(os.times()[:4]) - before
 
 

@@ -125,7 +125,7 @@ def test_limits_and_caveats(runtime, context):
 
 def test_a_reconstruction_is_made_once_for_its_views_and_lenses(runtime, context, monkeypatch):
     ours = Spatial()
-    monkeypatch.setattr(spatial, "Stereo", lambda *_: ours)
+    monkeypatch.setattr(spatial, "StereoReconstructor", lambda *_: ours)
 
     def calls(lenses=None):
         wired = build_spatial_backends(parts_of(config("camera_pose"), runtime))

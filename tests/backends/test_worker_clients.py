@@ -67,7 +67,7 @@ async def test_sam3(worker, coffee, context):
         }
         return Http(body=reply)
 
-    found = await workers.Sam3Worker(worker(respond)).detect(coffee, "tasse à café", context)
+    found = await workers.Sam3WorkerClient(worker(respond)).detect(coffee, "tasse à café", context)
     assert (found.boxes.tolist(), found.labels) == ([[0, 20, 300, 90]], ("tasse à café",))
     assert (found.masks[0].array() == shape).all()
 
@@ -79,7 +79,7 @@ async def test_grounding_dino_gets_the_phrase_whole(worker, coffee, context):
         size = [coffee.height, coffee.width]
         return Http(body={"boxes": [[1, 2, 3, 4]], "scores": [0.5], "labels": [""], "size": size})
 
-    found = await workers.GroundingDinoWorker(worker(respond), 0.2).detect(
+    found = await workers.GroundingDinoWorkerClient(worker(respond), 0.2).detect(
         coffee, "big, red cup", context
     )
     assert (found.labels, found.masks) == (("big, red cup",), None)
@@ -88,14 +88,16 @@ async def test_grounding_dino_gets_the_phrase_whole(worker, coffee, context):
 async def test_ocr_gets_a_png_even_of_a_jpeg_and_a_cut_shows(worker, coffee, context):
     coffee.pixels().save(file := io.BytesIO(), "JPEG")
     photo = decode_image(file.getvalue(), "photo", coffee.cache)
-    page = await workers.OcrWorker(worker(ocr_worker(" TOTAL 4\n", "length"))).read(photo, context)
+    page = await workers.OcrWorkerClient(worker(ocr_worker(" TOTAL 4\n", "length"))).read(
+        photo, context
+    )
     assert (page.text, page.model) == ("TOTAL 4", "PaddlePaddle/PaddleOCR-VL-1.5")
     assert [(n.kind, n.degraded) for n in events_of_type(context.trajectory, NoteRecorded)] == [
         ("ocr_cut_off", True)
     ]
-    assert (await workers.OcrWorker(worker(ocr_worker(None))).read(photo, context)).text == ""
+    assert (await workers.OcrWorkerClient(worker(ocr_worker(None))).read(photo, context)).text == ""
     with pytest.raises(UnavailableError, match="HTTP 404: The model does not exist"):
-        await workers.OcrWorker(worker(ocr_worker("")), "other").read(photo, context)
+        await workers.OcrWorkerClient(worker(ocr_worker("")), "other").read(photo, context)
 
 
 @pytest.mark.parametrize(
@@ -104,16 +106,16 @@ async def test_ocr_gets_a_png_even_of_a_jpeg_and_a_cut_shows(worker, coffee, con
 )
 async def test_units_follow_the_checkpoint(worker, coffee, context, model, depth, scale):
     flat = worker(depth_worker(np.full((4, 4), 2.0), model))
-    assert (await workers.DepthWorker(flat).estimate(coffee, context)).units == depth
+    assert (await workers.DepthWorkerClient(flat).estimate(coffee, context)).units == depth
     moving = worker(pose_worker([pose([0, 0, 0]), pose([3, 0, 0])], model))
-    cameras = await workers.PoseWorker(moving).locate([coffee, coffee], context)
+    cameras = await workers.PoseWorkerClient(moving).locate([coffee, coffee], context)
     assert (cameras.units, cameras.views[1].offset[0]) == (scale, 3 if scale == "meters" else 1)
     assert cameras.intrinsics[0, :2, 2] == pytest.approx([coffee.width / 2, coffee.height / 2])
 
 
 async def test_a_worker_that_dies_in_a_call_is_asked_again(worker, coffee, context):
     script = [lambda _: HANG_UP, lambda _: Http(503), depth_worker(np.full((4, 4), 2.0))]
-    client = workers.DepthWorker(worker(lambda request: script.pop(0)(request)))
+    client = workers.DepthWorkerClient(worker(lambda request: script.pop(0)(request)))
     assert (await client.estimate(coffee, context)).depth == pytest.approx(2)
     assert [note.kind for note in events_of_type(context.trajectory, NoteRecorded)] == [
         "retry",
@@ -135,7 +137,7 @@ async def test_a_worker_that_dies_in_a_call_is_asked_again(worker, coffee, conte
 )
 async def test_failures_name_their_cause(worker, coffee, context, reply, message):
     with pytest.raises(UnavailableError, match=message):
-        await workers.DepthWorker(worker(lambda _: reply, key="secret-token")).estimate(
+        await workers.DepthWorkerClient(worker(lambda _: reply, key="secret-token")).estimate(
             coffee, context
         )
 
@@ -143,12 +145,12 @@ async def test_failures_name_their_cause(worker, coffee, context, reply, message
 @pytest.mark.parametrize("poses", [[np.zeros((3, 4))] * 2, [np.eye(3)] * 2])
 async def test_matrices_that_are_no_poses_are_refused(worker, coffee, context, poses):
     with pytest.raises(UnavailableError, match="extrinsics"):
-        await workers.PoseWorker(worker(pose_worker(poses))).locate([coffee] * 2, context)
+        await workers.PoseWorkerClient(worker(pose_worker(poses))).locate([coffee] * 2, context)
 
 
 async def test_no_worker(http, coffee, context):
     with closed_port() as url, pytest.raises(UnavailableError, match="nothing is listening"):
-        await workers.DepthWorker(WorkerConnection(http, HttpEndpoint(url))).estimate(
+        await workers.DepthWorkerClient(WorkerConnection(http, HttpEndpoint(url))).estimate(
             coffee, context
         )
 

@@ -28,7 +28,9 @@ def test_the_automatic_detector_takes_the_settings_of_its_parts(runtime, monkeyp
     named = vision.build_detector("auto", backends(grounding_dino={"model": "mine"}), runtime)
     assert named == ({"model": "mine", "device": "auto"},)
     served = backends(grounding_dino={"server_url": "http://127.0.0.1:8084"})
-    assert isinstance(vision.build_detector("auto", served, runtime), workers.GroundingDinoWorker)
+    assert isinstance(
+        vision.build_detector("auto", served, runtime), workers.GroundingDinoWorkerClient
+    )
 
 
 def test_the_served_name_and_the_token_may_come_from_the_environment(

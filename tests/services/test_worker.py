@@ -82,22 +82,24 @@ async def served():
 
 async def test_nothing_is_lost_on_the_way(served):
     connection, context, local = served[0], Context(), Simple()
-    boxes = await workers.GroundingDinoWorker(connection, 0.25).detect(
+    boxes = await workers.GroundingDinoWorkerClient(connection, 0.25).detect(
         PHOTO, "red, round cup", context
     )
     assert (boxes.boxes[0, 0], boxes.scores[0], boxes.labels) == (1 / 3, 0.25, ("red, round cup",))
-    masked = await workers.Sam3Worker(connection).detect(PHOTO, "cup", context)
+    masked = await workers.Sam3WorkerClient(connection).detect(PHOTO, "cup", context)
     assert masked.masks == (await local.segment(boxes, context)).masks
     assert events_of_type(context.trajectory, NoteRecorded) == [
         NoteRecorded("fallback", "The simple one.", True)
     ]
     with pytest.raises(UnknownPhraseError, match=r"^Simple does not know 'yeti'"):
-        await workers.GroundingDinoWorker(connection).detect(PHOTO, "yeti", context)
+        await workers.GroundingDinoWorkerClient(connection).detect(PHOTO, "yeti", context)
 
-    assert await workers.OcrWorker(connection).read(PHOTO, context) == await local.read(PHOTO, None)
-    depth = await workers.DepthWorker(connection).estimate(PHOTO, context)
+    assert await workers.OcrWorkerClient(connection).read(PHOTO, context) == await local.read(
+        PHOTO, None
+    )
+    depth = await workers.DepthWorkerClient(connection).estimate(PHOTO, context)
     assert (depth.depth == (await local.estimate(PHOTO, context)).depth).all()
-    cameras = await workers.PoseWorker(connection).locate([PHOTO] * 3, context)
+    cameras = await workers.PoseWorkerClient(connection).locate([PHOTO] * 3, context)
     assert cameras.views == (await local.locate([PHOTO] * 3, context)).views
 
 
@@ -209,7 +211,7 @@ async def test_a_worker_killed_in_a_call_is_a_clear_error(examples, tmp_path, mo
     ]
     http = HttpClient(initial_backoff=0.01)
     with process("pycolmap") as (worker, url):
-        client = workers.PoseWorker(WorkerConnection(http, HttpEndpoint(url, retries=1)))
+        client = workers.PoseWorkerClient(WorkerConnection(http, HttpEndpoint(url, retries=1)))
         task = asyncio.create_task(client.locate(views, Context()))
         while not (task.done() or any(tmp_path.iterdir())):
             await asyncio.sleep(0.005)

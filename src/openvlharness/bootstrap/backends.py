@@ -20,7 +20,7 @@ from openvlharness.backends.remote.router import (
 )
 from openvlharness.backends.remote.workers import (
     PROBE_SECONDS,
-    OcrWorker,
+    OcrWorkerClient,
     WorkerConnection,
     WorkerIdentity,
 )
@@ -56,7 +56,7 @@ def with_cache(
     # The grounding tool reads `sam` too, but only its masks depend on that section.
     names = {"sam"} if operation is MASKS else {*backend_names_for(operation.key, chosen)} - {"sam"}
     sections = [section for name, section in build.backends if name in names]
-    served = backend.model if isinstance(backend, OcrWorker) else None  # may be $OCR_MODEL_ID
+    served = backend.model if isinstance(backend, OcrWorkerClient) else None  # may be $OCR_MODEL_ID
     identity = chosen, cache_identity(sections), served
     return with_cache_identity(operation, backend, identity, build, sections)
 

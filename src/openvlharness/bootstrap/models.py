@@ -180,7 +180,11 @@ async def model_versions(config: Config, runtime: Runtime) -> dict[str, str]:
 async def tool_versions(config: Config, http: HttpClient) -> dict[str, str]:
     """The part of `model_versions` that is about the tools' backends."""
     # Imported here because they bring in aiohttp, which is slow to import.
-    from openvlharness.backends.remote.workers import WorkerConnection, described, served_models
+    from openvlharness.backends.remote.workers import (
+        WorkerConnection,
+        describe_models,
+        served_models,
+    )
     from openvlharness.bootstrap.backends import router_endpoint
 
     if client := config.services.client:
@@ -192,7 +196,7 @@ async def tool_versions(config: Config, http: HttpClient) -> dict[str, str]:
             continue
         if isinstance(entry, WorkerSection) and entry.server_url:
             endpoint = HttpEndpoint(entry.server_url, server_token(entry.token, "a worker's token"))
-            version = described(await served_models(WorkerConnection(http, endpoint)) or {})
+            version = describe_models(await served_models(WorkerConnection(http, endpoint)) or {})
         else:
             version = await _digest(getattr(entry, "model", None)) or ""
         if version:

@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from openvlharness.backends.detection.sam3 import Sam3Video
+from openvlharness.backends.detection.sam3 import Sam3VideoTracker
 from openvlharness.backends.geometry import multiview
 from openvlharness.backends.geometry.colmap import ColmapPoseEstimator, require_colmap
-from openvlharness.backends.geometry.multiview import Network
-from openvlharness.backends.geometry.stereo import Stereo, require_stereo
+from openvlharness.backends.geometry.multiview import MultiViewReconstructor
+from openvlharness.backends.geometry.stereo import StereoReconstructor, require_stereo
 from openvlharness.backends.operations import OUTLINES, RECONSTRUCT, TRACKING, Operation
 from openvlharness.backends.protocols import (
     Detector,
@@ -114,7 +114,7 @@ def resolve_reconstructor(build: BuildContext) -> Reconstructor | None:
         fallback = None
         with suppress(MissingExtraError):
             fallback = _build_stereo(tools, build) if settings.engine == "stereo" else None
-        return clients.ReconstructWorker(router_connection(client, build), fallback)
+        return clients.ReconstructWorkerClient(router_connection(client, build), fallback)
     if settings.server_url or settings.engine != "stereo":
         backend = build_reconstructor(settings, build.runtime)
         cache_name = "ReconstructWorker" if settings.server_url else "Network"
@@ -134,24 +134,24 @@ def resolve_reconstructor(build: BuildContext) -> Reconstructor | None:
 def build_reconstructor(settings: ReconstructSection, runtime: Runtime) -> Reconstructor:
     """Build the reconstructor that `settings` name, with no cache and no use of other tools."""
     if settings.server_url:
-        return clients.ReconstructWorker(
+        return clients.ReconstructWorkerClient(
             worker_connection(settings, WORKER_TIMEOUT_SECONDS, runtime)
         )
     if settings.engine == "stereo":
         require_colmap()
         require_stereo()
-        return Stereo(runtime.shared(ColmapPoseEstimator, ColmapPoseEstimator), None)
+        return StereoReconstructor(runtime.shared(ColmapPoseEstimator, ColmapPoseEstimator), None)
     (engine := RECONSTRUCTION_ENGINES[settings.engine]).require()
     options = settings.model_dump(include={"device", "local_files_only"})
-    return Network(runtime.weights, engine, settings.model, **options)
+    return MultiViewReconstructor(runtime.weights, engine, settings.model, **options)
 
 
-def build_sam3_video(settings: Sam3Section, runtime: Runtime) -> Sam3Video:
+def build_sam3_video(settings: Sam3Section, runtime: Runtime) -> Sam3VideoTracker:
     chosen = settings.model_dump(include={"model", "device"}, exclude_none=True)
-    return Sam3Video(runtime.weights, **chosen)
+    return Sam3VideoTracker(runtime.weights, **chosen)
 
 
-def _build_stereo(tools: ToolsSection, build: BuildContext) -> Stereo:
+def _build_stereo(tools: ToolsSection, build: BuildContext) -> StereoReconstructor:
     """Build the stereo reconstructor on whichever of the pose and depth tools are enabled."""
     require_stereo()
     poses = resolve_backend("camera_pose", tools.camera_pose, build) if tools.camera_pose else None
@@ -160,7 +160,9 @@ def _build_stereo(tools: ToolsSection, build: BuildContext) -> Stereo:
     depth = None
     with suppress(MissingExtraError):  # only a fallback; the depth tool reports the error
         depth = resolve_backend("depth", tools.depth, build) if tools.depth else None
-    return Stereo(build.runtime.shared(ColmapPoseEstimator, ColmapPoseEstimator), poses, depth)
+    return StereoReconstructor(
+        build.runtime.shared(ColmapPoseEstimator, ColmapPoseEstimator), poses, depth
+    )
 
 
 def _build_object_backends(settings: GroundingToolSection, build: BuildContext) -> SpatialBackends:
@@ -181,8 +183,8 @@ def _build_object_backends(settings: GroundingToolSection, build: BuildContext) 
     uses_sam3 = settings.backend == "sam3_segment" and "grounding" not in custom
     if client:
         router = router_connection(client, build)
-        outliner = clients.OutlineWorker(router, sam) if settings.masks != "never" else None
-        tracker = clients.TrackWorker(router, tracker) if uses_sam3 else tracker
+        outliner = clients.OutlineWorkerClient(router, sam) if settings.masks != "never" else None
+        tracker = clients.TrackWorkerClient(router, tracker) if uses_sam3 else tracker
     elif uses_sam3:
         outliner, tracker = _build_sam3_backends(sam3, sam, tracker, build)
     custom_tracker, custom_outliner = custom.get(TRACKING.key), custom.get(OUTLINES.key)
@@ -208,8 +210,8 @@ def _build_sam3_backends(
     tracker: Tracker
     if settings.server_url:
         worker = worker_connection(settings, WORKER_TIMEOUT_SECONDS, build.runtime)
-        outliner, outliner_name = clients.OutlineWorker(worker, sam), "OutlineWorker"
-        tracker, tracker_name = clients.TrackWorker(worker, fallback_tracker), "TrackWorker"
+        outliner, outliner_name = clients.OutlineWorkerClient(worker, sam), "OutlineWorker"
+        tracker, tracker_name = clients.TrackWorkerClient(worker, fallback_tracker), "TrackWorker"
     else:
         outliner = tracker = build_sam3_video(settings, build.runtime)
         outliner_name = tracker_name = "Sam3Video"

@@ -11,7 +11,7 @@ from openvlharness.backends.coder import CodeWriter, ModelCodeWriter
 from openvlharness.backends.detection import DefaultDetector
 from openvlharness.backends.detection.detr import DetrDetector
 from openvlharness.backends.detection.grounding_dino import BASE_MODEL, TINY_MODEL, GroundingDino
-from openvlharness.backends.detection.sam import Sam
+from openvlharness.backends.detection.sam import SamSegmenter
 from openvlharness.backends.detection.sam3 import Sam3Detector
 from openvlharness.backends.detection.tiling import TiledDetector
 from openvlharness.backends.geometry import multiview
@@ -61,9 +61,9 @@ def build_segmenter(build: BuildContext) -> Segmenter:
     return build_sam(build)
 
 
-def build_sam(build: BuildContext) -> Sam:
+def build_sam(build: BuildContext) -> SamSegmenter:
     require_local_extra("masks")
-    return Sam(build.runtime.weights, **_local_options(build.backends.sam))
+    return SamSegmenter(build.runtime.weights, **_local_options(build.backends.sam))
 
 
 def build_detector(name: str, backends: VisionBackendsSection, runtime: Runtime) -> Detector:
@@ -72,9 +72,11 @@ def build_detector(name: str, backends: VisionBackendsSection, runtime: Runtime)
     if name == "auto" and (dino.server_url or dino.model):  # a named model never falls back
         name = "grounding_dino"
     if name == "sam3_segment" and sam3.server_url:
-        return workers.Sam3Worker(worker_connection(sam3, 300, runtime))
+        return workers.Sam3WorkerClient(worker_connection(sam3, 300, runtime))
     if name == "grounding_dino" and dino.server_url:
-        return workers.GroundingDinoWorker(worker_connection(dino, 120, runtime), dino.threshold)
+        return workers.GroundingDinoWorkerClient(
+            worker_connection(dino, 120, runtime), dino.threshold
+        )
     require_local_extra("grounding")
     if name == "sam3_segment":
         return Sam3Detector(runtime.weights, **_local_options(sam3))
@@ -94,7 +96,7 @@ def build_detector(name: str, backends: VisionBackendsSection, runtime: Runtime)
 def build_ocr(settings: OcrBackendSection, runtime: Runtime) -> TextReader:
     if settings.server_url:
         model = settings.model or os.environ.get("OCR_MODEL_ID") or ocr.PADDLE_MODEL
-        return workers.OcrWorker(worker_connection(settings, 600, runtime), model)
+        return workers.OcrWorkerClient(worker_connection(settings, 600, runtime), model)
     if settings.engine == "paddleocr_vl":
         require_local_extra("ocr")
         return ocr.PaddleOcr(runtime.weights, **_local_options(settings))
@@ -105,7 +107,7 @@ def build_ocr(settings: OcrBackendSection, runtime: Runtime) -> TextReader:
 
 def build_depth_estimator(settings: DepthBackendSection, runtime: Runtime) -> DepthEstimator:
     if settings.server_url:
-        return workers.DepthWorker(worker_connection(settings, 120, runtime))
+        return workers.DepthWorkerClient(worker_connection(settings, 120, runtime))
     if settings.engine == "depth_anything_3":
         multiview.DA3_ENGINE.require()
         return DepthAnything3(runtime.weights, **_local_options(settings))
@@ -115,7 +117,7 @@ def build_depth_estimator(settings: DepthBackendSection, runtime: Runtime) -> De
 
 def build_pose_estimator(settings: CameraBackendSection, runtime: Runtime) -> PoseEstimator:
     if settings.server_url:
-        return workers.PoseWorker(worker_connection(settings, 300, runtime))
+        return workers.PoseWorkerClient(worker_connection(settings, 300, runtime))
     if settings.engine == "depth_anything_3":
         multiview.DA3_ENGINE.require()
         return DepthAnything3(runtime.weights, **_local_options(settings))

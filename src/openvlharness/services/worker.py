@@ -17,10 +17,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from PIL import Image as PIL
 
-from openvlharness.backends.detection.sam import Sam
+from openvlharness.backends.detection.sam import SamSegmenter
 from openvlharness.backends.geometry.colmap import ColmapPoseEstimator
 from openvlharness.backends.geometry.multiview import DA3_MODEL
-from openvlharness.backends.geometry.stereo import Stereo, require_stereo
+from openvlharness.backends.geometry.stereo import StereoReconstructor, require_stereo
 from openvlharness.backends.protocols import (
     DepthEstimator,
     Detector,
@@ -260,7 +260,7 @@ def _worker(name: str, options: Mapping[str, object], runtime: Runtime) -> Worke
         asked = settings if threshold is None else {**settings, "threshold": threshold}
         return vision.build_detector(key, validate_as(VisionBackendsSection, {key: asked}), runtime)
 
-    sam = Sam(runtime.weights, device=getattr(backends, key).device)
+    sam = SamSegmenter(runtime.weights, device=getattr(backends, key).device)
     if key != "sam3_segment":
         return WorkerBackends(name, detector, sam, outliner=sam)
     video = spatial.build_sam3_video(backends.sam3_segment, runtime)
@@ -284,8 +284,10 @@ def _build_depth_worker(name: str, settings: Json, runtime: Runtime) -> WorkerBa
     return WorkerBackends(name, depth=depth, poses=poses, reconstructor=scenes)
 
 
-def _build_stereo(depth: DepthEstimator | None, runtime: Runtime) -> Stereo | None:
+def _build_stereo(depth: DepthEstimator | None, runtime: Runtime) -> StereoReconstructor | None:
     with suppress(MissingExtraError):
         require_stereo()
-        return Stereo(runtime.shared(ColmapPoseEstimator, ColmapPoseEstimator), None, depth)
+        return StereoReconstructor(
+            runtime.shared(ColmapPoseEstimator, ColmapPoseEstimator), None, depth
+        )
     return None

@@ -31,7 +31,7 @@ def scene(monkeypatch):
     for key in TOOLS:
         recipe = replace(tools.TOOL_RECIPES[key], build_backend=lambda *_: scene)
         monkeypatch.setitem(tools.TOOL_RECIPES, key, recipe)
-    monkeypatch.setattr(vision, "Sam", lambda *_, **__: scene)
+    monkeypatch.setattr(vision, "SamSegmenter", lambda *_, **__: scene)
     monkeypatch.setattr(vision, "require_local_extra", lambda _: None)
     return scene
 

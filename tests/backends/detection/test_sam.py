@@ -4,7 +4,7 @@ from PIL import Image as PIL
 from PIL import ImageDraw
 
 from openvlharness.backends.detection import sam
-from openvlharness.backends.detection.sam import Sam
+from openvlharness.backends.detection.sam import SamSegmenter
 from openvlharness.hub import models
 from openvlharness.media.detections import Detections
 from openvlharness.media.video import ObjectPrompt
@@ -16,7 +16,7 @@ def boxed(image, boxes):
 
 async def test_no_boxes_need_no_weights(weights, coffee, context, monkeypatch):
     monkeypatch.setattr(models, "fetch_model", lambda *_: pytest.fail("it fetched weights"))
-    assert (await Sam(weights).segment(boxed(coffee, []), context)).masks == ()
+    assert (await SamSegmenter(weights).segment(boxed(coffee, []), context)).masks == ()
 
 
 @pytest.mark.weights
@@ -29,7 +29,7 @@ async def test_masks_follow_the_shapes_after_one_encoding(weights, image_of, con
         ImageDraw.Draw(pixels).ellipse(disc, "firebrick")
     image = image_of(pixels)
 
-    found = await Sam(weights).segment(boxed(image, discs), context)
+    found = await SamSegmenter(weights).segment(boxed(image, discs), context)
     assert len(found.masks) == len(discs) > sam.BOX_BATCH_SIZE
     for disc, mask in zip(discs, found.masks, strict=True):
         truth = PIL.new("1", image.size)
@@ -38,7 +38,7 @@ async def test_masks_follow_the_shapes_after_one_encoding(weights, image_of, con
         assert (truth & array).sum() / (truth | array).sum() > 0.9  # the box itself scores 0.79
 
     corners = [(0, 0, 0, 0), (3001, 1501, 3001, 1501), (0, 0, 3001, 1501)]
-    odd = await Sam(weights).segment(boxed(image, corners), context)
+    odd = await SamSegmenter(weights).segment(boxed(image, corners), context)
     assert {(mask.width, mask.height) for mask in odd.masks} == {image.size}
     assert len(passes) == 1
 
@@ -50,7 +50,7 @@ async def test_masks_follow_the_shapes_after_one_encoding(weights, image_of, con
         ObjectPrompt("clicks", 0, None, (centre(discs[6]), centre(discs[7])), (1, 0)),
         ObjectPrompt("box", 0, discs[9]),
     ]
-    pointed = await Sam(weights).outline(image, seeds, context)
+    pointed = await SamSegmenter(weights).outline(image, seeds, context)
     assert pointed.labels == ("click", "clicks", "box")
     assert pointed.boxes == pytest.approx(np.array(discs)[[0, 6, 9]], abs=15)
     assert len(passes) == 1

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from openvlharness.backends.detection.sam3 import Sam3Video
+from openvlharness.backends.detection.sam3 import Sam3VideoTracker
 from openvlharness.base.errors import InputError
 from openvlharness.bootstrap.spatial import build_spatial_backends
 from openvlharness.media.video import ObjectPrompt, Video
@@ -41,7 +41,7 @@ async def test_seeds_are_followed_both_ways(checkpoint, weights, video, context,
         return forward(self, session, frame_idx, reverse=reverse)
 
     monkeypatch.setattr(Sam3TrackerVideoModel, "forward", watched)
-    tracks = await Sam3Video(weights, checkpoint).track(video, [0, 2, 6], SEEDS, context)
+    tracks = await Sam3VideoTracker(weights, checkpoint).track(video, [0, 2, 6], SEEDS, context)
     assert tracks.frames == (0, 2, 4, 6)
     assert [(t.id, t.label, list(t.observations)) for t in tracks.tracks] == [
         (1, "cup", [0, 2, 4, 6]),
@@ -61,7 +61,9 @@ async def test_seeds_are_followed_both_ways(checkpoint, weights, video, context,
 
 
 async def test_each_phrase_has_its_own_tracks(checkpoint, weights, video, context):
-    tracks = await Sam3Video(weights, checkpoint).track(video, [1, 3], ["cup", "spoon"], context)
+    tracks = await Sam3VideoTracker(weights, checkpoint).track(
+        video, [1, 3], ["cup", "spoon"], context
+    )
     assert {track.label for track in tracks.tracks} == {"cup", "spoon"}
     assert [track.id for track in tracks.tracks] == list(range(1, len(tracks) + 1))
     assert {frame for track in tracks.tracks for frame in track.observations} == {1, 3}
@@ -81,7 +83,7 @@ async def test_each_phrase_has_its_own_tracks(checkpoint, weights, video, contex
 )
 async def test_a_bad_seed_is_refused_before_any_weights(seed, problem, weights, video, context):
     with pytest.raises(InputError, match=problem):
-        await Sam3Video(weights, "/no/such/model").track(video, [0], [seed], context)
+        await Sam3VideoTracker(weights, "/no/such/model").track(video, [0], [seed], context)
 
 
 def test_through_a_worker(checkpoint, runtime, video, context):

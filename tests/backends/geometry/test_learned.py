@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image as PIL
 
-from openvlharness.backends.geometry.multiview import Network
+from openvlharness.backends.geometry.multiview import MultiViewReconstructor
 from openvlharness.backends.remote import workers as sending
 from openvlharness.base.errors import ConfigError, ToolError, UnavailableError
 from openvlharness.bootstrap.spatial import RECONSTRUCTION_ENGINES, build_spatial_backends
@@ -36,7 +36,9 @@ def ramp(width, height):
 @each_engine
 async def test_views_of_any_shape_come_back_whole(engine, checkpoint, weights, image_of, context):
     images = [image_of(ramp(*size)) for size in ((640, 480), (180, 320), (900, 300))]
-    scene = await Network(weights, engine, checkpoint, device="cpu").reconstruct(images, context)
+    scene = await MultiViewReconstructor(weights, engine, checkpoint, device="cpu").reconstruct(
+        images, context
+    )
     assert (scene.units, scene.metric_scale, scene.model) == ("meters", 2.5, checkpoint)
     for number, view in enumerate(scene.views):
         (width, height), sky = view.image.size, view.image.height // 10
@@ -92,7 +94,7 @@ def test_a_missing_package_is_named_before_any_question(name, runtime):
 
 async def test_local_files_only(checkpoint, weights, coffee, context, monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    network = Network(
+    network = MultiViewReconstructor(
         weights, RECONSTRUCTION_ENGINES["pi3"], "some/model", device="cpu", local_files_only=True
     )
     with pytest.raises(UnavailableError, match="some/model is not on this machine"):
@@ -112,6 +114,6 @@ async def test_running_out_of_memory_asks_for_fewer_views(
 
     monkeypatch.setattr(reconstructors.Pi3X, "__call__", full)
     with pytest.raises(ToolError, match="use fewer views"):
-        await Network(weights, RECONSTRUCTION_ENGINES["pi3"], checkpoint, device="cpu").reconstruct(
-            [coffee], context
-        )
+        await MultiViewReconstructor(
+            weights, RECONSTRUCTION_ENGINES["pi3"], checkpoint, device="cpu"
+        ).reconstruct([coffee], context)

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image as PIL
 
 from openvlharness.backends.geometry.colmap import ColmapPoseEstimator
-from openvlharness.backends.geometry.stereo import Stereo
+from openvlharness.backends.geometry.stereo import StereoReconstructor
 from openvlharness.base.errors import ToolError, UnavailableError
 from openvlharness.media.cameras import DepthMap
 from openvlharness.media.scene import pinhole_matrix
@@ -28,7 +28,7 @@ class Flat:
 
 async def matched(cameras, context, depth=None, **options):
     images = [photo(camera() if each is None else each, **options) for each in cameras]
-    return await Stereo(ColmapPoseEstimator(), KnownPoses(cameras), depth).reconstruct(
+    return await StereoReconstructor(ColmapPoseEstimator(), KnownPoses(cameras), depth).reconstruct(
         images, context
     )
 
@@ -87,7 +87,9 @@ async def test_pycolmap_holds_each_given_lens_fixed(context):
     cameras = [camera(), camera((0.6, 0, 0.1), yaw=-8)]
     lenses, sizes = [LENS, pinhole_matrix(330, 310, 200, 105)], [(320, 240), (360, 240)]
     images = list(map(photo, cameras, lenses, sizes))
-    scene = await Stereo(ColmapPoseEstimator(), None).reconstruct(images, context, lenses)
+    scene = await StereoReconstructor(ColmapPoseEstimator(), None).reconstruct(
+        images, context, lenses
+    )
     first, second = scene.views
     assert scene.units == "unknown"
     assert second.intrinsics == pytest.approx(lenses[1])
@@ -102,7 +104,9 @@ async def test_a_turn_on_the_spot_gives_the_turn_and_no_depth(context):
     cameras = [camera(), camera(yaw=12, pitch=3)]
     lenses = [LENS, pinhole_matrix(300, 300, 150, 125)]
     images = list(map(photo, cameras, lenses))
-    scene = await Stereo(ColmapPoseEstimator(), None).reconstruct(images, context, lenses)
+    scene = await StereoReconstructor(ColmapPoseEstimator(), None).reconstruct(
+        images, context, lenses
+    )
     first, second = scene.views
     assert np.linalg.inv(first.pose) @ second.pose == pytest.approx(cameras[1], abs=0.005)
     assert not first.depth().any()
@@ -116,7 +120,7 @@ async def test_a_thing_that_moves_is_not_taken_for_a_moving_camera(context, imag
     for picture, step in zip(pictures, (0, 0.4), strict=True):
         thing = photo(camera((step, 0, 0))).pixels().crop((30, 110, 170, 240))
         picture.paste(thing, (150, 20))
-    scene = await Stereo(ColmapPoseEstimator(), None).reconstruct(
+    scene = await StereoReconstructor(ColmapPoseEstimator(), None).reconstruct(
         list(map(image_of, pictures)), context
     )
     assert scene.views[1].pose == pytest.approx(scene.first_view.pose)
@@ -133,7 +137,9 @@ async def test_only_a_metric_model_stands_in_for_a_still_camera(units, depth, co
 
 async def test_one_view(context, image_of):
     views = [image_of(PIL.new("RGB", (40, 30)))]
-    scene = await Stereo(ColmapPoseEstimator(), None, Flat()).reconstruct(views, context)
+    scene = await StereoReconstructor(ColmapPoseEstimator(), None, Flat()).reconstruct(
+        views, context
+    )
     assert (scene.units, scene.model, scene.first_view.points()[..., 2].min()) == (
         "meters",
         "flat",
@@ -146,7 +152,9 @@ async def test_one_view(context, image_of):
         (Flat(None), UnavailableError),
     ):
         with pytest.raises(error, match=r"One view holds no depth.*two or more views"):
-            await Stereo(ColmapPoseEstimator(), None, depth).reconstruct(views, context)
+            await StereoReconstructor(ColmapPoseEstimator(), None, depth).reconstruct(
+                views, context
+            )
 
 
 async def test_views_that_share_nothing(context):

@@ -36,7 +36,7 @@ MAX_CACHED_IMAGES = 8  # 4 MB each
 MASK_MARGIN_CELLS = 2  # cells of the model's coarse grid by which a mask may overstep its box
 
 
-class Sam:
+class SamSegmenter:
     def __init__(
         self, weights: WeightsManager, model: str = "facebook/sam-vit-base", *, device: str = "auto"
     ) -> None:

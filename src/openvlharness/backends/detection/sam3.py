@@ -162,7 +162,7 @@ PRESENCE_THRESHOLD = 0.5
 FrameResult = tuple[int, dict[tuple[int, int], TrackObservation]]
 
 
-class Sam3Video:
+class Sam3VideoTracker:
     """Its tracks always have masks. It sees each of the frames that it is given."""
 
     def __init__(

@@ -72,7 +72,7 @@ class ReconstructionEngine:
             )
 
 
-class Network:
+class MultiViewReconstructor:
     """Not through `Pretrained`, since those environments have no transformers."""
 
     def __init__(
@@ -247,7 +247,7 @@ class DepthAnything3:
     def __init__(
         self, weights: WeightsManager, model: str = DA3_MODEL, *, device: str = "auto"
     ) -> None:
-        self._network = Network(weights, DA3_ENGINE, model, device=device)
+        self._network = MultiViewReconstructor(weights, DA3_ENGINE, model, device=device)
         self._model = model
 
     async def estimate(self, image: Image, context: Context) -> DepthMap:

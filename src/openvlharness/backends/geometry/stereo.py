@@ -372,7 +372,7 @@ def require_stereo() -> None:
         raise MissingExtraError("Reconstruction", "spatial")
 
 
-class Stereo:
+class StereoReconstructor:
     """`poses` places the views, unless lenses are given, which only `colmap` can hold fixed.
 
     `depth` stands in where the camera did not move, if it gives metres.

@@ -190,7 +190,7 @@ FormField = tuple[str, str | FileUpload]
 
 
 @dataclass(frozen=True)
-class Sam3Worker:
+class Sam3WorkerClient:
     connection: WorkerConnection
 
     async def detect(self, image: Image, phrase: str, context: Context) -> Detections:
@@ -204,7 +204,7 @@ class Sam3Worker:
 
 
 @dataclass(frozen=True)
-class GroundingDinoWorker:
+class GroundingDinoWorkerClient:
     """Grounding DINO's contract. With no `threshold`, the worker's own applies."""
 
     connection: WorkerConnection
@@ -226,7 +226,7 @@ class GroundingDinoWorker:
 
 
 @dataclass(frozen=True)
-class OcrWorker:
+class OcrWorkerClient:
     """PaddleOCR-VL as vLLM serves it, under the name `model`."""
 
     connection: WorkerConnection
@@ -262,7 +262,7 @@ class OcrWorker:
 
 
 @dataclass(frozen=True)
-class DepthWorker:
+class DepthWorkerClient:
     connection: WorkerConnection
 
     async def estimate(self, image: Image, context: Context) -> DepthMap:
@@ -273,7 +273,7 @@ class DepthWorker:
 
 
 @dataclass(frozen=True)
-class PoseWorker:
+class PoseWorkerClient:
     connection: WorkerConnection
 
     async def locate(self, images: Sequence[Image], context: Context) -> CameraPoses:
@@ -297,7 +297,7 @@ MAX_FALLBACK_FRAMES = 64  # each is then a call of its own
 
 
 @dataclass(frozen=True)
-class ReconstructWorker:
+class ReconstructWorkerClient:
     connection: WorkerConnection
     fallback: Reconstructor | None = None
 
@@ -323,7 +323,7 @@ class ReconstructWorker:
 
 
 @dataclass(frozen=True)
-class OutlineWorker:
+class OutlineWorkerClient:
     connection: WorkerConnection
     fallback: PromptedSegmenter | None = None
 
@@ -347,7 +347,7 @@ class OutlineWorker:
 
 
 @dataclass(frozen=True)
-class TrackWorker:
+class TrackWorkerClient:
     """It sends the frames that are to be looked at, and never the file."""
 
     connection: WorkerConnection
@@ -420,7 +420,7 @@ async def served_models(connection: WorkerConnection) -> dict[str, str] | None:
     return {name: "" for key in keys if isinstance(name := health.get(key), str)}
 
 
-def described(models: dict[str, str]) -> str:
+def describe_models(models: dict[str, str]) -> str:
     return ", ".join(f"{name} {root}".strip() for name, root in sorted(models.items()))
 
 
@@ -435,7 +435,7 @@ class WorkerIdentity:
         """None if one is down. A worker that names no model gets a new value for each question."""
         if context.memory not in self._known:
             served = [await served_models(connection) for connection in self._connections]
-            names = [described(models or {}) or secrets.token_hex(8) for models in served]
+            names = [describe_models(models or {}) or secrets.token_hex(8) for models in served]
             self._known.setdefault(context.memory, None if None in served else "; ".join(names))
         return self._known[context.memory]
 
