@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from openvlharness.base.dates import date_order, parse_date, stated_date, stated_time
+from openvlharness.base.dates import extract_time, infer_date_order, parse_date, stated_date
 from openvlharness.base.quantities import find_quantities, parse_quantity
 from openvlharness.base.stated import stated_number
 
@@ -156,9 +156,9 @@ def test_the_day_that_a_text_states(text, day):
     ],
 )
 def test_only_evidence_orders_day_and_month(hints, day):
-    assert parse_date("03/04/2021").resolve(date_order(hints)) == day
+    assert parse_date("03/04/2021").resolve(infer_date_order(hints)) == day
 
 
 def test_times_of_day():
     texts = ["at 2:05 pm", "12 am", "23:59:01", "25:00", "9:00 to 17:00"]
-    assert list(map(stated_time, texts)) == [time(14, 5), time(0), time(23, 59, 1), None, None]
+    assert list(map(extract_time, texts)) == [time(14, 5), time(0), time(23, 59, 1), None, None]

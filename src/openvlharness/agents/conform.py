@@ -16,11 +16,17 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from openvlharness.agents.types import FormatError
-from openvlharness.base.dates import DateOrder, PrintedDate, date_order, stated_date, stated_time
+from openvlharness.base.dates import (
+    DateOrder,
+    PrintedDate,
+    extract_time,
+    infer_date_order,
+    stated_date,
+)
 from openvlharness.base.numbers import json_number
 from openvlharness.base.quantities import parse_quantity
-from openvlharness.base.schemas import SchemaChecker, kind_of, matches_pattern
-from openvlharness.base.stated import number_for
+from openvlharness.base.schemas import SchemaChecker, matches_pattern, schema_type
+from openvlharness.base.stated import to_requested_unit
 from openvlharness.base.text import Json, one_line, replace_surrogates
 
 ANSWER_KEYS = frozenset({"answer", "finalanswer", "value", "result"})
@@ -73,7 +79,7 @@ class Conformer:
         With `convert`, printed amounts and dates, digits for a string and wrongly cased options
         also become what the schema asks for.
         """
-        order = date_order(_strings(data)) if convert else None
+        order = infer_date_order(_strings(data)) if convert else None
         return self._value(data, self._checker.root, Position(convert, order))
 
     def _value(self, value: Any, schema: object, at: Position) -> Any:
@@ -91,7 +97,7 @@ class Conformer:
                 continue
             fits = self._checker.accepts(variant, result)
             is_lossless = isinstance(value, Decimal) and isinstance(result, str) and not at.convert
-            is_near = kind_of(variant) == "object" and isinstance(result, dict)
+            is_near = schema_type(variant) == "object" and isinstance(result, dict)
             results.append((fits, is_lossless, result == unchanged and fits, is_near, result))
         *rank, best = max(results, key=lambda each: each[:4], default=(False, unchanged))
         if errors and not any(rank):
@@ -99,7 +105,7 @@ class Conformer:
         return best
 
     def _as_variant(self, value: Any, schema: Json, at: Position) -> Any:
-        kind = kind_of(schema)
+        kind = schema_type(schema)
         if kind == "object" and isinstance(value, list) and len(value) == 1:
             value = value[0] if isinstance(value[0], dict) else value
         if isinstance(value, dict) and kind in ("object", None):
@@ -217,7 +223,7 @@ class Conformer:
         return found[0] if found else schema.get("additionalProperties")
 
     def _scalar(self, value: str | float | Decimal, schema: Json, at: Position) -> Any:
-        kind, text = kind_of(schema), str(value).strip()
+        kind, text = schema_type(schema), str(value).strip()
         is_numeric = kind in ("integer", "number")
         if (is_numeric or not isinstance(value, str)) and _is_not_finite(value):
             raise FormatError(at.problem(f"{text} is not a finite number"))
@@ -242,7 +248,7 @@ class Conformer:
         return self._converted(value, schema, at)
 
     def _converted(self, value: str | float, schema: Json, at: Position) -> Any:
-        kind, text = kind_of(schema), str(value).strip()
+        kind, text = schema_type(schema), str(value).strip()
         if options := options_of(schema):
             same = [o for o in options if o is not None and _is_same_option(str(o), text)]
             return same[0] if len(same) == 1 else value
@@ -253,19 +259,23 @@ class Conformer:
         is_decimal = is_decimal_string(schema)
         if (kind in ("integer", "number") or is_decimal) and (quantity := parse_quantity(text)):
             field = " ".join([*at.path[-1:], str(schema.get("description", ""))]).strip()
-            if (number := number_for(quantity, f"the {field.replace('_', ' ')}?")) is not None:
+            if (
+                number := to_requested_unit(quantity, f"the {field.replace('_', ' ')}?")
+            ) is not None:
                 return format(number, "f") if is_decimal else json_number(number)
         return value
 
 
 def read_moment(text: str, schema: Json, order: DateOrder | None, at: Position) -> str | None:
     """The printed date or time in `text` in the schema's ISO format, or None."""
-    clock, printed = stated_time(text), stated_date(text)
+    clock, printed = extract_time(text), stated_date(text)
     if schema["format"] == "time":
         return clock.isoformat() if clock else None
     if not printed or not printed.readings:
         return None
-    if not (day := printed.resolve(date_order([str(schema.get("description", ""))]) or order)):
+    if not (
+        day := printed.resolve(infer_date_order([str(schema.get("description", ""))]) or order)
+    ):
         raise AmbiguousDateError(at.problem(_ambiguity(text, printed)))
     if schema["format"] == "date" or (":" not in text[printed.end :] and not clock):
         return day.isoformat()

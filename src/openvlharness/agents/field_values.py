@@ -19,13 +19,13 @@ from openvlharness.agents.conform import (
     with_floats,
 )
 from openvlharness.agents.types import FormatError
-from openvlharness.base.dates import date_order, find_dates
+from openvlharness.base.dates import find_dates, infer_date_order
 from openvlharness.base.errors import InputError
 from openvlharness.base.numbers import json_number, parse_digits
 from openvlharness.base.parsing import UNSURE, denied
 from openvlharness.base.quantities import find_quantities, parse_quantity
-from openvlharness.base.schemas import SchemaChecker, kind_of
-from openvlharness.base.stated import COUNTING, NOT_SHOWN, number_for, stated_number
+from openvlharness.base.schemas import SchemaChecker, schema_type
+from openvlharness.base.stated import COUNTING, NOT_SHOWN, stated_number, to_requested_unit
 from openvlharness.base.text import Json, find_json_values, one_line
 
 NUMERIC = ("integer", "number")
@@ -53,9 +53,11 @@ class FieldReader:
         options = [option for variant in variants for option in options_of(variant)]
         if exact := [o for o in options if o is not None and str(o) == reply.removesuffix(".")]:
             return exact[0]
-        is_count = COUNTING.search(self._question) and any(kind_of(v) in NUMERIC for v in variants)
+        is_count = COUNTING.search(self._question) and any(
+            schema_type(v) in NUMERIC for v in variants
+        )
         may_be_option = any(str(option).lower() == reply.lower() for option in options if option)
-        is_answer = is_count or may_be_option or any(kind_of(v) == "boolean" for v in variants)
+        is_answer = is_count or may_be_option or any(schema_type(v) == "boolean" for v in variants)
         if optional and ABSENT.match(reply) and not is_answer:
             return None
         declines = optional and says_absent(reply)
@@ -77,7 +79,7 @@ class FieldReader:
             pieces = _named(options, reply) or [reply]
         elif all(variant.get("format") == "date" for variant in variants):
             pieces = [reply[d.start : d.end] for d in find_dates(reply) if d.exact] or [reply]
-        elif all(kind_of(v) in NUMERIC or is_decimal_string(v) for v in variants):
+        elif all(schema_type(v) in NUMERIC or is_decimal_string(v) for v in variants):
             pieces = _listed_numbers(reply)
         elif says_absent(reply):
             pieces = [""]
@@ -89,8 +91,8 @@ class FieldReader:
 
     def _readings(self, reply: str, variants: Sequence[Json], options: list[Any]) -> Iterator[Any]:
         """Possible values, the most specific first."""
-        kinds = {kind_of(variant) for variant in variants if not options_of(variant)}
-        is_text = any(kind_of(v) == "string" and not is_decimal_string(v) for v in variants)
+        kinds = {schema_type(variant) for variant in variants if not options_of(variant)}
+        is_text = any(schema_type(v) == "string" and not is_decimal_string(v) for v in variants)
         if len(named := _named([o for o in options if isinstance(o, str)], reply)) == 1:
             yield named[0]
         if "boolean" in kinds or any(isinstance(option, bool) for option in options):
@@ -119,7 +121,7 @@ class FieldReader:
         """Where text is allowed too, a phrase that only has a number in it is text."""
         if whole_text:
             quantity = None if re.match(r"0\d", reply) else parse_quantity(reply)
-            number = number_for(quantity, self._question) if quantity else None
+            number = to_requested_unit(quantity, self._question) if quantity else None
         else:
             is_nothing = ABSENT.match(reply) and not re.search(r"(?i)\bhow m", self._question)
             number = None if is_nothing else stated_number(reply, self._question)
@@ -218,7 +220,9 @@ class FieldByFieldOutput:
                 asked if asked == own else f"{asked} {own}",
                 await ask(asked + choice),
             )
-        order = date_order([question]) or date_order(reply for _, reply in replies.values())
+        order = infer_date_order([question]) or infer_date_order(
+            reply for _, reply in replies.values()
+        )
 
         def read(part: SchemaField | Record, required: bool) -> Any:
             if isinstance(part, Record):
@@ -237,21 +241,21 @@ class FieldByFieldOutput:
 
     def _part(self, schema: object, path: tuple[str, ...]) -> SchemaField | Record:
         variants = self._checker.variants(schema)
-        nullable = any(kind_of(v) == "null" or None in options_of(v) for v in variants)
-        variants = [v for v in variants if kind_of(v) != "null"] or [{"const": None}]
+        nullable = any(schema_type(v) == "null" or None in options_of(v) for v in variants)
+        variants = [v for v in variants if schema_type(v) != "null"] or [{"const": None}]
         first = _as_one_record(variants) or variants[0]
         if first.get("properties") and len(path) < MAX_DEPTH:
             fields = {k: self._part(field, (*path, k)) for k, field in first["properties"].items()}
             return Record(fields, frozenset(first.get("required", ())), nullable)
         positions = []
-        if many := kind_of(first) == "array":
+        if many := schema_type(first) == "array":
             fixed = first.get("prefixItems") or first.get("items")
             if isinstance(fixed, list):
                 positions = [self._checker.variants(each) for each in fixed]
             variants = [v for each in positions for v in each] or self._checker.variants(
                 item_schema(first, 0)
             )
-        variants = [v for v in variants if kind_of(v) not in ("object", "array", "null")]
+        variants = [v for v in variants if schema_type(v) not in ("object", "array", "null")]
         if not variants:
             raise InputError(
                 f"this model cannot write JSON, and '{'.'.join(path) or 'the answer'}' is too "

@@ -44,8 +44,8 @@ from openvlharness.base.schemas import (
     SchemaChecker,
     check_schema,
     format_validation_errors,
-    kind_of,
-    referent,
+    resolve_ref,
+    schema_type,
 )
 from openvlharness.base.text import Json, json_spans, one_line, to_json
 from openvlharness.context import Context
@@ -350,10 +350,10 @@ class JsonFormat(AnswerFormat):
             return self.extract(text)
         except FormatError:
             variants = self._checker.variants(self.schema)
-            if any(kind_of(variant) in ("object", "array") for variant in variants):
+            if any(schema_type(variant) in ("object", "array") for variant in variants):
                 raise
         reader = FieldReader(self._checker, question, Position(convert=True, order=None))
-        optional = any(kind_of(variant) == "null" for variant in variants)
+        optional = any(schema_type(variant) == "null" for variant in variants)
         return self.validate(reader.value(text, variants, optional=optional))
 
     def validate(self, data: Any) -> Any:
@@ -407,7 +407,7 @@ def _validate_schema(schema: Json) -> Json:
 
 def _check_references(part: object, root: Json) -> None:
     if isinstance(part, dict) and isinstance(ref := part.get("$ref"), str):  # noqa: SIM102
-        if referent(ref, root) is None:
+        if resolve_ref(ref, root) is None:
             raise InputError(f"the schema's $ref '{ref}' is not within it; copy that part in")
     if isinstance(part, dict | list):
         for child in part.values() if isinstance(part, dict) else part:

@@ -105,7 +105,7 @@ def stated_date(text: str) -> PrintedDate | None:
     return None if is_range else exact[0]
 
 
-def stated_time(text: str) -> time | None:
+def extract_time(text: str) -> time | None:
     """Extract a time of day such as "2:05 pm" from text. None unless there is exactly one."""
     if len(found := set(_TIME.findall(text))) != 1:
         return None
@@ -118,7 +118,7 @@ def stated_time(text: str) -> time | None:
     return None
 
 
-def date_order(texts: Iterable[str]) -> DateOrder | None:
+def infer_date_order(texts: Iterable[str]) -> DateOrder | None:
     """Infer whether texts write dates day-first or month-first. None if unknown or conflicting.
 
     The evidence is a format hint such as DD/MM/YYYY, or an unambiguous date such as 27/03/2018.

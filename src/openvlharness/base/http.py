@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 from openvlharness.base.concurrency import backoff
 from openvlharness.base.errors import MAX_REPLY_BYTES, MEGABYTE, UnavailableError
 from openvlharness.base.redact import redact_text
-from openvlharness.base.text import Json, from_json, one_line, pluralize
+from openvlharness.base.text import Json, one_line, parse_json_leniently, pluralize
 
 if TYPE_CHECKING:
     import aiohttp
@@ -76,7 +76,7 @@ class HttpResponse:
 
     def json_object(self) -> Json | None:
         """Parse the body as a JSON object, or return None if it is anything else."""
-        value = from_json(self.body)
+        value = parse_json_leniently(self.body)
         return value if isinstance(value, dict) else None
 
     @property

@@ -17,7 +17,7 @@ ORDINALS = """
 VALUES = {**{w: n for n, w in enumerate(UNITS)}, **{w: 10 * n for n, w in enumerate(TENS, 2)}}
 FACTORS = {"dozen": 12, "hundred": 100, "thousand": 1000, "million": 10**6}
 # Published benchmarks score with this pattern, so new words go into SCALE_WORDS.
-WORD = rf"\b(?:{'|'.join([*VALUES, *FACTORS])})\b"
+NUMBER_WORD_PATTERN = rf"\b(?:{'|'.join([*VALUES, *FACTORS])})\b"
 SCALE_WORDS = {**FACTORS, "lakh": 10**5, "crore": 10**7, "billion": 10**9, "trillion": 10**12}
 
 GROUP_SPACES = " \u00a0\u202f\u2009'’"

@@ -25,6 +25,43 @@ CODE_BLOCK_PATTERNS = {
 }
 BOX_OPENING = re.compile(r"\\boxed\s*\{")
 
+ANSWER_MARKER = re.compile(
+    r"\banswer(?: to (?:the|this|your) question)?\s*(?:[:=：]|(?:is|would be|should be|must be)\b:?"
+    r"|\n|- )(?!\s*not\b)|答案\s*[是为:：]+"
+    r"|\b(?:correct|best|final|right) (?:option|choice)\s*(?::|is\b:?)",
+    re.IGNORECASE,
+)
+CORRECTION = re.compile(
+    r"\b(?:wait|actually|correction|i mean|on (?:second|closer) \w+|looking again|recounting)\b",
+    re.IGNORECASE,
+)
+UNSURE = re.compile(
+    r"\b(?:can ?not|can't|unable to|impossible to|hard to|difficult to|no way to|not possible to)"
+    r" (?:be |\w+ly )?(?:tell|say|determine|know|answer|count|sure|certain)"
+    r"|\b(?:not sure|unsure|unclear|no idea|don't know|do not know|not enough information)\b",
+    re.IGNORECASE,
+)
+NEGATIONS = frozenset(
+    "no not never neither nor none nothing nobody without cannot cant isnt arent wasnt werent "
+    "dont doesnt didnt hasnt havent".split()
+)
+ARTICLES = ("a", "an", "the")
+# Filler words that surround an answer without being part of it.
+FRAME = frozenset(
+    """
+    about according all also am any anywhere appear appears are as at based be because been but by
+    called can clearly contain contains could definitely did do does for from had has have here how
+    i image in indeed is it its just likely look looks many me much of on one photo photograph
+    picture present probably reads said says scene see seem seems seen show shown shows side since
+    so some tell than that thats their there theres these they think this those to video visible
+    was we were what where which while who with would yes you
+    """.split()
+)
+WORD = re.compile(
+    r"(?:(?<!\w)-)?\d+(?>(?:[.,]\d+)*)|[\u3040-\u9fff]|[^\W\d_\u3040-\u9fff]++(?:[+#]++(?!\w))?"
+    r"|[\u0900-\u0e7f]"  # vowel signs, which are not letters to `re`
+)
+
 
 def strip_reasoning(reply: str) -> str:
     """Remove a reply's `<think>`, `<thinking>` and `<perception>` blocks, closed or not.
@@ -95,48 +132,16 @@ def _closing_braces(text: str) -> dict[int, int]:
     return ends
 
 
-STATED = re.compile(
-    r"\banswer(?: to (?:the|this|your) question)?\s*(?:[:=：]|(?:is|would be|should be|must be)\b:?"
-    r"|\n|- )(?!\s*not\b)|答案\s*[是为:：]+"
-    r"|\b(?:correct|best|final|right) (?:option|choice)\s*(?::|is\b:?)",
-    re.IGNORECASE,
-)
-CORRECTION = re.compile(
-    r"\b(?:wait|actually|correction|i mean|on (?:second|closer) \w+|looking again|recounting)\b",
-    re.IGNORECASE,
-)
-UNSURE = re.compile(
-    r"\b(?:can ?not|can't|unable to|impossible to|hard to|difficult to|no way to|not possible to)"
-    r" (?:be |\w+ly )?(?:tell|say|determine|know|answer|count|sure|certain)"
-    r"|\b(?:not sure|unsure|unclear|no idea|don't know|do not know|not enough information)\b",
-    re.IGNORECASE,
-)
-NEGATIONS = frozenset(
-    "no not never neither nor none nothing nobody without cannot cant isnt arent wasnt werent "
-    "dont doesnt didnt hasnt havent".split()
-)
-ARTICLES = ("a", "an", "the")
-# Words that frame an answer, and are none.
-FRAME = frozenset(
-    """
-    about according all also am any anywhere appear appears are as at based be because been but by
-    called can clearly contain contains could definitely did do does for from had has have here how
-    i image in indeed is it its just likely look looks many me much of on one photo photograph
-    picture present probably reads said says scene see seem seems seen show shown shows side since
-    so some tell than that thats their there theres these they think this those to video visible
-    was we were what where which while who with would yes you
-    """.split()
-)
-WORD = re.compile(
-    r"(?:(?<!\w)-)?\d+(?>(?:[.,]\d+)*)|[\u3040-\u9fff]|[^\W\d_\u3040-\u9fff]++(?:[+#]++(?!\w))?"
-    r"|[\u0900-\u0e7f]"  # vowel signs, which are not letters to `re`
-)
-
-
 def answer_passages(text: str) -> Iterator[str]:
-    """Where to look, the likeliest first: after the last "Answer:" or correction, then anywhere."""
+    """Yield the parts of a reply that may hold its answer, most likely first.
+
+    These are the text after each "Answer:" or self-correction, last first, and then the whole
+    reply.
+    """
     text = re.sub(r"(?<!\d )[*`]|[*`](?! \d)|__", "", text).strip()
-    starts = [match.end() for pattern in (STATED, CORRECTION) for match in pattern.finditer(text)]
+    starts = [
+        match.end() for pattern in (ANSWER_MARKER, CORRECTION) for match in pattern.finditer(text)
+    ]
     for start in sorted(starts, reverse=True)[:8]:
         if passage := text[start:].lstrip(" \n\t:,.!").partition("\n\n")[0]:
             yield passage
@@ -148,24 +153,24 @@ def sentences(text: str) -> list[str]:
 
 
 def words(text: str) -> list[str]:
-    """Without case, accents, punctuation or articles, and with small numbers as digits."""
+    """Tokenize text for comparison: lower case, no accents or articles, number words as digits."""
     text = unicodedata.normalize("NFKD", text.replace("&", " and ")).casefold()
     text = unicodedata.normalize("NFC", re.sub(r"[\u0300-\u036f'’]", "", text))
     found = list(WORD.finditer(text))
-    # The "a" of "5A" is no article.
-    kept = [
+    # The "a" of "5A" is not an article.
+    tokens = [
         m[0] for m in found if m[0] not in ARTICLES or text[m.start() - 1 : m.start()].isdigit()
     ]
-    return [str(VALUES.get(word, word)) for word in kept] or [match[0] for match in found]
+    return [str(VALUES.get(word, word)) for word in tokens] or [match[0] for match in found]
 
 
 def topic(text: str) -> set[str]:
-    """The words that say what `text` is about, singular and plural alike."""
+    """Return the crudely stemmed content words of a text, so that plurals match singulars."""
     return {re.sub("(?<=..)(?:ies|es|s|e|y)$", "", w) for w in words(text) if w not in FRAME}
 
 
 def denied(before: str, after: str = "") -> bool:
-    """Whether the words around something rule it out: "not B", "B is wrong"."""
+    """Return whether the text around a candidate answer negates it: "not B", "B is wrong"."""
     lead = r"(?:not|n't|never|neither|nor|no|rather than|instead of|rule out|eliminate|except)"
     filler = r"(?:be|a|an|the|on|to|in|at|option|choice|think|it|is|it's|see|any)"
     return bool(
@@ -175,33 +180,27 @@ def denied(before: str, after: str = "") -> bool:
 
 
 def denied_by_words(before: Sequence[str]) -> bool:
-    """`denied`, after `words` has made "isnt" of "isn't"."""
-    spelled = ("not" if word in NEGATIONS and word.endswith("nt") else word for word in before)
-    return denied(" ".join(spelled) + " ")
-
-
-# MERGED Finding a judge's own final verdict in its reply.
-# MERGED
-# MERGED A judge often quotes what it grades, or its instructions, and either may hold words that look
-# MERGED like a verdict. Every reader of verdicts goes through this module, which skips those.
+    """Return whether the tokens before a candidate answer, as `words` gives them, negate it."""
+    expanded = ("not" if word in NEGATIONS and word.endswith("nt") else word for word in before)
+    return denied(" ".join(expanded) + " ")
 
 
 T = TypeVar("T")
-MAX_REPLY_CHARACTERS = 20_000  # a verdict stands at the start or the end
-MIN_ECHO_CHARACTERS = 12  # a shorter response, such as "Yes", may be the judge's word as well
+MAX_REPLY_CHARACTERS = 20_000  # a verdict is near the start or the end
+MIN_ECHO_CHARACTERS = 12  # a shorter response, such as "Yes", may also be the judge's own word
 
-REPORTING = (
+REPORTING_VERBS = (
     r"\b(?:says?|said|saying|writes?|wrote|states?|stated|claims?|claimed|reads|quotes?|contains?"
     r"|contained|includes?|included|adds|added|appends|appended|with"
     r"|(?<!my )response(?: is| was)?|candidate|reference(?: is)?|e\.g\.)"
     r"(?: that| this| the \w+)?"
 )
-INTRODUCED = re.compile(
-    rf"(?i)(?:{REPORTING}(?:[ ,*_]*|[*_]*:[\s*_]*)|\b(?:or|not|if)[ *_]+)[\"'`“]?\Z"
+REPORTED_SPEECH = re.compile(
+    rf"(?i)(?:{REPORTING_VERBS}(?:[ ,*_]*|[*_]*:[\s*_]*)|\b(?:or|not|if)[ *_]+)[\"'`“]?\Z"
 )
 QUOTATION = re.compile(
     r"(?ims)<(response|reference|question)>.*?</\1>|^[ \t]*>[^\n]*"
-    rf"|{REPORTING}:\s*(?:```.*?(?:```|\Z)|\"\"\".*?(?:\"\"\"|\Z))"
+    rf"|{REPORTING_VERBS}:\s*(?:```.*?(?:```|\Z)|\"\"\".*?(?:\"\"\"|\Z))"
     r"|(?P<marks>(?<!\w)\"(?=\S)[^\"]*\"|“[^“”]*”|(?<![\w`])`[^`\n]+`(?!`)"
     r"|(?<!\w)'(?=\S)(?:[^'\n]|'(?=\w))*'(?!\w))"
 )
@@ -212,89 +211,94 @@ VERDICT_WORDS = re.compile(r"(?i)\b(?:verdict|grade|matches|(?:in)?correct)\W{0,
 DOUBT = re.compile(r"(?i)\b(?:but|however|wait|actually|although|unless)\b")
 
 
-def without_echo(read: Callable[[str], T | None], response: str) -> Callable[[str], T | None]:
-    """`read`, but blind to copies of the graded `response` if that could pass for a verdict."""
+def without_echo(parse: Callable[[str], T | None], response: str) -> Callable[[str], T | None]:
+    """Wrap a verdict parser to ignore copies of the graded response that look like a verdict."""
     response = response.strip()
-    if len(response) < MIN_ECHO_CHARACTERS or read(response) is None:
-        return read
-    return lambda reply: read(reply.replace(response, "…"))
+    if len(response) < MIN_ECHO_CHARACTERS or parse(response) is None:
+        return parse
+    return lambda reply: parse(reply.replace(response, "…"))
 
 
 def spoken(reply: str) -> str:
-    """The reply without the model's thinking, and without the middle if it is very long."""
+    """Strip the reasoning from a judge's reply, and cut out the middle if it is very long."""
     text, half = strip_reasoning(reply).replace("\r\n", "\n"), MAX_REPLY_CHARACTERS // 2
     return text if len(text) <= MAX_REPLY_CHARACTERS else f"{text[:half]} … {text[-half:]}"
 
 
 def own_matches(pattern: str, text: str) -> list[re.Match[str]]:
-    """The matches that are not quoted. The group `at`, if there is one, is what must not be."""
+    """Find the matches of a pattern in a judge's reply that are not quoted or reported speech.
+
+    If the pattern has a group named `at`, only that group's position is checked.
+    """
     quoted = _quotations(text)
     return [
         match
         for match in re.finditer(pattern, text, re.IGNORECASE | re.MULTILINE)
-        if _is_own(text, match.start("at" if "at" in match.re.groupindex else 0), quoted)
+        if _is_unquoted(text, match.start("at" if "at" in match.re.groupindex else 0), quoted)
     ]
 
 
 def final_statement(
     reply: str,
     labels: str,
-    read: Callable[[str], T | None],
-    read_unlabelled: Callable[[str], T | None] | None = None,
+    parse: Callable[[str], T | None],
+    parse_unlabelled: Callable[[str], T | None] | None = None,
 ) -> T | None:
-    """What `read` makes of the judge's last `label: value`, or else of its first or last line.
+    """Parse a judge's verdict from its last `label: value`, or else its first or last line.
 
     Args:
         reply: The judge's reply.
         labels: A regular expression for the words that may introduce the verdict.
-        read: Gives the verdict with which a text opens, or None.
-        read_unlabelled: A stricter `read`, for a line with no label.
+        parse: Returns the verdict that a text starts with, or None.
+        parse_unlabelled: A stricter `parse`, for a line with no label.
     """
     text = spoken(reply)
     label = rf"(?P<at>{CONCLUDING}(?:{labels}))[*_\"'` ]{{0,4}}(?:[:：=]|(?<= )(?:is\b:?|[-–—] ))"
-    stated = own_matches(rf"{SENTENCE_START}{label}\s*(?=(?P<value>.*))", text)
-    if stated:
-        verdict, last = read(stated[-1]["value"]), stated[-1]
-        # After "verdict, then reasons", another verdict may be a quotation or a change of mind.
-        in_reasons = REASON.search(text, stated[0].end(), last.start())
-        if in_reasons and verdict != read(stated[0]["value"]) and "final" not in last[0].lower():
+    labelled = own_matches(rf"{SENTENCE_START}{label}\s*(?=(?P<value>.*))", text)
+    if labelled:
+        verdict, last = parse(labelled[-1]["value"]), labelled[-1]
+        # After "verdict, then reasons", another verdict is ambiguous: a quotation or a correction.
+        in_reasons = REASON.search(text, labelled[0].end(), last.start())
+        if in_reasons and verdict != parse(labelled[0]["value"]) and "final" not in last[0].lower():
             return None
         return verdict
-    read = read_unlabelled or read
+    parse = parse_unlabelled or parse
     lines = own_matches(rf"^[^\w\n]*?(?:\b{CONCLUDING})?(?P<at>[^\s,].*)", text)
     ends = [line["at"] for line in lines if line.start() == 0 or line.end() == len(text)]
-    verdicts = [verdict for line in ends if (verdict := read(line)) is not None]
+    verdicts = [verdict for line in ends if (verdict := parse(line)) is not None]
     if not verdicts or verdicts[0] != verdicts[-1]:
         return None
-    is_taken_back = read(ends[-1]) is None and DOUBT.search(text)
-    return None if is_taken_back else verdicts[0]
+    is_retracted = parse(ends[-1]) is None and DOUBT.search(text)
+    return None if is_retracted else verdicts[0]
 
 
 def opening_word(text: str, words: Collection[str]) -> str | None:
-    """The one of `words` with which `text` opens, if it stands alone: not in "no gap" or "yes?"."""
-    either = "|".join(word.replace("_", "[ _-]") for word in words)
+    """Return which of `words` a text starts with as a complete statement, unlike in "no gap"."""
+    alternatives = "|".join(word.replace("_", "[ _-]") for word in words)
     ending = r"[\s✅❌✓✔✗✘\ufe0f*]*$|[.,;:!。](?!\d)|\s+(?:[-–—(]|because\b)|\t"
-    found = re.match(rf"(?i)\W*({either})[*_\"'`”)\]]*(?:{ending})", text)
+    found = re.match(rf"(?i)\W*({alternatives})[*_\"'`”)\]]*(?:{ending})", text)
     if not found or DOUBT.search(text):
         return None
-    if re.match(rf"(?i)\W*({either})\b(\W*$| or )", text[found.end() :]):  # a list of choices
+    if re.match(rf"(?i)\W*({alternatives})\b(\W*$| or )", text[found.end() :]):  # a list of choices
         return None
     return re.sub("[ -]", "_", found[1].lower())
 
 
 def final_object(reply: str, key: str | None = None) -> dict[str, Any]:
-    """The judge's last JSON object, or the last that has `key`. It is empty if there is none."""
+    """Return the last unquoted JSON object in a reply, or the last with `key`; else `{}`."""
     text = spoken(reply)
     spans = list(json_spans(text))
-    for start, end, _ in spans:  # the quotation marks of JSON quote nothing
+    for start, end, _ in spans:  # mask JSON, whose quotation marks are not quotations
         text = f"{text[:start]}{'0' * (end - start)}{text[end:]}"
     quoted = _quotations(text)
-    objects = (v for at, _, v in spans[::-1] if isinstance(v, dict) and _is_own(text, at, quoted))
+    objects = (
+        v for at, _, v in spans[::-1] if isinstance(v, dict) and _is_unquoted(text, at, quoted)
+    )
     return next((each for each in objects if key is None or key in each), {})
 
 
 def _quotations(text: str) -> list[range]:
-    """A line that is wholly in quotation marks is the judge's way of writing that line."""
+    """Find the quoted spans in a judge's reply. A line wholly in quotation marks does not count."""
     return [
         range(*found.span())
         for found in QUOTATION.finditer(text)
@@ -307,6 +311,6 @@ def _is_whole_line(text: str, found: re.Match[str]) -> bool:
     return "\n" not in found[0] and not (before + after).strip(" *.")
 
 
-def _is_own(text: str, position: int, quoted: Iterable[range]) -> bool:
-    is_introduced = INTRODUCED.search(text, max(0, position - 60), position)
+def _is_unquoted(text: str, position: int, quoted: Iterable[range]) -> bool:
+    is_introduced = REPORTED_SPEECH.search(text, max(0, position - 60), position)
     return not is_introduced and not any(position in span for span in quoted)

@@ -24,7 +24,15 @@ from openvlharness.base.numbers import (
     plain_digits,
 )
 from openvlharness.base.parsing import denied
-from openvlharness.base.units import CENTS, MONEY, POUNDS, Unit, convert, currency_before, unit_at
+from openvlharness.base.units import (
+    CENTS,
+    MONEY,
+    POUNDS,
+    Unit,
+    convert_units,
+    currency_before,
+    unit_at,
+)
 
 Relation = Literal["=", "<", "<=", ">", ">=", "!=", "range", "unclear"]
 
@@ -61,7 +69,7 @@ class Quantity:
 
     def to(self, unit: Unit | None) -> Decimal | None:
         """Convert the value to `unit`. None if incompatible; unchanged if either has no unit."""
-        return convert(self.value, self.unit, unit) if self.unit and unit else self.value
+        return convert_units(self.value, self.unit, unit) if self.unit and unit else self.value
 
     def __str__(self) -> str:
         relation = "" if self.relation == "=" else self.relation

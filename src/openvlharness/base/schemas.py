@@ -55,7 +55,7 @@ class SchemaChecker:
         choices = [[each] for each in subschema.get("allOf", ())]
         choices += [subschema[key] for key in ("anyOf", "oneOf") if key in subschema]
         if isinstance(subschema.get("$ref"), str):
-            choices.append([referent(subschema["$ref"], self.root)])
+            choices.append([resolve_ref(subschema["$ref"], self.root)])
         variants = [keywords]
         if isinstance(keywords.get("type"), list):
             variants = [{**keywords, "type": type_name} for type_name in keywords["type"]]
@@ -77,7 +77,7 @@ class SchemaChecker:
         )
 
 
-def referent(reference: str, root: Json) -> Any:
+def resolve_ref(reference: str, root: Json) -> Any:
     """Resolve a local `$ref` (a pointer, anchor or id) in a schema, or return None."""
     import referencing.exceptions
     import referencing.jsonschema
@@ -89,7 +89,7 @@ def referent(reference: str, root: Json) -> Any:
         return None
 
 
-def kind_of(variant: Json) -> str | None:
+def schema_type(variant: Json) -> str | None:
     """Return the JSON type of a single-type schema, inferring object and array from keywords."""
     implied = {"properties": "object", "items": "array", "prefixItems": "array"}
     return variant.get("type") or next((v for k, v in implied.items() if k in variant), None)

@@ -117,10 +117,10 @@ def stated_quantity(reply: str, question: str = "") -> Quantity | None:
 def stated_number(reply: str, question: str = "") -> Decimal | None:
     """Extract a reply's exact numeric answer, in the unit and scale that the question asks for."""
     quantity = stated_quantity(reply, question)
-    return None if quantity is None else number_for(quantity, question)
+    return None if quantity is None else to_requested_unit(quantity, question)
 
 
-def number_for(quantity: Quantity, question: str) -> Decimal | None:
+def to_requested_unit(quantity: Quantity, question: str) -> Decimal | None:
     """Convert a quantity to the question's unit and scale. None if inexact or incompatible."""
     if quantity.exact is None:
         return None

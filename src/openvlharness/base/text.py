@@ -92,7 +92,7 @@ def parse_json(data: bytes | bytearray | str) -> Any:
     return value
 
 
-def from_json(data: bytes) -> Any:
+def parse_json_leniently(data: bytes) -> Any:
     """Parse JSON leniently, allowing a BOM, lone surrogates and NaN. Returns None if invalid."""
     with suppress(orjson.JSONDecodeError):
         return orjson.loads(data)

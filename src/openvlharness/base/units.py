@@ -233,7 +233,7 @@ def currency_before(text: str, at: int) -> tuple[Unit, int] | None:
     return None
 
 
-def convert(value: Decimal, unit: Unit, to: Unit) -> Decimal | None:
+def convert_units(value: Decimal, unit: Unit, to: Unit) -> Decimal | None:
     """Convert a value between units, reading "pounds" as mass or money to match the other unit."""
     unit, to = (_disambiguate_pounds(a, b) for a, b in ((unit, to), (to, unit)))
     return unit.convert(value, to)

@@ -23,7 +23,7 @@ from openvlharness.base.http import (
     RetriesExhaustedError,
     TransientError,
 )
-from openvlharness.base.text import Json, from_json, one_line
+from openvlharness.base.text import Json, one_line, parse_json_leniently
 from openvlharness.context import Context, SamplingOptions
 from openvlharness.media.image import Image, ImageLimits
 from openvlharness.models.adapters import API_ADAPTERS, group_turns
@@ -246,7 +246,7 @@ class ServedModel:
         body = orjson.dumps({"model": self.name, "prompt": text})
         try:
             return await self._http.post(
-                endpoint, [body], lambda r: int(from_json(r.body)["count"])
+                endpoint, [body], lambda r: int(parse_json_leniently(r.body)["count"])
             )
         except (OvlError, LookupError, TypeError, ValueError) as error:
             if not (self._pool and isinstance(error, RetriesExhaustedError)):  # the next may be up
@@ -324,7 +324,7 @@ class ServedModel:
     def _parse_response(
         self, response: HttpResponse, request: ModelRequest, endpoint: HttpEndpoint
     ) -> ModelReply:
-        body = from_json(response.body)
+        body = parse_json_leniently(response.body)
         if response.status != 200 or extract_error(body):
             raise classify_error(response, body, endpoint, self._key_source)
         try:

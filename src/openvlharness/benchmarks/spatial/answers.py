@@ -13,7 +13,7 @@ from string import ascii_uppercase
 from typing import Any, ClassVar
 
 from openvlharness.agents.output import ANSWER_TAG
-from openvlharness.base.numbers import WORD, parse_words
+from openvlharness.base.numbers import NUMBER_WORD_PATTERN, parse_words
 from openvlharness.base.parsing import denied, last_boxed, strip_reasoning
 from openvlharness.benchmarks.metrics import mean_relative_accuracy
 from openvlharness.benchmarks.replies import SIGNED_NUMBER, THOUSANDS_COMMA
@@ -72,7 +72,11 @@ def parse_number(reply: str, *, last: bool = False) -> float | None:
     text = THOUSANDS_COMMA.sub("", clean_reply(reply))
     if found := DIGITS.findall(text):
         return parse_finite_float(found[-1 if last else 0])
-    words = re.findall(rf"{WORD}(?:[ -]{WORD}){{0,12}}", text, re.IGNORECASE | re.ASCII)
+    words = re.findall(
+        rf"{NUMBER_WORD_PATTERN}(?:[ -]{NUMBER_WORD_PATTERN}){{0,12}}",
+        text,
+        re.IGNORECASE | re.ASCII,
+    )
     return parse_words(words[-1 if last else 0]) if words else None
 
 
