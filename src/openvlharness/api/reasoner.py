@@ -32,11 +32,182 @@ from openvlharness.runtime import Runtime
 from openvlharness.trajectory.events import Trajectory
 
 
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Reasoner:
+    """An agent or a team that answers questions about images, documents and videos.
+
+    `build_agent` creates it. It can be called from many threads and from inside an event loop,
+    such as Jupyter's. Close it, or use it in a `with` block, to release its resources.
+    """
+
+    runtime: Runtime
+    """The event loop, connections, weights and sandbox that the agent uses."""
+    _solver: Solver
+    new_context: Callable[[], Context]
+    """Creates the context of a new question: empty memory and a full budget."""
+    recipe: BuildRecipe
+    """The configuration, and a way to build the agent again from another one."""
+    _owns_runtime: bool = True
+    tools_off: Mapping[str, str] = field(default_factory=dict)
+    """The tools that would be on by default but cannot run here, each with the reason."""
+    warnings: tuple[str, ...] = ()
+    """Warnings about the configuration, which an evaluation prints once."""
+
+    def ask(
+        self,
+        *media_then_question: Any,
+        question: str | None = None,
+        output: Any = None,
+        pages: PageSelection = None,
+        trajectory: Trajectory | None = None,
+    ) -> Answer:
+        """Answer a question about images, documents or videos.
+
+        Args:
+            *media_then_question: Paths, URLs, data URLs, bytes or Pillow images, or lists of
+                them, and then the question.
+            question: The question, if it is not the last positional argument.
+            output: A JSON Schema, or any type that pydantic can validate, for `Answer.value`. A
+                reply that does not fit gets one retry; after that the status is `no_answer`.
+            pages: The pages to take from each PDF or multi-page TIFF, such as `"1-3,7,10-"`.
+            trajectory: The log to record the steps in. To follow them live, call its
+                `follow(listener)` first.
+
+        Returns:
+            The answer. A failure of the model or its server is a status on it.
+
+        Raises:
+            InputError: An argument is wrong, or a file cannot be read.
+        """
+        return self.runtime.run(
+            self.aask(
+                *media_then_question,
+                question=question,
+                output=output,
+                pages=pages,
+                trajectory=trajectory,
+            )
+        )
+
+    async def aask(
+        self,
+        *media_then_question: Any,
+        question: str | None = None,
+        output: Any = None,
+        pages: PageSelection = None,
+        trajectory: Trajectory | None = None,
+    ) -> Answer:
+        """Answer a question without blocking the event loop. Takes the arguments of `ask`."""
+        answer_format = None if output is None else JsonFormat(output)
+        arguments = media_then_question if question is None else (*media_then_question, question)
+        items = parse_ask_arguments(arguments)
+        loaded = await build_question(items, self.runtime.pixel_cache, pages)
+        context = self.new_context()
+        if trajectory is not None:
+            context = replace(context, trajectory=trajectory)
+        return await self.solve(replace(loaded, format=answer_format), context)
+
+    def generate(self, message: Any, *, dataset: Any = None, task_id: Any = None) -> Json:
+        """Answer a message in OpenVLHarness's format, and return its result dictionary.
+
+        Args:
+            message: A string, or a list of strings and `{"type": "text" | "image" | "video",
+                "value": ...}` items. A text item with `"role": "system"` extends the system prompt.
+            dataset: Ignored, as in OpenVLHarness.
+            task_id: The question's id, for the trajectory and `agent.paired_sampling_seed`.
+
+        Returns:
+            `prediction`, which is the answer or a sentence that begins "Error:", and
+            `extra_records`, with the status, usage, detections and trajectory.
+        """
+        return self.runtime.run(self.agenerate(message, task_id=task_id))
+
+    async def agenerate(self, message: Any, *, dataset: Any = None, task_id: Any = None) -> Json:
+        """Answer a message without blocking the event loop. Takes the arguments of `generate`."""
+        items = parse_message(message)
+        question = await build_question(items, self.runtime.pixel_cache)
+        question = replace(question, id=None if task_id is None else str(task_id))
+        return await asyncio.to_thread(
+            to_generate_result, await self.solve(question), items, question.id
+        )
+
+    async def solve(self, question: Question, context: Context | None = None) -> Answer:
+        """Answer a `Question` whose media are already loaded, such as a benchmark's row.
+
+        Args:
+            question: The question.
+            context: Its memory, budget and trajectory; by default, new ones.
+        """
+        context = context or self.new_context()
+        if self.recipe.config.agent.paired_sampling_seed and question.id is not None:
+            context = replace(context, seed=_paired_seed(question.id))
+        return await self.runtime.arun(self._solver.solve(question, context))
+
+    async def layout(self, context: Context | None = None) -> SolverLayout:
+        """Describe the agent's members, the hand-offs between them, and each role's prompt.
+
+        Args:
+            context: Where to record progress, such as a model's download.
+        """
+        return await self.runtime.arun(self._solver.layout(context))
+
+    def variant(
+        self, *, prompts: Mapping[str, str] | None = None, off: Collection[str] = ()
+    ) -> Self:
+        """Return a copy of the agent with other prompts, which shares its models and runtime.
+
+        Args:
+            prompts: System prompts by role. A single agent's role is `solver`.
+            off: The names of team members to disable.
+        """
+        solver = self._solver.variant(prompts=prompts, off=off)
+        recipe = BuildRecipe(
+            self.recipe.config,
+            lambda config: self.recipe.build(config).variant(prompts=prompts, off=off),
+            (
+                *self.recipe.extras,
+                *(f"a prompt for {role}" for role in sorted(prompts or ())),
+                *(f"{member} switched off" for member in sorted(off)),
+            ),
+        )
+        return replace(self, _solver=solver, recipe=recipe, _owns_runtime=False)
+
+    def close(self) -> None:
+        """Release connections, weights and processes, unless the runtime is a shared one."""
+        if self._owns_runtime:
+            self.runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+@dataclass(frozen=True)
+class BuildRecipe:
+    """How a solver was built, so that it can be rebuilt with a benchmark's default settings."""
+
+    config: Config
+    build: Callable[[Config], Reasoner]
+    extras: tuple[str, ...] = ()
+    """Descriptions of what `build` adds beyond `config`, such as the caller's own tools."""
+
+
+def _paired_seed(task_id: str) -> int:
+    """Derive a row's seed by OpenVLHarness's rule, so that two configurations sample it alike."""
+    sample = os.environ.get("HARNESS_SEARCH_SAMPLE_INDEX", "").strip() or "0"
+    if not sample.isdecimal():
+        raise ConfigError("HARNESS_SEARCH_SAMPLE_INDEX must be a whole number")
+    digest = hashlib.md5(task_id.encode(errors="replace"), usedforsecurity=False).hexdigest()
+    return (int(digest[:8], 16) % 10**9 + 1000003 * int(sample)) % (2 * 10**9)
+
+
 def parse_ask_arguments(arguments: Sequence[object]) -> list[InputItem]:
-    """`ask`'s arguments: pictures and videos, or lists of them, and last the question."""
+    """Parse the arguments of `ask`: images and videos, or lists of them, and then the question."""
     *media, question = arguments or [None]
     if not isinstance(question, str) or not question.strip():
-        raise InputError("the question is missing; it comes last, after any pictures")
+        raise InputError("the question is missing; it comes last, after any images")
     if looks_like_media(question) or ("." in question and os.path.isfile(question)):  # noqa: PTH113
         raise InputError(f"{one_line(question, 80)} is a file; put a question after it")
     sources = (s for item in media for s in (item if isinstance(item, list | tuple) else [item]))
@@ -44,13 +215,13 @@ def parse_ask_arguments(arguments: Sequence[object]) -> list[InputItem]:
 
 
 def parse_message(message: object) -> list[InputItem]:
-    """`generate`'s message: a string, an item, or a list of either."""
-    given = message if isinstance(message, list | tuple) else [message]
+    """Parse the message of `generate`: a string, a typed dictionary, or a list of either."""
+    entries = message if isinstance(message, list | tuple) else [message]
     # Beside a question, "my cat.jpg" is a file even if it is missing. Alone, it may be prose.
     has_question = any(
-        isinstance(s, str) and not looks_like_media(s, allow_spaces=True) for s in given
+        isinstance(s, str) and not looks_like_media(s, allow_spaces=True) for s in entries
     )
-    items = [_parse_item(item, has_question) for item in given]
+    items = [_parse_item(item, has_question) for item in entries]
     if not any(
         item.kind == "media" or (item.kind == "text" and item.value.strip()) for item in items
     ):
@@ -61,20 +232,21 @@ def parse_message(message: object) -> list[InputItem]:
 async def build_question(
     items: Sequence[InputItem], cache: PixelCache, pages: PageSelection = None
 ) -> Question:
+    """Load the media that the input items name, and assemble them into a `Question`."""
     parts: list[QuestionPart] = []
-    at_least = sum(item.kind == "media" for item in items)  # a document adds its further pages
-    if at_least <= MAX_IMAGES and len(items) > 2 * MAX_IMAGES:
+    image_count = sum(item.kind == "media" for item in items)  # grows as documents are loaded
+    if image_count <= MAX_IMAGES and len(items) > 2 * MAX_IMAGES:
         raise InputError(f"a message may have at most {2 * MAX_IMAGES:,} items")
     for item in items:
-        _check_image_count(at_least)
+        _check_image_count(image_count)
         if item.is_video:
             parts.append(await _load_video_item(item.value, cache))
         elif item.kind == "media":
             parts += (loaded := await load_media_source(item.value, cache, pages))
-            at_least += len(loaded) - 1
+            image_count += len(loaded) - 1
         elif item.kind == "text":
             parts.append(item.value)
-    _check_image_count(at_least)
+    _check_image_count(image_count)
     question = Question(
         tuple(parts), system="\n\n".join(item.value for item in items if item.kind == "system")
     )
@@ -85,13 +257,15 @@ async def build_question(
     return question
 
 
-def _check_image_count(pictures: int) -> None:
-    if pictures > MAX_IMAGES:
+def _check_image_count(count: int) -> None:
+    if count > MAX_IMAGES:
         raise InputError(f"a question may have at most {MAX_IMAGES:,} images and pages")
 
 
 @dataclass(frozen=True)
 class _FrameList:
+    """A video that was given as a list of images."""
+
     images: Sequence[Any]
     fps: float | None
 
@@ -99,11 +273,11 @@ class _FrameList:
 async def _load_video_item(source: Any, cache: PixelCache) -> Video:
     if not isinstance(source, _FrameList):
         return await load_video(source, cache)
-    pictures = [
-        picture if _is_path(picture) else (await load_images(picture, cache))[0]
-        for picture in source.images
+    frames = [
+        frame if _is_path(frame) else (await load_images(frame, cache))[0]
+        for frame in source.images
     ]
-    video = Video.from_frames("video", pictures, fps=source.fps, cache=cache)
+    video = Video.from_frames("video", frames, fps=source.fps, cache=cache)
     await asyncio.to_thread(lambda: (video.id, video.size))  # a missing file fails now
     return video
 
@@ -137,129 +311,3 @@ def _parse_item(item: object, has_question: bool) -> InputItem:
         f"cannot read the item {one_line(repr(dict(item)), 80)}; write "
         "{'type': 'text', 'value': TEXT} or {'type': 'image' or 'video', 'value': PATH_OR_URL}"
     )
-
-
-@dataclass(frozen=True)
-class BuildRecipe:
-    """How a solver was made, so that it can be made again with a benchmark's defaults.
-
-    `extras` name what `wire` adds that `config` cannot say, such as the caller's own tools.
-    """
-
-    config: Config
-    build: Callable[[Config], Reasoner]
-    extras: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Reasoner:
-    """Made by `build_agent`. Safe to call from many threads, and from inside an event loop."""
-
-    runtime: Runtime
-    _solver: Solver
-    new_context: Callable[[], Context]
-    recipe: BuildRecipe
-    _owns_runtime: bool = True
-    tools_off: Mapping[str, str] = field(default_factory=dict)
-    """The tools that would be on by default but cannot run here, each with the reason."""
-    warnings: tuple[str, ...] = ()
-    """What is doubtful in the set-up, for a run to say once."""
-
-    def ask(
-        self,
-        *media_then_question: Any,
-        question: str | None = None,
-        output: Any = None,
-        pages: PageSelection = None,
-        trajectory: Trajectory | None = None,
-    ) -> Answer:
-        """Answer `question`, or else the last argument, about the pictures and documents.
-
-        `output` is a pydantic type or a JSON Schema for `Answer.value`. `pages` chooses from
-        documents. Pass a `trajectory` to follow the steps as they happen.
-        """
-        return self.runtime.run(
-            self.aask(
-                *media_then_question,
-                question=question,
-                output=output,
-                pages=pages,
-                trajectory=trajectory,
-            )
-        )
-
-    async def aask(
-        self,
-        *media_then_question: Any,
-        question: str | None = None,
-        output: Any = None,
-        pages: PageSelection = None,
-        trajectory: Trajectory | None = None,
-    ) -> Answer:
-        """`ask`, to be awaited."""
-        answer_format = None if output is None else JsonFormat(output)
-        arguments = media_then_question if question is None else (*media_then_question, question)
-        asked = await build_question(
-            parse_ask_arguments(arguments), self.runtime.pixel_cache, pages
-        )
-        context = self.new_context()
-        if trajectory is not None:
-            context = replace(context, trajectory=trajectory)
-        return await self.solve(replace(asked, format=answer_format), context)
-
-    def generate(self, message: Any, *, dataset: Any = None, task_id: Any = None) -> Json:
-        """OpenVLHarness's call, with its result dictionary. It ignores `dataset`, and so do we."""
-        return self.runtime.run(self.agenerate(message, task_id=task_id))
-
-    async def agenerate(self, message: Any, *, dataset: Any = None, task_id: Any = None) -> Json:
-        """`generate`, to be awaited."""
-        items = parse_message(message)
-        question = await build_question(items, self.runtime.pixel_cache)
-        question = replace(question, id=None if task_id is None else str(task_id))
-        return await asyncio.to_thread(
-            to_generate_result, await self.solve(question), items, question.id
-        )
-
-    async def solve(self, question: Question, context: Context | None = None) -> Answer:
-        context = context or self.new_context()
-        if self.recipe.config.agent.paired_sampling_seed and question.id is not None:
-            context = replace(context, seed=_paired_seed(question.id))
-        return await self.runtime.arun(self._solver.solve(question, context))
-
-    async def layout(self, context: Context | None = None) -> SolverLayout:
-        return await self.runtime.arun(self._solver.layout(context))
-
-    def variant(
-        self, *, prompts: Mapping[str, str] | None = None, off: Collection[str] = ()
-    ) -> Self:
-        solver = self._solver.variant(prompts=prompts, off=off)
-        recipe = BuildRecipe(
-            self.recipe.config,
-            lambda config: self.recipe.build(config).variant(prompts=prompts, off=off),
-            (
-                *self.recipe.extras,
-                *(f"a prompt for {role}" for role in sorted(prompts or ())),
-                *(f"{member} switched off" for member in sorted(off)),
-            ),
-        )
-        return replace(self, _solver=solver, recipe=recipe, _owns_runtime=False)
-
-    def close(self) -> None:
-        """Release connections, weights and processes, unless the runtime was lent to this agent."""
-        if self._owns_runtime:
-            self.runtime.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-def _paired_seed(task_id: str) -> int:
-    """The published rule, by which two configurations sample a row alike."""
-    sample = os.environ.get("HARNESS_SEARCH_SAMPLE_INDEX", "").strip() or "0"
-    if not sample.isdecimal():
-        raise ConfigError("HARNESS_SEARCH_SAMPLE_INDEX must be a whole number")
-    digest = hashlib.md5(task_id.encode(errors="replace"), usedforsecurity=False).hexdigest()
-    return (int(digest[:8], 16) % 10**9 + 1000003 * int(sample)) % (2 * 10**9)

@@ -1,9 +1,9 @@
-"""The one place where a configuration becomes objects."""
+"""The composition root: builds agents, tools, models and backends from a configuration."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from openvlharness.api.reasoner import Reasoner
@@ -13,6 +13,7 @@ from openvlharness.config.load import ConfigOverrides, ConfigSource, load_config
 from openvlharness.config.models import ServedModelSpec, resolve_model
 from openvlharness.runtime import Runtime
 from openvlharness.tools.base import Tool
+from openvlharness.tools.function import as_tool
 
 __all__ = ["build_agent", "load_agent_config", "resolved_model_id"]
 
@@ -23,7 +24,7 @@ def build_agent(
     model: str | None = None,
     base_url: str | None = None,
     strategy: str | None = None,
-    tools: str | Sequence[str | Tool] | None = None,
+    tools: str | Sequence[str | Tool | Callable[..., Any]] | None = None,
     backends: Mapping[str, object] | None = None,
     max_total_tokens: int | None = None,
     max_seconds: float | None = None,
@@ -34,19 +35,42 @@ def build_agent(
     prompts: str | os.PathLike[str] | Mapping[str, str] | None = None,
     runtime: Runtime | None = None,
 ) -> Reasoner:
-    """An agent from a YAML file or a dictionary, which the other arguments override.
+    """Build an agent, or a team, that answers questions about images, documents and videos.
 
-    `tools` holds tool keys and tool objects. `backends` maps a tool's key to an object that does
-    its work. With a `topology` the agent is a team. `prompts` are by role, or a file of them.
-    Agents that are given one `runtime` share its connections and sandbox. Nothing is loaded or
-    contacted until the first question.
+    Nothing is loaded or contacted until the first question. The keywords override `config`.
+
+    Args:
+        config: A YAML file's path, a preset's name, or a dictionary.
+        model: The model's name: a registered model, a served one, or one to run in this process.
+        base_url: The URL of an OpenAI-compatible server that serves `model`.
+        strategy: Who picks the tools: `tools`, `guided`, `code` or `direct`. By default it
+            depends on the model and the input.
+        tools: The tools to enable, in place of the default ones: keys of built-in tools such as
+            `"zoom"`, functions, and `Capability` instances. A function, sync or async, needs a
+            docstring and annotated parameters. The model passes an `Image` parameter by handle,
+            and a `Context` parameter gets the question's context. The function may return text,
+            numbers, JSON values, images or `Evidence`.
+        backends: Objects that do the work of built-in tools, by tool key.
+        max_total_tokens: The token budget of one question.
+        max_seconds: The time limit of one question.
+        unconfined_code: Whether model-written code runs without the sandbox.
+        topology: Builds a team: `single`, `independent`, `sequential`, `centralized` or
+            `decentralized`.
+        team_size: The number of team members.
+        communication: The team's message format: `freeform`, `semi_structured` or
+            `structured_soft`.
+        prompts: System prompts by role, or the path of a file that holds them.
+        runtime: A `Runtime` whose connections, weights and sandbox are shared with other agents.
+            Closing the agent leaves it open.
+
+    Raises:
+        InputError: The configuration is invalid, or something in `tools` cannot be a tool.
     """
+    if callable(tools) or isinstance(tools, Tool):
+        raise ConfigError("tools takes a list; put the tool in brackets")
     chosen = parse_tool_names(tools) if isinstance(tools, str) else tools
     names = None if chosen is None else [tool for tool in chosen if isinstance(tool, str)]
-    objects = [tool for tool in chosen or () if not isinstance(tool, str)]
-    for tool in objects:
-        if not isinstance(tool, Tool) or isinstance(tool, type):
-            raise ConfigError(f"{tool!r} is not a tool: give an instance of a Capability")
+    custom_tools = [as_tool(tool) for tool in chosen or () if not isinstance(tool, str)]
     options = ConfigOverrides(
         model=model,
         base_url=base_url,
@@ -60,11 +84,17 @@ def build_agent(
         communication=communication,
         prompts=prompts,
     )
-    return build_solver(load_config(config, options), runtime, objects, backends or {})
+    return build_solver(load_config(config, options), runtime, custom_tools, backends or {})
 
 
 def load_agent_config(config: ConfigSource, *, save_raw_trace: bool = False) -> dict[str, Any]:
-    """The checked configuration, with its variables expanded, as `build_agent` takes it."""
+    """Load and validate a configuration, and return it as a dictionary for `build_agent`.
+
+    Args:
+        config: A YAML file's path, a preset's name, or a dictionary. `${NAME}` is expanded.
+        save_raw_trace: Whether to ask the server for token ids, so that `generate` returns a raw
+            trace.
+    """
     loaded = load_config(config)
     data = loaded.model_dump(mode="json", exclude_unset=True)
     if save_raw_trace:
@@ -74,7 +104,11 @@ def load_agent_config(config: ConfigSource, *, save_raw_trace: bool = False) -> 
 
 
 def resolved_model_id(config: ConfigSource) -> str:
-    """The name under which the agent's model is served or downloaded."""
+    """Return the name under which a configuration's main model is served or downloaded.
+
+    Args:
+        config: A YAML file's path, a preset's name, or a dictionary.
+    """
     loaded = load_config(config)
     model = resolve_model(loaded)
     if isinstance(model, ServedModelSpec):

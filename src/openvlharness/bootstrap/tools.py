@@ -1,9 +1,10 @@
 """Building the configured tools on their backends, for an agent or for a caller that brings its
-own model.
+custom model.
 """
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -20,9 +21,7 @@ from openvlharness.bootstrap.backends import (
     require_plugin_backend,
     with_cache,
 )
-from openvlharness.bootstrap.context import (
-    BuildContext,
-)
+from openvlharness.bootstrap.context import BuildContext
 from openvlharness.bootstrap.models import ConfiguredModels
 from openvlharness.config.schema import Config, ToolsSection
 from openvlharness.config.tools import ToolSection
@@ -31,10 +30,12 @@ from openvlharness.models.types import ChatModel, ModelProfile, ModelReply, Mode
 from openvlharness.runtime import Runtime
 from openvlharness.tools.base import Tool
 from openvlharness.tools.coding import PythonCodingTool
+from openvlharness.tools.function import as_tool
 
 T = TypeVar("T")
 
 TOOL_ENTRY_POINT_GROUP = "openvlharness.tools"
+NO_CODER_MESSAGE = "coding needs a model to write the code; give --model"
 TOOL_RECIPES = {
     recipe.operation.key: recipe
     for recipe in (*vision.VISION_RECIPES, *web.WEB_RECIPES, vision.CODING_RECIPE)
@@ -47,66 +48,69 @@ def operations_by_key() -> dict[str, Operation]:
     return {operation.key: operation for operation in (*of_tools, *SUPPORTING_OPERATIONS)}
 
 
-def build_tools(parts: BuildContext) -> tuple[list[Tool], dict[str, str]]:
-    """The tools, and for each default one that is off, the reason. A named one is never off."""
-    capabilities, replaceable = (
-        parts.config.capabilities,
-        operations_by_key(),
-    )
-    for key in set(parts.custom_backends) - set(replaceable):
+def build_tools(build: BuildContext) -> tuple[list[Tool], dict[str, str]]:
+    """Build the enabled tools. Also return the default ones that cannot run, each with the reason.
+
+    A tool that the user named, and that cannot run, is a `ConfigError`.
+    """
+    capabilities, replaceable = build.config.capabilities, operations_by_key()
+    for key in set(build.custom_backends) - set(replaceable):
         raise ConfigError(f"no backend is called '{key}'; {did_you_mean(key, replaceable)}")
-    if parts.config.agent.strategy == "direct" and capabilities.tools is None:
+    if build.config.agent.strategy == "direct" and capabilities.tools is None:
         return [], {}
-    if parts.config.services.client and parts.config.cache.mode == "replay":
+    if build.config.services.client and build.config.cache.mode == "replay":
         raise ConfigError("the router holds the cache; start the router with --cache replay")
     plugins = [_load_plugin_tool(name) for name in capabilities.plugins]
-    tools, off = map_enabled_tools(_build_tool, parts)
-    return [*plugins, *tools], off
+    tools, tools_off = map_enabled_tools(_build_tool, build)
+    return [*plugins, *tools], tools_off
 
 
-def enabled_tools(parts: BuildContext) -> ToolsSection:
-    """Those that are named, or else the default ones."""
-    if (named := parts.config.capabilities.tools) is not None:
+def enabled_tools(build: BuildContext) -> ToolsSection:
+    """Return the settings of the tools that the user named, or else of the default tools."""
+    if (named := build.config.capabilities.tools) is not None:
         return named
-    also = parts.config.capabilities.also
+    also = build.config.capabilities.also
     return ToolsSection.model_validate(
         {k: {} for k, recipe in TOOL_RECIPES.items() if recipe.local or k in also}
     )
 
 
 def map_enabled_tools(
-    make: Callable[[str, Any, BuildContext], T], parts: BuildContext
+    fn: Callable[[str, Any, BuildContext], T], build: BuildContext
 ) -> tuple[list[T], dict[str, str]]:
-    """What `make` gives for each tool's key and settings, and why it failed for default ones."""
-    named, parts = parts.config.capabilities.tools, _with_shared_segmenter(parts)
-    made, off = [], {}
-    for key, settings in enabled_tools(parts):
+    """Call `fn` with each enabled tool's key and settings.
+
+    Returns the results, and the `ConfigError` message of each default tool that was skipped.
+    """
+    named, build = build.config.capabilities.tools, _with_shared_segmenter(build)
+    results, tools_off = [], {}
+    for key, settings in enabled_tools(build):
         if settings is None:
             continue
         try:
-            made.append(make(key, settings, parts))
+            results.append(fn(key, settings, build))
         except ConfigError as error:
             if named is not None:
                 raise
-            off[key] = str(error)
-    return made, off
+            tools_off[key] = str(error)
+    return results, tools_off
 
 
-def resolve_backend(key: str, settings: ConfigSection | None, parts: BuildContext) -> Any:
-    """The caller's own, or else the router's, or another package's, or ours behind the cache."""
-    if own := parts.custom_backends.get(key):
-        return own
+def resolve_backend(key: str, settings: ConfigSection | None, build: BuildContext) -> Any:
+    """Choose a tool's backend: a custom one, the router, a plug-in, or the cached built-in."""
+    if custom := build.custom_backends.get(key):
+        return custom
     is_masks = key == MASKS.key  # the grounding tool's second operation
     recipe = TOOL_RECIPES["grounding" if is_masks else key]
     operation = MASKS if is_masks else recipe.operation
-    if client := parts.config.services.client:
-        return build_remote_backend(operation, recipe.capability.name, client, parts)
+    if client := build.config.services.client:
+        return build_remote_backend(operation, recipe.capability.name, client, build)
     if isinstance(settings, ToolSection) and settings.plugin:
-        return require_plugin_backend(operation, settings, parts)
-    if is_masks and (plugin := find_plugin_backend(MASKS, enabled_tools(parts).grounding, parts)):
+        return require_plugin_backend(operation, settings, build)
+    if is_masks and (plugin := find_plugin_backend(MASKS, enabled_tools(build).grounding, build)):
         return plugin
-    backend = vision.build_segmenter(parts) if is_masks else recipe.build_backend(settings, parts)
-    return with_cache(operation, backend, settings, parts)
+    backend = vision.build_segmenter(build) if is_masks else recipe.build_backend(settings, build)
+    return with_cache(operation, backend, settings, build)
 
 
 def plugin_tool_names() -> list[str]:
@@ -115,52 +119,71 @@ def plugin_tool_names() -> list[str]:
     return sorted(entry_points(group=TOOL_ENTRY_POINT_GROUP).names)
 
 
-def _with_shared_segmenter(parts: BuildContext) -> BuildContext:
-    """Grounding and coding share a segmenter, so it is settled before either is made."""
-    tools = parts.config.capabilities.tools
+def _with_shared_segmenter(build: BuildContext) -> BuildContext:
+    """Resolve the segmenter first, so that the grounding and coding tools share one."""
+    tools = build.config.capabilities.tools
     if tools is None or tools.grounding:
-        with suppress(MissingExtraError):  # a tool that needs it says so
-            masks = resolve_backend("masks", None, parts)
-            return replace(parts, custom_backends={**parts.custom_backends, "masks": masks})
-    return parts
+        with suppress(MissingExtraError):  # a tool that needs the segmenter reports this
+            masks = resolve_backend("masks", None, build)
+            return replace(build, custom_backends={**build.custom_backends, "masks": masks})
+    return build
 
 
-def _build_tool(key: str, settings: ConfigSection, parts: BuildContext) -> Tool:
-    backend = resolve_backend(key, settings, parts)
-    if key == "grounding" and parts.config.services.client and key not in parts.custom_backends:
-        settings = settings.model_copy(update={"tiling": "never"})  # that is the router's work
-    return TOOL_RECIPES[key].build_tool(settings, backend, parts)
+def _build_tool(key: str, settings: ConfigSection, build: BuildContext) -> Tool:
+    backend = resolve_backend(key, settings, build)
+    if key == "grounding" and build.config.services.client and key not in build.custom_backends:
+        settings = settings.model_copy(update={"tiling": "never"})  # the router does the tiling
+    return TOOL_RECIPES[key].build_tool(settings, backend, build)
 
 
 def _load_plugin_tool(name: str) -> Tool:
+    """Load the tool that an installed package offers through an entry point.
+
+    A function with a required parameter is itself the tool. Anything else is called as a factory.
+    """
     from importlib.metadata import entry_points
 
     for entry in entry_points(group=TOOL_ENTRY_POINT_GROUP, name=name):
-        if isinstance(tool := entry.load()(), Tool):
-            return tool
+        tool = entry.load()
+        if not _needs_arguments(tool):
+            tool = tool()
+        if isinstance(tool, Tool) or callable(tool):
+            return as_tool(tool)
         raise ConfigError(f"the plug-in {entry.value} did not make a tool")
     raise ConfigError(
         f"there is no tool '{name}'; {did_you_mean(name, [*TOOL_RECIPES, *plugin_tool_names()])}"
     )
 
 
-NO_CODER_MESSAGE = "coding needs a model to write the code; give --model"
+def _needs_arguments(target: object) -> bool:
+    if not inspect.isfunction(target):
+        return False
+    try:
+        inspect.signature(target).bind()
+    except TypeError:
+        return True
+    return False
 
 
 def build_standalone_tools(config: Config, runtime: Runtime) -> tuple[list[Tool], dict[str, str]]:
-    """As `wire_tools`, but the default model is never loaded, only one that the user named."""
+    """Build the tools for a client that brings its own model, such as an MCP client.
+
+    The default model is never loaded; tools that need one use only a model that the user named.
+    """
     models = _ExplicitModels(config, runtime)
-    tools, off = build_tools(BuildContext(config, runtime, models, {}))
-    kept = [tool for tool in tools if not isinstance(tool, PythonCodingTool)]
+    tools, tools_off = build_tools(BuildContext(config, runtime, models, {}))
+    without_coding = [tool for tool in tools if not isinstance(tool, PythonCodingTool)]
     coder = config.services.tools.python_coding_agent.model_service
-    if kept == tools or config.services.client or models.is_configured(coder):
-        return tools, off
+    if without_coding == tools or config.services.client or models.is_configured(coder):
+        return tools, tools_off
     if config.capabilities.tools is not None:
         raise ConfigError(NO_CODER_MESSAGE)
-    return kept, {**off, "coding": NO_CODER_MESSAGE}
+    return without_coding, {**tools_off, "coding": NO_CODER_MESSAGE}
 
 
 class _ExplicitModels(ConfiguredModels):
+    """The configured models, with a null model in place of the default one."""
+
     def is_configured(self, name: str | None) -> bool:
         entry = self._config.services.models[name or self._config.main_model]
         return bool(entry.name or entry.alias)
@@ -170,7 +193,7 @@ class _ExplicitModels(ConfiguredModels):
 
 
 class _NullModel:
-    """It writes no JSON, so search results and pages go to the caller unsummarised."""
+    """A placeholder for no language model, with which web tools return their text unsummarised."""
 
     name = "no model"
 

@@ -256,7 +256,7 @@ class MemberSession:
         )
 
     def hand_off(self, report: MemberReport, to: Sequence[str], attached: str = "") -> str:
-        """Record that a report is passed to other members, and return the text that they read."""
+        """Record that a report is passed to other members, and return the text they read."""
         text = report.text or f"(No report: {report.answer.error}.)"
         status = "completed" if report.delivered else "blocked"
         text = self.communication.render(f"{text}\n\n{attached}".strip(), status)
@@ -266,7 +266,7 @@ class MemberSession:
         return text
 
     def _system_prompt(self, question: Question, role_instruction: str, answers: bool) -> str:
-        """Build the system text that follows the editable prompt, where no optimizer can edit it."""
+        """Build the system text that follows the editable prompt, out of an optimizer's reach."""
         sections = [self.role_prompt, question.system]
         if not self.profile.brief:
             sections.append(role_instruction)

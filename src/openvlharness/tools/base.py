@@ -44,41 +44,52 @@ from openvlharness.trajectory.events import (
 )
 
 BOX_FORMAT_PLACEHOLDER = "{box_format}"
-"""In a description, this stands for the way that the current model writes boxes."""
+"""In a tool's description or schema, this is replaced by the current model's box format."""
+VALUE_TYPES = tuple(get_origin(kind) or kind for kind in get_args(ToolValue))
+MAX_CONCURRENT_CALLS = 16
+
+V = TypeVar("V")
 
 
 class _ImageHandleStr(str):
-    """Marks the arguments whose images are fetched before the tool runs."""
+    """A string argument that names an image, which is loaded before the tool runs."""
 
 
+_MARK_AS_HANDLE = pydantic.AfterValidator(_ImageHandleStr)
 ImageHandle = Annotated[
     str,
-    pydantic.AfterValidator(_ImageHandleStr),
+    _MARK_AS_HANDLE,
     pydantic.Field(description="An image id from the Environment Update, such as input_image_1."),
 ]
+"""The type of a tool argument that names an image. `context.memory.image(handle)` returns it."""
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """A tool's result.
-
-    The model reads `text` and sees `images`. `values` are stored for code, under these names or
-    numbered ones. For the record: a one-line `summary`, `layers` to draw and `data` as JSON. With
-    `links`, the web addresses in `text` become handles.
-    """
+    """The result of a tool call: what the model is shown, and what is stored and recorded."""
 
     text: str
+    """The text that the model reads."""
     images: Sequence[Image] = ()
+    """Images that the model is shown, such as `image.crop(region)`. Pillow images work too."""
     values: Mapping[str, ToolValue] = field(default_factory=dict)
+    """Values that are stored for model-written code, by name. A name in use gets a number."""
     summary: str = ""
+    """One line for the terminal and the report; by default, the start of `text`."""
     layers: Sequence[EvidenceLayer] = ()
+    """Boxes, masks and depth maps that the report draws over the image."""
     data: Json = field(default_factory=dict)
+    """The result as JSON, for the trajectory."""
     links: bool = False
+    """Whether the URLs in `text` are replaced by short handles."""
 
 
 @runtime_checkable
 class Tool(Protocol):
-    """`run` gets arguments that satisfy `schema`, and raises `ToolError` to explain a failure."""
+    """The interface of a tool that a model can call: a name, a description and a JSON Schema.
+
+    `run` gets arguments that satisfy the schema, and raises `ToolError` to explain a failure.
+    """
 
     @property
     def name(self) -> str: ...
@@ -93,7 +104,11 @@ class Tool(Protocol):
 
 
 class Arguments(pydantic.BaseModel):
-    """A capability's arguments. The docstring under a field is its description."""
+    """Base class of a `Capability`'s arguments: a frozen pydantic model that rejects unknown keys.
+
+    The docstring under a field is the description that the model reads. A field of the type
+    `ImageHandle` names an image in memory.
+    """
 
     model_config = pydantic.ConfigDict(
         extra="forbid",
@@ -110,12 +125,22 @@ class Arguments(pydantic.BaseModel):
         return [item for items in values for item in items if isinstance(item, _ImageHandleStr)]
 
 
+def _has_image_handle(annotation: object) -> bool:
+    return annotation == _MARK_AS_HANDLE or any(map(_has_image_handle, get_args(annotation)))
+
+
 class Capability(ABC):
-    """A tool whose description is its docstring, and whose schema comes from its `Args`."""
+    """Base class of a tool that is written as a class. Its docstring is the tool's description.
+
+    Pass an instance to `build_agent(tools=[...])`. A plain function can be passed there too.
+    """
 
     name: ClassVar[str]
+    """The name by which the model calls the tool."""
     Args: ClassVar[type[Arguments]] = Arguments
-    reads_results: ClassVar[bool] = False  # if so, it waits for the other calls of its turn
+    """The tool's arguments, from which its JSON Schema is generated. By default it has none."""
+    reads_results: ClassVar[bool] = False
+    """Whether the tool reads other tools' results, and so runs after the turn's other calls."""
 
     @property
     def description(self) -> str:
@@ -127,12 +152,21 @@ class Capability(ABC):
         return {key: value for key, value in schema.items() if key not in ("title", "description")}
 
     @abstractmethod
-    async def run(self, args: Any, context: Context) -> Evidence: ...
+    async def run(self, args: Any, context: Context) -> Evidence:
+        """Run the tool. This is on the event loop, so give slow work to `asyncio.to_thread`.
+
+        Args:
+            args: A validated instance of `Args`.
+            context: The question's context. `context.memory.image(handle)` returns an image.
+
+        Raises:
+            ToolError: To explain a failure to the model.
+        """
 
 
 @dataclass(frozen=True)
 class InternalTool:
-    """The harness's own piece of work in the shape of a tool, so that it is recorded like one."""
+    """Work that the harness does itself, wrapped as a tool so that it is recorded like a call."""
 
     name: str
     work: Callable[[Context], Awaitable[Evidence]]
@@ -144,7 +178,10 @@ class InternalTool:
 
 
 class _CompactJsonSchema(GenerateJsonSchema):
-    """Without titles and null alternatives, which cost tokens and which some servers refuse."""
+    """A JSON Schema generator that omits titles and null alternatives.
+
+    Both cost tokens, and some servers reject them.
+    """
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -159,7 +196,10 @@ class _CompactJsonSchema(GenerateJsonSchema):
 async def validate_arguments(
     tool: Tool, spec: ToolSpec, raw_arguments: Json, context: Context
 ) -> Any:
-    """A capability's `Args`, with their images fetched, or any other tool's dictionary."""
+    """Check a call's arguments against the tool's schema, and load the images that they name.
+
+    Returns an instance of `Args` for a `Capability`, and a dictionary for any other tool.
+    """
     properties = spec.parameters.get("properties", {})
     arguments = {
         key: _parse_nested_json(value, properties.get(key))
@@ -171,7 +211,7 @@ async def validate_arguments(
             raise _invalid_arguments_error(problems, spec)
         return arguments
     if "image_id" in spec.parameters.get("required", ()) and not arguments.get("image_id"):
-        arguments["image_id"] = ""  # the only input, even where the published schema insists
+        arguments["image_id"] = ""  # means the only input image, though the schema requires one
     try:
         args = tool.Args.model_validate(arguments)
     except pydantic.ValidationError as error:
@@ -184,7 +224,7 @@ async def validate_arguments(
 
 
 def _parse_nested_json(value: object, schema: object) -> object:
-    """Many models write a list or an object as a string that holds its JSON."""
+    """Parse a list or object argument that the model wrote as a JSON string, as many do."""
     structured = isinstance(schema, dict) and schema.get("type") in ("array", "object")
     try:
         return orjson.loads(value) if structured and isinstance(value, str) else value
@@ -193,22 +233,19 @@ def _parse_nested_json(value: object, schema: object) -> object:
 
 
 def _invalid_arguments_error(problems: str, spec: ToolSpec) -> ToolError:
-    takes = ", ".join(spec.parameters.get("properties", ())) or "no arguments"
-    return ToolError(f"{problems}. {spec.name} takes: {takes}.", "invalid_tool_arguments")
-
-
-V = TypeVar("V")
-VALUE_TYPES = tuple(get_origin(kind) or kind for kind in get_args(ToolValue))
-MAX_CONCURRENT_CALLS = 16
+    names = ", ".join(spec.parameters.get("properties", ())) or "no arguments"
+    return ToolError(f"{problems}. {spec.name} takes: {names}.", "invalid_tool_arguments")
 
 
 @dataclass(frozen=True)
 class ToolCallResult:
-    """A finished call. `message` is what the model gets, and `values` what was found."""
+    """The outcome of one tool call."""
 
     message: ChatMessage
+    """The tool message for the model."""
     error: ToolFailure | None = None
     values: tuple[ToolValue, ...] = ()
+    """The typed results, such as detections or a depth map."""
 
     def value(self, kind: type[V]) -> V | None:
         return next((value for value in self.values if isinstance(value, kind)), None)
@@ -223,7 +260,10 @@ class _RunningCall:
 
 
 class Toolbox:
-    """With `parallel` off, a turn of several calls runs none of them, as in the paper."""
+    """A set of tools, which runs a model's calls concurrently and records their results.
+
+    If `parallel` is false, a turn with several calls runs none of them, as in OpenVLHarness.
+    """
 
     def __init__(self, tools: Iterable[Tool] = (), *, parallel: bool = True) -> None:
         self._tools: dict[str, Tool] = {}
@@ -242,7 +282,18 @@ class Toolbox:
     def with_tools(self, tools: Iterable[Tool], *, parallel: bool = False) -> Toolbox:
         return Toolbox([*self._tools.values(), *tools], parallel=parallel or self.parallel)
 
+    def image_parameters(self, name: str) -> set[str]:
+        """Return the names of a tool's parameters that take image handles."""
+        tool = self._tools[name]
+        fields = tool.Args.model_fields if isinstance(tool, Capability) else {}
+        return {
+            info.alias or key
+            for key, info in fields.items()
+            if any(map(_has_image_handle, (info.annotation, *info.metadata)))
+        }
+
     def specs(self, box_format: BoxFormat) -> dict[str, ToolSpec]:
+        """Return each tool's name, description and schema, for a model with this box format."""
         if box_format not in self._specs:
             self._specs[box_format] = {
                 name: _tool_spec(tool, box_format) for name, tool in self._tools.items()
@@ -250,32 +301,38 @@ class Toolbox:
         return self._specs[box_format]
 
     async def run(self, calls: Sequence[ToolCall], context: Context) -> list[ToolCallResult]:
-        """One result for each call. Handles are given in call order, whichever ends first."""
+        """Run one turn's tool calls concurrently, and return a result for each.
+
+        Results are recorded in call order, so that handles do not depend on which call ends first.
+        """
         running = [_RunningCall(call, context.begin_event(ToolCalled(call))) for call in calls]
         results: dict[int, ToolCallResult] = {}
-        slots = asyncio.Semaphore(MAX_CONCURRENT_CALLS)
-        for readers in (False, True):
+        semaphore = asyncio.Semaphore(MAX_CONCURRENT_CALLS)
+        for reads_results in (False, True):
             async with asyncio.TaskGroup() as group:
                 tasks = {
-                    index: group.create_task(self._run_call(item, len(calls), slots))
+                    index: group.create_task(self._run_call(item, len(calls), semaphore))
                     for index, item in enumerate(running)
-                    if getattr(self._tools.get(item.call.name), "reads_results", False) == readers
+                    if getattr(self._tools.get(item.call.name), "reads_results", False)
+                    == reads_results
                 }
                 for index, task in tasks.items():
                     await task
                     results[index] = _record_result(running[index])
         return [results[index] for index in range(len(calls))]
 
-    async def _run_call(self, item: _RunningCall, together: int, slots: asyncio.Semaphore) -> None:
+    async def _run_call(
+        self, item: _RunningCall, call_count: int, semaphore: asyncio.Semaphore
+    ) -> None:
         started, context = time.monotonic(), item.context
         try:
-            async with asyncio.timeout(context.budget.tool_seconds_left) as deadline, slots:
-                item.outcome = await self._call(item.call, together, context)
+            async with asyncio.timeout(context.budget.tool_seconds_left) as deadline, semaphore:
+                item.outcome = await self._call(item.call, call_count, context)
         except ToolError as error:
             item.outcome = ToolFailure(error.code, str(error), error.details)
         except InputError as error:
             item.outcome = ToolFailure("tool_execution_error", str(error))
-        except (Exception, SystemExit) as error:  # an outage or a bug: we go on, but it shows
+        except (Exception, SystemExit) as error:  # an outage or a bug: record it, and go on
             cause = str(error) if isinstance(error, OvlError) else one_line(repr(error))
             if deadline.expired():
                 cause = "the question's time ran out"
@@ -285,8 +342,8 @@ class Toolbox:
             item.outcome = ToolFailure("tool_execution_error", message)
         item.seconds = time.monotonic() - started
 
-    async def _call(self, call: ToolCall, together: int, context: Context) -> Evidence:
-        if together > 1 and not self.parallel:
+    async def _call(self, call: ToolCall, call_count: int, context: Context) -> Evidence:
+        if call_count > 1 and not self.parallel:
             raise ToolError("make one call in a turn", "multiple_tool_calls_not_allowed")
         if call.problem:
             raise ToolError(f"{call.problem}. Call it again.", call.problem_code)
@@ -294,14 +351,14 @@ class Toolbox:
             hint = did_you_mean(call.name, self._tools)
             raise ToolError(f"there is no tool {call.name}; {hint}", "tool_not_found")
         args: object = dict(call.arguments)
-        if not getattr(tool, "unchecked", False):  # a data set's schema need not be a valid one
+        if not getattr(tool, "unchecked", False):  # a dataset's schema may be invalid
             spec = self.specs(context.box_format)[call.name]
             args = await validate_arguments(tool, spec, call.arguments, context)
         return await _normalize_evidence(await tool.run(args, context), context)
 
 
 async def _normalize_evidence(evidence: object, context: Context) -> Evidence:
-    """What an outside tool returned, with Pillow images and bare values taken in."""
+    """Check a tool's result, and convert its Pillow images and plain values to memory's types."""
     if not (isinstance(evidence, Evidence) and isinstance(evidence.text, str)):
         raise TypeError("run() must return Evidence, whose text is a string")
     cache = context.memory.images.cache
@@ -318,15 +375,18 @@ async def _normalize_evidence(evidence: object, context: Context) -> Evidence:
     return replace(evidence, images=images, values=values)
 
 
-def _tool_spec(tool: Tool, boxes: BoxFormat) -> ToolSpec:
-    written = orjson.dumps([tool.description, tool.schema]).decode()
+def _tool_spec(tool: Tool, box_format: BoxFormat) -> ToolSpec:
+    serialized = orjson.dumps([tool.description, tool.schema]).decode()
     return ToolSpec(
-        tool.name, *orjson.loads(written.replace(BOX_FORMAT_PLACEHOLDER, boxes.description))
+        tool.name, *orjson.loads(serialized.replace(BOX_FORMAT_PLACEHOLDER, box_format.description))
     )
 
 
 def _record_result(item: _RunningCall) -> ToolCallResult:
-    """A failed call leaves nothing in memory."""
+    """Store a finished call's images and values, record it, and build the model's tool message.
+
+    A failed call leaves nothing in memory.
+    """
     call, context, evidence, memory = item.call, item.context, item.outcome, item.context.memory
     if isinstance(evidence, ToolFailure):
         failure = replace(evidence, message=replace_surrogates(evidence.message))
@@ -334,11 +394,11 @@ def _record_result(item: _RunningCall) -> ToolCallResult:
         context.record(ToolReturned(text, item.seconds, error=failure))
         return ToolCallResult(ChatMessage("tool", (text,), call_id=call.id), failure)
 
-    source, pictures = f"tool_output:{call.name}", []
+    source, images = f"tool_output:{call.name}", []
     for image in evidence.images:
         handle = memory.images.add(image, source)
         context.record_image(image, handle, source)
-        pictures.append(ImagePart(image, handle, f"{handle}:"))
+        images.append(ImagePart(image, handle, f"{handle}:"))
     names = [
         memory.values.add(name, value, call.name, call.arguments)
         for name, value in evidence.values.items()
@@ -347,19 +407,19 @@ def _record_result(item: _RunningCall) -> ToolCallResult:
     lines = [replace_surrogates(evidence.text)]
     if evidence.links and memory.settings.urls:
         lines = [memory.urls.replace_with_handles(lines[0], source)]
-    if pictures:
-        lines.append(f"Attached: {', '.join(picture.handle for picture in pictures)}")
+    if images:
+        lines.append(f"Attached: {', '.join(part.handle for part in images)}")
     text = "\n".join(lines).strip() or "Done."
     context.record(
         ToolReturned(
             text,
             item.seconds,
             evidence.summary or one_line(text, 100),
-            images={picture.handle: picture.image.id for picture in pictures},
+            images={part.handle: part.image.id for part in images},
             values=tuple(names),
             layers=tuple(evidence.layers),
             data=evidence.data,
         )
     )
-    message = ChatMessage("tool", (text, *pictures), call_id=call.id)
+    message = ChatMessage("tool", (text, *images), call_id=call.id)
     return ToolCallResult(message, values=tuple(evidence.values.values()))

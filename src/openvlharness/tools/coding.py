@@ -1,9 +1,9 @@
-"""Computing over what the other tools found."""
+"""The coding tool: a model writes Python over the stored results, and the sandbox runs it."""
 
 from __future__ import annotations
 
 import asyncio
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image as PIL
 from pydantic import Field
@@ -22,11 +22,13 @@ from openvlharness.memory import (
     describe_memory,
     value_fields,
 )
-from openvlharness.sandbox import CellResult, Sandbox
-from openvlharness.sandbox.process import SandboxLimits
 from openvlharness.tools.base import Arguments, Capability, Evidence
 from openvlharness.tools.grounding import add_masks, detections_layer
 from openvlharness.trajectory.events import CodeExecuted, EvidenceLayer
+
+if TYPE_CHECKING:
+    from openvlharness.sandbox import CellResult, Sandbox
+    from openvlharness.sandbox.process import SandboxLimits
 
 
 class PythonCodingTool(Capability):
@@ -97,7 +99,7 @@ class PythonCodingTool(Capability):
         )
 
     async def _make_masks(self, code: str, context: Context) -> list[EvidenceLayer]:
-        """Masks cost seconds on a CPU, so they are made only for a script that reads them."""
+        """Segment stored detections if the script reads masks, which take seconds on a CPU."""
         layers = []
         for binding in _bindings_needing_masks(code, context.memory):
             if self._segmenter and isinstance(found := binding.value, Detections):
@@ -109,7 +111,7 @@ class PythonCodingTool(Capability):
     async def _execute(self, code: str, context: Context) -> CellResult:
         async def open_image(image_id: str | None = None) -> PIL.Image:
             handle = None if image_id is None else str(image_id)
-            # Only what memory already lists: a URL from here would be a way out of the sandbox.
+            # Only images already in memory: fetching a URL would let data leave the sandbox.
             entry = await context.memory.images.resolve(context.memory.images.entry(handle).handle)
             return await asyncio.to_thread(context.memory.image(entry.handle).pixels)
 
@@ -128,6 +130,7 @@ def _bindings_needing_masks(code: str, memory: WorkingMemory) -> list[ValueBindi
 
 
 def _script_variables(code: str, memory: WorkingMemory) -> dict[str, dict[str, Any]]:
+    """Convert the stored tool results to the variables that a script starts with."""
     masked = {binding.name for binding in _bindings_needing_masks(code, memory)}
     return {
         binding.name: {

@@ -229,7 +229,7 @@ async def call_tool_function(
     args = {
         function.parameters.get(k, k): await _images_to_handles(calls, v) for k, v in given.items()
     }
-    for key in IMAGE_PARAMETERS.keys() & args.keys():
+    for key in {*IMAGE_PARAMETERS, *toolbox.image_parameters(function.spec.name)} & args.keys():
         # An address would be a way for what a cell holds to leave, even with the web tools off.
         if any(
             map(is_web_url, map(str, args[key] if isinstance(args[key], list) else [args[key]]))
