@@ -1,4 +1,4 @@
-"""Copies of the user's input are closed to other accounts."""
+"""Copies of the user's input cannot be read by other accounts."""
 
 import os
 import shutil
@@ -71,7 +71,7 @@ def test_another_account_cannot_read_a_job(home, capsys, provider, out):
 
 
 @needs_root
-def test_a_releases_run_and_job_are_closed_when_they_are_continued(home, capsys, provider):
+def test_released_run_and_job_become_private_on_resume(home, capsys, provider):
     shutil.copytree(RELEASE, home, dirs_exist_ok=True, copy_function=shutil.copyfile)
     assert "run/doubles/store/rows.jsonl" in readable_by_other_account(home)
     rescore = "eval --mode eval --run-dir run --data doubles.jsonl"

@@ -28,7 +28,7 @@ def test_public_addresses(address):
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
-async def test_only_the_user_may_name_this_machine(host):
+async def test_loopback_is_reachable_only_for_trusted_urls(host):
     seen = []
     with serving(lambda request: seen.append(request) or Http(200, b"private")) as url:
         url = url.replace("127.0.0.1", host)
@@ -49,13 +49,13 @@ async def test_only_the_user_may_name_this_machine(host):
         (Http(302, headers={"Location": "file:///picture.png"}), "web address"),
     ],
 )
-async def test_failures_name_their_cause_and_no_secret(reply, cause):
+async def test_errors_give_the_cause_without_secrets(reply, cause):
     with serving(lambda _: reply) as url, pytest.raises(DownloadError, match=cause) as failure:
         await download(f"{url}/a.png?signature=secret", trusted=True, max_bytes=2000)
     assert "secret" not in str(failure.value)
 
 
-async def test_a_host_is_allowed_by_name_and_each_redirect_is_judged_again(monkeypatch):
+async def test_allowed_hosts_are_checked_on_every_redirect(monkeypatch):
     seen = []
     with (
         serving(lambda request: seen.append(request) or Http(200, b"private")) as private,
@@ -82,12 +82,12 @@ async def test_a_host_is_allowed_by_name_and_each_redirect_is_judged_again(monke
         ("http://wiki.example@other.example/", False),
     ],
 )
-def test_an_allowed_name_is_matched_whole(url, allowed):
+def test_allowed_hosts_match_exactly(url, allowed):
     assert is_allowed_host(URL(url), ["wiki.example", "[fd00::1]:443"]) == allowed
 
 
 @pytest.mark.parametrize(("size", "cut"), [(99, False), (100, False), (5000, True)])
-async def test_a_text_is_cut_and_comes_with_its_type_and_last_address(size, cut):
+async def test_fetch_truncates_text_and_reports_type_and_final_url(size, cut):
     def site(request):
         if request.path == "/old":
             return Http(301, headers={"Location": "new"})

@@ -14,7 +14,7 @@ def test_text_reads_the_same_in_any_editors_encoding(tmp_path, encoding):
     assert read_text(tmp_path / "a") == "name: café\n"
 
 
-def test_a_failed_write_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):
+def test_failed_atomic_write_keeps_the_old_file(tmp_path, monkeypatch):
     def full(_):
         raise OSError("No space left on device")
 
@@ -25,7 +25,7 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 
-def test_destinations(tmp_path):
+def test_check_writable(tmp_path):
     (tmp_path / "file").touch()
     check_writable(tmp_path / "new" / "folder" / "a.html")
     for path in (tmp_path, tmp_path / "file" / "a.html"):

@@ -30,7 +30,7 @@ def test_other_settings_are_kept():
     assert redact_settings(kept) == kept
 
 
-def test_an_echoed_key_goes_but_a_placeholder_stays():
+def test_redacts_an_echoed_key_but_not_a_placeholder():
     said = redact_text(f"x: bad {SECRET} in /?k=s3cr3t%2F%2Bvalue", ["x", "", SECRET])
     assert said == f"x: bad {REDACTED} in /?k={REDACTED}"
 
@@ -47,7 +47,7 @@ def test_a_failed_download_shows_its_url_without_credentials(url, shown):
     assert str(DownloadError(url, "gone")) == f"{shown}: gone"
 
 
-def test_a_runs_identity_holds_no_backends_key_and_matches_one_that_was_stored_with_it(monkeypatch):
+def test_run_fingerprint_omits_backend_keys_and_matches_older_runs(monkeypatch):
     monkeypatch.setattr("openvlharness.config.tools.plugin_backend_names", lambda: ["mine"])
 
     def capabilities(**options):
@@ -70,10 +70,10 @@ def test_a_runs_identity_holds_no_backends_key_and_matches_one_that_was_stored_w
         {"links": ["https://s/a?sv=1&sig=hunter22", "https://s/a?X-Amz-Signature=hunter22"]},
     ],
 )
-def test_secrets_in_less_usual_places_go_too(settings):
+def test_redacts_secrets_in_unusual_places(settings):
     assert "hunter22" not in repr(redact_settings(settings))
 
 
-def test_what_only_resembles_a_secret_stays():
+def test_keeps_text_that_only_resembles_a_secret():
     settings = {"urls": ["http://h:80/a@b", "http://[::1]:80/a@b"], "headers": ["Accept: */*"]}
     assert redact_settings(settings) == settings

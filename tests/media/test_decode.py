@@ -42,12 +42,12 @@ def test_every_orientation(kind, orientation):
     assert picture.getexif().get(0x0112, 1) == 1
 
 
-def test_a_pillow_image_is_turned_too_and_left_alone():
+def test_pillow_image_is_rotated_without_being_modified():
     mine = Image.open(io.BytesIO(file_bytes(halves(), "JPEG", orientation=6)))
     assert (image_from_pil(mine, "image", PixelCache()).size, mine.size) == ((100, 200), (200, 100))
 
 
-def black_on_clear(mode):
+def black_on_transparent(mode):
     picture = Image.new("RGBA", (64, 64), (0, 0, 0, 0))
     picture.paste((0, 0, 0, 255), (16, 16, 48, 48))
     if mode != "P":
@@ -64,7 +64,7 @@ def black_on_clear(mode):
     [("RGBA", "PNG"), ("LA", "PNG"), ("P", "PNG"), ("RGBA", "WEBP"), ("RGBA", "TIFF")],
 )
 def test_transparency_is_white(mode, kind):
-    picture = sent(read(file_bytes(black_on_clear(mode), kind)))
+    picture = sent(read(file_bytes(black_on_transparent(mode), kind)))
     assert near(picture.getpixel((2, 2)), WHITE)
     assert near(picture.getpixel((32, 32)), BLACK)
 
@@ -86,7 +86,7 @@ def test_unusual_pixel_formats(picture, kind, colour):
 
 
 @pytest.mark.parametrize("samples", [np.uint16([[0, 2048, 4095]]), np.float32([[0, 0.5, 1]])])
-def test_deep_samples_keep_their_contrast(samples):
+def test_high_bit_depth_keeps_contrast(samples):
     pixels = read(file_bytes(Image.fromarray(samples), "TIFF")).pixels()
     assert np.asarray(pixels)[0, :, 0].tolist() == [0, 128, 255]
 
@@ -98,12 +98,12 @@ def test_heic(request):
     assert near(picture.getpixel((50, 20)), RED)
 
 
-def test_the_bytes_decide_the_format_not_the_name():
+def test_format_is_detected_from_content():
     assert sent(read(file_bytes(halves(), "WEBP"), "a.jpg")).format == "JPEG"
     assert sent(read(file_bytes(halves(), "PNG"), "a.jpg")).format == "PNG"
 
 
-def test_fit_bytes_go_as_they_are_and_a_photos_crop_as_jpeg(examples):
+def test_file_within_limits_is_sent_unchanged_and_a_photo_crop_as_jpeg(examples):
     data = file_bytes(Image.open(examples / "coffee.png"))
     assert base64.b64decode(read(data).encoded(ImageLimits()).base64) == data
     assert sent(read(data).crop((0, 0, 300, 300))).format == "JPEG"
@@ -118,13 +118,13 @@ def test_a_models_limits_are_kept(examples):
 
 
 @pytest.mark.parametrize("size", [(1, 1), (9000, 4), (3, 70000), (10, 20)])
-def test_specks_and_slivers_are_made_acceptable(size):
+def test_tiny_and_thin_images_are_resized(size):
     picture = sent(read(file_bytes(Image.new("RGB", size, "red"))))
     assert min(picture.size) >= 28
     assert max(picture.size) / min(picture.size) < 200
 
 
-def png_claiming(width, height):
+def png_with_declared_size(width, height):
     data = file_bytes(halves())
     header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
     return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
@@ -143,18 +143,18 @@ def png_claiming(width, height):
         (file_bytes(halves(), "JPEG")[:30], "cut off"),
         (file_bytes(halves(), "PNG")[:200], "cut off"),
         (file_bytes(halves(), "WEBP")[:-20], "cut off"),
-        (png_claiming(90000, 90000), "megapixels"),
-        (png_claiming(15000, 15000), "megapixels"),
+        (png_with_declared_size(90000, 90000), "megapixels"),
+        (png_with_declared_size(15000, 15000), "megapixels"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 @pytest.mark.filterwarnings("error")
-def test_what_cannot_be_read_is_named_with_its_cause(data, cause):
+def test_unreadable_file_error_gives_name_and_cause(data, cause):
     with pytest.raises(MediaError, match=rf"^b\.png: [^\n]*{cause}[^\n]*$"):
         read(data, "b.png")
 
 
-def test_evicted_pixels_are_derived_again():
+def test_evicted_pixels_are_rendered_again():
     cache = PixelCache(capacity=98_000)
     first = decode_image(file_bytes(halves()), "first", cache)
     crop = first.crop((90, 0, 110, 10), scale=2)

@@ -1,4 +1,4 @@
-"""A picture reaches the model as a viewer shows it."""
+"""Images are sent to the model as an image viewer would show them."""
 
 import io
 import re
@@ -20,7 +20,7 @@ from tests.support.pictures import BLACK, BLUE, RED, WHITE, file_bytes, halves, 
 NOISE = Image.fromarray(np.random.default_rng(1).integers(0, 256, (64, 96, 3), np.uint8))
 
 
-def shown(data):
+def displayed(data):
     return sent(decode_image(data, "picture", PixelCache())).convert("RGB")
 
 
@@ -35,22 +35,22 @@ def marks(*colours):
 @pytest.mark.parametrize(
     "colours", [["white"], ["#ffffcc"], ["white", "black"], ["navy", "red", "white"], ["black"]]
 )
-def test_every_mark_on_transparency_can_be_seen(kind, colours):
-    picture = shown(file_bytes(marks(*colours), kind))
+def test_content_on_transparency_stays_visible(kind, colours):
+    picture = displayed(file_bytes(marks(*colours), kind))
     for place in range(len(colours)):
         contrast = np.subtract(picture.getpixel((40 * place + 20, 20)), picture.getpixel((1, 1)))
         assert np.abs(contrast).max() > 100
 
 
 def test_a_faint_white_watermark_can_be_seen():
-    picture = shown(file_bytes(marks((255, 255, 255, 90))))
+    picture = displayed(file_bytes(marks((255, 255, 255, 90))))
     assert (picture.getpixel((20, 20)), picture.getpixel((1, 1))) == ((90, 90, 90), BLACK)
 
 
 def test_white_inside_a_dark_outline_stays_on_white():
     picture = marks("black")
     picture.paste("white", (10, 10, 30, 30))
-    assert shown(file_bytes(picture)).getpixel((1, 1)) == WHITE
+    assert displayed(file_bytes(picture)).getpixel((1, 1)) == WHITE
 
 
 @pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG", "AVIF"])
@@ -58,14 +58,14 @@ def test_white_inside_a_dark_outline_stays_on_white():
 def test_an_animation_that_starts_empty_gives_its_fullest_frame(kind, empty):
     blank = Image.new("RGBA", (120, 40), empty)
     frames = [Image.alpha_composite(blank, m) for m in (marks("red"), marks("red", "red"))]
-    picture = shown(file_bytes(blank, kind, save_all=True, append_images=[*frames, frames[0]]))
+    picture = displayed(file_bytes(blank, kind, save_all=True, append_images=[*frames, frames[0]]))
     assert near(picture.getpixel((60, 20)), RED)
 
 
 @pytest.mark.parametrize("first", [marks("red"), Image.new("RGBA", (120, 40), "red")])
-def test_another_animation_gives_its_first_frame(first):
+def test_animation_gives_its_first_frame(first):
     later = [Image.new("RGBA", (120, 40), "blue")]
-    picture = shown(file_bytes(first, "GIF", save_all=True, append_images=later))
+    picture = displayed(file_bytes(first, "GIF", save_all=True, append_images=later))
     assert picture.getpixel((20, 20)) == RED
 
 
@@ -80,13 +80,13 @@ def test_another_animation_gives_its_first_frame(first):
     ],
 )
 def test_pixels_are_made_square(kind, dpi, size):
-    assert shown(file_bytes(halves(), kind, dpi=dpi)).size == size
+    assert displayed(file_bytes(halves(), kind, dpi=dpi)).size == size
 
 
 @pytest.mark.parametrize("kind", ["TIFF", "PNG", "JPEG"])
-def test_stretching_follows_the_turn(kind, tmp_path):
+def test_pixel_aspect_follows_exif_rotation(kind, tmp_path):
     (path := tmp_path / "frame").write_bytes(file_bytes(halves(), kind, 6, dpi=(100, 150)))
-    picture = shown(path.read_bytes())
+    picture = displayed(path.read_bytes())
     assert picture.size == ImageSequence("clip", [path], None, 1).frame_info(0)[0] == (100, 300)
     assert near(picture.getpixel((50, 20)), RED)
 
@@ -100,34 +100,38 @@ def test_a_pillow_image_that_its_owner_resized_is_not_stretched_again():
 @pytest.mark.parametrize("kind", ["PNG", "TIFF", "PPM", "JPEG2000"])
 def test_16_bit_greys_keep_their_brightness(kind):
     values = [300, 3000, 5000, 12000, 20000, 65535]
-    greys = [shown(file_bytes(Image.new("I;16", (40, 40), value), kind)) for value in values]
+    greys = [displayed(file_bytes(Image.new("I;16", (40, 40), value), kind)) for value in values]
     assert [grey.getpixel((9, 9))[0] for grey in greys] == [round(v / 257) for v in values]
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 def test_a_wide_gamut_profile_is_applied(kind):
     adobe_rgb = imagecodecs.cms_profile("adobergb")
-    picture = shown(
+    picture = displayed(
         file_bytes(Image.new("RGB", (40, 40), (144, 200, 60)), kind, icc_profile=adobe_rgb)
     )
     assert picture.getpixel((9, 9)) == pytest.approx((113, 201, 40), abs=5)
 
 
 def test_a_profile_that_cannot_be_read_is_ignored():
-    assert shown(file_bytes(halves(), icc_profile=b"not a profile")).getpixel((9, 9)) == RED
+    assert displayed(file_bytes(halves(), icc_profile=b"not a profile")).getpixel((9, 9)) == RED
 
 
 def test_a_png_in_linear_light_is_not_too_dark():
     info = PngImagePlugin.PngInfo()
     info.add(b"gAMA", struct.pack(">I", 100_000))
-    assert shown(file_bytes(Image.new("L", (40, 40), 55), pnginfo=info)).getpixel((9, 9))[0] == 127
+    assert (
+        displayed(file_bytes(Image.new("L", (40, 40), 55), pnginfo=info)).getpixel((9, 9))[0] == 127
+    )
 
 
 @pytest.mark.parametrize("transfer", [16, 18], ids=["pq", "hlg"])
 def test_an_hdr_png_is_tone_mapped(transfer):
     data = imagecodecs.png_encode(hdr_signal(PATCHES, transfer))
     tag = b"cICP" + bytes((9, transfer, 0, 1))
-    assert_patches(shown(data[:33] + b"\0\0\0\4" + tag + zlib.crc32(tag).to_bytes(4) + data[33:]))
+    assert_patches(
+        displayed(data[:33] + b"\0\0\0\4" + tag + zlib.crc32(tag).to_bytes(4) + data[33:])
+    )
 
 
 @pytest.mark.parametrize("transfer", [16, 18], ids=["pq", "hlg"])
@@ -136,7 +140,7 @@ def test_an_hdr_avif_is_tone_mapped(transfer):
     data = imagecodecs.avif_encode(
         samples, level=95, speed=10, bitspersample=10, primaries=9, transfer=transfer, matrix=9
     )
-    assert_patches(shown(bytes(data)))
+    assert_patches(displayed(bytes(data)))
 
 
 def resized_boxes(data, names, growth):
@@ -159,13 +163,13 @@ def test_an_avif_whose_alpha_has_a_property_box_of_its_own():
         data[at : at + 4] = (int.from_bytes(data[at : at + 4]) + 16).to_bytes(4)
     with pytest.raises(OSError, match="cannot identify"):
         Image.open(io.BytesIO(data))
-    assert shown(bytes(data)).tobytes() == shown(clean).tobytes()
+    assert displayed(bytes(data)).tobytes() == displayed(clean).tobytes()
 
 
 def test_an_animated_avif_whose_alpha_refers_to_item_0():
     clean = file_bytes(marks("blue"), "AVIF", save_all=True, append_images=[marks("red")])
     at = clean.index(b"auxl") + 8
-    picture = shown(clean[:at] + b"\0\0" + clean[at + 2 :])
+    picture = displayed(clean[:at] + b"\0\0" + clean[at + 2 :])
     assert near(picture.getpixel((20, 20)), BLUE)
     assert near(picture.getpixel((100, 20)), WHITE)
 
@@ -175,7 +179,7 @@ JPEG_FORMS = [{}, {"progressive": True}, {"restart_marker_rows": 1}, {"optimize"
 
 @pytest.mark.parametrize("options", JPEG_FORMS, ids=str)
 @pytest.mark.parametrize("missing", [1, 2])
-def test_a_jpeg_that_lacks_only_its_end_mark_is_read(options, missing):
+def test_jpeg_without_end_marker_is_read(options, missing):
     for picture in NOISE, squares((64, 64), red=[(0, 0, 9, 9)]):
         data = file_bytes(picture, "JPEG", **options)
         pixels = decode_image(data[:-missing], "a.jpg", PixelCache()).pixels()
@@ -183,7 +187,7 @@ def test_a_jpeg_that_lacks_only_its_end_mark_is_read(options, missing):
 
 
 @pytest.mark.parametrize("options", JPEG_FORMS, ids=str)
-def test_a_jpeg_that_lacks_more_is_refused_wherever_it_stops(options):
+def test_truncated_jpeg_is_rejected_at_any_length(options):
     data = file_bytes(NOISE, "JPEG", **options)
     markers = [found.start() for found in re.finditer(rb"\xff[\xc4\xd0-\xd7\xda]", data)]
     for end in [*markers, *range(700, len(data) - 9, 97), len(data) - 9]:
@@ -205,7 +209,7 @@ def test_a_jpeg_that_lacks_more_is_refused_wherever_it_stops(options):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_valid_form_that_is_not_read_is_called_unsupported(data, form):
+def test_unsupported_format_is_not_reported_as_damaged(data, form):
     with pytest.raises(MediaError, match=rf"^a: this form of picture is unsupported \({form}\)"):
         decode_image(bytes(data), "a", PixelCache())
 
@@ -213,7 +217,7 @@ def test_a_valid_form_that_is_not_read_is_called_unsupported(data, form):
 @pytest.mark.parametrize("kind", ["PNG", "PPM", "JPEG2000"])
 def test_the_brighter_of_two_dark_16_bit_scenes_stays_brighter(kind):
     scenes = [np.tile(np.linspace(0, top, 64).astype(np.uint16), (64, 1)) for top in (3800, 4800)]
-    greys = [shown(file_bytes(Image.fromarray(scene), kind)) for scene in scenes]
+    greys = [displayed(file_bytes(Image.fromarray(scene), kind)) for scene in scenes]
     assert [grey.getpixel((63, 9))[0] for grey in greys] == pytest.approx([15, 19], abs=1)
 
 
@@ -234,5 +238,5 @@ def test_the_brighter_of_two_dark_16_bit_scenes_stays_brighter(kind):
     ],
     ids=lambda value: "file" if isinstance(value, bytes) else None,
 )
-def test_only_an_adjusted_picture_loses_the_results_cached_under_its_hash(data, is_adjusted):
+def test_display_version_changes_only_the_ids_of_adjusted_images(data, is_adjusted):
     assert (decode_image(data, "picture", PixelCache()).id != content_id(data)) == is_adjusted

@@ -21,12 +21,12 @@ from tests.support.pictures import SquareFinder, SquareMasker, as_image, halves,
         (BoxFormat.XYXY, [0, 0, 1, 1], (2000, 1000), (0, 0, 2, 1)),
     ],
 )
-def test_the_convention_never_comes_from_the_numbers(convention, written, size, pixels):
+def test_box_format_is_not_guessed_from_values(convention, written, size, pixels):
     assert convention.to_pixels(written, size) == pixels
     assert convention.from_pixels(pixels, size) == written
 
 
-async def test_what_is_found_in_a_crop_of_a_crop_maps_back():
+async def test_detections_in_nested_crops_map_to_the_original():
     photo = as_image(squares(red=[(620, 210, 660, 240)]))
     crop = photo.crop((500, 100, 900, 400), scale=2).crop((200, 200, 400, 320), scale=3)
     found = await SquareFinder().detect(crop, "red square", Context())
@@ -45,7 +45,7 @@ def test_masks_round_trip(array):
     assert mask.area == array.sum()
 
 
-def test_mask_counts_are_those_of_pycocotools():
+def test_rle_counts_match_pycocotools():
     array = np.zeros((40, 60), bool)
     array[5:30, 10:20] = array[0:3, 40:60] = array[0, 0] = True
     counts = "01d<h0kC00000000000000000kh0ZOkWO00000000000000000000000000000000000000"
@@ -54,7 +54,7 @@ def test_mask_counts_are_those_of_pycocotools():
 
 @settings(derandomize=True, deadline=None, max_examples=30)
 @given(st.lists(st.lists(st.floats(-50, 300), min_size=4, max_size=4), max_size=12))
-def test_any_boxes_are_drawn_the_same_every_time(boxes):
+def test_drawing_is_deterministic(boxes):
     def drawn():
         image = as_image(halves())
         before = image.pixels().tobytes()

@@ -1,4 +1,4 @@
-"""Only pixels leave the machine, and a JPEG or PNG is not encoded again for that."""
+"""Metadata is stripped from outgoing images, without re-encoding a JPEG or PNG."""
 
 import base64
 import io
@@ -42,7 +42,7 @@ def profile():
     return srgb + SECRET
 
 
-def outgoing(image):
+def outgoing_files(image):
     """The files for a model, a small model, a worker, the router and an image host."""
     limits = media_image.ImageLimits(), media_image.ImageLimits(max_side=48)
     return [
@@ -74,8 +74,8 @@ def test_a_jpeg_is_sent_as_the_same_file_without_its_metadata(extra, options):
     between_scans = clean[20:-2].replace(b"\xff\xda", extra + b"\xff\xda")
     data = clean[:20] + extra + between_scans + segment(0xFE, SECRET) + clean[-2:] + CLIP
     image = decode_image(data, "photo.jpg", PixelCache())
-    assert outgoing(image)[0] == image_upload(image).data == clean
-    assert not any(SECRET in file for file in outgoing(image))
+    assert outgoing_files(image)[0] == image_upload(image).data == clean
+    assert not any(SECRET in file for file in outgoing_files(image))
     assert image.id == content_id(data)
 
 
@@ -85,7 +85,7 @@ def test_the_jfif_thumbnail_is_dropped():
     assert decode_image(data, "photo.jpg", PixelCache()).source == clean
 
 
-def test_the_adobe_header_stays_since_it_says_how_colours_are_coded():
+def test_adobe_color_header_is_kept():
     clean = file_bytes(NOISE, "JPEG", keep_rgb=True)
     assert clean[2:11] == b"\xff\xee\0\x0eAdobe"
     data = clean[:2] + segment(0xEE, clean[6:18] + SECRET) + clean[18:]
@@ -114,11 +114,11 @@ def test_a_png_is_sent_as_the_same_file_without_its_metadata(extra):
     clean = file_bytes(NOISE)
     data = clean[:33] + extra + clean[33:-12] + extra + clean[-12:] + CLIP
     image = decode_image(data, "shot.png", PixelCache())
-    assert outgoing(image)[0] == image_upload(image, png=True).data == clean
+    assert outgoing_files(image)[0] == image_upload(image, png=True).data == clean
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF"])
-def test_encoding_again_carries_nothing_over(kind):
+def test_reencoding_drops_metadata(kind):
     data = file_bytes(NOISE, kind, exif=exif(6), comment=SECRET, icc_profile=profile())
     assert SECRET in data
     mine = Image.open(io.BytesIO(data))
@@ -127,18 +127,20 @@ def test_encoding_again_carries_nothing_over(kind):
         decode_image(data, "photo", PixelCache()),
         image_from_pil(mine, "photo", PixelCache()),
     ):
-        files += outgoing(image) + outgoing(image.crop((0, 0, 40, 40)))
+        files += outgoing_files(image) + outgoing_files(image.crop((0, 0, 40, 40)))
     for file in files:
         assert SECRET not in file
         assert all(key.startswith("jfif") for key in Image.open(io.BytesIO(file)).info)
 
 
-def test_a_clip_that_follows_a_jpeg_with_no_end_mark_is_not_sent():
+def test_video_appended_to_a_jpeg_without_end_marker_is_not_sent():
     data = file_bytes(NOISE, "JPEG")[:-2] + CLIP[:-2]
-    assert not any(SECRET in file for file in outgoing(decode_image(data, "a.jpg", PixelCache())))
+    assert not any(
+        SECRET in file for file in outgoing_files(decode_image(data, "a.jpg", PixelCache()))
+    )
 
 
-def test_a_models_server_gets_the_bare_picture(provider, agent_for, tmp_path):
+def test_model_server_receives_no_metadata(provider, agent_for, tmp_path):
     clean, server = file_bytes(NOISE, "JPEG"), provider("<answer>noise</answer>")
     (photo := tmp_path / "a.jpg").write_bytes(clean[:20] + JPEG_EXTRAS["xmp"] + clean[20:] + CLIP)
     agent_for(server).ask(photo, "What is it?")

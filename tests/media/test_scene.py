@@ -19,7 +19,7 @@ def floor_mask(to_world):
     return np.abs(true_depth(to_world)[1][..., 1] - FLOOR) < 1e-6
 
 
-def test_points_are_where_the_pixels_were_drawn_from():
+def test_unprojection_recovers_the_rendered_points():
     for to_world, view in zip(CAMERAS, scene_of(CAMERAS).views, strict=True):
         assert np.abs(view.points() - true_depth(to_world)[1]).max() < 1e-4
 
@@ -65,7 +65,7 @@ def test_a_camera_that_looks_straight_down():
     assert first.pose == pytest.approx(np.array(expected), abs=1e-3)
 
 
-def test_no_plane_is_made_of_too_few_points_or_of_a_line():
+def test_plane_fit_rejects_too_few_or_collinear_points():
     assert fit_plane_ransac(np.random.default_rng(0).random((99, 3))) is None
     assert fit_plane_ransac(np.outer(np.arange(200.0), [1, 0, 0])) is None
 

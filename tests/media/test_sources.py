@@ -20,7 +20,7 @@ SHEETS = [
 TIFF = file_bytes(SHEETS[0], "TIFF", save_all=True, append_images=SHEETS[1:])
 
 
-async def test_every_way_to_name_a_picture_gives_the_same_image(tmp_path):
+async def test_every_source_type_gives_the_same_image(tmp_path):
     path = tmp_path / "my café.png"
     path.write_bytes(PNG)
     wrapped = base64.encodebytes(PNG).decode()
@@ -34,7 +34,7 @@ async def test_every_way_to_name_a_picture_gives_the_same_image(tmp_path):
 
 
 @pytest.mark.parametrize("cut", [1, 2, 3, 4])
-async def test_cut_off_base64(cut):
+async def test_truncated_base64(cut):
     with pytest.raises(MediaError, match=r"data URL: .*cut off"):
         await load_images(
             "data:image/png;base64," + base64.b64encode(PNG).decode()[: 100 + cut], PixelCache()
@@ -68,7 +68,7 @@ async def test_pages(document):
     assert near(first.pixels().getpixel((9, 9)), RED)
 
 
-async def test_pages_are_rendered_only_when_looked_at(monkeypatch):
+async def test_pages_are_rendered_lazily(monkeypatch):
     rendered, render = [], pages_module._render_pdf
     monkeypatch.setattr(pages_module, "_render_pdf", lambda *a: rendered.append(a[2]) or render(*a))
     pages = await load_images(pdf(SHEETS), PixelCache())
@@ -76,7 +76,7 @@ async def test_pages_are_rendered_only_when_looked_at(monkeypatch):
     assert (len(pages), rendered) == (3, [2])
 
 
-async def test_turned_and_huge_pages():
+async def test_rotated_and_huge_pages():
     document, buffer = pypdfium2.PdfDocument(pdf([halves()])), io.BytesIO()
     document[0].set_rotation(90)
     document.new_page(14400, 14400)
@@ -91,7 +91,7 @@ async def test_turned_and_huge_pages():
 
 
 @pytest.mark.parametrize("data", [pdf(SHEETS)[:300], TIFF[:-5000]], ids=["pdf", "tiff"])
-async def test_a_cut_off_document_fails_when_opened(data):
+async def test_truncated_document_fails_on_open(data):
     with pytest.raises(MediaError, match="cut off"):
         await load_images(data, PixelCache())
 
@@ -105,6 +105,6 @@ def test_choosing_pages(written, numbers):
 
 
 @pytest.mark.parametrize("written", ["0", "7", "7-", "3-1", "one", "", "1-2-3", [], [-1]])
-def test_impossible_pages(written):
+def test_invalid_page_selection(written):
     with pytest.raises(InputError, match="page"):
         select_pages(written, 6, "a.pdf")

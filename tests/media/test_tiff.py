@@ -37,7 +37,7 @@ def assert_shows(image, expected):
     assert np.abs(np.asarray(image.pixels(), int) - expected).max() <= 1
 
 
-def deep(levels, dtype):
+def high_bit_depth(levels, dtype):
     white = 1 if np.dtype(dtype).kind == "f" else np.iinfo(dtype).max
     return (levels / 255 * white).astype(dtype)
 
@@ -55,7 +55,7 @@ def test_every_depth_and_layout(dtype, options, form):
         "miniswhite": (255 - GREY, {"photometric": "miniswhite"}, GREY),
     }[form]
     (image,) = pages(
-        tiff((deep(stored, dtype), own | options), byteorder=">", bigtiff=bool(options))
+        tiff((high_bit_depth(stored, dtype), own | options), byteorder=">", bigtiff=bool(options))
     )
     assert_shows(image, expected)
 
@@ -73,7 +73,7 @@ def test_packed_samples(bits):
 
 @pytest.mark.parametrize(("alpha", "level"), [("unassalpha", 100), ("assocalpha", 50)])
 def test_16_bit_grey_with_alpha(alpha, level):
-    samples = deep(np.full((8, 8, 2), (level, 127.5)), "u2")
+    samples = high_bit_depth(np.full((8, 8, 2), (level, 127.5)), "u2")
     data = tiff((samples, {"photometric": "minisblack", "extrasamples": [alpha]}))
     assert_shows(pages(data)[0], np.full((8, 8), 177, np.uint8))
 
@@ -101,7 +101,7 @@ def test_reduced_copies_are_not_pages_and_ids_stay():
 
 
 THUMBNAIL = COLOUR[::8, ::8], {"subfiletype": 1, "subifds": 2, "extratags": [(274, "H", 1, 6)]}
-RAW = deep(GREY, "u2"), {"photometric": "cfa"}
+RAW = high_bit_depth(GREY, "u2"), {"photometric": "cfa"}
 
 
 def test_a_raw_file_gives_its_large_preview_upright():
@@ -109,16 +109,16 @@ def test_a_raw_file_gives_its_large_preview_upright():
     assert_shows(image, np.rot90(COLOUR, -1))
 
 
-def test_a_deep_page_is_turned_and_stretched():
+def test_high_bit_depth_page_gets_orientation_and_aspect():
     options = {"extratags": [(274, "H", 1, 8)]}
     fax = GREY > 99, {"resolution": (200, 100)}
-    turned, stretched = pages(tiff((deep(COLOUR, "u2"), options), fax))
+    turned, stretched = pages(tiff((high_bit_depth(COLOUR, "u2"), options), fax))
     assert_shows(turned, np.rot90(COLOUR))
     assert stretched.size == stretched.pixels().size == (56, 80)
 
 
 @pytest.mark.parametrize("mode", ["1", "P", "CMYK", "LAB", "YCbCr"])
-def test_what_pillow_writes(mode):
+def test_reads_tiffs_written_by_pillow(mode):
     picture = Image.new("RGB", (32, 32), "white")
     picture.paste("black", (0, 0, 16, 32))
     pixels = pages(file_bytes(picture.convert(mode), "TIFF", compression="tiff_lzw"))[0].pixels()
@@ -130,14 +130,14 @@ def test_what_pillow_writes(mode):
     [
         (tiff(THUMBNAIL, RAW, RAW), r"unsupported \(camera raw"),
         (tiff((GREY.astype("c8"), {})), r"unsupported \(TIFF with 64-bit COMPLEX"),
-        (tiff((deep(COLOUR, "u2"), {}))[:-999], "cut off"),
+        (tiff((high_bit_depth(COLOUR, "u2"), {}))[:-999], "cut off"),
         (tiff((COLOUR, {}))[:-999], "cut off"),
         (tiff((COLOUR, {}), (GREY, {}))[:7000], "cut off"),
         (tiff((COLOUR, {}))[:20], "cut off"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_unsupported_is_told_from_damaged(data, cause, capfd):
+def test_unsupported_and_damaged_files_get_different_errors(data, cause, capfd):
     with pytest.raises(MediaError, match=cause):
         pages(data)
     assert capfd.readouterr().err == ""
@@ -164,14 +164,14 @@ print(json.dumps([corner(pathlib.Path(name)) for name in sys.argv[1:]]))
 """
 
 
-def test_usual_forms_need_no_extra_and_the_others_name_it(tmp_path):
+def test_only_uncommon_variants_need_the_tiff_extra(tmp_path):
     lzw, planar = {"compression": "lzw"}, {"photometric": "rgb", "planarconfig": 2}
-    planes = np.moveaxis(deep(COLOUR, "u2"), 2, 0)
+    planes = np.moveaxis(high_bit_depth(COLOUR, "u2"), 2, 0)
     forms = [
-        (deep(COLOUR, "u2"), lzw),
+        (high_bit_depth(COLOUR, "u2"), lzw),
         (planes, planar | {"compression": "zlib", "predictor": True}),
-        (deep(GREY, "u2"), lzw),
-        (deep(GREY, "f4"), lzw | {"predictor": True}),
+        (high_bit_depth(GREY, "u2"), lzw),
+        (high_bit_depth(GREY, "f4"), lzw | {"predictor": True}),
         (planes, planar | lzw),
     ]
     paths = [tmp_path / f"{number}.tif" for number in range(len(forms))]

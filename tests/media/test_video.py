@@ -34,7 +34,7 @@ def clip(tmp_path_factory):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    """The stamp of each frame that left the decoder."""
+    """The timestamp of each decoded frame."""
     passes, frames = [], video_file._decode_frames
 
     def watched(container, stream):
@@ -64,7 +64,7 @@ def decoded(monkeypatch):
         ("a.wmv", "wmv2", {}),
     ],
 )
-async def test_every_frame_is_the_one_asked_for(tmp_path, name, codec, options):
+async def test_seeking_is_frame_accurate(tmp_path, name, codec, options):
     path = counting(tmp_path / name, 40, codec=codec, **options)
     (video,) = await load_media_source(path, PixelCache())
     assert (video.total_frames, video.size) == (40, (160, 48))
@@ -168,7 +168,7 @@ def test_threads_share_a_video_under_a_tiny_cache_and_leave_nothing_open(clip):
     assert list(clip.parent.iterdir()) == [clip]
 
 
-async def test_a_video_is_the_same_however_it_is_given(clip, tmp_path):
+async def test_every_source_type_gives_the_same_video(clip, tmp_path):
     data = clip.read_bytes()
     (misnamed := tmp_path / "concat: no ending").write_bytes(data)
     inline = f"data:video/mp4;base64,{base64.b64encode(data).decode()}"
@@ -180,7 +180,7 @@ async def test_a_video_is_the_same_however_it_is_given(clip, tmp_path):
     assert not looks_like_media("What is in holiday.mov")
 
 
-def test_a_file_that_changes_is_not_mixed_with_its_past(tmp_path):
+def test_file_modified_while_in_use_is_detected(tmp_path):
     before = video_at(counting(tmp_path / "a.mp4", 10))
     assert video_at(counting(tmp_path / "a.mp4", 20)).id != before.id
     with pytest.raises(MediaError, match="changed or removed while in use"):
@@ -219,7 +219,7 @@ def unknown_codec(path):
         ("a.mp4", lambda _: b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
     ],
 )
-async def test_a_bad_file_gets_one_line(tmp_path, capfd, name, make, said):
+async def test_bad_file_gives_a_one_line_error(tmp_path, capfd, name, make, said):
     (path := tmp_path / name).write_bytes(make(path))
     capfd.readouterr()
     for attempt in (
@@ -239,7 +239,7 @@ async def test_a_playlist_does_not_open_the_files_that_it_names(tmp_path):
         await load_video(path, PixelCache())
 
 
-async def test_missing_things_and_limits_are_named(clip, tmp_path, monkeypatch):
+async def test_errors_name_missing_files_and_limits(clip, tmp_path, monkeypatch):
     with pytest.raises(MediaError, match=r"gone\.mp4: no such file"):
         await load_media_source(tmp_path / "gone.mp4", PixelCache())
     with pytest.raises(MediaError, match="this is a folder"):

@@ -1,4 +1,4 @@
-"""A frame reaches the model as a player shows it, and with the time at which it does."""
+"""Video frames have the colours, shape and timestamps that a player would show."""
 
 from fractions import Fraction
 
@@ -81,8 +81,6 @@ def test_avi_with_reordered_frames_starts_at_zero(tmp_path, codec, options, coun
 
 
 @pytest.mark.parametrize(("code", "is_adjusted"), [(1, False), (16, True)], ids=["sdr", "pq"])
-def test_only_an_adjusted_video_loses_the_results_cached_under_its_hash(
-    tmp_path, code, is_adjusted
-):
+def test_display_version_changes_only_the_ids_of_adjusted_videos(tmp_path, code, is_adjusted):
     ten_bit(path := tmp_path / "a.mp4", hdr_signal(PATCHES, 16), code, primaries=1)
     assert (VideoFile(path, "a.mp4").id != content_id(path.read_bytes())) == is_adjusted

@@ -1,4 +1,4 @@
-"""The report of a question that really ran."""
+"""End-to-end tests of the report, from a question that an agent answered."""
 
 import numpy as np
 import pytest

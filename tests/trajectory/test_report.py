@@ -65,7 +65,7 @@ def canvas(size, *red_boxes):
     return pixels
 
 
-def picture(size=(400, 300), *red_boxes, name="scene.png"):
+def make_image(size=(400, 300), *red_boxes, name="scene.png"):
     return image_from_pil(canvas(size, *red_boxes), name, PixelCache())
 
 
@@ -115,7 +115,7 @@ def reply(context, text, role="solver", **fields):
     )
 
 
-def embedded(context):
+def embedded_images(context):
     html = report.render_report(context.trajectory)
     urls = json.loads(re.search(r'id="pictures">(.*?)</script>', html)[1])
     return {
@@ -134,12 +134,12 @@ def test_boxes_land_on_a_rotated_photo_that_is_scaled_down(show):
     context = ask("Where is it?", photo)
     find(context, photo, "square", box)
 
-    assert embedded(context)[photo.id].size == (1200, 1600)
+    assert embedded_images(context)[photo.id].size == (1200, 1600)
     assert_first_box_outlines(RED, show(context), VIEWER_IMAGE)
 
 
-def test_a_find_in_a_crop_of_an_overlay_of_a_crop_maps_back(show):
-    scene = picture((800, 600), (500, 300, 560, 380))
+def test_detection_in_nested_crops_maps_to_the_original(show):
+    scene = make_image((800, 600), (500, 300, 560, 380))
     context = ask("Where is it?", scene)
     first = zoom(context, scene, (400, 200, 700, 500), 2)
     second = zoom(context, find(context, first, "nothing"), (100, 120, 400, 420), 3)
@@ -155,7 +155,7 @@ def test_a_find_in_a_crop_of_an_overlay_of_a_crop_maps_back(show):
 
 @pytest.mark.parametrize("region", [None, (20, 10, 36, 22)])
 def test_a_mask_covers_exactly_its_pixels(show, region):
-    scene = picture((40, 30))
+    scene = make_image((40, 30))
     context = ask("Which pixels?", scene)
     image = zoom(context, scene, region, 2) if region else scene
     cells = np.random.default_rng(0).random((12, 16) if region else (30, 40)) < 0.5
@@ -171,11 +171,11 @@ def test_a_mask_covers_exactly_its_pixels(show, region):
     assert ((np.asarray(centres)[..., 0] < 220) == expected).all()
 
 
-def test_markup_stays_text(show):
+def test_html_is_escaped(show):
     def markup(place):
         return f"{place}<!--<script></script></title><b id=x>&amp;{{{{1}}}}\u2028<img src=x>"
 
-    scene = picture(name="<img src=x onerror=alert(1)><!--.png")
+    scene = make_image(name="<img src=x onerror=alert(1)><!--.png")
     context = ask(markup("question"), scene)
     layer = EvidenceLayer("text", scene.id, "<b id=x>", ((1, 1, 50, 20),), (markup("piece"),))
     finish(call(context, "OCR_Tool"), layer, text=markup("read"), data={"text": markup("ocr")})
@@ -201,7 +201,7 @@ def test_markup_stays_text(show):
 
 
 def two_finds():
-    scene = picture()
+    scene = make_image()
     context = ask("What is there?", scene)
     find(context, scene, "cups", (40, 60, 120, 160))
     find(context, scene, "spoon", (240, 60, 320, 160), kind="guess")
@@ -222,7 +222,7 @@ def test_a_layer_switches_off_and_on_by_keyboard(show):
     assert spoon.locator(".box").evaluate(dashes) != "none"
 
 
-def test_pointing_at_or_focusing_a_step_lights_its_evidence(show):
+def test_hover_or_focus_highlights_a_steps_evidence(show):
     page = show(two_finds())
 
     def bright():
@@ -237,7 +237,7 @@ def test_pointing_at_or_focusing_a_step_lights_its_evidence(show):
     assert bright() == [False, True]
 
 
-def test_a_steps_picture_opens_large_and_closes(show):
+def test_step_image_opens_and_closes_in_the_viewer(show):
     page = show(two_finds())
     page.locator(".thumbnail").first.press("Enter")
     assert page.locator("dialog .annotated-image").bounding_box()["width"] > 900
@@ -258,7 +258,7 @@ def document(total, rendered):
     return [page(number) for number in range(1, total + 1)]
 
 
-def test_only_the_first_and_the_touched_pages_are_rendered(show):
+def test_only_the_first_and_referenced_pages_are_rendered(show):
     rendered = set()
     pages = document(300, rendered)
     context = ask("Who signed?", *pages)
@@ -279,7 +279,7 @@ def test_only_the_first_and_the_touched_pages_are_rendered(show):
     assert page.locator(".viewport .layer").count() == 0
 
 
-def test_overlays_and_a_photos_own_tags_are_not_embedded():
+def test_overlays_and_photo_metadata_are_not_embedded():
     exif = PIL.Exif()
     exif[ExifTags.Base.Artist] = "Somebody"
     stored = io.BytesIO()
@@ -288,21 +288,21 @@ def test_overlays_and_a_photos_own_tags_are_not_embedded():
     context = ask("What is it?", photo)
     find(context, photo, "cups", (1, 1, 9, 9))
 
-    pictures = embedded(context)
+    pictures = embedded_images(context)
     assert list(pictures) == [photo.id]
     assert not pictures[photo.id].getexif()
 
 
-def test_what_an_input_was_cropped_from_is_not_shown(show):
-    part = picture((800, 600), (450, 250, 550, 350)).crop((400, 200, 700, 500))
+def test_parent_of_an_input_crop_is_not_embedded(show):
+    part = make_image((800, 600), (450, 250, 550, 350)).crop((400, 200, 700, 500))
     context = ask("What is it?", part)
     find(context, part, "square", (50, 50, 150, 150))
 
-    assert list(embedded(context)) == [part.id]
+    assert list(embedded_images(context)) == [part.id]
     assert_first_box_outlines(RED, show(context), VIEWER_IMAGE)
 
 
-def test_a_picture_that_fails_to_render_leaves_the_rest(show, caplog):
+def test_failed_image_does_not_break_the_report(show, caplog):
     broken = Image("broken", 400, 300, "torn.pdf", lambda: 1 / 0, PixelCache())
     context = ask("What is it?", broken)
     find(context, broken, "cups", (40, 60, 120, 160))
@@ -316,7 +316,7 @@ def test_a_picture_that_fails_to_render_leaves_the_rest(show, caplog):
 
 
 def test_interleaved_calls_keep_their_own_events(show):
-    context = ask("How large?", picture())
+    context = ask("How large?", make_image())
     reply(context, "<thinking>Measure it.</thinking>", calls=(ToolCall("a", "x", {}),) * 2)
     coding = call(context, "Python_Coding_Agent_Tool", objective="area")
     outside = call(context, "weigh_parcel", unit="kg", limits={"most": [1, 2]})
@@ -325,7 +325,9 @@ def test_interleaved_calls_keep_their_own_events(show):
     outside.note("retry", "The scales were busy.")
     finish(outside, text="It weighs 3 kg.")
     coding.record(CodeExecuted("print(area)", "42\n", 0.1))
-    finish(coding, made=[picture((200, 100), name="figure.png")], text="stdout: 42", summary="Ran")
+    finish(
+        coding, made=[make_image((200, 100), name="figure.png")], text="stdout: 42", summary="Ran"
+    )
     reply(context, "<thinking>So.</thinking><answer>42</answer>")
     context.record(QuestionAnswered("answered", "42", 5.0, "tools"))
     page = show(context)
@@ -393,7 +395,7 @@ def test_a_typed_answer_is_shown_exactly_and_once(show, value):
 
 
 def test_follow_ups_members_and_notes_before_the_question(show):
-    scene = picture()
+    scene = make_image()
     context = Context()
     context.note("tools", "Depth is off.")
     find(ask("First?", scene, context=context), scene, "cups", (1, 1, 50, 50))
@@ -452,12 +454,12 @@ def test_a_live_page_keeps_the_readers_state_as_events_arrive(show):
 
 def test_long_words_do_not_widen_a_narrow_page(show):
     word = "w" * 300
-    scene = picture((3000, 200), name=word)
+    scene = make_image((3000, 200), name=word)
     context = ask(word, scene, *document(11, set()))
     find(context, scene, word, (2900, 0, 3000, 200))
     step = call(context, word, **{word: word})
     step.record(CodeExecuted(word, word, 0.1))
-    finish(step, made=[picture((2000, 100))], summary=word)
+    finish(step, made=[make_image((2000, 100))], summary=word)
     context.record(QuestionAnswered("answered", word, 1.0, word, value=[word]))
     page = show(context, viewport={"width": 320, "height": 640})
     assert page.evaluate("document.documentElement.scrollWidth") == 320
@@ -468,7 +470,7 @@ def test_an_empty_trajectory_is_a_page(show):
 
 
 def test_zooming_keeps_the_point_under_the_pointer_and_the_box_on_its_pixels(show):
-    scene = picture((800, 600), (500, 300, 560, 380))
+    scene = make_image((800, 600), (500, 300, 560, 380))
     context = ask("Where is it?", scene)
     find(context, scene, "square", (500, 300, 560, 380))
     page = show(context)
@@ -491,10 +493,11 @@ def test_zooming_keeps_the_point_under_the_pointer_and_the_box_on_its_pixels(sho
     assert middle() == pytest.approx((x, y), abs=1)
 
 
-def test_a_video_has_a_strip_of_frames_from_end_to_end_and_a_search_of_each_is_folded(show):
+def test_video_shows_a_filmstrip_and_collapses_per_frame_searches(show):
     frames = [
         replace(
-            picture((160, 90), (at, 10, at + 9, 30)), origin=ImageOrigin("frame", seconds=at * 2.5)
+            make_image((160, 90), (at, 10, at + 9, 30)),
+            origin=ImageOrigin("frame", seconds=at * 2.5),
         )
         for at in range(29)
     ]
@@ -513,9 +516,9 @@ def test_a_video_has_a_strip_of_frames_from_end_to_end_and_a_search_of_each_is_f
     assert page.locator("h3:visible").count() == 5
 
 
-def test_a_frame_that_a_step_asked_for_stands_at_its_time(show):
+def test_requested_frame_is_placed_at_its_timestamp(show):
     def frame(video, at, shade):
-        drawn = picture((160, 90), (shade, 10, shade + 9, 30))
+        drawn = make_image((160, 90), (shade, 10, shade + 9, 30))
         return replace(drawn, name=f"{video} at {at} s", origin=ImageOrigin("frame", seconds=at))
 
     sampled = [frame(video, at, at + len(video)) for video in ("a", "bc") for at in (0, 4)]
@@ -525,8 +528,8 @@ def test_a_frame_that_a_step_asked_for_stands_at_its_time(show):
     assert times == ["0.0 s", "3.0 s", "4.0 s", "0.0 s", "4.0 s"]
 
 
-def test_what_two_members_found_alike_is_drawn_once_and_lit_by_either(show):
-    scene = picture()
+def test_identical_detections_of_two_members_are_drawn_once(show):
+    scene = make_image()
     context = ask("How many?", scene)
     for name in "ab":
         find(context.child(name), scene, "cups", (40, 60, 120, 160))
@@ -538,7 +541,7 @@ def test_what_two_members_found_alike_is_drawn_once_and_lit_by_either(show):
 
 
 def test_an_object_that_is_found_and_then_outlined_shows_one_label(show):
-    scene = picture()
+    scene = make_image()
     context = ask("How large?", scene)
     find(context, scene, "cups", (40, 60, 120, 160))
     mask = RleMask.from_array(np.ones((300, 400), bool)).runs

@@ -1,4 +1,4 @@
-"""The reader of numbers, amounts and dates. The expected values are model-written."""
+"""Parsing numbers, amounts and dates. The expected values are model-written."""
 
 from datetime import date, time
 from decimal import Decimal
@@ -13,7 +13,7 @@ TOTAL = "What is the total?"
 
 
 def cases(table):
-    """Each line is a value, or "none", and then the replies that give it, parted by " | "."""
+    """Each line is a value, or "none", and then the replies that give it, separated by " | "."""
     lines = (line.strip().split(" | ") for line in table.strip().splitlines())
     return [(reply.replace("\\n", "\n"), first) for first, *replies in lines for reply in replies]
 
@@ -65,7 +65,7 @@ def cases(table):
     none | a few hundred | The total is not visible on page 2. | 5'10" | - $60.10
     """),
 )
-def test_the_amount_that_a_reply_states(reply, number):
+def test_extracts_the_amount_from_a_reply(reply, number):
     assert stated_number(reply, TOTAL) == (None if number == "none" else Decimal(number))
 
 
@@ -118,7 +118,7 @@ def test_the_question_chooses_the_number_and_its_unit(question, reply, number):
     assert (None if stated is None else float(stated)) == pytest.approx(number)
 
 
-def test_a_quantity_keeps_its_place_and_parts():
+def test_quantity_has_span_unit_and_scale():
     text = "Loss: under -€1.5 million, or 40 km/h"
     loss, speed = find_quantities(text)
     assert (text[loss.start : loss.end], loss.value, loss.relation) == (
@@ -142,7 +142,7 @@ def test_a_quantity_keeps_its_place_and_parts():
     none | 27/08/2021 or 28/08/2021 | 26-27 August 2021 | 1.2.3 | 12 apples 2021
     """),
 )
-def test_the_day_that_a_text_states(text, day):
+def test_extracts_the_date_from_a_reply(text, day):
     printed = stated_date(text)
     assert (printed and printed.resolve()) == (None if day == "none" else date.fromisoformat(day))
 
@@ -155,7 +155,7 @@ def test_the_day_that_a_text_states(text, day):
         (["30/04/2021", "04/30/2021"], None),
     ],
 )
-def test_only_evidence_orders_day_and_month(hints, day):
+def test_date_order_is_inferred_only_from_hints(hints, day):
     assert parse_date("03/04/2021").resolve(infer_date_order(hints)) == day
 
 

@@ -15,8 +15,8 @@ REGIONS = [(0, 0, 90, 70), (13, 7, 41, 70), (89, 69, 90, 70)]
 
 
 @pytest.fixture
-def crowded(monkeypatch, tmp_path):
-    """The files of three large photos, and those in a cache that has room for one."""
+def overfull_cache(monkeypatch, tmp_path):
+    """Three large photo files, and their images in a cache that has room for only one."""
     monkeypatch.setattr(image, "LARGE_IMAGE_PIXELS", 5000)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
@@ -29,7 +29,7 @@ def crowded(monkeypatch, tmp_path):
     return fill
 
 
-def assert_true_crops(files, photos):
+def assert_crops_correct(files, photos):
     for file, photo in zip(files, photos, strict=True):
         whole = Image.open(io.BytesIO(file))
         for region in REGIONS:
@@ -37,22 +37,22 @@ def assert_true_crops(files, photos):
         assert photo.pixels().tobytes() == whole.tobytes()
 
 
-def test_large_photos_that_do_not_fit_are_not_decoded_again(crowded, monkeypatch, tmp_path):
-    files, photos = crowded()
+def test_evicted_large_photos_are_spilled_to_disk(overfull_cache, monkeypatch, tmp_path):
+    files, photos = overfull_cache()
     assert photos[0].cache.size == 90 * 70 * 4
     monkeypatch.setattr(decode, "open_image_file", None)
-    assert_true_crops(files, photos)
+    assert_crops_correct(files, photos)
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
 
 
-def test_with_no_room_on_disk_they_are(crowded, monkeypatch):
+def test_photos_are_decoded_again_if_the_disk_is_full(overfull_cache, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
-    files, photos = crowded()
+    files, photos = overfull_cache()
     assert photos[0].cache.get(photos[0].id) is None
-    assert_true_crops(files, photos)
+    assert_crops_correct(files, photos)
 
 
-def test_pixels_go_with_the_last_image_that_has_them():
+def test_pixels_are_freed_with_the_last_image():
     cache, file = image.PixelCache(), file_bytes(Image.new("RGB", (10, 10)))
     one, other = (decode.decode_image(file, "photo", cache) for _ in range(2))
     del one
@@ -61,12 +61,12 @@ def test_pixels_go_with_the_last_image_that_has_them():
     assert cache.size == 0
 
 
-def test_an_answer_that_is_dropped_frees_its_pictures_at_once(provider, agent_for, runtime):
+def test_dropping_an_answer_frees_its_images(provider, agent_for, runtime):
     agent, photo = agent_for(provider(zoom(), "Red.")), Image.new("RGB", (333, 222), "red")
     gc.disable()
     try:
         (id, _) = agent.ask(file_bytes(photo), "Which colour?").trajectory.images
-        agent.ask("And with no picture?")  # threads hold on to their last piece of work
+        agent.ask("And with no picture?")  # worker threads keep a reference to their last task
         assert runtime.pixel_cache.get(id) is None
     finally:
         gc.enable()
