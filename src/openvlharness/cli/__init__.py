@@ -1,1 +1,1 @@
-"""The `ovl` command: one thin file for each subcommand."""
+"""The `ovl` command line, with one module for each group of subcommands."""

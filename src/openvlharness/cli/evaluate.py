@@ -6,19 +6,19 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from openvlharness.base.errors import InputError, MissingExtraError, OvlError
 from openvlharness.base.files import check_writable, write_atomically
-from openvlharness.base.text import one_line, pluralize
+from openvlharness.base.text import one_line, pluralize, to_json
 from openvlharness.cli.listing import format_table
 from openvlharness.cli.options import (
-    KEY_VALUE_OPTION,
+    FLAG,
     TOPOLOGIES,
     add_eval_options,
+    add_shared_options,
     add_solver_options,
     evaluation_settings,
     overrides_from_args,
@@ -31,10 +31,13 @@ if TYPE_CHECKING:
     from openvlharness.evaluation.sweep import SweepPoint
     from openvlharness.runtime import Runtime
 
+SWEEP_RESUME_HINT = "run the same command again to resume"
+
 
 def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "ovl eval --data NAME_OR_FILE ... [options]"
     parser.epilog = (
+        "Most options are also keys of the configuration's evaluation section.\n\n"
         "examples:\n  ovl eval --data questions.csv --baseline\n"
         "  ovl eval --data CountQA --num-examples 50 --model openai/gpt-5-mini\n"
         '  ovl eval --data scans/ --question "What is the total?" --schema total.json'
@@ -52,10 +55,10 @@ def eval_command(args: argparse.Namespace) -> int:
     bar, runs = EvalProgressBar(quiet=args.quiet), list[list["Summary"]]()
     try:
         with Runtime() as runtime, bar:
-            assignment = eval_spec_from_args(args, runtime)
-            allowance = SpendLimit.from_settings(assignment.config.evaluation)
-            for each in [assignment, assignment.baseline()] if args.baseline else [assignment]:
-                runs.append(runtime.run(run_eval(each, runtime, bar, allowance)))
+            spec = _eval_spec_from_args(args, runtime)
+            spend_limit = SpendLimit.from_settings(spec.config.evaluation)
+            for each in [spec, spec.baseline()] if args.baseline else [spec]:
+                runs.append(runtime.run(run_eval(each, runtime, bar, spend_limit)))
                 if any(summary.stopped for summary in runs[-1]):
                     break
                 if args.baseline and all(summary.score is None for summary in runs[0]):
@@ -69,17 +72,23 @@ def eval_command(args: argparse.Namespace) -> int:
     for summary in (summary for summaries in runs for summary in summaries):
         if summary.stopped:
             done = f"{summary.done:,} of {summary.rows:,} rows"
-            then = "" if args.mode == "eval" else f"; then {_resume_hint(args)}"
-            raise OvlError(f"{summary.benchmark} stopped after {done}: {summary.stopped}{then}")
-        if summary.error:
-            raise OvlError(f"{summary.benchmark}: {summary.error}")
-        if summary.metric and summary.score is None:
-            cause = f" ({summary.unjudged.example})" if summary.unjudged else ""
-            raise OvlError(f"{summary.benchmark} yields no score{cause}")
+            hint = "" if args.mode == "eval" else f"; then {_resume_hint(args)}"
+            raise OvlError(f"{summary.benchmark} stopped after {done}: {summary.stopped}{hint}")
+        if summary.error or summary.metric:
+            _check_scored(summary, summary.benchmark)
     return 0
 
 
-def eval_spec_from_args(args: argparse.Namespace, runtime: Runtime) -> EvalSpec:
+def _check_scored(summary: Summary, name: object) -> None:
+    """Raise an error that names the cause if a dataset or file has no score."""
+    if summary.error:
+        raise OvlError(f"{name}: {summary.error}")
+    if summary.score is None:
+        cause = f" ({summary.unjudged.example})" if summary.unjudged else ""
+        raise OvlError(f"{name} yields no score{cause}")
+
+
+def _eval_spec_from_args(args: argparse.Namespace, runtime: Runtime) -> EvalSpec:
     from openvlharness.bootstrap.solver import build_solver
     from openvlharness.config.documents import preset_path
     from openvlharness.config.load import load_config
@@ -88,9 +97,7 @@ def eval_spec_from_args(args: argparse.Namespace, runtime: Runtime) -> EvalSpec:
 
     has_solver = args.config or args.model or args.base_url or os.environ.get("OVL_CONFIG")
     source = args.config if has_solver or args.mode == "eval" else args.default_config
-    options = replace(
-        overrides_from_args(args), prices=args.prices, evaluation=evaluation_settings(args)
-    )
+    options = overrides_from_args(args, prices=args.prices, evaluation=evaluation_settings(args))
     config = load_config(source, options)
     if not (config.evaluation.data or (args.mode == "eval" and args.run_dir)):
         raise InputError("name a benchmark or a file with --data; see ovl list benchmarks")
@@ -115,7 +122,7 @@ def _resume_hint(args: argparse.Namespace) -> str:
 
 
 def _print_summaries(runs: Sequence[Sequence[Summary]], args: argparse.Namespace) -> None:
-    from openvlharness.base.text import to_json
+    """Print each dataset's summary, and with `--baseline` the comparison of the two runs."""
     from openvlharness.cli.reporting import format_comparison, format_summary
     from openvlharness.evaluation.compare import compare_runs
 
@@ -123,9 +130,9 @@ def _print_summaries(runs: Sequence[Sequence[Summary]], args: argparse.Namespace
     pairs = zip(*runs, strict=False) if len(runs) == 2 else ()
     comparisons = [
         comparison
-        for ours, direct in pairs
-        if ours.score is not None and direct.score is not None and not direct.stopped
-        for comparison in compare_runs([Path(str(direct.folder)), Path(str(ours.folder))])
+        for with_tools, direct in pairs
+        if with_tools.score is not None and direct.score is not None and not direct.stopped
+        for comparison in compare_runs([Path(str(direct.folder)), Path(str(with_tools.folder))])
     ]
     if args.json and summaries:
         listed = [summary.as_json() | {"folder": str(summary.folder)} for summary in summaries]
@@ -146,14 +153,13 @@ def add_compare_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         metavar="RUN",
         type=Path,
-        help="folders of runs, or of their data sets; the others are set against the first",
+        help="directories of runs, or of their datasets; each is compared with the first",
     )
-    add("--json", action="store_true", help="print JSON in place of the table")
-    add("--html", metavar="FILE", type=Path, help="also write a page with a plot")
+    add("--json", **FLAG, help="print JSON in place of the table")
+    add("--html", metavar="FILE", type=Path, help="also write an HTML page with a plot")
 
 
 def compare_command(args: argparse.Namespace) -> int:
-    from openvlharness.base.text import to_json
     from openvlharness.cli.reporting import format_comparison
     from openvlharness.evaluation.compare import compare_runs
 
@@ -176,29 +182,18 @@ def add_score_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "examples:\n  ovl score FSC147_val replies.jsonl\n  ovl score auto mine.csv"
     add = parser.add_argument
     add("benchmark", metavar="BENCHMARK", help="a benchmark's name, or auto for your own data")
-    add("file", metavar="FILE", type=Path, help="a table of its columns and a prediction column")
-    add("--json", action="store_true", help="print the headline and each row's score as JSON")
-    add("--scorer", metavar="NAME", help="with auto: one scorer for all rows")
+    add("file", metavar="FILE", type=Path, help="a table with its columns and a prediction column")
     add(
-        "--set",
-        **KEY_VALUE_OPTION,
-        help="a setting of the benchmark, such as score_mode=constant or tolerance=0.05",
+        "--json",
+        **FLAG,
+        help="print JSON: benchmark, metric, score (0 to 100), metrics, and rows in file order, "
+        "each with its id and score (0 to 1, or null if it has none of its own)",
     )
-    add(
-        "--judge-config",
-        metavar="FILE",
-        help="a judge's YAML file or preset (default: JUDGE_MODEL and JUDGE_API_BASE)",
-    )
-    add("--allow-code", action="store_true", help="run the predictions' code, in the sandbox")
-    add(
-        "--unconfined-code",
-        action="store_true",
-        help="run that code with no sandbox, with all your rights",
-    )
+    add_shared_options(parser, "--scorer", "--set", "--judge-config")
+    add_shared_options(parser, "--allow-code", "--unconfined-code")
 
 
 def score_command(args: argparse.Namespace) -> int:
-    from openvlharness.base.text import to_json
     from openvlharness.benchmarks.benchmark import BenchmarkResources
     from openvlharness.cli.reporting import format_summary
     from openvlharness.evaluation.grading import build_judge, load_judge_config
@@ -206,9 +201,9 @@ def score_command(args: argparse.Namespace) -> int:
     from openvlharness.evaluation.spec import configure_benchmarks
     from openvlharness.runtime import Runtime
 
-    path, judging = args.file.expanduser(), load_judge_config(args.judge_config)
+    path, judge_config = args.file.expanduser(), load_judge_config(args.judge_config)
     (benchmark,) = configure_benchmarks(
-        [benchmark_for_predictions(args.benchmark, path, args.scorer)], dict(args.set), judging
+        [benchmark_for_predictions(args.benchmark, path, args.scorer)], dict(args.set), judge_config
     )
     with Runtime() as runtime:
         resources = BenchmarkResources(
@@ -216,7 +211,7 @@ def score_command(args: argparse.Namespace) -> int:
             allow_code=args.allow_code or args.unconfined_code,
             unconfined_code=args.unconfined_code,
         )
-        judge = build_judge(judging, runtime)
+        judge = build_judge(judge_config, runtime)
         cache = _verdict_cache() if judge else None
         scored = runtime.run(score_file(benchmark, path, resources, judge, cache))
     for notice in benchmark.notices:
@@ -227,11 +222,7 @@ def score_command(args: argparse.Namespace) -> int:
         sys.stdout.buffer.write(to_json(scored.as_json(), indent=True) + b"\n")
     else:
         print(format_summary(summary))
-    if summary.error:
-        raise OvlError(f"{path}: {summary.error}")
-    if summary.score is None:
-        cause = f" ({summary.unjudged.example})" if summary.unjudged else ""
-        raise OvlError(f"{path}: its rows yield no score{cause}")
+    _check_scored(summary, path)
     if args.json and summary.unjudged:
         rows, example = pluralize(summary.unjudged.rows, "row"), summary.unjudged.example
         print(f"Unjudged: {rows}, counted as wrong ({one_line(example)})", file=sys.stderr)
@@ -245,14 +236,12 @@ def _verdict_cache() -> CacheStore | None:
     return open_cache_store(load_config(None).cache)
 
 
-SWEEP_RESUME_HINT = "run the same command again to go on"
-
-
 def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "ovl sweep --data NAME_OR_FILE ... [options]"
     parser.epilog = (
-        "Every combination is run, and a sweep always continues what its folder has. That is\n"
-        "--run-dir, or else WORK_DIR/sweep_TAG. With no --topology, all five are run.\n\n"
+        "Every combination is run, and a sweep always resumes what is in its directory, which is\n"
+        "--run-dir or else WORK_DIR/sweep_TAG. With no --topology, all five are run. The limits\n"
+        "on cost and tokens apply to the whole sweep.\n\n"
         "example:\n  ovl sweep --config promptbench --data math bfcl --team-size 2 4 8 "
         "--communication freeform structured_soft"
     )
@@ -269,24 +258,26 @@ def sweep_command(args: argparse.Namespace) -> int:
     from openvlharness.runtime import Runtime
 
     if args.mode != "all":
-        raise InputError(f"a sweep asks and scores; leave out --mode {args.mode}")
+        raise InputError(f"a sweep runs inference and scores; leave out --mode {args.mode}")
     topologies = [*["direct"] * args.baseline, *(args.topology or TOPOLOGIES)]
     grid = SweepGrid(topologies, args.team_size or (), args.communication or ())
-    # Each cell has its own team. So the others are read with none.
-    rest = {"topology": "none", "team_size": None, "communication": None, "resume": True}
+    # Each cell of the grid sets its own team, so the shared settings are read without one.
+    without_team = {"topology": "none", "team_size": None, "communication": None, "resume": True}
     points: list[SweepPoint] = []
     errors: list[str] = []
     with Runtime() as runtime:
-        base = eval_spec_from_args(argparse.Namespace(**vars(args) | rest), runtime)
+        base = _eval_spec_from_args(argparse.Namespace(**vars(args) | without_team), runtime)
         settings = base.config.evaluation
-        usual = Path(settings.work_dir).expanduser() / f"sweep_{safe_filename(settings.run_tag)}"
-        folder, allowance = base.run_dir or usual, SpendLimit.from_settings(settings)
+        default_folder = (
+            Path(settings.work_dir).expanduser() / f"sweep_{safe_filename(settings.run_tag)}"
+        )
+        folder, spend_limit = base.run_dir or default_folder, SpendLimit.from_settings(settings)
         cells = plan_sweep(base, grid, folder, runtime)
         try:
             with EvalProgressBar(quiet=args.quiet) as bar:
-                for number, (cell, assignment) in enumerate(cells.items(), 1):
+                for number, (cell, spec) in enumerate(cells.items(), 1):
                     bar.on_notice(f"{number} of {len(cells)}: {cell.task}, {cell.name}")
-                    (summary,) = runtime.run(run_eval(assignment, runtime, bar, allowance))
+                    (summary,) = runtime.run(run_eval(spec, runtime, bar, spend_limit))
                     if summary.stopped:
                         where = f"{cell.task}, {cell.name} ({number} of {len(cells)})"
                         raise OvlError(
@@ -307,7 +298,7 @@ def sweep_command(args: argparse.Namespace) -> int:
 
 
 def _report_sweep(points: list[SweepPoint], folder: Path, *, as_json: bool) -> None:
-    from openvlharness.base.text import to_json
+    """Print the sweep's results, and write them as `sweep.csv` and `sweep.png`."""
     from openvlharness.evaluation.export import write_csv
     from openvlharness.evaluation.sweep import write_plot
 

@@ -17,7 +17,7 @@ from openvlharness.base.text import Json, one_line, pluralize
 from openvlharness.cli.options import (
     COUNT,
     FLAG,
-    KEY_VALUE_OPTION,
+    KEY_VALUE,
     TOPOLOGIES,
     add_shared_options,
     add_solver_options,
@@ -69,7 +69,7 @@ def _add_log_level(parser: argparse.ArgumentParser) -> None:
 def _add_job_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("job").add_argument
     add("--method", required=True, metavar="NAME", help=f"the optimizer: {', '.join(METHODS)}")
-    add("--method-set", **KEY_VALUE_OPTION, help="a setting of the method; see ovl list optimizers")
+    add("--method-set", **KEY_VALUE, help="a setting of the method; see ovl list optimizers")
     add("--out", required=True, type=Path, metavar="DIR", help="a new job, or one to resume")
     add(
         "--seed",

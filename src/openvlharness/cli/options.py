@@ -58,7 +58,7 @@ def parse_prices(text: str) -> dict[str, float]:
 FLAG: Json = {"action": "store_true"}
 COUNT: Json = {"metavar": "N", "type": positive_number(int)}
 MULTIPLE: Json = {"nargs": "+", "action": "extend"}
-KEY_VALUE_OPTION: Json = {
+KEY_VALUE: Json = {
     "metavar": "KEY=VALUE",
     "type": parse_key_value,
     "action": "append",
@@ -91,7 +91,7 @@ SHARED_OPTIONS: dict[str, tuple[Json, str]] = {
     ),
     "--schema": ({"metavar": "FILE"}, "answer with JSON that is valid under this JSON Schema"),
     "--set": (
-        KEY_VALUE_OPTION,
+        KEY_VALUE,
         "a setting of the benchmark, such as tolerance=0.05; may be repeated",
     ),
     "--scorer": (

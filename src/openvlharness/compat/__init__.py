@@ -1,6 +1,4 @@
-"""`ovl compat`: other systems' flags, settings and output files, translated into native
-commands.
-"""
+"""`ovl compat`: runs SpatialClaw's and MAS-PromptBench's command lines as native commands."""
 
 from __future__ import annotations
 
@@ -22,7 +20,10 @@ def add_print_option(parser: argparse.ArgumentParser) -> None:
 def run_native(
     argv: Sequence[str], args: argparse.Namespace, variables: Mapping[str, str] | None = None
 ) -> int:
-    """`words` follow `ovl`, and `variables` go before it. Both are shown, so they hold no key."""
+    """Print the native command `ovl ARGV`, and run it unless `--print-only` was given.
+
+    `variables` are set for the command. They and `argv` are printed, so they must hold no key.
+    """
     assignments = [f"{name}={shlex.quote(value)}" for name, value in (variables or {}).items()]
     command = " ".join([*assignments, shlex.join(["ovl", *argv])])
     if args.print_only:

@@ -1,5 +1,5 @@
-"""`ovl compat promptbench`: MAS-PromptBench's flags and environment variables as `ovl eval` or
-`ovl optimize run`, and its JSON Lines records.
+"""`ovl compat promptbench`: translates MAS-PromptBench's flags and environment variables into `ovl
+eval` or `ovl optimize run`, and writes its JSON Lines records.
 """
 
 from __future__ import annotations
@@ -7,8 +7,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
@@ -33,107 +32,45 @@ from openvlharness.optimizers.protocol import (
 PRESET = "promptbench"
 BENCHMARK_SETTINGS_PATH = "evaluation.settings"
 
-
-@dataclass(frozen=True)
-class EnvironmentMapping:
-    """`only` are the tasks or topologies that read it. `key` is where its value goes."""
-
-    name: str
-    key: str
-    applies_to: tuple[str, ...] = ()
-
-
-# Of two with one key, the later one wins.
-ENVIRONMENT_MAPPINGS = (
-    EnvironmentMapping("TASK_MODEL_TEMPERATURE", f"{MAIN_MODEL_PATH}.temperature"),
-    EnvironmentMapping("TASK_MODEL_TOP_P", f"{MAIN_MODEL_PATH}.top_p"),
-    EnvironmentMapping("TASK_MODEL_MAX_TOKENS", f"{MAIN_MODEL_PATH}.max_tokens"),
-    EnvironmentMapping("REQUEST_SEED", "agent.seed"),
-    EnvironmentMapping("N_AGENTS", "team.size", ("independent", "decentralized")),
-    EnvironmentMapping("INDEPENDENT_N_AGENTS", "team.size", ("independent",)),
-    EnvironmentMapping("DECENTRALIZED_N_AGENTS", "team.size", ("decentralized",)),
-    EnvironmentMapping("N_ROUNDS", "team.rounds", ("decentralized",)),
-    EnvironmentMapping("DECENTRALIZED_N_ROUNDS", "team.rounds", ("decentralized",)),
-    EnvironmentMapping("TOOLHOP_MAX_TURNS", f"{BENCHMARK_SETTINGS_PATH}.max_turns", ("toolhop",)),
-    EnvironmentMapping(
-        "TOOLHOP_TOOL_RESULT_CHAR_BUDGET",
-        f"{BENCHMARK_SETTINGS_PATH}.tool_result_chars",
-        ("toolhop",),
-    ),
-    EnvironmentMapping("LCB_TOOL_TIMEOUT_S", f"{BENCHMARK_SETTINGS_PATH}.tool_timeout_s", ("lcb",)),
-    EnvironmentMapping(
-        "LCB_TOOL_OUTPUT_CHAR_BUDGET", f"{BENCHMARK_SETTINGS_PATH}.tool_output_chars", ("lcb",)
-    ),
-    EnvironmentMapping(
-        "APPS_TOOL_TIMEOUT_S", f"{BENCHMARK_SETTINGS_PATH}.tool_timeout_s", ("apps",)
-    ),
-    EnvironmentMapping(
-        "APPS_TOOL_OUTPUT_CHAR_BUDGET", f"{BENCHMARK_SETTINGS_PATH}.tool_output_chars", ("apps",)
-    ),
-    EnvironmentMapping(
-        "APPS_TEST_TIMEOUT_S", f"{BENCHMARK_SETTINGS_PATH}.test_timeout_s", ("apps",)
-    ),
-    EnvironmentMapping("APIBANK_LEVEL", f"{BENCHMARK_SETTINGS_PATH}.level", ("apibank",)),
-    EnvironmentMapping(
-        "APIBANK_TOOLSEARCHER_SCORER",
-        f"{BENCHMARK_SETTINGS_PATH}.toolsearcher_scorer",
-        ("apibank",),
-    ),
-    EnvironmentMapping("BFCL_CATEGORY", f"{BENCHMARK_SETTINGS_PATH}.category", ("bfcl",)),
-    EnvironmentMapping("SWE_SIF_DIR", f"{BENCHMARK_SETTINGS_PATH}.sif_dir", ("swe",)),
-    EnvironmentMapping("SWE_WORK_ROOT", f"{BENCHMARK_SETTINGS_PATH}.work_root", ("swe",)),
-    EnvironmentMapping(
-        "SWE_PROBLEM_CHAR_BUDGET", f"{BENCHMARK_SETTINGS_PATH}.problem_chars", ("swe",)
-    ),
-    EnvironmentMapping("SWE_HINTS_CHAR_BUDGET", f"{BENCHMARK_SETTINGS_PATH}.hints_chars", ("swe",)),
-)
-
-
-def read_environment(
-    task: str, topology: str, environ: Mapping[str, str]
-) -> dict[EnvironmentMapping, str]:
-    """Those that are set and that this run reads, with their values."""
-    return {
-        variable: value
-        for variable in ENVIRONMENT_MAPPINGS
-        if not variable.applies_to or {task, topology} & set(variable.applies_to)
-        if (value := environ.get(variable.name, "").strip())
-    }
-
-
-def write_records(folder: Path, path: Path) -> None:
-    """`folder` is the data set's, in a run."""
-    with ResultStore(folder) as store, atomic_file(path) as file:
-        for result, verdict in store.refresh().results():
-            file.write(to_json(_promptbench_record(result, verdict)) + b"\n")
-
-
-def _promptbench_record(result: RowResult, verdict: RowVerdict | None) -> Json:
-    usage, grade = total_usage(result.usage), verdict.grade if verdict else None
-    return {
-        "id": result.id,
-        "question": result.question,
-        "gold": result.gold,
-        "prediction": grade.read if grade else None,
-        "reply": result.prediction,
-        "score": grade.score if grade else None,
-        **(grade.details if grade else {}),
-        "latency_s": result.seconds,
-        "prompt_tokens": usage.input_tokens,
-        "completion_tokens": usage.output_tokens,
-        "total_tokens": usage.tokens,
-        "n_llm_calls": usage.calls,
-        "n_tool_calls": sum(result.tools.values()),
-        "error": f"{result.status}: {result.error}" if result.failed else None,
-        **result.team,
-    }
-
-
-# These mean the same to the native command.
-PASSTHROUGH_FLAGS = ("--seed", "--budget", "--phase", "--evaluation-cache", "--log-level")
-REFLECTION_FLAGS = {
-    "--reflection-model": ("REFLECTION_MODEL_ID", "Qwen/Qwen3.5-122B-A10B-FP8"),
-    "--reflection-base-url": ("REFLECTION_MODEL_BASE_URL", "http://localhost:8200/v1"),
+# The configuration key that each variable sets. Of two variables for one key, the later one wins.
+COMMON_VARIABLES = {
+    "TASK_MODEL_TEMPERATURE": f"{MAIN_MODEL_PATH}.temperature",
+    "TASK_MODEL_TOP_P": f"{MAIN_MODEL_PATH}.top_p",
+    "TASK_MODEL_MAX_TOKENS": f"{MAIN_MODEL_PATH}.max_tokens",
+    "REQUEST_SEED": "agent.seed",
+}
+TOPOLOGY_VARIABLES = {
+    "independent": {"N_AGENTS": "team.size", "INDEPENDENT_N_AGENTS": "team.size"},
+    "decentralized": {
+        "N_AGENTS": "team.size",
+        "DECENTRALIZED_N_AGENTS": "team.size",
+        "N_ROUNDS": "team.rounds",
+        "DECENTRALIZED_N_ROUNDS": "team.rounds",
+    },
+}
+# The setting of a task, or of an optimizer method, that each variable sets.
+TASK_VARIABLES = {
+    "toolhop": {
+        "TOOLHOP_MAX_TURNS": "max_turns",
+        "TOOLHOP_TOOL_RESULT_CHAR_BUDGET": "tool_result_chars",
+    },
+    "lcb": {
+        "LCB_TOOL_TIMEOUT_S": "tool_timeout_s",
+        "LCB_TOOL_OUTPUT_CHAR_BUDGET": "tool_output_chars",
+    },
+    "apps": {
+        "APPS_TOOL_TIMEOUT_S": "tool_timeout_s",
+        "APPS_TOOL_OUTPUT_CHAR_BUDGET": "tool_output_chars",
+        "APPS_TEST_TIMEOUT_S": "test_timeout_s",
+    },
+    "apibank": {"APIBANK_LEVEL": "level", "APIBANK_TOOLSEARCHER_SCORER": "toolsearcher_scorer"},
+    "bfcl": {"BFCL_CATEGORY": "category"},
+    "swe": {
+        "SWE_SIF_DIR": "sif_dir",
+        "SWE_WORK_ROOT": "work_root",
+        "SWE_PROBLEM_CHAR_BUDGET": "problem_chars",
+        "SWE_HINTS_CHAR_BUDGET": "hints_chars",
+    },
 }
 METHOD_VARIABLES = {
     "mapro": {
@@ -143,48 +80,14 @@ METHOD_VARIABLES = {
     "tavo": {"TAVO_CREDIT": "credit"},
 }
 
-
-def _add_job_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("optimizer job").add_argument
-    add("--method", metavar="NAME", help="optimize the prompts, in the directory that --out names")
-    for flag in PASSTHROUGH_FLAGS:
-        add(flag, metavar="VALUE", help="as for ovl optimize run")
-    add(
-        "--task-endpoints",
-        metavar="A,B",
-        help="the task model's servers (default: TASK_ENDPOINTS, or VLLM_BASE_URL)",
-    )
-    add("--allow-any-cell", **FLAG, help="has no effect, as any job runs")
-
-
-def job_argv(args: argparse.Namespace) -> Iterator[str]:
-    if not args.out:
-        raise InputError("--method needs a folder for its job; give --out")
-    for flag in _given_flags(args, "--batch", "--limit", "--offset", "--only"):
-        raise InputError(f"{flag} chooses rows, and a job has its fixed splits; leave it out")
-    yield from ("--method", args.method, "--dataset", args.dataset, "--out", str(args.out))
-    yield from ("--framework", args.framework)
-    for flag, value in _given_flags(args, *PASSTHROUGH_FLAGS).items():
-        yield from (flag, value)
-    yield from _given_flags(args, "--allow-any-cell", "--quiet")
-    for flag, (variable, default) in REFLECTION_FLAGS.items():
-        yield from (flag, os.environ.get(variable) or default)
-    for variable, key in METHOD_VARIABLES.get(args.method, {}).items():
-        if setting := os.environ.get(variable, "").strip():
-            yield from ("--method-set", f"{key}={setting}")
-
-
-def reject_job_flags(args: argparse.Namespace) -> None:
-    for flag in _given_flags(args, *PASSTHROUGH_FLAGS, "--task-endpoints", "--allow-any-cell"):
-        raise InputError(f"{flag} is for an optimizer's job; give --method too")
-
-
-def _given_flags(args: argparse.Namespace, *flags: str) -> dict[str, str]:
-    values = {flag: getattr(args, flag[2:].replace("-", "_")) for flag in flags}
-    return {flag: str(value) for flag, value in values.items() if value}
-
-
-# The task that has each flag, and the setting that it is.
+# Flags that are passed to `ovl optimize run` unchanged.
+PASSTHROUGH_FLAGS = ("--seed", "--budget", "--phase", "--evaluation-cache", "--log-level")
+# The variable that gives each flag, and MAS-PromptBench's default.
+REFLECTION_FLAGS = {
+    "--reflection-model": ("REFLECTION_MODEL_ID", "Qwen/Qwen3.5-122B-A10B-FP8"),
+    "--reflection-base-url": ("REFLECTION_MODEL_BASE_URL", "http://localhost:8200/v1"),
+}
+# The task that takes each flag, and the setting that the flag sets.
 TASK_FLAGS = {
     "--shuffle-seed": ("gpqa", "shuffle_seed"),
     "--max-tests-per-row": ("apps", "max_tests"),
@@ -235,11 +138,24 @@ def add_compat_promptbench_arguments(parser: argparse.ArgumentParser) -> None:
     add_print_option(parser)
 
 
+def _add_job_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("optimizer job").add_argument
+    add("--method", metavar="NAME", help="optimize the prompts, in the directory that --out names")
+    for flag in PASSTHROUGH_FLAGS:
+        add(flag, metavar="VALUE", help="as for ovl optimize run")
+    add(
+        "--task-endpoints",
+        metavar="A,B",
+        help="the task model's servers (default: TASK_ENDPOINTS, or VLLM_BASE_URL)",
+    )
+    add("--allow-any-cell", **FLAG, help="has no effect, as any job runs")
+
+
 def compat_promptbench_command(args: argparse.Namespace) -> int:
-    words = [*_solver_argv(args), *["--allow-code"] * args.allow_code]
-    words += job_argv(args) if args.method else _row_argv(args)
+    argv = [*_solver_argv(args), *["--allow-code"] * args.allow_code]
+    argv += _job_argv(args) if args.method else _row_argv(args)
     settings = _preset_overrides(args)
-    stamp = f"{datetime.now():%Y%m%d_%H%M%S}_{json_hash([words, settings])[:6]}"
+    stamp = f"{datetime.now():%Y%m%d_%H%M%S}_{json_hash([argv, settings])[:6]}"
     folder = (args.out_dir or Path("outputs")) / f"{args.dataset}_{args.topology}_{stamp}"
     if args.out and not args.method:
         check_writable(args.out)
@@ -253,31 +169,32 @@ def compat_promptbench_command(args: argparse.Namespace) -> int:
                 f"The command below reads its key from {KEY_VARIABLE}, not from OPENAI_API_KEY"
             )
     if args.method:
-        # The same job must find the same file again, to go on from where it was.
+        # The name has no timestamp, so that a resumed job finds the same file.
         file = folder.with_name(f"promptbench_{json_hash(settings)[:12]}.yaml")
         return run_native(
-            ["optimize", "run", "--config", _config_argument(settings, file), *words], args
+            ["optimize", "run", "--config", _config_argument(settings, file), *argv], args
         )
     config = _config_argument(settings, folder.with_suffix(".yaml"))
-    status = run_native(["eval", "--config", config, *words, "--run-dir", str(folder)], args)
+    status = run_native(["eval", "--config", config, *argv, "--run-dir", str(folder)], args)
     if args.out and (folder / args.dataset).is_dir():
-        write_records(folder / args.dataset, args.out)
+        _write_records(folder / args.dataset, args.out)
     return status
 
 
 def _server_variable(args: argparse.Namespace) -> str:
-    """The variable that names the task model's server. Empty if a flag does."""
+    """The environment variable that names the task model's server, or '' if a flag does."""
     if args.method and args.task_endpoints:
         return ""
     return "TASK_ENDPOINTS" if args.method and os.environ.get("TASK_ENDPOINTS") else "VLLM_BASE_URL"
 
 
 def _solver_argv(args: argparse.Namespace) -> Iterator[str]:
+    """The native arguments that choose the model, the team and the prompts."""
     if model := args.model or os.environ.get("MODEL_ID"):
         yield from ("--model", PUBLISHED_TASK_MODELS.get(model, model))
     variable = _server_variable(args)
     servers = os.environ.get(variable) if variable else args.task_endpoints
-    # Named in any case, or a model such as openai/gpt-oss-20b would be taken for a hosted one.
+    # Always give a URL, or a model such as openai/gpt-oss-20b would be taken for a hosted one.
     url = servers or "http://localhost:8000/v1"
     yield from ("--base-url", url, "--topology", args.topology)
     if args.team_size and args.topology != "single":
@@ -293,7 +210,9 @@ def _solver_argv(args: argparse.Namespace) -> Iterator[str]:
 
 
 def _row_argv(args: argparse.Namespace) -> Iterator[str]:
-    reject_job_flags(args)
+    """The native arguments of `ovl eval` that choose the task and its rows."""
+    for flag in _given_flags(args, *PASSTHROUGH_FLAGS, "--task-endpoints", "--allow-any-cell"):
+        raise InputError(f"{flag} is for an optimizer's job; give --method too")
     yield from ("--data", args.dataset)
     if args.only:
         yield from ("--ids", *args.only)
@@ -307,22 +226,50 @@ def _row_argv(args: argparse.Namespace) -> Iterator[str]:
         yield "--quiet"
 
 
+def _job_argv(args: argparse.Namespace) -> Iterator[str]:
+    """The native arguments of `ovl optimize run` that describe the job."""
+    if not args.out:
+        raise InputError("--method needs a directory for its job; give --out")
+    for flag in _given_flags(args, "--batch", "--limit", "--offset", "--only"):
+        raise InputError(f"{flag} chooses rows, and a job has its fixed splits; leave it out")
+    yield from ("--method", args.method, "--dataset", args.dataset, "--out", str(args.out))
+    yield from ("--framework", args.framework)
+    for flag, value in _given_flags(args, *PASSTHROUGH_FLAGS).items():
+        yield from (flag, value)
+    yield from _given_flags(args, "--allow-any-cell", "--quiet")
+    for flag, (variable, default) in REFLECTION_FLAGS.items():
+        yield from (flag, os.environ.get(variable) or default)
+    for variable, key in METHOD_VARIABLES.get(args.method, {}).items():
+        if setting := os.environ.get(variable, "").strip():
+            yield from ("--method-set", f"{key}={setting}")
+
+
+def _given_flags(args: argparse.Namespace, *flags: str) -> dict[str, str]:
+    values = {flag: getattr(args, flag[2:].replace("-", "_")) for flag in flags}
+    return {flag: str(value) for flag, value in values.items() if value}
+
+
 def _preset_overrides(args: argparse.Namespace) -> Json:
-    """What differs from the preset, by dotted key."""
+    """The settings, by dotted key, that flags and variables change from the preset."""
     settings = framework_settings(args.framework, args.topology, args.dataset)
     if args.framework == "crewai":
         _print_notice("crewai runs as the sequential topology: only its own wording differs")
-    for variable, value in read_environment(args.dataset, args.topology, os.environ).items():
-        try:
-            _validate_settings({variable.key: value}, args)
-        except ConfigError as error:
-            raise ConfigError(f"{variable.name} is '{value}': {error}") from None
-        settings[variable.key] = value
-    own = dict(_task_settings(args)) | dict(args.set)
-    return settings | {f"{BENCHMARK_SETTINGS_PATH}.{key}": value for key, value in own.items()}
+    keys = COMMON_VARIABLES | TOPOLOGY_VARIABLES.get(args.topology, {})
+    for variable, name in TASK_VARIABLES.get(args.dataset, {}).items():
+        keys[variable] = f"{BENCHMARK_SETTINGS_PATH}.{name}"
+    for variable, key in keys.items():
+        if value := os.environ.get(variable, "").strip():
+            try:
+                _validate_settings({key: value}, args)
+            except ConfigError as error:
+                raise ConfigError(f"{variable} is '{value}': {error}") from None
+            settings[key] = value
+    task = dict(_task_settings(args)) | dict(args.set)
+    return settings | {f"{BENCHMARK_SETTINGS_PATH}.{key}": value for key, value in task.items()}
 
 
 def _task_settings(args: argparse.Namespace) -> Iterator[tuple[str, object]]:
+    """The benchmark settings that task-specific flags give."""
     for flag, (task, key) in (TASK_FLAGS | {"--eval": ("swe", "containers")}).items():
         if (value := getattr(args, flag[2:].replace("-", "_"))) is None:
             continue
@@ -351,11 +298,39 @@ def _validate_settings(settings: Json, args: argparse.Namespace) -> None:
 
 
 def _config_argument(settings: Json, file: Path) -> str:
-    """The preset's name, or that of `file` once it holds the preset with `settings`."""
+    """The value for `--config`: the preset, or `file`, written with `settings` applied to it."""
     if not settings:
         return PRESET
     write_atomically(file, dump_document(_preset_with(settings), file))
     return str(file)
+
+
+def _write_records(folder: Path, path: Path) -> None:
+    """Write the results in a dataset's run directory as MAS-PromptBench's JSON Lines."""
+    with ResultStore(folder) as store, atomic_file(path) as file:
+        for result, verdict in store.refresh().results():
+            file.write(to_json(_promptbench_record(result, verdict)) + b"\n")
+
+
+def _promptbench_record(result: RowResult, verdict: RowVerdict | None) -> Json:
+    usage, grade = total_usage(result.usage), verdict.grade if verdict else None
+    return {
+        "id": result.id,
+        "question": result.question,
+        "gold": result.gold,
+        "prediction": grade.read if grade else None,
+        "reply": result.prediction,
+        "score": grade.score if grade else None,
+        **(grade.details if grade else {}),
+        "latency_s": result.seconds,
+        "prompt_tokens": usage.input_tokens,
+        "completion_tokens": usage.output_tokens,
+        "total_tokens": usage.tokens,
+        "n_llm_calls": usage.calls,
+        "n_tool_calls": sum(result.tools.values()),
+        "error": f"{result.status}: {result.error}" if result.failed else None,
+        **result.team,
+    }
 
 
 def _print_notice(text: str) -> None:

@@ -1,5 +1,5 @@
-"""`ovl compat spatialclaw`: SpatialClaw's flags as `ovl eval`, with its run folder and
-predictions file.
+"""`ovl compat spatialclaw`: translates SpatialClaw's flags into `ovl eval`, and writes its run
+directory and predictions file.
 """
 
 from __future__ import annotations
@@ -9,52 +9,25 @@ import os
 import sys
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from openvlharness.base.errors import InputError
-from openvlharness.base.files import atomic_file
+from openvlharness.base.files import atomic_file, write_atomically
 from openvlharness.base.text import Json, did_you_mean, one_line, to_json
+from openvlharness.benchmarks.spatial.catalogue import SpatialBenchmark, benchmarks
 from openvlharness.cli.options import COUNT, FLAG
 from openvlharness.compat import add_print_option, run_native
+from openvlharness.compat.spatialclaw_config import (
+    NO_KEY,
+    SpatialClawSettings,
+    resolve_settings,
+    to_native_config,
+)
+from openvlharness.config.documents import dump_document
+from openvlharness.config.load import load_config
+from openvlharness.config.validation import KEY_VARIABLE, TOKEN_VARIABLE
+from openvlharness.config.variables import is_from_dotenv, key_for
 from openvlharness.evaluation.run_folder import is_run, safe_filename
 from openvlharness.evaluation.store import ResultStore, total_usage
-
-if TYPE_CHECKING:
-    from openvlharness.benchmarks.spatial.catalogue import SpatialBenchmark
-    from openvlharness.compat.spatialclaw_config import SpatialClawSettings
-
-
-def spatialclaw_run_folder(work_dir: Path, name: str, resume: bool) -> Path:
-    """An earlier run is never replaced: the next is `name_2`. `resume` takes the last of them."""
-    last = None
-    for number in count(1):
-        folder = work_dir / (safe_filename(name) + (f"_{number}" if number > 1 else ""))
-        if is_run(folder):
-            last = folder
-        elif not (folder / "config.json").exists():  # which would make it SpatialClaw's own
-            break
-    return last if resume and last else folder
-
-
-def write_predictions(folder: Path, benchmark: str) -> None:
-    """Of the rows that are done, if the run began. `result` is a row's score, from 0 to 1."""
-    if not ResultStore.exists_in(folder / benchmark):
-        return
-    with (
-        ResultStore(folder / benchmark) as store,
-        atomic_file(folder / "predictions.jsonl") as file,
-    ):
-        for result, verdict in store.refresh().results():
-            if result.status != "unavailable":
-                line = {
-                    "sample_id": result.id,
-                    "content": result.prediction,
-                    "ground_truth": result.gold,
-                    "result": verdict and verdict.grade.score,
-                    "usage": total_usage(result.usage),
-                }
-                file.write(to_json(line) + b"\n")
-
 
 FLAGS_BY_COMMAND = {
     "run": ("max_steps", "executor_type", "enable_reflection"),
@@ -116,33 +89,31 @@ def add_compat_spatialclaw_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def compat_spatialclaw_command(args: argparse.Namespace) -> int:
-    from openvlharness.compat.spatialclaw_config import NO_KEY
-    from openvlharness.config.validation import KEY_VARIABLE, TOKEN_VARIABLE
-    from openvlharness.config.variables import is_from_dotenv, key_for
 
-    fields, benchmark = _settings_from_args(args)
+    settings, benchmark = _settings_from_args(args)
     baseline = (args.system_prompt or "cot") if args.command == "cot_baseline" else None
-    name = f"{baseline or 'spatial'}_{fields.benchmark}_{fields.llm_model or 'default'}"
-    folder = spatialclaw_run_folder(Path(fields.work_dir).expanduser(), name, args.resume)
-    if fields.llm_api_key:
-        os.environ[KEY_VARIABLE] = fields.llm_api_key
-        if args.print_only and fields.llm_api_key != NO_KEY:
+    name = f"{baseline or 'spatial'}_{settings.benchmark}_{settings.llm_model or 'default'}"
+    folder = _run_folder(Path(settings.work_dir).expanduser(), name, args.resume)
+    if settings.llm_api_key:
+        os.environ[KEY_VARIABLE] = settings.llm_api_key
+        if args.print_only and settings.llm_api_key != NO_KEY:
             _warn(f"the command below reads llm_api_key from {KEY_VARIABLE}; set that for it")
     if is_from_dotenv(router := "SPATIAL_AGENT_GPU_SERVER"):
         os.environ[TOKEN_VARIABLE] = key_for(router, TOKEN_VARIABLE)
-    words = ["eval", "--config", str(_write_config(fields, baseline, folder))]
-    words += ["--data", benchmark.name, *_row_argv(fields, args)]
-    words += ["--num-proc", str(fields.concurrency), "--run-dir", str(folder)]
-    has_own_data = not os.environ.get("LMUData") and (DATA_FOLDER / benchmark.entry.folder).is_dir()  # noqa: SIM112
-    status = run_native(words, args, {"LMUData": str(DATA_FOLDER)} if has_own_data else {})
+    argv = ["eval", "--config", str(_write_config(settings, baseline, folder))]
+    argv += ["--data", benchmark.name, *_row_argv(settings, args)]
+    argv += ["--num-proc", str(settings.concurrency), "--run-dir", str(folder)]
+    has_local_data = (
+        not os.environ.get("LMUData") and (DATA_FOLDER / benchmark.entry.folder).is_dir()
+    )  # noqa: SIM112
+    status = run_native(argv, args, {"LMUData": str(DATA_FOLDER)} if has_local_data else {})
     if not args.print_only:
         write_predictions(folder, benchmark.name)
     return status
 
 
 def _settings_from_args(args: argparse.Namespace) -> tuple[SpatialClawSettings, SpatialBenchmark]:
-    from openvlharness.benchmarks.spatial.catalogue import benchmarks
-    from openvlharness.compat.spatialclaw_config import SpatialClawSettings, resolve_settings
+    """Resolve SpatialClaw's settings from flags, files and variables, and find the benchmark."""
 
     for command, names in FLAGS_BY_COMMAND.items():
         for name in names:
@@ -159,39 +130,71 @@ def _settings_from_args(args: argparse.Namespace) -> tuple[SpatialClawSettings, 
     known = benchmarks()
     known["erqa"] = known["erqa_spatial"]
     presets = {name: _dataset_preset(name, benchmark) for name, benchmark in known.items()}
-    fields = resolve_settings(flags, args.model, args.dataset, presets, _warn)
-    if fields.benchmark not in known:
-        hint = did_you_mean(fields.benchmark, known)
-        raise InputError(f"there is no benchmark '{one_line(fields.benchmark, 60)}'; {hint}")
-    return fields, known[fields.benchmark]
+    settings = resolve_settings(flags, args.model, args.dataset, presets, _warn)
+    if settings.benchmark not in known:
+        hint = did_you_mean(settings.benchmark, known)
+        raise InputError(f"there is no benchmark '{one_line(settings.benchmark, 60)}'; {hint}")
+    return settings, known[settings.benchmark]
 
 
 def _dataset_preset(name: str, benchmark: SpatialBenchmark) -> Json:
-    theirs = {"max_fps": "video_max_fps", "key_frames": "num_key_frames"}
+    """The SpatialClaw settings that a benchmark's name stands for, such as its frame rate."""
+    setting_names = {"max_fps": "video_max_fps", "key_frames": "num_key_frames"}
     return {"benchmark": name} | {
-        theirs[key]: value for key, value in benchmark.entry.video.items()
+        setting_names[key]: value for key, value in benchmark.entry.video.items()
     }
 
 
-def _write_config(fields: SpatialClawSettings, baseline: str | None, folder: Path) -> Path:
-    """A file beside the run's folder, so that the printed command can be run as it is."""
-    from openvlharness.base.files import write_atomically
-    from openvlharness.compat.spatialclaw_config import to_native_config
-    from openvlharness.config.documents import dump_document
-    from openvlharness.config.load import load_config
+def _write_config(settings: SpatialClawSettings, baseline: str | None, folder: Path) -> Path:
+    """Write the native configuration beside the run, so that the printed command runs as is."""
 
-    data, path = to_native_config(fields, baseline, _warn), folder.with_name(f"{folder.name}.yaml")
-    load_config(data)  # nothing is written for a mistake, such as a password in an address
+    data, path = (
+        to_native_config(settings, baseline, _warn),
+        folder.with_name(f"{folder.name}.yaml"),
+    )
+    load_config(data)  # validate first, so that a password in a URL is never written
     write_atomically(path, dump_document(data, path))
     return path
 
 
-def _row_argv(fields: SpatialClawSettings, args: argparse.Namespace) -> list[str]:
-    if fields.sample_ids:
-        return ["--ids", *fields.sample_ids]
-    words = ["--category", *fields.question_type] if fields.question_type else []
-    words += ["--num-examples", str(fields.limit)] if fields.limit else []
-    return words + (["--shuffle"] if fields.limit and (args.shuffle or args.subsample) else [])
+def _row_argv(settings: SpatialClawSettings, args: argparse.Namespace) -> list[str]:
+    if settings.sample_ids:
+        return ["--ids", *settings.sample_ids]
+    argv = ["--category", *settings.question_type] if settings.question_type else []
+    argv += ["--num-examples", str(settings.limit)] if settings.limit else []
+    return argv + (["--shuffle"] if settings.limit and (args.shuffle or args.subsample) else [])
+
+
+def _run_folder(work_dir: Path, name: str, resume: bool) -> Path:
+    """The first free directory of `name`, `name_2`, ..., or with `resume` the last run's."""
+    last = None
+    for number in count(1):
+        folder = work_dir / (safe_filename(name) + (f"_{number}" if number > 1 else ""))
+        if is_run(folder):
+            last = folder
+        elif not (folder / "config.json").exists():  # a run of SpatialClaw itself has one
+            break
+    return last if resume and last else folder
+
+
+def write_predictions(folder: Path, benchmark: str) -> None:
+    """Write the finished rows as SpatialClaw's `predictions.jsonl`, if the run started."""
+    if not ResultStore.exists_in(folder / benchmark):
+        return
+    with (
+        ResultStore(folder / benchmark) as store,
+        atomic_file(folder / "predictions.jsonl") as file,
+    ):
+        for result, verdict in store.refresh().results():
+            if result.status != "unavailable":
+                line = {
+                    "sample_id": result.id,
+                    "content": result.prediction,
+                    "ground_truth": result.gold,
+                    "result": verdict and verdict.grade.score,
+                    "usage": total_usage(result.usage),
+                }
+                file.write(to_json(line) + b"\n")
 
 
 def _warn(message: str) -> None:

@@ -38,10 +38,21 @@ from openvlharness.config.validation import (
 from openvlharness.config.variables import all_variables, dotenv_values, shell_variables
 from openvlharness.models.types import load_registry
 
-DISCOVERY_KEYWORD = "vllm"
+DISCOVERY_KEYWORD = "vllm"  # as llm_base_url, it means the servers in serve.json
 KEY_FALLBACKS = ("NVIDIA_API_KEY", "OPENAI_API_KEY")
-NO_KEY = "bearer"
+NO_KEY = "bearer"  # the placeholder that SpatialClaw sends
 TRUE_WORDS, FALSE_WORDS = ("true", "1", "yes"), ("false", "0", "no")
+VARIABLE_PREFIX = "SPATIAL_AGENT_"
+PRESET_PREFIX = "spatialclaw_"
+KEY_VARIABLES = (KEY_VARIABLE, *KEY_FALLBACKS)
+EXPANDED_KEYS = ("llm_model", "llm_base_url", "llm_api_key")
+ENV_REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+CHECKOUT_SERVE_JSON = Path("spatial_agent/logs/serve.json")
+DISCOVERY_WAIT_SECONDS = 4 * 3600
+MAX_VLLM_IMAGES = 999  # the default cap of 64 is below the key frames of three videos
+STANDARD_OPTIONS = ("temperature", "top_p", "presence_penalty")
+
+WarningCallback = Callable[[str], object]
 
 
 def _split_commas(value: object) -> object:
@@ -51,7 +62,7 @@ def _split_commas(value: object) -> object:
 
 
 def _parse_bool(value: object) -> object:
-    """SpatialClaw takes any other word for false, which would hide a slip."""
+    """Parse a boolean word strictly. SpatialClaw reads any unknown word, even a typo, as false."""
     if isinstance(value, str) and value.strip().lower() not in TRUE_WORDS + FALSE_WORDS:
         raise ValueError(f"expected one of {', '.join(TRUE_WORDS + FALSE_WORDS)}")
     return value.strip().lower() in TRUE_WORDS if isinstance(value, str) else value
@@ -71,7 +82,7 @@ OptionalLimit = Annotated[int | None, Field(ge=-1), AfterValidator(_negative_to_
 
 
 class SpatialClawSettings(ConfigSection):
-    """A `Limit` of -1 becomes None. The last group has only variables in SpatialClaw."""
+    """SpatialClaw's settings, with its names and defaults. A limit of -1 becomes None."""
 
     benchmark: str = "erqa"
     question_type: CommaList = ()
@@ -130,20 +141,13 @@ class SpatialClawSettings(ConfigSection):
         default_factory=CodePromptsSection
     )
 
+    # In SpatialClaw, only environment variables set these.
     da3_model_id: str | None = None
     da3_device: Device = "auto"
     da3_local_files_only: BoolSetting = False
     mapanything_model_id: str | None = None
     mapanything_device: Device = "auto"
     mapanything_local_files_only: BoolSetting = False
-
-
-VARIABLE_PREFIX = "SPATIAL_AGENT_"
-PRESET_PREFIX = "spatialclaw_"
-KEY_VARIABLES = (KEY_VARIABLE, *KEY_FALLBACKS)
-EXPANDED_KEYS = ("llm_model", "llm_base_url", "llm_api_key")
-ENV_REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
-WarningCallback = Callable[[str], object]
 
 
 def resolve_settings(
@@ -153,21 +157,27 @@ def resolve_settings(
     datasets: Mapping[str, Json],
     warn: WarningCallback,
 ) -> SpatialClawSettings:
-    """`model` and `dataset` are files or presets. `datasets` are the data sets' presets."""
-    files = [_file_layer(dataset, datasets, "data set", warn)]
+    """Merge SpatialClaw's settings: flags over the model's file, over the dataset's file, over
+    environment variables.
+
+    `model` and `dataset` are files or preset names. `datasets` holds the dataset presets.
+    """
+    files = [_file_layer(dataset, datasets, "dataset", warn)]
     files += [_file_layer(model, model_presets(), "model", warn)] if model else []
-    given = [(f"--{name}", {name: value}) for name, value in flags.items() if value is not None]
+    flag_layers = [
+        (f"--{name}", {name: value}) for name, value in flags.items() if value is not None
+    ]
 
     def layers(
         variables: Mapping[str, str], warn: WarningCallback = lambda _: None
     ) -> list[tuple[str, Json]]:
         expanded = [(name, _expanded(values, variables)) for name, values in files]
-        return [*_environment_layers(variables, warn), *expanded, *given]
+        return [*_environment_layers(variables, warn), *expanded, *flag_layers]
 
     def setting(name: str, variables: Mapping[str, str]) -> object:
         return next((v[name] for _, v in reversed(layers(variables)) if name in v), None)
 
-    # `.env` may fill a file's ${NAME}, but of the settings only those that it was allowed to set.
+    # Any variable of `.env` may fill a file's ${NAME}, but only the allowed ones count as settings.
     variables = {
         n: v for n, v in all_variables().items() if n in os.environ or VARIABLE_PREFIX not in n
     }
@@ -178,21 +188,21 @@ def resolve_settings(
         except ConfigError as error:
             raise ConfigError(f"{source}: {error}") from None
         merged |= values
-    address, own = merged.get("llm_base_url"), dotenv_values()
+    address, dotenv = merged.get("llm_base_url"), dotenv_values()
     is_unnamed_list = address == DISCOVERY_KEYWORD and not merged.get("serve_json")
     if is_unnamed_list or address != setting("llm_base_url", shell_variables()):
-        # The current folder chose the server, so only a key that the folder holds goes there.
-        key = setting("llm_api_key", own)
-        keys = [key if key != setting("llm_api_key", {}) else None, *map(own.get, KEY_VARIABLES)]
-        wanted = merged.get("llm_api_key") or os.environ.get(KEY_VARIABLE)
+        # The current directory chose the server, so it gets only a key from that directory.
+        key = setting("llm_api_key", dotenv)
+        keys = [key if key != setting("llm_api_key", {}) else None, *map(dotenv.get, KEY_VARIABLES)]
+        user_key = merged.get("llm_api_key") or os.environ.get(KEY_VARIABLE)
         merged["llm_api_key"] = next(filter(None, keys), NO_KEY)
-        if is_unnamed_list and wanted and wanted != merged["llm_api_key"]:
+        if is_unnamed_list and user_key and user_key != merged["llm_api_key"]:
             warn("serve.json's servers get your key only if --serve_json or SERVE_JSON names it")
     return validate_as(SpatialClawSettings, merged)
 
 
 def model_presets() -> dict[str, Json]:
-    """SpatialClaw's model files, as our own presets of those models have them."""
+    """The equivalent of SpatialClaw's model files, derived from the `spatialclaw_*` presets."""
     names = {name.removeprefix(PRESET_PREFIX): file for name, file in list_presets().items()}
     return {
         name: {"llm_model": name, "llm_base_url": DISCOVERY_KEYWORD, "roles": data["code"]["roles"]}
@@ -204,6 +214,7 @@ def model_presets() -> dict[str, Json]:
 def _environment_layers(
     variables: Mapping[str, str], warn: WarningCallback
 ) -> Iterator[tuple[str, Json]]:
+    """Yield the name and setting of each SPATIAL_AGENT_* variable, and warn of unknown ones."""
     known = {
         f"{VARIABLE_PREFIX}{name.upper()}": name
         for name in SpatialClawSettings.model_fields
@@ -220,18 +231,21 @@ def _environment_layers(
 
 
 def _file_layer(
-    name: str, shipped: Mapping[str, Json], kind: str, warn: WarningCallback
+    name: str, presets: Mapping[str, Json], kind: str, warn: WarningCallback
 ) -> tuple[str, Json]:
-    """A checkout's path names a preset too, so that SpatialClaw's commands work in any folder."""
+    """The name and settings of a SpatialClaw JSON file, or of the preset that replaces it.
+
+    A missing file's name selects the preset, so that SpatialClaw's commands work in any directory.
+    """
     path, preset = Path(name), Path(name).name.removesuffix(".json")
-    if name in shipped or not is_file(name):  # a bare name never means a file that lies here
-        if preset not in shipped:
+    if name in presets or not is_file(name):  # a preset's name never means a local file
+        if preset not in presets:
             raise ConfigError(
-                f"{name} is no {kind} file or preset; {did_you_mean(preset, shipped)}"
+                f"{name} is no {kind} file or preset; {did_you_mean(preset, presets)}"
             )
         if preset != name:
             warn(f"there is no file {name}, so the {kind} preset {preset} is used")
-        return preset, shipped[preset]
+        return preset, presets[preset]
     values = _drop_unknown_keys(read_document(path), SpatialClawSettings, f"{name}: ", warn)
     if isinstance(roles := values.get("roles"), dict):
         values["roles"] = {
@@ -246,6 +260,7 @@ def _file_layer(
 
 
 def _expanded(values: Json, variables: Mapping[str, str]) -> Json:
+    """Expand `${VAR}` and `${VAR:-default}` in the model's name, URL and key."""
     values = dict(values)
     for key in EXPANDED_KEYS:
         if isinstance(text := values.pop(key, None), str):
@@ -258,7 +273,7 @@ def _expanded(values: Json, variables: Mapping[str, str]) -> Json:
 def _drop_unknown_keys(
     values: Json, kind: type[BaseModel], where: str, warn: WarningCallback
 ) -> Json:
-    """Without nulls and unknown keys. A key that starts with _ is a comment."""
+    """Drop nulls, comment keys (`_name`) and, with a warning, keys that `kind` does not have."""
     if not isinstance(values, dict):
         return values  # validation says what is wrong
     for key in values:
@@ -268,102 +283,99 @@ def _drop_unknown_keys(
     return {k: value for k, value in values.items() if k in kind.model_fields and value is not None}
 
 
-CHECKOUT_SERVE_JSON = Path("spatial_agent/logs/serve.json")
-DISCOVERY_WAIT_SECONDS = 4 * 3600
-MAX_VLLM_IMAGES = 999  # the usual cap of 64 is below the key frames of three videos
-STANDARD_OPTIONS = ("temperature", "top_p", "presence_penalty")
-
-
 def to_native_config(
-    fields: SpatialClawSettings, baseline: str | None, warn: WarningCallback
+    settings: SpatialClawSettings, baseline: str | None, warn: WarningCallback
 ) -> Json:
-    """It holds no key: `llm_api_key` is to be in MODEL_API_KEY. Rows are chosen by flags."""
-    if fields.max_answer_blocks is not None:
+    """Translate SpatialClaw's settings into a native configuration.
+
+    The result holds no API key, which the caller puts in MODEL_API_KEY, and no choice of rows,
+    which goes into flags.
+    """
+    if settings.max_answer_blocks is not None:
         warn("max_answer_blocks has no effect, as in SpatialClaw; see max_total_answer_attempts")
-    code, services = (
-        _code_section(fields),
-        {"models": {"orchestrator": _model_section(fields, warn)}},
-    )
+    code = _code_section(settings)
+    services = {"models": {"orchestrator": _model_section(settings, warn)}}
     if baseline:
         code = {"baseline": baseline} | {key: code[key] for key in ("image_long_edge", "roles")}
-    capabilities, backends = ({"tools": {}}, {}) if baseline else _perception_sections(fields, warn)
+    capabilities, backends = (
+        ({"tools": {}}, {}) if baseline else _perception_sections(settings, warn)
+    )
     return {
         "format_version": CONFIG_FORMAT_VERSION,
         "agent": {"strategy": "direct" if baseline else "code"},
         "code": code,
         "video": {
-            "key_frames": fields.num_key_frames,
-            "max_fps": fields.video_max_fps,
-            "short_edge": fields.video_frame_resize_short_edge,
+            "key_frames": settings.num_key_frames,
+            "max_fps": settings.video_max_fps,
+            "short_edge": settings.video_frame_resize_short_edge,
         },
         **({"capabilities": capabilities} if capabilities else {}),
         "services": services | backends,
         "evaluation": {
             "draw": "shuffle",
-            "save_html": "all" if fields.generate_report else 0,
-            "save_images": "files" if fields.enable_logging else "none",
+            "save_html": "all" if settings.generate_report else 0,
+            "save_images": "files" if settings.enable_logging else "none",
         },
     }
 
 
-def _code_section(fields: SpatialClawSettings) -> Json:
+def _code_section(settings: SpatialClawSettings) -> Json:
     return {
-        "executor": fields.executor_type,
-        "max_steps": fields.max_steps,
-        "max_failures": fields.max_failures,
-        "max_tool_calls": fields.max_tool_calls,
-        "planning": fields.enable_planning,
-        "condense_errors": fields.condense_errors,
-        "cell_seconds": fields.timeout_sec,
-        "vlm_seconds": fields.vlm_query_timeout_sec,
-        "max_variable_megabytes": fields.max_variable_size_mb,
-        "image_long_edge": fields.image_max_long_edge,
-        "tools": list(fields.tools_to_use),
+        "executor": settings.executor_type,
+        "max_steps": settings.max_steps,
+        "max_failures": settings.max_failures,
+        "max_tool_calls": settings.max_tool_calls,
+        "planning": settings.enable_planning,
+        "condense_errors": settings.condense_errors,
+        "cell_seconds": settings.timeout_sec,
+        "vlm_seconds": settings.vlm_query_timeout_sec,
+        "max_variable_megabytes": settings.max_variable_size_mb,
+        "image_long_edge": settings.image_max_long_edge,
+        "tools": list(settings.tools_to_use),
         "reflection": {
-            "enabled": fields.enable_reflection,
-            "every_steps": fields.reflect_every_n_steps,
-            "max_answer_attempts": fields.max_total_answer_attempts,
-            "min_steps_to_reject": fields.min_budget_for_answer_reject,
+            "enabled": settings.enable_reflection,
+            "every_steps": settings.reflect_every_n_steps,
+            "max_answer_attempts": settings.max_total_answer_attempts,
+            "min_steps_to_reject": settings.min_budget_for_answer_reject,
         },
         "show": {
-            "enabled": fields.enable_sighted_feedback,
-            "per_step": fields.max_show_images_per_step,
-            "per_question": fields.max_show_images_per_session,
-            "labels": fields.show_image_labels,
+            "enabled": settings.enable_sighted_feedback,
+            "per_step": settings.max_show_images_per_step,
+            "per_question": settings.max_show_images_per_session,
+            "labels": settings.show_image_labels,
         },
-        "roles": fields.roles.model_dump(exclude_none=True),
-        "prompts": fields.prompt_section_ablations.model_dump(mode="json", exclude_defaults=True),
+        "roles": settings.roles.model_dump(exclude_none=True),
+        "prompts": settings.prompt_section_ablations.model_dump(mode="json", exclude_defaults=True),
     }
 
 
-def _model_section(fields: SpatialClawSettings, warn: WarningCallback) -> Json:
-    """With no base URL, the name means what it does to --model."""
-    entry: Json = {"name": fields.llm_model} if fields.llm_model else {}
-    if not (base := fields.llm_base_url):
+def _model_section(settings: SpatialClawSettings, warn: WarningCallback) -> Json:
+    """The entry for `services.models`. With no base URL, the name is read as by `--model`."""
+    entry: Json = {"name": settings.llm_model} if settings.llm_model else {}
+    if not (base := settings.llm_base_url):
         return entry
     if base == DISCOVERY_KEYWORD:
-        usual = (
-            CHECKOUT_SERVE_JSON
-            if CHECKOUT_SERVE_JSON.parents[1].is_dir()
-            else CHECKOUT_SERVE_JSON.name
-        )
-        base = fields.serve_json or str(usual)
-    if fields.llm_base_url == DISCOVERY_KEYWORD or is_discovery_file(base):
+        in_checkout = CHECKOUT_SERVE_JSON.parents[1].is_dir()
+        base = settings.serve_json or (str(CHECKOUT_SERVE_JSON) if in_checkout else "serve.json")
+    if settings.llm_base_url == DISCOVERY_KEYWORD or is_discovery_file(base):
         entry["discovery"] = {"file": base, "wait_seconds": DISCOVERY_WAIT_SECONDS}
         entry["profile"] = {"max_images": MAX_VLLM_IMAGES}
         if not is_file(base):
             warn(f"there is no {base} yet; the run waits up to 4 hours for a server to be listed")
     else:
         entry["base"] = base
-        if not load_registry().alias_of(fields.llm_model):  # hosted APIs refuse vLLM's own options
+        if not load_registry().alias_of(
+            settings.llm_model
+        ):  # hosted APIs refuse vLLM's own options
             entry["profile"] = {"allowed_options": list(STANDARD_OPTIONS)}
-    return entry | {"key": _key_setting(fields, warn)}
+    return entry | {"key": _key_setting(settings, warn)}
 
 
-def _key_setting(fields: SpatialClawSettings, warn: WarningCallback) -> str:
-    if fields.llm_api_key == NO_KEY:
+def _key_setting(settings: SpatialClawSettings, warn: WarningCallback) -> str:
+    """The model's `key` setting: a `${NAME}` reference or a placeholder, never the key itself."""
+    if settings.llm_api_key == NO_KEY:
         return NO_KEY
-    if fields.llm_api_key or os.environ.get(KEY_VARIABLE):
+    if settings.llm_api_key or os.environ.get(KEY_VARIABLE):
         return f"${{{KEY_VARIABLE}}}"
     for variable in filter(os.environ.get, KEY_FALLBACKS):
         warn(f"no llm_api_key is set, so the model's server is sent {variable}")
@@ -371,33 +383,40 @@ def _key_setting(fields: SpatialClawSettings, warn: WarningCallback) -> str:
     return NO_KEY
 
 
-def _perception_sections(fields: SpatialClawSettings, warn: WarningCallback) -> tuple[Json, Json]:
+def _perception_sections(settings: SpatialClawSettings, warn: WarningCallback) -> tuple[Json, Json]:
     """The `capabilities` section, and the backends' part of `services`.
 
-    SpatialClaw's backends are used if they were named or can run. Otherwise ours stand in.
+    SpatialClaw's backends are used if they were named or are installed, and otherwise the default
+    ones.
     """
-    name = fields.reconstruct_backend
-    reconstruct: Json = {"max_frames": fields.reconstruct_max_frames}
-    tools = {"reconstruct": reconstruct, "tracking": {"max_frames": fields.sam3_max_video_frames}}
+    name = settings.reconstruct_backend
+    reconstruct: Json = {"max_frames": settings.reconstruct_max_frames}
+    tools = {"reconstruct": reconstruct, "tracking": {"max_frames": settings.sam3_max_video_frames}}
     with_sam3 = {"tools": {"grounding": {"backend": "sam3_segment"}, "depth": {}}}
-    if fields.gpu_server:
-        if "reconstruct_backend" in fields.model_fields_set:
+    if settings.gpu_server:
+        if "reconstruct_backend" in settings.model_fields_set:
             warn("reconstruct_backend has no effect: the router at gpu_server has its own engine")
-        client = {"base_url": fields.gpu_server, "retry": fields.gpu_tool_max_retries}
+        client = {"base_url": settings.gpu_server, "retry": settings.gpu_tool_max_retries}
         return with_sam3, {"client": client, "tools": tools}
 
-    named = {"reconstruct_backend", f"{name}_model_id", f"{name}_device"} & fields.model_fields_set
+    named = {
+        "reconstruct_backend",
+        f"{name}_model_id",
+        f"{name}_device",
+    } & settings.model_fields_set
     has_network = bool(named or find_spec("depth_anything_3"))
-    if has_network and "Reconstruct" in fields.tools_to_use:
+    if has_network and "Reconstruct" in settings.tools_to_use:
         reconstruct["engine"] = "depth_anything_3" if name == "da3" else name
-        own = {"model": "model_id", "device": "device", "local_files_only": "local_files_only"}
-        given = fields.model_dump(exclude_unset=True)
-        reconstruct |= {k: given[field] for k in own if (field := f"{name}_{own[k]}") in given}
+        suffixes = {"model": "model_id", "device": "device", "local_files_only": "local_files_only"}
+        given = settings.model_dump(exclude_unset=True)
+        reconstruct |= {
+            k: given[field] for k in suffixes if (field := f"{name}_{suffixes[k]}") in given
+        }
     has_sam3 = has_network and all(map(find_spec, ("torchvision", "transformers")))
     present = {"Reconstruct": has_network, "SAM3": has_sam3}
-    if lacking := [f"tools.{tool}" for tool in fields.tools_to_use if not present[tool]]:
+    if missing := [f"tools.{tool}" for tool in settings.tools_to_use if not present[tool]]:
         warn(
-            f"the default backends stand in for the paper's in {' and '.join(lacking)}; "
+            f"the default backends stand in for the paper's in {' and '.join(missing)}; "
             "for those, set gpu_server to a router that has them"
         )
     return with_sam3 if has_sam3 else {}, {"tools": tools}

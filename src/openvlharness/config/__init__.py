@@ -1,1 +1,1 @@
-"""One typed schema for every setting, and the ways that users fill it."""
+"""The configuration: its schema, and loading it from files, presets, flags and variables."""

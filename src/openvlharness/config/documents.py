@@ -1,11 +1,12 @@
-"""Reading and writing user-edited files: YAML, JSON, `.env` and the versioned prompts file."""
+"""Reading and writing the YAML and JSON files that users edit: configurations, presets and prompts."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
+from itertools import count
 from pathlib import Path, PurePath
 from typing import Annotated, Any
 
@@ -18,9 +19,13 @@ from openvlharness.base.settings import ConfigSection, PositiveInt
 from openvlharness.base.text import Json, one_line, replace_surrogates
 from openvlharness.config.validation import check_format_version, validate_as
 
+PROMPTS_FORMAT_VERSION = 1
+PRESET_FOLDER = Path(__file__).with_name("preset_files")
+CHECKOUT_PRESET_FOLDER = PurePath("configs/agent")
+
 
 class _VerbatimFloat(float):
-    """Stays as it was written wherever text is wanted: version 1.10 is not version 1.1."""
+    """A float whose `str` is its source text, so that a version `1.10` does not become `1.1`."""
 
     source_text = ""
 
@@ -29,7 +34,10 @@ class _VerbatimFloat(float):
 
 
 class _StrictYamlLoader(yaml.SafeLoader):
-    """YAML as people mean it. To PyYAML, `no` is false, 010 is 8, and a repeated key is fine."""
+    """A YAML loader without YAML 1.1's surprises.
+
+    `no`, `010` and dates stay strings, and a repeated key is an error.
+    """
 
     def construct_strict_scalar(self, node: yaml.ScalarNode) -> object:
         text = str(node.value)
@@ -66,7 +74,7 @@ for _kind in ("bool", "int", "float", "timestamp"):
 
 
 def read_document(path: Path) -> Json:
-    """The mapping in a YAML or JSON file."""
+    """Read the mapping in a YAML or JSON file, or raise a `ConfigError` that names the line."""
     text = read_text(path, ConfigError).replace("\N{NO-BREAK SPACE}", " ")
     if text.lstrip().startswith("```"):
         raise ConfigError(f"{path}: take out the ``` lines, which were copied with the text")
@@ -93,16 +101,19 @@ def read_document(path: Path) -> Json:
 
 
 def sanitize_mapping(data: object, source: str) -> Json:
-    """A copy with text keys and no shared parts, or an error if it is too large or too deep."""
+    """Deep-copy a mapping with string keys, and reject one that is too large or too deep.
+
+    The limits stop YAML aliases that expand exponentially. `source` names the data in errors.
+    """
     if not isinstance(data, Mapping):
         found = "nothing" if data is None else "a list" if isinstance(data, list) else "one value"
         raise ConfigError(f"{source}: expected keys with values, but found {found}")
-    allowance: Iterator[int] = iter(range(MAX_SETTINGS_VALUES))
+    values_seen = count(1)
 
     def copy(value: object, depth: int) -> Any:
         if depth > MAX_NESTING_DEPTH:
             raise ConfigError(f"{source}: nested more than {MAX_NESTING_DEPTH} deep")
-        if next(allowance, None) is None:
+        if next(values_seen) > MAX_SETTINGS_VALUES:
             raise ConfigError(f"{source}: holds more than {MAX_SETTINGS_VALUES:,} values")
         if isinstance(value, Mapping):
             return {
@@ -125,6 +136,8 @@ def _describe_json_error(error: json.JSONDecodeError) -> str:
 
 
 def _parse_json(text: str) -> Any:
+    """Parse JSON, and reject a repeated key."""
+
     def unique(pairs: list[tuple[str, Any]]) -> Json:
         mapping: Json = {}
         for key, value in pairs:
@@ -134,9 +147,6 @@ def _parse_json(text: str) -> Any:
         return mapping
 
     return json.loads(text, object_pairs_hook=unique)
-
-
-PROMPTS_FORMAT_VERSION = 1
 
 
 def _require_nonblank(prompt: object) -> object:
@@ -149,20 +159,22 @@ PromptText = Annotated[str, BeforeValidator(_require_nonblank)]
 
 
 class PromptsFile(ConfigSection):
-    """`metadata` says where the prompts came from. Nothing reads it."""
+    """The format of the file that `--prompts` reads and the optimizers write."""
 
     format_version: PositiveInt = PROMPTS_FORMAT_VERSION
     prompts: dict[str, PromptText] = Field(min_length=1)
+    """The prompt of each role."""
     metadata: Json = Field(default_factory=dict)
+    """Where the prompts came from. It is for people; no code reads it."""
 
 
 def read_prompts(source: str | os.PathLike[str]) -> dict[str, str]:
-    """From a prompts file in YAML or JSON, a folder of `<role>.txt`, or one such file."""
-    path = Path(os.path.expanduser(source))  # noqa: PTH111  this one never raises
-    if os.path.isdir(path):  # noqa: PTH112  nor does this
+    """Read prompts by role from a YAML or JSON file, a `ROLE.txt` file or a directory of those."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111  unlike Path's, it never raises
+    if os.path.isdir(path):  # noqa: PTH112  likewise
         texts = [file for file in sorted(path.iterdir()) if _is_prompt_file(file)]
         if not texts:
-            raise ConfigError(f"{path}: this folder has no prompts; name each file ROLE.txt")
+            raise ConfigError(f"{path}: this directory has no prompts; name each file ROLE.txt")
         return {file.stem: _read_prompt_file(file) for file in texts}
     if _is_prompt_file(path):
         return {path.stem: _read_prompt_file(path)}
@@ -177,7 +189,7 @@ def read_prompts(source: str | os.PathLike[str]) -> dict[str, str]:
 
 
 def _has_bare_roles(data: Json) -> bool:
-    """Whether the roles stand at the top level, as people write them."""
+    """Whether a prompts file has its roles at the top level, without the `prompts` key."""
     all_text = all(isinstance(text, str) for text in data.values())
     return all_text or not data.keys() & PromptsFile.model_fields.keys()
 
@@ -185,7 +197,7 @@ def _has_bare_roles(data: Json) -> bool:
 def write_prompts(
     path: Path, prompts: Mapping[str, str], metadata: Mapping[str, Any] | None = None
 ) -> None:
-    """As JSON if the name ends in .json, and otherwise as YAML."""
+    """Write a prompts file: JSON if the name ends in `.json`, and otherwise YAML."""
     data = {"format_version": PROMPTS_FORMAT_VERSION, "prompts": dict(prompts)}
     data |= {"metadata": dict(metadata)} if metadata else {}
     validate_as(PromptsFile, data)
@@ -193,7 +205,7 @@ def write_prompts(
 
 
 class _BlockYamlDumper(yaml.SafeDumper):
-    """Writes paragraphs as blocks, which people can edit."""
+    """A YAML dumper that writes long strings as literal blocks, which are easy to edit."""
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         style = "|" if "\n" in text or len(text) > 80 else None
@@ -211,7 +223,7 @@ _BlockYamlDumper.add_representer(str, _BlockYamlDumper.represent_text)
 
 
 def dump_document(data: Json, path: Path) -> bytes:
-    """What `read_document` reads back unchanged from a file of that name."""
+    """Serialize `data` as JSON or YAML, by `path`'s suffix, so that `read_document` round-trips."""
     text = json.dumps(data, indent=2) + "\n"
     if path.suffix.lower() != ".json":
         text = yaml.dump(
@@ -230,18 +242,16 @@ def _read_prompt_file(path: Path) -> str:
     return text
 
 
-PRESET_FOLDER = Path(__file__).with_name("preset_files")
-CHECKOUT_PRESET_FOLDER = PurePath("configs/agent")
-
-
 def list_presets() -> dict[str, Path]:
+    """The file of each packaged preset, by name."""
     return {file.stem: file for file in sorted(PRESET_FOLDER.glob("*.yaml"))}
 
 
 def preset_path(name: str) -> Path | None:
-    """The file of the preset called `name`, whose `_paper` may be left off.
+    """The file of the preset called `name`, or None. The `_paper` suffix may be omitted.
 
-    A checkout's path names it too, so that OpenVLHarness's commands work in any folder.
+    `configs/agent/NAME.yaml` names a preset too, so that OpenVLHarness's commands work in any
+    directory.
     """
     path, known = PurePath(name), list_presets()
     if path.parent == CHECKOUT_PRESET_FOLDER and path.suffix == ".yaml":

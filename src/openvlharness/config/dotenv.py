@@ -1,4 +1,9 @@
-"""Reading `.env`, and the limits on what it may set."""
+"""Loading `./.env`, which is untrusted, and limiting what it can set.
+
+The current directory may be someone else's, such as a downloaded dataset. So `.env` sets only the
+variables on an allow-list, cannot disable a safeguard, and cannot direct a key from the shell or a
+configuration to a server of its choice.
+"""
 
 from __future__ import annotations
 
@@ -25,16 +30,16 @@ from openvlharness.config.variables import (
 )
 
 # Anything that is not listed stays out of the environment: proxies, certificates, loader paths,
-# folders, the hub's address, image hosts, and whatever lifts a guard.
-KEYS = r"""\w+_API_KEY | HF_TOKEN | OVL_SERVER_TOKEN"""
-# Whatever reads one of these takes its key from `key_for`, or through a configuration.
-ADDRESSES = r"""
+# directories, the Hub's address, image hosts, and whatever disables a safeguard.
+KEY_NAMES = r"""\w+_API_KEY | HF_TOKEN | OVL_SERVER_TOKEN"""
+# Code that reads one of these must take its key from `key_for`, or through a configuration.
+ADDRESS_NAMES = r"""
     OVL_(BASE|SEARXNG)_URL | JUDGE_API_BASE | TASK_ENDPOINTS | SPATIAL_AGENT_GPU_SERVER
   | (MODEL|AUXILIARY_MODEL|REFLECTION_MODEL|PROMPT_GEN|VLLM|SPATIAL_AGENT_LLM)_BASE_URL
   | (TOOL|SAM3|OCR|DEPTH_ESTIMATION)_SERVER_URL
 """
-MODELS = r"""(OVL|JUDGE|PROMPT_GEN|SPATIAL_AGENT_LLM)_MODEL | (REFLECTION_|OCR_)?MODEL_ID"""
-SETTINGS = r"""
+MODEL_NAMES = r"""(OVL|JUDGE|PROMPT_GEN|SPATIAL_AGENT_LLM)_MODEL | (REFLECTION_|OCR_)?MODEL_ID"""
+SETTING_NAMES = r"""
     OVL_(CONFIG|STRATEGY|TOOLS|CACHE) | (PRED|EVAL)_FORMAT | SCORE_MODE | MMDR_JUDGE_PROMPT
   | FULL_TRAJECTORIES_LIMIT | HARNESS_SEARCH_SAMPLE_INDEX | REFLECTION_CONTEXT_LIMIT | LOG_LEVEL
   | HF_HUB_OFFLINE | CUDA_VISIBLE_DEVICES | (OMP|MKL|OPENBLAS)_NUM_THREADS
@@ -43,9 +48,31 @@ SETTINGS = r"""
   | APIBANK_(LEVEL|TOOLSEARCHER_SCORER) | MAPRO_\w+_MAX_TOKENS
   | SPATIAL_AGENT_(?!WORK_DIR|SERVE_JSON|PROMPT_SECTION_ABLATIONS|\w+_MODEL_ID)\w+
 """
-ALLOWED_VARIABLES = re.compile("|".join((KEYS, ADDRESSES, MODELS, SETTINGS)), re.VERBOSE | re.ASCII)
+ALLOWED_VARIABLES = re.compile(
+    "|".join((KEY_NAMES, ADDRESS_NAMES, MODEL_NAMES, SETTING_NAMES)), re.VERBOSE | re.ASCII
+)
 NOT_ALLOWED = "these count only from the shell, or as ${NAME} in a configuration that you name"
 MAX_NAMES_SHOWN = 12
+
+VARIABLE = re.compile(r"\$\{(\w+)\}")
+LOCAL_TOOLS = ("grounding", "ocr", "depth", "camera_pose", "zoom", "coding")
+# The keys that a configuration named by OVL_CONFIG in `.env` may set. None of them names another
+# file or disables a safeguard.
+ALLOWED_SETTINGS = re.compile(
+    r"""format_version | agent_name | agent_config_version | cache(\.mode)?
+      | (agent|memory|video)\..+ | services\.models\..+ | capabilities\.registries\.\d+
+      | capabilities\.tools\.\w+(\.(?!options|backend)\w+)?
+      | code\.(?!prompts|cell_|memory_|max_variable_|disk_).+
+      | team\.(topology|size|communication|rounds) | evaluation\.(num_proc|repeats|scorer)""",
+    re.VERBOSE,
+)
+# Settings that a variable from `.env` may not fill, even in a file that the user named.
+GUARDED_SETTINGS = re.compile(
+    r"""services\.server\.host | services\.tools\.(python_executor_local\..+|serper_\w+\.base_url)
+      | .+\.(publisher|allowed_hosts|allow_code|plugins|scheduler)(\..+)?""",
+    re.VERBOSE,
+)
+ADDRESS_KEYS = ("base", "discovery", "base_url", "server_url", "api_base")
 
 
 @contextmanager
@@ -69,10 +96,10 @@ def dotenv_loaded(
     except ConfigError as error:
         report(f"ignored {error}")
     else:
-        added, ignored = _select(file, own_tokens)
+        added, ignored = _select_variables(file, own_tokens)
         os.environ.update(added)
         mark_loaded(path, added)
-        report(_summary(added, ignored, file.values))
+        report(_format_summary(added, ignored, file.values))
     try:
         yield
     finally:
@@ -81,31 +108,36 @@ def dotenv_loaded(
 
 
 def _check_owner(path: Path) -> None:
-    """Root is exempt: in a container, the user's own mounted files belong to another id."""
+    """Reject a file that belongs to another account.
+
+    Root is exempt, because in a container the user's own mounted files have another owner.
+    """
     if hasattr(os, "getuid") and os.getuid() and path.stat().st_uid not in (os.getuid(), 0):
         raise ConfigError(f"{path}: it belongs to another account")
 
 
-def _select(file: DotenvFile, own_tokens: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
+def _select_variables(
+    file: DotenvFile, own_tokens: Collection[str]
+) -> tuple[dict[str, str], dict[str, str]]:
     """The variables to set, and the reason for each that is ignored."""
     added, ignored = {}, dict(file.rejected)
     for name, value in file.values.items():
         if name in os.environ:
-            if value != os.environ[name] and not re.fullmatch(KEYS, name, re.VERBOSE):
+            if value != os.environ[name] and not re.fullmatch(KEY_NAMES, name, re.VERBOSE):
                 ignored[name] = "already set"
         elif not ALLOWED_VARIABLES.fullmatch(name):
             ignored[name] = NOT_ALLOWED
         elif name in own_tokens:
             ignored[name] = "a server takes its token only from the shell or a flag"
-        elif reason := _objection(name, value, file.values):
+        elif reason := _rejection_reason(name, value, file.values):
             ignored[name] = reason
         else:
             added[name] = value
     return added, ignored
 
 
-def _objection(name: str, value: str, values: Mapping[str, str]) -> str | None:
-    """Why this value of an allowed variable is not taken, if it is not."""
+def _rejection_reason(name: str, value: str, values: Mapping[str, str]) -> str | None:
+    """Why the value of an allowed variable is unsafe, or None if it can be used."""
     if name not in ("OVL_CONFIG", "OVL_TOOLS") or not value:
         return None
 
@@ -113,7 +145,7 @@ def _objection(name: str, value: str, values: Mapping[str, str]) -> str | None:
 
     try:
         if name == "OVL_TOOLS":
-            check_local_tools(parse_tool_names(value))
+            _check_local_tools(parse_tool_names(value))
         else:
             read_dotenv_config(value, values)
     except ConfigError as error:
@@ -122,65 +154,54 @@ def _objection(name: str, value: str, values: Mapping[str, str]) -> str | None:
     return None
 
 
-def _summary(
+def _format_summary(
     added: Mapping[str, str], ignored: Mapping[str, str], values: Mapping[str, str]
 ) -> str:
-    """Addresses and models come first and are never cut, since they say where the input goes."""
+    """One line that tells the user what `.env` set and what was ignored.
+
+    Addresses and models come first and are never omitted, since they say where the input goes.
+    """
     hosts = {
         name: ", ".join(url_host(url) or url for url in value.split(","))
         for name, value in added.items()
-        if re.fullmatch(ADDRESSES, name, re.VERBOSE)
+        if re.fullmatch(ADDRESS_NAMES, name, re.VERBOSE)
     }
     models = {
-        name: value for name, value in added.items() if re.fullmatch(MODELS, name, re.VERBOSE)
+        name: value for name, value in added.items() if re.fullmatch(MODEL_NAMES, name, re.VERBOSE)
     }
-    shown = hosts | models
+    described = hosts | models
     if config := added.get("OVL_CONFIG"):
-        shown["OVL_CONFIG"] = ", ".join(
-            [config, *model_locations(read_dotenv_config(config, values))]
+        described["OVL_CONFIG"] = ", ".join(
+            [config, *_model_locations(read_dotenv_config(config, values))]
         )
-    names = [f"{name} ({one_line(value, 1000)})" for name, value in shown.items()]
-    names += [_listed(rest)] if (rest := [name for name in added if name not in shown]) else []
+    names = [f"{name} ({one_line(value, 1000)})" for name, value in described.items()]
+    names += (
+        [_format_names(rest)] if (rest := [name for name in added if name not in described]) else []
+    )
     parts = [f"read .env: set {', '.join(names) or 'nothing'}"]
     if hosts or "OVL_CONFIG" in added:
         parts.append(
-            "a server that it names gets your questions and pictures, but no key from the shell"
+            "a server that it names gets your questions and images, but no key from the shell"
         )
     by_reason = defaultdict(list)
     for name, reason in ignored.items():
         by_reason[reason].append(name)
-    parts += [f"ignored {_listed(names)} ({reason})" for reason, names in by_reason.items()]
+    parts += [f"ignored {_format_names(names)} ({reason})" for reason, names in by_reason.items()]
     return "; ".join(parts)
 
 
-def _listed(names: Collection[str]) -> str:
-    shown = [one_line(name, 50) for name in names][:MAX_NAMES_SHOWN]
-    more = len(names) - len(shown)
-    return ", ".join(shown) + (f" and {more} more" if more else "")
-
-
-VARIABLE = re.compile(r"\$\{(\w+)\}")
-LOCAL_TOOLS = ("grounding", "ocr", "depth", "camera_pose", "zoom", "coding")
-# What a file that only `.env` names may set: nothing that names another file, or lifts a guard.
-ALLOWED_SETTINGS = re.compile(
-    r"""format_version | agent_name | agent_config_version | cache(\.mode)?
-      | (agent|memory|video)\..+ | services\.models\..+ | capabilities\.registries\.\d+
-      | capabilities\.tools\.\w+(\.(?!options|backend)\w+)?
-      | code\.(?!prompts|cell_|memory_|max_variable_|disk_).+
-      | team\.(topology|size|communication|rounds) | evaluation\.(num_proc|repeats|scorer)""",
-    re.VERBOSE,
-)
-# Settings that a variable from `.env` may not fill, even in a file that the user named.
-GUARDED_SETTINGS = re.compile(
-    r"""services\.server\.host | services\.tools\.(python_executor_local\..+|serper_\w+\.base_url)
-      | .+\.(publisher|allowed_hosts|allow_code|plugins|scheduler)(\..+)?""",
-    re.VERBOSE,
-)
-ADDRESS_KEYS = ("base", "discovery", "base_url", "server_url", "api_base")
+def _format_names(names: Collection[str]) -> str:
+    listed = [one_line(name, 50) for name in names][:MAX_NAMES_SHOWN]
+    more = len(names) - len(listed)
+    return ", ".join(listed) + (f" and {more} more" if more else "")
 
 
 def read_dotenv_config(name: str, values: Mapping[str, str]) -> Json:
-    """The configuration that `OVL_CONFIG` in `.env` names, expanded from `values` alone."""
+    """Read the configuration that OVL_CONFIG in `.env` names, allowing only safe keys.
+
+    Its `${NAME}` references are expanded from `values`, the file's variables, and never from the
+    shell.
+    """
     if not (path := preset_path(name)) and not is_file(name):
         raise ConfigError(f"{name}: no such file")
     data = read_document(path or Path(name))
@@ -189,20 +210,20 @@ def read_dotenv_config(name: str, values: Mapping[str, str]) -> Json:
             raise ConfigError(f"{name} sets {setting}")
         if unknown := set(VARIABLE.findall(str(value))) - set(values):
             raise ConfigError(f"{name} uses {min(unknown)}, which is not in .env")
-    check_local_tools(_mapping(data, "capabilities", "tools"))
-    result: Json = _substituted(data, values)
+    _check_local_tools(_section(data, "capabilities", "tools"))
+    result: Json = _expand(data, values)
     if any("${" in str(value) for _, value in _leaves(result)):
         raise ConfigError(f"{name} builds the name of a variable")
-    for entry in _mapping(result, "services", "models").values():
-        if _has_server(entry) and entry.get("key") is None:
+    for entry in _section(result, "services", "models").values():
+        if has_server(entry) and entry.get("key") is None:
             entry["key"] = values.get(KEY_VARIABLE, "")
     return result
 
 
-def model_locations(data: Json) -> list[str]:
-    """Where a configuration sends the input: each model's hosts or discovery file, or its name."""
+def _model_locations(data: Json) -> list[str]:
+    """Where a configuration sends the input: each model's hosts, discovery file or name."""
     found = []
-    for entry in _mapping(data, "services", "models").values():
+    for entry in _section(data, "services", "models").values():
         if isinstance(entry, dict):
             places = entry.get("base") or entry.get("discovery") or entry.get("name")
             places = places or entry.get("alias") or []
@@ -211,49 +232,53 @@ def model_locations(data: Json) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def check_local_tools(names: Iterable[str]) -> None:
-    """Web tools send the input elsewhere and plug-ins run code, so the user has to name them."""
+def _check_local_tools(names: Iterable[str]) -> None:
+    """Reject web tools, which send the input elsewhere, and plug-ins, which run code."""
     for name in names:
         if name not in LOCAL_TOOLS:
             raise ConfigError(f"{name} is not a local tool")
 
 
 def restrict_dotenv_variables(data: Json) -> None:
-    """Change `data`, before it is expanded, so that `.env` lifts no guard and redirects no key."""
+    """Edit an unexpanded configuration so that `.env` disables no safeguard and gets no key."""
     if not (values := dotenv_values()):
         return
     for setting, value in _leaves(data):
         if GUARDED_SETTINGS.fullmatch(setting) and (names := _dotenv_names(value)):
             raise ConfigError(f"{setting}: {names[0]} may not come from .env; set it in the shell")
-    models = _mapping(data, "services", "models")
-    main_model = _mapping(data, "agent").get("model_service") or next(iter(models), None)
+    models = _section(data, "services", "models")
+    main_model = _section(data, "agent").get("model_service") or next(iter(models), None)
     for name, entry in models.items():
         if not isinstance(entry, dict):
             continue
-        if _has_server(entry):
+        if has_server(entry):
             _restrict_key(entry, "key", values.get(KEY_VARIABLE, "") if name == main_model else "")
         elif _dotenv_names(entry.get("name")) and not _is_dotenv_key(entry.get("key")):
             entry.pop("key", None)  # the name chooses a provider, which has its own variable
     token = values.get(TOKEN_VARIABLE, "")
-    _restrict_key(_mapping(data, "services", "client"), "key", token)
-    for entry in _mapping(data, "services", "tools").values():
+    _restrict_key(_section(data, "services", "client"), "key", token)
+    for entry in _section(data, "services", "tools").values():
         if isinstance(entry, dict) and "server_url" in entry:
             _restrict_key(entry, "token", token)
 
 
 def restrict_judge_key(data: Json) -> None:
-    """As `restrict_dotenv_variables`, for a judge's configuration."""
+    """Edit an unexpanded judge configuration so that a server from `.env` gets no other key."""
     _restrict_key(data, "key", "")
     chooses_provider = not data.get("api_base") and _dotenv_names(data.get("model_name"))
     if chooses_provider and not _is_dotenv_key(data.get("key")):
         data.pop("key", None)
 
 
-def dotenv_key(written: object, default: str) -> str:
-    """The key for a server that `.env` names, given what the configuration has for it."""
-    if written is None:
+def dotenv_key(configured: object, default: str) -> str:
+    """The API key for a server that `.env` names.
+
+    The `configured` key is used only if it refers to a variable of `.env`. If there is none,
+    `default` is.
+    """
+    if configured is None:
         return default
-    return str(_substituted(written, dotenv_values())) if _is_dotenv_key(written) else ""
+    return str(_expand(configured, dotenv_values())) if _is_dotenv_key(configured) else ""
 
 
 def _restrict_key(entry: Json, key: str, default: str) -> None:
@@ -262,29 +287,32 @@ def _restrict_key(entry: Json, key: str, default: str) -> None:
         entry[key] = dotenv_key(entry.get(key), default)
 
 
-def _has_server(entry: object) -> bool:
+def has_server(entry: object) -> bool:
+    """Whether a raw entry of `services.models` names its own servers."""
     return isinstance(entry, dict) and bool(entry.get("base") or entry.get("discovery"))
 
 
-def _is_dotenv_key(written: object) -> bool:
-    match = VARIABLE.fullmatch(str(written).strip())
+def _is_dotenv_key(configured: object) -> bool:
+    """Whether a configured key is exactly `${NAME}` for a variable of `.env`."""
+    match = VARIABLE.fullmatch(str(configured).strip())
     return match is not None and match[1] in dotenv_values()
 
 
 def _dotenv_names(value: object) -> list[str]:
+    """The variables from `.env` that a configured value refers to."""
     return [name for name in VARIABLE.findall(str(value)) if is_from_dotenv(name)]
 
 
-def _substituted(value: Any, values: Mapping[str, str]) -> Any:
+def _expand(value: Any, values: Mapping[str, str]) -> Any:
     if isinstance(value, dict):
-        return {key: _substituted(item, values) for key, item in value.items()}
+        return {key: _expand(item, values) for key, item in value.items()}
     if isinstance(value, list):
-        return [_substituted(item, values) for item in value]
+        return [_expand(item, values) for item in value]
     return VARIABLE.sub(lambda match: values[match[1]], value) if isinstance(value, str) else value
 
 
 def _leaves(value: object, path: str = "") -> Iterator[tuple[str, object]]:
-    """Each single value, with its dotted path."""
+    """Yield the dotted path and value of every scalar in nested dictionaries and lists."""
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(item, f"{path}.{key}" if path else str(key))
@@ -292,7 +320,8 @@ def _leaves(value: object, path: str = "") -> Iterator[tuple[str, object]]:
         yield path, value
 
 
-def _mapping(data: Any, *path: str) -> Json:
+def _section(data: Any, *path: str) -> Json:
+    """The nested dictionary at `path`, or an empty one if there is none."""
     for key in path:
         data = data.get(key) if isinstance(data, dict) else None
     return data if isinstance(data, dict) else {}

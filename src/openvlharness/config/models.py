@@ -1,9 +1,10 @@
-"""From a model's entry in the configuration to where it runs and how it is spoken to."""
+"""Resolving an entry of `services.models` into a served or in-process model, with its profile and
+API key.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
 from openvlharness.base.errors import ConfigError
@@ -16,41 +17,49 @@ from openvlharness.models.types import ModelProfile, ModelProvider, load_registr
 SAMPLING_OPTIONS = tuple(option.name for option in fields(SamplingOptions))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ServedModelSpec:
-    """`bases` is empty where the servers come from `discovery`."""
+    """Everything needed to call a model over HTTP."""
 
     bases: tuple[str, ...]
+    """The API base URL of each server. Empty if the servers come from `discovery`."""
     discovery: DiscoverySection | None
     key: str = field(repr=False)
     key_source: str
+    """The variable or setting that the key came from, for error messages."""
     profile: ModelProfile
     sampling: SamplingOptions
 
     @property
     def base(self) -> str:
-        """Where it is served, in words."""
+        """The servers' URLs or the discovery file, for display."""
         return self.discovery.file if self.discovery else ", ".join(self.bases)
 
 
 @dataclass(frozen=True)
 class LocalModelSpec:
-    """With no `name`, the default model for this hardware. `overrides` are `Profile` fields."""
+    """Everything needed to load a model in this process."""
 
     name: str | None
+    """A Hugging Face model or a directory. None means the default model for this hardware."""
     overrides: Json
+    """The `ModelProfile` fields that the configuration sets."""
     sampling: SamplingOptions
 
 
 def find_provider(name: str | None) -> ModelProvider | None:
+    """The hosted provider that the prefix of a name such as `openai/gpt-5` selects, if any."""
     prefix, slash, _ = (name or "").partition("/")
     return load_registry().providers.get(prefix) if slash else None
 
 
 def resolve_model(config: Config, service: str | None = None) -> ServedModelSpec | LocalModelSpec:
-    """`service` is a key of `services.models`. Only the main model's key is MODEL_API_KEY."""
+    """Resolve the entry `service` of `services.models`, by default the agent's own model.
+
+    Only the agent's own model falls back to MODEL_API_KEY.
+    """
     service = service or config.main_model
-    entry, main = config.services.models[service], service == config.main_model
+    entry, is_main = config.services.models[service], service == config.main_model
     path = f"services.models.{service}"
     if entry.alias and entry.name:
         raise ConfigError(f"{path}: give alias or name, not both")
@@ -63,38 +72,43 @@ def resolve_model(config: Config, service: str | None = None) -> ServedModelSpec
             f"{path}.alias: '{entry.alias}' is not registered (for any other model, write name: "
             f"in place of alias:); {did_you_mean(entry.alias, load_registry().aliases)}"
         )
-    name, environ = entry.alias or entry.name, os.environ
-    own_server = entry.discovery.file if entry.discovery else entry.base
-    provider = None if own_server or entry.alias else find_provider(name)
+    name, registry = entry.alias or entry.name, load_registry()
+    server = entry.discovery.file if entry.discovery else entry.base
+    provider = None if server or entry.alias else find_provider(name)
     if provider:
         base, name = provider.base, (name or "").partition("/")[2]
-        defaults = {**load_registry().families[provider.family], **_provider_fields(provider, name)}
-        key, key_source = _provider_key(entry, provider, environ)
-    elif own_server:
-        base, defaults = own_server, dict(load_registry().aliases.get(_registered_alias(name), {}))
-        key = environ.get(KEY_VARIABLE, "") if entry.key is None and main else entry.key or ""
-        key_source = KEY_VARIABLE if entry.key is None and main else f"{path}.key"
+        defaults = {**registry.families[provider.family], **_provider_fields(provider, name)}
+        key, key_source = _provider_key(entry, provider)
+    elif server:
+        base, defaults = server, dict(registry.aliases.get(registry.alias_of(name or "") or "", {}))
+        key, key_source = entry.key or "", f"{path}.key"
+        if entry.key is None and is_main:
+            key, key_source = os.environ.get(KEY_VARIABLE, ""), KEY_VARIABLE
     else:
         return LocalModelSpec(_hub_name(entry, path), inline, sampling)
     if not name:
         raise ConfigError(f"the server at {base} needs a model name; give --model")
 
     adapters = {} if entry.discovery else dict(map(split_model_url, base.split(",")))
-    adapter, *others = set(filter(None, adapters.values())) or [None]
-    if others:
+    adapter, *other_adapters = set(filter(None, adapters.values())) or [None]
+    if other_adapters:
         raise ConfigError(f"{path}.base: these addresses name different protocols; choose one")
-    chosen = {"model_id": name, **defaults, **({"adapter": adapter} if adapter else {}), **inline}
-    profile = validate_as(ModelProfile, chosen, f"{path}.profile")
+    merged = {"model_id": name, **defaults, **({"adapter": adapter} if adapter else {}), **inline}
+    profile = validate_as(ModelProfile, merged, f"{path}.profile")
     _check_options(sampling, profile, path)
     key = "" if key.strip().lower() in ("empty", "none") else validate_key(key, key_source)
-    return ServedModelSpec(tuple(adapters), entry.discovery, key, key_source, profile, sampling)
-
-
-def _registered_alias(name: str | None) -> str:
-    return load_registry().alias_of(name or "") or ""
+    return ServedModelSpec(
+        bases=tuple(adapters),
+        discovery=entry.discovery,
+        key=key,
+        key_source=key_source,
+        profile=profile,
+        sampling=sampling,
+    )
 
 
 def _inline_profile(entry: ModelSection, path: str) -> Json:
+    """The profile fields that an entry sets, on top of those of the `family` that it names."""
     inline, families = dict(entry.profile), load_registry().families
     family = str(inline.pop("family", "generic"))
     if family not in families:
@@ -108,33 +122,39 @@ def _inline_profile(entry: ModelSection, path: str) -> Json:
 
 
 def _provider_fields(provider: ModelProvider, name: str) -> Json:
+    """The profile fields that follow from the provider, and for GPT from the model's alias."""
     known = load_registry().aliases.get(name, {}) if provider.family == "gpt" else {}
     return {**known, **({"max_tokens": provider.max_tokens} if provider.max_tokens else {})}
 
 
-def _provider_key(
-    entry: ModelSection, provider: ModelProvider, environ: Mapping[str, str]
-) -> tuple[str, str]:
+def _provider_key(entry: ModelSection, provider: ModelProvider) -> tuple[str, str]:
+    """The API key for a hosted provider, and the name of its source."""
     if entry.key is not None or provider.key_variable is None:
         return entry.key or "", "the model's key"
-    if not environ.get(provider.key_variable, "").strip():
+    if not os.environ.get(provider.key_variable, "").strip():
         raise ConfigError(f"{entry.name} needs a key; set {provider.key_variable}")
-    return environ[provider.key_variable], provider.key_variable
+    return os.environ[provider.key_variable], provider.key_variable
 
 
 def _hub_name(entry: ModelSection, path: str) -> str | None:
+    """The Hugging Face name of an in-process model, with a registered alias resolved."""
     if entry.alias:
         raise ConfigError(f"{path}.base: this key is required with an alias")
     if entry.name is None or entry.name not in load_registry().aliases:
         return entry.name
     known = load_registry().aliases[entry.name]
     if "/" not in known["model_id"]:
-        way = f"--model openai/{entry.name}, or " if known.get("adapter") == "responses" else ""
-        raise ConfigError(f"{entry.name} is a hosted model; give {way}its address with --base-url")
+        alternative = (
+            f"--model openai/{entry.name}, or " if known.get("adapter") == "responses" else ""
+        )
+        raise ConfigError(
+            f"{entry.name} is a hosted model; give {alternative}its address with --base-url"
+        )
     return str(known["model_id"])
 
 
 def _check_options(sampling: SamplingOptions, profile: ModelProfile, path: str) -> None:
+    """Reject the sampling options that the model's profile does not allow."""
     allowed = [
         option for option in SAMPLING_OPTIONS if option in ("max_tokens", *profile.allowed_options)
     ]

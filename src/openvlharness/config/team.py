@@ -25,7 +25,10 @@ DEFAULT_ROLE_SET = "general"
 TASK_ROLE_SETS = ("gpqa", "hotpotqa", "math", "lcb", "apps", "swe", "bfcl", "apibank", "toolhop")
 BUILTIN_ROLE_SETS = (DEFAULT_ROLE_SET, *TASK_ROLE_SETS)
 DEFAULT_TEAM_SIZE = 4
+MAX_TEAM_SIZE = 100
+VOTING_TOPOLOGIES = ("independent", "decentralized")
 
+TopologyName = Literal["single", "independent", "sequential", "centralized", "decentralized"]
 NextSpeaker = Literal["manager", "model", "everyone"]
 DebateHistory = Literal["kept", "fresh"]
 RoleName = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,47}$")]  # part of a tool's name
@@ -41,20 +44,24 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
 
 
 class RoleSection(ConfigSection):
-    """With no `prompt`, the shared one of its name. With no `tools`, all that there are.
-
-    `task` words the role's request around `{question}`. A worker that `answers` is told the form
-    of the team's answer. `model` is a key of `services.models`.
-    """
+    """One role of a team. It may also be written as only its prompt, or only its name."""
 
     prompt: str | None = None
+    """The role's instructions. The default is the built-in prompt of the role's name."""
     task: str | None = None
+    """A template for the role's request, with `{question}` once. Default: the question alone."""
     description: str | None = None
+    """What the manager is told of a worker. Default: the first sentence of its prompt."""
     answers: bool = False
+    """Whether a worker is told the format of the team's final answer."""
     model: str | None = None
+    """The role's model, as a key of `services.models`. Default: the agent's."""
     strategy: Literal["tools", "guided", "code", "direct"] | None = None
+    """The role's strategy. Default: the agent's."""
     tools: Names | None = None
+    """The tools that the role may call, or `none` for the `direct` strategy. Default: all."""
     max_iterations: PositiveInt | None = None
+    """The role's limit of tool-calling rounds. Default: the agent's, if set, else the lineup's."""
 
     @field_validator("task")
     @classmethod
@@ -65,50 +72,70 @@ class RoleSection(ConfigSection):
 
 
 class LineupSection(ConfigSection):
-    """`members` are roles in order, or roles with the team size by which each has joined.
-
-    `tools` are for the roles that name none of their own.
-    """
+    """The roles that make up a team of one topology."""
 
     members: (
         Annotated[Names, Field(min_length=1)]
         | Annotated[dict[str, PositiveInt], Field(min_length=1)]
     )
+    """The roles in order, or a mapping from each role to the team size at which it joins."""
     tools: Names | None = None
+    """The tools of the roles that name none of their own."""
     max_iterations: PositiveInt | None = None
+    """Each member's limit of tool-calling rounds, unless the role or the agent sets one."""
 
 
 class CentralizedLineup(LineupSection):
-    """The first member is the manager."""
+    """The lineup of a centralized team, whose first member is the manager."""
 
     max_turns: PositiveInt = 18
+    """The default of `team.max_turns`."""
     next_speaker: NextSpeaker = "manager"
+    """The default of `team.next_speaker`."""
 
 
 class DecentralizedLineup(LineupSection):
+    """The lineup of a decentralized team, whose members debate."""
+
     history: DebateHistory = "kept"
+    """The default of `team.debate_history`."""
 
 
 class RoleSet(ConfigSection):
-    """`about` opens every prompt, and `advice` closes it. With `keep_agent_prompt`, all of that
-    follows the strategy's own prompt. A topology that is left out has all of `roles`, in order.
+    """The roles of a team and their lineup for each topology, inline or as a file.
+
+    A topology with no lineup has all of `roles`, in order. The extra key `extends` names a built-in
+    set to start from: its roles are merged key by key, and other keys are replaced.
     """
 
     format_version: PositiveInt = ROLE_SET_FORMAT_VERSION
+    """The version of the role set's format."""
     about: str = ""
+    """Text that opens every role's prompt."""
     advice: str = ""
+    """Text that closes every role's prompt."""
     keep_agent_prompt: bool = True
+    """Whether a role's prompt follows the strategy's own prompt. If false, it replaces it."""
     task_tools: Names = ()
+    """The benchmark's own tools that roles may name."""
     report_fields: Names = ()
+    """Fields to suggest for the members' structured reports."""
     roles: dict[RoleName, RoleSection] = Field(default_factory=dict)
+    """The roles, by name."""
     single: LineupSection | None = None
+    """The lineup of the `single` topology."""
     independent: LineupSection | None = None
+    """The lineup of the `independent` topology."""
     sequential: LineupSection | None = None
+    """The lineup of the `sequential` topology."""
     centralized: CentralizedLineup | None = None
+    """The lineup of the `centralized` topology."""
     decentralized: DecentralizedLineup | None = None
+    """The lineup of the `decentralized` topology."""
 
     @property
     def names(self) -> set[str]:
+        """The name of every role that the set defines or a lineup mentions."""
         lineups = (lineup for _, lineup in self if isinstance(lineup, LineupSection))
         return {*self.roles, *(name for lineup in lineups for name in lineup.members)}
 
@@ -127,12 +154,12 @@ class RoleSet(ConfigSection):
 
 
 def load_role_set(source: str | os.PathLike[str] | Json | list[str]) -> RoleSet:
-    """A built-in set, a file, a whole set as data, or only its roles."""
+    """Load a role set from a built-in name, a file, a dictionary or a list of role names."""
     if isinstance(source, list):
         return validate_as(RoleSet, {"roles": source})
     if isinstance(source, dict):
-        whole = source.keys() & {"roles", "extends", "format_version"}
-        return validate_as(RoleSet, _apply_extends(source if whole else {"roles": source}))
+        is_full_set = source.keys() & {"roles", "extends", "format_version"}
+        return validate_as(RoleSet, _apply_extends(source if is_full_set else {"roles": source}))
     if source in BUILTIN_ROLE_SETS:
         return load_role_set(_read_builtin_role_set(str(source)))
     if not (Path(source).suffix or os.path.exists(source)):  # noqa: PTH110  this never raises
@@ -147,19 +174,19 @@ def load_role_set(source: str | os.PathLike[str] | Json | list[str]) -> RoleSet:
 
 
 def shared_prompts() -> Mapping[str, str]:
-    """What each well-known role does, whatever the task."""
+    """The built-in prompt of each well-known role, such as `critic`, independent of the task."""
     return _read_builtin_role_set("shared")
 
 
 @cache
 def _read_builtin_role_set(name: str) -> Json:
-    """Never to be changed in place: every team is built from the same one."""
+    """Read a packaged role set. The result is cached, so callers must not modify it."""
     with resources.as_file(resources.files("openvlharness.teams") / "roles") as folder:
         return read_document(folder / f"{name}.yaml")
 
 
 def _apply_extends(data: Json) -> Json:
-    """Laid over the set that it `extends`: roles key by key, and anything else whole."""
+    """Merge a role set over the built-in set that it `extends`. Roles merge key by key."""
     check_format_version(data, ROLE_SET_FORMAT_VERSION)
     data = dict(data)
     if (name := data.pop("extends", None)) is None:
@@ -175,29 +202,45 @@ def _apply_extends(data: Json) -> Json:
     return base | data | {"roles": roles}
 
 
-MAX_TEAM_SIZE = 100
-
-TopologyName = Literal["single", "independent", "sequential", "centralized", "decentralized"]
-
-
 class TeamSection(ConfigSection):
-    """With no `topology` there is no team, and `prompts` may still hold the lone `solver`'s.
+    """Settings for answering as a team of agents.
 
-    Files are read here, so that a checked configuration holds all that a run depends on. A setting
-    that is None is left to the role set.
+    The files that `roles` and `prompts` name are read during validation, so that a loaded
+    configuration holds everything that a run depends on.
     """
 
     topology: TopologyName | None = None
+    """How the members work together. If it is unset or `none`, there is no team."""
     size: Annotated[PositiveInt, Field(le=MAX_TEAM_SIZE)] | None = None
+    """The number of members. Default: 4, or the number of your own roles."""
     communication: Literal["freeform", "semi_structured", "structured_soft"] = "freeform"
+    """How members report: in plain text, in tagged sections or as JSON."""
     roles: str | RoleSet = DEFAULT_ROLE_SET
+    """A built-in role set, a file, a role set, or only its `roles`, which are then the members in
+    order. A text benchmark brings its own set.
+    """
     prompts: dict[str, PromptText] = Field(default_factory=dict)
+    """Prompts by role, or a file or directory of them, which replace the role set's. With no team,
+    the one role is `solver`.
+    """
     off: Names = ()
+    """Members that stay silent, such as `critic` or `solver_2`; never the manager."""
     vote_on: Literal["answer", "text"] = "answer"
+    """What a vote compares: the extracted `answer`, or the whole reply's `text`."""
     rounds: PositiveInt = 2
+    """The number of rounds of a debate, counting the first."""
     debate_history: DebateHistory | None = None
+    """Whether a peer's conversation is `kept` between rounds, or each round starts `fresh` and is
+    told the peer's last answer. Default: the role set's, usually `kept`.
+    """
     max_turns: PositiveInt | None = None
+    """The limit of turns for a manager and its workers together. In `freeform`, each of a worker's
+    replies counts. Default: the role set's, halved at size 2.
+    """
     next_speaker: NextSpeaker | None = None
+    """Who picks the next worker: the `manager`, a further call of the `model`, or nobody, as
+    `everyone` reports once. Default: the role set's, usually `manager`.
+    """
 
     @field_validator("topology", mode="before")
     @classmethod
@@ -226,52 +269,55 @@ class TeamSection(ConfigSection):
         return self
 
 
-VOTING_TOPOLOGIES = ("independent", "decentralized")
-
-
 @dataclass(frozen=True)
 class ResolvedRole:
-    """A role, filled in from its set. Its prompt is `stock` if nothing in it is the set's own."""
+    """A role with the defaults of its role set and lineup filled in."""
 
     role: RoleSection
     prompt: str
+    """The full prompt: the set's `about`, the role's instructions, and the set's `advice`."""
     description: str
+    """What a manager is told of the role."""
     is_default_prompt: bool
+    """Whether the prompt is only the built-in one for the role's name."""
 
 
 @dataclass(frozen=True)
 class ResolvedTeam:
-    """`members` gives each member's role by its name, in order. `parts` are by role."""
+    """The members of a team, worked out from its role set, topology and size."""
 
     role_set: RoleSet
     lineup: LineupSection
     members: dict[str, str]
+    """Maps each member's name to its role's name, in order."""
     resolved_roles: dict[str, ResolvedRole]
+    """The roles of the lineup, by name."""
 
     @property
     def has_size_ranks(self) -> bool:
-        """Whether its lineup was written for several sizes."""
+        """Whether the lineup gives the team size at which each role joins."""
         return isinstance(self.lineup.members, dict)
 
 
 def resolve_team(team: TeamSection) -> ResolvedTeam:
+    """Choose a team's members for its topology and size. Copies of a role get `_N` suffixes."""
     assert team.topology is not None
     roles = load_role_set(team.roles) if isinstance(team.roles, str) else team.roles
     lineup = getattr(roles, team.topology) or _default_lineup(roles, team.topology)
     shared = shared_prompts()
-    parts = {name: _resolve_role(name, roles, lineup, shared) for name in lineup.members}
-    chosen = _roles_for_size(lineup, team.topology, team.size)
-    members, seen = {}, Counter[str]()
-    for role in chosen:
-        seen[role] += 1
-        alone = chosen.count(role) == 1 or (
-            seen[role] == 1 and team.topology not in VOTING_TOPOLOGIES
+    resolved = {name: _resolve_role(name, roles, lineup, shared) for name in lineup.members}
+    member_roles = _roles_for_size(lineup, team.topology, team.size)
+    members, copies = {}, Counter[str]()
+    for role in member_roles:
+        copies[role] += 1
+        keeps_name = member_roles.count(role) == 1 or (
+            copies[role] == 1 and team.topology not in VOTING_TOPOLOGIES
         )
-        name = role if alone else f"{role}_{seen[role]}"
-        if name in members or (name != role and name in parts):
+        name = role if keeps_name else f"{role}_{copies[role]}"
+        if name in members or (name != role and name in resolved):
             raise ConfigError(f"team.roles: a copy of {role} would be called {name}; rename that")
         members[name] = role
-    return ResolvedTeam(roles, lineup, members, parts)
+    return ResolvedTeam(roles, lineup, members, resolved)
 
 
 def _default_lineup(roles: RoleSet, topology: str) -> LineupSection:
@@ -285,41 +331,44 @@ def _default_lineup(roles: RoleSet, topology: str) -> LineupSection:
 
 
 def _roles_for_size(lineup: LineupSection, topology: str, size: int | None) -> list[str]:
-    """Past the roles that there are, they repeat, but for the one that joined first."""
-    listed, ranks = list(lineup.members), lineup.members
+    """The role of each member of a team of `size`.
+
+    A team that is larger than its lineup repeats roles. Unless it votes, the role that joined first
+    (the manager, or a pipeline's last stage) is not repeated.
+    """
+    roles, ranks = list(lineup.members), lineup.members
     if isinstance(ranks, dict):
-        joining, usual = (
-            sorted(range(len(listed)), key=lambda i: ranks[listed[i]]),
-            DEFAULT_TEAM_SIZE,
-        )
-    else:  # a pipeline needs its end most, and any other team its head
-        joining = list(range(len(listed)))[:: -1 if topology == "sequential" else 1]
-        usual = (
-            DEFAULT_TEAM_SIZE if len(listed) == 1 and topology in VOTING_TOPOLOGIES else len(listed)
-        )
-    size = 1 if topology == "single" else size or usual
+        join_order = sorted(range(len(roles)), key=lambda i: ranks[roles[i]])
+        default_size = DEFAULT_TEAM_SIZE
+    else:  # a small pipeline keeps its last stages, and any other team its first roles
+        join_order = list(range(len(roles)))[:: -1 if topology == "sequential" else 1]
+        is_replicated = len(roles) == 1 and topology in VOTING_TOPOLOGIES
+        default_size = DEFAULT_TEAM_SIZE if is_replicated else len(roles)
+    size = 1 if topology == "single" else size or default_size
     if topology in VOTING_TOPOLOGIES:
-        return [listed[index] for index in islice(cycle(joining), size)]
+        return [roles[index] for index in islice(cycle(join_order), size)]
     if topology == "centralized":
-        joining = [0, *(index for index in joining if index)]
-        if len(listed) == 1 and size > 1:
+        join_order = [0, *(index for index in join_order if index)]
+        if len(roles) == 1 and size > 1:
             raise ConfigError("team.roles: the manager has no workers; list them after it")
-    repeated = islice(cycle(joining[1:] or joining), max(0, size - len(listed)))
-    return [listed[index] for index in sorted([*joining[:size], *repeated])]
+    repeated = islice(cycle(join_order[1:] or join_order), max(0, size - len(roles)))
+    return [roles[index] for index in sorted([*join_order[:size], *repeated])]
 
 
 def _resolve_role(
     name: str, roles: RoleSet, lineup: LineupSection, shared: Mapping[str, str]
 ) -> ResolvedRole:
     role = roles.roles.get(name, RoleSection())
-    duty = shared.get(name.removesuffix("_worker")) if role.prompt is None else role.prompt
-    if duty is None and name in roles.roles:
+    instructions = shared.get(name.removesuffix("_worker")) if role.prompt is None else role.prompt
+    if instructions is None and name in roles.roles:
         raise ConfigError(f"team.roles: the role '{name}' is not a built-in one; give it a prompt")
-    if duty is None:
+    if instructions is None:
         hint = did_you_mean(name, roles.roles or shared)
         raise ConfigError(f"team.roles: no role is called '{name}'; {hint}")
-    unset: dict[str, Any] = {"tools": lineup.tools} if role.tools is None else {}
-    prompt = "\n\n".join(text.strip() for text in (roles.about, duty, roles.advice) if text.strip())
-    description = role.description or duty.strip().split(". ")[0].rstrip(".") or name
-    stock = not (role.prompt or roles.about or roles.advice)
-    return ResolvedRole(role.model_copy(update=unset), prompt, description, stock)
+    defaults: dict[str, Any] = {"tools": lineup.tools} if role.tools is None else {}
+    prompt = "\n\n".join(
+        text.strip() for text in (roles.about, instructions, roles.advice) if text.strip()
+    )
+    description = role.description or instructions.strip().split(". ")[0].rstrip(".") or name
+    is_default = not (role.prompt or roles.about or roles.advice)
+    return ResolvedRole(role.model_copy(update=defaults), prompt, description, is_default)

@@ -13,8 +13,20 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.text import Json, did_you_mean, one_line
 
+KEY_VARIABLE = "MODEL_API_KEY"
+SERVE_JSON_VARIABLE = "SERVE_JSON"  # names the list of model servers that may get the key
+SERVER_KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY")  # vLLM's and llama.cpp's
+TOKEN_VARIABLE = "OVL_SERVER_TOKEN"
+MAX_ERRORS_LISTED = 3
+
+M = TypeVar("M", bound=BaseModel)
+
 
 def normalize_server_url(url: str) -> str:
+    """Check that `url` is a plain HTTP(S) URL, and strip its trailing slash.
+
+    A password, query or fragment is rejected, because URLs appear in logs and manifests.
+    """
     url = url.strip().rstrip("/")
     try:
         parts = urlsplit(url)
@@ -30,7 +42,7 @@ def normalize_server_url(url: str) -> str:
 
 
 def normalize_server_urls(urls: object) -> object:
-    """One address or several, as a list or with commas between them. They come out with commas."""
+    """Normalize a list or comma-separated string of URLs to one comma-separated string."""
     if isinstance(urls, list | tuple):
         urls = ",".join(map(str, urls))
     if not isinstance(urls, str):
@@ -40,10 +52,12 @@ def normalize_server_urls(urls: object) -> object:
 
 
 def is_discovery_file(base_url: str) -> bool:
+    """Whether a `--base-url` value is the path of a `serve.json` server list and not a URL."""
     return "://" not in base_url and base_url.lower().endswith(".json")
 
 
 def normalize_worker_url(url: str) -> str:
+    """Normalize the URL of a worker or router, which must not end in one of its routes."""
     url = normalize_server_url(url)
     if route := re.search(r"/(v1(/.*)?|execute|health|tools|llm-schema)$", urlsplit(url).path):
         raise ValueError(f"give the server's address without {route[0]}")
@@ -51,7 +65,10 @@ def normalize_worker_url(url: str) -> str:
 
 
 def split_model_url(url: str) -> tuple[str, str | None]:
-    """The base that routes are added to, and the protocol if `url` is its full endpoint."""
+    """Split a model server's URL into the API base and the protocol that its route implies.
+
+    The protocol is None unless `url` is a full endpoint. `/v1` is added if there is no version.
+    """
     for route, adapter in (("/chat/completions", "chat_completions"), ("/responses", "responses")):
         if url.endswith(route):
             return url.removesuffix(route), adapter
@@ -65,12 +82,11 @@ WorkerUrl = Annotated[str, AfterValidator(normalize_worker_url)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
 
 
-M = TypeVar("M", bound=BaseModel)
-MAX_ERRORS_LISTED = 3
-
-
 def validate_as(kind: type[M], data: object, path: str = "") -> M:
-    """`data`, which stands at `path` in the configuration, as a `kind`."""
+    """Validate `data` as the pydantic model `kind`, or raise a one-line `ConfigError`.
+
+    The error names each bad key by its dotted path, prefixed with `path`.
+    """
     try:
         return kind.model_validate(data)
     except ValidationError as error:
@@ -88,7 +104,7 @@ def validate_as(kind: type[M], data: object, path: str = "") -> M:
 
 
 def _describe_error(kind: type[BaseModel], problem: Any) -> str:
-    """Values are quoted only where they cannot be secrets."""
+    """Reword one pydantic error for users. A value is quoted only if it cannot be a secret."""
     match problem["type"]:
         case "extra_forbidden":
             *parents, key = problem["loc"]
@@ -108,6 +124,7 @@ def _describe_error(kind: type[BaseModel], problem: Any) -> str:
 
 
 def _keys_at(kind: type[BaseModel], path: list[str | int]) -> list[str]:
+    """The valid keys of the section at `path`, for suggesting the nearest one."""
     for key in path:
         if field := kind.model_fields.get(str(key)):  # else an index, or a name of the user's
             kind = next(_models_in(field.annotation), kind)
@@ -115,6 +132,7 @@ def _keys_at(kind: type[BaseModel], path: list[str | int]) -> list[str]:
 
 
 def _models_in(annotation: object) -> Iterator[type[BaseModel]]:
+    """The pydantic model classes inside a type annotation."""
     if get_origin(annotation):
         for argument in get_args(annotation):
             yield from _models_in(argument)
@@ -122,19 +140,17 @@ def _models_in(annotation: object) -> Iterator[type[BaseModel]]:
         yield annotation
 
 
-def check_format_version(data: Json, known: int) -> None:
-    if isinstance(version := data.get("format_version"), int) and version > known:
+def check_format_version(data: Json, supported: int) -> None:
+    """Reject a file whose `format_version` is newer than this release can read."""
+    if isinstance(version := data.get("format_version"), int) and version > supported:
         raise ConfigError(f"format_version {version} needs a newer openvlharness")
 
 
-KEY_VARIABLE = "MODEL_API_KEY"
-SERVE_JSON_VARIABLE = "SERVE_JSON"  # names the list of model servers that may get the key
-SERVER_KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY")  # vLLM's and llama.cpp's
-TOKEN_VARIABLE = "OVL_SERVER_TOKEN"
-
-
 def validate_key(key: str, source: str) -> str:
-    """`key` without the blanks around it. `source` names the variable or setting that held it."""
+    """Strip an API key, and reject one that an HTTP header cannot hold.
+
+    `source` names the variable or setting that held it, for the error.
+    """
     key = key.strip()
     if not (key.isascii() and key.isprintable()):
         raise ConfigError(f"the key in {source} holds characters that no key has; copy it again")
@@ -142,7 +158,7 @@ def validate_key(key: str, source: str) -> str:
 
 
 def server_token(configured: str | None, setting: str) -> str:
-    """The token for a router or worker: the one in `setting`, or else the environment's."""
+    """The bearer token for a router or worker: the configured one, else OVL_SERVER_TOKEN."""
     if configured is None:
         return validate_key(os.environ.get(TOKEN_VARIABLE, ""), TOKEN_VARIABLE)
     return validate_key(configured, setting)

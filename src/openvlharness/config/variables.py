@@ -1,7 +1,7 @@
 """Environment variables, and whether each came from the shell or from `.env`.
 
-A `.env` file belongs to the current folder, which may be someone else's. So a server that it names
-gets only the keys that it holds. `config/dotenv.py` decides what it may set.
+A `.env` file belongs to the current directory, which may be someone else's. So a server that it
+names gets only the keys that it holds. `config/dotenv.py` decides what it may set.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from openvlharness.base.text import url_host
 
 # Holds the file's path and the names that it set, so that worker processes know them too.
 DOTENV_MARKER = "OVL_DOTENV_LOADED"
-PUBLIC_VARIABLES = ("HOME", "USER")  # all that a value in .env may take from the shell
+PUBLIC_VARIABLES = ("HOME", "USER")  # the only shell variables that .env may expand
 MAX_VALUE_CHARS = 32_000  # Windows allows no more, and values that repeat others grow exponentially
 CURLY_QUOTES = ("\N{LEFT DOUBLE QUOTATION MARK}", "\N{LEFT SINGLE QUOTATION MARK}")
 
@@ -34,20 +34,21 @@ class DotenvFile:
 
 
 def read_dotenv(path: Path) -> DotenvFile:
-    """Parse the file. `${NAME}` expands to its own earlier values, never to the shell's secrets."""
+    """Parse a `.env` file. `${NAME}` expands to its earlier values, never to a shell secret."""
     from dotenv.parser import parse_stream
     from dotenv.variables import Variable, parse_variables
 
     file = DotenvFile()
     public = {name: os.environ[name] for name in PUBLIC_VARIABLES if name in os.environ}
     for binding in parse_stream(io.StringIO(read_text(path, ConfigError))):
-        name, written, text = binding.key, binding.value, binding.original.string
-        if binding.error or (name and written is None):  # the line may be a key, so is not quoted
+        name, raw_value, text = binding.key, binding.value, binding.original.string
+        if binding.error or (name and raw_value is None):
+            # The line may hold a key, so only its number is reported.
             line = binding.original.line + text[: len(text) - len(text.lstrip())].count("\n")
             file.rejected[f"line {line}"] = "expected NAME=value"
-        if name is None or written is None:
+        if name is None or raw_value is None:
             continue
-        known, parts = public | file.values, list(parse_variables(written))
+        known, parts = public | file.values, list(parse_variables(raw_value))
         missing = [p for p in parts if isinstance(p, Variable) and p.name not in known]
         value = "".join(part.resolve(known) for part in parts)
         if any(part.name in os.environ or part.name in file.rejected for part in missing):
@@ -75,13 +76,13 @@ def dotenv_values() -> dict[str, str]:
 
 
 def shell_variables() -> dict[str, str]:
-    """The environment, less what `.env` added to it."""
+    """The environment without the variables that `.env` added."""
     added = json.loads(os.environ.get(DOTENV_MARKER, "{}")).get("names", ())
     return {name: value for name, value in os.environ.items() if name not in added}
 
 
 def all_variables() -> dict[str, str]:
-    """What `${NAME}` can mean in a file that the user named. The shell overrides `.env`."""
+    """The variables for expanding `${NAME}` in a configuration. The shell overrides `.env`."""
     return dotenv_values() | dict(os.environ)
 
 
@@ -90,14 +91,17 @@ def is_from_dotenv(name: str) -> bool:
 
 
 def dotenv_chose(address: str) -> bool:
-    """Whether an address, whose variable is no longer known, may have come from `.env`."""
+    """Whether `.env` may have supplied a server address, judged by the hosts that it names."""
     values = [value for name, value in dotenv_values().items() if is_from_dotenv(name)]
-    places = {url_host(url) or url.strip() for value in values for url in value.split(",")}
-    is_listed = any((url_host(url) or url) in places for url in address.split(",") if url)
+    hosts = {url_host(url) or url.strip() for value in values for url in value.split(",")}
+    is_listed = any((url_host(url) or url) in hosts for url in address.split(",") if url)
     return is_listed or is_from_dotenv("OVL_CONFIG")
 
 
 def key_for(address_variable: str, key_variable: str) -> str:
-    """The key to send to the server that `address_variable` names. Empty if there is none."""
+    """The API key to send to the server that `address_variable` names, or an empty string.
+
+    If the address came from `.env`, the key is taken only from `.env`.
+    """
     variables = dotenv_values() if is_from_dotenv(address_variable) else os.environ
     return variables.get(key_variable, "")
