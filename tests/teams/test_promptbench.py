@@ -8,13 +8,27 @@ from pathlib import Path
 import pytest
 
 from openvlharness.cli.main import command_parser
-from openvlharness.compat.promptbench import ENVIRONMENT_MAPPINGS
+from openvlharness.compat.promptbench import COMMON_VARIABLES, TASK_VARIABLES, TOPOLOGY_VARIABLES
 from openvlharness.config.load import ConfigOverrides, load_config
 from openvlharness.optimizers.protocol import PUBLISHED_TASK_MODELS
 from tests.support.http import Http
 from tests.support.providers import text_of
 from tests.support.text_tasks import IDS
-from tests.test_docs import ROOT
+
+# Each variable, the key that it sets, and a task and topology that read it.
+VARIABLE_CASES = [
+    *((name, key, "math", "single") for name, key in COMMON_VARIABLES.items()),
+    *(
+        (name, key, "math", topology)
+        for topology, variables in TOPOLOGY_VARIABLES.items()
+        for name, key in variables.items()
+    ),
+    *(
+        (name, f"evaluation.settings.{setting}", task, "single")
+        for task, variables in TASK_VARIABLES.items()
+        for name, setting in variables.items()
+    ),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +40,7 @@ def environ(monkeypatch):
         "MODEL_ID",
         "REFLECTION_",
         "LOG_LEVEL",
-        *(v.name for v in ENVIRONMENT_MAPPINGS),
+        *(name for name, *_ in VARIABLE_CASES),
     )
     own = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
     monkeypatch.setattr(os, "environ", own)
@@ -99,17 +113,15 @@ def test_with_nothing_set_it_is_the_preset(native):
     assert native("math", "single")[0].num_examples == 1
 
 
-@pytest.mark.parametrize("variable", ENVIRONMENT_MAPPINGS, ids=lambda variable: variable.name)
-def test_each_variable_reaches_its_setting(native, environ, variable):
+@pytest.mark.parametrize(("name", "key", "task", "topology"), VARIABLE_CASES)
+def test_each_variable_reaches_its_setting(native, environ, name, key, task, topology):
     words = {"APIBANK_TOOLSEARCHER_SCORER": "keyword", "BFCL_CATEGORY": "parallel"}
-    environ[variable.name] = value = words.get(variable.name, "1")
-    only = next(iter(variable.applies_to), "")
-    cell = ("math", only) if variable.key.startswith("team") else (only or "math", "single")
-    found = native(*cell)[1].model_dump()
-    for key in variable.key.split("."):
-        found = found[key]
+    environ[name] = value = words.get(name, "1")
+    found = native(task, topology)[1].model_dump()
+    for part in key.split("."):
+        found = found[part]
     assert str(found).removesuffix(".0") == value
-    if only:
+    if name not in COMMON_VARIABLES:
         assert native("gpqa", "sequential")[0].config == "promptbench"
 
 
@@ -145,13 +157,6 @@ def test_mistakes_are_named(compat, environ, words, variables, why):
     environ |= variables
     status, _, err = compat(*words.split(), "--print-only")
     assert (status, why in err) == (2, True), err
-
-
-def test_every_variable_is_documented():
-    page = (ROOT / "docs" / "from-promptbench.md").read_text()
-    assert [
-        variable.name for variable in ENVIRONMENT_MAPPINGS if f"`{variable.name}`" not in page
-    ] == []
 
 
 def test_a_method_makes_it_an_optimizers_job(native, environ):

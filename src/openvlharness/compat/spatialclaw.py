@@ -34,7 +34,8 @@ FLAGS_BY_COMMAND = {
     "cot_baseline": ("max_frames", "system_prompt"),
 }
 BASELINE_FRAMES = 32
-DATA_FOLDER = Path("data")
+DATA_FOLDER = Path("data")  # where a SpatialClaw checkout keeps its datasets
+DATA_VARIABLE = "LMUData"
 
 
 def add_compat_spatialclaw_arguments(parser: argparse.ArgumentParser) -> None:
@@ -103,10 +104,10 @@ def compat_spatialclaw_command(args: argparse.Namespace) -> int:
     argv = ["eval", "--config", str(_write_config(settings, baseline, folder))]
     argv += ["--data", benchmark.name, *_row_argv(settings, args)]
     argv += ["--num-proc", str(settings.concurrency), "--run-dir", str(folder)]
-    has_local_data = (
-        not os.environ.get("LMUData") and (DATA_FOLDER / benchmark.entry.folder).is_dir()
-    )  # noqa: SIM112
-    status = run_native(argv, args, {"LMUData": str(DATA_FOLDER)} if has_local_data else {})
+    variables = {}
+    if not os.environ.get(DATA_VARIABLE) and (DATA_FOLDER / benchmark.entry.folder).is_dir():
+        variables[DATA_VARIABLE] = str(DATA_FOLDER)
+    status = run_native(argv, args, variables)
     if not args.print_only:
         write_predictions(folder, benchmark.name)
     return status

@@ -1,4 +1,4 @@
-"""Reading and writing the YAML and JSON files that users edit: configurations, presets and prompts."""
+"""Reading and writing user-edited YAML and JSON: configurations, presets and prompts."""
 
 from __future__ import annotations
 

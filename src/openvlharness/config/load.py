@@ -23,6 +23,7 @@ from openvlharness.config.documents import (
 from openvlharness.config.dotenv import (
     VARIABLE,
     dotenv_key,
+    has_server,
     read_dotenv_config,
     restrict_dotenv_variables,
 )
@@ -46,17 +47,18 @@ from openvlharness.config.variables import (
 )
 from openvlharness.models.managed import MARGIN_TOKENS
 
-
-def preset_description(file: Path) -> str:
-    """The comment on a preset's first line."""
-    return file.read_text("utf-8").partition("\n")[0].removeprefix("# ")
-
-
 DEFAULT_MODEL_SERVICE = "orchestrator"
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
+UNEXPANDED_PATHS = (".team.prompts", ".team.roles")  # prompts, in which ${x} is plain text
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ConfigOverrides:
+    """Settings from command-line flags or `build_agent` keywords, which override a configuration.
+
+    A field that is None overrides nothing.
+    """
+
     model: str | None = None
     base_url: str | None = None
     strategy: str | None = None
@@ -71,15 +73,62 @@ class ConfigOverrides:
     prompts: str | os.PathLike[str] | Mapping[str, str] | None = None
     prices: Mapping[str, float] | None = None
     evaluation: Mapping[str, object] = field(default_factory=dict)
+    """Keys of the `evaluation` section."""
+
+
+def load_config(source: ConfigSource = None, options: ConfigOverrides | None = None) -> Config:
+    """Load and validate a configuration from a file, a preset's name or a dictionary.
+
+    With no `source`, OVL_CONFIG names it. `options` override the configuration, which overrides
+    environment variables and defaults.
+    """
+    options, is_named = options or ConfigOverrides(), source is not None
+    source = os.environ.get("OVL_CONFIG") or {} if source is None else source
+    if isinstance(source, str) and not is_named and is_from_dotenv("OVL_CONFIG"):
+        data, prefix = read_dotenv_config(source, dotenv_values()), f"{source}: "
+    elif isinstance(source, str | os.PathLike):
+        data, prefix = _read_named(source, options), f"{os.fspath(source)}: "
+    else:
+        data, prefix = sanitize_mapping(source, "the configuration"), ""
+    try:
+        check_format_version(data, CONFIG_FORMAT_VERSION)
+        _apply_overrides(data, options)
+        _drop_unselected_backends(data)
+        ensure_section(data, "memory")
+        restrict_dotenv_variables(data)
+        config = validate_as(Config, expand_variables(data))
+        _check_references(config)
+    except ConfigError as error:
+        raise ConfigError(f"{prefix}{error}") from None
+    return config
+
+
+def _read_named(source: str | os.PathLike[str], options: ConfigOverrides) -> Json:
+    """Read a configuration file or a preset. A preset's bare name never means a local file."""
+    name = os.fspath(source)
+    preset = preset_path(name)
+    if preset is None or (is_file(name) and (Path(name).name != name or isinstance(source, Path))):
+        return read_document(Path(name))
+    data = read_document(preset)
+    for entry in (data.get("services") or {}).get("models", {}).values():
+        if "discovery" not in entry or options.base_url:
+            continue
+        if os.environ.get(SERVE_JSON_VARIABLE):
+            entry["discovery"]["file"] = os.environ[SERVE_JSON_VARIABLE]
+        elif KEY_VARIABLE in shell_variables():
+            # The user did not name this directory's serve.json, so it does not get the shell's key.
+            entry.setdefault("key", dotenv_values().get(KEY_VARIABLE, ""))
+    return data
 
 
 def parse_tool_names(text: str) -> list[str]:
+    """Split a comma-separated list of tools, in which `none` means no tools."""
     names = text.replace(",", " ").split()
     return [] if names == ["none"] else names
 
 
-def apply_overrides(data: Json, options: ConfigOverrides) -> None:
-    """Precedence: option, file, environment, default."""
+def _apply_overrides(data: Json, options: ConfigOverrides) -> None:
+    """Write the overrides into raw configuration data, and fill its gaps from OVL_* variables."""
     agent = ensure_section(data, "agent")
     for key in ("strategy", "max_total_tokens", "max_seconds"):
         if (value := getattr(options, key)) is not None:
@@ -96,7 +145,7 @@ def apply_overrides(data: Json, options: ConfigOverrides) -> None:
 
 
 def ensure_section(data: Json, *path: str) -> Json:
-    """The mapping at `path`, made if it is absent or left blank."""
+    """Return the nested dictionary at `path`, creating any level that is absent or null."""
     current: Any = data
     for depth, key in enumerate(path, 1):
         if current.get(key) is None:
@@ -107,15 +156,16 @@ def ensure_section(data: Json, *path: str) -> Json:
 
 
 def _apply_model(data: Json, options: ConfigOverrides) -> None:
-    models, named = ensure_section(data, "services", "models"), data["agent"].get("model_service")
-    if named is None and not models:
+    """Set the name and server of the agent's model, without sending a key to the wrong server."""
+    models, service = ensure_section(data, "services", "models"), data["agent"].get("model_service")
+    if service is None and not models:
         models[DEFAULT_MODEL_SERVICE] = {}
-    if named is None and len(models) == 1:
-        named = next(iter(models))
-    if not isinstance(named, str) or named not in models:
+    if service is None and len(models) == 1:
+        service = next(iter(models))
+    if not isinstance(service, str) or service not in models:
         return  # validation says what is wrong
-    entry = ensure_section(data, "services", "models", named)
-    was_hosted = find_provider(str(entry.get("name"))) and not _has_server(entry)
+    entry = ensure_section(data, "services", "models", service)
+    was_hosted = find_provider(str(entry.get("name"))) and not has_server(entry)
     if options.model:
         if find_provider(options.model) and not options.base_url:
             entry.clear()
@@ -126,15 +176,15 @@ def _apply_model(data: Json, options: ConfigOverrides) -> None:
         entry["prices"] = dict(options.prices)
     if not (entry.get("alias") or entry.get("name")):
         entry["name"] = os.environ.get("OVL_MODEL") or None
-        if entry["name"] and not _has_server(entry) and is_from_dotenv("OVL_MODEL"):
+        if entry["name"] and not has_server(entry) and is_from_dotenv("OVL_MODEL"):
             entry.pop("key", None)  # .env does not choose the provider that gets the file's key
-    # Of the environment's two variables, the URL says where the name is served.
+    # If both come from the environment, OVL_BASE_URL serves OVL_MODEL even if it looks hosted.
     is_pair = entry.get("name") == os.environ.get("OVL_MODEL") and (
         is_from_dotenv("OVL_MODEL") or not is_from_dotenv("OVL_BASE_URL")
     )
     is_hosted = find_provider(str(entry.get("name"))) and not is_pair
     base_url = options.base_url
-    if not (base_url or _has_server(entry) or is_hosted):
+    if not (base_url or has_server(entry) or is_hosted):
         base_url = os.environ.get("OVL_BASE_URL")
     if base_url:
         is_elsewhere = _set_base_url(entry, base_url)
@@ -144,12 +194,8 @@ def _apply_model(data: Json, options: ConfigOverrides) -> None:
             entry["key"] = dotenv_key(entry.get("key"), key_for("OVL_BASE_URL", KEY_VARIABLE))
 
 
-def _has_server(entry: Json) -> bool:
-    return bool(entry.get("base") or entry.get("discovery"))
-
-
 def _set_base_url(entry: Json, base_url: str) -> bool:
-    """Point `entry` at `base_url`. True if that may lead to a host that it did not name."""
+    """Point a model's entry at `base_url`. Returns whether that may be a host new to the entry."""
     base, discovery = entry.pop("base", None), entry.pop("discovery", None)
     if is_discovery_file(base_url):
         known = discovery if isinstance(discovery, dict) else {"file": discovery}
@@ -180,24 +226,24 @@ def _apply_cache(data: Json, mode: str | None) -> None:
 
 
 def _apply_team(data: Json, options: ConfigOverrides) -> None:
-    given = {
+    values = {
         "topology": options.topology,
         "size": options.team_size,
         "communication": options.communication,
         "prompts": options.prompts,
     }
-    for key, value in given.items():
+    for key, value in values.items():
         if value is not None:
             ensure_section(data, "team")[key] = value
     if data.get("team") is None:
         data.pop("team", None)
-    only_a_size = options.team_size not in (None, 1) and options.topology is None
-    if only_a_size and ensure_section(data, "team").get("topology") == "single":
+    has_only_size = options.team_size not in (None, 1) and options.topology is None
+    if has_only_size and ensure_section(data, "team").get("topology") == "single":
         raise ConfigError("a single agent has no team size; choose a --topology")
 
 
-def _apply_evaluation(data: Json, given: Mapping[str, object]) -> None:
-    for key, value in given.items():
+def _apply_evaluation(data: Json, values: Mapping[str, object]) -> None:
+    for key, value in values.items():
         if isinstance(value, dict):
             ensure_section(data, "evaluation", key).update(value)
         else:
@@ -207,6 +253,7 @@ def _apply_evaluation(data: Json, given: Mapping[str, object]) -> None:
 
 
 def _apply_tools(capabilities: Json, names: Sequence[str] | None) -> None:
+    """Enable the named tools and plug-ins, keeping the settings that the configuration has."""
     if names is None and capabilities.get("tools") is None and os.environ.get("OVL_TOOLS"):
         names = parse_tool_names(os.environ["OVL_TOOLS"])
     configured = capabilities.get("tools")
@@ -214,7 +261,7 @@ def _apply_tools(capabilities: Json, names: Sequence[str] | None) -> None:
         known = configured if isinstance(configured, dict) else {}
         configured = {name: known.get(name) for name in names if name in ToolsSection.model_fields}
         capabilities["plugins"] = [name for name in names if name not in ToolsSection.model_fields]
-    if isinstance(configured, dict):  # a bare "zoom:" switches it on
+    if isinstance(configured, dict):  # a bare "zoom:" enables the tool
         capabilities["tools"] = {
             name: {} if settings in (None, True) else settings
             for name, settings in configured.items()
@@ -222,51 +269,8 @@ def _apply_tools(capabilities: Json, names: Sequence[str] | None) -> None:
         }
 
 
-ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
-UNEXPANDED_PATHS = (".team.prompts", ".team.roles")  # in which ${x} is only text
-
-
-def load_config(source: ConfigSource = None, options: ConfigOverrides | None = None) -> Config:
-    options, is_named = options or ConfigOverrides(), source is not None
-    source = os.environ.get("OVL_CONFIG") or {} if source is None else source
-    if isinstance(source, str) and not is_named and is_from_dotenv("OVL_CONFIG"):
-        data, prefix = read_dotenv_config(source, dotenv_values()), f"{source}: "
-    elif isinstance(source, str | os.PathLike):
-        data, prefix = _read_named(source, options), f"{os.fspath(source)}: "
-    else:
-        data, prefix = sanitize_mapping(source, "the configuration"), ""
-    try:
-        check_format_version(data, CONFIG_FORMAT_VERSION)
-        apply_overrides(data, options)
-        _drop_unselected_backends(data)
-        ensure_section(data, "memory")
-        restrict_dotenv_variables(data)
-        config = validate_as(Config, expand_variables(data))
-        _check_references(config)
-    except ConfigError as error:
-        raise ConfigError(f"{prefix}{error}") from None
-    return config
-
-
-def _read_named(source: str | os.PathLike[str], options: ConfigOverrides) -> Json:
-    """A preset's bare name means the preset, whatever the current folder holds."""
-    name = os.fspath(source)
-    preset = preset_path(name)
-    if preset is None or (is_file(name) and (Path(name).name != name or isinstance(source, Path))):
-        return read_document(Path(name))
-    data = read_document(preset)
-    for entry in (data.get("services") or {}).get("models", {}).values():
-        if "discovery" not in entry or options.base_url:
-            continue
-        if os.environ.get(SERVE_JSON_VARIABLE):
-            entry["discovery"]["file"] = os.environ[SERVE_JSON_VARIABLE]
-        elif KEY_VARIABLE in shell_variables():  # the user never named this folder's serve.json
-            entry.setdefault("key", dotenv_values().get(KEY_VARIABLE, ""))
-    return data
-
-
 def expand_variables(data: Json) -> Json:
-    """With `${NAME}` replaced in every string. One error lists all the names that are unset."""
+    """Replace `${NAME}` in every string. One error lists all the variables that are unset."""
     unset: dict[str, str] = {}
     variables = all_variables()
 
@@ -292,9 +296,10 @@ def expand_variables(data: Json) -> Json:
 
 
 def _drop_unselected_backends(data: Json) -> None:
-    """Their entries are ignored, so the variables in them need not be set.
+    """Delete the `services.tools` entries that no enabled tool reads.
 
-    An entry that no tool can name as its `backend` (a publisher, say) is always kept.
+    The variables in them then need not be set. An entry that is no tool's `backend`, such as
+    `reconstruct`, is always kept.
     """
     backends, tools = ensure_section(data, "services", "tools"), data["capabilities"].get("tools")
     wanted = set(BackendsSection.model_fields)
@@ -305,16 +310,16 @@ def _drop_unselected_backends(data: Json) -> None:
         wanted |= {name for tool in tools for name in backend_names_for(tool, tools[tool])}
         wanted.add("python_executor_local")  # the code strategy reads it too
     for name in list(backends):
-        # A name that is nearly one of those in use is a slip, which validation will point out.
-        is_slip = name not in BackendsSection.model_fields and get_close_matches(
+        # A near miss of a name in use is a typo, which is kept for validation to report.
+        is_typo = name not in BackendsSection.model_fields and get_close_matches(
             name, wanted, cutoff=0.85
         )
-        if backends[name] is None or not (name in wanted or is_slip):
+        if backends[name] is None or not (name in wanted or is_typo):
             del backends[name]
 
 
 def backend_names_for(tool: str, settings: object) -> list[str]:
-    """The entries that `tool` may read. With no backend named, that is any of its own."""
+    """The `services.tools` entries that a tool with these raw settings may read."""
     if tool == "coding":
         return ["python_coding_agent", "python_executor_local"]
     if (kind := ToolsSection.section_class(tool)) is None:
@@ -326,28 +331,23 @@ def backend_names_for(tool: str, settings: object) -> list[str]:
 
 
 def _check_references(config: Config) -> None:
+    """Run the checks that span sections, such as that each `model_service` names a model."""
     models, agent = config.services.models, config.agent
     if agent.model_service is None and len(models) > 1:
         raise ConfigError(f"agent.model_service: this key is required; {did_you_mean('', models)}")
     users = {f"services.tools.{name}": backend for name, backend in config.services.tools}
     for path, user in {"agent": agent, **users}.items():
         if (name := getattr(user, "model_service", None)) and name not in models:
+            hint = did_you_mean(name, models)
+            raise ConfigError(f"{path}.model_service: '{name}' is not in services.models; {hint}")
+    main = {name: resolve_model(config, name) for name in models}[config.main_model]
+    if agent.max_context_length and isinstance(main, ServedModelSpec):
+        minimum = main.profile.max_tokens + MARGIN_TOKENS
+        if agent.max_context_length <= minimum:
             raise ConfigError(
-                f"{path}.model_service: '{name}' is not in services.models; {did_you_mean(name, models)}"
+                f"agent.max_context_length: must be above {minimum}, "
+                f"which is max_tokens + {MARGIN_TOKENS}"
             )
-    for name in models:
-        model = resolve_model(config, name)
-        if (
-            name == config.main_model
-            and agent.max_context_length
-            and isinstance(model, ServedModelSpec)
-        ):
-            least = model.profile.max_tokens + MARGIN_TOKENS
-            if agent.max_context_length <= least:
-                raise ConfigError(
-                    f"agent.max_context_length: must be above {least}, "
-                    f"which is max_tokens + {MARGIN_TOKENS}"
-                )
     grounding = config.capabilities.tools and config.capabilities.tools.grounding
     extensions = "extensions" in config.capabilities.registries
     if grounding and grounding.backend == "grounding_dino" and not extensions:
@@ -355,7 +355,12 @@ def _check_references(config: Config) -> None:
 
 
 def set_dotted_keys(data: Json, settings: Mapping[str, object]) -> None:
-    """Lay `settings`, by dotted key, over a configuration's data."""
+    """Set keys such as `team.size` in raw configuration data."""
     for dotted, value in settings.items():
         *path, key = dotted.split(".")
         ensure_section(data, *path)[key] = value
+
+
+def preset_description(file: Path) -> str:
+    """A preset's description, which is the comment on its first line."""
+    return file.read_text("utf-8").partition("\n")[0].removeprefix("# ")
