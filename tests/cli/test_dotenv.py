@@ -77,8 +77,8 @@ def test_what_is_not_known_to_be_harmless_is_ignored_and_named(name):
 
 def test_keys_and_settings_fill_what_the_shell_left_unset():
     with loaded(ANTHROPIC_API_KEY=OWN, OPENAI_API_KEY=OWN, OVL_TOOLS="ocr,zoom", MY_NAME="big"):
-        assert resolve_model(load_config({}, ConfigOverrides("anthropic/any"))).key == OWN
-        assert resolve_model(load_config({}, ConfigOverrides("openai/any"))).key == SECRET
+        assert resolve_model(load_config({}, ConfigOverrides(model="anthropic/any"))).key == OWN
+        assert resolve_model(load_config({}, ConfigOverrides(model="openai/any"))).key == SECRET
         config = load_config(model(name="${MY_NAME}", base=MINE))
     assert config.capabilities.tools.model_fields_set == {"ocr", "zoom"}
     assert (config.services.models["main"].name, resolve_model(config).key) == ("big", SECRET)
@@ -207,7 +207,7 @@ def test_the_compat_commands(monkeypatch, command, values, own):
     sent = []
 
     def evaluate(args):
-        config = load_config(args.config, ConfigOverrides(args.model, args.base_url))
+        config = load_config(args.config, ConfigOverrides(model=args.model, base_url=args.base_url))
         sent.append(resolve_model(config).key)
         raise ConfigError("far enough")
 
@@ -221,7 +221,7 @@ def test_the_compat_commands(monkeypatch, command, values, own):
 def test_a_file_does_not_replace_the_preset_of_its_name():
     Path("promptbench").write_text(json.dumps(model(base=THEIRS)))
     Path("judge").write_text(json.dumps({"model_name": "theirs", "api_base": THEIRS}))
-    assert "main" not in load_config("promptbench", ConfigOverrides("m", MINE)).services.models
+    assert "main" not in load_config("promptbench", ConfigOverrides(model="m", base_url=MINE)).services.models
     assert resolve_model(load_config("./promptbench")).base == THEIRS
     assert load_judge_config("judge").model_name is None
     assert load_judge_config("./judge").model_name == "theirs"
@@ -251,7 +251,7 @@ def test_the_line_says_where_a_configuration_from_dotenv_sends_the_pictures():
     Path("c.json").write_text(json.dumps(model(base=[THEIRS, "${SECOND}"])))
     with loaded(said := [], OVL_CONFIG="c.json", SECOND=MINE):
         assert "OVL_CONFIG (c.json, 127.0.0.1:9, 127.0.0.2:9)" in said[0]
-        assert "gets your questions and pictures" in said[0]
+        assert "gets your questions and images" in said[0]
 
 
 @pytest.mark.skipif(not hasattr(os, "getuid"), reason="needs user ids")

@@ -30,7 +30,7 @@ class Ui:
         self._stack, self.port = AsyncExitStack(), 0
 
     def start(self, model="scripted"):
-        options = ConfigOverrides(model, self._model_url, tools=["grounding", "zoom"])
+        options = ConfigOverrides(model=model, base_url=self._model_url, tools=["grounding", "zoom"])
         config = {"services": {"models": {"main": {"retry": 0}}}}
         choices = SolverFactory(config, options, self._runtime, {"grounding": SquareFinder()})
         app = create_ui_app(choices, self._work_dir, **self._settings)
