@@ -1,6 +1,6 @@
 """Write the paper presets into the package, and link every preset into configs/agent.
 
-Each is written whole, so that a user can copy one file and edit it.
+Each file is complete, so that a user can copy one file and edit it.
 """
 
 from __future__ import annotations
@@ -17,38 +17,41 @@ HERE = Path(__file__).resolve().parent
 
 
 def paper_presets() -> dict[str, str]:
-    """The text of each file, by its name."""
+    """The text of each OpenVLHarness preset, by file name."""
     source = yaml.safe_load((HERE / "paper_presets.yaml").read_text("utf-8"))
     files = {}
-    for name, own in source["presets"].items():
-        preset = overlaid(source["shared"], own)
+    for name, changes in source["presets"].items():
+        preset = deep_merge(source["shared"], changes)
         model = preset["services"]["models"]["orchestrator"]["alias"]
         files[f"{name}_paper.yaml"] = (
-            f"# The OpenVLHarness paper's set-up with {model}.\n"
+            f"# The OpenVLHarness paper's setup with {model}.\n"
             "# Generated from configs/paper_presets.yaml. To change it, work on a copy.\n"
         ) + yaml.safe_dump(preset, sort_keys=False)
     return files
 
 
 def spatialclaw_presets() -> dict[str, str]:
+    """The text of each SpatialClaw preset, by file name."""
     source = yaml.safe_load((HERE / "spatialclaw_presets.yaml").read_text("utf-8"))
     return {
         f"spatialclaw_{model}.yaml": (
-            f"# The SpatialClaw paper's set-up with {model}.\n"
+            f"# The SpatialClaw paper's setup with {model}.\n"
             "# Generated from configs/spatialclaw_presets.yaml. To change it, work on a copy.\n"
         )
         + yaml.safe_dump(
-            overlaid(source["shared"], {"services": {"models": {"orchestrator": {"name": model}}}}),
+            deep_merge(
+                source["shared"], {"services": {"models": {"orchestrator": {"name": model}}}}
+            ),
             sort_keys=False,
         )
         for model in source["models"]
     }
 
 
-def overlaid(below: Any, above: Any) -> Any:
-    if not (isinstance(below, dict) and isinstance(above, dict)):
-        return above
-    return {**below, **{key: overlaid(below.get(key), value) for key, value in above.items()}}
+def deep_merge(base: Any, override: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(override, dict)):
+        return override
+    return {**base, **{key: deep_merge(base.get(key), value) for key, value in override.items()}}
 
 
 def main() -> None:

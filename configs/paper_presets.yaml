@@ -1,4 +1,4 @@
-# The source of the seven paper presets: each is `shared` with its own keys laid over it.
+# The source of the seven paper presets: each is `shared`, deep-merged with its own keys.
 # After a change, run `python configs/generate.py`.
 shared:
   agent_name: MainAgent

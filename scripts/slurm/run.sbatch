@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One stretch of a run. Give a command that continues by itself:
+# One job of a run. Give a command that resumes when it is repeated:
 #
 #   run.sbatch ovl eval ... --run-dir DIR
 #   run.sbatch ovl compat spatialclaw ... --resume
@@ -15,7 +15,7 @@ set -uo pipefail
 export SERVE_JSON=${SERVE_JSON:-serve.json}  # as in model.sbatch; its servers get MODEL_API_KEY
 "$@"
 status=$?
-# Done, or wrong in a way that the next job would only repeat. After anything else, that one goes on.
+# Cancel the rest of the chain after success, or after an error that the next job would repeat.
 if [[ -n ${OVL_CHAIN:-} && $status =~ ^(0|2|126|127)$ ]]; then
   scancel --state=PENDING "--name=$OVL_CHAIN" "--user=$(id -un)"
 fi

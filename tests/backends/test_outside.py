@@ -74,7 +74,7 @@ def test_it_is_cached_only_if_it_says_what_its_results_depend_on(cache_key, read
         (config("ocr", backend="empty"), "'empty' cannot do ocr: it has no method read"),
         (config("ocr", backend="absent"), "cannot start: ModuleNotFoundError"),
         (config("ocr", colour=1), "cannot start: TypeError.*colour"),
-        (config("ocr", backend="ocr", colour=1), "options are for an outside backend"),
+        (config("ocr", backend="ocr", colour=1), "options are for a plug-in backend"),
     ],
 )
 def test_mistakes(data, problem, runtime):

@@ -17,7 +17,7 @@ JPEG = file_bytes(halves(), "JPEG")
 
 
 @pytest.fixture(autouse=True)
-def _in_a_folder_with_a_photo(tmp_path, monkeypatch):
+def _working_directory_with_photo(tmp_path, monkeypatch):
     (tmp_path / "a.jpg").write_bytes(JPEG)
     monkeypatch.chdir(tmp_path)
 
@@ -41,7 +41,7 @@ def test_the_answer_is_on_stdout_and_the_steps_on_stderr(provider, ask):
     assert ask(provider(ANSWER).url, "-q", "No picture?") == (0, "2\n", "")
 
 
-def test_json_schema_pages_and_report(provider, ask, tmp_path):
+def test_json_schema_pages_and_report_options(provider, ask, tmp_path):
     (tmp_path / "doc.pdf").write_bytes(pdf([halves((100 * n, 100)) for n in (1, 2, 3)]))
     (tmp_path / "s.json").write_text('{"type": "object", "required": ["n"]}', "utf-16")
     server = provider('<answer>{"n": 2}</answer>')
@@ -69,7 +69,7 @@ def sparse(path):
         (sparse, "larger than the limit"),
     ],
 )
-def test_a_bad_file_gets_one_line_before_any_call(provider, ask, tmp_path, make, cause):
+def test_a_bad_file_is_a_one_line_error_before_any_model_call(provider, ask, tmp_path, make, cause):
     make(tmp_path / "b.png")
     server = provider(ANSWER)
     status, out, err = ask(server.url, "a.jpg", "b.png", "How many?")
@@ -96,7 +96,7 @@ def test_a_bad_file_gets_one_line_before_any_call(provider, ask, tmp_path, make,
         (["a.jpg", "Why?", "--pages", "2"], "no PDF"),
     ],
 )
-def test_wrong_usage(provider, ask, tmp_path, arguments, cause):
+def test_wrong_usage_is_reported(provider, ask, tmp_path, arguments, cause):
     server = provider(ANSWER)
     status, out, err = ask(server.url, *arguments)
     assert (status, out, server.received, len(err.splitlines())) == (2, "", [], 1)
@@ -104,7 +104,7 @@ def test_wrong_usage(provider, ask, tmp_path, arguments, cause):
     assert (tmp_path / "a.jpg").read_bytes() == JPEG
 
 
-def test_a_failure_is_status_1_and_still_has_a_report(ask, tmp_path):
+def test_a_failure_exits_with_1_and_still_writes_the_report(ask, tmp_path):
     with closed_port() as url:
         status, out, err = ask(url, "a.jpg", "How many?", "--report", "r.html")
     assert (status, out) == (1, "")
@@ -132,7 +132,7 @@ def imported_by(*arguments):
     return {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
 
 
-def test_nothing_heavy_is_imported_until_needed(provider):
+def test_heavy_libraries_are_imported_lazily(provider):
     for arguments in (["--help"], ["ask", "--help"]):
         assert not imported_by(*arguments) & {"torch", "numpy", "aiohttp", "pydantic"}
     served = imported_by("ask", "a.jpg", "Why?", "--model", "m", "--base-url", provider(ANSWER).url)

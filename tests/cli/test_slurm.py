@@ -52,7 +52,7 @@ class Cluster:
         return subprocess.run(command, env=self.environment, capture_output=True, text=True)
 
     def start(self, id, *more):
-        """In a process group of its own, which SLURM signals as a whole."""
+        """Start a job in its own process group, which SLURM signals as a whole."""
         job = self.jobs[id]
         self.queue.write_text(json.dumps(self.jobs | {id: job | {"state": "RUNNING"}}))
         process = subprocess.Popen(
@@ -95,7 +95,7 @@ def wait_for(process, words):
     pytest.fail(f"it ended without saying '{words}': {''.join(said)}")
 
 
-def test_a_run_outlasts_its_server_and_its_own_job(cluster):
+def test_a_run_resumes_after_its_server_and_its_job_end(cluster):
     (cluster.folder / "MMSI-Bench").mkdir()
     for path, data in layout("mmsi")[1].items():
         (cluster.folder / "MMSI-Bench" / path).write_bytes(data)
@@ -150,7 +150,7 @@ def test_a_server_needs_a_key(cluster):
 
 
 @pytest.mark.parametrize(("status", "state"), [(1, "PENDING"), (2, "CANCELLED")])
-def test_an_outage_is_tried_again_and_a_mistake_is_not(cluster, status, state):
+def test_the_chain_continues_after_an_outage_but_not_a_usage_error(cluster, status, state):
     for name in ("mine", "other"):
         cluster.chain(name, "2", SCRIPTS / "run.sbatch", "sh", "-c", f"exit {status}")
     assert cluster.start("101").wait() == status
@@ -164,15 +164,17 @@ def test_chain_refuses_a_name_in_use_and_a_split_option(cluster):
     assert len(cluster.jobs) == 1
 
 
-def test_serve_model_refuses_what_would_list_a_wrong_address(tmp_path, monkeypatch, capsys):
+def test_serve_model_rejects_arguments_that_would_list_a_wrong_address(
+    tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        for words, complaint in [
+        for words, message in [
             (["true"], "put {port} in the command"),
             (["true '{port}"], "no closing quotation"),
             (["true {port}", "--host", ""], "is what clients are told"),
             (["true", "--port", str(taken.getsockname()[1])], "cannot listen on 127.0.0.1"),
         ]:
             assert run(["serve", "model", "m", *words]) == 2
-            assert complaint in capsys.readouterr().err
+            assert message in capsys.readouterr().err
     assert not Path("serve.json").exists()

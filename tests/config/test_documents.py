@@ -1,11 +1,11 @@
 import pytest
 
 from openvlharness.base.errors import ConfigError
-from openvlharness.config.documents import read_document
+from openvlharness.config.documents import read_document, read_prompts
 from openvlharness.config.load import load_config
 
 
-def test_values_are_read_as_they_were_meant(tmp_path):
+def test_yaml_scalars_are_not_coerced_to_booleans_octals_or_dates(tmp_path):
     (file := tmp_path / "a.yaml").write_text(
         "agent_config_version: 1.10\n"
         "agent: {max_iterations: 010, parallel_tool_calls: no}\n"
@@ -28,7 +28,23 @@ def test_values_are_read_as_they_were_meant(tmp_path):
         ("a.json", '{"a": [1, 2,]}', "comma"),
     ],
 )
-def test_what_comes_with_pasting_is_named(tmp_path, name, text, cause):
+def test_code_fences_comments_and_trailing_commas_get_specific_errors(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     with pytest.raises(ConfigError, match=cause):
         read_document(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("solver:\n", "solver: the prompt is empty"),
+        ("critic: Check it.\nplanner: ~\n", "planner: the prompt is empty"),
+        ("prompts:\n  solver:\n", "solver: the prompt is empty"),
+        ("solver: '  '\n", "solver: the prompt is empty"),
+        ("solver:\n  - Look.\n", "solver: .*(string|text)"),
+    ],
+)
+def test_a_role_without_a_prompt_is_an_error(tmp_path, text, cause):
+    (path := tmp_path / "prompts.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=cause):
+        read_prompts(path)

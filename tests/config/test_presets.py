@@ -81,7 +81,7 @@ def test_the_generated_files_are_up_to_date():
     } == wanted
 
 
-def test_they_are_listed(capsys):
+def test_list_presets_shows_every_preset(capsys):
     assert run(["list", "presets"]) == 0
     names = [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]]
     assert set(names) == {

@@ -143,7 +143,7 @@ def test_it_ends_quietly(ending):
     ("options", "words"),
     [
         (["--tools", "coding", "--unconfined-code"], "give --model"),
-        (["--folder", "nowhere"], "no such folder"),
+        (["--folder", "nowhere"], "no such directory"),
         (["--strategy", "guided"], "leave --strategy out"),
     ],
 )

@@ -164,4 +164,4 @@ def test_the_command_opens_the_page_and_ends_on_ctrl_c(tmp_path, monkeypatch):
 
 def test_a_missing_work_folder_is_named(tmp_path, capsys):
     assert main.run(["ui", "--work-dir", str(tmp_path / "nowhere")]) == 2
-    assert "nowhere: no such folder" in capsys.readouterr().err
+    assert "nowhere: no such directory" in capsys.readouterr().err

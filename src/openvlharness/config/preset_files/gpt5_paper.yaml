@@ -1,4 +1,4 @@
-# The OpenVLHarness paper's set-up with gpt-5-2025-08-07.
+# The OpenVLHarness paper's setup with gpt-5-2025-08-07.
 # Generated from configs/paper_presets.yaml. To change it, work on a copy.
 agent_name: MainAgent
 agent_config_version: paper_v1

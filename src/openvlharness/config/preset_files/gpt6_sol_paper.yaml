@@ -1,4 +1,4 @@
-# The OpenVLHarness paper's set-up with gpt-6-sol.
+# The OpenVLHarness paper's setup with gpt-6-sol.
 # Generated from configs/paper_presets.yaml. To change it, work on a copy.
 agent_name: MainAgent
 agent_config_version: paper_v1

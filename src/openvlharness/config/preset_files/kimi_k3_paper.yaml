@@ -1,4 +1,4 @@
-# The OpenVLHarness paper's set-up with kimi-k3.
+# The OpenVLHarness paper's setup with kimi-k3.
 # Generated from configs/paper_presets.yaml. To change it, work on a copy.
 agent_name: MainAgent
 agent_config_version: paper_v1

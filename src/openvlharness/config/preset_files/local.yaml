@@ -8,5 +8,5 @@ agent:
 services:
   models:
     orchestrator:
-      # name: Qwen/Qwen3-VL-4B-Instruct  # a hub model or a folder; the default suits the hardware
+      # name: Qwen/Qwen3-VL-4B-Instruct  # a Hub model or a directory (default: by hardware)
       device: auto  # or cpu, mps, cuda, cuda:1

@@ -8,4 +8,4 @@ services:
       name: qwen3-vl:8b
       base: http://127.0.0.1:11434
       key: ""
-      profile: {family: ollama}  # reads the window that the model is loaded with, and fits to it
+      profile: {family: ollama}  # fits each request to the loaded model's context window

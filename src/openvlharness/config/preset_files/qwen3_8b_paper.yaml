@@ -1,4 +1,4 @@
-# The OpenVLHarness paper's set-up with qwen3-vl-8b-instruct.
+# The OpenVLHarness paper's setup with qwen3-vl-8b-instruct.
 # Generated from configs/paper_presets.yaml. To change it, work on a copy.
 agent_name: MainAgent
 agent_config_version: paper_v1

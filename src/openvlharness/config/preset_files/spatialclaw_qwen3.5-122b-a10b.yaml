@@ -1,4 +1,4 @@
-# The SpatialClaw paper's set-up with qwen3.5-122b-a10b.
+# The SpatialClaw paper's setup with qwen3.5-122b-a10b.
 # Generated from configs/spatialclaw_presets.yaml. To change it, work on a copy.
 format_version: 1
 agent:

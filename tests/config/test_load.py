@@ -93,7 +93,9 @@ def test_grounding_dino_is_an_extension():
         load_config({"capabilities": capabilities})
 
 
-BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))
+ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(
+    f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40)
+)
 
 
 @pytest.mark.parametrize(
@@ -107,17 +109,17 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
         ("agent: !!python/name:os.system ''", "not valid YAML"),
         ("agent: &a {x: *a}", "nested"),
         ("[" * 5000, "nested"),
-        (BOMB, "more than"),
+        (ALIAS_BOMB, "more than"),
     ],
     ids=lambda value: value[:20],
 )
-def test_files_that_are_no_configuration(tmp_path, text, message):
+def test_malformed_files_are_rejected(tmp_path, text, message):
     (file := tmp_path / "agent.yaml").write_text(text)
     with pytest.raises(InputError, match=f"^{file}.*{message}"):
         load_config(file)
 
 
-def test_one_error_lists_every_unset_variable_that_matters(monkeypatch):
+def test_one_error_lists_every_unset_variable_in_use(monkeypatch):
     monkeypatch.delenv("WORKER_URL")
     monkeypatch.delenv("MODEL_API_KEY")
     with pytest.raises(ValueError, match="set these") as error:
@@ -159,7 +161,7 @@ def test_the_registry_has_the_33_published_aliases():
         (f"{BASE}/v1beta/openai/", f"{BASE}/v1beta/openai", "chat_completions"),
     ],
 )
-def test_base_urls(written, base, adapter):
+def test_base_urls_are_normalized(written, base, adapter):
     model = main_model(model="any", base_url=written)
     assert (model.base, model.profile.adapter, model.key) == (base, adapter, "model-key")
 
@@ -207,7 +209,7 @@ def test_a_default_tool_that_cannot_run_is_off_but_a_named_one_is_an_error(monke
         build_agent(model="m", base_url=BASE, tools="zom")
 
 
-def test_a_files_key_stays_with_its_host(monkeypatch):
+def test_a_configured_key_is_dropped_when_base_url_changes_the_host(monkeypatch):
     def file(**entry):
         return {"services": {"models": {"m": {"key": "file-key", **entry}}}}
 
@@ -224,7 +226,7 @@ def test_a_misspelt_backend_is_not_ignored():
         load_config({"services": {"tools": {"python_executor_locl": {"timeout_seconds": 2}}}})
 
 
-def test_a_key_that_lacks_its_space_is_not_shown():
+def test_a_secret_after_a_colon_with_no_space_is_not_in_the_error():
     with pytest.raises(InputError, match=r"models\.m\.key:…: unknown key") as error:
         load_config(yaml.safe_load("services: {models: {m: {key:sk-secret}}}"))
     assert "secret" not in str(error.value)

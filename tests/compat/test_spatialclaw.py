@@ -16,11 +16,11 @@ from tests.support.http import Http
 from tests.support.providers import images, text_of
 from tests.support.spatial_sets import layout, vector
 
-NOWHERE = "http://127.0.0.1:9/v1"  # nothing here contacts it
-# Each of SpatialClaw's settings: a value as its variable has it, and what that is in our YAML.
-PLACES = {
+UNUSED_URL = "http://127.0.0.1:9/v1"  # nothing here contacts it
+# Each of SpatialClaw's settings: a value for its variable, and the native key and value.
+NATIVE_KEYS = {
     "llm_model": ("other", "services.models.orchestrator.name", "other"),
-    "llm_base_url": (NOWHERE, "services.models.orchestrator.base", NOWHERE),
+    "llm_base_url": (UNUSED_URL, "services.models.orchestrator.base", UNUSED_URL),
     "llm_api_key": ("sk-dummy", "services.models.orchestrator.key", "sk-dummy"),
     "serve_json": ("x/s.json", "services.models.orchestrator.discovery.file", "x/s.json"),
     "vlm_query_timeout_sec": ("7", "code.vlm_seconds", 7),
@@ -60,7 +60,7 @@ PLACES = {
     "mapanything_device": ("cpu", "services.tools.reconstruct.device", "cpu"),
     "mapanything_local_files_only": ("1", "services.tools.reconstruct.local_files_only", True),
 }
-AS_FLAGS = {
+NATIVE_FLAGS = {
     "benchmark": ("erqa", "data", ["erqa_spatial"]),
     "question_type": ("a, b c", "category", ["a", "b c"]),
     "limit": ("7", "num_examples", 7),
@@ -71,7 +71,7 @@ AS_FLAGS = {
 
 
 @pytest.fixture(autouse=True)
-def _in_a_project(monkeypatch, tmp_path):
+def _isolated_environment(monkeypatch, tmp_path):
     """The command sets variables for the native one, which must not outlive the test."""
     monkeypatch.chdir(tmp_path)
     before = dict(os.environ)
@@ -96,13 +96,13 @@ def translate(capsys):
     return translated
 
 
-def written(name, **settings):
+def write_settings(name, **settings):
     Path(name).write_text(json.dumps(settings))
     return name
 
 
 def copy_data(name):
-    """Where SpatialClaw keeps it."""
+    """Copy a test dataset to where SpatialClaw keeps its data."""
     del os.environ["LMUData"]  # noqa: SIM112
     os.environ["HF_HUB_OFFLINE"] = "1"
     folder = Path("data", benchmarks()[name].entry.folder)
@@ -115,62 +115,62 @@ def predictions(folder):
     return [json.loads(line) for line in Path(folder, "predictions.jsonl").read_text().splitlines()]
 
 
-def test_every_setting_is_covered_below():
+def test_the_cases_cover_every_setting():
     assert set(SpatialClawSettings.model_fields) == {
-        *PLACES,
-        *AS_FLAGS,
+        *NATIVE_KEYS,
+        *NATIVE_FLAGS,
         "roles",
         "max_answer_blocks",
     }
 
 
-@pytest.mark.parametrize("name", [*PLACES, *AS_FLAGS])
-def test_a_variable_reaches_its_place(name, translate):
-    text, place, wanted = (PLACES | AS_FLAGS)[name]
+@pytest.mark.parametrize("name", [*NATIVE_KEYS, *NATIVE_FLAGS])
+def test_each_variable_sets_its_native_key(name, translate):
+    text, place, wanted = (NATIVE_KEYS | NATIVE_FLAGS)[name]
     given = {"llm_model": "m", "llm_base_url": "vllm"}
     given |= {"serve_json": "serve.json"} if name == "llm_api_key" else {}
     given |= {"gpu_server": "http://127.0.0.1:9"} if name == "gpu_tool_max_retries" else {}
     given |= {"reconstruct_backend": name.split("_")[0]} if name.startswith(("da3", "map")) else {}
     os.environ.update({f"SPATIAL_AGENT_{k.upper()}": v for k, v in (given | {name: text}).items()})
-    native, found, _ = translate("--dataset", written("d.json"))
+    native, found, _ = translate("--dataset", write_settings("d.json"))
     for key in place.split("."):
         found = (
             found[key]
             if isinstance(found, dict)
-            else getattr(native if name in AS_FLAGS else found, key)
+            else getattr(native if name in NATIVE_FLAGS else found, key)
         )
     assert found == wanted
 
 
-def test_a_flag_beats_the_model_file_then_the_data_set_file_then_variables_then_dotenv(translate):
+def test_precedence_is_flag_model_file_dataset_file_variable_dotenv(translate):
     steps = ("max_steps", "max_failures", "max_tool_calls", "timeout_sec", "vlm_query_timeout_sec")
     Path(".env").write_text(
         "# mine\n" + "\n".join(f"export SPATIAL_AGENT_{n.upper()}='5'" for n in steps)
     )
     os.environ.update({f"SPATIAL_AGENT_{name.upper()}": "4" for name in steps[:4]})
-    dataset = written("d.json", **dict.fromkeys(steps[:3], 3), timeout_sec=None)
-    model = written("m.json", **dict.fromkeys(steps[:2], 2))
+    dataset = write_settings("d.json", **dict.fromkeys(steps[:3], 3), timeout_sec=None)
+    model = write_settings("m.json", **dict.fromkeys(steps[:2], 2))
     code = translate("--dataset", dataset, "--model", model, "--max_steps", "1")[1].code
     found = code.max_steps, code.max_failures, code.max_tool_calls, code.cell_seconds
     assert (*found, code.vlm_seconds) == (1, 2, 3, 4, 5)
 
 
-def test_a_model_file_expands_variables_and_its_key_is_written_nowhere(translate):
+def test_a_model_file_expands_variables_and_its_key_is_never_written(translate):
     Path(".env").write_text("MY_KEY=sk-dummy\nSUFFIX=")
-    model = written(
+    model = write_settings(
         "m.json",
         llm_model="${UNSET_NAME:-big}${SUFFIX:-never}${UNSET_TOO}",
-        llm_base_url="${UNSET_URL:-" + NOWHERE + "}",
+        llm_base_url="${UNSET_URL:-" + UNUSED_URL + "}",
         llm_api_key="${MY_KEY}",
     )
     native, config, warnings = translate("--dataset", "mmsi", "--model", model)
     entry = config.services.models["orchestrator"]
-    assert (entry.name, entry.base, entry.key) == ("big", NOWHERE, "sk-dummy")
+    assert (entry.name, entry.base, entry.key) == ("big", UNUSED_URL, "sk-dummy")
     assert "sk-dummy" not in Path(native.config).read_text() + warnings + str(native)
 
 
-def test_an_empty_key_falls_back_in_order_and_says_so(translate):
-    words = "--dataset", "mmsi", "--llm_model", "m", "--llm_base_url", NOWHERE
+def test_an_empty_key_falls_back_in_order_with_a_warning(translate):
+    words = "--dataset", "mmsi", "--llm_model", "m", "--llm_base_url", UNUSED_URL
     assert translate(*words)[1].services.models["orchestrator"].key == "bearer"
     for variable in ("OPENAI_API_KEY", "NVIDIA_API_KEY"):
         os.environ[variable] = variable.lower()
@@ -179,10 +179,12 @@ def test_an_empty_key_falls_back_in_order_and_says_so(translate):
         assert f"is sent {variable}" in warnings
 
 
-def test_unknown_keys_are_warned_of_and_comments_are_not(translate):
+def test_unknown_keys_get_a_warning_and_comment_keys_do_not(translate):
     os.environ["SPATIAL_AGENT_MAX_STEP"] = "3"
     roles = {"mian": {}, "vlm": {"temprature": 0, "top_k": 5}}
-    dataset = written("d.json", num_keyframes=8, _note="mine", max_answer_blocks=2, roles=roles)
+    dataset = write_settings(
+        "d.json", num_keyframes=8, _note="mine", max_answer_blocks=2, roles=roles
+    )
     _, config, warnings = translate("--dataset", dataset)
     for hint in ("max_steps", "num_key_frames", "main", "temperature"):
         assert f"did you mean '{hint}'?" in warnings
@@ -196,7 +198,7 @@ def test_unknown_keys_are_warned_of_and_comments_are_not(translate):
 
 
 @pytest.mark.parametrize(
-    ("settings", "words", "complaint"),
+    ("settings", "words", "message"),
     [
         ({"max_steps": "many"}, [], "d.json: max_steps: should be a valid integer"),
         ({"enable_planning": "on"}, [], "d.json: enable_planning: expected one of true, 1, yes"),
@@ -208,13 +210,16 @@ def test_unknown_keys_are_warned_of_and_comments_are_not(translate):
         ({"llm_model": "m"}, ["--llm_base_url", "http://me:pw@127.0.0.1"], "may hold no password"),
     ],
 )
-def test_a_mistake_gets_one_line_and_writes_nothing(settings, words, complaint, capsys):
-    assert run(["compat", "spatialclaw", "--dataset", written("d.json", **settings), *words]) == 2
-    assert complaint in capsys.readouterr().err.splitlines()[-1]
+def test_invalid_settings_are_a_one_line_error_and_write_nothing(settings, words, message, capsys):
+    assert (
+        run(["compat", "spatialclaw", "--dataset", write_settings("d.json", **settings), *words])
+        == 2
+    )
+    assert message in capsys.readouterr().err.splitlines()[-1]
     assert not Path("work_dir").exists()
 
 
-def test_the_21_data_set_presets(translate):
+def test_the_21_dataset_presets(translate):
     found = {}
     for name, benchmark in benchmarks().items():
         native, config, _ = translate("--dataset", f"config/{name.removesuffix('_spatial')}.json")
@@ -227,7 +232,7 @@ def test_the_21_data_set_presets(translate):
     }
 
 
-def test_the_six_models_are_our_presets_of_them(translate):
+def test_the_six_model_names_match_the_native_presets(translate):
     os.environ.update(
         dict.fromkeys(("SAM3_SERVER_URL", "DEPTH_ESTIMATION_SERVER_URL"), "http://127.0.0.1:9")
     )
@@ -249,7 +254,7 @@ def test_the_six_models_are_our_presets_of_them(translate):
     assert Path(entry.discovery.file) == Path("spatial_agent/logs/serve.json")
 
 
-def test_ids_override_the_draw(translate):
+def test_sample_ids_override_random_sampling(translate):
     native, *_ = translate("--dataset", "mmsi", "--subsample", "5", "--sample_ids", "7", "8")
     assert (native.ids, native.num_examples, native.shuffle) == (["7", "8"], None, False)
 
@@ -260,7 +265,7 @@ def test_the_agent_runs_on_discovered_servers_and_a_second_run_deletes_nothing(p
     code = "ReturnAnswer('B' if len(InputImages_1) == len(InputImages_2) == 2 else 'X')"
     server = provider(cell(code), model="gemma-4-31b", key="bearer")
     entry = {"ip": "127.0.0.1", "port": server.url.rpartition(":")[2]}
-    written("serve.json", **{"gemma-4-31b": {"1": entry}})
+    write_settings("serve.json", **{"gemma-4-31b": {"1": entry}})
     os.environ["SPATIAL_AGENT_TOOLS_TO_USE"] = "Reconstruct"
     words = "compat spatialclaw run --dataset cvbench --model gemma-4-31b --subsample 3".split()
 

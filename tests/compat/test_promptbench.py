@@ -1,4 +1,4 @@
-"""`ovl compat promptbench`. A command that names no server of ours is only printed."""
+"""`ovl compat promptbench`. A command with no test server is only printed, never run."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from openvlharness.cli.main import command_parser
+from openvlharness.cli.main import command_parser, run
 from openvlharness.compat.promptbench import COMMON_VARIABLES, TASK_VARIABLES, TOPOLOGY_VARIABLES
 from openvlharness.config.load import ConfigOverrides, load_config
 from openvlharness.optimizers.protocol import PUBLISHED_TASK_MODELS
@@ -33,8 +33,8 @@ VARIABLE_CASES = [
 
 @pytest.fixture(autouse=True)
 def environ(monkeypatch):
-    """A copy, since the command sets the key in it."""
-    theirs = (
+    """A copy of the environment, because the command sets the API key in it."""
+    prefixes = (
         "TASK_",
         "VLLM_",
         "MODEL_ID",
@@ -42,15 +42,18 @@ def environ(monkeypatch):
         "LOG_LEVEL",
         *(name for name, *_ in VARIABLE_CASES),
     )
-    own = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
-    monkeypatch.setattr(os, "environ", own)
-    return own
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
+    monkeypatch.setattr(os, "environ", variables)
+    return variables
 
 
 @pytest.fixture
-def compat(ovl):
+def compat(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
     def command(task, topology, *words):
-        return ovl("compat", "promptbench", "--dataset", task, "--topology", topology, *words)
+        status = run(["compat", "promptbench", "--dataset", task, "--topology", topology, *words])
+        return status, *capsys.readouterr()
 
     return command
 
@@ -100,7 +103,7 @@ def test_a_batch_with_no_answer_exits_with_1(provider, compat, environ, tiny):
     assert json.loads(Path("rows.jsonl").read_text())["score"] is None
 
 
-def test_with_nothing_set_it_is_the_preset(native):
+def test_the_default_configuration_is_the_preset(native):
     args, config = native("math", "sequential", "--batch", "--limit", "5", "--offset", "2")
     assert (args.config, args.data, args.num_examples, args.offset) == (
         "promptbench",
@@ -125,7 +128,7 @@ def test_each_variable_reaches_its_setting(native, environ, name, key, task, top
         assert native("gpqa", "sequential")[0].config == "promptbench"
 
 
-def test_a_flag_comes_before_its_variable(native, environ):
+def test_a_flag_overrides_its_variable(native, environ):
     environ |= {"APIBANK_LEVEL": "1"}
     assert native("apibank", "single", "--level", "3")[1].evaluation.settings == {"level": "3"}
     assert native("swe", "single", "--eval", "none")[1].evaluation.settings == {"run_tests": False}
@@ -153,7 +156,7 @@ def test_frameworks_become_options(native):
         ("bfcl single", {"BFCL_CATEGORY": "live"}, "BFCL_CATEGORY is 'live'"),
     ],
 )
-def test_mistakes_are_named(compat, environ, words, variables, why):
+def test_invalid_flags_and_variables_are_reported(compat, environ, words, variables, why):
     environ |= variables
     status, _, err = compat(*words.split(), "--print-only")
     assert (status, why in err) == (2, True), err

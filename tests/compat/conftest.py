@@ -1,0 +1,1 @@
+from tests.support.text_tasks import no_task_variables, tiny  # noqa: F401
