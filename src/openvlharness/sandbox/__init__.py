@@ -1,6 +1,4 @@
-"""The sandbox: confined, persistent Python kernels for code written by a model or a dataset. See
-docs/sandbox.md.
-"""
+"""The sandbox's interface: `Sandbox` opens confined, persistent Python kernels, which run cells."""
 
 from __future__ import annotations
 
@@ -37,309 +35,47 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 HostCall = Callable[..., Awaitable[Any]]
-"""A function that a cell calls and the host runs. Its arguments are untrusted."""
+"""A function that a cell calls and the host process runs. Its arguments are untrusted."""
+_INTERRUPT_GRACE_SECONDS = 1.5  # between interrupting a cell and killing it
+_DISK_CHECK_SECONDS = 0.1
+START_TIMEOUT_SECONDS = 60  # for a process to start, or to receive a cell and its variables
 
 
 @dataclass(frozen=True)
 class CellError:
-    """Why a cell did not finish. `line` counts from 1 in the cell's own code."""
+    """The reason that a cell did not finish: an exception, a time or memory limit, or a crash."""
 
     kind: Literal["exception", "timeout", "memory", "crash"]
     message: str
     line: int | None = None
+    """The line at which the cell stopped, counting from 1 in the cell's own code."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CellResult:
-    """What a cell printed, drew (as PNGs) and bound (as short reprs), even if it failed.
-
-    `restarted` says that the variables and files of earlier cells are gone. `seconds` is the time
-    on the cell's clock, which stands still during host calls. `printed` is the true length of
-    `output`. `report` is what the kernel's extension said after the cell, and is untrusted.
-    """
+    """The output, figures and variables that a cell produced, even if it then failed."""
 
     output: str = ""
     error: CellError | None = None
     figures: tuple[bytes, ...] = ()
+    """The images that the cell showed, as PNG files."""
     variables: Mapping[str, str] = field(default_factory=dict)
+    """A short repr of each variable that the cell assigned."""
     restarted: bool = False
+    """Whether the kernel was lost, and with it the variables and files of earlier cells."""
     seconds: float = 0.0
+    """The cell's running time, not counting host calls."""
     output_length: int = 0
+    """The length of the output before its middle was truncated."""
     extension_report: object = None
-
-
-_INTERRUPT_GRACE_SECONDS = 1.5  # seconds between interrupting a cell and killing it
-_DISK_CHECK_SECONDS = 0.1
-
-
-class _CellTimer:
-    """A cell's time. It runs from the start, and calls `on_expiry` when `seconds` are spent."""
-
-    def __init__(self, seconds: float, on_expiry: Callable[[], None]) -> None:
-        self.spent = 0.0
-        self._seconds = seconds
-        self._on_expiry = on_expiry
-        self._start()
-
-    def _start(self) -> None:
-        self._since = time.monotonic()
-        left = self._seconds - self.spent
-        self._alarm = asyncio.get_running_loop().call_later(left, self._on_expiry)
-
-    def stop(self) -> None:
-        self._alarm.cancel()
-        self.spent += time.monotonic() - self._since
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        self.stop()
-        try:
-            yield
-        finally:
-            self._start()
-
-
-class CellExecution:
-    """Serves a cell that the process has just begun."""
-
-    def __init__(
-        self, process: KernelProcess, limits: SandboxLimits, calls: Mapping[str, HostCall]
-    ) -> None:
-        self._process = process
-        self._limits = limits
-        self._calls = calls
-        self._calls_left = limits.host_calls
-        self._host_seconds_left = limits.host_seconds
-        self._figures: list[Image] = []
-        self._report: object = None
-        self._timed_out = False
-        self._over_disk_limit = False
-        self._deadline = asyncio.timeout(None)
-        self._clock = _CellTimer(limits.seconds, self._interrupt)
-
-    async def run(self) -> CellResult:
-        lost: ProcessLostError | None = None
-        error: CellError | None = None
-        variables: dict[str, str] = {}
-        disk_monitor = asyncio.create_task(self._monitor_disk())
-        try:
-            async with self._deadline:
-                error, variables = await self._serve()
-                await self._process.output.wait()
-                await self._check_disk()
-        except ProcessLostError as loss:
-            lost = loss
-        except TimeoutError:
-            if not self._deadline.expired():  # a host call's own
-                raise
-            lost = ProcessLostError()
-        finally:
-            self._clock.stop()
-            disk_monitor.cancel()
-        if self._over_disk_limit:
-            lost = ProcessLostError(
-                f"its files took more than {self._limits.disk_bytes >> 20} MiB of disk"
-            )
-        if lost:
-            error, variables = self._crash_error(await self._process.stop(), str(lost)), {}
-        if self._timed_out:
-            message = f"TimeoutError: the cell ran longer than {self._limits.seconds:g} s"
-            error = CellError("timeout", message, error.line if error else None)
-        figures = [await asyncio.to_thread(_encode_png, figure) for figure in self._figures]
-        printed, output = self._process.output.length, self._process.output.take()
-        seconds = self._clock.spent
-        return CellResult(
-            output, error, tuple(figures), variables, bool(lost), seconds, printed, self._report
-        )
-
-    async def _monitor_disk(self) -> None:
-        """It runs during host calls too, since a cell's other threads go on writing."""
-        while not self._over_disk_limit:
-            await asyncio.sleep(_DISK_CHECK_SECONDS)
-            await self._check_disk()
-
-    async def _check_disk(self) -> None:
-        process = self._process
-        if await asyncio.to_thread(exceeds_disk_limit, process.folder, process.pid, self._limits):
-            self._over_disk_limit = True
-            await process.stop()
-
-    def _interrupt(self) -> None:
-        self._timed_out = True
-        self._process.interrupt()
-        self._deadline.reschedule(asyncio.get_running_loop().time() + _INTERRUPT_GRACE_SECONDS)
-
-    async def _serve(self) -> tuple[CellError | None, dict[str, str]]:
-        from PIL.Image import Image
-
-        while True:
-            # str(...) checks the type first: an array would compare element by element.
-            match await self._process.receive():
-                case (str("call"), str(name), tuple(args), dict(kwargs)) if name in self._calls:
-                    await self._process.send(await self._handle_host_call(name, args, kwargs))
-                case (str("figure"), Image(mode="RGB") as figure) if (
-                    len(self._figures) < self._limits.figures
-                    and max(figure.size) <= self._limits.figure_side
-                ):
-                    self._figures.append(figure)
-                case (str("report"), report):
-                    self._report = report
-                case (str("done"), None, dict(bound)):
-                    return None, _truncate_variables(bound)
-                case (str("done"), (bool(memory), str(text), int() | None as line), dict(bound)):
-                    message = replace_surrogates(text[: wire.MAX_ERROR_CHARS])
-                    error = CellError("memory" if memory else "exception", message, line)
-                    return error, _truncate_variables(bound)
-                case _:
-                    raise ProcessLostError("it sent an unexpected message")
-
-    async def _handle_host_call(
-        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> list[wire.Buffer]:
-        """The reply to a host call. Refusals are on the cell's clock, so a loop of them ends."""
-        if self._timed_out or self._host_seconds_left <= 0:
-            return await encode_message(False, f"{name}(): this cell is out of time")
-        if self._calls_left <= 0:
-            return await encode_message(
-                False, f"{name}(): a cell may make {self._limits.host_calls} calls"
-            )
-        self._calls_left -= 1
-        began = time.monotonic()
-        with self._clock.paused():
-            try:
-                return await encode_message(True, await self._call(name, args, kwargs))
-            except (ToolError, InputError) as error:
-                return await encode_message(False, str(error))
-            finally:
-                self._host_seconds_left -= time.monotonic() - began
-
-    async def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = self._calls[name]
-        try:
-            inspect.signature(call).bind(*args, **kwargs)
-        except TypeError as error:
-            raise ToolError(f"{name}(): {error}") from error
-        try:
-            async with asyncio.timeout(self._host_seconds_left) as allowance:
-                return await call(*args, **kwargs)
-        except InputError:
-            raise
-        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
-            # Odd arguments cost the cell, not the question. The text may hold the host's secrets.
-            logging.getLogger(__name__).debug("The host call %s failed", name, exc_info=True)
-            raise ToolError(f"{name}(): {type(error).__name__}; check the arguments") from error
-        except TimeoutError as error:
-            if not allowance.expired():
-                raise
-            seconds = self._limits.host_seconds
-            raise ToolError(f"{name}(): a cell's calls may take {seconds:g} s in all") from error
-
-    def _crash_error(self, status: int | None, reason: str) -> CellError:
-        if status == wire.OUT_OF_MEMORY_STATUS:
-            limit = self._limits.memory_bytes >> 20
-            return CellError("memory", f"MemoryError: the kernel needed more than {limit} MiB")
-        if reason:
-            return CellError("crash", f"The kernel was stopped: {reason}")
-        if status is None:
-            return CellError("crash", "The kernel died")
-        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return CellError("crash", f"The kernel died ({cause})")
-
-
-def _truncate_variables(variables: dict[object, object]) -> dict[str, str]:
-    return {
-        replace_surrogates(name[: wire.MAX_REPR_CHARS]): replace_surrogates(
-            text[: wire.MAX_REPR_CHARS]
-        )
-        for name, text in islice(variables.items(), wire.MAX_VARIABLES)
-        if isinstance(name, str) and isinstance(text, str)
-    }
-
-
-def _encode_png(image: Image) -> bytes:
-    """Not by `media.encode`, so that importing the sandbox loads neither Pillow nor NumPy."""
-    file = io.BytesIO()
-    image.save(file, "PNG", compress_level=3)
-    return file.getvalue()
-
-
-START_TIMEOUT_SECONDS = 60  # for a process to start, or to take in a cell and its variables
-
-
-class SandboxKernel:
-    """Runs cells one after another, in one namespace. `Sandbox.open` makes it."""
-
-    def __init__(
-        self,
-        process: KernelProcess,
-        start: Callable[[], Awaitable[KernelProcess]],
-        limits: SandboxLimits,
-        host_calls: Mapping[str, HostCall],
-    ) -> None:
-        self._process = process
-        self._start = start
-        self._limits = limits
-        self._host_calls = host_calls
-        self._lock = asyncio.Lock()
-        self._loss_reported = False
-        self._closed = False
-
-    async def run(self, code: str, variables: Mapping[str, Any] | None = None) -> CellResult:
-        """Run a cell, with `variables` among its globals. Its failure is a result, not an error."""
-        async with self._lock:
-            try:
-                return await self._run(await _encode_cell(code, variables or {}))
-            except InputError:  # nothing was sent, so nothing is lost
-                raise
-            except BaseException:
-                await self._process.stop()
-                raise
-
-    async def close(self) -> None:
-        self._closed = True
-        await self._process.stop()
-
-    async def _run(self, request: list[wire.Buffer]) -> CellResult:
-        lost_unseen = False
-        if not await self._send_cell(request):
-            lost_unseen = not self._loss_reported
-            await self._restart()
-            await self._send_cell(request)  # if this fails too, the execution says why
-        result = await CellExecution(self._process, self._limits, self._host_calls).run()
-        self._loss_reported = result.restarted
-        self._process.freeze(True)
-        return replace(result, restarted=result.restarted or lost_unseen)
-
-    async def _send_cell(self, request: list[wire.Buffer]) -> bool:
-        """Whether the process took the cell. If not it is stopped, and has run none of it."""
-        self._process.freeze(False)
-        try:
-            async with asyncio.timeout(START_TIMEOUT_SECONDS):
-                await self._process.send(request)
-                if await self._process.receive() is None:
-                    return True
-        except (ProcessLostError, TimeoutError):
-            pass
-        await self._process.stop()
-        return False
-
-    async def _restart(self) -> None:
-        if not self._closed:
-            self._process = await self._start()
-            self._loss_reported = False
-        if self._closed:  # perhaps while the new process started
-            raise RuntimeError("The kernel is closed")
-
-
-async def _encode_cell(code: str, variables: Mapping[str, Any]) -> list[wire.Buffer]:
-    try:
-        return await encode_message(code, variables)
-    except TypeError as error:
-        raise InputError(f"A variable cannot enter the sandbox: {error}") from error
+    """The value that the kernel's extension returned after the cell. It is untrusted."""
 
 
 class Sandbox:
-    """A source of kernels, for one event loop. Nothing starts before the first `open`."""
+    """A factory of sandboxed Python kernels, for use on one event loop.
+
+    No process starts before the first call of `open`.
+    """
 
     def __init__(self, *, unconfined: bool = False) -> None:
         self._confined = not unconfined
@@ -356,10 +92,11 @@ class Sandbox:
         host_calls: Mapping[str, HostCall] | None = None,
         extension: Path | None = None,
     ) -> AsyncIterator[SandboxKernel]:
-        """A kernel of its own for the caller, killed on leaving the context.
+        """Start a new kernel, which is killed on leaving the context.
 
-        `extension` is the folder of a package that furnishes the kernel: see `guest/extension.py`.
-        It has a template of its own, so what it imports slows no other kernel.
+        `extension` is the directory of a package that adds an API to the kernel (see
+        `guest.interpreter.KernelExtension`). Each extension has its own fork server, so its imports
+        slow no other kernel.
         """
         if self._confined and (problem := confinement_problem()):
             raise _confinement_error(problem)
@@ -375,7 +112,7 @@ class Sandbox:
             await kernel.close()
 
     async def close(self) -> None:
-        """Kill every kernel and template, and remove their folders."""
+        """Kill every kernel and fork server, and remove their work directories."""
         self._closed = True
         async with self._creating:
             await asyncio.gather(*(process.stop() for process in self._processes))
@@ -386,6 +123,7 @@ class Sandbox:
     async def _start(
         self, limits: SandboxLimits, calls: list[str], extension: Path | None
     ) -> KernelProcess:
+        """Create a kernel process, send it its limits, and wait until it has confined itself."""
         try:
             async with self._creating, asyncio.timeout(START_TIMEOUT_SECONDS):
                 process = await self._create(limits, extension)
@@ -435,7 +173,7 @@ class Sandbox:
     async def _fork(
         self, folder: Path, limits: SandboxLimits, extension: Path | None
     ) -> KernelProcess:
-        for _ in range(2):  # the template may have died since its last use
+        for _ in range(2):  # the fork server may have died since its last use
             if extension not in self._fork_servers:
                 self._fork_servers[extension] = ForkServer(extension)
             try:
@@ -448,6 +186,295 @@ class Sandbox:
         last_line = await self._fork_servers[extension].close()
         del self._fork_servers[extension]
         return last_line
+
+
+class SandboxKernel:
+    """A sandboxed Python process that runs cells one after another in one namespace.
+
+    If the process dies, the next cell starts a new one. `Sandbox.open` creates a kernel.
+    """
+
+    def __init__(
+        self,
+        process: KernelProcess,
+        start: Callable[[], Awaitable[KernelProcess]],
+        limits: SandboxLimits,
+        host_calls: Mapping[str, HostCall],
+    ) -> None:
+        self._process = process
+        self._start = start
+        self._limits = limits
+        self._host_calls = host_calls
+        self._lock = asyncio.Lock()
+        self._loss_reported = False
+        self._closed = False
+
+    async def run(self, code: str, variables: Mapping[str, Any] | None = None) -> CellResult:
+        """Run a cell with `variables` added to its globals. A failure is returned, not raised."""
+        async with self._lock:
+            try:
+                return await self._run(await _encode_cell(code, variables or {}))
+            except InputError:  # nothing was sent, so nothing is lost
+                raise
+            except BaseException:
+                await self._process.stop()
+                raise
+
+    async def close(self) -> None:
+        self._closed = True
+        await self._process.stop()
+
+    async def _run(self, request: list[wire.Buffer]) -> CellResult:
+        lost_between_cells = False
+        if not await self._send_cell(request):
+            lost_between_cells = not self._loss_reported
+            await self._restart()
+            await self._send_cell(request)  # if this fails too, `CellExecution` reports why
+        result = await CellExecution(self._process, self._limits, self._host_calls).run()
+        self._loss_reported = result.restarted
+        self._process.freeze(True)
+        return replace(result, restarted=result.restarted or lost_between_cells)
+
+    async def _send_cell(self, request: list[wire.Buffer]) -> bool:
+        """Send a cell to the kernel process, and return whether the process accepted it.
+
+        A process that does not is stopped, and has run none of the cell.
+        """
+        self._process.freeze(False)
+        try:
+            async with asyncio.timeout(START_TIMEOUT_SECONDS):
+                await self._process.send(request)
+                if await self._process.receive() is None:
+                    return True
+        except (ProcessLostError, TimeoutError):
+            pass
+        await self._process.stop()
+        return False
+
+    async def _restart(self) -> None:
+        if not self._closed:
+            self._process = await self._start()
+            self._loss_reported = False
+        if self._closed:  # perhaps while the new process started
+            raise RuntimeError("The kernel is closed")
+
+
+class CellExecution:
+    """The host's side of one running cell.
+
+    It answers the cell's host calls, collects its figures, and enforces the time and disk limits.
+    """
+
+    def __init__(
+        self, process: KernelProcess, limits: SandboxLimits, calls: Mapping[str, HostCall]
+    ) -> None:
+        self._process = process
+        self._limits = limits
+        self._calls = calls
+        self._calls_left = limits.host_calls
+        self._host_seconds_left = limits.host_seconds
+        self._figures: list[Image] = []
+        self._report: object = None
+        self._timed_out = False
+        self._over_disk_limit = False
+        self._deadline = asyncio.timeout(None)
+        self._timer = _CellTimer(limits.seconds, self._interrupt)
+
+    async def run(self) -> CellResult:
+        lost: ProcessLostError | None = None
+        error: CellError | None = None
+        variables: dict[str, str] = {}
+        disk_monitor = asyncio.create_task(self._monitor_disk())
+        try:
+            async with self._deadline:
+                error, variables = await self._serve()
+                await self._process.output.wait()
+                await self._check_disk()
+        except ProcessLostError as loss:
+            lost = loss
+        except TimeoutError:
+            if not self._deadline.expired():  # a host call raised it
+                raise
+            lost = ProcessLostError()
+        finally:
+            self._timer.stop()
+            disk_monitor.cancel()
+        if self._over_disk_limit:
+            lost = ProcessLostError(
+                f"its files took more than {self._limits.disk_bytes >> 20} MiB of disk"
+            )
+        if lost:
+            error, variables = self._crash_error(await self._process.stop(), str(lost)), {}
+        if self._timed_out:
+            message = f"TimeoutError: the cell ran longer than {self._limits.seconds:g} s"
+            error = CellError("timeout", message, error.line if error else None)
+        figures = [await asyncio.to_thread(_encode_png, figure) for figure in self._figures]
+        output_length = self._process.output.length  # `take` resets it
+        return CellResult(
+            output=self._process.output.take(),
+            error=error,
+            figures=tuple(figures),
+            variables=variables,
+            restarted=bool(lost),
+            seconds=self._timer.spent,
+            output_length=output_length,
+            extension_report=self._report,
+        )
+
+    async def _monitor_disk(self) -> None:
+        """Poll the kernel's disk use, also during host calls, when a cell's threads can still
+        write.
+        """
+        while not self._over_disk_limit:
+            await asyncio.sleep(_DISK_CHECK_SECONDS)
+            await self._check_disk()
+
+    async def _check_disk(self) -> None:
+        process = self._process
+        if await asyncio.to_thread(exceeds_disk_limit, process.folder, process.pid, self._limits):
+            self._over_disk_limit = True
+            await process.stop()
+
+    def _interrupt(self) -> None:
+        self._timed_out = True
+        self._process.interrupt()
+        self._deadline.reschedule(asyncio.get_running_loop().time() + _INTERRUPT_GRACE_SECONDS)
+
+    async def _serve(self) -> tuple[CellError | None, dict[str, str]]:
+        """Handle the kernel's messages until the cell ends, and return its error and variables."""
+        from PIL.Image import Image
+
+        while True:
+            # str(...) checks the type first: an array would compare element by element.
+            match await self._process.receive():
+                case (str("call"), str(name), tuple(args), dict(kwargs)) if name in self._calls:
+                    await self._process.send(await self._handle_host_call(name, args, kwargs))
+                case (str("figure"), Image(mode="RGB") as figure) if (
+                    len(self._figures) < self._limits.figures
+                    and max(figure.size) <= self._limits.figure_side
+                ):
+                    self._figures.append(figure)
+                case (str("report"), report):
+                    self._report = report
+                case (str("done"), None, dict(variables)):
+                    return None, _truncate_variables(variables)
+                case (
+                    str("done"),
+                    (bool(memory), str(text), int() | None as line),
+                    dict(variables),
+                ):
+                    message = replace_surrogates(text[: wire.MAX_ERROR_CHARS])
+                    error = CellError("memory" if memory else "exception", message, line)
+                    return error, _truncate_variables(variables)
+                case _:
+                    raise ProcessLostError("it sent an unexpected message")
+
+    async def _handle_host_call(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[wire.Buffer]:
+        """Run a host call within the cell's limits, and return the encoded reply.
+
+        The timer keeps running for a rejected call, so that a loop of rejected calls times out.
+        """
+        if self._timed_out or self._host_seconds_left <= 0:
+            return await encode_message(False, f"{name}(): this cell is out of time")
+        if self._calls_left <= 0:
+            return await encode_message(
+                False, f"{name}(): a cell may make {self._limits.host_calls} calls"
+            )
+        self._calls_left -= 1
+        started = time.monotonic()
+        with self._timer.paused():
+            try:
+                return await encode_message(True, await self._call(name, args, kwargs))
+            except (ToolError, InputError) as error:
+                return await encode_message(False, str(error))
+            finally:
+                self._host_seconds_left -= time.monotonic() - started
+
+    async def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = self._calls[name]
+        try:
+            inspect.signature(call).bind(*args, **kwargs)
+        except TypeError as error:
+            raise ToolError(f"{name}(): {error}") from error
+        try:
+            async with asyncio.timeout(self._host_seconds_left) as time_limit:
+                return await call(*args, **kwargs)
+        except InputError:
+            raise
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+            # Bad arguments fail the cell, not the question. The error's text is withheld, since
+            # it may contain the host's secrets.
+            logging.getLogger(__name__).debug("The host call %s failed", name, exc_info=True)
+            raise ToolError(f"{name}(): {type(error).__name__}; check the arguments") from error
+        except TimeoutError as error:
+            if not time_limit.expired():
+                raise
+            seconds = self._limits.host_seconds
+            raise ToolError(f"{name}(): a cell's calls may take {seconds:g} s in all") from error
+
+    def _crash_error(self, status: int | None, reason: str) -> CellError:
+        if status == wire.OUT_OF_MEMORY_STATUS:
+            limit = self._limits.memory_bytes >> 20
+            return CellError("memory", f"MemoryError: the kernel needed more than {limit} MiB")
+        if reason:
+            return CellError("crash", f"The kernel was stopped: {reason}")
+        if status is None:
+            return CellError("crash", "The kernel died")
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        return CellError("crash", f"The kernel died ({cause})")
+
+
+class _CellTimer:
+    """A pausable countdown of a cell's time limit, which calls `on_expiry` when it runs out."""
+
+    def __init__(self, seconds: float, on_expiry: Callable[[], None]) -> None:
+        self.spent = 0.0
+        self._seconds = seconds
+        self._on_expiry = on_expiry
+        self._start()
+
+    def _start(self) -> None:
+        self._since = time.monotonic()
+        left = self._seconds - self.spent
+        self._alarm = asyncio.get_running_loop().call_later(left, self._on_expiry)
+
+    def stop(self) -> None:
+        self._alarm.cancel()
+        self.spent += time.monotonic() - self._since
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.stop()
+        try:
+            yield
+        finally:
+            self._start()
+
+
+def _truncate_variables(variables: dict[object, object]) -> dict[str, str]:
+    return {
+        replace_surrogates(name[: wire.MAX_REPR_CHARS]): replace_surrogates(
+            text[: wire.MAX_REPR_CHARS]
+        )
+        for name, text in islice(variables.items(), wire.MAX_VARIABLES)
+        if isinstance(name, str) and isinstance(text, str)
+    }
+
+
+def _encode_png(image: Image) -> bytes:
+    """Encode an image as PNG without `media`, whose import would load Pillow and NumPy."""
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=3)
+    return file.getvalue()
+
+
+async def _encode_cell(code: str, variables: Mapping[str, Any]) -> list[wire.Buffer]:
+    try:
+        return await encode_message(code, variables)
+    except TypeError as error:
+        raise InputError(f"A variable cannot enter the sandbox: {error}") from error
 
 
 def _confinement_error(reason: str) -> ConfigError:

@@ -16,7 +16,7 @@ MAX_OPEN_FOLDERS = 64
 
 
 def exceeds_disk_limit(folder: Path, pid: int, limits: SandboxLimits) -> bool:
-    """Whether the files of the process `pid` take more than the limit, or cannot be measured."""
+    """Whether a kernel process's files take more disk than its limit, or cannot be measured."""
     if os.scandir not in os.supports_fd:  # Windows, where no code is confined
         return False
     seen: set[int] = set()
@@ -30,13 +30,16 @@ def exceeds_disk_limit(folder: Path, pid: int, limits: SandboxLimits) -> bool:
                 total += max(size, MIN_ENTRY_BYTES)
             if total > limits.disk_bytes:
                 return True
-    except OSError:  # what cannot be measured could hide anything
+    except OSError:  # a directory that cannot be measured could hide any amount
         return True
     return False
 
 
 def _listed_files(folder: Path) -> Iterator[tuple[int, int]]:
-    """Inodes and sizes. It walks by descriptor, since a cell can nest past the longest path."""
+    """Yield the inode and size of every entry under a directory.
+
+    The walk uses file descriptors, since a cell can nest directories past the maximum path length.
+    """
     stack: list[tuple[int, list[str]]] = []  # open folders, each with its unvisited subfolders
     try:
         stack.append((os.open(folder, os.O_RDONLY), []))
@@ -64,7 +67,7 @@ def _listed_files(folder: Path) -> Iterator[tuple[int, int]]:
 
 
 def _entries(folder: int, subfolders: list[str]) -> Iterator[tuple[int, int]]:
-    """Inodes and sizes in one folder. The names of its folders are added to `subfolders`."""
+    """Yield the inode and size of each entry of one directory, and collect its `subfolders`."""
     with os.scandir(folder) as entries:
         for entry in entries:
             with suppress(FileNotFoundError):
@@ -77,7 +80,10 @@ def _entries(folder: int, subfolders: list[str]) -> Iterator[tuple[int, int]]:
 
 
 def _deleted_files(folder: Path, pid: int, max_file_bytes: int) -> Iterator[tuple[int, int]]:
-    """Inodes and sizes. A deleted file takes room for as long as it is open or mapped."""
+    """Yield the inode and size of each deleted file that a process still has open or mapped.
+
+    Such a file takes disk space but is in no directory.
+    """
     with suppress(OSError):  # the process has ended, or this is not Linux
         for descriptor in Path(f"/proc/{pid}/task").glob("*/fd/*"):
             with suppress(OSError):

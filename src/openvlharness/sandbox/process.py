@@ -1,5 +1,6 @@
-"""The host's handle on a kernel process: launching it by fork server or by spawning, exchanging
-messages, and capturing its output.
+"""The host's handle on a kernel process: starting it, exchanging messages and capturing output.
+
+On Linux a kernel is forked from a fork server, and elsewhere it is spawned.
 """
 
 from __future__ import annotations
@@ -24,10 +25,26 @@ from typing import Literal
 from openvlharness.base.errors import InputError
 from openvlharness.sandbox.guest import confine, wire
 
+_CHUNK_BYTES = 1 << 18
+_FORK_SERVER_TIMEOUT_SECONDS = 10  # a healthy fork server answers at once
+_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+# The guest is imported as a package of its own, so that none of the host's code is in it.
+_BOOTSTRAP_SCRIPT = """\
+import sys
+mode, extension, home, *libraries = sys.argv[1:]
+sys.path += [*libraries, home]
+from guest.start import main
+sys.path.pop()
+main(mode, extension)
+"""
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class SandboxLimits:
-    """Memory and disk are for the whole kernel; the rest is for each cell, file or message."""
+    """The resource limits of a sandboxed kernel.
+
+    Memory and disk are for the whole kernel; the others are for each cell, file or message.
+    """
 
     seconds: float = 30
     memory_bytes: int = 2 << 30
@@ -47,9 +64,10 @@ class SandboxLimits:
 
 
 class OutputCapture:
-    """Drains a stream, keeping the head and the tail of each cell's text.
+    """A reader of a kernel's printed output that keeps the head and tail of each cell's text.
 
-    Text and results travel apart, so the kernel prints `marker` where a cell's text ends.
+    Output and results travel on separate streams, so the kernel prints `marker` where a cell's
+    output ends.
     """
 
     def __init__(self, stream: asyncio.StreamReader, limit: int) -> None:
@@ -61,16 +79,16 @@ class OutputCapture:
         self.drain_task = asyncio.create_task(self._drain(stream))
 
     async def wait(self) -> None:
-        """Return once the cell's text has all arrived."""
+        """Wait until all of the current cell's output has arrived."""
         await self._complete.wait()
 
     @property
     def length(self) -> int:
-        """Of the text that `take` would return, if none of it were left out."""
+        """The number of characters printed since the last `take`, before truncation."""
         return self._length + len(self._pending)
 
     def take(self) -> str:
-        """The text since the last call, in at most `limit` characters and a mark."""
+        """Return and clear the captured output. Past `limit` characters, its middle is cut out."""
         self._append(self._pending)
         text, left_out = self._head, self._length - self._limit
         if left_out > 0:
@@ -104,18 +122,15 @@ class OutputCapture:
         self._tail = (self._tail + text)[-self._limit :]
 
 
-_CHUNK_BYTES = 1 << 18
-
-
 class ProcessLostError(Exception):
-    """The process died, or said something that makes no sense, and is of no more use."""
+    """A kernel process died or broke the wire protocol, and cannot be used again."""
 
 
 async def encode_message(*message: object) -> list[wire.Buffer]:
-    """A message, ready to send. Raises `TypeError` for a value that cannot cross."""
+    """Encode a message for a kernel in a thread. Raises `TypeError` for an unsupported value."""
 
     def work() -> list[wire.Buffer]:
-        from openvlharness.sandbox.guest import values  # brings NumPy
+        from openvlharness.sandbox.guest import values  # imports NumPy
 
         return wire.encode_frame(*values.encode_value(message))
 
@@ -123,22 +138,20 @@ async def encode_message(*message: object) -> list[wire.Buffer]:
 
 
 class KernelProcess(ABC):
-    """What forked and spawned processes have in common."""
+    """Base class of the host's handles on a kernel process, forked or spawned."""
 
     def __init__(
         self,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-        printed: asyncio.StreamReader,
+        channel: _Streams,
+        output: asyncio.StreamReader,
         pid: int,
         folder: Path,
         limits: SandboxLimits,
     ) -> None:
         self.pid = pid
         self.folder = folder
-        self.output = OutputCapture(printed, limits.output_chars)
-        self._reader = reader
-        self._writer = writer
+        self.output = OutputCapture(output, limits.output_chars)
+        self._reader, self._writer = channel
         self._limits = limits
         self._stopping: asyncio.Task[int | None] | None = None
 
@@ -158,7 +171,7 @@ class KernelProcess(ABC):
             raise ProcessLostError from error
 
     async def receive(self) -> object:
-        """The next message. Nothing about it is believed before it is checked."""
+        """Read and decode the kernel's next message, checking its size before allocating for it."""
         from openvlharness.sandbox.guest import values
 
         text_size, count = wire.FRAME_HEADER.unpack(await self._read(wire.FRAME_HEADER.size))
@@ -182,16 +195,16 @@ class KernelProcess(ABC):
             raise ProcessLostError("it sent a malformed message") from error
 
     async def stop(self) -> int | None:
-        """Kill the process and remove its folder, even if the caller is cancelled meanwhile.
+        """Kill the process and remove its work directory, even if the caller is cancelled.
 
-        Returns the exit status (minus a signal's number), where it is known.
+        Returns the exit status (negative for a signal), or None if it is unknown.
         """
         self._stopping = self._stopping or asyncio.create_task(self._stop())
         return await asyncio.shield(self._stopping)
 
     async def _stop(self) -> int | None:
         status = await self._kill()
-        # Its last words are still on their way. Only unconfined code can hold the stream open.
+        # Its last output may still be in the pipe. Only unconfined code can hold the stream open.
         await asyncio.wait([self.output.drain_task], timeout=2)
         self._disconnect()
         await self.output.drain_task
@@ -212,11 +225,11 @@ class KernelProcess(ABC):
 
     @abstractmethod
     def interrupt(self) -> None:
-        """Ask the running cell to end."""
+        """Interrupt the running cell with SIGINT."""
 
     @abstractmethod
     def freeze(self, frozen: bool) -> None:
-        """Suspend or resume, so that threads which a cell left behind run only during cells."""
+        """Suspend or resume the process, so that leftover threads run only during cells."""
 
     @abstractmethod
     async def _kill(self) -> int | None: ...
@@ -225,35 +238,37 @@ class KernelProcess(ABC):
     def _disconnect(self) -> None: ...
 
 
-# The guest is imported as a package of its own, so that none of the host's code is in it.
-_BOOTSTRAP_SCRIPT = """\
-import sys
-mode, extension, home, *libraries = sys.argv[1:]
-sys.path += [*libraries, home]
-from guest.start import main
-sys.path.pop()
-main(mode, extension)
-"""
+def guest_command(mode: Literal["fork_server", "kernel"], extension: Path | None) -> list[str]:
+    """The command line that starts a fork server or a kernel.
 
-
-def guest_command(mode: Literal["template", "kernel"], extension: Path | None) -> list[str]:
-    """Isolated and without `site`: no working folder, `.pth` file or editable install is seen."""
+    Python runs isolated and without `site`, so it sees no working directory, `.pth` file or
+    editable install.
+    """
     arguments = [mode, str(extension or ""), str(Path(__file__).parent), *_library_paths()]
     return [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOTSTRAP_SCRIPT, *arguments]
 
 
 def guest_environment() -> dict[str, str]:
-    # Some interpreters cannot start without these. The guest forgets the first once it has.
+    """The environment variables of a fork server or kernel.
+
+    It inherits almost none of the host's.
+    """
+    # Some interpreters cannot start without these. The guest unsets the first after starting.
     needed = {
         name: os.environ[name] for name in ("LD_LIBRARY_PATH", "SYSTEMROOT") if name in os.environ
     }
     # A process with threads cannot be forked safely, and each thread costs address space.
-    single = ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "MALLOC_ARENA_MAX")
-    return needed | dict.fromkeys(single, "1")
+    thread_variables = (
+        "OPENBLAS_NUM_THREADS",
+        "OMP_NUM_THREADS",
+        "MKL_NUM_THREADS",
+        "MALLOC_ARENA_MAX",
+    )
+    return needed | dict.fromkeys(thread_variables, "1")
 
 
 def _library_paths() -> list[str]:
-    """The host's folders of installed packages, and wherever else it finds NumPy and Pillow."""
+    """The host's `site-packages` directories, and any others that hold NumPy or Pillow."""
     found = [Path(entry) for entry in sys.path if str(entry).endswith("-packages")]
     for spec in map(find_spec, ("numpy", "PIL")):
         if spec and spec.origin:
@@ -261,21 +276,20 @@ def _library_paths() -> list[str]:
     return list(dict.fromkeys(str(folder.absolute()) for folder in found))
 
 
-_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
-_FORK_SERVER_TIMEOUT_SECONDS = 10  # seconds, for a template that should answer at once
-
-
 class ForkServer:
-    """A process with NumPy, Pillow and any extension loaded. It never sees a cell or a value."""
+    """A process that preloads NumPy, Pillow and any extension, and forks kernels quickly.
+
+    It never receives a cell or a value, so nothing passes from one kernel to another through it.
+    """
 
     def __init__(self, extension: Path | None) -> None:
-        self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with theirs:
+        self._control, guest_ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with guest_ends:
             self._process = subprocess.Popen(
-                guest_command("template", extension),
+                guest_command("fork_server", extension),
                 env=guest_environment(),
                 cwd="/",
-                stdin=theirs.fileno(),
+                stdin=guest_ends.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 start_new_session=True,  # away from the terminal and its Ctrl-C
@@ -287,60 +301,63 @@ class ForkServer:
         return self._process.poll() is None
 
     async def fork(self, folder: Path, limits: SandboxLimits) -> KernelProcess:
-        """A new process. One call at a time, so that the request never has to wait for room."""
+        """Fork a new kernel process. Calls must not overlap, so that the send never blocks."""
         with ExitStack() as undo:
-            ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
-            for end in (*ours, *theirs):
+            host_ends, guest_ends = zip(*(socket.socketpair() for _ in range(3)), strict=True)
+            for end in (*host_ends, *guest_ends):
                 undo.enter_context(end)
             try:
-                socket.send_fds(self._control, [bytes(folder)], [end.fileno() for end in theirs])
-                for end in theirs:
+                socket.send_fds(
+                    self._control, [bytes(folder)], [end.fileno() for end in guest_ends]
+                )
+                for end in guest_ends:
                     end.close()
                 streams = []
-                for end in ours:
+                for end in host_ends:
                     streams.append(await asyncio.open_connection(sock=end))
                     undo.callback(streams[-1][1].close)
-                leash, channel, printed = streams
-                pid = await _read_int(leash[0])
+                control, channel, output = streams
+                pid = await _read_int(control[0])
             except (EOFError, ConnectionError) as error:
                 raise ProcessLostError from error
             undo.pop_all()
-        return _ForkedProcess(self, pid, leash, channel, printed, folder, limits)
+        return _ForkedProcess(self, pid, (control, channel, output), folder, limits)
 
     async def close(self) -> str:
-        """End the template, which ends its forks. Returns the last line that it printed."""
+        """Stop the fork server and its kernels, and return the last line of its stderr."""
         with suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
         self._control.close()
-        overdue = asyncio.get_running_loop().call_later(
+        kill_timer = asyncio.get_running_loop().call_later(
             _FORK_SERVER_TIMEOUT_SECONDS, self._process.kill
         )
         while self.alive:  # noqa: ASYNC110 (a thread could not start while the interpreter exits)
             await asyncio.sleep(0.005)
-        overdue.cancel()
+        kill_timer.cancel()
         assert self._process.stderr
         if self._process.stderr.closed:
             return ""
-        with self._process.stderr as printed:
-            os.set_blocking(printed.fileno(), False)
-            return (printed.read() or b"").decode(errors="replace").strip().rpartition("\n")[2]
+        with self._process.stderr as output:
+            os.set_blocking(output.fileno(), False)
+            return (output.read() or b"").decode(errors="replace").strip().rpartition("\n")[2]
 
 
 class _ForkedProcess(KernelProcess):
+    """A kernel forked by a `ForkServer`, which also kills and reaps it on request."""
+
     def __init__(
         self,
-        template: ForkServer,
+        fork_server: ForkServer,
         pid: int,
-        leash: _Streams,
-        channel: _Streams,
-        printed: _Streams,
+        streams: tuple[_Streams, _Streams, _Streams],
         folder: Path,
         limits: SandboxLimits,
     ) -> None:
-        super().__init__(*channel, printed[0], pid, folder, limits)
-        self._fork_server = template
-        self._control = leash
-        self._writers = [writer for _, writer in (leash, channel, printed)]
+        control, channel, output = streams
+        super().__init__(channel, output[0], pid, folder, limits)
+        self._fork_server = fork_server
+        self._control = control
+        self._writers = [writer for _, writer in streams]
 
     def interrupt(self) -> None:
         self._signal(signal.SIGINT)
@@ -349,7 +366,7 @@ class _ForkedProcess(KernelProcess):
         self._signal(signal.SIGSTOP if frozen else signal.SIGCONT)
 
     def _signal(self, number: int) -> None:
-        # A live template reaps a fork only when told to, so until then the id is not reused.
+        # A live fork server reaps a kernel only on request, so until then its pid is not reused.
         if self._stopping is None and self._fork_server.alive:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
@@ -359,7 +376,7 @@ class _ForkedProcess(KernelProcess):
         writer.write(b"kill")
         try:
             return await asyncio.wait_for(_read_int(reader), _FORK_SERVER_TIMEOUT_SECONDS)
-        except (EOFError, OSError):  # the template died, and took its forks along
+        except (EOFError, OSError):  # the fork server died, which kills its kernels
             return None
 
     def _disconnect(self) -> None:
@@ -367,13 +384,14 @@ class _ForkedProcess(KernelProcess):
             writer.transport.abort()
 
 
-async def _read_int(leash: asyncio.StreamReader) -> int:
-    return int(wire.STATUS_INT.unpack(await leash.readexactly(wire.STATUS_INT.size))[0])
+async def _read_int(control: asyncio.StreamReader) -> int:
+    return int(wire.STATUS_INT.unpack(await control.readexactly(wire.STATUS_INT.size))[0])
 
 
 async def spawn_process(
     folder: Path, limits: SandboxLimits, extension: Path | None
 ) -> KernelProcess:
+    """Start a kernel as a new Python subprocess, on platforms that have no fork server."""
     loop = asyncio.get_running_loop()
     transport, streams = await loop.subprocess_exec(
         lambda: SubprocessStreamProtocol(1 << 16, loop),
@@ -385,6 +403,8 @@ async def spawn_process(
 
 
 class _SpawnedProcess(KernelProcess):
+    """A kernel that runs as a direct subprocess of the host."""
+
     def __init__(
         self,
         transport: asyncio.SubprocessTransport,
@@ -396,7 +416,7 @@ class _SpawnedProcess(KernelProcess):
         assert streams.stdin
         assert streams.stderr
         pid = transport.get_pid()
-        super().__init__(streams.stdout, streams.stdin, streams.stderr, pid, folder, limits)
+        super().__init__((streams.stdout, streams.stdin), streams.stderr, pid, folder, limits)
         self._transport = transport
 
     def interrupt(self) -> None:
@@ -404,7 +424,7 @@ class _SpawnedProcess(KernelProcess):
             self._signal(signal.SIGINT)
 
     def freeze(self, frozen: bool) -> None:
-        """Left running: with no template to end it, a frozen process could outlive the host."""
+        """Do nothing: with no fork server to kill it, a suspended kernel could outlive the host."""
 
     def _signal(self, number: int) -> None:
         if self._transport.get_returncode() is None:
@@ -417,7 +437,7 @@ class _SpawnedProcess(KernelProcess):
                 self._transport.kill()
         else:
             self._signal(signal.SIGKILL)
-        # asyncio's own wait() also waits for the pipes, which unconfined code may have handed on.
+        # asyncio's own wait() also waits for the pipes, which unconfined code may have passed on.
         while self._transport.get_returncode() is None:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
         return self._transport.get_returncode()

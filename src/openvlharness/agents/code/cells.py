@@ -1,4 +1,4 @@
-"""Running a step's cell, recording it, and writing the feedback that the model reads."""
+"""Running a step's cell, recording it in the trajectory, and writing the model's feedback on it."""
 
 from __future__ import annotations
 
@@ -33,41 +33,132 @@ RESTARTED_NOTE = (
     "The kernel restarted: your variables are gone. The inputs and the API are still there."
 )
 LAST_STEP_PROMPT = "This is your last step. Submit your best answer in it, with ReturnAnswer."
+CELL_TOOL_NAME = "Run_Cell"
+CELL_IMAGE_SOURCE = f"tool_output:{CELL_TOOL_NAME}"
 
 
-def step_feedback(move: ParsedStep, outcome: CellOutcome, attempt: RunState) -> str:
-    """Status, output, variables and images, in that order."""
-    lines = [_status_line(move, outcome, attempt.step)]
+async def run_cell(
+    step: ParsedStep, session: KernelSession, run: RunState, context: Context
+) -> tuple[CellOutcome, list[MessagePart]]:
+    """Run a step's cell in the kernel, and return its outcome and the feedback for the model.
+
+    The trajectory records the cell as a tool call.
+    """
+    call = make_tool_call(None, CELL_TOOL_NAME, {"purpose": one_line(step.purpose)})
+    context, started = context.begin_event(ToolCalled(call)), time.monotonic()
+    try:
+        outcome = await session.run(
+            step.code, context, calls_left=run.calls_left, images_left=run.images_this_step
+        )
+    except BaseException as error:
+        seconds, reason = time.monotonic() - started, str(error) or "stopped"
+        context.record(CodeExecuted(step.code, "", seconds, reason))
+        context.record(ToolReturned(reason, seconds, error=ToolFailure("cell_stopped", reason)))
+        raise
+    if run.settings.condense_errors:
+        outcome = _discard_partial_results(outcome, session)
+    run.tool_calls += outcome.tool_calls
+    run.images += len(outcome.shown)
+    text = step_feedback(step, outcome, run)
+    images = _record_cell(step, outcome, text, time.monotonic() - started, context)
+
+    show, edge = run.settings.show, run.settings.image_long_edge
+    sent = [
+        ImagePart(downscale_image(part.image, edge), part.handle, part.caption * show.labels)
+        for part in (images if show.enabled else ())
+    ]
+    run.shown_images += sent
+    if stdout := format_stdout(outcome):
+        failed = f"\n(then it failed: {format_cell_error(outcome.error)})" if outcome.error else ""
+        run.findings.append(f"Step {run.step}: {one_line(step.purpose)}\n{stdout}{failed}")
+    return outcome, [text, *sent]
+
+
+def _discard_partial_results(outcome: CellOutcome, session: KernelSession) -> CellOutcome:
+    """Drop a failed cell's new variables and images, unless it is known how far the cell ran."""
+    if outcome.error is None or (outcome.error.line and outcome.new_names):
+        return outcome
+    session.drop_variables(outcome.new_names)
+    existing = tuple(variable for variable in outcome.variables if not variable.new)
+    return replace(outcome, variables=existing, shown=(), not_shown=0)
+
+
+def _record_cell(
+    step: ParsedStep, outcome: CellOutcome, text: str, seconds: float, context: Context
+) -> list[ImagePart]:
+    """Record a finished cell in the trajectory, and return the images that it showed."""
+    error = format_cell_error(outcome.error) if outcome.error else None
+    context.record(CodeExecuted(step.code, outcome.stdout, outcome.seconds, error))
+    images = []
+    for shown in outcome.shown:
+        handle = context.memory.images.add(shown.image, CELL_IMAGE_SOURCE)
+        context.record_image(shown.image, handle, CELL_IMAGE_SOURCE)
+        label = one_line(shown.label, 200)
+        images.append(ImagePart(shown.image, handle, label and f"{label}:"))
+    context.record(
+        ToolReturned(
+            text,
+            seconds,
+            _summarize_outcome(outcome),
+            ToolFailure(f"cell_{outcome.error.kind}", error or "") if outcome.error else None,
+            images={part.handle: part.image.id for part in images},
+            data={
+                "code": step.code,
+                "printed_output": format_stdout(outcome),
+                "variables": {variable.name: variable.summary for variable in outcome.variables},
+                "images": [part.image.id for part in images],
+                "answer": outcome.answer.text if outcome.answer else None,
+            },
+        )
+    )
+    return images
+
+
+def _summarize_outcome(outcome: CellOutcome) -> str:
+    if outcome.answer:
+        return f"submitted {one_line(outcome.answer.text, 100)}"
+    last_line = one_line(format_stdout(outcome).rpartition("\n")[2], 100)
+    shown = f"showed {pluralize(len(outcome.shown), 'image')}" if outcome.shown else ""
+    return "; ".join(filter(None, (last_line, shown))) or "no output"
+
+
+def step_feedback(step: ParsedStep, outcome: CellOutcome, run: RunState) -> str:
+    """The text that tells the model how its cell ran: status, output, variables and images."""
+    lines = [_status_line(step, outcome, run.step)]
     if outcome.restarted:
         lines.append(RESTARTED_NOTE)
-    if printed := format_stdout(outcome):
-        lines.append(f"Output:\n{printed}")
+    if stdout := format_stdout(outcome):
+        lines.append(f"Output:\n{stdout}")
     if outcome.stderr.strip() and not outcome.error:
         lines.append(f"Warnings:\n{_sanitize(outcome.stderr)[:MAX_STDERR_CHARS]}")
     if outcome.variables:
-        lines += ["Variables:", *_variable_lines(outcome, attempt.settings.max_variable_megabytes)]
-    return "\n".join([*lines, *_image_lines(outcome, attempt)])
+        lines += ["Variables:", *_variable_lines(outcome, run.settings.max_variable_megabytes)]
+    return "\n".join([*lines, *_image_lines(outcome, run)])
 
 
-def malformed_feedback(problem: str, attempt: RunState) -> str:
-    """It stands in for the reply, which would only be copied if it stayed in the history."""
-    last = attempt.settings.last_heading
+def malformed_feedback(problem: str, run: RunState) -> str:
+    """The text that tells the model why its reply could not be run.
+
+    It replaces the reply in the history, where the model would imitate the malformed reply.
+    """
+    last = run.settings.last_heading
     return (
-        f"Step {attempt.step} ran nothing, because your reply could not be used: {problem}. "
+        f"Step {run.step} ran nothing, because your reply could not be used: {problem}. "
         f"Write **Purpose**, **Reasoning**, **Next Goal** and **{last}**, also to submit an "
         "answer, which only ReturnAnswer does."
     )
 
 
-def budget_footer(attempt: RunState) -> str:
-    """Where the work stands. It closes every turn that answers a step."""
-    most = attempt.settings.max_tool_calls
-    calls = f"Tool calls: {attempt.tool_calls}" + (f" of {most}" if most else "")
-    lines = [f"{calls}. Steps left: {attempt.steps_left}.", str(attempt.checklist)]
-    return "\n".join(filter(None, [*lines, LAST_STEP_PROMPT if attempt.steps_left <= 1 else ""]))
+def budget_footer(run: RunState) -> str:
+    """The tool calls used, the steps left and the checklist, which end each step's feedback."""
+    limit = run.settings.max_tool_calls
+    calls = f"Tool calls: {run.tool_calls}" + (f" of {limit}" if limit else "")
+    lines = [f"{calls}. Steps left: {run.steps_left}.", str(run.checklist)]
+    return "\n".join(filter(None, [*lines, LAST_STEP_PROMPT if run.steps_left <= 1 else ""]))
 
 
 def format_stdout(outcome: CellOutcome) -> str:
+    """A cell's output for the model, without control characters and with a long middle cut out."""
     text = _sanitize(outcome.stdout)
     if len(text) <= STDOUT_HEAD_CHARS + STDOUT_TAIL_CHARS:
         return text
@@ -81,48 +172,51 @@ def format_cell_error(error: CellError) -> str:
     return one_line(_sanitize(error.message), MAX_ERROR_CHARS * 2 // 3)
 
 
-def history_text(move: ParsedStep, outcome: CellOutcome, settings: ResolvedCodeSettings) -> str:
-    """The turn for the history. A failed one is condensed, but keeps the headings to be copied."""
+def history_text(step: ParsedStep, outcome: CellOutcome, settings: ResolvedCodeSettings) -> str:
+    """The text of a step as it is stored in the message history.
+
+    A failed step is condensed, but keeps its headings, since the model imitates earlier steps.
+    """
     if (error := outcome.error) is None or not settings.condense_errors:
-        return move.text
+        return step.text
     if settings.executor != "react":
-        code = "\n".join(move.code.split("\n")[: error.line])[-MAX_CONDENSED_CHARS:]
+        code = "\n".join(step.code.split("\n")[: error.line])[-MAX_CONDENSED_CHARS:]
         action = f"```python\n{code}\n# {format_cell_error(error)}\n```"
     else:
-        action = f"```json\n{move.action[:MAX_CONDENSED_CHARS]}\n```"
+        action = f"```json\n{step.action[:MAX_CONDENSED_CHARS]}\n```"
     left_out = "(left out, since the step failed)"
     return (
-        f"**Purpose**: {move.purpose}\n**Reasoning**: {left_out}\n"
+        f"**Purpose**: {step.purpose}\n**Reasoning**: {left_out}\n"
         f"**Next Goal**: {left_out}\n**{settings.last_heading}**:\n{action}"
     )
 
 
-def _status_line(move: ParsedStep, outcome: CellOutcome, step: int) -> str:
+def _status_line(step: ParsedStep, outcome: CellOutcome, number: int) -> str:
     if (error := outcome.error) is None:
-        return f"Step {step} ran in {outcome.seconds:.1f} s."
-    lines = move.code.split("\n")
+        return f"Step {number} ran in {outcome.seconds:.1f} s."
+    lines = step.code.split("\n")
     if error.line and 0 < error.line <= len(lines):
         offending = one_line(lines[error.line - 1], MAX_ERROR_CHARS // 4)
-        return f"Step {step} failed at line {error.line}: {offending}\n{format_cell_error(error)}"
-    return f"Step {step} failed: {format_cell_error(error)}"
+        return f"Step {number} failed at line {error.line}: {offending}\n{format_cell_error(error)}"
+    return f"Step {number} failed: {format_cell_error(error)}"
 
 
-def _variable_lines(outcome: CellOutcome, most_megabytes: float) -> Iterator[str]:
+def _variable_lines(outcome: CellOutcome, max_megabytes: float) -> Iterator[str]:
     for variable in outcome.variables[:MAX_LISTED_VARIABLES]:
         yield f"- {one_line(f'{variable.name}: {variable.summary}')}"
     if (more := len(outcome.variables) - MAX_LISTED_VARIABLES) > 0:
         yield f"- and {more:,} more"
-    if large := [v.name for v in outcome.variables if v.megabytes > most_megabytes]:
-        yield f"Over {most_megabytes:g} MB: {one_line(', '.join(large))}. `del` what you can spare."
+    if large := [v.name for v in outcome.variables if v.megabytes > max_megabytes]:
+        yield f"Over {max_megabytes:g} MB: {one_line(', '.join(large))}. `del` what you can spare."
 
 
-def _image_lines(outcome: CellOutcome, attempt: RunState) -> Iterator[str]:
-    show, count = attempt.settings.show, pluralize(len(outcome.shown), "image")
+def _image_lines(outcome: CellOutcome, run: RunState) -> Iterator[str]:
+    show, count = run.settings.show, pluralize(len(outcome.shown), "image")
     if outcome.shown and not show.enabled:
         yield f"{count} went to the user. You cannot see images here; ask vlm about them."
     elif outcome.shown:
         labels = one_line(", ".join(shown.label for shown in outcome.shown if shown.label))
-        left = "" if attempt.images_left is None else f" {attempt.images_left} more can be shown."
+        left = "" if run.images_left is None else f" {run.images_left} more can be shown."
         yield f"Showing {count}{f': {labels}' if labels and show.labels else ''}.{left}"
     if outcome.not_shown:
         yield f"{pluralize(outcome.not_shown, 'image')} dropped: over the limit on shown images."
@@ -130,90 +224,3 @@ def _image_lines(outcome: CellOutcome, attempt: RunState) -> Iterator[str]:
 
 def _sanitize(text: str) -> str:
     return strip_control_characters(replace_surrogates(ANSI_ESCAPE.sub("", text))).rstrip()
-
-
-CELL_TOOL_NAME = "Run_Cell"
-CELL_IMAGE_SOURCE = f"tool_output:{CELL_TOOL_NAME}"
-
-
-async def run_cell(
-    move: ParsedStep, session: KernelSession, attempt: RunState, context: Context
-) -> tuple[CellOutcome, list[MessagePart]]:
-    """The outcome, and the feedback on it. The record has the cell as a call, like any tool's."""
-    call = make_tool_call(None, CELL_TOOL_NAME, {"purpose": one_line(move.purpose)})
-    context, started = context.begin_event(ToolCalled(call)), time.monotonic()
-    try:
-        outcome = await session.run(
-            move.code, context, calls_left=attempt.calls_left, images_left=attempt.images_this_step
-        )
-    except BaseException as error:
-        seconds, why = time.monotonic() - started, str(error) or "stopped"
-        context.record(CodeExecuted(move.code, "", seconds, why))
-        context.record(ToolReturned(why, seconds, error=ToolFailure("cell_stopped", why)))
-        raise
-    if attempt.settings.condense_errors:
-        outcome = _discard_partial_results(outcome, session)
-    attempt.tool_calls += outcome.tool_calls
-    attempt.images += len(outcome.shown)
-    text = step_feedback(move, outcome, attempt)
-    pictures = _record_cell(move, outcome, text, time.monotonic() - started, context)
-
-    show, edge = attempt.settings.show, attempt.settings.image_long_edge
-    sent = [
-        ImagePart(
-            downscale_image(picture.image, edge), picture.handle, picture.caption * show.labels
-        )
-        for picture in (pictures if show.enabled else ())
-    ]
-    attempt.shown_images += sent
-    if printed := format_stdout(outcome):
-        failed = f"\n(then it failed: {format_cell_error(outcome.error)})" if outcome.error else ""
-        attempt.findings.append(f"Step {attempt.step}: {one_line(move.purpose)}\n{printed}{failed}")
-    return outcome, [text, *sent]
-
-
-def _discard_partial_results(outcome: CellOutcome, session: KernelSession) -> CellOutcome:
-    """A failed cell keeps what it made only if it is known how far it got."""
-    if outcome.error is None or (outcome.error.line and outcome.new_names):
-        return outcome
-    session.drop_variables(outcome.new_names)
-    kept = tuple(variable for variable in outcome.variables if not variable.new)
-    return replace(outcome, variables=kept, shown=(), not_shown=0)
-
-
-def _record_cell(
-    move: ParsedStep, outcome: CellOutcome, text: str, seconds: float, context: Context
-) -> list[ImagePart]:
-    error = format_cell_error(outcome.error) if outcome.error else None
-    context.record(CodeExecuted(move.code, outcome.stdout, outcome.seconds, error))
-    pictures = []
-    for shown in outcome.shown:
-        handle = context.memory.images.add(shown.image, CELL_IMAGE_SOURCE)
-        context.record_image(shown.image, handle, CELL_IMAGE_SOURCE)
-        label = one_line(shown.label, 200)
-        pictures.append(ImagePart(shown.image, handle, label and f"{label}:"))
-    context.record(
-        ToolReturned(
-            text,
-            seconds,
-            _summarize_outcome(outcome),
-            ToolFailure(f"cell_{outcome.error.kind}", error or "") if outcome.error else None,
-            images={picture.handle: picture.image.id for picture in pictures},
-            data={
-                "code": move.code,
-                "printed_output": format_stdout(outcome),
-                "variables": {variable.name: variable.summary for variable in outcome.variables},
-                "images": [picture.image.id for picture in pictures],
-                "answer": outcome.answer.text if outcome.answer else None,
-            },
-        )
-    )
-    return pictures
-
-
-def _summarize_outcome(outcome: CellOutcome) -> str:
-    if outcome.answer:
-        return f"submitted {one_line(outcome.answer.text, 100)}"
-    last_line = one_line(format_stdout(outcome).rpartition("\n")[2], 100)
-    shown = f"showed {pluralize(len(outcome.shown), 'image')}" if outcome.shown else ""
-    return "; ".join(filter(None, (last_line, shown))) or "no output"

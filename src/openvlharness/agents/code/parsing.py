@@ -16,24 +16,33 @@ from openvlharness.base.text import did_you_mean, find_json_values, one_line, pa
 
 OPENING_SECTIONS = ("Purpose", "Reasoning", "Next Goal")
 INLINE_CODE = re.compile(r"(`+)(?:python |json )?([^\n]*?)\1")
+DATA_NAME_PATTERN = re.compile(r"InputImages(_\d+)?|RefImages|Metadata|result_\d+")
+# These take their arguments by position, and return nothing.
+POSITIONAL_TOOLS = ("show", "ReturnAnswer")
+LATEX_TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
 
 
 class MalformedReplyError(ValueError):
-    """Says what is wrong with a reply, in words for the model that wrote it."""
+    """A model's reply cannot be run as a step. The message is written for the model to read."""
 
 
 @dataclass(frozen=True)
 class ParsedStep:
-    """`action` is what stood under the last heading, and `code` is what runs for it."""
+    """A reply of the code agent, split into its stated purpose and the code to run."""
 
     text: str
     purpose: str
     action: str
+    """The text under the last heading: Python code, or a JSON tool call under `react`."""
     code: str
+    """The Python code that runs for the action."""
 
 
 def parse_step(text: str, last_heading: str = "Code") -> ParsedStep:
-    """`last` is the fourth heading. Case does not count, nor on which side of `**` a colon is."""
+    """Split a reply at its four bold headings, the last of which introduces the action.
+
+    Case is ignored, and a colon may stand on either side of the closing `**`.
+    """
     names = (*OPENING_SECTIONS, last_heading)
     found = {name: heading for name in names if (heading := _find_heading(name, text))}
     starts = sorted(heading.start() for heading in found.values())
@@ -48,13 +57,13 @@ def parse_step(text: str, last_heading: str = "Code") -> ParsedStep:
 
 
 def _find_heading(name: str, text: str) -> re.Match[str] | None:
-    """One that opens a line wins over a mention within a sentence."""
+    """Find a bold heading, preferring one at the start of a line to a mention in a sentence."""
     bold = rf"\*\*\s*{name.replace(' ', '[ _-]?')}\s*:?\s*\*\*:?"
     return re.search(rf"^[#\d.\t -]*{bold}", text, re.I | re.M) or re.search(bold, text, re.I)
 
 
 def _strip_fence(section: str) -> str:
-    """The first fenced block, closed or not, or else the whole section."""
+    """The content of a section's first code fence, closed or not, or else the whole section."""
     if blocks := code_blocks(section):
         section = blocks[0].code
     elif inline := INLINE_CODE.fullmatch(section.strip()):
@@ -62,13 +71,11 @@ def _strip_fence(section: str) -> str:
     return textwrap.dedent(section).strip()
 
 
-DATA_NAME_PATTERN = re.compile(r"InputImages(_\d+)?|RefImages|Metadata|result_\d+")
-# Their parameters have no names to go by, and they return nothing.
-POSITIONAL_TOOLS = ("show", "ReturnAnswer")
-
-
 def tool_call_to_code(action: str, callables: Sequence[str], result: str) -> str:
-    """The call, bound to the name `result` and printed, since nothing else can print it."""
+    """Translate a ReAct JSON tool call into Python that assigns its value to `result`.
+
+    The code prints the value too, since a ReAct step has no other way to print.
+    """
     call = next((value for value in find_json_values(action) if isinstance(value, dict)), {})
     arguments = call.get("args") or {}
     if not isinstance(call.get("tool"), str) or not isinstance(arguments, dict | list):
@@ -95,7 +102,7 @@ def tool_call_to_code(action: str, callables: Sequence[str], result: str) -> str
 
 
 def _resolve_tool(name: str, callables: Sequence[str]) -> str:
-    """A function of the API, or a method of an input or an earlier result."""
+    """The Python expression for a tool name: an API function, or a method of an input or result."""
     for spelling in (name, f"tools.{name}"):
         if spelling in callables:
             return spelling
@@ -107,6 +114,10 @@ def _resolve_tool(name: str, callables: Sequence[str]) -> str:
 
 
 def _argument_source(value: object) -> str:
+    """The Python source of a JSON argument.
+
+    A string that names an input or result is a reference.
+    """
     if isinstance(value, list):
         return f"[{', '.join(map(_argument_source, value))}]"
     if isinstance(value, dict):
@@ -135,7 +146,7 @@ def _is_data_name(node: ast.AST) -> bool:
 
 
 def _is_access_chain(node: ast.expr) -> bool:
-    """Attributes and indices on an input or a result."""
+    """Whether an expression is only attribute and index lookups on an input or a result."""
     if isinstance(node, ast.Attribute):
         return not node.attr.startswith("_") and _is_access_chain(node.value)
     if isinstance(node, ast.Subscript):
@@ -151,7 +162,7 @@ def _is_method_call(node: ast.expr) -> bool:
 
 
 def _is_simple_argument(node: ast.expr | None) -> bool:
-    """A literal, a slice or a chain: anything that neither calls nor computes."""
+    """Whether an expression is a literal, slice or access chain, with no call or arithmetic."""
     match node:
         case None | ast.Constant() | ast.UnaryOp(ast.USub(), ast.Constant()):
             return True
@@ -163,11 +174,8 @@ def _is_simple_argument(node: ast.expr | None) -> bool:
             return _is_access_chain(node)
 
 
-LATEX_TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
-
-
 def extract_boxed_answer(reply: str) -> str:
-    """The content of the last box that has any, or else the reply's prediction."""
+    r"""The content of a reply's last `\boxed{}` without LaTeX, or else its final answer."""
     if (content := last_boxed(reply)) is None:
         return extract_prediction(reply)
     return LATEX_TEXT_COMMAND.sub(r"\1", content).replace(r"\{", "{").replace(r"\}", "}").strip()

@@ -1,6 +1,4 @@
-"""What the code strategy sends to the model: the system prompt, the message history and
-captioned images.
-"""
+"""The code strategy's system prompt and message history, and the captions of its input images."""
 
 from __future__ import annotations
 
@@ -11,7 +9,7 @@ from dataclasses import replace
 from itertools import cycle
 
 from openvlharness.agents.code.kernel import KernelSession
-from openvlharness.agents.code.kernel.manual import API_SECTIONS as API
+from openvlharness.agents.code.kernel.manual import API_SECTIONS
 from openvlharness.agents.code.state import ResolvedCodeSettings
 from openvlharness.agents.strategy import SOLVER_ROLE, ConversationState
 from openvlharness.base.files import load_prompt
@@ -20,9 +18,10 @@ from openvlharness.context import SamplingOptions
 from openvlharness.media.image import Image
 from openvlharness.models.types import ChatMessage, ImagePart, MessagePart, ModelReply
 
-# These make up the editable prompt. What the loop and the kernel need is added to any edit of it.
+# Users and optimizers may replace these sections. The others are always appended, since the loop
+# and the kernel depend on them.
 EDITABLE_SECTIONS = ("role", "frames_of_reference", "measuring", "evidence")
-PROMPT_SECTIONS = (*EDITABLE_SECTIONS, "format", *API, "reserved", "budget")
+PROMPT_SECTIONS = (*EDITABLE_SECTIONS, "format", *API_SECTIONS, "reserved", "budget")
 
 
 def editable_prompt(settings: ResolvedCodeSettings) -> str:
@@ -38,7 +37,11 @@ def api_prompt(session: KernelSession, settings: ResolvedCodeSettings) -> str:
 def build_system_prompt(
     editable: str, session: KernelSession, settings: ResolvedCodeSettings
 ) -> str:
-    """What changes with the question comes last, so that a server can cache the rest."""
+    """Join the editable prompt with the reply format, the kernel's API and the budget.
+
+    The section that changes with the question comes last, so that a server's prefix cache keeps the
+    rest.
+    """
     sections = dict(session.sections())
     inputs = {"inputs": sections.pop("inputs")} if "inputs" in sections else {}
     reply_format = "format_react" if settings.executor == "react" else "format_code"
@@ -76,7 +79,10 @@ def _join_sections(sections: Mapping[str, str], settings: ResolvedCodeSettings) 
 
 
 def input_captions(session: KernelSession) -> dict[Image, list[str]]:
-    """For each input that the model sees, how a cell reaches it, each time that it was given."""
+    """Map each input image to captions that name it in a cell, such as `InputImages[0]:`.
+
+    An image that was given several times has one caption for each.
+    """
     captions: dict[Image, list[str]] = defaultdict(list)
     for group in session.groups:
         if (video := group.video) is None:
@@ -95,15 +101,16 @@ def input_captions(session: KernelSession) -> dict[Image, list[str]]:
 def prepare_message(
     message: ChatMessage, long_edge: int | None, captions: Mapping[Image, list[str]] | None = None
 ) -> ChatMessage:
-    turns = {image: cycle(texts) for image, texts in (captions or {}).items()}
+    """A copy of a message with its images downscaled to `long_edge` and captioned."""
+    next_caption = {image: cycle(texts) for image, texts in (captions or {}).items()}
 
-    def sent(part: MessagePart) -> MessagePart:
+    def prepare(part: MessagePart) -> MessagePart:
         if not isinstance(part, ImagePart):
             return part
-        caption = next(turns[part.image]) if part.image in turns else part.caption
+        caption = next(next_caption[part.image]) if part.image in next_caption else part.caption
         return replace(part, image=downscale_image(part.image, long_edge), caption=caption)
 
-    return replace(message, parts=tuple(map(sent, message.parts)))
+    return replace(message, parts=tuple(map(prepare, message.parts)))
 
 
 def downscale_image(image: Image, long_edge: int | None) -> Image:
@@ -113,22 +120,25 @@ def downscale_image(image: Image, long_edge: int | None) -> Image:
 
 
 class MessageHistory:
-    """It only grows. When the window is full, the request is cut to fit, not this."""
+    """The code strategy's append-only list of messages to and from the model.
+
+    When the context window is full, each request is truncated to fit, and this list stays whole.
+    """
 
     def __init__(
-        self, dialogue: ConversationState, prompt: str, settings: ResolvedCodeSettings
+        self, state: ConversationState, prompt: str, settings: ResolvedCodeSettings
     ) -> None:
         self.messages: list[ChatMessage] = []
-        self._state = dialogue
+        self._state = state
         self._prompt = prompt
         self._settings = settings
         self._system = ""
         self._synced_messages = self._synced_media = 0
 
     async def ask(
-        self, sampling: SamplingOptions, *aside: ChatMessage, role: str = SOLVER_ROLE
+        self, sampling: SamplingOptions, *extra: ChatMessage, role: str = SOLVER_ROLE
     ) -> ModelReply:
-        messages = [*self.messages, *aside]
+        messages = [*self.messages, *extra]
         return await self._state.ask(self._system, messages, role=role, sampling=sampling)
 
     def add_step(self, text: str) -> None:
@@ -138,30 +148,33 @@ class MessageHistory:
         self.messages.append(ChatMessage("user", parts, purpose="result"))
 
     def add_plan(self, *parts: str) -> None:
-        """As an update it outlasts old steps, and makes way for the next question's."""
+        """Add the plan as an update, which survives truncation until the next question's plan."""
         self.messages.append(ChatMessage("user", parts, purpose="update"))
 
     def sync(self, session: KernelSession) -> bool:
-        """Take in new turns, and give their images to the kernel. Whether new work begins."""
-        dialogue, is_first = self._state, self._synced_messages == 0
+        """Append the conversation's new messages, and add their images and videos to the kernel.
+
+        Returns whether a new question begins.
+        """
+        state, is_first = self._state, self._synced_messages == 0
         new, media = (
-            dialogue.messages[self._synced_messages :],
-            dialogue.media[self._synced_media :],
+            state.messages[self._synced_messages :],
+            state.media[self._synced_media :],
         )
         if not new:
             return False
-        self._synced_messages, self._synced_media = len(dialogue.messages), len(dialogue.media)
-        # Beside a video, stills are there to be referred to.
-        references = [part for part in media if isinstance(part, Image) and dialogue.has_video]
+        self._synced_messages, self._synced_media = len(state.messages), len(state.media)
+        # Still images that come with a video are reference images.
+        references = [part for part in media if isinstance(part, Image) and state.has_video]
         session.add([part for part in media if part not in references], references)
         self._system = build_system_prompt(self._prompt, session, self._settings)
 
         captions = input_captions(session)
         follows_answer = not is_first and new[0].role == "assistant"
-        if follows_answer:  # as the model's own turn, a bare answer would invite more of them
+        if follows_answer:  # as an assistant turn, a bare answer would be imitated
             self.add_feedback(f"Your answer was: {new.pop(0).text}\nThe budgets start afresh.")
         for message in new:
             if message.purpose == "question":
-                message = replace(message, parts=(*message.parts, *dialogue.format_instruction))
+                message = replace(message, parts=(*message.parts, *state.format_instruction))
             self.messages.append(prepare_message(message, self._settings.image_long_edge, captions))
         return is_first or follows_answer or any(m.purpose == "question" for m in new)

@@ -1,6 +1,4 @@
-"""The code strategy's settings and per-question state: step counters, limits and the reviewer's
-checklist.
-"""
+"""The code strategy's resolved settings and per-question state: counters, limits and checklist."""
 
 from __future__ import annotations
 
@@ -12,6 +10,9 @@ from openvlharness.agents.code.settings import CodeRolesSection, CodeSection
 from openvlharness.base.text import find_json_values, one_line, pluralize
 from openvlharness.context import QuestionBudget, SamplingOptions
 from openvlharness.models.types import ImagePart
+
+MAX_CHECKLIST_ITEMS = 10
+PRIORITIES = ("HIGH", "MEDIUM", "LOW")
 
 
 class RoleSampling(NamedTuple):
@@ -52,6 +53,7 @@ class ResolvedCodeSettings(CodeSection):
 
     @property
     def last_heading(self) -> str:
+        """The heading under which a reply gives its action."""
         return "Tool Call" if self.executor == "react" else "Code"
 
     @property
@@ -61,10 +63,6 @@ class ResolvedCodeSettings(CodeSection):
     @property
     def reflects(self) -> bool:
         return self.reflection.enabled and self.steps > 1
-
-
-MAX_CHECKLIST_ITEMS = 10
-PRIORITIES = ("HIGH", "MEDIUM", "LOW")
 
 
 @dataclass
@@ -77,11 +75,13 @@ class ChecklistItem:
 
 @dataclass
 class ReviewChecklist:
+    """The claims that the planner lists and the reviewer then verifies, flags or adds to."""
+
     items: dict[str, ChecklistItem] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, text: str) -> ReviewChecklist:
-        """From the first JSON array in `text` that has items. Empty if there is none."""
+        """Read a checklist from the first JSON array in `text` that has items, if there is one."""
         checklist = cls()
         for value in find_json_values(text):
             for entry in value if isinstance(value, list) else ():
@@ -91,14 +91,14 @@ class ReviewChecklist:
         return checklist
 
     def apply(self, operations: object) -> None:
-        """The reviewer's `verify`, `flag` and `add`. One that makes no sense is passed over."""
+        """Apply the reviewer's `verify`, `flag` and `add` operations, skipping invalid ones."""
         for operation in operations if isinstance(operations, list) else ():
             if not isinstance(operation, dict):
                 continue
             kind = str(operation.get("op", operation.get("action"))).lower()
             item = self.items.get(str(operation.get("item_id")))
             if kind == "add":
-                self._add(operation, PRIORITIES[1:])  # only the plan says what matters most
+                self._add(operation, PRIORITIES[1:])  # only the planner may set HIGH
             elif kind in ("verify", "flag") and item:
                 item.status = "VERIFIED" if kind == "verify" else "FLAGGED"
                 item.note = one_line(str(operation.get("note") or ""))
@@ -122,10 +122,12 @@ class ReviewChecklist:
 
 @dataclass(frozen=True)
 class LimitReached:
-    """`reason` is the answer's `termination_reason`, and `words` say it to a person."""
+    """A limit that ends the code strategy's work on a question and forces an answer."""
 
     reason: str
+    """The answer's `termination_reason`."""
     description: str
+    """The limit in words, for messages to the user."""
 
     @classmethod
     def from_budget(cls, budget: QuestionBudget) -> LimitReached:
@@ -133,20 +135,23 @@ class LimitReached:
         return cls(reason, budget.limit_reached or "the time cap")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RunState:
-    """`failures` and `outages` count malformed and lost replies in a row."""
+    """The code strategy's counters and collected evidence for one question."""
 
     settings: ResolvedCodeSettings
     step: int = 0
     malformed_replies: int = 0
+    """The number of unparseable replies in a row."""
     outages: int = 0
+    """The number of model calls in a row that failed because the server was unavailable."""
     tool_calls: int = 0
     images: int = 0
     submissions: int = 0
     rejected_answer: str | None = None
     checklist: ReviewChecklist = field(default_factory=ReviewChecklist)
     findings: list[str] = field(default_factory=list)
+    """The cells' output and the reviewer's warnings, from which a forced answer is made."""
     shown_images: list[ImagePart] = field(default_factory=list)
 
     @property
@@ -155,13 +160,13 @@ class RunState:
 
     @property
     def calls_left(self) -> int | None:
-        most = self.settings.max_tool_calls
-        return None if most is None else max(0, most - self.tool_calls)
+        limit = self.settings.max_tool_calls
+        return None if limit is None else max(0, limit - self.tool_calls)
 
     @property
     def images_left(self) -> int | None:
-        most = self.settings.show.per_question
-        return None if most is None else max(0, most - self.images)
+        limit = self.settings.show.per_question
+        return None if limit is None else max(0, limit - self.images)
 
     @property
     def images_this_step(self) -> int | None:
@@ -176,17 +181,17 @@ class RunState:
 
     @property
     def has_attempts_left(self) -> bool:
-        most = self.settings.reflection.max_answer_attempts
-        return self.steps_left > 0 and (most is None or self.submissions < most)
+        limit = self.settings.reflection.max_answer_attempts
+        return self.steps_left > 0 and (limit is None or self.submissions < limit)
 
     @property
     def may_reject(self) -> bool:
-        """Whether there is room to act on a reviewer's concern about an answer."""
+        """Whether enough steps and submissions are left for a reviewer to reject an answer."""
         needed = self.settings.reflection.min_steps_to_reject or 0
         return self.has_attempts_left and self.steps_left > needed
 
     def limit_reached(self, budget: QuestionBudget) -> LimitReached | None:
-        """The limit that has been reached, if one has."""
+        """The first failure, tool call, step, token or time limit that is reached, if any."""
         if self.malformed_replies >= self.settings.max_failures:
             replies = pluralize(self.malformed_replies, "malformed reply", "malformed replies")
             return LimitReached("max_failures", f"the limit of {replies} in a row")

@@ -1,4 +1,5 @@
-"""The code that runs in the template and in kernels, some of which the host shares.
+"""The code that runs inside the fork server and the kernels. The host imports some of it too.
 
-There it is loaded as the top-level package `guest`, so its imports are relative and stay inside.
+Those processes load it as the top-level package `guest`, so its imports must be relative and stay
+inside the package.
 """

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 
 def call_libc(function: str, *arguments: int | bytes | ctypes.Array[ctypes.c_char] | None) -> int:
-    """Call a C function whose arguments are all words or pointers. Failure is an `OSError`."""
+    """Call a libc function with integer or pointer arguments, raising `OSError` on failure."""
     words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
     result: int = getattr(ctypes.CDLL(None, use_errno=True), function)(*words)
     if result < 0:
@@ -31,7 +31,7 @@ def prctl(option: int, first: int, second: int | bytes | None = 0) -> None:
     call_libc("prctl", option, first, second, 0, 0)
 
 
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # on every architecture
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # Landlock's, on any architecture
 
 _WRITE_FILE, _READ_FILE, _READ_DIR, _REMOVE_DIR, _REMOVE_FILE = (1 << bit for bit in range(1, 6))
 _MAKE_DIR, _MAKE_FILE, _REFER, _TRUNCATE = 1 << 7, 1 << 8, 1 << 13, 1 << 14
@@ -42,7 +42,7 @@ _WRITE = _READ | _ON_FILES | _REMOVE_DIR | _REMOVE_FILE | _MAKE_DIR | _MAKE_FILE
 
 
 def landlock_version() -> int:
-    """The kernel's Landlock ABI, or 0 if it has none."""
+    """The Linux kernel's Landlock ABI version, or 0 if Landlock is unavailable."""
     try:
         return call_libc("syscall", _CREATE_RULESET, None, 0, 1)
     except OSError:
@@ -50,7 +50,11 @@ def landlock_version() -> int:
 
 
 def landlock_restrict(readable: Iterable[Path], writable: Iterable[Path], abi: int) -> None:
-    """Close everything else that this ABI can. `seccomp` closes what the older ones cannot."""
+    """Use Landlock to deny this process all file access outside the given paths.
+
+    TCP, signals and abstract sockets are denied too if the ABI can. The seccomp filter covers what
+    older ABIs cannot.
+    """
     files = (1 << {1: 13, 2: 14, 3: 15, 4: 15}.get(abi, 16)) - 1
     tcp = 0b11 if abi >= 4 else 0
     signals_and_abstract_sockets = 0b11 if abi >= 6 else 0
@@ -77,7 +81,7 @@ def _add_landlock_rule(ruleset: int, path: Path, rights: int) -> None:
         os.close(descriptor)
 
 
-ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}  # in the table's column order
+ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}  # the columns of syscalls.txt
 
 _PR_SET_SECCOMP, _MODE_FILTER = 22, 2
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
@@ -87,7 +91,7 @@ _FIRST_MODERN_CALL = 424
 
 
 class _ArgumentFilter(NamedTuple):
-    """An argument's low 32 bits, masked, must be one of these values."""
+    """A seccomp condition: a system call argument's low 32 bits, masked, must be in `values`."""
 
     argument: int
     values: tuple[int, ...]
@@ -103,6 +107,7 @@ def seccomp_available() -> bool:
 
 
 def allowed_syscalls(machine: str) -> dict[str, int]:
+    """The allowlist in `syscalls.txt`, as system call numbers by name for one architecture."""
     column = 1 + list(ARCHITECTURES).index(machine)
     lines = Path(__file__).with_name("syscalls.txt").read_text().splitlines()
     rows = [line.split() for line in lines if line and not line.startswith("#")]
@@ -110,7 +115,7 @@ def allowed_syscalls(machine: str) -> dict[str, int]:
 
 
 def build_seccomp_filter(machine: str, pid: int) -> bytes:
-    """The filter for the process `pid`, in classic BPF."""
+    """Compile the system call allowlist to a classic BPF program for the process `pid`."""
     conditions = _argument_filters(pid)
     steps = [
         _bpf_instruction(_LOAD, _ARCHITECTURE),
@@ -177,7 +182,7 @@ def _compile_argument_filter(only: _ArgumentFilter) -> list[bytes]:
 
 
 def _bpf_instruction(code: int, operand: int, then: int = 0, otherwise: int = 0) -> bytes:
-    """One instruction. `then` and `otherwise` say how many to skip after a test."""
+    """Encode one BPF instruction. `then` and `otherwise` are the jump offsets of a test."""
     return struct.pack("=HBBI", code, then, otherwise, operand)
 
 
@@ -202,7 +207,7 @@ _SYSTEM_PATHS = (
 
 
 def confinement_problem() -> str | None:
-    """None if code can be confined here, else a short reason. Starts no process."""
+    """Return why code cannot be confined on this machine, or None if it can. Starts no process."""
     if sys.platform != "linux":
         return "confinement needs Linux"
     if os.uname().machine not in ARCHITECTURES or sys.maxsize < 1 << 32:
@@ -215,7 +220,10 @@ def confinement_problem() -> str | None:
 
 
 def set_resource_limits(memory_bytes: int, file_bytes: int) -> None:
-    """Set the limits that the platform has. Memory counts from what is already mapped."""
+    """Set this process's rlimits on memory, file size, open files and core dumps.
+
+    The memory limit is added to what is already mapped. Limits that the platform lacks are skipped.
+    """
     if sys.platform == "win32":
         return
     import resource
@@ -237,7 +245,10 @@ def set_resource_limits(memory_bytes: int, file_bytes: int) -> None:
 
 
 def confine_process(folder: Path) -> None:
-    """Confine this process, which must have one thread. Raises `OSError` if any step fails."""
+    """Irreversibly drop this process's capabilities, and apply Landlock and seccomp.
+
+    The process must have one thread. Raises `OSError` if any step fails.
+    """
     calls = build_seccomp_filter(os.uname().machine, os.getpid())
     prctl(_PR_SET_NO_NEW_PRIVS, 1)
     call_libc("capset", struct.pack("=Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
@@ -246,7 +257,10 @@ def confine_process(folder: Path) -> None:
 
 
 def _readable_paths() -> list[Path]:
-    """Libraries, and never a whole prefix or `sys.path`: either may be a project or a home."""
+    """The library directories and system files that a confined kernel may read.
+
+    Never a whole prefix or all of `sys.path`, since either may be a project or a home directory.
+    """
     paths = [Path(path) for path in _SYSTEM_PATHS]
     paths += {
         Path(prefix, name)
@@ -262,7 +276,7 @@ def _readable_paths() -> list[Path]:
 
 
 def remove_work_dir(root: Path) -> None:
-    """`shutil.rmtree` gives up on folders that are unreadable or nested very deeply."""
+    """Delete a kernel's work directory, even if unreadable or too deep for `shutil.rmtree`."""
     if sys.platform == "win32":
         shutil.rmtree(root, ignore_errors=True)
         return

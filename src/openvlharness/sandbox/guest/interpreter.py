@@ -1,6 +1,4 @@
-"""A kernel's loop: receive a cell, run it, and report its error, variables and figures to the
-host.
-"""
+"""A kernel's main loop: receive a cell, run it, and report its error, variables and figures."""
 
 from __future__ import annotations
 
@@ -32,269 +30,32 @@ from PIL import Image
 from . import values, wire
 
 _MATPLOTLIB_BACKEND = "sandbox_backend"
-
-
-class FigureDisplay:
-    """Hands `emit` a way to render each picture as RGB, no longer than `side` either way."""
-
-    def __init__(self, emit: Callable[[Callable[[], Image.Image]], None], side: int) -> None:
-        self.emit = emit
-        self._side = side
-
-    def install(self) -> None:
-        vars(builtins)["show"] = self.show
-        Image.Image.show = lambda image, title=None: self.show(image)  # type: ignore[assignment,method-assign]
-        # A matplotlib backend that loads nothing until a cell imports pyplot.
-        sys.modules[_MATPLOTLIB_BACKEND] = ModuleType(_MATPLOTLIB_BACKEND)
-        vars(sys.modules[_MATPLOTLIB_BACKEND]).update(
-            __getattr__=_backend_getattr, show=lambda *_, **__: self.show_open_figures()
-        )
-        os.environ["MPLBACKEND"] = f"module://{_MATPLOTLIB_BACKEND}"
-        if matplotlib := sys.modules.get("matplotlib"):  # an extension has loaded it
-            matplotlib.rcParams["backend"] = os.environ["MPLBACKEND"]
-
-    def show(self, *images: Any) -> None:
-        """Show PIL images, arrays (H×W, H×W×3 or H×W×4) or matplotlib figures."""
-        for image in images:
-            if isinstance(image, list | tuple):
-                self.show(*image)
-                continue
-            try:
-                self.emit(partial(self.render, image))
-            finally:
-                if hasattr(image, "savefig") and (pyplot := sys.modules.get("matplotlib.pyplot")):
-                    pyplot.close(image)  # or it would be shown again when the cell ends
-
-    def show_open_figures(self, discard: bool = False) -> None:
-        if pyplot := sys.modules.get("matplotlib.pyplot"):
-            try:
-                for number in () if discard else pyplot.get_fignums():
-                    if (figure := pyplot.figure(number)).get_children()[1:]:  # not just a backdrop
-                        self.show(figure)
-            finally:
-                pyplot.close("all")
-
-    def render(self, value: Any) -> Image.Image:
-        image = _as_image(value)
-        if 0 in image.size:
-            raise ValueError(f"show() got an empty image of size {image.size}")
-        if image.has_transparency_data:
-            backdrop = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(backdrop, image.convert("RGBA"))
-        image = image.convert("RGB")
-        image.thumbnail((self._side, self._side))
-        return image
-
-
-def _backend_getattr(name: str) -> Any:
-    if name != "FigureCanvas":
-        raise AttributeError(name)
-    canvas = importlib.import_module("matplotlib.backends.backend_agg").FigureCanvasAgg
-    vars(sys.modules[_MATPLOTLIB_BACKEND])[name] = (
-        canvas  # pyplot goes on to copy the module's names
-    )
-    return canvas
-
-
-def _as_image(value: Any) -> Image.Image:
-    if isinstance(value, Image.Image):
-        deep = value.mode[0] in "IF"  # converting these would clip them
-        return _array_to_image(np.asarray(value)) if deep else value
-    if isinstance(value, np.ndarray):
-        return _array_to_image(value)
-    if hasattr(value, "savefig"):
-        file = io.BytesIO()
-        value.savefig(file, format="png", bbox_inches="tight")
-        return Image.open(file)
-    raise TypeError(f"show() takes images, arrays and figures, not {type(value).__name__}")
-
-
-def _array_to_image(array: NDArray[Any]) -> Image.Image:
-    if array.ndim == 3 and array.shape[2] == 1:
-        array = array[..., 0]
-    shaped = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))
-    if not shaped or not array.size or array.dtype.kind not in "biuf":
-        raise ValueError(f"show() cannot draw a {array.dtype} array of shape {array.shape}")
-    return Image.fromarray(array if array.dtype == np.uint8 else _to_uint8(array))
-
-
-def _to_uint8(array: NDArray[Any]) -> NDArray[np.uint8]:
-    """Values in 0..1 and colours in 0..255 keep their meaning; the rest are stretched."""
-    numbers = array.astype(np.float64)
-    finite = np.isfinite(numbers)
-    low, high = (numbers[finite].min(), numbers[finite].max()) if finite.any() else (0, 1)
-    if low >= 0 and high <= 1:
-        low, high = 0, 1
-    elif low >= 0 and high <= 255 and array.ndim == 3:
-        low, high = 0, 255
-    scaled = (np.where(finite, numbers, low) - low) * (255 / ((high - low) or 1))
-    return np.asarray(scaled.round(), np.uint8)
-
-
-def describe_failure(error: BaseException, filename: str) -> tuple[bool, str, int | None] | None:
-    """Whether memory ran out, the message, and the innermost line that is in this cell."""
-    if isinstance(error, SystemExit) and error.code in (None, 0):
-        return None
-    line = None
-    for frame, number in traceback.walk_tb(error.__traceback__):
-        if frame.f_code.co_filename == filename:
-            line = number
-    try:
-        detail = str(error)
-    except Exception:
-        detail = ""
-    if isinstance(error, SyntaxError) and error.filename == filename:
-        detail, line = error.msg, error.lineno
-    memory = isinstance(error, MemoryError)
-    name = "MemoryError" if memory else type(error).__name__
-    return memory, (f"{name}: {detail}" if detail else name)[: wire.MAX_ERROR_CHARS], line
-
-
-def assigned_names(code: CodeType) -> set[str]:
-    """The globals that the code assigns, since `n = 1` changes nothing if `n` was already 1."""
-    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_NAME"}
-
-
-def describe_variables(
-    namespace: Mapping[str, object], ids_before: Mapping[str, int], assigned: set[str]
-) -> dict[str, str]:
-    bound = (
-        (name, value)
-        for name, value in list(namespace.items())
-        if name in assigned or ids_before.get(name) != id(value)
-        if isinstance(name, str) and not name.startswith("_") and not isinstance(value, ModuleType)
-    )
-    return {name: _short_repr(value) for name, value in islice(bound, wire.MAX_VARIABLES)}
-
-
-def _short_repr(value: object) -> str:
-    try:
-        text = _ShortRepr().repr(value)
-    except Exception:
-        text = f"<{type(value).__name__}>"
-    return text if len(text) <= wire.MAX_REPR_CHARS else text[: wire.MAX_REPR_CHARS - 3] + "..."
-
-
-class _ShortRepr(reprlib.Repr):
-    def __init__(self) -> None:
-        super().__init__()
-        self.maxlevel = 3
-        self.maxstring = self.maxother = 120
-
-    def repr_instance(self, value: object, level: int) -> str:
-        match value:
-            case np.ndarray() if value.size > 12:
-                return f"array(shape={value.shape}, dtype={value.dtype})"
-            case np.ndarray():
-                return " ".join(repr(value).split())
-            case Image.Image():
-                return f"Image({value.mode}, {value.width}x{value.height})"
-            case bytes() | bytearray() if len(value) > self.maxother:
-                return f"<{len(value)} bytes>"
-        return super().repr_instance(value, level)
-
-
-class HostChannel:
-    """Moves the host's streams off the standard descriptors, which belong to the cells."""
-
-    def __init__(self) -> None:
-        self._in = os.fdopen(os.dup(0), "rb")
-        self._out = os.fdopen(os.dup(1), "wb")
-        self._printed = os.dup(2)
-        with open(os.devnull, "rb") as nothing:  # noqa: PTH123
-            os.dup2(nothing.fileno(), 0)
-        self.reset_output()
-
-    def send(self, message: object, limit: int = sys.maxsize) -> None:
-        text, buffers = values.encode_value(message)
-        if wire.is_too_large(len(text), len(buffers), sum(map(len, buffers)), limit):
-            raise ValueError("too large to pass to the host: send less, and numbers as arrays")
-        self._out.writelines(wire.encode_frame(text, buffers))
-        self._out.flush()
-
-    def receive(self) -> Any:
-        try:
-            frame = wire.read_frame(self._in)
-        except MemoryError:  # half a frame is read, so there is no way on
-            os._exit(wire.OUT_OF_MEMORY_STATUS)
-        return values.decode_value(*frame)
-
-    def print(self, text: str) -> None:
-        os.write(self._printed, text.encode())
-
-    def reset_output(self) -> None:
-        """Undo a cell's redirections. Nothing is buffered, so a killed cell loses no text."""
-        for standard in (1, 2):
-            os.dup2(self._printed, standard)
-        sys.stdout, sys.stderr = _unbuffered_stream(1), _unbuffered_stream(2)
-
-
-def _unbuffered_stream(descriptor: int) -> io.TextIOWrapper:
-    raw = io.FileIO(descriptor, "w", closefd=False)
-    return io.TextIOWrapper(raw, "utf-8", "backslashreplace", newline="\n", write_through=True)
-
-
-# MERGED A package of the host's choosing that gives cells more than bare Python.
-# MERGED
-# MERGED It is loaded before confinement and under another name, so it imports all of itself at once, with
-# MERGED relative imports. Its module `start` has `preload()`, which a template runs once for all its
-# MERGED kernels, and `extend(namespace, host_calls, display)`, which each kernel runs.
-
-
 _EXTENSION_PACKAGE = "kernel_api"
-
-
-class KernelExtension(Protocol):
-    def begin(self) -> None:
-        """Called before each cell. It may call the host."""
-        ...
-
-    def end(self) -> object:
-        """Called after each cell, whatever became of it. The host gets the value."""
-        ...
-
-
-ExtensionFactory = Callable[
-    [dict[str, Any], dict[str, Callable[..., Any]], FigureDisplay], KernelExtension
-]
-
-
-def load_extension(folder: Path) -> ExtensionFactory:
-    spec = importlib.util.spec_from_file_location(_EXTENSION_PACKAGE, folder / "__init__.py")
-    assert spec
-    assert spec.loader
-    sys.modules[_EXTENSION_PACKAGE] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[_EXTENSION_PACKAGE])
-    start = importlib.import_module(f"{_EXTENSION_PACKAGE}.start")
-    start.preload()
-    return cast(ExtensionFactory, start.extend)
-
-
-RESERVE_BYTES = 64 << 20  # held back from a cell, so that running out can still be reported
+RESERVE_BYTES = 64 << 20  # held back from a cell, so that a MemoryError can be reported
 _ORPHAN_SECONDS = 10
 
 
 class ToolError(Exception):
-    """A host call failed."""
+    """Raised in a cell when a function that runs in the host process fails."""
 
 
 class Interrupted(BaseException):
-    """The cell's time is up. Not an `Exception`, so that ordinary handlers let it through."""
+    """Raised in a cell at its time limit. Not an `Exception`, so that ordinary handlers miss it."""
 
 
 class CellInterpreter:
-    """Runs the host's cells in one namespace."""
+    """The loop inside a kernel process that runs the host's cells in one namespace."""
 
     def __init__(
         self,
         channel: HostChannel,
         setup: wire.KernelSetup,
-        watched: bool,
+        has_fork_server: bool,
         extend: ExtensionFactory | None,
     ) -> None:
         self._channel = channel
         self._setup = setup
-        self._has_fork_server = watched
+        self._has_fork_server = has_fork_server
         self._channel_lock = threading.RLock()
         self._running = self._interruptible = self._timed_out = False
         self._cells = self._figures = 0
@@ -310,7 +71,7 @@ class CellInterpreter:
             vars(builtins).update(calls)
 
     def serve(self) -> None:
-        if hasattr(signal, "pthread_sigmask"):  # a cluster's worker passes it on as blocked
+        if hasattr(signal, "pthread_sigmask"):  # under a cluster's worker, SIGINT starts blocked
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
         while True:
             self._run(self._receive_cell())
@@ -379,17 +140,19 @@ class CellInterpreter:
 
     @contextmanager
     def _exclusive_channel(self) -> Iterator[None]:
-        """The channel, for one thread, with no interrupt in the middle of a frame."""
-        shield = self._interruptible and threading.current_thread() is threading.main_thread()
+        """Lock the host channel for one thread, deferring interrupts so that no frame is cut."""
+        defer_interrupt = (
+            self._interruptible and threading.current_thread() is threading.main_thread()
+        )
         with self._channel_lock:
             if not self._running:
                 raise ToolError("the cell has ended")
-            if shield:
+            if defer_interrupt:
                 self._interruptible = False
             try:
                 yield
             finally:
-                if shield:
+                if defer_interrupt:
                     self._allow_interrupt()
 
     def _host_call(self, name: str) -> Callable[..., Any]:
@@ -416,11 +179,266 @@ class CellInterpreter:
                 self._channel.print(f"[Only a cell's first {limit} figures are shown.]\n")
             self._figures += 1
 
-    def _set_watchdog(self, wound: bool) -> None:
-        """With no template, end a busy process whose host has died. It needs no Python to run."""
+    def _set_watchdog(self, armed: bool) -> None:
+        """Arm or disarm a timer that exits a busy kernel whose host has died.
+
+        It is needed only without a fork server, and fires even while the GIL is held.
+        """
         if self._has_fork_server:
             return
         faulthandler.cancel_dump_traceback_later()
-        if wound:
+        if armed:
             seconds = self._setup.seconds + _ORPHAN_SECONDS
             faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+
+
+class FigureDisplay:
+    """The implementation of `show()`, `Image.show()` and `plt.show()` inside a kernel.
+
+    For each image, `emit` gets a function that renders it as RGB, at most `side` pixels each way.
+    """
+
+    def __init__(self, emit: Callable[[Callable[[], Image.Image]], None], side: int) -> None:
+        self.emit = emit
+        self._side = side
+
+    def install(self) -> None:
+        vars(builtins)["show"] = self.show
+        Image.Image.show = lambda image, title=None: self.show(image)  # type: ignore[assignment,method-assign]
+        # A matplotlib backend that loads nothing until a cell imports pyplot.
+        sys.modules[_MATPLOTLIB_BACKEND] = ModuleType(_MATPLOTLIB_BACKEND)
+        vars(sys.modules[_MATPLOTLIB_BACKEND]).update(
+            __getattr__=_backend_getattr, show=lambda *_, **__: self.show_open_figures()
+        )
+        os.environ["MPLBACKEND"] = f"module://{_MATPLOTLIB_BACKEND}"
+        if matplotlib := sys.modules.get("matplotlib"):  # an extension has loaded it
+            matplotlib.rcParams["backend"] = os.environ["MPLBACKEND"]
+
+    def show(self, *images: Any) -> None:
+        """Show PIL images, arrays (H×W, H×W×3 or H×W×4) or matplotlib figures."""
+        for image in images:
+            if isinstance(image, list | tuple):
+                self.show(*image)
+                continue
+            try:
+                self.emit(partial(self.render, image))
+            finally:
+                if hasattr(image, "savefig") and (pyplot := sys.modules.get("matplotlib.pyplot")):
+                    pyplot.close(image)  # or it would be shown again when the cell ends
+
+    def show_open_figures(self, discard: bool = False) -> None:
+        if pyplot := sys.modules.get("matplotlib.pyplot"):
+            try:
+                for number in () if discard else pyplot.get_fignums():
+                    if (figure := pyplot.figure(number)).get_children()[1:]:  # not an empty figure
+                        self.show(figure)
+            finally:
+                pyplot.close("all")
+
+    def render(self, value: Any) -> Image.Image:
+        image = _as_image(value)
+        if 0 in image.size:
+            raise ValueError(f"show() got an empty image of size {image.size}")
+        if image.has_transparency_data:
+            backdrop = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(backdrop, image.convert("RGBA"))
+        image = image.convert("RGB")
+        image.thumbnail((self._side, self._side))
+        return image
+
+
+def _backend_getattr(name: str) -> Any:
+    if name != "FigureCanvas":
+        raise AttributeError(name)
+    canvas = importlib.import_module("matplotlib.backends.backend_agg").FigureCanvasAgg
+    # Stored on the module, because pyplot copies the backend module's names afterwards.
+    vars(sys.modules[_MATPLOTLIB_BACKEND])[name] = canvas
+    return canvas
+
+
+def _as_image(value: Any) -> Image.Image:
+    if isinstance(value, Image.Image):
+        high_bit_depth = value.mode[0] in "IF"  # converting these would clip them
+        return _array_to_image(np.asarray(value)) if high_bit_depth else value
+    if isinstance(value, np.ndarray):
+        return _array_to_image(value)
+    if hasattr(value, "savefig"):
+        file = io.BytesIO()
+        value.savefig(file, format="png", bbox_inches="tight")
+        return Image.open(file)
+    raise TypeError(f"show() takes images, arrays and figures, not {type(value).__name__}")
+
+
+def _array_to_image(array: NDArray[Any]) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    valid_shape = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))
+    if not valid_shape or not array.size or array.dtype.kind not in "biuf":
+        raise ValueError(f"show() cannot draw a {array.dtype} array of shape {array.shape}")
+    return Image.fromarray(array if array.dtype == np.uint8 else _to_uint8(array))
+
+
+def _to_uint8(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """Scale an array to 0..255 for display.
+
+    Values in 0..1 and colours in 0..255 keep their meaning; others are min-max normalized.
+    """
+    numbers = array.astype(np.float64)
+    finite = np.isfinite(numbers)
+    low, high = (numbers[finite].min(), numbers[finite].max()) if finite.any() else (0, 1)
+    if low >= 0 and high <= 1:
+        low, high = 0, 1
+    elif low >= 0 and high <= 255 and array.ndim == 3:
+        low, high = 0, 255
+    scaled = (np.where(finite, numbers, low) - low) * (255 / ((high - low) or 1))
+    return np.asarray(scaled.round(), np.uint8)
+
+
+def describe_failure(error: BaseException, filename: str) -> tuple[bool, str, int | None] | None:
+    """Describe a cell's exception as (is out of memory, message, innermost line in the cell).
+
+    A clean `sys.exit()` is not a failure, and gives None.
+    """
+    if isinstance(error, SystemExit) and error.code in (None, 0):
+        return None
+    line = None
+    for frame, number in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_filename == filename:
+            line = number
+    try:
+        detail = str(error)
+    except Exception:
+        detail = ""
+    if isinstance(error, SyntaxError) and error.filename == filename:
+        detail, line = error.msg, error.lineno
+    memory = isinstance(error, MemoryError)
+    name = "MemoryError" if memory else type(error).__name__
+    return memory, (f"{name}: {detail}" if detail else name)[: wire.MAX_ERROR_CHARS], line
+
+
+def assigned_names(code: CodeType) -> set[str]:
+    """The global names that compiled code assigns.
+
+    Comparing values would miss `n = 1` when `n` was already 1.
+    """
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_NAME"}
+
+
+def describe_variables(
+    namespace: Mapping[str, object], ids_before: Mapping[str, int], assigned: set[str]
+) -> dict[str, str]:
+    """Short reprs of the public variables that a cell assigned or rebound."""
+    bound = (
+        (name, value)
+        for name, value in list(namespace.items())
+        if name in assigned or ids_before.get(name) != id(value)
+        if isinstance(name, str) and not name.startswith("_") and not isinstance(value, ModuleType)
+    )
+    return {name: _short_repr(value) for name, value in islice(bound, wire.MAX_VARIABLES)}
+
+
+def _short_repr(value: object) -> str:
+    try:
+        text = _ShortRepr().repr(value)
+    except Exception:
+        text = f"<{type(value).__name__}>"
+    return text if len(text) <= wire.MAX_REPR_CHARS else text[: wire.MAX_REPR_CHARS - 3] + "..."
+
+
+class _ShortRepr(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel = 3
+        self.maxstring = self.maxother = 120
+
+    def repr_instance(self, value: object, level: int) -> str:
+        match value:
+            case np.ndarray() if value.size > 12:
+                return f"array(shape={value.shape}, dtype={value.dtype})"
+            case np.ndarray():
+                return " ".join(repr(value).split())
+            case Image.Image():
+                return f"Image({value.mode}, {value.width}x{value.height})"
+            case bytes() | bytearray() if len(value) > self.maxother:
+                return f"<{len(value)} bytes>"
+        return super().repr_instance(value, level)
+
+
+class HostChannel:
+    """A kernel's connection to the host process.
+
+    It moves the host's streams off the standard descriptors, which cells may use or redirect.
+    """
+
+    def __init__(self) -> None:
+        self._in = os.fdopen(os.dup(0), "rb")
+        self._out = os.fdopen(os.dup(1), "wb")
+        self._printed = os.dup(2)
+        with open(os.devnull, "rb") as devnull:  # noqa: PTH123
+            os.dup2(devnull.fileno(), 0)
+        self.reset_output()
+
+    def send(self, message: object, limit: int = sys.maxsize) -> None:
+        text, buffers = values.encode_value(message)
+        if wire.is_too_large(len(text), len(buffers), sum(map(len, buffers)), limit):
+            raise ValueError("too large to pass to the host: send less, and numbers as arrays")
+        self._out.writelines(wire.encode_frame(text, buffers))
+        self._out.flush()
+
+    def receive(self) -> Any:
+        try:
+            frame = wire.read_frame(self._in)
+        except MemoryError:  # half a frame has been read, so the stream cannot be resumed
+            os._exit(wire.OUT_OF_MEMORY_STATUS)
+        return values.decode_value(*frame)
+
+    def print(self, text: str) -> None:
+        os.write(self._printed, text.encode())
+
+    def reset_output(self) -> None:
+        """Undo a cell's redirections of stdout and stderr.
+
+        Both are unbuffered, so a killed cell loses no output.
+        """
+        for standard in (1, 2):
+            os.dup2(self._printed, standard)
+        sys.stdout, sys.stderr = _unbuffered_stream(1), _unbuffered_stream(2)
+
+
+def _unbuffered_stream(descriptor: int) -> io.TextIOWrapper:
+    raw = io.FileIO(descriptor, "w", closefd=False)
+    return io.TextIOWrapper(raw, "utf-8", "backslashreplace", newline="\n", write_through=True)
+
+
+class KernelExtension(Protocol):
+    """Hooks of a package that adds an API to a kernel's namespace.
+
+    The package is loaded before confinement and under another name, so it must import all of itself
+    at once, with relative imports. Its module `start` has `preload()`, which the fork server runs
+    once for all its kernels, and `extend(namespace, host_calls, display)`, which each kernel runs
+    to get these hooks.
+    """
+
+    def begin(self) -> None:
+        """Called before each cell. It may call the host."""
+        ...
+
+    def end(self) -> object:
+        """Called after each cell, even a failed one. The result is sent to the host."""
+        ...
+
+
+ExtensionFactory = Callable[
+    [dict[str, Any], dict[str, Callable[..., Any]], FigureDisplay], KernelExtension
+]
+
+
+def load_extension(folder: Path) -> ExtensionFactory:
+    spec = importlib.util.spec_from_file_location(_EXTENSION_PACKAGE, folder / "__init__.py")
+    assert spec
+    assert spec.loader
+    sys.modules[_EXTENSION_PACKAGE] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[_EXTENSION_PACKAGE])
+    start = importlib.import_module(f"{_EXTENSION_PACKAGE}.start")
+    start.preload()
+    return cast(ExtensionFactory, start.extend)

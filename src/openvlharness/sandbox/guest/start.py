@@ -1,6 +1,4 @@
-"""The guest's entry point, and the fork server that starts a kernel for each request and reaps
-it.
-"""
+"""The guest's entry point, and the fork server that forks a kernel for each request."""
 
 from __future__ import annotations
 
@@ -23,14 +21,8 @@ from PIL import Image
 from . import confine, interpreter, wire
 from .interpreter import RESERVE_BYTES, CellInterpreter, HostChannel
 
-# MERGED The warm template: it forks a kernel for each request, and outlives every one of them.
-# MERGED
-# MERGED A request is a folder's path and three sockets: a leash, the kernel's channel and its output. The
-# MERGED template writes the fork's id to the leash. When the host answers there, the fork is killed and its
-# MERGED exit status sent. If the leash just drops, the host is gone, and the folder is removed as well.
-
-
 _PR_SET_PDEATHSIG = 1
+_PRELOADED_MODULES = ("numpy.random", "PIL.ImageDraw", "PIL.ImageFont", "resource", "statistics")
 
 
 class _ChildProcess(NamedTuple):
@@ -39,39 +31,60 @@ class _ChildProcess(NamedTuple):
     folder: Path
 
 
+def main(mode: str, extension_folder: str) -> None:
+    """Run as a fork server or, if `mode` is "kernel", as a single kernel."""
+    os.environ.pop("LD_LIBRARY_PATH", None)
+    del sys.argv[1:]
+    extend = interpreter.load_extension(Path(extension_folder)) if extension_folder else None
+    if mode == "kernel":
+        _run_kernel(extend, has_fork_server=False)
+    for name in _PRELOADED_MODULES:
+        importlib.import_module(name)
+    Image.preinit()
+    run_fork_server(lambda: _run_kernel(extend, has_fork_server=True))
+
+
 def run_fork_server(kernel: Callable[[], NoReturn]) -> None:
-    """Serve the control socket, which is standard input, until the host closes it or dies."""
+    """Fork a kernel for each request on standard input, until the host closes it or dies.
+
+    A request is a work directory's path and three sockets: control, the kernel's channel, and its
+    output. The server writes the kernel's pid to the control socket. When the host writes there,
+    the kernel is killed and its exit status is sent. If the socket just closes, the host is gone,
+    so the work directory is removed as well.
+    """
     control, host = socket.socket(fileno=os.dup(0)), os.getppid()
-    forks: dict[int, _ChildProcess] = {}
+    children: dict[int, _ChildProcess] = {}
     gc.freeze()  # or each fork's first collection would copy the whole heap
     try:
         # The host's own forks may keep its sockets open after its death, hence the second test.
         while os.getppid() == host:
-            watched = select.poll()
-            for descriptor in (*forks, control.fileno()):
-                watched.register(descriptor, select.POLLIN)
-            for descriptor, _ in watched.poll(1000):
-                if descriptor in forks:
-                    _kill_child(forks.pop(descriptor))
+            poller = select.poll()
+            for descriptor in (*children, control.fileno()):
+                poller.register(descriptor, select.POLLIN)
+            for descriptor, _ in poller.poll(1000):
+                if descriptor in children:
+                    _kill_child(children.pop(descriptor))
                     continue
                 folder, received, _, _ = socket.recv_fds(control, 4096, 3)
                 if not folder:
                     return
-                leash, channel, output = received
-                pid = _fork_kernel(kernel, channel, output, close=[control.fileno(), leash, *forks])
-                forks[leash] = _ChildProcess(
-                    pid, socket.socket(fileno=leash), Path(os.fsdecode(folder))
+                child_control, channel, output = received
+                pid = _fork_kernel(
+                    kernel, channel, output, close=[control.fileno(), child_control, *children]
                 )
-                _send_int(forks[leash], pid)
+                children[child_control] = _ChildProcess(
+                    pid, socket.socket(fileno=child_control), Path(os.fsdecode(folder))
+                )
+                _send_int(children[child_control], pid)
     finally:
-        for fork in forks.values():
-            _kill_child(fork)
+        for child in children.values():
+            _kill_child(child)
 
 
 def _fork_kernel(
     kernel: Callable[[], NoReturn], channel: int, output: int, close: list[int]
 ) -> int:
-    template = os.getpid()
+    server_pid = os.getpid()
     if pid := os.fork():
         os.close(channel)
         os.close(output)
@@ -83,49 +96,37 @@ def _fork_kernel(
             os.dup2(descriptor, standard)
         for descriptor in (*close, channel, output):
             os.close(descriptor)
-        if os.getppid() == template:
+        if os.getppid() == server_pid:
             kernel()
     finally:
         os._exit(1)
 
 
-def _kill_child(fork: _ChildProcess) -> None:
-    os.kill(fork.pid, signal.SIGKILL)
-    with suppress(OSError):  # what unconfined code started
-        os.killpg(fork.pid, signal.SIGKILL)
-    status = os.waitstatus_to_exitcode(os.waitpid(fork.pid, 0)[1])
+def _kill_child(child: _ChildProcess) -> None:
+    os.kill(child.pid, signal.SIGKILL)
+    with suppress(OSError):  # processes that unconfined code started
+        os.killpg(child.pid, signal.SIGKILL)
+    status = os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1])
     try:
-        asked = fork.control.recv(16, socket.MSG_DONTWAIT)
+        request = child.control.recv(16, socket.MSG_DONTWAIT)
     except OSError:
-        asked = b""
-    if not asked:
-        confine.remove_work_dir(fork.folder)
-    _send_int(fork, status)
-    fork.control.close()
+        request = b""
+    if not request:
+        confine.remove_work_dir(child.folder)
+    _send_int(child, status)
+    child.control.close()
 
 
-def _send_int(fork: _ChildProcess, number: int) -> None:
+def _send_int(child: _ChildProcess, number: int) -> None:
     with suppress(OSError):
-        fork.control.sendall(wire.STATUS_INT.pack(number))
+        child.control.sendall(wire.STATUS_INT.pack(number))
 
 
-_PRELOADED_MODULES = ("numpy.random", "PIL.ImageDraw", "PIL.ImageFont", "resource", "statistics")
+def _run_kernel(extend: interpreter.ExtensionFactory | None, has_fork_server: bool) -> NoReturn:
+    """Confine this process, then run the host's cells until the host disconnects.
 
-
-def main(mode: str, extension_folder: str) -> None:
-    os.environ.pop("LD_LIBRARY_PATH", None)
-    del sys.argv[1:]
-    extend = interpreter.load_extension(Path(extension_folder)) if extension_folder else None
-    if mode == "kernel":
-        _run_kernel(extend, watched=False)
-    for name in _PRELOADED_MODULES:
-        importlib.import_module(name)
-    Image.preinit()
-    run_fork_server(lambda: _run_kernel(extend, watched=True))
-
-
-def _run_kernel(extend: interpreter.ExtensionFactory | None, watched: bool) -> NoReturn:
-    """Talk on descriptors 0 and 1, and print to 2. `watched`: by a template, which ends it."""
+    Messages use descriptors 0 and 1, and printed output goes to descriptor 2.
+    """
     status = 1
     try:
         channel = HostChannel()
@@ -142,7 +143,7 @@ def _run_kernel(extend: interpreter.ExtensionFactory | None, watched: bool) -> N
             channel.send(f"Linux refused: {error}")
         else:
             channel.send(None)
-            CellInterpreter(channel, setup, watched, extend).serve()
+            CellInterpreter(channel, setup, has_fork_server, extend).serve()
     except EOFError:
         status = 0
     except MemoryError:

@@ -1,7 +1,8 @@
-"""Python values as JSON and raw buffers. Decoding builds plain data only, whoever wrote it.
+"""Serialization of values between host and kernel, as JSON and raw buffers.
 
-Whatever is not a JSON scalar becomes a list that starts with a tag. Buffers are used in order and
-once each, so a small message cannot unfold into a large value.
+Unlike pickle, decoding builds only plain data, so it is safe on untrusted input. Any value that is
+not a JSON scalar becomes a list that starts with a tag. Buffers are used in order and once each, so
+a small message cannot expand into a large value.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from .wire import Buffer
 
 
 def encode_value(value: object) -> tuple[bytes, list[Buffer]]:
-    """Raises `TypeError` for a value that cannot cross."""
+    """Serialize a value as JSON and raw buffers. Raises `TypeError` for an unsupported type."""
     buffers: list[Buffer] = []
     try:
         return json.dumps(_flatten(value, buffers), separators=(",", ":")).encode(), buffers
@@ -27,7 +28,7 @@ def encode_value(value: object) -> tuple[bytes, list[Buffer]]:
 
 
 def decode_value(text: bytearray, buffers: list[bytearray]) -> Any:
-    """Raises `ValueError` for anything that `encode` could not have made."""
+    """Deserialize the output of `encode_value`. Raises `ValueError` for malformed input."""
     try:
         return _unflatten(json.loads(text), iter(buffers))
     except (TypeError, OverflowError, RecursionError, StopIteration) as error:

@@ -1,9 +1,9 @@
-"""How host and guest talk.
+"""The wire protocol between the host process and a kernel (the guest).
 
-A frame is `PREFIX` (the length of the JSON, the number of buffers), a `SIZE` for each buffer, the
-JSON, and the buffers. The messages, in order:
+A frame is `FRAME_HEADER` (the length of the JSON, the number of buffers), a `BUFFER_SIZE` for each
+buffer, the JSON, and the buffers. The messages, in order:
 
-    host    Setup
+    host    KernelSetup
     guest   None once it is confined, or why it could not be
     host    (code, variables)                       and from here again for each cell
     guest   None, just before the cell begins
@@ -23,16 +23,16 @@ Buffer = bytes | bytearray | memoryview
 
 FRAME_HEADER = struct.Struct("<II")
 BUFFER_SIZE = struct.Struct("<Q")
-STATUS_INT = struct.Struct("<i")  # from the template: a fork's process id, later its exit status
+STATUS_INT = struct.Struct("<i")  # from the fork server: a kernel's process id, then its status
 
 MAX_VARIABLES = 64
 MAX_REPR_CHARS = 200
 MAX_ERROR_CHARS = 2000
-OUT_OF_MEMORY_STATUS = 112  # the exit status of a kernel with no room left to report a MemoryError
+OUT_OF_MEMORY_STATUS = 112  # the exit status of a kernel too short of memory to report it
 
 
 class KernelSetup(NamedTuple):
-    """What turns a new process into one particular kernel."""
+    """The host's first message to a new kernel process: its directory, host calls and limits."""
 
     confined: bool
     folder: str
@@ -47,7 +47,10 @@ class KernelSetup(NamedTuple):
 
 
 def is_too_large(text_size: int, count: int, buffer_bytes: int, limit: int) -> bool:
-    """Whether the host refuses a frame. JSON has a cap of its own, as parsing multiplies it."""
+    """Whether a frame exceeds the host's size limits.
+
+    The JSON has a lower limit than the buffers, because parsing multiplies its size in memory.
+    """
     return text_size > 4 << 20 or count > 1 << 16 or buffer_bytes > limit
 
 
@@ -57,14 +60,14 @@ def encode_frame(text: bytes, buffers: Sequence[Buffer]) -> list[Buffer]:
 
 
 def read_frame(stream: BinaryIO) -> tuple[bytearray, list[bytearray]]:
-    """The next frame from the host, which is trusted."""
+    """Read the JSON and buffers of the next frame from the host. The host is trusted."""
 
-    def exactly(size: int) -> bytearray:
+    def read_exactly(size: int) -> bytearray:
         data = bytearray(size)
         if stream.readinto(data) < size:  # type: ignore[attr-defined]
             raise EOFError
         return data
 
-    text_size, count = FRAME_HEADER.unpack(exactly(FRAME_HEADER.size))
-    sizes = BUFFER_SIZE.iter_unpack(exactly(count * BUFFER_SIZE.size))
-    return exactly(text_size), [exactly(size) for (size,) in sizes]
+    text_size, count = FRAME_HEADER.unpack(read_exactly(FRAME_HEADER.size))
+    sizes = BUFFER_SIZE.iter_unpack(read_exactly(count * BUFFER_SIZE.size))
+    return read_exactly(text_size), [read_exactly(size) for (size,) in sizes]

@@ -157,7 +157,8 @@ def test_each_instance_keeps_a_channel_and_a_missed_prompt_has_an_empty_one(kern
     frames = [{"red": [box(10 + 4 * n, 20), box(200, 90)][: 2 - n // 8]} for n in range(12)]
     finder = SquareFinder()
     kernel = kernel_for(
-        scene(frames, fps=4), backends=PerceptionBackends(finder, tracker=DetectionTracker(finder))
+        scene(frames, fps=4),
+        backends=PerceptionBackends(detector=finder, tracker=DetectionTracker(finder)),
     )
     outcome = kernel.ok("m = SAM3.segment_video_by_text(['red', 'blue'], ['r', 'b'], end_frame=11)")
     assert "b was not found" in outcome.stdout

@@ -14,6 +14,8 @@ from tests.support import clips
 from tests.support.blocks import Blocks
 from tests.support.pictures import as_image
 
+BACKEND_FIELDS = ("detector", "segmenter", "prompted_segmenter", "tracker", "reconstructor")
+
 
 def plain(shade, size=(40, 30)):
     return as_image(PIL.new("RGB", size, (shade, 0, 0)))
@@ -217,11 +219,15 @@ def test_the_api_text_lists_only_what_can_run():
     with_video = text(some, clip(2))["SAM3"]
     assert "segment_video_by_box(boxes, labels, prompt_frame_idx=0," in with_video
     assert "segment_image_by_box" not in with_video
-    everything = text(PerceptionBackends(*[Blocks()] * 5), clip(2), ask=print)
+    everything = text(
+        PerceptionBackends(**dict.fromkeys(BACKEND_FIELDS, Blocks())), clip(2), ask=print
+    )
     assert (*everything, "other_tools") == API_SECTIONS
 
 
 def test_every_listed_function_exists_in_the_kernel(kernel_for):
-    kernel = kernel_for(clip(2), backends=PerceptionBackends(*[Blocks()] * 5), ask=print)
+    kernel = kernel_for(
+        clip(2), backends=PerceptionBackends(**dict.fromkeys(BACKEND_FIELDS, Blocks())), ask=print
+    )
     assert len(kernel.session.callables) > 30
     assert kernel.value(f"all(map(callable, [{', '.join(kernel.session.callables)}]))")

@@ -1,6 +1,4 @@
-"""The code agent's kernel session: a sandbox kernel with the question's inputs and tools, and
-the outcome of each cell.
-"""
+"""The code strategy's kernel session: a sandbox kernel with a question's inputs and tools."""
 
 from __future__ import annotations
 
@@ -38,10 +36,16 @@ from openvlharness.sandbox import CellError, CellResult, HostCall, Sandbox, Sand
 from openvlharness.sandbox.process import SandboxLimits
 from openvlharness.tools.base import Toolbox
 
+GUEST_DIR = Path(__file__).parent / "guest"
+MAX_IMAGES_PER_CELL = 250
+MAX_HOST_CALLS = 100_000  # for one cell; fetching a frame's pixels is a host call
+MAX_HOST_SECONDS = 3600
+CORE_NAMES = ("tools", "show", "ReturnAnswer", "Metadata")
+
 
 @dataclass(frozen=True)
 class VariableSummary:
-    """A name that is new, or whose summary changed. The summary never holds its value."""
+    """The type and size, but never the value, of a variable that a cell created or changed."""
 
     name: str
     summary: str
@@ -57,30 +61,31 @@ class ShownImage:
 
 @dataclass(frozen=True)
 class SubmittedAnswer:
-    """What `ReturnAnswer` got. `value` is JSON, and `text` is how it is written."""
+    """The answer that a cell passed to `ReturnAnswer`, as text and as a JSON value."""
 
     text: str
     value: Any
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CellOutcome:
-    """A cell's result, even if it failed.
-
-    `printed` is the true length of `stdout`, whose middle may be left out. `restarted` says that
-    the variables of earlier cells are gone; the inputs and the API are always there.
+    """The output, variables, images and answer that a code agent's cell produced, even if it
+    failed.
     """
 
     stdout: str = ""
     stdout_length: int = 0
+    """The length of `stdout` before its middle was truncated."""
     stderr: str = ""
     error: CellError | None = None
     variables: tuple[VariableSummary, ...] = ()
     shown: tuple[ShownImage, ...] = ()
     not_shown: int = 0
+    """The number of images that were dropped because of the limit on shown images."""
     answer: SubmittedAnswer | None = None
     tool_calls: int = 0
     restarted: bool = False
+    """Whether the variables of earlier cells are gone. The inputs and the API always remain."""
     seconds: float = 0.0
 
     @classmethod
@@ -88,8 +93,8 @@ class CellOutcome:
         cls, result: CellResult, shown: Sequence[ShownImage], tool_calls: int
     ) -> CellOutcome:
         outcome = cls(
-            result.output,
-            result.output_length,
+            stdout=result.output,
+            stdout_length=result.output_length,
             error=result.error,
             shown=tuple(shown),
             tool_calls=tool_calls,
@@ -127,23 +132,21 @@ def _parse_variable(name: str, summary: str, megabytes: float, new: bool) -> Var
     return VariableSummary(name, summary, float(megabytes), bool(new))
 
 
-def _parse_submission(written: str | None) -> SubmittedAnswer | None:
-    if written is None:
+def _parse_submission(answer_json: str | None) -> SubmittedAnswer | None:
+    if answer_json is None:
         return None
-    text = replace_surrogates(json.dumps(json.loads(written), ensure_ascii=False, allow_nan=False))
+    text = replace_surrogates(
+        json.dumps(json.loads(answer_json), ensure_ascii=False, allow_nan=False)
+    )
     value = json.loads(text)
     return SubmittedAnswer(value if isinstance(value, str) else text, value)
 
 
-GUEST_DIR = Path(__file__).parent / "guest"
-MAX_IMAGES_PER_CELL = 250  # for one cell
-MAX_HOST_CALLS = 100_000  # for one cell: every frame that crosses is a host call
-MAX_HOST_SECONDS = 3600
-CORE_NAMES = ("tools", "show", "ReturnAnswer", "Metadata")
-
-
 class KernelSession:
-    """Nothing starts before the first cell, so the API text costs no process."""
+    """A sandbox kernel with the API, input images and tools that the code agent's cells use.
+
+    The process starts at the first cell, so describing the API to the model needs no process.
+    """
 
     def __init__(
         self,
@@ -182,7 +185,7 @@ class KernelSession:
 
     @property
     def reserved_names(self) -> list[str]:
-        """The names that are restored if a cell assigns them."""
+        """The API's global names, which are restored if a cell assigns to them."""
         return [
             *self._inputs.group_numbers(),
             *CORE_NAMES,
@@ -192,6 +195,7 @@ class KernelSession:
 
     @property
     def callables(self) -> list[str]:
+        """The dotted names of all functions that a ReAct tool call may name."""
         return [
             "show",
             "ReturnAnswer",
@@ -201,9 +205,11 @@ class KernelSession:
         ]
 
     def sections(self) -> dict[str, str]:
-        """The API text, with only what can run."""
-        tools, others = self._tools(), self._tool_functions()
-        return manual.api_sections(self._inputs, self._metadata(), tools, others, bool(self._ask))
+        """The prompt sections that describe the kernel's API, limited to the tools that can run."""
+        tools, functions = self._tools(), self._tool_functions()
+        return manual.api_sections(
+            self._inputs, self._metadata(), tools, functions, bool(self._ask)
+        )
 
     async def start(self) -> SandboxKernel:
         if self._kernel is None:
@@ -224,7 +230,10 @@ class KernelSession:
         calls_left: int | None = None,
         images_left: int | None = None,
     ) -> CellOutcome:
-        """Run a cell, whose calls are recorded under `context`. Its failure is not an error."""
+        """Run a cell and record its tool calls under `context`.
+
+        A failure is returned, not raised.
+        """
         kernel = await self.start()
         self._calls.begin(context, calls_left)
         self._shown = []
@@ -234,7 +243,7 @@ class KernelSession:
         return CellOutcome.from_result(await kernel.run(code), self._shown, self._calls.call_count)
 
     def drop_variables(self, names: Iterable[str]) -> None:
-        """Delete these variables before the next cell."""
+        """Schedule variables for deletion before the next cell."""
         self._dropped += names
 
     async def close(self) -> None:
@@ -257,9 +266,10 @@ class KernelSession:
         return self._inputs.metadata(self._perception.max_reconstruct_frames)
 
     def _host_calls(self) -> dict[str, HostCall]:
+        """The functions that the kernel can call in this process, by name."""
         calls, inputs, backends = self._calls, self._inputs, self._perception
-        objects = SegmentationHost(calls, backends, backends.max_tracked_frames)
-        scenes = ReconstructionHost(calls, backends, backends.max_reconstruct_frames)
+        objects = SegmentationHost(calls, backends)
+        scenes = ReconstructionHost(calls, backends)
         functions: list[HostCall] = [
             *(self._begin, self._show, self._tool, calls.release, VlmHost(calls, self._ask).vlm),
             *(inputs.pixels, inputs.size, inputs.seconds, inputs.frame_at),
@@ -269,45 +279,53 @@ class KernelSession:
         return {function.__name__.lstrip("_"): function for function in functions}
 
     async def _begin(self, version: int) -> tuple[int, list[str], Json | None]:
-        """The room for pictures, the names to delete, and the set-up if the kernel's is old."""
+        """Answer the host call that the kernel makes before each cell.
+
+        Returns the number of images that the cell may show, the variables to delete, and the API's
+        setup if the kernel's `version` of it is outdated.
+        """
         dropped, self._dropped = self._dropped, []
         if version == self._version:
             return self._images_left, dropped, None
         if version < 0:  # a new process
             self._calls.release_all()
-        others = self._tool_functions()
-        unclaimed = [function.name for function in others if not hasattr(builtins, function.name)]
+        functions = self._tool_functions()
+        non_builtins = [
+            function.name for function in functions if not hasattr(builtins, function.name)
+        ]
         setup = {
             "version": self._version,
             "inputs": self._inputs.to_dict(),
             "metadata": self._metadata(),
             "tools": list(self._tools()),
-            "others": [function.to_dict() for function in others],
+            "others": [function.to_dict() for function in functions],
             "reserved": self.reserved_names,
-            "bare": [*self.reserved_names, *unclaimed, "VisualFeedback"],
+            "bare": [*self.reserved_names, *non_builtins, "VisualFeedback"],
             "headroom": self._settings.memory_megabytes * MEGABYTE // 8 + (64 << 20),
         }
         return self._images_left, dropped, setup
 
-    async def _show(self, sent: object, label: str) -> None:
+    async def _show(self, figure: object, label: str) -> None:
         if len(self._shown) >= self._images_left:
             raise ToolError("no more images can be shown")
         label = one_line(replace_surrogates(label), 200)
-        if isinstance(sent, PIL.Image):
+        if isinstance(figure, PIL.Image):
             image = await asyncio.to_thread(
-                _figure_to_image, sent, self._calls.context.memory.images.cache
+                _figure_to_image, figure, self._calls.context.memory.images.cache
             )
         else:
-            (image,) = await self._calls.resolve_images([sent])
+            (image,) = await self._calls.resolve_images([figure])
         self._shown.append(ShownImage(image, label))
 
-    async def _tool(self, name: str, given: Json) -> Json:
+    async def _tool(self, name: str, arguments: Json) -> Json:
         function = {function.name: function for function in self._tool_functions()}[name]
-        return await kernel_calls.call_tool_function(self._calls, self._toolbox, function, given)
+        return await kernel_calls.call_tool_function(
+            self._calls, self._toolbox, function, arguments
+        )
 
 
 def _figure_to_image(pixels: PIL.Image, cache: PixelCache) -> Image:
-    """Held as a PNG, so that its pixels can leave the cache."""
+    """Store a cell's figure as a PNG-backed image, so that the cache can evict its pixels."""
     pixels.thumbnail((SandboxLimits.figure_side,) * 2)
     return decode_image(
         save_to_bytes(pixels.convert("RGB"), "PNG", compress_level=3), "figure", cache

@@ -1,4 +1,4 @@
-"""The pictures that a cell can name. Each goes by the number of its group and its index there."""
+"""The images and videos that cells can read. Each image is addressed by (group number, index)."""
 
 from __future__ import annotations
 
@@ -15,15 +15,13 @@ from openvlharness.media.decode import image_from_pil
 from openvlharness.media.image import Image, PixelCache
 from openvlharness.media.video import READ_AHEAD_FRAMES, Video
 
-REFERENCE_GROUP, GENERATED_GROUP = (
-    0,
-    -1,
-)  # the groups that are not input; those that are count from 1
+# The group numbers of reference images and of tools' output. Input groups count from 1.
+REFERENCE_GROUP, GENERATED_GROUP = 0, -1
 
 
 @dataclass
 class InputGroup:
-    """A video, or still images, whose frame indices are their positions."""
+    """One list of frames in the kernel: a video, or still images indexed by position."""
 
     name: str
     video: Video | None = None
@@ -45,16 +43,14 @@ class InputGroup:
 
 
 class KernelInputs:
+    """The host's store of a kernel's input images and videos, which it sends to cells on demand."""
+
     def __init__(self) -> None:
         self.groups: list[InputGroup] = []
         self.references = InputGroup("RefImages")
         self.generated = InputGroup("The tools' output")
         self._first_was_alone = False
-        self._last_read = (
-            GENERATED_GROUP,
-            0,
-            0,
-        )  # the group, the index, and the step that led to it
+        self._last_read = GENERATED_GROUP, 0, 0  # group, index and stride
 
     def add(self, parts: Sequence[object], references: Sequence[Image]) -> None:
         known = {group.video.id for group in self.groups if group.video}
@@ -72,14 +68,17 @@ class KernelInputs:
             group.name = "InputImages" if len(self.groups) == 1 else f"InputImages_{number}"
 
     def group_numbers(self) -> dict[str, int]:
-        """Each list's group. A name that a cell could use before a follow-up stays."""
+        """Map each input variable, such as `InputImages_2`, to its group number.
+
+        `InputImages` stays defined after a follow-up question adds a second group.
+        """
         numbers = {group.name: number for number, group in enumerate(self.groups, 1)}
         if self._first_was_alone or not self.groups:
             numbers["InputImages"] = 1 if self.groups else GENERATED_GROUP
         return {**numbers, "RefImages": REFERENCE_GROUP}
 
     def to_dict(self) -> dict[str, tuple[int, int | Sequence[int], list[tuple[int, int]]]]:
-        """For the kernel: each list's group, frame indices (or their number) and sizes."""
+        """Map each input variable to its group, frame indices (or their count) and frame sizes."""
         lists = {}
         for name, number in self.group_numbers().items():
             group = InputGroup(name) if number == GENERATED_GROUP else self.group(number)
@@ -89,10 +88,11 @@ class KernelInputs:
         return lists
 
     def metadata(self, reconstruct_max_frames: int) -> Json:
+        """The value of the kernel's `Metadata` variable."""
         clips = [(group.name, group.video) for group in self.groups if group.video]
         only = clips[0][1] if len(clips) == 1 else None
         count = sum(len(group.indices) for group in self.groups)
-        each = [
+        videos = [
             {
                 "name": name,
                 "fps": video.fps,
@@ -111,7 +111,7 @@ class KernelInputs:
             "video_source": only.name if only else None,
             "num_videos": len(clips),
             "reconstruct_max_frames": reconstruct_max_frames,
-            "videos": each if len(clips) > 1 else None,
+            "videos": videos if len(clips) > 1 else None,
         }
 
     def group(self, number: int) -> InputGroup:
@@ -129,15 +129,15 @@ class KernelInputs:
             raise ToolError(f"video_index must be one of {list(videos)}")
         return videos[number]
 
-    async def resolve_images(self, sent: Sequence[object], cache: PixelCache) -> list[Image]:
-        """What a cell sent: a group and an index for an input, or else pixels."""
+    async def resolve_images(self, references: Sequence[object], cache: PixelCache) -> list[Image]:
+        """Turn a cell's image arguments, each a (group, index) pair or a PIL image, into images."""
         wanted: dict[int, list[int]] = defaultdict(list)
-        for item in sent:
+        for item in references:
             match item:
                 case (int(number), int(index)):
                     wanted[number].append(index)
                 case _ if not isinstance(item, PIL.Image):
-                    raise TypeError("not a picture")
+                    raise TypeError("not an image")
 
         def work() -> list[Image]:
             picked = {n: iter(self.group(n).get_images(indices)) for n, indices in wanted.items()}
@@ -145,13 +145,13 @@ class KernelInputs:
                 image_from_pil(item, "a cell's image", cache)
                 if isinstance(item, PIL.Image)
                 else next(picked[item[0]])  # type: ignore[index]
-                for item in sent
+                for item in references
             ]
 
         return await asyncio.to_thread(work)
 
     async def pixels(self, number: int, index: int) -> PIL.Image:
-        """A cell that strides through a video gets the next frames decoded in the same pass."""
+        """Decode one frame for a cell, and read ahead if the cell steps evenly through a video."""
         group, (last_number, last, last_step) = self.group(number), self._last_read
         step, batch = index - last, [index]
         if group.video and number == last_number and step > 0 and step == last_step:
@@ -163,7 +163,10 @@ class KernelInputs:
         return (await asyncio.to_thread(self.group(number).image, index)).size
 
     async def seconds(self, number: int | None, index: int) -> float:
-        """The index after the last is where a window ends, and so is the video's end."""
+        """The timestamp of a video frame.
+
+        The index after the last frame gives the video's duration.
+        """
         video = self.video(number)
         is_end = index == video.total_frames
         return video.duration if is_end and video.duration else float(video.seconds(index))

@@ -1,4 +1,4 @@
-"""The API as the model reads it, written from the kernel's own signatures and docstrings."""
+"""The kernel's API reference for the model, generated from signatures and docstrings."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _UNLISTED = ("frame_of", "sightings", "camera_poses", "get_frame_at_time")  # in
 
 
 def available_methods(backends: PerceptionBackends, inputs: KernelInputs) -> dict[str, list[str]]:
-    """The tools that can run, each with its methods that can."""
+    """Map each kernel tool to the methods that can run with these backends and inputs."""
     tracks = backends.tracker and any(group.video for group in inputs.groups)
     needs = {
         "Reconstruct": backends.reconstructor,
@@ -44,17 +44,17 @@ def available_methods(backends: PerceptionBackends, inputs: KernelInputs) -> dic
         "is_object_exist": backends.detector,
         "segment_image_by_points": backends.prompted_segmenter,
         "segment_image_by_box": backends.prompted_segmenter,
-        **{f"segment_video_by_{kind}": tracks for kind in ("text", "points", "box")},
+        **{f"segment_video_by_{cls}": tracks for cls in ("text", "points", "box")},
     }
     usable = {
-        tool: [name for name in public_members(kind) if needs.get(name, True)]
-        for tool, kind in TOOL_CLASSES.items()
+        tool: [name for name in public_members(cls) if needs.get(name, True)]
+        for tool, cls in TOOL_CLASSES.items()
     }
     return {tool: names for tool, names in usable.items() if names}
 
 
-def public_members(kind: type) -> list[str]:
-    names = (name for base in reversed(kind.__mro__) for name in vars(base))
+def public_members(cls: type) -> list[str]:
+    names = (name for base in reversed(cls.__mro__) for name in vars(base))
     return [name for name in names if not name.startswith("_") and name not in _UNLISTED]
 
 
@@ -62,9 +62,10 @@ def api_sections(
     inputs: KernelInputs,
     metadata: Json,
     tools: Mapping[str, Sequence[str]],
-    others: Sequence[ToolFunction],
+    functions: Sequence[ToolFunction],
     vlm: bool,
 ) -> dict[str, str]:
+    """The API reference as prompt sections by name, without the empty ones."""
     modules = [
         name for name, module in PRELOADED_MODULES.items() if find_spec(module.partition(".")[0])
     ]
@@ -81,9 +82,9 @@ def api_sections(
             texts[tool] += "\n" + _describe_class(
                 f"A {result.__name__}", ".", result, public_members(result)
             )
-    if others:
+    if functions:
         heading = f"Other tools. Each returns a str: {_one_line_doc(ToolResult)}"
-        texts["other_tools"] = "\n".join([heading, *map(_describe_function, others)])
+        texts["other_tools"] = "\n".join([heading, *map(_describe_function, functions)])
     return {name: text for name, text in texts.items() if text}
 
 
@@ -95,9 +96,9 @@ def _describe_inputs(inputs: KernelInputs, metadata: Json) -> str:
         )
     if not lines:
         return "# Inputs\nThis question has no images."
-    shown = {k: round(v, 3) if isinstance(v, float) else v for k, v in metadata.items()}
-    del shown["video_source"]  # a path is private, and a data set's may give the answer away
-    lines.append(f"- Metadata: {', '.join(f'{key}={value!r}' for key, value in shown.items())}")
+    values = {k: round(v, 3) if isinstance(v, float) else v for k, v in metadata.items()}
+    del values["video_source"]  # a path is private, and a dataset's may give the answer away
+    lines.append(f"- Metadata: {', '.join(f'{key}={value!r}' for key, value in values.items())}")
     return "\n".join(["# Inputs", *lines, load_prompt(__package__, "frames")])
 
 
@@ -110,36 +111,40 @@ def _describe_group(group: InputGroup) -> str:
     return f"{pluralize(len(group.images), 'image')}, {size}"
 
 
-def _describe_class(title: str, prefix: str, kind: type, names: Sequence[str]) -> str:
-    heading = f"{title}: {_one_line_doc(kind)}" if kind.__doc__ else f"{title}:"
-    return "\n".join([heading, *(_describe_member(prefix, kind, name) for name in names)])
+def _describe_class(title: str, prefix: str, cls: type, names: Sequence[str]) -> str:
+    heading = f"{title}: {_one_line_doc(cls)}" if cls.__doc__ else f"{title}:"
+    return "\n".join([heading, *(_describe_member(prefix, cls, name) for name in names)])
 
 
-def _describe_member(prefix: str, kind: type, name: str) -> str:
-    member, written = getattr(kind, name), f"{prefix}{name}"
+def _describe_member(prefix: str, cls: type, name: str) -> str:
+    member, text = getattr(cls, name), f"{prefix}{name}"
     if callable(member):
         signature = inspect.signature(member)
         bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-        written += str(inspect.Signature([p for p in bare if p.name != "self"]))
+        text += str(inspect.Signature([p for p in bare if p.name != "self"]))
         result = re.sub(r"NDArray\[[\w.]+\]|Floats|Bools", "array", signature.return_annotation)
-        written += "" if result == "None" else f" -> {result.replace('Image.Image', 'Image')}"
-    return f"- {written}: {_one_line_doc(member)}" if member.__doc__ else f"- {written}"
+        text += "" if result == "None" else f" -> {result.replace('Image.Image', 'Image')}"
+    return f"- {text}: {_one_line_doc(member)}" if member.__doc__ else f"- {text}"
 
 
 def _describe_function(function: ToolFunction) -> str:
-    schema, written, notes = function.spec.parameters, [], []
-    for name, own in function.parameters.items():
-        about = schema["properties"][own]
-        about = about if isinstance(about, dict) else {}
-        needed = own in schema.get("required", ()) or own in IMAGE_PARAMETERS
-        written.append(name if needed else f"{name}={about.get('default')!r}")
-        if own not in IMAGE_PARAMETERS:
-            kind = {k: v for k, v in about.items() if k in ("type", "enum", "items", "properties")}
+    schema, arguments, notes = function.spec.parameters, [], []
+    for name, key in function.parameters.items():
+        property_schema = schema["properties"][key]
+        property_schema = property_schema if isinstance(property_schema, dict) else {}
+        required = key in schema.get("required", ()) or key in IMAGE_PARAMETERS
+        arguments.append(name if required else f"{name}={property_schema.get('default')!r}")
+        if key not in IMAGE_PARAMETERS:
+            kind = {
+                k: v
+                for k, v in property_schema.items()
+                if k in ("type", "enum", "items", "properties")
+            }
             kind = kind["type"] if list(kind) == ["type"] else kind
-            notes.append(f"`{name}` ({kind}) {about.get('description', '')}".strip())
+            notes.append(f"`{name}` ({kind}) {property_schema.get('description', '')}".strip())
     text = " ".join([function.spec.description, *notes])
-    return f"- tools.{function.name}({', '.join(written)}): {text}"
+    return f"- tools.{function.name}({', '.join(arguments)}): {text}"
 
 
-def _one_line_doc(thing: Any) -> str:
-    return " ".join(thing.__doc__.split())
+def _one_line_doc(member: Any) -> str:
+    return " ".join(member.__doc__.split())

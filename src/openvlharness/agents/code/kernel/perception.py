@@ -1,4 +1,4 @@
-"""The host's side of `tools.SAM3` and `tools.Reconstruct`."""
+"""The host's side of the kernel's `tools.SAM3` and `tools.Reconstruct`."""
 
 from __future__ import annotations
 
@@ -31,125 +31,136 @@ from openvlharness.tools.base import Evidence
 from openvlharness.tools.grounding import add_masks, detections_layer
 from openvlharness.trajectory.events import EvidenceLayer
 
+T = TypeVar("T")
+MAX_RECORDED_FRAMES = 4  # per call, for the trajectory
+BOXES_ONLY_NOTE = "No model can make masks here, so each mask is its object's whole box."
+NO_FLOOR_CAVEAT = (
+    "The floor was not located, so +Y is the first camera's own up and heights are only rough."
+)
+
 
 @dataclass
 class TrackedObject:
-    """One object. `phrase` is the label that it shares with others of its kind."""
+    """One detected or tracked object, with its observation in each frame where it is visible."""
 
     label: str
+    """A unique name, such as `cup_1`."""
     phrase: str
+    """The name shared by all instances of the same prompt, such as `cup`."""
     observations: dict[int, TrackObservation]
 
 
 @dataclass
 class MaskSet:
-    """`images` go by frame index. A sighting has no mask until a cell reads one."""
+    """The host's copy of a `SAM3` result: objects and their boxes over a set of frames.
+
+    Masks are computed lazily, when a cell first reads one.
+    """
 
     images: Mapping[int, Image]
+    """The frames, by absolute frame index."""
     objects: list[TrackedObject] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def add(self, label: str, instances: Sequence[Mapping[int, TrackObservation]]) -> None:
-        for number, seen in enumerate(instances or [{}]):
+        for number, observations in enumerate(instances or [{}]):
             name = f"{label}_{number}" if len(instances) > 1 else label
-            self.objects.append(TrackedObject(name, label, dict(seen)))
+            self.objects.append(TrackedObject(name, label, dict(observations)))
 
     def visible_objects(self, frame: int) -> list[TrackedObject]:
-        return [channel for channel in self.objects if frame in channel.observations]
+        return [obj for obj in self.objects if frame in obj.observations]
 
     def detections_at(self, frame: int) -> Detections:
-        """A row for each channel that is `in_view`."""
-        channels = self.visible_objects(frame)
-        seen = [channel.observations[frame] for channel in channels]
-        masks = tuple(sighting.mask for sighting in seen if sighting.mask)
+        """The objects that are visible in one frame, as `Detections`."""
+        objects = self.visible_objects(frame)
+        observations = [obj.observations[frame] for obj in objects]
+        masks = tuple(observation.mask for observation in observations if observation.mask)
         return Detections(
             self.images[frame],
-            ", ".join(dict.fromkeys(channel.phrase for channel in self.objects)),
-            as_boxes([sighting.box for sighting in seen]),
-            np.array([sighting.score for sighting in seen]),
-            tuple(channel.label for channel in channels),
-            masks=masks if len(masks) == len(seen) else None,
+            ", ".join(dict.fromkeys(obj.phrase for obj in self.objects)),
+            as_boxes([observation.box for observation in observations]),
+            np.array([observation.score for observation in observations]),
+            tuple(obj.label for obj in objects),
+            masks=masks if len(masks) == len(observations) else None,
         )
 
     def to_dict(self) -> Json:
         boxes = np.full((len(self.images), len(self.objects), 4), np.nan)
         for row, frame in zip(boxes, self.images, strict=True):
-            for k, channel in enumerate(self.objects):
-                if frame in channel.observations:
-                    row[k] = channel.observations[frame].box
+            for k, obj in enumerate(self.objects):
+                if frame in obj.observations:
+                    row[k] = obj.observations[frame].box
         return {
             "frames": list(self.images),
             "size": next(iter(self.images.values())).size,
-            "labels": [channel.label for channel in self.objects],
-            "phrases": [channel.phrase for channel in self.objects],
+            "labels": [obj.label for obj in self.objects],
+            "phrases": [obj.phrase for obj in self.objects],
             "boxes": boxes,
             "notes": self.notes,
         }
 
 
 def unchecked_notes(part: str) -> list[str]:
+    """A warning for the model if the detector ignored `part` of its phrase."""
     return [f"The detector could not check this part, so check it: {part}."] if part else []
 
 
-T = TypeVar("T")
-MAX_RECORDED_FRAMES = 4  # of a call that looks at many
-BOXES_ONLY_NOTE = "No model can make masks here, so each mask is its object's whole box."
-
-
 class SegmentationHost:
-    def __init__(self, calls: CellCalls, perception: PerceptionBackends, max_frames: int) -> None:
-        self._calls = calls
-        self._backends = perception
-        self._max_frames = max_frames
+    """The host calls behind `tools.SAM3`: detection, prompted segmentation and tracking."""
 
-    async def segment_text(self, sent: object, phrase: str, label: str, threshold: float) -> Json:
-        detector, least = (
-            _require_backend(self._backends.detector, "finding things by text"),
-            float(threshold),
-        )
-        (image,) = await self._calls.resolve_images([sent])
+    def __init__(self, calls: CellCalls, backends: PerceptionBackends) -> None:
+        self._calls = calls
+        self._backends = backends
+        self._max_frames = backends.max_tracked_frames
+
+    async def segment_text(
+        self, reference: object, phrase: str, label: str, threshold: float
+    ) -> Json:
+        detector = _require_backend(self._backends.detector, "finding things by text")
+        min_score = float(threshold)
+        (image,) = await self._calls.resolve_images([reference])
 
         async def work(context: Context) -> tuple[MaskSet, Evidence]:
-            every = (await detector.detect(image, phrase, context)).sort_left_to_right()
-            kept = every[every.scores >= least]
-            found = MaskSet({0: image}, notes=unchecked_notes(every.unchecked))
-            if below := len(every) - len(kept):
-                found.notes.append(f"{below} more scored below the threshold of {least:g}.")
-            found.add(str(label), [{0: sighting} for sighting in to_observations(kept)])
-            return found, self._evidence(found, f"{len(kept) or 'none'} found")
+            detections = (await detector.detect(image, phrase, context)).sort_left_to_right()
+            confident = detections[detections.scores >= min_score]
+            found = MaskSet({0: image}, notes=unchecked_notes(detections.unchecked))
+            if below := len(detections) - len(confident):
+                found.notes.append(f"{below} more scored below the threshold of {min_score:g}.")
+            found.add(str(label), [{0: observation} for observation in to_observations(confident)])
+            return found, self._evidence(found, f"{len(confident) or 'none'} found")
 
         args = {"image": self._calls.register_image(image), "prompt": _check_text(phrase)}
         return self._store(await self._calls.run_internal("SAM3.segment_image_by_text", args, work))
 
-    async def segment_seed(self, sent: object, target: Json) -> Json:
-        outliner = _require_backend(
+    async def segment_seed(self, reference: object, target: Json) -> Json:
+        segmenter = _require_backend(
             self._backends.prompted_segmenter, "segmenting by points or a box"
         )
-        (image,) = await self._calls.resolve_images([sent])
-        seed = _to_object_prompt(target, 0)
+        (image,) = await self._calls.resolve_images([reference])
+        object_prompt = _to_object_prompt(target, 0)
 
         async def work(context: Context) -> tuple[MaskSet, Evidence]:
-            outlined = to_observations(await outliner.outline(image, [seed], context))
-            kept = [{0: each} for each in outlined if each.mask and each.mask.area]
+            outlined = to_observations(await segmenter.outline(image, [object_prompt], context))
+            instances = [{0: each} for each in outlined if each.mask and each.mask.area]
             found = MaskSet({0: image})
-            found.add(seed.label, kept)
-            return found, self._evidence(found, "outlined" if kept else "an empty mask")
+            found.add(object_prompt.label, instances)
+            return found, self._evidence(found, "outlined" if instances else "an empty mask")
 
-        name = f"SAM3.segment_image_by_{'box' if seed.box else 'points'}"
-        args = {"image": self._calls.register_image(image), **_prompt_arguments(seed)}
+        name = f"SAM3.segment_image_by_{'box' if object_prompt.box else 'points'}"
+        args = {"image": self._calls.register_image(image), **_prompt_arguments(object_prompt)}
         return self._store(await self._calls.run_internal(name, args, work))
 
-    async def count(self, sent: Sequence[object], phrase: str) -> tuple[list[int], list[str]]:
+    async def count(self, references: Sequence[object], phrase: str) -> tuple[list[int], list[str]]:
         detector = _require_backend(self._backends.detector, "finding things by text")
-        if not 0 < len(sent) <= self._max_frames:
-            raise ToolError(f"give 1 to {self._max_frames} images, not {len(sent)}")
-        images = await self._calls.resolve_images(sent)
+        if not 0 < len(references) <= self._max_frames:
+            raise ToolError(f"give 1 to {self._max_frames} images, not {len(references)}")
+        images = await self._calls.resolve_images(references)
 
         async def work(context: Context) -> tuple[tuple[list[int], list[str]], Evidence]:
-            each = [await detector.detect(image, phrase, context) for image in images]
-            counts = [len(found) for found in each]
-            evidence = Evidence(f"counts: {counts}", layers=self._layers(each))
-            return (counts, unchecked_notes(each[0].unchecked)), evidence
+            per_image = [await detector.detect(image, phrase, context) for image in images]
+            counts = [len(found) for found in per_image]
+            evidence = Evidence(f"counts: {counts}", layers=self._layers(per_image))
+            return (counts, unchecked_notes(per_image[0].unchecked)), evidence
 
         args = {"images": len(images), "object_name": _check_text(phrase)}
         return await self._calls.run_internal("SAM3.is_object_exist", args, work)
@@ -157,25 +168,28 @@ class SegmentationHost:
     async def track(
         self,
         number: int,
-        sent: Sequence[Json],
+        requests: Sequence[Json],
         prompt: int,
         wanted: Sequence[int] | None,
         start: int | None,
         end: int | None,
     ) -> Json:
-        tracker, video = (
-            _require_backend(self._backends.tracker, "tracking"),
-            self._calls.inputs.video(number),
-        )
+        """Track objects through the frames [start, end) of a video.
+
+        `prompt` is the position in that window of the frame that box and point prompts refer to.
+        `wanted`, if given, lists the only frames to return.
+        """
+        tracker = _require_backend(self._backends.tracker, "tracking")
+        video = self._calls.inputs.video(number)
         window = _frame_window(video, start, end)
-        by_text = "phrase" in sent[0]
+        by_text = "phrase" in requests[0]
         if outside := [f for f in [window.start + prompt, *(wanted or ())] if f not in window]:
             raise ToolError(f"frame {outside[0]} is outside [{window.start}, {window.stop})")
         targets = [
             _check_text(t["phrase"]) if by_text else _to_object_prompt(t, window[prompt])
-            for t in sent
+            for t in requests
         ]
-        labels = [_check_text(target["label"]) for target in sent]
+        labels = [_check_text(target["label"]) for target in requests]
         frames = self._select_frames(
             video, window, [*(wanted or ()), *([] if by_text else [window[prompt]])]
         )
@@ -185,10 +199,10 @@ class SegmentationHost:
             tracks = await tracker.track(video, frames, targets, context, masks=masks)
             if missed := set(wanted or ()) - set(tracks.frames):
                 raise ToolError(f"the tracker did not look at the frames {sorted(missed)}")
-            kept = sorted(set(wanted or tracks.frames))
-            images = await asyncio.to_thread(video.get_frames, kept)
+            indices = sorted(set(wanted or tracks.frames))
+            images = await asyncio.to_thread(video.get_frames, indices)
             found = MaskSet(
-                dict(zip(kept, images, strict=True)), notes=unchecked_notes(tracks.unchecked)
+                dict(zip(indices, images, strict=True)), notes=unchecked_notes(tracks.unchecked)
             )
             for label, target in zip(labels, targets, strict=True):
                 name = target if isinstance(target, str) else target.label
@@ -203,41 +217,50 @@ class SegmentationHost:
             )
             return found, self._evidence(found, summary)
 
-        kind = "text" if by_text else "box" if "box" in sent[0] else "points"
-        written = [t if isinstance(t, str) else _prompt_arguments(t) for t in targets]
-        args = {"video": video.name, "prompts": written, "frames": [window.start, window.stop]}
+        kind = "text" if by_text else "box" if "box" in requests[0] else "points"
+        prompts = [t if isinstance(t, str) else _prompt_arguments(t) for t in targets]
+        args = {"video": video.name, "prompts": prompts, "frames": [window.start, window.stop]}
         return self._store(
             await self._calls.run_internal(f"SAM3.segment_video_by_{kind}", args, work)
         )
 
     async def masks(self, number: int, position: int) -> tuple[object, list[object], str]:
-        """One frame's size, each channel's run lengths, and a note. Masks are made only now."""
+        """Return one frame's size, each object's run-length encoded mask, and a note for the model.
+
+        The segmenter runs only now, the first time that a cell reads the frame's masks.
+        """
         found = self._calls.get_result(number, MaskSet)
         frame, segmenter = list(found.images)[position], self._backends.segmenter
-        here = found.detections_at(frame)
-        if segmenter and here.masks is None:
+        detections = found.detections_at(frame)
+        if segmenter and detections.masks is None:
 
             async def work(context: Context) -> tuple[Detections, Evidence]:
-                masked = await add_masks(here, segmenter, context)
+                masked = await add_masks(detections, segmenter, context)
                 text = pluralize(len(masked.masks or ()), "mask")
                 return masked, Evidence(text, layers=self._layers([masked]))
 
-            args = {"image": self._calls.register_image(here.image)}
-            here = await self._calls.run_internal("SAM3.masks", args, work, counted=False)
-            for channel, mask in zip(found.visible_objects(frame), here.masks or (), strict=False):
-                channel.observations[frame] = replace(channel.observations[frame], mask=mask)
+            args = {"image": self._calls.register_image(detections.image)}
+            detections = await self._calls.run_internal("SAM3.masks", args, work, counted=False)
+            for obj, mask in zip(
+                found.visible_objects(frame), detections.masks or (), strict=False
+            ):
+                obj.observations[frame] = replace(obj.observations[frame], mask=mask)
 
         def runs() -> list[object]:
-            seen = (channel.observations.get(frame) for channel in found.objects)
-            return [each and np.array(_mask_or_box(each, here.image.size).runs) for each in seen]
+            observations = (obj.observations.get(frame) for obj in found.objects)
+            return [
+                each and np.array(_mask_or_box(each, detections.image.size).runs)
+                for each in observations
+            ]
 
         return (
-            here.image.size,
+            detections.image.size,
             await asyncio.to_thread(runs),
-            BOXES_ONLY_NOTE * (here.masks is None),
+            BOXES_ONLY_NOTE * (detections.masks is None),
         )
 
     def _select_frames(self, video: Video, window: range, needed: Sequence[int]) -> list[int]:
+        """Choose the frames to track: `needed`, and the window's, thinned for a slow tracker."""
         first, stop = (bisect.bisect_left(video.indices, f) for f in (window.start, window.stop))
         sampled = video.indices[first:stop] or [window.start]
         if not self._backends.tracks_every_frame:
@@ -253,7 +276,7 @@ class SegmentationHost:
         return {"number": self._calls.store_result(found), **found.to_dict()}
 
     def _evidence(self, found: MaskSet, summary: str) -> Evidence:
-        labels = [channel.label for channel in found.objects if channel.observations]
+        labels = [obj.label for obj in found.objects if obj.observations]
         frames = [frame for frame in found.images if found.visible_objects(frame)]
         layers = self._layers(
             [found.detections_at(frame) for frame in sample_evenly(frames, MAX_RECORDED_FRAMES)]
@@ -270,9 +293,9 @@ class SegmentationHost:
         return [detections_layer(frames[at], "objects") for at in chosen]
 
 
-def _require_backend(backend: T | None, what: str) -> T:
+def _require_backend(backend: T | None, feature: str) -> T:
     if backend is None:
-        raise ToolError(f"{what} is not available here. This says nothing about the image.")
+        raise ToolError(f"{feature} is not available here. This says nothing about the image.")
     return backend
 
 
@@ -297,54 +320,62 @@ def _to_object_prompt(target: Json, frame: int) -> ObjectPrompt:
         left, top, right, bottom = map(float, target["box"])
         return ObjectPrompt(_check_text(target["label"]), frame, (left, top, right, bottom))
     points = tuple((float(x), float(y)) for x, y in target["points"])
-    marks = tuple(map(int, target["point_labels"]))
-    return ObjectPrompt(_check_text(target["label"]), frame, None, points, marks)
+    point_labels = tuple(map(int, target["point_labels"]))
+    return ObjectPrompt(_check_text(target["label"]), frame, None, points, point_labels)
 
 
-def _prompt_arguments(seed: ObjectPrompt) -> Json:
-    where = {"box": list(seed.box)} if seed.box else {"points": list(map(list, seed.points))}
-    return {"label": seed.label, **where}
+def _prompt_arguments(object_prompt: ObjectPrompt) -> Json:
+    where = (
+        {"box": list(object_prompt.box)}
+        if object_prompt.box
+        else {"points": list(map(list, object_prompt.points))}
+    )
+    return {"label": object_prompt.label, **where}
 
 
-def _mask_or_box(sighting: TrackObservation, size: tuple[int, int]) -> RleMask:
-    if sighting.mask:
-        return sighting.mask
-    left, top, right, bottom = (max(0, round(edge)) for edge in sighting.box)
+def _mask_or_box(observation: TrackObservation, size: tuple[int, int]) -> RleMask:
+    """An observation's mask, or its filled box if no backend could make a mask."""
+    if observation.mask:
+        return observation.mask
+    left, top, right, bottom = (max(0, round(edge)) for edge in observation.box)
     filled = np.zeros(size[::-1], bool)
     filled[top:bottom, left:right] = True
     return RleMask.from_array(filled)
 
 
-NO_FLOOR_CAVEAT = (
-    "The floor was not located, so +Y is the first camera's own up and heights are only rough."
-)
-
-
 class ReconstructionHost:
-    def __init__(self, calls: CellCalls, perception: PerceptionBackends, max_frames: int) -> None:
+    """The host calls behind `tools.Reconstruct`: 3D reconstruction and its per-view maps."""
+
+    def __init__(self, calls: CellCalls, backends: PerceptionBackends) -> None:
         self._calls = calls
-        self._backends = perception
-        self._max_frames = max_frames
+        self._backends = backends
+        self._max_frames = backends.max_reconstruct_frames
 
     async def max_views(self) -> int:
         return self._max_frames
 
     async def reconstruct(
-        self, sent: Sequence[object], indices: Sequence[int], intrinsics: Sequence[object] | None
+        self,
+        references: Sequence[object],
+        indices: Sequence[int],
+        intrinsics: Sequence[object] | None,
     ) -> Json:
         if (reconstructor := self._backends.reconstructor) is None:
             raise ToolError("Reconstruct is not available here")
-        if not 0 < len(sent) == len(indices) <= self._max_frames:
+        if not 0 < len(references) == len(indices) <= self._max_frames:
             raise ToolError(f"Reconstruct takes 1 to {self._max_frames} frames")
-        if intrinsics is not None and len(intrinsics) != len(sent):
-            raise ToolError(f"there are {len(sent)} frames, but {len(intrinsics)} intrinsics")
-        lenses = None
+        if intrinsics is not None and len(intrinsics) != len(references):
+            raise ToolError(f"there are {len(references)} frames, but {len(intrinsics)} intrinsics")
+        matrices = None
         if intrinsics is not None:
-            lenses = [None if lens is None else as_intrinsics(lens) for lens in intrinsics]
-        images, frames = await self._calls.resolve_images(sent), [int(index) for index in indices]
+            matrices = [None if matrix is None else as_intrinsics(matrix) for matrix in intrinsics]
+        images, frames = (
+            await self._calls.resolve_images(references),
+            [int(index) for index in indices],
+        )
 
         async def work(context: Context) -> tuple[Json, Evidence]:
-            scene = await reconstructor.reconstruct(images, context, lenses)
+            scene = await reconstructor.reconstruct(images, context, matrices)
             floor = await self._floor_mask(scene.first_view.image, context)
             scene = await asyncio.to_thread(align_to_floor, scene, floor)
             caveats = [*scene.caveats, *([NO_FLOOR_CAVEAT] if floor is None else [])]
@@ -364,20 +395,20 @@ class ReconstructionHost:
                 "frame_indices": [frames[at] for at in scene.registered],
                 "camera_poses": described["poses"].round(4).tolist(),
             }
-            return described, Evidence(
-                " ".join([f"{summary}.", *caveats]), (), {}, summary, (), data
-            )
+            text = " ".join([f"{summary}.", *caveats])
+            return described, Evidence(text, summary=summary, data=data)
 
         return await self._calls.run_internal("Reconstruct", {"frame_indices": frames}, work)
 
     async def map(self, number: int, kind: str, position: int) -> FloatMap:
-        view = [view for view in self._calls.get_result(number, ReconstructedScene).views if view][
-            position
-        ]
+        """The depth, point or confidence map of one view of a stored reconstruction."""
+        scene = self._calls.get_result(number, ReconstructedScene)
+        view = [view for view in scene.views if view][position]
         maps = {"depth": view.depth, "points": view.points, "confidence": view.confidence}
         return await asyncio.to_thread(maps[kind])
 
     async def _floor_mask(self, image: Image, context: Context) -> NDArray[np.bool_] | None:
+        """Segment the floor in an image, to level the scene by it. None if it cannot be found."""
         detector, segmenter = self._backends.detector, self._backends.segmenter
         if detector is None:
             return None
@@ -396,11 +427,13 @@ class ReconstructionHost:
 
 def _scene_to_dict(scene: ReconstructedScene) -> Json:
     views = [view for view in scene.views if view]
-    lenses = (view.intrinsics[(0, 1, 0, 1), (0, 1, 2, 2)].tolist() for view in views)
+    matrices = (view.intrinsics[(0, 1, 0, 1), (0, 1, 2, 2)].tolist() for view in views)
     return {
         "placed": scene.registered,
         "poses": np.array([view.pose for view in views]),
-        "intrinsics": [dict(zip(("fx", "fy", "cx", "cy"), lens, strict=True)) for lens in lenses],
+        "intrinsics": [
+            dict(zip(("fx", "fy", "cx", "cy"), matrix, strict=True)) for matrix in matrices
+        ],
         "units": scene.units,
         "metric_scale": scene.metric_scale,
         "video": all(image.origin.kind == "frame" for image in scene.images),

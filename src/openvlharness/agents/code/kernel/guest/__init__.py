@@ -1,5 +1,6 @@
-"""What a cell finds in its kernel. Signatures and docstrings here are also the model's manual.
+"""The API that the code agent's cells use. It runs in the sandbox, with only NumPy and Pillow.
 
-The sandbox loads this package under another name, so its imports are relative and stay inside.
-It needs only NumPy and Pillow.
+The signatures and docstrings of the classes that `kernel.manual` lists are prompts: the model reads
+them. The sandbox loads this package under another name, so its imports must be relative and stay
+inside it.
 """

@@ -16,6 +16,10 @@ from .frames import Bools, VisualFeedback, as_image, erode
 
 # Dark enough for white letters, and neighbours differ in hue.
 PALETTE = ("#e6194b", "#1f77e4", "#1a9641", "#e07000", "#911eb4", "#008b9b", "#d11fb5", "#8a6d00")
+Points = NDArray[Any]
+MIN_MOVEMENT_FRACTION = 0.15  # of the object's own diagonal
+_TOP_VIEW_SIDE = 640
+_MAX_POINTS = 4000
 
 
 class Draw:
@@ -56,7 +60,7 @@ class Draw:
 
 
 class LabelPlacer:
-    """Names on plates, each moved as far as it takes to stay readable."""
+    """Draws text labels on coloured rectangles, shifting each so that it overlaps no other."""
 
     def __init__(self, canvas: Image.Image, size: int) -> None:
         self._canvas = canvas
@@ -66,18 +70,19 @@ class LabelPlacer:
         self._taken: list[tuple[float, float, float, float]] = []
 
     def put(self, text: str, x: float, y: float, colour: str) -> None:
-        """Just above (x, y), if there is room."""
+        """Draw a label just above (x, y), or at the nearest free height."""
         width, height = self._pen.textlength(text, self._font) + 8, self._height
         left = max(0, min(x - width / 2, self._canvas.width - width))
         for step in (0, -1, 1, -2, 2, -3, 3, 0):
             top = max(0, min(y + (step - 1) * (height + 1), self._canvas.height - height))
-            plate = left, top, left + width, top + height
+            rectangle = left, top, left + width, top + height
             if not any(
-                a < plate[2] and left < c and b < plate[3] and top < d for a, b, c, d in self._taken
+                a < rectangle[2] and left < c and b < rectangle[3] and top < d
+                for a, b, c, d in self._taken
             ):
                 break
-        self._taken.append(plate)
-        self._pen.rectangle(plate, colour)
+        self._taken.append(rectangle)
+        self._pen.rectangle(rectangle, colour)
         self._pen.text((left + width / 2, top + height / 2), text, "white", self._font, "mm")
 
 
@@ -105,11 +110,11 @@ def _shapes_with_colors(
 
 
 AxisRange = tuple[float, float]
-MARGIN_LEFT, MARGIN_TOP, MARGIN_RIGHT, MARGIN_BOTTOM = 84, 40, 24, 56  # the margins
+MARGIN_LEFT, MARGIN_TOP, MARGIN_RIGHT, MARGIN_BOTTOM = 84, 40, 24, 56
 
 
 class ChartCanvas:
-    """`size` is that of the area inside the axes."""
+    """A blank chart with axes, grid and labels, drawn with Pillow. `size` is the plot area's."""
 
     def __init__(
         self,
@@ -117,6 +122,7 @@ class ChartCanvas:
         x: AxisRange,
         y: AxisRange,
         title: str,
+        *,
         x_label: str,
         y_label: str,
     ) -> None:
@@ -181,7 +187,7 @@ class Graph:
             raise ValueError("there is no valid value to plot")
         x, y = np.flatnonzero(valid), series[valid]
         ranges = _padded_range(0, len(series) - 1), _padded_range(y.min(), y.max())
-        chart = ChartCanvas((640, 340), *ranges, title or y_label, x_label, y_label)
+        chart = ChartCanvas((640, 340), *ranges, title or y_label, x_label=x_label, y_label=y_label)
         for run in np.split(np.column_stack([x, y]), np.flatnonzero(np.diff(x) > 1) + 1):
             chart.pen.line([chart.to_pixel(point) for point in run.tolist()], "#1f77e4", 2)
             for point in run.tolist() if len(x) <= 100 or len(run) == 1 else ():
@@ -202,24 +208,21 @@ def _padded_range(low: float, high: float) -> AxisRange:
     return low - margin, high + margin
 
 
-Points = NDArray[Any]
-MIN_MOVEMENT_FRACTION = 0.15  # of the object's own diagonal
-_TOP_VIEW_SIDE = 640
-_MAX_POINTS = 4000
-
-
 @dataclass(frozen=True)
 class _TopViewObject:
-    """In the plane of the view. `track` has a centre for each sighting."""
+    """An object projected onto the floor plane of the bird's-eye view."""
 
     name: str
     track: Points
+    """The object's centre in each frame where it is visible."""
     corners: Points
     moves: bool
 
 
 def interior_points(points: Points, confident: Bools, mask: Bools) -> Points:
-    """An object's points, without those at its rim, which often lie on the background."""
+    """An object's confident 3D points, without outliers or the mask's rim, which is often
+    background.
+    """
     core = erode(mask, 3)
     found = points[(core if core.sum() >= 0.1 * mask.sum() else mask) & confident]
     found = found[np.isfinite(found).all(axis=1)]
@@ -237,23 +240,26 @@ def render_top_view(
     others: Literal["path", "wedges"] | None,
     unit: str,
 ) -> VisualFeedback:
-    """`others` is how the cameras besides the reference are drawn."""
+    """Draw a bird's-eye view of cameras and objects, with the `reference` camera facing up.
+
+    `others` says how the other cameras are drawn: as a path, as view wedges, or not at all.
+    """
     origin, ahead = cameras[reference][:3, 3], _heading(cameras[reference])
     axes = np.column_stack([np.cross(ahead, (0, 1, 0)), ahead])
-    things, lines = [], []
+    projected, lines = [], []
     for name, clouds in objects:
         if seen := [cloud - origin for cloud in clouds if len(cloud)]:
-            things.append(_project_object(name, seen, axes))
-            lines.append(_describe_object(things[-1]))
+            projected.append(_project_object(name, seen, axes))
+            lines.append(_describe_object(projected[-1]))
         else:
             lines.append(f"{name}: not drawn, as it has no confident 3D point in these frames")
     shown = cameras if others else {reference: cameras[reference]}
     places = {f: (pose[:3, 3] - origin) @ axes for f, pose in shown.items()}
-    extents = [thing.track if thing.moves else thing.corners for thing in things]
+    extents = [obj.track if obj.moves else obj.corners for obj in projected]
     chart = _top_view_chart(np.vstack([*places.values(), *extents]), reference, unit)
     tags = LabelPlacer(chart.image, 15)
-    for number, thing in enumerate(things):
-        _draw_object(chart, thing, PALETTE[number % len(PALETTE)])
+    for number, obj in enumerate(projected):
+        _draw_object(chart, obj, PALETTE[number % len(PALETTE)])
     if others == "path":
         _draw_dashed_path(chart, list(places.values()))
     marked = list(places) if others == "wedges" else [min(places), max(places)]
@@ -265,20 +271,20 @@ def render_top_view(
     for f in reversed(marked):
         x, y = chart.to_pixel(places[f])
         tags.put(f"cam {f}", x, y + 28, "black" if f == reference else "#666666")
-    for number, thing in enumerate(things):
+    for number, obj in enumerate(projected):
         colour = PALETTE[number % len(PALETTE)]
-        if thing.moves:
-            x, y = chart.to_pixel(thing.track[0])
-            tags.put(f"{thing.name} (start)", x, y - 8, colour)
+        if obj.moves:
+            x, y = chart.to_pixel(obj.track[0])
+            tags.put(f"{obj.name} (start)", x, y - 8, colour)
         else:
-            top = chart.to_pixel((thing.corners[:, 0].mean(), thing.corners[:, 1].max()))
-            tags.put(thing.name, top[0], top[1] - 6, colour)
+            top = chart.to_pixel((obj.corners[:, 0].mean(), obj.corners[:, 1].max()))
+            tags.put(obj.name, top[0], top[1] - 6, colour)
     heading = f"Top view from the camera of frame {reference}, as (right, ahead) in {unit}"
     return VisualFeedback(chart.image, "render_bev", "; ".join([heading, *lines]), reference)
 
 
 def _heading(pose: Points) -> Points:
-    """Where a camera faces on the floor. Looking straight down, that is its picture's top."""
+    """A camera's direction on the floor plane. Looking straight down, it is the image's up."""
     forward = pose[:3, 2] * (1, 0, 1)
     if np.linalg.norm(forward) < 0.05:
         forward = pose[:3, 1] * (1, 0, 1) * np.sign(pose[1, 2])
@@ -296,24 +302,26 @@ def _project_object(name: str, clouds: Sequence[Points], axes: Points) -> _TopVi
 
 
 def _smallest_rectangle(points: Points) -> Points:
-    """Its corners in order, to within half a degree."""
+    """The corners of the minimum-area bounding rectangle of 2D points, to within half a degree."""
     angles = np.radians(np.arange(0, 90, 0.5))
     cos, sin = np.cos(angles), np.sin(angles)
-    turns = np.array([[cos, -sin], [sin, cos]]).transpose(2, 0, 1)
-    turned = points @ turns
-    best = np.ptp(turned, axis=1).prod(axis=1).argmin()
-    (left, near), (right, far) = turned[best].min(axis=0), turned[best].max(axis=0)
+    rotations = np.array([[cos, -sin], [sin, cos]]).transpose(2, 0, 1)
+    rotated = points @ rotations
+    best = np.ptp(rotated, axis=1).prod(axis=1).argmin()
+    (left, near), (right, far) = rotated[best].min(axis=0), rotated[best].max(axis=0)
     corners = np.array([(left, near), (right, near), (right, far), (left, far)])
-    return np.asarray(corners @ turns[best].T)
+    return np.asarray(corners @ rotations[best].T)
 
 
-def _describe_object(thing: _TopViewObject) -> str:
-    def written(place: Points) -> str:
+def _describe_object(obj: _TopViewObject) -> str:
+    def format_point(place: Points) -> str:
         return f"({place[0]:z.2f}, {place[1]:z.2f})"
 
-    if thing.moves:
-        return f"{thing.name}: moves from {written(thing.track[0])} to {written(thing.track[-1])}"
-    return f"{thing.name}: at {written(np.median(thing.track, axis=0))}"
+    if obj.moves:
+        return (
+            f"{obj.name}: moves from {format_point(obj.track[0])} to {format_point(obj.track[-1])}"
+        )
+    return f"{obj.name}: at {format_point(np.median(obj.track, axis=0))}"
 
 
 def _top_view_chart(points: Points, reference: int, unit: str) -> ChartCanvas:
@@ -321,24 +329,20 @@ def _top_view_chart(points: Points, reference: int, unit: str) -> ChartCanvas:
     half = 0.62 * np.ptp(points, axis=0).max() or 1.0
     x, y = ((middle - half, middle + half) for middle in centre.tolist())
     title = f"Top view: the camera of frame {reference} faces up"
+    size = _TOP_VIEW_SIDE, _TOP_VIEW_SIDE
     return ChartCanvas(
-        (_TOP_VIEW_SIDE, _TOP_VIEW_SIDE),
-        x,
-        y,
-        title,
-        f"to its right ({unit})",
-        f"ahead of it ({unit})",
+        size, x, y, title, x_label=f"to its right ({unit})", y_label=f"ahead of it ({unit})"
     )
 
 
-def _draw_object(chart: ChartCanvas, thing: _TopViewObject, colour: str) -> None:
-    if not thing.moves:
-        outline = [chart.to_pixel(corner) for corner in thing.corners.tolist()]
+def _draw_object(chart: ChartCanvas, obj: _TopViewObject, colour: str) -> None:
+    if not obj.moves:
+        outline = [chart.to_pixel(corner) for corner in obj.corners.tolist()]
         ImageDraw.Draw(chart.image, "RGBA").polygon(outline, f"{colour}40")
         chart.pen.line([*outline, outline[0]], colour, 3, "curve")
-        chart.dot(np.median(thing.track, axis=0).tolist(), 4, colour)
+        chart.dot(np.median(obj.track, axis=0).tolist(), 4, colour)
         return
-    track = thing.track.tolist()
+    track = obj.track.tolist()
     shades = [(255 - blue, 30, blue) for blue in np.linspace(0, 255, len(track)).astype(int)]
     for (start, end), shade in zip(pairwise(track), shades, strict=False):
         chart.pen.line((chart.to_pixel(start), chart.to_pixel(end)), shade, 3)

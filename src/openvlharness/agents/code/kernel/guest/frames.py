@@ -1,5 +1,6 @@
-"""Input frames, per-frame results and mask measurements. Pixels stay in the host until a cell
-reads them.
+"""Input frames, per-frame results and mask measurements for cells.
+
+Pixels stay in the host process until a cell reads them.
 """
 
 from __future__ import annotations
@@ -17,9 +18,12 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 _MAX_CACHED_FETCHES = 8
+Bools = NDArray[np.bool_]
 
 
 class HostClient:
+    """The kernel's client for calling functions in the host process."""
+
     def __init__(self, calls: Mapping[str, Callable[..., Any]]) -> None:
         self._calls = calls
         self._recent: OrderedDict[tuple[object, ...], Any] = OrderedDict()
@@ -31,7 +35,7 @@ class HostClient:
         return self._calls[name](*arguments)
 
     def fetch(self, name: str, *arguments: object) -> Any:
-        """One frame's data. The last few are kept, so the caller must not change it."""
+        """Make a host call through a small LRU cache. The caller must not modify the result."""
         key = (name, *arguments)
         value = self._recent.pop(key) if key in self._recent else self.call(name, *arguments)
         self._recent[key] = value
@@ -41,7 +45,7 @@ class HostClient:
 
 
 class HostResultHandle:
-    """A result that stays in the host for as long as this object lives."""
+    """A reference to a large result in the host, which is released on garbage collection."""
 
     def __init__(self, host: HostClient, number: int) -> None:
         self._host = host
@@ -56,7 +60,7 @@ class HostResultHandle:
 
 
 class FrameImage(Image.Image):
-    """A PIL image that knows its `frame_index`. Drawing on it leaves the input as it was."""
+    """An input frame as a lazily loaded, copy-on-write PIL image that knows its `frame_index`."""
 
     def __init__(
         self, host: HostClient, group: int, frame_index: int, size: tuple[int, int]
@@ -87,7 +91,10 @@ class FrameImage(Image.Image):
 
 
 class Frames(Sequence[FrameImage]):
-    """A list of frames, indexed by position. `sizes` has one size for each frame, or for all."""
+    """A lazy list of input frames, such as `InputImages`, indexed by position.
+
+    `sizes` has one size for each frame, or a single size for all.
+    """
 
     def __init__(
         self, host: HostClient, group: int, indices: Sequence[int], sizes: Sequence[tuple[int, int]]
@@ -102,7 +109,7 @@ class Frames(Sequence[FrameImage]):
         return list(self._indices)
 
     def at_frame(self, frame_index: int) -> FrameImage:
-        """The frame with this absolute index."""
+        """The frame with an absolute index in the video, whether or not it was sampled."""
         index = operator.index(frame_index)
         return FrameImage(
             self._host, self._group, index, self._host.call("size", self._group, index)
@@ -142,7 +149,7 @@ class Frames(Sequence[FrameImage]):
 
 @dataclass(frozen=True)
 class VisualFeedback:
-    """A picture that a tool drew. Pass it to `show` to see it."""
+    """An image that a tool drew, with a description. Pass it to `show` to see it."""
 
     image: Image.Image = field(repr=False)
     source: str = ""
@@ -161,7 +168,7 @@ def as_image(value: object) -> Image.Image:
 
 
 def as_list(value: Any) -> Sequence[Any]:
-    """A list of pictures, from one picture or many."""
+    """Wrap a single image or string in a list, and pass a sequence of them through."""
     if isinstance(value, np.ndarray):
         return list(value) if value.ndim == 4 else [value]
     if isinstance(value, str) or not isinstance(value, Iterable):
@@ -170,7 +177,7 @@ def as_list(value: Any) -> Sequence[Any]:
 
 
 def to_host_image(value: object) -> tuple[int, int] | Image.Image:
-    """A picture as it is sent. The host has the inputs already, so their names are enough."""
+    """An image as sent to the host: (group, index) for an unchanged input, or else its pixels."""
     image = as_image(value)
     if isinstance(image, FrameImage) and image.readonly:
         return image.group, image.frame_index
@@ -178,7 +185,7 @@ def to_host_image(value: object) -> tuple[int, int] | Image.Image:
 
 
 def image_key(image: Image.Image) -> tuple[int | None, int]:
-    """What tells this picture from others, so that a mask meets the right depth map."""
+    """A key that identifies an image, used to match a mask with the depth map of the same frame."""
     if isinstance(image, FrameImage):
         return image.group, image.frame_index
     return None, hash(image.tobytes())
@@ -192,6 +199,8 @@ def format_indices(indices: Sequence[int], max_shown: int = 12) -> str:
 
 
 class PerFrameResult:
+    """Base class of tool results that are indexed by absolute frame index."""
+
     def __init__(self, frame_indices: Sequence[int]) -> None:
         self._frames = list(frame_indices)
 
@@ -218,18 +227,15 @@ class PerFrameResult:
             )
         return self._frames.index(frame)
 
-    def _stack(self, one: Callable[[int], NDArray[Any]]) -> NDArray[Any]:
-        """Filled a frame at a time, so that it needs no room beyond its own."""
-        first = one(0)
+    def _stack(self, get_array: Callable[[int], NDArray[Any]]) -> NDArray[Any]:
+        """Stack one array for each frame into a preallocated array, to avoid a second copy."""
+        first = get_array(0)
         stack = np.empty((self.num_frames, *first.shape), first.dtype)
         for position in range(self.num_frames):
-            if (frame := one(position)).shape != first.shape:
+            if (frame := get_array(position)).shape != first.shape:
                 raise ValueError("the frames differ in size, so take them one at a time: x[f]")
             stack[position] = frame
         return stack
-
-
-Bools = NDArray[np.bool_]
 
 
 class Mask:
@@ -279,6 +285,7 @@ class Mask:
 
 
 def erode(mask: Bools, pixels: int) -> Bools:
+    """Binary erosion of a mask by `pixels` pixels, with 4-connectivity."""
     for _ in range(pixels):
         wide = np.pad(mask, 1, mode="edge")
         mask = mask & wide[2:, 1:-1] & wide[:-2, 1:-1] & wide[1:-1, 2:] & wide[1:-1, :-2]

@@ -1,6 +1,4 @@
-"""A cell's other functions: `ReturnAnswer`, `show`, `vlm`, `Time`, and the host's tools such as
-OCR and search.
-"""
+"""The cell functions `ReturnAnswer`, `show`, `vlm` and `Time`, and proxies of the host's tools."""
 
 from __future__ import annotations
 
@@ -24,7 +22,7 @@ _MAX_ANSWER_CHARS = 200_000
 
 
 class AnswerSlot:
-    """Holds the cell's last answer, as JSON."""
+    """Implements `ReturnAnswer`, and holds the last answer that a cell submitted, as JSON."""
 
     def __init__(self) -> None:
         self.submitted: str | None = None
@@ -66,7 +64,7 @@ def _to_json_value(value: object) -> object:
 
 
 class ImageDisplay:
-    """`room` is how many more pictures this cell may show. The rest are only counted."""
+    """Implements `show`: sends up to `images_left` images to the host, and counts the rest."""
 
     def __init__(self, host: HostClient, render: Callable[[Any], Image.Image]) -> None:
         self._host = host
@@ -76,10 +74,10 @@ class ImageDisplay:
     def show(self, *images: Any, label: str = "") -> None:
         """Look at pictures: they come with the cell's feedback. Takes frames, PIL images, arrays,
         VisualFeedback, figures, or lists of them. `plt.show()` shows all open figures."""
-        written = [] if label else _argument_sources(sys._getframe(1))
-        if len(written) != len(images):
-            written = [str(label)] * len(images)
-        for image, text in zip(images, written, strict=True):
+        labels = [] if label else _argument_sources(sys._getframe(1))
+        if len(labels) != len(images):
+            labels = [str(label)] * len(images)
+        for image, text in zip(images, labels, strict=True):
             self._show(image, text)
 
     def send(self, render: Callable[[], object], label: str = "figure") -> None:
@@ -105,7 +103,7 @@ class ImageDisplay:
 
 
 def _argument_sources(caller: FrameType) -> list[str]:
-    """The source text of the arguments of the call that `caller` is making."""
+    """The source text of each argument of the call that `caller` is making, for image labels."""
     first, last, start, end = next(islice(caller.f_code.co_positions(), caller.f_lasti // 2, None))
     lines = [line.encode() for line in linecache.getlines(caller.f_code.co_filename)]
     if first is None or not (lines := lines[first - 1 : last]):
@@ -134,13 +132,13 @@ class Vlm:
         """A short, reasoned answer about what the images show. Reads the first 64."""
         return self._ask("ask_with_thinking", images, question, 64)
 
-    def _ask(self, kind: str, images: Any, question: str, most: int) -> str:
+    def _ask(self, kind: str, images: Any, question: str, max_images: int) -> str:
         if not isinstance(question, str) or not question.strip():
             raise TypeError(f"vlm.{kind} takes the images first, and then a question as text")
-        if len(images := as_list(images)) > most:
-            print(f"[vlm.{kind}] Only the first {most} of {len(images)} images are sent.")
+        if len(images := as_list(images)) > max_images:
+            print(f"[vlm.{kind}] Only the first {max_images} of {len(images)} images are sent.")
         reply = self._host.call(
-            "vlm", kind, [to_host_image(image) for image in images[:most]], question
+            "vlm", kind, [to_host_image(image) for image in images[:max_images]], question
         )
         print(f"[vlm.{kind}] Q: {question}\n[vlm.{kind}] A: {reply}")
         return str(reply)
@@ -182,18 +180,19 @@ class ToolResult(str):
 
 
 def make_tool_function(host: HostClient, spec: Mapping[str, Any]) -> Callable[..., ToolResult]:
+    """Build the function through which cells call one of the host's tools, such as OCR."""
     name, parameters = spec["name"], spec["parameters"]
 
     def call(*args: Any, **kwargs: Any) -> ToolResult:
         if len(args) > len(parameters) or set(parameters[: len(args)]) & set(kwargs):
             raise TypeError(f"{name}() takes {', '.join(parameters) or 'no arguments'}, once each")
-        given = dict(zip(parameters, args, strict=False), **kwargs)
+        arguments = dict(zip(parameters, args, strict=False), **kwargs)
         reply = host.call(
-            "tool", name, {key: _to_host_value(value) for key, value in given.items()}
+            "tool", name, {key: _to_host_value(value) for key, value in arguments.items()}
         )
         result = ToolResult(reply["text"])
         result.data, result.boxes, result.labels = reply["data"], reply["boxes"], reply["labels"]
-        result.images = [FrameImage(host, *picture) for picture in reply["images"]]
+        result.images = [FrameImage(host, *reference) for reference in reply["images"]]
         return result
 
     call.__name__ = call.__qualname__ = name
@@ -202,7 +201,7 @@ def make_tool_function(host: HostClient, spec: Mapping[str, Any]) -> Callable[..
 
 
 def _to_host_value(value: object) -> object:
-    """JSON, in which only pictures are tuples or images."""
+    """Convert a tool argument to JSON values, among which only images are tuples or PIL images."""
     match value:
         case Image.Image() | VisualFeedback():
             return to_host_image(value)

@@ -91,14 +91,17 @@ class Geometry:
         if len(known) < 100:
             return None, None
         random = np.random.default_rng(42)
-        voters = known[random.permutation(len(known))[:5000]]
-        inliers, most = None, 0
+        sample = known[random.permutation(len(known))[:5000]]
+        inliers, max_votes = None, 0
         for a, b, c in known[random.integers(len(known), size=(n_iterations, 3))]:
             if (length := np.linalg.norm(normal := np.cross(b - a, c - a))) < 1e-12:
                 continue
-            votes = np.count_nonzero(np.abs((voters - a) @ normal) < inlier_threshold * length)
-            if votes > most:
-                inliers, most = np.abs((cloud - a) @ normal) < inlier_threshold * length, int(votes)
+            votes = np.count_nonzero(np.abs((sample - a) @ normal) < inlier_threshold * length)
+            if votes > max_votes:
+                inliers, max_votes = (
+                    np.abs((cloud - a) @ normal) < inlier_threshold * length,
+                    int(votes),
+                )
         if inliers is None or inliers.sum() < 50:
             return None, None
         plane = cloud[inliers] - cloud[inliers].mean(axis=0)
@@ -130,13 +133,16 @@ def _as_4x4(matrix: ArrayLike) -> Floats:
 
 
 class Maps(PerFrameResult):
-    """`maps[f]` is one frame's value, and each of the `stacks` is an attribute with all frames'."""
+    """A per-frame value of a reconstruction, such as depth.
+
+    `maps[f]` is one frame's value. Each of `stacks` becomes an attribute that stacks all frames.
+    """
 
     def __init__(
-        self, frames: Sequence[int], one: Callable[[int], Any], **stacks: Callable[[int], Any]
+        self, frames: Sequence[int], get_value: Callable[[int], Any], **stacks: Callable[[int], Any]
     ) -> None:
         super().__init__(frames)
-        self._one = one
+        self._one = get_value
         self._stacks = stacks
 
     def __getitem__(self, frame: int) -> Any:
@@ -156,7 +162,7 @@ class Reconstruction(PerFrameResult):
 
     def __init__(
         self,
-        held: HostResultHandle,
+        handle: HostResultHandle,
         frames: Sequence[int],
         keys: Sequence[object],
         scene: Mapping[str, Any],
@@ -165,7 +171,7 @@ class Reconstruction(PerFrameResult):
         self._keys = list(keys)
         self._scene = scene
         depth, points, confidence = (
-            partial(held.fetch, "map", kind) for kind in ("depth", "points", "confidence")
+            partial(handle.fetch, "map", kind) for kind in ("depth", "points", "confidence")
         )
         pose = scene["poses"].__getitem__
         self._depth = Maps(frames, depth, depth=depth)
@@ -239,16 +245,21 @@ class Reconstruction(PerFrameResult):
         )
 
     def frame_of(self, key: object) -> int | None:
+        """The index of the reconstructed frame that has this `image_key`, or None."""
         return self._frames[self._keys.index(key)] if key in self._keys else None
 
-    def _points_in(self, frame: int, mask: NDArray[np.bool_], least: float) -> NDArray[np.float32]:
+    def _points_in(
+        self, frame: int, mask: NDArray[np.bool_], min_confidence: float
+    ) -> NDArray[np.float32]:
         points = self._points[frame]
         if mask.shape != points.shape[:2]:
             raise ValueError(f"a mask is {mask.shape}, but frame {frame} is {points.shape[:2]}")
-        return drawing.interior_points(points, self._confidence[frame] > least, mask)
+        return drawing.interior_points(points, self._confidence[frame] > min_confidence, mask)
 
     def _objects(self, masks: Any, labels: Sequence[str] | None) -> list[tuple[str, Any]]:
-        """Each object's name, and its masks with their frames, in time order and read lazily."""
+        """Turn `render_bev`'s masks into each object's name and lazy (frame, mask) pairs in time
+        order.
+        """
         objects: list[tuple[str, Any]] = []
         for group in [] if masks is None else masks if isinstance(masks, list | tuple) else [masks]:
             if isinstance(group, np.ndarray):
@@ -290,9 +301,9 @@ class Reconstruct:
         """Cameras and 3D points from 1 to Metadata.reconstruct_max_frames overlapping views. Views
         that cannot be placed are left out of `.frame_indices`. If you know the `intrinsics`, give
         a dict of fx, fy, cx and cy, or a list with one for each frame."""
-        frames, most = as_list(frames), self._host.fetch("max_views")
-        if not 1 <= len(frames) <= most:
-            raise ValueError(f"Reconstruct takes 1 to {most} frames, not {len(frames)}")
+        frames, max_views = as_list(frames), self._host.fetch("max_views")
+        if not 1 <= len(frames) <= max_views:
+            raise ValueError(f"Reconstruct takes 1 to {max_views} frames, not {len(frames)}")
         images = [as_image(frame) for frame in frames]
         if frame_indices is None:
             frame_indices = [getattr(image, "frame_index", at) for at, image in enumerate(images)]

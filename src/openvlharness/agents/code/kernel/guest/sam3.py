@@ -36,14 +36,14 @@ class PerFrameMask(PerFrameResult):
 
     def __init__(
         self,
-        held: HostResultHandle,
+        handle: HostResultHandle,
         found: Mapping[str, Any],
-        picture: Callable[[int], Image.Image],
+        get_image: Callable[[int], Image.Image],
     ) -> None:
         super().__init__(found["frames"])
-        self._handle = held
+        self._handle = handle
         self._found = found
-        self._get_image = picture
+        self._get_image = get_image
         self._note = ""
 
     @property
@@ -73,13 +73,13 @@ class PerFrameMask(PerFrameResult):
 
     def get_mask(self, frame: int, object: int | str = 0) -> Bools:
         """(H, W), and empty where the object was not seen."""
-        position, channels = self._position(frame), self._object_indices(object)
+        position, objects = self._position(frame), self._object_indices(object)
         (width, height), all_runs, note = self._handle.fetch("masks", position)
         if note and note != self._note:
             print(f"[SAM3] {note}")
             self._note = note
         mask = np.zeros((height, width), bool)
-        for runs in (all_runs[k] for k in channels if all_runs[k] is not None):
+        for runs in (all_runs[k] for k in objects if all_runs[k] is not None):
             mask |= np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(width, height).T
         return mask
 
@@ -120,30 +120,45 @@ class PerFrameMask(PerFrameResult):
         return VisualFeedback(canvas, "SAM3", f"Frame {frame}: {'; '.join(lines)}", frame)
 
     def sightings(self, recon: Reconstruction) -> list[tuple[str, Iterator[tuple[int, Bools]]]]:
-        met = {own: recon.frame_of(image_key(self._get_image(own))) for own in self._frames}
-        shared = {own: theirs for own, theirs in met.items() if theirs is not None}
+        """Each object's label and its masks, read lazily, in the frames shared with a
+        reconstruction.
+        """
+        matches = {
+            mask_frame: recon.frame_of(image_key(self._get_image(mask_frame)))
+            for mask_frame in self._frames
+        }
+        shared = {
+            mask_frame: scene_frame
+            for mask_frame, scene_frame in matches.items()
+            if scene_frame is not None
+        }
         if not shared:
             raise self._frame_mismatch_error(recon, self._frames)
 
         def seen(k: int) -> Iterator[tuple[int, Bools]]:
-            return ((theirs, self.get_mask(own, k)) for own, theirs in shared.items())
+            return (
+                (scene_frame, self.get_mask(mask_frame, k))
+                for mask_frame, scene_frame in shared.items()
+            )
 
         return [(label, seen(k)) for k, label in enumerate(self.labels)]
 
     def _object_points(
         self, recon: Reconstruction, frame: int, object: int | str
     ) -> tuple[Any, Any]:
-        own = self._frames[self._position(frame)]
-        if (theirs := recon.frame_of(image_key(self._get_image(own)))) is None:
-            raise self._frame_mismatch_error(recon, [own])
-        points, mask = recon.points[theirs], self.get_mask(own, object)
+        """An object's finite 3D points in one frame, and their confidences."""
+        mask_frame = self._frames[self._position(frame)]
+        if (scene_frame := recon.frame_of(image_key(self._get_image(mask_frame)))) is None:
+            raise self._frame_mismatch_error(recon, [mask_frame])
+        points, mask = recon.points[scene_frame], self.get_mask(mask_frame, object)
         mask &= np.isfinite(points).all(axis=-1)
-        return points[mask], recon.confidence[theirs][mask]
+        return points[mask], recon.confidence[scene_frame][mask]
 
     def _frame_mismatch_error(self, recon: Reconstruction, frames: list[int]) -> KeyError:
         return KeyError(
             f"the masks' frames {format_indices(frames)} are not among the reconstruction's "
-            f"{format_indices(recon.frame_indices)}, or are other pictures: give both the same frames"
+            f"{format_indices(recon.frame_indices)}, or are other pictures: "
+            "give both the same frames"
         )
 
     def _object_indices(self, object: int | str) -> list[int]:
@@ -226,12 +241,14 @@ class SAM3:
         video_index: int = 1,
     ) -> PerFrameMask:
         """The same, for objects pointed at in the prompt frame."""
-        points, marks = points_per_object, point_labels_per_object
+        points, point_marks = points_per_object, point_labels_per_object
         if len(as_list(labels)) == 1:  # however deeply they are nested, all are this object's
-            points, marks = [points], [marks]
-        if len(points) != len(marks):
-            raise ValueError(f"{len(points)} objects have points, but {len(marks)} point labels")
-        targets = list(map(_point_prompt, _check_labels(labels, len(points)), points, marks))
+            points, point_marks = [points], [point_marks]
+        if len(points) != len(point_marks):
+            raise ValueError(
+                f"{len(points)} objects have points, but {len(point_marks)} point labels"
+            )
+        targets = list(map(_point_prompt, _check_labels(labels, len(points)), points, point_marks))
         window = prompt_frame_idx, frame_indices, start_frame, end_frame
         return self._track(targets, video_index, *window)
 
@@ -253,16 +270,16 @@ class SAM3:
 
     def is_object_exist(self, images: Any, object_name: str) -> dict[str, Any]:
         """{"exists": [bool], "counts": [int], "summary": str}, with an entry for each image."""
-        pictures = [to_host_image(image) for image in as_list(images)]
-        counts, notes = self._host.call("count", pictures, _check_phrase(object_name))
+        references = [to_host_image(image) for image in as_list(images)]
+        counts, notes = self._host.call("count", references, _check_phrase(object_name))
         seen = sum(count > 0 for count in counts)
         summary = " ".join(
             [f"{object_name!r} was found in {seen} of {len(counts)} images.", *notes]
         )
         return {"exists": [count > 0 for count in counts], "counts": counts, "summary": summary}
 
-    def _segment_prompt(self, image: Image.Image, seed: dict[str, Any]) -> PerFrameMask:
-        found = self._host.call("segment_seed", to_host_image(image), seed)
+    def _segment_prompt(self, image: Image.Image, prompt: dict[str, Any]) -> PerFrameMask:
+        found = self._host.call("segment_seed", to_host_image(image), prompt)
         return self._image_result(
             image, found, "the mask is empty: check that you gave pixels, x first"
         )
@@ -270,14 +287,14 @@ class SAM3:
     def _image_result(
         self, image: Image.Image, found: dict[str, Any], if_empty: str
     ) -> PerFrameMask:
-        held = self._make_handle(found)
+        handle = self._make_handle(found)
         if np.isnan(found["boxes"]).all():
             raise RuntimeError(if_empty)
         found["frames"] = [getattr(image, "frame_index", 0)]
         if isinstance(image, FrameImage) and image.readonly:
-            return PerFrameMask(held, found, self._frame_getter(image.group, image.size))
+            return PerFrameMask(handle, found, self._frame_getter(image.group, image.size))
         snapshot = image if isinstance(image, FrameImage) else image.copy()
-        return PerFrameMask(held, found, lambda _: snapshot)
+        return PerFrameMask(handle, found, lambda _: snapshot)
 
     def _track(
         self, targets: list[dict[str, Any]], video: int, prompt: int, frames: Any, *window: Any
@@ -320,9 +337,16 @@ def _box_prompt(label: str, box: ArrayLike) -> dict[str, Any]:
 
 
 def _point_prompt(label: str, points: ArrayLike, point_labels: ArrayLike) -> dict[str, Any]:
-    places, marks = np.asarray(points, np.float64).ravel(), np.ravel(point_labels).tolist()
-    if len(places) != 2 * len(marks) or not np.isfinite(places).all():
+    coordinates, point_marks = (
+        np.asarray(points, np.float64).ravel(),
+        np.ravel(point_labels).tolist(),
+    )
+    if len(coordinates) != 2 * len(point_marks) or not np.isfinite(coordinates).all():
         raise ValueError("each point is [x, y], and needs one point label")
-    if 1 not in marks or not set(marks) <= {0, 1}:
+    if 1 not in point_marks or not set(point_marks) <= {0, 1}:
         raise ValueError("point labels are 1 (on the object, at least once) or 0 (off it)")
-    return {"label": str(label), "points": places.reshape(-1, 2).tolist(), "point_labels": marks}
+    return {
+        "label": str(label),
+        "points": coordinates.reshape(-1, 2).tolist(),
+        "point_labels": point_marks,
+    }

@@ -1,4 +1,4 @@
-"""Setting up a kernel's namespace, and summarising and tidying its variables between cells."""
+"""Installing the API in a kernel's namespace, and reporting and freeing its variables."""
 
 from __future__ import annotations
 
@@ -35,6 +35,15 @@ from .sam3 import SAM3, PerFrameMask
 
 _SIZE_SAMPLE_ITEMS = 16
 _COLLECTIONS = (list, tuple, set, frozenset, dict)
+PRELOADED_MODULES = {
+    "np": "numpy",
+    **{name: name for name in ("math", "collections", "itertools", "functools", "matplotlib")},
+    "plt": "matplotlib.pyplot",
+    "scipy": "scipy",
+    **{name: f"scipy.{name}" for name in ("ndimage", "spatial", "signal", "optimize")},
+}
+MAX_REPORTED_VARIABLES = 100
+MAX_STDERR_CHARS = 4000
 
 
 def is_hidden_variable(name: object, value: object) -> bool:
@@ -43,14 +52,14 @@ def is_hidden_variable(name: object, value: object) -> bool:
 
 
 def summarize_variable(value: object) -> str:
-    facts = _variable_details(value)
+    details = _variable_details(value)
     if (size := estimate_megabytes(value)) >= 1:
-        facts.append(f"{size:,.1f} MB")
-    return ", ".join([type(value).__name__, *facts])[:300]
+        details.append(f"{size:,.1f} MB")
+    return ", ".join([type(value).__name__, *details])[:300]
 
 
 def estimate_megabytes(value: object, depth: int = 3) -> float:
-    """An estimate: a collection is judged by its first items."""
+    """Estimate a value's memory use. A collection's is extrapolated from its first items."""
     if isinstance(value, np.ndarray):
         return value.nbytes / 2**20
     if isinstance(value, Image.Image) and not isinstance(value, FrameImage):
@@ -84,19 +93,12 @@ def _variable_details(value: object) -> list[str]:
     return []
 
 
-PRELOADED_MODULES = {
-    "np": "numpy",
-    **{name: name for name in ("math", "collections", "itertools", "functools", "matplotlib")},
-    "plt": "matplotlib.pyplot",
-    "scipy": "scipy",
-    **{name: f"scipy.{name}" for name in ("ndimage", "spatial", "signal", "optimize")},
-}
-MAX_REPORTED_VARIABLES = 100
-MAX_STDERR_CHARS = 4000
-
-
 def preload() -> None:
-    """Matplotlib gets a folder of its own, so that it reads none of the user's settings."""
+    """Import the modules that cells start with, once, in the fork server.
+
+    Matplotlib gets a temporary configuration directory, so that it reads none of the user's
+    settings.
+    """
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(MPLCONFIGDIR=folder, MPL_IGNORE_SYSTEM_FONTS="1")
         for name in (*PRELOADED_MODULES.values(), "matplotlib.backends.backend_agg"):
@@ -106,7 +108,7 @@ def preload() -> None:
 
 
 class Metadata(dict[str, Any]):
-    """Read by attribute or by key."""
+    """The kernel's `Metadata` variable: a dict whose keys can also be read as attributes."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -115,7 +117,7 @@ class Metadata(dict[str, Any]):
 
 
 class _TruncatingBuffer(io.StringIO):
-    """Keeps the start of what is written."""
+    """A text buffer that keeps only the first `MAX_STDERR_CHARS` characters written to it."""
 
     def write(self, text: str) -> int:
         super().write(text[: max(0, MAX_STDERR_CHARS - self.tell())])
@@ -126,7 +128,10 @@ class _TruncatingBuffer(io.StringIO):
 
 
 class KernelNamespace:
-    """The API's names live among the builtins, so a cell that hides one has not destroyed it."""
+    """The sandbox extension that installs the API and reports on each cell's variables.
+
+    The API's names are builtins, so a cell that shadows one does not destroy it.
+    """
 
     def __init__(
         self, namespace: dict[str, Any], calls: Mapping[str, Callable[..., Any]], display: Any
@@ -212,14 +217,16 @@ class KernelNamespace:
         return changed
 
     def _free_memory(self) -> None:
-        """Delete what filled the memory, or every later cell would fail as well."""
+        """If memory is nearly full, delete variables (large and new first) so that later cells can
+        run.
+        """
         if self._has_free_memory():
             return
         gc.collect()
         sizes = {name: estimate_megabytes(value) for name, value in self._namespace.items()}
         large = sorted((name for name in sizes if sizes[name] >= 16), key=lambda k: -sizes[k])
-        fresh = [k for k, value in self._namespace.items() if self._before.get(k) != id(value)]
-        for name in dict.fromkeys([*(k for k in large if k in fresh), *large, *fresh]):
+        new = [k for k, value in self._namespace.items() if self._before.get(k) != id(value)]
+        for name in dict.fromkeys([*(k for k in large if k in new), *large, *new]):
             if self._has_free_memory():
                 return
             del self._namespace[name]
