@@ -1,6 +1,4 @@
-"""The host's side of a cell's tool calls: counting, limiting and recording them, `vlm`, and
-toolbox tools as functions.
-"""
+"""The host's side of a cell's tool calls: limiting and recording them, `vlm`, and toolbox tools."""
 
 from __future__ import annotations
 
@@ -38,10 +36,29 @@ from openvlharness.trajectory.events import ToolCall, ToolReturned
 
 T = TypeVar("T")
 KERNEL_IMAGE_SOURCE = "kernel"
+VlmRole = Literal["vlm", "vlm_grounding"]
+AskVlm = Callable[[VlmRole, tuple[ChatMessage, ...], Context], Awaitable[str]]
+VLM_ROLES: dict[str, VlmRole] = {"locate": "vlm_grounding", "ask_with_thinking": "vlm"}
+MAX_VLM_IMAGES = 64
+SHORT_NAMES = {
+    "OCR_Tool": "OCR",
+    "Text_Search_Tool": "TextSearch",
+    "Image_Search_Tool": "ImageSearch",
+    "Webpage_Visit_Tool": "VisitPage",
+}
+# The kernel API that replaces each of these tools. An empty name means that plain Python does.
+KERNEL_EQUIVALENTS = {
+    "Zoom_In_Tool": "",
+    "Python_Coding_Agent_Tool": "",
+    "Visual_Grounding_Tool": "SAM3",
+    "Camera_Trajectory_Tool": "Reconstruct",
+    "Depth_Estimation_Tool": "Reconstruct",
+}
+IMAGE_PARAMETERS = {"image_id": "image", "image_ids": "images"}
 
 
 class CellCalls:
-    """`context` and `made` are those of the cell that is running."""
+    """Counts, limits and records the running cell's tool calls, and stores their large results."""
 
     def __init__(self, inputs: KernelInputs) -> None:
         self.inputs = inputs
@@ -49,13 +66,13 @@ class CellCalls:
         self._numbers = itertools.count(1)
         self.begin(Context(), None)
 
-    def begin(self, context: Context, allowed: int | None) -> None:
+    def begin(self, context: Context, max_calls: int | None) -> None:
         self.context = context
         self.call_count = 0
-        self._max_calls = allowed
+        self._max_calls = max_calls
 
-    async def resolve_images(self, sent: Iterable[object]) -> list[Image]:
-        return await self.inputs.resolve_images(list(sent), self.context.memory.images.cache)
+    async def resolve_images(self, references: Iterable[object]) -> list[Image]:
+        return await self.inputs.resolve_images(list(references), self.context.memory.images.cache)
 
     async def run(
         self, toolbox: Toolbox, name: str, args: Json, counted: bool = True
@@ -76,7 +93,10 @@ class CellCalls:
         work: Callable[[Context], Awaitable[tuple[T, Evidence]]],
         counted: bool = True,
     ) -> T:
-        """`work` gives a value for the cell, and evidence for the record."""
+        """Run `work` as a recorded tool call, and return its value.
+
+        `work` returns the value for the cell and the evidence for the trajectory.
+        """
         values = []
 
         async def run(context: Context) -> Evidence:
@@ -88,14 +108,14 @@ class CellCalls:
         return values[0]
 
     def register_image(self, image: Image) -> str:
-        """How the record refers to a picture, which is put in it if it is new."""
+        """Add an image to the trajectory if it is new, and return its handle or else its name."""
         handle = self.context.memory.images.handle_of(image) or ""
         if image.id not in self.context.trajectory.images:
             self.context.record_image(image, handle, KERNEL_IMAGE_SOURCE)
         return handle or image.name
 
     def store_result(self, result: object) -> int:
-        """Keep a large result here, under a number, until the kernel releases it."""
+        """Keep a large result in the host until the kernel releases it, and return its id."""
         self._results[number := next(self._numbers)] = result
         return number
 
@@ -111,13 +131,9 @@ class CellCalls:
         self._results.clear()
 
 
-VlmRole = Literal["vlm", "vlm_grounding"]
-AskVlm = Callable[[VlmRole, tuple[ChatMessage, ...], Context], Awaitable[str]]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PerceptionBackends:
-    """The backends, each None if it is off. `for_every_frame`: the tracker is quick enough."""
+    """The vision backends behind the kernel's `SAM3` and `Reconstruct`; None where switched off."""
 
     detector: Detector | None = None
     segmenter: Segmenter | None = None
@@ -125,31 +141,32 @@ class PerceptionBackends:
     tracker: Tracker | None = None
     reconstructor: Reconstructor | None = None
     tracks_every_frame: bool = False
+    """Whether the tracker is fast enough to be given every sampled frame."""
     max_reconstruct_frames: int = DEFAULT_MAX_RECONSTRUCT_FRAMES
     max_tracked_frames: int = DEFAULT_MAX_TRACKED_FRAMES
 
 
-VLM_ROLES: dict[str, VlmRole] = {"locate": "vlm_grounding", "ask_with_thinking": "vlm"}
-MAX_VLM_IMAGES = 64
-
-
 class VlmHost:
+    """The host's side of `vlm` in a cell: a model call that sees only the given images and
+    question.
+    """
+
     def __init__(self, calls: CellCalls, ask: AskVlm | None) -> None:
         self._calls = calls
         self._ask = ask
 
-    async def vlm(self, kind: str, sent: Sequence[object], question: str) -> str:
+    async def vlm(self, kind: str, references: Sequence[object], question: str) -> str:
         if (ask := self._ask) is None:
             raise ToolError("vlm is not available here")
         role, question = VLM_ROLES[kind], replace_surrogates(question)
-        images = await self._calls.resolve_images(sent[:MAX_VLM_IMAGES])
-        pictures = [
+        images = await self._calls.resolve_images(references[:MAX_VLM_IMAGES])
+        image_parts = [
             ImagePart(image, caption=f"Image {number}:" if len(images) > 1 else "")
             for number, image in enumerate(images, 1)
         ]
         messages = (
             ChatMessage("system", (load_prompt(__package__, kind),)),
-            ChatMessage("user", (*pictures, question), purpose="question"),
+            ChatMessage("user", (*image_parts, question), purpose="question"),
         )
 
         async def work(context: Context) -> tuple[str, Evidence]:
@@ -165,39 +182,23 @@ class VlmHost:
             "images": [self._calls.register_image(image) for image in images],
             "question": question,
         }
-        made = self._calls.call_count
+        calls_before = self._calls.call_count
         try:
             return await self._calls.run_internal(f"vlm.{kind}", args, work)
         except ToolError as error:
-            if self._calls.call_count == made:  # over the limit, which should end a loop
+            if self._calls.call_count == calls_before:  # over the limit: raising ends a loop
                 raise
             return f"[VLM Error] {error}"
 
 
-SHORT_NAMES = {
-    "OCR_Tool": "OCR",
-    "Text_Search_Tool": "TextSearch",
-    "Image_Search_Tool": "ImageSearch",
-    "Webpage_Visit_Tool": "VisitPage",
-}
-# What takes each one's place. Python itself does, where there is no name.
-KERNEL_EQUIVALENTS = {
-    "Zoom_In_Tool": "",
-    "Python_Coding_Agent_Tool": "",
-    "Visual_Grounding_Tool": "SAM3",
-    "Camera_Trajectory_Tool": "Reconstruct",
-    "Depth_Estimation_Tool": "Reconstruct",
-}
-IMAGE_PARAMETERS = {"image_id": "image", "image_ids": "images"}
-
-
 @dataclass(frozen=True)
 class ToolFunction:
-    """`parameters` maps the names that a cell uses to the tool's own, the required ones first."""
+    """A toolbox tool as a Python function that cells can call."""
 
     name: str
     spec: ToolSpec
     parameters: dict[str, str]
+    """Maps the parameter names that a cell uses to the tool's own, the required ones first."""
 
     def to_dict(self) -> Json:
         description = self.spec.description
@@ -205,32 +206,38 @@ class ToolFunction:
 
 
 def tool_functions(
-    toolbox: Toolbox, offered: Collection[str], taken: Collection[str]
+    toolbox: Toolbox, offered: Collection[str], reserved: Collection[str]
 ) -> list[ToolFunction]:
-    made: dict[str, ToolFunction] = {}
+    """Expose a toolbox's tools as cell functions, except those that the `offered` API replaces."""
+    functions: dict[str, ToolFunction] = {}
     for spec in toolbox.specs(BoxFormat.XYXY).values():
         if KERNEL_EQUIVALENTS.get(spec.name) in ("", *offered):
             continue
         name = _to_identifier(SHORT_NAMES.get(spec.name, spec.name))
-        while name in made or name in taken:
+        while name in functions or name in reserved:
             name += "_"
-        own, required = spec.parameters.get("properties", {}), spec.parameters.get("required", ())
+        properties, required = (
+            spec.parameters.get("properties", {}),
+            spec.parameters.get("required", ()),
+        )
         parameters = {}
-        for key in sorted(own, key=lambda key: key not in (*required, *IMAGE_PARAMETERS)):
+        for key in sorted(properties, key=lambda key: key not in (*required, *IMAGE_PARAMETERS)):
             alias = IMAGE_PARAMETERS.get(key, _to_identifier(key))
-            parameters[key if alias in own else alias] = key
-        made[name] = ToolFunction(name, spec, parameters)
-    return list(made.values())
+            parameters[key if alias in properties else alias] = key
+        functions[name] = ToolFunction(name, spec, parameters)
+    return list(functions.values())
 
 
 async def call_tool_function(
-    calls: CellCalls, toolbox: Toolbox, function: ToolFunction, given: Json
+    calls: CellCalls, toolbox: Toolbox, function: ToolFunction, arguments: Json
 ) -> Json:
+    """Run a toolbox tool for a cell, and return its text, data, boxes and images."""
     args = {
-        function.parameters.get(k, k): await _images_to_handles(calls, v) for k, v in given.items()
+        function.parameters.get(k, k): await _images_to_handles(calls, v)
+        for k, v in arguments.items()
     }
     for key in {*IMAGE_PARAMETERS, *toolbox.image_parameters(function.spec.name)} & args.keys():
-        # An address would be a way for what a cell holds to leave, even with the web tools off.
+        # A URL would let a cell exfiltrate data, even with the web tools off.
         if any(
             map(is_web_url, map(str, args[key] if isinstance(args[key], list) else [args[key]]))
         ):
@@ -241,21 +248,22 @@ async def call_tool_function(
     returned = next(
         e.body for e in events if isinstance(e.body, ToolReturned) and e.parent == events[0].id
     )
-    made, images = calls.inputs.generated.images, [p.image for p in result.message.image_parts]
-    made += images
+    generated, images = calls.inputs.generated.images, [p.image for p in result.message.image_parts]
+    generated += images
     return {
         "text": result.message.text,
         "data": orjson.loads(orjson.dumps(returned.data, str, orjson.OPT_SERIALIZE_NUMPY)),
         "boxes": [box for layer in returned.layers for box in layer.boxes],
         "labels": [label for layer in returned.layers for label in layer.labels],
         "images": [
-            (GENERATED_GROUP, at, made[at].size) for at in range(len(made) - len(images), len(made))
+            (GENERATED_GROUP, index, generated[index].size)
+            for index in range(len(generated) - len(images), len(generated))
         ],
     }
 
 
 async def _images_to_handles(calls: CellCalls, value: object) -> Any:
-    """JSON, with a handle in place of each picture."""
+    """Replace each image in a cell's arguments with its handle in working memory."""
     match value:
         case tuple() | PIL.Image():
             (image,) = await calls.resolve_images([value])
