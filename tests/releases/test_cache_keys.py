@@ -21,7 +21,7 @@ from tests.support.pictures import as_image
 
 KEYS_FILE = Path(__file__).with_name("cache_keys.json")
 RED, BLUE = (as_image(PIL.new("RGB", (64, 48), colour)) for colour in ("red", "blue"))
-CUP = Detections(RED, "cup", np.array([[1.0, 2, 30, 40]]), np.array([0.5]), ("cup",), "model")
+CUP = Detections(RED, "cup", np.array([[1.0, 2, 30, 40]]), np.array([0.5]), ("cup",), model="model")
 PROMPT = ObjectPrompt("lid", 1, (10, 20, 30, 40))
 VIDEO = Video.from_frames("clip", [RED, BLUE])
 CALLS = {

@@ -67,7 +67,9 @@ class Blocks:
             pose, depth = self._views[image.pixels().tobytes()]
             view = SceneView(image, self.reported_in @ pose, LENS, depth, np.ones_like(depth))
             views.append(None if at in self.unplaced else view)
-        return ReconstructedScene(tuple(images), tuple(views), "meters", "blocks", metric_scale=2.0)
+        return ReconstructedScene(
+            tuple(images), tuple(views), "meters", model="blocks", metric_scale=2.0
+        )
 
     async def detect(self, image, phrase, context):
         if phrase not in COLOURS:

@@ -84,7 +84,7 @@ class SquareFinder:
             rows = np.flatnonzero(hits[:, left:right].any(axis=1))
             boxes.append((left, rows[0], right, rows[-1] + 1))
         return Detections(
-            image, phrase, boxes, [0.9] * len(boxes), [phrase] * len(boxes), "squares"
+            image, phrase, boxes, [0.9] * len(boxes), [phrase] * len(boxes), model="squares"
         )
 
 

@@ -73,4 +73,4 @@ class KnownPoses:
         unknown = np.full((3, 4), np.nan)
         poses = [unknown if each is None else np.linalg.inv(each)[:3] for each in self.cameras]
         lenses = np.array([to_corner_origin(LENS)] * len(images))
-        return CameraPoses(tuple(images), np.array(poses), lenses, "meters", "known")
+        return CameraPoses(tuple(images), np.array(poses), lenses, "meters", model="known")

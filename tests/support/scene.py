@@ -48,12 +48,14 @@ class Scene:
     async def estimate(self, image, context):
         self.calls.append("estimate")
         depth = 1 + np.asarray(image.pixels(), np.float32)[..., 0] / 77
-        return DepthMap(image, depth, "meters", "d", "cpu")
+        return DepthMap(image, depth, "meters", model="d", device="cpu")
 
     async def locate(self, images, context):
         self.calls.append("locate")
         poses = np.array([np.c_[np.eye(3), [-1.5 * i, 0, 0]] for i in range(len(images))])
-        return CameraPoses(tuple(images), poses, np.array([np.eye(3)] * len(images)), "meters", "p")
+        return CameraPoses(
+            tuple(images), poses, np.array([np.eye(3)] * len(images)), "meters", model="p"
+        )
 
     async def search(self, query, search_type, context):
         text = f"{search_type} for {query}: https://example.org/flag {IMAGE_PLACEHOLDER}"

@@ -195,6 +195,10 @@ class InProcess:
             pictures=pictures,
         )
         said = Say(said) if isinstance(said, str) else said
-        calls = tuple(ToolCall(f"c{len(text)}", n, a, json.dumps(a)) for n, a in said.calls)
+        calls = tuple(ToolCall(f"c{len(text)}", n, a, raw=json.dumps(a)) for n, a in said.calls)
         message = ChatMessage("assistant", (said.text,) if said.text else (), calls)
-        return ModelReply(message, ModelUsage(1, 100, 10), finish=said.finish or "stop")
+        return ModelReply(
+            message,
+            ModelUsage(calls=1, input_tokens=100, output_tokens=10),
+            finish=said.finish or "stop",
+        )

@@ -92,7 +92,7 @@ def finish(step, *layers, made=(), text="Done.", **fields):
 def find(context, image, query, *boxes, kind="objects", masks=()):
     overlay = image.derive_overlay(query, lambda pixels: pixels)
     labels, scores = (query,) * len(boxes), (0.9,) * len(boxes)
-    layer = EvidenceLayer(kind, image.id, query, boxes, labels, scores, masks)
+    layer = EvidenceLayer(kind, image.id, query, boxes, labels=labels, scores=scores, masks=masks)
     step = call(context, "Visual_Grounding_Tool", query=query)
     finish(step, layer, made=[overlay], summary=f"{len(boxes)} found")
     return overlay
@@ -109,9 +109,9 @@ def zoom(context, image, region, scale):
 
 
 def reply(context, text, role="solver", **fields):
-    usage = ModelUsage(1, 1200, 30, seconds=1.5)
+    usage = ModelUsage(calls=1, input_tokens=1200, output_tokens=30, seconds=1.5)
     context.begin_event(ModelCalled("m", role)).record(
-        ModelReplied("m", role, usage, text, **fields)
+        ModelReplied("m", role, usage, text=text, **fields)
     )
 
 
@@ -177,10 +177,12 @@ def test_html_is_escaped(show):
 
     scene = make_image(name="<img src=x onerror=alert(1)><!--.png")
     context = ask(markup("question"), scene)
-    layer = EvidenceLayer("text", scene.id, "<b id=x>", ((1, 1, 50, 20),), (markup("piece"),))
+    layer = EvidenceLayer(
+        "text", scene.id, "<b id=x>", ((1, 1, 50, 20),), labels=(markup("piece"),)
+    )
     finish(call(context, "OCR_Tool"), layer, text=markup("read"), data={"text": markup("ocr")})
     step = call(context, "Python_Coding_Agent_Tool", objective=markup("objective"))
-    step.record(CodeExecuted(markup("code"), markup("output"), 0.1, markup("error")))
+    step.record(CodeExecuted(markup("code"), markup("output"), 0.1, error=markup("error")))
     step.degrade("fallback", markup("note"))
     finish(step, summary=markup("summary"))
     reply(context, markup("reply"), reasoning=markup("reasoning"))
@@ -253,7 +255,9 @@ def document(total, rendered):
             return canvas((170, 220))
 
         name, origin = f"long.pdf, page {number}", ImageOrigin("page", page=number)
-        return Image(f"page{number}", 170, 220, name, render, PixelCache(), origin)
+        return Image(
+            f"page{number}", 170, 220, name, render=render, cache=PixelCache(), origin=origin
+        )
 
     return [page(number) for number in range(1, total + 1)]
 
@@ -303,7 +307,7 @@ def test_parent_of_an_input_crop_is_not_embedded(show):
 
 
 def test_failed_image_does_not_break_the_report(show, caplog):
-    broken = Image("broken", 400, 300, "torn.pdf", lambda: 1 / 0, PixelCache())
+    broken = Image("broken", 400, 300, "torn.pdf", render=lambda: 1 / 0, cache=PixelCache())
     context = ask("What is it?", broken)
     find(context, broken, "cups", (40, 60, 120, 160))
     context.record(QuestionAnswered("answered", "A cup", 1.0))
@@ -321,7 +325,7 @@ def test_interleaved_calls_keep_their_own_events(show):
     coding = call(context, "Python_Coding_Agent_Tool", objective="area")
     outside = call(context, "weigh_parcel", unit="kg", limits={"most": [1, 2]})
     reply(coding, "print(aera)", role="coder")
-    coding.record(CodeExecuted("print(aera)", "", 0.1, "NameError: aera"))
+    coding.record(CodeExecuted("print(aera)", "", 0.1, error="NameError: aera"))
     outside.note("retry", "The scales were busy.")
     finish(outside, text="It weighs 3 kg.")
     coding.record(CodeExecuted("print(area)", "42\n", 0.1))
@@ -329,7 +333,7 @@ def test_interleaved_calls_keep_their_own_events(show):
         coding, made=[make_image((200, 100), name="figure.png")], text="stdout: 42", summary="Ran"
     )
     reply(context, "<thinking>So.</thinking><answer>42</answer>")
-    context.record(QuestionAnswered("answered", "42", 5.0, "tools"))
+    context.record(QuestionAnswered("answered", "42", 5.0, strategy="tools"))
     page = show(context)
 
     assert page.locator(".step h3").all_inner_texts() == [
@@ -366,13 +370,15 @@ def test_a_cancelled_run_shows_what_did_not_finish(show):
 def test_a_failed_run_gives_the_causes(show):
     context = ask("What is 2 + 2?")
     step = context.begin_event(
-        ToolCalled(ToolCall("c", "Zoom_In_Tool", {}, "{coords: [1", "not JSON"))
+        ToolCalled(ToolCall("c", "Zoom_In_Tool", {}, raw="{coords: [1", problem="not JSON"))
     )
     finish(step, error=ToolFailure("invalid_arguments", "the arguments are not valid JSON"))
     for _ in range(2):
         context.degrade("outage", "Search is down.")
     reply(context, "", error="HTTP 503")
-    context.record(QuestionAnswered("unavailable", "", 2.0, "tools", error="nothing is listening"))
+    context.record(
+        QuestionAnswered("unavailable", "", 2.0, strategy="tools", error="nothing is listening")
+    )
     page = show(context)
 
     assert page.locator(".status").inner_text() == "A service was unavailable"
@@ -460,7 +466,7 @@ def test_long_words_do_not_widen_a_narrow_page(show):
     step = call(context, word, **{word: word})
     step.record(CodeExecuted(word, word, 0.1))
     finish(step, made=[make_image((2000, 100))], summary=word)
-    context.record(QuestionAnswered("answered", word, 1.0, word, value=[word]))
+    context.record(QuestionAnswered("answered", word, 1.0, strategy=word, value=[word]))
     page = show(context, viewport={"width": 320, "height": 640})
     assert page.evaluate("document.documentElement.scrollWidth") == 320
 

@@ -180,8 +180,8 @@ class Answer:
                     as_boxes(layer.boxes),
                     np.array(layer.scores or [1.0] * len(layer.boxes)),
                     layer.labels or (layer.title,) * len(layer.boxes),
-                    found[key].model if key in found else result.data.get("model_id", ""),
-                    tuple(RleMask(*image.size, runs) for runs in layer.masks) or None,
+                    model=found[key].model if key in found else result.data.get("model_id", ""),
+                    masks=tuple(RleMask(*image.size, runs) for runs in layer.masks) or None,
                 )
         return [detections.to_original_image() for detections in found.values()]
 

@@ -54,7 +54,12 @@ async def probe_detector(detector: protocols.Detector, context: Context) -> str:
 
 async def probe_segmenter(segmenter: protocols.Segmenter, context: Context) -> str:
     found = Detections(
-        sample_image(), SAMPLE_WORD, as_boxes([(50, 70, 400, 150)]), np.ones(1), (SAMPLE_WORD,), ""
+        sample_image(),
+        SAMPLE_WORD,
+        as_boxes([(50, 70, 400, 150)]),
+        np.ones(1),
+        (SAMPLE_WORD,),
+        model="",
     )
     await segmenter.segment(found, context)
     return "made a mask"

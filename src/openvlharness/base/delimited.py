@@ -79,7 +79,13 @@ def read_records(
                     f"{file.path}: line {line} opens a quote that is not closed; close or remove it"
                 ) from None
             length = sum(map(file.byte_length, record_lines))
-            yield CsvRecord(cells, line, offset, length, record_lines[-1].endswith(("\n", "\r")))
+            yield CsvRecord(
+                cells,
+                line=line,
+                offset=offset,
+                length=length,
+                has_line_ending=record_lines[-1].endswith(("\n", "\r")),
+            )
             line, offset = line + len(record_lines), offset + length
 
 

@@ -182,7 +182,9 @@ async def _read_response(
         raise DownloadError(url, f"larger than the limit of {max_bytes / MEGABYTE:.3g} MB")
     else:
         body = complete
-    return DownloadResult(str(reply.url), body, content_type, reply.charset, truncated)
+    return DownloadResult(
+        str(reply.url), body, content_type=content_type, charset=reply.charset, truncated=truncated
+    )
 
 
 def _public_socket(address_info: tuple[Any, ...]) -> socket.socket:

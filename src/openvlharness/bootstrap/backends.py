@@ -108,13 +108,15 @@ def worker_connection(
 ) -> WorkerConnection:
     token = server_token(worker.token, "a worker's token")
     seconds = worker.timeout_seconds or default_timeout
-    endpoint = HttpEndpoint(str(worker.server_url), token, seconds, worker.retry)
+    endpoint = HttpEndpoint(str(worker.server_url), token, timeout=seconds, retries=worker.retry)
     return WorkerConnection(runtime.http, endpoint)
 
 
 def router_endpoint(client: RouterClientSection) -> HttpEndpoint:
     token = server_token(client.key, "services.client.key")
-    return HttpEndpoint(client.base_url, token, client.timeout_seconds, client.retry)
+    return HttpEndpoint(
+        client.base_url, token, timeout=client.timeout_seconds, retries=client.retry
+    )
 
 
 def router_connection(client: RouterClientSection, build: BuildContext) -> WorkerConnection:

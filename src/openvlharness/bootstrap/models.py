@@ -67,7 +67,7 @@ class ConfiguredModels:
             retries = usual if entry.retry is None else entry.retry
             base = model.bases[0] if model.bases else model.base
             endpoint, http = (
-                HttpEndpoint(base, model.key, entry.timeout, retries),
+                HttpEndpoint(base, model.key, timeout=entry.timeout, retries=retries),
                 self._runtime.http,
             )
             pool = None
@@ -135,7 +135,9 @@ async def served_weights(served: ServedModelSpec, http: HttpClient) -> str | Non
             )
             bases = list(listed.get(served.profile.model_id, ()))
     for base in bases:
-        endpoint = HttpEndpoint(f"{base}/models", served.key, LIST_TIMEOUT_SECONDS, retries=0)
+        endpoint = HttpEndpoint(
+            f"{base}/models", served.key, timeout=LIST_TIMEOUT_SECONDS, retries=0
+        )
         with suppress(OvlError, ValueError, LookupError, TypeError, AttributeError):
             return await http.get(endpoint, {}, read)
     return None
@@ -151,7 +153,9 @@ async def list_served_models(
         return {str(c["id"]): int(c.get("max_model_len") or 0) or None for c in cards}
 
     if base := await pool.healthy_url(Context()) if pool else served.base:
-        endpoint = HttpEndpoint(f"{base}/models", served.key, LIST_TIMEOUT_SECONDS, retries=0)
+        endpoint = HttpEndpoint(
+            f"{base}/models", served.key, timeout=LIST_TIMEOUT_SECONDS, retries=0
+        )
         with suppress(OvlError, ValueError, LookupError, TypeError, AttributeError):
             return await http.get(endpoint, {}, read)
     return {}

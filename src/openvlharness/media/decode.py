@@ -59,7 +59,9 @@ def decode_image(data: bytes, name: str, cache: PixelCache) -> Image:
         can_be_sent = file.format in ("JPEG", "MPO", "PNG") and is_shown_as_stored(file)
         source = metadata.strip_metadata(data) if can_be_sent else None
         pixels, render = upright_rgb(file), partial(_render, source or data, name)
-        image = Image(id, *pixels.size, name, render, cache, source=source, lossy=lossy)
+        image = Image(
+            id, *pixels.size, name, render=render, cache=cache, source=source, lossy=lossy
+        )
         cache.put(id, pixels)
     return image
 
@@ -83,7 +85,11 @@ def image_from_pil(pil_image: PIL.Image, name: str, cache: PixelCache) -> Image:
             copy.info["aspect"] = 1, 1
         pixels = upright_rgb(copy)
     return Image(
-        content_id(str(pixels.size), pixels.tobytes()), *pixels.size, name, lambda: pixels, cache
+        content_id(str(pixels.size), pixels.tobytes()),
+        *pixels.size,
+        name,
+        render=lambda: pixels,
+        cache=cache,
     )
 
 
@@ -201,9 +207,9 @@ def read_pages(
             content_id(document, f"page {number}"),
             *size,
             f"{name}, page {number}",
-            partial(_render_pdf, data, name, number, size),
-            cache,
-            ImageOrigin("page", page=number),
+            render=partial(_render_pdf, data, name, number, size),
+            cache=cache,
+            origin=ImageOrigin("page", page=number),
         )
         for number, size in _pdf_sizes(data, name, pages).items()
     ]
@@ -291,7 +297,9 @@ def _read_tiff(
             raise MediaError(f"{name}: the file is cut off at page {number}")
         id = _image_id(page, document, f"page {page.number}")
         render, origin = partial(_render_tiff, page, label), ImageOrigin("page", page=number)
-        images.append(Image(id, *upright_size(page), label, render, cache, origin))
+        images.append(
+            Image(id, *upright_size(page), label, render=render, cache=cache, origin=origin)
+        )
     return images
 
 

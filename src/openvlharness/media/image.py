@@ -203,7 +203,16 @@ class Image:
         key: str = "",
     ) -> Image:
         derived = content_id(self.id, f"{origin.kind} {origin.region} {size} {key}")
-        return Image(derived, *size, self.name, render, self.cache, origin, self, lossy=self.lossy)
+        return Image(
+            derived,
+            *size,
+            self.name,
+            render=render,
+            cache=self.cache,
+            origin=origin,
+            parent=self,
+            lossy=self.lossy,
+        )
 
 
 @dataclass(frozen=True)

@@ -158,9 +158,9 @@ class Video:
             self._frame_id(index),
             *self._scaled_size(size),
             f"{self.name}, frame {index}" if seconds is None else f"{self.name} at {seconds:g} s",
-            partial(self._render, index, batch),
-            self.cache,
-            ImageOrigin("frame", seconds=seconds),
+            render=partial(self._render, index, batch),
+            cache=self.cache,
+            origin=ImageOrigin("frame", seconds=seconds),
             lossy=lossy,
         )
 
@@ -346,7 +346,7 @@ class VideoTracks:
             as_boxes([observation.box for _, observation in visible]),
             np.array([observation.score for _, observation in visible]),
             tuple(f"{track.label} {track.id}" for track, _ in visible),
-            self.model,
-            masks if masks and len(masks) == len(visible) else None,
-            self.unchecked,
+            model=self.model,
+            masks=masks if masks and len(masks) == len(visible) else None,
+            unchecked=self.unchecked,
         )

@@ -265,10 +265,10 @@ class ManagedModel(WrapperModel):
                 self.name,
                 request.role,
                 usage,
-                reply.text,
-                reply.reasoning,
-                reply.message.calls,
-                reply.finish,
+                text=reply.text,
+                reasoning=reply.reasoning,
+                calls=reply.message.calls,
+                finish=reply.finish,
                 reported=reply.reported,
             )
         )

@@ -345,7 +345,7 @@ class SharedTranscript:
 
     async def delegate(self, worker: MemberSession, instructions: str) -> str:
         """Run a worker on the whole transcript, and return its report for the manager."""
-        self.manager.context.record(HandedOff((worker.name,), instructions, "instructions"))
+        self.manager.context.record(HandedOff((worker.name,), instructions, kind="instructions"))
         self.entries.append(
             with_sender_heading(f"{self.manager.name} to {worker.name}", instructions)
         )

@@ -240,9 +240,9 @@ class MemberSession:
         reported = MemberReported(
             self.member.role,
             text,
-            answer.status,
-            answer.text,
-            self.turns,
+            status=answer.status,
+            answer=answer.text,
+            turn=self.turns,
             problems=problems,
             error=answer.error,
         )
@@ -262,7 +262,9 @@ class MemberSession:
         text = self.communication.render(f"{text}\n\n{attached}".strip(), status)
         text = replace_surrogates(text)
         problems = self.communication.parse(text).problems
-        self.context.record(HandedOff(tuple(to), text, "report", report.event_id, problems))
+        self.context.record(
+            HandedOff(tuple(to), text, kind="report", report=report.event_id, problems=problems)
+        )
         return text
 
     def _system_prompt(self, question: Question, role_instruction: str, answers: bool) -> str:

@@ -102,7 +102,7 @@ class Team:
         context.record(QuestionAsked(replace_surrogates(question.text), images, question.id))
         members = tuple(MemberInfo(m.name, m.role, m.agent.model.name) for m in self.active)
         off = tuple(member.name for member in self.members if member.name in self.off)
-        context.record(TeamFormed(self.topology.name, self.communication.name, members, off))
+        context.record(TeamFormed(self.topology.name, self.communication.name, members, off=off))
         for warning in self.warnings(context.sampling.temperature):
             context.note("copies", warning)
 

@@ -414,7 +414,7 @@ def _record_result(item: _RunningCall) -> ToolCallResult:
         ToolReturned(
             text,
             item.seconds,
-            evidence.summary or one_line(text, 100),
+            summary=evidence.summary or one_line(text, 100),
             images={part.handle: part.image.id for part in images},
             values=tuple(names),
             layers=tuple(evidence.layers),

@@ -119,7 +119,7 @@ class PythonCodingTool(Capability):
         async with self._sandbox.open(self._limits, {"open_image": open_image}) as kernel:
             result = await kernel.run(code, variables)
         error = result.error.message if result.error else None
-        context.record(CodeExecuted(code, result.output, result.seconds, error))
+        context.record(CodeExecuted(code, result.output, result.seconds, error=error))
         return result
 
 

@@ -236,4 +236,13 @@ def _restore_image(
             pixels = parent.pixels().crop(added.origin.region)
         return pixels if pixels.size == size else pixels.resize(size, PIL.Resampling.BICUBIC)
 
-    return Image(added.image, *size, added.name, render, cache, added.origin, parent, lossy=True)
+    return Image(
+        added.image,
+        *size,
+        added.name,
+        render=render,
+        cache=cache,
+        origin=added.origin,
+        parent=parent,
+        lossy=True,
+    )

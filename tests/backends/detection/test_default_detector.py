@@ -14,7 +14,7 @@ from openvlharness.trajectory.events import NoteRecorded, events_of_type
 
 def naming(model):
     async def detect(image, phrase, context):
-        return Detections(image, phrase, [], [], (), model)
+        return Detections(image, phrase, [], [], (), model=model)
 
     return detect
 

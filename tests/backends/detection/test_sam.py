@@ -46,8 +46,10 @@ async def test_masks_follow_the_shapes_after_one_encoding(weights, image_of, con
         return disc[0] + 200, disc[1] + 150
 
     seeds = [
-        ObjectPrompt("click", 0, None, (centre(discs[0]),), (1,)),
-        ObjectPrompt("clicks", 0, None, (centre(discs[6]), centre(discs[7])), (1, 0)),
+        ObjectPrompt("click", 0, None, points=(centre(discs[0]),), point_labels=(1,)),
+        ObjectPrompt(
+            "clicks", 0, None, points=(centre(discs[6]), centre(discs[7])), point_labels=(1, 0)
+        ),
         ObjectPrompt("box", 0, discs[9]),
     ]
     pointed = await SamSegmenter(weights).outline(image, seeds, context)

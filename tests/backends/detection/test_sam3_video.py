@@ -14,7 +14,7 @@ from tests.support.tiny_sam3 import SIDE, save_tiny_sam3
 
 SEEDS = [
     ObjectPrompt("cup", 4, box=(15, 10, 75, 50)),
-    ObjectPrompt("rim", 2, None, ((30, 20), (60, 5)), (1, 0)),
+    ObjectPrompt("rim", 2, None, points=((30, 20), (60, 5)), point_labels=(1, 0)),
 ]
 
 
@@ -73,10 +73,19 @@ async def test_each_phrase_has_its_own_tracks(checkpoint, weights, video, contex
     ("seed", "problem"),
     [
         (ObjectPrompt("a", 0), "needs a box, or a point"),
-        (ObjectPrompt("a", 0, None, ((5, 5),), (0,)), "needs a box, or a point"),
-        (ObjectPrompt("a", 0, None, ((5, 5),), ()), "a label for each point"),
-        (ObjectPrompt("a", 0, None, ((500, 5),), (1,)), "beyond the 150x100 image"),
-        (ObjectPrompt("a", 0, None, ((np.nan, 5),), (1,)), "beyond the 150x100 image"),
+        (
+            ObjectPrompt("a", 0, None, points=((5, 5),), point_labels=(0,)),
+            "needs a box, or a point",
+        ),
+        (ObjectPrompt("a", 0, None, points=((5, 5),), point_labels=()), "a label for each point"),
+        (
+            ObjectPrompt("a", 0, None, points=((500, 5),), point_labels=(1,)),
+            "beyond the 150x100 image",
+        ),
+        (
+            ObjectPrompt("a", 0, None, points=((np.nan, 5),), point_labels=(1,)),
+            "beyond the 150x100 image",
+        ),
         (ObjectPrompt("a", 0, (9, 9, 9, 20)), "has no area"),
         (ObjectPrompt("a", 9, (1, 1, 9, 9)), "has no frame 9"),
     ],

@@ -17,7 +17,9 @@ PHONE = 4000, 3000  # its tiles are 1600 by 1200, and start every 1200 and 900
 
 
 def blank(size):
-    return Image(str(size), *size, "blank", lambda: pytest.fail("decoded"), PixelCache())
+    return Image(
+        str(size), *size, "blank", render=lambda: pytest.fail("decoded"), cache=PixelCache()
+    )
 
 
 def filled(box, size):
@@ -42,7 +44,16 @@ class Exact:
         rows = np.flatnonzero(thick & (box_areas(boxes) > 0))
         masks = tuple(filled(boxes[row], image.size) for row in rows) if self.masks else None
         labels, scores = [self.labels[row] for row in rows], [self.score] * len(rows)
-        return Detections(image, phrase, boxes[rows], scores, labels, self.model, masks, "red")
+        return Detections(
+            image,
+            phrase,
+            boxes[rows],
+            scores,
+            labels,
+            model=self.model,
+            masks=masks,
+            unchecked="red",
+        )
 
 
 async def tiled(detector, size=PHONE, mode="auto"):

@@ -23,7 +23,7 @@ class Flat:
     async def estimate(self, image, context):
         if self.units is None:
             raise UnavailableError("its weights cannot be had")
-        return DepthMap(image, np.full(image.size[::-1], 2, np.float32), self.units, "flat")
+        return DepthMap(image, np.full(image.size[::-1], 2, np.float32), self.units, model="flat")
 
 
 async def matched(cameras, context, depth=None, **options):

@@ -109,7 +109,11 @@ class SearxngSearch:
         self._provider = ProviderClient("SearXNG", http)
         url = f"{base_url.removesuffix('/search')}/search"
         self._endpoint = HttpEndpoint(
-            url, "", SEARCH_TIMEOUT_SECONDS, SEARCH_RETRIES, {"User-Agent": USER_AGENT}
+            url,
+            "",
+            timeout=SEARCH_TIMEOUT_SECONDS,
+            retries=SEARCH_RETRIES,
+            headers={"User-Agent": USER_AGENT},
         )
 
     async def hits(self, query: str, search_type: SearchType, context: Context) -> SearchHits:
@@ -192,9 +196,9 @@ class WikipediaSearch:
         self._endpoint = HttpEndpoint(
             f"{self._site}/w/api.php",
             "",
-            SEARCH_TIMEOUT_SECONDS,
-            SEARCH_RETRIES,
-            {"User-Agent": user_agent},
+            timeout=SEARCH_TIMEOUT_SECONDS,
+            retries=SEARCH_RETRIES,
+            headers={"User-Agent": user_agent},
         )
         self._slots = asyncio.Semaphore(WIKIPEDIA_CONCURRENCY)
 
