@@ -54,7 +54,15 @@ def write_run(folder: Path, size: int) -> None:
     for number in range(PHOTOS):  # the last byte makes each a picture of its own
         (store.image_folder / f"{number:024x}.jpg").write_bytes(photo.getvalue() + bytes([number]))
     found = [{"label": "cup", "bbox": [172.3, 17.9, 410.2, 287.4], "score": 0.998}] * 6
-    row = RowResult("", 0, "0" * 24, "answered", "6", gold="6", detections=found)
+    row = RowResult(
+        id="",
+        repeat=0,
+        digest="0" * 24,
+        status="answered",
+        prediction="6",
+        gold="6",
+        detections=found,
+    )
     row = replace(row, usage={"m": {"solver": ModelUsage(2, 900, 40)}}, tools={"OCR_Tool": 1})
     with store:
         for number, id in enumerate(store.ids()):
@@ -65,7 +73,12 @@ def write_run(folder: Path, size: int) -> None:
             }
             store.rows.append(to_json(replace(row, id=id, question=question, **own)), durable=False)
             store.add_verdict(
-                RowVerdict(id, 0, "0" * 24, Grade(float(number % 3 > 0), "Read '6'."))
+                RowVerdict(
+                    id=id,
+                    repeat=0,
+                    fingerprint="0" * 24,
+                    grade=Grade(float(number % 3 > 0), "Read '6'."),
+                )
             )
     Summary("cups", rows=size, done=size, score=66.7, folder=folder).write()
 

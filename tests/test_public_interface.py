@@ -17,7 +17,7 @@ from openvlharness.benchmarks import catalogue
 from openvlharness.cli.main import COMMANDS, command_parser
 from openvlharness.config.documents import list_presets
 from openvlharness.config.schema import Config
-from openvlharness.evaluation.grading import JudgeConfig
+from openvlharness.evaluation.judge import JudgeConfig
 
 SNAPSHOT = Path(__file__).with_name("public_interface.txt")
 PACKAGE = Path(openvlharness.__file__).parent

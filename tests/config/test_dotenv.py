@@ -17,7 +17,7 @@ from openvlharness.config.load import ConfigOverrides, load_config
 from openvlharness.config.models import resolve_model
 from openvlharness.config.validation import server_token
 from openvlharness.config.variables import read_dotenv
-from openvlharness.evaluation.grading import load_judge_config
+from openvlharness.evaluation.judge import load_judge_config
 
 SHELL_KEY, DOTENV_KEY = "sk-from-the-shell", "sk-from-the-file"
 DOTENV_URL, USER_URL = "http://127.0.0.1:9/v1", "http://127.0.0.2:9/v1"  # never contacted

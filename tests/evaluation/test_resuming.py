@@ -5,14 +5,17 @@ import signal
 import subprocess
 import threading
 import time
+from itertools import permutations
 from pathlib import Path
 
 import pytest
 
+from openvlharness.backends.detection.grounding_dino import TINY_MODEL
 from openvlharness.benchmarks.custom.dataset import CustomDataset
 from openvlharness.evaluation.identity import FallbackTracker
 from openvlharness.evaluation.run_folder import find_runs, lock_folder
 from openvlharness.evaluation.store import ResultStore, RowResult
+from openvlharness.models.local import DEFAULT_GPU_MODEL
 from tests.support.evaluations import (
     asked,
     doubler,
@@ -162,13 +165,28 @@ def test_a_data_set_joins_a_run_only_with_its_solver(provider, evaluated, ten, t
     assert [folder.name for folder in find_runs(Path())[0].dataset_folders()] == ["more", "ten"]
 
 
-def test_rows_with_and_without_a_fallback_do_not_mix():
-    note = {"detector_fallback": "Using DETR: org/dino cannot be downloaded"}
-    fallbacks = FallbackTracker()
-    assert fallbacks.check_conflict(RowResult("1", 0, "", "answered", degradations=note)) is None
-    assert "org/dino" in fallbacks.check_conflict(
-        RowResult("2", 0, "", "answered", models=["org/dino"])
-    )
+def result(**fields):
+    return RowResult(id="1", repeat=0, digest="", status="answered", **fields)
+
+
+@pytest.mark.parametrize(
+    ("kind", "strategy", "without", "replaced"),
+    [
+        ("detector_fallback", "tools", {"models": [TINY_MODEL]}, TINY_MODEL),
+        ("model_fallback", "guided", {"models": [DEFAULT_GPU_MODEL]}, DEFAULT_GPU_MODEL),
+        ("strategy_fallback", "guided", {"strategy": "tools"}, "tools"),
+        ("strategy_fallback", "tools", {"strategy": "code"}, "code"),
+    ],
+)
+def test_rows_with_and_without_a_fallback_do_not_mix(kind, strategy, without, replaced):
+    fell_back = result(degradations={kind: "Any wording"}, strategy=strategy, models=["org/other"])
+    for first, second in permutations([fell_back, result(**without)]):
+        fallbacks = FallbackTracker()
+        assert fallbacks.check_conflict(first) is None
+        assert f"with {replaced} and others without (Any wording)" in fallbacks.check_conflict(
+            second
+        )
+        assert fallbacks.check_conflict(first) is None
 
 
 def test_a_live_run_is_refused(provider, evaluated, ten):

@@ -201,7 +201,7 @@ def test_a_cap_stops_the_run_and_a_higher_one_lets_it_finish(provider, evaluated
         ("--data CountQ", "did you mean CountQA"),
         ("--data MMSearch", "MMSearch needs a judge"),
         ("--data lcb", "--allow-code"),
-        ("--data ten.jsonl", "two data sets are called ten"),
+        ("--data ten.jsonl", "two datasets are called ten"),
         ("--max-cost 1", "needs the model's prices"),
         ("--ids r77", "no row with the id r77"),
         ("--set tolerence=1", "did you mean 'tolerance'"),

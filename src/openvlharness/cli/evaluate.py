@@ -196,7 +196,7 @@ def add_score_arguments(parser: argparse.ArgumentParser) -> None:
 def score_command(args: argparse.Namespace) -> int:
     from openvlharness.benchmarks.benchmark import BenchmarkResources
     from openvlharness.cli.reporting import format_summary
-    from openvlharness.evaluation.grading import build_judge, load_judge_config
+    from openvlharness.evaluation.judge import build_judge, load_judge_config
     from openvlharness.evaluation.rescore import benchmark_for_predictions, score_file
     from openvlharness.evaluation.spec import configure_benchmarks
     from openvlharness.runtime import Runtime

@@ -1,4 +1,4 @@
-"""Rows on a Dask cluster. Workers only ask: the store and the scoring stay with the caller."""
+"""Distributed inference on a Dask cluster. Storage and grading stay in the calling process."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ from openvlharness.config.schema import Config, EvaluationSection
 from openvlharness.config.validation import validate_as
 from openvlharness.evaluation.grading import build_resources
 from openvlharness.evaluation.identity import explicit_settings
-from openvlharness.evaluation.inference import LocalRowWorker, RowOutput, RowTask
 from openvlharness.evaluation.resume import PreparedDataset
-from openvlharness.evaluation.row_files import RowFileRenderer
+from openvlharness.evaluation.row_files import RowFileRenderer, RowOutput
+from openvlharness.evaluation.runner import LocalRowWorker, RowTask
 from openvlharness.evaluation.spec import load_benchmark
 from openvlharness.evaluation.store import RowResult, RowStatus
 from openvlharness.runtime import Runtime
@@ -46,27 +46,28 @@ CONNECT_TIMEOUT_SECONDS = 20
 
 @asynccontextmanager
 async def connect_cluster(
-    settings: EvaluationSection, parts: Sequence[PreparedDataset]
+    settings: EvaluationSection, datasets: Sequence[PreparedDataset]
 ) -> AsyncIterator[DaskCluster]:
+    """Connect to the scheduler in the settings, or start a local cluster of `workers` processes."""
     if settings.scheduler and settings.workers:
         raise ConfigError("give --scheduler or --workers, not both")
-    for part in parts:
-        objects = [] if part.about["source"] else [part.benchmark.name]
-        for unsent in [*objects, *part.solver.recipe.extras]:
+    for dataset in datasets:
+        python_objects = [] if dataset.about["source"] else [dataset.benchmark.name]
+        for name in [*python_objects, *dataset.solver.recipe.extras]:
             raise ConfigError(
-                f"workers build all they need from the configuration, which cannot hold {unsent}; "
+                f"workers build all they need from the configuration, which cannot hold {name}; "
                 "make it a plug-in, or run with no cluster"
             )
-    is_chosen = "num_proc" in settings.model_fields_set
-    async with AsyncExitStack() as held:
+    is_explicit = "num_proc" in settings.model_fields_set
+    async with AsyncExitStack() as stack:
         address: Any = settings.scheduler
         if count := settings.workers:
-            held.enter_context(_safe_import_path())
-            held.enter_context(_block_sigint_in_children())
+            stack.enter_context(_safe_import_path())
+            stack.enter_context(_block_sigint_in_children())
             threads = math.ceil(settings.num_proc / count)
-            address = await held.enter_async_context(_local_cluster(count, threads))
+            address = await stack.enter_async_context(_local_cluster(count, threads))
         try:
-            client = await held.enter_async_context(
+            client = await stack.enter_async_context(
                 distributed.Client(
                     address,
                     asynchronous=True,
@@ -78,15 +79,15 @@ async def connect_cluster(
             raise UnavailableError(f"cannot reach the scheduler: {one_line(str(error))}") from None
         threads = sum((await client.nthreads()).values())
         cluster = DaskCluster(
-            client, settings.num_proc if is_chosen else max(settings.num_proc, threads)
+            client, settings.num_proc if is_explicit else max(settings.num_proc, threads)
         )
-        held.push_async_callback(cluster.unregister_plugin)
+        stack.push_async_callback(cluster.unregister_plugin)
         yield cluster
 
 
 @contextmanager
 def _safe_import_path() -> Iterator[None]:
-    """Workers start as `python -c`, which would import modules from the current folder."""
+    """Set PYTHONSAFEPATH, so that workers import nothing from the current directory."""
     if os.environ.get("PYTHONSAFEPATH"):
         yield
         return
@@ -99,24 +100,25 @@ def _safe_import_path() -> Iterator[None]:
 
 @contextmanager
 def _block_sigint_in_children() -> Iterator[None]:
-    """Ctrl-C reaches a terminal's every process. It is for us to stop the workers in good order."""
+    """Block SIGINT in new child processes, so that after Ctrl-C the parent stops them cleanly."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
     resource_tracker.ensure_running()  # starting it would unblock the signal
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 @asynccontextmanager
 async def _local_cluster(workers: int, threads: int) -> AsyncIterator[Any]:
-    """A cluster that only this process can use, since whoever reaches one can run code in it.
+    """Start a local Dask cluster that only this process can use.
 
-    Its connections need a certificate that is made for this run. Dask's status pages have no such
-    check and cannot be turned off, so they start with no routes and are closed at once.
+    Anyone who can connect to a cluster can run code in it, so connections need a TLS certificate
+    that is generated for this run. Dask's HTTP status pages have no authentication and cannot be
+    disabled, so they start with no routes and are closed at once.
     """
     no_routes = {f"distributed.{node}.http.routes": () for node in ("scheduler", "worker")}
     with dask.config.set(no_routes):
@@ -137,66 +139,72 @@ async def _local_cluster(workers: int, threads: int) -> AsyncIterator[Any]:
 
 
 class _CloseStatusPages(distributed.WorkerPlugin):  # type: ignore[misc]
+    """A Dask plugin that stops each worker's unauthenticated HTTP server."""
+
     def setup(self, worker: Any) -> None:
         worker.http_server.stop()
 
 
 class DaskCluster:
+    """A connected Dask cluster, whose workers hold one dataset and its solver at a time."""
+
     def __init__(self, client: Any, concurrency: int) -> None:
         self.concurrency = concurrency
         self._client = client
         self._plugin: _DatasetPlugin | None = None
 
-    async def worker_for(self, part: PreparedDataset, views: RowFileRenderer) -> _DaskRowWorker:
-        """The data set before it is over."""
+    async def worker_for(
+        self, dataset: PreparedDataset, renderer: RowFileRenderer
+    ) -> _DaskRowWorker:
+        """Register a dataset on all workers, replacing the previous one, and return its worker."""
         await self.unregister_plugin()
-        config, settings = (
-            explicit_settings(part.solver.recipe.config),
-            part.benchmark.settings.model_dump(),
-        )
-        self._plugin = _DatasetPlugin(config, part.about["source"], settings, views)
+        config = explicit_settings(dataset.solver.recipe.config)
+        settings = dataset.benchmark.settings.model_dump()
+        self._plugin = _DatasetPlugin(config, dataset.about["source"], settings, renderer)
         await self._client.register_plugin(self._plugin)
         return _DaskRowWorker(self._client, self._plugin.name)
 
     async def unregister_plugin(self) -> None:
-        if station := self._plugin:
+        if plugin := self._plugin:
             self._plugin = None
             with suppress(Exception):  # the scheduler may be gone
-                await asyncio.wait_for(self._client.unregister_worker_plugin(station.name), 1)
+                await asyncio.wait_for(self._client.unregister_worker_plugin(plugin.name), 1)
 
 
 @dataclass(frozen=True)
 class _DaskRowWorker:
-    """Dask gives the rows of a worker that died to another."""
+    """A `RowWorker` that submits each row to Dask, which reschedules it if its worker dies."""
 
     client: Any
     plugin_name: str
 
-    async def work(self, order: RowTask) -> Callable[[], RowOutput]:
-        row, digest = order.row, row_digest(order.row)
-        light = replace(order, row=Row(row.id, {}))
+    async def work(self, task: RowTask) -> Callable[[], RowOutput]:
+        row, digest = task.row, row_digest(task.row)
+        without_cells = replace(task, row=Row(row.id, {}))
         status: RowStatus
         try:
-            outcome: RowOutput = await self.client.submit(
-                _run_on_worker, self.plugin_name, light, digest, pure=False
+            output: RowOutput = await self.client.submit(
+                _run_on_worker, self.plugin_name, without_cells, digest, pure=False
             )
-            return lambda: outcome
+            return lambda: output
         except distributed.KilledWorker:
             status, cause = "crashed", "every worker that took this row died"
         except ConfigError:
             raise
         except Exception as error:
             status, cause = "unavailable", f"the cluster failed: {one_line(repr(error))}"
-        result = RowResult(row.id, order.repeat, digest, status, error=cause)
+        result = RowResult(id=row.id, repeat=task.repeat, digest=digest, status=status, error=cause)
         return lambda: RowOutput(result, Trajectory().to_json())
 
 
 class _DatasetPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
-    """A data set and its solver on one worker. Both are built there, when first needed."""
+    """A Dask plugin that builds a dataset and its solver on a worker, on first use."""
 
-    def __init__(self, config: Json, source: str, settings: Json, views: RowFileRenderer) -> None:
+    def __init__(
+        self, config: Json, source: str, settings: Json, renderer: RowFileRenderer
+    ) -> None:
         self.name = f"openvlharness-{secrets.token_hex(8)}"
-        self._build_args = config, source, settings, views
+        self._build_args = config, source, settings, renderer
         self._version = __version__
 
     def setup(self, worker: object) -> None:
@@ -206,25 +214,27 @@ class _DatasetPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
     async def teardown(self, worker: object) -> None:
         await asyncio.to_thread(self._runtime.close)
 
-    def work(self, order: RowTask, digest: str) -> RowOutput:
+    def work(self, task: RowTask, digest: str) -> RowOutput:
         with self._lock:
             worker, rows = self._built = self._built or self._build()
-        if (row := rows.get(order.row.id)) is None or row_digest(row) != digest:
-            raise ConfigError(f"a worker has other data for {worker.benchmark.name} than we do")
-        return self._runtime.run(worker.work(replace(order, row=row)))()
+        if (row := rows.get(task.row.id)) is None or row_digest(row) != digest:
+            raise ConfigError(f"a worker's copy of {worker.benchmark.name} has different rows")
+        return self._runtime.run(worker.work(replace(task, row=row)))()
 
     def _build(self) -> tuple[LocalRowWorker, dict[str, Row]]:
         if self._version != __version__:
             raise ConfigError(f"a worker has openvlharness {__version__}, not {self._version}")
-        given, source, settings, views = self._build_args
-        config = validate_as(Config, given)
+        config_json, source, settings, renderer = self._build_args
+        config = validate_as(Config, config_json)
         resources = build_resources(config, self._runtime)
         benchmark = load_benchmark(source, config.evaluation).with_settings(settings)
         rows = {row.id: row for row in self._runtime.run(benchmark.rows(resources))}
-        return LocalRowWorker(
-            build_solver(config, self._runtime), benchmark, resources, views
-        ), rows
+        solver = build_solver(config, self._runtime)
+        worker = LocalRowWorker(
+            solver=solver, benchmark=benchmark, resources=resources, renderer=renderer
+        )
+        return worker, rows
 
 
-def _run_on_worker(station: str, order: RowTask, digest: str) -> RowOutput:
-    return distributed.get_worker().plugins[station].work(order, digest)  # type: ignore[no-any-return]
+def _run_on_worker(plugin_name: str, task: RowTask, digest: str) -> RowOutput:
+    return distributed.get_worker().plugins[plugin_name].work(task, digest)  # type: ignore[no-any-return]

@@ -1,15 +1,15 @@
-"""Paired comparison of runs on the rows they share, and its HTML page."""
+"""Paired comparison of runs on the rows that they share, and its HTML page."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
 from openvlharness.base.errors import InputError, OvlError
 from openvlharness.base.text import one_line, pluralize, to_json
-from openvlharness.evaluation.identity import digests
+from openvlharness.evaluation.inputs import file_digests
 from openvlharness.evaluation.run_folder import RunFolder
 from openvlharness.evaluation.store import InputFile, ResultStore, RowResult, total_usage
 from openvlharness.evaluation.summary import (
@@ -23,58 +23,66 @@ from openvlharness.evaluation.summary import (
 )
 from openvlharness.trajectory.report import bundle_scripts, bundle_styles, render_standalone_page
 
+PAGE_SCRIPT = """const data = JSON.parse(document.getElementById("comparisons").textContent);
+document.getElementById("report").append(...data.map((each) => renderComparison(each)));"""
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class PairedDifference:
-    """From the first run, in points. `p` is the exact sign test's, over `won` and `lost`."""
+    """How one run differs from the reference run, which is the first, on their shared rows."""
 
     points: float
+    """The mean difference in score, in percentage points."""
     interval: Interval | None
+    """The 95% confidence interval of `points`."""
     p: float
+    """The p-value of the exact sign test on `won` and `lost`."""
     won: list[str]
+    """The ids of the rows on which this run scored higher."""
     lost: list[str]
+    """The ids of the rows on which this run scored lower."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ComparedRun:
-    """`score` is the mean over the shared rows, from 0 to 100, as tokens to seconds are means.
-
-    `headline` and `cost` are the run's own, over all its rows.
-    """
+    """One run's figures in a comparison. Tokens, seconds and tool calls are means per row."""
 
     name: str
     folder: str
     model: str
     solver: str
     score: float
+    """The mean score on the shared rows, from 0 to 100."""
     interval: Interval | None
     headline: float | None
+    """The run's own score, on all its rows."""
     tokens: float
     seconds: float
     tool_calls: float
     cost: float | None
+    """The run's total cost, on all its rows."""
     failed: int
     difference: PairedDifference | None
+    """None for the reference run."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RunComparison:
-    """`left_out` counts rows that not every run has scored, or that changed between runs.
-
-    `warning` is set if a side failed on most rows. It is shown before any figure.
-    """
+    """The comparison of two or more runs on one dataset."""
 
     benchmark: str
     metric: str | None
     rows: int
     left_out: int
+    """The number of rows that some run did not score, or that changed between runs."""
     sides: list[ComparedRun]
     warning: str | None = None
+    """Set if a run failed on most rows. It is shown before any figure."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _RowSamples:
-    """One value for each repeat."""
+    """One row's measurements in one run. The lists of numbers have one value per repeat."""
 
     scores: list[float] = field(default_factory=list)
     tokens: list[float] = field(default_factory=list)
@@ -87,29 +95,30 @@ class _RowSamples:
 
 
 SamplesByRow = dict[tuple[str, str], _RowSamples]
-"""By id and digest."""
+"""Keyed by row id and row digest."""
 
 
 def compare_runs(folders: Sequence[Path]) -> list[RunComparison]:
-    """One for each data set that all have. A folder is a run's, or one data set's within a run."""
+    """Compare runs on each dataset that all of them have. The first run is the reference.
+
+    Each folder is either a run's folder or one dataset's folder within a run.
+    """
     if len(folders) < 2:
-        raise InputError(
-            "name two runs or more; the first is the one that the others are set against"
-        )
+        raise InputError("name two runs or more; the first is the reference")
     runs = [_open_stores(folder) for folder in folders]
     shared = [name for name in runs[0] if all(name in run for run in runs)]
     if shared:
         return [_compare_stores([run[name] for run in runs]) for name in shared]
-    if all(len(run) == 1 for run in runs):  # a file may have been renamed; its rows will tell
+    if all(len(run) == 1 for run in runs):  # the data file may have been renamed
         return [_compare_stores([store for run in runs for store in run.values()])]
-    held = "; ".join(f"{f} has {', '.join(run)}" for f, run in zip(folders, runs, strict=True))
-    raise InputError(f"the runs share no data set: {held}")
+    contents = "; ".join(f"{f} has {', '.join(run)}" for f, run in zip(folders, runs, strict=True))
+    raise InputError(f"the runs share no dataset: {contents}")
 
 
 def _open_stores(folder: Path) -> dict[str, ResultStore]:
     if ResultStore.exists_in(folder):
         return {folder.resolve().name: ResultStore(folder)}
-    return {each.name: ResultStore(each) for each in RunFolder(folder).dataset_folders()}
+    return {item.name: ResultStore(item) for item in RunFolder(folder).dataset_folders()}
 
 
 def _compare_stores(stores: Sequence[ResultStore]) -> RunComparison:
@@ -128,40 +137,46 @@ def _compare_stores(stores: Sequence[ResultStore]) -> RunComparison:
         Summary.read(s.folder) if (s.folder / SUMMARY_FILE).exists() else Summary.empty(s)
         for s in stores
     ]
-    picked = [[rows[key] for key in shared] for rows in tables]
-    for store, own_rows in zip(stores, picked, strict=True):
-        if not any(row.has_answer for row in own_rows):
+    shared_rows = [[rows[key] for key in shared] for rows in tables]
+    for store, samples in zip(stores, shared_rows, strict=True):
+        if not any(row.has_answer for row in samples):
             raise OvlError(
                 f"{store.folder} has no answer to any row that the runs share, so there is nothing "
-                f"to compare ({own_rows[0].failure})"
+                f"to compare ({samples[0].failure})"
             )
-    merits = [[fmean(row.scores) for row in rows] for rows in picked]
+    scores = [[fmean(row.scores) for row in rows] for rows in shared_rows]
     ids = [id for id, _ in shared]
     sides = [
         ComparedRun(
-            name,
-            str(summary.folder),
-            summary.model,
-            summary.solver,
-            100 * fmean(own),
-            to_percentage_points(wilson_interval(own)),
-            summary.score,
-            _mean_of_means(row.tokens for row in rows),
-            _mean_of_means(row.seconds for row in rows),
-            _mean_of_means(row.tool_calls for row in rows),
-            summary.cost,
-            sum(row.failure is not None for row in rows),
-            None if own is merits[0] else _paired_difference(ids, merits[0], own),
+            name=name,
+            folder=str(summary.folder),
+            model=summary.model,
+            solver=summary.solver,
+            score=100 * fmean(run_scores),
+            interval=to_percentage_points(wilson_interval(run_scores)),
+            headline=summary.score,
+            tokens=fmean(fmean(row.tokens) for row in rows),
+            seconds=fmean(fmean(row.seconds) for row in rows),
+            tool_calls=fmean(fmean(row.tool_calls) for row in rows),
+            cost=summary.cost,
+            failed=sum(row.failure is not None for row in rows),
+            difference=None
+            if run_scores is scores[0]
+            else _paired_difference(ids, scores[0], run_scores),
         )
-        for name, summary, rows, own in zip(
-            _distinct_names(summaries), summaries, picked, merits, strict=True
+        for name, summary, rows, run_scores in zip(
+            _distinct_names(summaries), summaries, shared_rows, scores, strict=True
         )
     ]
-    every = {id for store in stores for id in store.ids()}
-    first = summaries[0]
-    warning = " ".join(filter(None, map(_failure_warning, sides, picked))) or None
-    left_out = len(every) - len(shared)
-    return RunComparison(first.benchmark, first.metric, len(shared), left_out, sides, warning)
+    all_ids = {id for store in stores for id in store.ids()}
+    return RunComparison(
+        benchmark=summaries[0].benchmark,
+        metric=summaries[0].metric,
+        rows=len(shared),
+        left_out=len(all_ids) - len(shared),
+        sides=sides,
+        warning=" ".join(filter(None, map(_failure_warning, sides, shared_rows))) or None,
+    )
 
 
 def _check_answered(store: ResultStore) -> None:
@@ -188,12 +203,19 @@ def _failure_warning(side: ComparedRun, rows: Sequence[_RowSamples]) -> str | No
 
 
 def _have_same_files(rows: Sequence[_RowSamples]) -> bool:
-    """Whether the runs saw the same files. Without a record of them, the pictures' ids tell."""
+    """Whether a row had the same input files in every run.
+
+    A result from version 0.1.0 lists no files, so its image ids are compared instead.
+    """
     recorded = [row for row in rows if row.files is not None]
-    if len({tuple(digests(row.files or ())) for row in recorded}) > 1:
+    if len({tuple(file_digests(row.files or ())) for row in recorded}) > 1:
         return False
-    shown = {d for row in recorded for d in digests(row.files or ()) if d in row.pictures}
-    return all(shown <= set(row.pictures) for row in rows if row.files is None and row.pictures)
+    image_digests = {
+        d for row in recorded for d in file_digests(row.files or ()) if d in row.pictures
+    }
+    return all(
+        image_digests <= set(row.pictures) for row in rows if row.files is None and row.pictures
+    )
 
 
 def _scored_rows(store: ResultStore) -> SamplesByRow:
@@ -202,10 +224,10 @@ def _scored_rows(store: ResultStore) -> SamplesByRow:
         if (
             verdict
             and not verdict.unjudged
-            and (merit := verdict.grade.effective_score) is not None
+            and (score := verdict.grade.effective_score) is not None
         ):
             row = rows.setdefault((result.id, result.digest), _RowSamples())
-            row.scores.append(merit)
+            row.scores.append(score)
             row.tokens.append(total_usage(result.usage).tokens)
             row.seconds.append(result.seconds)
             row.tool_calls.append(sum(result.tools.values()))
@@ -223,12 +245,16 @@ def _paired_difference(
     lost = [id for id, change in zip(ids, changes, strict=True) if change < 0]
     interval = to_percentage_points(paired_difference_interval(changes))
     return PairedDifference(
-        100 * fmean(changes), interval, sign_test(len(won), len(lost)), won, lost
+        points=100 * fmean(changes),
+        interval=interval,
+        p=sign_test(len(won), len(lost)),
+        won=won,
+        lost=lost,
     )
 
 
 def _distinct_names(summaries: Sequence[Summary]) -> list[str]:
-    """The shortest that tell the runs apart."""
+    """Short labels that tell runs apart: their solvers, their models or their folder names."""
     folders = [(summary.folder or Path()).resolve().parent for summary in summaries]
     choices = (
         [summary.solver for summary in summaries],
@@ -240,25 +266,16 @@ def _distinct_names(summaries: Sequence[Summary]) -> list[str]:
     return next(distinct, [f"run {number + 1}" for number in range(len(summaries))])
 
 
-def _mean_of_means(rows: Iterable[Sequence[float]]) -> float:
-    return fmean(map(fmean, rows))
-
-
-PAGE_SCRIPT = """const data = JSON.parse(document.getElementById("comparisons").textContent);
-document.getElementById("report").append(...data.map((each) => renderComparison(each)));"""
-
-
 def render_comparison_page(comparisons: Sequence[RunComparison]) -> str:
+    """Render comparisons of runs as a self-contained HTML page."""
     title = " against ".join(side.name for side in reversed(comparisons[0].sides))
-    plain = [each.warning for each in comparisons if each.warning] + [
+    text_lines = [item.warning for item in comparisons if item.warning] + [
         f"{comparison.benchmark}, {side.name}: {side.score:.1f}"
         for comparison in comparisons
         for side in comparison.sides
     ]
-    script, style = (
-        bundle_scripts(("dom", "format", "comparison"), PAGE_SCRIPT),
-        bundle_styles(("base", "charts")),
-    )
+    script = bundle_scripts(("dom", "format", "comparison"), PAGE_SCRIPT)
+    style = bundle_styles(("base", "charts"))
     return render_standalone_page(
-        title, {"comparisons": to_json(comparisons)}, script, style, [title, *plain]
+        title, {"comparisons": to_json(comparisons)}, script, style, [title, *text_lines]
     )

@@ -1,5 +1,7 @@
-"""Exporting a dataset's predictions and scores as JSON, CSV, TSV and xlsx. Every xlsx cell is
-text, so none is evaluated as a formula.
+"""Exporting a dataset's predictions and scores as JSON, CSV, TSV and xlsx.
+
+The xlsx writer is built in, because the format is a few small XML files and a run should need no
+extra. Every cell is written as text, so none is evaluated as a formula.
 """
 
 from __future__ import annotations
@@ -22,21 +24,28 @@ from openvlharness.base.delimited import escape_formula
 from openvlharness.base.errors import MEGABYTE, ConfigError
 from openvlharness.base.files import Journal, atomic_file, write_atomically
 from openvlharness.base.text import Json, did_you_mean, to_json
-from openvlharness.benchmarks.benchmark import Benchmark, GradedRow
+from openvlharness.benchmarks.benchmark import (
+    Benchmark,
+    GradedRow,
+)
 from openvlharness.benchmarks.rows import Row
-from openvlharness.evaluation.run_folder import model_folder_name, safe_filename
+from openvlharness.evaluation.run_folder import (
+    model_folder_name,
+    safe_filename,
+)
 from openvlharness.evaluation.store import ResultStore, RowKey, RowResult, total_usage
 from openvlharness.evaluation.summary import Summary
 
-# MERGED Writing a table as xlsx. Every cell is text, so nothing in it is ever taken for a formula.
-# MERGED
-# MERGED The format takes a few small files, so we write them ourselves, and a run needs no extra.
+EXPORT_FORMATS = {"PRED_FORMAT": ("xlsx", "tsv", "json"), "EVAL_FORMAT": ("csv", "json")}
+ID_COLUMNS = ("index", "id")
+# Matches the marker that `_cell_xml` puts in a truncated cell, so that readers can reject the file.
+TRUNCATION_MARKER = re.compile(r" \[cut: [\d,]+ characters in all;")
 
 
 MAX_XLSX_CELL_CHARS = 32_767  # in UTF-16 units
 MAX_XLSX_ROWS = 1_048_576
 INVALID_XML_CHARS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
-LIKE_AN_ESCAPE = re.compile("_(?=x[0-9A-Fa-f]{4}_)")  # Excel reads _x0041_ as "A"
+EXCEL_ESCAPE_START = re.compile("_(?=x[0-9A-Fa-f]{4}_)")  # Excel reads _x0041_ as "A"
 OOXML_SCHEMAS = "http://schemas.openxmlformats.org"
 SHEET_TYPE = "application/vnd.openxmlformats-officedocument.spreadsheetml"
 RELATIONSHIPS_NAMESPACE = f"{OOXML_SCHEMAS}/officeDocument/2006/relationships"
@@ -44,9 +53,10 @@ SPREADSHEET_NAMESPACE = f"{OOXML_SCHEMAS}/spreadsheetml/2006/main"
 
 
 def _relations(**targets: str) -> str:
+    """An OOXML relationships file, with one link for each keyword (the type) and its target."""
     links = (
-        f'<Relationship Id="rId{number}" Type="{RELATIONSHIPS_NAMESPACE}/{kind}" Target="{target}"/>'
-        for number, (kind, target) in enumerate(targets.items(), 1)
+        f'<Relationship Id="rId{number}" Type="{RELATIONSHIPS_NAMESPACE}/{kind}" Target="{path}"/>'
+        for number, (kind, path) in enumerate(targets.items(), 1)
     )
     namespace = f"{OOXML_SCHEMAS}/package/2006/relationships"
     return f'<Relationships xmlns="{namespace}">{"".join(links)}</Relationships>'
@@ -73,6 +83,7 @@ XLSX_PARTS = {
 
 
 def write_workbook(file: IO[bytes], rows: Iterable[Sequence[str]]) -> None:
+    """Stream rows of text into a one-sheet xlsx file. Rows beyond Excel's limit are dropped."""
     shared: list[str] = []
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for name, xml in XLSX_PARTS.items():
@@ -90,7 +101,11 @@ def write_workbook(file: IO[bytes], rows: Iterable[Sequence[str]]) -> None:
 
 
 def _cell_xml(text: str, shared: list[str]) -> str:
-    """Text that needs an escape is added to `shared`: openpyxl undoes escapes only there."""
+    """The XML of one text cell, truncated to Excel's limit.
+
+    Text that needs an `_x005F_` escape is appended to the `shared` strings, because openpyxl
+    unescapes only those.
+    """
     if not text:
         return "<c/>"
     text = INVALID_XML_CHARS.sub("\ufffd", text)
@@ -98,9 +113,9 @@ def _cell_xml(text: str, shared: list[str]) -> str:
         len(text) > MAX_XLSX_CELL_CHARS // 2
         and len(text.encode("utf-16-le")) > 2 * MAX_XLSX_CELL_CHARS
     ):
-        mark = f" [cut: {len(text):,} characters in all; the .jsonl file has them] "
-        text = text[:12_000] + mark + text[-4_000:]  # the answer is usually at the end
-    text, escapes = LIKE_AN_ESCAPE.subn("_x005F_", text)
+        marker = f" [cut: {len(text):,} characters in all; the .jsonl file has them] "
+        text = text[:12_000] + marker + text[-4_000:]  # the answer is usually at the end
+    text, escapes = EXCEL_ESCAPE_START.subn("_x005F_", text)
     text = escape(text, {"\r": "&#13;"})  # an XML parser turns a bare CR into LF
     element = f'<t xml:space="preserve">{text}</t>'
     if not escapes:
@@ -109,18 +124,17 @@ def _cell_xml(text: str, shared: list[str]) -> str:
     return f'<c t="s"><v>{len(shared) - 1}</v></c>'
 
 
-EXPORT_FORMATS = {"PRED_FORMAT": ("xlsx", "tsv", "json"), "EVAL_FORMAT": ("csv", "json")}
-ID_COLUMNS = ("index", "id")
-
-
 class TableExporter:
-    """Making one checks the variables that choose the formats."""
+    """Writes a dataset's predictions and scores as tables in its folder.
+
+    The formats come from `PRED_FORMAT` and `EVAL_FORMAT`, which the constructor validates.
+    """
 
     def __init__(self) -> None:
         self._prediction_format, self._score_format = map(_format_from_environment, EXPORT_FORMATS)
 
     def write_predictions(self, store: ResultStore, rows: Sequence[Row], repeat: int) -> None:
-        """As JSON Lines, which lose nothing, and in the chosen format."""
+        """Write one repeat's predictions as lossless JSON Lines, and again in the chosen format."""
         stem, columns = _file_stem(store, repeat), dict[str, None]()
         with atomic_file(lossless := store.folder / f"{stem}.jsonl") as file:
             for row in rows:
@@ -140,6 +154,7 @@ class TableExporter:
     def write_grades(
         self, store: ResultStore, benchmark: Benchmark, graded: Sequence[GradedRow], repeat: int
     ) -> None:
+        """Write one repeat's per-row grades as CSV, and the scorer's extra files."""
         assert benchmark.scorer is not None
         stem = _file_stem(store, repeat)
         columns = dict.fromkeys(key for item in graded for key in _grade_record(benchmark, item))
@@ -148,10 +163,11 @@ class TableExporter:
                 file, _to_table(columns, (_grade_record(benchmark, item) for item in graded))
             )
         for name, data in benchmark.scorer.files(graded, stem).items():
-            again = f"repeat{repeat + 1}_" if repeat and stem not in name else ""
-            write_atomically(store.folder / safe_filename(again + name), data)
+            prefix = f"repeat{repeat + 1}_" if repeat and stem not in name else ""
+            write_atomically(store.folder / safe_filename(prefix + name), data)
 
     def write_scores(self, store: ResultStore, summary: Summary) -> None:
+        """Write the overall score and its breakdowns."""
         overall = {"breakdown": "overall", "value": "", "rows": summary.done}
         records = [overall | {"score": summary.score}] + [
             {"breakdown": column, "value": value, **asdict(part)}
@@ -165,7 +181,7 @@ class TableExporter:
                 _write_safe_csv(file, _to_table(records[0], records))
 
     def remove_scores(self, store: ResultStore) -> None:
-        """Those of an earlier time, when the run had answers."""
+        """Delete the score tables that an earlier invocation of the run wrote."""
         names = [f"{_file_stem(store)}_acc.{suffix}" for suffix in EXPORT_FORMATS["EVAL_FORMAT"]]
         names += [f"{_file_stem(store, n)}_per_row.csv" for n in range(store.about["repeats"])]
         for name in names:
@@ -173,6 +189,7 @@ class TableExporter:
 
 
 def incremental_journal(store: ResultStore) -> Journal:
+    """The JSON Lines file to which `--incremental-json` appends each prediction as it arrives."""
     return Journal(store.folder / f"{_file_stem(store)}_incremental.jsonl")
 
 
@@ -190,7 +207,7 @@ def _file_stem(store: ResultStore, repeat: int = 0) -> str:
 def _prediction_record(row: Row, result: RowResult) -> Json:
     is_embedded = "image_path" in row.cells  # otherwise a short `image` is the user's own path
     cells = {k: v for k, v in row.cells.items() if not (k == "image" and is_embedded)}
-    typed = result.value if isinstance(result.value, dict) else {}
+    typed_answer = result.value if isinstance(result.value, dict) else {}
     extras = {
         "status": result.status,
         "error": result.error,
@@ -207,7 +224,7 @@ def _prediction_record(row: Row, result: RowResult) -> Json:
         **({} if any(column in cells for column in ID_COLUMNS) else {"index": row.id}),
         **cells,
         "prediction": result.exported_prediction,
-        **{f"prediction.{name}": value for name, value in typed.items()},
+        **{f"prediction.{name}": value for name, value in typed_answer.items()},
         "extra_records": {k: v for k, v in extras.items() if v not in (None, [], {})},
     }
 
@@ -225,7 +242,7 @@ def _grade_record(benchmark: Benchmark, item: GradedRow) -> Json:
 
 
 def write_csv(path: Path, records: Sequence[Json]) -> None:
-    """As CSV that is safe to open in a spreadsheet. The first record's keys are the columns."""
+    """Write records as a spreadsheet-safe CSV file. The first record's keys are the columns."""
     with atomic_file(path) as file:
         _write_safe_csv(file, _to_table(records[0], records))
 
@@ -248,9 +265,10 @@ def _write_json_list(file: IO[bytes], records: Iterable[Json]) -> None:
 
 
 def _write_safe_csv(file: IO[bytes], table: Iterable[list[str]], delimiter: str = ",") -> None:
-    """Write CSV or TSV for a spreadsheet, which must neither run a cell nor misread the encoding.
+    """Write CSV or TSV that is safe to open in a spreadsheet.
 
-    Excel takes a file for UTF-8 only if it has a byte-order mark. Plain ASCII needs none.
+    Cells that look like formulas are escaped. Non-ASCII text gets a byte-order mark, without which
+    Excel does not read it as UTF-8.
     """
     is_ascii = True
     with tempfile.SpooledTemporaryFile(8 * MEGABYTE) as body:

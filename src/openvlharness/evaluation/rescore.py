@@ -1,12 +1,11 @@
-"""Scoring existing predictions without a solver: a stored run, or a predictions file from any
-source.
+"""Scoring existing predictions without a solver: a predictions file from any source (`ovl score`),
+or a stored run (`ovl eval --mode eval`).
 """
 
 from __future__ import annotations
 
 import asyncio
 import json
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,11 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from openvlharness.backends.cache import CacheStore
-from openvlharness.base.concurrency import run_concurrently
 from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.base.files import read_text
 from openvlharness.base.redact import REDACTED
-from openvlharness.base.text import Json, did_you_mean, json_hash, to_json
+from openvlharness.base.text import Json, did_you_mean, json_hash
 from openvlharness.benchmarks import catalogue
 from openvlharness.benchmarks.benchmark import (
     Attempt,
@@ -30,17 +28,13 @@ from openvlharness.benchmarks.benchmark import (
 from openvlharness.benchmarks.custom.dataset import CustomDataset, custom_dataset
 from openvlharness.benchmarks.replies import prediction_text
 from openvlharness.benchmarks.rows import Row, format_cell, parse_literal
-from openvlharness.benchmarks.tables import read_table, row_digest
+from openvlharness.benchmarks.tables import read_table
 from openvlharness.config.schema import EvaluationSection
 from openvlharness.config.validation import validate_as
-from openvlharness.evaluation.grading import (
-    JudgeConfig,
-    JudgeModel,
-    RowGrader,
-    build_judge,
-    load_judge_config,
-)
+from openvlharness.evaluation.export import TRUNCATION_MARKER
+from openvlharness.evaluation.grading import RowGrader
 from openvlharness.evaluation.identity import config_fingerprint, model_prices
+from openvlharness.evaluation.judge import JudgeConfig, JudgeModel, build_judge, load_judge_config
 from openvlharness.evaluation.run_folder import RunFolder, find_runs, lock_folder
 from openvlharness.evaluation.runner import DatasetRunner, EvalCallbacks
 from openvlharness.evaluation.spec import (
@@ -51,18 +45,17 @@ from openvlharness.evaluation.spec import (
     load_benchmarks,
     rows_with_ids,
 )
-from openvlharness.evaluation.store import ResultStore, RowKey, RowVerdict
+from openvlharness.evaluation.store import ResultStore, RowVerdict
 from openvlharness.evaluation.summary import RowCount, Summary
 
 CUSTOM_DATA_NAME = "auto"
-TRUNCATION_MARKER = re.compile(
-    r" \[cut: [\d,]+ characters in all;"
-)  # how our own xlsx view marks one
+# The settings that rescoring takes from the stored run, unless the user gives them again.
+INHERITED_SETTINGS = {"settings", "scorer", "question", "schema"}
 
 
 @dataclass(frozen=True)
 class ScoredFile:
-    """`verdicts` are in the file's order."""
+    """The summary and the per-row verdicts, in file order, of a scored predictions file."""
 
     summary: Summary
     verdicts: Sequence[RowVerdict]
@@ -84,14 +77,16 @@ class ScoredFile:
 def benchmark_for_predictions(
     name: str, path: Path, scorer: str | Scorer | None = None
 ) -> Benchmark:
-    """`name` is from the catalogue, or "auto" for the user's own data."""
+    """The benchmark to score a predictions file as: one from the catalogue, or "auto" for custom
+    data.
+    """
     if name == CUSTOM_DATA_NAME:
         return custom_dataset(path, scorer=scorer)
     if (benchmark := catalogue.find_benchmark(name)) is None:
         if Path(name).suffix and not path.suffix:
             raise InputError(f"the benchmark comes first: ovl score {path} {name}")
-        near = did_you_mean(name, [CUSTOM_DATA_NAME, *catalogue.benchmark_names()])
-        raise InputError(f"there is no benchmark '{name}'; {near}")
+        hint = did_you_mean(name, [CUSTOM_DATA_NAME, *catalogue.benchmark_names()])
+        raise InputError(f"there is no benchmark '{name}'; {hint}")
     if scorer:
         raise ConfigError(f"--scorer is for your own data, and {name} has a scorer of its own")
     return benchmark
@@ -104,15 +99,12 @@ async def score_file(
     judge: JudgeModel | None = None,
     cache: CacheStore | None = None,
 ) -> ScoredFile:
-    """A judge's verdicts are kept in `cache`, so that none is paid for twice."""
+    """Grade every row of a predictions file. A judge's verdicts are reused from `cache`."""
     rows = await asyncio.to_thread(_read_prediction_rows, benchmark, path)
     grader = RowGrader(benchmark, resources, judge)
     attempts = await asyncio.to_thread(_read_attempts, rows, path)
     answered = list(zip(rows, attempts, strict=True))
-    if cache and grader.judge:
-        verdicts = await _grade_with_cache(grader, answered, cache, benchmark.name)
-    else:
-        verdicts = await grader.grade_all(answered)
+    verdicts = await grader.grade_all(answered, cache)
 
     summary = Summary(benchmark.name, rows=len(rows), done=len(rows))
     graded = map(GradedRow, rows, attempts, (verdict.grade for verdict in verdicts))
@@ -121,8 +113,10 @@ async def score_file(
     summary.judge = grader.judge.name if grader.judge else None
     for verdict in verdicts:
         summary.add_usage(verdict.usage, {})
-    if silent := [row.id for row, attempt in answered if not (attempt.text or attempt.artefact)]:
-        summary.failures["no_answer"] = RowCount(len(silent), f"row {silent[0]}")
+    if unanswered := [
+        row.id for row, attempt in answered if not (attempt.text or attempt.artefact)
+    ]:
+        summary.failures["no_answer"] = RowCount(len(unanswered), f"row {unanswered[0]}")
     summary.answered = sum(bool(a.text or a.artefact or a.detections) for a in attempts)
     summary.drop_score_if_unanswered()
     if summary.error:
@@ -137,9 +131,13 @@ async def score_file(
 def _read_prediction_rows(benchmark: Benchmark, path: Path) -> Sequence[Row]:
     if isinstance(benchmark, CustomDataset):
         return benchmark.prediction_rows()
-    notes: list[str] = []
+    notices: list[str] = []
     table = read_table(
-        path, benchmark.lazy_columns, required_columns=("prediction",), lenient=True, notices=notes
+        path,
+        benchmark.lazy_columns,
+        required_columns=("prediction",),
+        lenient=True,
+        notices=notices,
     )
     rows = [
         benchmark.normalize_row(_add_lowercase_columns(row), position)
@@ -147,18 +145,21 @@ def _read_prediction_rows(benchmark: Benchmark, path: Path) -> Sequence[Row]:
     ]
     if not rows:
         raise InputError(f"{path}: it has no rows")
-    benchmark.notices = [*benchmark.notices, *notes]
+    benchmark.notices = [*benchmark.notices, *notices]
     return rows
 
 
 def _add_lowercase_columns(row: Row) -> Row:
-    """`Answer` also serves as `answer`. Some benchmarks' own names have capitals, so both stay."""
+    """Add a lowercase alias for each column, so that `Answer` also serves as `answer`.
+
+    The original names stay, because some benchmarks' columns have capitals.
+    """
     folded = {name.lower(): cell for name, cell in row.cells.items() if len(name) > 1}
     return replace(row, cells=folded | row.cells)
 
 
 def _read_attempts(rows: Sequence[Row], path: Path) -> list[Attempt]:
-    """A run leaves each row's detections in a file beside its predictions."""
+    """Read each row's prediction, with its detections from `tool_detections/` beside the file."""
     sidecars = {file.stem: file for file in path.parent.glob("tool_detections/*.json")}
     return [_read_attempt(row, path, sidecars.get(row.id)) for row in rows]
 
@@ -189,68 +190,38 @@ def _read_detections(file: Path | None) -> list[Any] | None:
     with suppress(ValueError):
         if isinstance(calls := json.loads(read_text(file)), list):
             return calls
-    raise InputError(f"{file}: this is not a JSON list of detections; mend or remove it")
-
-
-async def _grade_with_cache(
-    grader: RowGrader, answered: Sequence[tuple[Row, Attempt]], cache: CacheStore, benchmark: str
-) -> list[RowVerdict]:
-    verdicts: dict[int, RowVerdict] = {}
-
-    async def grade(position: int) -> None:
-        row, attempt = answered[position]
-        key = json_hash(["verdict", benchmark, grader.fingerprint(row_digest(row), attempt)])
-        stored = await asyncio.to_thread(cache.read, key)
-        if stored and grader.can_reuse(old := RowVerdict.from_json(json.loads(stored))):
-            verdicts[position] = replace(old, id=row.id, usage={})
-            return
-        verdicts[position] = verdict = await grader.grade(row, attempt, RowKey(row.id))
-        if grader.can_reuse(verdict):
-            with suppress(OSError):  # without a cache, scoring again only costs more
-                await asyncio.to_thread(cache.write, key, to_json(verdict))
-
-    await run_concurrently(range(len(answered)), grade, grader.concurrency)
-    return [verdicts[position] for position in range(len(answered))]
-
-
-INHERITED_SETTINGS = {
-    "settings",
-    "scorer",
-    "question",
-    "schema",
-}  # of the run's own, unless given again
+    raise InputError(f"{file}: this is not a JSON list of detections; fix or remove it")
 
 
 async def rescore_run(
     spec: EvalSpec, resources: BenchmarkResources, callbacks: EvalCallbacks
 ) -> list[Summary]:
+    """Grade a stored run's answers again, and return a summary for each dataset."""
     given = spec.config.evaluation
     sources = {load_benchmark(s, given, spec.scorer).name: s for s in spec.sources}
     run = RunFolder(spec.run_dir) if spec.run_dir else _find_latest_run(spec, list(sources))
     folders = {run.dataset_folder(name, given.sample_filter): s for name, s in sources.items()}
     for missing in (folder for folder in folders if not ResultStore.exists_in(folder)):
         raise InputError(f"{run.folder} has no answers for {missing.name}")
-    judging = _resolve_judge_config(spec, run)
-    judge, summaries = build_judge(judging, resources.runtime), []
+    judge_config = _resolve_judge_config(spec, run)
+    judge, summaries = build_judge(judge_config, resources.runtime), []
     prices = (judge.prices if judge else {}) | model_prices(spec.config)
     with lock_folder(run.folder):
         for folder in folders or run.dataset_folders():
             with ResultStore(folder) as store:
-                source, settings = (
-                    _resolve_source(folders.get(folder), store),
-                    _merge_settings(store, given),
-                )
-                (benchmark,) = load_benchmarks([source], settings, judging, spec.scorer)
+                source = _resolve_source(folders.get(folder), store)
+                settings = _merge_settings(store, given)
+                (benchmark,) = load_benchmarks([source], settings, judge_config, spec.scorer)
                 rows = await _stored_rows(benchmark, store, resources)
                 grader, summary = RowGrader(benchmark, resources, judge), Summary.empty(store)
-                run.record_judge(judging)
+                run.record_judge(judge_config)
                 runner = DatasetRunner(
-                    benchmark,
-                    rows,
-                    store,
-                    summary,
-                    None,
-                    grader,
+                    benchmark=benchmark,
+                    rows=rows,
+                    store=store,
+                    summary=summary,
+                    worker=None,
+                    grader=grader,
                     prices=prices,
                     callbacks=callbacks,
                 )
@@ -262,6 +233,7 @@ async def rescore_run(
 async def _stored_rows(
     benchmark: Benchmark, store: ResultStore, resources: BenchmarkResources
 ) -> list[Row]:
+    """The benchmark's current rows for the ids that a stored run has."""
     if isinstance(benchmark, CustomDataset):
         rows = await benchmark.rows_to_score()
     else:
@@ -275,25 +247,29 @@ async def _stored_rows(
         ) from None
 
 
-def _find_latest_run(assignment: EvalSpec, names: list[str]) -> RunFolder:
-    """One that has all its answers comes first, and a baseline comes after what it stood beside."""
-    given = assignment.config.evaluation
-    work_dir = Path(given.work_dir).expanduser()
+def _find_latest_run(spec: EvalSpec, names: list[str]) -> RunFolder:
+    """Find the newest run of the named datasets that matches the requested model and strategy.
+
+    Runs with all their answers are preferred, and a `--baseline` run comes after its main run.
+    """
+    settings = spec.config.evaluation
+    work_dir = Path(settings.work_dir).expanduser()
     runs = [
         run
         for run in find_runs(work_dir)
         if all(
-            ResultStore.exists_in(run.dataset_folder(name, given.sample_filter)) for name in names
+            ResultStore.exists_in(run.dataset_folder(name, settings.sample_filter))
+            for name in names
         )
     ]
-    entry = assignment.config.services.models[assignment.config.main_model]
-    if named := entry.name or entry.alias:
-        wanted = json_hash(config_fingerprint(assignment.config))
-        same = [run for run in runs if run.manifest["agent_config_hash"] == wanted]
-        runs = same or [run for run in runs if run.manifest["model_id"] == named]
-    if strategy := assignment.config.agent.strategy:
-        open_to = [run for run in runs if _run_strategy(run) is None and strategy != "direct"]
-        runs = [run for run in runs if _run_strategy(run) == strategy] or open_to
+    entry = spec.config.services.models[spec.config.main_model]
+    if model := entry.name or entry.alias:
+        config_hash = json_hash(config_fingerprint(spec.config))
+        same = [run for run in runs if run.manifest["agent_config_hash"] == config_hash]
+        runs = same or [run for run in runs if run.manifest["model_id"] == model]
+    if strategy := spec.config.agent.strategy:
+        automatic = [run for run in runs if _run_strategy(run) is None and strategy != "direct"]
+        runs = [run for run in runs if _run_strategy(run) == strategy] or automatic
     if not runs:
         raise InputError(
             f"{work_dir} has no such run of {', '.join(names)}; name one with --run-dir"
@@ -303,32 +279,33 @@ def _find_latest_run(assignment: EvalSpec, names: list[str]) -> RunFolder:
             f"{work_dir} has runs of {' and '.join(models)}; choose with --model or --run-dir"
         )
 
-    def is_whole(run: RunFolder) -> bool:
+    def is_complete(run: RunFolder) -> bool:
         stores = (
-            ResultStore(run.dataset_folder(name, given.sample_filter)).refresh() for name in names
+            ResultStore(run.dataset_folder(name, settings.sample_filter)).refresh()
+            for name in names
         )
         return all(store.entries.keys() >= set(store.keys()) for store in stores)
 
     runs.sort(key=lambda run: strategy != "direct" and run.folder.name.endswith(BASELINE_SUFFIX))
-    return next(filter(is_whole, runs), runs[0])
+    return next(filter(is_complete, runs), runs[0])
 
 
 def _run_strategy(run: RunFolder) -> str | None:
-    """None if it was left to the model, which never takes `direct`."""
+    """A run's configured strategy. None if it was chosen automatically, which is never `direct`."""
     strategy: str | None = run.manifest["solver"]["configuration"].get("agent", {}).get("strategy")
     return strategy
 
 
-def _resolve_judge_config(assignment: EvalSpec, run: RunFolder) -> JudgeConfig:
-    """The one that is named, or else the run's own, or else the environment's."""
-    if assignment.judge or assignment.config.evaluation.judge_config:
-        return assignment.judge or load_judge_config(assignment.config.evaluation.judge_config)
+def _resolve_judge_config(spec: EvalSpec, run: RunFolder) -> JudgeConfig:
+    """The judge for rescoring: the one given, else the stored run's, else the environment's."""
+    if spec.judge or spec.config.evaluation.judge_config:
+        return spec.judge or load_judge_config(spec.config.evaluation.judge_config)
     saved = validate_as(JudgeConfig, run.manifest["config_snapshot_redacted"].get("judge", {}))
-    present = load_judge_config()
+    current = load_judge_config()
     if saved.model_name is None:
-        return present.model_copy(update=saved.benchmark_settings)
-    if (saved.model_name, saved.api_base) == (present.model_name, present.api_base):
-        return saved.model_copy(update={"key": present.key})
+        return current.model_copy(update=saved.benchmark_settings)
+    if (saved.model_name, saved.api_base) == (current.model_name, current.api_base):
+        return saved.model_copy(update={"key": current.key})
     if REDACTED in f"{saved.key} {saved.api_base}":
         raise ConfigError(
             f"the key of this run's judge, {saved.model_name}, is not stored; give --judge-config, "
@@ -338,6 +315,7 @@ def _resolve_judge_config(assignment: EvalSpec, run: RunFolder) -> JudgeConfig:
 
 
 def _resolve_source(named: DatasetSource | None, store: ResultStore) -> DatasetSource:
+    """Where to load a stored dataset from: the source that the user named, else the stored one."""
     if named:
         return named
     if (source := store.about["source"]) is None:
@@ -351,6 +329,6 @@ def _merge_settings(store: ResultStore, given: EvaluationSection) -> EvaluationS
     stored = {
         key: value for key, value in store.about["evaluation"].items() if key in INHERITED_SETTINGS
     }
-    now = given.model_dump(by_alias=True, exclude_unset=True)
-    both = stored["settings"] | given.settings
-    return validate_as(EvaluationSection, stored | now | {"settings": both})
+    explicit = given.model_dump(by_alias=True, exclude_unset=True)
+    merged = stored["settings"] | given.settings
+    return validate_as(EvaluationSection, stored | explicit | {"settings": merged})

@@ -1,4 +1,4 @@
-"""A run's folder: making one, finding one, and keeping a second process out of it."""
+"""A run's folder and manifest: creating, finding and locking them."""
 
 from __future__ import annotations
 
@@ -25,27 +25,26 @@ from openvlharness.base.files import (
 from openvlharness.base.redact import redact_settings
 from openvlharness.base.text import Json, json_hash
 from openvlharness.config.schema import Config
-from openvlharness.evaluation.grading import JudgeConfig
 from openvlharness.evaluation.identity import (
     ResolvedSolver,
     config_fingerprint,
     explicit_settings,
     solver_identity,
 )
+from openvlharness.evaluation.judge import JudgeConfig
 from openvlharness.evaluation.store import ResultStore, read_versioned, write_versioned
 
 MANIFEST_VERSION = 1
 MANIFEST_FILE = "run_manifest.json"
+TOOL_SNAPSHOT_FILE = "tool_env_snapshot.json"
 LOCK_FILE = ".lock"
 MAX_SEARCH_DEPTH = 6  # folders between a work folder and a run
-WINDOWS_DEVICE_NAME = re.compile(
-    r"^(?:con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE
-)  # on Windows
+WINDOWS_DEVICE_NAME = re.compile(r"^(?:con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE)
 LOCK_TIMEOUT_SECONDS = 0.1  # a viewer takes the lock for an instant, to see whether the run is live
 
 
 class RunFolder:
-    """One solver's results on one or more data sets."""
+    """The folder of a run, which holds one solver's results on one or more datasets."""
 
     def __init__(self, folder: Path) -> None:
         if not is_run(folder):
@@ -55,7 +54,10 @@ class RunFolder:
 
     @classmethod
     def create(cls, folder: Path, config: Config, resolved: ResolvedSolver, paths: Json) -> Self:
-        """`paths` are those of the configuration files, by "agent" and "judge"."""
+        """Write a new run's manifest and configuration snapshot.
+
+        `paths` are the paths of the configuration files, under the keys "agent" and "judge".
+        """
         snapshot = redact_settings(explicit_settings(config))
         manifest = {
             "run_id": folder.name,
@@ -87,6 +89,7 @@ class RunFolder:
             write_versioned(self.folder / MANIFEST_FILE, self.manifest, MANIFEST_VERSION)
 
     def record_judge(self, judge: JudgeConfig) -> None:
+        """Record the judge's redacted configuration, which may change when a run is rescored."""
         snapshot = redact_settings(judge.model_dump(mode="json", exclude_none=True))
         snapshots = self.manifest["config_snapshot_redacted"]
         if snapshots.get("judge") != snapshot:
@@ -99,32 +102,33 @@ class RunFolder:
         )
 
     def dataset_folder(self, dataset: str, sample_filter: str = "all") -> Path:
-        within = "" if sample_filter == "all" else f"sample_filter={sample_filter}"
-        return self.folder / within / safe_filename(dataset)
+        subfolder = "" if sample_filter == "all" else f"sample_filter={sample_filter}"
+        return self.folder / subfolder / safe_filename(dataset)
 
     def dataset_folders(self) -> list[Path]:
-        """The folder of each."""
+        """The folders of all datasets in the run."""
         folders = [*self.folder.glob("*/"), *self.folder.glob("sample_filter=*/*/")]
         return sorted(filter(ResultStore.exists_in, folders))
 
     def make_private(self) -> None:
-        """Close a run that others can read, such as one from 0.1.0, before more is added to it."""
-        names = MANIFEST_FILE, "*.redacted.yaml", "tool_env_snapshot.json"
+        """Restrict the run's files to their owner. Version 0.1.0 left them readable by others."""
+        names = MANIFEST_FILE, "*.redacted.yaml", TOOL_SNAPSHOT_FILE
         settings = [path for name in names for path in self.folder.glob(name)]
         for path in (*settings, *self.dataset_folders()):
             make_private(path)
 
     @property
     def is_live(self) -> bool:
+        """Whether a process is writing to the run now."""
         return is_locked(self.folder)
 
 
 @contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
-    """Hold a run's or job's folder for writing.
+    """Lock a run's or an optimizer job's folder against other writing processes.
 
-    A folder that exists may be the user's own, such as `.`, so it keeps its mode and what we put
-    in it is private instead.
+    An existing folder may be the user's own, such as `.`, so it keeps its permissions, and the
+    files written to it are private instead.
     """
     create_private_folder(folder)
     (folder / LOCK_FILE).touch(PRIVATE_FILE_MODE)
@@ -146,13 +150,13 @@ def is_run(folder: Path) -> bool:
 
 
 def enclosing_run(folder: Path) -> Path:
-    """The run's folder if this is one of its data sets, as a summary prints them."""
-    around = folder.resolve().parents[:2] if ResultStore.exists_in(folder) else ()
-    return next(filter(is_run, around), folder)
+    """The run that contains a dataset's folder. Any other path is returned unchanged."""
+    ancestors = folder.resolve().parents[:2] if ResultStore.exists_in(folder) else ()
+    return next(filter(is_run, ancestors), folder)
 
 
 def find_runs(work_dir: Path) -> list[RunFolder]:
-    """The newest first. One that cannot be opened is passed over."""
+    """The runs under a work folder, newest first. Runs that cannot be opened are skipped."""
     runs = []
     for folder in find_folders_with(MANIFEST_FILE, work_dir):
         with suppress(InputError):
@@ -161,7 +165,10 @@ def find_runs(work_dir: Path) -> list[RunFolder]:
 
 
 def find_folders_with(file: str, root: Path) -> Iterator[Path]:
-    """It looks neither into them, nor into runs or hidden folders."""
+    """Find the folders under `root` that contain `file`.
+
+    The search does not descend into matches, runs or hidden folders.
+    """
     for parent, folders, files in os.walk(root):
         if file in files:
             yield Path(parent)
@@ -172,16 +179,17 @@ def find_folders_with(file: str, root: Path) -> Iterator[Path]:
 
 
 def model_folder_name(model: str) -> str:
+    """The last component of a model's name or path, made safe as a file name."""
     return safe_filename(re.split(r"[/\\]", model.rstrip("/\\"))[-1])
 
 
 def safe_filename(text: str) -> str:
-    """One that every system takes for a file or a folder."""
+    """Turn any text into a file name that is valid on Linux, macOS and Windows."""
     return WINDOWS_DEVICE_NAME.sub(r"_\g<0>", re.sub(r"^\.|[^\w.-]|\.$", "_", text[:120])) or "_"
 
 
 def create_run_folder(config: Config, judge: JudgeConfig, model: str) -> Path:
-    """Made empty, where and as OpenVLHarness names it."""
+    """Create an empty folder for a new run, with OpenVLHarness's layout and naming."""
     parent = Path(config.evaluation.work_dir).expanduser()
     parent /= f"{model_folder_name(model)}/{config.agent_name.lower()}"
     name = safe_filename(

@@ -1,5 +1,5 @@
-"""The loop over one dataset: run inference on pending rows, store and grade them, enforce spend
-limits and report progress.
+"""The loop over one dataset: run inference on pending rows, store and grade the results, enforce
+spend limits and report progress.
 """
 
 from __future__ import annotations
@@ -10,32 +10,98 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Protocol, Self
 
+from openvlharness.api.reasoner import Reasoner
 from openvlharness.base.concurrency import run_concurrently
-from openvlharness.base.files import describe_os_error
-from openvlharness.base.text import pluralize, to_json
-from openvlharness.benchmarks.benchmark import Benchmark, GradedRow
+from openvlharness.base.files import (
+    describe_os_error,
+)
+from openvlharness.base.text import (
+    pluralize,
+    to_json,
+)
+from openvlharness.benchmarks.benchmark import (
+    Benchmark,
+    BenchmarkResources,
+    GradedRow,
+)
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.tables import row_digest
 from openvlharness.config.schema import EvaluationSection, TokenPrices
 from openvlharness.evaluation.export import TableExporter, incremental_journal
 from openvlharness.evaluation.grading import RowGrader
-from openvlharness.evaluation.identity import FallbackTracker, unchanged_files
-from openvlharness.evaluation.inference import RowOutput, RowTask, RowWorker, save_row_output
-from openvlharness.evaluation.row_files import add_grade_to_trajectory, summarise_raw_traces
-from openvlharness.evaluation.store import ResultStore, RowKey, RowResult, RowVerdict
+from openvlharness.evaluation.identity import FallbackTracker
+from openvlharness.evaluation.inference import RowRun, infer_row
+from openvlharness.evaluation.inputs import unchanged_files
+from openvlharness.evaluation.row_files import (
+    RowFileRenderer,
+    RowOutput,
+    add_grade_to_trajectory,
+    save_row_output,
+    summarise_raw_traces,
+)
+from openvlharness.evaluation.store import (
+    ResultStore,
+    RowKey,
+    RowResult,
+    RowVerdict,
+)
 from openvlharness.evaluation.summary import Summary
-from openvlharness.trajectory.events import ProgressUpdated, TrajectoryEvent
+from openvlharness.trajectory.events import (
+    EventListener,
+    ProgressUpdated,
+    Trajectory,
+    TrajectoryEvent,
+)
+from openvlharness.trajectory.report import export_images
+
+MAX_CONSECUTIVE_OUTAGES = 3  # stops the run; fewer may just be rows that break the server
+SUMMARY_INTERVAL_SECONDS = 2.0
+REPEAT_SEED_STEP = 1_000_003  # added to the seed for each repeat
+
+
+class EvalCallbacks:
+    """Hooks that report an evaluation's progress. The defaults do nothing.
+
+    Any hook may be called from any thread.
+    """
+
+    def on_notice(self, text: str) -> None:
+        """Called with an informational message for the user."""
+
+    def on_solver_warnings(self, off: Mapping[str, str], warnings: Iterable[str]) -> None:
+        """Called with a solver's warnings. `off` maps each disabled default tool to the reason."""
+
+    def on_event(self, event: TrajectoryEvent) -> None:
+        """Called with every trajectory event that is recorded in this process."""
+        if isinstance(event.body, ProgressUpdated):
+            self.on_download(event.body)
+
+    def on_download(self, progress: ProgressUpdated) -> None:
+        """Called while a dataset or a model is downloaded or loaded."""
+
+    def on_start(self, summary: Summary) -> None:
+        """Called when work on a dataset starts."""
+
+    def on_progress(self, summary: Summary) -> None:
+        """Called after each row is answered or graded."""
+
+    def on_end(self, summary: Summary) -> None:
+        """Called when a dataset has finished or stopped."""
 
 
 @dataclass
 class SpendLimit:
-    """A resumed run's earlier spending counts. Rows that are under way when a cap is met finish."""
+    """The caps on an evaluation's total cost and tokens (`--max-cost`, `--max-total-tokens`).
+
+    A resumed run's earlier spending counts. Rows in flight when a cap is reached still finish.
+    """
 
     max_cost: float | None = None
     max_tokens: int | None = None
     summaries: list[Summary] = field(default_factory=list)
+    """The live summaries of the datasets whose spending counts."""
 
     @classmethod
     def from_settings(cls, settings: EvaluationSection) -> Self:
@@ -43,6 +109,7 @@ class SpendLimit:
 
     @property
     def stop_reason(self) -> str | None:
+        """The message to stop with if a cap has been reached, or None."""
         if self.max_cost is not None:
             cost = sum(summary.cost or 0 for summary in self.summaries)
             if cost >= self.max_cost:
@@ -54,57 +121,87 @@ class SpendLimit:
         return None
 
 
-class EvalCallbacks:
-    """This one shows nothing. Any method may be called from any thread."""
-
-    def on_notice(self, text: str) -> None:
-        pass
-
-    def on_solver_warnings(self, off: Mapping[str, str], warnings: Iterable[str]) -> None:
-        """`off` has the default tools that cannot run here, each with the reason."""
-
-    def on_event(self, event: TrajectoryEvent) -> None:
-        if isinstance(event.body, ProgressUpdated):
-            self.on_download(event.body)
-
-    def on_download(self, progress: ProgressUpdated) -> None:
-        pass
-
-    def on_start(self, summary: Summary) -> None:
-        pass
-
-    def on_progress(self, summary: Summary) -> None:
-        pass
-
-    def on_end(self, summary: Summary) -> None:
-        pass
-
-
-MAX_CONSECUTIVE_OUTAGES = 3  # in a row. Fewer may be rows that the server chokes on.
-SUMMARY_INTERVAL_SECONDS = 2.0
-
-
 @dataclass(frozen=True)
+class RowTask:
+    """A request to run inference on one repeat of one row."""
+
+    row: Row
+    repeat: int = 0
+    html: bool = False
+    """Whether to render the row's HTML report."""
+    trajectory: bool = False
+    """Whether to render the row's full trajectory file."""
+
+
+class RowWorker(Protocol):
+    """Runs inference on rows, in this process or on a cluster."""
+
+    async def work(self, task: RowTask) -> Callable[[], RowOutput]:
+        """Run inference on a row, and return a function that builds the output to save.
+
+        The function may encode images, so call it outside the event loop.
+        """
+        ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalRowWorker:
+    """A `RowWorker` that runs the solver in this process."""
+
+    solver: Reasoner
+    benchmark: Benchmark
+    resources: BenchmarkResources
+    renderer: RowFileRenderer
+    listener: EventListener = lambda _: None
+
+    async def work(self, task: RowTask) -> Callable[[], RowOutput]:
+        context = self.solver.new_context()
+        if context.seed is not None:
+            context = replace(context, seed=context.seed + REPEAT_SEED_STEP * task.repeat)
+        context.trajectory.follow(self.listener)
+        row_run = await infer_row(
+            self.solver, self.benchmark, task.row, self.resources, context, repeat=task.repeat
+        )
+        return lambda: self._build_output(task, row_run, context.trajectory)
+
+    def _build_output(self, task: RowTask, row_run: RowRun, trajectory: Trajectory) -> RowOutput:
+        images = export_images(trajectory) if self.renderer.images != "none" else {}
+        files = self.renderer.render_files(
+            row_run, trajectory, html=task.html, full=task.trajectory
+        )
+        return RowOutput(row_run.result, trajectory.to_json(), images, files)
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunnerOptions:
-    """`htmls` and `trajectories` are how many of the first rows get one. None is all."""
+    """How a `DatasetRunner` schedules rows, and which optional files it writes."""
 
     concurrency: int = 4
     redo_failed: bool = False
+    """Whether to rerun every row whose stored result is a failure."""
     max_reports: int | None = 0
+    """How many of the first rows get an HTML report. None means all."""
     max_trajectories: int | None = None
+    """How many of the first rows get a full trajectory file. None means all."""
     incremental: bool = False
+    """Whether to append each prediction to a JSON Lines file as it arrives."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class DatasetRunner:
-    """With no `worker` it only grades, and with no `grader` it only asks."""
+    """Runs inference and grading concurrently on one dataset, and keeps its summary up to date.
+
+    Call `load_progress`, then `run`. Inference feeds a queue that the grading loops consume.
+    """
 
     benchmark: Benchmark
     rows: Sequence[Row]
     store: ResultStore
     summary: Summary
     worker: RowWorker | None
+    """None to only grade stored answers."""
     grader: RowGrader | None
+    """None to only run inference."""
     options: RunnerOptions = field(default_factory=RunnerOptions)
     prices: Mapping[str, TokenPrices] = field(default_factory=dict)
     spend_limit: SpendLimit = field(default_factory=SpendLimit)
@@ -122,35 +219,38 @@ class DatasetRunner:
         self._score_sum, self._graded, self._next_summary = 0.0, 0, 0.0
 
     def load_progress(self, stale: Collection[RowKey] = ()) -> None:
-        """Count what the store has already, and list what is left. It reads the disk.
+        """Add the valid stored results to the summary, and mark all other rows as pending.
 
-        `stale` are results that the caller knows to be out of date.
+        `stale` are results that the caller knows to be out of date. Blocking.
         """
         store, summary = self.store.refresh(), self.summary
-        for spent in store.all_usage():
-            summary.add_usage(spent, self.prices)
-        again, changed = [], 0
+        for usage in store.all_usage():
+            summary.add_usage(usage, self.prices)
+        rerun, changed = [], 0
         nothing_answered = not any(result.has_answer for result, _ in store.results())
         for key in store.keys():  # noqa: SIM118
             if key not in store.entries:
                 self._pending[key] = None
             elif key in stale or (result := self._valid_result(key)) is None:
                 changed += 1
-                again.append(key)
+                rerun.append(key)
             elif self.worker and self._should_retry(result, nothing_answered):
-                again.append(key)
+                rerun.append(key)
             else:
                 self.fallbacks.check_conflict(result)
                 self._count_result(result)
-        self._pending |= dict.fromkeys(again)  # last: a row that a server chokes on blocks no other
+        self._pending |= dict.fromkeys(
+            rerun
+        )  # last, so that a row that breaks the server blocks none
         summary.rows = summary.done + len(self._pending)
         if changed:
-            doing = "Asking again" if self.worker else "Leaving out"
+            action = "Asking again" if self.worker else "Leaving out"
             self.callbacks.on_notice(
-                f"{doing} {pluralize(changed, 'row')} whose question or file has changed"
+                f"{action} {pluralize(changed, 'row')} whose question or file has changed"
             )
 
     async def run(self) -> Summary:
+        """Process the pending rows until all are done or the run stops, and write the summary."""
         summary = self.summary
         summary.state = "running"
         if self.grader:
@@ -159,11 +259,11 @@ class DatasetRunner:
         self.callbacks.on_start(summary)
         try:
             self._report_progress()
-            lanes = [
+            loops = [
                 self._infer_all,
                 *[self._grade_all] * (self.grader.concurrency if self.grader else 0),
             ]
-            await run_concurrently(lanes, lambda lane: lane(), len(lanes))
+            await run_concurrently(loops, lambda loop: loop(), len(loops))
             await asyncio.to_thread(self._finish)
         except OSError as error:
             summary.state, summary.stopped = "stopped", describe_os_error(error)
@@ -177,7 +277,7 @@ class DatasetRunner:
         return summary
 
     def _valid_result(self, key: RowKey) -> RowResult | None:
-        """The stored result, unless the row's question or files have changed since."""
+        """A row's stored result, or None if the row's question or files have changed since."""
         stored = self.store.result(key)
         assert stored is not None
         result = self._updated(stored)
@@ -188,7 +288,7 @@ class DatasetRunner:
         return result
 
     def _updated(self, result: RowResult) -> RowResult | None:
-        """The result with its row's current right answer and labels, or None if it is stale."""
+        """The result with its row's current gold answer and labels, or None if it is stale."""
         row, benchmark = self._row(result.key), self.benchmark
         if (digest := row_digest(row)) != result.digest:
             if result.asked != row_digest(benchmark.input_cells(row)):
@@ -206,10 +306,10 @@ class DatasetRunner:
         return None if files is None else replace(result, files=files)
 
     def _should_retry(self, result: RowResult, nothing_answered: bool) -> bool:
-        is_not_its_fault = result.status in ("unavailable", "crashed")
-        # If every row failed, the set-up was at fault, and it may have been corrected since.
-        is_not_its_fault |= nothing_answered and result.status in ("rejected", "bad_row")
-        return is_not_its_fault or (result.failed and self.options.redo_failed)
+        is_external = result.status in ("unavailable", "crashed")
+        # If every row failed, the setup was probably wrong, and may have been fixed since.
+        is_external |= nothing_answered and result.status in ("rejected", "bad_row")
+        return is_external or (result.failed and self.options.redo_failed)
 
     def _row(self, key: RowKey) -> Row:
         return self.rows[self._positions[key.id]]
@@ -231,9 +331,9 @@ class DatasetRunner:
             )
             yield RowTask(self._row(key), key.repeat, html, full)
 
-    async def _infer(self, order: RowTask) -> None:
+    async def _infer(self, task: RowTask) -> None:
         assert self.worker is not None
-        result = await asyncio.to_thread(self._save, await self.worker.work(order))
+        result = await asyncio.to_thread(self._save, await self.worker.work(task))
         if result is None:
             return
         self.summary.add_usage(result.usage, self.prices)
@@ -247,15 +347,16 @@ class DatasetRunner:
                 self.summary.stopped = self.summary.stopped or result.error
         self._report_progress()
 
-    def _save(self, finish: Callable[[], RowOutput]) -> RowResult | None:
-        result = (outcome := finish()).result
-        if clash := self.fallbacks.check_conflict(result):
-            self.summary.stopped = f"{clash}; restore the earlier set-up or start a new run"
+    def _save(self, build_output: Callable[[], RowOutput]) -> RowResult | None:
+        """Store a row's output. If it conflicts with an earlier fallback, stop the run instead."""
+        result = (output := build_output()).result
+        if conflict := self.fallbacks.check_conflict(result):
+            self.summary.stopped = f"{conflict}; restore the earlier set-up or start a new run"
             return None
         old = self.store.result(result.key)
         if old and old.attempt != result.attempt and self.store.verdict(result.key):
             self.store.add_verdict(RowVerdict.withdrawn(result.key))
-        save_row_output(self.store, outcome)
+        save_row_output(self.store, output)
         if self.options.incremental and result.status != "unavailable":
             line = {"index": result.id, "prediction": result.exported_prediction}
             self._incremental.append(to_json(line), durable=False)
@@ -267,6 +368,7 @@ class DatasetRunner:
             self._ungraded.put_nowait(result.key)
 
     async def _grade_all(self) -> None:
+        """Grade rows from the queue until it yields None, reusing verdicts that still hold."""
         assert self.grader is not None
         while (key := await self._ungraded.get()) is not None:
             row, result, verdict = self._row(key), self.store.result(key), self.store.verdict(key)
@@ -282,14 +384,12 @@ class DatasetRunner:
                     self.summary.add_usage(verdict.usage, self.prices)
                     add_grade_to_trajectory(self.store.folder, key, verdict.grade)
             if verdict.grade.effective_score is not None:
-                self._score_sum, self._graded = (
-                    self._score_sum + verdict.grade.effective_score,
-                    self._graded + 1,
-                )
+                self._score_sum += verdict.grade.effective_score
+                self._graded += 1
                 if self.summary.answered:
                     self.summary.row_mean = 100 * self._score_sum / self._graded
             self._report_progress()
-            await asyncio.sleep(0)  # rules never wait, and must not hold up Ctrl-C
+            await asyncio.sleep(0)  # rule-based scorers never yield, which would delay Ctrl-C
 
     def _report_progress(self) -> None:
         self.callbacks.on_progress(self.summary)
@@ -298,6 +398,7 @@ class DatasetRunner:
             self._next_summary = time.monotonic() + SUMMARY_INTERVAL_SECONDS
 
     def _finish(self) -> None:
+        """Compute the final scores, and write the exported tables if every row is done."""
         summary, store = self.summary, self.store
         repeats: list[list[GradedRow]] = [[] for _ in range(store.about["repeats"])]
         is_scored = self.grader is not None and bool(summary.answered)
@@ -325,7 +426,7 @@ class DatasetRunner:
         summary.state, summary.stopped = "finished", None
 
     def _withdraw_scores(self) -> None:
-        """A run in which no row got an answer has measured nothing."""
+        """Remove the scores and verdicts of a run in which no row got an answer."""
         self.summary.drop_score_if_unanswered()
         self.exporter.remove_scores(self.store)
         for result, verdict in self.store.results():

@@ -1,6 +1,4 @@
-"""The specification of an evaluation: its configuration, its benchmarks and the selection of
-rows.
-"""
+"""The specification of an evaluation: its configuration, benchmarks and selection of rows."""
 
 from __future__ import annotations
 
@@ -21,11 +19,53 @@ from openvlharness.benchmarks.custom.dataset import custom_dataset, find_custom_
 from openvlharness.benchmarks.rows import Row
 from openvlharness.config.documents import read_document
 from openvlharness.config.schema import Config, EvaluationSection, RowSelection
-from openvlharness.evaluation.grading import JudgeConfig
 from openvlharness.evaluation.identity import baseline_config
+from openvlharness.evaluation.judge import JudgeConfig
 
+BASELINE_SUFFIX = "_direct"  # ends the folder name of a `--baseline` run
 DatasetSource = str | os.PathLike[str] | Benchmark
-"""A name from the catalogue, a file or folder of the user's, or a benchmark itself."""
+"""A benchmark's name, the path of the user's own table or folder, or a `Benchmark` object."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSpec:
+    """Everything that the user asked of one evaluation: the solver, the datasets and the mode."""
+
+    config: Config
+    """The solver's configuration, with the evaluation's settings under `evaluation`."""
+    sources: Sequence[DatasetSource]
+    solver_factory: Callable[[Config], Reasoner]
+    """Builds a solver from `config` once a benchmark's defaults have been merged in."""
+    mode: Literal["all", "infer", "eval"] = "all"
+    """Run inference and grade ("all"), only run inference ("infer"), or only grade ("eval")."""
+    resume: Literal["no", "yes", "if_possible"] = "no"
+    """Whether to continue a matching run in the work folder, if there is no `run_dir`."""
+    run_dir: Path | None = None
+    """A run to continue, or a new or empty folder to start one in."""
+    redo_failed: bool = False
+    judge: JudgeConfig | None = None
+    """None to use the configuration's judge, or else the environment's."""
+    scorer: Scorer | None = None
+    config_paths: Mapping[str, str | None] = field(default_factory=dict)
+    """The paths of the configuration files, for the manifest."""
+    preset: str | None = None
+    """The name of the paper preset in use, whose published score is shown beside the result."""
+
+    def baseline(self) -> Self:
+        """The same evaluation for the bare model: the `direct` strategy, no tools and no team."""
+        if self.mode == "infer":
+            raise ConfigError("--baseline compares scores; leave out --mode infer")
+        if self.config.agent.strategy == "direct" and not self.config.team.topology:
+            raise ConfigError("direct is the baseline; leave out --baseline, or --strategy direct")
+        run_dir = self.run_dir and Path(f"{self.run_dir.resolve()}{BASELINE_SUFFIX}")
+        data = self.config.evaluation
+        tagged = data.model_copy(update={"run_tag": f"{data.run_tag}{BASELINE_SUFFIX}"})
+        return replace(
+            self,
+            config=baseline_config(self.config).model_copy(update={"evaluation": tagged}),
+            resume="no" if self.resume == "no" else "if_possible",
+            run_dir=run_dir,
+        )
 
 
 def load_benchmarks(
@@ -34,36 +74,37 @@ def load_benchmarks(
     judge: JudgeConfig,
     scorer: Scorer | None = None,
 ) -> list[Benchmark]:
+    """Load and configure an evaluation's benchmarks, whose names must be distinct."""
     benchmarks = [load_benchmark(source, settings, scorer) for source in sources]
     names = [benchmark.name.casefold() for benchmark in benchmarks]
-    for twice in (each.name for each in benchmarks if names.count(each.name.casefold()) > 1):
-        raise InputError(f"two data sets are called {twice}; rename one, or run them apart")
+    for duplicate in (
+        benchmark.name for benchmark in benchmarks if names.count(benchmark.name.casefold()) > 1
+    ):
+        raise InputError(f"two datasets are called {duplicate}; rename one, or run them separately")
     return configure_benchmarks(benchmarks, settings.settings, judge)
 
 
 def load_benchmark(
     source: DatasetSource, settings: EvaluationSection, scorer: Scorer | None = None
 ) -> Benchmark:
-    own = {
+    """Resolve a dataset source to a benchmark: a catalogue entry, else the user's own data."""
+    custom_options = {
         "--scorer": scorer or settings.scorer,
         "--question": settings.question,
         "--schema": settings.answer_schema,
     }
-    if isinstance(source, Benchmark) or (
-        isinstance(source, str) and catalogue.find_benchmark(source)
-    ):
-        benchmark = source if isinstance(source, Benchmark) else catalogue.find_benchmark(source)
-        assert benchmark is not None
-        if flag := next((flag for flag, value in own.items() if value), None):
-            raise ConfigError(f"{flag} is for your own data, and {benchmark.name} is a benchmark")
-        return benchmark
+    if isinstance(source, str):
+        source = catalogue.find_benchmark(source) or source
+    if isinstance(source, Benchmark):
+        if flag := next((flag for flag, value in custom_options.items() if value), None):
+            raise ConfigError(f"{flag} is for your own data, and {source.name} is a benchmark")
+        return source
     name = os.fspath(source)
     if (path := find_custom_data(name, data_folder())) is None:
-        near = difflib.get_close_matches(name.lower(), folded := _names_by_lowercase(), 3, 0.5)
-        hint = f"did you mean {', '.join(folded[n] for n in near)}?" if near else ""
-        raise InputError(
-            f"'{name}' is neither a benchmark nor a file; {hint or 'see ovl list benchmarks'}"
-        )
+        known = {name.lower(): name for name in catalogue.benchmark_names()}
+        matches = [known[match] for match in difflib.get_close_matches(name.lower(), known, 3, 0.5)]
+        hint = f"did you mean {', '.join(matches)}?" if matches else "see ovl list benchmarks"
+        raise InputError(f"'{name}' is neither a benchmark nor a file; {hint}")
     schema = read_document(Path(settings.answer_schema)) if settings.answer_schema else None
     return custom_dataset(
         path, scorer=scorer or settings.scorer, question=settings.question, schema=schema
@@ -73,7 +114,7 @@ def load_benchmark(
 def configure_benchmarks(
     benchmarks: Sequence[Benchmark], settings: Mapping[str, object], judge: JudgeConfig
 ) -> list[Benchmark]:
-    """Each takes the settings that it has. One that none of them has is a mistake."""
+    """Apply `--set` settings to the benchmarks that have them. A key that none has is an error."""
     known = [key for benchmark in benchmarks for key in benchmark.Settings.model_fields]
     for key in settings.keys() - set(known):
         names = ", ".join(benchmark.name for benchmark in benchmarks)
@@ -84,22 +125,21 @@ def configure_benchmarks(
     ]
 
 
-def _names_by_lowercase() -> dict[str, str]:
-    return {name.lower(): name for name in catalogue.benchmark_names()}
+def select_rows(benchmark: Benchmark, rows: Sequence[Row], selection: RowSelection) -> list[Row]:
+    """Select the rows to run by split, category, offset, sample size and media, in dataset order.
 
-
-def select_rows(benchmark: Benchmark, rows: Sequence[Row], choice: RowSelection) -> list[Row]:
-    """In the data set's order. Named ids come before every other choice."""
-    if choice.ids:
+    Explicit ids override all the other options.
+    """
+    if selection.ids:
         return rows_with_ids(
-            benchmark, rows, [id for ids in choice.ids for id in _split_ids(ids, rows)]
+            benchmark, rows, [id for ids in selection.ids for id in _split_ids(ids, rows)]
         )
     chosen = _filter_categories(
-        benchmark, _filter_split(benchmark, rows, choice.split), choice.category
+        benchmark, _filter_split(benchmark, rows, selection.split), selection.category
     )
-    chosen = _sample_rows(benchmark, chosen[choice.offset :], choice)
-    if choice.sample_filter != "all":
-        wanted = choice.sample_filter == "image_only"
+    chosen = _sample_rows(benchmark, chosen[selection.offset :], selection)
+    if selection.sample_filter != "all":
+        wanted = selection.sample_filter == "image_only"
         chosen = [row for row in chosen if benchmark.has_media(row) == wanted]
     if not chosen:
         raise InputError(f"{benchmark.name}: none of its {pluralize(len(rows), 'row')} was chosen")
@@ -107,6 +147,7 @@ def select_rows(benchmark: Benchmark, rows: Sequence[Row], choice: RowSelection)
 
 
 def rows_with_ids(benchmark: Benchmark, rows: Sequence[Row], ids: Sequence[str]) -> list[Row]:
+    """The rows with these ids, in dataset order. Raises `InputError` if an id is unknown."""
     wanted = set(ids)
     chosen = [row for row in rows if row.id in wanted]
     if missing := wanted - {row.id for row in chosen}:
@@ -116,10 +157,10 @@ def rows_with_ids(benchmark: Benchmark, rows: Sequence[Row], ids: Sequence[str])
     return chosen
 
 
-def _split_ids(word: str, rows: Sequence[Row]) -> list[str]:
-    """Commas separate ids, unless they are part of one."""
-    is_one = "," not in word or any(row.id == word for row in rows)
-    return [word] if is_one else [id.strip() for id in word.split(",") if id.strip()]
+def _split_ids(text: str, rows: Sequence[Row]) -> list[str]:
+    """Split a comma-separated list of row ids, unless the whole text is one row's id."""
+    is_one = "," not in text or any(row.id == text for row in rows)
+    return [text] if is_one else [id.strip() for id in text.split(",") if id.strip()]
 
 
 def _filter_split(benchmark: Benchmark, rows: Sequence[Row], split: str | None) -> Sequence[Row]:
@@ -145,20 +186,24 @@ def _filter_categories(
         raise InputError(
             one_line(f"{benchmark.name} has no category '{name}'; {did_you_mean(name, known)}", 600)
         )
-    return [row for row, own in zip(rows, labels, strict=True) if not own.isdisjoint(names)]
+    return [
+        row
+        for row, row_labels in zip(rows, labels, strict=True)
+        if not row_labels.isdisjoint(names)
+    ]
 
 
-def _sample_rows(benchmark: Benchmark, rows: list[Row], choice: RowSelection) -> list[Row]:
-    """Groups are taken whole, until there are enough rows."""
-    if (count := choice.num_examples) is None:
+def _sample_rows(benchmark: Benchmark, rows: list[Row], selection: RowSelection) -> list[Row]:
+    """Take `num_examples` rows, optionally at random. Groups of related rows are taken whole."""
+    if (count := selection.num_examples) is None:
         return rows
     groups: dict[str, list[int]] = {}
     for position, row in enumerate(rows):
         groups.setdefault(benchmark.group(row), []).append(position)
-    order, generator = list(groups.values()), random.Random(choice.seed)
-    if choice.shuffle and choice.draw == "sample":
+    order, generator = list(groups.values()), random.Random(selection.seed)
+    if selection.shuffle and selection.draw == "sample":
         order = generator.sample(order, min(count, len(order)))
-    elif choice.shuffle:
+    elif selection.shuffle:
         generator.shuffle(order)
     positions: list[int] = []
     for group in order:
@@ -166,44 +211,3 @@ def _sample_rows(benchmark: Benchmark, rows: list[Row], choice: RowSelection) ->
             break
         positions += group
     return [rows[position] for position in sorted(positions)]
-
-
-BASELINE_SUFFIX = "_direct"  # how the name of a baseline's run ends
-
-
-@dataclass(frozen=True)
-class EvalSpec:
-    """`config` is the solver's, with the settings under `evaluation`. `wire` builds it.
-
-    `run_dir` holds a run to continue, or is a new or empty folder to start one in. Otherwise a run
-    is looked for in the work folder if `resume` says so. With no `judge`, the environment names
-    one. `paths` are those of the configuration files, and `preset` is the name of a paper's.
-    """
-
-    config: Config
-    sources: Sequence[DatasetSource]
-    solver_factory: Callable[[Config], Reasoner]
-    mode: Literal["all", "infer", "eval"] = "all"
-    resume: Literal["no", "yes", "if_possible"] = "no"
-    run_dir: Path | None = None
-    redo_failed: bool = False
-    judge: JudgeConfig | None = None
-    scorer: Scorer | None = None
-    config_paths: Mapping[str, str | None] = field(default_factory=dict)
-    preset: str | None = None
-
-    def baseline(self) -> Self:
-        """The same rows, for the same model with no help."""
-        if self.mode == "infer":
-            raise ConfigError("--baseline compares scores; leave out --mode infer")
-        if self.config.agent.strategy == "direct" and not self.config.team.topology:
-            raise ConfigError("direct is the baseline; leave out --baseline, or --strategy direct")
-        beside = self.run_dir and Path(f"{self.run_dir.resolve()}{BASELINE_SUFFIX}")
-        data = self.config.evaluation
-        tagged = data.model_copy(update={"run_tag": f"{data.run_tag}{BASELINE_SUFFIX}"})
-        return replace(
-            self,
-            config=baseline_config(self.config).model_copy(update={"evaluation": tagged}),
-            resume="no" if self.resume == "no" else "if_possible",
-            run_dir=beside,
-        )

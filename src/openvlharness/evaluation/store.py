@@ -1,11 +1,12 @@
-"""The lossless, versioned record of one dataset in a run; every other file there is derived from
-it. `store/` holds `about.json`, `ids.json`, `pictures/` and three append-only journals, in
-which a key's last line wins. A stored field may be added only with a default.
+"""The lossless, versioned record of one dataset in a run. All its other files derive from it.
+
+`store/` holds `about.json` (the format version and the settings), `ids.json` (the selected rows, in
+order), `pictures/`, and append-only journals of results, verdicts and events. In a journal, the
+last line for a key wins. A stored field may be added only with a default.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -13,7 +14,6 @@ from typing import Any, Literal, NamedTuple, Self
 
 import orjson
 
-from openvlharness.agents.types import Answer, Question
 from openvlharness.api.generation import NO_RESPONSE_MESSAGE, OUT_OF_ROUNDS_MESSAGE
 from openvlharness.base.errors import InputError
 from openvlharness.base.files import Journal, LineSpan, write_atomically
@@ -27,58 +27,67 @@ from openvlharness.trajectory.events import (
     TrajectoryEvent,
 )
 
+STORE_VERSION = 1
+
 RowStatus = AnswerStatus | Literal["bad_row", "crashed"]
 UsageByModel = dict[str, dict[str, ModelUsage]]
-"""By model, and then by the role that it played."""
+"""Token usage, keyed by model and then by the role that the model played."""
 
 
 class RowKey(NamedTuple):
+    """Identifies one repeat of one row within a dataset."""
+
     id: str
     repeat: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class InputFile:
-    """A file or folder of frames that a question was read from. `digest` is of its content."""
+    """A file, or a folder of video frames, that a question was read from, with its content hash."""
 
     path: str
     digest: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class RowResult:
-    """One go at one row. `digest` is of the row, and `asked` of the part that made its question.
-
-    `pictures` are the ids of the question's images. `tools` counts calls by name, and `models` are
-    all that really ran. `trace` is where the events are in the store. `files` is None in a
-    result that was stored before they were recorded.
-    """
+    """The stored outcome of inference on one repeat of one row. Its fields are JSON keys."""
 
     id: str
     repeat: int
     digest: str
+    """The hash of the whole row, including its gold answer."""
     status: RowStatus
     prediction: str = ""
     error: str | None = None
     value: Any = None
+    """The parsed answer, if the question asked for structured output."""
     artefact: str | None = None
     question: str = ""
     gold: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
+    """The row's value in each column that scores are broken down by."""
     pictures: list[str] = field(default_factory=list)
+    """The ids of the question's images."""
     seconds: float = 0.0
     usage: UsageByModel = field(default_factory=dict)
     tools: dict[str, int] = field(default_factory=dict)
+    """The number of calls of each tool."""
     models: list[str] = field(default_factory=list)
+    """Every model that ran, including those behind tools."""
     strategy: str = ""
     degradations: dict[str, str] = field(default_factory=dict)
+    """The first warning of each kind that the answer carried."""
     detections: list[Json] = field(default_factory=list)
     team: Json = field(default_factory=dict)
     trace: tuple[int, int] | None = None
+    """The offset and length of the row's trajectory in the events journal."""
     asked: str = ""
+    """The hash of only those cells that the question is built from."""
     files: list[InputFile] | None = None
+    """The question's input files. None in results from version 0.1.0."""
     downloads: list[str] = field(default_factory=list)
-    """The content ids of the question's pictures and videos, if any came from a URL."""
+    """The content ids of the question's images and videos, if any came from a URL."""
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
@@ -99,7 +108,7 @@ class RowResult:
 
     @property
     def has_answer(self) -> bool:
-        """A row that reached a limit may still have something to score."""
+        """Whether there is anything to score. A row that hit a limit may have a partial answer."""
         return not self.failed or bool(self.prediction or self.artefact or self.detections)
 
     @property
@@ -108,30 +117,29 @@ class RowResult:
 
     @property
     def exported_prediction(self) -> str:
-        """The prediction as OpenVLHarness's files have it, where a sentence marks a failure."""
+        """The prediction in OpenVLHarness's file format, where a fixed sentence marks a failure."""
         if self.prediction or not self.failed:
             return self.prediction
         return OUT_OF_ROUNDS_MESSAGE if self.status == "limit" else NO_RESPONSE_MESSAGE
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class RowVerdict:
-    """A grade. It holds for as long as the row, the answer and the scorer have that `fingerprint`.
-
-    If `unjudged`, the judge or scorer failed: the row counts as wrong, and is tried again later.
-    """
+    """The stored grade of one repeat of one row. Its fields are JSON keys."""
 
     id: str
     repeat: int
     fingerprint: str
+    """A hash of the row, the answer and the scorer. The verdict is valid while it is unchanged."""
     grade: Grade
     unjudged: bool = False
+    """The judge or the scorer failed. The row counts as wrong, and a resume grades it again."""
     usage: UsageByModel = field(default_factory=dict)
 
     @classmethod
     def withdrawn(cls, key: RowKey) -> Self:
-        """Takes the place of a verdict that no longer holds."""
-        return cls(key.id, key.repeat, "", Grade(None))
+        """A tombstone that cancels a row's earlier verdict in the append-only journal."""
+        return cls(id=key.id, repeat=key.repeat, fingerprint="", grade=Grade(None))
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
@@ -146,30 +154,28 @@ class RowVerdict:
 
 
 def usage_by_model(events: Iterable[TrajectoryEvent]) -> UsageByModel:
-    spent: UsageByModel = {}
+    """Sum the token usage of the model replies in a trajectory."""
+    total: UsageByModel = {}
     for event in events:
         if isinstance(reply := event.body, ModelReplied):
-            add_usage(spent, {reply.model: {reply.role: reply.usage}})
-    return spent
+            add_usage(total, {reply.model: {reply.role: reply.usage}})
+    return total
 
 
 def add_usage(total: UsageByModel, more: UsageByModel) -> None:
+    """Add the usage in `more` to `total`, in place."""
     for model, roles in more.items():
-        known = total.setdefault(model, {})
+        by_role = total.setdefault(model, {})
         for role, usage in roles.items():
-            known[role] = known[role] + usage if role in known else usage
+            by_role[role] = by_role[role] + usage if role in by_role else usage
 
 
-def total_usage(spent: UsageByModel) -> ModelUsage:
-    return sum((usage for roles in spent.values() for usage in roles.values()), ModelUsage())
-
-
-def count_names(names: Iterable[str]) -> dict[str, int]:
-    """The commonest first."""
-    return dict(Counter(names).most_common())
+def total_usage(total: UsageByModel) -> ModelUsage:
+    return sum((usage for roles in total.values() for usage in roles.values()), ModelUsage())
 
 
 def _known_fields(kind: Any, stored: Json) -> Json:
+    """The stored values that are fields of a dataclass. Keys from later versions are dropped."""
     return {each.name: stored[each.name] for each in fields(kind) if each.name in stored}
 
 
@@ -182,23 +188,20 @@ def _usage_from_json(stored: Json) -> UsageByModel:
     }
 
 
-# MERGED The lossless record of one data set within a run. All else in its folder is a view of this.
-# MERGED
-# MERGED `store/` holds `about.json` (the format version and what the rows were run with), `ids.json` (the
-# MERGED chosen rows, in order), three journals, and `pictures/`. In a journal, a key's last line counts.
-
-
-STORE_VERSION = 1
-
-
 class RowIndexEntry(NamedTuple):
-    place: LineSpan
+    """The location of a row's latest result in the journal, with its status and digest."""
+
+    span: LineSpan
     status: str
     digest: str
 
 
 class ResultStore:
-    """`folder` is the data set's. Opening reads only `about`; `refresh` reads what is new."""
+    """Reads and appends the results, verdicts and trajectories in one dataset's folder.
+
+    The constructor reads only `about`, the dataset's metadata. `refresh` indexes the journal lines
+    that were added since its last call, so a live run can be followed.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -220,7 +223,7 @@ class ResultStore:
         return cls(folder)
 
     def update(self, about: Json, ids: Sequence[str]) -> None:
-        """Follow a data set that has gained or lost rows. Lost rows stay in the journals."""
+        """Replace the metadata and the selected ids. Removed rows stay in the journals."""
         if list(ids) != self.ids():
             write_atomically(self.store_folder / "ids.json", to_json(list(ids)))
         if about != self.about:
@@ -242,75 +245,76 @@ class ResultStore:
         return list(_read_json(self.store_folder / "ids.json"))
 
     def keys(self) -> list[RowKey]:
-        """Of all that is to be run: one repeat after another, each in the data set's order."""
+        """The keys of all rows to run, ordered by repeat and then as in the dataset."""
         ids = self.ids()
         return [RowKey(id, repeat) for repeat in range(self.about["repeats"]) for id in ids]
 
     def refresh(self) -> Self:
-        for place, line in self.rows.lines(self._rows_read):
+        for span, line in self.rows.lines(self._rows_read):
             key = RowKey(line["id"], line["repeat"])
-            self.entries[key] = RowIndexEntry(place, line["status"], line["digest"])
+            self.entries[key] = RowIndexEntry(span, line["status"], line["digest"])
             if line["status"] != "bad_row":
-                self._last_readable[key] = place
-            self._rows_read = sum(place)
-        for place, line in self.grades.lines(self._grades_read):
-            self._verdicts[RowKey(line["id"], line["repeat"])] = place
-            self._grades_read = sum(place)
+                self._last_readable[key] = span
+            self._rows_read = sum(span)
+        for span, line in self.grades.lines(self._grades_read):
+            self._verdicts[RowKey(line["id"], line["repeat"])] = span
+            self._grades_read = sum(span)
         return self
 
     def result(self, key: RowKey) -> RowResult | None:
         entry = self.entries.get(key)
-        return RowResult.from_json(parse_json(self.rows.read(entry.place))) if entry else None
+        return RowResult.from_json(parse_json(self.rows.read(entry.span))) if entry else None
 
     def last_readable(self, key: RowKey) -> RowResult | None:
-        """The row's last result from a time when its files could be read, as of `refresh`."""
-        place = self._last_readable.get(key)
-        return RowResult.from_json(parse_json(self.rows.read(place))) if place else None
+        """A row's latest result whose input files could be read, as of the last `refresh`."""
+        span = self._last_readable.get(key)
+        return RowResult.from_json(parse_json(self.rows.read(span))) if span else None
 
     def verdict(self, key: RowKey) -> RowVerdict | None:
-        place = self._verdicts.get(key)
-        return RowVerdict.from_json(parse_json(self.grades.read(place))) if place else None
+        span = self._verdicts.get(key)
+        return RowVerdict.from_json(parse_json(self.grades.read(span))) if span else None
 
     def results(self) -> Iterator[tuple[RowResult, RowVerdict | None]]:
-        """The finished rows in the order of `keys`."""
+        """Each stored result with its verdict, in the order of `keys`."""
         for key in self.keys():
             if result := self.result(key):
                 yield result, self.verdict(key)
 
     def trajectory(self, result: RowResult) -> Trajectory:
-        """Its events. The files in `pictures` are named by the ids of their images."""
+        """A result's trajectory. Its images are in `image_folder`, named by their ids."""
         if result.trace is None:
             return Trajectory()
         return Trajectory.from_json(self._events.read(result.trace))
 
     def add(self, result: RowResult, events: bytes) -> None:
-        """The row is on disk when this returns, so call it off the event loop."""
+        """Append a result and its trajectory, and sync the result to disk. Blocking."""
         self.rewrite_result(replace(result, trace=self._events.append(events)), durable=True)
 
     def rewrite_result(self, result: RowResult, *, durable: bool = False) -> None:
-        """Write a stored result again, with what has been edited in its row since."""
-        place = self.rows.append(to_json(result), durable=durable)
-        self.entries[result.key] = RowIndexEntry(place, result.status, result.digest)
+        """Append a new version of a stored result, which keeps its trajectory."""
+        span = self.rows.append(to_json(result), durable=durable)
+        self.entries[result.key] = RowIndexEntry(span, result.status, result.digest)
 
     def all_usage(self) -> Iterator[UsageByModel]:
-        """Of every go at a row and every verdict, also those that later ones have replaced."""
+        """The token usage of every result and verdict ever stored, including replaced ones."""
         counted = set()
         for _, line in self.rows.lines():
-            if (trace := str(line.get("trace"))) not in counted:  # a restated row cost nothing
+            if (trace := str(line.get("trace"))) not in counted:  # rewriting a result is free
                 counted.add(trace)
                 yield RowResult.from_json(line).usage
         for _, line in self.grades.lines():
-            # The usage has the calls' times, so only a moved row's verdict repeats another's.
+            # Usage includes timings, so only the copied verdict of a moved row is a duplicate.
             if (grading := str((line.get("fingerprint"), line.get("usage")))) not in counted:
                 counted.add(grading)
                 yield RowVerdict.from_json(line).usage
 
     def add_verdict(self, verdict: RowVerdict) -> None:
-        # A verdict outlives a kill as it is, and after a power cut it can be had again.
+        # No fsync: the line survives a killed process, and can be recomputed after a power cut.
         self._verdicts[verdict.key] = self.grades.append(to_json(verdict), durable=False)
 
 
 def read_versioned(path: Path, newest: int) -> Json:
+    """Read a JSON object, checking that its `format_version` is no later than `newest`."""
     stored = _read_json(path)
     if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
         raise InputError(f"{path}: this was not written by openvlharness, or it is damaged")
@@ -330,12 +334,3 @@ def _read_json(path: Path) -> Any:
         raise InputError(f"{path}: {error.strerror}") from None
     except orjson.JSONDecodeError:
         raise InputError(f"{path}: the file is damaged") from None
-
-
-@dataclass(frozen=True)
-class RowRun:
-    """There is no `question` if the row could not be read, and no `answer` after a crash."""
-
-    result: RowResult
-    question: Question | None = None
-    answer: Answer | None = None

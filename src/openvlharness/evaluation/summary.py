@@ -1,5 +1,5 @@
-"""A dataset's summary in a run: scores, breakdowns, usage and cost, with 95% confidence
-intervals and the sign test.
+"""A dataset's summary in a run (scores, breakdowns, usage and cost), and the statistics behind it:
+95% confidence intervals and the sign test.
 """
 
 from __future__ import annotations
@@ -29,54 +29,16 @@ from openvlharness.evaluation.store import (
 )
 from openvlharness.trajectory.events import ModelUsage
 
+SUMMARY_VERSION = 1
+SUMMARY_FILE = "summary.json"
 Z_95 = 1.959964
 SIGNIFICANCE_LEVEL = 0.05
 Interval = tuple[float, float]
 
 
-def wilson_interval(scores: Sequence[float]) -> Interval | None:
-    """Wilson's, which holds near 0 and 1 and for few rows. It is narrower for partial scores."""
-    if not (count := len(scores)):
-        return None
-    mean = fmean(scores)
-    if count > 1 and 0 < mean < 1 and (spread := stdev(scores) ** 2 * (count - 1) / count):
-        count = round(count * mean * (1 - mean) / spread)  # the 0/1 rows that would tell as much
-    centre = (mean + Z_95**2 / (2 * count)) / (1 + Z_95**2 / count)
-    half = (
-        Z_95
-        * math.sqrt(mean * (1 - mean) / count + Z_95**2 / (4 * count**2))
-        / (1 + Z_95**2 / count)
-    )
-    return max(0.0, centre - half), min(1.0, centre + half)
-
-
-def paired_difference_interval(differences: Sequence[float]) -> Interval | None:
-    """Of the mean of paired differences: Bonett and Price's, which adds one win and one loss."""
-    if not differences:
-        return None
-    padded = [*differences, 1.0, -1.0]
-    mean = fmean(padded)
-    half = Z_95 * math.sqrt((fmean(d * d for d in padded) - mean**2) / len(padded))
-    return max(-1.0, mean - half), min(1.0, mean + half)
-
-
-def sign_test(won: int, lost: int) -> float:
-    """The exact two-sided p. For right-or-wrong rows this is McNemar's exact test."""
-    changed = won + lost
-    return min(1.0, 2 * sum(math.comb(changed, k) for k in range(min(won, lost) + 1)) / 2**changed)
-
-
-def to_percentage_points(interval: Interval | None) -> Interval | None:
-    return interval and (100 * interval[0], 100 * interval[1])
-
-
-SUMMARY_VERSION = 1
-SUMMARY_FILE = "summary.json"
-
-
 @dataclass(frozen=True)
 class RowCount:
-    """How many rows had something, and what the first of them said about it."""
+    """The number of rows with some problem, and the message of the first of them."""
 
     rows: int
     example: str
@@ -84,51 +46,83 @@ class RowCount:
 
 @dataclass(frozen=True)
 class BreakdownScore:
+    """The score of the rows that share one value of a category column."""
+
     rows: int
     score: float | None
 
 
 @dataclass
 class Summary:
-    """Scores are from 0 to 100, and of the `done` rows. With repeats, `score` is their mean.
+    """The results of a run on one dataset: scores, failures, usage and cost.
 
-    `row_mean` is the plain mean over rows, which `interval` belongs to; it differs from `score`
-    where a benchmark has a rule of its own. `rows` and `done` count every repeat. `usage` and
-    `cost` are all that was spent, on rows that were redone and on the judge too. `stopped` says
-    why the run ended early. `answered` counts the rows that got an answer; if none did, there is no
-    score, and `error` says why.
+    `evaluate` returns it, and `summary.json` stores it. Scores are from 0 to 100, and cover the
+    `done` rows.
     """
 
     benchmark: str
+    """The name of the benchmark or the dataset."""
     model: str = ""
+    """The name of the evaluated model."""
     solver: str = ""
+    """The strategy, or the team's topology and size."""
     state: Literal["running", "stopped", "finished"] = "finished"
+    """Whether the run is in progress, ended early, or processed every row."""
     stopped: str | None = None
+    """Why the run ended early, if it did."""
     error: str | None = None
+    """Why there is no score, if no row got an answer."""
     rows: int = 0
+    """The number of rows to run, counting every repeat."""
     done: int = 0
+    """The number of rows that have a result, counting every repeat."""
     answered: int = 0
+    """The number of `done` rows that got an answer."""
     metric: str | None = None
+    """The name of the metric that `score` measures."""
     score: float | None = None
+    """The benchmark's headline score, averaged over repeats. None if nothing was scored."""
     row_mean: float | None = None
+    """The plain mean of the rows' scores. It differs from `score` if a benchmark aggregates in its
+    own way.
+    """
     interval: tuple[float, float] | None = None
+    """The 95% confidence interval of `row_mean`."""
     repeats: list[float | None] = field(default_factory=list)
+    """The score of each repeat, if there was more than one."""
     spread: float | None = None
+    """The standard deviation of `repeats`."""
     metrics: Json = field(default_factory=dict)
+    """The scorer's other figures. Numbers are averaged over repeats."""
     breakdowns: dict[str, dict[str, BreakdownScore]] = field(default_factory=dict)
+    """The number of `rows` and their `score`, by category column and then by value."""
     failures: dict[str, RowCount] = field(default_factory=dict)
+    """The number of failed `rows` and an `example` message, by status."""
     unjudged: RowCount | None = None
+    """The number of `rows` that the judge or the scorer failed on, and an `example` message. They
+    count as wrong.
+    """
     judge: str | None = None
+    """The name of the judge model, if the scorer used one."""
     degradations: dict[str, RowCount] = field(default_factory=dict)
+    """The number of `rows` with a warning, such as a fallback, and an `example` message, by kind.
+    """
     usage: UsageByModel = field(default_factory=dict)
+    """All calls and tokens, by model and then by role. It includes the judge and rerun rows."""
     tools: dict[str, int] = field(default_factory=dict)
+    """The number of calls of each tool."""
     seconds: float = 0.0
+    """The solver's time, summed over rows."""
     cost: float | None = None
+    """The cost of `usage`. None if no model has prices."""
     published: float | None = None
+    """The paper's score for this benchmark, if the run used a paper preset."""
     folder: Path | None = field(default=None, repr=False)
+    """The dataset's folder within the run."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Load the `summary.json` in a dataset's folder."""
         stored = read_versioned(folder / SUMMARY_FILE, SUMMARY_VERSION)
         summary = TypeAdapter(cls).validate_python(stored | {"folder": folder})
         if "answered" not in stored:  # written by version 0.1.0
@@ -139,23 +133,33 @@ class Summary:
 
     @classmethod
     def empty(cls, store: ResultStore) -> Self:
+        """A summary with a store's names and no rows counted yet."""
         about = store.about
-        names = about["benchmark"], about["model"], about["solver"]
-        return cls(*names, "stopped", published=about["published"], folder=store.folder)
+        return cls(
+            about["benchmark"],
+            about["model"],
+            about["solver"],
+            state="stopped",
+            published=about["published"],
+            folder=store.folder,
+        )
 
     def write(self) -> None:
+        """Save the summary as `summary.json` in its folder."""
         assert self.folder is not None
         write_versioned(self.folder / SUMMARY_FILE, self.as_json(), SUMMARY_VERSION)
 
     def as_json(self) -> Json:
+        """The fields of `summary.json`, as a dictionary."""
         return {name: value for name, value in asdict(self).items() if name != "folder"}
 
     @property
     def tokens(self) -> int:
+        """The total number of input and output tokens in `usage`."""
         return total_usage(self.usage).tokens
 
     def add_result(self, result: RowResult) -> None:
-        """Take in one more finished row, apart from its score and usage."""
+        """Count one finished row. Its score and its usage are added separately."""
         self.done += 1
         self.answered += result.has_answer
         self.seconds += result.seconds
@@ -167,45 +171,48 @@ class Summary:
         if result.tools:
             self.tools = dict(Counter(self.tools) + Counter(result.tools))
 
-    def add_usage(self, spent: UsageByModel, prices: Mapping[str, TokenPrices]) -> None:
-        add_usage(self.usage, spent)
-        if (cost := total_cost(spent, prices)) is not None:
+    def add_usage(self, usage: UsageByModel, prices: Mapping[str, TokenPrices]) -> None:
+        """Add token usage, and its cost at these prices."""
+        add_usage(self.usage, usage)
+        if (cost := total_cost(usage, prices)) is not None:
             self.cost = (self.cost or 0.0) + cost
 
     def compute_scores(
         self, benchmark: Benchmark, scorer: Scorer, repeats: Sequence[Sequence[GradedRow]]
     ) -> None:
-        """`metrics` are means over the repeats, where they are numbers."""
+        """Set the score, its interval, the metrics and the breakdowns from each repeat's grades."""
         repeats = [graded for graded in repeats if graded]
         totals = [scorer.summarise(graded) for graded in repeats]
-        self.metric, self.metrics = (
-            scorer.metric,
-            _average_metrics([t.metrics for t in totals] or [{}]),
-        )
+        self.metric = scorer.metric
+        self.metrics = _average_metrics([total.metrics for total in totals] or [{}])
         self.score = _mean_of_known(total.score for total in totals)
         if len(totals) > 1:
             self.repeats = [total.score for total in totals]
             self.spread = None if None in self.repeats else stdev(s or 0 for s in self.repeats)
-        merits: dict[object, list[float]] = {}
+        scores_by_row: dict[object, list[float]] = {}
         for graded in repeats:
             seen: Counter[str] = Counter()  # ids can come twice in a file made elsewhere
             for item in graded:
                 seen[item.row.id] += 1
                 if item.grade.score is not None:
-                    merits.setdefault((item.row.id, seen[item.row.id]), []).append(item.grade.score)
-        means = [fmean(scores) for scores in merits.values()]
+                    scores_by_row.setdefault((item.row.id, seen[item.row.id]), []).append(
+                        item.grade.score
+                    )
+        means = [fmean(scores) for scores in scores_by_row.values()]
         self.row_mean = 100 * fmean(means) if means else None
         self.interval = to_percentage_points(wilson_interval(means))
         self.breakdowns = _score_breakdowns(benchmark, scorer, repeats)
 
     def count_unjudged(self, verdicts: Iterable[RowVerdict]) -> None:
-        left = [verdict for verdict in verdicts if verdict.unjudged]
-        example = f"row {left[0].id}: {left[0].grade.explanation}" if left else ""
-        self.unjudged = RowCount(len(left), example) if left else None
+        """Count the rows that could not be graded. If that is every row, there is no score."""
+        unjudged = [verdict for verdict in verdicts if verdict.unjudged]
+        example = f"row {unjudged[0].id}: {unjudged[0].grade.explanation}" if unjudged else ""
+        self.unjudged = RowCount(len(unjudged), example) if unjudged else None
         if self.unjudged and self.unjudged.rows == self.done:
             self._drop_score()
 
     def drop_score_if_unanswered(self) -> None:
+        """If no row got an answer, remove the score and set `error` to the commonest failure."""
         if self.done and not self.answered:
             commonest = max(self.failures.values(), key=lambda count: count.rows)
             self.error = f"no row got an answer ({one_line(commonest.example, 400)})"
@@ -238,6 +245,7 @@ def _score_breakdowns(
 
 
 def _average_metrics(repeats: Sequence[Any]) -> Any:
+    """Average nested metrics over repeats. A value that is not a number is the first repeat's."""
     first = repeats[0]
     if all(each == first for each in repeats):
         return first
@@ -258,22 +266,65 @@ def _mean_of_known(scores: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def total_cost(spent: UsageByModel, prices: Mapping[str, TokenPrices]) -> float | None:
-    """None if none of the models has a price."""
-    priced = spent.keys() & prices.keys()
-    costs = [_cost(usage, prices[model]) for model in priced for usage in spent[model].values()]
+def score_is_row_mean(summary: Summary) -> bool:
+    """Whether a summary's score is the plain mean over rows, so that its interval applies."""
+    return math.isclose(summary.score or 0, summary.row_mean or 0, abs_tol=1e-6)
+
+
+def total_cost(by_model: UsageByModel, prices: Mapping[str, TokenPrices]) -> float | None:
+    """The cost of token usage at the given prices. None if no model that was used has a price."""
+    priced = by_model.keys() & prices.keys()
+    costs = [_cost(usage, prices[model]) for model in priced for usage in by_model[model].values()]
     return sum(costs) if costs else None
 
 
 def _cost(usage: ModelUsage, prices: TokenPrices) -> float:
     cached = prices.input if prices.cached_input is None else prices.cached_input
-    fresh = usage.input_tokens - usage.cached_tokens
-    spent = (
-        fresh * prices.input + usage.cached_tokens * cached + usage.output_tokens * prices.output
+    uncached = usage.input_tokens - usage.cached_tokens
+    per_million = (
+        uncached * prices.input + usage.cached_tokens * cached + usage.output_tokens * prices.output
     )
-    return spent / 1e6
+    return per_million / 1e6
 
 
-def score_is_row_mean(summary: Summary) -> bool:
-    """Whether the interval is that of the score."""
-    return math.isclose(summary.score or 0, summary.row_mean or 0, abs_tol=1e-6)
+def wilson_interval(scores: Sequence[float]) -> Interval | None:
+    """The 95% Wilson score interval of the mean of scores from 0 to 1.
+
+    It stays valid near 0 and 1 and for few rows. Partial scores have less variance than
+    right-or-wrong ones, so they give a narrower interval.
+    """
+    if not (count := len(scores)):
+        return None
+    mean = fmean(scores)
+    if count > 1 and 0 < mean < 1 and (spread := stdev(scores) ** 2 * (count - 1) / count):
+        count = round(count * mean * (1 - mean) / spread)  # the effective sample size
+    centre = (mean + Z_95**2 / (2 * count)) / (1 + Z_95**2 / count)
+    half_width = (
+        Z_95
+        * math.sqrt(mean * (1 - mean) / count + Z_95**2 / (4 * count**2))
+        / (1 + Z_95**2 / count)
+    )
+    return max(0.0, centre - half_width), min(1.0, centre + half_width)
+
+
+def paired_difference_interval(differences: Sequence[float]) -> Interval | None:
+    """The 95% Bonett-Price interval of the mean of paired differences in score.
+
+    It is a Wald interval after adding one win and one loss.
+    """
+    if not differences:
+        return None
+    padded = [*differences, 1.0, -1.0]
+    mean = fmean(padded)
+    half_width = Z_95 * math.sqrt((fmean(d * d for d in padded) - mean**2) / len(padded))
+    return max(-1.0, mean - half_width), min(1.0, mean + half_width)
+
+
+def sign_test(won: int, lost: int) -> float:
+    """The exact two-sided sign test's p-value. For 0-or-1 scores it is McNemar's exact test."""
+    changed = won + lost
+    return min(1.0, 2 * sum(math.comb(changed, k) for k in range(min(won, lost) + 1)) / 2**changed)
+
+
+def to_percentage_points(interval: Interval | None) -> Interval | None:
+    return interval and (100 * interval[0], 100 * interval[1])

@@ -1,5 +1,5 @@
-"""Sweeps over a grid of datasets and teams, one ordinary run for each cell, with a plot of score
-against tokens.
+"""Sweeps over a grid of datasets and team settings. Each cell is an ordinary run, and the results
+are plotted as score against tokens.
 """
 
 from __future__ import annotations
@@ -21,17 +21,13 @@ from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.config.schema import Config
 from openvlharness.config.team import resolve_team
 from openvlharness.config.validation import validate_as
-from openvlharness.evaluation.grading import (
-    RowGrader,
-    build_judge,
-    build_resources,
-    load_judge_config,
-)
+from openvlharness.evaluation.grading import RowGrader, build_resources
 from openvlharness.evaluation.identity import (
     apply_benchmark_defaults,
     baseline_config,
     explicit_settings,
 )
+from openvlharness.evaluation.judge import build_judge, load_judge_config
 from openvlharness.evaluation.run_folder import safe_filename
 from openvlharness.evaluation.spec import EvalSpec, load_benchmarks
 from openvlharness.evaluation.store import ResultStore, total_usage
@@ -39,87 +35,7 @@ from openvlharness.evaluation.summary import Summary, score_is_row_mean
 from openvlharness.runtime import Runtime
 
 SINGLE_AGENT_TOPOLOGIES = ("direct", "none", "single")
-
-
-@dataclass(frozen=True)
-class SweepGrid:
-    """Among the topologies, "none" is the agent with no team, and "direct" the bare model.
-
-    With no `sizes` or `formats`, a team has those of the configuration.
-    """
-
-    topologies: Sequence[str]
-    sizes: Sequence[int] = ()
-    formats: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
-class SweepCell:
-    task: str
-    topology: str
-    size: int = 1
-    communication: str = ""
-
-    @property
-    def name(self) -> str:
-        team = (self.topology, str(self.size), self.communication)
-        return self.topology if self.topology in SINGLE_AGENT_TOPOLOGIES else "-".join(team)
-
-
-def plan_sweep(
-    base: EvalSpec, grid: SweepGrid, folder: Path, runtime: Runtime
-) -> dict[SweepCell, EvalSpec]:
-    """Raises `ConfigError` if any cell cannot run, so that none is paid for first."""
-    settings, resources = base.config.evaluation, build_resources(base.config, runtime)
-    judging = load_judge_config(settings.judge_config)
-    benchmarks = load_benchmarks(base.sources, settings, judging)
-    judge = build_judge(judging, runtime)
-    planned = {}
-    for source, benchmark in zip(base.sources, benchmarks, strict=True):
-        benchmark.check(resources)
-        if benchmark.scorer is None:  # a user's table has one only once it has been read
-            runtime.run(benchmark.rows(resources))
-        RowGrader(benchmark, resources, judge)
-        for cell, config in _expand_grid(benchmark, base.config, grid):
-            try:
-                base.solver_factory(apply_benchmark_defaults(benchmark, config))
-            except ConfigError as error:
-                raise ConfigError(f"{cell.task}, {cell.name}: {error}") from None
-            run_dir = folder / safe_filename(cell.task) / cell.name
-            planned[cell] = replace(base, config=config, sources=[source], run_dir=run_dir)
-    return planned
-
-
-def _expand_grid(
-    benchmark: Benchmark, config: Config, grid: SweepGrid
-) -> Iterator[tuple[SweepCell, Config]]:
-    data = explicit_settings(config)
-    known = benchmark.Settings.model_fields
-    own = {key: value for key, value in config.evaluation.settings.items() if key in known}
-    data["evaluation"] = data.get("evaluation", {}) | {"settings": own}
-
-    def having(**team: object) -> Config:
-        return validate_as(Config, data | {"team": data.get("team", {}) | team})
-
-    for topology in dict.fromkeys(grid.topologies):
-        if topology == "direct":
-            yield SweepCell(benchmark.name, topology), baseline_config(having())
-        elif topology in SINGLE_AGENT_TOPOLOGIES:
-            alone = having(topology=topology, size=None, communication="freeform")
-            yield SweepCell(benchmark.name, topology), alone
-        else:
-            usual = len(
-                resolve_team(
-                    apply_benchmark_defaults(benchmark, having(topology=topology)).team
-                ).members
-            )
-            sizes, formats = sorted(set(grid.sizes or [usual])), dict.fromkeys(grid.formats)
-            for form, size in product(formats or [config.team.communication], sizes):
-                team = having(topology=topology, size=size, communication=form)
-                yield SweepCell(benchmark.name, topology, size, form), team
-
-
-# Okabe and Ito's, which the colour-blind can tell apart.
+# The Okabe-Ito palette, which is safe for colour-blind readers.
 COLOURS = {
     "direct": "#999999",
     "none": "#56B4E9",
@@ -141,47 +57,135 @@ MAX_PANEL_COLUMNS = 3
 
 
 @dataclass(frozen=True)
+class SweepGrid:
+    """The team topologies, sizes and communication formats that a sweep combines."""
+
+    topologies: Sequence[str]
+    """These include "none", the agent without a team, and "direct", the bare model."""
+    sizes: Sequence[int] = ()
+    """Empty to use the configured team size."""
+    formats: Sequence[str] = ()
+    """Empty to use the configured communication format."""
+
+
+@dataclass(frozen=True)
+class SweepCell:
+    """One combination of dataset and team settings in a sweep."""
+
+    task: str
+    topology: str
+    size: int = 1
+    communication: str = ""
+
+    @property
+    def name(self) -> str:
+        team = (self.topology, str(self.size), self.communication)
+        return self.topology if self.topology in SINGLE_AGENT_TOPOLOGIES else "-".join(team)
+
+
+def plan_sweep(
+    base: EvalSpec, grid: SweepGrid, folder: Path, runtime: Runtime
+) -> dict[SweepCell, EvalSpec]:
+    """Expand a sweep's grid into one evaluation per cell.
+
+    Raises `ConfigError` if any cell cannot run, before anything is spent on the others.
+    """
+    settings, resources = base.config.evaluation, build_resources(base.config, runtime)
+    judge_config = load_judge_config(settings.judge_config)
+    benchmarks = load_benchmarks(base.sources, settings, judge_config)
+    judge = build_judge(judge_config, runtime)
+    planned = {}
+    for source, benchmark in zip(base.sources, benchmarks, strict=True):
+        benchmark.check(resources)
+        if benchmark.scorer is None:  # a custom table gets its scorer when it is read
+            runtime.run(benchmark.rows(resources))
+        RowGrader(benchmark, resources, judge)
+        for cell, config in _expand_grid(benchmark, base.config, grid):
+            try:
+                base.solver_factory(apply_benchmark_defaults(benchmark, config))
+            except ConfigError as error:
+                raise ConfigError(f"{cell.task}, {cell.name}: {error}") from None
+            run_dir = folder / safe_filename(cell.task) / cell.name
+            planned[cell] = replace(base, config=config, sources=[source], run_dir=run_dir)
+    return planned
+
+
+def _expand_grid(
+    benchmark: Benchmark, config: Config, grid: SweepGrid
+) -> Iterator[tuple[SweepCell, Config]]:
+    """Each cell of the grid for one benchmark, with its solver's configuration."""
+    data = explicit_settings(config)
+    known = benchmark.Settings.model_fields
+    settings = {key: value for key, value in config.evaluation.settings.items() if key in known}
+    data["evaluation"] = data.get("evaluation", {}) | {"settings": settings}
+
+    def with_team(**team: object) -> Config:
+        return validate_as(Config, data | {"team": data.get("team", {}) | team})
+
+    for topology in dict.fromkeys(grid.topologies):
+        if topology == "direct":
+            yield SweepCell(benchmark.name, topology), baseline_config(with_team())
+        elif topology in SINGLE_AGENT_TOPOLOGIES:
+            alone = with_team(topology=topology, size=None, communication="freeform")
+            yield SweepCell(benchmark.name, topology), alone
+        else:
+            default = apply_benchmark_defaults(benchmark, with_team(topology=topology)).team
+            default_size = len(resolve_team(default).members)
+            sizes, formats = sorted(set(grid.sizes or [default_size])), dict.fromkeys(grid.formats)
+            for communication, size in product(formats or [config.team.communication], sizes):
+                team = with_team(topology=topology, size=size, communication=communication)
+                yield SweepCell(benchmark.name, topology, size, communication), team
+
+
+@dataclass(frozen=True, kw_only=True)
 class SweepPoint:
-    """`tokens`, `calls` and `seconds` are the solver's, for a row. `low` to `high` is at 95%."""
+    """The result of one sweep cell. Tokens, calls and seconds are the solver's means per row."""
 
     cell: SweepCell
     metric: str | None
     score: float | None
     low: float | None
     high: float | None
+    """With `low`, the 95% confidence interval of the score."""
     rows: int
     failed: int
     tokens: float
     calls: float
     seconds: float
     parse_rate: float | None
+    """The percentage of team messages that followed the communication format."""
     folder: str
 
     @classmethod
     def from_summary(cls, cell: SweepCell, summary: Summary) -> Self:
-        """Of a finished run. The summary's own usage has the judge's and that of outages in it."""
+        """Build the point of a finished run.
+
+        Usage comes from the stored rows, because the summary's includes the judge and retried rows.
+        """
         assert summary.folder is not None
         with ResultStore(summary.folder) as store:
             results = [result for result, _ in store.refresh().results()]
-        spent = [total_usage(result.usage) for result in results]
+        usages = [total_usage(result.usage) for result in results]
         rates = [result.team.get("communication_parse_rate") for result in results]
         parsed = [100 * rate for rate in rates if rate is not None]
         low, high = (
             summary.interval if summary.interval and score_is_row_mean(summary) else (None, None)
         )
         return cls(
-            cell,
-            summary.metric,
-            summary.score,
-            low,
-            high,
-            len(results),
-            sum(result.failed for result in results),
-            fmean(usage.tokens for usage in spent),
-            fmean(usage.calls for usage in spent),
-            fmean(result.seconds for result in results),
-            fmean(parsed) if parsed and cell.communication not in ("", "freeform") else None,
-            str(summary.folder),
+            cell=cell,
+            metric=summary.metric,
+            score=summary.score,
+            low=low,
+            high=high,
+            rows=len(results),
+            failed=sum(result.failed for result in results),
+            tokens=fmean(usage.tokens for usage in usages),
+            calls=fmean(usage.calls for usage in usages),
+            seconds=fmean(result.seconds for result in results),
+            parse_rate=fmean(parsed)
+            if parsed and cell.communication not in ("", "freeform")
+            else None,
+            folder=str(summary.folder),
         )
 
     def as_json(self) -> Json:
@@ -190,19 +194,22 @@ class SweepPoint:
 
 
 def write_plot(points: Sequence[SweepPoint], path: Path) -> None:
-    """A panel for each task. A line joins the sizes of one topology and format."""
+    """Plot score against tokens as a PNG file, with one panel per dataset.
+
+    A line joins the team sizes of one topology and format.
+    """
     try:
-        with chdir(Path(__file__).parent):  # or it would read the current folder's matplotlibrc
+        with chdir(Path(__file__).parent):  # ignore a matplotlibrc in the current directory
             from matplotlib.figure import Figure
     except ImportError:
         raise MissingExtraError("the plot", "eval") from None
     tasks = list(dict.fromkeys(point.cell.task for point in points))
-    across = 2 if len(tasks) == 4 else min(len(tasks), MAX_PANEL_COLUMNS)
-    down = math.ceil(len(tasks) / across)
-    figure = Figure(figsize=(max(7, 4.6 * across), 3.6 * down + 0.8), layout="constrained")
+    columns = 2 if len(tasks) == 4 else min(len(tasks), MAX_PANEL_COLUMNS)
+    rows = math.ceil(len(tasks) / columns)
+    figure = Figure(figsize=(max(7, 4.6 * columns), 3.6 * rows + 0.8), layout="constrained")
     for place, task in enumerate(tasks, 1):
         _draw_panel(
-            figure.add_subplot(down, across, place), [p for p in points if p.cell.task == task]
+            figure.add_subplot(rows, columns, place), [p for p in points if p.cell.task == task]
         )
     _draw_legend(figure, [point.cell for point in points])
     figure.savefig(image := io.BytesIO(), format="png", dpi=150)
@@ -221,8 +228,8 @@ def _draw_panel(axes: Any, points: Sequence[SweepPoint]) -> None:
     lines: dict[tuple[str, str], list[SweepPoint]] = {}
     for point in scored:
         lines.setdefault((point.cell.topology, point.cell.communication), []).append(point)
-    for (topology, form), line in lines.items():
-        colour, marker = COLOURS[topology], MARKERS.get(form, "o")
+    for (topology, communication), line in lines.items():
+        colour, marker = COLOURS[topology], MARKERS.get(communication, "o")
         axes.plot([p.tokens for p in line], [p.score for p in line], color=colour, linewidth=1)
         if topology in SINGLE_AGENT_TOPOLOGIES:  # the score that a team has to beat
             axes.axhline(line[0].score, color=colour, linewidth=0.8, linestyle=(0, (4, 4)))

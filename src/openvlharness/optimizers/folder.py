@@ -22,7 +22,8 @@ from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.text.task import TextTask
 from openvlharness.config.documents import read_prompts
-from openvlharness.evaluation.identity import changed_models, digests, hashed, question_files
+from openvlharness.evaluation.identity import changed_models
+from openvlharness.evaluation.inputs import file_digests, hash_files, question_files
 from openvlharness.evaluation.store import InputFile
 from openvlharness.optimizers.budget import merge_usage
 
@@ -239,7 +240,7 @@ class JobInputs:
     models: Mapping[str, str]
 
     def as_json(self) -> Json:
-        files = {id: digests(files) for id, files in self.files.items()}
+        files = {id: file_digests(files) for id, files in self.files.items()}
         models = {" ".join(map(redact_paths, name.split())): v for name, v in self.models.items()}
         return {"files": files, "models": models}
 
@@ -293,5 +294,5 @@ async def row_files(
                 question = await benchmark.question(row, resources)
                 paths = await asyncio.to_thread(question_files, question)
         if paths:
-            found[row.id] = await asyncio.to_thread(hashed, paths)
+            found[row.id] = await asyncio.to_thread(hash_files, paths)
     return found

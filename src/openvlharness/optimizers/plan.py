@@ -21,12 +21,7 @@ from openvlharness.config.load import set_dotted_keys
 from openvlharness.config.schema import Config, TokenPrices
 from openvlharness.config.validation import validate_as
 from openvlharness.context import Context, SamplingOptions
-from openvlharness.evaluation.grading import (
-    RowGrader,
-    build_judge,
-    build_resources,
-    load_judge_config,
-)
+from openvlharness.evaluation.grading import RowGrader, build_resources
 from openvlharness.evaluation.identity import (
     ResolvedSolver,
     apply_benchmark_defaults,
@@ -35,6 +30,7 @@ from openvlharness.evaluation.identity import (
     model_prices,
     resolve_solver,
 )
+from openvlharness.evaluation.judge import build_judge, load_judge_config
 from openvlharness.evaluation.runner import EvalCallbacks
 from openvlharness.evaluation.spec import load_benchmarks, select_rows
 from openvlharness.optimizers.folder import JobInputs, row_files
