@@ -34,17 +34,23 @@ def measure(args, runtime, folder):
         if (method, topology) == ("hivemind", "single"):
             continue
         out, config = folder / f"{method}-{topology}", load_config(solver_config(topology))
-        order = JobSpec(
-            method, rows, out, config, args.seed, args.budget, {}, ReflectionModelOptions(COACH)
+        spec = JobSpec(
+            method=method,
+            dataset=rows,
+            out=out,
+            config=config,
+            seed=args.seed,
+            budget=args.budget,
+            reflection=ReflectionModelOptions(COACH),
         )
         world, started = World(planted=not args.nothing_planted), time.process_time()
         with patch.object(ConfiguredModels, "_connect", InProcess.connector(world)):
-            run_job(order, runtime)
-        view, took = job_report(out), time.process_time() - started
-        spent, gain = view["budget"]["charged"], view["test"]["delta_pp"]
-        stop = view["search"]["stop_reason"]
+            run_job(spec, runtime)
+        report, took = job_report(out), time.process_time() - started
+        spent, gain = report["budget"]["charged"], report["test"]["delta_pp"]
+        stop = report["search"]["stop_reason"]
         print(f"{method:11} {topology:14} {spent:8} {gain:5.0f} {took:6.1f}  {stop}", flush=True)
-        is_deployed = view["selection"]["selected_candidate"]
+        is_deployed = report["selection"]["selected_candidate"]
         holds &= (is_deployed, gain) == ((True, 75) if world.planted else (False, 0))
         holds &= spent <= args.budget
     return holds

@@ -82,7 +82,9 @@ def job(tmp_path, runtime, monkeypatch):
         config = load_config(config | {"evaluation": {"num_proc": concurrency}})
         done = Job(tmp_path / (out or f"job{next(numbers)}"), world)
         order = {"budget": 100, "reflection": ReflectionModelOptions(COACH)} | order
-        run_job(JobSpec(method, data, done.path, config, **order), runtime)
+        run_job(
+            JobSpec(method=method, dataset=data, out=done.path, config=config, **order), runtime
+        )
         done.check_ledger()
         return done
 

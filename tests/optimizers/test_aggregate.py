@@ -6,14 +6,18 @@ from pathlib import Path
 import pytest
 
 from openvlharness.optimizers.aggregate import holm_adjust, mcnemar_p
-from openvlharness.optimizers.folder import write_sealed
+from openvlharness.optimizers.sealed import write_sealed
+
+# Supplies the fields that aggregation does not use.
+RELEASED = json.loads((Path(__file__).parents[1] / "releases/0.1.0/job/result.json").read_text())
+del RELEASED["sha256"]
 
 
 def write_result(folder, seed, rows, won, lost, method="gepa", task="math", **changes):
     before = [0] * won + [1] * lost + [n % 2 for n in range(rows - won - lost)]
     after = [1] * won + [0] * lost + before[won + lost :]
     test = {
-        "example_ids": list(range(rows)),
+        "example_ids": [f"r{n}" for n in range(rows)],
         "baseline_scores": before,
         "deployed_scores": after,
         "baseline_mean": sum(before) / rows,
@@ -31,11 +35,12 @@ def write_result(folder, seed, rows, won, lost, method="gepa", task="math", **ch
         "condition_id": task,
         "method_settings": {},
         "reflection_model": "r",
-        "optimization": {"budget": {"maximum": 600}},
-        "selection": {"fallback_reason": None if won or lost else "validation_tie"},
+        "optimization": RELEASED["optimization"] | {"budget": {"maximum": 600}},
+        "selection": RELEASED["selection"]
+        | {"fallback_reason": None if won or lost else "validation_tie"},
         "test": test | changes,
     }
-    write_sealed(Path("jobs", folder, "result.json"), "result", result)
+    write_sealed(Path("jobs", folder, "result.json"), "result", RELEASED | result)
 
 
 def write_cell(rows, changed, **names):
@@ -102,7 +107,7 @@ def test_a_family_is_adjusted_together(cells, family, sizes):
     [
         ("-2", 3, {}, "seed 2 is missing"),
         ("again", 1, {}, "seed 1 is there 2 times"),
-        ("-2", 2, {"example_ids": [7]}, "the seeds were tested on different rows"),
+        ("-2", 2, {"example_ids": ["r7"]}, "the seeds were tested on different rows"),
         ("-2", 2, {"valid_for_aggregation": False, "delta_pp": None}, "seed 2 has unusable rows"),
     ],
 )

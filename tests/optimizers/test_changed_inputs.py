@@ -12,6 +12,7 @@ from PIL import Image
 from openvlharness.benchmarks.benchmark import Grade
 from openvlharness.benchmarks.custom.scorers import RuleScorer
 from openvlharness.optimizers.folder import JobFolder, read_evaluation
+from openvlharness.optimizers.sealed import SealedJob, write_sealed
 from tests.support import world
 from tests.support.evaluations import command, write_rows
 from tests.support.files import overwrite_unnoticed
@@ -62,9 +63,8 @@ def test_a_job_with_no_record_of_its_files_goes_by_their_dates(optimize):
     optimize()
     folder = JobFolder(Path("job"))  # as version 0.1.0 left it
     folder.file("inputs").unlink()
-    folder.write(
-        "job", {k: v for k, v in folder.read("job").items() if k not in ("inputs_id", "sha256")}
-    )
+    manifest = folder.read(SealedJob).model_dump(exclude={"inputs_id"})
+    write_sealed(folder.file("job"), "job", manifest)
     os.utime("1.bmp", (time.time() + 60,) * 2)
     assert "1.bmp is newer than the job" in optimize()[0].err
     os.utime("1.bmp", (1, 1))

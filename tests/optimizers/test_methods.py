@@ -270,7 +270,7 @@ def test_maspob_grows_surer_of_what_it_has_pulled():
 def test_maspob_makes_5_and_115_pulls(job, word_vectors, monkeypatch):
     fitted = []
 
-    def fit(embedded, *_):
+    def fit(embedded, *_, **__):
         fitted.append(len(embedded))
         return lambda combinations: np.zeros(len(combinations))
 

@@ -1,4 +1,4 @@
-"""A job's hard rollout budget, its token usage and cost, and its live progress."""
+"""An optimizer job's accounting: the rollout budget, token usage and cost, and live progress."""
 
 from __future__ import annotations
 
@@ -19,17 +19,26 @@ from openvlharness.evaluation.store import UsageByModel, add_usage, total_usage
 from openvlharness.evaluation.summary import total_cost
 from openvlharness.optimizers.records import RolloutRecord, RolloutStatus
 
+UsageKind = Literal["task", "judge", "reflection"]
+USAGE_KINDS: tuple[UsageKind, ...] = ("task", "judge", "reflection")
+JobPhase = Literal["optimize", "validate", "test"]
+JOB_PHASES: tuple[JobPhase, ...] = ("optimize", "validate", "test")
+STATUS_INTERVAL_SECONDS = 1.0
+
 
 class ProtocolViolationError(OvlError):
-    """A method broke a rule of the protocol."""
+    """An optimizer method broke a rule of the protocol, such as asking for a test row."""
 
 
 class BudgetSpentError(OvlError):
-    """There is no rollout left to reserve."""
+    """A rollout was requested after the whole budget had been spent."""
 
 
 class RolloutBudget:
-    """Wrong answers are charged like right ones. Failures of the infrastructure are not."""
+    """A thread-safe hard limit on a search's rollouts, which are reserved and then committed.
+
+    Right and wrong answers are charged alike. Infrastructure failures are not charged.
+    """
 
     def __init__(self, maximum: int) -> None:
         self.maximum = maximum
@@ -48,7 +57,7 @@ class RolloutBudget:
             return self.maximum - self.charged - self._reserved
 
     def reserve(self, wanted: int) -> int:
-        """How many slots were granted, which may be fewer."""
+        """Reserve up to `wanted` rollouts, and return how many were granted."""
         with self._lock:
             if not self.remaining:
                 raise BudgetSpentError(f"all {self.maximum:,} rollouts are spent")
@@ -56,15 +65,15 @@ class RolloutBudget:
             self._reserved += granted
             return granted
 
-    def commit(self, tries: Sequence[RolloutStatus]) -> None:
-        """Close one slot with the outcome of each try at it. With no tries, it is released."""
-        if set(tries[:-1]) - {"infrastructure_failure"}:
+    def commit(self, attempts: Sequence[RolloutStatus]) -> None:
+        """Settle one reserved rollout with the status of each attempt. No attempts releases it."""
+        if set(attempts[:-1]) - {"infrastructure_failure"}:
             raise ProtocolViolationError("a rollout that was scored cannot be tried again")
         with self._lock:
             if not self._reserved:
                 raise ProtocolViolationError("a rollout was committed without a reservation")
             self._reserved -= 1
-            self._outcomes.update(tries)
+            self._outcomes.update(attempts)
 
     def snapshot(self) -> dict[str, int]:
         with self._lock:
@@ -82,13 +91,12 @@ class RolloutBudget:
             }
 
 
-UsageKind = Literal["task", "judge", "reflection"]
-USAGE_KINDS: tuple[UsageKind, ...] = ("task", "judge", "reflection")
-
-
 @dataclass
 class UsageTracker:
-    """A "judge" is the scorer's, or the task model where a method has it probe and rate."""
+    """Sums token usage and cost by purpose: "task", "judge" and "reflection".
+
+    "judge" covers the scorer's judge, and the task model when a method uses it to probe or rate.
+    """
 
     prices: Mapping[str, TokenPrices] = field(default_factory=dict)
     _spent: dict[UsageKind, UsageByModel] = field(
@@ -106,52 +114,51 @@ class UsageTracker:
         return {kind: self._totals(spent) for kind, spent in self._spent.items()}
 
     def _totals(self, spent: UsageByModel) -> Json:
-        """The cost is None unless some model that was called has prices."""
-        spent = {model: dict(roles) for model, roles in list(spent.items())}  # it may be growing
-        line = {key: value for key, value in asdict(total_usage(spent)).items() if key != "seconds"}
-        cost = total_cost(spent, self.prices)  # rounded, since the order of its sum varies
-        return line | {"cost": None if cost is None else round(cost, 9)}
+        """The call and token counts, and the cost, which is None if no model has prices."""
+        spent = {model: dict(roles) for model, roles in list(spent.items())}  # copy: still in use
+        counts = {
+            key: value for key, value in asdict(total_usage(spent)).items() if key != "seconds"
+        }
+        cost = total_cost(spent, self.prices)  # rounded below: summation order varies
+        return counts | {"cost": None if cost is None else round(cost, 9)}
 
 
-def sum_usage(lines: Iterable[Json]) -> Json:
-    """The sum of lines of `Bill.as_json`."""
+def sum_usage(totals: Iterable[Json]) -> Json:
+    """Add up totals of calls, tokens and cost, each in the form of a `UsageTracker`'s entries."""
     total = UsageTracker().as_json()["task"]
-    for line in lines:
-        total |= {key: (total.get(key) or 0) + n for key, n in line.items() if n is not None}
+    for counts in totals:
+        total |= {key: (total.get(key) or 0) + n for key, n in counts.items() if n is not None}
     return dict(total)
 
 
-def merge_usage(bills: Iterable[Json]) -> Json:
-    bills = list(bills)
-    return {kind: sum_usage(bill[kind] for bill in bills) for kind in USAGE_KINDS}
+def merge_usage(reports: Iterable[Json]) -> Json:
+    """Add up several results of `UsageTracker.as_json`, purpose by purpose."""
+    reports = list(reports)
+    return {kind: sum_usage(usage[kind] for usage in reports) for kind in USAGE_KINDS}
 
 
-JobPhase = Literal["optimize", "validate", "test"]
-JOB_PHASES: tuple[JobPhase, ...] = ("optimize", "validate", "test")
-STATUS_INTERVAL_SECONDS = 1.0
-
-
-@dataclass
+@dataclass(kw_only=True)
 class JobStatus:
-    """`done` and `total` count rollouts of the `phase`. `best` is the leading bundle's score.
-
-    `bill` is that of the work under way, which no sealed file holds yet. `watch` is called on
-    every change, from any thread.
-    """
+    """A running job's progress, passed to a callback and saved periodically as `status.json`."""
 
     path: Path
     on_change: Callable[[JobStatus], object] = lambda _: None
+    """Called on every change, from any thread."""
     phase: JobPhase = "optimize"
     doing: str = ""
+    """The current activity, in words for the user."""
     done: int = 0
+    """The number of finished rollouts of that activity, out of `total`."""
     total: int = 0
     best_score: float | None = None
+    """The incumbent's mean score, during the search."""
     error: str | None = None
     usage: UsageTracker = field(default_factory=UsageTracker)
+    """The usage of the current activity, which no sealed file holds yet."""
     _next_write: float = 0.0
 
-    def begin(self, phase: JobPhase, doing: str, total: int, bill: UsageTracker) -> None:
-        self.phase, self.doing, self.done, self.total, self.usage = phase, doing, 0, total, bill
+    def begin(self, phase: JobPhase, doing: str, total: int, usage: UsageTracker) -> None:
+        self.phase, self.doing, self.done, self.total, self.usage = phase, doing, 0, total, usage
         self.best_score = None
         self.publish(force=True)
 
@@ -163,6 +170,8 @@ class JobStatus:
         self.on_change(self)
         if force or time.monotonic() >= self._next_write:
             self._next_write = time.monotonic() + STATUS_INTERVAL_SECONDS
-            shown = {key: vars(self)[key] for key in ("phase", "doing", "done", "total", "error")}
-            with suppress(OSError):  # the job's own files will say so
-                write_atomically(self.path, to_json(shown | {"usage": self.usage.as_json()}))
+            progress = {
+                key: vars(self)[key] for key in ("phase", "doing", "done", "total", "error")
+            }
+            with suppress(OSError):  # writing the job's real files will report a full disk
+                write_atomically(self.path, to_json(progress | {"usage": self.usage.as_json()}))

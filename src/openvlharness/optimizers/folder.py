@@ -1,22 +1,22 @@
-"""An optimizer job's folder: its sealed files, and the inputs that they depend on."""
+"""An optimizer job's folder: reading, writing and verifying its files, and detecting changed
+inputs.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import hashlib
-import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-import orjson
+from typing import TypeVar
 
 from openvlharness.base.errors import InputError
-from openvlharness.base.files import Journal, make_private, open_input_file, write_atomically
+from openvlharness.base.files import Journal, make_private
 from openvlharness.base.redact import redact_paths
-from openvlharness.base.text import Json, json_hash, pluralize, to_json
+from openvlharness.base.text import Json, json_hash, pluralize
 from openvlharness.base.version import __version__
 from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources
 from openvlharness.benchmarks.rows import Row
@@ -25,50 +25,35 @@ from openvlharness.config.documents import read_prompts
 from openvlharness.evaluation.identity import changed_models
 from openvlharness.evaluation.inputs import file_digests, hash_files, question_files
 from openvlharness.evaluation.store import InputFile
-from openvlharness.optimizers.budget import merge_usage
+from openvlharness.optimizers.sealed import (
+    SealedFile,
+    SealedInputs,
+    SealedJob,
+    SealedResult,
+    SealedSearch,
+    SealedSelection,
+    SealedTest,
+    SealError,
+    read_sealed,
+    write_sealed,
+)
 
-# MERGED A job's folder. Its files are sealed: each holds the hash of the rest of itself.
-# MERGED
-# MERGED This is a stored format. A field may be added; anything else needs a new `VERSION` and a migration.
-
-
-JOB_FORMAT_VERSION = 1
-SEALED_FILES = ("job", "optimization", "selection", "test", "result")  # in the order of writing
-
-
-class SealError(InputError):
-    def __init__(self, path: Path, what: str = "has changed since it was sealed") -> None:
-        super().__init__(f"{path} {what}; restore it, or start a job in a new folder")
-
-
-def write_sealed(path: Path, kind: str, content: Json) -> Json:
-    """Returns what reading the file will."""
-    data: Json = orjson.loads(to_json({"schema": f"{kind}/{JOB_FORMAT_VERSION}", **content}))
-    data["sha256"] = json_hash(data)
-    write_atomically(path, to_json(data, indent=True) + b"\n")
-    return data
-
-
-def read_sealed(path: Path, kind: str) -> Json:
-    try:
-        with open_input_file(path) as file:
-            data: Json = json.load(file)
-        is_whole = data["sha256"] == json_hash({k: v for k, v in data.items() if k != "sha256"})
-        name, _, version = data["schema"].rpartition("/")
-    except (InputError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        what = "is damaged, or is not a job's file" if path.exists() else "is missing"
-        raise SealError(path, what) from None
-    if name != kind or not version.isdecimal():
-        raise SealError(path, f"is not the {kind} file of a job")
-    if int(version) > JOB_FORMAT_VERSION:
-        raise InputError(f"{path} has format version {version}; upgrade openvlharness")
-    if not is_whole:
-        raise SealError(path)
-    return data
+SealedT = TypeVar("SealedT", bound=SealedFile)
+# In the order in which a job writes them.
+SEALED_FILES: tuple[type[SealedFile], ...] = (
+    SealedJob,
+    SealedSearch,
+    SealedSelection,
+    SealedTest,
+    SealedResult,
+)
+COPYING_SECONDS = 2  # tolerated gap in mtime when a job and its data were copied together
 
 
 @dataclass(frozen=True)
 class JobFolder:
+    """The paths within an optimizer job's folder, and typed access to its sealed files."""
+
     path: Path
 
     @property
@@ -94,25 +79,29 @@ class JobFolder:
     def file(self, kind: str) -> Path:
         return self.path / f"{kind}.json"
 
-    def read(self, kind: str) -> Json | None:
-        return read_sealed(self.file(kind), kind) if self.file(kind).exists() else None
+    def read(self, model: type[SealedT]) -> SealedT | None:
+        """Read and verify one of the sealed files. None if it does not exist yet."""
+        path = self.file(model.kind)
+        return model.from_json(read_sealed(path, model.kind), path) if path.exists() else None
 
-    def write(self, kind: str, content: Json) -> Json:
-        return write_sealed(self.file(kind), kind, content)
+    def write(self, content: SealedT) -> SealedT:
+        """Seal and write one of the files. Returns the content as reading it would."""
+        path = self.file(content.kind)
+        return content.from_json(write_sealed(path, content.kind, content.model_dump()), path)
 
     def search_file_hashes(self) -> dict[str, str]:
-        """The hash of each file that the search left. `optimization.json` seals them by these."""
+        """The SHA-256 of each file that the search wrote, for `optimization.json` to seal."""
         files = sorted(self.search_folder.glob("[!.]*.json*"))
         return {file.name: _file_hash(file) for file in files}
 
     def make_private(self) -> None:
-        """Close a job that others can read, such as one from 0.1.0, before more is added to it."""
+        """Restrict the job's files to their owner. Version 0.1.0 left them readable by others."""
         for path in (*self._entries(), self.status_file):
             make_private(path)
 
     def _entries(self) -> list[Path]:
         return [
-            *map(self.file, SEALED_FILES),
+            *(self.file(model.kind) for model in SEALED_FILES),
             self.search_folder,
             self.evaluation_folder,
             self.prompts_file,
@@ -120,13 +109,14 @@ class JobFolder:
         ]
 
     def check_unused(self) -> None:
+        """Raise `InputError` if a new job would overwrite files that belong to no job."""
         if self.file("job").exists():
             return
         if taken := next(filter(os.path.exists, self._entries()), None):
             raise InputError(f"{taken} is in the way, and job.json is missing; choose a new folder")
 
     def has_model_output(self) -> bool:
-        """Whether a model has answered anything that the job has kept."""
+        """Whether the job has stored any reply from a model, which starting over would lose."""
         if self.file("selection").exists() or any(self.evaluation_folder.glob("*.json")):
             return True
         for path in self._journals():
@@ -137,7 +127,7 @@ class JobFolder:
         return False
 
     def clear(self) -> None:
-        """Remove what a job with no work has written, but for `job.json`."""
+        """Delete the journals and search files of a job that has no model output."""
         for path in (
             self.file("optimization"),
             *self._journals(),
@@ -149,47 +139,52 @@ class JobFolder:
         return [*self.search_folder.glob("*.jsonl"), *self.evaluation_folder.glob("*.jsonl")]
 
     def verify(self, *, whole: bool = True) -> None:
-        """Raises `SealError` for the first file that has changed or, if `whole`, is missing."""
-        sealed = {kind: data for kind in SEALED_FILES if (data := self.read(kind))}
-        for kind in (
-            SEALED_FILES[: SEALED_FILES.index(list(sealed)[-1])] if whole and sealed else ()
-        ):
-            if kind not in sealed:
-                raise SealError(self.file(kind), "is missing")
-        for kind, data in sealed.items():
-            if data["cell_id"] != next(iter(sealed.values()))["cell_id"]:
-                raise SealError(self.file(kind), "is from another job")
-        for name, digest in sealed.get("optimization", {}).get("files", {}).items():
+        """Check every file's checksum, and that the files belong together.
+
+        Raises `SealError` for the first file that has changed or, if `whole`, is missing.
+        """
+        files = (
+            job := self.read(SealedJob),
+            search := self.read(SealedSearch),
+            selection := self.read(SealedSelection),
+            test := self.read(SealedTest),
+            self.read(SealedResult),
+        )
+        present = [file for file in files if file]
+        for model, file in zip(SEALED_FILES, present, strict=False):
+            if whole and file.kind != model.kind:  # a later file exists
+                raise SealError(self.file(model.kind), "is missing")
+        for file in present:
+            if file.cell_id != present[0].cell_id:
+                raise SealError(self.file(file.kind), "is from another job")
+        for name, digest in search.files.items() if search else ():
             if not (path := self.search_folder / name).exists() and whole:
                 raise SealError(path, "is missing")
             if path.exists() and _file_hash(path) != digest:
                 raise SealError(path)
-        # A job of version 0.1.0 has neither the id nor, until it is resumed, the file.
-        if self.read("inputs") is None and whole and "inputs_id" in sealed.get("job", {}):
+        # A job of version 0.1.0 has no `inputs_id`, and no `inputs.json` until it is resumed.
+        if self.read(SealedInputs) is None and whole and job and job.inputs_id:
             raise SealError(self.file("inputs"), "is missing")
-        self._verify_evaluations(sealed, whole)
-        if selection := sealed.get("selection"):
-            envelope = selection["optimization_envelope_sha256"]
-            if sealed.get("optimization", {}).get("sha256", envelope) != envelope:
-                raise SealError(self.file("optimization"), "has changed since the selection")
-            if self.prompts_file.exists():
-                self._verify_prompts(selection["deployed_bundle"]["roles"])
-
-    def _verify_evaluations(self, sealed: dict[str, Json], whole: bool) -> None:
-        named = [id for data in sealed.values() for id in data.get("evaluation_ids", ())]
-        needed = [self.evaluation_folder / f"{id}.json" for id in named if whole]
+        ids = [id for phase in (selection, test) if phase and whole for id in phase.evaluation_ids]
+        needed = [self.evaluation_folder / f"{id}.json" for id in ids]
         for path in sorted({*self.evaluation_folder.glob("[!.]*.json"), *needed}):
             read_evaluation(path)
+        if selection:
+            self._verify_selection(selection, search)
 
-    def _verify_prompts(self, deployed: Json) -> None:
-        if read_prompts(self.prompts_file) != deployed:
+    def _verify_selection(self, selection: SealedSelection, search: SealedSearch | None) -> None:
+        if search and search.sha256 != selection.optimization_envelope_sha256:
+            raise SealError(self.file("optimization"), "has changed since the selection")
+        deployed = selection.deployed_bundle.roles
+        if self.prompts_file.exists() and read_prompts(self.prompts_file) != deployed:
             raise InputError(
-                f"{self.prompts_file} has changed since it was sealed; move your version elsewhere, "
-                "and the job will write its own again"
+                f"{self.prompts_file} has changed since it was sealed; move your version "
+                "elsewhere, and the job will write its own again"
             )
 
 
 def read_evaluation(path: Path) -> Json:
+    """Read a sealed evaluation of one bundle on one split, and check its file name."""
     stored = read_sealed(path, "evaluation")
     if json_hash(stored["identity"]) != path.stem:
         raise SealError(path, "is another evaluation than its name says")
@@ -201,43 +196,14 @@ def _file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-RESULT_JOB_KEYS = (
-    *("protocol_id", "protocol_conformant", "deviations", "method", "method_settings", "cell"),
-    *("cell_id", "optimizer_seed", "condition_id", "reflection_model"),
-)
-RESULT_SEARCH_KEYS = ("status", "failure_kind", "error", "stop_reason", "budget", "usage")
-RESULT_SELECTION_KEYS = (
-    *("selection_id", "selected_candidate", "fallback_reason", "baseline_validation_score"),
-    *("incumbent_validation_score", "validation_delta"),
-)
-RESULT_TEST_KEYS = (
-    *("example_ids", "baseline_scores", "deployed_scores", "baseline_mean", "deployed_mean"),
-    *("delta_pp", "valid_for_aggregation"),
-)
-
-
-def build_job_result(job: Json, optimization: Json, selection: Json, test: Json) -> Json:
-    deployed = {"deployed_bundle_sha256": selection["deployed_bundle"]["bundle_sha256"]}
-    return {
-        "status": "completed" if test["valid_for_aggregation"] else "incomplete",
-        **{key: job[key] for key in RESULT_JOB_KEYS},
-        "grid_cell": {"method": job["method"], **job["cell"]},
-        "optimization": {key: optimization[key] for key in RESULT_SEARCH_KEYS},
-        "selection": {key: selection[key] for key in RESULT_SELECTION_KEYS} | deployed,
-        "test": {key: test[key] for key in RESULT_TEST_KEYS},
-        "usage": merge_usage(phase["usage"] for phase in (optimization, selection, test)),
-    }
-
-
-COPYING_SECONDS = 2  # a job and its data that were copied together differ by about this much
-
-
 @dataclass(frozen=True)
 class JobInputs:
-    """`files` are by row id, for the rows that have any. `models` are from `model_versions`."""
+    """The input files and model versions that a job's results depend on."""
 
     files: Mapping[str, Sequence[InputFile]]
+    """The files of each row that has any, by row id."""
     models: Mapping[str, str]
+    """The result of `model_versions`."""
 
     def as_json(self) -> Json:
         files = {id: file_digests(files) for id, files in self.files.items()}
@@ -246,32 +212,31 @@ class JobInputs:
 
     @property
     def id(self) -> str:
-        """Jobs share evaluations only if this is the same. The version stands for the scorers."""
+        """A hash that two jobs must have in common to share evaluations.
+
+        It includes the package's version, because scorers may change between releases.
+        """
         return json_hash([self.as_json(), __version__])[:24]
 
     def changes(self, folder: JobFolder) -> str:
-        """What has changed since the job in `folder` began, in words. Empty if nothing has."""
-        if (then := folder.read("inputs")) is None:
+        """Describe the inputs that changed since the job in `folder` began. Empty if none did."""
+        if (stored := folder.read(SealedInputs)) is None:
             return self._newer_than(folder.file("job"))
-        now = self.as_json()
-        ids = [
-            id
-            for id in then["files"] | now["files"]
-            if then["files"].get(id) != now["files"].get(id)
-        ]
-        if ids:
+        current = self.as_json()
+        files = current["files"]
+        if ids := [id for id in stored.files | files if stored.files.get(id) != files.get(id)]:
             return f"the files of {pluralize(len(ids), 'row')} changed, such as row {ids[0]}"
-        return changed_models(then["models"], now["models"])
+        return changed_models(stored.models, current["models"])
 
     def record(self, folder: JobFolder, *, replace: bool = False) -> None:
-        """A model that could not be identified earlier is added."""
-        then, now = None if replace else folder.read("inputs"), self.as_json()
-        if then is None or not now["models"].keys() <= then["models"].keys():
-            models = (then or now)["models"] | now["models"]
-            folder.write("inputs", {"rows": len(self.files), **now, "models": models})
+        """Write `inputs.json`, or add to it the models that could not be identified earlier."""
+        stored, current = None if replace else folder.read(SealedInputs), self.as_json()
+        if stored is None or not current["models"].keys() <= stored.models.keys():
+            models = (stored.models if stored else {}) | current["models"]
+            folder.write(SealedInputs(rows=len(self.files), files=current["files"], models=models))
 
     def _newer_than(self, job_file: Path) -> str:
-        """Version 0.1.0 kept nothing of a job's files, so only their dates can tell."""
+        """Name an input file that is newer than a job of version 0.1.0, which stored no digests."""
         started = job_file.stat().st_mtime + COPYING_SECONDS
         for file in (file for files in self.files.values() for file in files):
             with suppress(OSError):
@@ -286,11 +251,11 @@ class JobInputs:
 async def row_files(
     benchmark: Benchmark, rows: Iterable[Row], resources: BenchmarkResources
 ) -> dict[str, list[InputFile]]:
-    """The files of each row that has any, by its id."""
+    """Hash the input files of each row that has any, by row id."""
     found = {}
-    for row in () if isinstance(benchmark, TextTask) else rows:  # those tasks are text
+    for row in () if isinstance(benchmark, TextTask) else rows:  # text tasks have no files
         if (paths := await asyncio.to_thread(benchmark.input_files, row)) is None:
-            with suppress(InputError):  # it is reported when the row is asked
+            with suppress(InputError):  # reported when the row is run
                 question = await benchmark.question(row, resources)
                 paths = await asyncio.to_thread(question_files, question)
         if paths:

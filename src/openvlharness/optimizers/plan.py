@@ -1,4 +1,4 @@
-"""Planning a job before anything is spent, and the manifest (`job.json`) that identifies it."""
+"""Planning an optimizer job before anything is spent, and building its manifest (`job.json`)."""
 
 from __future__ import annotations
 
@@ -53,13 +53,22 @@ from openvlharness.optimizers.reflection import (
     build_task_model,
 )
 from openvlharness.optimizers.rollouts import EVALUATION_SAMPLING, SEARCH_SAMPLING, RolloutRunner
+from openvlharness.optimizers.sealed import SealedJob
 from openvlharness.optimizers.search import SearchScope
 from openvlharness.optimizers.spec import DatasetSplits, JobSpec, split_rows
 from openvlharness.runtime import Runtime
 
+# The manifest's fields that must be unchanged for a job to be resumed.
+JOB_IDENTITY_KEYS = (
+    *("method", "method_settings", "cell", "optimizer_seed", "budget", "reflection_model"),
+    *("split_sizes", "runtime", "scorer"),
+)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class JobPlan:
+    """Everything that an optimizer job needs in order to run, built and validated from its spec."""
+
     spec: JobSpec
     method: Method
     scope: SearchScope
@@ -67,29 +76,35 @@ class JobPlan:
     runner: RolloutRunner
     resolved: ResolvedSolver
     task_model: ReflectionModel
+    """The solver's own model, for methods that use it to probe or rate prompts."""
     reflection: ReflectionModel
     prices: Mapping[str, TokenPrices]
     inputs: JobInputs
 
 
 async def plan_job(spec: JobSpec, runtime: Runtime, callbacks: EvalCallbacks) -> JobPlan:
-    """What can be refused without a download is refused first. No model is asked anything."""
+    """Load the data, split it, and build the solver, the method and the reflection model.
+
+    Every check that needs no download runs first. No inference is run.
+    """
     method, settings = create_method(spec.method, spec.method_settings), spec.config.evaluation
-    judging = load_judge_config(settings.judge_config)
-    [benchmark] = load_benchmarks([spec.dataset], settings, judging, None)
+    judge_config = load_judge_config(settings.judge_config)
+    [benchmark] = load_benchmarks([spec.dataset], settings, judge_config, None)
     resources = replace(build_resources(spec.config, runtime), report=callbacks.on_download)
     benchmark.check(resources)
-    config, judge = apply_benchmark_defaults(benchmark, spec.config), build_judge(judging, runtime)
+    config, judge = (
+        apply_benchmark_defaults(benchmark, spec.config),
+        build_judge(judge_config, runtime),
+    )
     config = _apply_framework(config, spec.framework, benchmark.name)
-    config = _with_agent_settings(
-        config, paired_sampling_seed=False
-    )  # the protocol has seeds of its own
+    # The protocol derives its own request seeds.
+    config = _with_agent_settings(config, paired_sampling_seed=False)
     solver = build_solver(config, runtime)
     if benchmark.scorer:
-        RowGrader(benchmark, resources, judge)
+        RowGrader(benchmark, resources, judge)  # fail before a download if a judge is missing
 
-    chosen = settings.model_copy(update={"split": "all"})
-    selected = select_rows(benchmark, await benchmark.rows(resources), chosen)
+    all_splits = settings.model_copy(update={"split": "all"})
+    selected = select_rows(benchmark, await benchmark.rows(resources), all_splits)
     grader = RowGrader(benchmark, resources, judge)
     rows = _drop_rows_without_gold(benchmark, selected, settings.scorer, callbacks)
     splits = await asyncio.to_thread(split_rows, benchmark, rows, spec.split_seed, spec.split_sizes)
@@ -105,29 +120,49 @@ async def plan_job(spec: JobSpec, runtime: Runtime, callbacks: EvalCallbacks) ->
     resolved = await resolve_solver(config, solver, context)
     callbacks.on_solver_warnings(solver.tools_off, resolved.fallbacks.values())
     train, validation = ([row.id for row in splits[name]] for name in ("train", "validation"))
-    scope = SearchScope(await solver.layout(context), train, validation, spec.budget, spec.seed)
-    if obstacle := method.unsupported_reason(scope):
-        raise ConfigError(f"{method.name} {obstacle}")
+    scope = SearchScope(
+        layout=await solver.layout(context),
+        train=train,
+        validation=validation,
+        budget=spec.budget,
+        seed=spec.seed,
+    )
+    if reason := method.unsupported_reason(scope):
+        raise ConfigError(f"{method.name} {reason}")
     if spec.budget < (needed := method.min_useful_budget(scope)):
-        small = f"{method.name} needs {needed:,} rollouts here to judge one candidate"
-        callbacks.on_solver_warnings({}, [f"The budget is small: {small}"])
+        warning = f"{method.name} needs {needed:,} rollouts here to judge one candidate"
+        callbacks.on_solver_warnings({}, [f"The budget is small: {warning}"])
 
-    reflection, prices = await build_reflection_model(config, spec.reflection, runtime, context)
+    reflection = await build_reflection_model(config, spec.reflection, runtime, context)
     if needed and (await reflection.model.profile(context)).brief:
-        tiny = f"{reflection.model.name} is too small to write prompts"
+        too_small = f"{reflection.model.name} is too small to write prompts"
         callbacks.on_solver_warnings(
-            {}, [f"{tiny}; name a more capable model with --reflection-model"]
+            {}, [f"{too_small}; name a more capable model with --reflection-model"]
         )
-    prices |= (judge.prices if judge else {}) | model_prices(config)
-    own = task_model.sampling
-    overrides = SamplingOptions(own.max_tokens, enable_thinking=own.enable_thinking)
-    rollouts = RolloutRunner(solver, benchmark, resources, grader, settings.num_proc, overrides)
-    by_name = {redact_paths(model): price for model, price in prices.items()}
-    used = (row for split in splits.rows.values() for row in split)
-    files = await row_files(benchmark, used, resources)
-    inputs = JobInputs(files, await model_versions(config, runtime))
+    prices = reflection.prices | (judge.prices if judge else {}) | model_prices(config)
+    sampling = task_model.sampling
+    overrides = SamplingOptions(sampling.max_tokens, enable_thinking=sampling.enable_thinking)
+    runner = RolloutRunner(
+        solver=solver,
+        benchmark=benchmark,
+        resources=resources,
+        grader=grader,
+        concurrency=settings.num_proc,
+        overrides=overrides,
+    )
+    used_rows = (row for split in splits.rows.values() for row in split)
+    files = await row_files(benchmark, used_rows, resources)
     return JobPlan(
-        spec, method, scope, splits, rollouts, resolved, task_model, reflection, by_name, inputs
+        spec=spec,
+        method=method,
+        scope=scope,
+        splits=splits,
+        runner=runner,
+        resolved=resolved,
+        task_model=task_model,
+        reflection=reflection,
+        prices={redact_paths(model): price for model, price in prices.items()},
+        inputs=JobInputs(files, await model_versions(config, runtime)),
     )
 
 
@@ -135,9 +170,9 @@ def _apply_framework(config: Config, framework: str | None, task: str) -> Config
     if framework is None:
         return config
     settings = framework_settings(framework, config.team.topology or "single", task)
-    own, data = f"services.models.{config.main_model}", explicit_settings(config)
+    model_path, data = f"services.models.{config.main_model}", explicit_settings(config)
     set_dotted_keys(
-        data, {key.replace(MAIN_MODEL_PATH, own): value for key, value in settings.items()}
+        data, {key.replace(MAIN_MODEL_PATH, model_path): value for key, value in settings.items()}
     )
     return validate_as(Config, data) if settings else config
 
@@ -147,42 +182,37 @@ def _with_agent_settings(config: Config, **settings: object) -> Config:
 
 
 def _drop_rows_without_gold(
-    benchmark: Benchmark, rows: Sequence[Row], scorer: str | None, watcher: EvalCallbacks
+    benchmark: Benchmark, rows: Sequence[Row], scorer: str | None, callbacks: EvalCallbacks
 ) -> Sequence[Row]:
+    """Drop a custom dataset's rows that have no gold answer, if its scorer needs one."""
     if not isinstance(benchmark, CustomDataset) or (scorer or "auto") not in BUILTIN_SCORERS:
         return rows
     answered = [row for row in rows if benchmark.gold(row)]
     if missing := len(rows) - len(answered):
-        watcher.on_notice(f"Leaving out {pluralize(missing, 'row')} with no answer")
+        callbacks.on_notice(f"Leaving out {pluralize(missing, 'row')} with no answer")
     return answered
 
 
 def _needs_code_strategy(config: Config, rows: Sequence[Row]) -> bool:
-    """A prompt belongs to one strategy, so the choice cannot be left to each question."""
+    """Whether the rows have videos while the strategy is automatic, which would pick `code`.
+
+    A prompt is written for one strategy, so a job cannot choose the strategy per question.
+    """
     return config.agent.strategy is None and any(
         first_filled_column(row, VIDEO_COLUMNS) for row in rows
     )
 
 
-# What a job that resumes must have in common with the one that began.
-JOB_IDENTITY_KEYS = (
-    *("method", "method_settings", "cell", "optimizer_seed", "budget", "reflection_model"),
-    *("split_sizes", "runtime", "scorer"),
-)
-
-
-def job_manifest(plan: JobPlan) -> Json:
-    order, cell, seed_bundle = plan.spec, _grid_cell(plan), plan.scope.seed_bundle
-    runtime, scorer, split_hash = (
-        _runtime_identity(plan),
-        _scorer_identity(plan),
-        plan.splits.sha256,
-    )
+def job_manifest(plan: JobPlan) -> SealedJob:
+    """Build the content of `job.json`, including the hashes that identify the job."""
+    spec, cell, seed_bundle = plan.spec, _grid_cell(plan), plan.scope.seed_bundle
+    runtime, scorer = _runtime_identity(plan), _scorer_identity(plan)
+    split_hash = plan.splits.sha256
     reflection_model = redact_paths(plan.reflection.model.name)
     protocol_hash = json_hash(
         [PROTOCOL_ID, SEARCH_SAMPLING.to_dict(), EVALUATION_SAMPLING.to_dict()]
     )
-    job = [order.method, cell, reflection_model, order.seed, split_hash, order.budget]
+    job = [spec.method, cell, reflection_model, spec.seed, split_hash, spec.budget]
     condition = {
         "cell": cell,
         "seed_bundle_sha256": seed_bundle.sha256,
@@ -192,36 +222,35 @@ def job_manifest(plan: JobPlan) -> Json:
         "split_sha256": split_hash,
     }
     deviations = list(_protocol_deviations(plan, cell, reflection_model))
-    return {
-        "protocol_id": PROTOCOL_ID,
-        "protocol_sha256": protocol_hash,
-        "protocol_conformant": not deviations,
-        "deviations": deviations,
-        "method": order.method,
-        "method_settings": plan.method.changed_settings,
-        "all_method_settings": plan.method.settings.model_dump(mode="json"),
-        "cell": cell,
-        "cell_id": json_hash([PROTOCOL_ID, protocol_hash, *job])[:24],
-        "optimizer_seed": order.seed,
-        "budget": order.budget,
-        "reflection_model": reflection_model,
-        "seed_bundle": seed_bundle.as_json(),
-        "condition": condition,
-        "condition_id": json_hash(condition),
-        "inputs_id": plan.inputs.id,
-        "runtime": runtime,
-        "scorer": scorer,
-        "scorer_id": condition["scorer_id"],
-        "split_sizes": plan.splits.sizes,
-    }
+    return SealedJob(
+        protocol_id=PROTOCOL_ID,
+        protocol_sha256=protocol_hash,
+        protocol_conformant=not deviations,
+        deviations=deviations,
+        method=spec.method,
+        method_settings=plan.method.changed_settings,
+        all_method_settings=plan.method.settings.model_dump(mode="json"),
+        cell=cell,
+        cell_id=json_hash([PROTOCOL_ID, protocol_hash, *job])[:24],
+        optimizer_seed=spec.seed,
+        budget=spec.budget,
+        reflection_model=reflection_model,
+        seed_bundle=seed_bundle,
+        condition=condition,
+        condition_id=json_hash(condition),
+        inputs_id=plan.inputs.id,
+        runtime=runtime,
+        scorer=scorer,
+        scorer_id=json_hash(scorer),
+        split_sizes=plan.splits.sizes,
+    )
 
 
-def job_identity(job: Json) -> Json:
-    """All that its two ids are made from, so that a difference can be named."""
-    rows, prompts = job["condition"]["split_sha256"][:12], job["seed_bundle"]["roles"]
-    return {key: job[key] for key in JOB_IDENTITY_KEYS} | {
-        "the hash of the rows": rows,
-        "prompts": prompts,
+def job_identity(job: SealedJob) -> Json:
+    """The values that a job's ids are hashed from, so that an error can name a difference."""
+    return {key: getattr(job, key) for key in JOB_IDENTITY_KEYS} | {
+        "the hash of the rows": job.condition["split_sha256"][:12],
+        "prompts": dict(job.seed_bundle.roles),
     }
 
 
@@ -238,10 +267,9 @@ def _grid_cell(plan: JobPlan) -> Json:
 
 
 def _runtime_identity(plan: JobPlan) -> Json:
-    benchmark, configuration = (
-        plan.runner.benchmark,
-        config_fingerprint(plan.runner.solver.recipe.config),
-    )
+    """The solver and benchmark settings that can change a rollout, without keys or paths."""
+    benchmark = plan.runner.benchmark
+    configuration = config_fingerprint(plan.runner.solver.recipe.config)
     configuration.get("team", {}).pop("prompts", None)  # they are the seed bundle
     runtime = {
         "configuration": configuration,
@@ -259,8 +287,9 @@ def _scorer_identity(plan: JobPlan) -> Json:
 
 
 def _protocol_deviations(plan: JobPlan, cell: Json, reflection_model: str) -> Iterator[str]:
-    order, is_single = plan.spec, cell["topology"] == "single"
-    if order.budget != PUBLISHED_BUDGET:
+    """Each way in which a job departs from MAS-PromptBench's published protocol."""
+    spec, is_single = plan.spec, cell["topology"] == "single"
+    if spec.budget != PUBLISHED_BUDGET:
         yield f"the budget is not {PUBLISHED_BUDGET}"
     if reflection_model != PUBLISHED_REFLECTION_MODEL:
         yield f"the reflection model is not {PUBLISHED_REFLECTION_MODEL}"
@@ -270,13 +299,13 @@ def _protocol_deviations(plan: JobPlan, cell: Json, reflection_model: str) -> It
         yield "the data set is not one of the nine published tasks"
     elif not plan.splits.fixed:
         yield "the splits are not the published ones"
-    if is_single and order.method not in SINGLE_AGENT_METHODS:
-        yield f"{order.method} was published for teams only"
+    if is_single and spec.method not in SINGLE_AGENT_METHODS:
+        yield f"{spec.method} was published for teams only"
     if not is_single and cell["team_size"] not in PUBLISHED_TEAM_SIZES:
         yield "the team size is not 2, 4, 8 or 10"
-    if order.seed not in PUBLISHED_SEEDS:
+    if spec.seed not in PUBLISHED_SEEDS:
         yield "the seed is not 0, 1 or 2"
     if plan.method.changed_settings:
         yield "the method's settings are changed"
-    if order.config.team.prompts or plan.runner.overrides.enable_thinking:
+    if spec.config.team.prompts or plan.runner.overrides.enable_thinking:
         yield "the seed prompts or the decoding are changed"

@@ -1,4 +1,6 @@
-"""Building reflection requests from templates and rollouts, and parsing the replies."""
+"""Helpers for optimizer methods: building reflection prompts from templates and rollouts, and
+parsing the replies.
+"""
 
 from __future__ import annotations
 
@@ -13,16 +15,17 @@ from openvlharness.models.types import ImagePart, MessagePart, TruncatableText
 from openvlharness.optimizers.records import RolloutMessage, RolloutRecord
 from openvlharness.optimizers.search import Search
 
+MAX_IMAGES_PER_ROW = 3
 BULLET = re.compile(r"^[ \t]*(?:[-*•]|\d+[.)])\s+(\S.*)", re.MULTILINE)
 
 
 def make_excerpt(label: str, text: str, limit: int) -> TruncatableText:
-    """Evidence, which is shortened further if the model's window asks for it."""
+    """A labelled text for a prompt, cut to `limit` characters, or less if the context is full."""
     return TruncatableText(f"{label}:\n{truncate_middle(text.strip(), limit) or '(nothing)'}")
 
 
 def fill_template(template: str, **fields: object) -> tuple[MessagePart, ...]:
-    """`methods/prompts/<template>.txt` with each `$field` replaced by a text or a list of parts."""
+    """Render `methods/prompts/<template>.txt`, replacing each `$field` by text or message parts."""
     pieces = re.split(r"\$(\w+)", load_prompt(f"{__package__}.methods", template))
     parts: list[MessagePart] = []
     text = ""
@@ -37,7 +40,7 @@ def fill_template(template: str, **fields: object) -> tuple[MessagePart, ...]:
 
 
 def text_between(reply: str, begin: str, end: str) -> str:
-    """The last block between the markers that is not empty. A draft may come before it."""
+    """The last non-empty text between two markers in a reply. Earlier matches may be drafts."""
     begin, end = re.escape(begin), re.escape(end)
     blocks = re.findall(f"{begin}((?:(?!{begin}).)*?){end}", reply, re.DOTALL | re.IGNORECASE)
     return next(filter(None, map(str.strip, reversed(blocks))), "")
@@ -50,20 +53,23 @@ def last_code_block(reply: str) -> str:
 
 
 def outermost_code_block(reply: str) -> str:
-    """From the first fence to the last, since a prompt may hold fences itself. Or else all."""
+    """The text from a reply's first code fence to its last, or the whole reply if it has none.
+
+    Inner fences are kept, because a proposed prompt may contain code blocks of its own.
+    """
     found = re.search(r"(?<!`)(`{3,}+)(?:[\w+-]*+[ \t]*+\n)?(.*)\1", reply, re.DOTALL)
     lone_fence = r"\A\s*`{3,}(?:[\w+-]*[ \t]*\n)?|(?<!`)`{3,}+\s*+\Z"
     return (found[2] if found else re.sub(lone_fence, "", reply)).strip()
 
 
 def unwrap_prompt(reply: str) -> str:
-    """A reply that was to be a prompt alone, without what models wrap around one all the same."""
+    """Strip the `<prompt>` tags or the code fence that a model put around a proposed prompt."""
     text = text_between(reply, "<prompt>", "</prompt>") or reply.strip()
     return outermost_code_block(text) if text.startswith("```") and text.endswith("```") else text
 
 
 def parse_bullets(text: str) -> list[str]:
-    """The items of a list, or else the lines."""
+    """The items of a bulleted or numbered list, or the non-empty lines if there is no list."""
     items = BULLET.findall(text) or text.splitlines()
     return [item.strip() for item in items if item.strip()]
 
@@ -72,51 +78,50 @@ def format_bullets(items: Sequence[str]) -> str:
     return "\n".join(f"- {item}" for item in items)
 
 
-MAX_IMAGES_PER_ROW = 3
-
-
 def task_parts(
     search: Search, row: str, limit: int = 3000, *, include_images: bool = True
 ) -> list[MessagePart]:
-    """The row as the solver got it. Of many images or frames, some are shown from all through."""
+    """A row's question as message parts: its text, and up to three evenly sampled images."""
     question = search.question(row)
     images = question.images if include_images else []
-    shown = [
+    image_parts = [
         ImagePart(images[index]) for index in sample_evenly(range(len(images)), MAX_IMAGES_PER_ROW)
     ]
-    return [make_excerpt("Task", question.text, limit), *shown]
+    return [make_excerpt("Task", question.text, limit), *image_parts]
 
 
 def answer_instruction(search: Search) -> str:
-    """The form of answer that is added to every prompt at run time."""
-    form = search.question(search.scope.train[0]).format
+    """The instruction on the answer's format, which is appended to every prompt at run time."""
+    answer_format = search.question(search.scope.train[0]).format
     return (
-        form and form.instruction
+        answer_format and answer_format.instruction
     ) or "A short final answer, in the form that the task asks for."
 
 
 def format_transcript(messages: Iterable[RolloutMessage], max_message_chars: int = 3000) -> str:
     return "\n\n".join(
-        f"[{said.member}] {truncate_middle(said.content, max_message_chars)}" for said in messages
+        f"[{message.member}] {truncate_middle(message.content, max_message_chars)}"
+        for message in messages
     )
 
 
 def role_output(record: RolloutRecord, role: str, last: int = 0) -> str:
-    """The role's `last` messages, or all."""
+    """A role's messages in a rollout, joined into one text. `last` keeps only that many."""
     return "\n\n".join(record.messages_from(role)[-last:])
 
 
 def messages_received(record: RolloutRecord, role: str) -> list[RolloutMessage]:
-    """What others had said to the role by the time that it last spoke."""
-    own = [index for index, said in enumerate(record.messages) if said.source == role]
-    members = {record.messages[index].member for index in own}
-    earlier = record.messages[: own[-1]] if own else ()
-    return [said for said in earlier if not members.isdisjoint(said.to)]
+    """The messages that other team members sent to a role before its last message."""
+    positions = [index for index, message in enumerate(record.messages) if message.source == role]
+    members = {record.messages[index].member for index in positions}
+    earlier = record.messages[: positions[-1]] if positions else ()
+    return [message for message in earlier if not members.isdisjoint(message.to)]
 
 
 def tool_call_parts(
     record: RolloutRecord, role: str | None = None, limit: int = 2000
 ) -> list[MessagePart]:
+    """An excerpt of a rollout's tool calls and their results, optionally of one role only."""
     lines = [
         f"[{call.member}] {call.name}({truncate_middle(call.arguments, 300)}) "
         f"gave: {truncate_middle(call.result, 500)}"
@@ -127,23 +132,24 @@ def tool_call_parts(
 
 
 def outcome_excerpt(record: RolloutRecord, limit: int = 1000) -> TruncatableText:
-    """The score, the expected answer, and the scorer's explanation."""
-    about = record.metadata
+    """An excerpt of a rollout's score, its gold answer and the scorer's explanation."""
+    metadata = record.metadata
     lines = [
         f"Score {record.score:.3g} of 1 ({record.status.replace('_', ' ')}).",
-        about.expected and f"Expected: {truncate_middle(about.expected, limit // 2)}",
-        about.feedback and f"The scorer says: {about.feedback}",
+        metadata.expected and f"Expected: {truncate_middle(metadata.expected, limit // 2)}",
+        metadata.feedback and f"The scorer says: {metadata.feedback}",
         record.error and f"Problem: {record.error}",
     ]
     return make_excerpt("Outcome", "\n".join(filter(None, lines)), limit)
 
 
 def number_cases(cases: Sequence[Sequence[MessagePart]], title: str = "Case") -> list[MessagePart]:
+    """Join several cases' message parts, with a numbered heading before each case."""
     return [part for n, case in enumerate(cases, 1) for part in (f"## {title} {n}", *case)]
 
 
 def describe_team(search: Search, role: str | None = None) -> str:
-    """The solver in a sentence or two, and the role's place in it."""
+    """Describe the solver's topology for the reflection model, and name the role being edited."""
     layout, roles = search.scope.layout, search.scope.roles
     size, names = len(layout.members), ", ".join(roles)
     shape = {

@@ -1,12 +1,13 @@
-"""The stored records of a job: prompt bundles and rollouts. A field may be added only with a
-default.
+"""The records that an optimizer job stores: prompt bundles and rollouts.
+
+Field names are JSON keys, and a field may be added only with a default.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from statistics import fmean
 from typing import Literal
@@ -26,16 +27,20 @@ from openvlharness.trajectory.events import (
     events_of_type,
 )
 
+RolloutStatus = Literal["success", "semantic_failure", "infrastructure_failure"]
+"""A score above 0, a score of 0, or no score because a server, the judge or the solver failed."""
+MAX_TOOL_EVENT_CHARS = 2000  # each for a tool call's arguments and for its result
+
 
 @dataclass(frozen=True)
 class PromptBundle:
-    """Demonstrations are part of a prompt's text, so equal prompts are always equal bundles."""
+    """One prompt for each role of a solver: the unit that an optimizer searches over.
+
+    Few-shot demonstrations are part of a prompt's text, so equal prompts make equal bundles.
+    `bundle | {role: prompt}` returns a copy with that prompt replaced.
+    """
 
     roles: Mapping[str, str]
-
-    @classmethod
-    def from_json(cls, stored: Json) -> PromptBundle:
-        return cls(dict(stored["roles"]))
 
     def __getitem__(self, role: str) -> str:
         return self.roles[role]
@@ -51,6 +56,7 @@ class PromptBundle:
         return {**self._content, "bundle_sha256": self.sha256}
 
     def can_replace(self, seed: PromptBundle) -> bool:
+        """Whether this bundle has a non-empty prompt for exactly the roles that `seed` has."""
         return self.roles.keys() == seed.roles.keys() and all(map(str.strip, self.roles.values()))
 
     @property
@@ -58,24 +64,22 @@ class PromptBundle:
         return {"roles": dict(self.roles), "demos": [], "metadata": {}}
 
 
-RolloutStatus = Literal["success", "semantic_failure", "infrastructure_failure"]
-
-
-MAX_TOOL_EVENT_CHARS = 2000  # characters, of its arguments and of its result
-
-
 @dataclass(frozen=True)
 class RolloutMessage:
-    """`source` is the role, which replicas share. `to` are the members that read it."""
+    """One message that a team member wrote during a rollout."""
 
     source: str
+    """The sender's role. Several members can have the same role."""
     member: str
     content: str
     to: tuple[str, ...] = ()
+    """The members that received the message."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RolloutToolCall:
+    """One tool call or code execution during a rollout. `source` is the caller's role."""
+
     source: str
     member: str
     name: str
@@ -85,26 +89,32 @@ class RolloutToolCall:
 
 @dataclass(frozen=True)
 class RolloutFeedback:
-    """`feedback` is the scorer's explanation, and `answer_status` is the row's in an evaluation."""
+    """What is known about a rollout beyond its score, for reflection and for warnings."""
 
     feedback: str = ""
+    """The scorer's explanation."""
     expected: str = ""
+    """The gold answer."""
     answer_status: str = "answered"
+    """The status that the row would have in an evaluation."""
     degradations: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class RolloutRecord:
-    """One try at one row. `usage` is the solver's, and `judge_usage` the scorer's."""
+    """The stored outcome of one attempt to run the solver on one row."""
 
     example_id: str
     status: RolloutStatus
     score: float
+    _: KW_ONLY
     final_output: str = ""
     messages: tuple[RolloutMessage, ...] = ()
     tool_events: tuple[RolloutToolCall, ...] = ()
     usage: UsageByModel = field(default_factory=dict)
+    """The solver's token usage."""
     judge_usage: UsageByModel = field(default_factory=dict)
+    """The scorer's token usage."""
     request_seed: int = 0
     latency_seconds: float = 0.0
     error: str | None = None
@@ -112,15 +122,20 @@ class RolloutRecord:
 
     @property
     def usable(self) -> bool:
+        """Whether the rollout was scored, which an infrastructure failure prevents."""
         return self.status != "infrastructure_failure"
 
     @property
     def reached_model(self) -> bool:
-        """False if the row could not be read, or the model turned the request down."""
+        """False if the row could not be read, or the model's server rejected the request."""
         return self.metadata.answer_status not in ("rejected", "bad_row")
 
     def messages_from(self, role: str) -> list[str]:
-        return [said.content for said in self.messages if said.source == role and said.content]
+        return [
+            message.content
+            for message in self.messages
+            if message.source == role and message.content
+        ]
 
 
 _RECORD_ADAPTER = TypeAdapter(RolloutRecord)
@@ -135,47 +150,54 @@ def mean_score(records: Sequence[RolloutRecord]) -> float:
 
 
 def extract_messages(events: Sequence[TrajectoryEvent]) -> tuple[RolloutMessage, ...]:
-    """Members that work at once are put in their seats' order, whoever was quicker."""
-    said = [
-        RolloutMessage(each.role, each.member, each.text, each.to) for each in team_messages(events)
+    """A rollout's team messages in a deterministic order.
+
+    Messages that members wrote concurrently are sorted by turn and then by member, not by time.
+    """
+    messages = [
+        RolloutMessage(message.role, message.member, message.text, message.to)
+        for message in team_messages(events)
     ]
     if not (teams := events_of_type(events, TeamFormed)):
-        return tuple(said)
-    seats = [seat.name for seat in teams[0].members]
+        return tuple(messages)
+    members = [member.name for member in teams[0].members]
     if teams[0].topology == "centralized":
-        if len(said) > len(seats) or any(each.member == seats[0] for each in said[:-1]):
-            return tuple(said)  # they took turns
-        seats.append(seats.pop(0))
+        if len(messages) > len(members) or any(
+            message.member == members[0] for message in messages[:-1]
+        ):
+            return tuple(messages)  # the members took turns, so the order is fixed already
+        members.append(members.pop(0))
     turns: Counter[str] = Counter()
 
-    def place(each: RolloutMessage) -> tuple[int, int]:
-        turns[each.member] += 1
-        return turns[each.member], seats.index(each.member)
+    def sort_key(message: RolloutMessage) -> tuple[int, int]:
+        turns[message.member] += 1
+        return turns[message.member], members.index(message.member)
 
-    return tuple(sorted(said, key=place))
+    return tuple(sorted(messages, key=sort_key))
 
 
 def extract_tool_calls(events: Sequence[TrajectoryEvent]) -> tuple[RolloutToolCall, ...]:
-    """Member by member, each in its own order."""
-    seats = [seat for team in events_of_type(events, TeamFormed)[:1] for seat in team.members]
-    roles = {seat.name: seat.role for seat in seats} or {SOLVER_ROLE: SOLVER_ROLE}
-    found = [
-        RolloutToolCall(
-            roles[member], member, name, *(truncate_middle(t, MAX_TOOL_EVENT_CHARS) for t in texts)
-        )
-        for event, name, *texts in _iter_calls(events)
-        if (member := event.member[0] if event.member else SOLVER_ROLE) in roles
-    ]
-    return tuple(sorted(found, key=lambda each: list(roles).index(each.member)))
-
-
-def _iter_calls(
-    events: Sequence[TrajectoryEvent],
-) -> Iterator[tuple[TrajectoryEvent, str, str, str]]:
-    results = {e.parent: e.body for e in events if isinstance(e.body, ToolReturned)}
+    """A rollout's tool calls, grouped by team member and in time order for each member."""
+    members = [member for team in events_of_type(events, TeamFormed)[:1] for member in team.members]
+    roles = {member.name: member.role for member in members} or {SOLVER_ROLE: SOLVER_ROLE}
+    results = {event.parent: event.body for event in events if isinstance(event.body, ToolReturned)}
+    calls = []
     for event in events:
         if isinstance(body := event.body, ToolCalled):
+            name, arguments = body.call.name, body.call.raw or str(body.call.arguments)
             result = results[event.id].text if event.id in results else ""
-            yield event, body.call.name, body.call.raw or str(body.call.arguments), result
         elif isinstance(body, CodeExecuted) and event.parent not in results:
-            yield event, "python", body.code, body.error or body.output
+            name, arguments, result = "python", body.code, body.error or body.output
+        else:
+            continue
+        if (caller := event.member[0] if event.member else SOLVER_ROLE) in roles:
+            calls.append(
+                RolloutToolCall(
+                    source=roles[caller],
+                    member=caller,
+                    name=name,
+                    arguments=truncate_middle(arguments, MAX_TOOL_EVENT_CHARS),
+                    result=truncate_middle(result, MAX_TOOL_EVENT_CHARS),
+                )
+            )
+    return tuple(sorted(calls, key=lambda call: list(roles).index(call.member)))

@@ -1,11 +1,11 @@
-"""Model calls that are not rollouts: the reflection model, and the task model as a prober and
-rater.
+"""A search's model calls other than rollouts: to the reflection model, which writes new prompts,
+and to the task model when a method uses it to probe or rate prompts.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 from pydantic import TypeAdapter
 
@@ -40,49 +40,62 @@ from openvlharness.optimizers.spec import ReflectionModelOptions
 from openvlharness.runtime import Runtime
 from openvlharness.trajectory.events import NoteRecorded, events_of_type
 
+REFLECTION_SERVICE = "reflection"
+REFLECTION_RETRIES = 4
+DEFAULT_CONTEXT_WINDOW = 65536
+MAX_TINY_MODEL_TOKENS = 512  # a tiny model that writes more is stuck in a loop
+
 MAX_REFLECTION_TOKENS = 48000
 MIN_OUTPUT_TOKENS = 16  # the Responses API refuses a lower cap
 RECORDED_NOTE_KINDS = ("fitted", "no_pictures", "cut_off")
+# Do not reword: a resumed search finds this text in the notes that it stored.
 NO_IMAGES_NOTE = "The model refuses images, so it is sent the text alone"
 _USAGE_ADAPTER = TypeAdapter(UsageByModel)
 
 
 class ReflectionError(OvlError):
-    """The model cannot be used at all, so further rollouts would be wasted."""
+    """The reflection model cannot be used at all, so further rollouts would be wasted."""
 
 
 @dataclass(frozen=True)
 class ReflectionRequest:
-    """`purpose` names the step of the method. A reply that is cut off counts only if `partial`."""
+    """One request from an optimizer method to the reflection model or the task model."""
 
     purpose: str
+    """The name of the method's step, for the log and for the request's seed."""
     parts: Sequence[MessagePart]
     temperature: float = 1.0
+    _: KW_ONLY
     max_tokens: int | None = None
+    """A cap on the reply's length. Setting one also turns thinking off."""
     system: str = ""
     allow_truncated: bool = False
+    """Whether to keep a reply that hit the cap. Otherwise it is replaced by an empty one."""
 
     @property
     def content(self) -> list[str]:
-        """Each picture as its id."""
+        """The request as strings, with each image replaced by its id, for hashing and logging."""
         parts = (f"[image {p.image.id}]" if isinstance(p, ImagePart) else p for p in self.parts)
         return [str(part) for part in (self.system, *parts) if part]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReflectionModel:
-    """`title` is what messages call it. The `sampling`'s `max_tokens` is the most it can write."""
+    """A chat model that an optimizer method can call, with its sampling options."""
 
     model: ChatModel
     kind: UsageKind
     title: str
+    """The model's name in error messages, such as "the reflection model"."""
     sampling: SamplingOptions
+    prices: dict[str, TokenPrices] = field(default_factory=dict)
 
 
 class ReflectionClient:
-    """An adviser during one search. Replies are kept, so that a resumed search asks nothing twice.
+    """Sends one search's requests to a model, with deterministic seeds and a replay cache.
 
-    A request that cannot be served, such as one that is too long, gets an empty reply.
+    A resumed search pays for no request twice. A single request that cannot be served, such as one
+    that is too long, gets an empty reply and does not stop the search.
     """
 
     def __init__(
@@ -104,39 +117,43 @@ class ReflectionClient:
         self.empty_replies = 0
         self.notes: dict[str, None] = {}
 
-    async def complete_all(self, asks: Sequence[ReflectionRequest]) -> list[str]:
-        hashes = [json_hash(ask.content) for ask in asks]
+    async def complete_all(self, requests: Sequence[ReflectionRequest]) -> list[str]:
+        """Send the requests concurrently, and return the replies in the same order."""
+        hashes = [json_hash(request.content) for request in requests]
         seeds = [
-            self._seeds.next(self._model.kind, digest, ask.purpose)
-            for digest, ask in zip(hashes, asks, strict=True)
+            self._seeds.next(self._model.kind, digest, request.purpose)
+            for digest, request in zip(hashes, requests, strict=True)
         ]
         lines: dict[int, Json] = {}
 
-        async def obtain(index: int) -> None:
+        async def complete(index: int) -> None:
             key = json_hash([hashes[index], seeds[index]])[:32]
-            if not (known := self._cache.get(key)):
-                line = await self._complete_and_record(asks[index], seeds[index])
+            if not (cached := self._cache.get(key)):
+                line = await self._complete_and_record(requests[index], seeds[index])
                 self._cache.add(self.calls + index, key, line)
-                known = self._cache.get(key)
-            lines[index] = known[-1]
-            self._usage.add(self._model.kind, _USAGE_ADAPTER.validate_python(known[-1]["usage"]))
+                cached = self._cache.get(key)
+            lines[index] = cached[-1]
+            self._usage.add(self._model.kind, _USAGE_ADAPTER.validate_python(cached[-1]["usage"]))
 
-        await run_concurrently(range(len(asks)), obtain, self._concurrency)
-        # What is learnt counts from the next batch on, so that timing changes no request.
+        await run_concurrently(range(len(requests)), complete, self._concurrency)
+        # Update the state only between batches, so that timing cannot change a request.
         for _, line in sorted(lines.items()):
             self.notes |= dict.fromkeys(line["notes"])
             self._has_replied |= line["error"] is None
             self.empty_replies += not line["reply"]
-        self._accepts_images, self.calls = NO_IMAGES_NOTE not in self.notes, self.calls + len(asks)
-        return [lines[index]["reply"] for index in range(len(asks))]
+        self._accepts_images, self.calls = (
+            NO_IMAGES_NOTE not in self.notes,
+            self.calls + len(requests),
+        )
+        return [lines[index]["reply"] for index in range(len(requests))]
 
-    async def _complete_and_record(self, ask: ReflectionRequest, seed: int) -> Json:
+    async def _complete_and_record(self, request: ReflectionRequest, seed: int) -> Json:
+        """Send one request, and return the line to store in the replay cache."""
         context, reply, error = Context(), "", None
         try:
-            reply = await self._complete(ask, seed, context)
+            reply = await self._complete(request, seed, context)
         except UnavailableError as cause:
-            said = str(cause).replace("services.models.reflection.key", "REFLECTION_MODEL_API_KEY")
-            raise ReflectionError(f"{self._model.title} is unavailable: {said}") from None
+            raise ReflectionError(f"{self._model.title} is unavailable: {cause}") from None
         except RejectedError as cause:
             if cause.reason != "refused" and not (cause.reason == "too_long" and self._has_replied):
                 raise ReflectionError(f"{self._model.title} cannot be used: {cause}") from None
@@ -147,8 +164,8 @@ class ReflectionClient:
             if note.kind in RECORDED_NOTE_KINDS
         ]
         return {
-            "purpose": ask.purpose,
-            "request": ask.content if self._model.kind == "reflection" else None,
+            "purpose": request.purpose,
+            "request": request.content if self._model.kind == "reflection" else None,
             "request_seed": seed,
             "reply": reply,
             "error": error,
@@ -156,89 +173,106 @@ class ReflectionClient:
             "usage": normalize_usage(usage_by_model(context.trajectory)),
         }
 
-    async def _complete(self, ask: ReflectionRequest, seed: int, context: Context) -> str:
-        if ask.max_tokens and (await self._model.model.profile(context)).adapter == "responses":
-            ask = replace(ask, max_tokens=max(ask.max_tokens, MIN_OUTPUT_TOKENS))
-        blind = replace(ask, parts=[part for part in ask.parts if isinstance(part, str)])
-        tries = [ask if self._accepts_images else blind] * (MAX_ATTEMPTS - 1) + [blind]
+    async def _complete(self, request: ReflectionRequest, seed: int, context: Context) -> str:
+        """Send one request, retrying if it is rejected. The last attempt leaves out the images."""
+        if request.max_tokens and (await self._model.model.profile(context)).adapter == "responses":
+            request = replace(request, max_tokens=max(request.max_tokens, MIN_OUTPUT_TOKENS))
+        text_only = replace(
+            request, parts=[part for part in request.parts if isinstance(part, str)]
+        )
+        attempts = [request if self._accepts_images else text_only] * (MAX_ATTEMPTS - 1) + [
+            text_only
+        ]
         while True:
             try:
                 reply = await self._model.model.complete(
-                    self._build_request(tries[0], seed), context
+                    self._build_request(attempts[0], seed), context
                 )
             except RejectedError as error:
-                del tries[0]
-                if error.reason in ("too_long", "refused") or not tries:
+                del attempts[0]
+                if error.reason in ("too_long", "refused") or not attempts:
                     raise
                 continue
-            if self._accepts_images and len(tries[0].parts) < len(ask.parts):
+            if self._accepts_images and len(attempts[0].parts) < len(request.parts):
                 context.note("no_pictures", NO_IMAGES_NOTE)
-            if reply.finish == "length" and not ask.allow_truncated:
+            if reply.finish == "length" and not request.allow_truncated:
                 context.note("cut_off", "A reply was cut off at max_tokens, and is not used")
                 return ""
             return "" if reply.finish == "refused" else strip_reasoning(reply.text)
 
-    def _build_request(self, ask: ReflectionRequest, seed: int) -> ModelRequest:
+    def _build_request(self, request: ReflectionRequest, seed: int) -> ModelRequest:
         sampling = self._model.sampling
-        if ask.max_tokens:  # thinking would use up a small cap
-            most = min(ask.max_tokens, sampling.max_tokens or ask.max_tokens)
-            sampling |= SamplingOptions(most, enable_thinking=False)
-        system = [ChatMessage("system", (ask.system,))] if ask.system else []
-        messages = (*system, ChatMessage("user", tuple(ask.parts), purpose="question"))
-        sampling |= SamplingOptions(temperature=ask.temperature)
-        return ModelRequest(messages, role=ask.purpose, sampling=sampling, seed=seed)
-
-
-REFLECTION_SERVICE = "reflection"
-DEFAULT_CONTEXT_WINDOW = 65536
-REFLECTION_RETRIES = 4
-MAX_TINY_MODEL_TOKENS = 512  # a tiny model that has not finished by then is going round in circles
+        if request.max_tokens:  # thinking would use up a small cap
+            max_tokens = min(request.max_tokens, sampling.max_tokens or request.max_tokens)
+            sampling |= SamplingOptions(max_tokens, enable_thinking=False)
+        system = [ChatMessage("system", (request.system,))] if request.system else []
+        messages = (*system, ChatMessage("user", tuple(request.parts), purpose="question"))
+        sampling |= SamplingOptions(temperature=request.temperature)
+        return ModelRequest(messages, role=request.purpose, sampling=sampling, seed=seed)
 
 
 async def build_task_model(config: Config, runtime: Runtime, context: Context) -> ReflectionModel:
-    """Its sampling is that of the search's rollouts. Thinking is off unless it is configured."""
+    """The solver's own model, with the sampling options of the search's rollouts.
+
+    Thinking is off unless the model's entry turns it on.
+    """
     entry = config.services.models[config.main_model]
     sampling = SEARCH_SAMPLING | SamplingOptions(enable_thinking=entry.enable_thinking)
-    return await _build_model(config, runtime, context, sampling, "the task model")
+    key_source = f"services.models.{config.main_model}.key"
+    model, sampling = await _build_model(config, runtime, context, sampling, key_source)
+    return ReflectionModel(model=model, kind="judge", title="the task model", sampling=sampling)
 
 
 async def build_reflection_model(
-    config: Config, choice: ReflectionModelOptions, runtime: Runtime, context: Context
-) -> tuple[ReflectionModel, dict[str, TokenPrices]]:
-    """With its prices, if it has any."""
-    entry, main = _reflection_entry(config, choice), config.services.models[config.main_model]
+    config: Config, options: ReflectionModelOptions, runtime: Runtime, context: Context
+) -> ReflectionModel:
+    """The model that writes new prompts, with thinking on. It defaults to the task model."""
+    entry, main = _reflection_entry(config, options), config.services.models[config.main_model]
     is_main = (entry.name, entry.alias, entry.base) == (main.name, main.alias, main.base)
-    window = choice.context_window or (config.agent.max_context_length if is_main else None)
-    own = _single_model_config(
-        entry.model_copy(update={"retry": entry.retry or REFLECTION_RETRIES}), window
-    )
+    window = options.context_window or (config.agent.max_context_length if is_main else None)
+    entry = entry.model_copy(update={"retry": entry.retry or REFLECTION_RETRIES})
+    config = _single_model_config(entry, window)
     sampling = SamplingOptions(MAX_REFLECTION_TOKENS, top_p=1.0, enable_thinking=True)
+    key_source = "REFLECTION_MODEL_API_KEY" if entry.base or entry.discovery else None
     try:
-        adviser = await _build_model(own, runtime, context, sampling, "the reflection model")
+        model, sampling = await _build_model(config, runtime, context, sampling, key_source)
     except ConfigError as error:
         raise ConfigError(f"the reflection model: {error}") from None
-    if (await adviser.model.profile(context)).brief:
-        most = min(MAX_TINY_MODEL_TOKENS, adviser.sampling.max_tokens or MAX_TINY_MODEL_TOKENS)
-        adviser = replace(adviser, sampling=adviser.sampling | SamplingOptions(most))
-    return replace(adviser, kind="reflection"), model_prices(own)
+    if (await model.profile(context)).brief:
+        max_tokens = min(MAX_TINY_MODEL_TOKENS, sampling.max_tokens or MAX_TINY_MODEL_TOKENS)
+        sampling |= SamplingOptions(max_tokens)
+    return ReflectionModel(
+        model=model,
+        kind="reflection",
+        title="the reflection model",
+        sampling=sampling,
+        prices=model_prices(config),
+    )
 
 
 async def _build_model(
-    config: Config, runtime: Runtime, context: Context, sampling: SamplingOptions, title: str
-) -> ReflectionModel:
-    """The `sampling`'s cap on tokens is an upper bound. Output gets a quarter of the window."""
-    models, name = ConfiguredModels(config, runtime), config.main_model
+    config: Config,
+    runtime: Runtime,
+    context: Context,
+    sampling: SamplingOptions,
+    key_source: str | None,
+) -> tuple[ChatModel, SamplingOptions]:
+    """Build a configuration's main model, and lower `sampling`'s token cap to what it can write.
+
+    The cap is at most the model's own, and at most a quarter of its context window.
+    """
+    models, name = ConfiguredModels(config, runtime, key_source), config.main_model
     entry, profile = config.services.models[name], await models.get().profile(context)
     model = resolve_model(config)
     if not (window := profile.context_window) and isinstance(model, ServedModelSpec):
-        listed = await list_served_models(model, models.pool(name), runtime.http)
-        window = listed.get(profile.model_id)
-        models = ConfiguredModels(_single_model_config(entry, window), runtime)
-    own = profile.max_tokens if "max_tokens" in profile.model_fields_set else entry.max_tokens
-    most = min(
-        filter(None, (sampling.max_tokens, own, (window or DEFAULT_CONTEXT_WINDOW) // 4 or 1))
+        served = await list_served_models(model, models.pool(name), runtime.http)
+        window = served.get(profile.model_id)
+        models = ConfiguredModels(_single_model_config(entry, window), runtime, key_source)
+    model_cap = profile.max_tokens if "max_tokens" in profile.model_fields_set else entry.max_tokens
+    max_tokens = min(
+        filter(None, (sampling.max_tokens, model_cap, (window or DEFAULT_CONTEXT_WINDOW) // 4 or 1))
     )
-    return ReflectionModel(models.get(), "judge", title, sampling | SamplingOptions(most))
+    return models.get(), sampling | SamplingOptions(max_tokens)
 
 
 def _single_model_config(entry: ModelSection, window: int | None) -> Config:
@@ -246,34 +280,34 @@ def _single_model_config(entry: ModelSection, window: int | None) -> Config:
     return Config(agent=AgentSection(max_context_length=window), services=services)
 
 
-def _reflection_entry(config: Config, choice: ReflectionModelOptions) -> ModelSection:
-    """The task model's key goes to no other server."""
+def _reflection_entry(config: Config, options: ReflectionModelOptions) -> ModelSection:
+    """Resolve the reflection options to a model entry, filling gaps from the task model's.
+
+    The task model's key is never sent to a different server.
+    """
     models, main = config.services.models, config.services.models[config.main_model]
-    if choice.model in models and not choice.base_url:
-        entry = models[choice.model]
-        return entry if entry is main else _with_reflection_key(entry, choice)
-    if not (choice.model or choice.base_url):
-        return (
-            _with_reflection_key(models[REFLECTION_SERVICE], choice)
-            if models.get(REFLECTION_SERVICE, main) is not main
-            else main
-        )
-    if not (choice.model or main.name or main.alias):
+    if options.model in models and not options.base_url:
+        entry = models[options.model]
+        return entry if entry is main else _with_reflection_key(entry, options)
+    if not (options.model or options.base_url):
+        entry = models.get(REFLECTION_SERVICE, main)
+        return entry if entry is main else _with_reflection_key(entry, options)
+    if not (options.model or main.name or main.alias):
         raise ConfigError("the reflection model's server needs a name; give --reflection-model")
-    given = {"name": choice.model} if choice.model else {"name": main.name, "alias": main.alias}
+    given = {"name": options.model} if options.model else {"name": main.name, "alias": main.alias}
     try:
-        entry = validate_as(ModelSection, given | {"base": choice.base_url})
+        entry = validate_as(ModelSection, given | {"base": options.base_url})
     except ConfigError as error:
         raise ConfigError(f"the reflection model: {error}") from None
     if find_provider(entry.name) and not entry.base:
         return entry
     if entry.base in (None, main.base) and (main.base or main.discovery):
         server = {field: getattr(main, field) for field in ("base", "discovery", "timeout")}
-        return entry.model_copy(update=server | {"key": choice.key or main.key})
-    return _with_reflection_key(entry, choice)
+        return entry.model_copy(update=server | {"key": options.key or main.key})
+    return _with_reflection_key(entry, options)
 
 
-def _with_reflection_key(entry: ModelSection, choice: ReflectionModelOptions) -> ModelSection:
+def _with_reflection_key(entry: ModelSection, options: ReflectionModelOptions) -> ModelSection:
     if entry.key is not None or not (entry.base or entry.discovery):
         return entry
-    return entry.model_copy(update={"key": choice.key or ""})
+    return entry.model_copy(update={"key": options.key or ""})

@@ -1,5 +1,5 @@
-"""Running and grading rollouts: deterministic request seeds, retries, budget charging, and the
-replay cache that lets a search resume.
+"""Running and grading rollouts, with deterministic request seeds, retries, budget accounting, and
+the replay cache that lets a search resume.
 """
 
 from __future__ import annotations
@@ -36,12 +36,33 @@ from openvlharness.optimizers.records import (
 from openvlharness.trajectory.events import ProgressUpdated, TrajectoryEvent
 
 SEED_MODULUS = 2**31 - 1
-SEED_OFFSET = 1000  # for each step of the optimizer's seed
+SEED_OFFSET = 1000  # multiplied by the optimizer's seed
+MAX_ATTEMPTS = 3
+MAX_INITIAL_REFUSALS = 3
+MAX_ROLLOUT_TOKENS = 32768
+SEARCH_SAMPLING = SamplingOptions(
+    MAX_ROLLOUT_TOKENS, temperature=0.2, top_p=0.9, enable_thinking=False
+)
+EVALUATION_SAMPLING = replace(SEARCH_SAMPLING, temperature=0.0)
+
+
+class UnusableRolloutError(OvlError):
+    """Every attempt at a rollout hit an infrastructure failure, so it has no score."""
+
+
+class NothingAnsweredError(OvlError):
+    """Every row so far was unreadable or rejected by the server, so prompts cannot matter."""
+
+    def __init__(self, example: RolloutRecord) -> None:
+        super().__init__(f"no row could be put to the model: {example.error}")
 
 
 @dataclass
 class RequestSeeds:
-    """For a search. Asking for the same thing again gives a new seed."""
+    """Derives a deterministic seed for each request of a search, by the published formula.
+
+    Repeating a request gives a new seed.
+    """
 
     seed: int
     cell_id: str
@@ -56,7 +77,10 @@ class RequestSeeds:
 
 
 def paired_seed(condition_id: str, seed: int, split: str, row_id: str) -> int:
-    """For validation and test. It is the same for every bundle and method."""
+    """The request seed of a validation or test row.
+
+    Every bundle and method gets the same seed for a row, so that comparisons are paired.
+    """
     identity = {
         "schema": "paired-seed/1",
         "condition": condition_id,
@@ -69,45 +93,41 @@ def paired_seed(condition_id: str, seed: int, split: str, row_id: str) -> int:
 
 
 class ReplayCache:
-    """Lines under keys. Each has the `number` of its place in the search."""
+    """Append-only cache of a search's rollouts or model replies, in a JSON Lines file.
+
+    Resuming replays the search against the cache, so no call is paid for twice.
+    """
 
     def __init__(self, path: Path) -> None:
         self._journal = Journal(path)
         self._places: dict[str, list[LineSpan]] = {}
-        for place, line in self._journal.lines():
-            self._places.setdefault(line["key"], []).append(place)
+        for span, line in self._journal.lines():
+            self._places.setdefault(line["key"], []).append(span)
 
     def __iter__(self) -> Iterator[Json]:
         return (line for _, line in self._journal.lines())
 
     def get(self, key: str) -> list[Json]:
-        return [parse_json(self._journal.read(place)) for place in self._places.get(key, ())]
+        return [parse_json(self._journal.read(span)) for span in self._places.get(key, ())]
 
     def add(self, number: int, key: str, line: Json) -> None:
-        # The system keeps it if we are killed. What a power cut loses is only asked again.
-        place = self._journal.append(to_json({"number": number, "key": key, **line}), durable=False)
-        self._places.setdefault(key, []).append(place)
+        """Append a line under `key`. `number` is its position in the search, for sorting."""
+        # No fsync: the line survives a killed process, and a power cut only repeats a call.
+        span = self._journal.append(to_json({"number": number, "key": key, **line}), durable=False)
+        self._places.setdefault(key, []).append(span)
 
     def close(self) -> None:
-        """Leaves the lines in the search's order, in place of the order in which they ended."""
+        """Close the file and sort its lines by position, so that concurrency does not change it."""
         self._journal.close()
-        places = sorted((line["number"], place) for place, line in self._journal.lines())
-        if places:
-            ordered = b"".join(self._journal.read(place) for _, place in places)
+        spans = sorted((line["number"], span) for span, line in self._journal.lines())
+        if spans:
+            ordered = b"".join(self._journal.read(span) for _, span in spans)
             write_atomically(self._journal.path, ordered)
 
 
-MAX_ATTEMPTS = 3
-MAX_ROLLOUT_TOKENS = 32768
-SEARCH_SAMPLING = SamplingOptions(
-    MAX_ROLLOUT_TOKENS, temperature=0.2, top_p=0.9, enable_thinking=False
-)
-EVALUATION_SAMPLING = replace(SEARCH_SAMPLING, temperature=0.0)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RolloutRunner:
-    """`overrides` go over the phase's sampling: the most that the model can write, for one."""
+    """Runs the solver with a given bundle on a row, and grades the answer."""
 
     solver: Reasoner
     benchmark: Benchmark
@@ -115,17 +135,22 @@ class RolloutRunner:
     grader: RowGrader
     concurrency: int = 4
     overrides: SamplingOptions = field(default_factory=SamplingOptions)
+    """Sampling options that override each phase's, such as the model's own token cap."""
 
     async def run(
         self,
         bundle: PromptBundle,
         row: Row,
         seed: int,
+        *,
         sampling: SamplingOptions,
         on_attempt: Callable[[RolloutRecord], object],
         off: Collection[str] = (),
     ) -> RolloutRecord:
-        """The last try, which is unusable if all failed. Each goes to `keep` as it ends."""
+        """Run one rollout, retrying infrastructure failures, and return the last attempt.
+
+        `on_attempt` receives each attempt as it ends. `off` names team members to disable.
+        """
         solver = self.solver.variant(prompts=bundle.roles, off=off)
         for _ in range(MAX_ATTEMPTS):
             on_attempt(record := await self._attempt(solver, row, seed, sampling))
@@ -140,19 +165,17 @@ class RolloutRunner:
         context.trajectory.follow(self._report)
         result = (await infer_row(solver, self.benchmark, row, self.resources, context)).result
         status: RolloutStatus = "infrastructure_failure"
-        score, explanation, error, judging = 0.0, "", result.error, {}
-        if result.status in ("rejected", "bad_row"):  # trying again would change nothing
+        score, explanation, error, judge_usage = 0.0, "", result.error, {}
+        if result.status in ("rejected", "bad_row"):  # a retry would fail the same way
             status = "semantic_failure"
         elif result.status not in ("unavailable", "crashed"):
             verdict = await self.grader.grade(row, result.attempt, result.key)
-            judging = verdict.usage
+            judge_usage = verdict.usage
             if verdict.unjudged:
                 error = verdict.grade.explanation
             else:
-                score, explanation = (
-                    float(verdict.grade.effective_score or 0),
-                    verdict.grade.explanation,
-                )
+                score = float(verdict.grade.effective_score or 0)
+                explanation = verdict.grade.explanation
                 status = "success" if score > 0 else "semantic_failure"
         events = list(context.trajectory)
         degradations = {
@@ -162,19 +185,22 @@ class RolloutRunner:
             row.id,
             status,
             score,
-            result.artefact or result.prediction,
-            extract_messages(events),
-            extract_tool_calls(events),
-            normalize_usage(result.usage),
-            normalize_usage(judging),
-            seed,
-            round(result.seconds, 3),
-            error and redact_locations(error),
-            RolloutFeedback(explanation, result.gold, result.status, degradations),
+            final_output=result.artefact or result.prediction,
+            messages=extract_messages(events),
+            tool_events=extract_tool_calls(events),
+            usage=normalize_usage(result.usage),
+            judge_usage=normalize_usage(judge_usage),
+            request_seed=seed,
+            latency_seconds=round(result.seconds, 3),
+            error=error and redact_locations(error),
+            metadata=RolloutFeedback(explanation, result.gold, result.status, degradations),
         )
 
     async def rescore(self, record: RolloutRecord, row: Row) -> RolloutRecord:
-        """Apply today's rules to a stored rollout, so that both sides of a gain have the same."""
+        """Grade a stored rollout again with the current rule-based scorer.
+
+        The rules may have changed since, and both sides of a comparison must be graded alike.
+        """
         if not (
             isinstance(self.grader.scorer, RuleScorer) and record.usable and record.reached_model
         ):
@@ -192,34 +218,21 @@ class RolloutRunner:
 
 
 def normalize_usage(spent: UsageByModel) -> UsageByModel:
-    """The same whenever and wherever the calls were made, and in whichever order they ended."""
+    """Make token usage reproducible: sort it, and remove timings and local paths."""
     return {
         redact_paths(model): {
-            role: replace(use, seconds=0.0) for role, use in sorted(roles.items())
+            role: replace(usage, seconds=0.0) for role, usage in sorted(roles.items())
         }
         for model, roles in sorted(spent.items())
     }
 
 
-MAX_INITIAL_REFUSALS = 3
-
-
-class UnusableRolloutError(OvlError):
-    """Every try at a rollout failed for a reason other than its prompts."""
-
-
-class NothingAnsweredError(OvlError):
-    """The solver has been given no chance at any row, so there is nothing to improve."""
-
-    def __init__(self, example: RolloutRecord) -> None:
-        super().__init__(f"no row could be put to the model: {example.error}")
-
-
-@dataclass
+@dataclass(kw_only=True)
 class RolloutSlot:
-    """`number` is its place in the search."""
+    """One rollout that has been reserved from the budget, with its attempts so far."""
 
     number: int
+    """The rollout's position in the search."""
     bundle: PromptBundle
     row: Row
     seed: int
@@ -236,24 +249,26 @@ class RolloutSlot:
 
 
 class RolloutScheduler:
+    """Runs a search's rollouts concurrently, replaying cached ones and charging the budget."""
+
     def __init__(
         self, runner: RolloutRunner, budget: RolloutBudget, cache: ReplayCache, status: JobStatus
     ) -> None:
-        self._runner = runner
-        self._budget = budget
+        self.runner = runner
+        self.budget = budget
         self._cache = cache
         self._status = status
         earlier = [record for line in cache if (record := read_record(line["record"])).usable]
         self._has_answered = any(r.reached_model for r in earlier)
-        # If all were refused, the fault was the set-up's, and may have been mended since.
+        # If every request was rejected, the setup was wrong and may have been fixed since.
         self._trusts_refusals = self._has_answered
         self._paid = len(earlier) if self._has_answered else 0
 
     async def run_slots(self, slots: Sequence[RolloutSlot]) -> None:
-        """The slots have been reserved. Whatever happens, they are closed."""
+        """Run reserved rollouts. Every reservation is settled, even if this raises."""
         failed: list[RolloutRecord] = []
 
-        def waiting() -> Iterator[RolloutSlot]:
+        def pending() -> Iterator[RolloutSlot]:
             for slot in slots:
                 if not (failed or slot.is_done):
                     yield slot
@@ -266,10 +281,10 @@ class RolloutScheduler:
             for slot in slots:
                 self._replay(slot)
             self._check_budget(sum(not slot.is_done for slot in slots))
-            await run_concurrently(waiting(), run, self._runner.concurrency)
+            await run_concurrently(pending(), run, self.runner.concurrency)
         finally:
             for slot in slots:
-                self._budget.commit([record.status for record in slot.attempts])
+                self.budget.commit([record.status for record in slot.attempts])
         if failed:
             raise UnusableRolloutError(f"row {failed[0].example_id}: {failed[0].error}")
         self._check_answers([slot.attempts[-1] for slot in slots])
@@ -282,14 +297,19 @@ class RolloutScheduler:
                 self._add_attempt(slot, record)
 
     async def _run_slot(self, slot: RolloutSlot) -> RolloutRecord:
-        def keep(record: RolloutRecord) -> None:
+        def save(record: RolloutRecord) -> None:
             line = {"bundle_sha256": slot.bundle.sha256, "off": slot.off, "record": record}
             self._cache.add(slot.number, slot.key, line)
             self._paid += record.usable
             self._add_attempt(slot, record)
 
-        return await self._runner.run(
-            slot.bundle, slot.row, slot.seed, SEARCH_SAMPLING, keep, slot.off
+        return await self.runner.run(
+            slot.bundle,
+            slot.row,
+            slot.seed,
+            sampling=SEARCH_SAMPLING,
+            on_attempt=save,
+            off=slot.off,
         )
 
     def _add_attempt(self, slot: RolloutSlot, record: RolloutRecord) -> None:
@@ -299,14 +319,15 @@ class RolloutScheduler:
             self._status.advance()
 
     def _check_budget(self, wanted: int) -> None:
-        """The budget also holds if a new release makes the resumed search take another way."""
-        if wanted and self._paid + wanted > self._budget.maximum:
+        """Enforce the budget across resumes, where a new release may request other rollouts."""
+        if wanted and self._paid + wanted > self.budget.maximum:
             raise InputError(
                 "the resumed search asks for other rollouts than it has paid for, which would "
                 "exceed the budget; resume with the release that began it, or use a new folder"
             )
 
     def _check_answers(self, records: Sequence[RolloutRecord]) -> None:
+        """Stop the search early if none of its first rollouts reached the model."""
         self._has_answered |= any(r.reached_model for r in records)
-        if not self._has_answered and records and self._budget.charged >= MAX_INITIAL_REFUSALS:
+        if not self._has_answered and records and self.budget.charged >= MAX_INITIAL_REFUSALS:
             raise NothingAnsweredError(records[0])

@@ -1,6 +1,4 @@
-"""The specification of an optimizer job: its options, its train, validation and test splits, and
-the framework variants.
-"""
+"""The specification of an optimizer job: its options, and its train, validation and test splits."""
 
 from __future__ import annotations
 
@@ -28,11 +26,11 @@ from openvlharness.optimizers.protocol import (
 
 SPLIT_NAMES = ("train", "validation", "test")
 SPLIT_FRACTIONS = {"train": 0.5, "validation": 0.25, "test": 0.25}
-SAMPLED_BYTES = 65536  # from each end of a file, which with its size tells files apart
+SAMPLED_BYTES = 65536  # hashed from each end of a file; with the size, enough to identify it
 
 
 class SplitSizes(NamedTuple):
-    """The most rows of each split. The defaults are the published protocol's."""
+    """The maximum number of rows in each split. The defaults are the published protocol's."""
 
     train: int = 150
     validation: int = 50
@@ -40,11 +38,47 @@ class SplitSizes(NamedTuple):
 
 
 @dataclass(frozen=True)
+class ReflectionModelOptions:
+    """The user's choice of reflection model. A value that is None is taken from the task model."""
+
+    model: str | None = None
+    base_url: str | None = None
+    key: str | None = field(default=None, repr=False)
+    context_window: int | None = None
+    """In tokens."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSpec:
+    """Everything that the user asked of one optimizer job: method, dataset, solver and budget."""
+
+    method: str
+    dataset: DatasetSource
+    out: Path
+    config: Config
+    """The solver's configuration. Its `evaluation` section sets the scoring and `num_proc`."""
+    seed: int = 0
+    budget: int = PUBLISHED_BUDGET
+    method_settings: Mapping[str, object] = field(default_factory=dict)
+    reflection: ReflectionModelOptions = field(default_factory=ReflectionModelOptions)
+    framework: str | None = None
+    """The agent framework whose behaviour the team imitates. See `protocol.FRAMEWORKS`."""
+    split_seed: int = 0
+    split_sizes: SplitSizes | None = None
+    phase: JobPhase | Literal["all"] = "all"
+    evaluation_cache: Path | None = None
+    """A folder through which jobs share their validation and test evaluations."""
+    accept_unusable: bool = False
+    """Whether to deploy the seed and go on to the test if validation rows keep failing."""
+
+
+@dataclass(frozen=True)
 class DatasetSplits:
-    """`fixed` says that they are wholly the data set's own."""
+    """A dataset's rows, divided into "train", "validation" and "test"."""
 
     rows: Mapping[str, Sequence[Row]]
     fixed: bool
+    """Whether the splits are exactly the dataset's own, with none drawn or truncated."""
     notices: Sequence[str] = ()
 
     def __getitem__(self, name: str) -> Sequence[Row]:
@@ -64,7 +98,11 @@ class DatasetSplits:
 def split_rows(
     benchmark: Benchmark, rows: Sequence[Row], seed: int = 0, sizes: SplitSizes | None = None
 ) -> DatasetSplits:
-    """The data set's own splits. Those that it lacks are drawn from its other rows. This blocks."""
+    """Split rows into train, validation and test. Blocking.
+
+    The dataset's own splits are kept. Missing splits are drawn at random from the other rows, and
+    rows that share an image stay in one split.
+    """
     by_id = {row.id: row for row in rows}
     named = benchmark.splits(rows)
     given = {n: [by_id[id] for id in named[n] if id in by_id] for n in SPLIT_NAMES if named.get(n)}
@@ -96,7 +134,11 @@ def split_rows(
 
 
 def _splits_to_keep(given: dict[str, list[Row]], rows: Sequence[Row]) -> dict[str, list[Row]]:
-    """Missing splits come out of the unmarked rows and the training rows, never the test rows."""
+    """Choose which of an incomplete set of splits to keep. The other rows are split again.
+
+    Missing splits are drawn from unassigned and training rows, then validation rows. Test rows are
+    used only if the dataset has no others.
+    """
     given = {name: split for name, split in given.items() if name != "train"}
     if len(rows) > sum(map(len, given.values())):
         return given
@@ -110,7 +152,10 @@ def _draw_splits(
     seed: int,
     max_rows: Mapping[str, int],
 ) -> dict[str, list[Row]]:
-    """Each group goes to the split that is furthest from full. The file's order plays no part."""
+    """Assign shuffled groups of rows, each to the split that is furthest below its share.
+
+    The result depends on the seed and the row ids, but not on the order of the rows.
+    """
     splits: dict[str, list[Row]] = {name: [] for name in shares}
     groups = sorted(_group_by_media(benchmark, rows), key=lambda g: json_hash([seed, g[0].id]))
     for group in groups:
@@ -121,17 +166,17 @@ def _draw_splits(
 
 
 def _group_by_media(benchmark: Benchmark, rows: Sequence[Row]) -> list[list[Row]]:
-    """Rows that share an image, a video or a group, also by way of other rows."""
-    leader: dict[str, str] = {}
+    """Group rows that share an image, a video or a benchmark group, transitively (union-find)."""
+    parent: dict[str, str] = {}
 
     def root(key: str) -> str:
-        while (above := leader.setdefault(key, key)) != key:
-            leader[key] = key = leader[above]
+        while (parent_key := parent.setdefault(key, key)) != key:
+            parent[key] = key = parent[parent_key]
         return key
 
     for row in rows:
-        for mark in _media_fingerprints(row):
-            leader[root(f"media {mark}")] = root(f"group {benchmark.group(row)}")
+        for fingerprint in _media_fingerprints(row):
+            parent[root(f"media {fingerprint}")] = root(f"group {benchmark.group(row)}")
     groups: dict[str, list[Row]] = {}
     for row in sorted(rows, key=lambda row: row.id):
         groups.setdefault(root(f"group {benchmark.group(row)}"), []).append(row)
@@ -139,11 +184,12 @@ def _group_by_media(benchmark: Benchmark, rows: Sequence[Row]) -> list[list[Row]
 
 
 def _count_test_leakage(splits: Mapping[str, Sequence[Row]]) -> int:
+    """The number of test rows with an image or video that a training or validation row also has."""
     seen = {
-        mark
+        fingerprint
         for name in SPLIT_NAMES[:2]
         for row in splits[name]
-        for mark in _media_fingerprints(row)
+        for fingerprint in _media_fingerprints(row)
     }
     return sum(not seen.isdisjoint(_media_fingerprints(row)) for row in splits["test"])
 
@@ -153,13 +199,13 @@ def _media_fingerprints(row: Row) -> Iterator[str]:
         if digest := getattr(row.lazy_cells.get(column), "digest", None):
             yield digest
             continue
-        with suppress(InputError):  # it is reported when the row is asked
+        with suppress(InputError):  # reported when the row is run
             for source in media_sources(row.cell(column), row.folder):
                 yield _file_fingerprint(source) if isinstance(source, Path) else json_hash(source)
 
 
 def _file_fingerprint(path: Path) -> str:
-    """By content, since a photo is often there twice under two names."""
+    """A cheap hash of a file's content, which finds one image saved under two names."""
     try:
         with path.open("rb") as file:
             start, size = file.read(SAMPLED_BYTES), os.fstat(file.fileno()).st_size
@@ -167,37 +213,3 @@ def _file_fingerprint(path: Path) -> str:
             return f"{size} {hashlib.sha256(start + file.read(SAMPLED_BYTES)).hexdigest()}"
     except (OSError, ValueError):
         return str(path)
-
-
-@dataclass(frozen=True)
-class ReflectionModelOptions:
-    """What is left out is the task model's. `window` is in tokens."""
-
-    model: str | None = None
-    base_url: str | None = None
-    key: str | None = field(default=None, repr=False)
-    context_window: int | None = None
-
-
-@dataclass(frozen=True)
-class JobSpec:
-    """`config` is the solver's. Of its `evaluation` section, scoring and `num_proc` count here.
-
-    `settings` are the method's. With `accept_unusable`, validation rows that keep failing no longer
-    hold up the job, and the seed is deployed.
-    """
-
-    method: str
-    dataset: DatasetSource
-    out: Path
-    config: Config
-    seed: int = 0
-    budget: int = PUBLISHED_BUDGET
-    method_settings: Mapping[str, object] = field(default_factory=dict)
-    reflection: ReflectionModelOptions = field(default_factory=ReflectionModelOptions)
-    framework: str | None = None
-    split_seed: int = 0
-    split_sizes: SplitSizes | None = None
-    phase: JobPhase | Literal["all"] = "all"
-    evaluation_cache: Path | None = None
-    accept_unusable: bool = False

@@ -1,5 +1,5 @@
-"""Evaluating a bundle on a whole split with paired seeds, and deciding whether it replaces the
-seed prompts.
+"""Evaluating a bundle on a whole split with paired seeds, and deciding whether it replaces the seed
+prompts.
 """
 
 from __future__ import annotations
@@ -16,15 +16,18 @@ from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.tables import row_digest
 from openvlharness.evaluation.runner import MAX_CONSECUTIVE_OUTAGES
 from openvlharness.optimizers.budget import JobPhase, JobStatus, UsageTracker
-from openvlharness.optimizers.folder import read_evaluation, write_sealed
-from openvlharness.optimizers.records import PromptBundle, RolloutRecord, read_record
+from openvlharness.optimizers.folder import read_evaluation
+from openvlharness.optimizers.records import PromptBundle, RolloutRecord, mean_score, read_record
 from openvlharness.optimizers.rollouts import (
     EVALUATION_SAMPLING,
     NothingAnsweredError,
     RolloutRunner,
     paired_seed,
 )
+from openvlharness.optimizers.sealed import SealedJob, write_sealed
 
+INFRASTRUCTURE_FALLBACK = "infrastructure_invalid_optimization"
+INVALID_BUNDLE_FALLBACK = "invalid_incumbent_bundle"
 PHASE_BY_SPLIT: dict[str, tuple[JobPhase, str]] = {
     "validation": ("validate", "Validating"),
     "test": ("test", "Testing"),
@@ -33,7 +36,7 @@ PHASE_BY_SPLIT: dict[str, tuple[JobPhase, str]] = {
 
 @dataclass(frozen=True)
 class SplitEvaluation:
-    """It has a record for every row, in order."""
+    """One bundle's rollouts on every row of a split, in row order."""
 
     id: str
     records: Sequence[RolloutRecord]
@@ -43,61 +46,68 @@ class SplitEvaluation:
     def unusable(self) -> list[RolloutRecord]:
         return [record for record in self.records if not record.usable]
 
+    @property
+    def scores(self) -> list[float | None]:
+        return [record.score if record.usable else None for record in self.records]
 
-@dataclass(frozen=True)
+    @property
+    def mean(self) -> float | None:
+        """The mean score, or None if any rollout is unusable."""
+        return None if self.unusable else mean_score(self.records)
+
+
+@dataclass(frozen=True, kw_only=True)
 class SplitEvaluator:
-    """Whole evaluations are sealed in `folder`, and shared with other jobs through `cache`.
-
-    `inputs_id` is the job's, which those of version 0.1.0 lack.
-    """
+    """Evaluates bundles on the validation or test split, reusing stored evaluations."""
 
     runner: RolloutRunner
-    condition_id: str
-    seed: int
+    job: SealedJob
     folder: Path
+    """Where complete evaluations are sealed, and incomplete ones are journaled."""
     status: JobStatus
     cache: Path | None = None
-    inputs_id: str | None = None
+    """A second folder for complete evaluations, shared with other jobs."""
 
     def evaluate(
-        self, bundle: PromptBundle, split: str, rows: Sequence[Row], is_seed: bool
+        self, bundle: PromptBundle, split: str, rows: Sequence[Row], *, is_seed: bool
     ) -> SplitEvaluation:
+        """Load a bundle's evaluation on a split, or run the rows that it still lacks."""
         identity = {
-            "condition_id": self.condition_id,
+            "condition_id": self.job.condition_id,
             "split": split,
-            "optimizer_seed": self.seed,
+            "optimizer_seed": self.job.optimizer_seed,
             "bundle_sha256": bundle.sha256,
             "example_ids": [row.id for row in rows],
             "examples_sha256": json_hash([row_digest(row) for row in rows]),
         }
-        if self.inputs_id:
-            identity["inputs_id"] = self.inputs_id
+        if self.job.inputs_id:
+            identity["inputs_id"] = self.job.inputs_id
         id = json_hash(identity)
-        places = [folder / f"{id}.json" for folder in (self.folder, self.cache) if folder]
+        paths = [folder / f"{id}.json" for folder in (self.folder, self.cache) if folder]
         journal = Journal(self.folder / f"{id}.partial.jsonl")
-        if found := next(filter(Path.exists, places), None):
+        if found := next(filter(Path.exists, paths), None):
             stored = read_evaluation(found)
             evaluation = SplitEvaluation(
                 id, list(map(read_record, stored["records"])), stored["usage"]
             )
         else:
-            bill = UsageTracker(self.status.usage.prices)
+            usage = UsageTracker(self.status.usage.prices)
             phase, verb = PHASE_BY_SPLIT[split]
             title = f"{verb} the {'seed' if is_seed else 'candidate'}"
-            self.status.begin(phase, title, len(rows), bill)
+            self.status.begin(phase, title, len(rows), usage)
             work = self._run_missing_rows(bundle, split, rows, journal)
             evaluation = SplitEvaluation(
-                id, self.runner.resources.runtime.run(work), bill.as_json()
+                id, self.runner.resources.runtime.run(work), usage.as_json()
             )
         records = self.runner.resources.runtime.run(self._rescored(evaluation.records, rows))
         was_rescored = records != evaluation.records
         evaluation = replace(evaluation, records=records)
         if is_seed and not any(record.reached_model for record in evaluation.records):
-            journal.path.unlink(missing_ok=True)  # the set-up's fault, and no baseline to keep
+            journal.path.unlink(missing_ok=True)  # the setup is wrong: this is no baseline
             raise NothingAnsweredError(evaluation.records[0])
         if not evaluation.unusable:
             content = {"identity": identity, "records": evaluation.records}
-            for path in (path for path in places if was_rescored or not path.exists()):
+            for path in (path for path in paths if was_rescored or not path.exists()):
                 write_sealed(path, "evaluation", content | {"usage": evaluation.usage})
             journal.path.unlink(missing_ok=True)
         return evaluation
@@ -111,6 +121,7 @@ class SplitEvaluator:
     async def _run_missing_rows(
         self, bundle: PromptBundle, split: str, rows: Sequence[Row], journal: Journal
     ) -> list[RolloutRecord]:
+        """Run the rows that have no usable rollout in the journal, until outages stop the work."""
         records: dict[str, RolloutRecord] = {}
         outages: list[RolloutRecord] = []
 
@@ -120,26 +131,28 @@ class SplitEvaluator:
             if record.usable:
                 self.status.advance()
 
-        def keep(record: RolloutRecord) -> None:
+        def save(record: RolloutRecord) -> None:
             journal.append(to_json(record), durable=False)
             count(record)
 
-        def waiting() -> Iterator[Row]:
-            # Rows that have failed before come last, so that they hold up no other.
+        def pending() -> Iterator[Row]:
+            # Rows that failed before come last, so that they do not block the others.
             for row in sorted(rows, key=lambda row: row.id in records):
                 is_done = row.id in records and records[row.id].usable
                 if not is_done and len(outages) < MAX_CONSECUTIVE_OUTAGES:
                     yield row
 
         async def run(row: Row) -> None:
-            seed = paired_seed(self.condition_id, self.seed, split, row.id)
-            record = await self.runner.run(bundle, row, seed, EVALUATION_SAMPLING, keep)
+            seed = paired_seed(self.job.condition_id, self.job.optimizer_seed, split, row.id)
+            record = await self.runner.run(
+                bundle, row, seed, sampling=EVALUATION_SAMPLING, on_attempt=save
+            )
             outages[:] = [] if record.usable else [*outages, record]
 
         try:
             for _, line in journal.lines():
                 count(read_record(line))
-            await run_concurrently(waiting(), run, self.runner.concurrency)
+            await run_concurrently(pending(), run, self.runner.concurrency)
         finally:
             journal.close()
         cause = outages[-1].error if outages else None
@@ -149,16 +162,15 @@ class SplitEvaluator:
         ]
 
 
-INFRASTRUCTURE_FALLBACK = "infrastructure_invalid_optimization"
-INVALID_BUNDLE_FALLBACK = "invalid_incumbent_bundle"
-
-
 def fallback_reason(
     baseline: Sequence[RolloutRecord], incumbent: Sequence[RolloutRecord]
 ) -> str | None:
-    """Why the seed stays, going by the two evaluations on the validation rows. None if it goes."""
-    if flaw := _invalid_reason(baseline) or _invalid_reason(incumbent):
-        return flaw
+    """Compare validation rollouts, and return the reason to keep the seed prompts.
+
+    None means that the incumbent is strictly better, and is deployed.
+    """
+    if problem := _invalid_reason(baseline) or _invalid_reason(incumbent):
+        return problem
     if {record.example_id for record in baseline} != {record.example_id for record in incumbent}:
         return "unpaired_validation_ids"
     gain = math.fsum([*(r.score for r in incumbent), *(-r.score for r in baseline)])

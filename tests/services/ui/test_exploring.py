@@ -176,7 +176,12 @@ def test_an_optimizer_job_shows_its_curve_and_its_prompts(provider, ui, visit, r
     rows, out = world.write_rows(tmp_path / "items.jsonl"), tmp_path / "outputs" / "job"
     run_job(
         JobSpec(
-            "gepa", rows, out, config, budget=40, reflection=ReflectionModelOptions(world.COACH)
+            method="gepa",
+            dataset=rows,
+            out=out,
+            config=config,
+            budget=40,
+            reflection=ReflectionModelOptions(world.COACH),
         ),
         runtime,
     )

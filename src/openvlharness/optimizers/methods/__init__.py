@@ -1,4 +1,4 @@
-"""The methods by name. Each is imported only when it is used."""
+"""The registry of optimizer methods. Each method's module is imported only when it is used."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ METHODS = {
     "tavo": "Tavo",
     "identity": "Identity",
 }
+"""Maps each method's name, which is also its module's, to the name of its class."""
 
 
 def method_class(name: str) -> type[Method]:
@@ -33,5 +34,5 @@ def method_class(name: str) -> type[Method]:
 
 
 def create_method(name: str, settings: Mapping[str, object] | None = None) -> Method:
-    """Raises `ConfigError` if a setting is wrong, or if a library that it needs is missing."""
+    """Create a method by name. Raises `ConfigError` for a bad setting or a missing library."""
     return method_class(name)(settings or {})

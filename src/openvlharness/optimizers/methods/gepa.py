@@ -1,5 +1,5 @@
-"""GEPA (Agrawal et al., arXiv:2507.19457), and the adapter that holds the `gepa` library to a
-search's budget.
+"""GEPA (Agrawal et al., arXiv:2507.19457): reflective prompt evolution, through an adapter that
+holds the `gepa` library to a search's budget.
 """
 
 from __future__ import annotations
@@ -17,44 +17,48 @@ from openvlharness.optimizers.records import PromptBundle, RolloutRecord
 from openvlharness.optimizers.reflection import ReflectionRequest
 from openvlharness.optimizers.search import Search, SearchScope
 
-# The library weights a merge's ancestors by their scores, and raises if those are all 0. Every
-# score is lifted by this, a power of two, so that sums of right and wrong rows stay exact.
+# The library weights a merge's ancestors by their scores, and raises if all are 0, so this offset
+# is added to every score. It is a power of two, so that sums of 0-or-1 scores stay exact.
 SCORE_OFFSET = 2.0**-20
 
-# Roles go by number: a merge draws at random while it walks a set of them, and the order of a set
-# of strings differs from process to process.
+# Roles are keyed by index. A merge draws random numbers while iterating over a set of roles, and
+# the order of a set of strings differs between processes.
 GepaCandidate = Mapping[int, str]
 PromptProposer = Callable[[str, str, Sequence[RolloutRecord]], str]
-"""A new prompt from the role, its prompt and its rollouts. An empty one skips the iteration."""
+"""Proposes a new prompt from a role, its prompt and its rollouts. "" skips the iteration."""
 
 
 class GepaEngineSettings(ConfigSection):
+    """The settings that all methods built on the `gepa` library share."""
+
     minibatch_size: PositiveInt = 3
+    """The training rows that reflection reads, and on which a child must beat its parent."""
     max_merges: NonNegativeInt = 5
+    """The maximum number of merges (crossovers) of two lineages. 0 turns merging off."""
 
 
 class BatchRefusedError(Exception):
-    """The next batch would cross the budget."""
+    """The next batch of rollouts would exceed the budget."""
 
 
 class _EngineAbort(BaseException):
-    """Takes an error past the library, which would log it and go on spending rollouts."""
+    """Carries an error through the `gepa` library, which would log it and keep spending."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class GepaEngine:
-    """The library's adapter, logger and callback. `scores` are the candidates' validation means.
-
-    A batch that crosses the budget is refused if `whole_batches`. Otherwise its last rows score 0.
-    """
+    """Runs the `gepa` library on a `Search`, as the library's adapter, logger and callback."""
 
     search: Search
     settings: GepaEngineSettings
     propose: PromptProposer
     whole_batches: bool = False
+    """Whether to refuse a batch that exceeds the budget. Otherwise its unpaid rows score 0."""
     scores: list[float] = field(default_factory=list)
+    """The mean validation score of each candidate so far."""
 
     def run(self, stop_reason: Callable[[], str | None]) -> str | None:
+        """Evolve prompts until `stop_reason` returns a reason, and return that reason."""
         import gepa
 
         scope = self.search.scope
@@ -74,8 +78,8 @@ class GepaEngine:
                 track_best_outputs=False,
                 seed=scope.seed,
             )
-        except _EngineAbort as escape:
-            raise escape.args[0] from None
+        except _EngineAbort as abort:
+            raise abort.args[0] from None
         return stop_reason()
 
     def evaluate(
@@ -114,10 +118,8 @@ class GepaEngine:
         return {role: prompt} if prompt and prompt != candidate[role].strip() else {}
 
     def on_valset_evaluated(self, event: Mapping[str, Any]) -> None:
-        bundle, score = (
-            self._bundle(event["candidate"]),
-            round(event["average_score"] - SCORE_OFFSET, 12),
-        )
+        bundle = self._bundle(event["candidate"])
+        score = round(event["average_score"] - SCORE_OFFSET, 12)
         if not self.scores or score > max(self.scores):
             self.search.adopt(bundle)
         self.scores.append(score)
@@ -125,22 +127,34 @@ class GepaEngine:
         self.search.note("candidate", bundle=bundle.sha256, parents=parents, validation=score)
 
     def log(self, message: str) -> None:
-        """With no logger, the library would print to stdout."""
+        """Discard the library's log messages, which it would otherwise print to stdout."""
 
     def _bundle(self, candidate: GepaCandidate) -> PromptBundle:
         return PromptBundle({role: candidate[n] for n, role in enumerate(self.search.scope.roles)})
 
 
 class Gepa(Method):
-    """Evolves one role's prompt at a time by reflection, from a Pareto front of candidates."""
+    """Evolves one role's prompt at a time by reflection, from a Pareto front of candidates.
+
+    It takes a parent from the Pareto front over the validation rows, and rewrites one role's prompt
+    from a minibatch of rollouts. A child that beats its parent on the minibatch is scored on all
+    validation rows. Lineages are also merged. With the published split sizes, the seed costs 50
+    rollouts and each accepted child 56.
+    """
 
     name = "gepa"
     required_modules = {"gepa": "optimize"}  # noqa: RUF012
 
     class Settings(GepaEngineSettings):
         temperature: Temperature = 1.0
+        """The reflection model's temperature."""
         plateau: PositiveInt | None = 3
+        """Stop after this many new candidates without a better validation score. None never does.
+        """
         max_full_evals: PositiveInt | None = 5
+        """Stop after this many times as many rollouts as there are training and validation rows.
+        None sets no such limit.
+        """
 
     settings: Settings
 
@@ -148,7 +162,9 @@ class Gepa(Method):
         return 2 * (len(scope.validation) + self.settings.minibatch_size)
 
     def run(self, search: Search) -> str:
-        engine = GepaEngine(search, self.settings, partial(self._propose, search))
+        engine = GepaEngine(
+            search=search, settings=self.settings, propose=partial(self._propose, search)
+        )
         return str(engine.run(lambda: self._stop_reason(search, engine.scores)))
 
     def _stop_reason(self, search: Search, scores: Sequence[float]) -> str | None:

@@ -1,4 +1,4 @@
-"""No search."""
+"""The no-op optimizer method, which measures the seed prompts as a baseline."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from openvlharness.optimizers.search import Search
 
 
 class Identity(Method):
-    """Keeps the seed: the baseline, under the same protocol."""
+    """Keeps the seed prompts: the baseline, under the same protocol."""
 
     name = "identity"
 

@@ -1,4 +1,6 @@
-"""GEPA with the whole team's transcript, after MAMUT (arXiv:2603.03565), which has no code."""
+"""GEPA with reflection on the whole team's transcript, as described in MAMUT (arXiv:2603.03565),
+which published no code.
+"""
 
 from __future__ import annotations
 
@@ -22,13 +24,18 @@ PROMPT_OPEN_TAG, PROMPT_CLOSE_TAG = "<prompt>", "</prompt>"
 
 
 class MamutGepa(Method):
-    """GEPA whose reflection reads the whole team's transcript, and that has no plateau."""
+    """GEPA whose reflection reads the whole team's transcript, and that has no plateau.
+
+    It searches and spends as `gepa` does, but runs until the budget is used, and refuses a batch
+    that would exceed the budget.
+    """
 
     name = "mamut_gepa"
     required_modules = {"gepa": "optimize"}  # noqa: RUF012
 
     class Settings(GepaEngineSettings):
         temperature: Temperature = 0.7
+        """The reflection model's temperature."""
 
     settings: Settings
 
@@ -37,7 +44,10 @@ class MamutGepa(Method):
 
     def run(self, search: Search) -> str:
         engine = GepaEngine(
-            search, self.settings, partial(self._propose, search), whole_batches=True
+            search=search,
+            settings=self.settings,
+            propose=partial(self._propose, search),
+            whole_batches=True,
         )
         try:
             return str(engine.run(lambda: None if search.remaining else "native_gepa_stop"))
@@ -74,6 +84,7 @@ class MamutGepa(Method):
 
 
 def parse_proposed_prompt(reply: str) -> str:
+    """Extract a proposed prompt: from `<prompt>` tags, else a code block, else an unclosed tag."""
     unclosed = (
         reply.rpartition(PROMPT_OPEN_TAG)[2].removesuffix(PROMPT_CLOSE_TAG).strip()
         if PROMPT_OPEN_TAG in reply

@@ -1,5 +1,5 @@
-"""MASPO (arXiv:2605.06623): beam search for each role, scored by the effect of its output on the
-team.
+"""MASPO (arXiv:2605.06623): a beam search over each role's prompt, scored by pairwise comparisons
+of the role's output and of its effect on the team.
 """
 
 from __future__ import annotations
@@ -23,118 +23,38 @@ from openvlharness.optimizers.search import BundleTrial, Search, SearchScope
 TIE = 0.5
 MAX_COMPARED_MESSAGES = 3
 RolloutPair = tuple[RolloutRecord, RolloutRecord]
-"""The parent's rollout of a row, and the child's."""
-
-
-@dataclass(frozen=True)
-class PairwiseWins:
-    """The child's, by row, from 0 to 1. A final role has only `metric`."""
-
-    metric: dict[str, float]
-    local: dict[str, float]
-    lookahead: dict[str, float]
-
-    @property
-    def score(self) -> float:
-        rates = (fmean(wins.values()) if wins else None for wins in (self.local, self.lookahead))
-        return joint_score(fmean(self.metric.values()), *rates) if self.metric else 0.0
-
-    def hard_rows(self) -> list[str]:
-        """Those that it won locally and yet lost: on both counts, ahead, and then by the metric."""
-        lost = {
-            row: (self.lookahead.get(row, TIE) < TIE, self.metric[row] < TIE)
-            for row, local in self.local.items()
-            if local > TIE
-        }
-        return sorted((row for row in lost if any(lost[row])), key=lost.__getitem__, reverse=True)
-
-
-def joint_score(metric: float, local: float | None = None, ahead: float | None = None) -> float:
-    """Above 0 if the child is the better."""
-    if local is None:
-        rate = metric
-    else:
-        rate = 0.7 * local + 0.3 * metric if ahead is None else 0.4 * (local + ahead) + 0.2 * metric
-    return round(rate - TIE, 12)
-
-
-def compare_with_parent(
-    search: Search,
-    parent: Sequence[RolloutRecord],
-    child: Sequence[RolloutRecord],
-    local: str | None = None,
-    ahead: str | None = None,
-) -> PairwiseWins:
-    """`local` and `ahead` are the roles whose outputs are judged. Either batch may be cut short."""
-    pairs = list(zip(parent, child, strict=False))
-    metric = {
-        old.example_id: TIE if new.score == old.score else float(new.score > old.score)
-        for old, new in pairs
-    }
-    heard = [
-        pair for pair in pairs if ahead and all(record.messages_from(ahead) for record in pair)
-    ]
-    return PairwiseWins(
-        metric,
-        _judge_pairs(search, pairs, local) if local else {},
-        _judge_pairs(search, heard, ahead) if ahead else {},
-    )
-
-
-def _judge_pairs(search: Search, pairs: Sequence[RolloutPair], role: str) -> dict[str, float]:
-    """Each pair is judged in both orders, so a judge that favours a position decides nothing."""
-    wins, asks, rows = {old.example_id: TIE for old, _ in pairs}, [], []
-    duty = truncate_middle(search.scope.seed_bundle[role], 2000)
-    for pair in pairs:
-        old, new = (prompting.role_output(record, role, MAX_COMPARED_MESSAGES) for record in pair)
-        if old and new and old != new:
-            rows.append(pair[0].example_id)
-            task = prompting.task_parts(search, rows[-1], 2000)
-            for a, b in ((new, old), (old, new)):
-                outputs = [make_excerpt("Output A", a, 3000), make_excerpt("Output B", b, 3000)]
-                parts = fill_template(
-                    "maspo_judge", role=role, duty=duty, task=task, outputs=outputs
-                )
-                asks.append(ReflectionRequest("compare", parts, temperature=0))
-    verdicts = [parse_preference(reply) for reply in search.reflect_all(asks)]
-    for row, first, second in zip(rows, verdicts[::2], verdicts[1::2], strict=True):
-        wins[row] = (_win(first, "A") + _win(second, "B")) / 2
-    return wins
-
-
-def _win(verdict: str | None, child: str) -> float:
-    return TIE if verdict is None else float(verdict == child)
-
-
-def parse_preference(reply: str) -> str | None:
-    """ "A" or "B". The outputs that the judge quotes may have `<answer>` tags of their own."""
-    if tagged := own_matches(r"<answer>([^<]*)(?:</answer>|\Z)", spoken(reply)):
-        return _letter(tagged[-1][1])
-    return final_statement(reply, "verdict|answer|winner|choice|better(?: output)?", _letter)
-
-
-def _letter(text: str) -> str | None:
-    found = re.fullmatch(r"\W*(?:output )?([AB])\W*", text, re.IGNORECASE)
-    return found[1].upper() if found else None
-
-
+"""The parent prompt's rollout of a row, and the child prompt's."""
 Beam = dict[str, float]
-"""Prompts with their cumulative scores, the best first."""
+"""Prompts with their cumulative scores, best first."""
 
 
 class Maspo(Method):
-    """Beam search role by role, judging each output locally, by its reader, and by the metric."""
+    """Beam search role by role, judging each output locally, by its reader, and by the metric.
+
+    The roles take turns. A child prompt is compared with its parent on its own output, on the next
+    role's output and on the task's score, and the judge sees both orders. A role's turn costs up to
+    150 rollouts, so raise the budget for more than four roles.
+    """
 
     name = "maspo"
 
     class Settings(ConfigSection):
         beam_width: PositiveInt = 2
+        """The number of prompts that each role's beam keeps."""
         max_depth: PositiveInt = 9
+        """The total number of beam search steps for each role."""
         steps_per_turn: PositiveInt = 3
+        """The steps that a role takes before it is the next role's turn."""
         batch_size: PositiveInt = 10
+        """The training rows on which a child is compared with its parent."""
         hard_rows: NonNegativeInt = 5
+        """The most rows of a batch that are taken from the preceding roles' hard rows."""
         buffer_size: NonNegativeInt = 3
+        """The number of hard rows that a role keeps: rows where its output improved, but a later
+        result got worse.
+        """
         temperature: Temperature = 0.7
+        """The reflection model's temperature when it writes a prompt."""
 
     settings: Settings
 
@@ -145,7 +65,16 @@ class Maspo(Method):
         scope, settings = search.scope, self.settings
         generator, buffers = random.Random(scope.seed), dict[str, list[str]]()
         order = sorted(scope.roles, key=lambda role: role == scope.manager)
-        roles = [_RoleBeamSearch(name, search, settings, generator, buffers) for name in order]
+        roles = [
+            _RoleBeamSearch(
+                name=name,
+                search=search,
+                settings=settings,
+                generator=generator,
+                hard_row_buffers=buffers,
+            )
+            for name in order
+        ]
         for depth in range(0, settings.max_depth, settings.steps_per_turn):
             for role in roles:
                 role.rescore_beam()
@@ -156,15 +85,16 @@ class Maspo(Method):
         return "maximum_search_depth" if search.remaining else "budget"
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _RoleBeamSearch:
-    """`buffers` has each role's hard rows, which those after it then train on."""
+    """The beam search over one role's prompt, while the other roles keep their best prompts."""
 
     name: str
     search: Search
     settings: Maspo.Settings
     generator: random.Random
     hard_row_buffers: dict[str, list[str]]
+    """Each role's hard rows, shared so that the roles after it train on them."""
     beam: Beam = field(init=False)
 
     def __post_init__(self) -> None:
@@ -179,35 +109,36 @@ class _RoleBeamSearch:
         self._judged = self.name if self._successor else None
 
     def rescore_beam(self) -> None:
-        """The other roles have changed since its last turn, so its old scores no longer hold."""
+        """Score the beam afresh, because the other roles' prompts changed since the last turn."""
         search, current = self.search, self.search.best[self.name]
         others = [prompt for prompt in self.beam if prompt != current]
         self.beam, self._best = {current: 0.0}, 0.0
         if others and search.remaining:
             rows = self._sample_batch([])
             trials = [BundleTrial(search.best | {self.name: p}, rows) for p in (current, *others)]
-            base, *rivals = search.run_all(trials, paired=True)
-            for prompt, records in zip(others, rivals, strict=True):
+            base, *other_records = search.run_all(trials, paired=True)
+            for prompt, records in zip(others, other_records, strict=True):
                 self.beam[prompt] = compare_with_parent(search, base, records, self._judged).score
             self._prune(self.beam)
 
     def step(self) -> None:
-        entrants: Beam = {}
+        """Expand every prompt in the beam. A child that does not win is replaced by its parent."""
+        candidates: Beam = {}
         wins_of: dict[str, PairwiseWins] = {}
         for parent, cumulative in self.beam.items():
             for child, wins in self._expand(parent) or [(parent, None)]:
                 gain = wins.score if wins else 0.0
                 prompt, score = (child, cumulative + gain) if gain > 0 else (parent, cumulative)
-                if prompt not in entrants or score > entrants[prompt]:
-                    entrants[prompt] = score
+                if prompt not in candidates or score > candidates[prompt]:
+                    candidates[prompt] = score
                     wins_of |= {prompt: wins} if wins and gain > 0 else {}
-        if (leader := self._prune(entrants)) in wins_of and (hard := wins_of[leader].hard_rows()):
+        if (leader := self._prune(candidates)) in wins_of and (hard := wins_of[leader].hard_rows()):
             self.hard_row_buffers[self.name] = hard[: self.settings.buffer_size]
         self.search.note("step", role=self.name, beam=list(self.beam.values()))
 
-    def _prune(self, entrants: Beam) -> str | None:
-        """Cut the beam to its width. Returns the leader if that is a new best, and adopts it."""
-        ranked = sorted(entrants.items(), key=lambda entrant: -entrant[1])
+    def _prune(self, candidates: Beam) -> str | None:
+        """Cut the beam to its width. If its top prompt is a new best, adopt and return it."""
+        ranked = sorted(candidates.items(), key=lambda item: -item[1])
         self.beam, (leader, score) = dict(ranked[: self.settings.beam_width]), ranked[0]
         if score <= self._best:
             return None
@@ -216,7 +147,10 @@ class _RoleBeamSearch:
         return leader
 
     def _expand(self, parent: str) -> list[tuple[str, PairwiseWins | None]]:
-        """One from each half of a batch. One that cannot be read, or is no change, has no wins."""
+        """Write one child prompt from each half of a batch, and compare each with the parent.
+
+        A child that is empty or unchanged is not run, and has None for its wins.
+        """
         search = self.search
         hard = [row for role in self._predecessors for row in self.hard_row_buffers.get(role, ())]
         records = search.run(search.best | {self.name: parent}, self._sample_batch(hard))
@@ -225,18 +159,22 @@ class _RoleBeamSearch:
         middle = (len(records) + 1) // 2
         halves = [half for half in (records[:middle], records[middle:]) if half]
         replies = search.reflect_all([self._mutation_request(parent, half) for half in halves])
-        written = [text_between(reply, "<prompt>", "</prompt>") for reply in replies]
-        fresh = [child for child in dict.fromkeys(written) if child not in ("", parent.strip())]
+        children = [text_between(reply, "<prompt>", "</prompt>") for reply in replies]
+        new_children = [
+            child for child in dict.fromkeys(children) if child not in ("", parent.strip())
+        ]
         rows = [record.example_id for record in records]
         trials = [
             BundleTrial(search.best | {self.name: child}, rows, reuse_seeds_of=records)
-            for child in fresh
+            for child in new_children
         ]
         wins = {
-            child: compare_with_parent(search, records, own, self._judged, self._successor)
-            for child, own in zip(fresh, search.run_all(trials), strict=True)
+            child: compare_with_parent(
+                search, records, child_records, self._judged, self._successor
+            )
+            for child, child_records in zip(new_children, search.run_all(trials), strict=True)
         }
-        return [(child, wins.get(child)) for child in written]
+        return [(child, wins.get(child)) for child in children]
 
     def _sample_batch(self, hard: Sequence[str]) -> list[str]:
         draw, size, hard = self.generator.sample, self.settings.batch_size, [*dict.fromkeys(hard)]
@@ -269,3 +207,111 @@ class _RoleBeamSearch:
             cases=prompting.number_cases(cases),
         )
         return ReflectionRequest("mutate", parts, self.settings.temperature)
+
+
+@dataclass(frozen=True)
+class PairwiseWins:
+    """A child prompt's results against its parent, by row: 1 is a win, 0.5 a tie, 0 a loss."""
+
+    metric: dict[str, float]
+    """By the task's score."""
+    local: dict[str, float]
+    """By a judge's comparison of the role's own output. Empty for a role that gives the answer."""
+    lookahead: dict[str, float]
+    """By a judge's comparison of the next role's output."""
+
+    @property
+    def score(self) -> float:
+        rates = (fmean(wins.values()) if wins else None for wins in (self.local, self.lookahead))
+        return joint_score(fmean(self.metric.values()), *rates) if self.metric else 0.0
+
+    def hard_rows(self) -> list[str]:
+        """The rows where the child's own output won, but the next role's output or the score lost.
+
+        Rows that lost both come first, then those that lost only the lookahead.
+        """
+        lost = {
+            row: (self.lookahead.get(row, TIE) < TIE, self.metric[row] < TIE)
+            for row, local in self.local.items()
+            if local > TIE
+        }
+        return sorted((row for row in lost if any(lost[row])), key=lost.__getitem__, reverse=True)
+
+
+def joint_score(metric: float, local: float | None = None, lookahead: float | None = None) -> float:
+    """MASPO's weighted mean of the three win rates, minus 0.5. Positive if the child is better."""
+    if local is None:
+        rate = metric
+    else:
+        rate = (
+            0.7 * local + 0.3 * metric
+            if lookahead is None
+            else 0.4 * (local + lookahead) + 0.2 * metric
+        )
+    return round(rate - TIE, 12)
+
+
+def compare_with_parent(
+    search: Search,
+    parent: Sequence[RolloutRecord],
+    child: Sequence[RolloutRecord],
+    local: str | None = None,
+    lookahead: str | None = None,
+) -> PairwiseWins:
+    """Compare a child prompt's rollouts with its parent's, row by row.
+
+    `local` and `lookahead` name the roles whose outputs are judged. The budget may have cut either
+    list short.
+    """
+    pairs = list(zip(parent, child, strict=False))
+    metric = {
+        old.example_id: TIE if new.score == old.score else float(new.score > old.score)
+        for old, new in pairs
+    }
+    reached_successor = [
+        pair
+        for pair in pairs
+        if lookahead and all(record.messages_from(lookahead) for record in pair)
+    ]
+    return PairwiseWins(
+        metric,
+        _judge_pairs(search, pairs, local) if local else {},
+        _judge_pairs(search, reached_successor, lookahead) if lookahead else {},
+    )
+
+
+def _judge_pairs(search: Search, pairs: Sequence[RolloutPair], role: str) -> dict[str, float]:
+    """Judge a role's output in pairs of rollouts, in both orders to cancel position bias."""
+    wins, requests, rows = {old.example_id: TIE for old, _ in pairs}, [], []
+    duty = truncate_middle(search.scope.seed_bundle[role], 2000)
+    for pair in pairs:
+        old, new = (prompting.role_output(record, role, MAX_COMPARED_MESSAGES) for record in pair)
+        if old and new and old != new:
+            rows.append(pair[0].example_id)
+            task = prompting.task_parts(search, rows[-1], 2000)
+            for a, b in ((new, old), (old, new)):
+                outputs = [make_excerpt("Output A", a, 3000), make_excerpt("Output B", b, 3000)]
+                parts = fill_template(
+                    "maspo_judge", role=role, duty=duty, task=task, outputs=outputs
+                )
+                requests.append(ReflectionRequest("compare", parts, temperature=0))
+    verdicts = [parse_preference(reply) for reply in search.reflect_all(requests)]
+    for row, first, second in zip(rows, verdicts[::2], verdicts[1::2], strict=True):
+        wins[row] = (_win(first, "A") + _win(second, "B")) / 2
+    return wins
+
+
+def _win(verdict: str | None, child: str) -> float:
+    return TIE if verdict is None else float(verdict == child)
+
+
+def parse_preference(reply: str) -> str | None:
+    """Parse a pairwise judge's verdict as "A" or "B", ignoring `<answer>` tags that it quotes."""
+    if tagged := own_matches(r"<answer>([^<]*)(?:</answer>|\Z)", spoken(reply)):
+        return _letter(tagged[-1][1])
+    return final_statement(reply, "verdict|answer|winner|choice|better(?: output)?", _letter)
+
+
+def _letter(text: str) -> str | None:
+    found = re.fullmatch(r"\W*(?:output )?([AB])\W*", text, re.IGNORECASE)
+    return found[1].upper() if found else None

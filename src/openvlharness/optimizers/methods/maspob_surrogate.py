@@ -1,4 +1,8 @@
-"""A graph attention network that predicts a team's score from its prompts' embeddings."""
+"""MASPOB's surrogate model: a graph attention network that predicts a team's score from the
+embeddings of its prompts.
+
+It is a separate module so that torch is imported only when the network is fitted.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +21,11 @@ LEARNING_RATE, MIN_LEARNING_RATE, WEIGHT_DECAY = 5e-3, 1e-5, 1e-5
 LR_DECAY, LR_PATIENCE = 0.7, 30
 
 PromptEmbeddings = NDArray[np.float32]
-"""Combinations × roles × dimensions."""
+"""An array of shape (combinations, roles, dimensions)."""
 
 
 class GraphAttention(nn.Module):  # type: ignore[misc]
-    """One GATv2 layer (Brody et al., arXiv:2105.14491), dense, since a team has few roles."""
+    """One GATv2 layer (Brody et al., arXiv:2105.14491), dense because a team has few roles."""
 
     def __init__(self, roles: int, edges: Sequence[tuple[int, int]]) -> None:
         super().__init__()
@@ -43,6 +47,8 @@ class GraphAttention(nn.Module):  # type: ignore[misc]
 
 
 class SurrogateNetwork(nn.Module):  # type: ignore[misc]
+    """Encodes each role's prompt, attends along the team's edges, and pools to one score."""
+
     def __init__(self, roles: int, dimensions: int, edges: Sequence[tuple[int, int]]) -> None:
         super().__init__()
         self.encode = _mlp(dimensions, ENCODER_HIDDEN_SIZE, NODE_SIZE)
@@ -64,10 +70,11 @@ def fit_surrogate(
     rewards: Sequence[float],
     edges: Sequence[tuple[int, int]],
     seed: int,
+    *,
     epochs: int,
     patience: int,
 ) -> Callable[[PromptEmbeddings], NDArray[np.float64]]:
-    """The predictions of a network that is trained from fresh weights."""
+    """Train a new surrogate network with early stopping, and return its prediction function."""
     inputs, targets = torch.from_numpy(embedded), torch.tensor(rewards, dtype=torch.float32)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
@@ -78,11 +85,11 @@ def fit_surrogate(
         schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(
             adam, factor=LR_DECAY, patience=LR_PATIENCE, min_lr=MIN_LEARNING_RATE
         )
-        lowest, best_epoch, weights = math.inf, 0, network.state_dict()
+        best_loss, best_epoch, weights = math.inf, 0, network.state_dict()
         for epoch in range(epochs):
             loss = functional.mse_loss(network(inputs), targets)
-            if (value := loss.item()) < lowest:
-                lowest = value
+            if (value := loss.item()) < best_loss:
+                best_loss = value
                 best_epoch = epoch
                 weights = {k: v.clone() for k, v in network.state_dict().items()}
             elif epoch - best_epoch >= patience:

@@ -1,4 +1,4 @@
-"""What every method is."""
+"""The base class of optimizer methods."""
 
 from __future__ import annotations
 
@@ -20,15 +20,23 @@ UnitFraction = Annotated[FiniteFloat, Field(ge=0, le=1)]
 
 
 class Method(ABC):
-    """Its docstring's first line is what `ovl list optimizers` says of it.
+    """The base class of prompt optimization algorithms. A subclass sets `name` and implements
+    `run`.
 
-    `needs` maps the modules that it imports to the extras that install them.
+    The first line of a subclass's docstring is its description in `ovl list optimizers`.
+
+    Args:
+        settings: The user's `--method-set` values, which are validated against `Settings`.
     """
 
     name: ClassVar[str]
+    """The method's name for `--method`."""
     required_modules: ClassVar[Mapping[str, str]] = {}
+    """The optional modules that the method imports, each with the extra that installs it."""
     Settings: ClassVar[type[ConfigSection]] = ConfigSection
+    """The pydantic model of the method's settings. Every field needs a default."""
     settings: Any
+    """The validated settings, an instance of `Settings`."""
 
     def __init__(self, settings: Mapping[str, object]) -> None:
         try:
@@ -41,16 +49,35 @@ class Method(ABC):
 
     @property
     def changed_settings(self) -> Json:
+        """The settings that differ from their defaults."""
         return dict(self.settings.model_dump(mode="json", exclude_defaults=True))
 
     def unsupported_reason(self, scope: SearchScope) -> str | None:
-        """Why it cannot work here, as the rest of a sentence that starts with its name."""
+        """Why the method cannot run on this solver and data, or None if it can.
+
+        Args:
+            scope: The solver's roles, the rows and the budget.
+
+        Returns:
+            The rest of an error message that starts with the method's name.
+        """
         return None
 
     def min_useful_budget(self, scope: SearchScope) -> int:
-        """The rollouts that it takes to judge one candidate in full."""
+        """The rollouts needed to evaluate one candidate. A smaller budget gets a warning.
+
+        Args:
+            scope: The solver's roles, the rows and the budget.
+        """
         return 0
 
     @abstractmethod
     def run(self, search: Search) -> str:
-        """Hand each better bundle to `search.adopt`, and return why the search stopped."""
+        """Search for better prompts, and pass each new best bundle to `search.adopt`.
+
+        Args:
+            search: The interface for running rollouts and calling the reflection model.
+
+        Returns:
+            A short code for why the search stopped, such as "budget".
+        """

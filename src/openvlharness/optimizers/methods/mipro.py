@@ -1,5 +1,5 @@
-"""MIPROv2 (Opsahl-Ong et al., arXiv:2406.11695): propose instructions and demonstrations, and
-search their combinations with Optuna.
+"""MIPROv2 (Opsahl-Ong et al., arXiv:2406.11695): propose instructions and few-shot demonstrations,
+and search their combinations with Optuna.
 """
 
 from __future__ import annotations
@@ -21,20 +21,121 @@ from openvlharness.optimizers.records import PromptBundle, RolloutRecord
 from openvlharness.optimizers.reflection import ReflectionRequest
 from openvlharness.optimizers.search import Search, SearchScope
 
+SEED_BASE = 9
 MAX_DEMO_FIELD_CHARS = 1400
+MAX_SUMMARY_BATCHES, ROWS_PER_BATCH, ROWS_WITH_IMAGES = 10, 10, 2
+MAX_PROMPT_DEMOS = 3
 DEMOS_HEADING = (
     "Here are runs that went well. Take them as guidance on the way of working, and do not copy "
     "their answers."
 )
+TIPS = {
+    "none": "",
+    "creative": "Feel free to try an approach that is quite unlike the present one.",
+    "concise": "Make it as short and clear as it can be.",
+    "descriptive": "Make it detailed, so that it leaves nothing to guess.",
+    "high_stakes": "Set it in a situation where a mistake would be costly.",
+    "persona": "Give the agent a persona that suits the task.",
+}
 Demos = Sequence[Json]
+
+
+class Mipro(Method):
+    """Proposes instructions and demonstrations for each role, and searches their combinations.
+
+    Optuna's TPE sampler picks the combinations. With the published split sizes it costs 200
+    rollouts, plus those that find the demonstrations.
+    """
+
+    name = "mipro"
+    required_modules = {"optuna": "optimize"}  # noqa: RUF012
+
+    class Settings(ConfigSection):
+        candidates: PositiveInt = 3
+        """The number of instructions, and of demonstration sets, for each role."""
+        trials: PositiveInt = 3
+        """The combinations to score on all validation rows, besides the seed. TPE's first ten
+        trials are random, so raise this for a real model of the search space.
+        """
+        max_demos: PositiveInt = 4
+        """The maximum number of demonstrations in a set."""
+        temperature: Temperature = 1.0
+        """The reflection model's temperature."""
+
+    settings: Settings
+
+    def min_useful_budget(self, scope: SearchScope) -> int:
+        return 2 * len(scope.validation)
+
+    def run(self, search: Search) -> str:
+        scope, settings = search.scope, self.settings
+        generator = random.Random(SEED_BASE + scope.seed)
+        demo_budget = scope.budget - (settings.trials + 1) * len(scope.validation)
+        demos = bootstrap_demo_sets(
+            search, settings.candidates, settings.max_demos, demo_budget, generator
+        )
+        texts = propose_instructions(search, demos, settings.temperature, generator)
+        options: dict[str, Sequence[object]] = {
+            f"{role}.instruction": texts[role] for role in scope.roles
+        }
+        options |= {f"{role}.demos": demos[role] for role in scope.roles}
+
+        def bundle_of(choice: Mapping[str, int]) -> PromptBundle:
+            prompts = {}
+            for role in scope.roles:
+                text, demo_set = choice[f"{role}.instruction"], choice[f"{role}.demos"]
+                prompts[role] = with_demos(texts[role][text], demos[role][demo_set])
+            return PromptBundle(prompts)
+
+        def score(choice: Mapping[str, int]) -> float:
+            records = search.run(bundle := bundle_of(choice), scope.validation)
+            mean = sum(record.score for record in records) / len(scope.validation)
+            search.note("trial", choice=choice, bundle=bundle.sha256, validation=mean)
+            return mean
+
+        best = score(seed_choice := dict.fromkeys(options, 0))
+        with _optuna_study(options, seed_choice, best, SEED_BASE + scope.seed) as (study, space):
+            for _ in range(settings.trials):
+                if not search.remaining:
+                    return "rollout_budget_spent"
+                is_complete, trial = search.remaining >= len(scope.validation), study.ask(space)
+                study.tell(trial, mean := score(trial.params))
+                if mean > best:
+                    best = mean
+                    search.adopt(bundle_of(trial.params))
+        return "num_trials_complete" if is_complete else "rollout_budget_spent"
+
+
+@contextmanager
+def _optuna_study(
+    options: Mapping[str, Sequence[object]], first: Mapping[str, int], score: float, seed: int
+) -> Iterator[tuple[Any, Any]]:
+    """Create a TPE study that knows the seed's score, and its search space. Optuna's logs are
+    muted.
+    """
+    import optuna
+    from optuna.distributions import CategoricalDistribution
+
+    space = {name: CategoricalDistribution(range(len(items))) for name, items in options.items()}
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True)
+        study = optuna.create_study(direction="maximize", sampler=sampler)
+        study.add_trial(optuna.trial.create_trial(params=first, distributions=space, value=score))
+        yield study, space
+    finally:
+        optuna.logging.set_verbosity(verbosity)
 
 
 def bootstrap_demo_sets(
     search: Search, sets: int, max_demos: int, max_rollouts: int, generator: random.Random
 ) -> dict[str, list[Demos]]:
-    """For each role: no demos, some from shuffled rows, and last the first that succeed.
+    """Build `sets` sets of few-shot demonstrations for each role, from successful rollouts.
 
-    It spends at most `spare` rollouts, so that the trials can still be paid for.
+    The first set is empty, the last comes from the first training rows, and the others come from
+    shuffled rows. At most `max_rollouts` are spent, so that the budget still covers the trials.
     """
     train, found = search.scope.train, list[list[RolloutRecord]]([[]])
     for number in range(1, sets):
@@ -46,10 +147,11 @@ def bootstrap_demo_sets(
                 search, rows, wanted, (max_rollouts - search.spent) // (sets - number)
             )
         )
-    search.note("demos", rows=[[record.example_id for record in each] for each in found])
+    search.note("demos", rows=[[record.example_id for record in records] for records in found])
     return {
         role: [
-            [_make_demo(search, r, role) for r in each if r.messages_from(role)] for each in found
+            [_make_demo(search, r, role) for r in records if r.messages_from(role)]
+            for records in found
         ]
         for role in search.scope.roles
     }
@@ -67,7 +169,7 @@ def format_demos(demos: Demos) -> str:
 def _collect_successes(
     search: Search, rows: Sequence[str], wanted: int, max_rows: int
 ) -> list[RolloutRecord]:
-    """No more rows are run at once than could still be needed."""
+    """Run the seed on rows until `wanted` succeed, never running more at once than are missing."""
     rows, found = rows[: max(0, max_rows)], list[RolloutRecord]()
     while rows and (missing := wanted - len(found)):
         records, rows = search.run(search.scope.seed_bundle, rows[:missing]), rows[missing:]
@@ -87,42 +189,36 @@ def _make_demo(search: Search, record: RolloutRecord, role: str) -> Json:
     return {key: truncate_middle(text, MAX_DEMO_FIELD_CHARS) for key, text in demo.items() if text}
 
 
-MAX_SUMMARY_BATCHES, ROWS_PER_BATCH, ROWS_WITH_IMAGES = 10, 10, 2
-MAX_PROMPT_DEMOS = 3
-TIPS = {
-    "none": "",
-    "creative": "Feel free to try an approach that is quite unlike the present one.",
-    "concise": "Make it as short and clear as it can be.",
-    "descriptive": "Make it detailed, so that it leaves nothing to guess.",
-    "high_stakes": "Set it in a situation where a mistake would be costly.",
-    "persona": "Give the agent a persona that suits the task.",
-}
-
-
 def propose_instructions(
     search: Search,
     demos: Mapping[str, Sequence[Demos]],
     temperature: float,
     generator: random.Random,
 ) -> dict[str, list[str]]:
-    """For each role, as many as it has sets of demos. The seed is first, and fills any gap."""
+    """Propose one instruction for each of a role's demonstration sets.
 
-    def ask_all(template: str, fields: Sequence[Mapping[str, object]]) -> list[str]:
-        asks = [
-            ReflectionRequest(template, fill_template(f"mipro_{template}", **each), temperature)
-            for each in fields
+    The proposals are grounded in summaries of the data and of the solver. The seed prompt is the
+    first instruction, and replaces any empty proposal.
+    """
+
+    def reflect_all(template: str, fields: Sequence[Mapping[str, object]]) -> list[str]:
+        requests = [
+            ReflectionRequest(template, fill_template(f"mipro_{template}", **values), temperature)
+            for values in fields
         ]
-        return search.reflect_all(asks)
+        return search.reflect_all(requests)
 
     seed = search.scope.seed_bundle
     wanted = [(role, index) for role, sets in demos.items() for index in range(1, len(sets))]
     texts = {role: [seed[role]] for role in demos}
     if not wanted:
         return texts
-    notes = ask_all("notes", [{"rows": batch} for batch in _data_batches(search)])
-    [data] = ask_all("summary", [{"notes": [make_excerpt("Notes", text, 2000) for text in notes]}])
+    notes = reflect_all("notes", [{"rows": batch} for batch in _data_batches(search)])
+    [data] = reflect_all(
+        "summary", [{"notes": [make_excerpt("Notes", text, 2000) for text in notes]}]
+    )
     prompts = [make_excerpt(f"The instructions of {role}", seed[role], 3000) for role in demos]
-    known: list[dict[str, object]] = [
+    template_fields: list[dict[str, object]] = [
         {
             "team": prompting.describe_team(search, role),
             "prompts": prompts,
@@ -136,23 +232,24 @@ def propose_instructions(
         for role, index in wanted
     ]
     for step, label in (("program", "The system"), ("role", "The role's part in it")):
-        for fields, reply in zip(known, ask_all(step, known), strict=True):
+        for fields, reply in zip(template_fields, reflect_all(step, template_fields), strict=True):
             fields[step] = make_excerpt(label, reply, 2000)
-    for (role, _), reply in zip(wanted, ask_all("instruction", known), strict=True):
+    for (role, _), reply in zip(wanted, reflect_all("instruction", template_fields), strict=True):
         texts[role].append(unwrap_prompt(reply) or seed[role])
     return texts
 
 
 def _data_batches(search: Search) -> list[list[MessagePart]]:
+    """Training rows with their gold answers, in batches for the reflection model to summarise."""
     rows = search.scope.train[: MAX_SUMMARY_BATCHES * ROWS_PER_BATCH]
     cases = [
         [
             *prompting.task_parts(
-                search, row, 1000, include_images=place % ROWS_PER_BATCH < ROWS_WITH_IMAGES
+                search, row, 1000, include_images=position % ROWS_PER_BATCH < ROWS_WITH_IMAGES
             ),
             make_excerpt("Expected answer", search.gold(row), 300),
         ]
-        for place, row in enumerate(rows)
+        for position, row in enumerate(rows)
     ]
     starts = range(0, len(cases), ROWS_PER_BATCH)
     return [
@@ -161,85 +258,5 @@ def _data_batches(search: Search) -> list[list[MessagePart]]:
 
 
 def _demos_from(sets: Sequence[Demos], index: int) -> Demos:
-    """From the set with this index, and then from those after it."""
+    """The first few demonstrations, starting at the set with this index and wrapping around."""
     return [demo for demos in (*sets[index:], *sets[:index]) for demo in demos][:MAX_PROMPT_DEMOS]
-
-
-SEED_BASE = 9
-
-
-class Mipro(Method):
-    """Proposes instructions and demonstrations for each role, and searches their combinations."""
-
-    name = "mipro"
-    required_modules = {"optuna": "optimize"}  # noqa: RUF012
-
-    class Settings(ConfigSection):
-        candidates: PositiveInt = 3
-        trials: PositiveInt = 3
-        max_demos: PositiveInt = 4
-        temperature: Temperature = 1.0
-
-    settings: Settings
-
-    def min_useful_budget(self, scope: SearchScope) -> int:
-        return 2 * len(scope.validation)
-
-    def run(self, search: Search) -> str:
-        scope, settings = search.scope, self.settings
-        generator = random.Random(SEED_BASE + scope.seed)
-        spare = scope.budget - (settings.trials + 1) * len(scope.validation)
-        demos = bootstrap_demo_sets(
-            search, settings.candidates, settings.max_demos, spare, generator
-        )
-        texts = propose_instructions(search, demos, settings.temperature, generator)
-        options: dict[str, Sequence[object]] = {
-            f"{role}.instruction": texts[role] for role in scope.roles
-        }
-        options |= {f"{role}.demos": demos[role] for role in scope.roles}
-
-        def bundle_of(choice: Mapping[str, int]) -> PromptBundle:
-            prompts = {}
-            for role in scope.roles:
-                text, shown = choice[f"{role}.instruction"], choice[f"{role}.demos"]
-                prompts[role] = with_demos(texts[role][text], demos[role][shown])
-            return PromptBundle(prompts)
-
-        def score(choice: Mapping[str, int]) -> float:
-            records = search.run(bundle := bundle_of(choice), scope.validation)
-            mean = sum(record.score for record in records) / len(scope.validation)
-            search.note("trial", choice=choice, bundle=bundle.sha256, validation=mean)
-            return mean
-
-        best = score(seed_choice := dict.fromkeys(options, 0))
-        with _optuna_study(options, seed_choice, best, SEED_BASE + scope.seed) as (study, space):
-            for _ in range(settings.trials):
-                if not search.remaining:
-                    return "rollout_budget_spent"
-                is_whole, trial = search.remaining >= len(scope.validation), study.ask(space)
-                study.tell(trial, mean := score(trial.params))
-                if mean > best:
-                    best = mean
-                    search.adopt(bundle_of(trial.params))
-        return "num_trials_complete" if is_whole else "rollout_budget_spent"
-
-
-@contextmanager
-def _optuna_study(
-    options: Mapping[str, Sequence[object]], first: Mapping[str, int], score: float, seed: int
-) -> Iterator[tuple[Any, Any]]:
-    """A study that knows the seed's score, and its space. Optuna keeps quiet meanwhile."""
-    import optuna
-    from optuna.distributions import CategoricalDistribution
-
-    space = {name: CategoricalDistribution(range(len(items))) for name, items in options.items()}
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True)
-        study = optuna.create_study(direction="maximize", sampler=sampler)
-        study.add_trial(optuna.trial.create_trial(params=first, distributions=space, value=score))
-        yield study, space
-    finally:
-        optuna.logging.set_verbosity(verbosity)

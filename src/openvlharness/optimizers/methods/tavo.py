@@ -1,4 +1,4 @@
-"""TAVO, after TRUCE: credit assignment along each transcript, distilled into rules that the
+"""TAVO, based on TRUCE: credit assignment along each transcript, distilled into rules that the
 whole team shares.
 """
 
@@ -30,13 +30,166 @@ from openvlharness.optimizers.records import PromptBundle, RolloutMessage, Rollo
 from openvlharness.optimizers.reflection import ReflectionRequest
 from openvlharness.optimizers.search import Search, SearchScope
 
+SEED_BASE = 233
 RATING_TEMPERATURE = 0.3
 MAX_REVIEW_MESSAGES = 24
+MAX_EDITS_BY_KIND = {"add": 5, "remove": 3, "restructure": 3}  # kept after merging
+SUGGESTION_KINDS = ("result", "effectiveness", "quality", "collaboration")
+MAX_SUGGESTIONS = 5
+MAX_DIGEST_CHARS = 4000
+MAX_RULES, MIN_VALIDATION_ROWS = 6, 3
+OVERLAY = re.compile(
+    r"\n\n\[team rules (\w{8})\]\n(?:(?!\[team rules ).)*\[end of rules \1\]\Z", re.S
+)
+
+
+class Tavo(Method):
+    """Rates each segment of the transcripts, and distils the reviews into rules for every role.
+
+    With the published split sizes, the seed costs 50 rollouts and each attempt 56.
+    """
+
+    name = "tavo"
+
+    class Settings(ConfigSection):
+        mode: Literal["overlay", "hybrid", "paper"] = "overlay"
+        """"overlay" appends one set of rules to every prompt, "hybrid" also rewrites each seed
+        prompt, and "paper" only rewrites.
+        """
+        credit: bool = True
+        """Whether to rate each transcript segment before reviewing the roles."""
+        rounds: PositiveInt = 5
+        """The maximum number of rounds. A round ends when a candidate is adopted."""
+        attempts: PositiveInt = 2
+        """The maximum number of candidates in a round."""
+        patience: PositiveInt = 2
+        """Stop after this many consecutive rounds that adopt nothing."""
+        train_rows: PositiveInt = 6
+        """The training rows whose transcripts are reviewed for each candidate."""
+        min_gain: UnitFraction = 0.01
+        """The smallest gain over the seed's mean validation score that is adopted."""
+        temperature: Temperature = 0.5
+        """The reflection model's temperature when it reviews and writes."""
+
+    settings: Settings
+
+    def min_useful_budget(self, scope: SearchScope) -> int:
+        train, validation = self._sizes(scope)
+        return train + 2 * validation
+
+    def run(self, search: Search) -> str:
+        scope, settings = search.scope, self.settings
+        draw = random.Random(SEED_BASE + scope.seed).sample
+        train_size, validation_size = self._sizes(scope)
+        train, validation = draw(scope.train, train_size), draw(scope.validation, validation_size)
+        newest, history, failed = scope.seed_bundle, list[str](), 0
+        seed_score = best = mean_score(search.run(newest, validation))
+        for _ in range(settings.rounds):
+            failed += 1
+            for attempt in range(settings.attempts):
+                if search.remaining < train_size + validation_size:
+                    return "budget_before_retry" if attempt else "budget_before_outer_round"
+                candidate = self._propose(search, newest, search.run(newest, train), history)
+                if candidate is None:
+                    search.note("attempt", bundle=None)
+                    continue
+                newest, score = candidate, mean_score(search.run(candidate, validation))
+                adopted = round(score - seed_score, 9) >= settings.min_gain and score >= best
+                search.note("attempt", bundle=candidate.sha256, validation=score, adopted=adopted)
+                comparison = (
+                    f"against the seed's {seed_score:.2f}, and was {'kept' if adopted else 'not'}"
+                )
+                history.append(f"Revision {len(history) + 1} scored {score:.2f} {comparison}.")
+                if adopted:
+                    best, failed = score, 0
+                    search.adopt(candidate)
+                    break
+            if failed >= settings.patience:
+                return "native_patience"
+        return "max_outer_rounds"
+
+    def _sizes(self, scope: SearchScope) -> tuple[int, int]:
+        """The numbers of training and validation rows, sized to afford one attempt per round."""
+        train, rounds = self.settings.train_rows, self.settings.rounds
+        affordable = max(MIN_VALIDATION_ROWS, (scope.budget - rounds * train) // (rounds + 1))
+        return min(train, len(scope.train)), min(len(scope.validation), affordable)
+
+    def _propose(
+        self,
+        search: Search,
+        newest: PromptBundle,
+        records: Sequence[RolloutRecord],
+        history: Sequence[str],
+    ) -> PromptBundle | None:
+        """Review the newest bundle's rollouts, and return a revised bundle. None if nothing
+        changes.
+        """
+        settings, seed = self.settings, search.scope.seed_bundle
+        temperature = settings.temperature
+        ratings = (
+            rate_segments(search, records, settings.mode == "paper") if settings.credit else {}
+        )
+        reviews = review_roles(
+            search, newest, records, ratings, history=history, temperature=temperature
+        )
+        if settings.mode == "paper":
+            by_role = {role: [r for r in reviews if r.role == role] for role in seed.roles}
+            digests = {
+                role: summarise_reviews(search, by_role[role], temperature) for role in by_role
+            }
+            revised = self._rewrite(search, newest, digests)
+            return None if revised == newest else revised
+        if not (pooled := summarise_reviews(search, reviews, temperature)):
+            return None
+        parts = fill_template(
+            "tavo_rules",
+            team=prompting.describe_team(search),
+            digest=make_excerpt("Digest", pooled, 4100),
+        )
+        reply = search.reflect(ReflectionRequest("rules", parts, temperature))
+        if not (
+            rules := parse_bullets(text_between(reply, "<rules>", "</rules>") or reply)[:MAX_RULES]
+        ):
+            return None
+        # Strip any overlay from an earlier job, so that a prompt never has two.
+        base = PromptBundle({role: without_overlay(prompt) for role, prompt in seed.roles.items()})
+        if settings.mode == "hybrid":
+            base = self._rewrite(search, base, dict.fromkeys(base.roles, pooled))
+        return PromptBundle(
+            {role: with_overlay(prompt, rules) for role, prompt in base.roles.items()}
+        )
+
+    def _rewrite(
+        self, search: Search, bundle: PromptBundle, digests: Mapping[str, str]
+    ) -> PromptBundle:
+        roles, requests = [role for role, text in digests.items() if text], []
+        for role in roles:
+            excerpt = make_excerpt("Digest", digests[role], 4100)
+            team = prompting.describe_team(search, role)
+            parts = fill_template("tavo_rewrite", team=team, prompt=bundle[role], digest=excerpt)
+            requests.append(ReflectionRequest("rewrite", parts, self.settings.temperature))
+        prompts = (
+            text_between(reply, "<prompt>", "</prompt>") for reply in search.reflect_all(requests)
+        )
+        return bundle | {
+            role: prompt for role, prompt in zip(roles, prompts, strict=True) if prompt
+        }
+
+
+def with_overlay(prompt: str, rules: Sequence[str]) -> str:
+    """Append a block of team rules to a prompt, between markers that allow its removal."""
+    tag = json_hash(rules)[:8]
+    return f"{prompt}\n\n[team rules {tag}]\n{format_bullets(rules)}\n[end of rules {tag}]"
+
+
+def without_overlay(prompt: str) -> str:
+    """Remove the block of team rules that `with_overlay` appended to a prompt, if there is one."""
+    return OVERLAY.sub("", prompt)
 
 
 @dataclass(frozen=True)
 class RoleReview:
-    """What reflection said of one role on one row. It is JSON of any shape."""
+    """The reflection model's review of one role on one row. `content` is unvalidated JSON."""
 
     role: str
     content: Json
@@ -45,38 +198,44 @@ class RoleReview:
 def split_segments(
     messages: Sequence[RolloutMessage], manager: str | None
 ) -> list[list[RolloutMessage]]:
-    """A new one starts at each turn of the manager or, where there is none, of anyone."""
-    cut: list[list[RolloutMessage]] = []
-    for said in messages:
-        if not cut or manager in (None, said.source):
-            cut.append([])
-        cut[-1].append(said)
-    return cut
+    """Split a transcript at each of the manager's messages, or with no manager at every one."""
+    segments: list[list[RolloutMessage]] = []
+    for message in messages:
+        if not segments or manager in (None, message.source):
+            segments.append([])
+        segments[-1].append(message)
+    return segments
 
 
 def rate_segments(
     search: Search, records: Sequence[RolloutRecord], by_role: bool
 ) -> dict[str, list[Json]]:
-    """By row. If `by_role`, each role in a segment is rated by itself."""
-    asks, about = [], []
+    """Have the reflection model rate each transcript segment's contribution, by row id.
+
+    If `by_role`, each role within a segment is rated separately.
+    """
+    requests, rated_segments = [], []
     for record in records:
-        cut = split_segments(record.messages, search.scope.manager)
+        segments = split_segments(record.messages, search.scope.manager)
         task = prompting.task_parts(search, record.example_id, 1000, include_images=False)
-        for number, segment in enumerate(cut):
+        for number, segment in enumerate(segments):
             earlier = [
-                make_excerpt("Earlier", prompting.format_transcript(s), 500) for s in cut[:number]
+                make_excerpt("Earlier", prompting.format_transcript(s), 500)
+                for s in segments[:number]
             ]
-            shown = make_excerpt("The stretch to rate", prompting.format_transcript(segment), 800)
-            case = [*task, *earlier, shown, prompting.outcome_excerpt(record)]
-            roles = list(dict.fromkeys(said.source for said in segment))
+            excerpt = make_excerpt("The stretch to rate", prompting.format_transcript(segment), 800)
+            case = [*task, *earlier, excerpt, prompting.outcome_excerpt(record)]
+            roles = list(dict.fromkeys(message.source for message in segment))
             for rated in roles if by_role else [", ".join(roles)]:
                 parts = fill_template("tavo_credit", case=case, rated=rated)
-                asks.append(ReflectionRequest("credit", parts, RATING_TEMPERATURE))
-                about.append((record.example_id, {"stretch": number + 1, "roles": rated}))
+                requests.append(ReflectionRequest("credit", parts, RATING_TEMPERATURE))
+                rated_segments.append((record.example_id, {"stretch": number + 1, "roles": rated}))
     ratings: dict[str, list[Json]] = {}
-    for (row, place), reply in zip(about, search.reflect_all(asks), strict=True):
+    for (row, segment_info), reply in zip(
+        rated_segments, search.reflect_all(requests), strict=True
+    ):
         if rating := final_object(reply):
-            ratings.setdefault(row, []).append(rating | place)
+            ratings.setdefault(row, []).append(rating | segment_info)
     return ratings
 
 
@@ -85,14 +244,18 @@ def review_roles(
     bundle: PromptBundle,
     records: Sequence[RolloutRecord],
     ratings: dict[str, list[Json]],
+    *,
     history: Sequence[str],
     temperature: float,
 ) -> list[RoleReview]:
-    """One for each row and each role that spoke on it. A reply with no JSON adds nothing."""
+    """Have the reflection model review each role's part in each rollout.
+
+    Roles that wrote nothing, and replies without JSON, are skipped.
+    """
     cases = [
         (record, role) for record in records for role in bundle.roles if record.messages_from(role)
     ]
-    asks = []
+    requests = []
     for record, role in cases:
         rated = json.dumps(ratings.get(record.example_id, []), ensure_ascii=False)
         case: list[MessagePart] = [
@@ -109,19 +272,17 @@ def review_roles(
         ]
         team = prompting.describe_team(search, role)
         parts = fill_template("tavo_review", team=team, prompt=bundle[role], case=case)
-        asks.append(ReflectionRequest("review", parts, temperature))
-    replies = map(final_object, search.reflect_all(asks))
-    return [RoleReview(role, said) for (_, role), said in zip(cases, replies, strict=True) if said]
-
-
-MAX_EDITS_BY_KIND = {"add": 5, "remove": 3, "restructure": 3}  # how many of each are kept
-SUGGESTION_KINDS = ("result", "effectiveness", "quality", "collaboration")
-MAX_SUGGESTIONS = 5
-MAX_DIGEST_CHARS = 4000
+        requests.append(ReflectionRequest("review", parts, temperature))
+    replies = map(final_object, search.reflect_all(requests))
+    return [
+        RoleReview(role, content)
+        for (_, role), content in zip(cases, replies, strict=True)
+        if content
+    ]
 
 
 def summarise_reviews(search: Search, reviews: Sequence[RoleReview], temperature: float) -> str:
-    """Empty if the reviews ask for nothing."""
+    """Condense reviews into one digest of edits and suggestions. Empty if they propose none."""
     sections = {
         f"To {kind}": edits for kind, edits in _merge_edits(search, reviews, temperature).items()
     }
@@ -140,27 +301,30 @@ def summarise_reviews(search: Search, reviews: Sequence[RoleReview], temperature
 def _merge_edits(
     search: Search, reviews: Sequence[RoleReview], temperature: float
 ) -> dict[str, list[str]]:
-    """If a merge cannot be read, the edits that were asked for more than once stand in for it."""
+    """Have the reflection model merge the proposed edits of each kind.
+
+    If its reply cannot be parsed, the edits that were proposed more than once are used.
+    """
     pooled = {
         kind: edits
         for kind in MAX_EDITS_BY_KIND
         if (edits := _collect_items(reviews, "edits", kind))
     }
-    asks = []
+    requests = []
     for kind, edits in pooled.items():
-        shown = make_excerpt("Proposals", format_bullets(edits), 12000)
-        parts = fill_template("tavo_merge", kind=kind, edits=shown, count=MAX_EDITS_BY_KIND[kind])
-        asks.append(ReflectionRequest("merge", parts, temperature))
+        excerpt = make_excerpt("Proposals", format_bullets(edits), 12000)
+        parts = fill_template("tavo_merge", kind=kind, edits=excerpt, count=MAX_EDITS_BY_KIND[kind])
+        requests.append(ReflectionRequest("merge", parts, temperature))
     merged = {}
-    for (kind, edits), reply in zip(pooled.items(), search.reflect_all(asks), strict=True):
-        read = [texts for value in find_json_values(reply) if (texts := _flatten_texts(value))]
+    for (kind, edits), reply in zip(pooled.items(), search.reflect_all(requests), strict=True):
+        parsed = [texts for value in find_json_values(reply) if (texts := _flatten_texts(value))]
         repeated = [edit for edit, times in Counter(edits).most_common() if times > 1]
-        merged[kind] = (read[-1] if read else repeated)[: MAX_EDITS_BY_KIND[kind]]
+        merged[kind] = (parsed[-1] if parsed else repeated)[: MAX_EDITS_BY_KIND[kind]]
     return merged
 
 
 def _collect_items(reviews: Iterable[RoleReview], group: str, kind: str) -> list[str]:
-    """Models put the kinds under their group, as they are asked to, or beside it."""
+    """The reviews' texts of one kind, whether a model nested them under `group` or not."""
     found = []
     for review in reviews:
         grouped = review.content.get(group)
@@ -183,133 +347,3 @@ def _mean_scores(reviews: Sequence[RoleReview]) -> list[str]:
         if isinstance(score := review.content.get("score"), int | float) and 1 <= score <= 10:
             scores.setdefault(review.role, []).append(score)
     return [f"{role}: {fmean(given):.1f}" for role, given in scores.items()]
-
-
-SEED_BASE = 233
-MAX_RULES, MIN_VALIDATION_ROWS = 6, 3
-OVERLAY = re.compile(
-    r"\n\n\[team rules (\w{8})\]\n(?:(?!\[team rules ).)*\[end of rules \1\]\Z", re.S
-)
-
-
-def with_overlay(prompt: str, rules: Sequence[str]) -> str:
-    mark = json_hash(rules)[:8]
-    return f"{prompt}\n\n[team rules {mark}]\n{format_bullets(rules)}\n[end of rules {mark}]"
-
-
-def without_overlay(prompt: str) -> str:
-    return OVERLAY.sub("", prompt)
-
-
-class Tavo(Method):
-    """Rates each stretch of the transcripts, and distils the reviews into rules for every role."""
-
-    name = "tavo"
-
-    class Settings(ConfigSection):
-        mode: Literal["overlay", "hybrid", "paper"] = "overlay"
-        credit: bool = True
-        rounds: PositiveInt = 5
-        attempts: PositiveInt = 2
-        patience: PositiveInt = 2
-        train_rows: PositiveInt = 6
-        min_gain: UnitFraction = 0.01
-        temperature: Temperature = 0.5
-
-    settings: Settings
-
-    def min_useful_budget(self, scope: SearchScope) -> int:
-        train, validation = self._sizes(scope)
-        return train + 2 * validation
-
-    def run(self, search: Search) -> str:
-        scope, settings = search.scope, self.settings
-        draw = random.Random(SEED_BASE + scope.seed).sample
-        training, validating = self._sizes(scope)
-        train, validation = draw(scope.train, training), draw(scope.validation, validating)
-        newest, history, failed = scope.seed_bundle, list[str](), 0
-        seed_score = best = mean_score(search.run(newest, validation))
-        for _ in range(settings.rounds):
-            failed += 1
-            for attempt in range(settings.attempts):
-                if search.remaining < training + validating:
-                    return "budget_before_retry" if attempt else "budget_before_outer_round"
-                candidate = self._propose(search, newest, search.run(newest, train), history)
-                if candidate is None:
-                    search.note("attempt", bundle=None)
-                    continue
-                newest, score = candidate, mean_score(search.run(candidate, validation))
-                adopted = round(score - seed_score, 9) >= settings.min_gain and score >= best
-                search.note("attempt", bundle=candidate.sha256, validation=score, adopted=adopted)
-                fate = (
-                    f"against the seed's {seed_score:.2f}, and was {'kept' if adopted else 'not'}"
-                )
-                history.append(f"Revision {len(history) + 1} scored {score:.2f} {fate}.")
-                if adopted:
-                    best, failed = score, 0
-                    search.adopt(candidate)
-                    break
-            if failed >= settings.patience:
-                return "native_patience"
-        return "max_outer_rounds"
-
-    def _sizes(self, scope: SearchScope) -> tuple[int, int]:
-        """The validation rows are as many as leave room for one attempt in every round."""
-        train, rounds = self.settings.train_rows, self.settings.rounds
-        affordable = max(MIN_VALIDATION_ROWS, (scope.budget - rounds * train) // (rounds + 1))
-        return min(train, len(scope.train)), min(len(scope.validation), affordable)
-
-    def _propose(
-        self,
-        search: Search,
-        newest: PromptBundle,
-        records: Sequence[RolloutRecord],
-        history: Sequence[str],
-    ) -> PromptBundle | None:
-        settings, seed, heat = self.settings, search.scope.seed_bundle, self.settings.temperature
-        ratings = (
-            rate_segments(search, records, settings.mode == "paper") if settings.credit else {}
-        )
-        reviews = review_roles(search, newest, records, ratings, history, heat)
-        if settings.mode == "paper":
-            own = {role: [r for r in reviews if r.role == role] for role in seed.roles}
-            digests = {role: summarise_reviews(search, own[role], heat) for role in own}
-            revised = self._rewrite(search, newest, digests)
-            return None if revised == newest else revised
-        if not (pooled := summarise_reviews(search, reviews, heat)):
-            return None
-        parts = fill_template(
-            "tavo_rules",
-            team=prompting.describe_team(search),
-            digest=make_excerpt("Digest", pooled, 4100),
-        )
-        reply = search.reflect(ReflectionRequest("rules", parts, heat))
-        if not (
-            rules := parse_bullets(text_between(reply, "<rules>", "</rules>") or reply)[:MAX_RULES]
-        ):
-            return None
-        # A seed that an earlier job wrote gives up its overlay, so that there is only ever one.
-        base = PromptBundle({role: without_overlay(prompt) for role, prompt in seed.roles.items()})
-        if settings.mode == "hybrid":
-            base = self._rewrite(search, base, dict.fromkeys(base.roles, pooled))
-        return PromptBundle(
-            {role: with_overlay(prompt, rules) for role, prompt in base.roles.items()}
-        )
-
-    def _rewrite(
-        self, search: Search, bundle: PromptBundle, digests: Mapping[str, str]
-    ) -> PromptBundle:
-        roles, asks = [role for role, text in digests.items() if text], []
-        for role in roles:
-            shown, team = (
-                make_excerpt("Digest", digests[role], 4100),
-                prompting.describe_team(search, role),
-            )
-            parts = fill_template("tavo_rewrite", team=team, prompt=bundle[role], digest=shown)
-            asks.append(ReflectionRequest("rewrite", parts, self.settings.temperature))
-        prompts = (
-            text_between(reply, "<prompt>", "</prompt>") for reply in search.reflect_all(asks)
-        )
-        return bundle | {
-            role: prompt for role, prompt in zip(roles, prompts, strict=True) if prompt
-        }
