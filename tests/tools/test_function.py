@@ -222,7 +222,7 @@ def nested(views: dict[str, Image]):
     "Go."
 
 
-def unresolved(value: "Missing"):
+def unresolved(value: "Missing"):  # noqa: F821
     "Go."
 
 

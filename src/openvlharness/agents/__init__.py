@@ -1,1 +1,1 @@
-"""Solvers with one model: the protocols, the loop, and each strategy."""
+"""Single-model agents: questions and answers, the agent loop, and the strategies."""

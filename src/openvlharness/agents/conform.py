@@ -1,7 +1,7 @@
-"""Repairing a model's JSON towards its schema, where what was meant is certain.
+"""Coercing a model's JSON to its schema, in the cases where the intended value is certain.
 
-Validation alone would take a wrapped or wrongly cased record for an empty one, because unknown
-keys are allowed and every field may be optional.
+Validation alone would take a wrapped or wrongly cased record for an empty one, because unknown keys
+are allowed and every field may be optional.
 """
 
 from __future__ import annotations
@@ -39,29 +39,32 @@ TIME_FORMATS = ("date", "date-time", "time")
 
 
 class AmbiguousDateError(FormatError):
-    """A date such as 03/04/2024, with nothing to say which number is the month."""
+    """A reply has a date such as 03/04/2024, and nothing says which number is the month."""
 
 
 @dataclass(frozen=True)
-class Position:
-    """Where in the reply a value stands, and how values are read there."""
+class ValueContext:
+    """The path of a value within a JSON reply, and the options with which it is parsed."""
 
     convert: bool
-    order: DateOrder | None
+    """Whether values of the wrong type are converted."""
+    date_order: DateOrder | None
+    """Whether the day or the month comes first in dates, if that is known."""
     path: tuple[str, ...] = ()
 
-    def child(self, key: object) -> Position:
+    def child(self, key: object) -> ValueContext:
         return replace(self, path=(*self.path, str(key)))
 
     def problem(self, message: str) -> str:
+        """Prefix an error message with the value's path."""
         return one_line(f"{'.'.join(self.path)}: {message}" if self.path else message)
 
 
-class Conformer:
-    """Brings parsed JSON, whose fractions may be `Decimal`s, into a schema's shape.
+class SchemaCoercer:
+    """Coerces a model's parsed JSON, whose fractions may be `Decimal`s, to a JSON Schema.
 
     Args:
-        checker: The schema.
+        checker: The validator of the target schema.
         aliases: For pydantic fields with aliases, by name, the keys that they accept.
         for_pydantic: Whether pydantic validates the result. It takes a number for a timestamp.
     """
@@ -74,124 +77,140 @@ class Conformer:
         self._for_pydantic = for_pydantic
 
     def conform(self, data: Any, *, convert: bool) -> Any:
-        """`data` without wrappers, and with keys respelled. Raises `FormatError` on a loss.
+        """Remove wrapper objects and correct the spelling of keys, to fit parsed JSON to the
+        schema.
 
-        With `convert`, printed amounts and dates, digits for a string and wrongly cased options
-        also become what the schema asks for.
+        With `convert`, printed amounts and dates, digits for a string and wrongly cased options are
+        also converted. Raises `FormatError` if a value would be lost.
         """
-        order = infer_date_order(_strings(data)) if convert else None
-        return self._value(data, self._checker.root, Position(convert, order))
+        date_order = infer_date_order(_strings(data)) if convert else None
+        return self._coerce(data, self._checker.root, ValueContext(convert, date_order))
 
-    def _value(self, value: Any, schema: object, at: Position) -> Any:
-        if is_echo(value, schema):
-            raise FormatError(at.problem("this is the schema itself; give the values"))
+    def _coerce(self, value: Any, schema: object, where: ValueContext) -> Any:
+        """Coerce a value to each variant of its schema, and keep the result that fits best."""
+        if is_schema_echo(value, schema):
+            raise FormatError(where.problem("this is the schema itself; give the values"))
         variants = self._checker.variants(schema)
         if len(variants) == 1:
-            return self._as_variant(value, variants[0], at)
+            return self._coerce_to_variant(value, variants[0], where)
         results, errors, unchanged = [], [], with_floats(value)
         for variant in variants:
             try:
-                result = self._as_variant(value, variant, at)
+                result = self._coerce_to_variant(value, variant, where)
             except FormatError as error:
                 errors.append(error)
                 continue
             fits = self._checker.accepts(variant, result)
-            is_lossless = isinstance(value, Decimal) and isinstance(result, str) and not at.convert
-            is_near = schema_type(variant) == "object" and isinstance(result, dict)
-            results.append((fits, is_lossless, result == unchanged and fits, is_near, result))
+            is_lossless = (
+                isinstance(value, Decimal) and isinstance(result, str) and not where.convert
+            )
+            is_object = schema_type(variant) == "object" and isinstance(result, dict)
+            results.append((fits, is_lossless, result == unchanged and fits, is_object, result))
         *rank, best = max(results, key=lambda each: each[:4], default=(False, unchanged))
         if errors and not any(rank):
             raise errors[0]
         return best
 
-    def _as_variant(self, value: Any, schema: Json, at: Position) -> Any:
+    def _coerce_to_variant(self, value: Any, schema: Json, where: ValueContext) -> Any:
         kind = schema_type(schema)
         if kind == "object" and isinstance(value, list) and len(value) == 1:
             value = value[0] if isinstance(value[0], dict) else value
         if isinstance(value, dict) and kind in ("object", None):
-            return self._object(value, schema, at)
-        if isinstance(value, dict) and kind != "null" and (inner := _wrapped(value, kind)):
-            return self._as_variant(inner[0], schema, at)
+            return self._coerce_object(value, schema, where)
+        if isinstance(value, dict) and kind != "null" and (inner := _unwrap_value(value, kind)):
+            return self._coerce_to_variant(inner[0], schema, where)
         if isinstance(value, list) and kind in ("array", None):
             return [
-                self._value(item, item_schema(schema, index), at.child(index))
+                self._coerce(item, item_schema(schema, index), where.child(index))
                 for index, item in enumerate(value)
             ]
         if kind and "type" not in schema and value is not None:  # `properties` alone allows text
-            raise FormatError(at.problem(f"it must be an {kind}"))
+            raise FormatError(where.problem(f"it must be an {kind}"))
         if isinstance(value, dict | list) or value is None:
             return with_floats(value)
-        return self._scalar(value, schema, at)
+        return self._coerce_scalar(value, schema, where)
 
-    def _object(self, value: Json, schema: Json, at: Position) -> Json:
+    def _coerce_object(self, value: Json, schema: Json, where: ValueContext) -> Json:
         properties = schema.get("properties") or {}
         is_envelope = isinstance(value.get("properties"), dict) and "properties" not in properties
         if properties and is_envelope and value.get("type") == "object":
             outer = {k: v for k, v in value.items() if k in properties and k not in SCHEMA_KEYS}
             value = value["properties"] | outer
-        value = self._respelled(value, schema)
+        value = self._correct_keys(value, schema)
         unknown = {key: item for key, item in value.items() if not self._is_known(key, schema)}
-        if properties and unknown and (inner := self._misplaced(value, unknown, schema, at)):
-            return self._object(inner, schema, at)
+        if properties and unknown and (inner := self._unwrap_record(value, unknown, schema, where)):
+            return self._coerce_object(inner, schema, where)
         return {
-            replace_surrogates(key): self._value(item, self._schema_of(key, schema), at.child(key))
+            replace_surrogates(key): self._coerce(
+                item, self._schema_of(key, schema), where.child(key)
+            )
             for key, item in value.items()
-            if not (at.convert and item is None and self._null_means_absent(key, schema))
+            if not (where.convert and item is None and self._null_means_absent(key, schema))
         }
 
     def _null_means_absent(self, key: str, schema: Json) -> bool:
-        """Whether the field may be left out, but may not be null."""
+        """Return whether a field is optional but not nullable, so that a null can be dropped."""
         part = self._schema_of(key, schema)
         is_refused = isinstance(part, dict) and not self._checker.accepts(part, None)
         return is_refused and key not in schema.get("required", ())
 
-    def _misplaced(self, value: Json, unknown: Json, schema: Json, at: Position) -> Json | None:
-        """The record, if it is within a wrapper. Raises `FormatError` if values would be lost."""
+    def _unwrap_record(
+        self, value: Json, unknown: Json, schema: Json, where: ValueContext
+    ) -> Json | None:
+        """Return the record inside a wrapper such as `{"data": {...}}`, or None if there is none.
+
+        Raises `FormatError` if values stand under unknown keys, where they would be lost.
+        """
         properties = schema["properties"]
         empty = [name for name in properties if is_blank(value.get(name))]
         has_values = not all(is_blank(item) for key, item in value.items() if key not in unknown)
-        wanted = {folded(name) for name in empty if not has_values or name not in value}
-        holders = [item for item in unknown.values() if wanted & set(_filled_keys(item))]
-        if len(holders) == 1 and not has_values:
+        missing = {normalize_key(name) for name in empty if not has_values or name not in value}
+        wrappers = [item for item in unknown.values() if missing & set(_filled_keys(item))]
+        if len(wrappers) == 1 and not has_values:
             inner = (
-                holders[0][0]
-                if isinstance(holders[0], list) and len(holders[0]) == 1
-                else holders[0]
+                wrappers[0][0]
+                if isinstance(wrappers[0], list) and len(wrappers[0]) == 1
+                else wrappers[0]
             )
             if isinstance(inner, dict):
                 return inner
         nested = {
-            folded(key)
+            normalize_key(key)
             for name in empty
             for variant in self._checker.variants(properties[name])
             for key in variant.get("properties") or ()
         }
-        strays = [key for key, item in unknown.items() if not is_blank(item)]
+        unknown_keys = [key for key, item in unknown.items() if not is_blank(item)]
         is_open = schema.get("additionalProperties", False) is not False
         is_lost = not has_values and not is_open and any(name not in value for name in properties)
         is_renamed = not is_open and any(
-            name not in value and _stands_for(key, name) for name in empty for key in strays
+            name not in value and _is_key_variant(key, name)
+            for name in empty
+            for key in unknown_keys
         )
-        is_flattened = (nested | wanted) & set(map(folded, strays))
-        if holders or (strays and is_lost) or is_renamed or is_flattened:
+        is_flattened = (nested | missing) & set(map(normalize_key, unknown_keys))
+        if wrappers or (unknown_keys and is_lost) or is_renamed or is_flattened:
             raise FormatError(
-                at.problem(f"the keys must be {', '.join(properties)}, not {', '.join(strays)}")
+                where.problem(
+                    f"the keys must be {', '.join(properties)}, not {', '.join(unknown_keys)}"
+                )
             )
         return None
 
-    def _respelled(self, value: Json, schema: Json) -> Json:
+    def _correct_keys(self, value: Json, schema: Json) -> Json:
+        """Rename the keys that differ from a schema property only in case or punctuation."""
         names: dict[str, set[str]] = {}
         for name in (properties := schema.get("properties") or {}):
-            names.setdefault(folded(name), set()).add(name)
+            names.setdefault(normalize_key(name), set()).add(name)
         for name, keys in self._aliases.items():
-            names.setdefault(folded(name), keys & properties.keys())
-        respelled = dict(value)
+            names.setdefault(normalize_key(name), keys & properties.keys())
+        corrected = dict(value)
         for key in value:
-            meant = names.get(folded(key), set())
-            is_misspelt = len(meant) == 1 and not self._is_known(key, schema)
-            if is_misspelt and respelled.get(min(meant)) is None:
-                respelled[min(meant)] = respelled.pop(key)
-        return respelled
+            matches = names.get(normalize_key(key), set())
+            is_misspelt = len(matches) == 1 and not self._is_known(key, schema)
+            if is_misspelt and corrected.get(min(matches)) is None:
+                corrected[min(matches)] = corrected.pop(key)
+        return corrected
 
     def _is_known(self, key: str, schema: Json) -> bool:
         properties = schema.get("properties") or {}
@@ -222,34 +241,37 @@ class Conformer:
         found += [part for pattern, part in patterns.items() if matches_pattern(pattern, key)]
         return found[0] if found else schema.get("additionalProperties")
 
-    def _scalar(self, value: str | float | Decimal, schema: Json, at: Position) -> Any:
+    def _coerce_scalar(
+        self, value: str | float | Decimal, schema: Json, where: ValueContext
+    ) -> Any:
         kind, text = schema_type(schema), str(value).strip()
         is_numeric = kind in ("integer", "number")
         if (is_numeric or not isinstance(value, str)) and _is_not_finite(value):
-            raise FormatError(at.problem(f"{text} is not a finite number"))
+            raise FormatError(where.problem(f"{text} is not a finite number"))
         if is_numeric and isinstance(value, bool):
-            raise FormatError(at.problem(f"{text.lower()} is not a number"))
+            raise FormatError(where.problem(f"{text.lower()} is not a number"))
         if schema.get("format") in TIME_FORMATS and kind in ("string", None):
-            is_printed = at.convert and not self._checker.accepts(schema, with_floats(value))
-            if is_printed and (moment := read_moment(text, schema, at.order, at)):
-                return moment
-            if self._for_pydantic and re.fullmatch(r"-?[\d.]{1,8}", text):  # it would be seconds
-                raise FormatError(at.problem(f"{text} is not a {schema['format']}"))
+            is_printed = where.convert and not self._checker.accepts(schema, with_floats(value))
+            if is_printed and (iso_text := parse_datetime(text, schema, where.date_order, where)):
+                return iso_text
+            if self._for_pydantic and re.fullmatch(r"-?[\d.]{1,8}", text):  # taken as a timestamp
+                raise FormatError(where.problem(f"{text} is not a {schema['format']}"))
         if isinstance(value, Decimal):
             is_lossy = Decimal(repr(float(value))) != value
             keeps_digits = is_decimal_string(schema) and (is_lossy or self._for_pydantic)
-            if keeps_digits or (kind == "string" and at.convert):
+            if keeps_digits or (kind == "string" and where.convert):
                 return format(value, "f") if abs(value.adjusted()) < 400 else text
             is_whole = value == value.to_integral_value()
             value = int(value) if is_whole and (kind == "integer" or is_lossy) else float(value)
         value = replace_surrogates(value) if isinstance(value, str) else value
-        if not at.convert or self._checker.accepts(schema, value):
+        if not where.convert or self._checker.accepts(schema, value):
             return value
-        return self._converted(value, schema, at)
+        return self._convert_scalar(value, schema, where)
 
-    def _converted(self, value: str | float, schema: Json, at: Position) -> Any:
+    def _convert_scalar(self, value: str | float, schema: Json, where: ValueContext) -> Any:
+        """Convert a scalar of the wrong type, such as "$1,200" for a number, if that is certain."""
         kind, text = schema_type(schema), str(value).strip()
-        if options := options_of(schema):
+        if options := enum_options(schema):
             same = [o for o in options if o is not None and _is_same_option(str(o), text)]
             return same[0] if len(same) == 1 else value
         if kind == "boolean":
@@ -258,61 +280,63 @@ class Conformer:
             return text
         is_decimal = is_decimal_string(schema)
         if (kind in ("integer", "number") or is_decimal) and (quantity := parse_quantity(text)):
-            field = " ".join([*at.path[-1:], str(schema.get("description", ""))]).strip()
-            if (
-                number := to_requested_unit(quantity, f"the {field.replace('_', ' ')}?")
-            ) is not None:
+            field = " ".join([*where.path[-1:], str(schema.get("description", ""))]).strip()
+            number = to_requested_unit(quantity, f"the {field.replace('_', ' ')}?")
+            if number is not None:
                 return format(number, "f") if is_decimal else json_number(number)
         return value
 
 
-def read_moment(text: str, schema: Json, order: DateOrder | None, at: Position) -> str | None:
-    """The printed date or time in `text` in the schema's ISO format, or None."""
-    clock, printed = extract_time(text), stated_date(text)
+def parse_datetime(
+    text: str, schema: Json, date_order: DateOrder | None, where: ValueContext
+) -> str | None:
+    """Parse a printed date or time into the ISO format that the schema asks for, or return None."""
+    time_of_day, printed = extract_time(text), stated_date(text)
     if schema["format"] == "time":
-        return clock.isoformat() if clock else None
+        return time_of_day.isoformat() if time_of_day else None
     if not printed or not printed.readings:
         return None
-    if not (
-        day := printed.resolve(infer_date_order([str(schema.get("description", ""))]) or order)
-    ):
-        raise AmbiguousDateError(at.problem(_ambiguity(text, printed)))
-    if schema["format"] == "date" or (":" not in text[printed.end :] and not clock):
+    described_order = infer_date_order([str(schema.get("description", ""))])
+    if not (day := printed.resolve(described_order or date_order)):
+        raise AmbiguousDateError(where.problem(_describe_ambiguity(text, printed)))
+    if schema["format"] == "date" or (":" not in text[printed.end :] and not time_of_day):
         return day.isoformat()
     zone = re.search(
         r"(?<=\d) ?(?:(Z|UTC|GMT)|(?:UTC|GMT)?([-+]\d\d):?(\d\d))$", text[printed.end :]
     )
-    if not clock or (not zone and re.search(r"\b[A-Z]{2,3}T\b", text)):  # a zone such as EST
+    if not time_of_day or (not zone and re.search(r"\b[A-Z]{2,3}T\b", text)):  # a zone such as EST
         return None
     offset = "" if not zone else "Z" if zone[1] else f"{zone[2]}:{zone[3]}"
-    return datetime.combine(day, clock).isoformat() + offset
+    return datetime.combine(day, time_of_day).isoformat() + offset
 
 
-def is_echo(value: object, schema: object) -> bool:
-    """Whether `value` repeats `schema` instead of filling it."""
+def is_schema_echo(value: object, schema: object) -> bool:
+    """Return whether the model repeated the JSON Schema instead of filling it in."""
     if not isinstance(value, dict) or not isinstance(schema, dict) or not value:
         return False
     if with_floats(value) == schema:
         return True
-    own = schema.get("properties") or {}
-    says_its_type = "type" in schema and value.get("type") == schema["type"] and "type" not in own
-    return says_its_type and value.keys() <= SCHEMA_KEYS - own.keys()
+    properties = schema.get("properties") or {}
+    repeats_type = (
+        "type" in schema and value.get("type") == schema["type"] and "type" not in properties
+    )
+    return repeats_type and value.keys() <= SCHEMA_KEYS - properties.keys()
 
 
 def is_blank(value: object) -> bool:
-    """Whether `value` holds nothing: null, or containers of nothing."""
+    """Return whether a JSON value is null, or holds only nulls and empty containers."""
     if isinstance(value, dict | list):
         return all(map(is_blank, value.values() if isinstance(value, dict) else value))
     return value is None
 
 
 def is_decimal_string(schema: Json) -> bool:
-    """Whether this is a number that is written as a string, to keep all its digits."""
+    """Return whether a schema is for a number written as a string, which keeps all its digits."""
     return schema.get("type") == "string" and schema.get("format") == "decimal"
 
 
 def with_floats(value: Any) -> Any:
-    """`value` with its `Decimal`s as floats."""
+    """Return a copy of a JSON value in which every `Decimal` is a float."""
     if isinstance(value, dict):
         return {key: with_floats(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -320,25 +344,25 @@ def with_floats(value: Any) -> Any:
     return float(value) if isinstance(value, Decimal) else value
 
 
-def options_of(schema: Json) -> list[Any]:
+def enum_options(schema: Json) -> list[Any]:
     return [schema["const"]] if "const" in schema else list(schema.get("enum") or ())
 
 
 def item_schema(schema: Json, index: int) -> object:
-    """The schema of an array's item at `index`."""
+    """Return the schema of the item at `index` in an array or a tuple."""
     items = schema.get("items")
     fixed = schema.get("prefixItems") or (items if isinstance(items, list) else [])
     return fixed[index] if index < len(fixed) else items
 
 
-def folded(key: str) -> str:
-    """A key without case, spaces or punctuation."""
+def normalize_key(key: str) -> str:
+    """Lower-case a JSON key, and remove its spaces and punctuation."""
     return re.sub(r"[\W_]", "", key.casefold()) or key
 
 
-def _stands_for(key: str, name: str) -> bool:
-    """Whether `key` is `name` extended, misspelt or abbreviated: total_amount, totl, qty."""
-    short, long = sorted((folded(key), folded(name)), key=len)
+def _is_key_variant(key: str, name: str) -> bool:
+    """Return whether a key extends, misspells or abbreviates a name: total_amount, totl, qty."""
+    short, long = sorted((normalize_key(key), normalize_key(name)), key=len)
     abbreviates = 2 < len(short) < 6 and re.match(".*".join(map(re.escape, short)), long[:40])
     return (
         _words(name) <= _words(key)
@@ -352,7 +376,7 @@ def _words(key: str) -> set[str]:
 
 
 def _is_same_option(option: str, text: str) -> bool:
-    """Case and the spelling of spaces do not count. Signs do: "A-" is not "A"."""
+    """Compare an enum option with a text, ignoring case and word separators. "A-" is not "A"."""
     a, b = (re.sub(r"(?<=\w)[ _-](?=[^\W\d])", "", each.casefold()) for each in (option, text))
     return a == b
 
@@ -365,20 +389,22 @@ def _is_not_finite(value: object) -> bool:
     return isinstance(value, float | Decimal) and not math.isfinite(value)
 
 
-def _wrapped(value: Json, kind: str | None) -> list[Any]:
-    """The list or scalar that an object only wraps, as a list of one, or else an empty list."""
+def _unwrap_value(value: Json, kind: str | None) -> list[Any]:
+    """Return `[value]` if an object only wraps one, as in `{"answer": 3}`, and otherwise `[]`."""
     rest = {key: item for key, item in value.items() if key not in SCHEMA_KEYS}
     if len(rest) != 1:
         return []
     ((key, item),) = rest.items()
-    is_list = kind == "array" and isinstance(item, list) and folded(key) not in ("error", "errors")
-    return [item] if is_list or (folded(key) in ANSWER_KEYS and item is not None) else []
+    is_list = (
+        kind == "array" and isinstance(item, list) and normalize_key(key) not in ("error", "errors")
+    )
+    return [item] if is_list or (normalize_key(key) in ANSWER_KEYS and item is not None) else []
 
 
 def _filled_keys(value: object) -> Iterator[str]:
-    """The folded keys, at any depth, that hold something."""
+    """Yield the normalized keys, at any depth of a JSON value, whose values are not blank."""
     if isinstance(value, dict):
-        yield from (folded(key) for key, item in value.items() if not is_blank(item))
+        yield from (normalize_key(key) for key, item in value.items() if not is_blank(item))
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _filled_keys(item)
@@ -392,6 +418,6 @@ def _strings(value: object) -> Iterator[str]:
             yield from _strings(item)
 
 
-def _ambiguity(text: str, printed: PrintedDate) -> str:
+def _describe_ambiguity(text: str, printed: PrintedDate) -> str:
     first, second = printed.readings
     return f"{text[printed.start : printed.end]} may be {first} or {second}"

@@ -17,10 +17,10 @@ from pydantic_core.core_schema import DecimalSchema
 
 from openvlharness.agents.conform import (
     AmbiguousDateError,
-    Conformer,
-    Position,
+    SchemaCoercer,
+    ValueContext,
     is_blank,
-    is_echo,
+    is_schema_echo,
     with_floats,
 )
 from openvlharness.agents.field_values import (
@@ -317,7 +317,7 @@ class JsonFormat(AnswerFormat):
                 ) from None
         self._checker = SchemaChecker(self.schema)
         aliases = _field_aliases(self._adapter.core_schema) if self._adapter else {}
-        self._conformer = Conformer(self._checker, aliases, for_pydantic=bool(self._adapter))
+        self._coercer = SchemaCoercer(self._checker, aliases, for_pydantic=bool(self._adapter))
         schema = json.dumps(self.schema, ensure_ascii=False, separators=(",", ":"))
         self._instruction = f"The final answer must be JSON, and valid under this schema:\n{schema}"
 
@@ -336,7 +336,7 @@ class JsonFormat(AnswerFormat):
             except FormatError as error:
                 problems.append(error)
         try:
-            if not any(is_echo(candidate, self.schema) for candidate in candidates):
+            if not any(is_schema_echo(candidate, self.schema) for candidate in candidates):
                 return self.validate(text)
         except AmbiguousDateError:
             raise
@@ -352,7 +352,7 @@ class JsonFormat(AnswerFormat):
             variants = self._checker.variants(self.schema)
             if any(schema_type(variant) in ("object", "array") for variant in variants):
                 raise
-        reader = FieldReader(self._checker, question, Position(convert=True, order=None))
+        reader = FieldReader(self._checker, question, ValueContext(convert=True, date_order=None))
         optional = any(schema_type(variant) == "null" for variant in variants)
         return self.validate(reader.value(text, variants, optional=optional))
 
@@ -360,9 +360,9 @@ class JsonFormat(AnswerFormat):
         """Validate parsed JSON and return the typed value, coercing values only if necessary."""
         try:
             try:
-                return self._validate_exact(self._conformer.conform(data, convert=False))
+                return self._validate_exact(self._coercer.conform(data, convert=False))
             except FormatError:
-                return self._validate_exact(self._conformer.conform(data, convert=True))
+                return self._validate_exact(self._coercer.conform(data, convert=True))
         except RecursionError:
             raise FormatError("it is nested too deeply") from None
 

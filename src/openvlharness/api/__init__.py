@@ -1,1 +1,1 @@
-"""The object that `build_agent` returns, and the forms that its calls take and give."""
+"""The Python API: the object that `build_agent` returns, with its inputs and results."""

@@ -1,6 +1,4 @@
-"""An answer as the dictionary that OpenVLHarness's `generate()` returns, including the raw token
-trace.
-"""
+"""Converting an answer to the dictionary of OpenVLHarness's `generate()`, with its raw trace."""
 
 from __future__ import annotations
 
@@ -9,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from openvlharness.agents.output import extract_tag
 from openvlharness.agents.types import Answer
@@ -28,12 +26,8 @@ from openvlharness.trajectory.events import (
     tool_results,
 )
 
-
-@dataclass(frozen=True)
-class InputItem:
-    kind: Literal["text", "media", "system"]
-    value: Any
-    is_video: bool = False  # as declared; other media may turn out to be one
+NO_RESPONSE_MESSAGE = "Error: Unable to get response from the server."
+OUT_OF_ROUNDS_MESSAGE = "Error: Reached the iteration limit without a final answer."
 
 
 TRACE_TOKENIZER = "Qwen/Qwen3-VL-8B-Instruct"
@@ -43,106 +37,19 @@ CHATML_TURN = re.compile(r"\s*<\|im_start\|>(system|user|assistant)\n(.*?)<\|im_
 VISION_SPAN = re.compile(r"<\|vision_start\|>.*?<\|vision_end\|>", re.DOTALL)
 
 
-class TraceError(OvlError):
-    """`code` is one of OpenVLHarness's."""
-
-    def __init__(self, code: str, message: str) -> None:
-        super().__init__(message)
-        self.code = code
-
-    def as_json(self) -> Json:
-        return {"code": self.code, "message": str(self)}
-
-
 @dataclass(frozen=True)
-class RawTrace:
-    messages: list[Json]
-    images: dict[str, bytes]
+class InputItem:
+    """One item of a caller's message, before any media are loaded."""
 
-    def as_json(self) -> Json:
-        images = [
-            {"filename": name, "bytes_b64": base64.b64encode(data).decode()}
-            for name, data in self.images.items()
-        ]
-        return {"messages": self.messages, "images": images}
-
-
-def build_raw_trace(answer: Answer | None, name: str) -> RawTrace:
-    """Of the last request and its reply. `name` begins the names of its pictures' files."""
-    if answer is None or answer.status in ("unavailable", "rejected"):
-        raise TraceError("inference_failed", "the model gave no reply")
-    if answer.exchange is None or (request := answer.exchange.reply.request) is None:
-        raise TraceError("missing_response", "the answer did not come from one conversation")
-    if (token_ids := answer.exchange.reply.token_ids) is None:
-        raise TraceError("missing_token_ids", "the server sent none; it must be a recent vLLM")
-    turns = list(_chatml_turns(_decode_tokens([*token_ids[0], *token_ids[1]])))
-
-    limits = answer.exchange.profile.image_limits(request.max_pixels)
-    sent = [p.image.encoded(limits) for message in request.messages for p in message.image_parts]
-    if (seen := sum(len(VISION_SPAN.findall(text)) for _, text in turns)) != len(sent):
-        raise TraceError("image_alignment", f"{len(sent)} images were sent, and {seen} were read")
-    files = {_image_file_name(name, number, image): image for number, image in enumerate(sent)}
-    names = iter(files)
-    messages = [
-        {"role": role, "content": list(_content_parts(text, names))} for role, text in turns
-    ]
-    return RawTrace(messages, {file: base64.b64decode(i.base64) for file, i in files.items()})
-
-
-@cache
-def load_trace_tokenizer() -> Any:
-    try:
-        from huggingface_hub import hf_hub_download
-        from tokenizers import Tokenizer
-
-        return Tokenizer.from_file(
-            hf_hub_download(TRACE_TOKENIZER, "tokenizer.json", revision=TRACE_TOKENIZER_REVISION)
-        )
-    except ImportError:
-        raise TraceError("tokenizer_unavailable", "a raw trace needs the 'qwen' extra") from None
-    except Exception as error:
-        cause = f"cannot load the tokenizer of {TRACE_TOKENIZER}: {one_line(str(error))}"
-        raise TraceError("tokenizer_unavailable", cause) from None
-
-
-def _decode_tokens(ids: list[int]) -> str:
-    known = range(load_trace_tokenizer().get_vocab_size())
-    if not all(isinstance(id, int) and id in known for id in ids):
-        raise TraceError(
-            "tokenizer_mismatch", f"the server's tokens are not those of {TRACE_TOKENIZER}"
-        )
-    text = str(load_trace_tokenizer().decode(ids, skip_special_tokens=False))
-    return text if text.rstrip().endswith(END_OF_TURN) else text + END_OF_TURN
-
-
-def _chatml_turns(text: str) -> Iterator[tuple[str, str]]:
-    end, role = 0, ""
-    while turn := CHATML_TURN.match(text, end):
-        end, role = turn.end(), turn[1]
-        yield role, turn[2]
-    if text[end:].strip() or role != "assistant":
-        raise TraceError("invalid_chatml", "the tokens are not turns that end with the model's")
-
-
-def _content_parts(text: str, files: Iterator[str]) -> Iterator[Json]:
-    for position, words in enumerate(VISION_SPAN.split(text)):
-        if position:
-            yield {"type": "image", "image": f"images/{next(files)}"}
-        if words:
-            yield {"type": "text", "text": words}
-
-
-def _image_file_name(name: str, number: int, image: EncodedImage) -> str:
-    return re.sub(r"^\.|[^\w.-]", "_", name) + f"_{number}{MIME_SUFFIXES[image.mime]}"
-
-
-NO_RESPONSE_MESSAGE = "Error: Unable to get response from the server."
-OUT_OF_ROUNDS_MESSAGE = "Error: Reached the iteration limit without a final answer."
+    kind: Literal["text", "media", "system"]
+    value: Any
+    is_video: bool = False  # as declared; other media may turn out to be one
 
 
 def to_generate_result(
     answer: Answer, items: Sequence[InputItem], task_id: str | None = None
 ) -> Json:
+    """Convert an answer to the `prediction` and `extra_records` that `generate()` returns."""
     prediction = answer.text or (
         OUT_OF_ROUNDS_MESSAGE if answer.status == "limit" else NO_RESPONSE_MESSAGE
     )
@@ -180,6 +87,7 @@ def to_generate_result(
 
 
 def reported_usage(answer: Answer) -> Json:
+    """Sum the provider's own usage fields, without the coder's calls, and add the usage by role."""
     replies = [r for r in events_of_type(answer.events, ModelReplied) if r.role != "coder"]
     return {
         "total": _sum_usage([reply.reported for reply in replies]),
@@ -189,8 +97,8 @@ def reported_usage(answer: Answer) -> Json:
 
 def _input_message(item: InputItem) -> Json:
     if item.kind == "media":
-        named = isinstance(item.value, str) or hasattr(item.value, "__fspath__")
-        return {"type": "image", "value": replace_surrogates(str(item.value)) if named else None}
+        is_named = isinstance(item.value, str) or hasattr(item.value, "__fspath__")
+        return {"type": "image", "value": replace_surrogates(str(item.value)) if is_named else None}
     return {
         "type": "text",
         "value": replace_surrogates(item.value),
@@ -205,24 +113,30 @@ def _native_messages(answer: Answer) -> list[Json]:
 
 
 def _chat_history(answer: Answer, messages: list[Json]) -> list[Json]:
-    """A turn for each of the solver's replies. Calls that the harness made get turns too.
+    """Build OpenVLHarness's `chat_history`: a turn per model reply, with its tool results.
 
-    Of a team, they are the turns of the member that answered, as the messages are.
+    Calls that the harness made get turns too. For a team, these are the turns of the member that
+    answered.
     """
     calls = {e.id: e.body.call for e in answer.events if isinstance(e.body, ToolCalled)}
     turns: list[Json] = []
-    awaited: list[ToolCall] = []
+    pending_calls: list[ToolCall] = []
     position = 0
+    request = answer.exchange.reply.request if answer.exchange else None
+    updates = tuple(m.text for m in request.messages if m.purpose == "update") if request else ()
     for event in (event for event in answer.events if event.member == answer.member):
         body = event.body
         if isinstance(body, ModelReplied) and body.role in ("solver", "repair") and not body.error:
             turns.append(_history_turn(len(turns) + 1, body.text, body.reasoning, body.calls))
-            awaited = list(body.calls)
+            pending_calls = list(body.calls)
         elif isinstance(body, ToolReturned) and event.parent in calls:
             call = calls[event.parent]
-            if call not in awaited:
+            if call not in pending_calls:
                 turns.append(_history_turn(len(turns) + 1, "", "", [call]))
-            position = _add_result(turns[-1], call, body, messages, position)
+            indices = _result_message_indices(call.id, messages, position, updates)
+            _add_result(turns[-1], call, body, indices)
+            # The search moves forward, because some servers reuse call ids from turn to turn.
+            position = indices.update[0] if indices.update else position
     return turns
 
 
@@ -251,11 +165,16 @@ def _history_turn(number: int, text: str, reasoning: str, calls: Sequence[ToolCa
     }
 
 
-def _add_result(
-    turn: Json, call: ToolCall, result: ToolReturned, messages: list[Json], start: int
-) -> int:
-    """Returns where to look for the next result: some servers reuse call ids from turn to turn."""
-    immediate, deferred, updates = _result_message_indices(call.id, messages, start)
+class _MessageIndices(NamedTuple):
+    """The positions, in the provider's message list, of what one tool call added."""
+
+    result: list[int]
+    images: list[int]
+    update: list[int]
+
+
+def _add_result(turn: Json, call: ToolCall, result: ToolReturned, indices: _MessageIndices) -> None:
+    """Add a tool call's result to a turn of the chat history."""
     identity = {"tool_name": call.name, "tool_call_id": call.id}
     turn["tool_responses"].append(
         {
@@ -270,21 +189,20 @@ def _add_result(
     turn["memory_outputs"].append(
         {
             **identity,
-            "immediate_message_indices": immediate,
-            "deferred_message_indices": deferred if result.images else [],
+            "immediate_message_indices": indices.result,
+            "deferred_message_indices": indices.images if result.images else [],
             "image_refs": list(result.images),
             "tool_output_processor": {"mode": "evidence", "status": status, "module": call.name},
             "canonical_result": None if result.error else _with_handles(result),
         }
     )
-    turn["memory_turn_message_indices"] = updates
-    return updates[0] if updates else start
+    turn["memory_turn_message_indices"] = indices.update
 
 
 def _result_message_indices(
-    call_id: str, messages: list[Json], start: int
-) -> tuple[list[int], ...]:
-    """Where a call's result, its turn's images and the following Environment Update stand."""
+    call_id: str, messages: list[Json], start: int, updates: tuple[str, ...]
+) -> _MessageIndices:
+    """Find a call's result, its turn's images and the next Environment Update in the messages."""
     immediate: list[int] = []
     for index, message in list(enumerate(messages))[start:]:
         is_result = message.get("role") == "tool" or message.get("type") == "function_call_output"
@@ -294,28 +212,36 @@ def _result_message_indices(
             following = messages[index : index + 2]
             contents = [m["content"] if m.get("role") == "user" else "" for m in following]
             deferred = [index] if isinstance(contents[0], list) else []
-            is_update = str(contents[len(deferred) :][:1]).startswith("['Environment Update")
-            return immediate, deferred, [index + len(deferred)] if is_update else []
-    return immediate, [], []
+            text = next(iter(contents[len(deferred) :]), None)
+            is_update = isinstance(text, str) and text.startswith(updates)
+            return _MessageIndices(
+                immediate, deferred, [index + len(deferred)] if is_update else []
+            )
+    return _MessageIndices(immediate, [], [])
 
 
 def _with_handles(result: ToolReturned) -> Json:
+    """Return a tool result's JSON with image ids and value names as the model knows them."""
     handles = {image: handle for handle, image in result.images.items()}
 
-    def named(value: Any) -> Any:
+    def to_handle(value: Any) -> Any:
         if isinstance(value, list) and value and isinstance(value[0], str):
-            return [named(item) for item in value]
+            return [to_handle(item) for item in value]
         return handles.get(value, value) if isinstance(value, str) else value
 
     # A tool knows the name that it asked for, but a repeated one is stored with a number.
-    def rebound(data: Any) -> Any:
+    def with_stored_name(data: Any) -> Any:
         has_binding = isinstance(data, dict) and "binding" in data and result.values
         return {**data, "binding": result.values[0]} if has_binding else data
 
-    return {key: named(rebound(value)) for key, value in rebound(result.data).items()}
+    return {
+        key: to_handle(with_stored_name(value))
+        for key, value in with_stored_name(result.data).items()
+    }
 
 
 def tool_detections(answer: Answer) -> Iterator[Json]:
+    """Yield the boxes of each object search that found something, in OpenVLHarness's format."""
     found = (
         (call, result.data)
         for call, result in tool_results(answer.events)
@@ -334,6 +260,7 @@ def tool_detections(answer: Answer) -> Iterator[Json]:
 
 
 def _sum_usage(usages: Sequence[Json]) -> Json:
+    """Add up the numbers of several nested usage dictionaries, key by key."""
     total: Json = {}
     for key in dict.fromkeys(key for usage in usages for key in usage):
         values = [usage.get(key) for usage in usages]
@@ -342,3 +269,104 @@ def _sum_usage(usages: Sequence[Json]) -> Json:
         elif numbers := [value for value in values if type(value) in (int, float)]:
             total[key] = sum(numbers)
     return total
+
+
+class TraceError(OvlError):
+    """A raw trace could not be built. `code` is OpenVLHarness's name for the cause."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+    def as_json(self) -> Json:
+        return {"code": self.code, "message": str(self)}
+
+
+@dataclass(frozen=True)
+class RawTrace:
+    """A conversation exactly as the model saw it, decoded from the server's token ids."""
+
+    messages: list[Json]
+    images: dict[str, bytes]
+
+    def as_json(self) -> Json:
+        images = [
+            {"filename": name, "bytes_b64": base64.b64encode(data).decode()}
+            for name, data in self.images.items()
+        ]
+        return {"messages": self.messages, "images": images}
+
+
+def build_raw_trace(answer: Answer | None, name: str) -> RawTrace:
+    """Decode the token ids of the last request and reply into chat messages and image files.
+
+    `name` is the prefix of the image files' names.
+    """
+    if answer is None or answer.status in ("unavailable", "rejected"):
+        raise TraceError("inference_failed", "the model gave no reply")
+    if answer.exchange is None or (request := answer.exchange.reply.request) is None:
+        raise TraceError("missing_response", "the answer did not come from one conversation")
+    if (token_ids := answer.exchange.reply.token_ids) is None:
+        raise TraceError("missing_token_ids", "the server sent none; it must be a recent vLLM")
+    turns = list(_chatml_turns(_decode_tokens([*token_ids[0], *token_ids[1]])))
+
+    limits = answer.exchange.profile.image_limits(request.max_pixels)
+    sent = [p.image.encoded(limits) for message in request.messages for p in message.image_parts]
+    if (span_count := sum(len(VISION_SPAN.findall(text)) for _, text in turns)) != len(sent):
+        raise TraceError(
+            "image_alignment", f"{len(sent)} images were sent, and {span_count} were read"
+        )
+    files = {_image_file_name(name, number, image): image for number, image in enumerate(sent)}
+    names = iter(files)
+    messages = [
+        {"role": role, "content": list(_content_parts(text, names))} for role, text in turns
+    ]
+    return RawTrace(messages, {file: base64.b64decode(i.base64) for file, i in files.items()})
+
+
+@cache
+def load_trace_tokenizer() -> Any:
+    try:
+        from huggingface_hub import hf_hub_download
+        from tokenizers import Tokenizer
+
+        return Tokenizer.from_file(
+            hf_hub_download(TRACE_TOKENIZER, "tokenizer.json", revision=TRACE_TOKENIZER_REVISION)
+        )
+    except ImportError:
+        raise TraceError("tokenizer_unavailable", "a raw trace needs the 'qwen' extra") from None
+    except Exception as error:
+        cause = f"cannot load the tokenizer of {TRACE_TOKENIZER}: {one_line(str(error))}"
+        raise TraceError("tokenizer_unavailable", cause) from None
+
+
+def _decode_tokens(ids: list[int]) -> str:
+    vocabulary = range(load_trace_tokenizer().get_vocab_size())
+    if not all(isinstance(id, int) and id in vocabulary for id in ids):
+        raise TraceError(
+            "tokenizer_mismatch", f"the server's tokens are not those of {TRACE_TOKENIZER}"
+        )
+    text = str(load_trace_tokenizer().decode(ids, skip_special_tokens=False))
+    return text if text.rstrip().endswith(END_OF_TURN) else text + END_OF_TURN
+
+
+def _chatml_turns(text: str) -> Iterator[tuple[str, str]]:
+    """Split decoded ChatML text into (role, content) pairs."""
+    end, role = 0, ""
+    while turn := CHATML_TURN.match(text, end):
+        end, role = turn.end(), turn[1]
+        yield role, turn[2]
+    if text[end:].strip() or role != "assistant":
+        raise TraceError("invalid_chatml", "the tokens are not turns that end with the model's")
+
+
+def _content_parts(text: str, files: Iterator[str]) -> Iterator[Json]:
+    for position, piece in enumerate(VISION_SPAN.split(text)):
+        if position:
+            yield {"type": "image", "image": f"images/{next(files)}"}
+        if piece:
+            yield {"type": "text", "text": piece}
+
+
+def _image_file_name(name: str, number: int, image: EncodedImage) -> str:
+    return re.sub(r"^\.|[^\w.-]", "_", name) + f"_{number}{MIME_SUFFIXES[image.mime]}"

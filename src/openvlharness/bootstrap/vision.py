@@ -42,8 +42,6 @@ from openvlharness.config.tools import (
 from openvlharness.context import SamplingOptions
 from openvlharness.hub.models import require_local_extra
 from openvlharness.runtime import Runtime
-from openvlharness.sandbox.guest.confine import confinement_problem
-from openvlharness.sandbox.process import SandboxLimits
 from openvlharness.tools.base import Tool
 from openvlharness.tools.camera import CameraTrajectoryTool
 from openvlharness.tools.coding import PythonCodingTool
@@ -147,6 +145,10 @@ def _build_coder(_: CodingToolSection, build: BuildContext) -> CodeWriter:
 
 
 def _build_coding_tool(settings: CodingToolSection, coder: CodeWriter, build: BuildContext) -> Tool:
+    # Imported here so that an agent without this tool never loads the sandbox.
+    from openvlharness.sandbox.guest.confine import confinement_problem
+    from openvlharness.sandbox.process import SandboxLimits
+
     executor, tools = build.backends.python_executor_local, build.config.capabilities.tools
     if not executor.unconfined and (problem := confinement_problem()):
         raise ConfigError(

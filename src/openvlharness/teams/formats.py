@@ -1,6 +1,6 @@
-"""The three forms of a report: how each is asked for, read, and passed on.
+"""The message formats of a team's reports: free text, tagged sections, and JSON.
 
-A malformed report is never refused. What it lacks is filled in, and all of its text is kept.
+A malformed report is never rejected. Missing fields get defaults, and all of its text is kept.
 """
 
 from __future__ import annotations
@@ -27,34 +27,42 @@ REPORT_END = re.compile(r"\A\s*END_JSON_REPORT", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class ParsedReport:
-    """`rest` is the text that is in no field, where the answer or the code usually is."""
+    """A team member's message, split into the report's fields and the text around them."""
 
     fields: Json = field(default_factory=dict)
     rest: str = ""
+    """The text that is in no field, which usually holds the answer or the code."""
     problems: tuple[str, ...] = ()
+    """How the message departs from the format."""
 
 
 class MessageFormat(Protocol):
+    """A format in which team members report to each other: how to ask for, parse and write it."""
+
     name: str
 
     def instruction(self, suggested: Sequence[str]) -> str:
-        """For every member's system prompt. `suggested` are fields that suit the task."""
+        """Return system text that asks for the format, and suggests optional task-specific fields."""
         ...
 
     def parse(self, text: str) -> ParsedReport: ...
 
     def render(self, text: str, status: str = "completed") -> str:
-        """`text` as a well-formed report. `status` serves if the sender gave none."""
+        """Rewrite a message as a well-formed report. `status` is used if the sender gave none."""
         ...
 
-    def without_report(self, text: str) -> str: ...
+    def without_report(self, text: str) -> str:
+        """Return a message without its report, for use as an untagged answer."""
+        ...
 
     def answer_part(self, text: str) -> str:
-        """All of `text` where the answer may stand."""
+        """Return the part of a message in which an answer format should look for the answer."""
         ...
 
 
 class FreeformFormat:
+    """The default message format: plain text, passed on unchanged."""
+
     name = "freeform"
 
     def instruction(self, suggested: Sequence[str]) -> str:
@@ -74,7 +82,10 @@ class FreeformFormat:
 
 
 class SemiStructuredFormat:
-    """A section runs to the next tag, so the last one holds whatever follows the report."""
+    """The message format of tagged sections, such as `[STATUS]` and `[SUMMARY]`.
+
+    A section runs to the next tag, so the last one also holds whatever follows the report.
+    """
 
     name = "semi_structured"
     REQUIRED = ("STATUS", "SUMMARY", "EVIDENCE_OR_TESTS", "CONFIDENCE", "NEXT")
@@ -95,21 +106,16 @@ class SemiStructuredFormat:
 
     def render(self, text: str, status: str = "completed") -> str:
         parsed = self.parse(text)
-        stock = {
-            **{
-                key.upper(): value
-                for key, value in _default_fields(parsed.rest or text, status).items()
-            },
-            "EVIDENCE_OR_TESTS": "None was given separately.",
-        }
+        defaults = {k.upper(): v for k, v in _default_fields(parsed.rest or text, status).items()}
+        defaults["EVIDENCE_OR_TESTS"] = "None was given separately."
         sections = {tag: "" for tag in self.REQUIRED if tag not in parsed.fields}
         if parsed.rest:
             sections["MESSAGE"] = f"{parsed.rest}\n{parsed.fields.pop('MESSAGE', '')}".strip()
         sections |= parsed.fields
         for tag in self.REQUIRED:
             if self._problem(tag, sections[tag]):
-                filler = SECTION_TAG.sub(r"> \g<0>", stock[tag])
-                sections[tag] = f"{filler}\n{sections[tag]}".strip()
+                default = SECTION_TAG.sub(r"> \g<0>", defaults[tag])
+                sections[tag] = f"{default}\n{sections[tag]}".strip()
         return "\n".join(f"[{tag}]\n{content}" for tag, content in sections.items())
 
     def without_report(self, text: str) -> str:
@@ -117,7 +123,7 @@ class SemiStructuredFormat:
         return last.partition("\n\n")[2].strip() or text
 
     def answer_part(self, text: str) -> str:
-        return text  # its report has no end
+        return text  # the last section has no end marker
 
     def _problem(self, tag: str, content: str) -> str | None:
         if not content:
@@ -126,6 +132,8 @@ class SemiStructuredFormat:
 
 
 class StructuredSoftFormat:
+    """The message format of a JSON report between markers, with free text around it."""
+
     name = "structured_soft"
     REQUIRED = ("status", "summary", "confidence", "next", "payload")
 
@@ -134,38 +142,37 @@ class StructuredSoftFormat:
         return load_prompt(__package__, self.name).format(fields=fields)
 
     def parse(self, text: str) -> ParsedReport:
-        if (place := _find_json_report(text)) is None:
+        if (position := _find_json_report(text)) is None:
             return ParsedReport(rest=text.strip(), problems=("there is no JSON report",))
         try:
-            report, end = json.JSONDecoder(strict=False).raw_decode(text, place[1])
+            report, end = json.JSONDecoder(strict=False).raw_decode(text, position[1])
         except (ValueError, RecursionError):
             return ParsedReport(rest=text.strip(), problems=("the report is not valid JSON",))
         after = text[end:]
-        if "```" in text[place[0] : place[1]]:
+        if "```" in text[position[0] : position[1]]:
             after = after.lstrip().removeprefix("```")
-        rest = f"{text[: place[0]].strip()}\n\n{REPORT_END.sub('', after).strip()}".strip()
+        rest = f"{text[: position[0]].strip()}\n\n{REPORT_END.sub('', after).strip()}".strip()
         problems = [self._problem(key, report) for key in self.REQUIRED]
         return ParsedReport(report, rest, tuple(filter(None, problems)))
 
     def render(self, text: str, status: str = "completed") -> str:
         parsed = self.parse(text)
-        report, stock = dict(parsed.fields), {**_default_fields(text, status), "payload": {}}
+        report, defaults = dict(parsed.fields), {**_default_fields(text, status), "payload": {}}
         for key in self.REQUIRED:
             if self._problem(key, report):
                 if key in report:
                     report[f"{key}_as_written"] = report[key]
-                report[key] = stock[key]
-        written = json.dumps(report, ensure_ascii=False)
-        return f"JSON_REPORT:\n{written}\nEND_JSON_REPORT\n\n{parsed.rest}".strip()
+                report[key] = defaults[key]
+        report_json = json.dumps(report, ensure_ascii=False)
+        return f"JSON_REPORT:\n{report_json}\nEND_JSON_REPORT\n\n{parsed.rest}".strip()
 
     def without_report(self, text: str) -> str:
         return self.answer_part(text) or text
 
     def answer_part(self, text: str) -> str:
         parsed = self.parse(text)
-        is_whole_answer = not parsed.rest and not REPORT_START.search(
-            text
-        )  # a typed one, as bare JSON
+        # Bare JSON with nothing around it is a typed answer, not a report.
+        is_whole_answer = not parsed.rest and not REPORT_START.search(text)
         return parsed.rest if "summary" in parsed.fields and not is_whole_answer else text
 
     def _problem(self, key: str, report: Json) -> str | None:
@@ -177,16 +184,16 @@ class StructuredSoftFormat:
 
 
 def get_message_format(name: str) -> MessageFormat:
-    kinds: tuple[MessageFormat, ...] = (
+    formats: list[MessageFormat] = [
         FreeformFormat(),
         SemiStructuredFormat(),
         StructuredSoftFormat(),
-    )
-    return next(kind for kind in kinds if kind.name == name)
+    ]
+    return next(each for each in formats if each.name == name)
 
 
 def _find_json_report(text: str) -> tuple[int, int] | None:
-    """Where the report begins, and where its object does."""
+    """Return the offsets at which a message's JSON report and its object begin, if it has one."""
     if (marker := REPORT_START.search(text)) and (brace := text.find("{", marker.end())) >= 0:
         return marker.start(), brace
     if (fence := CODE_FENCE.search(text)) and text.startswith("{", fence.end()):

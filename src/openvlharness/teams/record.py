@@ -1,4 +1,4 @@
-"""What a team did, read from a question's events: for a run's rows, and for optimizers."""
+"""Summaries of a team's work, computed from a question's events for result rows and optimizers."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ MAX_EXCERPT_CHARACTERS = 500
 
 @dataclass(frozen=True)
 class TeamMessage:
+    """One message within a team, with its sender and its recipients."""
+
     member: str
     role: str
     text: str
@@ -30,7 +32,7 @@ class TeamMessage:
 
 
 def team_messages(events: Sequence[TrajectoryEvent]) -> list[TeamMessage]:
-    """Each report and each of a manager's instructions, in order. A lone agent's replies."""
+    """List a team's reports and manager instructions in order, or a single agent's replies."""
     if not (teams := events_of_type(events, TeamFormed)):
         replies = events_of_type(events, ModelReplied)
         return [
@@ -38,32 +40,37 @@ def team_messages(events: Sequence[TrajectoryEvent]) -> list[TeamMessage]:
             for r in replies
             if r.role == "solver" and r.text
         ]
-    roles = {seat.name: seat.role for seat in teams[0].members}
-    readers = {handed.report: handed.to for handed in events_of_type(events, HandedOff)}
-    said = []
+    roles = {member.name: member.role for member in teams[0].members}
+    readers = {handed_off.report: handed_off.to for handed_off in events_of_type(events, HandedOff)}
+    messages = []
     for event in events:
         body, name = event.body, _member_name(event)
         if isinstance(body, MemberReported):
-            said.append(TeamMessage(name, body.role, body.text, readers.get(event.id, ())))
+            messages.append(TeamMessage(name, body.role, body.text, readers.get(event.id, ())))
         elif isinstance(body, HandedOff) and body.kind == "instructions":
-            said.append(TeamMessage(name, roles[name], body.text, body.to))
-    return said
+            messages.append(TeamMessage(name, roles[name], body.text, body.to))
+    return messages
 
 
 def team_record(events: Sequence[TrajectoryEvent]) -> Json:
-    """The fields that a team adds to a row, under MAS-PromptBench's names. None for an agent."""
+    """Build the team statistics of a result row, under MAS-PromptBench's field names.
+
+    The result is empty for a single agent.
+    """
     if not (teams := events_of_type(events, TeamFormed)):
         return {}
-    team, said = teams[0], team_messages(events)
+    team, messages = teams[0], team_messages(events)
     record: Json = {
         "topology": team.topology,
         "team_size": len(team.members),
         "members_off": list(team.off),
-        "n_messages": len(said),
-        "usage_by_member": {seat.name: _member_usage(seat.name, events) for seat in team.members},
+        "n_messages": len(messages),
+        "usage_by_member": {
+            member.name: _member_usage(member.name, events) for member in team.members
+        },
     }
     if team.topology == "sequential":
-        record["by_stage"] = {message.member: message.text for message in said}
+        record["by_stage"] = {message.member: message.text for message in messages}
     for vote in events_of_type(events, VoteTallied):
         names = [ballot.member for ballot in vote.ballots]
         record["per_agent" if team.topology == "independent" else "per_peer"] = [
@@ -77,16 +84,22 @@ def team_record(events: Sequence[TrajectoryEvent]) -> Json:
 
 
 def _communication_metrics(team: TeamFormed, events: Sequence[TrajectoryEvent]) -> Json:
-    """A turn in which nothing was said is no report, and its role may be missing for that."""
+    """Measure how well the members' reports followed the team's message format.
+
+    An empty turn is not a report, so its role may be listed as missing.
+    """
     reported = {e.id: e.body for e in events if isinstance(e.body, MemberReported)}
-    handed = {h.report: h for h in events_of_type(events, HandedOff) if h.report is not None}
+    handed_off = {h.report: h for h in events_of_type(events, HandedOff) if h.report is not None}
     reports = [
-        _report_entry(report, report.problems, handed[id_].text if id_ in handed else "")
+        _report_entry(report, report.problems, handed_off[id_].text if id_ in handed_off else "")
         for id_, report in reported.items()
         if report.text
     ]
-    hand_offs = [_report_entry(reported[id_], h.problems, h.text) for id_, h in handed.items()]
-    parsed, heard = [entry["ok"] for entry in reports], {entry["role"] for entry in reports}
+    hand_offs = [_report_entry(reported[id_], h.problems, h.text) for id_, h in handed_off.items()]
+    parsed, roles_reported = (
+        [entry["ok"] for entry in reports],
+        {entry["role"] for entry in reports},
+    )
     return {
         "format": team.communication,
         "parse_rate": _success_rate(parsed),
@@ -95,7 +108,9 @@ def _communication_metrics(team: TeamFormed, events: Sequence[TrajectoryEvent]) 
         "render_parse_rate": _success_rate([entry["ok"] for entry in hand_offs]),
         "report_total": len(parsed),
         "report_ok_count": sum(parsed),
-        "missing_roles": list(dict.fromkeys(s.role for s in team.members if s.role not in heard)),
+        "missing_roles": list(
+            dict.fromkeys(s.role for s in team.members if s.role not in roles_reported)
+        ),
         "parse_errors": [f"{e['role']}: {error}" for e in reports for error in e["errors"]],
         "reports": reports,
         "inflight_handoffs": hand_offs,
@@ -113,12 +128,12 @@ def _report_entry(report: MemberReported, problems: Sequence[str], rendered: str
 
 
 def _member_usage(name: str, events: Sequence[TrajectoryEvent]) -> Json:
-    own = [event for event in events if _member_name(event) == name]
-    spent = usage_by_role(own).values()
+    member_events = [event for event in events if _member_name(event) == name]
+    usages = usage_by_role(member_events).values()
     return {
-        "model_calls": sum(usage.calls for usage in spent),
-        "tool_calls": len(events_of_type(own, ToolCalled)),
-        "tokens": sum(usage.tokens for usage in spent),
+        "model_calls": sum(usage.calls for usage in usages),
+        "tool_calls": len(events_of_type(member_events, ToolCalled)),
+        "tokens": sum(usage.tokens for usage in usages),
     }
 
 

@@ -1,4 +1,4 @@
-"""The vote. It sees only what members said: no gold answer and no test can enter it."""
+"""Majority voting among team members. No gold answer and no test result can enter the vote."""
 
 from __future__ import annotations
 
@@ -21,21 +21,26 @@ NUMBER_PATTERN = re.compile(r"[-+]?(\d{1,3}(,\d{3})+|\d{1,15})(\.\d{1,12})?")
 
 
 def majority_vote(
-    reports: Sequence[MemberReport], meeting: TeamRun, on: VoteOn = "answer"
+    reports: Sequence[MemberReport], team_run: TeamRun, on: VoteOn = "answer"
 ) -> Answer:
-    """The largest bucket wins, and of equals the earliest. Its first member's answer is given."""
-    form, context = meeting.question.format, meeting.context
+    """Group equal answers into buckets, and return the first answer of the largest bucket.
+
+    A tie goes to the earliest bucket. A member without a usable answer abstains.
+    """
+    answer_format, context = team_run.question.format, team_run.context
     buckets: list[list[MemberReport]] = []
     ballots = []
     for report in reports:
-        if reason := abstention_reason(report.answer, form):
+        if reason := abstention_reason(report.answer, answer_format):
             ballots.append(MemberBallot(report.member, "", None, reason))
             context.degrade("abstained", f"{report.member} abstained: {reason}")
             continue
-        alike = (
-            i for i, bucket in enumerate(buckets) if _is_same_answer(bucket[0], report, form, on)
+        matching = (
+            i
+            for i, bucket in enumerate(buckets)
+            if _is_same_answer(bucket[0], report, answer_format, on)
         )
-        if (index := next(alike, len(buckets))) == len(buckets):
+        if (index := next(matching, len(buckets))) == len(buckets):
             buckets.append([])
         buckets[index].append(report)
         ballots.append(MemberBallot(report.member, _ballot_text(report.answer), index))
@@ -48,15 +53,19 @@ def majority_vote(
     return winners[0].answer
 
 
-def abstention_reason(answer: Answer, form: AnswerFormat | None) -> str | None:
+def abstention_reason(answer: Answer, answer_format: AnswerFormat | None) -> str | None:
+    """Return why an answer cannot take part in a vote, or None if it can."""
     if answer.status != "answered":
         return answer.error or answer.status
-    unread = form and answer.value is None and not isinstance(form, JsonFormat)  # null is JSON
-    return "its reply holds no answer in the form that was asked for" if unread else None
+    # For a JSON answer, null is a valid value.
+    is_unparsed = (
+        answer_format and answer.value is None and not isinstance(answer_format, JsonFormat)
+    )
+    return "its reply holds no answer in the form that was asked for" if is_unparsed else None
 
 
 def normalize_vote_key(text: str) -> str:
-    """Equal for answers that differ only in case, wrapping, an article or a number's spelling."""
+    """Normalize an answer for voting: ignore case, quotes, articles and the spelling of numbers."""
     key = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     key = re.sub(r"^(an?|the) (?=\w\w)", "", key.lstrip("\"'`*([ ").rstrip("\"'`*)].,;:!。 "))
     if key in VALUES:
@@ -67,13 +76,13 @@ def normalize_vote_key(text: str) -> str:
 
 
 def _is_same_answer(
-    a: MemberReport, b: MemberReport, form: AnswerFormat | None, on: VoteOn
+    a: MemberReport, b: MemberReport, answer_format: AnswerFormat | None, on: VoteOn
 ) -> bool:
     if on == "text":
         return a.text.split() == b.text.split()
-    if form is None:
+    if answer_format is None:
         return normalize_vote_key(a.answer.text) == normalize_vote_key(b.answer.text)
-    return form.same(a.answer.value, b.answer.value)
+    return answer_format.same(a.answer.value, b.answer.value)
 
 
 def _ballot_text(answer: Answer) -> str:

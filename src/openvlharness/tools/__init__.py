@@ -1,1 +1,1 @@
-"""The tools, one file each: typed arguments, a backend call, evidence."""
+"""The tools that a model can call. Each has typed arguments, calls a backend, returns evidence."""

@@ -1,4 +1,4 @@
-"""How the camera moved and turned between views of one scene."""
+"""The camera trajectory tool: how the camera moved and turned between views of one scene."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How far each pixel of an image is from the camera."""
+"""The depth estimation tool: each pixel's distance from the camera."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from openvlharness.tools.base import Arguments, Capability, Evidence, ImageHandl
 from openvlharness.trajectory.events import DepthGrid, EvidenceLayer
 
 DEPTH_BINDING = "depth_result"
-GRID_SIDE = 160  # samples along the longer side, for a page to show under the pointer
+GRID_SIDE = 160  # samples along the longer side, for the report's depth read-out
 
 
 class DepthEstimationTool(Capability):
@@ -36,15 +36,15 @@ class DepthEstimationTool(Capability):
     async def run(self, args: Args, context: Context) -> Evidence:
         image = context.memory.image(args.image_id)
         depth = replace(await self._estimator.estimate(image, context), colormap=args.colormap)
-        drawn, size = await asyncio.to_thread(depth.colorize), [image.height, image.width]
+        colored, size = await asyncio.to_thread(depth.colorize), [image.height, image.width]
         return Evidence(
             f"Estimated depth at the image's own size (height and width {size}). In the "
             f"{args.colormap} map, dark is near and bright is far. {_describe_units(depth)}",
-            images=[drawn],
+            images=[colored],
             values={DEPTH_BINDING: depth},
             summary=_describe_range(depth),
             layers=[
-                EvidenceLayer("depth", image.id, "Depth", (), depth=_depth_grid(depth, drawn.id))
+                EvidenceLayer("depth", image.id, "Depth", (), depth=_depth_grid(depth, colored.id))
             ],
             data={
                 "binding": DEPTH_BINDING,
@@ -54,19 +54,22 @@ class DepthEstimationTool(Capability):
                 "size": size,
                 "model_id": depth.model,
                 "device": depth.device,
-                "image": drawn.id,
+                "image": colored.id,
             },
         )
 
 
-def _depth_grid(depth: DepthMap, picture: str) -> DepthGrid:
-    """Each cell has the depth at its centre. A mean would invent distances at objects' edges."""
+def _depth_grid(depth: DepthMap, image_id: str) -> DepthGrid:
+    """Downsample a depth map for the report, by nearest neighbour.
+
+    Averaging would invent distances at the edges of objects.
+    """
     columns, rows = fit_size(depth.image.size, GRID_SIDE)
     values = resize_nearest(depth.depth, (columns, rows)).astype(float)
     farthest = float(values.max())
     levels = np.ceil(values / (farthest or 1) * 65535).astype("<u2")
     samples = base64.b64encode(levels.tobytes()).decode()
-    return DepthGrid(columns, rows, samples, farthest, depth.units, picture)
+    return DepthGrid(columns, rows, samples, farthest, depth.units, image_id)
 
 
 def _describe_units(depth: DepthMap) -> str:

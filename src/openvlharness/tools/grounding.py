@@ -1,4 +1,4 @@
-"""Where the things that a phrase names are."""
+"""The visual grounding tool: open-vocabulary object detection, with optional masks."""
 
 from __future__ import annotations
 
@@ -34,94 +34,107 @@ class VisualGroundingTool(Capability):
         image_id: ImageHandle | None = None
 
     def __init__(self, detector: Detector, segmenter: Segmenter | None = None) -> None:
-        """With a `segmenter` every call gives masks too, which is slow on a CPU."""
+        """With a `segmenter`, every call also computes masks, which is slow on a CPU."""
         self._detector = detector
         self._segmenter = segmenter
 
     async def run(self, args: Args, context: Context) -> Evidence:
         image = context.memory.image(args.image_id)
-        found = (await self._detector.detect(image, args.query, context)).sort_left_to_right()
+        detections = (await self._detector.detect(image, args.query, context)).sort_left_to_right()
         if self._segmenter is not None:
-            found = await add_masks(found, self._segmenter, context)
-        layers = [detections_layer(found, "objects")]
-        if (guess := usable_best_guess(found)) is not None:
+            detections = await add_masks(detections, self._segmenter, context)
+        layers = [detections_layer(detections, "objects")]
+        if (guess := usable_best_guess(detections)) is not None:
             layers.append(detections_layer(guess, "guess"))
-        drawn = [draw_detections(found)] if len(found) else []
+        overlays = [draw_detections(detections)] if len(detections) else []
         when = "" if image.origin.seconds is None else f" at {image.origin.seconds:.1f} s"
         return Evidence(
-            _describe_detections(found, context.box_format)
-            if len(found)
-            else _describe_no_detections(found, context),
-            images=drawn,
-            values={f"segment_{slugify(args.query)}": found},
-            summary=f"{len(found) or 'none'} found{when}"
-            + (f" (not checked: {found.unchecked})" if len(found) and found.unchecked else ""),
+            _describe_detections(detections, context.box_format)
+            if len(detections)
+            else _describe_no_detections(detections, context),
+            images=overlays,
+            values={f"segment_{slugify(args.query)}": detections},
+            summary=f"{len(detections) or 'none'} found{when}"
+            + (
+                f" (not checked: {detections.unchecked})"
+                if len(detections) and detections.unchecked
+                else ""
+            ),
             layers=[layer for layer in layers if layer.boxes],
-            data={**_result_data(found), "rendered_image": drawn[0].id if drawn else None},
+            data={
+                **_result_data(detections),
+                "rendered_image": overlays[0].id if overlays else None,
+            },
         )
 
 
-def usable_best_guess(found: Detections) -> Detections | None:
-    """The likeliest candidate of a search that found nothing, unless it is mere noise."""
-    guess = None if len(found) else found.best_guess
+def usable_best_guess(detections: Detections) -> Detections | None:
+    """Return the top candidate of a search that found nothing, unless its score is mere noise."""
+    guess = None if len(detections) else detections.best_guess
     return guess if guess and guess.scores[0] >= MIN_KEPT_GUESS_SCORE else None
 
 
-async def add_masks(found: Detections, segmenter: Segmenter, context: Context) -> Detections:
-    if found.masks is not None:
-        return found
+async def add_masks(detections: Detections, segmenter: Segmenter, context: Context) -> Detections:
+    """Segment detections that have no masks. If the segmenter is unavailable, keep the boxes."""
+    if detections.masks is not None:
+        return detections
     try:
-        return await segmenter.segment(found, context)
+        return await segmenter.segment(detections, context)
     except UnavailableError as error:
         context.degrade("masks_unavailable", f"Boxes only, no masks: {error}")
-        return found
+        return detections
 
 
-def detections_layer(found: Detections, kind: Literal["objects", "guess"]) -> EvidenceLayer:
+def detections_layer(detections: Detections, kind: Literal["objects", "guess"]) -> EvidenceLayer:
+    """Convert detections to the layer that the report draws over their image."""
     return EvidenceLayer(
         kind,
-        found.image.id,
-        found.query,
-        tuple(tuple(box) for box in found.boxes.round(2).tolist()),
-        found.labels,
-        tuple(found.scores.round(3).tolist()),
-        tuple(mask.runs for mask in found.masks or ()),
+        detections.image.id,
+        detections.query,
+        tuple(tuple(box) for box in detections.boxes.round(2).tolist()),
+        detections.labels,
+        tuple(detections.scores.round(3).tolist()),
+        tuple(mask.runs for mask in detections.masks or ()),
     )
 
 
-def _describe_detections(found: Detections, boxes: BoxFormat) -> str:
+def _describe_detections(detections: Detections, boxes: BoxFormat) -> str:
     rows = (
-        orjson.dumps({boxes.key: boxes.from_pixels(box, found.image.size), "label": label}).decode()
-        for box, label in zip(found.boxes.tolist(), found.labels, strict=True)
+        orjson.dumps(
+            {boxes.key: boxes.from_pixels(box, detections.image.size), "label": label}
+        ).decode()
+        for box, label in zip(detections.boxes.tolist(), detections.labels, strict=True)
     )
     listing = ",\n".join(rows)
     lines = [
-        f'Found {len(found)} for "{found.query}", in the order of the numbers on the overlay.',
+        f'Found {len(detections)} for "{detections.query}", in the order of the numbers on the overlay.',
         f"```json\n[{listing}]\n```",
     ]
-    if found.unchecked:
-        lines.append(f"The detector could not check this part, so check it: {found.unchecked}.")
+    if detections.unchecked:
+        lines.append(
+            f"The detector could not check this part, so check it: {detections.unchecked}."
+        )
     return "\n".join(lines)
 
 
-def _describe_no_detections(found: Detections, context: Context) -> str:
-    text = f'Found nothing for "{found.query}".'
-    if (guess := usable_best_guess(found)) and guess.scores[0] >= MIN_SUGGESTED_GUESS_SCORE:
-        box = context.box_format.from_pixels(guess.boxes[0].tolist(), found.image.size)
+def _describe_no_detections(detections: Detections, context: Context) -> str:
+    text = f'Found nothing for "{detections.query}".'
+    if (guess := usable_best_guess(detections)) and guess.scores[0] >= MIN_SUGGESTED_GUESS_SCORE:
+        box = context.box_format.from_pixels(guess.boxes[0].tolist(), detections.image.size)
         return f"{text} There is a doubtful candidate at {box}, which you may want to check."
     return f"{text} If you believe that it is there, try a simpler phrase or look for it yourself."
 
 
-def _result_data(found: Detections) -> Json:
-    boxes, size = found.boxes.round(2).tolist(), found.image.size
+def _result_data(detections: Detections) -> Json:
+    boxes, size = detections.boxes.round(2).tolist(), detections.image.size
     return {
-        "query": found.query,
-        "model_id": found.model,
-        "size": [found.image.height, found.image.width],
+        "query": detections.query,
+        "model_id": detections.model,
+        "size": [detections.image.height, detections.image.width],
         "boxes": boxes,
         "boxes_normalized": [BoxFormat.XYXY.from_pixels(box, size) for box in boxes],
-        "scores": found.scores.round(3).tolist(),
-        "labels": list(found.labels),
-        "masks": None if found.masks is None else [mask.counts for mask in found.masks],
-        "num_masks": None if found.masks is None else len(found.masks),
+        "scores": detections.scores.round(3).tolist(),
+        "labels": list(detections.labels),
+        "masks": None if detections.masks is None else [mask.counts for mask in detections.masks],
+        "num_masks": None if detections.masks is None else len(detections.masks),
     }

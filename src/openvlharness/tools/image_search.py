@@ -1,4 +1,4 @@
-"""Searching by picture."""
+"""The reverse image search tool."""
 
 from __future__ import annotations
 

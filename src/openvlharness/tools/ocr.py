@@ -1,4 +1,4 @@
-"""The text in an image."""
+"""The OCR tool, which reads the text in an image."""
 
 from __future__ import annotations
 

@@ -22,33 +22,31 @@ from openvlharness.memory import URL_PATTERN, image_placeholder
 from openvlharness.tools.base import Arguments, Capability, Evidence
 
 
-def record_degradations(shortfalls: Sequence[Degradation], context: Context) -> None:
-    for shortfall in shortfalls:
-        context.degrade(shortfall.kind, shortfall.text)
+def record_degradations(degradations: Sequence[Degradation], context: Context) -> None:
+    for degradation in degradations:
+        context.degrade(degradation.kind, degradation.text)
 
 
-def search_evidence(findings: SearchResult, data: Json, context: Context) -> Evidence:
-    """`data` is the part of the canonical result that differs between the tools."""
-    lines = [line for line in findings.text.splitlines() if line and not line.startswith("[")]
+def search_evidence(result: SearchResult, data: Json, context: Context) -> Evidence:
+    """Convert a text or image search's result to evidence. `data` adds the tool's own JSON fields."""
+    lines = [line for line in result.text.splitlines() if line and not line.startswith("[")]
     headline = one_line(lines[0], 200) if lines else "no results"
-    record_degradations(findings.degradations, context)
-    if findings.failed and not findings.degradations:  # no failure may go unseen
+    record_degradations(result.degradations, context)
+    if result.failed and not result.degradations:  # no failure may go unseen
         context.degrade("search", headline)
 
-    text = findings.text
-    for number, picture in enumerate(findings.images, 1):
-        name = (
-            image_placeholder(picture) if context.memory.settings.urls else f"attachment {number}"
-        )
+    text = result.text
+    for number, image in enumerate(result.images, 1):
+        name = image_placeholder(image) if context.memory.settings.urls else f"attachment {number}"
         text = text.replace(IMAGE_PLACEHOLDER, name, 1)
-    titles = [title for title, _ in ENTRY_PATTERN.findall(findings.text)]
+    titles = [title for title, _ in ENTRY_PATTERN.findall(result.text)]
     summary = f"{pluralize(len(titles), 'result')}: {titles[0]}" if titles else headline
-    plain = findings.text.replace(IMAGE_PLACEHOLDER, "(attached)")
+    plain = result.text.replace(IMAGE_PLACEHOLDER, "(attached)")
     return Evidence(
         text.replace(IMAGE_PLACEHOLDER, ""),
-        images=findings.images,
+        images=result.images,
         summary=one_line(summary, 100),
-        data={"text": plain, **data, "images": [picture.id for picture in findings.images]},
+        data={"text": plain, **data, "images": [image.id for image in result.images]},
         links=True,
     )
 
@@ -67,6 +65,6 @@ class WebSearchTool(Capability):
         self._searcher = searcher
 
     async def run(self, args: Args, context: Context) -> Evidence:
-        findings = await self._searcher.search(args.query, args.search_type, context)
-        urls = dict.fromkeys(url for url, _ in URL_PATTERN.findall(findings.text))
-        return search_evidence(findings, {"urls": list(urls)}, context)
+        result = await self._searcher.search(args.query, args.search_type, context)
+        urls = dict.fromkeys(url for url, _ in URL_PATTERN.findall(result.text))
+        return search_evidence(result, {"urls": list(urls)}, context)

@@ -1,4 +1,4 @@
-"""Reading web pages for a purpose."""
+"""The web page tool, which reads pages and returns the passages that are relevant to a goal."""
 
 from __future__ import annotations
 

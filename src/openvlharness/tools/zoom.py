@@ -1,4 +1,4 @@
-"""A closer look at part of an image."""
+"""The zoom tool, which crops a region of an image at full resolution."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from openvlharness.media.geometry import NORMALIZED_SCALE
 from openvlharness.tools.base import Arguments, Capability, Evidence, ImageHandle
 from openvlharness.trajectory.events import EvidenceLayer
 
-# A model spends a token on some 30x30 pixels, so a smaller crop gives it too little to look with.
+# A model spends one token on about 30x30 pixels, so a smaller crop would get too few tokens.
 TARGET_CROP_SIDE = 448
 MAX_UPSCALE = 8.0
 
@@ -64,7 +64,7 @@ class ZoomInTool(Capability):
 
 
 def _to_pixel_span(start: float, end: float, side: int) -> tuple[int, int]:
-    """From the grid to pixels: within the image, and at least one pixel long."""
+    """Convert a span on the 0 to 1000 scale to pixels: inside the image, and at least one long."""
     first, last = (
         round(min(max(value, 0), NORMALIZED_SCALE) * side / NORMALIZED_SCALE)
         for value in (start, end)

@@ -1,0 +1,40 @@
+"""Strategies and the sandbox are imported only when they are used."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.providers import zoom
+
+PROGRAM = """
+import sys
+from PIL import Image
+from openvlharness import build_agent
+
+url, strategy, tools = sys.argv[1:]
+agent = build_agent(model="scripted", base_url=url, strategy=strategy or None, tools=tools or None)
+with agent:
+    assert agent.ask(Image.new("RGB", (64, 64)), "What is this?").text == "black"
+print(*(name.removeprefix("openvlharness.") for name in sys.modules))
+"""
+# The configuration schema needs the code strategy's section.
+ALWAYS_IMPORTED = {"agents.code", "agents.code.settings"}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "tools", "expected"),
+    [
+        ("", "zoom,grounding", set()),
+        ("", "", {"sandbox"}),  # the default tools include coding, which checks the sandbox
+        ("guided", "zoom", {"agents.guided"}),
+    ],
+)
+def test_a_question_imports_only_what_it_uses(provider, strategy, tools, expected):
+    server = provider(*([] if strategy else [zoom()]), "<answer>black</answer>")
+    command = [sys.executable, "-c", PROGRAM, server.url, strategy, tools]
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    modules = set(process.stdout.split()) - ALWAYS_IMPORTED
+    packages = ("agents.code", "agents.guided", "sandbox")
+    assert {each for each in packages if any(m.startswith(each) for m in modules)} == expected
