@@ -14,8 +14,9 @@ from aiohttp.test_utils import make_mocked_request
 
 from openvlharness.base.errors import InputError, UnavailableError
 from openvlharness.cli.main import run
+from openvlharness.cli.serve import add_server_options, listen_address
 from openvlharness.services import serving
-from openvlharness.services.access import HttpError, ListenAddress, add_server_options
+from openvlharness.services.access import HttpError, ListenAddress
 from openvlharness.services.serving import (
     RequestQueue,
     create_app,
@@ -55,7 +56,7 @@ def url(runtime):
 def address(*arguments):
     parser = argparse.ArgumentParser()
     add_server_options(parser, 8101)
-    return ListenAddress.from_args(parser.parse_args(arguments))
+    return listen_address(parser.parse_args(arguments))
 
 
 def test_beyond_loopback_a_token_is_required_unless_turned_off_by_name(monkeypatch):

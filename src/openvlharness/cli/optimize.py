@@ -47,7 +47,7 @@ def add_optimize_run_arguments(parser: argparse.ArgumentParser) -> None:
         "--out jobs/maspo-1"
     )
     parser.add_argument("-q", "--quiet", **FLAG, help="show no progress")
-    _add_log_level(parser)
+    _add_log_level(parser, "WARNING or above is the same as --quiet")
     _add_job_options(parser)
     _add_data_options(parser)
     _add_reflection_options(parser)
@@ -55,14 +55,14 @@ def add_optimize_run_arguments(parser: argparse.ArgumentParser) -> None:
     add_solver_options(parser)
 
 
-def _add_log_level(parser: argparse.ArgumentParser) -> None:
+def _add_log_level(parser: argparse.ArgumentParser, effect: str) -> None:
     parser.add_argument(
         "--log-level",
         type=str.upper,
         choices=LOG_LEVELS,
         default="INFO",
         metavar="LEVEL",
-        help="WARNING or above hides progress, and ERROR aggregate's warnings (default: INFO)",
+        help=f"{effect} (default: INFO)",
     )
 
 
@@ -301,7 +301,7 @@ def add_optimize_aggregate_arguments(parser: argparse.ArgumentParser) -> None:
         **FLAG,
         help="also count jobs that depart from the published protocol, as those on your data do",
     )
-    _add_log_level(parser)
+    _add_log_level(parser, "ERROR or above hides warnings")
 
 
 def optimize_aggregate_command(args: argparse.Namespace) -> int:

@@ -23,12 +23,12 @@ from openvlharness.cli.options import (
     add_solver_options,
     overrides_from_args,
 )
+from openvlharness.config.validation import TOKEN_VARIABLE
 from openvlharness.services.access import (
+    LOOPBACK,
     ListenAddress,
-    add_server_options,
     can_identify_peers,
     new_token,
-    parse_port,
 )
 from openvlharness.services.image_host import IMAGE_HOST_PORT, create_image_host_app
 from openvlharness.services.serving import limit_malloc_arenas, run_server
@@ -48,19 +48,56 @@ API_PORT = 8121
 WORKER_OPTIONS = ("model", "device", "threshold", "postprocessing", "local_files_only")
 
 
+def add_server_options(parser: argparse.ArgumentParser, port: int | str) -> None:
+    """Add `--host`, `--port`, `--token` and `--no-token`. `port` is or describes the default."""
+    add_exclusive = _add_address_options(parser, port).add_mutually_exclusive_group().add_argument
+    add_exclusive(
+        "--token",
+        help=f"the bearer token that callers must send (default: {TOKEN_VARIABLE}, which is "
+        "safer, since other accounts can read a command line)",
+    )
+    add_exclusive("--no-token", **FLAG, help="let anyone in, even from other machines")
+
+
+def _add_address_options(
+    parser: argparse.ArgumentParser, port: int | str
+) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("server")
+    group.add_argument("--host", help=f"the address to listen on (default: {LOOPBACK})")
+    _add_port_option(group, port)
+    return group
+
+
+def _add_port_option(group: argparse._ActionsContainer, default: int | str) -> None:
+    group.add_argument(
+        "--port",
+        metavar="N",
+        type=_parse_port,
+        default=default if isinstance(default, int) else None,
+        help=f"the port to listen on; 0 picks a free one (default: {default})",
+    )
+
+
+def _parse_port(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text) <= 65535):
+        raise argparse.ArgumentTypeError("expected a number from 0 to 65535")
+    return int(text)
+
+
+def listen_address(args: argparse.Namespace, host: str = LOOPBACK, port: int = 0) -> ListenAddress:
+    """Read the options of `add_server_options`. `host` and `port` are the defaults."""
+    token = "" if args.no_token else args.token or os.environ.get(TOKEN_VARIABLE, "")
+    port = port if args.port is None else args.port
+    return ListenAddress(args.host or host, port, token.strip(), args.no_token)
+
+
 def add_ui_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "The solver and team options are the page's initial settings.\n\n"
         "example:\n  ovl ui --model openai/gpt-5.5"
     )
     add = parser.add_argument
-    add(
-        "--port",
-        metavar="N",
-        type=parse_port,
-        default=UI_PORT,
-        help=f"the port to listen on; 0 picks a free one (default: {UI_PORT})",
-    )
+    _add_port_option(parser, UI_PORT)
     add("--no-browser", **FLAG, help="print the address, but do not open it")
     add(
         "--work-dir",
@@ -130,7 +167,7 @@ def serve_api_command(args: argparse.Namespace) -> int:
     from openvlharness.config.load import load_config
     from openvlharness.services.chat_api import create_chat_app
 
-    address = ListenAddress.from_args(args)
+    address = listen_address(args)
     limits = {"max_seconds": args.max_seconds, "max_total_tokens": args.max_total_tokens}
     agent = build_solver(load_config(args.config, overrides_from_args(args, **limits)))
     for reason in agent.tools_off.values():
@@ -210,7 +247,7 @@ def add_serve_router_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="NAME", help="the model that writes code and summarises")
     add("--base-url", metavar="URL", help="that model's server; its key is MODEL_API_KEY")
     add_shared_options(parser, "--cache")
-    add_server_options(parser)
+    add_server_options(parser, "services.server.port, or 8101")
 
 
 def serve_router_command(args: argparse.Namespace) -> int:
@@ -225,9 +262,7 @@ def serve_router_command(args: argparse.Namespace) -> int:
         model=args.model, base_url=args.base_url, tools=tools, cache=args.cache
     )
     config, runtime = load_config(args.config, options), Runtime()
-    address = ListenAddress.from_args(
-        args, config.services.server.host, config.services.server.port
-    )
+    address = listen_address(args, config.services.server.host, config.services.server.port)
     served_tools, off = build_served_tools(config, runtime)
     for key, reason in off.items():
         print(f"{key} is off: {reason}", file=sys.stderr)
@@ -239,7 +274,7 @@ def add_serve_worker_arguments(parser: argparse.ArgumentParser) -> None:
     add("name", metavar="NAME", help=f"the worker to run: {', '.join(WORKER_KINDS)}")
     add("--model", metavar="NAME", help="a Hugging Face model or a directory of other weights")
     add("--device", help="where the model runs: cpu, mps, cuda or cuda:N (default: the fastest)")
-    add("--threshold", type=float, help="the minimum confidence score of a detection")
+    add("--threshold", metavar="X", type=float, help="the minimum confidence score of a detection")
     add(
         "--postprocessing",
         choices=("paper", "standard"),
@@ -251,7 +286,7 @@ def add_serve_worker_arguments(parser: argparse.ArgumentParser) -> None:
         const=True,
         help="for pi3 and mapanything: download nothing",
     )
-    add_server_options(parser)
+    add_server_options(parser, "8084 to 8088, by worker")
 
 
 def serve_worker_command(args: argparse.Namespace) -> int:
@@ -259,7 +294,7 @@ def serve_worker_command(args: argparse.Namespace) -> int:
     from openvlharness.runtime import Runtime
 
     name, runtime = resolve_worker_name(args.name), Runtime()
-    address = ListenAddress.from_args(args, port=default_worker_port(name))
+    address = listen_address(args, port=default_worker_port(name))
     options = {key: value for key in WORKER_OPTIONS if (value := getattr(args, key)) is not None}
     worker, context = build_worker(name, options, runtime), Context()
     announced: set[str] = set()
@@ -325,10 +360,11 @@ def add_serve_image_host_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"the directory of published images "
         f"(default: {UPLOAD_DIR_ENV_VAR}, or a temporary directory)",
     )
-    add_server_options(parser, IMAGE_HOST_PORT, public=True)
+    _add_address_options(parser, IMAGE_HOST_PORT)
+    parser.set_defaults(token=None, no_token=True)  # a search engine cannot send a token
 
 
 def serve_image_host_command(args: argparse.Namespace) -> int:
     return run_server(
-        create_image_host_app(UploadFolder(args.dir)), ListenAddress.from_args(args), "image host"
+        create_image_host_app(UploadFolder(args.dir)), listen_address(args), "image host"
     )

@@ -6,7 +6,6 @@ Where the system cannot identify the caller's account, a token is generated.
 
 from __future__ import annotations
 
-import argparse
 import hmac
 import ipaddress
 import os
@@ -72,15 +71,6 @@ class ListenAddress:
                 f"set {TOKEN_VARIABLE}, or pass --no-token to let anyone in"
             )
 
-    @classmethod
-    def from_args(
-        cls, args: argparse.Namespace, host: str = LOOPBACK, port: int = 0
-    ) -> ListenAddress:
-        """Read the options of `add_server_options`. `host` and `port` are the defaults."""
-        token = "" if args.no_token else args.token or os.environ.get(TOKEN_VARIABLE, "")
-        port = port if args.port is None else args.port
-        return cls(args.host or host, port, token.strip(), args.no_token)
-
     def with_token_if_needed(self) -> ListenAddress:
         """This address, with a generated token if the system cannot identify callers' accounts."""
         if self.token or self.allow_anonymous or can_identify_peers():
@@ -107,34 +97,6 @@ def address_of(request: web.Request) -> ListenAddress:
 
 def new_token() -> str:
     return secrets.token_hex(24)
-
-
-def add_server_options(
-    parser: argparse.ArgumentParser, port: int | None = None, *, public: bool = False
-) -> None:
-    """Add `--host`, `--port` and, unless the server is `public`, `--token` and `--no-token`."""
-    group = parser.add_argument_group("server")
-    group.add_argument("--host", help=f"the address to listen on (default: {LOOPBACK})")
-    default_note = f" (default: {port})" if port else ""
-    group.add_argument(
-        "--port", type=parse_port, default=port, help=f"0 picks a free one{default_note}"
-    )
-    if public:
-        parser.set_defaults(token=None, no_token=True)
-        return
-    add_exclusive = group.add_mutually_exclusive_group().add_argument
-    add_exclusive(
-        "--token",
-        help=f"the bearer token that callers must send (default: ${TOKEN_VARIABLE}, which other "
-        "accounts cannot see, as they can a command line)",
-    )
-    add_exclusive("--no-token", action="store_true", help="let anyone in, even from other machines")
-
-
-def parse_port(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and int(text) <= 65535):
-        raise argparse.ArgumentTypeError("expected a number from 0 to 65535")
-    return int(text)
 
 
 def is_loopback(host: str) -> bool:

@@ -4,7 +4,7 @@ A server is built and run like this:
 
     app = create_app()
     app.router.add_post("/route", handler)  # uses `read_json`, `RequestQueue` and `json_response`
-    return run_server(app, ListenAddress.from_args(args), "router", runtime)
+    return run_server(app, ListenAddress(port=8101), "router", runtime)
 """
 
 from __future__ import annotations
