@@ -37,6 +37,7 @@ from openvlharness.benchmarks.text.apibank import ApiCallFormat
 from openvlharness.benchmarks.text.execution import ProgramFormat
 from openvlharness.benchmarks.text.tools import calculate
 from openvlharness.benchmarks.visual import judging
+from openvlharness.benchmarks.visual.answers import parse_single_yes_no
 from openvlharness.media.decode import image_from_pil, select_pages
 from openvlharness.media.image import PixelCache
 from openvlharness.media.video import Video
@@ -135,7 +136,7 @@ READERS = {
     "test_log": partial(swe.passed_tests, "psf/requests"),
     "calculator": calculate,
     "judge_letter": judging.parse_letter_verdict,
-    "judge_word": judging.parse_single_yes_no,
+    "judge_word": parse_single_yes_no,
     "pages": lambda text: select_pages(text, 10, "a.pdf"),
     "bare_prompt": prompting.unwrap_prompt,
     "last_fenced": prompting.last_code_block,

@@ -1,1 +1,1 @@
-"""Data sets, how their rows are asked, and how answers are scored."""
+"""Benchmarks: datasets, the questions built from their rows, and the scorers that grade answers."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ from openvlharness.agents.types import Question
 from openvlharness.base.errors import OvlError
 from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import Json
+from openvlharness.benchmarks.metrics import mean_percent
 from openvlharness.benchmarks.rows import Row, parse_list_cell
 from openvlharness.config.validation import validate_as
 from openvlharness.media.image import Image
@@ -26,12 +27,16 @@ from openvlharness.trajectory.events import ProgressUpdated
 
 T = TypeVar("T")
 
+DEFAULT_MEDIA_COLUMNS = ("image_path", "image", "video")
+
 
 class UnjudgedError(OvlError):
-    """The judge gave no usable verdict. The row is counted apart, and asked about again later."""
+    """The judge gave no usable verdict. The row counts as unjudged, and is retried on resume."""
 
 
 class JudgeClient(Protocol):
+    """The LLM judge, as a scorer calls it."""
+
     async def ask(
         self,
         prompt: str,
@@ -40,70 +45,80 @@ class JudgeClient(Protocol):
         tries: int = 3,
         temperature: float = 0,
     ) -> T:
-        """The first reply that `read` makes something of. Raises `UnjudgedError` if none is."""
+        """Send `prompt` to the judge and return the reply as parsed by `read`.
+
+        A reply for which `read` returns None is retried. Raises `UnjudgedError` after `tries`
+        attempts.
+        """
         ...
 
 
 def data_folder() -> Path:
-    if named := os.environ.get("LMUData", "").strip():  # noqa: SIM112  VLMEvalKit's spelling
-        return Path(named).expanduser()
+    """The default directory for datasets: `$LMUData`, or else one in the user's cache."""
+    if configured := os.environ.get("LMUData", "").strip():  # noqa: SIM112  VLMEvalKit's spelling
+        return Path(configured).expanduser()
     return platformdirs.user_cache_path("openvlharness") / "data"
 
 
 @dataclass(frozen=True)
 class BenchmarkResources:
-    """Data sets are kept in `folder`. `report` takes the progress of downloads, from any thread.
-
-    `allow_code` lets a data set's or a prediction's code run, always in `runtime`'s sandbox.
-    """
+    """The services and permissions that a run passes to its benchmark and scorer."""
 
     runtime: Runtime
+    """The shared HTTP client, image cache, model weights and sandbox."""
     folder: Path = field(default_factory=data_folder)
+    """The directory where datasets are stored."""
     judge: JudgeClient | None = None
+    """The LLM judge, if one is configured."""
     allow_code: bool = False
+    """Whether code from a dataset or a prediction may run in the sandbox."""
     unconfined_code: bool = False
+    """Whether such code runs without the sandbox's confinement."""
     report: Callable[[ProgressUpdated], object] = lambda _: None
+    """Callback for download progress. It may be called from any thread."""
 
     async def pictures(self, source: MediaSource) -> list[Image]:
-        """A path, URL, bytes or Pillow image as parts of a question: one, or one for each page."""
+        """Load a path, URL, bytes or Pillow image as images. A document gives one per page."""
         return await load_images(source, self.runtime.pixel_cache)
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """A solver's answer to a row. If it gave none, `text` is empty.
-
-    `detections` are those of `generate()`'s `tool_detections`; None if nobody recorded any.
-    """
+    """A solver's answer to one row, as a scorer receives it."""
 
     text: str
+    """The final answer. Empty if the solver gave none."""
     artefact: str | None = None
+    """What the solver produced with the question's tools, such as a patch. None if nothing."""
     detections: Sequence[Json] | None = None
+    """The detector's results, as in `generate()`'s `tool_detections`. None if not recorded."""
 
 
 @dataclass(frozen=True)
 class Grade:
-    """`score` is from 0 to 1, or None if the row has none of its own.
-
-    `explanation` says why, for people and for prompt optimizers. `read` is the answer as it was
-    understood. `details` is JSON for `Scorer.summarise`; its plain values go in the per-row table.
-    Where rows are scored only together, as boxes are, `proxy` says from 0 to 1 how this one went.
-    """
+    """A scorer's result for one row."""
 
     score: float | None
+    """From 0 to 1, or None if the row has no score of its own."""
     explanation: str = ""
+    """The reason for the score. People read it, and prompt optimizers use it as feedback."""
     read: str | None = None
+    """The answer as the scorer parsed it from the reply."""
     details: Json = field(default_factory=dict)
+    """JSON for `Scorer.summarise`. Its scalar values also go in the per-row table."""
     proxy: float | None = None
+    """A per-row stand-in from 0 to 1 for a metric that needs all rows, such as AP."""
 
     @property
     def effective_score(self) -> float | None:
-        """What comparisons and optimizers go by."""
+        """The score, or else its proxy. Comparisons and optimizers use this value."""
         return self.proxy if self.score is None else self.score
 
 
 @dataclass(frozen=True)
 class GradedRow:
+    """A dataset row with the solver's answer to it and that answer's grade."""
+
     row: Row
     attempt: Attempt
     grade: Grade
@@ -111,25 +126,31 @@ class GradedRow:
 
 @dataclass(frozen=True)
 class AggregateScore:
-    """The headline from 0 to 100, or None if no row could be scored, and other figures as JSON."""
+    """A scorer's result over many rows."""
 
     score: float | None
+    """The headline score from 0 to 100, or None if no row could be scored."""
     metrics: Json = field(default_factory=dict)
+    """Secondary metrics by name."""
 
 
 class Scorer(ABC):
-    """Grades rows one at a time, and then sums them up.
+    """Base class for scorers, which grade answers row by row and then aggregate the grades.
 
-    With `judge` "optional", `Resources.judge` is used if there is one. If it `runs_code`, callers
-    see to it that code is allowed. Stored grades are made again when `id` or `identity` changes.
-    `id` defaults to the class's name; a class that sets it can be renamed.
+    A subclass implements `grade`. The headline score is the mean grade, unless it overrides
+    `summarise`.
     """
 
     id: str
+    """The name stored with each grade. Defaults to the class name; set it to allow renaming."""
     metric: str = "accuracy"
+    """The name of the headline score in reports."""
     judge: Literal["never", "optional", "required"] = "never"
+    """Whether `grade` uses `resources.judge`. With "optional", it does if one is configured."""
     runs_code: bool = False
+    """Whether grading runs code, which the user must then allow with `--allow-code`."""
     identity: str = ""
+    """A version or fingerprint of the grading rules. Changing it, or `id`, regrades stored runs."""
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
@@ -138,115 +159,146 @@ class Scorer(ABC):
 
     @abstractmethod
     async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
-        """No prediction makes this raise. A row that lacks its gold raises `InputError`."""
+        """Grade one answer. A wrong or malformed answer gets a low score, never an exception.
+
+        Args:
+            row: The dataset row, with its gold answer.
+            attempt: The solver's answer.
+            resources: The run's judge, sandbox and data directory.
+
+        Raises:
+            InputError: If the row has no usable gold answer.
+        """
 
     def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
-        """Also called on parts of a run. An unjudged row comes with a score of 0 and no details."""
+        """Aggregate grades into the headline score and secondary metrics.
+
+        Args:
+            graded: All rows of a run, or one breakdown group. An unjudged row has a score of 0 and
+                no details.
+        """
         return AggregateScore(mean_percent(item.grade.score for item in graded))
 
     def files(self, graded: Sequence[GradedRow], model: str) -> Mapping[str, bytes]:
-        """Files of this benchmark's own to put in a run's folder, by name."""
+        """Extra files to write to the run's directory, as contents by file name.
+
+        Args:
+            graded: All graded rows of the run.
+            model: The evaluated model's name, for use in file names.
+        """
         return {}
 
 
-def mean_percent(scores: Iterable[float | None]) -> float | None:
-    """The mean of those that are not None, from 0 to 100."""
-    known = [score for score in scores if score is not None]
-    return 100 * sum(known) / len(known) if known else None
-
-
-DEFAULT_MEDIA_COLUMNS = ("image_path", "image", "video")
-
-
 class Benchmark(ABC):
-    """Making one reads and downloads nothing.
+    """Base class for benchmarks: a dataset, a way to turn its rows into questions, and a scorer.
 
-    `columns` are the breakdowns. `heavy` are the columns that are too large to hold or store.
-    `split` is the one that is evaluated, if not all rows are. `published` has a paper's scores by
-    preset name and then by "base" or "harness". `identity` is whatever changes its questions
-    besides its rows and settings. `notices` are for the user, once `rows` has run.
+    A subclass sets `name` and `scorer`, and implements `rows` and `question`. Constructing one must
+    not read or download anything.
     """
 
     name: str
+    """The benchmark's name in commands, reports and run directories."""
     about: str = ""
+    """A one-line description, shown by `ovl list benchmarks`."""
     columns: Sequence[str] = ()
+    """The columns by which the score is broken down."""
     lazy_columns: Collection[str] = ("image",)
+    """The columns whose cells may be too large to hold in memory or to store with a run."""
     split: str | None = None
+    """The split that is evaluated by default, or None for all rows."""
     identity: str = ""
+    """A fingerprint of anything that changes the questions, other than the rows and settings."""
     notices: Sequence[str] = ()
+    """Messages for the user about the data, available once `rows` has run."""
     published: Mapping[str, Mapping[str, float]] = {}
+    """A paper's scores, by preset name and then by "base" or "harness"."""
 
     Settings: ClassVar[type[ConfigSection]] = ConfigSection
+    """The schema of the benchmark's own settings, which `--set` fills."""
 
     @cached_property
     def settings(self) -> Any:
-        """An instance of `Settings`. They are part of a run's identity."""
+        """The current values of `Settings`. They are part of a run's identity."""
         return self.Settings()
 
     def with_settings(self, values: Mapping[str, object]) -> Self:
-        """A copy with those of `values` that are settings of this benchmark."""
-        mine = {key: value for key, value in values.items() if key in self.Settings.model_fields}
-        other = copy.copy(self)
-        other.settings = validate_as(self.Settings, self.settings.model_dump() | mine)
-        return other
+        """Return a copy with updated settings, ignoring keys that this benchmark does not have."""
+        known = {key: value for key, value in values.items() if key in self.Settings.model_fields}
+        updated = copy.copy(self)
+        updated.settings = validate_as(self.Settings, self.settings.model_dump() | known)
+        return updated
 
     @property
     @abstractmethod
     def scorer(self) -> Scorer | None:
-        """None if there are no gold answers, so that a run only predicts."""
+        """The scorer, or None if there are no gold answers and a run only predicts."""
 
     @abstractmethod
     async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
-        """All of them in order, with distinct ids. Downloads what is missing."""
+        """Load all rows, in order and with distinct ids, downloading any missing files.
+
+        Args:
+            resources: The data directory and the callback for download progress.
+        """
 
     @abstractmethod
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
-        """Raises `InputError` if the row is damaged, which fails that row alone."""
+        """Build the question that the solver gets for a row. It must not hold the gold answer.
+
+        Args:
+            row: One of the rows that `rows` returned.
+            resources: The run's services; `resources.pictures` loads images.
+
+        Raises:
+            InputError: If the row is damaged. Only that row fails.
+        """
 
     @property
     def defaults(self) -> Json:
-        """Configuration that goes under the user's own: web tools, a team, a frame rate."""
+        """Default configuration, such as web tools or a frame rate. The user's own overrides it."""
         return {}
 
     def check(self, resources: BenchmarkResources) -> None:  # noqa: B027
-        """Raise `ConfigError` before anything is spent if the rows cannot be asked here."""
+        """Raise `ConfigError`, before any model is called, if the benchmark cannot run here."""
 
     def normalize_row(self, row: Row, position: int) -> Row:
-        """A row of a predictions file as `rows` would give it: with its id, at the least."""
+        """Give a row of a predictions file the id and derived cells that `rows` would give it."""
         return row
 
     def input_cells(self, row: Row) -> Row:
-        """The part of the row that its question is made of. Other edits leave an answer valid."""
+        """The cells that a row's question is built from. Editing others keeps an answer valid."""
         return row
 
     def input_files(self, row: Row) -> Sequence[Path] | None:
-        """The files that the row's question is read from. It may block.
+        """The files that a row's question is read from. May block.
 
-        None if only `question` can tell: those of its pictures and videos are then recorded.
+        None means that they are unknown until `question` runs; the files of its images and videos
+        are then recorded.
         """
         return None
 
     def has_urls(self, row: Row) -> bool:
-        """Whether the row's media come from URLs, which resuming then checks. It may block."""
+        """Whether a row's media come from URLs, which resuming checks for changes. May block."""
         return False
 
     def gold(self, row: Row) -> str:
-        """The right answer, for people to read."""
+        """A row's gold answer as readable text."""
         return row.text("answer")
 
     def labels(self, row: Row) -> Mapping[str, str]:
-        """The row's value for each breakdown. `--category` matches any of them."""
+        """A row's value in each breakdown column. `--category` matches any of these values."""
         return {column: value for column in self.columns if (value := row.text(column))}
 
     def has_media(self, row: Row) -> bool:
+        """Whether a row's question includes an image or a video."""
         return any(
             c in row.lazy_cells or parse_list_cell(row.cells.get(c)) for c in DEFAULT_MEDIA_COLUMNS
         )
 
     def group(self, row: Row) -> str:
-        """Rows of one group are sampled together, or not at all."""
+        """A row's sampling group. Rows of one group are sampled together or not at all."""
         return row.id
 
     def splits(self, rows: Sequence[Row]) -> Mapping[str, Sequence[str]]:
-        """The fixed ids of "train", "validation" and "test", if it has them."""
+        """The row ids of the fixed "train", "validation" and "test" splits, if there are any."""
         return {}

@@ -1,6 +1,4 @@
-"""Building a question from a row: loading the media in its cells, interleaving images with text,
-and listing options.
-"""
+"""Building a question from a row: loading its media cells, listing options and placing images."""
 
 from __future__ import annotations
 
@@ -9,47 +7,57 @@ import os
 import re
 import string
 import unicodedata
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 from openvlharness.agents.types import QuestionPart
 from openvlharness.base.errors import MAX_IMAGES, MediaError
 from openvlharness.base.text import is_web_url, one_line
 from openvlharness.benchmarks.rows import Row, invalid_cell_error, parse_list_cell, require_text
 from openvlharness.media.image import Image, PixelCache
-from openvlharness.media.sources import MediaSource, is_data_url, load_media_source, load_video
+from openvlharness.media.sources import MediaSource, is_data_url, load_media_source
 from openvlharness.media.video import Video
 
-# A path without a suffix could pass for base64, but no picture is this short.
+# A path without a suffix could pass for base64, but no image is this short.
 BASE64 = re.compile(r"[A-Za-z0-9+/=_\r\n-]{65,}")
 MAX_PATH_CHARS = 1024
 BASE64_URL_PREFIX = "data:;base64,"
 
+QuestionParts = list[QuestionPart]
 
-async def load_cell_media(
-    row: Row, column: str, cache: PixelCache, *, video: bool = False
-) -> list[Image | Video]:
-    """A document gives its pages. With `video`, nothing but videos is accepted."""
+
+async def load_cell_media(row: Row, column: str, cache: PixelCache) -> list[Image | Video]:
+    """Load the images and videos in one cell of a row. A document gives an image for each page."""
     media: list[Image | Video] = []
     for source in await asyncio.to_thread(lambda: media_sources(row.cell(column), row.folder)):
-        try:
-            media += (
-                [await load_video(source, cache)]
-                if video
-                else await load_media_source(source, cache)
-            )
-        except MediaError as error:
-            said = re.sub(r"^(data URL|\w+ bytes):", f"the {column} cell:", str(error))
-            raise MediaError(said) from None
+        with locate_media_errors(source, column):
+            media += await load_media_source(source, cache)
         if len(media) > MAX_IMAGES:
             raise MediaError(f"a question may have at most {MAX_IMAGES:,} images and pages")
     return media
 
 
+@contextmanager
+def locate_media_errors(source: MediaSource, column: str) -> Iterator[None]:
+    """Add the column's name to errors about embedded media, which have no file name to show."""
+    try:
+        yield
+    except MediaError as error:
+        if isinstance(source, bytes) or (isinstance(source, str) and is_data_url(source)):
+            raise MediaError(f"the {column} cell: {error}") from None
+        raise
+
+
 def media_sources(value: Any, folder: Path | None) -> list[MediaSource]:
-    """Each item is a path from `folder`, a URL, base64, bytes, or `{bytes, path}`. This blocks."""
+    """Parse a media cell into sources that can be loaded. Blocks.
+
+    Each item is a path relative to `folder`, a URL, base64, bytes, or a Hugging Face `{bytes,
+    path}` object.
+    """
     return [
         source
         for item in parse_list_cell(value)
@@ -58,11 +66,31 @@ def media_sources(value: Any, folder: Path | None) -> list[MediaSource]:
 
 
 def missing_files(value: Any, folder: Path | None) -> list[str]:
-    """The paths in a cell that lead to nothing. This blocks."""
-    with suppress(MediaError):  # it is reported when the row is asked
-        paths = [source for source in media_sources(value, folder) if isinstance(source, Path)]
-        return [str(path) for path in paths if not os.path.exists(path)]  # noqa: PTH110
-    return []
+    """The paths in a media cell that do not exist. Blocks."""
+    paths = [source for source in _valid_sources(value, folder) if isinstance(source, Path)]
+    return [str(path) for path in paths if not os.path.exists(path)]  # noqa: PTH110
+
+
+def cell_files(row: Row, column: str) -> list[Path]:
+    """The local files that a media cell names, whether or not they exist. Blocks."""
+    return [
+        source if isinstance(source, Path) else Path(url2pathname(urlsplit(source).path))
+        for source in _valid_sources(row.cell(column), row.folder)
+        if isinstance(source, Path) or (isinstance(source, str) and source.startswith("file://"))
+    ]
+
+
+def cell_has_urls(row: Row, column: str) -> bool:
+    """Whether a media cell holds any http(s) URL. Blocks."""
+    sources = _valid_sources(row.cell(column), row.folder)
+    return any(isinstance(source, str) and is_web_url(source) for source in sources)
+
+
+def _valid_sources(value: Any, folder: Path | None) -> list[MediaSource]:
+    try:
+        return media_sources(value, folder)
+    except MediaError:  # reported when the row's question is built
+        return []
 
 
 def _item_sources(item: Any, folder: Path) -> list[MediaSource]:
@@ -92,24 +120,21 @@ def _item_sources(item: Any, folder: Path) -> list[MediaSource]:
     if names and all(paths := [_locate_file(name, folder) for name in names]):
         return [path for path in paths if path]
     if len(text) > MAX_PATH_CHARS:
-        raise MediaError(f"{one_line(text, 60)} is not a path, a URL or whole base64")
+        raise MediaError(f"{one_line(text, 60)} is not a path, a URL or complete base64")
     return [folder / text.replace("\\", "/")]
 
 
 def _locate_file(written: str, folder: Path) -> Path | None:
-    """The file, however Windows or macOS spelled it. "Copy as path" adds quotes."""
+    """Find a file whose path may have been typed on Windows or macOS, or copied with quotes."""
     text = written.strip("\"'").replace("\\", "/")
     for path in (folder / written, folder / os.path.expanduser(text)):  # noqa: PTH111
         if os.path.exists(path):  # noqa: PTH110  unlike `Path.exists`, it never raises
             return path
     names = text.split("/")
-    if re.match(r"(?:[A-Za-z]:)?/", text):  # from another machine, through the table's own folder
-        own = [
-            at
-            for at, name in enumerate(names)
-            if _normalize_name(name) == _normalize_name(folder.name)
-        ]
-        return _find_case_insensitive(folder, names[own[-1] + 1 :]) if own else None
+    if re.match(r"(?:[A-Za-z]:)?/", text):  # absolute elsewhere: use the part below `folder`
+        folder_name = _normalize_name(folder.name)
+        matches = [at for at, name in enumerate(names) if _normalize_name(name) == folder_name]
+        return _find_case_insensitive(folder, names[matches[-1] + 1 :]) if matches else None
     return _find_case_insensitive(folder, names)
 
 
@@ -129,7 +154,7 @@ def _normalize_name(name: str) -> str:
 
 
 def row_options(row: Row) -> dict[str, str]:
-    """By letter, from a list cell or from the columns A to Z."""
+    """A row's multiple-choice options by letter, from a list cell or from the columns A to Z."""
     letters = string.ascii_uppercase
     if listed := parse_list_cell(row.cell("choices")) or parse_list_cell(row.cell("options")):
         return dict(zip(letters, map(str, listed), strict=False))
@@ -140,11 +165,8 @@ def format_options(options: dict[str, str], mark: str = ".") -> list[str]:
     return [f"{letter}{mark} {text}" for letter, text in options.items()]
 
 
-QuestionParts = list[QuestionPart]
-
-
 def interleave_images(text: str, images: Sequence[Image], offsets: Sequence[int]) -> QuestionParts:
-    """Each image at its character offset. If the counts differ, all images go first."""
+    """Insert images into a text at character offsets. If the counts differ, images go first."""
     if len(offsets) != len(images):
         return [*images, text]
     parts: QuestionParts = []
@@ -156,7 +178,7 @@ def interleave_images(text: str, images: Sequence[Image], offsets: Sequence[int]
 
 
 def image_offsets(row: Row) -> list[int]:
-    """Where in the question its images stand. Spaces count, so the question is never trimmed."""
+    """The character offsets of a row's images in its untrimmed question, from `visual_indices`."""
     require_text(row, "question")
     try:
         return [int(offset) for offset in parse_list_cell(row.cell("visual_indices"))]

@@ -16,32 +16,42 @@ from typing import Any
 from openvlharness.base.errors import InputError
 from openvlharness.base.text import Json, parse_python_literal, replace_surrogates
 
+QUOTED_STRING = r"""'(?>(?:[^'\\]|\\.)*)'|"(?>(?:[^"\\]|\\.)*)\""""
+NUMPY_TEXTS = re.compile(rf"\[\s*(?:(?:{QUOTED_STRING})\s*)+\]", re.DOTALL)
+NUMPY_NUMBERS = re.compile(r"\[\s*-?\d[\d.]*(?:\s+-?\d[\d.]*)+\s*\]")
+
 
 @dataclass(frozen=True)
 class Row:
-    """`cells` are the data set's own columns as JSON, gold answer included; a run stores them.
-
-    Large cells, such as embedded images, are in `heavy` and are read each time they are wanted.
-    Relative paths start at `folder`.
-    """
+    """One example of a dataset."""
 
     id: str
+    """An identifier that is unique within the dataset and stable between runs."""
     cells: Json
+    """The row's values by column name, as JSON, including the gold answer. Stored with a run."""
     lazy_cells: Mapping[str, Callable[[], Any]] = field(
         default_factory=dict, repr=False, compare=False
     )
+    """Loaders for large cells, such as embedded images, which are read from disk on each use."""
     folder: Path | None = field(default=None, repr=False, compare=False)
+    """The directory that the row's relative paths start from."""
 
     def cell(self, column: str) -> Any:
-        """None if it is absent. A heavy cell is read from disk, so ask off the event loop."""
+        """The value in a column, or None. A lazy cell is read from disk, so this may block."""
         return self.lazy_cells[column]() if column in self.lazy_cells else self.cells.get(column)
 
     def text(self, column: str) -> str:
+        """The value in a column as a string, which is empty if the row has no such value.
+
+        Args:
+            column: The column's name.
+        """
         value = self.cell(column)
         return "" if value is None else str(value)
 
 
 def require_text(row: Row, column: str) -> str:
+    """A cell's stripped text. Raises `InputError` if the cell is missing or blank."""
     if not (text := row.text(column).strip()):
         raise InputError(f"row {row.id} has no '{column}'")
     return text
@@ -51,13 +61,8 @@ def invalid_cell_error(row: Row, column: str, expected: str) -> InputError:
     return InputError(f"row {row.id}: its {column} is not {expected}")
 
 
-QUOTED_STRING = r"""'(?>(?:[^'\\]|\\.)*)'|"(?>(?:[^"\\]|\\.)*)\""""
-NUMPY_TEXTS = re.compile(rf"\[\s*(?:(?:{QUOTED_STRING})\s*)+\]", re.DOTALL)
-NUMPY_NUMBERS = re.compile(r"\[\s*-?\d[\d.]*(?:\s+-?\d[\d.]*)+\s*\]")
-
-
 def to_json_value(value: Any) -> Any:
-    """`value` as strict JSON can hold it, except that bytes stay bytes."""
+    """Convert a cell to a type that strict JSON can hold, except that bytes stay bytes."""
     match value:
         case str():
             return replace_surrogates(value)
@@ -87,21 +92,24 @@ def contains_bytes(value: Any) -> bool:
 
 
 def parse_literal(text: str, default: Any = None) -> Any:
-    """What `text` says as JSON or as a Python literal. Nothing in it is run."""
+    """Parse text as JSON or as a Python literal, without running it. Else return `default`."""
     with suppress(ValueError, RecursionError):
         return json.loads(text, strict=False)
     return parse_python_literal(text, default)
 
 
 def parse_list_cell(value: Any) -> list[Any]:
-    """The items of a list-valued cell. An empty cell has none, and any other value is the one."""
+    """Parse a cell that holds a list, also when written as JSON, Python or NumPy text.
+
+    An empty cell gives no items, and any other value gives one.
+    """
     if isinstance(value, list | tuple):
         return list(value)
     if not isinstance(value, str):
         return [] if value is None else [value]
     text = value.strip()
     if text.startswith("[") and text.endswith("]"):
-        if NUMPY_TEXTS.fullmatch(text):  # with no commas, Python would join them into one
+        if NUMPY_TEXTS.fullmatch(text):  # Python would concatenate strings without commas
             return [
                 parse_literal(item, item[1:-1])
                 for item in re.findall(QUOTED_STRING, text, re.DOTALL)
@@ -115,7 +123,7 @@ def parse_list_cell(value: Any) -> list[Any]:
 
 
 def format_cell(value: Any) -> str:
-    """A cell as a person would write it."""
+    """Format a cell as a person would type it: 3 for 3.0, JSON for lists, and "" for None."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return str(int(value))
     if isinstance(value, bool | list | dict):

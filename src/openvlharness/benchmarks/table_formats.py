@@ -1,4 +1,4 @@
-"""Streaming readers for CSV, TSV, JSON, Parquet and Excel tables."""
+"""Streaming readers for CSV, TSV, JSON and Parquet tables, with random access to large cells."""
 
 from __future__ import annotations
 
@@ -27,41 +27,55 @@ from openvlharness.base.delimited import (
     unescape_formula,
 )
 from openvlharness.base.encoding import SAVE_AS_UTF8
-from openvlharness.base.errors import (
-    MEGABYTE,
-    InputError,
-    MissingExtraError,
-    UnavailableError,
-)
+from openvlharness.base.errors import MEGABYTE, InputError, MissingExtraError, UnavailableError
 from openvlharness.base.files import TextFile, open_input_file
 from openvlharness.base.text import one_line, pluralize
 from openvlharness.benchmarks.rows import to_json_value
 
+JSON_CHUNK_CHARS = 1 << 18
+# A syntax error this close to the end of a chunk may only be a token that was cut in two.
+MAX_JSON_TOKEN_CHARS = 12
+JSON_SEPARATOR = re.compile(r"[\s,\ufeff]*")
+JSON_WRAPPER_KEYS = frozenset(
+    "data rows items records questions examples samples predictions".split()
+)
+
+PARQUET_BATCH_ROWS = 16
+
 
 @dataclass(frozen=True)
 class RawRow:
-    """A row as its file has it. `keep(column)` gives a way to read that cell again later."""
+    """A table row as a format's reader yields it, before large cells are made lazy."""
 
     values: dict[str, Any]
     location: str
     cell_loader: Callable[[str], Callable[[], Any]]
+    """Given a column, returns a function that reads that cell again later."""
     delimiter: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TableSpec:
+    """A table file and the options for reading it."""
+
     path: Path
     required_columns: Sequence[str] = ()
+    """Columns that must exist."""
     drop: Collection[str] = ()
+    """Columns to leave out."""
     rows_key: str | None = None
+    """The key of the list of rows, if the file is one JSON object."""
     lenient: bool = False
+    """For hand-made files: detect the header and delimiter, and ignore case and spacing."""
     known_columns: Sequence[str] = ()
+    """Optional columns whose names, like the required ones, match loosely if `lenient`."""
     media: Collection[str] = ()
-    """The columns that take a workbook's pasted pictures. With none, those are not wanted."""
+    """The columns that receive a workbook's pasted images. If empty, they are ignored."""
     notices: list[str] = field(default_factory=list)
+    """Output: the reader appends a message for each part of the file that it skips."""
 
     def text_file(self) -> TextFile:
-        """The table as a text file. A detected code page is named in `notices`."""
+        """Open the table as text, adding a notice if its detected encoding is not Unicode."""
         file = TextFile.from_path(self.path)
         if not file.encoding.startswith("utf"):
             self.notices.append(
@@ -70,8 +84,6 @@ class TableSpec:
             )
         return file
 
-    """The reader adds a sentence for whatever it passes over."""
-
     @cached_property
     def _spellings(self) -> dict[str, str]:
         return {
@@ -79,24 +91,24 @@ class TableSpec:
             for name in reversed([*self.required_columns, *self.known_columns])
         }
 
-    def canonical_name(self, written: str) -> str:
-        """A column as the caller spells it."""
-        if not self.lenient or written in self.known_columns:
-            return written
-        return self._spellings.get(normalize_column_name(written), written.strip())
+    def canonical_name(self, original: str) -> str:
+        """Map a column name as written in the file to the caller's spelling of it."""
+        if not self.lenient or original in self.known_columns:
+            return original
+        return self._spellings.get(normalize_column_name(original), original.strip())
 
     def header_score(self, cells: Sequence[str]) -> int:
-        """How much a row looks like the header. One needed name outweighs all the others."""
+        """Score how much a row looks like the header. A required name outweighs all others."""
         names = {self._spellings.get(normalize_column_name(cell[:100])) for cell in cells} - {None}
         return len(names) + len(self._spellings) * len(names & set(self.required_columns))
 
-    def parse_header(self, cells: Iterable[str], place: str) -> list[str]:
-        """The columns' names. Of two alike, neither may be one that the caller reads."""
+    def parse_header(self, cells: Iterable[str], location: str) -> list[str]:
+        """Turn header cells into unique column names. Duplicating a known column is an error."""
         names: list[str] = []
         for name in map(self.canonical_name, cells):
             if name and name in names:
                 if not self.lenient or name in self._spellings.values():
-                    raise self.error(f"{place} names the column '{name}' twice; rename one")
+                    raise self.error(f"{location} names the column '{name}' twice; rename one")
                 name = f"{name} ({len(names) + 1})"
             names.append(name)
         return names
@@ -109,52 +121,55 @@ class TableSpec:
                 f"its columns are: {found}"
             )
 
-    def error(self, what: str) -> InputError:
-        return InputError(f"{self.path}: {what}")
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.path}: {message}")
 
 
-def read_delimited_rows(layout: TableSpec) -> Iterator[RawRow]:
-    file, forgiving = layout.text_file(), layout.lenient
-    usual = 0, "," if layout.path.suffix.lower() == ".csv" else "\t"
-    skip, delimiter = (forgiving and find_header(file, layout.header_score)) or usual
+def read_delimited_rows(spec: TableSpec) -> Iterator[RawRow]:
+    """Stream the rows of a CSV or TSV file, skipping blank lines and repeated headers."""
+    file, lenient = spec.text_file(), spec.lenient
+    default = 0, "," if spec.path.suffix.lower() == ".csv" else "\t"
+    skip, delimiter = (lenient and find_header(file, spec.header_score)) or default
     filled = (
         record
-        for record in read_records(file, delimiter, skip, lenient=forgiving)
+        for record in read_records(file, delimiter, skip, lenient=lenient)
         if any(cell and not cell.isspace() for cell in record.cells)
     )
-    if (top := next(filled, None)) is None:
+    if (header_record := next(filled, None)) is None:
         return
-    header = layout.parse_header(top.cells, f"line {top.line}")
-    layout.check_columns(header)
+    header = spec.parse_header(header_record.cells, f"line {header_record.line}")
+    spec.check_columns(header)
     while not header[-1]:
         header.pop()
-    table = _DelimitedTable(file, delimiter, header, forgiving)
+    table = _DelimitedTable(file, delimiter, header, lenient)
     ragged = False
     unnamed = {at for at, name in enumerate(header) if not name} - {0}  # 0 is pandas' index
     for record in filled:
         check_width(file, record, header, delimiter)
         if len(record.cells) < len(header):
-            # People leave out empty cells at the end, but then not only in an unfinished last line.
-            if not forgiving or not (record.has_line_ending or ragged):
-                raise layout.error(
+            # People omit trailing empty cells. A short, unterminated last line alone is truncation.
+            if not lenient or not (record.has_line_ending or ragged):
+                raise spec.error(
                     f"line {record.line} has {len(record.cells)} of the header's {len(header)} "
                     "cells; the file may be cut off"
                 )
             ragged = True
-        if forgiving and record.cells[0].lstrip("\ufeff") == top.cells[0]:  # noqa: SIM102
-            if record.cells[1:] == top.cells[1:]:  # two files were joined
-                continue
-        place = f"line {record.line}"
+        cells = [record.cells[0].lstrip("\ufeff"), *record.cells[1:]]
+        if lenient and cells == header_record.cells:  # two files were concatenated
+            continue
+        location = f"line {record.line}"
         for at in [at for at in unnamed if "".join(record.cells[at : at + 1]).strip()]:
-            layout.notices.append(f"Column {at + 1} is not read: it has no header ({place}).")
+            spec.notices.append(f"Column {at + 1} is not read: it has no header ({location}).")
             unnamed.remove(at)
         yield RawRow(
-            table.values(record.cells), place, partial(table.cell_loader, record), delimiter
+            table.values(record.cells), location, partial(table.cell_loader, record), delimiter
         )
 
 
 @dataclass(frozen=True)
 class _DelimitedTable:
+    """The dialect and header of a CSV or TSV file, for decoding and re-reading its records."""
+
     file: TextFile
     delimiter: str
     header: list[str]
@@ -169,104 +184,91 @@ class _DelimitedTable:
         return {name: cell or None for name, cell in zip(self.header, padded, strict=False) if name}
 
     def cell_loader(self, record: CsvRecord, column: str) -> Callable[[], str | None]:
-        return partial(_read_delimited_cell, self, record.offset, record.length, column)
+        return partial(self._read_cell, record.offset, record.length, column)
+
+    def _read_cell(self, offset: int, length: int, column: str) -> str | None:
+        text = self.file.read_range(offset, length)
+        return self.values(split_record(text, self.delimiter, lenient=self.lenient))[column]
 
 
-def _read_delimited_cell(
-    table: _DelimitedTable, offset: int, length: int, column: str
-) -> str | None:
-    text = table.file.read_range(offset, length)
-    return table.values(split_record(text, table.delimiter, lenient=table.lenient))[column]
-
-
-JSON_CHUNK_CHARS = 1 << 18
-MAX_JSON_TOKEN_CHARS = (
-    12  # a fault this near the end of what was read may only be a word cut in two
-)
-JSON_SEPARATOR = re.compile(r"[\s,\ufeff]*")
-JSON_WRAPPER_KEYS = frozenset(
-    "data rows items records questions examples samples predictions".split()
-)
-
-
-def read_json_rows(layout: TableSpec) -> Iterator[RawRow]:
-    file = layout.text_file()
+def read_json_rows(spec: TableSpec) -> Iterator[RawRow]:
+    """Stream the rows of JSON Lines, a JSON array, or an array inside a JSON object."""
+    file = spec.text_file()
     with file.open() as text:
-        scanner = _JsonScanner(file, text, layout)
-        if wrapped := _enter_wrapper(scanner, layout):
-            yield from _read_json_list(scanner, layout)
-            if not layout.rows_key:
-                _leave_wrapper(scanner, layout)
+        scanner = _JsonScanner(file, text, spec)
+        if wrapped := _enter_wrapper(scanner, spec):
+            yield from _read_json_list(scanner, spec)
+            if not spec.rows_key:
+                _leave_wrapper(scanner, spec)
     if wrapped:
         return
     with file.open() as text:
-        scanner = _JsonScanner(file, text, layout)
+        scanner = _JsonScanner(file, text, spec)
         while opening := scanner.peek():
             yield from (
-                _read_json_list(scanner, layout)
+                _read_json_list(scanner, spec)
                 if opening == "["
-                else [_read_json_row(scanner, layout)]
+                else [_read_json_row(scanner, spec)]
             )
 
 
-def _enter_wrapper(scanner: _JsonScanner, layout: TableSpec) -> bool:
-    """Go to the list of rows in `{"data": [...]}`, if the file is like that."""
-    keys = {layout.rows_key} if layout.rows_key else JSON_WRAPPER_KEYS if layout.lenient else ()
+def _enter_wrapper(scanner: _JsonScanner, spec: TableSpec) -> bool:
+    """Advance to the rows of a file shaped like `{"data": [...]}`, and return whether it is one."""
+    keys = {spec.rows_key} if spec.rows_key else JSON_WRAPPER_KEYS if spec.lenient else ()
     if not keys or scanner.peek() != "{":
         return False
+    is_json = spec.path.suffix.lower() == ".json"
     scanner.advance(1)
     while scanner.peek() == '"':
         key = scanner.value()
-        if layout.canonical_name(key) in layout.required_columns or scanner.peek() != ":":
+        if spec.canonical_name(key) in spec.required_columns or scanner.peek() != ":":
             break
         scanner.advance(1)
-        if scanner.peek() == "[" and key in keys and (layout.rows_key or _is_json(layout)):
+        if scanner.peek() == "[" and key in keys and (spec.rows_key or is_json):
             return True
         scanner.value()
     return False
 
 
-def _leave_wrapper(scanner: _JsonScanner, layout: TableSpec) -> None:
-    """Refuse further rows after the list that was read: in a second list, or a second object."""
+def _leave_wrapper(scanner: _JsonScanner, spec: TableSpec) -> None:
+    """Read past the end of `{"data": [...]}`, raising if a second list or object follows."""
     while scanner.peek() == '"':
         key = scanner.value()
         scanner.peek()
         scanner.advance(1)
         if scanner.peek() == "[" and key in JSON_WRAPPER_KEYS:
-            raise layout.error(f"line {scanner.line} opens a second list, '{key}'; join the two")
+            raise spec.error(f"line {scanner.line} opens a second list, '{key}'; join the two")
         scanner.value()
     scanner.advance(1)
     if scanner.peek():
-        raise layout.error(f"more follows the list of rows, on line {scanner.line}; keep one list")
+        raise spec.error(f"more follows the list of rows, on line {scanner.line}; keep one list")
 
 
-def _is_json(layout: TableSpec) -> bool:
-    return layout.path.suffix.lower() == ".json"
-
-
-def _read_json_list(scanner: _JsonScanner, layout: TableSpec) -> Iterator[RawRow]:
+def _read_json_list(scanner: _JsonScanner, spec: TableSpec) -> Iterator[RawRow]:
     scanner.advance(1)
     while (opening := scanner.peek()) != "]":
         if not opening:
-            raise layout.error(f"the list is not closed at line {scanner.line}; it may be cut off")
-        yield _read_json_row(scanner, layout)
+            raise spec.error(f"the list is not closed at line {scanner.line}; it may be cut off")
+        yield _read_json_row(scanner, spec)
     scanner.advance(1)
 
 
-def _read_json_row(scanner: _JsonScanner, layout: TableSpec) -> RawRow:
+def _read_json_row(scanner: _JsonScanner, spec: TableSpec) -> RawRow:
     scanner.rows += 1
-    shared = scanner.line == scanner.last_row_line
-    place = f"row {scanner.rows}" if shared else f"line {scanner.line}"
+    shares_line = scanner.line == scanner.last_row_line
+    location = f"row {scanner.rows}" if shares_line else f"line {scanner.line}"
     scanner.last_row_line, offset = scanner.line, scanner.offset
     if not isinstance(item := scanner.value(), dict):
-        raise layout.error(f'{place} is not an object; write each row as {{"column": value, ...}}')
-    written = dict(zip(layout.parse_header(item, place), item, strict=True))
+        raise spec.error(f'{location} is not an object; write each row as {{"column": value, ...}}')
+    original = dict(zip(spec.parse_header(item, location), item, strict=True))
     file, length = scanner.file, scanner.offset - offset
 
-    def keep(column: str) -> Callable[[], Any]:
-        return partial(_read_json_cell, file, offset, length, written[column])
+    def cell_loader(column: str) -> Callable[[], Any]:
+        return partial(_read_json_cell, file, offset, length, original[column])
 
-    return RawRow({name: to_json_value(item[key]) for name, key in written.items()}, place, keep)
+    return RawRow(
+        {name: to_json_value(item[key]) for name, key in original.items()}, location, cell_loader
+    )
 
 
 def _read_json_cell(file: TextFile, offset: int, length: int, key: str) -> Any:
@@ -274,18 +276,18 @@ def _read_json_cell(file: TextFile, offset: int, length: int, key: str) -> Any:
 
 
 class _JsonScanner:
-    """Takes one value at a time, and knows the line and the byte that it has come to."""
+    """Incremental JSON reader that decodes one value at a time and tracks its position."""
 
-    def __init__(self, file: TextFile, text: TextIO, layout: TableSpec) -> None:
-        self.file, self._text, self._layout = file, text, layout
+    def __init__(self, file: TextFile, text: TextIO, spec: TableSpec) -> None:
+        self.file, self._text, self._layout = file, text, spec
         self._buffer, self._at, self._decoder = "", 0, json.JSONDecoder()
-        if layout.lenient:
-            self._decoder = json.JSONDecoder(object_pairs_hook=self._without_repeats)
+        if spec.lenient:
+            self._decoder = json.JSONDecoder(object_pairs_hook=self._reject_duplicate_keys)
         self.line, self.offset = 1, file.start
         self.rows = self.last_row_line = 0
 
     def peek(self) -> str:
-        """The next character that is no space or comma; none at the end."""
+        """Skip whitespace and commas, and return the next character, or "" at the end."""
         while True:
             gap = JSON_SEPARATOR.match(self._buffer, self._at)
             self.advance(len(gap[0]) if gap else 0)
@@ -293,6 +295,7 @@ class _JsonScanner:
                 return self._buffer[self._at : self._at + 1]
 
     def value(self) -> Any:
+        """Decode the next JSON value, reading more of the file until it is complete."""
         while True:
             try:
                 value, end = self._decoder.raw_decode(self._buffer, self._at)
@@ -314,7 +317,7 @@ class _JsonScanner:
         self.line += passed.count("\n")
         self.offset += self.file.byte_length(passed)
 
-    def _without_repeats(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def _reject_duplicate_keys(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
         for key, value in pairs:
             if mapping.setdefault(key, value) is not value and mapping[key] != value:
@@ -328,6 +331,7 @@ class _JsonScanner:
         return bool(more)
 
     def _describe_error(self, error: json.JSONDecodeError) -> str:
+        """Explain a JSON syntax error in terms of the usual editing mistakes."""
         if error.msg.startswith("Unterminated") or not self._buffer[error.pos :].strip():
             return "ends in the middle of a row; the file may be cut off"
         before, after = self._buffer[: error.pos].rstrip(), self._buffer[error.pos :]
@@ -345,15 +349,16 @@ class _JsonScanner:
 
 
 class CellSpool:
-    """A nameless file for the cells of formats that cannot be read from the middle."""
+    """A temporary file that holds large cells of formats without random access (Excel, Parquet)."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._file: IO[bytes] | None = None
 
     def store(self, value: Any) -> Callable[[], Any]:
+        """Write a value to the temporary file, and return a function that reads it back."""
         data = marshal.dumps(value)
-        # Not the temporary folder, which is often memory.
+        # Not the system's temporary directory, which is often in RAM.
         folder = platformdirs.user_cache_path("openvlharness")
         with self._lock:
             try:
@@ -367,7 +372,7 @@ class CellSpool:
             except OSError as error:
                 raise UnavailableError(
                     f"{folder}: cannot hold the table's large cells ({error.strerror}); "
-                    "make room, or set XDG_CACHE_HOME"
+                    "free some disk space, or set XDG_CACHE_HOME"
                 ) from None
         return partial(self._read, offset, len(data))
 
@@ -379,32 +384,34 @@ class CellSpool:
         return marshal.loads(data)
 
 
-PARQUET_BATCH_ROWS = 16
-
-
-def read_parquet_rows(layout: TableSpec) -> Iterator[RawRow]:
-    groups, number = _RowGroupCache(layout), 0
-    with _open_parquet(layout) as file:
+def read_parquet_rows(spec: TableSpec) -> Iterator[RawRow]:
+    """Stream the rows of a Parquet file, one small batch at a time."""
+    groups, number = _RowGroupCache(spec), 0
+    with _open_parquet(spec) as file:
         columns = file.schema_arrow.names
-        written = dict(zip(layout.parse_header(columns, "the file"), columns, strict=True))
-        layout.check_columns(written)
-        wanted = {name: column for name, column in written.items() if name not in layout.drop}
+        original = dict(zip(spec.parse_header(columns, "the file"), columns, strict=True))
+        spec.check_columns(original)
+        wanted = {name: column for name, column in original.items() if name not in spec.drop}
 
-        def keep(group: int, position: int, name: str) -> Callable[[], Any]:
+        def cell_loader(group: int, position: int, name: str) -> Callable[[], Any]:
             return partial(_RowGroupCache.cell, groups, group, wanted[name], position)
 
         for group in range(file.num_row_groups):
             for position, row in enumerate(_read_row_group(file, group, list(wanted.values()))):
                 number += 1
                 values = {name: to_json_value(row[column]) for name, column in wanted.items()}
-                yield RawRow(values, f"row {number}", partial(keep, group, position))
+                yield RawRow(values, f"row {number}", partial(cell_loader, group, position))
 
 
 class _RowGroupCache:
-    """A row group can be read only from its start, so its column is spooled at the first use."""
+    """Random access to Parquet cells.
 
-    def __init__(self, layout: TableSpec) -> None:
-        self._layout, self._spool, self._lock = layout, CellSpool(), threading.Lock()
+    A row group can be read only from its start, so a group's column is copied to a temporary file
+    on first use.
+    """
+
+    def __init__(self, spec: TableSpec) -> None:
+        self._layout, self._spool, self._lock = spec, CellSpool(), threading.Lock()
         self._spooled: dict[tuple[int, str], list[Callable[[], Any]]] = {}
 
     def cell(self, group: int, column: str, position: int) -> Any:
@@ -424,16 +431,16 @@ def _read_row_group(file: Any, group: int, columns: list[str]) -> Iterator[dict[
 
 
 @contextmanager
-def _open_parquet(layout: TableSpec) -> Iterator[Any]:
+def _open_parquet(spec: TableSpec) -> Iterator[Any]:
     try:
         import pyarrow
         import pyarrow.parquet
     except ImportError:
         raise MissingExtraError("reading Parquet", "eval") from None
-    with open_input_file(layout.path) as file:
+    with open_input_file(spec.path) as file:
         try:
             # Without a buffer, a row group's whole column is read at once.
             yield pyarrow.parquet.ParquetFile(file, buffer_size=MEGABYTE, pre_buffer=False)
         except pyarrow.ArrowException as error:
             cause = one_line(str(error), 120)
-            raise layout.error(f"this is not a whole Parquet file ({cause})") from None
+            raise spec.error(f"this is not a complete Parquet file ({cause})") from None

@@ -2,7 +2,7 @@ import pytest
 
 from openvlharness.base.errors import InputError
 from openvlharness.benchmarks.metrics import mean_relative_accuracy, view_change_score
-from openvlharness.benchmarks.visual.scorers import (
+from openvlharness.benchmarks.visual.answers import (
     parse_choice,
     parse_count,
     parse_spar_number,

@@ -1,1 +1,1 @@
-"""The user's own tables and folders, as benchmarks."""
+"""Custom datasets: a user's own table or folder of files, evaluated as a benchmark."""

@@ -1,4 +1,4 @@
-"""A user's table or folder as a `Benchmark`, with notices about missing answers and files."""
+"""A user's table or folder as a `Benchmark`, with checks for missing answers and files."""
 
 from __future__ import annotations
 
@@ -20,23 +20,29 @@ from openvlharness.base.errors import InputError
 from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import Json, json_hash, one_line, pluralize
 from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources, Scorer
-from openvlharness.benchmarks.custom import rows as custom_rows
 from openvlharness.benchmarks.custom.rows import (
     IMAGE_COLUMNS,
     KNOWN_COLUMNS,
     MEDIA_COLUMNS,
     VIDEO_COLUMNS,
+    find_breakdown_columns,
     first_filled_column,
     gold_answers,
+    media_columns,
     parse_options,
     question_text,
     read_folder_rows,
     read_table_rows,
 )
 from openvlharness.benchmarks.custom.scorers import BUILTIN_SCORERS, RuleScorer, create_scorer
-from openvlharness.benchmarks.questions import load_cell_media, missing_files
+from openvlharness.benchmarks.questions import (
+    cell_files,
+    cell_has_urls,
+    load_cell_media,
+    missing_files,
+)
 from openvlharness.benchmarks.rows import Row, format_cell
-from openvlharness.benchmarks.tables import TableRow, cell_files, cell_has_urls
+from openvlharness.benchmarks.tables import TableRow
 from openvlharness.media.sources import looks_like_media
 
 ASKS_FOR_DATE = re.compile(
@@ -45,107 +51,8 @@ ASKS_FOR_DATE = re.compile(
 )
 ASKS_FOR_NUMBER = re.compile(r"(?i)\b(?:how m(?:any|uch)|number|total|amount|value|price)\b")
 MAX_ROWS_SEARCHED = 200
-SERIAL_DAYS = range(10_000, 73_051)  # 1927 to 2099
-SERIAL_EPOCH = datetime.date(1899, 12, 30)
-
-
-def serial_date(rows: Sequence[TableRow]) -> str | None:
-    """What is wrong, if a question about a date has a spreadsheet's count of days as its answer."""
-    for row in rows:
-        question, answer = (
-            format_cell(row.cells.get("question")),
-            format_cell(row.cells.get("answer")),
-        )
-        days = re.fullmatch(r"(\d{5})(?:[.,]\d+)?", answer)
-        is_serial = days and int(days[1]) in SERIAL_DAYS and not ASKS_FOR_NUMBER.search(question)
-        if days and is_serial and ASKS_FOR_DATE.search(question):
-            return (
-                f"the answer {answer} on {row.location} looks like a date that lost its format "
-                f"({SERIAL_EPOCH + datetime.timedelta(int(days[1]))}); format the cell as a date, "
-                "or name a scorer with --scorer if it is a number"
-            )
-    return None
-
-
-def answer_notices(rows: Sequence[TableRow], chosen: dict[str, str]) -> Iterator[str]:
-    """`chosen` has the scorer that was chosen for each row, by id."""
-    if not (blank := [row for row in rows if not gold_answers(row)]) or len(blank) < len(rows):
-        if chosen:
-            counts = Counter(chosen.values()).most_common()
-            each = ", ".join(f"{name} for {pluralize(number, 'row')}" for name, number in counts)
-            yield f"Scorers chosen from the answers: {each}. Name one with --scorer."
-        if blank:
-            yield f"Left out of the score, for want of an answer: {_describe_rows(blank)}."
-    else:
-        yield "There is no 'answer' column with answers in it, so nothing is scored."
-    if odd := [
-        row for row in rows if chosen.get(row.id, "choice") != "choice" and parse_options(row)
-    ]:
-        yield f"The answer is none of the options, by letter or by text, in {_describe_rows(odd)}."
-
-
-def media_notices(rows: Sequence[TableRow]) -> Iterator[str]:
-    """Raises `InputError` if a row's media cell is blank, or if no row's files are there."""
-    lost, without_media, example = [], [], ""
-    for row in rows:
-        columns = [
-            c for kind in (IMAGE_COLUMNS, VIDEO_COLUMNS) if (c := first_filled_column(row, kind))
-        ]
-        if not columns:
-            without_media.append(row)
-        if missing := [p for c in columns for p in missing_files(row.cells.get(c), row.folder)]:
-            lost.append(row)
-            example = example or one_line(missing[0])
-    if len(lost) == len(rows):
-        raise InputError(
-            f"none of its files exists, such as {example} on {lost[0].location}; "
-            "paths start at the table's own folder"
-        )
-    if lost:
-        yield f"A file is missing in {_describe_rows(lost)}, which will fail: {example}"
-    unused = _unused_media_columns(rows)
-    if len(without_media) < len(rows):
-        if blank := [row for row in without_media if not _is_text_only(row)]:
-            raise InputError(
-                f"no picture or video is given in {_describe_rows(blank)}, though other rows have one; "
-                "write the file's path there, or [] to ask with text only"
-            )
-        if without_media:
-            yield f"No picture or video is given in {_describe_rows(without_media)}: only text is sent."
-        for column in unused:
-            yield f"The files in '{column}' are not sent. To send several, list them in 'image'."
-    elif empty := [column for column in MEDIA_COLUMNS if column in rows[0].cells]:
-        raise InputError(
-            f"its '{empty[0]}' column is empty; write each file's path there, "
-            "or remove the column to ask without pictures"
-        )
-    elif unused:
-        yield f"No pictures are sent. To send those in '{unused[0]}', rename it to 'image'."
-
-
-def _is_text_only(row: TableRow) -> bool:
-    """Whether a row without media says so: with an empty list or, in JSON, with no such key."""
-    cells = [row.cells[column] for column in MEDIA_COLUMNS if column in row.cells]
-    return not cells or any(cell in ([], "[]") for cell in cells)
-
-
-def _unused_media_columns(rows: Sequence[TableRow]) -> list[str]:
-    """Those that name or hold pictures or videos which no question gets."""
-    unused: dict[str, None] = {}
-    for row in rows[:MAX_ROWS_SEARCHED]:
-        named = [
-            c for c, cell in row.cells.items() if looks_like_media(str(cell), allow_spaces=True)
-        ]
-        unused |= dict.fromkeys(c for c in [*row.lazy_cells, *named] if c not in KNOWN_COLUMNS)
-        for kind in (IMAGE_COLUMNS, VIDEO_COLUMNS):
-            # Beside an embedded picture, a path or URL only says where it came from.
-            if (used := first_filled_column(row, kind)) and used not in row.lazy_cells:
-                unused |= dict.fromkeys(c for c in kind if c != used and c in named)
-    return list(unused)
-
-
-def _describe_rows(rows: Sequence[TableRow]) -> str:
-    return f"{pluralize(len(rows), 'row')} ({'first ' if len(rows) > 1 else ''}{rows[0].location})"
+EXCEL_SERIAL_DAYS = range(10_000, 73_051)  # 1927 to 2099
+EXCEL_EPOCH = datetime.date(1899, 12, 30)
 
 
 SPLIT_ALIASES = {
@@ -162,24 +69,36 @@ def custom_dataset(
     question: str | None = None,
     schema: Json | None = None,
 ) -> CustomDataset:
-    """`question` is asked of each file of a folder, or of each row that has none of its own."""
+    """Create a benchmark from a user's table or folder.
+
+    Args:
+        path: A table file, or a folder of images, documents and videos.
+        scorer: A scorer or its name. By default, each row's answer decides the matching rule.
+        question: The question for each file of a folder, or for each row without its own.
+        schema: A JSON Schema that answers must follow.
+    """
     return CustomDataset(Path(path), scorer, (question or "").strip(), schema)
 
 
 def find_custom_data(name: str, folder: Path) -> Path | None:
-    """What a `--data` word names, if it is a path or a table `<name>.tsv` in the data `folder`."""
+    """Resolve a `--data` value to an existing path, or to `<name>.tsv` in the data directory."""
     paths = Path(os.path.expanduser(name)), folder / f"{name}.tsv"  # noqa: PTH111
     return next((path for path in paths if name and os.path.exists(path)), None)  # noqa: PTH110
 
 
 class CustomDataset(Benchmark):
-    """Its `scorer`, `columns` and `notices` are known once its rows have been read."""
+    """A benchmark made from a user's table or folder.
 
-    lazy_columns = custom_rows.MEDIA_COLUMNS
+    Its `scorer`, `columns` and `notices` are known only once its rows have been read.
+    """
+
+    lazy_columns = MEDIA_COLUMNS
 
     class Settings(ConfigSection):
         tolerance: float = Field(default=0, ge=0)
+        """The relative error that a numeric answer may have."""
         decimal: Literal["point", "comma"] | None = None
+        """The decimal mark in answers such as 1,234. By default, inferred from the others."""
 
     def __init__(
         self, path: Path, scorer: str | Scorer | None, question: str, schema: Json | None
@@ -194,7 +113,7 @@ class CustomDataset(Benchmark):
         self._format = JsonFormat(schema) if schema is not None else None
         self._rule_by_row: dict[str, str] = {}
         self._spellings: dict[tuple[str, str], str] = {}
-        self._scorer()  # a wrong name is refused at once
+        self._scorer()  # fail early on an unknown scorer name
 
     @property
     def scorer(self) -> Scorer | None:
@@ -204,47 +123,33 @@ class CustomDataset(Benchmark):
         return await asyncio.to_thread(self._rows_for_inference)
 
     async def rows_to_score(self) -> Sequence[Row]:
-        """As `rows`, but their files need not be there any more."""
+        """Load the rows for rescoring a run, without checking that their media still exist."""
         return await asyncio.to_thread(self._read_rows)
 
     def prediction_rows(self) -> Sequence[Row]:
-        """The rows of a file that holds predictions, which need no question or pictures."""
-        needs = ("prediction", "answer") if self._uses_builtin_scorer() else ("prediction",)
+        """Load the rows of a predictions file, which need no question or media."""
+        required = ("prediction", "answer") if self._uses_builtin_scorer() else ("prediction",)
         self.notices = []
-        rows = read_table_rows(self.path, needs, self.settings.decimal, self.notices)
+        rows = read_table_rows(self.path, required, self.settings.decimal, self.notices)
         self._analyze_rows(rows)
         return rows
 
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
         parts: list[QuestionPart] = []
-        for kind in (custom_rows.IMAGE_COLUMNS, custom_rows.VIDEO_COLUMNS):
-            if column := first_filled_column(row, kind):
-                parts += await load_cell_media(row, column, resources.runtime.pixel_cache)
+        for column in media_columns(row):
+            parts += await load_cell_media(row, column, resources.runtime.pixel_cache)
         return Question((*parts, question_text(row)), row.id, format=self._format_of(row))
 
     def input_cells(self, row: Row) -> Row:
-        media = {name: cell for name in custom_rows.MEDIA_COLUMNS if (cell := row.cells.get(name))}
-        heavy = {
-            name: cell for name, cell in row.lazy_cells.items() if name in custom_rows.MEDIA_COLUMNS
-        }
-        return Row(row.id, {"question": question_text(row), **media}, heavy)
+        media = {name: cell for name in MEDIA_COLUMNS if (cell := row.cells.get(name))}
+        lazy = {name: cell for name, cell in row.lazy_cells.items() if name in MEDIA_COLUMNS}
+        return Row(row.id, {"question": question_text(row), **media}, lazy)
 
     def input_files(self, row: Row) -> Sequence[Path]:
-        kinds = custom_rows.IMAGE_COLUMNS, custom_rows.VIDEO_COLUMNS
-        return [
-            path
-            for kind in kinds
-            if (c := first_filled_column(row, kind))
-            for path in cell_files(row, c)
-        ]
+        return [path for column in media_columns(row) for path in cell_files(row, column)]
 
     def has_urls(self, row: Row) -> bool:
-        kinds = custom_rows.IMAGE_COLUMNS, custom_rows.VIDEO_COLUMNS
-        return any(
-            cell_has_urls(row, column)
-            for kind in kinds
-            if (column := first_filled_column(row, kind))
-        )
+        return any(cell_has_urls(row, column) for column in media_columns(row))
 
     def gold(self, row: Row) -> str:
         return " | ".join(gold_answers(row))
@@ -258,7 +163,7 @@ class CustomDataset(Benchmark):
         }
 
     def has_media(self, row: Row) -> bool:
-        return first_filled_column(row, custom_rows.MEDIA_COLUMNS) is not None
+        return bool(media_columns(row))
 
     def splits(self, rows: Sequence[Row]) -> Mapping[str, Sequence[str]]:
         ids: dict[str, list[str]] = {}
@@ -273,7 +178,7 @@ class CustomDataset(Benchmark):
         return create_scorer(self._scorer_choice, self.settings.tolerance)
 
     def _uses_builtin_scorer(self) -> bool:
-        """A scorer from outside may need no `answer` column."""
+        """Whether the scorer is built in. Other scorers may need no `answer` column."""
         return self._scorer_choice in BUILTIN_SCORERS
 
     def _format_of(self, row: Row) -> AnswerFormat | None:
@@ -283,7 +188,7 @@ class CustomDataset(Benchmark):
     def _rows_for_inference(self) -> list[TableRow]:
         rows = self._read_rows()
         try:
-            self.notices += media_notices(rows)
+            self.notices += _media_notices(rows)
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from None
         return rows
@@ -291,8 +196,8 @@ class CustomDataset(Benchmark):
     def _read_rows(self) -> list[TableRow]:
         self.notices = []
         if not self.path.is_dir():
-            needs = () if self._question else ("question",)
-            rows = read_table_rows(self.path, needs, self.settings.decimal, self.notices)
+            required = () if self._question else ("question",)
+            rows = read_table_rows(self.path, required, self.settings.decimal, self.notices)
         elif self._question:
             rows = read_folder_rows(self.path, self.notices)
         else:
@@ -313,7 +218,8 @@ class CustomDataset(Benchmark):
         return rows
 
     def _analyze_rows(self, rows: Sequence[TableRow]) -> None:
-        scorer, chosen = self._scorer(), {}
+        """Validate the answers, and choose each row's matching rule and the breakdown columns."""
+        scorer, rule_names = self._scorer(), {}
         self._has_answers = not self._uses_builtin_scorer() or any(map(gold_answers, rows))
         if not self._has_answers and self._scorer_choice != "auto":
             raise InputError(f"{self.path}: --scorer needs an 'answer' column with answers in it")
@@ -323,17 +229,120 @@ class CustomDataset(Benchmark):
             except InputError as error:
                 raise InputError(f"{self.path}: {row.location}: {error}") from None
             if rule and self._scorer_choice == "auto":
-                chosen[row.id] = rule.name
-        if self._scorer_choice == "auto" and (serial := serial_date(rows)):
-            raise InputError(f"{self.path}: {serial}")
-        self._rule_by_row, found = chosen, custom_rows.find_breakdown_columns(rows)
-        mixed = len(set(chosen.values())) > 1 and not found
+                rule_names[row.id] = rule.name
+        if self._scorer_choice == "auto" and (problem := _serial_date_problem(rows)):
+            raise InputError(f"{self.path}: {problem}")
+        self._rule_by_row, found = rule_names, find_breakdown_columns(rows)
+        mixed = len(set(rule_names.values())) > 1 and not found
         self.columns = ["scorer"] if mixed else found
-        for row in rows:  # of one label's spellings, the file's first is used
+        for row in rows:  # register each label's first spelling in the file
             self.labels(row)
         announce = self._uses_builtin_scorer() and not self.path.is_dir()
-        self.notices += list(answer_notices(rows, chosen)) if announce else []
+        self.notices += list(_answer_notices(rows, rule_names)) if announce else []
 
 
 def _normalize_label(label: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".").split())
+
+
+def _serial_date_problem(rows: Sequence[TableRow]) -> str | None:
+    """An error message if a date question's answer is an Excel serial number, else None."""
+    for row in rows:
+        question = format_cell(row.cells.get("question"))
+        answer = format_cell(row.cells.get("answer"))
+        days = re.fullmatch(r"(\d{5})(?:[.,]\d+)?", answer)
+        is_serial = (
+            days and int(days[1]) in EXCEL_SERIAL_DAYS and not ASKS_FOR_NUMBER.search(question)
+        )
+        if days and is_serial and ASKS_FOR_DATE.search(question):
+            return (
+                f"the answer {answer} on {row.location} looks like a date that lost its format "
+                f"({EXCEL_EPOCH + datetime.timedelta(int(days[1]))}); format the cell as a date, "
+                "or name a scorer with --scorer if it is a number"
+            )
+    return None
+
+
+def _answer_notices(rows: Sequence[TableRow], rule_names: dict[str, str]) -> Iterator[str]:
+    """Yield notices about the chosen matching rules, and about blank or invalid gold answers."""
+    if not (blank := [row for row in rows if not gold_answers(row)]) or len(blank) < len(rows):
+        if rule_names:
+            counts = Counter(rule_names.values()).most_common()
+            each = ", ".join(f"{name} for {pluralize(number, 'row')}" for name, number in counts)
+            yield f"Scorers chosen from the answers: {each}. Name one with --scorer."
+        if blank:
+            yield f"Left out of the score, since there is no answer: {_describe_rows(blank)}."
+    else:
+        yield "There is no 'answer' column with answers in it, so nothing is scored."
+    if unmatched := [
+        row for row in rows if rule_names.get(row.id, "choice") != "choice" and parse_options(row)
+    ]:
+        where = _describe_rows(unmatched)
+        yield f"The answer is none of the options, by letter or by text, in {where}."
+
+
+def _media_notices(rows: Sequence[TableRow]) -> Iterator[str]:
+    """Yield notices about missing media files and unused media columns.
+
+    Raises `InputError` if a row's media cell is blank by mistake, or if no row's files exist.
+    """
+    with_missing, without_media, example = [], [], ""
+    for row in rows:
+        columns = media_columns(row)
+        if not columns:
+            without_media.append(row)
+        if missing := [p for c in columns for p in missing_files(row.cells.get(c), row.folder)]:
+            with_missing.append(row)
+            example = example or one_line(missing[0])
+    if len(with_missing) == len(rows):
+        raise InputError(
+            f"none of its files exists, such as {example} on {with_missing[0].location}; "
+            "paths start at the table's own folder"
+        )
+    if with_missing:
+        yield f"A file is missing in {_describe_rows(with_missing)}, which will fail: {example}"
+    unused = _unused_media_columns(rows)
+    if len(without_media) < len(rows):
+        if blank := [row for row in without_media if not _is_text_only(row)]:
+            raise InputError(
+                f"no image or video is given in {_describe_rows(blank)}, "
+                "though other rows have one; "
+                "write the file's path there, or [] to ask with text only"
+            )
+        if without_media:
+            where = _describe_rows(without_media)
+            yield f"No image or video is given in {where}: only text is sent."
+        for column in unused:
+            yield f"The files in '{column}' are not sent. To send several, list them in 'image'."
+    elif empty := [column for column in MEDIA_COLUMNS if column in rows[0].cells]:
+        raise InputError(
+            f"its '{empty[0]}' column is empty; write each file's path there, "
+            "or remove the column to ask without images"
+        )
+    elif unused:
+        yield f"No images are sent. To send those in '{unused[0]}', rename it to 'image'."
+
+
+def _is_text_only(row: TableRow) -> bool:
+    """Whether a row has no media on purpose: its cell is `[]` or its JSON key is absent."""
+    cells = [row.cells[column] for column in MEDIA_COLUMNS if column in row.cells]
+    return not cells or any(cell in ([], "[]") for cell in cells)
+
+
+def _unused_media_columns(rows: Sequence[TableRow]) -> list[str]:
+    """The columns that hold or name images or videos which are never sent to the model."""
+    unused: dict[str, None] = {}
+    for row in rows[:MAX_ROWS_SEARCHED]:
+        named = [
+            c for c, cell in row.cells.items() if looks_like_media(str(cell), allow_spaces=True)
+        ]
+        unused |= dict.fromkeys(c for c in [*row.lazy_cells, *named] if c not in KNOWN_COLUMNS)
+        for kind in (IMAGE_COLUMNS, VIDEO_COLUMNS):
+            # Beside an embedded image, a path or URL only says where it came from.
+            if (used := first_filled_column(row, kind)) and used not in row.lazy_cells:
+                unused |= dict.fromkeys(c for c in kind if c != used and c in named)
+    return list(unused)
+
+
+def _describe_rows(rows: Sequence[TableRow]) -> str:
+    return f"{pluralize(len(rows), 'row')} ({'first ' if len(rows) > 1 else ''}{rows[0].location})"

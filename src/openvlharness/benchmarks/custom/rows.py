@@ -20,7 +20,7 @@ from openvlharness.media.sources import IMAGE_SUFFIXES
 from openvlharness.media.video_file import HEAD_BYTES, VIDEO_SUFFIXES, is_video
 
 ID_COLUMNS = ("index", "id")
-# Of each kind, a row's first filled column is used.
+# A row uses its first non-empty image column and its first non-empty video column.
 IMAGE_COLUMNS = ("image", "images", "image_path", "image_url")
 VIDEO_COLUMNS = ("video", "videos", "video_path", "video_url")
 MEDIA_COLUMNS = (*IMAGE_COLUMNS, *VIDEO_COLUMNS)
@@ -34,9 +34,23 @@ MAX_BREAKDOWN_GROUPS = 20
 MAX_LABEL_CHARS = 40
 OPTION_LABEL = re.compile(r"(?:^|(?<=\s))\(?([A-Z])[.):]\s+")
 
+MEDIA_SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".pdf")
+# JPEG, PNG, GIF, WebP, TIFF, BMP, HEIF and AVIF, JPEG 2000, PNM, ICO and PDF.
+MEDIA_SIGNATURES = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0\0\0\0|....ftyp"
+    rb"|\0\0\0\x0cjP  |\xffO\xffQ|P[1-6]\s+(?:#|\d+\s+\d)|\0\0\x01\0[^\0]\0|\s*%PDF-",
+    re.DOTALL,
+)
+AUDIO_SUFFIXES = (".m4a", ".m4b", ".mka", ".oga", ".opus", ".wma")  # these use video containers
+SYSTEM_FILES = re.compile(r"(?i)\._.*|\.ds_store|__macosx|thumbs\.db|desktop\.ini")
+MAX_SKIPPED_NAMES = 5
+
+AMBIGUOUS_NUMBER = re.compile(r"\D{0,4}[1-9]\d{0,2}([.,])\d{3}(?: ?\D{1,8})?")
+DECIMAL_NUMBER = re.compile(r"\D{0,4}(?:0([.,])\d+|\d[\d., ]*([.,])(?:\d\d?|\d{4,}))(?: ?\D{1,8})?")
+
 
 def gold_answers(row: Row) -> list[str]:
-    """The right answers, of which any one will do. Several are written as a list of texts."""
+    """A row's accepted answers. A cell that holds a list of strings gives several alternatives."""
     cell = row.cells.get("answer")
     items = parse_list_cell(cell)
     if len(items) > 1 and not all(isinstance(item, str) for item in items):
@@ -45,7 +59,7 @@ def gold_answers(row: Row) -> list[str]:
 
 
 def parse_options(row: Row) -> dict[str, str]:
-    """By letter, from the columns `A`, `B`... or from one column that lists them."""
+    """A row's multiple-choice options by letter, from the columns A, B... or from a list column."""
     for name in OPTION_COLUMNS:
         cell = row.cells.get(name)
         named = parse_literal(cell) if isinstance(cell, str) and cell.startswith("{") else cell
@@ -74,7 +88,7 @@ def parse_options(row: Row) -> dict[str, str]:
 
 
 def parse_inline_options(text: str, first: str = "A") -> dict[str, str]:
-    """The options that are written into `text`, as in "(A) cat (B) dog"."""
+    """Parse options written inside a text, such as "(A) cat (B) dog", by letter."""
     marks: list[re.Match[str]] = []
     for mark in OPTION_LABEL.finditer(text):
         if ord(mark[1]) == ord(first) + len(marks):
@@ -87,7 +101,7 @@ def parse_inline_options(text: str, first: str = "A") -> dict[str, str]:
 
 
 def question_text(row: Row) -> str:
-    """As the user wrote it, after any hint and before any options that it does not list itself."""
+    """A row's full prompt: its hint, its question, and any options not already in the question."""
     question, listed = format_cell(row.cells.get("question")), parse_options(row)
     lines = (
         [] if parse_inline_options(question) == listed else [f"{k}. {v}" for k, v in listed.items()]
@@ -96,14 +110,20 @@ def question_text(row: Row) -> str:
 
 
 def first_filled_column(row: Row, columns: Sequence[str]) -> str | None:
-    """The first of `columns` that holds something. Nothing is read."""
+    """The first of `columns` in which a row has a value. Lazy cells are not read."""
     return next(
         (c for c in columns if c in row.lazy_cells or parse_list_cell(row.cells.get(c))), None
     )
 
 
+def media_columns(row: Row) -> list[str]:
+    """The columns that a row's media come from: at most one for images and one for videos."""
+    columns = (first_filled_column(row, kind) for kind in (IMAGE_COLUMNS, VIDEO_COLUMNS))
+    return [column for column in columns if column]
+
+
 def find_breakdown_columns(rows: Sequence[Row]) -> list[str]:
-    """The usual columns, and any other that sorts the rows into a few groups."""
+    """Choose the columns to break scores down by: standard names, and any with few labels."""
     values: dict[str, set[str]] = defaultdict(set)
     for row in rows:
         for name, cell in row.cells.items():
@@ -122,38 +142,31 @@ def find_breakdown_columns(rows: Sequence[Row]) -> list[str]:
     return [*(name for name in BREAKDOWN_COLUMNS if values.get(name)), *others]
 
 
-MEDIA_SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".pdf")
-# JPEG, PNG, GIF, WebP, TIFF, BMP, HEIF and AVIF, JPEG 2000, PNM, ICO and PDF.
-SIGNATURES = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0\0\0\0|....ftyp"
-    rb"|\0\0\0\x0cjP  |\xffO\xffQ|P[1-6]\s+(?:#|\d+\s+\d)|\0\0\x01\0[^\0]\0|\s*%PDF-",
-    re.DOTALL,
-)
-AUDIO_SUFFIXES = (".m4a", ".m4b", ".mka", ".oga", ".opus", ".wma")  # in a video's container
-SYSTEM_FILES = re.compile(r"(?i)\._.*|\.ds_store|__macosx|thumbs\.db|desktop\.ini")
-MAX_NAMED = 5
-
-
 def read_folder_rows(folder: Path, notices: list[str]) -> list[TableRow]:
-    """Subfolders too, but nothing hidden. A row's id is its path, so new files move no others.
+    """Make a row for each image, document and video under a folder, recursively.
 
-    A sentence is added to `notices` that names what is passed over.
+    A row's id is its relative path, so adding files changes no other ids. Skipped files, such as
+    hidden ones, are named in `notices`.
     """
     folder = folder.expanduser().absolute()
     names: list[str] = []
     skipped: list[str] = []
-    for path, why_not in _walk(folder, folder.resolve(), set()):
+    for path, skip_reason in _walk(folder, folder.resolve(), set()):
         name = replace_surrogates(path.relative_to(folder).as_posix())
-        if why_not:
-            skipped.append(f"{name} ({why_not})")
+        if skip_reason:
+            skipped.append(f"{name} ({skip_reason})")
         else:
             names.append(name)
     if not names:
-        raise InputError(f"{folder}: it holds no pictures, PDFs or videos")
+        raise InputError(f"{folder}: it holds no images, PDFs or videos")
     if skipped:
-        more = f" and {len(skipped) - MAX_NAMED:,} more" if len(skipped) > MAX_NAMED else ""
-        listed = ", ".join(skipped[:MAX_NAMED])
-        notices.append(f"Passed over {pluralize(len(skipped), 'item')}: {listed}{more}.")
+        more = (
+            f" and {len(skipped) - MAX_SKIPPED_NAMES:,} more"
+            if len(skipped) > MAX_SKIPPED_NAMES
+            else ""
+        )
+        listed = ", ".join(skipped[:MAX_SKIPPED_NAMES])
+        notices.append(f"Skipped {pluralize(len(skipped), 'item')}: {listed}{more}.")
     return [
         TableRow(name, {"index": name, "image": name}, folder=folder, location=name)
         for name in sorted(names, key=_natural_sort_key)
@@ -161,7 +174,7 @@ def read_folder_rows(folder: Path, notices: list[str]) -> list[TableRow]:
 
 
 def _walk(folder: Path, root: Path, seen: set[Path]) -> Iterator[tuple[Path, str | None]]:
-    """Each file, or folder that is not entered, with the reason if it gets no row."""
+    """Yield each file and each skipped subfolder, with the reason for skipping it or None."""
     seen.add(folder.resolve())
     try:
         paths = sorted(folder.iterdir())
@@ -173,7 +186,7 @@ def _walk(folder: Path, root: Path, seen: set[Path]) -> Iterator[tuple[Path, str
         if path.name.startswith("."):
             yield path, "hidden"
         elif not os.path.isdir(path):  # noqa: PTH112  unlike `Path.is_dir`, it never raises
-            yield path, _why_not_media(path)
+            yield path, _skip_reason(path)
         elif os.path.isfile(path / "run_manifest.json"):  # noqa: PTH113
             yield path, "a run, with its copies of the input"
         elif path.is_symlink() and _is_covered(path.resolve(), root, seen):
@@ -183,11 +196,15 @@ def _walk(folder: Path, root: Path, seen: set[Path]) -> Iterator[tuple[Path, str
 
 
 def _is_covered(target: Path, root: Path, seen: set[Path]) -> bool:
+    """Whether following a symbolic link to a folder would repeat files or loop."""
     return target in seen or target.is_relative_to(root) or root.is_relative_to(target)
 
 
-def _why_not_media(path: Path) -> str | None:
-    """The content decides. A damaged file with a known suffix gets a row, which says so."""
+def _skip_reason(path: Path) -> str | None:
+    """Why a file is not usable media, judging by its first bytes, or None if it is.
+
+    A file with a media suffix always gets a row, which then reports any damage.
+    """
     try:
         if not path.is_file():
             return "a broken link, or no file"
@@ -199,24 +216,23 @@ def _why_not_media(path: Path) -> str | None:
         return "cannot be read"
     if path.suffix.lower() in AUDIO_SUFFIXES:
         return "sound only"
-    is_media = SIGNATURES.match(head) or is_video(head)
-    return None if is_media else "not a supported picture, PDF or video"
+    is_media = MEDIA_SIGNATURES.match(head) or is_video(head)
+    return None if is_media else "not a supported image, PDF or video"
 
 
 def _natural_sort_key(name: str) -> tuple[str, str]:
-    """2.jpg comes before 10.jpg."""
+    """Natural sort key, which puts 2.jpg before 10.jpg."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold()), name
-
-
-AMBIGUOUS_NUMBER = re.compile(r"\D{0,4}[1-9]\d{0,2}([.,])\d{3}(?: ?\D{1,8})?")
-DECIMAL_NUMBER = re.compile(r"\D{0,4}(?:0([.,])\d+|\d[\d., ]*([.,])(?:\d\d?|\d{4,}))(?: ?\D{1,8})?")
 
 
 def read_table_rows(
     path: Path, required_columns: Sequence[str], decimal: str | None, notices: list[str]
 ) -> list[TableRow]:
-    """A sentence is added to `notices` for each part of the file that is passed over."""
-    media = () if "prediction" in required_columns else IMAGE_COLUMNS  # scoring needs no pictures
+    """Read a user's table leniently, assign row ids, and normalize numbers and image references.
+
+    Skipped parts of the file are described in `notices`.
+    """
+    media = () if "prediction" in required_columns else IMAGE_COLUMNS  # scoring needs no images
     table = read_table(
         path,
         MEDIA_COLUMNS,
@@ -236,41 +252,46 @@ def read_table_rows(
 
 
 def _assign_ids(rows: list[TableRow], path: Path) -> list[TableRow]:
-    """From `index` or `id`, or else counted from 1."""
+    """Give rows unique ids from the `index` or `id` column, or else number them from 1."""
     column = next(
         (c for c in ID_COLUMNS if any(format_cell(row.cells.get(c)) for row in rows)), None
     )
     ids = [
         format_cell(row.cells.get(column)) if column else str(n) for n, row in enumerate(rows, 1)
     ]
-    if all(re.fullmatch(r"\d+[.,]0", each) for each in ids):  # a spreadsheet's doing
-        ids = [each[:-2] for each in ids]
-    places: dict[str, str] = {}
-    for each, row in zip(ids, rows, strict=True):
-        if not each:
+    if all(
+        re.fullmatch(r"\d+[.,]0", row_id) for row_id in ids
+    ):  # a spreadsheet turned them into floats
+        ids = [row_id[:-2] for row_id in ids]
+    locations: dict[str, str] = {}
+    for row_id, row in zip(ids, rows, strict=True):
+        if not row_id:
             raise InputError(
                 f"{path}: {row.location} has no {column}; give it one, or remove the row"
             )
-        if each in places:
+        if row_id in locations:
             raise InputError(
-                f"{path}: {places[each]} and {row.location} have the same {column}, '{each[:60]}'; "
-                "make them differ, or remove the column"
+                f"{path}: {locations[row_id]} and {row.location} have the same {column}, "
+                f"'{row_id[:60]}'; make them differ, or remove the column"
             )
-        places[each] = row.location
-    return [replace(row, id=each) for each, row in zip(ids, rows, strict=True)]
+        locations[row_id] = row.location
+    return [replace(row, id=row_id) for row_id, row in zip(ids, rows, strict=True)]
 
 
 def _normalize_decimal_marks(rows: list[TableRow], path: Path, decimal: str | None) -> None:
-    """Rewrite answers such as 1,234 and 1.234 if, by the other answers, the comma is decimal."""
+    """Rewrite ambiguous answers such as 1,234 if the table uses a decimal comma.
+
+    Without a `decimal` setting, the unambiguous answers decide.
+    """
     texts = [(row, cell) for row in rows if isinstance(cell := row.cells.get("answer"), str)]
-    doubtful = [(row, cell) for row, cell in texts if AMBIGUOUS_NUMBER.fullmatch(cell)]
-    if not doubtful:
+    ambiguous = [(row, cell) for row, cell in texts if AMBIGUOUS_NUMBER.fullmatch(cell)]
+    if not ambiguous:
         return
     if decimal is None:
         marks = {
             found[1] or found[2] for _, cell in texts if (found := DECIMAL_NUMBER.fullmatch(cell))
         }
-        row, cell = doubtful[0]
+        row, cell = ambiguous[0]
         if len(marks) > 1 or (not marks and row.delimiter == ";"):
             raise InputError(
                 f"{path}: the answer {cell} on {row.location} can be read in two ways; "
@@ -278,12 +299,12 @@ def _normalize_decimal_marks(rows: list[TableRow], path: Path, decimal: str | No
             )
         decimal = "comma" if marks == {","} else "point"
     if decimal == "comma":
-        for row, cell in doubtful:
+        for row, cell in ambiguous:
             row.cells["answer"] = re.sub(r"(?<=\d)\.", "", cell).replace(",", ".")
 
 
 def _resolve_image_references(rows: list[TableRow], path: Path) -> None:
-    """VLMEvalKit's ways: `image` may be another row's id, and paths start at `images/<name>`."""
+    """Resolve VLMEvalKit-style images: another row's id, or a path under `images/<name>`."""
     embedded = {row.id: row.lazy_cells["image"] for row in rows if "image" in row.lazy_cells}
     folder = path.expanduser().absolute().parent / "images" / path.stem
     has_folder = folder.is_dir()

@@ -27,50 +27,6 @@ from openvlharness.benchmarks.custom.rows import parse_inline_options, parse_opt
 from openvlharness.benchmarks.replies import final_reply_passages
 from openvlharness.benchmarks.rows import Row, format_cell, parse_literal
 
-
-@dataclass(frozen=True)
-class RuleContext:
-    """What was asked. `tolerance` is the share by which a number may be off."""
-
-    question: str = ""
-    options: Mapping[str, str] = field(default_factory=dict)
-    tolerance: float = 0
-
-    @classmethod
-    def from_row(cls, row: Row, tolerance: float = 0) -> Self:
-        question = format_cell(row.cells.get("question"))
-        written = parse_inline_options(question)
-        return cls(question, parse_options(row) or (written if len(written) > 1 else {}), tolerance)
-
-
-@dataclass(frozen=True)
-class MatchRule(AnswerFormat, ABC):
-    """It is also the question's `AnswerFormat`, which asks for nothing and lets a team vote."""
-
-    context: RuleContext
-
-    name: ClassVar[str]
-    answer_noun: ClassVar[str]  # ends "the reply gives no ..."
-
-    @property
-    def instruction(self) -> str:
-        return ""
-
-    @abstractmethod
-    def parse_gold(self, answer: str) -> str | None:
-        """The answer cell as `extract` would put it, or None if it is not of this kind."""
-
-    @abstractmethod
-    def extract(self, text: str) -> str | None:
-        """What the reply answers, or None."""
-
-    def same(self, a: str | None, b: str | None) -> bool:
-        return a is not None and a == b
-
-    def is_correct(self, reply: str, gold: str) -> bool:
-        return self.same(self.extract(reply), gold)
-
-
 BARE_LETTER = re.compile(r"\W*+(?:(?:option|choice|letter) )?\W*+([a-z])\W*", re.IGNORECASE)
 LETTER_LIST = re.compile(r"\W*[A-Z]\)?(?:(?: ?[,&+] ?|,? and | )\(?[A-Z]\)?)+\W*")
 LEADING_LETTER = re.compile(
@@ -82,17 +38,93 @@ CHOICE_PREFIX = re.compile(
     r"(?:it is |it's )?(?:option |choice )?\(?$",
     re.IGNORECASE,
 )
+MORE_LETTERS = re.compile(r"\W*(?:or\b|[A-Z],? (?:or|and)\b|[A-Z],)")
 CHOICE_SUFFIX = re.compile(r"\)? is (?:the )?(?:correct|right|best|answer)\b")
-# After these, "A" is a letter and no article.
+# Before these words, "A" is an option letter and not the article.
 AFTER_LETTER = re.compile(r" (?:is|was|and|or|nor|because|since|as|seems|looks|fits|matches)\b")
+
+YES_NO_WORDS = {
+    **dict.fromkeys(("yes", "true", "yeah", "yep", "correct", "affirmative"), "yes"),
+    **dict.fromkeys(("no", "false", "nope", "incorrect", "negative"), "no"),
+}
+# "No" before a noun, as in "no doubt", answers nothing by itself.
+EXPLICIT_YES_NO = re.compile(
+    r"\b(yes|yeah|yep|nope)\b"
+    r"|\b(no|true|false)(?= *(?:[^\w ]|$)| (?:it|there|the|this|that|they|he|she|i|because)\b)"
+    r"|^(correct|incorrect|affirmative|negative)\b(?! \w)",
+    re.IGNORECASE,
+)
+YES_AND_NO = re.compile(
+    r"\b(?:yes ?(?:or|and|/) ?no|no (?:or|and) yes|true (?:or|and) false)\b", re.I
+)
+
+# Adjectives that may precede an answer without changing it: "black cat" still matches "cat".
+NEUTRAL_ADJECTIVES = frozenset(
+    "black white grey gray brown red green blue yellow big large small little".split()
+)
+CONJUNCTIONS = ("and", "or")
+CLAUSE_BREAK = ","
+
+
+@dataclass(frozen=True)
+class RuleContext:
+    """The question that a matching rule compares answers for."""
+
+    question: str = ""
+    options: Mapping[str, str] = field(default_factory=dict)
+    """The multiple-choice options by letter, if there are any."""
+    tolerance: float = 0
+    """The relative error that a numeric answer may have."""
+
+    @classmethod
+    def from_row(cls, row: Row, tolerance: float = 0) -> Self:
+        question = format_cell(row.cells.get("question"))
+        written = parse_inline_options(question)
+        return cls(question, parse_options(row) or (written if len(written) > 1 else {}), tolerance)
+
+
+@dataclass(frozen=True)
+class MatchRule(AnswerFormat, ABC):
+    """Base class for rules that extract one type of answer from a reply and check it.
+
+    A rule is also the question's `AnswerFormat`. It adds no instruction, and lets a team vote on
+    extracted answers.
+    """
+
+    context: RuleContext
+
+    name: ClassVar[str]
+    """The rule's name for `--scorer`."""
+    answer_noun: ClassVar[str]
+    """Completes the message "The reply gives no ..."."""
+
+    @property
+    def instruction(self) -> str:
+        return ""
+
+    @abstractmethod
+    def parse_gold(self, answer: str) -> str | None:
+        """Normalize a gold answer as `extract` would, or return None if it is not of this type."""
+
+    @abstractmethod
+    def extract(self, text: str) -> str | None:
+        """Extract the normalized answer from a reply, or return None if it gives none."""
+
+    def same(self, a: str | None, b: str | None) -> bool:
+        return a is not None and a == b
+
+    def is_correct(self, reply: str, gold: str) -> bool:
+        return self.same(self.extract(reply), gold)
 
 
 class ChoiceRule(MatchRule):
+    """Matches multiple-choice answers, given as an option's letter or as its text."""
+
     name = "choice"
     answer_noun = "option"
 
     def parse_gold(self, answer: str) -> str | None:
-        if not self.context.options:  # they may be drawn in the picture
+        if not self.context.options:  # the options may be drawn in the image
             return answer if re.fullmatch("[A-Z]", answer) else None
         opening = LEADING_LETTER.match(answer)
         return self._match_whole_text(answer) or (
@@ -114,7 +146,7 @@ class ChoiceRule(MatchRule):
         return letter.upper() if letter.upper() in known else None
 
     def _match_whole_text(self, text: str, letters_only: bool = False) -> str | None:
-        """If `text` is nothing but letters, or nothing but an option's words."""
+        """The chosen option, if the text is only letters or only one option's text."""
         if (alone := BARE_LETTER.fullmatch(text)) and (letter := self._valid_letter(alone[1])):
             return letter
         if not letters_only:
@@ -128,6 +160,7 @@ class ChoiceRule(MatchRule):
         return ", ".join(letters) if letters and all(map(self._valid_letter, letters)) else None
 
     def _by_letter(self, text: str) -> set[str]:
+        """The option letters that a text chooses. More than one means that it is ambiguous."""
         lines = text.strip().splitlines() or [""]
         if len(lines) > 1 and (last := self._match_whole_text(lines[-1], True)):
             return {last}
@@ -147,58 +180,46 @@ class ChoiceRule(MatchRule):
         if picked:
             return {picked[-1]}
         openings = list(filter(None, map(LEADING_LETTER.match, lines)))
-        if (  # noqa: SIM102
+        if (
             len(openings) == 1
             and LEADING_LETTER.match(lines[0])
             and self._valid_letter(openings[0][1])
+            and not MORE_LETTERS.match(text[openings[0].end() :])
         ):
-            if not re.match(r"\W*(?:or\b|[A-Z],? (?:or|and)\b|[A-Z],)", text[openings[0].end() :]):
-                return {openings[0][1].upper()}
+            return {openings[0][1].upper()}
         if len(set(mentioned)) > 1:  # "B, because C is too far"
             first = re.match(r"\(?([A-Z])\)? (?:because|since|as)\b", text)
             return {first[1]} if first and first[1] in mentioned else set(mentioned)
         return set() if UNSURE.search(text) and "but" not in words(text) else set(mentioned)
 
     def _by_text(self, text: str) -> set[str]:
-        """The options whose words the reply holds; if several, those that it opens with."""
+        """The options whose text a reply contains. If several, those in its first sentence."""
         for part in (text, *sentences(text)[:1]):
-            said, found = f" {' '.join(words(part))} ", set()
+            remaining, found = f" {' '.join(words(part))} ", set()
             options = {k: " ".join(words(option)) for k, option in self.context.options.items()}
             for letter, option in sorted(options.items(), key=lambda item: -len(item[1])):
-                if option and f" {option} " in said:
-                    if not denied_by_words(said.partition(f" {option} ")[0].split()):
+                if option and f" {option} " in remaining:
+                    if not denied_by_words(remaining.partition(f" {option} ")[0].split()):
                         found.add(letter)
-                    said = said.replace(f" {option} ", " | ")  # "red" is not in "dark red"
+                    remaining = remaining.replace(
+                        f" {option} ", " | "
+                    )  # "red" is not in "dark red"
             if len(found) < 2:
                 break
         return set() if UNSURE.search(text) else found
 
 
 def _is_article_or_pronoun(letter: str, before: str, after: str) -> bool:
-    """Whether it is the article or the pronoun."""
+    """Whether a capital "A" or "I" is an English word here, and not an option letter."""
     if letter not in ("A", "I") or not re.match(r" [\w\"']", after):
         return False
     opens = not before.strip() or re.search(r"[.!?:)\n-]\s*$", before)
     return not AFTER_LETTER.match(after) and bool(letter == "I" or opens)
 
 
-YES_NO_WORDS = {
-    **dict.fromkeys(("yes", "true", "yeah", "yep", "correct", "affirmative"), "yes"),
-    **dict.fromkeys(("no", "false", "nope", "incorrect", "negative"), "no"),
-}
-# "No" before a noun, as in "no doubt", answers nothing by itself.
-EXPLICIT_YES_NO = re.compile(
-    r"\b(yes|yeah|yep|nope)\b"
-    r"|\b(no|true|false)(?= *(?:[^\w ]|$)| (?:it|there|the|this|that|they|he|she|i|because)\b)"
-    r"|^(correct|incorrect|affirmative|negative)\b(?! \w)",
-    re.IGNORECASE,
-)
-YES_AND_NO = re.compile(
-    r"\b(?:yes ?(?:or|and|/) ?no|no (?:or|and) yes|true (?:or|and) false)\b", re.I
-)
-
-
 class YesNoRule(MatchRule):
+    """Matches yes/no and true/false answers, whether stated outright or as a sentence."""
+
     name = "yes_no"
     answer_noun = "yes or no"
 
@@ -213,41 +234,46 @@ class YesNoRule(MatchRule):
         ):
             if passage.lower().rstrip(".") in ("y", "n"):
                 return "yes" if passage[0] in "yY" else "no"
-            if said := list(EXPLICIT_YES_NO.finditer(passage)):
-                opens = not words(passage[: said[0].start()])
-                return _polarity(said[0] if opens else said[-1], passage)
+            if matches := list(EXPLICIT_YES_NO.finditer(passage)):
+                opens = not words(passage[: matches[0].start()])
+                return _polarity(matches[0] if opens else matches[-1], passage)
         return None if UNSURE.search(passage) else self._infer_from_restatement(passage)
 
     def _infer_from_restatement(self, text: str) -> str | None:
-        """As in "There is a cat, but no dog", where the question decides which clause counts."""
-        asked = topic(self.context.question) - NEGATIONS
+        """Infer yes or no from a sentence such as "There is a cat, but no dog".
+
+        The clause that is about the question's topic decides.
+        """
+        question_words = topic(self.context.question) - NEGATIONS
         clauses = [c for c in re.split(r"[.,;!\n]|\b(?:but|and|only)\b", text) if words(c)]
-        about = [clause for clause in clauses if asked and asked <= topic(clause)]
+        about = [clause for clause in clauses if question_words and question_words <= topic(clause)]
         for clause in about or clauses[:1]:
-            own = topic(" ".join(word for word in words(clause) if word not in NEGATIONS))
+            clause_topic = topic(" ".join(word for word in words(clause) if word not in NEGATIONS))
             if NEGATIONS.intersection(words(re.sub(r"(?i)no doubt", "", clause))):
-                return "no" if about or not asked or own <= asked or own & asked else None
+                return (
+                    "no"
+                    if about
+                    or not question_words
+                    or clause_topic <= question_words
+                    or clause_topic & question_words
+                    else None
+                )
             if about or re.fullmatch(r"(?i)\s*(?:it|there|they) (?:is|are|does|do|has)", clause):
                 return None if "?" in clause else "yes"
         return None
 
 
-def _polarity(said: re.Match[str], passage: str) -> str:
-    meaning = YES_NO_WORDS[said[0].lower()]
-    if re.search(r"(?:not|n't) $", passage[: said.start()]):
+def _polarity(match: re.Match[str], passage: str) -> str:
+    """Map a matched word such as "true" to "yes" or "no", reversing it after a negation."""
+    meaning = YES_NO_WORDS[match[0].lower()]
+    if re.search(r"(?:not|n't) $", passage[: match.start()]):
         return "no" if meaning == "yes" else "yes"
     return meaning
 
 
-# Before a noun, these leave it the same thing.
-NEUTRAL_ADJECTIVES = frozenset(
-    "black white grey gray brown red green blue yellow big large small little".split()
-)
-CONJUNCTIONS = ("and", "or")
-CLAUSE_BREAK = ","
-
-
 class TextRule(MatchRule):
+    """Matches short free-text answers, ignoring case, punctuation and the surrounding sentence."""
+
     name = "text"
     answer_noun = "answer"
 
@@ -265,13 +291,14 @@ class TextRule(MatchRule):
     def is_correct(self, reply: str, gold: str) -> bool:
         if gold.startswith(("{", "[")) and (value := parse_literal(gold)) is not None:
             return bool(value == parse_literal(strip_fence(reply).strip("`")))
-        # An answer may itself hold a word such as "actually", so the whole is tried too.
-        likeliest, *others = final_reply_passages(reply)
-        return self._states_answer(likeliest, gold) or any(
+        # The gold answer may itself contain a word such as "actually", so try the whole reply too.
+        best_passage, *others = final_reply_passages(reply)
+        return self._states_answer(best_passage, gold) or any(
             _equal_normalized(t, gold) for t in [reply, *others]
         )
 
     def _states_answer(self, text: str, gold: str) -> bool:
+        """Whether a text asserts the gold answer, without negating, extending or hedging it."""
         if _equal_normalized(text, gold):
             return True
         if not gold.isdigit() and (day := parse_date(gold)) and day.readings and find_dates(text):
@@ -280,64 +307,70 @@ class TextRule(MatchRule):
             return False
         if not (wanted := words(gold)) or UNSURE.search(next(iter(sentences(text)), "")):
             return False
-        asked = words(self.context.question)
-        offered = _offered_alternatives(asked)
-        rivals = offered - set(wanted) if offered & set(wanted) else set()
-        said = _clause_tokens(text)
-        places = [at for at, word in enumerate(said) if word != CLAUSE_BREAK]
+        question_words = words(self.context.question)
+        offered = _offered_alternatives(question_words)
+        alternatives = offered - set(wanted) if offered & set(wanted) else set()
+        tokens = _clause_tokens(text)
+        places = [at for at, word in enumerate(tokens) if word != CLAUSE_BREAK]
         for number, at in enumerate(places):
             span = places[number : number + len(wanted)]
-            here = [said[place] for place in span] == wanted
-            if not (here or said[at] in rivals):
+            here = [tokens[place] for place in span] == wanted
+            if not (here or tokens[at] in alternatives):
                 continue
-            before = [CLAUSE_BREAK, CLAUSE_BREAK, *said[max(0, at - 6) : at]]
+            before = [CLAUSE_BREAK, CLAUSE_BREAK, *tokens[max(0, at - 6) : at]]
             if denied_by_words(before):
                 continue
-            if not here:  # of "left or right", the reply took the other
+            if not here:  # asked "left or right", the reply chose the other one
                 return False
-            after = [*said[span[-1] + 1 :][:2], CLAUSE_BREAK, CLAUSE_BREAK]
-            if _stands_alone(before[::-1], after, asked, wanted):
+            after = [*tokens[span[-1] + 1 :][:2], CLAUSE_BREAK, CLAUSE_BREAK]
+            if _stands_alone(before[::-1], after, question_words, wanted):
                 return not _is_list(text, gold)
         return False
 
 
 def _equal_normalized(text: str, gold: str) -> bool:
-    """Spaces count only between numbers."""
+    """Compare two texts ignoring case, punctuation, articles, and spaces except between digits."""
     a, b = (re.sub(r"(?<!\d) | (?!\d)", "", " ".join(words(each))) for each in (text, gold))
     return a == b and not _changes_a_number(text, gold) if b else text.strip() == gold.strip()
 
 
 def _clause_tokens(text: str) -> list[str]:
-    """Its words, with a `BREAK` after each clause."""
+    """Split a text into normalized words, with `CLAUSE_BREAK` after each clause."""
     clauses = re.split(r"[.,;:!?](?!\d)|[\n()\"。，]| - ", text)
     return [word for clause in clauses for word in (*words(clause), CLAUSE_BREAK)]
 
 
-def _stands_alone(before: list[str], after: list[str], asked: list[str], gold: list[str]) -> bool:
-    """Not as in "New York" for "York", or "red and blue" for "red". Both lists go outwards."""
+def _stands_alone(
+    before: list[str], after: list[str], question_words: list[str], gold: list[str]
+) -> bool:
+    """Whether a matched answer is a whole phrase, unlike "York" in "New York".
 
-    def frames(word: str) -> bool:
+    "Red" in "red and blue" is not one either. `before` and `after` list the neighbouring words, the
+    nearest first.
+    """
+
+    def is_filler(word: str) -> bool:
         unspaced = word[0] >= "\u3040"
-        return word == CLAUSE_BREAK or word in FRAME or word in asked or unspaced
+        return word == CLAUSE_BREAK or word in FRAME or word in question_words or unspaced
 
     for (word, further, *_), leads in ((before, True), (after, False)):
         if word in CONJUNCTIONS:
             fits = word == "and" and (further == CLAUSE_BREAK or further in FRAME)
         elif leads:
             fits = (
-                frames(word)
+                is_filler(word)
                 or word.endswith("ed")
                 or (word in NEUTRAL_ADJECTIVES and gold[0] not in NEUTRAL_ADJECTIVES)
             )
         else:
-            fits = frames(word) or word in NEGATIONS or word.endswith(("ing", "ed"))
+            fits = is_filler(word) or word in NEGATIONS or word.endswith(("ing", "ed"))
         if not fits:
             return False
     return True
 
 
 def _offered_alternatives(question: list[str]) -> set[str]:
-    """The words on either side of "or"."""
+    """The words on either side of "or" in a question, such as "left" and "right"."""
     rest = [word for word in question if word not in FRAME]
     return {
         w for at, word in enumerate(rest) if word == "or" for w in rest[max(0, at - 1) : at + 2]
@@ -345,14 +378,18 @@ def _offered_alternatives(question: list[str]) -> set[str]:
 
 
 def _is_list(text: str, gold: str) -> bool:
-    """Naming many things in the hope that one is right does not count."""
+    """Whether a reply lists several guesses, which earns no credit even if one is right."""
     items = [words(item) for item in re.split(r"[,;\n]", text)]
     short = [item for item in items if 0 < len(item) <= len(words(gold)) and item[0] not in FRAME]
     return len(short) > 2 + gold.count(",") - (words(gold) not in short)
 
 
 def _same_day(text: str, gold: PrintedDate) -> bool:
-    """Two dates in figures must be in the same order. Against a plain one, either order will do."""
+    """Whether a text states the same date as the gold answer.
+
+    Two ambiguous numeric dates must order day and month alike. Against an unambiguous date, either
+    order matches.
+    """
     if not (given := stated_date(text)):
         return False
     if all(each.day_first != each.month_first for each in (given, gold)):
@@ -362,7 +399,7 @@ def _same_day(text: str, gold: PrintedDate) -> bool:
 
 
 def _changes_a_number(text: str, gold: str) -> bool:
-    """Whether `text` has a number of `gold` only with another sign, bound or unit."""
+    """Whether a text has one of the gold answer's numbers only with another sign, bound or unit."""
     given = find_quantities(text)
     for wanted in find_quantities(gold):
         alike = [q for q in given if q.value.copy_abs() == wanted.value.copy_abs()]

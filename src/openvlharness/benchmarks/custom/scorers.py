@@ -28,31 +28,51 @@ from openvlharness.benchmarks.custom.rules import (
 )
 from openvlharness.benchmarks.rows import Row
 
-# The first that fits an answer is chosen.
+# In order of preference: the first rule that can parse a row's gold answers is used.
 RULES: dict[str, type[MatchRule]] = {
     rule.name: rule for rule in (ChoiceRule, CountRule, NumberRule, YesNoRule, TextRule)
 }
 NO_GOLD_GRADE = Grade(None, "The row has no answer to compare with.")
 
+VERDICT_WORDS = {
+    "right": True,
+    "correct": True,
+    "yes": True,
+    "wrong": False,
+    "incorrect": False,
+    "no": False,
+    "not_right": False,
+    "not_correct": False,
+}
+VERDICT_LINE = re.compile(r"(?i)[*_\"]*(?:final )?verdict\b.{0,20}\Z")
+
+SCORER_ENTRY_POINT_GROUP = "openvlharness.scorers"
+BUILTIN_SCORERS = ("auto", *RULES, "judge")
+
 
 class RuleScorer(Scorer):
+    """Grades custom datasets without a judge, by the matching rule that fits each answer."""
+
     id = "RuleScorer"
 
-    def __init__(self, named: type[MatchRule] | None = None, tolerance: float = 0) -> None:
-        self._rule_classes = [named] if named else list(RULES.values())
+    def __init__(self, only_rule: type[MatchRule] | None = None, tolerance: float = 0) -> None:
+        self._rule_classes = [only_rule] if only_rule else list(RULES.values())
         self._tolerance = tolerance
 
     def rule_for(self, row: Row) -> MatchRule | None:
-        """None if the row has no answer. Raises `InputError` if the named rule cannot take it."""
+        """Choose the matching rule for a row, or return None if the row has no gold answer.
+
+        Raises `InputError` if the user named a rule that cannot parse the answer.
+        """
         if not (golds := gold_answers(row)):
             return None
-        asked = RuleContext.from_row(row, self._tolerance)
-        for rule in (kind(asked) for kind in self._rule_classes):
+        context = RuleContext.from_row(row, self._tolerance)
+        for rule in (rule_class(context) for rule_class in self._rule_classes):
             if all(rule.parse_gold(gold) is not None for gold in golds):
                 return rule
         raise InputError(
             f"the scorer '{rule.name}' finds no {rule.answer_noun} in the answer "
-            f"{one_line(' | '.join(golds), 60)!r}; mend it, or leave out --scorer"
+            f"{one_line(' | '.join(golds), 60)!r}; fix the answer, or leave out --scorer"
         )
 
     async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
@@ -71,20 +91,9 @@ class RuleScorer(Scorer):
         return Grade(float(right), f"Read {read!r}, {verdict} {expected}.", read, details)
 
 
-VERDICT_WORDS = {
-    "right": True,
-    "correct": True,
-    "yes": True,
-    "wrong": False,
-    "incorrect": False,
-    "no": False,
-    "not_right": False,
-    "not_correct": False,
-}
-VERDICT_LINE = re.compile(r"(?i)[*_\"]*(?:final )?verdict\b.{0,20}\Z")
-
-
 class JudgeScorer(Scorer):
+    """Grades custom datasets by asking an LLM judge whether each reply matches the gold answer."""
+
     id = "JudgeScorer"
     judge = "required"
 
@@ -95,7 +104,9 @@ class JudgeScorer(Scorer):
         if not attempt.text.strip():
             return Grade(0, f"The reply gives no answer; expected {expected}.")
         if resources.judge is None:
-            raise ConfigError("the scorer 'judge' needs one; set JUDGE_MODEL and JUDGE_API_BASE")
+            raise ConfigError(
+                "the scorer 'judge' needs a judge model; set JUDGE_MODEL and JUDGE_API_BASE"
+            )
         prompt = load_prompt(__package__, "judge").format(
             question=question_text(row), reference="\n".join(golds), response=attempt.text
         )
@@ -105,29 +116,25 @@ class JudgeScorer(Scorer):
 
 
 def read_verdict(reply: str) -> tuple[bool, str] | None:
-    """Whether the judge found the response right, and its reason."""
-    right = final_statement(reply, "verdict", _meaning, _bare_meaning)
+    """Parse a judge's reply into (is correct, reason), or return None if it has no verdict."""
+    right = final_statement(reply, "verdict", _parse_verdict_word, _parse_unlabelled_verdict)
     if right is None and re.fullmatch(r"(?s)\{.*\}[\s`]*", strip_fence(spoken(reply))):
-        right = _meaning(str(final_object(reply, "verdict").get("verdict")))
+        right = _parse_verdict_word(str(final_object(reply, "verdict").get("verdict")))
     return None if right is None else (right, one_line(VERDICT_LINE.sub("", spoken(reply))))
 
 
-def _meaning(text: str) -> bool | None:
+def _parse_verdict_word(text: str) -> bool | None:
     return VERDICT_WORDS.get(opening_word(text, VERDICT_WORDS) or "")
 
 
-def _bare_meaning(text: str) -> bool | None:
-    # "Correct: Paris" and "Right, let me see" open a reason, and are no verdict.
+def _parse_unlabelled_verdict(text: str) -> bool | None:
+    # "Correct: Paris" and "Right, let me see" begin an explanation, and are not verdicts.
     is_reason = re.match(r"\W*\w+\W{0,2}[:,] ", text)
-    return None if is_reason else _meaning(text)
-
-
-SCORER_ENTRY_POINT_GROUP = "openvlharness.scorers"
-BUILTIN_SCORERS = ("auto", *RULES, "judge")
+    return None if is_reason else _parse_verdict_word(text)
 
 
 def create_scorer(name: str, tolerance: float = 0) -> Scorer:
-    """One of ours, or an installed plug-in's."""
+    """Create a built-in or plug-in scorer from its `--scorer` name."""
     if name == "judge":
         return JudgeScorer()
     if name in BUILTIN_SCORERS:
@@ -137,6 +144,6 @@ def create_scorer(name: str, tolerance: float = 0) -> Scorer:
         raise ConfigError(
             f"there is no scorer '{name}'; {did_you_mean(name, [*BUILTIN_SCORERS, *plugins.names])}"
         )
-    if not isinstance(made := plugins[name].load()(), Scorer):
-        raise ConfigError(f"the plug-in {plugins[name].value} did not make a scorer")
-    return made
+    if not isinstance(scorer := plugins[name].load()(), Scorer):
+        raise ConfigError(f"the plug-in {plugins[name].value} did not return a Scorer")
+    return scorer

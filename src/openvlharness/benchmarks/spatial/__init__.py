@@ -1,1 +1,1 @@
-"""The spatial and video benchmarks that SpatialClaw is measured on."""
+"""The spatial reasoning and video benchmarks that SpatialClaw is evaluated on."""

@@ -23,11 +23,13 @@ if TYPE_CHECKING:
 
 
 class SpatialBenchmark(Benchmark):
+    """A spatial or video benchmark, defined by its entry in `catalogue.yaml`."""
+
     Settings = SpatialBenchmarkSettings
 
     def __init__(self, name: str, entry: SpatialEntry) -> None:
         self.name, self.about, self.entry = name, entry.about, entry
-        self.columns, self.lazy_columns = entry.columns, (*entry.embedded, *entry.heavy)
+        self.columns, self.lazy_columns = entry.columns, (*entry.embedded, *entry.lazy_columns)
 
     @property
     def scorer(self) -> RowMeanScorer:
@@ -46,12 +48,16 @@ class SpatialBenchmark(Benchmark):
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
         from openvlharness.benchmarks.spatial.loading import SPATIAL_LAYOUTS, SpatialQuestionSource
 
-        form = self.scorer.answer_type(row)
-        asked = SpatialQuestionSource(
-            row, self.entry, form, self._files(resources), resources.runtime.pixel_cache
+        answer_type = self.scorer.answer_type(row)
+        source = SpatialQuestionSource(
+            row=row,
+            entry=self.entry,
+            answer_type=answer_type,
+            files=self._files(resources),
+            cache=resources.runtime.pixel_cache,
         )
-        parts = await SPATIAL_LAYOUTS[self.entry.asking](asked)
-        return Question(tuple(parts), row.id, format=LenientFormat(form.parse))
+        parts = await SPATIAL_LAYOUTS[self.entry.layout](source)
+        return Question(tuple(parts), row.id, format=LenientFormat(answer_type.parse))
 
     def normalize_row(self, row: Row, position: int) -> Row:
         return add_derived_cells(row, self.entry, position)
@@ -74,5 +80,6 @@ class SpatialBenchmark(Benchmark):
 
 
 def benchmarks() -> dict[str, SpatialBenchmark]:
+    """The spatial benchmarks by name."""
     entries = load_packaged_yaml(__package__, "catalogue.yaml")
     return {name: SpatialBenchmark(name, SpatialEntry(**entry)) for name, entry in entries.items()}

@@ -1,53 +1,59 @@
-# Each is the Hub's data set `repo`, kept in `folder` of the data folder. {name} stands for a cell.
+# The spatial benchmarks. Each is the Hugging Face dataset `repo`, stored in `folder` under the data
+# directory. In a template, {name} stands for the row's cell in that column.
 #
-# table       the rows' file, or a pattern; `otherwise` is read if it is missing
-# part, parts a column that the loader adds, and its values: there is a table for each
-# within      the key of the rows in a JSON object
-# id          a row's id; {row} is its position in its table
-# grouped_by  the column that a group shares; its rows are drawn together, under its last row's labels
-# derive      what adds to or mends the cells (derived.py)
-# heavy       columns too large to store with a run
+# Rows:
+# table           the table file, or a glob pattern
+# fallback_table  the file to read if `table` is missing
+# part, parts     a column that the loader adds, and its values; each value has its own table
+# rows_key        the key of the list of rows, if the file is one JSON object
+# id              a template for a row's id; {row} is its position in its table
+# grouped_by      rows with the same value here are sampled together, with the last row's labels
+# derive          a key of CELL_DERIVERS (dataset.py), which adds or fixes cells
+# lazy_columns    columns too large to store with a run
 #
-# embedded    columns that hold images
-# images      paths of image files; a list cell gives one for each item, and an empty cell none
-# videos      the same for videos, which take the place of `images`
-# asking      how the question is put, if not plainly (asking.py)
-# video       the settings that it is sampled with, unless the user has others
+# Questions:
+# question        the column of the question
+# embedded        columns that hold images
+# images          templates for image paths; a list cell gives a path per item, an empty cell none
+# videos          templates for video paths, which replace `images` in rows that have any
+# layout          a key of SPATIAL_LAYOUTS (loading.py), which arranges the media and the text
+# video           default frame sampling settings, which the user's own override
 #
-# options     the column or columns of the options; with none, they are inside the question
-# gold        the columns of the right answer, of which the first that is filled counts
-# from_zero   the right answer is an option's position
-# columns     the breakdowns; the first is the row's type
-# numeric     the types that are answered with a number
-# scorer      a key of `SCORERS`; `metric` names its headline
-# strict      how much of a reply the benchmark's authors read, if they accept only a bare answer
+# Scoring:
+# options         the column or columns of the options; if unset, they are inside the question
+# gold            the columns of the gold answer, of which the first non-empty one is used
+# gold_is_index   the gold answer is an option's zero-based position
+# columns         the columns by which the score is broken down; the first is the question type
+# numeric         the question types that are answered with a number
+# scorer, metric  a key of SPATIAL_SCORERS (scorers.py), and the name of its headline score
+# strict          the part of a reply that the official scorer reads, if it needs a bare answer
 
 erqa_spatial:
-  about: Embodied reasoning about robot and egocentric pictures
+  about: Embodied reasoning about robot and egocentric images
   repo: FlagEval/ERQA
   folder: ERQA
   table: data/*.parquet
   id: "{question_id}"
   derive: erqa
   embedded: [images]
-  asking: at_offsets
+  layout: at_offsets
   columns: [question_type, pictures]
   strict: whole_reply
 mmsi:
-  about: Positions, motion and attributes across several pictures
+  about: Positions, motion and attributes across several images
   repo: RunsenXu/MMSI-Bench
   folder: MMSI-Bench
   table: MMSI_Bench.parquet
   derive: mmsi
   embedded: [images]
-  heavy: [thought]
+  lazy_columns: [thought]
   columns: [question_type, group, difficulty]
 mindcube:
   about: A room's layout from two to four views
   repo: MLL-Lab/MindCube
   folder: MindCube
   table: data/raw/MindCube.jsonl
-  otherwise: data/raw/MindCube_tinybench.jsonl
+  fallback_table: data/raw/MindCube_tinybench.jsonl
   derive: mindcube
   images: ["data/{images}"]
   gold: [gt_answer]
@@ -81,18 +87,18 @@ blink:
   scorer: by_type
   metric: accuracy, macro over subtasks
 omni3d:
-  about: Sizes, ratios and counts in 3D from one picture
+  about: Sizes, ratios and counts in 3D from one image
   repo: dmarsili/Omni3D-Bench
   folder: Omni3D-Bench
   table: annotations.json
-  within: questions
+  rows_key: questions
   id: "{question_index}"
   images: ["images/{image_filename}"]
   columns: [answer_type]
   scorer: omni3d
   metric: row mean (MRA for float, exact for int and str)
 omnispatial:
-  about: Motion, interaction, spatial logic and perspective in one picture
+  about: Motion, interaction, spatial logic and perspective in one image
   repo: qizekun/OmniSpatial
   folder: OmniSpatial
   table: OmniSpatial-test/data.json
@@ -100,7 +106,7 @@ omnispatial:
   derive: omnispatial
   images: ["OmniSpatial-test/{task_type}/{picture}.png"]
   options: [options]
-  from_zero: true
+  gold_is_index: true
   columns: [task_type, sub_task_type]
 spbench:
   about: Distances, sizes, counts and directions in one or several views
@@ -128,13 +134,13 @@ viewspatial:
   options: [choices]
   columns: [question_type]
 spatialtree:
-  about: Four levels of spatial ability, in pictures and videos
+  about: Four levels of spatial ability, in images and videos
   repo: LongfeiLi/SpatialTree-Bench
   folder: SpatialTree-Bench
   table: annotations_plain.parquet
   id: "{session_id}"
   derive: spatialtree
-  heavy: [hint]
+  lazy_columns: [hint]
   images: ["{image}"]
   videos: ["{first_video}"]
   options: [option]
@@ -165,7 +171,7 @@ vstibench:
   folder: vstibench
   table: test.json
   videos: ["{video_path}"]
-  asking: with_frame_numbers
+  layout: with_frame_numbers
   options: [options]
   gold: [mc_answer, ground_truth]
   columns: [question_type]
@@ -214,9 +220,9 @@ mmsivideo:
   folder: MMSI-Video-Bench
   table: mmsivideo.json
   derive: mmsivideo
-  heavy: [frames_list]
+  lazy_columns: [frames_list]
   images: ["ref_images/{ref_images}"]
-  asking: frame_lists
+  layout: frame_lists
   video: {key_frames: 64}
   question: ori_question
   options: [options]
@@ -242,7 +248,7 @@ perceptioncomp:
   video: {max_fps: 1}
   options: [answer_choice_0, answer_choice_1, answer_choice_2, answer_choice_3, answer_choice_4]
   gold: [answer_id]
-  from_zero: true
+  gold_is_index: true
   columns: [category, difficulty]
 videomme:
   about: General understanding of short, medium and long videos

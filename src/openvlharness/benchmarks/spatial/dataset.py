@@ -18,33 +18,42 @@ from openvlharness.benchmarks.rows import Row, parse_list_cell, parse_literal
 
 Strictness = Literal["whole_reply", "first_word", "first_word_of_numbers"]
 
+MINDCUBE_SETTINGS = ("around", "rotation", "translation", "among")
+SPATIALTREE_COLUMNS = ("metricfunc", "spatree0", "spatree1", "spatree2")
+
+OptionsByLetter = dict[str, str]
+LABEL = r"\(?([A-Z])[.:)]"
+# What may precede a label, the most reliable first, since an option's text may contain "B.".
+LABEL_PREFIXES = (r"\n", ";", r"[^\S \t]|[,?:]|(?<![ \t])[ \t]")
+LABEL_PATTERNS = [re.compile(rf"(?:^|{before})[ \t]*+{LABEL}") for before in LABEL_PREFIXES]
+
 
 class SpatialEntry(ConfigSection):
-    """`catalogue.yaml` explains the fields."""
+    """One spatial benchmark's entry in `catalogue.yaml`, whose header explains the fields."""
 
     about: str
     repo: str
     folder: str
     table: str
-    otherwise: str = ""
+    fallback_table: str = ""
     part: str = ""
     parts: tuple[str, ...] = ("",)
-    within: str | None = None
+    rows_key: str | None = None
     id: str = "{id}"
     grouped_by: str = ""
     derive: str = ""
-    heavy: tuple[str, ...] = ()
+    lazy_columns: tuple[str, ...] = ()
 
     embedded: tuple[str, ...] = ()
     images: tuple[str, ...] = ()
     videos: tuple[str, ...] = ()
-    asking: str = "plain"
+    layout: str = "plain"
     video: dict[str, int] = Field(default_factory=dict)
 
     question: str = "question"
     options: tuple[str, ...] = ()
     gold: tuple[str, ...] = ("answer",)
-    from_zero: bool = False
+    gold_is_index: bool = False
     columns: tuple[str, ...]
     numeric: tuple[str, ...] = ()
     scorer: str = "by_row"
@@ -53,17 +62,19 @@ class SpatialEntry(ConfigSection):
 
 
 class SpatialBenchmarkSettings(ConfigSection):
-    """Without `strict`, every benchmark's replies are read by the same lenient rules."""
+    """The user's settings for a spatial benchmark."""
 
     strict: bool = True
+    """Require a bare answer where the official scorer does. If false, parse all leniently."""
 
 
 def template_columns(template: str) -> list[str]:
+    """The column names in a template such as "{scene}/{video}.mp4"."""
     return [name for _, name, _, _ in Formatter().parse(template) if name]
 
 
 def expand_template(template: str, row: Row) -> list[str]:
-    """One text for each item of a list cell, and none if a cell is empty."""
+    """Fill a template from a row: once for each item of a list cell, never for an empty cell."""
     names = template_columns(template)
     cells = (
         [str(item) for item in parse_list_cell(row.cell(name)) if item is not None]
@@ -72,18 +83,14 @@ def expand_template(template: str, row: Row) -> list[str]:
     return [template.format_map(dict(zip(names, each, strict=True))) for each in product(*cells)]
 
 
-MINDCUBE_SETTINGS = ("around", "rotation", "translation", "among")
-SPATIALTREE_COLUMNS = ("metricfunc", "spatree0", "spatree1", "spatree2")
-
-
 def add_derived_cells(row: Row, entry: SpatialEntry, position: int) -> Row:
-    """With its derived cells and its id, which is its position if it lacks the cells for one."""
+    """Add a row's derived cells and set its id, falling back on its position."""
     row = replace(row, cells=row.cells | CELL_DERIVERS[entry.derive](row))
     return replace(row, id=next(iter(expand_template(entry.id, row)), str(position)))
 
 
 def _erqa_cells(row: Row) -> Json:
-    """By the offsets, since counting the images would mean reading them."""
+    """Label an ERQA row as having one image or several, by its offsets so as not to load them."""
     if not (offsets := parse_list_cell(row.cell("visual_indices"))):
         return {}
     return {"pictures": "several" if len(offsets) > 1 else "one"}
@@ -126,20 +133,13 @@ CELL_DERIVERS: dict[str, Callable[[Row], Json]] = {
 }
 
 
-OptionsByLetter = dict[str, str]
-LABEL = r"\(?([A-Z])[.:)]"
-# What may stand before a label, the surest first: an option's text may itself hold "B.".
-LABEL_PREFIXES = (r"\n", ";", r"[^\S \t]|[,?:]|(?<![ \t])[ \t]")
-LABEL_PATTERNS = [re.compile(rf"(?:^|{before})[ \t]*+{LABEL}") for before in LABEL_PREFIXES]
-
-
 def options_from_columns(row: Row, entry: SpatialEntry) -> OptionsByLetter:
-    """Those that have columns of their own."""
+    """A row's options by letter, from the column or columns that its catalogue entry names."""
     if len(entry.options) != 1:
         texts = (row.text(column).strip() for column in entry.options)
         return {letter: text for letter, text in zip(ascii_uppercase, texts, strict=False) if text}
     cell = row.cell(entry.options[0])
-    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):  # as a spreadsheet has it
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):  # as text in a spreadsheet
         cell = parse_literal(cell) if cell.lstrip()[0] == "{" else parse_list_cell(cell)
     if isinstance(cell, dict):
         return {key: str(text) for key, text in sorted(cell.items()) if text is not None}
@@ -150,7 +150,7 @@ def options_from_columns(row: Row, entry: SpatialEntry) -> OptionsByLetter:
 
 
 def options_from_text(text: str) -> OptionsByLetter:
-    """The longest run of labels from A on, with what follows each."""
+    """Parse the options inside a question's text, from the longest run of labels A, B, C..."""
     runs = [_last_longest_run(list(labels.finditer(text))) for labels in LABEL_PATTERNS]
     if len(run := max(runs, key=len)) < 2:
         return {}
@@ -160,7 +160,11 @@ def options_from_text(text: str) -> OptionsByLetter:
 
 
 def _last_longest_run(labels: list[re.Match[str]]) -> list[re.Match[str]]:
-    """An "A." starts a run again only in the question: once B has come, it is an option's text."""
+    """Find the last of the longest runs of consecutive option labels that start at A.
+
+    A further "A." restarts the run only before the last B. After that, it is part of an option's
+    text.
+    """
     best: list[re.Match[str]] = []
     run: list[re.Match[str]] = []
     last_b = max((label.start() for label in labels if label[1] == "B"), default=-1)
@@ -175,7 +179,11 @@ def _last_longest_run(labels: list[re.Match[str]]) -> list[re.Match[str]]:
 
 
 def _strip_labels(options: OptionsByLetter) -> OptionsByLetter:
-    """A lone "U.S." or "B. Smith" is no label; each option has one, or its own letter is."""
+    """Remove redundant labels such as "A." from the start of listed options.
+
+    A prefix is a label only if every option has one or it is the option's own letter, so a lone
+    "U.S." or "B. Smith" stays.
+    """
     labels = {letter: re.match(rf"{LABEL}\s*", text) for letter, text in options.items()}
     return {
         letter: text[label.end() :]

@@ -1,6 +1,4 @@
-"""Downloading a spatial benchmark's files on demand, loading its rows and building their
-questions.
-"""
+"""Downloading a spatial benchmark's files on demand, loading its rows and building questions."""
 
 from __future__ import annotations
 
@@ -10,7 +8,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from itertools import count
+from itertools import chain, count, product
 from pathlib import Path, PurePosixPath
 
 from openvlharness.base.errors import InputError, MediaError, UnavailableError
@@ -41,18 +39,29 @@ from openvlharness.media.video import Video
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz")
 MAX_ARCHIVE_DEPTH = 3
 
+TablesByPart = dict[str, list[Path]]
+
+FRAME_REFERENCE = re.compile(
+    r"\bframe ([0-9]{1,6})(?: (?:and|to) frame ([0-9]{1,6}))? of ([0-9]{1,6})", re.I
+)
+
 
 class DatasetFiles:
-    """A file may lie one folder deeper than its name says, as archives often have it."""
+    """Finds a dataset's files on disk, downloading them or their archives on demand.
+
+    A file may be one directory deeper than its name says, since archives often have a top-level
+    directory.
+    """
 
     def __init__(self, repo: DatasetRepo) -> None:
         self._repo, self.folder = repo, repo.folder
 
     async def require(self, names: Sequence[str]) -> list[Path]:
+        """The local paths of the named files. Raises `MediaError` if one cannot be found."""
         found = await self.find(names)
         if missing := [name for name in names if name not in found]:
             raise MediaError(
-                f"the data set {self._repo.name} has no {one_line(missing[0], 200)}; "
+                f"the dataset {self._repo.name} has no {one_line(missing[0], 200)}; "
                 f"put it in {self.folder}"
             )
         return [found[name] for name in names]
@@ -62,7 +71,11 @@ class DatasetFiles:
         return dict(zip(names, await self._repo.fetch(names), strict=True))
 
     async def find(self, names: Sequence[str]) -> dict[str, Path]:
-        """Those that there are. What costs least is tried first, and the search ends with them."""
+        """The local paths of those named files that exist, by name.
+
+        Tries the disk, then local archives, then single downloads, then remote archives, and stops
+        once all are found.
+        """
         found: dict[str, Path] = {}
 
         async def missing() -> list[str]:
@@ -76,16 +89,16 @@ class DatasetFiles:
 
         if await missing():
             await unpack(await asyncio.to_thread(self._local_archives))
-        if lacking := await missing():
+        if absent := await missing():
             listed = await self._listing()
-            places = {path.partition("/")[2]: path for path in listed} | {p: p for p in listed}
-            await self._repo.fetch([places[name] for name in lacking if name in places])
+            repo_paths = {path.partition("/")[2]: path for path in listed} | {p: p for p in listed}
+            await self._repo.fetch([repo_paths[name] for name in absent if name in repo_paths])
             await unpack(filter(_is_archive, listed))
             await missing()
         return found
 
     async def _listing(self) -> list[str]:
-        """A copy that the user put in place needs no Hub."""
+        """The repository's file names. Empty if the Hub is unreachable but a local copy exists."""
         try:
             return list(await self._repo.list_files())
         except UnavailableError:
@@ -105,12 +118,8 @@ class DatasetFiles:
 
     def _local_archives(self) -> list[str]:
         depths = ("/".join(["[!.]*"] * depth) for depth in range(1, MAX_ARCHIVE_DEPTH + 1))
-        paths = (
-            p
-            for depth in depths
-            for kind in ARCHIVE_SUFFIXES
-            for p in self.folder.glob(depth + kind)
-        )
+        patterns = (depth + suffix for depth, suffix in product(depths, ARCHIVE_SUFFIXES))
+        paths = chain.from_iterable(map(self.folder.glob, patterns))
         return [path.relative_to(self.folder).as_posix() for path in paths]
 
 
@@ -119,7 +128,7 @@ def _is_archive(path: str) -> bool:
 
 
 def _rank_archives(archives: Iterable[str], name: str) -> list[str]:
-    """`scannet.zip` comes first for `scannet/scene0011_00.mp4`."""
+    """Sort archives by how likely they hold a file: `scannet.zip` first for `scannet/a.mp4`."""
     folders = {part.lower() for part in PurePosixPath(name).parent.parts}
 
     def is_unlikely(archive: str) -> bool:
@@ -128,32 +137,26 @@ def _rank_archives(archives: Iterable[str], name: str) -> list[str]:
     return sorted(archives, key=lambda archive: (is_unlikely(archive), archive))
 
 
-TablesByPart = dict[str, list[Path]]
-
-
 async def load_spatial_rows(
     entry: SpatialEntry, files: DatasetFiles
 ) -> tuple[list[Row], list[str]]:
-    """And what the user should know about them."""
+    """Load a spatial benchmark's rows, and notices for the user about any missing tables."""
     tables, notices = await _find_tables(entry.table, entry, files), []
-    if (
-        not tables
-        and entry.otherwise
-        and (tables := await _find_tables(entry.otherwise, entry, files))
-    ):
-        notices.append(f"{files.folder} has no {entry.table}, so {entry.otherwise} is read.")
+    if not tables and (fallback := entry.fallback_table):
+        tables = await _find_tables(fallback, entry, files)
+        notices.append(f"{files.folder} has no {entry.table}, so {fallback} is read.")
     if not tables:
         wanted = entry.table.format_map({entry.part: entry.parts[0]})
-        raise NotOnHubError(f"the data set {entry.repo} has no {wanted}; put it in {files.folder}")
+        raise NotOnHubError(f"the dataset {entry.repo} has no {wanted}; put it in {files.folder}")
     if absent := [part for part in entry.parts if part not in tables]:
-        notices.append(f"{files.folder} lacks {', '.join(absent)}, so the score is of a part.")
+        notices.append(f"{files.folder} lacks {', '.join(absent)}, so the score is partial.")
     if not (rows := await asyncio.to_thread(list, _read_rows(tables, entry))):
         raise InputError(f"{next(iter(tables.values()))[0]}: it has no rows")
     return _share_group_labels(_deduplicate_ids(rows), entry), notices
 
 
 async def _find_tables(template: str, entry: SpatialEntry, files: DatasetFiles) -> TablesByPart:
-    """By part, in the catalogue's order, on which a draw of rows depends."""
+    """Find each part's table files, in catalogue order, on which seeded sampling depends."""
     patterns = {part: template.format_map({entry.part: part}) for part in entry.parts}
     found = await (files.fetch_matching if "*" in template else files.find)(list(patterns.values()))
     return {
@@ -164,12 +167,14 @@ async def _find_tables(template: str, entry: SpatialEntry, files: DatasetFiles) 
 
 
 def _read_rows(tables: TablesByPart, entry: SpatialEntry) -> Iterator[Row]:
-    needs, heavy = (entry.question, entry.gold[-1]), (*entry.embedded, *entry.heavy)
+    required, lazy_columns = (
+        (entry.question, entry.gold[-1]),
+        (*entry.embedded, *entry.lazy_columns),
+    )
     for part, paths in tables.items():
-        rows = (
-            r
-            for p in paths
-            for r in read_table(p, heavy, required_columns=needs, rows_key=entry.within)
+        rows = chain.from_iterable(
+            read_table(path, lazy_columns, required_columns=required, rows_key=entry.rows_key)
+            for path in paths
         )
         for position, row in enumerate(rows):
             added = {entry.part: part} if part else {}
@@ -180,6 +185,7 @@ def _read_rows(tables: TablesByPart, entry: SpatialEntry) -> Iterator[Row]:
 
 
 def _deduplicate_ids(rows: Sequence[Row]) -> list[Row]:
+    """Make row ids unique by adding the suffixes ~2, ~3 and so on to repeats."""
     seen, distinct = Counter[str](), []
     for row in rows:
         seen[row.id] += 1
@@ -188,21 +194,16 @@ def _deduplicate_ids(rows: Sequence[Row]) -> list[Row]:
 
 
 def _share_group_labels(rows: list[Row], entry: SpatialEntry) -> list[Row]:
-    """So that no breakdown or --category takes a group apart."""
+    """Give a group's rows the labels of its last row, so that no filter splits the group."""
     if not (key := entry.grouped_by):
         return rows
     labels = {row.text(key): {name: row.cell(name) for name in entry.columns} for row in rows}
     return [replace(row, cells=row.cells | labels[row.text(key)]) for row in rows]
 
 
-FRAME_REFERENCE = re.compile(
-    r"\bframe ([0-9]{1,6})(?: (?:and|to) frame ([0-9]{1,6}))? of ([0-9]{1,6})", re.I
-)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SpatialQuestionSource:
-    """A row, with what it takes to put it to a solver."""
+    """A spatial benchmark's row, with the means to load its media and word its question."""
 
     row: Row
     entry: SpatialEntry
@@ -215,6 +216,7 @@ class SpatialQuestionSource:
         return require_text(self.row, self.entry.question)
 
     def with_instructions(self, question: str) -> str:
+        """Append the answer instruction and any separately stored options to a question."""
         options = (
             options_from_columns(self.row, self.entry)
             if isinstance(self.answer_type, LetterAnswer)
@@ -224,8 +226,8 @@ class SpatialQuestionSource:
         return f"{question}\n\n{after}" if after else question
 
     async def images(self) -> list[Image]:
-        sources = await self.files.require(self._paths(self.entry.images))
-        images = [image for source in sources for image in await load_images(source, self.cache)]
+        paths = await self.files.require(self._paths(self.entry.images))
+        images = [image for path in paths for image in await load_images(path, self.cache)]
         for column in self.entry.embedded:
             embedded = await load_cell_media(self.row, column, self.cache)
             images += [image for image in embedded if isinstance(image, Image)]
@@ -236,9 +238,9 @@ class SpatialQuestionSource:
         return [await load_video(source, self.cache) for source in sources]
 
     def require_media(self, media: Sequence[Image | Video]) -> Sequence[Image | Video]:
-        """Asking without them would pass a guess off as an answer."""
+        """Raise `MediaError` if a row has no media, since the answer would be a mere guess."""
         if not media:
-            raise MediaError(f"row {self.row.id} names no picture or video")
+            raise MediaError(f"row {self.row.id} names no image or video")
         return media
 
     def _paths(self, templates: Sequence[str]) -> list[str]:
@@ -246,67 +248,67 @@ class SpatialQuestionSource:
 
 
 def _number_videos(videos: Sequence[Image | Video]) -> QuestionParts:
-    """Questions about several videos name them by number."""
+    """Label several videos "Video 1:", "Video 2:" and so on, as the questions refer to them."""
     if len(videos) == 1 or not isinstance(videos[0], Video):
         return list(videos)
     return [part for n, video in enumerate(videos, 1) for part in (f"Video {n}:", video)]
 
 
-async def _media_then_text(asked: SpatialQuestionSource) -> QuestionParts:
-    media = asked.require_media(await asked.videos() or await asked.images())
-    return [*_number_videos(media), asked.with_instructions(asked.question)]
+async def _media_then_text(source: SpatialQuestionSource) -> QuestionParts:
+    media = source.require_media(await source.videos() or await source.images())
+    return [*_number_videos(media), source.with_instructions(source.question)]
 
 
-async def _images_at_offsets(asked: SpatialQuestionSource) -> QuestionParts:
-    row, images = asked.row, await asked.images()
-    asked.require_media(images)
+async def _images_at_offsets(source: SpatialQuestionSource) -> QuestionParts:
+    row, images = source.row, await source.images()
+    source.require_media(images)
     return interleave_images(
-        asked.with_instructions(row.text("question")), images, image_offsets(row)
+        source.with_instructions(row.text("question")), images, image_offsets(row)
     )
 
 
-async def _with_frame_numbers(asked: SpatialQuestionSource) -> QuestionParts:
-    """A question's "frame 3 of 32" is one of 32 even samples, and not the frame of that index."""
-    videos, notes = await asked.videos(), dict[str, None]()
-    asked.require_media(videos)
-    for *numbers, total in FRAME_REFERENCE.findall(asked.question):
+async def _with_frame_numbers(source: SpatialQuestionSource) -> QuestionParts:
+    """Build a video question, adding the true index and time of each frame that it mentions.
+
+    The dataset's "frame 3 of 32" means the third of 32 evenly spaced samples.
+    """
+    videos, notes = await source.videos(), dict[str, None]()
+    source.require_media(videos)
+    for *numbers, total in FRAME_REFERENCE.findall(source.question):
         for number in (int(n) for n in numbers if n and 1 <= int(n) <= int(total)):
             index = round((number - 1) / max(1, int(total) - 1) * (videos[0].total_frames - 1))
             place = f"the video's frame {index}, at {videos[0].seconds(index):.2f} s"
             notes[f"Frame {number} of {total} is {place}."] = None
-    question = "\n".join([asked.question, *notes])
-    return [*videos, asked.with_instructions(question)]
+    question = "\n".join([source.question, *notes])
+    return [*videos, source.with_instructions(question)]
 
 
-async def _from_frame_lists(asked: SpatialQuestionSource) -> QuestionParts:
-    row, videos = asked.row, []
+async def _videos_from_frame_lists(source: SpatialQuestionSource) -> QuestionParts:
+    """Build a question whose videos are lists of frame files, with numbered reference images."""
+    row, videos = source.row, []
     clips = [
         clip if isinstance(clip, dict) else {} for clip in parse_list_cell(row.cell("video_list"))
     ]
     for number, frames in enumerate(parse_list_cell(row.cell("frames_list"))):
         clip = clips[number] if number < len(clips) else {}
-        paths = await asked.files.require([f"frames/{name}" for name in parse_list_cell(frames)])
-        name, fps = (
-            str(clip.get("path") or f"clip {number + 1}"),
-            parse_finite_float(str(clip.get("base_fps"))),
-        )
-        videos.append(Video.from_frames(name, paths, fps=fps or None, cache=asked.cache))
-    parts, images, question = (
-        _number_videos(asked.require_media(videos)),
-        await asked.images(),
-        asked.question,
-    )
+        paths = await source.files.require([f"frames/{name}" for name in parse_list_cell(frames)])
+        name = str(clip.get("path") or f"clip {number + 1}")
+        fps = parse_finite_float(str(clip.get("base_fps")))
+        videos.append(Video.from_frames(name, paths, fps=fps or None, cache=source.cache))
+    parts = _number_videos(source.require_media(videos))
+    images, question = await source.images(), source.question
     if question.count("<image>") == len(images):
         numbers = count(1)
         question = re.sub("<image>", lambda _: f"[reference image #{next(numbers)}]", question)
     for number, image in enumerate(images, 1):
         parts += [f"[reference image #{number}]:", image]
-    return [*parts, asked.with_instructions(question)]
+    return [*parts, source.with_instructions(question)]
 
 
+# By the `layout` of a catalogue entry.
 SPATIAL_LAYOUTS: dict[str, Callable[[SpatialQuestionSource], Awaitable[QuestionParts]]] = {
     "plain": _media_then_text,
     "at_offsets": _images_at_offsets,
     "with_frame_numbers": _with_frame_numbers,
-    "frame_lists": _from_frame_lists,
+    "frame_lists": _videos_from_frame_lists,
 }

@@ -1,6 +1,4 @@
-"""Scorers of the spatial benchmarks: a row-mean base class, and a subclass for each benchmark
-with its own official rule.
-"""
+"""Scorers of the spatial benchmarks: a mean over rows, and each benchmark's official variation."""
 
 from __future__ import annotations
 
@@ -19,10 +17,10 @@ from openvlharness.benchmarks.benchmark import (
     Grade,
     GradedRow,
     Scorer,
-    mean_percent,
 )
 from openvlharness.benchmarks.metrics import (
     macro_average,
+    mean_percent,
     mean_relative_accuracy,
     parse_camera_axes,
     spar_answer_kind,
@@ -55,8 +53,30 @@ from openvlharness.benchmarks.spatial.dataset import (
 
 RowScores = Sequence[tuple[Row, float]]
 
+OMNI3D_TOLERANCES = (0.5, 0.45, 0.4, 0.35, 0.3, 0.25, 0.2, 0.15, 0.1, 0.05)
+
+STATIONARY_THRESHOLDS = {
+    "absolute_speed": 0.3,
+    "absolute_displacement": 0.3,
+    "trajectory_length": 2.0,
+}
+
+SPATIALTREE_UNSCORED_METRICS = (
+    "gpteval cogmapeval affmask manipulateeval agenticnaveval gravityeval".split()
+)
+
+QUESTIONS_PER_VIDEO = 4
+QUADRATIC_SCORES = (0, 1 / 16, 4 / 16, 9 / 16, 1)
+
+VSI_DIFFICULTY_SUFFIX = re.compile(r"(?<=^object_rel_direction)_(?:easy|medium|hard)$")
+
 
 class RowMeanScorer(Scorer):
+    """Base scorer of the spatial benchmarks, whose headline is the mean score over rows.
+
+    Where the official scorer needs a bare answer, the lenient score is reported as well.
+    """
+
     id = "ByRow"
 
     def __init__(self, entry: SpatialEntry, strict: bool) -> None:
@@ -64,17 +84,19 @@ class RowMeanScorer(Scorer):
         self._strictness = entry.strict if strict else None
 
     def answer_type(self, row: Row) -> AnswerType:
+        """The type of answer that a row expects."""
         options = self.options(row)
         if self.entry.numeric and (self.question_type(row) in self.entry.numeric or not options):
             return NumberAnswer()
         return LetterAnswer(options)
 
     def exclusion_reason(self, row: Row) -> str | None:
-        """Why the row has no part in the score, if it has none."""
+        """Why a row is left out of the score, or None if it counts."""
         return None
 
-    def aggregate(self, marked: RowScores) -> AggregateScore:
-        return AggregateScore(mean_percent(score for _, score in marked))
+    def aggregate(self, scores: RowScores) -> AggregateScore:
+        """Combine the scores of the rows that count into the benchmark's headline."""
+        return AggregateScore(mean_percent(score for _, score in scores))
 
     def options(self, row: Row) -> OptionsByLetter:
         return options_from_columns(row, self.entry) or options_from_text(
@@ -85,47 +107,49 @@ class RowMeanScorer(Scorer):
         return row.text(self.entry.columns[0]).strip()
 
     def gold(self, row: Row) -> str:
-        """Empty if the row has none."""
+        """A row's gold answer, with an option index turned into a letter. Empty if none."""
         text = next(filter(None, (row.text(column).strip() for column in self.entry.gold)), "")
-        if self.entry.from_zero and (position := parse_finite_float(text)) in range(
-            len(ascii_uppercase)
-        ):
-            return ascii_uppercase[int(position or 0)]
+        index = parse_finite_float(text) if self.entry.gold_is_index else None
+        if index is not None and index in range(len(ascii_uppercase)):
+            return ascii_uppercase[int(index)]
         return text
 
     async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
-        if why := self.exclusion_reason(row):
-            return Grade(None, why)
-        form, gold = self.answer_type(row), self.gold(row) or require_text(row, self.entry.gold[-1])
-        if (truth := form.parse_gold(gold)) is None:
+        if reason := self.exclusion_reason(row):
+            return Grade(None, reason)
+        answer_type, gold = (
+            self.answer_type(row),
+            self.gold(row) or require_text(row, self.entry.gold[-1]),
+        )
+        if (truth := answer_type.parse_gold(gold)) is None:
             raise invalid_cell_error(
-                row, self.entry.gold[-1], f"the {form.answer_noun} that its type calls for"
+                row, self.entry.gold[-1], f"the {answer_type.answer_noun} that its type calls for"
             )
         reply = prediction_text(attempt.text)
-        lenient = _make_grade(form, form.parse(reply), truth, gold)
-        if (bare := self._strict_text(reply, form)) is None:
+        lenient = _make_grade(answer_type, answer_type.parse(reply), truth, gold)
+        if (bare := self._strict_text(reply, answer_type)) is None:
             return lenient
-        grade = _make_grade(form, form.parse_strict(bare), truth, gold)
+        grade = _make_grade(answer_type, answer_type.parse_strict(bare), truth, gold)
         if grade.read is None and lenient.read is not None:
-            why = f"This benchmark accepts only a bare {form.answer_noun}; the answer is {gold}."
-            grade = Grade(0, why)
+            noun = answer_type.answer_noun
+            grade = Grade(0, f"This benchmark accepts only a bare {noun}; the answer is {gold}.")
         return replace(grade, details={"lenient": lenient.score})
 
     def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
         scored = [item for item in graded if item.grade.score is not None]
-        marked = [(item.row, item.grade.score or 0.0) for item in scored]
+        scores = [(item.row, item.grade.score or 0.0) for item in scored]
         lenient = [(g.row, g.grade.details.get("lenient", g.grade.score) or 0.0) for g in scored]
-        total = self.aggregate(marked)
+        total = self.aggregate(scores)
         metrics: Json = {}
-        if lenient != marked:
+        if lenient != scores:
             metrics["read leniently"] = self.aggregate(lenient).score
         if len(scored) < len(graded):
             metrics["rows left out"] = len(graded) - len(scored)
         return AggregateScore(total.score, total.metrics | metrics)
 
-    def _strict_text(self, reply: str, form: AnswerType) -> str | None:
-        """All that a strict benchmark's own scorer looks at."""
-        is_number = isinstance(form, NumberAnswer)
+    def _strict_text(self, reply: str, answer_type: AnswerType) -> str | None:
+        """The part of a reply that a strict official scorer reads, or None if it is lenient."""
+        is_number = isinstance(answer_type, NumberAnswer)
         if self._strictness == "whole_reply":
             return unwrap_answer(reply).replace(".", "").strip()
         if self._strictness == "first_word" or (self._strictness and is_number):
@@ -133,28 +157,35 @@ class RowMeanScorer(Scorer):
         return None
 
 
-def _make_grade(form: AnswerType, read: Any, truth: Any, gold: str) -> Grade:
-    if read is None:
+def _make_grade(answer_type: AnswerType, predicted: Any, truth: Any, gold: str) -> Grade:
+    if predicted is None:
         return Grade(
-            0, f"No {form.answer_noun} could be read from the reply; the answer is {gold}."
+            0, f"No {answer_type.answer_noun} could be read from the reply; the answer is {gold}."
         )
-    score, shown = form.score(read, truth), f"{read:g}" if isinstance(read, float) else str(read)
+    score, text = (
+        answer_type.score(predicted, truth),
+        f"{predicted:g}" if isinstance(predicted, float) else str(predicted),
+    )
     earned = "is right" if score == 1 else f"earns {score:.0%}" if score else "is wrong"
-    shown = one_line(shown, 200)
+    text = one_line(text, 200)
     return Grade(
-        score, f"The reply was read as {shown}, which {earned}; the answer is {gold}.", shown
+        score, f"The reply was read as {text}, which {earned}; the answer is {gold}.", text
     )
 
 
 class TypeMeanScorer(RowMeanScorer):
+    """Macro-averages scores over question types, so that each type has the same weight."""
+
     id = "ByType"
 
-    def aggregate(self, marked: RowScores) -> AggregateScore:
-        score, types = macro_average((self.question_type(row), score) for row, score in marked)
+    def aggregate(self, scores: RowScores) -> AggregateScore:
+        score, types = macro_average((self.question_type(row), score) for row, score in scores)
         return AggregateScore(score, {"types": types})
 
 
 class CvBenchScorer(RowMeanScorer):
+    """CV-Bench's accuracy. A question whose options are yes and no is answered in words."""
+
     id = "CvBench"
 
     def answer_type(self, row: Row) -> AnswerType:
@@ -169,6 +200,8 @@ class LetterAndTextAnswer(LetterAnswer):
 
 
 class MindCubeScorer(RowMeanScorer):
+    """MindCube's accuracy, which leaves out its translation questions."""
+
     id = "MindCube"
 
     def answer_type(self, row: Row) -> AnswerType:
@@ -180,25 +213,26 @@ class MindCubeScorer(RowMeanScorer):
         return None
 
 
-OMNI3D_TOLERANCES = (0.5, 0.45, 0.4, 0.35, 0.3, 0.25, 0.2, 0.15, 0.1, 0.05)
-
-
 class Omni3dFloatAnswer(NumberAnswer):
-    """Unlike the other benchmarks' MRA, an error on a tolerance is outside it."""
+    """Omni3D-Bench's mean relative accuracy, in which an error equal to a tolerance fails it."""
 
-    instruction = TextAnswer.instruction  # the type of the answer is not given away
+    instruction = TextAnswer.instruction  # so as not to reveal the answer's type
 
-    def score(self, read: float, truth: float) -> float:
-        error = abs(read - truth) / abs(truth or 1)
+    def score(self, predicted: float, truth: float) -> float:
+        error = abs(predicted - truth) / abs(truth or 1)
         return sum(error < tolerance for tolerance in OMNI3D_TOLERANCES) / len(OMNI3D_TOLERANCES)
 
 
 class Omni3dIntAnswer(Omni3dFloatAnswer):
-    def score(self, read: float, truth: float) -> float:
-        return float(round(read) == truth)
+    """An Omni3D-Bench count, which must be exact after rounding."""
+
+    def score(self, predicted: float, truth: float) -> float:
+        return float(round(predicted) == truth)
 
 
 class Omni3dScorer(RowMeanScorer):
+    """Omni3D-Bench's mean score over its float, integer and text questions."""
+
     id = "Omni3d"
 
     def answer_type(self, row: Row) -> AnswerType:
@@ -206,40 +240,39 @@ class Omni3dScorer(RowMeanScorer):
         return numbers.get(require_text(row, "answer_type"), TextAnswer())
 
 
-STATIONARY_THRESHOLDS = {
-    "absolute_speed": 0.3,
-    "absolute_displacement": 0.3,
-    "trajectory_length": 2.0,
-}
-
-
 class OsiBenchScorer(RowMeanScorer):
+    """OSI-Bench's mean score. Where the true motion is 0, any small enough answer is right."""
+
     id = "OsiBench"
 
     def answer_type(self, row: Row) -> AnswerType:
-        if not isinstance(form := super().answer_type(row), NumberAnswer):
-            return form
-        if floor := STATIONARY_THRESHOLDS.get(self.question_type(row)):
+        if not isinstance(answer_type := super().answer_type(row), NumberAnswer):
+            return answer_type
+        if threshold := STATIONARY_THRESHOLDS.get(self.question_type(row)):
             return NumberAnswer(
-                score_if_gold_zero=lambda read: (
-                    1.0 if read < floor else mean_relative_accuracy(read, floor)
+                score_if_gold_zero=lambda predicted: (
+                    1.0 if predicted < threshold else mean_relative_accuracy(predicted, threshold)
                 )
             )
-        return NumberAnswer(score_if_gold_zero=lambda read: float(read == 0))
+        return NumberAnswer(score_if_gold_zero=lambda predicted: float(predicted == 0))
 
 
 class ViewChangeAnswer(AnswerType):
+    """A camera move along five axes, scored by their mean relative accuracy."""
+
     answer_noun = "camera move"
     instruction = "Answer with name:value pairs between commas, as the question describes them."
 
     def parse(self, reply: str) -> list[float] | None:
         return parse_camera_axes(clean_reply(reply).replace(" ", "").removesuffix("."))
 
-    def score(self, read: list[float], truth: list[float]) -> float:
-        return fmean(map(mean_relative_accuracy, read, truth))
+    def score(self, predicted: list[float], truth: list[float]) -> float:
+        return fmean(map(mean_relative_accuracy, predicted, truth))
 
 
 class SparBenchScorer(TypeMeanScorer):
+    """SPAR-Bench's mean over tasks, each answered by a letter, a number or a camera move."""
+
     id = "SparBench"
 
     def answer_type(self, row: Row) -> AnswerType:
@@ -247,23 +280,20 @@ class SparBenchScorer(TypeMeanScorer):
             case "number":  # a question about several views names them by number
                 return NumberAnswer(
                     last=task.endswith("_mv"),
-                    score_if_gold_zero=lambda read: mean_relative_accuracy(read, 0),
+                    score_if_gold_zero=lambda predicted: mean_relative_accuracy(predicted, 0),
                 )
             case "view":
                 return ViewChangeAnswer()
         return super().answer_type(row)
 
 
-SPATIALTREE_UNSCORED_METRICS = (
-    "gpteval cogmapeval affmask manipulateeval agenticnaveval gravityeval".split()
-)
-
-
 class NumberOrTextAnswer(TextAnswer):
-    def score(self, read: str, truth: str) -> float:
-        number, true_number = parse_number(read), parse_finite_float(truth)
+    """An open answer: scored by mean relative accuracy if numeric, and else by exact match."""
+
+    def score(self, predicted: str, truth: str) -> float:
+        number, true_number = parse_number(predicted), parse_finite_float(truth)
         if number is None or true_number is None:
-            return float(read == truth)
+            return float(predicted == truth)
         return NumberAnswer().score(number, true_number)
 
 
@@ -272,6 +302,8 @@ class FreeFormAnswer(TextAnswer):
 
 
 class SpatialTreeScorer(RowMeanScorer):
+    """SpatialTree-Bench's mean score, without the rows whose metric is not implemented here."""
+
     id = "SpatialTree"
 
     def exclusion_reason(self, row: Row) -> str | None:
@@ -291,12 +323,13 @@ class SpatialTreeScorer(RowMeanScorer):
         )
 
 
-QUESTIONS_PER_VIDEO = 4
-QUADRATIC_SCORES = (0, 1 / 16, 4 / 16, 9 / 16, 1)
-
-
 def video_group_score(right: list[bool], kind: str, structure: object) -> float:
-    """In a chain, answers count up to the first wrong one. Bracketed ones stand side by side."""
+    """Video-MME-v2's non-linear score for a video's four questions, given which are right.
+
+    In a "logic" group, answers count up to the first wrong one, and questions bracketed together in
+    `structure` are independent of each other. Other groups score the square of the fraction that is
+    right.
+    """
     if kind != "logic":
         return QUADRATIC_SCORES[sum(right)]
     chain = [*right, False].index(False)
@@ -308,11 +341,13 @@ def video_group_score(right: list[bool], kind: str, structure: object) -> float:
 
 
 class VideoMmeV2Scorer(RowMeanScorer):
+    """Video-MME-v2's mean score over groups of four questions. Incomplete groups are left out."""
+
     id = "VideoMmeV2"
 
-    def aggregate(self, marked: RowScores) -> AggregateScore:
+    def aggregate(self, scores: RowScores) -> AggregateScore:
         videos: dict[str, list[tuple[Row, float]]] = {}
-        for row, score in sorted(marked, key=lambda pair: _question_number(pair[0])):
+        for row, score in sorted(scores, key=lambda pair: _question_number(pair[0])):
             videos.setdefault(row.text("video_id"), []).append((row, score))
         groups = [
             _score_group(rows) for rows in videos.values() if len(rows) == QUESTIONS_PER_VIDEO
@@ -328,7 +363,7 @@ class VideoMmeV2Scorer(RowMeanScorer):
 
 
 def _score_group(rows: RowScores) -> tuple[Row, float]:
-    """The last row, whose labels are the group's, and the group's score."""
+    """Score one video's questions. Also returns the last row, which has the group's labels."""
     last, right = rows[-1][0], [score == 1 for _, score in rows]
     return last, video_group_score(
         right, last.text("group_type"), parse_literal(last.text("group_structure"))
@@ -336,19 +371,18 @@ def _score_group(rows: RowScores) -> tuple[Row, float]:
 
 
 def _question_number(row: Row) -> int:
-    """The 3 of "448-3", so that a shuffled file scores the same."""
+    """A question's number within its video, such as 3 for "448-3", for sorting shuffled rows."""
     found = re.search(r"-([0-9]{1,9})$", row.text("question_id"))
     return int(found[1]) if found else 0
 
 
-VSI_DIFFICULTY_SUFFIX = re.compile(r"(?<=^object_rel_direction)_(?:easy|medium|hard)$")
-
-
 class VsiBenchScorer(TypeMeanScorer):
+    """VSI-Bench's mean over tasks, where the three direction difficulties count as one task."""
+
     id = "VsiBench"
 
-    def aggregate(self, marked: RowScores) -> AggregateScore:
-        types = super().aggregate(marked).metrics["types"]
+    def aggregate(self, scores: RowScores) -> AggregateScore:
+        types = super().aggregate(scores).metrics["types"]
         score, tasks = macro_average(
             (VSI_DIFFICULTY_SUFFIX.sub("", name), types[name] / 100) for name in types
         )

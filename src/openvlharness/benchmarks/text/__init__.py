@@ -1,1 +1,1 @@
-"""The text benchmarks."""
+"""The text benchmarks that MAS-PromptBench is evaluated on: reasoning, coding and tool use."""

@@ -1,5 +1,6 @@
-"""API-Bank: predicting a dialogue's next API call, scored by replay on the upstream classes or
-by comparing arguments.
+"""API-Bank: predicting the next API call of a dialogue.
+
+A call is scored by replaying it on the upstream classes, or approximately by comparing arguments.
 """
 
 from __future__ import annotations
@@ -59,9 +60,21 @@ CALL_END = re.compile(r"\s*\]")
 MAX_CALL_CANDIDATES = 200
 NO_LITERAL = object()
 
+COMPARED_ARGUMENTS = {"DeleteAgenda": ("time",), "RecordHealthData": ("user_id", "time")}
+DATE_FORMATS = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%B %d, %Y", "%b %d, %Y", "%d %B %Y")
+
+REPLAY_TIMEOUT_SECONDS = 20
+# The judging method when a replay cannot run, as when a class imports a missing package.
+REPLAY_FAILED = "arguments_since_replay_failed"
+SearcherFactory = Callable[[int, BenchmarkResources], Awaitable[ApiSearcher]]
+CallVerdict = tuple[str, str]
+"""The method that judged a call, and the problem with the call, or "" if it is right."""
+
 
 @dataclass(frozen=True)
 class ApiCall:
+    """An API-Bank call: the API's name and its keyword arguments."""
+
     name: str
     arguments: Json
 
@@ -70,6 +83,8 @@ class ApiCall:
 
 
 class ApiCallFormat(TextAnswerFormat[ApiCall]):
+    """An answer that is the reply's last call of the form `[ApiName(key='value')]`."""
+
     prompt_name = "apibank"
     missing_message = "it has no call of the form [ApiName(key='value')]"
 
@@ -78,10 +93,10 @@ class ApiCallFormat(TextAnswerFormat[ApiCall]):
         for opening in list(CALL_START.finditer(text))[-MAX_CALL_CANDIDATES:]:
             if opening.start() < end:  # it lies inside another call's argument
                 continue
-            if (written := _balanced_call_text(text, opening.start(1))) and (
-                call := _parse_call(written)
+            if (source := _balanced_call_text(text, opening.start(1))) and (
+                call := _parse_call(source)
             ):
-                found, end = call, opening.start(1) + len(written)
+                found, end = call, opening.start(1) + len(source)
         return found
 
     def vote_key(self, value: ApiCall) -> object:
@@ -89,6 +104,7 @@ class ApiCallFormat(TextAnswerFormat[ApiCall]):
 
 
 def _balanced_call_text(text: str, start: int) -> str | None:
+    """The text of a call up to its closing parenthesis, if a `]` follows that."""
     depth = 0
     for token in STRING_OR_PAREN.finditer(text, start):
         depth += {"(": 1, ")": -1}.get(token[0], 0)
@@ -97,15 +113,10 @@ def _balanced_call_text(text: str, start: int) -> str | None:
     return None
 
 
-def _parse_call(written: str) -> ApiCall | None:
-    match parse_python(written, "eval"):
+def _parse_call(source: str) -> ApiCall | None:
+    match parse_python(source, "eval"):
         case ast.Expression(ast.Call(ast.Name(name), [], keywords)):
-            arguments = {
-                each.arg or "": each.value.id
-                if isinstance(each.value, ast.Name)
-                else parse_nested_literal(parse_python_literal(each.value, NO_LITERAL))
-                for each in keywords
-            }
+            arguments = {each.arg or "": _argument_value(each.value) for each in keywords}
             try:
                 return None if "" in arguments else ApiCall(name, json.loads(json.dumps(arguments)))
             except (TypeError, ValueError):  # no literal, or one that no API takes
@@ -113,8 +124,14 @@ def _parse_call(written: str) -> ApiCall | None:
     return None
 
 
+def _argument_value(node: ast.expr) -> Any:
+    if isinstance(node, ast.Name):  # an unquoted word
+        return node.id
+    return parse_nested_literal(parse_python_literal(node, NO_LITERAL))
+
+
 def parse_nested_literal(value: Any) -> Any:
-    """The recordings, and so the models, write lists as strings."""
+    """Parse a list or dict that is written inside a string, as the dataset and models do."""
     if not (isinstance(value, str) and value.strip().startswith(("[", "{", "("))):
         return value
     inner = parse_python_literal(value)
@@ -123,7 +140,7 @@ def parse_nested_literal(value: Any) -> Any:
 
 
 def cast_arguments(arguments: Json, declared: Json) -> Json:
-    """Cast to the declared types. Raises `ValueError` to say which argument does not fit."""
+    """Cast a call's arguments to their declared types. Raises `ValueError` if one does not fit."""
     cast = {}
     for name, value in arguments.items():
         if name not in declared:
@@ -138,12 +155,8 @@ def cast_arguments(arguments: Json, declared: Json) -> Json:
     return cast
 
 
-COMPARED_ARGUMENTS = {"DeleteAgenda": ("time",), "RecordHealthData": ("user_id", "time")}
-DATE_FORMATS = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%B %d, %Y", "%b %d, %Y", "%d %B %Y")
-
-
 def argument_mismatch(api: str, level: int, given: Json, recorded: Json) -> str:
-    """Empty if there is none that counts."""
+    """Describe the first argument that differs from the recorded call, or return "" if none."""
     for name in COMPARED_ARGUMENTS.get(api) or dict.fromkeys([*recorded, *given]):
         value, right = given.get(name), recorded.get(name)
         if value == right or (
@@ -157,18 +170,19 @@ def argument_mismatch(api: str, level: int, given: Json, recorded: Json) -> str:
     return ""
 
 
-def _approximately_equal(api: str, level: int, name: str, value: str, right: str) -> bool:
+def _approximately_equal(api: str, level: int, name: str, value: str, recorded: str) -> bool:
+    """Whether two argument values match under the lenient checks of the upstream API classes."""
     if level < 3 and (name == "meeting_topic" or (name == "content" and api.endswith("Reminder"))):
-        said, wanted = set(value.lower().split()), set(right.lower().split())
-        return 2 * len(said & wanted) > len(said | wanted)
+        words, recorded_words = set(value.lower().split()), set(recorded.lower().split())
+        return 2 * len(words & recorded_words) > len(words | recorded_words)
     if api == "Calculator":
-        return value.replace(" ", "") == right.replace(" ", "")
+        return value.replace(" ", "") == recorded.replace(" ", "")
     if api == "DeleteScene":
-        return value.lower() == right.lower()
+        return value.lower() == recorded.lower()
     return (
         api.endswith("Registration")
         and name.endswith("date")
-        and _parse_date(value) == _parse_date(right)
+        and _parse_date(value) == _parse_date(recorded)
     )
 
 
@@ -179,21 +193,16 @@ def _parse_date(text: str) -> object:
     return text
 
 
-REPLAY_TIMEOUT_SECONDS = 20
-REPLAY_FAILED = (
-    "arguments_since_replay_failed"  # as when a class imports a package that is not here
-)
-SearcherFactory = Callable[[int, BenchmarkResources], Awaitable[ApiSearcher]]
-CallVerdict = tuple[str, str]
-"""How the call was judged, and what is wrong with it, if anything."""
-
-
 def recorded_call(row: Row) -> ApiCall:
+    """An API-Bank row's gold call."""
     return ApiCall(require_text(row, "api_name"), json_cell(row, "param_dict", dict))
 
 
 class ApiBankScorer(Scorer):
-    """With no `searchers`, a search must have the recorded keywords."""
+    """API-Bank accuracy: by replay if there is a `checkout`, and else by comparing arguments.
+
+    Without `searchers`, a ToolSearcher call must use the recorded keywords.
+    """
 
     id = "CallScorer"
 
@@ -236,19 +245,20 @@ class ApiBankScorer(Scorer):
         recorded = gold.arguments
         with suppress(ValueError):
             recorded = cast_arguments(recorded, declared)
-        differs = argument_mismatch(gold.name, level, given, recorded)
+        mismatch = argument_mismatch(gold.name, level, given, recorded)
         if self._checkout is None:
-            return "arguments", differs
+            return "arguments", mismatch
         match await _replay(self._checkout, row, level, ApiCall(gold.name, given), resources):
             case ("right", _):
                 return "replay", ""
             case ("wrong", str(outcome)):
-                return "replay", f"{differs or 'its result differs'} (it gave {one_line(outcome)})"
-        return REPLAY_FAILED, differs
+                return "replay", f"{mismatch or 'its result differs'} (it gave {one_line(outcome)})"
+        return REPLAY_FAILED, mismatch
 
     async def _judge_search(
         self, row: Row, level: int, given: Json, resources: BenchmarkResources
     ) -> CallVerdict:
+        """Judge a ToolSearcher call by whether its keywords find the recorded APIs."""
         keywords, wanted = search_keywords(given), found_api_names(json_cell(row, "result", dict))
         if keywords == search_keywords(row.cell("param_dict")):
             return "keywords", ""
@@ -257,8 +267,8 @@ class ApiBankScorer(Scorer):
         try:
             found = await (await self._searchers(level, resources)).search(keywords)
         except OvlError as error:
-            way_out = "--set toolsearcher_scorer=keyword needs no model"
-            raise UnjudgedError(f"no search could run ({way_out}): {error}") from None
+            hint = "--set toolsearcher_scorer=keyword needs no model"
+            raise UnjudgedError(f"no search could run ({hint}): {error}") from None
         problem = f"the search finds {', '.join(found)}, not {', '.join(wanted)}"
         return "search", "" if found == wanted else problem
 
@@ -266,6 +276,7 @@ class ApiBankScorer(Scorer):
 async def _replay(
     checkout: ApiBankCheckout, row: Row, level: int, call: ApiCall, resources: BenchmarkResources
 ) -> object:
+    """Replay a dialogue's calls and then `call` in the sandbox, and return (verdict, output)."""
     files, packages = await asyncio.to_thread(lambda: (checkout.files, checkout.classes))
     classes = packages["apis"] | packages[API_PACKAGES[level]]
     calls = []
@@ -280,8 +291,8 @@ async def _replay(
         "calls": json.dumps([*calls, (call.name, call.arguments)]),
         "gold": json.dumps(json_cell(row, "result", dict)),
     }
-    ending = await run_guest_script(apibank_guest, request, REPLAY_TIMEOUT_SECONDS, resources)
-    return ("wrong", f"no result: {ending.cause}") if ending.failure else ending.report
+    outcome = await run_guest_script(apibank_guest, request, REPLAY_TIMEOUT_SECONDS, resources)
+    return ("wrong", f"no result: {outcome.cause}") if outcome.failure else outcome.report
 
 
 class ApiBank(TextTask):
@@ -321,12 +332,20 @@ class ApiBank(TextTask):
 
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
         apis = [json.dumps(api, ensure_ascii=False) for api in json_cell(row, "apis", list)]
-        said = [_format_dialogue_line(line) for line in json_cell(row, "history", list)]
-        lines = ["The APIs:", *apis, "", "The dialogue:", *said, "", "Which API call comes next?"]
+        dialogue = [_format_dialogue_line(line) for line in json_cell(row, "history", list)]
+        lines = [
+            "The APIs:",
+            *apis,
+            "",
+            "The dialogue:",
+            *dialogue,
+            "",
+            "Which API call comes next?",
+        ]
         return Question(("\n".join(lines),), row.id, format=ApiCallFormat())
 
     def _replay_checkout(self) -> ApiBankCheckout | None:
-        """The repository or its folder `api-bank` may be named."""
+        """The checkout at the `root` setting (the repository or its `api-bank`), if one is set."""
         if not self.settings.root:
             return None
         root = Path(self.settings.root).expanduser()
@@ -344,6 +363,7 @@ class ApiBank(TextTask):
         return self._replay_checkout() or ApiBankCheckout(resources.folder / self.name)
 
     async def _searcher(self, level: int, resources: BenchmarkResources) -> ApiSearcher:
+        """The ToolSearcher emulation for a level, built once and shared by all rows."""
         checkout, model = self._data_checkout(resources), self.settings.embedding_model
 
         def read() -> ApiSearcher:

@@ -1,6 +1,4 @@
-"""API-Bank's upstream checkout: recorded dialogues, API descriptions and an emulation of its
-ToolSearcher.
-"""
+"""API-Bank's upstream data: recorded dialogues, API descriptions and an emulated ToolSearcher."""
 
 from __future__ import annotations
 
@@ -39,18 +37,20 @@ SEARCHER_API = "ToolSearcher"
 
 @dataclass(frozen=True)
 class ApiClass:
+    """One of API-Bank's API classes: its module's name, and its description for the model."""
+
     module: str
     description: Json
 
 
 @dataclass
 class ApiBankCheckout:
-    """Its files are read, never imported."""
+    """A local copy of API-Bank's repository. Its Python files are parsed, never imported here."""
 
     folder: Path
 
     def descriptions(self, level: int) -> dict[str, Json]:
-        """From the classes, or from `api_descriptions.json` in a copy that has none."""
+        """A level's API descriptions by name, from the classes or else `api_descriptions.json`."""
         if classes := self.classes[API_PACKAGES[level]]:
             return {name: each.description for name, each in classes.items()}
         path = self.folder / "api_descriptions.json"
@@ -64,32 +64,35 @@ class ApiBankCheckout:
 
     @cached_property
     def classes(self) -> dict[str, dict[str, ApiClass]]:
+        """The API classes, by package and then by name."""
         return {package: dict(self._classes(package)) for package in set(API_PACKAGES.values())}
 
     @cached_property
     def files(self) -> dict[str, bytes]:
-        """All that a replay needs, by relative path."""
+        """The contents of the source and database files that a replay needs, by relative path."""
         patterns = ("apis/*.py", "lv3_apis/*.py", "init_database/*.json")
         paths = [path for pattern in patterns for path in self.folder.glob(pattern)]
         return {path.relative_to(self.folder).as_posix(): path.read_bytes() for path in paths}
 
     def rows(self, level: int) -> Iterator[Row]:
-        """One for each recorded call, with all that came before it."""
+        """Yield a row for each recorded API call of a level, with the dialogue before it."""
         described = self.descriptions(level)
         for name, step, lines in self._recordings(level):
-            calls = [place for place, line in enumerate(lines) if line.get("role") == "API"]
+            calls = [position for position, line in enumerate(lines) if line.get("role") == "API"]
             names = (
-                [lines[place].get("api_name") for place in calls] if level == 1 else [SEARCHER_API]
+                [lines[position].get("api_name") for position in calls]
+                if level == 1
+                else [SEARCHER_API]
             )
             apis = [described[each] for each in dict.fromkeys(names) if each in described]
-            for number, place in enumerate(calls):
-                line = lines[place]
+            for number, position in enumerate(calls):
+                line = lines[position]
                 row_id = f"level-{level}::{name}::{step * number}"
                 cells = {
                     "id": row_id,
                     "level": level,
                     "apis": apis,
-                    "history": lines[:place],
+                    "history": lines[:position],
                     **{key: line.get(key) for key in ("api_name", "param_dict", "result")},
                     "input_parameters": described.get(line.get("api_name", ""), {}).get(
                         "input_parameters"
@@ -98,7 +101,7 @@ class ApiBankCheckout:
                 yield Row(row_id, cells)
 
     def _recordings(self, level: int) -> Iterator[tuple[str, int, Sequence[Json]]]:
-        """Each one's name, the step by which its ids count calls, and its lines."""
+        """Yield each dialogue's name, the step between its row numbers, and its lines."""
         if level in DIALOGUE_FOLDERS:
             for path in sorted((self.folder / DIALOGUE_FOLDERS[level]).glob("*.jsonl")):
                 yield path.name, 2, [line.cells for line in read_table(path)]
@@ -123,42 +126,43 @@ class ApiBankCheckout:
             for node in getattr(parse_python(read_text(path)), "body", ()):
                 if not isinstance(node, ast.ClassDef):
                     continue
-                stated = {
+                attributes = {
                     ast.unparse(line.targets[0]): parse_python_literal(line.value)
                     for line in node.body
                     if isinstance(line, ast.Assign)
                 }
-                if node.name != "API" and isinstance(stated.get("input_parameters"), dict):
-                    about = {"name": node.name} | {
-                        key: stated.get(key) for key in DESCRIPTION_FIELDS
+                if node.name != "API" and isinstance(attributes.get("input_parameters"), dict):
+                    description = {"name": node.name} | {
+                        key: attributes.get(key) for key in DESCRIPTION_FIELDS
                     }
-                    yield node.name, ApiClass(f"{package}.{path.stem}", about)
+                    yield node.name, ApiClass(f"{package}.{path.stem}", description)
 
 
 async def download_apibank(url: str, folder: Path) -> None:
-    """Only the folder `api-bank` of a very large repository."""
+    """Download the `api-bank` directory of a very large repository, by a sparse git clone."""
     await asyncio.to_thread(folder.parent.mkdir, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".apibank-") as name:
-        part, options = Path(name), ("--quiet", "--depth=1", "--filter=blob:none", "--sparse")
-        await git_download(url, "clone", *options, "--", url, ".", cwd=part)
-        await git_download(url, "sparse-checkout", "set", "api-bank", cwd=part)
+        clone, options = Path(name), ("--quiet", "--depth=1", "--filter=blob:none", "--sparse")
+        await git_download(url, "clone", *options, "--", url, ".", cwd=clone)
+        await git_download(url, "sparse-checkout", "set", "api-bank", cwd=clone)
         with suppress(OSError):  # another process was faster
-            (part / "api-bank").rename(folder)
+            (clone / "api-bank").rename(folder)
 
 
 def search_keywords(arguments: Json) -> str:
+    """The normalized keywords of a ToolSearcher call."""
     return " ".join(str(arguments.get("keywords", "")).lower().split())
 
 
 def found_api_names(result: Json) -> list[str]:
-    """The APIs that a recorded search gave."""
+    """The names of the APIs that a recorded ToolSearcher call returned."""
     output = result.get("output")
     found = output if isinstance(output, list) else [output]
     return [str(api.get("name")) for api in found if isinstance(api, dict)]
 
 
 class ApiSearcher:
-    """One level's: the recorded output where there is one, and else the nearest description."""
+    """Emulates API-Bank's ToolSearcher: recorded results, or else the nearest API by embedding."""
 
     def __init__(
         self, level: int, rows: Iterable[Row], apis: dict[str, Json], embedder: MiniLmEmbedder
@@ -176,7 +180,7 @@ class ApiSearcher:
         self._lock = asyncio.Lock()
 
     async def search(self, keywords: str) -> list[str]:
-        """Raises `OvlError` if it needs the embedding model and that cannot be had."""
+        """The API names that `keywords` find. Raises `OvlError` if the model cannot be loaded."""
         if keywords in self._recorded:
             return self._recorded[keywords]
         vectors = await self._description_vectors()

@@ -1,4 +1,4 @@
-"""Inside the sandbox: replay a dialogue on the upstream classes. This file is sent as text."""
+"""Sandbox script that replays a dialogue on API-Bank's classes. It is sent as source text."""
 
 import importlib
 import json
@@ -11,7 +11,7 @@ from typing import Any
 
 
 class _ApiInstances:
-    """One instance of each class, over databases that they share."""
+    """Lazily creates one instance of each API-Bank class, over shared in-memory databases."""
 
     def __init__(self, modules: dict[str, str]) -> None:
         self._modules = modules
@@ -33,7 +33,10 @@ class _ApiInstances:
 
 
 def main(request: dict[str, Any], report: Callable[[object], None]) -> None:
-    """Reports "right", "wrong" or "broken" (the class cannot be loaded), and what came of it."""
+    """Replay the calls, and report the last one's output and verdict.
+
+    The verdict is "right", "wrong", or "broken" if the API's class cannot be loaded.
+    """
     _install_files(request["files"])
     *earlier, (name, arguments) = json.loads(request["calls"])
     try:
@@ -54,7 +57,10 @@ def main(request: dict[str, Any], report: Callable[[object], None]) -> None:
 
 
 def _install_files(files: dict[str, bytes]) -> None:
-    """The packages' own `__init__` is not run, since it may import every API's dependencies."""
+    """Write API-Bank's files and register its packages for import.
+
+    Their `__init__` files are not run, since those may import every API's dependencies.
+    """
     for name, content in files.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_bytes(content)

@@ -1,5 +1,6 @@
-"""The Berkeley Function Calling Leaderboard (v3, single turn). Calls are checked against allowed
-values, never executed.
+"""The Berkeley Function Calling Leaderboard (BFCL v3, single turn).
+
+Calls are checked against lists of allowed values, and never executed.
 """
 
 from __future__ import annotations
@@ -40,9 +41,26 @@ CALL_KEY_VARIANTS = (
     ("fn_name", "args"),
 )
 
+OMITTED = ""  # as an allowed value, it marks the parameter as optional
+PYTHON_TYPES: dict[str, type] = {
+    "string": str,
+    "any": str,
+    "integer": int,
+    "float": float,
+    "number": float,
+    "boolean": bool,
+    "array": list,
+    "tuple": list,
+    "dict": dict,
+    "object": dict,
+}
+
+BfclCategory = Literal["simple", "multiple", "parallel", "parallel_multiple"]
+ANSWER_FOLDER = "possible_answer"
+
 
 class FunctionCallsFormat(TextAnswerFormat[list[Json]]):
-    """Each call is `{function: {parameter: value}}`."""
+    """An answer that is a fenced JSON list of calls, each `{function: {parameter: value}}`."""
 
     prompt_name = "bfcl_text"
     missing_message = 'it has no fenced json list such as [{"function_name": {"parameter": 1}}]'
@@ -59,15 +77,17 @@ class FunctionCallsFormat(TextAnswerFormat[list[Json]]):
 
 
 class NativeCallsFormat(FunctionCallsFormat):
+    """BFCL's answer format for a model that is asked to use native tool calling."""
+
     prompt_name = "bfcl_native"
 
 
 def format_calls(calls: Sequence[Json]) -> str:
-    """As `CallsFormat` reads it back, whatever the arguments hold."""
-    written = json.dumps(calls, ensure_ascii=False)
+    """Write calls as a fenced JSON list, escaping text that `FunctionCallsFormat` would strip."""
+    text = json.dumps(calls, ensure_ascii=False)
     for special in ("`", "TERMINATE", "</think>"):
-        written = written.replace(special, f"\\u{ord(special[0]):04x}{special[1:]}")
-    return f"```json\n{written}\n```"
+        text = text.replace(special, f"\\u{ord(special[0]):04x}{special[1:]}")
+    return f"```json\n{text}\n```"
 
 
 def _parse_json(text: str) -> Any:
@@ -78,16 +98,17 @@ def _parse_json(text: str) -> Any:
 
 
 def _normalize_call(call: Json) -> Json:
-    for name, arguments in CALL_KEY_VARIANTS:
-        if isinstance(call.get(name), str) and arguments in call:
-            given = call[arguments]
-            return {call[name]: _parse_json(given) if isinstance(given, str) else given}
+    """Convert shapes such as `{"name": ..., "arguments": ...}` to `{function: arguments}`."""
+    for name_key, arguments_key in CALL_KEY_VARIANTS:
+        if isinstance(name := call.get(name_key), str) and arguments_key in call:
+            arguments = call[arguments_key]
+            return {name: _parse_json(arguments) if isinstance(arguments, str) else arguments}
     return call
 
 
 @dataclass(frozen=True)
 class DeclaredFunction:
-    """A function that can be called, and does nothing."""
+    """A tool that only declares a BFCL function to the model. Calling it does nothing."""
 
     name: str
     description: str
@@ -99,7 +120,7 @@ class DeclaredFunction:
 
 
 class BfclToolkit:
-    """A row's schemas as native tools. The first calls that the model makes are its answer."""
+    """A BFCL row's functions as native tools. The model's first turn of calls is its answer."""
 
     is_answer = True
 
@@ -118,11 +139,11 @@ class BfclToolkit:
 
 
 class BfclWorkspace:
-    """Read from the record, which also has the calls of functions that do not exist."""
+    """Collects a solver's first tool calls from the trajectory, even those of unknown functions."""
 
-    def __init__(self, functions: BfclToolkit, context: Context) -> None:
-        self.tools = functions.tools
-        self._original_names = functions.original_names
+    def __init__(self, toolkit: BfclToolkit, context: Context) -> None:
+        self.tools = toolkit.tools
+        self._original_names = toolkit.original_names
         self._context = context
         self._first_event = len(context.trajectory)
 
@@ -147,23 +168,8 @@ class BfclWorkspace:
         ]
 
 
-OMITTED = ""  # among the allowed values, it says that the parameter may be left out
-PYTHON_TYPES: dict[str, type] = {
-    "string": str,
-    "any": str,
-    "integer": int,
-    "float": float,
-    "number": float,
-    "boolean": bool,
-    "array": list,
-    "tuple": list,
-    "dict": dict,
-    "object": dict,
-}
-
-
 def check_calls(calls: Sequence[Json], expected: Sequence[Json], schemas: Sequence[Json]) -> str:
-    """Empty if the calls are right, in whatever order."""
+    """BFCL's AST check of calls, in any order. Returns the first mismatch, or "" if none."""
     if len(calls) != len(expected):
         names = ", ".join(name for call in expected for name in call)
         return (
@@ -188,25 +194,27 @@ def check_calls(calls: Sequence[Json], expected: Sequence[Json], schemas: Sequen
     return ""
 
 
-def _check_call(given: object, allowed: Json, parameters: Json) -> str:
-    if not isinstance(given, dict):
+def _check_call(arguments: object, allowed: Json, parameters: Json) -> str:
+    """Check one call's arguments against the allowed values. Returns the problem, or ""."""
+    if not isinstance(arguments, dict):
         return "its arguments are not a JSON object"
     declared = parameters.get("properties", {})
     for name in parameters.get("required", ()):
-        if name not in given:
+        if name not in arguments:
             return f"the required parameter '{name}' is missing"
-    for name, value in given.items():
+    for name, value in arguments.items():
         if name not in declared or name not in allowed:
             return f"the parameter '{one_line(name, 80)}' should not be given"
         if problem := _check_value(value, allowed[name], declared[name]):
             return f"'{name}' is {_format_value(value)}, but {problem}"
     for name, values in allowed.items():
-        if name not in given and OMITTED not in values:
+        if name not in arguments and OMITTED not in values:
             return f"'{name}' was left out, but {_describe_allowed(values)}"
     return ""
 
 
 def _check_value(value: Any, allowed: list[Any], schema: Json) -> str:
+    """Check one argument's type and value by BFCL's rules. Returns the problem, or ""."""
     kind = PYTHON_TYPES.get(schema.get("type", "any"), str)
     item_type = schema.get("items", {}).get("type") if kind is list else None
     item_kind = PYTHON_TYPES.get(item_type or "")
@@ -264,6 +272,7 @@ def _value_matches(value: object, option: object) -> bool:
 
 
 def _normalize_value(value: object) -> object:
+    """Normalize a string as BFCL does, ignoring case, spaces and some punctuation."""
     if not isinstance(value, str):
         return value
     return re.sub(r"[ ,./\-_*^]", "", value).lower().replace("'", '"')
@@ -278,11 +287,9 @@ def _format_value(value: object) -> str:
     return one_line(json.dumps(value, ensure_ascii=False), 150)
 
 
-BfclCategory = Literal["simple", "multiple", "parallel", "parallel_multiple"]
-ANSWER_FOLDER = "possible_answer"
-
-
 class BfclScorer(Scorer):
+    """BFCL's AST accuracy: a row scores 1 if every call and argument is among those allowed."""
+
     id = "AstScorer"
 
     async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
@@ -376,6 +383,7 @@ class BfclBenchmark(TextTask):
 
 
 def _join_answers(paths: Sequence[Path]) -> list[Row]:
+    """Read BFCL's question files, adding each row's ground truth from the matching answer file."""
     rows: list[Row] = []
     for path in paths:
         answers = read_table(

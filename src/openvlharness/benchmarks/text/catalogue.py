@@ -13,15 +13,9 @@ from openvlharness.benchmarks.text.swe import SweBench
 from openvlharness.benchmarks.text.toolhop import ToolHop
 
 TASKS = (
-    GpqaBenchmark,
-    HotpotQa,
-    MathBenchmark,
-    LiveCodeBench,
-    AppsBenchmark,
-    SweBench,
-    BfclBenchmark,
-    ApiBank,
-    ToolHop,
+    *(GpqaBenchmark, HotpotQa, MathBenchmark),  # reasoning
+    *(LiveCodeBench, AppsBenchmark, SweBench),  # coding
+    *(BfclBenchmark, ApiBank, ToolHop),  # tool use
 )
 
 

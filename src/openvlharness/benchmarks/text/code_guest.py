@@ -1,7 +1,7 @@
-"""Inside the sandbox: run a program as `python program.py < input` would, or call its function.
+"""Sandbox script that runs a program on standard input, or calls one of its functions.
 
-This file is sent as text, so it imports nothing of the package. The host uses `packed` and
-`unpacked` too. The expected output never enters the sandbox.
+This file is sent to the sandbox as source text, so it must not import the package. The host also
+uses `encode_value` and `decode_value`. The expected output never enters the sandbox.
 """
 
 import atexit
@@ -24,55 +24,57 @@ MAX_STDERR_BYTES = 1 << 16
 
 
 def encode_value(value: object) -> bytes:
-    """JSON that keeps tuples, sets and the types of keys, on which equality depends."""
+    """Serialize a value as JSON, keeping the tuples, sets and key types that affect equality."""
 
-    def plain(item: Any) -> object:
+    def encode(item: Any) -> object:
         if item is None or isinstance(item, int | float | str):
             return item
         if isinstance(item, list):
-            return [plain(each) for each in item]
+            return [encode(each) for each in item]
         if isinstance(item, dict):
-            return {"dict": [[plain(key), plain(each)] for key, each in item.items()]}
+            return {"dict": [[encode(key), encode(each)] for key, each in item.items()]}
         if isinstance(item, tuple | set | frozenset):
-            return {"tuple" if isinstance(item, tuple) else "set": [plain(each) for each in item]}
+            return {"tuple" if isinstance(item, tuple) else "set": [encode(each) for each in item]}
         if hasattr(item, "tolist"):  # NumPy's
-            return plain(item.tolist())
+            return encode(item.tolist())
         with suppress(Exception):  # a Fraction or a Decimal may equal a plain number
             return next(number for number in (int(item), float(item)) if number == item)
         return {"other": repr(item)[:200]}
 
-    return json.dumps(plain(value)).encode()
+    return json.dumps(encode(value)).encode()
 
 
 def decode_value(data: bytes) -> Any:
-    def rebuilt(tagged: dict[str, Any]) -> object:
-        ((kind, items),) = tagged.items()
-        makers: dict[str, Any] = {"dict": dict, "tuple": tuple, "set": frozenset}
-        return makers[kind](items) if kind in makers else {"an object": items}
+    """Deserialize the output of `encode_value`."""
 
-    return json.loads(data, object_hook=rebuilt, parse_int=parse_big_int)
+    def decode(tagged: dict[str, Any]) -> object:
+        ((kind, items),) = tagged.items()
+        constructors: dict[str, Any] = {"dict": dict, "tuple": tuple, "set": frozenset}
+        return constructors[kind](items) if kind in constructors else {"an object": items}
+
+    return json.loads(data, object_hook=decode, parse_int=parse_big_int)
 
 
 def parse_big_int(digits: str) -> int:
-    """Also beyond the 4,300 digits that `int` takes by default."""
+    """Parse an integer, also beyond the 4,300 digits that `int` accepts by default."""
     if len(digits) > 100_000:
         raise ValueError("a number is too long")
     return int(digits if len(digits) < 600 else Decimal(digits))
 
 
 def main(request: dict[str, Any], report: Callable[[object], None]) -> None:
-    """Reports the exit status, both outputs, and the function's packed result or None."""
+    """Run the program, and report its exit status, stdout, stderr and encoded return value."""
     stdout, stderr = _open_streams(request["stdin"])
-    streams, leave = (sys.stdout, sys.stderr), os._exit
+    streams, real_exit = (sys.stdout, sys.stderr), os._exit
     result = None
 
     def finish(status: int) -> None:
         stdout.seek(0)
         stderr.seek(max(0, os.fstat(stderr.fileno()).st_size - MAX_STDERR_BYTES))
         report((status & 0xFF, stdout.read(), stderr.read(), result))
-        leave(0)
+        real_exit(0)
 
-    os._exit = finish  # type: ignore[assignment]  # or the output would go with the process
+    os._exit = finish  # type: ignore[assignment]  # or its output would be lost
     atexit._clear()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     status = 0
@@ -99,7 +101,7 @@ def main(request: dict[str, Any], report: Callable[[object], None]) -> None:
 
 
 def _open_streams(stdin: bytes) -> tuple[Any, Any]:
-    """Real files on descriptors 0, 1 and 2. Returns the outputs, open for reading."""
+    """Redirect descriptors 0, 1 and 2 to real files, and return stdout and stderr for reading."""
     Path("stdin").write_bytes(stdin)
     for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         mode = os.O_WRONLY | os.O_CREAT if descriptor else os.O_RDONLY
@@ -130,7 +132,7 @@ def _run(request: dict[str, Any]) -> bytes | None:
 
 
 def _flush_open_writers() -> None:
-    """Python closes a program's own writers, such as `open(1, "w")`, when it exits."""
+    """Flush files that the program left open, such as `open(1, "w")`, as Python does at exit."""
     for value in list(vars(sys.modules["__main__"]).values()):
         writer: Any = getattr(value, "__self__", value) if type(value) is type(len) else value
         if type(writer).__module__ == "_io":
@@ -139,7 +141,7 @@ def _flush_open_writers() -> None:
 
 
 def _print_traceback(error: BaseException) -> None:
-    """Without the frames of this file."""
+    """Print the program's traceback to stderr, without this script's own frames."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename != FILENAME:
         frames = frames.tb_next

@@ -1,6 +1,4 @@
-"""The programming benchmarks APPS and LiveCodeBench, scored by running each program against its
-tests.
-"""
+"""The programming benchmarks APPS and LiveCodeBench, scored by running programs on test cases."""
 
 from __future__ import annotations
 
@@ -30,8 +28,8 @@ from openvlharness.benchmarks.benchmark import (
     Grade,
     GradedRow,
     Scorer,
-    mean_percent,
 )
+from openvlharness.benchmarks.metrics import mean_percent
 from openvlharness.benchmarks.rows import Row, require_text
 from openvlharness.benchmarks.text.code_guest import parse_big_int
 from openvlharness.benchmarks.text.execution import (
@@ -44,35 +42,66 @@ from openvlharness.benchmarks.text.execution import (
 from openvlharness.benchmarks.text.task import TaskDataSource, TextTask, TextTaskSettings, json_cell
 from openvlharness.benchmarks.text.tools import StatelessToolkit
 
+APPS_PRELUDE = """\
+import collections, fractions, heapq, itertools, math, random, sys, time
+import numpy as np
+from collections import ChainMap, Counter, OrderedDict, defaultdict, deque
+from functools import lru_cache
+from heapq import *
+from itertools import accumulate, combinations, permutations, product
+from math import ceil, cos, exp, fabs, floor, gcd, log, log2, sin, sqrt, tan
+from typing import List, Tuple
+sys.set_int_max_str_digits(0)
+"""
+
+MAX_TESTS_BYTES = 1 << 30
+LCB_MODULES = """
+    string re datetime collections heapq bisect copy math random statistics itertools functools
+    operator io sys json
+    """.split()
+LCB_PRELUDE = "\n".join(
+    [
+        *(f"from {module} import *" for module in (*LCB_MODULES, "builtins", "typing")),
+        *(f"import {module}" for module in LCB_MODULES),
+        "sys.setrecursionlimit(50000)",
+        "sys.set_int_max_str_digits(50000)",
+    ]
+)
+
 
 @dataclass(frozen=True)
 class ProgramTest:
-    """With a `function`, `given` is its arguments; else it is the standard input."""
+    """One test case of a programming problem."""
 
     input: Any
+    """The arguments if `function` is set, and else the standard input."""
     expected: Any
     function: str | None = None
 
 
 @dataclass
 class ProgramScorer(Scorer):
-    """`most` is how many of a row's tests are run; 0 or less means all."""
+    """Base scorer for programming problems: a program scores 1 if it passes all its tests."""
 
     timeout_seconds: float
     max_tests: int
+    """How many of a row's tests are run. 0 or less means all."""
 
     runs_code = True
     prelude: ClassVar[str]
+    """Code that runs before each program, with the imports that the official harness provides."""
 
     @abstractmethod
     def parse_tests(self, row: Row) -> list[ProgramTest]:
-        """May raise whatever a damaged cell makes a parser raise."""
+        """Decode a row's test cases. Any exception is reported as a damaged row."""
 
     @abstractmethod
-    def output_matches(self, output: str, wanted: str) -> bool: ...
+    def output_matches(self, output: str, expected: str) -> bool:
+        """Whether a program's standard output counts as the expected output."""
 
     @abstractmethod
-    def result_matches(self, value: object, wanted: object) -> bool: ...
+    def result_matches(self, value: object, expected: object) -> bool:
+        """Whether a function's return value counts as the expected value."""
 
     async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
         cases = await asyncio.to_thread(self._tests_to_run, row)
@@ -137,13 +166,13 @@ class ProgramScorer(Scorer):
 def _describe_failure(number: int, case: ProgramTest, run: ProgramResult) -> str:
     if case.function:
         test = f"Test {number}, {case.function}({_short_repr(list(case.input))[1:-1]})"
-        got = f"returned {_short_repr(run.value)}"
+        actual = f"returned {_short_repr(run.value)}"
     else:
-        test, got = f"Test {number}, with the input {_short_repr(case.input)}", "printed "
-        got += _short_repr(run.stdout)
+        test, actual = f"Test {number}, with the input {_short_repr(case.input)}", "printed "
+        actual += _short_repr(run.stdout)
     if run.failure:
         return f"{test}, failed ({run.failure}): {run.cause}."
-    return f"{test}, {got} where {_short_repr(case.expected)} is right."
+    return f"{test}, {actual} where {_short_repr(case.expected)} is right."
 
 
 def _short_repr(value: object) -> str:
@@ -156,11 +185,15 @@ def _short_repr(value: object) -> str:
 
 
 class CodeTaskSettings(TextTaskSettings):
+    """The limits of the `python_exec` tool in the programming benchmarks."""
+
     tool_timeout_s: PositiveFloat = 10
     tool_output_chars: PositiveInt = 4000
 
 
 class CodeTask(TextTask):
+    """Base class for the programming benchmarks, whose questions offer the `python_exec` tool."""
+
     def check(self, resources: BenchmarkResources) -> None:
         check_sandbox(resources)
 
@@ -183,21 +216,8 @@ class CodeTask(TextTask):
         return Question((text,), row.id, format=ProgramFormat(), toolkit=StatelessToolkit([tool]))
 
 
-APPS_PRELUDE = """\
-import collections, fractions, heapq, itertools, math, random, sys, time
-import numpy as np
-from collections import ChainMap, Counter, OrderedDict, defaultdict, deque
-from functools import lru_cache
-from heapq import *
-from itertools import accumulate, combinations, permutations, product
-from math import ceil, cos, exp, fabs, floor, gcd, log, log2, sin, sqrt, tan
-from typing import List, Tuple
-sys.set_int_max_str_digits(0)
-"""
-
-
 def apps_tests(row: Row) -> Json | None:
-    """None if they are absent or malformed."""
+    """An APPS row's inputs and outputs, or None if they are absent or malformed."""
     tests = row.cell("input_output")
     try:
         tests = json.loads(tests, parse_int=parse_big_int) if isinstance(tests, str) else tests
@@ -210,6 +230,8 @@ def apps_tests(row: Row) -> Json | None:
 
 
 class AppsScorer(ProgramScorer):
+    """APPS strict accuracy, with the official leniency about whitespace, floats and order."""
+
     id = "AppsScorer"
     metric = "strict accuracy (pass@1)"
     prelude = APPS_PRELUDE
@@ -220,24 +242,25 @@ class AppsScorer(ProgramScorer):
         pairs = zip(tests["inputs"], tests["outputs"], strict=True)
         if function := tests.get("fn_name"):
             return [
-                ProgramTest(_parse_arguments(given), wanted, function) for given, wanted in pairs
+                ProgramTest(_parse_arguments(given), expected, function)
+                for given, expected in pairs
             ]
-        return [ProgramTest(_join_lines(given), _join_lines(wanted)) for given, wanted in pairs]
+        return [ProgramTest(_join_lines(given), _join_lines(expected)) for given, expected in pairs]
 
-    def output_matches(self, output: str, wanted: str) -> bool:
-        lines, right = (
-            list(map(str.rstrip, text.strip().split("\n"))) for text in (output, wanted)
+    def output_matches(self, output: str, expected: str) -> bool:
+        lines, expected_items = (
+            list(map(str.rstrip, text.strip().split("\n"))) for text in (output, expected)
         )
-        return lines == right or _all_close(output.split(), wanted.split())
+        return lines == expected_items or _all_close(output.split(), expected.split())
 
-    def result_matches(self, value: object, wanted: object) -> bool:
-        """The data set wraps most expected values in a list of one."""
-        match wanted:
+    def result_matches(self, value: object, expected: object) -> bool:
+        """Compare a return value, allowing that APPS wraps most expected values in a list."""
+        match expected:
             case [only] if _values_match(value, only):
                 return True
             case [first, *_] if _tuples_to_lists(value) == first:
                 return True
-        return _values_match(value, wanted)
+        return _values_match(value, expected)
 
 
 def _join_lines(text: object) -> str:
@@ -254,22 +277,23 @@ def _parse_arguments(given: Any) -> list[Any]:
 
 
 def _tuples_to_lists(value: object) -> object:
-    """The expected values are JSON, which has no tuples."""
+    """Recursively turn tuples into lists, since the expected values come from JSON."""
     return [_tuples_to_lists(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _values_match(value: object, wanted: object) -> bool:
+def _values_match(value: object, expected: object) -> bool:
+    """Whether two values are equal exactly, as nearly equal numbers, or as sets."""
     value = _tuples_to_lists(value)
-    if value == wanted:
+    if value == expected:
         return True
-    numbers, right = list(_flatten(value)), list(_flatten(wanted))
-    if all(isinstance(item, int | float) for item in numbers + right) and _all_close(
-        numbers, right
+    numbers, expected_items = list(_flatten(value)), list(_flatten(expected))
+    if all(isinstance(item, int | float) for item in numbers + expected_items) and _all_close(
+        numbers, expected_items
     ):
         return True
-    if isinstance(value, list | frozenset) and isinstance(wanted, list):
+    if isinstance(value, list | frozenset) and isinstance(expected, list):
         with suppress(TypeError):  # lists of lists make no set
-            return _rounded_set(value) == _rounded_set(wanted)
+            return _rounded_set(value) == _rounded_set(expected)
     return False
 
 
@@ -285,10 +309,11 @@ def _rounded_set(items: Any) -> set[object]:
     return {round(item, 3) if isinstance(item, float) else item for item in items}
 
 
-def _all_close(got: Sequence[Any], wanted: Sequence[Any]) -> bool:
+def _all_close(actual: Sequence[Any], expected: Sequence[Any]) -> bool:
+    """Whether two sequences hold the same numbers within a small tolerance, like `np.allclose`."""
     try:
-        pairs = zip(map(float, got), map(float, wanted), strict=True)
-        return bool(got) and all(
+        pairs = zip(map(float, actual), map(float, expected), strict=True)
+        return bool(actual) and all(
             abs(a - b) <= 1e-6 + 1e-5 * abs(b) < float("inf") for a, b in pairs
         )
     except (ValueError, OverflowError):
@@ -301,6 +326,8 @@ class AppsBenchmark(CodeTask):
     columns = ("difficulty",)
     lazy_columns = ("input_output", "solutions")
     id_columns = ("problem_id", "id")
+    required_columns = ("question", "input_output")
+    unused_columns = ("solutions",)
     source = TaskDataSource("codeparrot/apps", ("test.jsonl",), local_pattern="test*")
 
     class Settings(CodeTaskSettings):
@@ -312,10 +339,8 @@ class AppsBenchmark(CodeTask):
         return AppsScorer(self.settings.test_timeout_s, self.settings.max_tests)
 
     async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
-        rows = await self.read_rows(
-            resources, required_columns=("question", "input_output"), drop=("solutions",)
-        )
-        return await asyncio.to_thread(lambda: list(filter(apps_tests, self.assign_ids(rows))))
+        rows = await super().rows(resources)
+        return await asyncio.to_thread(lambda: list(filter(apps_tests, rows)))
 
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
         tests = await asyncio.to_thread(apps_tests, row) or {}
@@ -324,28 +349,15 @@ class AppsBenchmark(CodeTask):
         )
 
 
-MAX_TESTS_BYTES = 1 << 30
-LCB_MODULES = """
-    string re datetime collections heapq bisect copy math random statistics itertools functools
-    operator io sys json
-    """.split()
-LCB_PRELUDE = "\n".join(
-    [
-        *(f"from {module} import *" for module in (*LCB_MODULES, "builtins", "typing")),
-        *(f"import {module}" for module in LCB_MODULES),
-        "sys.setrecursionlimit(50000)",
-        "sys.set_int_max_str_digits(50000)",
-    ]
-)
-
-
 class _TextUnpickler(pickle.Unpickler):
+    """An unpickler that refuses to import anything, so that a dataset's pickle cannot run code."""
+
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"the pickle names {module}.{name}, but may hold only text")
 
 
 def decode_lcb_tests(cell: Any) -> Any:
-    """A list of tests, its JSON, or that JSON pickled, compressed and in base64."""
+    """Decode LiveCodeBench tests from a list, from JSON, or from base64 of a compressed pickle."""
     if not isinstance(cell, str):
         return cell or []
     if not cell.strip() or cell.lstrip().startswith("["):
@@ -361,6 +373,8 @@ def lcb_function_name(row: Row) -> str | None:
 
 @dataclass
 class LiveCodeBenchScorer(ProgramScorer):
+    """LiveCodeBench pass@1, comparing output line by line and numbers as exact decimals."""
+
     id = "LcbScorer"
     include_public: bool = True
 
@@ -382,19 +396,19 @@ class LiveCodeBenchScorer(ProgramScorer):
             for test in tests
         ]
 
-    def output_matches(self, output: str, wanted: str) -> bool:
-        lines, right = output.strip().split("\n"), wanted.strip().split("\n")
-        return len(lines) == len(right) and all(map(_same_line, lines, right))
+    def output_matches(self, output: str, expected: str) -> bool:
+        lines, expected_items = output.strip().split("\n"), expected.strip().split("\n")
+        return len(lines) == len(expected_items) and all(map(_same_line, lines, expected_items))
 
-    def result_matches(self, value: object, wanted: object) -> bool:
-        return value == wanted
+    def result_matches(self, value: object, expected: object) -> bool:
+        return value == expected
 
 
-def _same_line(line: str, right: str) -> bool:
-    if line.strip() == right.strip():
+def _same_line(line: str, expected_items: str) -> bool:
+    if line.strip() == expected_items.strip():
         return True
     try:
-        return list(map(Decimal, line.split())) == list(map(Decimal, right.split()))
+        return list(map(Decimal, line.split())) == list(map(Decimal, expected_items.split()))
     except InvalidOperation:
         return False
 
@@ -405,6 +419,7 @@ class LiveCodeBench(CodeTask):
     columns = ("difficulty", "platform")
     lazy_columns = ("public_test_cases", "private_test_cases")
     id_columns = ("question_id",)
+    required_columns = ("question_id", "question_content", "private_test_cases")
     source = TaskDataSource(
         "livecodebench/code_generation_lite",
         ("test.jsonl", *(f"test{release}.jsonl" for release in range(2, 7))),
@@ -422,10 +437,6 @@ class LiveCodeBench(CodeTask):
         return LiveCodeBenchScorer(
             settings.test_timeout_s, settings.max_tests, settings.public_tests
         )
-
-    async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
-        needs = ("question_id", "question_content", "private_test_cases")
-        return self.assign_ids(await self.read_rows(resources, required_columns=needs))
 
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
         return self.build_question(

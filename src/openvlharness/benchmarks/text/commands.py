@@ -1,6 +1,4 @@
-"""Running git and container runtimes (Docker, Podman, Singularity) with a timeout and bounded
-output.
-"""
+"""Running git and container runtimes as subprocesses, with timeouts and bounded output."""
 
 from __future__ import annotations
 
@@ -22,12 +20,19 @@ from openvlharness.base.text import one_line
 MAX_OUTPUT_BYTES = 64 << 20
 DOWNLOAD_TIMEOUT_SECONDS = 3600
 
+CONTAINER_RUNTIMES = ("docker", "podman", "apptainer", "singularity")
+TESTBED = "/testbed"
+STARTED_MARKER = "[container started]\n"
+_PREAMBLE = f"printf '{STARTED_MARKER}'; . /opt/miniconda3/bin/activate testbed 2>/dev/null\n"
+_CONTROL_TIMEOUT_SECONDS = 120
+
 
 @dataclass(frozen=True)
 class CommandResult:
-    """`status` is None if the time ran out."""
+    """A subprocess's exit status and output."""
 
     status: int | None
+    """None if the command timed out."""
     output: str
 
     @property
@@ -44,7 +49,10 @@ async def run_command(
     env: Mapping[str, str] | None = None,
     include_stderr: bool = True,
 ) -> CommandResult:
-    """Output beyond `OUTPUT_BYTES` is dropped. No process of its group outlives the call."""
+    """Run a command with a timeout, killing its process group if it does not finish.
+
+    Output beyond `MAX_OUTPUT_BYTES` is dropped.
+    """
     try:
         process = await asyncio.create_subprocess_exec(
             *command,
@@ -75,29 +83,25 @@ async def run_command(
 
 
 def git_environment() -> dict[str, str]:
-    """The user's, for their proxies, but about no repository of theirs and with no prompt."""
-    about_theirs = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
-    kept = {name: value for name, value in os.environ.items() if name not in about_theirs}
-    return kept | {"GIT_TERMINAL_PROMPT": "0"}
+    """The environment for git: the user's proxies, but no repository variables or prompts."""
+    repository_variables = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
+    inherited = {
+        name: value for name, value in os.environ.items() if name not in repository_variables
+    }
+    return inherited | {"GIT_TERMINAL_PROMPT": "0"}
 
 
-async def git_download(what: str, *arguments: str | Path, cwd: Path) -> None:
-    done = await run_command(
+async def git_download(source: str, *arguments: str | Path, cwd: Path) -> None:
+    """Run a git command that downloads `source`. Raises `UnavailableError` if it fails."""
+    result = await run_command(
         "git", *arguments, seconds=DOWNLOAD_TIMEOUT_SECONDS, cwd=cwd, env=git_environment()
     )
-    if done.status != 0:
-        raise UnavailableError(f"git could not fetch {what}: {done.error_summary}")
-
-
-CONTAINER_RUNTIMES = ("docker", "podman", "apptainer", "singularity")
-TESTBED = "/testbed"
-STARTED_MARKER = "[container started]\n"
-_PREAMBLE = f"printf '{STARTED_MARKER}'; . /opt/miniconda3/bin/activate testbed 2>/dev/null\n"
-_CONTROL_TIMEOUT_SECONDS = 120
+    if result.status != 0:
+        raise UnavailableError(f"git could not fetch {source}: {result.error_summary}")
 
 
 def find_container_runtime(setting: str) -> Path | None:
-    """`setting` is "auto", "none", or a runtime's name or path."""
+    """Locate the runtime for the `containers` setting: "auto", "none", a name or a path."""
     if setting in ("auto", "none"):
         found = next(
             filter(None, map(shutil.which, CONTAINER_RUNTIMES if setting == "auto" else ())), None
@@ -111,11 +115,12 @@ def find_container_runtime(setting: str) -> Path | None:
 
 @dataclass(frozen=True)
 class SweContainer:
-    """`sif_folder` holds Singularity's images, as `<instance>.sif`, and gets the missing ones."""
+    """Runs scripts in a SWE-bench instance's image, with Docker, Podman or Singularity."""
 
     runtime: Path
     instance: str
     sif_folder: Path
+    """The directory that caches Singularity's images, as `<instance>.sif`."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w.-]*", self.instance, re.ASCII):
@@ -135,21 +140,22 @@ class SweContainer:
         as_user: bool = False,
         network: bool = False,
     ) -> CommandResult:
-        """With only `mount` (a folder and its place) of the host, and none of its variables.
+        """Run a bash script in a new container, which sees none of the host's variables.
 
-        Raises `UnavailableError` if the container does not start.
+        `mount` is the only shared directory, as (host path, container path). Raises
+        `UnavailableError` if the container does not start.
         """
         volume, bash = f"{mount[0]}:{mount[1]}", ("bash", "-c", _PREAMBLE + script)
         if self.runtime.stem in ("docker", "podman"):
-            done = await self._docker(volume, bash, seconds, as_user, network)
+            result = await self._docker(volume, bash, seconds, as_user, network)
         else:
-            done = await self._singularity(volume, bash, seconds, network)
-        _, started, output = done.output.partition(STARTED_MARKER)
+            result = await self._singularity(volume, bash, seconds, network)
+        _, started, output = result.output.partition(STARTED_MARKER)
         if not started:
             raise UnavailableError(
-                f"{self.runtime.stem} started no container: {done.error_summary}"
+                f"{self.runtime.stem} started no container: {result.error_summary}"
             )
-        return CommandResult(done.status, output)
+        return CommandResult(result.status, output)
 
     async def _docker(
         self, volume: str, bash: tuple[str, ...], seconds: float, as_user: bool, network: bool
@@ -163,16 +169,16 @@ class SweContainer:
         options = ["--rm", f"--name={name}", f"--volume={volume}", f"--workdir={TESTBED}"]
         options += ["--security-opt=no-new-privileges", "--pids-limit=2048", "--memory=8g"]
         options += ["--network=none"] * (not network)
-        # So that what it writes can be removed. Podman's root is the user already.
+        # Run as the user, so that written files can be deleted. Podman's root is the user already.
         if as_user and self.runtime.stem == "docker" and hasattr(os, "getuid"):
             options += [f"--user={os.getuid()}:{os.getgid()}", "--env=HOME=/tmp"]
-        done = None
+        result = None
         try:
             command = ("run", *options, self.image, *bash)
-            done = await run_command(self.runtime, *command, seconds=seconds)
-            return done
+            result = await run_command(self.runtime, *command, seconds=seconds)
+            return result
         finally:
-            if done is None or done.status is None:  # killing the client leaves the container
+            if result is None or result.status is None:  # killing the client leaves the container
                 await run_command(
                     self.runtime, "rm", "--force", name, seconds=_CONTROL_TIMEOUT_SECONDS
                 )
@@ -192,15 +198,17 @@ class SweContainer:
         options += ["--no-mount=hostfs,bind-paths", f"--bind={volume}"]
         options += ["--net", "--network=none"] * (not network)
         # These would add mounts or variables, whatever the options say.
-        adding = re.compile("(SINGULARITY|APPTAINER)(ENV_|_BIND|_MOUNT)").match
-        env = {name: value for name, value in os.environ.items() if not adding(name)}
+        is_override = re.compile("(SINGULARITY|APPTAINER)(ENV_|_BIND|_MOUNT)").match
+        env = {name: value for name, value in os.environ.items() if not is_override(name)}
         return await run_command(
             self.runtime, "exec", *options, sif, *bash, seconds=seconds, env=env
         )
 
-    async def _pull(self, *what: str | Path) -> None:
-        done = await run_command(self.runtime, "pull", *what, seconds=DOWNLOAD_TIMEOUT_SECONDS)
-        if done.status != 0:
+    async def _pull(self, *arguments: str | Path) -> None:
+        result = await run_command(
+            self.runtime, "pull", *arguments, seconds=DOWNLOAD_TIMEOUT_SECONDS
+        )
+        if result.status != 0:
             raise UnavailableError(
-                f"{self.runtime.stem} could not get {self.image}: {done.error_summary}"
+                f"{self.runtime.stem} could not get {self.image}: {result.error_summary}"
             )

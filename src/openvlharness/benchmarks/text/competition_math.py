@@ -1,11 +1,9 @@
-"""The `math` benchmark: MATH's level-5 precalculus problems, with the official equivalence check
-for boxed answers.
-"""
+"""The `math` benchmark: MATH's level-5 precalculus problems, with the official answer check."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from openvlharness.agents.types import Question
 from openvlharness.base.errors import InputError
@@ -32,7 +30,10 @@ INTEGER = r"(0|-?[1-9][0-9]*)"
 
 
 def is_equivalent(a: str, b: str) -> bool:
-    """Equal once both are spelt one way. It is not symbolic: 0.25 is not a quarter."""
+    """MATH's official equivalence check: string equality after normalizing the LaTeX.
+
+    It is not symbolic, so 0.25 does not equal 1/4.
+    """
     try:
         return _normalize_latex(a) == _normalize_latex(b)
     except (ValueError, IndexError):
@@ -55,11 +56,13 @@ def _normalize_latex(answer: str) -> str:
 
 
 def _brace_roots(answer: str) -> str:
+    r"""Add the optional braces to square roots: `\sqrt2` becomes `\sqrt{2}`."""
     first, *roots = answer.split("\\sqrt")
     return "\\sqrt".join([first, *(r if r[0] == "{" else f"{{{r[0]}}}{r[1:]}" for r in roots)])
 
 
 def _brace_fractions(answer: str) -> str:
+    r"""Add the optional braces to fractions: `\frac12` becomes `\frac{1}{2}`."""
     first, *fractions = answer.split("\\frac")
     parts = [first]
     for part in fractions:
@@ -74,6 +77,8 @@ def _brace_fractions(answer: str) -> str:
 
 
 class BoxedAnswerFormat(TextAnswerFormat[str]):
+    r"""An answer in the reply's last `\boxed{}`."""
+
     prompt_name = "math"
     missing_message = "it has no closed \\boxed{...}"
 
@@ -85,6 +90,8 @@ class BoxedAnswerFormat(TextAnswerFormat[str]):
 
 
 class MathScorer(Scorer):
+    """Accuracy of boxed answers against the boxed answer of MATH's reference solution."""
+
     id = "BoxScorer"
 
     async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
@@ -101,6 +108,7 @@ class MathScorer(Scorer):
 class MathBenchmark(TextTask):
     name = "math"
     about = "MATH: its precalculus problems of level 5"
+    required_columns = ("problem", "level", "type", "solution")
     source = TaskDataSource(
         "qwedsacf/competition_math", ("data/train-*.parquet",), local_pattern="train*"
     )
@@ -109,16 +117,9 @@ class MathBenchmark(TextTask):
     def scorer(self) -> Scorer:
         return MathScorer()
 
-    async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
-        rows = await self.read_rows(
-            resources, required_columns=("problem", "level", "type", "solution")
-        )
-        return self.assign_ids(
-            row
-            for row in rows
-            if (row.text("type"), row.text("level")) == ("Precalculus", "Level 5")
-            and self.gold(row)
-        )
+    def select_rows(self, rows: Iterable[Row]) -> Iterable[Row]:
+        subset = ("Precalculus", "Level 5")
+        return (r for r in rows if (r.text("type"), r.text("level")) == subset and self.gold(r))
 
     def row_id(self, row: Row) -> str:
         return hashed_id("math", row.text("problem"))

@@ -1,6 +1,4 @@
-"""Running untrusted code in a fresh sandbox process: guest scripts, model-written programs and
-the `python_exec` tool.
-"""
+"""Running untrusted code in a fresh sandbox process: guest scripts and model-written programs."""
 
 from __future__ import annotations
 
@@ -37,10 +35,10 @@ from openvlharness.sandbox.process import SandboxLimits
 from openvlharness.tools.base import Capability, Evidence
 
 MAX_MEMORY_BYTES = 4 << 30
-WALL_CLOCK_FACTOR = (
-    30  # times the limit, on the wall's clock, for a script that is seldom given a core
-)
-# The script is the cell, so that it needs no import. The code that it runs cannot name the calls.
+# The wall-clock limit as a multiple of the time limit, for a script that waits long for a core.
+WALL_CLOCK_FACTOR = 30
+# Appended to a script's source, which runs as one cell and so needs no import. The host callbacks
+# are removed from the builtins, so that the untrusted code cannot call them by name.
 _GUEST_ENTRY_POINT = """
 import builtins as _builtins, os as _os
 vars(_builtins).pop("begin")(_os.getpid())
@@ -50,7 +48,7 @@ main(request, vars(_builtins).pop("report"))
 
 @dataclass(frozen=True)
 class GuestResult:
-    """What the script reported, or else the kind of its `failure` and a `cause` to show."""
+    """The outcome of a script in the sandbox: the value that it reported, or why it failed."""
 
     report: Any = None
     failure: Literal["timeout", "memory", "crash"] | None = None
@@ -58,26 +56,28 @@ class GuestResult:
 
 
 def check_sandbox(resources: BenchmarkResources) -> None:
+    """Raise `ConfigError` if code cannot be confined here and the user has not waived that."""
     if not resources.unconfined_code and (problem := confinement_problem()):
         raise ConfigError(
             f"Code cannot be confined here ({problem}): "
-            "pass --unconfined-code to run it with all of your own access"
+            "pass --unconfined-code to run it with all of your account's permissions"
         )
 
 
 async def run_guest_script(
     script: ModuleType, request: object, seconds: float, resources: BenchmarkResources
 ) -> GuestResult:
-    """Call `main(request, report)` of `script`. Its first `report(value)` ends the process.
+    """Run a module's `main(request, report)` in a fresh sandbox, with a time limit.
 
-    The value is as untrusted as the code. At most one script runs for each core.
+    The first call of `report(value)` ends the process. That value is as untrusted as the code. At
+    most one script runs per CPU core.
     """
-    ending: asyncio.Future[GuestResult] = asyncio.get_running_loop().create_future()
+    outcome: asyncio.Future[GuestResult] = asyncio.get_running_loop().create_future()
     tasks: list[asyncio.Task[None]] = []
 
-    def end(how: GuestResult) -> None:
-        if not ending.done():
-            ending.set_result(how)
+    def end(result: GuestResult) -> None:
+        if not outcome.done():
+            outcome.set_result(result)
 
     async def watch(pid: int) -> None:
         await _wait_for_time_limit(seconds, pid)
@@ -101,8 +101,10 @@ async def run_guest_script(
             kernel.run(inspect.getsource(script) + _GUEST_ENTRY_POINT, {"request": request})
         )
         try:
-            await asyncio.wait([cell, ending], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
-            return ending.result() if ending.done() else _result_without_report(cell.result().error)
+            await asyncio.wait([cell, outcome], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+            return (
+                outcome.result() if outcome.done() else _result_without_report(cell.result().error)
+            )
         finally:
             for task in (cell, *tasks):
                 task.cancel()
@@ -117,21 +119,21 @@ def _result_without_report(error: CellError | None) -> GuestResult:
 
 
 async def _wait_for_time_limit(seconds: float, pid: int) -> None:
-    """Return once the process has had `seconds`, not counting its waits for a free core."""
+    """Sleep until a process has used its time limit, not counting time spent waiting for a core."""
     started, before = time.monotonic(), _thread_schedstats(pid)
-    left = seconds
-    while left > 0:
-        await asyncio.sleep(max(left, 0.02))
+    remaining = seconds
+    while remaining > 0:
+        await asyncio.sleep(max(remaining, 0.02))
         running = waiting = 0.0
         for thread, (ran, waited) in _thread_schedstats(pid).items():
             ran_before, waited_before = before.get(thread, (0.0, 0.0))
             running, waiting = running + ran - ran_before, waiting + waited - waited_before
-        # Threads may wait side by side, so what they really ran is the least that is charged.
-        left = seconds - max(running, time.monotonic() - started - waiting)
+        # Threads' waits may overlap, so charge at least the CPU time that they really used.
+        remaining = seconds - max(running, time.monotonic() - started - waiting)
 
 
 def _thread_schedstats(pid: int) -> dict[str, tuple[float, float]]:
-    """The seconds that each thread has run, and has waited to. Only Linux says."""
+    """Each thread's seconds on a CPU and in the run queue, from Linux's `/proc`. Else empty."""
     try:
         threads = list(Path(f"/proc/{pid}/task").iterdir())
         fields = {thread.name: (thread / "schedstat").read_text().split() for thread in threads}
@@ -145,6 +147,8 @@ def _cpu_count() -> int:
 
 
 class ProgramFormat(TextAnswerFormat[str]):
+    """An answer that is a Python program: the reply's last code block that parses."""
+
     prompt_name = "code"
     missing_message = "it has no fenced python block that parses"
 
@@ -162,15 +166,18 @@ class ProgramFormat(TextAnswerFormat[str]):
         return value.split()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ProgramResult:
-    """`failure` names what went wrong, if anything did. `status` is None if it was stopped."""
+    """The outcome of running a model-written program in the sandbox."""
 
     status: int | None = None
+    """The exit status, or None if the program was killed."""
     stdout: str = ""
     stderr: str = ""
     value: Any = None
+    """The return value, if a function was called."""
     failure: str | None = None
+    """The kind of failure, such as "timeout" or "error", or None on success."""
     cause: str = ""
 
 
@@ -184,7 +191,10 @@ async def run_program(
     function: str | None = None,
     arguments: Sequence[object] = (),
 ) -> ProgramResult:
-    """In a fresh process. With a `function`, `value` is what it returns for `arguments`."""
+    """Run a Python program in a fresh sandbox, on `stdin` or by calling one of its functions.
+
+    `prelude` is code that runs first, such as the imports that a benchmark provides.
+    """
     request = {
         "code": replace_surrogates(code),
         "prelude": prelude,
@@ -192,22 +202,22 @@ async def run_program(
         "function": function,
         "arguments": await asyncio.to_thread(code_guest.encode_value, list(arguments)),
     }
-    ending = await run_guest_script(code_guest, request, seconds, resources)
-    if ending.failure:
-        return ProgramResult(failure=ending.failure, cause=ending.cause)
+    outcome = await run_guest_script(code_guest, request, seconds, resources)
+    if outcome.failure:
+        return ProgramResult(failure=outcome.failure, cause=outcome.cause)
     try:
-        return await asyncio.to_thread(_parse_program_report, ending.report, function)
+        return await asyncio.to_thread(_parse_program_report, outcome.report, function)
     except (*PARSE_ERRORS, AttributeError):
         return ProgramResult(failure="error", cause="its result cannot be read")
 
 
 def _parse_program_report(report: Any, function: str | None) -> ProgramResult:
+    """Turn the sandbox's raw report into a result, classifying any failure by its stderr."""
     status, stdout, stderr, result = report
     stdout, stderr = stdout.decode(errors="replace"), stderr.decode(errors="replace")
     if status == 0 and (result is not None or not function):
-        return ProgramResult(
-            0, stdout, stderr, code_guest.decode_value(result) if function else None
-        )
+        value = code_guest.decode_value(result) if function else None
+        return ProgramResult(status=0, stdout=stdout, stderr=stderr, value=value)
     last_line = one_line(stderr.strip().rpartition("\n")[2])
     failure, cause = "error", last_line or f"it exited with status {status}"
     if last_line.startswith("MemoryError"):
@@ -220,7 +230,9 @@ def _parse_program_report(report: Any, function: str | None) -> ProgramResult:
         line for line in stderr.splitlines() if f'"{code_guest.FILENAME}", line' in line
     ]:
         cause += f" ({one_line(lines[-1].split(', ')[1], 20)})"
-    return ProgramResult(int(status), stdout, stderr, failure=failure, cause=cause)
+    return ProgramResult(
+        status=int(status), stdout=stdout, stderr=stderr, failure=failure, cause=cause
+    )
 
 
 class PythonExec(Capability):
@@ -248,6 +260,6 @@ class PythonExec(Capability):
             return Evidence(f"Stopped ({run.failure}): {run.cause}")
         lines = [f"exit code: {run.status}"]
         for stream, text in (("stdout", run.stdout), ("stderr", run.stderr)):
-            shown = truncate_middle(text.rstrip("\n"), self._output_chars, even=True)
-            lines += [f"{stream}:", shown or "(empty)"]
+            excerpt = truncate_middle(text.rstrip("\n"), self._output_chars, even=True)
+            lines += [f"{stream}:", excerpt or "(empty)"]
         return Evidence("\n".join(lines))

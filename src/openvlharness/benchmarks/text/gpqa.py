@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from openvlharness.agents.types import Question
@@ -27,7 +27,7 @@ ANSWER_COLUMNS = (
     "Incorrect Answer 2",
     "Incorrect Answer 3",
 )
-# A small "a" before a word is the article, as in "the answer is a photon".
+# A lower-case "a" before a word is the article, as in "the answer is a photon".
 _LETTER = r"\(?(?!(?<!:)(?<!: )a [a-z])([A-Da-d])(?![A-Za-z0-9])"
 LETTER_PATTERNS = (
     re.compile(rf"\b(?i:answer)\b[:\s]*{_LETTER}"),
@@ -40,6 +40,8 @@ LETTER_PATTERNS = (
 
 
 class LetterFormat(TextAnswerFormat[str]):
+    """An answer that is a letter from A to D, found by the first of several patterns to match."""
+
     prompt_name = "gpqa"
     missing_message = "it names no option by its letter"
 
@@ -50,7 +52,7 @@ class LetterFormat(TextAnswerFormat[str]):
 
 
 def shuffled_options(row: Row, seed: int) -> tuple[list[str], str]:
-    """The options in the order in which they are shown, and the letter of the right one."""
+    """A GPQA row's options in their seeded random order, and the letter of the correct one."""
     order = list(range(len(ANSWER_COLUMNS)))
     random.Random(f"{seed}|{hashed_id('gpqa', require_text(row, 'Question'))}").shuffle(order)
     return [require_text(row, ANSWER_COLUMNS[index]) for index in order], LETTERS[order.index(0)]
@@ -58,23 +60,26 @@ def shuffled_options(row: Row, seed: int) -> tuple[list[str], str]:
 
 @dataclass
 class GpqaScorer(Scorer):
+    """Multiple-choice accuracy on GPQA, with the options shuffled by `seed` as in the question."""
+
     id = "LetterScorer"
     seed: int
 
     async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
-        shown, gold = shuffled_options(row, self.seed)
-        right = f"{gold}) {shown[LETTERS.index(gold)]}"
+        options, gold = shuffled_options(row, self.seed)
+        right = f"{gold}) {options[LETTERS.index(gold)]}"
         if (letter := LetterFormat().read(attempt.text)) is None:
             return Grade(0.0, f"The reply names no option. The right one is {right}")
         if letter == gold:
             return Grade(1.0, f"Chose {right}, which is right.", letter)
-        chosen = f"{letter}) {shown[LETTERS.index(letter)]}"
+        chosen = f"{letter}) {options[LETTERS.index(letter)]}"
         return Grade(0.0, f"Chose {chosen}, but the right option is {right}", letter)
 
 
 class GpqaBenchmark(TextTask):
     name = "gpqa"
     about = "GPQA Diamond: graduate-level science questions with four options (gated)"
+    required_columns = ("Question", *ANSWER_COLUMNS)
     source = TaskDataSource(
         "Idavidrein/gpqa", ("gpqa_diamond.csv",), local_pattern="gpqa_diamond.*"
     )
@@ -86,12 +91,10 @@ class GpqaBenchmark(TextTask):
     def scorer(self) -> Scorer:
         return GpqaScorer(self.settings.shuffle_seed)
 
-    async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
-        columns = ("Question", *ANSWER_COLUMNS)
-        rows = await self.read_rows(resources, required_columns=columns)
+    def select_rows(self, rows: Iterable[Row]) -> Iterable[Row]:
         # The other columns explain the answers, which a run's files should not spread.
-        kept = [{column: row.text(column).strip() for column in columns} for row in rows]
-        return self.assign_ids(Row("", cells) for cells in kept if all(cells.values()))
+        trimmed = ({name: row.text(name).strip() for name in self.required_columns} for row in rows)
+        return (Row("", cells) for cells in trimmed if all(cells.values()))
 
     def row_id(self, row: Row) -> str:
         return hashed_id("gpqa", row.text("Question"))
@@ -100,8 +103,8 @@ class GpqaBenchmark(TextTask):
         return shuffled_options(row, self.settings.shuffle_seed)[1]
 
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
-        shown, _ = shuffled_options(row, self.settings.shuffle_seed)
-        lines = [f"{letter}) {option}" for letter, option in zip(LETTERS, shown, strict=True)]
+        options, _ = shuffled_options(row, self.settings.shuffle_seed)
+        lines = [f"{letter}) {option}" for letter, option in zip(LETTERS, options, strict=True)]
         text = "\n".join([require_text(row, "Question"), "", *lines])
         return Question(
             (text,), row.id, format=LetterFormat(), toolkit=StatelessToolkit([CalculatorTool()])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import string
-from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -22,8 +21,8 @@ from openvlharness.benchmarks.benchmark import (
     Grade,
     GradedRow,
     Scorer,
-    mean_percent,
 )
+from openvlharness.benchmarks.metrics import bag_of_words_f1, mean_percent
 from openvlharness.benchmarks.rows import Row, require_text
 from openvlharness.benchmarks.text.task import (
     TaskDataSource,
@@ -40,10 +39,16 @@ MAX_PAGE_CHARS = 4000
 # A full stop after an initial or a short title, as in "Philip K. Dick", ends no sentence.
 SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)\s+(?=[A-Z\"“])")
 
+ANSWER_MARKER = re.compile(r"\banswer\**(?:\s+is\b[:\s*]*|[:\s][:\s*]*)(?=[^:\s*])", re.IGNORECASE)
+MAX_UNMARKED_WORDS = 8
+CLOSED_ANSWERS = {"yes", "no", "noanswer"}
+
 
 class WikipediaArticles(WikipediaSearch):
+    """Wikipedia client for HotpotQA's tools, with search summaries and full article text."""
+
     async def summaries(self, query: str, limit: int) -> dict[str, str]:
-        """The first two sentences of the best matches, by title."""
+        """Search Wikipedia, and return the first two sentences of each top article by title."""
         found = await self._search(query)
         if not found and len(terms := re.findall(r"\w{2,}", query.lower())[:12]) > 2:
             found = await self._search(" OR ".join(terms))
@@ -98,12 +103,9 @@ class WikipediaPageTool(Capability):
         return Evidence(text[:MAX_PAGE_CHARS])
 
 
-ANSWER_MARKER = re.compile(r"\banswer\**(?:\s+is\b[:\s*]*|[:\s][:\s*]*)(?=[^:\s*])", re.IGNORECASE)
-MAX_UNMARKED_WORDS = 8  # words
-CLOSED_ANSWERS = {"yes", "no", "noanswer"}
-
-
 class ShortAnswerFormat(TextAnswerFormat[str]):
+    """A short phrase, taken from after the last "Answer:" or else from the reply's last line."""
+
     prompt_name = "hotpotqa"
     missing_message = "it holds no answer"
 
@@ -114,7 +116,7 @@ class ShortAnswerFormat(TextAnswerFormat[str]):
         return text.strip().rpartition("\n")[2].strip() or None
 
     def extract(self, text: str) -> str:
-        """The scorer falls back on any last line. Here a whole sentence is asked for again."""
+        """Parse the answer, but reject an unmarked full sentence so that the model retries."""
         answer = super().extract(text)
         if len(answer.split()) > MAX_UNMARKED_WORDS and not ANSWER_MARKER.search(text):
             raise FormatError("it ends on a sentence, and not on a line with the short answer")
@@ -125,20 +127,21 @@ class ShortAnswerFormat(TextAnswerFormat[str]):
 
 
 def normalize_answer(answer: str) -> str:
+    """HotpotQA's official normalization: lower case, with no punctuation or articles."""
     bare = answer.lower().translate(str.maketrans("", "", string.punctuation))
     return " ".join(re.sub(r"\b(a|an|the)\b", " ", bare).split())
 
 
 def token_f1(answer: str, gold: str) -> float:
-    """Of two normalised answers."""
+    """HotpotQA's token F1 of two normalized answers. Yes and no earn no partial credit."""
     if answer != gold and CLOSED_ANSWERS & {answer, gold}:
         return 0.0
-    said, wanted = Counter(answer.split()), Counter(gold.split())
-    shared = (said & wanted).total()
-    return 2 * shared / (said.total() + wanted.total()) if shared else 0.0
+    return bag_of_words_f1(answer.split(), gold.split())
 
 
 class ExactMatchScorer(Scorer):
+    """HotpotQA's exact match of normalized answers, with token F1 as a secondary metric."""
+
     id = "ExactMatch"
     metric = "exact_match"
 
@@ -163,6 +166,8 @@ class HotpotQa(TextTask):
     about = "HotpotQA: two-hop questions, answered with live Wikipedia"
     columns = ("type", "level")
     lazy_columns = ("context",)
+    required_columns = ("id", "question", "answer")
+    unused_columns = ("context", "supporting_facts")
     source = TaskDataSource(
         "hotpotqa/hotpot_qa", ("distractor/validation-*.parquet",), local_pattern="validation*"
     )
@@ -175,15 +180,11 @@ class HotpotQa(TextTask):
     def scorer(self) -> Scorer:
         return ExactMatchScorer()
 
-    async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
-        needs, drop = ("id", "question", "answer"), ("context", "supporting_facts")
-        return self.assign_ids(await self.read_rows(resources, required_columns=needs, drop=drop))
-
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
         from openvlharness.base.download import build_user_agent
 
         url, agent = self.settings.wikipedia_url, build_user_agent(self.settings.wikipedia_contact)
-        # One client for all rows, since it keeps to Wikimedia's limit on requests at once.
+        # One client for all rows, since it enforces Wikimedia's limit on concurrent requests.
         articles = resources.runtime.shared(
             (WikipediaArticles, url, agent),
             lambda: WikipediaArticles(resources.runtime.http, url, agent),

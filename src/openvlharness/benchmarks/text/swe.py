@@ -1,6 +1,4 @@
-"""SWE-bench Verified: fixing real issues, scored by running the repository's tests in a
-container.
-"""
+"""SWE-bench Verified: fixing real issues, scored by the repository's tests in a container."""
 
 from __future__ import annotations
 
@@ -45,19 +43,7 @@ from openvlharness.benchmarks.text.task import (
     json_cell,
 )
 
-NON_CODE_SUFFIXES = (
-    ".json",
-    ".png",
-    "csv",
-    ".txt",
-    ".md",
-    ".jpg",
-    ".jpeg",
-    ".pkl",
-    ".yml",
-    ".yaml",
-    ".toml",
-)
+NON_CODE_SUFFIXES = tuple(".json .png csv .txt .md .jpg .jpeg .pkl .yml .yaml .toml".split())
 TEST_COMMANDS = {
     "django/django": "./tests/runtests.py --verbosity 2 --settings=test_sqlite --parallel 1",
     "sympy/sympy": "PYTHONWARNINGS=ignore::UserWarning,ignore::SyntaxWarning bin/test -C --verbose",
@@ -66,13 +52,29 @@ PYTEST_COMMAND = "python -m pytest -rA -vv -o console_output_style=classic"
 PYTEST_STATUS = "PASSED|XFAIL|FAILED|ERROR"
 LoggedOutcomes = Iterator[tuple[str, bool]]
 
+PATCH_MOUNT = "/patches"
+MAX_CONCURRENT_CONTAINERS = 2
+APPLIED_MARKER, TESTING_MARKER = "[patch applied]", "[tests start]"
+DIFF_HEADER = re.compile(r"diff --git |--- \S.*\n\+\+\+ ")
+# A diff's own lines start with a sign or a space, so none of them can be taken for a fence.
+DIFF_FENCE = re.compile(
+    r"^```(?:diff|patch)?[ \t]*\n(?=diff |--- )(.*?)^```", re.DOTALL | re.MULTILINE
+)
+TEST_LISTS = {"FAIL_TO_PASS": "should now pass", "PASS_TO_PASS": "passed before"}
+
+NOT_TESTED_NOTICE = (
+    "swe: no tests are run, so there is no score; give the run's predictions.jsonl to the official "
+    "harness, or score it with --mode eval where Docker, Podman or Singularity is installed"
+)
+
 
 def changed_files(patch: str) -> list[str]:
+    """The paths of the files that a git diff changes."""
     return list(dict.fromkeys(re.findall(r"^diff --git a/.* b/(.*?)\r?$", patch, re.MULTILINE)))
 
 
 def build_test_command(repo: str, test_patch: str) -> str:
-    """Runs the files that the test patch changes."""
+    """The repository's test command, limited to the files that the test patch changes."""
     files = [name for name in changed_files(test_patch) if not name.endswith(NON_CODE_SUFFIXES)]
     if repo == "django/django":
         files = [
@@ -82,7 +84,10 @@ def build_test_command(repo: str, test_patch: str) -> str:
 
 
 def passed_tests(repo: str, log: str) -> set[str]:
-    """Of the tests that share a name, the last counts, as in the official harness."""
+    """Parse a test log into the names of the tests that passed.
+
+    If several tests share a name, the last one counts, as in the official harness.
+    """
     read = {"django/django": _parse_django_log, "sympy/sympy": _parse_sympy_log}.get(
         repo, _parse_pytest_log
     )
@@ -98,14 +103,18 @@ def _parse_pytest_log(lines: list[str]) -> LoggedOutcomes:
             test, status = progress.groups()
         else:
             continue
-        # The lists cut most names at their first space, and a path in brackets to its last part.
+        # The dataset cuts most names at their first space, and a bracketed path to its last part.
         test = test.split(" - ")[0]
         for name in (test, test.split()[0], re.sub(r"\[/[^\]]*(/[^/\]]*\])", r"[\1", test)):
             yield name, status in ("PASSED", "XFAIL")
 
 
 def _parse_django_log(lines: list[str]) -> LoggedOutcomes:
-    """A test goes by its docstring's first line if it has one. Its own output may precede "ok"."""
+    """Yield (test, passed) from the log of Django's test runner.
+
+    A test with a docstring is named by its first line, and a test's own output may come before its
+    "ok".
+    """
     test = None
     for line in lines:
         if failure := re.match(r"(?:FAIL|ERROR): (\S+ \(\S+\))", line):
@@ -126,23 +135,14 @@ def _parse_sympy_log(lines: list[str]) -> LoggedOutcomes:
             yield result[1], result[2] in ("ok", "f")
 
 
-PATCH_MOUNT = "/patches"
-MAX_CONCURRENT_CONTAINERS = 2
-APPLIED_MARKER, TESTING_MARKER = "[patch applied]", "[tests start]"
-DIFF_HEADER = re.compile(r"diff --git |--- \S.*\n\+\+\+ ")
-# A diff's own lines start with a sign or a space, so none of them can be taken for a fence.
-DIFF_FENCE = re.compile(
-    r"^```(?:diff|patch)?[ \t]*\n(?=diff |--- )(.*?)^```", re.DOTALL | re.MULTILINE
-)
-TEST_LISTS = {"FAIL_TO_PASS": "should now pass", "PASS_TO_PASS": "passed before"}
-
-
 class PatchFormat(TextAnswerFormat[str]):
+    """An answer that is a unified diff, either as the whole reply or in its last diff block."""
+
     prompt_name = "swe"
     missing_message = "the repository is unchanged, and it has no fenced diff"
 
     def read(self, reply: str) -> str | None:
-        """No word is dropped from it, since code may hold any."""
+        """Parse the diff without removing control words such as TERMINATE, which code may hold."""
         return self.find(reply if DIFF_HEADER.match(reply) else after_reasoning(reply))
 
     def find(self, text: str) -> str | None:
@@ -155,15 +155,17 @@ class PatchFormat(TextAnswerFormat[str]):
 
 
 def extract_patch(attempt: Attempt) -> str:
+    """A solver's patch: the changes in its working copy, or else the diff in its reply."""
     return replace_surrogates(attempt.artefact or PatchFormat().read(attempt.text) or "")
 
 
 @dataclass
 class SweBenchScorer(Scorer):
-    """With no `container` for a row, it collects patches and scores nothing."""
+    """SWE-bench's resolved rate: a patch scores 1 if all of the row's listed tests pass."""
 
     id = "ResolvedScorer"
     container: Callable[[Row, BenchmarkResources], SweContainer] | None
+    """Creates a row's container. If None, patches are collected but not scored."""
     seconds: float
     network: bool
 
@@ -174,23 +176,25 @@ class SweBenchScorer(Scorer):
     async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
         patch = extract_patch(attempt)
 
-        def graded(score: float | None, outcome: str, why: str) -> Grade:
+        def make_grade(score: float | None, outcome: str, why: str) -> Grade:
             return Grade(score, why, patch or None, {"outcome": outcome})
 
         if self.container is None:
             why = "No tests were run; give predictions.jsonl to the official harness."
-            return graded(None, "not_tested", why)
+            return make_grade(None, "not_tested", why)
         listed = {column: json_cell(row, column, list) for column in TEST_LISTS}
         if not patch:
-            return graded(0.0, "no_patch", "No file of the repository was changed.")
-        done = await self._run_tests(self.container(row, resources), row, patch, resources)
-        if APPLIED_MARKER not in done.output:
-            return graded(0.0, "not_applied", f"The patch does not apply: {done.error_summary}")
-        if TESTING_MARKER not in done.output:
-            raise InputError(f"row {row.id}: its test patch does not apply: {done.error_summary}")
-        if done.status is None:
-            return graded(0.0, "timeout", f"The tests ran longer than {self.seconds:g} s.")
-        log = done.output.partition(TESTING_MARKER)[2]
+            return make_grade(0.0, "no_patch", "No file of the repository was changed.")
+        result = await self._run_tests(self.container(row, resources), row, patch, resources)
+        if APPLIED_MARKER not in result.output:
+            return make_grade(
+                0.0, "not_applied", f"The patch does not apply: {result.error_summary}"
+            )
+        if TESTING_MARKER not in result.output:
+            raise InputError(f"row {row.id}: its test patch does not apply: {result.error_summary}")
+        if result.status is None:
+            return make_grade(0.0, "timeout", f"The tests ran longer than {self.seconds:g} s.")
+        log = result.output.partition(TESTING_MARKER)[2]
         passed = await asyncio.to_thread(passed_tests, row.text("repo"), log)
         problems = [
             f"Of the {len(tests)} tests that {TEST_LISTS[column]}, {len(failed)} did not: "
@@ -199,8 +203,8 @@ class SweBenchScorer(Scorer):
             if (failed := [str(test) for test in tests if test not in passed])
         ]
         if problems:
-            return graded(0.0, "unresolved", " ".join(problems))
-        return graded(1.0, "resolved", "Every listed test passes.")
+            return make_grade(0.0, "unresolved", " ".join(problems))
+        return make_grade(1.0, "resolved", "Every listed test passes.")
 
     def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
         outcomes = Counter(item.grade.details.get("outcome", "not_tested") for item in graded)
@@ -237,7 +241,10 @@ class SweBenchScorer(Scorer):
 
 
 def _test_script(repo: str, commit: str, test_patch: str) -> str:
-    """The tests' files are put back before their patch, so that a fix cannot be to edit them."""
+    """The bash script that applies the model's patch and the test patch, and runs the tests.
+
+    The test files are restored first, so that a patch cannot pass by editing them.
+    """
     restore = [
         f"git checkout -q {shlex.quote(commit)} -- {name} 2>/dev/null || rm -f -- {name}"
         for name in map(shlex.quote, changed_files(test_patch))
@@ -256,18 +263,13 @@ def _test_script(repo: str, commit: str, test_patch: str) -> str:
     return "\n".join(lines)
 
 
-NOT_TESTED_NOTICE = (
-    "swe: no tests are run, so there is no score; give the run's predictions.jsonl to the official "
-    "harness, or score it with --mode eval where Docker, Podman or Singularity is installed"
-)
-
-
 class SweBench(TextTask):
     name = "swe"
     about = "SWE-bench Verified: fixing real issues (scoring needs a container runtime)"
     columns = ("repo", "difficulty")
     lazy_columns = ("patch", "test_patch", "PASS_TO_PASS")
     id_columns = ("instance_id",)
+    required_columns = ("instance_id", "repo", "base_commit", "problem_statement")
     source = TaskDataSource(
         "princeton-nlp/SWE-bench_Verified", ("data/test-*.parquet",), local_pattern="test*"
     )
@@ -297,8 +299,7 @@ class SweBench(TextTask):
 
     async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
         self.notices = () if self.scorer.runs_code else (NOT_TESTED_NOTICE,)
-        needs = ("instance_id", "repo", "base_commit", "problem_statement")
-        return self.assign_ids(await self.read_rows(resources, required_columns=needs))
+        return await super().rows(resources)
 
     def gold(self, row: Row) -> str:
         return "a patch with which the listed tests pass"
@@ -311,11 +312,9 @@ class SweBench(TextTask):
         ]
         if hints := row.text("hints_text").strip()[: settings.hints_chars]:
             parts.append(f"From the discussion of the issue:\n{hints}")
-        base = (
-            settings.git_base
-            if ":" in settings.git_base
-            else str(_absolute_path(settings.git_base))
-        )
+        base = settings.git_base
+        if ":" not in base:  # a local directory, not a URL
+            base = str(_absolute_path(base))
         root = _absolute_path(settings.work_root or resources.folder / self.name / "clones")
         runtime = find_container_runtime(settings.containers)
         toolkit = RepositoryToolkit(

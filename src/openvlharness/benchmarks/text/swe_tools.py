@@ -1,6 +1,7 @@
-"""A SWE-bench working copy and the tools that edit it. Git's own data stays outside the folder,
-so an edit cannot plant a hook for the host's git, and the later commits with the fix cannot
-be read.
+"""A SWE-bench working copy, and the tools with which a solver reads and edits it.
+
+Git's own data stays outside the working copy. An edit therefore cannot plant a hook or setting that
+the host's git would obey, and later commits, which include the fix, cannot be read.
 """
 
 from __future__ import annotations
@@ -34,17 +35,16 @@ from openvlharness.benchmarks.text.tools import VerbatimArguments
 from openvlharness.context import Context
 from openvlharness.tools.base import Capability, Evidence, Tool
 
-# MERGED A repository's files at one commit, for a solver to edit.
-# MERGED
-# MERGED Git's own data stays outside the folder. So no edit can plant a hook or a setting that the host's
-# MERGED git would obey, and the later commits, among which is the fix, are not there to be found.
-
-
 GIT_TIMEOUT_SECONDS = 300
+
+MAX_RESULT_CHARS = 20_000
+MAX_READ_BYTES = 16 << 20
+SEARCH_TIMEOUT_SECONDS = 30
+MAX_SHELL_SECONDS = 600
 
 
 class CommitSource:
-    """One commit of `repo`, fetched once from `base` into a folder under `root`."""
+    """One commit of a repository, fetched once into `root` and checked out for each solver."""
 
     def __init__(self, base: str, repo: str, commit: str, root: Path) -> None:
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo, re.ASCII):
@@ -59,6 +59,7 @@ class CommitSource:
 
     @asynccontextmanager
     async def clone(self) -> AsyncIterator[WorkingCopy]:
+        """Check the commit out into a temporary working copy, which is deleted afterwards."""
         await self._fetch()
         folder = Path(tempfile.mkdtemp(dir=self._root, prefix="clone-"))
         try:
@@ -80,16 +81,20 @@ class CommitSource:
                 cause = f"{self._root} cannot hold clones ({error.strerror})"
                 raise UnavailableError(f"{cause}; set work_root to another folder") from None
             with scratch as name:
-                what, part = f"{self._url} at {self.commit[:10]}", Path(name, "store")
-                await git_download(what, "init", "--quiet", "--bare", part, cwd=Path(name))
+                source, partial = f"{self._url} at {self.commit[:10]}", Path(name, "store")
+                await git_download(source, "init", "--quiet", "--bare", partial, cwd=Path(name))
                 fetch = ("fetch", "--quiet", "--depth=1", "--", self._url, self.commit)
-                await git_download(what, "--git-dir=.", *fetch, cwd=part)
+                await git_download(source, "--git-dir=.", *fetch, cwd=partial)
                 with suppress(OSError):  # another process was faster
-                    await asyncio.to_thread(part.rename, self._store)
+                    await asyncio.to_thread(partial.rename, self._store)
 
 
 class WorkingCopy:
-    """Hold `turn` while using `folder`, or a shell could swap a checked path for a link."""
+    """A checkout of one commit, whose git data is kept outside its directory.
+
+    Hold `lock` while using `folder`, or a shell command could replace a checked path with a
+    symbolic link.
+    """
 
     def __init__(self, parent: Path, store: Path, commit: str) -> None:
         self.folder = parent.resolve() / "repository"
@@ -106,22 +111,22 @@ class WorkingCopy:
         }
 
     def resolve_path(self, name: str) -> Path:
-        """Where `name` really is, if that is in the clone."""
+        """Resolve a path from the model, rejecting any in `.git` or outside the working copy."""
         try:
             path = (self.folder / re.sub("^/testbed(/+|$)", "", name)).resolve()
         except (OSError, ValueError, RuntimeError):
             raise ToolError(f"{name!r} is not a usable path") from None
         if not path.is_relative_to(self.folder):
             raise ToolError(f"{name} is outside the repository; give a path from its root")
-        if ".git" in (part.lower() for part in path.relative_to(self.folder).parts):
+        if ".git" in (partial.lower() for partial in path.relative_to(self.folder).parts):
             raise ToolError(f"{name} is git's own, and not a part of the code")
         return path
 
     async def patch(self) -> str:
-        """The changes to tracked files."""
+        """The diff of the tracked files against the original commit."""
         async with self.lock:
-            done = await self.git("diff", "--binary", "--no-ext-diff", self._commit, quiet=True)
-        return done.output
+            result = await self.git("diff", "--binary", "--no-ext-diff", self._commit, quiet=True)
+        return result.output
 
     async def try_git(
         self, *arguments: str, seconds: float = GIT_TIMEOUT_SECONDS, quiet: bool = False
@@ -136,18 +141,14 @@ class WorkingCopy:
         )
 
     async def git(self, *arguments: str, quiet: bool = False) -> CommandResult:
-        if (done := await self.try_git(*arguments, quiet=quiet)).status != 0:
-            raise UnavailableError(f"git {arguments[0]} failed in a clone: {done.error_summary}")
-        return done
-
-
-MAX_RESULT_CHARS = 20_000
-MAX_READ_BYTES = 16 << 20
-SEARCH_TIMEOUT_SECONDS = 30
-MAX_SHELL_SECONDS = 600
+        if (result := await self.try_git(*arguments, quiet=quiet)).status != 0:
+            raise UnavailableError(f"git {arguments[0]} failed in a clone: {result.error_summary}")
+        return result
 
 
 class RepositoryTool(Capability):
+    """Base class for tools that act on a working copy, one call at a time."""
+
     def __init__(self, clone: WorkingCopy) -> None:
         self.clone = clone
 
@@ -187,12 +188,12 @@ class FileRead(RepositoryTool):
         text = b"".join(lines[args.offset :][: args.limit]).decode(errors="replace")
         if not text:
             return f"Nothing to show: the file has {pluralize(len(lines), 'line')}."
-        shown = text
+        visible = text
         if len(text) > MAX_RESULT_CHARS:
-            shown = text[: text.rfind("\n", 0, MAX_RESULT_CHARS) + 1 or MAX_RESULT_CHARS]
-        end = args.offset + len(shown.encode().splitlines())
+            visible = text[: text.rfind("\n", 0, MAX_RESULT_CHARS) + 1 or MAX_RESULT_CHARS]
+        end = args.offset + len(visible.encode().splitlines())
         # The heading also keeps the first line's indentation from being trimmed.
-        return f"{args.path}, lines {args.offset + 1} to {end} of {len(lines)}:\n{shown}"
+        return f"{args.path}, lines {args.offset + 1} to {end} of {len(lines)}:\n{visible}"
 
 
 class ListDir(RepositoryTool):
@@ -231,18 +232,18 @@ class SearchRepo(RepositoryTool):
         )
         # Git follows no link, and unlike `re` it can be stopped. Some builds lack Perl's syntax.
         for syntax in ("--perl-regexp", "--extended-regexp"):
-            done = await self.clone.try_git(
+            result = await self.clone.try_git(
                 "grep", "--untracked", "-In", syntax, *wanted, seconds=SEARCH_TIMEOUT_SECONDS
             )
-            if done.status in (0, 1, None) or "LIBPCRE" not in done.output:
+            if result.status in (0, 1, None) or "LIBPCRE" not in result.output:
                 break
-        if done.status not in (0, 1):
-            raise ToolError(f"the search failed: {done.error_summary}")
-        lines = done.output.split("\n")[:-1]
-        shown = [line[:300] for line in lines[: args.max_matches]]
-        if more := len(lines) - len(shown):
-            shown.append(f"[{pluralize(more, 'more match', 'more matches')}]")
-        return truncate_middle("\n".join(shown), MAX_RESULT_CHARS) or "No line matches."
+        if result.status not in (0, 1):
+            raise ToolError(f"the search failed: {result.error_summary}")
+        lines = result.output.split("\n")[:-1]
+        visible = [line[:300] for line in lines[: args.max_matches]]
+        if more := len(lines) - len(visible):
+            visible.append(f"[{pluralize(more, 'more match', 'more matches')}]")
+        return truncate_middle("\n".join(visible), MAX_RESULT_CHARS) or "No line matches."
 
 
 class FileWrite(RepositoryTool):
@@ -306,18 +307,20 @@ class ShellExec(RepositoryTool):
 
     async def execute(self, args: Args) -> str:
         seconds, mount = min(args.timeout_s, MAX_SHELL_SECONDS), (self.clone.folder, TESTBED)
-        done = await self._container.run(
+        result = await self._container.run(
             replace_surrogates(args.command), mount, seconds, as_user=True
         )
         head = (
-            f"Stopped after {seconds:g} s." if done.status is None else f"exit code: {done.status}"
+            f"Stopped after {seconds:g} s."
+            if result.status is None
+            else f"exit code: {result.status}"
         )
-        return f"{head}\n{truncate_middle(done.output, MAX_RESULT_CHARS, even=True)}"
+        return f"{head}\n{truncate_middle(result.output, MAX_RESULT_CHARS, even=True)}"
 
 
 @dataclass(frozen=True)
 class RepositoryToolkit:
-    """Each opening gets a clone of its own. There is a shell only with a `container`."""
+    """SWE-bench's tools, on a fresh working copy per solver. The shell needs a `container`."""
 
     origin: CommitSource
     container: SweContainer | None
@@ -327,8 +330,8 @@ class RepositoryToolkit:
     @asynccontextmanager
     async def open(self, context: Context) -> AsyncIterator[TaskWorkspace]:
         async with self.origin.clone() as clone:
-            kinds = (FileRead, ListDir, SearchRepo, FileWrite, StrReplace)
-            tools: list[Tool] = [kind(clone) for kind in kinds]
+            tool_classes = (FileRead, ListDir, SearchRepo, FileWrite, StrReplace)
+            tools: list[Tool] = [tool_class(clone) for tool_class in tool_classes]
             if self.container:
                 tools.append(ShellExec(clone, self.container))
             yield _RepositoryWorkspace(clone, tools)

@@ -1,6 +1,4 @@
-"""The base class of the text benchmarks, their data sources, and the base class of their answer
-formats.
-"""
+"""Base classes of the text benchmarks and of their answer formats, and their data sources."""
 
 from __future__ import annotations
 
@@ -29,18 +27,23 @@ from openvlharness.hub.datasets import DatasetRepo
 
 T = TypeVar("T")
 
+TABLE_SUFFIXES = (".jsonl", ".json", ".parquet", ".csv", ".tsv")
+
 
 class TextAnswerFormat(ABC, Generic[T]):
-    """`contract` names the prompt that asks for the form, and `missing` says that it is absent."""
+    """Base class for a text benchmark's answer format: its instruction, parser and vote key."""
 
     prompt_name: ClassVar[str]
+    """The file in `prompts/` that tells the model how to format its answer."""
     missing_message: ClassVar[str]
+    """The error that the model is sent when its reply has no such answer."""
 
     @abstractmethod
-    def find(self, text: str) -> T | None: ...
+    def find(self, text: str) -> T | None:
+        """Parse the answer from a text that is already free of reasoning, or return None."""
 
     def vote_key(self, value: T) -> object:
-        """What a vote compares."""
+        """The normalized form of an answer that a team's vote compares."""
         return value
 
     @property
@@ -48,6 +51,7 @@ class TextAnswerFormat(ABC, Generic[T]):
         return load_prompt(__package__, self.prompt_name)
 
     def read(self, reply: str) -> T | None:
+        """Parse the answer from a raw reply, or return None."""
         return self.find(strip_control_text(reply))
 
     def extract(self, text: str) -> T:
@@ -59,7 +63,7 @@ class TextAnswerFormat(ABC, Generic[T]):
         return self.vote_key(a) == self.vote_key(b)
 
     def prediction(self, reply: str) -> str:
-        """The whole reply, unless its answer tag holds what the task asks for."""
+        """The text to store: the `<answer>` tag if it holds a valid answer, else the reply."""
         tagged = extract_tagged_answer(reply)
         if tagged is not None and self.read(tagged) is not None:
             return tagged
@@ -67,25 +71,24 @@ class TextAnswerFormat(ABC, Generic[T]):
 
 
 def strip_control_text(reply: str) -> str:
-    """A reply without its thinking, and without the word by which a manager ends the work."""
+    """Remove a reply's reasoning, and the word TERMINATE with which a team's manager stops."""
     return re.sub(r"\bTERMINATE\b", "", after_reasoning(reply))
-
-
-TABLE_SUFFIXES = (".jsonl", ".json", ".parquet", ".csv", ".tsv")
 
 
 @dataclass(frozen=True)
 class TaskDataSource:
-    """`published` are patterns of the repository's files. A copy may be named as in `local`."""
+    """The Hugging Face dataset and files that a text benchmark is loaded from."""
 
     repo: str
     hub_patterns: Sequence[str]
+    """Names or glob patterns of the files in the repository."""
     local_pattern: str = ""
+    """A looser pattern for the files in a user's own copy."""
 
     async def files(
         self, task: str, folder: str | None, resources: BenchmarkResources
     ) -> list[Path]:
-        """A named folder is taken as it is, even if it holds only a part of the data."""
+        """Download the data files, or use those in the user's `folder`, even if incomplete."""
         if folder:
             return await asyncio.to_thread(self._files_in, resolve_task_folder(folder, task))
         repo, paths = DatasetRepo(self.repo, resources.folder / task, resources.report), []
@@ -112,7 +115,7 @@ class TaskDataSource:
 
 
 def resolve_task_folder(setting: str, task: str) -> Path:
-    """One folder can serve several tasks, with a subfolder for each."""
+    """A benchmark's data directory: the configured one, or its subdirectory named `task`."""
     folder = Path(setting).expanduser()
     if not folder.is_dir():
         raise InputError(f"{folder}: there is no such folder; check the settings of {task}")
@@ -120,16 +123,23 @@ def resolve_task_folder(setting: str, task: str) -> Path:
 
 
 class TextTaskSettings(ConfigSection):
+    """The settings that all text benchmarks have."""
+
     folder: str | None = None
+    """A local copy of the data, to use instead of downloading it."""
 
 
 class TextTask(Benchmark):
-    """`id_columns` are tried in order for a row's id."""
+    """Base class for the text benchmarks, which have fixed splits and their own team roles."""
 
     split = "test"
     lazy_columns: Sequence[str] = ()
     source: ClassVar[TaskDataSource]
     id_columns: ClassVar[Sequence[str]] = ("id",)
+    """The columns to take a row's id from. The first non-empty one is used."""
+    required_columns: ClassVar[Sequence[str]] = ()
+    unused_columns: ClassVar[Sequence[str]] = ()
+    """Columns that are dropped on loading."""
 
     Settings: ClassVar[type[ConfigSection]] = TextTaskSettings
 
@@ -138,7 +148,7 @@ class TextTask(Benchmark):
         return {"team": {"topology": "single", "roles": self.name}, "capabilities": {"tools": {}}}
 
     def splits(self, rows: Sequence[Row]) -> Mapping[str, Sequence[str]]:
-        """Without the ids that `rows` lacks, as a part of the data or one category does."""
+        """The published split ids, limited to those in `rows`, which may be a subset."""
         listed = json.loads((files(__package__) / "splits" / f"{self.name}.json").read_bytes())
         present = {row.id for row in rows}
         return {split: [each for each in ids if each in present] for split, ids in listed.items()}
@@ -150,33 +160,32 @@ class TextTask(Benchmark):
         return replace(row, id=self.row_id(row) or str(position))
 
     def assign_ids(self, rows: Iterable[Row]) -> list[Row]:
-        """With their ids. Of rows that share one, the first stays."""
+        """Give each row its id, keeping only the first of any rows with the same id."""
         by_id: dict[str, Row] = {}
         for position, row in enumerate(rows):
-            adopted = self.normalize_row(row, position)
-            by_id.setdefault(adopted.id, adopted)
+            normalized = self.normalize_row(row, position)
+            by_id.setdefault(normalized.id, normalized)
         return list(by_id.values())
 
-    async def data_files(self, resources: BenchmarkResources) -> list[Path]:
-        return await self.source.files(self.name, self.settings.folder, resources)
+    async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
+        paths = await self.source.files(self.name, self.settings.folder, resources)
+        options = {"required_columns": self.required_columns, "drop": self.unused_columns}
+        rows = (row for path in paths for row in read_table(path, self.lazy_columns, **options))
+        return await asyncio.to_thread(lambda: self.assign_ids(self.select_rows(rows)))
 
-    async def read_rows(self, resources: BenchmarkResources, **options: Any) -> list[Row]:
-        """The rows of all the task's files. `options` are those of `read_table`."""
-        paths = await self.data_files(resources)
-        return await asyncio.to_thread(
-            lambda: [
-                row for path in paths for row in read_table(path, self.lazy_columns, **options)
-            ]
-        )
+    def select_rows(self, rows: Iterable[Row]) -> Iterable[Row]:
+        """Choose the benchmark's rows from all that its files hold. Runs in a worker thread."""
+        return rows
 
 
 def hashed_id(task: str, text: str) -> str:
+    """A stable row id for a dataset without ids: the task's name and a hash of the question."""
     digest = hashlib.md5(replace_surrogates(text).strip().encode(), usedforsecurity=False)
     return f"{task}_{digest.hexdigest()[:10]}"
 
 
 def json_cell(row: Row, column: str, kind: type) -> Any:
-    """A cell that holds a list or an object, or its JSON."""
+    """A cell's list or dict, parsed from JSON if need be. Raises `InputError` for another type."""
     value = row.cell(column)
     try:
         value = json.loads(value) if isinstance(value, str) else value

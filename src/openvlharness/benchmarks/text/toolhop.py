@@ -1,6 +1,4 @@
-"""ToolHop: multi-hop questions answered by chaining each row's own functions, with the official
-answer matcher.
-"""
+"""ToolHop: multi-hop questions answered by chaining functions that come with each row."""
 
 from __future__ import annotations
 
@@ -23,8 +21,8 @@ from openvlharness.benchmarks.benchmark import (
     Grade,
     GradedRow,
     Scorer,
-    mean_percent,
 )
+from openvlharness.benchmarks.metrics import mean_percent
 from openvlharness.benchmarks.rows import Row, require_text
 from openvlharness.benchmarks.text import toolhop_guest
 from openvlharness.benchmarks.text.execution import check_sandbox, run_guest_script
@@ -42,9 +40,15 @@ from openvlharness.tools.base import Evidence
 
 EXTRA_MODULES = ("babel", "dateutil", "dicttoxml", "holidays", "pytz", "roman", "sympy")
 
+NO_LITERAL = object()
 
-@dataclass(frozen=True)
+ALLOW_EXEC_VARIABLE = "TOOLHOP_ALLOW_DATASET_EXEC"
+
+
+@dataclass(frozen=True, kw_only=True)
 class ToolHopToolkit:
+    """A ToolHop row's functions, offered as tools and run in the sandbox."""
+
     schemas: Sequence[Json]
     sources: Sequence[str]
     seconds: float
@@ -57,6 +61,7 @@ class ToolHopToolkit:
         return nullcontext(ToolHopWorkspace(self))
 
     async def call(self, position: int, arguments: Json, context: Context) -> str:
+        """Run the function at `position` in the sandbox, and return its truncated JSON result."""
         name = self.schemas[position]["name"]
         defines = re.compile(rf"^def\s+{re.escape(name)}\s*\(", re.MULTILINE).search
         candidates = [*self.sources[position : position + 1], *self.sources]
@@ -68,28 +73,28 @@ class ToolHopToolkit:
             "arguments": json.dumps(arguments),
             "chars": self.result_chars,
         }
-        ending = await run_guest_script(toolhop_guest, request, self.seconds, self.resources)
-        match ending.report:
+        outcome = await run_guest_script(toolhop_guest, request, self.seconds, self.resources)
+        match outcome.report:
             case (True, bytes(result), _):
                 text = result.decode(errors="replace")
                 return text[: self.result_chars] + " [cut]" * (len(text) > self.result_chars)
             case (False, str(error), module):
                 if (package := str(module).partition(".")[0]) in EXTRA_MODULES:
-                    lack = MissingExtraError(f"{name}, which imports {package},", "toolhop")
-                    context.degrade("tool_unavailable", str(lack))
+                    missing = MissingExtraError(f"{name}, which imports {package},", "toolhop")
+                    context.degrade("tool_unavailable", str(missing))
                 raise ToolError(error)
-        raise ToolError(f"{name} was stopped: {ending.cause or 'its result cannot be read'}")
+        raise ToolError(f"{name} was stopped: {outcome.cause or 'its result cannot be read'}")
 
 
 class ToolHopWorkspace:
-    """Its artefact is the result of the last call, which the official scorer also looks at."""
+    """One solver's ToolHop tools. Its artefact is the last result, which the scorer also checks."""
 
     finished = False
 
-    def __init__(self, functions: ToolHopToolkit) -> None:
-        self.toolkit = functions
+    def __init__(self, toolkit: ToolHopToolkit) -> None:
+        self.toolkit = toolkit
         self.results: list[str] = []
-        names = sanitize_function_names([schema["name"] for schema in functions.schemas])
+        names = sanitize_function_names([schema["name"] for schema in toolkit.schemas])
         self.tools = [ToolHopFunction(self, position, name) for position, name in enumerate(names)]
 
     async def artefact(self) -> str | None:
@@ -97,28 +102,29 @@ class ToolHopWorkspace:
 
 
 class ToolHopFunction:
-    unchecked = True  # the function is the judge of its arguments
+    """One function of a ToolHop row, as a tool that records its results."""
 
-    def __init__(self, hops: ToolHopWorkspace, position: int, name: str) -> None:
-        published = hops.toolkit.schemas[position]
+    unchecked = True  # the function validates its own arguments
+
+    def __init__(self, workspace: ToolHopWorkspace, position: int, name: str) -> None:
+        published = workspace.toolkit.schemas[position]
         self.name = name
         self.description = str(published.get("description", ""))
         self.schema = sanitize_parameters(published.get("parameters"))
-        self._workspace = hops
+        self._workspace = workspace
         self._position = position
 
     async def run(self, args: Json, context: Context) -> Evidence:
         results = self._workspace.results
-        place = len(results)  # taken now, since the calls of one turn end in any order
+        slot = len(results)  # reserved now, since parallel calls finish in any order
         results.append("")
-        results[place] = await self._workspace.toolkit.call(self._position, args, context)
-        return Evidence(results[place])
-
-
-NO_LITERAL = object()
+        results[slot] = await self._workspace.toolkit.call(self._position, args, context)
+        return Evidence(results[slot])
 
 
 class AnswerTagFormat(TextAnswerFormat[str]):
+    """An answer in the reply's last `<answer>` tag."""
+
     prompt_name = "toolhop"
     missing_message = "it has no <answer></answer> with the answer inside"
 
@@ -129,12 +135,12 @@ class AnswerTagFormat(TextAnswerFormat[str]):
         return _normalize(value)
 
     def prediction(self, reply: str) -> str:
-        """With its tags, since the last one counts and a reply without one is asked for again."""
+        """The reply with its tags kept, since the last tag counts and a missing one is retried."""
         return after_reasoning(reply).strip()
 
 
 def last_answer_tag(text: str) -> str:
-    """All of the text if it has no tag."""
+    """The content of the last `<answer>` tag, or the whole text if it has none."""
     return text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
 
 
@@ -147,6 +153,7 @@ def _contains_gold(text: str, gold: str) -> bool:
 
 
 def answer_matches(answer: str, gold: str) -> bool:
+    """ToolHop's official check: equality if the gold is a Python literal, else substring match."""
     if (value := parse_python_literal(gold, NO_LITERAL)) is not NO_LITERAL:
         return bool(parse_python_literal(answer, NO_LITERAL) == value)
     return _contains_gold(answer, gold)
@@ -154,18 +161,18 @@ def answer_matches(answer: str, gold: str) -> bool:
 
 @dataclass
 class ToolHopScorer(Scorer):
+    """ToolHop accuracy. Like the official scorer, it can credit a right last tool result."""
+
     id = "HopScorer"
     credit_tool_result: bool
 
     async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
-        gold, answer = (
-            require_text(row, "answer"),
-            last_answer_tag(strip_control_text(attempt.text)),
-        )
+        gold = require_text(row, "answer")
+        answer = last_answer_tag(strip_control_text(attempt.text))
         right = bool(answer) and answer_matches(answer, gold)
         found = right or (bool(answer) and _contains_gold(attempt.artefact or "", gold))
-        said = f"Answered '{one_line(answer)}'" if answer else "Gave no answer"
-        why = f"{said}, which is right." if right else f"{said}, but the answer is '{gold}'."
+        summary = f"Answered '{one_line(answer)}'" if answer else "Gave no answer"
+        why = f"{summary}, which is right." if right else f"{summary}, but the answer is '{gold}'."
         if found and not right:
             why += " The last tool result holds it, which the official scorer accepts."
         details = {"answer_only": right, "with_tool_result": found}
@@ -181,14 +188,13 @@ class ToolHopScorer(Scorer):
         return AggregateScore(super().summarise(graded).score, metrics)
 
 
-ALLOW_EXEC_VARIABLE = "TOOLHOP_ALLOW_DATASET_EXEC"
-
-
 class ToolHop(TextTask):
     name = "toolhop"
     about = "ToolHop: multi-hop questions, answered by chaining each row's own functions"
     columns = ("answer_type",)
     lazy_columns = ("functions", "tools")
+    required_columns = ("id", "question", "answer", "tools", "functions")
+    unused_columns = ("sub_task",)
     source = TaskDataSource(
         "bytedance-research/ToolHop", ("data/ToolHop.json",), local_pattern="ToolHop.*"
     )
@@ -210,16 +216,10 @@ class ToolHop(TextTask):
     def check(self, resources: BenchmarkResources) -> None:
         if not (resources.allow_code or os.environ.get(ALLOW_EXEC_VARIABLE, "").strip() == "1"):
             raise ConfigError(
-                "toolhop's tools are Python code from the data set: "
+                "toolhop's tools are Python code from the dataset: "
                 f"pass --allow-code, or set {ALLOW_EXEC_VARIABLE}=1, to run it in the sandbox"
             )
         check_sandbox(resources)
-
-    async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
-        needs = ("id", "question", "answer", "tools", "functions")
-        return self.assign_ids(
-            await self.read_rows(resources, required_columns=needs, drop=("sub_task",))
-        )
 
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
         self.check(resources)
@@ -230,8 +230,13 @@ class ToolHop(TextTask):
         ):
             raise InputError(f"row {row.id}: each value of 'tools' must be a schema with a name")
         sources = [str(source) for source in json_cell(row, "functions", list)]
-        seconds, chars = self.settings.tool_timeout_s, self.settings.tool_result_chars
-        toolkit = ToolHopToolkit(schemas, sources, seconds, chars, resources)
+        toolkit = ToolHopToolkit(
+            schemas=schemas,
+            sources=sources,
+            seconds=self.settings.tool_timeout_s,
+            result_chars=self.settings.tool_result_chars,
+            resources=resources,
+        )
         return Question(
             (require_text(row, "question"),), row.id, format=AnswerTagFormat(), toolkit=toolkit
         )

@@ -1,4 +1,4 @@
-"""Inside the sandbox: call one of a row's functions. This file is sent as text."""
+"""Sandbox script that calls one ToolHop function. It is sent as text, so must be self-contained."""
 
 import ast
 import datetime
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-# The sources use these names without importing them.
+# The dataset's functions use these names without importing them.
 IMPLICIT_IMPORTS = {
     "date": ("datetime", "date"),
     "timedelta": ("datetime", "timedelta"),
@@ -29,7 +29,7 @@ class _DatetimeMeta(type):
 
 
 class _DatetimeClassOrModule(datetime.datetime, metaclass=_DatetimeMeta):
-    """Some sources take `datetime` for the class, and others for the module."""
+    """Stands in for `datetime`, which some functions use as the class and others as the module."""
 
     date = datetime.date  # type: ignore[assignment]
     time = datetime.time
@@ -39,7 +39,7 @@ class _DatetimeClassOrModule(datetime.datetime, metaclass=_DatetimeMeta):
 
 
 def main(request: dict[str, Any], report: Callable[[object], None]) -> None:
-    """Reports whether it succeeded, its result or error as text, and a module that it missed."""
+    """Call the function, and report (success, result or error text, name of a missing module)."""
     missing: list[str] = []
     try:
         function = _load_definitions(request["source"], missing)[request["name"]]
@@ -54,7 +54,7 @@ def main(request: dict[str, Any], report: Callable[[object], None]) -> None:
 
 
 def _load_definitions(source: str, missing: list[str]) -> dict[str, Any]:
-    """Only definitions are run, since a source may end in example calls."""
+    """Run a source's definitions but not its example calls. Failed imports go in `missing`."""
     tree = ast.parse(source)
     names: dict[str, Any] = {"__name__": "toolhop", "datetime": _DatetimeClassOrModule}
     for name in IMPLICIT_IMPORTS.keys() & {

@@ -1,6 +1,4 @@
-"""Tool support for the text benchmarks: a stateless toolkit, function-schema conversion and the
-calculator.
-"""
+"""Tool support for the text benchmarks: a stateless toolkit, schema conversion and a calculator."""
 
 from __future__ import annotations
 
@@ -23,6 +21,25 @@ from openvlharness.base.text import Json, did_you_mean, one_line, parse_python
 from openvlharness.context import Context
 from openvlharness.tools.base import Arguments, Capability, Evidence, Tool
 
+MAX_FUNCTION_NAME_CHARS = 64
+JSON_SCHEMA_TYPES = {
+    name: name for name in "object array string integer number boolean null".split()
+} | {
+    "dict": "object",
+    "list": "array",
+    "tuple": "array",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+}
+SUPPORTED_SCHEMA_KEYS = (
+    "description enum default format pattern minimum maximum minItems maxItems".split()
+)
+
+MAX_BITS = 13_000  # nearly the 4,300 digits that Python will print
+
+CONSTANTS = {"pi": math.pi, "e": math.e}
+
 
 class VerbatimArguments(Arguments):
     """Arguments in which white space counts, as it does in code."""
@@ -32,7 +49,7 @@ class VerbatimArguments(Arguments):
 
 @dataclass(frozen=True)
 class StatelessToolkit:
-    """A toolkit whose tools keep nothing, so that it is its own workspace."""
+    """A toolkit whose tools have no per-question state, so that it serves as its own workspace."""
 
     tools: Sequence[Tool]
 
@@ -46,30 +63,14 @@ class StatelessToolkit:
         return None
 
 
-MAX_FUNCTION_NAME_CHARS = 64
-JSON_SCHEMA_TYPES = {
-    name: name for name in "object array string integer number boolean null".split()
-} | {
-    "dict": "object",
-    "list": "array",
-    "tuple": "array",
-    "int": "integer",
-    "float": "number",
-    "bool": "boolean",
-}
-KEPT_SCHEMA_KEYS = (
-    "description enum default format pattern minimum maximum minItems maxItems".split()
-)
-
-
 def sanitize_function_names(names: Sequence[str]) -> list[str]:
-    """Distinct and legal. Names that would be the same get the suffixes `__0`, `__1`."""
-    legal = [
+    """Make function names valid for tool-calling APIs. Duplicates get suffixes `__0`, `__1`."""
+    valid = [
         re.sub(r"[^A-Za-z0-9_-]", "_", name)[:MAX_FUNCTION_NAME_CHARS] or "_" for name in names
     ]
-    uses, taken = Counter(legal), set(legal)
+    uses, taken = Counter(valid), set(valid)
     distinct = []
-    for name in legal:
+    for name in valid:
         numbered, number = name, 0
         while uses[name] > 1 and numbered in taken:
             suffix = f"__{number}"
@@ -80,6 +81,7 @@ def sanitize_function_names(names: Sequence[str]) -> list[str]:
 
 
 def sanitize_parameters(parameters: object) -> Json:
+    """Convert a dataset's Python-style parameter description into valid JSON Schema."""
     given = parameters if isinstance(parameters, dict) else {}
     return _sanitize_schema({"properties": {}, **given, "type": "object"})
 
@@ -87,7 +89,7 @@ def sanitize_parameters(parameters: object) -> Json:
 def _sanitize_schema(given: object) -> Json:
     if not isinstance(given, dict):
         return {"type": "string"}
-    schema = {key: given[key] for key in KEPT_SCHEMA_KEYS if key in given}
+    schema = {key: given[key] for key in SUPPORTED_SCHEMA_KEYS if key in given}
     if isinstance(options := given.get("anyOf") or given.get("oneOf"), list):
         schema["anyOf"] = [_sanitize_schema(option) for option in options]
     if isinstance(kind := given.get("type"), list):
@@ -106,17 +108,14 @@ def _sanitize_schema(given: object) -> Json:
     return schema
 
 
-MAX_BITS = 13_000  # nearly the 4,300 digits that Python will print
-
-
 def _power(base: Any, exponent: Any) -> Any:
-    whole = isinstance(base, int) and isinstance(exponent, int)
-    if whole and (abs(base).bit_length() - 1) * exponent > MAX_BITS:
+    """Exponentiation that raises `OverflowError` instead of computing a huge integer."""
+    are_integers = isinstance(base, int) and isinstance(exponent, int)
+    if are_integers and (abs(base).bit_length() - 1) * exponent > MAX_BITS:
         raise OverflowError
     return base**exponent
 
 
-CONSTANTS = {"pi": math.pi, "e": math.e}
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     name: getattr(math, name)
     for name in "sqrt log log10 log2 exp sin cos tan asin acos atan floor ceil".split()
@@ -150,6 +149,7 @@ class CalculatorTool(Capability):
 
 
 def calculate(expression: str) -> complex:
+    """Evaluate an arithmetic expression by walking its syntax tree, without `eval`."""
     written = " ".join(expression.replace("^", "**").split())
     if (tree := parse_python(written, "eval")) is None:
         raise ToolError("this is not an arithmetic expression; write every * out")

@@ -1,1 +1,1 @@
-"""The visual benchmarks."""
+"""The visual benchmarks that OpenVLHarness is evaluated on, in VLMEvalKit's table format."""

@@ -1,6 +1,4 @@
-"""The visual benchmarks, built from the entries of `catalogue.yaml`, and the layouts of their
-questions.
-"""
+"""The visual benchmarks, built from `catalogue.yaml`, and the prompt layouts of their questions."""
 
 from __future__ import annotations
 
@@ -10,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from openvlharness.agents.types import Question
-from openvlharness.base.errors import ConfigError, MediaError
+from openvlharness.base.errors import ConfigError
 from openvlharness.base.files import load_packaged_yaml
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources
@@ -20,20 +18,22 @@ from openvlharness.benchmarks.questions import (
     format_options,
     image_offsets,
     interleave_images,
+    locate_media_errors,
     row_options,
 )
-from openvlharness.benchmarks.replies import ReplyParsingScorer
 from openvlharness.benchmarks.rows import Row, require_text
 from openvlharness.benchmarks.visual import dataset
 from openvlharness.benchmarks.visual.dataset import VisualBenchmarkSettings, VisualEntry
 from openvlharness.benchmarks.visual.detection import DetectionScorer
-from openvlharness.benchmarks.visual.judging import OpenAnswerScorer, gold_variants
 from openvlharness.benchmarks.visual.scorers import (
     ChoiceScorer,
     CountScorer,
     HallusionScorer,
+    OpenAnswerScorer,
     SpatialChoiceScorer,
+    VisualScorer,
     VisualSparScorer,
+    gold_variants,
 )
 from openvlharness.config.validation import validate_as
 from openvlharness.media.image import Image
@@ -47,8 +47,13 @@ BOX_GRID_NOTE = (
 )
 TASKS_WITH_BOXES = ("position_matching", "camera_motion_infer")
 
+PAPER_PRESET = "qwen3_8b_paper"
+WEB_TOOLS = ("text_search", "image_search", "web_visit")
+FLAGS_BREAKDOWN = "skills"
+
 
 def _question_text(row: Row, *after: str) -> str:
+    """A row's hint and question, followed by the non-empty lines of `after`."""
     hint = row.text("hint").strip()
     return "\n".join(
         filter(None, (hint and f"Hint: {hint}", require_text(row, "question"), *after))
@@ -57,12 +62,8 @@ def _question_text(row: Row, *after: str) -> str:
 
 def _options_in_lines(row: Row, images: Sequence[Image]) -> QuestionParts:
     options = format_options(row_options(row))
-    return [
-        *images,
-        _question_text(row, "Options:", *options, PICK_INSTRUCTION)
-        if options
-        else _question_text(row),
-    ]
+    after = ("Options:", *options, PICK_INSTRUCTION) if options else ()
+    return [*images, _question_text(row, *after)]
 
 
 def _options_in_a_line(row: Row, images: Sequence[Image]) -> QuestionParts:
@@ -81,7 +82,7 @@ def _options_with_colons(row: Row, images: Sequence[Image]) -> QuestionParts:
 
 
 def _images_at_markers(row: Row, images: Sequence[Image]) -> QuestionParts:
-    """Images for which there is no marker go before the last piece of text."""
+    """Put each image at an `<image>` marker of the prompt. Extra images go before the last text."""
     *pieces, last = (piece.strip() for piece in require_text(row, "input_prompt").split("<image>"))
     parts: QuestionParts = []
     for number, piece in enumerate(pieces):
@@ -91,15 +92,12 @@ def _images_at_markers(row: Row, images: Sequence[Image]) -> QuestionParts:
 
 def _spar_question(row: Row, images: Sequence[Image]) -> QuestionParts:
     task = require_text(row, "task")
-    request = {"number": SHORT_ANSWER_INSTRUCTION, "choice": LETTER_INSTRUCTION, "view": ""}[
-        spar_answer_kind(task)
-    ]
-    return [
-        *images,
-        _question_text(row, BOX_GRID_NOTE if task in TASKS_WITH_BOXES else "", request),
-    ]
+    instructions = {"number": SHORT_ANSWER_INSTRUCTION, "choice": LETTER_INSTRUCTION, "view": ""}
+    note = BOX_GRID_NOTE if task in TASKS_WITH_BOXES else ""
+    return [*images, _question_text(row, note, instructions[spar_answer_kind(task)])]
 
 
+# By the `layout` of a catalogue entry.
 VISUAL_LAYOUTS: dict[str, Callable[[Row, Sequence[Image]], QuestionParts]] = {
     "plain": lambda row, images: [*images, require_text(row, "question")],
     "text_first": lambda row, images: [require_text(row, "question"), *images],
@@ -115,12 +113,9 @@ VISUAL_LAYOUTS: dict[str, Callable[[Row, Sequence[Image]], QuestionParts]] = {
 }
 
 
-PAPER_PRESET = "qwen3_8b_paper"
-WEB_TOOLS = ("text_search", "image_search", "web_visit")
-FLAGS_BREAKDOWN = "skills"
-
-
 class VisualBenchmark(Benchmark):
+    """A visual benchmark, defined by its entry in `catalogue.yaml`."""
+
     Settings = VisualBenchmarkSettings
 
     def __init__(self, name: str, entry: VisualEntry) -> None:
@@ -132,10 +127,10 @@ class VisualBenchmark(Benchmark):
 
     @cached_property
     def settings(self) -> VisualBenchmarkSettings:
-        return validate_as(VisualBenchmarkSettings, {})  # the environment may hold a wrong value
+        return validate_as(VisualBenchmarkSettings, {})  # also validates the variables
 
     @property
-    def scorer(self) -> ReplyParsingScorer:
+    def scorer(self) -> VisualScorer:
         entry = self.entry
         match entry.scorer:
             case "boxes":
@@ -159,20 +154,17 @@ class VisualBenchmark(Benchmark):
         return {"capabilities": {"also": list(WEB_TOOLS)}} if self.entry.web else {}
 
     async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
-        from openvlharness.benchmarks.visual.loading import (
-            load_visual_rows,  # aiohttp is slow to import
-        )
+        # Imported here because it imports aiohttp, which is slow.
+        from openvlharness.benchmarks.visual.loading import load_visual_rows
 
         return await load_visual_rows(self.name, self.entry, resources)
 
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
         images = []
         for source in await asyncio.to_thread(dataset.image_sources, row):
-            try:
+            with locate_media_errors(source, "image"):
                 images += await resources.pictures(source)
-            except MediaError as error:
-                raise MediaError(str(error).replace("data URL:", "the image cell:", 1)) from None
-        parts = VISUAL_LAYOUTS[self.entry.asking](row, images)
+        parts = VISUAL_LAYOUTS[self.entry.layout](row, images)
         return Question(tuple(parts), row.id, format=self.scorer.answer_format(row))
 
     def normalize_row(self, row: Row, position: int) -> Row:
@@ -187,21 +179,23 @@ class VisualBenchmark(Benchmark):
     def labels(self, row: Row) -> Mapping[str, str]:
         if not self.entry.flags:
             return super().labels(row)
-        raised = [flag for flag in self.entry.flags if row.text(flag) in ("1", "1.0", "True")]
-        return {FLAGS_BREAKDOWN: "+".join(raised) or "none"}
+        active = [flag for flag in self.entry.flags if row.text(flag) in ("1", "1.0", "True")]
+        return {FLAGS_BREAKDOWN: "+".join(active) or "none"}
 
     def _judge_protocol(self) -> str:
+        """The judge prompt to use: the `judge_prompt` setting where allowed, or the default."""
         entry, chosen = self.entry, self.settings.judge_prompt
         if entry.fixed_protocol or chosen is None:
             return entry.protocol
-        offered = ("judge_vdr", "judge_rs", entry.authors_judge or "hle")
-        if chosen != "hle" and chosen not in offered:
+        protocols = ("judge_vdr", "judge_rs", entry.authors_judge or "hle")
+        if chosen != "hle" and chosen not in protocols:
             raise ConfigError(
-                f"{self.name} has no judge_prompt '{chosen}'; choose from {', '.join(offered)}"
+                f"{self.name} has no judge_prompt '{chosen}'; choose from {', '.join(protocols)}"
             )
-        return offered[-1] if chosen == "hle" else chosen
+        return protocols[-1] if chosen == "hle" else chosen
 
 
 def benchmarks() -> dict[str, Benchmark]:
+    """The visual benchmarks by name."""
     entries = load_packaged_yaml(__package__, "catalogue.yaml")
     return {name: VisualBenchmark(name, VisualEntry(**entry)) for name, entry in entries.items()}

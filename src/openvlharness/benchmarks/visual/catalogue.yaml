@@ -1,21 +1,26 @@
-# Each is the table <name>.tsv in the data folder.
+# The visual benchmarks. Each one's rows are the table <name>.tsv in the data directory.
 #
-# folder            its images are in images/<folder>/; with none, they are embedded in the table
-# built_from        the data set that the table is built from, if it is not hosted
-# encrypted         the list column that is encrypted, besides the question and the answer
-# asking            how the question is put (asking.py)
-# columns, flags    the breakdowns; flags are 0/1 columns that make one breakdown together
-# gold              the column of the right answer, which may be a list (gold_is_list)
-# labelled          its boxes have classes, and its true ones come from GLIP's files
-# web               it is meant to be answered with the web tools
-# published         the paper's scores for Qwen3-VL-8B-Instruct, without and with the harness
+# about               a one-line description
+# scorer              the type of answer, which chooses the scorer (catalogue.py)
+# folder              the images are in images/<folder>/; if unset, they are embedded in the table
+# built_from          the Hub dataset that the table is built from, if the table is not hosted
+# encrypted           a list column that is encrypted, along with the question and the answer
+# layout              a key of VISUAL_LAYOUTS, which arranges the question, options and images
+# columns             the columns by which the score is broken down
+# flags               0/1 columns whose combination is the breakdown, in place of `columns`
+# gold, gold_is_list  the column of the gold answer, and whether it lists several
+# labelled            boxes have class labels, and the ground truth comes from GLIP's COCO files
+# web                 the web tools are on by default
+# published           the paper's scores for Qwen3-VL-8B-Instruct, without and with the harness
 #
-# For judged sets:
-# protocol          the judge's prompt, unless judge_prompt names another and it is not fixed
-# authors_judge     the protocol that it offers in place of hle
-# answer_line       only the rest of the first or last line with "Answer:" is judged
-# longest_response  characters that the judge is sent
-# question_after    the judge is sent only the part of the question after this
+# For `scorer: judged`:
+# protocol            the default judge prompt, which the setting judge_prompt replaces
+# fixed_protocol      ignore that setting
+# authors_judge       the authors' own protocol, which is used when the setting says hle
+# answer_line         judge only the text after the first or last "Answer:"
+# max_response_chars  truncate the response that the judge is sent
+# question_after      send the judge only the part of the question after this text
+# side_metrics        lexical metrics that are reported beside the judged accuracy
 
 FSC147_val:
   about: Count one kind of object in crowded photos
@@ -55,19 +60,19 @@ ODinW13_bbox_val_qwen3:
 RealWorldQA:
   about: Multiple choice on everyday and driving scenes
   scorer: choice
-  asking: options_in_lines
+  layout: options_in_lines
   published: [71.37, 72.67]
 VStarBench:
   about: Find small details in large photos
   scorer: choice
-  asking: options_in_lines
+  layout: options_in_lines
   columns: [category]
   published: [83.24, 83.24]
 FREAK_MCQ:
   about: Multiple choice on details that defy common sense
   scorer: choice
   folder: FREAK
-  asking: prompt
+  layout: prompt
   gold: mcq_GT
   columns: [category]
   published: [36.42, 36.82]
@@ -80,32 +85,32 @@ HallusionBench:
 MMSIBench_wo_circular:
   about: Spatial reasoning across several images
   scorer: spatial_choice
-  asking: options_in_a_line
+  layout: options_in_a_line
   columns: [category]
   published: [31.60, 33.00]
 ERQA:
   about: Embodied reasoning, with images inside the text
   scorer: spatial_choice
-  asking: at_offsets
+  layout: at_offsets
   columns: [question_type]
   published: [44.00, 43.00]
 EmbSpatialBench:
   about: Spatial relations from an agent's point of view
   scorer: spatial_choice
-  asking: listed_options
+  layout: listed_options
   columns: [data_source]
   published: [78.37, 78.90]
 MindCubeBench_tiny_raw_qa:
   about: Work out a scene's layout from a few views
   scorer: spatial_choice
   folder: MindCube
-  asking: at_markers
+  layout: at_markers
   columns: [category]
   published: [28.36, 55.48]
 SparBench_tiny:
   about: Depth, distance, camera motion and relations in 20 tasks
   scorer: spar
-  asking: by_task
+  layout: by_task
   columns: [task]
   published: [39.55, 43.73]
 
@@ -116,7 +121,7 @@ MMSearch:
   folder: MMSearch
   columns: [area, subfield]
   answer_line: last
-  longest_response: 2000
+  max_response_chars: 2000
   side_metrics: [f1]
   published: [14.04, 51.46]
 MMSearchPlus:
@@ -140,7 +145,7 @@ RealXBench:
   side_metrics: [f1]
   published: [22.16, 34.71]
 FVQA_test:
-  about: Facts about what a picture shows
+  about: Facts about what an image shows
   scorer: judged
   web: true
   folder: FVQA
@@ -158,7 +163,7 @@ hle:
   columns: [category]
   published: [6.36, 10.30]
 BrowseCompVL:
-  about: Browse in several steps, starting from a picture
+  about: Browse in several steps, starting from an image
   scorer: judged
   web: true
   folder: BrowseCompVL
@@ -172,7 +177,7 @@ MMBrowseComp:
   web: true
   folder: MMBrowseComp
   encrypted: checklist
-  asking: text_first
+  layout: text_first
   columns: [category]
   authors_judge: mmbrowsecomp
   question_after: "Question: "
@@ -185,7 +190,7 @@ VDRBench:
   answer_line: first
   side_metrics: [f1, exact_match]
 VisBrowseBench:
-  about: Browse and compare the pictures found on the way
+  about: Browse and compare the images found on the way
   scorer: judged
   web: true
   folder: VisBrowseBench
@@ -227,7 +232,7 @@ FREAK_VQA:
   about: Open questions on details that defy common sense
   scorer: judged
   folder: FREAK
-  asking: prompt
+  layout: prompt
   gold: GT
   columns: [category]
   protocol: abc

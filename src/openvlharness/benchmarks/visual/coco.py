@@ -20,7 +20,21 @@ MAX_DETECTIONS_PER_IMAGE = 100
 TRUE_POSITIVE, FALSE_POSITIVE, IGNORED = "1", "0", "-"
 
 XywhBox = Sequence[float]
-"""Pixels: left, top, width, height. In this form, ties at a threshold round as COCO's do."""
+"""Left, top, width and height in pixels. In this form, IoUs round exactly as pycocotools' do."""
+
+SAME_BOX_IOU = 0.5
+DEFAULT_CONFIDENCE = 0.5
+
+RECALL_POINTS = np.linspace(0, 1, 101)
+# For each metric: an index into AREA_RANGES, and a slice of IOU_THRESHOLDS.
+AP_METRICS = {
+    "AP": (0, slice(None)),
+    "AP50": (0, slice(0, 1)),
+    "AP75": (0, slice(5, 6)),
+    "APs": (1, slice(None)),
+    "APm": (2, slice(None)),
+    "APl": (3, slice(None)),
+}
 
 
 class PredictedBox(NamedTuple):
@@ -37,23 +51,25 @@ class GroundTruthBox(NamedTuple):
 
 
 class ClassMatches(TypedDict):
-    """One class in one image, as JSON.
-
-    `truths` counts those of each size. `outcomes` has, for each of the most confident boxes, a
-    character for each size and threshold. `overlaps` are the IoUs of the pairs made at 0.5.
-    """
+    """The JSON result of matching predictions to ground truth, for one class in one image."""
 
     category: int
     found: int
+    """The number of predicted boxes."""
     truths: list[int]
+    """The number of true boxes in each area range."""
     scores: list[float]
+    """The confidences of the top predictions, highest first."""
     outcomes: list[str]
+    """For each top prediction, an outcome character per area range and IoU threshold."""
     overlaps: list[float]
+    """The IoU of each pair that matched at the threshold 0.5."""
 
 
 def match_boxes(
     found: Sequence[PredictedBox], truths: Sequence[GroundTruthBox]
 ) -> list[ClassMatches]:
+    """Match one image's predicted boxes to its true boxes, class by class."""
     return [
         _match_class(
             category,
@@ -67,17 +83,17 @@ def match_boxes(
 def coco_iou(
     boxes: Sequence[XywhBox], others: Sequence[XywhBox], crowds: Sequence[bool] | bool = False
 ) -> NDArray[np.float64]:
-    """IoU, except that a crowd is overlapped by the share of a box that lies in it."""
+    """Pairwise IoU as in COCO: against a crowd region, the fraction of the box inside it."""
     a, b = as_boxes(boxes)[:, None], as_boxes(others)[None]
     ends = np.minimum(a[..., :2] + a[..., 2:], b[..., :2] + b[..., 2:])
-    shared = np.maximum(ends - np.maximum(a[..., :2], b[..., :2]), 0).prod(axis=-1)
-    own = a[..., 2:].prod(axis=-1)
-    union = np.where(crowds, own, own + b[..., 2:].prod(axis=-1) - shared)
-    return np.asarray(shared / np.maximum(union, 1e-12))
+    intersection = np.maximum(ends - np.maximum(a[..., :2], b[..., :2]), 0).prod(axis=-1)
+    box_area = a[..., 2:].prod(axis=-1)
+    union = np.where(crowds, box_area, box_area + b[..., 2:].prod(axis=-1) - intersection)
+    return np.asarray(intersection / np.maximum(union, 1e-12))
 
 
 def same_boxes(a: Sequence[PredictedBox], b: Sequence[PredictedBox]) -> bool:
-    """Whether two answers name the same objects, one for one."""
+    """Whether two lists of boxes match one to one at an IoU of 0.5, for voting between answers."""
     pairs = match_boxes(
         [PredictedBox(*box) for box in a], [GroundTruthBox(box[0], box[1], 0) for box in b]
     )
@@ -87,27 +103,28 @@ def same_boxes(a: Sequence[PredictedBox], b: Sequence[PredictedBox]) -> bool:
 def _match_class(
     category: int, found: list[PredictedBox], truths: list[GroundTruthBox]
 ) -> ClassMatches:
-    kept = sorted(found, key=lambda box: -box.score)[:MAX_DETECTIONS_PER_IMAGE]
-    ious = coco_iou([f.box for f in kept], [t.box for t in truths], [t.crowd for t in truths])
-    near = [
+    """COCO's greedy matching of one class's boxes, at every area range and IoU threshold."""
+    top_boxes = sorted(found, key=lambda box: -box.score)[:MAX_DETECTIONS_PER_IMAGE]
+    ious = coco_iou([f.box for f in top_boxes], [t.box for t in truths], [t.crowd for t in truths])
+    candidates = [
         {int(t): float(row[t]) for t in np.flatnonzero(row >= IOU_THRESHOLDS[0])} for row in ious
     ]
     result = ClassMatches(
         category=category,
         found=len(found),
         truths=[],
-        scores=[box.score for box in kept],
-        outcomes=[""] * len(kept),
+        scores=[box.score for box in top_boxes],
+        outcomes=[""] * len(top_boxes),
         overlaps=[],
     )
-    for least, most in AREA_RANGES:
-        counts = [not truth.crowd and least <= truth.area <= most for truth in truths]
+    for min_area, max_area in AREA_RANGES:
+        counts = [not truth.crowd and min_area <= truth.area <= max_area for truth in truths]
         result["truths"].append(sum(counts))
         for threshold in IOU_THRESHOLDS:
             taken = set()
-            for at, box in enumerate(kept):
-                # One that counts comes first, then the closest, then the last.
-                free = [(counts[t], iou, t) for t, iou in near[at].items() if t not in taken]
+            for at, box in enumerate(top_boxes):
+                # As in pycocotools: prefer a box that is not ignored, then by IoU, then the last.
+                free = [(counts[t], iou, t) for t, iou in candidates[at].items() if t not in taken]
                 if best := max((each for each in free if each[1] >= threshold), default=None):
                     outcome = TRUE_POSITIVE if best[0] else IGNORED
                     if not truths[best[2]].crowd:
@@ -116,20 +133,21 @@ def _match_class(
                         result["overlaps"].append(best[1])
                 else:
                     outcome = (
-                        FALSE_POSITIVE if least <= box.box[2] * box.box[3] <= most else IGNORED
+                        FALSE_POSITIVE
+                        if min_area <= box.box[2] * box.box[3] <= max_area
+                        else IGNORED
                     )
                 result["outcomes"][at] += outcome
     return result
 
 
-SAME_BOX_IOU = 0.5  # IoU
-DEFAULT_CONFIDENCE = 0.5
-
-
 def assign_detector_scores(
-    answered: Sequence[PredictedBox], calls: Sequence[Json]
+    predicted: Sequence[PredictedBox], calls: Sequence[Json]
 ) -> tuple[list[PredictedBox], int]:
-    """Each box as the detector gave it, if it did, and for how many that is so."""
+    """Replace each answered box with the detector's matching box and confidence, if any.
+
+    Returns the boxes, and how many of them had a match.
+    """
     boxes, scores = [], []
     for call in calls:
         with suppress(LookupError, TypeError, ValueError):  # the record may be another program's
@@ -138,7 +156,7 @@ def assign_detector_scores(
                 boxes.append([left, top, right - left, bottom - top])
                 scores.append(confidence)
     found, hits = [], 0
-    for box, ious in zip(answered, coco_iou([each.box for each in answered], boxes), strict=True):
+    for box, ious in zip(predicted, coco_iou([each.box for each in predicted], boxes), strict=True):
         if boxes and ious[best := int(ious.argmax())] >= SAME_BOX_IOU:
             found.append(PredictedBox(box.category, boxes[best], scores[best]))
             hits += 1
@@ -147,20 +165,11 @@ def assign_detector_scores(
     return found, hits
 
 
-RECALL_POINTS = np.linspace(0, 1, 101)
-# Each figure's size, and its thresholds.
-AP_METRICS = {
-    "AP": (0, slice(None)),
-    "AP50": (0, slice(0, 1)),
-    "AP75": (0, slice(5, 6)),
-    "APs": (1, slice(None)),
-    "APm": (2, slice(None)),
-    "APl": (3, slice(None)),
-}
-
-
 def average_precisions(matches: Sequence[ClassMatches]) -> dict[str, float | None]:
-    """From 0 to 100, or None where no box is true. `matches` are ordered by image id."""
+    """COCO's six AP metrics from 0 to 100, each None if it has no true boxes.
+
+    `matches` must be ordered by image id, which breaks confidence ties.
+    """
     classes = defaultdict(list)
     for each in matches:
         classes[each["category"]].append(each)
@@ -172,13 +181,14 @@ def average_precisions(matches: Sequence[ClassMatches]) -> dict[str, float | Non
     return result
 
 
-def mean_over_domains(many: Sequence[Mapping[str, float | None]]) -> dict[str, float | None]:
-    known = {name: [v for each in many if (v := each[name]) is not None] for name in AP_METRICS}
+def mean_over_domains(domains: Sequence[Mapping[str, float | None]]) -> dict[str, float | None]:
+    """Average each AP metric over the domains that have a value for it."""
+    known = {name: [v for each in domains if (v := each[name]) is not None] for name in AP_METRICS}
     return {name: fmean(values) if values else None for name, values in known.items()}
 
 
 def image_f1(matches: Sequence[ClassMatches]) -> float:
-    """One image's F1, averaged over the thresholds. Rightly finding nothing is worth 1."""
+    """One image's detection F1, averaged over IoU thresholds. Rightly finding nothing is 1."""
     outcomes = "".join(row[: len(IOU_THRESHOLDS)] for each in matches for row in each["outcomes"])
     truths = len(IOU_THRESHOLDS) * sum(each["truths"][0] for each in matches)
     total = outcomes.count(TRUE_POSITIVE) + outcomes.count(FALSE_POSITIVE) + truths
@@ -186,7 +196,7 @@ def image_f1(matches: Sequence[ClassMatches]) -> float:
 
 
 def _ap_by_area(images: Sequence[ClassMatches]) -> dict[int, NDArray[np.float64]]:
-    """One class's AP at each threshold, for the sizes of which it has true boxes."""
+    """One class's AP at each IoU threshold, for each area range that has true boxes."""
     scores = np.array([score for image in images for score in image["scores"]])
     text = "".join(row for image in images for row in image["outcomes"])
     outcomes = np.frombuffer(text.encode(), np.uint8).reshape(
@@ -201,6 +211,7 @@ def _ap_by_area(images: Sequence[ClassMatches]) -> dict[int, NDArray[np.float64]
 
 
 def _interpolated_ap(outcomes: NDArray[np.uint8], truths: int) -> float:
+    """101-point interpolated average precision of outcomes sorted by confidence."""
     hits, misses = (
         np.cumsum(outcomes == ord(TRUE_POSITIVE)),
         np.cumsum(outcomes == ord(FALSE_POSITIVE)),

@@ -24,16 +24,18 @@ from openvlharness.media.sources import MediaSource
 ScoreMode = Literal["constant", "original"]
 AuthorsJudge = Literal["realxbench", "vbb", "mmbrowsecomp"]
 
+MAX_IMAGE_REFERENCE_CHARS = 64
+
 
 class VisualEntry(ConfigSection):
-    """`catalogue.yaml` explains the fields."""
+    """One visual benchmark's entry in `catalogue.yaml`, whose header explains the fields."""
 
     about: str
     scorer: Literal["count", "boxes", "choice", "spatial_choice", "spar", "yes_no", "judged"]
     folder: str = ""
     built_from: str = ""
     encrypted: str = ""
-    asking: str = "plain"
+    layout: str = "plain"
     columns: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
     gold: str = "answer"
@@ -46,19 +48,23 @@ class VisualEntry(ConfigSection):
     fixed_protocol: bool = False
     authors_judge: AuthorsJudge | None = None
     answer_line: Literal["first", "last"] | None = None
-    longest_response: int | None = None
+    max_response_chars: int | None = None
     question_after: str = ""
     side_metrics: tuple[Literal["f1", "exact_match"], ...] = ()
 
 
 class VisualBenchmarkSettings(ConfigSection):
+    """The user's settings for a visual benchmark."""
+
     score_mode: ScoreMode | None = None
+    """The confidence of boxes in AP: "constant", or the detector's "original" scores."""
     judge_prompt: Literal["judge_vdr", "judge_rs", "hle"] | AuthorsJudge | None = None
+    """The judge protocol for open answers, in place of the benchmark's default."""
 
     @model_validator(mode="before")
     @classmethod
     def _with_environment(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """As published: SCORE_MODE yields to the setting, and MMDR_JUDGE_PROMPT overrides it."""
+        """Apply the published precedence: SCORE_MODE is a default, MMDR_JUDGE_PROMPT overrides."""
         mode, protocol = (
             os.environ.get(n, "").strip() for n in ("SCORE_MODE", "MMDR_JUDGE_PROMPT")
         )
@@ -68,31 +74,31 @@ class VisualBenchmarkSettings(ConfigSection):
         }
 
 
-MAX_IMAGE_REFERENCE_CHARS = 64
-
-
 def read_tsv_rows(path: Path, images: Path) -> list[Row]:
-    """If there is an `image` column, rows with nothing in it are left out."""
+    """Read a VLMEvalKit TSV file. If it has an `image` column, rows without one are skipped."""
     rows: dict[str, Row] = {}
     for row in read_table(path, ("image",), required_columns=("index", "question")):
         if "image" in row.cells and not row.cells["image"]:
             continue
         if not (index := row.text("index").strip()) or index in rows:
-            fault = f"the index {index} comes twice" if index else "the index is empty"
+            problem = f"the index {index} appears twice" if index else "the index is empty"
             raise InputError(
-                f"{path}, {row.location}: {fault}; delete the file to download it again"
+                f"{path}, {row.location}: {problem}; delete the file to download it again"
             )
         rows[index] = Row(index, row.cells, row.lazy_cells, images)
     return [_resolve_image_reference(row, rows) for row in rows.values()]
 
 
 def decrypt_row(row: Row, list_column: str) -> Row:
-    """The publishers encrypt these cells to keep them from web crawlers and training data."""
+    """Decrypt a row's question, answer and `list_column` by XOR with a hash of its canary.
+
+    The publishers encrypt these cells to keep them out of web crawls and training data.
+    """
     if not (canary := row.text("canary")):
         return row
     key = hashlib.sha256(canary.encode()).digest()
 
-    def plain(cell: object, column: str) -> str:
+    def decrypt(cell: object, column: str) -> str:
         try:
             return bytes(map(xor, base64.b64decode(str(cell), validate=True), cycle(key))).decode()
         except ValueError:
@@ -101,21 +107,23 @@ def decrypt_row(row: Row, list_column: str) -> Row:
     cells = {column: value for column, value in row.cells.items() if column != "canary"}
     for column in ("question", "answer"):
         if cells.get(column):
-            cells[column] = plain(cells[column], column)
+            cells[column] = decrypt(cells[column], column)
     if items := parse_list_cell(cells.get(list_column)):
-        cells[list_column] = json.dumps([plain(i, list_column) for i in items], ensure_ascii=False)
+        cells[list_column] = json.dumps(
+            [decrypt(i, list_column) for i in items], ensure_ascii=False
+        )
     return replace(row, cells=cells)
 
 
 def image_files(row: Row) -> list[Path]:
-    """None are needed if the images are embedded."""
+    """The paths of a row's image files. Empty if its images are embedded in the table."""
     if "image" in row.lazy_cells or row.cells.get("image"):
         return []
     return [(row.folder or Path()) / str(name) for name in parse_list_cell(row.cell("image_path"))]
 
 
 def image_sources(row: Row) -> list[MediaSource]:
-    """This reads from disk."""
+    """A row's images as loadable sources: data URLs for embedded ones, and paths. Blocks."""
     embedded = parse_list_cell(row.cell("image"))
     if len(embedded) == 1 and len(str(embedded[0])) <= MAX_IMAGE_REFERENCE_CHARS:
         raise MediaError(f"row {row.id} reuses the image of row {embedded[0]}, which has none")
@@ -123,6 +131,7 @@ def image_sources(row: Row) -> list[MediaSource]:
 
 
 def _resolve_image_reference(row: Row, rows: dict[str, Row]) -> Row:
+    """Give a row whose `image` cell is another row's index that row's image."""
     reference = row.cells.get("image") or ""
     if not 0 < len(reference) <= MAX_IMAGE_REFERENCE_CHARS or not (
         owner := rows.get(reference.strip())

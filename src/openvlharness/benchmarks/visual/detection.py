@@ -1,6 +1,4 @@
-"""Scoring object detection: parsing the boxes in a reply, reading the ground truth, and
-reporting AP.
-"""
+"""Scoring object detection: parsing the boxes in a reply, reading ground truth and reporting AP."""
 
 from __future__ import annotations
 
@@ -30,7 +28,7 @@ from openvlharness.benchmarks.benchmark import (
     GradedRow,
 )
 from openvlharness.benchmarks.metrics import count_errors
-from openvlharness.benchmarks.replies import LenientFormat, ReplyParsingScorer, prediction_text
+from openvlharness.benchmarks.replies import LenientFormat, prediction_text
 from openvlharness.benchmarks.rows import (
     QUOTED_STRING,
     Row,
@@ -50,11 +48,12 @@ from openvlharness.benchmarks.visual.coco import (
     same_boxes,
 )
 from openvlharness.benchmarks.visual.dataset import ScoreMode
+from openvlharness.benchmarks.visual.scorers import VisualScorer
 from openvlharness.media.geometry import NORMALIZED_SCALE
 
 Corners = tuple[float, ...]
 LabelledBox = tuple[Corners, tuple[str, ...]]
-"""With the labels to try: the box's own, then the key that it lies under."""
+"""A box with its candidate labels: its own, then the JSON key that it is listed under."""
 
 BOX_KEYS = ("bbox_2d", "bbox", "bounding_box")
 LABEL_KEYS = ("label", "category", "category_name", "name", "class")
@@ -63,25 +62,33 @@ FOUR_NUMBERS = re.compile(r"\[\s*" + r"[,\s]+".join([f"({NUMBER})"] * 4) + r"\s*
 CLOSERS = {"[": "]", "{": "}"}
 MAX_JSON_DEPTH = 30
 
+# The column that holds a row's ground truth as COCO annotations, where they are available.
+ANNOTATIONS_COLUMN = "coco_annotations"
+MAX_NORMALIZED_COORDINATE, MAX_GRID_COORDINATE = 1.5, 1024
+
+PER_ROW_COLUMNS = ("index", "category", "num_pred", "num_gt", "tp", "fp", "fn", "mean_match_iou")
+
 
 def parse_unlabelled_boxes(reply: str) -> list[Corners]:
+    """Parse one class's boxes from a reply: as JSON, bracketed groups or any four numbers."""
     listed: list[Any] = []
     with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(_strip_fence(reply)), list):
+        if isinstance(value := json.loads(_first_code_block(reply)), list):
             items = [
                 _first_value(item, BOX_KEYS) if isinstance(item, dict) else item for item in value
             ]
             listed = [value] if len(value) == 4 and parse_corners(value) else items
     numbers = re.findall(NUMBER, reply)
-    fours = [numbers[start : start + 4] for start in range(0, len(numbers), 4)]
-    for candidates in (listed, FOUR_NUMBERS.findall(reply), fours):
+    quadruples = [numbers[start : start + 4] for start in range(0, len(numbers), 4)]
+    for candidates in (listed, FOUR_NUMBERS.findall(reply), quadruples):
         if boxes := list(filter(None, map(parse_corners, candidates))):
             return boxes
     return []
 
 
 def parse_labelled_boxes(reply: str) -> list[LabelledBox]:
-    if (value := parse_literal(_strip_fence(reply))) is not None:
+    """Parse boxes and their labels from JSON, or from the JSON fragments in a reply's prose."""
+    if (value := parse_literal(_first_code_block(reply))) is not None:
         return list(_find_boxes(value))
     values = map(parse_literal, _bracketed_spans(after_reasoning(reply)))
     found = [box for value in values for box in _find_boxes(value)]
@@ -90,6 +97,7 @@ def parse_labelled_boxes(reply: str) -> list[LabelledBox]:
 
 
 def parse_corners(value: Any) -> Corners | None:
+    """The first four items of a list as finite floats (x1, y1, x2, y2), or None."""
     with suppress(TypeError, ValueError, OverflowError):
         if isinstance(value, list | tuple) and len(value) >= 4:
             box = tuple(map(float, value[:4]))
@@ -97,7 +105,7 @@ def parse_corners(value: Any) -> Corners | None:
     return None
 
 
-def _strip_fence(reply: str) -> str:
+def _first_code_block(reply: str) -> str:
     blocks = code_blocks(reply, "inline")
     return (blocks[0].code if blocks else reply).strip()
 
@@ -107,6 +115,7 @@ def _first_value(item: dict[Any, Any], keys: tuple[str, ...]) -> Any:
 
 
 def _find_boxes(value: Any, labels: tuple[str, ...] = (), depth: int = 0) -> Iterator[LabelledBox]:
+    """Recursively yield the boxes in a JSON value, each with the labels found around it."""
     if depth > MAX_JSON_DEPTH:
         return
     if box := parse_corners(value):
@@ -115,17 +124,17 @@ def _find_boxes(value: Any, labels: tuple[str, ...] = (), depth: int = 0) -> Ite
         for item in value:
             yield from _find_boxes(item, labels, depth + 1)
     elif isinstance(value, dict) and (boxes := _first_value(value, BOX_KEYS)) is not None:
-        own = _first_value(value, LABEL_KEYS)
-        yield from _find_boxes(boxes, labels if own is None else (str(own), *labels), depth + 1)
+        label = _first_value(value, LABEL_KEYS)
+        yield from _find_boxes(boxes, labels if label is None else (str(label), *labels), depth + 1)
     elif isinstance(value, dict):
         for key, item in value.items():
             yield from _find_boxes(item, (str(key),), depth + 1)
 
 
 def _bracketed_spans(text: str) -> Iterator[str]:
-    """Each outermost list or object. One that is cut off is closed after its last whole part."""
+    """Yield each outermost list or object in a text, repairing one that is truncated."""
     inside, outside = re.compile(rf"{QUOTED_STRING}|[][{{}}]"), re.compile(r"[{\[]")
-    closers, start, position, mended = "", 0, 0, (0, "")
+    closers, start, position, last_complete = "", 0, 0, (0, "")
     while token := (inside if closers else outside).search(text, position):
         position = token.end()
         if token[0] in CLOSERS:
@@ -133,27 +142,24 @@ def _bracketed_spans(text: str) -> Iterator[str]:
             closers = (CLOSERS[token[0]] + closers)[:MAX_JSON_DEPTH]
         elif token[0] in CLOSERS.values():
             closers = closers[1:]
-            mended = position, closers
+            last_complete = position, closers
             if not closers:
                 yield text[start:position]
-    if closers and mended[0] > start:
-        yield text[start : mended[0]] + mended[1]
+    if closers and last_complete[0] > start:
+        yield text[start : last_complete[0]] + last_complete[1]
 
 
-# The cell in which a row carries its true boxes in COCO's own form, if they are known.
-ANNOTATIONS_COLUMN = "coco_annotations"
-MAX_NORMALIZED_COORDINATE, MAX_GRID_COORDINATE = 1.5, 1024
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DetectionSample:
-    """`classes` has ids by lower-cased name. Unless `labelled`, there is one, and no domain."""
+    """One image of a detection benchmark: its size and classes, for parsing boxes into pixels."""
 
     labelled: bool
+    """Whether boxes have class labels. If not, there is one class and no domain."""
     domain: str
     id: int
     size: tuple[float, float]
     classes: dict[str, int]
+    """Class ids by lower-case name."""
 
     @classmethod
     def from_row(cls, row: Row, labelled: bool) -> Self:
@@ -163,43 +169,46 @@ class DetectionSample:
             with _parsing_cell(row, "index", "like val_<image id>_<category id>"):
                 _, image, category = row.id.rsplit("_", 2)
                 category = row.text("category_id") or category
-                return cls(False, "", int(image), size, {"": int(float(category))})
+                classes = {"": int(float(category))}
+                return cls(labelled=False, domain="", id=int(image), size=size, classes=classes)
         with _parsing_cell(row, "dataset_classes", "a list of {id, name}"):
             require_text(row, "dataset_classes")
             listed = parse_list_cell(row.cell("dataset_classes"))
             classes = {each["name"].strip().lower(): int(each["id"]) for each in listed}
         with _parsing_cell(row, "index", "like <domain>_<split>_<image id>"):
             domain, _, image = row.id.rsplit("_", 2)
-            return cls(True, row.text("domain") or domain, int(image), size, classes)
+            domain = row.text("domain") or domain
+            return cls(labelled=True, domain=domain, id=int(image), size=size, classes=classes)
 
     def parse_boxes(self, reply: str) -> list[PredictedBox]:
-        """In the reply's own order, which settles ties in confidence."""
+        """Parse a reply's boxes into pixels, keeping their order, which breaks confidence ties."""
         scale: float | None = NORMALIZED_SCALE
         if self.labelled:
             listed = parse_labelled_boxes(prediction_text(reply))
         else:
             listed = [(box, ()) for box in parse_unlabelled_boxes(prediction_text(reply))]
             largest = max((abs(value) for box, _ in listed for value in box), default=0)
-            scale = (
-                1
-                if largest <= MAX_NORMALIZED_COORDINATE
-                else NORMALIZED_SCALE
-                if largest <= MAX_GRID_COORDINATE
-                else None
-            )
+            if largest <= MAX_NORMALIZED_COORDINATE:
+                scale = 1
+            elif largest > MAX_GRID_COORDINATE:
+                scale = None
         pairs = ((self._class_id(labels), self._to_pixels(box, scale)) for box, labels in listed)
         return [
             PredictedBox(category, box) for category, box in pairs if category is not None and box
         ]
 
     def ground_truth(self, row: Row) -> list[GroundTruthBox]:
+        """A row's true boxes: its COCO annotations, or else the rounded boxes in its answer."""
         if row.cell(ANNOTATIONS_COLUMN) is not None:
             with _parsing_cell(row, ANNOTATIONS_COLUMN, "a list of COCO annotations"):
                 return [
                     GroundTruthBox(
-                        note["category_id"], note["bbox"], note["area"], bool(note["iscrowd"])
+                        annotation["category_id"],
+                        annotation["bbox"],
+                        annotation["area"],
+                        bool(annotation["iscrowd"]),
                     )
-                    for note in parse_list_cell(row.cell(ANNOTATIONS_COLUMN))
+                    for annotation in parse_list_cell(row.cell(ANNOTATIONS_COLUMN))
                 ]
         require_text(row, "answer")
         truths, listed = [], parse_list_cell(row.cell("answer"))
@@ -210,10 +219,12 @@ class DetectionSample:
                     {"category_id": self.classes[""], "bbox_norm1k": box, "area": areas.get(at)}
                     for at, box in enumerate(listed)
                 ]
-            for note in listed:
-                if box := self._to_pixels(tuple(map(float, note["bbox_norm1k"])), NORMALIZED_SCALE):
-                    area = float(note.get("area") or box[2] * box[3])
-                    truths.append(GroundTruthBox(int(note["category_id"]), box, area))
+            for annotation in listed:
+                if box := self._to_pixels(
+                    tuple(map(float, annotation["bbox_norm1k"])), NORMALIZED_SCALE
+                ):
+                    area = float(annotation.get("area") or box[2] * box[3])
+                    truths.append(GroundTruthBox(int(annotation["category_id"]), box, area))
         return truths
 
     def _class_id(self, labels: tuple[str, ...]) -> int | None:
@@ -223,7 +234,7 @@ class DetectionSample:
         return next((self.classes[name] for name in names if name in self.classes), None)
 
     def _to_pixels(self, corners: Corners, scale: float | None) -> XywhBox | None:
-        """None if nothing of it lies in the image. With no `scale`, it is in pixels already."""
+        """Convert corners on a 0-to-`scale` grid (None: pixels) to a clipped box, None if empty."""
         x1, y1, x2, y2 = (
             min(max(value * side / scale if scale else value, 0), side)
             for value, side in zip(corners, self.size * 2, strict=True)
@@ -234,6 +245,7 @@ class DetectionSample:
 
 @contextmanager
 def _parsing_cell(row: Row, column: str, expected: str) -> Iterator[None]:
+    """Turn any parsing error inside the block into an `InputError` that names the cell."""
     try:
         yield
     except InputError:
@@ -242,48 +254,46 @@ def _parsing_cell(row: Row, column: str, expected: str) -> Iterator[None]:
         raise invalid_cell_error(row, column, expected) from None
 
 
-PER_ROW_COLUMNS = ("index", "category", "num_pred", "num_gt", "tp", "fp", "fn", "mean_match_iou")
-
-
 @dataclass(frozen=True)
-class DetectionScorer(ReplyParsingScorer):
-    """With no `mode`, both are scored, and "original" leads if any detections were recorded."""
+class DetectionScorer(VisualScorer):
+    """COCO average precision (AP) of the boxes in replies."""
 
     id = "Boxes"
     labelled: bool = False
     mode: ScoreMode | None = None
+    """The confidence of boxes. None reports both, led by "original" if detections were recorded."""
     metric: str = "AP"
 
     def answer_format(self, row: Row) -> LenientFormat:
-        picture = DetectionSample.from_row(row, self.labelled)
+        sample = DetectionSample.from_row(row, self.labelled)
         return LenientFormat(
-            lambda reply: [list(box) for box in picture.parse_boxes(reply)], equal=same_boxes
+            lambda reply: [list(box) for box in sample.parse_boxes(reply)], equal=same_boxes
         )
 
     async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
         return await asyncio.to_thread(self._grade, row, attempt)
 
     def _grade(self, row: Row, attempt: Attempt) -> Grade:
-        picture = DetectionSample.from_row(row, self.labelled)
-        truths, answered = picture.ground_truth(row), picture.parse_boxes(attempt.text)
-        detected, hits = assign_detector_scores(answered, attempt.detections or ())
-        ways: dict[str, list[PredictedBox]] = {"constant": answered, "original": detected}
-        matches = {mode: match_boxes(found, truths) for mode, found in ways.items()}
-        leading = matches[self.mode or "original"]
-        right = sum(len(each["overlaps"]) for each in leading)
+        sample = DetectionSample.from_row(row, self.labelled)
+        truths, predicted = sample.ground_truth(row), sample.parse_boxes(attempt.text)
+        detected, hits = assign_detector_scores(predicted, attempt.detections or ())
+        boxes_by_mode: dict[str, list[PredictedBox]] = {"constant": predicted, "original": detected}
+        matches = {mode: match_boxes(found, truths) for mode, found in boxes_by_mode.items()}
+        headline = matches[self.mode or "original"]
+        right = sum(len(each["overlaps"]) for each in headline)
         details = {
-            "num_pred": len(answered),
+            "num_pred": len(predicted),
             "num_gt": len(truths),
             "sidecar_hits": hits if attempt.detections else None,
             "truths_from": "answer" if row.cell(ANNOTATIONS_COLUMN) is None else "COCO file",
-            "place": [picture.domain, picture.id],
+            "place": [sample.domain, sample.id],
             "matches": matches,
         }
         explanation = (
-            f"{pluralize(len(answered), 'box', 'boxes')} read from the reply, against {len(truths)} "
-            f"true: {right} matched at IoU 0.5, and {len(truths) - right} missed."
+            f"{pluralize(len(predicted), 'box', 'boxes')} read from the reply, against "
+            f"{len(truths)} true: {right} matched at IoU 0.5, and {len(truths) - right} missed."
         )
-        return Grade(None, explanation, details=details, proxy=coco.image_f1(leading))
+        return Grade(None, explanation, details=details, proxy=coco.image_f1(headline))
 
     def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
         rows = list(self._details(graded))
@@ -306,13 +316,14 @@ class DetectionScorer(ReplyParsingScorer):
         return files
 
     def _details(self, graded: Sequence[GradedRow]) -> Iterator[Json]:
-        """A row that was never graded still has objects, and all of them were missed."""
+        """Yield each row's match details. An ungraded row counts as missing all of its objects."""
         for item in graded:
             with suppress(InputError):
                 details = item.grade.details or self._grade(item.row, Attempt("")).details
                 yield {"index": item.row.id, **details}
 
     def _modes(self, rows: Sequence[Json]) -> list[str]:
+        """The confidence modes to report, starting with that of the headline score."""
         recorded = any(row["sidecar_hits"] is not None for row in rows)
         return [self.mode] if self.mode else ["original", "constant"] if recorded else ["constant"]
 
@@ -320,12 +331,14 @@ class DetectionScorer(ReplyParsingScorer):
         domains: dict[str, list[ClassMatches]] = defaultdict(list)
         for row in sorted(rows, key=lambda row: row["place"]):
             domains[row["place"][0]] += row["matches"][mode]
-        each = {domain: coco.average_precisions(matches) for domain, matches in domains.items()}
-        mean = coco.mean_over_domains(list(each.values()))
+        per_domain = {
+            domain: coco.average_precisions(matches) for domain, matches in domains.items()
+        }
+        mean = coco.mean_over_domains(list(per_domain.values()))
         metrics: Json = {"score_mode": mode}
         if self.labelled:
             sources = ", ".join(sorted({row["truths_from"] for row in rows}))
-            metrics |= {"ODinW13_average": mean, "per_domain": each, "truths_from": sources}
+            metrics |= {"ODinW13_average": mean, "per_domain": per_domain, "truths_from": sources}
         else:
             metrics |= {"detection": mean, "counting": _counting_metrics(rows)}
         if mode == "original":

@@ -1,18 +1,14 @@
-"""LLM-as-judge scoring of open answers: the judge's prompts, parsers for its replies, and the
-scorer.
-"""
+"""LLM-as-judge protocols of the visual benchmarks: each one's prompt and verdict parser."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from string import Template
 from typing import Any
 
-from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.base.files import load_prompt
 from openvlharness.base.parsing import (
     final_object,
@@ -21,29 +17,12 @@ from openvlharness.base.parsing import (
     own_matches,
     spoken,
     strip_fence,
-    without_echo,
 )
-from openvlharness.base.text import Json, one_line
-from openvlharness.benchmarks.benchmark import (
-    AggregateScore,
-    Attempt,
-    BenchmarkResources,
-    Grade,
-    GradedRow,
-    mean_percent,
-)
-from openvlharness.benchmarks.replies import (
-    NO_ANSWER_GRADE,
-    LenientFormat,
-    ReplyParsingScorer,
-    prediction_text,
-)
-from openvlharness.benchmarks.rows import Row, parse_list_cell
-from openvlharness.benchmarks.visual.dataset import VisualEntry
+from openvlharness.base.text import one_line
 
-SIMPLE_GRADES = ("correct", "incorrect", "not_attempted")
+SIMPLEQA_GRADES = ("correct", "incorrect", "not_attempted")
 LETTER_GRADES = {"A": "correct", "B": "incorrect", "C": "invalid"}
-LETTERED = re.compile(
+LETTER_VERDICT = re.compile(
     r"\W*([ABC](?! [a-z]{2}| ?[/?])|(?i:correct|incorrect|invalid)(?! [A-Za-z]{2}|\?|\W*:))\b"
     r"(?:\\t|<TAB>|[\s*`:)|,]|\.(?!\d))*(.*)"
 )
@@ -52,12 +31,15 @@ CONTRADICTION = re.compile(r"(?i)\b(?:not|wrong|incorrect|but|however)\b")
 
 @dataclass(frozen=True)
 class JudgeVerdict:
-    """`checks` has a 0 or 1 for each item of a checklist."""
+    """An LLM judge's parsed decision about one response."""
 
     grade: str
+    """One of "correct", "incorrect", "not_attempted" and "invalid"."""
     reason: str = ""
     extracted: str | None = None
+    """The final answer that the judge found in the response, if its protocol reports one."""
     checks: tuple[int, ...] = ()
+    """A 0 or 1 for each item of the row's checklist."""
 
     @property
     def explanation(self) -> str:
@@ -65,16 +47,12 @@ class JudgeVerdict:
 
 
 def judge_prompt(name: str, **fields: str) -> str:
+    """Fill in the `$fields` of the judge prompt `prompts/<name>.txt`."""
     return Template(load_prompt(__package__, name)).substitute(fields)
 
 
-def parse_single_yes_no(text: str) -> str | None:
-    words = {"yes", "no"}.intersection(re.findall(r"[^\W_]+", text.lower()))
-    return words.pop().title() if len(words) == 1 else None
-
-
 def yes_or_no(reply: str) -> str | None:
-    """ "Yes", "No" or "Unknown", from a judge that says what a response amounts to."""
+    """Parse whether the judge says that a response means "Yes", "No" or "Unknown"."""
     amounts_to = re.sub(r"(?i)\b(?:it|this|the response) amounts to\b", "Verdict:", reply)
     words = partial(opening_word, words=("yes", "no", "unknown"))
     word = final_statement(amounts_to, "verdict|answer", words)
@@ -82,7 +60,7 @@ def yes_or_no(reply: str) -> str | None:
 
 
 def option_letter(reply: str, options: Mapping[str, str]) -> str | None:
-    """The letter of the option that the judge names, by its letter or by its whole text."""
+    """Parse which option the judge says that a response chose, by its letter or whole text."""
 
     def read(text: str) -> str | None:
         bare = text.strip(" .*`\"'").casefold()
@@ -96,12 +74,12 @@ def option_letter(reply: str, options: Mapping[str, str]) -> str | None:
 
 
 def parse_letter_verdict(reply: str) -> JudgeVerdict | None:
-    """A, B or C, or the word that it stands for, and perhaps the answer that was extracted."""
+    """Parse a judge's grade A (correct), B (incorrect) or C (invalid), and any extracted answer."""
     return final_statement(reply, "grade|verdict", _letter_grade)
 
 
 def _letter_grade(text: str) -> JudgeVerdict | None:
-    if not (match := LETTERED.match(text)):
+    if not (match := LETTER_VERDICT.match(text)):
         return None
     grade = LETTER_GRADES.get(match[1], match[1].lower())
     # "A. red, which is wrong" names the response's option. After a tab comes only its answer.
@@ -110,24 +88,25 @@ def _letter_grade(text: str) -> JudgeVerdict | None:
     return JudgeVerdict(grade, extracted=match[2].strip())
 
 
-def _yes_no(text: str) -> str | None:
+def _leading_yes_no(text: str) -> str | None:
     return opening_word(text, ("yes", "no"))
 
 
-def _binary_verdict(word: object, reason: object = "", **more: Any) -> JudgeVerdict | None:
-    answer = ("yes" if word else "no") if isinstance(word, bool) else _yes_no(str(word))
+def _binary_verdict(word: object, reason: object = "", **fields: Any) -> JudgeVerdict | None:
+    answer = ("yes" if word else "no") if isinstance(word, bool) else _leading_yes_no(str(word))
     if answer is None:
         return None
-    return JudgeVerdict("correct" if answer == "yes" else "incorrect", str(reason or ""), **more)
+    return JudgeVerdict("correct" if answer == "yes" else "incorrect", str(reason or ""), **fields)
 
 
 def _parse_line_verdict(reply: str) -> JudgeVerdict | None:
+    """Parse a judge's reply of the form "correct: yes", with an optional "reasoning:" line."""
     reason = re.search(r"(?is)reasoning\W*:\s*(.*)", spoken(reply))
     # Some judges run the two lines together.
     lines = re.sub(r"(?im)^(\W*correct\W*(?:yes|no))\W+(?=reasoning\W*:)", "\\1\n", reply)
     word = final_object(reply, "correct").get("correct") if _is_json(reply) else None
     if word is None:
-        word = final_statement(lines, "correct|verdict", _yes_no)
+        word = final_statement(lines, "correct|verdict", _leading_yes_no)
     return _binary_verdict(word, reason and reason[1])
 
 
@@ -136,14 +115,15 @@ def _is_json(reply: str) -> bool:
 
 
 def _parse_json_verdict(reply: str) -> JudgeVerdict | None:
+    """Parse a judge's JSON object with a "correct" key, tolerating broken JSON."""
     if not (fields := final_object(reply, "correct")):
         if not _is_json(reply):
             return (
-                _binary_verdict(final_statement(reply, "correct", _yes_no))
+                _binary_verdict(final_statement(reply, "correct", _leading_yes_no))
                 if ":" in reply
                 else None
             )
-        # It is cut off or badly quoted. Its key still counts, if no other contradicts it.
+        # The JSON is truncated or badly quoted. Accept its key unless another contradicts it.
         words = set(re.findall(r'(?i)(?:\A\W*\{|["\d],)\s*"correct":\s*"(yes|no)"', reply))
         return _binary_verdict(words.pop()) if len(words) == 1 else None
     extracted, checks = fields.get("extracted_final_answer"), fields.get("checklist")
@@ -156,6 +136,7 @@ def _parse_json_verdict(reply: str) -> JudgeVerdict | None:
 
 
 def _parse_tag_verdict(reply: str) -> JudgeVerdict | None:
+    """Parse a judge's reply of the form `<judge>Yes</judge>`, with an optional `<reason>`."""
     reasons = re.compile(r"(?is)<reason>(.*?)(?:</reason>|\Z)")
     reason = reasons.search(text := spoken(reply))
     words = own_matches(r"<judge>([^<]*)</judge>", reasons.sub("\n", text))
@@ -163,7 +144,8 @@ def _parse_tag_verdict(reply: str) -> JudgeVerdict | None:
 
 
 def _parse_simpleqa_verdict(reply: str) -> JudgeVerdict | None:
-    fields, read = final_object(reply, "grade"), partial(opening_word, words=SIMPLE_GRADES)
+    """Parse a judge's SimpleQA grade: correct, incorrect or not attempted."""
+    fields, read = final_object(reply, "grade"), partial(opening_word, words=SIMPLEQA_GRADES)
     grade = read(str(fields["grade"])) if fields else None
     if not fields and not _is_json(reply):
         grade = final_statement(reply, "grade|verdict", lambda t: None if ":" in t else read(t))
@@ -171,6 +153,7 @@ def _parse_simpleqa_verdict(reply: str) -> JudgeVerdict | None:
 
 
 def _parse_variant_verdicts(reply: str) -> JudgeVerdict | None:
+    """Parse a judge's yes or no for each variant of the gold answer. Any yes means correct."""
     fields = final_object(reply, "matches")
     listed = fields.get("matches")
     verdicts = [_binary_verdict(word) for word in listed] if isinstance(listed, list) else []
@@ -181,7 +164,7 @@ def _parse_variant_verdicts(reply: str) -> JudgeVerdict | None:
     )
 
 
-# Each has a prompt of the same name.
+# By judge protocol. Each protocol has a prompt file of the same name.
 VERDICT_PARSERS: dict[str, Callable[[str], JudgeVerdict | None]] = {
     "judge_vdr": _parse_line_verdict,
     "judge_rs": _parse_tag_verdict,
@@ -192,95 +175,3 @@ VERDICT_PARSERS: dict[str, Callable[[str], JudgeVerdict | None]] = {
     "vbb": _parse_variant_verdicts,
     "mmbrowsecomp": _parse_json_verdict,
 }
-
-
-ANSWER_LINES = {"first": r"Answer:(.*)", "last": r"(?m)^[ \t]*Answer:(.*)"}
-
-
-def gold_variants(row: Row, entry: VisualEntry) -> list[str]:
-    main = parse_list_cell(row.cell(entry.gold)) if entry.gold_is_list else [row.text(entry.gold)]
-    variants = [
-        *(main or [row.text("answer")]),
-        *parse_list_cell(row.cell("alternative_gt_answers")),
-    ]
-    return list(dict.fromkeys(filter(None, (str(each).strip() for each in variants))))
-
-
-@dataclass(frozen=True)
-class OpenAnswerScorer(ReplyParsingScorer):
-    id = "Judged"
-    entry: VisualEntry
-    protocol: str
-    judge = "required"
-
-    def answer_format(self, row: Row) -> LenientFormat:
-        return LenientFormat(lambda reply: " ".join(_tokenize(self._response(reply))) or None)
-
-    async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
-        if not (variants := gold_variants(row, self.entry)):
-            raise InputError(f"row {row.id} has no {self.entry.gold}")
-        if not (response := self._response(attempt.text)):
-            return NO_ANSWER_GRADE
-        if resources.judge is None:
-            raise ConfigError("these rows need a judge; set JUDGE_MODEL and JUDGE_API_BASE")
-        question, checklist = row.text("question"), parse_list_cell(row.cell("checklist"))
-        if self.entry.question_after:
-            question = question.rpartition(self.entry.question_after)[2]
-        asked = judge_prompt(
-            self.protocol,
-            question=question or row.text("prompt"),
-            gold=(gold := " | ".join(variants)),
-            response=(shown := response[: self.entry.longest_response]),
-            checklist="\n".join(f"{n}. {item}" for n, item in enumerate(checklist, 1)),
-        )
-        verdict = await resources.judge.ask(
-            asked, without_echo(VERDICT_PARSERS[self.protocol], shown)
-        )
-        details: Json = {"verdict": verdict.grade}
-        if self.protocol == "mmbrowsecomp" and checklist:
-            details["checklist_score"] = sum(verdict.checks[: len(checklist)]) / len(checklist)
-        explanation = f"{verdict.explanation} The answer is: {gold}"
-        return Grade(
-            float(verdict.grade == "correct"), explanation, verdict.extracted or None, details
-        )
-
-    def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
-        metrics: Json = {"judge_prompt": self.protocol}
-        for name in self.entry.side_metrics:
-            metrics[name] = mean_percent(self._lexical_score(name, item) for item in graded)
-        if self.protocol == "simplevqa" and graded:
-            metrics |= _simpleqa_metrics(graded)
-        if self.protocol == "mmbrowsecomp":
-            metrics["checklist"] = mean_percent(
-                g.grade.details.get("checklist_score", 0) for g in graded
-            )
-        return AggregateScore(mean_percent(item.grade.score for item in graded), metrics)
-
-    def _response(self, reply: str) -> str:
-        reply, which = prediction_text(reply), self.entry.answer_line
-        lines = re.findall(ANSWER_LINES[which], reply) if which else []
-        line: str = lines[0 if which == "first" else -1] if lines else ""
-        return line.strip(" \t\r*") or reply
-
-    def _lexical_score(self, name: str, item: GradedRow) -> float:
-        words = _tokenize(self._response(item.attempt.text))
-        golds = [gold for gold in map(_tokenize, gold_variants(item.row, self.entry)) if gold]
-        if name == "exact_match":
-            return float(words in golds)
-        shared = ((Counter(words) & Counter(gold)).total() for gold in golds)
-        scores = (2 * n / (len(words) + len(gold)) for n, gold in zip(shared, golds, strict=True))
-        return max(scores, default=0)
-
-
-def _tokenize(text: str) -> list[str]:
-    return re.findall(r"\w+", text.lower())
-
-
-def _simpleqa_metrics(graded: Sequence[GradedRow]) -> dict[str, float]:
-    """A row with no answer or no verdict is incorrect."""
-    counts = Counter(item.grade.details.get("verdict", "incorrect") for item in graded)
-    shares = {grade: 100 * counts[grade] / len(graded) for grade in SIMPLE_GRADES}
-    correct, attempted = shares["correct"], shares["correct"] + shares["incorrect"]
-    given = 100 * correct / attempted if attempted else 0.0
-    harmonic = 2 * given * correct / (given + correct) if correct else 0.0
-    return {**shares, "correct_given_attempted": given, "f_score": harmonic}

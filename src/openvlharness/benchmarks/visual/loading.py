@@ -1,6 +1,4 @@
-"""Downloading a visual benchmark's rows, building the two counting datasets, and attaching
-ODinW's COCO annotations.
-"""
+"""Downloading or building a visual benchmark's rows, and attaching ODinW's COCO annotations."""
 
 from __future__ import annotations
 
@@ -29,12 +27,7 @@ from openvlharness.benchmarks.visual import dataset
 from openvlharness.benchmarks.visual.dataset import VisualEntry
 from openvlharness.benchmarks.visual.detection import ANNOTATIONS_COLUMN
 from openvlharness.hub.datasets import DatasetRepo
-from openvlharness.hub.files import (
-    ProgressMeter,
-    explain_disk_errors,
-    safe_join,
-    work_file,
-)
+from openvlharness.hub.files import ProgressMeter, explain_disk_errors, safe_join, work_file
 from openvlharness.media.decode import open_image_file
 from openvlharness.trajectory.events import ProgressUpdated
 
@@ -42,12 +35,60 @@ INTEGER_INSTRUCTION = "Reply with a single integer."
 # Many of the hosts refuse anything that does not look like a browser.
 BROWSER_USER_AGENT = "Mozilla/5.0 (X11; Linux x86_64; rv:128.0) Gecko/20100101 Firefox/128.0"
 MAX_CONCURRENT_DOWNLOADS = 16
-# More hosts than this that give no answer at all mean that our own network is down.
+# If more hosts than this do not respond at all, assume that the local network is down.
 MAX_UNREACHABLE_FRACTION, MIN_UNREACHABLE_LIMIT = 0.2, 5
+
+DATASET_REPO = "uclanlp/OpenVLHarness-Evaluation-Datasets"
+
+
+async def load_visual_rows(
+    name: str, entry: VisualEntry, resources: BenchmarkResources
+) -> list[Row]:
+    """Load a visual benchmark's rows, first downloading or building its table and images."""
+    images = resources.folder / "images" / (entry.folder or name)
+    if entry.built_from:
+        return await _load_or_build(name, entry.built_from, images, resources)
+    repo = DatasetRepo(DATASET_REPO, resources.folder, resources.report)
+    rows = await asyncio.to_thread(
+        dataset.read_tsv_rows, await repo.fetch_file(f"{name}.tsv"), images
+    )
+    if entry.folder and (wanted := _all_image_files(rows)):
+        await repo.extract(f"images/{entry.folder}.zip", wanted=wanted)
+    if entry.encrypted:
+        return [dataset.decrypt_row(row, entry.encrypted) for row in rows]
+    return await attach_coco_annotations(rows, repo) if entry.labelled else rows
+
+
+async def _load_or_build(
+    name: str, source: str, images: Path, resources: BenchmarkResources
+) -> list[Row]:
+    """Load a locally built table, building it from its source dataset if any part is missing.
+
+    The table is written after the images, so an interrupted build leaves no table.
+    """
+    table = resources.folder / f"{name}.tsv"
+
+    def complete_rows() -> list[Row]:
+        rows = dataset.read_tsv_rows(table, images) if table.is_file() else []
+        return rows if all(path.is_file() for path in _all_image_files(rows)) else []
+
+    if rows := await asyncio.to_thread(complete_rows):
+        return rows
+    with explain_disk_errors(resources.folder):
+        async with async_file_lock(work_file(resources.folder, name, "building")):
+            if not await asyncio.to_thread(complete_rows):
+                repo = DatasetRepo(source, resources.folder / "sources" / name, resources.report)
+                cells = await DATASET_BUILDERS[source](repo, images)
+                write_atomically(table, _to_tsv(cells, source), private=False)
+    return await asyncio.to_thread(dataset.read_tsv_rows, table, images)
+
+
+def _all_image_files(rows: list[Row]) -> set[Path]:
+    return {path for row in rows for path in dataset.image_files(row)}
 
 
 async def build_countqa(repo: DatasetRepo, images: Path) -> list[Json]:
-    """A row for each question of each photo."""
+    """Build CountQA's table, with a row for each question about each image, and save the images."""
     files = await repo.fetch_matching("*test*.parquet")
 
     def rows() -> Iterator[Json]:
@@ -69,19 +110,22 @@ async def build_countqa(repo: DatasetRepo, images: Path) -> list[Json]:
 
 
 async def build_pixmo_count(repo: DatasetRepo, images: Path) -> list[Json]:
-    """Its photos stay on their owners' sites, and a row whose photo has gone is left out."""
-    files, report = await repo.fetch_matching("*validation*.parquet"), repo.report
-    needs = ("image_url", "image_sha256", "label", "count")
-    sources = await asyncio.to_thread(lambda: list(_source_rows(files, *needs)))
-    names = [f"{source.text('image_sha256')}.jpg" for source in sources]
-    turns, silent = asyncio.Semaphore(MAX_CONCURRENT_DOWNLOADS), []
+    """Build PixmoCount's table by downloading each image from its original site.
 
-    async def obtained(source: Row, name: str) -> bool:
-        async with turns:
+    Rows whose image is no longer online are left out.
+    """
+    files, report = await repo.fetch_matching("*validation*.parquet"), repo.report
+    required_columns = ("image_url", "image_sha256", "label", "count")
+    sources = await asyncio.to_thread(lambda: list(_source_rows(files, *required_columns)))
+    names = [f"{source.text('image_sha256')}.jpg" for source in sources]
+    semaphore, unreachable = asyncio.Semaphore(MAX_CONCURRENT_DOWNLOADS), []
+
+    async def download(source: Row, name: str) -> bool:
+        async with semaphore:
             try:
-                await _save_photo(source.text("image_url"), safe_join(images, name))
+                await _download_image(source.text("image_url"), safe_join(images, name))
             except DownloadError as error:
-                silent.extend([error] if error.status is None else [])
+                unreachable.extend([error] if error.status is None else [])
                 return False
             except MediaError:
                 return False
@@ -89,19 +133,20 @@ async def build_pixmo_count(repo: DatasetRepo, images: Path) -> list[Json]:
                 meter.add(1)
         return True
 
-    with ProgressMeter("Downloading PixmoCount's photos", len(sources), report) as meter:
-        have = await asyncio.gather(*map(obtained, sources, names))
-    if not any(have) or len(silent) > max(
-        MIN_UNREACHABLE_LIMIT, MAX_UNREACHABLE_FRACTION * len(have)
+    with ProgressMeter("Downloading PixmoCount's images", len(sources), report) as meter:
+        downloaded = await asyncio.gather(*map(download, sources, names))
+    if not any(downloaded) or len(unreachable) > max(
+        MIN_UNREACHABLE_LIMIT, MAX_UNREACHABLE_FRACTION * len(downloaded)
     ):
         raise UnavailableError(
-            f"only {sum(have)} of PixmoCount's {len(have)} photos could be downloaded"
-            f"{f' ({silent[0]})' if silent else ''}; check the network and run this again"
+            f"only {sum(downloaded)} of PixmoCount's {len(downloaded)} images could be downloaded"
+            f"{f' ({unreachable[0]})' if unreachable else ''}; check the network and run this again"
         )
-    if gone := have.count(False):
+    if missing := downloaded.count(False):
         report(
             ProgressUpdated(
-                f"Left out {pluralize(gone, 'row')} whose photo has gone", finished=True
+                f"Left out {pluralize(missing, 'row')} whose image is no longer online",
+                finished=True,
             )
         )
     return [
@@ -113,7 +158,7 @@ async def build_pixmo_count(repo: DatasetRepo, images: Path) -> list[Json]:
             "answer": source.cell("count"),
         }
         for number, source in enumerate(sources)
-        if have[number]
+        if downloaded[number]
     ]
 
 
@@ -123,9 +168,9 @@ DATASET_BUILDERS = {
 }
 
 
-def to_tsv(rows: Sequence[Json], source: str) -> bytes:
+def _to_tsv(rows: Sequence[Json], source: str) -> bytes:
     if not rows:
-        raise InputError(f"the data set {source} has no rows")
+        raise InputError(f"the dataset {source} has no rows")
     writer = csv.writer(text := io.StringIO(), delimiter="\t", lineterminator="\n")
     writer.writerow(rows[0])
     for row in rows:
@@ -133,56 +178,61 @@ def to_tsv(rows: Sequence[Json], source: str) -> bytes:
     return text.getvalue().encode()
 
 
-def _source_rows(files: Sequence[Path], *needs: str) -> Iterator[Row]:
-    return (row for file in files for row in read_table(file, required_columns=needs))
+def _source_rows(files: Sequence[Path], *required_columns: str) -> Iterator[Row]:
+    return (row for file in files for row in read_table(file, required_columns=required_columns))
 
 
-async def _save_photo(url: str, path: Path) -> None:
+async def _download_image(url: str, path: Path) -> None:
+    """Download an image unless it exists, retrying once after a network or server error."""
     if path.is_file():  # noqa: ASYNC240
         return
     try:
-        got = await fetch(url, user_agent=BROWSER_USER_AGENT)
+        response = await fetch(url, user_agent=BROWSER_USER_AGENT)
     except DownloadError as error:
         if error.status is not None and error.status < 500:
             raise
-        got = await fetch(url, user_agent=BROWSER_USER_AGENT)
+        response = await fetch(url, user_agent=BROWSER_USER_AGENT)
 
     def save() -> None:
-        with open_image_file(got.body, url):  # a host may send a web page in its place
+        with open_image_file(response.body, url):  # a host may send a web page in its place
             pass
-        write_atomically(path, got.body, private=False)
+        write_atomically(path, response.body, private=False)
 
     await asyncio.to_thread(save)
 
 
 async def attach_coco_annotations(rows: Sequence[Row], repo: DatasetRepo) -> list[Row]:
-    """Each row carries its own, so that a run can be scored again without these files."""
+    """Add each ODinW row's exact ground-truth boxes from GLIP's COCO files.
+
+    The boxes are stored in the row, so that a run can be rescored without those files.
+    """
     files = {_odinw_location(row)[:2] for row in rows}
-    named = os.environ.get("GLIP_ROOT", "").strip()
-    root = Path(os.path.expanduser(named)) if named else repo.folder / "GLIP"  # noqa: PTH111, ASYNC240
-    if not named:
+    configured = os.environ.get("GLIP_ROOT", "").strip()
+    root = Path(os.path.expanduser(configured)) if configured else repo.folder / "GLIP"  # noqa: PTH111, ASYNC240
+    if not configured:
         try:
             await repo.extract(
                 "GLIP.zip", wanted=[_glip_config_path(root, domain) for domain, _ in files]
             )
             await repo.extract("GLIP.zip", wanted=[_coco_file(root, *file) for file in files])
         except UnavailableError as error:
-            notice = f"Using the table's own rounded boxes, for want of GLIP's ({error})"
+            notice = f"Using the table's own rounded boxes, since GLIP's are unavailable ({error})"
             repo.report(ProgressUpdated(notice, finished=True))
             return list(rows)
-    notes = await asyncio.to_thread(
+    annotations = await asyncio.to_thread(
         lambda: {f: _annotations_by_image(_coco_file(root, *f)) for f in files}
     )
 
     def annotated(row: Row) -> Row:
         domain, split, image = _odinw_location(row)
-        cell = orjson.dumps(notes[domain, split][image]).decode()
+        cell = orjson.dumps(annotations[domain, split][image]).decode()
         return replace(row, cells=row.cells | {ANNOTATIONS_COLUMN: cell})
 
     return [annotated(row) for row in rows]
 
 
 def _odinw_location(row: Row) -> tuple[str, str, str]:
+    """An ODinW row's domain, split and image id."""
     rest, _, image = row.id.rpartition("_")
     domain, _, split = rest.rpartition("_")
     return row.text("domain") or domain, row.text("split") or split, image
@@ -193,6 +243,7 @@ def _glip_config_path(root: Path, domain: str) -> Path:
 
 
 def _coco_file(root: Path, domain: str, split: str) -> Path:
+    """The COCO annotation file that GLIP's configuration names for a domain and split."""
     path = _glip_config_path(root, domain)
     try:
         config = yaml.load(read_text(path), yaml.BaseLoader)  # all text, whatever its tags
@@ -204,58 +255,18 @@ def _coco_file(root: Path, domain: str, split: str) -> Path:
 def _annotations_by_image(path: Path) -> dict[str, list[Json]]:
     with open_input_file(path) as file:
         data = file.read()
-    notes = defaultdict(list)
+    annotations = defaultdict(list)
     try:
-        for note in orjson.loads(data)["annotations"]:
-            _, _, width, height = box = note["bbox"]
-            if (area := note.get("area", width * height)) > 0 and width > 0 and height > 0:
-                own = {"category_id": note["category_id"], "iscrowd": note.get("iscrowd", 0)}
-                notes[str(note["image_id"])].append(own | {"bbox": box, "area": area})
+        for annotation in orjson.loads(data)["annotations"]:
+            _, _, width, height = box = annotation["bbox"]
+            if (area := annotation.get("area", width * height)) > 0 and width > 0 and height > 0:
+                fields = {
+                    "category_id": annotation["category_id"],
+                    "iscrowd": annotation.get("iscrowd", 0),
+                }
+                annotations[str(annotation["image_id"])].append(
+                    fields | {"bbox": box, "area": area}
+                )
     except (ValueError, LookupError, TypeError):
-        raise InputError(f"{path}: this is not a whole COCO annotation file") from None
-    return notes
-
-
-DATASET_REPO = "uclanlp/OpenVLHarness-Evaluation-Datasets"
-
-
-async def load_visual_rows(
-    name: str, entry: VisualEntry, resources: BenchmarkResources
-) -> list[Row]:
-    images = resources.folder / "images" / (entry.folder or name)
-    if entry.built_from:
-        return await _load_or_build(name, entry.built_from, images, resources)
-    repo = DatasetRepo(DATASET_REPO, resources.folder, resources.report)
-    rows = await asyncio.to_thread(
-        dataset.read_tsv_rows, await repo.fetch_file(f"{name}.tsv"), images
-    )
-    if entry.folder and (wanted := _all_image_files(rows)):
-        await repo.extract(f"images/{entry.folder}.zip", wanted=wanted)
-    if entry.encrypted:
-        return [dataset.decrypt_row(row, entry.encrypted) for row in rows]
-    return await attach_coco_annotations(rows, repo) if entry.labelled else rows
-
-
-async def _load_or_build(
-    name: str, source: str, images: Path, resources: BenchmarkResources
-) -> list[Row]:
-    """The table is written last, so one that exists is whole."""
-    table = resources.folder / f"{name}.tsv"
-
-    def whole() -> list[Row]:
-        rows = dataset.read_tsv_rows(table, images) if table.is_file() else []
-        return rows if all(path.is_file() for path in _all_image_files(rows)) else []
-
-    if rows := await asyncio.to_thread(whole):
-        return rows
-    with explain_disk_errors(resources.folder):
-        async with async_file_lock(work_file(resources.folder, name, "building")):
-            if not await asyncio.to_thread(whole):
-                repo = DatasetRepo(source, resources.folder / "sources" / name, resources.report)
-                cells = await DATASET_BUILDERS[source](repo, images)
-                write_atomically(table, to_tsv(cells, source), private=False)
-    return await asyncio.to_thread(dataset.read_tsv_rows, table, images)
-
-
-def _all_image_files(rows: list[Row]) -> set[Path]:
-    return {path for row in rows for path in dataset.image_files(row)}
+        raise InputError(f"{path}: this is not a complete COCO annotation file") from None
+    return annotations

@@ -1,19 +1,19 @@
-"""Scorers for multiple-choice, counting, yes/no and SPAR-Bench questions, each following its
-published rule.
-"""
+"""Scorers of the visual benchmarks: multiple choice, counting, yes/no, SPAR-Bench, open answers."""
 
 from __future__ import annotations
 
-import math
 import re
+from abc import abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
 from openvlharness.agents.output import extract_tagged_answer
-from openvlharness.base.numbers import VALUES
-from openvlharness.base.parsing import after_reasoning, last_boxed, without_echo
+from openvlharness.base.errors import ConfigError, InputError
+from openvlharness.base.parsing import without_echo
+from openvlharness.base.text import Json
 from openvlharness.benchmarks.benchmark import (
     AggregateScore,
     Attempt,
@@ -21,11 +21,13 @@ from openvlharness.benchmarks.benchmark import (
     Grade,
     GradedRow,
     JudgeClient,
-    mean_percent,
+    Scorer,
 )
 from openvlharness.benchmarks.metrics import (
+    bag_of_words_f1,
     count_errors,
     macro_average,
+    mean_percent,
     mean_relative_accuracy,
     parse_camera_axes,
     spar_answer_kind,
@@ -33,80 +35,57 @@ from openvlharness.benchmarks.metrics import (
     view_change_score,
 )
 from openvlharness.benchmarks.questions import format_options, row_options
-from openvlharness.benchmarks.replies import (
-    MINUS_SIGN,
-    NO_ANSWER_GRADE,
-    SIGNED_NUMBER,
-    THOUSANDS_COMMA,
-    LenientFormat,
-    ReplyParsingScorer,
-    grade_exact_match,
-    prediction_text,
+from openvlharness.benchmarks.replies import LenientFormat, prediction_text
+from openvlharness.benchmarks.rows import Row, invalid_cell_error, parse_list_cell, require_text
+from openvlharness.benchmarks.visual.answers import (
+    parse_choice,
+    parse_count,
+    parse_single_yes_no,
+    parse_spar_number,
+    parse_spatial_choice,
 )
-from openvlharness.benchmarks.rows import Row, invalid_cell_error, require_text
+from openvlharness.benchmarks.visual.dataset import VisualEntry
 from openvlharness.benchmarks.visual.judging import (
+    SIMPLEQA_GRADES,
+    VERDICT_PARSERS,
     JudgeVerdict,
     judge_prompt,
     option_letter,
     parse_letter_verdict,
-    parse_single_yes_no,
     yes_or_no,
 )
 
-PUNCTUATION = re.compile(r"[.()\[\],:;!*#{}]")
-TAIL_TOKENS = 4  # tokens
-ANSWER_PREFIX = r"\b(?i:answer(?: is)?)[\s:*`(\[]{1,9}"
-# Such as "B.", "(B)" and "**B**", or a letter that ends its line.
-OPTION_LABEL = r"\b([A-Z])(?:[.:)\]*`]|[ \t]*$)"
+NO_ANSWER_GRADE = Grade(0, "There was no answer.")
+
+SET_FIELD, FIGURE_FIELD, QUESTION_FIELD = 3, 4, 5  # positions in a HallusionBench index
+MAX_JUDGE_ATTEMPTS = 5
+
+ANSWER_LINES = {"first": r"Answer:(.*)", "last": r"(?m)^[ \t]*Answer:(.*)"}
 
 
-def parse_choice(reply: str, options: dict[str, str]) -> str | None:
-    reply = prediction_text(reply)
-    for text in filter(None, (extract_tagged_answer(reply), reply)):
-        letter = (
-            _letter_near_end(text, options)
-            or _letter_near_end(text.replace("`", " "), options)
-            or _leading_letter(text, options)
-            or _letter_by_option_text(text, options)
-        )
-        if letter:
-            return letter
-    return None
+class VisualScorer(Scorer):
+    """Base class for the visual benchmarks' scorers, which also define each row's answer format."""
+
+    @abstractmethod
+    def answer_format(self, row: Row) -> LenientFormat:
+        """The rule-based parser for replies to a row. It must not hold the gold answer."""
 
 
-def _letter_near_end(text: str, options: dict[str, str]) -> str | None:
-    tokens = PUNCTUATION.sub(" ", text).split()
-    named = [letter for letter in options if letter in tokens]
-    return (
-        named[0]
-        if len(named) == 1 and tokens.index(named[0]) >= len(tokens) - TAIL_TOKENS
-        else None
-    )
-
-
-def _leading_letter(text: str, options: dict[str, str]) -> str | None:
-    """A reply that opens with its choice, unless it goes on to put another letter forward."""
-    opening = re.match(
-        rf"(?:[^\n.]{{0,20}}{ANSWER_PREFIX}|[\s#*`(\[]*){OPTION_LABEL}", text, re.MULTILINE
-    )
-    others = {
-        *re.findall(OPTION_LABEL, text, re.MULTILINE),
-        *re.findall(rf"{ANSWER_PREFIX}([A-Z])\b", text),
-    }
-    return opening[1] if opening and others & options.keys() == {opening[1]} else None
-
-
-def _letter_by_option_text(text: str, options: dict[str, str]) -> str | None:
-    if len(text) > 2 * sum(map(len, options.values())):
-        return None
-    named = [letter for letter, option in options.items() if option.lower() in text.lower()]
-    return named[0] if len(named) == 1 else None
+def _grade_exact_match(read: str | None, gold: str, answer_noun: str) -> Grade:
+    """Grade a parsed answer, or None for an unparsed one, by equality with the gold answer."""
+    if read is None:
+        return Grade(0, f"No {answer_noun} could be read from the reply; the answer is {gold}.")
+    verdict = "which is right" if read == gold else f"but the answer is {gold}"
+    return Grade(float(read == gold), f"The reply was read as {read}, {verdict}.", read)
 
 
 @dataclass(frozen=True)
-class ChoiceScorer(ReplyParsingScorer):
+class ChoiceScorer(VisualScorer):
+    """Multiple-choice accuracy. The judge, if any, is asked only when the rules find no letter."""
+
     id = "Choice"
     gold: str = "answer"
+    """The column of the gold letter."""
     judge = "optional"
 
     def answer_format(self, row: Row) -> LenientFormat:
@@ -120,30 +99,19 @@ class ChoiceScorer(ReplyParsingScorer):
             return NO_ANSWER_GRADE
         letter = parse_choice(reply, options)
         if letter or resources.judge is None:
-            return grade_exact_match(letter, gold, "option letter")
-        question = "\n".join([row.text("question"), *format_options(options)])
+            return _grade_exact_match(letter, gold, "option letter")
         read = partial(option_letter, options={**options, "Z": options.get("Z", "none of these")})
         letter = await resources.judge.ask(
-            judge_prompt("nearest_option", question=question, response=reply),
+            judge_prompt("nearest_option", question=_question_with_options(row), response=reply),
             without_echo(read, reply),
         )
-        grade = grade_exact_match(letter if letter in options else None, gold, "option")
+        grade = _grade_exact_match(letter if letter in options else None, gold, "option")
         return replace(grade, explanation=f"{grade.explanation} The judge read it.")
 
 
-MAX_COUNT = 2**53
+class CountScorer(VisualScorer):
+    """Exact-match accuracy of counts, with MAE and RMSE as secondary metrics."""
 
-
-def parse_count(reply: str) -> int | None:
-    text = prediction_text(reply)
-    if (boxed := last_boxed(text)) and "{" not in boxed:  # the published rule skips nested braces
-        text = boxed
-    numbers = re.findall(rf"{MINUS_SIGN}\d+(?:\.\d+)?", THOUSANDS_COMMA.sub("", text))
-    number = float(numbers[-1]) if numbers else -1.0
-    return int(number) if 0 <= number < MAX_COUNT and number.is_integer() else None
-
-
-class CountScorer(ReplyParsingScorer):
     id = "Count"
 
     def answer_format(self, row: Row) -> LenientFormat:
@@ -153,7 +121,7 @@ class CountScorer(ReplyParsingScorer):
         if (gold := parse_count(require_text(row, "answer"))) is None:
             raise invalid_cell_error(row, "answer", "a whole number")
         count = parse_count(attempt.text)
-        grade = grade_exact_match(
+        grade = _grade_exact_match(
             None if count is None else str(count), str(gold), "whole number in digits"
         )
         error = abs((count or 0) - gold)
@@ -167,73 +135,20 @@ class CountScorer(ReplyParsingScorer):
         return AggregateScore(score, {"acc": score, **count_errors(pairs), "unparsed": unparsed})
 
 
-LAST_LINES = 6
-WORD_END = r"(?![A-Za-z0-9])"
-CAPITAL_LETTER = re.compile(rf"(?<![A-Za-z0-9])[A-F]{WORD_END}")
-TAGGED_LETTER_PATTERNS = (
-    rf"<answer>\s*([A-F]){WORD_END}",
-    r"(?<![A-Za-z0-9'’])([A-F])\s*</(?:answer|think)>",
-)
-LETTER_LINE = r"[\s*_`#>(\[{]*([A-F])[\s*_`)\]}.:]*$|([A-F])[.:)\]-] "
-STATED_LETTER = rf"(?:\banswer(?:\s+is)?\b|答案[是为]?)[\s:：=*_`(\[{{\"']*([A-F]){WORD_END}"
-# A capital "A" can be the article only where a sentence starts.
-MAYBE_ARTICLE = re.compile(r"(?:(^|[.!?:>)])([\s*_\"'-]{0,9})A|\ba)(?= +(\w+))", re.MULTILINE)
-# The article comes before no vowel, no verb in -s, and none of these.
-AFTER_A_LETTER = re.compile(
-    r"[aeio]\w*|\w*[^\Wsua]s|has|was|because|since|would|could|should|might|must|will|can|may|best"
-    r"|based|due|given|for|with|but|which|that|the|not|here|to|from|then|so|correctly|[b-f]"
-)
-
-
-def parse_spatial_choice(reply: str, option_a: str = "") -> str | None:
-    """`option_a` is that option's first word, before which "A" is its label and no article."""
-    text = _without_articles(prediction_text(reply), option_a.lower())
-    for pattern in TAGGED_LETTER_PATTERNS:
-        if match := re.search(pattern, text, re.IGNORECASE):
-            return match[1].upper()
-    lines = [line.strip() for line in after_reasoning(text).splitlines() if line.strip()]
-    for line in reversed(lines[-LAST_LINES:]):
-        if re.match(r"option\s+[A-F]\s*:", line, re.IGNORECASE):
-            continue
-        if match := re.match(LETTER_LINE, line, re.IGNORECASE):
-            return (match[1] or match[2]).upper()
-        if letter := _only_capital(line):
-            return letter
-    if match := re.search(STATED_LETTER, text, re.IGNORECASE):
-        return match[1].upper()
-    return _only_capital(text)
-
-
-def _without_articles(text: str, option_a: str) -> str:
-    def spelled_out(match: re.Match[str]) -> str:
-        following = match[3].lower()
-        is_letter = following == option_a or AFTER_A_LETTER.fullmatch(following)
-        return match[0] if is_letter else f"{match[0][:-1]}one"
-
-    return MAYBE_ARTICLE.sub(spelled_out, text)
-
-
-def _only_capital(text: str) -> str | None:
-    letters = set(CAPITAL_LETTER.findall(text))
-    return letters.pop() if len(letters) == 1 else None
-
-
 def _question_with_options(row: Row) -> str:
     return "\n".join([row.text("question"), *format_options(row_options(row))])
 
 
-async def judge_final_answer(judge: JudgeClient, row: Row, reply: str) -> JudgeVerdict:
-    fields = {
-        "question": _question_with_options(row),
-        "gold": row.text("answer"),
-        "response": reply,
-    }
-    return await judge.ask(
-        judge_prompt("final_answer", **fields), without_echo(parse_letter_verdict, reply)
-    )
+async def _judge_final_answer(judge: JudgeClient, row: Row, reply: str) -> JudgeVerdict:
+    """Ask the judge to extract a reply's final answer and grade it against the gold answer."""
+    question, gold = _question_with_options(row), row.text("answer")
+    prompt = judge_prompt("final_answer", question=question, gold=gold, response=reply)
+    return await judge.ask(prompt, without_echo(parse_letter_verdict, reply))
 
 
-class SpatialChoiceScorer(ReplyParsingScorer):
+class SpatialChoiceScorer(VisualScorer):
+    """Multiple-choice accuracy for spatial questions. A judge, if any, replaces the rules."""
+
     id = "SpatialChoice"
     judge = "optional"
 
@@ -248,24 +163,10 @@ class SpatialChoiceScorer(ReplyParsingScorer):
         if not (reply := prediction_text(attempt.text)):
             return NO_ANSWER_GRADE
         if resources.judge is None:
-            return grade_exact_match(read(reply), gold, "option letter")
-        verdict = await judge_final_answer(resources.judge, row, reply)
+            return _grade_exact_match(read(reply), gold, "option letter")
+        verdict = await _judge_final_answer(resources.judge, row, reply)
         explanation = f"{verdict.explanation} The answer is {gold}."
         return Grade(float(verdict.grade == "correct"), explanation, verdict.extracted or None)
-
-
-NUMBER_WORDS = re.compile(
-    rf"\b({'|'.join(w for w in VALUES if VALUES[w] <= 20)})\b", re.I | re.ASCII
-)
-NUMBER_LIST = re.compile(rf"\[\s*({SIGNED_NUMBER})(?:\s*,\s*{SIGNED_NUMBER})+\s*\]")
-
-
-def parse_spar_number(reply: str) -> float | None:
-    text = NUMBER_WORDS.sub(lambda word: str(VALUES[word[0].lower()]), prediction_text(reply))
-    text = THOUSANDS_COMMA.sub("", NUMBER_LIST.sub(r" \1 ", text))
-    tagged = re.findall(rf"(?i)<answer>\s*({SIGNED_NUMBER})", text)
-    numbers = tagged[:1] or re.findall(SIGNED_NUMBER, text)  # the last is after any </think>
-    return number if numbers and math.isfinite(number := float(numbers[-1])) else None
 
 
 def _camera_move_text(reply: str) -> str:
@@ -273,6 +174,8 @@ def _camera_move_text(reply: str) -> str:
 
 
 class VisualSparScorer(SpatialChoiceScorer):
+    """SPAR-Bench's mean over tasks, with mean relative accuracy for numbers and camera moves."""
+
     id = "Spar"
     metric = "mean of task scores"
 
@@ -285,11 +188,8 @@ class VisualSparScorer(SpatialChoiceScorer):
         return super().answer_format(row)
 
     async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
-        kind, gold, reply = (
-            spar_answer_kind(require_text(row, "task")),
-            require_text(row, "answer"),
-            attempt.text,
-        )
+        kind = spar_answer_kind(require_text(row, "task"))
+        gold, reply = require_text(row, "answer"), attempt.text
         if kind == "choice":
             return await super().grade(row, attempt, resources)
         if not prediction_text(reply):
@@ -300,7 +200,7 @@ class VisualSparScorer(SpatialChoiceScorer):
         if (truth := parse_spar_number(gold)) is None:
             raise invalid_cell_error(row, "answer", "a number")
         if resources.judge is not None:
-            verdict = await judge_final_answer(resources.judge, row, reply)
+            verdict = await _judge_final_answer(resources.judge, row, reply)
             if verdict.grade == "invalid":
                 return Grade(0, verdict.explanation)
             reply = verdict.extracted or ""
@@ -322,11 +222,9 @@ class VisualSparScorer(SpatialChoiceScorer):
         return AggregateScore(score, {**levels, "tasks": tasks})
 
 
-SET_FIELD, FIGURE_FIELD, QUESTION_FIELD = 3, 4, 5  # fields of the index
-MAX_JUDGE_ATTEMPTS = 5
+class HallusionScorer(VisualScorer):
+    """HallusionBench's mean of three yes/no accuracies: per answer, per figure and per question."""
 
-
-class HallusionScorer(ReplyParsingScorer):
     id = "YesNo"
     metric = "mean of aAcc, fAcc, qAcc"
     judge = "optional"
@@ -345,12 +243,12 @@ class HallusionScorer(ReplyParsingScorer):
             return NO_ANSWER_GRADE
         word = parse_single_yes_no(reply)
         if word or resources.judge is None:
-            return grade_exact_match(word, gold, "single yes or no")
-        asked = judge_prompt("yes_or_no", question=row.text("question"), response=reply)
+            return _grade_exact_match(word, gold, "single yes or no")
+        prompt = judge_prompt("yes_or_no", question=row.text("question"), response=reply)
         word = await resources.judge.ask(
-            asked, without_echo(yes_or_no, reply), tries=MAX_JUDGE_ATTEMPTS
+            prompt, without_echo(yes_or_no, reply), tries=MAX_JUDGE_ATTEMPTS
         )
-        grade = grade_exact_match(None if word == "Unknown" else word, gold, "yes or no")
+        grade = _grade_exact_match(None if word == "Unknown" else word, gold, "yes or no")
         return replace(grade, explanation=f"{grade.explanation} The judge read it.")
 
     def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
@@ -365,6 +263,7 @@ class HallusionScorer(ReplyParsingScorer):
 
 
 def _group_accuracy(graded: Sequence[GradedRow], field: int) -> float:
+    """The percentage of HallusionBench figures or questions whose rows are all correct."""
     groups: dict[tuple[str, ...], bool] = {}
     for item in graded:
         fields = item.row.id.split("_")
@@ -372,3 +271,95 @@ def _group_accuracy(graded: Sequence[GradedRow], field: int) -> float:
         group = (item.row.text("l2-category"), *ids)
         groups[group] = groups.get(group, True) and item.grade.score == 1
     return 100 * fmean(groups.values())
+
+
+def gold_variants(row: Row, entry: VisualEntry) -> list[str]:
+    """All accepted wordings of a row's gold answer, without duplicates."""
+    main = parse_list_cell(row.cell(entry.gold)) if entry.gold_is_list else [row.text(entry.gold)]
+    variants = [
+        *(main or [row.text("answer")]),
+        *parse_list_cell(row.cell("alternative_gt_answers")),
+    ]
+    return list(dict.fromkeys(filter(None, (str(each).strip() for each in variants))))
+
+
+@dataclass(frozen=True)
+class OpenAnswerScorer(VisualScorer):
+    """Accuracy of free-text answers, graded by an LLM judge with the benchmark's own prompt."""
+
+    id = "Judged"
+    entry: VisualEntry
+    protocol: str
+    judge = "required"
+
+    def answer_format(self, row: Row) -> LenientFormat:
+        return LenientFormat(lambda reply: " ".join(_tokenize(self._response(reply))) or None)
+
+    async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
+        if not (variants := gold_variants(row, self.entry)):
+            raise InputError(f"row {row.id} has no {self.entry.gold}")
+        if not (response := self._response(attempt.text)):
+            return NO_ANSWER_GRADE
+        if resources.judge is None:
+            raise ConfigError("these rows need a judge; set JUDGE_MODEL and JUDGE_API_BASE")
+        question, checklist = row.text("question"), parse_list_cell(row.cell("checklist"))
+        if self.entry.question_after:
+            question = question.rpartition(self.entry.question_after)[2]
+        prompt = judge_prompt(
+            self.protocol,
+            question=question or row.text("prompt"),
+            gold=(gold := " | ".join(variants)),
+            response=(truncated := response[: self.entry.max_response_chars]),
+            checklist="\n".join(f"{n}. {item}" for n, item in enumerate(checklist, 1)),
+        )
+        verdict = await resources.judge.ask(
+            prompt, without_echo(VERDICT_PARSERS[self.protocol], truncated)
+        )
+        details: Json = {"verdict": verdict.grade}
+        if self.protocol == "mmbrowsecomp" and checklist:
+            details["checklist_score"] = sum(verdict.checks[: len(checklist)]) / len(checklist)
+        explanation = f"{verdict.explanation} The answer is: {gold}"
+        return Grade(
+            float(verdict.grade == "correct"), explanation, verdict.extracted or None, details
+        )
+
+    def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
+        metrics: Json = {"judge_prompt": self.protocol}
+        for name in self.entry.side_metrics:
+            metrics[name] = mean_percent(self._lexical_score(name, item) for item in graded)
+        if self.protocol == "simplevqa" and graded:
+            metrics |= _simpleqa_metrics(graded)
+        if self.protocol == "mmbrowsecomp":
+            metrics["checklist"] = mean_percent(
+                g.grade.details.get("checklist_score", 0) for g in graded
+            )
+        return AggregateScore(mean_percent(item.grade.score for item in graded), metrics)
+
+    def _response(self, reply: str) -> str:
+        """The part of a reply to judge: its "Answer:" line if the benchmark uses one."""
+        reply, which = prediction_text(reply), self.entry.answer_line
+        lines = re.findall(ANSWER_LINES[which], reply) if which else []
+        line: str = lines[0 if which == "first" else -1] if lines else ""
+        return line.strip(" \t\r*") or reply
+
+    def _lexical_score(self, name: str, item: GradedRow) -> float:
+        """Exact match or token F1 against the closest gold answer, with no judge."""
+        words = _tokenize(self._response(item.attempt.text))
+        golds = [gold for gold in map(_tokenize, gold_variants(item.row, self.entry)) if gold]
+        if name == "exact_match":
+            return float(words in golds)
+        return max((bag_of_words_f1(words, gold) for gold in golds), default=0)
+
+
+def _tokenize(text: str) -> list[str]:
+    return re.findall(r"\w+", text.lower())
+
+
+def _simpleqa_metrics(graded: Sequence[GradedRow]) -> dict[str, float]:
+    """SimpleQA's grade percentages and F-score. A row without a verdict counts as incorrect."""
+    counts = Counter(item.grade.details.get("verdict", "incorrect") for item in graded)
+    percents = {grade: 100 * counts[grade] / len(graded) for grade in SIMPLEQA_GRADES}
+    correct, attempted = percents["correct"], percents["correct"] + percents["incorrect"]
+    given = 100 * correct / attempted if attempted else 0.0
+    harmonic = 2 * given * correct / (given + correct) if correct else 0.0
+    return {**percents, "correct_given_attempted": given, "f_score": harmonic}
