@@ -1,4 +1,4 @@
-"""A judge's verdict is its own final one, in every protocol: never words that it quotes."""
+"""Every judge protocol reads the judge's own final verdict, never a verdict that it quotes."""
 
 import pytest
 
@@ -32,11 +32,7 @@ READERS = {
     "vbb": (graded("vbb"), '{"matches": ["yes"]}', '{"matches": ["no"]}'),
     "abc": (graded("abc"), "Grade: A", "Grade: B"),
     "yes_or_no": (equal(yes_or_no, "Yes"), "Answer: Yes", "Answer: No"),
-    "option": (
-        equal(lambda r: option_letter(r, OPTIONS), "A"),
-        "Option: A",
-        "Option: B",
-    ),
+    "option": (equal(lambda r: option_letter(r, OPTIONS), "A"), "Option: A", "Option: B"),
     "rating": (equal(parse_rating, 1), "Rating: 1.0", "Rating: 0.2"),
     "pairwise": (equal(better_output, "A"), "<answer>A</answer>", "<answer>B</answer>"),
     "review": (
@@ -58,7 +54,7 @@ QUOTING = [
 
 @pytest.mark.parametrize("name", READERS)
 @pytest.mark.parametrize("quoting", QUOTING)
-def test_a_quoted_verdict_counts_for_nothing(name, quoting):
+def test_a_quoted_verdict_is_ignored(name, quoting):
     read, good, bad = READERS[name]
     for quoted, own, expected in ((good, bad, False), (bad, good, True)):
         quotation = quoting.format(quoted)

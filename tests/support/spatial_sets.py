@@ -1,4 +1,4 @@
-"""Each spatial data set in its published layout: the rows of its vector, with real media."""
+"""Each spatial dataset in its published layout: the rows of its vector, with real media."""
 
 import csv
 import io

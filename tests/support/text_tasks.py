@@ -1,4 +1,4 @@
-"""A tiny, model-written data set for each of the nine text tasks, in its published layout."""
+"""A tiny, model-written dataset for each of the nine text tasks, in its published layout."""
 
 import base64
 import csv
@@ -100,7 +100,7 @@ def lay_out(folder):
 
 
 def settings(task, folder):
-    """With these, the task reaches no network and no container runtime."""
+    """Settings with which a task uses neither the network nor a container runtime."""
     own = {
         "swe": {"git_base": str(folder / "git"), "containers": "none"},
         "apibank": {"toolsearcher_scorer": "keyword"},
@@ -115,7 +115,7 @@ def evaluation(task, folder):
 
 
 def solving(task):
-    """A scripted model that is right in any role: it makes the task's call once, if it may."""
+    """A scripted model that solves the task in any role, with one tool call if it is offered."""
 
     def reply(body):
         offered = [tool["function"]["name"] for tool in body.get("tools", ())]
@@ -134,7 +134,7 @@ def write(folder, files):
 
 
 def commit(folder, files):
-    """The hash of a new commit of `files`, which depends on nothing else."""
+    """Commit `files` to a new repository, and return the hash, which depends only on them."""
     write(folder, files)
     who = {"NAME": "Test", "EMAIL": "test@example.org", "DATE": "2024-01-01T00:00:00Z"}
     env = {f"GIT_{role}_{key}": v for role in ("AUTHOR", "COMMITTER") for key, v in who.items()}
@@ -216,7 +216,7 @@ def _math():
 
 
 def lcb_row(question_id, public, private, function=None):
-    """Tests are pairs of input and output."""
+    """A LiveCodeBench row whose tests are (input, output) pairs."""
     kind = "functional" if function else "stdin"
     shown, hidden = (
         json.dumps(
@@ -300,7 +300,7 @@ def _bfcl():
 
 
 def _api_class(name, parameters, body="return None", database=None):
-    """In the shape of the upstream ones."""
+    """The source of an API class in API-Bank's style."""
     declared = {key: {"type": kind, "description": key} for key, kind in parameters.items()}
     return f"""\
 from apis.api import API
@@ -388,7 +388,7 @@ def _apibank():
 
 
 def toolhop_row(answer, *functions):
-    """Each function is its name and its source, and takes a `town`."""
+    """A ToolHop row. Each function is a (name, source) pair, and takes a `town`."""
     parameters = {"type": "object", "properties": {"town": {"type": "string"}}}
     return {
         "id": 0,

@@ -1,4 +1,4 @@
-"""One table, as people and their programs save it."""
+"""Reading one table in the many forms in which people and programs save it."""
 
 import base64
 import json
@@ -25,7 +25,7 @@ CLEAN = "".join(",".join(row) + "\n" for row in [HEADER, *ROWS])
 EXPECTED = [("007", "What does the café charge?", "2.5", [40]), ("8", "How many?", "3", [50])]
 
 
-def picture(width):
+def make_image(width):
     return file_bytes(Image.effect_noise((width, 40), 50))
 
 
@@ -33,7 +33,7 @@ def picture(width):
 def read(tmp_path, runtime):
     (tmp_path / "pics").mkdir()
     for name, width in (("a", 40), ("b", 50)):
-        (tmp_path / "pics" / f"{name}.png").write_bytes(picture(width))
+        (tmp_path / "pics" / f"{name}.png").write_bytes(make_image(width))
 
     async def rows_of(name, content=None, **settings):
         if content is not None:
@@ -90,9 +90,9 @@ async def test_a_workbook_with_a_title_and_real_numbers(read, tmp_path):
     assert await read("book.xlsx") == EXPECTED
 
 
-async def test_parquet_with_pictures_as_the_hub_stores_them(read, tmp_path):
+async def test_parquet_with_images_as_the_hub_stores_them(read, tmp_path):
     rows = [
-        r | {"image": {"bytes": picture(w), "path": None}}
+        r | {"image": {"bytes": make_image(w), "path": None}}
         for r, w in zip(RECORDS, (40, 50), strict=True)
     ]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "hub.parquet", row_group_size=1)
@@ -100,13 +100,13 @@ async def test_parquet_with_pictures_as_the_hub_stores_them(read, tmp_path):
 
 
 async def test_a_list_of_a_path_base64_and_a_url(read):
-    with serving(lambda _: Http(200, picture(70))) as url:
-        cell = ["pics/a.png", base64.b64encode(picture(60)).decode(), f"{url}/c.png"]
+    with serving(lambda _: Http(200, make_image(70))) as url:
+        cell = ["pics/a.png", base64.b64encode(make_image(60)).decode(), f"{url}/c.png"]
         ((*_, widths),) = await read("one.jsonl", json.dumps(RECORDS[0] | {"image": cell}))
     assert widths == [40, 60, 70]
 
 
-async def test_a_number_that_reads_two_ways_is_settled_by_a_setting(read):
+async def test_an_ambiguous_decimal_mark_is_resolved_by_the_setting(read):
     content = "question;answer\nHow heavy?;1.234\n"
     with pytest.raises(InputError, match=r"1\.234 on line 2 can be read in two ways"):
         await read("t.csv", content)
@@ -137,7 +137,7 @@ async def test_a_number_that_reads_two_ways_is_settled_by_a_setting(read):
         ("t.ods", CLEAN, "save the table as"),
     ],
 )
-async def test_a_faulty_file_gets_a_message_that_names_the_cause(read, name, content, cause):
+async def test_a_malformed_file_gets_an_error_that_names_the_cause(read, name, content, cause):
     with pytest.raises(InputError, match=cause):
         await read(name, content)
 
@@ -149,7 +149,7 @@ async def test_columns_that_are_not_used_are_named(read, tmp_path, runtime):
     assert any("The files in 'back' are not sent" in notice for notice in data.notices)
 
 
-async def test_a_category_is_one_however_it_is_typed(tmp_path, runtime):
+async def test_category_spellings_are_merged(tmp_path, runtime):
     spellings = "Café", "CAFÉ", "cafe\u0301.", "shop"
     (path := tmp_path / "t.csv").write_text(
         "question,category\n" + "".join(f"Q,{s}\n" for s in spellings)

@@ -1,4 +1,4 @@
-"""Every picture, document and video of a folder gets a row, and the rest is named."""
+"""Every image, document and video of a folder gets a row, and the rest is named."""
 
 import pytest
 from PIL import Image
@@ -28,7 +28,7 @@ def save(path, kind="PNG"):
     Image.new("RGB", (32, 32), "teal").save(path, kind)
 
 
-async def test_content_decides_whatever_the_suffix(read, tmp_path):
+async def test_media_is_detected_by_content_not_suffix(read, tmp_path):
     files = {"a": "PNG", "b.dib": "BMP", "c.j2k": "JPEG2000", "d.pnm": "PPM", "e.bin": "PDF"}
     files |= {"f.jpg_large": "JPEG", "g.2024": "TIFF", "h.download": "WEBP"}
     for name, kind in files.items():
@@ -40,7 +40,7 @@ async def test_content_decides_whatever_the_suffix(read, tmp_path):
     ids, notices = await read()
     assert ids == list(files)
     assert notices == (
-        "Passed over 2 items: .old.png (hidden), notes.txt (not a supported picture, PDF or video)."
+        "Skipped 2 items: .old.png (hidden), notes.txt (not a supported image, PDF or video)."
     )
 
 
@@ -52,5 +52,5 @@ async def test_linked_folders_are_read_once(read, tmp_path):
         (tmp_path / link).symlink_to(tmp_path / target)
     ids, notices = await read()
     assert ids == ["b/2.png", "own/1.png"]
-    assert "Passed over 5 items" in notices
+    assert "Skipped 5 items" in notices
     assert "gone.png (a broken link" in notices

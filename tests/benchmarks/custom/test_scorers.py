@@ -97,12 +97,12 @@ async def test_numbers_yes_or_no_and_text(question, answer, reply, score):
     assert (await grade(answer, reply, question)).score == score
 
 
-async def test_a_tolerance_is_a_share_of_the_answer():
+async def test_tolerance_is_relative_to_the_gold_answer():
     scores = [(await grade("10.0 m", reply, tolerance=0.05)).score for reply in ("10.5", "10.6")]
     assert scores == [1, 0]
 
 
-async def test_a_named_scorer_that_cannot_take_the_answer_says_so():
+async def test_a_named_scorer_rejects_a_gold_answer_of_another_type():
     with pytest.raises(ValueError, match="'count' finds no count in the answer 'many'"):
         await grade("many", "3", scorer="count")
 

@@ -1,4 +1,4 @@
-"""Nothing in a workbook is dropped or changed without a word."""
+"""Reading Excel workbooks: anything that is skipped or changed gets a notice or an error."""
 
 import datetime
 import io
@@ -40,7 +40,7 @@ def between(first, last, column=2):
 
 @pytest.fixture
 def read(tmp_path, runtime):
-    """Gives each row's question, answer and pictures' widths, and the notices."""
+    """Gives each row's question, answer and images' widths, and the notices."""
     for width in (20, 30):
         (tmp_path / f"{width}.png").write_bytes(png(width).getvalue())
 
@@ -96,7 +96,7 @@ async def test_a_merged_cell_belongs_to_each_of_its_rows(read):
     assert "under no header are not read: 1 row (row 6)" in notices
 
 
-async def test_pasted_pictures_go_to_their_rows(read):
+async def test_pasted_images_go_to_their_rows(read):
     book = workbook(
         A=[["Logo"], HEADER, ["A?", 1], ["B?", 2], ["C?", 3], ["D?", 4, "20.png"], ["E?", 5, "[]"]]
     )
@@ -113,12 +113,12 @@ async def test_pasted_pictures_go_to_their_rows(read):
     assert [sorted(widths) for *_, widths in rows] == [[41, 42], [43], [43], [20], []]
     assert "above the table are not sent" in notices
     assert "not sent where the row names a file: 1 row (row 6)" in notices
-    assert "No picture or video is given in 1 row (row 7)" in notices
+    assert "No image or video is given in 1 row (row 7)" in notices
 
 
 @pytest.mark.parametrize("blank", [None, " "])
-async def test_a_row_that_lacks_the_picture_that_others_have_is_refused(read, blank):
-    with pytest.raises(InputError, match=r"no picture or video is given in 1 row \(row 3\)"):
+async def test_a_row_without_an_image_is_rejected_if_others_have_one(read, blank):
+    with pytest.raises(InputError, match=r"no image or video is given in 1 row \(row 3\)"):
         await read(workbook(A=[HEADER, ["A?", 1, "20.png"], ["B?", 2, blank]]))
 
 
@@ -128,7 +128,7 @@ async def test_a_time_has_seconds_only_if_its_cell_shows_them(read):
     assert [answer for _, answer, _ in (await read(book))[0]] == ["10:30", "10:30:00"]
 
 
-async def test_a_row_may_be_nothing_but_a_pasted_picture(read):
+async def test_a_row_may_be_nothing_but_a_pasted_image(read):
     book = workbook(A=[["image"]])
     book["A"].add_image(Pasted(png(41)), "A3")
     assert (await read(book, question="What?"))[0] == [("What?", "", [41])]
@@ -137,13 +137,13 @@ async def test_a_row_may_be_nothing_but_a_pasted_picture(read):
 @pytest.mark.parametrize(
     ("anchor", "replace", "cause"),
     [
-        (between(2, 3), (b"", b""), "picture on row 2 does not lie within one cell"),
-        (between(1, 2), (b"", b""), "picture on row 1 does not lie within one cell"),
-        ("E3", (b"", b""), "picture on row 3 does not lie within one cell"),
+        (between(2, 3), (b"", b""), "image on row 2 does not lie within one cell"),
+        (between(1, 2), (b"", b""), "image on row 1 does not lie within one cell"),
+        ("E3", (b"", b""), "image on row 3 does not lie within one cell"),
         ("C2", (b"</blipFill>", b'<srcRect l="500"/></blipFill>'), "cropped or turned"),
     ],
 )
-async def test_a_picture_whose_row_or_look_is_in_doubt_is_refused(read, anchor, replace, cause):
+async def test_an_image_that_is_misplaced_or_edited_is_rejected(read, anchor, replace, cause):
     book = workbook(A=[HEADER, ["A?", 1], ["B?", 2]])
     book["A"].add_image(Pasted(png(41)), anchor)
     with pytest.raises(InputError, match=cause):
@@ -153,12 +153,8 @@ async def test_a_picture_whose_row_or_look_is_in_doubt_is_refused(read, anchor, 
 @pytest.mark.parametrize(
     ("row", "replace", "cause"),
     [
-        (
-            ["A?", 1, "#VALUE!"],
-            (b't="e"', b't="e" vm="1"'),
-            "'image' cell of row 2 holds a picture",
-        ),
-        (["A?", 1, '=_xlfn.DISPIMG("ID_1",1)'], (b"", b""), "holds a picture"),
+        (["A?", 1, "#VALUE!"], (b't="e"', b't="e" vm="1"'), "'image' cell of row 2 holds an image"),
+        (["A?", 1, '=_xlfn.DISPIMG("ID_1",1)'], (b"", b""), "holds an image"),
         (
             ["A?", "=2*3", "20.png"],
             (b"", b""),
@@ -170,7 +166,7 @@ async def test_a_picture_whose_row_or_look_is_in_doubt_is_refused(read, anchor, 
         (["A?", 1], (b"", b""), "'image' column is empty"),
     ],
 )
-async def test_a_cell_whose_value_is_lost_is_refused(read, row, replace, cause):
+async def test_a_cell_without_a_stored_value_is_rejected(read, row, replace, cause):
     with pytest.raises(InputError, match=cause):
         await read(workbook(A=[HEADER, row]), replace)
 

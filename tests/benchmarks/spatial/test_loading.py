@@ -14,7 +14,7 @@ from tests.support import spatial_sets
 from tests.support.hub import zipped
 from tests.support.spatial_sets import VECTORS, jsonl, layout, parquet, picture, vector
 
-# The first row's id, and its numbers of pictures and videos.
+# The first row's id, and its numbers of images and videos.
 FIRST = {
     "erqa_spatial": ("ERQA_100", 1, 0),
     "mmsi": ("100", 2, 0),
@@ -68,13 +68,13 @@ def fetched(hub):
     return {path.split("/", 6)[6] for _, path in hub.asked if "/resolve/" in path}
 
 
-def test_all_21_are_covered():
+def test_all_21_benchmarks_have_fixtures():
     assert set(FIRST) == set(CATALOGUE)
     assert len(FIRST) == 21
 
 
 @pytest.mark.parametrize("name", FIRST)
-async def test_the_published_layout_is_asked_and_scores_as_its_vector(name, load, resources):
+async def test_the_published_files_load_and_score_as_the_test_vector(name, load, resources):
     benchmark, rows = await load(name)
     questions = {row.id: await benchmark.question(row, resources) for row in rows}
     assert len(questions) == len(rows) == len(vector(name)) * (4 if name == "dsibench" else 1)
@@ -108,11 +108,11 @@ async def test_the_published_layout_is_asked_and_scores_as_its_vector(name, load
         ("perceptioncomp", 0, "\nD. back\nE. front-left"),
     ],
 )
-async def test_the_wording(ask, name, position, ending):
+async def test_question_wording(ask, name, position, ending):
     assert (await ask(name, position)).text.endswith(ending)
 
 
-async def test_a_frame_number_is_put_in_the_videos_terms(ask):
+async def test_a_sampled_frame_number_is_mapped_to_the_video_frame(ask):
     # round((11 - 1) / (32 - 1) * (50 - 1)) is 16, at 25 frames a second
     text = (await ask("vstibench", -1)).text
     assert "Frame 11 of 32 is the video's frame 16, at 0.64 s." in text
@@ -171,7 +171,7 @@ async def test_with_no_copy_and_no_hub_the_error_says_where_to_put_one(resources
         await CATALOGUE["vsibench"].rows(resources)
 
 
-async def test_a_row_without_its_picture_stays_and_fails_alone(load, resources):
+async def test_a_row_with_a_missing_image_is_kept_and_fails_alone(load, resources):
     first = vector("viewspatial")[0]["image_path"][0].partition("/")[2]
     benchmark, rows = await load("viewspatial", files={"val2017.zip": zipped({first: picture()})})
     assert len(rows) == 10
@@ -182,7 +182,7 @@ async def test_a_row_without_its_picture_stays_and_fails_alone(load, resources):
 
 @pytest.mark.parametrize(
     ("path", "complaint"),
-    [("../../secret.mp4", "leads out of"), ("/secret.mp4", "leads out of"), (None, "no picture")],
+    [("../../secret.mp4", "leads out of"), ("/secret.mp4", "leads out of"), (None, "no image")],
 )
 async def test_a_row_cannot_name_a_file_outside_or_none(ask, tmp_path, path, complaint):
     (tmp_path / "secret.mp4").write_bytes(spatial_sets.clip())
@@ -191,7 +191,7 @@ async def test_a_row_cannot_name_a_file_outside_or_none(ask, tmp_path, path, com
         await ask("vstibench", files={"test.json": json.dumps(rows)})
 
 
-async def test_a_stand_in_table_and_a_missing_part_are_announced(load):
+async def test_a_fallback_table_and_a_missing_part_get_notices(load):
     tiny = zipped({"data/raw/MindCube_tinybench.jsonl": jsonl(vector("mindcube")[:2])})
     benchmark, rows = await load("mindcube", files={"data.zip": tiny})
     assert len(rows) == 2
@@ -208,7 +208,7 @@ async def test_ids_are_distinct_and_a_wrong_table_is_named(load):
         await load("vstibench", files={"test.json": '[{"question": "?"}]'})
 
 
-async def test_the_draw_is_spatialclaws_over_the_parts_in_its_order(load):
+async def test_sampling_matches_spatialclaw_across_parts(load):
     benchmark, rows = await load("dsibench")
     ids = [
         f"{aug}__row_{n:06}"
@@ -222,7 +222,7 @@ async def test_the_draw_is_spatialclaws_over_the_parts_in_its_order(load):
     assert {row.id for row in chosen} == set(ids[:7])
 
 
-async def test_groups_are_drawn_and_filtered_whole(load):
+async def test_groups_are_sampled_and_filtered_whole(load):
     table = [row | {"level": "3" if n == 3 else None} for n, row in enumerate(vector("videommev2"))]
     benchmark, rows = await load("videommev2", files={"test.parquet": parquet(table)})
     assert [row.id for row in select_rows(benchmark, rows, RowSelection(category="3"))] == [

@@ -139,7 +139,7 @@ def test_only_labels_are_taken_off_listed_options():
         ("vsibench", -1, {}, "The answer is B", 1),
     ],
 )
-async def test_a_row(name, position, cells, reply, score):
+async def test_row_scores(name, position, cells, reply, score):
     benchmark = CATALOGUE[name]
     row = benchmark.normalize_row(Row("", vector(name)[position] | cells), 0)
     assert (await benchmark.scorer.grade(row, Attempt(reply), None)).score == pytest.approx(score)
@@ -171,11 +171,11 @@ def test_a_strict_benchmark_also_reports_the_lenient_score(scored, name, positio
         ("0011", "logic", [[1, 2], 3, 4], 0),
     ],
 )
-def test_a_groups_score(answers, kind, structure, score):
+def test_video_group_scores(answers, kind, structure, score):
     assert video_group_score([mark == "1" for mark in answers], kind, structure) == score
 
 
-def test_groups_survive_shuffling_and_a_part_of_one_is_left_out(scored):
+def test_groups_survive_shuffling_and_an_incomplete_one_is_left_out(scored):
     rows = vector("videommev2")
     whole, first_three = scored("videommev2", rows), scored("videommev2", rows[:12])
     assert scored("videommev2", random.Random(0).sample(rows, 16))["score"] == pytest.approx(
@@ -185,7 +185,7 @@ def test_groups_survive_shuffling_and_a_part_of_one_is_left_out(scored):
     assert (cut["score"], cut["metrics"]["incomplete groups"]) == (first_three["score"], 1)
 
 
-def test_the_row_mean_stands_beside_the_headline(tmp_path, capsys):
+def test_the_row_mean_is_reported_beside_the_headline(tmp_path, capsys):
     rows = vector("vsibench")
     (tmp_path / "rows.jsonl").write_text(jsonl(rows))
     assert run(["score", "vsibench", str(tmp_path / "rows.jsonl")]) == 0
@@ -229,7 +229,7 @@ PIECES = [
 
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=8).map("".join))
-def test_no_reply_makes_a_form_fail(reply):
+def test_no_reply_makes_an_answer_type_raise(reply):
     for form, truth in FORMS:
         for read in (form.parse(reply), form.parse_strict(reply)):
             assert read is None or 0 <= form.score(read, truth) <= 1

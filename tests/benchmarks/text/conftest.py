@@ -13,20 +13,21 @@ from tests.support.text_tasks import no_task_variables, tiny  # noqa: F401
 
 @pytest.fixture
 def allowed(resources):
+    """Resources that allow code to run."""
     return replace(resources, allow_code=True)
 
 
 @pytest.fixture
 def task(tiny):  # noqa: F811
-    """A task on its tiny data set."""
-    return lambda name, **own: benchmarks()[name].with_settings(
-        text_tasks.settings(name, tiny) | own
+    """Creates a text benchmark that reads its tiny test dataset."""
+    return lambda name, **overrides: benchmarks()[name].with_settings(
+        text_tasks.settings(name, tiny) | overrides
     )
 
 
 @pytest.fixture
 def grade(task, allowed):
-    """Of a reply to a row, or to a row's cells."""
+    """Grades a reply to a row, which may be given as its cells."""
 
     async def graded(name, row, reply, artefact=None, **settings):
         benchmark = task(name, **settings)
@@ -37,8 +38,8 @@ def grade(task, allowed):
 
 
 @pytest.fixture
-def asked(task, allowed):
-    """The question of a task's one row, or of these cells."""
+def build_question(task, allowed):
+    """Builds the question of a benchmark's one test row, or of the given cells."""
 
     async def question(name, cells=None, **settings):
         benchmark = task(name, **settings)
@@ -51,13 +52,13 @@ def asked(task, allowed):
 
 
 @pytest.fixture
-def opened(asked):
-    """A question's workspace, with a function that calls its tools by name."""
+def open_workspace(build_question):
+    """Opens a question's workspace, and gives it with a function that calls its tools by name."""
 
     @asynccontextmanager
     async def open_toolkit(*row, **settings):
         context = Context()
-        async with (await asked(*row, **settings)).toolkit.open(context) as workspace:
+        async with (await build_question(*row, **settings)).toolkit.open(context) as workspace:
 
             async def use(name, /, **given):
                 (tool,) = [tool for tool in workspace.tools if tool.name == name]

@@ -112,7 +112,7 @@ async def test_other_keywords_are_searched_by_meaning(task, grade, allowed, shar
         assert (result.score, result.details["judged_by"]) == (score, "search")
 
 
-async def test_a_search_that_cannot_run_leaves_the_row_for_later(grade, rows, tmp_path):
+async def test_a_search_that_cannot_run_leaves_the_row_unjudged(grade, rows, tmp_path):
     settings = {"toolsearcher_scorer": "official", "embedding_model": str(tmp_path)}
     with pytest.raises(UnjudgedError, match="toolsearcher_scorer=keyword"):
         await grade("apibank", rows[SEARCH], "[ToolSearcher(keywords='deposit')]", **settings)

@@ -79,10 +79,10 @@ async def test_real_schemas_become_json_schema(name, task, allowed, shared_data)
                 jsonschema.Draft202012Validator.check_schema(tool.schema)
 
 
-async def test_the_first_native_calls_are_the_answer(provider, agent_for, asked):
+async def test_the_first_native_calls_are_the_answer(provider, agent_for, build_question):
     calls = [("geometry_area", {"width": "4"}), ("invented", {})]
     server = provider(Say("Calling.", calls), kind="openai")
     entry = {"profile": {"family": "gpt", "adapter": "chat_completions"}}
-    answer = solve(agent_for(server, tools=(), entry=entry), await asked("bfcl"))
+    answer = solve(agent_for(server, tools=(), entry=entry), await build_question("bfcl"))
     assert list(map(tools_of, server.requests)) == [["geometry_area"]]
     assert answer.value == [{"geometry.area": {"width": "4"}}, {"invented": {}}]

@@ -72,7 +72,7 @@ async def test_a_leetcode_solution_gets_its_prelude_and_one_argument_a_line(grad
         ("print(3)", "wrong_answer", "printed '3\\n' where '9\\n' is right"),
     ],
 )
-async def test_a_bad_solution_ends_in_a_named_result(grade, code, outcome, why):
+async def test_a_failing_solution_gets_a_named_outcome(grade, code, outcome, why):
     seconds = 0.3 if outcome == "timeout" else 6
     result = await grade("lcb", STDIN, fenced(code), test_timeout_s=seconds)
     assert (result.score, result.details["outcome"]) == (0, outcome)
@@ -121,16 +121,18 @@ async def test_apps_compares_officially(grade, tests, code, score):
     assert (await grade("apps", apps_row(0, tests), fenced(code))).score == score
 
 
-async def test_a_question_shows_the_starter_code_and_no_test(asked):
-    text = (await asked("lcb", FUNCTION)).text
+async def test_a_question_shows_the_starter_code_and_no_test(build_question):
+    text = (await build_question("lcb", FUNCTION)).text
     assert ("def least(self" in text, "[5, 4, 6]" in text) == (True, False)
-    assert "standard input" in (await asked("apps")).text
+    assert "standard input" in (await build_question("apps")).text
 
 
-async def test_python_exec_is_fresh_bounded_and_sees_nothing_of_ours(opened, tmp_path, monkeypatch):
+async def test_python_exec_is_fresh_bounded_and_isolated_from_the_host(
+    open_workspace, tmp_path, monkeypatch
+):
     monkeypatch.setenv("MODEL_API_KEY", "secret")
     (ours := tmp_path / "ours.txt").write_text("secret")
-    async with opened("lcb", tool_output_chars=300) as (_, use):
+    async with open_workspace("lcb", tool_output_chars=300) as (_, use):
         echoed = await use("python_exec", code="x = input(); print(x); exit('no')", stdin=" a")
         assert echoed == "exit code: 1\nstdout:\n a\nstderr:\nno"
         assert "NameError" in await use("python_exec", code="x")
@@ -138,6 +140,6 @@ async def test_python_exec_is_fresh_bounded_and_sees_nothing_of_ours(opened, tmp
         prying = f"import os\nprint(os.getenv('MODEL_API_KEY'))\nprint(open({str(ours)!r}).read())"
         pried = await use("python_exec", code=prying)
         assert ("secret" in pried, "PermissionError" in pried) == (False, True)
-    async with opened("lcb", tool_timeout_s=0.2) as (_, use):
+    async with open_workspace("lcb", tool_timeout_s=0.2) as (_, use):
         stopped = await use("python_exec", code="while True: pass", timeout_s=9999)
         assert stopped == "Stopped (timeout): it ran longer than 0.2 s"

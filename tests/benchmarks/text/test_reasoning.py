@@ -34,10 +34,10 @@ def test_a_letter_is_read(reply, letter):
     assert LetterFormat().read(reply) == letter
 
 
-async def test_options_are_shuffled_as_published(asked):
+async def test_options_are_shuffled_as_published(build_question):
     published = "What is the SI unit of magnetic flux?\n\nA) weber\nB) henry\nC) tesla\nD) gauss"
-    assert (await asked("gpqa")).text == published
-    assert (await asked("gpqa", shuffle_seed=1)).text != published
+    assert (await build_question("gpqa")).text == published
+    assert (await build_question("gpqa", shuffle_seed=1)).text != published
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,8 @@ def test_short_answers_are_compared_officially():
     assert token_f1("yes it is", "yes") == 0
 
 
-async def test_hotpotqa_hides_its_paragraphs(asked):
-    assert "Salzburg" not in (await asked("hotpotqa")).text
+async def test_hotpotqa_hides_its_paragraphs(build_question):
+    assert "Salzburg" not in (await build_question("hotpotqa")).text
 
 
 @pytest.mark.parametrize(
@@ -115,9 +115,9 @@ def test_the_calculator_does_nothing_else(expression, why):
         calculate(expression)
 
 
-async def test_wikipedia_is_searched_and_read(opened, runtime):
+async def test_wikipedia_is_searched_and_read(open_workspace, runtime):
     with serving(Wiki(ARTICLES)) as url:
-        async with opened("hotpotqa", wikipedia_url=url) as (_, use):
+        async with open_workspace("hotpotqa", wikipedia_url=url) as (_, use):
             assert runtime.run(use("wikipedia_search", query="Mozart born")) == (
                 "- Mozart: Wolfgang A. Mozart was a composer. He was born in Salzburg."
             )
@@ -134,8 +134,8 @@ async def test_wikipedia_is_searched_and_read(opened, runtime):
         (Http(503), UnavailableError),
     ],
 )
-async def test_a_missing_article_is_no_outage(opened, runtime, reply, error):
+async def test_a_missing_article_is_no_outage(open_workspace, runtime, reply, error):
     with serving(lambda _: reply) as url:
-        async with opened("hotpotqa", wikipedia_url=url) as (_, use):
+        async with open_workspace("hotpotqa", wikipedia_url=url) as (_, use):
             with pytest.raises(error):
                 runtime.run(use("wikipedia_page", title="X"))

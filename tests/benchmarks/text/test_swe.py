@@ -67,8 +67,10 @@ async def row(task, allowed):
     return (await task("swe").rows(allowed))[0]
 
 
-async def test_edits_to_tracked_files_are_the_patch_and_each_clone_is_its_own(opened, allowed):
-    async with opened("swe") as (workspace, use), opened("swe") as (other, _):
+async def test_edits_to_tracked_files_are_the_patch_and_each_clone_is_its_own(
+    open_workspace, allowed
+):
+    async with open_workspace("swe") as (workspace, use), open_workspace("swe") as (other, _):
         assert "shell_exec" not in [tool.name for tool in workspace.tools]
         assert await use("list_dir") == "tests/\nwidgets.py"
         assert await use("search_repo", pattern=r"n \+ \d") == "widgets.py:2:    return n + 2"
@@ -87,7 +89,7 @@ async def test_edits_to_tracked_files_are_the_patch_and_each_clone_is_its_own(op
     assert kept == [f"octo__widgets-{COMMIT}.git"]
 
 
-async def test_no_tool_leaves_the_clone(opened, tmp_path):
+async def test_no_tool_leaves_the_clone(open_workspace, tmp_path):
     (outside := tmp_path / "outside.txt").write_text("secret")
     uses = {
         "file_read": {},
@@ -96,7 +98,7 @@ async def test_no_tool_leaves_the_clone(opened, tmp_path):
         "file_write": {"content": "x"},
         "str_replace": {"old": "secret", "new": "x"},
     }
-    async with opened("swe") as (workspace, use):
+    async with open_workspace("swe") as (workspace, use):
         (workspace.clone.folder / "link").symlink_to(outside)
         for path in ("../index", str(outside), "link", ".git/config", "a\0b"):
             for tool, arguments in uses.items():
@@ -107,21 +109,21 @@ async def test_no_tool_leaves_the_clone(opened, tmp_path):
 
 
 @pytest.mark.parametrize("change", [{"repo": "../widgets"}, {"base_commit": "--help"}])
-async def test_a_row_cannot_steer_git(asked, row, change):
+async def test_a_row_cannot_inject_git_arguments(build_question, row, change):
     with pytest.raises(InputError, match="is not"):
-        await asked("swe", row.cells | change)
+        await build_question("swe", row.cells | change)
 
 
-async def test_a_repository_that_cannot_be_fetched_is_an_outage(opened, tmp_path):
+async def test_a_repository_that_cannot_be_fetched_is_an_outage(open_workspace, tmp_path):
     with pytest.raises(UnavailableError, match="git could not fetch"):
-        async with opened("swe", git_base=str(tmp_path / "absent")):
+        async with open_workspace("swe", git_base=str(tmp_path / "absent")):
             pass
 
 
 @pytest.mark.parametrize("name", ["docker", "singularity"])
-async def test_the_shell_runs_in_the_image_with_only_the_clone(opened, installed, name):
+async def test_the_shell_runs_in_the_image_with_only_the_clone(open_workspace, installed, name):
     settings, calls = installed(name)
-    async with opened("swe", **settings) as (workspace, use):
+    async with open_workspace("swe", **settings) as (workspace, use):
         edit = "echo '# more' >> widgets.py; echo done; exit 3"
         assert await use("shell_exec", command=edit) == "exit code: 3\ndone\n"
         assert "+# more" in await workspace.artefact()
@@ -142,7 +144,9 @@ async def test_the_shell_runs_in_the_image_with_only_the_clone(opened, installed
     ],
     ids=["fix", "breaks_another_test", "edits_the_test", "wrong_file", "none"],
 )
-async def test_only_the_tests_say_what_is_resolved(grade, row, installed, patch, score, outcome):
+async def test_only_test_results_decide_whether_an_issue_is_resolved(
+    grade, row, installed, patch, score, outcome
+):
     result = await grade("swe", row, "Done.", patch, **installed("docker")[0])
     assert (result.score, result.details["outcome"]) == (score, outcome), result.explanation
 

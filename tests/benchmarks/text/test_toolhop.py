@@ -33,17 +33,17 @@ def test_the_last_tag_votes_and_an_empty_one_does_not():
     assert form.read("<answer> </answer>") is None
 
 
-def test_the_functions_run_only_with_leave(task, resources, monkeypatch):
+def test_the_functions_run_only_with_allow_code(task, resources, monkeypatch):
     with pytest.raises(ConfigError, match="--allow-code, or set TOOLHOP_ALLOW_DATASET_EXEC=1"):
         task("toolhop").check(resources)
     monkeypatch.setenv("TOOLHOP_ALLOW_DATASET_EXEC", "1")
     task("toolhop").check(resources)
 
 
-async def test_namesakes_keep_their_own_sources(opened):
+async def test_functions_with_the_same_name_keep_their_own_sources(open_workspace):
     dated = "def look(town):\n    return [datetime(2000, 1, 1) + timedelta(1), datetime.date.min]"
     row = toolhop_row("1", ("look", dated), ("look", "def look(town):\n    return town * 50"))
-    async with opened("toolhop", row, tool_result_chars=60) as (workspace, use):
+    async with open_workspace("toolhop", row, tool_result_chars=60) as (workspace, use):
         assert await use("look__1", town="ab") == '"' + ("ab" * 50)[:59] + " [cut]"
         assert await use("look__0", town="") == '["2000-01-02 00:00:00", "0001-01-01"]'
         assert "2000-01-02" in await workspace.artefact()
@@ -58,16 +58,18 @@ async def test_namesakes_keep_their_own_sources(opened):
         ("import os; os.fork()", {"town": "x"}, "not permitted"),
     ],
 )
-async def test_a_failing_function_is_explained(opened, body, arguments, why):
+async def test_a_failing_function_is_explained(open_workspace, body, arguments, why):
     row = toolhop_row("1", ("look", f"def look(town):\n    {body}"))
-    async with opened("toolhop", row, tool_timeout_s=0.5) as (_, use):
+    async with open_workspace("toolhop", row, tool_timeout_s=0.5) as (_, use):
         with pytest.raises(ToolError, match=why):
             await use("look", **arguments)
 
 
-async def test_the_plan_stays_secret_and_a_missing_tag_is_asked_for(provider, agent_for, asked):
+async def test_sub_questions_are_hidden_and_a_missing_tag_is_retried(
+    provider, agent_for, build_question
+):
     server = provider(call("founding_year", town="Velmor"), "In 1907.", "<answer>1907</answer>")
-    answer = solve(agent_for(server, tools=()), await asked("toolhop"))
+    answer = solve(agent_for(server, tools=()), await build_question("toolhop"))
     assert (answer.value, answer.artefact, len(server.requests)) == ("1907", "1907", 3)
     assert "secret" not in str(server.requests)
     assert "In 1907." in text_of(server.requests[-1])
@@ -77,14 +79,18 @@ async def test_the_plan_stays_secret_and_a_missing_tag_is_asked_for(provider, ag
 @pytest.mark.parametrize(
     ("strategy", "noted"), [("tools", []), ("direct", []), ("guided", ["tools_unused"])]
 )
-async def test_going_without_the_tools_is_noted(provider, agent_for, asked, strategy, noted):
+async def test_running_without_the_tools_is_recorded(
+    provider, agent_for, build_question, strategy, noted
+):
     agent = agent_for(provider("<answer>1</answer>"), tools=(), strategy=strategy)
-    assert [note.kind for note in solve(agent, await asked("toolhop")).degradations] == noted
+    assert [
+        note.kind for note in solve(agent, await build_question("toolhop")).degradations
+    ] == noted
 
 
-async def test_the_code_strategy_calls_them_from_a_cell(provider, agent_for, asked):
+async def test_the_code_strategy_calls_them_from_a_cell(provider, agent_for, build_question):
     server = provider(cell("print(founding_year(town='Velmor'))"), submit("<answer>1907</answer>"))
     agent = agent_for(server, {"code": {"planning": False}}, tools=(), strategy="code")
-    answer = solve(agent, await asked("toolhop"))
+    answer = solve(agent, await build_question("toolhop"))
     assert "Output:\n1907" in text_of(server.requests[1])
     assert (answer.value, answer.degradations, len(server.requests)) == ("1907", [], 2)

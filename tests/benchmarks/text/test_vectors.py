@@ -23,6 +23,6 @@ def test_ovl_score_agrees_with_the_official_scorer(name, capsys):
 
 
 @pytest.mark.parametrize("name", ["lcb", "apps"])
-def test_no_program_runs_without_leave(name, capsys):
+def test_no_program_runs_without_allow_code(name, capsys):
     assert run(["score", name, str(VECTORS / f"{name}.jsonl")]) == 2
     assert "--allow-code" in capsys.readouterr().err

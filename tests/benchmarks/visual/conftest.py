@@ -32,8 +32,8 @@ def catalogue():
 
 
 @pytest.fixture
-def named(catalogue):
-    """A benchmark that has not read the environment yet."""
+def new_benchmark(catalogue):
+    """Creates a benchmark by name that has not yet cached settings from the environment."""
     return lambda name: type(catalogue[name])(name, catalogue[name].entry)
 
 
@@ -43,9 +43,9 @@ def judge():
 
 
 @pytest.fixture
-def graded(named, resources):
+def graded(new_benchmark, resources):
     async def grade(benchmark, cells, reply, judge=None, detections=None):
-        benchmark = named(benchmark) if isinstance(benchmark, str) else benchmark
+        benchmark = new_benchmark(benchmark) if isinstance(benchmark, str) else benchmark
         row, attempt = (
             benchmark.normalize_row(Row("", cells), 0),
             Attempt(reply, detections=detections),

@@ -109,45 +109,50 @@ def test_labelled_boxes(reply, classes):
     assert [each.category for each in found] == classes
 
 
-async def test_an_empty_or_ungraded_answer_counts_as_misses(graded, named):
+async def test_an_empty_or_ungraded_answer_counts_as_misses(graded, new_benchmark):
     right = await graded(ODINW, labelled("a_val_1", ["fish"]), "[[100, 100, 200, 200]]")
     empty = await graded(ODINW, labelled("a_val_2", ["fish"]), "")
     bare = await graded(ODINW, labelled("b_val_1") | {"answer": "[]"}, "[]")
     assert [item.grade.proxy for item in (right, empty, bare)] == [1, 0, 1]
     for missed in (empty, replace(empty, grade=Grade(0))):
-        scores = named(ODINW).scorer.summarise([right, missed, bare])
+        scores = new_benchmark(ODINW).scorer.summarise([right, missed, bare])
         assert scores.score == pytest.approx(100 * 51 / 101)
 
 
-async def test_ties_go_by_image_id_and_not_by_file_order(graded, named):
+async def test_ties_are_broken_by_image_id_not_file_order(graded, new_benchmark):
     wrong = await graded(FSCD, ONE | {"index": "val_10_1"}, "[[500, 500, 600, 600]]")
     right = await graded(FSCD, ONE | {"index": "val_9_1"}, ONE["answer"])
-    assert named(FSCD).scorer.summarise([wrong, right]).score == pytest.approx(100 * 51 / 101)
+    assert new_benchmark(FSCD).scorer.summarise([wrong, right]).score == pytest.approx(
+        100 * 51 / 101
+    )
 
 
-async def test_recorded_detections_lend_their_scores_and_boxes(graded, named, monkeypatch):
+async def test_recorded_detections_supply_scores_and_boxes(graded, new_benchmark, monkeypatch):
     calls = [{"boxes_xyxy_pixels": [[200, 100, 400, 200]], "scores": [0.9]}, {"scores": None}]
     row = await graded(FSCD, ONE, "[[500, 500, 600, 600], [100, 100, 200, 172]]", detections=calls)
     row = replace(row, grade=replace(row.grade, details=json.loads(json.dumps(row.grade.details))))
-    scores = named(FSCD).scorer.summarise([row])
+    scores = new_benchmark(FSCD).scorer.summarise([row])
     assert (scores.score, scores.metrics["AP_constant"]) == (100, 25)
     assert scores.metrics["sidecar"] == {"rows": 1, "hits": 1, "misses": 1}
     assert scores.metrics["counting"]["MAE"] == 1
 
-    files = named(FSCD).scorer.files([row], "m")
+    files = new_benchmark(FSCD).scorer.files([row], "m")
     assert json.loads(files["m_metrics.json"])["score_mode"] == "original"
     assert json.loads(files["m_metrics_constant.json"])["detection"]["AP50"] == 50
     (line,) = csv.DictReader(files["m_per_row_constant.csv"].decode().splitlines())
     assert list(line.values()) == ["val_1_1", "1", "2", "1", "1", "1", "0", "0.72"]
 
     monkeypatch.setenv("SCORE_MODE", "constant")
-    assert named(FSCD).with_settings({"score_mode": None}).scorer.summarise([row]).score == 25
     assert (
-        named(FSCD).with_settings({"score_mode": "original"}).scorer.summarise([row]).score == 100
+        new_benchmark(FSCD).with_settings({"score_mode": None}).scorer.summarise([row]).score == 25
+    )
+    assert (
+        new_benchmark(FSCD).with_settings({"score_mode": "original"}).scorer.summarise([row]).score
+        == 100
     )
 
 
-def test_answers_with_the_same_objects_vote_together(named):
-    reading = named(FSCD).scorer.answer_format(Row("val_1_1", ONE))
+def test_answers_with_the_same_objects_vote_together(new_benchmark):
+    reading = new_benchmark(FSCD).scorer.answer_format(Row("val_1_1", ONE))
     a, b, c = (reading.extract(f"[[100, 100, 200, {bottom}]]") for bottom in (200, 210, 900))
     assert (reading.same(a, b), reading.same(a, c), reading.same(a, a + b)) == (True, False, False)

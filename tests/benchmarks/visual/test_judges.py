@@ -77,7 +77,7 @@ async def test_a_judge_replaces_the_spatial_rules(graded, judge):
         ("FVQA_test", "My Answer: Ada King\nAnswer: Grace\nDone"),
     ],
 )
-async def test_each_set_sends_its_part_of_the_reply(graded, judge, name, sent):
+async def test_each_benchmark_sends_the_judge_its_part_of_the_reply(graded, judge, name, sent):
     marker = judge("correct: yes\nreasoning: It names her.")
     grade = (await graded(name, OPEN, "My Answer: Ada King\nAnswer: Grace\nDone", marker)).grade
     assert f"<response>\n{sent}\n</response>" in marker.prompts[0]
@@ -86,34 +86,38 @@ async def test_each_set_sends_its_part_of_the_reply(graded, judge, name, sent):
     assert (grade.score, "It names her." in grade.explanation) == (1, True)
 
 
-async def test_long_replies_and_preambles_are_cut_where_the_set_says(graded, judge, named):
+async def test_long_replies_and_preambles_are_truncated_as_the_catalogue_says(
+    graded, judge, new_benchmark
+):
     marker = judge('{"correct": "yes", "checklist": [1, 0, 1]}')
     await graded("MMSearch", OPEN, "x" * 3000, marker)
     assert f"\n{'x' * 2000}\n" in marker.prompts[0]
     cells = OPEN | {"question": "Rules. Question: Who?", "checklist": '["find", "read"]'}
-    benchmark = named("MMBrowseComp").with_settings({"judge_prompt": "mmbrowsecomp"})
+    benchmark = new_benchmark("MMBrowseComp").with_settings({"judge_prompt": "mmbrowsecomp"})
     row = await graded(benchmark, cells, "Ada", marker)
     assert "<question>\nWho?\n" in marker.prompts[1]
     assert "1. find\n2. read" in marker.prompts[1]
     assert benchmark.scorer.summarise([row]).metrics["checklist"] == 50
 
 
-async def test_side_metrics(graded, judge, named):
+async def test_side_metrics(graded, judge, new_benchmark):
     rows = [await graded("VDRBench", OPEN, r, judge("no")) for r in ("ADA.", "Lady Lovelace", "")]
-    scores = named("VDRBench").scorer.summarise(rows)
+    scores = new_benchmark("VDRBench").scorer.summarise(rows)
     assert (scores.score, scores.metrics["f1"]) == (0, 50)
     assert scores.metrics["exact_match"] == pytest.approx(100 / 3)
 
     grades = ["correct", "incorrect", "not_attempted", "not_attempted"]
     rows = [await graded("SimpleVQA", OPEN, "x", judge(f'{{"grade": "{g}"}}')) for g in grades]
-    scores = named("SimpleVQA").scorer.summarise(rows)
+    scores = new_benchmark("SimpleVQA").scorer.summarise(rows)
     assert (scores.score, scores.metrics["correct_given_attempted"]) == (25, 50)
     assert scores.metrics["f_score"] == pytest.approx(100 / 3)
 
 
-def test_the_protocol_comes_from_the_variable_then_the_setting_then_the_set(named, monkeypatch):
+def test_the_protocol_comes_from_the_variable_then_the_setting_then_the_catalogue(
+    new_benchmark, monkeypatch
+):
     def protocol(name, **settings):
-        return named(name).with_settings(settings).scorer.protocol
+        return new_benchmark(name).with_settings(settings).scorer.protocol
 
     assert [protocol(name) for name in ("hle", "SimpleVQA_300")] == ["judge_vdr", "hle"]
     assert protocol("MMSearch", judge_prompt="hle") == "hle"

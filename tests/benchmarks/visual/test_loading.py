@@ -53,14 +53,14 @@ ENCRYPTED = {
 QUESTION, GOLD = 'Who built the "tower"\there?', "Gustave Eiffel, 埃菲尔"
 
 
-def picture(width=20):
+def make_image(width=20):
     noise = PIL.frombytes("RGB", (width, 20), random.Random(width).randbytes(width * 60))
     noise.save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 
 def embedded(width=20):
-    return base64.b64encode(picture(width)).decode()
+    return base64.b64encode(make_image(width)).decode()
 
 
 def tsv(rows):
@@ -78,7 +78,7 @@ def parquet(rows):
     return file.getvalue()
 
 
-def sealed(text):
+def encrypt(text):
     key = hashlib.sha256(b"canary 1").digest()
     return base64.b64encode(bytes(b ^ key[n % 32] for n, b in enumerate(text.encode()))).decode()
 
@@ -92,8 +92,8 @@ def first_row(name):
     if name == "BrowseCompVL":
         return row | {"ground_truth_list": json.dumps([GOLD])}
     if name in ENCRYPTED:
-        row |= {"question": sealed(QUESTION), "answer": sealed(GOLD), "canary": "canary 1"}
-        row[ENCRYPTED[name]] = json.dumps([sealed(GOLD)])
+        row |= {"question": encrypt(QUESTION), "answer": encrypt(GOLD), "canary": "canary 1"}
+        row[ENCRYPTED[name]] = json.dumps([encrypt(GOLD)])
     return row
 
 
@@ -105,7 +105,7 @@ def publish(hub, name):
     else:
         listed = row["image_path"].replace("'", '"')
         paths = json.loads(listed) if listed.startswith("[") else [listed]
-        members = {f"{FOLDERS[name]}/{path}": picture() for path in paths}
+        members = {f"{FOLDERS[name]}/{path}": make_image() for path in paths}
         hub.add(DATASET_REPO, {f"images/{FOLDERS[name]}.zip": zipped(members)})
     if name == ODINW:
         note = {"image_id": 0, "category_id": 1, "bbox": [42, 31, 160, 142], "area": 9, "id": 0}
@@ -121,7 +121,7 @@ def publish(hub, name):
 
 
 @pytest.fixture
-def asked(hub, named, resources):
+def question_parts(hub, new_benchmark, resources):
     """The parts of the first question, with each image as its width."""
 
     async def ask(name, cells, widths=(20,)):
@@ -131,15 +131,15 @@ def asked(hub, named, resources):
             {f"{name}.tsv": tsv([row | {"image": str([embedded(w) for w in widths])}])},
         )
         (resources.folder / f"{name}.tsv").unlink(missing_ok=True)
-        (row,) = await named(name).rows(resources)
-        question = await named(name).question(row, resources)
+        (row,) = await new_benchmark(name).rows(resources)
+        question = await new_benchmark(name).question(row, resources)
         assert question.id == "007"
         return [part if isinstance(part, str) else part.size[0] for part in question.parts]
 
     return ask
 
 
-def test_there_are_32_and_the_published_means_add_up(catalogue):
+def test_catalogue_has_32_benchmarks_and_the_published_means(catalogue):
     assert set(catalogue) == {*FOLDERS, *EMBEDDED, "CountQA", "PixmoCount_val"}
     assert len(catalogue) == 32
     scores = [
@@ -153,8 +153,10 @@ def test_there_are_32_and_the_published_means_add_up(catalogue):
 
 
 @pytest.mark.parametrize("name", [*FOLDERS, *EMBEDDED])
-async def test_a_hosted_set_downloads_asks_and_scores(name, hub, named, resources, judge):
-    prediction, benchmark = publish(hub, name), named(name)
+async def test_a_hosted_benchmark_downloads_builds_questions_and_scores(
+    name, hub, new_benchmark, resources, judge
+):
+    prediction, benchmark = publish(hub, name), new_benchmark(name)
     (row,) = await benchmark.rows(resources)
     question = await benchmark.question(row, resources)
     assert question.images
@@ -178,22 +180,22 @@ async def test_a_hosted_set_downloads_asks_and_scores(name, hub, named, resource
 
 
 @pytest.mark.parametrize("name", ENCRYPTED)
-async def test_plain_text_never_reaches_the_data_folder(name, hub, named, resources):
+async def test_decrypted_text_is_never_written_to_disk(name, hub, new_benchmark, resources):
     publish(hub, name)
-    (row,) = await named(name).rows(resources)
+    (row,) = await new_benchmark(name).rows(resources)
     assert (row.text("answer"), json.loads(row.text(ENCRYPTED[name]))) == (GOLD, [GOLD])
     assert "canary" not in row.cells
-    question = await named(name).question(row, resources)
+    question = await new_benchmark(name).question(row, resources)
     assert isinstance(question.parts[0], str) == (name == "MMBrowseComp")
     files = [path for path in resources.folder.rglob("*") if path.is_file()]
     assert not any(b"Eiffel" in path.read_bytes() for path in files)
 
 
-async def test_reused_missing_and_damaged_images(hub, named, resources):
+async def test_reused_missing_and_damaged_images(hub, new_benchmark, resources):
     images = {"1": "3", "2": "", "3": embedded(30), "4": embedded()[:-301], "5": "2"}
     rows = [{"index": index, "question": "Is it?", "image": cell} for index, cell in images.items()]
     hub.add(DATASET_REPO, {"HallusionBench.tsv": tsv(rows), "ERQA.tsv": tsv([rows[2]] * 2)})
-    benchmark = named("HallusionBench")
+    benchmark = new_benchmark("HallusionBench")
     reusing, owner, cut, dangling = await benchmark.rows(resources)
     for row in (reusing, owner):
         assert (await benchmark.question(row, resources)).images[0].size == (30, 20)
@@ -202,31 +204,36 @@ async def test_reused_missing_and_damaged_images(hub, named, resources):
         await benchmark.question(cut, resources)
     with pytest.raises(MediaError, match="reuses the image of row 2"):
         await benchmark.question(dangling, resources)
-    with pytest.raises(InputError, match="index 3 comes twice"):
-        await named("ERQA").rows(resources)
+    with pytest.raises(InputError, match="index 3 appears twice"):
+        await new_benchmark("ERQA").rows(resources)
 
 
-async def test_options_that_look_like_missing_values_are_shown(asked):
+async def test_options_that_look_like_missing_values_are_shown(question_parts):
     cells = {"hint": "Look.", "A": "None", "B": "NA", "C": "N/A", "D": "null", "E": ""}
-    assert await asked("RealWorldQA", cells) == [
+    assert await question_parts("RealWorldQA", cells) == [
         20,
         "Hint: Look.\nWhich?\nOptions:\nA. None\nB. NA\nC. N/A\nD. null\nPick the right option.",
     ]
-    _, text = await asked("MMSIBench_wo_circular", cells)
+    _, text = await question_parts("MMSIBench_wo_circular", cells)
     assert "\nOptions: A: None, B: NA, C: N/A, D: null\n" in text
     assert text.endswith("inside backticks.")
-    _, text = await asked("EmbSpatialBench", {"options": "['up', \"it's down\"]"})
+    _, text = await question_parts("EmbSpatialBench", {"options": "['up', \"it's down\"]"})
     assert text.startswith("Which?\nA: up\nB: it's down\nReply with only the letter")
 
 
-async def test_images_go_where_the_row_says(asked):
+async def test_images_go_where_the_row_says(question_parts):
     cells, widths = {"question": " Is this that?", "visual_indices": "[8, 0, 8]"}, (21, 22, 23)
-    assert await asked("ERQA", cells, widths) == [22, " Is this", 21, 23, " that?"]
-    assert await asked("ERQA", cells, (21, 22)) == [21, 22, " Is this that?"]
+    assert await question_parts("ERQA", cells, widths) == [22, " Is this", 21, 23, " that?"]
+    assert await question_parts("ERQA", cells, (21, 22)) == [21, 22, " Is this that?"]
     cells = {"input_prompt": "See <image>\n<image> Which? "}
-    assert await asked("MindCubeBench_tiny_raw_qa", cells, (21, 22)) == ["See", 21, 22, "Which?"]
+    assert await question_parts("MindCubeBench_tiny_raw_qa", cells, (21, 22)) == [
+        "See",
+        21,
+        22,
+        "Which?",
+    ]
     cells = {"input_prompt": "Which?"}
-    assert await asked("MindCubeBench_tiny_raw_qa", cells, (21, 22)) == [21, 22, "Which?"]
+    assert await question_parts("MindCubeBench_tiny_raw_qa", cells, (21, 22)) == [21, 22, "Which?"]
 
 
 @pytest.mark.parametrize(
@@ -238,24 +245,26 @@ async def test_images_go_where_the_row_says(asked):
         ("position_matching", ["0 to 1000", "letter"]),
     ],
 )
-async def test_spar_asks_by_task(asked, task, lines):
-    _, *added = (await asked("SparBench_tiny", {"task": task}))[1].splitlines()
+async def test_spar_instructions_depend_on_the_task(question_parts, task, lines):
+    _, *added = (await question_parts("SparBench_tiny", {"task": task}))[1].splitlines()
     assert all(words in line for words, line in zip(lines, added, strict=True))
 
 
-async def test_realx_is_broken_down_by_its_flags(graded, named):
+async def test_realx_is_broken_down_by_its_flags(graded, new_benchmark):
     rows = [{"perception": "1", "search": "0", "reason": 1}, {"perception": "0"}]
     rows = [(await graded("RealXBench", row | {"answer": "x"}, "")).row for row in rows]
-    labels = [named("RealXBench").labels(row) for row in rows]
+    labels = [new_benchmark("RealXBench").labels(row) for row in rows]
     assert labels == [{"skills": "perception+reason"}, {"skills": "none"}]
 
 
-async def test_odinw_takes_its_truth_from_glip_or_says_that_it_could_not(
-    hub, named, resources, monkeypatch, tmp_path
+async def test_odinw_uses_glip_annotations_or_reports_the_fallback(
+    hub, new_benchmark, resources, monkeypatch, tmp_path
 ):
     async def true_boxes(resources):
-        (row,) = await named(ODINW).rows(resources)
-        return (await named(ODINW).scorer.grade(row, Attempt(""), resources)).details["num_gt"]
+        (row,) = await new_benchmark(ODINW).rows(resources)
+        return (await new_benchmark(ODINW).scorer.grade(row, Attempt(""), resources)).details[
+            "num_gt"
+        ]
 
     publish(hub, ODINW)
     assert await true_boxes(resources) == 1
@@ -263,20 +272,20 @@ async def test_odinw_takes_its_truth_from_glip_or_says_that_it_could_not(
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     notices = []
     assert await true_boxes(replace(resources, report=notices.append)) == 2
-    assert "for want of GLIP" in notices[-1].task
+    assert "GLIP's are unavailable" in notices[-1].task
     monkeypatch.setenv("GLIP_ROOT", str(tmp_path / "elsewhere"))
     assert await true_boxes(resources) == 1
 
 
-async def test_count_qa_is_built_with_a_row_for_each_question(hub, named, resources):
+async def test_count_qa_is_built_with_a_row_for_each_question(hub, new_benchmark, resources):
     def source(width, *answers):
         cells = {"questions": ["How many?"] * len(answers), "answers": answers, "is_focused": True}
-        image = {"bytes": picture(width), "path": None}
+        image = {"bytes": make_image(width), "path": None}
         return parquet([cells | {"image": image, "objects": ["mug"], "categories": ["home"]}])
 
     shard = "data/test-0000{}-of-00002.parquet".format
     hub.add("Jayant-Sravan/CountQA", {shard(0): source(21, "6", "2"), shard(1): source(22, "9")})
-    benchmark = named("CountQA")
+    benchmark = new_benchmark("CountQA")
     rows = await benchmark.rows(resources)
     assert [(row.id, row.text("image_path"), row.text("answer")) for row in rows] == [
         ("countqa_0000_q0", "0000.jpg", "6"),
@@ -290,10 +299,14 @@ async def test_count_qa_is_built_with_a_row_for_each_question(hub, named, resour
     assert (question.images[0].size[0], hub.asked) == (22, [])
 
 
-async def test_pixmo_drops_photos_that_have_gone_but_not_for_an_outage(
-    hub, named, resources, monkeypatch
+async def test_pixmo_drops_dead_links_but_fails_on_an_outage(
+    hub, new_benchmark, resources, monkeypatch
 ):
-    replies = {"/0": Http(404), "/1": Http(200, b"<html>Sold</html>"), "/2": Http(200, picture())}
+    replies = {
+        "/0": Http(404),
+        "/1": Http(200, b"<html>Sold</html>"),
+        "/2": Http(200, make_image()),
+    }
 
     def host(request):
         browser = request.headers["User-Agent"].startswith("Mozilla/")
@@ -307,11 +320,11 @@ async def test_pixmo_drops_photos_that_have_gone_but_not_for_an_outage(
         ]
         files = {"data/validation-00000-of-00001.parquet": parquet(sources)}
         hub.add("allenai/pixmo-count", files | {"data/test-00000-of-00001.parquet": b"unused"})
-        benchmark = named("PixmoCount_val")
-        with pytest.raises(UnavailableError, match="only 1 of PixmoCount's 9 photos"):
+        benchmark = new_benchmark("PixmoCount_val")
+        with pytest.raises(UnavailableError, match="only 1 of PixmoCount's 9 images"):
             await benchmark.rows(resources)
         assert not (resources.folder / "PixmoCount_val.tsv").exists()
-        replies |= {f"/{n}": Http(200, picture()) for n in range(3, 8)}
+        replies |= {f"/{n}": Http(200, make_image()) for n in range(3, 8)}
         rows = await benchmark.rows(resources)
     assert [row.id for row in rows] == list("234567")
     assert rows[0].text("image_path") == "2" * 64 + ".jpg"
@@ -320,7 +333,7 @@ async def test_pixmo_drops_photos_that_have_gone_but_not_for_an_outage(
     assert question.text.startswith("How many dogs")
 
 
-def test_a_set_is_fetched_ahead(hub, capsys):
+def test_a_dataset_can_be_prefetched(hub, capsys):
     publish(hub, "ERQA")
     served = ["--model", "m", "--base-url", "http://127.0.0.1:1", "--tools", "zoom"]  # never called
     assert run(["fetch", "--data", "ERQA", *served]) == 0

@@ -37,10 +37,10 @@ def test_counts(reply, count):
     assert parse_count(reply) == count
 
 
-async def test_an_unread_count_enters_the_errors_as_zero_and_is_never_right(graded, named):
+async def test_an_unparsed_count_is_zero_in_the_errors_and_is_never_right(graded, new_benchmark):
     pairs = [(0, "none"), (100, "96"), (10, "11"), (3, "3")]
     rows = [await graded("CountQA", {"answer": gold}, reply) for gold, reply in pairs]
-    assert named("CountQA").scorer.summarise(rows).metrics == pytest.approx(
+    assert new_benchmark("CountQA").scorer.summarise(rows).metrics == pytest.approx(
         {"acc": 25, "mae": 1.25, "rmse": 4.25**0.5, "RA@5": 50, "RA@10": 75, "unparsed": 1}
     )
 
@@ -141,14 +141,14 @@ def test_partial_credit():
     assert view_change_score("", MOVES) == view_change_score("I cannot tell.", MOVES) == 0
 
 
-async def test_spar_averages_tasks_and_then_levels(graded, named):
+async def test_spar_averages_tasks_and_then_levels(graded, new_benchmark):
     cases = [("depth_prediction_oc", "2", "2")] * 3 + [
         ("distance_prediction_oo_mv", "2", "9"),
         ("view_change_infer", MOVES, "Error: Unable to get response from the server."),
         ("distance_infer_center_oo", "B", "B"),
     ]
     rows = [await graded("SparBench_tiny", {"task": t, "answer": a}, r) for t, a, r in cases]
-    scores = named("SparBench_tiny").scorer.summarise(rows)
+    scores = new_benchmark("SparBench_tiny").scorer.summarise(rows)
     assert [scores.score, *map(scores.metrics.get, ("Low", "Middle", "High"))] == [50, 50, 0, 100]
 
 

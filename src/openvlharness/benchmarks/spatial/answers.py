@@ -1,6 +1,4 @@
-"""Answer types of the spatial benchmarks: how a letter, number or yes/no is requested, parsed
-and scored.
-"""
+"""The spatial benchmarks' answer types, and their rules for parsing letters, numbers and words."""
 
 from __future__ import annotations
 
@@ -28,7 +26,7 @@ DIGITS = re.compile(rf"(?<![\d.])(?<!\^)(?<!\^{{)(?<!m){SIGNED_NUMBER}")  # not 
 
 
 def unwrap_answer(reply: str) -> str:
-    """The content of the last answer tag or box, or else the reply without its thinking."""
+    """The content of a reply's last `<answer>` tag or box, or else the reply without reasoning."""
     text = strip_reasoning(reply) or reply
     for _ in range(2):  # a box may be inside a tag, or the reverse
         if tags := [tag for tag in ANSWER_TAG.finditer(text) if tag[1].strip()]:
@@ -39,26 +37,30 @@ def unwrap_answer(reply: str) -> str:
 
 
 def clean_reply(reply: str) -> str:
+    """A reply's unwrapped answer, without Markdown emphasis and with an ASCII minus sign."""
     return re.sub(r"[*`]", "", unwrap_answer(reply)).replace("−", "-").strip()
 
 
 def parse_letter(reply: str, options: OptionsByLetter) -> str | None:
-    """One that is offered. With no `options`, which may be drawn in the picture, any is."""
-    text, offered = clean_reply(reply), set(options or ascii_uppercase)
-    if (alone := BARE_LETTER.fullmatch(text)) and alone[1].upper() in offered:
-        return alone[1].upper()
+    """Parse the chosen option's letter from a reply, or return None.
+
+    If `options` is empty, as when they are drawn in the image, any letter is valid.
+    """
+    text, valid_letters = clean_reply(reply), set(options or ascii_uppercase)
+    if (bare := BARE_LETTER.fullmatch(text)) and bare[1].upper() in valid_letters:
+        return bare[1].upper()
     for pattern in (STATED_LETTER, LEADING_LETTER, BRACKETED_LETTER):
-        if letters := [letter for letter in pattern.findall(text) if letter in offered]:
+        if letters := [letter for letter in pattern.findall(text) if letter in valid_letters]:
             return str(letters[-1])
     for letter, option in options.items():
         if text and _normalize_option(option) == _normalize_option(text):
             return letter
-    return _closing_letter(text, offered)
+    return _closing_letter(text, valid_letters)
 
 
-def _closing_letter(text: str, offered: set[str]) -> str | None:
-    """As in "Based on the video, C": the only letter named, and the reply's last word."""
-    named = {letter for letter in CAPITAL_LETTER.findall(text) if letter in offered}
+def _closing_letter(text: str, valid_letters: set[str]) -> str | None:
+    """The letter that ends a reply, as in "Based on the video, C", if it is the only one named."""
+    named = {letter for letter in CAPITAL_LETTER.findall(text) if letter in valid_letters}
     before, _, last = text.rstrip(".!").replace("\n", " ").rpartition(" ")
     return last if named == {last} and not denied(f"{before} ") else None
 
@@ -68,7 +70,10 @@ def _normalize_option(text: str) -> str:
 
 
 def parse_number(reply: str, *, last: bool = False) -> float | None:
-    """Words count only where there are no digits, so "the closer one is 2.5 m away" is 2.5."""
+    """Parse the first or last number in a reply, or return None.
+
+    Number words count only if there are no digits, so "the closer one is 2.5 m away" gives 2.5.
+    """
     text = THOUSANDS_COMMA.sub("", clean_reply(reply))
     if found := DIGITS.findall(text):
         return parse_finite_float(found[-1 if last else 0])
@@ -93,28 +98,36 @@ def parse_yes_no(reply: str, *, last: bool = False) -> str | None:
 
 
 class AnswerType(ABC):
-    """It holds no gold answer, so a question may carry its `read`."""
+    """Base class for a type of answer: how it is requested, parsed and scored.
+
+    It holds no gold answer, so a question may carry its parser.
+    """
 
     answer_noun: ClassVar[str]
+    """The type's name in explanations, such as "option letter"."""
     instruction: ClassVar[str]
+    """The sentence that is appended to the question."""
 
     @abstractmethod
     def parse(self, reply: str) -> Any:
-        """None if the reply holds no answer of this form."""
+        """Leniently parse a reply, or return None if it holds no answer of this type."""
 
     def parse_strict(self, text: str) -> Any:
-        """None unless `text` is an answer and nothing else."""
+        """Parse a text that must be a bare answer and nothing else, or return None."""
         return self.parse(text)
 
     def parse_gold(self, gold: str) -> Any:
         return self.parse(gold)
 
-    def score(self, read: Any, truth: Any) -> float:
-        return float(read == truth)
+    def score(self, predicted: Any, truth: Any) -> float:
+        """Score a parsed answer against the parsed gold answer, from 0 to 1."""
+        return float(predicted == truth)
 
 
 @dataclass(frozen=True)
 class LetterAnswer(AnswerType):
+    """A multiple-choice answer, given as an option's letter."""
+
     options: OptionsByLetter
 
     answer_noun = "option letter"
@@ -132,10 +145,12 @@ class LetterAnswer(AnswerType):
 
 @dataclass(frozen=True)
 class NumberAnswer(AnswerType):
-    """Scored by mean relative accuracy, but by `at_zero` where the truth is 0."""
+    """A numeric answer, scored by mean relative accuracy."""
 
     last: bool = False
+    """Whether to take the reply's last number instead of its first."""
     score_if_gold_zero: Callable[[float], float] = lambda _: 0.0
+    """Scores a prediction when the gold answer is 0, where relative error is undefined."""
 
     answer_noun = "number"
     instruction = "Answer with one number, without units."
@@ -146,8 +161,12 @@ class NumberAnswer(AnswerType):
     def parse_strict(self, text: str) -> float | None:
         return parse_finite_float(text)
 
-    def score(self, read: float, truth: float) -> float:
-        return mean_relative_accuracy(read, truth) if truth else self.score_if_gold_zero(read)
+    def score(self, predicted: float, truth: float) -> float:
+        return (
+            mean_relative_accuracy(predicted, truth)
+            if truth
+            else self.score_if_gold_zero(predicted)
+        )
 
 
 @dataclass(frozen=True)
@@ -162,6 +181,8 @@ class YesNoAnswer(AnswerType):
 
 
 class TextAnswer(AnswerType):
+    """A short free-text answer, scored by case-insensitive exact match."""
+
     answer_noun = "answer"
     instruction = (
         "Answer with one value and nothing else: a number without units, a word or a phrase."

@@ -52,7 +52,7 @@ class WikipediaArticles(WikipediaSearch):
         found = await self._search(query)
         if not found and len(terms := re.findall(r"\w{2,}", query.lower())[:12]) > 2:
             found = await self._search(" OR ".join(terms))
-        pages = await self._introductions(found[:limit], pictures=False)
+        pages = await self._introductions(found[:limit], with_images=False)
         titles = [as_text(item["title"]) for item in found[:limit]]
         return {title: _first_sentences(pages.get(title, {})) for title in titles}
 
