@@ -50,7 +50,7 @@ def printed():
 
 
 @pytest.fixture
-def whereabouts(printed):
+def process_info(printed):
     """A kernel's process id, its parent's, and its folder."""
 
     async def ask(kernel):

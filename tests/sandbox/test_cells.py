@@ -88,7 +88,7 @@ async def test_long_output_keeps_head_and_tail(sandbox, printed, length, expecte
         )
 
 
-async def test_variables_are_few_and_short_whatever_they_are(kernel):
+async def test_variable_reports_are_limited_in_number_and_length(kernel):
     code = "class Bad:\n    __repr__ = None\nbad, huge, text = Bad(), 10**9999, 'x' * 10**6\n"
     result = await kernel.run(code + "globals().update({f'v{i}': i for i in range(99)})")
     assert result.error is None
@@ -97,7 +97,7 @@ async def test_variables_are_few_and_short_whatever_they_are(kernel):
     assert max(map(len, result.variables.values())) <= 200
 
 
-async def test_values_cross_both_ways_unchanged(sandbox, printed):
+async def test_values_round_trip_between_host_and_kernel(sandbox, printed):
     plain = [None, True, 2**80, -math.inf, "é\0", b"\xff", b"", (1, [2]), {3: {"k": ()}, (1,): 2}]
     arrays = [
         np.arange(600_000, dtype=">i4").reshape(600, -1)[::2].T,
@@ -127,7 +127,7 @@ async def test_values_cross_both_ways_unchanged(sandbox, printed):
 
 
 @pytest.mark.parametrize("value", [object(), {1}, np.array(["a"]), Image.new("L", (0, 4))])
-async def test_a_variable_that_cannot_cross_costs_nothing(kernel, printed, value):
+async def test_an_unserializable_variable_does_not_restart_the_kernel(kernel, printed, value):
     await printed(kernel, "kept = 1")
     with pytest.raises(InputError, match="cannot enter the sandbox"):
         await kernel.run("pass", {"value": value})
@@ -184,7 +184,7 @@ async def test_threads_may_make_host_calls(sandbox, printed):
         assert await printed(kernel, code) == "True"
 
 
-async def test_kernels_at_once_share_nothing(sandbox, printed):
+async def test_concurrent_kernels_share_no_state(sandbox, printed):
     everyone = asyncio.Barrier(32)
 
     async def use(number):

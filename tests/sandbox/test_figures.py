@@ -7,7 +7,7 @@ from PIL import Image
 from openvlharness.sandbox.process import SandboxLimits
 
 
-def pictures(result):
+def result_images(result):
     return [Image.open(io.BytesIO(png), formats=["PNG"]) for png in result.figures]
 
 
@@ -25,7 +25,7 @@ def pictures(result):
     ],
 )
 async def test_show_draws_images_and_arrays(kernel, value, greys):
-    (picture,) = pictures(await kernel.run("show(value)", {"value": value}))
+    (picture,) = result_images(await kernel.run("show(value)", {"value": value}))
     assert np.asarray(picture)[0, :, 0].tolist() == greys
 
 
@@ -39,7 +39,7 @@ async def test_figures_are_capped_and_outlive_a_crash(sandbox):
     async with sandbox.open(SandboxLimits(figures=2, figure_side=100)) as kernel:
         code = "image.show()\nprint(image.size)\nshow([image] * 5)\nimport os; os._exit(1)"
         result = await kernel.run(code, {"image": Image.new("RGB", (400, 200))})
-    assert [picture.size for picture in pictures(result)] == [(100, 50)] * 2
+    assert [picture.size for picture in result_images(result)] == [(100, 50)] * 2
     assert result.output == "(400, 200)\n[Only a cell's first 2 figures are shown.]\n"
 
 
@@ -54,6 +54,6 @@ async def test_matplotlib_figures_are_shown_once_each(kernel, printed):
     )
     result = await kernel.run(code)
     assert (result.error, result.output) == (None, "")
-    corners = [picture.getpixel((0, 0)) for picture in pictures(result)]
+    corners = [picture.getpixel((0, 0)) for picture in result_images(result)]
     assert corners == [(255, 0, 0), (0, 255, 0), (0, 0, 255)]
     assert (await kernel.run("pass")).figures == ()

@@ -53,12 +53,12 @@ def started(*words, until, first="pass", **options):
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(in_a_process(*words, first=first), **output, **options) as server:
         try:
-            said = ""
-            while until not in said:
+            output = ""
+            while until not in output:
                 line = server.stdout.readline()
-                assert line, said
-                said += line
-            yield said
+                assert line, output
+                output += line
+            yield output
         finally:
             server.terminate()
 
@@ -125,8 +125,8 @@ def test_the_router_and_a_worker_refuse_another_account(runtime):
 
 @needs_root
 def test_the_page_admits_another_account_only_with_the_printed_address(tmp_path):
-    with started("ui", "--port", 0, "--no-browser", until="listening", cwd=tmp_path) as said:
-        url, query = re.search(r"listening on (\S+)/(\?token=\w{32,})$", said).groups()
+    with started("ui", "--port", 0, "--no-browser", until="listening", cwd=tmp_path) as output:
+        url, query = re.search(r"listening on (\S+)/(\?token=\w{32,})$", output).groups()
         for route in ("/", "/api/runs", "/api/chats"):
             statuses = [status_for_other_account(url + route + q) for q in ("", "?token=a", query)]
             assert statuses == [401, 401, 200]
@@ -135,9 +135,7 @@ def test_the_page_admits_another_account_only_with_the_printed_address(tmp_path)
 
 
 @needs_root
-def test_the_image_host_serves_anyone_who_has_the_address_but_not_just_the_picture(
-    runtime, tmp_path
-):
+def test_the_image_host_is_public_but_urls_cannot_be_derived_from_the_image(runtime, tmp_path):
     name = (folder := UploadFolder(tmp_path / "published")).write(b"picture")
     with listening(runtime, create_image_host_app(folder)) as url:
         names = name, upload_name(b"picture"), ""
@@ -152,21 +150,23 @@ def test_a_listed_model_answers_only_its_owner(tmp_path, port):
         with socket.create_server(("127.0.0.1", 0)) as free:
             options = ["--port", port := free.getsockname()[1]]
     command = f"{sys.executable} -I {FAKE_VLLM} serve m --host {{host}} --port {port}"
-    with started("serve", "model", "m", command, *options, until="is listed", cwd=tmp_path) as said:
-        inner, route = said.splitlines()[0], "/v1/chat/completions"
+    with started(
+        "serve", "model", "m", command, *options, until="is listed", cwd=tmp_path
+    ) as output:
+        inner, route = output.splitlines()[0], "/v1/chat/completions"
         (listed,) = read_discovered_servers(tmp_path / "serve.json")["m"]
         listed = listed.removesuffix("/v1")
         reply = send(listed, route, QUESTION, bearer("any"))
         assert reply.json["choices"][0]["message"]["content"] == "A"
         assert send(listed, "/elsewhere").status == 404
         assert [status_for_other_account(u + route, QUESTION) for u in (listed, inner)] == [401] * 2
-        assert "ignores" not in said
+        assert "ignores" not in output
 
 
-def test_a_listed_model_that_takes_no_key_is_pointed_out(tmp_path):
+def test_warns_of_a_model_server_that_ignores_its_key(tmp_path):
     command = f"env -i {sys.executable} -I {FAKE_VLLM} serve m --port {{port}}"
-    with started("serve", "model", "m", command, until="is listed", cwd=tmp_path) as said:
-        assert "other accounts can call it directly" in said
+    with started("serve", "model", "m", command, until="is listed", cwd=tmp_path) as output:
+        assert "other accounts can call it directly" in output
 
 
 def test_the_model_proxy_says_when_its_server_is_down(runtime):
@@ -176,16 +176,16 @@ def test_the_model_proxy_says_when_its_server_is_down(runtime):
 
 def test_where_callers_cannot_be_identified_a_token_is_printed():
     words = "serve", "router", "--tools", "zoom", "--port", 0
-    with started(*words, until="listening", first=CANNOT_IDENTIFY) as said:
-        token, url = re.search(r"OVL_SERVER_TOKEN=(\w{32,})\n.* on (\S+)", said).groups()
+    with started(*words, until="listening", first=CANNOT_IDENTIFY) as output:
+        token, url = re.search(r"OVL_SERVER_TOKEN=(\w{32,})\n.* on (\S+)", output).groups()
         assert [send(url, "/tools", None, h).status for h in ({}, bearer(token))] == [401, 200]
 
 
 @pytest.mark.parametrize("first", ["pass", CANNOT_IDENTIFY], ids=["linux", "elsewhere"])
 def test_the_browsers_command_line_has_no_token(tmp_path, monkeypatch, first):
     monkeypatch.setenv("BROWSER", "echo opened %s")
-    with started("ui", "--port", 0, until="opened", first=first, cwd=tmp_path) as said:
-        printed, opened = re.search(r"listening on (\S+)\nopened (\S+)", said).groups()
+    with started("ui", "--port", 0, until="opened", first=first, cwd=tmp_path) as output:
+        printed, opened = re.search(r"listening on (\S+)\nopened (\S+)", output).groups()
         assert "token" not in opened
         if first == CANNOT_IDENTIFY:
             redirect = Path(opened.removeprefix("file://"))

@@ -1,4 +1,4 @@
-"""Chat clients that run in a browser."""
+"""CORS for chat clients that run in a browser."""
 
 import pytest
 from aiohttp import web

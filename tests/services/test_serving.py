@@ -121,13 +121,13 @@ def test_a_form_keeps_repeated_fields_in_order(url):
     assert send(url, "/form", PART % b"1" + PART % b"2" + b"--b--\r\n", FORM).json == ["1", "2"]
 
 
-def test_errors_are_json_and_a_bug_tells_nothing(url):
+def test_errors_are_json_and_a_500_leaks_no_details(url):
     replies = [send(url, route) for route in ("/input", "/outage", "/bug", "/no/such")]
     assert [reply.status for reply in replies] == [400, 502, 500, 404]
     assert ["the cause" in reply.json["detail"] for reply in replies] == [True, True, False, False]
 
 
-def test_bodies_are_turned_away_unread_when_enough_are_held(runtime, monkeypatch):
+def test_bodies_are_rejected_unread_when_the_buffer_is_full(runtime, monkeypatch):
     monkeypatch.setattr(serving, "MAX_BUFFERED_BYTES", 10)
     entered, leave = threading.Event(), threading.Event()
 
@@ -147,7 +147,7 @@ def test_bodies_are_turned_away_unread_when_enough_are_held(runtime, monkeypatch
         assert first.result().status == send(url, "/", b"{}").status == 200
 
 
-async def test_a_caller_who_leaves_the_queue_frees_their_place():
+async def test_a_disconnect_frees_its_queue_slot():
     queue, leave = RequestQueue(1, max_waiting=1), asyncio.Event()
 
     async def call():
@@ -166,7 +166,7 @@ async def test_a_caller_who_leaves_the_queue_frees_their_place():
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_stops_a_server_with_a_call_in_hand(stop):
+def test_a_signal_stops_a_server_with_a_request_in_flight(stop):
     with process("serve", "router", "--tools", "zoom", "--port", 0) as server:
         port = int(server.url.rpartition(":")[2])
         with socket.create_connection(("127.0.0.1", port)) as caller:
@@ -179,7 +179,7 @@ def test_a_signal_stops_a_server_with_a_call_in_hand(stop):
     assert server.log == [f"router listening on {server.url}\n"]
 
 
-def test_a_port_in_use_is_one_line(url):
+def test_a_port_in_use_gives_a_one_line_error(url):
     port = url.rpartition(":")[2]
     command = [sys.executable, "-m", "openvlharness", "serve", "router", "--tools", "zoom"]
     ended = subprocess.run([*command, "--port", port], capture_output=True, text=True, timeout=60)
@@ -187,12 +187,12 @@ def test_a_port_in_use_is_one_line(url):
     assert ended.stderr.startswith(f"ovl: port {port} is in use")
 
 
-def test_a_misspelt_server_gets_the_nearest_one(capsys):
+def test_a_misspelt_server_name_gets_a_suggestion(capsys):
     assert run(["serve", "rooter"]) == 2
     assert "did you mean 'serve router'?" in capsys.readouterr().err
 
 
-def test_a_huge_body_leaves_room_for_small_ones_but_not_without_end():
+def test_small_bodies_have_a_bounded_reserve_beside_a_huge_one():
     def room_for(size):
         request = make_mocked_request("POST", "/", {"Content-Length": str(size)})
         stack.enter_context(held.admit(request))

@@ -27,7 +27,7 @@ def verdict(status, explanation="", *operations):
     return json.dumps({"status": status, "explanation": explanation, "checklist_ops": operations})
 
 
-def told(body):
+def last_feedback(body):
     """What a request says after the model's last turn."""
     messages = body["messages"]
     last = max((i for i, m in enumerate(messages) if m["role"] == "assistant"), default=0)

@@ -10,7 +10,7 @@ def coder(agent_for):
     def build(server, config=None, *, entry=None, options=None, **settings):
         config = {**(config or {}), "code": {"planning": False, **settings}}
         backends = {"grounding": SquareFinder(), "masks": SquareMasker()}
-        usual = {"strategy": "code", "tools": ["grounding"], "backends": backends}
-        return agent_for(server, config, entry=entry, **usual | (options or {}))
+        defaults = {"strategy": "code", "tools": ["grounding"], "backends": backends}
+        return agent_for(server, config, entry=entry, **defaults | (options or {}))
 
     return build

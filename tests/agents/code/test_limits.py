@@ -1,9 +1,9 @@
-"""Every limit ends in the best answer to be had, and says which limit it was."""
+"""Each limit of the code strategy forces an answer and reports its termination reason."""
 
 import pytest
 
 from openvlharness.context import QuestionBudget
-from tests.support.code_agent import cell, confined, submit, told
+from tests.support.code_agent import cell, confined, last_feedback, submit
 from tests.support.http import Http
 from tests.support.pictures import squares
 from tests.support.providers import images, text_of
@@ -26,7 +26,7 @@ def test_the_forced_answer_has_the_evidence(provider, coder):
         "max_steps",
     )
     assert [note.kind for note in answer.degradations] == ["limit"]
-    assert "This is your last step" in told(server.requests[1])
+    assert "This is your last step" in last_feedback(server.requests[1])
     assert "Step 2: Measure it\nwidth 40" in text_of(server.requests[2])
     assert [picture.size for picture in images(server.requests[2])][:2] == [(200, 100), (60, 60)]
 
@@ -44,7 +44,7 @@ def test_tool_calls_are_counted_as_made_and_capped_within_a_cell(provider, coder
     server = provider(cell("# tools.SAM3.is_object_exist()\nx = 1"), until_forced(cell(loop)))
     answer = coder(server, max_tool_calls=3).ask(PHOTO, "?")
     assert (answer.text, answer.termination_reason) == ("40", "max_tool_calls")
-    assert "Tool calls: 0 of 3" in told(server.requests[1])
+    assert "Tool calls: 0 of 3" in last_feedback(server.requests[1])
     assert "n 2\n(then it failed" in text_of(server.requests[2])
 
 
@@ -67,7 +67,7 @@ def test_the_time_cap_stops_a_cell(provider, coder, monkeypatch):
 
 
 @pytest.mark.parametrize("last", ["", Http(400, {"error": "no"}), cell("x = 2")])
-def test_at_last_an_option_that_the_model_named_is_taken(provider, coder, last):
+def test_forced_answer_falls_back_to_an_option_that_the_model_named(provider, coder, last):
     server = provider(cell("print('answer: A')", reasoning="I think the answer is (B)."), last)
     assert coder(server, max_steps=1).ask(PHOTO, "Where?\nA. left\nB. right").text == "B"
 
@@ -78,7 +78,7 @@ def test_a_letter_is_no_answer_to_a_numeric_question(provider, coder):
     assert (answer.status, answer.text, answer.termination_reason) == ("limit", "", "max_steps")
 
 
-def test_history_is_fitted_to_the_window(provider, coder):
+def test_history_is_truncated_to_the_context_window(provider, coder):
     grey = "show(np.full((512, 512, 3), {0}, np.uint8))\nprint('mark{0}', 'word ' * 700)"
     steps = [cell(grey.format(n)) for n in range(14)]
     server = provider("Rhubarb plan.", *steps, submit("x"), window=12_000, max_images=3)

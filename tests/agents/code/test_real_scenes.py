@@ -44,7 +44,7 @@ def result_of(provider, agent_for):
     return ask
 
 
-def test_the_cameras_turn_around_the_fountain(result_of, shared_data):
+def test_camera_rotations_match_the_fountain_ground_truth(result_of, shared_data):
     folder = shared_data / "multiview" / "fountain"
     views = json.loads((folder / "cameras.json").read_text())["frames"][3:6]
     first, *_, last = (np.array(view["camera_to_world"])[:3, :3] for view in views)
@@ -53,7 +53,7 @@ def test_the_cameras_turn_around_the_fountain(result_of, shared_data):
     assert error < 1.5
 
 
-def test_the_motorcycles_depth(result_of, shared_data):
+def test_depth_matches_the_motorcycle_ground_truth(result_of, shared_data):
     folder = shared_data / "multiview" / "motorcycle"
     truth = np.asarray(Image.open(folder / "depth_mm.png"), float)[::5, ::5]
     depth = np.array(result_of(DEPTH, "camera_pose", folder / "left.jpg", folder / "right.jpg"))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.code_agent import cell, confined, submit, told, verdict
+from tests.support.code_agent import cell, confined, last_feedback, submit, verdict
 from tests.support.http import Http
 from tests.support.providers import text_of
 
@@ -21,18 +21,19 @@ def reviewed(coder):
     return ask
 
 
-def test_a_review_comes_every_few_steps_and_ticks_the_checklist(provider, reviewed):
+def test_periodic_review_updates_the_checklist(provider, reviewed):
     ticked = verdict("concern", "A loop.", {"op": "verify", "item_id": "chk_001", "note": "seen"})
     server = provider(PLAN, cell("1"), cell("2"), ticked, cell("3"), submit("x"), OK)
     answer = reviewed(server, every_steps=2)
     assert (answer.text, answer.usage["reviewer"].calls) == ("x", 2)
-    assert "chk_001 [HIGH, PENDING] The mask is right" in told(server.requests[1])
-    assert (server.requests[3]["max_tokens"], "Review the work" in told(server.requests[3])) == (
-        *(2048, True),
-    )
-    assert "A reviewer warns: A loop." in told(server.requests[4])
+    assert "chk_001 [HIGH, PENDING] The mask is right" in last_feedback(server.requests[1])
+    assert (
+        server.requests[3]["max_tokens"],
+        "Review the work" in last_feedback(server.requests[3]),
+    ) == (*(2048, True),)
+    assert "A reviewer warns: A loop." in last_feedback(server.requests[4])
     assert "Review the work" not in text_of(server.requests[4])
-    assert "chk_001 [HIGH, VERIFIED] The mask is right (seen)" in told(server.requests[5])
+    assert "chk_001 [HIGH, VERIFIED] The mask is right (seen)" in last_feedback(server.requests[5])
 
 
 def test_the_first_step_is_not_reviewed(provider, reviewed):
@@ -41,10 +42,10 @@ def test_the_first_step_is_not_reviewed(provider, reviewed):
 
 
 @pytest.mark.parametrize("review", [DOUBT, "No idea.", Http(400, {"error": "no"})])
-def test_a_concern_or_a_failed_review_sends_the_answer_back(provider, reviewed, review):
+def test_a_concern_or_a_failed_review_rejects_the_answer(provider, reviewed, review):
     server = provider(PLAN, submit("left"), review, submit("right"), OK)
     assert reviewed(server).text == "right"
-    assert "Your answer was not accepted" in told(server.requests[3])
+    assert "Your answer was not accepted" in last_feedback(server.requests[3])
 
 
 @pytest.mark.parametrize(
@@ -56,13 +57,15 @@ def test_a_concern_or_a_failed_review_sends_the_answer_back(provider, reviewed, 
         ({"max_steps": 3, "min_steps_to_reject": None, "max_answer_attempts": None}, "3"),
     ],
 )
-def test_an_answer_stands_once_there_is_no_room_to_reject_it(provider, reviewed, settings, stands):
+def test_an_answer_is_accepted_when_no_attempts_or_steps_are_left(
+    provider, reviewed, settings, stands
+):
     server = provider(PLAN, *(reply for n in "123" for reply in (submit(n), DOUBT)))
     answer = reviewed(server, **settings)
     assert (answer.text, [note.kind for note in answer.degradations]) == (stands, ["doubted"])
 
 
-def test_a_rejected_answer_is_the_forced_one(provider, reviewed):
+def test_forced_answer_is_the_last_rejected_submission(provider, reviewed):
     server = provider(PLAN, submit("left"), DOUBT, cell("1"))
     answer = reviewed(server, max_steps=3, min_steps_to_reject=0)
     assert (answer.text, answer.termination_reason) == ("left", "max_steps")
@@ -70,11 +73,11 @@ def test_a_rejected_answer_is_the_forced_one(provider, reviewed):
 
 
 @pytest.mark.parametrize("listed", ["", "\n### CHECKLIST\n[{priority: HIGH"])
-def test_a_missing_or_broken_checklist_is_asked_for_again(provider, reviewed, listed):
+def test_a_missing_or_malformed_checklist_is_retried(provider, reviewed, listed):
     server = provider(f"Measure.{listed}", ITEMS, submit("x"), OK)
     assert reviewed(server).usage["planner"].calls == 2
     assert ("does not parse" in text_of(server.requests[1])) == bool(listed)
-    assert "chk_001 [HIGH, PENDING]" in told(server.requests[2])
+    assert "chk_001 [HIGH, PENDING]" in last_feedback(server.requests[2])
 
 
 def test_without_reflection_there_is_no_checklist(provider, coder):

@@ -16,7 +16,7 @@ from openvlharness.base.errors import ConfigError
 from openvlharness.config.load import load_config
 from openvlharness.media.video import Video
 from openvlharness.trajectory.events import QuestionAnswered, events_of_type
-from tests.support.code_agent import cell, confined, submit, told
+from tests.support.code_agent import cell, confined, last_feedback, submit
 from tests.support.pictures import as_image, halves
 from tests.support.providers import images, text_of
 
@@ -34,7 +34,7 @@ def system_of(body):
     return body["messages"][0]["content"]
 
 
-async def test_a_video_gets_code_with_its_key_frames_named(provider, coder):
+async def test_a_video_selects_the_code_strategy_and_captions_key_frames(provider, coder):
     code = "ReturnAnswer(f'{len(InputImages)} {InputImages[12].frame_index} {RefImages[0].size}')"
     server, config = provider(cell(code)), {"video": {"key_frames": 3, "max_fps": 5}}
     question = Question((CLIP, as_image(halves((60, 30))), "Where is [reference image #1]?"))
@@ -50,14 +50,14 @@ async def test_a_video_gets_code_with_its_key_frames_named(provider, coder):
     ]
 
 
-async def test_a_picture_that_is_given_twice_has_both_its_names(provider, coder):
+async def test_an_image_given_twice_gets_both_captions(provider, coder):
     server = provider(submit("same"))
     await coder(server).solve(Question((PHOTO, PHOTO, "Do they differ?")))
     captions = [part["text"] for part in server.requests[0]["messages"][1]["content"][:4:2]]
     assert captions == ["InputImages[0]:", "InputImages[1]:"]
 
 
-async def test_stills_and_tiny_models_do_not_get_code_unasked(provider, coder):
+async def test_code_is_not_the_default_for_still_images_or_tiny_models(provider, coder):
     server, tiny = (
         provider("<answer>x</answer>"),
         {"profile": {"calls_tools": False, "brief": True}},
@@ -94,11 +94,11 @@ def test_a_follow_up_keeps_the_variables_and_has_its_own_steps(provider, coder, 
     first, second = runtime.run(talk())
     assert (first.text, second.text, second.termination_reason) == ("200", "260", "completed")
     assert re.search(
-        r"answer was: 200.*InputImages\[1\]:.*together", told(server.requests[2]), re.S
+        r"answer was: 200.*InputImages\[1\]:.*together", last_feedback(server.requests[2]), re.S
     )
 
 
-async def test_32_questions_at_once_share_no_state(provider, coder):
+async def test_32_concurrent_questions_share_no_state(provider, coder):
     def reply(body):
         if len(body["messages"]) > 2:
             return cell("ReturnAnswer(f'{seen} {mine} {np.mine} {InputImages[0].width}')")
@@ -115,12 +115,12 @@ class Count(pydantic.BaseModel):
     cans: int
 
 
-def test_a_typed_answer_in_the_wrong_form_goes_back(provider, coder):
+def test_a_typed_answer_in_the_wrong_format_is_rejected(provider, coder):
     server = provider(submit("three"), cell("ReturnAnswer({'cans': np.int64(3)})"))
     answer = coder(server).ask(halves(), "How many?", output=Count)
     assert (answer.value, answer.text) == (Count(cans=3), '{"cans":3}')
-    assert '"cans"' in told(server.requests[0])
-    assert "not accepted: it is not valid JSON" in told(server.requests[1])
+    assert '"cans"' in last_feedback(server.requests[0])
+    assert "not accepted: it is not valid JSON" in last_feedback(server.requests[1])
 
 
 async def test_a_questions_own_tools_are_functions(provider, coder):
@@ -159,8 +159,8 @@ async def test_an_edited_prompt_cannot_remove_the_format_or_the_api(provider, co
     prompt = (await agent.layout()).prompts["solver"]
     for solver in (agent, agent.variant(prompts={"solver": "Be wise."})):
         await solver.solve(Question((PHOTO, "Why?")))
-    usual, edited = map(system_of, server.requests)
-    assert usual.removeprefix(prompt) == edited.removeprefix("Be wise.")
+    defaults, edited = map(system_of, server.requests)
+    assert defaults.removeprefix(prompt) == edited.removeprefix("Be wise.")
     assert ("ReturnAnswer" in prompt, "**Next Goal**" in edited) == (False, True)
 
 
@@ -177,11 +177,11 @@ def test_sections_of_the_prompt_can_be_left_out_or_replaced(provider, coder, tmp
         coder(server, prompts={"override": {"role": str(tmp_path / "absent.txt")}})
 
 
-def test_a_tool_that_is_not_to_be_used_is_really_off(provider, coder):
+def test_a_disabled_tool_is_unavailable_in_cells(provider, coder):
     server = provider(cell("tools.SAM3.is_object_exist(InputImages, 'red')"), submit("x"))
     coder(server, tools=["Reconstruct"]).ask(halves(), "?")
     assert "is_object_exist" not in system_of(server.requests[0])
-    assert "Step 1 failed" in told(server.requests[1])
+    assert "Step 1 failed" in last_feedback(server.requests[1])
 
 
 @pytest.mark.parametrize(("kind", "roles"), [("cot", ["system", "user"]), ("direct", ["user"])])

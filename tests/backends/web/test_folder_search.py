@@ -32,7 +32,7 @@ def paint(path, colour):
 
 @pytest.fixture
 def search(tmp_path):
-    """Searches with a new index object, as a new process would. Gives the order and the work."""
+    """Search with a new index, as a new process would. Returns the ranking and the work done."""
 
     async def run(colour, context=None):
         embedder = MeanColour()
@@ -82,9 +82,7 @@ def test_other_weights_in_a_folder_get_an_index_of_their_own(tmp_path, runtime):
     assert Dinov2Embedder(runtime.weights, str(tmp_path)).name != before
 
 
-async def test_an_index_that_is_damaged_or_of_another_version_is_made_again(
-    search, tmp_path, monkeypatch
-):
+async def test_a_damaged_or_outdated_index_is_rebuilt(search, tmp_path, monkeypatch):
     await search("red")
     (file,) = (tmp_path / "store").iterdir()
     file.write_bytes(file.read_bytes()[:-40])

@@ -63,14 +63,14 @@ def test_a_serial_number_is_no_label(labelled, serial):
         (r"C:\Users\me\Catalogue\IMG_1.png", "IMG_1.png"),
     ],
 )
-def test_a_row_labels_one_picture(labelled, spelling, path):
+def test_a_row_labels_one_image(labelled, spelling, path):
     labels = labelled(f"file,label\n{spelling},Cup\n", BIRDS)
     assert [each for each in BIRDS if labels.label_for(each).name == "Cup"] == [path]
     assert labels.warning == ""
 
 
 @pytest.mark.parametrize(
-    ("rows", "said"),
+    ("rows", "expected"),
     [
         ("IMG_3.png,Cup", "1 row of labels.csv: line 3 fits 2 images"),
         ("owls/IMG_1.png,Cup", "line 3 names no image in the folder: 'owls/IMG_1.png'"),
@@ -79,9 +79,9 @@ def test_a_row_labels_one_picture(labelled, spelling, path):
         ("IMG_2.png,Cup\nowls/IMG_2.png,Cup 2", "'owls/IMG_2.png'; line 4 is not the only row"),
     ],
 )
-def test_a_row_in_doubt_labels_nothing_and_is_named(labelled, rows, said):
+def test_an_ambiguous_row_is_skipped_with_a_warning(labelled, rows, expected):
     labels = labelled(f"Birds\nfile,label\n{rows}\nhawks/IMG_3.png,Kite\n", BIRDS)
-    assert said in labels.warning
+    assert expected in labels.warning
     assert [labels.label_for(path).name for path in BIRDS] == [
         "IMG 1",
         "hawks",
@@ -92,7 +92,7 @@ def test_a_row_in_doubt_labels_nothing_and_is_named(labelled, rows, said):
 
 
 @pytest.mark.parametrize(
-    ("table", "said"),
+    ("table", "expected"),
     [
         ("a.jpg,Bolt\n", "its first row must name the columns.* image_path, .*photo"),
         ("file\na.jpg\n", "its first row must name the columns"),
@@ -103,6 +103,6 @@ def test_a_row_in_doubt_labels_nothing_and_is_named(labelled, rows, said):
         ("file,label,part\n\na.jpg,Bolt, hex,4711\n", "line 3 has more cells"),
     ],
 )
-def test_a_table_that_cannot_be_read_is_refused(labelled, table, said):
-    with pytest.raises(ConfigError, match=rf"labels\.csv: {said}"):
+def test_a_table_that_cannot_be_read_is_refused(labelled, table, expected):
+    with pytest.raises(ConfigError, match=rf"labels\.csv: {expected}"):
         labelled(table)

@@ -20,7 +20,7 @@ MATCH = call("Image_Search_Tool", image_id="input_image_1")
 
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):
-    """The published command, in a process of its own."""
+    """Run the image host's documented command in a subprocess."""
     folder = tmp_path_factory.mktemp("host") / "uploads"
     command = ["-m", "openvlharness.services.image_host", "--dir", str(folder), "--port", "0"]
     with subprocess.Popen([sys.executable, *command], stderr=subprocess.PIPE, text=True) as process:
@@ -73,7 +73,7 @@ def test_a_crop_is_published_searched_for_and_compared(use, serve, serper, host,
     assert len(server.requests) == 2
 
 
-def test_the_published_copy_does_not_say_where_the_photo_was_taken(use, serper, host, tmp_path):
+def test_the_published_copy_has_no_location_metadata(use, serper, host, tmp_path):
     exif = Image.Exif()
     exif[ExifTags.IFD.GPSInfo] = {ExifTags.GPS.GPSLatitudeRef: "N"}
     server = serper({"organic": [{"title": "Tarn"}]})
@@ -85,7 +85,7 @@ def test_the_published_copy_does_not_say_where_the_photo_was_taken(use, serper, 
         assert not copy.getexif()
 
 
-def test_no_matches_is_told_from_a_picture_that_cannot_be_reached(use, serve, serper, host):
+def test_no_matches_is_distinguished_from_an_unreachable_image(use, serve, serper, host):
     server = serper({"organic": []})
     tunnel_s_own_page = serve(lambda _: Http(200, b"<html>Click to continue</html>"))
     with closed_port() as nowhere:
@@ -109,7 +109,7 @@ def test_a_failed_upload_shows_on_the_answer(use, serper, host, tmp_path):
     assert (run.degraded, server.requests) == (["image_host"], [])
 
 
-def test_the_host_serves_living_copies_and_nothing_else(host):
+def test_the_image_host_serves_only_unexpired_uploads(host):
     folder, url = UploadFolder(host["folder"]), host["public_base_url"]
     name = folder.write(b"picture")
     assert get(f"{url}/health")[0] == 200
@@ -145,7 +145,7 @@ def test_a_shared_folder_with_other_files_keeps_its_mode(tmp_path):
     assert [path.stat().st_mode & 0o777 for path in (site, host.path)] == [0o755, 0o700]
 
 
-def test_the_folder_is_private_and_no_link(tmp_path):
+def test_the_upload_directory_is_private_and_not_a_symlink(tmp_path):
     UploadFolder(tmp_path / "own").prepare()
     assert (tmp_path / "own").stat().st_mode & 0o777 == 0o700
     (tmp_path / "link").symlink_to(tmp_path / "own")

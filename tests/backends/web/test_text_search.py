@@ -26,7 +26,7 @@ def search(query="tarn bridge", search_type=None):
 
 
 @pytest.mark.parametrize(
-    ("kind", "reply", "said"),
+    ("kind", "reply", "expected"),
     [
         (
             "search",
@@ -51,12 +51,12 @@ def search(query="tarn bridge", search_type=None):
         ),
     ],
 )
-def test_each_type_of_search(use, serper, kind, reply, said):
+def test_each_type_of_search(use, serper, kind, reply, expected):
     server = serper(reply)
     run = use(search(search_type=kind), serper_text_search=server.settings)
     assert server.requests == [(kind, {"q": "tarn bridge", "num": 10})]
     assert run.text.startswith(f"[Search Results — Type: {kind}]")
-    assert [words for words in said if words not in run.text] == []
+    assert [words for words in expected if words not in run.text] == []
     assert run.degraded == []
 
 
@@ -75,7 +75,7 @@ def test_missing_and_mistyped_fields(use, serper, kind):
 
 
 @pytest.mark.parametrize("reply", [{"credits": 1}, {"organic": []}, {"organic": None}])
-def test_nothing_found_is_no_outage_costs_no_summary_and_is_replayed(use, serper, reply):
+def test_empty_results_are_cached_and_not_summarised(use, serper, reply):
     server = serper(reply)
     for config in ({}, REPLAY):
         run = use(search(), replies=["unused"], config=config, serper_text_search=server.settings)
@@ -112,7 +112,7 @@ def test_the_summary_keeps_the_best_and_renumbers_them(use, serper):
     assert "5. Bridge 5" in text_of(request)
 
 
-def test_keeping_none_is_a_result(use, serper):
+def test_a_summary_that_keeps_no_hits_is_not_a_failure(use, serper):
     reply = {"kept_indices": [], "no_results_justification": "These are other bridges."}
     run = use(search(), replies=[reply], serper_text_search=serper(ORGANIC).settings)
     assert "NO RELEVANT RESULTS: These are other bridges." in run.text
@@ -156,7 +156,7 @@ def gallery(serve, serper):
     return serper({"images": items}).settings, seen
 
 
-def test_the_summariser_sees_the_pictures_and_the_kept_one_is_attached(use, gallery):
+def test_the_summariser_sees_thumbnails_and_the_selected_one_is_attached(use, gallery):
     settings, seen = gallery
     backend = {"serper_text_search": {**settings, "allowed_hosts": ["127.0.0.1"]}}
     run = use(search(search_type="images"), replies=[{"kept_indices": [2]}], **backend)
@@ -175,7 +175,7 @@ def test_the_summariser_sees_the_pictures_and_the_kept_one_is_attached(use, gall
     assert (again.text, seen) == (run.text, [])
 
 
-def test_pictures_at_private_addresses_are_not_fetched(use, gallery):
+def test_images_at_private_addresses_are_not_fetched(use, gallery):
     settings, seen = gallery
     run = use(search(search_type="images"), serper_text_search=settings)
     assert "only their text was compared" in run.text
@@ -189,7 +189,7 @@ def test_with_no_url_memory_addresses_stay_as_they_are(use, gallery):
     assert "https://example.org/g\n   Image: attachment 1" in run.text
 
 
-def test_throttling_is_waited_out(use, serper):
+def test_retries_on_429(use, serper):
     server = serper(Http(429, {"message": "Too many"}, {"Retry-After": "0"}), Http(503), ORGANIC)
     run = use(search(), serper_text_search=server.settings)
     assert "Bridge 1" in run.text
@@ -197,7 +197,7 @@ def test_throttling_is_waited_out(use, serper):
 
 
 @pytest.mark.parametrize(
-    ("reply", "attempts", "said", "kind"),
+    ("reply", "attempts", "expected", "kind"),
     [
         (Http(429, {"message": "Rate limit of this key"}), 3, "SEARCH FAILED", "search"),
         (HANG_UP, 3, "SEARCH FAILED", "search"),
@@ -217,10 +217,12 @@ def test_throttling_is_waited_out(use, serper):
         (Http(401, {"message": f"Bad key {SERPER_KEY}"}), 1, "Do not call", "serper_account"),
     ],
 )
-def test_an_outage_shows_on_the_answer_and_is_not_kept(use, serper, reply, attempts, said, kind):
+def test_an_outage_degrades_the_answer_and_is_not_cached(
+    use, serper, reply, attempts, expected, kind
+):
     server = serper(*[reply] * attempts, ORGANIC)
     run = use(search(), serper_text_search=server.settings)
-    assert said in run.text
+    assert expected in run.text
     assert (len(server.requests), run.degraded, run.results[0].error) == (attempts, [kind], None)
     assert SERPER_KEY not in repr(run.answer.events)
     assert "webpage_url" not in run.text
@@ -241,14 +243,14 @@ def test_searxng(use, serve):
     calls = search(search_type="scholar"), search(search_type="patents")
     run = use(*calls, searxng={"base_url": serve(server)})
     assert [query["categories"] for query in server.requests] == ["science", "general"]
-    for said in ("no patents search", "Answer: 80 m", "Answer: stone", "Opened in 1931."):
-        assert said in run.text
+    for expected in ("no patents search", "Answer: 80 m", "Answer: stone", "Opened in 1931."):
+        assert expected in run.text
     assert run.results[0].data["urls"] == ["https://example.org/t", "https://example.org/p"]
     assert run.degraded == []
 
 
 @pytest.mark.parametrize(
-    ("reply", "said", "degraded"),
+    ("reply", "expected", "degraded"),
     [
         ({"results": [], "unresponsive_engines": []}, "NO RELEVANT RESULTS", []),
         (
@@ -266,10 +268,10 @@ def test_searxng(use, serve):
         (Http(429, b"Too Many Requests"), "HTTP 429", ["search"]),
     ],
 )
-def test_searxng_with_no_results(use, serve, reply, said, degraded):
+def test_searxng_with_no_results(use, serve, reply, expected, degraded):
     settings = {"base_url": serve(server := Searxng([reply]))}
     run = use(search(), searxng=settings)
-    assert said in run.text
+    assert expected in run.text
     assert run.degraded == degraded
     server.script[:] = [{"results": [{"title": "Mended"}]}]
     assert ("Mended" in use(search(), searxng=settings).text) == bool(degraded)
@@ -288,40 +290,40 @@ def test_wikipedia(use, serve):
     assert set(wiki.agents) == {f"openvlharness/{__version__} (me@example.org)"}
 
 
-def test_wikipedia_finds_some_of_a_question_s_words(use, serve):
+def test_wikipedia_falls_back_to_matching_any_word(use, serve):
     run = use(search("Who designed Quay?", "news"), wikipedia={"base_url": serve(Wiki(ARTICLES))})
-    for said in ("no news search", "No article has all the words", "1. Quay"):
-        assert said in run.text
+    for expected in ("no news search", "No article has all the words", "1. Quay"):
+        assert expected in run.text
 
 
-def test_wikipedia_s_pictures(use, serve):
+def test_wikipedia_image_search(use, serve):
     site = serve({"/p": Http(200, file_bytes(Image.new("RGB", (64, 64), BLUE)))})
     settings = {"base_url": serve(Wiki(ARTICLES, f"{site}/p")), "allowed_hosts": ["127.0.0.1"]}
     assert len(use(search("bridge", "images"), wikipedia=settings).results[0].images) == 1
 
 
-def test_a_busy_wikipedia_is_asked_again(use, serve):
+def test_retries_when_wikipedia_is_busy(use, serve):
     wiki, busy = Wiki(ARTICLES), [Http(200, {"error": {"code": "cirrussearch-too-busy-error"}})]
     url = serve(lambda received: busy.pop() if busy else wiki(received))
     run = use(search(), wikipedia={"base_url": url})
     assert ("1. Tarn" in run.text, run.degraded) == (True, [])
 
 
-def test_a_query_gives_searxng_no_commands(use, serve):
+def test_searxng_operators_are_stripped_from_the_query(use, serve):
     server = Searxng([{"results": []}])
     use(search("!! !g wow! :fr site:a.org <3"), searxng={"base_url": serve(server)})
     assert server.requests[0]["q"] == "g wow! fr site:a.org 3"
 
 
-def test_wikipedia_s_faults(use, serve):
-    fault = Http(200, {"error": {"code": "search-text-disabled", "info": "Switched off"}})
-    run = use(search(), wikipedia={"base_url": serve(lambda _: fault)})
+def test_wikipedia_errors_are_reported(use, serve):
+    api_error = Http(200, {"error": {"code": "search-text-disabled", "info": "Switched off"}})
+    run = use(search(), wikipedia={"base_url": serve(lambda _: api_error)})
     assert "SEARCH FAILED: Wikipedia could not search: Switched off" in run.text
     run = use(search(), wikipedia={"base_url": serve(lambda _: Http(200, {}))})
     assert run.degraded == ["search"]
 
     wiki = Wiki(ARTICLES)
-    url = serve(lambda received: fault if "extracts" in received.path else wiki(received))
+    url = serve(lambda received: api_error if "extracts" in received.path else wiki(received))
     run = use(search(), wikipedia={"base_url": url})
     assert "1. Tarn" in run.text
     assert run.degraded == ["search"]
@@ -334,7 +336,7 @@ def test_wikipedia_s_faults(use, serve):
 @pytest.mark.parametrize(
     "path", ["St._John's", "a b[1]", "Inc.", "x_(y)", "smile)", "((a))", "q?a=1,", "é!"]
 )
-def test_an_awkward_address_survives_its_handle(path):
+def test_a_url_with_special_characters_round_trips_through_its_handle(path):
     urls = WorkingMemory().urls
     assert (
         urls.replace_with_handles(f"{as_url(f'https://example.org/{path}')}\n", "")

@@ -39,7 +39,7 @@ def test_a_search_result_is_read_by_its_handle(use, serve):
     assert not any(clutter in read for clutter in ("Gift shop", "track()", "rights reserved"))
 
 
-def test_pages_are_read_at_the_same_time_and_one_failure_spoils_no_other(use, serve):
+def test_pages_are_fetched_concurrently_and_fail_independently(use, serve):
     together = threading.Barrier(3, timeout=10)
 
     def site(received):
@@ -55,7 +55,7 @@ def test_pages_are_read_at_the_same_time_and_one_failure_spoils_no_other(use, se
     assert run.degraded == []
 
 
-def test_a_page_that_a_replay_lacks_costs_one_block(use, serve):
+def test_a_replay_cache_miss_fails_only_that_page(use, serve):
     url = serve({"/a": served(article(FACT))})
     use(visit(f"{url}/a"), direct_fetch=HERE)
     run = use(
@@ -67,7 +67,7 @@ def test_a_page_that_a_replay_lacks_costs_one_block(use, serve):
     assert run.degraded == ["fetch"]
 
 
-def test_a_page_that_breaks_the_parser_costs_one_block(use, serve, monkeypatch):
+def test_a_parser_crash_fails_only_that_page(use, serve, monkeypatch):
     def overflow(markup):
         raise RecursionError("too deep")
 
@@ -102,7 +102,7 @@ def test_passages_in_a_script_without_spaces():
     assert "一九三一" in select_passages(text, "大桥何时通车", 2000)
 
 
-def test_of_a_page_of_50_megabytes_the_start_is_read(use, serve):
+def test_a_50_megabyte_page_is_truncated(use, serve):
     huge = article(FACT, *FILLER[:9], f"<script>{'x' * 50 * 2**20}</script>")
     run = use(visit(serve({"/": served(huge)})), direct_fetch=HERE)
     assert FACT in run.text
@@ -127,7 +127,7 @@ def forward(target):
     return served(f"<html><head>{head}</head><body>Redirecting...</body></html>")
 
 
-def test_a_page_that_forwards_is_followed_but_not_for_ever_nor_past_the_guard(use, serve):
+def test_meta_redirects_are_followed_within_the_limit_and_the_guard(use, serve):
     private = serve({"/": served(article(FACT))})
     pages = {"/a": forward("b"), "/b": served(article(FACT)), "/out": forward(private)}
     url = serve({**pages, "/c": forward("d"), "/d": forward("c")})
@@ -213,7 +213,7 @@ def test_a_page_that_cannot_be_read_shows_on_the_answer(use, serve, page, cause)
     assert (run.degraded, run.auxiliary.requests) == (["fetch"], [])
 
 
-def test_this_machine_is_out_of_reach_unless_allowed_even_in_the_cache(use, serve, tmp_path):
+def test_loopback_pages_need_allowed_hosts_even_when_cached(use, serve, tmp_path):
     (tmp_path / "notes.txt").write_text(FACT)
     url = serve({"/": served(FACT, kind="text/plain")})
     assert FACT in use(visit(url), direct_fetch=HERE).text
@@ -242,13 +242,13 @@ def test_serper_scrapes_each_page_once(use, serper):
         (Http(400, {"message": "Not enough credits", "statusCode": 400}), ["serper_account"]),
     ],
 )
-def test_serper_s_failures(use, serper, reply, degraded):
+def test_serper_errors_are_reported(use, serper, reply, degraded):
     run = use(visit("example.org/t"), serper_webpage_visit=serper(reply).settings)
     assert "FETCH FAILED" in run.text
     assert run.degraded == degraded
 
 
-def test_a_404_is_believed_only_of_a_scraper_that_has_read_a_page(use, serper):
+def test_a_404_means_a_missing_page_only_from_a_verified_scraper(use, serper):
     settings = serper({"text": FACT}, Http(404, {"message": "Page not found"})).settings
     wrong = {**settings, "base_url": f"{settings['base_url']}/scrape"}
     (note,) = use(visit("example.org/t"), serper_webpage_visit=wrong).answer.degradations

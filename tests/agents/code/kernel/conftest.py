@@ -1,4 +1,4 @@
-"""Tests here run their coroutines on the shared runtime, so that they share one template."""
+"""These tests run their coroutines on the shared runtime, so that they share a fork server."""
 
 import ast
 import textwrap

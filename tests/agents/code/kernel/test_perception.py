@@ -22,13 +22,13 @@ def world():
 
 
 def backends(world, **changes):
-    usual = {
+    defaults = {
         "detector": world,
         "segmenter": world,
         "prompted_segmenter": world,
         "reconstructor": world,
     }
-    return PerceptionBackends(**usual | {"tracker": DetectionTracker(world)} | changes)
+    return PerceptionBackends(**defaults | {"tracker": DetectionTracker(world)} | changes)
 
 
 @pytest.fixture
@@ -38,12 +38,12 @@ def stills(world, kernel_for):
 
 
 @pytest.fixture
-def film(world, kernel_for):
+def moving_scene(world, kernel_for):
     """The camera and the green block both go right, at 4 frames a second."""
     frames = [
         world.photo(camera(x=0.05 * n), green=block(-0.8 + 0.2 * n, -3), **THINGS) for n in range(9)
     ]
-    return kernel_for(Video.from_frames("film", frames, fps=4), backends=backends(world))
+    return kernel_for(Video.from_frames("moving_scene", frames, fps=4), backends=backends(world))
 
 
 @pytest.mark.parametrize("frame", [motion(), motion((3, -2, 5), 70, 40, -25), motion(up=180)])
@@ -80,13 +80,13 @@ def test_a_reconstruction_has_every_member(world, stills):
     assert stills.error("Reconstruct([])").startswith("ValueError: Reconstruct takes 1 to 64")
 
 
-def test_without_a_floor_the_model_is_told(world, kernel_for):
+def test_a_missing_floor_is_reported_to_the_model(world, kernel_for):
     kernel = kernel_for(world.photo(camera()), backends=backends(world, detector=SquareFinder()))
     assert "floor was not located" in kernel.ok("r = Reconstruct(InputImages)").stdout
     assert kernel.value("r.extrinsics[0][:3, 1].tolist()") == pytest.approx([0, -1, 0], abs=1e-6)
 
 
-def test_masks_meet_frames_by_index_and_not_by_position(stills):
+def test_masks_match_frames_by_absolute_index(stills):
     stills.ok(
         "r = Reconstruct(InputImages); m = SAM3.segment_image_by_text(InputImages[2], 'blue')"
     )
@@ -99,8 +99,8 @@ def test_masks_meet_frames_by_index_and_not_by_position(stills):
     )
 
 
-def test_the_top_view_tells_what_moves_from_what_stands(film):
-    outcome = film.ok("""
+def test_top_view_distinguishes_moving_from_static_objects(moving_scene):
+    outcome = moving_scene.ok("""
         r = Reconstruct(InputImages[1::3])
         m = SAM3.segment_video_by_text(["green", "blue"], frame_indices=r.frame_indices)
         show(r.render_bev(m, ref_frame=4))
@@ -110,11 +110,11 @@ def test_the_top_view_tells_what_moves_from_what_stands(film):
     assert placed(green) == pytest.approx([-0.8, 3, 0.4, 3], abs=0.31)
     assert "blue: at" in blue
     assert placed(blue) == pytest.approx([1.3, 5], abs=0.31)
-    assert film.value("m.frame_indices, m.masks.shape") == ([1, 4, 7], (3, 2, 240, 320))
-    assert "object_0: moves" in film.value("r.render_bev(m.masks).description")
+    assert moving_scene.value("m.frame_indices, m.masks.shape") == ([1, 4, 7], (3, 2, 240, 320))
+    assert "object_0: moves" in moving_scene.value("r.render_bev(m.masks).description")
 
 
-def test_masks_are_made_only_when_read_and_calls_are_counted_as_made(world, stills):
+def test_masks_are_computed_lazily_and_backend_calls_are_counted(world, stills):
     outcome = stills.ok("ms = [SAM3.segment_image_by_text(i, 'red') for i in InputImages[:2]]")
     assert (outcome.tool_calls, world.segmented) == (2, 0)
     outcome = stills.ok("show(ms[1].visualize(1)); Mask.area(ms[1][1][0])")
@@ -127,7 +127,7 @@ def test_masks_are_made_only_when_read_and_calls_are_counted_as_made(world, stil
     assert (outcome.tool_calls, "no tool calls are left" in outcome.error.message) == (3, True)
 
 
-def test_points_and_boxes(stills):
+def test_segments_by_points_and_boxes(stills):
     stills.ok("m = SAM3.segment_image_by_text(InputImages[1], 'red'); red = m.get_mask(1)")
     for prompt in ("points(InputImages[1], Mask.centroid(red), 1)", "box(InputImages[1], m.boxes)"):
         assert stills.value(f"Mask.iou(SAM3.segment_image_by_{prompt}.get_mask(1), red)") == 1
@@ -135,7 +135,7 @@ def test_points_and_boxes(stills):
     assert empty.startswith("RuntimeError: the mask is empty")
 
 
-def test_only_a_search_that_ran_says_absent(world, stills):
+def test_a_failed_detection_does_not_report_absence(world, stills):
     found = stills.value("SAM3.is_object_exist(InputImages[:2], 'green')")
     assert (found["exists"], found["counts"]) == ([False, False], [0, 0])
     nothing = stills.error("SAM3.segment_image_by_text(InputImages[0], 'green')")
@@ -153,7 +153,7 @@ def test_only_a_search_that_ran_says_absent(world, stills):
     assert [note.degraded for note in stills.events(NoteRecorded)] == [True, True]
 
 
-def test_each_instance_keeps_a_channel_and_a_missed_prompt_has_an_empty_one(kernel_for):
+def test_each_instance_has_a_track_and_a_missed_prompt_an_empty_one(kernel_for):
     frames = [{"red": [box(10 + 4 * n, 20), box(200, 90)][: 2 - n // 8]} for n in range(12)]
     finder = SquareFinder()
     kernel = kernel_for(
@@ -193,7 +193,7 @@ def test_a_quick_tracker_gets_every_frame_up_to_the_limit(kernel_for):
     assert "at most 4" in kernel.error("SAM3.segment_video_by_text('red')")
 
 
-def test_the_host_lets_go_of_a_result_when_the_kernel_does(stills):
+def test_host_releases_a_result_when_the_kernel_drops_it(stills):
     stills.ok("for _ in range(3): depth = Reconstruct(InputImages[:1]).depth")
     assert stills.value("depth[0].shape") == (240, 320)
     assert len(stills.session._calls._results) == 1
@@ -204,6 +204,6 @@ def placed(description):
 
 
 @pytest.mark.parametrize(("thing", "side"), [("red", "left"), ("blue", "right")])
-def test_the_manuals_example(stills, thing, side):
+def test_the_documented_example_runs(stills, thing, side):
     [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/kernel.md").read_text(), re.DOTALL)
     assert stills.ok(code.replace("chair", thing)).answer.value == side

@@ -61,7 +61,7 @@ def test_a_sampled_video_keeps_its_absolute_indices_and_true_frames(kernel_for, 
     assert "at_frame" in kernel.error("InputImages[55]")
 
 
-def test_time_goes_by_each_videos_own_clock_and_is_never_guessed(kernel_for):
+def test_time_uses_each_videos_timestamps_and_fails_without_them(kernel_for):
     kernel = kernel_for(clip(4, seconds=[0, 0.1, 1, 3]), clip(6, fps=2), clip(3))
     assert kernel.value("Metadata.fps, [v['num_frames'] for v in Metadata.videos]") == (
         None,
@@ -88,7 +88,7 @@ def test_a_follow_up_adds_inputs_and_keeps_variables(kernel_for):
     )
 
 
-def test_modules_and_tools_are_there_by_every_name(kernel_for):
+def test_modules_and_tools_are_available_under_every_alias(kernel_for):
     kernel = kernel_for()
     kernel.ok("from tools import Geometry as G; assert G is Geometry is tools.Geometry")
     assert kernel.value("int(ndimage.label(np.eye(2))[1]), scipy.signal is signal") == (2, True)
@@ -118,12 +118,12 @@ def test_variables_are_summarised_when_new_or_changed_and_never_by_value(kernel_
     assert kernel.value("'fresh' in dir(), items") == (False, [1])
 
 
-def test_stderr_is_apart_and_a_bare_expression_is_not_echoed(kernel_for):
+def test_stderr_is_separate_and_a_bare_expression_is_not_echoed(kernel_for):
     outcome = kernel_for().ok("import sys; print('out'); print('e' * 9999, file=sys.stderr); 42")
     assert (outcome.stdout, outcome.stdout_length, outcome.stderr) == ("out\n", 4, "e" * 4000)
 
 
-def test_shown_pictures_are_labelled_and_limited(kernel_for):
+def test_shown_images_are_labelled_and_limited(kernel_for):
     kernel = kernel_for(plain(1), plain(2))
     outcome = kernel.ok("""
         é = np.zeros((4, 4, 3), np.uint8); show(é[::2],
@@ -140,7 +140,7 @@ def test_shown_pictures_are_labelled_and_limited(kernel_for):
     assert kernel.error("show('a.png')").startswith("TypeError")
 
 
-def test_answers(kernel_for):
+def test_return_answer_converts_and_validates_values(kernel_for):
     kernel = kernel_for()
     for written, text, value in [
         ("' B '", "B", "B"),
@@ -157,7 +157,7 @@ def test_answers(kernel_for):
         assert outcome.error.message.startswith(("ValueError: the answer", "TypeError: the answer"))
 
 
-def test_a_timeout_keeps_variables_if_it_can_and_otherwise_says_so(kernel_for):
+def test_a_timeout_keeps_variables_or_reports_a_restart(kernel_for):
     kernel = kernel_for(plain(9), cell_seconds=1)
     kernel.ok("kept = 1")
     outcome = kernel.run("while True: pass")

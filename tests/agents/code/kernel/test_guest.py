@@ -67,7 +67,7 @@ def test_a_rigid_motion_keeps_distances(change, a, b):
     assert Geometry.euclidean_distance(*moved[0]) == pytest.approx(np.linalg.norm(a - b), abs=1e-9)
 
 
-def test_exact_answers():
+def test_geometry_functions_match_known_values():
     assert Geometry.euclidean_distance([1, 2, 3], [4, 6, 3]) == 5
     assert Geometry.angle_between_vectors([1, 0, 0], [1, 1, 0]) == pytest.approx(45)
     assert Geometry.project_point_to_camera([1, 2, 4], np.eye(4), 100, 200, 10, 20) == (35, 120)
@@ -86,7 +86,7 @@ def test_exact_answers():
         (lambda: Graph.plot([np.nan]), "no valid value"),
     ],
 )
-def test_a_wrong_argument_is_explained(call, says):
+def test_a_bad_argument_gives_a_clear_error(call, says):
     with pytest.raises(ValueError, match=says):
         call()
 

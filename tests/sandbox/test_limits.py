@@ -1,4 +1,4 @@
-"""Cells that will not end, or that wreck their process, cost that cell and nothing else."""
+"""A cell that exceeds a limit or crashes its process fails alone, and the kernel recovers."""
 
 import asyncio
 import json
@@ -22,10 +22,10 @@ async def test_a_timeout_interrupts_and_keeps_the_variables(sandbox, printed, co
         assert await printed(kernel, "print(kept)") == "4"
 
 
-async def test_a_cell_that_does_not_yield_is_killed(sandbox, kernel, printed, whereabouts, state):
+async def test_a_cell_that_does_not_yield_is_killed(sandbox, kernel, printed, process_info, state):
     async def run_away(code):
         async with sandbox.open(SandboxLimits(seconds=0.5)) as victim:
-            pid, _, folder = await whereabouts(victim)
+            pid, _, folder = await process_info(victim)
             result = await victim.run(f"import time; print('began', end='')\n{code}")
             assert (result.error.kind, result.restarted, result.output) == (
                 "timeout",
@@ -44,17 +44,19 @@ async def test_a_cell_that_does_not_yield_is_killed(sandbox, kernel, printed, wh
     assert await printed(kernel, "print(mine)") == "1"
 
 
-async def test_a_huge_power_times_out(sandbox, printed, whereabouts, state):
+async def test_a_huge_power_times_out(sandbox, printed, process_info, state):
     async with sandbox.open(SandboxLimits(seconds=0.5)) as kernel, asyncio.timeout(60):
-        pid, *_ = await whereabouts(kernel)
+        pid, *_ = await process_info(kernel)
         assert (await kernel.run("print(10**10**9)")).error.kind == "timeout"
         assert await printed(kernel, "print(2)") == "2"
     assert state(pid) is None
 
 
-async def test_a_thread_left_behind_stands_still(kernel, printed, whereabouts, state, eventually):
+async def test_a_leftover_thread_is_suspended_between_cells(
+    kernel, printed, process_info, state, eventually
+):
     await printed(kernel, "import threading; threading.Timer(0, exec, ['while 1: 0']).start()")
-    pid, *_ = await whereabouts(kernel)
+    pid, *_ = await process_info(kernel)
     await eventually(lambda: state(pid) == "T")
     assert await printed(kernel, "print(threading.active_count())") == "2"
 
@@ -118,7 +120,7 @@ async def test_variables_that_do_not_fit(sandbox, printed):
         ("os.closerange(0, 99)", "died"),
     ],
 )
-async def test_a_crash(kernel, printed, code, cause):
+async def test_a_crash_is_reported_and_the_kernel_restarts(kernel, printed, code, cause):
     result = await kernel.run(f"import os; print('last words', end='')\n{code}")
     assert (result.error.kind, result.restarted, result.output) == ("crash", True, "last words")
     assert cause in result.error.message
@@ -151,7 +153,7 @@ def frame(value, *buffers):
     ],
     ids=lambda value: value if isinstance(value, str) else "frame",
 )
-async def test_nonsense_on_the_channel(kernel, printed, data, reason):
+async def test_a_malformed_message_stops_the_kernel(kernel, printed, data, reason):
     code = "out = show.__self__.emit.__self__._channel._out; out.write(data); out.flush()"
     result = await kernel.run(code, {"data": data})
     assert (result.error.kind, result.restarted) == ("crash", True)
@@ -175,11 +177,11 @@ KEEP_MAPPED = (
         KEEP_MAPPED,
     ],
 )
-async def test_a_kernel_that_fills_the_disk_is_stopped(sandbox, printed, whereabouts, step):
+async def test_a_kernel_that_fills_the_disk_is_stopped(sandbox, printed, process_info, step):
     start = "import ctypes, os, tempfile, time; kept, block = [], b'x' * 2**20"
     code = f"{start}; libc = ctypes.CDLL(None)\nfor n in range(12): {step}\ntime.sleep(20)"
     async with sandbox.open(SandboxLimits(disk_bytes=8 << 20)) as kernel:
-        *_, folder = await whereabouts(kernel)
+        *_, folder = await process_info(kernel)
         result = await kernel.run(code)
         assert "more than 8 MiB of disk" in result.error.message
         assert result.restarted

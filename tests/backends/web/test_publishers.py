@@ -56,7 +56,7 @@ def s3(monkeypatch, tmp_path):
     server.stop()
 
 
-async def test_another_store_is_sent_no_checksum(s3, serve):
+async def test_an_s3_compatible_store_is_sent_no_checksum(s3, serve):
     received = []
     url = serve(lambda request: received.append(request) or Http(200))
     await build_publisher(PublisherSection(endpoint_url=url)).publish(b"first")
@@ -64,7 +64,7 @@ async def test_another_store_is_sent_no_checksum(s3, serve):
     assert not [name for name in received[-1].headers if "checksum" in name.lower()]
 
 
-async def test_s3(s3, monkeypatch):
+async def test_publishes_to_s3(s3, monkeypatch):
     client, endpoint = s3
     url = await build_publisher(PublisherSection(endpoint_url=endpoint)).publish(b"first")
     assert url.startswith(f"{endpoint}/pictures/tool-uploads/{upload_name(b'first')}?")
@@ -89,7 +89,7 @@ async def test_s3(s3, monkeypatch):
         )
 
 
-async def test_gcs(serve, monkeypatch, tmp_path):
+async def test_publishes_to_gcs(serve, monkeypatch, tmp_path):
     pytest.importorskip("google.cloud.storage")
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import padding, rsa

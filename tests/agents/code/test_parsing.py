@@ -1,4 +1,4 @@
-"""Reading what the model wrote: sections, tool calls, checklists and boxes."""
+"""Parsing the code agent's replies: sections, tool calls, checklists and boxed answers."""
 
 import json
 
@@ -32,7 +32,7 @@ CALLABLES = ["show", "ReturnAnswer", "vlm.locate", "tools.Mask.area"]
         ("**Purpose** p **Reasoning** r **Next Goal** g **Code** x", "x"),
     ],
 )
-def test_the_code_of_a_reply(text, code):
+def test_extracts_the_code_of_a_reply(text, code):
     move = parse_step(text)
     assert (move.purpose, move.code) == ("p", code)
 
@@ -93,7 +93,7 @@ def test_a_tool_call_cannot_compute(tool, args, problem):
         translated(tool, args)
 
 
-def test_the_checklists_operations():
+def test_checklist_applies_verify_flag_and_add():
     checklist = ReviewChecklist.parse('See [1]. [{"priority": "high", "description": "a"}, 3, {}]')
     additions = [{"op": "add", "description": f"n{n}", "priority": "HIGH"} for n in range(12)]
     checklist.apply([*additions, None, {"op": "verify", "item_id": "chk_099"}])
@@ -117,5 +117,5 @@ def test_the_checklists_operations():
         ("Left.", "Left."),
     ],
 )
-def test_a_boxed_answer(reply, answer):
+def test_extracts_a_boxed_answer(reply, answer):
     assert extract_boxed_answer(reply) == answer

@@ -35,7 +35,7 @@ def text(result):
     return "\n".join(block.text for block in result.content if block.type == "text")
 
 
-def pictures(result):
+def result_images(result):
     blocks = [block for block in result.content if block.type == "image"]
     opened = [Image.open(io.BytesIO(base64.b64decode(block.data))) for block in blocks]
     assert [block.mime_type for block in blocks] == [Image.MIME[p.format] for p in opened]
@@ -43,7 +43,7 @@ def pictures(result):
 
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
-async def test_tools_share_one_memory_and_return_pictures(mode, tmp_path):
+async def test_tools_share_one_memory_and_return_images(mode, tmp_path):
     (tmp_path / "doc.pdf").write_bytes(pdf([halves((100 * n, 100)) for n in (1, 2, 3)]))
     noise = np.random.default_rng(0).integers(0, 256, (1500, 2000, 3), np.uint8)
     Image.fromarray(noise).save(tmp_path / "large.jpg")
@@ -52,11 +52,11 @@ async def test_tools_share_one_memory_and_return_pictures(mode, tmp_path):
         loaded = await client.call_tool("Load_Image_Tool", {"source": DATA_URL})
         assert "input_image_1: 200 wide by 100 high" in text(loaded)
         zoomed = await client.call_tool("Zoom_In_Tool", {"coords": [600, 0, 1000, 1000]})
-        assert near(pictures(zoomed)[0].getpixel((5, 5)), BLUE)
+        assert near(result_images(zoomed)[0].getpixel((5, 5)), BLUE)
         assert "- tool_generated_image_1: tool_output:Zoom_In_Tool" in text(zoomed)
 
         pages = await client.call_tool("Load_Image_Tool", {"source": "doc.pdf", "pages": "2-"})
-        assert len(pictures(pages)) == 2
+        assert len(result_images(pages)) == 2
         assert "input_image_3 (page 3)" in text(pages)
         large = await client.call_tool("Load_Image_Tool", {"source": str(tmp_path / "large.jpg")})
         assert "2000 wide by 1500 high" in text(large)
@@ -123,7 +123,7 @@ async def test_with_a_model_code_computes_on_memory_and_a_slow_call_reports(prov
 
 
 @pytest.mark.parametrize("ending", ["end of input", signal.SIGTERM])
-def test_it_ends_quietly(ending):
+def test_the_server_exits_quietly(ending):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     client = {"protocolVersion": "2025-06-18", "capabilities": {}}
     client["clientInfo"] = {"name": "test", "version": "1"}
@@ -147,6 +147,6 @@ def test_it_ends_quietly(ending):
         (["--strategy", "guided"], "leave --strategy out"),
     ],
 )
-def test_mistakes(options, words, capsys):
+def test_bad_input_gives_a_clear_error(options, words, capsys):
     assert run(["serve", "mcp", *options]) == 2
     assert words in capsys.readouterr().err

@@ -49,8 +49,8 @@ async def client_of():
         yield start
 
 
-class Held:
-    """A solver that answers when it is let go."""
+class BlockingSolver:
+    """A solver that blocks until it is released."""
 
     def __init__(self, status="answered"):
         self.status = status
@@ -83,7 +83,7 @@ async def test_an_answer_with_its_steps_and_the_usage_of_all_calls(provider, age
     assert (await client.models.retrieve("owner/any")).id == reply.model
 
 
-async def test_a_follow_up_can_use_the_earlier_picture(provider, agent_for, client_of):
+async def test_a_follow_up_can_use_the_earlier_image(provider, agent_for, client_of):
     server = provider(zoom(image_id="input_image_1"), "<answer>Blue. END more</answer>")
     reply = await ask(
         await client_of(agent_for(server)),
@@ -98,9 +98,9 @@ async def test_a_follow_up_can_use_the_earlier_picture(provider, agent_for, clie
     )
     assert reply.choices[0].message.content == "Blue."
     assert reply.openvlharness["steps"][0]["ok"]
-    said = text_of(server.requests[0])
+    prompt = text_of(server.requests[0])
     order = "Be brief.", "Use English.", "How many", "Two of them.", "Question: Which", "closely"
-    assert sorted(order, key=said.index) == list(order)
+    assert sorted(order, key=prompt.index) == list(order)
 
 
 async def test_typed_answers_and_documents(provider, agent_for, client_of):
@@ -141,7 +141,7 @@ async def test_degradations_are_reported(provider, agent_for, client_of):
     assert [n["kind"] for n in reply.openvlharness["degradations"]] == ["cut_off", "client_tools"]
 
 
-async def test_a_stream(provider, agent_for, client_of):
+async def test_streams_an_answer(provider, agent_for, client_of):
     client = await client_of(agent_for(provider(zoom(), ANSWER)))
     stream = await ask(client, stream=True, stream_options={"include_usage": True})
     *chunks, last = [ChatCompletionChunk.model_validate(c.to_dict()) async for c in stream]
@@ -154,7 +154,7 @@ async def test_a_stream(provider, agent_for, client_of):
 
 
 async def test_a_slow_stream_is_kept_alive(client_of):
-    client = await client_of(solver := Held(), keep_alive=0.01)
+    client = await client_of(solver := BlockingSolver(), keep_alive=0.01)
     body, lines = {"messages": [user()], "stream": True}, []
     async with aiohttp.request("POST", f"{client.base_url}chat/completions", json=body) as reply:
         async for line in reply.content:
@@ -166,15 +166,15 @@ async def test_a_slow_stream_is_kept_alive(client_of):
 
 
 async def test_a_late_failure_ends_the_stream_with_an_error(client_of):
-    stream = await ask(await client_of(solver := Held("unavailable"), 0.01), stream=True)
+    stream = await ask(await client_of(solver := BlockingSolver("unavailable"), 0.01), stream=True)
     solver.go.set()
     with pytest.raises(openai.APIError, match="the model is down"):
         [chunk async for chunk in stream]
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_caller_who_leaves_cancels_the_question_and_frees_its_place(client_of, stream):
-    client = await client_of(solver := Held(), keep_alive=0.01)
+async def test_a_disconnect_cancels_the_question_and_frees_its_slot(client_of, stream):
+    client = await client_of(solver := BlockingSolver(), keep_alive=0.01)
     call = asyncio.create_task(ask(client, stream=stream))
     await solver.started.wait()
     await (await call).close() if stream else call.cancel()
@@ -224,12 +224,12 @@ def schema(body):
 )
 async def test_bad_requests(client_of, change, words):
     with pytest.raises(openai.BadRequestError, match=words) as caught:
-        await ask(await client_of(Held()), extra_body=change)
+        await ask(await client_of(BlockingSolver()), extra_body=change)
     assert caught.value.type == "invalid_request_error"
 
 
 async def test_a_caller_can_name_no_file_and_no_private_address(client_of, tmp_path):
-    client, fetched = await client_of(Held()), []
+    client, fetched = await client_of(BlockingSolver()), []
     (file := tmp_path / "a.png").write_bytes(PNG)
     for name in (str(file), file.as_uri()):
         with pytest.raises(openai.BadRequestError, match="as a data URL"):
@@ -241,14 +241,14 @@ async def test_a_caller_can_name_no_file_and_no_private_address(client_of, tmp_p
 
 
 async def test_the_token_is_the_clients_key(client_of):
-    client = await client_of(Held(), token="sesame")
+    client = await client_of(BlockingSolver(), token="sesame")
     assert (await client.models.list()).data
     with pytest.raises(openai.AuthenticationError) as caught:
         await ask(client.with_options(api_key="wrong"))
     assert caught.value.code == "invalid_api_key"
 
 
-def test_the_command(provider):
+def test_the_serve_api_command_answers(provider):
     server = provider(zoom(), ANSWER)
     solver = "--model", "m", "--base-url", server.url, "--tools", "zoom"
     command = sys.executable, "-m", "openvlharness", "serve", "api", "--port", "0", *solver

@@ -1,4 +1,4 @@
-"""What the page's server refuses, and what it does with no browser."""
+"""The web UI's HTTP routes and request checks, without a browser."""
 
 import io
 import shlex
@@ -30,7 +30,7 @@ def upload(server, data=None, name="a.png"):
     return server.call(f"/api/uploads?name={quote(name)}", data or file_bytes(halves()))[1]["id"]
 
 
-def test_only_its_own_page_may_call(ui):
+def test_cross_origin_requests_are_rejected(ui):
     server = ui()
     assert server.call("/api/runs", headers={"Origin": server.url})[0] == 200
     assert server.call("/", headers={"Sec-Fetch-Site": "cross-site"})[0] == 200  # a link to it
@@ -96,7 +96,7 @@ def test_a_dead_model_server_is_named(ui):
     assert "127.0.0.1" in answer["error"]
 
 
-def test_another_solver_or_a_team_is_told_the_earlier_turns(provider, ui):
+def test_a_new_solver_or_a_team_gets_the_earlier_turns(provider, ui):
     model = provider("<answer>Red and blue</answer>")
     server = ui(model)
     chat = server.ask("Which colours?", uploads=[upload(server)])["chat"]
@@ -110,11 +110,13 @@ def test_another_solver_or_a_team_is_told_the_earlier_turns(provider, ui):
         *["scripted"] * 2,
     ]
     assert [len(images(request)) for request in model.requests] == [1] * 4
-    for said in ("Which colours?", "Red and blue", "Which is left?"):
-        assert said in text_of(model.requests[-1])
+    for expected in ("Which colours?", "Red and blue", "Which is left?"):
+        assert expected in text_of(model.requests[-1])
 
 
-def test_the_command_and_the_python_ask_the_same(provider, ui, tmp_path, monkeypatch, capsys):
+def test_the_exported_command_and_python_code_are_equivalent(
+    provider, ui, tmp_path, monkeypatch, capsys
+):
     model = provider("<answer>Yes</answer>")
     server, name, text = ui(model), "it's mine.png", '-1 or "$HOME"?\nSay \\n.'
     halves().save(tmp_path / name)
@@ -138,7 +140,7 @@ def test_a_videos_frames_are_served(provider, ui, tmp_path):
     assert Image.open(io.BytesIO(picture)).size == (160, 48)
 
 
-def test_old_chats_are_forgotten(provider, ui, monkeypatch):
+def test_old_chats_are_evicted(provider, ui, monkeypatch):
     monkeypatch.setattr(chat_routes, "MAX_CHATS", 2)
     server = ui(provider("<answer>Hi</answer>"))
     first, second = (server.ask(text)["chat"] for text in "ab")

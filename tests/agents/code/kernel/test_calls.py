@@ -55,7 +55,7 @@ def test_vlm_asks_without_history_in_the_right_role(kernel_for):
     assert kernel.called == ["vlm.locate", "vlm.ask_with_thinking"]
 
 
-def test_a_failed_look_says_so_and_the_limit_ends_a_loop(kernel_for):
+def test_a_failed_vlm_call_returns_an_error_and_the_call_limit_raises(kernel_for):
     async def ask(*_):
         raise UnavailableError("the server is down")
 
@@ -77,7 +77,7 @@ def test_the_cells_clock_stops_during_a_host_call(kernel_for):
     )
 
 
-def test_ocr_reads_inputs_and_pictures_that_a_cell_made(kernel_for):
+def test_ocr_reads_inputs_and_images_that_a_cell_made(kernel_for):
     kernel = kernel_for(
         *photos(2), toolbox=Toolbox([TextRecognitionTool(SizeReader()), ZoomInTool()])
     )

@@ -1,4 +1,4 @@
-"""Runs, in a real browser."""
+"""Exploring runs in the web UI, in a real browser."""
 
 import re
 import threading
@@ -26,7 +26,7 @@ def number_of(body):
 
 
 def with_tools(body):
-    """It looks closely on row 0, gets 1 and 3 wrong, and fails on 5."""
+    """A scripted model that zooms on row 0, gets 1 and 3 wrong, and fails on 5."""
     number, results = number_of(body), sum(m["role"] == "tool" for m in body["messages"])
     find = call("Visual_Grounding_Tool", query="red square", image_id="tool_generated_image_1")
     if number == 0 and results < 2:
@@ -146,7 +146,7 @@ def test_two_runs_are_compared_down_to_a_row(ui, visit, work_dir):
     expect(page.locator(".headline")).to_have_text("−12.5 points")
 
 
-def test_a_run_shows_as_it_goes_and_in_pages(ui, visit, runtime, tmp_path, monkeypatch):
+def test_a_live_run_updates_and_is_paginated(ui, visit, runtime, tmp_path, monkeypatch):
     monkeypatch.setattr(run_routes, "PAGE_SIZE", 5)
     monkeypatch.setattr(run_routes, "PREVIEW_ROWS", 2)
     gate = threading.Event()
@@ -200,9 +200,7 @@ def test_an_optimizer_job_shows_its_curve_and_its_prompts(provider, ui, visit, r
     assert server.call("/api/job/prompts?at=job")[0] == 404
 
 
-def test_a_row_that_could_not_be_asked_opens_whatever_its_id(
-    provider, agent_for, ui, visit, tmp_path
-):
+def test_a_row_that_failed_to_load_opens_whatever_its_id(provider, agent_for, ui, visit, tmp_path):
     row = {"id": f"a/b&c=+%2F #{MARKUP}", "question": "Which?", "answer": 1, "image": "gone.png"}
     data = write_rows(tmp_path / "q.jsonl", [row, {"id": "b", "question": "Two?", "answer": 2}])
     evaluate(data, agent_for(provider("<answer>2</answer>")), work_dir=tmp_path / "outputs")

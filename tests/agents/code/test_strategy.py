@@ -3,7 +3,7 @@
 import pytest
 
 from openvlharness.trajectory.events import CodeExecuted, QuestionAnswered, events_of_type
-from tests.support.code_agent import act, cell, confined, submit, told
+from tests.support.code_agent import act, cell, confined, last_feedback, submit
 from tests.support.http import Http
 from tests.support.pictures import BLUE, halves, near, squares
 from tests.support.providers import Say, images, text_of
@@ -13,7 +13,7 @@ PHOTO = squares(red=[(100, 100, 200, 200), (600, 100, 700, 200)])
 FIND = "found = tools.SAM3.segment_image_by_text(InputImages[0], 'red square')"
 
 
-def test_a_question_is_planned_worked_on_and_answered(provider, coder):
+def test_plans_runs_cells_and_submits_an_answer(provider, coder):
     look = cell(f"{FIND}\nprint(found.labels)\nshow(found.visualize(0), label='squares')\n7")
     server = provider("Count the masks.", look, cell("ReturnAnswer(np.int64(found.num_objects))"))
     answer = coder(server, planning=True).ask(PHOTO, "How many red squares?")
@@ -26,8 +26,8 @@ def test_a_question_is_planned_worked_on_and_answered(provider, coder):
     assert (len(images(plan)), len(images(first)), len(images(second))) == (0, 1, 2)
     assert "segment_image_by_text" in text_of(plan)
     assert "Reconstruct(" not in text_of(first)  # its tools are off
-    assert "InputImages[0]:" in told(first)
-    assert "Count the masks." in told(first)
+    assert "InputImages[0]:" in last_feedback(first)
+    assert "Count the masks." in last_feedback(first)
     order = [
         "Step 1 ran",
         "square_1']",
@@ -36,11 +36,11 @@ def test_a_question_is_planned_worked_on_and_answered(provider, coder):
         "squares:",
         "calls: 1",
     ]
-    places = [told(second).index(text) for text in order]
+    places = [last_feedback(second).index(text) for text in order]
     assert places == sorted(places)
 
 
-def test_the_work_is_in_the_generated_dictionary(provider, coder, examples, tmp_path):
+def test_generate_returns_the_cells_in_its_records(provider, coder, examples, tmp_path):
     halves().save(path := tmp_path / "halves.png")
     server = provider(cell("print(6 * 7)\nplt.plot([1, 2])\nplt.show()\nReturnAnswer('x')"))
     message = [{"type": "image", "value": str(path)}, {"type": "text", "value": "What?"}]
@@ -86,12 +86,12 @@ def test_thinking_is_dropped_and_a_malformed_reply_is_replaced(provider, coder, 
     assert "musing" not in history
 
 
-def test_long_output_is_cut_and_warnings_come_only_without_an_error(provider, coder):
+def test_long_output_is_truncated_and_stderr_is_reported_only_on_success(provider, coder):
     warn = "import sys\nprint('careful', file=sys.stderr)\n"
     flood = cell(warn + "print('\\x1b[31mA' + 'b' * 99_992 + 'Z')")
     server = provider(flood, cell(warn + "1 / 0"), submit("x"))
     coder(server).ask(PHOTO, "?")
-    first, second = map(told, server.requests[1:])
+    first, second = map(last_feedback, server.requests[1:])
     assert f"Output:\nA{'b' * 999}\n[... the middle of 100,000 characters" in first
     assert f"]\n{'b' * 2999}Z\nWarnings:\ncareful" in first
     assert "careful" not in second
@@ -105,7 +105,7 @@ def test_a_failed_turn_is_condensed_and_keeps_what_came_before_the_error(provide
     turn = server.requests[1]["messages"][2]["content"]
     assert ("Rhubarb" in turn, "never" in turn) == (not condense, not condense)
     assert ("Divide" in turn, "kept / 0\n# ZeroDivisionError" in turn) == (True, condense)
-    assert "failed at line 3: kept / 0\nZeroDivisionError" in told(server.requests[1])
+    assert "failed at line 3: kept / 0\nZeroDivisionError" in last_feedback(server.requests[1])
     assert len(images(server.requests[1])) == 2
 
 
@@ -113,14 +113,14 @@ def test_a_failed_cell_that_made_no_variable_shows_nothing(provider, coder):
     server = provider(cell("show(InputImages[0])\n1 / 0"), cell("def ("), submit("x"))
     coder(server).ask(PHOTO, "?")
     assert len(images(server.requests[-1])) == 1
-    assert "SyntaxError" in told(server.requests[-1])
+    assert "SyntaxError" in last_feedback(server.requests[-1])
 
 
-def test_a_large_variable_is_warned_of_and_no_value_is_told(provider, coder):
+def test_warns_of_a_large_variable_and_reports_no_values(provider, coder):
     server = provider(cell("big = np.zeros(500_000)\nword = 'rhu' + 'barb'"), submit("x"))
     coder(server, max_variable_megabytes=2).ask(PHOTO, "?")
-    assert "Over 2 MB: big." in told(server.requests[1])
-    assert "rhubarb" not in told(server.requests[1])
+    assert "Over 2 MB: big." in last_feedback(server.requests[1])
+    assert "rhubarb" not in last_feedback(server.requests[1])
 
 
 def test_shown_images_are_capped_by_step_and_by_question(provider, coder):
@@ -128,17 +128,19 @@ def test_shown_images_are_capped_by_step_and_by_question(provider, coder):
     server = provider(three, three, three, submit("x"))
     coder(server, show={"per_step": 2, "per_question": 3, "labels": False}).ask(PHOTO, "?")
     assert [len(images(body)) for body in server.requests] == [1, 3, 4, 4]
-    assert "Showing 2 images. 1 more can be shown.\n1 image dropped" in told(server.requests[1])
-    assert "grey" not in told(server.requests[1])
+    assert "Showing 2 images. 1 more can be shown.\n1 image dropped" in last_feedback(
+        server.requests[1]
+    )
+    assert "grey" not in last_feedback(server.requests[1])
 
 
-def test_without_sight_an_image_reaches_only_the_record(provider, coder):
+def test_with_show_disabled_images_reach_only_the_trajectory(provider, coder):
     server = provider(cell("show(InputImages[0].crop((0, 0, 9, 9)))"), submit("x"))
     answer = coder(server, show={"enabled": False}).ask(PHOTO, "?")
     assert (len(images(server.requests[1])), len(answer.trajectory.images)) == (1, 2)
 
 
-def test_the_model_sees_smaller_pictures_than_the_code(provider, coder):
+def test_images_are_downscaled_for_the_model_but_not_for_cells(provider, coder):
     server = provider(cell("show(InputImages[0])"), cell("ReturnAnswer(InputImages[0].width)"))
     assert coder(server, image_long_edge=200).ask(halves((3000, 1500)), "?").text == "3000"
     assert [picture.size for picture in images(server.requests[1])] == [(200, 100)] * 2
@@ -146,7 +148,7 @@ def test_the_model_sees_smaller_pictures_than_the_code(provider, coder):
 
 
 @pytest.mark.parametrize(
-    ("code", "said", "keeps"),
+    ("code", "expected", "keeps"),
     [
         ("while True: print('x' * 1_000_000)", "Step 2 failed", None),
         ("block = np.ones(2**33, np.uint8)", "emory", True),
@@ -155,15 +157,15 @@ def test_the_model_sees_smaller_pictures_than_the_code(provider, coder):
     ],
     ids=["flood", "memory", "exit", "spin"],
 )
-def test_a_runaway_cell_costs_one_step(provider, coder, code, said, keeps):
+def test_a_runaway_cell_costs_one_step(provider, coder, code, expected, keeps):
     last = cell("ReturnAnswer(f'{InputImages[0].width} {\"early\" in globals()}')")
     server = provider(cell("early = 1"), cell(code), last)
     agent = coder(server, cell_seconds=1 if "while" in code else 60, memory_megabytes=1024)
     answer = agent.ask(PHOTO, "?")
     assert (answer.termination_reason, len(server.requests)) == ("completed", 3)
     assert answer.text.startswith("1000 " + ("" if keeps is None else str(keeps)))
-    assert said in told(server.requests[2])
-    assert len(told(server.requests[2])) < 6000
+    assert expected in last_feedback(server.requests[2])
+    assert len(last_feedback(server.requests[2])) < 6000
     assert len(events_of_type(answer.events, CodeExecuted)[1].output) < 70_000
 
 
@@ -193,9 +195,9 @@ def test_react_makes_one_call_a_step(provider, coder):
     )
     assert coder(server, executor="react").ask(PHOTO, "How large?").text == "10000"
     assert "**Code**" not in server.requests[0]["messages"][0]["content"]
-    assert "nothing under **Tool Call**" in told(server.requests[2])
+    assert "nothing under **Tool Call**" in last_feedback(server.requests[2])
     assert len(images(server.requests[3])) == 2
-    assert "Output:\n10000" in told(server.requests[4])
+    assert "Output:\n10000" in last_feedback(server.requests[4])
 
 
 def test_single_pass_is_one_cell_with_no_plan_or_review(provider, coder):

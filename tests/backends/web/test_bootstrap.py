@@ -1,4 +1,4 @@
-"""Which backend is chosen, and what is said when none can be. Nothing here is contacted."""
+"""Choosing the web backends, and the errors when none is set up. No server is contacted."""
 
 import pytest
 
@@ -42,7 +42,7 @@ def test_the_key_may_be_in_a_file(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("variables", "tool", "settings", "said"),
+    ("variables", "tool", "settings", "expected"),
     [
         ({}, "image_search", {}, "set OVL_IMAGE_FOLDER .* or set SERPER_API_KEY"),
         ({"OVL_IMAGE_FOLDER": "absent"}, "image_search", {}, "absent: no such folder"),
@@ -59,11 +59,11 @@ def test_the_key_may_be_in_a_file(monkeypatch, tmp_path):
     ],
 )
 def test_a_tool_that_cannot_run_says_what_to_set(
-    runtime, monkeypatch, variables, tool, settings, said
+    runtime, monkeypatch, variables, tool, settings, expected
 ):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    with pytest.raises(ConfigError, match=said):
+    with pytest.raises(ConfigError, match=expected):
         build_agent({"capabilities": {"tools": {tool: settings}}}, runtime=runtime, **MODEL)
 
 

@@ -1,4 +1,4 @@
-"""Processes, descriptors and folders come when needed and are never left behind."""
+"""Kernel processes, descriptors and directories are created lazily and never leaked."""
 
 import asyncio
 import os
@@ -27,13 +27,13 @@ def descriptors():
     return len(list(Path("/proc/self/fd").iterdir()))
 
 
-async def test_close_leaves_nothing(scratch, whereabouts, printed, state, eventually):
+async def test_close_leaves_nothing(scratch, process_info, printed, state, eventually):
     before = descriptors()
     sandbox = Sandbox()
     async with sandbox.open() as idle, sandbox.open() as busy:
         mess = "os.mkdir('shut', 0)\nfor _ in range(1500): os.mkdir('deep'); os.chdir('deep')"
-        first, template, _ = await whereabouts(idle)
-        second, _, folder = await whereabouts(busy)
+        first, template, _ = await process_info(idle)
+        second, _, folder = await process_info(busy)
         await printed(idle, mess)
         running = asyncio.create_task(busy.run(SPIN))
         await eventually((folder / "began").exists)
@@ -47,8 +47,8 @@ async def test_close_leaves_nothing(scratch, whereabouts, printed, state, eventu
     await sandbox.close()
 
 
-async def test_cancelling_kills_the_cell(kernel, whereabouts, state, eventually):
-    pid, _, folder = await whereabouts(kernel)
+async def test_cancelling_kills_the_cell(kernel, process_info, state, eventually):
+    pid, _, folder = await process_info(kernel)
     running = asyncio.create_task(kernel.run(SPIN))
     await eventually((folder / "began").exists)
     running.cancel()
@@ -80,8 +80,8 @@ async def test_cancelling_at_any_moment_leaves_nothing(scratch, printed):
     assert descriptors() <= before
 
 
-async def test_a_dead_template_is_restarted(kernel, whereabouts, state, eventually):
-    pid, template, folder = await whereabouts(kernel)
+async def test_a_dead_fork_server_is_restarted(kernel, process_info, state, eventually):
+    pid, template, folder = await process_info(kernel)
     os.kill(template, signal.SIGKILL)
     await eventually(lambda: state(pid) is None)
     result = await kernel.run("print(1)")
@@ -89,7 +89,7 @@ async def test_a_dead_template_is_restarted(kernel, whereabouts, state, eventual
     assert not folder.exists()
 
 
-async def test_a_template_that_cannot_start_says_why(monkeypatch, scratch, sandbox):
+async def test_a_fork_server_that_cannot_start_reports_why(monkeypatch, scratch, sandbox):
     monkeypatch.setattr(process, "_library_paths", list)
     with pytest.raises(UnavailableError, match="No module named 'numpy'"):
         await sandbox.open().__aenter__()
@@ -134,7 +134,9 @@ def test_closing_works_while_the_interpreter_exits(script):
     assert script(code) == "None False"
 
 
-async def test_what_unconfined_code_started_ends_with_it(unconfined, printed, state, eventually):
+async def test_child_processes_of_unconfined_code_are_killed(
+    unconfined, printed, state, eventually
+):
     async with unconfined.open() as kernel:
         pid = await printed(
             kernel, "import subprocess; print(subprocess.Popen(['sleep', '99']).pid)"
@@ -143,13 +145,13 @@ async def test_what_unconfined_code_started_ends_with_it(unconfined, printed, st
     await eventually(lambda: state(pid) is None)
 
 
-async def test_the_way_that_macos_and_windows_start_kernels(unconfined, whereabouts, state):
+async def test_spawned_kernels_work_as_on_macos_and_windows(unconfined, process_info, state):
     async def double(array):
         return 2 * array
 
     unconfined._can_fork = False
     async with unconfined.open(SandboxLimits(seconds=1), {"double": double}) as kernel:
-        pid, parent, folder = await whereabouts(kernel)
+        pid, parent, folder = await process_info(kernel)
         assert parent == os.getpid()
         result = await kernel.run("import numpy as np; a = np.eye(2); show(a); print(double(a)[0])")
         assert (result.output, len(result.figures)) == ("[2. 0.]\n", 1)

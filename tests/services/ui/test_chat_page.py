@@ -1,4 +1,4 @@
-"""Asking, in a real browser."""
+"""Asking questions in the web UI, in a real browser."""
 
 import base64
 import shlex
@@ -59,7 +59,7 @@ def test_steps_stream_in_and_boxes_land_on_a_rotated_phone_photo(provider, ui, v
     assert_accessible(page)
 
 
-def test_a_follow_up_keeps_the_memory_and_a_find_in_a_crop_maps_back(provider, ui, visit):
+def test_a_follow_up_keeps_the_memory_and_a_detection_in_a_crop_maps_back(provider, ui, visit):
     in_crop = call("Visual_Grounding_Tool", query="red square", image_id="tool_generated_image_1")
     model = provider(
         zoom(500, 300, 900, 900), "<answer>Yes</answer>", in_crop, "<answer>One</answer>"

@@ -60,21 +60,21 @@ def bystander():
         "os.utime(path, (0, 0))",
     ],
 )
-async def test_files_outside_are_closed(denied, tmp_path, code):
+async def test_files_outside_the_work_directory_are_denied(denied, tmp_path, code):
     path = tmp_path / "secret.txt"
     path.write_text("secret")
     before = path.stat()
     await denied(code, lambda: path.stat() == before, path=str(path))
 
 
-async def test_the_checkout_and_other_kernels_are_closed(denied, sandbox, whereabouts):
+async def test_the_checkout_and_other_kernels_are_denied(denied, sandbox, process_info):
     await denied("open(path).read()", path=__file__)
     async with sandbox.open() as other:
-        *_, folder = await whereabouts(other)
+        *_, folder = await process_info(other)
         await denied("os.listdir(path)", path=str(folder))
 
 
-async def test_a_folder_on_the_hosts_path_is_closed(monkeypatch, tmp_path, sandbox, printed):
+async def test_a_directory_on_the_hosts_sys_path_is_denied(monkeypatch, tmp_path, sandbox, printed):
     packages = tmp_path / "venv" / "site-packages"
     packages.mkdir(parents=True)
     (packages / "installed.py").write_text("print('imported')")
@@ -91,7 +91,7 @@ async def test_a_folder_on_the_hosts_path_is_closed(monkeypatch, tmp_path, sandb
 
 @pytest.mark.parametrize("family", [socket.AF_INET, socket.AF_UNIX])
 @pytest.mark.parametrize("kind", [socket.SOCK_STREAM, socket.SOCK_DGRAM])
-async def test_listeners_are_out_of_reach(denied, tmp_path, family, kind):
+async def test_listening_sockets_are_unreachable(denied, tmp_path, family, kind):
     with socket.socket(family, kind) as listener:
         listener.bind(("127.0.0.1", 0) if family == socket.AF_INET else str(tmp_path / "s"))
         if kind == socket.SOCK_STREAM:
@@ -108,7 +108,9 @@ async def test_listeners_are_out_of_reach(denied, tmp_path, family, kind):
         assert not silent()
 
 
-async def test_the_hosts_environment_and_descriptors_stay_behind(monkeypatch, sandbox, printed):
+async def test_the_hosts_environment_and_descriptors_are_not_inherited(
+    monkeypatch, sandbox, printed
+):
     monkeypatch.setenv("OVL_TEST_SECRET", "hunter2")
     async with sandbox.open(), sandbox.open() as kernel:
         environment = await printed(kernel, "import os; print(os.environ)")
@@ -149,18 +151,18 @@ async def test_no_program_replaces_the_kernel(kernel, unconfined):
         assert (await control.run(code)).error.kind == "crash"  # exec never returned
 
 
-async def test_limits_cannot_be_raised_even_by_root(sandbox, printed, whereabouts):
+async def test_limits_cannot_be_raised_even_by_root(sandbox, printed, process_info):
     async with sandbox.open(SandboxLimits(file_bytes=1000)) as kernel:
         lift = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))"
         assert "not allowed to raise" in (await kernel.run(lift)).error.message
         await printed(kernel, "from pathlib import Path; Path('a').write_bytes(bytes(1000))")
         assert "too large" in (await kernel.run("Path('a').write_bytes(bytes(1001))")).error.message
-        pid, *_ = await whereabouts(kernel)
+        pid, *_ = await process_info(kernel)
         assert "CapPrm:\t0000000000000000" in Path(f"/proc/{pid}/status").read_text()
 
 
 @pytest.mark.parametrize("abi", range(1, 7))
-def test_older_landlock_versions_are_as_closed(script, tmp_path, bystander, abi):
+def test_older_landlock_versions_deny_the_same_access(script, tmp_path, bystander, abi):
     if abi > confine.landlock_version():
         pytest.skip("this kernel's Landlock is older")
     code = """
