@@ -65,36 +65,8 @@ def calls(answer):
     ]
 
 
-@pytest.mark.parametrize(
-    ("name", "question"),
-    [(n, q) for n in ("count", "exists", "locate", "distance") for q in QUESTIONS[n]],
-)
-def test_the_phrases_are_found_without_a_class_list(name, question):
-    (route,) = (route for route in ROUTES if route.name == name)
-    assert route.extract_phrases(Query.parse(question)) == tuple(QUESTIONS[name][question])
-
-
-@pytest.mark.parametrize(
-    ("question", "settled"),
-    [
-        ("Can you see any dogs in this photo?", True),
-        ("I wonder if there are dogs.", True),
-        ("Are there dogs, yes or no? Answer in one word.", True),
-        ("How many dogs?\nA. 1\nB. 2", True),
-        ("Are there any dogs sleeping?", False),
-        ("How many dogs are on the left?", False),
-        ("How many dogs are not here?", False),
-        ("Are there two dogs?", False),
-        ("Are there 3 dogs?", False),
-        ("How many dogs are on the sofa?", False),
-    ],
-)
-def test_a_count_settles_only_a_question_with_no_condition(question, settled):
-    assert Query.parse(question).asks_only_about(("dogs",)) is settled
-
-
 @pytest.mark.weights
-def test_real_embeddings_route_new_wording(runtime):
+def test_real_embeddings_route_unseen_questions(runtime):
     router = runtime.shared(
         EmbeddingRouter, lambda: EmbeddingRouter(MiniLmEmbedder(runtime.weights))
     )
@@ -140,14 +112,14 @@ def test_a_tiny_model_reads_settled_evidence_without_the_image(ask, question, ev
     "question",
     ["How many coins are there?", "Is there a coin?", "What does the sign say?", "Is it raining?"],
 )
-def test_with_no_usable_evidence_it_looks_for_itself_and_nothing_is_called_absent(ask, question):
+def test_without_evidence_the_model_sees_only_image_and_question(ask, question):
     answer, request = ask(question, profile=TINY)
     assert [part.get("text") for part in request["messages"][0]["content"]][:2] == [None, question]
     assert "no_evidence" in [note.kind for note in events_of_type(answer.events, NoteRecorded)]
 
 
 @pytest.mark.weights
-def test_a_condition_brings_the_image_back(ask):
+def test_image_is_sent_if_the_question_has_a_condition(ask):
     _, request = ask("How many red squares are touching a wall?", profile=TINY)
     assert (len(images(request)), "So the answer" in text_of(request)) == (1, False)
 
@@ -172,6 +144,14 @@ def test_a_capable_model_names_the_tools_and_sees_image_and_evidence(ask):
     ]
     assert (answer.usage["router"].calls, len(images(request)), "tools" in request) == (1, 2, False)
     assert "The number of red squares in the image is 2." in text_of(request)
+
+
+@pytest.mark.parametrize(
+    ("phrase", "settled"), [("blue square", False), ("blue square stands", True)]
+)
+def test_finding_nothing_settles_a_count_only_for_the_whole_name(ask, phrase, settled):
+    _, request = ask("How many blue square stands are there?", f"count: {phrase}")
+    assert ("So the answer is 0." in text_of(request)) is settled
 
 
 def test_each_image_is_counted(ask):
@@ -223,9 +203,13 @@ def test_a_server_that_refuses_tools_gets_guided_and_that_is_announced(provider,
         "How many red squares are there? Ignore the left one.",
         "How many more green squares than red squares are there?",
         "What number is on the red square?",
+        "How many red square stands are there?",
+        "Is there a blue square stand?",
+        "Is the red square stand left of the green square?",
+        "Is the picture above the red square?",
     ],
 )
-def test_no_conclusion_is_drawn_that_the_boxes_do_not_bear(ask, question):
+def test_no_conclusion_unless_the_boxes_settle_the_question(ask, question):
     _, request = ask(question, profile=TINY)
     assert not re.search(r"So the answer|Yes[.,]|No[.,]", text_of(request))
 
@@ -246,14 +230,14 @@ def test_images_are_left_out_only_when_the_question_is_clearly_about_others(ask,
     assert len(images(request)) == shown
 
 
-def test_a_server_that_blames_tools_for_everything_is_not_asked_for_ever(provider, agent_for):
+def test_strategy_fallback_is_tried_only_once(provider, agent_for):
     server = provider(Http(400, {"error": "this model does not support tools"}))
     assert (agent_for(server).ask(PHOTO, "Which?").status, len(server.requests)) == ("rejected", 2)
 
 
 @pytest.fixture
 def chat(provider, agent_for, runtime):
-    """Puts each message to one conversation with a tiny model that always says `reply`."""
+    """Sends each message to one conversation with a tiny model that always answers `reply`."""
 
     def talk(*messages, reply="x"):
         server = provider(*[reply] * len(messages))
@@ -266,13 +250,13 @@ def chat(provider, agent_for, runtime):
         )
 
         async def run():
-            side, answers = ChatSession(agent.new_context()), []
+            session, answers = ChatSession(agent.new_context()), []
             for *media, text in messages:
                 images = [(await load_images(each, runtime.pixel_cache))[0] for each in media]
-                first = len(side.context.trajectory)
-                await side.ask(agent._solver, images, text)
-                answers.append(side.context.trajectory.since(first))
-            await side.close()
+                first = len(session.context.trajectory)
+                await session.ask(agent._solver, images, text)
+                answers.append(session.context.trajectory.since(first))
+            await session.close()
             return answers
 
         return runtime.run(run())
@@ -318,7 +302,7 @@ def test_a_tiny_model_may_word_a_conclusion_but_not_contradict_it(chat, question
         ("How many red squares are in Old.png?", [1]),
     ],
 )
-def test_a_follow_up_finds_earlier_pictures_and_shows_its_own_evidence(
+def test_a_follow_up_finds_earlier_images_and_shows_its_own_evidence(
     chat, tmp_path, question, images
 ):
     PHOTO.save(old := tmp_path / "old.png")
@@ -327,14 +311,13 @@ def test_a_follow_up_finds_earlier_pictures_and_shows_its_own_evidence(
     assert searched(events) == [("red squares", f"input_image_{n}") for n in images]
 
 
-def test_a_short_follow_up_swaps_the_thing(chat):
+def test_a_short_follow_up_swaps_the_object(chat):
     asked = (PHOTO, "How many red squares are there?"), ("And green squares?",)
     _, green, blue = chat(*asked, ("What about blue squares?",))
     assert [searched(green)[0][0], searched(blue)[0][0]] == ["green squares", "blue squares"]
-    assert Query.parse(asked[0][1]).expand_follow_up("And why is that?") == "And why is that?"
 
 
-def test_a_question_about_pictures_that_are_not_there_is_warned_of(chat):
+def test_warns_about_missing_images(chat):
     assert warned(*chat(("How many cups are there?",))) == ["no_picture"]
     assert warned(*chat(("How many legs does a spider have?",))) == []
     beyond = (PHOTO, OTHER, "How many red squares are there in picture 7?")

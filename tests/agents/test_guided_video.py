@@ -1,9 +1,8 @@
 import pytest
 
 from openvlharness import Detections, Transcript
-from openvlharness.agents.guided.image import CONCLUSION_TEMPLATE, GuidedFinding
-from openvlharness.agents.guided.strategy import enforce_conclusion
-from openvlharness.agents.guided.video_query import TimeReferences, VideoQuery
+from openvlharness.agents.guided.session import GuidedFinding
+from openvlharness.agents.guided.verification import enforce_conclusion
 from openvlharness.agents.strategy import ConversationState
 from openvlharness.agents.types import Question
 from openvlharness.benchmarks.replies import LenientFormat
@@ -29,7 +28,6 @@ ROAD = scene(
     + [{}] * 4
     + [{"green": [box(100, 135 - 40 * at)]} for at in range(4)]
 )
-TWO_MINUTES = scene([{}] * 2, fps=1 / 60)
 
 
 class Finder(SquareFinder):
@@ -38,7 +36,7 @@ class Finder(SquareFinder):
     async def detect(self, image, phrase, context):
         if not phrase.startswith("square"):
             return await super().detect(image, phrase, context)
-        red, green = [await self.detect(image, colour, context) for colour in ("red", "green")]
+        red, green = [await self.detect(image, color, context) for color in ("red", "green")]
         boxes = [*red.boxes, *green.boxes]
         return Detections(image, phrase, boxes, [0.9] * len(boxes), [phrase] * len(boxes))
 
@@ -66,96 +64,6 @@ def ask(provider, agent_for):
         return notes, answer, server.requests[-1]
 
     return guided
-
-
-@pytest.mark.parametrize(
-    ("when", "moments"),
-    [
-        ("at 3 seconds", [3]),
-        ("at 3.5s", [3.5]),
-        ("at around 9 sec", [9]),
-        ("at 1:05", [65]),
-        ("at 00:01:05.5", [65.5]),
-        ("at 1m05s", [65]),
-        ("at 1 minute and 10 seconds", [70]),
-        ("at one and a half minutes", [90]),
-        ("after half a minute", [30]),
-        ("at 500 ms", [0.5]),
-        ("at t=4", [4]),
-        ("at t = 4 s", [4]),
-        ("at second 20", [20]),
-        ("in the 3rd second", [3]),
-        ("at the twenty-five-second mark", [25]),
-        ("nine seconds into the video", [9]),
-        ("10 seconds in", [10]),
-        ("at 3, 9, and 20 seconds", [3, 9, 20]),
-        ("at 0:03 and at 0:09", [3, 9]),
-        ("at the start and at the end of the clip", [0, 120]),
-        ("in the last frame", [120]),
-        ("in frame 1", [60]),
-        ("halfway through", [60]),
-        ("5 seconds before the end", [115]),
-    ],
-)
-def test_times_are_read_however_they_are_written(when, moments):
-    for question in (f"How many cups are there {when}?", f"{when}, how many cups are there?"):
-        timing = TimeReferences.parse(question, TWO_MINUTES)
-        assert (list(timing.moments), timing.remaining_text) == (
-            moments,
-            "how many cups are there?",
-        )
-
-
-@pytest.mark.parametrize(
-    ("when", "window"),
-    [
-        ("between 3 and 9 seconds", (3, 9)),
-        ("from 0:10 to 1:00", (10, 60)),
-        ("during 3-9 s", (3, 9)),
-        ("in the first five seconds", (0, 5)),
-        ("in the last minute of the video", (60, 120)),
-        ("before 0:30", (0, 30)),
-        ("in the second half", (60, 120)),
-    ],
-)
-def test_stretches_are_read(when, window):
-    timing = TimeReferences.parse(f"How many cars drive by {when}?", TWO_MINUTES)
-    assert (timing.window, timing.remaining_text) == (window, "how many cars drive by?")
-
-
-@pytest.mark.parametrize(
-    "question",
-    [
-        "Is a second car at the end of the road?",
-        "Is the pole 3 m from the people in their 20s?",
-        "Does the shop open at 9:30 am?",
-        "When does it stop?\nA. 3 seconds\nB. 0:09",
-    ],
-)
-def test_other_numbers_are_not_times(question):
-    assert TimeReferences.parse(question, TWO_MINUTES) == TimeReferences(question)
-
-
-@pytest.mark.parametrize(
-    ("question", "kind", "things"),
-    [
-        ("In which direction is the last yellow bus heading?", "motion", ("bus",)),
-        ("Does the kite go up or down?", "motion", ("kite",)),
-        ("Where does the cat on the left run?", "motion", ("cat",)),
-        ("Which way is the chair facing?", "other", ("way",)),
-        ("At what point does a horse come into view?", "when", ("horse",)),
-        ("When was this filmed?", "other", None),
-        ("Which cup gets removed last?", "which", ("cup",)),
-        ("How many boats go past in the whole clip?", "count", ("boats",)),
-        ("Does a truck ever enter the scene?", "exists", ("truck",)),
-        ("Does the camera pan left or right?", "camera", None),
-        ("Why is the dog running?", "other", None),
-    ],
-)
-def test_the_kind_of_question_and_its_thing(question, kind, things):
-    asking = VideoQuery.parse(question)
-    assert asking.kind == kind
-    assert kind in ("other", "camera") or asking.objects == things
 
 
 @pytest.mark.parametrize(
@@ -218,27 +126,25 @@ def test_movement_and_events_come_from_tracks(ask, video, question, conclusion):
         ("How many red squares are on the shelf at 1 and 9 s?", "3", "3 and 1"),
     ],
 )
-def test_a_wording_that_loses_the_conclusion_gives_way_to_it(ask, question, reply, given):
+def test_reply_that_loses_the_conclusion_is_replaced_by_it(ask, question, reply, given):
     notes, answer, _ = ask(question, SHELF, script=[reply])
     assert (answer.text, "conclusion" in notes) == (given, reply != given)
 
 
-def test_a_benchmarks_own_terms_are_left_to_it():
+def test_reply_in_a_benchmark_format_is_not_replaced():
     text = "How many cups are there? Options: A: 1, B: 2"
     question = Question((text,), format=LenientFormat(str))
-    dialogue = ConversationState(
+    state = ConversationState(
         None, None, Context(), question=question, messages=[ChatMessage("user", (text,))]
     )
     reply = ModelReply(ChatMessage("assistant", ("B",)))
     assert (
-        enforce_conclusion(
-            reply, GuidedFinding(CONCLUSION_TEMPLATE.format(2)), dialogue, verbatim=True
-        ).text
+        enforce_conclusion(reply, GuidedFinding("", conclusion="2"), {}, state, verbatim=True).text
         == "B"
     )
 
 
-def test_a_thing_that_is_snatched_between_two_looks_has_moved(ask):
+def test_motion_between_two_searched_frames_is_found(ask):
     rising = [{"red": [box(140, 100 - 30 * at)]} for at in range(1, 4)]
     video = scene([{"red": [MIDDLE]}] * 11 + rising + [{}] * 7, fps=10)
     notes, *_ = ask("Which way does the square move?", video)
@@ -259,19 +165,19 @@ def test_a_choice_between_colours_is_answered_with_one(ask, early, late):
 
 def test_a_colour_picks_the_track(ask):
     frames = [{"red": [box(10, 10 + 30 * t)], "green": [box(270 - 30 * t, 9)]} for t in range(4)]
-    for colour, way in (("red", "down"), ("green", "left")):
-        notes, *_ = ask(f"Which way does the {colour} square move?", scene(frames))
-        assert notes["evidence"].endswith(f"So the answer is {way}.")
+    for color, direction in (("red", "down"), ("green", "left")):
+        notes, *_ = ask(f"Which way does the {color} square move?", scene(frames))
+        assert notes["evidence"].endswith(f"So the answer is {direction}.")
 
 
-def test_a_thing_unknown_to_the_detector_is_followed_by_its_movement(ask):
+def test_object_unknown_to_the_detector_is_tracked_by_its_motion(ask):
     video = scene([{"yellow": [box(270 - 45 * at, 60)]} for at in range(6)])
     notes, *_ = ask("Which way does the puck slide?", video)
     assert notes["evidence"] == "The puck moves to the left. So the answer is left."
     assert "whatever moves" in notes["low_confidence"]
 
 
-def test_a_moment_in_a_long_video_is_narrowed_down(ask):
+def test_event_time_in_a_long_video_is_refined_by_bisection(ask):
     notes, *_ = ask("When does a square appear?", scene([{}] * 137 + [{"red": [LEFT]}] * 63))
     assert notes["evidence"].endswith("at about 136.5 seconds.")
     assert "6 s apart" in notes["frames_sparse"]
@@ -292,6 +198,14 @@ def test_presence_stops_at_the_first_sighting_and_a_failure_is_not_absence(ask):
     assert "Is there a unicorn in the image?" in text_of(request)
     assert "evidence" not in notes
     assert len(images(request)) == 3
+
+
+@pytest.mark.parametrize(
+    "question", ["How many square stands are there?", "Which way does the square stand move?"]
+)
+def test_no_evidence_is_gathered_for_part_of_a_name(ask, question):
+    notes, _, request = ask(question, ROAD)
+    assert ("evidence" in notes, len(images(request))) == (False, 3)
 
 
 def test_several_videos_are_told_apart(ask):

@@ -14,8 +14,9 @@ from openvlharness.agents import output
 from openvlharness.agents.code import parsing
 from openvlharness.agents.code.state import ReviewChecklist
 from openvlharness.agents.code.strategy import CHECKLIST_HEADING
-from openvlharness.agents.guided.query import Query, resolve_scope
+from openvlharness.agents.guided.query import Query, expand_follow_up
 from openvlharness.agents.guided.routing import ROUTES, parse_route_choices
+from openvlharness.agents.guided.session import resolve_scope
 from openvlharness.agents.guided.video_query import TimeReferences, VideoQuery
 from openvlharness.agents.output import JsonFormat
 from openvlharness.agents.types import FormatError
@@ -118,9 +119,9 @@ READERS = {
     ),
     "routes": lambda text: [choice.phrases for choice in parse_route_choices(text, ROUTES)],
     "wording": Query.parse,
-    "follow_up": Query.parse("How many cups are there?").expand_follow_up,
+    "follow_up": partial(expand_follow_up, "How many cups are there?"),
     "scope": lambda text: resolve_scope(text, [_pictures()[:1], _pictures()[1:]]).question,
-    "video_question": VideoQuery.parse,
+    "video_question": lambda text: VideoQuery.parse(text, _video()),
     "video_times": lambda text: TimeReferences.parse(text, _video()),
     "vocabulary": classes_for_phrase,
     "passages": lambda text: select_passages(text, "answer", 500),

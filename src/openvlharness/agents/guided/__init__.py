@@ -1,1 +1,1 @@
-"""For models that cannot call tools: the harness calls them, and the model reads the evidence."""
+"""The guided strategy, in which the harness calls the tools and the model reads the evidence."""

@@ -1,5 +1,7 @@
-"""Rule-based parsing of a question: the noun phrases that it names, and the images that it is
-about.
+"""Rule-based parsing of a question about images into a `Query`.
+
+A shallow parser finds the noun phrases, without a list of object names. The words that it knows are
+in `lexicon.yaml`.
 """
 
 from __future__ import annotations
@@ -7,263 +9,391 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from pathlib import PureWindowsPath
+from functools import cache
+from itertools import takewhile
+from typing import Literal
 
-from openvlharness.base.numbers import ORDINALS
+from openvlharness.base.files import load_packaged_yaml
+from openvlharness.memory import URL_PATTERN
 from openvlharness.models.types import ImagePart
 
-DETERMINERS = frozenset("a an the this that these those any some my your his her their our".split())
-COORDINATORS = frozenset({"and", "or", "than", "plus", ",", "&"})
-DIRECTIONS = frozenset(
-    """
-    left right leftmost rightmost above below over under beneath underneath higher lower
-    """.split()
+Phrases = tuple[str, ...]
+
+LEXICON = load_packaged_yaml(__package__, "lexicon.yaml")
+
+
+@cache
+def word_set(*names: str) -> frozenset[str]:
+    """Return the union of the named word lists of `lexicon.yaml`."""
+    return frozenset(word for name in names for word in LEXICON["words"][name].split())
+
+
+@cache
+def word_pattern(*names: str) -> str:
+    """Return a regular expression that matches any of the named patterns of `lexicon.yaml`."""
+    return f"(?:{'|'.join(part for name in names for part in LEXICON['patterns'][name])})"
+
+
+def contains(pattern: str, text: str) -> bool:
+    """Whether a regular expression matches whole words somewhere in `text`."""
+    return re.search(rf"(?<!\w)(?:{pattern})\b", text) is not None
+
+
+ARTICLES = word_set("articles")
+DETERMINERS = word_set("articles", "demonstratives")
+COORDINATORS = word_set("coordinators")
+QUESTION_WORDS = word_set("question_words")
+SUBJECT_PRONOUNS = word_set("subject_pronouns")
+CONDITION_WORDS = word_set("directions", "conditions")
+IMAGE_NOUNS = word_set("image_nouns")
+VERBS_OR_NOUNS = word_set("verbs_or_nouns")
+POSSIBLE_VERBS = word_set("auxiliaries", "verbs", "verbs_or_nouns")
+POSSIBLE_NOUNS = word_set("verbs_or_nouns", "image_nouns", "other_nouns")
+NEUTRAL_WORDS = word_set("auxiliaries", "quantifiers", "adverbs") | DETERMINERS | {"of"}
+STOP_WORDS = (
+    (NEUTRAL_WORDS | POSSIBLE_VERBS | POSSIBLE_NOUNS)
+    | (COORDINATORS | QUESTION_WORDS | SUBJECT_PRONOUNS)
+    | word_set("directions", "modals", "other_function_words")
 )
-# Words that narrow a question in a way that a detector's count does not capture.
-CONDITION_WORDS = DIRECTIONS | frozenset(
-    """
-    not without except besides behind front background foreground top bottom middle center centre
-    open closed empty full off one single two three four five six several multiple only looking
-    """.split()
-)
-FUNCTION_WORDS = frozenset(
-    """
-    how many much what what's which who whose where where's when why whether if is isn't are aren't
-    was were be been being am do does don't did has have had could would will should may might i i'd
-    i'm me we us you it it's its they them he she there there's here of in on at to by for from with
-    within inside into about as across around near next beside between against toward towards per
-    out up so but just only also all both each every either other another more most less fewer least
-    no yes one ones two three four five single several multiple exactly altogether currently really
-    actually clearly anywhere somewhere overall please kindly ok okay hey hi see seen sees spot find
-    found detect detected identify notice observe count counted counting tally enumerate tell give
-    say state report know want need like let check confirm determine look looking make appear
-    appears show shows shown showing showed contain contains contained include includes included
-    feature features featured depict depicts depicted pictured captured visible present exist exists
-    located positioned placed situated lie lies sit sits stand stands got number amount quantity
-    total instances instance presence side sides direction relative relation respect compared
-    further farther viewer viewer's perspective seen half part image picture photo photograph pic
-    scene shot snapshot view figure frame approximately precisely roughly distinct individual can
-    curious wondering sure anything thanks close closer closest nearer nearest far farthest
-    furthest away distance front
-    """.split()
-)
-STOP_WORDS = FUNCTION_WORDS | DETERMINERS | COORDINATORS | DIRECTIONS | {"not", "without", "behind"}
-IRREGULAR_PLURALS = frozenset(
-    ["people", "men", "women", "children", "mice", "geese", "feet", "teeth", "cattle"]
-)
-NOT_PARTICIPLES = frozenset(
-    """
-    building painting ceiling drawing railing awning clothing string spring swing dumpling earring
-    duckling seedling topping opening crossing seed weed
-    """.split()
-)
-# The thing asked about comes after one of these, whatever small talk went before.
-ANCHOR_WORDS = frozenset("many number count quantity there whether if".split())
-QUESTION_WORDS = frozenset("how what what's which who whose where where's when why".split())
-SUBJECT_PRONOUNS = frozenset({"i", "you", "we"})  # the next word is a verb
+NOT_PARTICIPLES = word_set("not_participles")
+SIDE_WORDS = {word: side for side, words in LEXICON["sides"].items() for word in words.split()}
+OPPOSITE_SIDE = {"left": "right", "right": "left", "above": "below", "below": "above"}
+COMPARISON_SIGNS = dict.fromkeys(word_set("more"), 1) | dict.fromkeys(word_set("fewer"), -1)
+
+MAX_SENTENCE_LENGTH = 1000
+TOKEN = re.compile(r"[^\W_]+(?:['-][^\W_]+)*|[^\w\s]")
+OPTION_LINE = re.compile(r"^\s*\(?([a-z])[.):] ")
 FORMAT_INSTRUCTION = re.compile(
-    r"^\(?\w[.):] |\b(answer|reply|respond|output|options?|choices|thanks?|brief|word|digits?)\b",
-    re.IGNORECASE,
+    rf"^\(?\w[.):] |\b{word_pattern('format_instruction')}\b", re.IGNORECASE
 )
 SHORT_FOLLOW_UP = re.compile(
     r"(?:and|(?:and )?(?:what|how) about) (?:(?:an?|the|any) )?([a-z -]{1,60})\??", re.IGNORECASE
 )
-TOKEN = re.compile(r"[^\W_]+(?:['-][^\W_]+)*|[^\w\s]")
+CAMERA_MOVES_QUESTION = re.compile(
+    r"(?:is|was|does|did) the camera (?:(?P<moves>move|moving)|still|static|stationary|fixed)"
+    r"(?: at all)?(?: in (?:the|this) image)?(?: \?)?"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PositionQuery:
+    """The part of a question that asks where an object is, in the image or relative to another."""
+
+    objects: Phrases = ()
+    """The subject, then the reference object if any. Empty if no position is asked for."""
+    sides: frozenset[str] = frozenset()
+    """The sides that the question names, out of left, right, above and below."""
+    horizontal: bool = False
+    """Whether it asks "which side", which means left or right."""
+    is_choice: bool = False
+    """Whether it offers two objects to choose from."""
+    indefinite: bool = False
+    """Whether the subject is no particular object ("a cup", "which cup") or is not named."""
+
+
+@dataclass(frozen=True)
+class DistanceQuery:
+    """The part of a question that asks how far one or two objects are from the camera."""
+
+    objects: Phrases = ()
+    """Empty if no distance from the camera is asked for."""
+    asks_for: Literal["nearer", "farther"] | None = None
+    """None if the question has words for both, or for neither."""
+
+
+@dataclass(frozen=True)
+class CameraQuery:
+    """The part of a question that asks how the camera moved."""
+
+    rotation: bool = False
+    """Whether it asks about turning, as opposed to translation."""
+    left_or_right: bool = False
+    yes_means: Literal["moving", "still"] | None = None
+    """Set only if the whole question is whether the camera moves, or whether it is still."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Query:
+    """A question about images, parsed into the fields that routing and the handlers need."""
+
+    sentence: str
+    """The sentence that asks, without the options and instructions around it."""
+    template: str
+    """The sentence with each noun phrase replaced by "object": "how many object are there ?"."""
+    kind: Literal["count", "exists", "open"]
+    """The sentence's form: it asks for a number, for yes or no, or for something else."""
+    explicit: bool
+    """Whether a cue such as "how many" or "is there" confirms `kind`."""
+    objects: Phrases
+    """The objects asked about. For a handler, the arguments of the chosen route."""
+    modifiers: frozenset[str]
+    """Words that narrow the question unless they are part of an object's name."""
+    truncated: frozenset[str]
+    """Noun phrases that may have lost a word, such as "tv" in "how many TV stands"."""
+    has_context: bool
+    """Whether another sentence says more than how to format the answer."""
+    negated: bool
+    yes_no: bool
+    """Whether the answer is yes or no."""
+    any_of: bool
+    """Whether the sentence has an "or", so that finding one of the objects is enough."""
+    comparison: int
+    """1 for "more", -1 for "fewer", and 0 if no counts are compared."""
+    how_many: bool
+    itemized: bool
+    """Whether it asks about "each" or "which", so that a total is not the answer."""
+    position: PositionQuery
+    distance: DistanceQuery
+    camera: CameraQuery
+    keywords: frozenset[str]
+    """The words to look for in a document."""
+    urls: Phrases
+    images: tuple[ImagePart, ...] = ()
+    """The images or video frames that the question is about."""
+
+    @classmethod
+    def parse(cls, question: str, images: Sequence[ImagePart] = ()) -> Query:
+        sentence = Sentence.parse(question)
+        words, text, template = set(sentence.words), " ".join(sentence.words), sentence.template
+        kind: Literal["count", "exists", "open"]
+        if contains(word_pattern("count"), template):
+            kind, explicit = "count", contains("how many", template)
+        elif words & QUESTION_WORDS:
+            kind, explicit = "open", False
+        else:
+            kind, explicit = "exists", contains(word_pattern("presence"), template)
+        other_sentences = _split_sentences(question.replace(sentence.text, "", 1))
+        offers_objects = any(phrase.preceding_word == "or" for phrase in sentence.phrases)
+        return cls(
+            sentence=sentence.text,
+            template=template,
+            kind=kind,
+            explicit=explicit,
+            objects=sentence.subjects,
+            modifiers=_modifiers(sentence),
+            truncated=sentence.truncated,
+            has_context=not all(map(FORMAT_INSTRUCTION.search, other_sentences)),
+            negated=contains(word_pattern("negation"), re.sub("yes (or|/) no", "", text)),
+            yes_no=not (offers_objects or words & QUESTION_WORDS),
+            any_of="or" in words,
+            comparison=next(filter(None, map(COMPARISON_SIGNS.get, sentence.words)), 0),
+            how_many="many" in words,
+            itemized=bool(words & {"each", "which"}),
+            position=_parse_position(sentence),
+            distance=_parse_distance(sentence),
+            camera=_parse_camera(text),
+            keywords=frozenset(filter(str.isalnum, words)) - (STOP_WORDS - {"total", "number"}),
+            urls=tuple(url for url, _ in URL_PATTERN.findall(question)),
+            images=tuple(images),
+        )
+
+    @property
+    def has_truncated_object(self) -> bool:
+        """Whether one of `objects` may be only part of a name, such as "TV" for "TV stand"."""
+        return any(phrase.lower() in self.truncated for phrase in self.objects)
+
+    def is_unconditional(self, ignoring: Iterable[str] = ()) -> bool:
+        """Whether detecting `objects` answers it, as for "any dogs?" but not "any dogs asleep?".
+
+        `ignoring` holds the modifiers that the caller checks itself.
+        """
+        covered = {*ignoring, *(word for phrase in self.objects for word in phrase.split())}
+        is_narrowed = self.modifiers - covered or self.negated or self.has_context
+        return not (is_narrowed or self.has_truncated_object)
+
+
+def expand_follow_up(previous: str, question: str) -> str:
+    """Complete an elliptical follow-up: after "How many cups?", "And forks?" is "How many forks?".
+
+    Any other question is returned unchanged.
+    """
+    if not (match := SHORT_FOLLOW_UP.fullmatch(question.strip())):
+        return question
+    sentence, name = Sentence.parse(previous), match[1].lower()
+    is_one_phrase = [phrase.text for phrase in Sentence.parse(name).phrases] == [name]
+    if len(sentence.phrases) != 1 or sentence.truncated or not is_one_phrase:
+        return question
+    old_name = rf"\b{re.escape(sentence.phrases[0].text)}\b"
+    return re.sub(old_name, name, sentence.text, count=1, flags=re.IGNORECASE)
+
+
+def parse_options(question: str) -> dict[str, str]:
+    """Return the lower-case text of each multiple-choice option, by its upper-case letter."""
+    matches = filter(None, map(OPTION_LINE.match, question.lower().splitlines()))
+    return {match[1].upper(): match.string[match.end() :] for match in matches}
+
+
+def _modifiers(sentence: Sentence) -> frozenset[str]:
+    """Collect the words that may add a condition: all but the function words used as such."""
+    words = sentence.words
+    modifiers = set()
+    for before, word, after in zip(("", *words), words, (*words[1:], ""), strict=False):
+        is_content_word = word.isalnum() and word not in STOP_WORDS
+        is_object_name = (
+            (word in VERBS_OR_NOUNS and before in ARTICLES and after != "of")  # "on the stand"
+            or (word in IMAGE_NOUNS and before in IMAGE_NOUNS)  # "in the picture frame"
+        )
+        if before not in SUBJECT_PRONOUNS and (
+            is_content_word or is_object_name or word in CONDITION_WORDS
+        ):
+            modifiers.add(word)
+    return frozenset(modifiers)
+
+
+def _parse_position(sentence: Sentence) -> PositionQuery:
+    words, phrases = sentence.words, sentence.phrases
+    before_reference = word_set("reference_prepositions") | SIDE_WORDS.keys()
+    ordered = sorted(phrases[:2], key=lambda phrase: phrase.preceding_word in before_reference)
+    names_a_side = not {*SIDE_WORDS, "side", "relative", "relation"}.isdisjoint(words)
+    asks_for_an_object = words[:2] in (("what", "is"), ("who", "is")) and len(phrases) < 2
+    # In "is the picture above the sofa", the only noun phrase is the reference object.
+    lacks_subject = len(phrases) == 1 and phrases[0].preceding_word in before_reference
+    return PositionQuery(
+        objects=tuple(p.text for p in ordered) if names_a_side and not asks_for_an_object else (),
+        sides=frozenset(SIDE_WORDS[word] for word in words if word in SIDE_WORDS),
+        horizontal="side" in words,
+        is_choice=len(phrases) > 1 and phrases[1].preceding_word == "or",
+        indefinite=lacks_subject or contains(word_pattern("indefinite_object"), sentence.template),
+    )
+
+
+def _parse_distance(sentence: Sentence) -> DistanceQuery:
+    nearer, farther = (not word_set(w).isdisjoint(sentence.words) for w in ("nearer", "farther"))
+    phrases = [phrase for phrase in sentence.phrases if phrase.text not in word_set("viewers")]
+    # "How far is the cup from the lamp?" is not about the distance from the camera.
+    between_objects = any(phrase.preceding_word in ("from", "to", "between") for phrase in phrases)
+    applies = (nearer or farther) and not between_objects and len(phrases) < 3
+    return DistanceQuery(
+        tuple(phrase.text for phrase in phrases) if applies else (),
+        None if nearer == farther else "nearer" if nearer else "farther",
+    )
+
+
+def _parse_camera(text: str) -> CameraQuery:
+    words, match = text.split(), CAMERA_MOVES_QUESTION.fullmatch(text)
+    return CameraQuery(
+        rotation=any(re.match(word_pattern("rotation"), word) for word in words),
+        left_or_right="left" in words and "right" in words,
+        yes_means=None if not match else "moving" if match["moves"] else "still",
+    )
 
 
 @dataclass(frozen=True)
 class NounPhrase:
-    """`lead` is the word before it and its determiners: "of" in "left of the red cup"."""
+    """A run of words that names an object, without its determiners."""
 
     text: str
     preceding_word: str
+    """The word before the phrase and its determiners: "of" in "left of the red cup"."""
     start: int
+    """The index of its first word in the sentence."""
+    truncated: bool
+    """Whether a function word beside it may belong to the name, like "stand" in "TV stand"."""
 
 
 @dataclass(frozen=True)
-class Query:
-    """`outline` is the sentence with every phrase replaced by "object": its bare form."""
+class Sentence:
+    """The sentence of a question that asks, split into lower-case words and noun phrases."""
 
-    question: str
-    sentence: str
+    text: str
     words: tuple[str, ...]
     phrases: tuple[NounPhrase, ...]
     template: str
+    """The words with each noun phrase replaced by "object"."""
 
     @classmethod
-    def parse(cls, question: str) -> Query:
-        """Options and instructions around the sentence that asks are left out."""
-        sentences = _split_sentences(question)
-        sentence = next(
-            (s for s in sentences if s.endswith("?")), sentences[0] if sentences else ""
-        )
-        words = tuple(TOKEN.findall(sentence[:1000].lower().replace("’", "'")))
+    def parse(cls, question: str) -> Sentence:
+        """Parse the first sentence that ends in a question mark, or else the first sentence."""
+        sentences = _split_sentences(question) or [""]
+        text = next((sentence for sentence in sentences if sentence.endswith("?")), sentences[0])
+        words = tuple(TOKEN.findall(text[:MAX_SENTENCE_LENGTH].lower().replace("’", "'")))
         phrases: list[NounPhrase] = []
-        outline: list[str] = []
+        template: list[str] = []
         start = 0
         while start < len(words):
             if (end := _phrase_end(words, start)) == start:
-                outline.append(words[start])
+                template.append(words[start])
             else:
-                lead = next((word for word in reversed(outline) if word not in DETERMINERS), "")
-                phrases.append(NounPhrase(" ".join(words[start:end]), lead, start))
-                outline.append("object")
+                preceding = next((word for word in template[::-1] if word not in DETERMINERS), "")
+                truncated = _lost_word_before(words, start) or _lost_word_after(
+                    words, end, preceding
+                )
+                phrases.append(NounPhrase(" ".join(words[start:end]), preceding, start, truncated))
+                template.append("object")
             start = max(end, start + 1)
-        return cls(question, sentence, words, tuple(phrases), " ".join(outline))
+        return cls(text, words, tuple(phrases), " ".join(template))
 
     @property
-    def subjects(self) -> tuple[str, ...]:
-        """What is asked about: the first phrase that is no place, and those listed with it."""
-        anchor = next((at for at, word in enumerate(self.words) if word in ANCHOR_WORDS), 0)
+    def subjects(self) -> Phrases:
+        """The first noun phrase that is not a place, and the phrases coordinated with it."""
+        anchors, place_prepositions = word_set("anchors"), word_set("place_prepositions")
+        anchor = next((index for index, word in enumerate(self.words) if word in anchors), 0)
         phrases = [phrase for phrase in self.phrases if phrase.start > anchor] or [*self.phrases]
-        while len(phrases) > 1 and phrases[0].preceding_word in ("in", "on", "at", "inside"):
+        while len(phrases) > 1 and phrases[0].preceding_word in place_prepositions:
             phrases.pop(0)
-        listed = phrases[:1]
-        for phrase in phrases[1:]:
-            if phrase.preceding_word not in COORDINATORS:
-                break
-            listed.append(phrase)
-        return tuple(dict.fromkeys(phrase.text for phrase in listed))
+        coordinated = takewhile(lambda phrase: phrase.preceding_word in COORDINATORS, phrases[1:])
+        return tuple(dict.fromkeys(phrase.text for phrase in (*phrases[:1], *coordinated)))
 
     @property
-    def is_yes_no(self) -> bool:
-        """Whether it asks for yes or no."""
-        offers_things = any(phrase.preceding_word == "or" for phrase in self.phrases)
-        return not (offers_things or QUESTION_WORDS & set(self.words))
-
-    @property
-    def is_negative(self) -> bool:
-        asked = re.sub(r"yes (or|/) no", "", " ".join(self.words))
-        return (
-            re.search(r"\b(no|not|none|never|without|except|missing|absent)\b|n't", asked)
-            is not None
-        )
-
-    def expand_follow_up(self, follow_up: str) -> str:
-        """After "How many cups?", "And forks?" is "How many forks?". Others stay as they are."""
-        short = SHORT_FOLLOW_UP.fullmatch(follow_up.strip())
-        if not short or len(self.phrases) != 1:
-            return follow_up
-        thing = short[1].lower()
-        if [phrase.text for phrase in Query.parse(thing).phrases] != [thing]:
-            return follow_up
-        before = rf"\b{re.escape(self.phrases[0].text)}\b"
-        return re.sub(before, thing, self.sentence, count=1, flags=re.IGNORECASE)
-
-    def asks_only_about(self, phrases: Iterable[str], allowed: Iterable[str] = ()) -> bool:
-        """Whether finding `phrases` settles it, as for "any dogs?" but not "any dogs asleep?"."""
-        spare = {
-            word for before, word in pairwise(("", *self.words)) if before not in SUBJECT_PRONOUNS
-        }
-        spare -= {*allowed, *(word for phrase in phrases for word in phrase.split())}
-        narrowed = any(w in CONDITION_WORDS or (w.isalnum() and w not in STOP_WORDS) for w in spare)
-        others = _split_sentences(self.question.replace(self.sentence, "", 1))
-        return not (narrowed or self.is_negative) and all(map(FORMAT_INSTRUCTION.search, others))
+    def truncated(self) -> frozenset[str]:
+        """The noun phrases that may have lost a word."""
+        return frozenset(phrase.text for phrase in self.phrases if phrase.truncated)
 
 
 def _split_sentences(text: str) -> list[str]:
-    """An option such as "A. two" is one sentence."""
+    """Split text into sentences, keeping an option such as "A. two" in one piece."""
     return [s.strip() for s in re.split(r"(?<=\w\w[.?!])\s+|(?<=\?)\s+|\n", text) if s.strip()]
 
 
-def is_plural(word: str) -> bool:
-    return word in IRREGULAR_PLURALS or re.search(r"[^su']s$", word) is not None
+def _phrase_end(words: Sequence[str], start: int) -> int:
+    """Return the index after the noun phrase that begins at `start`, or `start` if none does.
 
-
-def _phrase_end(words: tuple[str, ...], start: int) -> int:
-    """A phrase runs to a function word, to a plural noun, or to a participle after its noun."""
+    A phrase ends before a function word, after a plural noun, or before a participle.
+    """
     end = start
     while end < len(words) and _continues_phrase(words, start, end):
         end += 1
-    if (
-        start < end < len(words) - 1
-        and words[end] == "of"
-        and _continues_phrase(words, end + 1, end + 1)
-    ):
+    is_followed_by_of = start < end < len(words) - 1 and words[end] == "of"
+    if is_followed_by_of and _continues_phrase(words, end + 1, end + 1):
         return _phrase_end(words, end + 1)  # "cups of coffee"
     return end
 
 
-def _continues_phrase(words: tuple[str, ...], start: int, at: int) -> bool:
-    word, before, after = words[at], words[at - 1] if at else "", "".join(words[at + 1 : at + 2])
-    if word == "can":  # a noun in "a trash can", a verb in "can you see"
-        is_verb = after in ("you", "i", "we", "be", "one", "any", "a", "the")
-        return not is_verb and (at > start or before in DETERMINERS)
+def _continues_phrase(words: Sequence[str], start: int, index: int) -> bool:
+    before, word, after = (_word_at(words, index + offset) for offset in (-1, 0, 1))
+    if word == "can":
+        return after not in word_set("after_modal_can") and (index > start or before in DETERMINERS)
     if word in STOP_WORDS or before in SUBJECT_PRONOUNS or not word[0].isalpha():
         return False
     is_participle = re.search(r"\w{3}(ing|ed)$", word) and word not in NOT_PARTICIPLES
-    if at == start:  # "a parking meter", but not "are wearing hats"
+    if index == start:  # "a parking meter", but not "are wearing hats"
         return not (is_participle and before in ("is", "are", "be", "being"))
-    return not is_participle and not (is_plural(before) and before not in ("sports", "tennis"))
+    after_plural = before in word_set("irregular_plurals") or re.search(r"[^su']s$", before)
+    return not is_participle and not (after_plural and before not in word_set("plural_modifiers"))
 
 
-NUMBERED_IMAGE = re.compile(
-    rf"\b(?:(?P<kind>page|image|picture|photo)[ _](?P<number>\d{{1,6}})"
-    rf"|(?P<ordinal>{'|'.join(ORDINALS)}|last) (?:page|image|picture|photo))\b",
-    re.IGNORECASE,
-)
-OTHER_IMAGES = re.compile(
-    rf"\b({'|'.join(ORDINALS)}|last|next|previous|others?|rest|both|between|(and|or|to) \d+)\b",
-    re.IGNORECASE,
-)
-FILE_NAME = re.compile(r"(?<![\w./~-])[\w./~-]{1,250}\.[A-Za-z]\w{1,4}\b")
-ALL_IMAGES = re.compile(
-    r"\b(?:in|on|across) (?:(?:both|all|any|either)(?: of)? )?(?:(?:the|this|these) )?"
-    r"(?:(?P<several>pictures|images|photos)|pages|document|pdf)\b",
-    re.IGNORECASE,
-)
-# In other questions, a word such as "document" is a hint that there is text to read.
-OBJECT_QUESTION = re.compile(r"\b(how many|there|any)\b", re.IGNORECASE)
+def _lost_word_before(words: Sequence[str], start: int) -> bool:
+    """Whether the function word before a noun phrase may modify it: "side tables", "US flags"."""
+    before, word = _word_at(words, start - 2), _word_at(words, start - 1)
+    if word not in STOP_WORDS or word in NEUTRAL_WORDS | COORDINATORS:
+        return False
+    if word in VERBS_OR_NOUNS:  # "count dogs" and "does the image show dogs", but "check marks"
+        return bool(before) and before not in word_set("before_verb", "image_nouns")
+    return word in POSSIBLE_NOUNS or before in ARTICLES | {"many", "there", "of"}
 
 
-@dataclass(frozen=True)
-class ImageScope:
-    """`question` says "image" for its `pictures`. `missing` is one that it names in vain."""
-
-    latest: list[ImagePart]
-    images: list[ImagePart]
-    question: str
-    missing: str = ""
-
-
-def resolve_scope(question: str, given: Sequence[Sequence[ImagePart]]) -> ImageScope:
-    """The pictures of the last turn that had any, unless the question clearly names others."""
-    latest = list(given[-1]) if given else []
-    every = list({picture.image: picture for turn in given for picture in turn}.values())
-    files = {picture: _file_name(picture.image.name) for picture in every}
-    typed = {_file_name(word) for word in FILE_NAME.findall(question)} & set(files.values())
-    if typed:
-        every = latest = [picture for picture in every if files[picture] in typed]
-        question = FILE_NAME.sub(
-            lambda m: "the image" if _file_name(m[0]) in typed else m[0], question
-        )
-    # Beside a lone picture, "the first" or "both" can only mean those that came before it.
-    counted = latest if len(latest) > 1 else every
-    mentions = {
-        match[0]: _referenced_images(match, counted) for match in NUMBERED_IMAGE.finditer(question)
-    }
-    named = [picture for pictures in mentions.values() for picture in pictures]
-    if named and not OTHER_IMAGES.search(NUMBERED_IMAGE.sub("", question)):
-        return ImageScope(latest, list(dict.fromkeys(named)), NUMBERED_IMAGE.sub("image", question))
-    whole = ALL_IMAGES.search(question)
-    pictures = counted if mentions or (whole and whole["several"]) else latest
-    if len(pictures) < 2:  # a page or a picture may be one within it
-        return ImageScope(latest, pictures, question)
-    if OBJECT_QUESTION.search(question):
-        question = ALL_IMAGES.sub("in the image", question)
-    missing = next((words for words, found in mentions.items() if not found), "")
-    return ImageScope(latest, pictures, question, missing)
+def _lost_word_after(words: Sequence[str], end: int, preceding_word: str) -> bool:
+    """Whether the function word after a noun phrase may be its head noun: "hot dog stand"."""
+    last, word, after = (_word_at(words, end + offset) for offset in (-1, 0, 1))
+    if word in ("and", "or"):  # "cups and stands"
+        return after in POSSIBLE_NOUNS and after.endswith("s")
+    if word == "present":
+        return last in word_set("occasions")
+    if word in VERBS_OR_NOUNS and preceding_word in word_set("modals") | {"do", "does", "did"}:
+        # "Does the cup stand" needs a verb, unless another follows: "does the TV stand appear".
+        return after in POSSIBLE_VERBS
+    return word in POSSIBLE_NOUNS
 
 
-def _referenced_images(match: re.Match[str], pictures: list[ImagePart]) -> list[ImagePart]:
-    if ordinal := (match["ordinal"] or "").lower():
-        return pictures[-1:] if ordinal == "last" else pictures[ORDINALS.index(ordinal) :][:1]
-    number = int(match["number"])
-    if match["kind"].lower() == "page" and any(p.image.origin.page for p in pictures):
-        return [picture for picture in pictures if picture.image.origin.page == number]
-    return pictures[number - 1 : number] if number else []
-
-
-def _file_name(path: str) -> str:
-    return PureWindowsPath(path).name.casefold()  # which takes both kinds of slash
+def _word_at(words: Sequence[str], index: int) -> str:
+    return words[index] if 0 <= index < len(words) else ""

@@ -1,5 +1,7 @@
-"""The table of question kinds, and choosing among them by embedding similarity or by asking the
-model. A new tool joins by a row here and examples in `examples.yaml`.
+"""The guided strategy's routes from a question to tools, and the two ways to choose among them:
+by embedding similarity, or by asking the model.
+
+To add a tool, add a row to `ROUTES`, and example questions under its name to `examples.yaml`.
 """
 
 from __future__ import annotations
@@ -7,20 +9,19 @@ from __future__ import annotations
 import asyncio
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from openvlharness.agents.guided import image
-from openvlharness.agents.guided.image import GuidedFinding, ToolSession
-from openvlharness.agents.guided.query import QUESTION_WORDS, Query
+from openvlharness.agents.guided.query import Phrases, Query
+from openvlharness.agents.guided.session import GuidedFinding, ToolSession
 from openvlharness.agents.strategy import ConversationState
 from openvlharness.backends.protocols import TextEmbedder
 from openvlharness.base.files import load_packaged_yaml, load_prompt
 from openvlharness.context import Context
-from openvlharness.memory import URL_PATTERN
 from openvlharness.models.types import ChatMessage, MessagePart
 from openvlharness.tools.camera import CameraTrajectoryTool
 from openvlharness.tools.coding import PythonCodingTool
@@ -32,171 +33,161 @@ from openvlharness.tools.text_search import WebSearchTool
 from openvlharness.tools.web_visit import WebpageVisitTool
 from openvlharness.tools.zoom import ZoomInTool
 
-# MERGED The kinds of question that a tool can help with. A new capability joins `guided` by a row here,
-# MERGED and by example questions under the same name in `examples.yaml`.
-
-
-Phrases = tuple[str, ...]
-
-COUNT_PATTERN = re.compile(
-    r"\b(many|count\w*|(number|amount|total) of|quantity|tally|more|fewer)\b"
+NUM_NEIGHBORS = 2
+TEMPLATE_WEIGHT = 0.7
+READING_MARGIN = 0.1
+MAX_ROUTE_CHOICES = 3
+ROUTE_LINE = re.compile(
+    r"[^a-z]*+(?:answer>)?(\w++)[*` ]*+(?::([^<]*))?(?:</answer>)?", re.IGNORECASE
 )
-PRESENCE_PATTERN = (
-    r"there|any|see|seen|spot|visible|present|pictured|(appear|contain|feature|includ|show)\w*"
-)
-VIEWER_WORDS = frozenset({"camera", "lens", "viewer", "photographer"})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GuidedRoute:
-    """`usage` offers it to a model that chooses. For one that cannot, `phrases` takes its arguments
-    from the question, or gives None if the question's form rules it out. `is_plain` says that the
-    form alone rules it in."""
+    """One kind of question that tools can help with, and the handler that calls those tools."""
 
-    usage: str
+    name: str
+    parameters: str = ""
+    """The arguments that a model has to give when it chooses this route, as shown to it."""
+    description: str = ""
+    """The route's purpose, as shown to a model that chooses."""
     tools: tuple[str, ...]
-    handler: Callable[[ToolSession, Phrases], Awaitable[GuidedFinding | None]]
-    extract_phrases: Callable[[Query], Phrases | None] = lambda _: None
+    handler: Callable[[ToolSession, Query], Awaitable[GuidedFinding | None]]
+    arguments: Callable[[Query], Phrases] = lambda _: ()
+    """Takes the arguments from the query, for embedding routing. Empty rules the route out."""
+    is_certain: Callable[[Query], bool] = lambda _: False
+    """Whether the question's form alone selects this route, without embeddings."""
     min_images: int = 1
-    is_certain: Callable[[Query, Phrases], bool] = lambda *_: False
 
     @property
-    def name(self) -> str:
-        return re.split("[: ]", self.usage)[0]
+    def usage(self) -> str:
+        """The route's line in the router prompt."""
+        return f"{self.name}{self.parameters and ': '}{self.parameters} - {self.description}"
 
 
 @dataclass(frozen=True)
 class RouteChoice:
+    """A chosen route with its arguments."""
+
     route: GuidedRoute
     phrases: Phrases
 
-
-def _count_phrases(wording: Query) -> Phrases | None:
-    return wording.subjects or None if COUNT_PATTERN.search(wording.template) else None
-
-
-def _exists_phrases(wording: Query) -> Phrases | None:
-    is_open = QUESTION_WORDS & set(wording.words) or COUNT_PATTERN.search(wording.template)
-    return None if is_open else wording.subjects or None
+    def bind(self, query: Query) -> Query:
+        """Return the query for the route's handler, whose objects are the chosen arguments."""
+        return replace(query, objects=self.phrases)
 
 
-def _locate_phrases(wording: Query) -> Phrases | None:
-    names_a_side = {*image.SIDE_WORDS, "side", "relative", "relation"} & set(wording.words)
-    asks_for_a_thing = wording.words[:2] in (("what", "is"), ("who", "is"))
-    fits = names_a_side and not (asks_for_a_thing and len(wording.phrases) < 2)
-    return image.subject_then_reference(wording) or None if fits else None
+def _is_plain(query: Query) -> bool:
+    """Whether the query is a bare "how many X" or "is there an X", with no condition."""
+    return query.explicit and query.is_unconditional()
 
 
-def _distance_phrases(wording: Query) -> Phrases | None:
-    """Only distances from the camera: "how far is the cup from the lamp" is another matter."""
-    things = [phrase for phrase in wording.phrases if phrase.text not in VIEWER_WORDS]
-    between = any(phrase.preceding_word in ("from", "to", "between") for phrase in things)
-    fits = (
-        (image.NEARER_WORDS | image.FARTHER_WORDS) & set(wording.words)
-        and not between
-        and len(things) < 3
-    )
-    return tuple(phrase.text for phrase in things) or None if fits else None
-
-
-def _matches_cue(cue: str) -> Callable[[Query, Phrases], bool]:
-    """For questions that hold `cue` and nothing but their phrases besides."""
-    pattern = re.compile(rf"\b({cue})\b")
-
-    def is_plain(wording: Query, phrases: Phrases) -> bool:
-        return bool(pattern.search(wording.template)) and wording.asks_only_about(phrases)
-
-    return is_plain
-
-
-def _whole_sentence(wording: Query) -> Phrases:
-    return (wording.sentence,)
-
-
-def _url_phrases(wording: Query) -> Phrases | None:
-    return tuple(url for url, _ in URL_PATTERN.findall(wording.question)) or None
-
-
-GROUNDING_TOOLS, OCR_TOOLS = (VisualGroundingTool.name,), (TextRecognitionTool.name,)
 ROUTES = (
     GuidedRoute(
-        "count: THING - how many there are",
-        GROUNDING_TOOLS,
-        image.handle_count,
-        _count_phrases,
-        is_certain=_matches_cue(r"how many"),
+        name="count",
+        parameters="THING",
+        description="how many there are",
+        tools=(VisualGroundingTool.name,),
+        handler=image.handle_count,
+        arguments=lambda query: query.objects if query.kind == "count" else (),
+        is_certain=_is_plain,
     ),
     GuidedRoute(
-        "exists: THING - whether there is one",
-        GROUNDING_TOOLS,
-        image.handle_exists,
-        _exists_phrases,
-        is_certain=_matches_cue(PRESENCE_PATTERN),
+        name="exists",
+        parameters="THING",
+        description="whether there is one",
+        tools=(VisualGroundingTool.name,),
+        handler=image.handle_exists,
+        arguments=lambda query: query.objects if query.kind == "exists" else (),
+        is_certain=_is_plain,
     ),
     GuidedRoute(
-        "locate: THING; OTHER THING - how they lie",
-        GROUNDING_TOOLS,
-        image.handle_locate,
-        _locate_phrases,
+        name="locate",
+        parameters="THING; OTHER THING",
+        description="how they lie",
+        tools=(VisualGroundingTool.name,),
+        handler=image.handle_locate,
+        arguments=lambda query: query.position.objects,
     ),
     GuidedRoute(
-        "inspect: THING - a close-up of it",
-        (*GROUNDING_TOOLS, ZoomInTool.name),
-        image.handle_inspect,
+        name="inspect",
+        parameters="THING",
+        description="a close-up of it",
+        tools=(VisualGroundingTool.name, ZoomInTool.name),
+        handler=image.handle_inspect,
     ),
     GuidedRoute(
-        "distance: THING; OTHER THING - how far each is from the camera",
-        (*GROUNDING_TOOLS, DepthEstimationTool.name),
-        image.handle_distance,
-        _distance_phrases,
+        name="distance",
+        parameters="THING; OTHER THING",
+        description="how far each is from the camera",
+        tools=(VisualGroundingTool.name, DepthEstimationTool.name),
+        handler=image.handle_distance,
+        arguments=lambda query: query.distance.objects,
     ),
     GuidedRoute(
-        "camera - how it moved between the images",
-        (CameraTrajectoryTool.name,),
-        image.handle_camera,
-        _whole_sentence,
-        2,
-    ),
-    GuidedRoute("read - all the text in the image", OCR_TOOLS, image.handle_read, _whole_sentence),
-    GuidedRoute(
-        "identify - a search for similar pictures",
-        (ReverseImageSearchTool.name,),
-        image.handle_identify,
-        _whole_sentence,
+        name="camera",
+        description="how it moved between the images",
+        tools=(CameraTrajectoryTool.name,),
+        handler=image.handle_camera,
+        arguments=lambda query: (query.sentence,),
+        min_images=2,
     ),
     GuidedRoute(
-        "search: KEYWORDS - a web search",
-        (WebSearchTool.name,),
-        image.handle_search,
-        _whole_sentence,
-        0,
+        name="read",
+        description="all the text in the image",
+        tools=(TextRecognitionTool.name,),
+        handler=image.handle_read,
+        arguments=lambda query: (query.sentence,),
     ),
     GuidedRoute(
-        "visit: URL - what that page says",
-        (WebpageVisitTool.name,),
-        image.handle_visit,
-        _url_phrases,
-        0,
-        lambda *_: True,
+        name="identify",
+        description="a search for similar pictures",
+        tools=(ReverseImageSearchTool.name,),
+        handler=image.handle_identify,
+        arguments=lambda query: (query.sentence,),
     ),
     GuidedRoute(
-        "compute: GOAL - code over the lines before it",
-        (PythonCodingTool.name,),
-        image.handle_compute,
+        name="search",
+        parameters="KEYWORDS",
+        description="a web search",
+        tools=(WebSearchTool.name,),
+        handler=image.handle_search,
+        arguments=lambda query: (query.sentence,),
+        min_images=0,
+    ),
+    GuidedRoute(
+        name="visit",
+        parameters="URL",
+        description="what that page says",
+        tools=(WebpageVisitTool.name,),
+        handler=image.handle_visit,
+        arguments=lambda query: query.urls,
+        is_certain=lambda _: True,
+        min_images=0,
+    ),
+    GuidedRoute(
+        name="compute",
+        parameters="GOAL",
+        description="code over the lines before it",
+        tools=(PythonCodingTool.name,),
+        handler=image.handle_compute,
     ),
 )
-# Almost any question about a page of print is about its text, however it is worded.
-READ_IF_DOCUMENT = GuidedRoute("read", OCR_TOOLS, partial(image.handle_read, min_characters=150))
-
-
-NUM_NEIGHBORS = 2
-TEMPLATE_WEIGHT = 0.7
-READING_MARGIN = 0.1
+# The fallback route: almost any question about a printed page is about its text.
+READ_IF_DOCUMENT = GuidedRoute(
+    name="read",
+    tools=(TextRecognitionTool.name,),
+    handler=partial(image.handle_read, min_characters=150),
+)
 
 
 class EmbeddingRouter:
-    """A question is compared in two ways. Its outline ("how many object are there") shows what
-    kind it is, whatever it names; its own words show its topic, which is what marks reading."""
+    """Routes a question by its nearest neighbors among the example questions of each route.
+
+    Two embeddings are compared. The template ("how many object are there") shows the kind of
+    question, whatever it names. The sentence itself shows the topic, which marks a question about
+    text.
+    """
 
     def __init__(self, embedder: TextEmbedder) -> None:
         self._embedder = embedder
@@ -204,37 +195,32 @@ class EmbeddingRouter:
         self._lock = asyncio.Lock()
 
     async def rank(
-        self, wording: Query, routes: Sequence[GuidedRoute], context: Context
+        self, query: Query, routes: Sequence[GuidedRoute], context: Context
     ) -> AsyncGenerator[RouteChoice, None]:
-        """The routes to try in turn: the best, if it beats using no tool, and then reading."""
-        choices = [
-            RouteChoice(r, phrases)
-            for r in routes
-            if (phrases := r.extract_phrases(wording)) is not None
-        ]
+        """Yield the routes to try in turn: the best if it beats using no tool, and then OCR."""
+        choices = [RouteChoice(r, phrases) for r in routes if (phrases := r.arguments(query))]
         if not choices:
             return
-        # A question that is plain from its form needs no embeddings, nor their weights.
-        if plain := next((c for c in choices if c.route.is_certain(wording, c.phrases)), None):
-            yield plain
-        scores = await self._scores(wording, context)
-        offered = {route.name for route in routes}
-        # A question for a tool that is off is best left to the model.
-        unaided = max(score for name, score in scores.items() if name not in offered)
+        # Yielded before scoring, so that the embedding model is loaded only if this route fails.
+        if certain := next((c for c in choices if c.route.is_certain(query)), None):
+            yield certain
+        scores = await self._scores(query, context)
+        available = {route.name for route in routes}
+        # A question for a tool that is off is best left to the model, like one that needs no tool.
+        no_tool_score = max(score for name, score in scores.items() if name not in available)
         best = max(choices, key=lambda choice: scores.get(choice.route.name, -1))
-        if plain is None and scores.get(best.route.name, -1) > unaided:
+        beats_no_tool = certain is None and scores.get(best.route.name, -1) > no_tool_score
+        # Evidence about TVs would mislead a tiny model that was asked about TV stands.
+        if beats_no_tool and not best.bind(query).has_truncated_object:
             yield best
-        reading = READ_IF_DOCUMENT.name
-        if (
-            reading in offered
-            and not wording.is_yes_no
-            and scores[reading] > unaided - READING_MARGIN
-        ):
+        may_be_reading = scores["read"] > no_tool_score - READING_MARGIN
+        if "read" in available and may_be_reading and not query.yes_no:
             yield RouteChoice(READ_IF_DOCUMENT, ())
 
-    async def _scores(self, wording: Query, context: Context) -> dict[str, float]:
+    async def _scores(self, query: Query, context: Context) -> dict[str, float]:
+        """Score each route by the mean similarity of its nearest example questions."""
         examples = await self._embedded_examples(context)
-        (question,) = await self._embed([wording], context)
+        (question,) = await self._embed([query], context)
         return {
             name: float(np.sort(vectors @ question)[-NUM_NEIGHBORS:].mean())
             for name, vectors in examples.items()
@@ -243,41 +229,41 @@ class EmbeddingRouter:
     async def _embedded_examples(self, context: Context) -> dict[str, NDArray[np.float32]]:
         async with self._lock:
             if not self._examples:
+                examples = load_packaged_yaml(__package__, "examples.yaml")
                 self._examples = {
-                    name: await self._embed([Query.parse(line) for line in lines], context)
-                    for name, lines in load_packaged_yaml(__package__, "examples.yaml").items()
+                    name: await self._embed(list(map(Query.parse, questions)), context)
+                    for name, questions in examples.items()
                 }
         return self._examples
 
-    async def _embed(self, wordings: list[Query], context: Context) -> NDArray[np.float32]:
-        """Weighted so that the product of two rows is the weighted mean of the two cosines."""
-        texts = [text for wording in wordings for text in (wording.template, wording.sentence)]
-        vectors = (await self._embedder.embed(texts, context)).reshape(len(wordings), 2, -1)
+    async def _embed(self, queries: list[Query], context: Context) -> NDArray[np.float32]:
+        """Embed each query's template and sentence as one row.
+
+        The dot product of two rows is the weighted mean of the two cosine similarities.
+        """
+        texts = [text for query in queries for text in (query.template, query.sentence)]
+        vectors = (await self._embedder.embed(texts, context)).reshape(len(queries), 2, -1)
         weights = np.sqrt([[TEMPLATE_WEIGHT], [1 - TEMPLATE_WEIGHT]], dtype=np.float32)
-        return (vectors * weights).reshape(len(wordings), -1)
-
-
-MAX_ROUTE_CHOICES = 3
-ROUTE_LINE = re.compile(
-    r"[^a-z]*+(?:answer>)?(\w++)[*` ]*+(?::([^<]*))?(?:</answer>)?", re.IGNORECASE
-)
+        return (vectors * weights).reshape(len(queries), -1)
 
 
 async def ask_for_routes(
-    dialogue: ConversationState, routes: Sequence[GuidedRoute], parts: Sequence[MessagePart]
+    state: ConversationState, routes: Sequence[GuidedRoute], parts: Sequence[MessagePart]
 ) -> list[RouteChoice]:
-    offer = load_prompt(__package__, "router").format(routes="\n".join(r.usage for r in routes))
-    asked = ChatMessage("user", (*parts, offer), purpose="question")
-    reply = await dialogue.ask("", [*dialogue.messages[:-1], asked], role="router")
+    """Ask the model which routes would help to answer the question in `parts`."""
+    prompt = load_prompt(__package__, "router").format(routes="\n".join(r.usage for r in routes))
+    message = ChatMessage("user", (*parts, prompt), purpose="question")
+    reply = await state.ask("", [*state.messages[:-1], message], role="router")
     return parse_route_choices(reply.text, routes)
 
 
 def parse_route_choices(reply: str, routes: Sequence[GuidedRoute]) -> list[RouteChoice]:
+    """Parse a model's lines such as "count: red mugs" into route choices, skipping other lines."""
     by_name = {route.name: route for route in routes}
     choices = []
     lines = (ROUTE_LINE.fullmatch(line.partition(" - ")[0].strip()) for line in reply.splitlines())
     for name, arguments in (line.groups("") for line in lines if line):
         phrases = tuple(filter(None, (part.strip(" \t.*`\"'") for part in arguments.split(";"))))
-        if (route := by_name.get(name.lower())) and (phrases or ":" not in route.usage):
+        if (route := by_name.get(name.lower())) and (phrases or not route.parameters):
             choices.append(RouteChoice(route, phrases))
     return list(dict.fromkeys(choices))[:MAX_ROUTE_CHOICES]

@@ -4,26 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
-from openvlharness.agents.guided import image
-from openvlharness.agents.guided.image import (
-    COMPARISON_SIGNS,
-    CONCLUSION_TEMPLATE,
-    GuidedFinding,
-    ToolSession,
-)
-from openvlharness.agents.guided.video_query import (
-    COLOR_WORDS,
-    VIDEO_NOUN,
-    TimeReferences,
-    VideoQuery,
-)
+from openvlharness.agents.guided.image import handle_camera, join_sentences, presence_finding
+from openvlharness.agents.guided.query import Query
+from openvlharness.agents.guided.session import GuidedFinding, ToolSession
+from openvlharness.agents.guided.video_query import MotionQuery, VideoQuery, parse_video_queries
 from openvlharness.agents.guided.video_tracks import (
     VideoContext,
     dominant_color,
@@ -34,122 +24,243 @@ from openvlharness.agents.guided.video_tracks import (
     track_boxes,
 )
 from openvlharness.backends.tracking import associate_detections, detect_motion, track_template
-from openvlharness.base.numbers import ORDINALS
 from openvlharness.base.text import pluralize
 from openvlharness.media.geometry import as_boxes, box_areas
 from openvlharness.media.video import ObjectTrack, Video, VideoTracks, sample_evenly
 from openvlharness.models.types import ImagePart
 from openvlharness.tools.camera import CameraTrajectoryTool
 
+MAX_TINY_MODEL_FRAMES = 3  # each frame costs a tiny model seconds
+MAX_MODEL_FRAMES = 8
 
-async def handle_count_at_times(watch: VideoContext) -> GuidedFinding | None:
-    """One thing at several moments. A single moment is a picture like any other."""
-    asking, moments = watch.query, watch.times.moments
-    thing, frames = asking.objects[0], [watch.index_at(moment) for moment in moments]
-    if len(asking.objects) > 1 or (searches := await watch.detect(thing, frames)) is None:
+EVENT_PRECISION_SECONDS = 1.0
+MAX_BISECTION_STEPS = 6
+EVENT_VERBS = {"arrives": "appears", "leaves": "leaves", "returns": "comes back"}
+
+MIN_SHIFT = 0.2  # as a fraction of the object's size
+DIAGONAL_RATIO = 0.6  # the smaller shift is named too if it is this fraction of the larger
+MIN_AREA_GROWTH = 1.8
+EXTENSION_SECONDS, EXTENSION_FPS, MAX_EXTENSION_FRAMES = 0.6, 10, 24
+MAX_JUMP = 1.0  # between consecutive frames, as a fraction of the object's size
+MAX_NAMED_TRACKS = 6
+
+
+@dataclass(frozen=True)
+class VideoHandler:
+    """Answers one question about one or more videos, by dispatching on the question's kind."""
+
+    clips: Sequence[VideoContext]
+    still_images: Sequence[ImagePart]
+    """The images that were given along with the videos."""
+    query: Query
+    """The question without its times, about a few of the frames: the input for the image routes."""
+
+    @classmethod
+    async def create(
+        cls,
+        session: ToolSession,
+        question: str,
+        videos: Sequence[Video],
+        images: Sequence[ImagePart],
+    ) -> VideoHandler:
+        """Parse the question and choose the frames to show. `images` may include key frames."""
+        clips = [
+            VideoContext(
+                session=session,
+                video=videos[index],
+                name=f"video {index + 1}" if len(videos) > 1 else "the video",
+                query=query,
+            )
+            for index, query in parse_video_queries(question, videos).items()
+        ]
+        key_frames = {frame for video in videos for frame in video.frames}
+        stills = [part for part in images if part.image not in key_frames]
+        profile = session.state.profile
+        limit = MAX_TINY_MODEL_FRAMES if profile.brief else MAX_MODEL_FRAMES
+        per_video = max(1, min(limit, profile.max_images - len(stills)) // len(clips))
+        frames = [part for clip in clips for part in await _choose_frames(clip, per_video)]
+        parts = tuple(dict.fromkeys([*stills, *frames]))
+        return cls(clips, stills, replace(clips[0].query.image_query, images=parts))
+
+    @property
+    def sampling_note(self) -> str:
+        """The note that tells the user that only sampled frames are looked at."""
+        sizes = (
+            pluralize(clip.video.total_frames, "frame")
+            + (f", {clip.video.duration:.1f} s" if clip.video.duration else "")
+            for clip in self.clips
+        )
+        return f"Using the guided strategy over sampled frames of the video ({'; '.join(sizes)})"
+
+    async def gather(self) -> list[GuidedFinding] | None:
+        """Return a finding for each video that has one, or None to use the image routes instead."""
+        results = [(clip, await self._dispatch(clip)) for clip in self.clips]
+        findings = [finding for _, finding in results if finding]
+        if len(self.clips) > 1 or self.still_images:  # no single finding is the whole answer
+            complete = len(findings) == len(results) and not self.still_images
+            findings = [
+                GuidedFinding(f"In {clip.name}: {f.facts}", conclusive=f.conclusive and complete)
+                for clip, f in results
+                if f
+            ]
+        # The image routes would count the same object once in each frame.
+        needs_tracking = self.clips[0].query.kind != "other" and len(self.query.images) > 1
+        return findings if findings or needs_tracking else None
+
+    async def _dispatch(self, clip: VideoContext) -> GuidedFinding | None:
+        query, times = clip.query, clip.query.times
+        needed_time = times.window[0] if times.window else max(times.moments, default=0)
+        if query.kind == "length" or needed_time > clip.end + 0.5:
+            return _handle_length(clip, needed_time)
+        if query.kind == "camera" and CameraTrajectoryTool.name in clip.session.state.toolbox:
+            return await _handle_video_camera(clip)
+        if query.has_truncated_object:
+            return None
+        if query.kind == "motion":
+            return await handle_motion(clip)
+        if not query.objects or query.kind not in ("when", "which", "count", "exists"):
+            return None
+        if query.kind in ("when", "which"):
+            return await handle_event(clip)
+        if not times.moments or (times.window and query.change):
+            handler = handle_video_count if query.kind == "count" else handle_video_exists
+            return await handler(clip)
+        is_one_image = len(self.query.images) == len(times.moments) == 1
+        return None if is_one_image else await handle_count_at_times(clip)
+
+
+async def _choose_frames(clip: VideoContext, count: int) -> list[ImagePart]:
+    """Return the frames at the moments that the question names, or else `count` spread evenly."""
+    indices = (
+        [clip.index_at(moment) for moment in clip.query.times.moments]
+        # The first and last frames are often blank, so take the middle of each equal segment.
+        or sample_evenly(clip.frames_in_range, 2 * count + 1)[1::2]
+        or list(clip.frames_in_range)
+    )
+    await asyncio.to_thread(clip.video.get_frames(indices)[0].pixels)
+    return clip.register_frames(indices)
+
+
+def _handle_length(clip: VideoContext, needed_time: float) -> GuidedFinding | None:
+    """State the video's length, for a question about it or about a time after the end."""
+    if clip.video.duration is None:
+        return None
+    length = clip.format_time(clip.end)
+    if clip.query.kind == "length":
+        facts = f"The length of {clip.name} is {length}."
+        return GuidedFinding(facts, conclusion=length, conclusive=True)
+    problem = f"There is no frame at {clip.format_time(needed_time)}: {clip.name} ends at {length}"
+    clip.session.state.context.degrade("past_the_end", problem)
+    return GuidedFinding(f"{problem}.", conclusion=f"the video ends at {length}", conclusive=True)
+
+
+async def _handle_video_camera(clip: VideoContext) -> GuidedFinding | None:
+    frames = clip.register_frames(sample_evenly(clip.frames_in_range, MAX_MODEL_FRAMES))
+    query = replace(clip.query.image_query, images=tuple(frames))
+    return await handle_camera(clip.session, query) if len(frames) > 1 else None
+
+
+async def handle_count_at_times(clip: VideoContext) -> GuidedFinding | None:
+    """Count one kind of object at each moment that the question names, and compare the counts."""
+    query, image_query, moments = clip.query, clip.query.image_query, clip.query.times.moments
+    phrase, frames = query.objects[0], [clip.index_at(moment) for moment in moments]
+    if len(query.objects) > 1 or (searches := await clip.detect(phrase, frames)) is None:
         return None
     counts = [len(found) for found in searches]
     unchecked = any(found.unchecked and len(found) for found in searches)
-    name = f"{thing} (of any kind)" if unchecked else thing
-    sentences = [
-        f"The number of {name} at {watch.format_time(moment)} is {count}."
+    facts = " ".join(
+        f"The number of {_hedged(phrase, unchecked)} at {clip.format_time(moment)} is {count}."
         for moment, count in zip(moments, counts, strict=True)
-    ]
-    numbers = join_with_and([str(count) for count in counts])
-    if unchecked or not asking.image_query.asks_only_about([thing]):
-        dialogue = watch.session.state
-        if dialogue.profile.evidence_with_image or asking.kind == "exists":
-            return GuidedFinding(f"{' '.join(sentences)} The numbers are {numbers}.")
-        # A tiny model gives one number for several pictures, so it cannot do the rest.
-        doubt = f"All that was found for '{thing}' is counted; nothing else about it was checked"
-        dialogue.context.degrade("unchecked", doubt)
-    words = asking.image_query.words
-    sign = next((COMPARISON_SIGNS[word] for word in words if word in COMPARISON_SIGNS), 0)
-    lead = sign * (counts[0] - counts[-1])
-    if asking.kind == "exists":
-        answer = join_with_and(["yes" if count else "no" for count in counts])
-    elif asking.change == "leaves":
-        answer = str(max(0, counts[0] - counts[-1]))
-    elif not sign:
-        answer = numbers
-    elif "many" in words:
-        answer = str(abs(lead))
-    elif " or " in watch.session.state.messages[-1].text.lower():
-        answer = f"at {watch.format_time(moments[0 if lead > 0 else -1])}" if lead else "neither"
-    else:
-        answer = "yes" if lead > 0 else "no"
-    return GuidedFinding(
-        " ".join([*sentences, CONCLUSION_TEMPLATE.format(answer)]), conclusive=True
     )
+    numbers = _join_with_and([str(count) for count in counts])
+    if unchecked or not image_query.is_unconditional():
+        state = clip.session.state
+        if state.profile.evidence_with_image or query.kind == "exists":
+            return GuidedFinding(f"{facts} The numbers are {numbers}.")
+        # A tiny model gives one number for several images, so it cannot check the condition.
+        warning = f"All that was found for '{phrase}' is counted; nothing else about it was checked"
+        state.context.degrade("unchecked", warning)
+    margin = image_query.comparison * (counts[0] - counts[-1])
+    if query.kind == "exists":
+        answer = _join_with_and(["yes" if count else "no" for count in counts])
+    elif query.change == "leaves":
+        answer = str(max(0, counts[0] - counts[-1]))
+    elif not image_query.comparison:
+        answer = numbers
+    elif image_query.how_many:
+        answer = str(abs(margin))
+    elif query.offers_choice:
+        answer = f"at {clip.format_time(moments[0 if margin > 0 else -1])}" if margin else "neither"
+    else:
+        answer = "yes" if margin > 0 else "no"
+    return GuidedFinding(facts, conclusion=answer, conclusive=True)
 
 
-async def handle_video_count(watch: VideoContext) -> GuidedFinding | None:
-    asking, sentences, counts, unchecked = watch.query, [], [], False
-    for thing in asking.objects:
-        if (tracks := await watch.track(thing)) is None:
+async def handle_video_count(clip: VideoContext) -> GuidedFinding | None:
+    """Count tracked objects in a time range: all of them, those that leave, or the most at once."""
+    query, sentences, counts, any_unchecked = clip.query, [], [], False
+    for phrase in query.objects:
+        if (tracks := await clip.track(phrase)) is None:
             return None
         tracks = merge_returning_tracks(tracks)
-        await record_tracks(watch, tracks)
-        doubt = bool(tracks.unchecked and len(tracks))
-        name, unchecked = f"{thing} (of any kind)" if doubt else thing, unchecked or doubt
-        if asking.simultaneous:
+        await record_tracks(clip, tracks)
+        any_unchecked |= (unchecked := bool(tracks.unchecked and len(tracks)))
+        name = _hedged(phrase, unchecked)
+        if query.simultaneous:
             counts.append(max(len(tracks.detections_at(frame)) for frame in tracks.frames))
-            what = f"The largest number of {name} seen at once"
-        elif asking.change == "leaves":
+            subject = f"The largest number of {name} seen at once"
+        elif query.change == "leaves":
             counts.append(_count_departures(tracks))
-            what = f"The number of {name} that leave the picture"
+            subject = f"The number of {name} that leave the picture"
         else:
             counts.append(len(tracks))
-            what = f"The number of different {name}"
-        sentences.append(f"{what} in {watch.range_name} is {counts[-1]}.")
-    watch.warn_if_sparse()
-    words = set(asking.image_query.words)
-    settles = not unchecked and asking.image_query.asks_only_about(asking.objects)
-    if settles and not words & {*COMPARISON_SIGNS, "each", "which"}:
-        sentences.append(CONCLUSION_TEMPLATE.format(sum(counts)))
-    return GuidedFinding(" ".join(sentences), settles)
+            subject = f"The number of different {name}"
+        sentences.append(f"{subject} in {clip.range_name} is {counts[-1]}.")
+    clip.warn_if_sparse()
+    conclusive = not any_unchecked and query.image_query.is_unconditional()
+    asks_total = not (query.image_query.comparison or query.image_query.itemized)
+    conclusion = str(sum(counts)) if conclusive and asks_total else ""
+    return GuidedFinding(" ".join(sentences), conclusion=conclusion, conclusive=conclusive)
 
 
-async def handle_video_exists(watch: VideoContext) -> GuidedFinding | None:
-    asking, sentences, present, unchecked = watch.query, [], [], False
-    leaving = asking.change == "leaves"
-    for thing in asking.objects:
-        if (
-            tracks := await watch.track(thing, until=_count_departures if leaving else len)
-        ) is None:
+async def handle_video_exists(clip: VideoContext) -> GuidedFinding | None:
+    """Check whether each object is ever seen, or ever leaves, stopping at the first evidence."""
+    query, sentences, present, any_unchecked = clip.query.image_query, [], [], False
+    leaving = clip.query.change == "leaves"
+    count = _count_departures if leaving else len
+    for phrase in query.objects:
+        if (tracks := await clip.track(phrase, until=count)) is None:
             return None
-        present.append(bool(_count_departures(tracks) if leaving else len(tracks)))
-        unchecked |= bool(tracks.unchecked and len(tracks))
+        present.append(bool(count(tracks)))
+        any_unchecked |= (unchecked := bool(tracks.unchecked and len(tracks)))
         if leaving:
             sentences.append(
-                f"{watch.range_name} shows {'' if present[-1] else 'no '}{thing} leaving."
+                f"{clip.range_name} shows {'' if present[-1] else 'no '}{phrase} leaving."
             )
         elif present[-1]:
-            when = watch.format_time(watch.seconds(tracks.tracks[0].first_frame))
-            kind = " (of any kind)" if tracks.unchecked else ""
-            sentences.append(f"{watch.name} shows {thing}{kind} at {when}.")
+            when = clip.format_time(clip.seconds(tracks.tracks[0].first_frame))
+            sentences.append(f"{clip.name} shows {_hedged(phrase, unchecked)} at {when}.")
         else:
-            sentences.append(f"{watch.range_name} shows no {thing}.")
+            sentences.append(f"{clip.range_name} shows no {phrase}.")
     if not all(present):
-        watch.warn_if_sparse()
-    wording = asking.image_query
-    settles = not wording.is_negative and (
-        not any(present) or (not unchecked and wording.asks_only_about(asking.objects))
-    )
-    if not settles and not watch.session.state.profile.evidence_with_image:
-        return None  # a tiny model would take "there is a car" for "there is a red car"
-    if settles:
-        holds = any(present) if "or" in wording.words else all(present)
-        sentences[0] = f"{'Yes' if holds else 'No'}, {sentences[0]}"
-    return GuidedFinding(" ".join(s[0].upper() + s[1:] for s in sentences), settles)
+        clip.warn_if_sparse()
+    is_verified = not any_unchecked and query.is_unconditional()
+    conclusive = not query.negated and (is_verified or not any(present))
+    holds = any(present) if query.any_of else all(present)
+    return presence_finding(clip.session, sentences, holds if conclusive else None)
 
 
-def join_with_and(items: list[str]) -> str:
+def _hedged(phrase: str, unchecked: bool) -> str:
+    """Mark a phrase if the detector could not check all of its attributes."""
+    return f"{phrase} (of any kind)" if unchecked else phrase
+
+
+def _join_with_and(items: list[str]) -> str:
     return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))
 
 
 def _count_departures(tracks: VideoTracks) -> int:
-    """Of the things that are out of sight at some time after they were seen."""
+    """Count the tracked objects that are out of sight at some time after they were first seen."""
     return sum(
         any(
             frame > track.first_frame and frame not in track.observations for frame in tracks.frames
@@ -158,71 +269,75 @@ def _count_departures(tracks: VideoTracks) -> int:
     )
 
 
-EVENT_PRECISION_SECONDS = 1.0
-MAX_BISECTION_STEPS = 6
-EVENT_VERBS = {"arrives": "appears", "leaves": "leaves", "returns": "comes back"}
-
-
 @dataclass(frozen=True)
 class _TrackEvent:
-    """It happened after the frame `before`, and no later than the frame `after`."""
+    """An object's arrival, departure or return, which happened between two searched frames."""
 
     before: int
+    """The last frame before the event."""
     after: int
+    """The first frame after it. Equal to `before` for an object that is there from the start."""
     track: ObjectTrack
 
 
-async def handle_event(watch: VideoContext) -> GuidedFinding | None:
-    asking = watch.query
-    thing, verb = asking.objects[0], EVENT_VERBS[asking.change or "arrives"]
-    also: list[int] = []
+async def handle_event(clip: VideoContext) -> GuidedFinding | None:
+    """Find when an object appears, leaves or returns, or which one does so first or last.
 
-    def has_happened(so_far: VideoTracks) -> bool:
-        """Only the very first can be known before all are seen."""
-        if asking.side or asking.color or asking.nth:
+    The time is refined by bisection between the two frames around the event.
+    """
+    query = clip.query
+    phrase, verb = query.objects[0], EVENT_VERBS[query.change or "arrives"]
+    extra_frames: list[int] = []
+
+    def has_happened(partial: VideoTracks) -> bool:
+        """Whether the search can stop, which it can only at the first event of any object."""
+        if query.selector.side or query.selector.color or query.selector.nth:
             return False
-        so_far = merge_returning_tracks(so_far)
-        return _select_event(list(so_far.tracks), so_far, asking) is not None
+        partial = merge_returning_tracks(partial)
+        return _select_event(list(partial.tracks), partial, query) is not None
 
-    for _ in range(MAX_BISECTION_STEPS + 1):  # each halves the time in doubt
-        if (found := await watch.track(thing, also, has_happened)) is None:
+    for _ in range(MAX_BISECTION_STEPS + 1):  # each step halves the interval around the event
+        if (found := await clip.track(phrase, extra_frames, has_happened)) is None:
             return None
         tracks = merge_returning_tracks(found)
-        fitting = await asyncio.to_thread(select_tracks, tracks, asking)
-        if (event := _select_event(fitting, tracks, asking)) is None:
+        matching = await asyncio.to_thread(select_tracks, tracks, query.selector)
+        if (event := _select_event(matching, tracks, query)) is None:
             break
-        start, stop = watch.seconds(event.before), watch.seconds(event.after)
-        if asking.kind == "which" or stop - start <= EVENT_PRECISION_SECONDS:
+        start, stop = clip.seconds(event.before), clip.seconds(event.after)
+        if query.kind == "which" or stop - start <= EVENT_PRECISION_SECONDS:
             break
-        also.append((event.before + event.after) // 2)
-    await record_tracks(watch, tracks)
-    watch.warn_if_sparse()
-    if len(tracks) and not fitting:
-        return None  # none has that colour, as far as pixels tell
+        extra_frames.append((event.before + event.after) // 2)
+    await record_tracks(clip, tracks)
+    clip.warn_if_sparse()
+    if len(tracks) and not matching:
+        return None  # no track has the color, by a test too crude to conclude from
     if event is None:
-        fact = f"No {thing} {verb} in {watch.range_name}."
-        answer = "none" if asking.kind == "which" else "never"
+        fact = f"No {phrase} {verb} in {clip.range_name}."
+        answer = "none" if query.kind == "which" else "never"
     else:
         name = name_track(event.track, tracks)
-        if len(offered := [word for word in asking.text.split() if word in COLOR_WORDS]) > 1:
-            colour = await asyncio.to_thread(dominant_color, event.track, tracks, offered)
-            name = f"the {colour} {thing}"
-        answer = f"at about {watch.format_time(round(start + stop) / 2)}"
+        if query.color_choices:
+            color = await asyncio.to_thread(
+                dominant_color, event.track, tracks, query.color_choices
+            )
+            name = f"the {color} {phrase}"
+        answer = f"at about {clip.format_time(round(start + stop) / 2)}"
         if event.before == event.after:
             answer = "from the start"
-        fact = f"{name[0].upper()}{name[1:]} {verb} {answer}."
-        answer = name if asking.kind == "which" else answer
+        fact = join_sentences([f"{name} {verb} {answer}."])
+        answer = name if query.kind == "which" else answer
     if tracks.unchecked and len(tracks):
         return GuidedFinding(f"{fact} The detector could not check: {tracks.unchecked}.")
-    return GuidedFinding(f"{fact} {CONCLUSION_TEMPLATE.format(answer)}", conclusive=True)
+    return GuidedFinding(fact, conclusion=answer, conclusive=True)
 
 
 def _select_event(
-    fitting: list[ObjectTrack], tracks: VideoTracks, asking: VideoQuery
+    matching: list[ObjectTrack], tracks: VideoTracks, query: VideoQuery
 ) -> _TrackEvent | None:
+    """Return the event that the query asks about, among those of the matching tracks."""
     events = []
-    for track in fitting:
-        if asking.change in (None, "arrives"):
+    for track in matching:
+        if query.change in (None, "arrives"):
             before = tracks.frames[max(0, tracks.frames.index(track.first_frame) - 1)]
             events.append(_TrackEvent(before, track.first_frame, track))
             continue
@@ -230,123 +345,110 @@ def _select_event(
             frame for frame in tracks.frames if frame >= track.first_frame
         ):
             was, now = before in track.observations, after in track.observations
-            if was != now and now == (asking.change == "returns"):
+            if was != now and now == (query.change == "returns"):
                 events.append(_TrackEvent(before, after, track))
     events.sort(key=lambda event: event.after)
-    nth = asking.nth or 0
+    nth = query.selector.nth or 0
     return events[nth] if -len(events) <= nth < len(events) else None
 
 
-MIN_SHIFT = 0.2  # of the object's size
-DIAGONAL_RATIO = 0.6  # the lesser direction is named too if it is this much of the greater
-MIN_AREA_GROWTH = 1.8  # in area
-EXTENSION_SECONDS, EXTENSION_FPS, MAX_EXTENSION_FRAMES = 0.6, 10, 24
-MAX_JUMP = 1.0  # from one glimpse to the next, in the object's size
-MAX_NAMED_TRACKS = 6
-TOWARD_CAMERA, AWAY_FROM_CAMERA = "toward the camera", "away from the camera"
-DIRECTION_PATTERNS = {
-    "left": r"left(?:wards?)?",
-    "right": r"right(?:wards?)?",
-    "up": r"up(?:wards?)?|top",
-    "down": r"down(?:wards?)?|bottom",
-    TOWARD_CAMERA: r"towards? (?:the camera|us|me)|closer",
-    AWAY_FROM_CAMERA: r"away",
-}
-
-
-async def handle_motion(watch: VideoContext) -> GuidedFinding | None:
-    asking = watch.query
-    if watch.video.total_frames == 1:
-        return GuidedFinding(
-            f"There is one frame. {CONCLUSION_TEMPLATE.format('one frame shows no movement')}", True
-        )
-    tracks = await watch.track(asking.objects[0]) if asking.objects else None
-    if not tracks and not (tracks := await _track_any_motion(watch)):
+async def handle_motion(clip: VideoContext) -> GuidedFinding | None:
+    """Track the query's object, or else anything that moves, and state its direction of motion."""
+    query, times = clip.query, clip.query.times
+    if clip.video.total_frames == 1:
+        conclusion = "one frame shows no movement"
+        return GuidedFinding("There is one frame.", conclusion=conclusion, conclusive=True)
+    tracks = await clip.track(query.objects[0]) if query.objects else None
+    if not tracks and not (tracks := await _track_any_motion(clip)):
         return None
-    filled = [await asyncio.to_thread(_extend_track, track, tracks) for track in tracks.tracks]
-    tracks = replace(tracks, tracks=tuple(filled))
-    await record_tracks(watch, tracks)
-    watch.warn_if_sparse()
-    fitting = await asyncio.to_thread(select_tracks, tracks, asking)
-    if len(watch.times.moments) == 1 and not watch.times.window:
-        now = watch.index_at(watch.times.moments[0])
-        fitting = [
-            track for track in fitting if track.first_frame <= now <= track.last_frame
-        ] or fitting
-    if asking.nth is not None:
-        fitting = fitting[asking.nth :][:1]
-    if not (fitting := [track for track in fitting if len(track.observations) > 1]):
+    extended = [await asyncio.to_thread(_extend_track, track, tracks) for track in tracks.tracks]
+    tracks = replace(tracks, tracks=tuple(extended))
+    await record_tracks(clip, tracks)
+    clip.warn_if_sparse()
+    matching = await asyncio.to_thread(select_tracks, tracks, query.selector)
+    if len(times.moments) == 1 and not times.window:
+        frame = clip.index_at(times.moments[0])
+        matching = [t for t in matching if t.first_frame <= frame <= t.last_frame] or matching
+    if query.selector.nth is not None:
+        matching = matching[query.selector.nth :][:1]
+    if not (matching := [track for track in matching if len(track.observations) > 1]):
         return None
     moves = {
-        name_track(t, tracks): ways
-        for t in fitting
-        if (ways := _motion_directions(t, tracks.video.size))
+        name_track(track, tracks): directions
+        for track in matching
+        if (directions := _motion_directions(track, tracks.video.size))
     }
-    sentences = [
-        f"{name} moves {_format_directions(ways)}."
-        for name, ways in list(moves.items())[:MAX_NAMED_TRACKS]
-    ]
+    sentences = [f"{name} moves {_format_directions(moves[name])}." for name in moves]
     if not moves:
         sentences = [
-            f"{join_with_and([name_track(track, tracks) for track in fitting])} stayed in place."
+            f"{_join_with_and([name_track(t, tracks) for t in matching])} stayed in place."
         ]
-    facts = " ".join(sentence[0].upper() + sentence[1:] for sentence in sentences)
+    facts = join_sentences(sentences[:MAX_NAMED_TRACKS])
     if tracks.unchecked and len(tracks) > 1:
         return GuidedFinding(f"{facts} The detector could not check: {tracks.unchecked}.")
-    return GuidedFinding(
-        f"{facts} {CONCLUSION_TEMPLATE.format(_motion_answer(watch, list(moves.values())))}", True
-    )
+    answer = _motion_answer(query.motion, list(moves.values()))
+    return GuidedFinding(facts, conclusion=answer, conclusive=True)
 
 
-def _motion_answer(watch: VideoContext, moves: list[list[str]]) -> str:
-    """In the question's terms: yes or no, one of the ways that it offers, or the ways found."""
-    asking = watch.query
-    text = asking.text.replace(f"the {asking.side}", "", 1) if asking.side else asking.text
-    text = re.sub(r"\bfrom (?:the )?(?:left|right|top|bottom)\b", "", text)
-    offered = [
-        way for way, words in DIRECTION_PATTERNS.items() if re.search(rf"\b(?:{words})\b", text)
-    ]
-    if not re.search(r"\b(?:which|what|where|how|direction|or)\b", text):
-        holds = any(set(offered) <= set(ways) for ways in moves)
-        return "yes" if holds != bool(re.search(r"\b(?:still|stationary)\b", text)) else "no"
+def _motion_answer(query: MotionQuery, moves: list[list[str]]) -> str:
+    """Answer a motion question from the directions of each object that moves.
+
+    The answer is yes or no, or the directions found, preferring those that the question offers.
+    """
+    if query.yes_means:
+        holds = any(set(query.directions) <= set(directions) for directions in moves)
+        return "yes" if holds == (query.yes_means == "moving") else "no"
     if not moves:
         return "it does not move"
-    answers = [" and ".join([w for w in ways if w in offered] or ways) for ways in moves]
+    answers = [
+        " and ".join([d for d in found if d in query.directions] or found) for found in moves
+    ]
     return answers[0] if len(set(answers)) == 1 else ", then ".join(answers[:MAX_NAMED_TRACKS])
 
 
 def _motion_directions(track: ObjectTrack, size: tuple[int, int]) -> list[str]:
-    """From where it was first seen to the farthest that it got. Empty if it stayed."""
+    """Return the directions in which a tracked object moves, or an empty list if it stays.
+
+    The shift is measured from its first position to the one farthest from there.
+    """
     boxes = track_boxes(track)
-    centres, extent = (boxes[:, :2] + boxes[:, 2:]) / 2, float(np.sqrt(np.median(box_areas(boxes))))
-    shifts = centres - centres[0]
+    centers, extent = (boxes[:, :2] + boxes[:, 2:]) / 2, float(np.sqrt(np.median(box_areas(boxes))))
+    shifts = centers - centers[0]
     dx, dy = shifts[np.linalg.norm(shifts, axis=1).argmax()].tolist()
-    least = max(MIN_SHIFT * extent, DIAGONAL_RATIO * max(abs(dx), abs(dy)))
+    threshold = max(MIN_SHIFT * extent, DIAGONAL_RATIO * max(abs(dx), abs(dy)))
     steps = ((abs(dx), "right" if dx > 0 else "left"), (abs(dy), "down" if dy > 0 else "up"))
-    ways = [way for length, way in sorted(steps, reverse=True) if length >= least]
-    # A box that the picture's edge cuts says nothing about the thing's size.
-    whole = boxes[
+    directions = [
+        direction for length, direction in sorted(steps, reverse=True) if length >= threshold
+    ]
+    # A box that is cut off by the frame's edge says nothing about the object's size.
+    uncut = boxes[
         (boxes[:, :2] > 2).all(axis=1) & (boxes[:, 2:] < np.subtract(size, 2)).all(axis=1)
     ]
-    if len(whole) > 1:
-        growth = (whole[-1, 2:] - whole[-1, :2] + 1) / (whole[0, 2:] - whole[0, :2] + 1)
-        ways += [TOWARD_CAMERA] if growth.min() ** 2 > MIN_AREA_GROWTH else []
-        ways += [AWAY_FROM_CAMERA] if growth.max() ** -2 > MIN_AREA_GROWTH else []
-    return ways
+    if len(uncut) > 1:
+        growth = (uncut[-1, 2:] - uncut[-1, :2] + 1) / (uncut[0, 2:] - uncut[0, :2] + 1)
+        directions += ["toward the camera"] if growth.min() ** 2 > MIN_AREA_GROWTH else []
+        directions += ["away from the camera"] if growth.max() ** -2 > MIN_AREA_GROWTH else []
+    return directions
 
 
-def _format_directions(ways: list[str]) -> str:
-    return " and ".join(f"to the {way}" if way in ("left", "right") else way for way in ways)
+def _format_directions(directions: list[str]) -> str:
+    return " and ".join(
+        f"to the {direction}" if direction in ("left", "right") else direction
+        for direction in directions
+    )
 
 
 def _extend_track(track: ObjectTrack, tracks: VideoTracks) -> ObjectTrack:
-    """A thing that was not seen to move, yet came or went, is followed from there by its looks."""
-    video, looks, seen = tracks.video, tracks.frames, dict(track.observations)
+    """Extend a track that shows no motion into the frames around it, by template matching.
+
+    An object that came or went must have moved, but may have done so between the searched frames.
+    """
+    video, searched, observations = tracks.video, tracks.frames, dict(track.observations)
     if not video.fps or _motion_directions(track, video.size):
         return track
     reach = max(1, round(EXTENSION_SECONDS * video.fps))
-    before = max((f for f in looks if f < track.first_frame), default=track.first_frame)
-    after = min((f for f in looks if f > track.last_frame), default=track.last_frame)
+    before = max((f for f in searched if f < track.first_frame), default=track.first_frame)
+    after = min((f for f in searched if f > track.last_frame), default=track.last_frame)
     if len(track.observations) == 1:
         before, after = min(before, track.first_frame - reach), max(after, track.last_frame + reach)
     earlier = range(track.first_frame, max(0, before) - 1, -1)
@@ -357,159 +459,23 @@ def _extend_track(track: ObjectTrack, tracks: VideoTracks) -> ObjectTrack:
         box = track.observations[side[0]].box
         found = track_template(video.frame(side[0]), box, images) if frames else {}
         size = float(np.sqrt(box_areas(as_boxes(box))[0]))
-        for frame in frames:  # once it is lost, or leaps, the patch is on something else
+        for frame in frames:  # after a miss or a jump, the template is on something else
             if frame not in found or math.dist(found[frame].box[:2], box[:2]) > MAX_JUMP * size:
                 break
-            seen[frame], box = found[frame], found[frame].box
-    return replace(track, observations=dict(sorted(seen.items())))
+            observations[frame], box = found[frame], found[frame].box
+    return replace(track, observations=dict(sorted(observations.items())))
 
 
-async def _track_any_motion(watch: VideoContext) -> VideoTracks | None:
-    """For a thing that the detector does not know or find. The question presumes that it moves."""
-    label, frames = next(iter(watch.query.objects), "object"), watch.searched_frames
-    searches = await asyncio.to_thread(detect_motion, watch.video.get_frames(frames), label)
-    if searches is None or not (tracks := associate_detections(watch.video, frames, searches)):
+async def _track_any_motion(clip: VideoContext) -> VideoTracks | None:
+    """Track whatever moves in the video, for an object that the detector does not know or find.
+
+    The question presumes that the object moves.
+    """
+    label, frames = next(iter(clip.query.objects), "object"), clip.searched_frames
+    searches = await asyncio.to_thread(detect_motion, clip.video.get_frames(frames), label)
+    if searches is None or not (tracks := associate_detections(clip.video, frames, searches)):
         return None
-    if watch.query.objects:
-        doubt = f"No detector found '{label}', so whatever moves in the picture was followed"
-        watch.session.state.context.degrade("low_confidence", doubt)
+    if clip.query.objects:
+        warning = f"No detector found '{label}', so whatever moves in the picture was followed"
+        clip.session.state.context.degrade("low_confidence", warning)
     return tracks
-
-
-MAX_TINY_MODEL_FRAMES = 3  # each takes it seconds
-MAX_MODEL_FRAMES = 8
-MAX_MOMENTS = 32
-NUMBERED_VIDEO = re.compile(
-    rf"\b(?:the )?(?:{VIDEO_NOUN} (\d{{1,3}})\b(?! ?(?:s\b|sec|min|[:.]\d))"
-    rf"|({'|'.join(ORDINALS)}|last) {VIDEO_NOUN}\b)",
-    re.IGNORECASE,
-)
-
-
-class VideoHandler:
-    """Leaves a few frames and a question without times on the bench, for the routes of pictures."""
-
-    def __init__(self, bench: ToolSession, videos: Sequence[Video], question: str) -> None:
-        self._session = bench
-        key_frames = {frame for video in videos for frame in video.frames}
-        self._still_images = [
-            picture for picture in bench.latest_images if picture.image not in key_frames
-        ]
-        named = {_video_index(match, len(videos)) for match in NUMBERED_VIDEO.finditer(question)}
-        question = NUMBERED_VIDEO.sub("the video", question)
-        self._videos = []
-        for at, video in enumerate(videos):
-            if at in named or not named & set(range(len(videos))):
-                name = f"video {at + 1}" if len(videos) > 1 else "the video"
-                timing = TimeReferences.parse(question, video)
-                timing = replace(timing, moments=timing.moments[:MAX_MOMENTS])
-                self._videos.append(
-                    VideoContext(
-                        bench, video, name, timing, VideoQuery.parse(timing.remaining_text)
-                    )
-                )
-        bench.query = self._videos[0].query.image_query
-
-    @property
-    def sampling_note(self) -> str:
-        clips = (
-            f"{pluralize(watch.video.total_frames, 'frame')}"
-            + (f", {watch.video.duration:.1f} s" if watch.video.duration else "")
-            for watch in self._videos
-        )
-        return f"Using the guided strategy over sampled frames of the video ({'; '.join(clips)})"
-
-    def simplified_question(self, *, with_frames: bool) -> str:
-        """It does sums with a question's times, and babbles if pictures are called a video."""
-        question = self._videos[0].times.remaining_text
-        if not with_frames:
-            return question
-        return re.sub(rf"(?i)\b(the|this) {VIDEO_NOUN}\b", r"\1 image", question)
-
-    async def choose_frames(self) -> None:
-        """Those at the moments named, or else a few from all over."""
-        profile, watches = self._session.state.profile, self._videos
-        most = MAX_TINY_MODEL_FRAMES if profile.brief else MAX_MODEL_FRAMES
-        each = max(1, min(most, profile.max_images - len(self._still_images)) // len(watches))
-        pictures: list[ImagePart] = []
-        for watch in watches:
-            frames = [watch.index_at(moment) for moment in watch.times.moments]
-            # The first and last frames are often blank, so each is the middle of its share.
-            frames = (
-                frames
-                or sample_evenly(watch.frames_in_range, 2 * each + 1)[1::2]
-                or list(watch.frames_in_range)
-            )
-            await asyncio.to_thread(watch.video.get_frames(frames)[0].pixels)
-            pictures += watch.register_frames(frames)
-        self._session.images = list(dict.fromkeys([*self._still_images, *pictures]))
-
-    async def gather(self) -> list[GuidedFinding] | None:
-        """None leaves the question to the routes of pictures."""
-        found = [await self._dispatch(watch) for watch in self._videos]
-        findings = [finding for finding in found if finding]
-        if len(self._videos) > 1 or self._still_images:  # no one of them has the whole answer
-            findings = [
-                GuidedFinding(
-                    f"In {watch.name}: {finding.facts}",
-                    finding.conclusive and len(findings) == len(found) and not self._still_images,
-                )
-                for watch, finding in zip(self._videos, found, strict=True)
-                if finding
-            ]
-        # Counted as pictures, several frames would add one thing up several times.
-        is_ours = self._videos[0].query.kind != "other" and len(self._session.images) > 1
-        return findings if findings or is_ours else None
-
-    async def _dispatch(self, watch: VideoContext) -> GuidedFinding | None:
-        asking, timing = watch.query, watch.times
-        earliest = timing.window[0] if timing.window else max(timing.moments, default=0)
-        if asking.kind == "length" or earliest > watch.end + 0.5:
-            return _handle_length(watch, earliest)
-        if asking.kind == "motion":
-            return await handle_motion(watch)
-        if asking.kind == "camera" and CameraTrajectoryTool.name in self._session.state.toolbox:
-            return await _handle_video_camera(watch)
-        if not asking.objects:
-            return None
-        if asking.kind in ("when", "which"):
-            return await handle_event(watch)
-        if asking.kind not in ("count", "exists"):
-            return None
-        is_about_a_stretch = not timing.moments or (timing.window and asking.change)
-        if is_about_a_stretch:
-            return await (handle_video_count if asking.kind == "count" else handle_video_exists)(
-                watch
-            )
-        is_one_picture = len(self._session.images) == len(timing.moments) == 1
-        return None if is_one_picture else await handle_count_at_times(watch)
-
-
-def _handle_length(watch: VideoContext, asked: float) -> GuidedFinding | None:
-    if watch.video.duration is None:
-        return None
-    length = watch.format_time(watch.end)
-    if watch.query.kind == "length":
-        return GuidedFinding(
-            f"The length of {watch.name} is {length}. {CONCLUSION_TEMPLATE.format(length)}", True
-        )
-    problem = f"There is no frame at {watch.format_time(asked)}: {watch.name} ends at {length}"
-    watch.session.state.context.degrade("past_the_end", problem)
-    return GuidedFinding(
-        f"{problem}. {CONCLUSION_TEMPLATE.format(f'the video ends at {length}')}", True
-    )
-
-
-async def _handle_video_camera(watch: VideoContext) -> GuidedFinding | None:
-    bench, shown = watch.session, watch.session.images
-    bench.images = watch.register_frames(sample_evenly(watch.frames_in_range, MAX_MODEL_FRAMES))
-    try:
-        return await image.handle_camera(bench, ()) if len(bench.images) > 1 else None
-    finally:
-        bench.images = shown
-
-
-def _video_index(match: re.Match[str], videos: int) -> int:
-    if match[1]:
-        return int(match[1]) - 1
-    return videos - 1 if match[2].lower() == "last" else ORDINALS.index(match[2].lower())

@@ -1,20 +1,34 @@
-"""Rule-based parsing of a question about a video: its kind, its objects and the times that it
-names.
+"""Rule-based parsing of a question about a video into a `VideoQuery`: its kind, its objects and
+the times that it names.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
-from openvlharness.agents.guided.query import QUESTION_WORDS, Query
-from openvlharness.agents.guided.routing import COUNT_PATTERN, PRESENCE_PATTERN, VIEWER_WORDS
+from openvlharness.agents.guided.query import (
+    LEXICON,
+    OPTION_LINE,
+    Phrases,
+    Query,
+    Sentence,
+    contains,
+    word_pattern,
+    word_set,
+)
 from openvlharness.base import numbers
 from openvlharness.base.numbers import ORDINALS, TENS, UNITS
 from openvlharness.media.video import Video
 
+VideoQueryKind = Literal["length", "camera", "motion", "when", "which", "count", "exists", "other"]
+PresenceChange = Literal["returns", "leaves", "arrives"]  # "come back" is tried before "come"
+
+MAX_MOMENTS = 32
+MAX_QUESTION_LENGTH = 2000
+ORDINAL_INDICES = {"first": 0, "second": 1, "third": 2, "fourth": 3, "fifth": 4, "last": -1}
 NUMBER_VALUES = {
     **numbers.VALUES,
     **{word: value for value, word in enumerate(ORDINALS, 1)},
@@ -24,7 +38,12 @@ NUMBER_VALUES = {
 }
 UNIT_SECONDS = {"ms": 0.001, "mil": 0.001, "s": 1, "m": 60, "h": 3600}
 
-VIDEO_NOUN = r"(?:video|clip|footage|recording|film|movie)"
+VIDEO_NOUN = word_pattern("video")
+NUMBERED_VIDEO = re.compile(
+    rf"\b(?:the )?(?:{VIDEO_NOUN} (\d{{1,3}})\b(?! ?(?:s\b|sec|min|[:.]\d))"
+    rf"|({'|'.join(ORDINALS)}|last) {VIDEO_NOUN}\b)",
+    re.IGNORECASE,
+)
 OF_THE_VIDEO = rf"(?: (?:of|in|into|through) (?:the|this) {VIDEO_NOUN})"
 SPELLED_NUMBER = rf"(?:{'|'.join(TENS)})(?>[ -](?:{'|'.join(UNITS[1:10])})\b|)|{'|'.join(UNITS)}"
 NUMBER_PATTERN = rf"(?:(?<![\w.:])\d{{1,6}}(?:\.\d+)?|\b(?:{SPELLED_NUMBER})\b)(?: and a half)?"
@@ -35,7 +54,7 @@ DURATION_PATTERN = (
 )
 LIST_SEPARATOR = r"(?:,? (?:and|or|to|than|versus|vs\.?)(?: at)? |, ?| ?[-–] ?)"
 OF_WHOLE_VIDEO = rf"(?:{OF_THE_VIDEO}|(?! of))"  # not "the end of the table"
-RELATIVE_POSITIONS = {
+RELATIVE_POSITIONS = {  # as a fraction of the video's length
     rf"(?:the (?:very )?|(?<=at )|(?<=from ))(?:start|beginning|outset){OF_WHOLE_VIDEO}": 0,
     r"the (?:very )?(?:first|opening) frame|initially|at first|to (?:start|begin) with": 0,
     rf"when (?:it|the {VIDEO_NOUN}) (?:starts|begins)": 0,
@@ -48,36 +67,225 @@ TIME_PREPOSITION = (
     r"\b(?:at|after|by(?= ⟦\d)|in|on|during|over|around|about|near|for|exactly|roughly|the) "
 )
 TIME_PLACEHOLDER = r"⟦(\d+)⟧"
-OPTION_LINE = re.compile(r"^\s*\(?[a-z][.):] ")
 
 
 @dataclass(frozen=True)
 class TimeReferences:
-    """`moments` are in seconds, as is `window`. `rest` is the question without them.
+    """The points in time and the time range that a question names, in seconds.
 
-    "After 5 seconds" names both: a moment for a count, and a window for what happens.
+    "After 5 seconds" names both: a moment for a count, and a window for an event. If the frames
+    have no timestamps, frame indices take the place of seconds.
     """
 
     remaining_text: str
+    """The question without its times."""
     moments: tuple[float, ...] = ()
     window: tuple[float, float] | None = None
 
     @classmethod
     def parse(cls, question: str, video: Video) -> TimeReferences:
-        """For frames without times, the frame indices stand in for seconds."""
         lines = question.lower().replace("’", "'").splitlines()
-        asking = " ".join(" ".join(line for line in lines if not OPTION_LINE.match(line)).split())
-        marks = _TimeParser(asking[:2000], video)
-        marks.find_times()
-        moments, window = marks.moments_and_window()
+        text = " ".join(" ".join(line for line in lines if not OPTION_LINE.match(line)).split())
+        parser = _TimeParser(text[:MAX_QUESTION_LENGTH], video)
+        parser.find_times()
+        moments, window = parser.moments_and_window()
         if not moments and not window:
             return cls(question)
-        options = [line for line in lines if OPTION_LINE.match(line)]
-        return cls("\n".join([marks.remaining_text(), *options]), moments, window)
+        options = filter(OPTION_LINE.match, lines)
+        return cls("\n".join([parser.remaining_text(), *options]), moments[:MAX_MOMENTS], window)
+
+
+@dataclass(frozen=True)
+class TrackSelector:
+    """Says which of several tracked objects a question means, as in "the last red car"."""
+
+    nth: int | None = None
+    """The object's index in order of time; -1 is the last."""
+    side: str = ""
+    """Its position in a row, such as "left" or "middle"."""
+    color: str = ""
+
+
+@dataclass(frozen=True)
+class MotionQuery:
+    """The part of a question about a video that asks how an object moves."""
+
+    directions: tuple[str, ...] = ()
+    """The directions that the question names, as keys of `motion_directions` in the lexicon."""
+    yes_means: Literal["moving", "still"] | None = None
+    """None if the question asks for a direction, and not for yes or no."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class VideoQuery:
+    """A question about a video, parsed into the fields that the video handlers need."""
+
+    kind: VideoQueryKind
+    times: TimeReferences
+    image_query: Query
+    """The question as it would be asked about a single frame."""
+    objects: Phrases
+    has_truncated_object: bool
+    """Whether one of `objects` may be only part of a name, such as "TV" for "TV stand"."""
+    selector: TrackSelector
+    change: PresenceChange | None
+    """The event that the question is about, if any."""
+    motion: MotionQuery
+    simultaneous: bool
+    """Whether it asks how many objects are visible at once."""
+    color_choices: tuple[str, ...]
+    """The colors that it offers as answers: "the red one or the green one?"."""
+    offers_choice: bool
+    """Whether it has an "or", as in "at the start or at the end?"."""
+
+    @classmethod
+    def parse(cls, question: str, video: Video) -> VideoQuery:
+        times = TimeReferences.parse(question, video)
+        words = Sentence.parse(times.remaining_text).words
+        text = " ".join(words)
+        changes: tuple[PresenceChange, ...] = get_args(PresenceChange)
+        change = next((name for name in changes if contains(word_pattern(name), text)), None)
+        image_query = _as_image_query(times.remaining_text, "passing")
+        kind = _classify(text, image_query, change)
+        if kind in ("count", "exists") and change in ("arrives", "leaves"):
+            image_query = _as_image_query(times.remaining_text, change)
+        colors = tuple(word for word in words if word in word_set("colors"))
+
+        objects, truncated = image_query.objects, image_query.has_truncated_object
+        selector = TrackSelector()
+        if kind in ("motion", "when", "which"):
+            name, truncated = _tracked_object(image_query.sentence)
+            has_color = len(name) > 1 and name[0] in word_set("colors")
+            color = name.pop(0) if has_color else ""
+            offers_colors = kind == "which" and len(set(colors)) > 1
+            selector = _parse_selector(words, "" if offers_colors else color)
+            is_generic = not name or name[-1] in word_set("generic_nouns")
+            objects = () if is_generic else (" ".join(name),)
+        return cls(
+            kind=kind,
+            times=times,
+            image_query=image_query,
+            objects=objects,
+            has_truncated_object=truncated,
+            selector=selector,
+            change=change,
+            motion=_parse_motion(text, selector.side) if kind == "motion" else MotionQuery(),
+            simultaneous=contains(word_pattern("simultaneous"), text),
+            color_choices=colors if len(colors) > 1 else (),
+            offers_choice=" or " in question.lower(),
+        )
+
+
+def parse_video_queries(question: str, videos: Sequence[Video]) -> dict[int, VideoQuery]:
+    """Parse a question for each video that it is about, keyed by the video's index.
+
+    It is about all of the videos unless it names some, as in "the second clip".
+    """
+    named = set()
+    for number, ordinal in NUMBERED_VIDEO.findall(question.lower()):
+        if ordinal:
+            named.add(len(videos) - 1 if ordinal == "last" else ORDINALS.index(ordinal))
+        else:
+            named.add(int(number) - 1)
+    question = NUMBERED_VIDEO.sub("the video", question)
+    indices = [index for index in range(len(videos)) if index in named] or range(len(videos))
+    return {index: VideoQuery.parse(question, videos[index]) for index in indices}
+
+
+def simplify_for_tiny_model(query: VideoQuery, *, with_frames: bool) -> str:
+    """Reword a question about a video so that a tiny model can answer it.
+
+    Such a model does arithmetic on the times in a question, and rambles if the images that it
+    sees are called a video.
+    """
+    text = query.times.remaining_text
+    return re.sub(rf"(?i)\b(the|this) {VIDEO_NOUN}\b", r"\1 image", text) if with_frames else text
+
+
+def _as_image_query(question: str, verbs: str) -> Query:
+    """Reword a question for a single frame, with the lexicon's `verbs` replaced by "appear"."""
+    text = re.sub(r"\b(?:throughout|during|over the course of)\b", "in", question.lower())
+    text = _remove_pattern(word_pattern("over_time", "simultaneous"), text)
+    text = re.sub(rf"\b{VIDEO_NOUN}s?\b", "image", text)
+    return Query.parse(re.sub(rf"\b{word_pattern(verbs)}\b", "appear", text))
+
+
+def _classify(text: str, image_query: Query, change: PresenceChange | None) -> VideoQueryKind:
+    """Decide the kind of a question from its words in `text`. The first rule that matches wins."""
+    motion, passing, presence = map(word_pattern, ("motion", "passing", "presence"))
+    if contains(rf"(?:how long is|length of|duration of) (?:the|this) {VIDEO_NOUN}", text):
+        return "length"
+    viewer = "|".join(sorted(word_set("viewers")))
+    camera_moves = rf"(?:the|this) (?:{viewer}) (?:{motion}|turn\w*|pan\w*|rotat\w+)"
+    if contains(camera_moves, text) and not contains("(?:towards?|from|to) the camera", text):
+        return "camera"
+    if contains(word_pattern("asks_when"), text):
+        return "when" if change or contains(f"{passing}|{presence}", text) else "other"
+    if image_query.kind == "count":
+        return "other" if contains("how many (?:times|seconds|frames)", text) else "count"
+    if contains("(?:which|what) (?:way|direction)|direction of", text):
+        return "other" if contains(r"fac\w+|point\w*|look\w*", text) else "motion"
+    if contains("which|what", text) and contains("first|last", text) and change:
+        return "which"
+    is_yes_no = image_query.kind == "exists"
+    if contains(motion, text) and not contains(passing, text):
+        asks_whether = is_yes_no and contains(r"mov\w+|motion|stationary|still", text)
+        asks_where = rf"^where|^how (?:do|does|did|is|are)|{motion} .*\b{word_pattern('direction')}"
+        if asks_whether or contains(asks_where, text):
+            return "other" if contains("^(?:what|who|why)", text) else "motion"
+    asks_presence = change in ("arrives", "leaves") or image_query.explicit
+    return "exists" if is_yes_no and asks_presence else "other"
+
+
+def _tracked_object(sentence: str) -> tuple[list[str], bool]:
+    """Return the words that name the object of a motion or event question, and whether one may
+    be missing.
+    """
+    verbs = word_pattern(*get_args(PresenceChange), "passing", "motion")
+    ignored = (
+        *ORDINAL_INDICES,
+        f"{word_pattern('position_in_row')}(?:-?most|-hand)?",
+        "way|time|point|moment|seconds?|get|gets",
+        word_pattern("direction"),
+    )
+    bare = Sentence.parse(
+        _remove_pattern("|".join(ignored), re.sub(rf"\b{verbs}\b", "is", sentence))
+    )
+    name = next(iter(bare.subjects), "")
+    return name.split(), name in bare.truncated
+
+
+def _parse_selector(words: Sequence[str], color: str) -> TrackSelector:
+    nth = next((ORDINAL_INDICES[word] for word in words if word in ORDINAL_INDICES), None)
+    side = re.search(
+        rf"\b(?<!to )(?:the|on the|in the) ({word_pattern('position_in_row')})(?:-?most|-hand)?\b"
+        "(?! or| to)",
+        " ".join(words),
+    )
+    return TrackSelector(nth, side[1] if side else "", color)
+
+
+def _parse_motion(text: str, side: str) -> MotionQuery:
+    # Neither "the left car" nor "from the left" names the direction of the motion.
+    text = text.replace(f"the {side}", "", 1) if side else text
+    text = re.sub(r"\bfrom (?:the )?(?:left|right|top|bottom)\b", "", text)
+    patterns = LEXICON["motion_directions"]
+    directions = tuple(name for name, pattern in patterns.items() if contains(pattern, text))
+    if contains("which|what|where|how|direction|or", text):
+        return MotionQuery(directions)
+    return MotionQuery(directions, "still" if contains("still|stationary", text) else "moving")
+
+
+def _remove_pattern(pattern: str, text: str) -> str:
+    return re.sub(rf" ?\b(?:{pattern})\b", "", text)
 
 
 class _TimeParser:
-    """Each time in the text gives way to a numbered mark, so that later patterns see one form."""
+    """Finds the times in a question, in any common notation.
+
+    Each time is replaced by a numbered placeholder, so that later patterns need to match only one
+    form.
+    """
 
     def __init__(self, text: str, video: Video) -> None:
         self._text, self._video = text, video
@@ -85,14 +293,15 @@ class _TimeParser:
         self._values: list[float] = []
 
     def find_times(self) -> None:
+        """Replace every time in the text by a placeholder."""
         if self._video.duration is not None:
             self._find_clock_times()
         self._replace_times(
             r"\bframe (?:number |no\.? |#)?(\d{1,9})\b", lambda m: self._frame_seconds(int(m[1]))
         )
-        for pattern, share in RELATIVE_POSITIONS.items():
+        for pattern, fraction in RELATIVE_POSITIONS.items():
             self._text = re.sub(
-                rf"\b(?:{pattern})\b", self._add_placeholder(share * self._end), self._text
+                rf"\b(?:{pattern})\b", self._add_placeholder(fraction * self._end), self._text
             )
         self._replace_times(
             rf"{TIME_PLACEHOLDER} (?:before|from) {TIME_PLACEHOLDER}",
@@ -104,9 +313,10 @@ class _TimeParser:
         )
 
     def _find_clock_times(self) -> None:
+        """Replace times written in units, such as "1:05", "3.5 s" and "half a minute"."""
         self._replace_times(
             rf"{CLOCK_TIME}(?: ?{TIME_UNIT})?",
-            lambda m: sum(float(p) * 60**at for at, p in enumerate(m[1].split(":")[::-1])),
+            lambda m: sum(float(p) * 60**i for i, p in enumerate(m[1].split(":")[::-1])),
         )
         self._replace_times(
             r"\b(?:(\d+)h ?)?(\d+)m ?(\d+(?:\.\d+)?)s\b",
@@ -120,15 +330,17 @@ class _TimeParser:
             rf"|\bthe ({'|'.join(ORDINALS[1:])}) (second|minute)\b",
             lambda m: _parse_number(m[1] or m[3]) * _unit_seconds(m[2] or m[4]),
         )
-        # In "3, 9 and 20 seconds" the last unit serves all three.
+        # In "3, 9 and 20 seconds" the last unit applies to all three.
         self._text = re.sub(
-            rf"((?:{NUMBER_PATTERN}{LIST_SEPARATOR}){{1,30}})(?={NUMBER_PATTERN}[ -]?({TIME_UNIT}))",
+            rf"((?:{NUMBER_PATTERN}{LIST_SEPARATOR}){{1,30}})"
+            rf"(?={NUMBER_PATTERN}[ -]?({TIME_UNIT}))",
             lambda m: re.sub(NUMBER_PATTERN, rf"\g<0> {m[2]}", m[1]),
             self._text,
         )
-        larger = rf"{NUMBER_PATTERN}[ -]?(?:minutes?|mins?|hours?|hrs?),? (?:and )?"
+        larger_unit = rf"{NUMBER_PATTERN}[ -]?(?:minutes?|mins?|hours?|hrs?),? (?:and )?"
         self._replace_times(
-            rf"(?<!his )(?<!her )(?<!their )(?:{larger}){{0,2}}{DURATION_PATTERN}", _total_seconds
+            rf"(?<!his )(?<!her )(?<!their )(?:{larger_unit}){{0,2}}{DURATION_PATTERN}",
+            _total_seconds,
         )
         self._replace_times(
             rf"\b(?:t ?= ?|time(?:stamp)? ?=? ?|(seconds?|minute) )({NUMBER_PATTERN})",
@@ -139,43 +351,41 @@ class _TimeParser:
         )
 
     def moments_and_window(self) -> tuple[tuple[float, ...], tuple[float, float] | None]:
-        end, at = self._end, self._placeholder_seconds
-        windows: dict[str, Callable[[re.Match[str]], tuple[float, float]]] = {
-            rf"between {TIME_PLACEHOLDER} and {TIME_PLACEHOLDER}": lambda m: (at(m[1]), at(m[2])),
-            rf"(?:from )?{TIME_PLACEHOLDER} ?(?:to|until|till|through|[-–]) ?{TIME_PLACEHOLDER}": lambda m: (
-                at(m[1]),
-                at(m[2]),
-            ),
-            rf"(?:the )?(?:first|opening) {TIME_PLACEHOLDER}": lambda m: (0, at(m[1])),
-            rf"(?:the )?(?:last|final) {TIME_PLACEHOLDER}": lambda m: (max(0, end - at(m[1])), end),
-            rf"(?:the )?first half{OF_WHOLE_VIDEO}": lambda _: (0, end / 2),
-            rf"(?:the )?(?:second|last) half{OF_WHOLE_VIDEO}": lambda _: (end / 2, end),
-            rf"(?:before|until|up to|within) (?:the )?{TIME_PLACEHOLDER}": lambda m: (0, at(m[1])),
-            rf"(?:since|from) (?:the )?{TIME_PLACEHOLDER}(?: on(?:wards?)?\b)?": lambda m: (
-                at(m[1]),
-                end,
-            ),
+        """Interpret the placeholders as one time range, or else as separate moments."""
+        end, time = self._end, TIME_PLACEHOLDER
+        # Each pattern's function takes the times that it matched, and returns the window.
+        windows: dict[str, Callable[..., tuple[float, float]]] = {
+            rf"between {time} and {time}": lambda a, b: (a, b),
+            rf"(?:from )?{time} ?(?:to|until|till|through|[-–]) ?{time}": lambda a, b: (a, b),
+            rf"(?:the )?(?:first|opening) {time}": lambda length: (0, length),
+            rf"(?:the )?(?:last|final) {time}": lambda length: (max(0, end - length), end),
+            rf"(?:the )?first half{OF_WHOLE_VIDEO}": lambda: (0, end / 2),
+            rf"(?:the )?(?:second|last) half{OF_WHOLE_VIDEO}": lambda: (end / 2, end),
+            rf"(?:before|until|up to|within) (?:the )?{time}": lambda stop: (0, stop),
+            rf"(?:since|from) (?:the )?{time}(?: on(?:wards?)?\b)?": lambda start: (start, end),
         }
-        for pattern, read in windows.items():
+        for pattern, window in windows.items():
             if match := re.search(pattern, self._text):
                 self._text = self._text.replace(match[0], "⟦⟧")
-                start, stop = sorted(read(match))
+                start, stop = sorted(window(*map(self._placeholder_seconds, match.groups())))
                 return (), (start, stop)
-        moments = tuple(dict.fromkeys(map(at, re.findall(TIME_PLACEHOLDER, self._text))))
-        is_open = len(moments) == 1 and re.search(rf"after (?:the )?{TIME_PLACEHOLDER}", self._text)
+        moments = tuple(dict.fromkeys(map(self._placeholder_seconds, re.findall(time, self._text))))
+        is_open = len(moments) == 1 and re.search(rf"after (?:the )?{time}", self._text)
         return moments, (moments[0], end) if is_open else None
 
     def remaining_text(self) -> str:
+        """Return the text without its times and the prepositions that introduce them."""
         after = rf"(?:[ -](?:mark|point)\b)?(?:{OF_THE_VIDEO}| in\b(?! \w))?"
-        one = rf"(?:{TIME_PREPOSITION})*⟦\d*⟧{after}"
-        text = re.sub(rf"{one}(?:{LIST_SEPARATOR}{one})*", "⟦⟧", self._text)
-        # "Pause at 0:09." says nothing more.
+        mention = rf"(?:{TIME_PREPOSITION})*⟦\d*⟧{after}"
+        text = re.sub(rf"{mention}(?:{LIST_SEPARATOR}{mention})*", "⟦⟧", self._text)
+        # Drop a sentence that held only a time, such as "Pause at 0:09."
         sentences = re.split(r"(?<=[.?!]) ", text)
-        kept = [s for s in sentences if "⟦⟧" not in s or "?" in s or len(s.split()) > 3]
-        text = " ".join(" ".join(kept or sentences).replace("⟦⟧", " ").split())
+        remaining = [s for s in sentences if "⟦⟧" not in s or "?" in s or len(s.split()) > 3]
+        text = " ".join(" ".join(remaining or sentences).replace("⟦⟧", " ").split())
         return re.sub(r"[ ,]+(?=[?.!])", "", text).lstrip(",: ")
 
     def _frame_seconds(self, index: int) -> float:
+        """Return a frame's time. A frame beyond the last gets a time after the video's end."""
         if self._video.duration is None:
             return index
         if index >= self._video.total_frames:
@@ -194,6 +404,7 @@ class _TimeParser:
 
 
 def _total_seconds(match: re.Match[str]) -> float:
+    """Add up a matched duration such as "1 minute and 10 seconds"."""
     amounts = re.findall(
         rf"({NUMBER_PATTERN}|half(?= an? )|\ban?\b)(?: an?)?[ -]?({TIME_UNIT})", match[0]
     )
@@ -207,139 +418,3 @@ def _parse_number(text: str) -> float:
 
 def _unit_seconds(text: str) -> float:
     return next(seconds for start, seconds in UNIT_SECONDS.items() if text.startswith(start))
-
-
-VideoQueryKind = Literal["length", "camera", "motion", "when", "which", "count", "exists", "other"]
-PresenceChange = Literal["arrives", "leaves", "returns"]
-
-MOTION_VERBS = (
-    r"mov(?:e|es|ed|ing|ement)|motion|go|goes|going|went|driv(?:e|es|ing)|drove|travel\w*|headed"
-    r"|heading|walk(?:s|ed|ing)?|run(?:s|ning)?|ran|fl(?:y|ies|ying|ew)|roll(?:s|ed|ing)?"
-    r"|swim(?:s|ming)?|rid(?:e|es|ing)|slid(?:e|es|ing)?|drift\w*"
-    r"|stationary|(?:stay|stand)\w* still"
-)
-CHANGE_VERBS: dict[PresenceChange, str] = {
-    "returns": r"return\w*|reappear\w*|(?:come|comes|came|put|placed|brought) back",
-    "leaves": r"leav(?:e|es|ing)|disappear\w*|vanish\w*|exit\w*|depart\w*|remov\w+|gone"
-    r"|(?:taken|take|takes|took|lifted|picked)(?: away| out| off| up)?"
-    r"|(?:go|goes|went) (?:away|out)|last (?:seen|visible)",
-    "arrives": r"appear\w*|enter\w*|arriv\w+|show(?:s|ed)? up|(?:come|comes|came)(?: in(?:to)?)?"
-    r"|added|first (?:seen|visible)",
-}
-PASSING_VERBS = (
-    r"(?:pass(?:es|ed|ing)?|cross(?:es|ed)?)(?: by| through)?"
-    r"|(?:go|goes|went|driv\w+|drove|walk\w*) (?:by|past|through)"
-)
-OVER_TIME_PATTERN = (
-    r"at (?:any|some) (?:point|time|moment)|ever|any ?time|in (?:total|all)|different|unique"
-    r"|separate|whole|entire|respectively|remain\w*|still|then|now"
-    r"|(?<=are )left(?! of| or)|(?<=is )left(?! of| or)"
-)
-SIMULTANEOUS_PATTERN = (
-    r"at (?:once|a time|one time|the same time|most)|simultaneous\w*|max(?:imum)?|together"
-)
-DIRECTION_PATTERN = r"left|right|up|down|upwards?|downwards?|towards?|away|closer|top|bottom"
-ORDINAL_INDICES = {"first": 0, "second": 1, "third": 2, "fourth": 3, "fifth": 4, "last": -1}
-SIDE_PATTERN = r"left|right|middle|cent(?:er|re|ral)"
-COLOR_WORDS = "red orange yellow green blue purple pink white black grey gray".split()
-GENERIC_NOUNS = frozenset("object objects thing things something anything".split())
-
-
-@dataclass(frozen=True)
-class VideoQuery:
-    """`wording` is the question as it would be put about one picture, and `things` its subjects.
-
-    `nth`, `side` and `colour` say which of several is meant.
-    """
-
-    kind: VideoQueryKind
-    text: str
-    image_query: Query
-    objects: tuple[str, ...]
-    change: PresenceChange | None = None
-    nth: int | None = None
-    side: str = ""
-    color: str = ""
-
-    @classmethod
-    def parse(cls, question: str) -> VideoQuery:
-        whole = Query.parse(question)
-        text = " ".join(whole.words)
-        plain = re.sub(r"\b(?:throughout|during|over the course of)\b", "in", question.lower())
-        plain = re.sub(
-            rf"\b{VIDEO_NOUN}s?\b",
-            "image",
-            _remove_pattern(f"{OVER_TIME_PATTERN}|{SIMULTANEOUS_PATTERN}", plain),
-        )
-        wording = Query.parse(re.sub(rf"\b(?:{PASSING_VERBS})\b", "appear", plain))
-        change = next(
-            (name for name, verbs in CHANGE_VERBS.items() if _contains(verbs, text)), None
-        )
-        kind = _classify(text, wording, change)
-        if kind in ("count", "exists") and change in ("arrives", "leaves"):
-            wording = Query.parse(re.sub(rf"\b(?:{CHANGE_VERBS[change]})\b", "appear", plain))
-        if kind not in ("motion", "when", "which"):
-            return cls(kind, text, wording, wording.subjects, change)
-
-        nth = next((ORDINAL_INDICES[word] for word in whole.words if word in ORDINAL_INDICES), None)
-        side = re.search(
-            rf"\b(?<!to )(?:the|on the|in the) ({SIDE_PATTERN})(?:-?most|-hand)?\b(?! or| to)", text
-        )
-        verbs = "|".join([*CHANGE_VERBS.values(), PASSING_VERBS, MOTION_VERBS])
-        bare = re.sub(rf"\b(?:{verbs})\b", "is", wording.sentence)
-        bare = _remove_pattern(
-            rf"{'|'.join(ORDINAL_INDICES)}|(?:{SIDE_PATTERN})(?:-?most|-hand)?|way|time|point|moment|seconds?|get|gets|{DIRECTION_PATTERN}",
-            bare,
-        )
-        words = next(iter(Query.parse(bare).subjects), "").split()
-        colour = words.pop(0) if len(words) > 1 and words[0] in COLOR_WORDS else ""
-        if kind == "which" and len(set(COLOR_WORDS) & set(whole.words)) > 1:
-            colour = ""  # they are the choices
-        things = () if not words or words[-1] in GENERIC_NOUNS else (" ".join(words),)
-        return cls(kind, text, wording, things, change, nth, side[1] if side else "", colour)
-
-    @property
-    def simultaneous(self) -> bool:
-        return _contains(SIMULTANEOUS_PATTERN, self.text)
-
-
-def _classify(text: str, wording: Query, change: PresenceChange | None) -> VideoQueryKind:
-    if _contains(
-        rf"how long is (?:the|this) {VIDEO_NOUN}|(?:length|duration) of (?:the|this) {VIDEO_NOUN}",
-        text,
-    ):
-        return "length"
-    if _contains(
-        rf"(?:the|this) (?:{'|'.join(VIEWER_WORDS)}) (?:{MOTION_VERBS}|turn\w*|pan\w*|rotat\w+)",
-        text,
-    ) and (not _contains(r"(?:towards?|from|to) the camera", text)):
-        return "camera"
-    asks_when = r"^when|[,.] when|(?:what|which) (?:time|point|moment|second)|(?:me|know) when"
-    if _contains(rf"{asks_when}|after how many seconds|how (?:soon|long until|long before)", text):
-        return (
-            "when" if change or _contains(f"{PASSING_VERBS}|{PRESENCE_PATTERN}", text) else "other"
-        )
-    if COUNT_PATTERN.search(wording.template):
-        return "other" if _contains("how many (?:times|seconds|frames)", text) else "count"
-    if _contains(r"(?:which|what) (?:way|direction)|direction of", text):
-        return "other" if _contains(r"fac\w+|point\w*|look\w*", text) else "motion"
-    if _contains("which|what", text) and _contains("first|last", text) and change:
-        return "which"
-    is_open = bool(QUESTION_WORDS & set(wording.words))
-    if _contains(MOTION_VERBS, text) and not _contains(PASSING_VERBS, text):
-        plainly = _contains(r"mov\w+|motion|stationary|still", text) and not is_open
-        if plainly or _contains(
-            rf"^where|^how (?:do|does|did|is|are)|(?:{MOTION_VERBS}) .*\b(?:{DIRECTION_PATTERN})",
-            text,
-        ):
-            return "other" if _contains("^(?:what|who|why)", text) else "motion"
-    is_sought = change in ("arrives", "leaves") or _contains(PRESENCE_PATTERN, wording.template)
-    return "exists" if is_sought and not is_open else "other"
-
-
-def _contains(pattern: str, text: str) -> bool:
-    return re.search(rf"(?<!\w)(?:{pattern})\b", text) is not None
-
-
-def _remove_pattern(pattern: str, text: str) -> str:
-    return re.sub(rf" ?\b(?:{pattern})\b", "", text)

@@ -1,5 +1,5 @@
-"""A video under one question: sampling its frames, tracking objects through them, and selecting,
-naming and recording the tracks.
+"""Object tracking for the guided strategy: sampling a video's frames, linking detections into
+tracks, and selecting, naming and recording those tracks.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from functools import partial
 import numpy as np
 import orjson
 
-from openvlharness.agents.guided.image import ToolSession
-from openvlharness.agents.guided.video_query import TimeReferences, VideoQuery
+from openvlharness.agents.guided.session import ToolSession
+from openvlharness.agents.guided.video_query import TrackSelector, VideoQuery
 from openvlharness.backends.tracking import (
     associate_detections,
     find_duplicate_frames,
@@ -34,18 +34,34 @@ from openvlharness.tools.grounding import VisualGroundingTool
 from openvlharness.trajectory.events import ToolCall
 
 FRAME_SOURCE = "video_frame"
-MOMENT_MARGIN_SECONDS = 1.5  # seconds each way, to see what is going on at it
+LINK_TRACKS_TOOL = "Link_Tracks"
+MOMENT_MARGIN_SECONDS = 1.5  # searched before and after a moment, to see motion at it
 MAX_FRAME_GAP_SECONDS = 2.0
+SAME_POSITION_IOU = 0.6
+MIN_COLOR_FRACTION = 0.2  # of a box's pixels
+HUE_RANGES = {  # in degrees
+    "red": (335, 15),
+    "orange": (15, 42),
+    "yellow": (42, 70),
+    "green": (70, 170),
+    "blue": (170, 255),
+    "purple": (255, 300),
+    "pink": (300, 350),
+}
+GRAY_RANGES = {"black": (0, 0.2), "grey": (0.3, 0.75), "gray": (0.3, 0.75), "white": (0.8, 1)}
 
 
-@dataclass
+@dataclass(kw_only=True)
 class VideoContext:
-    """`name` is what the evidence calls the video. In untimed frames, a "second" is an index."""
+    """One video together with the question about it: the input of every video handler.
+
+    If the frames have no timestamps, frame indices take the place of seconds.
+    """
 
     session: ToolSession
     video: Video
     name: str
-    times: TimeReferences
+    """How the evidence refers to the video: "the video" or "video 2"."""
     query: VideoQuery
     _detections: dict[str, dict[int, Detections]] = field(default_factory=dict)
 
@@ -62,15 +78,16 @@ class VideoContext:
         return index if self.video.duration is None else self.video.seconds(index)
 
     def format_time(self, seconds: float) -> str:
+        """Word a time for the evidence, as "3.5 seconds" or, without timestamps, "frame 3"."""
         if self.video.duration is None:
             return f"frame {self.index_at(seconds)}"
         return f"{round(seconds, 1):g} second{'' if round(seconds, 1) == 1 else 's'}"
 
     @property
     def frames_in_range(self) -> Sequence[int]:
-        """The sampled frames of the stretch that the question is about."""
-        moments, indices = self.times.moments, self.video.indices
-        if (window := self.times.window) is None and moments:
+        """The indices of the sampled frames in the time range that the question is about."""
+        moments, indices = self.query.times.moments, self.video.indices
+        if (window := self.query.times.window) is None and moments:
             window = min(moments) - MOMENT_MARGIN_SECONDS, max(moments) + MOMENT_MARGIN_SECONDS
         if window is None:
             return indices
@@ -80,29 +97,37 @@ class VideoContext:
 
     @property
     def range_name(self) -> str:
-        if (window := self.times.window) is None:
+        """How the evidence refers to the time range, such as "the video from 3 seconds to 9
+        seconds".
+        """
+        if (window := self.query.times.window) is None:
             return self.name
-        return f"{self.name} from {self.format_time(window[0])} to {self.format_time(min(window[1], self.end))}"
+        start, stop = self.format_time(window[0]), self.format_time(min(window[1], self.end))
+        return f"{self.name} from {start} to {stop}"
 
     @property
     def searched_frames(self) -> list[int]:
-        most = max(2, self.video.settings.key_frames or DEFAULT_KEY_FRAMES)
-        return subsample_frames(self.video, self.frames_in_range, max_frames=most)
+        """The indices of the frames to run the detector on, at most `video.key_frames` of them."""
+        max_frames = max(2, self.video.settings.key_frames or DEFAULT_KEY_FRAMES)
+        return subsample_frames(self.video, self.frames_in_range, max_frames=max_frames)
 
     def register_frames(self, indices: Sequence[int]) -> list[ImagePart]:
-        """Frames with handles, so that tools can be called on them."""
-        context, pictures = self.session.state.context, []
+        """Add frames to the image memory, so that they have handles that tools accept."""
+        context, parts = self.session.state.context, []
         for index, image in zip(indices, self.video.get_frames(indices), strict=True):
             if (handle := context.memory.images.handle_of(image)) is None:
                 handle = context.memory.images.add(image, FRAME_SOURCE)
                 context.record_image(image, handle, FRAME_SOURCE)
             place = f"{self.name} at {self.format_time(self.seconds(index))}"
-            pictures.append(ImagePart(image, handle, f"{place[0].upper()}{place[1:]}:"))
+            parts.append(ImagePart(image, handle, f"{place[0].upper()}{place[1:]}:"))
             self.session.frame_names[handle] = place
-        return pictures
+        return parts
 
     async def detect(self, phrase: str, indices: Sequence[int]) -> list[Detections] | None:
-        """None if the detector is off, fails or does not know the phrase."""
+        """Detect a phrase in each of the given frames.
+
+        Returns None if the detector is off, fails or does not know the phrase.
+        """
         if VisualGroundingTool.name not in self.session.state.toolbox:
             return None
         searches = []
@@ -118,31 +143,35 @@ class VideoContext:
         extra_frames: Sequence[int] = (),
         until: Callable[[VideoTracks], object] | None = None,
     ) -> VideoTracks | None:
-        """Through the stretch asked about and `also`, or `until` the tracks so far are enough.
+        """Track a phrase by detection, through the searched frames and `extra_frames`.
 
-        A still scene is searched only once.
+        Stops early once `until` accepts the tracks so far. The detector runs only once on frames
+        that look the same. Returns None if detection fails.
         """
-        looks = self._detections.setdefault(phrase, {})
+        detections = self._detections.setdefault(phrase, {})
 
-        def so_far() -> VideoTracks:
+        def current_tracks() -> VideoTracks:
             return associate_detections(
-                self.video, sorted(looks), [looks[f] for f in sorted(looks)]
+                self.video, sorted(detections), [detections[f] for f in sorted(detections)]
             )
 
-        frames = sorted({*self.searched_frames, *extra_frames} - set(looks))
+        frames = sorted({*self.searched_frames, *extra_frames} - set(detections))
         images = self.video.get_frames(frames)
-        for at, like in enumerate(await asyncio.to_thread(find_duplicate_frames, images)):
-            if like != at:
-                looks[frames[at]] = replace(looks[frames[like]], image=images[at])
-            elif found := await self.detect(phrase, [frames[at]]):
-                looks[frames[at]] = found[0]
-                if until and until(so_far()):
+        for index, original in enumerate(await asyncio.to_thread(find_duplicate_frames, images)):
+            if original != index:
+                detections[frames[index]] = replace(
+                    detections[frames[original]], image=images[index]
+                )
+            elif found := await self.detect(phrase, [frames[index]]):
+                detections[frames[index]] = found[0]
+                if until and until(current_tracks()):
                     break
             else:
                 return None
-        return so_far()
+        return current_tracks()
 
     def warn_if_sparse(self) -> None:
+        """Warn if the searched frames are so far apart that objects may be missed between them."""
         frames = self.searched_frames
         if self.video.duration is None or len(frames) < 2:
             return
@@ -155,70 +184,70 @@ class VideoContext:
             )
 
 
-SAME_POSITION_IOU = 0.6  # IoU
-MIN_COLOR_FRACTION = 0.2  # of a box
-HUE_RANGES = {
-    "red": (335, 15),
-    "orange": (15, 42),
-    "yellow": (42, 70),
-    "green": (70, 170),
-    "blue": (170, 255),
-    "purple": (255, 300),
-    "pink": (300, 350),
-}
-GRAY_RANGES = {"black": (0, 0.2), "grey": (0.3, 0.75), "gray": (0.3, 0.75), "white": (0.8, 1)}
-
-
 def track_boxes(track: ObjectTrack) -> Boxes:
+    """Return a track's boxes in frame order."""
     return as_boxes([track.observations[frame].box for frame in sorted(track.observations)])
 
 
 def merge_returning_tracks(tracks: VideoTracks) -> VideoTracks:
-    """What comes to rest where a departed thing rested is taken to be that thing, put back."""
-    joined: list[ObjectTrack] = []
+    """Merge the tracks of an object that was taken away and put back.
+
+    A track that comes to rest where an earlier, ended track rested is taken to be the same object.
+    """
+    merged: list[ObjectTrack] = []
     for track in tracks.tracks:
-        for at, earlier in enumerate(joined):
+        for index, earlier in enumerate(merged):
             overlaps = iou(_stationary_boxes(earlier), _stationary_boxes(track))
             if earlier.last_frame < track.first_frame and (overlaps > SAME_POSITION_IOU).any():
-                joined[at] = replace(
+                merged[index] = replace(
                     earlier, observations={**earlier.observations, **track.observations}
                 )
                 break
         else:
-            joined.append(replace(track, id=len(joined) + 1))
-    return replace(tracks, tracks=tuple(joined))
+            merged.append(replace(track, id=len(merged) + 1))
+    return replace(tracks, tracks=tuple(merged))
 
 
-def select_tracks(tracks: VideoTracks, asking: VideoQuery) -> list[ObjectTrack]:
-    """Those that fit the question's colour and side, in order of arrival. May decode frames."""
-    fitting = list(tracks.tracks)
-    if asking.color:
-        shares = [_color_fraction(asking.color, track, tracks) for track in fitting]
-        least = max([MIN_COLOR_FRACTION, *(share / 2 for share in shares)])
-        fitting = [track for track, share in zip(fitting, shares, strict=True) if share >= least]
-    if asking.side and fitting:
-        row = sorted(fitting, key=_median_x)
-        fitting = [row[{"left": 0, "right": -1}.get(asking.side, len(row) // 2)]]
-    return fitting
+def select_tracks(tracks: VideoTracks, selector: TrackSelector) -> list[ObjectTrack]:
+    """Return the tracks with the selector's color and side, in order of arrival.
+
+    May decode frames, so call it in a thread.
+    """
+    matching = list(tracks.tracks)
+    if selector.color:
+        fractions = [_color_fraction(selector.color, track, tracks) for track in matching]
+        threshold = max([MIN_COLOR_FRACTION, *(fraction / 2 for fraction in fractions)])
+        matching = [
+            track
+            for track, fraction in zip(matching, fractions, strict=True)
+            if fraction >= threshold
+        ]
+    if selector.side and matching:
+        row = sorted(matching, key=_median_x)
+        matching = [row[{"left": 0, "right": -1}.get(selector.side, len(row) // 2)]]
+    return matching
 
 
-def dominant_color(track: ObjectTrack, tracks: VideoTracks, colours: list[str]) -> str:
-    """Decodes a frame."""
-    return max(colours, key=lambda colour: _color_fraction(colour, track, tracks))
+def dominant_color(track: ObjectTrack, tracks: VideoTracks, colors: Sequence[str]) -> str:
+    """Return the one of `colors` that covers most of a tracked object. Decodes a frame."""
+    return max(colors, key=lambda color: _color_fraction(color, track, tracks))
 
 
 def name_track(track: ObjectTrack, tracks: VideoTracks) -> str:
-    """By its place among those that came with it, or else by when it came."""
+    """Name a tracked object for the evidence, such as "the left bottle" or "the second car".
+
+    Objects that appear together are named by position, and others by order of appearance.
+    """
     noun = "one" if track.label.endswith("s") else track.label
     row = sorted((t for t in tracks.tracks if t.first_frame == track.first_frame), key=_median_x)
     if len(tracks) == 1:
         return f"the {track.label}"
     if len(row) == 1:
         return f"the {_ordinal(tracks.tracks.index(track))} {noun}"
-    at = row.index(track)
+    index = row.index(track)
     sides = {len(row) // 2: "middle"} if len(row) == 3 else {}
-    side = (sides | {0: "left", len(row) - 1: "right"}).get(at)
-    return f"the {side} {noun}" if side else f"the {_ordinal(at)} {noun} from the left"
+    side = (sides | {0: "left", len(row) - 1: "right"}).get(index)
+    return f"the {side} {noun}" if side else f"the {_ordinal(index)} {noun} from the left"
 
 
 def _ordinal(position: int) -> str:
@@ -230,50 +259,49 @@ def _median_x(track: ObjectTrack) -> float:
 
 
 def _stationary_boxes(track: ObjectTrack) -> Boxes:
+    """Return the boxes of a track that have barely moved since the previous observation."""
     boxes = track_boxes(track)
     return boxes[1:][iou(boxes[:-1], boxes[1:]).diagonal() > SAME_POSITION_IOU]
 
 
-def _color_fraction(colour: str, track: ObjectTrack, tracks: VideoTracks) -> float:
-    """How much of its box has that colour, where it is seen best."""
+def _color_fraction(color: str, track: ObjectTrack, tracks: VideoTracks) -> float:
+    """Return the fraction of an object's box that has a color, in its highest-scoring frame."""
     frame = max(track.observations, key=lambda frame: track.observations[frame].score)
     left, top, right, bottom = np.rint(track.observations[frame].box).astype(int).tolist()
     crop = tracks.video.frame(frame).pixels().crop((left, top, right + 1, bottom + 1))
     hue, saturation, value = np.asarray(crop.resize((32, 32)).convert("HSV")).T / 255
-    if colour in GRAY_RANGES:
-        darkest, lightest = GRAY_RANGES[colour]
-        plain = (saturation < 0.12) | (value < 0.2)
-        return float((plain & (darkest <= value) & (value <= lightest)).mean())
-    start, stop = HUE_RANGES[colour]
+    if color in GRAY_RANGES:
+        darkest, lightest = GRAY_RANGES[color]
+        is_gray = (saturation < 0.12) | (value < 0.2)
+        return float((is_gray & (darkest <= value) & (value <= lightest)).mean())
+    start, stop = HUE_RANGES[color]
     in_range = (hue * 360 - start) % 360 < (stop - start) % 360
     return float((in_range & (saturation > 0.25) & (value > 0.2)).mean())
 
 
-LINK_TRACKS_TOOL = "Link_Tracks"
-
-
-async def record_tracks(watch: VideoContext, tracks: VideoTracks) -> None:
+async def record_tracks(clip: VideoContext, tracks: VideoTracks) -> None:
+    """Record tracks in the trajectory as a tool call, so that reports show them."""
     if not len(tracks):
         return
     arguments = {"query": tracks.tracks[0].label}
-    context = watch.session.state.context
+    context = clip.session.state.context
     call_id = f"guided_tracks_{len(context.trajectory)}"
     call = ToolCall(call_id, LINK_TRACKS_TOOL, arguments, orjson.dumps(arguments).decode())
-    await Toolbox([InternalTool(LINK_TRACKS_TOOL, partial(_tracks_evidence, watch, tracks))]).run(
+    await Toolbox([InternalTool(LINK_TRACKS_TOOL, partial(_tracks_evidence, clip, tracks))]).run(
         [call], context
     )
 
 
-async def _tracks_evidence(watch: VideoContext, tracks: VideoTracks, _: Context) -> Evidence:
+async def _tracks_evidence(clip: VideoContext, tracks: VideoTracks, _: Context) -> Evidence:
     lines = [
-        f"{track.id}: seen from {watch.format_time(watch.seconds(track.first_frame))} "
-        f"to {watch.format_time(watch.seconds(track.last_frame))}"
+        f"{track.id}: seen from {clip.format_time(clip.seconds(track.first_frame))} "
+        f"to {clip.format_time(clip.seconds(track.last_frame))}"
         for track in tracks.tracks
     ]
     rows = [
-        {"id": track.id, "frame": frame, "box": [round(side, 1) for side in seen.box]}
+        {"id": track.id, "frame": frame, "box": [round(side, 1) for side in observation.box]}
         for track in tracks.tracks
-        for frame, seen in track.observations.items()
+        for frame, observation in track.observations.items()
     ]
     return Evidence(
         "\n".join(lines),

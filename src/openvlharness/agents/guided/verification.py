@@ -1,0 +1,255 @@
+"""Checking a model's reply against the evidence: restoring a lost conclusion, and correcting
+figures that were miscopied from the OCR transcript.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from difflib import SequenceMatcher
+
+from openvlharness.agents.guided.query import OPPOSITE_SIDE, contains, word_pattern, word_set
+from openvlharness.agents.guided.session import GuidedFinding
+from openvlharness.agents.guided.video_query import NUMBER_VALUES
+from openvlharness.agents.output import JsonFormat, extract_prediction
+from openvlharness.agents.strategy import ConversationState
+from openvlharness.base.dates import find_dates
+from openvlharness.base.numbers import plain_digits
+from openvlharness.base.parsing import topic
+from openvlharness.base.quantities import Quantity, find_quantities
+from openvlharness.base.stated import COUNTING, asked_scale, asked_unit
+from openvlharness.models.types import ModelReply
+
+
+def enforce_conclusion(
+    reply: ModelReply,
+    finding: GuidedFinding,
+    options: Mapping[str, str],
+    state: ConversationState,
+    *,
+    verbatim: bool,
+) -> ModelReply:
+    """Replace a reply that disagrees with the finding by its conclusion, or the matching option.
+
+    With `verbatim`, the reply has to state the whole conclusion. Otherwise it is replaced only if
+    it contradicts the conclusion.
+    """
+    expected, stated = finding.conclusion, extract_prediction(reply.text)
+    if not verbatim:
+        expected = expected or finding.yes_or_no
+        if not _contradicts(stated, expected):
+            return reply
+    if options:
+        expected = _matching_option(expected, options)
+        keep_reply = _first_word(stated) == expected
+    elif verbatim:  # an answer format has its own wording and its own repair step
+        keep_reply = bool(state.question.format) or _states(stated, expected)
+    else:  # keep a contradiction only if the bare conclusion would break the answer format
+        keep_reply = bool(state.format_instruction)
+    if keep_reply or not expected:
+        return reply
+    state.context.note("conclusion", "The reply lost the conclusion, so that is the answer")
+    return replace(reply, message=replace(reply.message, parts=(expected,)), finish="stop")
+
+
+def _contradicts(text: str, conclusion: str) -> bool:
+    """Whether a text gives another number than the conclusion, or the opposite word."""
+    stated = set(_content_words(text))
+    if conclusion.isdecimal():
+        return any(word[0].isdigit() for word in stated - {conclusion})
+    opposites = {**OPPOSITE_SIDE, "yes": "no", "no": "yes"}
+    return any(
+        opposites.get(word) in stated and word not in stated for word in _content_words(conclusion)
+    )
+
+
+def _matching_option(conclusion: str, options: Mapping[str, str]) -> str:
+    """Return the letter of the only option that agrees with the conclusion, or an empty string."""
+    letters = [
+        letter
+        for letter, text in options.items()
+        if _states(text, conclusion) or _states(conclusion, text)
+    ]
+    return letters[0] if conclusion and len(letters) == 1 else ""
+
+
+def _first_word(text: str) -> str:
+    return next(iter(re.findall(r"\w+", text.upper())), "")
+
+
+def _states(text: str, conclusion: str) -> bool:
+    """Whether a text has all the words of the conclusion, in order and not negated."""
+    stated, expected = _content_words(text), _content_words(conclusion)
+    rest = iter(stated)
+    return all(word in rest for word in expected) and word_set("negations") & set(stated) <= set(
+        expected
+    )
+
+
+def _content_words(text: str) -> list[str]:
+    """Split text into lower-case words, with numbers as digits and without filler words."""
+    words = re.findall(r"\d+(?:\.\d+)?|[^\W\d]+", text.lower().replace("n't", " not"))
+    return [str(NUMBER_VALUES.get(word, word)) for word in words if word not in word_set("fillers")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FigureQuery:
+    """The properties of a question that decide whether figures in its answer may be corrected."""
+
+    is_calculation: bool
+    """Whether the answer is calculated, so that it need not be printed."""
+    is_count: bool
+    implies_sign: bool
+    """Whether a word such as "refunded" implies the sign, so that the answer needs none."""
+    asks_conversion: bool
+    """Whether it asks for a particular unit or scale, such as "in millions"."""
+    topic: frozenset[str]
+    values: frozenset[Decimal]
+    """The numbers in the question itself."""
+
+    @classmethod
+    def parse(cls, question: str) -> FigureQuery:
+        return cls(
+            is_calculation=contains(word_pattern("calculation"), question.lower()),
+            is_count=bool(COUNTING.search(question)),
+            implies_sign=contains(word_pattern("implied_sign"), question.lower()),
+            asks_conversion=bool(asked_unit(question)) or asked_scale(question) != 1,
+            topic=frozenset(topic(question)),
+            values=frozenset(quantity.value for quantity in find_quantities(question)),
+        )
+
+
+@dataclass(frozen=True)
+class PrintedFigure:
+    """A number in an OCR transcript, with its text as printed and the words that label it."""
+
+    quantity: Quantity
+    text: str
+    label: set[str]
+    """The words of its row, or of the row above if it stands alone."""
+
+    @property
+    def with_plain_sign(self) -> str:
+        """The printed text, with a leading minus in place of parentheses or a trailing minus."""
+        if self.quantity.value >= 0 or "cr" in self.text.lower():
+            return self.text
+        return "-" + re.sub(r"(?i)[-−–‐‑‒﹣－()]|^minus|^negative", "", self.text).strip()
+
+
+def correct_figures(
+    reply: ModelReply, transcript: str, question: str, state: ConversationState
+) -> ModelReply:
+    """Replace the numbers and dates that a reply miscopied from the transcript by those printed."""
+    if not transcript.strip():
+        return reply
+    profile, text, query = state.profile, reply.text, FigureQuery.parse(question)
+    writes_json = profile.writes_json or profile.calls_tools
+    is_json = writes_json and isinstance(state.question.format, JsonFormat)
+    for stated, printed in reversed(
+        _corrections(text, transcript, query, fix_digits=profile.brief)
+    ):
+        old = text[stated.start : stated.end]
+        is_bare = is_json or text.lstrip().startswith(("{", "["))
+        new = plain_digits(printed.quantity.value) if is_bare else printed.with_plain_sign
+        text = text[: stated.start] + new + text[stated.end :]
+        state.context.note("figure", f"The reply says {old}, but {printed.text} is printed")
+    if profile.brief and not query.is_calculation and (misread := _misread_date(text, transcript)):
+        text = text.replace(*misread)
+        state.context.note("figure", "The reply says {}, but {} is printed".format(*misread))
+    if text == reply.text:
+        return reply
+    return replace(reply, message=replace(reply.message, parts=(text,)))
+
+
+def _corrections(
+    reply: str, transcript: str, query: FigureQuery, *, fix_digits: bool
+) -> list[tuple[Quantity, PrintedFigure]]:
+    """Pair each miscopied figure of a reply with the printed figure that it stands for.
+
+    A lost sign, scale word, currency or group of digits is always corrected. One wrong digit is
+    corrected only with `fix_digits`, since a strong model may read better than the OCR engine.
+    """
+    if query.is_calculation or re.search(r"\d ?[+×*=] ?\D?\d", reply):
+        return []
+    figures = _printed_figures(transcript)
+    found, end = [], 0
+    for stated in find_quantities(reply):
+        written, lead, end = reply[stated.start : stated.end], reply[end : stated.start], stated.end
+        if stated.relation != "=" or stated.value in query.values or not re.search(r"\d", written):
+            continue
+        if written.isdigit() and (query.is_count or len(written) == 1):
+            continue
+        lead_words = topic(re.split(r"[,;.\n]|\band\b", lead)[-1])
+        labelled = _best_labelled(figures, lead_words) or _best_labelled(figures, query.topic)
+        candidates = [f for f in labelled if _same_magnitude(stated, f.quantity)]
+        candidates = candidates or [f for f in figures if _same_magnitude(stated, f.quantity)]
+        if written.isdigit():  # an integer may match an unrelated figure by chance
+            candidates = [f for f in candidates if f in labelled]
+        if candidates and query.implies_sign:
+            continue
+        if not candidates and not query.asks_conversion:
+            candidates = [f for f in labelled if _miscopied(written, stated, f, fix_digits)]
+        signed_elsewhere = any(f.quantity.value == stated.value for f in figures)
+        if stated.value < 0 and not (fix_digits or signed_elsewhere):  # OCR often loses a minus
+            candidates = [f for f in candidates if f.quantity.value < 0]
+        agrees = any(f.quantity.to(stated.unit) == stated.value for f in candidates)
+        if not agrees and len({f.quantity.value for f in candidates}) == 1:
+            found.append((stated, candidates[0]))
+    return found
+
+
+def _misread_date(reply: str, transcript: str) -> tuple[str, str] | None:
+    """Return the reply's date and the transcript's, if each has exactly one and they differ."""
+    stated, printed = find_dates(reply), [d for d in find_dates(transcript) if d.readings]
+    if len(stated) != 1 or len({tuple(each.readings) for each in printed}) != 1:
+        return None
+    if set(stated[0].readings) & set(printed[0].readings):
+        return None
+    return reply[stated[0].start : stated[0].end], transcript[printed[0].start : printed[0].end]
+
+
+def _printed_figures(transcript: str) -> list[PrintedFigure]:
+    figures, above = [], set[str]()
+    for row in transcript.splitlines():
+        quantities = find_quantities(row)
+        words = {word for word in topic(row) if word[0].isalpha()}
+        for quantity in quantities:
+            text = row[quantity.start : quantity.end]
+            if quantity.exact is not None and re.search(r"\d", text):
+                figures.append(PrintedFigure(quantity, text, (words - topic(text)) or above))
+        above = set() if quantities else words
+    return figures
+
+
+def _best_labelled(figures: list[PrintedFigure], words: Set[str]) -> list[PrintedFigure]:
+    """Return the figures whose labels have the most words in common with `words`."""
+    best = max((len(figure.label & words) for figure in figures), default=0)
+    return [figure for figure in figures if len(figure.label & words) == best > 0]
+
+
+def _same_magnitude(stated: Quantity, printed: Quantity) -> bool:
+    """Whether two quantities differ at most in sign or currency."""
+    comparable = (stated.is_money and printed.is_money) or printed.to(stated.unit) == printed.value
+    return comparable and stated.value.copy_abs() == printed.value.copy_abs()
+
+
+def _miscopied(written: str, stated: Quantity, printed: PrintedFigure, fix_digits: bool) -> bool:
+    """Whether a reply's figure is a printed one that lost its scale word or some of its digits.
+
+    With `fix_digits`, one wrong digit also counts.
+    """
+    both_money = stated.is_money and printed.quantity.is_money
+    if not both_money and len({stated.unit, printed.quantity.unit} - {None}) > 1:
+        return False  # the reply converts the unit
+    a, b = (re.sub(r"\D", "", text) for text in (written, printed.text))
+    groups = re.findall(r"\d+", printed.text)
+    parts = {"".join(part) for n in range(1, len(groups)) for part in (groups[:n], groups[n:])}
+    lost_scale = printed.quantity.scale > stated.scale
+    if (a == b and lost_scale) or (a in parts and len(groups) > 2):
+        return True
+    if not fix_digits or len(b) < 3:
+        return False
+    shared = sum(block.size for block in SequenceMatcher(None, a, b).get_matching_blocks())
+    return a == b or (len(a) > 1 and a in parts) or shared >= max(len(a), len(b), 4) - 1
