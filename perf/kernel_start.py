@@ -18,13 +18,13 @@ import time
 
 from PIL import Image as PIL
 
-from openvlharness.agents.code.kernel import KernelSession
 from openvlharness.agents.code.kernel.calls import PerceptionBackends
+from openvlharness.agents.code.kernel.session import KernelSession
 from openvlharness.agents.code.settings import CodeSection
 from openvlharness.context import Context
 from openvlharness.media.decode import image_from_pil
 from openvlharness.media.image import PixelCache
-from openvlharness.sandbox import Sandbox
+from openvlharness.sandbox.kernel import Sandbox
 
 MOST_RATIO = 0.1
 AT_ONCE = 32

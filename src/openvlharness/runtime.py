@@ -17,7 +17,7 @@ from openvlharness.models.weights import WeightsManager
 
 if TYPE_CHECKING:
     from openvlharness.base.http import HttpClient
-    from openvlharness.sandbox import Sandbox
+    from openvlharness.sandbox.kernel import Sandbox
 
 T = TypeVar("T")
 SHUTDOWN_TIMEOUT_SECONDS = 5.0
@@ -81,7 +81,7 @@ class Runtime:
         return self.shared(HttpClient, HttpClient)
 
     def sandbox(self, *, unconfined: bool = False) -> Sandbox:
-        from openvlharness.sandbox import Sandbox
+        from openvlharness.sandbox.kernel import Sandbox
 
         return self.shared((Sandbox, unconfined), lambda: Sandbox(unconfined=unconfined))
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from openvlharness.sandbox import Sandbox
 from openvlharness.sandbox.guest.confine import confinement_problem
+from openvlharness.sandbox.kernel import Sandbox
 from openvlharness.sandbox.process import SandboxLimits
 
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from openvlharness.base.errors import InputError, ToolError, UnavailableError
-from openvlharness.sandbox import CellError
+from openvlharness.sandbox.kernel import CellError
 from openvlharness.sandbox.process import SandboxLimits
 
 

@@ -199,7 +199,7 @@ def test_no_cell_runs_if_confining_fails(script):
     code = """
         import asyncio, os, struct
         from openvlharness.base.errors import ConfigError
-        from openvlharness.sandbox import Sandbox
+        from openvlharness.sandbox.kernel import Sandbox
         from openvlharness.sandbox.guest import confine
 
         confine.prctl(38, 1)

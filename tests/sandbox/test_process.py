@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from openvlharness.base.errors import UnavailableError
-from openvlharness.sandbox import Sandbox, process
+from openvlharness.sandbox import process
+from openvlharness.sandbox.kernel import Sandbox
 from openvlharness.sandbox.process import SandboxLimits
 
 SPIN = "open('began', 'w').close()\nsum(range(10**15))"
@@ -99,7 +100,7 @@ async def test_a_fork_server_that_cannot_start_reports_why(monkeypatch, scratch,
 async def test_nothing_outlives_a_killed_host(state, eventually):
     code = f"""if True:
         import asyncio
-        from openvlharness.sandbox import Sandbox
+        from openvlharness.sandbox.kernel import Sandbox
 
         async def main():
             async with Sandbox().open() as kernel:
@@ -122,7 +123,7 @@ async def test_nothing_outlives_a_killed_host(state, eventually):
 def test_closing_works_while_the_interpreter_exits(script):
     code = """
         import asyncio, atexit, os, threading
-        from openvlharness.sandbox import Sandbox
+        from openvlharness.sandbox.kernel import Sandbox
 
         loop, sandbox = asyncio.new_event_loop(), Sandbox()
         threading.Thread(target=loop.run_forever, daemon=True).start()

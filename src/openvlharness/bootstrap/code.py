@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from openvlharness.agents.code.kernel import KernelSession
 from openvlharness.agents.code.kernel.calls import AskVlm, PerceptionBackends
+from openvlharness.agents.code.kernel.session import KernelSession
 from openvlharness.agents.code.prompt import PROMPT_SECTIONS
 from openvlharness.agents.code.settings import CodePromptsSection
 from openvlharness.agents.code.state import (

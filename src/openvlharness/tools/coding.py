@@ -27,7 +27,7 @@ from openvlharness.tools.grounding import add_masks, detections_layer
 from openvlharness.trajectory.events import CodeExecuted, EvidenceLayer
 
 if TYPE_CHECKING:
-    from openvlharness.sandbox import CellResult, Sandbox
+    from openvlharness.sandbox.kernel import CellResult, Sandbox
     from openvlharness.sandbox.process import SandboxLimits
 
 

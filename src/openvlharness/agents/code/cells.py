@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from openvlharness.agents.code.kernel import CellOutcome, KernelSession
+from openvlharness.agents.code.kernel.session import CellOutcome, KernelSession
 from openvlharness.agents.code.parsing import ParsedStep
 from openvlharness.agents.code.prompt import downscale_image
 from openvlharness.agents.code.state import ResolvedCodeSettings, RunState
@@ -20,7 +20,7 @@ from openvlharness.base.text import (
 from openvlharness.context import Context
 from openvlharness.models.reply_parsing import make_tool_call
 from openvlharness.models.types import ImagePart, MessagePart
-from openvlharness.sandbox import CellError
+from openvlharness.sandbox.kernel import CellError
 from openvlharness.trajectory.events import CodeExecuted, ToolCalled, ToolFailure, ToolReturned
 
 MAX_ERROR_CHARS = 600

@@ -14,8 +14,8 @@ from functools import cached_property
 from openvlharness.agents.code import cells
 from openvlharness.agents.code import prompt as code_prompt
 from openvlharness.agents.code.cells import run_cell
-from openvlharness.agents.code.kernel import KernelSession
 from openvlharness.agents.code.kernel.calls import AskVlm
+from openvlharness.agents.code.kernel.session import KernelSession
 from openvlharness.agents.code.parsing import (
     MalformedReplyError,
     ParsedStep,

@@ -29,8 +29,8 @@ from openvlharness.benchmarks.text import code_guest
 from openvlharness.benchmarks.text.task import TextAnswerFormat
 from openvlharness.benchmarks.text.tools import VerbatimArguments
 from openvlharness.context import Context
-from openvlharness.sandbox import CellError
 from openvlharness.sandbox.guest.confine import confinement_problem
+from openvlharness.sandbox.kernel import CellError
 from openvlharness.sandbox.process import SandboxLimits
 from openvlharness.tools.base import Capability, Evidence
 

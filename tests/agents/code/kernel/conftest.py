@@ -5,8 +5,8 @@ import textwrap
 
 import pytest
 
-from openvlharness.agents.code.kernel import KernelSession
 from openvlharness.agents.code.kernel.calls import PerceptionBackends
+from openvlharness.agents.code.kernel.session import KernelSession
 from openvlharness.agents.code.settings import CodeSection
 from openvlharness.context import Context
 from openvlharness.sandbox.guest.confine import confinement_problem

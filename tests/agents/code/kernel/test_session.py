@@ -1,15 +1,15 @@
 import pytest
 from PIL import Image as PIL
 
-from openvlharness.agents.code.kernel import KernelSession
 from openvlharness.agents.code.kernel.calls import PerceptionBackends
 from openvlharness.agents.code.kernel.manual import API_SECTIONS
+from openvlharness.agents.code.kernel.session import KernelSession
 from openvlharness.agents.code.settings import CodeSection
 from openvlharness.media.image import PixelCache
 from openvlharness.media.video import Video
 from openvlharness.media.video_file import open_video
 from openvlharness.media.video_settings import VideoSettings
-from openvlharness.sandbox import Sandbox
+from openvlharness.sandbox.kernel import Sandbox
 from tests.support import clips
 from tests.support.blocks import Blocks
 from tests.support.pictures import as_image

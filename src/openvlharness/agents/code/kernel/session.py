@@ -1,0 +1,332 @@
+"""The code strategy's kernel session: a sandbox kernel with a question's inputs and tools."""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from PIL import Image as PIL
+
+from openvlharness.agents.code.kernel import calls as kernel_calls
+from openvlharness.agents.code.kernel import manual
+from openvlharness.agents.code.kernel.calls import (
+    VLM_ROLES,
+    AskVlm,
+    CellCalls,
+    PerceptionBackends,
+    VlmHost,
+)
+from openvlharness.agents.code.kernel.guest.start import MAX_REPORTED_VARIABLES, MAX_STDERR_CHARS
+from openvlharness.agents.code.kernel.inputs import InputGroup, KernelInputs
+from openvlharness.agents.code.kernel.perception import ReconstructionHost, SegmentationHost
+from openvlharness.agents.code.settings import CodeSection
+from openvlharness.base.errors import MEGABYTE, ToolError
+from openvlharness.base.text import Json, one_line, replace_surrogates
+from openvlharness.context import Context
+from openvlharness.media.decode import decode_image
+from openvlharness.media.image import Image, PixelCache, save_to_bytes
+from openvlharness.media.video import Video
+from openvlharness.sandbox.kernel import CellError, CellResult, HostCall, Sandbox, SandboxKernel
+from openvlharness.sandbox.process import SandboxLimits
+from openvlharness.tools.base import Toolbox
+
+GUEST_DIR = Path(__file__).parent / "guest"
+MAX_IMAGES_PER_CELL = 250
+MAX_HOST_CALLS = 100_000  # for one cell; fetching a frame's pixels is a host call
+MAX_HOST_SECONDS = 3600
+CORE_NAMES = ("tools", "show", "ReturnAnswer", "Metadata")
+
+
+@dataclass(frozen=True)
+class VariableSummary:
+    """The type and size, but never the value, of a variable that a cell created or changed."""
+
+    name: str
+    summary: str
+    megabytes: float
+    new: bool
+
+
+@dataclass(frozen=True)
+class ShownImage:
+    image: Image
+    label: str
+
+
+@dataclass(frozen=True)
+class SubmittedAnswer:
+    """The answer that a cell passed to `ReturnAnswer`, as text and as a JSON value."""
+
+    text: str
+    value: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellOutcome:
+    """The output, variables, images and answer that a code agent's cell produced, even if it
+    failed.
+    """
+
+    stdout: str = ""
+    stdout_length: int = 0
+    """The length of `stdout` before its middle was truncated."""
+    stderr: str = ""
+    error: CellError | None = None
+    variables: tuple[VariableSummary, ...] = ()
+    shown: tuple[ShownImage, ...] = ()
+    not_shown: int = 0
+    """The number of images that were dropped because of the limit on shown images."""
+    answer: SubmittedAnswer | None = None
+    tool_calls: int = 0
+    restarted: bool = False
+    """Whether the variables of earlier cells are gone. The inputs and the API always remain."""
+    seconds: float = 0.0
+
+    @classmethod
+    def from_result(
+        cls, result: CellResult, shown: Sequence[ShownImage], tool_calls: int
+    ) -> CellOutcome:
+        outcome = cls(
+            stdout=result.output,
+            stdout_length=result.output_length,
+            error=result.error,
+            shown=tuple(shown),
+            tool_calls=tool_calls,
+            restarted=result.restarted,
+            seconds=result.seconds,
+        )
+        report: Any = result.extension_report
+        try:
+            return replace(
+                outcome,
+                stderr=replace_surrogates(report["stderr"][:MAX_STDERR_CHARS]),
+                variables=tuple(
+                    _parse_variable(*row) for row in report["variables"][:MAX_REPORTED_VARIABLES]
+                ),
+                not_shown=int(report["not_shown"]),
+                answer=_parse_submission(report["answer"]),
+            )
+        except (
+            TypeError,
+            ValueError,
+            LookupError,
+            AttributeError,
+            ArithmeticError,
+            RecursionError,
+        ):
+            return outcome  # a kernel that died made no report, and a cell can forge one
+
+    @property
+    def new_names(self) -> list[str]:
+        return [variable.name for variable in self.variables if variable.new]
+
+
+def _parse_variable(name: str, summary: str, megabytes: float, new: bool) -> VariableSummary:
+    name, summary = (one_line(replace_surrogates(text)) for text in (name, summary))
+    return VariableSummary(name, summary, float(megabytes), bool(new))
+
+
+def _parse_submission(answer_json: str | None) -> SubmittedAnswer | None:
+    if answer_json is None:
+        return None
+    text = replace_surrogates(
+        json.dumps(json.loads(answer_json), ensure_ascii=False, allow_nan=False)
+    )
+    value = json.loads(text)
+    return SubmittedAnswer(value if isinstance(value, str) else text, value)
+
+
+class KernelSession:
+    """A sandbox kernel with the API, input images and tools that the code agent's cells use.
+
+    The process starts at the first cell, so describing the API to the model needs no process.
+    """
+
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        perception: PerceptionBackends,
+        settings: CodeSection,
+        *,
+        ask: AskVlm | None = None,
+        toolbox: Toolbox | None = None,
+    ) -> None:
+        self._sandbox = sandbox
+        self._perception = perception
+        self._settings = settings
+        self._ask = ask
+        self._toolbox = toolbox or Toolbox()
+        self._inputs = KernelInputs()
+        self._calls = CellCalls(self._inputs)
+        self._kernel: SandboxKernel | None = None
+        self._exit_stack = AsyncExitStack()
+        self._version = 0
+        self._dropped: list[str] = []
+        self._shown: list[ShownImage] = []
+        self._images_left = 0
+
+    def add(self, parts: Sequence[str | Image | Video], references: Sequence[Image] = ()) -> None:
+        self._inputs.add(parts, references)
+        self._version += 1
+
+    @property
+    def groups(self) -> list[InputGroup]:
+        return self._inputs.groups
+
+    @property
+    def references(self) -> list[Image]:
+        return self._inputs.references.images
+
+    @property
+    def reserved_names(self) -> list[str]:
+        """The API's global names, which are restored if a cell assigns to them."""
+        return [
+            *self._inputs.group_numbers(),
+            *CORE_NAMES,
+            *(["vlm"] if self._ask else []),
+            *self._tools(),
+        ]
+
+    @property
+    def callables(self) -> list[str]:
+        """The dotted names of all functions that a ReAct tool call may name."""
+        return [
+            "show",
+            "ReturnAnswer",
+            *(f"vlm.{kind}" for kind in VLM_ROLES if self._ask),
+            *(f"tools.{tool}.{name}" for tool, names in self._tools().items() for name in names),
+            *(f"tools.{function.name}" for function in self._tool_functions()),
+        ]
+
+    def sections(self) -> dict[str, str]:
+        """The prompt sections that describe the kernel's API, limited to the tools that can run."""
+        tools, functions = self._tools(), self._tool_functions()
+        return manual.api_sections(
+            self._inputs, self._metadata(), tools, functions, bool(self._ask)
+        )
+
+    async def start(self) -> SandboxKernel:
+        if self._kernel is None:
+            limits = SandboxLimits(
+                seconds=self._settings.cell_seconds,
+                memory_bytes=self._settings.memory_megabytes * MEGABYTE,
+                host_calls=MAX_HOST_CALLS,
+                host_seconds=max(MAX_HOST_SECONDS, self._settings.cell_seconds),
+            )
+            opening = self._sandbox.open(limits, self._host_calls(), GUEST_DIR)
+            self._kernel = await self._exit_stack.enter_async_context(opening)
+        return self._kernel
+
+    async def run(
+        self,
+        code: str,
+        context: Context,
+        calls_left: int | None = None,
+        images_left: int | None = None,
+    ) -> CellOutcome:
+        """Run a cell and record its tool calls under `context`.
+
+        A failure is returned, not raised.
+        """
+        kernel = await self.start()
+        self._calls.begin(context, calls_left)
+        self._shown = []
+        self._images_left = (
+            MAX_IMAGES_PER_CELL if images_left is None else min(images_left, MAX_IMAGES_PER_CELL)
+        )
+        return CellOutcome.from_result(await kernel.run(code), self._shown, self._calls.call_count)
+
+    def drop_variables(self, names: Iterable[str]) -> None:
+        """Schedule variables for deletion before the next cell."""
+        self._dropped += names
+
+    async def close(self) -> None:
+        await self._exit_stack.aclose()
+        self._calls.release_all()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _tools(self) -> dict[str, list[str]]:
+        return manual.available_methods(self._perception, self._inputs)
+
+    def _tool_functions(self) -> list[kernel_calls.ToolFunction]:
+        return kernel_calls.tool_functions(self._toolbox, self._tools(), self.reserved_names)
+
+    def _metadata(self) -> Json:
+        return self._inputs.metadata(self._perception.max_reconstruct_frames)
+
+    def _host_calls(self) -> dict[str, HostCall]:
+        """The functions that the kernel can call in this process, by name."""
+        calls, inputs, backends = self._calls, self._inputs, self._perception
+        objects = SegmentationHost(calls, backends)
+        scenes = ReconstructionHost(calls, backends)
+        functions: list[HostCall] = [
+            *(self._begin, self._show, self._tool, calls.release, VlmHost(calls, self._ask).vlm),
+            *(inputs.pixels, inputs.size, inputs.seconds, inputs.frame_at),
+            *(objects.segment_text, objects.segment_seed, objects.count),
+            *(objects.track, objects.masks, scenes.max_views, scenes.reconstruct, scenes.map),
+        ]
+        return {function.__name__.lstrip("_"): function for function in functions}
+
+    async def _begin(self, version: int) -> tuple[int, list[str], Json | None]:
+        """Answer the host call that the kernel makes before each cell.
+
+        Returns the number of images that the cell may show, the variables to delete, and the API's
+        setup if the kernel's `version` of it is outdated.
+        """
+        dropped, self._dropped = self._dropped, []
+        if version == self._version:
+            return self._images_left, dropped, None
+        if version < 0:  # a new process
+            self._calls.release_all()
+        functions = self._tool_functions()
+        non_builtins = [
+            function.name for function in functions if not hasattr(builtins, function.name)
+        ]
+        setup = {
+            "version": self._version,
+            "inputs": self._inputs.to_dict(),
+            "metadata": self._metadata(),
+            "tools": list(self._tools()),
+            "others": [function.to_dict() for function in functions],
+            "reserved": self.reserved_names,
+            "bare": [*self.reserved_names, *non_builtins, "VisualFeedback"],
+            "headroom": self._settings.memory_megabytes * MEGABYTE // 8 + (64 << 20),
+        }
+        return self._images_left, dropped, setup
+
+    async def _show(self, figure: object, label: str) -> None:
+        if len(self._shown) >= self._images_left:
+            raise ToolError("no more images can be shown")
+        label = one_line(replace_surrogates(label), 200)
+        if isinstance(figure, PIL.Image):
+            image = await asyncio.to_thread(
+                _figure_to_image, figure, self._calls.context.memory.images.cache
+            )
+        else:
+            (image,) = await self._calls.resolve_images([figure])
+        self._shown.append(ShownImage(image, label))
+
+    async def _tool(self, name: str, arguments: Json) -> Json:
+        function = {function.name: function for function in self._tool_functions()}[name]
+        return await kernel_calls.call_tool_function(
+            self._calls, self._toolbox, function, arguments
+        )
+
+
+def _figure_to_image(pixels: PIL.Image, cache: PixelCache) -> Image:
+    """Store a cell's figure as a PNG-backed image, so that the cache can evict its pixels."""
+    pixels.thumbnail((SandboxLimits.figure_side,) * 2)
+    return decode_image(
+        save_to_bytes(pixels.convert("RGB"), "PNG", compress_level=3), "figure", cache
+    )
