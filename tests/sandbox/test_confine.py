@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from openvlharness import sandbox as openvlharness_sandbox
 from openvlharness.base.errors import ConfigError
+from openvlharness.sandbox import kernel as kernel_module
 from openvlharness.sandbox.guest import confine
 from openvlharness.sandbox.process import SandboxLimits
 
@@ -225,7 +225,7 @@ def test_no_cell_runs_if_confining_fails(script):
 
 async def test_a_platform_that_cannot_confine_says_so(monkeypatch, sandbox, unconfined, printed):
     monkeypatch.setattr(confine, "landlock_version", lambda: 0)
-    assert "Landlock" in openvlharness_sandbox.confinement_problem()
+    assert "Landlock" in kernel_module.confinement_problem()
     with pytest.raises(ConfigError, match=r"Landlock is off.*--unconfined-code"):
         await sandbox.open().__aenter__()
     async with unconfined.open() as kernel:
