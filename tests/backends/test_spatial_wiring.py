@@ -158,7 +158,7 @@ def test_through_a_router(runtime, context, monkeypatch):
 
 def test_a_worker_without_the_routes(runtime, context):
     """As a published one is. Tracks can be made of its detections, but depth cannot."""
-    worker = WorkerBackends("published", lambda _: Scene(), Scene())
+    worker = WorkerBackends("published", detector=lambda _: Scene(), segmenter=Scene())
     with listening(runtime, create_worker_app(worker)) as url:
         entries = {name: {"server_url": url} for name in ("sam3_segment", "reconstruct")}
         data = config("grounding", "depth", backend="sam3_segment", tools=entries)

@@ -64,7 +64,8 @@ class Simple:
 @pytest.fixture
 async def served():
     """A connection to a worker with every route, and a plain client's way to post to it."""
-    worker, http = WorkerBackends("simple", Simple, *[Simple()] * 4), HttpClient()
+    backends = dict.fromkeys(("segmenter", "reader", "depth", "poses"), Simple())
+    worker, http = WorkerBackends("simple", detector=Simple, **backends), HttpClient()
     async with AsyncExitStack() as stack:
         url = await stack.enter_async_context(listen(create_worker_app(worker), ListenAddress()))
         session = await stack.enter_async_context(aiohttp.ClientSession(url))
@@ -128,7 +129,7 @@ def chat(url):
         ("segment", {"image": PNG[:60], "prompt": "cup"}, "damaged"),
         ("segment", {"image": b"", "prompt": "cup"}, "not a picture"),
         ("segment", {"json": {}}, "multipart"),
-        ("grounding_dino", {"query": "cup"}, "send one picture"),
+        ("grounding_dino", {"query": "cup"}, "send one image"),
         ("grounding_dino", {"image": PNG, "query": "[1]"}, "phrases"),
         ("grounding_dino", {"image": PNG, "query": "c" * 5000}, "longer"),
         ("grounding_dino", {"image": PNG, "query": "cup", "box_threshold": "nan"}, "0 to 1"),

@@ -1,1 +1,1 @@
-"""What the capabilities run on: each a small protocol with its implementations."""
+"""The backends that do the tools' work: a protocol for each operation, and implementations."""

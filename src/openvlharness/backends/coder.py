@@ -1,4 +1,4 @@
-"""Writing a script for an objective, in a chat of its own that sees no image."""
+"""The coding tool's backend: a separate, text-only chat in which a model writes a script."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from openvlharness.models.types import ChatMessage, ChatModel, ModelRequest
 
 @dataclass(frozen=True)
 class FailedScript:
+    """A script that failed, with the output that the model needs to fix it."""
+
     code: str
     observation: str
 
@@ -22,11 +24,16 @@ class CodeWriter(Protocol):
     async def write(
         self, objective: str, catalogue: str, context: Context, failed: FailedScript | None = None
     ) -> str:
-        """Python for `objective` over what `catalogue` describes, mending `failed` if given."""
+        """Write a Python script for `objective`, using the variables listed in `catalogue`.
+
+        If `failed` is given, the new script is a corrected version of it.
+        """
         ...
 
 
 class ModelCodeWriter:
+    """A code writer that asks a chat model for the script."""
+
     def __init__(self, model: ChatModel, sampling: SamplingOptions | None = None) -> None:
         self._model = model
         self._sampling = sampling or SamplingOptions()
@@ -51,7 +58,9 @@ class ModelCodeWriter:
 
 
 def extract_script(reply: str) -> str:
-    """The first Python block, closed or not. A reply without fences is taken as code."""
+    """Return a reply's first Python code block, closed or not, or the whole reply if it
+    has none.
+    """
     blocks = code_blocks(reply)
     python = [block for block in blocks if block.language.startswith("py")]
     return ((python or blocks)[0].code if blocks else reply).strip("\n")

@@ -20,12 +20,15 @@ from openvlharness.base.text import replace_surrogates
 from openvlharness.context import Context
 from openvlharness.models.weights import WeightsManager
 
-MAX_EMBEDDING_TOKENS = 256  # what the model was trained on
+MAX_EMBEDDING_TOKENS = 256  # the length that MiniLM was trained on
 TEXT_BATCH_SIZE = 32
+DINOV2_INPUT_SIDE = 224
 
 
 class MiniLmEmbedder:
-    """Mean-pooled and of unit length. It stays on the CPU, where a question takes milliseconds."""
+    """A sentence embedder that mean-pools MiniLM. It runs on the CPU, in milliseconds a
+    question.
+    """
 
     def __init__(
         self, weights: WeightsManager, model: str = "sentence-transformers/all-MiniLM-L6-v2"
@@ -53,7 +56,7 @@ class _MiniLmNetwork:
 
         self._tokenizer.enable_truncation(max_tokens)
         rows = np.empty((len(texts), self._model.config.hidden_size), np.float32)
-        # Texts of like length go together, so that little of a batch is padding.
+        # Batch texts of similar length, to minimise padding.
         order = sorted(range(len(texts)), key=lambda row: len(texts[row]))
         for start in range(0, len(order), TEXT_BATCH_SIZE):
             batch = order[start : start + TEXT_BATCH_SIZE]
@@ -69,33 +72,32 @@ class _MiniLmNetwork:
         return rows
 
 
-DINOV2_INPUT_SIDE = 224
-
-
 class ImageEmbedder(Protocol):
     @property
     def name(self) -> str:
-        """Tells its embeddings from those of any other weights."""
+        """An id of the weights, so that embeddings from different models are never mixed."""
 
-    async def embed(self, pictures: Sequence[PIL.Image], context: Context) -> NDArray[np.float32]:
-        """A row of unit length for each picture, which has been through `squared`."""
+    async def embed(self, images: Sequence[PIL.Image], context: Context) -> NDArray[np.float32]:
+        """Return one L2-normalised embedding for each output of `resize_for_embedding`."""
         ...
 
 
 def resize_for_embedding(pixels: PIL.Image) -> PIL.Image:
-    """Squeezed whole. The model's own processor crops the centre, and loses what is at the edge."""
+    """Resize a whole image to DINOv2's square input. Its own centre crop would lose the edges."""
     return pixels.resize(
         (DINOV2_INPUT_SIDE, DINOV2_INPUT_SIDE), PIL.Resampling.BICUBIC, reducing_gap=3.0
     )
 
 
 class Dinov2Embedder:
+    """An image embedder that uses DINOv2's class token."""
+
     def __init__(self, weights: WeightsManager, model: str, device: str = "auto") -> None:
         self.name = model_digest(model) or model
         self._network = PretrainedModel(weights, model, device, _Dinov2Network)
 
-    async def embed(self, pictures: Sequence[PIL.Image], context: Context) -> NDArray[np.float32]:
-        return await self._network.run(lambda network: network.embed(pictures), context)
+    async def embed(self, images: Sequence[PIL.Image], context: Context) -> NDArray[np.float32]:
+        return await self._network.run(lambda network: network.embed(images), context)
 
 
 class _Dinov2Network:
@@ -105,10 +107,10 @@ class _Dinov2Network:
 
         self._model = load_pretrained_strict(AutoModel, folder, dtype=torch.float32).to(device)
 
-    def embed(self, pictures: Sequence[PIL.Image]) -> NDArray[np.float32]:
+    def embed(self, images: Sequence[PIL.Image]) -> NDArray[np.float32]:
         import torch
 
-        batch = torch.cat([to_imagenet_tensor(picture, picture.size) for picture in pictures])
+        batch = torch.cat([to_imagenet_tensor(image, image.size) for image in images])
         with torch.inference_mode():
             tokens = self._model(pixel_values=batch.to(self._model.device)).last_hidden_state
             return np.asarray(torch.nn.functional.normalize(tokens[:, 0]).cpu(), np.float32)

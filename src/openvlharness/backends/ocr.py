@@ -29,62 +29,26 @@ from openvlharness.models.local.engine import cancellable
 from openvlharness.models.weights import WeightsManager, best_dtype
 
 Quads = NDArray[np.float64]
-"""N by 4 by 2: the corners of each piece, clockwise from its top left."""
+"""An N x 4 x 2 array of the corners of N text lines, clockwise from each top left."""
 
-ROW_TOLERANCE = 0.5  # of the lower piece's height, between two centres
-MAX_COLUMN_OVERLAP = 0.5  # of the narrower piece's width, shared
-
-
-def group_into_rows(quads: Quads) -> list[list[int]]:
-    """The indices of the pieces in each row, following the slant of the page."""
-    if not len(quads):
-        return []
-    angle = _skew_angle(quads)
-    level = quads @ np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-    left, right = level[:, :, 0].min(axis=1), level[:, :, 0].max(axis=1)
-    middle = level[:, :, 1].mean(axis=1)
-    height = np.abs(np.diff(level[:, :3, 1], axis=1)).max(axis=1)
-
-    def fits(piece: int, row: Sequence[int]) -> bool:
-        shared = np.minimum(right[row], right[piece]) - np.maximum(left[row], left[piece])
-        narrower = np.minimum(right[row] - left[row], right[piece] - left[piece])
-        nearest = row[int(shared.argmax())]
-        return bool(
-            (shared <= MAX_COLUMN_OVERLAP * narrower).all()
-            and middle[piece] - middle[nearest]
-            <= ROW_TOLERANCE * min(height[piece], height[nearest])
-        )
-
-    rows: list[list[int]] = []
-    for piece in np.argsort(middle, kind="stable").tolist():
-        if rows and fits(piece, rows[-1]):
-            rows[-1].append(piece)
-        else:
-            rows.append([piece])
-    return [sorted(row, key=lambda piece: left[piece]) for row in rows]
-
-
-def _skew_angle(quads: Quads) -> float:
-    """The median direction of the text, in which long pieces count most."""
-    along = (quads[:, 1] - quads[:, 0] + quads[:, 2] - quads[:, 3]) @ np.array([1, 1j])
-    # Angles are taken from the mean direction, since those of a page upside down wrap around.
-    mean = np.angle((along * np.abs(along)).sum())
-    angles = np.angle(along * np.exp(-1j * mean))
-    order = np.argsort(angles)
-    weights = np.cumsum(np.abs(along[order]) ** 2)
-    return float(mean + angles[order][np.searchsorted(weights, weights[-1] / 2)])
-
+ROW_TOLERANCE = 0.5  # the vertical offset allowed within a row, as a fraction of line height
+MAX_COLUMN_OVERLAP = 0.5  # the horizontal overlap allowed within a row, as a fraction of width
 
 RAPID_OCR_NAME = "RapidOCR"
 TARGET_SHORT_SIDE = 736  # smaller images are enlarged towards this
 MAX_UPSCALE = 3
-MAX_PASS_PIXELS = 3_000_000  # of one pass, whose time and memory grow with them
+MAX_PASS_PIXELS = 3_000_000  # limits the time and memory of one forward pass
 MAX_WIDTH = 8000
 MAX_PAGE_ASPECT_RATIO = 1.5  # a taller image is read in strips, instead of being shrunk further
 STRIP_OVERLAP = 256
 PADDING = 16  # text that touches the edge is missed
 MIN_TEXT_SCORE = 0.5
-FLIP_SCORE_MARGIN = 0.03  # by which a line must read better upside down: "6" is also a fine "9"
+FLIP_SCORE_MARGIN = 0.03  # a flipped line must score this much higher, since "6" flips to "9"
+
+PADDLE_MODEL = "PaddlePaddle/PaddleOCR-VL-1.5"
+PADDLE_PROMPT = "OCR:"
+PADDLE_MAX_TOKENS = 2048
+PADDLE_REPETITION_PENALTY = 1.05
 
 
 def is_rapid_ocr_installed() -> bool:
@@ -92,6 +56,8 @@ def is_rapid_ocr_installed() -> bool:
 
 
 class RapidOcr:
+    """An OCR backend that runs RapidOCR on the CPU, and returns a box for each text line."""
+
     def __init__(self, weights: WeightsManager) -> None:
         self._weights = weights
 
@@ -108,27 +74,28 @@ class RapidOcr:
 
 @dataclass(frozen=True)
 class _TextLine:
-    """`quad` goes clockwise from the top left of the text, whichever way that runs."""
+    """One line of recognised text, with its position and score."""
 
     text: str
     quad: NDArray[np.float64]
+    """The corners, clockwise from the top left of the text in its own orientation."""
     score: float
 
 
-def _build_transcript(image: Image, pieces: list[_TextLine]) -> Transcript:
-    def region(piece: _TextLine) -> TextRegion:
-        corners = as_boxes([*piece.quad.min(axis=0), *piece.quad.max(axis=0)])
-        return TextRegion(
-            piece.text, tuple(clip_boxes(corners, image.size)[0].tolist()), piece.score
-        )
+def _build_transcript(image: Image, lines: list[_TextLine]) -> Transcript:
+    def region(line: _TextLine) -> TextRegion:
+        corners = as_boxes([*line.quad.min(axis=0), *line.quad.max(axis=0)])
+        return TextRegion(line.text, tuple(clip_boxes(corners, image.size)[0].tolist()), line.score)
 
-    order = group_into_rows(np.array([piece.quad for piece in pieces]))
-    rows = [[region(pieces[index]) for index in row] for row in order]
+    order = group_into_rows(np.array([line.quad for line in lines]))
+    rows = [[region(lines[index]) for index in row] for row in order]
     text = "\n".join(" ".join(region.text for region in row) for row in rows)
     return Transcript(image, text, tuple(region for row in rows for region in row), RAPID_OCR_NAME)
 
 
 class _RapidOcrEngine:
+    """The loaded RapidOCR models, with resizing and strip-wise reading of large images."""
+
     def __init__(self) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read at import
         try:
@@ -145,10 +112,10 @@ class _RapidOcrEngine:
         self._ocr = rapidocr.RapidOCR(
             params={
                 "Global.log_level": "critical",
-                # Its own scaling and padding blow a sliver up to gigabytes.
+                # The library's own scaling and padding take gigabytes for a very thin image.
                 "Global.use_vertical_padding": False,
                 "Det.limit_side_len": 2 * PADDING,
-                # Left to find its models, it would download any that are missing.
+                # Without explicit paths, the library would download any missing model.
                 **{
                     f"{step}.model_path": _bundled_model_path(models, step)
                     for step in ("Det", "Cls", "Rec")
@@ -159,21 +126,21 @@ class _RapidOcrEngine:
     def read(self, pixels: PIL.Image) -> list[_TextLine]:
         if (content := _content_box(pixels)) is None:
             return []
-        wanted = min(max(1, TARGET_SHORT_SIDE / min(pixels.size)), MAX_UPSCALE)
+        upscale = min(max(1, TARGET_SHORT_SIDE / min(pixels.size)), MAX_UPSCALE)
         pixels = pixels.crop(content)
-        scale = min(wanted, _max_scale(*pixels.size))
+        scale = min(upscale, _max_scale(*pixels.size))
         width, height = scale_size(pixels.size, scale)
         stretch = np.divide(pixels.size, (width, height))
-        pieces = []
+        lines = []
         for top, bottom, first, last in _strips(height, MAX_PASS_PIXELS // width):
             source = 0, top * stretch[1], pixels.width, min(bottom * stretch[1], pixels.height)
             strip = pixels.resize((width, bottom - top), PIL.Resampling.BICUBIC, source)
-            for piece in self._read_lines(_pad_to_bgr(strip)):
-                quad = piece.quad + np.array([-PADDING, top - PADDING])
+            for line in self._read_lines(_pad_to_bgr(strip)):
+                quad = line.quad + np.array([-PADDING, top - PADDING])
                 if first <= quad[:, 1].mean() < last:
-                    pieces.append(replace(piece, quad=quad * stretch + content[:2]))
+                    lines.append(replace(line, quad=quad * stretch + content[:2]))
         release_freed_memory()
-        return pieces
+        return lines
 
     def _read_lines(self, array: NDArray[np.uint8]) -> list[_TextLine]:
         from rapidocr.main import RapidOCRError
@@ -182,20 +149,22 @@ class _RapidOcrEngine:
             crops, found = self._ocr.detect_and_crop(array, {})
         except RapidOCRError:  # no text
             return []
-        # The library would turn each line that its classifier calls upside down, which garbles
-        # a line of every other receipt. Such a line is read both ways, and the surer one kept.
-        _, verdicts = self._ocr.cls_and_rotate(crops)
-        ways = [(row, 0) for row in range(len(crops))]
-        ways += [(row, 2) for row, (angle, _) in enumerate(verdicts.cls_res) if angle == "180"]
-        read = self._ocr.recognize_txt([np.rot90(crops[row], turns) for row, turns in ways])
+        # The library rotates every line that its classifier calls upside down, which garbles
+        # a line on every second receipt. So read such a line both ways, and keep the better score.
+        _, orientations = self._ocr.cls_and_rotate(crops)
+        readings = [(row, 0) for row in range(len(crops))]
+        readings += [
+            (row, 2) for row, (angle, _) in enumerate(orientations.cls_res) if angle == "180"
+        ]
+        read = self._ocr.recognize_txt([np.rot90(crops[row], turns) for row, turns in readings])
         best: dict[int, _TextLine] = {}
-        for (row, turns), text, score in zip(ways, read.txts, read.scores, strict=True):
+        for (row, turns), text, score in zip(readings, read.txts, read.scores, strict=True):
             if text.strip() and score > (
                 best[row].score + FLIP_SCORE_MARGIN if row in best else MIN_TEXT_SCORE
             ):
                 quad = found.boxes[row].astype(np.float64)
                 along, down = np.linalg.norm(quad[[1, 3]] - quad[0], axis=1)
-                turns += int(down >= 1.5 * along)  # the library has laid such crops on their side
+                turns += int(down >= 1.5 * along)  # the library rotates tall crops by 90°
                 best[row] = _TextLine(text.strip(), np.roll(quad, -turns, axis=0), float(score))
         return list(best.values())
 
@@ -207,15 +176,17 @@ def _bundled_model_path(models: Path, step: str) -> str:
 
 
 def _content_box(pixels: PIL.Image) -> tuple[int, int, int, int] | None:
-    """The image less its blank margins. The detector overlooks a lone word on a large flat page."""
-    ground = np.asarray(pixels.crop((0, 0, 1, 1))).ravel()
-    differs = [int(level != channel) for channel in ground for level in range(256)]
+    """Find the box inside an image's blank margins, since detection misses a word on an
+    empty page.
+    """
+    background = np.asarray(pixels.crop((0, 0, 1, 1))).ravel()
+    differs = [int(level != channel) for channel in background for level in range(256)]
     if (box := pixels.point(differs).getbbox()) is None:
         return None
     left, top, right, bottom = box
-    room = min(right - left, bottom - top, 4 * PADDING)
-    corner = min(pixels.width, right + room), min(pixels.height, bottom + room)
-    return max(0, left - room), max(0, top - room), *corner
+    margin = min(right - left, bottom - top, 4 * PADDING)
+    corner = min(pixels.width, right + margin), min(pixels.height, bottom + margin)
+    return max(0, left - margin), max(0, top - margin), *corner
 
 
 def _max_scale(width: int, height: int) -> float:
@@ -223,9 +194,12 @@ def _max_scale(width: int, height: int) -> float:
     return min(math.sqrt(MAX_PASS_PIXELS / page), MAX_WIDTH / width)
 
 
-def _strips(height: int, most: int) -> Iterator[tuple[int, int, float, float]]:
-    """The top and bottom of each strip, and the range in which lines count as that strip's."""
-    count = 1 if height <= most + 2 else math.ceil(height / (most - 2 * STRIP_OVERLAP))
+def _strips(height: int, max_height: int) -> Iterator[tuple[int, int, float, float]]:
+    """Split a tall image into overlapping horizontal strips.
+
+    Yields the top and bottom of each strip, then the range of rows whose text lines belong to it.
+    """
+    count = 1 if height <= max_height + 2 else math.ceil(height / (max_height - 2 * STRIP_OVERLAP))
     for index in range(count):
         first, last = height * index // count, height * (index + 1) // count
         yield (
@@ -237,19 +211,57 @@ def _strips(height: int, most: int) -> Iterator[tuple[int, int, float, float]]:
 
 
 def _pad_to_bgr(pixels: PIL.Image) -> NDArray[np.uint8]:
-    """BGR, on a ground of the border's colour whose sides are the detector's multiples of 32."""
+    """Convert an image to BGR, and pad it with its border colour to the detector's
+    multiple of 32.
+    """
     array = np.asarray(pixels)[:, :, ::-1]
     border = np.concatenate([array[0], array[-1], array[:, 0], array[:, -1]])
     height, width = (math.ceil((side + 2 * PADDING) / 32) * 32 for side in array.shape[:2])
-    framed = np.full((height, width, 3), np.median(border, axis=0), np.uint8)
-    framed[PADDING : PADDING + pixels.height, PADDING : PADDING + pixels.width] = array
-    return framed
+    padded = np.full((height, width, 3), np.median(border, axis=0), np.uint8)
+    padded[PADDING : PADDING + pixels.height, PADDING : PADDING + pixels.width] = array
+    return padded
 
 
-PADDLE_MODEL = "PaddlePaddle/PaddleOCR-VL-1.5"
-PADDLE_PROMPT = "OCR:"
-PADDLE_MAX_TOKENS = 2048
-PADDLE_REPETITION_PENALTY = 1.05
+def group_into_rows(quads: Quads) -> list[list[int]]:
+    """Sort text lines into reading order: rows of indices, top to bottom and left to right.
+
+    The page's skew is corrected first.
+    """
+    if not len(quads):
+        return []
+    angle = _skew_angle(quads)
+    deskewed = quads @ np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    left, right = deskewed[:, :, 0].min(axis=1), deskewed[:, :, 0].max(axis=1)
+    middle = deskewed[:, :, 1].mean(axis=1)
+    height = np.abs(np.diff(deskewed[:, :3, 1], axis=1)).max(axis=1)
+
+    def fits(line: int, row: Sequence[int]) -> bool:
+        shared = np.minimum(right[row], right[line]) - np.maximum(left[row], left[line])
+        narrower = np.minimum(right[row] - left[row], right[line] - left[line])
+        nearest = row[int(shared.argmax())]
+        return bool(
+            (shared <= MAX_COLUMN_OVERLAP * narrower).all()
+            and middle[line] - middle[nearest] <= ROW_TOLERANCE * min(height[line], height[nearest])
+        )
+
+    rows: list[list[int]] = []
+    for line in np.argsort(middle, kind="stable").tolist():
+        if rows and fits(line, rows[-1]):
+            rows[-1].append(line)
+        else:
+            rows.append([line])
+    return [sorted(row, key=lambda line: left[line]) for row in rows]
+
+
+def _skew_angle(quads: Quads) -> float:
+    """Estimate a page's skew as the median direction of its text lines, weighted by length."""
+    along = (quads[:, 1] - quads[:, 0] + quads[:, 2] - quads[:, 3]) @ np.array([1, 1j])
+    # Angles are taken from the mean direction, since those of a page upside down wrap around.
+    mean = np.angle((along * np.abs(along)).sum())
+    angles = np.angle(along * np.exp(-1j * mean))
+    order = np.argsort(angles)
+    weights = np.cumsum(np.abs(along[order]) ** 2)
+    return float(mean + angles[order][np.searchsorted(weights, weights[-1] / 2)])
 
 
 def record_ocr_truncation(context: Context) -> None:
@@ -257,6 +269,8 @@ def record_ocr_truncation(context: Context) -> None:
 
 
 class PaddleOcr:
+    """An OCR backend that runs the PaddleOCR-VL vision-language model, and returns no boxes."""
+
     def __init__(
         self, weights: WeightsManager, model: str = PADDLE_MODEL, *, device: str = "auto"
     ) -> None:
@@ -266,10 +280,12 @@ class PaddleOcr:
     async def read(self, image: Image, context: Context) -> Transcript:
         stop = threading.Event()
         try:
-            text, cut = await self._network.run(lambda network: network.read(image, stop), context)
+            text, truncated = await self._network.run(
+                lambda network: network.read(image, stop), context
+            )
         finally:
             stop.set()
-        if cut:
+        if truncated:
             record_ocr_truncation(context)
         return Transcript(image, text, model=self._model)
 
@@ -285,10 +301,10 @@ class _PaddleOcrNetwork:
         self._model = model.to(device)
 
     def read(self, image: Image, stop: threading.Event) -> tuple[str, bool]:
-        """The text, and whether there was more."""
+        """Return the text in an image, and whether it was truncated at the token limit."""
         import torch
 
-        # The processor refuses a sliver.
+        # The processor rejects a very thin image.
         pixels = image.pixels().resize(ImageLimits().fit(image.size), PIL.Resampling.BICUBIC)
         content = [{"type": "image", "image": pixels}, {"type": "text", "text": PADDLE_PROMPT}]
         inputs = self._processor.apply_chat_template(

@@ -1,6 +1,4 @@
-"""Lazy downloading and loading of pretrained networks, with ImageNet preprocessing and a per-
-image feature cache.
-"""
+"""Lazy loading of pretrained networks, ImageNet preprocessing, and a per-image feature cache."""
 
 from __future__ import annotations
 
@@ -32,9 +30,15 @@ T = TypeVar("T")
 R = TypeVar("R")
 ItemT = TypeVar("ItemT")
 
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
 
 class PretrainedModel(Generic[T]):
-    """`name` is a hub name or a folder. `read` makes the network from its folder and a device."""
+    """A neural network that is downloaded and loaded on first use, and shared between backends.
+
+    `name` is a model hub id or a directory. `loader` builds the network from a directory and a
+    device.
+    """
 
     def __init__(
         self,
@@ -50,31 +54,34 @@ class PretrainedModel(Generic[T]):
         self._device = device
         self._loader = loader
         self._folder_and_device: tuple[Path, str] | None = None
-        self._digest: str | None = None  # another agent may hold a folder's earlier weights
+        self._digest: str | None = None  # so that a directory whose weights changed is reloaded
         self._uses_transformers = uses_transformers
         self._lock = asyncio.Lock()
         self._batcher = DynamicBatcher()
 
-    async def run(self, work: Callable[[T], R], context: Context) -> R:
-        """What `work` makes of the network, in a thread. Calls take turns."""
+    async def run(self, function: Callable[[T], R], context: Context) -> R:
+        """Call a function on the loaded network in a thread, one call at a time."""
         loaded, _ = await self._ensure_loaded(context)
-        return await loaded.run(work)
+        return await loaded.run(function)
 
     async def run_batched(
         self,
-        work: Callable[[T, list[ItemT]], Sequence[R]],
+        function: Callable[[T, list[ItemT]], Sequence[R]],
         item: ItemT,
         context: Context,
         batch_key: Hashable = None,
     ) -> R:
-        """What `work` makes of `item`. On a GPU it gets all that wait and are of that `kind`."""
+        """Run one item through the network with dynamic batching.
+
+        On a GPU, `function` gets all waiting items that have the same `batch_key`.
+        """
         loaded, device = await self._ensure_loaded(context)
 
         async def run(items: list[ItemT]) -> Sequence[R]:
-            return await loaded.run(lambda network: work(network, items))
+            return await loaded.run(lambda network: function(network, items))
 
         return await self._batcher.run(
-            run, item, (work, batch_key), models_weights.default_batch_size(device)
+            run, item, (function, batch_key), models_weights.default_batch_size(device)
         )
 
     async def _ensure_loaded(self, context: Context) -> tuple[LoadedModel[T], str]:
@@ -83,18 +90,15 @@ class PretrainedModel(Generic[T]):
                 models.require_local_extra(self._name)
                 folder = await models.fetch_model(self._name, context)
                 self._digest = await asyncio.to_thread(model_digest, self._name)
-                self._folder_and_device = (
-                    folder,
-                    await asyncio.to_thread(models_weights.best_device, self._device),
-                )
-        key, read = (
-            (self._loader, self._digest, *self._folder_and_device),
-            partial(self._load, *self._folder_and_device),
+                device = await asyncio.to_thread(models_weights.best_device, self._device)
+                self._folder_and_device = folder, device
+        folder, device = self._folder_and_device
+        key, load = (
+            (self._loader, self._digest, folder, device),
+            partial(self._load, folder, device),
         )
-        alone = self._uses_transformers
-        return await self._weights.load(
-            key, self._name, read, context, exclusive=alone
-        ), self._folder_and_device[1]
+        exclusive = self._uses_transformers
+        return await self._weights.load(key, self._name, load, context, exclusive=exclusive), device
 
     def _load(self, folder: Path, device: str) -> T:
         if self._uses_transformers:
@@ -110,25 +114,22 @@ class PretrainedModel(Generic[T]):
             ) from error
 
 
-def load_pretrained_strict(kind: Any, folder: Path, **options: Any) -> Any:
-    """A transformers model. The library would fill missing weights with random numbers."""
-    model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
+def load_pretrained_strict(model_class: Any, folder: Path, **options: Any) -> Any:
+    """Load a transformers model, and fail if weights are missing, which would be left random."""
+    model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
     if missing := report["missing_keys"]:
         raise ValueError(f"it lacks {len(missing)} weights that {type(model).__name__} needs")
     return model.eval()
 
 
 def release_freed_memory() -> None:
-    """glibc keeps a pass's freed buffers for its thread: hundreds of megabytes for each model."""
+    """Return freed heap memory to the OS. glibc would keep hundreds of megabytes for each model."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
-
 def to_imagenet_tensor(pixels: PIL.Image, size: Size) -> torch.Tensor:
-    """A batch of one, resized to `size`."""
+    """Resize an image and apply ImageNet normalisation, giving a batch of one."""
     import torch
 
     array = np.asarray(pixels.resize(size, PIL.Resampling.BILINEAR), np.float32)
@@ -140,26 +141,26 @@ def to_imagenet_tensor(pixels: PIL.Image, size: Size) -> torch.Tensor:
 
 
 class LruCache(Generic[T]):
-    """Least recently used out first. It holds no image, and its callers must take turns."""
+    """An LRU cache of values computed from images, keyed by image id. It is not thread-safe."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._entries: dict[str, T] = {}
 
-    def get(self, image: Image, make: Callable[[Image], T]) -> T:
-        result = self._entries.pop(image.id) if image.id in self._entries else make(image)
+    def get(self, image: Image, compute: Callable[[Image], T]) -> T:
+        result = self._entries.pop(image.id) if image.id in self._entries else compute(image)
         self._entries[image.id] = result
         if len(self._entries) > self._capacity:
             del self._entries[next(iter(self._entries))]
         return result
 
     def get_all(
-        self, images: Sequence[Image], make: Callable[[Sequence[Image]], Sequence[T]]
+        self, images: Sequence[Image], compute: Callable[[Sequence[Image]], Sequence[T]]
     ) -> list[T]:
-        """`make` is called once, with those that are new."""
+        """Return the value for each image, computing all the missing ones in one call."""
         results = {
             image.id: self._entries[image.id] for image in images if image.id in self._entries
         }
-        if new := list(dict.fromkeys(image for image in images if image.id not in results)):
-            results.update(zip((image.id for image in new), make(new), strict=True))
+        if missing := list(dict.fromkeys(image for image in images if image.id not in results)):
+            results.update(zip((image.id for image in missing), compute(missing), strict=True))
         return [self.get(image, lambda image: results[image.id]) for image in images]

@@ -20,9 +20,16 @@ from openvlharness.media.image import Image
 from openvlharness.media.scene import IntrinsicsList, ReconstructedScene, as_intrinsics
 from openvlharness.media.video import ObjectPrompt, Video, VideoTracks
 
+UNKNOWN_SCALE_CAVEAT = (
+    "The scale is unknown: lengths are not metres, and only their ratios mean anything."
+)
+
+DETECTOR_FALLBACK_NOTE = "detector_fallback"
+"""The kind of note that says that a weaker detector replaced an unavailable one."""
+
 
 class UnknownPhraseError(ToolError):
-    """The detector cannot look for this at all, which says nothing about whether it is there."""
+    """Raised when a detector cannot search for a phrase, so the object may or may not be there."""
 
     def __init__(self, phrase: str, detector: str) -> None:
         super().__init__(
@@ -36,13 +43,13 @@ class UnknownPhraseError(ToolError):
 
 class Detector(Protocol):
     async def detect(self, image: Image, phrase: str, context: Context) -> Detections:
-        """Every confident instance of `phrase`, each once. May raise `UnknownPhraseError`."""
+        """Find each confident instance of `phrase` once. May raise `UnknownPhraseError`."""
         ...
 
 
 class Segmenter(Protocol):
     async def segment(self, found: Detections, context: Context) -> Detections:
-        """The same detections, with a mask for each box."""
+        """Return the same detections with a mask for each box."""
         ...
 
 
@@ -50,7 +57,10 @@ class PromptedSegmenter(Protocol):
     async def outline(
         self, image: Image, seeds: Sequence[ObjectPrompt], context: Context
     ) -> Detections:
-        """A row for each seed, in order, whose mask may be empty. A seed's `frame` is not read."""
+        """Segment the object that each point or box prompt marks, ignoring the prompt's `frame`.
+
+        The result has one row for each prompt, in order. A mask may be empty.
+        """
         ...
 
 
@@ -64,9 +74,10 @@ class Tracker(Protocol):
         *,
         masks: bool = False,
     ) -> VideoTracks:
-        """Follows each instance of a phrase, and each seed's object, through the rising `frames`.
+        """Track every instance of each phrase, and each prompted object, through ascending
+        `frames`.
 
-        `Tracks.frames` says which of them were looked at. May raise `UnknownPhraseError`.
+        The result's `frames` lists those that were examined. May raise `UnknownPhraseError`.
         """
         ...
 
@@ -81,7 +92,7 @@ class DepthEstimator(Protocol):
 
 class PoseEstimator(Protocol):
     async def locate(self, images: Sequence[Image], context: Context) -> CameraPoses:
-        """Where each of two or more views was taken. Those it cannot place are left unplaced."""
+        """Estimate the camera poses of two or more views. Some views may stay unregistered."""
         ...
 
 
@@ -89,23 +100,22 @@ class Reconstructor(Protocol):
     async def reconstruct(
         self, images: Sequence[Image], context: Context, intrinsics: IntrinsicsList | None = None
     ) -> ReconstructedScene:
-        """Depth and cameras of one view or more. `ToolError` says why these views give no depth."""
+        """Estimate the depth and camera of each view. Raises `ToolError` if the views give no
+        depth.
+        """
         ...
 
 
 class TextEmbedder(Protocol):
     async def embed(self, texts: Sequence[str], context: Context) -> NDArray[np.float32]:
-        """A row of unit length for each text."""
+        """Return one L2-normalised embedding for each text."""
         ...
-
-
-UNKNOWN_SCALE_CAVEAT = (
-    "The scale is unknown: lengths are not metres, and only their ratios mean anything."
-)
 
 
 @dataclass(frozen=True)
 class LimitedReconstructor:
+    """A reconstructor wrapper that validates the views and adds the result's caveats."""
+
     backend: Reconstructor
     max_views: int
 
@@ -119,18 +129,22 @@ class LimitedReconstructor:
         if intrinsics is not None:
             if len(intrinsics) != len(images):
                 raise InputError(f"give intrinsics, or None, for each of the {len(images)} views")
-            intrinsics = [None if lens is None else as_intrinsics(lens) for lens in intrinsics]
+            intrinsics = [
+                None if matrix is None else as_intrinsics(matrix) for matrix in intrinsics
+            ]
         scene = await self.backend.reconstruct(images, context, intrinsics)
         caveats = [UNKNOWN_SCALE_CAVEAT] if scene.units == "unknown" else []
         if scene.unregistered:
             positions = ", ".join(map(str, scene.unregistered))
             caveats.append(f"Views that could not be placed, by position from 0: {positions}.")
-        # A router has said the same already.
+        # A router may have added the same caveats already.
         return replace(scene, caveats=tuple(dict.fromkeys((*caveats, *scene.caveats))))
 
 
 @dataclass(frozen=True)
 class LimitedTracker:
+    """A tracker wrapper that rejects calls with too many frames or no targets."""
+
     backend: Tracker
     max_frames: int
 
@@ -153,42 +167,46 @@ class LimitedTracker:
         return await self.backend.track(video, frames, targets, context, masks=masks)
 
 
-def check_object_prompt(seed: ObjectPrompt, size: tuple[int, int]) -> None:
+def check_object_prompt(prompt: ObjectPrompt, size: tuple[int, int]) -> None:
+    """Raise `InputError` unless a point or box prompt is well formed and inside the image."""
     width, height = size
-    name = f"'{seed.label}'"
-    if len(seed.points) != len(seed.point_labels) or set(seed.point_labels) - {0, 1}:
+    name = f"'{prompt.label}'"
+    if len(prompt.points) != len(prompt.point_labels) or set(prompt.point_labels) - {0, 1}:
         raise InputError(f"{name} needs a label for each point: 1 if it is on the object, else 0")
-    if seed.box is None and 1 not in seed.point_labels:
+    if prompt.box is None and 1 not in prompt.point_labels:
         raise InputError(f"{name} needs a box, or a point that is on the object")
-    left, top, right, bottom = seed.box or (0, 0, width, height)
+    left, top, right, bottom = prompt.box or (0, 0, width, height)
     if not (np.isfinite([left, top, right, bottom]).all() and left < right and top < bottom):
         raise InputError(f"the box of {name} has no area; give left, top, right, bottom")
-    within = left < width and top < height and right > 0 and bottom > 0
-    if not (within and all(0 <= x <= width and 0 <= y <= height for x, y in seed.points)):
+    overlaps = left < width and top < height and right > 0 and bottom > 0
+    if not (overlaps and all(0 <= x <= width and 0 <= y <= height for x, y in prompt.points)):
         raise InputError(f"{name} is pointed out beyond the {width}x{height} image; give pixels")
 
 
 def detections_from_masks(
-    image: Image, seeds: Sequence[ObjectPrompt], found: Sequence[tuple[RleMask, float]], model: str
+    image: Image,
+    prompts: Sequence[ObjectPrompt],
+    scored_masks: Sequence[tuple[RleMask, float]],
+    model: str,
 ) -> Detections:
-    """A row for each seed, from its mask and score."""
-    labels, masks = tuple(seed.label for seed in seeds), tuple(mask for mask, _ in found)
-    scores = np.clip([score for _, score in found], 0, 1)
+    """Build detections from one mask and score for each point or box prompt."""
+    labels, masks = (
+        tuple(prompt.label for prompt in prompts),
+        tuple(mask for mask, _ in scored_masks),
+    )
+    scores = np.clip([score for _, score in scored_masks], 0, 1)
     boxes = as_boxes([mask_bounds(mask) for mask in masks])
-    return Detections(image, join_prompt_labels(seeds), boxes, scores, labels, model, masks)
+    return Detections(image, join_prompt_labels(prompts), boxes, scores, labels, model, masks)
 
 
-def join_prompt_labels(seeds: Sequence[ObjectPrompt]) -> str:
-    return ", ".join(dict.fromkeys(seed.label for seed in seeds))
+def join_prompt_labels(prompts: Sequence[ObjectPrompt]) -> str:
+    return ", ".join(dict.fromkeys(prompt.label for prompt in prompts))
 
 
 def mask_bounds(mask: RleMask) -> Box:
-    """They are all 0 for an empty mask."""
+    """Return the bounding box of a mask, which is all zeros if the mask is empty."""
     pixels = mask.array()
     columns, rows = np.flatnonzero(pixels.any(axis=0)), np.flatnonzero(pixels.any(axis=1))
     if not columns.size:
         return 0, 0, 0, 0
     return float(columns[0]), float(rows[0]), float(columns[-1] + 1), float(rows[-1] + 1)
-
-
-DETECTOR_FALLBACK_NOTE = "detector_fallback"

@@ -179,7 +179,8 @@ def _build_object_backends(settings: GroundingToolSection, build: BuildContext) 
             sam = _with_cache(OUTLINES, vision.build_sam(build), "Sam", [build.backends.sam], build)
     # Not cached itself: its detections and masks are, and the rest is cheap.
     tracker: Tracker = DetectionTracker(detector, segmenter)
-    outliner, client, sam3 = sam, build.config.services.client, build.backends.sam3_segment
+    outliner: PromptedSegmenter | None = sam
+    client, sam3 = build.config.services.client, build.backends.sam3_segment
     uses_sam3 = settings.backend == "sam3_segment" and "grounding" not in custom
     if client:
         router = router_connection(client, build)

@@ -1,17 +1,15 @@
-"""Workers, which each serve one vision model under its published HTTP contract, and the table of
-named workers.
-"""
+"""Workers: HTTP servers that each serve one vision model under its published API."""
 
 from __future__ import annotations
 
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -44,26 +42,63 @@ from openvlharness.media.decode import image_from_pil
 from openvlharness.media.detections import Detections
 from openvlharness.media.image import PixelCache
 from openvlharness.runtime import Runtime
-from openvlharness.services import worker_requests
 from openvlharness.services.serving import RequestQueue, constant_handler, create_app, json_response
-from openvlharness.services.worker_requests import spatial_routes
+from openvlharness.services.worker_requests import (
+    MultipartForm,
+    WorkerRoute,
+    read_chat_image,
+    spatial_routes,
+)
 from openvlharness.tools.grounding import add_masks
 
-WorkerRoute = Callable[[web.Request, Context], Awaitable[Json]]
-WORKER_CONCURRENCY = (
-    2  # the model takes turns by itself; the other call meanwhile decodes or encodes
-)
+WORKER_CONCURRENCY = 2  # one call runs the model while another decodes or encodes
+
+
+class WorkerKind(NamedTuple):
+    """The backend and defaults behind one name that `ovl serve worker` takes."""
+
+    section: str
+    """The backend's key under `services.tools`."""
+    port: int
+    """The port of the corresponding published worker."""
+    settings: Json
+
+
+WORKER_KINDS: dict[str, WorkerKind] = {
+    "detr": WorkerKind("detr", 8084, {}),
+    "grounding-dino": WorkerKind("grounding_dino", 8084, {}),
+    "sam3": WorkerKind("sam3_segment", 8086, {"postprocessing": "paper"}),
+    "rapidocr": WorkerKind("ocr", 8085, {}),
+    "paddleocr-vl": WorkerKind("ocr", 8085, {"engine": "paddleocr_vl"}),
+    "depth-anything-v2": WorkerKind("depth_estimation", 8087, {}),
+    "depth-anything-3": WorkerKind("depth_estimation", 8087, {"engine": "depth_anything_3"}),
+    "pi3": WorkerKind("reconstruct", 8088, {"engine": "pi3"}),
+    "mapanything": WorkerKind("reconstruct", 8088, {"engine": "mapanything"}),
+    "pycolmap": WorkerKind("camera_trajectory", 8087, {}),
+}
+WORKERS_WITHOUT_OPTIONS = ("rapidocr", "pycolmap")  # they run on the CPU, with nothing to choose
+# Other accepted names, such as those that a configuration uses.
+WORKER_ALIASES = {
+    "sam3-segment": "sam3",
+    "da3": "depth-anything-3",
+    "map-anything": "mapanything",
+    "stereo": "pycolmap",
+    "ocr": "rapidocr",
+    "depth": "depth-anything-v2",
+    "depth-estimation": "depth-anything-v2",
+    "camera-pose": "pycolmap",
+    "camera-trajectory": "pycolmap",
+}
 
 
 @dataclass(frozen=True)
 class WorkerBackends:
-    """It has the routes of the backends that it is given. `detector` makes one for a threshold.
-
-    `version` changes with its weights and settings, so that callers can tell a stale result.
-    """
+    """The backends that one worker serves. The worker has a route for each that is set."""
 
     name: str
+    _: KW_ONLY
     detector: Callable[[float | None], Detector] | None = None
+    """Builds a detector for a score threshold, or for the default one."""
     segmenter: Segmenter | None = None
     reader: TextReader | None = None
     depth: DepthEstimator | None = None
@@ -72,9 +107,10 @@ class WorkerBackends:
     outliner: PromptedSegmenter | None = None
     tracker: Tracker | None = None
     version: str = ""
+    """Changes with the weights and settings, so that callers can detect stale cached results."""
 
     async def warm_up(self, context: Context) -> None:
-        """Load the weights now, so that ones which cannot be had stop the start, not a question."""
+        """Load the weights now, so that unavailable ones fail at startup and not in a request."""
         blank = image_from_pil(PIL.new("RGB", (64, 64), "gray"), "blank", PixelCache())
         if self.detector:
             await self.detector(None).detect(blank, "cup", context)
@@ -87,9 +123,10 @@ class WorkerBackends:
 
 
 def create_worker_app(worker: WorkerBackends) -> web.Application:
+    """Create the aiohttp application that serves a worker's backends."""
     # SAM 3's and vLLM's callers read `error`, and the others `detail`.
     app = create_app(
-        error_body=lambda why: {"model": worker.name, "detail": str(why), "error": str(why)}
+        error_body=lambda error: {"model": worker.name, "detail": str(error), "error": str(error)}
     )
     routes: dict[str, WorkerRoute] = {}
     if worker.detector:
@@ -116,6 +153,8 @@ def create_worker_app(worker: WorkerBackends) -> web.Application:
 
 
 def route_handler(route: WorkerRoute, queue: RequestQueue) -> Handler:
+    """Wrap a worker route with queueing, tool error replies and the call's notes."""
+
     async def handle(request: web.Request) -> web.Response:
         context = Context()  # with a pixel cache of its own, so that nothing outlives the call
         async with queue.slot():
@@ -131,7 +170,7 @@ def route_handler(route: WorkerRoute, queue: RequestQueue) -> Handler:
 async def _handle_boxes(
     detector: Callable[[float | None], Detector], request: web.Request, context: Context
 ) -> Json:
-    form = await worker_requests.MultipartForm.read(request, context)
+    form = await MultipartForm.read(request, context)
     phrases, chosen = form.phrases("query"), detector(form.fraction("box_threshold"))
     image = await form.image("image")
     found = [await chosen.detect(image, phrase, context) for phrase in phrases]
@@ -157,7 +196,7 @@ def _concatenate(found: Sequence[Detections]) -> Detections:
 async def _handle_segment(
     detector: Detector, segmenter: Segmenter | None, request: web.Request, context: Context
 ) -> Json:
-    form = await worker_requests.MultipartForm.read(request, context)
+    form = await MultipartForm.read(request, context)
     prompt = form.phrase("prompt")
     found = (await detector.detect(await form.image("image"), prompt, context)).sort_left_to_right()
     if segmenter is not None:
@@ -166,56 +205,28 @@ async def _handle_segment(
 
 
 async def _handle_ocr_chat(reader: TextReader, request: web.Request, context: Context) -> Json:
-    page = await reader.read(await worker_requests.read_chat_image(request, context), context)
-    message = {"role": "assistant", "content": page.text}
+    transcript = await reader.read(await read_chat_image(request, context), context)
+    message = {"role": "assistant", "content": transcript.text}
     return {
         "id": f"chatcmpl-{secrets.token_hex(12)}",
         "object": "chat.completion",
         "created": int(time.time()),
-        "model": page.model,
+        "model": transcript.model,
         "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
-        "transcript": wire.encode_transcript(page),
+        "transcript": wire.encode_transcript(transcript),
     }
 
 
 async def _handle_depth(estimator: DepthEstimator, request: web.Request, context: Context) -> Json:
-    form = await worker_requests.MultipartForm.read(request, context)
+    form = await MultipartForm.read(request, context)
     colormap = form.colormap("colormap")
     depth = await estimator.estimate(await form.image("image"), context)
     return await asyncio.to_thread(wire.encode_depth_reply, replace(depth, colormap=colormap))
 
 
 async def _handle_pose(estimator: PoseEstimator, request: web.Request, context: Context) -> Json:
-    form = await worker_requests.MultipartForm.read(request, context)
+    form = await MultipartForm.read(request, context)
     return wire.encode_poses(await estimator.locate(await form.images("images"), context))
-
-
-# For each: its key under services.tools, its published port, and the settings that make it so.
-WORKER_KINDS: dict[str, tuple[str, int, Json]] = {
-    "detr": ("detr", 8084, {}),
-    "grounding-dino": ("grounding_dino", 8084, {}),
-    "sam3": ("sam3_segment", 8086, {"postprocessing": "paper"}),
-    "rapidocr": ("ocr", 8085, {}),
-    "paddleocr-vl": ("ocr", 8085, {"engine": "paddleocr_vl"}),
-    "depth-anything-v2": ("depth_estimation", 8087, {}),
-    "depth-anything-3": ("depth_estimation", 8087, {"engine": "depth_anything_3"}),
-    "pi3": ("reconstruct", 8088, {"engine": "pi3"}),
-    "mapanything": ("reconstruct", 8088, {"engine": "mapanything"}),
-    "pycolmap": ("camera_trajectory", 8087, {}),
-}
-WORKERS_WITHOUT_OPTIONS = ("rapidocr", "pycolmap")  # they run on the CPU, with nothing to choose
-# The names that a configuration has for them.
-WORKER_ALIASES = {
-    "sam3-segment": "sam3",
-    "da3": "depth-anything-3",
-    "map-anything": "mapanything",
-    "stereo": "pycolmap",
-    "ocr": "rapidocr",
-    "depth": "depth-anything-v2",
-    "depth-estimation": "depth-anything-v2",
-    "camera-pose": "pycolmap",
-    "camera-trajectory": "pycolmap",
-}
 
 
 def resolve_worker_name(given: str) -> str:
@@ -226,20 +237,24 @@ def resolve_worker_name(given: str) -> str:
 
 
 def default_worker_port(name: str) -> int:
-    return WORKER_KINDS[name][1]
+    return WORKER_KINDS[name].port
 
 
 def build_worker(name: str, options: Mapping[str, object], runtime: Runtime) -> WorkerBackends:
-    """`options` are settings of its backend, as a configuration would have them."""
+    """Build the named worker's backends. `options` are that backend's configuration settings."""
     weights = model_digest(str(options.get("model") or ""))
     settings = {key: value for key, value in options.items() if key != "local_files_only"}
-    return replace(_worker(name, options, runtime), version=json_hash([settings, weights])[:16])
+    return replace(
+        _build_backends(name, options, runtime), version=json_hash([settings, weights])[:16]
+    )
 
 
-def _worker(name: str, options: Mapping[str, object], runtime: Runtime) -> WorkerBackends:
+def _build_backends(name: str, options: Mapping[str, object], runtime: Runtime) -> WorkerBackends:
     key, _, settings = WORKER_KINDS[name]
-    takes = () if name in WORKERS_WITHOUT_OPTIONS else vars(getattr(VisionBackendsSection(), key))
-    for option in options.keys() - takes:
+    accepted = (
+        () if name in WORKERS_WITHOUT_OPTIONS else vars(getattr(VisionBackendsSection(), key))
+    )
+    for option in options.keys() - accepted:
         raise InputError(f"{name} takes no --{option.replace('_', '-')}")
     settings = {**settings, **options}
     backends = validate_as(VisionBackendsSection, {key: settings})
@@ -257,31 +272,35 @@ def _worker(name: str, options: Mapping[str, object], runtime: Runtime) -> Worke
 
     @lru_cache(maxsize=8)
     def detector(threshold: float | None) -> Detector:
-        asked = settings if threshold is None else {**settings, "threshold": threshold}
-        return vision.build_detector(key, validate_as(VisionBackendsSection, {key: asked}), runtime)
+        merged = settings if threshold is None else {**settings, "threshold": threshold}
+        return vision.build_detector(
+            key, validate_as(VisionBackendsSection, {key: merged}), runtime
+        )
 
     sam = SamSegmenter(runtime.weights, device=getattr(backends, key).device)
     if key != "sam3_segment":
-        return WorkerBackends(name, detector, sam, outliner=sam)
+        return WorkerBackends(name, detector=detector, segmenter=sam, outliner=sam)
     video = spatial.build_sam3_video(backends.sam3_segment, runtime)
-    return WorkerBackends(name, detector, sam, outliner=video, tracker=video)
+    return WorkerBackends(name, detector=detector, segmenter=sam, outliner=video, tracker=video)
 
 
 def _build_depth_worker(name: str, settings: Json, runtime: Runtime) -> WorkerBackends:
-    """The published set-up expects poses at this address too."""
+    """Build a depth worker, which also serves poses, as published deployments expect."""
     keys = ["depth_estimation"]
-    if learned := "engine" in settings:  # one network does all three, and is loaded once
+    if is_da3 := "engine" in settings:  # one network does all three, and is loaded once
         settings = {"model": DA3_MODEL, **settings}
         keys += ["camera_trajectory", "reconstruct"]
     backends = validate_as(VisionBackendsSection, dict.fromkeys(keys, settings))
     depth, poses = vision.build_depth_estimator(backends.depth_estimation, runtime), None
     with suppress(MissingExtraError):
         poses = vision.build_pose_estimator(backends.camera_trajectory, runtime)
-    if learned:
-        scenes: Reconstructor | None = spatial.build_reconstructor(backends.reconstruct, runtime)
+    if is_da3:
+        reconstructor: Reconstructor | None = spatial.build_reconstructor(
+            backends.reconstruct, runtime
+        )
     else:
-        scenes = _build_stereo(depth, runtime) if poses else None
-    return WorkerBackends(name, depth=depth, poses=poses, reconstructor=scenes)
+        reconstructor = _build_stereo(depth, runtime) if poses else None
+    return WorkerBackends(name, depth=depth, poses=poses, reconstructor=reconstructor)
 
 
 def _build_stereo(depth: DepthEstimator | None, runtime: Runtime) -> StereoReconstructor | None:

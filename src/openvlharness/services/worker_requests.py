@@ -27,15 +27,22 @@ from openvlharness.media.decode import decode_image
 from openvlharness.media.image import Image, PixelCache, content_id
 from openvlharness.media.scene import Matrix, as_intrinsics
 from openvlharness.media.sources import is_data_url
-from openvlharness.media.video import Video
+from openvlharness.media.video import ObjectPrompt, Video
 from openvlharness.services.serving import read_form, read_json
+
+T = TypeVar("T")
+WorkerRoute = Callable[[web.Request, Context], Awaitable[Json]]
 
 MAX_TEXT_BYTES = 4096
 MAX_PHRASES = 32
+MAX_RECONSTRUCT_VIEWS, MAX_FRAMES, MAX_TARGETS = 512, MAX_IMAGES, 256
+MAX_FRAME_SIDE = 8192
 
 
 @dataclass(frozen=True)
 class MultipartForm:
+    """A request's multipart form, with accessors that validate each field."""
+
     fields: dict[str, list[bytes]]
     cache: PixelCache
 
@@ -49,11 +56,11 @@ class MultipartForm:
         return text
 
     def phrases(self, name: str) -> list[str]:
-        """A JSON list, or text with separators."""
-        listed: object = None
+        """Parse a field as a JSON list of phrases, or as text with separators."""
+        parsed: object = None
         with suppress(orjson.JSONDecodeError):
-            listed = orjson.loads(self.phrase(name))
-        items = listed if isinstance(listed, list) else re.split(r"[.,;|]", self.phrase(name))
+            parsed = orjson.loads(self.phrase(name))
+        items = parsed if isinstance(parsed, list) else re.split(r"[.,;|]", self.phrase(name))
         phrases = [item.strip() for item in items if isinstance(item, str) and item.strip()]
         if not 0 < len(phrases) <= MAX_PHRASES:
             raise InputError(f"{name}: give from 1 to {MAX_PHRASES} phrases")
@@ -74,23 +81,36 @@ class MultipartForm:
             )
         return cast(Colormap, text)
 
-    async def image(self, name: str) -> Image:
-        if len(files := self.fields.get(name, [])) != 1:
-            raise InputError(f"{name}: send one picture")
-        return await asyncio.to_thread(decode_image, files[0], name, self.cache)
-
     def json(self, name: str) -> object:
-        """None if the field is absent."""
+        """Parse a field as JSON, or return None if it is absent."""
         try:
             return orjson.loads(self.fields.get(name, [b"null"])[0])
         except orjson.JSONDecodeError:
             raise InputError(f"{name}: this is not JSON") from None
 
+    def json_list(
+        self, name: str, min_count: int, max_count: int, read: Callable[[Any], T]
+    ) -> list[T]:
+        if not (
+            isinstance(items := self.json(name), list) and min_count <= len(items) <= max_count
+        ):
+            count = min_count if min_count == max_count else f"{min_count} to {max_count}"
+            raise InputError(f"{name}: send a JSON list of {count}")
+        try:
+            return [read(item) for item in items]
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{name}: {error}") from None
+
+    async def image(self, name: str) -> Image:
+        if len(files := self.fields.get(name, [])) != 1:
+            raise InputError(f"{name}: send one image")
+        return await asyncio.to_thread(decode_image, files[0], name, self.cache)
+
     async def images(
         self, name: str, min_count: int = 2, max_count: int = MAX_VIEWS
     ) -> list[Image]:
         if not min_count <= len(files := self.fields.get(name, [])) <= max_count:
-            raise InputError(f"{name}: send from {min_count} to {max_count} pictures")
+            raise InputError(f"{name}: send from {min_count} to {max_count} images")
         return [
             await asyncio.to_thread(decode_image, data, f"{name} {number}", self.cache)
             for number, data in enumerate(files, 1)
@@ -103,7 +123,7 @@ class MultipartForm:
 
 
 async def read_chat_image(request: web.Request, context: Context) -> Image:
-    """The one picture of a chat completion. Its text is not read: the task is always OCR."""
+    """Extract the one image of a chat completion request. Its text is ignored: the task is OCR."""
     body = await read_json(request)
     if body.get("stream"):
         raise InputError("this worker does not stream")
@@ -118,16 +138,10 @@ async def read_chat_image(request: web.Request, context: Context) -> Image:
     return await asyncio.to_thread(decode_image, data, "image_url", context.memory.images.cache)
 
 
-T = TypeVar("T")
-
-MAX_RECONSTRUCT_VIEWS, MAX_FRAMES, MAX_TARGETS = 512, MAX_IMAGES, 256
-MAX_FRAME_SIDE = 8192
-
-
 def spatial_routes(
     reconstructor: Reconstructor | None, outliner: PromptedSegmenter | None, tracker: Tracker | None
-) -> dict[str, Callable[[web.Request, Context], Awaitable[Json]]]:
-    """Those of the backends that are given."""
+) -> dict[str, WorkerRoute]:
+    """Return the reconstruct, outline and track routes of whichever backends are given."""
     routes = {
         wire.RECONSTRUCT_ROUTE: reconstructor and partial(_handle_reconstruct, reconstructor),
         wire.OUTLINE_ROUTE: outliner and partial(_handle_outline, outliner),
@@ -141,10 +155,10 @@ async def _handle_reconstruct(
 ) -> Json:
     form = await MultipartForm.read(request, context)
     images = await form.images("images", 1, MAX_RECONSTRUCT_VIEWS)
-    lenses = None
+    intrinsics = None
     if "intrinsics" in form.fields:
-        lenses = _parse_json_list(form, "intrinsics", len(images), len(images), _parse_intrinsics)
-    scene = await backend.reconstruct(images, context, lenses)
+        intrinsics = form.json_list("intrinsics", len(images), len(images), _parse_intrinsics)
+    scene = await backend.reconstruct(images, context, intrinsics)
     return await asyncio.to_thread(wire.encode_scene, scene)
 
 
@@ -152,53 +166,34 @@ async def _handle_outline(
     backend: PromptedSegmenter, request: web.Request, context: Context
 ) -> Json:
     form = await MultipartForm.read(request, context)
-    seeds = _parse_json_list(form, "seeds", 0, MAX_TARGETS, wire.decode_object_prompt)
-    found = await backend.outline(await form.image("image"), seeds, context)
+    prompts = form.json_list("seeds", 0, MAX_TARGETS, wire.decode_object_prompt)
+    found = await backend.outline(await form.image("image"), prompts, context)
     return await asyncio.to_thread(wire.encode_detections, found)
 
 
 async def _handle_track(backend: Tracker, request: web.Request, context: Context) -> Json:
-    """Frames may come shrunk. Seeds and tracks are in the pixels of their `sizes`."""
+    """Track through uploaded frames, which may be shrunk. Coordinates refer to their `sizes`."""
     form = await MultipartForm.read(request, context)
-    targets = _parse_json_list(
-        form,
-        "targets",
-        1,
-        MAX_TARGETS,
-        lambda t: t if isinstance(t, str) else wire.decode_object_prompt(t),
-    )
+    targets = form.json_list("targets", 1, MAX_TARGETS, _parse_target)
     frames = await form.images("frames", 1, MAX_FRAMES)
     if "sizes" in form.fields:
-        frames = list(
-            map(
-                _resize_lazily,
-                frames,
-                _parse_json_list(form, "sizes", len(frames), len(frames), _parse_size),
-            )
-        )
+        sizes = form.json_list("sizes", len(frames), len(frames), _parse_size)
+        frames = list(map(_resize_lazily, frames, sizes))
     video, masks = Video.from_frames("the frames", frames), form.json("masks") is True
     tracks = await backend.track(video, range(len(frames)), targets, context, masks=masks)
     return await asyncio.to_thread(wire.encode_tracks, tracks)
 
 
-def _parse_json_list(
-    form: MultipartForm, name: str, min_count: int, max_count: int, read: Callable[[Any], T]
-) -> list[T]:
-    if not (isinstance(items := form.json(name), list) and min_count <= len(items) <= max_count):
-        count = min_count if min_count == max_count else f"{min_count} to {max_count}"
-        raise InputError(f"{name}: send a JSON list of {count}")
-    try:
-        return [read(item) for item in items]
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{name}: {error}") from None
+def _parse_target(value: Any) -> str | ObjectPrompt:
+    return value if isinstance(value, str) else wire.decode_object_prompt(value)
 
 
-def _parse_intrinsics(given: object) -> Matrix | None:
-    return None if given is None else as_intrinsics(given)
+def _parse_intrinsics(value: object) -> Matrix | None:
+    return None if value is None else as_intrinsics(value)
 
 
-def _parse_size(given: Any) -> tuple[int, int]:
-    height, width = map(int, given)
+def _parse_size(value: Any) -> tuple[int, int]:
+    height, width = map(int, value)
     if not 0 < min(height, width) <= max(height, width) <= MAX_FRAME_SIDE:
         raise ValueError(f"a side is not from 1 to {MAX_FRAME_SIDE}")
     return width, height

@@ -20,9 +20,10 @@ from openvlharness.trajectory.events import has_note
 
 
 class DefaultDetector:
-    """`base` on a GPU. On a CPU, `detr` for the phrases that it knows and `tiny` for others.
+    """The detector used when none is configured, which picks a model by hardware and phrase.
 
-    Once Grounding DINO has proved unavailable, `detr` takes every phrase.
+    A GPU runs Grounding DINO base. A CPU runs DETR for the phrases that it covers, and Grounding
+    DINO tiny for the rest. If Grounding DINO is unavailable, DETR gets every phrase.
     """
 
     def __init__(self, weights: WeightsManager, *, device: str = "auto") -> None:
@@ -43,7 +44,7 @@ class DefaultDetector:
             return await self.detr.detect(image, phrase, context)
 
         dino = self.tiny if self._on_cpu else self.base
-        async with self._lock:  # or calls made together would each try the download
+        async with self._lock:  # otherwise concurrent calls would each try the download
             if self._unavailable is None and not self._has_dino:
                 try:
                     found, self._has_dino = await dino.detect(image, phrase, context), True

@@ -1,7 +1,7 @@
 """DETR's forward pass (Carion et al., 2020), over the tensors of its published checkpoints.
 
-transformers has one too, and the tests check this against it. But that library takes longer to
-import than a pass takes to run, so with this the two happen at the same time.
+The tests check it against the implementation in transformers. That library takes longer to import
+than a pass takes to run, so doing without it lets detection run while it is being imported.
 """
 
 from __future__ import annotations
@@ -18,7 +18,10 @@ BACKBONE_PREFIX = "model.backbone.conv_encoder.model"
 
 
 class DetrNetwork:
-    """It names every tensor's type, since transformers changes the default while it loads."""
+    """A minimal DETR inference network, built directly on a checkpoint's tensors.
+
+    Every dtype is explicit, since transformers changes torch's default while it loads a model.
+    """
 
     def __init__(
         self, stored: Mapping[str, Tensor], heads: int, device: str, dtype: torch.dtype
@@ -32,26 +35,26 @@ class DetrNetwork:
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """For each image and query: the classes' probabilities, and a box by centre and sides."""
+        """Return class probabilities and a box (centre and size) for each image and
+        object query.
+        """
         features = self._resnet(pixels.to(self._device, self._dtype))
         features = self._conv("model.input_projection", features)
-        seen, places = (
-            features.flatten(2).mT,
-            _position_embeddings(*features.shape[1:]).to(features),
-        )
+        memory = features.flatten(2).mT
+        positions = _position_embeddings(*features.shape[1:]).to(features)
         for layer in self._layers("model.encoder.layers", "fc1"):
-            placed = seen + places
-            seen = self._feed_forward(
-                layer, self._attention(f"{layer}.self_attn", seen, placed, placed, seen)
+            keys = memory + positions
+            memory = self._feed_forward(
+                layer, self._attention(f"{layer}.self_attn", memory, keys, keys, memory)
             )
 
         queries = self._tensors["model.query_position_embeddings.weight"]
-        states, placed = queries.new_zeros(len(seen), *queries.shape), seen + places
+        states, keys = queries.new_zeros(len(memory), *queries.shape), memory + positions
         for layer in self._layers("model.decoder.layers", "fc1"):
-            asking = states + queries
-            states = self._attention(f"{layer}.self_attn", states, asking, asking, states)
+            targets = states + queries
+            states = self._attention(f"{layer}.self_attn", states, targets, targets, states)
             states = self._attention(
-                f"{layer}.encoder_attn", states, states + queries, placed, seen
+                f"{layer}.encoder_attn", states, states + queries, keys, memory
             )
             states = self._feed_forward(layer, states)
         boxes = states = self._layer_norm("model.decoder.layernorm", states).float()
@@ -76,17 +79,19 @@ class DetrNetwork:
 
     def _attention(self, name: str, x: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         q, k, v = (
-            self._linear(f"{name}.{part}_proj", each)
+            self._linear(f"{name}.{part}_proj", tensor)
             .unflatten(2, (self._heads, -1))
             .transpose(1, 2)
-            for part, each in (("q", query), ("k", key), ("v", value))
+            for part, tensor in (("q", query), ("k", key), ("v", value))
         )
-        mixed = functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
-        return self._layer_norm(f"{name}_layer_norm", x + self._linear(f"{name}.out_proj", mixed))
+        attended = functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return self._layer_norm(
+            f"{name}_layer_norm", x + self._linear(f"{name}.out_proj", attended)
+        )
 
     def _feed_forward(self, layer: str, x: Tensor) -> Tensor:
-        change = self._linear(f"{layer}.fc2", self._linear(f"{layer}.fc1", x).relu_())
-        return self._layer_norm(f"{layer}.final_layer_norm", x + change)
+        residual = self._linear(f"{layer}.fc2", self._linear(f"{layer}.fc1", x).relu_())
+        return self._layer_norm(f"{layer}.final_layer_norm", x + residual)
 
     def _conv(self, name: str, x: Tensor, stride: int = 1) -> Tensor:
         weight, bias = self._weight_and_bias(name)
@@ -107,7 +112,7 @@ class DetrNetwork:
 
 
 def _fold_batch_norms(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Each batch norm goes into its convolution, which saves a quarter of a pass."""
+    """Fold each batch norm into its convolution, which saves a quarter of a forward pass."""
     tensors = {
         name: tensor for name, tensor in stored.items() if not name.startswith(BACKBONE_PREFIX)
     }
@@ -124,13 +129,13 @@ def _fold_batch_norms(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _position_embeddings(channels: int, height: int, width: int) -> Tensor:
-    """For each cell, row by row: waves of its row's position, and then of its column's."""
+    """Compute the sinusoidal position embedding of each feature cell: its row, then its column."""
     periods = 10_000 ** (torch.arange(channels // 4, dtype=torch.float32) * 4 / channels)
 
-    def waves(cells: int) -> Tensor:
+    def sinusoids(cells: int) -> Tensor:
         turns = torch.arange(1, cells + 1, dtype=torch.float32) / cells
         angles = 2 * math.pi * turns[:, None] / periods
         return torch.stack([angles.sin(), angles.cos()], 2).flatten(1)
 
-    down, across = waves(height).repeat_interleave(width, 0), waves(width).repeat(height, 1)
+    down, across = sinusoids(height).repeat_interleave(width, 0), sinusoids(width).repeat(height, 1)
     return torch.cat([down, across], 1)

@@ -1,4 +1,4 @@
-"""Grounding DINO: a detector for any English phrase."""
+"""Grounding DINO, an open-vocabulary detector for English phrases."""
 
 from __future__ import annotations
 
@@ -26,13 +26,16 @@ BASE_MODEL = "IDEA-Research/grounding-dino-base"
 TINY_MODEL = "IDEA-Research/grounding-dino-tiny"
 BOX_THRESHOLD = 0.4
 TEXT_THRESHOLD = 0.3  # for a word of the phrase to be part of a box's label
-NMS_IOU_THRESHOLD = 0.7  # IoU
+NMS_IOU_THRESHOLD = 0.7
 LONG_SIDE = 1333
 MAX_ASPECT_RATIO = 8  # a thinner image has fewer features than the model has queries
 
 
 class GroundingDino:
-    """Reports what scores `threshold` or more. Full stops separate the things in a phrase."""
+    """An open-vocabulary detector that reports boxes scoring at least `threshold`.
+
+    Full stops separate the objects in a phrase.
+    """
 
     def __init__(
         self,
@@ -49,14 +52,14 @@ class GroundingDino:
     async def detect(self, image: Image, phrase: str, context: Context) -> Detections:
         if not re.search("[a-z]", phrase.lower()):  # it reads English only
             raise UnknownPhraseError(phrase, self._model)
-        every = await self._network.run_batched(
+        candidates = await self._network.run_batched(
             _GroundingDinoNetwork.predict, (image, phrase), context, image.size
         )
-        every = replace(every, model=self._model)[box_areas(every.boxes) > 0]
-        found = every[every.scores >= self._threshold]
-        if len(found) or not len(every):
+        candidates = replace(candidates, model=self._model)[box_areas(candidates.boxes) > 0]
+        found = candidates[candidates.scores >= self._threshold]
+        if len(found) or not len(candidates):
             return found.nms(NMS_IOU_THRESHOLD)
-        return replace(found, best_guess=every[[int(every.scores.argmax())]])
+        return replace(found, best_guess=candidates[[int(candidates.scores.argmax())]])
 
 
 class _GroundingDinoNetwork:
@@ -69,12 +72,16 @@ class _GroundingDinoNetwork:
         model = load_pretrained_strict(GroundingDinoForObjectDetection, folder, dtype=torch.float32)
         self._model = model.to(device)
 
-    def predict(self, asked: Sequence[tuple[Image, str]]) -> list[Detections]:
-        """For images of one size, each with a phrase: a box for every query, however unlikely."""
+    def predict(self, requests: Sequence[tuple[Image, str]]) -> list[Detections]:
+        """Return every object query's box, unthresholded, for same-sized images and their
+        phrases.
+        """
         import torch
 
-        pixels, extents = zip(*(_pad_thin_image(image.pixels()) for image, _ in asked), strict=True)
-        captions = [_to_caption(phrase) for _, phrase in asked]
+        pixels, extents = zip(
+            *(_pad_thin_image(image.pixels()) for image, _ in requests), strict=True
+        )
+        captions = [_to_caption(phrase) for _, phrase in requests]
         inputs = self._processor(
             images=list(pixels),
             text=captions,
@@ -94,7 +101,7 @@ class _GroundingDinoNetwork:
         )
         release_freed_memory()
         found = []
-        for (image, phrase), caption, result in zip(asked, captions, results, strict=True):
+        for (image, phrase), caption, result in zip(requests, captions, results, strict=True):
             boxes, scores = result["boxes"].cpu().numpy(), result["scores"].cpu().numpy()
             labels = tuple(_clean_label(text) or caption[:-1] for text in result["text_labels"])
             found.append(Detections(image, phrase, boxes, scores, labels[: len(boxes)]))
@@ -102,9 +109,9 @@ class _GroundingDinoNetwork:
 
 
 def _to_caption(phrase: str) -> str:
-    """As in training: lower case, with a full stop after each thing."""
-    things = re.split(r"[;?!\n]|\.(?!\d)", replace_surrogates(phrase).lower())
-    return " ".join(f"{' '.join(thing.split())}." for thing in things if thing.strip())
+    """Format a phrase as in training: lower case, with a full stop after each object."""
+    parts = re.split(r"[;?!\n]|\.(?!\d)", replace_surrogates(phrase).lower())
+    return " ".join(f"{' '.join(part.split())}." for part in parts if part.strip())
 
 
 def _clean_label(decoded: str) -> str:
@@ -112,12 +119,12 @@ def _clean_label(decoded: str) -> str:
 
 
 def _pad_thin_image(pixels: PIL.Image) -> tuple[PIL.Image, tuple[int, int]]:
-    """A picture that is no sliver, and its extent in the pixels of the one given."""
-    least = max(pixels.size) // MAX_ASPECT_RATIO
-    if min(pixels.size) >= least:
+    """Pad a very thin image for the model. Also return its padded size in original pixels."""
+    min_side = max(pixels.size) // MAX_ASPECT_RATIO
+    if min(pixels.size) >= min_side:
         return pixels, pixels.size
-    extent = max(pixels.width, least), max(pixels.height, least)
-    # Shrunk first, since the padding of a long sliver would take gigabytes.
+    extent = max(pixels.width, min_side), max(pixels.height, min_side)
+    # Shrunk first, since the padding of a long, thin image would take gigabytes.
     scale = min(1, LONG_SIDE / max(extent))
     canvas = PIL.new("RGB", scale_size(extent, scale), "gray")
     canvas.paste(pixels.resize(scale_size(pixels.size, scale)))

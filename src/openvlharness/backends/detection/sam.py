@@ -1,4 +1,4 @@
-"""Segment Anything: a mask for each box, or for each object that is pointed out."""
+"""The Segment Anything Model (SAM), which makes masks from boxes and points."""
 
 from __future__ import annotations
 
@@ -33,10 +33,12 @@ if TYPE_CHECKING:
 
 BOX_BATCH_SIZE = 8
 MAX_CACHED_IMAGES = 8  # 4 MB each
-MASK_MARGIN_CELLS = 2  # cells of the model's coarse grid by which a mask may overstep its box
+MASK_MARGIN_CELLS = 2  # how far a mask may extend beyond its box, in cells of the logit grid
 
 
 class SamSegmenter:
+    """A segmenter that runs SAM on detected boxes, or on point and box prompts."""
+
     def __init__(
         self, weights: WeightsManager, model: str = "facebook/sam-vit-base", *, device: str = "auto"
     ) -> None:
@@ -45,7 +47,7 @@ class SamSegmenter:
 
     async def segment(self, found: Detections, context: Context) -> Detections:
         masks: list[RleMask] = []
-        # A turn for each batch, so that a cancelled question stops after the current one.
+        # One call for each batch, so that a cancelled question stops after the current batch.
         for start in range(0, len(found), BOX_BATCH_SIZE):
             boxes = found.boxes[start : start + BOX_BATCH_SIZE]
             masks += await self._masks(found.image, boxes, context)
@@ -54,9 +56,9 @@ class SamSegmenter:
     async def outline(
         self, image: Image, seeds: Sequence[ObjectPrompt], context: Context
     ) -> Detections:
-        for seed in seeds:
-            check_object_prompt(seed, image.size)
-        work = (partial(_SamNetwork.outline, image=image, seed=seed) for seed in seeds)
+        for prompt in seeds:
+            check_object_prompt(prompt, image.size)
+        work = (partial(_SamNetwork.outline, image=image, prompt=prompt) for prompt in seeds)
         found = [await self._network.run(each, context) for each in work]
         return detections_from_masks(image, seeds, found, self._model)
 
@@ -91,26 +93,26 @@ class _SamNetwork:
             _upscale_mask(grid, box, image.size) for grid, box in zip(logits, boxes, strict=True)
         ]
 
-    def outline(self, image: Image, seed: ObjectPrompt) -> tuple[RleMask, float]:
+    def outline(self, image: Image, prompt: ObjectPrompt) -> tuple[RleMask, float]:
         import torch
 
         scale, prompts = self._side / max(image.size), {}
-        if seed.points:
-            prompts["input_points"] = torch.tensor([[seed.points]], dtype=torch.float32) * scale
-            prompts["input_labels"] = torch.tensor([[seed.point_labels]])
-        if seed.box:
-            prompts["input_boxes"] = torch.tensor([[seed.box]], dtype=torch.float32) * scale
+        if prompt.points:
+            prompts["input_points"] = torch.tensor([[prompt.points]], dtype=torch.float32) * scale
+            prompts["input_labels"] = torch.tensor([[prompt.point_labels]])
+        if prompt.box:
+            prompts["input_boxes"] = torch.tensor([[prompt.box]], dtype=torch.float32) * scale
         with torch.inference_mode():
             output = self._model(
                 image_embeddings=self._embeddings.get(image, self._encode),
                 # One click may mean a part or the whole, so the model offers three and rates them.
-                multimask_output=seed.box is None and len(seed.points) == 1,
+                multimask_output=prompt.box is None and len(prompt.points) == 1,
                 **{name: values.to(self._device) for name, values in prompts.items()},
             )
         score, best = output.iou_scores[0, 0].max(dim=0)
         logits = output.pred_masks[0, 0, best].cpu().numpy()
-        around = seed.box if seed.box and not seed.points else (0, 0, *image.size)
-        return _upscale_mask(logits, around, image.size), float(score)
+        region = prompt.box if prompt.box and not prompt.points else (0, 0, *image.size)
+        return _upscale_mask(logits, region, image.size), float(score)
 
     def _encode(self, image: Image) -> torch.Tensor:
         import torch
@@ -128,7 +130,7 @@ class _SamNetwork:
 def _upscale_mask(
     logits: NDArray[np.float32], box: Sequence[float], size: tuple[int, int]
 ) -> RleMask:
-    """Only the box's surroundings are scaled up, which is quick and drops specks elsewhere."""
+    """Upscale mask logits only around the box, which is fast and drops stray pixels elsewhere."""
     cell = max(size) / len(logits)
     left, top = (max(0, math.floor(edge - MASK_MARGIN_CELLS * cell)) for edge in box[:2])
     right, bottom = (

@@ -40,13 +40,19 @@ SCORE_THRESHOLD = 0.5
 MASK_OVERLAP_THRESHOLD = 0.3  # of the smaller mask
 MAX_TEXT_TOKENS = 32
 MAX_CACHED_IMAGES = 2  # some hundred megabytes each
+BOX_CORNER_LABELS = [2, 3]  # the point labels that mark the two corners of a box
+PRESENCE_THRESHOLD = 0.5
+
+FrameResult = tuple[int, dict[tuple[int, int], TrackObservation]]
+"""A frame's position, and its observations by target index and object number."""
 
 
 class Sam3Detector:
-    """Reports what scores above `threshold`.
+    """An open-vocabulary detector that runs SAM 3, and returns masks with its boxes.
 
-    The "standard" score includes the model's belief that the thing is present at all. The "paper"
-    leaves that out, which finds more and errs more, and then drops masks that overlap better ones.
+    With "standard" postprocessing, a score is multiplied by the probability that the object is
+    present at all. "paper" omits that factor, which raises recall and lowers precision, and then
+    drops masks that overlap better ones.
     """
 
     def __init__(
@@ -72,7 +78,7 @@ class Sam3Detector:
     def _postprocess(self, queries: _Sam3Predictions, image: Image, phrase: str) -> Detections:
         scores = queries.scores.astype(np.float64) * (1 if self._paper else queries.presence)
         boxes, labels = as_boxes(queries.boxes * (image.size * 2)), (phrase,) * len(scores)
-        every = Detections(image, phrase, boxes, scores, labels, self._model)
+        candidates = Detections(image, phrase, boxes, scores, labels, self._model)
         masks: dict[int, RleMask] = {}
         for row in np.argsort(-scores, kind="stable").tolist():
             if scores[row] <= self._threshold:
@@ -83,8 +89,8 @@ class Sam3Detector:
                 self._paper and any(_is_duplicate_mask(mask, better) for better in masks.values())
             ):
                 masks[row] = mask
-        guess = None if masks else every[[int(scores.argmax())]]
-        return replace(every[list(masks)], masks=tuple(masks.values()), best_guess=guess)
+        guess = None if masks else candidates[[int(scores.argmax())]]
+        return replace(candidates[list(masks)], masks=tuple(masks.values()), best_guess=guess)
 
 
 def _is_duplicate_mask(a: RleMask, b: RleMask) -> bool:
@@ -93,7 +99,7 @@ def _is_duplicate_mask(a: RleMask, b: RleMask) -> bool:
 
 @dataclass(frozen=True)
 class _Sam3Predictions:
-    """For each query, a box as shares of the image's sides, and probabilities."""
+    """SAM 3's raw output: a normalised box, a score and mask probabilities for each query."""
 
     boxes: NDArray[np.float32]
     scores: NDArray[np.float32]
@@ -115,8 +121,8 @@ class _Sam3ImageNetwork:
         import torch
 
         text = tokenize_phrase(self._tokenizer, phrase).to(self._device)
-        halved = torch.autocast("cuda", self._dtype, enabled=self._device.startswith("cuda"))
-        with torch.inference_mode(), halved:
+        autocast = torch.autocast("cuda", self._dtype, enabled=self._device.startswith("cuda"))
+        with torch.inference_mode(), autocast:
             output = self._model(
                 vision_embeds=self._embeddings.get(image, self._encode),
                 input_ids=text["input_ids"],
@@ -148,22 +154,15 @@ def tokenize_phrase(tokenizer: Any, phrase: str) -> Any:
 
 
 def preprocess_image(image: Image, side: int) -> Any:
-    """What the library's processor does, which would need torchvision."""
+    """Resize and normalise an image as SAM 3's processor does, without needing torchvision."""
     import torch
 
     square = image.pixels().resize((side, side), PIL.Resampling.BILINEAR)
     return torch.from_numpy(np.asarray(square, np.float32) / 127.5 - 1).permute(2, 0, 1)
 
 
-BOX_CORNER_LABELS = [2, 3]  # the labels that make two points a box
-PRESENCE_THRESHOLD = 0.5
-
-# A frame's position, and what it shows of each object, which is a target and a number.
-FrameResult = tuple[int, dict[tuple[int, int], TrackObservation]]
-
-
 class Sam3VideoTracker:
-    """Its tracks always have masks. It sees each of the frames that it is given."""
+    """A tracker and prompted segmenter that runs SAM 3 on every given frame, always with masks."""
 
     def __init__(
         self, weights: WeightsManager, model: str = "facebook/sam3", *, device: str = "auto"
@@ -175,15 +174,15 @@ class Sam3VideoTracker:
     async def outline(
         self, image: Image, seeds: Sequence[ObjectPrompt], context: Context
     ) -> Detections:
-        for seed in seeds:
-            check_object_prompt(seed, image.size)
+        for prompt in seeds:
+            check_object_prompt(prompt, image.size)
         start = partial(
             _PointPromptNetwork.steps, images=[image], first=0, seeds=dict(enumerate(seeds))
         )
         steps = await _propagate(self._point_network, start, context) if seeds else []
-        seen = [steps[0][1].get((number, 0)) for number in range(len(seeds))]
-        nothing = RleMask(*image.size, (image.width * image.height,))
-        found = [(each.mask or nothing, each.score) if each else (nothing, 0.0) for each in seen]
+        observed = [steps[0][1].get((number, 0)) for number in range(len(seeds))]
+        empty = RleMask(*image.size, (image.width * image.height,))
+        found = [(each.mask or empty, each.score) if each else (empty, 0.0) for each in observed]
         return detections_from_masks(image, seeds, found, self._model)
 
     async def track(
@@ -197,25 +196,25 @@ class Sam3VideoTracker:
     ) -> VideoTracks:
         targets = list(dict.fromkeys(targets))
         phrases = {n: target for n, target in enumerate(targets) if isinstance(target, str)}
-        seeded: dict[int, dict[int, ObjectPrompt]] = defaultdict(dict)
+        prompts_by_frame: dict[int, dict[int, ObjectPrompt]] = defaultdict(dict)
         for number, target in enumerate(targets):
             if isinstance(target, ObjectPrompt):
                 check_object_prompt(target, video.frame(target.frame).size)
-                seeded[target.frame][number] = target
-        frames = sorted({*frames, *seeded})
+                prompts_by_frame[target.frame][number] = target
+        frames = sorted({*frames, *prompts_by_frame})
         images, steps = video.get_frames(frames), []
         if phrases and frames:
             search = partial(_TextPromptNetwork.steps, images=images, phrases=phrases)
             steps += await _propagate(self._text_network, search, context)
-        for frame, seeds in seeded.items():
+        for frame, seeds in prompts_by_frame.items():
             follow = partial(
                 _PointPromptNetwork.steps, images=images, first=frames.index(frame), seeds=seeds
             )
             steps += await _propagate(self._point_network, follow, context)
         objects: dict[tuple[int, int], dict[int, TrackObservation]] = defaultdict(dict)
-        for position, sightings in sorted(steps, key=lambda step: step[0]):
-            for key, sighting in sightings.items():
-                objects[key][frames[position]] = sighting
+        for position, observations in sorted(steps, key=lambda step: step[0]):
+            for key, observation in observations.items():
+                objects[key][frames[position]] = observation
         labels = [target if isinstance(target, str) else target.label for target in targets]
         tracks = (
             ObjectTrack(n, labels[key[0]], objects[key]) for n, key in enumerate(sorted(objects), 1)
@@ -226,16 +225,20 @@ class Sam3VideoTracker:
 async def _propagate(
     network: PretrainedModel[Any], start: Callable[[Any], Iterator[FrameResult]], context: Context
 ) -> list[FrameResult]:
-    """A turn for each frame, so that others get theirs and a cancelled question stops."""
-    steps, done = await network.run(start, context), []
-    while step := await network.run(lambda held: held.advance(steps), context):
-        done.append(step)
+    """Run a video network one frame a call, so that other calls interleave and cancelling
+    is quick.
+    """
+    steps, results = await network.run(start, context), []
+    while step := await network.run(lambda loaded: loaded.advance(steps), context):
+        results.append(step)
     release_freed_memory()
-    return done
+    return results
 
 
 class _LazyFrames:
-    """What a session reads its frames from. Prepared ahead, a thousand would take 12 GB."""
+    """A frame sequence that is preprocessed on access. A thousand prepared frames would
+    take 12 GB.
+    """
 
     def __init__(self, images: Sequence[Image], side: int, dtype: Any) -> None:
         self._images, self._side, self._dtype = images, side, dtype
@@ -248,13 +251,13 @@ class _LazyFrames:
 
 
 class _Sam3VideoNetwork:
-    """The library's processors are left out, since they need torchvision."""
+    """Base class of SAM 3's video networks, which avoids the processors that need torchvision."""
 
-    def __init__(self, kind: Any, folder: Path, device: str) -> None:
+    def __init__(self, library_class: Any, folder: Path, device: str) -> None:
         import torch
 
         self._dtype = best_dtype(device) if device.startswith("cuda") else torch.float32
-        self._model = load_pretrained_strict(kind, folder, dtype=self._dtype).to(device)
+        self._model = load_pretrained_strict(library_class, folder, dtype=self._dtype).to(device)
         self._device, self._side = device, int(self._model.config.image_size)
 
     def advance(self, steps: Iterator[FrameResult]) -> FrameResult | None:
@@ -263,9 +266,11 @@ class _Sam3VideoNetwork:
         with torch.inference_mode():
             return next(steps, None)
 
-    def _session(self, kind: Any, images: Sequence[Image]) -> Any:
+    def _session(self, library_class: Any, images: Sequence[Image]) -> Any:
         width, height = images[0].size
-        session = kind(None, height, width, inference_device=self._device, dtype=self._dtype)
+        session = library_class(
+            None, height, width, inference_device=self._device, dtype=self._dtype
+        )
         session.processed_frames = _LazyFrames(images, self._side, self._dtype)
         return session
 
@@ -288,14 +293,14 @@ class _TextPromptNetwork(_Sam3VideoNetwork):
             session.prompt_attention_masks[prompt] = text["attention_mask"]
         for output in self._model.propagate_in_video_iterator(session):
             hidden = {*(output.suppressed_obj_ids or ()), *session.hotstart_removed_obj_ids}
-            image, seen = images[output.frame_idx], {}
+            image, observed = images[output.frame_idx], {}
             for number, logits in output.obj_id_to_mask.items():
                 prompt = session.obj_id_to_prompt_id.get(number)  # gone once it is removed
                 if number in hidden or prompt is None:
                     continue
-                if sighting := _to_observation(logits[0], output.obj_id_to_score[number], image):
-                    seen[targets[prompt], int(number)] = sighting
-            yield output.frame_idx, seen
+                if observation := _to_observation(logits[0], output.obj_id_to_score[number], image):
+                    observed[targets[prompt], int(number)] = observation
+            yield output.frame_idx, observed
 
 
 class _PointPromptNetwork(_Sam3VideoNetwork):
@@ -307,14 +312,14 @@ class _PointPromptNetwork(_Sam3VideoNetwork):
     def steps(
         self, images: Sequence[Image], first: int, seeds: dict[int, ObjectPrompt]
     ) -> Iterator[FrameResult]:
-        """From the frame at `first` to the end, and then from there back to the start."""
+        """Propagate prompts from the frame at `first` to the end, then backwards to the start."""
         import torch
         from transformers import Sam3TrackerVideoInferenceSession
 
         session = self._session(Sam3TrackerVideoInferenceSession, images)
-        for number, seed in seeds.items():
-            points = np.reshape([*(seed.box or ()), *np.ravel(seed.points)], (-1, 2))
-            labels = [*(BOX_CORNER_LABELS if seed.box else ()), *seed.point_labels]
+        for number, prompt in seeds.items():
+            points = np.reshape([*(prompt.box or ()), *np.ravel(prompt.points)], (-1, 2))
+            labels = [*(BOX_CORNER_LABELS if prompt.box else ()), *prompt.point_labels]
             scaled = points * self._side / images[first].size
             inputs = {
                 "point_coords": torch.tensor(scaled, dtype=torch.float32)[None, None],
@@ -329,10 +334,10 @@ class _PointPromptNetwork(_Sam3VideoNetwork):
             yield (
                 position,
                 {
-                    (number, 0): sighting
+                    (number, 0): observation
                     for number, logits, score in rows
                     if score > PRESENCE_THRESHOLD
-                    and (sighting := _to_observation(logits[0], score, images[position]))
+                    and (observation := _to_observation(logits[0], score, images[position]))
                 },
             )
 

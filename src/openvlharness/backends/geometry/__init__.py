@@ -1,1 +1,1 @@
-"""Depth and camera poses."""
+"""Backends for depth estimation, camera poses and 3D reconstruction."""

@@ -1,4 +1,4 @@
-"""Depth Anything V2: depth from one image, in metres or relative as its checkpoint has it."""
+"""Depth Anything V2: monocular depth, metric or relative according to the checkpoint."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ MIN_RELATIVE_DEPTH = 0.01  # of relative depth, where the farthest is 1 and 0 wo
 
 
 class DepthAnything:
-    """With no `model`, it is the base one on a GPU and the small one on a CPU."""
+    """A monocular depth estimator. The default model is base on a GPU, and small on a CPU."""
 
     def __init__(
         self, weights: WeightsManager, model: str | None = None, *, device: str = "auto"
@@ -69,16 +69,16 @@ class _DepthAnythingNetwork:
         self._model, self._device = model.to(device), device
 
     def predict(self, images: Sequence[Image]) -> list[DepthMap]:
-        """They are of one size."""
+        """Estimate depth for a batch of images of one size."""
         import torch
 
         size, patch = images[0].size, self._model.config.patch_size
         scale = min(SHORT_SIDE / min(size), LONG_SIDE / max(size))
         width, height = (max(1, round(side * scale / patch)) * patch for side in size)
-        fitted = (
+        resized = (
             image.pixels().resize((width, height), PIL.Resampling.BICUBIC) for image in images
         )
-        pixels = torch.cat([to_imagenet_tensor(each, each.size) for each in fitted]).to(
+        pixels = torch.cat([to_imagenet_tensor(image, image.size) for image in resized]).to(
             self._device
         )
         with torch.inference_mode():
@@ -94,7 +94,7 @@ class _DepthAnythingNetwork:
         ]
 
 
-def _to_relative_depth(nearness: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Relative checkpoints give inverse depth with an unknown shift, so only its order is kept."""
-    share = (nearness - nearness.min()) / (np.ptp(nearness) or 1)
-    return np.asarray(1 - (1 - MIN_RELATIVE_DEPTH) * share, np.float32)
+def _to_relative_depth(inverse_depth: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Convert inverse depth with an unknown shift to relative depth, keeping only its order."""
+    normalized = (inverse_depth - inverse_depth.min()) / (np.ptp(inverse_depth) or 1)
+    return np.asarray(1 - (1 - MIN_RELATIVE_DEPTH) * normalized, np.float32)

@@ -52,18 +52,47 @@ from openvlharness.models.weights import WeightsManager, best_device, best_dtype
 
 R = TypeVar("R")
 
+FloatArray = NDArray[np.floating]
 
-@dataclass(frozen=True)
+MAX_STRETCH = 1.04  # a view that would be stretched more than this is padded instead
+PADDING_COLOR = (255, 255, 255)
+
+DA3_MODEL = "depth-anything/DA3NESTED-GIANT-LARGE"
+DA3_PATCH = 14
+DA3_MAX_SIDE = 2016  # memory grows with the square of the pixels, so a phone photo would not fit
+# The resolutions that it was trained at.
+DA3_SIZES = (504, 504), (672, 504), (756, 504), (896, 504), (504, 280), (336, 504)
+SKY_THRESHOLD = 0.3
+INTRINSICS_IGNORED_CAVEAT = (
+    "This model estimates the intrinsics itself, so those that were given are not used."
+)
+
+PI3_PATCH, PI3_MAX_PIXELS = 14, 255_000
+PI3_MAX_ASPECT_RATIO = 4.0
+
+# The resolutions that it was trained at. Given one of these, the library does not crop.
+MAP_ANYTHING_SIZES = (
+    *((518, height) for height in (518, 392, 336, 294, 252, 168)),
+    *((width, 518) for width in (392, 336, 294, 252)),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ReconstructionEngine:
-    """`kind` is the network's class, as module:name. `infer` takes it and its device."""
+    """The description of one feed-forward reconstruction model: how to import and run it."""
 
     title: str
     worker: str
+    """The name that `ovl serve worker` takes."""
     class_path: str
+    """The network's class, as `module:name`."""
     model: str
+    """The default checkpoint."""
     infer: Callable[[Any, str, Sequence[Image], IntrinsicsList], ReconstructedScene]
+    """Takes the network, its device, the views and their known intrinsics."""
 
     def require(self) -> None:
+        """Raise `ConfigError` with installation steps if the model's package is missing."""
         if importlib.util.find_spec(self.class_path.partition(".")[0]) is None:
             raise ConfigError(
                 f"{self.title} is not installed; install it and openvlharness in an environment "
@@ -73,7 +102,10 @@ class ReconstructionEngine:
 
 
 class MultiViewReconstructor:
-    """Not through `Pretrained`, since those environments have no transformers."""
+    """A reconstructor that runs a feed-forward multi-view network.
+
+    It does not use `PretrainedModel`, since these networks' environments have no transformers.
+    """
 
     def __init__(
         self,
@@ -90,23 +122,23 @@ class MultiViewReconstructor:
         self._device = device
         self._local_files_only = local_files_only
         self._folder: Path | None = None
-        self._digest: str | None = None  # another agent may hold a folder's earlier weights
+        self._digest: str | None = None  # so that a directory whose weights changed is reloaded
 
     async def reconstruct(
         self, images: Sequence[Image], context: Context, intrinsics: IntrinsicsList | None = None
     ) -> ReconstructedScene:
-        def work(network: Any, device: str) -> ReconstructedScene:
+        def infer(network: Any, device: str) -> ReconstructedScene:
             try:
-                lenses = intrinsics or [None] * len(images)
-                scene = self._engine.infer(network, device, images, lenses)
+                known_intrinsics = intrinsics or [None] * len(images)
+                scene = self._engine.infer(network, device, images, known_intrinsics)
             except ValueError as error:
                 raise UnavailableError(f"{self._name} gave no usable scene: {error}") from error
             return replace(scene, model=self._name, device=device)
 
-        return await self.run(work, context)
+        return await self.run(infer, context)
 
-    async def run(self, work: Callable[[Any, str], R], context: Context) -> R:
-        """What `work` makes of the network and its device, in a thread."""
+    async def run(self, function: Callable[[Any, str], R], context: Context) -> R:
+        """Call a function on the loaded network and its device, in a thread."""
         self._engine.require()
         if self._folder is None:
             self._digest = await asyncio.to_thread(model_digest, self._name)
@@ -114,7 +146,7 @@ class MultiViewReconstructor:
         key = (self._engine.class_path, folder, self._digest, self._device)
         loaded = await self._weights.load(key, self._name, lambda: self._load(folder), context)
         try:
-            return await loaded.run(lambda held: work(*held))
+            return await loaded.run(lambda network_and_device: function(*network_and_device))
         except RuntimeError as error:
             if "out of memory" not in str(error).lower():
                 raise
@@ -122,19 +154,20 @@ class MultiViewReconstructor:
         raise ToolError(f"{self._name} ran out of memory: use fewer views.", "out_of_memory")
 
     async def _download(self, context: Context) -> Path:
-        name = (
-            await asyncio.to_thread(_local_model_path, self._name)
-            if self._local_files_only
-            else self._name
-        )
+        name = self._name
+        if self._local_files_only:
+            name = await asyncio.to_thread(_local_model_path, name)
         return await models.fetch_model(name, context)
 
     def _load(self, folder: Path) -> tuple[Any, str]:
         os.environ.setdefault("DA3_LOG_LEVEL", "ERROR")
         module, _, name = self._engine.class_path.partition(":")
         try:
-            device, kind = best_device(self._device), getattr(importlib.import_module(module), name)
-            return kind.from_pretrained(str(folder)).to(device).eval(), device
+            device, network_class = (
+                best_device(self._device),
+                getattr(importlib.import_module(module), name),
+            )
+            return network_class.from_pretrained(str(folder)).to(device).eval(), device
         except OvlError:
             raise
         except Exception as error:  # the libraries have no common type for a bad file
@@ -143,7 +176,7 @@ class MultiViewReconstructor:
 
 
 def _local_model_path(name: str) -> str:
-    """The folder that `name` is, or has in the hub's cache."""
+    """Return a model's directory, which is `name` itself or its entry in the hub's cache."""
     from huggingface_hub import try_to_load_from_cache
 
     if Path(name).expanduser().is_dir():
@@ -155,23 +188,21 @@ def _local_model_path(name: str) -> str:
 
 
 def normalize_confidence(confidence: NDArray[np.floating]) -> NDArray[np.floating]:
-    """Confidence that starts at 1 and has no top, as a share from a half to 1."""
+    """Map confidence scores from [1, infinity) to [0.5, 1)."""
     return 1 - 1 / (1 + confidence)
 
 
 def first_as_array(tensor: Any) -> NDArray[np.float32]:
-    """The one item of a batch."""
+    """Convert the first item of a batched tensor to a NumPy array."""
     return np.asarray(tensor[0].float().cpu().numpy())
-
-
-FloatArray = NDArray[np.floating]
-
-MAX_STRETCH = 1.04  # a view whose shape is further from the canvas's gets margins
-PADDING_COLOR = (255, 255, 255)
 
 
 @dataclass(frozen=True)
 class LetterboxCanvas:
+    """A network's fixed input size, to which views are letterboxed and from which results
+    map back.
+    """
+
     size: Size
 
     @classmethod
@@ -181,38 +212,38 @@ class LetterboxCanvas:
 
     def letterbox(self, image: Image) -> PIL.Image:
         size, corner = self._placement(image)
-        picture = PIL.new("RGB", self.size, PADDING_COLOR)
-        picture.paste(image.pixels().resize(size, PIL.Resampling.LANCZOS), corner)
-        return picture
+        canvas = PIL.new("RGB", self.size, PADDING_COLOR)
+        canvas.paste(image.pixels().resize(size, PIL.Resampling.LANCZOS), corner)
+        return canvas
 
-    def intrinsics(self, image: Image, lens: Matrix) -> Matrix:
-        """The image's intrinsics in the canvas's pixels."""
+    def intrinsics(self, image: Image, camera_matrix: Matrix) -> Matrix:
+        """Convert an image's intrinsics to the canvas's pixels."""
         size, corner = self._placement(image)
-        return pinhole_matrix(1, 1, *corner) @ resize_intrinsics(lens, image.size, size)
+        return pinhole_matrix(1, 1, *corner) @ resize_intrinsics(camera_matrix, image.size, size)
 
     def to_scene_view(
         self,
         image: Image,
         pose: FloatArray,
-        lens: FloatArray,
+        camera_matrix: FloatArray,
         depth: FloatArray,
         confidence: FloatArray,
     ) -> SceneView:
-        """From what a network gave for the whole canvas."""
+        """Crop a network's output for the whole canvas back to the view of one image."""
         if depth.shape != self.size[::-1]:
             raise ValueError(f"it gave maps of shape {depth.shape} for pictures of {self.size}")
         (width, height), (left, top) = self._placement(image)
-        own = pinhole_matrix(1, 1, -left, -top) @ np.asarray(lens, np.float64)
+        cropped = pinhole_matrix(1, 1, -left, -top) @ np.asarray(camera_matrix, np.float64)
         return SceneView(
             image,
             np.asarray(pose, np.float64),
-            resize_intrinsics(own, (width, height), image.size),
+            resize_intrinsics(cropped, (width, height), image.size),
             depth[top : top + height, left : left + width].astype(np.float32),
             confidence[top : top + height, left : left + width].astype(np.float32),
         )
 
     def _placement(self, image: Image) -> tuple[Size, Size]:
-        """The image's size on the canvas, and its top left corner."""
+        """Return an image's size on the canvas, and its top left corner."""
         scales = self.size[0] / image.width, self.size[1] / image.height
         if max(scales) <= MAX_STRETCH * min(scales):
             return self.size, (0, 0)
@@ -224,25 +255,10 @@ def median_aspect_ratio(images: Sequence[Image]) -> float:
     return float(np.exp(np.median([math.log(image.width / image.height) for image in images])))
 
 
-DA3_MODEL = "depth-anything/DA3NESTED-GIANT-LARGE"
-DA3_PATCH = 14
-DA3_MAX_SIDE = 2016  # memory grows with the square of the pixels, so a phone photo would not fit
-DA3_SIZES = (
-    (504, 504),
-    (672, 504),
-    (756, 504),
-    (896, 504),
-    (504, 280),
-    (336, 504),
-)  # of its training
-SKY_THRESHOLD = 0.3
-INTRINSICS_IGNORED_CAVEAT = (
-    "This model estimates the intrinsics itself, so those that were given are not used."
-)
-
-
 class DepthAnything3:
-    """It sees each image at its own size, up to `LONG_SIDE`."""
+    """A depth and pose estimator that runs Depth Anything 3 at native size, up to
+    `DA3_MAX_SIDE`.
+    """
 
     def __init__(
         self, weights: WeightsManager, model: str = DA3_MODEL, *, device: str = "auto"
@@ -262,14 +278,14 @@ class DepthAnything3:
         units: DepthUnits = "meters" if prediction.is_metric else "relative"
         if prediction.extrinsics is None or prediction.intrinsics is None:
             return DepthMap(image, depth, units, self._model, device)
-        lens = np.array(prediction.intrinsics[0], np.float64)
+        camera_matrix = np.array(prediction.intrinsics[0], np.float64)
         return CalibratedDepth(
             image,
             depth,
             units,
             self._model,
             device,
-            intrinsics=rescale_intrinsics(lens, prediction.depth.shape[:0:-1], image.size),
+            intrinsics=rescale_intrinsics(camera_matrix, prediction.depth.shape[:0:-1], image.size),
             extrinsics=np.array(prediction.extrinsics[0], np.float64)[:3],
         )
 
@@ -277,14 +293,14 @@ class DepthAnything3:
         prediction = _require_poses(_predict_da3(network, images), self._model)
         extrinsics = np.array(prediction.extrinsics, np.float64)[:, :3]
         intrinsics = np.array(prediction.intrinsics, np.float64)
-        seen = prediction.depth.shape[:0:-1]
+        output_size = prediction.depth.shape[:0:-1]
         for index, image in enumerate(images):
-            # Each is scaled to whole patches, then cut about its centre to the smallest.
+            # Each is scaled to whole patches, then centre-cropped to the smallest.
             scale = _da3_resolution(images) / max(image.size)
             width, height = (
                 max(1, round(side * scale / DA3_PATCH)) * DA3_PATCH for side in image.size
             )
-            intrinsics[index, :2, 2] += np.subtract((width, height), seen) / 2
+            intrinsics[index, :2, 2] += np.subtract((width, height), output_size) / 2
             intrinsics[index] = rescale_intrinsics(intrinsics[index], (width, height), image.size)
         units: LengthUnits = "meters" if prediction.is_metric else "unknown"
         return CameraPoses(tuple(images), extrinsics, intrinsics, units, self._model, device)
@@ -307,7 +323,7 @@ def _require_poses(prediction: Any, name: str) -> Any:
 
 
 def _infer_da3(
-    network: Any, _: str, images: Sequence[Image], lenses: IntrinsicsList
+    network: Any, _: str, images: Sequence[Image], known_intrinsics: IntrinsicsList
 ) -> ReconstructedScene:
     canvas = LetterboxCanvas.closest_aspect(DA3_SIZES, images)
     prediction = network.inference(
@@ -316,17 +332,23 @@ def _infer_da3(
         process_res_method="upper_bound_resize",
     )
     depths = _require_poses(prediction, "this checkpoint").depth
-    if prediction.sky is not None:  # it is given a depth, but is nowhere
+    if prediction.sky is not None:  # the network gives the sky a finite depth
         depths = np.where(prediction.sky > SKY_THRESHOLD, 0, depths)
-    trust = (
+    confidences = (
         np.ones_like(depths) if prediction.conf is None else normalize_confidence(prediction.conf)
     )
-    rows = zip(images, prediction.extrinsics, prediction.intrinsics, depths, trust, strict=True)
+    rows = zip(
+        images, prediction.extrinsics, prediction.intrinsics, depths, confidences, strict=True
+    )
     views = tuple(
         canvas.to_scene_view(
-            image, extrinsics_to_pose(extrinsics), to_center_origin(lens), depth, confidence
+            image,
+            extrinsics_to_pose(extrinsics),
+            to_center_origin(camera_matrix),
+            depth,
+            confidence,
         )
-        for image, extrinsics, lens, depth, confidence in rows
+        for image, extrinsics, camera_matrix, depth, confidence in rows
     )
     metric, factor = bool(prediction.is_metric), prediction.scale_factor
     return ReconstructedScene(
@@ -334,25 +356,23 @@ def _infer_da3(
         views,
         "meters" if metric else "unknown",
         metric_scale=float(factor) if metric and factor else None,
-        caveats=(INTRINSICS_IGNORED_CAVEAT,) if any(lens is not None for lens in lenses) else (),
+        caveats=(INTRINSICS_IGNORED_CAVEAT,)
+        if any(camera_matrix is not None for camera_matrix in known_intrinsics)
+        else (),
     )
 
 
 DA3_ENGINE = ReconstructionEngine(
-    "Depth Anything 3",
-    "depth-anything-3",
-    "depth_anything_3.api:DepthAnything3",
-    f"{DA3_MODEL}-1.1",
-    _infer_da3,
+    title="Depth Anything 3",
+    worker="depth-anything-3",
+    class_path="depth_anything_3.api:DepthAnything3",
+    model=f"{DA3_MODEL}-1.1",
+    infer=_infer_da3,
 )
 
 
-PI3_PATCH, PI3_MAX_PIXELS = 14, 255_000
-PI3_MAX_ASPECT_RATIO = 4.0
-
-
 def _infer_pi3(
-    network: Any, device: str, images: Sequence[Image], lenses: IntrinsicsList
+    network: Any, device: str, images: Sequence[Image], known_intrinsics: IntrinsicsList
 ) -> ReconstructedScene:
     import torch
 
@@ -363,15 +383,17 @@ def _infer_pi3(
     )
     pixels = torch.from_numpy(np.stack([np.asarray(canvas.letterbox(image)) for image in images]))
     inputs = {"imgs": pixels.permute(0, 3, 1, 2).float() / 255}
-    if any(known := [lens is not None for lens in lenses]):
+    if any(known := [camera_matrix is not None for camera_matrix in known_intrinsics]):
         given = [
-            np.eye(3) if lens is None else to_corner_origin(canvas.intrinsics(image, lens))
-            for image, lens in zip(images, lenses, strict=True)
+            np.eye(3)
+            if camera_matrix is None
+            else to_corner_origin(canvas.intrinsics(image, camera_matrix))
+            for image, camera_matrix in zip(images, known_intrinsics, strict=True)
         ]
         inputs["intrinsics"] = torch.from_numpy(np.array(given, np.float32))
         inputs["mask_add_ray"] = torch.tensor(known)
-    halved = torch.autocast("cuda", best_dtype(device), enabled=device.startswith("cuda"))
-    with torch.inference_mode(), halved:
+    autocast = torch.autocast("cuda", best_dtype(device), enabled=device.startswith("cuda"))
+    with torch.inference_mode(), autocast:
         output = network(**{name: values[None].to(device) for name, values in inputs.items()})
         output["conf"] = output["conf"].float().sigmoid()
     maps = (first_as_array(output[key]) for key in ("camera_poses", "rays", "local_points", "conf"))
@@ -387,31 +409,30 @@ def _infer_pi3(
 
 
 def _intrinsics_from_rays(rays: FloatMap) -> Matrix:
-    """The pinhole camera that comes nearest to each pixel's ray."""
+    """Fit a pinhole camera to per-pixel ray directions."""
     slopes = rays[..., :2] / rays[..., 2:]
     across, down = np.median(slopes[..., 0], axis=0), np.median(slopes[..., 1], axis=1)
     (fx, cx), (fy, cy) = (np.polyfit(line, np.arange(len(line)), 1) for line in (across, down))
     return pinhole_matrix(fx, fy, cx, cy)
 
 
-PI3_ENGINE = ReconstructionEngine("Pi3", "pi3", "pi3.models.pi3x:Pi3X", "yyfz233/Pi3X", _infer_pi3)
-
-
-# What it was trained at. Asked for one of them by name, the library crops nothing.
-MAP_ANYTHING_SIZES = (
-    *((518, height) for height in (518, 392, 336, 294, 252, 168)),
-    *((width, 518) for width in (392, 336, 294, 252)),
+PI3_ENGINE = ReconstructionEngine(
+    title="Pi3",
+    worker="pi3",
+    class_path="pi3.models.pi3x:Pi3X",
+    model="yyfz233/Pi3X",
+    infer=_infer_pi3,
 )
 
 
 def _infer_map_anything(
-    network: Any, device: str, images: Sequence[Image], lenses: IntrinsicsList
+    network: Any, device: str, images: Sequence[Image], known_intrinsics: IntrinsicsList
 ) -> ReconstructedScene:
     canvas = LetterboxCanvas.closest_aspect(MAP_ANYTHING_SIZES, images)
     inputs: list[dict[str, object]] = [{"img": canvas.letterbox(image)} for image in images]
-    for given, image, lens in zip(inputs, images, lenses, strict=True):
-        if lens is not None:
-            given["intrinsics"] = canvas.intrinsics(image, lens).astype(np.float32)
+    for view, image, camera_matrix in zip(inputs, images, known_intrinsics, strict=True):
+        if camera_matrix is not None:
+            view["intrinsics"] = canvas.intrinsics(image, camera_matrix).astype(np.float32)
     prepare = importlib.import_module("mapanything.utils.image").preprocess_inputs
     outputs = network.infer(
         prepare(inputs, resize_mode="fixed_size", size=canvas.size),
@@ -435,9 +456,9 @@ def _infer_map_anything(
 
 
 MAP_ANYTHING_ENGINE = ReconstructionEngine(
-    "MapAnything",
-    "mapanything",
-    "mapanything.models:MapAnything",
-    "facebook/map-anything",
-    _infer_map_anything,
+    title="MapAnything",
+    worker="mapanything",
+    class_path="mapanything.models:MapAnything",
+    model="facebook/map-anything",
+    infer=_infer_map_anything,
 )

@@ -1,5 +1,8 @@
-"""JSON wire formats of backend results, shared by workers, the router and the cache. Readers
-raise `ValueError` for a malformed reply.
+"""The JSON formats of backend results, shared by workers, the router and the cache.
+
+This package's replies add fields to the published formats, so that nothing is lost in transit, and
+the decoders also accept plain published replies. Decoders raise `ValueError` for a malformed reply.
+Encoding and decoding may be slow, so call them off the event loop.
 """
 
 from __future__ import annotations
@@ -43,26 +46,23 @@ from openvlharness.media.video import (
     VideoTracks,
 )
 
-# MERGED Each worker's reply to and from JSON, for clients, workers and the router alike.
-# MERGED
-# MERGED Our replies add what the published ones lack, so that nothing is lost on the way; a plain published
-# MERGED reply is read as well. All of this may be slow, so call it off the event loop. A reader raises
-# MERGED `ValueError` for a reply that breaks its contract.
+SEGMENT_ROUTE = "/v1/segment"
+GROUNDING_DINO_ROUTE = "/v1/grounding_dino"
+CHAT_ROUTE = "/v1/chat/completions"
+DEPTH_ROUTE = "/v1/depth"
+POSE_ROUTE = "/v1/pose"
+# No published worker has these routes.
+RECONSTRUCT_ROUTE = "/v1/reconstruct"
+OUTLINE_ROUTE = "/v1/outline"
+TRACK_ROUTE = "/v1/track"
 
-
-SEGMENT_ROUTE, GROUNDING_DINO_ROUTE, CHAT_ROUTE = (
-    "/v1/segment",
-    "/v1/grounding_dino",
-    "/v1/chat/completions",
-)
-DEPTH_ROUTE, POSE_ROUTE = "/v1/depth", "/v1/pose"
 SAM3_MODEL_NAME = "sam3-image"
-# A published worker says metres whichever checkpoint it was started with.
+# The published worker reports metres even with these checkpoints, which are not metric.
 NON_METRIC_MODELS = re.compile(r"DA3(MONO|METRIC)?-(GIANT|LARGE|BASE|SMALL)", re.IGNORECASE)
 
 
 def image_upload(image: Image, *, png: bool = False) -> FileUpload:
-    """The image as a file with exactly its pixels: its own file, unless it has to be a `png`."""
+    """Return an image as a lossless upload: its original file if possible, and otherwise a PNG."""
     data = image.source
     if not data or (png and sniff_mime_type(data) != "image/png"):
         data = _encode_png(image)
@@ -71,7 +71,7 @@ def image_upload(image: Image, *, png: bool = False) -> FileUpload:
 
 
 def encode_segment_reply(found: Detections) -> Json:
-    """SAM 3's reply. `pred_masks` is null if there are only boxes."""
+    """Encode detections as the published SAM 3 worker's reply. `pred_masks` may be null."""
     return {
         "model": SAM3_MODEL_NAME,
         "prompt": found.query,
@@ -95,13 +95,11 @@ def decode_segment_reply(reply: Json, image: Image, phrase: str) -> Detections:
             boxes, model = as_boxes(reply["pred_boxes"]), str(reply.get("model") or SAM3_MODEL_NAME)
             labels = (phrase,) * len(boxes)
             found = Detections(image, phrase, boxes, reply["pred_scores"], labels, model)
-        if (masks := reply["pred_masks"]) is None:
-            return found
-        return replace(found, masks=tuple(RleMask.from_counts(mask, *image.size) for mask in masks))
+        return _with_masks(found, reply["pred_masks"])
 
 
 def encode_boxes_reply(found: Detections) -> Json:
-    """Grounding DINO's reply."""
+    """Encode detections as the published Grounding DINO worker's reply, which has no masks."""
     return {
         "boxes": found.boxes.round(2).tolist(),
         "boxes_normalized": (found.boxes * NORMALIZED_SCALE / (found.image.size * 2))
@@ -121,10 +119,29 @@ def decode_boxes_reply(reply: Json, image: Image, phrase: str) -> Detections:
         return _decode_full_detections(reply.get("detections", reply), image, phrase)
 
 
-def encode_transcript(page: Transcript) -> Json:
-    """The router's result. An OCR worker sends its `regions` beside the chat completion."""
-    regions = [{"text": r.text, "box": list(r.box), "score": r.score} for r in page.regions]
-    return {"text": page.text, "model_id": page.model, "regions": regions}
+def encode_detections(found: Detections) -> Json:
+    """Encode detections with their masks, for the cache and for this package's own clients."""
+    masks = None if found.masks is None else [mask.counts for mask in found.masks]
+    return {**encode_boxes_reply(found), "masks": masks}
+
+
+def decode_detections(data: Json, image: Image, phrase: str) -> Detections:
+    """Decode the output of `encode_detections`, or either published detector's reply."""
+    if "pred_boxes" in data:
+        return decode_segment_reply(data, image, phrase)
+    return _with_masks(decode_boxes_reply(data, image, phrase), data.get("masks"))
+
+
+def _with_masks(found: Detections, counts: list[str] | None) -> Detections:
+    if counts is None:
+        return found
+    return replace(found, masks=tuple(RleMask.from_counts(c, *found.image.size) for c in counts))
+
+
+def encode_transcript(transcript: Transcript) -> Json:
+    """Encode OCR output as the router's result. An OCR worker adds it to its chat completion."""
+    regions = [{"text": r.text, "box": list(r.box), "score": r.score} for r in transcript.regions]
+    return {"text": transcript.text, "model_id": transcript.model, "regions": regions}
 
 
 def decode_transcript(reply: Json, image: Image) -> Transcript:
@@ -138,23 +155,34 @@ def decode_transcript(reply: Json, image: Image) -> Transcript:
         return Transcript(image, text, regions, str(reply.get("model_id") or ""))
 
 
-def encode_depth_reply(depth: DepthMap) -> Json:
-    """Relative depth goes as `depth_relative_b64`, so that no client can take it for metres."""
+def encode_depth(depth: DepthMap) -> Json:
+    """Encode a depth map. Relative depth has its own key, so that no client mistakes it
+    for metres.
+    """
     return {
-        f"depth_{depth.units}_b64": _base64(depth.depth.astype("<f4").tobytes()),
+        f"depth_{depth.units}_b64": _array_base64(depth.depth.astype("<f4")),
         "depth_shape": list(depth.depth.shape),
+        "units": depth.units,
+        "model_id": depth.model,
+        "device": depth.device,
+    }
+
+
+def encode_depth_reply(depth: DepthMap) -> Json:
+    """Encode a depth map as the published worker's reply, which adds a colour image and
+    the camera.
+    """
+    return {
+        **encode_depth(depth),
         "depth_map_base64": _base64(_encode_png(depth.colorize())),
         **encode_calibration(depth),
         "colormap": depth.colormap,
-        "model_id": depth.model,
-        "device": depth.device,
         "size": list(depth.depth.shape),
-        "units": depth.units,
     }
 
 
 def encode_calibration(depth: DepthMap) -> Json:
-    """The camera's matrices, which are null unless the model gave them."""
+    """Encode a depth map's camera matrices, which are null unless the model estimated them."""
     known = isinstance(depth, CalibratedDepth)
     matrices = {key: getattr(depth, key) if known else None for key in ("intrinsics", "extrinsics")}
     return {key: None if matrix is None else matrix.tolist() for key, matrix in matrices.items()}
@@ -169,30 +197,29 @@ def decode_depth(reply: Json, image: Image) -> DepthMap:
         depth = resize_depth(np.frombuffer(data, "<f4").reshape(height, width), image.size)
         metric = "depth_relative_b64" not in reply and _is_metric(reply)
         units: DepthUnits = "meters" if metric else "relative"
-        lens, pose = reply.get("intrinsics"), reply.get("extrinsics")
-        if not (lens or pose):
+        intrinsics, pose = reply.get("intrinsics") or None, reply.get("extrinsics")
+        if not (intrinsics or pose):
             return DepthMap(image, depth, units, *_model_and_device(reply))
-        lens = (
-            rescale_intrinsics(np.array(lens, np.float64), (width, height), image.size)
-            if lens
-            else None
-        )
+        if intrinsics:
+            intrinsics = rescale_intrinsics(
+                np.array(intrinsics, np.float64), (width, height), image.size
+            )
         pose = np.array(pose, np.float64) if pose else None
         return CalibratedDepth(
-            image, depth, units, *_model_and_device(reply), intrinsics=lens, extrinsics=pose
+            image, depth, units, *_model_and_device(reply), intrinsics=intrinsics, extrinsics=pose
         )
 
 
 def encode_poses(cameras: CameraPoses) -> Json:
-    """The matrices of a view that could not be placed are null."""
-    placed = cameras.registered
+    """Encode camera poses, with null matrices for unregistered views."""
+    registered = cameras.registered
 
-    def listed(matrices: NDArray[np.float64]) -> list[Any]:
-        return [m.tolist() if index in placed else None for index, m in enumerate(matrices)]
+    def to_lists(matrices: NDArray[np.float64]) -> list[Any]:
+        return [m.tolist() if index in registered else None for index, m in enumerate(matrices)]
 
     return {
-        "intrinsics": listed(cameras.intrinsics),
-        "extrinsics": listed(cameras.extrinsics),
+        "intrinsics": to_lists(cameras.intrinsics),
+        "extrinsics": to_lists(cameras.extrinsics),
         "num_images": len(cameras.images),
         "image_sizes": [[image.height, image.width] for image in cameras.images],
         "model_id": cameras.model,
@@ -216,10 +243,10 @@ def decode_poses(reply: Json, images: Sequence[Image]) -> CameraPoses:
         return cameras
 
 
-def _decode_matrices(listed: list[Any], columns: int) -> NDArray[np.float64]:
-    """Three rows of each, since extrinsics may come with a fourth."""
+def _decode_matrices(matrices: list[Any], columns: int) -> NDArray[np.float64]:
+    """Stack the top three rows of each matrix (extrinsics may have four), with NaN for nulls."""
     unknown = np.full((3, columns), np.nan)
-    return np.array([unknown if rows is None else rows[:3] for rows in listed], np.float64)
+    return np.array([unknown if rows is None else rows[:3] for rows in matrices], np.float64)
 
 
 def _is_metric(reply: Json) -> bool:
@@ -269,7 +296,7 @@ def _check_size(size: Sequence[int], image: Image) -> None:
 
 @contextmanager
 def wrap_decode_errors() -> Iterator[None]:
-    """Whatever goes wrong in reading a reply becomes a `ValueError`."""
+    """Turn any error from decoding a malformed reply into a `ValueError`."""
     try:
         yield
     except KeyError as error:
@@ -286,14 +313,6 @@ def _encode_png(image: Image) -> bytes:
     return save_to_bytes(image.pixels(), "PNG", compress_level=1)
 
 
-# MERGED Scenes, seeds and tracks to and from JSON, for our workers, the router and the cache alike.
-# MERGED
-# MERGED No published worker has these routes. A reader raises `ValueError` for what breaks the contract.
-
-
-RECONSTRUCT_ROUTE, OUTLINE_ROUTE, TRACK_ROUTE = "/v1/reconstruct", "/v1/outline", "/v1/track"
-
-
 def encode_scene(scene: ReconstructedScene) -> Json:
     return {
         "views": [view and _encode_view(view) for view in scene.views],
@@ -306,7 +325,7 @@ def encode_scene(scene: ReconstructedScene) -> Json:
 
 
 def decode_scene(reply: Json, images: Sequence[Image]) -> ReconstructedScene:
-    """The views may have been sent smaller than `images` are."""
+    """Decode a reconstruction, scaling it to `images`, which may have been uploaded smaller."""
     with wrap_decode_errors():
         if len(reply["views"]) != len(images):
             raise ValueError(f"it has {len(reply['views'])} views, not {len(images)}")
@@ -337,14 +356,16 @@ def _encode_view(view: SceneView) -> Json:
 
 def _decode_view(data: Json, image: Image) -> SceneView:
     depth, confidence = (
-        np.frombuffer(base64.b64decode(data[key]), kind).reshape(data["depth_shape"])
-        for key, kind in (("depth_b64", "<f4"), ("confidence_b64", "u1"))
+        np.frombuffer(base64.b64decode(data[key]), dtype).reshape(data["depth_shape"])
+        for key, dtype in (("depth_b64", "<f4"), ("confidence_b64", "u1"))
     )
     height, width = data["size"]
-    lens = resize_intrinsics(np.array(data["intrinsics"], np.float64), (width, height), image.size)
+    intrinsics = resize_intrinsics(
+        np.array(data["intrinsics"], np.float64), (width, height), image.size
+    )
     pose = np.array(data["camera_to_world"], np.float64)
     return SceneView(
-        image, pose, lens, depth, np.asarray(confidence / CONFIDENCE_LEVELS, np.float32)
+        image, pose, intrinsics, depth, np.asarray(confidence / CONFIDENCE_LEVELS, np.float32)
     )
 
 
@@ -353,7 +374,7 @@ def _array_base64(values: NDArray[Any]) -> str:
 
 
 def encode_targets(targets: Sequence[str | ObjectPrompt]) -> list[str | Json]:
-    """A seed's numbers may be NumPy's."""
+    """Encode phrases and point or box prompts, converting any NumPy numbers to Python ones."""
     return [
         target
         if isinstance(target, str)
@@ -380,9 +401,14 @@ def decode_object_prompt(data: Json) -> ObjectPrompt:
 
 
 def encode_tracks(tracks: VideoTracks) -> Json:
-    def sighting(frame: int, seen: TrackObservation) -> Json:
-        mask = seen.mask and seen.mask.counts
-        return {"frame": int(frame), "box": _to_box(seen.box), "score": seen.score, "mask": mask}
+    def encode_observation(frame: int, observation: TrackObservation) -> Json:
+        mask = observation.mask and observation.mask.counts
+        return {
+            "frame": int(frame),
+            "box": _to_box(observation.box),
+            "score": observation.score,
+            "mask": mask,
+        }
 
     return {
         "frames": [int(frame) for frame in tracks.frames],
@@ -390,7 +416,7 @@ def encode_tracks(tracks: VideoTracks) -> Json:
             {
                 "id": t.id,
                 "label": t.label,
-                "seen": [sighting(*each) for each in t.observations.items()],
+                "seen": [encode_observation(*each) for each in t.observations.items()],
             }
             for t in tracks.tracks
         ],
@@ -400,13 +426,15 @@ def encode_tracks(tracks: VideoTracks) -> Json:
 
 
 def decode_tracks(reply: Json, video: Video, sent: Sequence[int] | None = None) -> VideoTracks:
-    """If only some frames were `sent`, the reply counts by position among those."""
+    """Decode tracks. If only the frames in `sent` were uploaded, the reply indexes into
+    that list.
+    """
     indices = dict(enumerate(sent)) if sent is not None else None
 
     def frame_of(number: int) -> int:
         return int(number) if indices is None else indices[number]
 
-    def sighting(data: Json) -> TrackObservation:
+    def decode_observation(data: Json) -> TrackObservation:
         size = video.frame(frame_of(data["frame"])).size
         mask = None if data["mask"] is None else RleMask.from_counts(data["mask"], *size)
         return TrackObservation(_to_box(data["box"]), float(data["score"]), mask)
@@ -414,7 +442,9 @@ def decode_tracks(reply: Json, video: Video, sent: Sequence[int] | None = None) 
     with wrap_decode_errors():
         tracks = tuple(
             ObjectTrack(
-                int(t["id"]), str(t["label"]), {frame_of(s["frame"]): sighting(s) for s in seen}
+                int(t["id"]),
+                str(t["label"]),
+                {frame_of(s["frame"]): decode_observation(s) for s in seen},
             )
             for t in reply["tracks"]
             if (seen := t["seen"])
@@ -426,29 +456,3 @@ def decode_tracks(reply: Json, video: Video, sent: Sequence[int] | None = None) 
 def _to_box(values: Sequence[float]) -> Box:
     left, top, right, bottom = map(float, values)
     return left, top, right, bottom
-
-
-def encode_detections(found: Detections) -> Json:
-    masks = None if found.masks is None else [mask.counts for mask in found.masks]
-    return {**encode_boxes_reply(found), "masks": masks}
-
-
-def decode_detections(data: Json, image: Image, phrase: str) -> Detections:
-    """It reads either published detector's reply as well."""
-    if "pred_boxes" in data:
-        return decode_segment_reply(data, image, phrase)
-    found = decode_boxes_reply(data, image, phrase)
-    if (masks := data.get("masks")) is None:
-        return found
-    return replace(found, masks=tuple(RleMask.from_counts(mask, *image.size) for mask in masks))
-
-
-def encode_depth(depth: DepthMap) -> Json:
-    """`wire.read_depth` reads it."""
-    return {
-        f"depth_{depth.units}_b64": base64.b64encode(depth.depth.astype("<f4").tobytes()).decode(),
-        "depth_shape": list(depth.depth.shape),
-        "units": depth.units,
-        "model_id": depth.model,
-        "device": depth.device,
-    }

@@ -1,4 +1,9 @@
-"""HTTP clients for the vision workers."""
+"""HTTP clients for the vision workers, which each serve one model.
+
+The reconstruct, outline and track clients also work against this package's router. Published
+servers lack those three routes, so such a client may have a `fallback` backend, whose use is
+recorded as a degradation.
+"""
 
 from __future__ import annotations
 
@@ -43,6 +48,8 @@ from openvlharness.memory import WorkingMemory
 from openvlharness.trajectory.events import NoteRecorded, events_of_type
 
 T = TypeVar("T")
+FormField = tuple[str, str | FileUpload]
+
 MAX_WORKER_REPLY_BYTES = 512 * MEGABYTE  # the depth of a 12-megapixel photo alone is 65 MB
 STATUS_HINTS = {
     401: "; set the backend's token, or OVL_SERVER_TOKEN",
@@ -50,15 +57,25 @@ STATUS_HINTS = {
     413: "; use smaller images",
 }
 
+MAX_UPLOAD_BYTES = 48 * MEGABYTE  # as base64, this is still well within our servers' request limit
+UPLOAD_LONG_SIDES = 2016, 1024  # the largest inputs of Depth Anything 3 and pycolmap
+MAX_FRAME_SIDE, MIN_FRAME_SIDE = 1008, 128  # the first is SAM 3's input size
+
+MAX_FALLBACK_FRAMES = 64  # the fallback tracker makes one call for each frame
+
+PROBE_SECONDS = 10
+
 
 class NoSuchRouteError(UnavailableError):
+    """Raised when a server answers HTTP 404 for a worker route."""
+
     def __init__(self, message: str, url: str) -> None:
         super().__init__(message)
         self.url = url
 
 
 def encode_tool_error(error: ToolError) -> Json:
-    """What our workers add to an error, so that the model reads what it would in-process."""
+    """Encode a tool error for a worker's reply, so that the client raises the same error."""
     reply = {"detail": str(error), "tool_error": error.code}
     if isinstance(error, UnknownPhraseError):
         reply |= {"phrase": error.phrase, "detector": error.detector}
@@ -71,7 +88,7 @@ def encode_notes(context: Context) -> Json:
 
 @dataclass(frozen=True)
 class WorkerConnection:
-    """`endpoint` has the worker's address, without a route."""
+    """An HTTP connection to one worker's base URL."""
 
     http: HttpClient
     endpoint: HttpEndpoint
@@ -79,11 +96,14 @@ class WorkerConnection:
     async def call(
         self,
         route: str,
-        body: bytes | Sequence[tuple[str, str | FileUpload]],
+        body: bytes | Sequence[FormField],
         read: Callable[[Json], T],
         context: Context,
     ) -> T:
-        """Post JSON or a form. `read` runs in a thread, and raises `ValueError` for a bad reply."""
+        """Post JSON bytes or a form to a route, with retries, and decode the reply.
+
+        `read` runs in a thread, and raises `ValueError` for a malformed reply.
+        """
         endpoint = replace(
             self.endpoint, url=self.endpoint.url + route, max_response_bytes=MAX_WORKER_REPLY_BYTES
         )
@@ -104,45 +124,41 @@ class WorkerConnection:
 
 
 def _check_response(endpoint: HttpEndpoint, response: HttpResponse) -> HttpResponse:
+    """Return a successful response, or raise the error that a worker's failure stands for."""
     if response.status == 200:
         return response
     if (reply := response.json_object()) is None:
         reply = {"detail": response.body[:1000].decode(errors="replace")}
-    said = reply.get("detail") or reply.get("error") or reply.get("message") or "no reason given"
-    said = said.get("message", said) if isinstance(said, dict) else said
-    said = one_line(endpoint.redact(str(said)), 500)
+    reason = reply.get("detail") or reply.get("error") or reply.get("message") or "no reason given"
+    reason = reason.get("message", reason) if isinstance(reason, dict) else reason
+    reason = one_line(endpoint.redact(str(reason)), 500)
     if reply.get("tool_error") == "unknown_phrase":
         raise UnknownPhraseError(str(reply.get("phrase")), str(reply.get("detector")))
     if code := reply.get("tool_error"):
-        raise ToolError(said, str(code))
+        raise ToolError(reason, str(code))
     if response.is_transient:
-        raise TransientError(f"HTTP {response.status}: {said}")
-    # Even a 400 is an outage: what we send is valid, and SAM 3's worker has no other status.
+        raise TransientError(f"HTTP {response.status}: {reason}")
+    # Even a 400 is an outage: the request was valid, and SAM 3's worker uses 400 for every error.
     hint = STATUS_HINTS.get(response.status, "")
-    message = f"{endpoint.url} answered HTTP {response.status}: {said}{hint}"
+    message = f"{endpoint.url} answered HTTP {response.status}: {reason}{hint}"
     if response.status == 404:
         raise NoSuchRouteError(message, endpoint.url)
     raise UnavailableError(message)
 
 
 def _record_worker_notes(notes: object, context: Context) -> None:
-    """A worker cannot know that two calls belong to one question, so repeats are dropped here."""
-    for sent in notes if isinstance(notes, list) else ():
-        if isinstance(sent, dict):
-            kind, text = (one_line(str(sent.get(key, "")), 1000) for key in ("kind", "text"))
-            note = NoteRecorded(kind, text, bool(sent.get("degraded")))
+    """Record the notes in a worker's reply, except those that this question already has."""
+    for item in notes if isinstance(notes, list) else ():
+        if isinstance(item, dict):
+            kind, text = (one_line(str(item.get(key, "")), 1000) for key in ("kind", "text"))
+            note = NoteRecorded(kind, text, bool(item.get("degraded")))
             if note not in events_of_type(context.trajectory, NoteRecorded):
                 context.record(note)
 
 
-MAX_UPLOAD_BYTES = 48 * MEGABYTE  # as base64, this is still well within what our servers take
-UPLOAD_LONG_SIDES = 2016, 1024  # the most that Depth Anything 3 and pycolmap look at
-MAX_FRAME_SIDE, MIN_FRAME_SIDE = 1008, 128  # the first is what SAM 3 looks at
-
-
 @dataclass(frozen=True)
 class ViewUploads:
-    """`sizes` are the widths and heights of the `files`."""
+    """The views of a scene as files to upload, with the size at which each is sent."""
 
     images: Sequence[Image]
     files: list[FileUpload]
@@ -150,11 +166,9 @@ class ViewUploads:
 
     @classmethod
     def from_images(cls, images: Sequence[Image]) -> ViewUploads:
-        """They are shrunk only if they must be. It may encode, so call it off the event loop."""
-        files, sizes = (
-            [wire.image_upload(image) for image in images],
-            [image.size for image in images],
-        )
+        """Encode views, shrinking them only to fit the upload limit. Call it off the event loop."""
+        files = [wire.image_upload(image) for image in images]
+        sizes = [image.size for image in images]
         for side in UPLOAD_LONG_SIDES:
             if sum(len(file.data) for file in files) > MAX_UPLOAD_BYTES:
                 sizes = [fit_size(image.size, side) for image in images]
@@ -162,20 +176,19 @@ class ViewUploads:
         return cls(images, files, sizes)
 
     def decode_cameras(self, reply: Json) -> CameraPoses:
-        """The cameras, with intrinsics in the pixels of the images themselves."""
+        """Decode a pose reply, scaling the intrinsics back to the original images."""
         with wire.wrap_decode_errors():
-            seen = reply.get("image_sizes") or [size[::-1] for size in self.sizes]
-        return wire.decode_poses({**reply, "image_sizes": seen}, self.images)
+            sizes = reply.get("image_sizes") or [size[::-1] for size in self.sizes]
+        return wire.decode_poses({**reply, "image_sizes": sizes}, self.images)
 
 
 def frame_uploads(frames: Sequence[Image]) -> list[FileUpload]:
-    """A video's frames, shrunk until all fit. It encodes, so call it off the event loop."""
+    """Encode video frames as JPEGs, shrunk to fit the upload limit. Call it off the event loop."""
     side = MAX_FRAME_SIDE
     while True:
         files = [_jpeg_upload(frame, fit_size(frame.size, side)) for frame in frames]
-        if (
-            excess := sum(len(file.data) for file in files) / MAX_UPLOAD_BYTES
-        ) <= 1 or side <= MIN_FRAME_SIDE:
+        excess = sum(len(file.data) for file in files) / MAX_UPLOAD_BYTES
+        if excess <= 1 or side <= MIN_FRAME_SIDE:
             return files
         side = max(MIN_FRAME_SIDE, int(0.9 * min(side, max(frames[0].size)) / excess**0.5))
 
@@ -186,48 +199,44 @@ def _jpeg_upload(image: Image, size: tuple[int, int]) -> FileUpload:
     )
 
 
-FormField = tuple[str, str | FileUpload]
-
-
 @dataclass(frozen=True)
 class Sam3WorkerClient:
+    """A detector that calls a SAM 3 worker."""
+
     connection: WorkerConnection
 
     async def detect(self, image: Image, phrase: str, context: Context) -> Detections:
         form = [("prompt", phrase), await image_form_field(image)]
-        return await self.connection.call(
-            wire.SEGMENT_ROUTE,
-            form,
-            lambda reply: wire.decode_segment_reply(reply, image, phrase),
-            context,
-        )
+        read = partial(wire.decode_segment_reply, image=image, phrase=phrase)
+        return await self.connection.call(wire.SEGMENT_ROUTE, form, read, context)
 
 
 @dataclass(frozen=True)
 class GroundingDinoWorkerClient:
-    """Grounding DINO's contract. With no `threshold`, the worker's own applies."""
+    """A detector that calls a Grounding DINO worker. Without a `threshold`, the worker's
+    applies.
+    """
 
     connection: WorkerConnection
     threshold: float | None = None
 
     async def detect(self, image: Image, phrase: str, context: Context) -> Detections:
-        query = orjson.dumps(
-            [replace_surrogates(phrase)]
-        ).decode()  # as text, it would be split at commas
-        form = [("query", query), await image_form_field(image)]
+        # Sent as a JSON list, since the worker splits plain text at commas.
+        form = [
+            _json_form_field("query", [replace_surrogates(phrase)]),
+            await image_form_field(image),
+        ]
         if self.threshold is not None:
             form.append(("box_threshold", str(self.threshold)))
-        return await self.connection.call(
-            wire.GROUNDING_DINO_ROUTE,
-            form,
-            lambda reply: wire.decode_boxes_reply(reply, image, phrase),
-            context,
-        )
+        read = partial(wire.decode_boxes_reply, image=image, phrase=phrase)
+        return await self.connection.call(wire.GROUNDING_DINO_ROUTE, form, read, context)
 
 
 @dataclass(frozen=True)
 class OcrWorkerClient:
-    """PaddleOCR-VL as vLLM serves it, under the name `model`."""
+    """An OCR backend that calls the chat endpoint of PaddleOCR-VL, served under the name
+    `model`.
+    """
 
     connection: WorkerConnection
     model: str = ocr.PADDLE_MODEL
@@ -237,19 +246,21 @@ class OcrWorkerClient:
             with wire.wrap_decode_errors():
                 choice = reply["choices"][0]
                 text = (choice["message"]["content"] or "").strip()
-                page = reply.get("transcript") or {"text": text, "model_id": self.model}
-                return wire.decode_transcript(page, image), choice.get("finish_reason") == "length"
+                transcript = reply.get("transcript") or {"text": text, "model_id": self.model}
+                return wire.decode_transcript(transcript, image), choice.get(
+                    "finish_reason"
+                ) == "length"
 
         request = await asyncio.to_thread(self._request, image)
-        page, cut = await self.connection.call(wire.CHAT_ROUTE, request, read, context)
-        if cut:
+        transcript, truncated = await self.connection.call(wire.CHAT_ROUTE, request, read, context)
+        if truncated:
             ocr.record_ocr_truncation(context)
-        return page
+        return transcript
 
     def _request(self, image: Image) -> bytes:
         data = base64.b64encode(wire.image_upload(image, png=True).data).decode()
-        picture = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
-        content = [picture, {"type": "text", "text": ocr.PADDLE_PROMPT}]
+        image_part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+        content = [image_part, {"type": "text", "text": ocr.PADDLE_PROMPT}]
         return orjson.dumps(
             {
                 "model": self.model,
@@ -263,6 +274,8 @@ class OcrWorkerClient:
 
 @dataclass(frozen=True)
 class DepthWorkerClient:
+    """A depth estimator that calls a depth worker."""
+
     connection: WorkerConnection
 
     async def estimate(self, image: Image, context: Context) -> DepthMap:
@@ -274,6 +287,8 @@ class DepthWorkerClient:
 
 @dataclass(frozen=True)
 class PoseWorkerClient:
+    """A camera pose estimator that calls a pose worker."""
+
     connection: WorkerConnection
 
     async def locate(self, images: Sequence[Image], context: Context) -> CameraPoses:
@@ -286,18 +301,10 @@ async def image_form_field(image: Image) -> FormField:
     return "image", await asyncio.to_thread(wire.image_upload, image)
 
 
-# MERGED Reconstruction, outlines and tracks, from one of our workers or from our router.
-# MERGED
-# MERGED A published server lacks these routes. Where there is another way to do the work, that is the
-# MERGED client's `otherwise`, and the answer records that it was taken.
-
-
-BackendT = TypeVar("BackendT")
-MAX_FALLBACK_FRAMES = 64  # each is then a call of its own
-
-
 @dataclass(frozen=True)
 class ReconstructWorkerClient:
+    """A 3D reconstructor that calls a worker or a router."""
+
     connection: WorkerConnection
     fallback: Reconstructor | None = None
 
@@ -307,31 +314,33 @@ class ReconstructWorkerClient:
         views = await asyncio.to_thread(ViewUploads.from_images, images)
         form: list[FormField] = [("images", file) for file in views.files]
         if intrinsics:
-            lenses = [
-                None if lens is None else resize_intrinsics(lens, image.size, size).tolist()
-                for lens, image, size in zip(intrinsics, images, views.sizes, strict=True)
+            matrices = [
+                None if matrix is None else resize_intrinsics(matrix, image.size, size).tolist()
+                for matrix, image, size in zip(intrinsics, images, views.sizes, strict=True)
             ]
-            form.append(_json_form_field("intrinsics", lenses))
+            form.append(_json_form_field("intrinsics", matrices))
         read = partial(wire.decode_scene, images=images)
         try:
             return await self.connection.call(wire.RECONSTRUCT_ROUTE, form, read, context)
         except NoSuchRouteError as error:
-            other = _use_fallback(
+            fallback = _use_fallback(
                 self.fallback, error, "Depth was matched on this machine", context
             )
-        return await other.reconstruct(images, context, intrinsics)
+        return await fallback.reconstruct(images, context, intrinsics)
 
 
 @dataclass(frozen=True)
 class OutlineWorkerClient:
+    """A segmenter for point and box prompts that calls a worker or a router."""
+
     connection: WorkerConnection
     fallback: PromptedSegmenter | None = None
 
     async def outline(
         self, image: Image, seeds: Sequence[ObjectPrompt], context: Context
     ) -> Detections:
-        for seed in seeds:
-            check_object_prompt(seed, image.size)
+        for prompt in seeds:
+            check_object_prompt(prompt, image.size)
         form = [
             _json_form_field("seeds", wire.encode_targets(seeds)),
             await image_form_field(image),
@@ -340,15 +349,15 @@ class OutlineWorkerClient:
         try:
             return await self.connection.call(wire.OUTLINE_ROUTE, form, read, context)
         except NoSuchRouteError as error:
-            other = _use_fallback(
+            fallback = _use_fallback(
                 self.fallback, error, "SAM made the masks on this machine", context
             )
-        return await other.outline(image, seeds, context)
+        return await fallback.outline(image, seeds, context)
 
 
 @dataclass(frozen=True)
 class TrackWorkerClient:
-    """It sends the frames that are to be looked at, and never the file."""
+    """A tracker that uploads the chosen frames, never the video file, to a worker or a router."""
 
     connection: WorkerConnection
     fallback: Tracker | None = None
@@ -363,16 +372,16 @@ class TrackWorkerClient:
         masks: bool = False,
     ) -> VideoTracks:
         seeds = [target for target in targets if isinstance(target, ObjectPrompt)]
-        for seed in seeds:
-            check_object_prompt(seed, video.frame(seed.frame).size)
-        if not (sent := sorted({*frames, *(seed.frame for seed in seeds)})):
+        for prompt in seeds:
+            check_object_prompt(prompt, video.frame(prompt.frame).size)
+        if not (sent := sorted({*frames, *(prompt.frame for prompt in seeds)})):
             return VideoTracks(video, (), ())
         images = video.get_frames(sent)
-        placed = [
+        reindexed = [
             t if isinstance(t, str) else replace(t, frame=sent.index(t.frame)) for t in targets
         ]
         form = [
-            _json_form_field("targets", wire.encode_targets(placed)),
+            _json_form_field("targets", wire.encode_targets(reindexed)),
             _json_form_field("sizes", [image.size[::-1] for image in images]),
             _json_form_field("masks", masks),
             *(("frames", file) for file in await asyncio.to_thread(frame_uploads, images)),
@@ -381,36 +390,36 @@ class TrackWorkerClient:
         try:
             return await self.connection.call(wire.TRACK_ROUTE, form, read, context)
         except NoSuchRouteError as error:
-            other = _use_fallback(self.fallback, error, "Tracks were made from detections", context)
-        few = sample_evenly(frames, MAX_FALLBACK_FRAMES)
-        return await other.track(video, few, targets, context, masks=masks)
+            fallback = _use_fallback(
+                self.fallback, error, "Tracks were made from detections", context
+            )
+        sampled = sample_evenly(frames, MAX_FALLBACK_FRAMES)
+        return await fallback.track(video, sampled, targets, context, masks=masks)
 
 
 def _use_fallback(
-    other: BackendT | None, error: NoSuchRouteError, what: str, context: Context
-) -> BackendT:
-    if other is None:
+    fallback: T | None, error: NoSuchRouteError, description: str, context: Context
+) -> T:
+    """Record that a missing route is being worked around, or re-raise if there is no fallback."""
+    if fallback is None:
         raise error
-    context.degrade("route_missing", f"{what}, since there is no {error.url}")
-    return other
+    context.degrade("route_missing", f"{description}, since there is no {error.url}")
+    return fallback
 
 
 def _json_form_field(name: str, value: object) -> FormField:
     return name, orjson.dumps(value).decode()
 
 
-PROBE_SECONDS = 10
-
-
 async def served_models(connection: WorkerConnection) -> dict[str, str] | None:
-    """What each served name stands for. Empty if the server does not say, and None if it is down.
+    """Ask a server which models it serves, as a mapping from each name to its weights.
 
-    vLLM and our own servers list models at `/v1/models`, with the weights in `root`. Other workers
-    may name theirs at `/health`.
+    The result is empty if the server does not say, and None if it is down. vLLM and our own servers
+    list models at `/v1/models`. Other workers may name theirs at `/health`.
     """
     try:
-        listed = (await _get(connection, "/v1/models")).get("data")
-        cards = [c for c in listed if isinstance(c, dict)] if isinstance(listed, list) else []
+        data = (await _get(connection, "/v1/models")).get("data")
+        cards = [c for c in data if isinstance(c, dict)] if isinstance(data, list) else []
         if cards:
             return {str(card.get("id")): str(card.get("root") or "") for card in cards}
         health = await _get(connection, "/health")
@@ -425,14 +434,17 @@ def describe_models(models: dict[str, str]) -> str:
 
 
 class WorkerIdentity:
-    """Tells the cache which models are behind some workers. It asks once for each question."""
+    """Identifies the models that some workers serve, so that the cache can reject stale results.
+
+    The workers are asked once for each question.
+    """
 
     def __init__(self, connections: Sequence[WorkerConnection]) -> None:
         self._connections = connections
         self._known: WeakKeyDictionary[WorkingMemory, str | None] = WeakKeyDictionary()
 
     async def __call__(self, context: Context) -> str | None:
-        """None if one is down. A worker that names no model gets a new value for each question."""
+        """Return None if a worker is down. One that names no model gets a random, one-off id."""
         if context.memory not in self._known:
             served = [await served_models(connection) for connection in self._connections]
             names = [describe_models(models or {}) or secrets.token_hex(8) for models in served]

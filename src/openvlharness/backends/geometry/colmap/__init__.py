@@ -1,4 +1,4 @@
-"""COLMAP: camera poses from matched features. It needs no weights, and cannot tell the scale."""
+"""Camera poses by structure from motion with COLMAP, which needs no weights and gives no scale."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ COLMAP_NAME = "pycolmap"
 MAX_LONG_SIDE = 1024
 MIN_SHORT_SIDE = 32  # a thinner image has no features
 POSES_FILE, INTRINSICS_FILE = "poses.npz", "lens.npy"
-DEFAULT_FOCAL_LENGTH = 1.0  # in long sides, as a 35 mm lens has
+DEFAULT_FOCAL_LENGTH = 1.0  # as a multiple of the long side, which matches a 35 mm lens
 
 
 def require_colmap() -> None:
@@ -33,23 +33,29 @@ def require_colmap() -> None:
 
 
 def default_intrinsics(size: tuple[int, int]) -> Matrix:
-    """What is assumed where the pictures do not tell. It counts pixels from the corner."""
+    """Return the intrinsics assumed for an unknown camera, with the origin at the image corner."""
     focal = DEFAULT_FOCAL_LENGTH * max(size)
     return pinhole_matrix(focal, focal, size[0] / 2, size[1] / 2)
 
 
 class ColmapPoseEstimator:
-    """Each call is a process: the library writes to the terminal, and aborts on a failed check."""
+    """A pose estimator that runs COLMAP in a child process.
+
+    The library writes to the terminal and aborts on a failed check, so it cannot run in-process.
+    """
 
     def __init__(self) -> None:
-        self._lock = asyncio.Lock()  # one call already fills the cores
+        self._lock = asyncio.Lock()  # one call already uses every core
 
     async def locate(
-        self, images: Sequence[Image], context: Context, lenses: IntrinsicsList | None = None
+        self,
+        images: Sequence[Image],
+        context: Context,
+        known_intrinsics: IntrinsicsList | None = None,
     ) -> CameraPoses:
-        """`lenses` that are given are held fixed."""
+        """Estimate the camera pose of each view, holding any given intrinsics fixed."""
         require_colmap()
-        known = dict(zip(images, lenses, strict=True)) if lenses else {}
+        known = dict(zip(images, known_intrinsics, strict=True)) if known_intrinsics else {}
         distinct = list(dict.fromkeys(images))
         async with self._lock:
             with tempfile.TemporaryDirectory(prefix="ovl-", ignore_cleanup_errors=True) as name:
@@ -58,7 +64,7 @@ class ColmapPoseEstimator:
                 with np.load(folder / POSES_FILE) as poses:
                     rows = [distinct.index(image) for image in images]
                     extrinsics, intrinsics = poses["extrinsics"][rows], poses["intrinsics"][rows]
-        if len(distinct) == 1:  # the same picture throughout: the camera stood still
+        if len(distinct) == 1:  # all views are the same image, so the camera did not move
             extrinsics[:] = np.eye(3, 4)
         for row, image in enumerate(images):
             intrinsics[row] = rescale_intrinsics(intrinsics[row], _working_size(image), image.size)
@@ -71,22 +77,28 @@ def _working_size(image: Image) -> tuple[int, int]:
     return width, height
 
 
-def _write_image(image: Image, lens: Matrix | None, index: int, folder: Path) -> None:
-    """Images of one size and `lens` share a folder, and are taken to come from one camera."""
+def _write_image(image: Image, matrix: Matrix | None, index: int, folder: Path) -> None:
+    """Write a view for COLMAP. Views of equal size and intrinsics share a directory, and so a
+    camera.
+    """
     pixels = image.pixels().convert("L").resize(_working_size(image), PIL.Resampling.LANCZOS)
-    (folder / "images").mkdir(exist_ok=True)  # never the folder itself, which a cancel removes
-    camera = f"{image.width}x{image.height}" + ("" if lens is None else content_id(lens.tobytes()))
-    (home := folder / "images" / camera).mkdir(exist_ok=True)
-    if lens is not None:
+    (folder / "images").mkdir(exist_ok=True)  # not `parents`: cancelling removes `folder`
+    camera = f"{image.width}x{image.height}" + (
+        "" if matrix is None else content_id(matrix.tobytes())
+    )
+    (camera_folder := folder / "images" / camera).mkdir(exist_ok=True)
+    if matrix is not None:
         np.save(
             folder / f"{index}-{INTRINSICS_FILE}",
-            rescale_intrinsics(to_corner_origin(lens), image.size, pixels.size),
+            rescale_intrinsics(to_corner_origin(matrix), image.size, pixels.size),
         )
-    pixels.save(home / f"{index:04}.png", compress_level=1)
+    pixels.save(camera_folder / f"{index:04}.png", compress_level=1)
 
 
 async def _run_job(folder: Path, images: Mapping[Image, Matrix | None]) -> None:
-    """The job starts before any image is written, since it removes them if we are killed."""
+    """Run the child process, which starts first so that it can delete the images if we
+    are killed.
+    """
     with (log := folder / "log.txt").open("wb") as output:
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", f"{__name__}.job", str(folder), str(len(images))),
@@ -96,8 +108,8 @@ async def _run_job(folder: Path, images: Mapping[Image, Matrix | None]) -> None:
         )
     assert process.stdin
     try:
-        for index, (image, lens) in enumerate(images.items()):
-            await asyncio.to_thread(_write_image, image, lens, index, folder)
+        for index, (image, matrix) in enumerate(images.items()):
+            await asyncio.to_thread(_write_image, image, matrix, index, folder)
         process.stdin.write(b"\n")
         status = await process.wait()
     finally:
