@@ -28,7 +28,7 @@ from pydantic.fields import FieldInfo
 from openvlharness.cli.main import COMMANDS, command_parser
 from openvlharness.config.dotenv import ALLOWED_VARIABLES
 from openvlharness.config.schema import Config
-from openvlharness.evaluation.grading import JudgeConfig
+from openvlharness.evaluation.judge import JudgeConfig
 from openvlharness.models.types import ModelProfile
 from openvlharness.optimizers.methods.method import Method
 from openvlharness.optimizers.search import Search
@@ -244,9 +244,7 @@ def class_blocks(cls: type, names: Iterable[str]) -> list[str]:
             methods += [heading, signature(node), docstring_markdown(docstring)]
         else:
             annotation = getattr(node, "annotation", None) or getattr(node, "returns", None)
-            type_name = (
-                f"`{ast.unparse(annotation)}`".replace(" | ", "` or `") if annotation else ""
-            )
+            type_name = f"`{ast.unparse(annotation)}`".replace("|", "or") if annotation else ""
             attributes.append([f"`{name}`", type_name, escape_html(docstring)])
     attribute_table = table(["Attribute", "Type", "Description"], attributes) if attributes else ""
     return [docstring_markdown(own_docstring(cls)), attribute_table, *methods]
