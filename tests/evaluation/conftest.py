@@ -30,6 +30,6 @@ def ten(tmp_path):
 
 @pytest.fixture
 def impatient(tmp_path):
-    """Flags for a solver that does not try again."""
+    """Flags for a solver that does not retry."""
     (file := tmp_path / "impatient.yaml").write_text("services: {models: {main: {retry: 0}}}")
     return "--config", file

@@ -1,4 +1,4 @@
-"""A stored result never outlives its input, and an input that is the same costs nothing."""
+"""Resuming reruns the rows whose input files changed, and only those."""
 
 import json
 import os
@@ -29,7 +29,7 @@ def picture(colour):
 
 
 def paint(path, colour):
-    """Write a picture, a PDF or a video of one colour, as the suffix says."""
+    """Write an image, a PDF or a video of one colour, as the suffix says."""
     (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".pdf":
         path.write_bytes(pdf([picture(colour)]))
@@ -53,7 +53,7 @@ def colour_of(body):
 
 @pytest.fixture
 def batch(provider, ovl):
-    """Asks the colour of each file in a folder. Gives the number of calls, and the table."""
+    """Asks the colour of each file in a folder. Returns the number of calls, and the table."""
 
     def run(folder="photos", *flags):
         server = provider(colour_of)
@@ -67,7 +67,7 @@ def batch(provider, ovl):
 
 
 @pytest.mark.parametrize("name", ["b.webp", "b.pdf", "b.mp4"])
-def test_only_a_replaced_file_is_asked_again(batch, name):
+def test_only_a_replaced_file_is_rerun(batch, name):
     paint("photos/a.png", "green")
     paint(f"photos/{name}", "green")
     assert batch() == (2, {"a.png": "green", name: "green"})
@@ -78,7 +78,7 @@ def test_only_a_replaced_file_is_asked_again(batch, name):
     assert batch("photos", "--resume")[0] == batch("backup/photos", "--resume")[0] == 0
 
 
-def test_the_same_size_and_date_hide_no_change(batch, monkeypatch):
+def test_a_change_is_detected_despite_the_same_size_and_mtime(batch, monkeypatch):
     monkeypatch.setattr(digests, "TIMESTAMP_RESOLUTION_SECONDS", 0)  # so that digests are cached
     monkeypatch.setattr(digests, "MIN_DISK_CACHED_BYTES", 0)
     paint("photos/a.bmp", "green")
@@ -87,7 +87,7 @@ def test_the_same_size_and_date_hide_no_change(batch, monkeypatch):
     assert batch("photos", "--run-dir", "run") == (1, {"a.bmp": "black"})
 
 
-def test_an_added_or_removed_file_costs_only_itself(batch):
+def test_adding_or_removing_a_file_reruns_no_other_row(batch):
     paint("photos/b.png", "green")
     paint("photos/c.png", "yellow")
     batch("photos", "--run-dir", "run")
@@ -115,7 +115,7 @@ def test_another_folder_of_the_same_name_does_not_take_over_a_run(batch):
         batch("june/photos", "--run-dir", "run")
 
 
-def test_an_appended_row_costs_only_itself(provider, evaluated, ten):
+def test_appending_a_row_reruns_no_other_row(provider, evaluated, ten):
     evaluated(provider(doubler()), ten)
     summary = evaluated(
         server := provider(doubler([11])), doubles(ten, 12), "--resume", "--json"
@@ -181,7 +181,7 @@ def test_the_files_of_a_users_own_benchmark_are_followed(provider, runtime, chan
     assert len(server.requests) == 3
 
 
-def test_a_run_is_not_continued_with_other_weights(provider, evaluated, ten):
+def test_a_run_is_not_resumed_with_other_weights(provider, evaluated, ten):
     (weights := Path("detector/model.safetensors")).parent.mkdir()
     weights.write_bytes(b"first")
     Path("c.yaml").write_text("services: {tools: {detr: {model: ./detector}}}")
@@ -195,7 +195,7 @@ def test_a_run_is_not_continued_with_other_weights(provider, evaluated, ten):
 
 
 @pytest.mark.parametrize("routed", [False, True])
-def test_a_run_is_not_continued_with_another_model_at_a_workers_address(
+def test_a_run_is_not_resumed_with_another_model_at_a_workers_address(
     provider, evaluated, ten, runtime, routed
 ):
     card, server = {"id": "reader", "root": "/models/small"}, provider(doubler())
@@ -240,7 +240,7 @@ def test_rows_without_ids_keep_their_answers_when_they_move(provider, evaluated)
 
 
 @pytest.mark.parametrize("name", ["today.png", "today.pdf", "today.mp4"])
-def test_a_row_is_asked_again_when_its_url_gives_other_content(provider, evaluated, name):
+def test_a_row_is_rerun_when_its_url_gives_other_content(provider, evaluated, name):
     def answer():
         ran = evaluated(server, table, "--run-dir", "run", "--json", "--strategy", "direct")
         assert ran.status == 0, ran.err
@@ -258,7 +258,7 @@ def test_a_row_is_asked_again_when_its_url_gives_other_content(provider, evaluat
         assert answer() == ("black", 2)
 
 
-def test_a_run_is_not_continued_with_other_weights_under_the_served_name(ovl, ten):
+def test_a_run_is_not_resumed_with_other_weights_under_the_served_name(ovl, ten):
     card = {"id": "mine", "root": "/checkpoints/500"}
     reply = {"choices": [{"message": {"role": "assistant", "content": "2"}}]}
     with serving(lambda _: Http(body={"data": [card], **reply})) as url:

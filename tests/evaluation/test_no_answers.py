@@ -1,4 +1,4 @@
-"""A broken set-up is not a measurement."""
+"""A run in which no row got an answer has no score."""
 
 import json
 from pathlib import Path
@@ -35,7 +35,7 @@ def test_a_run_with_no_answer_fails_and_has_no_score_anywhere(provider, evaluate
     assert {json.loads(line)["result"] for line in lines} == {None}
 
 
-def test_it_fails_when_scored_again_and_is_asked_again_when_resumed(provider, evaluated, ovl, ten):
+def test_an_unanswered_run_fails_rescoring_and_is_rerun_on_resume(provider, evaluated, ovl, ten):
     evaluated(provider(REFUSED), ten, "--run-dir", "run")
     assert ovl("eval", "--mode", "eval", "--run-dir", "run").status == 1
     ran = evaluated(server := provider(doubler()), ten, "--run-dir", "run", "--json")
@@ -55,7 +55,7 @@ def test_one_answer_is_enough_for_a_score(provider, evaluated, ten):
     assert (ran.status, ran.summary["score"], ran.summary["answered"]) == (0, 10, 1)
 
 
-def test_python_gets_the_cause_and_no_score(provider, runtime, ten):
+def test_evaluate_returns_the_error_and_no_score(provider, runtime, ten):
     agent = build_agent(model="m", base_url=provider(REFUSED).url, tools=["zoom"], runtime=runtime)
     summary = evaluate(ten, agent)
     assert (summary.score, summary.answered) == (None, 0)

@@ -1,4 +1,4 @@
-"""The real tokenizer cannot be had here, so a byte-level one with its special tokens stands in."""
+"""Raw token traces, with a byte-level tokenizer in place of the real one."""
 
 import base64
 import json

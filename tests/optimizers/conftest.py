@@ -47,19 +47,19 @@ class Job:
     def kept_the_seed(self):
         return self.incumbent == self["job"]["seed_bundle"]["roles"]
 
-    def check_ledger(self):
-        ledger = self["optimization"]["budget"]
-        charged, failures = ledger["charged"], ledger["infrastructure_failures"]
-        assert ledger["reserved"] == 0
-        assert charged == ledger["successful"] + ledger["semantic_failures"] <= ledger["maximum"]
-        assert ledger["attempted"] == charged + failures
-        assert ledger["retries"] == failures
-        assert ledger["remaining"] == ledger["maximum"] - charged
+    def check_budget(self):
+        budget = self["optimization"]["budget"]
+        charged, failures = budget["charged"], budget["infrastructure_failures"]
+        assert budget["reserved"] == 0
+        assert charged == budget["successful"] + budget["semantic_failures"] <= budget["maximum"]
+        assert budget["attempted"] == charged + failures
+        assert budget["retries"] == failures
+        assert budget["remaining"] == budget["maximum"] - charged
 
 
 @pytest.fixture
 def job(tmp_path, runtime, monkeypatch):
-    """Runs a job in a scripted world. Every job's ledger is checked."""
+    """Runs a job in a scripted world. Every job's budget accounting is checked."""
     numbers = itertools.count()
 
     def start(
@@ -73,7 +73,7 @@ def job(tmp_path, runtime, monkeypatch):
         concurrency=4,
         roles=None,
         config=None,
-        **order,
+        **options,
     ):
         world = world or World()
         monkeypatch.setattr(ConfiguredModels, "_build", InProcess.connector(world, faults))
@@ -81,11 +81,11 @@ def job(tmp_path, runtime, monkeypatch):
         config = solver_config(topology, roles=roles) | (config or {})
         config = load_config(config | {"evaluation": {"num_proc": concurrency}})
         done = Job(tmp_path / (out or f"job{next(numbers)}"), world)
-        order = {"budget": 100, "reflection": ReflectionModelOptions(COACH)} | order
+        options = {"budget": 100, "reflection": ReflectionModelOptions(COACH)} | options
         run_job(
-            JobSpec(method=method, dataset=data, out=done.path, config=config, **order), runtime
+            JobSpec(method=method, dataset=data, out=done.path, config=config, **options), runtime
         )
-        done.check_ledger()
+        done.check_budget()
         return done
 
     return start

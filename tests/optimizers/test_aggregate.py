@@ -87,7 +87,7 @@ def test_the_worked_examples(cells, rows, changed, mean, spread, interval, exact
     assert cell["per_seed_mcnemar_p_holm"] == pytest.approx(adjusted, abs=1e-7)
 
 
-def test_holm_keeps_a_running_maximum_and_mcnemar_wants_right_or_wrong():
+def test_holm_is_monotonic_and_mcnemar_needs_binary_scores():
     assert holm_adjust([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
     assert mcnemar_p([0, 0.5], [1, 1]) is None
 

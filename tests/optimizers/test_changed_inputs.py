@@ -1,4 +1,4 @@
-"""A job's results never outlive the files that they were measured on."""
+"""A job is not resumed, and shares no evaluation, once its input files have changed."""
 
 import json
 import os
@@ -23,7 +23,7 @@ GREY = file_bytes(Image.new("RGB", (32, 24), "grey"), "BMP")
 
 @pytest.fixture
 def optimize(capsys, provider, tmp_path, monkeypatch):
-    """Gives how the command ended, and the number of model calls."""
+    """Returns the command's result and the number of model calls."""
     monkeypatch.chdir(tmp_path)
     lines = world.write_rows(Path("items.jsonl"), 2, 2, 2).read_text().splitlines()
     rows = [json.loads(line) | {"image": f"{n}.bmp"} for n, line in enumerate(lines)]
@@ -40,7 +40,7 @@ def optimize(capsys, provider, tmp_path, monkeypatch):
     return run
 
 
-def test_a_job_whose_picture_was_replaced_is_refused(optimize):
+def test_a_job_whose_image_was_replaced_is_refused(optimize):
     assert optimize()[0].status == 0
     os.utime("4.bmp", (time.time() + 60,) * 2)
     ran, calls = optimize()
@@ -51,7 +51,7 @@ def test_a_job_whose_picture_was_replaced_is_refused(optimize):
     assert "the files of 1 row changed, such as row r4" in ran.err
 
 
-def test_jobs_share_evaluations_only_of_the_same_pictures(optimize):
+def test_jobs_share_evaluations_only_of_the_same_images(optimize):
     shared = "--evaluation-cache", "shared"
     _, paid = optimize("first", *shared)
     assert optimize("second", *shared)[1] < paid
@@ -59,7 +59,7 @@ def test_jobs_share_evaluations_only_of_the_same_pictures(optimize):
     assert optimize("third", *shared)[1] == paid
 
 
-def test_a_job_with_no_record_of_its_files_goes_by_their_dates(optimize):
+def test_a_job_without_input_digests_compares_mtimes(optimize):
     optimize()
     folder = JobFolder(Path("job"))  # as version 0.1.0 left it
     folder.file("inputs").unlink()
@@ -72,7 +72,7 @@ def test_a_job_with_no_record_of_its_files_goes_by_their_dates(optimize):
     assert (ran.status, calls, Path("job/inputs.json").exists()) == (0, 0, True)
 
 
-def test_a_resumed_job_is_scored_by_todays_rules(optimize, monkeypatch):
+def test_a_resumed_job_is_rescored_with_the_current_scorer(optimize, monkeypatch):
     async def half_right(*_):
         return Grade(0.5, "By an earlier rule.")
 

@@ -67,7 +67,7 @@ def test_a_job_prints_its_line_and_its_prompts_work_at_once(ovl, provider, monke
     assert ovl(*words(task.url), "--quiet")[1:] == (out, "")
 
 
-def test_a_fifth_of_the_requests_fail_and_nothing_changes(ovl, provider):
+def test_a_20_percent_failure_rate_changes_no_result(ovl, provider):
     world, seen = World(), []
 
     def faulty(body):
@@ -197,7 +197,7 @@ def test_the_reflection_model_defaults_to_the_task_model(ovl, provider):
         ("--reflection-base-url ftp://x", "the reflection model: "),
     ],
 )
-def test_a_mistake_is_refused_before_anything_is_made(ovl, provider, flags, said):
+def test_a_usage_error_is_refused_before_anything_is_made(ovl, provider, flags, said):
     write(Path("taken"), {"prompts.yaml": "solver: Mine."})
     server = provider("unused")
     status, out, err = ovl(*words(server.url), *flags.split())

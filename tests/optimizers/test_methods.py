@@ -1,4 +1,4 @@
-"""Each method's published arithmetic."""
+"""Each optimizer method's algorithm and rollout counts, against its published description."""
 
 import itertools
 import random
@@ -81,7 +81,7 @@ def test_gepa_merges_even_if_the_common_ancestor_scored_nothing(job, monkeypatch
     done = job("gepa", "sequential", world=(world := World(override=lottery)), **options)
     assert any(len(step["parents"]) == 2 for step in done.steps("candidate"))
     monkeypatch.setattr(gepa, "SCORE_OFFSET", 0)
-    with pytest.raises(ValueError, match="weights"):  # the library's fault, that the lift avoids
+    with pytest.raises(ValueError, match="weights"):  # the library's bug, which SCORE_OFFSET avoids
         job("gepa", "sequential", world=(world := World(override=lottery)), **options)
 
 
@@ -175,7 +175,7 @@ def test_mapro_scores_three_new_bundles_with_four_passes_of_budget(job):
     assert not world.asked
 
 
-def test_mapro_passes_on_the_blame_and_runs_out_of_patience(job):
+def test_mapro_propagates_blame_and_stops_early(job):
     settings = {"candidates": 2, "probe_rows": 1}
     options = {"world": World(planted=False), "rows": (4, 1, 1), "phase": "optimize"}
     done = job("mapro", "sequential", method_settings=settings, **options)
@@ -185,7 +185,7 @@ def test_mapro_passes_on_the_blame_and_runs_out_of_patience(job):
 
 
 def test_maspo_weighs_its_three_win_rates():
-    assert joint_score(0.6, local=0.8, ahead=0.5) == 0.14
+    assert joint_score(0.6, local=0.8, lookahead=0.5) == 0.14
     assert joint_score(0.6, local=0.8) == 0.24
     assert joint_score(0.5, 0.5, 0.5) == joint_score(0.5, 0.5) == joint_score(0.5) == 0
     metric, ahead = (
@@ -196,7 +196,7 @@ def test_maspo_weighs_its_three_win_rates():
     assert wins.hard_rows() == ["both", "n", "g"]
 
 
-def test_a_judge_that_always_says_a_decides_nothing_for_maspo(job):
+def test_maspo_cancels_the_judges_position_bias(job):
     def biased(model, system, text, seed):
         if model == TASK:
             return f"I was told {system[:90]} <answer>no</answer>"
@@ -258,7 +258,7 @@ def test_hivemind_teaches_the_manager_every_third_cycle_and_needs_a_team(job):
     assert not world.asked
 
 
-def test_maspob_grows_surer_of_what_it_has_pulled():
+def test_maspob_exploration_bonus_shrinks_with_pulls():
     x = np.eye(12)[[0, 3, 6, 9]].sum(axis=0, keepdims=True)
     assert linucb_bonus(x, x[:0], 10) == pytest.approx([2])
     assert linucb_bonus(x, x, 10) == pytest.approx([0.312348], abs=1e-6)
@@ -304,7 +304,7 @@ def test_tavo_pays_274_for_constant_scores(job):
 
 
 @pytest.mark.parametrize("mode", ["overlay", "hybrid", "paper"])
-def test_tavos_overlay_comes_off_again(job, mode):
+def test_tavo_overlay_can_be_removed(job, mode):
     settings = {"mode": mode, "rounds": 1, "credit": mode == "paper"}
     options = {"roles": ["looker", "writer"], "rows": (2, 4, 1), "phase": "optimize"}
     done = job("tavo", "sequential", method_settings=settings, **options)

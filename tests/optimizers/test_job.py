@@ -1,4 +1,4 @@
-"""A job's promises: what it never does, and what survives faults, kills and edits."""
+"""A job's phases, and how it handles failures, kills and edited files."""
 
 import json
 import re
@@ -106,7 +106,7 @@ def test_an_interrupted_search_pays_for_nothing_twice(job, word_vectors, method)
     assert len(resumed.world.asked) <= len(whole.world.asked) - cut + 1  # a team's half-done row
 
 
-def test_a_search_that_resumes_another_way_still_keeps_the_budget(job, monkeypatch, tmp_path):
+def test_a_resumed_search_that_diverges_stays_within_budget(job, monkeypatch, tmp_path):
     job("mipro", out="j", phase="optimize", **SMALL)
     (tmp_path / "j" / "optimization.json").unlink()
     monkeypatch.setattr(Mipro, "run", lambda _, s: s.run(s.best | {"solver": "new"}, ["r0"]))
@@ -181,7 +181,7 @@ def test_an_outage_leaves_a_search_that_can_be_resumed(job, tmp_path):
     assert job("gepa", out="j", **options)["test"]["delta_pp"] == 75
 
 
-def test_a_job_that_never_got_going_gives_way_to_the_mended_one(job):
+def test_a_job_with_no_model_output_can_be_replaced(job):
     wrong = {"services": {"models": {"main": {"name": "typo", "base": "http://127.0.0.1:1/v1"}}}}
     with pytest.raises(OvlError, match="no rollout can be scored"):
         job("gepa", world=failing(lambda *_: True), config=wrong, out="j", **SMALL)

@@ -1,4 +1,4 @@
-"""A job's view while it runs and after, and its page in a real browser."""
+"""A job's JSON report, during and after the run, and its HTML page in a real browser."""
 
 import pytest
 from hypothesis import given, settings
@@ -14,7 +14,7 @@ WORDS = st.lists(st.sampled_from(["a", "the", "cat", "sat", "on"]), max_size=12)
 
 @given(WORDS, WORDS)
 @settings(max_examples=60, deadline=None, database=None, derandomize=True)
-def test_a_diff_holds_both_texts(old, new):
+def test_a_word_diff_reconstructs_both_texts(old, new):
     runs = word_diff(" ".join(old), " ".join(new))
     assert " ".join(text for kind, text in runs if kind != "added").split() == old
     assert "".join(text for kind, text in runs if kind != "removed") == " ".join(new)

@@ -1,4 +1,4 @@
-"""Text stays text in the tables that a run writes."""
+"""Exported tables are safe to open in a spreadsheet, and round-trip their text."""
 
 import codecs
 import csv
@@ -34,14 +34,14 @@ def test_tsv_runs_no_formula_and_names_its_encoding(exported):
     assert (exported / "scripted_acc.csv").read_bytes().startswith(b"breakdown,")
 
 
-def test_our_own_tsv_is_read_back_as_it_was(exported, ovl):
+def test_an_exported_tsv_round_trips(exported, ovl):
     rows = list(read_table(exported / "scripted.tsv"))
     assert [(row.text("answer"), row.text("prediction")) for row in rows] == [(t, t) for t in TEXTS]
     assert json.loads(ovl("score", "auto", exported / "scripted.tsv", "--json").out)["score"] == 100
 
 
 @pytest.mark.parametrize("text", ["=A1", " =A1", "\t1", "''-x", "'tis", "-1e3", "a=b", ""])
-def test_the_escape_can_be_undone(text):
+def test_formula_escaping_round_trips(text):
     assert unescape_formula(escape_formula(text)) == text
 
 

@@ -1,4 +1,4 @@
-"""The protocol's parts that need no model: the ledger, seeds, selection and splits."""
+"""The parts of the protocol that need no model: budget, seeds, selection and splits."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +19,7 @@ from openvlharness.optimizers.spec import SPLIT_NAMES, SplitSizes, split_rows
 from openvlharness.optimizers.validation import fallback_reason
 
 
-def test_the_ledger_grants_what_is_left_and_charges_only_what_was_scored():
+def test_the_budget_grants_what_is_left_and_charges_only_scored_rollouts():
     ledger = RolloutBudget(3)
     assert ledger.reserve(5) == 3
     with pytest.raises(BudgetSpentError):
@@ -150,7 +150,7 @@ def test_large_data_is_cut_to_the_published_sizes_and_says_so(split):
         split(rows[:2])
 
 
-def test_hosts_and_absolute_paths_are_taken_out():
+def test_hosts_and_absolute_paths_are_redacted():
     said = "http://gpu7.corp:8000/v1 failed: Cannot connect to host gpu7.corp:8000; /home/a b/x.jpg"
     assert redact_locations(said) == "<server>/v1 failed: Cannot connect to <server>; x.jpg"
     assert redact_paths({"a": ["/m/qwen", "C:\\m\\qwen", "Qwen/Q"]}) == {
@@ -158,7 +158,7 @@ def test_hosts_and_absolute_paths_are_taken_out():
     }
 
 
-def test_replies_are_read_whatever_surrounds_them():
+def test_replies_are_parsed_despite_surrounding_text():
     assert truncate_middle("a" * 50 + "b" * 50, 10) == "aaaaaa\n[90 characters left out]\nbbbb"
     assert text_between("<p>draft</p> <p>between <p>last</p><p> </p>", "<p>", "</p>") == "last"
     inner = "Write:\n```python\nx\n```\nThen stop."

@@ -114,7 +114,7 @@ def test_words_that_look_like_missing_values_are_kept(provider, evaluated, tmp_p
     assert list(stored(Path("outputs"))) == ["007"]
 
 
-def test_a_spreadsheet_is_only_a_view(provider, evaluated, ovl, tmp_path):
+def test_xlsx_limits_do_not_affect_the_jsonl_export(provider, evaluated, ovl, tmp_path):
     replies = "=1+1", "a\x1bb", "x" * 40_000 + " Answer: B", "https://example.org/" + "y" * 2500
     rows = [{"question": f"twice {n}", "A": "up", "B": "down", "answer": "B"} for n in range(4)]
     server, data = provider(lambda body: replies[number_in(body)]), tmp_path / "odd.jsonl"
@@ -213,7 +213,7 @@ def test_a_cap_stops_the_run_and_a_higher_one_lets_it_finish(provider, evaluated
         ("--save-html some", "save_html"),
     ],
 )
-def test_a_mistake_is_refused_before_anything_is_spent(provider, evaluated, ten, flags, cause):
+def test_a_usage_error_is_refused_before_anything_is_spent(provider, evaluated, ten, flags, cause):
     ran = evaluated(server := provider(doubler()), ten, *flags.split())
     assert (ran.status, server.requests, find_runs(Path())) == (2, [], [])
     assert cause in ran.err.splitlines()[-1]
@@ -269,7 +269,7 @@ def test_from_python_with_objects(provider, agent_for, ten):
         evaluate(ten, agent, workers=2)
 
 
-def test_a_stored_row_opens_with_its_pictures(provider, evaluated, tmp_path, runtime):
+def test_a_stored_row_opens_with_its_images(provider, evaluated, tmp_path, runtime):
     data = doubles(tmp_path / "one.jsonl", 1, image=PICTURE)
     store = ResultStore(evaluated(provider(zoom(), doubler()), data, "--json").folder).refresh()
     ((result, _),) = store.results()

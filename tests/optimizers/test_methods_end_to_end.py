@@ -1,4 +1,4 @@
-"""Every method, where a better prompt is planted and where prompts make no difference."""
+"""Every method end to end, against a scripted model with and without a better prompt to find."""
 
 import pytest
 

@@ -42,7 +42,7 @@ def started(server, data, *flags, first="pass", **options):
     )
 
 
-def test_half_a_record_costs_only_its_row(provider, evaluated, ten):
+def test_a_truncated_journal_line_reruns_only_its_row(provider, evaluated, ten):
     folder = evaluated(provider(doubler()), ten, "--num-proc", 1, "--json").folder
     lines = (journal := folder / "store/rows.jsonl").read_bytes().splitlines(keepends=True)
     journal.write_bytes(b"".join(lines[:6]) + lines[6][:40])
@@ -55,7 +55,7 @@ def test_half_a_record_costs_only_its_row(provider, evaluated, ten):
     assert len(server.requests) == 4
 
 
-def test_killed_at_random_moments_it_loses_no_row_and_asks_none_again(provider, tmp_path):
+def test_random_kills_lose_no_row_and_repeat_none(provider, tmp_path):
     data, chance = doubles(tmp_path / "many.jsonl", 120), random.Random(4)
     kept = set()
     for _ in range(4):
@@ -77,7 +77,7 @@ def test_killed_at_random_moments_it_loses_no_row_and_asks_none_again(provider, 
     assert sorted([*kept, *(f"r{n}" for n in asked(server))]) == sorted(stored(OUTPUTS))
 
 
-def test_a_disk_that_takes_no_more_stops_it_cleanly(provider, evaluated, tmp_path):
+def test_a_full_disk_stops_the_run_cleanly(provider, evaluated, tmp_path):
     small_files_only = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000,) * 2)"
     data, quiet = doubles(tmp_path / "many.jsonl", 60), {"PYTHONDONTWRITEBYTECODE": "1"}
     limits = {"first": small_files_only, "env": os.environ | quiet}
@@ -91,7 +91,7 @@ def test_a_disk_that_takes_no_more_stops_it_cleanly(provider, evaluated, tmp_pat
     assert (ran.summary["score"], len(server.requests)) == (100, 60 - kept)
 
 
-def test_ctrl_c_keeps_the_finished_rows_and_says_how_to_go_on(provider, ten):
+def test_ctrl_c_keeps_finished_rows_and_explains_resuming(provider, ten):
     stuck, over = threading.Event(), threading.Event()
     server = provider(*[doubler()] * 3, lambda _: stuck.set() or (over.wait() and HANG_UP))
     with started(server, ten, "--num-proc", 1) as process:
@@ -118,7 +118,7 @@ def test_a_dead_server_stops_the_run_and_marks_nothing_wrong(provider, evaluated
     )
 
 
-def test_failed_rows_are_asked_again_only_on_request(provider, evaluated, ten):
+def test_failed_rows_are_rerun_only_on_request(provider, evaluated, ten):
     refusing = provider(
         lambda b: Say("", finish="content_filter") if number_in(b) == 2 else doubler()(b)
     )
@@ -129,7 +129,7 @@ def test_failed_rows_are_asked_again_only_on_request(provider, evaluated, ten):
     assert asked(server) == [2]
 
 
-def test_only_a_row_that_changed_is_asked_again(provider, evaluated, ten):
+def test_only_a_row_that_changed_is_rerun(provider, evaluated, ten):
     evaluated(provider(doubler()), ten)
     ten.write_text(ten.read_text().replace("twice 3?", "twice 33?"))
     assert (
@@ -148,7 +148,7 @@ def test_only_a_row_that_changed_is_asked_again(provider, evaluated, ten):
         ("--repeats 2", "repeats was 1 and is 2"),
     ],
 )
-def test_another_run_is_not_continued(provider, evaluated, ten, flags, difference):
+def test_a_run_with_other_settings_is_not_resumed(provider, evaluated, ten, flags, difference):
     server, sample = provider(doubler()), ("--num-examples", 4)
     run = evaluated(server, ten, *sample, "--json").folder.parent
     for way in (["--resume"], ["--run-dir", run]):
@@ -157,7 +157,7 @@ def test_another_run_is_not_continued(provider, evaluated, ten, flags, differenc
         assert difference in ran.err
 
 
-def test_a_data_set_joins_a_run_only_with_its_solver(provider, evaluated, ten, tmp_path):
+def test_a_dataset_joins_a_run_only_with_its_solver(provider, evaluated, ten, tmp_path):
     server, more = provider(doubler()), doubles(tmp_path / "more.jsonl", 2)
     evaluated(server, ten, "--run-dir", "run")
     assert evaluated(server, more, "--run-dir", "run", "--model", "other").status == 2
@@ -203,7 +203,7 @@ def test_a_store_from_a_later_release_is_refused(provider, evaluated, ten):
         ResultStore(about.parent.parent)
 
 
-def test_a_row_that_crashed_is_asked_again(provider, evaluated, ten, monkeypatch):
+def test_a_row_that_crashed_is_rerun(provider, evaluated, ten, monkeypatch):
     question = CustomDataset.question
     with monkeypatch.context() as patch:
         patch.setattr(
@@ -221,7 +221,7 @@ def test_a_row_that_crashed_is_asked_again(provider, evaluated, ten, monkeypatch
     assert asked(server) == [2]
 
 
-def test_a_mended_gold_answer_is_scored_anew_and_costs_nothing(provider, evaluated, ten):
+def test_a_fixed_gold_answer_is_rescored_without_inference(provider, evaluated, ten):
     server = provider(doubler(wrong={3}))
     before = evaluated(server, ten, "--json").summary
     ten.write_text(ten.read_text().replace('"answer": 6,', '"answer": 7,'))

@@ -22,9 +22,7 @@ def judged_by(server, key="empty"):
 
 
 @pytest.mark.parametrize("failure", ["", Http(500, {"error": {"message": "oops"}})])
-def test_a_failure_of_the_judge_is_counted_apart_and_asked_about_again(
-    provider, evaluated, ovl, four, failure
-):
+def test_a_judge_failure_is_counted_separately_and_retried(provider, evaluated, ovl, four, failure):
     replies = [RIGHT, RIGHT, WRONG, failure]
     judge = provider(lambda body: replies[number_in(body)])
     ran = evaluated(provider(doubler()), four, *judged_by(judge))
@@ -36,13 +34,13 @@ def test_a_failure_of_the_judge_is_counted_apart_and_asked_about_again(
     assert (again["score"], again["unjudged"], asked(judge)) == (75, None, [3])
 
 
-def test_a_data_set_with_no_score_fails_the_command(provider, evaluated, four):
+def test_a_dataset_with_no_score_fails_the_command(provider, evaluated, four):
     ran = evaluated(provider(doubler()), four, *judged_by(provider("Hmm.")))
     assert ran.status == 1
     assert "four yields no score" in ran.err
 
 
-def test_two_variables_make_a_judge_which_is_used_only_when_named(provider, evaluated, four):
+def test_a_judge_from_the_environment_is_used_only_when_named(provider, evaluated, four):
     judge = provider(WRONG)
     Path(".env").write_text(f"JUDGE_MODEL=wise\nJUDGE_API_BASE={judge.url}\n")
     assert evaluated(provider(doubler()), four, "--json").summary["score"] == 100
@@ -51,7 +49,7 @@ def test_two_variables_make_a_judge_which_is_used_only_when_named(provider, eval
     assert (summary["score"], summary["judge"]) == (0, "wise")
 
 
-def test_asking_now_and_scoring_later(provider, evaluated, ovl, four):
+def test_infer_mode_then_eval_mode(provider, evaluated, ovl, four):
     flags = judged_by(provider(RIGHT, key="sk-judge-key"), key="sk-judge-key")
     ran = evaluated(provider(doubler()), four, *flags, "--mode", "infer", "--json")
     assert (ran.status, ran.summary["metric"]) == (0, None)
@@ -68,7 +66,7 @@ def test_scoring_later_does_not_guess_between_models(provider, evaluated, ovl, f
     assert "accuracy 75.00" in ovl(*later, "--model", "scripted").out
 
 
-def test_a_mended_scorer_scores_the_stored_answers_anew(provider, agent_for, four):
+def test_a_fixed_scorer_rescores_the_stored_answers(provider, agent_for, four):
     class Mine(Scorer):
         worth = 0.0
 

@@ -67,6 +67,6 @@ def test_statistics_agree_with_scipy(right, rows):
     assert sign_test(right, rows - right) == pytest.approx(test.pvalue)
 
 
-def test_identical_runs_still_leave_room_for_doubt():
+def test_identical_runs_have_a_nonzero_interval():
     low, high = paired_difference_interval([0.0] * 20)
     assert -0.2 < low == -high < 0
