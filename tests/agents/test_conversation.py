@@ -1,4 +1,4 @@
-"""What teams, evaluation and servers rely on."""
+"""The agent loop: follow-ups, failures, task toolkits and answer formats."""
 
 import re
 from contextlib import asynccontextmanager
@@ -97,7 +97,7 @@ async def test_a_toolkit_is_opened_used_and_closed(provider, agent_for):
     assert "line: 'one' is not of type 'integer'" in text_of(server.requests[1])
 
 
-async def test_members_share_the_record_and_budget_but_have_their_own_seeds(provider, agent_for):
+async def test_members_share_the_trajectory_and_budget_but_not_seeds(provider, agent_for):
     server = provider("<answer>x</answer>")
     team = Context(budget=QuestionBudget(10_000), seed=1, sampling=SamplingOptions(temperature=0.9))
     members = team.child("a"), team.child("b", own_memory=True)
@@ -136,7 +136,7 @@ def test_the_trajectory_round_trips_through_json(provider, agent_for):
         Trajectory.from_json(stored[:-9])
 
 
-def drafting(*, finishes=False):
+def question_with_draft_toolkit(*, finishes=False):
     """A toolkit whose artefact, the word that its tool was last given, is the answer."""
 
     @asynccontextmanager
@@ -162,19 +162,21 @@ def drafting(*, finishes=False):
 @pytest.mark.parametrize(("last", "text"), [("Done.", "Done."), (call("draft", word="oak"), "oak")])
 async def test_an_artefact_can_be_the_answer_even_at_a_limit(provider, agent_for, last, text):
     server = provider(call("draft", word="oak"), last)
-    answer = await agent_for(server, {"agent": {"max_iterations": 2}}).solve(drafting())
+    answer = await agent_for(server, {"agent": {"max_iterations": 2}}).solve(
+        question_with_draft_toolkit()
+    )
     assert (answer.status, answer.text, answer.value) == ("answered", text, "OAK")
 
 
 async def test_a_finished_workspace_ends_the_question(provider, agent_for):
     server = provider(call("draft", word="oak"))
-    answer = await agent_for(server).solve(drafting(finishes=True))
+    answer = await agent_for(server).solve(question_with_draft_toolkit(finishes=True))
     assert (answer.text, answer.value, len(server.requests)) == ("oak", "OAK", 1)
 
 
 async def test_a_strategy_without_native_calls_gets_the_question_as_text(provider, agent_for):
     server = provider("<answer>oak</answer>")
-    answer = await agent_for(server, strategy="direct").solve(drafting())
+    answer = await agent_for(server, strategy="direct").solve(question_with_draft_toolkit())
     assert (answer.text, answer.artefact) == ("oak", None)
     assert [m["content"] for m in server.requests[0]["messages"][1:]] == ["Write it."]
 
@@ -185,7 +187,7 @@ async def test_a_format_may_say_which_part_of_a_reply_is_the_answer(provider, ag
     assert (await agent.solve(Question(("Which?",), format=last_word))).text == "oak"
 
 
-async def test_frames_over_a_models_cap_are_thinned_evenly(provider, agent_for):
+async def test_frames_over_the_image_limit_are_sampled_evenly(provider, agent_for):
     server = provider("<answer>x</answer>", max_images=4)
     clip = Video.from_frames("clip", [PHOTO] * 100, fps=1)
     config, entry = {"video": {"key_frames": 10}}, {"profile": {"max_images": 4}}

@@ -50,7 +50,7 @@ def test_a_model_sees_the_key_frames_of_each_video(provider, agent_for, clip, st
     assert "at 0.25 s" in str(server.requests[-1])
 
 
-async def test_a_users_own_address_is_fetched(served):
+async def test_a_video_url_is_downloaded(served):
     for item in ({"type": "video", "value": served}, {"type": "image", "value": served}):
         video, _ = (await build_question(parse_message([item, "What?"]), PixelCache())).parts
         assert (number_on(video.frame(30)), "secret" in video.name) == (30, False)

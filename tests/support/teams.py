@@ -10,7 +10,7 @@ from tests.support.providers import text_of
 
 
 def marked(team):
-    """The team with prompts that say only whose they are."""
+    """Return the team with each role's prompt replaced by a marker that names the role."""
     roles = team.runtime.run(team.layout()).prompts
     return team.variant(prompts={role: f"ROLE={role};" for role in roles})
 
@@ -24,7 +24,7 @@ def tools_of(body):
 
 
 def by_role(**scripts):
-    """Each role follows its own script, whose last entry repeats. Others say who they are."""
+    """Script a reply sequence per role, whose last entry repeats. Other roles answer their name."""
     turns = dict.fromkeys(scripts, 0)
 
     def reply(body):

@@ -36,7 +36,7 @@ def test_a_size_needs_a_topology(provider, ovl):
 
 
 @pytest.mark.parametrize(("temperature", "warned"), [(0, True), (0.7, False), (None, False)])
-def test_replicas_at_temperature_0_are_called_copies(provider, agent_for, temperature, warned):
+def test_identical_members_at_temperature_0_get_a_warning(provider, agent_for, temperature, warned):
     team = agent_for(provider(ANSWER), entry={"temperature": temperature}, topology="independent")
     notes = [getattr(event.body, "kind", None) for event in team.ask("How many?").events]
     assert (bool(team.warnings), "copies" in notes) == (warned, warned)
@@ -73,7 +73,7 @@ def test_the_chat_endpoint_serves_a_team(provider):
 @pytest.mark.parametrize(
     "options", [("--topology", "sequential"), ("--team-size", "2"), ("--prompts", "p.yaml")]
 )
-def test_mcp_has_no_use_for_a_team(ovl, options):
+def test_mcp_rejects_a_team(ovl, options):
     status, _, err = ovl("serve", "mcp", *options)
     assert (status, f"no team or prompts; leave {options[0]} out" in err) == (2, True)
 

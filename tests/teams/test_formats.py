@@ -1,4 +1,4 @@
-"""The three forms of a report, the parse rates, and the vote's plain key."""
+"""The three message formats, their parse rates, and the normalization of votes."""
 
 import json
 
@@ -82,12 +82,12 @@ PIECES = [*TAGGED.split("\n"), OBJECT, "JSON_REPORT:", "END_JSON_REPORT", "```",
 
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=5), max_size=12).map("\n".join))
-def test_whatever_was_said_is_passed_on_well_formed(text):
+def test_any_message_is_rendered_as_a_valid_report(text):
     for form in (SemiStructuredFormat(), StructuredSoftFormat()):
         assert form.parse(form.render(text)).problems == ()
 
 
-def test_a_malformed_report_is_named_and_never_asked_for_again(provider, team_on):
+def test_a_malformed_report_is_recorded_and_not_retried(provider, team_on):
     server = provider(by_role(a=[TAGGED], b=["[STATUS]\nunsure"], c=[f"{TAGGED}\n\nTwo"]))
     roles = dict.fromkeys("abc", "Count.")
     answer = team_on(server, "sequential", roles=roles, communication="semi_structured").ask("?")
@@ -116,5 +116,5 @@ def test_a_malformed_report_is_named_and_never_asked_for_again(provider, team_on
         ("!", ".", False),
     ],
 )
-def test_answers_that_vote_together(one, other, same):
+def test_equivalent_answers_have_one_vote_key(one, other, same):
     assert (normalize_vote_key(one) == normalize_vote_key(other)) == same

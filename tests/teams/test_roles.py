@@ -147,7 +147,7 @@ def test_a_set_extends_a_built_in_one(provider, agent_for, tmp_path):
         ({"topology": "star"}, "team.topology"),
     ],
 )
-def test_a_mistake_is_named_before_anything_is_spent(provider, agent_for, team, message):
+def test_invalid_roles_fail_before_any_request(provider, agent_for, team, message):
     server = provider("")
     with pytest.raises(ConfigError) as raised:
         agent_for(server, {"team": {"topology": "sequential", **team}})

@@ -69,7 +69,7 @@ def test_a_visual_benchmark_runs_under_every_topology(provider, ovl, tmp_path, m
     assert {len(images(body)) for body in server.requests} == {1}
 
 
-def test_a_grid_ends_in_one_table_and_plot_and_is_never_paid_for_twice(provider, sweep):
+def test_a_sweep_writes_a_table_and_plot_and_reuses_finished_runs(provider, sweep):
     server = provider(lambda body: "Answer: A" if "flux" in text_of(body) else "\\boxed{0}")
     grid = "--topology", "single", "sequential", "--communication", "freeform", "structured_soft"
     assert sweep(server, "gpqa", *grid, "--split", "all")[0] == 0
@@ -94,7 +94,7 @@ def test_a_grid_ends_in_one_table_and_plot_and_is_never_paid_for_twice(provider,
 
 
 @pytest.mark.usefixtures("no_plot")
-def test_a_sweep_that_stops_shows_what_it_has_and_goes_on_later(provider, sweep):
+def test_a_stopped_sweep_shows_partial_results_and_resumes(provider, sweep):
     server = provider("Answer: A", Http(401, {}), "Answer: A")
     grid = "--topology", "single", "sequential", "--split", "all", "--json"
     status, out, err = sweep(server, "gpqa", *grid)
@@ -113,14 +113,14 @@ def test_a_sweep_that_stops_shows_what_it_has_and_goes_on_later(provider, sweep)
         (["--mode", "infer"], "leave out --mode"),
     ],
 )
-def test_what_would_fail_late_is_refused_first(provider, sweep, words, why):
+def test_an_invalid_sweep_fails_before_any_run(provider, sweep, words, why):
     Path("solver.txt").write_text("Solve it.")
     status, _, err = sweep(server := provider(""), "gpqa", "--split", "all", *words)
     assert (status, why in err, server.requests) == (2, True, []), err
 
 
 @pytest.mark.usefixtures("no_plot")
-def test_a_table_of_the_users_is_swept_if_it_has_answers(provider, ovl):
+def test_a_custom_dataset_is_swept_if_it_has_answers(provider, ovl):
     model = "--model", "m", "--base-url", provider("<answer>2</answer>").url, "--tools", "none"
     words = "sweep", *model, "--data", "mine.csv", "--topology", "none", "independent", "--json"
     Path("mine.csv").write_text("question\nOne and one?\n")

@@ -14,7 +14,7 @@ from tests.support.http import Http
 from tests.support.providers import Say, call, text_of
 from tests.support.teams import Letter, Notebook, Patch, by_role, role_of, solve, tools_of
 
-ASKED = Question(("Which is it?",), format=Letter())
+QUESTION = Question(("Which is it?",), format=Letter())
 SIZES = pytest.mark.parametrize("size", [1, 2, 3, 4, 8, 10, 12])
 FORMATS = pytest.mark.parametrize("form", ["freeform", "semi_structured", "structured_soft"])
 MARKS = {"semi_structured": "[EVIDENCE_OR_TESTS]", "structured_soft": "END_JSON_REPORT"}
@@ -50,10 +50,10 @@ def check_format(server, answer, form):
 
 @SIZES
 @FORMATS
-def test_replicas_run_together_see_nothing_and_make_no_further_call(provider, team_on, size, form):
+def test_independent_members_run_concurrently_and_in_isolation(provider, team_on, size, form):
     everyone = threading.Barrier(size, timeout=60)
     server = provider(lambda body: (everyone.wait(), "Answer: B")[1])
-    answer = solve(team_on(server, "independent", size, roles="gpqa", communication=form), ASKED)
+    answer = solve(team_on(server, "independent", size, roles="gpqa", communication=form), QUESTION)
     assert (answer.value, len(server.requests)) == ("B", size)
     assert len({text_of(body) for body in server.requests}) == 1
     assert len({body["seed"] for body in server.requests}) == size
@@ -67,7 +67,7 @@ def test_replicas_run_together_see_nothing_and_make_no_further_call(provider, te
 def test_a_stage_reads_every_earlier_one_and_the_last_answers(provider, team_on, size, form):
     server = provider(numbered())
     team = team_on(server, "sequential", size, roles="gpqa", communication=form)
-    answer, stages = solve(team, ASKED), names(team)
+    answer, stages = solve(team, QUESTION), names(team)
     assert [role_of(body) for body in server.requests] == [re.sub(r"_\d$", "", s) for s in stages]
     assert (len(stages), stages[-1], answer.member) == (size, "verifier", ("verifier",))
     for index, body in enumerate(server.requests):
@@ -92,7 +92,7 @@ def test_a_debater_reads_only_the_round_before(provider, team_on, size, form, hi
     first = {}
     server = provider(reply)
     settings = {"roles": "gpqa", "communication": form, "debate_history": history}
-    answer = solve(team_on(server, "decentralized", size, **settings), ASKED)
+    answer = solve(team_on(server, "decentralized", size, **settings), QUESTION)
     assert len(server.requests) == (2 * size if size > 1 else 1)
     assert [heard(body) for body in server.requests[:size]] == [[]] * size
     for body in server.requests[size:]:
@@ -119,7 +119,7 @@ def test_workers_act_on_the_whole_transcript(provider, team_on, size, form):
     team = team_on(server, "centralized", size, roles="gpqa", communication=form, max_turns=30)
     workers = names(team)[1:]
     waiting = iter(workers)
-    answer = solve(team, ASKED)
+    answer = solve(team, QUESTION)
     assert (answer.value, answer.member, answer.degradations) == ("C", ("manager",), [])
     assert [role_of(body) == "manager" for body in server.requests] == [
         *[True, False] * (size - 1),
@@ -136,7 +136,7 @@ def test_workers_act_on_the_whole_transcript(provider, team_on, size, form):
 def test_only_the_first_delegation_acts_and_a_plain_reply_is_not_the_end(provider, team_on):
     both = [(f"delegate_to_{w}_worker", {"instructions": "Go"}) for w in ("verifier", "solver")]
     server = provider(by_role(manager=[Say(calls=both), "Answer: A", "Answer: B\nTERMINATE"]))
-    answer = solve(team_on(server, "centralized", roles="gpqa"), ASKED)
+    answer = solve(team_on(server, "centralized", roles="gpqa"), QUESTION)
     assert list(map(role_of, server.requests)) == ["manager", "verifier_worker", *["manager"] * 2]
     assert answer.text == "Answer: B"
     assert [(said.member, said.to) for said in team_messages(answer.events)][:2] == [
@@ -149,7 +149,7 @@ def test_terminate_comes_before_calls_and_the_latest_answer_stands_in(provider, 
     job = [("delegate_to_solver_worker", {"instructions": "Go"})]
     manager = [Say(calls=job), Say("TERMINATE", calls=job)]
     server = provider(by_role(manager=manager, solver_worker=["Answer: D"]))
-    answer = solve(team_on(server, "centralized", roles="gpqa"), ASKED)
+    answer = solve(team_on(server, "centralized", roles="gpqa"), QUESTION)
     assert (answer.value, answer.member, len(server.requests)) == ("D", ("solver_worker",), 3)
     assert [note.kind for note in answer.degradations] == ["worker_answer"]
 
@@ -160,7 +160,7 @@ def test_terminate_comes_before_calls_and_the_latest_answer_stands_in(provider, 
 )
 def test_a_manager_that_never_finishes_is_stopped(provider, team_on, size, turns, forever):
     server = provider(by_role(manager=[forever], solver_worker=["No idea."]))
-    answer = solve(team_on(server, "centralized", size, roles="gpqa"), ASKED)
+    answer = solve(team_on(server, "centralized", size, roles="gpqa"), QUESTION)
     assert answer.status == "limit"
     assert f"had not finished at the limit of {turns} turns" in answer.error
     assert len(server.requests) == turns + isinstance(forever, Say)  # the manager speaks last
@@ -168,7 +168,7 @@ def test_a_manager_that_never_finishes_is_stopped(provider, team_on, size, turns
 
 
 @pytest.mark.parametrize(("form", "jobs"), [("freeform", 2), ("semi_structured", 3)])
-def test_a_workers_steps_enter_and_count_only_in_freeform(provider, team_on, form, jobs):
+def test_worker_tool_calls_enter_the_transcript_only_in_freeform(provider, team_on, form, jobs):
     def reply(body):
         if role_of(body) == "manager":
             return call("delegate_to_solver_worker", instructions="Go")
@@ -185,7 +185,7 @@ def test_a_model_can_choose_the_next_speaker(provider, team_on):
     roles = by_role(manager=["Who knows?"], verifier_worker=["Answer: C\nTERMINATE"])
     choices = iter(["nobody", "I pick verifier_worker."])
     server = provider(lambda body: roles(body) if role_of(body) else next(choices))
-    answer = solve(team_on(server, "centralized", roles="gpqa", next_speaker="model"), ASKED)
+    answer = solve(team_on(server, "centralized", roles="gpqa", next_speaker="model"), QUESTION)
     order = ["manager", None, "analyzer_worker", "manager", None, "verifier_worker"]
     assert list(map(role_of, server.requests)) == order
     assert not any(map(tools_of, server.requests))
@@ -210,10 +210,10 @@ def test_without_delegation_every_worker_reports_once(provider, team_on, why):
     assert text_of(server.requests[-1]).count("said-by") == 3
 
 
-def test_the_largest_bucket_wins_and_silence_abstains(provider, team_on):
+def test_the_majority_wins_and_members_without_an_answer_abstain(provider, team_on):
     replies = {"a": ["Pass."], "b": ["Answer: A"], "c": ["Answer: b"], "d": ["Answer: B"]}
     roles = dict.fromkeys(replies, "Solve it.")
-    answer = solve(team_on(provider(by_role(**replies)), "independent", roles=roles), ASKED)
+    answer = solve(team_on(provider(by_role(**replies)), "independent", roles=roles), QUESTION)
     record = team_record(answer.events)
     assert (answer.value, record["winner"], record["tie"]) == ("b", 2, False)
     assert [ballot["bucket"] for ballot in record["per_agent"]] == [None, 0, 1, 1]
@@ -230,7 +230,7 @@ def test_a_tie_goes_to_the_bucket_with_the_lowest_member(provider, team_on):
 
 
 def test_when_all_abstain_there_is_no_answer(provider, team_on):
-    answer = solve(team_on(provider(""), "independent", 2), ASKED)
+    answer = solve(team_on(provider(""), "independent", 2), QUESTION)
     assert (answer.status, team_record(answer.events)["winner"]) == ("no_answer", None)
 
 
@@ -247,7 +247,7 @@ def test_an_unreachable_server_is_no_abstention(provider, team_on, topology):
     assert toolkit.closed == len(toolkit.opened) > 0
 
 
-def test_a_stage_that_fails_is_passed_over(provider, team_on):
+def test_a_failed_stage_is_skipped(provider, team_on):
     server = provider(by_role(solver=[Http(400, {"error": {"message": "no"}})]))
     answer = team_on(server, "sequential", 2, roles="gpqa").ask("Which?")
     assert (answer.text, [note.kind for note in answer.degradations]) == ("verifier", ["no_report"])
@@ -264,16 +264,16 @@ def test_a_stage_that_fails_is_passed_over(provider, team_on):
         ("sequential", ["analyzer", "solver", "critic", "verifier"], []),
     ],
 )
-def test_members_that_are_off_never_speak(provider, team_on, topology, off, roles):
+def test_disabled_members_make_no_requests(provider, team_on, topology, off, roles):
     server = provider("Answer: A")
-    answer = solve(team_on(server, topology, roles="gpqa").variant(off=off), ASKED)
+    answer = solve(team_on(server, topology, roles="gpqa").variant(off=off), QUESTION)
     assert list(map(role_of, server.requests)) == roles
     assert answer.status == ("answered" if roles else "no_answer")
     assert not any(name in text_of(body) for name in off for body in server.requests)
     assert all(CONTRACT in text_of(body) for body in server.requests[-1:])
 
 
-def test_the_layout_says_what_can_be_changed(provider, team_on):
+def test_the_layout_lists_prompts_and_optional_members(provider, team_on):
     team = team_on(provider(""), "centralized", 3, roles="gpqa")
     layout = team.runtime.run(team.layout())
     assert layout.edges == (("manager", "analyzer_worker"), ("manager", "solver_worker"))
@@ -314,7 +314,7 @@ def test_a_toolkit_is_opened_for_each_replica_and_its_patch_is_the_answer(
     assert ("What it submits:\n+" in text_of(server.requests[-1])) == (topology == "decentralized")
 
 
-def test_an_artefact_that_is_not_the_answer_is_no_key(provider, team_on):
+def test_an_artefact_that_is_not_the_answer_does_not_affect_the_vote(provider, team_on):
     def reply(body):
         role = role_of(body)
         if "lines written" in text_of(body):
@@ -330,7 +330,9 @@ def test_an_artefact_that_is_not_the_answer_is_no_key(provider, team_on):
     ("topology", "native"),
     [("single", True), ("independent", True), ("sequential", False), ("decentralized", False)],
 )
-def test_teams_that_talk_get_the_question_as_text(provider, team_on, topology, native):
+def test_topologies_that_share_messages_get_the_question_as_text(
+    provider, team_on, topology, native
+):
     server = provider("Answer: A")
     in_text = Question(("Schemas in text",), format=Letter())
     question = Question(("Native",), format=Letter(), toolkit=Notebook(), as_text=in_text)
@@ -344,7 +346,7 @@ def test_one_budget_serves_the_whole_team(provider, team_on, topology, calls):
     server = provider("Answer: A")  # each call costs 110 tokens
     cap = {"max_total_tokens": 450}
     size = 8 if topology == "sequential" else calls
-    answer = solve(team_on(server, topology, size, roles="gpqa", agent=cap), ASKED)
+    answer = solve(team_on(server, topology, size, roles="gpqa", agent=cap), QUESTION)
     assert (answer.value, len(server.requests)) == ("A", calls)
     assert "the cap of 450 tokens" in answer.degradations[0].text
 

@@ -1,4 +1,4 @@
-"""What the members of a team see and share of a picture."""
+"""Which images and tool results the members of a team see and share."""
 
 import pytest
 
@@ -21,7 +21,7 @@ class CountingFinder(SquareFinder):
 
 
 @pytest.mark.parametrize("topology", ["independent", "sequential", "centralized", "decentralized"])
-def test_every_member_sees_the_picture_once(provider, team_on, topology):
+def test_every_member_sees_the_image_once(provider, team_on, topology):
     lead = [call("delegate_to_b", instructions="Look")] * (topology == "centralized")
     server = provider(by_role(a=[*lead, f"{ANSWER} TERMINATE"], b=[ANSWER]))
     team_on(server, topology, roles=dict.fromkeys("ab", "Look.")).ask(halves(), "Which colour?")

@@ -138,7 +138,7 @@ def test_movement_is_relative_to_the_first_camera_whatever_the_world(trace):
 
 
 @pytest.mark.parametrize("length", [0.01, 100])
-def test_an_unknown_scale_changes_nothing_that_is_said(trace, length):
+def test_an_unknown_scale_does_not_change_the_description(trace, length):
     result, seen, _ = trace(pose([0, 0, 0]), pose([-length, 0, length / 10]), model="DA3-BASE")
     assert seen["cameras"][1]["movement_summary"].startswith("salient: left (-1.00);")
     assert result.summary == "the camera moved left, and hardly turned"

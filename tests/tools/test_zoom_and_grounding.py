@@ -56,7 +56,7 @@ def test_odd_boxes_still_give_a_crop(run, coords, region):
 
 
 @pytest.mark.parametrize("size", [(9000, 5), (1, 1)])
-def test_a_sliver_of_a_sliver_is_accepted_by_the_server(run, size):
+def test_a_very_thin_nested_crop_is_accepted_by_the_server(run, size):
     *_, request = run(zoom(0, 990, 1000, 995), photo=squares(size))
     assert len(images(request)) == 2
 
@@ -105,7 +105,7 @@ def test_the_profile_sets_the_box_convention_both_ways(run):
     assert "[y1, x1, y2, x2]" in json.dumps(request["tools"])
 
 
-def test_absent_and_unknown_are_told_apart(run):
+def test_absent_objects_and_unknown_classes_are_distinguished(run):
     _, (absent, unknown), request = run(find("blue square"), find("coin"))
     assert (absent.summary, absent.images, len(images(request))) == ("none found", {}, 1)
     assert (unknown.error.code, unknown.values) == ("unknown_phrase", ())
@@ -121,7 +121,7 @@ def test_detections_in_a_crop_come_back_in_the_photos_pixels(run):
     assert found.masks[0].area == pytest.approx(100 * 100, rel=0.03)
 
 
-def test_tools_see_through_an_overlay_to_the_photo(run):
+def test_tools_use_the_original_image_under_an_overlay(run):
     *_, request = run(
         find("red square"), zoom(600, 200, 700, 400, image_id="tool_generated_image_1")
     )

@@ -246,7 +246,7 @@ class FieldByFieldOutput:
         self._root = self._parse_schema(schema, ())
 
     async def fill(self, question: str, ask: AskFunction) -> Any:
-        """Ask for each field, and return the values, unvalidated and with fractions as `Decimal`."""
+        """Ask for each field, and return the unvalidated values, with fractions as `Decimal`."""
         fields = [field for field in _leaf_fields(self._root) if not _is_constant(field)]
         replies: dict[tuple[str, ...], tuple[str, str]] = {}
         for field in fields:
@@ -431,7 +431,7 @@ async def fill_free_object(question: str, system: str, ask: AskFunction) -> Json
 
 
 def _named_keys(prompt: str) -> list[str]:
-    """Find the JSON keys that a prompt asks for, in a template or as in "the keys shop and total"."""
+    """Find the JSON keys that a prompt asks for, in a template or as in "the keys a and b"."""
     if "json" not in prompt.lower() and "{" not in prompt:
         return []
     keys = re.findall(r"""["'](\w[\w ]{0,40})["'] ?:""", " ".join(_TEMPLATE.findall(prompt)))
@@ -447,6 +447,6 @@ def _parse_key_value(key: str, reply: str) -> Any:
 
 
 def _parse_scalar(reply: str) -> Any:
-    """Parse a reply that is only a number. A code such as 007, or a number with a unit, stays text."""
+    """Parse a reply that is only a number. A code such as 007, or a quantity, stays text."""
     quantity = parse_quantity(reply) if re.fullmatch(r"-?(?!0\d)\d+(?:\.\d+)?", reply) else None
     return json_number(quantity.value) if quantity else reply

@@ -42,7 +42,7 @@ class MessageFormat(Protocol):
     name: str
 
     def instruction(self, suggested: Sequence[str]) -> str:
-        """Return system text that asks for the format, and suggests optional task-specific fields."""
+        """Return system text that asks for the format, and suggests task-specific fields."""
         ...
 
     def parse(self, text: str) -> ParsedReport: ...

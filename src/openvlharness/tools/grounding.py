@@ -107,7 +107,8 @@ def _describe_detections(detections: Detections, boxes: BoxFormat) -> str:
     )
     listing = ",\n".join(rows)
     lines = [
-        f'Found {len(detections)} for "{detections.query}", in the order of the numbers on the overlay.',
+        f'Found {len(detections)} for "{detections.query}", '
+        "in the order of the numbers on the overlay.",
         f"```json\n[{listing}]\n```",
     ]
     if detections.unchecked:

@@ -28,7 +28,7 @@ def record_degradations(degradations: Sequence[Degradation], context: Context) -
 
 
 def search_evidence(result: SearchResult, data: Json, context: Context) -> Evidence:
-    """Convert a text or image search's result to evidence. `data` adds the tool's own JSON fields."""
+    """Convert a web search's result to evidence. `data` adds the tool's own JSON fields."""
     lines = [line for line in result.text.splitlines() if line and not line.startswith("[")]
     headline = one_line(lines[0], 200) if lines else "no results"
     record_degradations(result.degradations, context)

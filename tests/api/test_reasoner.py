@@ -1,3 +1,5 @@
+"""The `Reasoner`: `ask`, `generate`, threads, cancellation and closing."""
+
 import asyncio
 import gc
 import json
@@ -40,7 +42,7 @@ def test_every_public_name_exists():
 
 
 @pytest.mark.parametrize("entry", [{}, {"alias": "gpt-5.5"}], ids=["chat", "responses"])
-def test_the_published_dictionary(provider, agent_for, photo, entry):
+def test_generate_returns_the_published_dictionary(provider, agent_for, photo, entry):
     find = call("Visual_Grounding_Tool", query="red square")
     server = provider(
         find, Say(calls=[("Zoom_In_Tool", "{")]), f"<thinking>One.</thinking>{ANSWER}"
@@ -100,7 +102,9 @@ def test_the_published_dictionary(provider, agent_for, photo, entry):
         (zoom(), "Error: Reached the iteration limit without a final answer."),
     ],
 )
-def test_the_two_error_sentences(provider, agent_for, photo, step, prediction):
+def test_generate_returns_the_published_error_predictions(
+    provider, agent_for, photo, step, prediction
+):
     result = agent_for(provider(step), {"agent": {"max_iterations": 1}}).generate(
         [photo, "How many?"]
     )
@@ -108,7 +112,7 @@ def test_the_two_error_sentences(provider, agent_for, photo, step, prediction):
     assert result["extra_records"]["trajectory"]["error"]
 
 
-def test_the_forms_of_a_message(provider, agent_for, photo):
+def test_generate_accepts_each_message_form(provider, agent_for, photo):
     server = provider(ANSWER)
     agent = agent_for(server)
     agent.generate("Why?")
@@ -160,7 +164,7 @@ async def test_from_threads_and_from_inside_a_loop(provider, agent_for):
     assert agent.generate("blocking?")["prediction"] == "blocking"
 
 
-async def test_cancelling_stops_the_work_and_leaves_the_record(provider, agent_for):
+async def test_cancelling_stops_the_work_and_keeps_the_trajectory(provider, agent_for):
     started, stopped = threading.Event(), threading.Event()
 
     class Waits(Capability):
@@ -187,7 +191,7 @@ def loop_threads():
     return {thread for thread in threading.enumerate() if thread.name == "ovl"}
 
 
-def test_closing_or_forgetting_an_agent_ends_its_thread(provider):
+def test_closing_or_garbage_collecting_an_agent_ends_its_thread(provider):
     server, before = provider(ANSWER), loop_threads()
     with build_agent(model="m", base_url=server.url, tools=[]) as agent:
         assert loop_threads() == before  # nothing starts until it is needed
@@ -201,7 +205,7 @@ def test_closing_or_forgetting_an_agent_ends_its_thread(provider):
     assert loop_threads() <= before
 
 
-def test_a_lent_runtime_stays_open(provider, agent_for):
+def test_a_shared_runtime_stays_open(provider, agent_for):
     agent_for(provider(ANSWER)).close()
     assert agent_for(provider(ANSWER)).ask("Why?").text == "1"
 
@@ -213,7 +217,7 @@ def test_a_missing_file_with_a_space_is_not_taken_for_prose(provider, agent_for,
     assert agent.generate([photo, "Describe a.png"])["prediction"] == "1"
 
 
-def test_after_a_fork_it_says_so_and_does_not_hang(provider, agent_for, monkeypatch):
+def test_use_after_fork_raises_and_does_not_hang(provider, agent_for, monkeypatch):
     agent = agent_for(provider(ANSWER))
     agent.ask("Why?")
     monkeypatch.setattr("openvlharness.runtime.os.getpid", lambda: -1)
@@ -233,7 +237,7 @@ def test_a_repeated_result_is_reported_under_its_own_name(provider, agent_for, p
     assert names == ["depth_result", "depth_result_2"]
 
 
-def test_closing_lets_cancelled_work_tidy_up_before_its_helpers_go():
+def test_cancelled_work_cleans_up_before_resources_close():
     tidied, started = [], threading.Event()
 
     async def work():

@@ -1,13 +1,17 @@
 """The loop of the `tools` strategy."""
 
 import asyncio
+import json
 import threading
+from dataclasses import replace
 
 import pytest
 
 from openvlharness import Arguments, Capability, Evidence, ToolError
 from openvlharness.agents.output import extract_prediction
 from openvlharness.base.errors import UnavailableError
+from openvlharness.base.text import to_json
+from openvlharness.models.reply_parsing import make_tool_call
 from openvlharness.trajectory.events import ModelReplied, NoteRecorded, ToolReturned, events_of_type
 from tests.support.pictures import halves
 from tests.support.providers import Say, call, images, text_of, zoom
@@ -26,7 +30,7 @@ def rounds(limit, **more):
     return {"agent": {"max_iterations": limit, **more}}
 
 
-class Meet(Capability):
+class BarrierTool(Capability):
     """Returns only once two calls are in it, the first of them last."""
 
     name = "meet"
@@ -43,7 +47,7 @@ class Meet(Capability):
         return Evidence("Met.", images=[context.memory.image().crop((0, 0, args.width, 40))])
 
 
-class Fails(Capability):
+class FailingTool(Capability):
     """Fails."""
 
     name = "fails"
@@ -55,7 +59,7 @@ class Fails(Capability):
         raise self.error
 
 
-class Hangs(Capability):
+class HangingTool(Capability):
     """Never returns."""
 
     name = "hangs"
@@ -81,11 +85,11 @@ class Hangs(Capability):
         ("a < b", "a < b"),
     ],
 )
-def test_the_prediction(reply, answer):
+def test_extracts_the_prediction_from_a_reply(reply, answer):
     assert extract_prediction(reply) == answer
 
 
-def test_the_first_request(provider, agent_for):
+def test_first_request_has_prompt_question_and_tools(provider, agent_for):
     server = provider(ANSWER)
     agent_for(server, tools=["zoom", "ocr", "coding", "grounding"]).ask(halves(), "How many?")
     system, question, update = server.requests[0]["messages"]
@@ -111,9 +115,9 @@ def test_emit_policies(provider, agent_for, policy, updates):
     assert text_of(server.requests[-1]).count('"Environment Update') == updates
 
 
-def test_calls_of_one_turn_run_together_and_are_numbered_in_order(provider, agent_for):
+def test_calls_run_concurrently_and_are_numbered_in_order(provider, agent_for):
     server = provider(Say(calls=[("meet", {"width": 40}), ("meet", {"width": 50})]), ANSWER)
-    answer = agent_for(server, tools=[Meet()]).ask(halves(), "How many?")
+    answer = agent_for(server, tools=[BarrierTool()]).ask(halves(), "How many?")
     made = [
         pair
         for result in events_of_type(answer.events, ToolReturned)
@@ -125,7 +129,7 @@ def test_calls_of_one_turn_run_together_and_are_numbered_in_order(provider, agen
     ]
 
 
-def test_the_papers_rule_of_one_call_a_turn(provider, agent_for):
+def test_several_calls_are_rejected_when_parallel_calls_are_off(provider, agent_for):
     server = provider(Say(calls=[*zoom().calls] * 2), ANSWER)
     answer = agent_for(server, rounds(5, parallel_tool_calls=False)).ask(halves(), "How many?")
     codes = [result.error.code for result in events_of_type(answer.events, ToolReturned)]
@@ -141,8 +145,10 @@ def test_the_papers_rule_of_one_call_a_turn(provider, agent_for):
         (SystemExit(1), ["tool_unavailable"]),
     ],
 )
-def test_a_failing_tool_costs_one_call_and_an_outage_shows(provider, agent_for, error, degraded):
-    answer = agent_for(provider(call("fails"), ANSWER), tools=[Fails(error)]).ask("How many?")
+def test_a_failing_tool_fails_one_call_and_an_outage_is_a_degradation(
+    provider, agent_for, error, degraded
+):
+    answer = agent_for(provider(call("fails"), ANSWER), tools=[FailingTool(error)]).ask("How many?")
     assert (answer.text, kinds(answer.degradations)) == ("7", degraded)
 
 
@@ -168,7 +174,7 @@ def test_markup_is_never_the_prediction(provider, agent_for, strategy, markup):
 
 
 @pytest.mark.parametrize("entry", [{}, {"alias": "gpt-5.5"}], ids=["chat", "responses"])
-def test_bad_arguments_do_not_poison_the_history(provider, agent_for, entry):
+def test_malformed_arguments_leave_a_valid_history(provider, agent_for, entry):
     server = provider(Say(calls=[("Zoom In", '{"query": "red mug')]), ANSWER)
     answer = agent_for(server, entry=entry).ask(halves(), "How many?")
     assert answer.text == "7"
@@ -203,7 +209,7 @@ def test_empty_replies(provider, agent_for):
     assert "max_tokens" in answer.error
 
 
-def test_a_call_in_the_last_round_does_not_forfeit_the_answer(provider, agent_for):
+def test_answers_after_a_call_in_the_last_round(provider, agent_for):
     server = provider(lambda body: ANSWER if body["tool_choice"] == "none" else zoom())
     answer = agent_for(server, rounds(2)).ask(halves(), "How many?")
     assert (answer.text, kinds(answer.degradations)) == ("7", ["limit"])
@@ -211,7 +217,7 @@ def test_a_call_in_the_last_round_does_not_forfeit_the_answer(provider, agent_fo
     assert "last turn" in server.requests[1]["messages"][-1]["content"]
 
 
-def test_nor_does_a_server_that_ignores_tool_choice(provider, agent_for):
+def test_answers_at_the_limit_when_the_server_ignores_tool_choice(provider, agent_for):
     server = provider(lambda body: zoom() if "tools" in body else ANSWER)
     assert agent_for(server, rounds(2)).ask(halves(), "How many?").text == "7"
     assert "Cropped" in text_of(server.requests[-1])
@@ -232,7 +238,7 @@ def test_the_token_cap_ends_in_an_answer(provider, agent_for):
 
 def test_the_time_cap_stops_a_tool_and_ends_in_an_answer(provider, agent_for):
     server = provider(lambda body: ANSWER if body["tool_choice"] == "none" else call("hangs"))
-    answer = agent_for(server, tools=[Hangs()], max_seconds=0.5).ask("How many?")
+    answer = agent_for(server, tools=[HangingTool()], max_seconds=0.5).ask("How many?")
     assert answer.text == "7"
     assert "0.5 seconds" in answer.degradations[-1].text
 
@@ -246,7 +252,7 @@ def test_the_time_cap_stops_a_slow_reply_and_ends_in_an_answer(provider, agent_f
     released.set()
 
 
-def test_a_model_that_never_replies_is_given_up(provider, agent_for, monkeypatch):
+def test_a_model_that_never_replies_times_out(provider, agent_for, monkeypatch):
     monkeypatch.setattr("openvlharness.context.QuestionBudget.GRACE_SECONDS", 0.2)
     released = threading.Event()
     server = provider(lambda _: released.wait(20) and "late")
@@ -276,7 +282,7 @@ def test_a_bare_call_at_the_limit_is_not_the_prediction(provider, agent_for):
         ("plain text", False),
     ],
 )
-def test_an_outside_tools_result_never_sinks_the_question(provider, agent_for, result, works):
+def test_a_custom_tools_bad_result_does_not_fail_the_question(provider, agent_for, result, works):
     class Gives(Capability):
         """Gives."""
 
@@ -289,3 +295,10 @@ def test_an_outside_tools_result_never_sinks_the_question(provider, agent_for, r
     assert agent_for(server, tools=[Gives()]).ask("How many?").text == "7"
     last = server.requests[-1]
     assert (len(images(last)), "n: dict (keys: value)" in text_of(last)) == (works, works)
+
+
+@pytest.mark.parametrize(("arguments", "kind"), [('{"coords": [1,', "json"), ("[1]", "type")])
+def test_malformed_json_and_a_wrong_type_have_their_own_error_codes(arguments, kind):
+    tool_call = make_tool_call("c1", "Zoom_In_Tool", arguments)
+    assert replace(tool_call, problem="reworded").problem_code == f"invalid_tool_arguments_{kind}"
+    assert list(json.loads(to_json(tool_call))) == ["id", "name", "arguments", "raw", "problem"]

@@ -1,3 +1,5 @@
+"""Typed answers: JSON coercion, repair, and field-by-field filling."""
+
 import datetime as dt
 import json
 from decimal import Decimal
@@ -37,7 +39,7 @@ def test_a_valid_reply_needs_no_repair(provider, agent_for, reply):
 
 
 @pytest.mark.parametrize("output", [Shelf, Shelf.model_json_schema()], ids=["type", "schema"])
-def test_one_repair(provider, agent_for, output):
+def test_an_invalid_reply_gets_one_repair(provider, agent_for, output):
     server = provider(zoom(), '<answer>{"cans": -3}</answer>', '<answer>{"cans": 3}</answer>')
     answer = agent_for(server).ask(halves(), "Count the cans", output=output)
     assert dict(answer.value)["cans"] == 3
@@ -48,7 +50,7 @@ def test_one_repair(provider, agent_for, output):
 @pytest.mark.parametrize(
     "reply", ["three", '{"cans": NaN}', '{"x": {"cans": 3}, "y": ', "[" * 5000]
 )
-def test_and_no_second(provider, agent_for, reply):
+def test_a_failed_repair_is_not_retried(provider, agent_for, reply):
     server = provider(reply)
     answer = agent_for(server).ask("Count the cans", output=Shelf)
     assert (answer.status, answer.value, len(server.requests)) == ("no_answer", None, 2)
@@ -106,7 +108,7 @@ class Bill(BaseModel):
     tip: float | None = None
 
 
-async def test_a_form_is_filled_by_plain_questions():
+async def test_a_schema_is_filled_field_by_field():
     replies = {
         "What is the name of the shop?": "Tarn Café",
         "What is the total?": "€1.234,50",
@@ -132,7 +134,7 @@ async def test_a_form_is_filled_by_plain_questions():
     }
 
 
-def test_a_form_that_is_too_nested_says_so():
+def test_a_schema_too_nested_to_fill_by_field_is_an_error():
     with pytest.raises(InputError, match="too nested"):
         FieldByFieldOutput(JsonFormat(list[Shop]).schema)
 
@@ -210,7 +212,7 @@ def test_a_reply_whose_values_would_be_lost_is_refused(output, reply):
 
 @BOTH_FORMS
 @pytest.mark.parametrize("reply", ["{}", '{"title": null, "address": null}', '{"order": {}}'])
-def test_an_honestly_empty_reply_is_an_answer(output, reply):
+def test_an_empty_record_is_an_answer_if_the_schema_allows(output, reply):
     assert Order.model_validate(JsonFormat(output).extract(reply)) == Order()
 
 
@@ -332,7 +334,7 @@ def test_what_the_schema_allows_is_accepted_exactly(output, reply, value):
         ({"type": "object"}, '{"type": "object"}'),
     ],
 )
-def test_what_the_schema_did_not_mean_is_refused(output, reply):
+def test_values_outside_the_schema_are_rejected(output, reply):
     with pytest.raises(FormatError):
         JsonFormat(output).extract(reply)
 
