@@ -63,7 +63,11 @@ def write_run(folder: Path, size: int) -> None:
         gold="6",
         detections=found,
     )
-    row = replace(row, usage={"m": {"solver": ModelUsage(2, 900, 40)}}, tools={"OCR_Tool": 1})
+    row = replace(
+        row,
+        usage={"m": {"solver": ModelUsage(calls=2, input_tokens=900, output_tokens=40)}},
+        tools={"OCR_Tool": 1},
+    )
     with store:
         for number, id in enumerate(store.ids()):
             question = f"How many cups are on table {number}? Answer with a number."

@@ -5,9 +5,9 @@ from decimal import Decimal
 
 import pytest
 
-from openvlharness.base.dates import extract_time, infer_date_order, parse_date, stated_date
+from openvlharness.base.dates import extract_date, extract_time, infer_date_order, parse_date
+from openvlharness.base.numeric_answer import stated_number
 from openvlharness.base.quantities import find_quantities, parse_quantity
-from openvlharness.base.stated import stated_number
 
 TOTAL = "What is the total?"
 
@@ -143,7 +143,7 @@ def test_quantity_has_span_unit_and_scale():
     """),
 )
 def test_extracts_the_date_from_a_reply(text, day):
-    printed = stated_date(text)
+    printed = extract_date(text)
     assert (printed and printed.resolve()) == (None if day == "none" else date.fromisoformat(day))
 
 

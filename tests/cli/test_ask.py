@@ -65,7 +65,7 @@ def sparse(path):
         (lambda path: path.touch(), "empty"),
         (lambda path: path.write_bytes(JPEG[:-300]), "cut off"),
         (lambda path: path.write_text("<html>403</html>"), "web page"),
-        (lambda path: path.mkdir(), "folder"),
+        (lambda path: path.mkdir(), "directory"),
         (sparse, "larger than the limit"),
     ],
 )
@@ -91,7 +91,7 @@ def test_a_bad_file_is_a_one_line_error_before_any_model_call(provider, ask, tmp
         (["Why?", "--base-url", "localhost:1"], "expected an address"),
         (["Why?", "--config", "none.yaml"], "none.yaml: no such file"),
         (["Why?", "--schema", "a.jpg"], "a.jpg"),
-        (["Why?", "--report", "."], "folder"),
+        (["Why?", "--report", "."], "directory"),
         (["--report", "a.jpg", "Why?"], "HTML page"),
         (["a.jpg", "Why?", "--pages", "2"], "no PDF"),
     ],

@@ -242,7 +242,7 @@ async def test_a_playlist_does_not_open_the_files_that_it_names(tmp_path):
 async def test_errors_name_missing_files_and_limits(clip, tmp_path, monkeypatch):
     with pytest.raises(MediaError, match=r"gone\.mp4: no such file"):
         await load_media_source(tmp_path / "gone.mp4", PixelCache())
-    with pytest.raises(MediaError, match="this is a folder"):
+    with pytest.raises(MediaError, match="this is a directory"):
         await load_video(tmp_path, PixelCache())
     monkeypatch.setattr(video_timeline, "MAX_VIDEO_FRAMES", 50)
     with pytest.raises(MediaError, match="more than 50 frames"):

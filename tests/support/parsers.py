@@ -24,7 +24,7 @@ from openvlharness.backends.detection.detr import classes_for_phrase
 from openvlharness.backends.web.visit import select_passages
 from openvlharness.base.dates import find_dates
 from openvlharness.base.errors import OvlError
-from openvlharness.base.stated import stated_number
+from openvlharness.base.numeric_answer import stated_number
 from openvlharness.base.text import find_json_values
 from openvlharness.benchmarks import catalogue
 from openvlharness.benchmarks.benchmark import Attempt, GradedRow

@@ -19,14 +19,14 @@ from openvlharness.agents.types import FormatError
 from openvlharness.base.dates import (
     DateOrder,
     PrintedDate,
+    extract_date,
     extract_time,
     infer_date_order,
-    stated_date,
 )
 from openvlharness.base.numbers import json_number
+from openvlharness.base.numeric_answer import to_requested_unit
 from openvlharness.base.quantities import parse_quantity
 from openvlharness.base.schemas import SchemaChecker, matches_pattern, schema_type
-from openvlharness.base.stated import to_requested_unit
 from openvlharness.base.text import Json, one_line, replace_surrogates
 
 ANSWER_KEYS = frozenset({"answer", "finalanswer", "value", "result"})
@@ -291,7 +291,7 @@ def parse_datetime(
     text: str, schema: Json, date_order: DateOrder | None, where: ValueContext
 ) -> str | None:
     """Parse a printed date or time into the ISO format that the schema asks for, or return None."""
-    time_of_day, printed = extract_time(text), stated_date(text)
+    time_of_day, printed = extract_time(text), extract_date(text)
     if schema["format"] == "time":
         return time_of_day.isoformat() if time_of_day else None
     if not printed or not printed.readings:

@@ -22,10 +22,10 @@ from openvlharness.agents.types import FormatError
 from openvlharness.base.dates import find_dates, infer_date_order
 from openvlharness.base.errors import InputError
 from openvlharness.base.numbers import json_number, parse_digits
+from openvlharness.base.numeric_answer import COUNTING, NOT_SHOWN, stated_number, to_requested_unit
 from openvlharness.base.parsing import UNSURE, denied
 from openvlharness.base.quantities import find_quantities, parse_quantity
 from openvlharness.base.schemas import SchemaChecker, schema_type
-from openvlharness.base.stated import COUNTING, NOT_SHOWN, stated_number, to_requested_unit
 from openvlharness.base.text import Json, find_json_values, one_line
 
 NUMERIC_TYPES = ("integer", "number")

@@ -96,7 +96,7 @@ def parse_date(text: str) -> PrintedDate | None:
     return next((d for d in find_dates(text) if (d.start, d.end) == (0, len(text))), None)
 
 
-def stated_date(text: str) -> PrintedDate | None:
+def extract_date(text: str) -> PrintedDate | None:
     """Extract the date that a reply gives as its answer. None for several, a range or a bound."""
     exact = [printed for printed in find_dates(text) if printed.exact]
     if len({tuple(printed.readings) for printed in exact}) != 1:

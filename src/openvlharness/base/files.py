@@ -63,7 +63,7 @@ def copy_permissions(source: Path, target: Path) -> None:
 
 
 @contextmanager
-def writing(path: Path, partial: Path | None = None) -> Iterator[None]:
+def write_errors_naming(path: Path, partial: Path | None = None) -> Iterator[None]:
     """Context manager that sets `path` as the file name of an `OSError` from a write.
 
     It applies to errors that name no file, or only the temporary file `partial`.
@@ -99,7 +99,7 @@ def open_input_file(path: Path, error: type[InputError] = InputError) -> Iterato
     except FileNotFoundError:
         raise error(f"{path}: no such file") from None
     except IsADirectoryError:
-        raise error(f"{path}: this is a folder; name a file") from None
+        raise error(f"{path}: this is a directory; name a file") from None
     except UnicodeDecodeError:
         raise error(f"{path}: this is not a text file; save it as UTF-8") from None
     except (OSError, ValueError, RuntimeError) as cause:
@@ -176,7 +176,7 @@ class TextFile:
 def check_writable(path: Path) -> None:
     """Raise `InputError` if an output path is not writable. Call it before expensive work."""
     if path.is_dir():
-        raise InputError(f"{path}: this is a folder; name a file to write")
+        raise InputError(f"{path}: this is a directory; name a file to write")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(path if path.exists() else folder, os.W_OK):
         raise InputError(f"{path}: cannot be written; choose another place")
@@ -195,7 +195,7 @@ def atomic_file(path: Path, *, private: bool = True) -> Iterator[BinaryIO]:
     for public downloads that several accounts may share; then the umask applies.
     """
     if path.exists() and not path.is_file():  # a device or pipe must not be replaced
-        with writing(path), path.open("wb") as file:
+        with write_errors_naming(path), path.open("wb") as file:
             yield file
         return
     path = path.resolve()
@@ -207,7 +207,7 @@ def atomic_file(path: Path, *, private: bool = True) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{secrets.token_hex(6)}.partial")
     try:
         with (
-            writing(path, partial),
+            write_errors_naming(path, partial),
             open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file,
         ):
             yield file
@@ -261,7 +261,7 @@ class Journal:
     def append(self, line: bytes, *, durable: bool = True) -> LineSpan:
         """Append one line of JSON and return its span. If `durable`, fsync before returning."""
         data = memoryview(line + b"\n")
-        with self._lock, writing(self.path):
+        with self._lock, write_errors_naming(self.path):
             file = self._file = self._open() if self._file is None else self._file
             start, written = os.lseek(file, 0, os.SEEK_END), 0
             try:
@@ -271,7 +271,7 @@ class Journal:
                 os.ftruncate(file, start)
                 raise
         if durable:
-            with writing(self.path):
+            with write_errors_naming(self.path):
                 os.fsync(file)
         return start, len(data)
 

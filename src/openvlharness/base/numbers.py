@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from decimal import Decimal
 
-UNITS = """
+ONES = """
     zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen
     sixteen seventeen eighteen nineteen
     """.split()
@@ -14,7 +14,7 @@ ORDINALS = """
     first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth thirteenth
     fourteenth fifteenth sixteenth seventeenth eighteenth nineteenth twentieth
     """.split()
-VALUES = {**{w: n for n, w in enumerate(UNITS)}, **{w: 10 * n for n, w in enumerate(TENS, 2)}}
+VALUES = {**{w: n for n, w in enumerate(ONES)}, **{w: 10 * n for n, w in enumerate(TENS, 2)}}
 FACTORS = {"dozen": 12, "hundred": 100, "thousand": 1000, "million": 10**6}
 # Published benchmarks score with this pattern, so new words go into SCALE_WORDS.
 NUMBER_WORD_PATTERN = rf"\b(?:{'|'.join([*VALUES, *FACTORS])})\b"
@@ -59,7 +59,7 @@ def parse_words(text: str) -> int:
     return total + group
 
 
-def plain_digits(value: Decimal) -> str:
+def format_decimal(value: Decimal) -> str:
     """Format a decimal without an exponent, thousands separators or trailing zeros."""
     digits = format(value, "f") if value else "0"
     return digits.rstrip("0").rstrip(".") if "." in digits else digits

@@ -47,7 +47,7 @@ NEGATIONS = frozenset(
 )
 ARTICLES = ("a", "an", "the")
 # Filler words that surround an answer without being part of it.
-FRAME = frozenset(
+FILLER_WORDS = frozenset(
     """
     about according all also am any anywhere appear appears are as at based be because been but by
     called can clearly contain contains could definitely did do does for from had has have here how
@@ -148,11 +148,11 @@ def answer_passages(text: str) -> Iterator[str]:
     yield text
 
 
-def sentences(text: str) -> list[str]:
+def split_sentences(text: str) -> list[str]:
     return [part for part in re.split(r"(?<=[.!?])\s+|[\n。]", text) if part.strip()]
 
 
-def words(text: str) -> list[str]:
+def tokenize(text: str) -> list[str]:
     """Tokenize text for comparison: lower case, no accents or articles, number words as digits."""
     text = unicodedata.normalize("NFKD", text.replace("&", " and ")).casefold()
     text = unicodedata.normalize("NFC", re.sub(r"[\u0300-\u036f'’]", "", text))
@@ -164,9 +164,11 @@ def words(text: str) -> list[str]:
     return [str(VALUES.get(word, word)) for word in tokens] or [match[0] for match in found]
 
 
-def topic(text: str) -> set[str]:
+def content_stems(text: str) -> set[str]:
     """Return the crudely stemmed content words of a text, so that plurals match singulars."""
-    return {re.sub("(?<=..)(?:ies|es|s|e|y)$", "", w) for w in words(text) if w not in FRAME}
+    return {
+        re.sub("(?<=..)(?:ies|es|s|e|y)$", "", w) for w in tokenize(text) if w not in FILLER_WORDS
+    }
 
 
 def denied(before: str, after: str = "") -> bool:
@@ -179,7 +181,7 @@ def denied(before: str, after: str = "") -> bool:
     )
 
 
-def denied_by_words(before: Sequence[str]) -> bool:
+def is_negated_by_tokens(before: Sequence[str]) -> bool:
     """Return whether the tokens before a candidate answer, as `words` gives them, negate it."""
     expanded = ("not" if word in NEGATIONS and word.endswith("nt") else word for word in before)
     return denied(" ".join(expanded) + " ")
@@ -219,13 +221,13 @@ def without_echo(parse: Callable[[str], T | None], response: str) -> Callable[[s
     return lambda reply: parse(reply.replace(response, "…"))
 
 
-def spoken(reply: str) -> str:
+def verdict_text(reply: str) -> str:
     """Strip the reasoning from a judge's reply, and cut out the middle if it is very long."""
     text, half = strip_reasoning(reply).replace("\r\n", "\n"), MAX_REPLY_CHARACTERS // 2
     return text if len(text) <= MAX_REPLY_CHARACTERS else f"{text[:half]} … {text[-half:]}"
 
 
-def own_matches(pattern: str, text: str) -> list[re.Match[str]]:
+def unquoted_matches(pattern: str, text: str) -> list[re.Match[str]]:
     """Find the matches of a pattern in a judge's reply that are not quoted or reported speech.
 
     If the pattern has a group named `at`, only that group's position is checked.
@@ -238,7 +240,7 @@ def own_matches(pattern: str, text: str) -> list[re.Match[str]]:
     ]
 
 
-def final_statement(
+def parse_verdict(
     reply: str,
     labels: str,
     parse: Callable[[str], T | None],
@@ -252,9 +254,9 @@ def final_statement(
         parse: Returns the verdict that a text starts with, or None.
         parse_unlabelled: A stricter `parse`, for a line with no label.
     """
-    text = spoken(reply)
+    text = verdict_text(reply)
     label = rf"(?P<at>{CONCLUDING}(?:{labels}))[*_\"'` ]{{0,4}}(?:[:：=]|(?<= )(?:is\b:?|[-–—] ))"
-    labelled = own_matches(rf"{SENTENCE_START}{label}\s*(?=(?P<value>.*))", text)
+    labelled = unquoted_matches(rf"{SENTENCE_START}{label}\s*(?=(?P<value>.*))", text)
     if labelled:
         verdict, last = parse(labelled[-1]["value"]), labelled[-1]
         # After "verdict, then reasons", another verdict is ambiguous: a quotation or a correction.
@@ -263,7 +265,7 @@ def final_statement(
             return None
         return verdict
     parse = parse_unlabelled or parse
-    lines = own_matches(rf"^[^\w\n]*?(?:\b{CONCLUDING})?(?P<at>[^\s,].*)", text)
+    lines = unquoted_matches(rf"^[^\w\n]*?(?:\b{CONCLUDING})?(?P<at>[^\s,].*)", text)
     ends = [line["at"] for line in lines if line.start() == 0 or line.end() == len(text)]
     verdicts = [verdict for line in ends if (verdict := parse(line)) is not None]
     if not verdicts or verdicts[0] != verdicts[-1]:
@@ -286,7 +288,7 @@ def opening_word(text: str, words: Collection[str]) -> str | None:
 
 def final_object(reply: str, key: str | None = None) -> dict[str, Any]:
     """Return the last unquoted JSON object in a reply, or the last with `key`; else `{}`."""
-    text = spoken(reply)
+    text = verdict_text(reply)
     spans = list(json_spans(text))
     for start, end, _ in spans:  # mask JSON, whose quotation marks are not quotations
         text = f"{text[:start]}{'0' * (end - start)}{text[end:]}"

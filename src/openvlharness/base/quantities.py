@@ -15,13 +15,13 @@ from typing import Literal
 from openvlharness.base.dates import ENGLISH_MONTH, find_dates
 from openvlharness.base.numbers import (
     GROUP_SPACES,
+    ONES,
     SCALE_WORDS,
     TENS,
-    UNITS,
     VALUES,
+    format_decimal,
     parse_digits,
     parse_words,
-    plain_digits,
 )
 from openvlharness.base.parsing import denied
 from openvlharness.base.units import (
@@ -73,7 +73,9 @@ class Quantity:
 
     def __str__(self) -> str:
         relation = "" if self.relation == "=" else self.relation
-        return f"{relation}{plain_digits(self.value)} {self.unit.name if self.unit else ''}".strip()
+        return (
+            f"{relation}{format_decimal(self.value)} {self.unit.name if self.unit else ''}".strip()
+        )
 
 
 # Phrases before and after a number that make it a bound or negate it.
@@ -111,8 +113,8 @@ _SUFFIX_PATTERNS = {
     relation: re.compile(words, re.IGNORECASE) for relation, words in _RELATION_SUFFIXES.items()
 }
 
-_DIGIT_WORD = "|".join(UNITS[:10])
-_SMALL = rf"(?:(?:{'|'.join(TENS)})(?:[ -](?:{'|'.join(UNITS[1:10])}))?|{'|'.join(UNITS)})\b"
+_DIGIT_WORD = "|".join(ONES[:10])
+_SMALL = rf"(?:(?:{'|'.join(TENS)})(?:[ -](?:{'|'.join(ONES[1:10])}))?|{'|'.join(ONES)})\b"
 _SCALE_WORD = rf"(?:{'|'.join(SCALE_WORDS)})\b"
 _PHRASES = {"a single": "1", "a lone": "1", "a pair of": "2", "a couple of": "2", "half a": "0.5"}
 _VULGAR = "¼½¾⅓⅔⅕⅛⅜⅝⅞"

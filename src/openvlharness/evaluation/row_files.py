@@ -25,7 +25,7 @@ from openvlharness.base.files import (
     PRIVATE_FILE_MODE,
     create_private_folder,
     write_atomically,
-    writing,
+    write_errors_naming,
 )
 from openvlharness.base.text import (
     Json,
@@ -257,7 +257,7 @@ def write_private(path: Path, data: bytes) -> None:
         create_private_folder(path.parent)
         path.unlink(missing_ok=True)  # do not overwrite through a hard link
         file = _create(path)
-    with writing(path), file:
+    with write_errors_naming(path), file:
         file.write(data)
 
 

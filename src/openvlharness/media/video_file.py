@@ -154,7 +154,7 @@ class VideoFile:
             return len(self._source), 0
         status = self._source.stat()
         if not stat.S_ISREG(status.st_mode):
-            file_type = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or device"
+            file_type = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe or device"
             raise MediaError(f"{self._name}: this is {file_type}; name a video file")
         return status.st_size, status.st_mtime_ns
 

@@ -15,7 +15,7 @@ from openvlharness.agents.types import Answer, ConversationTurn, FormatError, ar
 from openvlharness.base.concurrency import gather_or_cancel
 from openvlharness.base.errors import RejectedError
 from openvlharness.base.files import load_prompt
-from openvlharness.base.parsing import own_matches, strip_reasoning
+from openvlharness.base.parsing import strip_reasoning, unquoted_matches
 from openvlharness.base.text import Json, pluralize
 from openvlharness.context import Context
 from openvlharness.models.types import (
@@ -207,10 +207,10 @@ class TerminationDetector(WrapperModel):
             raise
         if request.role != SOLVER_ROLE:
             return reply
-        self.finished |= bool(own_matches(TERMINATE_PATTERN, strip_reasoning(reply.text)))
+        self.finished |= bool(unquoted_matches(TERMINATE_PATTERN, strip_reasoning(reply.text)))
         if self.finished or self.last_turn:
             text = reply.text
-            for word in reversed(own_matches(TERMINATE_PATTERN, text)):
+            for word in reversed(unquoted_matches(TERMINATE_PATTERN, text)):
                 text = text[: word.start()] + text[word.end() :]
             message = replace(reply.message, parts=(text.strip(),), calls=(), native=None)
             reply = replace(reply, message=message)

@@ -69,7 +69,14 @@ def _depth_grid(depth: DepthMap, image_id: str) -> DepthGrid:
     farthest = float(values.max())
     levels = np.ceil(values / (farthest or 1) * 65535).astype("<u2")
     samples = base64.b64encode(levels.tobytes()).decode()
-    return DepthGrid(columns, rows, samples, farthest, depth.units, image_id)
+    return DepthGrid(
+        columns=columns,
+        rows=rows,
+        samples=samples,
+        farthest=farthest,
+        units=depth.units,
+        picture=image_id,
+    )
 
 
 def _describe_units(depth: DepthMap) -> str:

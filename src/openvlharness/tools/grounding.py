@@ -92,9 +92,9 @@ def detections_layer(detections: Detections, kind: Literal["objects", "guess"]) 
         detections.image.id,
         detections.query,
         tuple(tuple(box) for box in detections.boxes.round(2).tolist()),
-        detections.labels,
-        tuple(detections.scores.round(3).tolist()),
-        tuple(mask.runs for mask in detections.masks or ()),
+        labels=detections.labels,
+        scores=tuple(detections.scores.round(3).tolist()),
+        masks=tuple(mask.runs for mask in detections.masks or ()),
     )
 
 

@@ -27,8 +27,8 @@ class TextRecognitionTool(Capability):
             page.image.id,
             "Text",
             tuple(region.box for region in page.regions),
-            tuple(region.text for region in page.regions),
-            tuple(region.score for region in page.regions),
+            labels=tuple(region.text for region in page.regions),
+            scores=tuple(region.score for region in page.regions),
         )
         rows = len(page.text.splitlines())
         return Evidence(

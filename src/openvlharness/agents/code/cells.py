@@ -52,7 +52,7 @@ async def run_cell(
         )
     except BaseException as error:
         seconds, reason = time.monotonic() - started, str(error) or "stopped"
-        context.record(CodeExecuted(step.code, "", seconds, reason))
+        context.record(CodeExecuted(step.code, "", seconds, error=reason))
         context.record(ToolReturned(reason, seconds, error=ToolFailure("cell_stopped", reason)))
         raise
     if run.settings.condense_errors:
@@ -88,7 +88,7 @@ def _record_cell(
 ) -> list[ImagePart]:
     """Record a finished cell in the trajectory, and return the images that it showed."""
     error = format_cell_error(outcome.error) if outcome.error else None
-    context.record(CodeExecuted(step.code, outcome.stdout, outcome.seconds, error))
+    context.record(CodeExecuted(step.code, outcome.stdout, outcome.seconds, error=error))
     images = []
     for shown in outcome.shown:
         handle = context.memory.images.add(shown.image, CELL_IMAGE_SOURCE)
@@ -99,8 +99,8 @@ def _record_cell(
         ToolReturned(
             text,
             seconds,
-            _summarize_outcome(outcome),
-            ToolFailure(f"cell_{outcome.error.kind}", error or "") if outcome.error else None,
+            summary=_summarize_outcome(outcome),
+            error=ToolFailure(f"cell_{outcome.error.kind}", error or "") if outcome.error else None,
             images={part.handle: part.image.id for part in images},
             data={
                 "code": step.code,

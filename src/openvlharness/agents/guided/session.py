@@ -113,7 +113,7 @@ class ToolSession:
         """Call a tool once for each set of arguments, in parallel. Errors are not cached."""
         keys = [(tool, orjson.dumps(arguments).decode()) for arguments in calls]
         new = {
-            key: ToolCall(f"guided_{self._call_count + number}", tool, arguments, key[1])
+            key: ToolCall(f"guided_{self._call_count + number}", tool, arguments, raw=key[1])
             for number, (key, arguments) in enumerate(zip(keys, calls, strict=True), 1)
             if key not in self._results or self._results[key].error
         }

@@ -16,10 +16,10 @@ from openvlharness.agents.guided.video_query import NUMBER_VALUES
 from openvlharness.agents.output import JsonFormat, extract_prediction
 from openvlharness.agents.strategy import ConversationState
 from openvlharness.base.dates import find_dates
-from openvlharness.base.numbers import plain_digits
-from openvlharness.base.parsing import topic
+from openvlharness.base.numbers import format_decimal
+from openvlharness.base.numeric_answer import COUNTING, requested_scale, requested_unit
+from openvlharness.base.parsing import content_stems
 from openvlharness.base.quantities import Quantity, find_quantities
-from openvlharness.base.stated import COUNTING, asked_scale, asked_unit
 from openvlharness.models.types import ModelReply
 
 
@@ -115,8 +115,8 @@ class FigureQuery:
             is_calculation=contains(word_pattern("calculation"), question.lower()),
             is_count=bool(COUNTING.search(question)),
             implies_sign=contains(word_pattern("implied_sign"), question.lower()),
-            asks_conversion=bool(asked_unit(question)) or asked_scale(question) != 1,
-            topic=frozenset(topic(question)),
+            asks_conversion=bool(requested_unit(question)) or requested_scale(question) != 1,
+            topic=frozenset(content_stems(question)),
             values=frozenset(quantity.value for quantity in find_quantities(question)),
         )
 
@@ -152,7 +152,7 @@ def correct_figures(
     ):
         old = text[stated.start : stated.end]
         is_bare = is_json or text.lstrip().startswith(("{", "["))
-        new = plain_digits(printed.quantity.value) if is_bare else printed.with_plain_sign
+        new = format_decimal(printed.quantity.value) if is_bare else printed.with_plain_sign
         text = text[: stated.start] + new + text[stated.end :]
         state.context.note("figure", f"The reply says {old}, but {printed.text} is printed")
     if profile.brief and not query.is_calculation and (misread := _misread_date(text, transcript)):
@@ -181,7 +181,7 @@ def _corrections(
             continue
         if written.isdigit() and (query.is_count or len(written) == 1):
             continue
-        lead_words = topic(re.split(r"[,;.\n]|\band\b", lead)[-1])
+        lead_words = content_stems(re.split(r"[,;.\n]|\band\b", lead)[-1])
         labelled = _best_labelled(figures, lead_words) or _best_labelled(figures, query.topic)
         candidates = [f for f in labelled if _same_magnitude(stated, f.quantity)]
         candidates = candidates or [f for f in figures if _same_magnitude(stated, f.quantity)]
@@ -214,11 +214,13 @@ def _printed_figures(transcript: str) -> list[PrintedFigure]:
     figures, above = [], set[str]()
     for row in transcript.splitlines():
         quantities = find_quantities(row)
-        words = {word for word in topic(row) if word[0].isalpha()}
+        words = {word for word in content_stems(row) if word[0].isalpha()}
         for quantity in quantities:
             text = row[quantity.start : quantity.end]
             if quantity.exact is not None and re.search(r"\d", text):
-                figures.append(PrintedFigure(quantity, text, (words - topic(text)) or above))
+                figures.append(
+                    PrintedFigure(quantity, text, (words - content_stems(text)) or above)
+                )
         above = set() if quantities else words
     return figures
 

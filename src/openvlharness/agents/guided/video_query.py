@@ -20,7 +20,7 @@ from openvlharness.agents.guided.query import (
     word_set,
 )
 from openvlharness.base import numbers
-from openvlharness.base.numbers import ORDINALS, TENS, UNITS
+from openvlharness.base.numbers import ONES, ORDINALS, TENS
 from openvlharness.media.video import Video
 
 VideoQueryKind = Literal["length", "camera", "motion", "when", "which", "count", "exists", "other"]
@@ -45,7 +45,7 @@ NUMBERED_VIDEO = re.compile(
     re.IGNORECASE,
 )
 OF_THE_VIDEO = rf"(?: (?:of|in|into|through) (?:the|this) {VIDEO_NOUN})"
-SPELLED_NUMBER = rf"(?:{'|'.join(TENS)})(?>[ -](?:{'|'.join(UNITS[1:10])})\b|)|{'|'.join(UNITS)}"
+SPELLED_NUMBER = rf"(?:{'|'.join(TENS)})(?>[ -](?:{'|'.join(ONES[1:10])})\b|)|{'|'.join(ONES)}"
 NUMBER_PATTERN = rf"(?:(?<![\w.:])\d{{1,6}}(?:\.\d+)?|\b(?:{SPELLED_NUMBER})\b)(?: and a half)?"
 CLOCK_TIME = r"(?<![\w:.])(\d{1,3}(?::[0-5]\d){1,2}(?:\.\d+)?)(?![\d:]| ?[ap]\.?m\b)"
 TIME_UNIT = r"(?:milliseconds?|ms|seconds?|secs?|s|minutes?|mins?|hours?|hrs?)\b"

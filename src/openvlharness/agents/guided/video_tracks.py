@@ -286,7 +286,7 @@ async def record_tracks(clip: VideoContext, tracks: VideoTracks) -> None:
     arguments = {"query": tracks.tracks[0].label}
     context = clip.session.state.context
     call_id = f"guided_tracks_{len(context.trajectory)}"
-    call = ToolCall(call_id, LINK_TRACKS_TOOL, arguments, orjson.dumps(arguments).decode())
+    call = ToolCall(call_id, LINK_TRACKS_TOOL, arguments, raw=orjson.dumps(arguments).decode())
     await Toolbox([InternalTool(LINK_TRACKS_TOOL, partial(_tracks_evidence, clip, tracks))]).run(
         [call], context
     )

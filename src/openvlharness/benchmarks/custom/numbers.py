@@ -6,8 +6,13 @@ import re
 from dataclasses import replace
 from decimal import Decimal
 
+from openvlharness.base.numeric_answer import (
+    ASKS_FOR_YEAR,
+    extract_quantity,
+    requested_scale,
+    requested_unit,
+)
 from openvlharness.base.quantities import Quantity, parse_quantity
-from openvlharness.base.stated import ASKS_FOR_YEAR, asked_scale, asked_unit, stated_quantity
 from openvlharness.base.units import CENTS, PENCE
 from openvlharness.benchmarks.custom.rules import MatchRule
 from openvlharness.benchmarks.replies import extract_final_reply
@@ -41,7 +46,7 @@ class NumberRule(MatchRule):
         return _format_quantity(quantity) if is_figure else None
 
     def extract(self, text: str) -> str | None:
-        stated = stated_quantity(extract_final_reply(text), self.context.question)
+        stated = extract_quantity(extract_final_reply(text), self.context.question)
         return _format_quantity(stated) if stated else None
 
     def same(self, a: str | None, b: str | None) -> bool:
@@ -50,7 +55,7 @@ class NumberRule(MatchRule):
         return bool(given and gold_quantity and self._matches(given, gold_quantity))
 
     def is_correct(self, reply: str, gold: str) -> bool:
-        given = stated_quantity(extract_final_reply(reply), self.context.question)
+        given = extract_quantity(extract_final_reply(reply), self.context.question)
         gold_quantity = parse_quantity(gold)
         return bool(given and gold_quantity and self._matches(given, gold_quantity))
 
@@ -71,7 +76,7 @@ class NumberRule(MatchRule):
 
     def _candidate_values(self, given: Quantity, gold_quantity: Quantity) -> list[Decimal]:
         """The values that a reply's quantity could mean in the gold answer's unit and scale."""
-        unit = gold_quantity.unit or asked_unit(self.context.question)
+        unit = gold_quantity.unit or requested_unit(self.context.question)
         other = replace(given, value=given.alternative or given.value)
         values = [value for each in (given, other) if (value := each.to(unit)) is not None]
         is_percent = [bool(each and each.name == "%") for each in (given.unit, gold_quantity.unit)]
@@ -82,7 +87,7 @@ class NumberRule(MatchRule):
         if not given.unit and is_percent[1]:
             values.append(given.value * 100)
         if given.scale > 1:
-            values += [value / asked_scale(self.context.question) for value in values]
+            values += [value / requested_scale(self.context.question) for value in values]
         return values
 
     def _is_year(self, gold_quantity: Quantity) -> bool:

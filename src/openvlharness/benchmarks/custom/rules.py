@@ -10,17 +10,17 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
 from openvlharness.agents.types import AnswerFormat
-from openvlharness.base.dates import PrintedDate, find_dates, parse_date, stated_date
+from openvlharness.base.dates import PrintedDate, extract_date, find_dates, parse_date
 from openvlharness.base.parsing import (
-    FRAME,
+    FILLER_WORDS,
     NEGATIONS,
     UNSURE,
+    content_stems,
     denied,
-    denied_by_words,
-    sentences,
+    is_negated_by_tokens,
+    split_sentences,
     strip_fence,
-    topic,
-    words,
+    tokenize,
 )
 from openvlharness.base.quantities import find_quantities
 from openvlharness.benchmarks.custom.rows import parse_inline_options, parse_options
@@ -150,7 +150,7 @@ class ChoiceRule(MatchRule):
         if (alone := BARE_LETTER.fullmatch(text)) and (letter := self._valid_letter(alone[1])):
             return letter
         if not letters_only:
-            for same in (str.strip, words):  # "<" and ">" have no words
+            for same in (str.strip, tokenize):  # "<" and ">" have no words
                 fits = [
                     k for k, option in self.context.options.items() if same(option) == same(text)
                 ]
@@ -190,16 +190,16 @@ class ChoiceRule(MatchRule):
         if len(set(mentioned)) > 1:  # "B, because C is too far"
             first = re.match(r"\(?([A-Z])\)? (?:because|since|as)\b", text)
             return {first[1]} if first and first[1] in mentioned else set(mentioned)
-        return set() if UNSURE.search(text) and "but" not in words(text) else set(mentioned)
+        return set() if UNSURE.search(text) and "but" not in tokenize(text) else set(mentioned)
 
     def _by_text(self, text: str) -> set[str]:
         """The options whose text a reply contains. If several, those in its first sentence."""
-        for part in (text, *sentences(text)[:1]):
-            remaining, found = f" {' '.join(words(part))} ", set()
-            options = {k: " ".join(words(option)) for k, option in self.context.options.items()}
+        for part in (text, *split_sentences(text)[:1]):
+            remaining, found = f" {' '.join(tokenize(part))} ", set()
+            options = {k: " ".join(tokenize(option)) for k, option in self.context.options.items()}
             for letter, option in sorted(options.items(), key=lambda item: -len(item[1])):
                 if option and f" {option} " in remaining:
-                    if not denied_by_words(remaining.partition(f" {option} ")[0].split()):
+                    if not is_negated_by_tokens(remaining.partition(f" {option} ")[0].split()):
                         found.add(letter)
                     remaining = remaining.replace(
                         f" {option} ", " | "
@@ -235,7 +235,7 @@ class YesNoRule(MatchRule):
             if passage.lower().rstrip(".") in ("y", "n"):
                 return "yes" if passage[0] in "yY" else "no"
             if matches := list(EXPLICIT_YES_NO.finditer(passage)):
-                opens = not words(passage[: matches[0].start()])
+                opens = not tokenize(passage[: matches[0].start()])
                 return _polarity(matches[0] if opens else matches[-1], passage)
         return None if UNSURE.search(passage) else self._infer_from_restatement(passage)
 
@@ -244,12 +244,18 @@ class YesNoRule(MatchRule):
 
         The clause that is about the question's topic decides.
         """
-        question_words = topic(self.context.question) - NEGATIONS
-        clauses = [c for c in re.split(r"[.,;!\n]|\b(?:but|and|only)\b", text) if words(c)]
-        about = [clause for clause in clauses if question_words and question_words <= topic(clause)]
+        question_words = content_stems(self.context.question) - NEGATIONS
+        clauses = [c for c in re.split(r"[.,;!\n]|\b(?:but|and|only)\b", text) if tokenize(c)]
+        about = [
+            clause
+            for clause in clauses
+            if question_words and question_words <= content_stems(clause)
+        ]
         for clause in about or clauses[:1]:
-            clause_topic = topic(" ".join(word for word in words(clause) if word not in NEGATIONS))
-            if NEGATIONS.intersection(words(re.sub(r"(?i)no doubt", "", clause))):
+            clause_topic = content_stems(
+                " ".join(word for word in tokenize(clause) if word not in NEGATIONS)
+            )
+            if NEGATIONS.intersection(tokenize(re.sub(r"(?i)no doubt", "", clause))):
                 return (
                     "no"
                     if about
@@ -305,9 +311,9 @@ class TextRule(MatchRule):
             return _same_day(text, day)
         if _changes_a_number(text, gold):
             return False
-        if not (wanted := words(gold)) or UNSURE.search(next(iter(sentences(text)), "")):
+        if not (wanted := tokenize(gold)) or UNSURE.search(next(iter(split_sentences(text)), "")):
             return False
-        question_words = words(self.context.question)
+        question_words = tokenize(self.context.question)
         offered = _offered_alternatives(question_words)
         alternatives = offered - set(wanted) if offered & set(wanted) else set()
         tokens = _clause_tokens(text)
@@ -318,7 +324,7 @@ class TextRule(MatchRule):
             if not (here or tokens[at] in alternatives):
                 continue
             before = [CLAUSE_BREAK, CLAUSE_BREAK, *tokens[max(0, at - 6) : at]]
-            if denied_by_words(before):
+            if is_negated_by_tokens(before):
                 continue
             if not here:  # asked "left or right", the reply chose the other one
                 return False
@@ -330,14 +336,14 @@ class TextRule(MatchRule):
 
 def _equal_normalized(text: str, gold: str) -> bool:
     """Compare two texts ignoring case, punctuation, articles, and spaces except between digits."""
-    a, b = (re.sub(r"(?<!\d) | (?!\d)", "", " ".join(words(each))) for each in (text, gold))
+    a, b = (re.sub(r"(?<!\d) | (?!\d)", "", " ".join(tokenize(each))) for each in (text, gold))
     return a == b and not _changes_a_number(text, gold) if b else text.strip() == gold.strip()
 
 
 def _clause_tokens(text: str) -> list[str]:
     """Split a text into normalized words, with `CLAUSE_BREAK` after each clause."""
     clauses = re.split(r"[.,;:!?](?!\d)|[\n()\"。，]| - ", text)
-    return [word for clause in clauses for word in (*words(clause), CLAUSE_BREAK)]
+    return [word for clause in clauses for word in (*tokenize(clause), CLAUSE_BREAK)]
 
 
 def _stands_alone(
@@ -351,11 +357,11 @@ def _stands_alone(
 
     def is_filler(word: str) -> bool:
         unspaced = word[0] >= "\u3040"
-        return word == CLAUSE_BREAK or word in FRAME or word in question_words or unspaced
+        return word == CLAUSE_BREAK or word in FILLER_WORDS or word in question_words or unspaced
 
     for (word, further, *_), leads in ((before, True), (after, False)):
         if word in CONJUNCTIONS:
-            fits = word == "and" and (further == CLAUSE_BREAK or further in FRAME)
+            fits = word == "and" and (further == CLAUSE_BREAK or further in FILLER_WORDS)
         elif leads:
             fits = (
                 is_filler(word)
@@ -371,7 +377,7 @@ def _stands_alone(
 
 def _offered_alternatives(question: list[str]) -> set[str]:
     """The words on either side of "or" in a question, such as "left" and "right"."""
-    rest = [word for word in question if word not in FRAME]
+    rest = [word for word in question if word not in FILLER_WORDS]
     return {
         w for at, word in enumerate(rest) if word == "or" for w in rest[max(0, at - 1) : at + 2]
     } - {"or"}
@@ -379,9 +385,13 @@ def _offered_alternatives(question: list[str]) -> set[str]:
 
 def _is_list(text: str, gold: str) -> bool:
     """Whether a reply lists several guesses, which earns no credit even if one is right."""
-    items = [words(item) for item in re.split(r"[,;\n]", text)]
-    short = [item for item in items if 0 < len(item) <= len(words(gold)) and item[0] not in FRAME]
-    return len(short) > 2 + gold.count(",") - (words(gold) not in short)
+    items = [tokenize(item) for item in re.split(r"[,;\n]", text)]
+    short = [
+        item
+        for item in items
+        if 0 < len(item) <= len(tokenize(gold)) and item[0] not in FILLER_WORDS
+    ]
+    return len(short) > 2 + gold.count(",") - (tokenize(gold) not in short)
 
 
 def _same_day(text: str, gold: PrintedDate) -> bool:
@@ -390,7 +400,7 @@ def _same_day(text: str, gold: PrintedDate) -> bool:
     Two ambiguous numeric dates must order day and month alike. Against an unambiguous date, either
     order matches.
     """
-    if not (given := stated_date(text)):
+    if not (given := extract_date(text)):
         return False
     if all(each.day_first != each.month_first for each in (given, gold)):
         same_order = (given.day_first, given.month_first) == (gold.day_first, gold.month_first)

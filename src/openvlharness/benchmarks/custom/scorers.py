@@ -9,10 +9,10 @@ from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.base.files import load_prompt
 from openvlharness.base.parsing import (
     final_object,
-    final_statement,
     opening_word,
-    spoken,
+    parse_verdict,
     strip_fence,
+    verdict_text,
     without_echo,
 )
 from openvlharness.base.text import did_you_mean, one_line
@@ -117,10 +117,10 @@ class JudgeScorer(Scorer):
 
 def read_verdict(reply: str) -> tuple[bool, str] | None:
     """Parse a judge's reply into (is correct, reason), or return None if it has no verdict."""
-    right = final_statement(reply, "verdict", _parse_verdict_word, _parse_unlabelled_verdict)
-    if right is None and re.fullmatch(r"(?s)\{.*\}[\s`]*", strip_fence(spoken(reply))):
+    right = parse_verdict(reply, "verdict", _parse_verdict_word, _parse_unlabelled_verdict)
+    if right is None and re.fullmatch(r"(?s)\{.*\}[\s`]*", strip_fence(verdict_text(reply))):
         right = _parse_verdict_word(str(final_object(reply, "verdict").get("verdict")))
-    return None if right is None else (right, one_line(VERDICT_LINE.sub("", spoken(reply))))
+    return None if right is None else (right, one_line(VERDICT_LINE.sub("", verdict_text(reply))))
 
 
 def _parse_verdict_word(text: str) -> bool | None:

@@ -12,11 +12,11 @@ from typing import Any
 from openvlharness.base.files import load_prompt
 from openvlharness.base.parsing import (
     final_object,
-    final_statement,
     opening_word,
-    own_matches,
-    spoken,
+    parse_verdict,
     strip_fence,
+    unquoted_matches,
+    verdict_text,
 )
 from openvlharness.base.text import one_line
 
@@ -55,7 +55,7 @@ def yes_or_no(reply: str) -> str | None:
     """Parse whether the judge says that a response means "Yes", "No" or "Unknown"."""
     amounts_to = re.sub(r"(?i)\b(?:it|this|the response) amounts to\b", "Verdict:", reply)
     words = partial(opening_word, words=("yes", "no", "unknown"))
-    word = final_statement(amounts_to, "verdict|answer", words)
+    word = parse_verdict(amounts_to, "verdict|answer", words)
     return word and word.title()
 
 
@@ -70,12 +70,12 @@ def option_letter(reply: str, options: Mapping[str, str]) -> str | None:
         return None if not named and CONTRADICTION.search(text) and letter != "Z" else letter
 
     untagged = re.sub(r"(?im)^<answer>(.*)</answer>$", r"\1", reply)
-    return final_statement(untagged, "verdict|answer|(?:closest |nearest )?option|letter", read)
+    return parse_verdict(untagged, "verdict|answer|(?:closest |nearest )?option|letter", read)
 
 
 def parse_letter_verdict(reply: str) -> JudgeVerdict | None:
     """Parse a judge's grade A (correct), B (incorrect) or C (invalid), and any extracted answer."""
-    return final_statement(reply, "grade|verdict", _letter_grade)
+    return parse_verdict(reply, "grade|verdict", _letter_grade)
 
 
 def _letter_grade(text: str) -> JudgeVerdict | None:
@@ -101,17 +101,17 @@ def _binary_verdict(word: object, reason: object = "", **fields: Any) -> JudgeVe
 
 def _parse_line_verdict(reply: str) -> JudgeVerdict | None:
     """Parse a judge's reply of the form "correct: yes", with an optional "reasoning:" line."""
-    reason = re.search(r"(?is)reasoning\W*:\s*(.*)", spoken(reply))
+    reason = re.search(r"(?is)reasoning\W*:\s*(.*)", verdict_text(reply))
     # Some judges run the two lines together.
     lines = re.sub(r"(?im)^(\W*correct\W*(?:yes|no))\W+(?=reasoning\W*:)", "\\1\n", reply)
     word = final_object(reply, "correct").get("correct") if _is_json(reply) else None
     if word is None:
-        word = final_statement(lines, "correct|verdict", _leading_yes_no)
+        word = parse_verdict(lines, "correct|verdict", _leading_yes_no)
     return _binary_verdict(word, reason and reason[1])
 
 
 def _is_json(reply: str) -> bool:
-    return strip_fence(spoken(reply)).startswith("{")
+    return strip_fence(verdict_text(reply)).startswith("{")
 
 
 def _parse_json_verdict(reply: str) -> JudgeVerdict | None:
@@ -119,7 +119,7 @@ def _parse_json_verdict(reply: str) -> JudgeVerdict | None:
     if not (fields := final_object(reply, "correct")):
         if not _is_json(reply):
             return (
-                _binary_verdict(final_statement(reply, "correct", _leading_yes_no))
+                _binary_verdict(parse_verdict(reply, "correct", _leading_yes_no))
                 if ":" in reply
                 else None
             )
@@ -138,8 +138,8 @@ def _parse_json_verdict(reply: str) -> JudgeVerdict | None:
 def _parse_tag_verdict(reply: str) -> JudgeVerdict | None:
     """Parse a judge's reply of the form `<judge>Yes</judge>`, with an optional `<reason>`."""
     reasons = re.compile(r"(?is)<reason>(.*?)(?:</reason>|\Z)")
-    reason = reasons.search(text := spoken(reply))
-    words = own_matches(r"<judge>([^<]*)</judge>", reasons.sub("\n", text))
+    reason = reasons.search(text := verdict_text(reply))
+    words = unquoted_matches(r"<judge>([^<]*)</judge>", reasons.sub("\n", text))
     return _binary_verdict(words[-1][1], reason and reason[1]) if words else None
 
 
@@ -148,7 +148,7 @@ def _parse_simpleqa_verdict(reply: str) -> JudgeVerdict | None:
     fields, read = final_object(reply, "grade"), partial(opening_word, words=SIMPLEQA_GRADES)
     grade = read(str(fields["grade"])) if fields else None
     if not fields and not _is_json(reply):
-        grade = final_statement(reply, "grade|verdict", lambda t: None if ":" in t else read(t))
+        grade = parse_verdict(reply, "grade|verdict", lambda t: None if ":" in t else read(t))
     return JudgeVerdict(grade, str(fields.get("reasoning") or "")) if grade else None
 
 

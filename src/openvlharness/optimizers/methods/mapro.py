@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from openvlharness.base.parsing import final_statement, own_matches, spoken
+from openvlharness.base.parsing import parse_verdict, unquoted_matches, verdict_text
 from openvlharness.base.settings import ConfigSection, PositiveInt
 from openvlharness.base.text import truncate_middle
 from openvlharness.models.types import MessagePart
@@ -253,7 +253,9 @@ def collect_blame(search: Search, records: Sequence[RolloutRecord]) -> dict[str,
 
 def read_blame(reply: str) -> dict[str, str]:
     """Parse a reply's `BLAME role: text` lines. Quoted lines are ignored, and the last one wins."""
-    lines = own_matches(r"(?-i:BLAME) +\W*([\w-]+)[^\w\n:]*:\**[ \t]*(.+)", spoken(reply))
+    lines = unquoted_matches(
+        r"(?-i:BLAME) +\W*([\w-]+)[^\w\n:]*:\**[ \t]*(.+)", verdict_text(reply)
+    )
     return {line[1]: line[2] for line in lines}
 
 
@@ -290,7 +292,7 @@ def parse_rating(reply: str) -> float | None:
     The reply may name its scale ("7/10", "70%"). Otherwise a scale of 1, 10 or 100 is inferred.
     """
     untagged = re.sub(r"(?im)^<answer>(.*)</answer>$", r"\1", reply)
-    return final_statement(untagged, "rating|score", _rating)
+    return parse_verdict(untagged, "rating|score", _rating)
 
 
 def _rating(text: str) -> float | None:

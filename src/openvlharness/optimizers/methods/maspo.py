@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from openvlharness.base.parsing import final_statement, own_matches, spoken
+from openvlharness.base.parsing import parse_verdict, unquoted_matches, verdict_text
 from openvlharness.base.settings import ConfigSection, NonNegativeInt, PositiveInt
 from openvlharness.base.text import truncate_middle
 from openvlharness.optimizers import prompting
@@ -307,9 +307,9 @@ def _win(verdict: str | None, child: str) -> float:
 
 def parse_preference(reply: str) -> str | None:
     """Parse a pairwise judge's verdict as "A" or "B", ignoring `<answer>` tags that it quotes."""
-    if tagged := own_matches(r"<answer>([^<]*)(?:</answer>|\Z)", spoken(reply)):
+    if tagged := unquoted_matches(r"<answer>([^<]*)(?:</answer>|\Z)", verdict_text(reply)):
         return _letter(tagged[-1][1])
-    return final_statement(reply, "verdict|answer|winner|choice|better(?: output)?", _letter)
+    return parse_verdict(reply, "verdict|answer|winner|choice|better(?: output)?", _letter)
 
 
 def _letter(text: str) -> str | None:

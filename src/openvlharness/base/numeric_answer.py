@@ -9,7 +9,7 @@ from decimal import Decimal
 
 from openvlharness.base.dates import find_dates
 from openvlharness.base.numbers import SCALE_WORDS
-from openvlharness.base.parsing import UNSURE, answer_passages, topic
+from openvlharness.base.parsing import UNSURE, answer_passages, content_stems
 from openvlharness.base.quantities import CONTEXT_CHARS, Quantity, Relation, find_quantities
 from openvlharness.base.units import CENTS, PENCE, Unit, unit_at
 
@@ -66,12 +66,12 @@ class QuantityMention:
         """The stems of up to three words after the number, which name the thing counted."""
         stop = "and|or|in|on|at|total|for|with|after|including|by|from|because|but|which"
         phrase = re.match(rf"(?: (?!(?:{stop})\b)[^\W\d]+){{0,3}}", self.after)
-        return topic(phrase[0] if phrase else "")
+        return content_stems(phrase[0] if phrase else "")
 
     @property
     def subject(self) -> set[str]:
         """The stems of the clause before the number, which label it."""
-        return topic(re.split(r"[,;.\n\d]|\band\b", self.before)[-1])
+        return content_stems(re.split(r"[,;.\n\d]|\band\b", self.before)[-1])
 
     @property
     def is_incidental(self) -> bool:
@@ -82,7 +82,7 @@ class QuantityMention:
         return bool(is_bound or _INCIDENTAL.search(self.before))
 
 
-def stated_quantity(reply: str, question: str = "") -> Quantity | None:
+def extract_quantity(reply: str, question: str = "") -> Quantity | None:
     """Extract the quantity that a reply gives as its answer to `question`. It may be a bound.
 
     Returns None if the reply gives no quantity, a range, or several equally plausible ones.
@@ -116,7 +116,7 @@ def stated_quantity(reply: str, question: str = "") -> Quantity | None:
 
 def stated_number(reply: str, question: str = "") -> Decimal | None:
     """Extract a reply's exact numeric answer, in the unit and scale that the question asks for."""
-    quantity = stated_quantity(reply, question)
+    quantity = extract_quantity(reply, question)
     return None if quantity is None else to_requested_unit(quantity, question)
 
 
@@ -124,15 +124,15 @@ def to_requested_unit(quantity: Quantity, question: str) -> Decimal | None:
     """Convert a quantity to the question's unit and scale. None if inexact or incompatible."""
     if quantity.exact is None:
         return None
-    unit = asked_unit(question)
+    unit = requested_unit(question)
     if not unit and quantity.unit in (CENTS, PENCE):
         return quantity.value / 100
     value = quantity.to(unit)
-    scale = asked_scale(question) if quantity.scale > 1 else 1
+    scale = requested_scale(question) if quantity.scale > 1 else 1
     return value if value is None or scale == 1 else value / scale
 
 
-def asked_unit(question: str) -> Unit | None:
+def requested_unit(question: str) -> Unit | None:
     """Return the unit that a question asks for, as in "How many grams?" or "Weight (kg)"."""
     units = set()
     for lead in re.finditer(r"\bin |\bhow many |\(|(?<= )(?=\w\w\w?\?$)", question, re.IGNORECASE):
@@ -144,7 +144,7 @@ def asked_unit(question: str) -> Unit | None:
     return units.pop() if len(units) == 1 else None
 
 
-def asked_scale(question: str) -> int:
+def requested_scale(question: str) -> int:
     """Return the scale that a question asks for: 1000 for "in thousands", and 1 by default."""
     named = re.search(
         rf"\b(?:in|how many) (?:\S+ )?({'|'.join(SCALE_WORDS)})s?\b", question.lower()
@@ -154,7 +154,7 @@ def asked_scale(question: str) -> int:
 
 def _candidates(text: str, question: str, declines: bool) -> list[QuantityMention]:
     """List the quantities in a reply that could be its answer, dropping labels such as "page 2"."""
-    question_words, counting = topic(question), bool(COUNTING.search(question))
+    question_words, counting = content_stems(question), bool(COUNTING.search(question))
     given = {(q.value, q.relation) for q in find_quantities(question[:2000])}
     values, labels = list[QuantityMention](), list[QuantityMention]()
     for quantity in find_quantities(text):
@@ -177,7 +177,9 @@ def _candidates(text: str, question: str, declines: bool) -> list[QuantityMentio
         ):
             continue  # "I cannot read the total, but there are 3 items"
         if label or re.match(r"(?:st|nd|rd|th|[dD])\b", after):
-            name = topic(label[1] or "") if label else mention.noun | topic(after[2:])
+            name = (
+                content_stems(label[1] or "") if label else mention.noun | content_stems(after[2:])
+            )
             is_whole_reply = len(text.split()) <= 2 and not _says_zero(text, question)
             labels += (
                 [mention] if is_whole_reply or (name <= question_words and not counting) else []
@@ -210,10 +212,10 @@ def _choose_mention(
         emphasized := [m for m in mentions if m.quantity.value.copy_abs() in bold]
     ):
         return emphasized[0]
-    question_words = topic(question) - {"number", "count"}
+    question_words = content_stems(question) - {"number", "count"}
     if COUNTING.search(question):
         mentions = [m for m in mentions if not m.quantity.is_money] or mentions
-        if not asked_unit(question):  # "three 2-litre bottles"
+        if not requested_unit(question):  # "three 2-litre bottles"
             mentions = [
                 m for m in mentions if not (m.quantity.unit and m.noun & question_words)
             ] or mentions
@@ -297,8 +299,8 @@ def _reinterpret_for_question(mention: QuantityMention, question: str, reply: st
 
 def _denies_counted_object(text: str, question: str, mentions: Sequence[QuantityMention]) -> bool:
     """Return whether a reply says the counted thing is absent: "I see no people, only 2 dogs"."""
-    question_words = topic(question)
-    absent = topic(" ".join(re.findall(r"\bno ([a-z]+)", text)))
+    question_words = content_stems(question)
+    absent = content_stems(" ".join(re.findall(r"\bno ([a-z]+)", text)))
     counts_others = all(mention.noun and not mention.noun & question_words for mention in mentions)
     return bool(COUNTING.search(question) and absent & question_words and counts_others)
 
