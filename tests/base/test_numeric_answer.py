@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from openvlharness.base.dates import extract_date, extract_time, infer_date_order, parse_date
-from openvlharness.base.numeric_answer import stated_number
+from openvlharness.base.numeric_answer import extract_number
 from openvlharness.base.quantities import find_quantities, parse_quantity
 
 TOTAL = "What is the total?"
@@ -66,7 +66,7 @@ def cases(table):
     """),
 )
 def test_extracts_the_amount_from_a_reply(reply, number):
-    assert stated_number(reply, TOTAL) == (None if number == "none" else Decimal(number))
+    assert extract_number(reply, TOTAL) == (None if number == "none" else Decimal(number))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_extracts_the_amount_from_a_reply(reply, number):
     ],
 )
 def test_the_question_chooses_the_number_and_its_unit(question, reply, number):
-    stated = stated_number(reply, question)
+    stated = extract_number(reply, question)
     assert (None if stated is None else float(stated)) == pytest.approx(number)
 
 

@@ -24,7 +24,7 @@ from openvlharness.backends.detection.detr import classes_for_phrase
 from openvlharness.backends.web.visit import select_passages
 from openvlharness.base.dates import find_dates
 from openvlharness.base.errors import OvlError
-from openvlharness.base.numeric_answer import stated_number
+from openvlharness.base.numeric_answer import extract_number
 from openvlharness.base.text import find_json_values
 from openvlharness.benchmarks import catalogue
 from openvlharness.benchmarks.benchmark import Attempt, GradedRow
@@ -104,7 +104,7 @@ def _pictures():
 
 READERS = {
     "json_values": lambda text: list(find_json_values(text)),
-    "stated_number": stated_number,
+    "stated_number": extract_number,
     "dates": find_dates,
     "read_text": lambda text: reply_parsing.parse_reply_text(text, [ToolSpec("zoom", "", {})]),
     "make_call": partial(reply_parsing.make_tool_call, "id", "zoom"),

@@ -22,8 +22,13 @@ from openvlharness.agents.types import FormatError
 from openvlharness.base.dates import find_dates, infer_date_order
 from openvlharness.base.errors import InputError
 from openvlharness.base.numbers import json_number, parse_digits
-from openvlharness.base.numeric_answer import COUNTING, NOT_SHOWN, stated_number, to_requested_unit
-from openvlharness.base.parsing import UNSURE, denied
+from openvlharness.base.numeric_answer import (
+    COUNTING_QUESTION,
+    NOT_SHOWN,
+    extract_number,
+    to_requested_unit,
+)
+from openvlharness.base.parsing import UNSURE, is_negated
 from openvlharness.base.quantities import find_quantities, parse_quantity
 from openvlharness.base.schemas import SchemaChecker, schema_type
 from openvlharness.base.text import Json, find_json_values, one_line
@@ -76,7 +81,7 @@ class FieldReader:
         options = [option for variant in variants for option in enum_options(variant)]
         if exact := [o for o in options if o is not None and str(o) == reply.removesuffix(".")]:
             return exact[0]
-        is_count = COUNTING.search(self._question) and any(
+        is_count = COUNTING_QUESTION.search(self._question) and any(
             schema_type(v) in NUMERIC_TYPES for v in variants
         )
         may_be_option = any(str(option).lower() == reply.lower() for option in options if option)
@@ -162,9 +167,9 @@ class FieldReader:
             is_nothing = ABSENT_PATTERN.match(reply) and not re.search(
                 r"(?i)\bhow m", self._question
             )
-            number = None if is_nothing else stated_number(reply, self._question)
+            number = None if is_nothing else extract_number(reply, self._question)
             if number is None and re.fullmatch(r"(?i)none\W*", reply):
-                number = Decimal(0) if COUNTING.search(self._question) else None
+                number = Decimal(0) if COUNTING_QUESTION.search(self._question) else None
         if number is not None:
             yield int(number) if number == number.to_integral_value() else number
 
@@ -204,7 +209,7 @@ def _mentioned_options(options: Sequence[Any], reply: str) -> list[Any]:
     for start, negative_end, index in sorted(matches):
         if start >= reached:  # not the "card" of "gift card"
             reached = -negative_end
-            if not denied(reply[max(0, start - 60) : start], reply[reached : reached + 20]):
+            if not is_negated(reply[max(0, start - 60) : start], reply[reached : reached + 20]):
                 mentioned.append(index)
     return [options[index] for index in dict.fromkeys(mentioned)]
 

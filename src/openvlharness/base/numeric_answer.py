@@ -14,7 +14,7 @@ from openvlharness.base.quantities import CONTEXT_CHARS, Quantity, Relation, fin
 from openvlharness.base.units import CENTS, PENCE, Unit, unit_at
 
 MAX_REPLY_CHARACTERS = 20_001
-COUNTING = re.compile(r"\bhow many\b|\bcount\b|\bnumber of\b", re.IGNORECASE)
+COUNTING_QUESTION = re.compile(r"\bhow many\b|\bcount\b|\bnumber of\b", re.IGNORECASE)
 ASKS_FOR_YEAR = re.compile(
     r"\b(?:what|which)(?: \w+)? year\b|^when\b|\b(?:is|was|give|state) the (?:\w+ )?year\b|^year\b",
     re.IGNORECASE,
@@ -114,7 +114,7 @@ def extract_quantity(reply: str, question: str = "") -> Quantity | None:
     return None
 
 
-def stated_number(reply: str, question: str = "") -> Decimal | None:
+def extract_number(reply: str, question: str = "") -> Decimal | None:
     """Extract a reply's exact numeric answer, in the unit and scale that the question asks for."""
     quantity = extract_quantity(reply, question)
     return None if quantity is None else to_requested_unit(quantity, question)
@@ -154,7 +154,7 @@ def requested_scale(question: str) -> int:
 
 def _candidates(text: str, question: str, declines: bool) -> list[QuantityMention]:
     """List the quantities in a reply that could be its answer, dropping labels such as "page 2"."""
-    question_words, counting = content_stems(question), bool(COUNTING.search(question))
+    question_words, counting = content_stems(question), bool(COUNTING_QUESTION.search(question))
     given = {(q.value, q.relation) for q in find_quantities(question[:2000])}
     values, labels = list[QuantityMention](), list[QuantityMention]()
     for quantity in find_quantities(text):
@@ -213,7 +213,7 @@ def _choose_mention(
     ):
         return emphasized[0]
     question_words = content_stems(question) - {"number", "count"}
-    if COUNTING.search(question):
+    if COUNTING_QUESTION.search(question):
         mentions = [m for m in mentions if not m.quantity.is_money] or mentions
         if not requested_unit(question):  # "three 2-litre bottles"
             mentions = [
@@ -248,7 +248,9 @@ def _choose_mention(
     whole = sum(m.quantity.value for m in mentions)
     if sums := [m for m in mentions if len(mentions) > 2 and 2 * m.quantity.value == whole]:
         return sums[0]
-    return _first_if_unrivalled(topical or mentions, counting=bool(COUNTING.search(question)))
+    return _first_if_unrivalled(
+        topical or mentions, counting=bool(COUNTING_QUESTION.search(question))
+    )
 
 
 def _best_labelled(
@@ -285,7 +287,7 @@ def _first_if_unrivalled(
 def _reinterpret_for_question(mention: QuantityMention, question: str, reply: str) -> Quantity:
     """Undo an accounting sign or a bound that the question shows to be ordinary wording."""
     quantity = mention.quantity
-    is_prose = COUNTING.search(question) or f"answer is {mention.text}" in reply
+    is_prose = COUNTING_QUESTION.search(question) or f"answer is {mention.text}" in reply
     if is_prose and re.fullmatch(r"\([\d,.]+\)", mention.text):
         return replace(quantity, value=quantity.value.copy_abs())
     place = re.search(r"\b(over|under|above|below)\W*$", question)
@@ -302,13 +304,13 @@ def _denies_counted_object(text: str, question: str, mentions: Sequence[Quantity
     question_words = content_stems(question)
     absent = content_stems(" ".join(re.findall(r"\bno ([a-z]+)", text)))
     counts_others = all(mention.noun and not mention.noun & question_words for mention in mentions)
-    return bool(COUNTING.search(question) and absent & question_words and counts_others)
+    return bool(COUNTING_QUESTION.search(question) and absent & question_words and counts_others)
 
 
 def _says_zero(text: str, question: str) -> bool:
     """Return whether a reply means zero: "There are no cups" does, "There is no total" does not."""
     if re.fullmatch(r"(?:none|nothing|nil)\W*", text, re.IGNORECASE):
         return True
-    is_amount = COUNTING.search(question) or re.search(_MAY_BE_ZERO, question)
+    is_amount = COUNTING_QUESTION.search(question) or re.search(_MAY_BE_ZERO, question)
     about_input = re.search(r"(?i)\bno (?:way|image|picture|information|answer|number)\b", text)
     return bool(is_amount and _NOTHING.search(text) and not about_input)

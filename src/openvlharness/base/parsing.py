@@ -171,7 +171,7 @@ def content_stems(text: str) -> set[str]:
     }
 
 
-def denied(before: str, after: str = "") -> bool:
+def is_negated(before: str, after: str = "") -> bool:
     """Return whether the text around a candidate answer negates it: "not B", "B is wrong"."""
     lead = r"(?:not|n't|never|neither|nor|no|rather than|instead of|rule out|eliminate|except)"
     filler = r"(?:be|a|an|the|on|to|in|at|option|choice|think|it|is|it's|see|any)"
@@ -184,7 +184,7 @@ def denied(before: str, after: str = "") -> bool:
 def is_negated_by_tokens(before: Sequence[str]) -> bool:
     """Return whether the tokens before a candidate answer, as `words` gives them, negate it."""
     expanded = ("not" if word in NEGATIONS and word.endswith("nt") else word for word in before)
-    return denied(" ".join(expanded) + " ")
+    return is_negated(" ".join(expanded) + " ")
 
 
 T = TypeVar("T")

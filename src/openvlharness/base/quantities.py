@@ -23,7 +23,7 @@ from openvlharness.base.numbers import (
     parse_digits,
     parse_words,
 )
-from openvlharness.base.parsing import denied
+from openvlharness.base.parsing import is_negated
 from openvlharness.base.units import (
     CENTS,
     MONEY,
@@ -236,7 +236,7 @@ def relation_at(text: str, start: int, end: int) -> tuple[Relation, int, int]:
         if match := pattern.match(text, end):
             return relation, start, match.end()
     return (
-        "!=" if denied(text[min_index:start], text[end : end + BOUND_CONTEXT_CHARS]) else "=",
+        "!=" if is_negated(text[min_index:start], text[end : end + BOUND_CONTEXT_CHARS]) else "=",
         start,
         end,
     )

@@ -17,7 +17,7 @@ from openvlharness.agents.output import JsonFormat, extract_prediction
 from openvlharness.agents.strategy import ConversationState
 from openvlharness.base.dates import find_dates
 from openvlharness.base.numbers import format_decimal
-from openvlharness.base.numeric_answer import COUNTING, requested_scale, requested_unit
+from openvlharness.base.numeric_answer import COUNTING_QUESTION, requested_scale, requested_unit
 from openvlharness.base.parsing import content_stems
 from openvlharness.base.quantities import Quantity, find_quantities
 from openvlharness.models.types import ModelReply
@@ -113,7 +113,7 @@ class FigureQuery:
     def parse(cls, question: str) -> FigureQuery:
         return cls(
             is_calculation=contains(word_pattern("calculation"), question.lower()),
-            is_count=bool(COUNTING.search(question)),
+            is_count=bool(COUNTING_QUESTION.search(question)),
             implies_sign=contains(word_pattern("implied_sign"), question.lower()),
             asks_conversion=bool(requested_unit(question)) or requested_scale(question) != 1,
             topic=frozenset(content_stems(question)),

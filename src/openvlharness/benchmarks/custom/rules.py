@@ -16,7 +16,7 @@ from openvlharness.base.parsing import (
     NEGATIONS,
     UNSURE,
     content_stems,
-    denied,
+    is_negated,
     is_negated_by_tokens,
     split_sentences,
     strip_fence,
@@ -172,7 +172,7 @@ class ChoiceRule(MatchRule):
             if (
                 letter
                 and not _is_article_or_pronoun(match[0], before, after)
-                and not denied(before, after)
+                and not is_negated(before, after)
             ):
                 mentioned.append(letter)
                 if CHOICE_PREFIX.search(before) or CHOICE_SUFFIX.match(after):

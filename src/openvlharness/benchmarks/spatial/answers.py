@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from openvlharness.agents.output import ANSWER_TAG
 from openvlharness.base.numbers import NUMBER_WORD_PATTERN, parse_words
-from openvlharness.base.parsing import denied, last_boxed, strip_reasoning
+from openvlharness.base.parsing import is_negated, last_boxed, strip_reasoning
 from openvlharness.benchmarks.metrics import mean_relative_accuracy
 from openvlharness.benchmarks.replies import SIGNED_NUMBER, THOUSANDS_COMMA
 from openvlharness.benchmarks.spatial.dataset import OptionsByLetter
@@ -62,7 +62,7 @@ def _closing_letter(text: str, valid_letters: set[str]) -> str | None:
     """The letter that ends a reply, as in "Based on the video, C", if it is the only one named."""
     named = {letter for letter in CAPITAL_LETTER.findall(text) if letter in valid_letters}
     before, _, last = text.rstrip(".!").replace("\n", " ").rpartition(" ")
-    return last if named == {last} and not denied(f"{before} ") else None
+    return last if named == {last} and not is_negated(f"{before} ") else None
 
 
 def _normalize_option(text: str) -> str:
