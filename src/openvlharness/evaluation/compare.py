@@ -91,7 +91,7 @@ class _RowSamples:
     failure: str | None = None
     has_answer: bool = False
     files: list[InputFile] | None = None
-    pictures: list[str] = field(default_factory=list)
+    image_ids: list[str] = field(default_factory=list)
 
 
 SamplesByRow = dict[tuple[str, str], _RowSamples]
@@ -211,10 +211,10 @@ def _have_same_files(rows: Sequence[_RowSamples]) -> bool:
     if len({tuple(file_digests(row.files or ())) for row in recorded}) > 1:
         return False
     image_digests = {
-        d for row in recorded for d in file_digests(row.files or ()) if d in row.pictures
+        d for row in recorded for d in file_digests(row.files or ()) if d in row.image_ids
     }
     return all(
-        image_digests <= set(row.pictures) for row in rows if row.files is None and row.pictures
+        image_digests <= set(row.image_ids) for row in rows if row.files is None and row.image_ids
     )
 
 
@@ -233,7 +233,7 @@ def _scored_rows(store: ResultStore) -> SamplesByRow:
             row.tool_calls.append(sum(result.tools.values()))
             row.failure = row.failure or (_failure(result) if result.failed else None)
             row.has_answer |= result.has_answer
-            row.files, row.pictures = result.files, result.pictures
+            row.files, row.image_ids = result.files, result.pictures
     return rows
 
 

@@ -98,10 +98,8 @@ def _classify_error(error: Exception) -> tuple[RowStatus, str]:
 def _with_answer(result: RowResult, question: Question, answer: Answer) -> RowResult:
     """Copy an answer, and the statistics of its trajectory, into a row's result."""
     events = answer.events
-    asked, answered = (
-        events_of_type(events, QuestionAsked),
-        events_of_type(events, QuestionAnswered),
-    )
+    asked = events_of_type(events, QuestionAsked)
+    answered = events_of_type(events, QuestionAnswered)
     models = {reply.model for reply in events_of_type(events, ModelReplied)}
     models |= {
         str(event.data.get("model_id") or "") for event in events_of_type(events, ToolReturned)

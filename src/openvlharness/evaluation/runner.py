@@ -351,7 +351,7 @@ class DatasetRunner:
         """Store a row's output. If it conflicts with an earlier fallback, stop the run instead."""
         result = (output := build_output()).result
         if conflict := self.fallbacks.check_conflict(result):
-            self.summary.stopped = f"{conflict}; restore the earlier set-up or start a new run"
+            self.summary.stopped = f"{conflict}; restore the earlier setup or start a new run"
             return None
         old = self.store.result(result.key)
         if old and old.attempt != result.attempt and self.store.verdict(result.key):

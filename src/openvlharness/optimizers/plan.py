@@ -92,10 +92,8 @@ async def plan_job(spec: JobSpec, runtime: Runtime, callbacks: EvalCallbacks) ->
     [benchmark] = load_benchmarks([spec.dataset], settings, judge_config, None)
     resources = replace(build_resources(spec.config, runtime), report=callbacks.on_download)
     benchmark.check(resources)
-    config, judge = (
-        apply_benchmark_defaults(benchmark, spec.config),
-        build_judge(judge_config, runtime),
-    )
+    config = apply_benchmark_defaults(benchmark, spec.config)
+    judge = build_judge(judge_config, runtime)
     config = _apply_framework(config, spec.framework, benchmark.name)
     # The protocol derives its own request seeds.
     config = _with_agent_settings(config, paired_sampling_seed=False)

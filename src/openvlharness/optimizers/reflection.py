@@ -141,10 +141,8 @@ class ReflectionClient:
             self.notes |= dict.fromkeys(line["notes"])
             self._has_replied |= line["error"] is None
             self.empty_replies += not line["reply"]
-        self._accepts_images, self.calls = (
-            NO_IMAGES_NOTE not in self.notes,
-            self.calls + len(requests),
-        )
+        self._accepts_images = NO_IMAGES_NOTE not in self.notes
+        self.calls += len(requests)
         return [lines[index]["reply"] for index in range(len(requests))]
 
     async def _complete_and_record(self, request: ReflectionRequest, seed: int) -> Json:

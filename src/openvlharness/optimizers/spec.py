@@ -118,7 +118,7 @@ def split_rows(
     if empty := [name for name in SPLIT_NAMES if not splits[name]]:
         raise InputError(
             f"{benchmark.name}: its {pluralize(len(rows), 'row')} leave none for {empty[0]}; it "
-            "needs rows about three different images at the least, or a 'split' column with "
+            "needs rows about at least three different images, or a 'split' column with "
             "train, validation and test"
         )
     if drawn:

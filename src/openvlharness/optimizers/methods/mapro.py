@@ -406,11 +406,8 @@ class CandidateRater:
 
     def _role_input(self, record: RolloutRecord, role: str) -> list[MessagePart]:
         """The task and the teammates' messages that a role had before it in a rollout."""
-        scope, received, max_chars = (
-            self.search.scope,
-            prompting.messages_received(record, role),
-            1500,
-        )
+        scope, max_chars = self.search.scope, 1500
+        received = prompting.messages_received(record, role)
         if scope.layout.topology == "decentralized":
             received = list(record.messages)
         elif scope.manager:
