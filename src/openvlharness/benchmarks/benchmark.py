@@ -177,7 +177,12 @@ class Scorer(ABC):
             graded: All rows of a run, or one breakdown group. An unjudged row has a score of 0 and
                 no details.
         """
-        return AggregateScore(mean_percent(item.grade.score for item in graded))
+        score = mean_percent(item.grade.score for item in graded)
+        return AggregateScore(score, self.secondary_metrics(graded))
+
+    def secondary_metrics(self, graded: Sequence[GradedRow]) -> Json:
+        """Metrics by name that the default `summarise` reports beside the mean score."""
+        return {}
 
     def files(self, graded: Sequence[GradedRow], model: str) -> Mapping[str, bytes]:
         """Extra files to write to the run's directory, as contents by file name.

@@ -94,6 +94,7 @@ def _valid_sources(value: Any, folder: Path | None) -> list[MediaSource]:
 
 
 def _item_sources(item: Any, folder: Path) -> list[MediaSource]:
+    """Parse one item of a media cell, which may itself list several paths or URLs."""
     if isinstance(item, dict) and (
         keys := [key for key in ("bytes", "path", "url") if key in item]
     ):

@@ -53,8 +53,6 @@ ASKS_FOR_NUMBER = re.compile(r"(?i)\b(?:how m(?:any|uch)|number|total|amount|val
 MAX_ROWS_SEARCHED = 200
 EXCEL_SERIAL_DAYS = range(10_000, 73_051)  # 1927 to 2099
 EXCEL_EPOCH = datetime.date(1899, 12, 30)
-
-
 SPLIT_ALIASES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "val", "valid", "dev"), "validation"),
@@ -194,6 +192,7 @@ class CustomDataset(Benchmark):
         return rows
 
     def _read_rows(self) -> list[TableRow]:
+        """Read the table or folder, and make sure that every row has a question."""
         self.notices = []
         if not self.path.is_dir():
             required = () if self._question else ("question",)

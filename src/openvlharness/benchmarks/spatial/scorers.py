@@ -196,6 +196,8 @@ class CvBenchScorer(RowMeanScorer):
 
 
 class LetterAndTextAnswer(LetterAnswer):
+    """A multiple-choice answer that is requested as the letter followed by the option's text."""
+
     instruction = "Answer with the letter of the right option and its text, as in: A. Above"
 
 
@@ -298,7 +300,9 @@ class NumberOrTextAnswer(TextAnswer):
 
 
 class FreeFormAnswer(TextAnswer):
-    instruction = ""  # such a question describes its own format
+    """A text answer with no added instruction, since the question describes its own format."""
+
+    instruction = ""
 
 
 class SpatialTreeScorer(RowMeanScorer):

@@ -25,7 +25,6 @@ from openvlharness.backends.embedding import MiniLmEmbedder
 from openvlharness.base.errors import ConfigError, InputError, OvlError
 from openvlharness.base.text import Json, one_line, parse_python, parse_python_literal
 from openvlharness.benchmarks.benchmark import (
-    AggregateScore,
     Attempt,
     BenchmarkResources,
     Grade,
@@ -223,16 +222,17 @@ class ApiBankScorer(Scorer):
         why = f"Wrong: {problem}. The recorded call is {gold}" if problem else "The call is right."
         return Grade(float(not problem), why, str(call), {"judged_by": method})
 
-    def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
+    def secondary_metrics(self, graded: Sequence[GradedRow]) -> Json:
         methods = Counter(item.grade.details.get("judged_by", "no_call") for item in graded)
         metrics: Json = {"judged_by": dict(methods)}
         if methods[REPLAY_FAILED]:
             metrics["approximated_rows"] = methods[REPLAY_FAILED]
-        return AggregateScore(super().summarise(graded).score, metrics)
+        return metrics
 
     async def _judge_call(
         self, row: Row, call: ApiCall, gold: ApiCall, resources: BenchmarkResources
     ) -> CallVerdict:
+        """Judge the arguments of a call to the right API, by replay if possible."""
         if (level := {"1": 1, "2": 2, "3": 3}.get(row.text("level"))) is None:
             raise InputError(f"row {row.id}: 'level' must be 1, 2 or 3")
         declared = row.cell("input_parameters") or {name: {} for name in gold.arguments}
@@ -296,6 +296,8 @@ async def _replay(
 
 
 class ApiBank(TextTask):
+    """API-Bank's three levels, with a row for each API call in its recorded dialogues."""
+
     name = "apibank"
     about = "API-Bank: the next API call of a dialogue"
     columns = ("level",)

@@ -321,16 +321,15 @@ def _expected_calls(row: Row) -> list[Json]:
 
 
 class BfclBenchmark(TextTask):
+    """BFCL's four single-turn categories, asked with native tools or else in plain text."""
+
     name = "bfcl"
     about = "Berkeley Function Calling Leaderboard v3: choosing functions and their arguments"
     columns = ("category",)
+    scorer = BfclScorer()
 
     class Settings(TextTaskSettings):
         category: BfclCategory | Literal["all"] = "all"
-
-    @property
-    def scorer(self) -> Scorer:
-        return BfclScorer()
 
     async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
         chosen = self.settings.category

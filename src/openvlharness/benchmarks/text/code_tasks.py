@@ -21,14 +21,7 @@ from openvlharness.agents.types import Question
 from openvlharness.base.errors import InputError
 from openvlharness.base.settings import PositiveFloat, PositiveInt
 from openvlharness.base.text import PARSE_ERRORS, Json, one_line, parse_python_literal, pluralize
-from openvlharness.benchmarks.benchmark import (
-    AggregateScore,
-    Attempt,
-    BenchmarkResources,
-    Grade,
-    GradedRow,
-    Scorer,
-)
+from openvlharness.benchmarks.benchmark import Attempt, BenchmarkResources, Grade, GradedRow, Scorer
 from openvlharness.benchmarks.metrics import mean_percent
 from openvlharness.benchmarks.rows import Row, require_text
 from openvlharness.benchmarks.text.code_guest import parse_big_int
@@ -122,15 +115,14 @@ class ProgramScorer(Scorer):
         summary = f"Passed {passed} of {pluralize(len(cases), 'test')}. {why}".strip()
         return Grade(float(passed == len(cases)), summary, code, details)
 
-    def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
+    def secondary_metrics(self, graded: Sequence[GradedRow]) -> Json:
         scores = defaultdict(list)
         for item in graded:
             scores[item.row.text("difficulty")].append(item.grade.score)
-        metrics = {
+        return {
             "pass_rate": mean_percent(item.grade.details.get("pass_rate", 0.0) for item in graded),
             "by_difficulty": {level: mean_percent(each) for level, each in scores.items() if level},
         }
-        return AggregateScore(super().summarise(graded).score, metrics)
 
     def _tests_to_run(self, row: Row) -> list[ProgramTest]:
         try:

@@ -160,6 +160,7 @@ class SweContainer:
     async def _docker(
         self, volume: str, bash: tuple[str, ...], seconds: float, as_user: bool, network: bool
     ) -> CommandResult:
+        """Run a command with Docker or Podman, pulling the image first if it is missing."""
         inspect = ("image", "inspect", self.image)
         if (
             await run_command(self.runtime, *inspect, seconds=_CONTROL_TIMEOUT_SECONDS)
@@ -186,6 +187,7 @@ class SweContainer:
     async def _singularity(
         self, volume: str, bash: tuple[str, ...], seconds: float, network: bool
     ) -> CommandResult:
+        """Run a command with Singularity or Apptainer, building the `.sif` file if needed."""
         if not (sif := self.sif_folder / f"{self.instance}.sif").exists():
             self.sif_folder.mkdir(parents=True, exist_ok=True)
             part = sif.with_suffix(f".{secrets.token_hex(4)}.part")

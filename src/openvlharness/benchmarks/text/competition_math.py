@@ -109,13 +109,10 @@ class MathBenchmark(TextTask):
     name = "math"
     about = "MATH: its precalculus problems of level 5"
     required_columns = ("problem", "level", "type", "solution")
+    scorer = MathScorer()
     source = TaskDataSource(
         "qwedsacf/competition_math", ("data/train-*.parquet",), local_pattern="train*"
     )
-
-    @property
-    def scorer(self) -> Scorer:
-        return MathScorer()
 
     def select_rows(self, rows: Iterable[Row]) -> Iterable[Row]:
         subset = ("Precalculus", "Level 5")

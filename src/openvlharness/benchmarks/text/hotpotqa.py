@@ -14,14 +14,7 @@ from openvlharness.backends.web.providers import WikipediaSearch
 from openvlharness.backends.web.types import as_objects, as_text
 from openvlharness.base.errors import ToolError
 from openvlharness.base.text import Json, one_line
-from openvlharness.benchmarks.benchmark import (
-    AggregateScore,
-    Attempt,
-    BenchmarkResources,
-    Grade,
-    GradedRow,
-    Scorer,
-)
+from openvlharness.benchmarks.benchmark import Attempt, BenchmarkResources, Grade, GradedRow, Scorer
 from openvlharness.benchmarks.metrics import bag_of_words_f1, mean_percent
 from openvlharness.benchmarks.rows import Row, require_text
 from openvlharness.benchmarks.text.task import (
@@ -156,18 +149,20 @@ class ExactMatchScorer(Scorer):
         why = f"Answered '{one_line(answer)}', but the right answer is '{gold}'.{near}"
         return Grade(0.0, why, answer, details)
 
-    def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
-        overlap = mean_percent(item.grade.details.get("f1", 0.0) for item in graded)
-        return AggregateScore(super().summarise(graded).score, {"f1": overlap})
+    def secondary_metrics(self, graded: Sequence[GradedRow]) -> Json:
+        return {"f1": mean_percent(item.grade.details.get("f1", 0.0) for item in graded)}
 
 
 class HotpotQa(TextTask):
+    """HotpotQA's validation set, answered by searching Wikipedia instead of from its paragraphs."""
+
     name = "hotpotqa"
     about = "HotpotQA: two-hop questions, answered with live Wikipedia"
     columns = ("type", "level")
     lazy_columns = ("context",)
     required_columns = ("id", "question", "answer")
     unused_columns = ("context", "supporting_facts")
+    scorer = ExactMatchScorer()
     source = TaskDataSource(
         "hotpotqa/hotpot_qa", ("distractor/validation-*.parquet",), local_pattern="validation*"
     )
@@ -175,10 +170,6 @@ class HotpotQa(TextTask):
     class Settings(TextTaskSettings):
         wikipedia_url: ServerUrl = "https://en.wikipedia.org"
         wikipedia_contact: Annotated[str, Field(pattern=r"^[ -~]{1,200}$")] | None = None
-
-    @property
-    def scorer(self) -> Scorer:
-        return ExactMatchScorer()
 
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
         from openvlharness.base.download import build_user_agent

@@ -18,15 +18,8 @@ from openvlharness.agents.types import Question
 from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.base.parsing import after_reasoning
 from openvlharness.base.settings import NonNegativeInt, PositiveFloat, PositiveInt
-from openvlharness.base.text import one_line, replace_surrogates
-from openvlharness.benchmarks.benchmark import (
-    AggregateScore,
-    Attempt,
-    BenchmarkResources,
-    Grade,
-    GradedRow,
-    Scorer,
-)
+from openvlharness.base.text import Json, one_line, replace_surrogates
+from openvlharness.benchmarks.benchmark import Attempt, BenchmarkResources, Grade, GradedRow, Scorer
 from openvlharness.benchmarks.rows import Row, require_text
 from openvlharness.benchmarks.text.commands import (
     TESTBED,
@@ -206,12 +199,10 @@ class SweBenchScorer(Scorer):
             return make_grade(0.0, "unresolved", " ".join(problems))
         return make_grade(1.0, "resolved", "Every listed test passes.")
 
-    def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
+    def secondary_metrics(self, graded: Sequence[GradedRow]) -> Json:
         outcomes = Counter(item.grade.details.get("outcome", "not_tested") for item in graded)
         patches = sum(bool(extract_patch(item.attempt)) for item in graded)
-        return AggregateScore(
-            super().summarise(graded).score, {"patches": patches, "outcomes": dict(outcomes)}
-        )
+        return {"patches": patches, "outcomes": dict(outcomes)}
 
     def files(self, graded: Sequence[GradedRow], model: str) -> Mapping[str, bytes]:
         entries = (
@@ -264,6 +255,8 @@ def _test_script(repo: str, commit: str, test_patch: str) -> str:
 
 
 class SweBench(TextTask):
+    """SWE-bench Verified. The solver edits a working copy, and its diff is the answer."""
+
     name = "swe"
     about = "SWE-bench Verified: fixing real issues (scoring needs a container runtime)"
     columns = ("repo", "difficulty")

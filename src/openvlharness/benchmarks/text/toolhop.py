@@ -14,14 +14,7 @@ from openvlharness.base.errors import ConfigError, InputError, MissingExtraError
 from openvlharness.base.parsing import after_reasoning
 from openvlharness.base.settings import PositiveFloat, PositiveInt
 from openvlharness.base.text import Json, one_line, parse_python_literal
-from openvlharness.benchmarks.benchmark import (
-    AggregateScore,
-    Attempt,
-    BenchmarkResources,
-    Grade,
-    GradedRow,
-    Scorer,
-)
+from openvlharness.benchmarks.benchmark import Attempt, BenchmarkResources, Grade, GradedRow, Scorer
 from openvlharness.benchmarks.metrics import mean_percent
 from openvlharness.benchmarks.rows import Row, require_text
 from openvlharness.benchmarks.text import toolhop_guest
@@ -180,15 +173,16 @@ class ToolHopScorer(Scorer):
             float(found if self.credit_tool_result else right), why, answer or None, details
         )
 
-    def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
-        metrics = {
+    def secondary_metrics(self, graded: Sequence[GradedRow]) -> Json:
+        return {
             name: mean_percent(float(item.grade.details.get(name, False)) for item in graded)
             for name in ("answer_only", "with_tool_result")
         }
-        return AggregateScore(super().summarise(graded).score, metrics)
 
 
 class ToolHop(TextTask):
+    """The ToolHop benchmark. Its tools are code from the dataset, which the user must allow."""
+
     name = "toolhop"
     about = "ToolHop: multi-hop questions, answered by chaining each row's own functions"
     columns = ("answer_type",)

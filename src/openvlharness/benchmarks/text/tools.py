@@ -36,9 +36,9 @@ SUPPORTED_SCHEMA_KEYS = (
     "description enum default format pattern minimum maximum minItems maxItems".split()
 )
 
-MAX_BITS = 13_000  # nearly the 4,300 digits that Python will print
+MAX_INTEGER_BITS = 13_000  # nearly the 4,300 digits that Python will print
 
-CONSTANTS = {"pi": math.pi, "e": math.e}
+MATH_CONSTANTS = {"pi": math.pi, "e": math.e}
 
 
 class VerbatimArguments(Arguments):
@@ -87,6 +87,7 @@ def sanitize_parameters(parameters: object) -> Json:
 
 
 def _sanitize_schema(given: object) -> Json:
+    """Recursively map Python type names to JSON Schema types, dropping unsupported keywords."""
     if not isinstance(given, dict):
         return {"type": "string"}
     schema = {key: given[key] for key in SUPPORTED_SCHEMA_KEYS if key in given}
@@ -111,12 +112,12 @@ def _sanitize_schema(given: object) -> Json:
 def _power(base: Any, exponent: Any) -> Any:
     """Exponentiation that raises `OverflowError` instead of computing a huge integer."""
     are_integers = isinstance(base, int) and isinstance(exponent, int)
-    if are_integers and (abs(base).bit_length() - 1) * exponent > MAX_BITS:
+    if are_integers and (abs(base).bit_length() - 1) * exponent > MAX_INTEGER_BITS:
         raise OverflowError
     return base**exponent
 
 
-FUNCTIONS: Mapping[str, Callable[..., Any]] = {
+MATH_FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     name: getattr(math, name)
     for name in "sqrt log log10 log2 exp sin cos tan asin acos atan floor ceil".split()
 } | {"pow": _power, "abs": abs}
@@ -164,24 +165,27 @@ def calculate(expression: str) -> complex:
 
 
 def _evaluate_node(node: ast.expr) -> complex:
+    """Evaluate one syntax node, allowing only numbers and the listed operators and functions."""
     value: complex
     match node:
         case ast.Constant(int() | float() | complex() as number):
             value = number
-        case ast.Name(name) if name in CONSTANTS:
-            value = CONSTANTS[name]
+        case ast.Name(name) if name in MATH_CONSTANTS:
+            value = MATH_CONSTANTS[name]
         case ast.UnaryOp(op, operand) if type(op) in OPERATORS:
             value = OPERATORS[type(op)](_evaluate_node(operand))
         case ast.BinOp(left, op, right) if type(op) in OPERATORS:
             value = OPERATORS[type(op)](_evaluate_node(left), _evaluate_node(right))
         case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("math"), name), given, []):
-            if name not in FUNCTIONS:
-                raise ToolError(f"there is no function {name}; {did_you_mean(name, FUNCTIONS)}")
-            value = FUNCTIONS[name](*map(_evaluate_node, given))
-        case ast.Attribute(ast.Name("math"), name) if name in CONSTANTS:
-            value = CONSTANTS[name]
+            if name not in MATH_FUNCTIONS:
+                raise ToolError(
+                    f"there is no function {name}; {did_you_mean(name, MATH_FUNCTIONS)}"
+                )
+            value = MATH_FUNCTIONS[name](*map(_evaluate_node, given))
+        case ast.Attribute(ast.Name("math"), name) if name in MATH_CONSTANTS:
+            value = MATH_CONSTANTS[name]
         case _:
             raise ToolError(f"{one_line(ast.unparse(node), 80)} is not arithmetic on numbers")
-    if abs(value) == math.inf or (isinstance(value, int) and value.bit_length() > MAX_BITS):
+    if abs(value) == math.inf or (isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS):
         raise OverflowError
     return value

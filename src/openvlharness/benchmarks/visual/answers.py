@@ -15,6 +15,7 @@ from openvlharness.benchmarks.replies import (
     prediction_text,
 )
 
+# For `parse_choice`.
 PUNCTUATION = re.compile(r"[.()\[\],:;!*#{}]")
 TAIL_TOKENS = 4
 ANSWER_PREFIX = r"\b(?i:answer(?: is)?)[\s:*`(\[]{1,9}"
@@ -23,7 +24,7 @@ OPTION_LABEL = r"\b([A-Z])(?:[.:)\]*`]|[ \t]*$)"
 
 MAX_COUNT = 2**53
 
-
+# For `parse_spatial_choice`.
 TAIL_LINES = 6
 WORD_END = r"(?![A-Za-z0-9])"
 CAPITAL_LETTER = re.compile(rf"(?<![A-Za-z0-9])[A-F]{WORD_END}")
@@ -41,6 +42,7 @@ AFTER_A_LETTER = re.compile(
     r"|based|due|given|for|with|but|which|that|the|not|here|to|from|then|so|correctly|[b-f]"
 )
 
+# For `parse_spar_number`.
 NUMBER_WORDS = re.compile(
     rf"\b({'|'.join(w for w in VALUES if VALUES[w] <= 20)})\b", re.I | re.ASCII
 )

@@ -44,6 +44,8 @@ class PredictedBox(NamedTuple):
 
 
 class GroundTruthBox(NamedTuple):
+    """A true box in COCO's terms. A crowd box covers a group, and matches to it are ignored."""
+
     category: int
     box: XywhBox
     area: float

@@ -328,6 +328,7 @@ class DetectionScorer(VisualScorer):
         return [self.mode] if self.mode else ["original", "constant"] if recorded else ["constant"]
 
     def _metrics(self, rows: Sequence[Json], mode: str) -> tuple[float | None, Json]:
+        """The headline AP and all other detection metrics, for one confidence mode."""
         domains: dict[str, list[ClassMatches]] = defaultdict(list)
         for row in sorted(rows, key=lambda row: row["place"]):
             domains[row["place"][0]] += row["matches"][mode]

@@ -253,6 +253,7 @@ def _coco_file(root: Path, domain: str, split: str) -> Path:
 
 
 def _annotations_by_image(path: Path) -> dict[str, list[Json]]:
+    """Read a COCO annotation file into lists of non-empty boxes by image id."""
     with open_input_file(path) as file:
         data = file.read()
     annotations = defaultdict(list)

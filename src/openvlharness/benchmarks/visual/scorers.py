@@ -323,7 +323,7 @@ class OpenAnswerScorer(VisualScorer):
             float(verdict.grade == "correct"), explanation, verdict.extracted or None, details
         )
 
-    def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
+    def secondary_metrics(self, graded: Sequence[GradedRow]) -> Json:
         metrics: Json = {"judge_prompt": self.protocol}
         for name in self.entry.side_metrics:
             metrics[name] = mean_percent(self._lexical_score(name, item) for item in graded)
@@ -333,7 +333,7 @@ class OpenAnswerScorer(VisualScorer):
             metrics["checklist"] = mean_percent(
                 g.grade.details.get("checklist_score", 0) for g in graded
             )
-        return AggregateScore(mean_percent(item.grade.score for item in graded), metrics)
+        return metrics
 
     def _response(self, reply: str) -> str:
         """The part of a reply to judge: its "Answer:" line if the benchmark uses one."""
