@@ -7,7 +7,7 @@ import re
 
 from openvlharness.agents.output import extract_tagged_answer
 from openvlharness.base.numbers import VALUES
-from openvlharness.base.parsing import after_reasoning, last_boxed
+from openvlharness.base.parsing import after_reasoning
 from openvlharness.benchmarks.replies import (
     MINUS_SIGN,
     SIGNED_NUMBER,
@@ -22,6 +22,8 @@ ANSWER_PREFIX = r"\b(?i:answer(?: is)?)[\s:*`(\[]{1,9}"
 # Such as "B.", "(B)" and "**B**", or a letter that ends its line.
 OPTION_LABEL = r"\b([A-Z])(?:[.:)\]*`]|[ \t]*$)"
 
+# The published counting rule, unlike `last_boxed`, takes an empty box and skips nested braces.
+COUNT_BOX = re.compile(r"\\boxed\{([^{}]*)\}")
 MAX_COUNT = 2**53
 
 # For `parse_spatial_choice`.
@@ -98,8 +100,7 @@ def _letter_by_option_text(text: str, options: dict[str, str]) -> str | None:
 def parse_count(reply: str) -> int | None:
     r"""Parse a count: the last number in the reply's `\boxed{}`, or else in the whole reply."""
     text = prediction_text(reply)
-    if (boxed := last_boxed(text)) and "{" not in boxed:  # the published rule skips nested braces
-        text = boxed
+    text = (COUNT_BOX.findall(text) or [text])[-1]
     numbers = re.findall(rf"{MINUS_SIGN}\d+(?:\.\d+)?", THOUSANDS_COMMA.sub("", text))
     number = float(numbers[-1]) if numbers else -1.0
     return int(number) if 0 <= number < MAX_COUNT and number.is_integer() else None
