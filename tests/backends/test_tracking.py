@@ -33,14 +33,14 @@ def followed(*frames, doubtful=None):
     return [{frame: seen.box[0] for frame, seen in track.observations.items()} for track in tracks]
 
 
-def test_things_that_cross_keep_their_identities():
+def test_crossing_objects_keep_their_identities():
     frames = [[box(20 + 30 * at, 50), box(200 - 30 * at, 58)] for at in range(7)]
     rightward, leftward = followed(*frames)
     assert list(rightward.values()) == [*range(20, 201, 30)]
     assert list(leftward.values()) == [*range(200, 19, -30)]
 
 
-def test_a_fast_thing_and_one_that_stops_are_followed():
+def test_fast_and_stopping_objects_are_tracked():
     assert len(followed([box(0, 50)], [box(55, 50)], [box(110, 50)], [box(112, 50)])) == 1
 
 
@@ -50,11 +50,11 @@ def test_a_track_outlasts_a_few_misses_but_not_many():
     assert len(followed(here, *[[]] * 6, here)) == 2
 
 
-def test_what_has_left_is_not_confused_with_what_enters():
+def test_an_entering_object_does_not_continue_one_that_left():
     assert len(followed([box(220, 50)], [box(275, 50)], [], [box(270, 50)])) == 2
 
 
-def test_a_doubtful_box_continues_a_track_and_starts_none():
+def test_a_low_score_box_continues_a_track_but_starts_none():
     assert followed([box(50, 50)], [], doubtful={1: box(55, 50)}) == [{0: 50, 1: 55}]
     assert followed([box(50, 50)], [], doubtful={1: box(200, 50)}) == [{0: 50}]
 
@@ -88,7 +88,7 @@ async def test_phrases_get_identities_and_masks_and_a_still_scene_is_searched_on
     "seed",
     [ObjectPrompt("it", 2, box(80, 60)), ObjectPrompt("it", 2, points=((85, 65), (115, 95)))],
 )
-async def test_a_seed_is_followed_both_ways_past_its_twin_and_lost_when_gone(seed):
+async def test_a_prompt_is_tracked_both_ways_past_a_lookalike_until_it_disappears(seed):
     frames = [{"red": [box(40 + 20 * at, 40 + 10 * at), box(260, 20)]} for at in range(5)]
     video = scene([*frames, {}])
     (track,) = (await DetectionTracker(None).track(video, range(6), [seed], Context())).tracks
@@ -97,27 +97,27 @@ async def test_a_seed_is_followed_both_ways_past_its_twin_and_lost_when_gone(see
     assert np.allclose(centres, [(60 + 20 * at, 60 + 10 * at) for at in range(5)], atol=2)
 
 
-async def test_a_seed_that_points_at_nothing_is_refused():
+async def test_an_invalid_prompt_is_rejected():
     with pytest.raises(ToolError, match="outside the 320x180 frame"):
         await DetectionTracker(None).track(
             scene([{}]), [0], [ObjectPrompt("x", 0, box(400, 0))], Context()
         )
 
 
-def test_what_moves_is_found_without_a_detector():
+def test_motion_is_found_without_a_detector():
     video = scene([{"blue": [box(50 * at, 60)], "red": [box(270, 10)]} for at in range(5)])
     found = detect_motion(video.frames, "thing")
     assert np.allclose([one.boxes[0] for one in found], [box(50 * at, 60) for at in range(5)])
 
 
-def test_frames_are_thinned_by_time_and_number():
+def test_frames_are_subsampled_by_rate_and_count():
     video = scene([{}] * 101, fps=10)
     assert subsample_frames(video, video.indices) == [*range(0, 101, 5)]
     assert subsample_frames(video, video.indices, max_frames=3) == [0, 50, 100]
 
 
 @pytest.mark.parametrize(("top", "trails"), [(0, 1), (100, 2)])
-def test_a_sliver_at_the_edge_is_the_thing_that_then_comes_in(top, trails):
+def test_an_object_entering_at_the_edge_keeps_one_track(top, trails):
     association = TrackAssociator((640, 360))
     association.update(0, [TrackObservation((160, top, 260, top + 20))], [])
     association.update(6, [TrackObservation((130, top, 280, top + 200))], [])

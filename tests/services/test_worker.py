@@ -36,7 +36,7 @@ PNG = wire.image_upload(PHOTO).data
 
 
 class Simple:
-    """Every kind of backend. Its detections' scores are the threshold that it was made with."""
+    """A stub of every backend, whose detections score the threshold that it was built with."""
 
     def __init__(self, threshold=None):
         self.score = threshold or 0.5
@@ -81,7 +81,7 @@ async def served():
         yield WorkerConnection(http, HttpEndpoint(url)), post
 
 
-async def test_nothing_is_lost_on_the_way(served):
+async def test_results_round_trip_through_a_worker(served):
     connection, context, local = served[0], Context(), Simple()
     boxes = await workers.GroundingDinoWorkerClient(connection, 0.25).detect(
         PHOTO, "red, round cup", context
@@ -157,7 +157,7 @@ async def test_bad_requests(served, route, fields, message):
         (["detr", "--host", "0.0.0.0"], "token"),
     ],
 )
-def test_mistakes_on_the_command_line(capsys, arguments, message):
+def test_invalid_command_line_arguments(capsys, arguments, message):
     assert run(["serve", "worker", *arguments]) == 2
     assert message in capsys.readouterr().err
 

@@ -1,4 +1,4 @@
-"""What backends are wired from, for tests that need no agent."""
+"""A `BuildContext` for tests that need backends but no agent."""
 
 from openvlharness.bootstrap.context import BuildContext
 from openvlharness.bootstrap.models import ConfiguredModels

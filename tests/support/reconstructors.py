@@ -144,7 +144,7 @@ MODULES = {
 
 
 def install(monkeypatch, folder):
-    """Gives `folder`, as a checkpoint of any of them."""
+    """Install the mock packages, and return `folder` as a checkpoint for any of them."""
     for name, members in MODULES.items():
         module = ModuleType(name)
         vars(module).update(members, __spec__=ModuleSpec(name, None))

@@ -30,7 +30,7 @@ def camera(centre=(0, 0, 0), yaw=0.0, pitch=0.0):
 
 
 def true_depth(to_world, lens=LENS, size=SIZE):
-    """And each pixel's point."""
+    """Ray-cast the room from a camera, giving each pixel's depth and 3D point."""
     rows, columns = np.indices(size[::-1])
     pixels = np.stack([columns, rows, np.ones_like(rows)], axis=2)
     rays, start = pixels @ (to_world[:3, :3] @ np.linalg.inv(lens)).T + 1e-12, to_world[:3, 3]
@@ -41,7 +41,7 @@ def true_depth(to_world, lens=LENS, size=SIZE):
 
 
 def photo(to_world, lens=LENS, size=SIZE, plain=None):
-    """`plain` says of points whether they have no texture."""
+    """Render the room from a camera. `plain` marks the points that have no texture."""
     from scipy.ndimage import map_coordinates
 
     points = true_depth(to_world, lens, size)[1]

@@ -54,7 +54,7 @@ def send(url, route, body=None, headers=None):
 
 
 def execute(url, tool, **args):
-    """As OpenVLHarness's agent calls a router."""
+    """Call a tool on a router as OpenVLHarness's agent does."""
     return send(url, "/execute", {"tool_name": tool, "tool_call_id": "c1", "args": args})
 
 
@@ -63,13 +63,13 @@ def encoded(picture):
 
 
 def evidence(answer):
-    """All that the tools gave, less the time that they took."""
+    """Return an answer's tool results, with their timings zeroed."""
     return [replace(result, seconds=0) for result in events_of_type(answer.events, ToolReturned)]
 
 
 @contextmanager
 def process(*arguments, module="openvlharness", env=None):
-    """A server, with its `url` and its `log` so far."""
+    """Run a server as a subprocess, which gains the attributes `url` and `log`."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as server:
         server.log = []

@@ -1,4 +1,4 @@
-"""One stand-in for every backend, and a call to each tool."""
+"""One stub that implements every backend, and a scripted call to each tool."""
 
 import numpy as np
 

@@ -9,7 +9,7 @@ SIDE = 112
 
 
 def save_tiny_sam3(folder):
-    """It is sure that whatever it is asked for is there."""
+    """Save a tiny SAM 3 checkpoint that reports every phrase as present."""
     quiet_transformers()
     import torch
     import transformers as library

@@ -1,4 +1,4 @@
-"""The published workers as strict servers, which add nothing of ours to their replies."""
+"""Strict mocks of the published workers, whose replies have none of our extra fields."""
 
 import base64
 import email
@@ -14,7 +14,7 @@ NESTED = "depth-anything/DA3NESTED-GIANT-LARGE"
 
 
 def form_of(request, route, required, optional=()):
-    """Each field's values, read by the standard library: pictures for files, and else text."""
+    """Parse a multipart form with the standard library, into images and text."""
     assert (request.method, request.path) == ("POST", route)
     head = f"Content-Type: {request.headers['Content-Type']}\r\n\r\n".encode()
     message, fields = email.message_from_bytes(head + request.body), {}

@@ -148,6 +148,8 @@ class CacheCodec(Generic[T]):
 
 @dataclass(frozen=True)
 class _EntryPolicy(Generic[T]):
+    """How one call's result is encoded, and when its cache entry goes stale."""
+
     codec: CacheCodec[T]
     expires: bool
     identify_model: ModelIdentifier | None

@@ -21,6 +21,8 @@ class FailedScript:
 
 
 class CodeWriter(Protocol):
+    """A backend that writes Python scripts for the coding tool."""
+
     async def write(
         self, objective: str, catalogue: str, context: Context, failed: FailedScript | None = None
     ) -> str:
@@ -58,9 +60,7 @@ class ModelCodeWriter:
 
 
 def extract_script(reply: str) -> str:
-    """Return a reply's first Python code block, closed or not, or the whole reply if it
-    has none.
-    """
+    """Return a reply's first Python code block, or the whole reply if it has no fences."""
     blocks = code_blocks(reply)
     python = [block for block in blocks if block.language.startswith("py")]
     return ((python or blocks)[0].code if blocks else reply).strip("\n")

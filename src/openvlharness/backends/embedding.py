@@ -26,9 +26,7 @@ DINOV2_INPUT_SIDE = 224
 
 
 class MiniLmEmbedder:
-    """A sentence embedder that mean-pools MiniLM. It runs on the CPU, in milliseconds a
-    question.
-    """
+    """A sentence embedder that mean-pools MiniLM on the CPU, in milliseconds a question."""
 
     def __init__(
         self, weights: WeightsManager, model: str = "sentence-transformers/all-MiniLM-L6-v2"
@@ -73,6 +71,8 @@ class _MiniLmNetwork:
 
 
 class ImageEmbedder(Protocol):
+    """A backend that embeds images for similarity search."""
+
     @property
     def name(self) -> str:
         """An id of the weights, so that embeddings from different models are never mixed."""

@@ -176,9 +176,7 @@ def _bundled_model_path(models: Path, step: str) -> str:
 
 
 def _content_box(pixels: PIL.Image) -> tuple[int, int, int, int] | None:
-    """Find the box inside an image's blank margins, since detection misses a word on an
-    empty page.
-    """
+    """Find an image's non-blank region, since the detector misses a lone word on a large page."""
     background = np.asarray(pixels.crop((0, 0, 1, 1))).ravel()
     differs = [int(level != channel) for channel in background for level in range(256)]
     if (box := pixels.point(differs).getbbox()) is None:
@@ -211,9 +209,7 @@ def _strips(height: int, max_height: int) -> Iterator[tuple[int, int, float, flo
 
 
 def _pad_to_bgr(pixels: PIL.Image) -> NDArray[np.uint8]:
-    """Convert an image to BGR, and pad it with its border colour to the detector's
-    multiple of 32.
-    """
+    """Convert an image to BGR, and pad its sides to multiples of 32 with the border colour."""
     array = np.asarray(pixels)[:, :, ::-1]
     border = np.concatenate([array[0], array[-1], array[:, 0], array[:, -1]])
     height, width = (math.ceil((side + 2 * PADDING) / 32) * 32 for side in array.shape[:2])

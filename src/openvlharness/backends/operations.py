@@ -54,7 +54,10 @@ class Operation:
     provider_error_kind: str | None = None
     """Set for calls to web providers: results expire, and a replay miss is a `ProviderError`."""
     request: Callable[..., Awaitable[Any]] | None = None
-    """The client side of a router call. Takes a `RouterTool`, then the method's arguments."""
+    """The client side of a router call. Takes a `RouterTool`, then the method's arguments.
+
+    If None, the operation runs beside the agent even when there is a router.
+    """
     serve: Callable[[calls.RouterCall], Awaitable[calls.RouterResult]] | None = None
     """The server side of a router call."""
     router_group: str | None = None

@@ -42,18 +42,24 @@ class UnknownPhraseError(ToolError):
 
 
 class Detector(Protocol):
+    """A backend that finds the objects that a phrase describes."""
+
     async def detect(self, image: Image, phrase: str, context: Context) -> Detections:
         """Find each confident instance of `phrase` once. May raise `UnknownPhraseError`."""
         ...
 
 
 class Segmenter(Protocol):
+    """A backend that makes a mask for each detected box."""
+
     async def segment(self, found: Detections, context: Context) -> Detections:
         """Return the same detections with a mask for each box."""
         ...
 
 
 class PromptedSegmenter(Protocol):
+    """A backend that segments objects marked by points or boxes."""
+
     async def outline(
         self, image: Image, seeds: Sequence[ObjectPrompt], context: Context
     ) -> Detections:
@@ -65,6 +71,8 @@ class PromptedSegmenter(Protocol):
 
 
 class Tracker(Protocol):
+    """A backend that follows objects through the frames of a video."""
+
     async def track(
         self,
         video: Video,
@@ -74,8 +82,7 @@ class Tracker(Protocol):
         *,
         masks: bool = False,
     ) -> VideoTracks:
-        """Track every instance of each phrase, and each prompted object, through ascending
-        `frames`.
+        """Track each phrase's instances, and each prompted object, through ascending `frames`.
 
         The result's `frames` lists those that were examined. May raise `UnknownPhraseError`.
         """
@@ -83,30 +90,38 @@ class Tracker(Protocol):
 
 
 class TextReader(Protocol):
+    """An OCR backend."""
+
     async def read(self, image: Image, context: Context) -> Transcript: ...
 
 
 class DepthEstimator(Protocol):
+    """A backend that estimates the depth of each pixel of one image."""
+
     async def estimate(self, image: Image, context: Context) -> DepthMap: ...
 
 
 class PoseEstimator(Protocol):
+    """A backend that estimates the camera poses of several views of a scene."""
+
     async def locate(self, images: Sequence[Image], context: Context) -> CameraPoses:
         """Estimate the camera poses of two or more views. Some views may stay unregistered."""
         ...
 
 
 class Reconstructor(Protocol):
+    """A backend that reconstructs a 3D scene from one or more views."""
+
     async def reconstruct(
         self, images: Sequence[Image], context: Context, intrinsics: IntrinsicsList | None = None
     ) -> ReconstructedScene:
-        """Estimate the depth and camera of each view. Raises `ToolError` if the views give no
-        depth.
-        """
+        """Estimate each view's depth and camera. Raises `ToolError` if they give no depth."""
         ...
 
 
 class TextEmbedder(Protocol):
+    """A backend that embeds texts for similarity search."""
+
     async def embed(self, texts: Sequence[str], context: Context) -> NDArray[np.float32]:
         """Return one L2-normalised embedding for each text."""
         ...

@@ -247,9 +247,7 @@ class TrackAssociator:
         self.tracks += [ActiveTrack({frame: observation}) for observation in new]
 
     def _is_matchable(self, track: ActiveTrack, frame: int) -> bool:
-        """Whether a track is still open: not missed for too long, nor lost while leaving
-        the frame.
-        """
+        """Whether a track is open: neither missed for too long nor lost leaving the frame."""
         centre = _box_centers(as_boxes(track.predict(frame)))[0]
         is_inside = bool((centre >= 0).all() and (centre <= self._size).all())
         return not track.missed or (track.missed <= MAX_MISSED_FRAMES and is_inside)

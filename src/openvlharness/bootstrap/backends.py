@@ -127,10 +127,8 @@ def router_connection(client: RouterClientSection, build: BuildContext) -> Worke
 
 def build_remote_backend(
     operation: Operation, tool: str, client: RouterClientSection, build: BuildContext
-) -> RemoteBackend | None:
-    """Build a backend that calls the router, or None if the operation is never routed."""
-    if operation.request is None:
-        return None
+) -> RemoteBackend:
+    """Build a backend that performs an operation by calling the router."""
     grounding = build.config.capabilities.tools and build.config.capabilities.tools.grounding
     if tool == GROUNDING_TOOL and grounding and grounding.backend == "grounding_dino":
         tool = DINO_TOOL

@@ -103,7 +103,7 @@ def resolve_backend(key: str, settings: ConfigSection | None, build: BuildContex
     is_masks = key == MASKS.key  # the grounding tool's second operation
     recipe = TOOL_RECIPES["grounding" if is_masks else key]
     operation = MASKS if is_masks else recipe.operation
-    if client := build.config.services.client:
+    if operation.request and (client := build.config.services.client):
         return build_remote_backend(operation, recipe.capability.name, client, build)
     if isinstance(settings, ToolSection) and settings.plugin:
         return require_plugin_backend(operation, settings, build)

@@ -81,7 +81,8 @@ def build_served_tools(
 def _build_all(build: BuildContext) -> tuple[list[ServedTool], dict[str, str]]:
     tools, off = map_enabled_tools(_build_served_tool, build)
     spatial = build_spatial_backends(build, optional=True)  # its callers may never run code
-    return [replace(s, spatial=spatial) if s.key in SPATIAL_TOOLS else s for s in tools], off
+    routed = [tool for tool in tools if tool.operation.serve]
+    return [replace(t, spatial=spatial) if t.key in SPATIAL_TOOLS else t for t in routed], off
 
 
 def _build_served_tool(key: str, settings: Any, build: BuildContext) -> ServedTool:
@@ -94,9 +95,8 @@ def _build_served_tool(key: str, settings: Any, build: BuildContext) -> ServedTo
     except ConfigError as error:
         if recipe.local:
             raise
-        setup_error = str(
-            error
-        )  # the paper's configuration files name every tool, with or without keys
+        # The paper's configuration files name every web tool, even where its key is missing.
+        setup_error = str(error)
     tool: Capability
     if key == "coding":  # the caller runs the script, so this machine need not confine it
         tool = PythonCodingTool(backend, build.runtime.sandbox(), SandboxLimits())

@@ -33,7 +33,7 @@ def on(weights, monkeypatch):
 
 @pytest.fixture
 def refused(monkeypatch):
-    """The names that the hub was asked for. It has none of them."""
+    """Make every download fail, and record the requested model names."""
     names = []
 
     async def fetch(name, context):
@@ -56,14 +56,16 @@ def refused(monkeypatch):
         ("mps", "coins", "base"),
     ],
 )
-async def test_the_device_and_the_phrase_choose(on, coffee, context, device, phrase, part):
+async def test_the_device_and_the_phrase_choose_the_model(
+    on, coffee, context, device, phrase, part
+):
     found = await on(device, "detr", "tiny", "base").detect(coffee, phrase, context)
     assert found.model == part
     assert not events_of_type(context.trajectory, NoteRecorded)
 
 
 @pytest.mark.parametrize(("device", "size"), [("cpu", "tiny"), ("cuda", "base")])
-async def test_a_failed_download_is_tried_once_and_told_once_a_question(
+async def test_a_failed_download_is_tried_once_and_reported_once_a_question(
     on, refused, coffee, device, size
 ):
     detector, questions = on(device, "detr"), [Context(), Context()]

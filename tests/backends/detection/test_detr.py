@@ -133,7 +133,7 @@ async def test_one_pass_over_the_coffee_serves_every_phrase(weights, coffee, con
 
 @pytest.mark.weights
 @pytest.mark.parametrize("size", [(1, 5000), (5000, 1), (30, 1333)])
-async def test_a_sliver_holds_nothing(weights, image_of, context, size):
+async def test_a_very_thin_image_has_no_detections(weights, image_of, context, size):
     assert (
         len(await DetrDetector(weights).detect(image_of(PIL.new("RGB", size)), "cat", context)) == 0
     )

@@ -1,4 +1,4 @@
-"""Our forward pass against that of transformers, with the real weights."""
+"""Our DETR forward pass, compared with that of transformers on the real weights."""
 
 import asyncio
 import json
@@ -16,7 +16,7 @@ NAME = "facebook/detr-resnet-50"
 
 
 def the_librarys(folder):
-    """With its own ResNet in place of timm's, which would need torchvision."""
+    """Load DETR in transformers, with its ResNet in place of timm's, which needs torchvision."""
     models.quiet_transformers()
     from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
 
@@ -37,7 +37,7 @@ def the_librarys(folder):
     return DetrForObjectDetection.from_pretrained(folder, config=config, key_mapping=names).eval()
 
 
-async def test_every_query_is_the_librarys(coffee, context):
+async def test_every_query_matches_transformers(coffee, context):
     import torch
     from safetensors.torch import load_file
 

@@ -1,4 +1,4 @@
-"""The library's own model and processor, with tiny random weights."""
+"""Grounding DINO on the real transformers classes, with tiny random weights."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""The library's own classes, with tiny random weights."""
+"""SAM 3's video tracker on the real transformers classes, with tiny random weights."""
 
 import numpy as np
 import pytest
@@ -31,7 +31,7 @@ def video(coffee):
     return Video.from_frames("pan", [coffee.crop((9 * n, 0, 9 * n + 150, 100)) for n in range(7)])
 
 
-async def test_seeds_are_followed_both_ways(checkpoint, weights, video, context, monkeypatch):
+async def test_prompts_are_tracked_both_ways(checkpoint, weights, video, context, monkeypatch):
     from transformers import Sam3TrackerVideoModel
 
     forward, calls = Sam3TrackerVideoModel.forward, []
@@ -90,7 +90,9 @@ async def test_each_phrase_has_its_own_tracks(checkpoint, weights, video, contex
         (ObjectPrompt("a", 9, (1, 1, 9, 9)), "has no frame 9"),
     ],
 )
-async def test_a_bad_seed_is_refused_before_any_weights(seed, problem, weights, video, context):
+async def test_an_invalid_prompt_is_rejected_before_weights_load(
+    seed, problem, weights, video, context
+):
     with pytest.raises(InputError, match=problem):
         await Sam3VideoTracker(weights, "/no/such/model").track(video, [0], [seed], context)
 

@@ -145,11 +145,11 @@ async def test_masks_and_boxes_are_in_the_pixels_of_the_crop_that_was_asked_abou
     ("model", "score", "count"),
     [("facebook/detr-resnet-50", 0.92, 0), ("facebook/detr-resnet-50", 0.96, 1), ("dino", 0.45, 1)],
 )
-async def test_detr_must_be_surer_of_what_only_a_tile_shows(model, score, count):
+async def test_detr_needs_a_higher_score_in_tiles(model, score, count):
     assert len(await tiled(Exact((100, 100, 130, 130), score=score, model=model))) == count
 
 
-async def test_the_guesses_of_tiles_are_not_finds():
+async def test_best_guesses_of_tiles_are_not_detections():
     class Guessing:
         async def detect(self, image, phrase, context):
             guess = (image, phrase, [100, 100, 130, 130], [0.75], ("thing",))

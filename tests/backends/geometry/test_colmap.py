@@ -1,4 +1,4 @@
-"""The real library. perf/camera.py runs the whole of the fountain."""
+"""Pose estimation with the real pycolmap. perf/camera.py runs the whole fountain dataset."""
 
 import asyncio
 import json
@@ -37,7 +37,9 @@ async def test_a_fixed_camera_stays_put_though_hands_fill_one_view(shared_data, 
     assert (last.index, last.description) == (4, "stayed in place, and hardly turned")
 
 
-async def test_three_views_of_the_fountain_and_a_stranger(shared_data, image_of, coffee, context):
+async def test_an_unrelated_view_among_three_of_the_fountain_is_unregistered(
+    shared_data, image_of, coffee, context
+):
     folder = shared_data / "multiview" / "fountain"
     frames = json.loads((folder / "cameras.json").read_text())["frames"]
     frames = [frames[index] for index in (6, 4, 3)]
@@ -91,7 +93,7 @@ async def test_a_camera_that_only_turned(examples, image_of, context):
     assert second.offset == (0, 0, 0)
 
 
-async def test_nothing_is_invented(coffee, image_of, context):
+async def test_views_without_matches_get_no_pose(coffee, image_of, context):
     blank, sliver = image_of(PIL.new("RGB", (64, 64))), image_of(PIL.new("RGB", (3000, 1)))
     assert (await ColmapPoseEstimator().locate([blank, sliver, coffee], context)).registered == []
     still = await ColmapPoseEstimator().locate([coffee, coffee], context)

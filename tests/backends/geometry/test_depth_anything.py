@@ -74,7 +74,7 @@ async def test_v2_agrees_with_the_library(
     assert (await estimator.estimate(sliver, context)).depth.shape == (1, 4000)
 
 
-async def test_weights_that_cannot_be_had_are_an_outage(weights, coffee, context, monkeypatch):
+async def test_unavailable_weights_are_an_outage(weights, coffee, context, monkeypatch):
     async def refuse(name, _):
         raise UnavailableError(f"cannot download {name}")
 
@@ -85,7 +85,7 @@ async def test_weights_that_cannot_be_had_are_an_outage(weights, coffee, context
 
 @pytest.fixture
 def da3(tmp_path, weights, monkeypatch):
-    """Its cameras have a focal length of the long side that it saw, and look through the middle."""
+    """A mock of Depth Anything 3, with centred cameras whose focal length is the long side."""
 
     def install(*, metric, posed=True):
         class Model:

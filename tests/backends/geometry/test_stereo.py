@@ -34,7 +34,7 @@ async def matched(cameras, context, depth=None, **options):
 
 
 def errors(view, truth, scale=1.0):
-    """Of the confident pixels, with their share."""
+    """Return the depth errors of the confident pixels, and the fraction that is confident."""
     sure = view.confidence() > 0.3
     return np.abs(view.depth()[sure] * scale / truth[sure] - 1), sure.mean()
 
@@ -83,7 +83,7 @@ async def test_close_frames_are_matched_with_farther_ones(context):
     assert (scene.unregistered, np.median(off) < 0.015, share > 0.8) == ([7], True, True)
 
 
-async def test_pycolmap_holds_each_given_lens_fixed(context):
+async def test_pycolmap_holds_given_intrinsics_fixed(context):
     cameras = [camera(), camera((0.6, 0, 0.1), yaw=-8)]
     lenses, sizes = [LENS, pinhole_matrix(330, 310, 200, 105)], [(320, 240), (360, 240)]
     images = list(map(photo, cameras, lenses, sizes))
@@ -113,8 +113,8 @@ async def test_a_turn_on_the_spot_gives_the_turn_and_no_depth(context):
     assert "stayed in one place" in scene.caveats[0]
 
 
-async def test_a_thing_that_moves_is_not_taken_for_a_moving_camera(context, image_of):
-    """The room is nearly plain, so most matches are on the thing."""
+async def test_a_moving_object_is_not_taken_for_a_moving_camera(context, image_of):
+    """The room is nearly plain, so most matches are on the moving object."""
     room = photo(camera(), plain=lambda points: points[..., 2] > 3.4).pixels()
     pictures = [room.copy(), room.copy()]
     for picture, step in zip(pictures, (0, 0.4), strict=True):
@@ -128,7 +128,7 @@ async def test_a_thing_that_moves_is_not_taken_for_a_moving_camera(context, imag
 
 
 @pytest.mark.parametrize(("units", "depth"), [("meters", 2), ("relative", 0), (None, 0)])
-async def test_only_a_metric_model_stands_in_for_a_still_camera(units, depth, context):
+async def test_only_metric_depth_is_a_fallback_for_a_static_camera(units, depth, context):
     scene = await matched([camera(), camera(yaw=10)], context, Flat(units))
     assert (scene.views[1].depth() == depth).all()
     assert scene.views[1].pose == pytest.approx(camera(yaw=10))

@@ -90,7 +90,7 @@ FORCED = {"strategy": "tools"}
         ),
     ],
 )
-def test_a_models_faults_come_with_their_fixes(doctor, setup, server, subject, verdict, fix):
+def test_model_errors_name_their_fixes(doctor, setup, server, subject, verdict, fix):
     status, found = doctor(setup(**server))
     assert (status, found[subject][0]) == (int(verdict == "FAILED"), verdict)
     assert fix in found[subject][1]
@@ -157,9 +157,7 @@ def test_direct_fetching(doctor, setup, serve, monkeypatch):
     assert (status, found["web_visit"]) == (0, ("ok", f"read {site}/, through direct_fetch"))
 
 
-def test_a_router_is_probed_past_its_cache_and_a_dead_one_is_gone_round(
-    doctor, setup, serve, runtime, tmp_path
-):
+def test_probes_bypass_the_routers_cache_and_a_dead_router(doctor, setup, serve, runtime, tmp_path):
     calls, worker = [], ocr_worker(SAMPLE_WORD)
     url = serve(lambda received: calls.append(received) or worker(received))
     config = setup(["ocr"], {"ocr": {"server_url": url}})
@@ -208,6 +206,6 @@ def test_a_pose_worker_must_place_the_views(doctor, setup, serve, matrix, verdic
     assert doctor(setup(["camera_pose"], worker))[1]["camera_pose"][0] == verdict
 
 
-def test_pycolmap_places_them(doctor, setup):
+def test_pycolmap_registers_the_sample_views(doctor, setup):
     pytest.importorskip("pycolmap")
     assert doctor(setup(["camera_pose"]))[1]["camera_pose"] == ("ok", "placed two views")

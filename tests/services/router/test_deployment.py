@@ -115,7 +115,7 @@ def test_a_search_is_paid_for_once_and_its_summary_is_billed_to_each_question(
     assert (len(serper.requests), len(auxiliary.requests)) == (1, 2)
 
 
-def test_a_worker_that_drops_a_call_is_asked_again(runtime):
+def test_retries_when_a_worker_drops_a_call(runtime):
     replies = [lambda _: HANG_UP, ocr_worker("STOP")]
     with serving(
         lambda sent: Http(404) if sent.method == "GET" else replies.pop(0)(sent)
@@ -171,7 +171,7 @@ def test_real_workers_give_the_in_process_evidence_and_a_killed_one_costs_one_ca
         assert (page.text, row.text) == ("Gate 42\nBoarding 09:15", "Gate 42")
 
         sign = encoded(photos[1])
-        ocr.send_signal(signal.SIGSTOP)  # so that the call is certain to be in its hands
+        ocr.send_signal(signal.SIGSTOP)  # so that the call is certain to be in progress
         with ThreadPoolExecutor() as pool:
             pending = pool.submit(execute, router.url, "OCR_Tool", image_base64=sign)
             while not (

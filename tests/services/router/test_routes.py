@@ -53,7 +53,7 @@ def size(text):
     return Image.open(io.BytesIO(base64.b64decode(text)), formats=["PNG"]).size
 
 
-def test_the_routes_that_describe_it(url):
+def test_the_status_and_schema_routes(url):
     assert send(url, "/health").json == {"status": "ok", "tools": 9}
     tools, schemas = send(url, "/tools").json, send(url, "/llm-schema").json
     assert tools["OCR_Tool"] == {"tool_name": "OCR_Tool", "backend": "ocr"}

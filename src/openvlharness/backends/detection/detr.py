@@ -294,9 +294,7 @@ class _CocoVocabulary:
         return word in self._links
 
     def _last_noun(self, words: Words) -> Words:
-        """Find the head noun, which ends a compound: a dog bowl is a bowl, and a car door
-        no car.
-        """
+        """Find the head noun, which ends a compound: a "dog bowl" is a bowl, not a dog."""
         endings = (words[-length:] for length in range(self._longest, 0, -1))
         return next((ending for ending in endings if ending in self._nouns), ())
 

@@ -35,9 +35,7 @@ class DetrNetwork:
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """Return class probabilities and a box (centre and size) for each image and
-        object query.
-        """
+        """Return class probabilities and a box (centre and size) for each object query."""
         features = self._resnet(pixels.to(self._device, self._dtype))
         features = self._conv("model.input_projection", features)
         memory = features.flatten(2).mT

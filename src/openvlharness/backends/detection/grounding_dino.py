@@ -63,6 +63,8 @@ class GroundingDino:
 
 
 class _GroundingDinoNetwork:
+    """A loaded Grounding DINO model and its processor."""
+
     def __init__(self, folder: Path, device: str) -> None:
         import torch
         from transformers import AutoProcessor, GroundingDinoForObjectDetection
@@ -73,9 +75,7 @@ class _GroundingDinoNetwork:
         self._model = model.to(device)
 
     def predict(self, requests: Sequence[tuple[Image, str]]) -> list[Detections]:
-        """Return every object query's box, unthresholded, for same-sized images and their
-        phrases.
-        """
+        """Return all candidate boxes for a batch of same-sized images and their phrases."""
         import torch
 
         pixels, extents = zip(

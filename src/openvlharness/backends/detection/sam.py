@@ -67,6 +67,8 @@ class SamSegmenter:
 
 
 class _SamNetwork:
+    """A loaded SAM model, with a cache of recent image embeddings."""
+
     def __init__(self, folder: Path, device: str) -> None:
         import torch
         from transformers import SamModel

@@ -108,6 +108,8 @@ class _Sam3Predictions:
 
 
 class _Sam3ImageNetwork:
+    """A loaded SAM 3 image model, with a cache of recent image embeddings."""
+
     def __init__(self, folder: Path, device: str) -> None:
         import torch
         from transformers import AutoTokenizer, Sam3Model
@@ -225,9 +227,7 @@ class Sam3VideoTracker:
 async def _propagate(
     network: PretrainedModel[Any], start: Callable[[Any], Iterator[FrameResult]], context: Context
 ) -> list[FrameResult]:
-    """Run a video network one frame a call, so that other calls interleave and cancelling
-    is quick.
-    """
+    """Run a video network one frame at a time, so that other calls and cancellation get in."""
     steps, results = await network.run(start, context), []
     while step := await network.run(lambda loaded: loaded.advance(steps), context):
         results.append(step)
@@ -236,9 +236,7 @@ async def _propagate(
 
 
 class _LazyFrames:
-    """A frame sequence that is preprocessed on access. A thousand prepared frames would
-    take 12 GB.
-    """
+    """Video frames that are preprocessed on access, since a thousand would take 12 GB."""
 
     def __init__(self, images: Sequence[Image], side: int, dtype: Any) -> None:
         self._images, self._side, self._dtype = images, side, dtype
@@ -276,6 +274,8 @@ class _Sam3VideoNetwork:
 
 
 class _TextPromptNetwork(_Sam3VideoNetwork):
+    """SAM 3's video model, which tracks every instance of a phrase."""
+
     def __init__(self, folder: Path, device: str) -> None:
         from transformers import AutoTokenizer, Sam3VideoModel
 
@@ -304,6 +304,8 @@ class _TextPromptNetwork(_Sam3VideoNetwork):
 
 
 class _PointPromptNetwork(_Sam3VideoNetwork):
+    """SAM 3's tracker model, which tracks objects marked by points or boxes."""
+
     def __init__(self, folder: Path, device: str) -> None:
         from transformers import Sam3TrackerVideoModel
 

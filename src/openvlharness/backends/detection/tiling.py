@@ -68,9 +68,7 @@ class TiledDetector:
     async def _detect_in_tiles(
         self, image: Image, phrase: str, context: Context
     ) -> list[Detections]:
-        """Return the confident detections of each tile, dropping the best guesses of
-        empty tiles.
-        """
+        """Return each tile's confident detections, dropping the best guesses of empty tiles."""
         regions, tiles = tile_regions(image.size), dict[Region, Detections]()
 
         async def search(region: Region) -> None:

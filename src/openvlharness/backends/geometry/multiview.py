@@ -199,9 +199,7 @@ def first_as_array(tensor: Any) -> NDArray[np.float32]:
 
 @dataclass(frozen=True)
 class LetterboxCanvas:
-    """A network's fixed input size, to which views are letterboxed and from which results
-    map back.
-    """
+    """A network's fixed input size, with the mapping of letterboxed views to and from it."""
 
     size: Size
 
@@ -256,9 +254,7 @@ def median_aspect_ratio(images: Sequence[Image]) -> float:
 
 
 class DepthAnything3:
-    """A depth and pose estimator that runs Depth Anything 3 at native size, up to
-    `DA3_MAX_SIDE`.
-    """
+    """A depth and pose estimator that runs Depth Anything 3 on images up to `DA3_MAX_SIDE`."""
 
     def __init__(
         self, weights: WeightsManager, model: str = DA3_MODEL, *, device: str = "auto"

@@ -41,15 +41,8 @@ SPARSE_DEPTH_FRACTION = 0.2  # a scene in which fewer pixels have a depth gets a
 
 # Choosing pairs of views, and fusing their depth.
 PAIRS_PER_VIEW = 2
-NEIGHBOR_RANKS = (
-    0,
-    1,
-    2,
-    3,
-    7,
-    15,
-    31,
-)  # by distance: adjacent video frames give too little parallax
+# Partners by rank of distance. Adjacent video frames alone give too little parallax.
+NEIGHBOR_RANKS = 0, 1, 2, 3, 7, 15, 31
 MAX_VIEW_ANGLE = math.radians(60)
 MIN_BASELINE = 1e-6
 DEPTH_TOLERANCE_PIXELS, DEPTH_TOLERANCE_FRACTION = 1.0, 0.02
@@ -161,9 +154,7 @@ class StereoReconstructor:
     async def _reconstruct_without_baseline(
         self, scene: ReconstructedScene, context: Context
     ) -> ReconstructedScene:
-        """Handle a camera that only rotated: keep its poses, and add monocular depth if
-        possible.
-        """
+        """Keep the poses of a camera that only rotated, and add monocular depth if possible."""
         views = list(scene.views)
         try:
             for index, view in enumerate(scene.views):
@@ -293,10 +284,8 @@ class _FusedDepth:
         self.depth, self.confidence, self._weight = np.zeros((3, *view.pixels.shape), np.float32)
 
     def add(self, new: StereoEstimate) -> None:
-        weight, confidence = (
-            new.parallax**2,
-            new.confidence,
-        )  # the error falls as the parallax grows
+        weight = new.parallax**2  # the error falls as the parallax grows
+        confidence = new.confidence
         both = (self.depth > 0) & (new.depth > 0)
         weaker = np.sqrt(np.minimum(weight, self._weight)).clip(min=1)
         tolerance = (
@@ -512,9 +501,7 @@ def _match_one_way(
 
 
 def _window_correlation(left: GrayImage, right: GrayImage) -> FloatMap:
-    """Compute the normalised cross-correlation around each pixel, or 0 where there is no
-    texture.
-    """
+    """Compute the normalised cross-correlation around each pixel, or 0 without texture."""
     import cv2
 
     def mean(values: FloatMap) -> FloatMap:

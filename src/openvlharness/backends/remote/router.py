@@ -118,6 +118,8 @@ async def decode_inline_image(text: str, cache: PixelCache) -> Image:
 
 @dataclass(frozen=True)
 class _RouterBusy:
+    """A router's reply that its queue is full, with the seconds to wait."""
+
     retry_after: float
 
 

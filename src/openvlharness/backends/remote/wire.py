@@ -156,9 +156,7 @@ def decode_transcript(reply: Json, image: Image) -> Transcript:
 
 
 def encode_depth(depth: DepthMap) -> Json:
-    """Encode a depth map. Relative depth has its own key, so that no client mistakes it
-    for metres.
-    """
+    """Encode a depth map, under a key that names its units so that no client assumes metres."""
     return {
         f"depth_{depth.units}_b64": _array_base64(depth.depth.astype("<f4")),
         "depth_shape": list(depth.depth.shape),
@@ -169,9 +167,7 @@ def encode_depth(depth: DepthMap) -> Json:
 
 
 def encode_depth_reply(depth: DepthMap) -> Json:
-    """Encode a depth map as the published worker's reply, which adds a colour image and
-    the camera.
-    """
+    """Encode a depth map as the published worker's reply, with a colour image and the camera."""
     return {
         **encode_depth(depth),
         "depth_map_base64": _base64(_encode_png(depth.colorize())),
@@ -426,9 +422,7 @@ def encode_tracks(tracks: VideoTracks) -> Json:
 
 
 def decode_tracks(reply: Json, video: Video, sent: Sequence[int] | None = None) -> VideoTracks:
-    """Decode tracks. If only the frames in `sent` were uploaded, the reply indexes into
-    that list.
-    """
+    """Decode tracks. Given the frames that were `sent`, the reply indexes into that list."""
     indices = dict(enumerate(sent)) if sent is not None else None
 
     def frame_of(number: int) -> int:

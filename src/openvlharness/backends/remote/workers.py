@@ -213,9 +213,7 @@ class Sam3WorkerClient:
 
 @dataclass(frozen=True)
 class GroundingDinoWorkerClient:
-    """A detector that calls a Grounding DINO worker. Without a `threshold`, the worker's
-    applies.
-    """
+    """A detector that calls a Grounding DINO worker, by default at the worker's threshold."""
 
     connection: WorkerConnection
     threshold: float | None = None
@@ -234,9 +232,7 @@ class GroundingDinoWorkerClient:
 
 @dataclass(frozen=True)
 class OcrWorkerClient:
-    """An OCR backend that calls the chat endpoint of PaddleOCR-VL, served under the name
-    `model`.
-    """
+    """An OCR backend that calls PaddleOCR-VL, served as `model` at a chat endpoint."""
 
     connection: WorkerConnection
     model: str = ocr.PADDLE_MODEL

@@ -41,9 +41,7 @@ class ProbeWarning(OvlError):
 
 @asynccontextmanager
 async def probe_timeout(server: str | None) -> AsyncIterator[None]:
-    """Limit the time of a call to `server`. In-process calls (None) may load weights, and have no
-    limit.
-    """
+    """Time out a call to `server`. In-process calls (None) may load weights, so never time out."""
     try:
         async with asyncio.timeout(PROBE_TIMEOUT_SECONDS if server else None) as limit:
             yield

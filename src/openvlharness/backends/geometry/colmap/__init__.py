@@ -78,9 +78,7 @@ def _working_size(image: Image) -> tuple[int, int]:
 
 
 def _write_image(image: Image, matrix: Matrix | None, index: int, folder: Path) -> None:
-    """Write a view for COLMAP. Views of equal size and intrinsics share a directory, and so a
-    camera.
-    """
+    """Write a view to its camera's directory. Equal size and intrinsics mean the same camera."""
     pixels = image.pixels().convert("L").resize(_working_size(image), PIL.Resampling.LANCZOS)
     (folder / "images").mkdir(exist_ok=True)  # not `parents`: cancelling removes `folder`
     camera = f"{image.width}x{image.height}" + (
@@ -96,8 +94,9 @@ def _write_image(image: Image, matrix: Matrix | None, index: int, folder: Path) 
 
 
 async def _run_job(folder: Path, images: Mapping[Image, Matrix | None]) -> None:
-    """Run the child process, which starts first so that it can delete the images if we
-    are killed.
+    """Run the COLMAP child process on the images.
+
+    It starts before any image is written, so that it can delete them if this process is killed.
     """
     with (log := folder / "log.txt").open("wb") as output:
         process = await asyncio.create_subprocess_exec(

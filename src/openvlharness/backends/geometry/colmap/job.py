@@ -51,6 +51,8 @@ WIDE_INIT_ANGLE, NARROW_INIT_ANGLE = 16.0, 2.0
 
 @dataclass(frozen=True)
 class EstimatedPose:
+    """One view's world-to-camera matrix and intrinsics."""
+
     extrinsics: Matrix
     intrinsics: Matrix
 
@@ -93,9 +95,7 @@ def _estimate_poses(folder: Path, count: int) -> dict[int, EstimatedPose]:
 
 
 def _fix_known_intrinsics(folder: Path) -> set[int]:
-    """Store the intrinsics that the parent process supplied, and return the ids of those
-    cameras.
-    """
+    """Store the intrinsics that the parent process supplied, and return their cameras' ids."""
     known = set()
     with pycolmap.Database.open(folder / "features.db") as database:
         for image in database.read_all_images():
@@ -110,9 +110,7 @@ def _fix_known_intrinsics(folder: Path) -> set[int]:
 
 
 def _assume_default_intrinsics(folder: Path, known: set[int]) -> None:
-    """Set unknown focal lengths to the default, since a short or straight move cannot determine
-    them.
-    """
+    """Reset unknown focal lengths, since a short or straight move cannot determine them."""
     with pycolmap.Database.open(folder / "features.db") as database:
         for camera in database.read_all_cameras():
             if camera.camera_id in known:
@@ -277,9 +275,7 @@ def is_pure_shift(before: Matrix, after: Matrix, size: tuple[int, int]) -> bool:
 def _best_rotation(
     before: Matrix, after: Matrix, size: tuple[int, int], focal_lengths: Iterable[float]
 ) -> tuple[float, float, Matrix]:
-    """Fit a rotation at each focal length, and return the best: its error, focal length
-    and matrix.
-    """
+    """Fit a rotation at each focal length. Return the best error, focal length and matrix."""
     step, fits = max(1, len(before) // MAX_FITTED_MATCHES), []
     for focal in (length * max(size) for length in focal_lengths):
         a, b = _rays(before[::step], focal, size), _rays(after[::step], focal, size)
@@ -325,9 +321,7 @@ def _rays(pixels: Matrix, focal: float, size: tuple[int, int]) -> Matrix:
 
 
 def find_static_duplicates(files: Sequence[Path], cameras: Sequence[int]) -> list[int]:
-    """For each image, return the index of the first that the same camera took from the
-    same pose.
-    """
+    """Map each image to the first one that the same camera took from the same pose."""
     static, found = _static_pairs(files), list(range(len(files)))
     for a, b in combinations(range(len(files)), 2):
         if (found[a], found[b]) == (a, b) and cameras[a] == cameras[b] and static[a, b]:

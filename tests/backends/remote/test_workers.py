@@ -1,4 +1,4 @@
-"""Our clients against the published contracts."""
+"""The worker clients, against mocks of the published workers."""
 
 import io
 import json
@@ -85,7 +85,7 @@ async def test_grounding_dino_gets_the_phrase_whole(worker, coffee, context):
     assert (found.labels, found.masks) == (("big, red cup",), None)
 
 
-async def test_ocr_gets_a_png_even_of_a_jpeg_and_a_cut_shows(worker, coffee, context):
+async def test_ocr_is_sent_a_png_and_truncation_is_reported(worker, coffee, context):
     coffee.pixels().save(file := io.BytesIO(), "JPEG")
     photo = decode_image(file.getvalue(), "photo", coffee.cache)
     page = await workers.OcrWorkerClient(worker(ocr_worker(" TOTAL 4\n", "length"))).read(
@@ -113,7 +113,7 @@ async def test_units_follow_the_checkpoint(worker, coffee, context, model, depth
     assert cameras.intrinsics[0, :2, 2] == pytest.approx([coffee.width / 2, coffee.height / 2])
 
 
-async def test_a_worker_that_dies_in_a_call_is_asked_again(worker, coffee, context):
+async def test_retries_when_a_worker_dies_in_a_call(worker, coffee, context):
     script = [lambda _: HANG_UP, lambda _: Http(503), depth_worker(np.full((4, 4), 2.0))]
     client = workers.DepthWorkerClient(worker(lambda request: script.pop(0)(request)))
     assert (await client.estimate(coffee, context)).depth == pytest.approx(2)

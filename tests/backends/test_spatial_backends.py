@@ -41,7 +41,7 @@ SEED = ObjectPrompt("lid", 3, (10, 20, 30, 50))
 
 
 class Spatial:
-    """It counts its calls. A track stays on its seed's box, from the seed's frame on."""
+    """A stub of the spatial backends that counts calls. Its tracks stay on the prompt's box."""
 
     def __init__(self, scene=ROOM):
         self.scene, self.calls = scene, 0
@@ -87,7 +87,7 @@ def same(a, b):
         ("camera_pose", {"reconstructor"}),
     ],
 )
-def test_each_tool_turns_on_its_own(tool, on, runtime):
+def test_each_tool_enables_only_its_own_backends(tool, on, runtime):
     wired = build_spatial_backends(parts_of(config(tool), runtime))
     assert {name for name, value in vars(wired).items() if value} - {
         "max_track_frames",
@@ -123,7 +123,7 @@ def test_limits_and_caveats(runtime, context):
             runtime.run(call)
 
 
-def test_a_reconstruction_is_made_once_for_its_views_and_lenses(runtime, context, monkeypatch):
+def test_a_reconstruction_is_cached_by_views_and_intrinsics(runtime, context, monkeypatch):
     ours = Spatial()
     monkeypatch.setattr(spatial, "StereoReconstructor", lambda *_: ours)
 
@@ -157,7 +157,7 @@ def test_through_a_router(runtime, context, monkeypatch):
 
 
 def test_a_worker_without_the_routes(runtime, context):
-    """As a published one is. Tracks can be made of its detections, but depth cannot."""
+    """A published worker lacks these routes. Tracking can fall back, but reconstruction cannot."""
     worker = WorkerBackends("published", detector=lambda _: Scene(), segmenter=Scene())
     with listening(runtime, create_worker_app(worker)) as url:
         entries = {name: {"server_url": url} for name in ("sam3_segment", "reconstruct")}

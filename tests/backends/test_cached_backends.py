@@ -1,4 +1,4 @@
-"""The cache as an agent has it, on recipes whose backends count their calls."""
+"""The result cache inside an agent, with stub backends that count their calls."""
 
 import os
 import time
@@ -100,7 +100,7 @@ def test_a_fallback_is_never_replayed_as_the_real_detector(ask, monkeypatch):
     assert (answer.detections[0].model, answer.degradations) == ("dino", [])
 
 
-def test_nothing_is_kept_when_off_or_of_a_callers_own_backend(scene, ask):
+def test_nothing_is_cached_when_off_or_for_a_custom_backend(scene, ask):
     ask(FIND, config={"cache": {"mode": False}})
     ask(FIND, backends={"grounding": scene})
     assert scene.calls == ["detect"] * 2
@@ -145,7 +145,7 @@ def test_the_served_name_is_in_the_key_and_the_token_is_not(provider, agent_for,
 
 @pytest.fixture
 def read_at(provider, agent_for):
-    """Gives what the OCR worker at an address made of a photo."""
+    """Return a function that reads a photo through the OCR worker at a URL."""
 
     def read(url, cache="on"):
         config = {"cache": cache, "services": {"tools": {"ocr": {"server_url": url}}}}
@@ -165,7 +165,7 @@ def read_at(provider, agent_for):
         ("/health", lambda model: {"status": "ok", "model_id": model, "uptime": time.time()}),
     ],
 )
-def test_another_model_at_a_workers_address_is_asked(read_at, route, says):
+def test_the_cache_misses_when_a_worker_changes_its_model(read_at, route, says):
     def worker(request):
         if request.method == "GET":
             return Http(body=says(model)) if request.path == route else Http(404)

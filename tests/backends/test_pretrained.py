@@ -1,7 +1,7 @@
 from openvlharness.backends.pretrained import LruCache
 
 
-def test_the_image_unused_for_longest_is_forgotten(coffee):
+def test_lru_cache_evicts_the_least_recently_used_image(coffee):
     a, b, c = (coffee.crop((0, 0, side, side)) for side in (1, 2, 3))
     recent, made = LruCache(2), []
     for image in (a, b, a, c, a, b):

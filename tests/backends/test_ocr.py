@@ -14,7 +14,7 @@ BILL = [("Coffee", "3.50"), ("Walnut cake", "4.25"), ("Water", "1.00"), ("Total"
 
 
 def page(size, *pieces, letters=28):
-    """The picture, and the box of each (x, y, text) on it."""
+    """Draw each (x, y, text) on a page, and return the image and the boxes."""
     pixels, font = PIL.new("RGB", size, "white"), ImageFont.load_default(letters)
     pen = ImageDraw.Draw(pixels)
     for x, y, text in pieces:
@@ -100,7 +100,7 @@ async def test_a_real_receipt_has_its_total_in_one_row(read, shared_data):
     assert any("TOTAL" in row and receipt["fields"]["total"] in row for row in rows)
 
 
-def test_the_engine_gets_blue_first():
+def test_the_engine_gets_bgr_pixels():
     assert ocr._pad_to_bgr(PIL.new("RGB", (4, 4), (255, 0, 9)))[17, 17].tolist() == [9, 0, 255]
 
 

@@ -1,4 +1,4 @@
-"""An agent that names a router: ours, and one that sends only what OpenVLHarness publishes."""
+"""The router client, against our router and a mock of the published one."""
 
 import asyncio
 import base64
@@ -61,7 +61,7 @@ def ours(runtime):
 
 @pytest.fixture
 def published():
-    """Replies by a script of results and `Http`, whose last entry repeats."""
+    """A mock router that replies from a script of results and `Http`. The last repeats."""
 
     def start(*script):
         calls = []
@@ -113,7 +113,7 @@ def test_the_agent_needs_no_extra_or_key_of_the_routers(ask, ours, monkeypatch):
     assert [result.error for result in evidence(ask(url, FIND, *SEARCHING))] == [None] * 4
 
 
-def test_a_token(ask, ours, monkeypatch):
+def test_the_router_requires_its_token(ask, ours, monkeypatch):
     url = ours(address=ListenAddress(token="sesame-1"))
     assert "services.client.key" in ask(url, READ).degradations[0].text
     assert ask(url, READ, key="sesame-1").degradations == []
@@ -204,7 +204,7 @@ def failure(status, code="tool_execution_error"):
         (None, 1, "invalid result", True),
     ],
 )
-def test_an_envelope_is_final_and_other_faults_are_retried(
+def test_an_error_envelope_is_not_retried_but_transport_errors_are(
     ask, published, reply, attempts, said, outage
 ):
     url, calls = published(reply)

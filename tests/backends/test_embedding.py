@@ -6,7 +6,7 @@ from openvlharness.backends.embedding import MiniLmEmbedder
 pytestmark = pytest.mark.weights
 
 
-async def test_like_meanings_lie_close(weights, context):
+async def test_similar_texts_have_similar_embeddings(weights, context):
     texts = ["How many mugs are on the table?", "Interest rates rose.", "Count the cups."]
     rows = await MiniLmEmbedder(weights).embed(texts, context)
     assert (rows.shape, rows.dtype) == ((3, 384), np.float32)
@@ -14,7 +14,7 @@ async def test_like_meanings_lie_close(weights, context):
     assert rows[0] @ rows[2] > 0.5 > 0.2 > rows[0] @ rows[1]
 
 
-async def test_a_row_does_not_depend_on_its_neighbours(weights, context):
+async def test_an_embedding_does_not_depend_on_its_batch(weights, context):
     embedder = MiniLmEmbedder(weights)
     texts = ["word " * 2000, "", "\ud800", *(f"{n} cups" for n in range(40)), "a cat"]
     rows = await embedder.embed(texts, context)

@@ -1,4 +1,4 @@
-"""Backends of another package, found by its entry points."""
+"""Plug-in backends, which other packages provide through entry points."""
 
 import uuid
 
@@ -58,7 +58,7 @@ def test_one_object_serves_every_tool_that_names_it_and_is_closed():
 
 
 @pytest.mark.parametrize(("cache_key", "reads"), [(None, 2), ("weights 3", 1)])
-def test_it_is_cached_only_if_it_says_what_its_results_depend_on(cache_key, reads, context):
+def test_a_plugin_backend_is_cached_only_with_a_cache_key(cache_key, reads, context):
     with Runtime() as runtime:
         for key in (cache_key, cache_key, uuid.uuid4().hex):
             parts = parts_of(config("ocr", cache_key=key), runtime)
@@ -77,18 +77,18 @@ def test_it_is_cached_only_if_it_says_what_its_results_depend_on(cache_key, read
         (config("ocr", backend="ocr", colour=1), "options are for a plug-in backend"),
     ],
 )
-def test_mistakes(data, problem, runtime):
+def test_invalid_plugin_settings_name_the_cause(data, problem, runtime):
     with pytest.raises(ConfigError, match=problem):
         build_tools(parts_of(data, runtime))
 
 
 @pytest.mark.filterwarnings("error")
-def test_its_settings_can_be_written_and_read_again():
+def test_plugin_settings_round_trip():
     loaded = load_config(config("grounding", cache_key="a"))
     assert load_config(loaded.model_dump(mode="json", exclude_unset=True)) == loaded
 
 
-def test_it_is_listed(capsys):
+def test_a_plugin_backend_is_listed(capsys):
     assert run(["list", "backends"]) == 0
     rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
     assert "plug-in" in rows["mine"]

@@ -1,4 +1,4 @@
-"""Against stand-ins of the three packages: none of their weights can be run here."""
+"""Multi-view reconstruction against mocks of three packages whose weights cannot run here."""
 
 import numpy as np
 import pytest

@@ -22,7 +22,7 @@ CAPACITY = 100 * BLOCK_BYTES
 
 
 class Work:
-    """Gives the number of the call, after doing `step`."""
+    """A computation that runs `step`, and returns how often it has been called."""
 
     def __init__(self, step=lambda context: None):
         self.calls, self.step, self.gate = 0, step, asyncio.Event()
@@ -43,7 +43,7 @@ class Work:
 
 @pytest.fixture
 def get(tmp_path):
-    """Through a new cache each time, as in a new process."""
+    """Look a key up through a new `ResultCache`, as a new process would."""
 
     def get(work, key=("k",), mode="on", context=None, **options):
         cache = ResultCache(CacheStore(tmp_path, CAPACITY), mode, expiry_seconds=60)
@@ -60,7 +60,7 @@ def notes(context):
     return events_of_type(context.trajectory, NoteRecorded)
 
 
-async def test_a_call_is_made_once_for_each_key_and_its_notes_come_again(get):
+async def test_a_cache_hit_skips_the_call_and_replays_its_notes(get):
     def remark(context):
         context.note("retry", "the connection broke")
         context.note("turned", "upright")
@@ -89,7 +89,7 @@ async def test_only_web_results_expire_and_replay_runs_nothing(get, monkeypatch)
     assert work.calls == 2
 
 
-async def test_failed_degraded_and_unworthy_results_are_not_kept(get, tmp_path):
+async def test_failed_degraded_and_excluded_results_are_not_cached(get, tmp_path):
     def fail(context):
         raise UnavailableError("down")
 
@@ -133,14 +133,14 @@ async def test_a_shared_call_runs_until_its_last_caller_leaves(tmp_path, leaving
 @pytest.mark.parametrize(
     "damage", [lambda _: b"", lambda data: data[:-5], lambda data: data.replace(b't":1', b't":7')]
 )
-async def test_a_damaged_entry_is_made_again(get, tmp_path, damage):
+async def test_a_corrupt_entry_is_recomputed(get, tmp_path, damage):
     await get(work := Work())
     (path,) = entries(tmp_path)
     path.write_bytes(damage(path.read_bytes()))
     assert await get(work) == await get(work) == 2
 
 
-async def test_an_unwritable_cache_is_said_once_and_costs_no_result(tmp_path):
+async def test_an_unwritable_cache_warns_once_and_still_returns_results(tmp_path):
     (tmp_path / "file").touch()
     cache, work, context = ResultCache(CacheStore(tmp_path / "file", CAPACITY)), Work(), Context()
     assert [await cache.get(["k"], work, context) for _ in range(2)] == [1, 2]
@@ -149,7 +149,7 @@ async def test_an_unwritable_cache_is_said_once_and_costs_no_result(tmp_path):
     assert not note.degraded
 
 
-def test_the_least_recently_used_go_first_and_foreign_files_stay(tmp_path):
+def test_eviction_is_lru_and_leaves_unrelated_files(tmp_path):
     store, keys = CacheStore(tmp_path, CAPACITY), [f"{number:064x}" for number in range(300)]
     store.write(keys[0], b"used")
     (foreign := store.folder / "00" / "notes.txt").touch()
