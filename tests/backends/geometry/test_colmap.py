@@ -143,7 +143,8 @@ from openvlharness.context import Context
 from openvlharness.media.decode import decode_image
 from openvlharness.media.image import PixelCache
 photo = decode_image(open(sys.argv[1], "rb").read(), "photo", PixelCache())
-asyncio.run(ColmapPoseEstimator().locate([photo.crop((n, n, 500, 500)) for n in range(12)], Context()))
+views = [photo.crop((n, n, 500, 500)) for n in range(12)]
+asyncio.run(ColmapPoseEstimator().locate(views, Context()))
 """
 
 
