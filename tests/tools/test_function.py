@@ -108,6 +108,15 @@ def test_annotated_describes_and_constrains_arguments(result_of):
     assert "b: " in result_of(pick, a=1, b=0).error.message
 
 
+def test_an_optional_annotated_parameter_keeps_its_description():
+    def paint(mask: Annotated[Image, "A mask."] | None = None, n: Annotated[int, "N."] | None = 1):
+        """Paint."""
+
+    properties = as_tool(paint).schema["properties"]
+    assert properties["mask"]["description"].startswith("A mask. Given by image id")
+    assert properties["n"] == {"type": "integer", "default": 1, "description": "N."}
+
+
 class Point(BaseModel):
     x: int
 

@@ -72,7 +72,7 @@ class FunctionTool(Capability):
             if parameter.name in bound:
                 continue
             annotation = self._resolve_annotation(parameter, getattr(original, "__globals__", {}))
-            if _without_none(annotation) is Context:
+            if _without_none(_split_annotated(annotation)[0]) is Context:
                 self._context_parameters.append(parameter.name)
             else:
                 # Aliased, since a parameter may be named like a pydantic attribute, such as `json`.
@@ -119,7 +119,7 @@ class FunctionTool(Capability):
 
     def _field(self, parameter: inspect.Parameter, annotation: Any, description: str | None) -> Any:
         """Build the pydantic field of a parameter. `Annotated` wins over the docstring."""
-        base, *metadata = get_args(annotation) if _is_annotated(annotation) else (annotation,)
+        base, metadata = _split_annotated(annotation)
         metadata = [pydantic.Field(description=m) if isinstance(m, str) else m for m in metadata]
         default = ... if parameter.default is parameter.empty else parameter.default
         for info in (*metadata, default):
@@ -140,8 +140,13 @@ class FunctionTool(Capability):
         return ConfigError(f"the function {self.name} cannot be a tool: {problem}")
 
 
-def _is_annotated(annotation: Any) -> bool:
-    return get_origin(annotation) is Annotated
+def _split_annotated(annotation: Any) -> tuple[Any, list[Any]]:
+    """Split `Annotated[X, ...]` or `Annotated[X, ...] | None` into its type and its metadata."""
+    required = _without_none(annotation)
+    if get_origin(required) is not Annotated:
+        return annotation, []
+    base, *metadata = get_args(required)
+    return base if required is annotation else base | None, metadata
 
 
 def _without_none(annotation: Any) -> Any:
