@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
@@ -82,6 +82,9 @@ class QuantityMention:
         return bool(is_bound or _INCIDENTAL.search(self.before))
 
 
+Mentions = Sequence[QuantityMention]
+
+
 def extract_quantity(reply: str, question: str = "") -> Quantity | None:
     """Extract the quantity that a reply gives as its answer to `question`. It may be a bound.
 
@@ -152,17 +155,15 @@ def requested_scale(question: str) -> int:
     return SCALE_WORDS[named[1]] if named else 1
 
 
-def _candidates(text: str, question: str, declines: bool) -> list[QuantityMention]:
+def _candidates(text: str, question: str, declines: bool) -> Mentions:
     """List the quantities in a reply that could be its answer, dropping labels such as "page 2"."""
-    question_words, counting = content_stems(question), bool(COUNTING_QUESTION.search(question))
+    topic, counting = content_stems(question), bool(COUNTING_QUESTION.search(question))
     given = {(q.value, q.relation) for q in find_quantities(question[:2000])}
     values, labels = list[QuantityMention](), list[QuantityMention]()
     for quantity in find_quantities(text):
         start, end = quantity.start, quantity.end
-        before, after = (
-            text[max(0, start - CONTEXT_CHARS) : start],
-            text[end : end + CONTEXT_CHARS // 2],
-        )
+        before = text[max(0, start - CONTEXT_CHARS) : start]
+        after = text[end : end + CONTEXT_CHARS // 2]
         mention = QuantityMention(quantity, text[start:end], before, after)
         label = _LABEL.search(before) if mention.text.isdigit() else None
         if quantity.relation == "!=" or re.search(r"\b(?:out of|of the) $", before):
@@ -170,25 +171,18 @@ def _candidates(text: str, question: str, declines: bool) -> list[QuantityMentio
         last = values[-1].quantity if values else None
         if quantity.relation in ("<", ">") and last and last.unit and last.end == start - 1:
             continue  # "12% over 5 years"
-        if (
-            declines
-            and not counting
-            and (label or mention.is_incidental or mention.noun - question_words)
-        ):
+        if declines and not counting and (label or mention.is_incidental or mention.noun - topic):
             continue  # "I cannot read the total, but there are 3 items"
         if label or re.match(r"(?:st|nd|rd|th|[dD])\b", after):
             name = (
                 content_stems(label[1] or "") if label else mention.noun | content_stems(after[2:])
             )
             is_whole_reply = len(text.split()) <= 2 and not _says_zero(text, question)
-            labels += (
-                [mention] if is_whole_reply or (name <= question_words and not counting) else []
-            )
+            if is_whole_reply or (name <= topic and not counting):
+                labels.append(mention)
         else:
             values.append(mention)
-    mentions = values or labels
-    new = [m for m in mentions if not _is_context(m, given, question)]
-    return new or mentions
+    return _discard(values or labels, lambda m: _is_context(m, given, question))
 
 
 def _is_context(
@@ -205,36 +199,29 @@ def _is_context(
 
 
 def _choose_mention(
-    mentions: Sequence[QuantityMention], question: str, bold: set[Decimal]
+    mentions: Mentions, question: str, bold: set[Decimal]
 ) -> QuantityMention | None:
     """Choose the answer among several numbers: a bold one, a total, one on topic, or the first."""
-    if len(bold) == 1 and (
-        emphasized := [m for m in mentions if m.quantity.value.copy_abs() in bold]
-    ):
+    emphasized = [m for m in mentions if m.quantity.value.copy_abs() in bold]
+    if len(bold) == 1 and emphasized:
         return emphasized[0]
-    question_words = content_stems(question) - {"number", "count"}
-    if COUNTING_QUESTION.search(question):
-        mentions = [m for m in mentions if not m.quantity.is_money] or mentions
+    topic = content_stems(question) - {"number", "count"}
+    counting = bool(COUNTING_QUESTION.search(question))
+    if counting:
+        mentions = _discard(mentions, lambda m: m.quantity.is_money)
         if not requested_unit(question):  # "three 2-litre bottles"
-            mentions = [
-                m for m in mentions if not (m.quantity.unit and m.noun & question_words)
-            ] or mentions
-        counted = [m for m in mentions if m.noun & question_words]
+            mentions = _discard(mentions, lambda m: m.quantity.unit and m.noun & topic)
+        counted = [m for m in mentions if m.noun & topic]
     else:
         if not re.search(r"(?i)%|percent|rate|share|margin|change|growth", question):
-            mentions = [m for m in mentions if not m.text.endswith("%")] or mentions
-        is_amount = any(
-            m.quantity.is_money or m.quantity.value.as_tuple().exponent for m in mentions
-        )
-        mentions = [
-            m
-            for m in mentions
-            if not (is_amount and m.noun and m.text.isalnum() and m.is_incidental)
-        ] or mentions
-        counted = [
-            m for m in mentions if m.noun & question_words and not (is_amount and m.text.isalnum())
+            mentions = _discard(mentions, lambda m: m.text.endswith("%"))
+        amounts = [
+            m for m in mentions if m.quantity.is_money or m.quantity.value.as_tuple().exponent
         ]
-    topical = counted or _best_labelled(mentions, question_words)
+        if amounts:  # "$45 for 3 items"
+            mentions = _discard(mentions, lambda m: m.noun and m.text.isalnum() and m.is_incidental)
+        counted = [m for m in mentions if m.noun & topic and not (amounts and m.text.isalnum())]
+    topical = counted or _best_labelled(mentions, topic)
     totals = [
         m
         for m in mentions
@@ -242,36 +229,35 @@ def _choose_mention(
         and (not topical or m in topical or (counted and not m.noun) or m.before.endswith("= "))
     ]
     if totals:
-        return ([m for m in totals if not m.is_incidental] or totals)[-1]
+        return _discard(totals, lambda m: m.is_incidental)[-1]
     if len({m.quantity.value for m in topical}) == 1:
         return topical[0]
+    # A number that is half of the sum of all is the total of the others.
     whole = sum(m.quantity.value for m in mentions)
     if sums := [m for m in mentions if len(mentions) > 2 and 2 * m.quantity.value == whole]:
         return sums[0]
-    return _first_if_unrivalled(
-        topical or mentions, counting=bool(COUNTING_QUESTION.search(question))
-    )
+    return _first_if_unrivalled(topical or mentions, counting)
 
 
-def _best_labelled(
-    mentions: Sequence[QuantityMention], question_words: set[str]
-) -> list[QuantityMention]:
+def _discard(mentions: Mentions, predicate: Callable[[QuantityMention], object]) -> Mentions:
+    """Filter out the mentions that match `predicate`, unless that would leave none."""
+    return [mention for mention in mentions if not predicate(mention)] or mentions
+
+
+def _best_labelled(mentions: Mentions, topic: set[str]) -> Mentions:
     """Return the mentions whose preceding label shares the most words with the question."""
-    main = [m for m in mentions if not m.is_incidental] or mentions
-    overlaps = [(len(m.subject & question_words), m) for m in main if not m.noun or m.quantity.unit]
+    main = _discard(mentions, lambda m: m.is_incidental)
+    overlaps = [(len(m.subject & topic), m) for m in main if not m.noun or m.quantity.unit]
     best_overlap = max((count for count, _ in overlaps), default=0)
     best = [m for count, m in overlaps if count == best_overlap > 0]
-    # Prefer "total" to "total tax".
-    return [m for m in best if m.subject <= question_words] or best
+    return _discard(best, lambda m: m.subject - topic)  # prefer "total" to "total tax"
 
 
-def _first_if_unrivalled(
-    mentions: Sequence[QuantityMention], counting: bool
-) -> QuantityMention | None:
+def _first_if_unrivalled(mentions: Mentions, counting: bool) -> QuantityMention | None:
     """Return a reply's first number if later numbers only explain it, or None if they compete."""
-    main = [m for m in mentions if not m.is_incidental] or mentions
+    main = _discard(mentions, lambda m: m.is_incidental)
     if not counting:
-        main = [m for m in main if m.quantity.is_money] or main
+        main = _discard(main, lambda m: not m.quantity.is_money)
     first, *others = main
     rivals = [m for m in others if m.quantity.to(first.quantity.unit) != first.quantity.value]
     if not rivals:
@@ -299,12 +285,12 @@ def _reinterpret_for_question(mention: QuantityMention, question: str, reply: st
     return quantity
 
 
-def _denies_counted_object(text: str, question: str, mentions: Sequence[QuantityMention]) -> bool:
+def _denies_counted_object(text: str, question: str, mentions: Mentions) -> bool:
     """Return whether a reply says the counted thing is absent: "I see no people, only 2 dogs"."""
-    question_words = content_stems(question)
+    topic = content_stems(question)
     absent = content_stems(" ".join(re.findall(r"\bno ([a-z]+)", text)))
-    counts_others = all(mention.noun and not mention.noun & question_words for mention in mentions)
-    return bool(COUNTING_QUESTION.search(question) and absent & question_words and counts_others)
+    counts_others = all(mention.noun and not mention.noun & topic for mention in mentions)
+    return bool(COUNTING_QUESTION.search(question) and absent & topic and counts_others)
 
 
 def _says_zero(text: str, question: str) -> bool:

@@ -182,7 +182,7 @@ def is_negated(before: str, after: str = "") -> bool:
 
 
 def is_negated_by_tokens(before: Sequence[str]) -> bool:
-    """Return whether the tokens before a candidate answer, as `words` gives them, negate it."""
+    """Return whether the tokens before a candidate answer, as `tokenize` gives them, negate it."""
     expanded = ("not" if word in NEGATIONS and word.endswith("nt") else word for word in before)
     return is_negated(" ".join(expanded) + " ")
 
