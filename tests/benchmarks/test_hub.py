@@ -12,7 +12,8 @@ from dataclasses import replace
 import pytest
 
 from openvlharness.base.errors import InputError, UnavailableError
-from openvlharness.hub.datasets import DatasetRepo, NotOnHubError
+from openvlharness.hub.client import NotOnHubError
+from openvlharness.hub.datasets import DatasetRepo
 from openvlharness.hub.files import extract_archive
 from tests.support.http import Http, closed_port, serving
 from tests.support.hub import TOKEN, tarred, zipped
@@ -71,6 +72,27 @@ async def test_an_outage_leaves_no_file_and_the_next_call_resumes(hub, repo):
     assert hub.ranges[-1] == 500
 
 
+@pytest.mark.parametrize("failure", [Http(403), Http(429, headers={"Retry-After": "0"})])
+async def test_retries_on_an_expired_cdn_link_and_on_429(hub, repo, failure):
+    failures = [failure] * 2
+    hub.tamper = lambda *_: failures.pop() if failures else None
+    assert (await repo.fetch_file("big.zip")).read_bytes() == DATA
+    assert len(hub.ranges) == 3
+
+
+async def test_listing_errors_name_their_cause(hub, repo, monkeypatch):
+    with pytest.raises(UnavailableError, match="requested revision"):
+        await replace(repo, revision="v0").list_files()
+    with serving(lambda _: Http(200, b"<html>Sign in</html>")) as url:
+        monkeypatch.setenv("HF_ENDPOINT", url)
+        with pytest.raises(UnavailableError, match="not a list of files"):
+            await repo.list_files()
+    with closed_port() as url:
+        monkeypatch.setenv("HF_ENDPOINT", url)
+        with pytest.raises(UnavailableError, match="cannot be reached"):
+            await repo.list_files()
+
+
 async def test_the_start_of_an_older_version_is_not_resumed(hub, repo):
     hub.tamper = lambda asked, sent: Http(503) if "Range" in asked.headers else cut(sent, 500)
     with pytest.raises(UnavailableError):
@@ -103,15 +125,15 @@ async def test_a_killed_process_leaves_its_bytes_and_no_lock(hub, repo):
 
 
 @pytest.mark.parametrize("path", ["big.zip", "notes/a b#1.json"])
-@pytest.mark.parametrize("spoil", [lambda body: body[::-1], lambda body: body + b"x"])
-async def test_wrong_bytes_are_never_kept(hub, repo, path, spoil):
-    hub.tamper = lambda _, sent: replace(sent, body=spoil(sent.body))
+@pytest.mark.parametrize("corrupt", [lambda body: body[::-1], lambda body: body + b"x"])
+async def test_corrupt_download_is_discarded(hub, repo, path, corrupt):
+    hub.tamper = lambda _, sent: replace(sent, body=corrupt(sent.body))
     with pytest.raises(UnavailableError, match="damaged"):
         await repo.fetch_file(path)
     assert not (repo.folder / path).exists()
 
 
-async def test_a_gated_set_says_what_to_do_and_opens_with_a_token(hub, repo, monkeypatch, tmp_path):
+async def test_gated_dataset_needs_a_token(hub, repo, monkeypatch, tmp_path):
     hub.gated.add(NAME)
     with pytest.raises(UnavailableError, match=f"gated.*datasets/{NAME} and set HF_TOKEN"):
         await repo.fetch_file("big.zip")
@@ -119,14 +141,14 @@ async def test_a_gated_set_says_what_to_do_and_opens_with_a_token(hub, repo, mon
     assert (await repo.fetch_file("big.zip")).read_bytes() == DATA  # the CDN refuses any token
     monkeypatch.delenv("HF_TOKEN")
     (tmp_path / "token").write_text(TOKEN + "\n")
-    monkeypatch.setenv("HF_TOKEN_PATH", str(tmp_path / "token"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
     assert (await repo.fetch_file("notes/a b#1.json")).is_file()
 
 
 async def test_failures_name_their_cause(hub, repo, monkeypatch):
     with pytest.raises(NotOnHubError, match=r"no file nothing\.tsv"):
         await repo.fetch_file("nothing.tsv")
-    with pytest.raises(UnavailableError, match="private or gone"):
+    with pytest.raises(UnavailableError, match="private or removed; check HF_TOKEN"):
         await replace(repo, name="lab/other").fetch_file("big.zip")
     with pytest.raises(InputError, match="leads out of"):
         await repo.fetch_file("../big.zip")
@@ -140,14 +162,14 @@ async def test_failures_name_their_cause(hub, repo, monkeypatch):
             await repo.fetch_file("big.zip")
     with closed_port() as url:
         monkeypatch.setenv("HF_ENDPOINT", url)
-        with pytest.raises(UnavailableError, match="nothing is listening"):
+        with pytest.raises(UnavailableError, match=r"cannot be reached.*refused"):
             await repo.fetch_file("big.zip")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     with pytest.raises(UnavailableError, match="offline mode"):
         await repo.fetch_file("big.zip")
 
 
-async def test_patterns_go_through_every_page_and_ask_only_once(hub, repo):
+async def test_listing_is_paginated_and_cached(hub, repo):
     shards = {f"data/test-0000{n}-of-00007.parquet": bytes([n]) for n in range(7)}
     hub.add(NAME, shards)
     assert await repo.fetch_matching("data/*.parquet") == [repo.folder / path for path in shards]
@@ -191,7 +213,7 @@ async def test_the_users_own_archive_is_used_and_kept(hub, repo):
 
 
 @pytest.mark.parametrize(
-    ("packed", "fault"),
+    ("packed", "message"),
     [
         (zipped({"a": b"a", "../b": b"b"}), "leads out of"),
         (tarred({"a": b"a", "/b": b"b"}), "leads out of"),
@@ -203,9 +225,9 @@ async def test_the_users_own_archive_is_used_and_kept(hub, repo):
     ],
     ids=range(7),
 )
-async def test_a_bad_archive_leaves_nothing(tmp_path, packed, fault):
+async def test_a_bad_archive_leaves_nothing(tmp_path, packed, message):
     (tmp_path / "in").write_bytes(packed)
-    with pytest.raises(InputError, match=fault):
+    with pytest.raises(InputError, match=message):
         await extract_archive(tmp_path / "in", tmp_path / "out")
     assert [path.name for path in (tmp_path / "out").iterdir()] == [".openvlharness"]
     assert not (tmp_path / "b").exists()

@@ -103,11 +103,11 @@ class Hub(ThreadingHTTPServer):
         self.stalled, self.resume = threading.Event(), threading.Event()
 
     def start(self, call='await fetch_model("acme/tiny", context)', setup="", **variables):
-        kept = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
-        ours = {"HF_HOME": str(self.home), "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}"}
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
+        local = {"HF_HOME": str(self.home), "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}"}
         return subprocess.Popen(
             [sys.executable, "-c", CLIENT.format(call=call, setup=setup)],
-            env=kept | ours | {"no_proxy": "127.0.0.1"} | variables,
+            env=inherited | local | {"no_proxy": "127.0.0.1"} | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
         )
@@ -131,7 +131,6 @@ def contents(result):
 
 @pytest.fixture
 def hub(tmp_path):
-    pytest.importorskip("huggingface_hub")
     with Hub(tmp_path / "home") as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -165,7 +164,7 @@ def test_a_repository_without_weights_is_refused(hub, files):
 
 
 @pytest.mark.parametrize("file", ["tokenizer.json", SHARDS[1]])
-def test_a_killed_download_is_not_taken_for_a_whole_one(hub, file):
+def test_a_killed_download_is_not_taken_for_a_complete_one(hub, file):
     hub.stall_in = file
     process = hub.start()
     assert hub.stalled.wait(50)
@@ -227,17 +226,17 @@ async def cancelled(context):
 @pytest.mark.parametrize(
     ("refusal", "words"),
     [
-        (("/api/", 404, "RepoNotFound"), "no such model or folder"),
-        (("/api/", 401, "RepoNotFound"), "no such model or folder"),
+        (("/api/", 404, "RepoNotFound"), "no such model; check the name"),
+        (("/api/", 401, "RepoNotFound"), "no such model; check the name"),
         (("/api/", 403, ""), "refused (HTTP 403)"),
-        (("/resolve/", 404, "RepoNotFound"), "no such model or folder"),
-        (("/resolve/", 401, "RepoNotFound"), "no such model or folder"),
+        (("/resolve/", 404, "RepoNotFound"), "no such model; check the name"),
+        (("/resolve/", 401, "RepoNotFound"), "no such model; check the name"),
         (("/resolve/", 503, ""), "HTTP 503; try again later"),
         (("/resolve/", 403, ""), "refused (HTTP 403)"),
         (("/resolve/", 401, "GatedRepo"), "it is gated; request access"),
     ],
 )
-def test_a_refusal_is_one_line_and_is_not_retried(hub, refusal, words):
+def test_http_error_is_one_line_and_is_not_retried(hub, refusal, words):
     hub.refusal = refusal
     error = hub.fetch()["error"]
     assert error.startswith("cannot download acme/tiny: ")
@@ -250,7 +249,7 @@ def test_a_file_listing_that_keeps_failing_is_one_line_too(hub):
     hub.refusal = ("/tree/", 503, "")
     no_waiting = "import time; time.sleep = lambda seconds: None"  # the library retries this one
     error = hub.fetch(setup=no_waiting)["error"]
-    assert error == "cannot download acme/tiny: the hub answered HTTP 503; try again later"
+    assert error == "cannot download acme/tiny: the Hub answered HTTP 503; try again later"
     assert hub.downloads() == []
 
 
@@ -261,11 +260,11 @@ def test_a_file_listing_that_goes_silent_times_out(hub, sent):
 
 
 def test_a_hub_that_is_down_or_silent_is_named_as_the_cause(hub):
-    with socket.socket() as ours:
-        ours.bind(("127.0.0.1", 0))
-        endpoint = f"http://127.0.0.1:{ours.getsockname()[1]}"
+    with socket.socket() as local:
+        local.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{local.getsockname()[1]}"
         assert "cannot be reached" in hub.fetch(HF_ENDPOINT=endpoint)["error"]
-        ours.listen()
+        local.listen()
         assert "timed out" in hub.fetch(HF_ENDPOINT=endpoint, HF_HUB_ETAG_TIMEOUT="1")["error"]
 
 
@@ -280,7 +279,7 @@ def test_a_cache_that_cannot_be_written_is_named(hub):
     assert "cannot be written; set HF_HOME" in hub.fetch()["error"]
 
 
-async def test_a_folder_is_used_only_when_whole(tmp_path):
+async def test_a_folder_is_used_only_when_complete(tmp_path):
     for name in ["config.json", "model.safetensors.index.json", *SHARDS]:
         with pytest.raises(InputError, match=f"lacks {name.removesuffix('.index.json')}"):
             await product.fetch_model(str(tmp_path), Context())
@@ -293,7 +292,7 @@ async def test_a_folder_is_used_only_when_whole(tmp_path):
     ["", " ", "./gone", "/gone/model", "a/b/c", "a b", "a/../b", "a--b", "a\0", "a\n", "x" * 999],
     ids=lambda name: repr(name[:12]),
 )
-async def test_an_impossible_name_is_the_callers_mistake(name):
+async def test_invalid_name_is_an_input_error(name):
     with pytest.raises(InputError, match="neither a folder nor a name on the model hub"):
         await product.fetch_model(name, Context())
 
@@ -304,7 +303,7 @@ def test_a_missing_library_names_the_extra(monkeypatch):
         product.require_local_extra("Detection")
 
 
-def test_a_folder_that_lies_here_does_not_replace_a_default_model(tmp_path, monkeypatch):
+def test_a_local_folder_does_not_replace_a_default_model(tmp_path, monkeypatch):
     from openvlharness.hub.models import _local_model_folder
 
     package = Path(__file__).parents[2] / "src" / "openvlharness"

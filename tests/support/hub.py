@@ -1,4 +1,4 @@
-"""A Hugging Face Hub for data sets on loopback, with its CDN, as strict as the real pair."""
+"""A mock Hugging Face Hub for datasets and its CDN, on loopback, as strict as the real ones."""
 
 import hashlib
 import io
@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import pytest
+from huggingface_hub import constants  # reads the environment, so before any test changes that
 
 from openvlharness.benchmarks.benchmark import BenchmarkResources
 from tests.support.http import Http, serving
@@ -90,7 +91,7 @@ class Hub:
     def _tree(self, repo, url):
         query, files = parse_qs(url.query), self.repos[repo]
         folders = {path.rpartition("/")[0] for path in files} - {""}
-        entries = [{"type": "directory", "path": path, "size": 0} for path in sorted(folders)]
+        entries = [{"type": "directory", "path": path, "oid": "0"} for path in sorted(folders)]
         entries += [
             {"type": "file", "path": path, "size": len(data), "oid": _git_hash(data)}
             for path, data in sorted(files.items())
@@ -126,6 +127,8 @@ def local_hub(monkeypatch):
     with serving(hub.answer) as hub.url, serving(hub.answer_as_cdn) as hub.cdn:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("HF_TOKEN_PATH", "no-such-token-file")
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", "no-such-token-file")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.delenv("HF_TOKEN", raising=False)
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         monkeypatch.setattr("openvlharness.hub.datasets.INITIAL_BACKOFF_SECONDS", 0.001)

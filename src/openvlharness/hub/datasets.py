@@ -1,6 +1,4 @@
-"""Hub datasets as plain files in the data folder: the HTTP client, resumable downloads and the
-local copy of a repository.
-"""
+"""Hub datasets as plain files in the data folder, with resumable, verified downloads."""
 
 from __future__ import annotations
 
@@ -8,35 +6,28 @@ import asyncio
 import hashlib
 import os
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
-from typing import Self, TypeVar
-from urllib.parse import quote
+from typing import Any, TypeVar
 
-import aiohttp
 import orjson
-from yarl import URL
 
 from openvlharness.base.concurrency import async_file_lock, backoff, run_concurrently
-from openvlharness.base.download import MAX_REDIRECTS, REDIRECT_STATUSES, USER_AGENT
 from openvlharness.base.errors import UnavailableError
 from openvlharness.base.files import write_atomically
-from openvlharness.base.http import (
-    MAX_RETRY_WAIT_SECONDS,
-    HttpResponse,
-    TransientError,
-    describe_connection_error,
-    proxy_for,
-)
-from openvlharness.base.text import is_web_url, pluralize
-from openvlharness.hub import files as hub_files
+from openvlharness.base.http import MAX_RETRY_WAIT_SECONDS, HttpResponse
+from openvlharness.base.text import pluralize
+from openvlharness.hub.client import HubClient, NotOnHubError, RemoteFile, in_daemon_thread
 from openvlharness.hub.files import (
     WORK_FOLDER,
     ProgressMeter,
     explain_disk_errors,
+    extract_archive,
+    extracted_members,
     require_free_space,
     safe_join,
     work_file,
@@ -45,377 +36,145 @@ from openvlharness.trajectory.events import ProgressUpdated
 
 T = TypeVar("T")
 
-DEFAULT_ENDPOINT = "https://huggingface.co"
+MAX_CONCURRENT_DOWNLOADS = 6
 MAX_ATTEMPTS = 6
 INITIAL_BACKOFF_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 8.0
-TIMEOUT = aiohttp.ClientTimeout(sock_connect=15, sock_read=60)
-
-
-class NotOnHubError(UnavailableError):
-    """The data set is there, and has no such file."""
-
-
-@dataclass(frozen=True)
-class RemoteFile:
-    """`digest` is the SHA-256 of a large file, git's SHA-1 of a small one, or empty."""
-
-    path: str
-    revision: str
-    size: int
-    digest: str
-
-
-class HubClient:
-    """One data set, for the length of an `async with`. `folder` is for messages."""
-
-    def __init__(self, name: str, revision: str, folder: Path) -> None:
-        self._name, self._revision, self._folder = name, revision, folder
-        self._endpoint = os.environ.get("HF_ENDPOINT", "").strip().rstrip("/") or DEFAULT_ENDPOINT
-        self._token = _read_token()
-        self._reached = False
-
-    async def __aenter__(self) -> Self:
-        if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
-            raise self.download_error(
-                f"offline mode is on; unset HF_HUB_OFFLINE, or put its files in {self._folder}"
-            )
-        if not is_web_url(self._endpoint):
-            raise self.download_error("HF_ENDPOINT is not a web address; begin it with https://")
-        # Sizes and ranges would refer to the compressed bytes.
-        headers = {"User-Agent": USER_AGENT, "Accept-Encoding": "identity"}
-        self._session = aiohttp.ClientSession(headers=headers, timeout=TIMEOUT)
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
-
-    def download_error(self, why: str) -> UnavailableError:
-        return UnavailableError(f"cannot download the data set {self._name}: {why}")
-
-    async def list_files(self) -> dict[str, int]:
-        """The size of every file, by path."""
-        revision = quote(self._revision, safe="")
-        first = f"{self._endpoint}/api/datasets/{self._name}/tree/{revision}?recursive=true"
-        pages, sizes = [URL(first)], {}
-
-        async def read_page() -> None:
-            async with self._request("GET", pages[-1]) as reply:
-                try:
-                    entries = orjson.loads(await reply.read())
-                    sizes.update({e["path"]: e["size"] for e in entries if e["type"] == "file"})
-                except (ValueError, LookupError, TypeError):
-                    raise self.download_error(
-                        "the reply is no file list; check HF_ENDPOINT"
-                    ) from None
-                pages[:] = [URL(link["url"]) for link in reply.links.getall("next", [])]
-
-        while pages:
-            await self.with_retries(read_page)
-        return sizes
-
-    async def file_metadata(self, path: str) -> RemoteFile:
-        async def ask() -> RemoteFile:
-            async with self._request("HEAD", self._url(path, self._revision), path) as reply:
-                headers = reply.headers
-            size = headers.get("X-Linked-Size") or headers.get("Content-Length", "")
-            # A login page or a proxy's notice comes without these, and must not pass for the file.
-            if not size.isdigit() or "X-Repo-Commit" not in headers:
-                raise self.download_error("the server is not a Hugging Face Hub; check HF_ENDPOINT")
-            tag = headers.get("X-Linked-Etag") or headers.get("ETag", "")
-            digest = re.fullmatch(r'(?:W/)?"?([0-9a-f]{64}|[0-9a-f]{40})"?', tag)
-            return RemoteFile(
-                path, headers["X-Repo-Commit"], int(size), digest[1] if digest else ""
-            )
-
-        return await self.with_retries(ask)
-
-    @asynccontextmanager
-    async def stream(
-        self, remote: RemoteFile, start: int
-    ) -> AsyncIterator[tuple[int, AsyncIterator[bytes]]]:
-        """The offset that the server really starts at, and the bytes from there."""
-        url = self._url(remote.path, remote.revision)
-        async with self._request("GET", url, remote.path, start) as reply:
-            yield (start if reply.status == 206 else 0), reply.content.iter_any()
-
-    async def with_retries(
-        self, attempt: Callable[[], Awaitable[T]], progress: Callable[[], int] = lambda: 0
-    ) -> T:
-        """Tries again after a passing fault. An attempt that makes headway is not counted."""
-        failures, furthest = 0, progress()
-        while True:
-            try:
-                return await attempt()
-            except (TransientError, aiohttp.ClientError, TimeoutError) as error:
-                cause = (
-                    str(error)
-                    if isinstance(error, TransientError)
-                    else describe_connection_error(error)
-                )
-                failures = 0 if progress() > furthest else failures + 1
-                furthest = max(furthest, progress())
-            if failures == MAX_ATTEMPTS or not self._reached:
-                raise self.download_error(
-                    f"{cause}; check the network and run this again, which resumes, "
-                    f"or put its files in {self._folder}"
-                )
-            if failures:
-                await asyncio.sleep(backoff(failures, INITIAL_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS))
-
-    def _url(self, path: str, revision: str) -> URL:
-        revision = quote(revision, safe="")
-        return URL(f"{self._endpoint}/datasets/{self._name}/resolve/{revision}/{quote(path)}")
-
-    @asynccontextmanager
-    async def _request(
-        self, method: str, url: URL, path: str = "", start: int = 0
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        for _ in range(MAX_REDIRECTS):
-            headers = {"Range": f"bytes={start}-"} if start else {}
-            at_hub = url.origin() == URL(self._endpoint).origin()
-            if self._token and at_hub:  # the CDN's links are signed, and it gets no token
-                headers["Authorization"] = f"Bearer {self._token}"
-            async with self._session.request(
-                method, url, headers=headers, proxy=proxy_for(str(url)), allow_redirects=False
-            ) as reply:
-                self._reached = True
-                described = method == "HEAD" and "X-Linked-Size" in reply.headers
-                if (
-                    reply.status in REDIRECT_STATUSES
-                    and "Location" in reply.headers
-                    and not described
-                ):
-                    # Quoting a signed link again would break its signature.
-                    url = url.join(URL(reply.headers["Location"], encoded=True))
-                    continue
-                if reply.status >= 400:
-                    raise await self._status_error(reply, path, at_hub)
-                yield reply
-                return
-        raise self.download_error("too many redirects; check HF_ENDPOINT")
-
-    async def _status_error(
-        self, reply: aiohttp.ClientResponse, path: str, at_hub: bool
-    ) -> Exception:
-        code = reply.headers.get("X-Error-Code")
-        response = HttpResponse(reply.status, reply.headers, b"")
-        if response.is_transient or not at_hub:  # a signed link expires, and asking again renews it
-            reset = re.search(r"\bt=(\d+)", reply.headers.get("RateLimit", ""))
-            wait = response.retry_after or (int(reset[1]) if reset and reply.status == 429 else 0)
-            await asyncio.sleep(min(wait, 3 * MAX_RETRY_WAIT_SECONDS))  # its windows last 5 minutes
-            return TransientError(f"the server answered HTTP {reply.status}")
-        if code == "GatedRepo":
-            then = "with the account of your HF_TOKEN" if self._token else "and set HF_TOKEN"
-            return self.download_error(
-                f"it is gated; accept its terms at {DEFAULT_ENDPOINT}/datasets/{self._name} {then}"
-            )
-        if code == "EntryNotFound":
-            return NotOnHubError(
-                f"the data set {self._name} has no file {path}; put one in {self._folder}"
-            )
-        if code == "RevisionNotFound":
-            return self.download_error(f"it has no revision {self._revision}")
-        if reply.status in (401, 403, 404):
-            return self.download_error(
-                f"it is private or gone (HTTP {reply.status}); check HF_TOKEN, "
-                f"or put its files in {self._folder}"
-            )
-        return self.download_error(f"the Hub answered HTTP {reply.status}; try again later")
-
-
-def _read_token() -> str:
-    """HF_TOKEN, or the one that `hf auth login` saved."""
-    if token := os.environ.get("HF_TOKEN", "").strip():
-        return token
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    home = Path(os.environ.get("HF_HOME") or cache / "huggingface")
-    with suppress(OSError, ValueError, RuntimeError):
-        return (
-            Path(os.environ.get("HF_TOKEN_PATH") or home / "token").expanduser().read_text().strip()
-        )
-    return ""
-
-
-async def download_resumable(
-    client: HubClient, remote: RemoteFile, folder: Path, meter: ProgressMeter
-) -> None:
-    """The caller holds the file's lock."""
-    # The name has the version in it, so that the start of one is never joined to another's end.
-    partial = work_file(folder, remote.path, f"{remote.digest or remote.size}.partial")
-    for stale in set(partial.parent.glob(work_file(folder, remote.path, "*.partial").name)):
-        if stale != partial:
-            stale.unlink()
-    for _ in range(2):
-        partial.touch()
-        require_free_space(folder, remote.size - partial.stat().st_size)
-        meter.add(partial.stat().st_size)
-        await client.with_retries(
-            lambda: _download_remainder(client, remote, partial, meter),
-            lambda: partial.stat().st_size,
-        )
-        if await asyncio.to_thread(_is_intact, partial, remote):
-            target = safe_join(folder, remote.path)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            partial.replace(target)
-            return
-        meter.add(-partial.stat().st_size)
-        partial.unlink()
-    raise client.download_error(f"{remote.path} arrived damaged twice; check any proxy or mirror")
-
-
-async def _download_remainder(
-    client: HubClient, remote: RemoteFile, partial: Path, meter: ProgressMeter
-) -> None:
-    if (held := partial.stat().st_size) >= remote.size:  # noqa: ASYNC240
-        return
-    async with client.stream(remote, held) as (start, chunks):
-        with partial.open("ab", buffering=0) as file:
-            file.truncate(start)
-            meter.add(start - held)
-            async for chunk in chunks:
-                rest = memoryview(chunk)
-                while rest:
-                    rest = rest[file.write(rest) :]
-                meter.add(len(chunk))
-                if (start := start + len(chunk)) > remote.size:
-                    return
-    if start < remote.size:
-        raise TransientError("the connection was cut")
-
-
-def _is_intact(partial: Path, remote: RemoteFile) -> bool:
-    with partial.open("r+b") as file:
-        os.fsync(file.fileno())
-        if os.fstat(file.fileno()).st_size != remote.size:
-            return False
-        if not remote.digest:
-            return True
-        git = hashlib.sha1(b"blob %d\0" % remote.size, usedforsecurity=False)
-        digest = hashlib.sha256() if len(remote.digest) == 64 else git
-        return hashlib.file_digest(file, lambda: digest).hexdigest() == remote.digest
-
-
-MAX_CONCURRENT_DOWNLOADS = 6
+MAX_RATE_LIMIT_WAIT_SECONDS = 3 * MAX_RETRY_WAIT_SECONDS  # the Hub's windows last 5 minutes
+CONNECT_TIMEOUT_SECONDS, READ_TIMEOUT_SECONDS = 15, 60
 SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.\w+")
 
 
 @dataclass(frozen=True)
 class DatasetRepo:
-    """`name` is like `owner/set`. Its files go under `subfolder` of the data folder.
+    """The local copy of a Hub dataset, whose files are downloaded on demand.
 
-    Paths and patterns are the repository's. In a pattern, `*` also matches `/`.
+    Paths and glob patterns are relative to the repository's root. In a pattern, `*` also matches
+    `/`.
     """
 
     name: str
+    """The dataset's id on the Hub: `owner/name`."""
     folder: Path
     report: Callable[[ProgressUpdated], object] = lambda _: None
+    """The progress callback, which may be called from any thread."""
     revision: str = "main"
 
     async def fetch_file(self, path: str) -> Path:
-        """Raises `NotOnHubError` if the data set has no such file."""
+        """Return a file's local path, downloading it if needed. Raises `NotOnHubError`."""
         return (await self.fetch([path]))[0]
 
     async def fetch_matching(self, *patterns: str) -> list[Path]:
-        """All that match, sorted. Raises `NotOnHubError` if none does."""
+        """Fetch the files that match any pattern, sorted. Raises `NotOnHubError` if none does."""
         if not (paths := await self.glob(*patterns)):
             raise NotOnHubError(
-                f"the data set {self.name} has no {' or '.join(patterns)}; "
+                f"the dataset {self.name} has no {' or '.join(patterns)}; "
                 f"put its files in {self.folder}"
             )
         return await self.fetch(paths)
 
     async def glob(self, *patterns: str) -> list[str]:
-        """The sorted paths that match. Files that the user put in place stand for the Hub's."""
+        """Return the sorted repository paths that match any pattern.
+
+        A complete set of files that the user put in the folder is used without asking the Hub.
+        """
         if (sizes := self._cached_listing()) is not None:
             return _filter_paths(sizes, patterns)
-        here = await asyncio.to_thread(lambda: _filter_paths(self._local_files(), patterns))
-        whole = bool(here) and _has_all_shards(here)
-        if whole and not (self.folder / WORK_FOLDER).exists():
-            return here
+        local = await asyncio.to_thread(lambda: _filter_paths(self._local_files(), patterns))
+        is_complete = bool(local) and _has_all_shards(local)
+        if is_complete and not (self.folder / WORK_FOLDER).exists():
+            return local
         try:
             return _filter_paths(await self.list_files(), patterns)
         except UnavailableError:
-            if whole:
-                return here
+            if is_complete:
+                return local
             raise
 
     async def list_files(self) -> dict[str, int]:
-        """The size of every file, by path. The Hub is asked once, and its answer is kept."""
+        """Return the size of every file in the repository, by path. Cached on disk."""
         if (sizes := self._cached_listing()) is None:
-            async with self._client() as client:
-                sizes = await client.list_files()
+            sizes = await asyncio.wrap_future(in_daemon_thread(self._request_listing))
             with explain_disk_errors(self.folder):
                 write_atomically(self._listing_file, orjson.dumps(sizes), private=False)
         return sizes
 
     async def fetch(self, paths: Sequence[str]) -> list[Path]:
-        """These files, several at a time."""
+        """Return the local paths of files, downloading the missing ones concurrently."""
         targets = [safe_join(self.folder, path) for path in paths]
-        lacking = {path: None for path, to in zip(paths, targets, strict=True) if not to.is_file()}
-        if lacking:
-            with explain_disk_errors(self.folder), ExitStack() as stack:
-                sizes, meter = self._cached_listing() or {}, None
-                if len(lacking) > 1 and lacking.keys() <= sizes.keys():
-                    task = f"Downloading {pluralize(len(lacking), 'file')} of {self.name}"
-                    total = sum(sizes[path] for path in lacking)
-                    meter = stack.enter_context(ProgressMeter(task, total, self.report))
-                await self._download_all(list(lacking), meter)
+        missing = {
+            path: None for path, target in zip(paths, targets, strict=True) if not target.is_file()
+        }
+        if not missing:
+            return targets
+        sizes, shared_meter = self._cached_listing() or {}, None
+        if len(missing) > 1 and missing.keys() <= sizes.keys():
+            task = f"Downloading {pluralize(len(missing), 'file')} of {self.name}"
+            shared_meter = ProgressMeter(task, sum(sizes[path] for path in missing), self.report)
+        with explain_disk_errors(self.folder), shared_meter or nullcontext():
+            await self._download_all(list(missing), shared_meter)
         return targets
 
     async def extract(
         self, archive: str, into: Path | None = None, *, wanted: Collection[Path] = ()
     ) -> Path:
-        """The folder with the archive's files, by default the one that it lies in.
+        """Fetch and extract an archive, by default beside itself, and return the target folder.
 
-        If all the `wanted` files are there, nothing is done. If one of them came from this archive
-        and has gone, it is unpacked again. An archive that we fetched is deleted afterwards.
+        Nothing is done if all the `wanted` files exist. If one of them came from this archive and
+        has been deleted, the archive is extracted again. An archive that was downloaded for this
+        call is deleted afterwards.
         """
         packed = safe_join(self.folder, archive)
         into = into or packed.parent
         missing = await asyncio.to_thread(lambda: [path for path in wanted if not path.is_file()])
 
-        def settled() -> bool:
-            if (members := hub_files.extracted_members(archive, into)) is None:
+        def is_extracted() -> bool:
+            if (members := extracted_members(archive, into)) is None:
                 return False
-            ours = (p for p in missing if p.is_relative_to(into) and not p.is_file())
-            return not any(path.relative_to(into).as_posix() in members for path in ours)
+            absent = (p for p in missing if p.is_relative_to(into) and not p.is_file())
+            return not any(path.relative_to(into).as_posix() in members for path in absent)
 
-        if (wanted and not missing) or settled():
+        if (wanted and not missing) or is_extracted():
             return into
         with explain_disk_errors(self.folder):
             async with async_file_lock(work_file(self.folder, archive, "taking")):
-                if not settled():
-                    fetched = work_file(self.folder, archive, "fetched")
+                if not is_extracted():
+                    download_marker = work_file(self.folder, archive, "fetched")
                     if not packed.is_file():
-                        fetched.touch()
+                        download_marker.touch()
                     await self.fetch_file(archive)
-                    report = self.report
-                    await hub_files.extract_archive(packed, into, report, name=archive, force=True)
-                    if fetched.exists():
+                    await extract_archive(packed, into, self.report, name=archive, force=True)
+                    if download_marker.exists():
                         packed.unlink()
-                        fetched.unlink()
+                        download_marker.unlink()
         return into
 
-    async def _download_all(self, paths: list[str], meter: ProgressMeter | None) -> None:
-        async with self._client() as client:
-            await run_concurrently(
-                paths, lambda path: self._download(client, path, meter), MAX_CONCURRENT_DOWNLOADS
-            )
+    def _request_listing(self) -> dict[str, int]:
+        from huggingface_hub.utils import httpx
 
-    async def _download(self, client: HubClient, path: str, meter: ProgressMeter | None) -> None:
-        async with async_file_lock(work_file(self.folder, path, "lock")):
-            if safe_join(self.folder, path).is_file():  # someone else had the lock first
-                return
-            remote = await client.file_metadata(path)
-            with ExitStack() as stack:
-                own = ProgressMeter(f"Downloading {path}", remote.size, self.report)
-                await download_resumable(
-                    client, remote, self.folder, meter or stack.enter_context(own)
-                )
+        client = HubClient(self.name, "dataset", self.folder)
+        try:
+            return client.list_files(self.revision, recursive=True)
+        except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
+            raise client.explain(error) from None
 
-    def _client(self) -> HubClient:
-        return HubClient(self.name, self.revision, self.folder)
+    async def _download_all(self, paths: list[str], shared_meter: ProgressMeter | None) -> None:
+        """Download files concurrently, each with its own progress meter unless one is given."""
+        client = HubClient(self.name, "dataset", self.folder)
+        from huggingface_hub import get_async_session
+
+        async def download(path: str) -> None:
+            async with async_file_lock(work_file(self.folder, path, "lock")):
+                if safe_join(self.folder, path).is_file():  # another task or process got it first
+                    return
+                remote = await downloader.file_metadata(path, self.revision)
+                file_meter = ProgressMeter(f"Downloading {path}", remote.size, self.report)
+                with nullcontext(shared_meter) if shared_meter else file_meter as meter:
+                    await downloader.download(remote, meter)
+
+        async with get_async_session() as http:
+            downloader = _Downloader(client, http, self.folder)
+            await run_concurrently(paths, download, MAX_CONCURRENT_DOWNLOADS)
 
     @property
     def _listing_file(self) -> Path:
@@ -436,10 +195,127 @@ class DatasetRepo:
 
 
 def _filter_paths(paths: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    return sorted(path for path in paths if any(fnmatchcase(path, each) for each in patterns))
+    return sorted(path for path in paths if any(fnmatchcase(path, pattern) for pattern in patterns))
 
 
 def _has_all_shards(paths: Sequence[str]) -> bool:
-    """Whether names such as `test-00001-of-00004.parquet` have all their fellows."""
+    """Whether every set of shards, such as `test-00001-of-00004.parquet`, is complete."""
     shards = [shard.groups() for path in paths if (shard := SHARD.fullmatch(path))]
     return all(shards.count(shard) >= int(shard[1]) for shard in set(shards))
+
+
+@dataclass(frozen=True)
+class _Downloader:
+    """Downloads dataset files with HTTP range requests, resuming after an error or a kill.
+
+    `huggingface_hub`'s own download starts a file again once its process has been killed.
+    """
+
+    client: HubClient
+    http: Any
+    """The library's asynchronous HTTP client, which does not pass the token on to the CDN."""
+    folder: Path
+
+    async def file_metadata(self, path: str, revision: str) -> RemoteFile:
+        request = partial(self.client.file_metadata, path, revision)
+        return await self._with_retries(lambda: asyncio.wrap_future(in_daemon_thread(request)))
+
+    async def download(self, remote: RemoteFile, meter: ProgressMeter) -> None:
+        """Download and verify a file, and move it into place. The caller holds the file's lock."""
+        # The name includes the version, so that one version's start never gets another's end.
+        part = work_file(self.folder, remote.path, f"{remote.digest or remote.size}.partial")
+        versions = part.parent.glob(work_file(self.folder, remote.path, "*.partial").name)
+        for stale in set(versions) - {part}:
+            stale.unlink()
+        for _ in range(2):
+            part.touch()
+            require_free_space(self.folder, remote.size - part.stat().st_size)
+            meter.add(part.stat().st_size)
+            await self._with_retries(
+                lambda: self._append_remainder(remote, part, meter), lambda: part.stat().st_size
+            )
+            if await asyncio.to_thread(_is_intact, part, remote):
+                target = safe_join(self.folder, remote.path)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                part.replace(target)
+                return
+            meter.add(-part.stat().st_size)
+            part.unlink()
+        raise self.client.error(f"{remote.path} arrived damaged twice; check any proxy or mirror")
+
+    async def _append_remainder(self, remote: RemoteFile, part: Path, meter: ProgressMeter) -> None:
+        """Request the bytes that a partial file lacks, and append them as they arrive."""
+        from huggingface_hub.utils import hf_raise_for_status, httpx
+
+        if (offset := part.stat().st_size) >= remote.size:  # noqa: ASYNC240
+            return
+        url = self.client.url(remote.path, remote.commit)
+        headers = self.client.headers() | ({"Range": f"bytes={offset}-"} if offset else {})
+        timeout = httpx.Timeout(READ_TIMEOUT_SECONDS, connect=CONNECT_TIMEOUT_SECONDS)
+        async with self.http.stream("GET", url, headers=headers, timeout=timeout) as reply:
+            if reply.is_error:
+                await reply.aread()
+                hf_raise_for_status(reply)
+            size = offset if reply.status_code == 206 else 0  # a server may ignore the range
+            meter.add(size - offset)
+            with part.open("ab") as file:
+                file.truncate(size)
+                async for chunk in reply.aiter_bytes():
+                    file.write(chunk)
+                    file.flush()
+                    meter.add(len(chunk))
+                    if (size := size + len(chunk)) > remote.size:
+                        return
+        if size < remote.size:
+            raise httpx.ReadError("the connection was cut")
+
+    async def _with_retries(
+        self, attempt: Callable[[], Awaitable[T]], progress: Callable[[], int] = lambda: 0
+    ) -> T:
+        """Retry transient errors with exponential backoff, unless the Hub has never answered.
+
+        An attempt that increases `progress` resets the count of failures.
+        """
+        from huggingface_hub.utils import httpx
+
+        failures, best = 0, progress()
+        while True:
+            try:
+                return await attempt()
+            except (httpx.HTTPError, httpx.InvalidURL) as error:
+                failures = 0 if progress() > best else failures + 1
+                best = max(best, progress())
+                wait = _retry_wait(getattr(error, "response", None))
+                if wait is None or failures == MAX_ATTEMPTS or not self.client.reached:
+                    raise self.client.explain(error) from None
+            delay = failures and backoff(failures, INITIAL_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS)
+            await asyncio.sleep(wait + delay)
+
+
+def _retry_wait(reply: Any) -> float | None:
+    """Return the seconds that a failed response asks to wait, or None if no retry can help."""
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    if reply is None:  # a network error
+        return 0
+    response = HttpResponse(reply.status_code, reply.headers, b"")
+    # The CDN's signed links expire, and asking the Hub again renews them.
+    from_cdn = reply.history and reply.url.netloc != reply.history[0].url.netloc
+    if not (response.is_transient or from_cdn):
+        return None
+    limit = parse_ratelimit_headers(reply.headers) if reply.status_code == 429 else None
+    wait = response.retry_after or (limit.reset_in_seconds if limit else 0)
+    return min(wait, MAX_RATE_LIMIT_WAIT_SECONDS)
+
+
+def _is_intact(part: Path, remote: RemoteFile) -> bool:
+    """Flush a downloaded file to disk, and check its size and digest."""
+    with part.open("r+b") as file:
+        os.fsync(file.fileno())
+        if os.fstat(file.fileno()).st_size != remote.size:
+            return False
+        if not remote.digest:
+            return True
+        git = hashlib.sha1(b"blob %d\0" % remote.size, usedforsecurity=False)
+        digest = hashlib.sha256() if len(remote.digest) == 64 else git
+        return hashlib.file_digest(file, lambda: digest).hexdigest() == remote.digest

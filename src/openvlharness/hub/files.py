@@ -1,6 +1,4 @@
-"""Disk operations for downloads: safe paths, file locks, free-space checks, progress and archive
-extraction.
-"""
+"""Disk operations for downloads: safe paths, free-space checks, progress and archive extraction."""
 
 from __future__ import annotations
 
@@ -29,10 +27,19 @@ from openvlharness.base.text import one_line
 from openvlharness.trajectory.events import ProgressUpdated
 
 WORK_FOLDER = ".openvlharness"
+MAX_PROGRESS_REPORTS = 100
+CORRUPT_ARCHIVE_ERRORS = (
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    RuntimeError,
+)
 
 
 def safe_join(folder: Path, name: str) -> Path:
-    """The path that a name from a data set stands for, which may not lead out of `folder`."""
+    """Join an untrusted relative path to `folder`, raising `InputError` if it leads outside."""
     path = PurePosixPath(name.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts or PureWindowsPath(name).drive or "\0" in name:
         raise InputError(f"'{one_line(name, 200)}' leads out of {folder}, so it is not used")
@@ -40,36 +47,36 @@ def safe_join(folder: Path, name: str) -> Path:
 
 
 def work_file(folder: Path, name: str, suffix: str) -> Path:
-    """Where the lock, the receipt or the unfinished copy of `name` goes."""
+    """Return the path of a bookkeeping file for `name`: its lock, marker or partial download."""
     digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:24]
     return folder / WORK_FOLDER / f"{digest}.{suffix}"
 
 
 def require_free_space(folder: Path, size: int) -> None:
+    """Raise `OSError` (ENOSPC) unless the disk of `folder` has `size` bytes free."""
     if size > shutil.disk_usage(folder).free:
         raise OSError(errno.ENOSPC, f"{size // MEGABYTE + 1:,} MB are needed")
 
 
 @contextmanager
 def explain_disk_errors(folder: Path) -> Iterator[None]:
-    """Says what to do about a disk's refusal."""
+    """Turn an `OSError` from writing in the data folder into an error that names the fix."""
     try:
         yield
     except OSError as error:
         if isinstance(error, InputError):
             raise
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        fault = f"there is no room in {folder}" if full else f"{folder} cannot be written"
+        cause = f"there is no room in {folder}" if full else f"{folder} cannot be written"
         raise UnavailableError(
-            f"{fault} ({error.strerror or error}); set LMUData to another folder"
+            f"{cause} ({error.strerror or error}); set LMUData to another folder"
             + (", or free some" if full else "")
         ) from None
 
 
-MAX_PROGRESS_REPORTS = 100
-
-
 class ProgressMeter:
+    """Context manager that reports a task's progress: at the start, each percent and the end."""
+
     def __init__(self, task: str, total: int, report: Callable[[ProgressUpdated], object]) -> None:
         self._task, self._total, self._report = task, total, report
         self._done = self._reported = 0
@@ -88,18 +95,8 @@ class ProgressMeter:
             self._report(ProgressUpdated(self._task, self._done, self._total))
 
 
-CORRUPT_ARCHIVE_ERRORS = (
-    zipfile.BadZipFile,
-    tarfile.TarError,
-    zlib.error,
-    lzma.LZMAError,
-    EOFError,
-    RuntimeError,
-)
-
-
 def extracted_members(archive: str, into: Path) -> frozenset[str] | None:
-    """The paths that the archive of this name put in `into`. None unless that was finished."""
+    """Return the paths that an archive was extracted to, or None if no extraction finished."""
     with suppress(OSError, ValueError, TypeError):
         return frozenset(orjson.loads(work_file(into, archive, "unpacked").read_bytes()))
     return None
@@ -113,7 +110,11 @@ async def extract_archive(
     name: str = "",
     force: bool = False,
 ) -> None:
-    """Does nothing if an archive of this `name`, by default the file's, is unpacked already."""
+    """Extract a zip or tar archive into a folder, safely against other processes and kills.
+
+    Unless `force` is set, nothing is done if an archive of this `name` (by default the file's name)
+    has been extracted there before.
+    """
     name = name or archive.name
     if not force and extracted_members(name, into) is not None:
         return
@@ -127,7 +128,7 @@ async def extract_archive(
             )
             try:
                 await asyncio.shield(work)
-            finally:  # the lock is held until the thread has let go of the files
+            finally:  # hold the lock until the thread has closed its files
                 stop.set()
                 await asyncio.wait([work])
 
@@ -139,8 +140,9 @@ def _extract(
     report: Callable[[ProgressUpdated], object],
     stop: threading.Event,
 ) -> None:
-    stage, paths = work_file(into, name, "stage"), set()
-    shutil.rmtree(stage, ignore_errors=True)
+    """Extract into a staging folder, and move the files into place only once all are complete."""
+    staging, paths = work_file(into, name, "stage"), set()
+    shutil.rmtree(staging, ignore_errors=True)
     try:
         with (
             archive.open("rb") as packed,
@@ -152,8 +154,8 @@ def _extract(
                 if not path.parts or path.parts[0] in ("__MACOSX", WORK_FOLDER):
                     continue
                 require_free_space(into, size)
-                (stage / path).parent.mkdir(parents=True, exist_ok=True)
-                with (stage / path).open("wb") as file:
+                (staging / path).parent.mkdir(parents=True, exist_ok=True)
+                with (staging / path).open("wb") as file:
                     while chunk := content.read(MEGABYTE):
                         if stop.is_set():
                             return
@@ -161,10 +163,10 @@ def _extract(
                         meter.add(packed.tell() - position)
                         position = packed.tell()
                 paths.add(path.as_posix())
-        for each in paths:
-            _fsync(stage / each)
-            (into / each).parent.mkdir(parents=True, exist_ok=True)
-            (stage / each).replace(into / each)
+        for relative in paths:
+            _fsync(staging / relative)
+            (into / relative).parent.mkdir(parents=True, exist_ok=True)
+            (staging / relative).replace(into / relative)
         write_atomically(
             work_file(into, name, "unpacked"), orjson.dumps(sorted(paths)), private=False
         )
@@ -174,7 +176,7 @@ def _extract(
             "delete it, and it is downloaded again"
         ) from None
     finally:
-        shutil.rmtree(stage, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _fsync(path: Path) -> None:
@@ -183,7 +185,7 @@ def _fsync(path: Path) -> None:
 
 
 def _iter_archive_files(packed: IO[bytes]) -> Iterator[tuple[str, int, IO[bytes]]]:
-    """Links and devices are left out."""
+    """Yield the name, size and content of each regular file in a zip or tar archive."""
     is_zip = packed.read(2) == b"PK"
     packed.seek(0)
     if is_zip:
@@ -197,7 +199,7 @@ def _iter_archive_files(packed: IO[bytes]) -> Iterator[tuple[str, int, IO[bytes]
         for entry in tarred:
             if entry.isfile() and (stream := tarred.extractfile(entry)):
                 yield entry.name, entry.size, stream
-        # A tar cut between two files looks whole, but for the blocks of zeros that close it.
+        # A tar file truncated between two members lacks only its closing blocks of zeros.
         source = tarred.fileobj
         assert source is not None
         source.seek(tarred.offset)

@@ -6,21 +6,15 @@ import asyncio
 import contextlib
 import errno
 import importlib.util
-import logging
 import os
 import re
-import shutil
-import threading
 import warnings
-from collections.abc import Callable
-from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import orjson
 
 from openvlharness.base.errors import (
-    MEGABYTE,
     InputError,
     MissingExtraError,
     OvlError,
@@ -29,6 +23,8 @@ from openvlharness.base.errors import (
 from openvlharness.base.files import write_atomically
 from openvlharness.base.text import one_line
 from openvlharness.context import Context
+from openvlharness.hub.client import HubClient, NotOnHubError, in_daemon_thread, quiet_hub
+from openvlharness.hub.files import MAX_PROGRESS_REPORTS, require_free_space
 from openvlharness.trajectory.events import ProgressUpdated
 
 HUB_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<![.-])", re.ASCII)
@@ -39,8 +35,8 @@ WEIGHT_FILE_PATTERNS = (  # in the order that transformers looks for them
     re.compile(r"pytorch_model\.bin"),
     re.compile(r"pytorch_model\.bin\.index\.json|pytorch_model-\d+-of-\d+\.bin"),
 )
-RECEIPT_FILE = ".openvlharness-1.json"  # the commit and file sizes of a download that ended
-# The user never names these, so a folder of the same name must not replace them.
+RECEIPT_FILE = ".openvlharness-1.json"  # holds the commit and file sizes of a finished download
+# The user never names these models, so a local folder of the same name must not replace them.
 DEFAULT_MODELS = (
     "HuggingFaceTB/SmolVLM-256M-Instruct",
     "IDEA-Research/grounding-dino-base",
@@ -58,20 +54,18 @@ DEFAULT_MODELS = (
     "sentence-transformers/all-MiniLM-L6-v2",
     "yyfz233/Pi3X",
 )
-LISTING_TIMEOUTS = 3  # times HF_HUB_ETAG_TIMEOUT, which is 10 s by default
-T = TypeVar("T")
 PROGRESS_INTERVAL_SECONDS = 0.3
-MAX_PROGRESS_REPORTS = 100
 
 
-def require_local_extra(what: str) -> None:
+def require_local_extra(feature: str) -> None:
+    """Raise `MissingExtraError`, naming `feature`, unless torch and transformers are installed."""
     if not all(importlib.util.find_spec(package) for package in ("torch", "transformers")):
-        raise MissingExtraError(what, "local")
+        raise MissingExtraError(feature, "local")
 
 
 def quiet_transformers() -> None:
-    """Silence the library's warnings and progress bars, unless TRANSFORMERS_VERBOSITY asks."""
-    _quiet_hub()
+    """Silence transformers' warnings and progress bars, unless TRANSFORMERS_VERBOSITY is set."""
+    quiet_hub()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error") == "error":
         from transformers.utils import logging as library_logging
@@ -82,20 +76,18 @@ def quiet_transformers() -> None:
 
 
 async def fetch_model(name: str, context: Context) -> Path:
-    """The whole folder of `name`, which is a folder or a model on the hub.
+    """Return the folder of a model, given as a path or a Hub id, downloading it if needed.
 
-    A cancelled call returns at once, and leaves its download running for the next one.
+    A cancelled call returns at once, and leaves its download running for the next call.
     """
     if folder := _local_model_folder(name):
         return folder
-    if importlib.util.find_spec("huggingface_hub") is None:
-        raise MissingExtraError(f"Downloading {name}", "local")
     download = _ModelDownload(name)
     if folder := download.cached_snapshot():
         return folder
 
     task, reported = f"Downloading {name}", None
-    result = asyncio.wrap_future(download.start())
+    result = asyncio.wrap_future(in_daemon_thread(download.run))
     try:
         while not (await asyncio.wait([result], timeout=PROGRESS_INTERVAL_SECONDS))[0]:
             done, total = min(download.done, download.total), download.total
@@ -110,7 +102,7 @@ async def fetch_model(name: str, context: Context) -> Path:
 
 
 def _local_model_folder(name: str) -> Path | None:
-    """The folder that `name` stands for, or None if it is a name on the hub."""
+    """Return the folder that `name` refers to, or None if `name` is a Hub id."""
     folder = None
     with contextlib.suppress(OSError, ValueError, RuntimeError):
         if name and name not in DEFAULT_MODELS and (path := Path(name).expanduser()).is_dir():
@@ -121,11 +113,12 @@ def _local_model_folder(name: str) -> Path | None:
             "give a model's folder, or a name of the form owner/model"
         )
     if folder and (missing := _missing_model_file(folder)):
-        raise InputError(f"{name}: this folder lacks {missing}; name a folder with a whole model")
+        raise InputError(f"{name}: this folder lacks {missing}; name a complete model's folder")
     return folder
 
 
 def _missing_model_file(folder: Path) -> str | None:
+    """Return the name of a config or weight file that a model folder lacks, if any."""
     if not (folder / "config.json").is_file():
         return "config.json"
     for weights in ("model.safetensors", "pytorch_model.bin"):
@@ -137,21 +130,11 @@ def _missing_model_file(folder: Path) -> str | None:
     return "model.safetensors"
 
 
-def _quiet_hub() -> None:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    from huggingface_hub import constants
-
-    constants.HF_HUB_DISABLE_TELEMETRY = True  # in case the library was imported earlier
-    if os.environ.setdefault("HF_HUB_VERBOSITY", "error") == "error":
-        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-        warnings.filterwarnings("ignore", module=r"huggingface_hub\b")
-
-
 class _ModelDownload:
-    """One model's place in the cache that other programs share, and the bytes on their way."""
+    """The download of one model into the shared Hugging Face cache, with its progress in bytes."""
 
     def __init__(self, name: str) -> None:
-        _quiet_hub()
+        quiet_hub()
         from huggingface_hub import constants
 
         self.name = name
@@ -159,6 +142,7 @@ class _ModelDownload:
         self.done = self.total = 0
 
     def cached_snapshot(self) -> Path | None:
+        """Return the model's folder if an earlier download finished and is still intact."""
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             receipt = orjson.loads((self.cache_folder / RECEIPT_FILE).read_bytes())
             folder = self.cache_folder / "snapshots" / str(receipt["commit"])
@@ -166,31 +150,45 @@ class _ModelDownload:
                 return folder
         return None
 
-    def start(self) -> Future[Path]:
-        def run() -> Path:
+    def run(self) -> Path:
+        """Download the model, or else fall back to another program's copy in the cache."""
+        try:
+            client = HubClient(self.name, "model")
             try:
-                return self._download()
+                return self._download(client)
+            except OvlError:
+                raise
             except Exception as error:
-                if folder := self._foreign_snapshot():
-                    return folder
-                raise _download_error(error, self.name, self.cache_folder.parent) from None
+                raise self._disk_error(error, client) or client.explain(error) from None
+        except UnavailableError:
+            if folder := self._foreign_snapshot():
+                return folder
+            raise
 
-        return _in_daemon_thread(run, f"download {self.name}")
+    def _disk_error(self, error: Exception, client: HubClient) -> UnavailableError | None:
+        code, cache = getattr(error, "errno", None), self.cache_folder.parent
+        if code in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
+            detail = getattr(error, "strerror", None) or "the disk is full"
+            return client.error(
+                f"there is no room in {cache} ({detail}); free some, or set HF_HOME to another disk"
+            )
+        if code in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
+            return client.error(f"{cache} cannot be written; set HF_HOME to a folder that can")
+        return None
 
-    def _download(self) -> Path:
+    def _download(self, client: HubClient) -> Path:
         from filelock import FileLock
         from huggingface_hub import hf_hub_download
 
-        commit, sizes = _list_model_files(self.name)
+        commit, sizes = _list_model_files(self.name, client)
         folder = self.cache_folder / "snapshots" / commit
         self.total = sum(_missing_files(folder, sizes).values())
         self.cache_folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.cache_folder / f"{RECEIPT_FILE}.lock"):
-            lacking = _missing_files(folder, sizes)
-            self.done = self.total - sum(lacking.values())
-            if sum(lacking.values()) > shutil.disk_usage(self.cache_folder).free:
-                raise OSError(errno.ENOSPC, f"{self.total // MEGABYTE:,} MB are needed")
-            for file, size in lacking.items():
+            missing = _missing_files(folder, sizes)
+            self.done = self.total - sum(missing.values())
+            require_free_space(self.cache_folder, sum(missing.values()))
+            for file, size in missing.items():
                 before, damaged = self.done, (folder / file).exists()
                 hf_hub_download(
                     self.name,
@@ -203,19 +201,19 @@ class _ModelDownload:
             write_atomically(self.cache_folder / "refs" / "main", commit.encode(), private=False)
             receipt = orjson.dumps({"commit": commit, "sizes": sizes})
             write_atomically(self.cache_folder / RECEIPT_FILE, receipt, private=False)
-            # The library never resumes what a killed process left, nor removes it.
+            # The library neither resumes nor removes the partial files of a killed process.
             for partial in self.cache_folder.glob("blobs/*.incomplete"):
                 if partial.with_name(partial.name.partition(".")[0]).exists():
                     partial.unlink(missing_ok=True)
         return folder
 
     def _progress_bar_class(self) -> type:
-        """A progress bar class that draws nothing, and counts the bytes here."""
+        """Return a tqdm subclass that draws nothing, and adds the bytes received to `done`."""
         from tqdm import tqdm
 
         download = self
 
-        class Counter(tqdm):  # type: ignore[misc]
+        class ByteCounter(tqdm):  # type: ignore[misc]
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(total=options.get("total"), disable=True)
 
@@ -223,42 +221,28 @@ class _ModelDownload:
                 download.done += int(n or 0)
 
             def update_transfer(self, n: float | None = 1) -> None:
-                """Having this keeps Xet downloads from counting on a second bar as well."""
+                """Defined so that Xet downloads do not count their bytes on a second bar too."""
 
             def set_transfer_postfix_str(self, *args: Any, **options: Any) -> None:
                 pass
 
-        return Counter
+        return ByteCounter
 
     def _foreign_snapshot(self) -> Path | None:
-        """With no hub to ask, a snapshot with all its weights is trusted, unless it is ours."""
+        """Return a snapshot that another program downloaded, if it has all its weight files.
+
+        A snapshot with a receipt is never returned, because `cached_snapshot` found it damaged.
+        """
         with contextlib.suppress(OSError, ValueError):
-            folder = (
-                self.cache_folder
-                / "snapshots"
-                / (self.cache_folder / "refs" / "main").read_text().strip()
-            )
+            commit = (self.cache_folder / "refs" / "main").read_text().strip()
+            folder = self.cache_folder / "snapshots" / commit
             if not (self.cache_folder / RECEIPT_FILE).exists() and not _missing_model_file(folder):
                 return folder
         return None
 
 
-def _in_daemon_thread(work: Callable[[], T], name: str) -> Future[T]:
-    """Start `work`. A pool's threads would be waited for at exit."""
-    result: Future[T] = Future()
-    result.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, name=name, daemon=True).start()
-    return result
-
-
 def _missing_files(folder: Path, sizes: dict[str, int]) -> dict[str, int]:
+    """Return the entries of `sizes` whose file is absent from `folder` or has another size."""
     return {
         file: size
         for file, size in sizes.items()
@@ -266,63 +250,20 @@ def _missing_files(folder: Path, sizes: dict[str, int]) -> dict[str, int]:
     }
 
 
-def _list_model_files(name: str) -> tuple[str, dict[str, int]]:
-    """The newest commit, and the sizes of the files that loading needs, with the weights last."""
-    from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_url
-
-    unusable = UnavailableError(
+def _list_model_files(name: str, client: HubClient) -> tuple[str, dict[str, int]]:
+    """Return a model's newest commit and the sizes of the files needed to load it."""
+    no_weights = UnavailableError(
         f"{name} has no weights in the transformers format; name a model that has, "
         "or serve this one and give its base URL"
     )
-    # A mirror's page about a model may name an older commit than its files have, so a file is
-    # asked. This call is not retried, so a hub that is out of reach is known at once.
     try:
-        url = hf_hub_url(name, "config.json")
-        commit = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).commit_hash
-    except errors.EntryNotFoundError:
-        raise unusable from None
-    if not commit:
-        raise UnavailableError(f"cannot download {name}: the server is no hub; check HF_ENDPOINT")
-    # The library's listing takes no timeout. This one leaves room for its retries.
-    seconds = LISTING_TIMEOUTS * constants.HF_HUB_ETAG_TIMEOUT
-    listing = _in_daemon_thread(lambda: list(HfApi().list_repo_tree(name, revision=commit)), name)
-    if not wait([listing], seconds).done:
-        raise TimeoutError(f"the list of files timed out after {seconds} s")
-    tree = listing.result()
-    sizes = {entry.path: entry.size for entry in tree if hasattr(entry, "size")}
-    forms = ([file for file in sizes if form.fullmatch(file)] for form in WEIGHT_FILE_PATTERNS)
-    if not (weights := next(filter(None, forms), None)):
-        raise unusable
-    return commit, {
-        file: sizes[file] for file in [*filter(CONFIG_FILE_PATTERN.fullmatch, sizes), *weights]
-    }
-
-
-def _download_error(error: BaseException, name: str, cache: Path) -> OvlError:
-    from huggingface_hub import errors
-
-    if isinstance(error, OvlError):
-        return error
-    while isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    code = getattr(error, "errno", None)
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        why = "offline mode is on; unset HF_HUB_OFFLINE, or name a folder that holds the model"
-    elif isinstance(error, errors.GatedRepoError):
-        why = f"it is gated; request access at https://huggingface.co/{name} and set HF_TOKEN"
-    elif isinstance(error, errors.RepositoryNotFoundError) or status == 404:
-        why = "there is no such model or folder; check the name, or set HF_TOKEN if it is private"
-    elif status in (401, 403):
-        why = f"the hub refused (HTTP {status}); check HF_TOKEN, or name a folder that holds it"
-    elif status:
-        why = f"the hub answered HTTP {status}; try again later"
-    elif code in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
-        detail = getattr(error, "strerror", None) or "the disk is full"
-        why = f"there is no room in {cache} ({detail}); free some, or set HF_HOME to another disk"
-    elif code in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
-        why = f"{cache} cannot be written; set HF_HOME to a folder that can"
-    else:
-        detail = one_line(str(error) or type(error).__name__, 120)
-        why = f"the hub cannot be reached ({detail}); check the network, or name a model's folder"
-    return UnavailableError(f"cannot download {name}: {why}")
+        # A mirror's page about a model may name an older commit than its files have.
+        commit = client.file_metadata("config.json").commit
+    except NotOnHubError:
+        raise no_weights from None
+    sizes = client.list_files(commit, recursive=False)
+    formats = (list(filter(pattern.fullmatch, sizes)) for pattern in WEIGHT_FILE_PATTERNS)
+    if not (weights := next(filter(None, formats), None)):
+        raise no_weights
+    files = [*filter(CONFIG_FILE_PATTERN.fullmatch, sizes), *weights]  # small files first
+    return commit, {file: sizes[file] for file in files}

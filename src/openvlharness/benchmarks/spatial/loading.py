@@ -30,7 +30,8 @@ from openvlharness.benchmarks.spatial.dataset import (
     template_columns,
 )
 from openvlharness.benchmarks.tables import read_table
-from openvlharness.hub.datasets import DatasetRepo, NotOnHubError
+from openvlharness.hub.client import NotOnHubError
+from openvlharness.hub.datasets import DatasetRepo
 from openvlharness.hub.files import safe_join
 from openvlharness.media.image import Image, PixelCache
 from openvlharness.media.sources import load_images, load_video
