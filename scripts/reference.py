@@ -30,6 +30,7 @@ from openvlharness.config.dotenv import ALLOWED_VARIABLES
 from openvlharness.config.schema import Config
 from openvlharness.evaluation.judge import JudgeConfig
 from openvlharness.models.types import ModelProfile
+from openvlharness.optimizers.methods import METHODS, method_class
 from openvlharness.optimizers.methods.method import Method
 from openvlharness.optimizers.search import Search
 
@@ -280,8 +281,17 @@ def configuration_page() -> str:
         for nested, child_path in children:
             yield from section(nested, child_path, headings[nested], 2 if cls is Config else 3)
 
-    roots = CONFIGURATION_ROOTS.items()
-    return page(block for heading, cls in roots for block in section(cls, "", heading, 2))
+    blocks = []
+    for heading, cls in CONFIGURATION_ROOTS.items():
+        blocks += section(cls, "", heading, 2)
+    blocks += [
+        "## Optimizer settings",
+        "Give these to `ovl optimize run` as `--method-set KEY=VALUE`.",
+    ]
+    for method in map(method_class, METHODS):
+        if method.Settings.model_fields:
+            blocks += section(method.Settings, "", f"`{method.name}`", 3)
+    return page(blocks)
 
 
 def field_description(cls: type[BaseModel], name: str) -> str:

@@ -35,9 +35,10 @@ def test_every_option_has_a_help_text(command):
     assert parser.format_help()
 
 
-def test_every_configuration_key_has_a_description(reference):
-    rows = re.findall(r"^\| `.*", reference.configuration_page(), re.MULTILINE)
-    assert len(rows) > 200
+@pytest.mark.parametrize(("page", "min_rows"), [("configuration_page", 200), ("python_page", 50)])
+def test_every_key_and_attribute_has_a_description(reference, page, min_rows):
+    rows = re.findall(r"^\| `.*", getattr(reference, page)(), re.MULTILINE)
+    assert len(rows) > min_rows
     assert [row for row in rows if row.endswith("|  |")] == []
 
 
