@@ -281,6 +281,7 @@ class CellExecution:
         self._timer = _CellTimer(limits.seconds, self._interrupt)
 
     async def run(self) -> CellResult:
+        """Serve the cell until it ends, and stop the kernel if it is lost or over a limit."""
         lost: ProcessLostError | None = None
         error: CellError | None = None
         variables: dict[str, str] = {}
@@ -393,6 +394,7 @@ class CellExecution:
                 self._host_seconds_left -= time.monotonic() - started
 
     async def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one host call, turning bad arguments and timeouts into a `ToolError` for the cell."""
         call = self._calls[name]
         try:
             inspect.signature(call).bind(*args, **kwargs)

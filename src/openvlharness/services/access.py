@@ -38,6 +38,7 @@ HEADER = struct.Struct("=IHH8x")  # nlmsghdr: length, type, flags
 REQUEST = struct.Struct("=BB2xI36s4xII")  # inet_diag_req_v2: family, protocol, states, ends, cookie
 ENDS = struct.Struct("!HH16s16s")  # of inet_diag_sockid: both ports, then both addresses
 REPLY = struct.Struct("=xB62xII")  # inet_diag_msg: state, uid, inode
+
 LOOPBACK = "127.0.0.1"
 CHALLENGE = {"WWW-Authenticate": "Bearer"}
 PREFLIGHT_SECONDS = 600

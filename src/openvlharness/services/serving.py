@@ -221,6 +221,7 @@ class AdmissionControl:
 
     @contextmanager
     def admit(self, request: web.Request) -> Iterator[None]:
+        """Count a request's body against the buffer limit while it is handled, or reject it."""
         if request.headers.get("Content-Encoding", "identity").lower() != "identity":
             raise HttpError(415, "send the body uncompressed")
         size = request.content_length or 0

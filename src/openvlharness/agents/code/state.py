@@ -67,6 +67,8 @@ class ResolvedCodeSettings(CodeSection):
 
 @dataclass
 class ChecklistItem:
+    """One claim on the review checklist, with its priority and verification status."""
+
     description: str
     priority: str
     status: Literal["PENDING", "VERIFIED", "FLAGGED"] = "PENDING"

@@ -105,6 +105,10 @@ class CodeStrategy(Strategy):
         await self._session.close()
 
     async def step(self) -> ModelReply | None:
+        """Run one step of the loop, planning first for a new question.
+
+        Returns the answer once one is accepted or forced by a limit, and otherwise None.
+        """
         if is_new := self._history.sync(self._session):
             self._earlier_steps += self._run_state.step
             self._run_state, self.termination = RunState(settings=self._settings), None
@@ -134,9 +138,8 @@ class CodeStrategy(Strategy):
         """
         state, history, run = self.state, self._history, self._run_state
         run.step += 1
-        if (reply := await self._query_model()) is None or (
-            step := self._parse_reply(reply)
-        ) is None:
+        reply = await self._query_model()
+        if reply is None or (step := self._parse_reply(reply)) is None:
             return None
         outcome, report = await run_cell(step, self._session, run, state.context)
         history.add_step(cells.history_text(step, outcome, self._settings))
@@ -180,9 +183,8 @@ class CodeStrategy(Strategy):
             step = parse_step(reply.text or reply.reasoning, self._settings.last_heading)
             if self._settings.executor == "react":
                 result = f"result_{self._earlier_steps + run.step}"
-                step = replace(
-                    step, code=tool_call_to_code(step.action, self._session.callables, result)
-                )
+                code = tool_call_to_code(step.action, self._session.callables, result)
+                step = replace(step, code=code)
         except MalformedReplyError as error:
             run.malformed_replies += 1
             problem = f"{error}" + (", and it was cut off" if reply.finish == "length" else "")

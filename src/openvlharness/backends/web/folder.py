@@ -117,6 +117,8 @@ class FolderSearch:
 
 @dataclass(frozen=True)
 class _IndexEntry:
+    """One indexed image file: its stat stamp, content digest and embedding."""
+
     stamp: FileStamp
     digest: str
     vector: NDArray[np.float32]
@@ -254,6 +256,8 @@ def _rank_by_similarity(
 
 @dataclass(frozen=True)
 class ImageLabel:
+    """An image's name, and the other columns of its row in the label table."""
+
     name: str
     details: tuple[str, ...] = ()
 

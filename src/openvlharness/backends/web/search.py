@@ -251,6 +251,7 @@ class SearchSummarizer:
     async def summarize(
         self, search: SearchRequest, hits: SearchHits, context: Context
     ) -> SearchResult:
+        """Format search hits for the model, filtered and summarised if that is possible."""
         entries, degradations = [SearchEntry(hit) for hit in hits.entries], list(hits.shortfalls)
         head = join_paragraphs(search.header, hits.notice)
         if not entries:

@@ -145,6 +145,7 @@ def install_seccomp_filter(steps: bytes) -> None:
 
 
 def _argument_filters(pid: int) -> Mapping[str, list[_ArgumentFilter]]:
+    """The system calls that seccomp allows only with certain arguments, and their conditions."""
     clone_thread, unix, stream = 0x10000, 1, 1
     to_itself = [_ArgumentFilter(0, (pid,))]
     on_itself = [_ArgumentFilter(0, (0, pid))]

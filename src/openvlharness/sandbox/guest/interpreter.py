@@ -88,6 +88,7 @@ class CellInterpreter:
         return str(code)
 
     def _run(self, source: str) -> None:
+        """Run one cell, then send the host its figures, its variables and any error."""
         filename = f"<cell {self._cells}>"
         linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
         before = {name: id(value) for name, value in self._globals.items()}
@@ -346,6 +347,8 @@ def _short_repr(value: object) -> str:
 
 
 class _ShortRepr(reprlib.Repr):
+    """A size-limited repr that describes large arrays, images and bytes by their shape."""
+
     def __init__(self) -> None:
         super().__init__()
         self.maxlevel = 3

@@ -26,6 +26,8 @@ _PRELOADED_MODULES = ("numpy.random", "PIL.ImageDraw", "PIL.ImageFont", "resourc
 
 
 class _ChildProcess(NamedTuple):
+    """The fork server's record of a kernel that it forked."""
+
     pid: int
     control: socket.socket
     folder: Path
@@ -84,6 +86,7 @@ def run_fork_server(kernel: Callable[[], NoReturn]) -> None:
 def _fork_kernel(
     kernel: Callable[[], NoReturn], channel: int, output: int, close: list[int]
 ) -> int:
+    """Fork a child that runs `kernel` on the given descriptors and dies with the fork server."""
     server_pid = os.getpid()
     if pid := os.fork():
         os.close(channel)

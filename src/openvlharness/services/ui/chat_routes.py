@@ -73,6 +73,8 @@ class SolverChoice(BaseModel):
 
 @dataclass(frozen=True)
 class BuiltSolver:
+    """A solver built for the web UI, with the factory of its question contexts."""
+
     solver: Solver
     new_context: Callable[[], Context]
 

@@ -36,6 +36,8 @@ RUN_LIST_KEYS = (
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _IndexedRow:
+    """A result row's location in the journal file, and the fields that filters test."""
+
     span: LineSpan
     failed: bool
     labels: Mapping[str, str]

@@ -156,6 +156,7 @@ class VlmHost:
         self._ask = ask
 
     async def vlm(self, kind: str, references: Sequence[object], question: str) -> str:
+        """Ask the model about images for a cell. A failure is returned as `[VLM Error]` text."""
         if (ask := self._ask) is None:
             raise ToolError("vlm is not available here")
         role, question = VLM_ROLES[kind], replace_surrogates(question)

@@ -360,6 +360,7 @@ class ReconstructionHost:
         indices: Sequence[int],
         intrinsics: Sequence[object] | None,
     ) -> Json:
+        """Reconstruct a scene and level it on its floor. The dense maps stay in the host."""
         if (reconstructor := self._backends.reconstructor) is None:
             raise ToolError("Reconstruct is not available here")
         if not 0 < len(references) == len(indices) <= self._max_frames:

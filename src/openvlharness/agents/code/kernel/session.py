@@ -55,6 +55,8 @@ class VariableSummary:
 
 @dataclass(frozen=True)
 class ShownImage:
+    """An image that a cell passed to `show`, with its label."""
+
     image: Image
     label: str
 
@@ -92,6 +94,7 @@ class CellOutcome:
     def from_result(
         cls, result: CellResult, shown: Sequence[ShownImage], tool_calls: int
     ) -> CellOutcome:
+        """Combine the sandbox's result with the kernel extension's report, if that is valid."""
         outcome = cls(
             stdout=result.output,
             stdout_length=result.output_length,

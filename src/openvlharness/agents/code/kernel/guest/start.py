@@ -176,6 +176,7 @@ class KernelNamespace:
         }
 
     def _install_api(self, setup: Mapping[str, Any]) -> None:
+        """Add the tools, inputs and functions that the host's `setup` names to the builtins."""
         host = self._host
         known = {"Reconstruct": Reconstruct(host), "SAM3": SAM3(host), "Time": Time(host)}
         known |= {kind.__name__: kind for kind in (Geometry, Mask, Draw, Graph)}
