@@ -78,3 +78,9 @@ def test_a_fixed_scorer_rescores_the_stored_answers(provider, agent_for, four):
     Mine.worth = 1.0
     assert evaluate(four, agent, scorer=Mine(), resume=True).score == 100
     assert len(server.requests) == 4
+
+
+def test_a_rejected_judge_key_names_its_variable(provider, evaluated, four):
+    judge = provider(RIGHT, key="right-key")
+    ran = evaluated(provider(doubler()), four, *judged_by(judge, key="wrong-key"), "--json")
+    assert ran.summary["unjudged"]["example"].endswith("set JUDGE_API_KEY")

@@ -233,3 +233,12 @@ def test_the_optimizers_are_listed_with_their_settings(ovl):
     listed = json.loads(ovl("list", "optimizers", "--json")[1])["optimizers"]
     assert len(listed) == 9
     assert "plateau=3" in listed[0]["settings"]
+
+
+def test_a_rejected_reflection_key_names_its_variable(ovl, provider):
+    world = World()
+    task, coach = provider(world.over_http), provider(world.over_http, key="right-key")
+    flags = "--reflection-model", COACH, "--reflection-base-url", coach.url
+    status, _, err = ovl(*words(task.url), *flags)
+    assert status != 0
+    assert "set REFLECTION_MODEL_API_KEY" in err

@@ -24,15 +24,9 @@ from openvlharness.base.delimited import escape_formula
 from openvlharness.base.errors import MEGABYTE, ConfigError
 from openvlharness.base.files import Journal, atomic_file, write_atomically
 from openvlharness.base.text import Json, did_you_mean, to_json
-from openvlharness.benchmarks.benchmark import (
-    Benchmark,
-    GradedRow,
-)
+from openvlharness.benchmarks.benchmark import Benchmark, GradedRow
 from openvlharness.benchmarks.rows import Row
-from openvlharness.evaluation.run_folder import (
-    model_folder_name,
-    safe_filename,
-)
+from openvlharness.evaluation.run_folder import model_folder_name, safe_filename
 from openvlharness.evaluation.store import ResultStore, RowKey, RowResult, total_usage
 from openvlharness.evaluation.summary import Summary
 

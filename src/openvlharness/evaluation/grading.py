@@ -25,10 +25,7 @@ from openvlharness.benchmarks.benchmark import (
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.tables import row_digest
 from openvlharness.config.schema import Config
-from openvlharness.evaluation.judge import (
-    JudgeModel,
-    JudgeSession,
-)
+from openvlharness.evaluation.judge import JudgeModel, JudgeSession
 from openvlharness.evaluation.store import RowKey, RowVerdict, usage_by_model
 from openvlharness.runtime import Runtime
 

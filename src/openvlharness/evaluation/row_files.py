@@ -16,36 +16,21 @@ from typing import Any, BinaryIO, Literal
 import orjson
 
 from openvlharness.agents.types import Answer
-from openvlharness.api.generation import (
-    TraceError,
-    build_raw_trace,
-    reported_usage,
-)
+from openvlharness.api.generation import TraceError, build_raw_trace, reported_usage
 from openvlharness.base.files import (
     PRIVATE_FILE_MODE,
     create_private_folder,
     write_atomically,
     write_errors_naming,
 )
-from openvlharness.base.text import (
-    Json,
-    json_hash,
-    parse_json,
-    to_json,
-)
+from openvlharness.base.text import Json, json_hash, parse_json, to_json
 from openvlharness.benchmarks.benchmark import Grade
 from openvlharness.evaluation.inference import RowRun
 from openvlharness.evaluation.run_folder import safe_filename
-from openvlharness.evaluation.store import (
-    ResultStore,
-    RowKey,
-    RowResult,
-)
+from openvlharness.evaluation.store import ResultStore, RowKey, RowResult
 from openvlharness.media.image import MIME_SUFFIXES, Image, ImageLimits
 from openvlharness.models.adapters import native_history
-from openvlharness.trajectory.events import (
-    Trajectory,
-)
+from openvlharness.trajectory.events import Trajectory
 
 TRAJECTORY_FOLDER = "full_trajectories"
 ROW_FILES = (TRAJECTORY_FOLDER + "/{}.json", "htmls/{}.html", "tool_detections/{}.json")

@@ -14,18 +14,9 @@ from typing import Protocol, Self
 
 from openvlharness.api.reasoner import Reasoner
 from openvlharness.base.concurrency import run_concurrently
-from openvlharness.base.files import (
-    describe_os_error,
-)
-from openvlharness.base.text import (
-    pluralize,
-    to_json,
-)
-from openvlharness.benchmarks.benchmark import (
-    Benchmark,
-    BenchmarkResources,
-    GradedRow,
-)
+from openvlharness.base.files import describe_os_error
+from openvlharness.base.text import pluralize, to_json
+from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources, GradedRow
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.tables import row_digest
 from openvlharness.config.schema import EvaluationSection, TokenPrices
@@ -41,12 +32,7 @@ from openvlharness.evaluation.row_files import (
     save_row_output,
     summarise_raw_traces,
 )
-from openvlharness.evaluation.store import (
-    ResultStore,
-    RowKey,
-    RowResult,
-    RowVerdict,
-)
+from openvlharness.evaluation.store import ResultStore, RowKey, RowResult, RowVerdict
 from openvlharness.evaluation.summary import Summary
 from openvlharness.trajectory.events import (
     EventListener,
@@ -244,7 +230,7 @@ class DatasetRunner:
         )  # last, so that a row that breaks the server blocks none
         summary.rows = summary.done + len(self._pending)
         if changed:
-            action = "Asking again" if self.worker else "Leaving out"
+            action = "Rerunning" if self.worker else "Leaving out"
             self.callbacks.on_notice(
                 f"{action} {pluralize(changed, 'row')} whose question or file has changed"
             )

@@ -105,8 +105,7 @@ class Summary:
     judge: str | None = None
     """The name of the judge model, if the scorer used one."""
     degradations: dict[str, RowCount] = field(default_factory=dict)
-    """The number of `rows` with a warning, such as a fallback, and an `example` message, by kind.
-    """
+    """The number of `rows` with a warning and an `example` message, by kind of warning."""
     usage: UsageByModel = field(default_factory=dict)
     """All calls and tokens, by model and then by role. It includes the judge and rerun rows."""
     tools: dict[str, int] = field(default_factory=dict)

@@ -20,9 +20,7 @@ from openvlharness.benchmarks.tables import row_digest
 from openvlharness.config.schema import Config
 from openvlharness.evaluation.spec import DatasetSource
 from openvlharness.optimizers.budget import JobPhase
-from openvlharness.optimizers.protocol import (
-    PUBLISHED_BUDGET,
-)
+from openvlharness.optimizers.protocol import PUBLISHED_BUDGET
 
 SPLIT_NAMES = ("train", "validation", "test")
 SPLIT_FRACTIONS = {"train": 0.5, "validation": 0.25, "test": 0.25}

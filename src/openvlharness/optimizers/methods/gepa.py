@@ -149,8 +149,7 @@ class Gepa(Method):
         temperature: Temperature = 1.0
         """The reflection model's temperature."""
         plateau: PositiveInt | None = 3
-        """Stop after this many new candidates without a better validation score. None never does.
-        """
+        """Stop after this many new candidates without a gain on validation. None turns this off."""
         max_full_evals: PositiveInt | None = 5
         """Stop after this many times as many rollouts as there are training and validation rows.
         None sets no such limit.

@@ -53,7 +53,7 @@ class HiveMind(Method):
         max_coalitions: Annotated[PositiveInt, Field(ge=2)] = 40
         """The most coalitions in a cycle. A larger team gets Shapley values by sampling."""
         manager_every: PositiveInt = 3
-        """A centralized team's manager, who cannot be disabled, is taught once in this many cycles.
+        """A centralized team's manager is never disabled, and is taught once in this many cycles.
         """
         lesson_blocks: PositiveInt = 6
         """How many of a role's latest blocks of lessons its prompt keeps."""
