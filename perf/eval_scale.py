@@ -29,7 +29,7 @@ AT_ONCE = 8
 def cells(count: int) -> Iterator[str]:
     buffer = io.BytesIO()
     Image.open(PHOTO).convert("RGB").save(buffer, "JPEG", quality=85)
-    for number in range(count):  # bytes after the end make each a picture of its own
+    for number in range(count):  # bytes after the end make each image distinct
         yield base64.b64encode(buffer.getvalue() + b"%d" % number).decode()
 
 

@@ -44,7 +44,7 @@ def measure(args, runtime, folder):
             reflection=ReflectionModelOptions(COACH),
         )
         world, started = World(planted=not args.nothing_planted), time.process_time()
-        with patch.object(ConfiguredModels, "_connect", InProcess.connector(world)):
+        with patch.object(ConfiguredModels, "_build", InProcess.connector(world)):
             run_job(spec, runtime)
         report, took = job_report(out), time.process_time() - started
         spent, gain = report["budget"]["charged"], report["test"]["delta_pp"]

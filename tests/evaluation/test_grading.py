@@ -81,6 +81,6 @@ def test_a_fixed_scorer_rescores_the_stored_answers(provider, agent_for, four):
 
 
 def test_a_rejected_judge_key_names_its_variable(provider, evaluated, four):
-    judge = provider(RIGHT, key="right-key")
+    judge = provider(RIGHT, key="right-key", may_refuse=True)
     ran = evaluated(provider(doubler()), four, *judged_by(judge, key="wrong-key"), "--json")
     assert ran.summary["unjudged"]["example"].endswith("set JUDGE_API_KEY")

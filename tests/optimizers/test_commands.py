@@ -237,7 +237,10 @@ def test_the_optimizers_are_listed_with_their_settings(ovl):
 
 def test_a_rejected_reflection_key_names_its_variable(ovl, provider):
     world = World()
-    task, coach = provider(world.over_http), provider(world.over_http, key="right-key")
+    task, coach = (
+        provider(world.over_http),
+        provider(world.over_http, key="right-key", may_refuse=True),
+    )
     flags = "--reflection-model", COACH, "--reflection-base-url", coach.url
     status, _, err = ovl(*words(task.url), *flags)
     assert status != 0
