@@ -62,7 +62,9 @@ class Spatial:
         seen = {
             frame: TrackObservation(seed.box, 0.5, mask) for frame in frames if frame >= seed.frame
         }
-        return VideoTracks(video, tuple(frames), (ObjectTrack(1, seed.label, seen),), "stand-in")
+        return VideoTracks(
+            video, tuple(frames), (ObjectTrack(1, seed.label, seen),), model="stand-in"
+        )
 
 
 def config(*tools, backend="auto", **services):

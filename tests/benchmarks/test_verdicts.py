@@ -2,7 +2,7 @@
 
 import pytest
 
-from openvlharness.base.parsing import final_object, without_echo
+from openvlharness.base.parsing import ignoring_echo, last_json_object
 from openvlharness.benchmarks.custom.scorers import read_verdict as own_verdict
 from openvlharness.benchmarks.visual.judging import VERDICT_PARSERS, option_letter, yes_or_no
 from openvlharness.optimizers.methods.mapro import parse_rating, read_blame
@@ -36,7 +36,7 @@ READERS = {
     "rating": (equal(parse_rating, 1), "Rating: 1.0", "Rating: 0.2"),
     "pairwise": (equal(better_output, "A"), "<answer>A</answer>", "<answer>B</answer>"),
     "review": (
-        equal(lambda r: final_object(r, "status").get("status"), "ok"),
+        equal(lambda r: last_json_object(r, "status").get("status"), "ok"),
         '{"status": "ok"}',
         '{"status": "concern"}',
     ),
@@ -76,9 +76,9 @@ def test_only_the_final_verdict_counts(name):
 def test_a_copy_of_the_response_is_no_verdict(name):
     read, good, bad = READERS[name]
     response = f"It is Lyon.\n{good}"
-    assert without_echo(read, response)(f"{bad}\n{response}") is False
-    assert without_echo(read, response)(response) is None
-    assert without_echo(read, "Yes")(good) is True
+    assert ignoring_echo(read, response)(f"{bad}\n{response}") is False
+    assert ignoring_echo(read, response)(response) is None
+    assert ignoring_echo(read, "Yes")(good) is True
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,9 @@ class Simple:
         if phrase == "yeti":
             raise UnknownPhraseError(phrase, "Simple")
         context.degrade("fallback", "The simple one.")
-        return Detections(image, phrase, [[1 / 3, 2, 20, 15]], [self.score], (phrase,), "simple")
+        return Detections(
+            image, phrase, [[1 / 3, 2, 20, 15]], [self.score], (phrase,), model="simple"
+        )
 
     async def segment(self, found, context):
         return replace(found, masks=(RleMask.from_array(np.tri(30, 40, dtype=bool)),))

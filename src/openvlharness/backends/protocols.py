@@ -211,7 +211,9 @@ def detections_from_masks(
     )
     scores = np.clip([score for _, score in scored_masks], 0, 1)
     boxes = as_boxes([mask_bounds(mask) for mask in masks])
-    return Detections(image, join_prompt_labels(prompts), boxes, scores, labels, model, masks)
+    return Detections(
+        image, join_prompt_labels(prompts), boxes, scores, labels, model=model, masks=masks
+    )
 
 
 def join_prompt_labels(prompts: Sequence[ObjectPrompt]) -> str:

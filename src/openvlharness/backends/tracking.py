@@ -110,8 +110,8 @@ class DetectionTracker:
             video,
             tuple(frames),
             tuple(replace(track, id=number) for number, track in enumerate(object_tracks, 1)),
-            all_detections[0].model if all_detections else "patch correlation",
-            ", ".join(
+            model=all_detections[0].model if all_detections else "patch correlation",
+            unchecked=", ".join(
                 dict.fromkeys(found.unchecked for found in all_detections if found.unchecked)
             ),
         )
@@ -165,7 +165,9 @@ def associate_detections(
         ObjectTrack(n, first.query, track.observations)
         for n, track in enumerate(associator.tracks, 1)
     )
-    return VideoTracks(video, tuple(frames), tuple(tracks), first.model, first.unchecked)
+    return VideoTracks(
+        video, tuple(frames), tuple(tracks), model=first.model, unchecked=first.unchecked
+    )
 
 
 def _track_from_prompt(video: Video, frames: Sequence[int], prompt: ObjectPrompt) -> ObjectTrack:
@@ -349,7 +351,7 @@ def detect_motion(frames: Sequence[Image], label: str) -> list[Detections] | Non
                 boxes.append(np.concatenate([low, high + 1]) * scale)
         scores, labels = np.ones(len(boxes)), (label,) * len(boxes)
         detections.append(
-            Detections(frame, label, as_boxes(boxes), scores, labels, "frame changes")
+            Detections(frame, label, as_boxes(boxes), scores, labels, model="frame changes")
         )
     return detections
 

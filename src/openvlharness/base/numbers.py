@@ -14,10 +14,10 @@ ORDINALS = """
     first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth thirteenth
     fourteenth fifteenth sixteenth seventeenth eighteenth nineteenth twentieth
     """.split()
-VALUES = {**{w: n for n, w in enumerate(ONES)}, **{w: 10 * n for n, w in enumerate(TENS, 2)}}
+NUMBER_WORDS = {**{w: n for n, w in enumerate(ONES)}, **{w: 10 * n for n, w in enumerate(TENS, 2)}}
 FACTORS = {"dozen": 12, "hundred": 100, "thousand": 1000, "million": 10**6}
 # Published benchmarks score with this pattern, so new words go into SCALE_WORDS.
-NUMBER_WORD_PATTERN = rf"\b(?:{'|'.join([*VALUES, *FACTORS])})\b"
+NUMBER_WORD_PATTERN = rf"\b(?:{'|'.join([*NUMBER_WORDS, *FACTORS])})\b"
 SCALE_WORDS = {**FACTORS, "lakh": 10**5, "crore": 10**7, "billion": 10**9, "trillion": 10**12}
 
 GROUP_SPACES = " \u00a0\u202f\u2009'’"
@@ -50,8 +50,8 @@ def parse_words(text: str) -> int:
     """Parse English number words, such as "two thousand and six", to an integer."""
     total = group = 0
     for word in re.findall(r"[a-z]+", text.lower()):
-        if word in VALUES:
-            group += VALUES[word]
+        if word in NUMBER_WORDS:
+            group += NUMBER_WORDS[word]
         elif factor := SCALE_WORDS.get(word):
             group = (group or 1) * factor
             if factor >= 1000:

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from openvlharness.base.numbers import VALUES
+from openvlharness.base.numbers import NUMBER_WORDS
 from openvlharness.base.text import json_spans
 
 REASONING_BLOCK = re.compile(
@@ -161,7 +161,7 @@ def tokenize(text: str) -> list[str]:
     tokens = [
         m[0] for m in found if m[0] not in ARTICLES or text[m.start() - 1 : m.start()].isdigit()
     ]
-    return [str(VALUES.get(word, word)) for word in tokens] or [match[0] for match in found]
+    return [str(NUMBER_WORDS.get(word, word)) for word in tokens] or [match[0] for match in found]
 
 
 def content_stems(text: str) -> set[str]:
@@ -213,7 +213,7 @@ VERDICT_WORDS = re.compile(r"(?i)\b(?:verdict|grade|matches|(?:in)?correct)\W{0,
 DOUBT = re.compile(r"(?i)\b(?:but|however|wait|actually|although|unless)\b")
 
 
-def without_echo(parse: Callable[[str], T | None], response: str) -> Callable[[str], T | None]:
+def ignoring_echo(parse: Callable[[str], T | None], response: str) -> Callable[[str], T | None]:
     """Wrap a verdict parser to ignore copies of the graded response that look like a verdict."""
     response = response.strip()
     if len(response) < MIN_ECHO_CHARACTERS or parse(response) is None:
@@ -286,7 +286,7 @@ def opening_word(text: str, words: Collection[str]) -> str | None:
     return re.sub("[ -]", "_", found[1].lower())
 
 
-def final_object(reply: str, key: str | None = None) -> dict[str, Any]:
+def last_json_object(reply: str, key: str | None = None) -> dict[str, Any]:
     """Return the last unquoted JSON object in a reply, or the last with `key`; else `{}`."""
     text = verdict_text(reply)
     spans = list(json_spans(text))

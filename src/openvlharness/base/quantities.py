@@ -15,10 +15,10 @@ from typing import Literal
 from openvlharness.base.dates import ENGLISH_MONTH, find_dates
 from openvlharness.base.numbers import (
     GROUP_SPACES,
+    NUMBER_WORDS,
     ONES,
     SCALE_WORDS,
     TENS,
-    VALUES,
     format_decimal,
     parse_digits,
     parse_words,
@@ -325,7 +325,9 @@ def _parse_numeral(match: re.Match[str]) -> Decimal | None:
         r"(?:few|several|many) $", match.string[max(0, match.start() - 8) : match.start()]
     ):
         return None
-    decimals = "".join(str(VALUES.get(w, "")) for w in (match["decimals"] or "").lower().split())
+    decimals = "".join(
+        str(NUMBER_WORDS.get(w, "")) for w in (match["decimals"] or "").lower().split()
+    )
     return Decimal(f"{parse_words(match['words'])}.{decimals}")
 
 

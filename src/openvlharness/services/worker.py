@@ -188,7 +188,7 @@ def _concatenate(found: Sequence[Detections]) -> Detections:
         boxes,
         scores,
         tuple(label for each in found for label in each.labels),
-        found[0].model,
+        model=found[0].model,
         unchecked=", ".join(each.unchecked for each in found if each.unchecked),
     )
 

@@ -206,4 +206,6 @@ def _resize_lazily(image: Image, size: tuple[int, int]) -> Image:
     def render() -> PIL.Image:
         return image.pixels().resize(size, PIL.Resampling.BICUBIC)
 
-    return Image(content_id(image.id, f"at {size}"), *size, image.name, render, image.cache)
+    return Image(
+        content_id(image.id, f"at {size}"), *size, image.name, render=render, cache=image.cache
+    )

@@ -10,7 +10,7 @@ from typing import Literal
 
 from openvlharness.agents.output import JsonFormat
 from openvlharness.agents.types import Answer, AnswerFormat
-from openvlharness.base.numbers import VALUES
+from openvlharness.base.numbers import NUMBER_WORDS
 from openvlharness.base.text import one_line
 from openvlharness.teams.member import MemberReport
 from openvlharness.teams.team import TeamRun
@@ -68,8 +68,8 @@ def normalize_vote_key(text: str) -> str:
     """Normalize an answer for voting: ignore case, quotes, articles and the spelling of numbers."""
     key = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     key = re.sub(r"^(an?|the) (?=\w\w)", "", key.lstrip("\"'`*([ ").rstrip("\"'`*)].,;:!。 "))
-    if key in VALUES:
-        return str(VALUES[key])
+    if key in NUMBER_WORDS:
+        return str(NUMBER_WORDS[key])
     if NUMBER_PATTERN.fullmatch(key):
         return f"{Decimal(key.replace(',', '')).normalize():f}"
     return key or text

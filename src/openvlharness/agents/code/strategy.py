@@ -39,7 +39,7 @@ from openvlharness.agents.strategy import (
 from openvlharness.agents.types import FormatError
 from openvlharness.base.errors import RejectedError, UnavailableError
 from openvlharness.base.files import load_prompt
-from openvlharness.base.parsing import final_object
+from openvlharness.base.parsing import last_json_object
 from openvlharness.base.text import one_line
 from openvlharness.context import Context
 from openvlharness.models.types import (
@@ -355,7 +355,7 @@ async def _request_review(subject: str, history: MessageHistory, run: RunState) 
         reply = await history.ask(run.settings.sampling.reflection, turn, role="reviewer")
     except (RejectedError, UnavailableError) as error:
         return ReviewResult(f"the review failed ({error})", failed=True)
-    verdict = final_object(reply.text, "status")
+    verdict = last_json_object(reply.text, "status")
     if (status := str(verdict.get("status")).lower()) not in ("ok", "concern"):
         return ReviewResult("the review gave no verdict", failed=True)
     run.checklist.apply(verdict.get("checklist_ops"))

@@ -30,7 +30,7 @@ MAX_MOMENTS = 32
 MAX_QUESTION_LENGTH = 2000
 ORDINAL_INDICES = {"first": 0, "second": 1, "third": 2, "fourth": 3, "fifth": 4, "last": -1}
 NUMBER_VALUES = {
-    **numbers.VALUES,
+    **numbers.NUMBER_WORDS,
     **{word: value for value, word in enumerate(ORDINALS, 1)},
     "a": 1,
     "an": 1,

@@ -83,7 +83,14 @@ class DetrDetector:
         labels = tuple(names[column] for column in scores.argmax(axis=1))
         unchecked = ", ".join(parsed.unchecked)
         candidates = Detections(
-            image, phrase, queries.boxes, scores.max(axis=1), labels, self._model, None, unchecked
+            image,
+            phrase,
+            queries.boxes,
+            scores.max(axis=1),
+            labels,
+            model=self._model,
+            masks=None,
+            unchecked=unchecked,
         )
         # NMS runs for each class group, so that a person does not suppress the chair under them.
         rows = {row for classes in parsed.class_groups for row in self._instances(queries, classes)}

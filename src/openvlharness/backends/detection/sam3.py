@@ -78,7 +78,7 @@ class Sam3Detector:
     def _postprocess(self, queries: _Sam3Predictions, image: Image, phrase: str) -> Detections:
         scores = queries.scores.astype(np.float64) * (1 if self._paper else queries.presence)
         boxes, labels = as_boxes(queries.boxes * (image.size * 2)), (phrase,) * len(scores)
-        candidates = Detections(image, phrase, boxes, scores, labels, self._model)
+        candidates = Detections(image, phrase, boxes, scores, labels, model=self._model)
         masks: dict[int, RleMask] = {}
         for row in np.argsort(-scores, kind="stable").tolist():
             if scores[row] <= self._threshold:
@@ -221,7 +221,7 @@ class Sam3VideoTracker:
         tracks = (
             ObjectTrack(n, labels[key[0]], objects[key]) for n, key in enumerate(sorted(objects), 1)
         )
-        return VideoTracks(video, tuple(frames), tuple(tracks), self._model)
+        return VideoTracks(video, tuple(frames), tuple(tracks), model=self._model)
 
 
 async def _propagate(

@@ -273,7 +273,7 @@ class DepthAnything3:
         depth = resize_depth(prediction.depth[0], image.size)
         units: DepthUnits = "meters" if prediction.is_metric else "relative"
         if prediction.extrinsics is None or prediction.intrinsics is None:
-            return DepthMap(image, depth, units, self._model, device)
+            return DepthMap(image, depth, units, model=self._model, device=device)
         camera_matrix = np.array(prediction.intrinsics[0], np.float64)
         return CalibratedDepth(
             image,
@@ -299,7 +299,9 @@ class DepthAnything3:
             intrinsics[index, :2, 2] += np.subtract((width, height), output_size) / 2
             intrinsics[index] = rescale_intrinsics(intrinsics[index], (width, height), image.size)
         units: LengthUnits = "meters" if prediction.is_metric else "unknown"
-        return CameraPoses(tuple(images), extrinsics, intrinsics, units, self._model, device)
+        return CameraPoses(
+            tuple(images), extrinsics, intrinsics, units, model=self._model, device=device
+        )
 
 
 def _predict_da3(network: Any, images: Sequence[Image]) -> Any:

@@ -148,7 +148,7 @@ class StereoReconstructor:
         depth = resize_nearest(found.depth, _working_size(image, 1))
         view = SceneView(image, np.eye(4), camera_matrix, depth, np.ones_like(depth))
         return ReconstructedScene(
-            (image,), (view,), "meters", found.model, found.device, caveats=caveats
+            (image,), (view,), "meters", model=found.model, device=found.device, caveats=caveats
         )
 
     async def _reconstruct_without_baseline(
@@ -189,7 +189,7 @@ def _scene_from_cameras(
             image, extrinsics_to_pose(cameras.extrinsics[index]), camera_matrix, empty, empty
         )
     return ReconstructedScene(
-        cameras.images, tuple(views), cameras.units, cameras.model, cameras.device
+        cameras.images, tuple(views), cameras.units, model=cameras.model, device=cameras.device
     )
 
 

@@ -94,7 +94,7 @@ def decode_segment_reply(reply: Json, image: Image, phrase: str) -> Detections:
         else:
             boxes, model = as_boxes(reply["pred_boxes"]), str(reply.get("model") or SAM3_MODEL_NAME)
             labels = (phrase,) * len(boxes)
-            found = Detections(image, phrase, boxes, reply["pred_scores"], labels, model)
+            found = Detections(image, phrase, boxes, reply["pred_scores"], labels, model=model)
         return _with_masks(found, reply["pred_masks"])
 
 
@@ -277,7 +277,7 @@ def _decode_full_detections(data: Json, image: Image, phrase: str) -> Detections
         data["boxes"],
         data["scores"],
         tuple(str(label or phrase) for label in data["labels"]),
-        str(data.get("model_id") or ""),
+        model=str(data.get("model_id") or ""),
         unchecked=str(data.get("unchecked") or ""),
         best_guess=_decode_full_detections({**guess, "best_guess": None}, image, phrase)
         if guess
@@ -330,10 +330,10 @@ def decode_scene(reply: Json, images: Sequence[Image]) -> ReconstructedScene:
             tuple(images),
             tuple(None if data is None else _decode_view(data, image) for data, image in rows),
             "meters" if reply["units"] == "meters" else "unknown",
-            str(reply.get("model_id") or ""),
-            reply.get("device"),
-            None if scale is None else float(scale),
-            tuple(map(str, reply.get("caveats") or ())),
+            model=str(reply.get("model_id") or ""),
+            device=reply.get("device"),
+            metric_scale=None if scale is None else float(scale),
+            caveats=tuple(map(str, reply.get("caveats") or ())),
         )
 
 
@@ -391,8 +391,8 @@ def decode_object_prompt(data: Json) -> ObjectPrompt:
             str(data["label"]),
             int(data.get("frame", 0)),
             None if data.get("box") is None else _to_box(data["box"]),
-            tuple((float(x), float(y)) for x, y in data.get("points") or ()),
-            tuple(int(label) for label in data.get("point_labels") or ()),
+            points=tuple((float(x), float(y)) for x, y in data.get("points") or ()),
+            point_labels=tuple(int(label) for label in data.get("point_labels") or ()),
         )
 
 
@@ -444,7 +444,9 @@ def decode_tracks(reply: Json, video: Video, sent: Sequence[int] | None = None) 
             if (seen := t["seen"])
         )
         model, unchecked = (str(reply.get(key) or "") for key in ("model_id", "unchecked"))
-        return VideoTracks(video, tuple(map(frame_of, reply["frames"])), tracks, model, unchecked)
+        return VideoTracks(
+            video, tuple(map(frame_of, reply["frames"])), tracks, model=model, unchecked=unchecked
+        )
 
 
 def _to_box(values: Sequence[float]) -> Box:

@@ -8,12 +8,12 @@ from importlib.metadata import entry_points
 from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.base.files import load_prompt
 from openvlharness.base.parsing import (
-    final_object,
+    ignoring_echo,
+    last_json_object,
     opening_word,
     parse_verdict,
     strip_fence,
     verdict_text,
-    without_echo,
 )
 from openvlharness.base.text import did_you_mean, one_line
 from openvlharness.benchmarks.benchmark import Attempt, BenchmarkResources, Grade, Scorer
@@ -110,7 +110,7 @@ class JudgeScorer(Scorer):
         prompt = load_prompt(__package__, "judge").format(
             question=question_text(row), reference="\n".join(golds), response=attempt.text
         )
-        right, reason = await resources.judge.ask(prompt, without_echo(read_verdict, attempt.text))
+        right, reason = await resources.judge.ask(prompt, ignoring_echo(read_verdict, attempt.text))
         found = "right" if right else "wrong"
         return Grade(float(right), f"Judged {found} against {expected}. {reason}".strip())
 
@@ -119,7 +119,7 @@ def read_verdict(reply: str) -> tuple[bool, str] | None:
     """Parse a judge's reply into (is correct, reason), or return None if it has no verdict."""
     right = parse_verdict(reply, "verdict", _parse_verdict_word, _parse_unlabelled_verdict)
     if right is None and re.fullmatch(r"(?s)\{.*\}[\s`]*", strip_fence(verdict_text(reply))):
-        right = _parse_verdict_word(str(final_object(reply, "verdict").get("verdict")))
+        right = _parse_verdict_word(str(last_json_object(reply, "verdict").get("verdict")))
     return None if right is None else (right, one_line(VERDICT_LINE.sub("", verdict_text(reply))))
 
 

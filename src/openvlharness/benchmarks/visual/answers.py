@@ -6,7 +6,7 @@ import math
 import re
 
 from openvlharness.agents.output import extract_tagged_answer
-from openvlharness.base.numbers import VALUES
+from openvlharness.base.numbers import NUMBER_WORDS
 from openvlharness.base.parsing import after_reasoning
 from openvlharness.benchmarks.replies import (
     MINUS_SIGN,
@@ -45,8 +45,8 @@ AFTER_A_LETTER = re.compile(
 )
 
 # For `parse_spar_number`.
-NUMBER_WORDS = re.compile(
-    rf"\b({'|'.join(w for w in VALUES if VALUES[w] <= 20)})\b", re.I | re.ASCII
+SMALL_NUMBER_WORD = re.compile(
+    rf"\b({'|'.join(w for w in NUMBER_WORDS if NUMBER_WORDS[w] <= 20)})\b", re.I | re.ASCII
 )
 NUMBER_LIST = re.compile(rf"\[\s*({SIGNED_NUMBER})(?:\s*,\s*{SIGNED_NUMBER})+\s*\]")
 
@@ -146,7 +146,9 @@ def _only_capital(text: str) -> str | None:
 
 def parse_spar_number(reply: str) -> float | None:
     """Parse a SPAR-Bench number: the one in `<answer>`, or else the reply's last number."""
-    text = NUMBER_WORDS.sub(lambda word: str(VALUES[word[0].lower()]), prediction_text(reply))
+    text = SMALL_NUMBER_WORD.sub(
+        lambda word: str(NUMBER_WORDS[word[0].lower()]), prediction_text(reply)
+    )
     text = THOUSANDS_COMMA.sub("", NUMBER_LIST.sub(r" \1 ", text))
     tagged = re.findall(rf"(?i)<answer>\s*({SIGNED_NUMBER})", text)
     numbers = tagged[:1] or re.findall(SIGNED_NUMBER, text)  # the last is after any </think>

@@ -11,7 +11,7 @@ from typing import Any
 
 from openvlharness.base.files import load_prompt
 from openvlharness.base.parsing import (
-    final_object,
+    last_json_object,
     opening_word,
     parse_verdict,
     strip_fence,
@@ -104,7 +104,7 @@ def _parse_line_verdict(reply: str) -> JudgeVerdict | None:
     reason = re.search(r"(?is)reasoning\W*:\s*(.*)", verdict_text(reply))
     # Some judges run the two lines together.
     lines = re.sub(r"(?im)^(\W*correct\W*(?:yes|no))\W+(?=reasoning\W*:)", "\\1\n", reply)
-    word = final_object(reply, "correct").get("correct") if _is_json(reply) else None
+    word = last_json_object(reply, "correct").get("correct") if _is_json(reply) else None
     if word is None:
         word = parse_verdict(lines, "correct|verdict", _leading_yes_no)
     return _binary_verdict(word, reason and reason[1])
@@ -116,7 +116,7 @@ def _is_json(reply: str) -> bool:
 
 def _parse_json_verdict(reply: str) -> JudgeVerdict | None:
     """Parse a judge's JSON object with a "correct" key, tolerating broken JSON."""
-    if not (fields := final_object(reply, "correct")):
+    if not (fields := last_json_object(reply, "correct")):
         if not _is_json(reply):
             return (
                 _binary_verdict(parse_verdict(reply, "correct", _leading_yes_no))
@@ -145,7 +145,7 @@ def _parse_tag_verdict(reply: str) -> JudgeVerdict | None:
 
 def _parse_simpleqa_verdict(reply: str) -> JudgeVerdict | None:
     """Parse a judge's SimpleQA grade: correct, incorrect or not attempted."""
-    fields, read = final_object(reply, "grade"), partial(opening_word, words=SIMPLEQA_GRADES)
+    fields, read = last_json_object(reply, "grade"), partial(opening_word, words=SIMPLEQA_GRADES)
     grade = read(str(fields["grade"])) if fields else None
     if not fields and not _is_json(reply):
         grade = parse_verdict(reply, "grade|verdict", lambda t: None if ":" in t else read(t))
@@ -154,7 +154,7 @@ def _parse_simpleqa_verdict(reply: str) -> JudgeVerdict | None:
 
 def _parse_variant_verdicts(reply: str) -> JudgeVerdict | None:
     """Parse a judge's yes or no for each variant of the gold answer. Any yes means correct."""
-    fields = final_object(reply, "matches")
+    fields = last_json_object(reply, "matches")
     listed = fields.get("matches")
     verdicts = [_binary_verdict(word) for word in listed] if isinstance(listed, list) else []
     if not verdicts or None in verdicts:

@@ -12,7 +12,7 @@ from statistics import fmean
 
 from openvlharness.agents.output import extract_tagged_answer
 from openvlharness.base.errors import ConfigError, InputError
-from openvlharness.base.parsing import without_echo
+from openvlharness.base.parsing import ignoring_echo
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.benchmark import (
     AggregateScore,
@@ -103,7 +103,7 @@ class ChoiceScorer(VisualScorer):
         read = partial(option_letter, options={**options, "Z": options.get("Z", "none of these")})
         letter = await resources.judge.ask(
             judge_prompt("nearest_option", question=_question_with_options(row), response=reply),
-            without_echo(read, reply),
+            ignoring_echo(read, reply),
         )
         grade = _grade_exact_match(letter if letter in options else None, gold, "option")
         return replace(grade, explanation=f"{grade.explanation} The judge read it.")
@@ -143,7 +143,7 @@ async def _judge_final_answer(judge: JudgeClient, row: Row, reply: str) -> Judge
     """Ask the judge to extract a reply's final answer and grade it against the gold answer."""
     question, gold = _question_with_options(row), row.text("answer")
     prompt = judge_prompt("final_answer", question=question, gold=gold, response=reply)
-    return await judge.ask(prompt, without_echo(parse_letter_verdict, reply))
+    return await judge.ask(prompt, ignoring_echo(parse_letter_verdict, reply))
 
 
 class SpatialChoiceScorer(VisualScorer):
@@ -246,7 +246,7 @@ class HallusionScorer(VisualScorer):
             return _grade_exact_match(word, gold, "single yes or no")
         prompt = judge_prompt("yes_or_no", question=row.text("question"), response=reply)
         word = await resources.judge.ask(
-            prompt, without_echo(yes_or_no, reply), tries=MAX_JUDGE_ATTEMPTS
+            prompt, ignoring_echo(yes_or_no, reply), tries=MAX_JUDGE_ATTEMPTS
         )
         grade = _grade_exact_match(None if word == "Unknown" else word, gold, "yes or no")
         return replace(grade, explanation=f"{grade.explanation} The judge read it.")
@@ -313,7 +313,7 @@ class OpenAnswerScorer(VisualScorer):
             checklist="\n".join(f"{n}. {item}" for n, item in enumerate(checklist, 1)),
         )
         verdict = await resources.judge.ask(
-            prompt, without_echo(VERDICT_PARSERS[self.protocol], truncated)
+            prompt, ignoring_echo(VERDICT_PARSERS[self.protocol], truncated)
         )
         details: Json = {"verdict": verdict.grade}
         if self.protocol == "mmbrowsecomp" and checklist:

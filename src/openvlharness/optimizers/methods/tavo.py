@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
-from openvlharness.base.parsing import final_object
+from openvlharness.base.parsing import last_json_object
 from openvlharness.base.settings import ConfigSection, PositiveInt
 from openvlharness.base.text import Json, find_json_values, json_hash, truncate_middle
 from openvlharness.models.types import MessagePart
@@ -234,7 +234,7 @@ def rate_segments(
     for (row, segment_info), reply in zip(
         rated_segments, search.reflect_all(requests), strict=True
     ):
-        if rating := final_object(reply):
+        if rating := last_json_object(reply):
             ratings.setdefault(row, []).append(rating | segment_info)
     return ratings
 
@@ -273,7 +273,7 @@ def review_roles(
         team = prompting.describe_team(search, role)
         parts = fill_template("tavo_review", team=team, prompt=bundle[role], case=case)
         requests.append(ReflectionRequest("review", parts, temperature))
-    replies = map(final_object, search.reflect_all(requests))
+    replies = map(last_json_object, search.reflect_all(requests))
     return [
         RoleReview(role, content)
         for (_, role), content in zip(cases, replies, strict=True)

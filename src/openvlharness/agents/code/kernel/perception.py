@@ -321,7 +321,9 @@ def _to_object_prompt(target: Json, frame: int) -> ObjectPrompt:
         return ObjectPrompt(_check_text(target["label"]), frame, (left, top, right, bottom))
     points = tuple((float(x), float(y)) for x, y in target["points"])
     point_labels = tuple(map(int, target["point_labels"]))
-    return ObjectPrompt(_check_text(target["label"]), frame, None, points, point_labels)
+    return ObjectPrompt(
+        _check_text(target["label"]), frame, None, points=points, point_labels=point_labels
+    )
 
 
 def _prompt_arguments(object_prompt: ObjectPrompt) -> Json:

@@ -68,7 +68,9 @@ class ColmapPoseEstimator:
             extrinsics[:] = np.eye(3, 4)
         for row, image in enumerate(images):
             intrinsics[row] = rescale_intrinsics(intrinsics[row], _working_size(image), image.size)
-        return CameraPoses(tuple(images), extrinsics, intrinsics, "unknown", COLMAP_NAME, "cpu")
+        return CameraPoses(
+            tuple(images), extrinsics, intrinsics, "unknown", model=COLMAP_NAME, device="cpu"
+        )
 
 
 def _working_size(image: Image) -> tuple[int, int]:
