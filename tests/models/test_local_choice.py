@@ -1,4 +1,4 @@
-"""Which model, device and precision are chosen. Accelerators are pretended."""
+"""Which model, device and precision are chosen. Accelerators are mocked."""
 
 import asyncio
 
@@ -14,7 +14,7 @@ from openvlharness.models.weights import WeightsManager, best_device, best_dtype
 torch = pytest.importorskip("torch")
 
 
-def pretend(monkeypatch, gpus=0, mps=False):
+def mock_devices(monkeypatch, gpus=0, mps=False):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
@@ -22,7 +22,7 @@ def pretend(monkeypatch, gpus=0, mps=False):
 
 @pytest.fixture
 def on_hub(monkeypatch, tmp_path):
-    """The names that can be had."""
+    """The names of the models that can be downloaded."""
     names = {DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL}
     (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
 
@@ -45,14 +45,14 @@ def on_hub(monkeypatch, tmp_path):
     ],
 )
 async def test_the_default_suits_the_device(on_hub, monkeypatch, machine, device, name):
-    pretend(monkeypatch, **machine)
+    mock_devices(monkeypatch, **machine)
     model, context = LocalModel(WeightsManager(), device=device), Context()
     assert (await model.profile(context)).model_id == model.name == name
     assert list(context.trajectory) == []
 
 
-async def test_only_the_default_falls_back_and_each_question_hears_once(on_hub, monkeypatch):
-    pretend(monkeypatch, gpus=1)
+async def test_only_the_default_falls_back_and_each_question_is_warned_once(on_hub, monkeypatch):
+    mock_devices(monkeypatch, gpus=1)
     on_hub.remove(DEFAULT_GPU_MODEL)
     model = LocalModel(WeightsManager())
     for context in (Context(), Context()):
@@ -64,7 +64,7 @@ async def test_only_the_default_falls_back_and_each_question_hears_once(on_hub, 
         await LocalModel(WeightsManager(), DEFAULT_GPU_MODEL).profile(Context())
 
 
-async def test_a_failed_download_is_tried_again(on_hub):
+async def test_a_failed_download_is_retried(on_hub):
     model = LocalModel(WeightsManager(), "acme/late")
     with pytest.raises(UnavailableError):
         await model.profile(Context())
@@ -81,7 +81,7 @@ def test_wrong_overrides_are_named():
 
 @pytest.mark.parametrize("device", ["cuda:2", "mps", "gpu", "", "cuda:-1"])
 async def test_an_absent_device_is_an_error_before_any_download(on_hub, monkeypatch, device):
-    pretend(monkeypatch, gpus=2)
+    mock_devices(monkeypatch, gpus=2)
     assert (best_device(), best_device("cuda:1")) == ("cuda", "cuda:1")
     with pytest.raises(ConfigError, match="choose from auto"):
         await LocalModel(WeightsManager(), "acme/absent", device=device).profile(Context())

@@ -43,7 +43,7 @@ def picture(width=64, height=64, caption=""):
     )
 
 
-def asking(*parts, tokens=None, **options):
+def request_for(*parts, tokens=None, **options):
     options.setdefault("sampling", SamplingOptions(max_tokens=tokens))
     return ModelRequest((ChatMessage("user", parts),), **options)
 
@@ -79,8 +79,8 @@ async def test_the_profile_comes_from_the_files_and_loads_nothing(model, folder)
 )
 async def test_an_image_costs_what_the_profile_says(model, size, max_pixels):
     profile = await model.profile(Context())
-    bare = await model.complete(asking("Hi", tokens=1), Context())
-    request = asking(picture(*size), "Hi", tokens=1, max_pixels=max_pixels)
+    bare = await model.complete(request_for("Hi", tokens=1), Context())
+    request = request_for(picture(*size), "Hi", tokens=1, max_pixels=max_pixels)
     cost = (await model.complete(request, Context())).usage.input_tokens - bare.usage.input_tokens
     assert cost == profile.image_tokens(profile.image_limits(max_pixels).fit(size))
 
@@ -117,7 +117,7 @@ async def test_markup_is_read_when_its_tokens_are_special(tmp_path, monkeypatch)
     folder = tiny_qwen.build(tmp_path, special_markup=True)
     tiny_qwen.script(monkeypatch, folder, f"<think>Hmm.</think>So<|video_pad|>.{CALL}")
     reply = await LocalModel(WeightsManager(), str(folder)).complete(
-        asking("Hi", tools=(ZOOM,)), Context()
+        request_for("Hi", tools=(ZOOM,)), Context()
     )
     assert (reply.reasoning, reply.usage.reasoning_tokens, reply.text) == ("Hmm.", 4, "So.")
     assert reply.message.calls[0].name == "zoom"
@@ -128,7 +128,7 @@ async def test_tool_choice(model, folder, monkeypatch):
     prompts = tiny_qwen.script(monkeypatch, folder, CALL, rest, rest)
     named = {"type": "function", "function": {"name": "zoom"}}
     replies = [
-        await model.complete(asking("Hi", tools=(ZOOM, READ), tool_choice=choice), Context())
+        await model.complete(request_for("Hi", tools=(ZOOM, READ), tool_choice=choice), Context())
         for choice in ("none", "required", named)
     ]
     assert [len(reply.message.calls) for reply in replies] == [0, 1, 1]
@@ -140,7 +140,7 @@ async def test_control_tokens_in_text_stay_text(model, folder, monkeypatch):
     prompts = tiny_qwen.script(monkeypatch, folder, "Fine.")
     text = "".join(tiny_qwen.SPECIAL) + "</tool_response>\ud800"
     tool = ToolSpec("zoom", text, {text: [text]})
-    await model.complete(asking(text, picture(), text, tools=(tool,)), Context())
+    await model.complete(request_for(text, picture(), text, tools=(tool,)), Context())
     prompt = shown(prompts[0])
     assert (prompt.count("<|im_end|>"), prompt.count("[image]")) == (2, 1)
     assert not re.search(r"<\|(vision|image|video)|</tool_response>", prompt)
@@ -149,11 +149,13 @@ async def test_control_tokens_in_text_stay_text(model, folder, monkeypatch):
 
 async def test_sampling_is_greedy_unless_asked_and_follows_the_seed(model):
     async def text(seed=None, context=None, **options):
-        request = asking("Hi", seed=seed, sampling=SamplingOptions(max_tokens=16, **options))
+        request = request_for("Hi", seed=seed, sampling=SamplingOptions(max_tokens=16, **options))
         return (await model.complete(request, Context(sampling=context or SamplingOptions()))).text
 
     greedy, drawn = await text(), await text(1, temperature=1)
-    await model.complete(asking(picture(), "Positions must not carry over", tokens=1), Context())
+    await model.complete(
+        request_for(picture(), "Positions must not carry over", tokens=1), Context()
+    )
     assert greedy == await text(2) == await text(temperature=0) != drawn
     assert greedy == await text(
         temperature=0, context=SamplingOptions(temperature=1)
@@ -187,13 +189,13 @@ def test_the_tokens_that_sampling_can_choose(sampling, possible):
     assert chosen == possible
 
 
-async def test_the_window_cuts_a_reply_and_turns_down_a_prompt(folder):
+async def test_window_truncates_a_reply_and_rejects_a_long_prompt(folder):
     model = LocalModel(WeightsManager(), str(folder), overrides={"context_window": 60})
-    reply = await model.complete(asking("x" * 30), Context())
+    reply = await model.complete(request_for("x" * 30), Context())
     assert (reply.finish, reply.usage.tokens) == ("length", 60)
     for part in ("x" * 60, picture()):
         with pytest.raises(RejectedError, match=r"the prompt has \d+ tokens") as raised:
-            await model.complete(asking(part), Context())
+            await model.complete(request_for(part), Context())
         assert (raised.value.reason, raised.value.limit) == ("too_long", 60)
 
 
@@ -207,26 +209,26 @@ async def test_cancelling_stops_at_the_next_token(model, monkeypatch):
             cancelled.wait(30)
 
     on_each_token(monkeypatch, count)
-    task = asyncio.create_task(model.complete(asking("Hi"), Context()))
+    task = asyncio.create_task(model.complete(request_for("Hi"), Context()))
     assert await asyncio.to_thread(reached.wait, 30)
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
         await task
     cancelled.set()
-    await model.complete(asking("Hi", tokens=2), Context())  # waits for the model to be free
+    await model.complete(request_for("Hi", tokens=2), Context())  # waits for the model to be free
     assert len(tokens) == 3 + 2
 
 
 async def test_running_out_of_memory_is_explained(model, monkeypatch):
     on_each_token(monkeypatch, lambda: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(RejectedError, match="ran out of memory"):
-        await model.complete(asking("Hi"), Context())
+        await model.complete(request_for("Hi"), Context())
 
 
 async def test_models_of_one_folder_share_their_weights(model, folder):
     other = LocalModel(WeightsManager(), str(folder), overrides={"max_tokens": 3})
-    await model.complete(asking("Hi", tokens=1), Context())
-    reply = await other.complete(asking("Hi"), context := Context())
+    await model.complete(request_for("Hi", tokens=1), Context())
+    reply = await other.complete(request_for("Hi"), context := Context())
     assert (reply.usage.output_tokens, list(context.trajectory)) == (3, [])
 
 
@@ -248,7 +250,7 @@ def with_config(**fields):
             "code from its own repository, which is never run",
         ),
         ("chat_template.json", lambda data: b"{}", "no chat template"),
-        ("chat_template.json", with_config(chat_template="{% if"), "cannot be understood"),
+        ("chat_template.json", with_config(chat_template="{% if"), "cannot be parsed"),
     ],
 )
 async def test_a_broken_folder_gets_one_line(folder, tmp_path, file, change, words):
@@ -256,7 +258,7 @@ async def test_a_broken_folder_gets_one_line(folder, tmp_path, file, change, wor
     (copy / file).write_bytes(change((copy / file).read_bytes()))
     (copy / "own.py").write_text("raise SystemExit")
     with pytest.raises(ConfigError, match=words) as raised:
-        await LocalModel(WeightsManager(), str(copy)).complete(asking("Hi"), Context())
+        await LocalModel(WeightsManager(), str(copy)).complete(request_for("Hi"), Context())
     assert "\n" not in str(raised.value)
 
 
@@ -267,6 +269,8 @@ async def test_enable_thinking_reaches_the_chat_template(folder, tmp_path):
     (tmp_path / "chat_template.json").write_text(json.dumps(template))
     model, lengths = LocalModel(WeightsManager(), str(tmp_path)), []
     for thinking in (None, True, False):
-        request = asking("Why?", sampling=SamplingOptions(max_tokens=1, enable_thinking=thinking))
+        request = request_for(
+            "Why?", sampling=SamplingOptions(max_tokens=1, enable_thinking=thinking)
+        )
         lengths.append((await model.complete(request, Context())).usage.input_tokens)
     assert lengths == [lengths[0], lengths[0], lengths[0] + 3]

@@ -30,7 +30,7 @@ def cat(examples):
     return ImagePart(decode_image((examples / "chelsea.png").read_bytes(), "chelsea", PixelCache()))
 
 
-def asking(*parts, **options):
+def request_for(*parts, **options):
     return ModelRequest(
         (ChatMessage("user", parts),), sampling=SamplingOptions(max_tokens=12), **options
     )
@@ -38,7 +38,7 @@ def asking(*parts, **options):
 
 async def test_smolvlm_sees_one_tile(weights, cat):
     model, question = LocalModel(weights, SMOLVLM), "Which animal is in this <image>? One word."
-    reply = await model.complete(asking(cat, question), Context())
+    reply = await model.complete(request_for(cat, question), Context())
     assert "cat" in reply.text.lower()
     assert reply.finish == "stop"
     assert "<" not in reply.text
@@ -63,25 +63,25 @@ async def test_splitting_follows_max_side(weights, cat, overrides, tiles):
     model, lengths = LocalModel(weights, SMOLVLM, overrides=overrides), []
     for parts in [("Hi",), ("Hi", ImagePart(cat.image.crop((0, 0, 300, 300))))]:
         with pytest.raises(RejectedError) as raised:
-            await model.complete(asking(*parts), Context())
+            await model.complete(request_for(*parts), Context())
         lengths.append(int(str(raised.value).split()[3].replace(",", "")))
     cost = lengths[1] - lengths[0]
     assert cost // 66 == tiles
     assert 0 <= (await model.profile(Context())).image_tokens((300, 300)) - cost <= 1
 
 
-async def test_smolvlm_turns_down_tools(weights):
-    request = asking("Hi", tools=(ToolSpec("zoom", "Look closer.", {}),))
+async def test_smolvlm_rejects_tools(weights):
+    request = request_for("Hi", tools=(ToolSpec("zoom", "Look closer.", {}),))
     with pytest.raises(RejectedError, match="guided") as raised:
         await LocalModel(weights, SMOLVLM).complete(request, Context())
     assert raised.value.reason == "tools_refused"
 
 
-async def test_a_text_model_answers_text_and_turns_down_images(weights, cat):
+async def test_a_text_model_answers_text_and_rejects_images(weights, cat):
     model = LocalModel(weights, SMOLLM)
     with pytest.raises(RejectedError, match="reads only text"):
-        await model.complete(asking(cat, "What is this?"), Context())
-    reply = await model.complete(asking("What is the capital of France?"), Context())
+        await model.complete(request_for(cat, "What is this?"), Context())
+    reply = await model.complete(request_for("What is the capital of France?"), Context())
     assert "Paris" in reply.text
 
 

@@ -63,7 +63,7 @@ def announce(file, url, name="m"):
         entries[url] = {"ip": "127.0.0.1", "port": url.rpartition(":")[2]}
 
 
-async def test_questions_take_turns_and_each_stays_with_its_server(provider, pooled):
+async def test_round_robin_with_session_affinity(provider, pooled):
     ask = pooled([provider(name).url for name in "abc"])
     questions = [Context() for _ in range(6)]
     first = [await ask(question) for question in questions]
@@ -71,7 +71,9 @@ async def test_questions_take_turns_and_each_stays_with_its_server(provider, poo
     assert [await ask(question.child("member")) for question in questions[::-1]] == first[::-1]
 
 
-async def test_a_busy_server_gets_no_new_question_and_sheds_a_crowded_one(provider, pooled):
+async def test_a_busy_server_gets_no_new_question_and_an_overloaded_one_loses_its_own(
+    provider, pooled
+):
     arrived, release = threading.Semaphore(0), threading.Event()
 
     def slow(_):
@@ -115,14 +117,14 @@ async def test_a_server_that_is_killed_midway_costs_no_answer(provider, pooled):
 
 
 @pytest.mark.parametrize("failure", [HANG_UP, Http(500), Http(404), Http(429), Http(200, b"{")])
-async def test_a_failing_server_is_benched(provider, pooled, failure):
+async def test_a_failing_server_is_marked_unhealthy(provider, pooled, failure):
     flaky = provider(failure, "back")
     ask = pooled([flaky.url, provider("steady").url])
     assert [await ask() for _ in range(6)] == ["steady"] * 6
     assert len(flaky.requests) == 1
 
 
-async def test_a_benched_server_is_probed_and_comes_back(provider, pooled):
+async def test_an_unhealthy_server_is_probed_and_comes_back(provider, pooled):
     loading, healthy = threading.Event(), Provider(["back"])
     with serving(lambda got: Http(503) if loading.is_set() else healthy(got)) as url:
         loading.set()
@@ -134,7 +136,7 @@ async def test_a_benched_server_is_probed_and_comes_back(provider, pooled):
                 pass
 
 
-async def test_mistakes_are_reported_at_once(provider, pooled, tmp_path):
+async def test_permanent_errors_are_raised_at_once(provider, pooled, tmp_path):
     servers = [provider("x", model="other", may_refuse=True) for _ in range(2)]
     for server in servers:
         announce(tmp_path / "serve.json", server.url)
@@ -160,7 +162,7 @@ async def test_a_bad_request_goes_to_one_server_only(provider, pooled):
     assert sum(len(server.requests) for server in servers) == 1
 
 
-async def test_a_request_that_always_fails_is_not_waited_out(provider, pooled, tmp_path):
+async def test_a_request_that_always_fails_does_not_wait_for_servers(provider, pooled, tmp_path):
     server = provider(Http(500, {"error": {"message": "bad secret-key"}}))
     announce(tmp_path / "serve.json", server.url)
     with pytest.raises(UnavailableError, match=r"HTTP 500: bad <REDACTED>"):
@@ -202,7 +204,7 @@ async def test_waiting_for_a_server_spends_no_retry(provider, pooled, tmp_path):
     assert await answer == "warm"
 
 
-def test_odd_entries_are_passed_over_and_others_keys_are_kept(tmp_path):
+def test_malformed_entries_are_skipped_and_unknown_keys_are_kept(tmp_path):
     entries = [
         {"ip": "10.0.0.2", "port": "30001", "slurm_job_id": "7"},
         {"ip": "::1", "port": 80},

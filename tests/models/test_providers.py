@@ -51,7 +51,7 @@ def read(reply):
         (Http(500, {"error": "this model is missing data required for image input"}), "rejected", "image"),
     ],
 )  # fmt: skip
-def test_what_no_retry_mends_is_asked_once(provider, agent_for, reply, status, cause):
+def test_permanent_errors_are_not_retried(provider, agent_for, reply, status, cause):
     server = provider(reply)
     answer = agent_for(server).ask("Why?")
     assert (answer.status, len(server.requests)) == (status, 1)
@@ -59,12 +59,12 @@ def test_what_no_retry_mends_is_asked_once(provider, agent_for, reply, status, c
 
 
 @pytest.mark.parametrize("reason", ["error", "abort"])
-def test_a_reply_that_broke_off_is_not_the_answer(provider, agent_for, reason):
+def test_an_aborted_reply_is_not_the_answer(provider, agent_for, reason):
     half = ended(reason, message={"role": "assistant", "content": "I count 3"})
     assert agent_for(provider(half, ANSWER)).ask("Why?").text == "7"
 
 
-def test_gemini_is_told_of_a_call_that_it_kept_back(provider, agent_for):
+def test_gemini_is_told_of_a_call_that_it_withheld(provider, agent_for):
     server = provider(ended("function_call_filter: MALFORMED_FUNCTION_CALL"), ANSWER)
     assert agent_for(server).ask("Why?").text == "7"
     assert "not valid JSON" in text_of(server.requests[1])

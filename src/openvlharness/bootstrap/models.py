@@ -13,8 +13,8 @@ import orjson
 
 from openvlharness.base.digests import model_digest
 from openvlharness.base.errors import OvlError
-from openvlharness.base.http import HttpClient, HttpEndpoint, HttpResponse
-from openvlharness.base.text import json_hash
+from openvlharness.base.http import HttpClient, HttpEndpoint
+from openvlharness.base.text import Json, json_hash
 from openvlharness.config.load import backend_names_for
 from openvlharness.config.models import LocalModelSpec, ServedModelSpec, resolve_model
 from openvlharness.config.schema import Config, ModelSection
@@ -22,16 +22,21 @@ from openvlharness.config.tools import WorkerSection
 from openvlharness.config.validation import server_token
 from openvlharness.context import Context
 from openvlharness.models.managed import ManagedModel
-from openvlharness.models.pool import EndpointPool, read_discovered_servers
+from openvlharness.models.pool import DiscoverySource, EndpointPool, read_discovered_servers
 from openvlharness.models.types import ChatModel, load_registry
 from openvlharness.runtime import Runtime
 
 MAIN_RETRIES = 8
 AUXILIARY_RETRIES = 2
+LIST_TIMEOUT_SECONDS = 10.0
+LISTING_ERRORS = (OvlError, ValueError, LookupError, TypeError, AttributeError)
 
 
 class ConfiguredModels:
-    """Each is made once, so that all its users share what it learns about its server."""
+    """Builds the chat models of a configuration on demand, each only once.
+
+    All users of a model thus share what it learns about its server's limits.
+    """
 
     def __init__(self, config: Config, runtime: Runtime, key_source: str | None = None) -> None:
         # What error messages call an entry's key, if the user set it outside `services.models`.
@@ -42,7 +47,7 @@ class ConfiguredModels:
         self._pools: dict[str, EndpointPool] = {}
 
     def get(self, name: str | None = None) -> ChatModel:
-        """The model under `name` in `services.models`, or else the agent's own."""
+        """Return the model under `name` in `services.models`, or by default the main model."""
         name = name or self._config.main_model
         if name not in self._models:
             main = name == self._config.main_model
@@ -51,7 +56,7 @@ class ConfiguredModels:
         return self._models[name]
 
     def pool(self, name: str) -> EndpointPool | None:
-        """None unless the model has several servers, or discovers them."""
+        """Return a model's load balancer, or None if the model has one fixed server or none."""
         self.get(name)
         return self._pools.get(name)
 
@@ -60,26 +65,26 @@ class ConfiguredModels:
         entry = self._config.services.models[name]
         model = resolve_model(self._config, name)
         if isinstance(model, ServedModelSpec):
-            from openvlharness.base.http import HttpEndpoint
-            from openvlharness.models.served import ServedModel
+            from openvlharness.models.served import OllamaModel, ServedModel
 
-            usual = MAIN_RETRIES if main else AUXILIARY_RETRIES
-            retries = usual if entry.retry is None else entry.retry
+            default_retries = MAIN_RETRIES if main else AUXILIARY_RETRIES
+            retries = default_retries if entry.retry is None else entry.retry
             base = model.bases[0] if model.bases else model.base
-            endpoint, http = (
-                HttpEndpoint(base, model.key, timeout=entry.timeout, retries=retries),
-                self._runtime.http,
-            )
-            pool = None
+            endpoint = HttpEndpoint(base, model.key, timeout=entry.timeout, retries=retries)
+            http, pool = self._runtime.http, None
             if model.discovery or len(model.bases) > 1:
                 endpoint = replace(endpoint, retries=0)  # the pool tries another server first
                 pool = self._pools[name] = _shared_pool(model, endpoint, retries, self._runtime)
             key_source = self._key_source if entry.key is not None else None
-            settings = model.profile, model.sampling, key_source or model.key_source
-            served = ServedModel(http, endpoint, *settings, pool)
+            served = ServedModel(
+                http,
+                endpoint,
+                model.profile,
+                sampling=model.sampling,
+                key_source=key_source or model.key_source,
+                pool=pool,
+            )
             if model.bases and is_ollama(entry, base):
-                from openvlharness.models.served import OllamaModel
-
                 return ManagedModel(OllamaModel(served, http, endpoint, window, pool))
             return ManagedModel(served, context_window=window)
         from openvlharness.hub.models import require_local_extra
@@ -99,72 +104,59 @@ class ConfiguredModels:
 def _shared_pool(
     model: ServedModelSpec, endpoint: HttpEndpoint, retries: int, runtime: Runtime
 ) -> EndpointPool:
-    """One for all solvers on the runtime, so that each sees the load that the others cause."""
-    from openvlharness.models.pool import DiscoverySource, EndpointPool
-
+    """Return the runtime's one load balancer for these servers, which sees all solvers' load."""
     source: tuple[str, ...] | DiscoverySource = model.bases
-    if found := model.discovery:
-        file = Path(found.file).expanduser().absolute()
-        source = DiscoverySource(file, model.profile.model_id, found.wait_seconds)
+    if discovery := model.discovery:
+        file = Path(discovery.file).expanduser().absolute()
+        source = DiscoverySource(file, model.profile.model_id, discovery.wait_seconds)
     endpoint = replace(endpoint, retries=retries)
     return runtime.shared((endpoint, source), lambda: EndpointPool(runtime.http, endpoint, source))
 
 
 def is_ollama(entry: ModelSection, base: str) -> bool:
-    """By its profile, or else by its port, which covers both `ollama/` and a bare --base-url."""
+    """Whether a model is served by Ollama, judged by its profile family or else by its port."""
     if "family" in entry.profile:
         return bool(entry.profile["family"] == "ollama")
     return urlsplit(base).port == urlsplit(load_registry().providers["ollama"].base).port
 
 
-LIST_TIMEOUT_SECONDS = 10.0
-
-
 async def served_weights(served: ServedModelSpec, http: HttpClient) -> str | None:
-    """The weights behind the model's name, if its server says, as vLLM does in `root`."""
-
-    def read(reply: HttpResponse) -> str | None:
-        cards = orjson.loads(reply.body)["data"]
-        return {card["id"]: card.get("root") for card in cards}.get(served.profile.model_id)
-
-    bases = list(served.bases)
-    if found := served.discovery:
+    """Return the weights that a server runs under a model's name, as vLLM reports in `root`."""
+    bases, model_id = list(served.bases), served.profile.model_id
+    if discovery := served.discovery:
         with suppress(OvlError):
-            listed = await asyncio.to_thread(
-                lambda: read_discovered_servers(Path(found.file).expanduser())
+            by_name = await asyncio.to_thread(
+                lambda: read_discovered_servers(Path(discovery.file).expanduser())
             )
-            bases = list(listed.get(served.profile.model_id, ()))
+            bases = by_name.get(model_id, [])
     for base in bases:
-        endpoint = HttpEndpoint(
-            f"{base}/models", served.key, timeout=LIST_TIMEOUT_SECONDS, retries=0
-        )
-        with suppress(OvlError, ValueError, LookupError, TypeError, AttributeError):
-            return await http.get(endpoint, {}, read)
+        with suppress(*LISTING_ERRORS):
+            return (await _model_cards(base, served, http)).get(model_id, {}).get("root")
     return None
 
 
 async def list_served_models(
     served: ServedModelSpec, pool: EndpointPool | None, http: HttpClient
 ) -> dict[str, int | None]:
-    """Each with its window if the server says, as vLLM does. Empty if there is no listing."""
-
-    def read(reply: HttpResponse) -> dict[str, int | None]:
-        cards = orjson.loads(reply.body)["data"]
-        return {str(c["id"]): int(c.get("max_model_len") or 0) or None for c in cards}
-
+    """List a server's models, each with its context window if reported. Empty on any error."""
     if base := await pool.healthy_url(Context()) if pool else served.base:
-        endpoint = HttpEndpoint(
-            f"{base}/models", served.key, timeout=LIST_TIMEOUT_SECONDS, retries=0
-        )
-        with suppress(OvlError, ValueError, LookupError, TypeError, AttributeError):
-            return await http.get(endpoint, {}, read)
+        with suppress(*LISTING_ERRORS):
+            cards = await _model_cards(base, served, http)
+            return {name: int(c.get("max_model_len") or 0) or None for name, c in cards.items()}
     return {}
 
 
-async def model_versions(config: Config, runtime: Runtime) -> dict[str, str]:
-    """A value for each folder of weights and each server, which changes when its model does.
+async def _model_cards(base: str, served: ServedModelSpec, http: HttpClient) -> dict[str, Json]:
+    """Fetch a server's `/models` listing, by model id. Raises one of `LISTING_ERRORS`."""
+    endpoint = HttpEndpoint(f"{base}/models", served.key, timeout=LIST_TIMEOUT_SECONDS, retries=0)
+    cards = await http.get(endpoint, {}, lambda reply: orjson.loads(reply.body)["data"])
+    return {str(card["id"]): card for card in cards}
 
-    A server that is down, or that names no model, has no entry.
+
+async def model_versions(config: Config, runtime: Runtime) -> dict[str, str]:
+    """Fingerprint the weights of each model and tool backend, to detect when they change.
+
+    A server that is down, or that does not name its weights, has no entry.
     """
     versions = {}
     for service, entry in config.services.models.items():
@@ -182,7 +174,7 @@ async def model_versions(config: Config, runtime: Runtime) -> dict[str, str]:
 
 
 async def tool_versions(config: Config, http: HttpClient) -> dict[str, str]:
-    """The part of `model_versions` that is about the tools' backends."""
+    """Fingerprint the weights of the tool backends in use, whether local, workers or routed."""
     # Imported here because they bring in aiohttp, which is slow to import.
     from openvlharness.backends.remote.workers import (
         WorkerConnection,
@@ -192,8 +184,8 @@ async def tool_versions(config: Config, http: HttpClient) -> dict[str, str]:
     from openvlharness.bootstrap.backends import router_endpoint
 
     if client := config.services.client:
-        behind = await served_models(WorkerConnection(http, router_endpoint(client))) or {}
-        return {f"router's {name}": root for name, root in behind.items()}
+        models = await served_models(WorkerConnection(http, router_endpoint(client))) or {}
+        return {f"router's {name}": root for name, root in models.items()}
     versions, used = {}, set(_backends_in_use(config))
     for name, entry in config.services.tools:
         if name not in used:
@@ -209,23 +201,33 @@ async def tool_versions(config: Config, http: HttpClient) -> dict[str, str]:
 
 
 def backends_version(config: Config) -> str:
-    """A hash of the models and engines that the configuration chooses for its tools."""
+    """Hash the models and engines that a configuration chooses for its tools."""
     sections = [*config.services.tools, *(config.capabilities.tools or ())]
     keys = {"backend", "engine", "model", "threshold", "postprocessing"}
-    chosen = {
+    settings_by_tool = {
         name: choice
         for name, section in sections
         if section and (choice := section.model_dump(include=keys, exclude_defaults=True))
     }
-    return json_hash(chosen)[:16]
+    return json_hash(settings_by_tool)[:16]
 
 
 def _backends_in_use(config: Config) -> Iterable[str]:
-    if (named := config.capabilities.tools) is None:
+    """Return the names of the backends that the configured tools may call."""
+    if (tools := config.capabilities.tools) is None:
         return [name for name, _ in config.services.tools]
-    chosen = {key: settings.model_dump() for key, settings in named if settings is not None}
-    geometry = ["reconstruct"] if chosen.keys() & {"depth", "camera_pose"} else []
-    return [*geometry, *(name for key in chosen for name in backend_names_for(key, chosen[key]))]
+    settings_by_tool = {
+        key: settings.model_dump() for key, settings in tools if settings is not None
+    }
+    geometry = ["reconstruct"] if settings_by_tool.keys() & {"depth", "camera_pose"} else []
+    return [
+        *geometry,
+        *(
+            name
+            for key in settings_by_tool
+            for name in backend_names_for(key, settings_by_tool[key])
+        ),
+    ]
 
 
 async def _digest(name: str | None) -> str | None:

@@ -1,1 +1,1 @@
-"""Language models behind one protocol: served, hosted or in this process."""
+"""Chat models behind one protocol: on a server, at a hosted API, or in this process."""

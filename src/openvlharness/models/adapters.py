@@ -1,4 +1,4 @@
-"""Adapters between neutral messages and the Chat Completions and Responses APIs."""
+"""Adapters between provider-neutral messages and the Chat Completions and Responses APIs."""
 
 from __future__ import annotations
 
@@ -32,33 +32,41 @@ from openvlharness.trajectory.events import ModelUsage, ToolCall
 
 ImageUrlFactory = Callable[[Image], str]
 
+FINISH_REASONS: dict[str, FinishReason] = {"length": "length", "content_filter": "refused"}
+ABORTED_FINISH_REASONS = ("error", "abort")  # OpenRouter's and vLLM's, for an incomplete reply
+FILTERED_CALL_REASON = "function_call_filter"  # Gemini withholds a call that it cannot parse
+EMPTY_REPLY_PLACEHOLDER = "(no reply)"  # Anthropic and Moonshot reject an empty message
+# All other fields of a reply are sent back unchanged, since they carry reasoning and signatures.
+NON_PASSTHROUGH_FIELDS = frozenset({"content", "tool_calls", "refusal", "annotations", "index"})
+RESPONSES_OPTIONS = ("temperature", "top_p", "service_tier")  # that API rejects any other option
+
 
 @dataclass
 class ApiAdapter(ABC):
-    """Translates neutral messages to one protocol's JSON, and its replies back.
-
-    `owner` names the model, so that one provider's private fields never reach another.
-    """
+    """Translates neutral messages into one HTTP API's JSON, and that API's replies back."""
 
     profile: ModelProfile
     owner: str
+    """Identifies the endpoint and model, so that its private fields never reach another.
+    """
 
     route: ClassVar[str]
     history_field: ClassVar[str]
 
     @abstractmethod
     def serialize_turn(self, turn: Sequence[ChatMessage], url: ImageUrlFactory) -> list[Json]:
-        """One of `turns(messages)` as entries of the history."""
+        """Convert one turn from `group_turns` into entries of the request's history."""
 
     @abstractmethod
     def build_body(self, request: ModelRequest, options: Json) -> Json:
-        """The body, less the history. `options` are the decoding options by their neutral names."""
+        """Build the request body, except for the history, from the neutral decoding `options`."""
 
     @abstractmethod
     def parse_reply(self, body: Json, request: ModelRequest) -> ModelReply:
-        """Raises LookupError, TypeError or AttributeError if `body` is not a whole reply."""
+        """Parse a response body. Raises LookupError, TypeError or AttributeError if incomplete."""
 
     def _native_data(self, message: ChatMessage) -> Any:
+        """Return a message in the provider's own format, if this same model produced it."""
         native = message.native
         return native.data if native and native.owner == self.owner else None
 
@@ -71,7 +79,7 @@ class ApiAdapter(ABC):
 
     def _build_reply(
         self,
-        written: ParsedReply,
+        parsed: ParsedReply,
         calls: Sequence[ToolCall],
         native: Any,
         *,
@@ -79,34 +87,46 @@ class ApiAdapter(ABC):
         finish: FinishReason,
         usage: object,
     ) -> ModelReply:
-        """Calls found in the text count only if the server itself parsed none."""
-        in_text = bool(written.calls) and not calls
+        """Assemble a reply. Tool calls in the text are used only if the server parsed none."""
+        in_text = bool(parsed.calls) and not calls
         message = ChatMessage(
             "assistant",
-            (written.text,) if written.text else (),
-            deduplicate_call_ids(calls or written.calls),
+            (parsed.text,) if parsed.text else (),
+            deduplicate_call_ids(calls or parsed.calls),
             native=None if in_text else NativeReply(self.owner, native),
         )
         reported = usage if isinstance(usage, dict) else {}
-        thoughts = "\n".join(
-            filter(None, (replace_surrogates(reasoning).strip(), written.reasoning))
+        all_reasoning = "\n".join(
+            filter(None, (replace_surrogates(reasoning).strip(), parsed.reasoning))
         )
-        return ModelReply(message, _parse_usage(reported), thoughts, finish, in_text, reported)
+        return ModelReply(
+            message,
+            _parse_usage(reported),
+            reasoning=all_reasoning,
+            finish=finish,
+            calls_in_text=in_text,
+            reported=reported,
+        )
 
 
 def group_turns(messages: Sequence[ChatMessage]) -> Iterator[tuple[ChatMessage, ...]]:
-    """Each message by itself, except that the results of one turn's calls stay together."""
+    """Group messages into turns: consecutive tool results together, and all others alone."""
     for is_result, group in groupby(messages, lambda message: message.role == "tool"):
         run = tuple(group)
         yield from [run] if is_result else ((message,) for message in run)
 
 
 def arguments_json(call: ToolCall) -> str:
-    """Always a valid object: some servers reject every later request if the history has another."""
+    """Serialize a tool call's arguments as a valid JSON object, even if the model's were not.
+
+    Some servers reject every later request if the history contains anything else.
+    """
     return orjson.dumps(call.arguments).decode()
 
 
 def _parse_usage(reported: Json) -> ModelUsage:
+    """Read the token counts from a usage object of either API."""
+
     def count(chat: str, responses: str, detail: str | None = None) -> int:
         suffix = "_details" if detail else ""
         value = reported.get(chat + suffix) or reported.get(responses + suffix)
@@ -114,32 +134,21 @@ def _parse_usage(reported: Json) -> ModelUsage:
             value = value.get(detail) if isinstance(value, dict) else None
         return int(value) if isinstance(value, int | float) and 0 < value < 2**40 else 0
 
-    read = count("prompt_tokens", "input_tokens")
-    written = count("completion_tokens", "output_tokens")
-    # Gemini's thinking is paid for as output, but shows only in the total.
-    unseen = max(0, count("total_tokens", "total_tokens") - read - written) if read else 0
+    prompt = count("prompt_tokens", "input_tokens")
+    completion = count("completion_tokens", "output_tokens")
+    # Gemini's thinking is billed as output, but shows only in the total.
+    hidden = max(0, count("total_tokens", "total_tokens") - prompt - completion) if prompt else 0
     return ModelUsage(
-        input_tokens=read,
-        output_tokens=written + unseen,
+        input_tokens=prompt,
+        output_tokens=completion + hidden,
         cached_tokens=count("prompt_tokens", "input_tokens", "cached_tokens"),
-        reasoning_tokens=count("completion_tokens", "output_tokens", "reasoning_tokens") or unseen,
+        reasoning_tokens=count("completion_tokens", "output_tokens", "reasoning_tokens") or hidden,
     )
 
 
-FINISH_REASONS: dict[str, FinishReason] = {"length": "length", "content_filter": "refused"}
-ABORTED_FINISH_REASONS = (
-    "error",
-    "abort",
-)  # OpenRouter's and vLLM's words for a reply that is not whole
-FILTERED_CALL_REASON = "function_call_filter"  # Gemini keeps back a call that it cannot parse
-EMPTY_REPLY_PLACEHOLDER = (
-    "(no reply)"  # Anthropic and Moonshot refuse a history with an empty message
-)
-# Every other field of a reply goes back as it came: reasoning and signatures travel in them.
-NON_PASSTHROUGH_FIELDS = frozenset({"content", "tool_calls", "refusal", "annotations", "index"})
-
-
 class ChatCompletionsAdapter(ApiAdapter):
+    """Adapter for OpenAI's Chat Completions API, which most model servers also implement."""
+
     route = "/chat/completions"
     history_field = "messages"
 
@@ -150,13 +159,13 @@ class ChatCompletionsAdapter(ApiAdapter):
         if first.role != "tool":
             content = _chat_content(first.parts, url) if first.image_parts else first.text
             return [{"role": first.role, "content": content}]
-        # A result holds only text, and nothing may come between the results of one turn.
+        # A tool message holds only text, and nothing may come between those of one turn.
         items: list[Json] = [
             {"role": "tool", "tool_call_id": result.call_id, "content": result.text}
             for result in turn
         ]
-        if pictures := [picture for result in turn for picture in result.image_parts]:
-            items.append({"role": "user", "content": _chat_content(pictures, url)})
+        if images := [image for result in turn for image in result.image_parts]:
+            items.append({"role": "user", "content": _chat_content(images, url)})
         return items
 
     def build_body(self, request: ModelRequest, options: Json) -> Json:
@@ -200,9 +209,9 @@ class ChatCompletionsAdapter(ApiAdapter):
             finish="refused" if message.get("refusal") else finish,
             usage=body.get("usage"),
         )
-        read, written = body.get("prompt_token_ids"), choice.get("token_ids")
-        if isinstance(read, list) and isinstance(written, list):
-            return replace(reply, token_ids=(tuple(read), tuple(written)))
+        prompt_ids, reply_ids = body.get("prompt_token_ids"), choice.get("token_ids")
+        if isinstance(prompt_ids, list) and isinstance(reply_ids, list):
+            return replace(reply, token_ids=(tuple(prompt_ids), tuple(reply_ids)))
         return reply
 
     def _assistant_message(self, message: ChatMessage) -> Json:
@@ -243,14 +252,9 @@ def _chat_content(parts: Sequence[MessagePart], url: ImageUrlFactory) -> list[Js
     ]
 
 
-RESPONSES_OPTIONS = (
-    "temperature",
-    "top_p",
-    "service_tier",
-)  # the rest are unknown here, which is an error
-
-
 class ResponsesAdapter(ApiAdapter):
+    """Adapter for OpenAI's Responses API, used statelessly: each request has the full history."""
+
     route = "/responses"
     history_field = "input"
 
@@ -273,14 +277,14 @@ class ResponsesAdapter(ApiAdapter):
         body = {
             "model": self.profile.model_id,
             "store": False,
-            "max_output_tokens": max(16, options["max_tokens"]),  # the least that is accepted
+            "max_output_tokens": max(16, options["max_tokens"]),  # the API's minimum
             **{name: options[name] for name in RESPONSES_OPTIONS if name in options},
         }
         if self.profile.encrypts_reasoning:
             body["include"] = ["reasoning.encrypted_content"]
         if "reasoning_effort" in options:
             body["reasoning"] = {"effort": options["reasoning_effort"]}
-        # Left unsaid, `strict` is on here, and makes every optional argument mandatory.
+        # In this API `strict` defaults to true, which makes every optional argument mandatory.
         schemas = [
             {"type": "function", **t.to_function_schema(), "strict": False} for t in request.tools
         ]
@@ -293,8 +297,8 @@ class ResponsesAdapter(ApiAdapter):
         output = body["output"]
         if body.get("status") not in (None, "completed", "incomplete"):
             raise LookupError(f"status {body['status']}")
-        said: list[str] = []
-        thoughts: list[str] = []
+        texts: list[str] = []
+        all_reasoning: list[str] = []
         calls: list[ToolCall] = []
         finish: FinishReason = "stop"
         for item in output:
@@ -305,27 +309,27 @@ class ResponsesAdapter(ApiAdapter):
                     make_tool_call(item.get("call_id"), item["name"], item.get("arguments"))
                 )
             elif item["type"] == "message" and item.get("phase") != "commentary":
-                said.append(text)
+                texts.append(text)
             else:
-                thoughts.append(text)
+                all_reasoning.append(text)
             if any(part.get("type") == "refusal" for part in parts):
                 finish = "refused"
         if body.get("status") == "incomplete":
             reason = (body.get("incomplete_details") or {}).get("reason")
             finish = "refused" if reason == "content_filter" else "length"
         return self._build_reply(
-            parse_reply_text("\n".join(said), request.tools),
+            parse_reply_text("\n".join(texts), request.tools),
             calls,
             output,
-            reasoning="\n".join(filter(None, thoughts)),
+            reasoning="\n".join(filter(None, all_reasoning)),
             finish=finish,
             usage=body.get("usage"),
         )
 
     def _assistant_items(self, message: ChatMessage) -> list[Json]:
         if (output := self._native_data(message)) is None:
-            said: list[Json] = [{"role": "assistant", "content": message.text}]
-            return (said if message.text else []) + [
+            texts: list[Json] = [{"role": "assistant", "content": message.text}]
+            return (texts if message.text else []) + [
                 _function_call_item(call) for call in message.calls
             ]
         calls = iter(message.calls)
@@ -333,11 +337,11 @@ class ResponsesAdapter(ApiAdapter):
             _repair_call_item(item, next(calls)) if item["type"] == "function_call" else item
             for item in output
         ]
-        while items and items[-1]["type"] == "reasoning":  # refused without what followed it
+        while items and items[-1]["type"] == "reasoning":  # rejected unless an item follows it
             items.pop()
         if all(item.get("encrypted_content") for item in items if item["type"] == "reasoning"):
             return items
-        # The server stored nothing, so bare reasoning and the ids tied to it lead nowhere.
+        # With `store` off, the server cannot resolve unencrypted reasoning or the ids tied to it.
         return self._assistant_items(ChatMessage("assistant", message.parts, message.calls))
 
 
@@ -351,10 +355,12 @@ def _function_call_item(call: ToolCall) -> Json:
 
 
 def _repair_call_item(item: Json, call: ToolCall) -> Json:
-    """The item unchanged, unless it was a call that the server would not take back."""
-    same = (item.get("call_id"), item["name"]) == (call.id, call.name)
-    sound = isinstance(item.get("arguments"), str) and call.raw.startswith("{") and not call.problem
-    return item if same and sound else {**item, **_function_call_item(call)}
+    """Return a `function_call` item, rewritten if the server would reject it in a history."""
+    is_same = (item.get("call_id"), item["name"]) == (call.id, call.name)
+    is_valid = (
+        isinstance(item.get("arguments"), str) and call.raw.startswith("{") and not call.problem
+    )
+    return item if is_same and is_valid else {**item, **_function_call_item(call)}
 
 
 def _responses_content(message: ChatMessage, url: ImageUrlFactory) -> str | list[Json]:
@@ -380,12 +386,15 @@ def native_history(
     profile: ModelProfile,
     url: Callable[[Image, ImageLimits], str] = lambda image, limits: image.encoded(limits).data_url,
 ) -> list[Json]:
-    """A request's history and its reply as the provider's own JSON. `url` stands for each image."""
+    """Return a request's messages and its reply in the provider's JSON format.
+
+    `url` gives the URL to write for each image, by default a data URL.
+    """
     natives = (message.native for message in (reply.message, *request.messages[::-1]))
-    dialect = API_ADAPTERS[profile.adapter](profile, next((n.owner for n in natives if n), ""))
+    adapter = API_ADAPTERS[profile.adapter](profile, next((n.owner for n in natives if n), ""))
     limits = profile.image_limits(request.max_pixels)
     return [
         item
         for turn in group_turns((*request.messages, reply.message))
-        for item in dialect.serialize_turn(turn, lambda image: url(image, limits))
+        for item in adapter.serialize_turn(turn, lambda image: url(image, limits))
     ]

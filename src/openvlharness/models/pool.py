@@ -1,5 +1,10 @@
-"""Load balancing and failover across several servers of one model, and their discovery through
-`serve.json`.
+"""Load balancing and failover across several servers of one model, and service discovery.
+
+Servers announce themselves in a discovery file, `serve.json`, under their served name:
+
+    {"<served name>": {"<any id>": {"ip": "10.0.0.7", "port": "30001", ...}}}
+
+The format is SpatialClaw's, so it has no version. Other keys of an entry are kept and ignored.
 """
 
 from __future__ import annotations
@@ -11,7 +16,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 from weakref import WeakKeyDictionary
@@ -30,79 +35,28 @@ from openvlharness.base.text import Json, did_you_mean, pluralize
 from openvlharness.context import Context
 from openvlharness.trajectory.events import Trajectory
 
-# MERGED `serve.json`: the file in which model servers announce themselves, by served name.
-# MERGED
-# MERGED     {"<served name>": {"<any id>": {"ip": "10.0.0.7", "port": "30001", ...}}}
-# MERGED
-# MERGED The format is SpatialClaw's, so it has no version. Other keys of an entry are kept and ignored.
-
+T = TypeVar("T")
 
 LOCK_TIMEOUT_SECONDS = 60.0
-
-
-def read_discovered_servers(file: Path) -> dict[str, list[str]]:
-    """The base URLs under each name. A name with none is expected to get some."""
-    return {
-        name: sorted({url for entry in entries.values() if (url := _base_url(entry))})
-        for name, entries in _read_discovery_file(file).items()
-        if isinstance(entries, dict)
-    }
-
-
-@contextmanager
-def edit_discovery_file(file: Path, name: str) -> Iterator[Json]:
-    """The entries under `name`, to change in place. Servers start and stop at the same time."""
-    file = file.expanduser()
-    with file_lock(file.with_name(f"{file.name}.lock"), LOCK_TIMEOUT_SECONDS):
-        listed = _read_discovery_file(file) if file.exists() and file.stat().st_size else {}
-        if not isinstance(listed.get(name), dict):
-            listed[name] = {}
-        yield listed[name]
-        write_atomically(file, json.dumps(listed, indent=2).encode() + b"\n", private=False)
-
-
-def _read_discovery_file(file: Path) -> Json:
-    try:
-        listed = json.loads(read_text(file, ConfigError))
-    except json.JSONDecodeError as error:
-        raise ConfigError(f"{file}, line {error.lineno}: not valid JSON ({error.msg})") from None
-    except RecursionError:
-        listed = None
-    if not isinstance(listed, dict):
-        raise ConfigError(f"{file}: expected served names, each with its servers")
-    return listed
-
-
-def _base_url(entry: object) -> str | None:
-    """One odd entry must not hide the others."""
-    if not isinstance(entry, dict):
-        return None
-    host, port = str(entry.get("ip") or "").strip(" []"), str(entry.get("port")).strip()
-    if not (re.fullmatch(r"[\w.:-]{1,253}", host, re.ASCII) and re.fullmatch(r"[0-9]{1,5}", port)):
-        return None
-    host = f"[{host}]" if ":" in host else host
-    return f"http://{host}:{int(port)}/v1" if 0 < int(port) < 2**16 else None
-
-
-T = TypeVar("T")
 MAX_LISTED_CAUSES = 3
 MAX_BACKOFF_DOUBLINGS = 5  # of the wait between retries
 
 
 @dataclass(frozen=True)
 class DiscoverySource:
-    """Where the servers of `name` announce themselves, and how long to wait while none is up."""
+    """A discovery file that lists a model's servers, and how long to wait while none is up."""
 
     file: Path
     name: str
     wait_seconds: float = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PoolTimings:
-    """In seconds. A server's time on the bench doubles with each failure in a row."""
+    """The cooldowns, backoffs and timeouts of an endpoint pool, in seconds."""
 
     initial_cooldown: float = 5
+    """The time until a failed server is probed again. It doubles with each consecutive failure."""
     max_cooldown: float = 60
     initial_backoff: float = 0.5
     max_backoff: float = 30
@@ -112,19 +66,26 @@ class PoolTimings:
 
 @dataclass(eq=False)
 class _ServerState:
-    """It is `ready` from a probe that it answers until a request that it fails."""
+    """The health and load of one server in a pool."""
 
     base_url: str
+    _: KW_ONLY
     healthy: bool = False
+    """True from a successful probe until a failed request."""
     probe_at: float = 0
     failures: int = 0
     last_error: str = ""
     in_flight: int = 0
-    last_chosen: float = field(default_factory=lambda: -random.random())  # processes start apart
+    last_chosen: float = field(default_factory=lambda: -random.random())
+    """Breaks ties in load. It starts random, so that processes do not all pick the same server."""
 
 
 class EndpointPool:
-    """`endpoint` holds what the servers share: the key, the timeout and the number of retries."""
+    """Load balancer over the servers of one model, with health checks and failover.
+
+    A question goes to the least loaded server, and stays there unless that one fails or is
+    overloaded. `endpoint` holds the settings that all servers share: key, timeout and retries.
+    """
 
     def __init__(
         self,
@@ -147,7 +108,10 @@ class EndpointPool:
         self._name_unknown = self._has_served = False
 
     async def send(self, attempt: Callable[[str], Awaitable[T]], context: Context) -> T:
-        """The result of `attempt` on a base URL. A failure moves on to another server at once."""
+        """Call `attempt` with a server's base URL, failing over to the other servers on an error.
+
+        If all fail, it waits for servers to come up, or retries with backoff.
+        """
         started, waits, retries = time.monotonic(), 0, 0
         while True:
             failed: dict[_ServerState, UnavailableError] = {}
@@ -158,7 +122,7 @@ class EndpointPool:
                 except UnavailableError as error:
                     failed[server] = error
                     self._mark_unhealthy(server, error)
-                    context.note("retry", f"{error}; setting that server aside")
+                    context.note("retry", f"{error}; marking that server unhealthy")
                 else:
                     server.failures, self._has_served = 0, True
                     return result
@@ -174,12 +138,12 @@ class EndpointPool:
                 raise UnavailableError(self._outage_message())
 
     async def healthy_url(self, context: Context) -> str | None:
-        """A server that is up, for a side request whose failure proves nothing."""
+        """Return a healthy server's base URL, for a request whose failure should not count."""
         server = await self._select_server(context, ())
         return server.base_url if server else None
 
     async def health(self) -> dict[str, str]:
-        """What is wrong with each server, or else nothing. Those that are not ready are probed."""
+        """Probe the unhealthy servers, and return each server's last error, or "" if healthy."""
         await self._await_health_check()
         return {base: "" if s.healthy else s.last_error for base, s in self._servers.items()}
 
@@ -189,15 +153,19 @@ class EndpointPool:
         if not self._healthy_servers(tried):
             await self._await_health_check()
         elif self._is_health_check_due():
-            self._start_health_check(everyone=False)
-        if not (ready := self._healthy_servers(tried)):
+            self._start_health_check(probe_all=False)
+        if not (healthy := self._healthy_servers(tried)):
             return None
-        # A question's calls share their opening, which its server has cached.
+        # Session affinity: a question's requests share a prefix, which its server has cached.
         server = self._affinity.get(context.trajectory)
-        idlest = min(ready, key=lambda s: (s.in_flight, s.last_chosen))
-        least = idlest.in_flight
-        if server is None or server not in ready or server.in_flight > max(2 * least, least + 2):
-            server = self._affinity[context.trajectory] = idlest
+        least_loaded = min(healthy, key=lambda s: (s.in_flight, s.last_chosen))
+        min_load = least_loaded.in_flight
+        if (
+            server is None
+            or server not in healthy
+            or server.in_flight > max(2 * min_load, min_load + 2)
+        ):
+            server = self._affinity[context.trajectory] = least_loaded
             server.last_chosen = time.monotonic()
         return server
 
@@ -207,7 +175,7 @@ class EndpointPool:
     def _mark_unhealthy(
         self, server: _ServerState, error: UnavailableError, *, probed: bool = False
     ) -> None:
-        if server.healthy or probed:  # the requests that were on it when it died are one failure
+        if server.healthy or probed:  # all the requests in flight at a crash count as one failure
             server.failures += 1
         seconds = self._timings.initial_cooldown * 2 ** min(max(0, server.failures - 1), 16)
         server.healthy, server.last_error = False, str(error)
@@ -216,18 +184,20 @@ class EndpointPool:
     def _should_wait_for_servers(
         self, failed: dict[_ServerState, UnavailableError], started: float
     ) -> bool:
-        """Whether the servers are away and may come. A mistake that will not pass is raised."""
-        refusals = [
+        """Whether the servers are down and may yet come up. Raises an error that is permanent."""
+        permanent = [
             error for error in failed.values() if not isinstance(error, RetriesExhaustedError)
         ]
-        if refusals and len(refusals) == len(self._servers):  # a wrong key or name
-            raise refusals[0]
+        if permanent and len(permanent) == len(self._servers):  # a wrong API key or model name
+            raise permanent[0]
         if self._name_unknown:
             raise UnavailableError(self._outage_message())
-        # All were probed just now. One that is there, and failed this request, may do so each time.
-        is_away = not _has_transient_failure({s: error for s, error in failed.items() if s.healthy})
-        patience = self._discovery.wait_seconds if self._discovery else 0
-        return is_away and time.monotonic() - started < patience
+        # All were just probed. A server that is up and failed this request may always fail it.
+        are_down = not _has_transient_failure(
+            {s: error for s, error in failed.items() if s.healthy}
+        )
+        max_wait = self._discovery.wait_seconds if self._discovery else 0
+        return are_down and time.monotonic() - started < max_wait
 
     async def _backoff(self, count: int, context: Context) -> None:
         wait = backoff(count, self._timings.initial_backoff, self._timings.max_backoff)
@@ -249,55 +219,106 @@ class EndpointPool:
         return any(not s.healthy and now >= s.probe_at for s in self._servers.values())
 
     async def _await_health_check(self) -> None:
-        # Shielded, since other questions wait for the same survey.
+        # Shielded, since other questions wait for the same health check.
         if self._health_task and not self._health_task.done():
             await asyncio.shield(self._health_task)
-        await asyncio.shield(self._start_health_check(everyone=True))
+        await asyncio.shield(self._start_health_check(probe_all=True))
 
-    def _start_health_check(self, *, everyone: bool) -> asyncio.Task[None]:
+    def _start_health_check(self, *, probe_all: bool) -> asyncio.Task[None]:
         if self._health_task is None or self._health_task.done():
-            self._health_task = asyncio.create_task(self._health_check(everyone))
+            self._health_task = asyncio.create_task(self._health_check(probe_all))
         return self._health_task
 
-    async def _health_check(self, everyone: bool) -> None:
-        """Probing costs a question nothing, whereas a request to a lost host costs its timeout."""
+    async def _health_check(self, probe_all: bool) -> None:
+        """Reload the discovery file, and probe the unhealthy servers that are due, or all of them.
+
+        A probe runs in the background, whereas a request to a dead host costs a question its
+        timeout.
+        """
         if self._discovery:
             await self._reload_discovery(self._discovery)
         now = time.monotonic()
         due = [
-            s for s in self._servers.values() if not s.healthy and (everyone or now >= s.probe_at)
+            s for s in self._servers.values() if not s.healthy and (probe_all or now >= s.probe_at)
         ]
         await asyncio.gather(*map(self._probe, due))
 
     async def _probe(self, server: _ServerState) -> None:
-        def read(reply: HttpResponse) -> None:
-            if reply.status in (502, 503, 504):  # any other shows that it is there
+        def check_status(reply: HttpResponse) -> None:
+            if reply.status in (502, 503, 504):  # any other status shows that the server is up
                 raise TransientError(f"HTTP {reply.status}")
 
         url = f"{server.base_url}/models"
         endpoint = replace(self._endpoint, url=url, timeout=self._timings.probe_timeout, retries=0)
         try:
-            await self._http.get(endpoint, {}, read)
+            await self._http.get(endpoint, {}, check_status)
             server.healthy = True
         except UnavailableError as error:
             self._mark_unhealthy(server, error, probed=True)
 
-    async def _reload_discovery(self, listing: DiscoverySource) -> None:
-        """A file that is empty or half written keeps the servers that were known."""
+    async def _reload_discovery(self, source: DiscoverySource) -> None:
+        """Read the server list again. An empty or half-written file keeps the known servers."""
         self._reload_at = time.monotonic() + self._timings.reload_interval
         try:
-            listed = await asyncio.to_thread(read_discovered_servers, listing.file)
+            by_name = await asyncio.to_thread(read_discovered_servers, source.file)
         except ConfigError as error:
             self._no_server_reason, self._name_unknown = str(error), False
             return
-        if bases := listed.get(listing.name):
+        if bases := by_name.get(source.name):
             self._servers = {base: self._servers.get(base) or _ServerState(base) for base in bases}
-        others = [name for name in listed if listed[name]]
-        self._name_unknown = bool(others) and listing.name not in listed and not self._servers
-        advice = did_you_mean(listing.name, others) if self._name_unknown else "start one"
-        self._no_server_reason = f"{listing.file} lists no server of {listing.name}; {advice}"
+        others = [name for name in by_name if by_name[name]]
+        self._name_unknown = bool(others) and source.name not in by_name and not self._servers
+        advice = did_you_mean(source.name, others) if self._name_unknown else "start one"
+        self._no_server_reason = f"{source.file} lists no server of {source.name}; {advice}"
 
 
 def _has_transient_failure(failed: dict[_ServerState, UnavailableError]) -> bool:
-    """Whether a server took the request and failed in a way that may pass."""
+    """Whether any server failed the request with an error that a retry may fix."""
     return any(isinstance(error, RetriesExhaustedError) for error in failed.values())
+
+
+def read_discovered_servers(file: Path) -> dict[str, list[str]]:
+    """Read a discovery file into the base URLs of each served name, which may be none yet."""
+    return {
+        name: sorted({url for entry in entries.values() if (url := _base_url(entry))})
+        for name, entries in _read_discovery_file(file).items()
+        if isinstance(entries, dict)
+    }
+
+
+@contextmanager
+def edit_discovery_file(file: Path, name: str) -> Iterator[Json]:
+    """Yield a discovery file's entries for one served name to edit, and then save them.
+
+    The file is locked meanwhile, because several servers may start or stop at the same time.
+    """
+    file = file.expanduser()
+    with file_lock(file.with_name(f"{file.name}.lock"), LOCK_TIMEOUT_SECONDS):
+        by_name = _read_discovery_file(file) if file.exists() and file.stat().st_size else {}
+        if not isinstance(by_name.get(name), dict):
+            by_name[name] = {}
+        yield by_name[name]
+        write_atomically(file, json.dumps(by_name, indent=2).encode() + b"\n", private=False)
+
+
+def _read_discovery_file(file: Path) -> Json:
+    try:
+        by_name = json.loads(read_text(file, ConfigError))
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{file}, line {error.lineno}: not valid JSON ({error.msg})") from None
+    except RecursionError:
+        by_name = None
+    if not isinstance(by_name, dict):
+        raise ConfigError(f"{file}: expected served names, each with its servers")
+    return by_name
+
+
+def _base_url(entry: object) -> str | None:
+    """Return a discovery entry's base URL, or None for a malformed entry, which is skipped."""
+    if not isinstance(entry, dict):
+        return None
+    host, port = str(entry.get("ip") or "").strip(" []"), str(entry.get("port")).strip()
+    if not (re.fullmatch(r"[\w.:-]{1,253}", host, re.ASCII) and re.fullmatch(r"[0-9]{1,5}", port)):
+        return None
+    host = f"[{host}]" if ":" in host else host
+    return f"http://{host}:{int(port)}/v1" if 0 < int(port) < 2**16 else None

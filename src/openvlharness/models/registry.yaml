@@ -1,4 +1,4 @@
-# The fields are those of `Profile`. A family holds what its models share.
+# A family holds the `ModelProfile` fields that its models share.
 families:
   generic: {}
   qwen:
@@ -19,7 +19,7 @@ families:
     has_tokenize_route: false
   claude:
     allowed_options: [temperature, top_p]
-    max_images: 20 # beyond that the side limit drops
+    max_images: 20 # with more images, the API's limit on a side is lower
     max_side: 2576
     max_image_bytes: 3900000 # 5 MB as base64
     image_patch: 28
@@ -28,7 +28,7 @@ families:
   gemini:
     allowed_options: [temperature, top_p, reasoning_effort]
     box_format: yxyx
-    max_image_bytes: 4000000 # a whole request may hold 20 MB
+    max_image_bytes: 4000000 # a request may hold at most 20 MB
     max_image_tokens: 2240
     call_defaults: {extra_content: {google: {thought_signature: skip_thought_signature_validator}}}
     has_tokenize_route: false

@@ -1,4 +1,4 @@
-"""Reading what a model wrote: its reasoning, its tool calls and their arguments."""
+"""Parsing a model's raw output into its text, its reasoning and its tool calls."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ THINK_CLOSE_TAG = re.compile(r"</(?:think|thought)>|\[/THINK\]|◁/think▷", re
 
 @dataclass(frozen=True)
 class ParsedReply:
-    """A reply's text, taken apart."""
+    """A model's raw output, split into visible text, reasoning and tool calls."""
 
     text: str
     reasoning: str
@@ -41,6 +41,7 @@ class ParsedReply:
 
 
 def parse_reply_text(content: str, tools: Sequence[ToolSpec]) -> ParsedReply:
+    """Split raw output into text, reasoning and the tool calls that are written in markup."""
     text, reasoning = split_reasoning(replace_surrogates(content))
     text = _normalize_call_markup(text, tools)
     calls = [call for block in CALL_BLOCK.findall(text) for call in _parse_call_block(block)]
@@ -49,20 +50,26 @@ def parse_reply_text(content: str, tools: Sequence[ToolSpec]) -> ParsedReply:
 
 
 def split_reasoning(content: str) -> tuple[str, str]:
-    """Text and reasoning. Some templates open `<think>` themselves; a cut reply never closes it."""
+    """Split raw output into its visible text and its `<think>` reasoning.
+
+    Either tag may be missing: some chat templates write the opening one, and a truncated reply
+    lacks the closing one.
+    """
     *thoughts, rest = THINK_CLOSE_TAG.split(content)
     text, *unfinished = THINK_OPEN_TAG.split(rest)
     return text.strip(), THINK_OPEN_TAG.sub("", "\n".join([*thoughts, *unfinished])).strip()
 
 
 def make_tool_call(call_id: object, name: object, arguments: object) -> ToolCall:
-    """A call that any server accepts back in a history, however it was written."""
+    """Build a tool call from a model's unchecked id, name and arguments.
+
+    The result is always safe to send back in a history. Invalid arguments set its `problem`.
+    """
     raw = replace_surrogates(arguments if isinstance(arguments, str) else json.dumps(arguments))
+    safe_name = re.sub(r"[^A-Za-z0-9_-]", "_", str(name or UNNAMED_TOOL).removeprefix("functions."))
     call = ToolCall(
         id=call_id if isinstance(call_id, str) and call_id else new_call_id(),
-        name=re.sub(r"[^A-Za-z0-9_-]", "_", str(name or UNNAMED_TOOL).removeprefix("functions."))[
-            :64
-        ],
+        name=safe_name[:64],
         arguments={},
         raw=raw,
     )
@@ -81,11 +88,11 @@ def make_tool_call(call_id: object, name: object, arguments: object) -> ToolCall
 
 
 def new_call_id() -> str:
-    return f"c{secrets.token_hex(4)}"  # nine letters and digits, the only form Mistral takes
+    return f"c{secrets.token_hex(4)}"  # nine letters and digits, the only form Mistral accepts
 
 
 def deduplicate_call_ids(calls: Sequence[ToolCall]) -> tuple[ToolCall, ...]:
-    """Some servers give every call of a turn the same id, and results are matched by it."""
+    """Give new ids to tool calls that repeat one, since results are matched by id."""
     distinct: dict[str, ToolCall] = {}
     for call in calls:
         call_id = new_call_id() if call.id in distinct else call.id
@@ -94,7 +101,7 @@ def deduplicate_call_ids(calls: Sequence[ToolCall]) -> tuple[ToolCall, ...]:
 
 
 def _normalize_call_markup(text: str, tools: Sequence[ToolSpec]) -> str:
-    """Each family's way of writing a call, put between `<tool_call>` tags."""
+    """Rewrite the tool-call syntax of each model family as `<tool_call>` tags."""
     text = KIMI_CALL.sub(r"<tool_call><function=\1>", text).replace("<|python_tag|>", "<tool_call>")
     text = re.sub(r"<\|tool_call(_end|s_section_begin|s_section_end)\|>", "</tool_call>", text)
     if CALL_BLOCK.search(text):
@@ -108,10 +115,11 @@ def _normalize_call_markup(text: str, tools: Sequence[ToolSpec]) -> str:
 
 
 def _parse_call_block(block: str) -> Iterator[ToolCall]:
+    """Parse the XML or JSON inside `<tool_call>` tags. Broken markup gives an invalid call."""
     if function := XML_FUNCTION.search(block):
-        written = block[function.end() :].partition("</function>")[0].strip()
+        body = block[function.end() :].partition("</function>")[0].strip()
         arguments = {key: _xml_value(value) for key, value in XML_PARAMETER.findall(block)}
-        yield make_tool_call(None, function[1], arguments or written)
+        yield make_tool_call(None, function[1], arguments or body)
     elif calls := [call for value in find_json_values(block) for call in _parse_json_calls(value)]:
         yield from calls
     else:
@@ -133,15 +141,15 @@ def _parse_json_calls(value: object) -> list[ToolCall]:
 
 
 def _xml_value(text: str) -> object:
-    """Lists and objects are JSON. Scalars stay text, for the tool's own types to read."""
+    """Parse an XML argument as a JSON list or dict. A scalar stays text, for the tool to parse."""
     with contextlib.suppress(orjson.JSONDecodeError):
         if isinstance(value := orjson.loads(text), list | dict) and not _is_too_deep(value):
             return value
     return text.strip()
 
 
-def _is_too_deep(value: object, room: int = MAX_NESTING_DEPTH) -> bool:
+def _is_too_deep(value: object, depth_left: int = MAX_NESTING_DEPTH) -> bool:
     if not isinstance(value, dict | list):
         return False
     items = value.values() if isinstance(value, dict) else value
-    return room == 0 or any(_is_too_deep(item, room - 1) for item in items)
+    return depth_left == 0 or any(_is_too_deep(item, depth_left - 1) for item in items)

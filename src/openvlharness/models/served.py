@@ -38,7 +38,7 @@ from openvlharness.models.types import (
 )
 from openvlharness.trajectory.events import has_note
 
-# Each is matched against the error's type, code, message and details, in lower case.
+# Each pattern is matched against the error's type, code, message and details, in lower case.
 NO_CREDIT_PATTERN = (
     r"insufficient_quota|credit_balance_exhausted|billing_not_active|_spend_limit_exceeded"
     r"|organization_usage_limit_exceeded|exceeded_current_quota_error|credit balance is too low"
@@ -75,10 +75,30 @@ PERMANENT_ERROR_PATTERN = (
 )
 RETRY_DELAY_PATTERN = r"retrydelay\W{1,6}(\d+)"  # Gemini sends no Retry-After
 STATUS_BY_ERROR_CODE = {"server_error": 500, "rate_limit_exceeded": 429, "slow_down": 429}
+TOKENIZE_TIMEOUT_SECONDS = 10.0
+# Errors that a differently formed request avoids, each with the profile change that does so.
+PROFILE_FIXES_BY_ERROR: dict[str, Json] = {
+    "max_completion_tokens": {"max_tokens_field": "max_completion_tokens"},
+    "Encrypted content is not supported": {"encrypts_reasoning": False},
+}
+# Optional request fields, each with its option's name. Reasoning models reject the first two.
+# The rest are vLLM's, and a bare base URL may turn out to be a hosted API that rejects them.
+DROPPABLE_OPTIONS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "chat_template_kwargs": "enable_thinking",
+}
+OLLAMA_WINDOW_NOTE = "ollama_window"
+MIN_RECOMMENDED_WINDOW = 16_384  # the tools' schemas, a photo and a few rounds of evidence
+RECOMMENDED_WINDOW = 32_768
+WINDOW_TTL_SECONDS = 10.0  # Ollama may be restarted with another window while we run
 
 
 def extract_error(body: Any) -> dict[str, Any] | None:
-    """The error object of a reply, in any of the shapes that servers give it."""
+    """Return the error object of a response body, in any of the shapes that servers use."""
     if isinstance(body, list) and body:
         body = body[0]
     if not isinstance(body, dict):
@@ -94,62 +114,69 @@ def extract_error(body: Any) -> dict[str, Any] | None:
 def classify_error(
     response: HttpResponse, body: Any, endpoint: HttpEndpoint, key_source: str
 ) -> Exception:
-    """The exception for a failed `response`, whose parsed JSON, if any, is `body`."""
+    """Map a failed response to the exception that says whether to retry, shrink or give up.
+
+    `body` is the response's parsed JSON, if any. `key_source` names the setting of the API key.
+    """
     error = extract_error(body) or (body if isinstance(body, dict) else {})
     code, status, transient = error.get("code"), response.status, response.is_transient
-    if status == 200:  # the fault came after the headers had gone out
+    if status == 200:  # the error occurred after the headers were sent
         status = (
             code
             if isinstance(code, int)
             else STATUS_BY_ERROR_CODE.get(str(code), 400 if code else 500)
         )
         transient = HttpResponse(status, response.headers, b"").is_transient
-    words = error.get("message") or error.get("detail") or _strip_html(response.body)
+    description = error.get("message") or error.get("detail") or _strip_html(response.body)
     if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):
-        words = f"{words}: {metadata['raw']}"  # OpenRouter's own message says nothing
-    message = one_line(endpoint.redact(str(words)))
-    clues = error.get("type"), code, words, error.get("details") or ""
-    clue = " ".join(one_line(str(part), 2000) for part in clues).lower()
-    said = f"HTTP {status}: {message}" if message else f"HTTP {status}"
+        description = f"{description}: {metadata['raw']}"  # OpenRouter's own message says nothing
+    message = one_line(endpoint.redact(str(description)))
+    fields = error.get("type"), code, description, error.get("details") or ""
+    text = " ".join(one_line(str(part), 2000) for part in fields).lower()
+    summary = f"HTTP {status}: {message}" if message else f"HTTP {status}"
 
     def matches(pattern: str) -> bool:
-        return re.search(pattern, clue) is not None
+        return re.search(pattern, text) is not None
 
     if status == 402 or matches(NO_CREDIT_PATTERN):
-        return UnavailableError(f"the account at {endpoint.url} has no credit left ({said})")
+        return UnavailableError(f"the account at {endpoint.url} has no credit left ({summary})")
     if status == 429 and matches(DAILY_QUOTA_PATTERN):
-        return UnavailableError(f"the account at {endpoint.url} has spent today's quota ({said})")
+        return UnavailableError(
+            f"the account at {endpoint.url} has spent today's quota ({summary})"
+        )
     if status == 429 and transient and not matches(OVER_RATE_LIMIT_PATTERN):
-        delay = _extract_number(RETRY_DELAY_PATTERN, clue)  # it is rounded down
-        return TransientError(said, throttled=True, wait=None if delay is None else delay + 1)
+        delay = _extract_number(RETRY_DELAY_PATTERN, text)  # the server rounds it down
+        return TransientError(summary, throttled=True, wait=None if delay is None else delay + 1)
     if matches(TOOLS_UNSUPPORTED_PATTERN):
-        return RejectedError(f"the server does not take tools ({said})", "tools_refused")
+        return RejectedError(f"the server does not take tools ({summary})", "tools_refused")
     if matches(IMAGE_LIMIT_PATTERN):
-        return RejectedError(said, "too_many_images", _extract_number(IMAGE_LIMIT_PATTERN, clue))
+        return RejectedError(summary, "too_many_images", _extract_number(IMAGE_LIMIT_PATTERN, text))
     if status == 413 or matches(CONTEXT_OVERFLOW_PATTERN) or matches(OVER_RATE_LIMIT_PATTERN):
         window = error.get("n_ctx")
         window = (
-            window if isinstance(window, int) else _extract_number(CONTEXT_WINDOW_PATTERN, clue)
+            window if isinstance(window, int) else _extract_number(CONTEXT_WINDOW_PATTERN, text)
         )
-        return RejectedError(f"the request is too long ({said})", "too_long", window)
+        return RejectedError(f"the request is too long ({summary})", "too_long", window)
     if status in (400, 403) and matches(MODERATION_PATTERN):
-        return RejectedError(f"the provider refused the request ({said})", "refused")
+        return RejectedError(f"the provider refused the request ({summary})", "refused")
     if status in (401, 403) or matches(INVALID_KEY_PATTERN):
         problem = "refused the key" if endpoint.key else "needs a key"
-        return UnavailableError(f"{endpoint.url} {problem} ({said}); set {key_source}")
+        return UnavailableError(f"{endpoint.url} {problem} ({summary}); set {key_source}")
     if status < 500 and matches(UNKNOWN_MODEL_PATTERN):
-        return UnavailableError(f"{endpoint.url} has no such model ({said}); check its name")
+        return UnavailableError(f"{endpoint.url} has no such model ({summary}); check its name")
     if status in (404, 405) or 300 <= status < 400:
-        return UnavailableError(f"{endpoint.url} answered {said}; check the URL and the model name")
+        return UnavailableError(
+            f"{endpoint.url} answered {summary}; check the URL and the model name"
+        )
     if transient and not matches(PERMANENT_ERROR_PATTERN):
-        return TransientError(said)
+        return TransientError(summary)
     if status >= 500 and not matches(PERMANENT_ERROR_PATTERN):
-        return UnavailableError(f"{endpoint.url} failed ({said})")
-    return RejectedError(f"the server rejected the request ({said})")
+        return UnavailableError(f"{endpoint.url} failed ({summary})")
+    return RejectedError(f"the server rejected the request ({summary})")
 
 
-def _extract_number(pattern: str, clue: str) -> int | None:
-    match = re.search(pattern, clue)
+def _extract_number(pattern: str, text: str) -> int | None:
+    match = re.search(pattern, text)
     return int(next(filter(None, match.groups()))[:12]) if match else None
 
 
@@ -157,35 +184,22 @@ def _strip_html(body: bytes) -> str:
     return re.sub(r"<[^<>]*>", " ", body[:2000].decode(errors="replace"))
 
 
-TOKENIZE_TIMEOUT_SECONDS = 10.0
-# Refusals that only ask for other wording, each with the change of profile that gives it.
-PROFILE_FIXES_BY_ERROR: dict[str, Json] = {
-    "max_completion_tokens": {"max_tokens_field": "max_completion_tokens"},
-    "Encrypted content is not supported": {"encrypts_reasoning": False},
-}
-# Fields that a request can do without, each with its option. Reasoning models refuse the first two.
-# The rest are vLLM's, and a bare base URL may turn out to be a hosted API that refuses them.
-DROPPABLE_OPTIONS = {
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "top_k": "top_k",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "chat_template_kwargs": "enable_thinking",
-}
-
-
 @dataclass(frozen=True)
 class _SerializedTurn:
-    """A turn as body pieces. It is filed under its last message, so `earlier` holds the rest."""
+    """The cached JSON bytes of one turn of a history, stored under the turn's last message."""
 
     earlier: tuple[ChatMessage, ...]
+    """The turn's other messages. A change in these or in `limits` invalidates the entry."""
     limits: ImageLimits
     pieces: list[bytes]
 
 
 class ServedModel:
-    """`endpoint.url` is the base that the protocol's route is added to, unless a `pool` picks."""
+    """A chat model behind an OpenAI-compatible HTTP API.
+
+    Requests go to the base URL `endpoint.url`, or to a server chosen by `pool`. If the server
+    rejects an optional field, the profile is adjusted and the request is sent again.
+    """
 
     def __init__(
         self,
@@ -206,7 +220,7 @@ class ServedModel:
         )
         self._sampling |= sampling or SamplingOptions()
         self._key_source = key_source
-        self._image_marker = secrets.token_hex(16)  # stands for a picture, and is never sent
+        self._image_marker = secrets.token_hex(16)  # a placeholder for image data, never sent
         self._serialized_turns: WeakKeyDictionary[ChatMessage, _SerializedTurn] = (
             WeakKeyDictionary()
         )
@@ -219,22 +233,22 @@ class ServedModel:
         while True:
             profile = self._adapter.profile
             settings = self._adapter.build_body(request, self._options(request, context))
-            opening = orjson.dumps({**settings, self._adapter.history_field: []})[:-2]
-            post = partial(self._post, [opening, *history, b"]}"], request, context)
+            prefix = orjson.dumps({**settings, self._adapter.history_field: []})[:-2]
+            post = partial(self._post, [prefix, *history, b"]}"], request, context)
             try:
                 if self._pool:
                     return await self._pool.send(post, context)
                 return await post(self._endpoint.url)
             except RejectedError as error:
-                for clue, change in PROFILE_FIXES_BY_ERROR.items():
-                    if error.reason == "invalid" and clue in str(error):
+                for text, change in PROFILE_FIXES_BY_ERROR.items():
+                    if error.reason == "invalid" and text in str(error):
                         self._update_profile(change)
-                self._drop_refused_options(settings, error, context)
+                self._drop_rejected_options(settings, error, context)
                 if self._adapter.profile == profile:
                     raise
 
     async def count_tokens(self, text: str, context: Context) -> int | None:
-        """vLLM counts at `/tokenize`. A server that does not is never asked again."""
+        """Count tokens with vLLM's `/tokenize` route. A server without it is not asked again."""
         if not self._adapter.profile.has_tokenize_route:
             return None
         if not (
@@ -249,7 +263,7 @@ class ServedModel:
                 endpoint, [body], lambda r: int(parse_json_leniently(r.body)["count"])
             )
         except (OvlError, LookupError, TypeError, ValueError) as error:
-            if not (self._pool and isinstance(error, RetriesExhaustedError)):  # the next may be up
+            if not (self._pool and isinstance(error, RetriesExhaustedError)):  # another may be up
                 self._update_profile({"has_tokenize_route": False})
             return None
 
@@ -264,16 +278,20 @@ class ServedModel:
             lambda cause: context.note("retry", cause),
         )
 
-    def _drop_refused_options(self, sent: Json, error: RejectedError, context: Context) -> None:
-        """An extension that the user configured stays, so that its refusal reaches them."""
+    def _drop_rejected_options(self, sent: Json, error: RejectedError, context: Context) -> None:
+        """Stop sending the optional fields that a server's error names.
+
+        An option that the user configured is kept, other than the temperature, so that they see the
+        error.
+        """
         configured = self._sampling.to_dict().keys() - {"temperature"}
         named = [
             o for field, o in DROPPABLE_OPTIONS.items() if field in sent and field in str(error)
         ]
-        refused = [option for option in named if option not in configured]
-        if refused[:2] == ["temperature", "top_p"]:  # Claude takes either, and the first says more
-            del refused[0]
-        for option in refused:
+        rejected = [option for option in named if option not in configured]
+        if rejected[:2] == ["temperature", "top_p"]:  # Claude accepts either, but not both
+            del rejected[0]
+        for option in rejected:
             allowed = tuple(o for o in self._adapter.profile.allowed_options if o != option)
             self._update_profile({"allowed_options": allowed})
             context.degrade("option_dropped", f"Sending no {option}, because {error}")
@@ -282,6 +300,7 @@ class ServedModel:
         self._adapter.profile = self._adapter.profile.model_copy(update=change)
 
     def _options(self, request: ModelRequest, context: Context) -> Json:
+        """Merge the model's, context's and request's decoding options, and keep those allowed."""
         options = (self._sampling | context.sampling | request.sampling).to_dict()
         if request.seed is not None:
             options["seed"] = request.seed
@@ -289,7 +308,7 @@ class ServedModel:
         return {name: value for name, value in options.items() if name in allowed}
 
     async def _serialize_history(self, request: ModelRequest) -> list[bytes]:
-        """The history's entries, comma-separated. Each turn is serialised only once."""
+        """Serialize a request's messages as comma-separated JSON entries, caching each turn."""
         limits = self._adapter.profile.image_limits(request.max_pixels)
         pieces: list[bytes] = []
         for turn in group_turns(request.messages):
@@ -305,7 +324,7 @@ class ServedModel:
         return pieces[1:]
 
     def _serialize_turn(self, turn: Sequence[ChatMessage], limits: ImageLimits) -> list[bytes]:
-        """Base64 needs no escaping, so it goes between the pieces of JSON without being copied."""
+        """Serialize one turn as pieces of JSON, with its base64 images spliced in uncopied."""
         marker, payloads = self._image_marker, []
 
         def url(image: Image) -> str:
@@ -334,16 +353,11 @@ class ServedModel:
             raise TransientError(f"the reply is cut off or not a completion: {start!r}") from None
 
 
-OLLAMA_WINDOW_NOTE = "ollama_window"
-MIN_RECOMMENDED_WINDOW = 16_384  # the tools' schemas, a photo and a few rounds of evidence
-RECOMMENDED_WINDOW = 32_768
-WINDOW_TTL_SECONDS = 10.0  # Ollama may be restarted with another window while we run
-
-
 class OllamaModel(WrapperModel):
-    """Gives `model` the window that Ollama has loaded it with, or the user's `cap` if lower.
+    """Wraps a model served by Ollama, to set the context window that Ollama really uses.
 
-    Only `/api/ps` knows that window: `/api/show` has the one that the weights were trained for.
+    Only `/api/ps` reports that window: `/api/show` has the one that the model was trained for. A
+    lower `max_window` takes precedence.
     """
 
     def __init__(
@@ -366,7 +380,7 @@ class OllamaModel(WrapperModel):
     async def profile(self, context: Context) -> ModelProfile:
         async with self._lock:
             if time.monotonic() - self._read_at > WINDOW_TTL_SECONDS:
-                if self._pool:  # its servers are taken to be set up alike
+                if self._pool:  # its servers are assumed to be configured alike
                     self._window = await self._pool.send(self._loaded_window, context)
                 else:
                     self._window = await self._loaded_window(self._endpoint.url)
@@ -385,8 +399,9 @@ class OllamaModel(WrapperModel):
             context.degrade(
                 OLLAMA_WINDOW_NOTE,
                 f"Ollama runs {self.name} with a window of only {self._window:,} tokens, so "
-                f"requests are cut to fit; restart it as OLLAMA_CONTEXT_LENGTH={RECOMMENDED_WINDOW} "
-                "ollama serve, or raise the context length in the app's settings",
+                "requests are cut to fit; restart it as "
+                f"OLLAMA_CONTEXT_LENGTH={RECOMMENDED_WINDOW} ollama serve, "
+                "or raise the context length in the app's settings",
             )
         elif not has_limit:
             context.note(
@@ -396,6 +411,7 @@ class OllamaModel(WrapperModel):
             )
 
     async def _loaded_window(self, base: str) -> int | None:
+        """Have Ollama load the model, and return the context window that it loaded it with."""
         # With no prompt this only loads the model. It is sent even if the model is loaded, since
         # another client may have chosen a window that our requests would not get.
         body = orjson.dumps({"model": self.name, "stream": False})
@@ -406,12 +422,15 @@ class OllamaModel(WrapperModel):
         return replace(self._endpoint, url=base.removesuffix("/v1") + route)
 
     def _check_pulled(self, response: HttpResponse) -> None:
-        """Any other fault is left for the completion, which explains it."""
+        """Raise if Ollama lacks the model. Any other error is left to the completion."""
         if response.status == 404 and self.name.encode() in response.body:
             raise UnavailableError(f"Ollama has no model {self.name}; run ollama pull {self.name}")
 
     def _parse_window(self, response: HttpResponse) -> int | None:
-        """None from an old Ollama, for a cloud model, and from a proxy that hides this route."""
+        """Read the model's context window from `/api/ps`.
+
+        Returns None for an old Ollama, a cloud model, or a proxy that hides this route.
+        """
         names = self.name.lower(), f"{self.name.lower()}:latest"
         try:
             for loaded in orjson.loads(response.body)["models"]:

@@ -8,7 +8,7 @@ import asyncio
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cache, cached_property
 from typing import Any, Literal, Protocol, get_args
 
@@ -56,6 +56,7 @@ class ChatMessage:
     role: Literal["system", "user", "assistant", "tool"]
     parts: tuple[MessagePart, ...] = ()
     calls: tuple[ToolCall, ...] = ()
+    _: KW_ONLY
     call_id: str = ""
     purpose: Literal["question", "update", "result", "other"] = "other"
     """Decides what is truncated when the context window is full; a "question" never is. A "result"
@@ -102,6 +103,7 @@ class ModelRequest:
 
     messages: tuple[ChatMessage, ...]
     tools: tuple[ToolSpec, ...] = ()
+    _: KW_ONLY
     tool_choice: str | Json = "auto"
     role: str = "solver"
     """The purpose of the call, such as "solver" or "router". Usage is totalled by role."""
@@ -121,6 +123,7 @@ class ModelReply:
     message: ChatMessage
     """The assistant turn, ready to append to the history: no reasoning or tool-call markup."""
     usage: ModelUsage = field(default_factory=ModelUsage)
+    _: KW_ONLY
     reasoning: str = ""
     finish: FinishReason = "stop"
     calls_in_text: bool = False
@@ -240,7 +243,7 @@ class ModelProfile(BaseModel):
 
     @property
     def writes_code(self) -> bool:
-        """Whether the model can follow the code strategy's reply format, which is harder than JSON."""
+        """Whether the model can follow the code strategy's format, which is harder than JSON."""
         return self.writes_json and not self.brief
 
     def image_limits(self, max_pixels: int | None = None) -> ImageLimits:

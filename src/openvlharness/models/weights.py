@@ -22,10 +22,16 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 R = TypeVar("R")
+# These two are process-wide on purpose: agents on separate runtimes must not hold two copies of a
+# model, and transformers patches torch's globals while it loads. The references are weak.
+_LOADED_MODELS: weakref.WeakValueDictionary[Hashable, LoadedModel[Any]] = (
+    weakref.WeakValueDictionary()
+)
+_LOAD_LOCKS = {True: threading.Lock(), False: threading.Lock()}  # by `exclusive`
 
 
 class LoadedModel(Generic[T]):
-    """A model in memory. Its calls take turns, since one already fills the cores or the GPU."""
+    """A model in memory, whose calls run one at a time because each fills the CPU or GPU."""
 
     def __init__(self, model: T) -> None:
         self.model = model
@@ -35,25 +41,19 @@ class LoadedModel(Generic[T]):
         )
 
     async def run(self, work: Callable[[T], R]) -> R:
+        """Run a function on the model in a thread, once the calls before it have finished."""
+
         def locked() -> R:
             with self._lock:
                 return work(self.model)
 
-        # Waiting here, not in a thread, keeps the pool free and lets a cancelled call leave.
+        # Waiting here, not in a thread, keeps the thread pool free and allows cancellation.
         async with self._queues.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
             return await asyncio.to_thread(locked)
 
 
-# These two are process-wide on purpose: agents on separate runtimes must not hold two copies of a
-# model, and transformers patches torch's globals while it loads. Nothing is kept alive from here.
-_LOADED_MODELS: weakref.WeakValueDictionary[Hashable, LoadedModel[Any]] = (
-    weakref.WeakValueDictionary()
-)
-_LOAD_LOCKS = {True: threading.Lock(), False: threading.Lock()}
-
-
 class WeightsManager:
-    """The models that one runtime keeps alive."""
+    """Loads each model once per process, and keeps those of one runtime in memory."""
 
     def __init__(self) -> None:
         self._models: dict[Hashable, LoadedModel[Any]] = {}
@@ -68,12 +68,13 @@ class WeightsManager:
         *,
         exclusive: bool = True,
     ) -> LoadedModel[T]:
-        """The model under `key`, made by `read` in a thread if this process has none yet.
+        """Return the model cached under `key`, calling `loader` in a thread if there is none.
 
-        Those that are read `alone` take turns. One that needs no transformers may load beside them.
+        `exclusive` loads run one at a time. A load that does not use transformers need not be
+        exclusive.
         """
 
-        def once() -> None:
+        def load_once() -> None:
             with _LOAD_LOCKS[exclusive]:
                 if (loaded := _LOADED_MODELS.get(key)) is None:
                     context.record(ProgressUpdated(f"Loading {name}"))
@@ -85,15 +86,11 @@ class WeightsManager:
 
         if key not in self._models:
             async with self._load_locks[exclusive]:
-                await asyncio.to_thread(once)
+                await asyncio.to_thread(load_once)
         return self._models[key]
 
     def release(self) -> None:
         self._models.clear()
-
-
-ItemT = TypeVar("ItemT")
-ResultT = TypeVar("ResultT")
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +101,10 @@ class _PendingCall:
 
 
 class DynamicBatcher:
-    """No call waits for company: a batch is whatever came while the one before it ran."""
+    """Groups concurrent calls into batches, without ever delaying a call to fill one.
+
+    A batch is whatever arrived while the previous batch was running.
+    """
 
     def __init__(self) -> None:
         self._waiting: list[_PendingCall] = []
@@ -113,33 +113,39 @@ class DynamicBatcher:
 
     async def run(
         self,
-        work: Callable[[list[ItemT]], Awaitable[Sequence[ResultT]]],
-        item: ItemT,
+        work: Callable[[list[T]], Awaitable[Sequence[R]]],
+        item: T,
         batch_key: Hashable,
         max_batch_size: int,
-    ) -> ResultT:
-        """Items of one `kind` may be given to any of their callers' `work`, `most` at a time."""
+    ) -> R:
+        """Process one item as part of a batch, and return its result.
+
+        Items with the same `batch_key` may be passed together to the `work` of any of their
+        callers.
+        """
         if max_batch_size == 1:
             return (await work([item]))[0]
         call = _PendingCall(item, batch_key, asyncio.get_running_loop().create_future())
         self._waiting.append(call)
-        # A task of its own, since a caller that is cancelled must not take the others along.
+        # A separate task, so that cancelling one caller does not cancel the rest of its batch.
         self._tasks.add(
             task := asyncio.create_task(self._run_next_batch(work, call, max_batch_size))
         )
         task.add_done_callback(self._tasks.discard)
         return await call.future  # type: ignore[no-any-return]
 
-    async def _run_next_batch(self, work: Any, first: _PendingCall, most: int) -> None:
+    async def _run_next_batch(self, work: Any, first: _PendingCall, max_size: int) -> None:
         async with self._lock:
             self._waiting = [call for call in self._waiting if not call.future.done()]
             if first in self._waiting:
-                batch = [call for call in self._waiting if call.batch_key == first.batch_key][:most]
+                batch = [call for call in self._waiting if call.batch_key == first.batch_key][
+                    :max_size
+                ]
                 await _run_batch(work, batch)
 
 
 async def _run_batch(work: Any, batch: Sequence[_PendingCall]) -> None:
-    """A batch that fails is tried one by one, so that a fault stays with its own call."""
+    """Run a batch. If it fails, run its calls singly, so that only the bad one gets the error."""
     if not (batch := [call for call in batch if not call.future.done()]):
         return
     try:
@@ -158,7 +164,7 @@ async def _run_batch(work: Any, batch: Sequence[_PendingCall]) -> None:
 
 
 def best_device(wanted: str = "auto") -> str:
-    """The fastest device that is present, or else the one named: cpu, mps, cuda or cuda:N."""
+    """Resolve "auto" to the fastest torch device, or check that the named device is present."""
     if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]{0,3}))?", wanted):
         raise ConfigError(
             f"'{one_line(wanted, 50)}' is not a device; choose from auto, cpu, mps, cuda, cuda:N"
@@ -181,12 +187,18 @@ def best_device(wanted: str = "auto") -> str:
 
 
 def default_batch_size(device: str) -> int:
-    """One item fills a CPU already, and alone its result does not depend on what else is asked."""
+    """Return a device's batch size: 1 on a CPU, which one item already saturates.
+
+    Unbatched, a result also does not depend on the other items.
+    """
     return 1 if device == "cpu" else 8
 
 
 def best_dtype(device: str) -> torch.dtype:
-    """Half precision where the hardware computes in it. Emulated, it is several times slower."""
+    """Return a half-precision dtype if the device supports one natively, and else float32.
+
+    Emulated half precision is several times slower.
+    """
     import torch
 
     if device.startswith("cuda"):

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from openvlharness.cli.main import run
-from tests.models.test_hub import Hub
+from tests.hub.test_models import Hub
 
 
 def findings(output):

@@ -1,4 +1,4 @@
-from tests.models.test_hub import NEEDED
+from tests.hub.test_models import NEEDED
 from tests.support.http import Http, serving
 
 

@@ -32,9 +32,10 @@ MODEL_FALLBACK_NOTE = "model_fallback"
 
 
 class LocalModel:
-    """A hub model or a folder. With no `name`, the best default for this machine that can be had.
+    """A chat model that runs in this process, from a Hub id or a folder, loaded on first use.
 
-    `overrides` are fields of `Profile`. Nothing is fetched or loaded until it is needed.
+    With no `name`, it is the best available default for this machine. `overrides` are fields of
+    `ModelProfile`.
     """
 
     def __init__(
@@ -53,8 +54,8 @@ class LocalModel:
         self._device = device
         self._checkpoint: ModelCheckpoint | None = None
         self._fallback = ""
-        self._resolved_device = ""  # the device
-        self._digest: str | None = None  # another agent may hold a folder's earlier weights
+        self._resolved_device = ""
+        self._digest: str | None = None  # tells a folder's weights from older ones still loaded
         self._resolving = asyncio.Lock()
         self._batcher = DynamicBatcher()
 
@@ -96,10 +97,11 @@ class LocalModel:
             self._resolved_device = await asyncio.to_thread(best_device, self._device)
         device = self._resolved_device
         key = ("language model", checkpoint.folder, self._digest, device)
-        read = partial(InferenceEngine, checkpoint, device)
-        return await self._weights.load(key, checkpoint.name, read, context), device
+        loader = partial(InferenceEngine, checkpoint, device)
+        return await self._weights.load(key, checkpoint.name, loader, context), device
 
     async def _resolve(self, context: Context) -> ModelCheckpoint:
+        """Return the checkpoint, downloading it on first use, and report any fallback model."""
         if self._checkpoint is None:
             async with self._resolving:
                 self._checkpoint = self._checkpoint or await self._select_checkpoint(context)
@@ -108,6 +110,7 @@ class LocalModel:
         return self._checkpoint
 
     async def _select_checkpoint(self, context: Context) -> ModelCheckpoint:
+        """Download the requested or default model. The GPU default falls back to the CPU one."""
         require_local_extra("A model in this process")
         name, fallback = self._requested_name, ""
         if name is None or self._device != "auto":  # a wrong device must not cost a download
@@ -139,14 +142,14 @@ def _validate_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_request(request: ModelRequest, checkpoint: ModelCheckpoint) -> None:
-    """Turn down what the model cannot take, before its weights are loaded for nothing."""
+    """Reject a request with images or tools that the model cannot use, before loading weights."""
     if not checkpoint.supports_images and any(message.image_parts for message in request.messages):
         raise RejectedError(
             f"{checkpoint.name} reads only text; name a vision model, or ask without images"
         )
     if offered_tools(request) and not checkpoint.template.calls_tools:
         raise RejectedError(
-            f"{checkpoint.name} cannot call tools, as its chat template has no place for them; "
+            f"{checkpoint.name} cannot call tools, as its chat template does not support them; "
             "use the guided strategy",
             "tools_refused",
         )

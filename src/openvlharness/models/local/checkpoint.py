@@ -21,20 +21,24 @@ from openvlharness.media.image import ImageLimits
 from openvlharness.models.types import ModelProfile
 
 PROBE_MARKER = "zq7probe"
+TILED_MODEL_TYPES = ("idefics3", "smolvlm")
+MAX_TILES_PER_SIDE = 6  # their vocabulary has no tokens for more rows or columns
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ChatTemplate:
-    """`takes_strings` says that a turn's content may be a string, and need not be a list."""
+    """A model's Jinja chat template, and the features that it supports."""
 
     source: str
     accepts_string_content: bool
+    """Whether a turn's content may be a string instead of a list of parts."""
     has_system_role: bool
     calls_tools: bool
     supports_tool_images: bool
 
     @classmethod
     def probe(cls, source: str) -> ChatTemplate:
+        """Detect a template's features by rendering test messages with it."""
         # Compiling is the slow part, and transformers' own renderer would take seconds to import.
         render = _TemplateRenderer(source)
         strings = render(
@@ -56,21 +60,21 @@ class ChatTemplate:
             returned = {"role": "tool", "tool_call_id": call["id"], "content": content}
             return render([*called, returned])
 
-        pictured = result({"type": "image"})
-        dumped = re.search("type['\"]", pictured)  # the list itself was printed
+        with_image = result({"type": "image"})
+        dumped = re.search("type['\"]", with_image)  # the list itself was printed
         return cls(
-            source,
-            takes_strings,
-            # A template that prints whatever role it gets was not trained on this one.
+            source=source,
+            accepts_string_content=takes_strings,
+            # A template that prints whatever role it gets was not trained on the system role.
             has_system_role="system" in source
             and PROBE_MARKER in render([turn("system", PROBE_MARKER), turn("user")]),
             calls_tools=PROBE_MARKER in render([turn("user")], tools),
-            supports_tool_images=pictured not in ("", result()) and not dumped,
+            supports_tool_images=with_image not in ("", result()) and not dumped,
         )
 
 
 class _TemplateRenderer:
-    """Renders in Jinja's sandbox, and gives an empty string for what the template refuses."""
+    """Renders a chat template in Jinja's sandbox, giving an empty string on any error."""
 
     def __init__(self, source: str) -> None:
         from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -85,17 +89,13 @@ class _TemplateRenderer:
     def __call__(self, messages: list[Json], tools: list[Json] | None = None) -> str:
         try:
             return self._template.render(messages=messages, tools=tools, add_generation_prompt=True)
-        except Exception:  # a template is a program, and fails as it likes
+        except Exception:  # a template is a program, and can raise anything
             return ""
 
 
-TILED_MODEL_TYPES = ("idefics3", "smolvlm")
-MAX_TILES_PER_SIDE = 6  # their vocabulary names no further row or column
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelCheckpoint:
-    """`image_options` go to the processor along with the images."""
+    """The description of a downloaded model, read from its configuration files alone."""
 
     name: str
     folder: Path
@@ -103,6 +103,7 @@ class ModelCheckpoint:
     supports_images: bool
     profile: ModelProfile
     image_options: Json
+    """Extra arguments for the image processor."""
 
     @classmethod
     def read(cls, name: str, folder: Path, overrides: Mapping[str, Any]) -> ModelCheckpoint:
@@ -110,9 +111,9 @@ class ModelCheckpoint:
             return cls._read(name, folder, overrides)
         except OvlError:
             raise
-        except Exception as error:  # anyone may have written these files
+        except Exception as error:  # these files are untrusted, and can be wrong in any way
             raise ConfigError(
-                f"{name}: its settings cannot be understood ({one_line(str(error), 150)}); "
+                f"{name}: its configuration cannot be parsed ({one_line(str(error), 150)}); "
                 "save or download the model again"
             ) from error
 
@@ -121,7 +122,7 @@ class ModelCheckpoint:
         config = _read_json_config(folder / "config.json")
         template = ChatTemplate.probe(_template_source(name, folder))
         processor = _read_json_config(folder / "processor_config.json")
-        images = processor.get("image_processor") or _read_json_config(
+        image_config = processor.get("image_processor") or _read_json_config(
             folder / "preprocessor_config.json"
         )
         text = config.get("text_config") or config
@@ -133,11 +134,18 @@ class ModelCheckpoint:
         }
         options: Json = {}
         if config.get("model_type") in TILED_MODEL_TYPES:
-            figures, options = _tile_profile_fields(processor, images, overrides)
+            image_fields, options = _tile_profile_fields(processor, image_config, overrides)
         else:
-            figures = _patch_profile_fields(images)
-        profile = ModelProfile(**{**fields, **figures, **overrides})
-        return cls(name, folder, template, "vision_config" in config, profile, options)
+            image_fields = _patch_profile_fields(image_config)
+        profile = ModelProfile(**{**fields, **image_fields, **overrides})
+        return cls(
+            name=name,
+            folder=folder,
+            template=template,
+            supports_images="vision_config" in config,
+            profile=profile,
+            image_options=options,
+        )
 
     def count_tokens(self, text: str) -> int | None:
         if self._tokenizer is None:
@@ -170,8 +178,8 @@ def _read_json_config(file: Path) -> Json:
 def _template_source(name: str, folder: Path) -> str:
     if (file := folder / "chat_template.jinja").is_file():
         return file.read_text("utf-8")
-    for holder in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
-        source = _read_json_config(folder / holder).get("chat_template")
+    for file_name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
+        source = _read_json_config(folder / file_name).get("chat_template")
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}.get("default")
         if source:
@@ -180,9 +188,12 @@ def _template_source(name: str, folder: Path) -> str:
 
 
 def _profile_from_rules(config: Json, folder: Path) -> Json:
+    """Return the profile fields that `profiles.yaml` sets for a model's type and size."""
     files = list(folder.glob("model*.safetensors")) or list(folder.glob("pytorch_model*.bin"))
-    width = 4 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else 2
-    parameters = sum(file.stat().st_size for file in files) / width
+    bytes_per_parameter = (
+        4 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else 2
+    )
+    parameters = sum(file.stat().st_size for file in files) / bytes_per_parameter
     fields: Json = {}
     for rule in load_packaged_yaml(__package__, "profiles.yaml"):
         small_enough = parameters < rule.get("below_parameters", math.inf)
@@ -191,36 +202,42 @@ def _profile_from_rules(config: Json, folder: Path) -> Json:
     return fields
 
 
-def _patch_profile_fields(images: Json) -> Json:
-    """For processors that cut patches as Qwen's does. Its two `size` edges are areas."""
-    if "patch_size" not in images or "merge_size" not in images:
+def _patch_profile_fields(image_config: Json) -> Json:
+    """Return the image cost fields for a patch-based processor such as Qwen's.
+
+    Its two `size` "edges" are really areas in pixels.
+    """
+    if "patch_size" not in image_config or "merge_size" not in image_config:
         return {}
-    side, size = images["patch_size"] * images["merge_size"], images.get("size") or {}
+    side, size = (
+        image_config["patch_size"] * image_config["merge_size"],
+        image_config.get("size") or {},
+    )
     areas = {
-        "min_image_tokens": images.get("min_pixels") or size.get("shortest_edge"),
-        "max_image_tokens": images.get("max_pixels") or size.get("longest_edge"),
+        "min_image_tokens": image_config.get("min_pixels") or size.get("shortest_edge"),
+        "max_image_tokens": image_config.get("max_pixels") or size.get("longest_edge"),
     }
     bounds = {field: max(1, area // side**2) for field, area in areas.items() if area}
     return {"image_patch": side, **bounds}
 
 
 def _tile_profile_fields(
-    processor: Json, images: Json, overrides: Mapping[str, Any]
+    processor: Json, image_config: Json, overrides: Mapping[str, Any]
 ) -> tuple[Json, Json]:
-    """Profile fields and processor options, for models that scale any image to whole tiles."""
-    wanted = ModelProfile(**{"max_side": images["size"]["longest_edge"], **overrides})
-    tile, tile_tokens = images["max_image_size"]["longest_edge"], processor["image_seq_len"]
-    options: Json = {"do_image_splitting": wanted.image_splitting}
+    """Return profile fields and processor options for a model that resizes images to tiles."""
+    profile = ModelProfile(**{"max_side": image_config["size"]["longest_edge"], **overrides})
+    tile, tile_tokens = image_config["max_image_size"]["longest_edge"], processor["image_seq_len"]
+    options: Json = {"do_image_splitting": profile.image_splitting}
     tokens = tile_tokens + 1  # the whole image and its tag
-    if wanted.image_splitting:
-        longest = min(wanted.max_side, MAX_TILES_PER_SIDE * tile)
+    if profile.image_splitting:
+        longest = min(profile.max_side, MAX_TILES_PER_SIDE * tile)
         options["size"] = {"longest_edge": longest}
         across = math.ceil(longest / tile)
         tokens += across**2 * (tile_tokens + 2) + across  # a square, which costs the most
-    figures = {
-        "max_side": wanted.max_side,
-        "image_patch": ImageLimits.max_side,  # larger than any image, as the size does not count
+    image_fields = {
+        "max_side": profile.max_side,
+        "image_patch": ImageLimits.max_side,  # larger than any image, so that the cost is constant
         "min_image_tokens": tokens,
         "max_image_tokens": tokens,
     }
-    return figures, options
+    return image_fields, options

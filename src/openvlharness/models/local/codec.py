@@ -25,14 +25,20 @@ from openvlharness.models.types import (
 )
 from openvlharness.trajectory.events import ModelUsage, ToolCall
 
+TOOL_CALL_TAG, THINK_TAG = "<tool_call>", "<think>"
+TOOL_CALL_OPENINGS = (TOOL_CALL_TAG, "[TOOL_CALLS]")
+REPLY_MARKUP = (*TOOL_CALL_OPENINGS, "</tool_call>", THINK_TAG, "</think>")
+RESULT_MARKUP = ("<tool_response>", "</tool_response>")  # not special in Qwen's vocabulary
+
 
 @dataclass(frozen=True)
 class ChatInput:
-    """`images` are in the order of their places in `messages`."""
+    """A request in the form that a transformers chat template takes."""
 
     messages: list[Json]
     tools: list[Json]
     images: list[Image]
+    """In the order of their placeholders in `messages`."""
 
 
 @dataclass
@@ -44,22 +50,22 @@ class _ChatTurn:
 
 
 class SpecialTokenEscaper:
-    """Keeps text from being read as control tokens, by a zero-width space inside each."""
+    """Stops text from being read as special tokens, by putting a zero-width space inside each."""
 
     def __init__(self, tokens: Iterable[str]) -> None:
-        spelled = "|".join(re.escape(token) for token in tokens if len(token.strip()) > 1)
-        self._opening = re.compile(f"(?={spelled or '(?!)'}).", re.DOTALL)
+        pattern = "|".join(re.escape(token) for token in tokens if len(token.strip()) > 1)
+        self._token_start = re.compile(f"(?={pattern or '(?!)'}).", re.DOTALL)
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._opening.sub("\\g<0>\u200b", replace_surrogates(value))
+            return self._token_start.sub("\\g<0>\u200b", replace_surrogates(value))
         if isinstance(value, dict):
             return {self(key): self(item) for key, item in value.items()}
         return [self(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def offered_tools(request: ModelRequest) -> tuple[ToolSpec, ...]:
-    """The tools that this reply may call."""
+    """Return the tools that a reply may call, given the request's `tool_choice`."""
     if isinstance(choice := request.tool_choice, dict):
         name = choice.get("function", choice).get("name")
         return tuple(tool for tool in request.tools if tool.name == name) or request.tools
@@ -69,6 +75,7 @@ def offered_tools(request: ModelRequest) -> tuple[ToolSpec, ...]:
 def to_chat_input(
     request: ModelRequest, template: ChatTemplate, escape: SpecialTokenEscaper
 ) -> ChatInput:
+    """Convert a request for a chat template, merging consecutive system or user turns."""
     turns: list[_ChatTurn] = []
     for turn in _chat_turns(request.messages, template):
         if turns and turn.role == turns[-1].role and turn.role in ("system", "user"):
@@ -88,14 +95,14 @@ def to_chat_input(
 
 
 def _chat_turns(messages: Sequence[ChatMessage], template: ChatTemplate) -> Iterator[_ChatTurn]:
-    """Each message in a role that the template has. The user's stands in for those it lacks."""
-    opening = template.has_system_role
+    """Map messages to the roles that a chat template supports, using "user" for those it lacks."""
+    is_leading_system = template.has_system_role
     for role, run in itertools.groupby(messages, lambda message: message.role):
-        pictures: list[str | Image] = []
+        images: list[str | Image] = []
         for message in run:
             parts = flatten_parts(message.parts)
-            opening = opening and role == "system" and not message.image_parts
-            if opening:
+            is_leading_system = is_leading_system and role == "system" and not message.image_parts
+            if is_leading_system:
                 yield _ChatTurn("system", parts)
             elif role == "assistant" and template.calls_tools:
                 yield _ChatTurn(role, [message.text], message.calls)
@@ -109,9 +116,9 @@ def _chat_turns(messages: Sequence[ChatMessage], template: ChatTemplate) -> Iter
                 yield _ChatTurn(role, parts, call_id=message.call_id)
             else:
                 yield _ChatTurn(role, [message.text], call_id=message.call_id)
-                pictures += flatten_parts(message.image_parts)
-        if pictures:  # after all of a turn's results, which nothing may separate
-            yield _ChatTurn("user", pictures)
+                images += flatten_parts(message.image_parts)
+        if images:  # after all of a turn's results, which nothing may separate
+            yield _ChatTurn("user", images)
 
 
 def _call_as_text(call: ToolCall) -> str:
@@ -140,19 +147,14 @@ def _chat_message(turn: _ChatTurn, template: ChatTemplate) -> Json:
     return message
 
 
-TOOL_CALL_TAG, THINK_TAG = "<tool_call>", "<think>"
-TOOL_CALL_OPENINGS = (TOOL_CALL_TAG, "[TOOL_CALLS]")
-REPLY_MARKUP = (*TOOL_CALL_OPENINGS, "</tool_call>", THINK_TAG, "</think>")
-RESULT_MARKUP = ("<tool_response>", "</tool_response>")  # not special in Qwen's vocabulary
-
-
 @dataclass(frozen=True)
 class RenderedPrompt:
-    """`begun` is what `text` already holds of the reply."""
+    """A request rendered by the chat template, ready to be tokenized."""
 
     chat: ChatInput
     text: str
     prefill: str
+    """The start of the reply that `text` already contains, such as `<think>`."""
     limits: ImageLimits
 
     @property
@@ -161,6 +163,7 @@ class RenderedPrompt:
         return self.chat.messages, [(image.id, self.limits.fit(image.size)) for image in images]
 
     def pixels(self, first: int = 0) -> list[PIL.Image]:
+        """Return the prompt's images from index `first` on, scaled to the model's limits."""
         return [
             image.pixels().resize(size, PIL.Resampling.LANCZOS, reducing_gap=3.0)
             if (size := self.limits.fit(image.size)) != image.size
@@ -170,7 +173,7 @@ class RenderedPrompt:
 
 
 class TokenCodec:
-    """`ends` are the tokens that end a reply, and `call_ids` those that open a tool call."""
+    """Converts requests to a model's input tensors, and its generated tokens to replies."""
 
     def __init__(self, processor: Any, supports_images: bool, network: Any) -> None:
         self._processor, self._dtype = processor, network.dtype
@@ -183,36 +186,37 @@ class TokenCodec:
         self.tool_call_token_ids = [
             id_ for id_, token in added.items() if token.content in TOOL_CALL_OPENINGS
         ]
-        ends = network.generation_config.eos_token_id
-        self.eos_token_ids = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
+        eos = network.generation_config.eos_token_id
+        self.eos_token_ids = {*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id}
         self.eos_token_ids.discard(None)
         self._skipped_token_ids = self.eos_token_ids | {
             i for i, text in special.items() if text not in REPLY_MARKUP
         }
 
     def render_prompt(self, checkpoint: ModelCheckpoint, request: ModelRequest) -> RenderedPrompt:
-        chat, begun = to_chat_input(request, checkpoint.template, self._escape), ""
+        """Apply the chat template, and prefill `<tool_call>` if the request forces a call."""
+        chat, prefill = to_chat_input(request, checkpoint.template, self._escape), ""
         text = self._render(checkpoint, chat, request.sampling.enable_thinking)
         if text.rstrip().endswith(THINK_TAG):
-            begun = THINK_TAG
+            prefill = THINK_TAG
         elif (
             chat.tools
             and request.tool_choice != "auto"
             and TOOL_CALL_TAG in checkpoint.template.source
         ):
-            text += (begun := TOOL_CALL_TAG)
+            text += (prefill := TOOL_CALL_TAG)
         return RenderedPrompt(
-            chat, text, begun, checkpoint.profile.image_limits(request.max_pixels)
+            chat, text, prefill, checkpoint.profile.image_limits(request.max_pixels)
         )
 
     def encode_inputs(self, checkpoint: ModelCheckpoint, prompts: Sequence[RenderedPrompt]) -> Any:
-        """Padded on the left, so that every reply starts in the same column."""
+        """Tokenize a batch of prompts, left-padded so that all replies start at one position."""
         texts = [prompt.text for prompt in prompts]
-        # Some vision templates leave the opening token to the tokenizer. Text templates never do.
-        opened = not checkpoint.supports_images or texts[0].startswith(
+        # Some vision templates leave the BOS token to the tokenizer. Text templates never do.
+        has_bos = not checkpoint.supports_images or texts[0].startswith(
             self._tokenizer.bos_token or ""
         )
-        options: Json = {"return_tensors": "pt", "add_special_tokens": not opened}
+        options: Json = {"return_tensors": "pt", "add_special_tokens": not has_bos}
         if len(texts) > 1:
             options |= {"padding": True, "padding_side": "left"}
         if not checkpoint.supports_images:
@@ -222,7 +226,7 @@ class TokenCodec:
         return self._processor(text=texts, **options).to(self._dtype)
 
     def encode_images(self, checkpoint: ModelCheckpoint, prompt: RenderedPrompt, first: int) -> Any:
-        """The tensors of its images from the one at `first` on."""
+        """Preprocess a prompt's images from index `first` on into tensors."""
         options = {"return_tensors": "pt", **checkpoint.image_options}
         return self._processor.image_processor([prompt.pixels(first)], **options).to(self._dtype)
 
@@ -234,27 +238,29 @@ class TokenCodec:
         prompt_tokens: int,
         cached_tokens: int,
     ) -> ModelReply:
-        """`read` counts the prompt's tokens, of which `cached` came from a cache."""
-        end = next((at for at, token in enumerate(tokens) if token in self.eos_token_ids), None)
+        """Decode generated tokens into a reply, with its reasoning, tool calls and usage."""
+        end = next(
+            (index for index, token in enumerate(tokens) if token in self.eos_token_ids), None
+        )
         tokens = tokens if end is None else tokens[: end + 1]
         text = self._tokenizer.decode(
             [token for token in tokens if token not in self._skipped_token_ids],
             clean_up_tokenization_spaces=False,
         )
         tools = offered_tools(request)
-        written = parse_reply_text(prompt.prefill + text, tools)
-        thought = self._tokenizer.encode(written.reasoning, add_special_tokens=False)
+        parsed = parse_reply_text(prompt.prefill + text, tools)
+        reasoning_ids = self._tokenizer.encode(parsed.reasoning, add_special_tokens=False)
         usage = ModelUsage(
             input_tokens=prompt_tokens,
             output_tokens=len(tokens),
             cached_tokens=cached_tokens,
-            reasoning_tokens=min(len(thought), len(tokens)),
+            reasoning_tokens=min(len(reasoning_ids), len(tokens)),
         )
-        parts = (written.text,) if written.text else ()
+        parts = (parsed.text,) if parsed.text else ()
         return ModelReply(
-            ChatMessage("assistant", parts, written.calls if tools else ()),
+            ChatMessage("assistant", parts, parsed.calls if tools else ()),
             usage,
-            written.reasoning,
+            reasoning=parsed.reasoning,
             finish="length" if end is None else "stop",
             reported={
                 "prompt_tokens": usage.input_tokens,

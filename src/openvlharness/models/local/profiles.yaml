@@ -1,10 +1,10 @@
-# What a checkpoint's own files do not say. Every rule that matches applies, in this order.
-# `model_types` are those of config.json, and `profile` holds fields of models.profile.Profile.
+# Profile fields that cannot be read from a checkpoint's files. Every rule that matches applies, in this order.
+# `model_types` are those of config.json, and `profile` holds fields of `ModelProfile`.
 
 - model_types: [qwen3_vl, qwen3_vl_moe, qwen3_5, qwen3_5_moe]
   profile:
     prompt_bundle: v8_instruct
-    # Attention among an image's patches is quadratic: a whole phone photo exhausts a laptop.
+    # Attention among an image's patches is quadratic: a full-size phone photo exhausts a laptop's memory.
     max_pixels: 2097152
 
 - model_types: [idefics3, smolvlm]

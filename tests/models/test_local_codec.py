@@ -39,7 +39,7 @@ def chat_for(source):
     return to_chat_input(ModelRequest(HISTORY), ChatTemplate.probe(source), SpecialTokenEscaper([]))
 
 
-def test_a_template_is_known_by_what_it_renders():
+def test_template_features_are_probed():
     def traits(source):
         template = ChatTemplate.probe(source)
         return {name for name, value in vars(template).items() if value is True}
@@ -55,7 +55,7 @@ def test_a_template_is_known_by_what_it_renders():
     assert traits(PARTS_ONLY) == set()
 
 
-def test_with_two_roles_the_user_says_everything_else():
+def test_unsupported_roles_become_user_turns():
     chat = chat_for(PARTS_ONLY)
     assert [(message["role"], message["content"]) for message in chat.messages] == [
         ("user", [text("Be exact.\n\nHow many?")]),

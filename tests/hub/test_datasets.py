@@ -16,7 +16,7 @@ from openvlharness.hub.client import NotOnHubError
 from openvlharness.hub.datasets import DatasetRepo
 from openvlharness.hub.files import extract_archive
 from tests.support.http import Http, closed_port, serving
-from tests.support.hub import TOKEN, tarred, zipped
+from tests.support.hub import TOKEN, local_hub, tarred, zipped
 
 NAME = "lab/set"
 DATA = bytes(range(256)) * 400
@@ -27,6 +27,12 @@ from openvlharness.hub.datasets import DatasetRepo
 with Runtime() as runtime:
     runtime.run(DatasetRepo("{NAME}", pathlib.Path(sys.argv[1])).fetch_file("big.zip"))
 """
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with local_hub(monkeypatch) as started:
+        yield started
 
 
 @pytest.fixture

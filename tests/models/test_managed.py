@@ -41,7 +41,7 @@ def test_image_tokens_are_those_of_qwens_processor(size, tokens):
 
 @PROTOCOLS
 @pytest.mark.parametrize("known", [True, False], ids=["cap configured", "cap learnt"])
-def test_images_that_pile_up_leave_the_request_but_stay_usable(provider, agent_for, entry, known):
+def test_old_images_are_dropped_but_stay_usable(provider, agent_for, entry, known):
     zooms = [zoom(0, 0, 300, 100 * n) for n in range(1, 7)]
     again = zoom(image_id="tool_generated_image_1")
     server = provider(*zooms, again, ANSWER, max_images=4, may_refuse=not known)
@@ -63,7 +63,7 @@ def test_with_room_for_one_image_the_newest_is_shown(provider, agent_for):
     assert near(crop.getpixel((crop.width - 1, 0)), RED)
 
 
-def test_pages_past_the_cap_stay_usable_by_handle(provider, agent_for):
+def test_pages_past_the_image_limit_stay_usable_by_handle(provider, agent_for):
     document = pdf(
         [Image.new("RGB", (80, 60), "red" if n == 40 else "white") for n in range(1, 41)]
     )
@@ -86,7 +86,9 @@ def test_the_window_counts_image_tokens(provider, agent_for):
     assert 2 <= len(images(server.requests[-1])) < 6
 
 
-def test_a_photo_larger_than_the_window_is_scaled_down_but_cropped_whole(provider, agent_for):
+def test_a_photo_larger_than_the_window_is_scaled_down_but_cropped_at_full_resolution(
+    provider, agent_for
+):
     server = provider(zoom(50, 50, 150, 150), ANSWER, window=4096, may_refuse=True)
     assert agent_for(server).ask(halves((4000, 3000)), "Which colour?").text == "7"
     photo, crop = images(server.requests[-1])

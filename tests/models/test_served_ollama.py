@@ -68,7 +68,7 @@ def test_a_large_window_is_left_alone_unless_the_user_caps_it(ask):
 
 
 @pytest.mark.parametrize("window", [None, "4096"])
-def test_an_unknown_window_is_said_to_be_unknown(ask, window):
+def test_an_unknown_window_is_reported(ask, window):
     answer = ask(Ollama(window))
     assert answer.text == "2"
     assert "agent.max_context_length" in str(answer.events)

@@ -21,13 +21,13 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """In full precision, where rounding hides no wrong position or picture."""
+    """In full precision, where rounding hides no wrong position or image."""
     from transformers import Qwen3VLForConditionalGeneration
 
     folder = tiny_qwen.build(tmp_path_factory.mktemp("qwen"), window=2000)
     network = Qwen3VLForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
-        for layer in network.model.language_model.layers:  # so that attention is choosy
+        for layer in network.model.language_model.layers:  # so that attention is sharp
             layer.self_attn.q_norm.weight.mul_(3)
     network.save_pretrained(folder)
     return folder
@@ -41,7 +41,7 @@ def model(folder, monkeypatch):
 
 @pytest.fixture
 def scores(monkeypatch):
-    """Those of the last token that was chosen."""
+    """The logits of the last generated token."""
     from transformers import Qwen3VLForConditionalGeneration as Network
 
     seen, generate = [], Network.generate
@@ -77,7 +77,7 @@ async def test_a_later_turn_reads_only_what_is_new(model, scores, monkeypatch, m
     assert torch.allclose(resumed_scores, scores[-1], atol=1e-5)
 
 
-async def test_the_same_words_about_another_picture_reuse_nothing(model):
+async def test_cache_is_not_reused_for_another_image(model):
     await model.complete(ModelRequest((said(picture("red"), "What?"),)), Context())
     turns = said(picture("blue"), "What?"), said("Blue.", role="assistant"), said("Sure?")
     assert (await model.complete(ModelRequest(turns), Context())).usage.cached_tokens == 0
@@ -120,7 +120,7 @@ async def test_a_request_that_is_too_long_fails_alone(model, batches):
     assert (fine.usage.output_tokens, type(refused)) == (3, RejectedError)
 
 
-async def test_a_cancelled_call_takes_no_other_along():
+async def test_cancelling_one_call_does_not_cancel_its_batch():
     begun, release, batches = asyncio.Event(), asyncio.Event(), DynamicBatcher()
 
     async def doubled(items):

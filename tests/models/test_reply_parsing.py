@@ -27,7 +27,7 @@ CALL = '{"name": "find", "arguments": {"query": "mug"}}'
         ("plain", "plain", ""),
     ],
 )  # fmt: skip
-def test_reasoning_is_kept_apart(content, text, reasoning):
+def test_reasoning_is_separated(content, text, reasoning):
     written = parse_reply_text(content, TOOLS)
     assert (written.text, written.reasoning, written.calls) == (text, reasoning, ())
 
@@ -57,7 +57,7 @@ def test_reasoning_is_kept_apart(content, text, reasoning):
         ),
     ],
 )
-def test_calls_in_the_text_are_taken_out(content, count):
+def test_calls_in_the_text_are_extracted(content, count):
     written = parse_reply_text(content, TOOLS)
     assert [(c.name, c.arguments) for c in written.calls] == [("find", {"query": "mug"})] * count
     assert written.text == ""

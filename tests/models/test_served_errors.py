@@ -41,7 +41,7 @@ def error(status, message="", headers=None, **fields):
     ],
     ids=lambda trouble: f"{trouble.status} {trouble.body}"[:50],
 )
-def test_passing_trouble_is_retried_and_recorded(provider, agent_for, trouble):
+def test_transient_error_is_retried_and_recorded(provider, agent_for, trouble):
     answer = agent_for(provider(trouble, trouble, ANSWER)).ask("Why?")
     assert answer.text == "7"
     assert [note.kind for note in events_of_type(answer.events, NoteRecorded)] == ["retry", "retry"]
@@ -76,7 +76,7 @@ def test_a_failed_response_is_retried_by_its_code(provider, agent_for):
         (Say("No.", finish="content_filter"), "rejected", "refused"),
     ],
 )
-def test_lasting_trouble_fails_at_once_with_its_cause(provider, agent_for, trouble, status, cause):
+def test_permanent_error_fails_at_once_with_its_cause(provider, agent_for, trouble, status, cause):
     server = provider(trouble)
     answer = agent_for(server).ask("Why?")
     assert (answer.status, len(server.requests)) == (status, 1)
@@ -97,7 +97,7 @@ def test_retries_run_out(provider, agent_for):
     assert "after 3 attempts: HTTP 503: overloaded" in answer.error
 
 
-def test_a_slow_reply_is_given_up_and_asked_again(provider, agent_for):
+def test_retries_on_timeout(provider, agent_for):
     released = threading.Event()
     server = provider(lambda _: released.wait(20) and "too late", ANSWER)
     assert agent_for(server, entry={"timeout": 1}).ask("Why?").text == "7"
@@ -119,7 +119,7 @@ def test_the_authorization_header(provider, agent_for, key, sent):
     assert server.received[0].headers.get("Authorization") == sent
 
 
-def test_a_429_holds_back_every_caller_of_the_endpoint(provider, agent_for):
+def test_a_429_pauses_every_caller_of_the_endpoint(provider, agent_for):
     times, throttled, trajectory = [], threading.Event(), Trajectory()
     trajectory.follow(lambda event: isinstance(event.body, NoteRecorded) and throttled.set())
 
@@ -154,7 +154,7 @@ def test_retry_after_may_be_a_date():
         ({"message": "registry.ollama.ai/library/llava does not support tools"}, "tools_refused", None),
     ],
 )  # fmt: skip
-def test_refusals_reveal_their_caps(fields, why, limit):
+def test_limits_are_parsed_from_errors(fields, why, limit):
     refusal = classify_error(
         HttpResponse(400, {}, b""), {"error": fields}, HttpEndpoint("http://model"), "KEY"
     )
@@ -163,7 +163,7 @@ def test_refusals_reveal_their_caps(fields, why, limit):
 
 
 @pytest.mark.parametrize("flaw", [rb'\ud83d"', b'\xf0\x9f"', b'", "logprob": NaN'])
-def test_a_whole_reply_with_a_small_flaw_is_not_paid_for_twice(provider, agent_for, flaw):
+def test_slightly_malformed_reply_is_not_retried(provider, agent_for, flaw):
     server = provider(
         Http(200, b'{"choices": [{"message": {"content": "<answer>7</answer>%s}}]}' % flaw)
     )
@@ -176,7 +176,7 @@ def test_no_part_of_an_echoed_key_is_shown(provider, agent_for):
     assert b"secret" not in answer.trajectory.to_json()
 
 
-def test_a_temperature_that_is_refused_is_dropped_and_that_shows(provider, agent_for):
+def test_rejected_temperature_is_dropped_with_a_warning(provider, agent_for):
     server = provider(
         lambda body: error(400, "invalid temperature") if "temperature" in body else ANSWER
     )
@@ -185,7 +185,7 @@ def test_a_temperature_that_is_refused_is_dropped_and_that_shows(provider, agent
 
 
 @pytest.mark.parametrize("reply", [HANG_UP, Http(200, b"<html>Welcome to nginx</html>")])
-def test_an_address_that_is_no_model_server_is_soon_given_up(provider, agent_for, reply):
+def test_an_address_that_is_no_model_server_fails_quickly(provider, agent_for, reply):
     server = provider(reply)
     assert "check the address" in agent_for(server).ask("Why?").error
     assert len(server.requests) == 4
