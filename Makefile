@@ -1,7 +1,7 @@
-.PHONY: setup test check format
+.PHONY: setup test check format docs
 
 # The reference pages that scripts/reference.py generates from the source.
-GENERATED = $(addprefix docs/reference/,cli.md python.md configuration.md environment.md)
+GENERATED = $(addprefix docs/reference/,cli.md python.md configuration.md environment.md kernel.md)
 
 setup:
 	@scripts/setup dev
@@ -16,6 +16,10 @@ check: setup
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 	.venv/bin/cog -I scripts --check --check-fail-msg 'Run `make format`.' $(GENERATED)
+	$(MAKE) docs
+
+docs: setup
+	.venv/bin/mkdocs build
 
 format: setup
 	.venv/bin/ruff check --select I --fix .

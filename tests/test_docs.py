@@ -1,6 +1,5 @@
 """The manual agrees with the product."""
 
-import argparse
 import os
 import re
 import shlex
@@ -22,7 +21,11 @@ from tests.support.pictures import SquareFinder
 from tests.support.providers import call, text_of
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def page_id(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def example(page, language, which=0):
@@ -35,33 +38,12 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), anchor
-
-
-def documented_options(page):
-    table = re.findall(r"^\| (`--.*?) \|", (ROOT / "docs" / page).read_text(), re.MULTILINE)
-    return set(re.findall(r"--[a-z-]+", " ".join(table)))
-
-
-def options(command):
-    actions = command_parser(command)._option_string_actions
-    shown = (flag for flag, action in actions.items() if action.help != argparse.SUPPRESS)
-    return {flag for flag in shown if flag.startswith("--")} - {"--help"}
-
-
-def test_the_options_of_ask_are_the_documented_ones():
-    assert documented_options("asking.md") == options("ask")
-
-
-def test_the_options_of_eval_are_the_documented_ones():
-    assert (
-        options("eval") - options("ask") <= documented_options("evaluation.md") <= options("eval")
-    )
 
 
 def commands(page):
@@ -71,7 +53,7 @@ def commands(page):
             yield shlex.split(command[1], comments=True)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if any(commands(p))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if any(commands(p))], ids=page_id)
 def test_the_commands_are_taken_as_written(page):
     for words in commands(page):
         length = 1 if words[0] in COMMANDS else 2
@@ -85,25 +67,33 @@ def checkout(monkeypatch, tmp_path):
     return tmp_path
 
 
-def test_the_recipes(provider, checkout, monkeypatch, capsys):
+@pytest.mark.parametrize("page", sorted((ROOT / "docs/guides").glob("*.md")), ids=page_id)
+def test_a_guide_opens_with_a_task_a_command_and_its_output(page):
+    opening = r"# .*\n\n(?:[^`\n].*\n)+\n```sh\n(?:[^`\n].*\n)+```\n\n```text\n"
+    assert re.match(opening, page.read_text())
+
+
+def test_the_guides_first_commands_run(provider, checkout, monkeypatch, capsys):
     def reply(body):
         return '<answer>{"cups": 1}</answer>' if '"cups"' in text_of(body) else "<answer>1</answer>"
 
     monkeypatch.setenv("OVL_MODEL", "m")
     monkeypatch.setenv("OVL_BASE_URL", provider(reply).url)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
-    ran = subprocess.run(["sh", "-ec", "".join(blocks)], capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
-    assert "predicted 3 rows" in ran.stdout
-    assert ran.stdout.count("accuracy 42.86") == 3  # with tools, without, and as a team
-    made = {path.name for path in (checkout / "outputs").iterdir()}
-    assert {"cups.html", "team.html", "tools_direct", "job"} <= made
-    exec(example("recipes.md", "python"), {})
+    guides = "images-and-documents structured-output teams your-data compare optimize".split()
+    blocks = [example(f"guides/{name}.md", "sh") for name in guides]
+    blocks += [example("start/quickstart.md", "sh"), example("guides/optimize.md", "sh", 1)]
+    result = subprocess.run(["sh", "-ec", "".join(blocks)], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert '{"cups":1}' in result.stdout
+    assert result.stdout.count("accuracy 42.86") == 3  # alone, with tools, and without
+    created = {path.name for path in (checkout / "outputs").iterdir()}
+    assert {"cups.html", "first", "tools_direct", "job"} <= created
+    exec(example("guides/images-and-documents.md", "python"), {})
     assert capsys.readouterr().out == "astronaut.png 1\nchelsea.png 1\ncoffee.png 1\n"
 
 
-@pytest.mark.parametrize("page", ["from-openvlharness.md", "teams.md"])
+@pytest.mark.parametrize("page", ["migrate/openvlharness.md", "guides/teams.md"])
 def test_the_examples_with_a_served_model(provider, checkout, capsys, page):
     server = provider("<answer>1</answer>")
     exec(example(page, "python").replace("http://127.0.0.1:8000", server.url), {})
@@ -126,34 +116,43 @@ def test_the_example_client(provider, agent_for, runtime, checkout, capsys):
     listening = listen(application, ListenAddress())
     url = runtime.run(listening.__aenter__())
     try:
-        exec(example("serving.md", "python").replace("http://127.0.0.1:8121", url), {})
+        exec(example("deploy/api-and-mcp.md", "python").replace("http://127.0.0.1:8121", url), {})
     finally:
         runtime.run(listening.__aexit__(None, None, None))
     assert capsys.readouterr().out == "1 []\n"
 
 
 def test_the_example_benchmark(provider, checkout, capsys):
-    code = example("evaluation.md", "python", -1)
+    code = example("extend/benchmarks.md", "python", -1)
     exec(code.replace("http://127.0.0.1:8000", provider("A tabby cat.").url), {})
     assert capsys.readouterr().out == "100.0\n"
 
 
 def test_the_example_configuration():
-    config = load_config(yaml.safe_load(example("configuration.md", "yaml")))
+    config = load_config(yaml.safe_load(example("reference/file-formats.md", "yaml")))
     assert [key for key, settings in config.capabilities.tools if settings] == ["grounding", "zoom"]
 
 
-def test_the_example_tool(provider, monkeypatch, capsys):
-    server = provider(call("Brightness_Tool"), "<answer>No</answer>")
+@pytest.mark.parametrize(
+    ("block", "tool", "result"),
+    [
+        (0, call("brightness", photo="input_image_1"), "103.6"),
+        (1, call("Brightness_Tool"), "is 104."),
+    ],
+)
+def test_the_example_tools(provider, monkeypatch, capsys, block, tool, result):
+    server = provider(tool, "<answer>No</answer>")
     monkeypatch.chdir(ROOT)
-    exec(example("tools.md", "python").replace("http://127.0.0.1:8000", server.url), {})
+    exec(
+        example("extend/tools.md", "python", block).replace("http://127.0.0.1:8000", server.url), {}
+    )
     assert capsys.readouterr().out == "No\n"
-    assert "The mean brightness is 104." in text_of(server.requests[1])
+    assert result in text_of(server.requests[1])
 
 
 @pytest.mark.weights
 def test_the_example_question(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     monkeypatch.setenv("OVL_MODEL", "HuggingFaceTB/SmolVLM-256M-Instruct")
-    exec(example("asking.md", "python"), {})
+    exec(example("start/quickstart.md", "python"), {})
     assert capsys.readouterr().out.startswith("1 [[")

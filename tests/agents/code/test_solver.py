@@ -7,13 +7,11 @@ from types import SimpleNamespace
 
 import pydantic
 import pytest
-import yaml
 
 from openvlharness import Evidence
 from openvlharness.agents.code.prompt import PROMPT_SECTIONS
 from openvlharness.agents.types import Question
 from openvlharness.base.errors import ConfigError
-from openvlharness.config.load import load_config
 from openvlharness.media.video import Video
 from openvlharness.trajectory.events import QuestionAnswered, events_of_type
 from tests.support.code_agent import cell, confined, last_feedback, submit
@@ -196,12 +194,3 @@ async def test_the_baselines_are_one_call_that_asks_for_no_letter(provider, code
     assert [message["role"] for message in body["messages"]] == roles
     assert "letter" not in text_of(body)
     assert (await agent.layout()).prompts["solver"] in text_of(body).replace("\\\\", "\\")
-
-
-@pytest.mark.parametrize(("page", "section"), [("code-agent.md", "code"), ("video.md", "video")])
-def test_the_documented_defaults_are_the_real_ones(examples, page, section):
-    text = (examples.parent / "docs" / page).read_text()
-    documented = yaml.safe_load(re.search(r"```yaml\n(.*?)```", text, re.DOTALL)[1])
-    real = getattr(load_config({}), section)
-    assert getattr(load_config(documented), section) == real
-    assert set(documented[section]) == set(dict(real))

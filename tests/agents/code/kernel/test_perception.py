@@ -205,5 +205,6 @@ def placed(description):
 
 @pytest.mark.parametrize(("thing", "side"), [("red", "left"), ("blue", "right")])
 def test_the_documented_example_runs(stills, thing, side):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/kernel.md").read_text(), re.DOTALL)
+    page = (ROOT / "docs/guides/code-agent.md").read_text()
+    [code] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert stills.ok(code.replace("chair", thing)).answer.value == side

@@ -1,0 +1,67 @@
+site_name: openvlharness
+strict: true
+use_directory_urls: false  # so that the built site also opens from disk
+theme:
+  name: readthedocs
+  highlightjs: false  # it would be loaded from a CDN
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - index.md
+  - Start:
+      - start/installation.md
+      - start/quickstart.md
+      - start/concepts.md
+  - Guides:
+      - guides/images-and-documents.md
+      - guides/structured-output.md
+      - guides/video.md
+      - guides/models.md
+      - guides/web-ui.md
+      - guides/web-search.md
+      - guides/code-agent.md
+      - guides/teams.md
+      - guides/your-data.md
+      - guides/benchmarks.md
+      - guides/compare.md
+      - guides/optimize.md
+      - guides/troubleshooting.md
+  - Extend:
+      - extend/tools.md
+      - extend/benchmarks.md
+      - extend/plugins.md
+      - extend/optimizers.md
+  - Deploy:
+      - deploy/model-servers.md
+      - deploy/api-and-mcp.md
+      - deploy/router-and-workers.md
+      - deploy/clusters.md
+      - deploy/security.md
+      - deploy/sandbox.md
+  - Reference:
+      - reference/cli.md
+      - reference/python.md
+      - reference/configuration.md
+      - reference/environment.md
+      - reference/tools.md
+      - reference/backends.md
+      - reference/kernel.md
+      - reference/images.md
+      - reference/numbers.md
+      - reference/benchmarks-visual.md
+      - reference/benchmarks-spatial.md
+      - reference/benchmarks-text.md
+      - reference/file-formats.md
+      - reference/cache.md
+      - reference/limits.md
+  - Migrate:
+      - migrate/openvlharness.md
+      - migrate/spatialclaw.md
+      - migrate/promptbench.md
+  - Project:
+      - project/measurements.md
+      - project/architecture.md
+      - project/contributing.md
