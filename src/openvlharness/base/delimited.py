@@ -6,7 +6,7 @@ import csv
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from itertools import chain, islice
 
 from openvlharness.base.files import TextFile
@@ -26,6 +26,7 @@ class CsvRecord:
     """One row of a CSV file, with its position so that it can be read again later."""
 
     cells: list[str]
+    _: KW_ONLY
     line: int
     """The line on which the row starts, from 1."""
     offset: int

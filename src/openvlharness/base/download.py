@@ -7,7 +7,7 @@ import ipaddress
 import os
 import socket
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import aiohttp
@@ -47,6 +47,7 @@ class DownloadResult:
     url: str
     """The final URL, after redirects."""
     body: bytes = field(repr=False)
+    _: KW_ONLY
     content_type: str
     charset: str | None
     truncated: bool = False

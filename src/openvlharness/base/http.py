@@ -8,7 +8,7 @@ import secrets
 import time
 import urllib.request
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlsplit
@@ -37,6 +37,7 @@ class HttpEndpoint:
     url: str
     key: str = field(default="", repr=False)
     """The API key, sent as a bearer token."""
+    _: KW_ONLY
     timeout: float = 600.0
     retries: int = 8
     """The number of attempts after the first."""

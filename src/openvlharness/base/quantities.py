@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from decimal import Context, Decimal
 from typing import Literal
 
@@ -49,6 +49,7 @@ class Quantity:
     value: Decimal
     """The signed, scaled value: -1200000 for "-$1.2 million". For a range, its first value."""
     unit: Unit | None = None
+    _: KW_ONLY
     relation: Relation = "="
     """The comparison that the text states: "<" for "fewer than 42", "!=" for "not 42"."""
     scale: int = 1

@@ -14,7 +14,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import IO, Any, Literal, Self
 
 import platformdirs
@@ -74,6 +74,7 @@ class Image:
     """The height in pixels."""
     name: str
     """A name for people, such as the file name and page number."""
+    _: KW_ONLY
     render: Callable[[], PIL.Image] = field(repr=False)
     """The function that produces the pixels on a cache miss."""
     cache: PixelCache = field(repr=False)

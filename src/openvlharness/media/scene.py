@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
@@ -87,6 +87,7 @@ class ReconstructedScene:
     """One view for each image, or None for an image that could not be registered."""
     units: LengthUnits
     """The unit of length. If it is `unknown`, all lengths share one arbitrary scale."""
+    _: KW_ONLY
     model: str = ""
     device: str | None = None
     metric_scale: float | None = None

@@ -7,7 +7,7 @@ import math
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -282,6 +282,7 @@ class ObjectPrompt:
     label: str
     frame: int
     box: Box | None = None
+    _: KW_ONLY
     points: tuple[tuple[float, float], ...] = ()
     point_labels: tuple[int, ...] = ()
     """For each point, 1 if it is on the object and 0 if it is on the background."""
@@ -327,6 +328,7 @@ class VideoTracks:
     frames: tuple[int, ...]
     """The indices of all the frames that the tracker examined."""
     tracks: tuple[ObjectTrack, ...]
+    _: KW_ONLY
     model: str = ""
     unchecked: str = ""
     """The words of the search phrases that the model could not verify."""

@@ -10,7 +10,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 from openvlharness.base.errors import InputError
@@ -23,7 +23,7 @@ TRAJECTORY_VERSION = 1
 AnswerStatus = Literal["answered", "limit", "no_answer", "rejected", "unavailable"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelUsage:
     """Token counts and time of one or more model calls. Add two with `+`."""
 
@@ -56,6 +56,7 @@ class ToolCall:
     id: str
     name: str
     arguments: Json
+    _: KW_ONLY
     raw: str = ""
     """The arguments exactly as the model wrote them."""
     problem: str | None = None
@@ -82,7 +83,7 @@ class ToolFailure:
     details: Json = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DepthGrid:
     """A depth map downsampled to be small enough to store in the trajectory."""
 
@@ -106,6 +107,7 @@ class EvidenceLayer:
     """The id of the image. Boxes and masks are in its pixels."""
     title: str
     boxes: tuple[Box, ...]
+    _: KW_ONLY
     labels: tuple[str, ...] = ()
     scores: tuple[float, ...] = ()
     masks: tuple[tuple[int, ...], ...] = ()
@@ -124,7 +126,7 @@ class QuestionAsked:
     type: Literal["asked"] = "asked"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ImageAdded:
     """Event: an input image or a tool's output image was added to the working memory."""
 
@@ -160,6 +162,7 @@ class ModelReplied:
     model: str
     role: str
     usage: ModelUsage
+    _: KW_ONLY
     text: str = ""
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
@@ -186,6 +189,7 @@ class ToolReturned:
     text: str
     """The result as the model reads it."""
     seconds: float
+    _: KW_ONLY
     summary: str = ""
     """A one-line result for people."""
     error: ToolFailure | None = None
@@ -206,6 +210,7 @@ class CodeExecuted:
     code: str
     output: str
     seconds: float
+    _: KW_ONLY
     error: str | None = None
     type: Literal["code_ran"] = "code_ran"
 
@@ -229,6 +234,7 @@ class ProgressUpdated:
     task: str
     done: int = 0
     total: int = 0
+    _: KW_ONLY
     finished: bool = False
     type: Literal["progress"] = "progress"
 
@@ -240,6 +246,7 @@ class QuestionAnswered:
     status: AnswerStatus
     text: str
     seconds: float
+    _: KW_ONLY
     strategy: str = ""
     value: Any = None
     """The answer as JSON, if structured output was requested."""
@@ -265,6 +272,7 @@ class TeamFormed:
     topology: str
     communication: str
     members: tuple[MemberInfo, ...]
+    _: KW_ONLY
     off: tuple[str, ...] = ()
     """The names of the members that are switched off."""
     type: Literal["team_formed"] = "team_formed"
@@ -277,6 +285,7 @@ class MemberReported:
     role: str
     text: str
     """The member's whole reply."""
+    _: KW_ONLY
     status: AnswerStatus = "answered"
     answer: str = ""
     turn: int = 0
@@ -293,6 +302,7 @@ class HandedOff:
     to: tuple[str, ...]
     text: str
     """The message as the recipients read it."""
+    _: KW_ONLY
     kind: Literal["report", "instructions"] = "report"
     report: int | None = None
     """The id of the `MemberReported` event that the message was made from."""
