@@ -99,6 +99,14 @@ async def test_listing_errors_name_their_cause(hub, repo, monkeypatch):
             await repo.list_files()
 
 
+async def test_unusable_proxy_setting_is_one_line(repo, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("all_proxy", "gopher://127.0.0.1")
+    with pytest.raises(UnavailableError, match=r"cannot be reached.*proxy"):
+        await repo.fetch_file("big.zip")
+
+
 async def test_the_start_of_an_older_version_is_not_resumed(hub, repo):
     hub.tamper = lambda asked, sent: Http(503) if "Range" in asked.headers else cut(sent, 500)
     with pytest.raises(UnavailableError):

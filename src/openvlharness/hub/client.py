@@ -57,17 +57,17 @@ class HubClient:
         self._alternative = f"put its files in {folder}" if folder else "name a model's folder"
         self.reached = False  # whether the Hub has answered any request
         # The library reads these two variables only when it is imported.
-        self._endpoint = os.getenv("HF_ENDPOINT", "").strip().rstrip("/") or constants.ENDPOINT
+        self.endpoint = os.getenv("HF_ENDPOINT", "").strip().rstrip("/") or constants.ENDPOINT
         offline = os.getenv("HF_HUB_OFFLINE", "").upper() in constants.ENV_VARS_TRUE_VALUES
         if offline or constants.is_offline_mode():
             raise self.error(f"offline mode is on; unset HF_HUB_OFFLINE, or {self._alternative}")
-        if not is_web_url(self._endpoint):
+        if not is_web_url(self.endpoint):
             raise self.error("HF_ENDPOINT is not a URL; begin it with https://")
 
     def url(self, path: str, revision: str) -> str:
         from huggingface_hub import hf_hub_url
 
-        options = {"repo_type": self._repo_type, "revision": revision, "endpoint": self._endpoint}
+        options = {"repo_type": self._repo_type, "revision": revision, "endpoint": self.endpoint}
         return str(hf_hub_url(self._name, path, **options))
 
     def headers(self) -> dict[str, str]:
@@ -105,9 +105,9 @@ class HubClient:
         from huggingface_hub import HfApi, constants, get_session
 
         if not self.reached:  # the listing would retry an unreachable Hub for half a minute
-            get_session().head(self._endpoint, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            get_session().head(self.endpoint, timeout=constants.HF_HUB_ETAG_TIMEOUT)
             self.reached = True
-        tree = HfApi(self._endpoint).list_repo_tree(
+        tree = HfApi(self.endpoint).list_repo_tree(
             self._name, revision=revision, recursive=recursive, repo_type=self._repo_type
         )
         entries = []

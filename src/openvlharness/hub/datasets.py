@@ -42,6 +42,7 @@ INITIAL_BACKOFF_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 8.0
 MAX_RATE_LIMIT_WAIT_SECONDS = 3 * MAX_RETRY_WAIT_SECONDS  # the Hub's windows last 5 minutes
 CONNECT_TIMEOUT_SECONDS, READ_TIMEOUT_SECONDS = 15, 60
+PROXY_ERRORS = (ImportError, ValueError)  # from httpx, for a proxy scheme that it cannot use
 SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.\w+")
 
 
@@ -155,7 +156,7 @@ class DatasetRepo:
         client = HubClient(self.name, "dataset", self.folder)
         try:
             return client.list_files(self.revision, recursive=True)
-        except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, TimeoutError, *PROXY_ERRORS) as error:
             raise client.explain(error) from None
 
     async def _download_all(self, paths: list[str], shared_meter: ProgressMeter | None) -> None:
@@ -172,7 +173,11 @@ class DatasetRepo:
                 with nullcontext(shared_meter) if shared_meter else file_meter as meter:
                     await downloader.download(remote, meter)
 
-        async with get_async_session() as http:
+        try:
+            http = get_async_session()
+        except PROXY_ERRORS as error:
+            raise client.explain(error) from None
+        async with http:
             downloader = _Downloader(client, http, self.folder)
             await run_concurrently(paths, download, MAX_CONCURRENT_DOWNLOADS)
 

@@ -194,6 +194,7 @@ class _ModelDownload:
                     self.name,
                     file,
                     revision=commit,
+                    endpoint=client.endpoint,
                     force_download=damaged,
                     tqdm_class=self._progress_bar_class(),
                 )

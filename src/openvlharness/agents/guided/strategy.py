@@ -114,7 +114,9 @@ class GuidedStrategy(Strategy):
             findings += await self._first_finding(self._router, query, routes)
         else:
             message = state.messages[-1]
-            parts = (*self._frames_to_show(query.images), message.text) if video else message.parts
+            parts: Sequence[MessagePart] = message.parts
+            if video:
+                parts = [*self._frames_to_show(query.images), message.text]
             for choice in await ask_for_routes(state, routes, parts):
                 bound = replace(choice.bind(query), images=_visible_images(query, findings))
                 findings += filter(None, [await choice.route.handler(self._session, bound)])
