@@ -35,7 +35,7 @@ MEMBERS = {
     "Benchmark": "name about scorer rows question",
     "Capability": "name Args run",
     "Context": "memory",
-    "Detections": "image query boxes scores labels masks model",
+    "Detections": "image query boxes scores labels masks model nms",
     "Evidence": "text images values summary",
     "Grade": "score explanation read",
     "Image": "id name width height size pixels crop original",
