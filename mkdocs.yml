@@ -4,6 +4,7 @@ use_directory_urls: false  # so that the built site also opens from disk
 theme:
   name: readthedocs
   highlightjs: false  # it would be loaded from a CDN
+extra_css: [style.css]
 validation:
   omitted_files: warn
   absolute_links: warn
