@@ -70,7 +70,8 @@ def docstring_markdown(docstring: str) -> str:
     """Convert a docstring to Markdown. Google-style sections, such as `Args:`, become lists."""
 
     def as_list(section: re.Match[str]) -> str:
-        items = re.split(r"\n(?=\S)", textwrap.dedent(section[2]).strip())
+        body = textwrap.dedent(section[2]).strip()
+        items = [body] if section[1] == "Returns" else re.split(r"\n(?=\S)", body)
         items = [re.sub(r"^([*\w, ]+):", r"`\1`:", " ".join(item.split())) for item in items]
         return f"{section[1]}:\n\n" + "".join(f"- {item}\n" for item in items)
 

@@ -112,7 +112,7 @@ def add_compat_promptbench_arguments(parser: argparse.ArgumentParser) -> None:
         help="the agent framework whose behaviour to reproduce (default: langgraph)",
     )
     add_shared_options(runner, "--team-size", "--communication")
-    add("--model", metavar="NAME", help="qwen, llama or a served name (default: MODEL_ID)")
+    add("--model", metavar="NAME", help="a served name, qwen or llama (default: MODEL_ID)")
     add = parser.add_argument_group("run").add_argument
     add("--batch", **FLAG, help="run the evaluation rows; without it, only the first")
     add("--limit", **COUNT, help="only the first N rows (--num-examples)")
