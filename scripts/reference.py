@@ -183,6 +183,7 @@ def option_groups(parser: argparse.ArgumentParser) -> Iterator[tuple[str, list[l
 def invocation(action: argparse.Action) -> str:
     """How an option or positional argument is typed, such as `--data NAME ...`."""
     value = str(action.metavar or action.dest.upper()) if action.nargs != 0 else ""
+    value = value.replace("|", " or ")  # MkDocs shows the backslash of an escaped pipe in code
     value += " ..." if action.nargs == "+" else ""
     return f"{', '.join(action.option_strings)} {value}".strip()
 

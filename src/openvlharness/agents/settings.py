@@ -13,7 +13,7 @@ class AgentSection(ConfigSection):
     """An agent's model, strategy, limits and tool-calling options."""
 
     model_service: str | None = None
-    """The entry of `services.models` that answers."""
+    """The entry of `services.models` that answers. Default: the only entry."""
     strategy: StrategyName | None = None
     """Who picks the tools. By default `code` for a video if the model can write code, otherwise
     `tools` if the model can call them, and `guided` if not."""
