@@ -53,12 +53,11 @@ async def connect_cluster(
         raise ConfigError("give --scheduler or --workers, not both")
     for dataset in datasets:
         python_objects = [] if dataset.about["source"] else [dataset.benchmark.name]
-        for name in [*python_objects, *dataset.solver.recipe.extras]:
+        if names := [*python_objects, *dataset.solver.recipe.extras]:
             raise ConfigError(
-                f"workers build all they need from the configuration, which cannot hold {name}; "
-                "make it a plug-in, or run with no cluster"
+                f"workers build all they need from the configuration, which cannot hold "
+                f"{names[0]}; make it a plug-in, or run with no cluster"
             )
-    is_explicit = "num_proc" in settings.model_fields_set
     async with AsyncExitStack() as stack:
         address: Any = settings.scheduler
         if count := settings.workers:
@@ -67,21 +66,17 @@ async def connect_cluster(
             threads = math.ceil(settings.num_proc / count)
             address = await stack.enter_async_context(_local_cluster(count, threads))
         try:
-            client = await stack.enter_async_context(
-                distributed.Client(
-                    address,
-                    asynchronous=True,
-                    timeout=CONNECT_TIMEOUT_SECONDS,
-                    set_as_default=False,
-                )
+            client = distributed.Client(
+                address, asynchronous=True, timeout=CONNECT_TIMEOUT_SECONDS, set_as_default=False
             )
+            await stack.enter_async_context(client)
         except (OSError, ValueError) as error:
             raise UnavailableError(f"cannot reach the scheduler: {one_line(str(error))}") from None
-        threads = sum((await client.nthreads()).values())
-        cluster = DaskCluster(
-            client, settings.num_proc if is_explicit else max(settings.num_proc, threads)
-        )
-        stack.push_async_callback(cluster.unregister_plugin)
+        concurrency = settings.num_proc
+        if "num_proc" not in settings.model_fields_set:
+            concurrency = max(concurrency, sum((await client.nthreads()).values()))
+        cluster = DaskCluster(client, concurrency)
+        stack.push_async_callback(cluster.unload)
         yield cluster
 
 
@@ -145,38 +140,31 @@ class _CloseStatusPages(distributed.WorkerPlugin):  # type: ignore[misc]
         worker.http_server.stop()
 
 
+@dataclass
 class DaskCluster:
-    """A connected Dask cluster, whose workers hold one dataset and its solver at a time."""
+    """A `RowWorker` that submits each row to Dask, which reschedules it if its worker dies.
 
-    def __init__(self, client: Any, concurrency: int) -> None:
-        self.concurrency = concurrency
-        self._client = client
-        self._plugin: _DatasetPlugin | None = None
-
-    async def worker_for(
-        self, dataset: PreparedDataset, renderer: RowFileRenderer
-    ) -> _DaskRowWorker:
-        """Register a dataset on all workers, replacing the previous one, and return its worker."""
-        await self.unregister_plugin()
-        config = explicit_settings(dataset.solver.recipe.config)
-        settings = dataset.benchmark.settings.model_dump()
-        self._plugin = _DatasetPlugin(config, dataset.about["source"], settings, renderer)
-        await self._client.register_plugin(self._plugin)
-        return _DaskRowWorker(self._client, self._plugin.name)
-
-    async def unregister_plugin(self) -> None:
-        if plugin := self._plugin:
-            self._plugin = None
-            with suppress(Exception):  # the scheduler may be gone
-                await asyncio.wait_for(self._client.unregister_worker_plugin(plugin.name), 1)
-
-
-@dataclass(frozen=True)
-class _DaskRowWorker:
-    """A `RowWorker` that submits each row to Dask, which reschedules it if its worker dies."""
+    The cluster's workers hold one dataset and its solver at a time.
+    """
 
     client: Any
-    plugin_name: str
+    concurrency: int
+    _plugin_name: str = ""
+
+    async def load(self, dataset: PreparedDataset, renderer: RowFileRenderer) -> None:
+        """Register a dataset on all workers, replacing the previous one."""
+        await self.unload()
+        config = explicit_settings(dataset.solver.recipe.config)
+        settings = dataset.benchmark.settings.model_dump()
+        plugin = _DatasetPlugin(config, dataset.about["source"], settings, renderer)
+        self._plugin_name = plugin.name
+        await self.client.register_plugin(plugin)
+
+    async def unload(self) -> None:
+        name, self._plugin_name = self._plugin_name, ""
+        if name:
+            with suppress(Exception):  # the scheduler may be gone
+                await asyncio.wait_for(self.client.unregister_worker_plugin(name), 1)
 
     async def work(self, task: RowTask) -> Callable[[], RowOutput]:
         row, digest = task.row, row_digest(task.row)
@@ -184,7 +172,7 @@ class _DaskRowWorker:
         status: RowStatus
         try:
             output: RowOutput = await self.client.submit(
-                _run_on_worker, self.plugin_name, without_cells, digest, pure=False
+                _run_on_worker, self._plugin_name, without_cells, digest, pure=False
             )
             return lambda: output
         except distributed.KilledWorker:

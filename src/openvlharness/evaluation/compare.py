@@ -94,10 +94,6 @@ class _RowSamples:
     image_ids: list[str] = field(default_factory=list)
 
 
-SamplesByRow = dict[tuple[str, str], _RowSamples]
-"""Keyed by row id and row digest."""
-
-
 def compare_runs(folders: Sequence[Path]) -> list[RunComparison]:
     """Compare runs on each dataset that all of them have. The first run is the reference.
 
@@ -144,29 +140,10 @@ def _compare_stores(stores: Sequence[ResultStore]) -> RunComparison:
                 f"{store.folder} has no answer to any row that the runs share, so there is nothing "
                 f"to compare ({samples[0].failure})"
             )
-    scores = [[fmean(row.scores) for row in rows] for rows in shared_rows]
-    ids = [id for id, _ in shared]
+    ids, names = [id for id, _ in shared], _distinct_names(summaries)
     sides = [
-        ComparedRun(
-            name=name,
-            folder=str(summary.folder),
-            model=summary.model,
-            solver=summary.solver,
-            score=100 * fmean(run_scores),
-            interval=to_percentage_points(wilson_interval(run_scores)),
-            headline=summary.score,
-            tokens=fmean(fmean(row.tokens) for row in rows),
-            seconds=fmean(fmean(row.seconds) for row in rows),
-            tool_calls=fmean(fmean(row.tool_calls) for row in rows),
-            cost=summary.cost,
-            failed=sum(row.failure is not None for row in rows),
-            difference=None
-            if run_scores is scores[0]
-            else _paired_difference(ids, scores[0], run_scores),
-        )
-        for name, summary, rows, run_scores in zip(
-            _distinct_names(summaries), summaries, shared_rows, scores, strict=True
-        )
+        _compared_run(name, summary, rows, _paired_difference(ids, shared_rows[0], rows))
+        for name, summary, rows in zip(names, summaries, shared_rows, strict=True)
     ]
     all_ids = {id for store in stores for id in store.ids()}
     return RunComparison(
@@ -176,6 +153,27 @@ def _compare_stores(stores: Sequence[ResultStore]) -> RunComparison:
         left_out=len(all_ids) - len(shared),
         sides=sides,
         warning=" ".join(filter(None, map(_failure_warning, sides, shared_rows))) or None,
+    )
+
+
+def _compared_run(
+    name: str, summary: Summary, rows: Sequence[_RowSamples], difference: PairedDifference | None
+) -> ComparedRun:
+    scores = [fmean(row.scores) for row in rows]
+    return ComparedRun(
+        name=name,
+        folder=str(summary.folder),
+        model=summary.model,
+        solver=summary.solver,
+        score=100 * fmean(scores),
+        interval=to_percentage_points(wilson_interval(scores)),
+        headline=summary.score,
+        tokens=fmean(fmean(row.tokens) for row in rows),
+        seconds=fmean(fmean(row.seconds) for row in rows),
+        tool_calls=fmean(fmean(row.tool_calls) for row in rows),
+        cost=summary.cost,
+        failed=sum(row.failure is not None for row in rows),
+        difference=difference,
     )
 
 
@@ -207,25 +205,18 @@ def _have_same_files(rows: Sequence[_RowSamples]) -> bool:
 
     A result from version 0.1.0 lists no files, so its image ids are compared instead.
     """
-    recorded = [row for row in rows if row.files is not None]
-    if len({tuple(file_digests(row.files or ())) for row in recorded}) > 1:
+    recorded = [(file_digests(row.files), row.image_ids) for row in rows if row.files is not None]
+    if len({tuple(digests) for digests, _ in recorded}) > 1:
         return False
-    image_digests = {
-        d for row in recorded for d in file_digests(row.files or ()) if d in row.image_ids
-    }
-    return all(
-        image_digests <= set(row.image_ids) for row in rows if row.files is None and row.image_ids
-    )
+    images = {digest for digests, ids in recorded for digest in digests if digest in ids}
+    return all(images <= set(row.image_ids) for row in rows if row.files is None and row.image_ids)
 
 
-def _scored_rows(store: ResultStore) -> SamplesByRow:
-    rows: SamplesByRow = {}
-    for result, verdict in store.refresh().results():
-        if (
-            verdict
-            and not verdict.unjudged
-            and (score := verdict.grade.effective_score) is not None
-        ):
+def _scored_rows(store: ResultStore) -> dict[tuple[str, str], _RowSamples]:
+    """The samples of each scored row, keyed by its id and its digest."""
+    rows: dict[tuple[str, str], _RowSamples] = {}
+    for result, verdict in store.results():
+        if verdict and (score := verdict.score) is not None:
             row = rows.setdefault((result.id, result.digest), _RowSamples())
             row.scores.append(score)
             row.tokens.append(total_usage(result.usage).tokens)
@@ -238,19 +229,17 @@ def _scored_rows(store: ResultStore) -> SamplesByRow:
 
 
 def _paired_difference(
-    ids: Sequence[str], before: Sequence[float], after: Sequence[float]
-) -> PairedDifference:
-    changes = [round(b - a, 12) for a, b in zip(before, after, strict=True)]
+    ids: Sequence[str], reference: Sequence[_RowSamples], rows: Sequence[_RowSamples]
+) -> PairedDifference | None:
+    if rows is reference:
+        return None
+    pairs = zip(reference, rows, strict=True)
+    changes = [round(fmean(new.scores) - fmean(old.scores), 12) for old, new in pairs]
     won = [id for id, change in zip(ids, changes, strict=True) if change > 0]
     lost = [id for id, change in zip(ids, changes, strict=True) if change < 0]
     interval = to_percentage_points(paired_difference_interval(changes))
-    return PairedDifference(
-        points=100 * fmean(changes),
-        interval=interval,
-        p=sign_test(len(won), len(lost)),
-        won=won,
-        lost=lost,
-    )
+    p = sign_test(len(won), len(lost))
+    return PairedDifference(points=100 * fmean(changes), interval=interval, p=p, won=won, lost=lost)
 
 
 def _distinct_names(summaries: Sequence[Summary]) -> list[str]:

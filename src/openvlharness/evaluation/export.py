@@ -16,6 +16,7 @@ import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 from xml.sax.saxutils import escape
@@ -34,8 +35,6 @@ EXPORT_FORMATS = {"PRED_FORMAT": ("xlsx", "tsv", "json"), "EVAL_FORMAT": ("csv",
 ID_COLUMNS = ("index", "id")
 # Matches the marker that `_cell_xml` puts in a truncated cell, so that readers can reject the file.
 TRUNCATION_MARKER = re.compile(r" \[cut: [\d,]+ characters in all;")
-
-
 MAX_XLSX_CELL_CHARS = 32_767  # in UTF-16 units
 MAX_XLSX_ROWS = 1_048_576
 INVALID_XML_CHARS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -84,14 +83,12 @@ def write_workbook(file: IO[bytes], rows: Iterable[Sequence[str]]) -> None:
             archive.writestr(name, xml)
         with archive.open("xl/worksheets/sheet1.xml", "w") as sheet:
             sheet.write(f'<worksheet xmlns="{SPREADSHEET_NAMESPACE}"><sheetData>'.encode())
-            for _, row in zip(range(MAX_XLSX_ROWS), rows, strict=False):
-                sheet.write(
-                    f"<row>{''.join(_cell_xml(text, shared) for text in row)}</row>".encode()
-                )
+            for row in islice(rows, MAX_XLSX_ROWS):
+                cells = "".join(_cell_xml(text, shared) for text in row)
+                sheet.write(f"<row>{cells}</row>".encode())
             sheet.write(b"</sheetData></worksheet>")
-        archive.writestr(
-            "xl/sharedStrings.xml", f'<sst xmlns="{SPREADSHEET_NAMESPACE}">{"".join(shared)}</sst>'
-        )
+        strings = f'<sst xmlns="{SPREADSHEET_NAMESPACE}">{"".join(shared)}</sst>'
+        archive.writestr("xl/sharedStrings.xml", strings)
 
 
 def _cell_xml(text: str, shared: list[str]) -> str:
@@ -103,10 +100,7 @@ def _cell_xml(text: str, shared: list[str]) -> str:
     if not text:
         return "<c/>"
     text = INVALID_XML_CHARS.sub("\ufffd", text)
-    if (
-        len(text) > MAX_XLSX_CELL_CHARS // 2
-        and len(text.encode("utf-16-le")) > 2 * MAX_XLSX_CELL_CHARS
-    ):
+    if len(text.encode("utf-16-le")) > 2 * MAX_XLSX_CELL_CHARS:
         marker = f" [cut: {len(text):,} characters in all; the .jsonl file has them] "
         text = text[:12_000] + marker + text[-4_000:]  # the answer is usually at the end
     text, escapes = EXCEL_ESCAPE_START.subn("_x005F_", text)
@@ -137,13 +131,7 @@ class TableExporter:
                     columns |= dict.fromkeys(record)
                     file.write(to_json(record) + b"\n")
         records = (record for _, record in Journal(lossless).lines())
-        with atomic_file(store.folder / f"{stem}.{self._prediction_format}") as file:
-            if self._prediction_format == "json":
-                _write_json_list(file, records)
-            elif self._prediction_format == "tsv":
-                _write_safe_csv(file, _to_table(columns, records), "\t")
-            else:
-                write_workbook(file, _to_table(columns, records))
+        _write_table(store.folder / f"{stem}.{self._prediction_format}", columns, records)
 
     def write_grades(
         self, store: ResultStore, benchmark: Benchmark, graded: Sequence[GradedRow], repeat: int
@@ -152,10 +140,8 @@ class TableExporter:
         assert benchmark.scorer is not None
         stem = _file_stem(store, repeat)
         columns = dict.fromkeys(key for item in graded for key in _grade_record(benchmark, item))
-        with atomic_file(store.folder / f"{stem}_per_row.csv") as file:
-            _write_safe_csv(
-                file, _to_table(columns, (_grade_record(benchmark, item) for item in graded))
-            )
+        records = (_grade_record(benchmark, item) for item in graded)
+        _write_table(store.folder / f"{stem}_per_row.csv", columns, records)
         for name, data in benchmark.scorer.files(graded, stem).items():
             prefix = f"repeat{repeat + 1}_" if repeat and stem not in name else ""
             write_atomically(store.folder / safe_filename(prefix + name), data)
@@ -168,11 +154,8 @@ class TableExporter:
             for column, parts in summary.breakdowns.items()
             for value, part in parts.items()
         ]
-        with atomic_file(store.folder / f"{_file_stem(store)}_acc.{self._score_format}") as file:
-            if self._score_format == "json":
-                _write_json_list(file, records)
-            else:
-                _write_safe_csv(file, _to_table(records[0], records))
+        path = store.folder / f"{_file_stem(store)}_acc.{self._score_format}"
+        _write_table(path, records[0], records)
 
     def remove_scores(self, store: ResultStore) -> None:
         """Delete the score tables that an earlier invocation of the run wrote."""
@@ -237,8 +220,19 @@ def _grade_record(benchmark: Benchmark, item: GradedRow) -> Json:
 
 def write_csv(path: Path, records: Sequence[Json]) -> None:
     """Write records as a spreadsheet-safe CSV file. The first record's keys are the columns."""
+    _write_table(path, records[0], records)
+
+
+def _write_table(path: Path, columns: Iterable[str], records: Iterable[Json]) -> None:
+    """Write records in the format that the path's suffix names: json, xlsx, tsv or csv."""
     with atomic_file(path) as file:
-        _write_safe_csv(file, _to_table(records[0], records))
+        if path.suffix == ".json":
+            _write_json_list(file, records)
+        elif path.suffix == ".xlsx":
+            write_workbook(file, _to_table(columns, records))
+        else:
+            delimiter = "\t" if path.suffix == ".tsv" else ","
+            _write_safe_csv(file, _to_table(columns, records), delimiter)
 
 
 def _to_table(columns: Iterable[str], records: Iterable[Json]) -> Iterator[list[str]]:
@@ -248,17 +242,19 @@ def _to_table(columns: Iterable[str], records: Iterable[Json]) -> Iterator[list[
 
 
 def _cell_text(value: Any) -> str:
-    return value if isinstance(value, str) else "" if value is None else to_json(value).decode()
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else to_json(value).decode()
 
 
 def _write_json_list(file: IO[bytes], records: Iterable[Json]) -> None:
     file.write(b"[")
     for position, record in enumerate(records):
-        file.write(b",\n"[position == 0 :] + to_json(record))
+        file.write((b",\n" if position else b"\n") + to_json(record))
     file.write(b"\n]\n")
 
 
-def _write_safe_csv(file: IO[bytes], table: Iterable[list[str]], delimiter: str = ",") -> None:
+def _write_safe_csv(file: IO[bytes], table: Iterable[list[str]], delimiter: str) -> None:
     """Write CSV or TSV that is safe to open in a spreadsheet.
 
     Cells that look like formulas are escaped. Non-ASCII text gets a byte-order mark, without which

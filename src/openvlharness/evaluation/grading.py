@@ -66,9 +66,8 @@ class RowGrader:
         self._resources = resources
         authority = self.judge.name if self.judge else __version__
         scorer_identity = f"{scorer.id} {scorer.metric} {scorer.identity}"
-        self._identity = json_hash(
-            [scorer_identity, authority, benchmark.settings.model_dump(mode="json")]
-        )
+        settings = benchmark.settings.model_dump(mode="json")
+        self._identity = json_hash([scorer_identity, authority, settings])
 
     def fingerprint(self, digest: str, attempt: Attempt) -> str:
         """A hash of all that a verdict depends on: scorer, judge, row (`digest`) and answer."""
@@ -117,16 +116,16 @@ class RowGrader:
         verdicts: dict[int, RowVerdict] = {}
 
         async def grade(position: int) -> None:
-            row, attempt = answered[position]
-            if cache and self.judge:
-                verdicts[position] = await self._grade_cached(row, attempt, cache)
-            else:
-                verdicts[position] = await self.grade(row, attempt, RowKey(row.id))
+            verdicts[position] = await self._grade_cached(*answered[position], cache)
 
         await run_concurrently(range(len(answered)), grade, self.concurrency)
         return [verdicts[position] for position in range(len(answered))]
 
-    async def _grade_cached(self, row: Row, attempt: Attempt, cache: CacheStore) -> RowVerdict:
+    async def _grade_cached(
+        self, row: Row, attempt: Attempt, cache: CacheStore | None
+    ) -> RowVerdict:
+        if not (cache and self.judge):
+            return await self.grade(row, attempt, RowKey(row.id))
         fingerprint = self.fingerprint(row_digest(row), attempt)
         key = json_hash(["verdict", self._benchmark_name, fingerprint])
         stored = await asyncio.to_thread(cache.read, key)

@@ -193,27 +193,27 @@ def changed_models(stored: Mapping[str, str], current: Mapping[str, str]) -> str
 
 
 def _iter_differences(stored: Any, current: Any, path: str) -> Iterator[str]:
-    # An earlier version may have stored a value that is redacted now.
-    if (
-        stored == current
-        or current == REDACTED
-        or (isinstance(stored, str | list) and redact_settings(stored) == current)
-    ):
+    if stored == current or current == REDACTED:
         return
+    if isinstance(stored, str | list) and redact_settings(stored) == current:
+        return  # an earlier version stored a value that is redacted now
+    before, after = stored or {}, current or {}
     if path == "rows":
         yield f"other rows were chosen ({stored['count']:,} then, {current['count']:,} now)"
     elif path == "prompts":
         yield "the prompts differ"
-    elif isinstance(stored or {}, dict) and isinstance(current or {}, dict) and (stored or current):
-        for key in {**(stored or {}), **(current or {})}:
+    elif isinstance(before, dict) and isinstance(after, dict) and (before or after):
+        for key in before | after:
             inner = f"{path}.{key}".removeprefix(".").removeprefix("configuration.")
-            yield from _iter_differences((stored or {}).get(key), (current or {}).get(key), inner)
+            yield from _iter_differences(before.get(key), after.get(key), inner)
     else:
         yield f"{path} was {_format_value(stored)} and is {_format_value(current)}"
 
 
 def _format_value(value: object) -> str:
-    return "not set" if value is None else "on" if value == {} else one_line(repr(value), 50)
+    if value is None:
+        return "not set"
+    return "on" if value == {} else one_line(repr(value), 50)
 
 
 @dataclass

@@ -101,9 +101,9 @@ def _with_answer(result: RowResult, question: Question, answer: Answer) -> RowRe
     asked = events_of_type(events, QuestionAsked)
     answered = events_of_type(events, QuestionAnswered)
     models = {reply.model for reply in events_of_type(events, ModelReplied)}
-    models |= {
-        str(event.data.get("model_id") or "") for event in events_of_type(events, ToolReturned)
-    }
+    tool_results = events_of_type(events, ToolReturned)
+    models |= {str(each.data.get("model_id") or "") for each in tool_results}
+    tools = Counter(event.call.name for event in events_of_type(events, ToolCalled))
     return replace(
         result,
         status=answer.status,
@@ -115,9 +115,7 @@ def _with_answer(result: RowResult, question: Question, answer: Answer) -> RowRe
         pictures=list(asked[0].images) if asked else [],
         seconds=answer.seconds,
         usage=usage_by_model(events),
-        tools=dict(
-            Counter(event.call.name for event in events_of_type(events, ToolCalled)).most_common()
-        ),
+        tools=dict(tools.most_common()),
         models=sorted(models - {""}),
         strategy=answered[-1].strategy if answered else "",
         degradations={note.kind: note.text for note in reversed(answer.degradations)},

@@ -91,10 +91,8 @@ def _as_folder(frames: Sequence[Path]) -> Sequence[Path]:
 def _files_in_trajectory(result: RowResult, store: ResultStore) -> list[Path]:
     """The input files of a result from version 0.1.0, recovered from its trajectory."""
     added = events_of_type(store.trajectory(result), ImageAdded) if result.pictures else []
-    named = (
-        _named_file(event.name, event.origin) for event in added if event.image in result.pictures
-    )
-    return list(dict.fromkeys(path for paths in named for path in paths))
+    inputs = [event for event in added if event.image in result.pictures]
+    return list(dict.fromkeys(path for e in inputs for path in _named_file(e.name, e.origin)))
 
 
 def _match_image_ids(files: Sequence[InputFile], result: RowResult, store: ResultStore) -> bool:

@@ -30,20 +30,10 @@ from openvlharness.runtime import Runtime
 
 # These may be unset, which means that there is no judge or that the judge needs no key.
 OPTIONAL_JUDGE_VARIABLES = ("${JUDGE_MODEL}", "${JUDGE_API_BASE}", "${JUDGE_API_KEY}")
-
-
 OPENAI_URL = "https://api.openai.com/"
-
-
 JUDGE_SNAPSHOTS = {"gpt-4o": "gpt-4o-2024-05-13"}  # the snapshot behind published scores
-
-
 JUDGE_ROLE = "judge"
-
-
 MAX_JUDGE_OUTAGES = 8  # consecutive; then fail fast, or each row would wait out its retries
-
-
 T = TypeVar("T")
 
 
@@ -191,18 +181,15 @@ class JudgeSession:
         Raises `UnjudgedError` if `read` returns None for all `tries` replies.
         """
         messages = (ChatMessage("user", (prompt,), purpose="question"),)
-        request = ModelRequest(
-            messages, role=JUDGE_ROLE, sampling=SamplingOptions(temperature=temperature)
-        )
+        sampling = SamplingOptions(temperature=temperature)
+        request = ModelRequest(messages, role=JUDGE_ROLE, sampling=sampling)
         reply = ""
         for _ in range(tries):
             reply = await self.model.reply(request, self.context)
             if (verdict := read(reply)) is not None:
                 return verdict
-        last_reply = f"'{one_line(reply, 80)}'" if reply.strip() else "nothing"
-        raise UnjudgedError(
-            f"the judge gave no verdict in {tries} tries; it last said {last_reply}"
-        )
+        last = f"'{one_line(reply, 80)}'" if reply.strip() else "nothing"
+        raise UnjudgedError(f"the judge gave no verdict in {tries} tries; it last said {last}")
 
 
 def build_judge(config: JudgeConfig, runtime: Runtime) -> JudgeModel | None:

@@ -39,7 +39,6 @@ from openvlharness.evaluation.run_folder import RunFolder, find_runs, lock_folde
 from openvlharness.evaluation.runner import DatasetRunner, EvalCallbacks
 from openvlharness.evaluation.spec import (
     BASELINE_SUFFIX,
-    DatasetSource,
     EvalSpec,
     load_benchmark,
     load_benchmarks,
@@ -77,9 +76,7 @@ class ScoredFile:
 def benchmark_for_predictions(
     name: str, path: Path, scorer: str | Scorer | None = None
 ) -> Benchmark:
-    """The benchmark to score a predictions file as: one from the catalogue, or "auto" for custom
-    data.
-    """
+    """The benchmark to score a predictions file as: a catalogue entry, or "auto" for own data."""
     if name == CUSTOM_DATA_NAME:
         return custom_dataset(path, scorer=scorer)
     if (benchmark := catalogue.find_benchmark(name)) is None:
@@ -113,9 +110,8 @@ async def score_file(
     summary.judge = grader.judge.name if grader.judge else None
     for verdict in verdicts:
         summary.add_usage(verdict.usage, {})
-    if unanswered := [
-        row.id for row, attempt in answered if not (attempt.text or attempt.artefact)
-    ]:
+    unanswered = [row.id for row, attempt in answered if not (attempt.text or attempt.artefact)]
+    if unanswered:
         summary.failures["no_answer"] = RowCount(len(unanswered), f"row {unanswered[0]}")
     summary.answered = sum(bool(a.text or a.artefact or a.detections) for a in attempts)
     summary.drop_score_if_unanswered()
@@ -139,10 +135,7 @@ def _read_prediction_rows(benchmark: Benchmark, path: Path) -> Sequence[Row]:
         lenient=True,
         notices=notices,
     )
-    rows = [
-        benchmark.normalize_row(_add_lowercase_columns(row), position)
-        for position, row in enumerate(table)
-    ]
+    rows = [benchmark.normalize_row(_add_lowercase_columns(row), n) for n, row in enumerate(table)]
     if not rows:
         raise InputError(f"{path}: it has no rows")
     benchmark.notices = [*benchmark.notices, *notices]
@@ -167,9 +160,8 @@ def _read_attempts(rows: Sequence[Row], path: Path) -> list[Attempt]:
 def _read_attempt(row: Row, path: Path, sidecar: Path | None) -> Attempt:
     cell, extras = row.cell("prediction"), row.cell("extra_records")
     text = cell if isinstance(cell, str) else format_cell(cell)
-    if path.suffix.lower() == ".xlsx" and any(
-        TRUNCATION_MARKER.search(str(c)) for c in row.cells.values()
-    ):
+    is_xlsx = path.suffix.lower() == ".xlsx"
+    if is_xlsx and any(TRUNCATION_MARKER.search(str(value)) for value in row.cells.values()):
         raise InputError(
             f"{path}: row {row.id} was too long for a spreadsheet and is cut; "
             f"score {path.with_suffix('.jsonl').name}, which is whole"
@@ -201,15 +193,15 @@ async def rescore_run(
     sources = {load_benchmark(s, given, spec.scorer).name: s for s in spec.sources}
     run = RunFolder(spec.run_dir) if spec.run_dir else _find_latest_run(spec, list(sources))
     folders = {run.dataset_folder(name, given.sample_filter): s for name, s in sources.items()}
-    for missing in (folder for folder in folders if not ResultStore.exists_in(folder)):
-        raise InputError(f"{run.folder} has no answers for {missing.name}")
+    if missing := [folder.name for folder in folders if not ResultStore.exists_in(folder)]:
+        raise InputError(f"{run.folder} has no answers for {missing[0]}")
     judge_config = _resolve_judge_config(spec, run)
     judge, summaries = build_judge(judge_config, resources.runtime), []
     prices = (judge.prices if judge else {}) | model_prices(spec.config)
     with lock_folder(run.folder):
         for folder in folders or run.dataset_folders():
             with ResultStore(folder) as store:
-                source = _resolve_source(folders.get(folder), store)
+                source = folders.get(folder) or _stored_source(store)
                 settings = _merge_settings(store, given)
                 (benchmark,) = load_benchmarks([source], settings, judge_config, spec.scorer)
                 rows = await _stored_rows(benchmark, store, resources)
@@ -254,14 +246,15 @@ def _find_latest_run(spec: EvalSpec, names: list[str]) -> RunFolder:
     """
     settings = spec.config.evaluation
     work_dir = Path(settings.work_dir).expanduser()
-    runs = [
-        run
-        for run in find_runs(work_dir)
-        if all(
-            ResultStore.exists_in(run.dataset_folder(name, settings.sample_filter))
-            for name in names
-        )
-    ]
+
+    def folders(run: RunFolder) -> list[Path]:
+        return [run.dataset_folder(name, settings.sample_filter) for name in names]
+
+    def is_complete(run: RunFolder) -> bool:
+        stores = (ResultStore(folder).refresh() for folder in folders(run))
+        return all(store.entries.keys() >= set(store.keys()) for store in stores)
+
+    runs = [run for run in find_runs(work_dir) if all(map(ResultStore.exists_in, folders(run)))]
     entry = spec.config.services.models[spec.config.main_model]
     if model := entry.name or entry.alias:
         config_hash = json_hash(config_fingerprint(spec.config))
@@ -271,21 +264,11 @@ def _find_latest_run(spec: EvalSpec, names: list[str]) -> RunFolder:
         automatic = [run for run in runs if _run_strategy(run) is None and strategy != "direct"]
         runs = [run for run in runs if _run_strategy(run) == strategy] or automatic
     if not runs:
-        raise InputError(
-            f"{work_dir} has no such run of {', '.join(names)}; name one with --run-dir"
-        )
+        wanted = ", ".join(names)
+        raise InputError(f"{work_dir} has no such run of {wanted}; name one with --run-dir")
     if len(models := sorted({run.manifest["model_id"] for run in runs})) > 1:
-        raise InputError(
-            f"{work_dir} has runs of {' and '.join(models)}; choose with --model or --run-dir"
-        )
-
-    def is_complete(run: RunFolder) -> bool:
-        stores = (
-            ResultStore(run.dataset_folder(name, settings.sample_filter)).refresh()
-            for name in names
-        )
-        return all(store.entries.keys() >= set(store.keys()) for store in stores)
-
+        found = " and ".join(models)
+        raise InputError(f"{work_dir} has runs of {found}; choose with --model or --run-dir")
     runs.sort(key=lambda run: strategy != "direct" and run.folder.name.endswith(BASELINE_SUFFIX))
     return next(filter(is_complete, runs), runs[0])
 
@@ -314,10 +297,7 @@ def _resolve_judge_config(spec: EvalSpec, run: RunFolder) -> JudgeConfig:
     return saved
 
 
-def _resolve_source(named: DatasetSource | None, store: ResultStore) -> DatasetSource:
-    """Where to load a stored dataset from: the source that the user named, else the stored one."""
-    if named:
-        return named
+def _stored_source(store: ResultStore) -> str:
     if (source := store.about["source"]) is None:
         raise InputError(f"{store.folder.name} was a Python object; pass it to evaluate() again")
     if Path(source).is_absolute() and not Path(source).exists():
@@ -326,9 +306,7 @@ def _resolve_source(named: DatasetSource | None, store: ResultStore) -> DatasetS
 
 
 def _merge_settings(store: ResultStore, given: EvaluationSection) -> EvaluationSection:
-    stored = {
-        key: value for key, value in store.about["evaluation"].items() if key in INHERITED_SETTINGS
-    }
+    stored = {k: v for k, v in store.about["evaluation"].items() if k in INHERITED_SETTINGS}
     explicit = given.model_dump(by_alias=True, exclude_unset=True)
     merged = stored["settings"] | given.settings
     return validate_as(EvaluationSection, stored | explicit | {"settings": merged})

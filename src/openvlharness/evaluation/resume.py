@@ -62,9 +62,8 @@ class PreparedDataset:
     """The metadata that a new `ResultStore` is created with."""
 
     def folder_in(self, run: RunFolder) -> Path:
-        return run.dataset_folder(
-            self.benchmark.name, self.solver.recipe.config.evaluation.sample_filter
-        )
+        settings = self.solver.recipe.config.evaluation
+        return run.dataset_folder(self.benchmark.name, settings.sample_filter)
 
 
 async def prepare_datasets(
@@ -104,9 +103,8 @@ async def prepare_datasets(
         row_grader, config, context = grader(benchmark), solver.recipe.config, solver.new_context()
         context.trajectory.follow(callbacks.on_event)
         resolved = await resolve_solver(config, solver, context)
-        callbacks.on_solver_warnings(
-            solver.tools_off, [*solver.warnings, *resolved.fallbacks.values()]
-        )
+        warnings = [*solver.warnings, *resolved.fallbacks.values()]
+        callbacks.on_solver_warnings(solver.tools_off, warnings)
         published = benchmark.published.get(spec.preset or "", {})
         about = {
             "benchmark": benchmark.name,
@@ -136,11 +134,9 @@ def _source_reference(source: DatasetSource, benchmark: Benchmark) -> str | None
     """The name or absolute path that loads a dataset again later. None for a Python object."""
     if isinstance(source, Benchmark):
         return None
-    return (
-        str(benchmark.path.absolute())
-        if isinstance(benchmark, CustomDataset)
-        else os.fspath(source)
-    )
+    if isinstance(benchmark, CustomDataset):
+        return str(benchmark.path.absolute())
+    return os.fspath(source)
 
 
 def choose_run_folder(
@@ -156,23 +152,14 @@ def choose_run_folder(
         return folder
     if spec.resume != "no":
         work_dir = Path(config.evaluation.work_dir).expanduser()
-        runs = [
-            run
-            for run in find_runs(work_dir)
-            if any(_has_dataset(run, dataset) for dataset in datasets)
-        ]
-        if matching := [run for run in runs if not _run_mismatch(run, config, datasets)]:
+        runs = [run for run in find_runs(work_dir) if any(_has_dataset(run, d) for d in datasets)]
+        mismatches = {run: _run_mismatch(run, config, datasets) for run in runs}
+        if matching := [run for run in runs if not mismatches[run]]:
             return min(matching, key=lambda run: _preference(run, datasets)).folder
         if spec.resume == "yes":
             names = ", ".join(dataset.benchmark.name for dataset in datasets)
-            closest = min(
-                runs, key=lambda run: len(_run_mismatch(run, config, datasets)), default=None
-            )
-            reason = (
-                f": in {closest.folder}, {_run_mismatch(closest, config, datasets)}"
-                if closest
-                else ""
-            )
+            closest = min(runs, key=lambda run: len(mismatches[run]), default=None)
+            reason = f": in {closest.folder}, {mismatches[closest]}" if closest else ""
             raise InputError(
                 f"{work_dir} has no such run of {names} to resume{reason}; "
                 "leave out --resume to start one"
@@ -193,6 +180,7 @@ def _run_mismatch(run: RunFolder, config: Config, datasets: Sequence[PreparedDat
 
     A dataset that the run does not have yet only needs the same solver.
     """
+    versions = [ResultStore(f).about.get("model_versions", {}) for f in run.dataset_folders()]
     for dataset in datasets:
         if _has_dataset(run, dataset):
             store = ResultStore(dataset.folder_in(run))
@@ -201,9 +189,6 @@ def _run_mismatch(run: RunFolder, config: Config, datasets: Sequence[PreparedDat
                 current = current | {"rows": stored["rows"]}
         else:
             stored, current = run.manifest["solver"], solver_identity(config, dataset.resolved)
-        versions = [
-            ResultStore(folder).about.get("model_versions", {}) for folder in run.dataset_folders()
-        ]
         changed = (changed_models(each, dataset.about["model_versions"]) for each in versions)
         if found := describe_differences(stored, current) or next(filter(None, changed), ""):
             return found
@@ -317,9 +302,8 @@ def _find_moves(store: ResultStore, input_digests: dict[str, str]) -> dict[RowKe
     Rows with identical questions keep separate answers.
     """
     in_place, unused = set(), defaultdict(list)
-    for key in store.entries:
-        result = store.result(key)
-        assert result is not None
+    for key, span in store.entries.items():
+        result = store.result_at(span)
         if result.asked == input_digests.get(key.id):
             in_place.add(key)
         else:

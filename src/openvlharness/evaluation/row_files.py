@@ -73,9 +73,8 @@ class RowFileRenderer:
             files[f"tool_detections/{name}.json"] = to_json(result.detections)
         if result.key == RowKey(self.first_row_id) and row_run.question:
             parts = [_part_to_json(part) for part in row_run.question.parts]
-            files[INPUT_SNAPSHOT_FILE] = to_json(
-                {"index": result.id, "message": parts}, indent=True
-            )
+            snapshot = {"index": result.id, "message": parts}
+            files[INPUT_SNAPSHOT_FILE] = to_json(snapshot, indent=True)
         if html and len(trajectory):
             from openvlharness.trajectory.report import render_report
 
@@ -156,9 +155,7 @@ def summarise_raw_traces(dataset: Path) -> None:
         "total_records": exported + len(failures),
         "exported_records": exported,
         "failed_records": len(failures),
-        "failure_details": [
-            {"task_id": failure["task_id"], **failure["error"]} for failure in failures
-        ],
+        "failure_details": [{"task_id": each["task_id"], **each["error"]} for each in failures],
     }
     write_atomically(folder / RAW_TRACE_SUMMARY_FILE, to_json(summary, indent=True))
 
@@ -193,9 +190,8 @@ def read_row_files(source: Path, old: RowKey, new: RowKey) -> dict[str, bytes]:
     if data := files.pop(trajectory := f"{TRAJECTORY_FOLDER}/{new_name}.json", None):
         with suppress(ValueError):  # a killed process may have left it truncated
             text = re.sub(rf'"images/{re.escape(name)}_(\d+\.\w+)"', rename_image, data.decode())
-            files[trajectory] = to_json(
-                parse_json(text.encode()) | {"task_id": new.id}, indent=True
-            )
+            record = parse_json(text.encode()) | {"task_id": new.id}
+            files[trajectory] = to_json(record, indent=True)
     return files
 
 
@@ -226,10 +222,8 @@ def save_row_output(store: ResultStore, output: RowOutput) -> None:
             partial.replace(path)
     for name, data in output.files.items():
         # An image that is already in the store is hard-linked to save space.
-        stored_name = next((n for n, image in output.images.items() if image is data), None)
-        if stored_name is None or not _try_hard_link(
-            store.image_folder / stored_name, store.folder / name
-        ):
+        same = [store.image_folder / n for n, image in output.images.items() if image is data]
+        if not (same and _try_hard_link(same[0], store.folder / name)):
             write_private(store.folder / name, data)
     store.add(output.result, output.events)
 

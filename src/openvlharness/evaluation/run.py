@@ -20,12 +20,12 @@ from openvlharness.base.text import Json, to_json
 from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources, Scorer
 from openvlharness.bootstrap import build_agent
 from openvlharness.config.load import ConfigSource
-from openvlharness.config.schema import Config, EvaluationSection, RouterClientSection, TokenPrices
+from openvlharness.config.schema import Config, EvaluationSection, RouterClientSection
 from openvlharness.config.validation import validate_as
 from openvlharness.evaluation.export import TableExporter
 from openvlharness.evaluation.grading import build_resources
 from openvlharness.evaluation.identity import explicit_settings, model_prices
-from openvlharness.evaluation.judge import JudgeConfig, JudgeModel, build_judge, load_judge_config
+from openvlharness.evaluation.judge import build_judge, load_judge_config
 from openvlharness.evaluation.rescore import rescore_run
 from openvlharness.evaluation.resume import (
     PreparedDataset,
@@ -125,56 +125,42 @@ async def run_eval(
     Await it on `runtime`'s event loop. Pass one `spend_limit` to several evaluations to share its
     caps between them.
     """
-    settings, callbacks = spec.config.evaluation, callbacks or EvalCallbacks()
+    callbacks = callbacks or EvalCallbacks()
     resources = replace(build_resources(spec.config, runtime), report=callbacks.on_download)
     if spec.mode == "eval":
         return await rescore_run(spec, resources, callbacks)
-
-    judge_config = spec.judge or load_judge_config(settings.judge_config)
-    session = EvalSession(
-        spec=spec,
-        resources=resources,
-        judge_config=judge_config,
-        judge=build_judge(judge_config, runtime) if spec.mode == "all" else None,
-        callbacks=callbacks,
-        spend_limit=spend_limit or SpendLimit.from_settings(settings),
-        exporter=TableExporter(),
-        options=_runner_options(spec),
-    )
-    session.check_prices()
-    datasets = await prepare_datasets(spec, resources, judge_config, session.judge, callbacks)
-    return await session.run(datasets)
+    spend_limit = spend_limit or SpendLimit.from_settings(spec.config.evaluation)
+    return await EvalSession(spec, resources, callbacks, spend_limit).run()
 
 
-@dataclass(kw_only=True)
+@dataclass
 class EvalSession:
     """One invocation of an evaluation: locks the run's folder and processes its datasets."""
 
     spec: EvalSpec
     resources: BenchmarkResources
-    judge_config: JudgeConfig
-    judge: JudgeModel | None
     callbacks: EvalCallbacks
     spend_limit: SpendLimit
-    exporter: TableExporter
-    options: RunnerOptions
     cluster: DaskCluster | None = None
 
-    @property
-    def prices(self) -> dict[str, TokenPrices]:
-        judge_prices = self.judge.prices if self.judge else {}
-        return {**judge_prices, **model_prices(self.spec.config)}
-
-    def check_prices(self) -> None:
-        config = self.spec.config
+    def __post_init__(self) -> None:
+        spec, config = self.spec, self.spec.config
+        self.judge_config = spec.judge or load_judge_config(config.evaluation.judge_config)
+        runtime = self.resources.runtime
+        self.judge = build_judge(self.judge_config, runtime) if spec.mode == "all" else None
+        self.exporter = TableExporter()
+        self.options = _runner_options(spec)
         if config.evaluation.max_cost and not config.services.models[config.main_model].prices:
             raise ConfigError(
                 f"--max-cost needs the model's prices; give --prices IN,OUT for a million tokens, "
                 f"or set services.models.{config.main_model}.prices"
             )
 
-    async def run(self, datasets: Sequence[PreparedDataset]) -> list[Summary]:
-        config, summaries = self.spec.config, []
+    async def run(self) -> list[Summary]:
+        spec, config, summaries = self.spec, self.spec.config, []
+        datasets = await prepare_datasets(
+            spec, self.resources, self.judge_config, self.judge, self.callbacks
+        )
         async with AsyncExitStack() as stack:
             if config.evaluation.scheduler or config.evaluation.workers:
                 from openvlharness.evaluation.cluster import connect_cluster
@@ -183,14 +169,12 @@ class EvalSession:
                     connect_cluster(config.evaluation, datasets)
                 )
                 self.options = replace(self.options, concurrency=self.cluster.concurrency)
-            folder = choose_run_folder(self.spec, datasets, self.judge_config)
+            folder = choose_run_folder(spec, datasets, self.judge_config)
             stack.enter_context(lock_folder(folder))
             if is_run(folder):
                 check_resumable(run := RunFolder(folder), config, datasets)
             else:
-                run = RunFolder.create(
-                    folder, config, datasets[0].resolved, dict(self.spec.config_paths)
-                )
+                run = RunFolder.create(folder, config, datasets[0].resolved, spec.config_paths)
                 await snapshot_tools(folder, config, self.resources.runtime)
             run.record_judge(self.judge_config)
             for dataset in datasets:  # create every store now, so a stopped run shows what is left
@@ -216,7 +200,7 @@ class EvalSession:
                 worker=await self._worker(dataset),
                 grader=dataset.grader,
                 options=self.options,
-                prices=self.prices,
+                prices=(self.judge.prices if self.judge else {}) | model_prices(self.spec.config),
                 spend_limit=self.spend_limit,
                 callbacks=self.callbacks,
                 exporter=self.exporter,
@@ -239,7 +223,8 @@ class EvalSession:
             raw_traces=settings.save_raw_trace,
         )
         if self.cluster:
-            return await self.cluster.worker_for(dataset, renderer)
+            await self.cluster.load(dataset, renderer)
+            return self.cluster
         return LocalRowWorker(
             solver=dataset.solver,
             benchmark=dataset.benchmark,
@@ -251,7 +236,8 @@ class EvalSession:
 
 def _runner_options(spec: EvalSpec) -> RunnerOptions:
     settings = spec.config.evaluation
-    if not ((limit := os.environ.get("FULL_TRAJECTORIES_LIMIT", "").strip()) or "0").isdecimal():
+    limit = os.environ.get("FULL_TRAJECTORIES_LIMIT", "").strip()
+    if limit and not limit.isdecimal():
         raise ConfigError("FULL_TRAJECTORIES_LIMIT must be a whole number")
     return RunnerOptions(
         concurrency=settings.num_proc,

@@ -59,6 +59,8 @@ class RunFolder:
         `paths` are the paths of the configuration files, under the keys "agent" and "judge".
         """
         snapshot = redact_settings(explicit_settings(config))
+        prompt_hashes = {role: json_hash(text) for role, text in resolved.prompts.items()}
+        profile = {"profile": resolved.profile, "prompt_sha256": prompt_hashes}
         manifest = {
             "run_id": folder.name,
             "model_id": resolved.model,
@@ -66,12 +68,7 @@ class RunFolder:
             "prediction_format": os.environ.get("PRED_FORMAT") or "xlsx",
             "agent_config_version": config.agent_config_version,
             "agent_config_hash": json_hash(config_fingerprint(config)),
-            "resolved_model_profiles": {
-                config.main_model: {
-                    "profile": resolved.profile,
-                    "prompt_sha256": {r: json_hash(text) for r, text in resolved.prompts.items()},
-                }
-            },
+            "resolved_model_profiles": {config.main_model: profile},
             "fallbacks": resolved.fallbacks,
             "solver": solver_identity(config, resolved),
             "matching_policy": "the identity in each data set's store/about.json",
@@ -116,11 +113,6 @@ class RunFolder:
         settings = [path for name in names for path in self.folder.glob(name)]
         for path in (*settings, *self.dataset_folders()):
             make_private(path)
-
-    @property
-    def is_live(self) -> bool:
-        """Whether a process is writing to the run now."""
-        return is_locked(self.folder)
 
 
 @contextmanager

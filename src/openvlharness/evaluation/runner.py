@@ -23,7 +23,7 @@ from openvlharness.config.schema import EvaluationSection, TokenPrices
 from openvlharness.evaluation.export import TableExporter, incremental_journal
 from openvlharness.evaluation.grading import RowGrader
 from openvlharness.evaluation.identity import FallbackTracker
-from openvlharness.evaluation.inference import RowRun, infer_row
+from openvlharness.evaluation.inference import infer_row
 from openvlharness.evaluation.inputs import unchanged_files
 from openvlharness.evaluation.row_files import (
     RowFileRenderer,
@@ -37,7 +37,6 @@ from openvlharness.evaluation.summary import Summary
 from openvlharness.trajectory.events import (
     EventListener,
     ProgressUpdated,
-    Trajectory,
     TrajectoryEvent,
 )
 from openvlharness.trajectory.report import export_images
@@ -148,14 +147,14 @@ class LocalRowWorker:
         row_run = await infer_row(
             self.solver, self.benchmark, task.row, self.resources, context, repeat=task.repeat
         )
-        return lambda: self._build_output(task, row_run, context.trajectory)
+        trajectory, renderer = context.trajectory, self.renderer
 
-    def _build_output(self, task: RowTask, row_run: RowRun, trajectory: Trajectory) -> RowOutput:
-        images = export_images(trajectory) if self.renderer.images != "none" else {}
-        files = self.renderer.render_files(
-            row_run, trajectory, html=task.html, full=task.trajectory
-        )
-        return RowOutput(row_run.result, trajectory.to_json(), images, files)
+        def build_output() -> RowOutput:
+            images = export_images(trajectory) if renderer.images != "none" else {}
+            files = renderer.render_files(row_run, trajectory, html=task.html, full=task.trajectory)
+            return RowOutput(row_run.result, trajectory.to_json(), images, files)
+
+        return build_output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,6 +199,7 @@ class DatasetRunner:
         self._pending: dict[RowKey, None] = {}
         self._ungraded: asyncio.Queue[RowKey | None] = asyncio.Queue()
         self._incremental = incremental_journal(self.store)
+        self._graders = self.grader.concurrency if self.grader else 0
         self._outages = 0
         self._last_outage: str | None = None
         self._score_sum, self._graded, self._next_summary = 0.0, 0, 0.0
@@ -225,15 +225,13 @@ class DatasetRunner:
             else:
                 self.fallbacks.check_conflict(result)
                 self._count_result(result)
-        self._pending |= dict.fromkeys(
-            rerun
-        )  # last, so that a row that breaks the server blocks none
+        # Reruns come last, so that a row that breaks the server blocks no other.
+        self._pending |= dict.fromkeys(rerun)
         summary.rows = summary.done + len(self._pending)
         if changed:
             action = "Rerunning" if self.worker else "Leaving out"
-            self.callbacks.on_notice(
-                f"{action} {pluralize(changed, 'row')} whose question or file has changed"
-            )
+            rows = pluralize(changed, "row")
+            self.callbacks.on_notice(f"{action} {rows} whose question or file has changed")
 
     async def run(self) -> Summary:
         """Process the pending rows until all are done or the run stops, and write the summary."""
@@ -245,10 +243,7 @@ class DatasetRunner:
         self.callbacks.on_start(summary)
         try:
             self._report_progress()
-            loops = [
-                self._infer_all,
-                *[self._grade_all] * (self.grader.concurrency if self.grader else 0),
-            ]
+            loops = [self._infer_all] + [self._grade_all] * self._graders
             await run_concurrently(loops, lambda loop: loop(), len(loops))
             await asyncio.to_thread(self._finish)
         except OSError as error:
@@ -264,8 +259,7 @@ class DatasetRunner:
 
     def _valid_result(self, key: RowKey) -> RowResult | None:
         """A row's stored result, or None if the row's question or files have changed since."""
-        stored = self.store.result(key)
-        assert stored is not None
+        stored = self.store.result_at(self.store.entries[key])
         result = self._updated(stored)
         if result is None and stored.status == "bad_row":  # a missing file may be back
             result = (earlier := self.store.last_readable(key)) and self._updated(earlier)
@@ -303,7 +297,7 @@ class DatasetRunner:
     async def _infer_all(self) -> None:
         if self.worker:
             await run_concurrently(self._pending_tasks(), self._infer, self.options.concurrency)
-        for _ in range(self.grader.concurrency if self.grader else 0):
+        for _ in range(self._graders):
             self._ungraded.put_nowait(None)
 
     def _pending_tasks(self) -> Iterator[RowTask]:
@@ -355,16 +349,15 @@ class DatasetRunner:
 
     async def _grade_all(self) -> None:
         """Grade rows from the queue until it yields None, reusing verdicts that still hold."""
-        assert self.grader is not None
+        grader = self.grader
+        assert grader is not None
         while (key := await self._ungraded.get()) is not None:
             row, result, verdict = self._row(key), self.store.result(key), self.store.verdict(key)
             assert result is not None
-            fingerprint = self.grader.fingerprint(row_digest(row), result.attempt)
-            if not (
-                verdict and verdict.fingerprint == fingerprint and self.grader.can_reuse(verdict)
-            ):
+            fingerprint = grader.fingerprint(row_digest(row), result.attempt)
+            if not (verdict and verdict.fingerprint == fingerprint and grader.can_reuse(verdict)):
                 old = verdict
-                verdict = await self.grader.grade(row, result.attempt, key, fingerprint)
+                verdict = await grader.grade(row, result.attempt, key, fingerprint)
                 if verdict.usage or to_json(verdict) != to_json(old):
                     self.store.add_verdict(verdict)
                     self.summary.add_usage(verdict.usage, self.prices)
@@ -394,7 +387,8 @@ class DatasetRunner:
                 if verdict and result.key not in self._pending:
                     item = GradedRow(self._row(result.key), result.attempt, verdict.grade)
                     repeats[result.repeat].append(item)
-                    unjudged += [verdict] * verdict.unjudged
+                    if verdict.unjudged:
+                        unjudged.append(verdict)
             summary.compute_scores(self.benchmark, self.grader.scorer, repeats)
             summary.count_unjudged(unjudged)
         if not summary.answered:

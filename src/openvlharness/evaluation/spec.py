@@ -46,7 +46,7 @@ class EvalSpec:
     judge: JudgeConfig | None = None
     """None to use the configuration's judge, or else the environment's."""
     scorer: Scorer | None = None
-    config_paths: Mapping[str, str | None] = field(default_factory=dict)
+    config_paths: dict[str, str | None] = field(default_factory=dict)
     """The paths of the configuration files, for the manifest."""
     preset: str | None = None
     """The name of the paper preset in use, whose published score is shown beside the result."""
@@ -77,10 +77,10 @@ def load_benchmarks(
     """Load and configure an evaluation's benchmarks, whose names must be distinct."""
     benchmarks = [load_benchmark(source, settings, scorer) for source in sources]
     names = [benchmark.name.casefold() for benchmark in benchmarks]
-    for duplicate in (
-        benchmark.name for benchmark in benchmarks if names.count(benchmark.name.casefold()) > 1
-    ):
-        raise InputError(f"two datasets are called {duplicate}; rename one, or run them separately")
+    for benchmark in benchmarks:
+        if names.count(benchmark.name.casefold()) > 1:
+            advice = "rename one, or run them separately"
+            raise InputError(f"two datasets are called {benchmark.name}; {advice}")
     return configure_benchmarks(benchmarks, settings.settings, judge)
 
 
@@ -116,13 +116,11 @@ def configure_benchmarks(
 ) -> list[Benchmark]:
     """Apply `--set` settings to the benchmarks that have them. A key that none has is an error."""
     known = [key for benchmark in benchmarks for key in benchmark.Settings.model_fields]
-    for key in settings.keys() - set(known):
-        names = ", ".join(benchmark.name for benchmark in benchmarks)
+    if unknown := [key for key in settings if key not in known]:
+        key, names = unknown[0], ", ".join(benchmark.name for benchmark in benchmarks)
         raise ConfigError(f"'{key}' is not a setting of {names}; {did_you_mean(key, known)}")
-    return [
-        benchmark.with_settings({**judge.benchmark_settings, **settings})
-        for benchmark in benchmarks
-    ]
+    merged = {**judge.benchmark_settings, **settings}
+    return [benchmark.with_settings(merged) for benchmark in benchmarks]
 
 
 def select_rows(benchmark: Benchmark, rows: Sequence[Row], selection: RowSelection) -> list[Row]:
@@ -131,12 +129,10 @@ def select_rows(benchmark: Benchmark, rows: Sequence[Row], selection: RowSelecti
     Explicit ids override all the other options.
     """
     if selection.ids:
-        return rows_with_ids(
-            benchmark, rows, [id for ids in selection.ids for id in _split_ids(ids, rows)]
-        )
-    chosen = _filter_categories(
-        benchmark, _filter_split(benchmark, rows, selection.split), selection.category
-    )
+        ids = [id for text in selection.ids for id in _split_ids(text, rows)]
+        return rows_with_ids(benchmark, rows, ids)
+    in_split = _filter_split(benchmark, rows, selection.split)
+    chosen = _filter_categories(benchmark, in_split, selection.category)
     chosen = _sample_rows(benchmark, chosen[selection.offset :], selection)
     if selection.sample_filter != "all":
         wanted = selection.sample_filter == "image_only"
@@ -167,9 +163,8 @@ def _filter_split(benchmark: Benchmark, rows: Sequence[Row], split: str | None) 
     if (split := split or benchmark.split) in (None, "all"):
         return rows
     if split not in (splits := benchmark.splits(rows)):
-        raise InputError(
-            f"{benchmark.name} has no split '{split}'; {did_you_mean(str(split), [*splits, 'all'])}"
-        )
+        hint = did_you_mean(str(split), [*splits, "all"])
+        raise InputError(f"{benchmark.name} has no split '{split}'; {hint}")
     if not (wanted := set(splits[split])):
         raise InputError(f"{benchmark.name} has no row of the split {split} here; try --split all")
     return [row for row in rows if row.id in wanted]
@@ -182,15 +177,10 @@ def _filter_categories(
         return list(rows)
     labels = [set(benchmark.labels(row).values()) for row in rows]
     known = sorted(set().union(*labels))
-    for name in set(names) - set(known):
-        raise InputError(
-            one_line(f"{benchmark.name} has no category '{name}'; {did_you_mean(name, known)}", 600)
-        )
-    return [
-        row
-        for row, row_labels in zip(rows, labels, strict=True)
-        if not row_labels.isdisjoint(names)
-    ]
+    if unknown := [name for name in names if name not in known]:
+        hint = did_you_mean(unknown[0], known)
+        raise InputError(one_line(f"{benchmark.name} has no category '{unknown[0]}'; {hint}", 600))
+    return [row for row, values in zip(rows, labels, strict=True) if values.intersection(names)]
 
 
 def _sample_rows(benchmark: Benchmark, rows: list[Row], selection: RowSelection) -> list[Row]:

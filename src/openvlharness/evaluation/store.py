@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
 
 import orjson
 
@@ -28,6 +28,7 @@ from openvlharness.trajectory.events import (
 )
 
 STORE_VERSION = 1
+T = TypeVar("T")
 
 RowStatus = AnswerStatus | Literal["bad_row", "crashed"]
 UsageByModel = dict[str, dict[str, ModelUsage]]
@@ -91,12 +92,8 @@ class RowResult:
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
-        files = stored.get("files") and [
-            InputFile(**_known_fields(InputFile, f)) for f in stored["files"]
-        ]
-        return cls(
-            **_known_fields(cls, stored | {"usage": _usage_from_json(stored), "files": files})
-        )
+        files = stored.get("files") and [_from_fields(InputFile, f) for f in stored["files"]]
+        return _from_fields(cls, stored | {"usage": _usage_from_json(stored), "files": files})
 
     @property
     def key(self) -> RowKey:
@@ -143,14 +140,17 @@ class RowVerdict:
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
-        grade = Grade(**_known_fields(Grade, stored["grade"]))
-        return cls(
-            **_known_fields(cls, stored | {"grade": grade, "usage": _usage_from_json(stored)})
-        )
+        grade = _from_fields(Grade, stored["grade"])
+        return _from_fields(cls, stored | {"grade": grade, "usage": _usage_from_json(stored)})
 
     @property
     def key(self) -> RowKey:
         return RowKey(self.id, self.repeat)
+
+    @property
+    def score(self) -> float | None:
+        """The row's effective score, or None if it could not be graded."""
+        return None if self.unjudged else self.grade.effective_score
 
 
 def usage_by_model(events: Iterable[TrajectoryEvent]) -> UsageByModel:
@@ -174,26 +174,17 @@ def total_usage(total: UsageByModel) -> ModelUsage:
     return sum((usage for roles in total.values() for usage in roles.values()), ModelUsage())
 
 
-def _known_fields(kind: Any, stored: Json) -> Json:
-    """The stored values that are fields of a dataclass. Keys from later versions are dropped."""
-    return {each.name: stored[each.name] for each in fields(kind) if each.name in stored}
+def _from_fields(kind: type[T], stored: Json) -> T:
+    """Build a dataclass from its stored fields. Keys from later versions are dropped."""
+    names = [each.name for each in fields(cast(Any, kind))]
+    return kind(**{name: stored[name] for name in names if name in stored})
 
 
 def _usage_from_json(stored: Json) -> UsageByModel:
     return {
-        model: {
-            role: ModelUsage(**_known_fields(ModelUsage, usage)) for role, usage in roles.items()
-        }
+        model: {role: _from_fields(ModelUsage, usage) for role, usage in roles.items()}
         for model, roles in stored.get("usage", {}).items()
     }
-
-
-class RowIndexEntry(NamedTuple):
-    """The location of a row's latest result in the journal, with its status and digest."""
-
-    span: LineSpan
-    status: str
-    digest: str
 
 
 class ResultStore:
@@ -211,7 +202,7 @@ class ResultStore:
         self.rows = Journal(self.store_folder / "rows.jsonl")
         self.grades = Journal(self.store_folder / "grades.jsonl")
         self._events = Journal(self.store_folder / "events.jsonl")
-        self.entries: dict[RowKey, RowIndexEntry] = {}
+        self.entries: dict[RowKey, LineSpan] = {}  # where each row's latest result is
         self._last_readable: dict[RowKey, LineSpan] = {}
         self._verdicts: dict[RowKey, LineSpan] = {}
         self._rows_read = self._grades_read = 0
@@ -252,7 +243,7 @@ class ResultStore:
     def refresh(self) -> Self:
         for span, line in self.rows.lines(self._rows_read):
             key = RowKey(line["id"], line["repeat"])
-            self.entries[key] = RowIndexEntry(span, line["status"], line["digest"])
+            self.entries[key] = span
             if line["status"] != "bad_row":
                 self._last_readable[key] = span
             self._rows_read = sum(span)
@@ -262,13 +253,15 @@ class ResultStore:
         return self
 
     def result(self, key: RowKey) -> RowResult | None:
-        entry = self.entries.get(key)
-        return RowResult.from_json(parse_json(self.rows.read(entry.span))) if entry else None
+        return self.result_at(self.entries[key]) if key in self.entries else None
+
+    def result_at(self, span: LineSpan) -> RowResult:
+        return RowResult.from_json(parse_json(self.rows.read(span)))
 
     def last_readable(self, key: RowKey) -> RowResult | None:
         """A row's latest result whose input files could be read, as of the last `refresh`."""
         span = self._last_readable.get(key)
-        return RowResult.from_json(parse_json(self.rows.read(span))) if span else None
+        return self.result_at(span) if span else None
 
     def verdict(self, key: RowKey) -> RowVerdict | None:
         span = self._verdicts.get(key)
@@ -292,8 +285,7 @@ class ResultStore:
 
     def rewrite_result(self, result: RowResult, *, durable: bool = False) -> None:
         """Append a new version of a stored result, which keeps its trajectory."""
-        span = self.rows.append(to_json(result), durable=durable)
-        self.entries[result.key] = RowIndexEntry(span, result.status, result.digest)
+        self.entries[result.key] = self.rows.append(to_json(result), durable=durable)
 
     def all_usage(self) -> Iterator[UsageByModel]:
         """The token usage of every result and verdict ever stored, including replaced ones."""

@@ -193,10 +193,8 @@ class Summary:
             seen: Counter[str] = Counter()  # ids can come twice in a file made elsewhere
             for item in graded:
                 seen[item.row.id] += 1
-                if item.grade.score is not None:
-                    scores_by_row.setdefault((item.row.id, seen[item.row.id]), []).append(
-                        item.grade.score
-                    )
+                if (score := item.grade.score) is not None:
+                    scores_by_row.setdefault((item.row.id, seen[item.row.id]), []).append(score)
         means = [fmean(scores) for scores in scores_by_row.values()]
         self.row_mean = 100 * fmean(means) if means else None
         self.interval = to_percentage_points(wilson_interval(means))
@@ -249,9 +247,7 @@ def _average_metrics(repeats: Sequence[Any]) -> Any:
     if all(each == first for each in repeats):
         return first
     if all(isinstance(each, dict) for each in repeats):
-        return {
-            key: _average_metrics([each[key] for each in repeats if key in each]) for key in first
-        }
+        return {key: _average_metrics([r[key] for r in repeats if key in r]) for key in first}
     return fmean(repeats) if all(type(each) in (int, float) for each in repeats) else first
 
 
@@ -280,10 +276,8 @@ def total_cost(by_model: UsageByModel, prices: Mapping[str, TokenPrices]) -> flo
 def _cost(usage: ModelUsage, prices: TokenPrices) -> float:
     cached = prices.input if prices.cached_input is None else prices.cached_input
     uncached = usage.input_tokens - usage.cached_tokens
-    per_million = (
-        uncached * prices.input + usage.cached_tokens * cached + usage.output_tokens * prices.output
-    )
-    return per_million / 1e6
+    input_cost = uncached * prices.input + usage.cached_tokens * cached
+    return (input_cost + usage.output_tokens * prices.output) / 1e6
 
 
 def wilson_interval(scores: Sequence[float]) -> Interval | None:
@@ -297,12 +291,9 @@ def wilson_interval(scores: Sequence[float]) -> Interval | None:
     mean = fmean(scores)
     if count > 1 and 0 < mean < 1 and (spread := stdev(scores) ** 2 * (count - 1) / count):
         count = round(count * mean * (1 - mean) / spread)  # the effective sample size
-    centre = (mean + Z_95**2 / (2 * count)) / (1 + Z_95**2 / count)
-    half_width = (
-        Z_95
-        * math.sqrt(mean * (1 - mean) / count + Z_95**2 / (4 * count**2))
-        / (1 + Z_95**2 / count)
-    )
+    shrinkage = 1 + Z_95**2 / count
+    centre = (mean + Z_95**2 / (2 * count)) / shrinkage
+    half_width = Z_95 * math.sqrt(mean * (1 - mean) / count + Z_95**2 / (4 * count**2)) / shrinkage
     return max(0.0, centre - half_width), min(1.0, centre + half_width)
 
 

@@ -168,9 +168,9 @@ class SweepPoint:
         usages = [total_usage(result.usage) for result in results]
         rates = [result.team.get("communication_parse_rate") for result in results]
         parsed = [100 * rate for rate in rates if rate is not None]
-        low, high = (
-            summary.interval if summary.interval and score_is_row_mean(summary) else (None, None)
-        )
+        has_format = cell.communication not in ("", "freeform")
+        interval = summary.interval if score_is_row_mean(summary) else None
+        low, high = interval or (None, None)
         return cls(
             cell=cell,
             metric=summary.metric,
@@ -182,9 +182,7 @@ class SweepPoint:
             tokens=fmean(usage.tokens for usage in usages),
             calls=fmean(usage.calls for usage in usages),
             seconds=fmean(result.seconds for result in results),
-            parse_rate=fmean(parsed)
-            if parsed and cell.communication not in ("", "freeform")
-            else None,
+            parse_rate=fmean(parsed) if parsed and has_format else None,
             folder=str(summary.folder),
         )
 
@@ -208,9 +206,8 @@ def write_plot(points: Sequence[SweepPoint], path: Path) -> None:
     rows = math.ceil(len(tasks) / columns)
     figure = Figure(figsize=(max(7, 4.6 * columns), 3.6 * rows + 0.8), layout="constrained")
     for place, task in enumerate(tasks, 1):
-        _draw_panel(
-            figure.add_subplot(rows, columns, place), [p for p in points if p.cell.task == task]
-        )
+        axes = figure.add_subplot(rows, columns, place)
+        _draw_panel(axes, [point for point in points if point.cell.task == task])
     _draw_legend(figure, [point.cell for point in points])
     figure.savefig(image := io.BytesIO(), format="png", dpi=150)
     write_atomically(path, image.getvalue())

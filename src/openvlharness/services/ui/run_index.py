@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from openvlharness.base.errors import InputError
 from openvlharness.base.files import Journal, LineSpan
 from openvlharness.base.text import Json, one_line, parse_json
-from openvlharness.evaluation.run_folder import RunFolder, find_runs, is_run
+from openvlharness.evaluation.run_folder import RunFolder, find_runs, is_locked, is_run
 from openvlharness.evaluation.store import ResultStore, RowKey, RowResult, RowVerdict
 from openvlharness.evaluation.summary import SUMMARY_FILE, Summary
 from openvlharness.services.access import HttpError
@@ -86,8 +86,7 @@ class RowIndex:
                 )
             for span, line in self._new_lines(self.store.grades, max_rows):
                 verdict = RowVerdict.from_json(line)
-                score = None if verdict.unjudged else verdict.grade.effective_score
-                self._grades[verdict.key] = span, score
+                self._grades[verdict.key] = span, verdict.score
             return count != max_rows
 
     def filter(self, row_filter: RowFilter) -> tuple[list[RowKey], Counter[RowOutcome]]:
@@ -135,7 +134,7 @@ class RowIndex:
 
     def result(self, key: RowKey) -> RowResult | None:
         row = self._rows.get(key)
-        return RowResult.from_json(parse_json(self.store.rows.read(row.span))) if row else None
+        return self.store.result_at(row.span) if row else None
 
     def verdict(self, key: RowKey) -> RowVerdict | None:
         if key not in self._grades:
@@ -225,7 +224,7 @@ class RunIndex:
         folder = self.dataset_folder(at)
         run_path = next(filter(is_run, folder.parents[:2]), None)
         run = RunFolder(run_path) if run_path else None
-        is_live = run is not None and run.is_live  # check first: a run ends after its summary
+        is_live = run is not None and is_locked(run.folder)  # first: a run ends after its summary
         try:
             summary = Summary.read(folder)
         except (InputError, ValidationError):
