@@ -62,10 +62,8 @@ class Agent:
     async def layout(self, context: Context | None = None) -> SolverLayout:
         state = self._new_state(context)
         state.profile = await self.model.profile(state.context)
-        return SolverLayout(
-            (LayoutMember(SOLVER_ROLE, SOLVER_ROLE),),
-            {SOLVER_ROLE: self._create_strategy(state, None).prompt},
-        )
+        prompt = self._create_strategy(state, None).prompt
+        return SolverLayout((LayoutMember(SOLVER_ROLE, SOLVER_ROLE),), {SOLVER_ROLE: prompt})
 
     def variant(
         self, *, prompts: Mapping[str, str] | None = None, off: Collection[str] = ()
@@ -74,9 +72,8 @@ class Agent:
             raise ConfigError("a single agent has no member that can be switched off")
         if unknown := set(prompts or ()) - {SOLVER_ROLE}:
             role = min(unknown)
-            raise ConfigError(
-                f"a single agent has no role '{role}'; {did_you_mean(role, [SOLVER_ROLE])}"
-            )
+            hint = did_you_mean(role, [SOLVER_ROLE])
+            raise ConfigError(f"a single agent has no role '{role}'; {hint}")
         return replace(self, prompt=(prompts or {}).get(SOLVER_ROLE, self.prompt))
 
     def strategy_for(self, profile: ModelProfile, *, video: bool = False) -> type[Strategy]:

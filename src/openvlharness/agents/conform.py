@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from decimal import Decimal
@@ -18,7 +18,6 @@ from typing import Any
 from openvlharness.agents.types import FormatError
 from openvlharness.base.dates import (
     DateOrder,
-    PrintedDate,
     extract_date,
     extract_time,
     infer_date_order,
@@ -60,37 +59,30 @@ class ValueContext:
         return one_line(f"{'.'.join(self.path)}: {message}" if self.path else message)
 
 
+@dataclass(frozen=True)
 class SchemaCoercer:
-    """Coerces a model's parsed JSON, whose fractions may be `Decimal`s, to a JSON Schema.
+    """Coerces a model's parsed JSON, whose fractions may be `Decimal`s, to a JSON Schema."""
 
-    Args:
-        checker: The validator of the target schema.
-        aliases: For pydantic fields with aliases, by name, the keys that they accept.
-        for_pydantic: Whether pydantic validates the result. It takes a number for a timestamp.
-    """
-
-    def __init__(
-        self, checker: SchemaChecker, aliases: Mapping[str, set[str]], *, for_pydantic: bool
-    ) -> None:
-        self._checker = checker
-        self._aliases = aliases
-        self._for_pydantic = for_pydantic
+    checker: SchemaChecker
+    aliases: Mapping[str, set[str]]
+    """The keys that each aliased pydantic field accepts, by the field's name."""
+    for_pydantic: bool
+    """Whether pydantic validates the result. It takes a number for a timestamp."""
 
     def conform(self, data: Any, *, convert: bool) -> Any:
-        """Remove wrapper objects and correct the spelling of keys, to fit parsed JSON to the
-        schema.
+        """Fit parsed JSON to the schema: remove wrapper objects, and correct misspelt keys.
 
         With `convert`, printed amounts and dates, digits for a string and wrongly cased options are
         also converted. Raises `FormatError` if a value would be lost.
         """
         date_order = infer_date_order(_strings(data)) if convert else None
-        return self._coerce(data, self._checker.root, ValueContext(convert, date_order))
+        return self._coerce(data, self.checker.root, ValueContext(convert, date_order))
 
     def _coerce(self, value: Any, schema: object, where: ValueContext) -> Any:
         """Coerce a value to each variant of its schema, and keep the result that fits best."""
         if is_schema_echo(value, schema):
             raise FormatError(where.problem("this is the schema itself; give the values"))
-        variants = self._checker.variants(schema)
+        variants = self.checker.variants(schema)
         if len(variants) == 1:
             return self._coerce_to_variant(value, variants[0], where)
         results, errors, unchanged = [], [], with_floats(value)
@@ -100,10 +92,9 @@ class SchemaCoercer:
             except FormatError as error:
                 errors.append(error)
                 continue
-            fits = self._checker.accepts(variant, result)
-            is_lossless = (
-                isinstance(value, Decimal) and isinstance(result, str) and not where.convert
-            )
+            fits = self.checker.accepts(variant, result)
+            keeps_digits = isinstance(value, Decimal) and isinstance(result, str)
+            is_lossless = keeps_digits and not where.convert
             is_object = schema_type(variant) == "object" and isinstance(result, dict)
             results.append((fits, is_lossless, result == unchanged and fits, is_object, result))
         *rank, best = max(results, key=lambda each: each[:4], default=(False, unchanged))
@@ -151,7 +142,7 @@ class SchemaCoercer:
     def _null_means_absent(self, key: str, schema: Json) -> bool:
         """Return whether a field is optional but not nullable, so that a null can be dropped."""
         part = self._schema_of(key, schema)
-        is_refused = isinstance(part, dict) and not self._checker.accepts(part, None)
+        is_refused = isinstance(part, dict) and not self.checker.accepts(part, None)
         return is_refused and key not in schema.get("required", ())
 
     def _unwrap_record(
@@ -167,17 +158,15 @@ class SchemaCoercer:
         missing = {normalize_key(name) for name in empty if not has_values or name not in value}
         wrappers = [item for item in unknown.values() if missing & set(_filled_keys(item))]
         if len(wrappers) == 1 and not has_values:
-            inner = (
-                wrappers[0][0]
-                if isinstance(wrappers[0], list) and len(wrappers[0]) == 1
-                else wrappers[0]
-            )
+            inner = wrappers[0]
+            if isinstance(inner, list) and len(inner) == 1:
+                inner = inner[0]
             if isinstance(inner, dict):
                 return inner
         nested = {
             normalize_key(key)
             for name in empty
-            for variant in self._checker.variants(properties[name])
+            for variant in self.checker.variants(properties[name])
             for key in variant.get("properties") or ()
         }
         unknown_keys = [key for key, item in unknown.items() if not is_blank(item)]
@@ -190,11 +179,8 @@ class SchemaCoercer:
         )
         is_flattened = (nested | missing) & set(map(normalize_key, unknown_keys))
         if wrappers or (unknown_keys and is_lost) or is_renamed or is_flattened:
-            raise FormatError(
-                where.problem(
-                    f"the keys must be {', '.join(properties)}, not {', '.join(unknown_keys)}"
-                )
-            )
+            expected, given = ", ".join(properties), ", ".join(unknown_keys)
+            raise FormatError(where.problem(f"the keys must be {expected}, not {given}"))
         return None
 
     def _correct_keys(self, value: Json, schema: Json) -> Json:
@@ -202,7 +188,7 @@ class SchemaCoercer:
         names: dict[str, set[str]] = {}
         for name in (properties := schema.get("properties") or {}):
             names.setdefault(normalize_key(name), set()).add(name)
-        for name, keys in self._aliases.items():
+        for name, keys in self.aliases.items():
             names.setdefault(normalize_key(name), keys & properties.keys())
         corrected = dict(value)
         for key in value:
@@ -214,29 +200,21 @@ class SchemaCoercer:
 
     def _is_known(self, key: str, schema: Json) -> bool:
         properties = schema.get("properties") or {}
-        branches = [
-            schema.get("then"),
-            schema.get("else"),
-            *schema.get("dependentSchemas", {}).values(),
-        ]
+        branches = [schema, schema.get("then"), schema.get("else")]
+        branches += schema.get("dependentSchemas", {}).values()
         return (
-            key in properties
+            any(key in (b.get("properties") or ()) for b in branches if isinstance(b, dict))
             or key in schema.get("required", ())
-            or any(
-                key in branch.get("properties", ())
-                for branch in branches
-                if isinstance(branch, dict)
-            )
             or any(matches_pattern(each, key) for each in schema.get("patternProperties", ()))
             or any(
                 key in keys and (keys | {name}) & properties.keys()
-                for name, keys in self._aliases.items()
+                for name, keys in self.aliases.items()
             )
         )
 
     def _schema_of(self, key: str, schema: Json) -> object:
         properties, patterns = schema.get("properties") or {}, schema.get("patternProperties", {})
-        spellings = [key, *(k for keys in self._aliases.values() if key in keys for k in keys)]
+        spellings = [key, *(k for keys in self.aliases.values() if key in keys for k in keys)]
         found = [properties[name] for name in spellings if name in properties]
         found += [part for pattern, part in patterns.items() if matches_pattern(pattern, key)]
         return found[0] if found else schema.get("additionalProperties")
@@ -251,20 +229,20 @@ class SchemaCoercer:
         if is_numeric and isinstance(value, bool):
             raise FormatError(where.problem(f"{text.lower()} is not a number"))
         if schema.get("format") in TIME_FORMATS and kind in ("string", None):
-            is_printed = where.convert and not self._checker.accepts(schema, with_floats(value))
-            if is_printed and (iso_text := parse_datetime(text, schema, where.date_order, where)):
+            is_printed = where.convert and not self.checker.accepts(schema, with_floats(value))
+            if is_printed and (iso_text := parse_datetime(text, schema, where)):
                 return iso_text
-            if self._for_pydantic and re.fullmatch(r"-?[\d.]{1,8}", text):  # taken as a timestamp
+            if self.for_pydantic and re.fullmatch(r"-?[\d.]{1,8}", text):  # taken as a timestamp
                 raise FormatError(where.problem(f"{text} is not a {schema['format']}"))
         if isinstance(value, Decimal):
             is_lossy = Decimal(repr(float(value))) != value
-            keeps_digits = is_decimal_string(schema) and (is_lossy or self._for_pydantic)
+            keeps_digits = is_decimal_string(schema) and (is_lossy or self.for_pydantic)
             if keeps_digits or (kind == "string" and where.convert):
                 return format(value, "f") if abs(value.adjusted()) < 400 else text
             is_whole = value == value.to_integral_value()
             value = int(value) if is_whole and (kind == "integer" or is_lossy) else float(value)
         value = replace_surrogates(value) if isinstance(value, str) else value
-        if not where.convert or self._checker.accepts(schema, value):
+        if not where.convert or self.checker.accepts(schema, value):
             return value
         return self._convert_scalar(value, schema, where)
 
@@ -287,9 +265,7 @@ class SchemaCoercer:
         return value
 
 
-def parse_datetime(
-    text: str, schema: Json, date_order: DateOrder | None, where: ValueContext
-) -> str | None:
+def parse_datetime(text: str, schema: Json, where: ValueContext) -> str | None:
     """Parse a printed date or time into the ISO format that the schema asks for, or return None."""
     time_of_day, printed = extract_time(text), extract_date(text)
     if schema["format"] == "time":
@@ -297,13 +273,14 @@ def parse_datetime(
     if not printed or not printed.readings:
         return None
     described_order = infer_date_order([str(schema.get("description", ""))])
-    if not (day := printed.resolve(described_order or date_order)):
-        raise AmbiguousDateError(where.problem(_describe_ambiguity(text, printed)))
-    if schema["format"] == "date" or (":" not in text[printed.end :] and not time_of_day):
+    if not (day := printed.resolve(described_order or where.date_order)):
+        first, second = printed.readings
+        written = text[printed.start : printed.end]
+        raise AmbiguousDateError(where.problem(f"{written} may be {first} or {second}"))
+    rest = text[printed.end :]
+    if schema["format"] == "date" or (":" not in rest and not time_of_day):
         return day.isoformat()
-    zone = re.search(
-        r"(?<=\d) ?(?:(Z|UTC|GMT)|(?:UTC|GMT)?([-+]\d\d):?(\d\d))$", text[printed.end :]
-    )
+    zone = re.search(r"(?<=\d) ?(?:(Z|UTC|GMT)|(?:UTC|GMT)?([-+]\d\d):?(\d\d))$", rest)
     if not time_of_day or (not zone and re.search(r"\b[A-Z]{2,3}T\b", text)):  # a zone such as EST
         return None
     offset = "" if not zone else "Z" if zone[1] else f"{zone[2]}:{zone[3]}"
@@ -317,16 +294,22 @@ def is_schema_echo(value: object, schema: object) -> bool:
     if with_floats(value) == schema:
         return True
     properties = schema.get("properties") or {}
-    repeats_type = (
-        "type" in schema and value.get("type") == schema["type"] and "type" not in properties
-    )
-    return repeats_type and value.keys() <= SCHEMA_KEYS - properties.keys()
+    if "type" not in schema or "type" in properties or value.get("type") != schema["type"]:
+        return False
+    return value.keys() <= SCHEMA_KEYS - properties.keys()
+
+
+def json_children(value: object) -> Iterable[Any]:
+    """Return the values of a JSON object or the items of an array. A scalar has none."""
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()
 
 
 def is_blank(value: object) -> bool:
     """Return whether a JSON value is null, or holds only nulls and empty containers."""
     if isinstance(value, dict | list):
-        return all(map(is_blank, value.values() if isinstance(value, dict) else value))
+        return all(map(is_blank, json_children(value)))
     return value is None
 
 
@@ -383,9 +366,8 @@ def _is_same_option(option: str, text: str) -> bool:
 
 def _is_not_finite(value: object) -> bool:
     if isinstance(value, str):
-        return bool(
-            re.fullmatch(r"[-+]?(?:nan|inf|infinity|[\d.]+e\+?\d{3,})", value.strip().lower())
-        )
+        pattern = r"[-+]?(?:nan|inf|infinity|[\d.]+e\+?\d{3,})"
+        return bool(re.fullmatch(pattern, value.strip().lower()))
     return isinstance(value, float | Decimal) and not math.isfinite(value)
 
 
@@ -395,29 +377,21 @@ def _unwrap_value(value: Json, kind: str | None) -> list[Any]:
     if len(rest) != 1:
         return []
     ((key, item),) = rest.items()
-    is_list = (
-        kind == "array" and isinstance(item, list) and normalize_key(key) not in ("error", "errors")
-    )
-    return [item] if is_list or (normalize_key(key) in ANSWER_KEYS and item is not None) else []
+    key = normalize_key(key)
+    is_list = kind == "array" and isinstance(item, list) and key not in ("error", "errors")
+    return [item] if is_list or (key in ANSWER_KEYS and item is not None) else []
 
 
 def _filled_keys(value: object) -> Iterator[str]:
     """Yield the normalized keys, at any depth of a JSON value, whose values are not blank."""
     if isinstance(value, dict):
         yield from (normalize_key(key) for key, item in value.items() if not is_blank(item))
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _filled_keys(item)
+    for item in json_children(value):
+        yield from _filled_keys(item)
 
 
 def _strings(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
-
-
-def _describe_ambiguity(text: str, printed: PrintedDate) -> str:
-    first, second = printed.readings
-    return f"{text[printed.start : printed.end]} may be {first} or {second}"
+    for item in json_children(value):
+        yield from _strings(item)

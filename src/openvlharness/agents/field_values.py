@@ -64,13 +64,13 @@ _JSON_REQUEST = re.compile(
 )
 
 
+@dataclass(frozen=True)
 class FieldReader:
     """Parses a model's plain-text reply as the value of one field of a JSON Schema."""
 
-    def __init__(self, checker: SchemaChecker, question: str, where: ValueContext) -> None:
-        self._checker = checker
-        self._question = question
-        self._where = where
+    checker: SchemaChecker
+    question: str
+    where: ValueContext
 
     def value(self, reply: str, variants: Sequence[Json], *, optional: bool) -> Any:
         """Parse one scalar. Return None if the field is `optional` and the reply says it is absent.
@@ -81,7 +81,7 @@ class FieldReader:
         options = [option for variant in variants for option in enum_options(variant)]
         if exact := [o for o in options if o is not None and str(o) == reply.removesuffix(".")]:
             return exact[0]
-        is_count = COUNTING_QUESTION.search(self._question) and any(
+        is_count = COUNTING_QUESTION.search(self.question) and any(
             schema_type(v) in NUMERIC_TYPES for v in variants
         )
         may_be_option = any(str(option).lower() == reply.lower() for option in options if option)
@@ -95,7 +95,7 @@ class FieldReader:
                 return value
         if is_absent:
             return None
-        raise FormatError(self._where.problem(f"no value could be read in {one_line(reply, 80)!r}"))
+        raise self._unreadable("value", reply)
 
     def values(self, reply: str, variants: Sequence[Json]) -> list[Any]:
         """Parse a reply as a list of scalars, such as "red, green and blue"."""
@@ -114,9 +114,7 @@ class FieldReader:
         items = (re.sub(r"^\s*(?:[-*•]|\d\d?[.)]) ", "", piece).strip() for piece in pieces)
         found = [self.value(item, variants, optional=False) for item in items if item]
         if not found:
-            raise FormatError(
-                self._where.problem(f"no list could be read in {one_line(reply, 80)!r}")
-            )
+            raise self._unreadable("list", reply)
         return found
 
     def _candidates(
@@ -125,10 +123,8 @@ class FieldReader:
         """Yield the values that a reply could mean, the most specific first."""
         kinds = {schema_type(variant) for variant in variants if not enum_options(variant)}
         is_text = any(schema_type(v) == "string" and not is_decimal_string(v) for v in variants)
-        if (
-            len(mentioned := _mentioned_options([o for o in options if isinstance(o, str)], reply))
-            == 1
-        ):
+        mentioned = _mentioned_options([o for o in options if isinstance(o, str)], reply)
+        if len(mentioned) == 1:
             yield mentioned[0]
         if "boolean" in kinds or any(isinstance(option, bool) for option in options):
             words = _mentioned_options(["yes", "true", "no", "false"], reply)
@@ -142,9 +138,7 @@ class FieldReader:
             yield from (format(Decimal(n), "f") for n in self._number(reply, whole_text=False))
         for variant in variants:
             is_datetime = variant.get("format") in TIME_FORMATS
-            if is_datetime and (
-                iso_text := parse_datetime(reply, variant, self._where.date_order, self._where)
-            ):
+            if is_datetime and (iso_text := parse_datetime(reply, variant, self.where)):
                 yield iso_text
         if not reply or not kinds & {"string", None}:
             return
@@ -162,19 +156,22 @@ class FieldReader:
         """
         if whole_text:
             quantity = None if re.match(r"0\d", reply) else parse_quantity(reply)
-            number = to_requested_unit(quantity, self._question) if quantity else None
+            number = to_requested_unit(quantity, self.question) if quantity else None
         else:
-            is_nothing = ABSENT_PATTERN.match(reply) and not re.search(
-                r"(?i)\bhow m", self._question
-            )
-            number = None if is_nothing else extract_number(reply, self._question)
+            asks_amount = re.search(r"(?i)\bhow m", self.question)
+            is_nothing = ABSENT_PATTERN.match(reply) and not asks_amount
+            number = None if is_nothing else extract_number(reply, self.question)
             if number is None and re.fullmatch(r"(?i)none\W*", reply):
-                number = Decimal(0) if COUNTING_QUESTION.search(self._question) else None
+                number = Decimal(0) if COUNTING_QUESTION.search(self.question) else None
         if number is not None:
             yield int(number) if number == number.to_integral_value() else number
 
+    def _unreadable(self, noun: str, reply: str) -> FormatError:
+        message = f"no {noun} could be read in {one_line(reply, 80)!r}"
+        return FormatError(self.where.problem(message))
+
     def _fits(self, value: Any, variants: Sequence[Json]) -> bool:
-        return any(self._checker.accepts(variant, with_floats(value)) for variant in variants)
+        return any(self.checker.accepts(variant, with_floats(value)) for variant in variants)
 
 
 def says_absent(reply: str) -> bool:
@@ -259,13 +256,10 @@ class FieldByFieldOutput:
             prompt = question if len(fields) == 1 else field_question
             options = [o for v in field.variants for o in enum_options(v) if o is not None]
             choice = f" Choose from: {', '.join(map(str, options))}." if options else ""
-            replies[field.path] = (
-                prompt if prompt == field_question else f"{prompt} {field_question}",
-                await ask(prompt + choice),
-            )
-        date_order = infer_date_order([question]) or infer_date_order(
-            reply for _, reply in replies.values()
-        )
+            asked = prompt if prompt == field_question else f"{prompt} {field_question}"
+            replies[field.path] = asked, await ask(prompt + choice)
+        texts = (reply for _, reply in replies.values())
+        date_order = infer_date_order([question]) or infer_date_order(texts)
 
         def read(part: SchemaField | SchemaRecord, required: bool) -> Any:
             if isinstance(part, SchemaRecord):
@@ -288,18 +282,16 @@ class FieldByFieldOutput:
         variants = [v for v in variants if schema_type(v) != "null"] or [{"const": None}]
         first = _merge_records(variants) or variants[0]
         if first.get("properties") and len(path) < MAX_SCHEMA_DEPTH:
-            fields = {
-                k: self._parse_schema(field, (*path, k)) for k, field in first["properties"].items()
-            }
+            properties = first["properties"]
+            fields = {key: self._parse_schema(properties[key], (*path, key)) for key in properties}
             return SchemaRecord(fields, frozenset(first.get("required", ())), nullable)
         positions = []
         if is_list := schema_type(first) == "array":
             fixed = first.get("prefixItems") or first.get("items")
             if isinstance(fixed, list):
                 positions = [self._checker.variants(each) for each in fixed]
-            variants = [v for each in positions for v in each] or self._checker.variants(
-                item_schema(first, 0)
-            )
+            variants = [v for each in positions for v in each]
+            variants = variants or self._checker.variants(item_schema(first, 0))
         variants = [v for v in variants if schema_type(v) not in ("object", "array", "null")]
         if not variants:
             raise InputError(
@@ -327,10 +319,8 @@ def _merge_records(variants: list[Json]) -> Json | None:
         for name, field in variant["properties"].items():
             fields.setdefault(name, []).append(field)
     required = [name for name in fields if all(name in v.get("required", ()) for v in variants)]
-    return {
-        "properties": {name: {"anyOf": each} for name, each in fields.items()},
-        "required": required,
-    }
+    properties = {name: {"anyOf": each} for name, each in fields.items()}
+    return {"properties": properties, "required": required}
 
 
 def _leaf_fields(part: SchemaField | SchemaRecord) -> Iterator[SchemaField]:
@@ -404,11 +394,8 @@ def _field_question(field: SchemaField, question: str) -> str:
 def is_free_object(schema: Json) -> bool:
     """Return whether a schema accepts any JSON object, as OpenAI's `json_object` mode does."""
     keywords = schema.keys() - {"type", "title", "description", "$schema", "additionalProperties"}
-    return (
-        schema.get("type") == "object"
-        and not keywords
-        and schema.get("additionalProperties", {}) in (True, {})
-    )
+    is_open = schema.get("additionalProperties", {}) in (True, {})
+    return schema.get("type") == "object" and is_open and not keywords
 
 
 async def fill_free_object(question: str, system: str, ask: AskFunction) -> Json:

@@ -21,6 +21,7 @@ from openvlharness.agents.conform import (
     ValueContext,
     is_blank,
     is_schema_echo,
+    json_children,
     with_floats,
 )
 from openvlharness.agents.field_values import (
@@ -56,10 +57,8 @@ from openvlharness.trajectory.events import QuestionAnswered
 TAG_FLAGS = re.DOTALL | re.IGNORECASE
 ANSWER_TAG = re.compile(r"<answer>((?>(?:(?!</?answer>).)*))(</answer>|\Z)", TAG_FLAGS)
 SCHEMA_KEYWORDS = frozenset(
-    """
-    type properties required items enum const $ref anyOf oneOf allOf prefixItems
-    additionalProperties patternProperties
-    """.split()
+    "type properties required items enum const $ref anyOf oneOf allOf prefixItems "
+    "additionalProperties patternProperties".split()
 )
 CITATION = re.compile(r"\[\d+\]")
 
@@ -91,14 +90,8 @@ def finalize(
 ) -> Answer:
     """Record the end of a question, and return its answer with the duration and the events.
 
-    The text of a typed answer is replaced by its value as canonical JSON.
-
-    Args:
-        answer: The outcome, from an agent or a team.
-        answer_format: The question's answer format.
-        start: Where and when the question began.
-        solver_name: The name of the strategy or topology that answered.
-        termination: Why the strategy stopped, if it records that.
+    The text of a typed answer is replaced by its value as canonical JSON. `solver_name` is the
+    strategy or topology that answered, and `termination` is why the strategy stopped.
     """
     context, text, json_value = start.context, answer.text, None
     if answer.status == "answered" and isinstance(answer_format, JsonFormat):
@@ -296,11 +289,9 @@ class _SchemaGenerator(GenerateJsonSchema):
 
 
 class JsonFormat(AnswerFormat):
-    """The answer format of structured output: JSON that is valid under a schema.
+    """The answer format of structured output: JSON that fits a JSON Schema or a pydantic type."""
 
-    Args:
-        output: A JSON Schema, or any type that pydantic can validate.
-    """
+    instruction = ""
 
     def __init__(self, output: Any) -> None:
         self._adapter: pydantic.TypeAdapter[Any] | None = None
@@ -319,11 +310,7 @@ class JsonFormat(AnswerFormat):
         aliases = _field_aliases(self._adapter.core_schema) if self._adapter else {}
         self._coercer = SchemaCoercer(self._checker, aliases, for_pydantic=bool(self._adapter))
         schema = json.dumps(self.schema, ensure_ascii=False, separators=(",", ":"))
-        self._instruction = f"The final answer must be JSON, and valid under this schema:\n{schema}"
-
-    @property
-    def instruction(self) -> str:
-        return self._instruction
+        self.instruction = f"The final answer must be JSON, and valid under this schema:\n{schema}"
 
     def extract(self, text: str) -> Any:
         candidates = _json_candidates(text)
@@ -406,12 +393,11 @@ def _validate_schema(schema: Json) -> Json:
 
 
 def _check_references(part: object, root: Json) -> None:
-    if isinstance(part, dict) and isinstance(ref := part.get("$ref"), str):  # noqa: SIM102
-        if resolve_ref(ref, root) is None:
-            raise InputError(f"the schema's $ref '{ref}' is not within it; copy that part in")
-    if isinstance(part, dict | list):
-        for child in part.values() if isinstance(part, dict) else part:
-            _check_references(child, root)
+    ref = part.get("$ref") if isinstance(part, dict) else None
+    if isinstance(ref, str) and resolve_ref(ref, root) is None:
+        raise InputError(f"the schema's $ref '{ref}' is not within it; copy that part in")
+    for child in json_children(part):
+        _check_references(child, root)
 
 
 def _json_candidates(text: str) -> list[Any]:

@@ -1,6 +1,4 @@
-"""The conversation state that strategies work on, the Strategy base class, and the direct (no
-tools) strategy.
-"""
+"""The state of a conversation, the `Strategy` base class, and the direct (no tools) strategy."""
 
 from __future__ import annotations
 
@@ -249,10 +247,8 @@ class Strategy(ABC):
         """Record a degradation if the question needs its own tools, and routing ignores them."""
         workspace, question = self.state.workspace, self.state.question
         if self.routes_question and workspace and workspace.tools and not question.as_text:
-            cause = f"the {self.name} strategy cannot call them"
-            self.state.context.degrade(
-                "tools_unused", f"The task's own tools go unused, since {cause}"
-            )
+            cause = f"since the {self.name} strategy cannot call them"
+            self.state.context.degrade("tools_unused", f"The task's own tools go unused, {cause}")
 
 
 class OutOfRoundsError(Exception):

@@ -10,7 +10,7 @@ from openvlharness.agents.settings import AgentSection
 from openvlharness.agents.strategy import ConversationState, OutOfRoundsError, Strategy
 from openvlharness.base.errors import RejectedError
 from openvlharness.base.files import load_prompt
-from openvlharness.base.text import pluralize
+from openvlharness.base.text import Json, pluralize
 from openvlharness.models.reply_parsing import parse_reply_text
 from openvlharness.models.types import ChatMessage, ModelReply, ToolSpec, TruncatableText
 
@@ -54,11 +54,8 @@ class ToolCallingStrategy(Strategy):
             reply = await self._ask_without_tools()
             self.state.context.degrade("context_overflow", f"Answered without tools: {error}")
         if reply is not None:
-            if (
-                self._expects_answer_tag
-                and extract_prediction(reply.text)
-                and extract_tagged_answer(reply.text) is None
-            ):
+            is_untagged = extract_tagged_answer(reply.text) is None
+            if self._expects_answer_tag and is_untagged and extract_prediction(reply.text):
                 self.state.context.degrade("untagged_answer", "The answer came without its tag")
             # The conversation will append the answer, which the history already has.
             self._synced_messages += 1
@@ -76,12 +73,7 @@ class ToolCallingStrategy(Strategy):
             self._history.append(self._reminder(LAST_ROUND_PROMPT))
         try:
             async with asyncio.timeout(context.budget.tool_seconds_left):
-                reply = await self.state.ask(
-                    self.prompt,
-                    self._history,
-                    tools=self._tools,
-                    tool_choice=self._settings.tool_choice,
-                )
+                reply = await self._ask(self._settings.tool_choice)
         except TimeoutError:
             return await self._force_answer(context.budget.limit_reached or "the time cap")
 
@@ -98,6 +90,12 @@ class ToolCallingStrategy(Strategy):
         self._history += [reply.message] if reply.text else []
         self._history.append(self._reminder(CONTINUE_PROMPT))
         return None
+
+    async def _ask(self, tool_choice: str | Json) -> ModelReply:
+        tools = self._tools
+        return await self.state.ask(
+            self.prompt, self._history, tools=tools, tool_choice=tool_choice
+        )
 
     async def _run_calls(self, reply: ModelReply) -> None:
         context = self.state.context
@@ -120,19 +118,13 @@ class ToolCallingStrategy(Strategy):
         """
         self.state.context.degrade("limit", f"Reached {limit}; asked for the best answer so far")
         self._history.append(self._reminder(LAST_ROUND_PROMPT))
-        reply = await self.state.ask(
-            self.prompt, self._history, tools=self._tools, tool_choice="none"
-        )
-        if extract_tagged_answer(reply.text) or (
-            extract_prediction(reply.text) and not reply.message.calls
-        ):
+        reply = await self._ask("none")
+        if _has_answer(reply):
             without_calls = ChatMessage("assistant", reply.message.parts)
             self._history.append(without_calls if reply.message.calls else reply.message)
             return reply
         reply = self._draft or await self._ask_without_tools()
-        if not extract_prediction(reply.text) or (
-            reply.message.calls and not extract_tagged_answer(reply.text)
-        ):
+        if not _has_answer(reply):
             self._reset()
             raise OutOfRoundsError(f"reached {limit} without an answer")
         return reply
@@ -150,9 +142,8 @@ class ToolCallingStrategy(Strategy):
         reply = await self.state.ask_once(prompt, parts)
         if calls := parse_reply_text(reply.text, self._tools).calls:  # a call written as text
             reply = replace(reply, message=replace(reply.message, calls=calls))
-        self._history.append(
-            ChatMessage("assistant", (extract_prediction(reply.text) or "No answer.",))
-        )
+        answer = extract_prediction(reply.text) or "No answer."
+        self._history.append(ChatMessage("assistant", (answer,)))
         return reply
 
     @property
@@ -188,10 +179,15 @@ class ToolCallingStrategy(Strategy):
 
     def _add_environment_update(self) -> None:
         """Tell the model which images, values and pages are in memory, if an update is due."""
-        if self.state.question.toolkit and self.state.context.memory.is_empty:
+        memory = self.state.context.memory
+        if not self.state.toolbox or (self.state.question.toolkit and memory.is_empty):
             return  # a task's own tools do not use the memory
-        if self.state.toolbox and (
-            update := self.state.context.memory.environment_update(self._last_environment_update)
-        ):
+        if update := memory.environment_update(self._last_environment_update):
             self._last_environment_update = update
             self._history.append(ChatMessage("user", (update,), purpose="update"))
+
+
+def _has_answer(reply: ModelReply) -> bool:
+    """Return whether a reply answers. Beside a tool call, only a tagged answer counts."""
+    extract = extract_tagged_answer if reply.message.calls else extract_prediction
+    return bool(extract(reply.text))

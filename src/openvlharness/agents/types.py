@@ -1,6 +1,4 @@
-"""Questions, answers, answer formats and the Solver protocol. A question never holds the gold
-answer.
-"""
+"""Questions, answers, answer formats and the `Solver` protocol."""
 
 from __future__ import annotations
 

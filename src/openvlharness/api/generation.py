@@ -99,11 +99,8 @@ def _input_message(item: InputItem) -> Json:
     if item.kind == "media":
         is_named = isinstance(item.value, str) or hasattr(item.value, "__fspath__")
         return {"type": "image", "value": replace_surrogates(str(item.value)) if is_named else None}
-    return {
-        "type": "text",
-        "value": replace_surrogates(item.value),
-        **({"role": "system"} if item.kind == "system" else {}),
-    }
+    role = {"role": "system"} if item.kind == "system" else {}
+    return {"type": "text", "value": replace_surrogates(item.value), **role}
 
 
 def _native_messages(answer: Answer) -> list[Json]:
@@ -214,9 +211,8 @@ def _result_message_indices(
             deferred = [index] if isinstance(contents[0], list) else []
             text = next(iter(contents[len(deferred) :]), None)
             is_update = isinstance(text, str) and text.startswith(updates)
-            return _MessageIndices(
-                immediate, deferred, [index + len(deferred)] if is_update else []
-            )
+            update = [index + len(deferred)] if is_update else []
+            return _MessageIndices(immediate, deferred, update)
     return _MessageIndices(immediate, [], [])
 
 
@@ -234,10 +230,8 @@ def _with_handles(result: ToolReturned) -> Json:
         has_binding = isinstance(data, dict) and "binding" in data and result.values
         return {**data, "binding": result.values[0]} if has_binding else data
 
-    return {
-        key: to_handle(with_stored_name(value))
-        for key, value in with_stored_name(result.data).items()
-    }
+    data = with_stored_name(result.data)
+    return {key: to_handle(with_stored_name(value)) for key, value in data.items()}
 
 
 def tool_detections(answer: Answer) -> Iterator[Json]:
@@ -313,9 +307,8 @@ def build_raw_trace(answer: Answer | None, name: str) -> RawTrace:
     limits = answer.exchange.profile.image_limits(request.max_pixels)
     sent = [p.image.encoded(limits) for message in request.messages for p in message.image_parts]
     if (span_count := sum(len(VISION_SPAN.findall(text)) for _, text in turns)) != len(sent):
-        raise TraceError(
-            "image_alignment", f"{len(sent)} images were sent, and {span_count} were read"
-        )
+        cause = f"{len(sent)} images were sent, and {span_count} were read"
+        raise TraceError("image_alignment", cause)
     files = {_image_file_name(name, number, image): image for number, image in enumerate(sent)}
     names = iter(files)
     messages = [
@@ -343,9 +336,8 @@ def load_trace_tokenizer() -> Any:
 def _decode_tokens(ids: list[int]) -> str:
     vocabulary = range(load_trace_tokenizer().get_vocab_size())
     if not all(isinstance(id, int) and id in vocabulary for id in ids):
-        raise TraceError(
-            "tokenizer_mismatch", f"the server's tokens are not those of {TRACE_TOKENIZER}"
-        )
+        cause = f"the server's tokens are not those of {TRACE_TOKENIZER}"
+        raise TraceError("tokenizer_mismatch", cause)
     text = str(load_trace_tokenizer().decode(ids, skip_special_tokens=False))
     return text if text.rstrip().endswith(END_OF_TURN) else text + END_OF_TURN
 

@@ -1,6 +1,4 @@
-"""The object that `build_agent` returns, and the conversion of its callers' arguments to a
-Question.
-"""
+"""The object that `build_agent` returns, and turning its callers' arguments into a `Question`."""
 
 from __future__ import annotations
 
@@ -79,15 +77,14 @@ class Reasoner:
         Raises:
             InputError: An argument is wrong, or a file cannot be read.
         """
-        return self.runtime.run(
-            self.aask(
-                *media_then_question,
-                question=question,
-                output=output,
-                pages=pages,
-                trajectory=trajectory,
-            )
+        answering = self.aask(
+            *media_then_question,
+            question=question,
+            output=output,
+            pages=pages,
+            trajectory=trajectory,
         )
+        return self.runtime.run(answering)
 
     async def aask(
         self,
@@ -127,9 +124,8 @@ class Reasoner:
         items = parse_message(message)
         question = await build_question(items, self.runtime.pixel_cache)
         question = replace(question, id=None if task_id is None else str(task_id))
-        return await asyncio.to_thread(
-            to_generate_result, await self.solve(question), items, question.id
-        )
+        answer = await self.solve(question)
+        return await asyncio.to_thread(to_generate_result, answer, items, question.id)
 
     async def solve(self, question: Question, context: Context | None = None) -> Answer:
         """Answer a `Question` whose media are already loaded, such as a benchmark's row.
@@ -161,14 +157,12 @@ class Reasoner:
             off: The names of team members to disable.
         """
         solver = self._solver.variant(prompts=prompts, off=off)
+        extras = [f"a prompt for {role}" for role in sorted(prompts or ())]
+        extras += [f"{member} switched off" for member in sorted(off)]
         recipe = BuildRecipe(
             self.recipe.config,
             lambda config: self.recipe.build(config).variant(prompts=prompts, off=off),
-            (
-                *self.recipe.extras,
-                *(f"a prompt for {role}" for role in sorted(prompts or ())),
-                *(f"{member} switched off" for member in sorted(off)),
-            ),
+            (*self.recipe.extras, *extras),
         )
         return replace(self, _solver=solver, recipe=recipe, _owns_runtime=False)
 
@@ -222,9 +216,8 @@ def parse_message(message: object) -> list[InputItem]:
         isinstance(s, str) and not looks_like_media(s, allow_spaces=True) for s in entries
     )
     items = [_parse_item(item, has_question) for item in entries]
-    if not any(
-        item.kind == "media" or (item.kind == "text" and item.value.strip()) for item in items
-    ):
+    has_text = any(item.kind == "text" and item.value.strip() for item in items)
+    if not has_text and not any(item.kind == "media" for item in items):
         raise InputError("the message is empty; give some text or an image")
     return items
 
@@ -247,9 +240,8 @@ async def build_question(
         elif item.kind == "text":
             parts.append(item.value)
     _check_image_count(image_count)
-    question = Question(
-        tuple(parts), system="\n\n".join(item.value for item in items if item.kind == "system")
-    )
+    system = "\n\n".join(item.value for item in items if item.kind == "system")
+    question = Question(tuple(parts), system=system)
     if pages is not None and not any(image.origin.page for image in question.images):
         raise InputError(
             "pages were chosen, but there is no PDF or multi-page TIFF to take them from"
@@ -290,9 +282,8 @@ def _is_path(source: object) -> bool:
 
 def _parse_item(item: object, has_question: bool) -> InputItem:
     if isinstance(item, str):
-        return InputItem(
-            "media" if looks_like_media(item, allow_spaces=has_question) else "text", item
-        )
+        is_media = looks_like_media(item, allow_spaces=has_question)
+        return InputItem("media" if is_media else "text", item)
     if not isinstance(item, Mapping):
         raise InputError(f"a message holds strings or dictionaries, not {type(item).__name__}")
     kind, value, is_system = item.get("type"), item.get("value"), item.get("role") == "system"

@@ -1,6 +1,4 @@
-"""The centralized topology: a manager delegates to workers over a shared transcript, and gives
-the answer.
-"""
+"""The centralized topology: a manager delegates to workers over a shared transcript."""
 
 from __future__ import annotations
 
@@ -101,9 +99,8 @@ async def _run_with_delegation(
             if turn.finished or limit:
                 return await transcript.conclude(turn.report, None if turn.finished else limit)
             if turn.task:
-                manager.add_message(
-                    await transcript.delegate(by_name[turn.task.worker], turn.task.instructions)
-                )
+                worker = by_name[turn.task.worker]
+                manager.add_message(await transcript.delegate(worker, turn.task.instructions))
 
 
 async def _run_with_speaker_selection(
@@ -113,9 +110,8 @@ async def _run_with_speaker_selection(
     role_instruction, last = _manager_prompt("chairing", workers), -1
     while True:
         limit = transcript.limit_reached
-        report, finished = await transcript.take_turn(
-            manager, role_instruction, [LAST_TURN_PROMPT] if limit else []
-        )
+        reminder = [LAST_TURN_PROMPT] if limit else []
+        report, finished = await transcript.take_turn(manager, role_instruction, reminder)
         if finished and not limit and transcript.lacks_answer(report):
             report, _ = await transcript.take_turn(manager, role_instruction, [LAST_TURN_PROMPT])
         if finished or limit or report.answer.status == "rejected":
@@ -128,7 +124,7 @@ async def _run_with_speaker_selection(
             manager.context.note("next_speaker", f"No one was named, so {chosen.name} is next")
         if chosen is not manager:
             transcript.hand_off(manager, report, chosen)
-            report, finished = await transcript.take_turn(chosen, worker_prompt(chosen))
+            report, finished = await transcript.take_turn(chosen, _worker_prompt(chosen))
             transcript.hand_off(chosen, report, manager)
             if finished:
                 return await transcript.conclude(report, None)
@@ -140,14 +136,9 @@ async def _select_speaker(
     """Ask the manager's model who should speak next. Return None if it names no member."""
     everyone = {session.name.casefold(): session for session in (manager, *workers)}
     names = "\n".join(f"{s.name}: {s.member.description}" for s in everyone.values())
-    messages = (
-        ChatMessage("system", (load_prompt(__package__, "next_speaker").format(names=names),)),
-        ChatMessage(
-            "user",
-            (manager.question.text, *map(TruncatableText, transcript.entries)),
-            purpose="question",
-        ),
-    )
+    prompt = load_prompt(__package__, "next_speaker").format(names=names)
+    chat = (manager.question.text, *map(TruncatableText, transcript.entries))
+    messages = (ChatMessage("system", (prompt,)), ChatMessage("user", chat, purpose="question"))
     request = ModelRequest(messages, role="next_speaker", seed=manager.context.seed)
     reply = await manager.member.agent.model.complete(request, manager.context)
     words = re.findall(r"[\w-]+", reply.text.casefold())
@@ -160,10 +151,7 @@ async def _run_all_workers(
     team_run: TeamRun, manager: MemberSession, workers: list[MemberSession]
 ) -> Answer:
     """Run every worker once, concurrently, and let the manager answer from their reports."""
-    reports = await gather_or_cancel(
-        worker.take_turn(role_instruction=worker_prompt(worker), answers=worker.member.answers)
-        for worker in workers
-    )
+    reports = await gather_or_cancel(map(_run_worker, workers))
     messages = []
     for worker, report in zip(workers, reports, strict=True):
         team_run.record_missing_report(report)
@@ -193,7 +181,7 @@ class TerminationDetector(WrapperModel):
     last_turn: bool = False
     """Whether tool calls are forbidden, because the answer is due."""
     finished: bool = False
-    """Whether any reply has candidates TERMINATE."""
+    """Whether any reply has contained TERMINATE."""
     refused_tools: bool = False
     text: str = ""
     """The latest reply, without its reasoning."""
@@ -246,9 +234,8 @@ class DelegateTool:
 
     async def run(self, args: Any, context: Context) -> Evidence:
         if self.tasks:
-            return Evidence(
-                f"Not started: {self.tasks[0].worker} acts first. Ask again afterwards."
-            )
+            first = self.tasks[0].worker
+            return Evidence(f"Not started: {first} acts first. Ask again afterwards.")
         self.tasks.append(DelegatedTask(self.worker, args["instructions"]))
         return Evidence(f"The report of {self.worker} follows.", summary="delegated")
 
@@ -281,9 +268,10 @@ class ManagerSession:
         self._tasks: list[DelegatedTask] = []
         tools = [DelegateTool(w.name, w.member.description, self._tasks) for w in workers]
         self._conversation = self._session.start()
-        self._conversation.add(
-            self._session.build_question(role_instruction=role_instruction, extra_tools=tools)
+        question = self._session.build_question(
+            role_instruction=role_instruction, extra_tools=tools
         )
+        self._conversation.add(question)
         self._is_waiting = False  # the last message is the manager's, so a user message must follow
 
     async def __aenter__(self) -> Self:
@@ -346,13 +334,9 @@ class SharedTranscript:
     async def delegate(self, worker: MemberSession, instructions: str) -> str:
         """Run a worker on the whole transcript, and return its report for the manager."""
         self.manager.context.record(HandedOff((worker.name,), instructions, kind="instructions"))
-        self.entries.append(
-            with_sender_heading(f"{self.manager.name} to {worker.name}", instructions)
-        )
-        answers = worker.member.answers
-        report = await worker.take_turn(
-            self.entries, role_instruction=worker_prompt(worker), answers=answers
-        )
+        heading = f"{self.manager.name} to {worker.name}"
+        self.entries.append(with_sender_heading(heading, instructions))
+        report = await _run_worker(worker, self.entries)
         self.team_run.record_missing_report(report)
         self._replies.append((worker.name, report.text))
         text, replies = worker.hand_off(report, [self.manager.name]), 1
@@ -393,9 +377,8 @@ class SharedTranscript:
         has_artefact = artefact_is_answer(self.team_run.question)
         if answer_format is None or has_artefact or base.status != "no_answer":
             return False
-        return isinstance(answer_format, JsonFormat) or not any(
-            self._extract_answer(t, base) for _, t in self._replies
-        )
+        answers = (self._extract_answer(text, base) for _, text in self._replies)
+        return isinstance(answer_format, JsonFormat) or not any(answers)
 
     async def conclude(self, last: MemberReport | None, limit: str | None) -> Answer:
         """Return the team's answer: that of the last message, or else the latest in the chat.
@@ -429,9 +412,8 @@ class SharedTranscript:
     def _extract_answer(self, text: str, base: Answer) -> Answer | None:
         answered = replace(base, status="answered", error=None)
         if (answer_format := self.team_run.question.format) is None:
-            return (
-                replace(answered, text=tagged) if (tagged := extract_tagged_answer(text)) else None
-            )
+            tagged = extract_tagged_answer(text)
+            return replace(answered, text=tagged) if tagged else None
         text = self.team_run.communication.answer_part(extract_prediction(text, answer_format))
         if not text:
             return None
@@ -442,8 +424,13 @@ class SharedTranscript:
         return None if value is None else replace(answered, text=text, value=value)
 
 
-def worker_prompt(worker: MemberSession) -> str:
+def _worker_prompt(worker: MemberSession) -> str:
     return load_prompt(__package__, "worker").format(name=worker.name)
+
+
+async def _run_worker(worker: MemberSession, messages: Sequence[str] = ()) -> MemberReport:
+    prompt, answers = _worker_prompt(worker), worker.member.answers
+    return await worker.take_turn(messages, role_instruction=prompt, answers=answers)
 
 
 def _tool_call_lines(events: Sequence[TrajectoryEvent]) -> list[str]:

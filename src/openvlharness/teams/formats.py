@@ -9,7 +9,6 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from openvlharness.base.files import load_prompt
 from openvlharness.base.text import Json, one_line
@@ -36,52 +35,38 @@ class ParsedReport:
     """How the message departs from the format."""
 
 
-class MessageFormat(Protocol):
-    """A format in which team members report to each other: how to ask for, parse and write it."""
+class MessageFormat:
+    """A format in which team members report to each other. By default, text passes unchanged."""
 
     name: str
 
     def instruction(self, suggested: Sequence[str]) -> str:
         """Return system text that asks for the format, and suggests task-specific fields."""
-        ...
-
-    def parse(self, text: str) -> ParsedReport: ...
-
-    def render(self, text: str, status: str = "completed") -> str:
-        """Rewrite a message as a well-formed report. `status` is used if the sender gave none."""
-        ...
-
-    def without_report(self, text: str) -> str:
-        """Return a message without its report, for use as an untagged answer."""
-        ...
-
-    def answer_part(self, text: str) -> str:
-        """Return the part of a message in which an answer format should look for the answer."""
-        ...
-
-
-class FreeformFormat:
-    """The default message format: plain text, passed on unchanged."""
-
-    name = "freeform"
-
-    def instruction(self, suggested: Sequence[str]) -> str:
         return ""
 
     def parse(self, text: str) -> ParsedReport:
         return ParsedReport(rest=text)
 
     def render(self, text: str, status: str = "completed") -> str:
+        """Rewrite a message as a well-formed report. `status` is used if the sender gave none."""
         return text
 
     def without_report(self, text: str) -> str:
+        """Return a message without its report, for use as an untagged answer."""
         return text
 
     def answer_part(self, text: str) -> str:
+        """Return the part of a message in which an answer format should look for the answer."""
         return text
 
 
-class SemiStructuredFormat:
+class FreeformFormat(MessageFormat):
+    """The default message format: plain text."""
+
+    name = "freeform"
+
+
+class SemiStructuredFormat(MessageFormat):
     """The message format of tagged sections, such as `[STATUS]` and `[SUMMARY]`.
 
     A section runs to the next tag, so the last one also holds whatever follows the report.
@@ -122,16 +107,13 @@ class SemiStructuredFormat:
         last = next(reversed(self.parse(text).fields.values()), "")
         return last.partition("\n\n")[2].strip() or text
 
-    def answer_part(self, text: str) -> str:
-        return text  # the last section has no end marker
-
     def _problem(self, tag: str, content: str) -> str | None:
         if not content:
             return f"[{tag}] is missing or empty"
         return _check_value(tag.lower(), content.split()[0])
 
 
-class StructuredSoftFormat:
+class StructuredSoftFormat(MessageFormat):
     """The message format of a JSON report between markers, with free text around it."""
 
     name = "structured_soft"
@@ -184,11 +166,7 @@ class StructuredSoftFormat:
 
 
 def get_message_format(name: str) -> MessageFormat:
-    formats: list[MessageFormat] = [
-        FreeformFormat(),
-        SemiStructuredFormat(),
-        StructuredSoftFormat(),
-    ]
+    formats = (FreeformFormat(), SemiStructuredFormat(), StructuredSoftFormat())
     return next(each for each in formats if each.name == name)
 
 

@@ -1,6 +1,4 @@
-"""A team member: its specification, its session on one question, its view of a shared workspace,
-and drafting role prompts with a model.
-"""
+"""A team member: its definition, its session on one question, and drafting its role prompt."""
 
 from __future__ import annotations
 
@@ -73,9 +71,8 @@ class MemberSpec:
     """Whether the member's model decodes at temperature 0."""
 
     def with_prompt(self, prompt: str) -> MemberSpec:
-        return replace(
-            self, agent=self.agent.variant(prompts={SOLVER_ROLE: prompt}), role_prompt=""
-        )
+        agent = self.agent.variant(prompts={SOLVER_ROLE: prompt})
+        return replace(self, agent=agent, role_prompt="")
 
     async def role_prompt_for(self, context: Context) -> str:
         if self.is_builtin_prompt and (await self.agent.model.profile(context)).brief:
@@ -113,10 +110,8 @@ class SharedWorkspace:
     @property
     def tools(self) -> Sequence[Tool]:
         available = self.workspace.tools if self.workspace else ()
-        return [
-            *(t for t in available if self.tool_names is None or t.name in self.tool_names),
-            *self.extra_tools,
-        ]
+        allowed = [t for t in available if self.tool_names is None or t.name in self.tool_names]
+        return [*allowed, *self.extra_tools]
 
     @property
     def finished(self) -> bool:
@@ -177,18 +172,16 @@ class MemberSession:
     ) -> MemberReport:
         """Run one turn of the member in a new conversation, and record its report."""
         async with self.start() as conversation:
-            conversation.add(
-                self.build_question(messages, role_instruction=role_instruction, answers=answers)
+            question = self.build_question(
+                messages, role_instruction=role_instruction, answers=answers
             )
+            conversation.add(question)
             return self.record_report(await conversation.run())
 
     def start(self) -> Conversation:
         seed = (self.context.seed or 0) + SEEDS_PER_TURN * self.turns
-        return self.member.agent.start(
-            replace(self.context, seed=seed),
-            repair=self.must_answer,
-            answer_part=self.communication.answer_part,
-        )
+        context, answer_part = replace(self.context, seed=seed), self.communication.answer_part
+        return self.member.agent.start(context, repair=self.must_answer, answer_part=answer_part)
 
     def build_question(
         self,
@@ -209,9 +202,7 @@ class MemberSession:
         question, workspace = self.question, self.workspace
         if not self.strategy.calls_tools and question.as_text:
             question, workspace = question.as_text, None
-        before, _, after = (
-            part.strip() for part in self.member.task_template.partition("{question}")
-        )
+        before, _, after = map(str.strip, self.member.task_template.partition("{question}"))
         others = tuple(map(TruncatableText, messages))
         parts: tuple[QuestionPart, ...] = (before, *question.parts, after, *others)
         earlier = question.earlier
@@ -307,15 +298,13 @@ async def draft_prompts(
             ChatMessage("user", (request,), purpose="question"),
         )
         for attempt in range(MAX_DRAFT_ATTEMPTS):
-            reply = await model.complete(
-                ModelRequest(messages, role="drafter", seed=attempt), context
-            )
+            model_request = ModelRequest(messages, role="drafter", seed=attempt)
+            reply = await model.complete(model_request, context)
             prompt = extract_tag(strip_reasoning(reply.text), "prompt")
             if prompt and reply.finish == "stop":
                 return prompt
         cause = "raise its max_tokens" if reply.finish == "length" else "use a more capable model"
         raise RejectedError(f"{model.name} wrote no whole prompt for the {role}; {cause}")
 
-    return dict(
-        zip(general_prompts, await gather_or_cancel(map(draft, general_prompts)), strict=True)
-    )
+    drafts = await gather_or_cancel(map(draft, general_prompts))
+    return dict(zip(general_prompts, drafts, strict=True))

@@ -34,12 +34,8 @@ class TeamMessage:
 def team_messages(events: Sequence[TrajectoryEvent]) -> list[TeamMessage]:
     """List a team's reports and manager instructions in order, or a single agent's replies."""
     if not (teams := events_of_type(events, TeamFormed)):
-        replies = events_of_type(events, ModelReplied)
-        return [
-            TeamMessage("solver", "solver", r.text)
-            for r in replies
-            if r.role == "solver" and r.text
-        ]
+        replies = [r for r in events_of_type(events, ModelReplied) if r.role == "solver" and r.text]
+        return [TeamMessage("solver", "solver", reply.text) for reply in replies]
     roles = {member.name: member.role for member in teams[0].members}
     readers = {handed_off.report: handed_off.to for handed_off in events_of_type(events, HandedOff)}
     messages = []
@@ -65,9 +61,7 @@ def team_record(events: Sequence[TrajectoryEvent]) -> Json:
         "team_size": len(team.members),
         "members_off": list(team.off),
         "n_messages": len(messages),
-        "usage_by_member": {
-            member.name: _member_usage(member.name, events) for member in team.members
-        },
+        "usage_by_member": {m.name: _member_usage(m.name, events) for m in team.members},
     }
     if team.topology == "sequential":
         record["by_stage"] = {message.member: message.text for message in messages}
@@ -96,10 +90,9 @@ def _communication_metrics(team: TeamFormed, events: Sequence[TrajectoryEvent]) 
         if report.text
     ]
     hand_offs = [_report_entry(reported[id_], h.problems, h.text) for id_, h in handed_off.items()]
-    parsed, roles_reported = (
-        [entry["ok"] for entry in reports],
-        {entry["role"] for entry in reports},
-    )
+    parsed = [entry["ok"] for entry in reports]
+    roles_reported = {entry["role"] for entry in reports}
+    roles = dict.fromkeys(member.role for member in team.members)
     return {
         "format": team.communication,
         "parse_rate": _success_rate(parsed),
@@ -108,9 +101,7 @@ def _communication_metrics(team: TeamFormed, events: Sequence[TrajectoryEvent]) 
         "render_parse_rate": _success_rate([entry["ok"] for entry in hand_offs]),
         "report_total": len(parsed),
         "report_ok_count": sum(parsed),
-        "missing_roles": list(
-            dict.fromkeys(s.role for s in team.members if s.role not in roles_reported)
-        ),
+        "missing_roles": [role for role in roles if role not in roles_reported],
         "parse_errors": [f"{e['role']}: {error}" for e in reports for error in e["errors"]],
         "reports": reports,
         "inflight_handoffs": hand_offs,

@@ -1,6 +1,4 @@
-"""A team of agents as one solver, its run on one question, and the protocol that topologies
-implement.
-"""
+"""A team of agents as one solver, its run on one question, and the topology protocol."""
 
 from __future__ import annotations
 

@@ -1,6 +1,4 @@
-"""The single, independent (self-consistency), sequential (pipeline) and decentralized (debate)
-topologies.
-"""
+"""The single, independent (voting), sequential (pipeline) and decentralized (debate) topologies."""
 
 from __future__ import annotations
 
@@ -43,9 +41,8 @@ class IndependentTopology(TeamTopology):
     vote_on: VoteOn = "answer"
 
     async def run(self, team_run: TeamRun) -> Answer:
-        reports = await gather_or_cancel(
-            replica.take_turn() for replica in await team_run.isolated_sessions()
-        )
+        replicas = await team_run.isolated_sessions()
+        reports = await gather_or_cancel(replica.take_turn() for replica in replicas)
         return majority_vote(reports, team_run, self.vote_on)
 
 
@@ -66,13 +63,11 @@ class SequentialTopology(TeamTopology):
                 skipped = ", ".join(names[index:-1])
                 team_run.context.degrade("limit", f"Reached {limit}; skipped {skipped}")
                 break
-            report = await stage.take_turn(
-                messages, role_instruction=_stage_prompt(index, names), answers=False
-            )
+            prompt = _stage_prompt(index, names)
+            report = await stage.take_turn(messages, role_instruction=prompt, answers=False)
             team_run.record_missing_report(report)
-            messages.append(
-                with_sender_heading(stage.name, stage.hand_off(report, names[index + 1 :]))
-            )
+            text = stage.hand_off(report, names[index + 1 :])
+            messages.append(with_sender_heading(stage.name, text))
         last_stage = _stage_prompt(len(names) - 1, names)
         return (await stages[-1].take_turn(messages, role_instruction=last_stage)).answer
 
@@ -100,10 +95,8 @@ class DecentralizedTopology(TeamTopology):
         return tuple(permutations(names, 2))
 
     async def run(self, team_run: TeamRun) -> Answer:
-        peers = [
-            await self._start_peer(session, team_run)
-            for session in await team_run.isolated_sessions()
-        ]
+        sessions = await team_run.isolated_sessions()
+        peers = [await self._start_peer(session, team_run) for session in sessions]
         reports = await gather_or_cancel(peer.first_round() for peer in peers)
         for done in range(1, self.rounds if len(peers) > 1 else 1):
             if limit := team_run.context.budget.limit_reached:
@@ -113,9 +106,8 @@ class DecentralizedTopology(TeamTopology):
             by_member = {}
             for peer, report in zip(peers, reports, strict=True):
                 others = [other.session.name for other in peers if other is not peer]
-                by_member[report.member] = peer.session.hand_off(
-                    report, others, _artifact_attachment(report, team_run)
-                )
+                attached = _artefact_attachment(report, team_run)
+                by_member[report.member] = peer.session.hand_off(report, others, attached)
             reports = await gather_or_cancel(peer.revise(by_member) for peer in peers)
         return majority_vote(reports, team_run, self.vote_on)
 
@@ -141,11 +133,8 @@ class _DebatePeer:
 
     async def revise(self, by_member: Mapping[str, str]) -> MemberReport:
         session = self.session
-        messages = [
-            with_sender_heading(name, text)
-            for name, text in by_member.items()
-            if name != session.name
-        ]
+        others = [name for name in by_member if name != session.name]
+        messages = [with_sender_heading(name, by_member[name]) for name in others]
         instruction = "" if session.profile.brief else "\n" + load_prompt(__package__, "revise")
         if self.conversation is None:
             previous = f"\n## Your own last answer\n{by_member[session.name]}"
@@ -157,7 +146,7 @@ class _DebatePeer:
         return session.record_report(await self.conversation.run())
 
 
-def _artifact_attachment(report: MemberReport, team_run: TeamRun) -> str:
+def _artefact_attachment(report: MemberReport, team_run: TeamRun) -> str:
     """Return a peer's artefact as text for its report, since peers have separate workspaces."""
     artefact = report.answer.artefact or ""
     is_answer = artefact_is_answer(team_run.question)

@@ -35,13 +35,10 @@ def majority_vote(
             ballots.append(MemberBallot(report.member, "", None, reason))
             context.degrade("abstained", f"{report.member} abstained: {reason}")
             continue
-        matching = (
-            i
-            for i, bucket in enumerate(buckets)
-            if _is_same_answer(bucket[0], report, answer_format, on)
-        )
-        if (index := next(matching, len(buckets))) == len(buckets):
+        same = [_is_same_answer(bucket[0], report, answer_format, on) for bucket in buckets]
+        if not any(same):
             buckets.append([])
+        index = same.index(True) if any(same) else len(same)
         buckets[index].append(report)
         ballots.append(MemberBallot(report.member, _ballot_text(report.answer), index))
     if not buckets:
@@ -58,10 +55,9 @@ def abstention_reason(answer: Answer, answer_format: AnswerFormat | None) -> str
     if answer.status != "answered":
         return answer.error or answer.status
     # For a JSON answer, null is a valid value.
-    is_unparsed = (
-        answer_format and answer.value is None and not isinstance(answer_format, JsonFormat)
-    )
-    return "its reply holds no answer in the form that was asked for" if is_unparsed else None
+    if answer_format and answer.value is None and not isinstance(answer_format, JsonFormat):
+        return "its reply holds no answer in the form that was asked for"
+    return None
 
 
 def normalize_vote_key(text: str) -> str:

@@ -1,6 +1,4 @@
-"""The tool protocol and its result type, argument validation, and the toolbox that runs a turn's
-calls concurrently and records them.
-"""
+"""The tool protocol, its result type, argument validation, and the toolbox that runs calls."""
 
 from __future__ import annotations
 
@@ -251,14 +249,6 @@ class ToolCallResult:
         return next((value for value in self.values if isinstance(value, kind)), None)
 
 
-@dataclass
-class _RunningCall:
-    call: ToolCall
-    context: Context
-    outcome: Evidence | ToolFailure = field(init=False)
-    seconds: float = 0.0
-
-
 class Toolbox:
     """A set of tools, which runs a model's calls concurrently and records their results.
 
@@ -305,42 +295,43 @@ class Toolbox:
 
         Results are recorded in call order, so that handles do not depend on which call ends first.
         """
-        running = [_RunningCall(call, context.begin_event(ToolCalled(call))) for call in calls]
+        contexts = [context.begin_event(ToolCalled(call)) for call in calls]
         results: dict[int, ToolCallResult] = {}
         semaphore = asyncio.Semaphore(MAX_CONCURRENT_CALLS)
         for reads_results in (False, True):
             async with asyncio.TaskGroup() as group:
                 tasks = {
-                    index: group.create_task(self._run_call(item, len(calls), semaphore))
-                    for index, item in enumerate(running)
-                    if getattr(self._tools.get(item.call.name), "reads_results", False)
-                    == reads_results
+                    i: group.create_task(self._run_call(call, len(calls), contexts[i], semaphore))
+                    for i, call in enumerate(calls)
+                    if getattr(self._tools.get(call.name), "reads_results", False) == reads_results
                 }
-                for index, task in tasks.items():
-                    await task
-                    results[index] = _record_result(running[index])
-        return [results[index] for index in range(len(calls))]
+                for i, task in tasks.items():
+                    outcome, seconds = await task
+                    results[i] = _record_result(calls[i], outcome, seconds, contexts[i])
+        return [results[i] for i in range(len(calls))]
 
     async def _run_call(
-        self, item: _RunningCall, call_count: int, semaphore: asyncio.Semaphore
-    ) -> None:
-        started, context = time.monotonic(), item.context
+        self, call: ToolCall, call_count: int, context: Context, semaphore: asyncio.Semaphore
+    ) -> tuple[Evidence | ToolFailure, float]:
+        """Run one call, and return its evidence or its failure, and its duration in seconds."""
+        started = time.monotonic()
+        outcome: Evidence | ToolFailure
         try:
             async with asyncio.timeout(context.budget.tool_seconds_left) as deadline, semaphore:
-                item.outcome = await self._call(item.call, call_count, context)
+                outcome = await self._call(call, call_count, context)
         except ToolError as error:
-            item.outcome = ToolFailure(error.code, str(error), error.details)
+            outcome = ToolFailure(error.code, str(error), error.details)
         except InputError as error:
-            item.outcome = ToolFailure("tool_execution_error", str(error))
+            outcome = ToolFailure("tool_execution_error", str(error))
         except (Exception, SystemExit) as error:  # an outage or a bug: record it, and go on
             cause = str(error) if isinstance(error, OvlError) else one_line(repr(error))
             if deadline.expired():
                 cause = "the question's time ran out"
-            logging.getLogger(__name__).debug("%s failed", item.call.name, exc_info=True)
-            context.degrade("tool_unavailable", f"{item.call.name} failed: {cause}")
+            logging.getLogger(__name__).debug("%s failed", call.name, exc_info=True)
+            context.degrade("tool_unavailable", f"{call.name} failed: {cause}")
             message = f"{cause}. This says nothing about the answer."
-            item.outcome = ToolFailure("tool_execution_error", message)
-        item.seconds = time.monotonic() - started
+            outcome = ToolFailure("tool_execution_error", message)
+        return outcome, time.monotonic() - started
 
     async def _call(self, call: ToolCall, call_count: int, context: Context) -> Evidence:
         if call_count > 1 and not self.parallel:
@@ -377,21 +368,22 @@ async def _normalize_evidence(evidence: object, context: Context) -> Evidence:
 
 def _tool_spec(tool: Tool, box_format: BoxFormat) -> ToolSpec:
     serialized = orjson.dumps([tool.description, tool.schema]).decode()
-    return ToolSpec(
-        tool.name, *orjson.loads(serialized.replace(BOX_FORMAT_PLACEHOLDER, box_format.description))
-    )
+    serialized = serialized.replace(BOX_FORMAT_PLACEHOLDER, box_format.description)
+    return ToolSpec(tool.name, *orjson.loads(serialized))
 
 
-def _record_result(item: _RunningCall) -> ToolCallResult:
+def _record_result(
+    call: ToolCall, evidence: Evidence | ToolFailure, seconds: float, context: Context
+) -> ToolCallResult:
     """Store a finished call's images and values, record it, and build the model's tool message.
 
     A failed call leaves nothing in memory.
     """
-    call, context, evidence, memory = item.call, item.context, item.outcome, item.context.memory
+    memory = context.memory
     if isinstance(evidence, ToolFailure):
         failure = replace(evidence, message=replace_surrogates(evidence.message))
         text = f"{failure.code}: {failure.message}"
-        context.record(ToolReturned(text, item.seconds, error=failure))
+        context.record(ToolReturned(text, seconds, error=failure))
         return ToolCallResult(ChatMessage("tool", (text,), call_id=call.id), failure)
 
     source, images = f"tool_output:{call.name}", []
@@ -413,7 +405,7 @@ def _record_result(item: _RunningCall) -> ToolCallResult:
     context.record(
         ToolReturned(
             text,
-            item.seconds,
+            seconds,
             summary=evidence.summary or one_line(text, 100),
             images={part.handle: part.image.id for part in images},
             values=tuple(names),

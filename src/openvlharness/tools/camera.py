@@ -39,27 +39,19 @@ class CameraTrajectoryTool(Capability):
                 "That says nothing about the movement: judge it yourself.",
                 "views_not_registered",
             )
-        plot, text = (
-            await asyncio.to_thread(plot_cameras, cameras),
-            describe_trajectory(cameras, ids),
-        )
-        missed = ", ".join(ids[index] for index in cameras.unregistered)
-        return Evidence(
-            text,
-            images=[plot],
-            values={CAMERA_BINDING: cameras},
-            summary=f"the camera {cameras.views[-1].description}"
-            + (f" (not registered: {missed})" if missed else ""),
-            data={
-                **cameras.to_dict(ids),
-                **{
-                    key: {"binding": CAMERA_BINDING, "field": key}
-                    for key in ("intrinsics", "extrinsics")
-                },
-                "binding": CAMERA_BINDING,
-                "text_summary": text,
-                "image_sizes": [[image.height, image.width] for image in images],
-                "model_id": cameras.model,
-                "visualization": plot.id,
-            },
-        )
+        plot = await asyncio.to_thread(plot_cameras, cameras)
+        text = describe_trajectory(cameras, ids)
+        summary = f"the camera {cameras.views[-1].description}"
+        if missed := ", ".join(ids[index] for index in cameras.unregistered):
+            summary += f" (not registered: {missed})"
+        data = {
+            **cameras.to_dict(ids),
+            "intrinsics": {"binding": CAMERA_BINDING, "field": "intrinsics"},
+            "extrinsics": {"binding": CAMERA_BINDING, "field": "extrinsics"},
+            "binding": CAMERA_BINDING,
+            "text_summary": text,
+            "image_sizes": [[image.height, image.width] for image in images],
+            "model_id": cameras.model,
+            "visualization": plot.id,
+        }
+        return Evidence(text, [plot], {CAMERA_BINDING: cameras}, summary, data=data)

@@ -132,15 +132,11 @@ def _bindings_needing_masks(code: str, memory: WorkingMemory) -> list[ValueBindi
 def _script_variables(code: str, memory: WorkingMemory) -> dict[str, dict[str, Any]]:
     """Convert the stored tool results to the variables that a script starts with."""
     masked = {binding.name for binding in _bindings_needing_masks(code, memory)}
-    return {
-        binding.name: {
-            key: field.value
-            for key, field in value_fields(
-                binding.value, memory.images, masks=binding.name in masked
-            ).items()
-        }
-        for binding in memory.values
-    }
+    variables = {}
+    for binding in memory.values:
+        fields = value_fields(binding.value, memory.images, masks=binding.name in masked)
+        variables[binding.name] = {key: field.value for key, field in fields.items()}
+    return variables
 
 
 def _format_result(result: CellResult) -> str:

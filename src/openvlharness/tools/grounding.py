@@ -48,18 +48,15 @@ class VisualGroundingTool(Capability):
             layers.append(detections_layer(guess, "guess"))
         overlays = [draw_detections(detections)] if len(detections) else []
         when = "" if image.origin.seconds is None else f" at {image.origin.seconds:.1f} s"
+        summary = f"{len(detections) or 'none'} found{when}"
+        if len(detections) and detections.unchecked:
+            summary += f" (not checked: {detections.unchecked})"
+        describe = _describe_detections if len(detections) else _describe_no_detections
         return Evidence(
-            _describe_detections(detections, context.box_format)
-            if len(detections)
-            else _describe_no_detections(detections, context),
+            describe(detections, context.box_format),
             images=overlays,
             values={f"segment_{slugify(args.query)}": detections},
-            summary=f"{len(detections) or 'none'} found{when}"
-            + (
-                f" (not checked: {detections.unchecked})"
-                if len(detections) and detections.unchecked
-                else ""
-            ),
+            summary=summary,
             layers=[layer for layer in layers if layer.boxes],
             data={
                 **_result_data(detections),
@@ -100,12 +97,10 @@ def detections_layer(detections: Detections, kind: Literal["objects", "guess"]) 
 
 def _describe_detections(detections: Detections, boxes: BoxFormat) -> str:
     rows = (
-        orjson.dumps(
-            {boxes.key: boxes.from_pixels(box, detections.image.size), "label": label}
-        ).decode()
+        {boxes.key: boxes.from_pixels(box, detections.image.size), "label": label}
         for box, label in zip(detections.boxes.tolist(), detections.labels, strict=True)
     )
-    listing = ",\n".join(rows)
+    listing = ",\n".join(orjson.dumps(row).decode() for row in rows)
     lines = [
         f'Found {len(detections)} for "{detections.query}", '
         "in the order of the numbers on the overlay.",
@@ -118,10 +113,10 @@ def _describe_detections(detections: Detections, boxes: BoxFormat) -> str:
     return "\n".join(lines)
 
 
-def _describe_no_detections(detections: Detections, context: Context) -> str:
+def _describe_no_detections(detections: Detections, boxes: BoxFormat) -> str:
     text = f'Found nothing for "{detections.query}".'
     if (guess := usable_best_guess(detections)) and guess.scores[0] >= MIN_SUGGESTED_GUESS_SCORE:
-        box = context.box_format.from_pixels(guess.boxes[0].tolist(), detections.image.size)
+        box = boxes.from_pixels(guess.boxes[0].tolist(), detections.image.size)
         return f"{text} There is a doubtful candidate at {box}, which you may want to check."
     return f"{text} If you believe that it is there, try a simpler phrase or look for it yourself."
 

@@ -22,7 +22,6 @@ class ReverseImageSearchTool(Capability):
 
     async def run(self, args: Args, context: Context) -> Evidence:
         findings = await self._searcher.match(context.memory.image(args.image_id), context)
-        matches = [
-            {"title": t, "url": url or None} for t, url in ENTRY_PATTERN.findall(findings.text)
-        ]
+        entries = ENTRY_PATTERN.findall(findings.text)
+        matches = [{"title": title, "url": url or None} for title, url in entries]
         return search_evidence(findings, {"matches": matches}, context)

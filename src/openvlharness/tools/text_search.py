@@ -1,6 +1,4 @@
-"""The web search tool, and the conversion of search results to evidence, which image search
-shares.
-"""
+"""The web search tool, and the conversion of any search's results to evidence."""
 
 from __future__ import annotations
 

@@ -33,9 +33,8 @@ class ZoomInTool(Capability):
 
     async def run(self, args: Args, context: Context) -> Evidence:
         image = context.memory.image(args.image_id)
-        x1, y1, x2, y2 = context.box_format.to_pixels(
-            args.coords, (NORMALIZED_SCALE, NORMALIZED_SCALE)
-        )
+        grid = (NORMALIZED_SCALE, NORMALIZED_SCALE)
+        x1, y1, x2, y2 = context.box_format.to_pixels(args.coords, grid)
         if min(x2, y2) < 0 or max(x1, y1) > NORMALIZED_SCALE:
             raise ToolError(
                 f"the region lies outside the image; give {context.box_format.description}",
@@ -65,9 +64,7 @@ class ZoomInTool(Capability):
 
 def _to_pixel_span(start: float, end: float, side: int) -> tuple[int, int]:
     """Convert a span on the 0 to 1000 scale to pixels: inside the image, and at least one long."""
-    first, last = (
-        round(min(max(value, 0), NORMALIZED_SCALE) * side / NORMALIZED_SCALE)
-        for value in (start, end)
-    )
+    clipped = (min(max(value, 0), NORMALIZED_SCALE) for value in (start, end))
+    first, last = (round(value * side / NORMALIZED_SCALE) for value in clipped)
     first = min(first, side - 1)
     return first, max(last, first + 1)
