@@ -18,7 +18,7 @@ from openvlharness.base.errors import OvlError
 from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import Json
 from openvlharness.benchmarks.metrics import mean_percent
-from openvlharness.benchmarks.rows import Row, parse_list_cell
+from openvlharness.benchmarks.rows import Row, row_has_value
 from openvlharness.config.validation import validate_as
 from openvlharness.media.image import Image
 from openvlharness.media.sources import MediaSource, load_images
@@ -47,8 +47,7 @@ class JudgeClient(Protocol):
     ) -> T:
         """Send `prompt` to the judge and return the reply as parsed by `read`.
 
-        A reply for which `read` returns None is retried. Raises `UnjudgedError` after `tries`
-        attempts.
+        A reply that `read` parses as None is retried. Raises `UnjudgedError` if all `tries` fail.
         """
         ...
 
@@ -296,9 +295,7 @@ class Benchmark(ABC):
 
     def has_media(self, row: Row) -> bool:
         """Whether a row's question includes an image or a video."""
-        return any(
-            c in row.lazy_cells or parse_list_cell(row.cells.get(c)) for c in DEFAULT_MEDIA_COLUMNS
-        )
+        return any(row_has_value(row, column) for column in DEFAULT_MEDIA_COLUMNS)
 
     def group(self, row: Row) -> str:
         """A row's sampling group. Rows of one group are sampled together or not at all."""

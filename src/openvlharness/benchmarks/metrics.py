@@ -63,9 +63,8 @@ def view_change_score(predicted: str, truth: str) -> float:
     """
     if (axes := parse_camera_axes(predicted)) is None:
         return 0.0
-    return fmean(
-        map(mean_relative_accuracy, axes, parse_camera_axes(truth) or [0] * len(CAMERA_AXES))
-    )
+    true_axes = parse_camera_axes(truth) or [0] * len(CAMERA_AXES)
+    return fmean(map(mean_relative_accuracy, axes, true_axes))
 
 
 def macro_average(scores: Iterable[tuple[str, float]]) -> tuple[float | None, dict[str, float]]:
@@ -90,10 +89,8 @@ def count_errors(pairs: Sequence[tuple[int | None, int]]) -> dict[str, float]:
     errors = [abs((count or 0) - truth) for count, truth in pairs]
 
     def within(tolerance: float) -> float:
-        near = [
-            count is not None and abs(count - gold) <= tolerance * gold for count, gold in pairs
-        ]
-        return 100 * sum(near) / len(pairs)
+        near = sum(n is not None and abs(n - gold) <= tolerance * gold for n, gold in pairs)
+        return 100 * near / len(pairs)
 
     return {
         "mae": sum(errors) / len(pairs),

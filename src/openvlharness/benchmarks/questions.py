@@ -58,11 +58,8 @@ def media_sources(value: Any, folder: Path | None) -> list[MediaSource]:
     Each item is a path relative to `folder`, a URL, base64, bytes, or a Hugging Face `{bytes,
     path}` object.
     """
-    return [
-        source
-        for item in parse_list_cell(value)
-        for source in _item_sources(item, folder or Path())
-    ]
+    items = parse_list_cell(value)
+    return [source for item in items for source in _item_sources(item, folder or Path())]
 
 
 def missing_files(value: Any, folder: Path | None) -> list[str]:
@@ -95,9 +92,7 @@ def _valid_sources(value: Any, folder: Path | None) -> list[MediaSource]:
 
 def _item_sources(item: Any, folder: Path) -> list[MediaSource]:
     """Parse one item of a media cell, which may itself list several paths or URLs."""
-    if isinstance(item, dict) and (
-        keys := [key for key in ("bytes", "path", "url") if key in item]
-    ):
+    if isinstance(item, dict) and (keys := [k for k in ("bytes", "path", "url") if k in item]):
         return media_sources(next(filter(None, map(item.get, keys)), None), folder)
     if isinstance(item, list):
         return media_sources(item, folder)

@@ -57,6 +57,11 @@ def require_text(row: Row, column: str) -> str:
     return text
 
 
+def row_has_value(row: Row, column: str) -> bool:
+    """Whether a row's cell holds anything. A lazy cell is not read."""
+    return column in row.lazy_cells or bool(parse_list_cell(row.cells.get(column)))
+
+
 def invalid_cell_error(row: Row, column: str, expected: str) -> InputError:
     return InputError(f"row {row.id}: its {column} is not {expected}")
 
@@ -73,9 +78,7 @@ def to_json_value(value: Any) -> Any:
         case float():
             return value if math.isfinite(value) else None
         case dict():
-            return {
-                replace_surrogates(str(key)): to_json_value(item) for key, item in value.items()
-            }
+            return {replace_surrogates(str(k)): to_json_value(v) for k, v in value.items()}
         case list() | tuple():
             return [to_json_value(item) for item in value]
         case decimal.Decimal():
@@ -110,14 +113,10 @@ def parse_list_cell(value: Any) -> list[Any]:
     text = value.strip()
     if text.startswith("[") and text.endswith("]"):
         if NUMPY_TEXTS.fullmatch(text):  # Python would concatenate strings without commas
-            return [
-                parse_literal(item, item[1:-1])
-                for item in re.findall(QUOTED_STRING, text, re.DOTALL)
-            ]
-        items = parse_literal(
-            re.sub(r"(?<=[\d.])\s+", ",", text) if NUMPY_NUMBERS.match(text) else text
-        )
-        if isinstance(items, list):
+            quoted = re.findall(QUOTED_STRING, text, re.DOTALL)
+            return [parse_literal(item, item[1:-1]) for item in quoted]
+        with_commas = re.sub(r"(?<=[\d.])\s+", ",", text) if NUMPY_NUMBERS.match(text) else text
+        if isinstance(items := parse_literal(with_commas), list):
             return items
     return [value] if text else []
 

@@ -86,10 +86,8 @@ class TableSpec:
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
-        return {
-            normalize_column_name(name): name
-            for name in reversed([*self.required_columns, *self.known_columns])
-        }
+        names = reversed([*self.required_columns, *self.known_columns])
+        return {normalize_column_name(name): name for name in names}
 
     def canonical_name(self, original: str) -> str:
         """Map a column name as written in the file to the caller's spelling of it."""
@@ -130,11 +128,8 @@ def read_delimited_rows(spec: TableSpec) -> Iterator[RawRow]:
     file, lenient = spec.text_file(), spec.lenient
     default = 0, "," if spec.path.suffix.lower() == ".csv" else "\t"
     skip, delimiter = (lenient and find_header(file, spec.header_score)) or default
-    filled = (
-        record
-        for record in read_records(file, delimiter, skip, lenient=lenient)
-        if any(cell and not cell.isspace() for cell in record.cells)
-    )
+    records = read_records(file, delimiter, skip, lenient=lenient)
+    filled = (r for r in records if any(cell and not cell.isspace() for cell in r.cells))
     if (header_record := next(filled, None)) is None:
         return
     header = spec.parse_header(header_record.cells, f"line {header_record.line}")
@@ -161,9 +156,8 @@ def read_delimited_rows(spec: TableSpec) -> Iterator[RawRow]:
         for at in [at for at in unnamed if "".join(record.cells[at : at + 1]).strip()]:
             spec.notices.append(f"Column {at + 1} is not read: it has no header ({location}).")
             unnamed.remove(at)
-        yield RawRow(
-            table.values(record.cells), location, partial(table.cell_loader, record), delimiter
-        )
+        cell_loader = partial(table.cell_loader, record)
+        yield RawRow(table.values(record.cells), location, cell_loader, delimiter)
 
 
 @dataclass(frozen=True)
@@ -196,25 +190,24 @@ def read_json_rows(spec: TableSpec) -> Iterator[RawRow]:
     file = spec.text_file()
     with file.open() as text:
         scanner = _JsonScanner(file, text, spec)
-        if wrapped := _enter_wrapper(scanner, spec):
+        if _enter_wrapper(scanner, spec):
             yield from _read_json_list(scanner, spec)
             if not spec.rows_key:
                 _leave_wrapper(scanner, spec)
-    if wrapped:
-        return
+            return
     with file.open() as text:
         scanner = _JsonScanner(file, text, spec)
         while opening := scanner.peek():
-            yield from (
-                _read_json_list(scanner, spec)
-                if opening == "["
-                else [_read_json_row(scanner, spec)]
-            )
+            if opening == "[":
+                yield from _read_json_list(scanner, spec)
+            else:
+                yield _read_json_row(scanner, spec)
 
 
 def _enter_wrapper(scanner: _JsonScanner, spec: TableSpec) -> bool:
     """Advance to the rows of a file shaped like `{"data": [...]}`, and return whether it is one."""
-    keys = {spec.rows_key} if spec.rows_key else JSON_WRAPPER_KEYS if spec.lenient else ()
+    wrapper_keys = JSON_WRAPPER_KEYS if spec.lenient else ()
+    keys = {spec.rows_key} if spec.rows_key else wrapper_keys
     if not keys or scanner.peek() != "{":
         return False
     is_json = spec.path.suffix.lower() == ".json"
@@ -266,9 +259,8 @@ def _read_json_row(scanner: _JsonScanner, spec: TableSpec) -> RawRow:
     def cell_loader(column: str) -> Callable[[], Any]:
         return partial(_read_json_cell, file, offset, length, original[column])
 
-    return RawRow(
-        {name: to_json_value(item[key]) for name, key in original.items()}, location, cell_loader
-    )
+    values = {name: to_json_value(item[key]) for name, key in original.items()}
+    return RawRow(values, location, cell_loader)
 
 
 def _read_json_cell(file: TextFile, offset: int, length: int, key: str) -> Any:
@@ -279,7 +271,7 @@ class _JsonScanner:
     """Incremental JSON reader that decodes one value at a time and tracks its position."""
 
     def __init__(self, file: TextFile, text: TextIO, spec: TableSpec) -> None:
-        self.file, self._text, self._layout = file, text, spec
+        self.file, self._text, self._spec = file, text, spec
         self._buffer, self._at, self._decoder = "", 0, json.JSONDecoder()
         if spec.lenient:
             self._decoder = json.JSONDecoder(object_pairs_hook=self._reject_duplicate_keys)
@@ -304,9 +296,9 @@ class _JsonScanner:
                 if (at_end or error.msg.startswith("Unterminated")) and self._read_more():
                     continue
                 line = self.line + self._buffer.count("\n", self._at, error.pos)
-                raise self._layout.error(f"line {line} {self._describe_error(error)}") from None
+                raise self._spec.error(f"line {line} {self._describe_error(error)}") from None
             except RecursionError:
-                raise self._layout.error(f"line {self.line} is nested too deeply") from None
+                raise self._spec.error(f"line {self.line} is nested too deeply") from None
             if end < len(self._buffer) or not self._read_more():
                 self.advance(end - self._at)
                 return value
@@ -321,7 +313,7 @@ class _JsonScanner:
         mapping: dict[str, Any] = {}
         for key, value in pairs:
             if mapping.setdefault(key, value) is not value and mapping[key] != value:
-                raise self._layout.error(f"the row from line {self.line} has '{key}' twice")
+                raise self._spec.error(f"the row from line {self.line} has '{key}' twice")
         return mapping
 
     def _read_more(self) -> bool:
@@ -411,16 +403,15 @@ class _RowGroupCache:
     """
 
     def __init__(self, spec: TableSpec) -> None:
-        self._layout, self._spool, self._lock = spec, CellSpool(), threading.Lock()
+        self._spec, self._spool, self._lock = spec, CellSpool(), threading.Lock()
         self._spooled: dict[tuple[int, str], list[Callable[[], Any]]] = {}
 
     def cell(self, group: int, column: str, position: int) -> Any:
         if (group, column) not in self._spooled:
-            with self._lock, _open_parquet(self._layout) as file:
+            with self._lock, _open_parquet(self._spec) as file:
                 if (group, column) not in self._spooled:
-                    cells = (
-                        to_json_value(row[column]) for row in _read_row_group(file, group, [column])
-                    )
+                    rows = _read_row_group(file, group, [column])
+                    cells = (to_json_value(row[column]) for row in rows)
                     self._spooled[group, column] = list(map(self._spool.store, cells))
         return self._spooled[group, column][position]()
 

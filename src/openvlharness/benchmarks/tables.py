@@ -57,9 +57,8 @@ def cell_digest(value: Any) -> str:
 def row_digest(row: Row) -> str:
     """A hash of all of a row's cells. It does not cover the content of files that they name."""
     lazy_digests = {column: getattr(cell, "digest", "") for column, cell in row.lazy_cells.items()}
-    return cell_digest(
-        orjson.dumps([row.cells, lazy_digests], option=orjson.OPT_SORT_KEYS, default=cell_digest)
-    )
+    data = orjson.dumps([row.cells, lazy_digests], option=orjson.OPT_SORT_KEYS, default=cell_digest)
+    return cell_digest(data)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,9 +95,8 @@ def read_table(
             column = columns.setdefault(name, name)  # interned, to save memory
             if column in spec.drop:
                 continue
-            if contains_bytes(value) or (
-                column in lazy_columns and _cell_size(value) > MAX_INLINE_CELL_CHARS
-            ):
+            is_large = column in lazy_columns and _cell_size(value) > MAX_INLINE_CELL_CHARS
+            if is_large or contains_bytes(value):
                 lazy_cells[column] = LazyCell(raw.cell_loader(column), cell_digest(value), path)
             else:
                 cells[column] = value

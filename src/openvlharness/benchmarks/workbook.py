@@ -7,7 +7,6 @@ import math
 import posixpath
 import re
 import warnings
-import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +16,7 @@ from functools import partial
 from itertools import count, islice, zip_longest
 from typing import Any, BinaryIO
 from xml.etree.ElementTree import Element, fromstring, iterparse
-from zipfile import ZipFile
+from zipfile import BadZipFile, ZipFile
 
 from openvlharness.base.delimited import MAX_HEADER_LINES
 from openvlharness.base.errors import MAX_FILE_BYTES, InputError, MissingExtraError
@@ -120,18 +119,15 @@ def _floating_images(archive: ZipFile, drawing: str) -> Iterator[FloatingImage]:
     """Yield the images in a worksheet's drawing XML, with the rows that they cover."""
     files = _relationships(archive, drawing, "/image")
     for anchor in fromstring(archive.read(drawing)):
-        row, column = (
-            _anchor_coordinate(anchor, "from", "row") + 1,
-            _anchor_coordinate(anchor, "from", "col") + 1,
-        )
+        row = _anchor_coordinate(anchor, "from", "row") + 1
+        column = _anchor_coordinate(anchor, "from", "col") + 1
         last_row = None
         if anchor.find("{*}to") is not None:
             reaches_in = _anchor_coordinate(anchor, "to", "rowOff") > MAX_OVERLAP_EMU
             last_row = max(row, _anchor_coordinate(anchor, "to", "row") + reaches_in)
         elif anchor.find("{*}from") is not None:
-            last_row = (
-                row if _anchor_coordinate(anchor, "from", "rowOff") <= MAX_OVERLAP_EMU else None
-            )
+            starts_at_top = _anchor_coordinate(anchor, "from", "rowOff") <= MAX_OVERLAP_EMU
+            last_row = row if starts_at_top else None
         for image in anchor.iterfind(".//{*}pic"):
             blip = image.find(".//{*}blip")
             ids = [] if blip is None else [v for k, v in blip.items() if k.endswith("}embed")]
@@ -155,11 +151,11 @@ def read_workbook_rows(spec: TableSpec) -> Iterator[RawRow]:
     """Stream the rows of an Excel workbook, from the sheet or sheets that hold the table."""
     with open_input_file(spec.path) as file:
         try:
-            with closing(_open_workbook(file)) as book, zipfile.ZipFile(file) as archive:
+            with closing(_open_workbook(file)) as book, ZipFile(file) as archive:
                 spool = CellSpool()
                 for sheet in _table_sheets(book, spec):
                     yield from _SheetReader(sheet, archive, spec, spool).rows()
-        except (zipfile.BadZipFile, zlib.error, KeyError, SyntaxError):
+        except (BadZipFile, zlib.error, KeyError, SyntaxError):
             raise spec.error(
                 "this is not a complete xlsx workbook, or it has a password; save it again as .xlsx"
             ) from None
@@ -196,11 +192,8 @@ def _table_sheets(book: Any, spec: TableSpec) -> list[_TableSheet]:
     for cells in book.worksheets:
         cells.reset_dimensions()  # some writers state a wrong size
         label = f"sheet '{cells.title}', " if len(book.worksheets) > 1 else ""
-        rows = enumerate(cells.iter_rows(), 1)
-        texts = (
-            (n, _cell_texts([_displayed_value(cell, spec.lenient) for cell in row]))
-            for n, row in rows
-        )
+        rows = ([_displayed_value(cell, spec.lenient) for cell in row] for row in cells.iter_rows())
+        texts = enumerate(map(_cell_texts, rows), 1)
         if tops := list(islice((top for top in texts if top[1]), MAX_HEADER_LINES)):
             sheet = _TableSheet(cells, *max(tops, key=lambda top: spec.header_score(top[1])), label)
             (visible if cells.sheet_state == "visible" else hidden).append(sheet)
@@ -222,9 +215,8 @@ def _continues_table(sheet: _TableSheet, table: _TableSheet, spec: TableSpec) ->
 
     One shared column name is not enough, since a sheet of notes may list the columns.
     """
-    names, wanted = (
-        {spec.canonical_name(name) for name in each.names if name} for each in (sheet, table)
-    )
+    names = {spec.canonical_name(name) for name in sheet.names if name}
+    wanted = {spec.canonical_name(name) for name in table.names if name}
     return names == wanted or (names >= set(spec.required_columns) and len(names & wanted) > 1)
 
 
@@ -244,9 +236,9 @@ class _SheetReader:
     """Reads one worksheet's rows, filling in merged cells and attaching pasted images."""
 
     def __init__(
-        self, sheet: _TableSheet, archive: zipfile.ZipFile, spec: TableSpec, spool: CellSpool
+        self, sheet: _TableSheet, archive: ZipFile, spec: TableSpec, spool: CellSpool
     ) -> None:
-        self._sheet, self._archive, self._layout, self._spool = sheet, archive, spec, spool
+        self._sheet, self._archive, self._spec, self._spool = sheet, archive, spec, spool
         self._header = spec.parse_header(sheet.names, self._location(sheet.top))
         spec.check_columns(self._header)
         self._metadata: SheetMetadata = _read_sheet_metadata(archive, sheet.cells._worksheet_path)
@@ -274,11 +266,11 @@ class _SheetReader:
                 self._notices["Images above the table are not sent"].append(number)
         for notice, numbers in self._notices.items():
             first = f"{'first ' if len(numbers) > 1 else ''}{self._location(numbers[0])}"
-            self._layout.notices.append(f"{notice}: {pluralize(len(numbers), 'row')} ({first}).")
+            self._spec.notices.append(f"{notice}: {pluralize(len(numbers), 'row')} ({first}).")
 
     def _values(self, number: int, row: Sequence[Any]) -> dict[str, Any] | None:
         """A row's values by column, or None for an empty row, a repeated header or a heading."""
-        cells = [_displayed_value(cell, self._layout.lenient) for cell in row]
+        cells = [_displayed_value(cell, self._spec.lenient) for cell in row]
         if _cell_texts(cells) == self._sheet.names:
             return None
         cells += [None] * (len(self._header) - len(cells))
@@ -303,26 +295,23 @@ class _SheetReader:
         for column, (name, cell) in enumerate(zip(self._header, row, strict=False), 1):
             where = f"the '{name}' cell of {self._location(number)}"
             if (number, column) in self._metadata.in_cell_images:
-                if self._layout.media and (
-                    column in self._media_columns or not self._media_columns
-                ):
-                    raise self._layout.error(
+                is_media_cell = column in self._media_columns or not self._media_columns
+                if self._spec.media and is_media_cell:
+                    raise self._spec.error(
                         f"{where} holds an image, which cannot be read there; choose "
                         f"'Place over Cells' for it, or {SAVE_AS_FILE_HINT}"
                     )
                 cells[column - 1] = None
                 self._notices["Images in cells are not read"].append(number)
             elif name and (number, column) in self._metadata.uncalculated:
-                raise self._layout.error(
+                raise self._spec.error(
                     f"{where} is a formula that was never calculated; "
                     "open the workbook in a spreadsheet program, and save it again"
                 )
             elif (
-                cell.data_type == "e"
-                and name in self._layout.known_columns
-                and name != "prediction"
+                cell.data_type == "e" and name in self._spec.known_columns and name != "prediction"
             ):
-                raise self._layout.error(
+                raise self._spec.error(
                     f"{where} shows the error {cell.value}; correct it, or type ' before it"
                 )
 
@@ -350,17 +339,17 @@ class _SheetReader:
             if image.column not in self._media_columns or (image.last_row or math.inf) > last_row:
                 raise self._misplaced_image_error(number)
             if image.is_edited or not image.part:
-                raise self._layout.error(
+                raise self._spec.error(
                     f"the image on {self._location(number)} is linked, cropped or turned; "
                     f"{SAVE_AS_FILE_HINT}"
                 )
             if self._archive.getinfo(image.part).file_size > MAX_FILE_BYTES:
-                raise self._layout.error(f"the image on {self._location(number)} is too large")
+                raise self._spec.error(f"the image on {self._location(number)} is too large")
             others = cells[image.column - 1] or []
             cells[image.column - 1] = [*others, self._archive.read(image.part)]
 
     def _misplaced_image_error(self, number: int) -> InputError:
-        return self._layout.error(
+        return self._spec.error(
             f"the image on {self._location(number)} does not lie within one cell of a column "
             f"named 'image'; move it there, or {SAVE_AS_FILE_HINT}"
         )
@@ -387,8 +376,6 @@ def _displayed_value(cell: Any, trim: bool) -> Any:
         return f"{value * 100:.12g}%"
     if not float(value).is_integer():
         return to_json_value(float(f"{value:.15g}"))  # all the digits that Excel has
-    return (
-        f"{int(value):0{len(number_format)}}"
-        if re.fullmatch("00+", number_format)
-        else to_json_value(int(value))
-    )
+    if re.fullmatch("00+", number_format):
+        return f"{int(value):0{len(number_format)}}"
+    return to_json_value(int(value))

@@ -203,16 +203,14 @@ class CustomDataset(Benchmark):
             raise InputError(
                 f"{self.path} is a folder; say what to ask of each file with --question"
             )
-        unused = self._question and all(format_cell(row.cells.get("question")) for row in rows)
-        if unused:
+        unasked = [row for row in rows if not format_cell(row.cells.get("question"))]
+        if self._question and not unasked:
             raise InputError(f"{self.path}: every row has its own question; leave out --question")
-        for row in rows:
-            if not format_cell(row.cells.get("question")):
-                if not self._question:
-                    raise InputError(
-                        f"{self.path}: {row.location} has no question; add one, or remove the row"
-                    )
-                row.cells["question"] = self._question
+        if unasked and not self._question:
+            where = f"{self.path}: {unasked[0].location}"
+            raise InputError(f"{where} has no question; add one, or remove the row")
+        for row in unasked:
+            row.cells["question"] = self._question
         self._analyze_rows(rows)
         return rows
 
@@ -236,8 +234,8 @@ class CustomDataset(Benchmark):
         self.columns = ["scorer"] if mixed else found
         for row in rows:  # register each label's first spelling in the file
             self.labels(row)
-        announce = self._uses_builtin_scorer() and not self.path.is_dir()
-        self.notices += list(_answer_notices(rows, rule_names)) if announce else []
+        if self._uses_builtin_scorer() and not self.path.is_dir():
+            self.notices += _answer_notices(rows, rule_names)
 
 
 def _normalize_label(label: str) -> str:
@@ -250,10 +248,9 @@ def _serial_date_problem(rows: Sequence[TableRow]) -> str | None:
         question = format_cell(row.cells.get("question"))
         answer = format_cell(row.cells.get("answer"))
         days = re.fullmatch(r"(\d{5})(?:[.,]\d+)?", answer)
-        is_serial = (
-            days and int(days[1]) in EXCEL_SERIAL_DAYS and not ASKS_FOR_NUMBER.search(question)
-        )
-        if days and is_serial and ASKS_FOR_DATE.search(question):
+        if not days or int(days[1]) not in EXCEL_SERIAL_DAYS:
+            continue
+        if ASKS_FOR_DATE.search(question) and not ASKS_FOR_NUMBER.search(question):
             return (
                 f"the answer {answer} on {row.location} looks like a date that lost its format "
                 f"({EXCEL_EPOCH + datetime.timedelta(int(days[1]))}); format the cell as a date, "
@@ -264,18 +261,17 @@ def _serial_date_problem(rows: Sequence[TableRow]) -> str | None:
 
 def _answer_notices(rows: Sequence[TableRow], rule_names: dict[str, str]) -> Iterator[str]:
     """Yield notices about the chosen matching rules, and about blank or invalid gold answers."""
-    if not (blank := [row for row in rows if not gold_answers(row)]) or len(blank) < len(rows):
-        if rule_names:
-            counts = Counter(rule_names.values()).most_common()
-            each = ", ".join(f"{name} for {pluralize(number, 'row')}" for name, number in counts)
-            yield f"Scorers chosen from the answers: {each}. Name one with --scorer."
-        if blank:
-            yield f"Left out of the score, since there is no answer: {_describe_rows(blank)}."
-    else:
+    blank = [row for row in rows if not gold_answers(row)]
+    if rule_names:
+        counts = Counter(rule_names.values()).most_common()
+        each = ", ".join(f"{name} for {pluralize(number, 'row')}" for name, number in counts)
+        yield f"Scorers chosen from the answers: {each}. Name one with --scorer."
+    if len(blank) == len(rows):
         yield "There is no 'answer' column with answers in it, so nothing is scored."
-    if unmatched := [
-        row for row in rows if rule_names.get(row.id, "choice") != "choice" and parse_options(row)
-    ]:
+    elif blank:
+        yield f"Left out of the score, since there is no answer: {_describe_rows(blank)}."
+    not_choices = (row for row in rows if rule_names.get(row.id, "choice") != "choice")
+    if unmatched := list(filter(parse_options, not_choices)):
         where = _describe_rows(unmatched)
         yield f"The answer is none of the options, by letter or by text, in {where}."
 

@@ -51,38 +51,32 @@ class NumberRule(MatchRule):
 
     def same(self, a: str | None, b: str | None) -> bool:
         """Whether two numbers agree. `a` may have more decimals than `b`, or a convertible unit."""
-        given, gold_quantity = (parse_quantity(each or "") for each in (a, b))
-        return bool(given and gold_quantity and self._matches(given, gold_quantity))
+        return self._matches(parse_quantity(a or ""), parse_quantity(b or ""))
 
     def is_correct(self, reply: str, gold: str) -> bool:
         given = extract_quantity(extract_final_reply(reply), self.context.question)
-        gold_quantity = parse_quantity(gold)
-        return bool(given and gold_quantity and self._matches(given, gold_quantity))
+        return self._matches(given, parse_quantity(gold))
 
     def margin(self, target: Decimal) -> Decimal:
         """The largest difference from `target` that rounding alone explains."""
         decimals = max(MIN_DECIMALS, -int(target.as_tuple().exponent))
         return Decimal("0.4999").scaleb(-decimals)
 
-    def _matches(self, given: Quantity, gold_quantity: Quantity) -> bool:
-        if given.relation != gold_quantity.relation:
+    def _matches(self, given: Quantity | None, expected: Quantity | None) -> bool:
+        if not given or not expected or given.relation != expected.relation:
             return False
-        tolerance = Decimal(0 if self._is_year(gold_quantity) else str(self.context.tolerance))
-        margin = max(tolerance * abs(gold_quantity.value), self.margin(gold_quantity.value))
-        return any(
-            abs(value - gold_quantity.value) <= margin
-            for value in self._candidate_values(given, gold_quantity)
-        )
+        tolerance = Decimal(0 if self._is_year(expected) else str(self.context.tolerance))
+        margin = max(tolerance * abs(expected.value), self.margin(expected.value))
+        values = self._candidate_values(given, expected)
+        return any(abs(value - expected.value) <= margin for value in values)
 
-    def _candidate_values(self, given: Quantity, gold_quantity: Quantity) -> list[Decimal]:
+    def _candidate_values(self, given: Quantity, expected: Quantity) -> list[Decimal]:
         """The values that a reply's quantity could mean in the gold answer's unit and scale."""
-        unit = gold_quantity.unit or requested_unit(self.context.question)
+        unit = expected.unit or requested_unit(self.context.question)
         other = replace(given, value=given.alternative or given.value)
         values = [value for each in (given, other) if (value := each.to(unit)) is not None]
-        is_percent = [bool(each and each.name == "%") for each in (given.unit, gold_quantity.unit)]
-        if not gold_quantity.unit and (
-            is_percent[0] or (given.unit in (CENTS, PENCE) and not unit)
-        ):
+        is_percent = [bool(each and each.name == "%") for each in (given.unit, expected.unit)]
+        if not expected.unit and (is_percent[0] or (given.unit in (CENTS, PENCE) and not unit)):
             values.append(given.value / 100)  # 25% is written as 25 or as 0.25
         if not given.unit and is_percent[1]:
             values.append(given.value * 100)
@@ -90,15 +84,15 @@ class NumberRule(MatchRule):
             values += [value / requested_scale(self.context.question) for value in values]
         return values
 
-    def _is_year(self, gold_quantity: Quantity) -> bool:
+    def _is_year(self, expected: Quantity) -> bool:
         """Whether the gold answer is a year, to which no tolerance applies."""
-        if gold_quantity.unit or gold_quantity.value != gold_quantity.value.to_integral_value():
+        if expected.unit or expected.value != expected.value.to_integral_value():
             return False
         question = self.context.question
         if ASKS_FOR_YEAR.search(question):
             return True
         earliest = 1000 if re.search(r"(?i)\b(?:year|date|when)\b", question) else 1800
-        return earliest <= gold_quantity.value <= 2100 and not ASKS_FOR_AMOUNT.search(question)
+        return earliest <= expected.value <= 2100 and not ASKS_FOR_AMOUNT.search(question)
 
 
 def _format_quantity(quantity: Quantity) -> str:

@@ -8,13 +8,20 @@ import string
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from openvlharness.base.delimited import normalize_column_name
 from openvlharness.base.errors import InputError
 from openvlharness.base.text import pluralize, replace_surrogates
-from openvlharness.benchmarks.questions import missing_files
-from openvlharness.benchmarks.rows import Row, format_cell, parse_list_cell, parse_literal
+from openvlharness.benchmarks.questions import format_options, missing_files
+from openvlharness.benchmarks.rows import (
+    Row,
+    format_cell,
+    parse_list_cell,
+    parse_literal,
+    row_has_value,
+)
 from openvlharness.benchmarks.tables import TableRow, read_table
 from openvlharness.media.sources import IMAGE_SUFFIXES
 from openvlharness.media.video_file import HEAD_BYTES, VIDEO_SUFFIXES, is_video
@@ -64,11 +71,8 @@ def parse_options(row: Row) -> dict[str, str]:
         cell = row.cells.get(name)
         named = parse_literal(cell) if isinstance(cell, str) and cell.startswith("{") else cell
         if isinstance(named, dict):
-            return {
-                str(key).upper(): format_cell(text)
-                for key, text in named.items()
-                if format_cell(text)
-            }
+            texts = {str(key).upper(): format_cell(cell) for key, cell in named.items()}
+            return {letter: text for letter, text in texts.items() if text}
         if len(items := [format_cell(item) for item in parse_list_cell(cell)]) > 1:
             listed = dict(zip(string.ascii_uppercase, items, strict=False))
             unlettered = {k: parse_inline_options(text, k).get(k) for k, text in listed.items()}
@@ -79,11 +83,8 @@ def parse_options(row: Row) -> dict[str, str]:
         re.sub("^(option|choice)", "", normalize_column_name(name)): cell
         for name, cell in row.cells.items()
     }
-    found = {}
-    for letter in string.ascii_lowercase:
-        if letter not in cells:
-            break
-        found[letter.upper()] = format_cell(cells[letter])
+    letters = takewhile(cells.__contains__, string.ascii_lowercase)
+    found = {letter.upper(): format_cell(cells[letter]) for letter in letters}
     return {letter: text for letter, text in found.items() if text} if len(found) > 1 else {}
 
 
@@ -103,17 +104,13 @@ def parse_inline_options(text: str, first: str = "A") -> dict[str, str]:
 def question_text(row: Row) -> str:
     """A row's full prompt: its hint, its question, and any options not already in the question."""
     question, listed = format_cell(row.cells.get("question")), parse_options(row)
-    lines = (
-        [] if parse_inline_options(question) == listed else [f"{k}. {v}" for k, v in listed.items()]
-    )
+    lines = [] if parse_inline_options(question) == listed else format_options(listed)
     return "\n".join(filter(None, [format_cell(row.cells.get("hint")), question, *lines]))
 
 
 def first_filled_column(row: Row, columns: Sequence[str]) -> str | None:
     """The first of `columns` in which a row has a value. Lazy cells are not read."""
-    return next(
-        (c for c in columns if c in row.lazy_cells or parse_list_cell(row.cells.get(c))), None
-    )
+    return next((column for column in columns if row_has_value(row, column)), None)
 
 
 def media_columns(row: Row) -> list[str]:
@@ -160,13 +157,10 @@ def read_folder_rows(folder: Path, notices: list[str]) -> list[TableRow]:
     if not names:
         raise InputError(f"{folder}: it holds no images, PDFs or videos")
     if skipped:
-        more = (
-            f" and {len(skipped) - MAX_SKIPPED_NAMES:,} more"
-            if len(skipped) > MAX_SKIPPED_NAMES
-            else ""
-        )
         listed = ", ".join(skipped[:MAX_SKIPPED_NAMES])
-        notices.append(f"Skipped {pluralize(len(skipped), 'item')}: {listed}{more}.")
+        if len(skipped) > MAX_SKIPPED_NAMES:
+            listed += f" and {len(skipped) - MAX_SKIPPED_NAMES:,} more"
+        notices.append(f"Skipped {pluralize(len(skipped), 'item')}: {listed}.")
     return [
         TableRow(name, {"index": name, "image": name}, folder=folder, location=name)
         for name in sorted(names, key=_natural_sort_key)
@@ -253,16 +247,14 @@ def read_table_rows(
 
 def _assign_ids(rows: list[TableRow], path: Path) -> list[TableRow]:
     """Give rows unique ids from the `index` or `id` column, or else number them from 1."""
-    column = next(
-        (c for c in ID_COLUMNS if any(format_cell(row.cells.get(c)) for row in rows)), None
-    )
-    ids = [
-        format_cell(row.cells.get(column)) if column else str(n) for n, row in enumerate(rows, 1)
-    ]
-    if all(
-        re.fullmatch(r"\d+[.,]0", row_id) for row_id in ids
-    ):  # a spreadsheet turned them into floats
-        ids = [row_id[:-2] for row_id in ids]
+    for column in ID_COLUMNS:
+        ids = [format_cell(row.cells.get(column)) for row in rows]
+        if any(ids):
+            break
+    else:
+        return [replace(row, id=str(number)) for number, row in enumerate(rows, 1)]
+    if all(re.fullmatch(r"\d+[.,]0", row_id) for row_id in ids):
+        ids = [row_id[:-2] for row_id in ids]  # a spreadsheet turned them into floats
     locations: dict[str, str] = {}
     for row_id, row in zip(ids, rows, strict=True):
         if not row_id:
@@ -288,9 +280,8 @@ def _normalize_decimal_marks(rows: list[TableRow], path: Path, decimal: str | No
     if not ambiguous:
         return
     if decimal is None:
-        marks = {
-            found[1] or found[2] for _, cell in texts if (found := DECIMAL_NUMBER.fullmatch(cell))
-        }
+        decimals = (DECIMAL_NUMBER.fullmatch(cell) for _, cell in texts)
+        marks = {found[1] or found[2] for found in decimals if found}
         row, cell = ambiguous[0]
         if len(marks) > 1 or (not marks and row.delimiter == ";"):
             raise InputError(
@@ -309,11 +300,8 @@ def _resolve_image_references(rows: list[TableRow], path: Path) -> None:
     folder = path.expanduser().absolute().parent / "images" / path.stem
     has_folder = folder.is_dir()
     for at, row in enumerate(rows):
+        names = row.cells.get("image_path")
         if shared := embedded.get(format_cell(row.cells.get("image"))):
             rows[at] = replace(row, lazy_cells={**row.lazy_cells, "image": shared})
-        elif (
-            has_folder
-            and row.cells.get("image_path")
-            and not missing_files(row.cells["image_path"], folder)
-        ):
+        elif has_folder and names and not missing_files(names, folder):
             rows[at] = replace(row, folder=folder)

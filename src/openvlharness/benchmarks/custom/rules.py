@@ -98,9 +98,7 @@ class MatchRule(AnswerFormat, ABC):
     answer_noun: ClassVar[str]
     """Completes the message "The reply gives no ..."."""
 
-    @property
-    def instruction(self) -> str:
-        return ""
+    instruction = ""
 
     @abstractmethod
     def parse_gold(self, answer: str) -> str | None:
@@ -127,15 +125,14 @@ class ChoiceRule(MatchRule):
         if not self.context.options:  # the options may be drawn in the image
             return answer if re.fullmatch("[A-Z]", answer) else None
         opening = LEADING_LETTER.match(answer)
-        return self._match_whole_text(answer) or (
-            self._valid_letter(opening[1]) if opening else None
-        )
+        leading_letter = self._valid_letter(opening[1]) if opening else None
+        return self._match_whole_text(answer) or leading_letter
 
     def extract(self, text: str) -> str | None:
         for passage in final_reply_passages(text):
-            if letter := self._match_whole_text(passage) or self._match_whole_text(
-                passage.partition("\n")[0], True
-            ):
+            first_line = passage.partition("\n")[0]
+            letter = self._match_whole_text(passage)
+            if letter := letter or self._match_whole_text(first_line, letters_only=True):
                 return letter
             if found := self._by_letter(passage) or self._by_text(passage):
                 return found.pop() if len(found) == 1 else None
@@ -145,16 +142,15 @@ class ChoiceRule(MatchRule):
         known = self.context.options or string.ascii_uppercase
         return letter.upper() if letter.upper() in known else None
 
-    def _match_whole_text(self, text: str, letters_only: bool = False) -> str | None:
+    def _match_whole_text(self, text: str, *, letters_only: bool = False) -> str | None:
         """The chosen option, if the text is only letters or only one option's text."""
         if (alone := BARE_LETTER.fullmatch(text)) and (letter := self._valid_letter(alone[1])):
             return letter
         if not letters_only:
-            for same in (str.strip, tokenize):  # "<" and ">" have no words
-                fits = [
-                    k for k, option in self.context.options.items() if same(option) == same(text)
-                ]
-                if len(fits) == 1 and same(text):
+            options = self.context.options
+            for normalize in (str.strip, tokenize):  # "<" and ">" have no words
+                fits = [k for k in options if normalize(options[k]) == normalize(text)]
+                if len(fits) == 1 and normalize(text):
                     return fits[0]
         letters = sorted(set(re.findall("[A-Z]", text))) if LETTER_LIST.fullmatch(text) else []
         return ", ".join(letters) if letters and all(map(self._valid_letter, letters)) else None
@@ -162,18 +158,15 @@ class ChoiceRule(MatchRule):
     def _by_letter(self, text: str) -> set[str]:
         """The option letters that a text chooses. More than one means that it is ambiguous."""
         lines = text.strip().splitlines() or [""]
-        if len(lines) > 1 and (last := self._match_whole_text(lines[-1], True)):
+        if len(lines) > 1 and (last := self._match_whole_text(lines[-1], letters_only=True)):
             return {last}
         mentioned, picked = [], []
         for match in LETTER_MENTION.finditer(text):
             before = text[max(0, match.start() - 60) : match.start()]
             after = text[match.end() : match.end() + 40]
             letter = self._valid_letter(match[1] or match[2])
-            if (
-                letter
-                and not _is_article_or_pronoun(match[0], before, after)
-                and not is_negated(before, after)
-            ):
+            is_word = _is_article_or_pronoun(match[0], before, after)
+            if letter and not is_word and not is_negated(before, after):
                 mentioned.append(letter)
                 if CHOICE_PREFIX.search(before) or CHOICE_SUFFIX.match(after):
                     picked.append(letter)
@@ -201,9 +194,8 @@ class ChoiceRule(MatchRule):
                 if option and f" {option} " in remaining:
                     if not is_negated_by_tokens(remaining.partition(f" {option} ")[0].split()):
                         found.add(letter)
-                    remaining = remaining.replace(
-                        f" {option} ", " | "
-                    )  # "red" is not in "dark red"
+                    # "red" is not in "dark red"
+                    remaining = remaining.replace(f" {option} ", " | ")
             if len(found) < 2:
                 break
         return set() if UNSURE.search(text) else found
@@ -229,9 +221,8 @@ class YesNoRule(MatchRule):
 
     def extract(self, text: str) -> str | None:
         passage = ""
-        for passage in (
-            YES_AND_NO.sub("unsure", passage) for passage in final_reply_passages(text)
-        ):
+        for original in final_reply_passages(text):
+            passage = YES_AND_NO.sub("unsure", original)
             if passage.lower().rstrip(".") in ("y", "n"):
                 return "yes" if passage[0] in "yY" else "no"
             if matches := list(EXPLICIT_YES_NO.finditer(passage)):
@@ -244,26 +235,13 @@ class YesNoRule(MatchRule):
 
         The clause that is about the question's topic decides.
         """
-        question_words = content_stems(self.context.question) - NEGATIONS
+        topic = content_stems(self.context.question) - NEGATIONS
         clauses = [c for c in re.split(r"[.,;!\n]|\b(?:but|and|only)\b", text) if tokenize(c)]
-        about = [
-            clause
-            for clause in clauses
-            if question_words and question_words <= content_stems(clause)
-        ]
+        about = [clause for clause in clauses if topic and topic <= content_stems(clause)]
         for clause in about or clauses[:1]:
-            clause_topic = content_stems(
-                " ".join(word for word in tokenize(clause) if word not in NEGATIONS)
-            )
             if NEGATIONS.intersection(tokenize(re.sub(r"(?i)no doubt", "", clause))):
-                return (
-                    "no"
-                    if about
-                    or not question_words
-                    or clause_topic <= question_words
-                    or clause_topic & question_words
-                    else None
-                )
+                denied = content_stems(" ".join(w for w in tokenize(clause) if w not in NEGATIONS))
+                return "no" if about or not topic or not denied or denied & topic else None
             if about or re.fullmatch(r"(?i)\s*(?:it|there|they) (?:is|are|does|do|has)", clause):
                 return None if "?" in clause else "yes"
         return None
@@ -299,9 +277,8 @@ class TextRule(MatchRule):
             return bool(value == parse_literal(strip_fence(reply).strip("`")))
         # The gold answer may itself contain a word such as "actually", so try the whole reply too.
         best_passage, *others = final_reply_passages(reply)
-        return self._states_answer(best_passage, gold) or any(
-            _equal_normalized(t, gold) for t in [reply, *others]
-        )
+        is_equal = any(_equal_normalized(text, gold) for text in [reply, *others])
+        return is_equal or self._states_answer(best_passage, gold)
 
     def _states_answer(self, text: str, gold: str) -> bool:
         """Whether a text asserts the gold answer, without negating, extending or hedging it."""
@@ -363,11 +340,8 @@ def _stands_alone(
         if word in CONJUNCTIONS:
             fits = word == "and" and (further == CLAUSE_BREAK or further in FILLER_WORDS)
         elif leads:
-            fits = (
-                is_filler(word)
-                or word.endswith("ed")
-                or (word in NEUTRAL_ADJECTIVES and gold[0] not in NEUTRAL_ADJECTIVES)
-            )
+            is_neutral = word in NEUTRAL_ADJECTIVES and gold[0] not in NEUTRAL_ADJECTIVES
+            fits = is_filler(word) or word.endswith("ed") or is_neutral
         else:
             fits = is_filler(word) or word in NEGATIONS or word.endswith(("ing", "ed"))
         if not fits:
@@ -378,20 +352,16 @@ def _stands_alone(
 def _offered_alternatives(question: list[str]) -> set[str]:
     """The words on either side of "or" in a question, such as "left" and "right"."""
     rest = [word for word in question if word not in FILLER_WORDS]
-    return {
-        w for at, word in enumerate(rest) if word == "or" for w in rest[max(0, at - 1) : at + 2]
-    } - {"or"}
+    places = [at for at, word in enumerate(rest) if word == "or"]
+    return {word for at in places for word in rest[max(0, at - 1) : at + 2]} - {"or"}
 
 
 def _is_list(text: str, gold: str) -> bool:
     """Whether a reply lists several guesses, which earns no credit even if one is right."""
     items = [tokenize(item) for item in re.split(r"[,;\n]", text)]
-    short = [
-        item
-        for item in items
-        if 0 < len(item) <= len(tokenize(gold)) and item[0] not in FILLER_WORDS
-    ]
-    return len(short) > 2 + gold.count(",") - (tokenize(gold) not in short)
+    words = tokenize(gold)
+    short = [item for item in items if 0 < len(item) <= len(words) and item[0] not in FILLER_WORDS]
+    return len(short) > 2 + gold.count(",") - (words not in short)
 
 
 def _same_day(text: str, gold: PrintedDate) -> bool:

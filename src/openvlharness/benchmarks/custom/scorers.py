@@ -35,14 +35,8 @@ RULES: dict[str, type[MatchRule]] = {
 NO_GOLD_GRADE = Grade(None, "The row has no answer to compare with.")
 
 VERDICT_WORDS = {
-    "right": True,
-    "correct": True,
-    "yes": True,
-    "wrong": False,
-    "incorrect": False,
-    "no": False,
-    "not_right": False,
-    "not_correct": False,
+    **dict.fromkeys(("right", "correct", "yes"), True),
+    **dict.fromkeys(("wrong", "incorrect", "no", "not_right", "not_correct"), False),
 }
 VERDICT_LINE = re.compile(r"(?i)[*_\"]*(?:final )?verdict\b.{0,20}\Z")
 
@@ -82,9 +76,8 @@ class RuleScorer(Scorer):
         expected = " or ".join(repr(one_line(gold, 200)) for gold in golds)
         details = {"scorer": rule.name}
         if (read := rule.extract(attempt.text)) is None:
-            return Grade(
-                0, f"The reply gives no {rule.answer_noun}; expected {expected}.", None, details
-            )
+            why = f"The reply gives no {rule.answer_noun}; expected {expected}."
+            return Grade(0, why, details=details)
         read = one_line(read, 200)
         right = any(rule.is_correct(attempt.text, gold) for gold in golds)
         verdict = "which matches" if right else "but expected"
@@ -141,9 +134,8 @@ def create_scorer(name: str, tolerance: float = 0) -> Scorer:
         return RuleScorer(RULES.get(name), tolerance)
     plugins = entry_points(group=SCORER_ENTRY_POINT_GROUP)
     if name not in plugins.names:
-        raise ConfigError(
-            f"there is no scorer '{name}'; {did_you_mean(name, [*BUILTIN_SCORERS, *plugins.names])}"
-        )
+        hint = did_you_mean(name, [*BUILTIN_SCORERS, *plugins.names])
+        raise ConfigError(f"there is no scorer '{name}'; {hint}")
     if not isinstance(scorer := plugins[name].load()(), Scorer):
         raise ConfigError(f"the plug-in {plugins[name].value} did not return a Scorer")
     return scorer

@@ -22,6 +22,9 @@ STATED_LETTER = re.compile(r"(?i:\banswer(?:\s+is)?)[\s:(]+([A-Z])(?![\w'’])(?
 LEADING_LETTER = re.compile(r"\A([A-Z])[.:)]")
 BRACKETED_LETTER = re.compile(r"\(([A-Z])\)")
 CAPITAL_LETTER = re.compile(r"(?<![\w'’°-])([A-Z])(?![\w'’-])")
+NUMBER_IN_WORDS = re.compile(
+    rf"{NUMBER_WORD_PATTERN}(?:[ -]{NUMBER_WORD_PATTERN}){{0,12}}", re.IGNORECASE | re.ASCII
+)
 DIGITS = re.compile(rf"(?<![\d.])(?<!\^)(?<!\^{{)(?<!m){SIGNED_NUMBER}")  # not the 2 of m2 or m^2
 
 
@@ -77,11 +80,7 @@ def parse_number(reply: str, *, last: bool = False) -> float | None:
     text = THOUSANDS_COMMA.sub("", clean_reply(reply))
     if found := DIGITS.findall(text):
         return parse_finite_float(found[-1 if last else 0])
-    words = re.findall(
-        rf"{NUMBER_WORD_PATTERN}(?:[ -]{NUMBER_WORD_PATTERN}){{0,12}}",
-        text,
-        re.IGNORECASE | re.ASCII,
-    )
+    words = NUMBER_IN_WORDS.findall(text)
     return parse_words(words[-1 if last else 0]) if words else None
 
 
@@ -162,11 +161,9 @@ class NumberAnswer(AnswerType):
         return parse_finite_float(text)
 
     def score(self, predicted: float, truth: float) -> float:
-        return (
-            mean_relative_accuracy(predicted, truth)
-            if truth
-            else self.score_if_gold_zero(predicted)
-        )
+        if not truth:
+            return self.score_if_gold_zero(predicted)
+        return mean_relative_accuracy(predicted, truth)
 
 
 @dataclass(frozen=True)

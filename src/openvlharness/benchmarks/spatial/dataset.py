@@ -76,10 +76,8 @@ def template_columns(template: str) -> list[str]:
 def expand_template(template: str, row: Row) -> list[str]:
     """Fill a template from a row: once for each item of a list cell, never for an empty cell."""
     names = template_columns(template)
-    cells = (
-        [str(item) for item in parse_list_cell(row.cell(name)) if item is not None]
-        for name in names
-    )
+    lists = (parse_list_cell(row.cell(name)) for name in names)
+    cells = ([str(item) for item in items if item is not None] for items in lists)
     return [template.format_map(dict(zip(names, each, strict=True))) for each in product(*cells)]
 
 
@@ -109,9 +107,7 @@ def _mmsivideo_cells(row: Row) -> Json:
 def _spatialtree_cells(row: Row) -> Json:
     extra = row.cell("extra_info")
     extra = parse_literal(extra) if isinstance(extra, str) else extra
-    known = (
-        {name: extra.get(name) for name in SPATIALTREE_COLUMNS} if isinstance(extra, dict) else {}
-    )
+    known = {key: extra.get(key) for key in SPATIALTREE_COLUMNS} if isinstance(extra, dict) else {}
     return known | {"first_video": next(iter(parse_list_cell(row.cell("video"))), None)}
 
 
@@ -185,9 +181,8 @@ def _strip_labels(options: OptionsByLetter) -> OptionsByLetter:
     "U.S." or "B. Smith" stays.
     """
     labels = {letter: re.match(rf"{LABEL}\s*", text) for letter, text in options.items()}
-    return {
-        letter: text[label.end() :]
-        if (label := labels[letter]) and (all(labels.values()) or label[0][:3] == f"{letter}. ")
-        else text
-        for letter, text in options.items()
-    }
+    stripped = dict(options)
+    for letter, label in labels.items():
+        if label and (all(labels.values()) or label[0][:3] == f"{letter}. "):
+            stripped[letter] = options[letter][label.end() :]
+    return stripped

@@ -168,10 +168,8 @@ async def _find_tables(template: str, entry: SpatialEntry, files: DatasetFiles) 
 
 
 def _read_rows(tables: TablesByPart, entry: SpatialEntry) -> Iterator[Row]:
-    required, lazy_columns = (
-        (entry.question, entry.gold[-1]),
-        (*entry.embedded, *entry.lazy_columns),
-    )
+    required = (entry.question, entry.gold[-1])
+    lazy_columns = (*entry.embedded, *entry.lazy_columns)
     for part, paths in tables.items():
         rows = chain.from_iterable(
             read_table(path, lazy_columns, required_columns=required, rows_key=entry.rows_key)
@@ -180,9 +178,8 @@ def _read_rows(tables: TablesByPart, entry: SpatialEntry) -> Iterator[Row]:
         for position, row in enumerate(rows):
             added = {entry.part: part} if part else {}
             numbered = {"row": position} if "row" in template_columns(entry.id) else {}
-            yield add_derived_cells(
-                replace(row, cells=row.cells | added | numbered), entry, position
-            )
+            cells = row.cells | added | numbered
+            yield add_derived_cells(replace(row, cells=cells), entry, position)
 
 
 def _deduplicate_ids(rows: Sequence[Row]) -> list[Row]:
@@ -218,11 +215,8 @@ class SpatialQuestionSource:
 
     def with_instructions(self, question: str) -> str:
         """Append the answer instruction and any separately stored options to a question."""
-        options = (
-            options_from_columns(self.row, self.entry)
-            if isinstance(self.answer_type, LetterAnswer)
-            else {}
-        )
+        is_choice = isinstance(self.answer_type, LetterAnswer)
+        options = options_from_columns(self.row, self.entry) if is_choice else {}
         after = "\n".join(filter(None, (self.answer_type.instruction, *format_options(options))))
         return f"{question}\n\n{after}" if after else question
 
@@ -263,9 +257,8 @@ async def _media_then_text(source: SpatialQuestionSource) -> QuestionParts:
 async def _images_at_offsets(source: SpatialQuestionSource) -> QuestionParts:
     row, images = source.row, await source.images()
     source.require_media(images)
-    return interleave_images(
-        source.with_instructions(row.text("question")), images, image_offsets(row)
-    )
+    text = source.with_instructions(row.text("question"))
+    return interleave_images(text, images, image_offsets(row))
 
 
 async def _with_frame_numbers(source: SpatialQuestionSource) -> QuestionParts:
@@ -287,9 +280,7 @@ async def _with_frame_numbers(source: SpatialQuestionSource) -> QuestionParts:
 async def _videos_from_frame_lists(source: SpatialQuestionSource) -> QuestionParts:
     """Build a question whose videos are lists of frame files, with numbered reference images."""
     row, videos = source.row, []
-    clips = [
-        clip if isinstance(clip, dict) else {} for clip in parse_list_cell(row.cell("video_list"))
-    ]
+    clips = [c if isinstance(c, dict) else {} for c in parse_list_cell(row.cell("video_list"))]
     for number, frames in enumerate(parse_list_cell(row.cell("frames_list"))):
         clip = clips[number] if number < len(clips) else {}
         paths = await source.files.require([f"frames/{name}" for name in parse_list_cell(frames)])

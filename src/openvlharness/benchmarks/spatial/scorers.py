@@ -99,9 +99,8 @@ class RowMeanScorer(Scorer):
         return AggregateScore(mean_percent(score for _, score in scores))
 
     def options(self, row: Row) -> OptionsByLetter:
-        return options_from_columns(row, self.entry) or options_from_text(
-            row.text(self.entry.question)
-        )
+        question = row.text(self.entry.question)
+        return options_from_columns(row, self.entry) or options_from_text(question)
 
     def question_type(self, row: Row) -> str:
         return row.text(self.entry.columns[0]).strip()
@@ -117,14 +116,11 @@ class RowMeanScorer(Scorer):
     async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
         if reason := self.exclusion_reason(row):
             return Grade(None, reason)
-        answer_type, gold = (
-            self.answer_type(row),
-            self.gold(row) or require_text(row, self.entry.gold[-1]),
-        )
+        answer_type = self.answer_type(row)
+        gold = self.gold(row) or require_text(row, self.entry.gold[-1])
         if (truth := answer_type.parse_gold(gold)) is None:
-            raise invalid_cell_error(
-                row, self.entry.gold[-1], f"the {answer_type.answer_noun} that its type calls for"
-            )
+            expected = f"the {answer_type.answer_noun} that its type calls for"
+            raise invalid_cell_error(row, self.entry.gold[-1], expected)
         reply = prediction_text(attempt.text)
         lenient = _make_grade(answer_type, answer_type.parse(reply), truth, gold)
         if (bare := self._strict_text(reply, answer_type)) is None:
@@ -159,18 +155,13 @@ class RowMeanScorer(Scorer):
 
 def _make_grade(answer_type: AnswerType, predicted: Any, truth: Any, gold: str) -> Grade:
     if predicted is None:
-        return Grade(
-            0, f"No {answer_type.answer_noun} could be read from the reply; the answer is {gold}."
-        )
-    score, text = (
-        answer_type.score(predicted, truth),
-        f"{predicted:g}" if isinstance(predicted, float) else str(predicted),
-    )
-    earned = "is right" if score == 1 else f"earns {score:.0%}" if score else "is wrong"
-    text = one_line(text, 200)
-    return Grade(
-        score, f"The reply was read as {text}, which {earned}; the answer is {gold}.", text
-    )
+        noun = answer_type.answer_noun
+        return Grade(0, f"No {noun} could be read from the reply; the answer is {gold}.")
+    score = answer_type.score(predicted, truth)
+    text = one_line(f"{predicted:g}" if isinstance(predicted, float) else str(predicted), 200)
+    earned = {0.0: "is wrong", 1.0: "is right"}.get(score, f"earns {score:.0%}")
+    why = f"The reply was read as {text}, which {earned}; the answer is {gold}."
+    return Grade(score, why, text)
 
 
 class TypeMeanScorer(RowMeanScorer):
@@ -189,9 +180,8 @@ class CvBenchScorer(RowMeanScorer):
     id = "CvBench"
 
     def answer_type(self, row: Row) -> AnswerType:
-        words = {
-            str(item).strip().rstrip(".").lower() for item in parse_list_cell(row.cell("options"))
-        }
+        options = parse_list_cell(row.cell("options"))
+        words = {str(option).strip().rstrip(".").lower() for option in options}
         return YesNoAnswer() if words and words <= {"yes", "no"} else super().answer_type(row)
 
 
@@ -322,9 +312,8 @@ class SpatialTreeScorer(RowMeanScorer):
             return LetterAnswer(self.options(row))
         if row.text("metricfunc") == "meanrelativeacc":
             return NumberAnswer()
-        return (
-            YesNoAnswer(last=True) if self.question_type(row) == "judge" else NumberOrTextAnswer()
-        )
+        is_yes_no = self.question_type(row) == "judge"
+        return YesNoAnswer(last=True) if is_yes_no else NumberOrTextAnswer()
 
 
 def video_group_score(right: list[bool], kind: str, structure: object) -> float:
@@ -353,25 +342,21 @@ class VideoMmeV2Scorer(RowMeanScorer):
         videos: dict[str, list[tuple[Row, float]]] = {}
         for row, score in sorted(scores, key=lambda pair: _question_number(pair[0])):
             videos.setdefault(row.text("video_id"), []).append((row, score))
-        groups = [
-            _score_group(rows) for rows in videos.values() if len(rows) == QUESTIONS_PER_VIDEO
-        ]
-        metrics = {
+        groups = [_score_group(g) for g in videos.values() if len(g) == QUESTIONS_PER_VIDEO]
+        metrics: Json = {
             column: macro_average((r.text(column), s) for r, s in groups if r.text(column))[1]
             for column in self.entry.columns
         }
-        partial = (
-            {"incomplete groups": len(videos) - len(groups)} if len(videos) > len(groups) else {}
-        )
-        return AggregateScore(mean_percent(score for _, score in groups), metrics | partial)
+        if incomplete := len(videos) - len(groups):
+            metrics["incomplete groups"] = incomplete
+        return AggregateScore(mean_percent(score for _, score in groups), metrics)
 
 
 def _score_group(rows: RowScores) -> tuple[Row, float]:
     """Score one video's questions. Also returns the last row, which has the group's labels."""
     last, right = rows[-1][0], [score == 1 for _, score in rows]
-    return last, video_group_score(
-        right, last.text("group_type"), parse_literal(last.text("group_structure"))
-    )
+    structure = parse_literal(last.text("group_structure"))
+    return last, video_group_score(right, last.text("group_type"), structure)
 
 
 def _question_number(row: Row) -> int:

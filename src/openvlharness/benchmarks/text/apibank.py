@@ -92,9 +92,8 @@ class ApiCallFormat(TextAnswerFormat[ApiCall]):
         for opening in list(CALL_START.finditer(text))[-MAX_CALL_CANDIDATES:]:
             if opening.start() < end:  # it lies inside another call's argument
                 continue
-            if (source := _balanced_call_text(text, opening.start(1))) and (
-                call := _parse_call(source)
-            ):
+            source = _balanced_call_text(text, opening.start(1))
+            if source and (call := _parse_call(source)):
                 found, end = call, opening.start(1) + len(source)
         return found
 
@@ -158,9 +157,9 @@ def argument_mismatch(api: str, level: int, given: Json, recorded: Json) -> str:
     """Describe the first argument that differs from the recorded call, or return "" if none."""
     for name in COMPARED_ARGUMENTS.get(api) or dict.fromkeys([*recorded, *given]):
         value, right = given.get(name), recorded.get(name)
-        if value == right or (
-            value and right and _approximately_equal(api, level, name, str(value), str(right))
-        ):
+        if value == right:
+            continue
+        if value and right and _approximately_equal(api, level, name, str(value), str(right)):
             continue
         if value is None:
             return f"'{name}' is missing, and should be {right!r}"
@@ -178,11 +177,8 @@ def _approximately_equal(api: str, level: int, name: str, value: str, recorded: 
         return value.replace(" ", "") == recorded.replace(" ", "")
     if api == "DeleteScene":
         return value.lower() == recorded.lower()
-    return (
-        api.endswith("Registration")
-        and name.endswith("date")
-        and _parse_date(value) == _parse_date(recorded)
-    )
+    is_date = api.endswith("Registration") and name.endswith("date")
+    return is_date and _parse_date(value) == _parse_date(recorded)
 
 
 def _parse_date(text: str) -> object:
@@ -335,16 +331,9 @@ class ApiBank(TextTask):
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
         apis = [json.dumps(api, ensure_ascii=False) for api in json_cell(row, "apis", list)]
         dialogue = [_format_dialogue_line(line) for line in json_cell(row, "history", list)]
-        lines = [
-            "The APIs:",
-            *apis,
-            "",
-            "The dialogue:",
-            *dialogue,
-            "",
-            "Which API call comes next?",
-        ]
-        return Question(("\n".join(lines),), row.id, format=ApiCallFormat())
+        lines = ["The APIs:", *apis, "", "The dialogue:", *dialogue, ""]
+        text = "\n".join([*lines, "Which API call comes next?"])
+        return Question((text,), row.id, format=ApiCallFormat())
 
     def _replay_checkout(self) -> ApiBankCheckout | None:
         """The checkout at the `root` setting (the repository or its `api-bank`), if one is set."""
@@ -384,7 +373,6 @@ def _format_dialogue_line(line: Json) -> str:
         return f"{line.get('role')}: {line.get('text')}"
     call = ApiCall(str(line.get("api_name")), line.get("param_dict") or {})
     result = line.get("result") or {}
-    outcome = (
-        {"exception": result["exception"]} if result.get("exception") else result.get("output")
-    )
+    error = result.get("exception")
+    outcome = {"exception": error} if error else result.get("output")
     return f"API call: {call}\nAPI result: {json.dumps(outcome, ensure_ascii=False)}"

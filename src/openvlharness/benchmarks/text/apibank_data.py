@@ -79,14 +79,11 @@ class ApiBankCheckout:
         described = self.descriptions(level)
         for name, step, lines in self._recordings(level):
             calls = [position for position, line in enumerate(lines) if line.get("role") == "API"]
-            names = (
-                [lines[position].get("api_name") for position in calls]
-                if level == 1
-                else [SEARCHER_API]
-            )
+            names = [lines[at].get("api_name") for at in calls] if level == 1 else [SEARCHER_API]
             apis = [described[each] for each in dict.fromkeys(names) if each in described]
             for number, position in enumerate(calls):
                 line = lines[position]
+                api = described.get(line.get("api_name", ""), {})
                 row_id = f"level-{level}::{name}::{step * number}"
                 cells = {
                     "id": row_id,
@@ -94,9 +91,7 @@ class ApiBankCheckout:
                     "apis": apis,
                     "history": lines[:position],
                     **{key: line.get(key) for key in ("api_name", "param_dict", "result")},
-                    "input_parameters": described.get(line.get("api_name", ""), {}).get(
-                        "input_parameters"
-                    ),
+                    "input_parameters": api.get("input_parameters"),
                 }
                 yield Row(row_id, cells)
 
@@ -105,10 +100,8 @@ class ApiBankCheckout:
         if level in DIALOGUE_FOLDERS:
             for path in sorted((self.folder / DIALOGUE_FOLDERS[level]).glob("*.jsonl")):
                 yield path.name, 2, [line.cells for line in read_table(path)]
-        elif (self.folder / LEVEL_3_FILE).exists():
-            for plan in read_table(
-                self.folder / LEVEL_3_FILE, required_columns=("requirement", "apis")
-            ):
+        elif (path := self.folder / LEVEL_3_FILE).exists():
+            for plan in read_table(path, required_columns=("requirement", "apis")):
                 lines: list[Json] = [{"role": "User", "text": plan.text("requirement").strip()}]
                 lines += [
                     {
@@ -132,9 +125,8 @@ class ApiBankCheckout:
                     if isinstance(line, ast.Assign)
                 }
                 if node.name != "API" and isinstance(attributes.get("input_parameters"), dict):
-                    description = {"name": node.name} | {
-                        key: attributes.get(key) for key in DESCRIPTION_FIELDS
-                    }
+                    fields = {key: attributes.get(key) for key in DESCRIPTION_FIELDS}
+                    description = {"name": node.name, **fields}
                     yield node.name, ApiClass(f"{package}.{path.stem}", description)
 
 

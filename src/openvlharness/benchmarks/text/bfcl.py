@@ -158,23 +158,16 @@ class BfclWorkspace:
         events = self._context.trajectory.since(self._first_event, self._context.member)
         turn = takewhile(lambda body: not isinstance(body, ToolReturned), (e.body for e in events))
         calls = [body.call for body in turn if isinstance(body, ToolCalled)]
-        return [
-            {
-                self._original_names.get(call.name, call.name): call.raw
-                if call.problem
-                else call.arguments
-            }
-            for call in calls
-        ]
+        names = self._original_names
+        return [{names.get(c.name, c.name): c.raw if c.problem else c.arguments} for c in calls]
 
 
 def check_calls(calls: Sequence[Json], expected: Sequence[Json], schemas: Sequence[Json]) -> str:
     """BFCL's AST check of calls, in any order. Returns the first mismatch, or "" if none."""
     if len(calls) != len(expected):
         names = ", ".join(name for call in expected for name in call)
-        return (
-            f"made {pluralize(len(calls), 'call')}, but the request needs {len(expected)}: {names}"
-        )
+        made = pluralize(len(calls), "call")
+        return f"made {made}, but the request needs {len(expected)}: {names}"
     unused = list(calls)
     for wanted in expected:
         ((name, allowed),) = wanted.items()
@@ -252,19 +245,15 @@ def _has_type(value: object, kind: type, allowed: list[Any]) -> bool:
 
 
 def _dict_matches(value: object, allowed: object) -> bool:
-    if not (
-        isinstance(value, dict) and isinstance(allowed, dict) and value.keys() <= allowed.keys()
-    ):
+    if not isinstance(value, dict) or not isinstance(allowed, dict):
         return False
     for key, options in allowed.items():
         options = options if isinstance(options, list) else [options]
-        if not (
-            any(_value_matches(value[key], each) for each in options)
-            if key in value
-            else OMITTED in options
-        ):
+        if key not in value and OMITTED not in options:
             return False
-    return True
+        if key in value and not any(_value_matches(value[key], each) for each in options):
+            return False
+    return value.keys() <= allowed.keys()
 
 
 def _value_matches(value: object, option: object) -> bool:
@@ -333,9 +322,8 @@ class BfclBenchmark(TextTask):
 
     async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
         chosen = self.settings.category
-        names = [
-            f"BFCL_v3_{each}.json" for each in get_args(BfclCategory) if chosen in (each, "all")
-        ]
+        categories = get_args(BfclCategory) if chosen == "all" else [chosen]
+        names = [f"BFCL_v3_{category}.json" for category in categories]
         source = TaskDataSource(
             "gorilla-llm/Berkeley-Function-Calling-Leaderboard",
             [*names, *(f"{ANSWER_FOLDER}/{name}" for name in names)],
@@ -365,12 +353,8 @@ class BfclBenchmark(TextTask):
                 raise InputError(f"row {row.id}: 'question' must be a list of lists of messages")
         schemas = _function_schemas(row)
         listed = "\n".join(json.dumps(schema, ensure_ascii=False) for schema in schemas)
-        as_text = Question(
-            (f"{request}\n\nThe functions:\n{listed}",),
-            row.id,
-            system,
-            format=FunctionCallsFormat(),
-        )
+        text = f"{request}\n\nThe functions:\n{listed}"
+        as_text = Question((text,), row.id, system, format=FunctionCallsFormat())
         return Question(
             (request,),
             row.id,
@@ -385,9 +369,8 @@ def _join_answers(paths: Sequence[Path]) -> list[Row]:
     """Read BFCL's question files, adding each row's ground truth from the matching answer file."""
     rows: list[Row] = []
     for path in paths:
-        answers = read_table(
-            path.parent / ANSWER_FOLDER / path.name, required_columns=("id", "ground_truth")
-        )
+        answer_file = path.parent / ANSWER_FOLDER / path.name
+        answers = read_table(answer_file, required_columns=("id", "ground_truth"))
         truth = {answer.text("id"): answer.cell("ground_truth") for answer in answers}
         for row in read_table(path, required_columns=("id", "question", "function")):
             rows.append(replace(row, cells=row.cells | {"ground_truth": truth.get(row.text("id"))}))

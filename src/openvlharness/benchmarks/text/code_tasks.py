@@ -6,6 +6,7 @@ import asyncio
 import base64
 import io
 import json
+import math
 import pickle
 import reprlib
 import zlib
@@ -160,8 +161,8 @@ def _describe_failure(number: int, case: ProgramTest, run: ProgramResult) -> str
         test = f"Test {number}, {case.function}({_short_repr(list(case.input))[1:-1]})"
         actual = f"returned {_short_repr(run.value)}"
     else:
-        test, actual = f"Test {number}, with the input {_short_repr(case.input)}", "printed "
-        actual += _short_repr(run.stdout)
+        test = f"Test {number}, with the input {_short_repr(case.input)}"
+        actual = f"printed {_short_repr(run.stdout)}"
     if run.failure:
         return f"{test}, failed ({run.failure}): {run.cause}."
     return f"{test}, {actual} where {_short_repr(case.expected)} is right."
@@ -233,17 +234,11 @@ class AppsScorer(ProgramScorer):
             raise InputError(f"row {row.id}: 'input_output' holds no matching inputs and outputs")
         pairs = zip(tests["inputs"], tests["outputs"], strict=True)
         if function := tests.get("fn_name"):
-            return [
-                ProgramTest(_parse_arguments(given), expected, function)
-                for given, expected in pairs
-            ]
+            return [ProgramTest(_parse_arguments(given), out, function) for given, out in pairs]
         return [ProgramTest(_join_lines(given), _join_lines(expected)) for given, expected in pairs]
 
     def output_matches(self, output: str, expected: str) -> bool:
-        lines, expected_items = (
-            list(map(str.rstrip, text.strip().split("\n"))) for text in (output, expected)
-        )
-        return lines == expected_items or _all_close(output.split(), expected.split())
+        return _lines(output) == _lines(expected) or _all_close(output.split(), expected.split())
 
     def result_matches(self, value: object, expected: object) -> bool:
         """Compare a return value, allowing that APPS wraps most expected values in a list."""
@@ -253,6 +248,10 @@ class AppsScorer(ProgramScorer):
             case [first, *_] if _tuples_to_lists(value) == first:
                 return True
         return _values_match(value, expected)
+
+
+def _lines(output: str) -> list[str]:
+    return [line.rstrip() for line in output.strip().split("\n")]
 
 
 def _join_lines(text: object) -> str:
@@ -279,9 +278,8 @@ def _values_match(value: object, expected: object) -> bool:
     if value == expected:
         return True
     numbers, expected_items = list(_flatten(value)), list(_flatten(expected))
-    if all(isinstance(item, int | float) for item in numbers + expected_items) and _all_close(
-        numbers, expected_items
-    ):
+    are_numbers = all(isinstance(item, int | float) for item in numbers + expected_items)
+    if are_numbers and _all_close(numbers, expected_items):
         return True
     if isinstance(value, list | frozenset) and isinstance(expected, list):
         with suppress(TypeError):  # lists of lists make no set
@@ -305,9 +303,7 @@ def _all_close(actual: Sequence[Any], expected: Sequence[Any]) -> bool:
     """Whether two sequences hold the same numbers within a small tolerance, like `np.allclose`."""
     try:
         pairs = zip(map(float, actual), map(float, expected), strict=True)
-        return bool(actual) and all(
-            abs(a - b) <= 1e-6 + 1e-5 * abs(b) < float("inf") for a, b in pairs
-        )
+        return bool(actual) and all(abs(a - b) <= 1e-6 + 1e-5 * abs(b) < math.inf for a, b in pairs)
     except (ValueError, OverflowError):
         return False
 
@@ -336,9 +332,8 @@ class AppsBenchmark(CodeTask):
 
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
         tests = await asyncio.to_thread(apps_tests, row) or {}
-        return self.build_question(
-            row, require_text(row, "question"), tests.get("fn_name"), resources
-        )
+        statement = require_text(row, "question")
+        return self.build_question(row, statement, tests.get("fn_name"), resources)
 
 
 class _TextUnpickler(pickle.Unpickler):
@@ -389,18 +384,18 @@ class LiveCodeBenchScorer(ProgramScorer):
         ]
 
     def output_matches(self, output: str, expected: str) -> bool:
-        lines, expected_items = output.strip().split("\n"), expected.strip().split("\n")
-        return len(lines) == len(expected_items) and all(map(_same_line, lines, expected_items))
+        lines, expected_lines = _lines(output), _lines(expected)
+        return len(lines) == len(expected_lines) and all(map(_same_line, lines, expected_lines))
 
     def result_matches(self, value: object, expected: object) -> bool:
         return value == expected
 
 
-def _same_line(line: str, expected_items: str) -> bool:
-    if line.strip() == expected_items.strip():
+def _same_line(line: str, expected: str) -> bool:
+    if line.strip() == expected.strip():
         return True
     try:
-        return list(map(Decimal, line.split())) == list(map(Decimal, expected_items.split()))
+        return list(map(Decimal, line.split())) == list(map(Decimal, expected.split()))
     except InvalidOperation:
         return False
 
@@ -431,6 +426,5 @@ class LiveCodeBench(CodeTask):
         )
 
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
-        return self.build_question(
-            row, require_text(row, "question_content"), lcb_function_name(row), resources
-        )
+        statement = require_text(row, "question_content")
+        return self.build_question(row, statement, lcb_function_name(row), resources)

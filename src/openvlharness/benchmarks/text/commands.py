@@ -84,10 +84,8 @@ async def run_command(
 
 def git_environment() -> dict[str, str]:
     """The environment for git: the user's proxies, but no repository variables or prompts."""
-    repository_variables = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
-    inherited = {
-        name: value for name, value in os.environ.items() if name not in repository_variables
-    }
+    dropped = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
+    inherited = {name: value for name, value in os.environ.items() if name not in dropped}
     return inherited | {"GIT_TERMINAL_PROMPT": "0"}
 
 
@@ -103,9 +101,8 @@ async def git_download(source: str, *arguments: str | Path, cwd: Path) -> None:
 def find_container_runtime(setting: str) -> Path | None:
     """Locate the runtime for the `containers` setting: "auto", "none", a name or a path."""
     if setting in ("auto", "none"):
-        found = next(
-            filter(None, map(shutil.which, CONTAINER_RUNTIMES if setting == "auto" else ())), None
-        )
+        names = CONTAINER_RUNTIMES if setting == "auto" else ()
+        found = next(filter(None, map(shutil.which, names)), None)
     elif Path(setting).stem not in CONTAINER_RUNTIMES:
         raise ConfigError(f"containers: choose from auto, none, {', '.join(CONTAINER_RUNTIMES)}")
     elif not (found := shutil.which(Path(setting).expanduser())):
@@ -152,19 +149,15 @@ class SweContainer:
             result = await self._singularity(volume, bash, seconds, network)
         _, started, output = result.output.partition(STARTED_MARKER)
         if not started:
-            raise UnavailableError(
-                f"{self.runtime.stem} started no container: {result.error_summary}"
-            )
+            cause = result.error_summary
+            raise UnavailableError(f"{self.runtime.stem} started no container: {cause}")
         return CommandResult(result.status, output)
 
     async def _docker(
         self, volume: str, bash: tuple[str, ...], seconds: float, as_user: bool, network: bool
     ) -> CommandResult:
         """Run a command with Docker or Podman, pulling the image first if it is missing."""
-        inspect = ("image", "inspect", self.image)
-        if (
-            await run_command(self.runtime, *inspect, seconds=_CONTROL_TIMEOUT_SECONDS)
-        ).status != 0:
+        if (await self._call("image", "inspect", self.image)).status != 0:
             await self._pull(self.image)
         name = f"ovl-{secrets.token_hex(8)}"
         options = ["--rm", f"--name={name}", f"--volume={volume}", f"--workdir={TESTBED}"]
@@ -175,14 +168,11 @@ class SweContainer:
             options += [f"--user={os.getuid()}:{os.getgid()}", "--env=HOME=/tmp"]
         result = None
         try:
-            command = ("run", *options, self.image, *bash)
-            result = await run_command(self.runtime, *command, seconds=seconds)
+            result = await self._call("run", *options, self.image, *bash, seconds=seconds)
             return result
         finally:
             if result is None or result.status is None:  # killing the client leaves the container
-                await run_command(
-                    self.runtime, "rm", "--force", name, seconds=_CONTROL_TIMEOUT_SECONDS
-                )
+                await self._call("rm", "--force", name)
 
     async def _singularity(
         self, volume: str, bash: tuple[str, ...], seconds: float, network: bool
@@ -202,15 +192,16 @@ class SweContainer:
         # These would add mounts or variables, whatever the options say.
         is_override = re.compile("(SINGULARITY|APPTAINER)(ENV_|_BIND|_MOUNT)").match
         env = {name: value for name, value in os.environ.items() if not is_override(name)}
-        return await run_command(
-            self.runtime, "exec", *options, sif, *bash, seconds=seconds, env=env
-        )
+        command = ("exec", *options, str(sif), *bash)
+        return await run_command(self.runtime, *command, seconds=seconds, env=env)
 
     async def _pull(self, *arguments: str | Path) -> None:
-        result = await run_command(
-            self.runtime, "pull", *arguments, seconds=DOWNLOAD_TIMEOUT_SECONDS
-        )
+        result = await self._call("pull", *arguments, seconds=DOWNLOAD_TIMEOUT_SECONDS)
         if result.status != 0:
-            raise UnavailableError(
-                f"{self.runtime.stem} could not get {self.image}: {result.error_summary}"
-            )
+            cause = result.error_summary
+            raise UnavailableError(f"{self.runtime.stem} could not get {self.image}: {cause}")
+
+    async def _call(
+        self, *arguments: str | Path, seconds: float = _CONTROL_TIMEOUT_SECONDS
+    ) -> CommandResult:
+        return await run_command(self.runtime, *arguments, seconds=seconds)

@@ -125,7 +125,5 @@ class MathBenchmark(TextTask):
         return last_boxed(row.text("solution"), strict=True) or ""
 
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
-        toolkit = StatelessToolkit([CalculatorTool()])
-        return Question(
-            (require_text(row, "problem"),), row.id, format=BoxedAnswerFormat(), toolkit=toolkit
-        )
+        text, toolkit = require_text(row, "problem"), StatelessToolkit([CalculatorTool()])
+        return Question((text,), row.id, format=BoxedAnswerFormat(), toolkit=toolkit)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import os
+import re
 import textwrap
 import time
 from collections.abc import Sequence
@@ -97,14 +98,13 @@ async def run_guest_script(
         runtime.shared(run_guest_script, lambda: asyncio.Semaphore(_cpu_count())),
         sandbox.open(limits, {"begin": begin, "report": report}) as kernel,
     ):
-        cell = asyncio.create_task(
-            kernel.run(inspect.getsource(script) + _GUEST_ENTRY_POINT, {"request": request})
-        )
+        source = inspect.getsource(script) + _GUEST_ENTRY_POINT
+        cell = asyncio.create_task(kernel.run(source, {"request": request}))
         try:
             await asyncio.wait([cell, outcome], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
-            return (
-                outcome.result() if outcome.done() else _result_without_report(cell.result().error)
-            )
+            if outcome.done():
+                return outcome.result()
+            return _result_without_report(cell.result().error)
         finally:
             for task in (cell, *tasks):
                 task.cancel()
@@ -226,15 +226,14 @@ def _parse_program_report(report: Any, function: str | None) -> ProgramResult:
         failure, cause = "output_limit", "it wrote too much"
     elif last_line.endswith("Operation not permitted"):
         failure, cause = "forbidden", "it tried to start a process or to leave the sandbox"
-    elif lines := [
-        line for line in stderr.splitlines() if f'"{code_guest.FILENAME}", line' in line
-    ]:
-        cause += f" ({one_line(lines[-1].split(', ')[1], 20)})"
+    elif frames := re.findall(rf'"{code_guest.FILENAME}", (line \d{{1,9}})', stderr):
+        cause += f" ({frames[-1]})"
     return ProgramResult(
         status=int(status), stdout=stdout, stderr=stderr, failure=failure, cause=cause
     )
 
 
+@dataclass
 class PythonExec(Capability):
     """Run a Python program in a fresh interpreter, with no network. Gives its exit code, standard
     output and standard error. Nothing is kept between calls."""
@@ -248,18 +247,17 @@ class PythonExec(Capability):
         timeout_s: float | None = Field(None, gt=0)
         """Seconds, to stop it sooner than the usual limit does."""
 
-    def __init__(self, resources: BenchmarkResources, seconds: float, output_chars: int) -> None:
-        self._resources = resources
-        self._seconds = seconds
-        self._output_chars = output_chars
+    resources: BenchmarkResources
+    seconds: float
+    output_chars: int
 
     async def run(self, args: Args, context: Context) -> Evidence:
-        seconds = min(args.timeout_s or self._seconds, self._seconds)
-        run = await run_program(args.code, seconds, self._resources, stdin=args.stdin)
+        seconds = min(args.timeout_s or self.seconds, self.seconds)
+        run = await run_program(args.code, seconds, self.resources, stdin=args.stdin)
         if run.status is None:
             return Evidence(f"Stopped ({run.failure}): {run.cause}")
         lines = [f"exit code: {run.status}"]
         for stream, text in (("stdout", run.stdout), ("stderr", run.stderr)):
-            excerpt = truncate_middle(text.rstrip("\n"), self._output_chars, even=True)
+            excerpt = truncate_middle(text.rstrip("\n"), self.output_chars, even=True)
             lines += [f"{stream}:", excerpt or "(empty)"]
         return Evidence("\n".join(lines))

@@ -21,12 +21,7 @@ from openvlharness.benchmarks.text.task import (
 from openvlharness.benchmarks.text.tools import CalculatorTool, StatelessToolkit
 
 LETTERS = "ABCD"
-ANSWER_COLUMNS = (
-    "Correct Answer",
-    "Incorrect Answer 1",
-    "Incorrect Answer 2",
-    "Incorrect Answer 3",
-)
+ANSWER_COLUMNS = ("Correct Answer", *(f"Incorrect Answer {number}" for number in (1, 2, 3)))
 # A lower-case "a" before a word is the article, as in "the answer is a photon".
 _LETTER = r"\(?(?!(?<!:)(?<!: )a [a-z])([A-Da-d])(?![A-Za-z0-9])"
 LETTER_PATTERNS = (
@@ -106,6 +101,5 @@ class GpqaBenchmark(TextTask):
         options, _ = shuffled_options(row, self.settings.shuffle_seed)
         lines = [f"{letter}) {option}" for letter, option in zip(LETTERS, options, strict=True)]
         text = "\n".join([require_text(row, "Question"), "", *lines])
-        return Question(
-            (text,), row.id, format=LetterFormat(), toolkit=StatelessToolkit([CalculatorTool()])
-        )
+        toolkit = StatelessToolkit([CalculatorTool()])
+        return Question((text,), row.id, format=LetterFormat(), toolkit=toolkit)

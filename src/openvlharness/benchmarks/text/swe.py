@@ -70,9 +70,7 @@ def build_test_command(repo: str, test_patch: str) -> str:
     """The repository's test command, limited to the files that the test patch changes."""
     files = [name for name in changed_files(test_patch) if not name.endswith(NON_CODE_SUFFIXES)]
     if repo == "django/django":
-        files = [
-            name.removesuffix(".py").removeprefix("tests/").replace("/", ".") for name in files
-        ]
+        files = [f.removesuffix(".py").removeprefix("tests/").replace("/", ".") for f in files]
     return f"{TEST_COMMANDS.get(repo, PYTEST_COMMAND)} {shlex.join(files)}"
 
 
@@ -81,9 +79,8 @@ def passed_tests(repo: str, log: str) -> set[str]:
 
     If several tests share a name, the last one counts, as in the official harness.
     """
-    read = {"django/django": _parse_django_log, "sympy/sympy": _parse_sympy_log}.get(
-        repo, _parse_pytest_log
-    )
+    parsers = {"django/django": _parse_django_log, "sympy/sympy": _parse_sympy_log}
+    read = parsers.get(repo, _parse_pytest_log)
     lines = [line.strip() for line in re.sub(r"\x1b\[[\d;]*m", "", log).split("\n")]
     return {name for name, passed in dict(read(lines)).items() if passed}
 
@@ -180,9 +177,8 @@ class SweBenchScorer(Scorer):
             return make_grade(0.0, "no_patch", "No file of the repository was changed.")
         result = await self._run_tests(self.container(row, resources), row, patch, resources)
         if APPLIED_MARKER not in result.output:
-            return make_grade(
-                0.0, "not_applied", f"The patch does not apply: {result.error_summary}"
-            )
+            why = f"The patch does not apply: {result.error_summary}"
+            return make_grade(0.0, "not_applied", why)
         if TESTING_MARKER not in result.output:
             raise InputError(f"row {row.id}: its test patch does not apply: {result.error_summary}")
         if result.status is None:
@@ -205,13 +201,10 @@ class SweBenchScorer(Scorer):
         return {"patches": patches, "outcomes": dict(outcomes)}
 
     def files(self, graded: Sequence[GradedRow], model: str) -> Mapping[str, bytes]:
+        patches = ((item.row.id, extract_patch(item.attempt)) for item in graded)
         entries = (
-            {
-                "instance_id": g.row.id,
-                "model_patch": extract_patch(g.attempt),
-                "model_name_or_path": model,
-            }
-            for g in graded
+            {"instance_id": row_id, "model_patch": patch, "model_name_or_path": model}
+            for row_id, patch in patches
         )
         return {"predictions.jsonl": "".join(f"{json.dumps(each)}\n" for each in entries).encode()}
 

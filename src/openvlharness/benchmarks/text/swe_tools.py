@@ -118,7 +118,7 @@ class WorkingCopy:
             raise ToolError(f"{name!r} is not a usable path") from None
         if not path.is_relative_to(self.folder):
             raise ToolError(f"{name} is outside the repository; give a path from its root")
-        if ".git" in (partial.lower() for partial in path.relative_to(self.folder).parts):
+        if ".git" in (part.lower() for part in path.relative_to(self.folder).parts):
             raise ToolError(f"{name} is git's own, and not a part of the code")
         return path
 
@@ -224,12 +224,8 @@ class SearchRepo(RepositoryTool):
     async def execute(self, args: Args) -> str:
         if not (path := self.clone.resolve_path(args.path)).exists():
             raise ToolError(f"there is no file or folder {args.path}")
-        wanted = (
-            "-e",
-            replace_surrogates(args.pattern),
-            "--",
-            str(path.relative_to(self.clone.folder)),
-        )
+        pattern, where = replace_surrogates(args.pattern), path.relative_to(self.clone.folder)
+        wanted = ("-e", pattern, "--", str(where))
         # Git follows no link, and unlike `re` it can be stopped. Some builds lack Perl's syntax.
         for syntax in ("--perl-regexp", "--extended-regexp"):
             result = await self.clone.try_git(
@@ -280,9 +276,8 @@ class StrReplace(RepositoryTool):
         if (times := content.count(old)) != 1:
             advice = "include more lines around it" if times else "copy it from file_read"
             raise ToolError(f"'old' occurs {pluralize(times, 'time')} in {args.path}; {advice}")
-        await asyncio.to_thread(
-            _write, self.clone.resolve_path(args.path), content.replace(old, new)
-        )
+        path = self.clone.resolve_path(args.path)
+        await asyncio.to_thread(_write, path, content.replace(old, new))
         return f"Changed {args.path}."
 
 
@@ -307,14 +302,10 @@ class ShellExec(RepositoryTool):
 
     async def execute(self, args: Args) -> str:
         seconds, mount = min(args.timeout_s, MAX_SHELL_SECONDS), (self.clone.folder, TESTBED)
-        result = await self._container.run(
-            replace_surrogates(args.command), mount, seconds, as_user=True
-        )
-        head = (
-            f"Stopped after {seconds:g} s."
-            if result.status is None
-            else f"exit code: {result.status}"
-        )
+        command = replace_surrogates(args.command)
+        result = await self._container.run(command, mount, seconds, as_user=True)
+        timed_out = result.status is None
+        head = f"Stopped after {seconds:g} s." if timed_out else f"exit code: {result.status}"
         return f"{head}\n{truncate_middle(result.output, MAX_RESULT_CHARS, even=True)}"
 
 

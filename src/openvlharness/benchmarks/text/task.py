@@ -93,19 +93,16 @@ class TaskDataSource:
             return await asyncio.to_thread(self._files_in, resolve_task_folder(folder, task))
         repo, paths = DatasetRepo(self.repo, resources.folder / task, resources.report), []
         for name in self.hub_patterns:
-            paths += (
-                await repo.fetch_matching(name) if "*" in name else [await repo.fetch_file(name)]
-            )
+            if "*" in name:
+                paths += await repo.fetch_matching(name)
+            else:
+                paths.append(await repo.fetch_file(name))
         return paths
 
     def _files_in(self, folder: Path) -> list[Path]:
         found = [path for name in self.hub_patterns for path in sorted(folder.glob(name))]
         if not found and self.local_pattern:
-            found = [
-                path
-                for path in sorted(folder.glob(self.local_pattern))
-                if path.suffix in TABLE_SUFFIXES
-            ]
+            found = sorted(p for p in folder.glob(self.local_pattern) if p.suffix in TABLE_SUFFIXES)
         if not found:
             raise InputError(
                 f"{folder} has no {self.hub_patterns[0]}: put the files of {self.repo} there, "

@@ -169,9 +169,8 @@ class ToolHopScorer(Scorer):
         if found and not right:
             why += " The last tool result holds it, which the official scorer accepts."
         details = {"answer_only": right, "with_tool_result": found}
-        return Grade(
-            float(found if self.credit_tool_result else right), why, answer or None, details
-        )
+        score = float(found if self.credit_tool_result else right)
+        return Grade(score, why, answer or None, details)
 
     def secondary_metrics(self, graded: Sequence[GradedRow]) -> Json:
         return {
@@ -219,9 +218,7 @@ class ToolHop(TextTask):
         self.check(resources)
         # The keys are the sub-questions, which would give the plan away.
         schemas = list(json_cell(row, "tools", dict).values())
-        if not all(
-            isinstance(each, dict) and isinstance(each.get("name"), str) for each in schemas
-        ):
+        if not all(isinstance(s, dict) and isinstance(s.get("name"), str) for s in schemas):
             raise InputError(f"row {row.id}: each value of 'tools' must be a schema with a name")
         sources = [str(source) for source in json_cell(row, "functions", list)]
         toolkit = ToolHopToolkit(
@@ -231,6 +228,5 @@ class ToolHop(TextTask):
             result_chars=self.settings.tool_result_chars,
             resources=resources,
         )
-        return Question(
-            (require_text(row, "question"),), row.id, format=AnswerTagFormat(), toolkit=toolkit
-        )
+        text = require_text(row, "question")
+        return Question((text,), row.id, format=AnswerTagFormat(), toolkit=toolkit)

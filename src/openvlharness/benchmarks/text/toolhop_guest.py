@@ -57,9 +57,8 @@ def _load_definitions(source: str, missing: list[str]) -> dict[str, Any]:
     """Run a source's definitions but not its example calls. Failed imports go in `missing`."""
     tree = ast.parse(source)
     names: dict[str, Any] = {"__name__": "toolhop", "datetime": _DatetimeClassOrModule}
-    for name in IMPLICIT_IMPORTS.keys() & {
-        node.id for node in ast.walk(tree) if isinstance(node, ast.Name)
-    }:
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    for name in IMPLICIT_IMPORTS.keys() & used:
         module, attribute = IMPLICIT_IMPORTS[name]
         try:
             found = importlib.import_module(module)

@@ -23,8 +23,7 @@ from openvlharness.tools.base import Arguments, Capability, Evidence, Tool
 
 MAX_FUNCTION_NAME_CHARS = 64
 JSON_SCHEMA_TYPES = {
-    name: name for name in "object array string integer number boolean null".split()
-} | {
+    **{name: name for name in "object array string integer number boolean null".split()},
     "dict": "object",
     "list": "array",
     "tuple": "array",
@@ -65,9 +64,7 @@ class StatelessToolkit:
 
 def sanitize_function_names(names: Sequence[str]) -> list[str]:
     """Make function names valid for tool-calling APIs. Duplicates get suffixes `__0`, `__1`."""
-    valid = [
-        re.sub(r"[^A-Za-z0-9_-]", "_", name)[:MAX_FUNCTION_NAME_CHARS] or "_" for name in names
-    ]
+    valid = [re.sub(r"[^A-Za-z0-9_-]", "_", n)[:MAX_FUNCTION_NAME_CHARS] or "_" for n in names]
     uses, taken = Counter(valid), set(valid)
     distinct = []
     for name in valid:
@@ -97,9 +94,8 @@ def _sanitize_schema(given: object) -> Json:
         return schema | {"anyOf": [_sanitize_schema({**given, "type": each}) for each in kind]}
     if kind is None and "anyOf" in schema:
         return schema
-    schema["type"] = JSON_SCHEMA_TYPES.get(
-        str(kind).lower(), "object" if "properties" in given else "string"
-    )
+    default_type = "object" if "properties" in given else "string"
+    schema["type"] = JSON_SCHEMA_TYPES.get(str(kind).lower(), default_type)
     if schema["type"] == "array":
         schema["items"] = _sanitize_schema(given.get("items"))
     if schema["type"] == "object" and isinstance(properties := given.get("properties"), dict):
@@ -178,9 +174,8 @@ def _evaluate_node(node: ast.expr) -> complex:
             value = OPERATORS[type(op)](_evaluate_node(left), _evaluate_node(right))
         case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("math"), name), given, []):
             if name not in MATH_FUNCTIONS:
-                raise ToolError(
-                    f"there is no function {name}; {did_you_mean(name, MATH_FUNCTIONS)}"
-                )
+                hint = did_you_mean(name, MATH_FUNCTIONS)
+                raise ToolError(f"there is no function {name}; {hint}")
             value = MATH_FUNCTIONS[name](*map(_evaluate_node, given))
         case ast.Attribute(ast.Name("math"), name) if name in MATH_CONSTANTS:
             value = MATH_CONSTANTS[name]

@@ -70,22 +70,15 @@ def _letter_near_end(text: str, options: dict[str, str]) -> str | None:
     """The only option letter in a text, if it is among the last few tokens."""
     tokens = PUNCTUATION.sub(" ", text).split()
     named = [letter for letter in options if letter in tokens]
-    return (
-        named[0]
-        if len(named) == 1 and tokens.index(named[0]) >= len(tokens) - TAIL_TOKENS
-        else None
-    )
+    is_near_end = len(named) == 1 and tokens.index(named[0]) >= len(tokens) - TAIL_TOKENS
+    return named[0] if is_near_end else None
 
 
 def _leading_letter(text: str, options: dict[str, str]) -> str | None:
     """The option letter that opens a reply, unless the reply also proposes another letter."""
-    opening = re.match(
-        rf"(?:[^\n.]{{0,20}}{ANSWER_PREFIX}|[\s#*`(\[]*){OPTION_LABEL}", text, re.MULTILINE
-    )
-    others = {
-        *re.findall(OPTION_LABEL, text, re.MULTILINE),
-        *re.findall(rf"{ANSWER_PREFIX}([A-Z])\b", text),
-    }
+    opening = re.match(rf"(?:[^\n.]{{0,20}}{ANSWER_PREFIX}|[\s#*`(\[]*){OPTION_LABEL}", text, re.M)
+    others = set(re.findall(OPTION_LABEL, text, re.M))
+    others.update(re.findall(rf"{ANSWER_PREFIX}([A-Z])\b", text))
     return opening[1] if opening and others & options.keys() == {opening[1]} else None
 
 
@@ -146,9 +139,8 @@ def _only_capital(text: str) -> str | None:
 
 def parse_spar_number(reply: str) -> float | None:
     """Parse a SPAR-Bench number: the one in `<answer>`, or else the reply's last number."""
-    text = SMALL_NUMBER_WORD.sub(
-        lambda word: str(NUMBER_WORDS[word[0].lower()]), prediction_text(reply)
-    )
+    text = prediction_text(reply)
+    text = SMALL_NUMBER_WORD.sub(lambda word: str(NUMBER_WORDS[word[0].lower()]), text)
     text = THOUSANDS_COMMA.sub("", NUMBER_LIST.sub(r" \1 ", text))
     tagged = re.findall(rf"(?i)<answer>\s*({SIGNED_NUMBER})", text)
     numbers = tagged[:1] or re.findall(SIGNED_NUMBER, text)  # the last is after any </think>

@@ -55,9 +55,8 @@ FLAGS_BREAKDOWN = "skills"
 def _question_text(row: Row, *after: str) -> str:
     """A row's hint and question, followed by the non-empty lines of `after`."""
     hint = row.text("hint").strip()
-    return "\n".join(
-        filter(None, (hint and f"Hint: {hint}", require_text(row, "question"), *after))
-    )
+    lines = (hint and f"Hint: {hint}", require_text(row, "question"), *after)
+    return "\n".join(filter(None, lines))
 
 
 def _options_in_lines(row: Row, images: Sequence[Image]) -> QuestionParts:
@@ -68,17 +67,13 @@ def _options_in_lines(row: Row, images: Sequence[Image]) -> QuestionParts:
 
 def _options_in_a_line(row: Row, images: Sequence[Image]) -> QuestionParts:
     options = ", ".join(format_options(row_options(row), ":"))
-    return [
-        *images,
-        _question_text(row, options and f"Options: {options}", BACKTICK_LETTER_INSTRUCTION),
-    ]
+    listed = options and f"Options: {options}"
+    return [*images, _question_text(row, listed, BACKTICK_LETTER_INSTRUCTION)]
 
 
 def _options_with_colons(row: Row, images: Sequence[Image]) -> QuestionParts:
-    return [
-        *images,
-        _question_text(row, *format_options(row_options(row), ":"), LETTER_INSTRUCTION),
-    ]
+    options = format_options(row_options(row), ":")
+    return [*images, _question_text(row, *options, LETTER_INSTRUCTION)]
 
 
 def _images_at_markers(row: Row, images: Sequence[Image]) -> QuestionParts:
@@ -127,7 +122,7 @@ class VisualBenchmark(Benchmark):
 
     @cached_property
     def settings(self) -> VisualBenchmarkSettings:
-        return validate_as(VisualBenchmarkSettings, {})  # also validates the variables
+        return validate_as(VisualBenchmarkSettings, {})  # also checks the environment's values
 
     @property
     def scorer(self) -> VisualScorer:

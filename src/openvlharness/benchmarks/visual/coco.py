@@ -96,9 +96,8 @@ def coco_iou(
 
 def same_boxes(a: Sequence[PredictedBox], b: Sequence[PredictedBox]) -> bool:
     """Whether two lists of boxes match one to one at an IoU of 0.5, for voting between answers."""
-    pairs = match_boxes(
-        [PredictedBox(*box) for box in a], [GroundTruthBox(box[0], box[1], 0) for box in b]
-    )
+    truths = [GroundTruthBox(box[0], box[1], 0) for box in b]
+    pairs = match_boxes([PredictedBox(*box) for box in a], truths)
     return len(a) == len(b) and all(len(m["overlaps"]) == len(m["scores"]) for m in pairs)
 
 
@@ -134,11 +133,8 @@ def _match_class(
                     if outcome == TRUE_POSITIVE and not result["outcomes"][at]:
                         result["overlaps"].append(best[1])
                 else:
-                    outcome = (
-                        FALSE_POSITIVE
-                        if min_area <= box.box[2] * box.box[3] <= max_area
-                        else IGNORED
-                    )
+                    is_in_range = min_area <= box.box[2] * box.box[3] <= max_area
+                    outcome = FALSE_POSITIVE if is_in_range else IGNORED
                 result["outcomes"][at] += outcome
     return result
 
@@ -201,9 +197,8 @@ def _ap_by_area(images: Sequence[ClassMatches]) -> dict[int, NDArray[np.float64]
     """One class's AP at each IoU threshold, for each area range that has true boxes."""
     scores = np.array([score for image in images for score in image["scores"]])
     text = "".join(row for image in images for row in image["outcomes"])
-    outcomes = np.frombuffer(text.encode(), np.uint8).reshape(
-        -1, len(AREA_RANGES), len(IOU_THRESHOLDS)
-    )
+    shape = (-1, len(AREA_RANGES), len(IOU_THRESHOLDS))
+    outcomes = np.frombuffer(text.encode(), np.uint8).reshape(shape)
     outcomes = outcomes[np.argsort(-scores, kind="stable")]
     return {
         size: np.array([_interpolated_ap(column, int(truths)) for column in outcomes[:, size].T])
@@ -214,9 +209,7 @@ def _ap_by_area(images: Sequence[ClassMatches]) -> dict[int, NDArray[np.float64]
 
 def _interpolated_ap(outcomes: NDArray[np.uint8], truths: int) -> float:
     """101-point interpolated average precision of outcomes sorted by confidence."""
-    hits, misses = (
-        np.cumsum(outcomes == ord(TRUE_POSITIVE)),
-        np.cumsum(outcomes == ord(FALSE_POSITIVE)),
-    )
+    hits = np.cumsum(outcomes == ord(TRUE_POSITIVE))
+    misses = np.cumsum(outcomes == ord(FALSE_POSITIVE))
     best_ahead = np.maximum.accumulate((hits / np.maximum(hits + misses, 1))[::-1])[::-1]
     return float(np.append(best_ahead, 0)[np.searchsorted(hits / truths, RECALL_POINTS)].mean())

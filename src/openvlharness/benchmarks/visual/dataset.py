@@ -65,9 +65,8 @@ class VisualBenchmarkSettings(ConfigSection):
     @classmethod
     def _with_environment(cls, given: dict[str, Any]) -> dict[str, Any]:
         """Apply the published precedence: SCORE_MODE is a default, MMDR_JUDGE_PROMPT overrides."""
-        mode, protocol = (
-            os.environ.get(n, "").strip() for n in ("SCORE_MODE", "MMDR_JUDGE_PROMPT")
-        )
+        mode = os.environ.get("SCORE_MODE", "").strip()
+        protocol = os.environ.get("MMDR_JUDGE_PROMPT", "").strip()
         return given | {
             "score_mode": given.get("score_mode") or mode or None,
             "judge_prompt": protocol or given.get("judge_prompt") or None,
@@ -109,9 +108,8 @@ def decrypt_row(row: Row, list_column: str) -> Row:
         if cells.get(column):
             cells[column] = decrypt(cells[column], column)
     if items := parse_list_cell(cells.get(list_column)):
-        cells[list_column] = json.dumps(
-            [decrypt(i, list_column) for i in items], ensure_ascii=False
-        )
+        decrypted = [decrypt(item, list_column) for item in items]
+        cells[list_column] = json.dumps(decrypted, ensure_ascii=False)
     return replace(row, cells=cells)
 
 
@@ -133,9 +131,8 @@ def image_sources(row: Row) -> list[MediaSource]:
 def _resolve_image_reference(row: Row, rows: dict[str, Row]) -> Row:
     """Give a row whose `image` cell is another row's index that row's image."""
     reference = row.cells.get("image") or ""
-    if not 0 < len(reference) <= MAX_IMAGE_REFERENCE_CHARS or not (
-        owner := rows.get(reference.strip())
-    ):
+    owner = rows.get(reference.strip()) if len(reference) <= MAX_IMAGE_REFERENCE_CHARS else None
+    if owner is None:
         return row
     if "image" in owner.lazy_cells:
         cells = {column: value for column, value in row.cells.items() if column != "image"}

@@ -74,9 +74,7 @@ def parse_unlabelled_boxes(reply: str) -> list[Corners]:
     listed: list[Any] = []
     with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(_first_code_block(reply)), list):
-            items = [
-                _first_value(item, BOX_KEYS) if isinstance(item, dict) else item for item in value
-            ]
+            items = [_first_value(v, BOX_KEYS) if isinstance(v, dict) else v for v in value]
             listed = [value] if len(value) == 4 and parse_corners(value) else items
     numbers = re.findall(NUMBER, reply)
     quadruples = [numbers[start : start + 4] for start in range(0, len(numbers), 4)]
@@ -193,22 +191,15 @@ class DetectionSample:
             elif largest > MAX_GRID_COORDINATE:
                 scale = None
         pairs = ((self._class_id(labels), self._to_pixels(box, scale)) for box, labels in listed)
-        return [
-            PredictedBox(category, box) for category, box in pairs if category is not None and box
-        ]
+        return [PredictedBox(id_, box) for id_, box in pairs if id_ is not None and box]
 
     def ground_truth(self, row: Row) -> list[GroundTruthBox]:
         """A row's true boxes: its COCO annotations, or else the rounded boxes in its answer."""
         if row.cell(ANNOTATIONS_COLUMN) is not None:
             with _parsing_cell(row, ANNOTATIONS_COLUMN, "a list of COCO annotations"):
                 return [
-                    GroundTruthBox(
-                        annotation["category_id"],
-                        annotation["bbox"],
-                        annotation["area"],
-                        bool(annotation["iscrowd"]),
-                    )
-                    for annotation in parse_list_cell(row.cell(ANNOTATIONS_COLUMN))
+                    GroundTruthBox(a["category_id"], a["bbox"], a["area"], bool(a["iscrowd"]))
+                    for a in parse_list_cell(row.cell(ANNOTATIONS_COLUMN))
                 ]
         require_text(row, "answer")
         truths, listed = [], parse_list_cell(row.cell("answer"))
@@ -220,9 +211,8 @@ class DetectionSample:
                     for at, box in enumerate(listed)
                 ]
             for annotation in listed:
-                if box := self._to_pixels(
-                    tuple(map(float, annotation["bbox_norm1k"])), NORMALIZED_SCALE
-                ):
+                corners = tuple(map(float, annotation["bbox_norm1k"]))
+                if box := self._to_pixels(corners, NORMALIZED_SCALE):
                     area = float(annotation.get("area") or box[2] * box[3])
                     truths.append(GroundTruthBox(int(annotation["category_id"]), box, area))
         return truths
@@ -301,17 +291,15 @@ class DetectionScorer(VisualScorer):
             return AggregateScore(None)
         first, *others = self._modes(rows)
         score, metrics = self._metrics(rows, first)
-        return AggregateScore(
-            score, metrics | {f"AP_{m}": self._metrics(rows, m)[0] for m in others}
-        )
+        metrics |= {f"AP_{mode}": self._metrics(rows, mode)[0] for mode in others}
+        return AggregateScore(score, metrics)
 
     def files(self, graded: Sequence[GradedRow], model: str) -> Mapping[str, bytes]:
         rows, files = list(self._details(graded)), {}
         for rank, mode in enumerate(self._modes(rows) if rows else ()):
             suffix, metrics = f"_{mode}" if rank else "", self._metrics(rows, mode)[1]
-            files[f"{model}_metrics{suffix}.json"] = orjson.dumps(
-                metrics, option=orjson.OPT_INDENT_2
-            )
+            report = orjson.dumps(metrics, option=orjson.OPT_INDENT_2)
+            files[f"{model}_metrics{suffix}.json"] = report
             files[f"{model}_per_row{suffix}.csv"] = _per_row_csv(rows, mode)
         return files
 
@@ -324,17 +312,17 @@ class DetectionScorer(VisualScorer):
 
     def _modes(self, rows: Sequence[Json]) -> list[str]:
         """The confidence modes to report, starting with that of the headline score."""
+        if self.mode:
+            return [self.mode]
         recorded = any(row["sidecar_hits"] is not None for row in rows)
-        return [self.mode] if self.mode else ["original", "constant"] if recorded else ["constant"]
+        return ["original", "constant"] if recorded else ["constant"]
 
     def _metrics(self, rows: Sequence[Json], mode: str) -> tuple[float | None, Json]:
         """The headline AP and all other detection metrics, for one confidence mode."""
         domains: dict[str, list[ClassMatches]] = defaultdict(list)
         for row in sorted(rows, key=lambda row: row["place"]):
             domains[row["place"][0]] += row["matches"][mode]
-        per_domain = {
-            domain: coco.average_precisions(matches) for domain, matches in domains.items()
-        }
+        per_domain = {name: coco.average_precisions(matches) for name, matches in domains.items()}
         mean = coco.mean_over_domains(list(per_domain.values()))
         metrics: Json = {"score_mode": mode}
         if self.labelled:

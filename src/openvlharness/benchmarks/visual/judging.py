@@ -118,11 +118,8 @@ def _parse_json_verdict(reply: str) -> JudgeVerdict | None:
     """Parse a judge's JSON object with a "correct" key, tolerating broken JSON."""
     if not (fields := last_json_object(reply, "correct")):
         if not _is_json(reply):
-            return (
-                _binary_verdict(parse_verdict(reply, "correct", _leading_yes_no))
-                if ":" in reply
-                else None
-            )
+            word = parse_verdict(reply, "correct", _leading_yes_no) if ":" in reply else None
+            return _binary_verdict(word)
         # The JSON is truncated or badly quoted. Accept its key unless another contradicts it.
         words = set(re.findall(r'(?i)(?:\A\W*\{|["\d],)\s*"correct":\s*"(yes|no)"', reply))
         return _binary_verdict(words.pop()) if len(words) == 1 else None
@@ -159,9 +156,8 @@ def _parse_variant_verdicts(reply: str) -> JudgeVerdict | None:
     verdicts = [_binary_verdict(word) for word in listed] if isinstance(listed, list) else []
     if not verdicts or None in verdicts:
         return None
-    return _binary_verdict(
-        any(v and v.grade == "correct" for v in verdicts), fields.get("reasoning")
-    )
+    is_correct = any(verdict and verdict.grade == "correct" for verdict in verdicts)
+    return _binary_verdict(is_correct, fields.get("reasoning"))
 
 
 # By judge protocol. Each protocol has a prompt file of the same name.

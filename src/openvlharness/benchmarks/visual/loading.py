@@ -49,9 +49,8 @@ async def load_visual_rows(
     if entry.built_from:
         return await _load_or_build(name, entry.built_from, images, resources)
     repo = DatasetRepo(DATASET_REPO, resources.folder, resources.report)
-    rows = await asyncio.to_thread(
-        dataset.read_tsv_rows, await repo.fetch_file(f"{name}.tsv"), images
-    )
+    table = await repo.fetch_file(f"{name}.tsv")
+    rows = await asyncio.to_thread(dataset.read_tsv_rows, table, images)
     if entry.folder and (wanted := _all_image_files(rows)):
         await repo.extract(f"images/{entry.folder}.zip", wanted=wanted)
     if entry.encrypted:
@@ -135,20 +134,15 @@ async def build_pixmo_count(repo: DatasetRepo, images: Path) -> list[Json]:
 
     with ProgressMeter("Downloading PixmoCount's images", len(sources), report) as meter:
         downloaded = await asyncio.gather(*map(download, sources, names))
-    if not any(downloaded) or len(unreachable) > max(
-        MIN_UNREACHABLE_LIMIT, MAX_UNREACHABLE_FRACTION * len(downloaded)
-    ):
+    max_unreachable = max(MIN_UNREACHABLE_LIMIT, MAX_UNREACHABLE_FRACTION * len(downloaded))
+    if not any(downloaded) or len(unreachable) > max_unreachable:
         raise UnavailableError(
             f"only {sum(downloaded)} of PixmoCount's {len(downloaded)} images could be downloaded"
             f"{f' ({unreachable[0]})' if unreachable else ''}; check the network and run this again"
         )
     if missing := downloaded.count(False):
-        report(
-            ProgressUpdated(
-                f"Left out {pluralize(missing, 'row')} whose image is no longer online",
-                finished=True,
-            )
-        )
+        notice = f"Left out {pluralize(missing, 'row')} whose image is no longer online"
+        report(ProgressUpdated(notice, finished=True))
     return [
         {
             "index": number,
@@ -211,9 +205,8 @@ async def attach_coco_annotations(rows: Sequence[Row], repo: DatasetRepo) -> lis
     root = Path(os.path.expanduser(configured)) if configured else repo.folder / "GLIP"  # noqa: PTH111, ASYNC240
     if not configured:
         try:
-            await repo.extract(
-                "GLIP.zip", wanted=[_glip_config_path(root, domain) for domain, _ in files]
-            )
+            configs = [_glip_config_path(root, domain) for domain, _ in files]
+            await repo.extract("GLIP.zip", wanted=configs)
             await repo.extract("GLIP.zip", wanted=[_coco_file(root, *file) for file in files])
         except UnavailableError as error:
             notice = f"Using the table's own rounded boxes, since GLIP's are unavailable ({error})"
@@ -261,13 +254,9 @@ def _annotations_by_image(path: Path) -> dict[str, list[Json]]:
         for annotation in orjson.loads(data)["annotations"]:
             _, _, width, height = box = annotation["bbox"]
             if (area := annotation.get("area", width * height)) > 0 and width > 0 and height > 0:
-                fields = {
-                    "category_id": annotation["category_id"],
-                    "iscrowd": annotation.get("iscrowd", 0),
-                }
-                annotations[str(annotation["image_id"])].append(
-                    fields | {"bbox": box, "area": area}
-                )
+                category, is_crowd = annotation["category_id"], annotation.get("iscrowd", 0)
+                fields = {"category_id": category, "iscrowd": is_crowd, "bbox": box, "area": area}
+                annotations[str(annotation["image_id"])].append(fields)
     except (ValueError, LookupError, TypeError):
         raise InputError(f"{path}: this is not a complete COCO annotation file") from None
     return annotations

@@ -101,10 +101,9 @@ class ChoiceScorer(VisualScorer):
         if letter or resources.judge is None:
             return _grade_exact_match(letter, gold, "option letter")
         read = partial(option_letter, options={**options, "Z": options.get("Z", "none of these")})
-        letter = await resources.judge.ask(
-            judge_prompt("nearest_option", question=_question_with_options(row), response=reply),
-            ignoring_echo(read, reply),
-        )
+        question = _question_with_options(row)
+        prompt = judge_prompt("nearest_option", question=question, response=reply)
+        letter = await resources.judge.ask(prompt, ignoring_echo(read, reply))
         grade = _grade_exact_match(letter if letter in options else None, gold, "option")
         return replace(grade, explanation=f"{grade.explanation} The judge read it.")
 
@@ -121,9 +120,8 @@ class CountScorer(VisualScorer):
         if (gold := parse_count(require_text(row, "answer"))) is None:
             raise invalid_cell_error(row, "answer", "a whole number")
         count = parse_count(attempt.text)
-        grade = _grade_exact_match(
-            None if count is None else str(count), str(gold), "whole number in digits"
-        )
+        read = None if count is None else str(count)
+        grade = _grade_exact_match(read, str(gold), "whole number in digits")
         error = abs((count or 0) - gold)
         details = {"gt": gold, "pred": count, "exact_match": count == gold, "abs_error": error}
         return replace(grade if prediction_text(attempt.text) else NO_ANSWER_GRADE, details=details)
@@ -207,10 +205,8 @@ class VisualSparScorer(SpatialChoiceScorer):
         if (number := parse_spar_number(reply)) is None:
             return Grade(0, f"No number could be read from the reply; the answer is {gold}.")
         score = mean_relative_accuracy(number, truth)
-        explanation = (
-            f"{number:g} against a true {truth:g} is within {score:.0%} of the tolerances."
-        )
-        return Grade(score, explanation, f"{number:g}")
+        why = f"{number:g} against a true {truth:g} is within {score:.0%} of the tolerances."
+        return Grade(score, why, f"{number:g}")
 
     def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
         score, tasks = macro_average((g.row.text("task"), g.grade.score or 0) for g in graded)
@@ -236,18 +232,16 @@ class HallusionScorer(VisualScorer):
         if (gold := parse_single_yes_no(require_text(row, "answer"))) is None:
             raise invalid_cell_error(row, "answer", "Yes or No")
         if row.id.count("_") < QUESTION_FIELD:
-            raise invalid_cell_error(
-                row, "index", "like 0_VD_ocr_1_2_3, ending in set, figure and question"
-            )
+            expected = "like 0_VD_ocr_1_2_3, ending in set, figure and question"
+            raise invalid_cell_error(row, "index", expected)
         if not (reply := prediction_text(attempt.text)):
             return NO_ANSWER_GRADE
         word = parse_single_yes_no(reply)
         if word or resources.judge is None:
             return _grade_exact_match(word, gold, "single yes or no")
         prompt = judge_prompt("yes_or_no", question=row.text("question"), response=reply)
-        word = await resources.judge.ask(
-            prompt, ignoring_echo(yes_or_no, reply), tries=MAX_JUDGE_ATTEMPTS
-        )
+        read = ignoring_echo(yes_or_no, reply)
+        word = await resources.judge.ask(prompt, read, tries=MAX_JUDGE_ATTEMPTS)
         grade = _grade_exact_match(None if word == "Unknown" else word, gold, "yes or no")
         return replace(grade, explanation=f"{grade.explanation} The judge read it.")
 
@@ -276,10 +270,7 @@ def _group_accuracy(graded: Sequence[GradedRow], field: int) -> float:
 def gold_variants(row: Row, entry: VisualEntry) -> list[str]:
     """All accepted wordings of a row's gold answer, without duplicates."""
     main = parse_list_cell(row.cell(entry.gold)) if entry.gold_is_list else [row.text(entry.gold)]
-    variants = [
-        *(main or [row.text("answer")]),
-        *parse_list_cell(row.cell("alternative_gt_answers")),
-    ]
+    variants = (main or [row.text("answer")]) + parse_list_cell(row.cell("alternative_gt_answers"))
     return list(dict.fromkeys(filter(None, (str(each).strip() for each in variants))))
 
 
@@ -305,23 +296,21 @@ class OpenAnswerScorer(VisualScorer):
         question, checklist = row.text("question"), parse_list_cell(row.cell("checklist"))
         if self.entry.question_after:
             question = question.rpartition(self.entry.question_after)[2]
+        gold, response = " | ".join(variants), response[: self.entry.max_response_chars]
         prompt = judge_prompt(
             self.protocol,
             question=question or row.text("prompt"),
-            gold=(gold := " | ".join(variants)),
-            response=(truncated := response[: self.entry.max_response_chars]),
+            gold=gold,
+            response=response,
             checklist="\n".join(f"{n}. {item}" for n, item in enumerate(checklist, 1)),
         )
-        verdict = await resources.judge.ask(
-            prompt, ignoring_echo(VERDICT_PARSERS[self.protocol], truncated)
-        )
+        read = ignoring_echo(VERDICT_PARSERS[self.protocol], response)
+        verdict = await resources.judge.ask(prompt, read)
         details: Json = {"verdict": verdict.grade}
         if self.protocol == "mmbrowsecomp" and checklist:
             details["checklist_score"] = sum(verdict.checks[: len(checklist)]) / len(checklist)
-        explanation = f"{verdict.explanation} The answer is: {gold}"
-        return Grade(
-            float(verdict.grade == "correct"), explanation, verdict.extracted or None, details
-        )
+        why = f"{verdict.explanation} The answer is: {gold}"
+        return Grade(float(verdict.grade == "correct"), why, verdict.extracted or None, details)
 
     def secondary_metrics(self, graded: Sequence[GradedRow]) -> Json:
         metrics: Json = {"judge_prompt": self.protocol}
@@ -330,9 +319,8 @@ class OpenAnswerScorer(VisualScorer):
         if self.protocol == "simplevqa" and graded:
             metrics |= _simpleqa_metrics(graded)
         if self.protocol == "mmbrowsecomp":
-            metrics["checklist"] = mean_percent(
-                g.grade.details.get("checklist_score", 0) for g in graded
-            )
+            scores = (item.grade.details.get("checklist_score", 0) for item in graded)
+            metrics["checklist"] = mean_percent(scores)
         return metrics
 
     def _response(self, reply: str) -> str:
