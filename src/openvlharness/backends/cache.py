@@ -20,9 +20,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 import orjson
 
-from openvlharness.backends.protocols import (
-    DETECTOR_FALLBACK_NOTE,
-)
+from openvlharness.backends.protocols import DETECTOR_FALLBACK_NOTE
 from openvlharness.base.errors import UnavailableError
 from openvlharness.base.files import write_atomically
 from openvlharness.context import Context
@@ -85,16 +83,13 @@ class CacheStore:
 
     def _evict(self) -> None:
         """Delete the least recently used entries, and files left by interrupted writes."""
-        entries = []
+        entries, stale_before = [], time.time() - STALE_PARTIAL_SECONDS
         for path in self.folder.glob("[0-9a-f][0-9a-f]/*"):
             with suppress(OSError):  # another process may be evicting too
                 status = path.stat()
                 if len(path.name) == 64:
                     entries.append((status.st_mtime_ns, _block_count(status.st_size), path))
-                elif (
-                    path.suffix == ".partial"
-                    and time.time() - status.st_mtime > STALE_PARTIAL_SECONDS
-                ):
+                elif path.suffix == ".partial" and status.st_mtime < stale_before:
                     path.unlink()
         remaining = self._capacity * (1 - EVICTION_HEADROOM)
         for _, blocks, path in sorted(entries, reverse=True):

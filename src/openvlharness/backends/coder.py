@@ -47,12 +47,9 @@ class ModelCodeWriter:
         task = f"{catalogue}\n\nObjective: {objective}"
         messages = [self._system, ChatMessage("user", (task,), purpose="question")]
         if failed is not None:
-            messages += [
-                ChatMessage("assistant", (f"```python\n{failed.code}\n```",)),
-                ChatMessage(
-                    "user", (failed.observation, "Write the whole script again, corrected.")
-                ),
-            ]
+            retry = failed.observation, "Write the whole script again, corrected."
+            messages.append(ChatMessage("assistant", (f"```python\n{failed.code}\n```",)))
+            messages.append(ChatMessage("user", retry))
         request = ModelRequest(tuple(messages), role="coder", sampling=self._sampling)
         if code := extract_script((await self._model.complete(request, context)).text):
             return code

@@ -58,9 +58,7 @@ class _MiniLmNetwork:
         order = sorted(range(len(texts)), key=lambda row: len(texts[row]))
         for start in range(0, len(order), TEXT_BATCH_SIZE):
             batch = order[start : start + TEXT_BATCH_SIZE]
-            encoded = self._tokenizer.encode_batch(
-                [replace_surrogates(texts[row]) for row in batch]
-            )
+            encoded = self._tokenizer.encode_batch([replace_surrogates(texts[i]) for i in batch])
             ids = torch.tensor([text.ids for text in encoded])
             mask = torch.tensor([text.attention_mask for text in encoded])
             with torch.inference_mode():
@@ -84,9 +82,8 @@ class ImageEmbedder(Protocol):
 
 def resize_for_embedding(pixels: PIL.Image) -> PIL.Image:
     """Resize a whole image to DINOv2's square input. Its own centre crop would lose the edges."""
-    return pixels.resize(
-        (DINOV2_INPUT_SIDE, DINOV2_INPUT_SIDE), PIL.Resampling.BICUBIC, reducing_gap=3.0
-    )
+    size = DINOV2_INPUT_SIDE, DINOV2_INPUT_SIDE
+    return pixels.resize(size, PIL.Resampling.BICUBIC, reducing_gap=3.0)
 
 
 class Dinov2Embedder:

@@ -67,9 +67,7 @@ class RapidOcr:
         engine = await self._weights.load(
             _RapidOcrEngine, RAPID_OCR_NAME, _RapidOcrEngine, context, exclusive=False
         )
-        return await engine.run(
-            lambda engine: _build_transcript(image, engine.read(image.pixels()))
-        )
+        return await engine.run(lambda ocr: _build_transcript(image, ocr.read(image.pixels())))
 
 
 @dataclass(frozen=True)
@@ -109,19 +107,15 @@ class _RapidOcrEngine:
 
         onnxruntime.disable_telemetry_events()
         models = Path(rapidocr.__file__).parent / "models"
-        self._ocr = rapidocr.RapidOCR(
-            params={
-                "Global.log_level": "critical",
-                # The library's own scaling and padding take gigabytes for a very thin image.
-                "Global.use_vertical_padding": False,
-                "Det.limit_side_len": 2 * PADDING,
-                # Without explicit paths, the library would download any missing model.
-                **{
-                    f"{step}.model_path": _bundled_model_path(models, step)
-                    for step in ("Det", "Cls", "Rec")
-                },
-            }
-        )
+        params: dict[str, object] = {
+            "Global.log_level": "critical",
+            # The library's own scaling and padding take gigabytes for a very thin image.
+            "Global.use_vertical_padding": False,
+            "Det.limit_side_len": 2 * PADDING,
+        }
+        for step in ("Det", "Cls", "Rec"):  # without a path, the library downloads a missing model
+            params[f"{step}.model_path"] = _bundled_model_path(models, step)
+        self._ocr = rapidocr.RapidOCR(params=params)
 
     def read(self, pixels: PIL.Image) -> list[_TextLine]:
         if (content := _content_box(pixels)) is None:
@@ -152,16 +146,13 @@ class _RapidOcrEngine:
         # The library rotates every line that its classifier calls upside down, which garbles
         # a line on every second receipt. So read such a line both ways, and keep the better score.
         _, orientations = self._ocr.cls_and_rotate(crops)
-        readings = [(row, 0) for row in range(len(crops))]
-        readings += [
-            (row, 2) for row, (angle, _) in enumerate(orientations.cls_res) if angle == "180"
-        ]
+        flipped = [row for row, (angle, _) in enumerate(orientations.cls_res) if angle == "180"]
+        readings = [(row, 0) for row in range(len(crops))] + [(row, 2) for row in flipped]
         read = self._ocr.recognize_txt([np.rot90(crops[row], turns) for row, turns in readings])
         best: dict[int, _TextLine] = {}
         for (row, turns), text, score in zip(readings, read.txts, read.scores, strict=True):
-            if text.strip() and score > (
-                best[row].score + FLIP_SCORE_MARGIN if row in best else MIN_TEXT_SCORE
-            ):
+            needed = best[row].score + FLIP_SCORE_MARGIN if row in best else MIN_TEXT_SCORE
+            if text.strip() and score > needed:
                 quad = found.boxes[row].astype(np.float64)
                 along, down = np.linalg.norm(quad[[1, 3]] - quad[0], axis=1)
                 turns += int(down >= 1.5 * along)  # the library rotates tall crops by 90°
@@ -200,12 +191,8 @@ def _strips(height: int, max_height: int) -> Iterator[tuple[int, int, float, flo
     count = 1 if height <= max_height + 2 else math.ceil(height / (max_height - 2 * STRIP_OVERLAP))
     for index in range(count):
         first, last = height * index // count, height * (index + 1) // count
-        yield (
-            max(0, first - STRIP_OVERLAP),
-            min(height, last + STRIP_OVERLAP),
-            first if index else -math.inf,
-            last if index < count - 1 else math.inf,
-        )
+        top, bottom = max(0, first - STRIP_OVERLAP), min(height, last + STRIP_OVERLAP)
+        yield top, bottom, first if index else -math.inf, last if index < count - 1 else math.inf
 
 
 def _pad_to_bgr(pixels: PIL.Image) -> NDArray[np.uint8]:
@@ -276,9 +263,7 @@ class PaddleOcr:
     async def read(self, image: Image, context: Context) -> Transcript:
         stop = threading.Event()
         try:
-            text, truncated = await self._network.run(
-                lambda network: network.read(image, stop), context
-            )
+            text, truncated = await self._network.run(lambda net: net.read(image, stop), context)
         finally:
             stop.set()
         if truncated:
@@ -291,10 +276,8 @@ class _PaddleOcrNetwork:
         from transformers import PaddleOCRVLForConditionalGeneration, PaddleOCRVLProcessor
 
         self._processor = PaddleOCRVLProcessor.from_pretrained(folder, trust_remote_code=False)
-        model = load_pretrained_strict(
-            PaddleOCRVLForConditionalGeneration, folder, dtype=best_dtype(device)
-        )
-        self._model = model.to(device)
+        model_class, dtype = PaddleOCRVLForConditionalGeneration, best_dtype(device)
+        self._model = load_pretrained_strict(model_class, folder, dtype=dtype).to(device)
 
     def read(self, image: Image, stop: threading.Event) -> tuple[str, bool]:
         """Return the text in an image, and whether it was truncated at the token limit."""

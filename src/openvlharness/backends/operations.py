@@ -78,6 +78,7 @@ class Operation:
         return cast(BackendT, CachedBackend(self, backend, cache, identity, identify_model))
 
 
+@dataclass(eq=False)
 class CachedBackend:
     """A backend wrapper that serves one operation's results from the result cache.
 
@@ -86,23 +87,17 @@ class CachedBackend:
     has `identify_model`, and its results expire.
     """
 
-    def __init__(
-        self,
-        operation: Operation,
-        backend: Any,
-        cache: ResultCache,
-        identity: Sequence[object],
-        identify_model: ModelIdentifier | None = None,
-    ) -> None:
-        self.backend = backend
-        self._operation = operation
-        self._cache = cache
-        self._identity = identity
-        self._identify_model = identify_model
-        setattr(self, operation.method, self._call)
+    operation: Operation
+    backend: Any
+    cache: ResultCache
+    identity: Sequence[object]
+    identify_model: ModelIdentifier | None = None
+
+    def __post_init__(self) -> None:
+        setattr(self, self.operation.method, self._call)
 
     async def _call(self, *args: Any, **kwargs: Any) -> Any:
-        operation, method = self._operation, getattr(self.backend, self._operation.method)
+        operation, method = self.operation, getattr(self.backend, self.operation.method)
         assert operation.cache_entry is not None
         # The methods take the context at different positions, and the cache substitutes its own.
         context = next(arg for arg in (*args, *kwargs.values()) if isinstance(arg, Context))
@@ -118,23 +113,22 @@ class CachedBackend:
             )
 
         try:
-            return await self._cache.get(
-                (operation.cache_prefix or operation.key, *self._identity, *entry.arguments),
+            return await self.cache.get(
+                (operation.cache_prefix or operation.key, *self.identity, *entry.arguments),
                 compute,
                 context,
                 entry.codec,
-                expires=bool(self._identify_model or operation.provider_error_kind),
-                identify_model=self._identify_model,
+                expires=bool(self.identify_model or operation.provider_error_kind),
+                identify_model=self.identify_model,
             )
         except CacheMissError as error:
             if operation.provider_error_kind is None:
                 raise
             # `auto` picks a provider by the API keys that are set, which may have changed.
-            name = self._identity[0]
+            name = self.identity[0]
             hint = f"it was looked up for {name}, so name the backend if another recorded it"
-            raise ProviderError(
-                f"{error} ({hint})", "not_cached", operation.provider_error_kind
-            ) from None
+            kind = operation.provider_error_kind
+            raise ProviderError(f"{error} ({hint})", "not_cached", kind) from None
 
 
 class RemoteBackend:
@@ -195,9 +189,8 @@ def _tracking_entry(
     video: Video, frames: Sequence[int], targets: Sequence[str | ObjectPrompt], masks: bool = False
 ) -> CacheEntry:
     codec = CacheCodec(wire.encode_tracks, partial(wire.decode_tracks, video=video))
-    return CacheEntry(
-        (video.id, list(map(int, frames)), wire.encode_targets(targets), masks), codec
-    )
+    arguments = video.id, list(map(int, frames)), wire.encode_targets(targets), masks
+    return CacheEntry(arguments, codec)
 
 
 def _all_views_registered(result: Any) -> bool:

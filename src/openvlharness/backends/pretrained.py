@@ -6,6 +6,7 @@ import asyncio
 import ctypes
 import sys
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -33,6 +34,7 @@ ItemT = TypeVar("ItemT")
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
+@dataclass
 class PretrainedModel(Generic[T]):
     """A neural network that is downloaded and loaded on first use, and shared between backends.
 
@@ -40,22 +42,15 @@ class PretrainedModel(Generic[T]):
     device.
     """
 
-    def __init__(
-        self,
-        weights: WeightsManager,
-        name: str,
-        device: str,
-        loader: Callable[[Path, str], T],
-        *,
-        uses_transformers: bool = True,
-    ) -> None:
-        self._weights = weights
-        self._name = name
-        self._device = device
-        self._loader = loader
+    weights: WeightsManager
+    name: str
+    device: str
+    loader: Callable[[Path, str], T]
+    uses_transformers: bool = True
+
+    def __post_init__(self) -> None:
         self._folder_and_device: tuple[Path, str] | None = None
         self._digest: str | None = None  # so that a directory whose weights changed is reloaded
-        self._uses_transformers = uses_transformers
         self._lock = asyncio.Lock()
         self._batcher = DynamicBatcher()
 
@@ -80,36 +75,33 @@ class PretrainedModel(Generic[T]):
         async def run(items: list[ItemT]) -> Sequence[R]:
             return await loaded.run(lambda network: function(network, items))
 
-        return await self._batcher.run(
-            run, item, (function, batch_key), models_weights.default_batch_size(device)
-        )
+        batch_size = models_weights.default_batch_size(device)
+        return await self._batcher.run(run, item, (function, batch_key), batch_size)
 
     async def _ensure_loaded(self, context: Context) -> tuple[LoadedModel[T], str]:
         async with self._lock:
             if self._folder_and_device is None:
-                models.require_local_extra(self._name)
-                folder = await models.fetch_model(self._name, context)
-                self._digest = await asyncio.to_thread(model_digest, self._name)
-                device = await asyncio.to_thread(models_weights.best_device, self._device)
+                models.require_local_extra(self.name)
+                folder = await models.fetch_model(self.name, context)
+                self._digest = await asyncio.to_thread(model_digest, self.name)
+                device = await asyncio.to_thread(models_weights.best_device, self.device)
                 self._folder_and_device = folder, device
         folder, device = self._folder_and_device
-        key, load = (
-            (self._loader, self._digest, folder, device),
-            partial(self._load, folder, device),
-        )
-        exclusive = self._uses_transformers
-        return await self._weights.load(key, self._name, load, context, exclusive=exclusive), device
+        key = self.loader, self._digest, folder, device
+        load = partial(self._load, folder, device)
+        exclusive = self.uses_transformers
+        return await self.weights.load(key, self.name, load, context, exclusive=exclusive), device
 
     def _load(self, folder: Path, device: str) -> T:
-        if self._uses_transformers:
+        if self.uses_transformers:
             models.quiet_transformers()
         try:
-            return self._loader(folder, device)
+            return self.loader(folder, device)
         except OvlError:
             raise
         except Exception as error:  # the libraries have no common type for a bad file
             raise UnavailableError(
-                f"cannot load {self._name}: {one_line(str(error) or repr(error), 200)}; "
+                f"cannot load {self.name}: {one_line(str(error) or repr(error), 200)}; "
                 f"check the files in {folder}, or name another model"
             ) from error
 
@@ -158,9 +150,7 @@ class LruCache(Generic[T]):
         self, images: Sequence[Image], compute: Callable[[Sequence[Image]], Sequence[T]]
     ) -> list[T]:
         """Return the value for each image, computing all the missing ones in one call."""
-        results = {
-            image.id: self._entries[image.id] for image in images if image.id in self._entries
-        }
+        results = {each.id: self._entries[each.id] for each in images if each.id in self._entries}
         if missing := list(dict.fromkeys(image for image in images if image.id not in results)):
             results.update(zip((image.id for image in missing), compute(missing), strict=True))
         return [self.get(image, lambda image: results[image.id]) for image in images]

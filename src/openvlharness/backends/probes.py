@@ -6,7 +6,6 @@ A probe returns a phrase that says what worked, or raises an error that names th
 from __future__ import annotations
 
 import secrets
-from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -26,6 +25,7 @@ from openvlharness.media.image import Image, PixelCache, save_to_bytes
 from openvlharness.media.video import ObjectPrompt, Video
 
 SAMPLE_WORD = "EVIDENCE"
+WORD_BOX = 50, 70, 400, 150  # where the sample image shows the word
 SAMPLE_URL = "https://example.com/"
 # The default detector has one model for common objects, and another for the rest.
 SAMPLE_PHRASES = "cup", "lantern"
@@ -53,14 +53,7 @@ async def probe_detector(detector: protocols.Detector, context: Context) -> str:
 
 
 async def probe_segmenter(segmenter: protocols.Segmenter, context: Context) -> str:
-    found = Detections(
-        sample_image(),
-        SAMPLE_WORD,
-        as_boxes([(50, 70, 400, 150)]),
-        np.ones(1),
-        (SAMPLE_WORD,),
-        model="",
-    )
+    found = Detections(sample_image(), SAMPLE_WORD, as_boxes(WORD_BOX), np.ones(1), (SAMPLE_WORD,))
     await segmenter.segment(found, context)
     return "made a mask"
 
@@ -98,38 +91,35 @@ async def probe_reconstructor(reconstructor: protocols.Reconstructor, context: C
 
 async def probe_tracker(tracker: protocols.Tracker, context: Context) -> str:
     video = Video.from_frames("sample", [sample_image(), sample_image()])
-    targets = SAMPLE_PHRASES[0], ObjectPrompt(SAMPLE_WORD, 0, (50, 70, 400, 150))
+    targets = SAMPLE_PHRASES[0], ObjectPrompt(SAMPLE_WORD, 0, WORD_BOX)
     tracks = await tracker.track(video, [0, 1], targets, context)
     return f"tracked through two frames with {tracks.model or 'its model'}"
 
 
 async def probe_text_search(searcher: web.TextSearcher, context: Context) -> str:
     found = await searcher.search(f"Eiffel Tower {secrets.randbelow(10**4)}", "search", context)
-    _check_web_result(found.failed, found.degradations, found.text, context)
+    _check_web_result(found, context)
     return "ran a search"
 
 
 async def probe_image_search(searcher: web.ImageSearcher, context: Context) -> str:
     found = await searcher.match(sample_image(), context)
-    _check_web_result(found.failed, found.degradations, found.text, context)
+    _check_web_result(found, context)
     return "searched by an image"
 
 
 async def probe_web_visit(visitor: web.PageVisitor, context: Context) -> str:
-    visit = await visitor.visit(
-        [f"{SAMPLE_URL}?{secrets.token_hex(4)}"], "What is it for?", context
-    )
-    _check_web_result(visit.failed, visit.degradations, visit.text, context)
+    url = f"{SAMPLE_URL}?{secrets.token_hex(4)}"
+    visit = await visitor.visit([url], "What is it for?", context)
+    _check_web_result(visit, context)
     return f"read {SAMPLE_URL}"
 
 
-def _check_web_result(
-    failed: bool, degradations: Sequence[web.Degradation], text: str, context: Context
-) -> None:
+def _check_web_result(result: web.SearchResult | web.VisitResult, context: Context) -> None:
     """Raise if a web backend's call failed, and otherwise record its degradations."""
-    if failed:
-        raise UnavailableError("; ".join(degradation.text for degradation in degradations) or text)
-    for degradation in degradations:
+    if result.failed:
+        raise UnavailableError("; ".join(each.text for each in result.degradations) or result.text)
+    for degradation in result.degradations:
         context.degrade(degradation.kind, degradation.text)
 
 

@@ -1,6 +1,4 @@
-"""The protocols that vision backends implement, and the argument checks and limits that all
-implementations share.
-"""
+"""The protocols of the vision backends, and the checks and limits that implementations share."""
 
 from __future__ import annotations
 
@@ -144,9 +142,7 @@ class LimitedReconstructor:
         if intrinsics is not None:
             if len(intrinsics) != len(images):
                 raise InputError(f"give intrinsics, or None, for each of the {len(images)} views")
-            intrinsics = [
-                None if matrix is None else as_intrinsics(matrix) for matrix in intrinsics
-            ]
+            intrinsics = [None if each is None else as_intrinsics(each) for each in intrinsics]
         scene = await self.backend.reconstruct(images, context, intrinsics)
         caveats = [UNKNOWN_SCALE_CAVEAT] if scene.units == "unknown" else []
         if scene.unregistered:
@@ -205,15 +201,12 @@ def detections_from_masks(
     model: str,
 ) -> Detections:
     """Build detections from one mask and score for each point or box prompt."""
-    labels, masks = (
-        tuple(prompt.label for prompt in prompts),
-        tuple(mask for mask, _ in scored_masks),
-    )
+    labels = tuple(prompt.label for prompt in prompts)
+    masks = tuple(mask for mask, _ in scored_masks)
     scores = np.clip([score for _, score in scored_masks], 0, 1)
     boxes = as_boxes([mask_bounds(mask) for mask in masks])
-    return Detections(
-        image, join_prompt_labels(prompts), boxes, scores, labels, model=model, masks=masks
-    )
+    query = join_prompt_labels(prompts)
+    return Detections(image, query, boxes, scores, labels, model=model, masks=masks)
 
 
 def join_prompt_labels(prompts: Sequence[ObjectPrompt]) -> str:

@@ -67,6 +67,7 @@ MAX_DISTANCE_COST = 0.25
 TEMPLATE_UPDATE_RATE = 0.3
 
 
+@dataclass(frozen=True)
 class DetectionTracker:
     """A tracker that runs a detector on each changed frame, and links the boxes into tracks.
 
@@ -74,9 +75,8 @@ class DetectionTracker:
     the frames with `subsample_frames`.
     """
 
-    def __init__(self, detector: Detector, segmenter: Segmenter | None = None) -> None:
-        self._detector = detector
-        self._segmenter = segmenter
+    detector: Detector
+    segmenter: Segmenter | None = None
 
     async def track(
         self,
@@ -94,7 +94,7 @@ class DetectionTracker:
         for position, original in enumerate(await asyncio.to_thread(find_duplicate_frames, images)):
             for phrase, found in detections.items():  # a detector may reuse a frame's features
                 if original == position:
-                    found.append(await self._detector.detect(images[position], phrase, context))
+                    found.append(await self.detector.detect(images[position], phrase, context))
                 else:
                     found.append(replace(found[original], image=images[position]))
         object_tracks: list[ObjectTrack] = []
@@ -102,39 +102,36 @@ class DetectionTracker:
             if isinstance(target, str):
                 object_tracks += associate_detections(video, frames, detections[target]).tracks
             else:
-                object_tracks.append(
-                    await asyncio.to_thread(_track_from_prompt, video, frames, target)
-                )
+                track = await asyncio.to_thread(_track_from_prompt, video, frames, target)
+                object_tracks.append(track)
         all_detections = [one for found in detections.values() for one in found]
+        unchecked = dict.fromkeys(found.unchecked for found in all_detections if found.unchecked)
         tracks = VideoTracks(
             video,
             tuple(frames),
             tuple(replace(track, id=number) for number, track in enumerate(object_tracks, 1)),
             model=all_detections[0].model if all_detections else "patch correlation",
-            unchecked=", ".join(
-                dict.fromkeys(found.unchecked for found in all_detections if found.unchecked)
-            ),
+            unchecked=", ".join(unchecked),
         )
         return await self._with_masks(tracks, context) if masks else tracks
 
     async def _with_masks(self, tracks: VideoTracks, context: Context) -> VideoTracks:
-        if self._segmenter is None:
+        if self.segmenter is None:
             return tracks
         observed = {track.id: dict(track.observations) for track in tracks.tracks}
         for frame in tracks.frames:
             if not len(found := tracks.detections_at(frame)) or found.masks is not None:
                 continue
             try:
-                found = await self._segmenter.segment(found, context)
+                found = await self.segmenter.segment(found, context)
             except UnavailableError as error:
                 context.degrade("masks_unavailable", f"Boxes only, no masks: {error}")
                 break
             in_frame = (observations for observations in observed.values() if frame in observations)
             for observations, mask in zip(in_frame, found.masks or (), strict=True):
                 observations[frame] = replace(observations[frame], mask=mask)
-        return replace(
-            tracks, tracks=tuple(replace(t, observations=observed[t.id]) for t in tracks.tracks)
-        )
+        masked = tuple(replace(track, observations=observed[track.id]) for track in tracks.tracks)
+        return replace(tracks, tracks=masked)
 
 
 def subsample_frames(
@@ -155,35 +152,26 @@ def associate_detections(
         return VideoTracks(video, (), ())
     associator = TrackAssociator(detections[0].image.size)
     for frame, found in zip(frames, detections, strict=True):
-        guesses = (
-            [] if len(found) or found.best_guess is None else to_observations(found.best_guess)
-        )
+        guesses = to_observations(found.best_guess) if found.best_guess and not len(found) else []
         low_score = [guess for guess in guesses if guess.score >= MIN_LOW_SCORE]
         associator.update(frame, to_observations(found.sort_left_to_right()), low_score)
     first = detections[0]
-    tracks = (
-        ObjectTrack(n, first.query, track.observations)
-        for n, track in enumerate(associator.tracks, 1)
-    )
-    return VideoTracks(
-        video, tuple(frames), tuple(tracks), model=first.model, unchecked=first.unchecked
-    )
+    numbered = enumerate(associator.tracks, 1)
+    tracks = tuple(ObjectTrack(n, first.query, track.observations) for n, track in numbered)
+    return VideoTracks(video, tuple(frames), tracks, model=first.model, unchecked=first.unchecked)
 
 
 def _track_from_prompt(video: Video, frames: Sequence[int], prompt: ObjectPrompt) -> ObjectTrack:
     """Track a prompted object forwards and backwards from its frame, by template matching."""
     start = video.frame(prompt.frame)
-    box, observed = _prompt_box(prompt, start.size), {}
+    box = _prompt_box(prompt, start.size)
+    observed = {prompt.frame: TrackObservation(box)}
     images = dict(zip(frames, video.get_frames(frames), strict=True))
-    earlier, later = (
-        [f for f in frames if f < prompt.frame],
-        [f for f in frames if f > prompt.frame],
-    )
-    for side in (earlier[::-1], later):
+    earlier = [frame for frame in reversed(frames) if frame < prompt.frame]
+    later = [frame for frame in frames if frame > prompt.frame]
+    for side in (earlier, later):
         observed.update(track_template(start, box, ((frame, images[frame]) for frame in side)))
-    return ObjectTrack(
-        0, prompt.label, dict(sorted({**observed, prompt.frame: TrackObservation(box)}.items()))
-    )
+    return ObjectTrack(0, prompt.label, dict(sorted(observed.items())))
 
 
 def _prompt_box(prompt: ObjectPrompt, size: tuple[int, int]) -> Box:
@@ -268,9 +256,8 @@ class TrackAssociator:
         tracks, boxes = list(unmatched), as_boxes([observation.box for observation in observations])
         expected = as_boxes([track.predict(frame) for track in tracks])
         if min_iou is None:
-            affinity = _proximity(
-                expected, boxes, [MAX_MATCH_DISTANCE / min(len(t.observations), 2) for t in tracks]
-            )
+            max_distances = [MAX_MATCH_DISTANCE / min(len(t.observations), 2) for t in tracks]
+            affinity = _proximity(expected, boxes, max_distances)
             affinity[[track.missed > 2 for track in tracks]] = 0  # by now it could be anywhere
         else:
             # Objects also stop, so overlap with the last position counts too, at half weight.
@@ -303,9 +290,8 @@ def _proximity(expected: Boxes, boxes: Boxes, max_distances: list[float]) -> NDA
     diagonals = np.maximum(np.linalg.norm(expected[:, 2:] - expected[:, :2], axis=-1), 1)
     growth = np.maximum(box_areas(boxes), 1)[None] / np.maximum(box_areas(expected), 1)[:, None]
     similar_size = np.maximum(growth, 1 / growth) <= MAX_AREA_RATIO
-    return np.asarray(
-        np.maximum(0, 1 - distances / (diagonals * max_distances)[:, None]) * similar_size
-    )
+    closeness = np.maximum(0, 1 - distances / (diagonals * max_distances)[:, None])
+    return np.asarray(closeness * similar_size)
 
 
 def _box_centers(boxes: Boxes) -> NDArray[np.float64]:
@@ -350,9 +336,8 @@ def detect_motion(frames: Sequence[Image], label: str) -> list[Detections] | Non
             if len(points) > np.prod(high + 1 - low) / 4:
                 boxes.append(np.concatenate([low, high + 1]) * scale)
         scores, labels = np.ones(len(boxes)), (label,) * len(boxes)
-        detections.append(
-            Detections(frame, label, as_boxes(boxes), scores, labels, model="frame changes")
-        )
+        found = Detections(frame, label, as_boxes(boxes), scores, labels, model="frame changes")
+        detections.append(found)
     return detections
 
 
@@ -386,9 +371,8 @@ def track_template(
         now = pixels[y : y + patch.shape[0], x : x + patch.shape[1]]
         patch = (1 - TEMPLATE_UPDATE_RATE) * patch + TEMPLATE_UPDATE_RATE * now
         shifted = as_boxes(box) + np.array([x - left, y - top] * 2) / scale
-        observed[index] = TrackObservation(
-            tuple(clip_boxes(shifted, start.size)[0].tolist()), min(1.0, score)
-        )
+        clipped = tuple(clip_boxes(shifted, start.size)[0].tolist())
+        observed[index] = TrackObservation(clipped, min(1.0, score))
     return observed
 
 

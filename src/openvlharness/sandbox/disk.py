@@ -21,10 +21,9 @@ def exceeds_disk_limit(folder: Path, pid: int, limits: SandboxLimits) -> bool:
         return False
     seen: set[int] = set()
     total = 0
+    files = chain(_listed_files(folder), _deleted_files(folder, pid, limits.file_bytes))
     try:
-        for inode, size in chain(
-            _listed_files(folder), _deleted_files(folder, pid, limits.file_bytes)
-        ):
+        for inode, size in files:
             if inode not in seen:
                 seen.add(inode)
                 total += max(size, MIN_ENTRY_BYTES)

@@ -161,9 +161,8 @@ class Sandbox:
             raise RuntimeError("The sandbox is closed")
         folder = Path(tempfile.mkdtemp(prefix="ovl-kernel-"))
         try:
-            process = await (self._fork if self._can_fork else spawn_process)(
-                folder, limits, extension
-            )
+            create = self._fork if self._can_fork else spawn_process
+            process = await create(folder, limits, extension)
         except BaseException:
             confine.remove_work_dir(folder)
             raise
@@ -301,9 +300,8 @@ class CellExecution:
             self._timer.stop()
             disk_monitor.cancel()
         if self._over_disk_limit:
-            lost = ProcessLostError(
-                f"its files took more than {self._limits.disk_bytes >> 20} MiB of disk"
-            )
+            limit = self._limits.disk_bytes >> 20
+            lost = ProcessLostError(f"its files took more than {limit} MiB of disk")
         if lost:
             error, variables = self._crash_error(await self._process.stop(), str(lost)), {}
         if self._timed_out:
@@ -323,9 +321,7 @@ class CellExecution:
         )
 
     async def _monitor_disk(self) -> None:
-        """Poll the kernel's disk use, also during host calls, when a cell's threads can still
-        write.
-        """
+        """Poll the kernel's disk use, even in host calls, when a cell's threads can still write."""
         while not self._over_disk_limit:
             await asyncio.sleep(_DISK_CHECK_SECONDS)
             await self._check_disk()
@@ -359,14 +355,10 @@ class CellExecution:
                     self._report = report
                 case (str("done"), None, dict(variables)):
                     return None, _truncate_variables(variables)
-                case (
-                    str("done"),
-                    (bool(memory), str(text), int() | None as line),
-                    dict(variables),
-                ):
+                case (str("done"), (bool(memory), str(text), int() | None as line), dict(names)):
                     message = replace_surrogates(text[: wire.MAX_ERROR_CHARS])
                     error = CellError("memory" if memory else "exception", message, line)
-                    return error, _truncate_variables(variables)
+                    return error, _truncate_variables(names)
                 case _:
                     raise ProcessLostError("it sent an unexpected message")
 
@@ -380,9 +372,8 @@ class CellExecution:
         if self._timed_out or self._host_seconds_left <= 0:
             return await encode_message(False, f"{name}(): this cell is out of time")
         if self._calls_left <= 0:
-            return await encode_message(
-                False, f"{name}(): a cell may make {self._limits.host_calls} calls"
-            )
+            limit = self._limits.host_calls
+            return await encode_message(False, f"{name}(): a cell may make {limit} calls")
         self._calls_left -= 1
         started = time.monotonic()
         with self._timer.paused():
@@ -456,10 +447,9 @@ class _CellTimer:
 
 
 def _truncate_variables(variables: dict[object, object]) -> dict[str, str]:
+    limit = wire.MAX_REPR_CHARS
     return {
-        replace_surrogates(name[: wire.MAX_REPR_CHARS]): replace_surrogates(
-            text[: wire.MAX_REPR_CHARS]
-        )
+        replace_surrogates(name[:limit]): replace_surrogates(text[:limit])
         for name, text in islice(variables.items(), wire.MAX_VARIABLES)
         if isinstance(name, str) and isinstance(text, str)
     }

@@ -177,12 +177,8 @@ class KernelProcess(ABC):
         text_size, count = wire.FRAME_HEADER.unpack(await self._read(wire.FRAME_HEADER.size))
         if wire.is_too_large(text_size, count, 0, self._limits.message_bytes):
             raise ProcessLostError("it sent a message that is too large")
-        sizes = [
-            size
-            for (size,) in wire.BUFFER_SIZE.iter_unpack(
-                await self._read(count * wire.BUFFER_SIZE.size)
-            )
-        ]
+        packed_sizes = await self._read(count * wire.BUFFER_SIZE.size)
+        sizes = [size for (size,) in wire.BUFFER_SIZE.iter_unpack(packed_sizes)]
         if wire.is_too_large(text_size, count, sum(sizes), self._limits.message_bytes):
             raise ProcessLostError("it sent a message that is too large")
         text = await self._read(text_size)
@@ -249,22 +245,14 @@ def guest_command(mode: Literal["fork_server", "kernel"], extension: Path | None
 
 
 def guest_environment() -> dict[str, str]:
-    """The environment variables of a fork server or kernel.
-
-    It inherits almost none of the host's.
-    """
+    """The environment of a fork server or kernel, which inherits almost none of the host's."""
     # Some interpreters cannot start without these. The guest unsets the first after starting.
     needed = {
-        name: os.environ[name] for name in ("LD_LIBRARY_PATH", "SYSTEMROOT") if name in os.environ
+        key: os.environ[key] for key in ("LD_LIBRARY_PATH", "SYSTEMROOT") if key in os.environ
     }
     # A process with threads cannot be forked safely, and each thread costs address space.
-    thread_variables = (
-        "OPENBLAS_NUM_THREADS",
-        "OMP_NUM_THREADS",
-        "MKL_NUM_THREADS",
-        "MALLOC_ARENA_MAX",
-    )
-    return needed | dict.fromkeys(thread_variables, "1")
+    single = ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "MALLOC_ARENA_MAX")
+    return needed | dict.fromkeys(single, "1")
 
 
 def _library_paths() -> list[str]:
@@ -307,9 +295,8 @@ class ForkServer:
             for end in (*host_ends, *guest_ends):
                 undo.enter_context(end)
             try:
-                socket.send_fds(
-                    self._control, [bytes(folder)], [end.fileno() for end in guest_ends]
-                )
+                descriptors = [end.fileno() for end in guest_ends]
+                socket.send_fds(self._control, [bytes(folder)], descriptors)
                 for end in guest_ends:
                     end.close()
                 streams = []
@@ -328,9 +315,8 @@ class ForkServer:
         with suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
         self._control.close()
-        kill_timer = asyncio.get_running_loop().call_later(
-            _FORK_SERVER_TIMEOUT_SECONDS, self._process.kill
-        )
+        loop = asyncio.get_running_loop()
+        kill_timer = loop.call_later(_FORK_SERVER_TIMEOUT_SECONDS, self._process.kill)
         while self.alive:  # noqa: ASYNC110 (a thread could not start while the interpreter exits)
             await asyncio.sleep(0.005)
         kill_timer.cancel()

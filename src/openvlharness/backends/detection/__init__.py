@@ -1,6 +1,4 @@
-"""Object detection and segmentation backends, and the default detector, which picks the best one
-for this machine.
-"""
+"""Object detection and segmentation backends, and the default choice among the detectors."""
 
 from __future__ import annotations
 

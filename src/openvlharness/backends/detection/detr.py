@@ -1,6 +1,4 @@
-"""DETR, a CPU-friendly detector for COCO's 80 classes, and the mapping from English phrases to
-those classes.
-"""
+"""DETR, a CPU-friendly detector, and the mapping from English phrases to its 80 COCO classes."""
 
 from __future__ import annotations
 
@@ -81,17 +79,10 @@ class DetrDetector:
         names = [name for classes in parsed.class_groups for name in classes]
         scores = queries.scores(names)
         labels = tuple(names[column] for column in scores.argmax(axis=1))
-        unchecked = ", ".join(parsed.unchecked)
         candidates = Detections(
-            image,
-            phrase,
-            queries.boxes,
-            scores.max(axis=1),
-            labels,
-            model=self._model,
-            masks=None,
-            unchecked=unchecked,
+            image, phrase, queries.boxes, scores.max(axis=1), labels, model=self._model
         )
+        candidates = replace(candidates, unchecked=", ".join(parsed.unchecked))
         # NMS runs for each class group, so that a person does not suppress the chair under them.
         rows = {row for classes in parsed.class_groups for row in self._instances(queries, classes)}
         if not rows and not parsed.exhaustive:
@@ -103,7 +94,7 @@ class DetrDetector:
 
     def _instances(self, queries: _DetrPredictions, classes: tuple[str, ...]) -> list[int]:
         """Select the queries that are confident instances of the classes, after NMS."""
-        scores = queries.scores(list(classes)).max(axis=1)
+        scores = queries.scores(classes).max(axis=1)
         if scores.max() < self._fallback_threshold:
             return []
         rows = np.flatnonzero(scores >= self._threshold)
@@ -118,7 +109,7 @@ class _DetrPredictions:
     boxes: Boxes
     probabilities: NDArray[np.float32]
 
-    def scores(self, classes: list[str]) -> NDArray[np.float64]:
+    def scores(self, classes: Sequence[str]) -> NDArray[np.float64]:
         columns = [coco_class_names().index(name) for name in classes]
         return self.probabilities[:, columns].astype(np.float64)
 
@@ -258,10 +249,9 @@ class _CocoVocabulary:
             yield words[start:]
 
     def _parse_noun_phrase(self, words: Words) -> PhraseClasses:
-        split = next(
-            (index for index in range(len(words)) if self._begins_description(words, index)), None
-        )
-        head, description = words[:split], () if split is None else words[split:]
+        starts = (index for index in range(len(words)) if self._begins_description(words, index))
+        split = next(starts, len(words))
+        head, description = words[:split], words[split:]
         while head and head[-1] in self._fillers:  # "the cups there"
             head = head[:-1]
         noun = self._last_noun(head)

@@ -42,18 +42,16 @@ class DetrNetwork:
         positions = _position_embeddings(*features.shape[1:]).to(features)
         for layer in self._layers("model.encoder.layers", "fc1"):
             keys = memory + positions
-            memory = self._feed_forward(
-                layer, self._attention(f"{layer}.self_attn", memory, keys, keys, memory)
-            )
+            memory = self._attention(f"{layer}.self_attn", memory, keys, keys, memory)
+            memory = self._feed_forward(layer, memory)
 
         queries = self._tensors["model.query_position_embeddings.weight"]
         states, keys = queries.new_zeros(len(memory), *queries.shape), memory + positions
         for layer in self._layers("model.decoder.layers", "fc1"):
             targets = states + queries
             states = self._attention(f"{layer}.self_attn", states, targets, targets, states)
-            states = self._attention(
-                f"{layer}.encoder_attn", states, states + queries, keys, memory
-            )
+            targets = states + queries
+            states = self._attention(f"{layer}.encoder_attn", states, targets, keys, memory)
             states = self._feed_forward(layer, states)
         boxes = states = self._layer_norm("model.decoder.layernorm", states).float()
 
@@ -65,9 +63,8 @@ class DetrNetwork:
     def _resnet(self, x: Tensor) -> Tensor:
         x = functional.max_pool2d(self._conv(f"{BACKBONE_PREFIX}.conv1", x, 2).relu_(), 3, 2, 1)
         for stage in range(1, 5):
-            for number, block in enumerate(
-                self._layers(f"{BACKBONE_PREFIX}.layer{stage}", "conv1")
-            ):
+            blocks = self._layers(f"{BACKBONE_PREFIX}.layer{stage}", "conv1")
+            for number, block in enumerate(blocks):
                 stride = 2 if stage > 1 and number == 0 else 1
                 y = self._conv(f"{block}.conv1", x).relu_()
                 y = self._conv(f"{block}.conv2", y, stride).relu_()
@@ -76,16 +73,14 @@ class DetrNetwork:
         return x
 
     def _attention(self, name: str, x: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        q, k, v = (
-            self._linear(f"{name}.{part}_proj", tensor)
-            .unflatten(2, (self._heads, -1))
-            .transpose(1, 2)
-            for part, tensor in (("q", query), ("k", key), ("v", value))
-        )
+        def project(part: str, tensor: Tensor) -> Tensor:
+            projected = self._linear(f"{name}.{part}_proj", tensor)
+            return projected.unflatten(2, (self._heads, -1)).transpose(1, 2)
+
+        q, k, v = project("q", query), project("k", key), project("v", value)
         attended = functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
-        return self._layer_norm(
-            f"{name}_layer_norm", x + self._linear(f"{name}.out_proj", attended)
-        )
+        residual = self._linear(f"{name}.out_proj", attended)
+        return self._layer_norm(f"{name}_layer_norm", x + residual)
 
     def _feed_forward(self, layer: str, x: Tensor) -> Tensor:
         residual = self._linear(f"{layer}.fc2", self._linear(f"{layer}.fc1", x).relu_())
@@ -111,18 +106,15 @@ class DetrNetwork:
 
 def _fold_batch_norms(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Fold each batch norm into its convolution, which saves a quarter of a forward pass."""
-    tensors = {
-        name: tensor for name, tensor in stored.items() if not name.startswith(BACKBONE_PREFIX)
-    }
+    tensors = {key: value for key, value in stored.items() if not key.startswith(BACKBONE_PREFIX)}
     for name, variance in stored.items():
         if (norm := name.removesuffix(".running_var")) != name:
             conv = norm.replace(".bn", ".conv").replace("downsample.1", "downsample.0")
             scale = stored[f"{norm}.weight"] * (variance + 1e-5).rsqrt()
             weight = stored[f"{conv}.weight"] * scale[:, None, None, None]
             tensors[f"{conv}.weight"] = weight.contiguous(memory_format=torch.channels_last)
-            tensors[f"{conv}.bias"] = (
-                stored[f"{norm}.bias"] - stored[f"{norm}.running_mean"] * scale
-            )
+            shift = stored[f"{norm}.running_mean"] * scale
+            tensors[f"{conv}.bias"] = stored[f"{norm}.bias"] - shift
     return tensors
 
 

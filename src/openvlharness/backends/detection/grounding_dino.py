@@ -78,12 +78,10 @@ class _GroundingDinoNetwork:
         """Return all candidate boxes for a batch of same-sized images and their phrases."""
         import torch
 
-        pixels, extents = zip(
-            *(_pad_thin_image(image.pixels()) for image, _ in requests), strict=True
-        )
+        padded = [_pad_thin_image(image.pixels()) for image, _ in requests]
         captions = [_to_caption(phrase) for _, phrase in requests]
         inputs = self._processor(
-            images=list(pixels),
+            images=[pixels for pixels, _ in padded],
             text=captions,
             padding=True,
             truncation=True,
@@ -97,7 +95,7 @@ class _GroundingDinoNetwork:
             inputs["input_ids"],
             threshold=0,
             text_threshold=TEXT_THRESHOLD,
-            target_sizes=[extent[::-1] for extent in extents],
+            target_sizes=[extent[::-1] for _, extent in padded],
         )
         release_freed_memory()
         found = []

@@ -50,7 +50,8 @@ class SamSegmenter:
         # One call for each batch, so that a cancelled question stops after the current batch.
         for start in range(0, len(found), BOX_BATCH_SIZE):
             boxes = found.boxes[start : start + BOX_BATCH_SIZE]
-            masks += await self._masks(found.image, boxes, context)
+            work = partial(_SamNetwork.masks, image=found.image, boxes=boxes)
+            masks += await self._network.run(work, context)
         return replace(found, masks=tuple(masks))
 
     async def outline(
@@ -61,9 +62,6 @@ class SamSegmenter:
         work = (partial(_SamNetwork.outline, image=image, prompt=prompt) for prompt in seeds)
         found = [await self._network.run(each, context) for each in work]
         return detections_from_masks(image, seeds, found, self._model)
-
-    async def _masks(self, image: Image, boxes: Boxes, context: Context) -> list[RleMask]:
-        return await self._network.run(lambda network: network.masks(image, boxes), context)
 
 
 class _SamNetwork:
@@ -119,10 +117,8 @@ class _SamNetwork:
     def _encode(self, image: Image) -> torch.Tensor:
         import torch
 
-        pixels = to_imagenet_tensor(
-            image.pixels(), scale_size(image.size, self._side / max(image.size))
-        )
-        height, width = pixels.shape[2:]
+        width, height = scale_size(image.size, self._side / max(image.size))
+        pixels = to_imagenet_tensor(image.pixels(), (width, height))
         square = torch.nn.functional.pad(pixels, (0, self._side - width, 0, self._side - height))
         embedding = self._model.get_image_embeddings(square.to(self._device, self._dtype))
         release_freed_memory()
@@ -139,9 +135,8 @@ def _upscale_mask(
         min(size[axis], math.ceil(box[2 + axis] + MASK_MARGIN_CELLS * cell)) for axis in (0, 1)
     )
     x1, y1, x2, y2 = (min(edge / cell, len(logits)) for edge in (left, top, right, bottom))
-    window = PIL.fromarray(logits).resize(
-        (right - left, bottom - top), PIL.Resampling.BILINEAR, (x1, y1, x2, y2)
-    )
+    window_size = right - left, bottom - top
+    window = PIL.fromarray(logits).resize(window_size, PIL.Resampling.BILINEAR, (x1, y1, x2, y2))
     canvas = np.zeros(size[::-1], dtype=bool, order="F")
     canvas[top:bottom, left:right] = np.asarray(window) > 0
     return RleMask.from_array(canvas)

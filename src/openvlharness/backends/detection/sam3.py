@@ -70,10 +70,10 @@ class Sam3Detector:
         self._network = PretrainedModel(weights, model, device, _Sam3ImageNetwork)
 
     async def detect(self, image: Image, phrase: str, context: Context) -> Detections:
-        return await self._network.run(
-            lambda network: self._postprocess(network.predict(image, phrase), image, phrase),
-            context,
-        )
+        def run(network: _Sam3ImageNetwork) -> Detections:
+            return self._postprocess(network.predict(image, phrase), image, phrase)
+
+        return await self._network.run(run, context)
 
     def _postprocess(self, queries: _Sam3Predictions, image: Image, phrase: str) -> Detections:
         scores = queries.scores.astype(np.float64) * (1 if self._paper else queries.presence)
@@ -83,14 +83,16 @@ class Sam3Detector:
         for row in np.argsort(-scores, kind="stable").tolist():
             if scores[row] <= self._threshold:
                 break
-            enlarged = PIL.fromarray(queries.masks[row]).resize(image.size, PIL.Resampling.BILINEAR)
-            mask = RleMask.from_array(np.asarray(enlarged) > 0.5)
-            if not (
-                self._paper and any(_is_duplicate_mask(mask, better) for better in masks.values())
-            ):
+            mask = _resize_mask(queries.masks[row], image, threshold=0.5)
+            if not (self._paper and any(_is_duplicate_mask(mask, kept) for kept in masks.values())):
                 masks[row] = mask
         guess = None if masks else candidates[[int(scores.argmax())]]
         return replace(candidates[list(masks)], masks=tuple(masks.values()), best_guess=guess)
+
+
+def _resize_mask(grid: NDArray[np.float32], image: Image, threshold: float) -> RleMask:
+    resized = PIL.fromarray(grid).resize(image.size, PIL.Resampling.BILINEAR)
+    return RleMask.from_array(np.asarray(resized) > threshold)
 
 
 def _is_duplicate_mask(a: RleMask, b: RleMask) -> bool:
@@ -135,9 +137,8 @@ class _Sam3ImageNetwork:
             for logits in (output.pred_logits, output.pred_masks, output.presence_logits)
         )
         release_freed_memory()
-        return _Sam3Predictions(
-            output.pred_boxes[0].float().cpu().numpy(), scores, masks, presence.item()
-        )
+        boxes = output.pred_boxes[0].float().cpu().numpy()
+        return _Sam3Predictions(boxes, scores, masks, presence.item())
 
     def _encode(self, image: Image) -> Any:
         side = self._model.config.vision_config.backbone_config.image_size
@@ -178,9 +179,8 @@ class Sam3VideoTracker:
     ) -> Detections:
         for prompt in seeds:
             check_object_prompt(prompt, image.size)
-        start = partial(
-            _PointPromptNetwork.steps, images=[image], first=0, seeds=dict(enumerate(seeds))
-        )
+        prompts = dict(enumerate(seeds))
+        start = partial(_PointPromptNetwork.steps, images=[image], first=0, prompts=prompts)
         steps = await _propagate(self._point_network, start, context) if seeds else []
         observed = [steps[0][1].get((number, 0)) for number in range(len(seeds))]
         empty = RleMask(*image.size, (image.width * image.height,))
@@ -208,10 +208,9 @@ class Sam3VideoTracker:
         if phrases and frames:
             search = partial(_TextPromptNetwork.steps, images=images, phrases=phrases)
             steps += await _propagate(self._text_network, search, context)
-        for frame, seeds in prompts_by_frame.items():
-            follow = partial(
-                _PointPromptNetwork.steps, images=images, first=frames.index(frame), seeds=seeds
-            )
+        for frame, prompts in prompts_by_frame.items():
+            first = frames.index(frame)
+            follow = partial(_PointPromptNetwork.steps, images=images, first=first, prompts=prompts)
             steps += await _propagate(self._point_network, follow, context)
         objects: dict[tuple[int, int], dict[int, TrackObservation]] = defaultdict(dict)
         for position, observations in sorted(steps, key=lambda step: step[0]):
@@ -312,14 +311,14 @@ class _PointPromptNetwork(_Sam3VideoNetwork):
         super().__init__(Sam3TrackerVideoModel, folder, device)
 
     def steps(
-        self, images: Sequence[Image], first: int, seeds: dict[int, ObjectPrompt]
+        self, images: Sequence[Image], first: int, prompts: dict[int, ObjectPrompt]
     ) -> Iterator[FrameResult]:
         """Propagate prompts from the frame at `first` to the end, then backwards to the start."""
         import torch
         from transformers import Sam3TrackerVideoInferenceSession
 
         session = self._session(Sam3TrackerVideoInferenceSession, images)
-        for number, prompt in seeds.items():
+        for number, prompt in prompts.items():
             points = np.reshape([*(prompt.box or ()), *np.ravel(prompt.points)], (-1, 2))
             labels = [*(BOX_CORNER_LABELS if prompt.box else ()), *prompt.point_labels]
             scaled = points * self._side / images[first].size
@@ -328,7 +327,7 @@ class _PointPromptNetwork(_Sam3VideoNetwork):
                 "point_labels": torch.tensor(labels, dtype=torch.int32)[None, None],
             }
             session.add_point_inputs(session.obj_id_to_idx(number), first, inputs)
-        session.obj_with_new_inputs = list(seeds)
+        session.obj_with_new_inputs = list(prompts)
         for position in (*range(first, len(images)), *range(first - 1, -1, -1)):
             output = self._model(session, frame_idx=position, reverse=position < first)
             scores = output.object_score_logits.float().sigmoid().flatten().tolist()
@@ -345,6 +344,5 @@ class _PointPromptNetwork(_Sam3VideoNetwork):
 
 
 def _to_observation(logits: Any, score: float, image: Image) -> TrackObservation | None:
-    grid = PIL.fromarray(logits.float().cpu().numpy())
-    mask = RleMask.from_array(np.asarray(grid.resize(image.size, PIL.Resampling.BILINEAR)) > 0)
+    mask = _resize_mask(logits.float().cpu().numpy(), image, threshold=0)
     return TrackObservation(mask_bounds(mask), float(score), mask) if mask.area else None

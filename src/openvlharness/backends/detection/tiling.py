@@ -26,7 +26,7 @@ TILE_COUNT, HUGE_TILE_COUNT = 4, 9
 MIN_CROWD_SIZE = 8  # objects
 TILE_OVERLAP = 0.25  # of a tile's side
 # Without the surrounding scene, most DETR detections below this score are false.
-MIN_TILE_SCORES = (("detr-resnet", 0.95),)
+MIN_DETR_TILE_SCORE = 0.95
 
 TILE_EDGE_FRACTION = 0.01  # of a tile's side: a box this near the edge was truncated by it
 DUPLICATE_IOU = 0.4  # between two passes' boxes for one object
@@ -61,9 +61,8 @@ class TiledDetector:
             raise
         if not must_tile and len(whole) < MIN_CROWD_SIZE:
             return whole
-        return await self._merge(
-            whole, await self._detect_in_tiles(image, phrase, context), context
-        )
+        tiles = await self._detect_in_tiles(image, phrase, context)
+        return await self._merge(whole, tiles, context)
 
     async def _detect_in_tiles(
         self, image: Image, phrase: str, context: Context
@@ -83,9 +82,8 @@ class TiledDetector:
         self, whole: Detections, tiles: list[Detections], context: Context
     ) -> Detections:
         size = whole.image.size
-        found = await asyncio.to_thread(
-            merge_tiles, whole, tiles, sharper=_downscale_factor(size) > LARGE_DOWNSCALE
-        )
+        sharper = _downscale_factor(size) > LARGE_DOWNSCALE
+        found = await asyncio.to_thread(merge_tiles, whole, tiles, sharper=sharper)
         context.note(
             "tiled",
             f"Also searched {pluralize(len(tile_regions(size)), 'tile')} for '{whole.query}': "
@@ -115,9 +113,7 @@ def tile_regions(size: tuple[int, int]) -> list[Region]:
 
 
 def _filter_tile_scores(tile: Detections) -> Detections:
-    min_score = next(
-        (score for family, score in MIN_TILE_SCORES if family in tile.model.lower()), 0
-    )
+    min_score = MIN_DETR_TILE_SCORE if "detr-resnet" in tile.model.lower() else 0
     return tile[tile.scores >= min_score]
 
 
@@ -172,13 +168,10 @@ class _TileDetection:
 
     def continues(self, other: _TileDetection) -> bool:
         """Whether two fragments from different tiles coincide in the strip where those overlap."""
+        if self.found is other.found or not self.has_similar_label(other):
+            return False
         first, second = _clip_to_view(self.box, other.view), _clip_to_view(other.box, self.view)
-        different_passes = self.found is not other.found
-        return (
-            different_passes
-            and self.has_similar_label(other)
-            and iou(first, second).item() > CROSS_LABEL_DUPLICATE_IOU
-        )
+        return bool(iou(first, second).item() > CROSS_LABEL_DUPLICATE_IOU)
 
 
 def merge_tiles(whole: Detections, tiles: Sequence[Detections], *, sharper: bool) -> Detections:
@@ -187,16 +180,12 @@ def merge_tiles(whole: Detections, tiles: Sequence[Detections], *, sharper: bool
     `sharper` says that the detector saw the tiles at a higher resolution than the whole image.
     """
     frame = as_boxes((0, 0, *whole.image.size))
-    from_whole = [
-        _TileDetection(whole, row, whole.boxes[[row]], frame) for row in range(len(whole))
-    ]
-    from_tiles = sorted(
-        (d for tile in tiles for d in _tile_detections(tile)), key=lambda d: -d.score
-    )
+    from_whole = [_TileDetection(whole, i, whole.boxes[[i]], frame) for i in range(len(whole))]
+    from_tiles = [detection for tile in tiles for detection in _tile_detections(tile)]
+    from_tiles.sort(key=lambda detection: -detection.score)
     # Prefer the whole image for large objects, and tiles for small ones, which it blurs together.
-    blurred = [
-        d for d in from_whole if sharper and d.area < SMALL_OBJECT_FRACTION * box_areas(frame)[0]
-    ]
+    small_area = SMALL_OBJECT_FRACTION * box_areas(frame)[0]
+    blurred = [detection for detection in from_whole if sharper and detection.area < small_area]
     kept = [detection for detection in from_whole if detection not in blurred]
     for detection in [d for d in from_tiles if not d.is_truncated(frame)] + blurred:
         if not any(detection.duplicates(other) for other in kept):
@@ -209,22 +198,19 @@ def merge_tiles(whole: Detections, tiles: Sequence[Detections], *, sharper: bool
         if not any(d.is_inside(k) or d.duplicates(k) for k in kept if d.has_similar_label(k))
     ]
     # A fragment that no neighbouring tile continues is usually a false positive.
-    objects = [[detection] for detection in kept] + [
-        g for g in _group_fragments(unmatched) if len(g) > 1
-    ]
+    joined = [fragments for fragments in _group_fragments(unmatched) if len(fragments) > 1]
+    objects = [[detection] for detection in kept] + joined
     objects.sort(key=lambda fragments: -fragments[0].score)
 
-    has_masks = objects and all(
-        d.found.masks is not None for fragments in objects for d in fragments
-    )
+    masks = None
+    if objects and all(d.found.masks is not None for fragments in objects for d in fragments):
+        masks = tuple(_union_mask(fragments, whole.image.size) for fragments in objects)
     return replace(
         whole,
         boxes=as_boxes([_enclosing_box(fragments) for fragments in objects]),
         scores=np.array([fragments[0].score for fragments in objects]),
         labels=tuple(fragments[0].label for fragments in objects),
-        masks=tuple(_union_mask(fragments, whole.image.size) for fragments in objects)
-        if has_masks
-        else None,
+        masks=masks,
         best_guess=whole.best_guess if all(p[0].found is whole for p in objects) else None,
     )
 

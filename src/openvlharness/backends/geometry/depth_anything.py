@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,7 @@ from openvlharness.backends.pretrained import (
 from openvlharness.base.errors import UnavailableError
 from openvlharness.context import Context
 from openvlharness.hub import models
-from openvlharness.media.cameras import DepthMap, resize_depth
+from openvlharness.media.cameras import DepthMap, DepthUnits, resize_depth
 from openvlharness.media.image import Image
 from openvlharness.models.weights import WeightsManager, best_device
 
@@ -30,33 +30,32 @@ SHORT_SIDE, LONG_SIDE = 518, 1554
 MIN_RELATIVE_DEPTH = 0.01  # of relative depth, where the farthest is 1 and 0 would mean unknown
 
 
+@dataclass
 class DepthAnything:
     """A monocular depth estimator. The default model is base on a GPU, and small on a CPU."""
 
-    def __init__(
-        self, weights: WeightsManager, model: str | None = None, *, device: str = "auto"
-    ) -> None:
-        self._weights = weights
-        self._model = model
-        self._device = device
+    weights: WeightsManager
+    model: str | None = None
+    device: str = "auto"
+
+    def __post_init__(self) -> None:
         self._network: PretrainedModel[_DepthAnythingNetwork] | None = None
 
     async def estimate(self, image: Image, context: Context) -> DepthMap:
-        if self._model is None:
+        if self.model is None:
             models.require_local_extra("depth")
-            on_cpu = await asyncio.to_thread(best_device, self._device) == "cpu"
-            self._model = SMALL_MODEL if on_cpu else BASE_MODEL
+            on_cpu = await asyncio.to_thread(best_device, self.device) == "cpu"
+            self.model = SMALL_MODEL if on_cpu else BASE_MODEL
         if self._network is None:
             self._network = PretrainedModel(
-                self._weights, self._model, self._device, _DepthAnythingNetwork
+                self.weights, self.model, self.device, _DepthAnythingNetwork
             )
+        predict = _DepthAnythingNetwork.predict
         try:
-            depth = await self._network.run_batched(
-                _DepthAnythingNetwork.predict, image, context, image.size
-            )
+            depth = await self._network.run_batched(predict, image, context, image.size)
         except UnavailableError as error:
             raise UnavailableError(f"there is no depth model to use: {error}") from error
-        return replace(depth, model=self._model)
+        return replace(depth, model=self.model)
 
 
 class _DepthAnythingNetwork:
@@ -75,22 +74,18 @@ class _DepthAnythingNetwork:
         size, patch = images[0].size, self._model.config.patch_size
         scale = min(SHORT_SIDE / min(size), LONG_SIDE / max(size))
         width, height = (max(1, round(side * scale / patch)) * patch for side in size)
-        resized = (
-            image.pixels().resize((width, height), PIL.Resampling.BICUBIC) for image in images
-        )
-        pixels = torch.cat([to_imagenet_tensor(image, image.size) for image in resized]).to(
-            self._device
-        )
+        resized = (each.pixels().resize((width, height), PIL.Resampling.BICUBIC) for each in images)
+        pixels = torch.cat([to_imagenet_tensor(image, image.size) for image in resized])
         with torch.inference_mode():
-            maps = self._model(pixel_values=pixels).predicted_depth.cpu().numpy()
+            maps = self._model(pixel_values=pixels.to(self._device)).predicted_depth.cpu().numpy()
         release_freed_memory()
         metric = self._model.config.depth_estimation_type == "metric"
-        depths = (
-            resize_depth(values if metric else _to_relative_depth(values), size) for values in maps
-        )
+        if not metric:
+            maps = map(_to_relative_depth, maps)
+        units: DepthUnits = "meters" if metric else "relative"
         return [
-            DepthMap(image, depth, "meters" if metric else "relative", device=self._device)
-            for image, depth in zip(images, depths, strict=True)
+            DepthMap(image, resize_depth(depth, size), units, device=self._device)
+            for image, depth in zip(images, maps, strict=True)
         ]
 
 

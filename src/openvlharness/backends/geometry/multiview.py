@@ -1,6 +1,4 @@
-"""Feed-forward multi-view reconstruction with Depth Anything 3, Pi3 and MapAnything. Each needs
-its own package.
-"""
+"""Multi-view reconstruction with Depth Anything 3, Pi3 or MapAnything, each a separate package."""
 
 from __future__ import annotations
 
@@ -163,10 +161,8 @@ class MultiViewReconstructor:
         os.environ.setdefault("DA3_LOG_LEVEL", "ERROR")
         module, _, name = self._engine.class_path.partition(":")
         try:
-            device, network_class = (
-                best_device(self._device),
-                getattr(importlib.import_module(module), name),
-            )
+            device = best_device(self._device)
+            network_class = getattr(importlib.import_module(module), name)
             return network_class.from_pretrained(str(folder)).to(device).eval(), device
         except OvlError:
             raise
@@ -214,16 +210,16 @@ class LetterboxCanvas:
         canvas.paste(image.pixels().resize(size, PIL.Resampling.LANCZOS), corner)
         return canvas
 
-    def intrinsics(self, image: Image, camera_matrix: Matrix) -> Matrix:
+    def intrinsics(self, image: Image, matrix: Matrix) -> Matrix:
         """Convert an image's intrinsics to the canvas's pixels."""
         size, corner = self._placement(image)
-        return pinhole_matrix(1, 1, *corner) @ resize_intrinsics(camera_matrix, image.size, size)
+        return pinhole_matrix(1, 1, *corner) @ resize_intrinsics(matrix, image.size, size)
 
     def to_scene_view(
         self,
         image: Image,
         pose: FloatArray,
-        camera_matrix: FloatArray,
+        matrix: FloatArray,
         depth: FloatArray,
         confidence: FloatArray,
     ) -> SceneView:
@@ -231,7 +227,7 @@ class LetterboxCanvas:
         if depth.shape != self.size[::-1]:
             raise ValueError(f"it gave maps of shape {depth.shape} for pictures of {self.size}")
         (width, height), (left, top) = self._placement(image)
-        cropped = pinhole_matrix(1, 1, -left, -top) @ np.asarray(camera_matrix, np.float64)
+        cropped = pinhole_matrix(1, 1, -left, -top) @ np.asarray(matrix, np.float64)
         return SceneView(
             image,
             np.asarray(pose, np.float64),
@@ -274,14 +270,14 @@ class DepthAnything3:
         units: DepthUnits = "meters" if prediction.is_metric else "relative"
         if prediction.extrinsics is None or prediction.intrinsics is None:
             return DepthMap(image, depth, units, model=self._model, device=device)
-        camera_matrix = np.array(prediction.intrinsics[0], np.float64)
+        matrix = np.array(prediction.intrinsics[0], np.float64)
         return CalibratedDepth(
             image,
             depth,
             units,
             self._model,
             device,
-            intrinsics=rescale_intrinsics(camera_matrix, prediction.depth.shape[:0:-1], image.size),
+            intrinsics=rescale_intrinsics(matrix, prediction.depth.shape[:0:-1], image.size),
             extrinsics=np.array(prediction.extrinsics[0], np.float64)[:3],
         )
 
@@ -305,9 +301,8 @@ class DepthAnything3:
 
 
 def _predict_da3(network: Any, images: Sequence[Image]) -> Any:
-    return network.inference(
-        [image.pixels() for image in images], process_res=_da3_resolution(images)
-    )
+    pixels = [image.pixels() for image in images]
+    return network.inference(pixels, process_res=_da3_resolution(images))
 
 
 def _da3_resolution(images: Sequence[Image]) -> int:
@@ -332,31 +327,20 @@ def _infer_da3(
     depths = _require_poses(prediction, "this checkpoint").depth
     if prediction.sky is not None:  # the network gives the sky a finite depth
         depths = np.where(prediction.sky > SKY_THRESHOLD, 0, depths)
-    confidences = (
-        np.ones_like(depths) if prediction.conf is None else normalize_confidence(prediction.conf)
-    )
-    rows = zip(
-        images, prediction.extrinsics, prediction.intrinsics, depths, confidences, strict=True
-    )
-    views = tuple(
-        canvas.to_scene_view(
-            image,
-            extrinsics_to_pose(extrinsics),
-            to_center_origin(camera_matrix),
-            depth,
-            confidence,
-        )
-        for image, extrinsics, camera_matrix, depth, confidence in rows
-    )
+    scores = prediction.conf
+    confidences = np.ones_like(depths) if scores is None else normalize_confidence(scores)
+    poses = map(extrinsics_to_pose, prediction.extrinsics)
+    matrices = map(to_center_origin, prediction.intrinsics)
+    rows = zip(images, poses, matrices, depths, confidences, strict=True)
+    views = tuple(canvas.to_scene_view(*row) for row in rows)
+    given_intrinsics = any(matrix is not None for matrix in known_intrinsics)
     metric, factor = bool(prediction.is_metric), prediction.scale_factor
     return ReconstructedScene(
         tuple(images),
         views,
         "meters" if metric else "unknown",
         metric_scale=float(factor) if metric and factor else None,
-        caveats=(INTRINSICS_IGNORED_CAVEAT,)
-        if any(camera_matrix is not None for camera_matrix in known_intrinsics)
-        else (),
+        caveats=(INTRINSICS_IGNORED_CAVEAT,) if given_intrinsics else (),
     )
 
 
@@ -381,12 +365,10 @@ def _infer_pi3(
     )
     pixels = torch.from_numpy(np.stack([np.asarray(canvas.letterbox(image)) for image in images]))
     inputs = {"imgs": pixels.permute(0, 3, 1, 2).float() / 255}
-    if any(known := [camera_matrix is not None for camera_matrix in known_intrinsics]):
+    if any(known := [matrix is not None for matrix in known_intrinsics]):
         given = [
-            np.eye(3)
-            if camera_matrix is None
-            else to_corner_origin(canvas.intrinsics(image, camera_matrix))
-            for image, camera_matrix in zip(images, known_intrinsics, strict=True)
+            np.eye(3) if matrix is None else to_corner_origin(canvas.intrinsics(image, matrix))
+            for image, matrix in zip(images, known_intrinsics, strict=True)
         ]
         inputs["intrinsics"] = torch.from_numpy(np.array(given, np.float32))
         inputs["mask_add_ray"] = torch.tensor(known)
@@ -401,9 +383,8 @@ def _infer_pi3(
         )
         for image, pose, rays, points, confidence in zip(images, *maps, strict=True)
     )
-    return ReconstructedScene(
-        tuple(images), views, "meters", metric_scale=float(first_as_array(output["metric"]))
-    )
+    scale = float(first_as_array(output["metric"]))
+    return ReconstructedScene(tuple(images), views, "meters", metric_scale=scale)
 
 
 def _intrinsics_from_rays(rays: FloatMap) -> Matrix:
@@ -428,9 +409,9 @@ def _infer_map_anything(
 ) -> ReconstructedScene:
     canvas = LetterboxCanvas.closest_aspect(MAP_ANYTHING_SIZES, images)
     inputs: list[dict[str, object]] = [{"img": canvas.letterbox(image)} for image in images]
-    for view, image, camera_matrix in zip(inputs, images, known_intrinsics, strict=True):
-        if camera_matrix is not None:
-            view["intrinsics"] = canvas.intrinsics(image, camera_matrix).astype(np.float32)
+    for view, image, matrix in zip(inputs, images, known_intrinsics, strict=True):
+        if matrix is not None:
+            view["intrinsics"] = canvas.intrinsics(image, matrix).astype(np.float32)
     prepare = importlib.import_module("mapanything.utils.image").preprocess_inputs
     outputs = network.infer(
         prepare(inputs, resize_mode="fixed_size", size=canvas.size),

@@ -98,8 +98,8 @@ class StereoReconstructor:
     ) -> ReconstructedScene:
         known_intrinsics = list(intrinsics or [None] * len(images))
         if len(images) == 1:
-            return await self._reconstruct_single_view(images[0], known_intrinsics[0], context)
-        if any(camera_matrix is not None for camera_matrix in known_intrinsics):
+            return await self._from_one_view(images[0], known_intrinsics[0], context)
+        if any(matrix is not None for matrix in known_intrinsics):
             cameras = await self._colmap.locate(images, context, known_intrinsics)
         else:
             cameras = await self._poses.locate(images, context)
@@ -113,15 +113,12 @@ class StereoReconstructor:
         positions = np.array([view.pose[:3, 3] for view in scene.views if view])
         if np.ptp(positions, axis=0).max() <= MIN_BASELINE:
             return await self._reconstruct_without_baseline(scene, context)
-        guessed = (
-            any(camera_matrix is None for camera_matrix in known_intrinsics)
-            and scene.units == "unknown"
-        )
+        guessed = scene.units == "unknown" and any(matrix is None for matrix in known_intrinsics)
         async with self._lock:
             return await _add_stereo_depth(scene, rough=guessed and len(scene.registered) == 2)
 
-    async def _reconstruct_single_view(
-        self, image: Image, camera_matrix: Matrix | None, context: Context
+    async def _from_one_view(
+        self, image: Image, matrix: Matrix | None, context: Context
     ) -> ReconstructedScene:
         advice = "Give two or more views, taken from different places."
         try:
@@ -133,20 +130,13 @@ class StereoReconstructor:
                 f"{SINGLE_VIEW_MESSAGE}, and there is no depth model that gives metres. {advice}",
                 "not_reconstructed",
             )
-        if (
-            camera_matrix is None
-            and isinstance(found, CalibratedDepth)
-            and found.intrinsics is not None
-        ):
-            camera_matrix = to_center_origin(found.intrinsics)
-        caveats = (ASSUMED_INTRINSICS_CAVEAT,) if camera_matrix is None else ()
-        camera_matrix = (
-            to_center_origin(default_intrinsics(image.size))
-            if camera_matrix is None
-            else camera_matrix
-        )
+        if matrix is None and isinstance(found, CalibratedDepth) and found.intrinsics is not None:
+            matrix = to_center_origin(found.intrinsics)
+        caveats = (ASSUMED_INTRINSICS_CAVEAT,) if matrix is None else ()
+        if matrix is None:
+            matrix = to_center_origin(default_intrinsics(image.size))
         depth = resize_nearest(found.depth, _working_size(image, 1))
-        view = SceneView(image, np.eye(4), camera_matrix, depth, np.ones_like(depth))
+        view = SceneView(image, np.eye(4), matrix, depth, np.ones_like(depth))
         return ReconstructedScene(
             (image,), (view,), "meters", model=found.model, device=found.device, caveats=caveats
         )
@@ -159,15 +149,12 @@ class StereoReconstructor:
         try:
             for index, view in enumerate(scene.views):
                 if view:
-                    single = await self._reconstruct_single_view(
-                        view.image, view.intrinsics, context
-                    )
+                    single = await self._from_one_view(view.image, view.intrinsics, context)
                     views[index] = replace(single.first_view, pose=view.pose)
         except (ToolError, UnavailableError) as error:
             if isinstance(error, UnavailableError):
-                context.degrade(
-                    "depth", f"{NO_BASELINE_MESSAGE}, and the depth model cannot be used."
-                )
+                text = f"{NO_BASELINE_MESSAGE}, and the depth model cannot be used."
+                context.degrade("depth", text)
             caveat = f"{NO_BASELINE_MESSAGE}: every point is unknown. Only its turns can be used."
             return replace(scene, caveats=(caveat,))
         caveat = f"{NO_BASELINE_MESSAGE}: {single.model} estimated it in each view by itself."
@@ -181,25 +168,23 @@ def _scene_from_cameras(
     views: list[SceneView | None] = [None] * len(cameras.images)
     for index in cameras.registered:
         image, found = cameras.images[index], cameras.intrinsics[index]
-        if (camera_matrix := known_intrinsics[index]) is None:
-            camera_matrix = to_center_origin(
-                found if np.isfinite(found).all() else default_intrinsics(image.size)
-            )
-        views[index] = SceneView(
-            image, extrinsics_to_pose(cameras.extrinsics[index]), camera_matrix, empty, empty
-        )
+        if (matrix := known_intrinsics[index]) is None:
+            estimated = found if np.isfinite(found).all() else default_intrinsics(image.size)
+            matrix = to_center_origin(estimated)
+        pose = extrinsics_to_pose(cameras.extrinsics[index])
+        views[index] = SceneView(image, pose, matrix, empty, empty)
     return ReconstructedScene(
         cameras.images, tuple(views), cameras.units, model=cameras.model, device=cameras.device
     )
 
 
 async def _add_stereo_depth(scene: ReconstructedScene, *, rough: bool) -> ReconstructedScene:
-    stereo_views = {
+    grayscale = {
         index: await asyncio.to_thread(_to_stereo_view, view, len(scene.registered))
         for index, view in enumerate(scene.views)
         if view
     }
-    maps = await compute_depth_maps(stereo_views)
+    maps = await compute_depth_maps(grayscale)
     views = tuple(
         view and replace(view, depth_grid=maps[index][0], confidence_grid=maps[index][1])
         for index, view in enumerate(scene.views)
@@ -208,17 +193,15 @@ async def _add_stereo_depth(scene: ReconstructedScene, *, rough: bool) -> Recons
     fraction = np.mean([np.mean(depth > 0) for depth, _ in maps.values()])
     if fraction < SPARSE_DEPTH_FRACTION:
         caveats.append(f"Only {fraction:.0%} of the pixels have a depth.")
-    return replace(
-        scene, views=views, model=f"{scene.model} + {STEREO_NAME}", caveats=tuple(caveats)
-    )
+    model = f"{scene.model} + {STEREO_NAME}"
+    return replace(scene, views=views, model=model, caveats=tuple(caveats))
 
 
 def _to_stereo_view(view: SceneView, count: int) -> StereoView:
     size = _working_size(view.image, count)
     pixels = view.image.pixels().convert("L").resize(size, PIL.Resampling.LANCZOS)
-    return StereoView(
-        np.asarray(pixels), resize_intrinsics(view.intrinsics, view.image.size, size), view.pose
-    )
+    matrix = resize_intrinsics(view.intrinsics, view.image.size, size)
+    return StereoView(np.asarray(pixels), matrix, view.pose)
 
 
 def _working_size(image: Image, count: int) -> tuple[int, int]:
@@ -226,7 +209,7 @@ def _working_size(image: Image, count: int) -> tuple[int, int]:
 
 
 async def compute_depth_maps(
-    stereo_views: Mapping[int, StereoView],
+    views: Mapping[int, StereoView],
 ) -> dict[int, tuple[FloatMap, FloatMap]]:
     """Compute each view's depth and confidence by matching and fusing its best stereo pairs.
 
@@ -234,22 +217,19 @@ async def compute_depth_maps(
     """
     ranges: dict[ViewPair, ParallaxRange | None] = {}
     chosen: dict[ViewPair, ParallaxRange] = {}
-    for index in stereo_views:
+    for index in views:
         pairs = [
-            (min(index, other), max(index, other))
-            for other in _candidate_partners(index, stereo_views)
+            (min(index, other), max(index, other)) for other in _candidate_partners(index, views)
         ]
         for a, b in pairs:
             if (a, b) not in ranges:
-                ranges[a, b] = await asyncio.to_thread(
-                    estimate_parallax_range, stereo_views[a], stereo_views[b]
-                )
+                ranges[a, b] = await asyncio.to_thread(estimate_parallax_range, views[a], views[b])
         usable = [(pair, found) for pair in pairs if (found := ranges[pair])]
         chosen.update(sorted(usable, key=lambda each: -each[1].quality)[:PAIRS_PER_VIEW])
-    fused = {index: _FusedDepth(view) for index, view in stereo_views.items()}
+    fused = {index: _FusedDepth(view) for index, view in views.items()}
 
     def match(a: int, b: int) -> None:
-        first, second = match_pair(stereo_views[a], stereo_views[b], chosen[a, b])
+        first, second = match_pair(views[a], views[b], chosen[a, b])
         fused[a].add(first)
         fused[b].add(second)
 
@@ -258,20 +238,18 @@ async def compute_depth_maps(
     return {index: (each.depth, each.confidence) for index, each in fused.items()}
 
 
-def _candidate_partners(index: int, stereo_views: Mapping[int, StereoView]) -> list[int]:
+def _candidate_partners(index: int, views: Mapping[int, StereoView]) -> list[int]:
     """List views that face the same way as one view, at a spread of distances from it."""
-    pose = stereo_views[index].pose
+    pose = views[index].pose
     distances = {
         other: distance
-        for other, candidate in stereo_views.items()
+        for other, candidate in views.items()
         if (distance := float(np.linalg.norm(candidate.pose[:3, 3] - pose[:3, 3]))) > MIN_BASELINE
         and candidate.pose[:3, 2] @ pose[:3, 2] > math.cos(MAX_VIEW_ANGLE)
     }
     nearest = sorted(distances, key=distances.__getitem__)
-    return [
-        nearest[rank]
-        for rank in sorted({min(r, len(nearest) - 1) for r in NEIGHBOR_RANKS if nearest})
-    ]
+    ranks = {min(rank, len(nearest) - 1) for rank in NEIGHBOR_RANKS if nearest}
+    return [nearest[rank] for rank in sorted(ranks)]
 
 
 class _FusedDepth:
@@ -288,10 +266,8 @@ class _FusedDepth:
         confidence = new.confidence
         both = (self.depth > 0) & (new.depth > 0)
         weaker = np.sqrt(np.minimum(weight, self._weight)).clip(min=1)
-        tolerance = (
-            np.maximum(DEPTH_TOLERANCE_FRACTION, DEPTH_TOLERANCE_PIXELS / weaker) * new.depth
-        )
-        agree = both & (np.abs(self.depth - new.depth) <= tolerance)
+        tolerance = np.maximum(DEPTH_TOLERANCE_FRACTION, DEPTH_TOLERANCE_PIXELS / weaker)
+        agree = both & (np.abs(self.depth - new.depth) <= tolerance * new.depth)
         better = (new.depth > 0) & (confidence >= self.confidence)
         total = weight + self._weight
         mean = (self.depth * self._weight + new.depth * weight) / total.clip(min=1e-6)
@@ -319,8 +295,8 @@ class StereoView:
         if (size := fit_size(self.size, side)) == self.size:
             return self
         pixels = cv2.resize(self.pixels, size, interpolation=cv2.INTER_AREA)
-        camera_matrix = resize_intrinsics(self.intrinsics, self.size, size)
-        return StereoView(np.asarray(pixels, np.uint8), camera_matrix, self.pose)
+        matrix = resize_intrinsics(self.intrinsics, self.size, size)
+        return StereoView(np.asarray(pixels, np.uint8), matrix, self.pose)
 
 
 class PolarRectification:
@@ -404,9 +380,8 @@ class StereoEstimate:
 
     @property
     def confidence(self) -> FloatMap:
-        return np.asarray(
-            self.correlation * np.minimum(1, self.parallax / FULL_CONFIDENCE_DISPARITY), np.float32
-        )
+        weight = np.minimum(1, self.parallax / FULL_CONFIDENCE_DISPARITY)
+        return np.asarray(self.correlation * weight, np.float32)
 
     def masked(self, valid: NDArray[np.bool_]) -> StereoEstimate:
         return StereoEstimate(self.depth * valid, self.parallax * valid, self.correlation * valid)
@@ -428,12 +403,10 @@ def estimate_parallax_range(a: StereoView, b: StereoView) -> ParallaxRange | Non
     angles = found.parallax[found.correlation > 0.6] * pixel_angle(a)
     if (fraction := len(angles) / found.depth.size) < MIN_MATCHED_FRACTION:
         return None
-    min_parallax, median, max_parallax = np.percentile(angles, [0.2, 50, 99.8]).tolist()
-    margin = 0.15 * (max_parallax - min_parallax) + 3 * pixel_angle(a)
+    low, median, high = np.percentile(angles, [0.2, 50, 99.8]).tolist()
+    margin = 0.15 * (high - low) + 3 * pixel_angle(a)
     quality = fraction * min(1, median / math.radians(6))
-    return ParallaxRange(
-        max(0, min_parallax - margin), min(MAX_PARALLAX, max_parallax + margin), quality
-    )
+    return ParallaxRange(max(0, low - margin), min(MAX_PARALLAX, high + margin), quality)
 
 
 def match_pair(
@@ -448,10 +421,8 @@ def _match_both_ways(
     a: StereoView, b: StereoView, min_parallax: float, max_parallax: float
 ) -> tuple[StereoEstimate, StereoEstimate]:
     """Match each view of a pair against the other, and keep the left-right consistent pixels."""
-    first, second = (
-        _match_one_way(a, b, min_parallax, max_parallax),
-        _match_one_way(b, a, min_parallax, max_parallax),
-    )
+    first = _match_one_way(a, b, min_parallax, max_parallax)
+    second = _match_one_way(b, a, min_parallax, max_parallax)
     return (
         first.masked(_left_right_consistent(a, first, b, second)),
         second.masked(_left_right_consistent(b, second, a, first)),
@@ -465,9 +436,8 @@ def _match_one_way(
     import cv2
 
     start = int(min_parallax / pixel_angle(view))
-    count = min(
-        MAX_DISPARITIES, 16 * math.ceil((max_parallax / pixel_angle(view) - start + 1) / 16)
-    )
+    needed = max_parallax / pixel_angle(view) - start + 1
+    count = min(MAX_DISPARITIES, 16 * math.ceil(needed / 16))
     rectification = PolarRectification(view, other, extra_columns=start + count)
     (left, _), (right, covered) = rectification.warp(view), rectification.warp(other)
     matcher = cv2.StereoSGBM.create(
@@ -488,15 +458,12 @@ def _match_one_way(
     inside = (parallax > start) & (parallax < start + count - 1)
     grid = np.indices(left.shape, dtype=np.float32)
     rows, columns = grid[0], grid[1] - np.where(inside, parallax, np.float32(start))
-    correlation = _window_correlation(
-        left, np.asarray(cv2.remap(right, columns, rows, cv2.INTER_LINEAR))
-    )
+    aligned = np.asarray(cv2.remap(right, columns, rows, cv2.INTER_LINEAR))
+    correlation = _window_correlation(left, aligned)
     inside &= cv2.remap(covered.view(np.uint8), columns, rows, cv2.INTER_NEAREST) > 0
     valid = inside & (correlation > MIN_CORRELATION)
-    parallax, correlation = (
-        rectification.unwarp(parallax * valid),
-        rectification.unwarp(correlation * valid),
-    )
+    parallax = rectification.unwarp(parallax * valid)
+    correlation = rectification.unwarp(correlation * valid)
     return StereoEstimate(rectification.depth(parallax), parallax, correlation)
 
 
@@ -528,6 +495,5 @@ def _left_right_consistent(
         for v, side in zip((x, y), other.size, strict=True)
     )
     back = other_estimate.parallax[rows, columns] * (pixel_angle(other) / pixel_angle(view))
-    return np.asarray(
-        ahead & (back > 0) & (np.abs(back - estimate.parallax) <= MAX_LEFT_RIGHT_ERROR)
-    )
+    agree = np.abs(back - estimate.parallax) <= MAX_LEFT_RIGHT_ERROR
+    return np.asarray(ahead & (back > 0) & agree)

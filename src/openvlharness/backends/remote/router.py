@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import orjson
@@ -25,10 +26,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from openvlharness.backends.cache import EventRelay
 from openvlharness.backends.remote.wire import image_upload
 from openvlharness.backends.remote.workers import MAX_WORKER_REPLY_BYTES
-from openvlharness.backends.web.types import (
-    Degradation,
-    VisitedPage,
-)
+from openvlharness.backends.web.types import Degradation, VisitedPage
 from openvlharness.base.errors import ToolError, UnavailableError
 from openvlharness.base.http import (
     FileUpload,
@@ -187,13 +185,9 @@ class RouterClient:
     async def _post(self, body: bytes, context: Context) -> tuple[int, ExecuteResponse]:
         """Post a call, retrying until the timeout while the router's queue is full."""
         deadline = time.monotonic() + self._endpoint.timeout
+        on_retry = partial(context.note, "retry")
         while True:
-            reply = await self._http.post(
-                self._endpoint,
-                [body],
-                self._parse_response,
-                lambda reason: context.note("retry", reason),
-            )
+            reply = await self._http.post(self._endpoint, [body], self._parse_response, on_retry)
             if not isinstance(reply, _RouterBusy):
                 return reply
             if not self._endpoint.retries or time.monotonic() + reply.retry_after > deadline:

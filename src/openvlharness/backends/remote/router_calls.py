@@ -11,6 +11,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from openvlharness.backends.coder import FailedScript
@@ -119,9 +120,8 @@ async def request_detections(
     tool: RouterTool, image: Image, phrase: str, context: Context, **extra_args: object
 ) -> Detections:
     args = {"query": phrase, **extra_args, **await _image_argument(image)}
-    return await tool.call(
-        args, lambda result, _: wire.decode_detections(result, image, phrase), context
-    )
+    decode = partial(wire.decode_detections, image=image, phrase=phrase)
+    return await tool.call(args, lambda result, _: decode(result), context)
 
 
 async def request_masks(tool: RouterTool, found: Detections, context: Context) -> Detections:

@@ -100,11 +100,10 @@ def decode_segment_reply(reply: Json, image: Image, phrase: str) -> Detections:
 
 def encode_boxes_reply(found: Detections) -> Json:
     """Encode detections as the published Grounding DINO worker's reply, which has no masks."""
+    normalized = found.boxes * NORMALIZED_SCALE / (found.image.size * 2)
     return {
         "boxes": found.boxes.round(2).tolist(),
-        "boxes_normalized": (found.boxes * NORMALIZED_SCALE / (found.image.size * 2))
-        .round(2)
-        .tolist(),
+        "boxes_normalized": normalized.round(2).tolist(),
         "scores": found.scores.round(3).tolist(),
         "labels": list(found.labels),
         "size": [found.image.height, found.image.width],
@@ -197,9 +196,8 @@ def decode_depth(reply: Json, image: Image) -> DepthMap:
         if not (intrinsics or pose):
             return DepthMap(image, depth, units, *_model_and_device(reply))
         if intrinsics:
-            intrinsics = rescale_intrinsics(
-                np.array(intrinsics, np.float64), (width, height), image.size
-            )
+            matrix = np.array(intrinsics, np.float64)
+            intrinsics = rescale_intrinsics(matrix, (width, height), image.size)
         pose = np.array(pose, np.float64) if pose else None
         return CalibratedDepth(
             image, depth, units, *_model_and_device(reply), intrinsics=intrinsics, extrinsics=pose
@@ -229,13 +227,10 @@ def decode_poses(reply: Json, images: Sequence[Image]) -> CameraPoses:
         extrinsics = _decode_matrices(reply["extrinsics"], 4)
         intrinsics = _decode_matrices(reply["intrinsics"], 3)
         units: LengthUnits = "meters" if _is_metric(reply) else "unknown"
-        cameras = CameraPoses(
-            tuple(images), extrinsics, intrinsics, units, *_model_and_device(reply)
-        )
-        for index, (height, width) in enumerate(reply.get("image_sizes") or ()):
-            intrinsics[index] = rescale_intrinsics(
-                intrinsics[index], (width, height), images[index].size
-            )
+        model, device = _model_and_device(reply)
+        cameras = CameraPoses(tuple(images), extrinsics, intrinsics, units, model, device)
+        for row, (height, width) in enumerate(reply.get("image_sizes") or ()):
+            intrinsics[row] = rescale_intrinsics(intrinsics[row], (width, height), images[row].size)
         return cameras
 
 
@@ -257,20 +252,21 @@ def _model_and_device(reply: Json) -> tuple[str, str | None]:
 
 
 def _encode_full_detections(found: Detections) -> Json:
+    guess = found.best_guess
     return {
         "boxes": found.boxes.tolist(),
         "scores": found.scores.tolist(),
         "labels": list(found.labels),
         "model_id": found.model,
         "unchecked": found.unchecked,
-        "best_guess": None
-        if found.best_guess is None
-        else _encode_full_detections(found.best_guess),
+        "best_guess": None if guess is None else _encode_full_detections(guess),
     }
 
 
 def _decode_full_detections(data: Json, image: Image, phrase: str) -> Detections:
-    guess = data.get("best_guess")
+    best_guess = None
+    if guess := data.get("best_guess"):
+        best_guess = _decode_full_detections({**guess, "best_guess": None}, image, phrase)
     return Detections(
         image,
         phrase,
@@ -279,9 +275,7 @@ def _decode_full_detections(data: Json, image: Image, phrase: str) -> Detections
         tuple(str(label or phrase) for label in data["labels"]),
         model=str(data.get("model_id") or ""),
         unchecked=str(data.get("unchecked") or ""),
-        best_guess=_decode_full_detections({**guess, "best_guess": None}, image, phrase)
-        if guess
-        else None,
+        best_guess=best_guess,
     )
 
 
@@ -338,15 +332,14 @@ def decode_scene(reply: Json, images: Sequence[Image]) -> ReconstructedScene:
 
 
 def _encode_view(view: SceneView) -> Json:
+    confidence = np.rint(view.confidence_grid * CONFIDENCE_LEVELS)
     return {
         "camera_to_world": view.pose.tolist(),
         "intrinsics": view.intrinsics.tolist(),
         "size": [view.image.height, view.image.width],
         "depth_shape": list(view.depth_grid.shape),
         "depth_b64": _array_base64(view.depth_grid.astype("<f4")),
-        "confidence_b64": _array_base64(
-            np.rint(view.confidence_grid * CONFIDENCE_LEVELS).astype("u1")
-        ),
+        "confidence_b64": _array_base64(confidence.astype("u1")),
     }
 
 
@@ -356,13 +349,10 @@ def _decode_view(data: Json, image: Image) -> SceneView:
         for key, dtype in (("depth_b64", "<f4"), ("confidence_b64", "u1"))
     )
     height, width = data["size"]
-    intrinsics = resize_intrinsics(
-        np.array(data["intrinsics"], np.float64), (width, height), image.size
-    )
-    pose = np.array(data["camera_to_world"], np.float64)
-    return SceneView(
-        image, pose, intrinsics, depth, np.asarray(confidence / CONFIDENCE_LEVELS, np.float32)
-    )
+    pose, matrix = (np.array(data[key], np.float64) for key in ("camera_to_world", "intrinsics"))
+    intrinsics = resize_intrinsics(matrix, (width, height), image.size)
+    confidence = np.asarray(confidence / CONFIDENCE_LEVELS, np.float32)
+    return SceneView(image, pose, intrinsics, depth, confidence)
 
 
 def _array_base64(values: NDArray[Any]) -> str:
@@ -371,18 +361,17 @@ def _array_base64(values: NDArray[Any]) -> str:
 
 def encode_targets(targets: Sequence[str | ObjectPrompt]) -> list[str | Json]:
     """Encode phrases and point or box prompts, converting any NumPy numbers to Python ones."""
-    return [
-        target
-        if isinstance(target, str)
-        else {
-            "label": target.label,
-            "frame": int(target.frame),
-            "box": None if target.box is None else _to_box(target.box),
-            "points": [[float(x), float(y)] for x, y in target.points],
-            "point_labels": [int(label) for label in target.point_labels],
-        }
-        for target in targets
-    ]
+    return [each if isinstance(each, str) else _encode_object_prompt(each) for each in targets]
+
+
+def _encode_object_prompt(prompt: ObjectPrompt) -> Json:
+    return {
+        "label": prompt.label,
+        "frame": int(prompt.frame),
+        "box": None if prompt.box is None else _to_box(prompt.box),
+        "points": [[float(x), float(y)] for x, y in prompt.points],
+        "point_labels": [int(label) for label in prompt.point_labels],
+    }
 
 
 def decode_object_prompt(data: Json) -> ObjectPrompt:
@@ -397,25 +386,17 @@ def decode_object_prompt(data: Json) -> ObjectPrompt:
 
 
 def encode_tracks(tracks: VideoTracks) -> Json:
-    def encode_observation(frame: int, observation: TrackObservation) -> Json:
-        mask = observation.mask and observation.mask.counts
-        return {
-            "frame": int(frame),
-            "box": _to_box(observation.box),
-            "score": observation.score,
-            "mask": mask,
-        }
+    def encode_observation(frame: int, seen: TrackObservation) -> Json:
+        mask = seen.mask and seen.mask.counts
+        return {"frame": int(frame), "box": _to_box(seen.box), "score": seen.score, "mask": mask}
+
+    def encode_track(track: ObjectTrack) -> Json:
+        seen = [encode_observation(*each) for each in track.observations.items()]
+        return {"id": track.id, "label": track.label, "seen": seen}
 
     return {
         "frames": [int(frame) for frame in tracks.frames],
-        "tracks": [
-            {
-                "id": t.id,
-                "label": t.label,
-                "seen": [encode_observation(*each) for each in t.observations.items()],
-            }
-            for t in tracks.tracks
-        ],
+        "tracks": [encode_track(track) for track in tracks.tracks],
         "model_id": tracks.model,
         "unchecked": tracks.unchecked,
     }
@@ -433,20 +414,15 @@ def decode_tracks(reply: Json, video: Video, sent: Sequence[int] | None = None) 
         mask = None if data["mask"] is None else RleMask.from_counts(data["mask"], *size)
         return TrackObservation(_to_box(data["box"]), float(data["score"]), mask)
 
+    def decode_track(data: Json) -> ObjectTrack:
+        observations = {frame_of(each["frame"]): decode_observation(each) for each in data["seen"]}
+        return ObjectTrack(int(data["id"]), str(data["label"]), observations)
+
     with wrap_decode_errors():
-        tracks = tuple(
-            ObjectTrack(
-                int(t["id"]),
-                str(t["label"]),
-                {frame_of(s["frame"]): decode_observation(s) for s in seen},
-            )
-            for t in reply["tracks"]
-            if (seen := t["seen"])
-        )
+        tracks = tuple(decode_track(data) for data in reply["tracks"] if data["seen"])
         model, unchecked = (str(reply.get(key) or "") for key in ("model_id", "unchecked"))
-        return VideoTracks(
-            video, tuple(map(frame_of, reply["frames"])), tracks, model=model, unchecked=unchecked
-        )
+        frames = tuple(map(frame_of, reply["frames"]))
+        return VideoTracks(video, frames, tracks, model=model, unchecked=unchecked)
 
 
 def _to_box(values: Sequence[float]) -> Box:

@@ -73,6 +73,13 @@ class NoSuchRouteError(UnavailableError):
         super().__init__(message)
         self.url = url
 
+    def fall_back(self, fallback: T | None, description: str, context: Context) -> T:
+        """Record that `fallback` replaces the route and return it, or raise this error if None."""
+        if fallback is None:
+            raise self
+        context.degrade("route_missing", f"{description}, since there is no {self.url}")
+        return fallback
+
 
 def encode_tool_error(error: ToolError) -> Json:
     """Encode a tool error for a worker's reply, so that the client raises the same error."""
@@ -194,9 +201,8 @@ def frame_uploads(frames: Sequence[Image]) -> list[FileUpload]:
 
 
 def _jpeg_upload(image: Image, size: tuple[int, int]) -> FileUpload:
-    return FileUpload(
-        "image.jpeg", "image/jpeg", save_to_bytes(image.pixels(), "JPEG", size, quality=92)
-    )
+    data = save_to_bytes(image.pixels(), "JPEG", size, quality=92)
+    return FileUpload("image.jpeg", "image/jpeg", data)
 
 
 @dataclass(frozen=True)
@@ -220,10 +226,8 @@ class GroundingDinoWorkerClient:
 
     async def detect(self, image: Image, phrase: str, context: Context) -> Detections:
         # Sent as a JSON list, since the worker splits plain text at commas.
-        form = [
-            _json_form_field("query", [replace_surrogates(phrase)]),
-            await image_form_field(image),
-        ]
+        query = _json_form_field("query", [replace_surrogates(phrase)])
+        form = [query, await image_form_field(image)]
         if self.threshold is not None:
             form.append(("box_threshold", str(self.threshold)))
         read = partial(wire.decode_boxes_reply, image=image, phrase=phrase)
@@ -243,9 +247,8 @@ class OcrWorkerClient:
                 choice = reply["choices"][0]
                 text = (choice["message"]["content"] or "").strip()
                 transcript = reply.get("transcript") or {"text": text, "model_id": self.model}
-                return wire.decode_transcript(transcript, image), choice.get(
-                    "finish_reason"
-                ) == "length"
+                truncated = choice.get("finish_reason") == "length"
+                return wire.decode_transcript(transcript, image), truncated
 
         request = await asyncio.to_thread(self._request, image)
         transcript, truncated = await self.connection.call(wire.CHAT_ROUTE, request, read, context)
@@ -257,15 +260,14 @@ class OcrWorkerClient:
         data = base64.b64encode(wire.image_upload(image, png=True).data).decode()
         image_part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
         content = [image_part, {"type": "text", "text": ocr.PADDLE_PROMPT}]
-        return orjson.dumps(
-            {
-                "model": self.model,
-                "messages": [{"role": "user", "content": content}],
-                "temperature": 0,
-                "max_tokens": ocr.PADDLE_MAX_TOKENS,
-                "repetition_penalty": ocr.PADDLE_REPETITION_PENALTY,
-            }
-        )
+        request = {
+            "model": self.model,
+            "messages": [{"role": "user", "content": content}],
+            "temperature": 0,
+            "max_tokens": ocr.PADDLE_MAX_TOKENS,
+            "repetition_penalty": ocr.PADDLE_REPETITION_PENALTY,
+        }
+        return orjson.dumps(request)
 
 
 @dataclass(frozen=True)
@@ -276,9 +278,8 @@ class DepthWorkerClient:
 
     async def estimate(self, image: Image, context: Context) -> DepthMap:
         form = [("colormap", "inferno"), await image_form_field(image)]
-        return await self.connection.call(
-            wire.DEPTH_ROUTE, form, lambda reply: wire.decode_depth(reply, image), context
-        )
+        read = partial(wire.decode_depth, image=image)
+        return await self.connection.call(wire.DEPTH_ROUTE, form, read, context)
 
 
 @dataclass(frozen=True)
@@ -319,9 +320,7 @@ class ReconstructWorkerClient:
         try:
             return await self.connection.call(wire.RECONSTRUCT_ROUTE, form, read, context)
         except NoSuchRouteError as error:
-            fallback = _use_fallback(
-                self.fallback, error, "Depth was matched on this machine", context
-            )
+            fallback = error.fall_back(self.fallback, "Depth was matched on this machine", context)
         return await fallback.reconstruct(images, context, intrinsics)
 
 
@@ -345,9 +344,7 @@ class OutlineWorkerClient:
         try:
             return await self.connection.call(wire.OUTLINE_ROUTE, form, read, context)
         except NoSuchRouteError as error:
-            fallback = _use_fallback(
-                self.fallback, error, "SAM made the masks on this machine", context
-            )
+            fallback = error.fall_back(self.fallback, "SAM made the masks on this machine", context)
         return await fallback.outline(image, seeds, context)
 
 
@@ -386,21 +383,9 @@ class TrackWorkerClient:
         try:
             return await self.connection.call(wire.TRACK_ROUTE, form, read, context)
         except NoSuchRouteError as error:
-            fallback = _use_fallback(
-                self.fallback, error, "Tracks were made from detections", context
-            )
+            fallback = error.fall_back(self.fallback, "Tracks were made from detections", context)
         sampled = sample_evenly(frames, MAX_FALLBACK_FRAMES)
         return await fallback.track(video, sampled, targets, context, masks=masks)
-
-
-def _use_fallback(
-    fallback: T | None, error: NoSuchRouteError, description: str, context: Context
-) -> T:
-    """Record that a missing route is being worked around, or re-raise if there is no fallback."""
-    if fallback is None:
-        raise error
-    context.degrade("route_missing", f"{description}, since there is no {error.url}")
-    return fallback
 
 
 def _json_form_field(name: str, value: object) -> FormField:

@@ -70,20 +70,20 @@ SIMILARITY_NOTE = (
 )
 
 
+@dataclass(frozen=True)
 class FolderSearch:
     """An image search backend that finds the nearest neighbours in a local directory."""
 
-    def __init__(self, index: FolderIndex, table: Path | None = None) -> None:
-        self._index = index
-        self._table = table
+    index: FolderIndex
+    table: Path | None = None
 
     async def match(self, image: Image, context: Context) -> SearchResult:
-        ranked = await self._index.rank(await asyncio.to_thread(image.pixels), context)
+        ranked = await self.index.rank(await asyncio.to_thread(image.pixels), context)
         if not ranked:
-            raise UnavailableError(f"{self._index.folder} holds no picture that can be read")
+            raise UnavailableError(f"{self.index.folder} holds no picture that can be read")
         try:  # the table is read each time, since it may be edited
             paths = [path for path, _ in ranked]
-            labels = await asyncio.to_thread(FolderLabels, self._index.folder, paths, self._table)
+            labels = await asyncio.to_thread(FolderLabels, self.index.folder, paths, self.table)
         except ConfigError as error:  # not the model's mistake, so report it on the answer
             raise UnavailableError(str(error)) from None
         if labels.warning:
@@ -104,14 +104,12 @@ class FolderSearch:
             label, thumbnail = labels.label_for(path), None
             if rank < MAX_SHOWN_MATCHES:
                 with suppress(MediaError):  # it may have been deleted since it was indexed
-                    data = read_bytes(self._index.folder / path, MAX_FILE_BYTES, MediaError)
-                    thumbnail = decode_image(
-                        make_thumbnail(data, path), replace_surrogates(path), cache
-                    )
+                    data = read_bytes(self.index.folder / path, MAX_FILE_BYTES, MediaError)
+                    jpeg = make_thumbnail(data, path)
+                    thumbnail = decode_image(jpeg, replace_surrogates(path), cache)
             fields = format_fields(similarity=f"{similarity:.2f}", file=path)
-            entries.append(
-                SearchEntry(SearchHit(label.name, details=(*fields, *label.details)), thumbnail)
-            )
+            hit = SearchHit(label.name, details=(*fields, *label.details))
+            entries.append(SearchEntry(hit, thumbnail))
         return entries
 
 
@@ -311,16 +309,13 @@ def _read_table(file: TextFile) -> tuple[list[str], list[tuple[int, list[str]]]]
 
 
 def _is_header(names: list[str]) -> bool:
-    return sum(bool(name.strip()) for name in names) > 1 and bool(
-        _find_columns(names, FILE_COLUMNS)
-    )
+    named = [name for name in names if name.strip()]
+    return len(named) > 1 and bool(_find_columns(names, FILE_COLUMNS))
 
 
 def _find_columns(header: Sequence[str], names: Sequence[str]) -> list[int]:
     keys = [delimited.normalize_column_name(name) for name in header]
-    return [
-        keys.index(key) for name in names if (key := delimited.normalize_column_name(name)) in keys
-    ]
+    return [keys.index(key) for key in map(delimited.normalize_column_name, names) if key in keys]
 
 
 def _label_column(header: Sequence[str], others: Sequence[int], rows: Sequence[list[str]]) -> int:
@@ -347,10 +342,8 @@ class FolderLabels:
         self.warning = ""
         if table := table or find_label_table(folder):
             problems = self._assign(read_label_rows(table), _ImagePathIndex(folder, paths))
-            named = [
-                f"line {line} {problem}" for line, problem in sorted(problems)[:MAX_LISTED_PROBLEMS]
-            ]
-            if named:
+            first = sorted(problems)[:MAX_LISTED_PROBLEMS]
+            if named := [f"line {line} {problem}" for line, problem in first]:
                 unused = pluralize(len(problems), "row")
                 self.warning = f"Left out {unused} of {as_text(table.name)}: {'; '.join(named)}"
 
@@ -369,13 +362,11 @@ class FolderLabels:
                 problems.append((row.line, f"fits {len(paths)} images, so give a path: {quoted}"))
             else:
                 problems.append((row.line, f"names no image in the folder: {quoted}"))
-        for path, matching_rows in claims.items():
-            if len({row.label for row in matching_rows}) == 1:
-                self._labels[path] = matching_rows[0].label
+        for path, matches in claims.items():
+            if len({row.label for row in matches}) == 1:
+                self._labels[path] = matches[0].label
             else:  # conflicting labels, so neither is used
-                problems += [
-                    (row.line, f"is not the only row for {path!r}") for row in matching_rows
-                ]
+                problems += [(row.line, f"is not the only row for {path!r}") for row in matches]
         return problems
 
 

@@ -102,51 +102,40 @@ class ProviderClient:
         return ProviderError(cause, "invalid_reply")
 
 
+def _keyless_endpoint(url: str, user_agent: str) -> HttpEndpoint:
+    seconds, headers = SEARCH_TIMEOUT_SECONDS, {"User-Agent": user_agent}
+    return HttpEndpoint(url, timeout=seconds, retries=SEARCH_RETRIES, headers=headers)
+
+
 class SearxngSearch:
     """Text search through a SearXNG instance's JSON API."""
 
     def __init__(self, http: HttpClient, base_url: str) -> None:
         self._provider = ProviderClient("SearXNG", http)
-        url = f"{base_url.removesuffix('/search')}/search"
-        self._endpoint = HttpEndpoint(
-            url,
-            "",
-            timeout=SEARCH_TIMEOUT_SECONDS,
-            retries=SEARCH_RETRIES,
-            headers={"User-Agent": USER_AGENT},
-        )
+        self._endpoint = _keyless_endpoint(f"{base_url.removesuffix('/search')}/search", USER_AGENT)
 
     async def hits(self, query: str, search_type: SearchType, context: Context) -> SearchHits:
         query = SEARXNG_OPERATORS.sub("", query).strip() or query
-        parameters = {
-            "q": query,
-            "format": "json",
-            "categories": SEARXNG_CATEGORIES.get(search_type, "general"),
-        }
+        category = SEARXNG_CATEGORIES.get(search_type, "general")
+        parameters = {"q": query, "format": "json", "categories": category}
         reply = await self._provider.request(self._endpoint, _searxng_error, query=parameters)
-        entries = top_unique_hits(
-            [
-                *map(_answer_hit, _as_list(reply.get("answers"))),
-                *map(_infobox_hit, as_objects(reply.get("infoboxes"))[:1]),
-                *map(_result_hit, as_objects(reply.get("results"))),
-            ]
-        )
+        answers = map(_answer_hit, _as_list(reply.get("answers")))
+        infobox = map(_infobox_hit, as_objects(reply.get("infoboxes"))[:1])
+        results = as_objects(reply.get("results"))
+        entries = top_unique_hits([*answers, *infobox, *map(_result_hit, results)])
         if not entries and "results" not in reply:
             raise self._provider.invalid_reply_error()
         degradations: tuple[Degradation, ...] = ()
         unresponsive = _as_list(reply.get("unresponsive_engines"))
-        if unresponsive and not as_objects(reply.get("results")):
-            engines = ", ".join(
-                ": ".join(map(as_text, _as_list(engine))) for engine in unresponsive[:5]
-            )
+        if unresponsive and not results:
+            engines = ", ".join(": ".join(map(as_text, _as_list(row))) for row in unresponsive[:5])
             outage = ProviderError(f"SearXNG's engines did not answer ({engines})", "unresponsive")
             if not entries:
                 raise outage
             degradations = (outage.degradation,)  # an infobox is still useful
         general = f"There is no {search_type} search here, so these are general results."
-        return SearchHits(
-            entries, "" if search_type in SEARXNG_CATEGORIES else general, degradations
-        )
+        notice = "" if search_type in SEARXNG_CATEGORIES else general
+        return SearchHits(entries, notice, degradations)
 
 
 def _searxng_error(response: HttpResponse) -> ProviderError | None:
@@ -193,13 +182,7 @@ class WikipediaSearch:
     def __init__(self, http: HttpClient, base_url: str, user_agent: str = USER_AGENT) -> None:
         self._provider = ProviderClient("Wikipedia", http)
         self._site = base_url.removesuffix("/w/api.php")
-        self._endpoint = HttpEndpoint(
-            f"{self._site}/w/api.php",
-            "",
-            timeout=SEARCH_TIMEOUT_SECONDS,
-            retries=SEARCH_RETRIES,
-            headers={"User-Agent": user_agent},
-        )
+        self._endpoint = _keyless_endpoint(f"{self._site}/w/api.php", user_agent)
         self._slots = asyncio.Semaphore(WIKIPEDIA_CONCURRENCY)
 
     async def hits(self, query: str, search_type: SearchType, context: Context) -> SearchHits:
@@ -221,9 +204,8 @@ class WikipediaSearch:
         return SearchHits(top_unique_hits(entries), " ".join(notices), degradations)
 
     async def _search(self, query: str) -> list[Json]:
-        reply = await self._query(
-            list="search", srsearch=query[:MAX_QUERY_LENGTH], srlimit=MAX_HITS
-        )
+        query = query[:MAX_QUERY_LENGTH]
+        reply = await self._query(list="search", srsearch=query, srlimit=MAX_HITS)
         return [item for item in as_objects(reply.get("search")) if as_text(item.get("title"))]
 
     async def _introductions(self, found: list[Json], with_images: bool) -> dict[str, Json]:
@@ -259,6 +241,5 @@ class WikipediaSearch:
 
 
 def _is_wikipedia_busy(reply: Json) -> bool:
-    return any(
-        error.get("code") in WIKIPEDIA_BUSY_CODES for error in as_objects(reply.get("error"))
-    )
+    errors = as_objects(reply.get("error"))
+    return any(error.get("code") in WIKIPEDIA_BUSY_CODES for error in errors)

@@ -17,6 +17,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Protocol
@@ -143,16 +144,16 @@ class UploadFolder:
                     path.unlink()
 
 
+@dataclass(frozen=True)
 class LocalPublisher:
     """Publishes images through the built-in image host, which serves `folder` at `public_url`."""
 
-    def __init__(self, folder: UploadFolder, public_url: str) -> None:
-        self._folder = folder
-        self._public_url = public_url
+    folder: UploadFolder
+    public_url: str
 
     async def publish(self, jpeg: bytes) -> str:
         try:
-            return f"{self._public_url}/{await asyncio.to_thread(self._folder.write, jpeg)}"
+            return f"{self.public_url}/{await asyncio.to_thread(self.folder.write, jpeg)}"
         except (OSError, ConfigError) as error:
             raise PublishError(f"the picture could not be published: {error}") from None
 
@@ -211,9 +212,8 @@ def _delete_expired(bucket: StorageBucket) -> None:
     for key, modified in bucket.list_objects():
         if time.monotonic() > deadline:
             return
-        if UPLOAD_NAME_PATTERN.fullmatch(key.removeprefix(BUCKET_PREFIX)) and has_expired(
-            modified.timestamp()
-        ):
+        is_upload = UPLOAD_NAME_PATTERN.fullmatch(key.removeprefix(BUCKET_PREFIX))
+        if is_upload and has_expired(modified.timestamp()):
             bucket.delete(key)
 
 
@@ -265,9 +265,8 @@ class GcsBucket:
 
         credentials = Credentials.from_service_account_file(key_file)
         options = {"api_endpoint": endpoint_url} if endpoint_url else None
-        client = storage.Client(
-            project or credentials.project_id, credentials, client_options=options
-        )
+        project = project or credentials.project_id
+        client = storage.Client(project, credentials, client_options=options)
         self._bucket = client.bucket(name)
         self._request_options: dict[str, Any] = {
             "timeout": BUCKET_TIMEOUT_SECONDS,

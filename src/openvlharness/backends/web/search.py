@@ -77,35 +77,34 @@ FAILURE_MESSAGES = {
 DEFAULT_FAILURE_MESSAGE = "SEARCH FAILED", "Try once more, and then go on with other evidence."
 
 
+@dataclass(frozen=True)
 class WebSearch:
     """The text search backend: queries a search engine and summarises its hits."""
 
-    def __init__(self, engine: SearchEngine, summariser: SearchSummarizer) -> None:
-        self._engine = engine
-        self._summariser = summariser
+    engine: SearchEngine
+    summariser: SearchSummarizer
 
     async def search(self, query: str, search_type: SearchType, context: Context) -> SearchResult:
         header = text_search_header(search_type)
         try:
-            hits = await self._engine.hits(query, search_type, context)
+            hits = await self.engine.hits(query, search_type, context)
         except ProviderError as error:
             return _failed_search(header, error)
-        search = SearchRequest(
-            header, (f"Query: {query}",), TEXT_SEARCH_ADVICE, search_type == "images"
-        )
-        return await self._summariser.summarize(search, hits, context)
+        by_image = search_type == "images"
+        search = SearchRequest(header, (f"Query: {query}",), TEXT_SEARCH_ADVICE, by_image)
+        return await self.summariser.summarize(search, hits, context)
 
 
+@dataclass(frozen=True)
 class ReverseImageSearch:
     """The web image search backend: finds visual matches and summarises them."""
 
-    def __init__(self, engine: ReverseSearchEngine, summariser: SearchSummarizer) -> None:
-        self._engine = engine
-        self._summariser = summariser
+    engine: ReverseSearchEngine
+    summariser: SearchSummarizer
 
     async def match(self, image: Image, context: Context) -> SearchResult:
         try:
-            hits = await self._engine.find_similar(image, context)
+            hits = await self.engine.find_similar(image, context)
         except ProviderError as error:
             return _failed_search(IMAGE_SEARCH_HEADER, error)
         if not hits.entries:
@@ -113,21 +112,19 @@ class ReverseImageSearch:
             return SearchResult(text, degradations=hits.shortfalls)
         query = (ImagePart(image, caption="The query is this picture:"),)
         search = SearchRequest(IMAGE_SEARCH_HEADER, query, IMAGE_SEARCH_ADVICE, by_image=True)
-        return await self._summariser.summarize(search, hits, context)
+        return await self.summariser.summarize(search, hits, context)
 
 
 def _failed_search(header: str, error: ProviderError) -> SearchResult:
     """A failed `SearchResult` that tells the model the cause and what to do next."""
     kind, reason = error.degradation.kind, error.degradation.reason
-    headline, advice = FAILURE_MESSAGES.get(f"{kind}:{reason}") or FAILURE_MESSAGES.get(
-        kind, DEFAULT_FAILURE_MESSAGE
-    )
+    for_kind = FAILURE_MESSAGES.get(kind, DEFAULT_FAILURE_MESSAGE)
+    headline, advice = FAILURE_MESSAGES.get(f"{kind}:{reason}", for_kind)
     # A provider's URL is not a page to visit, so it must not become a handle.
     cause = str(error).replace("https://", "").replace("http://", "")
     text = f"{headline}: {cause}\nThis says nothing about what was searched for. {advice}"
-    return SearchResult(
-        join_paragraphs(header, text), failed=True, degradations=(error.degradation,)
-    )
+    text = join_paragraphs(header, text)
+    return SearchResult(text, failed=True, degradations=(error.degradation,))
 
 
 class UnusableReplyError(OvlError):
@@ -145,7 +142,7 @@ class UnusableReplyError(OvlError):
 class AuxiliaryModel:
     """A chat model that a web backend asks for a JSON object, such as a summary of results."""
 
-    model: ChatModel
+    model: ChatModel | None
     role: str
     """The name of the system prompt's file, and of the role in usage records."""
     max_tokens: int
@@ -153,18 +150,19 @@ class AuxiliaryModel:
     """Keys that identify the requested object if a reply contains several."""
 
     async def ask(self, parts: list[MessagePart], context: Context) -> Json | None:
-        """Return the JSON object in the model's reply, or None if the model cannot write JSON."""
+        """Return the JSON object in the model's reply, or None if no model can write JSON."""
+        if self.model is None:
+            return None
         messages = (
             ChatMessage("system", (load_prompt(__package__, self.role),)),
             ChatMessage("user", tuple(parts), purpose="question"),
         )
         sampling = SamplingOptions(self.max_tokens, temperature=0)
+        request = ModelRequest(messages, role=self.role, sampling=sampling)
         try:
             if not (await self.model.profile(context)).writes_json:
                 return None
-            reply = await self.model.complete(
-                ModelRequest(messages, role=self.role, sampling=sampling), context
-            )
+            reply = await self.model.complete(request, context)
         except OvlError as error:
             raise UnusableReplyError(type(error).__name__, str(error)) from None
         if not reply.text.strip():
@@ -176,9 +174,8 @@ class AuxiliaryModel:
 
 
 def encode_thumbnail(pixels: PIL.Image) -> bytes:
-    return save_to_bytes(
-        pixels, "JPEG", fit_size(pixels.size, MAX_THUMBNAIL_SIDE), quality=THUMBNAIL_QUALITY
-    )
+    size = fit_size(pixels.size, MAX_THUMBNAIL_SIDE)
+    return save_to_bytes(pixels, "JPEG", size, quality=THUMBNAIL_QUALITY)
 
 
 def make_thumbnail(data: bytes, name: str, max_pixels: int | None = None) -> bytes:
@@ -241,11 +238,7 @@ class SearchSummarizer:
     """
 
     def __init__(self, model: ChatModel | None, thumbnails: ThumbnailLoader) -> None:
-        self._auxiliary = (
-            AuxiliaryModel(model, "summariser", MAX_SUMMARY_TOKENS, ("kept_indices",))
-            if model
-            else None
-        )
+        self._auxiliary = AuxiliaryModel(model, "summariser", MAX_SUMMARY_TOKENS, ("kept_indices",))
         self._thumbnails = thumbnails
 
     async def summarize(
@@ -265,26 +258,22 @@ class SearchSummarizer:
                 degradations.append(Degradation("result_pictures", "unreachable", NO_IMAGES_NOTE))
         try:
             parts = _summary_prompt(search, entries)
-            if self._auxiliary and (reply := await self._auxiliary.ask(parts, context)) is not None:
+            if (reply := await self._auxiliary.ask(parts, context)) is not None:
                 kept = _kept_entries(reply, entries)
-                text = join_paragraphs(
-                    head, *format_entries(kept), *_summary_sections(reply, kept, search)
-                )
+                sections = _summary_sections(reply, kept, search)
+                text = join_paragraphs(head, *format_entries(kept), *sections)
                 return SearchResult(text, entry_images(kept), degradations=tuple(degradations))
         except UnusableReplyError as error:
-            degradations.append(
-                error.to_degradation("summarize", "Search results were not summarised")
-            )
-        listed = entries[:MAX_KEPT_RESULTS] + [
-            SearchEntry(entry.hit) for entry in entries[MAX_KEPT_RESULTS:]
-        ]
+            consequence = "Search results were not summarised"
+            degradations.append(error.to_degradation("summarize", consequence))
+        text_only = [SearchEntry(entry.hit) for entry in entries[MAX_KEPT_RESULTS:]]
+        listed = entries[:MAX_KEPT_RESULTS] + text_only
         text = join_paragraphs(head, *format_entries(listed))
         return SearchResult(text, entry_images(listed), degradations=tuple(degradations))
 
     async def _entries_with_images(self, hits: SearchHits, context: Context) -> list[SearchEntry]:
-        images = await asyncio.gather(
-            *(self._thumbnails.load(hit, context) for hit in hits.entries)
-        )
+        loads = (self._thumbnails.load(hit, context) for hit in hits.entries)
+        images = await asyncio.gather(*loads)
         return [SearchEntry(*pair) for pair in zip(hits.entries, images, strict=True) if pair[1]]
 
 
@@ -311,10 +300,8 @@ def _summary_sections(reply: Json, kept: Sequence[SearchEntry], search: SearchRe
     """Format the summary and suggestions in the summariser's reply as paragraphs."""
     parts = []
     if not kept:
-        reason = (
-            _strip_references(reply.get("no_results_justification")) or "none bears on the query."
-        )
-        parts.append(f"{NOTHING_RELEVANT}: {reason} {search.advice}")
+        reason = _strip_references(reply.get("no_results_justification"))
+        parts.append(f"{NOTHING_RELEVANT}: {reason or 'none bears on the query.'} {search.advice}")
     if summary := _strip_references(reply.get("summary")):
         parts.append(f"[Summary]\n{summary}")
     for title, key in (

@@ -64,12 +64,8 @@ class SerperClient:
         return ProviderClient("Serper", self.http)
 
     async def request(self, route: str, body: Json, seconds: float) -> Json:
-        endpoint = HttpEndpoint(
-            self.base_url + route,
-            timeout=seconds,
-            retries=SEARCH_RETRIES,
-            headers={"X-API-KEY": self.key},
-        )
+        url, headers = self.base_url + route, {"X-API-KEY": self.key}
+        endpoint = HttpEndpoint(url, timeout=seconds, retries=SEARCH_RETRIES, headers=headers)
 
         def parse_error(response: HttpResponse) -> ProviderError:
             detail = as_text((response.json_object() or {}).get("message"))
@@ -77,10 +73,8 @@ class SerperClient:
             return _serper_error(response.status, message)
 
         reply = await self.provider.request(endpoint, parse_error, body=body)
-        status, detail = (
-            reply.get("statusCode"),
-            as_text(reply.get("message") or reply.get("error")),
-        )
+        status = reply.get("statusCode")
+        detail = as_text(reply.get("message") or reply.get("error"))
         if detail and reply.keys() <= {"message", "error", "statusCode"}:  # an error with HTTP 200
             raise _serper_error(status if isinstance(status, int) else 200, endpoint.redact(detail))
         return reply
@@ -90,50 +84,48 @@ def _serper_error(status: int, message: str) -> ProviderError:
     message = as_text(message)
     cause, reason = f"HTTP {status}: {message[:200]}", f"http_{status}"
     if status in (200, 400, 401, 402, 403) and ACCOUNT_ERROR_PATTERN.search(message):
-        fix = "check SERPER_API_KEY and its credits"
-        return ProviderError(
-            f"Serper refused the account ({cause}); {fix}", reason, ACCOUNT_ERROR_KIND
-        )
+        text = f"Serper refused the account ({cause}); check SERPER_API_KEY and its credits"
+        return ProviderError(text, reason, ACCOUNT_ERROR_KIND)
     reason = "query_refused" if "query pattern" in message.lower() else reason
     return ProviderError(f"Serper answered {cause}", reason)
 
 
+@dataclass(frozen=True)
 class SerperSearch:
     """Google text search through Serper."""
 
-    def __init__(self, serper: SerperClient) -> None:
-        self._serper = serper
+    serper: SerperClient
 
     async def hits(self, query: str, search_type: SearchType, context: Context) -> SearchHits:
         body = {"q": query, "num": MAX_HITS}
-        reply = await self._serper.request(f"/{search_type}", body, SEARCH_TIMEOUT_SECONDS)
+        reply = await self.serper.request(f"/{search_type}", body, SEARCH_TIMEOUT_SECONDS)
         entries = parse_search_hits(reply, search_type)
         if not entries and not reply.keys() & SEARCH_REPLY_KEYS:
-            raise self._serper.provider.invalid_reply_error()
+            raise self.serper.provider.invalid_reply_error()
         return SearchHits(entries)
 
 
+@dataclass(frozen=True)
 class SerperLens:
     """Google Lens through Serper. Lens takes only a URL, so the image is published first."""
 
-    def __init__(self, serper: SerperClient, publisher: ImagePublisher) -> None:
-        self._serper = serper
-        self._publisher = publisher
+    serper: SerperClient
+    publisher: ImagePublisher
 
     async def find_similar(self, image: Image, context: Context) -> SearchHits:
         jpeg = await asyncio.to_thread(lambda: encode_thumbnail(image.pixels()))
-        url = await self._publisher.publish(jpeg)
+        url = await self.publisher.publish(jpeg)
         # An empty reply may be a transient error, an image that Google cannot fetch, or no match.
         for wait in (0, *LENS_RETRY_WAITS):
             await asyncio.sleep(wait)
-            if entries := parse_lens_hits(
-                await self._serper.request("/lens", {"url": url}, SLOW_TIMEOUT_SECONDS)
-            ):
+            reply = await self.serper.request("/lens", {"url": url}, SLOW_TIMEOUT_SECONDS)
+            if entries := parse_lens_hits(reply):
                 return SearchHits(entries)
         await check_reachable(url, jpeg)
         return SearchHits(shortfalls=(NO_LENS_MATCHES,))
 
 
+@dataclass
 class SerperScraper:
     """Fetches page text through Serper's scraper.
 
@@ -141,22 +133,21 @@ class SerperScraper:
     `verified`.
     """
 
-    def __init__(self, serper: SerperClient, verified: bool = False) -> None:
-        self._serper = serper
-        self._verified = verified
+    serper: SerperClient
+    verified: bool = False
 
     async def page(self, url: str, context: Context) -> WebPage:
         try:
-            reply = await self._serper.request("", {"url": url}, SLOW_TIMEOUT_SECONDS)
+            reply = await self.serper.request("", {"url": url}, SLOW_TIMEOUT_SECONDS)
         except ProviderError as error:
             if error.degradation.kind == ACCOUNT_ERROR_KIND:
                 raise
-            if error.degradation.reason in PAGE_GONE_REASONS and not self._verified:
+            if error.degradation.reason in PAGE_GONE_REASONS and not self.verified:
                 hint = "it has read no page yet, so check serper_webpage_visit's base_url"
                 raise PageError(f"{error}; {hint}", "no_scraper") from None
             raise PageError(str(error), error.degradation.reason) from None
         text = reply.get("text") or reply.get("markdown")
-        self._verified |= bool(text)
+        self.verified |= bool(text)
         metadata = next(iter(as_objects(reply.get("metadata"))), {})
         return make_page(
             text if isinstance(text, str) else "",
@@ -204,9 +195,8 @@ def _result_hit(item: Json) -> SearchHit:
         size=width and height and f"{width}×{height}",
     )
     image_urls = item.get("imageUrl"), item.get("thumbnailUrl")
-    return make_hit(
-        item.get("title"), item.get("link"), (*fields, item.get("snippet")), *image_urls
-    )
+    details = *fields, item.get("snippet")
+    return make_hit(item.get("title"), item.get("link"), details, *image_urls)
 
 
 def _knowledge_graph_hit(item: Json) -> SearchHit:
@@ -216,11 +206,8 @@ def _knowledge_graph_hit(item: Json) -> SearchHit:
         for name, value in table.items()
         if as_text(value)
     ]
-    details = (
-        *format_fields(type=item.get("type")),
-        item.get("description"),
-        *attributes[:MAX_ATTRIBUTES],
-    )
+    fields = format_fields(type=item.get("type"))
+    details = *fields, item.get("description"), *attributes[:MAX_ATTRIBUTES]
     link = item.get("descriptionLink") or item.get("website")
     return make_hit(item.get("title"), link, details, item.get("imageUrl"))
 

@@ -51,7 +51,8 @@ PLACEHOLDER_PATTERN = re.compile(
 )
 IMAGE_SEARCH_HEADER = "[Image Search — Visual Matches]"
 MAX_SOURCE_LENGTH = 80
-# Captures the title and the URL, if any, of an entry that `format_entry` wrote.
+# Captures the title and the URL, if any, of an entry that `format_entry` wrote. The tools parse the
+# text because a router sends only that, in a format shared with the published router.
 ENTRY_PATTERN = re.compile(r"^\d+\. (.*)(?:\n +Source: .*?(https?://\S+)$)?", re.MULTILINE)
 
 
@@ -266,15 +267,13 @@ def make_page(
 ) -> WebPage:
     """Build a `WebPage`, raising `PageError` for blank text, a JavaScript stub or a bot wall."""
     cleaned = strip_control_characters(replace_surrogates(text[:MAX_PAGE_CHARACTERS])).strip()
-    if len(cleaned) < MAX_BOT_WALL_LENGTH and BOT_WALL_PATTERN.search(
-        f"{as_text(title)}\n{cleaned[:MAX_NOTICE_LENGTH]}"
-    ):
+    start = f"{as_text(title)}\n{cleaned[:MAX_NOTICE_LENGTH]}"
+    if len(cleaned) < MAX_BOT_WALL_LENGTH and BOT_WALL_PATTERN.search(start):
         raise PageError("the site shows a check for robots in place of the page", "bot_wall")
     if not cleaned or (len(cleaned) < MAX_NOTICE_LENGTH and PLACEHOLDER_PATTERN.search(cleaned)):
         raise PageError("the page has no text; it may need JavaScript, or be a scan", "empty")
-    return WebPage(
-        cleaned, as_text(title, 200), as_text(description), cut or len(text) > MAX_PAGE_CHARACTERS
-    )
+    cut = cut or len(text) > MAX_PAGE_CHARACTERS
+    return WebPage(cleaned, as_text(title, 200), as_text(description), cut)
 
 
 @dataclass(frozen=True)

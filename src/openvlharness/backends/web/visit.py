@@ -91,18 +91,12 @@ class WebPageVisitor:
 
     def __init__(self, source: PageSource, model: ChatModel | None) -> None:
         self._source = source
-        self._auxiliary = (
-            AuxiliaryModel(model, "extractor", MAX_EXTRACTION_TOKENS, ("evidence",))
-            if model
-            else None
-        )
+        self._auxiliary = AuxiliaryModel(model, "extractor", MAX_EXTRACTION_TOKENS, ("evidence",))
 
     async def visit(self, urls: Sequence[str], goal: str, context: Context) -> VisitResult:
+        distinct = dict.fromkeys(map(_normalize_url, urls))
         async with asyncio.TaskGroup() as group:
-            tasks = [
-                group.create_task(self._visit(url, goal, context))
-                for url in dict.fromkeys(map(_normalize_url, urls))
-            ]
+            tasks = [group.create_task(self._visit(url, goal, context)) for url in distinct]
         visits = [task.result() for task in tasks]
         return VisitResult(
             PAGE_SEPARATOR.join(visit.text for visit in visits),
@@ -126,17 +120,17 @@ class WebPageVisitor:
         page = await self._source.page(url, context)
         text = await asyncio.to_thread(select_passages, page.text, goal, MAX_READ_CHARACTERS)
         degradations: tuple[Degradation, ...] = ()
+        evidence, summary = None, page.description
+        prompt = f"Goal: {goal}", f"Page: {page.title}", TruncatableText(text)
         try:
-            extracted = await self._extract(page, text, goal, context)
+            reply = await self._auxiliary.ask([*prompt, f"Again, the goal: {goal}"], context)
+            if reply is not None:
+                evidence, summary = _parse_evidence(reply), as_text(reply.get("summary"), 2500)
         except UnusableReplyError as error:
-            extracted = None
-            degradations = (
-                error.to_degradation("extract", "A page was searched by keyword, not read"),
-            )
-        evidence, summary = extracted or (
-            await asyncio.to_thread(select_passages, text, goal, MAX_FALLBACK_CHARACTERS),
-            page.description,
-        )
+            consequence = "A page was searched by keyword, not read"
+            degradations = (error.to_degradation("extract", consequence),)
+        if evidence is None:
+            evidence = await asyncio.to_thread(select_passages, text, goal, MAX_FALLBACK_CHARACTERS)
         lines = [
             f"URL: {url}",
             page.title and f"Title: {page.title}",
@@ -147,23 +141,6 @@ class WebPageVisitor:
         ]
         visited = VisitedPage(url, text, evidence, summary or None)
         return VisitResult("\n".join(filter(None, lines)), (visited,), degradations)
-
-    async def _extract(
-        self, page: WebPage, text: str, goal: str, context: Context
-    ) -> tuple[str, str] | None:
-        """The model's evidence and summary of a page, or None if there is no suitable model."""
-        if self._auxiliary is None:
-            return None
-        parts = [
-            f"Goal: {goal}",
-            f"Page: {page.title}",
-            TruncatableText(text),
-            f"Again, the goal: {goal}",
-        ]
-        reply = await self._auxiliary.ask([*parts], context)
-        return (
-            None if reply is None else (_parse_evidence(reply), as_text(reply.get("summary"), 2500))
-        )
 
 
 def _parse_evidence(reply: Json) -> str:
@@ -191,10 +168,8 @@ def _failed_visit(url: str, goal: str, error: ProviderError) -> VisitResult:
     advice = "Try another source." if kind == "fetch" else "Do not call this tool again."
     text = f"URL: {url}\nGoal: {goal}\nFETCH FAILED: {error}\nThis says nothing about the goal."
     degradation = Degradation(kind, reason, f"A page at {url_host(url)} was not read: {error}")
-    page = VisitedPage(url, error=str(error))
-    return VisitResult(
-        f"{text} {advice}", (page,), () if reason in PAGE_GONE_REASONS else (degradation,)
-    )
+    degradations = () if reason in PAGE_GONE_REASONS else (degradation,)
+    return VisitResult(f"{text} {advice}", (VisitedPage(url, error=str(error)),), degradations)
 
 
 def select_passages(text: str, goal: str, limit: int) -> str:
@@ -284,9 +259,8 @@ def _parse_download(download: DownloadResult) -> WebPage | str:
     if binary or download.content_type.startswith(("image/", "audio/", "video/")):
         raise PageError(f"this is {download.content_type}, not a page or a PDF", "unreadable")
     text = decode_page(download.body, download.charset)
-    if "html" not in download.content_type and not re.match(
-        r"\s*<(!doctype html|html)", text, re.I
-    ):
+    looks_like_html = re.match(r"\s*<(!doctype html|html)", text, re.I)
+    if "html" not in download.content_type and not looks_like_html:
         return make_page(text, cut=download.truncated)
     markup = parse_html(text)
     if markup.redirect_url and len(markup.text) < MAX_NOTICE_LENGTH:
@@ -322,11 +296,8 @@ def _legacy_encoding(name: str) -> str | None:
         readable = b"<p>a+b".decode(encoding, "replace") == "<p>a+b"
     except (LookupError, ValueError):
         return None
-    return (
-        ENCODING_SUPERSETS.get(encoding, encoding)
-        if readable and not encoding.startswith("utf")
-        else None
-    )
+    usable = readable and not encoding.startswith("utf")
+    return ENCODING_SUPERSETS.get(encoding, encoding) if usable else None
 
 
 @dataclass(frozen=True)
@@ -382,11 +353,8 @@ def _extract_all_text(tree: Any) -> str:
         stack.append(_unwrap_lines(node.tail))
         if isinstance(node.tag, str):  # not a comment
             edge = TAG_SEPARATORS.get(node.tag, "")
-            stack += [
-                edge if edge == "\n" else "",
-                *reversed(node),
-                edge + _unwrap_lines(node.text),
-            ]
+            closing_edge = edge if edge == "\n" else ""
+            stack += [closing_edge, *reversed(node), edge + _unwrap_lines(node.text)]
     lines = (" ".join(line.split()).removeprefix("| ") for line in "".join(pieces).split("\n"))
     return "\n".join(filter(None, lines))
 

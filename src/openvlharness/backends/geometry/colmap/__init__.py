@@ -83,15 +83,12 @@ def _write_image(image: Image, matrix: Matrix | None, index: int, folder: Path) 
     """Write a view to its camera's directory. Equal size and intrinsics mean the same camera."""
     pixels = image.pixels().convert("L").resize(_working_size(image), PIL.Resampling.LANCZOS)
     (folder / "images").mkdir(exist_ok=True)  # not `parents`: cancelling removes `folder`
-    camera = f"{image.width}x{image.height}" + (
-        "" if matrix is None else content_id(matrix.tobytes())
-    )
+    intrinsics_id = "" if matrix is None else content_id(matrix.tobytes())
+    camera = f"{image.width}x{image.height}{intrinsics_id}"
     (camera_folder := folder / "images" / camera).mkdir(exist_ok=True)
     if matrix is not None:
-        np.save(
-            folder / f"{index}-{INTRINSICS_FILE}",
-            rescale_intrinsics(to_corner_origin(matrix), image.size, pixels.size),
-        )
+        resized = rescale_intrinsics(to_corner_origin(matrix), image.size, pixels.size)
+        np.save(folder / f"{index}-{INTRINSICS_FILE}", resized)
     pixels.save(camera_folder / f"{index:04}.png", compress_level=1)
 
 

@@ -1,6 +1,4 @@
-"""The COLMAP child process: structure from motion, with special cases for a rotating or static
-camera.
-"""
+"""The COLMAP child process: structure from motion that also handles a rotating or static camera."""
 
 from __future__ import annotations
 
@@ -139,9 +137,8 @@ def _match_features(folder: Path, count: int) -> None:
     if count <= MAX_EXHAUSTIVE_IMAGES:
         pycolmap.match_exhaustive(database, **options)
     else:
-        pycolmap.match_sequential(
-            database, pairing_options={"overlap": SEQUENTIAL_OVERLAP}, **options
-        )
+        pairing = {"overlap": SEQUENTIAL_OVERLAP}
+        pycolmap.match_sequential(database, pairing_options=pairing, **options)
 
 
 def _run_mapper(folder: Path, angle: float, known: set[int]) -> dict[int, EstimatedPose]:
@@ -211,9 +208,8 @@ def _remove_rotation_pairs(folder: Path, known: set[int]) -> list[PureRotation]:
             if matched:
                 database.delete_two_view_geometry(a.image_id, b.image_id)
             if rotation is not None:
-                rotations.append(
-                    PureRotation(_image_index(a), _image_index(b), rotation, *intrinsics)
-                )
+                pair = PureRotation(_image_index(a), _image_index(b), rotation, *intrinsics)
+                rotations.append(pair)
     return rotations
 
 
@@ -300,18 +296,13 @@ def propagate_rotations(
     poses = dict(poses)
     if rotations and not poses:
         poses[rotations[0].first] = EstimatedPose(np.eye(3, 4), rotations[0].first_intrinsics)
-    while frontier := [
-        pair for pair in rotations if (pair.first in poses) != (pair.second in poses)
-    ]:
-        pair = frontier[0]
+    while pair := next((p for p in rotations if (p.first in poses) != (p.second in poses)), None):
         if pair.first in poses:
-            poses[pair.second] = EstimatedPose(
-                pair.rotation @ poses[pair.first].extrinsics, pair.second_intrinsics
-            )
+            extrinsics = pair.rotation @ poses[pair.first].extrinsics
+            poses[pair.second] = EstimatedPose(extrinsics, pair.second_intrinsics)
         else:
-            poses[pair.first] = EstimatedPose(
-                pair.rotation.T @ poses[pair.second].extrinsics, pair.first_intrinsics
-            )
+            extrinsics = pair.rotation.T @ poses[pair.second].extrinsics
+            poses[pair.first] = EstimatedPose(extrinsics, pair.first_intrinsics)
     return poses
 
 
@@ -333,9 +324,8 @@ def _static_pairs(files: Sequence[Path]) -> NDArray[np.bool_]:
     """Return a matrix of which image pairs show no camera motion, directly or through a third."""
     thumbnails, static = list(map(_load_thumbnail, files)), np.eye(len(files), dtype=bool)
     for (a, before), (b, after) in combinations(enumerate(thumbnails), 2):
-        static[a, b] = static[b, a] = before.shape == after.shape and _is_camera_static(
-            before, after
-        )
+        if before.shape == after.shape:
+            static[a, b] = static[b, a] = _is_camera_static(before, after)
     return static @ static
 
 
@@ -365,11 +355,8 @@ def _is_camera_static(before: GrayPixels, after: GrayPixels) -> bool:
 
 def _cell_means(values: GrayPixels) -> GrayPixels:
     height, width = values.shape
-    return np.asarray(
-        values.reshape(height // CELL_SIDE, CELL_SIDE, width // CELL_SIDE, CELL_SIDE).mean(
-            axis=(1, 3)
-        )
-    )
+    cells = values.reshape(height // CELL_SIDE, CELL_SIDE, width // CELL_SIDE, CELL_SIDE)
+    return np.asarray(cells.mean(axis=(1, 3)))
 
 
 def _run_as_child(folder: Path, count: int) -> None:
