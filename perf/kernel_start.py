@@ -18,9 +18,9 @@ import time
 
 from PIL import Image as PIL
 
-from openvlharness.agents.code.kernel.calls import PerceptionBackends
 from openvlharness.agents.code.kernel.session import KernelSession
 from openvlharness.agents.code.settings import CodeSection
+from openvlharness.backends.protocols import SpatialBackends
 from openvlharness.context import Context
 from openvlharness.media.decode import image_from_pil
 from openvlharness.media.image import PixelCache
@@ -54,7 +54,7 @@ RECALL = "ReturnAnswer([mine, np.mine, int(open('mine.txt').read())])"
 
 
 def session_with(shade: int, sandbox: Sandbox) -> KernelSession:
-    session = KernelSession(sandbox, PerceptionBackends(), CodeSection())
+    session = KernelSession(sandbox, SpatialBackends(), CodeSection())
     session.add([image_from_pil(PIL.new("RGB", (640, 360), (shade,) * 3), "input", PixelCache())])
     return session
 

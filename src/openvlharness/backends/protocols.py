@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -123,6 +123,23 @@ class TextEmbedder(Protocol):
     async def embed(self, texts: Sequence[str], context: Context) -> NDArray[np.float32]:
         """Return one L2-normalised embedding for each text."""
         ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpatialBackends:
+    """The backends for finding, tracking and reconstructing. Each is None if its tool is off."""
+
+    detector: Detector | None = None
+    segmenter: Segmenter | None = None
+    outliner: PromptedSegmenter | None = None
+    tracker: Tracker | None = None
+    reconstructor: Reconstructor | None = None
+    tracks_every_frame: bool = False
+    """If false, the tracker takes seconds for each frame, so give it only a sample of them."""
+    max_track_frames: int = 1000
+    max_views: int = 64
+    off: dict[str, str] = field(default_factory=dict)
+    """For each default backend that cannot run on this machine, the reason."""
 
 
 @dataclass(frozen=True)

@@ -66,9 +66,7 @@ def cache_identity(sections: Sequence[ConfigSection | None]) -> object:
 
     The models that workers serve are not included, since they are checked at each question.
     """
-    entries = [
-        section.model_dump(exclude=NON_CACHE_KEY_SETTINGS) for section in sections if section
-    ]
+    entries = [each.model_dump(exclude=NON_CACHE_KEY_SETTINGS) for each in sections if each]
     remote = any(entry.get("server_url") for entry in entries)
     weights = [model_digest(entry.get("model")) for entry in entries]
     return entries, weights, remote or _has_accelerator()
@@ -157,16 +155,6 @@ def uses_plugin_backend(settings: object) -> bool:
     return isinstance(settings, ToolSection) and settings.plugin is not None
 
 
-def require_plugin_backend(operation: Operation, settings: ToolSection, build: BuildContext) -> Any:
-    """Return the plug-in backend that `settings` name, or raise if it lacks the operation."""
-    if (backend := find_plugin_backend(operation, settings, build)) is None:
-        raise ConfigError(
-            f"the backend '{settings.plugin}' cannot do {operation.key}: "
-            f"it has no method {operation.method}"
-        )
-    return backend
-
-
 def find_plugin_backend(operation: Operation, settings: object, build: BuildContext) -> Any:
     """Return the plug-in backend that `settings` name, if it supports the operation.
 
@@ -182,9 +170,8 @@ def find_plugin_backend(operation: Operation, settings: object, build: BuildCont
         return None
     if (cache_key := getattr(plugin.backend, "cache_key", None)) is None:
         return plugin.backend
-    return with_cache_identity(
-        operation, plugin.backend, (plugin.origin, options, str(cache_key)), build
-    )
+    identity = plugin.origin, options, str(cache_key)
+    return with_cache_identity(operation, plugin.backend, identity, build)
 
 
 def _load_plugin_backend(name: str, options: dict[str, Any]) -> _PluginBackend:

@@ -6,15 +6,13 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from openvlharness.agents.code.kernel.calls import AskVlm, PerceptionBackends
+from openvlharness.agents.code.kernel.calls import AskVlm
 from openvlharness.agents.code.kernel.session import KernelSession
 from openvlharness.agents.code.prompt import PROMPT_SECTIONS
 from openvlharness.agents.code.settings import CodePromptsSection
-from openvlharness.agents.code.state import (
-    ResolvedCodeSettings,
-    RoleSampling,
-)
+from openvlharness.agents.code.state import ResolvedCodeSettings, RoleSampling
 from openvlharness.agents.code.strategy import CodeEnvironment
+from openvlharness.backends.protocols import SpatialBackends
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.files import read_text
 from openvlharness.base.text import did_you_mean
@@ -73,23 +71,13 @@ def _prompt_overrides(prompts: CodePromptsSection) -> dict[str, str]:
     return texts | dict.fromkeys(prompts.exclude, "")
 
 
-def _build_perception(build: BuildContext) -> PerceptionBackends:
+def _build_perception(build: BuildContext) -> SpatialBackends:
     # Imported here because its worker clients import aiohttp, which is slow.
     from openvlharness.bootstrap.spatial import build_spatial_backends
 
     spatial, wanted = build_spatial_backends(build), build.config.code.tools
-    perception = PerceptionBackends(
-        reconstructor=spatial.reconstructor if "Reconstruct" in wanted else None,
-        max_reconstruct_frames=build.backends.reconstruct.max_frames,
-        max_tracked_frames=build.backends.tracking.max_frames,
-    )
+    if "Reconstruct" not in wanted:
+        spatial = replace(spatial, reconstructor=None)
     if "SAM3" not in wanted:
-        return perception
-    return replace(
-        perception,
-        detector=spatial.detector,
-        segmenter=spatial.segmenter,
-        prompted_segmenter=spatial.outliner,
-        tracker=spatial.tracker,
-        tracks_every_frame=spatial.tracks_every_frame,
-    )
+        spatial = replace(spatial, detector=None, segmenter=None, outliner=None, tracker=None)
+    return spatial

@@ -43,13 +43,10 @@ def build_solver(
     runtime, backends = shared_runtime or Runtime(), custom_backends or {}
     build = BuildContext(config, runtime, ConfiguredModels(config, runtime), backends)
     built = build_agent_or_team(build, custom_tools)
+    custom = [f"the tool {tool.name}" for tool in custom_tools]
+    custom += [f"a backend for {key}" for key in sorted(backends)]
     recipe = BuildRecipe(
-        config,
-        lambda other: build_solver(other, runtime, custom_tools, backends),
-        (
-            *(f"the tool {tool.name}" for tool in custom_tools),
-            *(f"a backend for {key}" for key in sorted(backends)),
-        ),
+        config, lambda other: build_solver(other, runtime, custom_tools, backends), tuple(custom)
     )
     return Reasoner(
         runtime=runtime,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TypeVar
 
 from openvlharness.backends.detection.sam3 import Sam3VideoTracker
@@ -14,12 +14,11 @@ from openvlharness.backends.geometry.multiview import MultiViewReconstructor
 from openvlharness.backends.geometry.stereo import StereoReconstructor, require_stereo
 from openvlharness.backends.operations import OUTLINES, RECONSTRUCT, TRACKING, Operation
 from openvlharness.backends.protocols import (
-    Detector,
     LimitedReconstructor,
     LimitedTracker,
     PromptedSegmenter,
     Reconstructor,
-    Segmenter,
+    SpatialBackends,
     Tracker,
 )
 from openvlharness.backends.remote import workers as clients
@@ -49,23 +48,6 @@ RECONSTRUCTION_ENGINES = {
     "mapanything": multiview.MAP_ANYTHING_ENGINE,
 }
 WORKER_TIMEOUT_SECONDS = 600
-
-
-@dataclass(frozen=True, kw_only=True)
-class SpatialBackends:
-    """The backends for finding, tracking and reconstructing. Each is None if its tool is off."""
-
-    detector: Detector | None = None
-    segmenter: Segmenter | None = None
-    outliner: PromptedSegmenter | None = None
-    tracker: Tracker | None = None
-    reconstructor: Reconstructor | None = None
-    tracks_every_frame: bool = False
-    """If false, the tracker takes seconds for each frame, so give it only a sample of them."""
-    max_track_frames: int = 1000
-    max_views: int = 64
-    off: dict[str, str] = field(default_factory=dict)
-    """For each default backend that cannot run on this machine, the reason."""
 
 
 def build_spatial_backends(build: BuildContext, *, optional: bool = False) -> SpatialBackends:
@@ -134,9 +116,8 @@ def resolve_reconstructor(build: BuildContext) -> Reconstructor | None:
 def build_reconstructor(settings: ReconstructSection, runtime: Runtime) -> Reconstructor:
     """Build the reconstructor that `settings` name, with no cache and no use of other tools."""
     if settings.server_url:
-        return clients.ReconstructWorkerClient(
-            worker_connection(settings, WORKER_TIMEOUT_SECONDS, runtime)
-        )
+        worker = worker_connection(settings, WORKER_TIMEOUT_SECONDS, runtime)
+        return clients.ReconstructWorkerClient(worker)
     if settings.engine == "stereo":
         require_colmap()
         require_stereo()
@@ -160,9 +141,8 @@ def _build_stereo(tools: ToolsSection, build: BuildContext) -> StereoReconstruct
     depth = None
     with suppress(MissingExtraError):  # only a fallback; the depth tool reports the error
         depth = resolve_backend("depth", tools.depth, build) if tools.depth else None
-    return StereoReconstructor(
-        build.runtime.shared(ColmapPoseEstimator, ColmapPoseEstimator), poses, depth
-    )
+    colmap = build.runtime.shared(ColmapPoseEstimator, ColmapPoseEstimator)
+    return StereoReconstructor(colmap, poses, depth)
 
 
 def _build_object_backends(settings: GroundingToolSection, build: BuildContext) -> SpatialBackends:

@@ -49,12 +49,10 @@ def build_team(
     by_role: dict[str, MemberSpec] = {}
     for role in dict.fromkeys(resolved.members.values()):
         try:
-            by_role[role], role_tools_off = _build_member(
-                role, resolved, topology, build, custom_tools
-            )
+            by_role[role], skipped = _build_member(role, resolved, topology, build, custom_tools)
         except ConfigError as error:
             raise ConfigError(f"the role {role}: {error}") from None
-        tools_off |= role_tools_off
+        tools_off |= skipped
     team = Team(
         topology=topology,
         members=tuple(replace(by_role[role], name=name) for name, role in resolved.members.items()),
@@ -62,22 +60,17 @@ def build_team(
         report_fields=resolved.role_set.report_fields,
         new_context=partial(create_context, config, build.runtime.pixel_cache),
     )
-    return team.variant(
-        prompts=_select_prompts(settings.prompts, resolved), off=settings.off
-    ), tools_off
+    prompts = _select_prompts(settings.prompts, resolved)
+    return team.variant(prompts=prompts, off=settings.off), tools_off
 
 
 def _build_topology(settings: TeamSection, resolved: ResolvedTeam) -> TeamTopology:
     match resolved.lineup:
         case CentralizedLineup(max_turns=turns, next_speaker=next_speaker):
-            turns = (
-                max(2, turns // 2)
-                if len(resolved.members) == 2 and resolved.has_size_ranks
-                else turns
-            )
-            return CentralizedTopology(
-                settings.max_turns or turns, settings.next_speaker or next_speaker
-            )
+            if len(resolved.members) == 2 and resolved.has_size_ranks:
+                turns = max(2, turns // 2)
+            next_speaker = settings.next_speaker or next_speaker
+            return CentralizedTopology(settings.max_turns or turns, next_speaker)
         case DecentralizedLineup(history=history):
             history = settings.debate_history or history
             return DecentralizedTopology(settings.rounds, history, settings.vote_on)
@@ -96,27 +89,22 @@ def _build_member(
     config, resolved_role = build.config, resolved.resolved_roles[name]
     role, models = resolved_role.role, config.services.models
     if role.model is not None and role.model not in models:
-        raise ConfigError(
-            f"'{role.model}' is not in services.models; {did_you_mean(role.model, models)}"
-        )
+        hint = did_you_mean(role.model, models)
+        raise ConfigError(f"'{role.model}' is not in services.models; {hint}")
     tool_names = None if role.tools is None or ALL_TOOLS in role.tools else role.tools
     capabilities = config.capabilities
     if tool_names is not None:
-        capabilities = _restrict_tools(
-            tool_names, config, [*resolved.role_set.task_tools, *(t.name for t in custom_tools)]
-        )
+        others = [*resolved.role_set.task_tools, *(tool.name for tool in custom_tools)]
+        capabilities = _restrict_tools(tool_names, config, others)
         custom_tools = [tool for tool in custom_tools if tool.name in tool_names]
     strategy = role.strategy or config.agent.strategy
     steps = role.max_iterations or config.agent.max_iterations
     if not (role.max_iterations or "max_iterations" in config.agent.model_fields_set):
         steps = resolved.lineup.max_iterations or steps
     is_first = name == next(iter(resolved.members.values()))
-    if (
-        isinstance(topology, CentralizedTopology)
-        and is_first
-        and topology.next_speaker == "manager"
-    ):
-        steps = max(steps, topology.max_turns + 1)  # the team counts its turns
+    centralized = topology if isinstance(topology, CentralizedTopology) else None
+    if is_first and centralized and centralized.next_speaker == "manager":
+        steps = max(steps, centralized.max_turns + 1)  # the team counts its turns
     elif tool_names == ():
         strategy = role.strategy or "direct"
     settings = config.agent.model_copy(update={"strategy": strategy, "max_iterations": steps})
@@ -163,20 +151,16 @@ def _restrict_tools(
 
 def _select_prompts(given: Mapping[str, str], resolved: ResolvedTeam) -> dict[str, str]:
     """Keep the prompts of this team's roles. A prompt file may cover a whole role set."""
-    prompts = {
-        role: text for role, text in given.items() if not re.fullmatch(r"manager_r\d+", role)
-    }
+    prompts = {key: text for key, text in given.items() if not re.fullmatch(r"manager_r\d+", key)}
     if sized := given.get(f"manager_r{len(resolved.members)}"):  # as MAS-PromptBench names them
         prompts["manager"] = sized
     team_roles = dict.fromkeys(resolved.members.values())
     for role in sorted(prompts.keys() - resolved.role_set.names):
-        raise ConfigError(
-            f"the prompts name an unknown role '{role}'; {did_you_mean(role, team_roles)}"
-        )
+        hint = did_you_mean(role, team_roles)
+        raise ConfigError(f"the prompts name an unknown role '{role}'; {hint}")
     if given and not prompts.keys() & team_roles:
-        raise ConfigError(
-            f"none of the prompts is for this team, which has {', '.join(team_roles)}"
-        )
+        roles = ", ".join(team_roles)
+        raise ConfigError(f"none of the prompts is for this team, which has {roles}")
     return {role: text for role, text in prompts.items() if role in team_roles}
 
 
@@ -189,10 +173,9 @@ def _is_greedy(config: Config, name: str) -> bool:
 
 def _with_memory_cache(custom_backends: Mapping[str, object]) -> dict[str, object]:
     """Wrap custom backends in an in-memory cache, so that team members share their results."""
-    operations = operations_by_key()
-    return {
-        key: operations[key].cached(backend, ResultCache(), ["custom"])
-        if key in operations
-        else backend
-        for key, backend in custom_backends.items()
+    cached = {
+        key: operation.cached(custom_backends[key], ResultCache(), ["custom"])
+        for key, operation in operations_by_key().items()
+        if key in custom_backends
     }
+    return {**custom_backends, **cached}

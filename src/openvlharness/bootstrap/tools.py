@@ -1,6 +1,4 @@
-"""Building the configured tools on their backends, for an agent or for a caller that brings its
-custom model.
-"""
+"""Building the configured tools on their backends, for an agent or for a client such as MCP's."""
 
 from __future__ import annotations
 
@@ -15,12 +13,7 @@ from openvlharness.base.errors import ConfigError, MissingExtraError, Unavailabl
 from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import did_you_mean
 from openvlharness.bootstrap import vision, web
-from openvlharness.bootstrap.backends import (
-    build_remote_backend,
-    find_plugin_backend,
-    require_plugin_backend,
-    with_cache,
-)
+from openvlharness.bootstrap.backends import build_remote_backend, find_plugin_backend, with_cache
 from openvlharness.bootstrap.context import BuildContext
 from openvlharness.bootstrap.models import ConfiguredModels
 from openvlharness.config.schema import Config, ToolsSection
@@ -70,9 +63,8 @@ def enabled_tools(build: BuildContext) -> ToolsSection:
     if (named := build.config.capabilities.tools) is not None:
         return named
     also = build.config.capabilities.also
-    return ToolsSection.model_validate(
-        {k: {} for k, recipe in TOOL_RECIPES.items() if recipe.local or k in also}
-    )
+    keys = [key for key, recipe in TOOL_RECIPES.items() if recipe.local or key in also]
+    return ToolsSection.model_validate({key: {} for key in keys})
 
 
 def map_enabled_tools(
@@ -106,7 +98,10 @@ def resolve_backend(key: str, settings: ConfigSection | None, build: BuildContex
     if operation.request and (client := build.config.services.client):
         return build_remote_backend(operation, recipe.capability.name, client, build)
     if isinstance(settings, ToolSection) and settings.plugin:
-        return require_plugin_backend(operation, settings, build)
+        if (plugin := find_plugin_backend(operation, settings, build)) is None:
+            problem = f"cannot do {operation.key}: it has no method {operation.method}"
+            raise ConfigError(f"the backend '{settings.plugin}' {problem}")
+        return plugin
     if is_masks and (plugin := find_plugin_backend(MASKS, enabled_tools(build).grounding, build)):
         return plugin
     backend = vision.build_segmenter(build) if is_masks else recipe.build_backend(settings, build)
@@ -150,9 +145,8 @@ def _load_plugin_tool(name: str) -> Tool:
         if isinstance(tool, Tool) or callable(tool):
             return as_tool(tool)
         raise ConfigError(f"the plug-in {entry.value} did not make a tool")
-    raise ConfigError(
-        f"there is no tool '{name}'; {did_you_mean(name, [*TOOL_RECIPES, *plugin_tool_names()])}"
-    )
+    hint = did_you_mean(name, [*TOOL_RECIPES, *plugin_tool_names()])
+    raise ConfigError(f"there is no tool '{name}'; {hint}")
 
 
 def _needs_arguments(target: object) -> bool:

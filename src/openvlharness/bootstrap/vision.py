@@ -72,9 +72,8 @@ def build_detector(name: str, backends: VisionBackendsSection, runtime: Runtime)
     if name == "sam3_segment" and sam3.server_url:
         return workers.Sam3WorkerClient(worker_connection(sam3, 300, runtime))
     if name == "grounding_dino" and dino.server_url:
-        return workers.GroundingDinoWorkerClient(
-            worker_connection(dino, 120, runtime), dino.threshold
-        )
+        worker = worker_connection(dino, 120, runtime)
+        return workers.GroundingDinoWorkerClient(worker, dino.threshold)
     require_local_extra("grounding")
     if name == "sam3_segment":
         return Sam3Detector(runtime.weights, **_local_options(sam3))
@@ -85,9 +84,8 @@ def build_detector(name: str, backends: VisionBackendsSection, runtime: Runtime)
         return detr
     auto = DefaultDetector(runtime.weights, device=dino.device)
     auto.detr = detr
-    auto.base, auto.tiny = (
-        GroundingDino(runtime.weights, m, **_local_options(dino)) for m in (BASE_MODEL, TINY_MODEL)
-    )
+    auto.base = GroundingDino(runtime.weights, BASE_MODEL, **_local_options(dino))
+    auto.tiny = GroundingDino(runtime.weights, TINY_MODEL, **_local_options(dino))
     return auto
 
 
@@ -158,15 +156,10 @@ def _build_coding_tool(settings: CodingToolSection, coder: CodeWriter, build: Bu
     if tools is None or (tools.grounding and tools.grounding.masks != "never"):
         with suppress(MissingExtraError):
             segmenter = build_segmenter(build)
-    return PythonCodingTool(
-        coder,
-        build.runtime.sandbox(unconfined=executor.unconfined),
-        SandboxLimits(
-            seconds=executor.timeout_seconds, memory_bytes=executor.memory_megabytes * MEGABYTE
-        ),
-        segmenter,
-        repair=settings.repair,
-    )
+    sandbox = build.runtime.sandbox(unconfined=executor.unconfined)
+    memory_bytes = executor.memory_megabytes * MEGABYTE
+    limits = SandboxLimits(seconds=executor.timeout_seconds, memory_bytes=memory_bytes)
+    return PythonCodingTool(coder, sandbox, limits, segmenter, repair=settings.repair)
 
 
 VISION_RECIPES = (

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from openvlharness.backends.web.types import PageSource, SearchEngine
 
 PUBLIC_URL_VARIABLE = "IMAGE_UPLOAD_PUBLIC_BASE_URL"
+SerperSection = config.SerperSearchSection | config.SerperScrapeSection
 WebToolSection = (
     config.TextSearchToolSection | config.ImageSearchToolSection | config.WebVisitToolSection
 )
@@ -79,7 +80,7 @@ def _build_text_searcher(
     engine: SearchEngine
     if name == "serper_text_search":
         url = backends.serper_text_search.base_url
-        engine = serper.SerperSearch(_build_serper_client(backends.serper_text_search, url, build))
+        engine = serper.SerperSearch(_build_serper_client(backends.serper_text_search, build))
     elif name == "wikipedia":
         url = backends.wikipedia.base_url
         engine = providers.WikipediaSearch(http, url, build_user_agent(backends.wikipedia.contact))
@@ -104,12 +105,10 @@ def _build_image_searcher(
             "image_search has nowhere to search: set OVL_IMAGE_FOLDER to a folder of labelled "
             "images, or set SERPER_API_KEY and IMAGE_UPLOAD_PROVIDER to search the web"
         )
-    engine = serper.SerperLens(
-        _build_serper_client(lens, lens.base_url, build), build_publisher(lens.publisher)
-    )
-    cached = operations.SIMILAR_IMAGES.cached(
-        engine, build.cache, ("serper_image_search", lens.base_url)
-    )
+    client = _build_serper_client(lens, build)
+    engine = serper.SerperLens(client, build_publisher(lens.publisher))
+    identity = "serper_image_search", lens.base_url
+    cached = operations.SIMILAR_IMAGES.cached(engine, build.cache, identity)
     return search.ReverseImageSearch(cached, _build_summariser(lens, build))
 
 
@@ -132,7 +131,7 @@ def _build_folder_search(build: BuildContext) -> ImageSearcher:
 
 def _build_page_visitor(settings: config.WebVisitToolSection, build: BuildContext) -> PageVisitor:
     from openvlharness.backends.web import serper, visit
-    from openvlharness.base.download import build_user_agent
+    from openvlharness.base.download import allowed_hosts_from_env, build_user_agent
 
     name = web_backend_name(settings, build)
     source: PageSource
@@ -140,13 +139,9 @@ def _build_page_visitor(settings: config.WebVisitToolSection, build: BuildContex
     if name == "serper_webpage_visit":
         scrape = build.backends.serper_webpage_visit
         official = scrape.base_url == config.SerperScrapeSection().base_url
-        source = serper.SerperScraper(
-            _build_serper_client(scrape, scrape.base_url, build), verified=official
-        )
+        source = serper.SerperScraper(_build_serper_client(scrape, build), verified=official)
         identity = scrape.base_url
     elif visit.is_trafilatura_installed():
-        from openvlharness.base.download import allowed_hosts_from_env
-
         direct = build.backends.direct_fetch
         hosts = allowed_hosts_from_env() if direct.allowed_hosts is None else direct.allowed_hosts
         source = visit.DirectFetcher(hosts, build_user_agent(direct.contact))
@@ -157,22 +152,19 @@ def _build_page_visitor(settings: config.WebVisitToolSection, build: BuildContex
     return visit.WebPageVisitor(source, _summary_model(getattr(build.backends, name), build))
 
 
-def _build_serper_client(
-    settings: config.SerperAccountSection, base_url: str, build: BuildContext
-) -> SerperClient:
+def _build_serper_client(settings: SerperSection, build: BuildContext) -> SerperClient:
     from openvlharness.backends.web.serper import SerperClient
 
     if not (key := serper_key(settings)) and build.config.cache.mode != "replay":
         raise ConfigError("Serper needs a key: set SERPER_API_KEY, or choose a keyless backend")
-    return SerperClient(build.runtime.http, base_url, key)
+    return SerperClient(build.runtime.http, settings.base_url, key)
 
 
 def _build_summariser(settings: config.DownloaderSection, build: BuildContext) -> SearchSummarizer:
     from openvlharness.backends.web.search import SearchSummarizer, ThumbnailLoader
 
-    return SearchSummarizer(
-        _summary_model(settings, build), ThumbnailLoader(build.cache, settings.allowed_hosts)
-    )
+    thumbnails = ThumbnailLoader(build.cache, settings.allowed_hosts)
+    return SearchSummarizer(_summary_model(settings, build), thumbnails)
 
 
 def _summary_model(settings: config.SummarizerSection, build: BuildContext) -> ChatModel | None:

@@ -17,10 +17,6 @@ from pydantic import (
     model_validator,
 )
 
-from openvlharness.agents.code.settings import (
-    DEFAULT_MAX_RECONSTRUCT_FRAMES,
-    DEFAULT_MAX_TRACKED_FRAMES,
-)
 from openvlharness.base.settings import (
     ConfigSection,
     FiniteFloat,
@@ -240,7 +236,7 @@ class ReconstructSection(WeightsSection, WorkerSection):
     """
     local_files_only: bool = False
     """Whether the weights must already be downloaded."""
-    max_frames: PositiveInt = DEFAULT_MAX_RECONSTRUCT_FRAMES
+    max_frames: PositiveInt = 64
     """The maximum number of views in one reconstruction."""
 
     @model_validator(mode="after")
@@ -253,7 +249,7 @@ class ReconstructSection(WeightsSection, WorkerSection):
 class TrackingSection(ConfigSection):
     """The object tracker behind the code strategy's video methods."""
 
-    max_frames: PositiveInt = DEFAULT_MAX_TRACKED_FRAMES
+    max_frames: PositiveInt = 1000
     """The maximum number of frames that one call follows objects through."""
 
 

@@ -8,14 +8,14 @@ from functools import partial
 from typing import Any, cast
 
 from openvlharness.backends.operations import Operation
-from openvlharness.backends.protocols import Segmenter
+from openvlharness.backends.protocols import Segmenter, SpatialBackends
 from openvlharness.backends.remote.router import DINO_TOOL, decode_inline_image
 from openvlharness.backends.remote.router_calls import RouterCall, is_string_list
 from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.base.text import Json
 from openvlharness.bootstrap.context import BuildContext
 from openvlharness.bootstrap.models import ConfiguredModels
-from openvlharness.bootstrap.spatial import SpatialBackends, build_spatial_backends
+from openvlharness.bootstrap.spatial import build_spatial_backends
 from openvlharness.bootstrap.tools import TOOL_RECIPES, map_enabled_tools, resolve_backend
 from openvlharness.bootstrap.web import web_backend_name
 from openvlharness.config.schema import Config

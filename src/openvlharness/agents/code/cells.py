@@ -95,22 +95,21 @@ def _record_cell(
         context.record_image(shown.image, handle, CELL_IMAGE_SOURCE)
         label = one_line(shown.label, 200)
         images.append(ImagePart(shown.image, handle, label and f"{label}:"))
-    context.record(
-        ToolReturned(
-            text,
-            seconds,
-            summary=_summarize_outcome(outcome),
-            error=ToolFailure(f"cell_{outcome.error.kind}", error or "") if outcome.error else None,
-            images={part.handle: part.image.id for part in images},
-            data={
-                "code": step.code,
-                "printed_output": format_stdout(outcome),
-                "variables": {variable.name: variable.summary for variable in outcome.variables},
-                "images": [part.image.id for part in images],
-                "answer": outcome.answer.text if outcome.answer else None,
-            },
-        )
+    returned = ToolReturned(
+        text,
+        seconds,
+        summary=_summarize_outcome(outcome),
+        error=ToolFailure(f"cell_{outcome.error.kind}", error or "") if outcome.error else None,
+        images={part.handle: part.image.id for part in images},
+        data={
+            "code": step.code,
+            "printed_output": format_stdout(outcome),
+            "variables": {variable.name: variable.summary for variable in outcome.variables},
+            "images": [part.image.id for part in images],
+            "answer": outcome.answer.text if outcome.answer else None,
+        },
     )
+    context.record(returned)
     return images
 
 
@@ -162,9 +161,8 @@ def format_stdout(outcome: CellOutcome) -> str:
     text = _sanitize(outcome.stdout)
     if len(text) <= STDOUT_HEAD_CHARS + STDOUT_TAIL_CHARS:
         return text
-    gap = (
-        f"[... the middle of {max(outcome.stdout_length, len(text)):,} characters is left out ...]"
-    )
+    length = max(outcome.stdout_length, len(text))
+    gap = f"[... the middle of {length:,} characters is left out ...]"
     return f"{text[:STDOUT_HEAD_CHARS]}\n{gap}\n{text[-STDOUT_TAIL_CHARS:]}"
 
 

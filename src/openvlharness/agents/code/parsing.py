@@ -108,22 +108,17 @@ def _resolve_tool(name: str, callables: Sequence[str]) -> str:
             return spelling
     if isinstance(method := _parse_expression(name), ast.Attribute) and _is_access_chain(method):
         return ast.unparse(method)
-    raise MalformedReplyError(
-        f"there is no tool '{one_line(name, 80)}'; {did_you_mean(name, callables)}"
-    )
+    hint = did_you_mean(name, callables)
+    raise MalformedReplyError(f"there is no tool '{one_line(name, 80)}'; {hint}")
 
 
 def _argument_source(value: object) -> str:
-    """The Python source of a JSON argument.
-
-    A string that names an input or result is a reference.
-    """
+    """The Python source of a JSON argument. A string naming an input or result is a reference."""
     if isinstance(value, list):
         return f"[{', '.join(map(_argument_source, value))}]"
     if isinstance(value, dict):
-        return (
-            f"{{{', '.join(f'{key!r}: {_argument_source(item)}' for key, item in value.items())}}}"
-        )
+        items = ", ".join(f"{key!r}: {_argument_source(item)}" for key, item in value.items())
+        return "{" + items + "}"
     if isinstance(value, float) and not math.isfinite(value):
         raise MalformedReplyError(f"{value} is not a JSON number")
     node = _parse_expression(value) if isinstance(value, str) else None

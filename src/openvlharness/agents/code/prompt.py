@@ -25,9 +25,8 @@ PROMPT_SECTIONS = (*EDITABLE_SECTIONS, "format", *API_SECTIONS, "reserved", "bud
 
 
 def editable_prompt(settings: ResolvedCodeSettings) -> str:
-    return _join_sections(
-        {name: load_prompt(__package__, name) for name in EDITABLE_SECTIONS}, settings
-    )
+    sections = {name: load_prompt(__package__, name) for name in EDITABLE_SECTIONS}
+    return _join_sections(sections, settings)
 
 
 def api_prompt(session: KernelSession, settings: ResolvedCodeSettings) -> str:
@@ -157,10 +156,7 @@ class MessageHistory:
         Returns whether a new question begins.
         """
         state, is_first = self._state, self._synced_messages == 0
-        new, media = (
-            state.messages[self._synced_messages :],
-            state.media[self._synced_media :],
-        )
+        new, media = state.messages[self._synced_messages :], state.media[self._synced_media :]
         if not new:
             return False
         self._synced_messages, self._synced_media = len(state.messages), len(state.media)

@@ -17,10 +17,6 @@ from openvlharness.base.settings import (
     SamplingSection,
 )
 
-# The defaults of `services.tools.reconstruct.max_frames` and `services.tools.tracking.max_frames`.
-DEFAULT_MAX_RECONSTRUCT_FRAMES = 64
-DEFAULT_MAX_TRACKED_FRAMES = 1000
-
 
 class CodeRolesSection(ConfigSection):
     """Sampling parameters for each kind of model call that the code strategy makes.

@@ -198,9 +198,8 @@ class RunState:
             replies = pluralize(self.malformed_replies, "malformed reply", "malformed replies")
             return LimitReached("max_failures", f"the limit of {replies} in a row")
         if self.calls_left == 0:
-            return LimitReached(
-                "max_tool_calls", f"the limit of {pluralize(self.tool_calls, 'tool call')}"
-            )
+            calls = pluralize(self.tool_calls, "tool call")
+            return LimitReached("max_tool_calls", f"the limit of {calls}")
         if self.steps_left <= 0:
             return LimitReached("max_steps", f"the limit of {pluralize(self.step, 'step')}")
         return LimitReached.from_budget(budget) if self.step and budget.limit_reached else None

@@ -44,7 +44,6 @@ from openvlharness.base.text import one_line
 from openvlharness.context import Context
 from openvlharness.models.types import (
     ChatMessage,
-    MessagePart,
     ModelReply,
     ModelRequest,
     TruncatableText,
@@ -132,10 +131,7 @@ class CodeStrategy(Strategy):
         return ModelReply(ChatMessage("assistant", (answer,)))
 
     async def _take_step(self) -> str | None:
-        """Have the model write a cell, run it and give feedback.
-
-        Returns an accepted answer, if any.
-        """
+        """Have the model write a cell, run it and give feedback. Returns any accepted answer."""
         state, history, run = self.state, self._history, self._run_state
         run.step += 1
         reply = await self._query_model()
@@ -189,18 +185,16 @@ class CodeStrategy(Strategy):
             run.malformed_replies += 1
             problem = f"{error}" + (", and it was cut off" if reply.finish == "length" else "")
             self.state.context.note("malformed", f"Step {run.step} ran nothing: {problem}")
-            self._history.add_feedback(
-                cells.malformed_feedback(problem, run), cells.budget_footer(run)
-            )
+            feedback = cells.malformed_feedback(problem, run)
+            self._history.add_feedback(feedback, cells.budget_footer(run))
             return None
         run.malformed_replies = 0
         return step
 
     async def _force_answer(self, limit: LimitReached) -> ModelReply:
         self.termination = limit.reason
-        self.state.context.degrade(
-            "limit", f"Reached {limit.description}; giving the best answer yet"
-        )
+        warning = f"Reached {limit.description}; giving the best answer yet"
+        self.state.context.degrade("limit", warning)
         if answer := await force_answer(self.state, self._run_state, self._history.messages):
             return ModelReply(ChatMessage("assistant", (answer,)))
         raise OutOfRoundsError(f"reached {limit.description} without an answer")
@@ -212,9 +206,7 @@ class CodeStrategy(Strategy):
 
     async def _ask_vlm(self, role: str, messages: tuple[ChatMessage, ...], context: Context) -> str:
         """Make the model call for a cell's `vlm` function, without the message history."""
-        prepared = tuple(
-            prepare_message(message, self._settings.image_long_edge) for message in messages
-        )
+        prepared = tuple(prepare_message(each, self._settings.image_long_edge) for each in messages)
         sampling = getattr(self._settings.sampling, role) | context.sampling
         request = ModelRequest(prepared, role=role, sampling=sampling, seed=context.seed)
         async with asyncio.timeout(self._settings.vlm_seconds):
@@ -230,10 +222,7 @@ class BaselineStrategy(DirectStrategy):
     """
 
     def __init__(
-        self,
-        state: ConversationState,
-        prompt: str | None,
-        settings: ResolvedCodeSettings,
+        self, state: ConversationState, prompt: str | None, settings: ResolvedCodeSettings
     ) -> None:
         self._settings = settings
         super().__init__(state, prompt)
@@ -243,15 +232,12 @@ class BaselineStrategy(DirectStrategy):
 
     async def step(self) -> ModelReply:
         parts = prepare_message(self.state.messages[-1], self._settings.image_long_edge).parts
-        prompt, parts = (
-            (self.prompt, parts)
-            if self._settings.baseline == "cot"
-            else ("", (*parts, self.prompt))
-        )
+        prompt = self.prompt
+        if self._settings.baseline == "direct":
+            prompt, parts = "", (*parts, prompt)
         reply = await self.state.ask_once(prompt, parts, sampling=self._settings.sampling.general)
-        return replace(
-            reply, message=replace(reply.message, parts=(extract_boxed_answer(reply.text),))
-        )
+        answer = extract_boxed_answer(reply.text)
+        return replace(reply, message=replace(reply.message, parts=(answer,)))
 
 
 async def make_plan(
@@ -265,9 +251,7 @@ async def make_plan(
     checklist_prompt = load_prompt(__package__, "checklist") if settings.reflects else ""
 
     async def ask(prompt: str, *more: str) -> str:
-        earlier = (
-            ChatMessage(turn.role, (turn.text or "(a picture)",)) for turn in state.messages[:-1]
-        )
+        earlier = (ChatMessage(m.role, (m.text or "(a picture)",)) for m in state.messages[:-1])
         parts = (f"Question: {state.messages[-1].text}", *state.format_instruction, *more)
         messages = [*earlier, ChatMessage("user", tuple(filter(None, parts)), purpose="question")]
         sampling = settings.sampling.planning
@@ -275,18 +259,14 @@ async def make_plan(
 
     try:
         if settings.plans:
-            prompt = "\n\n".join(
-                filter(None, (load_prompt(__package__, "planner"), checklist_prompt, api))
-            )
-            plan, checklist_text, *_ = [*CHECKLIST_HEADING.split(await ask(prompt), maxsplit=1), ""]
+            sections = load_prompt(__package__, "planner"), checklist_prompt, api
+            reply = await ask("\n\n".join(filter(None, sections)))
+            plan, checklist_text, *_ = [*CHECKLIST_HEADING.split(reply, maxsplit=1), ""]
         if checklist_prompt and not (checklist := ReviewChecklist.parse(checklist_text)).items:
-            retry_note = (
-                checklist_text.strip()
-                and f"This checklist does not parse, so mend it:\n{checklist_text}"
-            )
-            checklist = ReviewChecklist.parse(
-                await ask(checklist_prompt, plan and f"Plan:\n{plan}", retry_note)
-            )
+            notes = [f"Plan:\n{plan}"] if plan else []
+            if checklist_text.strip():
+                notes.append(f"This checklist does not parse, so mend it:\n{checklist_text}")
+            checklist = ReviewChecklist.parse(await ask(checklist_prompt, *notes))
     except (RejectedError, UnavailableError) as error:
         missing = "a checklist" if plan or not settings.plans else "a plan"
         state.context.degrade("no_plan", f"Going on without {missing}: {error}")
@@ -385,9 +365,7 @@ async def force_answer(
 
 async def _answer_from_evidence(state: ConversationState, run: RunState) -> str:
     settings = run.settings
-    parts: list[MessagePart] = [
-        *prepare_message(state.messages[-1], settings.image_long_edge).parts
-    ]
+    parts = list(prepare_message(state.messages[-1], settings.image_long_edge).parts)
     if run.findings:
         parts.append(TruncatableText("\n\n".join(["What the code found:", *run.findings])))
     parts += run.shown_images[-MAX_FORCED_IMAGES:]
@@ -404,6 +382,5 @@ def _last_mentioned_option(question: str, messages: Sequence[ChatMessage]) -> st
     """
     offered = OPTION_PATTERN.findall(question)
     text = "\n".join(STEP_HEADING.split(m.text)[0] for m in messages if m.role == "assistant")
-    return next(
-        (letter for letter in reversed(CHOICE_PATTERN.findall(text)) if letter in offered), ""
-    )
+    named = [letter for letter in CHOICE_PATTERN.findall(text) if letter in offered]
+    return named[-1] if named else ""

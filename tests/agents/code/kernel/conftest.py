@@ -5,9 +5,9 @@ import textwrap
 
 import pytest
 
-from openvlharness.agents.code.kernel.calls import PerceptionBackends
 from openvlharness.agents.code.kernel.session import KernelSession
 from openvlharness.agents.code.settings import CodeSection
+from openvlharness.backends.protocols import SpatialBackends
 from openvlharness.context import Context
 from openvlharness.sandbox.guest.confine import confinement_problem
 from openvlharness.trajectory.events import ToolCalled, ToolReturned
@@ -54,7 +54,7 @@ def kernel_for(runtime):
     def open_(*parts, references=(), backends=None, ask=None, toolbox=None, **settings):
         session = KernelSession(
             runtime.sandbox(unconfined=False),
-            backends or PerceptionBackends(),
+            backends or SpatialBackends(),
             CodeSection(**settings),
             ask=ask,
             toolbox=toolbox,

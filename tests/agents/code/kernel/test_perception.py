@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from openvlharness.agents.code.kernel.calls import PerceptionBackends
+from openvlharness.backends.protocols import SpatialBackends
 from openvlharness.backends.tracking import DetectionTracker
 from openvlharness.base.errors import UnavailableError
 from openvlharness.media.video import Video
@@ -25,10 +25,10 @@ def backends(world, **changes):
     defaults = {
         "detector": world,
         "segmenter": world,
-        "prompted_segmenter": world,
+        "outliner": world,
         "reconstructor": world,
     }
-    return PerceptionBackends(**defaults | {"tracker": DetectionTracker(world)} | changes)
+    return SpatialBackends(**defaults | {"tracker": DetectionTracker(world)} | changes)
 
 
 @pytest.fixture
@@ -158,7 +158,7 @@ def test_each_instance_has_a_track_and_a_missed_prompt_an_empty_one(kernel_for):
     finder = SquareFinder()
     kernel = kernel_for(
         scene(frames, fps=4),
-        backends=PerceptionBackends(detector=finder, tracker=DetectionTracker(finder)),
+        backends=SpatialBackends(detector=finder, tracker=DetectionTracker(finder)),
     )
     outcome = kernel.ok("m = SAM3.segment_video_by_text(['red', 'blue'], ['r', 'b'], end_frame=11)")
     assert "b was not found" in outcome.stdout
@@ -179,8 +179,8 @@ def test_each_instance_has_a_track_and_a_missed_prompt_an_empty_one(kernel_for):
 
 
 def test_a_quick_tracker_gets_every_frame_up_to_the_limit(kernel_for):
-    quick = PerceptionBackends(
-        tracker=DetectionTracker(SquareFinder()), tracks_every_frame=True, max_tracked_frames=4
+    quick = SpatialBackends(
+        tracker=DetectionTracker(SquareFinder()), tracks_every_frame=True, max_track_frames=4
     )
     video = scene([{"red": [box(10, 20)]}] * 6, fps=30)
     kernel = kernel_for(video, backends=quick)

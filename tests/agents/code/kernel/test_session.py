@@ -1,10 +1,10 @@
 import pytest
 from PIL import Image as PIL
 
-from openvlharness.agents.code.kernel.calls import PerceptionBackends
 from openvlharness.agents.code.kernel.manual import API_SECTIONS
 from openvlharness.agents.code.kernel.session import KernelSession
 from openvlharness.agents.code.settings import CodeSection
+from openvlharness.backends.protocols import SpatialBackends
 from openvlharness.media.image import PixelCache
 from openvlharness.media.video import Video
 from openvlharness.media.video_file import open_video
@@ -14,7 +14,7 @@ from tests.support import clips
 from tests.support.blocks import Blocks
 from tests.support.pictures import as_image
 
-BACKEND_FIELDS = ("detector", "segmenter", "prompted_segmenter", "tracker", "reconstructor")
+BACKEND_FIELDS = ("detector", "segmenter", "outliner", "tracker", "reconstructor")
 
 
 def plain(shade, size=(40, 30)):
@@ -207,27 +207,27 @@ def test_the_api_text_lists_only_what_can_run():
         return session.sections()
 
     cpu = ["Geometry", "Mask", "Time", "Draw", "Graph"]
-    assert list(text(PerceptionBackends(), plain(1))) == [
+    assert list(text(SpatialBackends(), plain(1))) == [
         "modules",
         "inputs",
         "show",
         "answer",
         *cpu,
     ]
-    some = PerceptionBackends(detector=Blocks(), tracker=Blocks())
+    some = SpatialBackends(detector=Blocks(), tracker=Blocks())
     assert "segment_video" not in text(some, plain(1))["SAM3"]
     with_video = text(some, clip(2))["SAM3"]
     assert "segment_video_by_box(boxes, labels, prompt_frame_idx=0," in with_video
     assert "segment_image_by_box" not in with_video
     everything = text(
-        PerceptionBackends(**dict.fromkeys(BACKEND_FIELDS, Blocks())), clip(2), ask=print
+        SpatialBackends(**dict.fromkeys(BACKEND_FIELDS, Blocks())), clip(2), ask=print
     )
     assert (*everything, "other_tools") == API_SECTIONS
 
 
 def test_every_listed_function_exists_in_the_kernel(kernel_for):
     kernel = kernel_for(
-        clip(2), backends=PerceptionBackends(**dict.fromkeys(BACKEND_FIELDS, Blocks())), ask=print
+        clip(2), backends=SpatialBackends(**dict.fromkeys(BACKEND_FIELDS, Blocks())), ask=print
     )
     assert len(kernel.session.callables) > 30
     assert kernel.value(f"all(map(callable, [{', '.join(kernel.session.callables)}]))")

@@ -13,17 +13,6 @@ import orjson
 from PIL import Image as PIL
 
 from openvlharness.agents.code.kernel.inputs import GENERATED_GROUP, KernelInputs
-from openvlharness.agents.code.settings import (
-    DEFAULT_MAX_RECONSTRUCT_FRAMES,
-    DEFAULT_MAX_TRACKED_FRAMES,
-)
-from openvlharness.backends.protocols import (
-    Detector,
-    PromptedSegmenter,
-    Reconstructor,
-    Segmenter,
-    Tracker,
-)
 from openvlharness.base.errors import RejectedError, ToolError
 from openvlharness.base.files import load_prompt
 from openvlharness.base.text import Json, is_web_url, replace_surrogates
@@ -131,36 +120,19 @@ class CellCalls:
         self._results.clear()
 
 
-@dataclass(frozen=True, kw_only=True)
-class PerceptionBackends:
-    """The vision backends behind the kernel's `SAM3` and `Reconstruct`; None where switched off."""
-
-    detector: Detector | None = None
-    segmenter: Segmenter | None = None
-    prompted_segmenter: PromptedSegmenter | None = None
-    tracker: Tracker | None = None
-    reconstructor: Reconstructor | None = None
-    tracks_every_frame: bool = False
-    """Whether the tracker is fast enough to be given every sampled frame."""
-    max_reconstruct_frames: int = DEFAULT_MAX_RECONSTRUCT_FRAMES
-    max_tracked_frames: int = DEFAULT_MAX_TRACKED_FRAMES
-
-
+@dataclass(frozen=True)
 class VlmHost:
-    """The host's side of `vlm` in a cell: a model call that sees only the given images and
-    question.
-    """
+    """The host's side of a cell's `vlm`: a model call that sees only some images and a question."""
 
-    def __init__(self, calls: CellCalls, ask: AskVlm | None) -> None:
-        self._calls = calls
-        self._ask = ask
+    calls: CellCalls
+    ask: AskVlm | None
 
     async def vlm(self, kind: str, references: Sequence[object], question: str) -> str:
         """Ask the model about images for a cell. A failure is returned as `[VLM Error]` text."""
-        if (ask := self._ask) is None:
+        if (ask := self.ask) is None:
             raise ToolError("vlm is not available here")
         role, question = VLM_ROLES[kind], replace_surrogates(question)
-        images = await self._calls.resolve_images(references[:MAX_VLM_IMAGES])
+        images = await self.calls.resolve_images(references[:MAX_VLM_IMAGES])
         image_parts = [
             ImagePart(image, caption=f"Image {number}:" if len(images) > 1 else "")
             for number, image in enumerate(images, 1)
@@ -179,15 +151,12 @@ class VlmHost:
                 raise ToolError("the model's reply was empty")
             return reply, Evidence(reply)
 
-        args = {
-            "images": [self._calls.register_image(image) for image in images],
-            "question": question,
-        }
-        calls_before = self._calls.call_count
+        args = {"images": list(map(self.calls.register_image, images)), "question": question}
+        calls_before = self.calls.call_count
         try:
-            return await self._calls.run_internal(f"vlm.{kind}", args, work)
+            return await self.calls.run_internal(f"vlm.{kind}", args, work)
         except ToolError as error:
-            if self._calls.call_count == calls_before:  # over the limit: raising ends a loop
+            if self.calls.call_count == calls_before:  # over the limit: raising ends a loop
                 raise
             return f"[VLM Error] {error}"
 
@@ -217,10 +186,8 @@ def tool_functions(
         name = _to_identifier(SHORT_NAMES.get(spec.name, spec.name))
         while name in functions or name in reserved:
             name += "_"
-        properties, required = (
-            spec.parameters.get("properties", {}),
-            spec.parameters.get("required", ()),
-        )
+        properties = spec.parameters.get("properties", {})
+        required = spec.parameters.get("required", ())
         parameters = {}
         for key in sorted(properties, key=lambda key: key not in (*required, *IMAGE_PARAMETERS)):
             alias = IMAGE_PARAMETERS.get(key, _to_identifier(key))
@@ -239,9 +206,8 @@ async def call_tool_function(
     }
     for key in {*IMAGE_PARAMETERS, *toolbox.image_parameters(function.spec.name)} & args.keys():
         # A URL would let a cell exfiltrate data, even with the web tools off.
-        if any(
-            map(is_web_url, map(str, args[key] if isinstance(args[key], list) else [args[key]]))
-        ):
+        values = args[key] if isinstance(args[key], list) else [args[key]]
+        if any(is_web_url(str(value)) for value in values):
             raise ToolError(f"{function.name}() takes a picture, not an address")
     trajectory, before = calls.context.trajectory, len(calls.context.trajectory)
     result = await calls.run(toolbox, function.spec.name, orjson.loads(orjson.dumps(args)))

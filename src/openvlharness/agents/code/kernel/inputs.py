@@ -54,9 +54,8 @@ class KernelInputs:
 
     def add(self, parts: Sequence[object], references: Sequence[Image]) -> None:
         known = {group.video.id for group in self.groups if group.video}
-        self.groups += [
-            InputGroup("", v) for v in parts if isinstance(v, Video) and v.id not in known
-        ]
+        videos = [part for part in parts if isinstance(part, Video) and part.id not in known]
+        self.groups += [InputGroup("", video) for video in videos]
         stills = next((group for group in self.groups if not group.video), InputGroup(""))
         new = [part for part in parts if isinstance(part, Image) and part not in stills.images]
         if new and not stills.images:
@@ -163,10 +162,7 @@ class KernelInputs:
         return (await asyncio.to_thread(self.group(number).image, index)).size
 
     async def seconds(self, number: int | None, index: int) -> float:
-        """The timestamp of a video frame.
-
-        The index after the last frame gives the video's duration.
-        """
+        """The timestamp of a video frame. The index after the last gives the video's duration."""
         video = self.video(number)
         is_end = index == video.total_frames
         return video.duration if is_end and video.duration else float(video.seconds(index))

@@ -8,11 +8,7 @@ from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from openvlharness.agents.code.kernel.calls import (
-    IMAGE_PARAMETERS,
-    PerceptionBackends,
-    ToolFunction,
-)
+from openvlharness.agents.code.kernel.calls import IMAGE_PARAMETERS, ToolFunction
 from openvlharness.agents.code.kernel.guest.drawing import Draw, Graph
 from openvlharness.agents.code.kernel.guest.frames import Mask
 from openvlharness.agents.code.kernel.guest.functions import (
@@ -26,24 +22,26 @@ from openvlharness.agents.code.kernel.guest.geometry import Geometry, Reconstruc
 from openvlharness.agents.code.kernel.guest.sam3 import SAM3, PerFrameMask
 from openvlharness.agents.code.kernel.guest.start import PRELOADED_MODULES
 from openvlharness.agents.code.kernel.inputs import InputGroup, KernelInputs
+from openvlharness.backends.protocols import SpatialBackends
 from openvlharness.base.files import load_prompt
 from openvlharness.base.text import Json, pluralize
 
 TOOL_CLASSES = {k.__name__: k for k in (Reconstruct, SAM3, Geometry, Mask, Time, Draw, Graph)}
 API_SECTIONS = ("modules", "inputs", "show", "vlm", "answer", *TOOL_CLASSES, "other_tools")
 _RESULT_CLASSES = {"Reconstruct": Reconstruction, "SAM3": PerFrameMask}
+_TYPE_KEYWORDS = ("type", "enum", "items", "properties")  # of JSON Schema
 _UNLISTED = ("frame_of", "sightings", "camera_poses", "get_frame_at_time")  # internal, or aliases
 
 
-def available_methods(backends: PerceptionBackends, inputs: KernelInputs) -> dict[str, list[str]]:
+def available_methods(backends: SpatialBackends, inputs: KernelInputs) -> dict[str, list[str]]:
     """Map each kernel tool to the methods that can run with these backends and inputs."""
     tracks = backends.tracker and any(group.video for group in inputs.groups)
     needs = {
         "Reconstruct": backends.reconstructor,
         "segment_image_by_text": backends.detector,
         "is_object_exist": backends.detector,
-        "segment_image_by_points": backends.prompted_segmenter,
-        "segment_image_by_box": backends.prompted_segmenter,
+        "segment_image_by_points": backends.outliner,
+        "segment_image_by_box": backends.outliner,
         **{f"segment_video_by_{cls}": tracks for cls in ("text", "points", "box")},
     }
     usable = {
@@ -66,9 +64,7 @@ def api_sections(
     vlm: bool,
 ) -> dict[str, str]:
     """The API reference as prompt sections by name, without the empty ones."""
-    modules = [
-        name for name, module in PRELOADED_MODULES.items() if find_spec(module.partition(".")[0])
-    ]
+    modules = [name for name, path in PRELOADED_MODULES.items() if find_spec(path.split(".")[0])]
     texts = {
         "modules": load_prompt(__package__, "modules").format(modules=", ".join(modules)),
         "inputs": _describe_inputs(inputs, metadata),
@@ -79,9 +75,8 @@ def api_sections(
     for tool, names in tools.items():
         texts[tool] = _describe_class(f"tools.{tool}", f"tools.{tool}.", TOOL_CLASSES[tool], names)
         if result := _RESULT_CLASSES.get(tool):
-            texts[tool] += "\n" + _describe_class(
-                f"A {result.__name__}", ".", result, public_members(result)
-            )
+            members = public_members(result)
+            texts[tool] += "\n" + _describe_class(f"A {result.__name__}", ".", result, members)
     if functions:
         heading = f"Other tools. Each returns a str: {_one_line_doc(ToolResult)}"
         texts["other_tools"] = "\n".join([heading, *map(_describe_function, functions)])
@@ -91,9 +86,8 @@ def api_sections(
 def _describe_inputs(inputs: KernelInputs, metadata: Json) -> str:
     lines = [f"- {group.name}: {_describe_group(group)}" for group in inputs.groups]
     if count := len(inputs.references.images):
-        lines.append(
-            f"- RefImages: {pluralize(count, 'image')}; [reference image #1] is RefImages[0]"
-        )
+        images = pluralize(count, "image")
+        lines.append(f"- RefImages: {images}; [reference image #1] is RefImages[0]")
     if not lines:
         return "# Inputs\nThis question has no images."
     values = {k: round(v, 3) if isinstance(v, float) else v for k, v in metadata.items()}
@@ -135,11 +129,7 @@ def _describe_function(function: ToolFunction) -> str:
         required = key in schema.get("required", ()) or key in IMAGE_PARAMETERS
         arguments.append(name if required else f"{name}={property_schema.get('default')!r}")
         if key not in IMAGE_PARAMETERS:
-            kind = {
-                k: v
-                for k, v in property_schema.items()
-                if k in ("type", "enum", "items", "properties")
-            }
+            kind = {k: v for k, v in property_schema.items() if k in _TYPE_KEYWORDS}
             kind = kind["type"] if list(kind) == ["type"] else kind
             notes.append(f"`{name}` ({kind}) {property_schema.get('description', '')}".strip())
     text = " ".join([function.spec.description, *notes])

@@ -11,7 +11,8 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from openvlharness.agents.code.kernel.calls import CellCalls, PerceptionBackends
+from openvlharness.agents.code.kernel.calls import CellCalls
+from openvlharness.backends.protocols import SpatialBackends
 from openvlharness.backends.tracking import subsample_frames
 from openvlharness.base.errors import OvlError, ToolError
 from openvlharness.base.text import Json, pluralize, replace_surrogates
@@ -105,20 +106,19 @@ def unchecked_notes(part: str) -> list[str]:
     return [f"The detector could not check this part, so check it: {part}."] if part else []
 
 
+@dataclass(frozen=True)
 class SegmentationHost:
     """The host calls behind `tools.SAM3`: detection, prompted segmentation and tracking."""
 
-    def __init__(self, calls: CellCalls, backends: PerceptionBackends) -> None:
-        self._calls = calls
-        self._backends = backends
-        self._max_frames = backends.max_tracked_frames
+    calls: CellCalls
+    backends: SpatialBackends
 
     async def segment_text(
         self, reference: object, phrase: str, label: str, threshold: float
     ) -> Json:
-        detector = _require_backend(self._backends.detector, "finding things by text")
+        detector = _require_backend(self.backends.detector, "finding things by text")
         min_score = float(threshold)
-        (image,) = await self._calls.resolve_images([reference])
+        (image,) = await self.calls.resolve_images([reference])
 
         async def work(context: Context) -> tuple[MaskSet, Evidence]:
             detections = (await detector.detect(image, phrase, context)).sort_left_to_right()
@@ -129,14 +129,12 @@ class SegmentationHost:
             found.add(str(label), [{0: observation} for observation in to_observations(confident)])
             return found, self._evidence(found, f"{len(confident) or 'none'} found")
 
-        args = {"image": self._calls.register_image(image), "prompt": _check_text(phrase)}
-        return self._store(await self._calls.run_internal("SAM3.segment_image_by_text", args, work))
+        args = {"image": self.calls.register_image(image), "prompt": _check_text(phrase)}
+        return self._store(await self.calls.run_internal("SAM3.segment_image_by_text", args, work))
 
     async def segment_seed(self, reference: object, target: Json) -> Json:
-        segmenter = _require_backend(
-            self._backends.prompted_segmenter, "segmenting by points or a box"
-        )
-        (image,) = await self._calls.resolve_images([reference])
+        segmenter = _require_backend(self.backends.outliner, "segmenting by points or a box")
+        (image,) = await self.calls.resolve_images([reference])
         object_prompt = _to_object_prompt(target, 0)
 
         async def work(context: Context) -> tuple[MaskSet, Evidence]:
@@ -147,14 +145,14 @@ class SegmentationHost:
             return found, self._evidence(found, "outlined" if instances else "an empty mask")
 
         name = f"SAM3.segment_image_by_{'box' if object_prompt.box else 'points'}"
-        args = {"image": self._calls.register_image(image), **_prompt_arguments(object_prompt)}
-        return self._store(await self._calls.run_internal(name, args, work))
+        args = {"image": self.calls.register_image(image), **_prompt_arguments(object_prompt)}
+        return self._store(await self.calls.run_internal(name, args, work))
 
     async def count(self, references: Sequence[object], phrase: str) -> tuple[list[int], list[str]]:
-        detector = _require_backend(self._backends.detector, "finding things by text")
-        if not 0 < len(references) <= self._max_frames:
-            raise ToolError(f"give 1 to {self._max_frames} images, not {len(references)}")
-        images = await self._calls.resolve_images(references)
+        detector = _require_backend(self.backends.detector, "finding things by text")
+        if not 0 < len(references) <= (limit := self.backends.max_track_frames):
+            raise ToolError(f"give 1 to {limit} images, not {len(references)}")
+        images = await self.calls.resolve_images(references)
 
         async def work(context: Context) -> tuple[tuple[list[int], list[str]], Evidence]:
             per_image = [await detector.detect(image, phrase, context) for image in images]
@@ -163,7 +161,7 @@ class SegmentationHost:
             return (counts, unchecked_notes(per_image[0].unchecked)), evidence
 
         args = {"images": len(images), "object_name": _check_text(phrase)}
-        return await self._calls.run_internal("SAM3.is_object_exist", args, work)
+        return await self.calls.run_internal("SAM3.is_object_exist", args, work)
 
     async def track(
         self,
@@ -179,8 +177,8 @@ class SegmentationHost:
         `prompt` is the position in that window of the frame that box and point prompts refer to.
         `wanted`, if given, lists the only frames to return.
         """
-        tracker = _require_backend(self._backends.tracker, "tracking")
-        video = self._calls.inputs.video(number)
+        tracker = _require_backend(self.backends.tracker, "tracking")
+        video = self.calls.inputs.video(number)
         window = _frame_window(video, start, end)
         by_text = "phrase" in requests[0]
         if outside := [f for f in [window.start + prompt, *(wanted or ())] if f not in window]:
@@ -190,47 +188,40 @@ class SegmentationHost:
             for t in requests
         ]
         labels = [_check_text(target["label"]) for target in requests]
-        frames = self._select_frames(
-            video, window, [*(wanted or ()), *([] if by_text else [window[prompt]])]
-        )
+        needed = [*(wanted or ()), *([] if by_text else [window[prompt]])]
+        frames = self._select_frames(video, window, needed)
 
         async def work(context: Context) -> tuple[MaskSet, Evidence]:
-            masks = self._backends.tracks_every_frame
+            masks = self.backends.tracks_every_frame
             tracks = await tracker.track(video, frames, targets, context, masks=masks)
             if missed := set(wanted or ()) - set(tracks.frames):
                 raise ToolError(f"the tracker did not look at the frames {sorted(missed)}")
             indices = sorted(set(wanted or tracks.frames))
             images = await asyncio.to_thread(video.get_frames, indices)
-            found = MaskSet(
-                dict(zip(indices, images, strict=True)), notes=unchecked_notes(tracks.unchecked)
-            )
+            found = MaskSet(dict(zip(indices, images, strict=True)))
             for label, target in zip(labels, targets, strict=True):
                 name = target if isinstance(target, str) else target.label
                 found.add(
-                    label, [track.observations for track in tracks.tracks if track.label == name]
+                    label, [each.observations for each in tracks.tracks if each.label == name]
                 )
-            found.notes += [
-                f"{c.label} was not found." for c in found.objects if not c.observations
-            ]
-            summary = (
-                f"{pluralize(len(tracks), 'object')} over {pluralize(len(tracks.frames), 'frame')}"
-            )
-            return found, self._evidence(found, summary)
+            missing = [f"{o.label} was not found." for o in found.objects if not o.observations]
+            found.notes = unchecked_notes(tracks.unchecked) + missing
+            counts = pluralize(len(tracks), "object"), pluralize(len(tracks.frames), "frame")
+            return found, self._evidence(found, " over ".join(counts))
 
         kind = "text" if by_text else "box" if "box" in requests[0] else "points"
         prompts = [t if isinstance(t, str) else _prompt_arguments(t) for t in targets]
         args = {"video": video.name, "prompts": prompts, "frames": [window.start, window.stop]}
-        return self._store(
-            await self._calls.run_internal(f"SAM3.segment_video_by_{kind}", args, work)
-        )
+        found = await self.calls.run_internal(f"SAM3.segment_video_by_{kind}", args, work)
+        return self._store(found)
 
     async def masks(self, number: int, position: int) -> tuple[object, list[object], str]:
         """Return one frame's size, each object's run-length encoded mask, and a note for the model.
 
         The segmenter runs only now, the first time that a cell reads the frame's masks.
         """
-        found = self._calls.get_result(number, MaskSet)
-        frame, segmenter = list(found.images)[position], self._backends.segmenter
+        found = self.calls.get_result(number, MaskSet)
+        frame, segmenter = list(found.images)[position], self.backends.segmenter
         detections = found.detections_at(frame)
         if segmenter and detections.masks is None:
 
@@ -239,58 +230,51 @@ class SegmentationHost:
                 text = pluralize(len(masked.masks or ()), "mask")
                 return masked, Evidence(text, layers=self._layers([masked]))
 
-            args = {"image": self._calls.register_image(detections.image)}
-            detections = await self._calls.run_internal("SAM3.masks", args, work, counted=False)
-            for obj, mask in zip(
-                found.visible_objects(frame), detections.masks or (), strict=False
-            ):
+            args = {"image": self.calls.register_image(detections.image)}
+            detections = await self.calls.run_internal("SAM3.masks", args, work, counted=False)
+            visible = found.visible_objects(frame)
+            for obj, mask in zip(visible, detections.masks or (), strict=False):
                 obj.observations[frame] = replace(obj.observations[frame], mask=mask)
+
+        size = detections.image.size
 
         def runs() -> list[object]:
             observations = (obj.observations.get(frame) for obj in found.objects)
-            return [
-                each and np.array(_mask_or_box(each, detections.image.size).runs)
-                for each in observations
-            ]
+            return [each and np.array(_mask_or_box(each, size).runs) for each in observations]
 
-        return (
-            detections.image.size,
-            await asyncio.to_thread(runs),
-            BOXES_ONLY_NOTE * (detections.masks is None),
-        )
+        note = BOXES_ONLY_NOTE if detections.masks is None else ""
+        return size, await asyncio.to_thread(runs), note
 
     def _select_frames(self, video: Video, window: range, needed: Sequence[int]) -> list[int]:
         """Choose the frames to track: `needed`, and the window's, thinned for a slow tracker."""
         first, stop = (bisect.bisect_left(video.indices, f) for f in (window.start, window.stop))
         sampled = video.indices[first:stop] or [window.start]
-        if not self._backends.tracks_every_frame:
+        if not self.backends.tracks_every_frame:
             sampled = subsample_frames(video, sampled)
-        if len(frames := sorted({*sampled, *needed})) > self._max_frames:
+        if len(frames := sorted({*sampled, *needed})) > (limit := self.backends.max_track_frames):
             raise ToolError(
                 f"that is {len(frames):,} frames, and a call follows at most "
-                f"{self._max_frames:,}: narrow start_frame and end_frame"
+                f"{limit:,}: narrow start_frame and end_frame"
             )
         return frames
 
     def _store(self, found: MaskSet) -> Json:
-        return {"number": self._calls.store_result(found), **found.to_dict()}
+        return {"number": self.calls.store_result(found), **found.to_dict()}
 
     def _evidence(self, found: MaskSet, summary: str) -> Evidence:
         labels = [obj.label for obj in found.objects if obj.observations]
         frames = [frame for frame in found.images if found.visible_objects(frame)]
-        layers = self._layers(
-            [found.detections_at(frame) for frame in sample_evenly(frames, MAX_RECORDED_FRAMES)]
-        )
+        recorded = sample_evenly(frames, MAX_RECORDED_FRAMES)
+        layers = self._layers([found.detections_at(frame) for frame in recorded])
         text = " ".join([f"{summary}: {labels}", *found.notes])
         return Evidence(text, summary=summary, layers=layers, data={"labels": labels})
 
     def _layers(self, frames: Sequence[Detections]) -> list[EvidenceLayer]:
-        chosen = sample_evenly(
-            [at for at, found in enumerate(frames) if len(found)], MAX_RECORDED_FRAMES
-        )
-        for at in chosen:
-            self._calls.register_image(frames[at].image)
-        return [detections_layer(frames[at], "objects") for at in chosen]
+        non_empty = [position for position, found in enumerate(frames) if len(found)]
+        chosen = [frames[position] for position in sample_evenly(non_empty, MAX_RECORDED_FRAMES)]
+        for found in chosen:
+            self.calls.register_image(found.image)
+        return [detections_layer(found, "objects") for found in chosen]
 
 
 def _require_backend(backend: T | None, feature: str) -> T:
@@ -316,23 +300,19 @@ def _check_text(value: object) -> str:
 
 
 def _to_object_prompt(target: Json, frame: int) -> ObjectPrompt:
+    label = _check_text(target["label"])
     if "box" in target:
         left, top, right, bottom = map(float, target["box"])
-        return ObjectPrompt(_check_text(target["label"]), frame, (left, top, right, bottom))
+        return ObjectPrompt(label, frame, (left, top, right, bottom))
     points = tuple((float(x), float(y)) for x, y in target["points"])
     point_labels = tuple(map(int, target["point_labels"]))
-    return ObjectPrompt(
-        _check_text(target["label"]), frame, None, points=points, point_labels=point_labels
-    )
+    return ObjectPrompt(label, frame, None, points=points, point_labels=point_labels)
 
 
-def _prompt_arguments(object_prompt: ObjectPrompt) -> Json:
-    where = (
-        {"box": list(object_prompt.box)}
-        if object_prompt.box
-        else {"points": list(map(list, object_prompt.points))}
-    )
-    return {"label": object_prompt.label, **where}
+def _prompt_arguments(prompt: ObjectPrompt) -> Json:
+    if prompt.box:
+        return {"label": prompt.label, "box": list(prompt.box)}
+    return {"label": prompt.label, "points": list(map(list, prompt.points))}
 
 
 def _mask_or_box(observation: TrackObservation, size: tuple[int, int]) -> RleMask:
@@ -345,16 +325,15 @@ def _mask_or_box(observation: TrackObservation, size: tuple[int, int]) -> RleMas
     return RleMask.from_array(filled)
 
 
+@dataclass(frozen=True)
 class ReconstructionHost:
     """The host calls behind `tools.Reconstruct`: 3D reconstruction and its per-view maps."""
 
-    def __init__(self, calls: CellCalls, backends: PerceptionBackends) -> None:
-        self._calls = calls
-        self._backends = backends
-        self._max_frames = backends.max_reconstruct_frames
+    calls: CellCalls
+    backends: SpatialBackends
 
     async def max_views(self) -> int:
-        return self._max_frames
+        return self.backends.max_views
 
     async def reconstruct(
         self,
@@ -363,19 +342,17 @@ class ReconstructionHost:
         intrinsics: Sequence[object] | None,
     ) -> Json:
         """Reconstruct a scene and level it on its floor. The dense maps stay in the host."""
-        if (reconstructor := self._backends.reconstructor) is None:
+        if (reconstructor := self.backends.reconstructor) is None:
             raise ToolError("Reconstruct is not available here")
-        if not 0 < len(references) == len(indices) <= self._max_frames:
-            raise ToolError(f"Reconstruct takes 1 to {self._max_frames} frames")
+        if not 0 < len(references) == len(indices) <= (limit := self.backends.max_views):
+            raise ToolError(f"Reconstruct takes 1 to {limit} frames")
         if intrinsics is not None and len(intrinsics) != len(references):
             raise ToolError(f"there are {len(references)} frames, but {len(intrinsics)} intrinsics")
         matrices = None
         if intrinsics is not None:
             matrices = [None if matrix is None else as_intrinsics(matrix) for matrix in intrinsics]
-        images, frames = (
-            await self._calls.resolve_images(references),
-            [int(index) for index in indices],
-        )
+        images = await self.calls.resolve_images(references)
+        frames = [int(index) for index in indices]
 
         async def work(context: Context) -> tuple[Json, Evidence]:
             scene = await reconstructor.reconstruct(images, context, matrices)
@@ -383,14 +360,10 @@ class ReconstructionHost:
             scene = await asyncio.to_thread(align_to_floor, scene, floor)
             caveats = [*scene.caveats, *([NO_FLOOR_CAVEAT] if floor is None else [])]
             if scene.unregistered:
-                caveats.append(
-                    f"These frames are left out: {[frames[i] for i in scene.unregistered]}."
-                )
-            described = {
-                **_scene_to_dict(scene),
-                "caveats": caveats,
-                "number": self._calls.store_result(scene),
-            }
+                left_out = [frames[position] for position in scene.unregistered]
+                caveats.append(f"These frames are left out: {left_out}.")
+            number = self.calls.store_result(scene)
+            described = {**_scene_to_dict(scene), "caveats": caveats, "number": number}
             summary = f"{len(scene.registered)} of {len(images)} views placed"
             data = {
                 "model_id": scene.model,
@@ -401,18 +374,18 @@ class ReconstructionHost:
             text = " ".join([f"{summary}.", *caveats])
             return described, Evidence(text, summary=summary, data=data)
 
-        return await self._calls.run_internal("Reconstruct", {"frame_indices": frames}, work)
+        return await self.calls.run_internal("Reconstruct", {"frame_indices": frames}, work)
 
     async def map(self, number: int, kind: str, position: int) -> FloatMap:
         """The depth, point or confidence map of one view of a stored reconstruction."""
-        scene = self._calls.get_result(number, ReconstructedScene)
+        scene = self.calls.get_result(number, ReconstructedScene)
         view = [view for view in scene.views if view][position]
         maps = {"depth": view.depth, "points": view.points, "confidence": view.confidence}
         return await asyncio.to_thread(maps[kind])
 
     async def _floor_mask(self, image: Image, context: Context) -> NDArray[np.bool_] | None:
         """Segment the floor in an image, to level the scene by it. None if it cannot be found."""
-        detector, segmenter = self._backends.detector, self._backends.segmenter
+        detector, segmenter = self.backends.detector, self.backends.segmenter
         if detector is None:
             return None
         try:
@@ -434,9 +407,7 @@ def _scene_to_dict(scene: ReconstructedScene) -> Json:
     return {
         "placed": scene.registered,
         "poses": np.array([view.pose for view in views]),
-        "intrinsics": [
-            dict(zip(("fx", "fy", "cx", "cy"), matrix, strict=True)) for matrix in matrices
-        ],
+        "intrinsics": [dict(zip(("fx", "fy", "cx", "cy"), row, strict=True)) for row in matrices],
         "units": scene.units,
         "metric_scale": scene.metric_scale,
         "video": all(image.origin.kind == "frame" for image in scene.images),

@@ -13,19 +13,21 @@ from typing import Any, Self
 
 from PIL import Image as PIL
 
-from openvlharness.agents.code.kernel import calls as kernel_calls
 from openvlharness.agents.code.kernel import manual
 from openvlharness.agents.code.kernel.calls import (
     VLM_ROLES,
     AskVlm,
     CellCalls,
-    PerceptionBackends,
+    ToolFunction,
     VlmHost,
+    call_tool_function,
+    tool_functions,
 )
 from openvlharness.agents.code.kernel.guest.start import MAX_REPORTED_VARIABLES, MAX_STDERR_CHARS
 from openvlharness.agents.code.kernel.inputs import InputGroup, KernelInputs
 from openvlharness.agents.code.kernel.perception import ReconstructionHost, SegmentationHost
 from openvlharness.agents.code.settings import CodeSection
+from openvlharness.backends.protocols import SpatialBackends
 from openvlharness.base.errors import MEGABYTE, ToolError
 from openvlharness.base.text import Json, one_line, replace_surrogates
 from openvlharness.context import Context
@@ -71,9 +73,7 @@ class SubmittedAnswer:
 
 @dataclass(frozen=True, kw_only=True)
 class CellOutcome:
-    """The output, variables, images and answer that a code agent's cell produced, even if it
-    failed.
-    """
+    """The output, variables, images and answer that a cell produced, even if it failed."""
 
     stdout: str = ""
     stdout_length: int = 0
@@ -106,23 +106,15 @@ class CellOutcome:
         )
         report: Any = result.extension_report
         try:
+            rows = report["variables"][:MAX_REPORTED_VARIABLES]
             return replace(
                 outcome,
                 stderr=replace_surrogates(report["stderr"][:MAX_STDERR_CHARS]),
-                variables=tuple(
-                    _parse_variable(*row) for row in report["variables"][:MAX_REPORTED_VARIABLES]
-                ),
+                variables=tuple(_parse_variable(*row) for row in rows),
                 not_shown=int(report["not_shown"]),
                 answer=_parse_submission(report["answer"]),
             )
-        except (
-            TypeError,
-            ValueError,
-            LookupError,
-            AttributeError,
-            ArithmeticError,
-            RecursionError,
-        ):
+        except Exception:
             return outcome  # a kernel that died made no report, and a cell can forge one
 
     @property
@@ -138,9 +130,8 @@ def _parse_variable(name: str, summary: str, megabytes: float, new: bool) -> Var
 def _parse_submission(answer_json: str | None) -> SubmittedAnswer | None:
     if answer_json is None:
         return None
-    text = replace_surrogates(
-        json.dumps(json.loads(answer_json), ensure_ascii=False, allow_nan=False)
-    )
+    text = json.dumps(json.loads(answer_json), ensure_ascii=False, allow_nan=False)
+    text = replace_surrogates(text)
     value = json.loads(text)
     return SubmittedAnswer(value if isinstance(value, str) else text, value)
 
@@ -154,7 +145,7 @@ class KernelSession:
     def __init__(
         self,
         sandbox: Sandbox,
-        perception: PerceptionBackends,
+        perception: SpatialBackends,
         settings: CodeSection,
         *,
         ask: AskVlm | None = None,
@@ -189,12 +180,8 @@ class KernelSession:
     @property
     def reserved_names(self) -> list[str]:
         """The API's global names, which are restored if a cell assigns to them."""
-        return [
-            *self._inputs.group_numbers(),
-            *CORE_NAMES,
-            *(["vlm"] if self._ask else []),
-            *self._tools(),
-        ]
+        vlm = ["vlm"] if self._ask else []
+        return [*self._inputs.group_numbers(), *CORE_NAMES, *vlm, *self._tools()]
 
     @property
     def callables(self) -> list[str]:
@@ -209,10 +196,8 @@ class KernelSession:
 
     def sections(self) -> dict[str, str]:
         """The prompt sections that describe the kernel's API, limited to the tools that can run."""
-        tools, functions = self._tools(), self._tool_functions()
-        return manual.api_sections(
-            self._inputs, self._metadata(), tools, functions, bool(self._ask)
-        )
+        tools, functions, has_vlm = self._tools(), self._tool_functions(), bool(self._ask)
+        return manual.api_sections(self._inputs, self._metadata(), tools, functions, has_vlm)
 
     async def start(self) -> SandboxKernel:
         if self._kernel is None:
@@ -240,9 +225,9 @@ class KernelSession:
         kernel = await self.start()
         self._calls.begin(context, calls_left)
         self._shown = []
-        self._images_left = (
-            MAX_IMAGES_PER_CELL if images_left is None else min(images_left, MAX_IMAGES_PER_CELL)
-        )
+        self._images_left = MAX_IMAGES_PER_CELL
+        if images_left is not None:
+            self._images_left = min(images_left, MAX_IMAGES_PER_CELL)
         return CellOutcome.from_result(await kernel.run(code), self._shown, self._calls.call_count)
 
     def drop_variables(self, names: Iterable[str]) -> None:
@@ -262,11 +247,11 @@ class KernelSession:
     def _tools(self) -> dict[str, list[str]]:
         return manual.available_methods(self._perception, self._inputs)
 
-    def _tool_functions(self) -> list[kernel_calls.ToolFunction]:
-        return kernel_calls.tool_functions(self._toolbox, self._tools(), self.reserved_names)
+    def _tool_functions(self) -> list[ToolFunction]:
+        return tool_functions(self._toolbox, self._tools(), self.reserved_names)
 
     def _metadata(self) -> Json:
-        return self._inputs.metadata(self._perception.max_reconstruct_frames)
+        return self._inputs.metadata(self._perception.max_views)
 
     def _host_calls(self) -> dict[str, HostCall]:
         """The functions that the kernel can call in this process, by name."""
@@ -293,9 +278,7 @@ class KernelSession:
         if version < 0:  # a new process
             self._calls.release_all()
         functions = self._tool_functions()
-        non_builtins = [
-            function.name for function in functions if not hasattr(builtins, function.name)
-        ]
+        non_builtins = [each.name for each in functions if not hasattr(builtins, each.name)]
         setup = {
             "version": self._version,
             "inputs": self._inputs.to_dict(),
@@ -313,23 +296,19 @@ class KernelSession:
             raise ToolError("no more images can be shown")
         label = one_line(replace_surrogates(label), 200)
         if isinstance(figure, PIL.Image):
-            image = await asyncio.to_thread(
-                _figure_to_image, figure, self._calls.context.memory.images.cache
-            )
+            cache = self._calls.context.memory.images.cache
+            image = await asyncio.to_thread(_figure_to_image, figure, cache)
         else:
             (image,) = await self._calls.resolve_images([figure])
         self._shown.append(ShownImage(image, label))
 
     async def _tool(self, name: str, arguments: Json) -> Json:
         function = {function.name: function for function in self._tool_functions()}[name]
-        return await kernel_calls.call_tool_function(
-            self._calls, self._toolbox, function, arguments
-        )
+        return await call_tool_function(self._calls, self._toolbox, function, arguments)
 
 
 def _figure_to_image(pixels: PIL.Image, cache: PixelCache) -> Image:
     """Store a cell's figure as a PNG-backed image, so that the cache can evict its pixels."""
     pixels.thumbnail((SandboxLimits.figure_side,) * 2)
-    return decode_image(
-        save_to_bytes(pixels.convert("RGB"), "PNG", compress_level=3), "figure", cache
-    )
+    png = save_to_bytes(pixels.convert("RGB"), "PNG", compress_level=3)
+    return decode_image(png, "figure", cache)

@@ -128,11 +128,8 @@ class ChartCanvas:
     ) -> None:
         width, height = self._size = size
         self._x, self._y = x, y
-        self.image = Image.new(
-            "RGB",
-            (MARGIN_LEFT + width + MARGIN_RIGHT, MARGIN_TOP + height + MARGIN_BOTTOM),
-            "white",
-        )
+        right, bottom = MARGIN_LEFT + width, MARGIN_TOP + height
+        self.image = Image.new("RGB", (right + MARGIN_RIGHT, bottom + MARGIN_BOTTOM), "white")
         self.pen = pen = ImageDraw.Draw(self.image)
         small, large = ImageFont.load_default(13), ImageFont.load_default(16)
         for value in _ticks(*x):
@@ -143,9 +140,7 @@ class ChartCanvas:
             top = self.to_pixel((0, value))[1]
             pen.line((MARGIN_LEFT, top, MARGIN_LEFT + width, top), "#e4e4e4")
             pen.text((MARGIN_LEFT - 6, top), f"{value:.7g}", "black", small, "rm")
-        pen.rectangle(
-            (MARGIN_LEFT, MARGIN_TOP, MARGIN_LEFT + width, MARGIN_TOP + height), outline="#666666"
-        )
+        pen.rectangle((MARGIN_LEFT, MARGIN_TOP, right, bottom), outline="#666666")
         pen.text((MARGIN_LEFT + width / 2, MARGIN_TOP / 2), title, "black", large, "mm")
         pen.text((MARGIN_LEFT + width / 2, MARGIN_TOP + height + 38), x_label, "black", large, "mm")
         strip = Image.new("RGB", (height, 22), "white")
@@ -220,9 +215,7 @@ class _TopViewObject:
 
 
 def interior_points(points: Points, confident: Bools, mask: Bools) -> Points:
-    """An object's confident 3D points, without outliers or the mask's rim, which is often
-    background.
-    """
+    """An object's confident 3D points, without outliers or the mask's rim (often background)."""
     core = erode(mask, 3)
     found = points[(core if core.sum() >= 0.1 * mask.sum() else mask) & confident]
     found = found[np.isfinite(found).all(axis=1)]
@@ -265,9 +258,8 @@ def render_top_view(
     marked = list(places) if others == "wedges" else [min(places), max(places)]
     marked = [*(f for f in dict.fromkeys(marked) if f != reference), reference]
     for f in marked:
-        _draw_camera(
-            chart, places[f], _heading(cameras[f]) @ axes, "black" if f == reference else "grey"
-        )
+        colour = "black" if f == reference else "grey"
+        _draw_camera(chart, places[f], _heading(cameras[f]) @ axes, colour)
     for f in reversed(marked):
         x, y = chart.to_pixel(places[f])
         tags.put(f"cam {f}", x, y + 28, "black" if f == reference else "#666666")
@@ -318,9 +310,8 @@ def _describe_object(obj: _TopViewObject) -> str:
         return f"({place[0]:z.2f}, {place[1]:z.2f})"
 
     if obj.moves:
-        return (
-            f"{obj.name}: moves from {format_point(obj.track[0])} to {format_point(obj.track[-1])}"
-        )
+        start, end = format_point(obj.track[0]), format_point(obj.track[-1])
+        return f"{obj.name}: moves from {start} to {end}"
     return f"{obj.name}: at {format_point(np.median(obj.track, axis=0))}"
 
 

@@ -111,9 +111,8 @@ class Frames(Sequence[FrameImage]):
     def at_frame(self, frame_index: int) -> FrameImage:
         """The frame with an absolute index in the video, whether or not it was sampled."""
         index = operator.index(frame_index)
-        return FrameImage(
-            self._host, self._group, index, self._host.call("size", self._group, index)
-        )
+        size = self._host.call("size", self._group, index)
+        return FrameImage(self._host, self._group, index, size)
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -222,9 +221,8 @@ class PerFrameResult:
     def _position(self, frame: Any) -> int:
         frame = getattr(frame, "frame_index", frame)
         if frame not in self._frames:
-            raise KeyError(
-                f"there is no frame {frame} here; the frames are {format_indices(self._frames, 64)}"
-            )
+            known = format_indices(self._frames, 64)
+            raise KeyError(f"there is no frame {frame} here; the frames are {known}")
         return self._frames.index(frame)
 
     def _stack(self, get_array: Callable[[int], NDArray[Any]]) -> NDArray[Any]:

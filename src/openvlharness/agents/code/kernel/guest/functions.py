@@ -43,11 +43,7 @@ class AnswerSlot:
 def _to_json_value(value: object) -> object:
     match value:
         case np.ndarray():
-            return (
-                [_to_json_value(item) for item in value]
-                if value.ndim
-                else _to_json_value(value[()])
-            )
+            return _to_json_value(list(value) if value.ndim else value[()])
         case np.floating() | float():
             if not math.isfinite(value):
                 raise ValueError(f"the answer holds {value}; find out why, or give an estimate")
@@ -137,9 +133,8 @@ class Vlm:
             raise TypeError(f"vlm.{kind} takes the images first, and then a question as text")
         if len(images := as_list(images)) > max_images:
             print(f"[vlm.{kind}] Only the first {max_images} of {len(images)} images are sent.")
-        reply = self._host.call(
-            "vlm", kind, [to_host_image(image) for image in images[:max_images]], question
-        )
+        references = [to_host_image(image) for image in images[:max_images]]
+        reply = self._host.call("vlm", kind, references, question)
         print(f"[vlm.{kind}] Q: {question}\n[vlm.{kind}] A: {reply}")
         return str(reply)
 
@@ -187,9 +182,7 @@ def make_tool_function(host: HostClient, spec: Mapping[str, Any]) -> Callable[..
         if len(args) > len(parameters) or set(parameters[: len(args)]) & set(kwargs):
             raise TypeError(f"{name}() takes {', '.join(parameters) or 'no arguments'}, once each")
         arguments = dict(zip(parameters, args, strict=False), **kwargs)
-        reply = host.call(
-            "tool", name, {key: _to_host_value(value) for key, value in arguments.items()}
-        )
+        reply = host.call("tool", name, _to_host_value(arguments))
         result = ToolResult(reply["text"])
         result.data, result.boxes, result.labels = reply["data"], reply["boxes"], reply["labels"]
         result.images = [FrameImage(host, *reference) for reference in reply["images"]]

@@ -98,10 +98,8 @@ class Geometry:
                 continue
             votes = np.count_nonzero(np.abs((sample - a) @ normal) < inlier_threshold * length)
             if votes > max_votes:
-                inliers, max_votes = (
-                    np.abs((cloud - a) @ normal) < inlier_threshold * length,
-                    int(votes),
-                )
+                inliers = np.abs((cloud - a) @ normal) < inlier_threshold * length
+                max_votes = int(votes)
         if inliers is None or inliers.sum() < 50:
             return None, None
         plane = cloud[inliers] - cloud[inliers].mean(axis=0)
@@ -142,11 +140,11 @@ class Maps(PerFrameResult):
         self, frames: Sequence[int], get_value: Callable[[int], Any], **stacks: Callable[[int], Any]
     ) -> None:
         super().__init__(frames)
-        self._one = get_value
+        self._get_value = get_value
         self._stacks = stacks
 
     def __getitem__(self, frame: int) -> Any:
-        return self._one(self._position(frame)).copy()
+        return self._get_value(self._position(frame)).copy()
 
     def __getattr__(self, name: str) -> NDArray[Any]:
         if name not in vars(self).get("_stacks", ()):
@@ -257,9 +255,7 @@ class Reconstruction(PerFrameResult):
         return drawing.interior_points(points, self._confidence[frame] > min_confidence, mask)
 
     def _objects(self, masks: Any, labels: Sequence[str] | None) -> list[tuple[str, Any]]:
-        """Turn `render_bev`'s masks into each object's name and lazy (frame, mask) pairs in time
-        order.
-        """
+        """Turn `render_bev`'s masks into each object's name and its (frame, mask) pairs."""
         objects: list[tuple[str, Any]] = []
         for group in [] if masks is None else masks if isinstance(masks, list | tuple) else [masks]:
             if isinstance(group, np.ndarray):
@@ -315,9 +311,8 @@ class Reconstruct:
             )
         if isinstance(intrinsics, Mapping) or np.shape(intrinsics) == (3, 3):
             intrinsics = [intrinsics] * len(images)
-        scene = self._host.call(
-            "reconstruct", list(map(to_host_image, images)), indices, intrinsics
-        )
+        references = [to_host_image(image) for image in images]
+        scene = self._host.call("reconstruct", references, indices, intrinsics)
         for caveat in scene["caveats"]:
             print(f"[Reconstruct] {caveat}")
         return Reconstruction(

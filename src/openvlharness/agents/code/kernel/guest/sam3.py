@@ -120,26 +120,14 @@ class PerFrameMask(PerFrameResult):
         return VisualFeedback(canvas, "SAM3", f"Frame {frame}: {'; '.join(lines)}", frame)
 
     def sightings(self, recon: Reconstruction) -> list[tuple[str, Iterator[tuple[int, Bools]]]]:
-        """Each object's label and its masks, read lazily, in the frames shared with a
-        reconstruction.
-        """
-        matches = {
-            mask_frame: recon.frame_of(image_key(self._get_image(mask_frame)))
-            for mask_frame in self._frames
-        }
-        shared = {
-            mask_frame: scene_frame
-            for mask_frame, scene_frame in matches.items()
-            if scene_frame is not None
-        }
+        """Each object's label and lazily read masks, in the frames shared with a reconstruction."""
+        matches = {f: recon.frame_of(image_key(self._get_image(f))) for f in self._frames}
+        shared = [(f, scene_frame) for f, scene_frame in matches.items() if scene_frame is not None]
         if not shared:
             raise self._frame_mismatch_error(recon, self._frames)
 
         def seen(k: int) -> Iterator[tuple[int, Bools]]:
-            return (
-                (scene_frame, self.get_mask(mask_frame, k))
-                for mask_frame, scene_frame in shared.items()
-            )
+            return ((scene_frame, self.get_mask(f, k)) for f, scene_frame in shared)
 
         return [(label, seen(k)) for k, label in enumerate(self.labels)]
 
@@ -220,12 +208,8 @@ class SAM3:
         were looked at, or exactly `frame_indices` (pass a reconstruction's to use the two
         together). `prompt_frame_idx` counts from the window's start."""
         phrases = [_check_phrase(prompt) for prompt in as_list(prompts)]
-        targets = [
-            {"label": name, "phrase": phrase}
-            for name, phrase in zip(
-                _check_labels(labels or phrases, len(phrases)), phrases, strict=True
-            )
-        ]
+        named = zip(_check_labels(labels or phrases, len(phrases)), phrases, strict=True)
+        targets = [{"label": name, "phrase": phrase} for name, phrase in named]
         window = prompt_frame_idx, frame_indices, start_frame, end_frame
         return self._track(targets, video_index, *window)
 
@@ -273,16 +257,14 @@ class SAM3:
         references = [to_host_image(image) for image in as_list(images)]
         counts, notes = self._host.call("count", references, _check_phrase(object_name))
         seen = sum(count > 0 for count in counts)
-        summary = " ".join(
-            [f"{object_name!r} was found in {seen} of {len(counts)} images.", *notes]
-        )
+        headline = f"{object_name!r} was found in {seen} of {len(counts)} images."
+        summary = " ".join([headline, *notes])
         return {"exists": [count > 0 for count in counts], "counts": counts, "summary": summary}
 
     def _segment_prompt(self, image: Image.Image, prompt: dict[str, Any]) -> PerFrameMask:
         found = self._host.call("segment_seed", to_host_image(image), prompt)
-        return self._image_result(
-            image, found, "the mask is empty: check that you gave pixels, x first"
-        )
+        if_empty = "the mask is empty: check that you gave pixels, x first"
+        return self._image_result(image, found, if_empty)
 
     def _image_result(
         self, image: Image.Image, found: dict[str, Any], if_empty: str
@@ -303,9 +285,8 @@ class SAM3:
         start, end = (None if edge is None else operator.index(edge) for edge in window)
         video, prompt = operator.index(video), operator.index(prompt)
         found = self._host.call("track", video, targets, prompt, wanted, start, end)
-        return PerFrameMask(
-            self._make_handle(found), found, self._frame_getter(video, found["size"])
-        )
+        get_frame = self._frame_getter(video, found["size"])
+        return PerFrameMask(self._make_handle(found), found, get_frame)
 
     def _frame_getter(self, group: int, size: tuple[int, int]) -> Any:
         return lambda frame: FrameImage(self._host, group, frame, size)
@@ -337,16 +318,11 @@ def _box_prompt(label: str, box: ArrayLike) -> dict[str, Any]:
 
 
 def _point_prompt(label: str, points: ArrayLike, point_labels: ArrayLike) -> dict[str, Any]:
-    coordinates, point_marks = (
-        np.asarray(points, np.float64).ravel(),
-        np.ravel(point_labels).tolist(),
-    )
+    coordinates = np.asarray(points, np.float64).ravel()
+    point_marks = np.ravel(point_labels).tolist()
     if len(coordinates) != 2 * len(point_marks) or not np.isfinite(coordinates).all():
         raise ValueError("each point is [x, y], and needs one point label")
     if 1 not in point_marks or not set(point_marks) <= {0, 1}:
         raise ValueError("point labels are 1 (on the object, at least once) or 0 (off it)")
-    return {
-        "label": str(label),
-        "points": coordinates.reshape(-1, 2).tolist(),
-        "point_labels": point_marks,
-    }
+    pairs = coordinates.reshape(-1, 2).tolist()
+    return {"label": str(label), "points": pairs, "point_labels": point_marks}

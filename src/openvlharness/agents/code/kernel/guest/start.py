@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from . import functions
 from .drawing import Draw, Graph
 from .frames import (
     FrameImage,
@@ -29,7 +28,7 @@ from .frames import (
     VisualFeedback,
     format_indices,
 )
-from .functions import AnswerSlot, ImageDisplay, Time, Vlm
+from .functions import AnswerSlot, ImageDisplay, Time, Vlm, make_tool_function
 from .geometry import Geometry, Reconstruct, Reconstruction
 from .sam3 import SAM3, PerFrameMask
 
@@ -65,9 +64,8 @@ def estimate_megabytes(value: object, depth: int = 3) -> float:
     if isinstance(value, Image.Image) and not isinstance(value, FrameImage):
         return value.width * value.height * len(value.getbands()) / 2**20
     if isinstance(value, _COLLECTIONS) and value and depth:
-        items = list(
-            islice(value.values() if isinstance(value, dict) else value, _SIZE_SAMPLE_ITEMS)
-        )
+        members = value.values() if isinstance(value, dict) else value
+        items = list(islice(members, _SIZE_SAMPLE_ITEMS))
         mean = sum(estimate_megabytes(item, depth - 1) for item in items) / len(items)
         return sys.getsizeof(value) / 2**20 + len(value) * mean
     return sys.getsizeof(value) / 2**20
@@ -147,9 +145,7 @@ class KernelNamespace:
         self._summaries: dict[str, str] = {}
         self._before: dict[str, int] = {}
         display.emit = self._display.send
-        namespace.update(
-            {k: sys.modules[v] for k, v in PRELOADED_MODULES.items() if v in sys.modules}
-        )
+        namespace |= {k: sys.modules[v] for k, v in PRELOADED_MODULES.items() if v in sys.modules}
 
     def begin(self) -> None:
         self._answer_slot.submitted = None
@@ -181,9 +177,7 @@ class KernelNamespace:
         known = {"Reconstruct": Reconstruct(host), "SAM3": SAM3(host), "Time": Time(host)}
         known |= {kind.__name__: kind for kind in (Geometry, Mask, Draw, Graph)}
         offered = {name: known[name] for name in setup["tools"]}
-        offered |= {
-            spec["name"]: functions.make_tool_function(host, spec) for spec in setup["others"]
-        }
+        offered |= {spec["name"]: make_tool_function(host, spec) for spec in setup["others"]}
         kinds = (FrameImage, PerFrameMask, Reconstruction, VisualFeedback)
         offered |= {kind.__name__: kind for kind in kinds}
         tools = sys.modules["tools"] = ModuleType("tools")
@@ -218,9 +212,7 @@ class KernelNamespace:
         return changed
 
     def _free_memory(self) -> None:
-        """If memory is nearly full, delete variables (large and new first) so that later cells can
-        run.
-        """
+        """If memory is nearly full, delete variables, large and new first, so that cells run on."""
         if self._has_free_memory():
             return
         gc.collect()
