@@ -92,10 +92,8 @@ class ToolCallingStrategy(Strategy):
         return None
 
     async def _ask(self, tool_choice: str | Json) -> ModelReply:
-        tools = self._tools
-        return await self.state.ask(
-            self.prompt, self._history, tools=tools, tool_choice=tool_choice
-        )
+        prompt, history = self.prompt, self._history
+        return await self.state.ask(prompt, history, tools=self._tools, tool_choice=tool_choice)
 
     async def _run_calls(self, reply: ModelReply) -> None:
         context = self.state.context

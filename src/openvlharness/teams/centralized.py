@@ -69,14 +69,14 @@ class CentralizedTopology(TeamTopology):
             alone = "You have no workers. Answer by yourself."
             return (await sessions[0].take_turn(role_instruction=alone)).answer
         if self.next_speaker == "model":
-            return await _run_with_speaker_selection(transcript, manager, workers)
+            return await _run_with_speaker_selection(transcript, workers)
         if self.next_speaker == "manager":
             # Given a video, the manager looks at frames and leaves the code to its workers.
             strategy = manager.member.agent.strategy_for(manager.profile)
             reason = f"the manager's {strategy.name} strategy makes no tool calls"
             try:
                 if strategy.calls_tools:
-                    return await _run_with_delegation(transcript, manager, workers)
+                    return await _run_with_delegation(transcript, workers)
             except ToolsRefusedError:
                 reason = "the server refuses the manager's tool calls"
             team_run.context.note("no_delegation", f"Every worker reports once, because {reason}")
@@ -84,18 +84,16 @@ class CentralizedTopology(TeamTopology):
 
 
 async def _run_with_delegation(
-    transcript: SharedTranscript, session: MemberSession, workers: list[MemberSession]
+    transcript: SharedTranscript, workers: list[MemberSession]
 ) -> Answer:
     """Run a centralized team whose manager assigns work by calling delegation tools."""
     by_name = {worker.name: worker for worker in workers}
-    async with ManagerSession(session, workers, _manager_prompt("delegating", workers)) as manager:
+    async with ManagerSession(transcript, workers) as manager:
         while True:
             limit = transcript.limit_reached
             turn = await manager.take_turn(last=limit is not None)
-            transcript.add_manager_turn(turn.text, turn.events)
             if turn.finished and not limit and transcript.lacks_answer(turn.report):
                 turn = await manager.take_turn(last=True)
-                transcript.add_manager_turn(turn.text, turn.events)
             if turn.finished or limit:
                 return await transcript.conclude(turn.report, None if turn.finished else limit)
             if turn.task:
@@ -104,10 +102,11 @@ async def _run_with_delegation(
 
 
 async def _run_with_speaker_selection(
-    transcript: SharedTranscript, manager: MemberSession, workers: list[MemberSession]
+    transcript: SharedTranscript, workers: list[MemberSession]
 ) -> Answer:
     """Run a group chat in which an extra model call picks who speaks after the manager."""
-    role_instruction, last = _manager_prompt("chairing", workers), -1
+    manager, role_instruction = transcript.manager, _manager_prompt("chairing", workers)
+    last = -1  # the position of the round-robin fallback
     while True:
         limit = transcript.limit_reached
         reminder = [LAST_TURN_PROMPT] if limit else []
@@ -240,13 +239,10 @@ class DelegateTool:
         return Evidence(f"The report of {self.worker} follows.", summary="delegated")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ManagerTurn:
     """The outcome of one reply by a delegating manager."""
 
-    text: str
-    events: Sequence[TrajectoryEvent]
-    """The events of the reply and of its tool calls."""
     report: MemberReport | None
     """The manager's report, if the reply made no tool calls."""
     task: DelegatedTask | None
@@ -256,9 +252,8 @@ class ManagerTurn:
 class ManagerSession:
     """A manager's conversation, with one delegation tool per worker, run one reply at a time."""
 
-    def __init__(
-        self, session: MemberSession, workers: Sequence[MemberSession], role_instruction: str
-    ) -> None:
+    def __init__(self, transcript: SharedTranscript, workers: Sequence[MemberSession]) -> None:
+        self._transcript, session = transcript, transcript.manager
         self._model = TerminationDetector(session.member.agent.model)
         settings = session.member.agent.settings
         self._may_fall_back = settings.strategy is None
@@ -268,9 +263,8 @@ class ManagerSession:
         self._tasks: list[DelegatedTask] = []
         tools = [DelegateTool(w.name, w.member.description, self._tasks) for w in workers]
         self._conversation = self._session.start()
-        question = self._session.build_question(
-            role_instruction=role_instruction, extra_tools=tools
-        )
+        prompt = _manager_prompt("delegating", workers)
+        question = self._session.build_question(role_instruction=prompt, extra_tools=tools)
         self._conversation.add(question)
         self._is_waiting = False  # the last message is the manager's, so a user message must follow
 
@@ -295,13 +289,10 @@ class ManagerSession:
         self._is_waiting = answer is not None
         report = self._session.record_report(answer) if answer else None
         gave_up = answer is not None and answer.status in ("rejected", "limit")
-        return ManagerTurn(
-            text=model.text,
-            events=context.trajectory.since(first, context.member),
-            report=report,
-            task=self._tasks[0] if self._tasks else None,
-            finished=model.finished or gave_up,
-        )
+        events = context.trajectory.since(first, context.member)
+        self._transcript.add_manager_turn(model.text, events)
+        task = self._tasks[0] if self._tasks else None
+        return ManagerTurn(report, task, finished=model.finished or gave_up)
 
 
 @dataclass

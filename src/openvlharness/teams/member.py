@@ -171,12 +171,14 @@ class MemberSession:
         self, messages: Sequence[str] = (), *, role_instruction: str = "", answers: bool = True
     ) -> MemberReport:
         """Run one turn of the member in a new conversation, and record its report."""
+        question = self.build_question(messages, role_instruction=role_instruction, answers=answers)
         async with self.start() as conversation:
-            question = self.build_question(
-                messages, role_instruction=role_instruction, answers=answers
-            )
-            conversation.add(question)
-            return self.record_report(await conversation.run())
+            return await self.answer_in(conversation, question)
+
+    async def answer_in(self, conversation: Conversation, question: Question) -> MemberReport:
+        """Run one turn of the member in an open conversation, and record its report."""
+        conversation.add(question)
+        return self.record_report(await conversation.run())
 
     def start(self) -> Conversation:
         seed = (self.context.seed or 0) + SEEDS_PER_TURN * self.turns

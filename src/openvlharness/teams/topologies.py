@@ -128,8 +128,7 @@ class _DebatePeer:
     async def first_round(self) -> MemberReport:
         if self.conversation is None:
             return await self.session.take_turn()
-        self.conversation.add(self.session.build_question())
-        return self.session.record_report(await self.conversation.run())
+        return await self.session.answer_in(self.conversation, self.session.build_question())
 
     async def revise(self, by_member: Mapping[str, str]) -> MemberReport:
         session = self.session
@@ -142,8 +141,7 @@ class _DebatePeer:
         request = session.build_question()  # its history has the images already
         preamble = "the same as before. The others answered it as follows."
         parts = (preamble, *map(TruncatableText, messages), instruction, f"\n{request.text}")
-        self.conversation.add(replace(request, parts=parts, earlier=()))
-        return session.record_report(await self.conversation.run())
+        return await session.answer_in(self.conversation, replace(request, parts=parts, earlier=()))
 
 
 def _artefact_attachment(report: MemberReport, team_run: TeamRun) -> str:

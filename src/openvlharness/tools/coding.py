@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image as PIL
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from openvlharness.sandbox.process import SandboxLimits
 
 
+@dataclass
 class PythonCodingTool(Capability):
     """Have Python written and run for an exact calculation: distances, areas, order, colours or
     arithmetic. The code can use every stored result and the pixels of every image, but it cannot
@@ -43,29 +45,21 @@ class PythonCodingTool(Capability):
         objective: str = Field(min_length=1)
         """What to compute, in plain words, with any numbers it needs. No code or variable names."""
 
-    def __init__(
-        self,
-        coder: CodeWriter,
-        sandbox: Sandbox,
-        limits: SandboxLimits,
-        segmenter: Segmenter | None = None,
-        *,
-        repair: bool = True,
-    ) -> None:
-        self._coder = coder
-        self._sandbox = sandbox
-        self._limits = limits
-        self._segmenter = segmenter
-        self._attempts = 2 if repair else 1
+    coder: CodeWriter
+    sandbox: Sandbox
+    limits: SandboxLimits
+    segmenter: Segmenter | None = None
+    repair: bool = True
+    """Whether a script that fails is rewritten once."""
 
     async def run(self, args: Args, context: Context) -> Evidence:
-        available = describe_memory(context.memory, can_mask=self._segmenter is not None)
+        available = describe_memory(context.memory, can_mask=self.segmenter is not None)
         failed: FailedScript | None = None
         layers: list[EvidenceLayer] = []
         transcript: list[str] = []
-        for _ in range(self._attempts):
+        for _ in range(2 if self.repair else 1):
             try:
-                code = await self._coder.write(args.objective, available, context, failed)
+                code = await self.coder.write(args.objective, available, context, failed)
             except OvlError as cause:
                 if failed is None:
                     raise
@@ -102,8 +96,8 @@ class PythonCodingTool(Capability):
         """Segment stored detections if the script reads masks, which take seconds on a CPU."""
         layers = []
         for binding in _bindings_needing_masks(code, context.memory):
-            if self._segmenter and isinstance(found := binding.value, Detections):
-                binding.value = masked = await add_masks(found, self._segmenter, context)
+            if self.segmenter and isinstance(found := binding.value, Detections):
+                binding.value = masked = await add_masks(found, self.segmenter, context)
                 if masked.masks and masked is not found:
                     layers.append(detections_layer(masked, "objects"))
         return layers
@@ -116,7 +110,7 @@ class PythonCodingTool(Capability):
             return await asyncio.to_thread(context.memory.image(entry.handle).pixels)
 
         variables = await asyncio.to_thread(_script_variables, code, context.memory)
-        async with self._sandbox.open(self._limits, {"open_image": open_image}) as kernel:
+        async with self.sandbox.open(self.limits, {"open_image": open_image}) as kernel:
             result = await kernel.run(code, variables)
         error = result.error.message if result.error else None
         context.record(CodeExecuted(code, result.output, result.seconds, error=error))

@@ -80,6 +80,5 @@ class SpatialBenchmark(Benchmark):
 
 
 def benchmarks() -> dict[str, SpatialBenchmark]:
-    """The spatial benchmarks by name."""
     entries = load_packaged_yaml(__package__, "catalogue.yaml")
     return {name: SpatialBenchmark(name, SpatialEntry(**entry)) for name, entry in entries.items()}

@@ -189,7 +189,6 @@ def _parse_date(text: str) -> object:
 
 
 def recorded_call(row: Row) -> ApiCall:
-    """An API-Bank row's gold call."""
     return ApiCall(require_text(row, "api_name"), json_cell(row, "param_dict", dict))
 
 

@@ -29,9 +29,8 @@ from openvlharness.benchmarks.text.task import (
     TextTaskSettings,
     json_cell,
 )
-from openvlharness.benchmarks.text.tools import sanitize_function_names, sanitize_parameters
+from openvlharness.benchmarks.text.tools import DatasetFunction, sanitize_function_names
 from openvlharness.context import Context
-from openvlharness.tools.base import Evidence
 from openvlharness.trajectory.events import ToolCalled, ToolReturned
 
 CALL_KEY_VARIANTS = (
@@ -107,43 +106,23 @@ def _normalize_call(call: Json) -> Json:
 
 
 @dataclass(frozen=True)
-class DeclaredFunction:
-    """A tool that only declares a BFCL function to the model. Calling it does nothing."""
-
-    name: str
-    description: str
-    schema: Json
-    unchecked = True
-
-    async def run(self, args: Any, context: Context) -> Evidence:
-        return Evidence("")
-
-
 class BfclToolkit:
     """A BFCL row's functions as native tools. The model's first turn of calls is its answer."""
 
+    schemas: Sequence[Json]
     is_answer = True
 
-    def __init__(self, schemas: Sequence[Json]) -> None:
-        names = [schema["name"] for schema in schemas]
-        self.original_names = dict(zip(sanitize_function_names(names), names, strict=True))
-        self.tools = [
-            DeclaredFunction(
-                name, str(each.get("description", "")), sanitize_parameters(each.get("parameters"))
-            )
-            for name, each in zip(self.original_names, schemas, strict=True)
-        ]
-
     def open(self, context: Context) -> AbstractAsyncContextManager[TaskWorkspace]:
-        return nullcontext(BfclWorkspace(self, context))
+        return nullcontext(BfclWorkspace(self.schemas, context))
 
 
 class BfclWorkspace:
     """Collects a solver's first tool calls from the trajectory, even those of unknown functions."""
 
-    def __init__(self, toolkit: BfclToolkit, context: Context) -> None:
-        self.tools = toolkit.tools
-        self._original_names = toolkit.original_names
+    def __init__(self, schemas: Sequence[Json], context: Context) -> None:
+        names = [schema["name"] for schema in schemas]
+        self._original_names = dict(zip(sanitize_function_names(names), names, strict=True))
+        self.tools = list(map(DatasetFunction, self._original_names, schemas))
         self._context = context
         self._first_event = len(context.trajectory)
 

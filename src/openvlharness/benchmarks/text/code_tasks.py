@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
+from functools import partial
 from typing import Any, ClassVar, NoReturn
 
 from openvlharness.agents.types import Question
@@ -44,6 +45,7 @@ from functools import lru_cache
 from heapq import *
 from itertools import accumulate, combinations, permutations, product
 from math import ceil, cos, exp, fabs, floor, gcd, log, log2, sin, sqrt, tan
+from functools import partial
 from typing import List, Tuple
 sys.set_int_max_str_digits(0)
 """
@@ -140,15 +142,10 @@ class ProgramScorer(Scorer):
     async def _run(
         self, code: str, case: ProgramTest, resources: BenchmarkResources
     ) -> ProgramResult:
-        given = {"arguments" if case.function else "stdin": case.input}
-        return await run_program(
-            code,
-            self.timeout_seconds,
-            resources,
-            prelude=self.prelude,
-            function=case.function,
-            **given,
-        )
+        run = partial(run_program, code, self.timeout_seconds, resources, prelude=self.prelude)
+        if case.function:
+            return await run(function=case.function, arguments=case.input)
+        return await run(stdin=case.input)
 
     def _passes(self, run: ProgramResult, case: ProgramTest) -> bool:
         if case.function:

@@ -81,12 +81,12 @@ class CommitSource:
                 cause = f"{self._root} cannot hold clones ({error.strerror})"
                 raise UnavailableError(f"{cause}; set work_root to another folder") from None
             with scratch as name:
-                source, partial = f"{self._url} at {self.commit[:10]}", Path(name, "store")
-                await git_download(source, "init", "--quiet", "--bare", partial, cwd=Path(name))
+                source, store = f"{self._url} at {self.commit[:10]}", Path(name, "store")
+                await git_download(source, "init", "--quiet", "--bare", store, cwd=Path(name))
                 fetch = ("fetch", "--quiet", "--depth=1", "--", self._url, self.commit)
-                await git_download(source, "--git-dir=.", *fetch, cwd=partial)
+                await git_download(source, "--git-dir=.", *fetch, cwd=store)
                 with suppress(OSError):  # another process was faster
-                    await asyncio.to_thread(partial.rename, self._store)
+                    await asyncio.to_thread(store.rename, self._store)
 
 
 class WorkingCopy:

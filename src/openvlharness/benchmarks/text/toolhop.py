@@ -27,7 +27,7 @@ from openvlharness.benchmarks.text.task import (
     json_cell,
     strip_control_text,
 )
-from openvlharness.benchmarks.text.tools import sanitize_function_names, sanitize_parameters
+from openvlharness.benchmarks.text.tools import DatasetFunction, sanitize_function_names
 from openvlharness.context import Context
 from openvlharness.tools.base import Evidence
 
@@ -94,16 +94,11 @@ class ToolHopWorkspace:
         return self.results[-1] if self.results else None
 
 
-class ToolHopFunction:
+class ToolHopFunction(DatasetFunction):
     """One function of a ToolHop row, as a tool that records its results."""
 
-    unchecked = True  # the function validates its own arguments
-
     def __init__(self, workspace: ToolHopWorkspace, position: int, name: str) -> None:
-        published = workspace.toolkit.schemas[position]
-        self.name = name
-        self.description = str(published.get("description", ""))
-        self.schema = sanitize_parameters(published.get("parameters"))
+        super().__init__(name, workspace.toolkit.schemas[position])
         self._workspace = workspace
         self._position = position
 

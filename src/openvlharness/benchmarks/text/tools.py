@@ -62,6 +62,20 @@ class StatelessToolkit:
         return None
 
 
+class DatasetFunction:
+    """A function that a dataset declares, offered as a tool. By default, a call does nothing."""
+
+    unchecked = True  # the dataset's schema may be invalid
+
+    def __init__(self, name: str, declaration: Json) -> None:
+        self.name = name
+        self.description = str(declaration.get("description", ""))
+        self.schema = sanitize_parameters(declaration.get("parameters"))
+
+    async def run(self, args: Json, context: Context) -> Evidence:
+        return Evidence("")
+
+
 def sanitize_function_names(names: Sequence[str]) -> list[str]:
     """Make function names valid for tool-calling APIs. Duplicates get suffixes `__0`, `__1`."""
     valid = [re.sub(r"[^A-Za-z0-9_-]", "_", n)[:MAX_FUNCTION_NAME_CHARS] or "_" for n in names]

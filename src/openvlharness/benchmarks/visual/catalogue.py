@@ -191,6 +191,5 @@ class VisualBenchmark(Benchmark):
 
 
 def benchmarks() -> dict[str, Benchmark]:
-    """The visual benchmarks by name."""
     entries = load_packaged_yaml(__package__, "catalogue.yaml")
     return {name: VisualBenchmark(name, VisualEntry(**entry)) for name, entry in entries.items()}
