@@ -87,7 +87,7 @@ async def prepare_datasets(
     solvers = []
     for benchmark in benchmarks:
         benchmark.check(resources)
-        grader(benchmark)
+        grader(benchmark)  # raises if a judge is missing
         solvers.append(spec.solver_factory(apply_benchmark_defaults(benchmark, spec.config)))
     if settings.save_raw_trace:
         try:

@@ -11,11 +11,11 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import BinaryIO, Literal
 
 import orjson
 
-from openvlharness.agents.types import Answer
+from openvlharness.agents.types import Answer, QuestionPart
 from openvlharness.api.generation import TraceError, build_raw_trace, reported_usage
 from openvlharness.base.files import (
     PRIVATE_FILE_MODE,
@@ -207,7 +207,7 @@ def row_file_stem(key: RowKey) -> str:
     return f"{name}.repeat{key.repeat + 1}" if key.repeat else name
 
 
-def _part_to_json(part: Any) -> Json:
+def _part_to_json(part: QuestionPart) -> Json:
     if isinstance(part, str):
         return {"type": "text", "value": part}
     return {"type": "image" if isinstance(part, Image) else "video", "value": part.name}

@@ -103,7 +103,6 @@ class RunFolder:
         return self.folder / subfolder / safe_filename(dataset)
 
     def dataset_folders(self) -> list[Path]:
-        """The folders of all datasets in the run."""
         folders = [*self.folder.glob("*/"), *self.folder.glob("sample_filter=*/*/")]
         return sorted(filter(ResultStore.exists_in, folders))
 

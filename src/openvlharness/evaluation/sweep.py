@@ -99,7 +99,7 @@ def plan_sweep(
         benchmark.check(resources)
         if benchmark.scorer is None:  # a custom table gets its scorer when it is read
             runtime.run(benchmark.rows(resources))
-        RowGrader(benchmark, resources, judge)
+        RowGrader(benchmark, resources, judge)  # raises if the benchmark cannot be scored
         for cell, config in _expand_grid(benchmark, base.config, grid):
             try:
                 base.solver_factory(apply_benchmark_defaults(benchmark, config))

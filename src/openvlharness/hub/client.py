@@ -29,6 +29,10 @@ class NotOnHubError(UnavailableError):
     """The Hub repository exists, but has no such file."""
 
 
+class OfflineError(UnavailableError):
+    """A download is needed, but the Hub library is in offline mode."""
+
+
 @dataclass(frozen=True)
 class RemoteFile:
     """The metadata of one file in a Hub repository."""
@@ -60,7 +64,8 @@ class HubClient:
         self.endpoint = os.getenv("HF_ENDPOINT", "").strip().rstrip("/") or constants.ENDPOINT
         offline = os.getenv("HF_HUB_OFFLINE", "").upper() in constants.ENV_VARS_TRUE_VALUES
         if offline or constants.is_offline_mode():
-            raise self.error(f"offline mode is on; unset HF_HUB_OFFLINE, or {self._alternative}")
+            reason = f"offline mode is on; unset HF_HUB_OFFLINE, or {self._alternative}"
+            raise OfflineError(*self.error(reason).args)
         if not is_web_url(self.endpoint):
             raise self.error("HF_ENDPOINT is not a URL; begin it with https://")
 

@@ -23,7 +23,13 @@ from openvlharness.base.errors import (
 from openvlharness.base.files import write_atomically
 from openvlharness.base.text import one_line
 from openvlharness.context import Context
-from openvlharness.hub.client import HubClient, NotOnHubError, in_daemon_thread, quiet_hub
+from openvlharness.hub.client import (
+    HubClient,
+    NotOnHubError,
+    OfflineError,
+    in_daemon_thread,
+    quiet_hub,
+)
 from openvlharness.hub.files import MAX_PROGRESS_REPORTS, require_free_space
 from openvlharness.trajectory.events import ProgressUpdated
 
@@ -55,6 +61,7 @@ DEFAULT_MODELS = (
     "yyfz233/Pi3X",
 )
 PROGRESS_INTERVAL_SECONDS = 0.3
+NOT_DOWNLOADED_NOTE = "not_downloaded"  # a note's kind; `ovl doctor` looks for it
 
 
 def require_local_extra(feature: str) -> None:
@@ -94,6 +101,9 @@ async def fetch_model(name: str, context: Context) -> Path:
             if total and (reported is None or done - reported >= total / MAX_PROGRESS_REPORTS):
                 context.record(ProgressUpdated(task, reported := done, total))
         return result.result()
+    except OfflineError:
+        context.note(NOT_DOWNLOADED_NOTE, f"{name} is not downloaded yet; run ovl fetch")
+        raise
     finally:
         result.cancel()
         if download.total:

@@ -99,9 +99,9 @@ class UsageTracker:
     """
 
     prices: Mapping[str, TokenPrices] = field(default_factory=dict)
-    _spent: dict[UsageKind, UsageByModel] = field(
-        default_factory=lambda: {kind: {} for kind in USAGE_KINDS}
-    )
+
+    def __post_init__(self) -> None:
+        self._spent: dict[UsageKind, UsageByModel] = {kind: {} for kind in USAGE_KINDS}
 
     def add(self, kind: UsageKind, spent: UsageByModel) -> None:
         add_usage(self._spent[kind], spent)
@@ -116,9 +116,7 @@ class UsageTracker:
     def _totals(self, spent: UsageByModel) -> Json:
         """The call and token counts, and the cost, which is None if no model has prices."""
         spent = {model: dict(roles) for model, roles in list(spent.items())}  # copy: still in use
-        counts = {
-            key: value for key, value in asdict(total_usage(spent)).items() if key != "seconds"
-        }
+        counts = {key: n for key, n in asdict(total_usage(spent)).items() if key != "seconds"}
         cost = total_cost(spent, self.prices)  # rounded below: summation order varies
         return counts | {"cost": None if cost is None else round(cost, 9)}
 
@@ -170,8 +168,6 @@ class JobStatus:
         self.on_change(self)
         if force or time.monotonic() >= self._next_write:
             self._next_write = time.monotonic() + STATUS_INTERVAL_SECONDS
-            progress = {
-                key: vars(self)[key] for key in ("phase", "doing", "done", "total", "error")
-            }
+            progress = {k: getattr(self, k) for k in ("phase", "doing", "done", "total", "error")}
             with suppress(OSError):  # writing the job's real files will report a full disk
                 write_atomically(self.path, to_json(progress | {"usage": self.usage.as_json()}))

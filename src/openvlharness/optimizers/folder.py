@@ -40,41 +40,21 @@ from openvlharness.optimizers.sealed import (
 
 SealedT = TypeVar("SealedT", bound=SealedFile)
 # In the order in which a job writes them.
-SEALED_FILES: tuple[type[SealedFile], ...] = (
-    SealedJob,
-    SealedSearch,
-    SealedSelection,
-    SealedTest,
-    SealedResult,
-)
+SEALED_FILES: tuple[type[SealedFile], ...]
+SEALED_FILES = (SealedJob, SealedSearch, SealedSelection, SealedTest, SealedResult)
 COPYING_SECONDS = 2  # tolerated gap in mtime when a job and its data were copied together
 
 
-@dataclass(frozen=True)
 class JobFolder:
     """The paths within an optimizer job's folder, and typed access to its sealed files."""
 
-    path: Path
-
-    @property
-    def search_folder(self) -> Path:
-        return self.path / "optimization"
-
-    @property
-    def evaluation_folder(self) -> Path:
-        return self.path / "evaluations"
-
-    @property
-    def prompts_file(self) -> Path:
-        return self.path / "prompts.yaml"
-
-    @property
-    def report_file(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def status_file(self) -> Path:
-        return self.path / "status.json"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.search_folder = path / "optimization"
+        self.evaluation_folder = path / "evaluations"
+        self.prompts_file = path / "prompts.yaml"
+        self.report_file = path / "report.html"
+        self.status_file = path / "status.json"
 
     def file(self, kind: str) -> Path:
         return self.path / f"{kind}.json"
@@ -100,13 +80,9 @@ class JobFolder:
             make_private(path)
 
     def _entries(self) -> list[Path]:
-        return [
-            *(self.file(model.kind) for model in SEALED_FILES),
-            self.search_folder,
-            self.evaluation_folder,
-            self.prompts_file,
-            self.report_file,
-        ]
+        sealed = [self.file(model.kind) for model in SEALED_FILES]
+        folders = self.search_folder, self.evaluation_folder
+        return [*sealed, *folders, self.prompts_file, self.report_file]
 
     def check_unused(self) -> None:
         """Raise `InputError` if a new job would overwrite files that belong to no job."""
@@ -128,11 +104,8 @@ class JobFolder:
 
     def clear(self) -> None:
         """Delete the journals and search files of a job that has no model output."""
-        for path in (
-            self.file("optimization"),
-            *self._journals(),
-            *self.search_folder.glob("*.json"),
-        ):
+        search_files = self.search_folder.glob("*.json")
+        for path in (self.file("optimization"), *self._journals(), *search_files):
             path.unlink(missing_ok=True)
 
     def _journals(self) -> list[Path]:
@@ -241,10 +214,8 @@ class JobInputs:
         for file in (file for files in self.files.values() for file in files):
             with suppress(OSError):
                 if Path(file.path).stat().st_mtime > started:
-                    return (
-                        f"{file.path} is newer than the job; if its content is the same, "
-                        f"touch {job_file.name}"
-                    )
+                    advice = f"if its content is the same, touch {job_file.name}"
+                    return f"{file.path} is newer than the job; {advice}"
         return ""
 
 

@@ -89,9 +89,8 @@ def run_job(
     plan = runtime.run(plan_job(spec, runtime, callbacks or EvalCallbacks()))
     with lock_folder(folder.path):
         folder.make_private()
-        status = JobStatus(
-            path=folder.status_file, on_change=on_status, usage=UsageTracker(plan.prices)
-        )
+        usage = UsageTracker(plan.prices)
+        status = JobStatus(path=folder.status_file, on_change=on_status, usage=usage)
         job = _JobRunner(plan, _ensure_manifest(plan, folder), folder, status)
         try:
             job.run()
@@ -157,8 +156,11 @@ class _JobRunner:
     def _select(self, search: SealedSearch) -> SealedSelection:
         """Deploy the incumbent only if it beats the seed on the validation rows."""
         seed, incumbent = self.plan.scope.seed_bundle, search.incumbent_bundle
-        reason = INFRASTRUCTURE_FALLBACK if search.failure_kind else None
-        reason = reason or (None if incumbent.can_replace(seed) else INVALID_BUNDLE_FALLBACK)
+        reason = None
+        if search.failure_kind:
+            reason = INFRASTRUCTURE_FALLBACK
+        elif not incumbent.can_replace(seed):
+            reason = INVALID_BUNDLE_FALLBACK
         # After an outage, bypass the shared cache, so that the job stops if the outage continues.
         baseline, challenger = self._evaluate_pair(
             "validation", seed if reason else incumbent, shared=reason != INFRASTRUCTURE_FALLBACK
@@ -302,10 +304,7 @@ def run_search(plan: JobPlan, job: SealedJob, folder: JobFolder, status: JobStat
 def _search_warnings(
     log: SearchLog, reflection: ReflectionClient, budget: RolloutBudget
 ) -> list[str]:
-    warnings = [
-        *log.warnings,
-        *log.rollout_warnings.warnings(f"{budget.charged:,} rollouts"),
-    ]
+    warnings = log.warnings + log.rollout_warnings.warnings(f"{budget.charged:,} rollouts")
     if reflection.empty_replies:
         lost = f"{reflection.empty_replies:,} of {reflection.calls:,}"
         warnings.append(f"Reflection gave no usable reply to {lost} requests")

@@ -89,7 +89,7 @@ async def plan_job(spec: JobSpec, runtime: Runtime, callbacks: EvalCallbacks) ->
     """
     method, settings = create_method(spec.method, spec.method_settings), spec.config.evaluation
     judge_config = load_judge_config(settings.judge_config)
-    [benchmark] = load_benchmarks([spec.dataset], settings, judge_config, None)
+    [benchmark] = load_benchmarks([spec.dataset], settings, judge_config)
     resources = replace(build_resources(spec.config, runtime), report=callbacks.on_download)
     benchmark.check(resources)
     config = apply_benchmark_defaults(benchmark, spec.config)
@@ -134,9 +134,8 @@ async def plan_job(spec: JobSpec, runtime: Runtime, callbacks: EvalCallbacks) ->
     reflection = await build_reflection_model(config, spec.reflection, runtime, context)
     if needed and (await reflection.model.profile(context)).brief:
         too_small = f"{reflection.model.name} is too small to write prompts"
-        callbacks.on_solver_warnings(
-            {}, [f"{too_small}; name a more capable model with --reflection-model"]
-        )
+        advice = "name a more capable model with --reflection-model"
+        callbacks.on_solver_warnings({}, [f"{too_small}; {advice}"])
     prices = reflection.prices | (judge.prices if judge else {}) | model_prices(config)
     sampling = task_model.sampling
     overrides = SamplingOptions(sampling.max_tokens, enable_thinking=sampling.enable_thinking)
@@ -169,9 +168,7 @@ def _apply_framework(config: Config, framework: str | None, task: str) -> Config
         return config
     settings = framework_settings(framework, config.team.topology or "single", task)
     model_path, data = f"services.models.{config.main_model}", explicit_settings(config)
-    set_dotted_keys(
-        data, {key.replace(MAIN_MODEL_PATH, model_path): value for key, value in settings.items()}
-    )
+    set_dotted_keys(data, {k.replace(MAIN_MODEL_PATH, model_path): v for k, v in settings.items()})
     return validate_as(Config, data) if settings else config
 
 
@@ -196,9 +193,8 @@ def _needs_code_strategy(config: Config, rows: Sequence[Row]) -> bool:
 
     A prompt is written for one strategy, so a job cannot choose the strategy per question.
     """
-    return config.agent.strategy is None and any(
-        first_filled_column(row, VIDEO_COLUMNS) for row in rows
-    )
+    is_automatic = config.agent.strategy is None
+    return is_automatic and any(first_filled_column(row, VIDEO_COLUMNS) for row in rows)
 
 
 def job_manifest(plan: JobPlan) -> SealedJob:
@@ -207,14 +203,13 @@ def job_manifest(plan: JobPlan) -> SealedJob:
     runtime, scorer = _runtime_identity(plan), _scorer_identity(plan)
     split_hash = plan.splits.sha256
     reflection_model = redact_paths(plan.reflection.model.name)
-    protocol_hash = json_hash(
-        [PROTOCOL_ID, SEARCH_SAMPLING.to_dict(), EVALUATION_SAMPLING.to_dict()]
-    )
+    decoding = EVALUATION_SAMPLING.to_dict()
+    protocol_hash = json_hash([PROTOCOL_ID, SEARCH_SAMPLING.to_dict(), decoding])
     job = [spec.method, cell, reflection_model, spec.seed, split_hash, spec.budget]
     condition = {
         "cell": cell,
         "seed_bundle_sha256": seed_bundle.sha256,
-        "decoding": EVALUATION_SAMPLING.to_dict(),
+        "decoding": decoding,
         "runtime_id": json_hash(runtime),
         "scorer_id": json_hash(scorer),
         "split_sha256": split_hash,

@@ -84,18 +84,15 @@ def task_parts(
     """A row's question as message parts: its text, and up to three evenly sampled images."""
     question = search.question(row)
     images = question.images if include_images else []
-    image_parts = [
-        ImagePart(images[index]) for index in sample_evenly(range(len(images)), MAX_IMAGES_PER_ROW)
-    ]
-    return [make_excerpt("Task", question.text, limit), *image_parts]
+    sampled = sample_evenly(range(len(images)), MAX_IMAGES_PER_ROW)
+    return [make_excerpt("Task", question.text, limit), *(ImagePart(images[i]) for i in sampled)]
 
 
 def answer_instruction(search: Search) -> str:
     """The instruction on the answer's format, which is appended to every prompt at run time."""
     answer_format = search.question(search.scope.train[0]).format
-    return (
-        answer_format and answer_format.instruction
-    ) or "A short final answer, in the form that the task asks for."
+    instruction = answer_format.instruction if answer_format else ""
+    return instruction or "A short final answer, in the form that the task asks for."
 
 
 def format_transcript(messages: Iterable[RolloutMessage], max_message_chars: int = 3000) -> str:

@@ -32,13 +32,10 @@ def framework_settings(framework: str, topology: str, task: str) -> Json:
     Keys are dotted paths, and a value of None unsets its key. LangGraph needs no override.
     """
     if framework not in FRAMEWORKS:
-        raise ConfigError(
-            f"there is no framework '{framework}'; {did_you_mean(framework, FRAMEWORKS)}"
-        )
-    if (supported := FRAMEWORKS[framework]) not in (None, topology):
-        raise ConfigError(
-            f"{framework} is a variant of the {supported} topology, not of {topology}"
-        )
+        hint = did_you_mean(framework, FRAMEWORKS)
+        raise ConfigError(f"there is no framework '{framework}'; {hint}")
+    if (only := FRAMEWORKS[framework]) not in (None, topology):
+        raise ConfigError(f"{framework} is a variant of the {only} topology, not of {topology}")
     if framework == "autogen" and task not in ("toolhop", "apibank"):  # no change for these two
         return {"team.next_speaker": "model"}
     if framework == "openai_agents":

@@ -131,11 +131,7 @@ class RolloutRecord:
         return self.metadata.answer_status not in ("rejected", "bad_row")
 
     def messages_from(self, role: str) -> list[str]:
-        return [
-            message.content
-            for message in self.messages
-            if message.source == role and message.content
-        ]
+        return [each.content for each in self.messages if each.source == role and each.content]
 
 
 _RECORD_ADAPTER = TypeAdapter(RolloutRecord)
@@ -162,9 +158,8 @@ def extract_messages(events: Sequence[TrajectoryEvent]) -> tuple[RolloutMessage,
         return tuple(messages)
     members = [member.name for member in teams[0].members]
     if teams[0].topology == "centralized":
-        if len(messages) > len(members) or any(
-            message.member == members[0] for message in messages[:-1]
-        ):
+        manager_spoke_early = any(message.member == members[0] for message in messages[:-1])
+        if manager_spoke_early or len(messages) > len(members):
             return tuple(messages)  # the members took turns, so the order is fixed already
         members.append(members.pop(0))
     turns: Counter[str] = Counter()

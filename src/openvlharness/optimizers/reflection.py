@@ -6,6 +6,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from itertools import count
 
 from pydantic import TypeAdapter
 
@@ -33,18 +34,17 @@ from openvlharness.optimizers.rollouts import (
 )
 from openvlharness.optimizers.spec import ReflectionModelOptions
 from openvlharness.runtime import Runtime
-from openvlharness.trajectory.events import NoteRecorded, events_of_type
+from openvlharness.trajectory.events import NoteRecorded, events_of_type, has_note
 
 REFLECTION_SERVICE = "reflection"
 REFLECTION_RETRIES = 4
 DEFAULT_CONTEXT_WINDOW = 65536
 MAX_TINY_MODEL_TOKENS = 512  # a tiny model that writes more is stuck in a loop
-
 MAX_REFLECTION_TOKENS = 48000
 MIN_OUTPUT_TOKENS = 16  # the Responses API refuses a lower cap
-RECORDED_NOTE_KINDS = ("fitted", "no_pictures", "cut_off")
-# Do not reword: a resumed search finds this text in the notes that it stored.
-NO_IMAGES_NOTE = "The model refuses images, so it is sent the text alone"
+RECORDED_NOTE_KINDS = ("fitted", "no_pictures", "images_refused", "cut_off")
+# Version 0.1.0 stored this note in place of the `images_refused` field.
+V1_IMAGES_NOTE = "The model refuses images, so it is sent the text alone"
 _USAGE_ADAPTER = TypeAdapter(UsageByModel)
 
 
@@ -86,6 +86,7 @@ class ReflectionModel:
     prices: dict[str, TokenPrices] = field(default_factory=dict)
 
 
+@dataclass
 class ReflectionClient:
     """Sends one search's requests to a model, with deterministic seeds and a replay cache.
 
@@ -93,50 +94,42 @@ class ReflectionClient:
     that is too long, gets an empty reply and does not stop the search.
     """
 
-    def __init__(
-        self,
-        model: ReflectionModel,
-        cache: ReplayCache,
-        seeds: RequestSeeds,
-        usage: UsageTracker,
-        concurrency: int,
-    ) -> None:
-        self._model = model
-        self._cache = cache
-        self._seeds = seeds
-        self._usage = usage
-        self._concurrency = concurrency
-        self._has_replied = False
-        self._accepts_images = True
-        self.calls = 0
-        self.empty_replies = 0
+    model: ReflectionModel
+    cache: ReplayCache
+    seeds: RequestSeeds
+    usage: UsageTracker
+    concurrency: int
+
+    def __post_init__(self) -> None:
+        self._has_replied = self._images_refused = False
+        self.calls = self.empty_replies = 0
         self.notes: dict[str, None] = {}
 
     async def complete_all(self, requests: Sequence[ReflectionRequest]) -> list[str]:
         """Send the requests concurrently, and return the replies in the same order."""
         hashes = [json_hash(request.content) for request in requests]
         seeds = [
-            self._seeds.next(self._model.kind, digest, request.purpose)
+            self.seeds.next(self.model.kind, digest, request.purpose)
             for digest, request in zip(hashes, requests, strict=True)
         ]
         lines: dict[int, Json] = {}
 
         async def complete(index: int) -> None:
             key = json_hash([hashes[index], seeds[index]])[:32]
-            if not (cached := self._cache.get(key)):
+            if not (cached := self.cache.get(key)):
                 line = await self._complete_and_record(requests[index], seeds[index])
-                self._cache.add(self.calls + index, key, line)
-                cached = self._cache.get(key)
+                self.cache.add(self.calls + index, key, line)
+                cached = self.cache.get(key)
             lines[index] = cached[-1]
-            self._usage.add(self._model.kind, _USAGE_ADAPTER.validate_python(cached[-1]["usage"]))
+            self.usage.add(self.model.kind, _USAGE_ADAPTER.validate_python(cached[-1]["usage"]))
 
-        await run_concurrently(range(len(requests)), complete, self._concurrency)
+        await run_concurrently(range(len(requests)), complete, self.concurrency)
         # Update the state only between batches, so that timing cannot change a request.
         for _, line in sorted(lines.items()):
             self.notes |= dict.fromkeys(line["notes"])
             self._has_replied |= line["error"] is None
             self.empty_replies += not line["reply"]
-        self._accepts_images = NO_IMAGES_NOTE not in self.notes
+            self._images_refused |= "images_refused" in line or V1_IMAGES_NOTE in line["notes"]
         self.calls += len(requests)
         return [lines[index]["reply"] for index in range(len(requests))]
 
@@ -146,55 +139,47 @@ class ReflectionClient:
         try:
             reply = await self._complete(request, seed, context)
         except UnavailableError as cause:
-            raise ReflectionError(f"{self._model.title} is unavailable: {cause}") from None
+            raise ReflectionError(f"{self.model.title} is unavailable: {cause}") from None
         except RejectedError as cause:
             if cause.reason != "refused" and not (cause.reason == "too_long" and self._has_replied):
-                raise ReflectionError(f"{self._model.title} cannot be used: {cause}") from None
+                raise ReflectionError(f"{self.model.title} cannot be used: {cause}") from None
             error = redact_locations(str(cause))
-        notes = [
-            note.text
-            for note in events_of_type(context.trajectory, NoteRecorded)
-            if note.kind in RECORDED_NOTE_KINDS
-        ]
-        return {
+        notes = events_of_type(context.trajectory, NoteRecorded)
+        line = {
             "purpose": request.purpose,
-            "request": request.content if self._model.kind == "reflection" else None,
+            "request": request.content if self.model.kind == "reflection" else None,
             "request_seed": seed,
             "reply": reply,
             "error": error,
-            "notes": notes,
+            "notes": [note.text for note in notes if note.kind in RECORDED_NOTE_KINDS],
             "usage": normalize_usage(usage_by_model(context.trajectory)),
         }
+        refused = has_note(context.trajectory, "images_refused")
+        return line | {"images_refused": True} if refused else line
 
     async def _complete(self, request: ReflectionRequest, seed: int, context: Context) -> str:
         """Send one request, retrying if it is rejected. The last attempt leaves out the images."""
-        if request.max_tokens and (await self._model.model.profile(context)).adapter == "responses":
+        if request.max_tokens and (await self.model.model.profile(context)).adapter == "responses":
             request = replace(request, max_tokens=max(request.max_tokens, MIN_OUTPUT_TOKENS))
-        text_only = replace(
-            request, parts=[part for part in request.parts if isinstance(part, str)]
-        )
-        attempts = [request if self._accepts_images else text_only] * (MAX_ATTEMPTS - 1) + [
-            text_only
-        ]
-        while True:
+        text_only = replace(request, parts=[p for p in request.parts if isinstance(p, str)])
+        for attempt in count(1):
+            is_last = attempt == MAX_ATTEMPTS
+            sent = text_only if is_last or self._images_refused else request
             try:
-                reply = await self._model.model.complete(
-                    self._build_request(attempts[0], seed), context
-                )
+                reply = await self.model.model.complete(self._build_request(sent, seed), context)
+                break
             except RejectedError as error:
-                del attempts[0]
-                if error.reason in ("too_long", "refused") or not attempts:
+                if is_last or error.reason in ("too_long", "refused"):
                     raise
-                continue
-            if self._accepts_images and len(attempts[0].parts) < len(request.parts):
-                context.note("no_pictures", NO_IMAGES_NOTE)
-            if reply.finish == "length" and not request.allow_truncated:
-                context.note("cut_off", "A reply was cut off at max_tokens, and is not used")
-                return ""
-            return "" if reply.finish == "refused" else strip_reasoning(reply.text)
+        if not self._images_refused and len(sent.parts) < len(request.parts):
+            context.note("images_refused", "The model refuses images, so it is sent the text alone")
+        if reply.finish == "length" and not request.allow_truncated:
+            context.note("cut_off", "A reply was cut off at max_tokens, and is not used")
+            return ""
+        return "" if reply.finish == "refused" else strip_reasoning(reply.text)
 
     def _build_request(self, request: ReflectionRequest, seed: int) -> ModelRequest:
-        sampling = self._model.sampling
+        sampling = self.model.sampling
         if request.max_tokens:  # thinking would use up a small cap
             max_tokens = min(request.max_tokens, sampling.max_tokens or request.max_tokens)
             sampling |= SamplingOptions(max_tokens, enable_thinking=False)
@@ -262,9 +247,8 @@ async def _build_model(
         window = served.get(profile.model_id)
         models = ConfiguredModels(_single_model_config(entry, window), runtime, key_source)
     model_cap = profile.max_tokens if "max_tokens" in profile.model_fields_set else entry.max_tokens
-    max_tokens = min(
-        filter(None, (sampling.max_tokens, model_cap, (window or DEFAULT_CONTEXT_WINDOW) // 4 or 1))
-    )
+    window_cap = (window or DEFAULT_CONTEXT_WINDOW) // 4 or 1
+    max_tokens = min(filter(None, (sampling.max_tokens, model_cap, window_cap)))
     return models.get(), sampling | SamplingOptions(max_tokens)
 
 
@@ -279,11 +263,8 @@ def _reflection_entry(config: Config, options: ReflectionModelOptions) -> ModelS
     The task model's key is never sent to a different server.
     """
     models, main = config.services.models, config.services.models[config.main_model]
-    if options.model in models and not options.base_url:
-        entry = models[options.model]
-        return entry if entry is main else _with_reflection_key(entry, options)
-    if not (options.model or options.base_url):
-        entry = models.get(REFLECTION_SERVICE, main)
+    if not options.base_url and (not options.model or options.model in models):
+        entry = models.get(options.model or REFLECTION_SERVICE, main)
         return entry if entry is main else _with_reflection_key(entry, options)
     if not (options.model or main.name or main.alias):
         raise ConfigError("the reflection model's server needs a name; give --reflection-model")

@@ -85,13 +85,14 @@ def job_report(path: Path, *, running: bool | None = None) -> Json:
         usages.append(status["usage"])
     usage = merge_usage(usages)
     is_finished = bool(test and test.valid_for_aggregation)
+    unfinished_state = "running" if running else "stopped"
     spent = max((step["spent"] for step in steps), default=0)
     if status.get("phase") == "optimize":
         spent = max(spent, status["done"])
     candidate = search.incumbent_bundle if search else _leading_bundle(folder, steps)
     report = {
         "version": REPORT_VERSION,
-        "state": "finished" if is_finished else "running" if running else "stopped",
+        "state": "finished" if is_finished else unfinished_state,
         "error": None if running else status.get("error") or (test and test.error),
         "progress": {key: status[key] for key in ("phase", "doing", "done", "total") if status},
         **{key: getattr(job, key) for key in REPORT_JOB_KEYS},
@@ -114,7 +115,8 @@ def result_line(path: Path) -> Json:
     search, selection = folder.read(SealedSearch), folder.read(SealedSelection)
     test, result = folder.read(SealedTest), folder.read(SealedResult)
     assert search is not None
-    so_far = "selected" if selection else "failed" if search.failure_kind else "optimized"
+    search_status = "failed" if search.failure_kind else "optimized"
+    so_far = "selected" if selection else search_status
     return {
         "status": result.status if result else so_far,
         "cell_id": search.cell_id,
@@ -131,13 +133,8 @@ def write_job_page(folder: JobFolder) -> None:
     report = job_report(folder.path, running=False)
     title = f"{report['method']} on {report['cell']['task']}"
     text_lines = [title, "{label}: {headline}. {detail}".format(**report["verdict"])]
-    page = render_standalone_page(
-        title,
-        {"job": to_json(report)},
-        bundle_scripts(PAGE_SCRIPTS, PAGE_ENTRY_SCRIPT),
-        bundle_styles(PAGE_STYLES),
-        text_lines,
-    )
+    script, style = bundle_scripts(PAGE_SCRIPTS, PAGE_ENTRY_SCRIPT), bundle_styles(PAGE_STYLES)
+    page = render_standalone_page(title, {"job": to_json(report)}, script, style, text_lines)
     write_atomically(folder.report_file, page.encode())
 
 
@@ -155,9 +152,8 @@ def _describe_unfinished(report: Json) -> JobOutcome:
     spent = f"{budget['charged']:,} of {pluralize(budget['maximum'], 'rollout')}"
     if report["state"] == "stopped":
         cause = f"It stopped because: {report['error']}. " if report["error"] else ""
-        return JobOutcome(
-            "warn", "Not finished", spent, f"{cause}Run the same command again to go on."
-        )
+        detail = f"{cause}Run the same command again to go on."
+        return JobOutcome("warn", "Not finished", spent, detail)
     if progress.get("phase", "optimize") != "optimize":
         spent = f"{progress['done']:,} of {pluralize(progress['total'], 'row')}"
     label = progress.get("doing") or "Starting"
@@ -241,9 +237,8 @@ def _leading_bundle(folder: JobFolder, steps: list[Json]) -> PromptBundle | None
     """The incumbent of a search that has not ended. None if no bundle has been scored yet."""
     if not (leads := [step["bundle"] for step in steps if step["kind"] == "lead"]):
         return None
-    return PromptBundle(
-        read_sealed(bundle_file(folder.search_folder, leads[-1]), "bundle")["roles"]
-    )
+    stored = read_sealed(bundle_file(folder.search_folder, leads[-1]), "bundle")
+    return PromptBundle(stored["roles"])
 
 
 def _prompt_diffs(seed: PromptBundle, candidate: PromptBundle) -> Iterator[Json]:

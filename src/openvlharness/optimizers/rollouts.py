@@ -7,7 +7,7 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 
 from openvlharness.api.reasoner import Reasoner
@@ -178,9 +178,7 @@ class RolloutRunner:
                 explanation = verdict.grade.explanation
                 status = "success" if score > 0 else "semantic_failure"
         events = list(context.trajectory)
-        degradations = {
-            k: redact_locations(text) for k, text in sorted(result.degradations.items())
-        }
+        degradations = {k: redact_locations(v) for k, v in sorted(result.degradations.items())}
         return RolloutRecord(
             row.id,
             status,
@@ -201,9 +199,8 @@ class RolloutRunner:
 
         The rules may have changed since, and both sides of a comparison must be graded alike.
         """
-        if not (
-            isinstance(self.grader.scorer, RuleScorer) and record.usable and record.reached_model
-        ):
+        has_rules = isinstance(self.grader.scorer, RuleScorer)
+        if not (has_rules and record.usable and record.reached_model):
             return record
         grade = (await self.grader.grade(row, Attempt(record.final_output), RowKey(row.id))).grade
         if (score := float(grade.effective_score or 0)) == record.score:
@@ -220,14 +217,12 @@ class RolloutRunner:
 def normalize_usage(spent: UsageByModel) -> UsageByModel:
     """Make token usage reproducible: sort it, and remove timings and local paths."""
     return {
-        redact_paths(model): {
-            role: replace(usage, seconds=0.0) for role, usage in sorted(roles.items())
-        }
+        redact_paths(model): {role: replace(roles[role], seconds=0.0) for role in sorted(roles)}
         for model, roles in sorted(spent.items())
     }
 
 
-@dataclass(kw_only=True)
+@dataclass
 class RolloutSlot:
     """One rollout that has been reserved from the budget, with its attempts so far."""
 
@@ -236,6 +231,7 @@ class RolloutSlot:
     bundle: PromptBundle
     row: Row
     seed: int
+    _: KW_ONLY
     off: Sequence[str] = ()
     attempts: list[RolloutRecord] = field(default_factory=list)
 
@@ -248,17 +244,17 @@ class RolloutSlot:
         return bool(self.attempts) and self.attempts[-1].usable
 
 
+@dataclass
 class RolloutScheduler:
     """Runs a search's rollouts concurrently, replaying cached ones and charging the budget."""
 
-    def __init__(
-        self, runner: RolloutRunner, budget: RolloutBudget, cache: ReplayCache, status: JobStatus
-    ) -> None:
-        self.runner = runner
-        self.budget = budget
-        self._cache = cache
-        self._status = status
-        earlier = [record for line in cache if (record := read_record(line["record"])).usable]
+    runner: RolloutRunner
+    budget: RolloutBudget
+    cache: ReplayCache
+    status: JobStatus
+
+    def __post_init__(self) -> None:
+        earlier = [record for line in self.cache if (record := read_record(line["record"])).usable]
         self._has_answered = any(r.reached_model for r in earlier)
         # If every request was rejected, the setup was wrong and may have been fixed since.
         self._trusts_refusals = self._has_answered
@@ -267,11 +263,7 @@ class RolloutScheduler:
     async def run_slots(self, slots: Sequence[RolloutSlot]) -> None:
         """Run reserved rollouts. Every reservation is settled, even if this raises."""
         failed: list[RolloutRecord] = []
-
-        def pending() -> Iterator[RolloutSlot]:
-            for slot in slots:
-                if not (failed or slot.is_done):
-                    yield slot
+        pending = (slot for slot in slots if not (failed or slot.is_done))  # read lazily
 
         async def run(slot: RolloutSlot) -> None:
             if not (record := await self._run_slot(slot)).usable:
@@ -281,7 +273,7 @@ class RolloutScheduler:
             for slot in slots:
                 self._replay(slot)
             self._check_budget(sum(not slot.is_done for slot in slots))
-            await run_concurrently(pending(), run, self.runner.concurrency)
+            await run_concurrently(pending, run, self.runner.concurrency)
         finally:
             for slot in slots:
                 self.budget.commit([record.status for record in slot.attempts])
@@ -290,7 +282,7 @@ class RolloutScheduler:
         self._check_answers([slot.attempts[-1] for slot in slots])
 
     def _replay(self, slot: RolloutSlot) -> None:
-        for line in self._cache.get(slot.key):
+        for line in self.cache.get(slot.key):
             record = read_record(line["record"])
             is_stale = not (record.reached_model or self._trusts_refusals)
             if not (slot.is_done or is_stale):
@@ -299,7 +291,7 @@ class RolloutScheduler:
     async def _run_slot(self, slot: RolloutSlot) -> RolloutRecord:
         def save(record: RolloutRecord) -> None:
             line = {"bundle_sha256": slot.bundle.sha256, "off": slot.off, "record": record}
-            self._cache.add(slot.number, slot.key, line)
+            self.cache.add(slot.number, slot.key, line)
             self._paid += record.usable
             self._add_attempt(slot, record)
 
@@ -314,9 +306,9 @@ class RolloutScheduler:
 
     def _add_attempt(self, slot: RolloutSlot, record: RolloutRecord) -> None:
         slot.attempts.append(record)
-        self._status.usage.add_record(record)
+        self.status.usage.add_record(record)
         if record.usable:
-            self._status.advance()
+            self.status.advance()
 
     def _check_budget(self, wanted: int) -> None:
         """Enforce the budget across resumes, where a new release may request other rollouts."""

@@ -199,15 +199,8 @@ class Search:
             trial = trials[index]
             if not (paired and id in seeds):
                 seeds[id] = self._seed(trial, id)
-            slots[index].append(
-                RolloutSlot(
-                    number=number,
-                    bundle=trial.bundle,
-                    row=self._rows[id],
-                    seed=seeds[id],
-                    off=trial.off,
-                )
-            )
+            slot = RolloutSlot(number, trial.bundle, self._rows[id], seeds[id], off=trial.off)
+            slots[index].append(slot)
         try:
             self._run_sync(self._scheduler.run_slots([slot for batch in slots for slot in batch]))
         finally:
@@ -288,11 +281,8 @@ class Search:
         return cast(T, cache.get(digest)[-1]["value"])
 
     def _seed(self, trial: BundleTrial, id: str) -> int:
-        seed = next(
-            (record.request_seed for record in trial.reuse_seeds_of if record.example_id == id),
-            None,
-        )
-        return self._seeds.next("optimization", id, "solver") if seed is None else seed
+        earlier = [r.request_seed for r in trial.reuse_seeds_of if r.example_id == id]
+        return earlier[0] if earlier else self._seeds.next("optimization", id, "solver")
 
     def _check(self, trial: BundleTrial) -> None:
         for id in trial.rows:
@@ -378,10 +368,9 @@ class SearchLog:
         """Make a bundle the incumbent, and log its mean score, on validation rows if any."""
         self.best, scores_by_split = bundle, self._scores_of(bundle)
         split = "validation" if "validation" in scores_by_split else "train"
-        if (
-            split in scores_by_split
-            and (lead := _step_summary("lead", bundle, split, scores_by_split[split])) != self._lead
-        ):
+        if split not in scores_by_split:
+            return
+        if (lead := _step_summary("lead", bundle, split, scores_by_split[split])) != self._lead:
             self._lead, self._status.best_score = lead, lead["score"]
             self._append_step(lead)
 

@@ -88,9 +88,8 @@ class DatasetSplits:
 
     @property
     def sha256(self) -> str:
-        return json_hash(
-            {n: [[row.id, row_digest(row)] for row in self.rows[n]] for n in SPLIT_NAMES}
-        )
+        digests = {n: [[row.id, row_digest(row)] for row in self.rows[n]] for n in SPLIT_NAMES}
+        return json_hash(digests)
 
 
 def split_rows(
@@ -183,12 +182,8 @@ def _group_by_media(benchmark: Benchmark, rows: Sequence[Row]) -> list[list[Row]
 
 def _count_test_leakage(splits: Mapping[str, Sequence[Row]]) -> int:
     """The number of test rows with an image or video that a training or validation row also has."""
-    seen = {
-        fingerprint
-        for name in SPLIT_NAMES[:2]
-        for row in splits[name]
-        for fingerprint in _media_fingerprints(row)
-    }
+    searched = [*splits["train"], *splits["validation"]]
+    seen = {fingerprint for row in searched for fingerprint in _media_fingerprints(row)}
     return sum(not seen.isdisjoint(_media_fingerprints(row)) for row in splits["test"])
 
 

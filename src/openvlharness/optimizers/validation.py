@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from openvlharness.base.concurrency import run_concurrently
@@ -85,30 +85,26 @@ class SplitEvaluator:
         id = json_hash(identity)
         paths = [folder / f"{id}.json" for folder in (self.folder, self.cache) if folder]
         journal = Journal(self.folder / f"{id}.partial.jsonl")
+        runtime = self.runner.resources.runtime
         if found := next(filter(Path.exists, paths), None):
             stored = read_evaluation(found)
-            evaluation = SplitEvaluation(
-                id, list(map(read_record, stored["records"])), stored["usage"]
-            )
+            records, usage = list(map(read_record, stored["records"])), stored["usage"]
         else:
-            usage = UsageTracker(self.status.usage.prices)
+            tracker = UsageTracker(self.status.usage.prices)
             phase, verb = PHASE_BY_SPLIT[split]
             title = f"{verb} the {'seed' if is_seed else 'candidate'}"
-            self.status.begin(phase, title, len(rows), usage)
-            work = self._run_missing_rows(bundle, split, rows, journal)
-            evaluation = SplitEvaluation(
-                id, self.runner.resources.runtime.run(work), usage.as_json()
-            )
-        records = self.runner.resources.runtime.run(self._rescored(evaluation.records, rows))
-        was_rescored = records != evaluation.records
-        evaluation = replace(evaluation, records=records)
+            self.status.begin(phase, title, len(rows), tracker)
+            records = runtime.run(self._run_missing_rows(bundle, split, rows, journal))
+            usage = tracker.as_json()
+        evaluation = SplitEvaluation(id, runtime.run(self._rescored(records, rows)), usage)
+        was_rescored = evaluation.records != records
         if is_seed and not any(record.reached_model for record in evaluation.records):
             journal.path.unlink(missing_ok=True)  # the setup is wrong: this is no baseline
             raise NothingAnsweredError(evaluation.records[0])
         if not evaluation.unusable:
-            content = {"identity": identity, "records": evaluation.records}
+            content = {"identity": identity, "records": evaluation.records, "usage": usage}
             for path in (path for path in paths if was_rescored or not path.exists()):
-                write_sealed(path, "evaluation", content | {"usage": evaluation.usage})
+                write_sealed(path, "evaluation", content)
             journal.path.unlink(missing_ok=True)
         return evaluation
 

@@ -41,6 +41,7 @@ REPLY = struct.Struct("=xB62xII")  # inet_diag_msg: state, uid, inode
 
 LOOPBACK = "127.0.0.1"
 CHALLENGE = {"WWW-Authenticate": "Bearer"}
+PREFLIGHT_HEADER = "Access-Control-Request-Method"
 PREFLIGHT_SECONDS = 600
 
 
@@ -79,10 +80,7 @@ class ListenAddress:
         return replace(self, token=new_token())
 
     def with_token_in(self, url: str) -> str:
-        """Add the token to a URL for a browser.
-
-        A cookie would be sent to every other local port too.
-        """
+        """Add the token to a URL for a browser. A cookie would go to every other local port too."""
         return f"{url}/?token={self.token}"
 
     def url(self, port: int) -> str:
@@ -105,11 +103,6 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower().rstrip(".") == "localhost"
-
-
-def allows_origin(address: ListenAddress, origin: str) -> bool:
-    """Whether CORS allows web pages from `origin`: local pages, or any if a token is required."""
-    return bool(address.token) or is_loopback(_hostname(origin))
 
 
 def authorize(request: web.Request) -> None:
@@ -156,22 +149,21 @@ def _hostname(url: str) -> str:
 
 
 def add_cors(app: web.Application) -> None:
-    """Let the web pages that `allows_origin` accepts call this application."""
+    """Let web pages call this application (CORS): local pages, or any if a token is required."""
     # Ahead of the access check, since a browser sends no key with a preflight.
     app.middlewares.insert(0, _answer_preflight)
     app.on_response_prepare.append(_add_cors_headers)
 
 
 def _is_from_allowed_page(request: web.Request) -> bool:
-    origin = request.headers.get("Origin")
-    return origin is not None and allows_origin(address_of(request), origin)
+    if (origin := request.headers.get("Origin")) is None:
+        return False
+    return bool(address_of(request).token) or is_loopback(_hostname(origin))
 
 
 @web.middleware
 async def _answer_preflight(request: web.Request, handler: Handler) -> web.StreamResponse:
-    is_preflight = (
-        request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
-    )
+    is_preflight = request.method == "OPTIONS" and PREFLIGHT_HEADER in request.headers
     if not (is_preflight and _is_from_allowed_page(request)):
         return await handler(request)
     headers = {

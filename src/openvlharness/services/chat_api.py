@@ -6,7 +6,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from aiohttp import web
 
@@ -53,12 +53,8 @@ def create_chat_app(
     Any model name is accepted, so that a client needs to change only its base URL.
     """
     chat = _CompletionHandler(solver, new_context, RequestQueue(concurrency), keep_alive)
-    model_info = {
-        "id": MODEL_NAME,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": MODEL_NAME,
-    }
+    created = int(time.time())
+    model_info = {"id": MODEL_NAME, "object": "model", "created": created, "owned_by": MODEL_NAME}
     app = create_app(error_body=error_body)
     add_cors(app)
     app.router.add_post("/v1/chat/completions", chat.complete)
@@ -68,20 +64,14 @@ def create_chat_app(
     return app
 
 
+@dataclass(frozen=True)
 class _CompletionHandler:
     """The request handler of `/v1/chat/completions`."""
 
-    def __init__(
-        self,
-        solver: Solver,
-        new_context: Callable[[], Context],
-        queue: RequestQueue,
-        keep_alive: float,
-    ) -> None:
-        self._solver = solver
-        self._new_context = new_context
-        self._queue = queue
-        self._keep_alive = keep_alive
+    solver: Solver
+    new_context: Callable[[], Context]
+    queue: RequestQueue
+    keep_alive: float
 
     async def complete(self, http: web.Request) -> web.StreamResponse:
         request = ChatCompletionRequest.parse(await read_json(http))
@@ -90,20 +80,20 @@ class _CompletionHandler:
         task = asyncio.create_task(self._answer(request))
         try:
             # Delay the headers briefly, so that an early failure gets an HTTP error status.
-            if (await asyncio.wait([task], timeout=self._keep_alive))[0]:
+            if (await asyncio.wait([task], timeout=self.keep_alive))[0]:
                 task.result()
             return await self._stream(http, CompletionBuilder(request), task)
         finally:
             task.cancel()
 
     async def _answer(self, request: ChatCompletionRequest) -> Answer:
-        async with self._queue.slot():
-            context = self._new_context()
+        async with self.queue.slot():
+            context = self.new_context()
             question = await request.to_question(context.memory.images.cache)
             seed = context.seed if request.seed is None else request.seed % SEED_MODULUS
             context = replace(context, seed=seed, sampling=request.sampling)
             try:
-                answer = await self._solver.solve(question, context)
+                answer = await self.solver.solve(question, context)
             except ConfigError as error:  # the server's configuration is wrong, not the request
                 raise HttpError(500, str(error)) from None
         if request.tools and request.tool_choice != "none":
@@ -121,7 +111,7 @@ class _CompletionHandler:
         try:
             await stream.prepare(http)
             await stream.write(_sse_event(completion.first_chunk()))
-            while not (await asyncio.wait([task], timeout=self._keep_alive))[0]:
+            while not (await asyncio.wait([task], timeout=self.keep_alive))[0]:
                 await stream.write(b": working\n\n")
             try:
                 chunks = list(completion.final_chunks(task.result()))
@@ -160,7 +150,7 @@ class CompletionBuilder:
     def __init__(self, request: ChatCompletionRequest) -> None:
         self._request = request
         self._include_usage = bool(request.stream_options and request.stream_options.include_usage)
-        self._common_fields = {
+        self._header = {
             "id": f"chatcmpl-{secrets.token_hex(12)}",
             "created": int(time.time()),
             "model": MODEL_NAME,
@@ -170,7 +160,7 @@ class CompletionBuilder:
         message = {"role": "assistant", "content": self._text(answer), "refusal": None}
         choice = {"index": 0, "message": message, "finish_reason": _finish_reason(answer)}
         return {
-            **self._common_fields,
+            **self._header,
             "object": "chat.completion",
             "choices": [{**choice, "logprobs": None}],
             "usage": _usage_json(answer),
@@ -196,12 +186,7 @@ class CompletionBuilder:
 
     def _chunk(self, choices: Sequence[Json]) -> Json:
         usage = {"usage": None} if self._include_usage else {}
-        return {
-            **self._common_fields,
-            "object": "chat.completion.chunk",
-            "choices": choices,
-            **usage,
-        }
+        return {**self._header, "object": "chat.completion.chunk", "choices": choices, **usage}
 
     def _text(self, answer: Answer) -> str:
         ends = [answer.text.find(stop) for stop in self._request.stop if stop]

@@ -91,10 +91,8 @@ def _coerce_list(value: object) -> object:
     return [value] if isinstance(value, str) else value or []
 
 
-def _coerce_parts(content: object) -> object:
-    return _coerce_list(
-        [{"type": "text", "text": content}] if isinstance(content, str) else content
-    )
+def _coerce_parts(value: object) -> object:
+    return [{"type": "text", "text": value}] if isinstance(value, str) else _coerce_list(value)
 
 
 class _RequestMessage(_RequestModel):
@@ -169,12 +167,9 @@ class ChatCompletionRequest(_RequestModel):
                 turns.append(ConversationTurn(message.role, tuple(parts)))
         if not turns or turns[-1].role != "user":
             raise InputError("messages: the last one must be the user's, with text or an image")
-        return Question(
-            turns[-1].parts,
-            system="\n\n".join(system),
-            earlier=tuple(turns[:-1]),
-            format=answer_format,
-        )
+        *earlier, last = turns
+        prompt = "\n\n".join(system)
+        return Question(last.parts, system=prompt, earlier=tuple(earlier), format=answer_format)
 
     def _format(self) -> JsonFormat | None:
         if (requested := self.response_format) is None or requested.type == "text":
@@ -187,9 +182,7 @@ class ChatCompletionRequest(_RequestModel):
 
 
 class _RemoteMediaLoader:
-    """Loads a request's images and videos, from data URLs or public URLs but never from local
-    files.
-    """
+    """Loads a request's images and videos from data URLs or public URLs, never from local files."""
 
     def __init__(self, cache: PixelCache) -> None:
         self._cache = cache

@@ -9,7 +9,7 @@ import asyncio
 import itertools
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -81,17 +81,11 @@ class LoadImage(Capability):
 
     def _resolve_path(self, source: str) -> Path:
         path = url2pathname(urlsplit(source).path) if source.startswith("file://") else source
-        try:
-            candidates = [
-                Path(os.path.realpath(folder / Path(path).expanduser())) for folder in self._folders
-            ]
-        except (ValueError, RuntimeError):  # a null byte, or an unknown user's ~
-            candidates = []
-        allowed = [
-            candidate
-            for candidate in candidates
-            if any(map(candidate.is_relative_to, self._folders))
-        ]
+        candidates: list[Path] = []
+        with suppress(ValueError, RuntimeError):  # a null byte, or an unknown user's ~
+            expanded = Path(path).expanduser()
+            candidates = [Path(os.path.realpath(folder / expanded)) for folder in self._folders]
+        allowed = [file for file in candidates if any(map(file.is_relative_to, self._folders))]
         if not allowed:
             raise ToolError(f"{one_line(source, 200)} may not be read. {self._access_rule()}")
         return next(filter(os.path.exists, allowed), allowed[0])
@@ -185,9 +179,8 @@ class McpSession:
             for tick in itertools.count(1):  # clients time out a call that reports no progress
                 if (await asyncio.wait([task], timeout=PROGRESS_INTERVAL_SECONDS))[0]:
                     break
-                await request.session.report_progress(
-                    tick, message=_progress_message(context.trajectory)
-                )
+                message = _progress_message(context.trajectory)
+                await request.session.report_progress(tick, message=message)
             return task.result()
         finally:
             task.cancel()
@@ -209,11 +202,10 @@ def _text_block(text: str) -> types.ContentBlock:
 
 
 def _image_blocks(parts: Sequence[ImagePart]) -> list[types.ContentBlock]:
-    limits = ImageLimits(max_side=MAX_RESULT_IMAGE_SIDE)
     blocks: list[types.ContentBlock] = []
     for part in parts:
-        image_limits = replace(limits, max_bytes=MAX_RESULT_IMAGE_BYTES // len(parts))
-        encoded = part.image.encoded(image_limits)
+        share = MAX_RESULT_IMAGE_BYTES // len(parts)
+        encoded = part.image.encoded(ImageLimits(max_side=MAX_RESULT_IMAGE_SIDE, max_bytes=share))
         blocks += [_text_block(part.caption)] if len(parts) > 1 else []
         blocks.append(types.ImageContent(data=encoded.base64.decode(), mime_type=encoded.mime))
     return blocks

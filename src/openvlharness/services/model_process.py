@@ -38,7 +38,6 @@ from openvlharness.services.serving import create_app, listen
 
 REQUEST_HEADERS = ("Accept", "Content-Type")
 RESPONSE_HEADERS = ("Content-Type", "Retry-After")
-
 _SESSION = web.AppKey("session", aiohttp.ClientSession)
 POLL_SECONDS = 0.25
 PROBE_TIMEOUT_SECONDS = 5
@@ -182,9 +181,7 @@ def model_proxy(upstream: str, key: str) -> web.Application:
             yield
 
     async def forward(request: web.Request) -> web.StreamResponse:
-        headers = {
-            name: request.headers[name] for name in REQUEST_HEADERS if name in request.headers
-        }
+        headers = {k: request.headers[k] for k in REQUEST_HEADERS if k in request.headers}
         # aiohttp decompresses a body, which changes its length.
         if request.content_length is not None and "Content-Encoding" not in request.headers:
             headers["Content-Length"] = str(request.content_length)
@@ -199,9 +196,7 @@ def model_proxy(upstream: str, key: str) -> web.Application:
         except aiohttp.ClientError:
             raise HttpError(502, "the model's server does not answer; it may be loading") from None
         async with reply:
-            forwarded = {
-                name: reply.headers[name] for name in RESPONSE_HEADERS if name in reply.headers
-            }
+            forwarded = {k: reply.headers[k] for k in RESPONSE_HEADERS if k in reply.headers}
             response = web.StreamResponse(status=reply.status, headers=forwarded)
             await response.prepare(request)
             async for chunk in reply.content.iter_any():

@@ -11,12 +11,7 @@ import pydantic
 from aiohttp import web
 
 from openvlharness.backends.remote import router
-from openvlharness.backends.remote.router import (
-    ExecuteError,
-    ExecuteMeta,
-    ExecuteRequest,
-    ExecuteResponse,
-)
+from openvlharness.backends.remote.router import ExecuteError, ExecuteMeta, ExecuteResponse
 from openvlharness.backends.remote.wire import OUTLINE_ROUTE, RECONSTRUCT_ROUTE, TRACK_ROUTE
 from openvlharness.backends.web.types import MAX_URLS, Degradation
 from openvlharness.base.errors import InputError, OvlError, ToolError, UnavailableError
@@ -76,23 +71,16 @@ class DegradationCounter:
 
 
 def create_router_app(config: Config, served_tools: Sequence[ServedTool]) -> web.Application:
-    """Create the aiohttp application that serves the given tools as a router."""
     routes, app = _RouterRoutes(config, served_tools), create_app()
-    app.add_routes(
-        [
-            web.get("/health", routes.health),
-            web.get("/v1/models", routes.models),
-            web.get("/tools", routes.tools),
-            web.get("/llm-schema", routes.llm_schema),
-            web.get("/env", routes.env),
-            web.get("/backend-status", routes.backend_status),
-            web.post("/execute", routes.execute),
-            *(
-                web.post(path, routes.spatial)
-                for path in (RECONSTRUCT_ROUTE, OUTLINE_ROUTE, TRACK_ROUTE)
-            ),
-        ]
-    )
+    app.router.add_get("/health", routes.health)
+    app.router.add_get("/v1/models", routes.models)
+    app.router.add_get("/tools", routes.tools)
+    app.router.add_get("/llm-schema", routes.llm_schema)
+    app.router.add_get("/env", routes.env)
+    app.router.add_get("/backend-status", routes.backend_status)
+    app.router.add_post("/execute", routes.execute)
+    for path in (RECONSTRUCT_ROUTE, OUTLINE_ROUTE, TRACK_ROUTE):
+        app.router.add_post(path, routes.spatial)
     app.on_response_prepare.append(_add_identity_header)
     return app
 
@@ -106,9 +94,6 @@ class _RouterRoutes:
 
     def __init__(self, config: Config, served_tools: Sequence[ServedTool]) -> None:
         self._config, server = config, config.services.server
-        self._services = redact_settings(
-            config.services.model_dump(mode="json", exclude_unset=True)
-        )
         self._served_tools = {s.name: s for s in sorted(served_tools, key=lambda s: s.name)}
         limits = {**DEFAULT_GROUP_LIMITS, **server.limits}
         self._queues: dict[str, RequestQueue] = {
@@ -117,13 +102,6 @@ class _RouterRoutes:
         }
         self._ungrouped = RequestQueue(UNGROUPED_LIMIT, server.max_waiting)
         self._degradations = DegradationCounter()
-        self._replays = config.cache.mode == "replay"
-        searches = (
-            dict(config.services.tools).get(s.backend_name)
-            for s in served_tools
-            if s.group == "search"
-        )
-        self._summarizes = any(isinstance(s, SummarizerSection) and s.summarize for s in searches)
 
     async def health(self, _: web.Request) -> web.Response:
         return json_response({"status": "ok", "tools": len(self._served_tools)})
@@ -153,12 +131,16 @@ class _RouterRoutes:
         return json_response(orjson.loads(schema.replace(BOX_FORMAT_PLACEHOLDER, boxes)))
 
     async def env(self, _: web.Request) -> web.Response:
+        sections, tools = dict(self._config.services.tools), self._served_tools.values()
+        searches = (sections.get(tool.backend_name) for tool in tools if tool.group == "search")
+        summarizes = any(isinstance(s, SummarizerSection) and s.summarize for s in searches)
         search = {"num_results": 10, "keep_k": 3, "max_tokens": 4096, "thinking": False}
+        services = self._config.services.model_dump(mode="json", exclude_unset=True)
         return json_response(
             {
-                "config": self._services,
+                "config": redact_settings(services),
                 "scope": "The services that this router was started with, without their secrets.",
-                "search": {"summarize": self._summarizes, "multimodal": True, **search},
+                "search": {"summarize": summarizes, "multimodal": True, **search},
                 "webpage": {"max_urls": MAX_URLS, "max_tokens": 16384},
             }
         )
@@ -173,7 +155,7 @@ class _RouterRoutes:
     async def execute(self, request: web.Request) -> web.Response:
         """Run one tool call in its group's queue, and reply with the result or the error."""
         try:
-            call = ExecuteRequest.model_validate(await read_json(request))
+            call = router.ExecuteRequest.model_validate(await read_json(request))
         except pydantic.ValidationError as error:
             raise HttpError(422, format_validation_errors(error)) from None
         envelope = ExecuteResponse(
@@ -188,7 +170,7 @@ class _RouterRoutes:
         context, status, meta = Context(), 200, ExecuteMeta()
         if _bypasses_cache(request):
             served = served.uncached or served
-            if self._replays:
+            if self._config.cache.mode == "replay":
                 context.note("cache", "The router only replays its cache, so it cannot be off")
         async with (self._queues[served.group] if served.group else self._ungrouped).slot():
             try:
@@ -202,9 +184,8 @@ class _RouterRoutes:
             except Exception as error:  # a failing backend must not take the router down
                 status, envelope.error = _error_response(served, error)
         meta.backend, envelope.meta = served.backend_name, meta
-        meta.events = [
-            e for e in context.trajectory if isinstance(e.body, router.RELAYED_EVENTS)
-        ] or None
+        relayed = [e for e in context.trajectory if isinstance(e.body, router.RELAYED_EVENTS)]
+        meta.events = relayed or None
         notes = find_degradations(context.trajectory)
         for degradation in meta.shortfalls or [Degradation(n.kind, "noted", n.text) for n in notes]:
             self._degradations.add(served.name, degradation)
@@ -221,9 +202,8 @@ class _RouterRoutes:
             enables_route = (request.path == RECONSTRUCT_ROUTE) != (served.key == "grounding")
             if enables_route and (route := routes.get(request.path)):
                 return await route_handler(route, self._queues[served.group])(request)
-        raise HttpError(
-            404, "its tool is off here; start the router with the agent's configuration"
-        )
+        advice = "start the router with the agent's configuration"
+        raise HttpError(404, f"its tool is off here; {advice}")
 
     def _find_tool(self, name: str) -> ServedTool | None:
         """Look up a served tool. Grounding DINO also takes the general grounding tool's name."""

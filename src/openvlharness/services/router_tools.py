@@ -130,11 +130,7 @@ async def parse_call(
     """Validate a router call's arguments, and decode the images that came with it."""
     if refused := sorted(FORBIDDEN_ARGUMENTS.intersection(raw_args)):
         raise InputError(f"a caller may not set {', '.join(refused)}")
-    args = {
-        key: raw_args[key]
-        for key in raw_args
-        if key not in TRANSPORT_ARGUMENTS and not key.startswith("_")
-    }
+    args = {k: v for k, v in raw_args.items() if k not in TRANSPORT_ARGUMENTS and k[:1] != "_"}
     tool, images, memory = served.tool, [], context.memory.images
     # The caller's image ids are ignored, since one could be a URL that the router would fetch.
     if "image_id" in tool.Args.model_fields:
@@ -143,12 +139,10 @@ async def parse_call(
         images = [await decode_inline_image(text, memory.cache)]
         args["image_id"] = memory.add_input(images[0])
     elif "image_ids" in tool.Args.model_fields:
-        texts = raw_args.get("image_base64s")
-        if not (is_string_list(texts) and 2 <= len(raw_args["image_base64s"]) <= MAX_VIEWS):
+        texts: Any = raw_args.get("image_base64s")
+        if not (is_string_list(texts) and 2 <= len(texts) <= MAX_VIEWS):
             raise InputError(f"image_base64s is required: a list of 2 to {MAX_VIEWS} images")
-        images = [
-            await decode_inline_image(text, memory.cache) for text in raw_args["image_base64s"]
-        ]
+        images = [await decode_inline_image(text, memory.cache) for text in texts]
         args["image_ids"] = [memory.add_input(image) for image in images]
     spec = ToolSpec(served.name, tool.description, tool.schema)
     checked = await validate_arguments(tool, spec, args, context)

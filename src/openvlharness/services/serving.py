@@ -243,9 +243,7 @@ class AdmissionControl:
 
 
 def limit_malloc_arenas() -> None:
-    """Limit glibc to one malloc arena, since each thread's arena would keep its last image's
-    memory.
-    """
+    """Limit glibc to one malloc arena, or each thread's would keep its last image's memory."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(M_ARENA_MAX, 1)
 

@@ -123,7 +123,6 @@ class WorkerBackends:
 
 
 def create_worker_app(worker: WorkerBackends) -> web.Application:
-    """Create the aiohttp application that serves a worker's backends."""
     # SAM 3's and vLLM's callers read `error`, and the others `detail`.
     app = create_app(
         error_body=lambda error: {"model": worker.name, "detail": str(error), "error": str(error)}
@@ -131,9 +130,8 @@ def create_worker_app(worker: WorkerBackends) -> web.Application:
     routes: dict[str, WorkerRoute] = {}
     if worker.detector:
         routes[wire.GROUNDING_DINO_ROUTE] = partial(_handle_boxes, worker.detector)
-        routes[wire.SEGMENT_ROUTE] = partial(
-            _handle_segment, worker.detector(None), worker.segmenter
-        )
+        detector = worker.detector(None)
+        routes[wire.SEGMENT_ROUTE] = partial(_handle_segment, detector, worker.segmenter)
     if worker.reader:
         routes[wire.CHAT_ROUTE] = partial(_handle_ocr_chat, worker.reader)
     if worker.depth:
@@ -244,26 +242,23 @@ def build_worker(name: str, options: Mapping[str, object], runtime: Runtime) -> 
     """Build the named worker's backends. `options` are that backend's configuration settings."""
     weights = model_digest(str(options.get("model") or ""))
     settings = {key: value for key, value in options.items() if key != "local_files_only"}
-    return replace(
-        _build_backends(name, options, runtime), version=json_hash([settings, weights])[:16]
-    )
+    version = json_hash([settings, weights])[:16]
+    return replace(_build_backends(name, options, runtime), version=version)
 
 
 def _build_backends(name: str, options: Mapping[str, object], runtime: Runtime) -> WorkerBackends:
     key, _, settings = WORKER_KINDS[name]
-    accepted = (
-        () if name in WORKERS_WITHOUT_OPTIONS else vars(getattr(VisionBackendsSection(), key))
-    )
-    for option in options.keys() - accepted:
-        raise InputError(f"{name} takes no --{option.replace('_', '-')}")
+    defaults = getattr(VisionBackendsSection(), key)
+    accepted = () if name in WORKERS_WITHOUT_OPTIONS else vars(defaults)
+    if unknown := [option for option in options if option not in accepted]:
+        raise InputError(f"{name} takes no --{unknown[0].replace('_', '-')}")
     settings = {**settings, **options}
     backends = validate_as(VisionBackendsSection, {key: settings})
     if key == "ocr":
         return WorkerBackends(name, reader=vision.build_ocr(backends.ocr, runtime))
     if key == "reconstruct":
-        return WorkerBackends(
-            name, reconstructor=spatial.build_reconstructor(backends.reconstruct, runtime)
-        )
+        reconstructor = spatial.build_reconstructor(backends.reconstruct, runtime)
+        return WorkerBackends(name, reconstructor=reconstructor)
     if key == "camera_trajectory":
         poses = vision.build_pose_estimator(backends.camera_trajectory, runtime)
         return WorkerBackends(name, poses=poses, reconstructor=_build_stereo(None, runtime))
@@ -273,9 +268,8 @@ def _build_backends(name: str, options: Mapping[str, object], runtime: Runtime) 
     @lru_cache(maxsize=8)
     def detector(threshold: float | None) -> Detector:
         merged = settings if threshold is None else {**settings, "threshold": threshold}
-        return vision.build_detector(
-            key, validate_as(VisionBackendsSection, {key: merged}), runtime
-        )
+        section = validate_as(VisionBackendsSection, {key: merged})
+        return vision.build_detector(key, section, runtime)
 
     sam = SamSegmenter(runtime.weights, device=getattr(backends, key).device)
     if key != "sam3_segment":
@@ -294,10 +288,9 @@ def _build_depth_worker(name: str, settings: Json, runtime: Runtime) -> WorkerBa
     depth, poses = vision.build_depth_estimator(backends.depth_estimation, runtime), None
     with suppress(MissingExtraError):
         poses = vision.build_pose_estimator(backends.camera_trajectory, runtime)
+    reconstructor: Reconstructor | None
     if is_da3:
-        reconstructor: Reconstructor | None = spatial.build_reconstructor(
-            backends.reconstruct, runtime
-        )
+        reconstructor = spatial.build_reconstructor(backends.reconstruct, runtime)
     else:
         reconstructor = _build_stereo(depth, runtime) if poses else None
     return WorkerBackends(name, depth=depth, poses=poses, reconstructor=reconstructor)
@@ -306,7 +299,6 @@ def _build_depth_worker(name: str, settings: Json, runtime: Runtime) -> WorkerBa
 def _build_stereo(depth: DepthEstimator | None, runtime: Runtime) -> StereoReconstructor | None:
     with suppress(MissingExtraError):
         require_stereo()
-        return StereoReconstructor(
-            runtime.shared(ColmapPoseEstimator, ColmapPoseEstimator), None, depth
-        )
+        poses = runtime.shared(ColmapPoseEstimator, ColmapPoseEstimator)
+        return StereoReconstructor(poses, None, depth)
     return None

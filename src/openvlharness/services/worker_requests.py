@@ -76,9 +76,8 @@ class MultipartForm:
 
     def colormap(self, name: str) -> Colormap:
         if (text := self._text(name) or "inferno") not in COLORMAPS:
-            raise InputError(
-                f"{name}: there is no such colour map; {did_you_mean(text, COLORMAPS)}"
-            )
+            hint = did_you_mean(text, COLORMAPS)
+            raise InputError(f"{name}: there is no such colour map; {hint}")
         return cast(Colormap, text)
 
     def json(self, name: str) -> object:
@@ -91,9 +90,8 @@ class MultipartForm:
     def json_list(
         self, name: str, min_count: int, max_count: int, read: Callable[[Any], T]
     ) -> list[T]:
-        if not (
-            isinstance(items := self.json(name), list) and min_count <= len(items) <= max_count
-        ):
+        items = self.json(name)
+        if not (isinstance(items, list) and min_count <= len(items) <= max_count):
             count = min_count if min_count == max_count else f"{min_count} to {max_count}"
             raise InputError(f"{name}: send a JSON list of {count}")
         try:
@@ -206,6 +204,5 @@ def _resize_lazily(image: Image, size: tuple[int, int]) -> Image:
     def render() -> PIL.Image:
         return image.pixels().resize(size, PIL.Resampling.BICUBIC)
 
-    return Image(
-        content_id(image.id, f"at {size}"), *size, image.name, render=render, cache=image.cache
-    )
+    id = content_id(image.id, f"at {size}")
+    return Image(id, *size, image.name, render=render, cache=image.cache)

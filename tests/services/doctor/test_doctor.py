@@ -1,5 +1,6 @@
 import threading
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +8,9 @@ import pytest
 from openvlharness.backends.probes import SAMPLE_WORD
 from openvlharness.backends.web.publishers import UploadFolder
 from openvlharness.bootstrap.tools import TOOL_RECIPES
+from openvlharness.config.load import load_config
+from openvlharness.hub.client import OfflineError
+from openvlharness.hub.models import fetch_model
 from openvlharness.sandbox.guest.confine import confinement_problem
 from openvlharness.services.doctor import probes
 from openvlharness.services.image_host import create_image_host_app
@@ -209,3 +213,19 @@ def test_a_pose_worker_must_place_the_views(doctor, setup, serve, matrix, verdic
 def test_pycolmap_registers_the_sample_views(doctor, setup):
     pytest.importorskip("pycolmap")
     assert doctor(setup(["camera_pose"]))[1]["camera_pose"] == ("ok", "placed two views")
+
+
+def test_a_fallback_is_explained_by_its_missing_download(runtime, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+
+    async def probe(context):
+        with pytest.raises(OfflineError):
+            await fetch_model("acme/large", context)
+        context.degrade("model_fallback", "Using the smaller model")
+        return "replies"
+
+    checker = probes.CheckRunner.from_config(load_config({}), runtime, lambda _: None)
+    assert checker.check("main", probe).text == "replies. Using the smaller model"
+    result = replace(checker, downloads_disabled=True).check("main", probe)
+    assert result.text == "replies. acme/large is not downloaded yet; run ovl fetch"

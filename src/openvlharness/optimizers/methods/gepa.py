@@ -5,7 +5,7 @@ holds the `gepa` library to a search's budget.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ SCORE_OFFSET = 2.0**-20
 # Roles are keyed by index. A merge draws random numbers while iterating over a set of roles, and
 # the order of a set of strings differs between processes.
 GepaCandidate = Mapping[int, str]
+CasesByRole = Mapping[int, list[dict[str, RolloutRecord]]]
 PromptProposer = Callable[[str, str, Sequence[RolloutRecord]], str]
 """Proposes a new prompt from a role, its prompt and its rollouts. "" skips the iteration."""
 
@@ -45,13 +46,14 @@ class _EngineAbort(BaseException):
     """Carries an error through the `gepa` library, which would log it and keep spending."""
 
 
-@dataclass(kw_only=True)
+@dataclass
 class GepaEngine:
     """Runs the `gepa` library on a `Search`, as the library's adapter, logger and callback."""
 
     search: Search
     settings: GepaEngineSettings
     propose: PromptProposer
+    _: KW_ONLY
     whole_batches: bool = False
     """Whether to refuse a batch that exceeds the budget. Otherwise its unpaid rows score 0."""
     scores: list[float] = field(default_factory=list)
@@ -97,15 +99,12 @@ class GepaEngine:
 
     def make_reflective_dataset(
         self, candidate: GepaCandidate, evaluated: Any, roles: list[int]
-    ) -> dict[int, list[dict[str, RolloutRecord]]]:
+    ) -> CasesByRole:
         records = {record.example_id: record for record in evaluated.trajectories if record}
         return {role: [{"record": record} for record in records.values()] for role in roles}
 
     def propose_new_texts(
-        self,
-        candidate: GepaCandidate,
-        cases: Mapping[int, list[dict[str, RolloutRecord]]],
-        roles: list[int],
+        self, candidate: GepaCandidate, cases: CasesByRole, roles: list[int]
     ) -> GepaCandidate:
         [role] = roles
         if not self.search.remaining:
@@ -161,9 +160,7 @@ class Gepa(Method):
         return 2 * (len(scope.validation) + self.settings.minibatch_size)
 
     def run(self, search: Search) -> str:
-        engine = GepaEngine(
-            search=search, settings=self.settings, propose=partial(self._propose, search)
-        )
+        engine = GepaEngine(search, self.settings, partial(self._propose, search))
         return str(engine.run(lambda: self._stop_reason(search, engine.scores)))
 
     def _stop_reason(self, search: Search, scores: Sequence[float]) -> str | None:
@@ -190,6 +187,5 @@ class Gepa(Method):
         ]
         team = prompting.describe_team(search, role)
         parts = fill_template("gepa", team=team, prompt=prompt, cases=prompting.number_cases(cases))
-        return outermost_code_block(
-            search.reflect(ReflectionRequest("mutate", parts, self.settings.temperature))
-        )
+        reply = search.reflect(ReflectionRequest("mutate", parts, self.settings.temperature))
+        return outermost_code_block(reply)

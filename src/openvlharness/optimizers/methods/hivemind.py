@@ -19,13 +19,7 @@ from openvlharness.base.settings import ConfigSection, PositiveInt
 from openvlharness.models.types import MessagePart
 from openvlharness.optimizers import prompting
 from openvlharness.optimizers.methods.method import Method, Temperature
-from openvlharness.optimizers.prompting import (
-    fill_template,
-    format_bullets,
-    make_excerpt,
-    parse_bullets,
-    text_between,
-)
+from openvlharness.optimizers.prompting import fill_template, make_excerpt
 from openvlharness.optimizers.records import RolloutRecord, mean_score
 from openvlharness.optimizers.reflection import ReflectionRequest
 from openvlharness.optimizers.search import BundleTrial, EpochSampler, Search, SearchScope
@@ -93,17 +87,15 @@ class HiveMind(Method):
             if block := self._write_lessons(search, role, shapley.get(role), records):
                 blocks = [*lessons[role], block][-settings.lesson_blocks :]
                 prompt = "\n".join([f"{scope.seed_bundle[role]}\n\n{LESSONS_HEADING}", *blocks])
-                if accepted := _adopt_if_better(
-                    search, role, prompt, validation.take(validation_size)
-                ):
+                accepted = _adopt_if_better(search, role, prompt, validation.take(validation_size))
+                if accepted:
                     lessons[role] = blocks
             search.note("cycle", shapley=shapley, target=role, accepted=accepted)
         return "budget"
 
     def _game(self, scope: SearchScope, generator: random.Random) -> CoalitionGame:
-        return CoalitionGame.with_limit(
-            scope.layout.optional, self.settings.max_coalitions, generator
-        )
+        players = scope.layout.optional
+        return CoalitionGame.with_limit(players, self.settings.max_coalitions, generator)
 
     def _batch_sizes(self, scope: SearchScope, coalitions: int) -> tuple[int, int]:
         """The training and validation batch sizes, reduced until one cycle fits the budget."""
@@ -117,11 +109,7 @@ class HiveMind(Method):
         return train, validation
 
     def _write_lessons(
-        self,
-        search: Search,
-        role: str,
-        shapley_value: float | None,
-        records: Sequence[RolloutRecord],
+        self, search: Search, role: str, shapley: float | None, records: Sequence[RolloutRecord]
     ) -> str:
         """Ask the reflection model for a list of lessons from a role's wins and losses."""
 
@@ -140,17 +128,14 @@ class HiveMind(Method):
         parts = fill_template(
             "hivemind",
             team=prompting.describe_team(search, role),
-            share="not measured, as it is always present"
-            if shapley_value is None
-            else f"{shapley_value:+.3f}",
+            share="not measured, as it is always present" if shapley is None else f"{shapley:+.3f}",
             prompt=search.best[role],
             lost=cases("Lost case", [record for record in records if record.score < 0.5]),
             won=cases("Won case", [record for record in records if record.score >= 0.5]),
         )
         reply = search.reflect(ReflectionRequest("lessons", parts, self.settings.temperature))
-        return format_bullets(
-            parse_bullets(text_between(reply, "<lessons>", "</lessons>"))[:MAX_LESSONS_PER_BLOCK]
-        )
+        lessons = prompting.parse_bullets(prompting.text_between(reply, "<lessons>", "</lessons>"))
+        return prompting.format_bullets(lessons[:MAX_LESSONS_PER_BLOCK])
 
 
 @dataclass(frozen=True)
@@ -180,9 +165,7 @@ class CoalitionGame:
         return list(dict.fromkeys(frozenset(o[:size]) for size in sizes for o in self.permutations))
 
     def shapley_values(self, values: Mapping[Coalition, float]) -> dict[str, float]:
-        """Each player's Shapley value. They sum to the full coalition's value minus the empty
-        one's.
-        """
+        """Each player's Shapley value. They sum to the full coalition's gain over the empty one."""
         return {player: self._shapley_value(player, values) for player in self.players}
 
     def _shapley_value(self, player: str, values: Mapping[Coalition, float]) -> float:
@@ -190,9 +173,8 @@ class CoalitionGame:
             return values[before | {player}] - values[before]
 
         if self.permutations:
-            return fmean(
-                gain(frozenset(order[: order.index(player)])) for order in self.permutations
-            )
+            ahead = (order[: order.index(player)] for order in self.permutations)
+            return fmean(gain(frozenset(players)) for players in ahead)
         n = len(self.players)
         return sum(
             factorial(len(others)) * factorial(n - len(others) - 1) / factorial(n) * gain(others)
@@ -213,9 +195,7 @@ def _evaluate_coalitions(
         BundleTrial(search.best, rows, [p for p in game.players if p not in c]) for c in coalitions
     ]
     rollouts = dict(zip(coalitions, search.run_all(trials, paired=True), strict=True))
-    values = game.shapley_values(
-        {coalition: mean_score(records) for coalition, records in rollouts.items()}
-    )
+    values = game.shapley_values({c: mean_score(records) for c, records in rollouts.items()})
     shapley: dict[str, float] = {}
     for member in search.scope.layout.members:
         if member.name in values:

@@ -10,17 +10,10 @@ from functools import partial
 from openvlharness.optimizers import prompting
 from openvlharness.optimizers.methods.gepa import BatchRefusedError, GepaEngine, GepaEngineSettings
 from openvlharness.optimizers.methods.method import Method, Temperature
-from openvlharness.optimizers.prompting import (
-    fill_template,
-    last_code_block,
-    make_excerpt,
-    text_between,
-)
+from openvlharness.optimizers.prompting import fill_template, make_excerpt, text_between
 from openvlharness.optimizers.records import RolloutRecord
 from openvlharness.optimizers.reflection import ReflectionRequest
 from openvlharness.optimizers.search import Search, SearchScope
-
-PROMPT_OPEN_TAG, PROMPT_CLOSE_TAG = "<prompt>", "</prompt>"
 
 
 class MamutGepa(Method):
@@ -43,12 +36,8 @@ class MamutGepa(Method):
         return 2 * (len(scope.validation) + self.settings.minibatch_size)
 
     def run(self, search: Search) -> str:
-        engine = GepaEngine(
-            search=search,
-            settings=self.settings,
-            propose=partial(self._propose, search),
-            whole_batches=True,
-        )
+        propose = partial(self._propose, search)
+        engine = GepaEngine(search, self.settings, propose, whole_batches=True)
         try:
             return str(engine.run(lambda: None if search.remaining else "native_gepa_stop"))
         except BatchRefusedError:
@@ -78,20 +67,14 @@ class MamutGepa(Method):
             contract=prompting.answer_instruction(search),
             cases=prompting.number_cases(cases),
         )
-        return parse_proposed_prompt(
-            search.reflect(ReflectionRequest("mutate", parts, self.settings.temperature))
-        )
+        reply = search.reflect(ReflectionRequest("mutate", parts, self.settings.temperature))
+        return parse_proposed_prompt(reply)
 
 
 def parse_proposed_prompt(reply: str) -> str:
     """Extract a proposed prompt: from `<prompt>` tags, else a code block, else an unclosed tag."""
-    unclosed = (
-        reply.rpartition(PROMPT_OPEN_TAG)[2].removesuffix(PROMPT_CLOSE_TAG).strip()
-        if PROMPT_OPEN_TAG in reply
-        else ""
-    )
+    _, opened, rest = reply.rpartition("<prompt>")
+    unclosed = rest.partition("</prompt>")[0].strip() if opened else ""
     return (
-        text_between(reply, PROMPT_OPEN_TAG, PROMPT_CLOSE_TAG)
-        or last_code_block(reply)
-        or unclosed.partition(PROMPT_CLOSE_TAG)[0].strip()
+        text_between(reply, "<prompt>", "</prompt>") or prompting.last_code_block(reply) or unclosed
     )

@@ -7,7 +7,7 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, combinations, cycle, islice, pairwise, product, zip_longest
 from typing import Annotated
 
@@ -87,11 +87,7 @@ class Mapro(Method):
         return 2 * len(scope.train)
 
     def run(self, search: Search) -> str:
-        rater = CandidateRater(
-            search=search,
-            probe_tokens=self.settings.probe_max_tokens,
-            judge_tokens=self.settings.judge_max_tokens,
-        )
+        rater = CandidateRater(search, self.settings)
         stop_reason = self._run_rounds(search, rater)
         if rater.unparsed > rater.requested / 2:
             search.warn(
@@ -203,11 +199,7 @@ def mutate_pools(
     """
     best, feedback = search.best, _failure_feedback(search, records)
     blamed = collect_blame(search, records)
-    wanted = [
-        (role, edit)
-        for role in best.roles
-        for edit in islice(cycle(MUTATION_INSTRUCTIONS), size - 1)
-    ]
+    wanted = list(product(best.roles, islice(cycle(MUTATION_INSTRUCTIONS), size - 1)))
     requests = []
     for role, edit in wanted:
         fields = {"team": prompting.describe_team(search, role), "prompt": best[role], "edit": edit}
@@ -229,34 +221,27 @@ def collect_blame(search: Search, records: Sequence[RolloutRecord]) -> dict[str,
     parents, requests = _upstream_roles(search), []
     cases = [(record, role) for record in _failures(records)[:MAX_BLAMED_ROWS] for role in parents]
     for record, role in cases:
+        outputs = {parent: prompting.role_output(record, parent) for parent in parents[role]}
         case = [
             *prompting.task_parts(search, record.example_id, 1500),
-            *(
-                make_excerpt(f"From {p}", prompting.role_output(record, p), 1500)
-                for p in parents[role]
-            ),
+            *(make_excerpt(f"From {parent}", outputs[parent], 1500) for parent in parents[role]),
             make_excerpt("What you made of it", prompting.role_output(record, role), 1500),
             prompting.outcome_excerpt(record),
         ]
         parts = fill_template("mapro_blame", role=role, parents=", ".join(parents[role]), case=case)
         requests.append(ReflectionRequest("blame", parts, BLAME_TEMPERATURE))
-    sentences_by_role: dict[str, dict[str, None]] = {}
+    complaints: dict[str, dict[str, None]] = {}
     for (_, role), reply in zip(cases, search.reflect_all(requests), strict=True):
         for parent, sentence in read_blame(reply).items():
             if parent in parents[role] and sentence.strip(" .*").upper() != "OK":
-                sentences_by_role.setdefault(parent, {})[sentence.strip()] = None
-    return {
-        role: truncate_middle(" ".join(sentences), 800)
-        for role, sentences in sentences_by_role.items()
-    }
+                complaints.setdefault(parent, {})[sentence.strip()] = None
+    return {role: truncate_middle(" ".join(found), 800) for role, found in complaints.items()}
 
 
 def read_blame(reply: str) -> dict[str, str]:
     """Parse a reply's `BLAME role: text` lines. Quoted lines are ignored, and the last one wins."""
-    lines = unquoted_matches(
-        r"(?-i:BLAME) +\W*([\w-]+)[^\w\n:]*:\**[ \t]*(.+)", verdict_text(reply)
-    )
-    return {line[1]: line[2] for line in lines}
+    pattern = r"(?-i:BLAME) +\W*([\w-]+)[^\w\n:]*:\**[ \t]*(.+)"
+    return {line[1]: line[2] for line in unquoted_matches(pattern, verdict_text(reply))}
 
 
 def _upstream_roles(search: Search) -> Mapping[str, Sequence[str]]:
@@ -299,7 +284,8 @@ def _rating(text: str) -> float | None:
     if not (found := RATING.match(text)):
         return None
     value = float(found["value"].replace(",", "."))
-    default_scale = 100 if found["percent"] else 1 if value <= 1 else 10 if value <= 10 else 100
+    smallest_scale = next((scale for scale in (1, 10) if value <= scale), 100)
+    default_scale = 100 if found["percent"] else smallest_scale
     return min(1.0, max(0.0, value / int(found["scale"] or default_scale)))
 
 
@@ -315,7 +301,7 @@ class CandidateRatings:
     """For each (sender, receiver), the mean rating of the hand-off for each pair of candidates."""
 
 
-@dataclass(kw_only=True)
+@dataclass
 class CandidateRater:
     """Rates candidate prompts with the task model, and turns the ratings into factors.
 
@@ -323,15 +309,13 @@ class CandidateRater:
     """
 
     search: Search
-    probe_tokens: int
-    judge_tokens: int
+    settings: Mapro.Settings
     requested: int = 0
     unparsed: int = 0
-    _demos: defaultdict[tuple[str, str], deque[str]] = field(
-        default_factory=lambda: defaultdict(lambda: deque(maxlen=MAX_STORED_DEMOS))
-    )
 
     def __post_init__(self) -> None:
+        self._demos: defaultdict[tuple[str, str], deque[str]]
+        self._demos = defaultdict(lambda: deque(maxlen=MAX_STORED_DEMOS))
         layout = self.search.scope.layout
         role = {member.name: member.role for member in layout.members}
         self._members = Counter(role.values())
@@ -346,7 +330,7 @@ class CandidateRater:
                 "probe",
                 role_input,
                 RATING_TEMPERATURE,
-                max_tokens=self.probe_tokens,
+                max_tokens=self.settings.probe_max_tokens,
                 system=pools[role][k],
                 allow_truncated=True,
             )
@@ -412,20 +396,14 @@ class CandidateRater:
             received = list(record.messages)
         elif scope.manager:
             received, max_chars = [] if role == scope.manager else received[-2:], 700
-        messages = (
-            [make_excerpt("Messages", prompting.format_transcript(received, max_chars), 6000)]
-            if received
-            else []
-        )
-        return [*prompting.task_parts(self.search, record.example_id, 1500), *messages]
+        parts = prompting.task_parts(self.search, record.example_id, 1500)
+        if received:
+            transcript = prompting.format_transcript(received, max_chars)
+            parts.append(make_excerpt("Messages", transcript, 6000))
+        return parts
 
     def _rating_request(
-        self,
-        template: str,
-        role: str,
-        role_input: Sequence[MessagePart],
-        output: str,
-        **fields: str,
+        self, template: str, role: str, given: Sequence[MessagePart], output: str, **fields: str
     ) -> ReflectionRequest:
         kinds = [
             [make_excerpt(f"{kind} output", text, 500) for text in self._demos[role, kind]]
@@ -433,12 +411,11 @@ class CandidateRater:
         ]
         demos = list(filter(None, chain.from_iterable(zip_longest(*kinds))))[:MAX_PROMPT_DEMOS]
         fields["duty"] = truncate_middle(fields["duty"], 3000)
-        output_excerpt = make_excerpt("The output to rate", output, 2000)
-        parts = fill_template(
-            template, role=role, demos=demos, given=role_input, output=output_excerpt, **fields
-        )
+        rated = make_excerpt("The output to rate", output, 2000)
+        parts = fill_template(template, role=role, demos=demos, given=given, output=rated, **fields)
+        cap = self.settings.judge_max_tokens
         return ReflectionRequest(
-            "rate", parts, RATING_TEMPERATURE, max_tokens=self.judge_tokens, allow_truncated=True
+            "rate", parts, RATING_TEMPERATURE, max_tokens=cap, allow_truncated=True
         )
 
     def _mean_ratings(self, groups: Sequence[Sequence[ReflectionRequest]]) -> NDArray[np.float64]:

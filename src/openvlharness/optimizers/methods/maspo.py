@@ -7,7 +7,7 @@ from __future__ import annotations
 import random
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import fmean
 
 from openvlharness.base.parsing import parse_verdict, unquoted_matches, verdict_text
@@ -65,16 +65,7 @@ class Maspo(Method):
         scope, settings = search.scope, self.settings
         generator, buffers = random.Random(scope.seed), dict[str, list[str]]()
         order = sorted(scope.roles, key=lambda role: role == scope.manager)
-        roles = [
-            _RoleBeamSearch(
-                name=name,
-                search=search,
-                settings=settings,
-                generator=generator,
-                hard_row_buffers=buffers,
-            )
-            for name in order
-        ]
+        roles = [_RoleBeamSearch(name, search, settings, generator, buffers) for name in order]
         for depth in range(0, settings.max_depth, settings.steps_per_turn):
             for role in roles:
                 role.rescore_beam()
@@ -85,7 +76,7 @@ class Maspo(Method):
         return "maximum_search_depth" if search.remaining else "budget"
 
 
-@dataclass(kw_only=True)
+@dataclass
 class _RoleBeamSearch:
     """The beam search over one role's prompt, while the other roles keep their best prompts."""
 
@@ -95,17 +86,17 @@ class _RoleBeamSearch:
     generator: random.Random
     hard_row_buffers: dict[str, list[str]]
     """Each role's hard rows, shared so that the roles after it train on them."""
-    beam: Beam = field(init=False)
 
     def __post_init__(self) -> None:
         scope = self.search.scope
-        self.beam, self._best = {scope.seed_bundle[self.name]: 0.0}, 0.0
-        is_worker = scope.manager not in (None, self.name)
+        self.beam: Beam = {scope.seed_bundle[self.name]: 0.0}
+        self._best = 0.0
         flow = [(worker, manager) for manager, worker in scope.edges] if scope.manager else []
         flow += scope.edges if scope.layout.topology == "sequential" else []
         self._successor = next((after for role, after in flow if role == self.name), None)
         self._predecessors = [before for before, role in flow if role == self.name]
-        self._predecessors += [str(scope.manager)] * is_worker
+        if scope.manager and scope.manager != self.name:
+            self._predecessors.append(scope.manager)
         self._judged = self.name if self._successor else None
 
     def rescore_beam(self) -> None:
@@ -160,19 +151,15 @@ class _RoleBeamSearch:
         halves = [half for half in (records[:middle], records[middle:]) if half]
         replies = search.reflect_all([self._mutation_request(parent, half) for half in halves])
         children = [text_between(reply, "<prompt>", "</prompt>") for reply in replies]
-        new_children = [
-            child for child in dict.fromkeys(children) if child not in ("", parent.strip())
-        ]
+        fresh = [child for child in dict.fromkeys(children) if child not in ("", parent.strip())]
         rows = [record.example_id for record in records]
         trials = [
             BundleTrial(search.best | {self.name: child}, rows, reuse_seeds_of=records)
-            for child in new_children
+            for child in fresh
         ]
         wins = {
-            child: compare_with_parent(
-                search, records, child_records, self._judged, self._successor
-            )
-            for child, child_records in zip(new_children, search.run_all(trials), strict=True)
+            child: compare_with_parent(search, records, rollouts, self._judged, self._successor)
+            for child, rollouts in zip(fresh, search.run_all(trials), strict=True)
         }
         return [(child, wins.get(child)) for child in children]
 
@@ -242,12 +229,10 @@ def joint_score(metric: float, local: float | None = None, lookahead: float | No
     """MASPO's weighted mean of the three win rates, minus 0.5. Positive if the child is better."""
     if local is None:
         rate = metric
+    elif lookahead is None:
+        rate = 0.7 * local + 0.3 * metric
     else:
-        rate = (
-            0.7 * local + 0.3 * metric
-            if lookahead is None
-            else 0.4 * (local + lookahead) + 0.2 * metric
-        )
+        rate = 0.4 * (local + lookahead) + 0.2 * metric
     return round(rate - TIE, 12)
 
 
@@ -268,15 +253,11 @@ def compare_with_parent(
         old.example_id: TIE if new.score == old.score else float(new.score > old.score)
         for old, new in pairs
     }
-    reached_successor = [
-        pair
-        for pair in pairs
-        if lookahead and all(record.messages_from(lookahead) for record in pair)
-    ]
+    reached = [p for p in pairs if lookahead and all(r.messages_from(lookahead) for r in p)]
     return PairwiseWins(
         metric,
         _judge_pairs(search, pairs, local) if local else {},
-        _judge_pairs(search, reached_successor, lookahead) if lookahead else {},
+        _judge_pairs(search, reached, lookahead) if lookahead else {},
     )
 
 

@@ -8,8 +8,7 @@ import math
 import random
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
@@ -88,13 +87,7 @@ class Maspob(Method):
                 search.warn(f"Only {len(pool)} of {settings.variants} variants of {role} are valid")
         if all(len(pool) == 1 for pool in pools.values()):
             return "no_valid_variants"
-        bandit = _PromptBandit(
-            search=search,
-            settings=settings,
-            pools=pools,
-            rows=EpochSampler(scope.train, generator),
-            seed=seed,
-        )
+        bandit = _PromptBandit(search, settings, pools, EpochSampler(scope.train, generator), seed)
         warm_up = min(settings.warm_up, max(1, scope.budget // settings.batch_size - 1))
         bandit.pull([[generator.randrange(len(p)) for p in pools.values()] for _ in range(warm_up)])
         current: Combination | None = None
@@ -106,7 +99,7 @@ class Maspob(Method):
             bandit.pull([current])
 
 
-@dataclass(kw_only=True)
+@dataclass
 class _PromptBandit:
     """The bandit's state: the combinations of prompts that were tried, and their mean scores."""
 
@@ -115,17 +108,17 @@ class _PromptBandit:
     pools: dict[str, list[str]]
     rows: EpochSampler
     seed: int
-    pulled: list[Combination] = field(default_factory=list)
-    rewards: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.pulled: list[Combination] = []
+        self.rewards: list[float] = []
         self._vectors = [self.search.embed(pool) for pool in self.pools.values()]
+        position = self.search.scope.roles.index
+        self._edges = [(position(a), position(b)) for a, b in self.search.scope.edges]
 
     def bundle(self, combination: Combination) -> PromptBundle:
-        pools = self.pools.items()
-        return PromptBundle(
-            {role: pool[k] for (role, pool), k in zip(pools, combination, strict=True)}
-        )
+        choices = zip(self.pools.items(), combination, strict=True)
+        return PromptBundle({role: pool[k] for (role, pool), k in choices})
 
     def pull(self, combinations: Sequence[Combination]) -> None:
         size = self.settings.batch_size
@@ -137,9 +130,8 @@ class _PromptBandit:
 
     def recommend(self, current: Combination | None) -> list[Combination]:
         """Two combinations: the tried one that is predicted best, and the one to try next."""
-        return self.search.remember(
-            [self.pulled, self.rewards], lambda: self._fit_and_recommend(current)
-        )
+        history = [self.pulled, self.rewards]
+        return self.search.remember(history, lambda: self._fit_and_recommend(current))
 
     def _fit_and_recommend(self, current: Combination | None) -> list[Combination]:
         """Refit the network, then maximise the upper confidence bound by coordinate ascent."""
@@ -168,11 +160,6 @@ class _PromptBandit:
         by_role = zip(self._vectors, np.array(combinations).T, strict=True)
         return np.stack([vectors[chosen] for vectors, chosen in by_role], axis=1)
 
-    @cached_property
-    def _edges(self) -> list[tuple[int, int]]:
-        position = self.search.scope.roles.index
-        return [(position(sender), position(reader)) for sender, reader in self.search.scope.edges]
-
 
 def _flatten(embedded: NDArray[np.float32]) -> NDArray[np.float64]:
     return embedded.reshape(len(embedded), -1).astype(np.float64)
@@ -194,11 +181,7 @@ def linucb_bonus(candidates: Vectors, pulled: Vectors, weight: float) -> Vectors
 def write_variants(
     search: Search, role: str, size: int, temperature: float, generator: random.Random
 ) -> list[str]:
-    """Rewrite a role's seed prompt in different styles, to get a pool of `size` with the seed
-    first.
-
-    The pool is smaller if too few rewrites are valid.
-    """
+    """A pool of up to `size` prompts: a role's seed, then valid rewrites in different styles."""
     seed, roles = search.scope.seed_bundle[role], search.scope.roles
     required = ", ".join(sorted(interface_tokens(seed, roles))) or "(none)"
     fields = {"team": prompting.describe_team(search, role), "prompt": seed, "kept": required}

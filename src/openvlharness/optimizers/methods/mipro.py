@@ -75,10 +75,8 @@ class Mipro(Method):
             search, settings.candidates, settings.max_demos, demo_budget, generator
         )
         texts = propose_instructions(search, demos, settings.temperature, generator)
-        options: dict[str, Sequence[object]] = {
-            f"{role}.instruction": texts[role] for role in scope.roles
-        }
-        options |= {f"{role}.demos": demos[role] for role in scope.roles}
+        sizes = {f"{role}.instruction": len(texts[role]) for role in scope.roles}
+        sizes |= {f"{role}.demos": len(demos[role]) for role in scope.roles}
 
         def bundle_of(choice: Mapping[str, int]) -> PromptBundle:
             prompts = {}
@@ -93,8 +91,8 @@ class Mipro(Method):
             search.note("trial", choice=choice, bundle=bundle.sha256, validation=mean)
             return mean
 
-        best = score(seed_choice := dict.fromkeys(options, 0))
-        with _optuna_study(options, seed_choice, best, SEED_BASE + scope.seed) as (study, space):
+        best = score(seed_choice := dict.fromkeys(sizes, 0))
+        with _optuna_study(sizes, seed_choice, best, SEED_BASE + scope.seed) as (study, space):
             for _ in range(settings.trials):
                 if not search.remaining:
                     return "rollout_budget_spent"
@@ -108,15 +106,13 @@ class Mipro(Method):
 
 @contextmanager
 def _optuna_study(
-    options: Mapping[str, Sequence[object]], first: Mapping[str, int], score: float, seed: int
+    sizes: Mapping[str, int], first: Mapping[str, int], score: float, seed: int
 ) -> Iterator[tuple[Any, Any]]:
-    """Create a TPE study that knows the seed's score, and its search space. Optuna's logs are
-    muted.
-    """
+    """Yield a TPE study that knows the seed's score, and its search space, with logging muted."""
     import optuna
     from optuna.distributions import CategoricalDistribution
 
-    space = {name: CategoricalDistribution(range(len(items))) for name, items in options.items()}
+    space = {name: CategoricalDistribution(range(size)) for name, size in sizes.items()}
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
@@ -142,11 +138,8 @@ def bootstrap_demo_sets(
         is_last = number == sets - 1
         rows = train if is_last else generator.sample(train, len(train))
         wanted = max_demos if is_last else generator.randint(1, max_demos)
-        found.append(
-            _collect_successes(
-                search, rows, wanted, (max_rollouts - search.spent) // (sets - number)
-            )
-        )
+        max_rows = (max_rollouts - search.spent) // (sets - number)
+        found.append(_collect_successes(search, rows, wanted, max_rows))
     search.note("demos", rows=[[record.example_id for record in records] for records in found])
     return {
         role: [
@@ -190,10 +183,7 @@ def _make_demo(search: Search, record: RolloutRecord, role: str) -> Json:
 
 
 def propose_instructions(
-    search: Search,
-    demos: Mapping[str, Sequence[Demos]],
-    temperature: float,
-    generator: random.Random,
+    search: Search, demos: Mapping[str, list[Demos]], temperature: float, generator: random.Random
 ) -> dict[str, list[str]]:
     """Propose one instruction for each of a role's demonstration sets.
 
@@ -214,9 +204,8 @@ def propose_instructions(
     if not wanted:
         return texts
     notes = reflect_all("notes", [{"rows": batch} for batch in _data_batches(search)])
-    [data] = reflect_all(
-        "summary", [{"notes": [make_excerpt("Notes", text, 2000) for text in notes]}]
-    )
+    excerpts = [make_excerpt("Notes", text, 2000) for text in notes]
+    [data] = reflect_all("summary", [{"notes": excerpts}])
     prompts = [make_excerpt(f"The instructions of {role}", seed[role], 3000) for role in demos]
     template_fields: list[dict[str, object]] = [
         {
@@ -252,9 +241,7 @@ def _data_batches(search: Search) -> list[list[MessagePart]]:
         for position, row in enumerate(rows)
     ]
     starts = range(0, len(cases), ROWS_PER_BATCH)
-    return [
-        prompting.number_cases(cases[start : start + ROWS_PER_BATCH], "Row") for start in starts
-    ]
+    return [prompting.number_cases(cases[i : i + ROWS_PER_BATCH], "Row") for i in starts]
 
 
 def _demos_from(sets: Sequence[Demos], index: int) -> Demos:

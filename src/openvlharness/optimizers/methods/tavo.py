@@ -19,13 +19,7 @@ from openvlharness.base.text import Json, find_json_values, json_hash, truncate_
 from openvlharness.models.types import MessagePart
 from openvlharness.optimizers import prompting
 from openvlharness.optimizers.methods.method import Method, Temperature, UnitFraction
-from openvlharness.optimizers.prompting import (
-    fill_template,
-    format_bullets,
-    make_excerpt,
-    parse_bullets,
-    text_between,
-)
+from openvlharness.optimizers.prompting import fill_template, format_bullets, make_excerpt
 from openvlharness.optimizers.records import PromptBundle, RolloutMessage, RolloutRecord, mean_score
 from openvlharness.optimizers.reflection import ReflectionRequest
 from openvlharness.optimizers.search import Search, SearchScope
@@ -96,9 +90,8 @@ class Tavo(Method):
                 newest, score = candidate, mean_score(search.run(candidate, validation))
                 adopted = round(score - seed_score, 9) >= settings.min_gain and score >= best
                 search.note("attempt", bundle=candidate.sha256, validation=score, adopted=adopted)
-                comparison = (
-                    f"against the seed's {seed_score:.2f}, and was {'kept' if adopted else 'not'}"
-                )
+                outcome = "kept" if adopted else "not"
+                comparison = f"against the seed's {seed_score:.2f}, and was {outcome}"
                 history.append(f"Revision {len(history) + 1} scored {score:.2f} {comparison}.")
                 if adopted:
                     best, failed = score, 0
@@ -115,49 +108,37 @@ class Tavo(Method):
         return min(train, len(scope.train)), min(len(scope.validation), affordable)
 
     def _propose(
-        self,
-        search: Search,
-        newest: PromptBundle,
-        records: Sequence[RolloutRecord],
-        history: Sequence[str],
+        self, search: Search, newest: PromptBundle, records: list[RolloutRecord], history: list[str]
     ) -> PromptBundle | None:
-        """Review the newest bundle's rollouts, and return a revised bundle. None if nothing
-        changes.
-        """
+        """Review the newest bundle's rollouts, and return its revision. None if nothing changes."""
         settings, seed = self.settings, search.scope.seed_bundle
-        temperature = settings.temperature
-        ratings = (
-            rate_segments(search, records, settings.mode == "paper") if settings.credit else {}
-        )
+        temperature, is_paper = settings.temperature, settings.mode == "paper"
+        ratings = rate_segments(search, records, by_role=is_paper) if settings.credit else {}
         reviews = review_roles(
             search, newest, records, ratings, history=history, temperature=temperature
         )
-        if settings.mode == "paper":
-            by_role = {role: [r for r in reviews if r.role == role] for role in seed.roles}
+        if is_paper:
             digests = {
-                role: summarise_reviews(search, by_role[role], temperature) for role in by_role
+                role: summarise_reviews(search, [r for r in reviews if r.role == role], temperature)
+                for role in seed.roles
             }
             revised = self._rewrite(search, newest, digests)
             return None if revised == newest else revised
         if not (pooled := summarise_reviews(search, reviews, temperature)):
             return None
-        parts = fill_template(
-            "tavo_rules",
-            team=prompting.describe_team(search),
-            digest=make_excerpt("Digest", pooled, 4100),
-        )
+        digest = make_excerpt("Digest", pooled, 4100)
+        parts = fill_template("tavo_rules", team=prompting.describe_team(search), digest=digest)
         reply = search.reflect(ReflectionRequest("rules", parts, temperature))
-        if not (
-            rules := parse_bullets(text_between(reply, "<rules>", "</rules>") or reply)[:MAX_RULES]
-        ):
+        rules = prompting.parse_bullets(
+            prompting.text_between(reply, "<rules>", "</rules>") or reply
+        )[:MAX_RULES]
+        if not rules:
             return None
         # Strip any overlay from an earlier job, so that a prompt never has two.
         base = PromptBundle({role: without_overlay(prompt) for role, prompt in seed.roles.items()})
         if settings.mode == "hybrid":
             base = self._rewrite(search, base, dict.fromkeys(base.roles, pooled))
-        return PromptBundle(
-            {role: with_overlay(prompt, rules) for role, prompt in base.roles.items()}
-        )
+        return PromptBundle({role: with_overlay(base[role], rules) for role in base.roles})
 
     def _rewrite(
         self, search: Search, bundle: PromptBundle, digests: Mapping[str, str]
@@ -168,12 +149,9 @@ class Tavo(Method):
             team = prompting.describe_team(search, role)
             parts = fill_template("tavo_rewrite", team=team, prompt=bundle[role], digest=excerpt)
             requests.append(ReflectionRequest("rewrite", parts, self.settings.temperature))
-        prompts = (
-            text_between(reply, "<prompt>", "</prompt>") for reply in search.reflect_all(requests)
-        )
-        return bundle | {
-            role: prompt for role, prompt in zip(roles, prompts, strict=True) if prompt
-        }
+        replies = search.reflect_all(requests)
+        prompts = (prompting.text_between(reply, "<prompt>", "</prompt>") for reply in replies)
+        return bundle | {role: text for role, text in zip(roles, prompts, strict=True) if text}
 
 
 def with_overlay(prompt: str, rules: Sequence[str]) -> str:
@@ -214,26 +192,22 @@ def rate_segments(
 
     If `by_role`, each role within a segment is rated separately.
     """
-    requests, rated_segments = [], []
+    requests, subjects = [], []
     for record in records:
         segments = split_segments(record.messages, search.scope.manager)
         task = prompting.task_parts(search, record.example_id, 1000, include_images=False)
+        transcripts = [prompting.format_transcript(segment) for segment in segments]
         for number, segment in enumerate(segments):
-            earlier = [
-                make_excerpt("Earlier", prompting.format_transcript(s), 500)
-                for s in segments[:number]
-            ]
-            excerpt = make_excerpt("The stretch to rate", prompting.format_transcript(segment), 800)
+            earlier = [make_excerpt("Earlier", text, 500) for text in transcripts[:number]]
+            excerpt = make_excerpt("The stretch to rate", transcripts[number], 800)
             case = [*task, *earlier, excerpt, prompting.outcome_excerpt(record)]
             roles = list(dict.fromkeys(message.source for message in segment))
             for rated in roles if by_role else [", ".join(roles)]:
                 parts = fill_template("tavo_credit", case=case, rated=rated)
                 requests.append(ReflectionRequest("credit", parts, RATING_TEMPERATURE))
-                rated_segments.append((record.example_id, {"stretch": number + 1, "roles": rated}))
+                subjects.append((record.example_id, {"stretch": number + 1, "roles": rated}))
     ratings: dict[str, list[Json]] = {}
-    for (row, segment_info), reply in zip(
-        rated_segments, search.reflect_all(requests), strict=True
-    ):
+    for (row, segment_info), reply in zip(subjects, search.reflect_all(requests), strict=True):
         if rating := last_json_object(reply):
             ratings.setdefault(row, []).append(rating | segment_info)
     return ratings
@@ -258,13 +232,10 @@ def review_roles(
     requests = []
     for record, role in cases:
         rated = json.dumps(ratings.get(record.example_id, []), ensure_ascii=False)
+        transcript = prompting.format_transcript(record.messages[-MAX_REVIEW_MESSAGES:], 500)
         case: list[MessagePart] = [
             *prompting.task_parts(search, record.example_id, 1500),
-            make_excerpt(
-                "Transcript",
-                prompting.format_transcript(record.messages[-MAX_REVIEW_MESSAGES:], 500),
-                14000,
-            ),
+            make_excerpt("Transcript", transcript, 14000),
             *prompting.tool_call_parts(record, role),
             prompting.outcome_excerpt(record),
             *([make_excerpt("Ratings of its stretches", rated, 3000)] if ratings else []),
@@ -273,29 +244,22 @@ def review_roles(
         team = prompting.describe_team(search, role)
         parts = fill_template("tavo_review", team=team, prompt=bundle[role], case=case)
         requests.append(ReflectionRequest("review", parts, temperature))
-    replies = map(last_json_object, search.reflect_all(requests))
-    return [
-        RoleReview(role, content)
-        for (_, role), content in zip(cases, replies, strict=True)
-        if content
-    ]
+    replies = zip(cases, map(last_json_object, search.reflect_all(requests)), strict=True)
+    return [RoleReview(role, content) for (_, role), content in replies if content]
 
 
 def summarise_reviews(search: Search, reviews: Sequence[RoleReview], temperature: float) -> str:
     """Condense reviews into one digest of edits and suggestions. Empty if they propose none."""
-    sections = {
-        f"To {kind}": edits for kind, edits in _merge_edits(search, reviews, temperature).items()
-    }
+    merged = _merge_edits(search, reviews, temperature)
+    sections = {f"To {kind}": edits for kind, edits in merged.items()}
     for kind in SUGGESTION_KINDS:
         distinct = dict.fromkeys(_collect_items(reviews, "suggestions", kind))
         sections[f"Suggestions on {kind}"] = list(distinct)[:MAX_SUGGESTIONS]
     if not any(sections.values()):
         return ""
     sections["Mean scores, from 1 to 10"] = _mean_scores(reviews)
-    text = "\n\n".join(
-        f"{title}:\n{format_bullets(items)}" for title, items in sections.items() if items
-    )
-    return truncate_middle(text, MAX_DIGEST_CHARS)
+    blocks = (f"{title}:\n{format_bullets(items)}" for title, items in sections.items() if items)
+    return truncate_middle("\n\n".join(blocks), MAX_DIGEST_CHARS)
 
 
 def _merge_edits(
@@ -305,11 +269,8 @@ def _merge_edits(
 
     If its reply cannot be parsed, the edits that were proposed more than once are used.
     """
-    pooled = {
-        kind: edits
-        for kind in MAX_EDITS_BY_KIND
-        if (edits := _collect_items(reviews, "edits", kind))
-    }
+    proposed = {kind: _collect_items(reviews, "edits", kind) for kind in MAX_EDITS_BY_KIND}
+    pooled = {kind: edits for kind, edits in proposed.items() if edits}
     requests = []
     for kind, edits in pooled.items():
         excerpt = make_excerpt("Proposals", format_bullets(edits), 12000)
@@ -328,9 +289,8 @@ def _collect_items(reviews: Iterable[RoleReview], group: str, kind: str) -> list
     found = []
     for review in reviews:
         grouped = review.content.get(group)
-        found += _flatten_texts(
-            (grouped if isinstance(grouped, dict) else review.content).get(kind)
-        )
+        holder = grouped if isinstance(grouped, dict) else review.content
+        found += _flatten_texts(holder.get(kind))
     return found
 
 

@@ -1,1 +1,1 @@
-"""`ovl doctor` and `ovl fetch`. Both learn what a set-up needs by using what it wires."""
+"""`ovl doctor` and `ovl fetch`, which both build the configured backends and call them."""

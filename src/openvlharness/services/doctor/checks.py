@@ -40,6 +40,7 @@ from openvlharness.runtime import Runtime
 from openvlharness.services.doctor.probes import (
     CheckResult,
     CheckRunner,
+    CheckStatus,
     ConfiguredBackend,
     ProbeWarning,
     backend_worker_url,
@@ -61,9 +62,8 @@ ROUTER_TIMEOUT_SECONDS = 10.0
 def run_checks(config: Config, runtime: Runtime, listener: EventListener) -> Iterator[CheckResult]:
     """Check every model, router, backend and plug-in of a configuration, downloading nothing."""
     with _hub_offline() as downloads_disabled:
-        checker = CheckRunner.from_config(
-            _with_few_retries(config), runtime, listener, downloads_disabled
-        )
+        checker = CheckRunner.from_config(_with_few_retries(config), runtime, listener)
+        checker = replace(checker, downloads_disabled=downloads_disabled)
         for name in config.services.models:
             yield from check_model(name, checker)
         if client := config.services.client:
@@ -157,6 +157,7 @@ class _ModelProbes:
 
     async def tool_call(self, context: Context) -> str:
         required = self._build.config.agent.strategy == "tools"
+        advice = f"{TOOL_CALLING_HINT}, or use --strategy guided"
         if not (await self._build.models.get().profile(context)).calls_tools:
             if required:
                 raise UnavailableError("it cannot call tools; use --strategy guided")
@@ -167,18 +168,12 @@ class _ModelProbes:
             if error.reason != "tools_refused":
                 raise
             if required:
-                raise UnavailableError(
-                    f"{error}; {TOOL_CALLING_HINT}, or use --strategy guided"
-                ) from None
-            raise ProbeWarning(
-                f"{error}, so the guided strategy is used; {TOOL_CALLING_HINT}"
-            ) from None
-        if not any(
-            call.name == PROBE_TOOL.name and not call.problem for call in reply.message.calls
-        ):
-            raise UnavailableError(
-                f"it made no valid call when told to; {TOOL_CALLING_HINT}, or use --strategy guided"
-            )
+                raise UnavailableError(f"{error}; {advice}") from None
+            fallback = f"{error}, so the guided strategy is used"
+            raise ProbeWarning(f"{fallback}; {TOOL_CALLING_HINT}") from None
+        calls = reply.message.calls
+        if not any(call.name == PROBE_TOOL.name and not call.problem for call in calls):
+            raise UnavailableError(f"it made no valid call when told to; {advice}")
         if reply.calls_in_text and self._served():
             raise ProbeWarning(
                 f"the server leaves calls in the text, where the client parses them; "
@@ -193,9 +188,8 @@ class _ModelProbes:
     async def _ask(
         self, context: Context, *parts: MessagePart, tools: tuple[ToolSpec, ...] = ()
     ) -> ModelReply:
-        request = ModelRequest(
-            (ChatMessage("user", parts, purpose="question"),), tools, role="probe"
-        )
+        message = ChatMessage("user", parts, purpose="question")
+        request = ModelRequest((message,), tools, role="probe")
         async with probe_timeout(served.base if (served := self._served()) else None):
             return await self._build.models.get(self._name).complete(request, context)
 
@@ -215,11 +209,12 @@ def _check_backend(configured: ConfiguredBackend, checker: CheckRunner) -> Itera
     try:
         backend = configured.resolve(build)
     except ConfigError as error:
-        yield CheckResult(
-            configured.key, "warning" if configured.optional else "failed", str(error)
-        )
+        status: CheckStatus = "warning" if configured.optional else "failed"
+        yield CheckResult(configured.key, status, str(error))
         return
     location = "the router" if routed else backend_worker_url(backend)
+    if location:  # `ovl fetch` cannot download another server's weights
+        checker = replace(checker, downloads_disabled=False)
     if not routed and isinstance(configured.settings, WebToolSection):
         location = web_backend_name(configured.settings, build)
     if location == "serper_image_search":

@@ -76,11 +76,8 @@ def download_all(
             yield checker.check("routing", partial(_fetch_embedder, build), optional=True)
     for configured in configured_backends(build):
         if _may_have_weights(configured, build):
-            yield checker.check(
-                configured.key,
-                partial(_fetch_backend, configured, build),
-                optional=configured.optional,
-            )
+            fetch = partial(_fetch_backend, configured, build)
+            yield checker.check(configured.key, fetch, optional=configured.optional)
     for name in data:
         yield checker.check(name, partial(_fetch_dataset, name, build))
 
@@ -134,10 +131,8 @@ async def _fetch_backend(
     if url := backend_worker_url(backend):
         return f"is served at {url}, and {NO_DOWNLOAD_MESSAGE}"
     if configured.key == "grounding":  # the probe would stop at the first of two models
-        names = [
-            await _run_until_downloaded(backend.detect(sample_image(), p, context))
-            for p in SAMPLE_PHRASES
-        ]
+        calls = (backend.detect(sample_image(), phrase, context) for phrase in SAMPLE_PHRASES)
+        names = [await _run_until_downloaded(call) for call in calls]
     else:
         assert configured.operation.probe is not None
         names = [await _run_until_downloaded(configured.operation.probe(backend, context))]

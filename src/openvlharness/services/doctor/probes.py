@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from openvlharness.backends.operations import MASKS, RECONSTRUCT, TRACKING, CachedBackend, Operation
@@ -23,16 +22,21 @@ from openvlharness.bootstrap.tools import TOOL_RECIPES, enabled_tools, resolve_b
 from openvlharness.config.load import backend_names_for
 from openvlharness.config.schema import Config
 from openvlharness.context import Context
+from openvlharness.hub.client import OfflineError
+from openvlharness.hub.models import NOT_DOWNLOADED_NOTE
 from openvlharness.runtime import Runtime
-from openvlharness.trajectory.events import EventListener, find_degradations
+from openvlharness.trajectory.events import (
+    EventListener,
+    NoteRecorded,
+    events_of_type,
+    find_degradations,
+)
 
 Probe = Callable[[Context], Awaitable[str]]
 """One health check. Returns what worked, or raises an error that names the cause and the fix."""
 
 PROBE_TIMEOUT_SECONDS = 60.0
-
-# An error that holds a URL came from a server, whose weights `ovl fetch` cannot download.
-_OFFLINE_ERROR = re.compile(r"(?!.*https?://).*cannot download (\S+): offline mode is on")
+CheckStatus = Literal["ok", "warning", "failed"]
 
 
 class ProbeWarning(OvlError):
@@ -59,7 +63,7 @@ class CheckResult:
     """The outcome of one health check, which is printed as one line."""
 
     subject: str
-    status: Literal["ok", "warning", "failed"]
+    status: CheckStatus
     text: str
 
 
@@ -72,19 +76,15 @@ class CheckRunner:
     """Receives the probes' events, such as download progress."""
     downloads_disabled: bool = False
     """Whether the doctor itself has put the model hub in offline mode."""
+    _fallback_causes: dict[str, str] = field(default_factory=dict)
+    """The missing download behind each kind of fallback. Only the first probe tries to download."""
 
     @classmethod
-    def from_config(
-        cls,
-        config: Config,
-        runtime: Runtime,
-        listener: EventListener,
-        downloads_disabled: bool = False,
-    ) -> CheckRunner:
+    def from_config(cls, config: Config, runtime: Runtime, listener: EventListener) -> CheckRunner:
         """Create a runner with the result cache off, since a cached result proves nothing."""
         config = config.without_cache()
         build = BuildContext(config, runtime, ConfiguredModels(config, runtime), {})
-        return cls(build, listener, downloads_disabled)
+        return cls(build, listener)
 
     def without_router(self) -> CheckRunner:
         config = self.build.config.without_router()
@@ -102,17 +102,22 @@ class CheckRunner:
             text = self.build.runtime.run(run())
         except Exception as error:
             logging.getLogger(__name__).debug("%s failed", subject, exc_info=True)
+            if isinstance(error, OfflineError) and (missing := self._missing_download(context)):
+                return CheckResult(subject, "warning", missing)
             cause = str(error) if isinstance(error, OvlError) else one_line(repr(error))
-            hint = self._not_downloaded_message(cause)
-            is_warning = optional or isinstance(error, ProbeWarning) or hint
-            return CheckResult(subject, "warning" if is_warning else "failed", hint or cause)
-        notes = [note.text for note in find_degradations(context.trajectory)]
-        warnings = dict.fromkeys(self._not_downloaded_message(note) or note for note in notes)
-        return CheckResult(subject, "warning" if notes else "ok", ". ".join([text, *warnings]))
+            is_warning = optional or isinstance(error, ProbeWarning)
+            return CheckResult(subject, "warning" if is_warning else "failed", cause)
+        notes = find_degradations(context.trajectory)
+        if missing := self._missing_download(context):
+            fallbacks = (note.kind for note in notes if note.kind.endswith("_fallback"))
+            self._fallback_causes.update(dict.fromkeys(fallbacks, missing))
+        warnings = dict.fromkeys(self._fallback_causes.get(note.kind, note.text) for note in notes)
+        return CheckResult(subject, "warning" if warnings else "ok", ". ".join([text, *warnings]))
 
-    def _not_downloaded_message(self, cause: str) -> str | None:
-        match = _OFFLINE_ERROR.match(cause) if self.downloads_disabled else None
-        return f"{match[1]} is not downloaded yet; run ovl fetch" if match else None
+    def _missing_download(self, context: Context) -> str | None:
+        """The note on the last model that a probe lacked only because downloads are disabled."""
+        notes = events_of_type(context.trajectory, NoteRecorded) if self.downloads_disabled else []
+        return next((n.text for n in reversed(notes) if n.kind == NOT_DOWNLOADED_NOTE), None)
 
 
 @dataclass(frozen=True)

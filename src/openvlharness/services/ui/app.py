@@ -61,20 +61,16 @@ def asset_routes() -> list[web.RouteDef]:
     def concatenate(names: tuple[str, ...], suffix: str) -> str:
         return "\n".join((page / f"{name}{suffix}").read_text("utf-8") for name in names)
 
-    script = bundle_scripts(
-        (*report.REPORT_SCRIPTS, "comparison", "job"), concatenate(SCRIPTS, ".js")
-    )
+    shared_scripts = (*report.REPORT_SCRIPTS, "comparison", "job")
+    script = bundle_scripts(shared_scripts, concatenate(SCRIPTS, ".js"))
     style = bundle_styles((*report.REPORT_STYLES, "charts")) + concatenate(STYLES, ".css")
+    photos = [file for file in examples.iterdir() if file.name.endswith(".jpg")]
     return [
         _static_route("/", (page / "index.html").read_bytes(), "text/html"),
         _static_route("/icon.svg", (page / "icon.svg").read_bytes(), "image/svg+xml"),
         _static_route("/page.js", script.encode(), "text/javascript"),
         _static_route("/page.css", style.encode(), "text/css"),
-        *(
-            _static_route(f"/examples/{file.name}", file.read_bytes(), "image/jpeg")
-            for file in examples.iterdir()
-            if file.name.endswith(".jpg")
-        ),
+        *(_static_route(f"/examples/{f.name}", f.read_bytes(), "image/jpeg") for f in photos),
     ]
 
 

@@ -91,11 +91,9 @@ class UploadStore:
             raise
         upload = self._files[path.name] = UploadedFile(path.name, name, size, parts)
         weakref.finalize(upload, path.unlink, missing_ok=True)
-        while (
-            len(self._files) > MAX_IMAGES
-            or sum(u.size for u in self._files.values()) > MAX_STORED_BYTES
-        ):
-            del self._files[next(iter(self._files))]
+        files = self._files
+        while len(files) > MAX_IMAGES or sum(u.size for u in files.values()) > MAX_STORED_BYTES:
+            del files[next(iter(files))]
         return upload
 
     def _open(self, path: Path, name: str) -> Sequence[Image | Video]:
@@ -115,9 +113,8 @@ class UploadStore:
         except ConnectionError:
             raise HttpError(400, "the upload was cut off") from None
         except OSError as error:
-            raise HttpError(
-                507, f"cannot store the file in {self._folder}: {error.strerror}"
-            ) from None
+            message = f"cannot store the file in {self._folder}: {error.strerror}"
+            raise HttpError(507, message) from None
 
 
 class ChatSession:
@@ -146,9 +143,8 @@ class ChatSession:
             if not events_of_type(self.context.trajectory.since(first), QuestionAsked):
                 self.context.record(QuestionAsked(text))
             status, cause = _classify_error(error)
-            self.context.record(
-                QuestionAnswered(status, "", time.monotonic() - started, error=cause)
-            )
+            seconds = time.monotonic() - started
+            self.context.record(QuestionAnswered(status, "", seconds, error=cause))
         finally:
             if answer and answer.text:
                 self._history += (
@@ -185,8 +181,7 @@ def _classify_error(error: Exception) -> tuple[AnswerStatus, str]:
 
 
 class UiChat:
-    """A chat in the web UI, with one session, or two side by side to compare with and without
-    tools.
+    """A chat in the web UI, with one session, or two that answer with and without tools.
 
     `revision` increases with each change, for long polling.
     """

@@ -114,10 +114,7 @@ class SolverFactory:
 
     @cached_property
     def menu(self) -> Json:
-        """The models and tools that the page offers.
-
-        It imports backends, so read it in a thread.
-        """
+        """The models and tools that the page offers. Blocking: it imports backends."""
         entry = self.config.services.models[self.config.main_model]
         without_flag = load_config(self.source, replace(self._options, strategy=None))
         tools = [(key, recipe.local) for key, recipe in TOOL_RECIPES.items()]
@@ -134,14 +131,10 @@ class SolverFactory:
         }
 
     def _initial_choice(self) -> SolverChoice:
-        config, build_context = self.config, self._build_context(self._options)
-        entry, off = (
-            config.services.models[config.main_model],
-            build_agent_or_team(build_context)[1],
-        )
-        tools = [
-            key for key, settings in enabled_tools(build_context) if settings and key not in off
-        ]
+        config, build = self.config, self._build_context(self._options)
+        entry = config.services.models[config.main_model]
+        off = build_agent_or_team(build).tools_off
+        tools = [key for key, settings in enabled_tools(build) if settings and key not in off]
         return SolverChoice(
             model=entry.name or entry.alias or "",
             strategy=config.agent.strategy,
@@ -161,26 +154,19 @@ class SolverFactory:
     def _build(self, choice: SolverChoice) -> BuiltSolver:
         build_context = self._build_context(self.options(choice))
         new_context = partial(create_context, build_context.config, self.runtime.pixel_cache)
-        return BuiltSolver(build_agent_or_team(build_context)[0], new_context)
+        return BuiltSolver(build_agent_or_team(build_context).solver, new_context)
 
     def _build_context(self, options: ConfigOverrides) -> BuildContext:
         config = load_config(self.source, options)
-        return BuildContext(
-            config, self.runtime, ConfiguredModels(config, self.runtime), self._backends
-        )
+        models = ConfiguredModels(config, self.runtime)
+        return BuildContext(config, self.runtime, models, self._backends)
 
 
 def _known_models() -> list[str]:
-    hosted = (
-        a for a, fields in load_registry().aliases.items() if fields.get("adapter") == "responses"
-    )
-    prefixes = (f"{provider}/" for provider in load_registry().providers)
-    return [
-        DEFAULT_CPU_MODEL,
-        DEFAULT_GPU_MODEL,
-        *prefixes,
-        *(f"openai/{alias}" for alias in hosted),
-    ]
+    registry = load_registry()
+    prefixes = [f"{provider}/" for provider in registry.providers]
+    hosted = [a for a, fields in registry.aliases.items() if fields.get("adapter") == "responses"]
+    return [DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL, *prefixes, *(f"openai/{a}" for a in hosted)]
 
 
 class AskRequest(BaseModel):
@@ -238,7 +224,7 @@ class ChatRoutes:
     async def _ask(self, request: web.Request) -> web.Response:
         body = await read_json(request.clone(client_max_size=MAX_QUESTION_BYTES))
         ask = validate_as(AskRequest, body)
-        chat = self._chat(ask.chat) if ask.chat else None
+        chat = self._find_chat(ask.chat) if ask.chat else None
         uploads = [self._uploads[id] for id in ask.uploads]
         if sum(len(upload.parts) for upload in uploads) > MAX_IMAGES:
             raise HttpError(413, f"a question may have at most {MAX_IMAGES:,} images and pages")
@@ -261,16 +247,14 @@ class ChatRoutes:
                 await chat.close()
 
     async def _list(self, _: web.Request) -> web.Response:
-        return json_response(
-            {"chats": [_chat_summary(chat) for chat in reversed(self._chats.values())]}
-        )
+        return json_response({"chats": list(map(_chat_summary, reversed(self._chats.values())))})
 
     async def _poll(self, request: web.Request) -> web.Response:
         """Long poll: wait until a chat is past `revision`, then return each session's new events.
 
         `seen0` and `seen1` are the numbers of events that the page already has.
         """
-        chat = self._chat(request.match_info["chat"])
+        chat = self._chat(request)
         await chat.wait_for_change(query_int(request, "revision", -1), LONG_POLL_SECONDS)
         choice, files = self._choice_by_chat[chat.id], [upload.name for upload in chat.uploads]
         export_args = self._solvers.source, self._solvers.options(choice), files, chat.questions[-1]
@@ -294,19 +278,20 @@ class ChatRoutes:
         )
 
     async def _stop(self, request: web.Request) -> web.Response:
-        await self._chat(request.match_info["chat"]).stop()
+        await self._chat(request).stop()
         return json_response({})
 
     async def _image(self, request: web.Request) -> web.Response:
-        chat = self._chat(request.match_info["chat"])
+        chat = self._chat(request)
         return await image_response(request, chat.image(request.match_info["image"]))
 
     async def _report(self, request: web.Request) -> web.Response:
-        return await report_response(
-            self._chat(request.match_info["chat"]).sessions[0].context.trajectory
-        )
+        return await report_response(self._chat(request).sessions[0].context.trajectory)
 
-    def _chat(self, id: str) -> UiChat:
+    def _chat(self, request: web.Request) -> UiChat:
+        return self._find_chat(request.match_info["chat"])
+
+    def _find_chat(self, id: str) -> UiChat:
         if id not in self._chats:
             reason = f"the server keeps its last {MAX_CHATS} until it stops"
             raise HttpError(404, f"this chat is gone ({reason}); ask a new question")
@@ -347,10 +332,8 @@ def to_python_code(
     source: ConfigSource, options: ConfigOverrides, files: Sequence[str], text: str
 ) -> str:
     """The Python program that asks the same question with the same settings."""
-    settings = (
-        f"{name}={_python_literal(value)}"
-        for name, value in _given_options(source, options).items()
-    )
+    given = _given_options(source, options)
+    settings = (f"{name}={_python_literal(value)}" for name, value in given.items())
     return (
         "from openvlharness import build_agent\n\n"
         f"agent = build_agent({', '.join(settings)})\n"
@@ -362,9 +345,7 @@ def to_python_code(
 def _given_options(source: ConfigSource, options: ConfigOverrides) -> Json:
     values: Json = {"config": os.fspath(source) if isinstance(source, str | os.PathLike) else None}
     values |= {name: getattr(options, name) for name in EXPORTED_OPTIONS}
-    return {
-        name: redact_settings(value) for name, value in values.items() if value not in (None, False)
-    }
+    return {name: redact_settings(v) for name, v in values.items() if v not in (None, False)}
 
 
 def _python_literal(value: object) -> str:

@@ -90,9 +90,7 @@ class RowIndex:
             return count != max_rows
 
     def filter(self, row_filter: RowFilter) -> tuple[list[RowKey], Counter[RowOutcome]]:
-        """The matching rows in dataset order, and the counts by outcome, ignoring the outcome
-        filter.
-        """
+        """The matching rows in dataset order, and each outcome's count under the other filters."""
         column, _, value = row_filter.label.partition("=")
         words = row_filter.text.casefold().split()
         with self._lock:
@@ -116,21 +114,18 @@ class RowIndex:
         labels: dict[str, list[str]] = {}
         for column, value in sorted(pairs):
             labels.setdefault(column, []).append(value)
-        categories = {
-            name: values for name, values in labels.items() if len(values) <= MAX_LABEL_VALUES
-        }
+        categories = {k: values for k, values in labels.items() if len(values) <= MAX_LABEL_VALUES}
         return {"labels": categories, "tools": sorted(tools)}
 
     def outcome(self, key: RowKey) -> RowOutcome:
-        """Classify a row.
-
-        As in the run's summary, an unanswered row is failed whatever it scored.
-        """
+        """Classify a row. As in the run's summary, an unanswered row failed whatever it scored."""
         if self._rows[key].failed:
             return "failed"
         if (score := self._score(key)) is None:
             return "unscored"
-        return "right" if score >= 1 else "partial" if score > 0 else "wrong"
+        if score >= 1:
+            return "right"
+        return "partial" if score > 0 else "wrong"
 
     def result(self, key: RowKey) -> RowResult | None:
         row = self._rows.get(key)
@@ -192,8 +187,7 @@ class RunIndex:
         return folder.relative_to(self.root).as_posix()
 
     def safe_folder(self, at: str, *patterns: str) -> Path:
-        """Resolve `at` to a directory under `root` in which no file matching `patterns` is a
-        symlink.
+        """Resolve `at` to a directory under `root` where no file matching `patterns` is a symlink.
 
         A run may come from someone else, with symlinks to this user's private files.
         """
@@ -208,9 +202,8 @@ class RunIndex:
         return HttpError(404, f"there is no run at '{at}' in {self.root}")
 
     def dataset_folder(self, at: str) -> Path:
-        if not ResultStore.exists_in(
-            folder := self.safe_folder(at, SUMMARY_FILE, "store", "store/*")
-        ):
+        folder = self.safe_folder(at, SUMMARY_FILE, "store", "store/*")
+        if not ResultStore.exists_in(folder):
             raise self.not_found_error(at)
         return folder
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import dataclass, fields
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -74,12 +74,12 @@ def download_response(body: bytes, name: str, content_type: str) -> web.Response
     return web.Response(body=body, content_type=content_type, headers=headers)
 
 
+@dataclass(frozen=True)
 class RunRoutes:
     """The web UI's HTTP routes for evaluation runs, their rows, and comparisons."""
 
-    def __init__(self, index: RunIndex, cache: PixelCache) -> None:
-        self._index = index
-        self._cache = cache
+    index: RunIndex
+    cache: PixelCache
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -92,12 +92,12 @@ class RunRoutes:
         ]
 
     def _runs(self, _: web.Request) -> Json:
-        return {"folder": str(self._index.root), "runs": list(self._index.list_runs())}
+        return {"folder": str(self.index.root), "runs": list(self.index.list_runs())}
 
     def _run(self, request: web.Request) -> Json:
         """One page of a run's rows. With `glance`, only a few more are indexed, so it is quick."""
-        at = request.query.get("at", "")
-        description, rows = self._index.describe(at), self._index.row_index(at)
+        at = _at(request)
+        description, rows = self.index.describe(at), self.index.row_index(at)
         is_whole = rows.refresh(PREVIEW_ROWS if "glance" in request.query else None)
         keys, counts = rows.filter(_parse_filter(request))
         last_page = max(0, len(keys) - 1) // PAGE_SIZE
@@ -126,7 +126,7 @@ class RunRoutes:
 
         names = ("id", "repeat", "status", "question", "prediction", "error", "gold", "labels")
         return {
-            "about": self._index.describe(request.query.get("at", "")),
+            "about": self.index.describe(_at(request)),
             "row": {name: getattr(result, name) for name in (*names, "seconds")},
             "outcome": rows.outcome(result.key),
             "grade": verdict and verdict.grade,
@@ -141,17 +141,13 @@ class RunRoutes:
 
     def _comparison(self, request: web.Request) -> Json:
         names = request.query.getall("at", [])
-        (comparison,) = compare_runs([self._index.dataset_folder(at) for at in names])
-        tables = [self._index.row_index(at) for at in names]
+        (comparison,) = compare_runs([self.index.dataset_folder(at) for at in names])
+        tables = [self.index.row_index(at) for at in names]
         for rows in tables:
             rows.refresh()
         changes = [side.difference for side in comparison.sides if side.difference]
-        moved = {
-            id
-            for change in changes
-            for ids in (change.won, change.lost)
-            for id in ids[:MAX_CHANGED_ROWS]
-        }
+        lists = [ids for change in changes for ids in (change.won, change.lost)]
+        moved = {id for ids in lists for id in ids[:MAX_CHANGED_ROWS]}
         return {
             "comparison": comparison,
             "moved": [[id, [rows.row_summary(RowKey(id)) for rows in tables]] for id in moved],
@@ -166,17 +162,15 @@ class RunRoutes:
     def _load_image(self, request: web.Request) -> Image:
         """Load a row's image from its file, or rebuild a crop from the row's trajectory."""
         id = request.match_info["image"]
-        image_folder = (
-            self._index.dataset_folder(request.query.get("at", "")) / "store" / "pictures"
-        )
+        image_folder = self.index.dataset_folder(_at(request)) / "store" / "pictures"
         if file := find_image_file(image_folder, id):
-            return decode_image(file.read_bytes(), file.name, self._cache)
+            return decode_image(file.read_bytes(), file.name, self.cache)
         if "id" in request.query and (image := self._trajectory(request).images.get(id)):
             return image
         raise HttpError(404, "the run did not save this image")
 
     def _find_row(self, request: web.Request) -> tuple[RowIndex, RowResult]:
-        rows = self._index.row_index(request.query.get("at", ""))
+        rows = self.index.row_index(_at(request))
         rows.refresh()
         key = RowKey(request.query.get("id", ""), query_int(request, "repeat"))
         if (result := rows.result(key)) is None:
@@ -186,49 +180,52 @@ class RunRoutes:
     def _trajectory(self, request: web.Request) -> Trajectory:
         rows, result = self._find_row(request)
         trajectory = rows.store.trajectory(result)
-        restore_images(trajectory, rows.store.image_folder, self._cache)
+        restore_images(trajectory, rows.store.image_folder, self.cache)
         return trajectory
+
+
+def _at(request: web.Request) -> str:
+    """The folder that a request is about, relative to the work directory."""
+    return request.query.get("at", "")
 
 
 def _parse_filter(request: web.Request) -> RowFilter:
     return RowFilter(*(request.query.get(field.name, "") for field in fields(RowFilter)))
 
 
+@dataclass(frozen=True)
 class JobRoutes:
     """The web UI's HTTP routes for optimizer jobs."""
 
-    def __init__(self, index: RunIndex) -> None:
-        self._index = index
+    index: RunIndex
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            web.get(
-                "/api/jobs", threaded_json_handler(lambda _: {"jobs": list(self._list_jobs())})
-            ),
+            web.get("/api/jobs", threaded_json_handler(self._jobs)),
             web.get("/api/job", threaded_json_handler(self._job)),
             web.get("/api/job/prompts", self._prompts),
         ]
 
-    def _list_jobs(self) -> Iterator[Json]:
-        for at in map(self._index.relative_name, find_jobs(self._index.root)):
+    def _jobs(self, _: web.Request) -> Json:
+        jobs = []
+        for at in map(self.index.relative_name, find_jobs(self.index.root)):
             with suppress(InputError, HttpError):
-                view = job_report(self._folder(at).path)
-                yield {"at": at} | {name: view[name] for name in JOB_LIST_KEYS}
+                report = job_report(self._folder(at).path)
+                jobs.append({"at": at} | {name: report[name] for name in JOB_LIST_KEYS})
+        return {"jobs": jobs}
 
     def _job(self, request: web.Request) -> Json:
-        folder = self._folder(request.query.get("at", ""))
+        folder = self._folder(_at(request))
         return {"job": job_report(folder.path), "has_prompts": folder.prompts_file.is_file()}
 
     async def _prompts(self, request: web.Request) -> web.Response:
         def read() -> bytes:
-            return read_bytes(
-                self._folder(request.query.get("at", "")).prompts_file, MAX_FILE_BYTES
-            )
+            return read_bytes(self._folder(_at(request)).prompts_file, MAX_FILE_BYTES)
 
         return download_response(await asyncio.to_thread(read), "prompts.yaml", "application/yaml")
 
     def _folder(self, at: str) -> JobFolder:
-        folder = JobFolder(self._index.safe_folder(at, "*", "optimization/*", "optimization/*/*"))
+        folder = JobFolder(self.index.safe_folder(at, "*", "optimization/*", "optimization/*/*"))
         if not folder.file("job").is_file():
-            raise self._index.not_found_error(at)
+            raise self.index.not_found_error(at)
         return folder
