@@ -22,7 +22,6 @@ from openvlharness.bootstrap.tools import TOOL_RECIPES, enabled_tools, resolve_b
 from openvlharness.config.load import backend_names_for
 from openvlharness.config.schema import Config
 from openvlharness.context import Context
-from openvlharness.hub.client import OfflineError
 from openvlharness.hub.models import NOT_DOWNLOADED_NOTE
 from openvlharness.runtime import Runtime
 from openvlharness.trajectory.events import (
@@ -36,6 +35,7 @@ Probe = Callable[[Context], Awaitable[str]]
 """One health check. Returns what worked, or raises an error that names the cause and the fix."""
 
 PROBE_TIMEOUT_SECONDS = 60.0
+FALLBACK_SUFFIXES = ("_fallback", "_unavailable")  # of the note kinds for a missing model
 CheckStatus = Literal["ok", "warning", "failed"]
 
 
@@ -102,14 +102,14 @@ class CheckRunner:
             text = self.build.runtime.run(run())
         except Exception as error:
             logging.getLogger(__name__).debug("%s failed", subject, exc_info=True)
-            if isinstance(error, OfflineError) and (missing := self._missing_download(context)):
+            if missing := self._missing_download(context):
                 return CheckResult(subject, "warning", missing)
             cause = str(error) if isinstance(error, OvlError) else one_line(repr(error))
             is_warning = optional or isinstance(error, ProbeWarning)
             return CheckResult(subject, "warning" if is_warning else "failed", cause)
         notes = find_degradations(context.trajectory)
         if missing := self._missing_download(context):
-            fallbacks = (note.kind for note in notes if note.kind.endswith("_fallback"))
+            fallbacks = (note.kind for note in notes if note.kind.endswith(FALLBACK_SUFFIXES))
             self._fallback_causes.update(dict.fromkeys(fallbacks, missing))
         warnings = dict.fromkeys(self._fallback_causes.get(note.kind, note.text) for note in notes)
         return CheckResult(subject, "warning" if warnings else "ok", ". ".join([text, *warnings]))
