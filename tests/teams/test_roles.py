@@ -186,7 +186,7 @@ def test_a_folder_of_published_prompts_leaves_the_contract_in_place(provider, ag
 
 def test_the_documented_team_runs(provider, runtime):
     small, large = provider("Seen."), provider("<answer>3</answer>")
-    written = example("teams.md", "yaml").replace("http://127.0.0.1:8000", small.url)
+    written = example("guides/teams.md", "yaml").replace("http://127.0.0.1:8000", small.url)
     config = yaml.safe_load(written.replace("http://127.0.0.1:8001", large.url))
     assert build_agent(config, runtime=runtime).ask("How many?").text == "3"
     assert (len(small.requests), len(large.requests)) == (2, 1)
