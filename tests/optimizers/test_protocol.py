@@ -10,7 +10,7 @@ from openvlharness.base.errors import InputError
 from openvlharness.base.redact import redact_locations, redact_paths
 from openvlharness.base.text import json_hash, truncate_middle
 from openvlharness.benchmarks.benchmark import BenchmarkResources
-from openvlharness.benchmarks.custom.dataset import custom_dataset
+from openvlharness.benchmarks.custom.dataset import CustomDataset
 from openvlharness.optimizers.budget import BudgetSpentError, ProtocolViolationError, RolloutBudget
 from openvlharness.optimizers.prompting import outermost_code_block, text_between
 from openvlharness.optimizers.records import PromptBundle, RolloutRecord
@@ -101,7 +101,7 @@ def split(tmp_path, runtime):
     def run(rows, **options):
         rows = [{"question": "What?", "answer": "x"} | row for row in rows]
         (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        data = custom_dataset(path)
+        data = CustomDataset(path)
         splits = split_rows(data, runtime.run(data.rows(BenchmarkResources(runtime))), **options)
         return {name: [row.id for row in splits[name]] for name in SPLIT_NAMES}, splits
 

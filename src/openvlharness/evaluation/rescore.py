@@ -25,7 +25,7 @@ from openvlharness.benchmarks.benchmark import (
     GradedRow,
     Scorer,
 )
-from openvlharness.benchmarks.custom.dataset import CustomDataset, custom_dataset
+from openvlharness.benchmarks.custom.dataset import CustomDataset
 from openvlharness.benchmarks.replies import prediction_text
 from openvlharness.benchmarks.rows import Row, format_cell, parse_literal
 from openvlharness.benchmarks.tables import read_table
@@ -78,7 +78,7 @@ def benchmark_for_predictions(
 ) -> Benchmark:
     """The benchmark to score a predictions file as: a catalogue entry, or "auto" for own data."""
     if name == CUSTOM_DATA_NAME:
-        return custom_dataset(path, scorer=scorer)
+        return CustomDataset(path, scorer=scorer)
     if (benchmark := catalogue.find_benchmark(name)) is None:
         if Path(name).suffix and not path.suffix:
             raise InputError(f"the benchmark comes first: ovl score {path} {name}")

@@ -15,7 +15,7 @@ from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.base.text import did_you_mean, one_line, pluralize
 from openvlharness.benchmarks import catalogue
 from openvlharness.benchmarks.benchmark import Benchmark, Scorer, data_folder
-from openvlharness.benchmarks.custom.dataset import custom_dataset, find_custom_data
+from openvlharness.benchmarks.custom.dataset import CustomDataset, find_custom_data
 from openvlharness.benchmarks.rows import Row
 from openvlharness.config.documents import read_document
 from openvlharness.config.schema import Config, EvaluationSection, RowSelection
@@ -106,7 +106,7 @@ def load_benchmark(
         hint = f"did you mean {', '.join(matches)}?" if matches else "see ovl list benchmarks"
         raise InputError(f"'{name}' is neither a benchmark nor a file; {hint}")
     schema = read_document(Path(settings.answer_schema)) if settings.answer_schema else None
-    return custom_dataset(
+    return CustomDataset(
         path, scorer=scorer or settings.scorer, question=settings.question, schema=schema
     )
 

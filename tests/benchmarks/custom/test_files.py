@@ -11,7 +11,7 @@ from PIL import Image
 
 from openvlharness import InputError
 from openvlharness.benchmarks.benchmark import BenchmarkResources
-from openvlharness.benchmarks.custom.dataset import custom_dataset
+from openvlharness.benchmarks.custom.dataset import CustomDataset
 from tests.support.http import Http, serving
 from tests.support.pictures import file_bytes
 
@@ -41,7 +41,7 @@ def read(tmp_path, runtime):
                 content if isinstance(content, bytes) else content.encode()
             )
         data, resources, seen = (
-            custom_dataset(tmp_path / name).with_settings(settings),
+            CustomDataset(tmp_path / name).with_settings(settings),
             BenchmarkResources(runtime),
             [],
         )
@@ -144,7 +144,7 @@ async def test_a_malformed_file_gets_an_error_that_names_the_cause(read, name, c
 
 async def test_columns_that_are_not_used_are_named(read, tmp_path, runtime):
     (path := tmp_path / "t.csv").write_text("question,,image,back\nA?,x,pics/a.png,pics/b.png\n")
-    await (data := custom_dataset(path)).rows(BenchmarkResources(runtime))
+    await (data := CustomDataset(path)).rows(BenchmarkResources(runtime))
     assert "Column 2 is not read: it has no header (line 2)." in data.notices
     assert any("The files in 'back' are not sent" in notice for notice in data.notices)
 
@@ -154,5 +154,5 @@ async def test_category_spellings_are_merged(tmp_path, runtime):
     (path := tmp_path / "t.csv").write_text(
         "question,category\n" + "".join(f"Q,{s}\n" for s in spellings)
     )
-    rows = await (data := custom_dataset(path)).rows(BenchmarkResources(runtime))
+    rows = await (data := CustomDataset(path)).rows(BenchmarkResources(runtime))
     assert [data.labels(row)["category"] for row in rows[::-1]] == ["shop", *["Café"] * 3]

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from openvlharness.benchmarks.benchmark import BenchmarkResources
-from openvlharness.benchmarks.custom.dataset import custom_dataset
+from openvlharness.benchmarks.custom.dataset import CustomDataset
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def read(tmp_path, runtime):
 
     async def rows_of():
         data, resources = (
-            custom_dataset(tmp_path / "scans", question="What?"),
+            CustomDataset(tmp_path / "scans", question="What?"),
             BenchmarkResources(runtime),
         )
         rows = await data.rows(resources)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from openvlharness import InputError
 from openvlharness.benchmarks.benchmark import BenchmarkResources
-from openvlharness.benchmarks.custom.dataset import custom_dataset
+from openvlharness.benchmarks.custom.dataset import CustomDataset
 
 HEADER = ["question", "answer", "image"]
 
@@ -50,7 +50,7 @@ def read(tmp_path, runtime):
             for name in old.namelist():
                 new.writestr(name, old.read(name).replace(*replace))
         data, resources, seen = (
-            custom_dataset(tmp_path / "b.xlsx", **options),
+            CustomDataset(tmp_path / "b.xlsx", **options),
             BenchmarkResources(runtime),
             [],
         )

@@ -60,24 +60,6 @@ SPLIT_ALIASES = {
 }
 
 
-def custom_dataset(
-    path: Path | str,
-    *,
-    scorer: str | Scorer | None = None,
-    question: str | None = None,
-    schema: Json | None = None,
-) -> CustomDataset:
-    """Create a benchmark from a user's table or folder.
-
-    Args:
-        path: A table file, or a folder of images, documents and videos.
-        scorer: A scorer or its name. By default, each row's answer decides the matching rule.
-        question: The question for each file of a folder, or for each row without its own.
-        schema: A JSON Schema that answers must follow.
-    """
-    return CustomDataset(Path(path), scorer, (question or "").strip(), schema)
-
-
 def find_custom_data(name: str, folder: Path) -> Path | None:
     """Resolve a `--data` value to an existing path, or to `<name>.tsv` in the data directory."""
     paths = Path(os.path.expanduser(name)), folder / f"{name}.tsv"  # noqa: PTH111
@@ -88,6 +70,12 @@ class CustomDataset(Benchmark):
     """A benchmark made from a user's table or folder.
 
     Its `scorer`, `columns` and `notices` are known only once its rows have been read.
+
+    Args:
+        path: A table file, or a folder of images, documents and videos.
+        scorer: A scorer or its name. By default, each row's answer decides the matching rule.
+        question: The question for each file of a folder, or for each row without its own.
+        schema: A JSON Schema that answers must follow.
     """
 
     lazy_columns = MEDIA_COLUMNS
@@ -99,8 +87,14 @@ class CustomDataset(Benchmark):
         """The decimal mark in answers such as 1,234. By default, inferred from the others."""
 
     def __init__(
-        self, path: Path, scorer: str | Scorer | None, question: str, schema: Json | None
+        self,
+        path: Path,
+        *,
+        scorer: str | Scorer | None = None,
+        question: str | None = None,
+        schema: Json | None = None,
     ) -> None:
+        question = (question or "").strip()
         self.path, self.schema = path, schema
         name = path.resolve().name if path.is_dir() else path.stem
         self.name = re.sub(r"[^\w.-]+", "_", name).strip("._")[:60] or "data"
