@@ -217,11 +217,15 @@ class ImageMemory:
 
     def describe(self) -> list[str]:
         """List the images for a prompt, one per line, abbreviating a long run of inputs."""
-        lines = [f"- {entry.handle}: {entry.source}" for entry in self.inputs]
-        if len(lines) > MAX_LISTED_INPUTS:
+        return [f"- {handles}: {source}" for handles, source in self._listing()]
+
+    def _listing(self) -> list[tuple[str, str]]:
+        """Each image's handle and source. Many inputs share one row, with a range of handles."""
+        rows = [(entry.handle, entry.source) for entry in self.inputs]
+        if len(rows) > MAX_LISTED_INPUTS:
             first, last = self.inputs[MAX_LISTED_INPUTS - 2], self.inputs[-2]
-            lines[MAX_LISTED_INPUTS - 2 : -1] = [f"- {first.handle} to {last.handle}: {USER_INPUT}"]
-        return lines + [f"- {entry.handle}: {entry.source}" for entry in self.generated]
+            rows[MAX_LISTED_INPUTS - 2 : -1] = [(f"{first.handle} to {last.handle}", USER_INPUT)]
+        return rows + [(entry.handle, entry.source) for entry in self.generated]
 
     def _add_generated(self, content: str, entry: ImageEntry) -> ImageEntry:
         if content not in self._by_content:
@@ -231,10 +235,10 @@ class ImageMemory:
         return self._by_content[content]
 
     def _unresolved_error(self, problem: str) -> ToolError:
-        handles = ", ".join(line[2:].partition(":")[0] for line in self.describe())
+        handles = ", ".join(handle for handle, _ in self._listing())
+        hint = f"Available image ids: {handles}." if handles else "There are no images."
         return ToolError(
-            f"{problem}. "
-            + (f"Available image ids: {handles}." if handles else "There are no images."),
+            f"{problem}. {hint}",
             "unresolved_image_reference",
             available_image_ids=[entry.handle for entry in self],
         )
@@ -274,11 +278,10 @@ class ValueMemory:
 
     def add(self, preferred_name: str, value: ToolValue, tool: str, arguments: Json) -> str:
         """Store a tool result and return its variable name, with a number added if it is taken."""
-        stem = (
-            unicodedata.normalize("NFKC", preferred_name)
-            if preferred_name.isidentifier()
-            else slugify(preferred_name)
-        )
+        if preferred_name.isidentifier():
+            stem = unicodedata.normalize("NFKC", preferred_name)
+        else:
+            stem = slugify(preferred_name)
         stem = stem if stem.isidentifier() else f"q_{stem}"
         name, number = stem, 1
         while self._is_taken(name):
@@ -388,12 +391,11 @@ def value_fields(
                 **_original_image_fields(value.image, value.boxes, images),
             }
         case Transcript():
+            pieces = [region.text for region in value.regions]
             boxes = as_boxes([region.box for region in value.regions])
             return {
                 "text": ValueField(value.text, "all the text, a row to a line"),
-                "pieces": ValueField(
-                    [r.text for r in value.regions], "the N separate pieces of text"
-                ),
+                "pieces": ValueField(pieces, "the N separate pieces of text"),
                 "boxes": ValueField(boxes, f"where each piece is: {BOXES_DESCRIPTION} image_id"),
                 **_source_fields(value.image, "pixels", images),
                 **_original_image_fields(value.image, boxes, images),
@@ -416,10 +418,7 @@ def value_fields(
                     value.extrinsics.astype(np.float32),
                     "(N, 3, 4) array of world-to-camera [R|t]; NaN for an unregistered image",
                 ),
-                **{
-                    key: ValueField(item, CAMERA_DESCRIPTIONS.get(key, ""))
-                    for key, item in described.items()
-                },
+                **{k: ValueField(v, CAMERA_DESCRIPTIONS.get(k, "")) for k, v in described.items()},
             }
         case _:
             return {str(key): ValueField(item) for key, item in value.items()}
@@ -439,13 +438,10 @@ def _original_image_fields(
 ) -> dict[str, ValueField]:
     if image.parent is None:
         return {}
+    handle, boxes = images.handle_of(image.original), image.to_original(boxes)
     return {
-        "original_image_id": ValueField(
-            images.handle_of(image.original), "what image_id was cut from"
-        ),
-        "original_boxes": ValueField(
-            image.to_original(boxes), f"{BOXES_DESCRIPTION} original_image_id"
-        ),
+        "original_image_id": ValueField(handle, "what image_id was cut from"),
+        "original_boxes": ValueField(boxes, f"{BOXES_DESCRIPTION} original_image_id"),
     }
 
 
@@ -461,9 +457,8 @@ def describe_memory(memory: WorkingMemory, *, can_mask: bool) -> str:
     lines.append("\nVariables:" if len(memory.values) else "\nThere are no variables.")
     for binding in memory.values:
         arguments = {key: value for key, value in binding.arguments.items() if key != "image_id"}
-        lines.append(
-            f"{binding.name} = {{  # from {binding.tool} {one_line(str(arguments or ''), 200)}"
-        )
+        call = f"{binding.tool} {one_line(str(arguments or ''), 200)}"
+        lines.append(f"{binding.name} = {{  # from {call}")
         for key, field in value_fields(binding.value, memory.images).items():
             has_masks = key == MASKS_KEY and (can_mask or getattr(binding.value, "masks", None))
             preview = "..." if has_masks else _preview_field(field)

@@ -39,6 +39,8 @@ _DATE_PATTERNS = [
     )
 ]
 _COMPACT = re.compile(r"(?P<year>(?:19|20)\d\d)(?P<month>\d\d)(?P<day>\d\d)")
+_DAY_FIRST_HINT = re.compile(r"(?i)\bdd?[-/.]mm?[-/.]y|day[ -]first")
+_MONTH_FIRST_HINT = re.compile(r"(?i)\bmm?[-/.]dd?[-/.]y|month[ -]first")
 _TIME = re.compile(
     r"(?<![\d:.+-])(\d\d?)(?::(\d\d)(?::(\d\d))?|(?= ?[ap]\.?m\b))(?: ?([ap])\.?m\b\.?)?(?![\d:])",
     re.IGNORECASE,
@@ -78,11 +80,9 @@ class PrintedDate:
 
 def find_dates(text: str) -> list[PrintedDate]:
     """Find every date in `text` that has a day, a month and a year, in order of appearance."""
-    matches = sorted(
-        (m for form in _DATE_PATTERNS for m in form.finditer(text)), key=re.Match.start
-    )
+    matches = (match for pattern in _DATE_PATTERNS for match in pattern.finditer(text))
     found: list[PrintedDate] = []
-    for match in matches:
+    for match in sorted(matches, key=re.Match.start):
         if (not found or match.start() >= found[-1].end) and (printed := _date_from_match(match)):
             found.append(printed)
     return found
@@ -126,13 +126,9 @@ def infer_date_order(texts: Iterable[str]) -> DateOrder | None:
     orders: set[DateOrder] = set()
     for text in texts:
         dates = [printed for printed in find_dates(text) if printed.readings]
-        if re.search(r"(?i)\bdd?[-/.]mm?[-/.]y|day[ -]first", text) or any(
-            not printed.month_first for printed in dates
-        ):
+        if _DAY_FIRST_HINT.search(text) or any(not printed.month_first for printed in dates):
             orders.add("day_first")
-        if re.search(r"(?i)\bmm?[-/.]dd?[-/.]y|month[ -]first", text) or any(
-            not printed.day_first for printed in dates
-        ):
+        if _MONTH_FIRST_HINT.search(text) or any(not printed.day_first for printed in dates):
             orders.add("month_first")
     return orders.pop() if len(orders) == 1 else None
 

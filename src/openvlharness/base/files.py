@@ -81,11 +81,9 @@ def describe_os_error(error: OSError) -> str:
     if hint := WRITE_ERROR_HINTS.get(error.errno or 0):
         unknown_file = f"the output, or a temporary file in {tempfile.tempdir or 'TMPDIR'}"
         return f"cannot write {error.filename2 or error.filename or unknown_file}: {hint}"
-    return (
-        f"{error.filename}: {error.strerror}; {DEFAULT_WRITE_ERROR_HINT}"
-        if error.filename
-        else str(error)
-    )
+    if error.filename:
+        return f"{error.filename}: {error.strerror}; {DEFAULT_WRITE_ERROR_HINT}"
+    return str(error)
 
 
 @contextmanager

@@ -129,10 +129,9 @@ class _EndpointState:
     throttled_until: float = 0.0
 
     async def wait_if_throttled(self) -> None:
-        while (pause := self.throttled_until - time.monotonic()) > 0:  # noqa: ASYNC110
-            await asyncio.sleep(
-                pause + random.uniform(0, pause / 4)
-            )  # jitter avoids a thundering herd
+        while (pause := self.throttled_until - time.monotonic()) > 0:
+            jitter = random.uniform(0, pause / 4)  # avoids a thundering herd
+            await asyncio.sleep(pause + jitter)
 
 
 class HttpClient:
@@ -176,9 +175,8 @@ class HttpClient:
         on_retry: Callable[[str], object] = lambda _: None,
     ) -> T:
         """Send a GET request. `query` is kept out of the URL that errors and throttling use."""
-        return await self._send_with_retries(
-            endpoint, _HttpRequest("GET", query=query), read, on_retry
-        )
+        request = _HttpRequest("GET", query=query)
+        return await self._send_with_retries(endpoint, request, read, on_retry)
 
     async def _send_with_retries(
         self,
@@ -203,26 +201,21 @@ class HttpClient:
                 wait = response.retry_after if response and error.wait is None else error.wait
             attempt += 1
             is_html = response and response.status == 200 and response.body.lstrip()[:1] == b"<"
-            if (
-                attempt == MAX_FIRST_CONNECT_ATTEMPTS
-                and not state.has_succeeded
-                and (is_html or not state.has_connected)
-            ):
+            seems_wrong_url = not state.has_succeeded and (is_html or not state.has_connected)
+            if seems_wrong_url and attempt == MAX_FIRST_CONNECT_ATTEMPTS:
                 raise UnavailableError(
                     f"{endpoint.url} has never given a usable reply ({cause}); check the address"
                 )
             if wait is None:
-                wait = backoff(
-                    attempt, self._initial_backoff, self._initial_backoff * MAX_BACKOFF_FACTOR
-                )
+                initial = self._initial_backoff
+                wait = backoff(attempt, initial, initial * MAX_BACKOFF_FACTOR)
             if wait > MAX_RETRY_WAIT_SECONDS:
                 raise RetriesExhaustedError(f"{endpoint.url} asks to wait {wait:.0f} s: {cause}")
             if throttled:
                 state.throttled_until = max(state.throttled_until, time.monotonic() + wait)
             if attempt > endpoint.retries:
-                raise RetriesExhaustedError(
-                    f"{endpoint.url} failed after {pluralize(attempt, 'attempt')}: {cause}"
-                )
+                attempts = pluralize(attempt, "attempt")
+                raise RetriesExhaustedError(f"{endpoint.url} failed after {attempts}: {cause}")
             on_retry(f"{cause}; trying again in {wait:.1f} s")
             await asyncio.sleep(wait)
 
@@ -270,13 +263,11 @@ class HttpClient:
         except (aiohttp.ClientError, OSError) as error:
             if isinstance(error, aiohttp.ClientResponseError) and not state.has_connected:
                 raise UnavailableError(f"{endpoint.url} does not speak HTTP") from None
-            raise TransientError(
-                f"the connection broke ({describe_connection_error(error)})"
-            ) from None
+            cause = describe_connection_error(error)
+            raise TransientError(f"the connection broke ({cause})") from None
         if body is None:
-            raise UnavailableError(
-                f"{endpoint.url} sent over {endpoint.max_response_bytes // MEGABYTE} MB"
-            )
+            limit = endpoint.max_response_bytes // MEGABYTE
+            raise UnavailableError(f"{endpoint.url} sent over {limit} MB")
         return HttpResponse(reply.status, reply.headers, body)
 
 

@@ -93,11 +93,8 @@ def extract_quantity(reply: str, question: str = "") -> Quantity | None:
     if len(reply) > MAX_REPLY_CHARACTERS:
         reply = f"{reply[: MAX_REPLY_CHARACTERS // 2]}\n{reply[-MAX_REPLY_CHARACTERS // 2 :]}"
     reply = reply.replace("’", "'")
-    bold = {
-        q.value.copy_abs()
-        for part in re.findall(r"\*\*(.{1,200}?)\*\*", reply)
-        for q in find_quantities(part)
-    }
+    bold_parts = re.findall(r"\*\*(.{1,200}?)\*\*", reply)
+    bold = {q.value.copy_abs() for part in bold_parts for q in find_quantities(part)}
     for passage in answer_passages(reply):
         if ASKS_FOR_YEAR.search(question) or re.search(r"(?i)\byear\W*$", question):
             years = {day.year for printed in find_dates(passage) for day in printed.readings}
@@ -149,9 +146,8 @@ def requested_unit(question: str) -> Unit | None:
 
 def requested_scale(question: str) -> int:
     """Return the scale that a question asks for: 1000 for "in thousands", and 1 by default."""
-    named = re.search(
-        rf"\b(?:in|how many) (?:\S+ )?({'|'.join(SCALE_WORDS)})s?\b", question.lower()
-    )
+    scales = "|".join(SCALE_WORDS)
+    named = re.search(rf"\b(?:in|how many) (?:\S+ )?({scales})s?\b", question.lower())
     return SCALE_WORDS[named[1]] if named else 1
 
 
@@ -192,9 +188,7 @@ def _is_context(
     quantity = mention.quantity
     is_year = re.fullmatch(r"(?:19|20)\d\d", mention.text) and not ASKS_FOR_YEAR.search(question)
     is_given = (quantity.value, quantity.relation) in given
-    dated = re.search(
-        r"\b(?:the|in|for|of|since|from|by|year) $|\($", mention.before, re.IGNORECASE
-    )
+    dated = re.search(r"(?i)\b(?:the|in|for|of|since|from|by|year) $|\($", mention.before)
     return bool((is_year and (dated or is_given)) or (is_given and mention.is_incidental))
 
 

@@ -139,9 +139,7 @@ def answer_passages(text: str) -> Iterator[str]:
     reply.
     """
     text = re.sub(r"(?<!\d )[*`]|[*`](?! \d)|__", "", text).strip()
-    starts = [
-        match.end() for pattern in (ANSWER_MARKER, CORRECTION) for match in pattern.finditer(text)
-    ]
+    starts = [m.end() for pattern in (ANSWER_MARKER, CORRECTION) for m in pattern.finditer(text)]
     for start in sorted(starts, reverse=True)[:8]:
         if passage := text[start:].lstrip(" \n\t:,.!").partition("\n\n")[0]:
             yield passage
@@ -166,9 +164,8 @@ def tokenize(text: str) -> list[str]:
 
 def content_stems(text: str) -> set[str]:
     """Return the crudely stemmed content words of a text, so that plurals match singulars."""
-    return {
-        re.sub("(?<=..)(?:ies|es|s|e|y)$", "", w) for w in tokenize(text) if w not in FILLER_WORDS
-    }
+    words = (word for word in tokenize(text) if word not in FILLER_WORDS)
+    return {re.sub("(?<=..)(?:ies|es|s|e|y)$", "", word) for word in words}
 
 
 def is_negated(before: str, after: str = "") -> bool:
@@ -293,10 +290,11 @@ def last_json_object(reply: str, key: str | None = None) -> dict[str, Any]:
     for start, end, _ in spans:  # mask JSON, whose quotation marks are not quotations
         text = f"{text[:start]}{'0' * (end - start)}{text[end:]}"
     quoted = _quotations(text)
-    objects = (
-        v for at, _, v in spans[::-1] if isinstance(v, dict) and _is_unquoted(text, at, quoted)
-    )
-    return next((each for each in objects if key is None or key in each), {})
+    for start, _, value in reversed(spans):
+        is_match = isinstance(value, dict) and (key is None or key in value)
+        if is_match and _is_unquoted(text, start, quoted):
+            return dict(value)
+    return {}
 
 
 def _quotations(text: str) -> list[range]:

@@ -74,9 +74,8 @@ class Quantity:
 
     def __str__(self) -> str:
         relation = "" if self.relation == "=" else self.relation
-        return (
-            f"{relation}{format_decimal(self.value)} {self.unit.name if self.unit else ''}".strip()
-        )
+        unit = f" {self.unit.name}" if self.unit else ""
+        return f"{relation}{format_decimal(self.value)}{unit}"
 
 
 # Phrases before and after a number that make it a bound or negate it.
@@ -236,11 +235,8 @@ def relation_at(text: str, start: int, end: int) -> tuple[Relation, int, int]:
     for relation, pattern in _SUFFIX_PATTERNS.items():
         if match := pattern.match(text, end):
             return relation, start, match.end()
-    return (
-        "!=" if is_negated(text[min_index:start], text[end : end + BOUND_CONTEXT_CHARS]) else "=",
-        start,
-        end,
-    )
+    negated = is_negated(text[min_index:start], text[end : end + BOUND_CONTEXT_CHARS])
+    return "!=" if negated else "=", start, end
 
 
 def _parse_at(text: str, match: re.Match[str], min_index: int) -> Quantity | None:
@@ -269,21 +265,18 @@ def _parse_at(text: str, match: re.Match[str], min_index: int) -> Quantity | Non
         if not trailing:
             trailing, end = _trailing_minus(text, end, amount=True)
     if sign := _MINUS.search(text, max(min_index, start - 12), start):
-        subtracts = (
-            min_index and not text[min_index : sign.start()].strip() and text[start - 1] == " "
-        )
-        if not subtracts:
+        follows_quantity = min_index and not text[min_index : sign.start()].strip()
+        if not (follows_quantity and text[start - 1] == " "):  # that would be a subtraction
             negative, start = True, start - 2 if sign[0].endswith("- ") else sign.start()
     elif start > min_index and text[start - 1] == "+":
         start -= 1
     quantity = Quantity(EXACT.multiply(value, scale), unit, scale=scale, start=start, end=end)
     groups_by_point = unit and unit.codes <= _DOT_GROUPING_CURRENCIES and unit.dimension == MONEY
     if groups_by_point and scale == 1 and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", match[0]):
-        whole_only = unit and unit.codes <= _INTEGER_CURRENCIES
-        other = value * 1000
-        quantity = (
-            replace(quantity, value=other) if whole_only else replace(quantity, alternative=other)
-        )
+        if unit and unit.codes <= _INTEGER_CURRENCIES:
+            quantity = replace(quantity, value=value * 1000)
+        else:
+            quantity = replace(quantity, alternative=value * 1000)
     if not negative and _MINUS_THEN_WORD.search(text, max(min_index, start - 8), start):
         return replace(quantity, relation="unclear")  # a bullet, or an unknown currency
     return _apply_sign(quantity, text, negative or trailing)
@@ -322,13 +315,11 @@ def _parse_numeral(match: re.Match[str]) -> Decimal | None:
         return Decimal(str(unicodedata.numeric(match["vulgar"])))
     if match["phrase"]:
         return Decimal(_PHRASES.get(match["phrase"].casefold(), "1"))
-    if re.search(
-        r"(?:few|several|many) $", match.string[max(0, match.start() - 8) : match.start()]
-    ):
+    before = match.string[max(0, match.start() - 8) : match.start()]
+    if re.search(r"(?:few|several|many) $", before):
         return None
-    decimals = "".join(
-        str(NUMBER_WORDS.get(w, "")) for w in (match["decimals"] or "").lower().split()
-    )
+    decimal_words = (match["decimals"] or "").lower().split()
+    decimals = "".join(str(NUMBER_WORDS.get(word, "")) for word in decimal_words)
     return Decimal(f"{parse_words(match['words'])}.{decimals}")
 
 
@@ -362,9 +353,8 @@ def _unit_after(text: str, end: int, currency: Unit | None) -> tuple[Unit, int] 
     found = unit_at(text, end + (text[end : end + 1] in (" ", "\u00a0", "\u202f", "\u2009", "-")))
     if not found or (found[0].dimension == MONEY and text[found[1] : found[1] + 1].isdigit()):
         return None  # in "2 $4.50" the sign belongs to the next number
-    return (
-        found if not currency or (found[0].codes & currency.codes and found[0].size == 1) else None
-    )
+    agrees = not currency or (found[0].codes & currency.codes and found[0].size == 1)
+    return found if agrees else None
 
 
 def _apply_sign(quantity: Quantity, text: str, negative: bool) -> Quantity:
@@ -409,12 +399,10 @@ def _is_accounting_negative(quantity: Quantity, before: str, after: str) -> bool
         return False
     if not label or label.endswith((":", "=", "|")):
         return True
-    is_row = not rest.startswith(".") and not re.search(
-        r"\b(?:is|was|are|the|an?|I)\b", label, re.I
-    )
+    is_prose = rest.startswith(".") or re.search(r"\b(?:is|was|are|the|an?|I)\b", label, re.I)
     is_year = is_whole and 1900 <= quantity.value <= 2100
     is_share = bool(quantity.unit) and not quantity.is_money and bool(re.search(r"\d", label))
-    return is_row and not is_year and not is_share and (about_money or not is_whole)
+    return not (is_prose or is_year or is_share) and (about_money or not is_whole)
 
 
 def _merge_adjacent(first: Quantity, second: Quantity, text: str) -> Quantity | None:

@@ -62,14 +62,12 @@ def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
             text = text.replace(secret, REDACTED).replace(quote(secret, safe=""), REDACTED)
     if "://" not in text:
         return text
-    return URL_PARAMETER.sub(
-        lambda match: (
-            f"{match[1]}={REDACTED}"
-            if is_secret_name(match[1]) or SIGNATURE_PARAMETER.search(match[1])
-            else match[0]
-        ),
-        URL_USER.sub(f"{REDACTED}@", text),
-    )
+    return URL_PARAMETER.sub(_redact_parameter, URL_USER.sub(f"{REDACTED}@", text))
+
+
+def _redact_parameter(match: re.Match[str]) -> str:
+    is_secret = is_secret_name(match[1]) or SIGNATURE_PARAMETER.search(match[1])
+    return f"{match[1]}={REDACTED}" if is_secret else match[0]
 
 
 def redact_url(url: str) -> str:

@@ -49,9 +49,8 @@ class SchemaChecker:
         """Expand `$ref`, `allOf`, `anyOf` and `oneOf` into a flat list of single-type schemas."""
         if not isinstance(subschema, dict) or depth > MAX_DEPTH:
             return [{}]
-        keywords = {
-            k: v for k, v in subschema.items() if k not in ("$ref", "allOf", "anyOf", "oneOf")
-        }
+        combinators = ("$ref", "allOf", "anyOf", "oneOf")
+        keywords = {key: value for key, value in subschema.items() if key not in combinators}
         choices = [[each] for each in subschema.get("allOf", ())]
         choices += [subschema[key] for key in ("anyOf", "oneOf") if key in subschema]
         if isinstance(subschema.get("$ref"), str):
@@ -61,20 +60,17 @@ class SchemaChecker:
             variants = [{**keywords, "type": type_name} for type_name in keywords["type"]]
         for choice in choices:
             options = [variant for each in choice for variant in self.variants(each, depth + 1)]
-            variants = [_merge_schemas(option, base) for base in variants for option in options][
-                :MAX_VARIANTS
-            ]
+            variants = [_merge_schemas(option, base) for base in variants for option in options]
+            del variants[MAX_VARIANTS:]
         return [*variants, {"type": "null"}] if subschema.get("nullable") is True else variants
 
     @cached_property
     def _validator(self) -> Any:
         import referencing
 
-        validator_class = _extend_validator(_schema_validator(self.root).__class__)
+        validator = _extend_validator(type(_schema_validator(self.root)))
         root = {key: value for key, value in self.root.items() if key != "$schema"}
-        return validator_class(
-            root, registry=referencing.Registry(), format_checker=format_checker()
-        )
+        return validator(root, registry=referencing.Registry(), format_checker=format_checker())
 
 
 def resolve_ref(reference: str, root: Json) -> Any:
@@ -177,9 +173,8 @@ def _format_errors(problems: Iterable[tuple[Iterable[object], str]]) -> str:
 def _is_duration(text: str) -> bool:
     import pydantic
 
-    return (
-        text.startswith("P") and pydantic.TypeAdapter(timedelta).validate_python(text) is not None
-    )
+    durations = pydantic.TypeAdapter(timedelta)
+    return text.startswith("P") and durations.validate_python(text) is not None
 
 
 def _is_time(pattern: str, parse: Callable[[str], object], text: str) -> bool:

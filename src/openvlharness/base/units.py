@@ -213,10 +213,8 @@ def unit_at(text: str, at: int) -> tuple[Unit, int] | None:
     per = _PER.match(text, end) if unit.dimension != MONEY else None
     if per and (divisor := _unit_with_power_at(text, per.end())):
         denominator, end = divisor
-        name, dimension = (
-            f"{unit.name}/{denominator.name}",
-            f"{unit.dimension}/{denominator.dimension}",
-        )
+        name = f"{unit.name}/{denominator.name}"
+        dimension = f"{unit.dimension}/{denominator.dimension}"
         unit = Unit(name, dimension, unit.size / denominator.size)
     return unit, end
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from openvlharness.base.errors import InputError, OvlError
 from openvlharness.base.files import check_writable, write_atomically
-from openvlharness.base.text import Json, strip_control_characters
+from openvlharness.base.text import Json, strip_control_characters, to_json
 from openvlharness.cli.options import (
     FLAG,
     add_shared_options,
@@ -52,7 +52,7 @@ def ask_command(args: argparse.Namespace) -> int:
     from openvlharness.config.load import load_config
     from openvlharness.trajectory.events import Trajectory
 
-    parse_ask_arguments(args.words)
+    parse_ask_arguments(args.words)  # reject wrong usage before anything is loaded
     _check_quoted(args.words)
     schema = _load_schema(args.schema) if args.schema else None
     if args.report:
@@ -84,7 +84,6 @@ def _print_answer(answer: Answer, args: argparse.Namespace) -> None:
     if args.json:
         from openvlharness.api.generation import to_generate_result
         from openvlharness.api.reasoner import parse_ask_arguments
-        from openvlharness.base.text import to_json
 
         result = to_generate_result(answer, parse_ask_arguments(args.words))
         sys.stdout.buffer.write(to_json(result, indent=True) + b"\n")

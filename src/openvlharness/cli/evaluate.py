@@ -25,13 +25,10 @@ from openvlharness.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from openvlharness.backends.cache import CacheStore
     from openvlharness.evaluation.spec import EvalSpec
     from openvlharness.evaluation.summary import Summary
     from openvlharness.evaluation.sweep import SweepPoint
     from openvlharness.runtime import Runtime
-
-SWEEP_RESUME_HINT = "run the same command again to resume"
 
 
 def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
@@ -161,7 +158,7 @@ def add_compare_arguments(parser: argparse.ArgumentParser) -> None:
 
 def compare_command(args: argparse.Namespace) -> int:
     from openvlharness.cli.reporting import format_comparison
-    from openvlharness.evaluation.compare import compare_runs
+    from openvlharness.evaluation.compare import compare_runs, render_comparison_page
 
     if args.html:
         check_writable(args.html)
@@ -171,8 +168,6 @@ def compare_command(args: argparse.Namespace) -> int:
     else:
         print("\n\n".join(map(format_comparison, comparisons)))
     if args.html:
-        from openvlharness.evaluation.compare import render_comparison_page
-
         write_atomically(args.html, render_comparison_page(comparisons).encode())
         print(f"Page: {args.html}", file=sys.stderr)
     return 0
@@ -195,7 +190,9 @@ def add_score_arguments(parser: argparse.ArgumentParser) -> None:
 
 def score_command(args: argparse.Namespace) -> int:
     from openvlharness.benchmarks.benchmark import BenchmarkResources
+    from openvlharness.bootstrap.context import open_cache_store
     from openvlharness.cli.reporting import format_summary
+    from openvlharness.config.load import load_config
     from openvlharness.evaluation.judge import build_judge, load_judge_config
     from openvlharness.evaluation.rescore import benchmark_for_predictions, score_file
     from openvlharness.evaluation.spec import configure_benchmarks
@@ -212,7 +209,7 @@ def score_command(args: argparse.Namespace) -> int:
             unconfined_code=args.unconfined_code,
         )
         judge = build_judge(judge_config, runtime)
-        cache = _verdict_cache() if judge else None
+        cache = open_cache_store(load_config(None).cache) if judge else None
         scored = runtime.run(score_file(benchmark, path, resources, judge, cache))
     for notice in benchmark.notices:
         print(one_line(notice, 600), file=sys.stderr)
@@ -227,13 +224,6 @@ def score_command(args: argparse.Namespace) -> int:
         rows, example = pluralize(summary.unjudged.rows, "row"), summary.unjudged.example
         print(f"Unjudged: {rows}, counted as wrong ({one_line(example)})", file=sys.stderr)
     return 0
-
-
-def _verdict_cache() -> CacheStore | None:
-    from openvlharness.bootstrap.context import open_cache_store
-    from openvlharness.config.load import load_config
-
-    return open_cache_store(load_config(None).cache)
 
 
 def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
@@ -265,13 +255,13 @@ def sweep_command(args: argparse.Namespace) -> int:
     without_team = {"topology": "none", "team_size": None, "communication": None, "resume": True}
     points: list[SweepPoint] = []
     errors: list[str] = []
+    resume = "run the same command again to resume"
     with Runtime() as runtime:
         base = _eval_spec_from_args(argparse.Namespace(**vars(args) | without_team), runtime)
         settings = base.config.evaluation
-        default_folder = (
-            Path(settings.work_dir).expanduser() / f"sweep_{safe_filename(settings.run_tag)}"
-        )
-        folder, spend_limit = base.run_dir or default_folder, SpendLimit.from_settings(settings)
+        name = f"sweep_{safe_filename(settings.run_tag)}"
+        folder = base.run_dir or Path(settings.work_dir).expanduser() / name
+        spend_limit = SpendLimit.from_settings(settings)
         cells = plan_sweep(base, grid, folder, runtime)
         try:
             with EvalProgressBar(quiet=args.quiet) as bar:
@@ -280,14 +270,12 @@ def sweep_command(args: argparse.Namespace) -> int:
                     (summary,) = runtime.run(run_eval(spec, runtime, bar, spend_limit))
                     if summary.stopped:
                         where = f"{cell.task}, {cell.name} ({number} of {len(cells)})"
-                        raise OvlError(
-                            f"stopped at {where}: {summary.stopped}; then {SWEEP_RESUME_HINT}"
-                        )
+                        raise OvlError(f"stopped at {where}: {summary.stopped}; then {resume}")
                     points.append(SweepPoint.from_summary(cell, summary))
                     if summary.error:
                         errors.append(f"{cell.task}, {cell.name}: {summary.error}")
         except KeyboardInterrupt:
-            print(f"The finished rows are kept; {SWEEP_RESUME_HINT}.", file=sys.stderr)
+            print(f"The finished rows are kept; {resume}.", file=sys.stderr)
             raise
         finally:
             if points:

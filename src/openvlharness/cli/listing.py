@@ -48,11 +48,8 @@ def _list_providers() -> Iterator[ListingRow]:
     from openvlharness.models.types import load_registry
 
     for prefix, provider in load_registry().providers.items():
-        yield {
-            "provider": f"{prefix}/",
-            "key": provider.key_variable or "-",
-            "address": provider.base,
-        }
+        key = provider.key_variable or "-"
+        yield {"provider": f"{prefix}/", "key": key, "address": provider.base}
 
 
 def _list_presets() -> Iterator[ListingRow]:
@@ -73,12 +70,10 @@ def _list_tools() -> Iterator[ListingRow]:
     with Runtime() as runtime:
         for key, recipe in TOOL_RECIPES.items():
             # The model is a placeholder that is never contacted; no tool's status depends on it.
-            config = load_config(
-                {},
-                ConfigOverrides(
-                    model="any", base_url="http://127.0.0.1", strategy="tools", tools=[key]
-                ),
+            options = ConfigOverrides(
+                model="any", base_url="http://127.0.0.1", strategy="tools", tools=[key]
             )
+            config = load_config({}, options)
             try:
                 build_tools(BuildContext(config, runtime, ConfiguredModels(config, runtime), {}))
                 status = "ready" if recipe.local else "ready; on when named"
@@ -123,13 +118,11 @@ def _list_optimizers() -> Iterator[ListingRow]:
 
     for method in map(method_class, METHODS):
         settings = method.Settings().model_dump(mode="json")
-        defaults = (
-            f"{key}={json.dumps(value)}".replace('"', "") for key, value in settings.items()
-        )
+        defaults = (f"{key}={json.dumps(value)}" for key, value in settings.items())
         yield {
             "optimizer": method.name,
             "about": (method.__doc__ or "").partition("\n")[0],
-            "settings": " ".join(defaults) or "-",
+            "settings": " ".join(defaults).replace('"', "") or "-",
         }
 
 

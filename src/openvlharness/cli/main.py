@@ -63,9 +63,8 @@ class CommandParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments: --"):
             flag = message.split()[2].partition("=")[0]
-            raise InputError(
-                f"there is no option {flag}; {did_you_mean(flag, self._option_string_actions)}"
-            )
+            hint = did_you_mean(flag, self._option_string_actions)
+            raise InputError(f"there is no option {flag}; {hint}")
         raise InputError(f"{message}; see {self.prog} --help")
 
 
@@ -127,27 +126,22 @@ def command_parser(name: str) -> CommandParser:
 
 
 def _dispatch(argv: Sequence[str], group: str = "") -> int:
-    """Run the command that `argv` names, or print help. `group` is the prefix read so far, such as
-    "serve ".
-    """
+    """Run the command in `argv`, or print help. `group` is the prefix read so far, as "serve "."""
     commands = {n.removeprefix(group): t for n, (_, t) in COMMANDS.items() if n.startswith(group)}
     if argv and argv[0] in commands:
         return _run_command(group + argv[0], argv[1:])
     if argv and any(name.startswith(f"{argv[0]} ") for name in commands):
         return _dispatch(argv[1:], f"{group}{argv[0]} ")
     if argv and not argv[0].startswith("-"):
-        known = [group + name for name in commands]
-        raise InputError(
-            f"there is no command '{group}{argv[0]}'; {did_you_mean(group + argv[0], known)}"
-        )
+        hint = did_you_mean(group + argv[0], [group + name for name in commands])
+        raise InputError(f"there is no command '{group}{argv[0]}'; {hint}")
     parser = CommandParser(
         "ovl", "Turn any multimodal model into a visual reasoner that shows its work."
     )
     parser.usage = f"ovl {group}COMMAND [options]"
     width = max(map(len, commands)) + 2
-    parser.epilog = "commands:\n" + "\n".join(
-        f"  {n:{width}}{text}" for n, text in commands.items()
-    )
+    lines = (f"  {name:{width}}{text}" for name, text in commands.items())
+    parser.epilog = "\n".join(["commands:", *lines])
     parser.add_argument("--version", action="version", version=f"ovl {__version__}")
     parser.parse_args(argv)
     parser.print_help(sys.stderr)

@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING
 
 from openvlharness.base.errors import InputError, OvlError
 from openvlharness.base.files import check_writable, read_text, write_atomically
-from openvlharness.base.text import Json, one_line, pluralize
+from openvlharness.base.text import Json, one_line, pluralize, to_json
 from openvlharness.cli.options import (
     COUNT,
     FLAG,
     KEY_VALUE,
+    SEED,
     TOPOLOGIES,
     add_shared_options,
     add_solver_options,
@@ -35,7 +36,8 @@ AGGREGATE_COLUMNS = (
     *("method", "task", "runtime", "model", "seeds", "base", "deployed", "delta_pp", "std_pp"),
     *("ci95_pp", "fallbacks", "min_p_holm"),
 )
-BOOTSTRAP_DRAW_RANGE = range(100, 10_000_001)
+MIN_RESAMPLES, MAX_RESAMPLES = 100, 10_000_000
+RETRY_HINT = "run the same command again"
 
 
 def add_optimize_run_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,13 +73,7 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
     add("--method", required=True, metavar="NAME", help=f"the optimizer: {', '.join(METHODS)}")
     add("--method-set", **KEY_VALUE, help="a setting of the method; see ovl list optimizers")
     add("--out", required=True, type=Path, metavar="DIR", help="a new job, or one to resume")
-    add(
-        "--seed",
-        type=_parse_seed,
-        default=0,
-        metavar="N",
-        help="the optimizer's seed; it does not change the splits (default: 0)",
-    )
+    add("--seed", **SEED, help="the optimizer's seed; it does not change the splits (default: 0)")
     add("--budget", **COUNT, default=600, help="the search's limit of rollouts (default: 600)")
     add(
         "--phase",
@@ -101,13 +97,7 @@ def _add_data_options(parser: argparse.ArgumentParser) -> None:
     )
     add_shared_options(group, "--question", "--schema", "--set")
     add_shared_options(group, "--scorer", "--judge-config", "--allow-code")
-    add(
-        "--split-seed",
-        type=_parse_seed,
-        default=0,
-        metavar="N",
-        help="the seed for splits that the data does not give (default: 0)",
-    )
+    add("--split-seed", **SEED, help="the seed for splits that the data does not give (default: 0)")
     add(
         "--split-sizes",
         type=_parse_split_sizes,
@@ -157,12 +147,6 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _parse_seed(text: str) -> int:
-    if not (text.isascii() and text.isdecimal() and int(text) < 10**9):
-        raise argparse.ArgumentTypeError("expected a whole number from 0 to 999,999,999")
-    return int(text)
-
-
 def _parse_split_sizes(text: str) -> list[int]:
     sizes = [size.strip() for size in text.split(",")]
     if len(sizes) != 3 or not all(size.isdecimal() and int(size) for size in sizes):
@@ -184,20 +168,16 @@ def optimize_run_command(args: argparse.Namespace) -> int:
             run_job(spec, runtime, progress, progress.on_status)
     except (KeyboardInterrupt, OvlError) as error:
         if progress.status and not isinstance(error, InputError):
-            print("Finished work is kept; run the same command again to resume.", file=sys.stderr)
+            print(f"Finished work is kept; {RETRY_HINT} to resume.", file=sys.stderr)
         raise
     report = job_report(spec.out, running=False)
     if not quiet:
         print(_format_job_summary(report, spec.out), file=sys.stderr)
     print(json.dumps(result := result_line(spec.out)))
     if result["status"] == "incomplete":
-        raise OvlError(
-            f"some test rows could not be scored ({report['error']}); run the same command again"
-        )
+        raise OvlError(f"some test rows could not be scored ({report['error']}); {RETRY_HINT}")
     if result["status"] == "failed":
-        raise OvlError(
-            f"the search ended on {report['search']['error']}; run the same command again"
-        )
+        raise OvlError(f"the search ended on {report['search']['error']}; {RETRY_HINT}")
     return 0
 
 
@@ -305,17 +285,14 @@ def add_optimize_aggregate_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def optimize_aggregate_command(args: argparse.Namespace) -> int:
-    from openvlharness.base.text import to_json
     from openvlharness.optimizers.aggregate import aggregate_jobs, read_results
 
     def warn(text: str) -> None:
         if args.log_level not in ("ERROR", "CRITICAL"):
             print(f"! {one_line(text, 800)}", file=sys.stderr)
 
-    if args.bootstrap not in BOOTSTRAP_DRAW_RANGE:
-        raise InputError(
-            f"--bootstrap must be from {BOOTSTRAP_DRAW_RANGE[0]} to {BOOTSTRAP_DRAW_RANGE[-1]:,}"
-        )
+    if not MIN_RESAMPLES <= args.bootstrap <= MAX_RESAMPLES:
+        raise InputError(f"--bootstrap must be from {MIN_RESAMPLES} to {MAX_RESAMPLES:,}")
     if out := args.out and args.out.expanduser():
         check_writable(out)
         if out.name == "result.json" or out.with_name("job.json").exists():

@@ -54,9 +54,16 @@ def parse_prices(text: str) -> dict[str, float]:
     raise argparse.ArgumentTypeError("expected two numbers, as in 0.25,2")
 
 
+def _parse_seed(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and int(text) < 10**9):
+        raise argparse.ArgumentTypeError("expected a whole number from 0 to 999,999,999")
+    return int(text)
+
+
 # Keyword arguments of `add_argument` for the common kinds of option.
 FLAG: Json = {"action": "store_true"}
 COUNT: Json = {"metavar": "N", "type": positive_number(int)}
+SEED: Json = {"metavar": "N", "type": _parse_seed, "default": 0}
 MULTIPLE: Json = {"nargs": "+", "action": "extend"}
 KEY_VALUE: Json = {
     "metavar": "KEY=VALUE",
@@ -90,10 +97,7 @@ SHARED_OPTIONS: dict[str, tuple[Json, str]] = {
         "the question for each file of a directory, or for rows that have none",
     ),
     "--schema": ({"metavar": "FILE"}, "answer with JSON that is valid under this JSON Schema"),
-    "--set": (
-        KEY_VALUE,
-        "a setting of the benchmark, such as tolerance=0.05; may be repeated",
-    ),
+    "--set": (KEY_VALUE, "a setting of the benchmark, such as tolerance=0.05; may be repeated"),
     "--scorer": (
         {"metavar": "NAME"},
         "one scorer for all rows of your own data (default: chosen by each row's answer)",

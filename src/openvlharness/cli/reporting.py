@@ -220,15 +220,12 @@ def _detail_lines(summary: Summary) -> Iterator[str]:
         yield f"Repeats: {each} (standard deviation {summary.spread:.2f})"
     if summary.published is not None:
         yield f"Published: {summary.published:.2f} on all rows, with the paper's own prompts"
-    fields = [
-        f"{k} {_format_number(v)}" for k, v in summary.metrics.items() if type(v) in (int, float)
-    ]
-    if fields:
+    numbers = {name: v for name, v in summary.metrics.items() if type(v) in (int, float)}
+    if fields := [f"{name} {_format_number(value)}" for name, value in numbers.items()]:
         yield one_line(f"Also: {', '.join(fields)}", 600)
     yield from _breakdown_lines(summary)
-    yield from _count_lines(
-        "Failed", {FAILURE_LABELS.get(k, k): n for k, n in summary.failures.items()}
-    )
+    failures = {FAILURE_LABELS.get(kind, kind): count for kind, count in summary.failures.items()}
+    yield from _count_lines("Failed", failures)
     if summary.unjudged:
         yield (
             f"Unjudged: {pluralize(summary.unjudged.rows, 'row')}, counted as wrong; scoring again "
@@ -269,7 +266,9 @@ def _count_lines(title: str, counts: Mapping[str, RowCount]) -> Iterator[str]:
 
 
 def _format_number(value: float | None) -> str:
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
+    if value is None:
+        return "-"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
 
 
 def format_comparison(comparison: RunComparison) -> str:

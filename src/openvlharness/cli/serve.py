@@ -129,8 +129,7 @@ def ui_command(args: argparse.Namespace) -> int:
 
 
 def _launch_url(url: str, address: ListenAddress, private_folder: Path) -> str:
-    """The URL to pass to the browser. It omits the token, because every account can read a command
-    line.
+    """The URL to pass to the browser, without the token: every account can read a command line.
 
     Where the server cannot identify the caller's account, it is a private file that redirects to
     the URL with the token.
@@ -229,9 +228,8 @@ def serve_mcp_command(args: argparse.Namespace) -> int:
         tools, off = build_standalone_tools(config, runtime)
         for reason in off.values():
             print(f"Off: {reason}", file=sys.stderr)
-        session = McpSession(
-            tools, create_context(config, runtime.pixel_cache).memory, runtime, folders
-        )
+        memory = create_context(config, runtime.pixel_cache).memory
+        session = McpSession(tools, memory, runtime, folders)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         # After a signal, `asyncio.run` would wait for the thread that is blocked on stdin.
         loop = asyncio.new_event_loop()
@@ -328,11 +326,7 @@ def add_serve_model_arguments(parser: argparse.ArgumentParser) -> None:
         default="serve.json",
         help="the server list, which many servers can share (default: serve.json)",
     )
-    add(
-        "--host",
-        default="127.0.0.1",
-        help="the address that clients are given (default: 127.0.0.1)",
-    )
+    add("--host", default=LOOPBACK, help="the address that clients are given (default: 127.0.0.1)")
     add("--port", metavar="N", type=int, default=0, help="the server's port (default: a free one)")
     add("--no-token", **FLAG, help="add no key and no proxy, for a shared server")
 
@@ -365,6 +359,5 @@ def add_serve_image_host_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def serve_image_host_command(args: argparse.Namespace) -> int:
-    return run_server(
-        create_image_host_app(UploadFolder(args.dir)), listen_address(args), "image host"
-    )
+    app = create_image_host_app(UploadFolder(args.dir))
+    return run_server(app, listen_address(args), "image host")

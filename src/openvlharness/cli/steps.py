@@ -47,13 +47,16 @@ class StepPrinter:
         is_single_agent = self._team is None or self._team.topology == "single"
         self._member = "" if is_single_agent else "".join(f"{name}: " for name in event.member)
         match body := event.body:
-            case (
-                events.TeamFormed()
-                | events.HandedOff()
-                | events.MemberReported()
-                | events.VoteTallied()
-            ):
-                self._print_team_event(body)
+            case events.TeamFormed():
+                self._team, names = body, ", ".join(member.name for member in body.members)
+                self._print_line("·", f"Team ({body.topology}): {names}", "dim")
+            case events.MemberReported() if self._member:
+                report = one_line(body.answer or body.text or body.error or "", 160)
+                self._print_line("»" if body.status == "answered" else "✗", report)
+            case events.HandedOff(kind="report"):
+                self._print_line("·", f"hands over to {one_line(', '.join(body.to), 120)}", "dim")
+            case events.VoteTallied():
+                self._print_line("·", f"Vote: {_format_vote(body)}")
             case events.QuestionAsked() | events.QuestionAnswered() if event.member:
                 pass
             case events.QuestionAsked() if self._off:
@@ -85,19 +88,6 @@ class StepPrinter:
                 self._print_line("·", f"Answered {how}: {cost}", "dim")
         self._spinner.update(Text(one_line(next(reversed(self._in_progress.values()), "Working"))))
 
-    def _print_team_event(self, body: events.EventBody) -> None:
-        match body:
-            case events.TeamFormed():
-                self._team, names = body, ", ".join(member.name for member in body.members)
-                self._print_line("·", f"Team ({body.topology}): {names}", "dim")
-            case events.MemberReported() if self._member:
-                report = one_line(body.answer or body.text or body.error or "", 160)
-                self._print_line("»" if body.status == "answered" else "✗", report)
-            case events.HandedOff() if body.kind == "report":
-                self._print_line("·", f"hands over to {one_line(', '.join(body.to), 120)}", "dim")
-            case events.VoteTallied():
-                self._print_line("·", f"Vote: {_format_vote(body)}")
-
     def _print_progress(self, progress: events.ProgressUpdated) -> None:
         if progress.finished:
             self._in_progress.pop(progress.task, None)
@@ -115,16 +105,12 @@ class StepPrinter:
         if reply.role != "solver":
             summary = f"as {reply.role}"
         elif reply.calls:
-            summary = (
-                extract_tag(reply.text, "thinking")
-                or reply.text
-                or pluralize(len(reply.calls), "call")
-            )
+            thinking = extract_tag(reply.text, "thinking") or reply.text
+            summary = thinking or pluralize(len(reply.calls), "call")
         else:
             summary = "replied"
-        self._print_line(
-            "✓", f"{reply.model} → {one_line(summary, 120)}", seconds=reply.usage.seconds
-        )
+        text = f"{reply.model} → {one_line(summary, 120)}"
+        self._print_line("✓", text, seconds=reply.usage.seconds)
 
     def _print_line(
         self, mark: str, text: str, style: str = "", seconds: float | None = None

@@ -171,9 +171,8 @@ def compat_promptbench_command(args: argparse.Namespace) -> int:
     if args.method:
         # The name has no timestamp, so that a resumed job finds the same file.
         file = folder.with_name(f"promptbench_{json_hash(settings)[:12]}.yaml")
-        return run_native(
-            ["optimize", "run", "--config", _config_argument(settings, file), *argv], args
-        )
+        config = _config_argument(settings, file)
+        return run_native(["optimize", "run", "--config", config, *argv], args)
     config = _config_argument(settings, folder.with_suffix(".yaml"))
     status = run_native(["eval", "--config", config, *argv, "--run-dir", str(folder)], args)
     if args.out and (folder / args.dataset).is_dir():

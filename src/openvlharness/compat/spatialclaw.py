@@ -90,7 +90,6 @@ def add_compat_spatialclaw_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def compat_spatialclaw_command(args: argparse.Namespace) -> int:
-
     settings, benchmark = _settings_from_args(args)
     baseline = (args.system_prompt or "cot") if args.command == "cot_baseline" else None
     name = f"{baseline or 'spatial'}_{settings.benchmark}_{settings.llm_model or 'default'}"
@@ -115,16 +114,11 @@ def compat_spatialclaw_command(args: argparse.Namespace) -> int:
 
 def _settings_from_args(args: argparse.Namespace) -> tuple[SpatialClawSettings, SpatialBenchmark]:
     """Resolve SpatialClaw's settings from flags, files and variables, and find the benchmark."""
-
     for command, names in FLAGS_BY_COMMAND.items():
         for name in names:
             if command != args.command and getattr(args, name):
                 raise InputError(f"--{name} is for {command}, and not for {args.command}")
-    flags = {
-        name: value
-        for name, value in vars(args).items()
-        if name in SpatialClawSettings.model_fields
-    }
+    flags = {k: v for k, v in vars(args).items() if k in SpatialClawSettings.model_fields}
     flags["limit"] = args.subsample or args.limit
     if args.command == "cot_baseline":
         flags["num_key_frames"] = args.max_frames or BASELINE_FRAMES
@@ -141,18 +135,14 @@ def _settings_from_args(args: argparse.Namespace) -> tuple[SpatialClawSettings, 
 def _dataset_preset(name: str, benchmark: SpatialBenchmark) -> Json:
     """The SpatialClaw settings that a benchmark's name stands for, such as its frame rate."""
     setting_names = {"max_fps": "video_max_fps", "key_frames": "num_key_frames"}
-    return {"benchmark": name} | {
-        setting_names[key]: value for key, value in benchmark.entry.video.items()
-    }
+    video = {setting_names[key]: value for key, value in benchmark.entry.video.items()}
+    return {"benchmark": name, **video}
 
 
 def _write_config(settings: SpatialClawSettings, baseline: str | None, folder: Path) -> Path:
     """Write the native configuration beside the run, so that the printed command runs as is."""
-
-    data, path = (
-        to_native_config(settings, baseline, _warn),
-        folder.with_name(f"{folder.name}.yaml"),
-    )
+    data = to_native_config(settings, baseline, _warn)
+    path = folder.with_name(f"{folder.name}.yaml")
     load_config(data)  # validate first, so that a password in a URL is never written
     write_atomically(path, dump_document(data, path))
     return path

@@ -164,9 +164,7 @@ def resolve_settings(
     """
     files = [_file_layer(dataset, datasets, "dataset", warn)]
     files += [_file_layer(model, model_presets(), "model", warn)] if model else []
-    flag_layers = [
-        (f"--{name}", {name: value}) for name, value in flags.items() if value is not None
-    ]
+    flag_layers = [(f"--{k}", {k: value}) for k, value in flags.items() if value is not None]
 
     def layers(
         variables: Mapping[str, str], warn: WarningCallback = lambda _: None
@@ -215,18 +213,13 @@ def _environment_layers(
     variables: Mapping[str, str], warn: WarningCallback
 ) -> Iterator[tuple[str, Json]]:
     """Yield the name and setting of each SPATIAL_AGENT_* variable, and warn of unknown ones."""
-    known = {
-        f"{VARIABLE_PREFIX}{name.upper()}": name
-        for name in SpatialClawSettings.model_fields
-        if name != "roles"
-    }
+    fields = SpatialClawSettings.model_fields
+    known = {f"{VARIABLE_PREFIX}{name.upper()}": name for name in fields if name != "roles"}
     for variable, value in sorted(variables.items()):
         if variable in known and value.strip():
             yield variable, {known[variable]: value.strip()}
         elif variable.startswith(VARIABLE_PREFIX) and variable not in known:
-            hint = did_you_mean(
-                variable.removeprefix(VARIABLE_PREFIX).lower(), SpatialClawSettings.model_fields
-            )
+            hint = did_you_mean(variable.removeprefix(VARIABLE_PREFIX).lower(), fields)
             warn(f"{variable} names no setting, and is ignored; {hint}")
 
 
@@ -240,19 +233,17 @@ def _file_layer(
     path, preset = Path(name), Path(name).name.removesuffix(".json")
     if name in presets or not is_file(name):  # a preset's name never means a local file
         if preset not in presets:
-            raise ConfigError(
-                f"{name} is no {kind} file or preset; {did_you_mean(preset, presets)}"
-            )
+            hint = did_you_mean(preset, presets)
+            raise ConfigError(f"{name} is no {kind} file or preset; {hint}")
         if preset != name:
             warn(f"there is no file {name}, so the {kind} preset {preset} is used")
         return preset, presets[preset]
     values = _drop_unknown_keys(read_document(path), SpatialClawSettings, f"{name}: ", warn)
     if isinstance(roles := values.get("roles"), dict):
+        roles = _drop_unknown_keys(roles, CodeRolesSection, f"{name}: roles.", warn)
         values["roles"] = {
             role: _drop_unknown_keys(given, SamplingSection, f"{name}: roles.{role}.", warn)
-            for role, given in _drop_unknown_keys(
-                roles, CodeRolesSection, f"{name}: roles.", warn
-            ).items()
+            for role, given in roles.items()
         }
     if ablations := values.get(key := "prompt_section_ablations"):
         values[key] = _drop_unknown_keys(ablations, CodePromptsSection, f"{name}: {key}.", warn)
@@ -295,11 +286,13 @@ def to_native_config(
         warn("max_answer_blocks has no effect, as in SpatialClaw; see max_total_answer_attempts")
     code = _code_section(settings)
     services = {"models": {"orchestrator": _model_section(settings, warn)}}
+    capabilities: Json
     if baseline:
         code = {"baseline": baseline} | {key: code[key] for key in ("image_long_edge", "roles")}
-    capabilities, backends = (
-        ({"tools": {}}, {}) if baseline else _perception_sections(settings, warn)
-    )
+        capabilities = {"tools": {}}
+    else:
+        capabilities, backends = _perception_sections(settings, warn)
+        services |= backends
     return {
         "format_version": CONFIG_FORMAT_VERSION,
         "agent": {"strategy": "direct" if baseline else "code"},
@@ -310,7 +303,7 @@ def to_native_config(
             "short_edge": settings.video_frame_resize_short_edge,
         },
         **({"capabilities": capabilities} if capabilities else {}),
-        "services": services | backends,
+        "services": services,
         "evaluation": {
             "draw": "shuffle",
             "save_html": "all" if settings.generate_report else 0,
@@ -364,9 +357,7 @@ def _model_section(settings: SpatialClawSettings, warn: WarningCallback) -> Json
             warn(f"there is no {base} yet; the run waits up to 4 hours for a server to be listed")
     else:
         entry["base"] = base
-        if not load_registry().alias_of(
-            settings.llm_model
-        ):  # hosted APIs refuse vLLM's own options
+        if not load_registry().alias_of(settings.llm_model):  # hosted APIs refuse vLLM's options
             entry["profile"] = {"allowed_options": list(STANDARD_OPTIONS)}
     return entry | {"key": _key_setting(settings, warn)}
 
@@ -399,19 +390,15 @@ def _perception_sections(settings: SpatialClawSettings, warn: WarningCallback) -
         client = {"base_url": settings.gpu_server, "retry": settings.gpu_tool_max_retries}
         return with_sam3, {"client": client, "tools": tools}
 
-    named = {
-        "reconstruct_backend",
-        f"{name}_model_id",
-        f"{name}_device",
-    } & settings.model_fields_set
-    has_network = bool(named or find_spec("depth_anything_3"))
+    engine_settings = {"reconstruct_backend", f"{name}_model_id", f"{name}_device"}
+    has_network = bool(engine_settings & settings.model_fields_set or find_spec("depth_anything_3"))
     if has_network and "Reconstruct" in settings.tools_to_use:
         reconstruct["engine"] = "depth_anything_3" if name == "da3" else name
         suffixes = {"model": "model_id", "device": "device", "local_files_only": "local_files_only"}
         given = settings.model_dump(exclude_unset=True)
-        reconstruct |= {
-            k: given[field] for k in suffixes if (field := f"{name}_{suffixes[k]}") in given
-        }
+        for key, suffix in suffixes.items():
+            if f"{name}_{suffix}" in given:
+                reconstruct[key] = given[f"{name}_{suffix}"]
     has_sam3 = has_network and all(map(find_spec, ("torchvision", "transformers")))
     present = {"Reconstruct": has_network, "SAM3": has_sam3}
     if missing := [f"tools.{tool}" for tool in settings.tools_to_use if not present[tool]]:

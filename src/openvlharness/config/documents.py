@@ -55,9 +55,8 @@ class _StrictYamlLoader(yaml.SafeLoader):
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value in seen:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"'{key.value}' appears twice", key.start_mark
-                )
+                problem = f"'{key.value}' appears twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
         return super().construct_mapping(node, deep)
 
@@ -79,11 +78,10 @@ def read_document(path: Path) -> Json:
     if text.lstrip().startswith("```"):
         raise ConfigError(f"{path}: take out the ``` lines, which were copied with the text")
     try:
-        data = (
-            _parse_json(text)
-            if path.suffix.lower() == ".json"
-            else yaml.load(text, _StrictYamlLoader)
-        )
+        if path.suffix.lower() == ".json":
+            data = json.loads(text, object_pairs_hook=_reject_repeated_keys)
+        else:
+            data = yaml.load(text, _StrictYamlLoader)
     except json.JSONDecodeError as error:
         problem = _describe_json_error(error)
         raise ConfigError(f"{path}, line {error.lineno}: not valid JSON ({problem})") from None
@@ -106,7 +104,7 @@ def sanitize_mapping(data: object, source: str) -> Json:
     The limits stop YAML aliases that expand exponentially. `source` names the data in errors.
     """
     if not isinstance(data, Mapping):
-        found = "nothing" if data is None else "a list" if isinstance(data, list) else "one value"
+        found = {type(None): "nothing", list: "a list"}.get(type(data), "one value")
         raise ConfigError(f"{source}: expected keys with values, but found {found}")
     values_seen = count(1)
 
@@ -116,9 +114,7 @@ def sanitize_mapping(data: object, source: str) -> Json:
         if next(values_seen) > MAX_SETTINGS_VALUES:
             raise ConfigError(f"{source}: holds more than {MAX_SETTINGS_VALUES:,} values")
         if isinstance(value, Mapping):
-            return {
-                replace_surrogates(str(key)): copy(item, depth + 1) for key, item in value.items()
-            }
+            return {replace_surrogates(str(k)): copy(v, depth + 1) for k, v in value.items()}
         if isinstance(value, list | tuple):
             return [copy(item, depth + 1) for item in value]
         return replace_surrogates(value) if isinstance(value, str) else value
@@ -135,18 +131,13 @@ def _describe_json_error(error: json.JSONDecodeError) -> str:
     return error.msg
 
 
-def _parse_json(text: str) -> Any:
-    """Parse JSON, and reject a repeated key."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> Json:
-        mapping: Json = {}
-        for key, value in pairs:
-            if key in mapping:
-                raise ValueError(f"'{key}' appears twice")
-            mapping[key] = value
-        return mapping
-
-    return json.loads(text, object_pairs_hook=unique)
+def _reject_repeated_keys(pairs: list[tuple[str, Any]]) -> Json:
+    mapping: Json = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"'{key}' appears twice")
+        mapping[key] = value
+    return mapping
 
 
 def _require_nonblank(prompt: object) -> object:
@@ -226,9 +217,8 @@ def dump_document(data: Json, path: Path) -> bytes:
     """Serialize `data` as JSON or YAML, by `path`'s suffix, so that `read_document` round-trips."""
     text = json.dumps(data, indent=2) + "\n"
     if path.suffix.lower() != ".json":
-        text = yaml.dump(
-            json.loads(text), Dumper=_BlockYamlDumper, sort_keys=False, allow_unicode=True
-        )
+        plain = json.loads(text)
+        text = yaml.dump(plain, Dumper=_BlockYamlDumper, sort_keys=False, allow_unicode=True)
     return text.encode()
 
 

@@ -166,18 +166,14 @@ def _format_summary(
         for name, value in added.items()
         if re.fullmatch(ADDRESS_NAMES, name, re.VERBOSE)
     }
-    models = {
-        name: value for name, value in added.items() if re.fullmatch(MODEL_NAMES, name, re.VERBOSE)
-    }
+    models = {n: value for n, value in added.items() if re.fullmatch(MODEL_NAMES, n, re.VERBOSE)}
     described = hosts | models
     if config := added.get("OVL_CONFIG"):
-        described["OVL_CONFIG"] = ", ".join(
-            [config, *_model_locations(read_dotenv_config(config, values))]
-        )
+        locations = _model_locations(read_dotenv_config(config, values))
+        described["OVL_CONFIG"] = ", ".join([config, *locations])
     names = [f"{name} ({one_line(value, 1000)})" for name, value in described.items()]
-    names += (
-        [_format_names(rest)] if (rest := [name for name in added if name not in described]) else []
-    )
+    if rest := [name for name in added if name not in described]:
+        names.append(_format_names(rest))
     parts = [f"read .env: set {', '.join(names) or 'nothing'}"]
     if hosts or "OVL_CONFIG" in added:
         parts.append(
@@ -233,7 +229,11 @@ def _model_locations(data: Json) -> list[str]:
 
 
 def _check_local_tools(names: Iterable[str]) -> None:
-    """Reject web tools, which send the input elsewhere, and plug-ins, which run code."""
+    """Allow only `LOCAL_TOOLS` among the tools that `.env` enables, by OVL_TOOLS or OVL_CONFIG.
+
+    Web tools would send the input elsewhere, and plug-ins run code. Tools that the user names in
+    the shell, a flag or `--config` are not checked.
+    """
     for name in names:
         if name not in LOCAL_TOOLS:
             raise ConfigError(f"{name} is not a local tool")

@@ -15,11 +15,7 @@ from typing import Any, get_args
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.files import is_file
 from openvlharness.base.text import Json, did_you_mean
-from openvlharness.config.documents import (
-    preset_path,
-    read_document,
-    sanitize_mapping,
-)
+from openvlharness.config.documents import preset_path, read_document, sanitize_mapping
 from openvlharness.config.dotenv import (
     VARIABLE,
     dotenv_key,
@@ -140,6 +136,9 @@ def _apply_overrides(data: Json, options: ConfigOverrides) -> None:
     _apply_cache(data, options.cache)
     _apply_team(data, options)
     _apply_evaluation(data, options.evaluation)
+    for section in ("cache", "team", "evaluation"):  # a bare key means the defaults
+        if data.get(section) is None:
+            data.pop(section, None)
     if options.unconfined_code:
         ensure_section(data, "services", "tools", "python_executor_local")["unconfined"] = True
 
@@ -221,8 +220,6 @@ def _apply_cache(data: Json, mode: str | None) -> None:
     for key, variable in (("mode", "OVL_CACHE"), ("folder", "OVL_CACHE_DIR")):
         if value := os.environ.get(variable, "").strip():
             ensure_section(data, "cache").setdefault(key, value)
-    if data.get("cache") is None:
-        data.pop("cache", None)
 
 
 def _apply_team(data: Json, options: ConfigOverrides) -> None:
@@ -235,8 +232,6 @@ def _apply_team(data: Json, options: ConfigOverrides) -> None:
     for key, value in values.items():
         if value is not None:
             ensure_section(data, "team")[key] = value
-    if data.get("team") is None:
-        data.pop("team", None)
     has_only_size = options.team_size not in (None, 1) and options.topology is None
     if has_only_size and ensure_section(data, "team").get("topology") == "single":
         raise ConfigError("a single agent has no team size; choose a --topology")
@@ -248,8 +243,6 @@ def _apply_evaluation(data: Json, values: Mapping[str, object]) -> None:
             ensure_section(data, "evaluation", key).update(value)
         else:
             ensure_section(data, "evaluation")[key] = value
-    if data.get("evaluation") is None:
-        data.pop("evaluation", None)
 
 
 def _apply_tools(capabilities: Json, names: Sequence[str] | None) -> None:
@@ -304,16 +297,14 @@ def _drop_unselected_backends(data: Json) -> None:
     backends, tools = ensure_section(data, "services", "tools"), data["capabilities"].get("tools")
     wanted = set(BackendsSection.model_fields)
     if isinstance(tools, dict):
-        wanted -= {
-            name for tool in ToolsSection.model_fields for name in backend_names_for(tool, {})
-        }
+        for tool in ToolsSection.model_fields:
+            wanted -= set(backend_names_for(tool, {}))
         wanted |= {name for tool in tools for name in backend_names_for(tool, tools[tool])}
         wanted.add("python_executor_local")  # the code strategy reads it too
     for name in list(backends):
         # A near miss of a name in use is a typo, which is kept for validation to report.
-        is_typo = name not in BackendsSection.model_fields and get_close_matches(
-            name, wanted, cutoff=0.85
-        )
+        is_unknown = name not in BackendsSection.model_fields
+        is_typo = is_unknown and get_close_matches(name, wanted, cutoff=0.85)
         if backends[name] is None or not (name in wanted or is_typo):
             del backends[name]
 

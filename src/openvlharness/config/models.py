@@ -112,9 +112,8 @@ def _inline_profile(entry: ModelSection, path: str) -> Json:
     inline, families = dict(entry.profile), load_registry().families
     family = str(inline.pop("family", "generic"))
     if family not in families:
-        raise ConfigError(
-            f"{path}.profile.family: no family '{family}'; {did_you_mean(family, families)}"
-        )
+        hint = did_you_mean(family, families)
+        raise ConfigError(f"{path}.profile.family: no family '{family}'; {hint}")
     inline = {**families[family], **inline}
     if entry.max_tokens:
         inline["max_tokens"] = entry.max_tokens
@@ -144,20 +143,16 @@ def _hub_name(entry: ModelSection, path: str) -> str | None:
         return entry.name
     known = load_registry().aliases[entry.name]
     if "/" not in known["model_id"]:
-        alternative = (
-            f"--model openai/{entry.name}, or " if known.get("adapter") == "responses" else ""
-        )
-        raise ConfigError(
-            f"{entry.name} is a hosted model; give {alternative}its address with --base-url"
-        )
+        fix = "its address with --base-url"
+        if known.get("adapter") == "responses":
+            fix = f"--model openai/{entry.name}, or {fix}"
+        raise ConfigError(f"{entry.name} is a hosted model; give {fix}")
     return str(known["model_id"])
 
 
 def _check_options(sampling: SamplingOptions, profile: ModelProfile, path: str) -> None:
     """Reject the sampling options that the model's profile does not allow."""
-    allowed = [
-        option for option in SAMPLING_OPTIONS if option in ("max_tokens", *profile.allowed_options)
-    ]
+    allowed = [o for o in SAMPLING_OPTIONS if o in ("max_tokens", *profile.allowed_options)]
     model = profile.model_id
     for option in sampling.to_dict():
         if option not in allowed:

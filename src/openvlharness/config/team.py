@@ -163,9 +163,8 @@ def load_role_set(source: str | os.PathLike[str] | Json | list[str]) -> RoleSet:
     if source in BUILTIN_ROLE_SETS:
         return load_role_set(_read_builtin_role_set(str(source)))
     if not (Path(source).suffix or os.path.exists(source)):  # noqa: PTH110  this never raises
-        raise ConfigError(
-            f"no role set is called '{source}'; {did_you_mean(str(source), BUILTIN_ROLE_SETS)}"
-        )
+        hint = did_you_mean(str(source), BUILTIN_ROLE_SETS)
+        raise ConfigError(f"no role set is called '{source}'; {hint}")
     data = read_document(Path(source))
     try:
         return load_role_set(data)
@@ -192,9 +191,8 @@ def _apply_extends(data: Json) -> Json:
     if (name := data.pop("extends", None)) is None:
         return data
     if name not in BUILTIN_ROLE_SETS:
-        raise ConfigError(
-            f"extends: no role set is called '{name}'; {did_you_mean(str(name), BUILTIN_ROLE_SETS)}"
-        )
+        hint = did_you_mean(str(name), BUILTIN_ROLE_SETS)
+        raise ConfigError(f"extends: no role set is called '{name}'; {hint}")
     base = load_role_set(name).model_dump(exclude_unset=True)
     roles = base.get("roles", {})
     for role, changes in validate_as(RoleSet, {"roles": data.get("roles") or {}}).roles.items():
@@ -304,8 +302,7 @@ def resolve_team(team: TeamSection) -> ResolvedTeam:
     assert team.topology is not None
     roles = load_role_set(team.roles) if isinstance(team.roles, str) else team.roles
     lineup = getattr(roles, team.topology) or _default_lineup(roles, team.topology)
-    shared = shared_prompts()
-    resolved = {name: _resolve_role(name, roles, lineup, shared) for name in lineup.members}
+    resolved = {name: _resolve_role(name, roles, lineup) for name in lineup.members}
     member_roles = _roles_for_size(lineup, team.topology, team.size)
     members, copies = {}, Counter[str]()
     for role in member_roles:
@@ -323,10 +320,7 @@ def resolve_team(team: TeamSection) -> ResolvedTeam:
 def _default_lineup(roles: RoleSet, topology: str) -> LineupSection:
     if not roles.roles:
         raise ConfigError(f"team.roles: there is no role for a {topology} team; add some")
-    kinds: dict[str, type[LineupSection]] = {
-        "centralized": CentralizedLineup,
-        "decentralized": DecentralizedLineup,
-    }
+    kinds = {"centralized": CentralizedLineup, "decentralized": DecentralizedLineup}
     return kinds.get(topology, LineupSection)(members=tuple(roles.roles))
 
 
@@ -355,10 +349,8 @@ def _roles_for_size(lineup: LineupSection, topology: str, size: int | None) -> l
     return [roles[index] for index in sorted([*join_order[:size], *repeated])]
 
 
-def _resolve_role(
-    name: str, roles: RoleSet, lineup: LineupSection, shared: Mapping[str, str]
-) -> ResolvedRole:
-    role = roles.roles.get(name, RoleSection())
+def _resolve_role(name: str, roles: RoleSet, lineup: LineupSection) -> ResolvedRole:
+    role, shared = roles.roles.get(name, RoleSection()), shared_prompts()
     instructions = shared.get(name.removesuffix("_worker")) if role.prompt is None else role.prompt
     if instructions is None and name in roles.roles:
         raise ConfigError(f"team.roles: the role '{name}' is not a built-in one; give it a prompt")
@@ -366,9 +358,8 @@ def _resolve_role(
         hint = did_you_mean(name, roles.roles or shared)
         raise ConfigError(f"team.roles: no role is called '{name}'; {hint}")
     defaults: dict[str, Any] = {"tools": lineup.tools} if role.tools is None else {}
-    prompt = "\n\n".join(
-        text.strip() for text in (roles.about, instructions, roles.advice) if text.strip()
-    )
+    paragraphs = map(str.strip, (roles.about, instructions, roles.advice))
+    prompt = "\n\n".join(filter(None, paragraphs))
     description = role.description or instructions.strip().split(". ")[0].rstrip(".") or name
     is_default = not (role.prompt or roles.about or roles.advice)
     return ResolvedRole(role.model_copy(update=defaults), prompt, description, is_default)

@@ -103,9 +103,7 @@ class DatasetRepo:
     async def fetch(self, paths: Sequence[str]) -> list[Path]:
         """Return the local paths of files, downloading the missing ones concurrently."""
         targets = [safe_join(self.folder, path) for path in paths]
-        missing = {
-            path: None for path, target in zip(paths, targets, strict=True) if not target.is_file()
-        }
+        missing = {p: None for p, file in zip(paths, targets, strict=True) if not file.is_file()}
         if not missing:
             return targets
         sizes, shared_meter = self._cached_listing() or {}, None

@@ -123,9 +123,8 @@ async def extract_archive(
             if not force and extracted_members(name, into) is not None:
                 return
             stop = threading.Event()
-            work = asyncio.create_task(
-                asyncio.to_thread(_extract, archive, into, name, report, stop)
-            )
+            in_thread = asyncio.to_thread(_extract, archive, into, name, report, stop)
+            work = asyncio.create_task(in_thread)
             try:
                 await asyncio.shield(work)
             finally:  # hold the lock until the thread has closed its files
@@ -167,9 +166,8 @@ def _extract(
             _fsync(staging / relative)
             (into / relative).parent.mkdir(parents=True, exist_ok=True)
             (staging / relative).replace(into / relative)
-        write_atomically(
-            work_file(into, name, "unpacked"), orjson.dumps(sorted(paths)), private=False
-        )
+        marker = work_file(into, name, "unpacked")
+        write_atomically(marker, orjson.dumps(sorted(paths)), private=False)
     except CORRUPT_ARCHIVE_ERRORS as error:
         raise InputError(
             f"{archive}: this archive is damaged ({one_line(str(error), 100)}); "

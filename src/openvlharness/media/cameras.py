@@ -81,9 +81,8 @@ class DepthMap:
         stops = np.linspace(0, 254, len(ramp))
         colors = np.transpose([np.interp(range(255), stops, channel) for channel in ramp.T])
         pixels = PIL.fromarray(np.rint(levels).astype(np.uint8))
-        pixels.putpalette(
-            np.vstack([colors.round(), UNKNOWN_DEPTH_COLOR]).astype(np.uint8).tobytes()
-        )
+        palette = np.vstack([colors.round(), UNKNOWN_DEPTH_COLOR]).astype(np.uint8)
+        pixels.putpalette(palette.tobytes())
         return pixels.convert("RGB")
 
 
@@ -153,13 +152,10 @@ class RelativePose:
 
     @property
     def rotations(self) -> list[MotionComponent]:
+        yaw, pitch = self.yaw, self.pitch
         return [
-            _motion_component(
-                ("right", "left"), self.yaw, f"yaw {self.yaw:+.1f}°", SALIENT_DEGREES
-            ),
-            _motion_component(
-                ("down", "up"), self.pitch, f"pitch {self.pitch:+.1f}°", SALIENT_DEGREES
-            ),
+            _motion_component(("right", "left"), yaw, f"yaw {yaw:+.1f}°", SALIENT_DEGREES),
+            _motion_component(("down", "up"), pitch, f"pitch {pitch:+.1f}°", SALIENT_DEGREES),
         ]
 
     @property

@@ -84,13 +84,8 @@ def image_from_pil(pil_image: PIL.Image, name: str, cache: PixelCache) -> Image:
         if pil_image.format is None:  # an edited image may keep its file's stale pixel density
             copy.info["aspect"] = 1, 1
         pixels = upright_rgb(copy)
-    return Image(
-        content_id(str(pixels.size), pixels.tobytes()),
-        *pixels.size,
-        name,
-        render=lambda: pixels,
-        cache=cache,
-    )
+    id = content_id(str(pixels.size), pixels.tobytes())
+    return Image(id, *pixels.size, name, render=lambda: pixels, cache=cache)
 
 
 @contextmanager
@@ -170,11 +165,7 @@ def _describe_decode_error(error: Exception, data: bytes) -> str:
 def _unsupported_format(data: bytes) -> str | None:
     if data.startswith(metadata.JPEG_SIGNATURE):
         return metadata.unsupported_jpeg_variant(data)
-    matches = (
-        format_name
-        for head, format_name in UNSUPPORTED_FORMATS.items()
-        if re.match(head, data, re.DOTALL)
-    )
+    matches = (name for head, name in UNSUPPORTED_FORMATS.items() if re.match(head, data, re.S))
     return next(matches, None)
 
 
@@ -223,9 +214,8 @@ def select_pages(pages: PageSelection, total: int, name: str) -> list[int]:
     if pages is None:
         spans = [(1, total)]
     elif isinstance(pages, str):
-        spans = [
-            _parse_page_range(part, pages, total) for part in re.split(r"[,;]", pages.strip(" ,;"))
-        ]
+        parts = re.split(r"[,;]", pages.strip(" ,;"))
+        spans = [_parse_page_range(part, pages, total) for part in parts]
     else:
         spans = [(number, number) for number in pages]
     if not spans:
@@ -297,9 +287,8 @@ def _read_tiff(
             raise MediaError(f"{name}: the file is cut off at page {number}")
         id = _image_id(page, document, f"page {page.number}")
         render, origin = partial(_render_tiff, page, label), ImageOrigin("page", page=number)
-        images.append(
-            Image(id, *upright_size(page), label, render=render, cache=cache, origin=origin)
-        )
+        size = upright_size(page)
+        images.append(Image(id, *size, label, render=render, cache=cache, origin=origin))
     return images
 
 

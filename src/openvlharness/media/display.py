@@ -14,12 +14,7 @@ from openvlharness.media.color import convert_to_srgb, is_srgb
 from openvlharness.media.geometry import Size, fit_size
 
 SENSOR_MAX = 2**12 - 1
-NO_DATA_VALUES = (
-    -9999,
-    -99999,
-    -32767,
-    -32768,
-)  # conventional in GIS rasters, and often not declared
+NO_DATA_VALUES = (-9999, -99999, -32767, -32768)  # conventional in GIS, and often not declared
 NO_DATA_MAGNITUDE = 1e30
 OUTLIER_SPANS = 20
 OVERSHOOT = 0.05  # filters and resampling leave values a little outside the nominal range
@@ -93,10 +88,8 @@ def pixel_aspect(image: PIL.Image) -> float:
     for key in ("aspect", "jfif_density", "dpi"):
         x_density, y_density = image.info.get(key) or (0, 0)
         if min(x_density, y_density) > 0:
-            is_plausible = (
-                MIN_STRETCH < max(x_density, y_density) / min(x_density, y_density) <= MAX_STRETCH
-            )
-            return float(y_density / x_density) if is_plausible else 1.0
+            stretch = max(x_density, y_density) / min(x_density, y_density)
+            return float(y_density / x_density) if MIN_STRETCH < stretch <= MAX_STRETCH else 1.0
     return 1.0
 
 
@@ -129,17 +122,11 @@ def _choose_background(image: PIL.Image) -> tuple[int, int, int]:
     level, alpha = np.asarray(small.convert("L")), np.asarray(small.getchannel("A"))
     is_invisible_on_white = False
     for threshold in (alpha.max() // 2, alpha.max() // 8):  # opaque and faint foreground
-        foreground = np.pad(alpha > threshold, 1, "edge")
-        inside = (
-            foreground[:-2, 1:-1]
-            & foreground[2:, 1:-1]
-            & foreground[1:-1, :-2]
-            & foreground[1:-1, 2:]
-        )
-        outline = level[foreground[1:-1, 1:-1] & ~inside]
-        is_invisible_on_white |= (
-            outline >= LIGHT_LEVEL
-        ).sum() > MAX_INVISIBLE_FRACTION * outline.size
+        mask = np.pad(alpha > threshold, 1, "edge")
+        inside = mask[:-2, 1:-1] & mask[2:, 1:-1] & mask[1:-1, :-2] & mask[1:-1, 2:]
+        outline = level[mask[1:-1, 1:-1] & ~inside]
+        light_pixels = (outline >= LIGHT_LEVEL).sum()
+        is_invisible_on_white |= light_pixels > MAX_INVISIBLE_FRACTION * outline.size
     if not is_invisible_on_white:
         return WHITE
     return GREY if (level[alpha > alpha.max() // 2] <= DARK_LEVEL).any() else BLACK
@@ -160,15 +147,13 @@ def _still_frame(animation: PIL.Image) -> PIL.Image:
         flattened = flatten(_to_8_bit_image(frame) if frame.mode.startswith("I") else frame)
         counts = np.reshape(flattened.histogram(), (3, 256))
         background = counts.argmax(axis=1, keepdims=True)
-        foreground = int(
-            (counts * (abs(np.arange(256) - background) > MIN_CONTRAST)).sum(axis=1).max()
-        )
+        contrasts = abs(np.arange(256) - background) > MIN_CONTRAST
+        foreground = int((counts * contrasts).sum(axis=1).max())
         if foreground and index == first:
             return frame
         # Among blank frames, prefer a coloured one to an empty white canvas.
-        if (
-            score := (foreground, not foreground and bool(background.min() < LIGHT_LEVEL))
-        ) > best_score:
+        score = foreground, not foreground and bool(background.min() < LIGHT_LEVEL)
+        if score > best_score:
             best, best_score = frame, score
     return best
 

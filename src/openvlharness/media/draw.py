@@ -38,9 +38,8 @@ Point = NDArray[np.float64]
 
 def draw_detections(detections: Detections) -> Image:
     """Return the image with each detection outlined and numbered from 1. It is drawn lazily."""
-    key = content_id(
-        detections.boxes.tobytes(), str([mask.runs for mask in detections.masks or ()])
-    )
+    runs = [mask.runs for mask in detections.masks or ()]
+    key = content_id(detections.boxes.tobytes(), str(runs))
     return detections.image.derive_overlay(key, partial(_render_detections, detections))
 
 
@@ -107,11 +106,8 @@ def plot_cameras(cameras: CameraPoses) -> Image:
         for dash in np.arange(0, length, 12):
             a, b = (start + (end - start) * min(at / length, 1) for at in (dash, dash + 7))
             plot.line(a, b, PATH_COLOR, 1.5)
-    occupied = [
-        _label_box(spot)
-        for step in (0, 0.4, 0.75)
-        for spot in points + headings * ARROW_LENGTH * step
-    ]
+    arrows = [points + headings * ARROW_LENGTH * step for step in (0, 0.4, 0.75)]
+    occupied = [_label_box(spot) for spot in np.concatenate(arrows)]
     for order, (view, point, heading) in enumerate(zip(views, points, headings, strict=True)):
         color = CAMERA_COLOR if order else REFERENCE_COLOR
         _draw_arrow(plot, point, heading, color)
@@ -119,9 +115,8 @@ def plot_cameras(cameras: CameraPoses) -> Image:
         positions = point + _radial_points((23,) * 8)[[4, 3, 5, 2, 6, 1, 7, 0]]  # below first
         if (np.linalg.norm(points - point, axis=1) < 12).sum() > 1:  # overlapping: label the arrow
             positions = point + np.outer(ARROW_LENGTH + np.array([12, 30, 48]), heading)
-        covered = intersection_areas(
-            as_boxes([_label_box(position) for position in positions]), as_boxes(occupied)
-        )
+        candidates = as_boxes([_label_box(position) for position in positions])
+        covered = intersection_areas(candidates, as_boxes(occupied))
         occupied.append(_label_box(position := positions[covered.sum(axis=1).argmin()]))
         plot.text(position, str(view.index + 1), 17, color)
     pixels = plot.canvas.reduce(SUPERSAMPLING)
@@ -132,9 +127,8 @@ class _PlotCanvas:
     """A supersampled Pillow canvas for the camera plot, so that its lines are antialiased."""
 
     def __init__(self) -> None:
-        self.canvas = PIL.new(
-            "RGB", (PLOT_SIDE * SUPERSAMPLING, PLOT_SIDE * SUPERSAMPLING), "white"
-        )
+        side = PLOT_SIDE * SUPERSAMPLING
+        self.canvas = PIL.new("RGB", (side, side), "white")
         self._draw = ImageDraw.Draw(self.canvas)
 
     def line(self, start: object, end: object, color: str, width: float) -> None:
@@ -171,9 +165,8 @@ def _draw_axes(plot: _PlotCanvas, middle: Point, scale: float, units: str) -> No
     corners = (left, top), (right, top), (right, bottom), (left, bottom)
     for side in pairwise([*corners, corners[0]]):
         plot.line(*side, TEXT_COLOR, 1)
-    plot.text(
-        (PLOT_SIDE / 2, AXES_TOP / 2), "Cameras from above. Star: reference. Arrows: headings.", 16
-    )
+    title = "Cameras from above. Star: reference. Arrows: headings."
+    plot.text((PLOT_SIDE / 2, AXES_TOP / 2), title, 16)
     plot.text((AXES_LEFT + AXES_WIDTH / 2, bottom + 37), f"X: right is positive ({units})", 15)
     plot.rotate(-90)
     plot.text((PLOT_SIDE - AXES_TOP - AXES_WIDTH / 2, 17), f"Z: forward is positive ({units})", 15)
@@ -208,9 +201,7 @@ def draw_tracks(tracks: VideoTracks) -> Image:
 
     The result is a map rather than an overlay, because reports redraw overlays from boxes alone.
     """
-    frame = max(
-        tracks.frames, key=lambda at: sum(at in track.observations for track in tracks.tracks)
-    )
+    frame = max(tracks.frames, key=lambda at: sum(at in t.observations for t in tracks.tracks))
     image, key = tracks.video.frame(frame), content_id(repr(tracks.tracks))
     return image.derive_map(key, lambda: _render_tracks(tracks, frame, image.pixels().copy()))
 

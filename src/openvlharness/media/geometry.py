@@ -55,14 +55,9 @@ class BoxFormat(StrEnum):
 
     def from_pixels(self, box: Sequence[float], size: tuple[int, int]) -> list[int]:
         """Convert a pixel box to this format, clipped to the image."""
-        normalized = (
-            round(value / side * NORMALIZED_SCALE)
-            for value, side in zip(box, size * 2, strict=True)
-        )
-        return [
-            int(value)
-            for value in self._swap_if_yxyx([min(max(v, 0), NORMALIZED_SCALE) for v in normalized])
-        ]
+        fractions = [value / side for value, side in zip(box, size * 2, strict=True)]
+        rounded = (round(value * NORMALIZED_SCALE) for value in self._swap_if_yxyx(fractions))
+        return [min(max(value, 0), NORMALIZED_SCALE) for value in rounded]
 
     def _swap_if_yxyx(self, box: Sequence[float]) -> Box:
         a, b, c, d = box
@@ -114,9 +109,8 @@ def intersection_areas(a: Boxes, b: Boxes) -> NDArray[np.float64]:
 def iou(a: Boxes, b: Boxes) -> NDArray[np.float64]:
     """Pairwise intersection over union of two sets of boxes, as a (len(a), len(b)) matrix."""
     intersection = intersection_areas(a, b)
-    return intersection / np.maximum(
-        box_areas(a)[:, None] + box_areas(b)[None, :] - intersection, 1e-9
-    )
+    union = box_areas(a)[:, None] + box_areas(b)[None, :] - intersection
+    return intersection / np.maximum(union, 1e-9)
 
 
 def nms(boxes: Boxes, scores: NDArray[np.float64], iou_threshold: float) -> list[int]:

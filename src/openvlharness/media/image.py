@@ -87,7 +87,10 @@ class Image:
     It is set only if every decoder would show the same pixels as `render`.
     """
     lossy: bool = field(default=False, repr=False)
-    """Whether the image derives from a lossy format, so that PNG would gain nothing."""
+    """Whether the pixels come from a lossy format, such as JPEG or video.
+
+    Such an image is re-encoded as JPEG, since PNG would only preserve its compression artefacts.
+    """
     _encodings: dict[tuple[int, int, int], EncodedImage] = field(default_factory=dict, repr=False)
     _lock: threading.RLock = field(default_factory=threading.RLock, repr=False)
     _lease: PixelLease = field(init=False, repr=False)
@@ -125,13 +128,14 @@ class Image:
         with self._lock:
             if key not in self._encodings:
                 if self.source and self.can_send_unchanged(limits):
-                    self._encodings[key] = EncodedImage.from_bytes(
+                    encoded = EncodedImage.from_bytes(
                         self.source, sniff_mime_type(self.source), size
                     )
                 else:
                     # Most crops are only sent to the model, so do not cache their pixels.
                     pixels = self.cache.get(self.id) or self.render()
-                    self._encodings[key] = encode_image(pixels, size, limits.max_bytes, self.lossy)
+                    encoded = encode_image(pixels, size, limits.max_bytes, force_jpeg=self.lossy)
+                self._encodings[key] = encoded
             return self._encodings[key]
 
     def can_send_unchanged(self, limits: ImageLimits) -> bool:
@@ -260,13 +264,15 @@ def sniff_mime_type(data: bytes) -> str:
 
 
 def encode_image(
-    pixels: PIL.Image, size: tuple[int, int], max_bytes: int, lossy: bool
+    pixels: PIL.Image, size: tuple[int, int], max_bytes: int, *, force_jpeg: bool
 ) -> EncodedImage:
-    """Encode pixels for a model request, scaling them down until they fit in `max_bytes`.
+    """Encode pixels at `size` as PNG or JPEG, in at most `max_bytes`, for a model request.
 
-    Graphics with few colours become PNG, since JPEG would blur their edges. The rest become JPEG.
+    Graphics with few colours become PNG, since JPEG would blur their edges. JPEG is used for all
+    other images, if `force_jpeg` is set, or if the PNG is too large. A JPEG that is too large is
+    scaled down until it fits.
     """
-    use_png = not lossy and pixels.getcolors(MAX_PNG_COLORS) is not None
+    use_png = not force_jpeg and pixels.getcolors(MAX_PNG_COLORS) is not None
     while True:
         if pixels.size != size:
             pixels = pixels.resize(size, PIL.Resampling.LANCZOS, reducing_gap=3.0)
@@ -340,24 +346,19 @@ class PixelCache:
         """Return a crop of cached pixels, reading only that region if they are on disk."""
         with self._locked():
             entry = self._find(key)
-        return (
-            entry.read(region) if isinstance(entry, SpilledPixels) else entry and entry.crop(region)
-        )
+        if isinstance(entry, SpilledPixels):
+            return entry.read(region)
+        return entry and entry.crop(region)
 
     def put(self, key: str, pixels: PIL.Image) -> None:
         with self._locked():
             lease = self._leases.get(key)
-            if not (
-                lease and lease.is_photo and pixels.width * pixels.height >= LARGE_IMAGE_PIXELS
-            ):
+            is_large = pixels.width * pixels.height >= LARGE_IMAGE_PIXELS
+            if not (lease and lease.is_photo and is_large):
                 self._small.add(key, pixels, self.capacity - self._large.size)
                 return
             evicted = self._large.add(key, pixels, self.capacity // LARGE_IMAGE_CAPACITY_DIVISOR)
-            to_spill = {
-                old_key: old_pixels
-                for old_key, old_pixels in evicted.items()
-                if old_key not in self._spilled
-            }
+            to_spill = {old: evicted[old] for old in evicted if old not in self._spilled}
             self._spilled.update(to_spill)  # held in memory until they are on disk
         for old_key, old_pixels in to_spill.items():
             spilled = SpilledPixels.spill(old_pixels)
@@ -388,11 +389,11 @@ class PixelCache:
             yield
 
 
+@dataclass(eq=False)
 class PixelLease:
     """A token that an `Image` holds. Its cached pixels are freed when no image holds the token."""
 
-    def __init__(self, *, is_photo: bool) -> None:
-        self.is_photo = is_photo
+    is_photo: bool
 
 
 @dataclass(frozen=True)

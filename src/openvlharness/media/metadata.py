@@ -162,11 +162,8 @@ def _padded_checksum(data: bytes, filler: bytes) -> int:
 
 def heif_display_info(data: bytes) -> dict[str, Any]:
     """Read a HEIF or AVIF file's colour space and pixel aspect ratio, as Pillow `info` entries."""
-    properties = [
-        box
-        for span in _find_boxes(data, b"meta", b"iprp", b"ipco")
-        for box in _child_boxes(data, *span)
-    ]
+    spans = _find_boxes(data, b"meta", b"iprp", b"ipco")
+    properties = [box for span in spans for box in _child_boxes(data, *span)]
     info: dict[str, Any] = {}
     primary_properties = set(_primary_properties(data))
     for index, (kind, start, end) in enumerate(properties, 1):
@@ -194,10 +191,9 @@ def repair_avif(data: bytes) -> bytes:
 
 
 def _primary_item(data: bytes) -> int:
-    ids = (
-        data[start + 4 : min(end, start + 8)] for start, end in _find_boxes(data, b"meta", b"pitm")
-    )
-    return int.from_bytes(next(ids, b""))
+    for start, end in _find_boxes(data, b"meta", b"pitm"):
+        return int.from_bytes(data[start + 4 : min(end, start + 8)])
+    return 0
 
 
 def _primary_properties(data: bytes) -> Iterator[int]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from openvlharness.base.errors import InputError
 from openvlharness.media.cameras import LengthUnits
+from openvlharness.media.geometry import Size
 from openvlharness.media.image import Image
 
 Matrix = NDArray[np.float64]
@@ -52,9 +53,8 @@ class SceneView:
         if depth.ndim != 2 or not depth.size or depth.shape != confidence.shape:
             raise ValueError("depth and confidence must be maps of one size")
         known = np.isfinite(depth) & (depth > 0)
-        levels = np.rint(
-            np.where(known, np.nan_to_num(confidence).clip(0, 1), 0) * CONFIDENCE_LEVELS
-        )
+        clipped = np.where(known, np.nan_to_num(confidence).clip(0, 1), 0)
+        levels = np.rint(clipped * CONFIDENCE_LEVELS)
         object.__setattr__(self, "intrinsics", as_intrinsics(self.intrinsics))
         object.__setattr__(self, "depth_grid", np.where(known, depth, 0).astype(np.float32))
         object.__setattr__(self, "confidence_grid", levels.astype(np.float32) / CONFIDENCE_LEVELS)
@@ -124,15 +124,10 @@ def as_intrinsics(value: object) -> Matrix:
         if isinstance(value, dict):
             value = [[value["fx"], 0, value["cx"]], [0, value["fy"], value["cy"]], [0, 0, 1]]
         intrinsics = np.array(value, np.float64)
-        is_valid = intrinsics.shape == (3, 3) and np.isfinite(intrinsics).all()
-        if (
-            is_valid
-            and min(intrinsics[0, 0], intrinsics[1, 1]) > 0
-            and np.allclose(intrinsics[2], (0, 0, 1), atol=1e-4)
-        ):
-            return pinhole_matrix(
-                intrinsics[0, 0], intrinsics[1, 1], intrinsics[0, 2], intrinsics[1, 2]
-            )
+        if intrinsics.shape == (3, 3) and np.isfinite(intrinsics).all():
+            (fx, _, cx), (_, fy, cy), last_row = intrinsics
+            if min(fx, fy) > 0 and np.allclose(last_row, (0, 0, 1), atol=1e-4):
+                return pinhole_matrix(fx, fy, cx, cy)
     except (KeyError, TypeError, ValueError):
         pass
     raise InputError(
@@ -155,9 +150,7 @@ def to_corner_origin(intrinsics: Matrix) -> Matrix:
     return pinhole_matrix(1, 1, 0.5, 0.5) @ intrinsics
 
 
-def resize_intrinsics(
-    intrinsics: Matrix, size: tuple[int, int], new_size: tuple[int, int]
-) -> Matrix:
+def resize_intrinsics(intrinsics: Matrix, size: Size, new_size: Size) -> Matrix:
     """Adjust centre-origin intrinsics for an image resized from `size` to `new_size`."""
     x, y = new_size[0] / size[0], new_size[1] / size[1]
     return pinhole_matrix(x, y, (x - 1) / 2, (y - 1) / 2) @ intrinsics
@@ -201,13 +194,9 @@ def align_to_floor(
     ground = np.empty((0, 3)) if floor is None else _confident_points(first, floor)
     if len(ground):
         distance = float(np.median(np.linalg.norm(ground - position, axis=1)))
-        plane = fit_plane_ransac(
-            ground,
-            PLANE_TOLERANCE_METERS
-            if scene.units == "meters"
-            else PLANE_TOLERANCE_FRACTION * distance,
-        )
-        if plane is not None:
+        is_metric = scene.units == "meters"
+        tolerance = PLANE_TOLERANCE_METERS if is_metric else PLANE_TOLERANCE_FRACTION * distance
+        if (plane := fit_plane_ransac(ground, tolerance)) is not None:
             # A camera is above its floor, which fixes the sign even if it looks straight down.
             normal = plane[0] * np.sign(plane[0] @ (position - ground[plane[1]].mean(axis=0)))
             up = normal if normal @ up > MIN_FLOOR_COSINE else up
@@ -268,6 +257,5 @@ def _confident_points(view: SceneView, mask: NDArray[np.bool_] | None = None) ->
 
 def _sample_points(scene: ReconstructedScene) -> Matrix:
     clouds = (_confident_points(view) for view in scene.views if view is not None)
-    return np.concatenate(
-        [cloud[:: len(cloud) // MAX_SAMPLED_POINTS + 1].copy() for cloud in clouds]
-    )
+    samples = [cloud[:: len(cloud) // MAX_SAMPLED_POINTS + 1].copy() for cloud in clouds]
+    return np.concatenate(samples)

@@ -169,9 +169,9 @@ def _read_head(content: Path | bytes) -> bytes:
 
 
 def _read_all(content: Path | bytes) -> bytes:
-    return (
-        content if isinstance(content, bytes) else read_bytes(content, MAX_FILE_BYTES, MediaError)
-    )
+    if isinstance(content, bytes):
+        return content
+    return read_bytes(content, MAX_FILE_BYTES, MediaError)
 
 
 def _load_local(source: MediaSource, cache: PixelCache, pages: PageSelection) -> list[Image]:

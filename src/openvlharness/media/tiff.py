@@ -142,10 +142,9 @@ def _decode(data: bytes, offset: int, orientation: int) -> PIL.Image:
         with suppress(OSError, ValueError):  # tifffile may succeed, or give a better error
             file = PIL.open(io.BytesIO(data), formats=["TIFF"])
             file.load()
-            pixels, orientation = (
-                file,
-                1 if _orientation(page) else orientation,
-            )  # Pillow rotated it
+            pixels = file
+            if _orientation(page):  # Pillow has rotated it
+                orientation = 1
     if pixels is None:
         pixels = _decode_with_tifffile(page)
     if orientation != 1:

@@ -206,9 +206,8 @@ def sample_evenly(indices: Sequence[int], max_count: int) -> list[int]:
         return list(indices)
     if max_count == 1:
         return [indices[len(indices) // 2]]
-    return [
-        indices[round(step * (len(indices) - 1) / (max_count - 1))] for step in range(max_count)
-    ]
+    last = len(indices) - 1
+    return [indices[round(step * last / (max_count - 1))] for step in range(max_count)]
 
 
 class ImageSequence:
@@ -339,9 +338,7 @@ class VideoTracks:
     def detections_at(self, frame: int) -> Detections:
         """Return the tracked objects in one frame as `Detections`, labelled with track ids."""
         visible = [(t, t.observations[frame]) for t in self.tracks if frame in t.observations]
-        masks = tuple(
-            observation.mask for _, observation in visible if observation.mask is not None
-        )
+        masks = tuple(seen.mask for _, seen in visible if seen.mask is not None)
         return Detections(
             self.video.frame(frame),
             ", ".join(dict.fromkeys(track.label for track in self.tracks)),

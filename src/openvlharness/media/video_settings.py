@@ -1,6 +1,6 @@
 """The `video` section of the configuration.
 
-It is apart from `media.video` so that loading a configuration does not import NumPy or Pillow.
+It is apart from `media.video` so that the configuration's schema does not import the video code.
 """
 
 from __future__ import annotations

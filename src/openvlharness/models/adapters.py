@@ -47,8 +47,7 @@ class ApiAdapter(ABC):
 
     profile: ModelProfile
     owner: str
-    """Identifies the endpoint and model, so that its private fields never reach another.
-    """
+    """Identifies the endpoint and model, so that its private fields never reach another."""
 
     route: ClassVar[str]
     history_field: ClassVar[str]
@@ -96,13 +95,11 @@ class ApiAdapter(ABC):
             native=None if in_text else NativeReply(self.owner, native),
         )
         reported = usage if isinstance(usage, dict) else {}
-        all_reasoning = "\n".join(
-            filter(None, (replace_surrogates(reasoning).strip(), parsed.reasoning))
-        )
+        thoughts = replace_surrogates(reasoning).strip(), parsed.reasoning
         return ModelReply(
             message,
             _parse_usage(reported),
-            reasoning=all_reasoning,
+            reasoning="\n".join(filter(None, thoughts)),
             finish=finish,
             calls_in_text=in_text,
             reported=reported,
@@ -190,16 +187,13 @@ class ChatCompletionsAdapter(ApiAdapter):
         if isinstance(content, list):
             content = "".join(part.get("text") or "" for part in content)
         reasoning = message.get("reasoning_content") or message.get("reasoning")
-        calls = [
-            make_tool_call(
-                call.get("id"), call["function"].get("name"), call["function"].get("arguments")
-            )
-            for call in message.get("tool_calls") or ()
-        ]
+        calls = []
+        for call in message.get("tool_calls") or ():
+            name, arguments = call["function"].get("name"), call["function"].get("arguments")
+            calls.append(make_tool_call(call.get("id"), name, arguments))
         if reason == FILTERED_CALL_REASON and request.tools and not calls:
-            calls = [
-                make_tool_call(None, None, {}).with_invalid_json("this call was not valid JSON")
-            ]
+            empty_call = make_tool_call(None, None, {})
+            calls = [empty_call.with_invalid_json("this call was not valid JSON")]
         finish = FINISH_REASONS.get(reason, "stop")
         reply = self._build_reply(
             parse_reply_text(content, request.tools),
@@ -216,11 +210,8 @@ class ChatCompletionsAdapter(ApiAdapter):
 
     def _assistant_message(self, message: ChatMessage) -> Json:
         native = self._native_data(message) or {}
-        item = {
-            **_passthrough_fields(native),
-            "role": "assistant",
-            "content": message.text or EMPTY_REPLY_PLACEHOLDER,
-        }
+        content = message.text or EMPTY_REPLY_PLACEHOLDER
+        item = {**_passthrough_fields(native), "role": "assistant", "content": content}
         if not message.calls:
             return item
         originals = (native.get("tool_calls") or [])[: len(message.calls)]
@@ -238,9 +229,7 @@ class ChatCompletionsAdapter(ApiAdapter):
 
 
 def _passthrough_fields(native: Json) -> Json:
-    return {
-        key: value for key, value in native.items() if value and key not in NON_PASSTHROUGH_FIELDS
-    }
+    return {k: value for k, value in native.items() if value and k not in NON_PASSTHROUGH_FIELDS}
 
 
 def _chat_content(parts: Sequence[MessagePart], url: ImageUrlFactory) -> list[Json]:
@@ -264,14 +253,8 @@ class ResponsesAdapter(ApiAdapter):
             return self._assistant_items(first)
         if first.role != "tool":
             return [{"role": first.role, "content": _responses_content(first, url)}]
-        return [
-            {
-                "type": "function_call_output",
-                "call_id": m.call_id,
-                "output": _responses_content(m, url),
-            }
-            for m in turn
-        ]
+        outputs = ((result.call_id, _responses_content(result, url)) for result in turn)
+        return [{"type": "function_call_output", "call_id": id, "output": o} for id, o in outputs]
 
     def build_body(self, request: ModelRequest, options: Json) -> Json:
         body = {
@@ -305,9 +288,8 @@ class ResponsesAdapter(ApiAdapter):
             parts = [*(item.get("summary") or ()), *(item.get("content") or ())]
             text = "\n".join(part.get("text") or part.get("refusal") or "" for part in parts)
             if item["type"] == "function_call":
-                calls.append(
-                    make_tool_call(item.get("call_id"), item["name"], item.get("arguments"))
-                )
+                call = make_tool_call(item.get("call_id"), item["name"], item.get("arguments"))
+                calls.append(call)
             elif item["type"] == "message" and item.get("phase") != "commentary":
                 texts.append(text)
             else:
@@ -329,9 +311,7 @@ class ResponsesAdapter(ApiAdapter):
     def _assistant_items(self, message: ChatMessage) -> list[Json]:
         if (output := self._native_data(message)) is None:
             texts: list[Json] = [{"role": "assistant", "content": message.text}]
-            return (texts if message.text else []) + [
-                _function_call_item(call) for call in message.calls
-            ]
+            return [*(texts if message.text else []), *map(_function_call_item, message.calls)]
         calls = iter(message.calls)
         items = [
             _repair_call_item(item, next(calls)) if item["type"] == "function_call" else item
@@ -357,9 +337,8 @@ def _function_call_item(call: ToolCall) -> Json:
 def _repair_call_item(item: Json, call: ToolCall) -> Json:
     """Return a `function_call` item, rewritten if the server would reject it in a history."""
     is_same = (item.get("call_id"), item["name"]) == (call.id, call.name)
-    is_valid = (
-        isinstance(item.get("arguments"), str) and call.raw.startswith("{") and not call.problem
-    )
+    is_object = isinstance(item.get("arguments"), str) and call.raw.startswith("{")
+    is_valid = is_object and not call.problem
     return item if is_same and is_valid else {**item, **_function_call_item(call)}
 
 

@@ -49,9 +49,7 @@ class ManagedModel(WrapperModel):
 
     def __init__(self, model: ChatModel, *, context_window: int | None = None) -> None:
         super().__init__(model)
-        self._learned_limits: dict[str, int] = (
-            {"context_window": context_window} if context_window else {}
-        )
+        self._learned_limits = {"context_window": context_window} if context_window else {}
 
     async def profile(self, context: Context) -> ModelProfile:
         profile = await self.model.profile(context)
@@ -82,9 +80,8 @@ class ManagedModel(WrapperModel):
             )
         )
         # A server that reports no usage must not make the token cap unreachable.
-        assumed = (
-            0 if usage.tokens else TokenEstimator(profile).request_tokens(reply.request or request)
-        )
+        sent = reply.request or request
+        assumed = 0 if usage.tokens else TokenEstimator(profile).request_tokens(sent)
         context.budget.spend(usage + ModelUsage(input_tokens=assumed))
         return replace(reply, usage=usage)
 
@@ -140,9 +137,8 @@ class ManagedModel(WrapperModel):
         if estimator.request_tokens(request) > budget / 2:  # close enough to need an exact count
             text = request_text(request)
             if true_count := await self.count_tokens(text, context):
-                estimator = TokenEstimator(
-                    profile, true_count / max(1, estimator.text_tokens(text))
-                )
+                correction = true_count / max(1, estimator.text_tokens(text))
+                estimator = TokenEstimator(profile, correction)
         return fit_token_limit(request, budget, estimator)
 
 
@@ -162,10 +158,8 @@ def _record_truncation(request: ModelRequest, fitted: ModelRequest, context: Con
     if len(request_text(request)) - len(request_text(fitted)) > 100 * hidden:
         cuts.append("text shortened")
     # Without tools, an input that is left out cannot be looked at in any other way.
-    unseen = not request.tools and count_images(fitted, "question") < count_images(
-        request, "question"
-    )
-    record = context.degrade if unseen else context.note
+    lost_input = count_images(fitted, "question") < count_images(request, "question")
+    record = context.degrade if lost_input and not request.tools else context.note
     record("fitted", f"Fitted the request to the model: {', '.join(cuts) or 'history shortened'}")
 
 
@@ -181,11 +175,8 @@ class TokenEstimator:
         limits = self.profile.image_limits(request.max_pixels)
         parts = (part for message in request.messages for part in message.image_parts)
         images = sum(self.profile.image_tokens(limits.fit(p.image.size)) for p in parts)
-        return (
-            images
-            + self.text_tokens(request_text(request))
-            + TOKENS_PER_MESSAGE * len(request.messages)
-        )
+        text = self.text_tokens(request_text(request))
+        return images + text + TOKENS_PER_MESSAGE * len(request.messages)
 
     def text_tokens(self, text: str) -> int:
         # Three bytes per token is conservative for English and fair for digits, code and CJK.
@@ -294,9 +285,8 @@ def _downscale_images(request: ModelRequest) -> Iterator[ModelRequest]:
 def _truncate_newest_text(request: ModelRequest) -> Iterator[ModelRequest]:
     length = max(len(message.text) for message in request.messages)
     while (length := int(length * 0.8)) > MIN_TRUNCATED_TEXT_LENGTH:
-        yield replace(
-            request, messages=tuple(_truncate_message(m, length) for m in request.messages)
-        )
+        messages = tuple(_truncate_message(message, length) for message in request.messages)
+        yield replace(request, messages=messages)
 
 
 def _drop_remaining_images(request: ModelRequest) -> Iterator[ModelRequest]:
@@ -339,9 +329,7 @@ def _image_positions(
     old: list[PartIndex] = []
     newest: list[PartIndex] = []
     for index, message in enumerate(messages):
-        positions = [
-            (index, i) for i, part in enumerate(message.parts) if isinstance(part, ImagePart)
-        ]
+        positions = [(index, i) for i, p in enumerate(message.parts) if isinstance(p, ImagePart)]
         if not message.is_result:
             inputs[:0] = positions
         else:
@@ -360,14 +348,9 @@ def _remove_images(request: ModelRequest, positions: Iterable[PartIndex]) -> Mod
     for index in {index for index, _ in dropped}:
         parts: list[MessagePart] = []
         marked = [((index, i) in dropped, part) for i, part in enumerate(messages[index].parts)]
-        if not messages[index].is_result and any(
-            _is_frame(p) for is_dropped, p in marked if not is_dropped
-        ):
-            marked = [
-                (is_dropped, part)
-                for is_dropped, part in marked
-                if not (is_dropped and _is_frame(part))
-            ]
+        keeps_frames = any(_is_frame(part) for gone, part in marked if not gone)
+        if keeps_frames and not messages[index].is_result:
+            marked = [(gone, part) for gone, part in marked if not (gone and _is_frame(part))]
         for removed, run in itertools.groupby(marked, lambda pair: pair[0]):
             group = [part for _, part in run]
             parts += [_removed_images_note(group, bool(request.tools))] if removed else group

@@ -14,7 +14,7 @@ import json
 import random
 import re
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
@@ -98,9 +98,8 @@ class EndpointPool:
         self._endpoint = endpoint
         self._timings = timings or PoolTimings()
         self._discovery = source if isinstance(source, DiscoverySource) else None
-        self._servers = (
-            {} if isinstance(source, DiscoverySource) else {b: _ServerState(b) for b in source}
-        )
+        urls = () if isinstance(source, DiscoverySource) else source
+        self._servers = {url: _ServerState(url) for url in urls}
         self._affinity: WeakKeyDictionary[Trajectory, _ServerState] = WeakKeyDictionary()
         self._health_task: asyncio.Task[None] | None = None
         self._reload_at = 0.0
@@ -131,7 +130,7 @@ class EndpointPool:
             if self._should_wait_for_servers(failed, started):
                 await self._backoff(waits := waits + 1, context)
             elif retries < self._endpoint.retries and (
-                self._has_served or _has_transient_failure(failed)
+                self._has_served or _has_transient_failure(failed.values())
             ):
                 await self._backoff(min(retries := retries + 1, MAX_BACKOFF_DOUBLINGS), context)
             else:
@@ -159,12 +158,8 @@ class EndpointPool:
         # Session affinity: a question's requests share a prefix, which its server has cached.
         server = self._affinity.get(context.trajectory)
         least_loaded = min(healthy, key=lambda s: (s.in_flight, s.last_chosen))
-        min_load = least_loaded.in_flight
-        if (
-            server is None
-            or server not in healthy
-            or server.in_flight > max(2 * min_load, min_load + 2)
-        ):
+        max_load = max(2 * least_loaded.in_flight, least_loaded.in_flight + 2)
+        if server is None or server not in healthy or server.in_flight > max_load:
             server = self._affinity[context.trajectory] = least_loaded
             server.last_chosen = time.monotonic()
         return server
@@ -185,17 +180,13 @@ class EndpointPool:
         self, failed: dict[_ServerState, UnavailableError], started: float
     ) -> bool:
         """Whether the servers are down and may yet come up. Raises an error that is permanent."""
-        permanent = [
-            error for error in failed.values() if not isinstance(error, RetriesExhaustedError)
-        ]
+        permanent = [e for e in failed.values() if not isinstance(e, RetriesExhaustedError)]
         if permanent and len(permanent) == len(self._servers):  # a wrong API key or model name
             raise permanent[0]
         if self._name_unknown:
             raise UnavailableError(self._outage_message())
         # All were just probed. A server that is up and failed this request may always fail it.
-        are_down = not _has_transient_failure(
-            {s: error for s, error in failed.items() if s.healthy}
-        )
+        are_down = not _has_transient_failure(e for server, e in failed.items() if server.healthy)
         max_wait = self._discovery.wait_seconds if self._discovery else 0
         return are_down and time.monotonic() - started < max_wait
 
@@ -205,9 +196,8 @@ class EndpointPool:
         await asyncio.sleep(wait)
 
     def _outage_message(self) -> str:
-        if not (
-            causes := [server.last_error for server in self._servers.values() if server.last_error]
-        ):
+        causes = [server.last_error for server in self._servers.values() if server.last_error]
+        if not causes:
             return self._no_server_reason
         count = pluralize(len(self._servers), "server")
         return f"no reply from the model's {count}: {' | '.join(causes[:MAX_LISTED_CAUSES])}"
@@ -238,9 +228,8 @@ class EndpointPool:
         if self._discovery:
             await self._reload_discovery(self._discovery)
         now = time.monotonic()
-        due = [
-            s for s in self._servers.values() if not s.healthy and (probe_all or now >= s.probe_at)
-        ]
+        unhealthy = (server for server in self._servers.values() if not server.healthy)
+        due = [server for server in unhealthy if probe_all or now >= server.probe_at]
         await asyncio.gather(*map(self._probe, due))
 
     async def _probe(self, server: _ServerState) -> None:
@@ -272,9 +261,9 @@ class EndpointPool:
         self._no_server_reason = f"{source.file} lists no server of {source.name}; {advice}"
 
 
-def _has_transient_failure(failed: dict[_ServerState, UnavailableError]) -> bool:
-    """Whether any server failed the request with an error that a retry may fix."""
-    return any(isinstance(error, RetriesExhaustedError) for error in failed.values())
+def _has_transient_failure(errors: Iterable[UnavailableError]) -> bool:
+    """Whether a retry may fix any of the errors."""
+    return any(isinstance(error, RetriesExhaustedError) for error in errors)
 
 
 def read_discovered_servers(file: Path) -> dict[str, list[str]]:

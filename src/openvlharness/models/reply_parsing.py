@@ -67,12 +67,8 @@ def make_tool_call(call_id: object, name: object, arguments: object) -> ToolCall
     """
     raw = replace_surrogates(arguments if isinstance(arguments, str) else json.dumps(arguments))
     safe_name = re.sub(r"[^A-Za-z0-9_-]", "_", str(name or UNNAMED_TOOL).removeprefix("functions."))
-    call = ToolCall(
-        id=call_id if isinstance(call_id, str) and call_id else new_call_id(),
-        name=safe_name[:64],
-        arguments={},
-        raw=raw,
-    )
+    safe_id = call_id if isinstance(call_id, str) and call_id else new_call_id()
+    call = ToolCall(safe_id, safe_name[:64], {}, raw=raw)
     parsed: Any = raw
     try:
         for _ in range(3):  # some servers encode the arguments twice

@@ -121,11 +121,8 @@ def classify_error(
     error = extract_error(body) or (body if isinstance(body, dict) else {})
     code, status, transient = error.get("code"), response.status, response.is_transient
     if status == 200:  # the error occurred after the headers were sent
-        status = (
-            code
-            if isinstance(code, int)
-            else STATUS_BY_ERROR_CODE.get(str(code), 400 if code else 500)
-        )
+        default = STATUS_BY_ERROR_CODE.get(str(code), 400 if code else 500)
+        status = code if isinstance(code, int) else default
         transient = HttpResponse(status, response.headers, b"").is_transient
     description = error.get("message") or error.get("detail") or _strip_html(response.body)
     if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):
@@ -133,17 +130,15 @@ def classify_error(
     message = one_line(endpoint.redact(str(description)))
     fields = error.get("type"), code, description, error.get("details") or ""
     text = " ".join(one_line(str(part), 2000) for part in fields).lower()
-    summary = f"HTTP {status}: {message}" if message else f"HTTP {status}"
+    url, summary = endpoint.url, f"HTTP {status}: {message}" if message else f"HTTP {status}"
 
     def matches(pattern: str) -> bool:
         return re.search(pattern, text) is not None
 
     if status == 402 or matches(NO_CREDIT_PATTERN):
-        return UnavailableError(f"the account at {endpoint.url} has no credit left ({summary})")
+        return UnavailableError(f"the account at {url} has no credit left ({summary})")
     if status == 429 and matches(DAILY_QUOTA_PATTERN):
-        return UnavailableError(
-            f"the account at {endpoint.url} has spent today's quota ({summary})"
-        )
+        return UnavailableError(f"the account at {url} has spent today's quota ({summary})")
     if status == 429 and transient and not matches(OVER_RATE_LIMIT_PATTERN):
         delay = _extract_number(RETRY_DELAY_PATTERN, text)  # the server rounds it down
         return TransientError(summary, throttled=True, wait=None if delay is None else delay + 1)
@@ -152,26 +147,22 @@ def classify_error(
     if matches(IMAGE_LIMIT_PATTERN):
         return RejectedError(summary, "too_many_images", _extract_number(IMAGE_LIMIT_PATTERN, text))
     if status == 413 or matches(CONTEXT_OVERFLOW_PATTERN) or matches(OVER_RATE_LIMIT_PATTERN):
-        window = error.get("n_ctx")
-        window = (
-            window if isinstance(window, int) else _extract_number(CONTEXT_WINDOW_PATTERN, text)
-        )
+        if not isinstance(window := error.get("n_ctx"), int):
+            window = _extract_number(CONTEXT_WINDOW_PATTERN, text)
         return RejectedError(f"the request is too long ({summary})", "too_long", window)
     if status in (400, 403) and matches(MODERATION_PATTERN):
         return RejectedError(f"the provider refused the request ({summary})", "refused")
     if status in (401, 403) or matches(INVALID_KEY_PATTERN):
         problem = "refused the key" if endpoint.key else "needs a key"
-        return UnavailableError(f"{endpoint.url} {problem} ({summary}); set {key_source}")
+        return UnavailableError(f"{url} {problem} ({summary}); set {key_source}")
     if status < 500 and matches(UNKNOWN_MODEL_PATTERN):
-        return UnavailableError(f"{endpoint.url} has no such model ({summary}); check its name")
+        return UnavailableError(f"{url} has no such model ({summary}); check its name")
     if status in (404, 405) or 300 <= status < 400:
-        return UnavailableError(
-            f"{endpoint.url} answered {summary}; check the URL and the model name"
-        )
+        return UnavailableError(f"{url} answered {summary}; check the URL and the model name")
     if transient and not matches(PERMANENT_ERROR_PATTERN):
         return TransientError(summary)
     if status >= 500 and not matches(PERMANENT_ERROR_PATTERN):
-        return UnavailableError(f"{endpoint.url} failed ({summary})")
+        return UnavailableError(f"{url} failed ({summary})")
     return RejectedError(f"the server rejected the request ({summary})")
 
 
@@ -215,15 +206,11 @@ class ServedModel:
         self._adapter = API_ADAPTERS[profile.adapter](profile, f"{endpoint.url} {profile.model_id}")
         self._endpoint = endpoint
         self._pool = pool
-        self._sampling = SamplingOptions(
-            profile.max_tokens, reasoning_effort=profile.default_effort
-        )
-        self._sampling |= sampling or SamplingOptions()
+        defaults = SamplingOptions(profile.max_tokens, reasoning_effort=profile.default_effort)
+        self._sampling = defaults | (sampling or SamplingOptions())
         self._key_source = key_source
         self._image_marker = secrets.token_hex(16)  # a placeholder for image data, never sent
-        self._serialized_turns: WeakKeyDictionary[ChatMessage, _SerializedTurn] = (
-            WeakKeyDictionary()
-        )
+        self._serialized_turns = WeakKeyDictionary[ChatMessage, _SerializedTurn]()
 
     async def profile(self, context: Context) -> ModelProfile:
         return self._adapter.profile
@@ -251,9 +238,8 @@ class ServedModel:
         """Count tokens with vLLM's `/tokenize` route. A server without it is not asked again."""
         if not self._adapter.profile.has_tokenize_route:
             return None
-        if not (
-            base := await self._pool.healthy_url(context) if self._pool else self._endpoint.url
-        ):
+        base = await self._pool.healthy_url(context) if self._pool else self._endpoint.url
+        if not base:
             return None
         url = base.removesuffix("/v1") + "/tokenize"
         endpoint = replace(self._endpoint, url=url, timeout=TOKENIZE_TIMEOUT_SECONDS, retries=0)
@@ -285,10 +271,8 @@ class ServedModel:
         error.
         """
         configured = self._sampling.to_dict().keys() - {"temperature"}
-        named = [
-            o for field, o in DROPPABLE_OPTIONS.items() if field in sent and field in str(error)
-        ]
-        rejected = [option for option in named if option not in configured]
+        named = [field for field in DROPPABLE_OPTIONS if field in sent and field in str(error)]
+        rejected = [DROPPABLE_OPTIONS[f] for f in named if DROPPABLE_OPTIONS[f] not in configured]
         if rejected[:2] == ["temperature", "top_p"]:  # Claude accepts either, but not both
             del rejected[0]
         for option in rejected:
@@ -332,9 +316,8 @@ class ServedModel:
             payloads.append(encoded.base64)
             return f"data:{encoded.mime};base64,{marker}"
 
-        first, *rest = orjson.dumps(self._adapter.serialize_turn(turn, url))[1:-1].split(
-            marker.encode()
-        )
+        entries = orjson.dumps(self._adapter.serialize_turn(turn, url))[1:-1]
+        first, *rest = entries.split(marker.encode())
         pieces = [first] if first else []
         for payload, text in zip(payloads, rest, strict=True):
             pieces += [payload, text]

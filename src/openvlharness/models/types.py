@@ -336,9 +336,7 @@ def warm_up_in_background(model: ChatModel, context: Context) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class ModelProvider:
-    """A provider selected by `--model PREFIX/NAME`: its base URL, profile family and API key
-    variable.
-    """
+    """A hosted API that `--model PREFIX/NAME` selects, with its profile family and key variable."""
 
     base: str
     family: str

@@ -36,9 +36,7 @@ class LoadedModel(Generic[T]):
     def __init__(self, model: T) -> None:
         self.model = model
         self._lock = threading.Lock()
-        self._queues: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._queues = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
 
     async def run(self, work: Callable[[T], R]) -> R:
         """Run a function on the model in a thread, once the calls before it have finished."""
@@ -128,9 +126,8 @@ class DynamicBatcher:
         call = _PendingCall(item, batch_key, asyncio.get_running_loop().create_future())
         self._waiting.append(call)
         # A separate task, so that cancelling one caller does not cancel the rest of its batch.
-        self._tasks.add(
-            task := asyncio.create_task(self._run_next_batch(work, call, max_batch_size))
-        )
+        task = asyncio.create_task(self._run_next_batch(work, call, max_batch_size))
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return await call.future  # type: ignore[no-any-return]
 
@@ -138,10 +135,8 @@ class DynamicBatcher:
         async with self._lock:
             self._waiting = [call for call in self._waiting if not call.future.done()]
             if first in self._waiting:
-                batch = [call for call in self._waiting if call.batch_key == first.batch_key][
-                    :max_size
-                ]
-                await _run_batch(work, batch)
+                batch = [call for call in self._waiting if call.batch_key == first.batch_key]
+                await _run_batch(work, batch[:max_size])
 
 
 async def _run_batch(work: Any, batch: Sequence[_PendingCall]) -> None:

@@ -56,9 +56,7 @@ WEBP_QUALITY = 82
 def render_report(trajectory: Trajectory) -> str:
     """Render a trajectory as an HTML page. It encodes images, so call it off the event loop."""
     events = list(trajectory)
-    outermost = min(
-        (len(event.member) for event in events), default=0
-    )  # to skip team members' events
+    outermost = min((len(e.member) for e in events), default=0)  # to skip team members' events
     fallback_text = [
         body.text if isinstance(body, QuestionAsked) else body.error or body.text
         for event in events
@@ -174,21 +172,17 @@ def _data_urls(images: Sequence[Image]) -> dict[str, str]:
     for image in images:
         side = MAX_REPORT_CROP_SIDE if image.origin.kind == "crop" else MAX_REPORT_IMAGE_SIDE
         try:
-            urls[image.id] = _data_url(image, side * max(scale, MIN_IMAGE_SCALE))
+            data = encode_webp(image, side * max(scale, MIN_IMAGE_SCALE))
+            urls[image.id] = EncodedImage.from_bytes(data, "image/webp", image.size).data_url
         except Exception as error:  # the page shows a placeholder, and still draws the evidence
             logging.getLogger(__name__).warning("the report leaves out %s: %s", image.name, error)
     return urls
 
 
-def _data_url(image: Image, side: float) -> str:
-    return EncodedImage.from_bytes(encode_webp(image, side), "image/webp", image.size).data_url
-
-
 def encode_webp(image: Image, side: float) -> bytes:
     """Encode an image as WebP within `side` pixels. Re-encoding drops metadata such as GPS."""
-    return save_to_bytes(
-        image.pixels(), "WEBP", fit_size(image.size, side), quality=WEBP_QUALITY, method=2
-    )
+    size = fit_size(image.size, side)
+    return save_to_bytes(image.pixels(), "WEBP", size, quality=WEBP_QUALITY, method=2)
 
 
 def export_images(trajectory: Trajectory) -> dict[str, bytes]:

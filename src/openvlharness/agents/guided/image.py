@@ -22,9 +22,7 @@ from openvlharness.models.types import ImagePart
 from openvlharness.tools.camera import CameraTrajectoryTool
 from openvlharness.tools.coding import PythonCodingTool
 from openvlharness.tools.depth import DepthEstimationTool
-from openvlharness.tools.grounding import (
-    MIN_SUGGESTED_GUESS_SCORE,
-)
+from openvlharness.tools.grounding import MIN_SUGGESTED_GUESS_SCORE
 from openvlharness.tools.image_search import ReverseImageSearchTool
 from openvlharness.tools.ocr import TextRecognitionTool
 from openvlharness.tools.text_search import WebSearchTool

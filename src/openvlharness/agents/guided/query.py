@@ -263,18 +263,21 @@ def _parse_distance(sentence: Sentence) -> DistanceQuery:
     # "How far is the cup from the lamp?" is not about the distance from the camera.
     between_objects = any(phrase.preceding_word in ("from", "to", "between") for phrase in phrases)
     applies = (nearer or farther) and not between_objects and len(phrases) < 3
-    return DistanceQuery(
-        tuple(phrase.text for phrase in phrases) if applies else (),
-        None if nearer == farther else "nearer" if nearer else "farther",
-    )
+    objects = tuple(phrase.text for phrase in phrases) if applies else ()
+    if nearer == farther:
+        return DistanceQuery(objects)
+    return DistanceQuery(objects, "nearer" if nearer else "farther")
 
 
 def _parse_camera(text: str) -> CameraQuery:
-    words, match = text.split(), CAMERA_MOVES_QUESTION.fullmatch(text)
+    words = text.split()
+    yes_means: Literal["moving", "still"] | None = None
+    if match := CAMERA_MOVES_QUESTION.fullmatch(text):
+        yes_means = "moving" if match["moves"] else "still"
     return CameraQuery(
         rotation=any(re.match(word_pattern("rotation"), word) for word in words),
         left_or_right="left" in words and "right" in words,
-        yes_means=None if not match else "moving" if match["moves"] else "still",
+        yes_means=yes_means,
     )
 
 
@@ -315,9 +318,8 @@ class Sentence:
                 template.append(words[start])
             else:
                 preceding = next((word for word in template[::-1] if word not in DETERMINERS), "")
-                truncated = _lost_word_before(words, start) or _lost_word_after(
-                    words, end, preceding
-                )
+                truncated = _lost_word_before(words, start)
+                truncated |= _lost_word_after(words, end, preceding)
                 phrases.append(NounPhrase(" ".join(words[start:end]), preceding, start, truncated))
                 template.append("object")
             start = max(end, start + 1)

@@ -67,9 +67,8 @@ class GuidedFinding:
     @property
     def text(self) -> str:
         """The facts followed by the conclusion, without which a tiny model echoes the question."""
-        return (
-            f"{self.facts} So the answer is {self.conclusion}." if self.conclusion else self.facts
-        )
+        suffix = f" So the answer is {self.conclusion}." if self.conclusion else ""
+        return self.facts + suffix
 
 
 class ToolSession:
@@ -178,9 +177,8 @@ def resolve_scope(question: str, turns: Sequence[Sequence[ImagePart]]) -> ImageS
     latest = list(turns[-1]) if turns else []
     every = list({part.image: part for turn in turns for part in turn}.values())
     files = {part: _file_name(part.image.name) for part in every}
-    if named_files := {_file_name(word) for word in FILE_NAME.findall(question)} & {
-        *files.values()
-    }:
+    mentioned_files = {_file_name(word) for word in FILE_NAME.findall(question)}
+    if named_files := mentioned_files.intersection(files.values()):
         every = latest = [part for part in every if files[part] in named_files]
         question = FILE_NAME.sub(
             lambda m: "the image" if _file_name(m[0]) in named_files else m[0], question

@@ -36,9 +36,7 @@ NO_EVIDENCE_NOTE = "No tool had evidence, so the model answers alone"
 
 
 class GuidedStrategy(Strategy):
-    """Strategy for models that cannot call tools: the harness calls them, and the model reads the
-    results.
-    """
+    """Strategy for models that cannot call tools: the harness calls them on the model's behalf."""
 
     name = "guided"
     routes_question = True
@@ -148,9 +146,7 @@ class GuidedStrategy(Strategy):
         state, profile, message = self.state, self.state.profile, self.state.messages[-1]
         text_only = bool(findings) and findings[0].conclusive and not profile.evidence_with_image
         text = question
-        parts: list[MessagePart] = (
-            [*message.parts] if text == message.text else [*message.image_parts, text]
-        )
+        parts = [*message.parts] if text == message.text else [*message.image_parts, text]
         if video:
             if profile.brief:
                 text = simplify_for_tiny_model(video.clips[0].query, with_frames=not text_only)

@@ -82,10 +82,8 @@ def _first_word(text: str) -> str:
 def _states(text: str, conclusion: str) -> bool:
     """Whether a text has all the words of the conclusion, in order and not negated."""
     stated, expected = _content_words(text), _content_words(conclusion)
-    rest = iter(stated)
-    return all(word in rest for word in expected) and word_set("negations") & set(stated) <= set(
-        expected
-    )
+    rest, negations = iter(stated), word_set("negations") & set(stated)
+    return all(word in rest for word in expected) and negations <= set(expected)
 
 
 def _content_words(text: str) -> list[str]:
@@ -147,9 +145,8 @@ def correct_figures(
     profile, text, query = state.profile, reply.text, FigureQuery.parse(question)
     writes_json = profile.writes_json or profile.calls_tools
     is_json = writes_json and isinstance(state.question.format, JsonFormat)
-    for stated, printed in reversed(
-        _corrections(text, transcript, query, fix_digits=profile.brief)
-    ):
+    corrections = _corrections(text, transcript, query, fix_digits=profile.brief)
+    for stated, printed in reversed(corrections):
         old = text[stated.start : stated.end]
         is_bare = is_json or text.lstrip().startswith(("{", "["))
         new = format_decimal(printed.quantity.value) if is_bare else printed.with_plain_sign
@@ -218,9 +215,8 @@ def _printed_figures(transcript: str) -> list[PrintedFigure]:
         for quantity in quantities:
             text = row[quantity.start : quantity.end]
             if quantity.exact is not None and re.search(r"\d", text):
-                figures.append(
-                    PrintedFigure(quantity, text, (words - content_stems(text)) or above)
-                )
+                label = (words - content_stems(text)) or above
+                figures.append(PrintedFigure(quantity, text, label))
         above = set() if quantities else words
     return figures
 

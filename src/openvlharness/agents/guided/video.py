@@ -234,9 +234,8 @@ async def handle_video_exists(clip: VideoContext) -> GuidedFinding | None:
         present.append(bool(count(tracks)))
         any_unchecked |= (unchecked := bool(tracks.unchecked and len(tracks)))
         if leaving:
-            sentences.append(
-                f"{clip.range_name} shows {'' if present[-1] else 'no '}{phrase} leaving."
-            )
+            subject = phrase if present[-1] else f"no {phrase}"
+            sentences.append(f"{clip.range_name} shows {subject} leaving.")
         elif present[-1]:
             when = clip.format_time(clip.seconds(tracks.tracks[0].first_frame))
             sentences.append(f"{clip.name} shows {_hedged(phrase, unchecked)} at {when}.")
@@ -262,9 +261,7 @@ def _join_with_and(items: list[str]) -> str:
 def _count_departures(tracks: VideoTracks) -> int:
     """Count the tracked objects that are out of sight at some time after they were first seen."""
     return sum(
-        any(
-            frame > track.first_frame and frame not in track.observations for frame in tracks.frames
-        )
+        any(f > track.first_frame and f not in track.observations for f in tracks.frames)
         for track in tracks.tracks
     )
 
@@ -289,15 +286,19 @@ async def handle_event(clip: VideoContext) -> GuidedFinding | None:
     phrase, verb = query.objects[0], EVENT_VERBS[query.change or "arrives"]
     extra_frames: list[int] = []
 
-    def has_happened(partial: VideoTracks) -> bool:
-        """Whether the search can stop, which it can only at the first event of any object."""
+    def can_stop_tracking(so_far: VideoTracks) -> bool:
+        """Whether the tracks so far hold the event, so that later frames need no search.
+
+        Always false if the question picks an object by side, color or a later place in the order,
+        since that choice needs every track.
+        """
         if query.selector.side or query.selector.color or query.selector.nth:
             return False
-        partial = merge_returning_tracks(partial)
-        return _select_event(list(partial.tracks), partial, query) is not None
+        so_far = merge_returning_tracks(so_far)
+        return _select_event(list(so_far.tracks), so_far, query) is not None
 
     for _ in range(MAX_BISECTION_STEPS + 1):  # each step halves the interval around the event
-        if (found := await clip.track(phrase, extra_frames, has_happened)) is None:
+        if (found := await clip.track(phrase, extra_frames, until=can_stop_tracking)) is None:
             return None
         tracks = merge_returning_tracks(found)
         matching = await asyncio.to_thread(select_tracks, tracks, query.selector)
@@ -316,10 +317,8 @@ async def handle_event(clip: VideoContext) -> GuidedFinding | None:
         answer = "none" if query.kind == "which" else "never"
     else:
         name = name_track(event.track, tracks)
-        if query.color_choices:
-            color = await asyncio.to_thread(
-                dominant_color, event.track, tracks, query.color_choices
-            )
+        if colors := query.color_choices:
+            color = await asyncio.to_thread(dominant_color, event.track, tracks, colors)
             name = f"the {color} {phrase}"
         answer = f"at about {clip.format_time(round(start + stop) / 2)}"
         if event.before == event.after:
@@ -341,9 +340,7 @@ def _select_event(
             before = tracks.frames[max(0, tracks.frames.index(track.first_frame) - 1)]
             events.append(_TrackEvent(before, track.first_frame, track))
             continue
-        for before, after in pairwise(
-            frame for frame in tracks.frames if frame >= track.first_frame
-        ):
+        for before, after in pairwise(f for f in tracks.frames if f >= track.first_frame):
             was, now = before in track.observations, after in track.observations
             if was != now and now == (query.change == "returns"):
                 events.append(_TrackEvent(before, after, track))
@@ -380,9 +377,8 @@ async def handle_motion(clip: VideoContext) -> GuidedFinding | None:
     }
     sentences = [f"{name} moves {_format_directions(moves[name])}." for name in moves]
     if not moves:
-        sentences = [
-            f"{_join_with_and([name_track(t, tracks) for t in matching])} stayed in place."
-        ]
+        names = [name_track(track, tracks) for track in matching]
+        sentences = [f"{_join_with_and(names)} stayed in place."]
     facts = join_sentences(sentences[:MAX_NAMED_TRACKS])
     if tracks.unchecked and len(tracks) > 1:
         return GuidedFinding(f"{facts} The detector could not check: {tracks.unchecked}.")
@@ -400,9 +396,8 @@ def _motion_answer(query: MotionQuery, moves: list[list[str]]) -> str:
         return "yes" if holds == (query.yes_means == "moving") else "no"
     if not moves:
         return "it does not move"
-    answers = [
-        " and ".join([d for d in found if d in query.directions] or found) for found in moves
-    ]
+    preferred = ([d for d in found if d in query.directions] or found for found in moves)
+    answers = [" and ".join(directions) for directions in preferred]
     return answers[0] if len(set(answers)) == 1 else ", then ".join(answers[:MAX_NAMED_TRACKS])
 
 
@@ -417,13 +412,10 @@ def _motion_directions(track: ObjectTrack, size: tuple[int, int]) -> list[str]:
     dx, dy = shifts[np.linalg.norm(shifts, axis=1).argmax()].tolist()
     threshold = max(MIN_SHIFT * extent, DIAGONAL_RATIO * max(abs(dx), abs(dy)))
     steps = ((abs(dx), "right" if dx > 0 else "left"), (abs(dy), "down" if dy > 0 else "up"))
-    directions = [
-        direction for length, direction in sorted(steps, reverse=True) if length >= threshold
-    ]
+    directions = [name for length, name in sorted(steps, reverse=True) if length >= threshold]
     # A box that is cut off by the frame's edge says nothing about the object's size.
-    uncut = boxes[
-        (boxes[:, :2] > 2).all(axis=1) & (boxes[:, 2:] < np.subtract(size, 2)).all(axis=1)
-    ]
+    is_inside = (boxes[:, :2] > 2) & (boxes[:, 2:] < np.subtract(size, 2))
+    uncut = boxes[is_inside.all(axis=1)]
     if len(uncut) > 1:
         growth = (uncut[-1, 2:] - uncut[-1, :2] + 1) / (uncut[0, 2:] - uncut[0, :2] + 1)
         directions += ["toward the camera"] if growth.min() ** 2 > MIN_AREA_GROWTH else []
@@ -432,10 +424,7 @@ def _motion_directions(track: ObjectTrack, size: tuple[int, int]) -> list[str]:
 
 
 def _format_directions(directions: list[str]) -> str:
-    return " and ".join(
-        f"to the {direction}" if direction in ("left", "right") else direction
-        for direction in directions
-    )
+    return " and ".join(f"to the {d}" if d in ("left", "right") else d for d in directions)
 
 
 def _extend_track(track: ObjectTrack, tracks: VideoTracks) -> ObjectTrack:

@@ -238,9 +238,7 @@ def _classify(text: str, image_query: Query, change: PresenceChange | None) -> V
 
 
 def _tracked_object(sentence: str) -> tuple[list[str], bool]:
-    """Return the words that name the object of a motion or event question, and whether one may
-    be missing.
-    """
+    """Return the words that name a motion or event's object, and whether one may be missing."""
     verbs = word_pattern(*get_args(PresenceChange), "passing", "motion")
     ignored = (
         *ORDINAL_INDICES,
@@ -248,9 +246,8 @@ def _tracked_object(sentence: str) -> tuple[list[str], bool]:
         "way|time|point|moment|seconds?|get|gets",
         word_pattern("direction"),
     )
-    bare = Sentence.parse(
-        _remove_pattern("|".join(ignored), re.sub(rf"\b{verbs}\b", "is", sentence))
-    )
+    without_verbs = re.sub(rf"\b{verbs}\b", "is", sentence)
+    bare = Sentence.parse(_remove_pattern("|".join(ignored), without_verbs))
     name = next(iter(bare.subjects), "")
     return name.split(), name in bare.truncated
 
@@ -300,9 +297,7 @@ class _TimeParser:
             r"\bframe (?:number |no\.? |#)?(\d{1,9})\b", lambda m: self._frame_seconds(int(m[1]))
         )
         for pattern, fraction in RELATIVE_POSITIONS.items():
-            self._text = re.sub(
-                rf"\b(?:{pattern})\b", self._add_placeholder(fraction * self._end), self._text
-            )
+            self._substitute(rf"\b(?:{pattern})\b", self._add_placeholder(fraction * self._end))
         self._replace_times(
             rf"{TIME_PLACEHOLDER} (?:before|from) {TIME_PLACEHOLDER}",
             lambda m: self._placeholder_seconds(m[2]) - self._placeholder_seconds(m[1]),
@@ -322,20 +317,17 @@ class _TimeParser:
             r"\b(?:(\d+)h ?)?(\d+)m ?(\d+(?:\.\d+)?)s\b",
             lambda m: float(m[1] or 0) * 3600 + float(m[2]) * 60 + float(m[3]),
         )
-        self._text = re.sub(
-            r"\b(first|last|final|opening) (second|minute)\b", r"\1 1 \2", self._text
-        )
+        self._substitute(r"\b(first|last|final|opening) (second|minute)\b", r"\1 1 \2")
         self._replace_times(
             rf"\bthe (\d{{1,6}})(?:st|nd|rd|th) (second|minute)\b"
             rf"|\bthe ({'|'.join(ORDINALS[1:])}) (second|minute)\b",
             lambda m: _parse_number(m[1] or m[3]) * _unit_seconds(m[2] or m[4]),
         )
         # In "3, 9 and 20 seconds" the last unit applies to all three.
-        self._text = re.sub(
+        self._substitute(
             rf"((?:{NUMBER_PATTERN}{LIST_SEPARATOR}){{1,30}})"
             rf"(?={NUMBER_PATTERN}[ -]?({TIME_UNIT}))",
             lambda m: re.sub(NUMBER_PATTERN, rf"\g<0> {m[2]}", m[1]),
-            self._text,
         )
         larger_unit = rf"{NUMBER_PATTERN}[ -]?(?:minutes?|mins?|hours?|hrs?),? (?:and )?"
         self._replace_times(
@@ -346,9 +338,7 @@ class _TimeParser:
             rf"\b(?:t ?= ?|time(?:stamp)? ?=? ?|(seconds?|minute) )({NUMBER_PATTERN})",
             lambda m: _parse_number(m[2]) * _unit_seconds(m[1] or "s"),
         )
-        self._text = re.sub(
-            rf"\b(?:t ?= ?|time(?:stamp)? ?=? ?)(?={TIME_PLACEHOLDER})", "", self._text
-        )
+        self._substitute(rf"\b(?:t ?= ?|time(?:stamp)? ?=? ?)(?={TIME_PLACEHOLDER})", "")
 
     def moments_and_window(self) -> tuple[tuple[float, ...], tuple[float, float] | None]:
         """Interpret the placeholders as one time range, or else as separate moments."""
@@ -393,7 +383,10 @@ class _TimeParser:
         return self._video.seconds(index)
 
     def _replace_times(self, pattern: str, value: Callable[[re.Match[str]], float]) -> None:
-        self._text = re.sub(pattern, lambda match: self._add_placeholder(value(match)), self._text)
+        self._substitute(pattern, lambda match: self._add_placeholder(value(match)))
+
+    def _substitute(self, pattern: str, replacement: str | Callable[[re.Match[str]], str]) -> None:
+        self._text = re.sub(pattern, replacement, self._text)
 
     def _add_placeholder(self, seconds: float) -> str:
         self._values.append(max(0.0, seconds))
@@ -405,9 +398,8 @@ class _TimeParser:
 
 def _total_seconds(match: re.Match[str]) -> float:
     """Add up a matched duration such as "1 minute and 10 seconds"."""
-    amounts = re.findall(
-        rf"({NUMBER_PATTERN}|half(?= an? )|\ban?\b)(?: an?)?[ -]?({TIME_UNIT})", match[0]
-    )
+    amount = rf"({NUMBER_PATTERN}|half(?= an? )|\ban?\b)(?: an?)?[ -]?({TIME_UNIT})"
+    amounts = re.findall(amount, match[0])
     return sum(_parse_number(number) * _unit_seconds(unit) for number, unit in amounts)
 
 

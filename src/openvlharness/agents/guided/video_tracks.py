@@ -9,6 +9,7 @@ import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import compress
 
 import numpy as np
 import orjson
@@ -97,9 +98,7 @@ class VideoContext:
 
     @property
     def range_name(self) -> str:
-        """How the evidence refers to the time range, such as "the video from 3 seconds to 9
-        seconds".
-        """
+        """The evidence's name for the time range: "the video from 3 seconds to 9 seconds"."""
         if (window := self.query.times.window) is None:
             return self.name
         start, stop = self.format_time(window[0]), self.format_time(min(window[1], self.end))
@@ -131,8 +130,8 @@ class VideoContext:
         if VisualGroundingTool.name not in self.session.state.toolbox:
             return None
         searches = []
-        for picture in self.register_frames(indices):
-            if not (found := await self.session.detect([phrase], picture)):
+        for part in self.register_frames(indices):
+            if not (found := await self.session.detect([phrase], part)):
                 return None
             searches += found
         return searches
@@ -151,19 +150,17 @@ class VideoContext:
         detections = self._detections.setdefault(phrase, {})
 
         def current_tracks() -> VideoTracks:
-            return associate_detections(
-                self.video, sorted(detections), [detections[f] for f in sorted(detections)]
-            )
+            searched = sorted(detections)
+            return associate_detections(self.video, searched, [detections[f] for f in searched])
 
         frames = sorted({*self.searched_frames, *extra_frames} - set(detections))
         images = self.video.get_frames(frames)
         for index, original in enumerate(await asyncio.to_thread(find_duplicate_frames, images)):
+            frame = frames[index]
             if original != index:
-                detections[frames[index]] = replace(
-                    detections[frames[original]], image=images[index]
-                )
-            elif found := await self.detect(phrase, [frames[index]]):
-                detections[frames[index]] = found[0]
+                detections[frame] = replace(detections[frames[original]], image=images[index])
+            elif found := await self.detect(phrase, [frame]):
+                detections[frame] = found[0]
                 if until and until(current_tracks()):
                     break
             else:
@@ -199,9 +196,8 @@ def merge_returning_tracks(tracks: VideoTracks) -> VideoTracks:
         for index, earlier in enumerate(merged):
             overlaps = iou(_stationary_boxes(earlier), _stationary_boxes(track))
             if earlier.last_frame < track.first_frame and (overlaps > SAME_POSITION_IOU).any():
-                merged[index] = replace(
-                    earlier, observations={**earlier.observations, **track.observations}
-                )
+                observations = {**earlier.observations, **track.observations}
+                merged[index] = replace(earlier, observations=observations)
                 break
         else:
             merged.append(replace(track, id=len(merged) + 1))
@@ -217,11 +213,7 @@ def select_tracks(tracks: VideoTracks, selector: TrackSelector) -> list[ObjectTr
     if selector.color:
         fractions = [_color_fraction(selector.color, track, tracks) for track in matching]
         threshold = max([MIN_COLOR_FRACTION, *(fraction / 2 for fraction in fractions)])
-        matching = [
-            track
-            for track, fraction in zip(matching, fractions, strict=True)
-            if fraction >= threshold
-        ]
+        matching = list(compress(matching, (fraction >= threshold for fraction in fractions)))
     if selector.side and matching:
         row = sorted(matching, key=_median_x)
         matching = [row[{"left": 0, "right": -1}.get(selector.side, len(row) // 2)]]
@@ -287,9 +279,8 @@ async def record_tracks(clip: VideoContext, tracks: VideoTracks) -> None:
     context = clip.session.state.context
     call_id = f"guided_tracks_{len(context.trajectory)}"
     call = ToolCall(call_id, LINK_TRACKS_TOOL, arguments, raw=orjson.dumps(arguments).decode())
-    await Toolbox([InternalTool(LINK_TRACKS_TOOL, partial(_tracks_evidence, clip, tracks))]).run(
-        [call], context
-    )
+    tool = InternalTool(LINK_TRACKS_TOOL, partial(_tracks_evidence, clip, tracks))
+    await Toolbox([tool]).run([call], context)
 
 
 async def _tracks_evidence(clip: VideoContext, tracks: VideoTracks, _: Context) -> Evidence:

@@ -1,6 +1,4 @@
-"""Language models that run in this process through transformers, downloaded and loaded on first
-use.
-"""
+"""Language models that run in this process through transformers, and load on first use."""
 
 from __future__ import annotations
 
@@ -79,10 +77,9 @@ class LocalModel:
         async def run(jobs: list[GenerationJob]) -> list[ModelReply]:
             return await loaded.run(lambda engine: engine.complete(checkpoint, jobs))
 
+        batch_size = models_weights.default_batch_size(device)
         try:
-            return await self._batcher.run(
-                run, job, job.batch_key, models_weights.default_batch_size(device)
-            )
+            return await self._batcher.run(run, job, job.batch_key, batch_size)
         finally:
             job.stop.set()
 

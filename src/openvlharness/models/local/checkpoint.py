@@ -1,6 +1,4 @@
-"""A checkpoint's configuration and the features of its chat template, read without torch or
-transformers.
-"""
+"""A checkpoint's configuration and chat template, read without torch or transformers."""
 
 from __future__ import annotations
 
@@ -41,10 +39,8 @@ class ChatTemplate:
         """Detect a template's features by rendering test messages with it."""
         # Compiling is the slow part, and transformers' own renderer would take seconds to import.
         render = _TemplateRenderer(source)
-        strings = render(
-            [{"role": role, "content": PROBE_MARKER} for role in ("user", "assistant")]
-        )
-        takes_strings = strings.count(PROBE_MARKER) == 2
+        plain_turns = [{"role": role, "content": PROBE_MARKER} for role in ("user", "assistant")]
+        takes_strings = render(plain_turns).count(PROBE_MARKER) == 2
 
         def turn(role: str, text: str = "Hello") -> Json:
             parts = [{"type": "text", "text": text}]
@@ -190,9 +186,8 @@ def _template_source(name: str, folder: Path) -> str:
 def _profile_from_rules(config: Json, folder: Path) -> Json:
     """Return the profile fields that `profiles.yaml` sets for a model's type and size."""
     files = list(folder.glob("model*.safetensors")) or list(folder.glob("pytorch_model*.bin"))
-    bytes_per_parameter = (
-        4 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else 2
-    )
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    bytes_per_parameter = 4 if dtype == "float32" else 2
     parameters = sum(file.stat().st_size for file in files) / bytes_per_parameter
     fields: Json = {}
     for rule in load_packaged_yaml(__package__, "profiles.yaml"):
@@ -209,10 +204,8 @@ def _patch_profile_fields(image_config: Json) -> Json:
     """
     if "patch_size" not in image_config or "merge_size" not in image_config:
         return {}
-    side, size = (
-        image_config["patch_size"] * image_config["merge_size"],
-        image_config.get("size") or {},
-    )
+    side = image_config["patch_size"] * image_config["merge_size"]
+    size = image_config.get("size") or {}
     areas = {
         "min_image_tokens": image_config.get("min_pixels") or size.get("shortest_edge"),
         "max_image_tokens": image_config.get("max_pixels") or size.get("longest_edge"),

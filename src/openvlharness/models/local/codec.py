@@ -84,14 +84,11 @@ def to_chat_input(
             last += ["", *turn.parts] if both_text and last and turn.parts else turn.parts
         else:
             turns.append(turn)
-    tools = [
-        {"type": "function", "function": tool.to_function_schema()}
-        for tool in offered_tools(request)
-    ]
+    messages = [_chat_message(turn, template) for turn in turns]
+    schemas = (tool.to_function_schema() for tool in offered_tools(request))
+    tools = [{"type": "function", "function": schema} for schema in schemas]
     images = [part for turn in turns for part in turn.parts if isinstance(part, Image)]
-    return ChatInput(
-        escape([_chat_message(turn, template) for turn in turns]), escape(tools), images
-    )
+    return ChatInput(escape(messages), escape(tools), images)
 
 
 def _chat_turns(messages: Sequence[ChatMessage], template: ChatTemplate) -> Iterator[_ChatTurn]:
@@ -107,9 +104,8 @@ def _chat_turns(messages: Sequence[ChatMessage], template: ChatTemplate) -> Iter
             elif role == "assistant" and template.calls_tools:
                 yield _ChatTurn(role, [message.text], message.calls)
             elif role == "assistant":
-                yield _ChatTurn(
-                    role, [*filter(None, [message.text]), *map(_call_as_text, message.calls)]
-                )
+                calls = map(_call_as_text, message.calls)
+                yield _ChatTurn(role, [*filter(None, [message.text]), *calls])
             elif role != "tool" or not template.calls_tools:
                 yield _ChatTurn("user", parts)
             elif template.supports_tool_images:
@@ -197,25 +193,20 @@ class TokenCodec:
         """Apply the chat template, and prefill `<tool_call>` if the request forces a call."""
         chat, prefill = to_chat_input(request, checkpoint.template, self._escape), ""
         text = self._render(checkpoint, chat, request.sampling.enable_thinking)
+        forces_call = chat.tools and request.tool_choice != "auto"
         if text.rstrip().endswith(THINK_TAG):
             prefill = THINK_TAG
-        elif (
-            chat.tools
-            and request.tool_choice != "auto"
-            and TOOL_CALL_TAG in checkpoint.template.source
-        ):
+        elif forces_call and TOOL_CALL_TAG in checkpoint.template.source:
             text += (prefill := TOOL_CALL_TAG)
-        return RenderedPrompt(
-            chat, text, prefill, checkpoint.profile.image_limits(request.max_pixels)
-        )
+        limits = checkpoint.profile.image_limits(request.max_pixels)
+        return RenderedPrompt(chat, text, prefill, limits)
 
     def encode_inputs(self, checkpoint: ModelCheckpoint, prompts: Sequence[RenderedPrompt]) -> Any:
         """Tokenize a batch of prompts, left-padded so that all replies start at one position."""
         texts = [prompt.text for prompt in prompts]
         # Some vision templates leave the BOS token to the tokenizer. Text templates never do.
-        has_bos = not checkpoint.supports_images or texts[0].startswith(
-            self._tokenizer.bos_token or ""
-        )
+        bos = self._tokenizer.bos_token or ""
+        has_bos = not checkpoint.supports_images or texts[0].startswith(bos)
         options: Json = {"return_tensors": "pt", "add_special_tokens": not has_bos}
         if len(texts) > 1:
             options |= {"padding": True, "padding_side": "left"}
@@ -239,9 +230,7 @@ class TokenCodec:
         cached_tokens: int,
     ) -> ModelReply:
         """Decode generated tokens into a reply, with its reasoning, tool calls and usage."""
-        end = next(
-            (index for index, token in enumerate(tokens) if token in self.eos_token_ids), None
-        )
+        end = next((i for i, token in enumerate(tokens) if token in self.eos_token_ids), None)
         tokens = tokens if end is None else tokens[: end + 1]
         text = self._tokenizer.decode(
             [token for token in tokens if token not in self._skipped_token_ids],

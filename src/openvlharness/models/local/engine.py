@@ -1,6 +1,4 @@
-"""Blocking inference on a loaded model: loading, sampling, cancellation and the prefix (KV)
-cache.
-"""
+"""Blocking inference with transformers: loading, sampling, cancellation and the KV cache."""
 
 from __future__ import annotations
 
@@ -165,9 +163,7 @@ class InferenceEngine:
         if len(prompt.chat.images) > len(prefix.images):
             new = self._codec.encode_images(checkpoint, prompt, len(prefix.images))
             parameters = inspect.signature(base_model.get_image_features).parameters
-            arguments = {
-                name: new[name].to(self.network.device) for name in new if name in parameters
-            }
+            arguments = {k: new[k].to(self.network.device) for k in new if k in parameters}
             features = base_model.get_image_features(**arguments, return_dict=True)
             inputs["mm_encoder_outputs"] = {"image": features}
         return int(prefix.cache.get_seq_length())
@@ -207,10 +203,8 @@ def batch_logits_processor(rows: Sequence[BatchRow], width: int) -> LogitsStep:
     def step(tokens: Any, scores: Any) -> Any:
         for index, row in enumerate(rows):
             for row_step in row.steps:
-                row_slice = slice(index, index + 1)
-                scores[row_slice] = row_step(
-                    tokens[row_slice, width - row.prompt_length :], scores[row_slice]
-                )
+                row_tokens = tokens[index : index + 1, width - row.prompt_length :]
+                scores[index : index + 1] = row_step(row_tokens, scores[index : index + 1])
         return scores
 
     return step
@@ -221,9 +215,8 @@ def batch_stopping_criteria(rows: Sequence[BatchRow], width: int) -> Callable[..
 
     def ended(tokens: Any, *_: object, **__: object) -> Any:
         generated = tokens.shape[1] - width
-        return tokens.new_tensor(
-            [generated >= row.max_new_tokens or row.stop.is_set() for row in rows]
-        ).bool()
+        finished = [generated >= row.max_new_tokens or row.stop.is_set() for row in rows]
+        return tokens.new_tensor(finished).bool()
 
     return ended
 
@@ -252,9 +245,8 @@ def sampling_steps(
         if sampling.min_p:
             steps.append(MinPLogitsWarper(sampling.min_p))
         # The library draws from torch's one global generator, which other threads would disturb.
-        generator = torch.Generator().manual_seed(
-            secrets.randbits(63) if seed is None else seed % 2**63
-        )
+        seed = secrets.randbits(63) if seed is None else seed % 2**63
+        generator = torch.Generator().manual_seed(seed)
         steps.append(partial(_sample_token, generator))
     return steps
 
@@ -349,9 +341,8 @@ def upcast_matmuls(network: Any) -> None:
 
     for layer in network.modules():
         if type(layer) is torch.nn.Linear:
-            layer.forward = partial(
-                in_float32, torch.nn.functional.linear, layer.weight, layer.bias
-            )
+            linear = torch.nn.functional.linear
+            layer.forward = partial(in_float32, linear, layer.weight, layer.bias)
         elif type(layer) in (torch.nn.Conv2d, torch.nn.Conv3d):
             layer.forward = partial(in_float32, layer._conv_forward, layer.weight, layer.bias)
 
@@ -389,9 +380,8 @@ class PrefixCache:
     ) -> CachedPrefix | None:
         """Take the cache of this conversation's previous turn, cropped to the shared prefix."""
         for prefix in reversed(self._entries):
-            if prefix.messages == messages[: len(prefix.messages)] != messages and (
-                prefix.images == images[: len(prefix.images)]
-            ):
+            is_earlier_turn = prefix.messages == messages[: len(prefix.messages)] != messages
+            if is_earlier_turn and prefix.images == images[: len(prefix.images)]:
                 self._entries.remove(prefix)
                 shared = sum(takewhile(bool, map(operator.eq, prefix.tokens, tokens[:-1])))
                 if not shared or self._image_token in prefix.tokens[shared:]:
