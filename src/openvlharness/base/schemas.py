@@ -68,7 +68,7 @@ class SchemaChecker:
     def _validator(self) -> Any:
         import referencing
 
-        validator = _extend_validator(type(_schema_validator(self.root)))
+        validator = _extend_validator(_schema_validator(self.root).__class__)
         root = {key: value for key, value in self.root.items() if key != "$schema"}
         return validator(root, registry=referencing.Registry(), format_checker=format_checker())
 
@@ -216,6 +216,7 @@ def matches_pattern(pattern: str, text: str) -> bool:
 
 
 def _check_string(check: Callable[[str], object], value: object) -> bool:
+    """Apply a format check. As in JSON Schema, a value that is not a string always passes."""
     return not isinstance(value, str) or bool(check(value))
 
 

@@ -17,6 +17,7 @@ import orjson
 Json = dict[str, Any]
 
 LONG_INTEGER = re.compile(rb"[0-9]{19}")  # may not fit in 64 bits
+MAX_JSON_ATTEMPTS = 200  # opening brackets tried in one text
 _PYTHON_FILE_NAME = "<text read as Python>"
 PARSE_ERRORS = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError, OverflowError)
 
@@ -103,20 +104,18 @@ def parse_json_leniently(data: bytes) -> Any:
         return None
 
 
-def find_json_values(
-    text: str, max_attempts: int = 200, parse_float: Callable[[str], Any] = float
-) -> Iterator[Any]:
+def find_json_values(text: str) -> Iterator[Any]:
     """Yield each top-level JSON object or array embedded in text, such as a model's reply."""
-    return (value for _, _, value in json_spans(text, max_attempts, parse_float))
+    return (value for _, _, value in json_spans(text))
 
 
 def json_spans(
-    text: str, max_attempts: int = 200, parse_float: Callable[[str], Any] = float
+    text: str, parse_float: Callable[[str], Any] = float
 ) -> Iterator[tuple[int, int, Any]]:
     """Yield the start index, end index and value of each JSON object or array embedded in text."""
     decoder = json.JSONDecoder(strict=False, parse_float=parse_float)
     opening, position = re.compile(r"[{\[]"), 0
-    for _ in range(max_attempts):
+    for _ in range(MAX_JSON_ATTEMPTS):
         if not (start := opening.search(text, position)):
             return
         try:

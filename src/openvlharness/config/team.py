@@ -101,6 +101,12 @@ class DecentralizedLineup(LineupSection):
     """The default of `team.debate_history`."""
 
 
+LINEUP_CLASSES: dict[str, type[LineupSection]] = {
+    "centralized": CentralizedLineup,
+    "decentralized": DecentralizedLineup,
+}
+
+
 class RoleSet(ConfigSection):
     """The roles of a team and their lineup for each topology, inline or as a file.
 
@@ -320,8 +326,7 @@ def resolve_team(team: TeamSection) -> ResolvedTeam:
 def _default_lineup(roles: RoleSet, topology: str) -> LineupSection:
     if not roles.roles:
         raise ConfigError(f"team.roles: there is no role for a {topology} team; add some")
-    kinds = {"centralized": CentralizedLineup, "decentralized": DecentralizedLineup}
-    return kinds.get(topology, LineupSection)(members=tuple(roles.roles))
+    return LINEUP_CLASSES.get(topology, LineupSection)(members=tuple(roles.roles))
 
 
 def _roles_for_size(lineup: LineupSection, topology: str, size: int | None) -> list[str]:

@@ -213,7 +213,7 @@ def _render_tracks(tracks: VideoTracks, frame: int, canvas: PIL.Image) -> PIL.Im
         color = PALETTE[(track.id - 1) % len(PALETTE)]
         if frame in track.observations:
             draw.rectangle(track.observations[frame].box, outline=color, width=max(1, line // 2))
-        boxes = as_boxes([track.observations[at].box for at in sorted(track.observations)])
+        boxes = track.boxes
         path = (boxes[:, :2] + boxes[:, 2:]) / 2
         draw.line(path.ravel().tolist(), color, line, joint="curve")
         away = path[np.linalg.norm(path - path[-1], axis=1) > unit]

@@ -162,9 +162,8 @@ class Image:
 
     def derive_overlay(self, key: str, draw: Callable[[PIL.Image], PIL.Image]) -> Image:
         """Derive an image with annotations drawn on it. `key` must identify the drawing."""
-        return self._derive(
-            ImageOrigin("overlay"), self.size, lambda: draw(self.pixels().copy()), key
-        )
+        origin = ImageOrigin("overlay")
+        return self._derive(origin, self.size, lambda: draw(self.pixels().copy()), key)
 
     def derive_map(self, key: str, paint: Callable[[], PIL.Image]) -> Image:
         """Derive a same-sized visualization, such as a depth map. `key` must identify it."""
@@ -201,11 +200,7 @@ class Image:
         return self.to_parent.then(self.parent.to_original) if self.parent else BoxTransform()
 
     def _derive(
-        self,
-        origin: ImageOrigin,
-        size: tuple[int, int],
-        render: Callable[[], PIL.Image],
-        key: str = "",
+        self, origin: ImageOrigin, size: Size, render: Callable[[], PIL.Image], key: str = ""
     ) -> Image:
         derived = content_id(self.id, f"{origin.kind} {origin.region} {size} {key}")
         return Image(

@@ -22,7 +22,7 @@ from openvlharness.base.files import read_bytes
 from openvlharness.media.decode import LOSSY_FORMATS, open_image_file
 from openvlharness.media.detections import Detections, RleMask
 from openvlharness.media.display import upright_rgb, upright_size
-from openvlharness.media.geometry import Box, Size, as_boxes, scale_size
+from openvlharness.media.geometry import Box, Boxes, Size, as_boxes, scale_size
 from openvlharness.media.image import BYTES_PER_PIXEL, Image, ImageOrigin, PixelCache, content_id
 from openvlharness.media.video_settings import VideoSettings
 
@@ -309,6 +309,11 @@ class ObjectTrack:
     """The search phrase, or the label of the `ObjectPrompt`."""
     observations: Mapping[int, TrackObservation]
     """The object's position in each frame where it was seen, by frame index."""
+
+    @property
+    def boxes(self) -> Boxes:
+        """The object's boxes in frame order."""
+        return as_boxes([self.observations[frame].box for frame in sorted(self.observations)])
 
     @property
     def first_frame(self) -> int:

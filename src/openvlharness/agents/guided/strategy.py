@@ -146,7 +146,9 @@ class GuidedStrategy(Strategy):
         state, profile, message = self.state, self.state.profile, self.state.messages[-1]
         text_only = bool(findings) and findings[0].conclusive and not profile.evidence_with_image
         text = question
-        parts = [*message.parts] if text == message.text else [*message.image_parts, text]
+        parts: Sequence[MessagePart] = message.parts
+        if text != message.text:  # a follow-up was expanded
+            parts = [*message.image_parts, text]
         if video:
             if profile.brief:
                 text = simplify_for_tiny_model(video.clips[0].query, with_frames=not text_only)

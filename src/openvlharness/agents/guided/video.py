@@ -21,7 +21,6 @@ from openvlharness.agents.guided.video_tracks import (
     name_track,
     record_tracks,
     select_tracks,
-    track_boxes,
 )
 from openvlharness.backends.tracking import associate_detections, detect_motion, track_template
 from openvlharness.base.text import pluralize
@@ -406,7 +405,7 @@ def _motion_directions(track: ObjectTrack, size: tuple[int, int]) -> list[str]:
 
     The shift is measured from its first position to the one farthest from there.
     """
-    boxes = track_boxes(track)
+    boxes = track.boxes
     centers, extent = (boxes[:, :2] + boxes[:, 2:]) / 2, float(np.sqrt(np.median(box_areas(boxes))))
     shifts = centers - centers[0]
     dx, dy = shifts[np.linalg.norm(shifts, axis=1).argmax()].tolist()

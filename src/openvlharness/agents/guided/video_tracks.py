@@ -26,7 +26,7 @@ from openvlharness.base.text import pluralize
 from openvlharness.context import Context
 from openvlharness.media.detections import Detections
 from openvlharness.media.draw import draw_tracks
-from openvlharness.media.geometry import Boxes, as_boxes, iou
+from openvlharness.media.geometry import Boxes, iou
 from openvlharness.media.video import ObjectTrack, Video, VideoTracks
 from openvlharness.media.video_settings import DEFAULT_KEY_FRAMES
 from openvlharness.models.types import ImagePart
@@ -181,11 +181,6 @@ class VideoContext:
             )
 
 
-def track_boxes(track: ObjectTrack) -> Boxes:
-    """Return a track's boxes in frame order."""
-    return as_boxes([track.observations[frame].box for frame in sorted(track.observations)])
-
-
 def merge_returning_tracks(tracks: VideoTracks) -> VideoTracks:
     """Merge the tracks of an object that was taken away and put back.
 
@@ -247,12 +242,12 @@ def _ordinal(position: int) -> str:
 
 
 def _median_x(track: ObjectTrack) -> float:
-    return float(np.median(track_boxes(track)[:, ::2].mean(axis=1)))
+    return float(np.median(track.boxes[:, ::2].mean(axis=1)))
 
 
 def _stationary_boxes(track: ObjectTrack) -> Boxes:
     """Return the boxes of a track that have barely moved since the previous observation."""
-    boxes = track_boxes(track)
+    boxes = track.boxes
     return boxes[1:][iou(boxes[:-1], boxes[1:]).diagonal() > SAME_POSITION_IOU]
 
 

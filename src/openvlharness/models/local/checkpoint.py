@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ class ChatTemplate:
     def probe(cls, source: str) -> ChatTemplate:
         """Detect a template's features by rendering test messages with it."""
         # Compiling is the slow part, and transformers' own renderer would take seconds to import.
-        render = _TemplateRenderer(source)
+        render = partial(_render_or_empty, _compile_template(source))
         plain_turns = [{"role": role, "content": PROBE_MARKER} for role in ("user", "assistant")]
         takes_strings = render(plain_turns).count(PROBE_MARKER) == 2
 
@@ -69,24 +69,22 @@ class ChatTemplate:
         )
 
 
-class _TemplateRenderer:
-    """Renders a chat template in Jinja's sandbox, giving an empty string on any error."""
+def _compile_template(source: str) -> Any:
+    """Compile a chat template in Jinja's sandbox."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    def __init__(self, source: str) -> None:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
+    environment = ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"])
+    environment.filters["tojson"] = json.dumps
+    # `raise_exception` stays undefined, so that calling it raises.
+    environment.globals.update(strftime_now=time.strftime, bos_token="", eos_token="")
+    return environment.from_string(re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", source))
 
-        environment = ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"])
-        environment.filters["tojson"] = json.dumps
-        # `raise_exception` stays undefined, so that calling it raises.
-        environment.globals.update(strftime_now=time.strftime, bos_token="", eos_token="")
-        untracked = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", source)
-        self._template = environment.from_string(untracked)
 
-    def __call__(self, messages: list[Json], tools: list[Json] | None = None) -> str:
-        try:
-            return self._template.render(messages=messages, tools=tools, add_generation_prompt=True)
-        except Exception:  # a template is a program, and can raise anything
-            return ""
+def _render_or_empty(template: Any, messages: list[Json], tools: list[Json] | None = None) -> str:
+    try:
+        return str(template.render(messages=messages, tools=tools, add_generation_prompt=True))
+    except Exception:  # a template is a program, and can raise anything
+        return ""
 
 
 @dataclass(frozen=True, kw_only=True)
