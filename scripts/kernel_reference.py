@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from openvlharness.agents.code.kernel import manual
+from openvlharness.agents.code.kernel import api_reference
 from openvlharness.agents.code.kernel.inputs import KernelInputs
 
 
@@ -17,8 +17,10 @@ def as_markdown(line: str) -> str:
 
 
 def kernel_page() -> str:
-    tools = {name: manual.public_members(cls) for name, cls in manual.TOOL_CLASSES.items()}
-    sections = manual.api_sections(KernelInputs(), {}, tools, [], vlm=True)
+    tools = {
+        name: api_reference.public_members(cls) for name, cls in api_reference.TOOL_CLASSES.items()
+    }
+    sections = api_reference.api_sections(KernelInputs(), {}, tools, [], vlm=True)
     names = ["show", "answer", "vlm", *tools]
     lines = ["Functions:", *(line for name in names for line in sections[name].splitlines())]
     return "\n".join(map(as_markdown, lines)) + "\n\n"

@@ -17,7 +17,7 @@ from openvlharness.config.load import load_config
 from openvlharness.services.access import ListenAddress
 from openvlharness.services.chat_api import create_chat_app
 from openvlharness.services.serving import listen
-from tests.support.pictures import SquareFinder
+from tests.support.images import SquareFinder
 from tests.support.providers import call, text_of
 
 ROOT = Path(__file__).parent.parent

@@ -15,7 +15,7 @@ from openvlharness.trajectory.events import (
     events_of_type,
 )
 from tests.support import tiny_qwen
-from tests.support.pictures import halves, lettered
+from tests.support.images import halves, lettered
 
 pytestmark = pytest.mark.weights
 

@@ -17,7 +17,7 @@ from openvlharness import Transcript
 from tests.support import clips, world
 from tests.support.code_agent import act, cell, confined, submit, verdict
 from tests.support.evaluations import command
-from tests.support.pictures import SquareFinder, SquareMasker, squares
+from tests.support.images import SquareFinder, SquareMasker, squares
 from tests.support.providers import Say, call, images, text_of, zoom
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")

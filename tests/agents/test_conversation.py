@@ -12,7 +12,7 @@ from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.context import Context, QuestionBudget, SamplingOptions
 from openvlharness.media.video import Video
 from tests.support.http import Http
-from tests.support.pictures import as_image, halves
+from tests.support.images import as_image, halves
 from tests.support.providers import call, images, text_of, zoom
 
 PHOTO = as_image(halves())

@@ -22,7 +22,7 @@ from openvlharness.trajectory.events import (
     events_of_type,
 )
 from tests.support.http import Http
-from tests.support.pictures import SquareFinder, pdf, squares
+from tests.support.images import SquareFinder, pdf, squares
 from tests.support.providers import images, text_of
 
 QUESTIONS = yaml.safe_load(Path(__file__).with_name("routing.yaml").read_text())

@@ -7,7 +7,7 @@ import pytest
 
 from openvlharness.backends.web.types import SearchResult, VisitResult
 from openvlharness.media.cameras import CameraPoses, DepthMap
-from tests.support.pictures import SquareFinder, squares
+from tests.support.images import SquareFinder, squares
 from tests.support.providers import images, text_of
 
 pytestmark = pytest.mark.weights

@@ -3,7 +3,7 @@
 import pytest
 
 from openvlharness import Transcript
-from tests.support.pictures import halves
+from tests.support.images import halves
 
 STATEMENT = """Account 55021
 Issued 27/08/2021

@@ -9,8 +9,8 @@ from openvlharness.benchmarks.replies import LenientFormat
 from openvlharness.context import Context
 from openvlharness.models.types import ChatMessage, ModelReply
 from openvlharness.trajectory.events import NoteRecorded, ToolCalled, ToolReturned, events_of_type
+from tests.support.images import SquareFinder
 from tests.support.moving_squares import box, scene
-from tests.support.pictures import SquareFinder
 from tests.support.providers import images, text_of
 
 TINY = {"calls_tools": False, "routing": "embeddings", "evidence_with_image": False, "brief": True}

@@ -14,7 +14,7 @@ from openvlharness.agents.field_values import FieldByFieldOutput, fill_free_obje
 from openvlharness.agents.output import JsonFormat
 from openvlharness.agents.types import FormatError
 from openvlharness.trajectory.events import Trajectory
-from tests.support.pictures import halves
+from tests.support.images import halves
 from tests.support.providers import images, text_of, zoom
 
 

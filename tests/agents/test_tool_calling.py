@@ -13,7 +13,7 @@ from openvlharness.base.errors import UnavailableError
 from openvlharness.base.text import to_json
 from openvlharness.models.reply_parsing import make_tool_call
 from openvlharness.trajectory.events import ModelReplied, NoteRecorded, ToolReturned, events_of_type
-from tests.support.pictures import halves
+from tests.support.images import halves
 from tests.support.providers import Say, call, images, text_of, zoom
 
 ANSWER = "<answer>7</answer>"

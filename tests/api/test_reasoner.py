@@ -14,7 +14,7 @@ from openvlharness import Arguments, Capability, OvlError, Runtime, Trajectory, 
 from openvlharness.media.cameras import DepthMap
 from openvlharness.trajectory.events import ModelReplied, events_of_type
 from tests.support.http import Http
-from tests.support.pictures import SquareFinder, squares
+from tests.support.images import SquareFinder, squares
 from tests.support.providers import Say, call, images, text_of, zoom
 
 ANSWER = "<answer>1</answer>"

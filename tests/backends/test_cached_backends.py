@@ -15,7 +15,7 @@ from openvlharness.services.worker import build_worker, create_worker_app
 from openvlharness.trajectory.events import NoteRecorded, events_of_type
 from tests.support.files import overwrite_unnoticed
 from tests.support.http import Http, serving
-from tests.support.pictures import SquareFinder, squares
+from tests.support.images import SquareFinder, squares
 from tests.support.providers import call
 from tests.support.routers import evidence, listening, routing, send
 from tests.support.scene import FIND, PHOTOS, SEEING, Scene

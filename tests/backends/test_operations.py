@@ -12,7 +12,7 @@ import openvlharness
 from openvlharness.backends.cache import CacheStore, ResultCache
 from openvlharness.backends.operations import GROUNDING
 from openvlharness.context import Context
-from tests.support.pictures import as_image, halves
+from tests.support.images import as_image, halves
 from tests.support.providers import call
 from tests.support.routers import process
 from tests.support.scene import Scene

@@ -10,8 +10,8 @@ from openvlharness.bootstrap.tools import build_tools, resolve_backend
 from openvlharness.cli.main import run
 from openvlharness.config.load import load_config
 from openvlharness.runtime import Runtime
+from tests.support.images import as_image
 from tests.support.parts import parts_of
-from tests.support.pictures import as_image
 from tests.support.scene import PHOTOS, Scene
 
 IMAGE = as_image(PHOTOS[0])

@@ -26,8 +26,8 @@ from openvlharness.services.access import ListenAddress
 from openvlharness.services.serving import listen
 from openvlharness.services.worker import WorkerBackends, create_worker_app
 from openvlharness.trajectory.events import NoteRecorded, events_of_type
+from tests.support.images import as_image, file_bytes, squares
 from tests.support.parts import parts_of
-from tests.support.pictures import as_image, file_bytes, squares
 from tests.support.room import LENS, camera, scene_of
 from tests.support.routers import listening, routing
 from tests.support.scene import Scene
@@ -100,7 +100,10 @@ def test_each_tool_enables_only_its_own_backends(tool, on, runtime):
 def test_a_missing_extra_is_an_error_only_for_a_named_tool(runtime, monkeypatch):
     monkeypatch.setitem(sys.modules, "cv2", None)
     wired = build_spatial_backends(parts_of({}, runtime))
-    assert (wired.reconstructor, "'spatial' extra" in wired.off["reconstruct"]) == (None, True)
+    assert (wired.reconstructor, "'spatial' extra" in wired.disabled_tools["reconstruct"]) == (
+        None,
+        True,
+    )
     with pytest.raises(ConfigError, match="'spatial' extra"):
         build_spatial_backends(parts_of(config("depth"), runtime))
 

@@ -15,8 +15,8 @@ from openvlharness.backends.tracking import (
 from openvlharness.base.errors import ToolError
 from openvlharness.media.detections import Detections
 from openvlharness.media.video import ObjectPrompt, TrackObservation
+from tests.support.images import SquareFinder, SquareMasker
 from tests.support.moving_squares import box, scene
-from tests.support.pictures import SquareFinder, SquareMasker
 
 
 def followed(*frames, doubtful=None):

@@ -9,7 +9,7 @@ import pytest
 from openvlharness.cli.main import run
 from tests.support.evaluations import in_a_process
 from tests.support.http import closed_port
-from tests.support.pictures import file_bytes, halves, pdf
+from tests.support.images import file_bytes, halves, pdf
 from tests.support.providers import Say, images, zoom
 
 ANSWER = "<answer>2</answer>"

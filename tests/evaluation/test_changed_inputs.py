@@ -17,7 +17,7 @@ from openvlharness.services.ui.run_index import RowFilter, RowIndex
 from tests.support.evaluations import asked, doubler, doubles, write_rows
 from tests.support.files import overwrite_unnoticed
 from tests.support.http import Http, serving
-from tests.support.pictures import file_bytes, pdf
+from tests.support.images import file_bytes, pdf
 from tests.support.providers import images
 from tests.support.routers import routing
 

@@ -27,7 +27,7 @@ from tests.support.evaluations import (
     write_rows,
 )
 from tests.support.http import Http, serving
-from tests.support.pictures import file_bytes, near
+from tests.support.images import file_bytes, near
 from tests.support.providers import call, images, text_of, zoom
 
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from openvlharness.base.errors import MediaError
 from openvlharness.media.decode import decode_image, image_from_pil
 from openvlharness.media.image import ImageLimits, PixelCache
-from tests.support.pictures import BLACK, BLUE, RED, WHITE, file_bytes, halves, near, sent
+from tests.support.images import BLACK, BLUE, RED, WHITE, file_bytes, halves, near, sent
 from tests.support.providers import images, zoom
 
 

@@ -15,7 +15,7 @@ from openvlharness.media.decode import decode_image, image_from_pil
 from openvlharness.media.image import PixelCache, content_id
 from openvlharness.media.video import ImageSequence
 from tests.support.hdr import PATCHES, assert_patches, hdr_signal
-from tests.support.pictures import BLACK, BLUE, RED, WHITE, file_bytes, halves, near, sent, squares
+from tests.support.images import BLACK, BLUE, RED, WHITE, file_bytes, halves, near, sent, squares
 
 NOISE = Image.fromarray(np.random.default_rng(1).integers(0, 256, (64, 96, 3), np.uint8))
 

@@ -9,7 +9,7 @@ from openvlharness.media.detections import Detections, RleMask
 from openvlharness.media.draw import draw_detections
 from openvlharness.media.geometry import BoxFormat
 from openvlharness.media.video import Video
-from tests.support.pictures import SquareFinder, SquareMasker, as_image, halves, squares
+from tests.support.images import SquareFinder, SquareMasker, as_image, halves, squares
 
 
 @pytest.mark.parametrize(

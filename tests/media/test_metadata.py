@@ -15,7 +15,7 @@ from openvlharness.backends.web.search import encode_thumbnail, make_thumbnail
 from openvlharness.media import image as media_image
 from openvlharness.media.decode import decode_image, image_from_pil
 from openvlharness.media.image import PixelCache, content_id
-from tests.support.pictures import file_bytes
+from tests.support.images import file_bytes
 
 SECRET = b"12 Elm Street"
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8))

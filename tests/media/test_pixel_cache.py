@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from openvlharness.media import decode, image
-from tests.support.pictures import file_bytes
+from tests.support.images import file_bytes
 from tests.support.providers import zoom
 
 REGIONS = [(0, 0, 90, 70), (13, 7, 41, 70), (89, 69, 90, 70)]

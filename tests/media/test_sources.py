@@ -11,7 +11,7 @@ from openvlharness.media.decode import select_pages
 from openvlharness.media.image import PixelCache
 from openvlharness.media.sources import load_images, looks_like_media
 from tests.support.http import Http, serving
-from tests.support.pictures import BLUE, GREEN, RED, file_bytes, halves, near, pdf
+from tests.support.images import BLUE, GREEN, RED, file_bytes, halves, near, pdf
 
 PNG = file_bytes(halves())
 SHEETS = [

@@ -13,7 +13,7 @@ from PIL import Image
 from openvlharness.base.errors import MediaError
 from openvlharness.media.image import PixelCache, content_id
 from openvlharness.media.sources import open_media_source
-from tests.support.pictures import file_bytes
+from tests.support.images import file_bytes
 
 COLOUR = np.random.default_rng(2).integers(0, 256, (40, 56, 3), np.uint8)
 GREY = COLOUR[..., 0]

@@ -15,7 +15,7 @@ from openvlharness.memory import (
     value_fields,
 )
 from tests.support.http import Http, serving
-from tests.support.pictures import as_image, file_bytes, halves
+from tests.support.images import as_image, file_bytes, halves
 
 CAT, DOG = as_image(halves(), "pets/Cat.jpg"), as_image(halves((50, 50)), "other/cat.jpg")
 

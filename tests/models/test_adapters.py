@@ -9,8 +9,8 @@ from openai.types.responses import ResponseOutputItem
 from pydantic import TypeAdapter
 
 from tests.support.http import Http
+from tests.support.images import BLUE, RED, halves, near
 from tests.support.openai_types import mismatch, request_type
-from tests.support.pictures import BLUE, RED, halves, near
 from tests.support.providers import Provider, Say, images, text_of, zoom
 
 LEFT, RIGHT = {"coords": [0, 0, 400, 1000]}, {"coords": [600, 0, 1000, 1000]}

@@ -9,7 +9,7 @@ from openvlharness.config.models import resolve_model
 from openvlharness.config.schema import Config, ModelSection
 from openvlharness.models import served
 from tests.support.http import Http, serving
-from tests.support.pictures import halves
+from tests.support.images import halves
 from tests.support.providers import Provider, zoom
 
 ENTRY = {"name": "Eyes", "profile": {"family": "ollama"}}

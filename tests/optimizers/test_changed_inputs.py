@@ -16,7 +16,7 @@ from openvlharness.optimizers.sealed import SealedJob, write_sealed
 from tests.support import world
 from tests.support.evaluations import command, write_rows
 from tests.support.files import overwrite_unnoticed
-from tests.support.pictures import file_bytes
+from tests.support.images import file_bytes
 
 GREY = file_bytes(Image.new("RGB", (32, 24), "grey"), "BMP")
 

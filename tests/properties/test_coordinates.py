@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from openvlharness.media.geometry import NORMALIZED_SCALE, BoxFormat, as_boxes
-from tests.support.pictures import as_image
+from tests.support.images import as_image
 
 SIDE = 256
 # Each pixel's red and green say where it is.

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from openvlharness import Trajectory, build_agent
 from tests.support.edits import spoilt
 from tests.support.http import Http, serving
+from tests.support.images import SquareFinder, halves
 from tests.support.parsers import edited
-from tests.support.pictures import SquareFinder, halves
 from tests.support.providers import Provider, Say
 
 ARGUMENTS = {

@@ -15,7 +15,7 @@ from openvlharness.cli.main import run
 from tests.support import world
 from tests.support.evaluations import doubles, number_in
 from tests.support.http import serving
-from tests.support.pictures import SquareFinder, squares
+from tests.support.images import SquareFinder, squares
 from tests.support.providers import Provider, Say, zoom
 
 FIND = ("Visual_Grounding_Tool", {"query": "red square"})

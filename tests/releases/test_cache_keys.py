@@ -16,8 +16,8 @@ from openvlharness.bootstrap.tools import enabled_tools, resolve_backend
 from openvlharness.context import Context
 from openvlharness.media.detections import Detections
 from openvlharness.media.video import ObjectPrompt, Video
+from tests.support.images import as_image
 from tests.support.parts import parts_of
-from tests.support.pictures import as_image
 
 KEYS_FILE = Path(__file__).with_name("cache_keys.json")
 RED, BLUE = (as_image(PIL.new("RGB", (64, 48), colour)) for colour in ("red", "blue"))

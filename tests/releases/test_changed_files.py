@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from tests.support.evaluations import asked, command, doubler
-from tests.support.pictures import pdf
+from tests.support.images import pdf
 
 pytest.importorskip("av")
 

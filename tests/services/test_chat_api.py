@@ -20,7 +20,7 @@ from openvlharness.services.access import ListenAddress
 from openvlharness.services.chat_api import create_chat_app
 from openvlharness.services.serving import listen
 from tests.support.http import Http, serving
-from tests.support.pictures import BLUE, file_bytes, halves, near, pdf
+from tests.support.images import BLUE, file_bytes, halves, near, pdf
 from tests.support.providers import Say, images, text_of, zoom
 
 ANSWER = "<answer>2</answer>"

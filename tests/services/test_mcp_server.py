@@ -17,7 +17,7 @@ from PIL import Image
 from openvlharness.cli.main import run
 from openvlharness.sandbox.guest.confine import confinement_problem
 from tests.support.http import Http, serving
-from tests.support.pictures import BLUE, file_bytes, halves, near, pdf
+from tests.support.images import BLUE, file_bytes, halves, near, pdf
 
 COMMAND = "-m", "openvlharness", "serve", "mcp"
 OWN = {"Load_Image_Tool", "List_Memory_Tool", "Clear_Memory_Tool"}

@@ -12,7 +12,7 @@ from PIL import Image
 from openvlharness.cli.main import run
 from openvlharness.evaluation.run_folder import find_runs
 from openvlharness.evaluation.store import ResultStore
-from tests.support.pictures import file_bytes
+from tests.support.images import file_bytes
 from tests.support.providers import text_of
 
 PICTURE = base64.b64encode(file_bytes(Image.new("RGB", (48, 36), "navy"))).decode()

@@ -16,7 +16,7 @@ from openvlharness.services.router import create_router_app
 from openvlharness.services.router_tools import build_served_tools
 from openvlharness.services.serving import listen
 from openvlharness.trajectory.events import ToolReturned, events_of_type
-from tests.support.pictures import file_bytes
+from tests.support.images import file_bytes
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from openvlharness.backends.web.types import (
 )
 from openvlharness.media.cameras import CameraPoses, DepthMap
 from openvlharness.media.detections import TextRegion, Transcript
-from tests.support.pictures import SquareFinder, SquareMasker, as_image, halves, squares
+from tests.support.images import SquareFinder, SquareMasker, as_image, halves, squares
 from tests.support.providers import call
 
 PHOTOS = [squares(red=[(600, 100, 700, 200), (100, 300, 150, 400)]), halves()]

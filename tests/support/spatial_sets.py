@@ -13,7 +13,7 @@ from PIL import Image
 
 from tests.support import clips
 from tests.support.hub import tarred, zipped
-from tests.support.pictures import file_bytes
+from tests.support.images import file_bytes
 
 VECTORS = Path(__file__).parents[1] / "vectors"
 FRAMES = 50

@@ -12,7 +12,7 @@ from openvlharness.services.access import ListenAddress
 from openvlharness.services.serving import listen
 from openvlharness.services.ui.app import create_ui_app
 from openvlharness.services.ui.chat_routes import SolverFactory
-from tests.support.pictures import SquareFinder
+from tests.support.images import SquareFinder
 
 TOKEN = "sesame"
 MARKUP = "<img src=x id=x onerror=alert()>&amp;"
@@ -30,7 +30,8 @@ class Ui:
         self._stack, self.port = AsyncExitStack(), 0
 
     def start(self, model="scripted"):
-        options = ConfigOverrides(model=model, base_url=self._model_url, tools=["grounding", "zoom"])
+        tools = ["grounding", "zoom"]
+        options = ConfigOverrides(model=model, base_url=self._model_url, tools=tools)
         config = {"services": {"models": {"main": {"retry": 0}}}}
         choices = SolverFactory(config, options, self._runtime, {"grounding": SquareFinder()})
         app = create_ui_app(choices, self._work_dir, **self._settings)

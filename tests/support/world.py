@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from openvlharness.base.errors import UnavailableError
-from openvlharness.models.managed import ManagedModel
+from openvlharness.models.request_fitting import ManagedModel
 from openvlharness.models.types import ChatMessage, ModelProfile, ModelReply
 from openvlharness.trajectory.events import ModelUsage, ToolCall
 from tests.support.providers import Say, text_of

@@ -9,7 +9,7 @@ from PIL import Image
 from openvlharness.cli.main import run
 from tests.support import text_tasks
 from tests.support.http import Http
-from tests.support.pictures import halves
+from tests.support.images import halves
 from tests.support.providers import images, text_of
 
 TOPOLOGIES = ["single", "independent", "sequential", "centralized", "decentralized"]

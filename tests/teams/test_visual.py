@@ -5,7 +5,7 @@ import pytest
 from openvlharness.trajectory.events import ToolCalled, events_of_type
 from tests.support import clips
 from tests.support.code_agent import confined, submit
-from tests.support.pictures import BLUE, SquareFinder, halves, near, squares
+from tests.support.images import BLUE, SquareFinder, halves, near, squares
 from tests.support.providers import call, images, text_of, zoom
 from tests.support.teams import by_role, role_of
 

@@ -5,7 +5,7 @@ import pytest
 from openvlharness.backends.coder import extract_script
 from openvlharness.sandbox.guest.confine import confinement_problem
 from openvlharness.trajectory.events import CodeExecuted, ToolReturned, events_of_type
-from tests.support.pictures import BLUE, SquareFinder, SquareMasker, near, squares
+from tests.support.images import BLUE, SquareFinder, SquareMasker, near, squares
 from tests.support.providers import Say, call, images, text_of, zoom
 
 pytestmark = pytest.mark.skipif(bool(confinement_problem()), reason="this system cannot confine")

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from openvlharness.trajectory.events import ToolReturned, events_of_type
-from tests.support.pictures import WHITE, SquareFinder, SquareMasker, near, squares
+from tests.support.images import WHITE, SquareFinder, SquareMasker, near, squares
 from tests.support.providers import call, images, text_of, zoom
 
 ANSWER = "<answer>2</answer>"

@@ -5,7 +5,7 @@ import pytest
 
 from openvlharness.media.cameras import DepthMap
 from tests.support.browser import chromium, offline_page, screenshot
-from tests.support.pictures import halves, near
+from tests.support.images import halves, near
 from tests.support.providers import call, zoom
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from openvlharness.agents.conform import (
+from openvlharness.agents.schema_coercion import (
     TIME_FORMATS,
     ValueContext,
     enum_options,

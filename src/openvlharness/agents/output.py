@@ -15,7 +15,13 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core.core_schema import DecimalSchema
 
-from openvlharness.agents.conform import (
+from openvlharness.agents.field_values import (
+    FieldByFieldOutput,
+    FieldReader,
+    fill_free_object,
+    is_free_object,
+)
+from openvlharness.agents.schema_coercion import (
     AmbiguousDateError,
     SchemaCoercer,
     ValueContext,
@@ -23,12 +29,6 @@ from openvlharness.agents.conform import (
     is_schema_echo,
     json_children,
     with_floats,
-)
-from openvlharness.agents.field_values import (
-    FieldByFieldOutput,
-    FieldReader,
-    fill_free_object,
-    is_free_object,
 )
 from openvlharness.agents.strategy import REPAIR_ROLE, ConversationState, Strategy
 from openvlharness.agents.types import (

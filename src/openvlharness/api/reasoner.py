@@ -46,7 +46,7 @@ class Reasoner:
     recipe: BuildRecipe
     """The configuration, and a way to build the agent again from another one."""
     _owns_runtime: bool = True
-    tools_off: Mapping[str, str] = field(default_factory=dict)
+    disabled_tools: Mapping[str, str] = field(default_factory=dict)
     """The tools that would be on by default but cannot run here, each with the reason."""
     warnings: tuple[str, ...] = ()
     """Warnings about the configuration, which an evaluation prints once."""

@@ -138,7 +138,7 @@ class SpatialBackends:
     """If false, the tracker takes seconds for each frame, so give it only a sample of them."""
     max_track_frames: int = 1000
     max_views: int = 64
-    off: dict[str, str] = field(default_factory=dict)
+    disabled_tools: dict[str, str] = field(default_factory=dict)
     """For each default backend that cannot run on this machine, the reason."""
 
 

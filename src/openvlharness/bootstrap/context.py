@@ -69,7 +69,7 @@ class ToolRecipe:
     tool_factory: Callable[[Any, Any, BuildContext], Tool] | None = None
     """Takes the settings, the backend and the context. The default is `capability(backend)`."""
     local: bool = True
-    """False for a tool that sends data off the machine, which is on only when named."""
+    """False for a tool that sends data off the machine, which must be enabled explicitly."""
 
     def build_tool(self, settings: Any, backend: Any, build: BuildContext) -> Tool:
         if self.tool_factory:

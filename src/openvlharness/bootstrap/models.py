@@ -21,8 +21,8 @@ from openvlharness.config.schema import Config, ModelSection
 from openvlharness.config.tools import WorkerSection
 from openvlharness.config.validation import server_token
 from openvlharness.context import Context
-from openvlharness.models.managed import ManagedModel
 from openvlharness.models.pool import DiscoverySource, EndpointPool, read_discovered_servers
+from openvlharness.models.request_fitting import ManagedModel
 from openvlharness.models.types import ChatModel, load_registry
 from openvlharness.runtime import Runtime
 

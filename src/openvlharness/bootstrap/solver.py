@@ -28,7 +28,7 @@ class SolverSetup(NamedTuple):
     """An agent or a team, with what the user should be told about its set-up."""
 
     solver: Solver
-    tools_off: dict[str, str]
+    disabled_tools: dict[str, str]
     """The default tools that cannot run here, each with the reason."""
     warnings: tuple[str, ...] = ()
 
@@ -54,7 +54,7 @@ def build_solver(
         new_context=partial(create_context, config, runtime.pixel_cache),
         recipe=recipe,
         _owns_runtime=shared_runtime is None,
-        tools_off=built.tools_off,
+        disabled_tools=built.disabled_tools,
         warnings=built.warnings,
     )
 
@@ -64,10 +64,10 @@ def build_agent_or_team(build: BuildContext, custom_tools: Sequence[Tool] = ()) 
     if build.config.team.topology:
         from openvlharness.bootstrap.team import build_team
 
-        team, tools_off = build_team(build, custom_tools)
-        return SolverSetup(team, tools_off, team.warnings())
-    agent, tools_off = build_single_agent(build, custom_tools)
-    return SolverSetup(agent.variant(prompts=build.config.team.prompts), tools_off)
+        team, disabled_tools = build_team(build, custom_tools)
+        return SolverSetup(team, disabled_tools, team.warnings())
+    agent, disabled_tools = build_single_agent(build, custom_tools)
+    return SolverSetup(agent.variant(prompts=build.config.team.prompts), disabled_tools)
 
 
 def build_single_agent(
@@ -75,7 +75,7 @@ def build_single_agent(
 ) -> tuple[Agent, dict[str, str]]:
     """Build one agent. Also return the default tools that cannot run, each with the reason."""
     config = build.config
-    tools, tools_off = build_tools(build)
+    tools, disabled_tools = build_tools(build)
     agent = Agent(
         model=build.models.get(),
         toolbox=Toolbox([*tools, *custom_tools], parallel=config.agent.parallel_tool_calls),
@@ -88,7 +88,7 @@ def build_single_agent(
     )
     if config.agent.strategy == "code" or config.code.prompts.model_fields_set:
         agent.load_code_environment()  # so that a mistake in its settings is reported now
-    return agent, tools_off
+    return agent, disabled_tools
 
 
 def create_context(config: Config, pixel_cache: PixelCache) -> Context:

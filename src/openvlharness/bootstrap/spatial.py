@@ -56,7 +56,7 @@ def build_spatial_backends(build: BuildContext, *, optional: bool = False) -> Sp
     Unless `optional` is set, a backend that the user named and that cannot run raises
     `ConfigError`.
     """
-    tools, backends, off = enabled_tools(build), build.backends, {}
+    tools, backends, disabled_tools = enabled_tools(build), build.backends, {}
     tools_are_named = build.config.capabilities.tools is not None
     spatial, reconstructor = SpatialBackends(), None
     try:
@@ -64,21 +64,21 @@ def build_spatial_backends(build: BuildContext, *, optional: bool = False) -> Sp
     except ConfigError as error:
         if tools_are_named and not optional:
             raise
-        off["grounding"] = str(error)
+        disabled_tools["grounding"] = str(error)
     try:
         if backend := resolve_reconstructor(build):
             reconstructor = LimitedReconstructor(backend, backends.reconstruct.max_frames)
     except ConfigError as error:
         if (tools_are_named or backends.reconstruct.engine != "stereo") and not optional:
             raise
-        off["reconstruct"] = str(error)
+        disabled_tools["reconstruct"] = str(error)
     return replace(
         spatial,
         tracker=spatial.tracker and LimitedTracker(spatial.tracker, backends.tracking.max_frames),
         reconstructor=reconstructor,
         max_track_frames=backends.tracking.max_frames,
         max_views=backends.reconstruct.max_frames,
-        off=off,
+        disabled_tools=disabled_tools,
     )
 
 

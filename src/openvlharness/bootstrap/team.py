@@ -45,14 +45,14 @@ def build_team(
     build = replace(build, custom_backends=_with_memory_cache(build.custom_backends))
     resolved = resolve_team(settings)
     topology = _build_topology(settings, resolved)
-    tools_off: dict[str, str] = {}
+    disabled_tools: dict[str, str] = {}
     by_role: dict[str, MemberSpec] = {}
     for role in dict.fromkeys(resolved.members.values()):
         try:
             by_role[role], skipped = _build_member(role, resolved, topology, build, custom_tools)
         except ConfigError as error:
             raise ConfigError(f"the role {role}: {error}") from None
-        tools_off |= skipped
+        disabled_tools |= skipped
     team = Team(
         topology=topology,
         members=tuple(replace(by_role[role], name=name) for name, role in resolved.members.items()),
@@ -61,7 +61,7 @@ def build_team(
         new_context=partial(create_context, config, build.runtime.pixel_cache),
     )
     prompts = _select_prompts(settings.prompts, resolved)
-    return team.variant(prompts=prompts, off=settings.off), tools_off
+    return team.variant(prompts=prompts, off=settings.off), disabled_tools
 
 
 def _build_topology(settings: TeamSection, resolved: ResolvedTeam) -> TeamTopology:
@@ -109,7 +109,7 @@ def _build_member(
         strategy = role.strategy or "direct"
     settings = config.agent.model_copy(update={"strategy": strategy, "max_iterations": steps})
     role_config = config.model_copy(update={"agent": settings, "capabilities": capabilities})
-    agent, tools_off = build_single_agent(replace(build, config=role_config), custom_tools)
+    agent, disabled_tools = build_single_agent(replace(build, config=role_config), custom_tools)
     member = MemberSpec(
         name=name,
         role=name,
@@ -124,7 +124,7 @@ def _build_member(
     )
     if not resolved.role_set.keep_agent_prompt:
         member = member.with_prompt(resolved_role.prompt)
-    return member, tools_off
+    return member, disabled_tools
 
 
 def _restrict_tools(

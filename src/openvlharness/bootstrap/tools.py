@@ -54,8 +54,8 @@ def build_tools(build: BuildContext) -> tuple[list[Tool], dict[str, str]]:
     if build.config.services.client and build.config.cache.mode == "replay":
         raise ConfigError("the router holds the cache; start the router with --cache replay")
     plugins = [_load_plugin_tool(name) for name in capabilities.plugins]
-    tools, tools_off = map_enabled_tools(_build_tool, build)
-    return [*plugins, *tools], tools_off
+    tools, disabled_tools = map_enabled_tools(_build_tool, build)
+    return [*plugins, *tools], disabled_tools
 
 
 def enabled_tools(build: BuildContext) -> ToolsSection:
@@ -75,7 +75,7 @@ def map_enabled_tools(
     Returns the results, and the `ConfigError` message of each default tool that was skipped.
     """
     named, build = build.config.capabilities.tools, _with_shared_segmenter(build)
-    results, tools_off = [], {}
+    results, disabled_tools = [], {}
     for key, settings in enabled_tools(build):
         if settings is None:
             continue
@@ -84,8 +84,8 @@ def map_enabled_tools(
         except ConfigError as error:
             if named is not None:
                 raise
-            tools_off[key] = str(error)
-    return results, tools_off
+            disabled_tools[key] = str(error)
+    return results, disabled_tools
 
 
 def resolve_backend(key: str, settings: ConfigSection | None, build: BuildContext) -> Any:
@@ -165,14 +165,14 @@ def build_standalone_tools(config: Config, runtime: Runtime) -> tuple[list[Tool]
     The default model is never loaded; tools that need one use only a model that the user named.
     """
     models = _ExplicitModels(config, runtime)
-    tools, tools_off = build_tools(BuildContext(config, runtime, models, {}))
+    tools, disabled_tools = build_tools(BuildContext(config, runtime, models, {}))
     without_coding = [tool for tool in tools if not isinstance(tool, PythonCodingTool)]
     coder = config.services.tools.python_coding_agent.model_service
     if without_coding == tools or config.services.client or models.is_configured(coder):
-        return tools, tools_off
+        return tools, disabled_tools
     if config.capabilities.tools is not None:
         raise ConfigError(NO_CODER_MESSAGE)
-    return without_coding, {**tools_off, "coding": NO_CODER_MESSAGE}
+    return without_coding, {**disabled_tools, "coding": NO_CODER_MESSAGE}
 
 
 class _ExplicitModels(ConfiguredModels):

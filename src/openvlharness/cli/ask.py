@@ -63,7 +63,7 @@ def ask_command(args: argparse.Namespace) -> int:
     try:
         with (
             build_solver(config) as agent,
-            StepPrinter(quiet=args.quiet, off=agent.tools_off) as steps,
+            StepPrinter(quiet=args.quiet, disabled_tools=agent.disabled_tools) as steps,
         ):
             trajectory.follow(steps.on_event)
             answer = agent.ask(*args.words, output=schema, pages=args.pages, trajectory=trajectory)

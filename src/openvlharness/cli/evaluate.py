@@ -45,8 +45,8 @@ def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
 
 def eval_command(args: argparse.Namespace) -> int:
     from openvlharness.cli.reporting import EvalProgressBar
+    from openvlharness.evaluation.dataset_runner import SpendLimit
     from openvlharness.evaluation.run import run_eval
-    from openvlharness.evaluation.runner import SpendLimit
     from openvlharness.runtime import Runtime
 
     bar, runs = EvalProgressBar(quiet=args.quiet), list[list["Summary"]]()
@@ -241,9 +241,9 @@ def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
 
 def sweep_command(args: argparse.Namespace) -> int:
     from openvlharness.cli.reporting import EvalProgressBar
+    from openvlharness.evaluation.dataset_runner import SpendLimit
     from openvlharness.evaluation.run import run_eval
     from openvlharness.evaluation.run_folder import safe_filename
-    from openvlharness.evaluation.runner import SpendLimit
     from openvlharness.evaluation.sweep import SweepGrid, SweepPoint, plan_sweep
     from openvlharness.runtime import Runtime
 

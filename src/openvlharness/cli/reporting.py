@@ -19,7 +19,7 @@ from openvlharness.base.text import one_line, pluralize
 from openvlharness.cli.listing import format_table
 from openvlharness.cli.steps import format_disabled_tools
 from openvlharness.evaluation.compare import ComparedRun, RunComparison
-from openvlharness.evaluation.runner import EvalCallbacks
+from openvlharness.evaluation.dataset_runner import EvalCallbacks
 from openvlharness.evaluation.store import total_usage
 from openvlharness.evaluation.summary import (
     SIGNIFICANCE_LEVEL,
@@ -78,9 +78,11 @@ class EvalProgressBar(EvalCallbacks):
     def on_notice(self, text: str) -> None:
         self._print_once(f"· {text}", "dim")
 
-    def on_solver_warnings(self, off: Mapping[str, str], warnings: Iterable[str]) -> None:
-        if off:
-            self.on_notice(format_disabled_tools(off))
+    def on_solver_warnings(
+        self, disabled_tools: Mapping[str, str], warnings: Iterable[str]
+    ) -> None:
+        if disabled_tools:
+            self.on_notice(format_disabled_tools(disabled_tools))
         for warning in warnings:
             self._warn(warning)
 

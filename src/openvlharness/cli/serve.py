@@ -24,12 +24,7 @@ from openvlharness.cli.options import (
     overrides_from_args,
 )
 from openvlharness.config.validation import TOKEN_VARIABLE
-from openvlharness.services.access import (
-    LOOPBACK,
-    ListenAddress,
-    can_identify_peers,
-    new_token,
-)
+from openvlharness.services.access import LOOPBACK, ListenAddress, can_identify_peers, new_token
 from openvlharness.services.image_host import IMAGE_HOST_PORT, create_image_host_app
 from openvlharness.services.serving import limit_malloc_arenas, run_server
 from openvlharness.services.worker import (
@@ -169,7 +164,7 @@ def serve_api_command(args: argparse.Namespace) -> int:
     address = listen_address(args)
     limits = {"max_seconds": args.max_seconds, "max_total_tokens": args.max_total_tokens}
     agent = build_solver(load_config(args.config, overrides_from_args(args, **limits)))
-    for reason in agent.tools_off.values():
+    for reason in agent.disabled_tools.values():
         print(f"Off: {reason}", file=sys.stderr)
     for warning in agent.warnings:
         print(warning, file=sys.stderr)
@@ -225,8 +220,8 @@ def serve_mcp_command(args: argparse.Namespace) -> int:
     if config.team.topology:
         print("Off: the configuration's team, since the MCP client is the agent", file=sys.stderr)
     with Runtime() as runtime:
-        tools, off = build_standalone_tools(config, runtime)
-        for reason in off.values():
+        tools, disabled_tools = build_standalone_tools(config, runtime)
+        for reason in disabled_tools.values():
             print(f"Off: {reason}", file=sys.stderr)
         memory = create_context(config, runtime.pixel_cache).memory
         session = McpSession(tools, memory, runtime, folders)
@@ -261,8 +256,8 @@ def serve_router_command(args: argparse.Namespace) -> int:
     )
     config, runtime = load_config(args.config, options), Runtime()
     address = listen_address(args, config.services.server.host, config.services.server.port)
-    served_tools, off = build_served_tools(config, runtime)
-    for key, reason in off.items():
+    served_tools, disabled_tools = build_served_tools(config, runtime)
+    for key, reason in disabled_tools.items():
         print(f"{key} is off: {reason}", file=sys.stderr)
     return run_server(create_router_app(config, served_tools), address, "router", runtime)
 

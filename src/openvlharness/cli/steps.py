@@ -24,10 +24,12 @@ class StepPrinter:
     that model output is never parsed as markup. `off` maps each disabled tool to the reason.
     """
 
-    def __init__(self, *, quiet: bool = False, off: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, *, quiet: bool = False, disabled_tools: Mapping[str, str] | None = None
+    ) -> None:
         self._console = Console(stderr=True, highlight=False, soft_wrap=True)
         self._quiet = quiet
-        self._off = dict(off or {})
+        self._disabled_tools = dict(disabled_tools or {})
         self._spinner = Status("Starting", console=self._console)
         self._in_progress: dict[object, str] = {}
         self._calls: dict[int | None, ToolCall] = {}
@@ -59,8 +61,8 @@ class StepPrinter:
                 self._print_line("·", f"Vote: {_format_vote(body)}")
             case events.QuestionAsked() | events.QuestionAnswered() if event.member:
                 pass
-            case events.QuestionAsked() if self._off:
-                self._print_line("·", format_disabled_tools(self._off), "dim")
+            case events.QuestionAsked() if self._disabled_tools:
+                self._print_line("·", format_disabled_tools(self._disabled_tools), "dim")
             case events.ProgressUpdated():
                 self._print_progress(body)
             case events.ModelCalled():
@@ -140,10 +142,10 @@ def _format_vote(vote: events.VoteTallied) -> str:
     return (tally or "all abstained") + (f"; the tie goes to {vote.winner}" if vote.tie else "")
 
 
-def format_disabled_tools(off: Mapping[str, str]) -> str:
+def format_disabled_tools(disabled_tools: Mapping[str, str]) -> str:
     """List the disabled tools on one line, grouped by cause. Each reason starts with its key."""
     tools_by_cause: dict[str, list[str]] = {}
-    for tool, reason in off.items():
+    for tool, reason in disabled_tools.items():
         tools_by_cause.setdefault(reason.removeprefix(f"{tool} "), []).append(tool)
     causes = (f"{', '.join(tools)} ({cause})" for cause, tools in tools_by_cause.items())
     return f"Tools that are off: {'; '.join(causes)}"

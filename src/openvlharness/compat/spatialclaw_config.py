@@ -169,7 +169,7 @@ def resolve_settings(
     def layers(
         variables: Mapping[str, str], warn: WarningCallback = lambda _: None
     ) -> list[tuple[str, Json]]:
-        expanded = [(name, _expanded(values, variables)) for name, values in files]
+        expanded = [(name, _expand_variables(values, variables)) for name, values in files]
         return [*_environment_layers(variables, warn), *expanded, *flag_layers]
 
     def setting(name: str, variables: Mapping[str, str]) -> object:
@@ -250,7 +250,7 @@ def _file_layer(
     return name, values
 
 
-def _expanded(values: Json, variables: Mapping[str, str]) -> Json:
+def _expand_variables(values: Json, variables: Mapping[str, str]) -> Json:
     """Expand `${VAR}` and `${VAR:-default}` in the model's name, URL and key."""
     values = dict(values)
     for key in EXPANDED_KEYS:

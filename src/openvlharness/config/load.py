@@ -41,7 +41,7 @@ from openvlharness.config.variables import (
     key_for,
     shell_variables,
 )
-from openvlharness.models.managed import MARGIN_TOKENS
+from openvlharness.models.request_fitting import MARGIN_TOKENS
 
 DEFAULT_MODEL_SERVICE = "orchestrator"
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None

@@ -23,11 +23,11 @@ from openvlharness.benchmarks.tables import row_digest
 from openvlharness.bootstrap.solver import build_solver
 from openvlharness.config.schema import Config, EvaluationSection
 from openvlharness.config.validation import validate_as
+from openvlharness.evaluation.dataset_runner import LocalRowWorker, RowTask
 from openvlharness.evaluation.grading import build_resources
 from openvlharness.evaluation.identity import explicit_settings
 from openvlharness.evaluation.resume import PreparedDataset
 from openvlharness.evaluation.row_files import RowFileRenderer, RowOutput
-from openvlharness.evaluation.runner import LocalRowWorker, RowTask
 from openvlharness.evaluation.spec import load_benchmark
 from openvlharness.evaluation.store import RowResult, RowStatus
 from openvlharness.runtime import Runtime

@@ -9,7 +9,7 @@ from statistics import fmean
 
 from openvlharness.base.errors import InputError, OvlError
 from openvlharness.base.text import one_line, pluralize, to_json
-from openvlharness.evaluation.inputs import file_digests
+from openvlharness.evaluation.input_hashes import file_digests
 from openvlharness.evaluation.run_folder import RunFolder
 from openvlharness.evaluation.store import InputFile, ResultStore, RowResult, total_usage
 from openvlharness.evaluation.summary import (

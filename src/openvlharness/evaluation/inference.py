@@ -15,7 +15,7 @@ from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.tables import row_digest
 from openvlharness.context import Context
-from openvlharness.evaluation.inputs import hash_files, media_ids, question_files
+from openvlharness.evaluation.input_hashes import hash_files, media_ids, question_files
 from openvlharness.evaluation.store import RowResult, RowStatus, usage_by_model
 from openvlharness.teams.record import team_record
 from openvlharness.trajectory.events import (

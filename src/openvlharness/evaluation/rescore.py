@@ -31,12 +31,12 @@ from openvlharness.benchmarks.rows import Row, format_cell, parse_literal
 from openvlharness.benchmarks.tables import read_table
 from openvlharness.config.schema import EvaluationSection
 from openvlharness.config.validation import validate_as
+from openvlharness.evaluation.dataset_runner import DatasetRunner, EvalCallbacks
 from openvlharness.evaluation.export import TRUNCATION_MARKER
 from openvlharness.evaluation.grading import RowGrader
 from openvlharness.evaluation.identity import config_fingerprint, model_prices
 from openvlharness.evaluation.judge import JudgeConfig, JudgeModel, build_judge, load_judge_config
 from openvlharness.evaluation.run_folder import RunFolder, find_runs, lock_folder
-from openvlharness.evaluation.runner import DatasetRunner, EvalCallbacks
 from openvlharness.evaluation.spec import (
     BASELINE_SUFFIX,
     EvalSpec,
@@ -191,7 +191,7 @@ async def rescore_run(
     """Grade a stored run's answers again, and return a summary for each dataset."""
     given = spec.config.evaluation
     sources = {load_benchmark(s, given, spec.scorer).name: s for s in spec.sources}
-    run = RunFolder(spec.run_dir) if spec.run_dir else _find_latest_run(spec, list(sources))
+    run = RunFolder(spec.run_dir) if spec.run_dir else _choose_run_to_rescore(spec, list(sources))
     folders = {run.dataset_folder(name, given.sample_filter): s for name, s in sources.items()}
     if missing := [folder.name for folder in folders if not ResultStore.exists_in(folder)]:
         raise InputError(f"{run.folder} has no answers for {missing[0]}")
@@ -239,10 +239,10 @@ async def _stored_rows(
         ) from None
 
 
-def _find_latest_run(spec: EvalSpec, names: list[str]) -> RunFolder:
+def _choose_run_to_rescore(spec: EvalSpec, names: list[str]) -> RunFolder:
     """Find the newest run of the named datasets that matches the requested model and strategy.
 
-    Runs with all their answers are preferred, and a `--baseline` run comes after its main run.
+    Complete runs are preferred to unfinished ones, and main runs to `--baseline` runs.
     """
     settings = spec.config.evaluation
     work_dir = Path(settings.work_dir).expanduser()

@@ -25,6 +25,7 @@ from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.tables import row_digest
 from openvlharness.bootstrap.models import model_versions
 from openvlharness.config.schema import Config, RowSelection
+from openvlharness.evaluation.dataset_runner import EvalCallbacks
 from openvlharness.evaluation.grading import RowGrader
 from openvlharness.evaluation.identity import (
     ResolvedSolver,
@@ -36,11 +37,10 @@ from openvlharness.evaluation.identity import (
     solver_identity,
     solver_name,
 )
-from openvlharness.evaluation.inputs import media_ids
+from openvlharness.evaluation.input_hashes import media_ids
 from openvlharness.evaluation.judge import JudgeConfig, JudgeModel
 from openvlharness.evaluation.row_files import read_row_files, remove_row_files, write_private
 from openvlharness.evaluation.run_folder import RunFolder, create_run_folder, find_runs, is_run
-from openvlharness.evaluation.runner import EvalCallbacks
 from openvlharness.evaluation.spec import DatasetSource, EvalSpec, load_benchmarks, select_rows
 from openvlharness.evaluation.store import ResultStore, RowKey, RowResult, RowVerdict
 from openvlharness.evaluation.summary import Summary
@@ -104,7 +104,7 @@ async def prepare_datasets(
         context.trajectory.follow(callbacks.on_event)
         resolved = await resolve_solver(config, solver, context)
         warnings = [*solver.warnings, *resolved.fallbacks.values()]
-        callbacks.on_solver_warnings(solver.tools_off, warnings)
+        callbacks.on_solver_warnings(solver.disabled_tools, warnings)
         published = benchmark.published.get(spec.preset or "", {})
         about = {
             "benchmark": benchmark.name,

@@ -22,6 +22,14 @@ from openvlharness.bootstrap import build_agent
 from openvlharness.config.load import ConfigSource
 from openvlharness.config.schema import Config, EvaluationSection, RouterClientSection
 from openvlharness.config.validation import validate_as
+from openvlharness.evaluation.dataset_runner import (
+    DatasetRunner,
+    EvalCallbacks,
+    LocalRowWorker,
+    RowWorker,
+    RunnerOptions,
+    SpendLimit,
+)
 from openvlharness.evaluation.export import TableExporter
 from openvlharness.evaluation.grading import build_resources
 from openvlharness.evaluation.identity import explicit_settings, model_prices
@@ -43,14 +51,6 @@ from openvlharness.evaluation.run_folder import (
     enclosing_run,
     is_run,
     lock_folder,
-)
-from openvlharness.evaluation.runner import (
-    DatasetRunner,
-    EvalCallbacks,
-    LocalRowWorker,
-    RowWorker,
-    RunnerOptions,
-    SpendLimit,
 )
 from openvlharness.evaluation.spec import EvalSpec
 from openvlharness.evaluation.store import ResultStore

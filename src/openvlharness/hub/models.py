@@ -14,12 +14,7 @@ from typing import Any
 
 import orjson
 
-from openvlharness.base.errors import (
-    InputError,
-    MissingExtraError,
-    OvlError,
-    UnavailableError,
-)
+from openvlharness.base.errors import InputError, MissingExtraError, OvlError, UnavailableError
 from openvlharness.base.files import write_atomically
 from openvlharness.base.text import one_line
 from openvlharness.context import Context

@@ -23,7 +23,7 @@ from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.text.task import TextTask
 from openvlharness.config.documents import read_prompts
 from openvlharness.evaluation.identity import changed_models
-from openvlharness.evaluation.inputs import file_digests, hash_files, question_files
+from openvlharness.evaluation.input_hashes import file_digests, hash_files, question_files
 from openvlharness.evaluation.store import InputFile
 from openvlharness.optimizers.sealed import (
     SealedFile,

@@ -16,9 +16,9 @@ from openvlharness.base.files import check_writable
 from openvlharness.base.redact import redact_locations
 from openvlharness.base.text import Json, json_hash, one_line, pluralize
 from openvlharness.config.documents import write_prompts
+from openvlharness.evaluation.dataset_runner import EvalCallbacks
 from openvlharness.evaluation.identity import describe_differences
 from openvlharness.evaluation.run_folder import lock_folder
-from openvlharness.evaluation.runner import EvalCallbacks
 from openvlharness.optimizers.budget import (
     JobStatus,
     ProtocolViolationError,
@@ -107,6 +107,7 @@ def run_job(
 def _ensure_manifest(plan: JobPlan, folder: JobFolder) -> SealedJob:
     """Write a new job's manifest, or check that the stored manifest describes the same job.
 
+    On a mismatch, raise if the folder holds model output; otherwise clear it and start again.
     A resumed job keeps its stored ids, even if this release would compute different ones.
     """
     manifest = job_manifest(plan)

@@ -21,6 +21,7 @@ from openvlharness.config.load import set_dotted_keys
 from openvlharness.config.schema import Config, TokenPrices
 from openvlharness.config.validation import validate_as
 from openvlharness.context import Context, SamplingOptions
+from openvlharness.evaluation.dataset_runner import EvalCallbacks
 from openvlharness.evaluation.grading import RowGrader, build_resources
 from openvlharness.evaluation.identity import (
     ResolvedSolver,
@@ -31,7 +32,6 @@ from openvlharness.evaluation.identity import (
     resolve_solver,
 )
 from openvlharness.evaluation.judge import build_judge, load_judge_config
-from openvlharness.evaluation.runner import EvalCallbacks
 from openvlharness.evaluation.spec import load_benchmarks, select_rows
 from openvlharness.optimizers.folder import JobInputs, row_files
 from openvlharness.optimizers.methods import create_method
@@ -116,7 +116,7 @@ async def plan_job(spec: JobSpec, runtime: Runtime, callbacks: EvalCallbacks) ->
         callbacks.on_notice("The rows have videos, so the prompts are for --strategy code")
         solver = build_solver(config := _with_agent_settings(config, strategy="code"), runtime)
     resolved = await resolve_solver(config, solver, context)
-    callbacks.on_solver_warnings(solver.tools_off, resolved.fallbacks.values())
+    callbacks.on_solver_warnings(solver.disabled_tools, resolved.fallbacks.values())
     train, validation = ([row.id for row in splits[name]] for name in ("train", "validation"))
     scope = SearchScope(
         layout=await solver.layout(context),

@@ -14,7 +14,7 @@ from openvlharness.base.files import Journal
 from openvlharness.base.text import Json, json_hash, to_json
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.tables import row_digest
-from openvlharness.evaluation.runner import MAX_CONSECUTIVE_OUTAGES
+from openvlharness.evaluation.dataset_runner import MAX_CONSECUTIVE_OUTAGES
 from openvlharness.optimizers.budget import JobPhase, JobStatus, UsageTracker
 from openvlharness.optimizers.folder import read_evaluation
 from openvlharness.optimizers.records import PromptBundle, RolloutRecord, mean_score, read_record
@@ -96,7 +96,7 @@ class SplitEvaluator:
             self.status.begin(phase, title, len(rows), tracker)
             records = runtime.run(self._run_missing_rows(bundle, split, rows, journal))
             usage = tracker.as_json()
-        evaluation = SplitEvaluation(id, runtime.run(self._rescored(records, rows)), usage)
+        evaluation = SplitEvaluation(id, runtime.run(self._rescore(records, rows)), usage)
         was_rescored = evaluation.records != records
         if is_seed and not any(record.reached_model for record in evaluation.records):
             journal.path.unlink(missing_ok=True)  # the setup is wrong: this is no baseline
@@ -108,7 +108,7 @@ class SplitEvaluator:
             journal.path.unlink(missing_ok=True)
         return evaluation
 
-    async def _rescored(
+    async def _rescore(
         self, records: Sequence[RolloutRecord], rows: Sequence[Row]
     ) -> list[RolloutRecord]:
         pairs = zip(records, rows, strict=True)

@@ -69,20 +69,22 @@ def build_served_tools(
     """Build the tools that a router serves. Also return why each unusable tool cannot work."""
     config = config.without_router()
     build = BuildContext(config, runtime, ConfiguredModels(config, runtime), custom_backends or {})
-    tools, off = _build_all(build)
+    tools, disabled_tools = _build_all(build)
     if not tools:
         raise ConfigError("there is no tool to serve; plug-ins run beside the agent")
     if config.cache.mode == "on":  # weights and models are shared, so this costs no memory
         uncached, _ = _build_all(replace(build, config=config.without_cache()))
         tools = [replace(s, uncached=copy) for s, copy in zip(tools, uncached, strict=True)]
-    return tools, off | {s.key: s.setup_error for s in tools if s.setup_error}
+    return tools, disabled_tools | {s.key: s.setup_error for s in tools if s.setup_error}
 
 
 def _build_all(build: BuildContext) -> tuple[list[ServedTool], dict[str, str]]:
-    tools, off = map_enabled_tools(_build_served_tool, build)
+    tools, disabled_tools = map_enabled_tools(_build_served_tool, build)
     spatial = build_spatial_backends(build, optional=True)  # its callers may never run code
     routed = [tool for tool in tools if tool.operation.serve]
-    return [replace(t, spatial=spatial) if t.key in SPATIAL_TOOLS else t for t in routed], off
+    return [
+        replace(t, spatial=spatial) if t.key in SPATIAL_TOOLS else t for t in routed
+    ], disabled_tools
 
 
 def _build_served_tool(key: str, settings: Any, build: BuildContext) -> ServedTool:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.pictures import SquareFinder, SquareMasker
+from tests.support.images import SquareFinder, SquareMasker
 
 
 @pytest.fixture

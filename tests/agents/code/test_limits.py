@@ -5,7 +5,7 @@ import pytest
 from openvlharness.context import QuestionBudget
 from tests.support.code_agent import cell, confined, last_feedback, submit
 from tests.support.http import Http
-from tests.support.pictures import squares
+from tests.support.images import squares
 from tests.support.providers import images, text_of
 
 pytestmark = confined

@@ -15,7 +15,7 @@ from openvlharness.base.errors import ConfigError
 from openvlharness.media.video import Video
 from openvlharness.trajectory.events import QuestionAnswered, events_of_type
 from tests.support.code_agent import cell, confined, last_feedback, submit
-from tests.support.pictures import as_image, halves
+from tests.support.images import as_image, halves
 from tests.support.providers import images, text_of
 
 pytestmark = confined

@@ -5,7 +5,7 @@ import pytest
 from openvlharness.trajectory.events import CodeExecuted, QuestionAnswered, events_of_type
 from tests.support.code_agent import act, cell, confined, last_feedback, submit
 from tests.support.http import Http
-from tests.support.pictures import BLUE, halves, near, squares
+from tests.support.images import BLUE, halves, near, squares
 from tests.support.providers import Say, images, text_of
 
 pytestmark = confined

@@ -20,7 +20,7 @@ from openvlharness.media.cameras import CameraPoses
 from openvlharness.media.detections import RleMask
 from openvlharness.services.access import ListenAddress
 from tests.support.http import HANG_UP, Http, closed_port, serving
-from tests.support.pictures import as_image, halves, squares
+from tests.support.images import as_image, halves, squares
 from tests.support.providers import Say, call, text_of, zoom
 from tests.support.routers import encoded, evidence, routing
 from tests.support.scene import FIND, PHOTOS, SEARCHING, SEEING, Scene

@@ -8,7 +8,7 @@ import pytest
 from openvlharness import build_agent
 from openvlharness.trajectory.events import ToolReturned, events_of_type
 from tests.support.http import Http, serving
-from tests.support.pictures import halves
+from tests.support.images import halves
 from tests.support.web import SERPER_KEY, Serper
 
 TOOLS = {

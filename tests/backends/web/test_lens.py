@@ -12,7 +12,7 @@ from openvlharness.backends.web import serper as serper_module
 from openvlharness.backends.web.publishers import URL_TTL_SECONDS, UploadFolder, upload_name
 from openvlharness.base.errors import ConfigError
 from tests.support.http import Http, closed_port
-from tests.support.pictures import BLUE, GREEN, RED, file_bytes, halves, near
+from tests.support.images import BLUE, GREEN, RED, file_bytes, halves, near
 from tests.support.providers import call, images, zoom
 
 MATCH = call("Image_Search_Tool", image_id="input_image_1")

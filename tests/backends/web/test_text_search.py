@@ -7,7 +7,7 @@ from openvlharness import __version__
 from openvlharness.backends.web.types import IMAGE_PLACEHOLDER, as_url
 from openvlharness.memory import WorkingMemory
 from tests.support.http import HANG_UP, Http, closed_port
-from tests.support.pictures import BLUE, GREEN, file_bytes, near
+from tests.support.images import BLUE, GREEN, file_bytes, near
 from tests.support.providers import call, images, text_of
 from tests.support.web import SERPER_KEY, SERPER_ROUTES, Searxng, Wiki
 

@@ -5,7 +5,7 @@ import pytest
 from openvlharness.backends.web import visit as web_visit
 from openvlharness.backends.web.visit import parse_html, select_passages
 from tests.support.http import Http
-from tests.support.pictures import file_bytes, halves, pdf
+from tests.support.images import file_bytes, halves, pdf
 from tests.support.providers import call, text_of
 from tests.support.web import Wiki, article, served, text_pdf
 

@@ -13,7 +13,7 @@ from openvlharness import InputError
 from openvlharness.benchmarks.benchmark import BenchmarkResources
 from openvlharness.benchmarks.custom.dataset import CustomDataset
 from tests.support.http import Http, serving
-from tests.support.pictures import file_bytes
+from tests.support.images import file_bytes
 
 HEADER = ["id", "question", "answer", "image"]
 ROWS = [

@@ -15,7 +15,7 @@ from openvlharness.sandbox.guest.confine import confinement_problem
 from openvlharness.services.doctor import probes
 from openvlharness.services.image_host import create_image_host_app
 from tests.support.http import Http, closed_port, serving
-from tests.support.pictures import RED, near
+from tests.support.images import RED, near
 from tests.support.providers import Provider, Say, call, images
 from tests.support.routers import listening, routing
 from tests.support.web import SERPER_KEY, Serper, article, served

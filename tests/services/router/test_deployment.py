@@ -15,7 +15,7 @@ from openvlharness.bootstrap import build_agent
 from openvlharness.media.detections import RleMask
 from tests.conftest import ROOT
 from tests.support.http import HANG_UP, Http, closed_port, serving
-from tests.support.pictures import lettered
+from tests.support.images import lettered
 from tests.support.providers import call, text_of, zoom
 from tests.support.routers import encoded, evidence, execute, process, routing, send
 from tests.support.scene import PHOTOS, SEARCHING, SEEING

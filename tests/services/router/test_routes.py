@@ -14,7 +14,7 @@ from openvlharness.base.errors import UnavailableError
 from openvlharness.config.schema import ToolsSection
 from openvlharness.services.router_tools import FORBIDDEN_ARGUMENTS
 from tests.support.http import Http, serving
-from tests.support.pictures import halves
+from tests.support.images import halves
 from tests.support.providers import text_of
 from tests.support.routers import encoded, execute, routing, send
 from tests.support.scene import PHOTOS, Scene

@@ -17,7 +17,7 @@ from openvlharness.cli import main
 from openvlharness.services.ui import chat_routes
 from tests.support import clips
 from tests.support.evaluations import write_rows
-from tests.support.pictures import file_bytes, halves
+from tests.support.images import file_bytes, halves
 from tests.support.providers import images, text_of
 
 

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import assert_first_box_outlines
 from tests.support.http import Http
-from tests.support.pictures import RED, file_bytes, halves, squares
+from tests.support.images import RED, file_bytes, halves, squares
 from tests.support.providers import call, images, text_of, zoom
 from tests.support.ui import MARKUP, assert_accessible
 

@@ -16,7 +16,7 @@ from tests.support import world
 from tests.support.browser import assert_first_box_outlines
 from tests.support.evaluations import write_rows
 from tests.support.http import Http, serving
-from tests.support.pictures import RED, SquareFinder, squares
+from tests.support.images import RED, SquareFinder, squares
 from tests.support.providers import Provider, call, text_of, zoom
 from tests.support.ui import MARKUP, assert_accessible
 

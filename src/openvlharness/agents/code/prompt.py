@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import cycle
 
-from openvlharness.agents.code.kernel.manual import API_SECTIONS
+from openvlharness.agents.code.kernel.api_reference import API_SECTIONS
 from openvlharness.agents.code.kernel.session import KernelSession
 from openvlharness.agents.code.state import ResolvedCodeSettings
 from openvlharness.agents.strategy import SOLVER_ROLE, ConversationState

@@ -42,12 +42,7 @@ from openvlharness.base.files import load_prompt
 from openvlharness.base.parsing import last_json_object
 from openvlharness.base.text import one_line
 from openvlharness.context import Context
-from openvlharness.models.types import (
-    ChatMessage,
-    ModelReply,
-    ModelRequest,
-    TruncatableText,
-)
+from openvlharness.models.types import ChatMessage, ModelReply, ModelRequest, TruncatableText
 from openvlharness.tools.base import Toolbox
 
 MAX_FORCED_IMAGES = 4

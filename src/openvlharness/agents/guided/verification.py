@@ -187,7 +187,7 @@ def _corrections(
         if candidates and query.implies_sign:
             continue
         if not candidates and not query.asks_conversion:
-            candidates = [f for f in labelled if _miscopied(written, stated, f, fix_digits)]
+            candidates = [f for f in labelled if _is_miscopied(written, stated, f, fix_digits)]
         signed_elsewhere = any(f.quantity.value == stated.value for f in figures)
         if stated.value < 0 and not (fix_digits or signed_elsewhere):  # OCR often loses a minus
             candidates = [f for f in candidates if f.quantity.value < 0]
@@ -233,7 +233,7 @@ def _same_magnitude(stated: Quantity, printed: Quantity) -> bool:
     return comparable and stated.value.copy_abs() == printed.value.copy_abs()
 
 
-def _miscopied(written: str, stated: Quantity, printed: PrintedFigure, fix_digits: bool) -> bool:
+def _is_miscopied(written: str, stated: Quantity, printed: PrintedFigure, fix_digits: bool) -> bool:
     """Whether a reply's figure is a printed one that lost its scale word or some of its digits.
 
     With `fix_digits`, one wrong digit also counts.

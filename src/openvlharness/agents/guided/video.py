@@ -168,7 +168,7 @@ async def handle_count_at_times(clip: VideoContext) -> GuidedFinding | None:
     counts = [len(found) for found in searches]
     unchecked = any(found.unchecked and len(found) for found in searches)
     facts = " ".join(
-        f"The number of {_hedged(phrase, unchecked)} at {clip.format_time(moment)} is {count}."
+        f"The number of {_qualify(phrase, unchecked)} at {clip.format_time(moment)} is {count}."
         for moment, count in zip(moments, counts, strict=True)
     )
     numbers = _join_with_and([str(count) for count in counts])
@@ -204,7 +204,7 @@ async def handle_video_count(clip: VideoContext) -> GuidedFinding | None:
         tracks = merge_returning_tracks(tracks)
         await record_tracks(clip, tracks)
         any_unchecked |= (unchecked := bool(tracks.unchecked and len(tracks)))
-        name = _hedged(phrase, unchecked)
+        name = _qualify(phrase, unchecked)
         if query.simultaneous:
             counts.append(max(len(tracks.detections_at(frame)) for frame in tracks.frames))
             subject = f"The largest number of {name} seen at once"
@@ -237,7 +237,7 @@ async def handle_video_exists(clip: VideoContext) -> GuidedFinding | None:
             sentences.append(f"{clip.range_name} shows {subject} leaving.")
         elif present[-1]:
             when = clip.format_time(clip.seconds(tracks.tracks[0].first_frame))
-            sentences.append(f"{clip.name} shows {_hedged(phrase, unchecked)} at {when}.")
+            sentences.append(f"{clip.name} shows {_qualify(phrase, unchecked)} at {when}.")
         else:
             sentences.append(f"{clip.range_name} shows no {phrase}.")
     if not all(present):
@@ -248,7 +248,7 @@ async def handle_video_exists(clip: VideoContext) -> GuidedFinding | None:
     return presence_finding(clip.session, sentences, holds if conclusive else None)
 
 
-def _hedged(phrase: str, unchecked: bool) -> str:
+def _qualify(phrase: str, unchecked: bool) -> str:
     """Mark a phrase if the detector could not check all of its attributes."""
     return f"{phrase} (of any kind)" if unchecked else phrase
 

@@ -124,7 +124,7 @@ class _ModelProbes:
             reply = await self._ask(context, "Say the word ready.")
         except UnavailableError as error:
             # Gateways omit models from their lists, so the list only serves to explain a failure.
-            served, names = self._served(), await self._list_models()
+            served, names = self._served_spec(), await self._list_models()
             if served and names and served.profile.model_id not in names:
                 hint = did_you_mean(served.profile.model_id, list(names)[:500])
                 raise UnavailableError(f"{error}; {one_line(hint, 200)}") from None
@@ -132,7 +132,7 @@ class _ModelProbes:
         if not reply.text.strip():
             raise UnavailableError("its reply has no text; if it reasons first, raise max_tokens")
         self.replied = True
-        model, served = self._build.models.get(self._name).name, self._served()
+        model, served = self._build.models.get(self._name).name, self._served_spec()
         limit = self._build.config.agent.max_context_length if self._main else None
         if limit and (window := (await self._list_models()).get(model)) and window < limit:
             context.degrade(
@@ -174,7 +174,7 @@ class _ModelProbes:
         calls = reply.message.calls
         if not any(call.name == PROBE_TOOL.name and not call.problem for call in calls):
             raise UnavailableError(f"it made no valid call when told to; {advice}")
-        if reply.calls_in_text and self._served():
+        if reply.calls_in_text and self._served_spec():
             raise ProbeWarning(
                 f"the server leaves calls in the text, where the client parses them; "
                 f"{TOOL_CALLING_HINT}"
@@ -190,15 +190,15 @@ class _ModelProbes:
     ) -> ModelReply:
         message = ChatMessage("user", parts, purpose="question")
         request = ModelRequest((message,), tools, role="probe")
-        async with probe_timeout(served.base if (served := self._served()) else None):
+        async with probe_timeout(served.base if (served := self._served_spec()) else None):
             return await self._build.models.get(self._name).complete(request, context)
 
-    def _served(self) -> ServedModelSpec | None:
+    def _served_spec(self) -> ServedModelSpec | None:
         model = resolve_model(self._build.config, self._name)
         return model if isinstance(model, ServedModelSpec) else None
 
     async def _list_models(self) -> dict[str, int | None]:
-        if served := self._served():
+        if served := self._served_spec():
             pool = self._build.models.pool(self._name)
             return await list_served_models(served, pool, self._build.runtime.http)
         return {}

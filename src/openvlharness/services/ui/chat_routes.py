@@ -133,8 +133,10 @@ class SolverFactory:
     def _initial_choice(self) -> SolverChoice:
         config, build = self.config, self._build_context(self._options)
         entry = config.services.models[config.main_model]
-        off = build_agent_or_team(build).tools_off
-        tools = [key for key, settings in enabled_tools(build) if settings and key not in off]
+        disabled_tools = build_agent_or_team(build).disabled_tools
+        tools = [
+            key for key, settings in enabled_tools(build) if settings and key not in disabled_tools
+        ]
         return SolverChoice(
             model=entry.name or entry.alias or "",
             strategy=config.agent.strategy,

@@ -7,7 +7,7 @@ from openvlharness.media.detections import TextRegion, Transcript
 from openvlharness.tools.base import Evidence, Toolbox
 from openvlharness.tools.ocr import TextRecognitionTool
 from openvlharness.tools.zoom import ZoomInTool
-from tests.support.pictures import as_image
+from tests.support.images import as_image
 
 
 def photos(count):

@@ -10,8 +10,8 @@ from openvlharness.media.video import Video
 from openvlharness.trajectory.events import NoteRecorded
 from tests.conftest import ROOT
 from tests.support.blocks import Blocks, block, camera, motion
+from tests.support.images import SquareFinder
 from tests.support.moving_squares import box, scene
-from tests.support.pictures import SquareFinder
 
 THINGS = {"red": block(-1, -4), "blue": block(1.5, -5)}
 

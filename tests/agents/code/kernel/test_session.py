@@ -1,7 +1,7 @@
 import pytest
 from PIL import Image as PIL
 
-from openvlharness.agents.code.kernel.manual import API_SECTIONS
+from openvlharness.agents.code.kernel.api_reference import API_SECTIONS
 from openvlharness.agents.code.kernel.session import KernelSession
 from openvlharness.agents.code.settings import CodeSection
 from openvlharness.backends.protocols import SpatialBackends
@@ -12,7 +12,7 @@ from openvlharness.media.video_settings import VideoSettings
 from openvlharness.sandbox.kernel import Sandbox
 from tests.support import clips
 from tests.support.blocks import Blocks
-from tests.support.pictures import as_image
+from tests.support.images import as_image
 
 BACKEND_FIELDS = ("detector", "segmenter", "outliner", "tracker", "reconstructor")
 

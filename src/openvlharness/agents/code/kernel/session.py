@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from PIL import Image as PIL
 
-from openvlharness.agents.code.kernel import manual
+from openvlharness.agents.code.kernel import api_reference
 from openvlharness.agents.code.kernel.calls import (
     VLM_ROLES,
     AskVlm,
@@ -197,7 +197,7 @@ class KernelSession:
     def sections(self) -> dict[str, str]:
         """The prompt sections that describe the kernel's API, limited to the tools that can run."""
         tools, functions, has_vlm = self._tools(), self._tool_functions(), bool(self._ask)
-        return manual.api_sections(self._inputs, self._metadata(), tools, functions, has_vlm)
+        return api_reference.api_sections(self._inputs, self._metadata(), tools, functions, has_vlm)
 
     async def start(self) -> SandboxKernel:
         if self._kernel is None:
@@ -245,7 +245,7 @@ class KernelSession:
         await self.close()
 
     def _tools(self) -> dict[str, list[str]]:
-        return manual.available_methods(self._perception, self._inputs)
+        return api_reference.available_methods(self._perception, self._inputs)
 
     def _tool_functions(self) -> list[ToolFunction]:
         return tool_functions(self._toolbox, self._tools(), self.reserved_names)

@@ -38,7 +38,7 @@ def media_ids(question: Question) -> list[str]:
     return [part.id for part in question.parts if isinstance(part, Image | Video)]
 
 
-def unchanged_files(
+def files_if_unchanged(
     result: RowResult, paths: Sequence[Path] | None, store: ResultStore
 ) -> list[InputFile] | None:
     """Check a stored result's input files. Returns their records, or None if any has changed.

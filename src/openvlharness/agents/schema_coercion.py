@@ -16,12 +16,7 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from openvlharness.agents.types import FormatError
-from openvlharness.base.dates import (
-    DateOrder,
-    extract_date,
-    extract_time,
-    infer_date_order,
-)
+from openvlharness.base.dates import DateOrder, extract_date, extract_time, infer_date_order
 from openvlharness.base.numbers import json_number
 from openvlharness.base.numeric_answer import to_requested_unit
 from openvlharness.base.quantities import parse_quantity

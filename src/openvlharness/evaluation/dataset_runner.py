@@ -24,7 +24,7 @@ from openvlharness.evaluation.export import TableExporter, incremental_journal
 from openvlharness.evaluation.grading import RowGrader
 from openvlharness.evaluation.identity import FallbackTracker
 from openvlharness.evaluation.inference import infer_row
-from openvlharness.evaluation.inputs import unchanged_files
+from openvlharness.evaluation.input_hashes import files_if_unchanged
 from openvlharness.evaluation.row_files import (
     RowFileRenderer,
     RowOutput,
@@ -34,11 +34,7 @@ from openvlharness.evaluation.row_files import (
 )
 from openvlharness.evaluation.store import ResultStore, RowKey, RowResult, RowVerdict
 from openvlharness.evaluation.summary import Summary
-from openvlharness.trajectory.events import (
-    EventListener,
-    ProgressUpdated,
-    TrajectoryEvent,
-)
+from openvlharness.trajectory.events import EventListener, ProgressUpdated, TrajectoryEvent
 from openvlharness.trajectory.report import export_images
 
 MAX_CONSECUTIVE_OUTAGES = 3  # stops the run; fewer may just be rows that break the server
@@ -55,7 +51,9 @@ class EvalCallbacks:
     def on_notice(self, text: str) -> None:
         """Called with an informational message for the user."""
 
-    def on_solver_warnings(self, off: Mapping[str, str], warnings: Iterable[str]) -> None:
+    def on_solver_warnings(
+        self, disabled_tools: Mapping[str, str], warnings: Iterable[str]
+    ) -> None:
         """Called with a solver's warnings. `off` maps each disabled default tool to the reason."""
 
     def on_event(self, event: TrajectoryEvent) -> None:
@@ -260,14 +258,16 @@ class DatasetRunner:
     def _valid_result(self, key: RowKey) -> RowResult | None:
         """A row's stored result, or None if the row's question or files have changed since."""
         stored = self.store.result_at(self.store.entries[key])
-        result = self._updated(stored)
+        result = self._refresh_unless_stale(stored)
         if result is None and stored.status == "bad_row":  # a missing file may be back
-            result = (earlier := self.store.last_readable(key)) and self._updated(earlier)
+            result = (earlier := self.store.last_readable(key)) and self._refresh_unless_stale(
+                earlier
+            )
         if result and result != stored:
             self.store.rewrite_result(result)
         return result
 
-    def _updated(self, result: RowResult) -> RowResult | None:
+    def _refresh_unless_stale(self, result: RowResult) -> RowResult | None:
         """The result with its row's current gold answer and labels, or None if it is stale."""
         row, benchmark = self._row(result.key), self.benchmark
         if (digest := row_digest(row)) != result.digest:
@@ -282,7 +282,7 @@ class DatasetRunner:
         paths = benchmark.input_files(row)
         if self.worker is None and paths and not all(map(os.path.exists, paths)):
             return result  # stored answers can be scored without their files
-        files = unchanged_files(result, paths, self.store)
+        files = files_if_unchanged(result, paths, self.store)
         return None if files is None else replace(result, files=files)
 
     def _should_retry(self, result: RowResult, nothing_answered: bool) -> bool:

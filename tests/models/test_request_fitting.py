@@ -5,7 +5,7 @@ from openvlharness import Arguments, Capability, Evidence
 from openvlharness.models.types import ModelProfile
 from openvlharness.trajectory.events import ToolReturned, events_of_type
 from tests.support.http import Http
-from tests.support.pictures import RED, halves, near, pdf
+from tests.support.images import RED, halves, near, pdf
 from tests.support.providers import call, images, text_of, zoom
 
 ANSWER = "<answer>7</answer>"
