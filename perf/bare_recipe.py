@@ -29,7 +29,7 @@ from transformers import (
 DETR = "facebook/detr-resnet-50"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-FORMS = {
+ROUTE_TEMPLATES = {
     "count": "How many objects are {}?",
     "read": "What is written {}?",
     "none": "What is happening {}?",
@@ -50,15 +50,15 @@ RENAMES = [
 ]
 
 
-def folder(name):
+def model_folder(name):
     return Path(hf_hub_download(name, "config.json", local_files_only=True)).parent
 
 
-def detector(settings, dtype):
+def load_detector(settings, dtype):
     settings = {key: value for key, value in settings.items() if "backbone" not in key}
     config = DetrConfig(**settings, backbone_config=ResNetConfig(out_features=["stage4"]))
     weights = {}
-    for name, tensor in load_file(folder(DETR) / "model.safetensors").items():
+    for name, tensor in load_file(model_folder(DETR) / "model.safetensors").items():
         for old, new in RENAMES if "conv_encoder" in name else ():
             name = re.sub(old, new, name)
         if "num_batches_tracked" not in name:
@@ -71,7 +71,7 @@ def detector(settings, dtype):
 @torch.inference_mode()
 def main(photo, question):
     tokenizer, encoder = (
-        kind.from_pretrained(folder(MINILM)) for kind in (AutoTokenizer, AutoModel)
+        kind.from_pretrained(model_folder(MINILM)) for kind in (AutoTokenizer, AutoModel)
     )
 
     def embed(texts):
@@ -79,7 +79,7 @@ def main(photo, question):
         summed = (encoder(**batch).last_hidden_state * batch.attention_mask[..., None]).sum(1)
         return torch.nn.functional.normalize(summed)
 
-    settings = json.loads((folder(DETR) / "config.json").read_text())
+    settings = json.loads((model_folder(DETR) / "config.json").read_text())
     classes = [
         (name + s, int(label)) for label, name in settings["id2label"].items() for s in ("", "s")
     ]
@@ -89,20 +89,22 @@ def main(photo, question):
     asked = embed([question.replace(span, "objects")])[0]
     scores = {
         k: (embed([f.format(p) for p in PLACES]) @ asked).topk(2).values.mean()
-        for k, f in FORMS.items()
+        for k, f in ROUTE_TEMPLATES.items()
     }
     assert max(scores, key=scores.get) == "count"
 
     native = torch.cpu._is_avx512_bf16_supported()  # emulated, bfloat16 would slow DETR unfairly
     dtype = torch.bfloat16 if native else torch.float32
-    pixels = AutoImageProcessor.from_pretrained(folder(DETR))(
+    pixels = AutoImageProcessor.from_pretrained(model_folder(DETR))(
         Image.open(photo).convert("RGB"), return_tensors="pt"
     )
-    logits = detector(settings, dtype)(pixels.pixel_values.to(dtype)).logits[0]
+    logits = load_detector(settings, dtype)(pixels.pixel_values.to(dtype)).logits[0]
     count = int((logits.float().softmax(-1)[:, label] >= 0.9).sum())
 
-    processor = AutoProcessor.from_pretrained(folder(SMOLVLM))
-    reader = AutoModelForImageTextToText.from_pretrained(folder(SMOLVLM), dtype=torch.bfloat16)
+    processor = AutoProcessor.from_pretrained(model_folder(SMOLVLM))
+    reader = AutoModelForImageTextToText.from_pretrained(
+        model_folder(SMOLVLM), dtype=torch.bfloat16
+    )
     text = f"The number of {span} in the image is {count}.\n{question}\nGive a very brief answer."
     chat = [{"role": "user", "content": [{"type": "text", "text": text}]}]
     inputs = processor(

@@ -25,7 +25,7 @@ from openvlharness.media.image import PixelCache
 YAW_TARGET = 1.5
 
 
-def runs(count, both_ways):
+def view_sequences(count, both_ways):
     pairs = [(i, i + 1) for i in range(count - 1)]
     steps = product(range(count), (1, 2), (1, 2))
     triples = [(i, i + a, i + a + b) for i, a, b in steps if i + a + b < count]
@@ -40,7 +40,7 @@ async def measure(folder, both_ways):
     images = [decode_image((folder / f["image"]).read_bytes(), f["image"], cache) for f in frames]
     to_world = np.array([frame["camera_to_world"] for frame in frames])[:, :3, :3]
     errors, passed = {"pairs": [], "three or more": []}, {"pairs": 0, "three or more": 0}
-    for run in runs(len(frames), both_ways):
+    for run in view_sequences(len(frames), both_ways):
         started = time.monotonic()
         cameras = await colmap.locate([images[index] for index in run], Context())
         forward = to_world[list(run), :, 2] @ to_world[run[0]]

@@ -10,7 +10,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from processes import measured
+from processes import measure_command
 
 HERE = Path(__file__).parent
 QUESTION = [str(HERE.parent / "examples" / "coffee.png"), "How many cups are there?"]
@@ -24,7 +24,7 @@ ENVIRONMENT = {"OMP_WAIT_POLICY": "PASSIVE", "OVL_CACHE": "off"}
 
 def measure(command):
     """CPU seconds, wall seconds and peak gigabytes."""
-    cost = measured(command, ENVIRONMENT)
+    cost = measure_command(command, ENVIRONMENT)
     if cost.output.rstrip(".") != "1":
         raise SystemExit(f"{' '.join(command)} answered {cost.output!r}")
     return cost.cpu, cost.wall, cost.megabytes / 1000

@@ -20,13 +20,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from PIL import Image
-from processes import ANSWER, measured, scripted_server
+from processes import ANSWER, measure_command, scripted_server
 
 PHOTO = Path(__file__).parent.parent / "examples" / "coffee.png"
 AT_ONCE = 8
 
 
-def cells(count: int) -> Iterator[str]:
+def row_cells(count: int) -> Iterator[str]:
     buffer = io.BytesIO()
     Image.open(PHOTO).convert("RGB").save(buffer, "JPEG", quality=85)
     for number in range(count):  # bytes after the end make each image distinct
@@ -37,11 +37,13 @@ def write_table(path: Path, count: int) -> Path:
     with path.open("w", newline="") as file:
         table = csv.writer(file, delimiter="\t")
         table.writerow(["index", "image", "question", "answer"])
-        table.writerows([n, cell, "How many cups?", ANSWER] for n, cell in enumerate(cells(count)))
+        table.writerows(
+            [n, cell, "How many cups?", ANSWER] for n, cell in enumerate(row_cells(count))
+        )
     return path
 
 
-async def bare(url: str, path: Path) -> None:
+async def run_through_api(url: str, path: Path) -> None:
     from openvlharness import build_agent
 
     csv.field_size_limit(2**30)
@@ -64,7 +66,7 @@ def main() -> None:
     parser.add_argument("--bare", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.bare:
-        return asyncio.run(bare(options.bare[0], Path(options.bare[1])))
+        return asyncio.run(run_through_api(options.bare[0], Path(options.bare[1])))
 
     with tempfile.TemporaryDirectory() as scratch, scripted_server(options.zooms) as url:
 
@@ -72,14 +74,16 @@ def main() -> None:
             table = write_table(Path(scratch) / f"{count}.tsv", count)
             flags = f"--model m --base-url {url} --tools zoom --num-proc {AT_ONCE} --json -q"
             command = [sys.executable, "-m", "openvlharness", "eval", *flags.split()]
-            cost = measured([*command, "--data", str(table), "--work-dir", scratch])
+            cost = measure_command([*command, "--data", str(table), "--work-dir", scratch])
             assert json.loads(cost.output)["summaries"][0]["score"] == 100
             size = table.stat().st_size / 1e6
             print(f"ovl eval, {count:,} rows ({size:,.0f} MB): {cost}")
             return cost.cpu, cost.megabytes
 
         cpu, memory = evaluated(options.rows)
-        api = measured([sys.executable, __file__, "--bare", url, f"{scratch}/{options.rows}.tsv"])
+        api = measure_command(
+            [sys.executable, __file__, "--bare", url, f"{scratch}/{options.rows}.tsv"]
+        )
         print(f"bare API, {options.rows:,} rows: {api}; the runner takes {cpu / api.cpu:.2f} times")
         if not options.no_large:
             more_cpu, more_memory = evaluated(10 * options.rows)

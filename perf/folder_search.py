@@ -25,7 +25,7 @@ from openvlharness.models.weights import WeightsManager
 TARGET = 0.95
 
 
-def quarter(path, chance):
+def random_crop(path, chance):
     with Image.open(path) as photo:
         width, height = photo.width // 2, photo.height // 2
         left, top = chance.randint(0, width), chance.randint(0, height)
@@ -37,7 +37,7 @@ def quarter(path, chance):
 async def measure(args, store):
     chance, context = random.Random(args.seed), Context()
     photos = sorted(args.folder.glob("*.jpg"))
-    crops = [(path.name, quarter(path, chance)) for path in photos for _ in range(args.crops)]
+    crops = [(path.name, random_crop(path, chance)) for path in photos for _ in range(args.crops)]
     embedder, probe = Dinov2Embedder(WeightsManager(), args.model, "cpu"), crops[0][1]
     await embedder.embed([resize_for_embedding(probe)], context)  # so that loading is not timed
 

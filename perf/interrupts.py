@@ -55,7 +55,7 @@ COMMANDS = {
 }
 
 
-def interrupted(
+def measure_interrupt(
     words: list[str], after: float, folder: str, environment: dict
 ) -> tuple[float, str]:
     """The seconds from the signal to the end, and what went wrong."""
@@ -90,7 +90,7 @@ def interrupted(
         f"left {len(left)} processes": left,
         text[text.find("Traceback") :][-600:]: "Traceback" in text,
     }
-    return took, "; ".join(fault for fault, holds in faults.items() if holds)
+    return took, "; ".join(fault for fault, occurred in faults.items() if occurred)
 
 
 def main() -> int:
@@ -107,7 +107,7 @@ def main() -> int:
             environment = {"HF_ENDPOINT": url} if name == "fetch" else {}
             for after in moments:
                 words = shlex.split(command.format(url=url))
-                took, fault = interrupted(words, after, folder, environment)
+                took, fault = measure_interrupt(words, after, folder, environment)
                 print(f"{name:17} after {after:4} s: {took:5.2f} s {fault}", flush=True)
                 faults += bool(fault)
     return int(faults > 0)

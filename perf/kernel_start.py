@@ -59,7 +59,7 @@ def session_with(shade: int, sandbox: Sandbox) -> KernelSession:
     return session
 
 
-async def ours(sandbox: Sandbox) -> float:
+async def time_our_kernel(sandbox: Sandbox) -> float:
     async with session_with(0, sandbox) as session:
         started = time.perf_counter()
         outcome = await session.run("x = 1", Context())
@@ -67,14 +67,14 @@ async def ours(sandbox: Sandbox) -> float:
         return time.perf_counter() - started
 
 
-async def theirs(python: str) -> float:
+async def time_ipykernel(python: str) -> float:
     ran = await asyncio.to_thread(subprocess.run, [python, "-c", IPYKERNEL], capture_output=True)
     if ran.returncode:
         sys.exit(f"{python} cannot start ipykernel: {ran.stderr.decode().splitlines()[-1]}")
     return float(ran.stdout)
 
 
-async def keeps_its_own(shade: int, sandbox: Sandbox, all_marked: asyncio.Barrier) -> bool:
+async def is_isolated(shade: int, sandbox: Sandbox, all_marked: asyncio.Barrier) -> bool:
     async with session_with(shade, sandbox) as session:
         await session.run(MARK, Context())
         await all_marked.wait()
@@ -88,16 +88,19 @@ async def main() -> int:
     parser.add_argument("--runs", type=int, default=9)
     args, sandbox = parser.parse_args(), Sandbox()
     try:
-        print(f"the first kernel, which starts the template: {await ours(sandbox):.2f} s")
-        await theirs(args.ipykernel_python)  # compiles its modules
+        print(
+            f"the first kernel, which starts the template: {await time_our_kernel(sandbox):.2f} s"
+        )
+        await time_ipykernel(args.ipykernel_python)  # compiles its modules
         runs = [
-            (await ours(sandbox), await theirs(args.ipykernel_python)) for _ in range(args.runs)
+            (await time_our_kernel(sandbox), await time_ipykernel(args.ipykernel_python))
+            for _ in range(args.runs)
         ]
         own, other = (statistics.median(column) for column in zip(*runs, strict=True))
         print(f"ours {own * 1000:.0f} ms, ipykernel {other * 1000:.0f} ms: ratio {own / other:.3f}")
 
         started, barrier = time.perf_counter(), asyncio.Barrier(AT_ONCE)
-        kept = await asyncio.gather(*(keeps_its_own(n, sandbox, barrier) for n in range(AT_ONCE)))
+        kept = await asyncio.gather(*(is_isolated(n, sandbox, barrier) for n in range(AT_ONCE)))
         seconds = time.perf_counter() - started
         print(f"{sum(kept)} of {AT_ONCE} kernels at once kept their own state, in {seconds:.2f} s")
     finally:

@@ -23,7 +23,7 @@ from pathlib import Path
 
 from peers.peer_bench import SIZES, make_photo
 from PIL import Image
-from processes import ANSWER, measured, scripted_server
+from processes import ANSWER, measure_command, scripted_server
 
 from openvlharness import InputError, build_agent
 
@@ -116,18 +116,18 @@ def main() -> int:
     if sys.argv[1:2] == ["--write"]:  # apart, since a child's peak memory starts at its parent's
         print(json.dumps(cases(Path(sys.argv[2]), sys.argv[3])))
         return 0
-    own, holds, costs = [sys.executable, __file__], True, {}
+    own, passed, costs = [sys.executable, __file__], True, {}
     with tempfile.TemporaryDirectory() as folder, web_server(Path(folder)) as web:
-        below, past = json.loads(measured([*own, "--write", folder, web]).output)
+        below, past = json.loads(measure_command([*own, "--write", folder, web]).output)
         with scripted_server(zooms=1) as url:
             for name, case in (below | past).items():
-                costs[name] = cost = measured([*own, "--ask", json.dumps(case), url])
+                costs[name] = cost = measure_command([*own, "--ask", json.dumps(case), url])
                 print(f"{name:24} {cost}: {cost.output.replace(folder, '')}", flush=True)
                 usual = costs[ORDINARY]
                 ratio = max(cost.cpu / usual.cpu, cost.megabytes / usual.megabytes)
                 is_refused = cost.output.startswith("refused") and ratio <= MOST_RATIO
-                holds &= cost.output == ANSWER if name in below else is_refused
-    return 0 if holds else 1
+                passed &= cost.output == ANSWER if name in below else is_refused
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ AT_ONCE = 4
 TURNS_IN_ALL = 600
 
 
-def milliseconds_a_turn(photo: Path, zooms: int) -> float:
+def milliseconds_per_turn(photo: Path, zooms: int) -> float:
     config = {"agent": {"max_iterations": zooms + 2}}
     with (
         scripted_server(zooms) as url,
@@ -44,7 +44,7 @@ def milliseconds_a_turn(photo: Path, zooms: int) -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         make_photo(photo := Path(scratch) / "photo.jpg", SIZES["1mp"], 0)
-        runs = [[milliseconds_a_turn(photo, zooms) for zooms in (5, 50)] for _ in range(3)]
+        runs = [[milliseconds_per_turn(photo, zooms) for zooms in (5, 50)] for _ in range(3)]
     short, long = map(statistics.median, zip(*runs, strict=True))
     print(f"5 zooms: {short:.1f} ms a turn; 50 zooms: {long:.1f} ms, or {long / short:.2f} times")
 

@@ -24,11 +24,18 @@ from openvlharness.optimizers.report import job_report
 from openvlharness.optimizers.spec import JobSpec, ReflectionModelOptions
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests.support.world import COACH, ROLES, InProcess, World, solver_config, write_rows
+from tests.support.optimizer_models import (
+    REFLECTION_MODEL,
+    ROLES,
+    InProcessModel,
+    ScriptedModels,
+    solver_config,
+    write_rows,
+)
 
 
 def measure(args, runtime, folder):
-    rows, holds = write_rows(folder / "items.jsonl", 150, 50, 32), True
+    rows, passed = write_rows(folder / "items.jsonl", 150, 50, 32), True
     print("method      topology       rollouts  gain  CPU s  stopped on")
     for method, topology in itertools.product(args.methods, args.topologies):
         if (method, topology) == ("hivemind", "single"):
@@ -41,19 +48,19 @@ def measure(args, runtime, folder):
             config=config,
             seed=args.seed,
             budget=args.budget,
-            reflection=ReflectionModelOptions(COACH),
+            reflection=ReflectionModelOptions(REFLECTION_MODEL),
         )
-        world, started = World(planted=not args.nothing_planted), time.process_time()
-        with patch.object(ConfiguredModels, "_build", InProcess.connector(world)):
+        world, started = ScriptedModels(improvable=not args.nothing_planted), time.process_time()
+        with patch.object(ConfiguredModels, "_build", InProcessModel.connector(world)):
             run_job(spec, runtime)
         report, took = job_report(out), time.process_time() - started
         spent, gain = report["budget"]["charged"], report["test"]["delta_pp"]
         stop = report["search"]["stop_reason"]
         print(f"{method:11} {topology:14} {spent:8} {gain:5.0f} {took:6.1f}  {stop}", flush=True)
         is_deployed = report["selection"]["selected_candidate"]
-        holds &= (is_deployed, gain) == ((True, 75) if world.planted else (False, 0))
-        holds &= spent <= args.budget
-    return holds
+        passed &= (is_deployed, gain) == ((True, 75) if world.improvable else (False, 0))
+        passed &= spent <= args.budget
+    return passed
 
 
 def main():

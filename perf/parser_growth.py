@@ -19,7 +19,7 @@ from openvlharness import Runtime
 from openvlharness.benchmarks.benchmark import BenchmarkResources
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests.support.parsers import PIECES, READERS, REFUSALS, graded, scored_rows
+from tests.support.parser_inputs import FRAGMENTS, READERS, REFUSALS, grade_text, scored_rows
 
 SHORT, LONG = 2_000, 20_000
 SLOWEST = 4
@@ -27,15 +27,15 @@ MOST_RATIO, NOTICEABLE_SECONDS = 30, 0.1
 AFTER = ("answer", "Answer: 1", "<answer>", "```", "How many ")  # which a long blank may follow
 
 
-def replies(length):
-    for piece in PIECES:
+def repetitive_replies(length):
+    for piece in FRAGMENTS:
         yield piece, piece * (length // len(piece)) + "~"
     for start in AFTER:
         for blank in " \n*":
             yield f"{start}{blank}…", start + blank * length + "~"
 
 
-def seconds(read, text):
+def time_parser(read, text):
     started = time.process_time()
     with suppress(*REFUSALS):
         read(text)
@@ -44,21 +44,21 @@ def seconds(read, text):
 
 def main():
     gc.disable()  # a collection would be charged to whichever reader set it off
-    slow, long = 0, dict(replies(LONG))
+    slow, long = 0, dict(repetitive_replies(LONG))
     with Runtime() as runtime, asyncio.Runner() as loop:
         scorers = {type(scorer): (n, scorer, rows) for n, (scorer, rows) in scored_rows().items()}
         own = [(n, *entry) for n, entry in scored_rows().items() if n.startswith("own_")]
         readers = READERS | {
             name: partial(
-                graded, scorer, rows[0], resources=BenchmarkResources(runtime), runner=loop
+                grade_text, scorer, rows[0], resources=BenchmarkResources(runtime), runner=loop
             )
             for name, scorer, rows in (*scorers.values(), *own)
         }
         for name, read in readers.items():
-            seconds(read, "1")  # for what it imports
-            times = {piece: seconds(read, text) for piece, text in replies(SHORT)}
+            time_parser(read, "1")  # for what it imports
+            times = {piece: time_parser(read, text) for piece, text in repetitive_replies(SHORT)}
             for piece in sorted(times, key=times.get)[-SLOWEST:]:
-                first, then = times[piece], seconds(read, long[piece])
+                first, then = times[piece], time_parser(read, long[piece])
                 if then > max(MOST_RATIO * first, NOTICEABLE_SECONDS):
                     print(f"{name} on {piece[:30]!r}: {first:.3f} s, then {then:.1f} s", flush=True)
                     slow += 1

@@ -26,7 +26,7 @@ class Cost:
         return f"{self.cpu:.1f} CPU s, {self.wall:.1f} s, {self.megabytes:,.0f} MB at most"
 
 
-def measured(command: Sequence[str], environment: Mapping[str, str] | None = None) -> Cost:
+def measure_command(command: Sequence[str], environment: Mapping[str, str] | None = None) -> Cost:
     started, variables = time.monotonic(), {**os.environ, **(environment or {})}
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=quiet) as run:

@@ -28,7 +28,7 @@ from openvlharness.media.scene import IntrinsicsList, Matrix, ReconstructedScene
 MOTORCYCLE = [pinhole_matrix(994.978, 994.978, 311.193 + shift, 254.877) for shift in (0, 31.086)]
 
 
-async def reconstructed(
+async def reconstruct(
     files: Sequence[Path], lenses: IntrinsicsList | None
 ) -> tuple[ReconstructedScene, float]:
     """With the CPU seconds that it took, pycolmap's process included."""
@@ -40,15 +40,15 @@ async def reconstructed(
     return scene, sum(os.times()[:4]) - before
 
 
-def turn(first: Matrix, last: Matrix) -> float:
+def rotation_angle(first: Matrix, last: Matrix) -> float:
     cosine = (np.trace(first[:3, :3].T @ last[:3, :3]) - 1) / 2
     return float(np.degrees(np.arccos(np.clip(cosine, -1, 1))))
 
 
-async def motorcycle(folder: Path) -> None:
+async def measure_motorcycle(folder: Path) -> None:
     truth = np.asarray(PIL.open(folder / "depth_mm.png"), np.float64)
     for name, lenses in (("true", MOTORCYCLE), ("unknown", None)):
-        scene, seconds = await reconstructed([folder / "left.jpg", folder / "right.jpg"], lenses)
+        scene, seconds = await reconstruct([folder / "left.jpg", folder / "right.jpg"], lenses)
         depth = scene.first_view.depth()
         both = (truth > 0) & (depth > 0)
         ratios = depth[both] / truth[both]
@@ -60,7 +60,7 @@ async def motorcycle(folder: Path) -> None:
         )
 
 
-async def fountain(folder: Path, *, pairs: bool) -> None:
+async def measure_fountain(folder: Path, *, pairs: bool) -> None:
     cameras = json.loads((folder / "cameras.json").read_text())
     frames, lens = cameras["frames"], np.array(cameras["K"])
     runs = [([4, 5], True), ([4, 5], False), ([3, 4, 5], False), ([0, 2, 4, 6], False)]
@@ -69,12 +69,12 @@ async def fountain(folder: Path, *, pairs: bool) -> None:
         runs = [([i, i + 1], known) for known in (True, False) for i in range(len(frames) - 1)]
     for views, known in runs:
         files = [folder / frames[view]["image"] for view in views]
-        scene, seconds = await reconstructed(files, [lens] * len(views) if known else None)
+        scene, seconds = await reconstruct(files, [lens] * len(views) if known else None)
         placed = [view for view in scene.views if view]
         ends = (
             np.array(frames[views[scene.registered[end]]]["camera_to_world"]) for end in (0, -1)
         )
-        true, found = turn(*ends), turn(placed[0].pose, placed[-1].pose)
+        true, found = rotation_angle(*ends), rotation_angle(placed[0].pose, placed[-1].pose)
         print(
             f"fountain {views}, {'true' if known else 'unknown'} intrinsics: {len(placed)} placed; "
             f"a turn of {true:.1f}° is off by {abs(found - true):.2f}°; "
@@ -89,5 +89,5 @@ if __name__ == "__main__":
     parser.add_argument("--pairs", action="store_true", help="every two neighbours of fountain")
     args = parser.parse_args()
     if not args.pairs:
-        asyncio.run(motorcycle(args.folder / "motorcycle"))
-    asyncio.run(fountain(args.folder / "fountain", pairs=args.pairs))
+        asyncio.run(measure_motorcycle(args.folder / "motorcycle"))
+    asyncio.run(measure_fountain(args.folder / "fountain", pairs=args.pairs))

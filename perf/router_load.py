@@ -46,7 +46,7 @@ def megabytes(pid, field):
     return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) // 1024
 
 
-async def wave(url, body, callers):
+async def send_burst(url, body, callers):
     async def call(session):
         try:
             async with session.post(f"{url}/execute", data=io.BytesIO(body)) as reply:
@@ -77,7 +77,7 @@ async def measure(args, config):
             print("| callers | results | 503 | other | peak MB | against the first | seconds |")
             first = None
             for callers in args.callers:
-                started, seen = time.monotonic(), await wave(url, body, callers)
+                started, seen = time.monotonic(), await send_burst(url, body, callers)
                 peak = megabytes(router.pid, "VmHWM")
                 first = first or peak
                 print(

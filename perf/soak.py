@@ -92,7 +92,7 @@ async def serve() -> None:
         await asyncio.Event().wait()
 
 
-class Held(NamedTuple):
+class ResourceCounts(NamedTuple):
     """Connections are apart from the other descriptors, since idle ones are kept for a while."""
 
     megabytes: int
@@ -103,7 +103,7 @@ class Held(NamedTuple):
     files: int
 
     @classmethod
-    def now(cls, scratch: Path, server: int) -> Held:
+    def now(cls, scratch: Path, server: int) -> ResourceCounts:
         gc.collect()
         own = psutil.Process()
         children = [child for child in own.children(recursive=True) if child.pid != server]
@@ -153,11 +153,11 @@ async def ask_all(agents: dict, numbers: range, outcomes: Counter) -> None:
 
 
 def soak(questions: int, url: str, scratch: Path, server: int) -> bool:
-    before, outcomes, counts = Held.now(scratch, server), Counter(), []
-    print(f"{'':>9}", *(f"{name:>12}" for name in Held._fields))
+    before, outcomes, counts = ResourceCounts.now(scratch, server), Counter(), []
+    print(f"{'':>9}", *(f"{name:>12}" for name in ResourceCounts._fields))
 
-    def count(when: object) -> Held:
-        held = Held.now(scratch, server)
+    def count(when: object) -> ResourceCounts:
+        held = ResourceCounts.now(scratch, server)
         print(f"{when:>9}", *(f"{value:12}" for value in held), flush=True)
         return held
 

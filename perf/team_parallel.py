@@ -47,7 +47,7 @@ def model_server(latency):
     return app
 
 
-async def seconds(team, runs):
+async def time_team(team, runs):
     times = []
     for _ in range(runs + 1):
         started = time.perf_counter()
@@ -57,7 +57,7 @@ async def seconds(team, runs):
     return median(times[1:])  # the first opens the connections
 
 
-async def detections(team):
+async def count_detector_calls(team):
     """How many searches the members asked for, and how many reached DETR."""
     with patch.object(
         DetrDetector, "detect", autospec=True, side_effect=DetrDetector.detect
@@ -67,7 +67,7 @@ async def detections(team):
 
 
 async def measure(args, runtime, folder):
-    holds = True
+    passed = True
     async with listen(model_server(args.latency), ListenAddress()) as url:
         served = {"model": "fixed", "base_url": url, "runtime": runtime}
         print("topology       members  seconds  times one")
@@ -75,19 +75,21 @@ async def measure(args, runtime, folder):
             alone = None
             for size in args.sizes:
                 team = build_agent(topology=topology, team_size=size, tools=[], **served)
-                took = await seconds(team, args.runs)
+                took = await time_team(team, args.runs)
                 alone = alone or took
                 print(f"{topology:14} {size:7} {took:8.2f} {took / alone:10.2f}", flush=True)
-                holds &= topology != "independent" or size > 10 or took / alone < SLOWEST
+                passed &= topology != "independent" or size > 10 or took / alone < SLOWEST
         for mode in ("off", "on"):
             config = {
                 "cache": {"mode": mode, "folder": folder},
                 "capabilities": {"tools": {"grounding": {"backend": "detr", "tiling": "never"}}},
             }
-            asked, ran = await detections(build_agent(config, topology="independent", **served))
+            asked, ran = await count_detector_calls(
+                build_agent(config, topology="independent", **served)
+            )
             print(f"cache {mode}: {asked} searches by four replicas, {ran} by the detector")
-            holds &= (asked, ran) == (4, 1)
-    return holds
+            passed &= (asked, ran) == (4, 1)
+    return passed
 
 
 def main():

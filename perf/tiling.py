@@ -109,7 +109,7 @@ def scenes(folder: Path, count: int, seed: int) -> Iterator[tuple[str, Scene]]:
 
 
 @dataclass
-class Counted:
+class CountingDetector:
     """A detector that notes which images it was shown."""
 
     detector: Detector
@@ -153,7 +153,7 @@ class Tally:
 
 
 async def measure(folder: Path, count: int, seed: int) -> None:
-    detr = Counted(DetrDetector(WeightsManager()))
+    detr = CountingDetector(DetrDetector(WeightsManager()))
     ways: dict[str, Detector] = {
         "off": detr,
         "auto": TiledDetector(detr),

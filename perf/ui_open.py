@@ -87,7 +87,7 @@ def write_run(folder: Path, size: int) -> None:
     Summary("cups", rows=size, done=size, score=66.7, folder=folder).write()
 
 
-def opened(browser: Browser, address: str, size: int) -> tuple[float, float]:
+def time_page_load(browser: Browser, address: str, size: int) -> tuple[float, float]:
     with browser.new_page() as page:
         page.add_init_script(WATCH)
         page.goto(address, wait_until="commit")
@@ -114,7 +114,9 @@ def main() -> int:
             times: dict[int, list[tuple[float, float]]] = {size: [] for size in SIZES}
             for copy in range(rounds + 1):
                 for size in SIZES:
-                    times[size].append(opened(browser, f"{url}#/run?at={size}-{copy}", size))
+                    times[size].append(
+                        time_page_load(browser, f"{url}#/run?at={size}-{copy}", size)
+                    )
         finally:
             server.terminate()
 

@@ -55,7 +55,7 @@ MADE = {
 }
 
 
-def make(source: Path, start: float, stop: float, turn: PIL.Transpose, path: Path) -> None:
+def make_clips(source: Path, start: float, stop: float, turn: PIL.Transpose, path: Path) -> None:
     with av.open(str(source)) as given, av.open(str(path), "w") as made:
         frames = (f for f in given.decode(video=0) if start <= f.time < stop)
         pictures = [frame.to_image().transpose(turn) for frame in frames]
@@ -78,7 +78,7 @@ def main() -> None:
             path = (Path(folder) if clip in MADE else args.folder) / f"{clip}.mp4"
             if clip in MADE and not path.exists():
                 source, *how = MADE[clip]
-                make(args.folder / f"{source}.mp4", *how, path)
+                make_clips(args.folder / f"{source}.mp4", *how, path)
             started = time.process_time()
             answer = agent.ask(path, question)
             right.append(bool(re.search(expected, answer.text, re.IGNORECASE)))

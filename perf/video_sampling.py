@@ -42,7 +42,7 @@ def encode_group(path: Path) -> None:
         container.mux(stream.encode())
 
 
-def repeat(group: Path, path: Path, minutes: int) -> None:
+def write_repeated_video(group: Path, path: Path, minutes: int) -> None:
     with av.open(str(group)) as source, av.open(str(path), "w") as container:
         original = source.streams.video[0]
         stream, unit = container.add_stream_from_template(original), original.time_base
@@ -80,7 +80,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         encode_group(group := Path(folder, "group.mp4"))
         for minutes in MINUTES:
-            repeat(group, clip := Path(folder, f"{minutes}.mp4"), minutes)
+            write_repeated_video(group, clip := Path(folder, f"{minutes}.mp4"), minutes)
             command = [sys.executable, "-B", __file__, "--sample", os.fspath(clip)]
             runs = [json.loads(subprocess.check_output(command)) for _ in range(args.runs)]
             costs.append([statistics.median(column) for column in zip(*runs, strict=True)])

@@ -11,7 +11,7 @@ from openvlharness import Runtime, build_agent
 from openvlharness.base.http import HttpClient
 from openvlharness.models import weights
 from openvlharness.models import weights as model_batches
-from tests.support.http import serving
+from tests.support.http import serve_http
 from tests.support.providers import Provider
 
 ROOT = Path(__file__).parent.parent
@@ -59,7 +59,7 @@ def provider():
 
     def start(*script, may_refuse=False, **settings):
         server = Provider(list(script), **settings)
-        server.url = stack.enter_context(serving(server))
+        server.url = stack.enter_context(serve_http(server))
         started.append((server, may_refuse))
         return server
 
@@ -97,7 +97,7 @@ def agent_for(runtime):
 
 
 @pytest.fixture
-def batches(monkeypatch):
+def enable_batching(monkeypatch):
     """Once called, local models take batches as on a GPU. The returned list gathers their sizes."""
 
     def as_on_a_gpu():

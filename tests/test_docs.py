@@ -18,7 +18,7 @@ from openvlharness.services.access import ListenAddress
 from openvlharness.services.chat_api import create_chat_app
 from openvlharness.services.serving import listen
 from tests.support.images import SquareFinder
-from tests.support.providers import call, text_of
+from tests.support.providers import call_reply, text_of
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -28,12 +28,12 @@ def page_id(page):
     return page.relative_to(ROOT).as_posix()
 
 
-def example(page, language, which=0):
+def find_example(page, language, which=0):
     text = (ROOT / "docs" / page).read_text()
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)[which]
 
 
-def anchors(page):
+def page_anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
@@ -43,19 +43,19 @@ def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
-        assert not anchor or anchor in anchors(target), anchor
+        assert not anchor or anchor in page_anchors(target), anchor
 
 
-def commands(page):
+def page_commands(page):
     blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
     for line in blocks.replace("\\\n", " ").splitlines():
         if command := re.match(r"[^#]*?\bovl (.*)", line.removesuffix("&")):
             yield shlex.split(command[1], comments=True)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if any(commands(p))], ids=page_id)
+@pytest.mark.parametrize("page", [p for p in PAGES if any(page_commands(p))], ids=page_id)
 def test_the_commands_are_taken_as_written(page):
-    for words in commands(page):
+    for words in page_commands(page):
         length = 1 if words[0] in COMMANDS else 2
         assert command_parser(" ".join(words[:length])).parse_intermixed_args(words[length:]).run
 
@@ -81,32 +81,35 @@ def test_the_guides_first_commands_run(provider, checkout, monkeypatch, capsys):
     monkeypatch.setenv("OVL_BASE_URL", provider(reply).url)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     guides = "images-and-documents structured-output teams your-data compare optimize".split()
-    blocks = [example(f"guides/{name}.md", "sh") for name in guides]
-    blocks += [example("start/quickstart.md", "sh"), example("guides/optimize.md", "sh", 1)]
+    blocks = [find_example(f"guides/{name}.md", "sh") for name in guides]
+    blocks += [
+        find_example("start/quickstart.md", "sh"),
+        find_example("guides/optimize.md", "sh", 1),
+    ]
     result = subprocess.run(["sh", "-ec", "".join(blocks)], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert '{"cups":1}' in result.stdout
     assert result.stdout.count("accuracy 42.86") == 3  # alone, with tools, and without
     created = {path.name for path in (checkout / "outputs").iterdir()}
     assert {"cups.html", "first", "tools_direct", "job"} <= created
-    exec(example("guides/images-and-documents.md", "python"), {})
+    exec(find_example("guides/images-and-documents.md", "python"), {})
     assert capsys.readouterr().out == "astronaut.png 1\nchelsea.png 1\ncoffee.png 1\n"
 
 
 @pytest.mark.parametrize("page", ["migrate/openvlharness.md", "guides/teams.md"])
 def test_the_examples_with_a_served_model(provider, checkout, capsys, page):
     server = provider("<answer>1</answer>")
-    exec(example(page, "python").replace("http://127.0.0.1:8000", server.url), {})
+    exec(find_example(page, "python").replace("http://127.0.0.1:8000", server.url), {})
     assert capsys.readouterr().out == "1\n"
 
 
 def test_the_readmes_python(provider, checkout, monkeypatch, capsys):
-    server = provider(call("Visual_Grounding_Tool", query="red cup"), "<answer>1</answer>")
+    server = provider(call_reply("Visual_Grounding_Tool", query="red cup"), "<answer>1</answer>")
     settings = {"model": "m", "base_url": server.url, "backends": {"grounding": SquareFinder()}}
     monkeypatch.setattr(
         openvlharness, "build_agent", partial(openvlharness.build_agent, **settings)
     )
-    exec(example("../README.md", "python"), {})
+    exec(find_example("../README.md", "python"), {})
     assert capsys.readouterr().out.startswith("1 [[")
 
 
@@ -116,35 +119,41 @@ def test_the_example_client(provider, agent_for, runtime, checkout, capsys):
     listening = listen(application, ListenAddress())
     url = runtime.run(listening.__aenter__())
     try:
-        exec(example("deploy/api-and-mcp.md", "python").replace("http://127.0.0.1:8121", url), {})
+        exec(
+            find_example("deploy/api-and-mcp.md", "python").replace("http://127.0.0.1:8121", url),
+            {},
+        )
     finally:
         runtime.run(listening.__aexit__(None, None, None))
     assert capsys.readouterr().out == "1 []\n"
 
 
 def test_the_example_benchmark(provider, checkout, capsys):
-    code = example("extend/benchmarks.md", "python", -1)
+    code = find_example("extend/benchmarks.md", "python", -1)
     exec(code.replace("http://127.0.0.1:8000", provider("A tabby cat.").url), {})
     assert capsys.readouterr().out == "100.0\n"
 
 
 def test_the_example_configuration():
-    config = load_config(yaml.safe_load(example("reference/file-formats.md", "yaml")))
+    config = load_config(yaml.safe_load(find_example("reference/file-formats.md", "yaml")))
     assert [key for key, settings in config.capabilities.tools if settings] == ["grounding", "zoom"]
 
 
 @pytest.mark.parametrize(
     ("block", "tool", "result"),
     [
-        (0, call("brightness", photo="input_image_1"), "103.6"),
-        (1, call("Brightness_Tool"), "is 104."),
+        (0, call_reply("brightness", photo="input_image_1"), "103.6"),
+        (1, call_reply("Brightness_Tool"), "is 104."),
     ],
 )
 def test_the_example_tools(provider, monkeypatch, capsys, block, tool, result):
     server = provider(tool, "<answer>No</answer>")
     monkeypatch.chdir(ROOT)
     exec(
-        example("extend/tools.md", "python", block).replace("http://127.0.0.1:8000", server.url), {}
+        find_example("extend/tools.md", "python", block).replace(
+            "http://127.0.0.1:8000", server.url
+        ),
+        {},
     )
     assert capsys.readouterr().out == "No\n"
     assert result in text_of(server.requests[1])
@@ -154,5 +163,5 @@ def test_the_example_tools(provider, monkeypatch, capsys, block, tool, result):
 def test_the_example_question(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     monkeypatch.setenv("OVL_MODEL", "HuggingFaceTB/SmolVLM-256M-Instruct")
-    exec(example("start/quickstart.md", "python"), {})
+    exec(find_example("start/quickstart.md", "python"), {})
     assert capsys.readouterr().out.startswith("1 [[")

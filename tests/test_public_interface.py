@@ -63,7 +63,7 @@ def signature(function):
     return str(inspect.Signature(parameters)).replace("Ellipsis", "...")
 
 
-def python():
+def python_interface():
     for module in (openvlharness, bootstrap):
         for name in module.__all__:
             thing, path = getattr(module, name), f"python {module.__name__}.{name}"
@@ -76,7 +76,7 @@ def python():
                     yield f"{path}.{member}"
 
 
-def commands():
+def command_options():
     for name in COMMANDS:
         for action in command_parser(name)._actions:
             if action.help != argparse.SUPPRESS and action.dest != "help":
@@ -84,23 +84,23 @@ def commands():
                 yield f"ovl {name} {flag} {'|'.join(map(str, action.choices or ()))}".strip()
 
 
-def keys(kind, path):
+def config_keys(kind, path):
     if isinstance(kind, type) and issubclass(kind, BaseModel):
         for name, field in kind.model_fields.items():
             inner = f"{path}.{field.alias or name}"
-            yield from list(keys(field.annotation, inner)) or [inner]
+            yield from list(config_keys(field.annotation, inner)) or [inner]
     for argument in get_args(kind):
-        yield from keys(argument, path)
+        yield from config_keys(argument, path)
 
 
-def routes():
+def server_routes():
     for server, patterns in SERVERS.items():
         for file in (file for pattern in patterns for file in PACKAGE.glob(pattern)):
             for route in re.findall(r'"(/[a-z{][\w/{}-]*)"', file.read_text()):
                 yield f"route {server} {route}"
 
 
-def interface():
+def public_interface():
     names = [
         *(f"preset {name}" for name in list_presets()),
         *(
@@ -109,15 +109,15 @@ def interface():
             for name in catalogue.load_family(each)
         ),
     ]
-    settings = [*keys(Config, "config"), *keys(JudgeConfig, "judge")]
-    return {*python(), *commands(), *settings, *routes(), *names}
+    settings = [*config_keys(Config, "config"), *config_keys(JudgeConfig, "judge")]
+    return {*python_interface(), *command_options(), *settings, *server_routes(), *names}
 
 
 def test_nothing_is_taken_away_or_added_by_accident():
-    recorded, present = set(SNAPSHOT.read_text().splitlines()), interface()
+    recorded, present = set(SNAPSHOT.read_text().splitlines()), public_interface()
     assert sorted(recorded - present) == [], "programs may rely on these"
     assert sorted(present - recorded) == [], f"if these are meant, run python {__file__}"
 
 
 if __name__ == "__main__":
-    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(interface())))
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(public_interface())))

@@ -15,7 +15,7 @@ from openvlharness.trajectory.events import (
     events_of_type,
 )
 from tests.support import tiny_qwen
-from tests.support.images import halves, lettered
+from tests.support.images import draw_text, draw_red_blue_halves
 
 pytestmark = pytest.mark.weights
 
@@ -46,7 +46,9 @@ def test_the_readme_question_from_the_command_line(examples, tmp_path):
 
 
 def test_rendered_text_is_answered_through_ocr(agent):
-    answer = agent.ask(lettered("Order number 48213", "Thank you"), "What is the order number?")
+    answer = agent.ask(
+        draw_text("Order number 48213", "Thank you"), "What is the order number?"
+    )
     assert (tools_called(answer), "48213" in answer.text) == (["OCR_Tool"], True)
 
 
@@ -68,12 +70,14 @@ def test_weights_are_loaded_once_in_a_process_and_only_when_needed(agent):
 
 
 def test_qwen3_vl_calls_tools_natively(runtime, tmp_path, monkeypatch):
-    folder = tiny_qwen.build(tmp_path / "qwen")
+    folder = tiny_qwen.save_tiny_qwen(tmp_path / "qwen")
     zoom = '{"name": "Zoom_In_Tool", "arguments": {"coords": [0, 0, 400, 1000]}}'
-    prompts = tiny_qwen.script(
+    prompts = tiny_qwen.script_replies(
         monkeypatch, folder, f"<tool_call>{zoom}</tool_call>", "<answer>red</answer>"
     )
-    answer = build_agent(model=str(folder), tools=["zoom"], runtime=runtime).ask(halves(), "Which?")
+    answer = build_agent(model=str(folder), tools=["zoom"], runtime=runtime).ask(
+        draw_red_blue_halves(), "Which?"
+    )
     assert (answer.text, answer.degradations) == ("red", [])
     assert events_of_type(answer.events, ToolReturned)[0].error is None
     assert [prompt.count("<|vision_start|>") for prompt in prompts] == [1, 2]

@@ -14,14 +14,22 @@ import yaml
 from pydantic import BaseModel
 
 from openvlharness import Transcript
-from tests.support import clips, world
-from tests.support.code_agent import act, cell, confined, submit, verdict
-from tests.support.evaluations import command
-from tests.support.images import SquareFinder, SquareMasker, squares
-from tests.support.providers import Say, call, images, text_of, zoom
+from tests.support import numbered_videos, optimizer_models
+from tests.support.code_agent import (
+    cell_reply,
+    needs_confinement,
+    submit_reply,
+    tool_call_reply,
+    verdict_reply,
+)
+from tests.support.evaluations import run_command
+from tests.support.images import SquareFinder, SquareMasker, draw_squares
+from tests.support.providers import ScriptedReply, call_reply, request_images, text_of, zoom_reply
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
-SCENE = squares((320, 240), red=[(10, 10, 50, 50), (90, 20, 130, 60)], blue=[(200, 100, 260, 160)])
+SCENE = draw_squares(
+    (320, 240), red=[(10, 10, 50, 50), (90, 20, 130, 60)], blue=[(200, 100, 260, 160)]
+)
 TINY_MODEL = {
     "calls_tools": False,
     "writes_json": False,
@@ -43,7 +51,7 @@ class Receipt(BaseModel):
 
 def serialize(body):
     """A request as JSON, without what varies between machines: image bytes and measured times."""
-    sizes = (f'"<image {image.width}x{image.height}>"' for image in images(body))
+    sizes = (f'"<image {image.width}x{image.height}>"' for image in request_images(body))
     text = re.sub(r'"data:image/[^"]*"', lambda _: next(sizes), json.dumps(body, indent=1))
     return re.sub(r"\b\d+\.\d+ ?s\b", "<seconds>", text)
 
@@ -77,12 +85,14 @@ def test_direct_with_a_repaired_typed_answer(provider, agent):
     assert_requests("direct", server)
 
 
-@confined
+@needs_confinement
 def test_tools(provider, agent):
     server = provider(
-        call("Visual_Grounding_Tool", query="red square"),
-        Say(calls=[*zoom().calls, ("OCR_Tool", {}), ("Zoom_In_Tool", "{oops"), ("Ruler", {})]),
-        call("Python_Coding_Agent_Tool", objective="Count the boxes."),
+        call_reply("Visual_Grounding_Tool", query="red square"),
+        ScriptedReply(
+            calls=[*zoom_reply().calls, ("OCR_Tool", {}), ("Zoom_In_Tool", "{oops"), ("Ruler", {})]
+        ),
+        call_reply("Python_Coding_Agent_Tool", objective="Count the boxes."),
         "```python\nprint(sorted(segment_red_square))\n```",
         "<answer>2</answer>",
     )
@@ -105,25 +115,32 @@ def test_guided_with_a_tiny_model(provider, agent):
     assert_requests("guided_tiny", server)
 
 
-@confined
+@needs_confinement
 def test_code_with_planning_and_reflection(provider, agent, tmp_path):
-    cells = iter([cell("n = len(InputImages)\nprint(n)"), cell("1 / 0"), "Hm.", submit("done")])
+    cells = iter(
+        [
+            cell_reply("n = len(InputImages)\nprint(n)"),
+            cell_reply("1 / 0"),
+            "Hm.",
+            submit_reply("done"),
+        ]
+    )
 
     def reply(body):
         if "checklist_ops" in text_of(body):
-            return verdict("ok")
+            return verdict_reply("ok")
         return next(cells) if "**Purpose**" in text_of(body) else "1. Count the frames."
 
-    server, clip = provider(reply), clips.counting(tmp_path / "clip.mp4", 10)
+    server, clip = provider(reply), numbered_videos.write_numbered_video(tmp_path / "clip.mp4", 10)
     config = {"code": {"reflection": {"enabled": True}}, "video": {"key_frames": 2}}
     tools = ("grounding", "ocr", "camera_pose")
     assert agent(server, config, tools, strategy="code").ask(clip, "How long?").text == "done"
     assert_requests("code", server)
 
 
-@confined
+@needs_confinement
 def test_code_with_the_react_executor(provider, agent):
-    server = provider(act("ReturnAnswer", "done"))
+    server = provider(tool_call_reply("ReturnAnswer", "done"))
     config = {"code": {"planning": False, "executor": "react"}}
     assert agent(server, config, strategy="code").ask(SCENE, "What is it?").text == "done"
     assert_requests("code_react", server)
@@ -135,7 +152,7 @@ def test_team(provider, agent, topology):
         tools = [tool["function"]["name"] for tool in body.get("tools", ())]
         delegates = [name for name in tools if name.startswith("delegate_to_")]
         if delegates and "## From" not in text_of(body):
-            return call(delegates[0], instructions="Count the squares.")
+            return call_reply(delegates[0], instructions="Count the squares.")
         return "I see three. <answer>3</answer>" + "\nTERMINATE" * bool(delegates)
 
     server = provider(reply)
@@ -146,10 +163,19 @@ def test_team(provider, agent, topology):
 
 def test_optimizer(provider, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    server = provider(world.World().over_http)
-    world.write_rows(Path("items.jsonl"), 4, 4, 4)
-    Path("solver.yaml").write_text(yaml.safe_dump(world.solver_config("single", server.url)))
+    server = provider(optimizer_models.ScriptedModels().over_http)
+    optimizer_models.write_rows(Path("items.jsonl"), 4, 4, 4)
+    Path("solver.yaml").write_text(
+        yaml.safe_dump(optimizer_models.solver_config("single", server.url))
+    )
     job = "--method gepa --dataset items.jsonl --budget 16 --config solver.yaml --out job"
-    result = command(capsys, "optimize", "run", *job.split(), "--reflection-model", world.COACH)
+    result = run_command(
+        capsys,
+        "optimize",
+        "run",
+        *job.split(),
+        "--reflection-model",
+        optimizer_models.REFLECTION_MODEL,
+    )
     assert result.status == 0, result.err
     assert_requests("optimizer_gepa", server, concurrent=True)

@@ -11,8 +11,8 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 
-from tests.support.evaluations import doubler, doubles, solver_flags
-from tests.support.providers import images, zoom
+from tests.support.evaluations import doubling_model, solver_flags, write_doubling_dataset
+from tests.support.providers import request_images, zoom_reply
 
 ROOT = Path(__file__).parent.parent
 OVL = "from openvlharness.cli.main import main; main()"
@@ -27,7 +27,7 @@ sys.platform, platform.system = "elsewhere", lambda: "Elsewhere"
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
+def site_packages(tmp_path_factory):
     site = tmp_path_factory.mktemp("wheel") / "site-packages"
     (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(site.parent), versions=["standard"])
     zipfile.ZipFile(wheel).extractall(site)
@@ -45,37 +45,39 @@ def site(tmp_path_factory):
 
 
 @pytest.fixture
-def python(site, tmp_path):
+def run_python(site_packages, tmp_path):
     def run(code, *words):
-        start = f"import sys; sys.path.append({str(site)!r})\n{code}"
+        start = f"import sys; sys.path.append({str(site_packages)!r})\n{code}"
         command = [sys.executable, "-I", "-S", "-c", start, *map(str, words)]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
     return run
 
 
-def test_it_holds_every_file_of_the_package(site):
+def test_it_holds_every_file_of_the_package(site_packages):
     def files(folder):
         found = (path for path in (folder / "openvlharness").rglob("*") if path.is_file())
         return {path.relative_to(folder) for path in found if "__pycache__" not in path.parts}
 
-    assert files(site) == files(ROOT / "src")
-    assert Path("openvlharness/py.typed") in files(site)
-    assert not (site / "torch").exists()
+    assert files(site_packages) == files(ROOT / "src")
+    assert Path("openvlharness/py.typed") in files(site_packages)
+    assert not (site_packages / "torch").exists()
 
 
-def test_with_no_extras_it_asks_and_evaluates(python, provider, examples, tmp_path):
-    served = "--model", "m", "--base-url", (server := provider(zoom(), "One.")).url
-    ran = python(OVL, "ask", examples / "coffee.png", "How many?", *served, "--report", "r.html")
-    assert (ran.returncode, ran.stdout, len(images(server.requests[1]))) == (0, "One.\n", 2)
+def test_with_no_extras_it_asks_and_evaluates(run_python, provider, examples, tmp_path):
+    served = "--model", "m", "--base-url", (server := provider(zoom_reply(), "One.")).url
+    ran = run_python(
+        OVL, "ask", examples / "coffee.png", "How many?", *served, "--report", "r.html"
+    )
+    assert (ran.returncode, ran.stdout, len(request_images(server.requests[1]))) == (0, "One.\n", 2)
     assert (tmp_path / "r.html").exists()
-    flags = *solver_flags(provider(doubler())), "--topology", "sequential", "--json"
-    ran = python(OVL, "eval", "--data", doubles(tmp_path / "d.jsonl", 2), *flags)
+    flags = *solver_flags(provider(doubling_model())), "--topology", "sequential", "--json"
+    ran = run_python(OVL, "eval", "--data", write_doubling_dataset(tmp_path / "d.jsonl", 2), *flags)
     assert json.loads(ran.stdout)["summaries"][0]["score"] == 100, ran.stderr
 
 
-def test_with_no_extras_every_command_starts(python):
-    ran = python(
+def test_with_no_extras_every_command_starts(run_python):
+    ran = run_python(
         "from openvlharness.cli.main import COMMANDS, command_parser, run\n"
         "[command_parser(name).format_help() for name in COMMANDS]; sys.exit(run(['list']))"
     )
@@ -94,17 +96,17 @@ def test_with_no_extras_every_command_starts(python):
     ],
 )
 def test_a_missing_extra_names_the_command_that_installs_it(
-    python, provider, tmp_path, words, extra
+    run_python, provider, tmp_path, words, extra
 ):
-    doubles(tmp_path / "d.jsonl", 30)
+    write_doubling_dataset(tmp_path / "d.jsonl", 30)
     (tmp_path / "t.parquet").write_bytes(b"PAR1")
     (tmp_path / "clip.mp4").write_bytes(b"\0\0\0\x18ftypisom" + bytes(100))
-    ran = python(OVL, *words.replace("SERVED", " ".join(solver_flags(provider("")))).split())
+    ran = run_python(OVL, *words.replace("SERVED", " ".join(solver_flags(provider("")))).split())
     assert ran.returncode == 2
     assert ran.stderr.endswith(f'{sys.executable} -m pip install "openvlharness[{extra}]"\n')
 
 
-def test_without_linux_it_imports_answers_and_declines_code(python, provider):
+def test_without_linux_it_imports_answers_and_declines_code(run_python, provider):
     imports = (
         "from pathlib import Path; from importlib import import_module; import openvlharness as o\n"
         "for file in Path(o.__file__).parent.rglob('*.py'):\n"
@@ -115,8 +117,8 @@ def test_without_linux_it_imports_answers_and_declines_code(python, provider):
         "        except ModuleNotFoundError as error: assert error.name not in sys.modules, file\n"
     )
     served = "--model", "m", "--base-url", provider("Because.").url
-    ran = python(ELSEWHERE + imports + OVL, "ask", "Why?", *served)
+    ran = run_python(ELSEWHERE + imports + OVL, "ask", "Why?", *served)
     assert (ran.returncode, ran.stdout) == (0, "Because.\n"), ran.stderr
-    ran = python(ELSEWHERE + OVL, "ask", "Why?", *served, "--tools", "coding")
+    ran = run_python(ELSEWHERE + OVL, "ask", "Why?", *served, "--tools", "coding")
     assert (ran.returncode, ran.stderr.count("\n")) == (2, 1), ran.stderr
     assert "--unconfined-code" in ran.stderr

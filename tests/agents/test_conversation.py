@@ -12,16 +12,16 @@ from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.context import Context, QuestionBudget, SamplingOptions
 from openvlharness.media.video import Video
 from tests.support.http import Http
-from tests.support.images import as_image, halves
-from tests.support.providers import call, images, text_of, zoom
+from tests.support.images import as_image, draw_red_blue_halves
+from tests.support.providers import call_reply, request_images, text_of, zoom_reply
 
-PHOTO = as_image(halves())
+PHOTO = as_image(draw_red_blue_halves())
 
 
 @pytest.mark.parametrize("entry", [{}, {"alias": "gpt-5.5"}], ids=["chat", "responses"])
 def test_a_follow_up_keeps_the_memory_and_the_history(provider, agent_for, runtime, entry):
-    again = zoom(image_id="tool_generated_image_1")
-    server = provider(zoom(), "<answer>red</answer>", again, "<answer>blue</answer>")
+    again = zoom_reply(image_id="tool_generated_image_1")
+    server = provider(zoom_reply(), "<answer>red</answer>", again, "<answer>blue</answer>")
 
     async def talk():
         async with agent_for(server, entry=entry)._solver.start() as conversation:
@@ -34,7 +34,7 @@ def test_a_follow_up_keeps_the_memory_and_the_history(provider, agent_for, runti
     first, second = runtime.run(talk())
     assert (first.text, second.text, second.usage["solver"].calls) == ("red", "blue", 2)
     assert first.events + second.events == tuple(second.trajectory)
-    assert len(images(server.requests[-1])) == 3
+    assert len(request_images(server.requests[-1])) == 3
     assert text_of(server.requests[-1]).count("<answer>red") == 1
 
 
@@ -90,7 +90,9 @@ async def test_a_toolkit_is_opened_used_and_closed(provider, agent_for):
         yield SimpleNamespace(tools=[tool], finished=False, artefact=artefact)
         log.append("closed")
 
-    server = provider(call("edit", line="one"), call("edit", line=1), "<answer>done</answer>")
+    server = provider(
+        call_reply("edit", line="one"), call_reply("edit", line=1), "<answer>done</answer>"
+    )
     question = Question(("Mend it.",), toolkit=SimpleNamespace(open=open_toolkit, is_answer=False))
     answer = await agent_for(server).solve(question)
     assert (answer.artefact, log) == ("patch of 1", [{"line": 1}, "closed"])
@@ -125,8 +127,8 @@ async def test_a_variant_has_another_prompt(provider, agent_for, strategy):
 
 
 def test_the_trajectory_round_trips_through_json(provider, agent_for):
-    answer = agent_for(provider(zoom(), call("none"), "<answer>7</answer>")).ask(
-        halves(), "?", output=int
+    answer = agent_for(provider(zoom_reply(), call_reply("none"), "<answer>7</answer>")).ask(
+        draw_red_blue_halves(), "?", output=int
     )
     stored = answer.trajectory.to_json()
     assert list(Trajectory.from_json(stored)) == list(answer.trajectory)
@@ -159,9 +161,11 @@ def question_with_draft_toolkit(*, finishes=False):
     return Question(("Draft.",), format=upper, toolkit=toolkit, as_text=Question(("Write it.",)))
 
 
-@pytest.mark.parametrize(("last", "text"), [("Done.", "Done."), (call("draft", word="oak"), "oak")])
+@pytest.mark.parametrize(
+    ("last", "text"), [("Done.", "Done."), (call_reply("draft", word="oak"), "oak")]
+)
 async def test_an_artefact_can_be_the_answer_even_at_a_limit(provider, agent_for, last, text):
-    server = provider(call("draft", word="oak"), last)
+    server = provider(call_reply("draft", word="oak"), last)
     answer = await agent_for(server, {"agent": {"max_iterations": 2}}).solve(
         question_with_draft_toolkit()
     )
@@ -169,7 +173,7 @@ async def test_an_artefact_can_be_the_answer_even_at_a_limit(provider, agent_for
 
 
 async def test_a_finished_workspace_ends_the_question(provider, agent_for):
-    server = provider(call("draft", word="oak"))
+    server = provider(call_reply("draft", word="oak"))
     answer = await agent_for(server).solve(question_with_draft_toolkit(finishes=True))
     assert (answer.text, answer.value, len(server.requests)) == ("oak", "OAK", 1)
 

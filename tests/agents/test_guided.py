@@ -22,11 +22,11 @@ from openvlharness.trajectory.events import (
     events_of_type,
 )
 from tests.support.http import Http
-from tests.support.images import SquareFinder, pdf, squares
-from tests.support.providers import images, text_of
+from tests.support.images import SquareFinder, draw_squares, pdf_bytes
+from tests.support.providers import request_images, text_of
 
 QUESTIONS = yaml.safe_load(Path(__file__).with_name("routing.yaml").read_text())
-PHOTO = squares(red=[(600, 100, 700, 200), (800, 100, 850, 150)], green=[(100, 300, 200, 400)])
+PHOTO = draw_squares(red=[(600, 100, 700, 200), (800, 100, 850, 150)], green=[(100, 300, 200, 400)])
 ANSWER = "<answer>x</answer>"
 TINY = {"calls_tools": False, "routing": "embeddings", "evidence_with_image": False, "brief": True}
 
@@ -59,7 +59,7 @@ def ask(provider, agent_for):
     return guided
 
 
-def calls(answer):
+def call_arguments(answer):
     return [
         tuple(event.call.arguments.values()) for event in events_of_type(answer.events, ToolCalled)
     ]
@@ -121,28 +121,32 @@ def test_without_evidence_the_model_sees_only_image_and_question(ask, question):
 @pytest.mark.weights
 def test_image_is_sent_if_the_question_has_a_condition(ask):
     _, request = ask("How many red squares are touching a wall?", profile=TINY)
-    assert (len(images(request)), "So the answer" in text_of(request)) == (1, False)
+    assert (len(request_images(request)), "So the answer" in text_of(request)) == (1, False)
 
 
 @pytest.mark.weights
 def test_pages_are_chosen_by_name_or_by_their_words(ask):
-    document = [pdf([squares((width, 100)) for width in (100, 200, 300)])]
+    document = [pdf_bytes([draw_squares((width, 100)) for width in (100, 200, 300)])]
     texts = {"w100": "Welcome", "w200": "The password is tarn", "w300": "Goodbye"}
     answer, _ = ask("What is written on page 3?", media=document, profile=TINY, texts=texts)
-    assert calls(answer) == [("input_image_3",)]
+    assert call_arguments(answer) == [("input_image_3",)]
     _, request = ask("What is the password?", media=document, profile=TINY, texts=texts)
     assert [text in text_of(request) for text in texts.values()] == [False, True, False]
-    assert [round(page.width, -2) for page in images(request)] == [200]
+    assert [round(page.width, -2) for page in request_images(request)] == [200]
 
 
 def test_a_capable_model_names_the_tools_and_sees_image_and_evidence(ask):
     answer, request = ask("Any odd ones?", "count: red squares\ninspect: green square")
-    assert [arguments[0] for arguments in calls(answer)] == [
+    assert [arguments[0] for arguments in call_arguments(answer)] == [
         "red squares",
         "green square",
         "input_image_1",
     ]
-    assert (answer.usage["router"].calls, len(images(request)), "tools" in request) == (1, 2, False)
+    assert (answer.usage["router"].calls, len(request_images(request)), "tools" in request) == (
+        1,
+        2,
+        False,
+    )
     assert "The number of red squares in the image is 2." in text_of(request)
 
 
@@ -155,7 +159,7 @@ def test_finding_nothing_settles_a_count_only_for_the_whole_name(ask, phrase, se
 
 
 def test_each_image_is_counted(ask):
-    media = PHOTO, squares(red=[(0, 0, 50, 50)])
+    media = PHOTO, draw_squares(red=[(0, 0, 50, 50)])
     _, request = ask("How many red squares?", "count: red squares", media=media)
     assert "in image 2 is 1. The number in all is 3." in text_of(request)
 
@@ -226,8 +230,8 @@ def test_no_conclusion_unless_the_boxes_settle_the_question(ask, question):
 )
 def test_images_are_left_out_only_when_the_question_is_clearly_about_others(ask, question, shown):
     profile = {"calls_tools": False, "brief": True}
-    _, request = ask(question, "none", media=(PHOTO, squares()), profile=profile)
-    assert len(images(request)) == shown
+    _, request = ask(question, "none", media=(PHOTO, draw_squares()), profile=profile)
+    assert len(request_images(request)) == shown
 
 
 def test_strategy_fallback_is_tried_only_once(provider, agent_for):
@@ -264,15 +268,15 @@ def chat(provider, agent_for, runtime):
     return talk
 
 
-def searched(events):
+def search_arguments(events):
     return [tuple(event.call.arguments.values()) for event in events_of_type(events, ToolCalled)]
 
 
-def warned(events):
+def warning_kinds(events):
     return [note.kind for note in events_of_type(events, NoteRecorded) if note.degraded]
 
 
-OTHER = squares(red=[(100, 100, 200, 200)])
+OTHER = draw_squares(red=[(100, 100, 200, 200)])
 
 
 @pytest.mark.weights
@@ -308,20 +312,23 @@ def test_a_follow_up_finds_earlier_images_and_shows_its_own_evidence(
     PHOTO.save(old := tmp_path / "old.png")
     count = "How many red squares are there?"
     *_, events = chat((old, count), (OTHER, count), (question,))
-    assert searched(events) == [("red squares", f"input_image_{n}") for n in images]
+    assert search_arguments(events) == [("red squares", f"input_image_{n}") for n in images]
 
 
 def test_a_short_follow_up_swaps_the_object(chat):
     asked = (PHOTO, "How many red squares are there?"), ("And green squares?",)
     _, green, blue = chat(*asked, ("What about blue squares?",))
-    assert [searched(green)[0][0], searched(blue)[0][0]] == ["green squares", "blue squares"]
+    assert [search_arguments(green)[0][0], search_arguments(blue)[0][0]] == [
+        "green squares",
+        "blue squares",
+    ]
 
 
 def test_warns_about_missing_images(chat):
-    assert warned(*chat(("How many cups are there?",))) == ["no_picture"]
-    assert warned(*chat(("How many legs does a spider have?",))) == []
+    assert warning_kinds(*chat(("How many cups are there?",))) == ["no_picture"]
+    assert warning_kinds(*chat(("How many legs does a spider have?",))) == []
     beyond = (PHOTO, OTHER, "How many red squares are there in picture 7?")
-    assert warned(*chat(beyond)) == ["no_such_picture"]
+    assert warning_kinds(*chat(beyond)) == ["no_such_picture"]
 
 
 def test_the_document_means_all_its_pages(chat):

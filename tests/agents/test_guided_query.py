@@ -9,14 +9,14 @@ import yaml
 from openvlharness.agents.guided.query import Query, expand_follow_up
 from openvlharness.agents.guided.routing import ROUTES
 from openvlharness.agents.guided.video_query import TimeReferences, VideoQuery
-from tests.support.moving_squares import scene
+from tests.support.moving_squares import squares_video
 
 CASES = yaml.safe_load(Path(__file__).with_name("queries.yaml").read_text("utf-8"))
 QUESTIONS = yaml.safe_load(Path(__file__).with_name("routing.yaml").read_text("utf-8"))
-TWO_MINUTES = scene([{}] * 2, fps=1 / 60)
+TWO_MINUTES = squares_video([{}] * 2, fps=1 / 60)
 
 
-def field(query, name):
+def query_field(query, name):
     """A query's field in the form that YAML gives."""
     value = query.is_unconditional() if name == "unconditional" else attrgetter(name)(query)
     if isinstance(value, frozenset):
@@ -27,13 +27,13 @@ def field(query, name):
 @pytest.mark.parametrize(("question", "expected"), CASES["image"].items(), ids=[*CASES["image"]])
 def test_image_query(question, expected):
     query = Query.parse(question)
-    assert {name: field(query, name) for name in expected} == expected
+    assert {name: query_field(query, name) for name in expected} == expected
 
 
 @pytest.mark.parametrize(("question", "expected"), CASES["video"].items(), ids=[*CASES["video"]])
 def test_video_query(question, expected):
     query = VideoQuery.parse(question, TWO_MINUTES)
-    assert {name: field(query, name) for name in expected} == expected
+    assert {name: query_field(query, name) for name in expected} == expected
 
 
 @pytest.mark.parametrize(

@@ -7,16 +7,16 @@ import pytest
 
 from openvlharness.backends.web.types import SearchResult, VisitResult
 from openvlharness.media.cameras import CameraPoses, DepthMap
-from tests.support.images import SquareFinder, squares
-from tests.support.providers import images, text_of
+from tests.support.images import SquareFinder, draw_squares
+from tests.support.providers import request_images, text_of
 
 pytestmark = pytest.mark.weights
 
-PHOTO = squares(red=[(600, 100, 700, 200)], green=[(100, 300, 200, 400)])
+PHOTO = draw_squares(red=[(600, 100, 700, 200)], green=[(100, 300, 200, 400)])
 TINY = {"calls_tools": False, "routing": "embeddings", "evidence_with_image": False, "brief": True}
 
 
-class Floor:
+class FloorDepth:
     """Depth that falls from 6 at the top of the picture to 1 at the bottom."""
 
     def __init__(self, units):
@@ -37,7 +37,7 @@ class StepsLeftTurnsRight:
         )
 
 
-class Web:
+class StubWeb:
     async def search(self, query, search_type, context):
         return SearchResult(f"Searched: {query}")
 
@@ -54,7 +54,7 @@ def read_by_model(provider, agent_for):
         server, backends = provider("x"), {"grounding": SquareFinder(), **backends}
         agent = agent_for(server, entry={"profile": TINY}, tools=list(backends), backends=backends)
         agent.ask(*media_then_question)
-        return "the image" if images(server.requests[0]) else text_of(server.requests[0])
+        return "the image" if request_images(server.requests[0]) else text_of(server.requests[0])
 
     return ask
 
@@ -68,16 +68,16 @@ def read_by_model(provider, agent_for):
     ],
 )
 def test_distances(read_by_model, question, evidence):
-    assert evidence in read_by_model(PHOTO, question, depth=Floor("meters"))
+    assert evidence in read_by_model(PHOTO, question, depth=FloorDepth("meters"))
 
 
 def test_relative_depth_gives_an_order_but_no_distance(read_by_model):
     order = read_by_model(
-        PHOTO, "Is the red square closer than the green square?", depth=Floor("relative")
+        PHOTO, "Is the red square closer than the green square?", depth=FloorDepth("relative")
     )
     assert ("answer is no." in order, "metres" in order) == (True, False)
     assert (
-        read_by_model(PHOTO, "How far away is the red square?", depth=Floor("relative"))
+        read_by_model(PHOTO, "How far away is the red square?", depth=FloorDepth("relative"))
         == "the image"
     )
 
@@ -86,12 +86,12 @@ def test_relative_depth_gives_an_order_but_no_distance(read_by_model):
 def test_a_turn_is_told_from_a_step(read_by_model, verb, side):
     question = f"Did the camera {verb} to the left or to the right?"
     assert f"answer is {side}." in read_by_model(
-        PHOTO, squares(), question, camera_pose=StepsLeftTurnsRight()
+        PHOTO, draw_squares(), question, camera_pose=StepsLeftTurnsRight()
     )
 
 
 def test_web_tools_are_used_when_they_are_on(read_by_model):
-    web = dict.fromkeys(("text_search", "image_search", "web_visit"), Web())
+    web = dict.fromkeys(("text_search", "image_search", "web_visit"), StubWeb())
     assert "Searched: Who designed the Forth Bridge?" in read_by_model(
         "Who designed the Forth Bridge?", **web
     )

@@ -3,7 +3,7 @@
 import pytest
 
 from openvlharness import Transcript
-from tests.support.images import halves
+from tests.support.images import draw_red_blue_halves
 
 STATEMENT = """Account 55021
 Issued 27/08/2021
@@ -18,7 +18,7 @@ Closing balance
 £61.40 CR"""
 
 
-class Reader:
+class StubReader:
     async def read(self, image, context):
         return Transcript(image, STATEMENT)
 
@@ -29,9 +29,9 @@ def ask(provider, agent_for):
         profile = {"calls_tools": False, "writes_json": writes_json, "brief": brief}
         server = provider("read", reply)
         agent = agent_for(
-            server, entry={"profile": profile}, tools=["ocr"], backends={"ocr": Reader()}
+            server, entry={"profile": profile}, tools=["ocr"], backends={"ocr": StubReader()}
         )
-        return agent.ask(halves(), question, output=output)
+        return agent.ask(draw_red_blue_halves(), question, output=output)
 
     return guided
 

@@ -10,23 +10,23 @@ from openvlharness.context import Context
 from openvlharness.models.types import ChatMessage, ModelReply
 from openvlharness.trajectory.events import NoteRecorded, ToolCalled, ToolReturned, events_of_type
 from tests.support.images import SquareFinder
-from tests.support.moving_squares import box, scene
-from tests.support.providers import images, text_of
+from tests.support.moving_squares import square_box, squares_video
+from tests.support.providers import request_images, text_of
 
 TINY = {"calls_tools": False, "routing": "embeddings", "evidence_with_image": False, "brief": True}
-LEFT, MIDDLE, RIGHT = box(20, 100), box(140, 100), box(260, 100)
+LEFT, MIDDLE, RIGHT = square_box(20, 100), square_box(140, 100), square_box(260, 100)
 # The middle one is away from 4 s to 12 s, and the left one from 8 s on.
-SHELF = scene(
+SHELF = squares_video(
     [{"red": [LEFT, MIDDLE, RIGHT]}] * 4
     + [{"red": [LEFT, RIGHT]}] * 4
     + [{"red": [RIGHT]}] * 4
     + [{"red": [MIDDLE, RIGHT]}] * 4
 )
 # One crosses to the right in the first five seconds; later another rises.
-ROAD = scene(
-    [{"green": [box(10 + 50 * at, 20)]} for at in range(6)]
+ROAD = squares_video(
+    [{"green": [square_box(10 + 50 * at, 20)]} for at in range(6)]
     + [{}] * 4
-    + [{"green": [box(100, 135 - 40 * at)]} for at in range(4)]
+    + [{"green": [square_box(100, 135 - 40 * at)]} for at in range(4)]
 )
 
 
@@ -86,7 +86,7 @@ def test_counts_come_from_frames_and_tracks(ask, video, question, conclusion):
     notes, _, request = ask(question, video)
     assert notes["evidence"].endswith(f"So the answer is {conclusion}.")
     assert "guided strategy over sampled frames" in notes["sampled_frames"]
-    assert not images(request)
+    assert not request_images(request)
 
 
 @pytest.mark.parametrize(
@@ -145,40 +145,47 @@ def test_reply_in_a_benchmark_format_is_not_replaced():
 
 
 def test_motion_between_two_searched_frames_is_found(ask):
-    rising = [{"red": [box(140, 100 - 30 * at)]} for at in range(1, 4)]
-    video = scene([{"red": [MIDDLE]}] * 11 + rising + [{}] * 7, fps=10)
+    rising = [{"red": [square_box(140, 100 - 30 * at)]} for at in range(1, 4)]
+    video = squares_video([{"red": [MIDDLE]}] * 11 + rising + [{}] * 7, fps=10)
     notes, *_ = ask("Which way does the square move?", video)
     assert notes["evidence"].endswith("So the answer is up.")
 
 
 def test_one_frame_shows_no_movement(ask):
-    _, answer, _ = ask("Which way does the square move?", scene([{"red": [LEFT]}]), script=["Left"])
+    _, answer, _ = ask(
+        "Which way does the square move?", squares_video([{"red": [LEFT]}]), script=["Left"]
+    )
     assert answer.text == "one frame shows no movement"
 
 
 @pytest.mark.parametrize(("early", "late"), [("red", "green"), ("green", "red")])
 def test_a_choice_between_colours_is_answered_with_one(ask, early, late):
-    video = scene([{}, {early: [LEFT]}, {early: [LEFT], late: [RIGHT]}])
+    video = squares_video([{}, {early: [LEFT]}, {early: [LEFT], late: [RIGHT]}])
     _, answer, _ = ask("Which square appears first, the red one or the green one?", video)
     assert answer.text == f"the {early} square"
 
 
 def test_a_colour_picks_the_track(ask):
-    frames = [{"red": [box(10, 10 + 30 * t)], "green": [box(270 - 30 * t, 9)]} for t in range(4)]
+    frames = [
+        {"red": [square_box(10, 10 + 30 * t)], "green": [square_box(270 - 30 * t, 9)]}
+        for t in range(4)
+    ]
     for color, direction in (("red", "down"), ("green", "left")):
-        notes, *_ = ask(f"Which way does the {color} square move?", scene(frames))
+        notes, *_ = ask(f"Which way does the {color} square move?", squares_video(frames))
         assert notes["evidence"].endswith(f"So the answer is {direction}.")
 
 
 def test_object_unknown_to_the_detector_is_tracked_by_its_motion(ask):
-    video = scene([{"yellow": [box(270 - 45 * at, 60)]} for at in range(6)])
+    video = squares_video([{"yellow": [square_box(270 - 45 * at, 60)]} for at in range(6)])
     notes, *_ = ask("Which way does the puck slide?", video)
     assert notes["evidence"] == "The puck moves to the left. So the answer is left."
     assert "whatever moves" in notes["low_confidence"]
 
 
 def test_event_time_in_a_long_video_is_refined_by_bisection(ask):
-    notes, *_ = ask("When does a square appear?", scene([{}] * 137 + [{"red": [LEFT]}] * 63))
+    notes, *_ = ask(
+        "When does a square appear?", squares_video([{}] * 137 + [{"red": [LEFT]}] * 63)
+    )
     assert notes["evidence"].endswith("at about 136.5 seconds.")
     assert "6 s apart" in notes["frames_sparse"]
 
@@ -197,7 +204,7 @@ def test_presence_stops_at_the_first_sighting_and_a_failure_is_not_absence(ask):
     notes, _, request = ask("Is there a unicorn in the video?", ROAD)
     assert "Is there a unicorn in the image?" in text_of(request)
     assert "evidence" not in notes
-    assert len(images(request)) == 3
+    assert len(request_images(request)) == 3
 
 
 @pytest.mark.parametrize(
@@ -205,7 +212,7 @@ def test_presence_stops_at_the_first_sighting_and_a_failure_is_not_absence(ask):
 )
 def test_no_evidence_is_gathered_for_part_of_a_name(ask, question):
     notes, _, request = ask(question, ROAD)
-    assert ("evidence" in notes, len(images(request))) == (False, 3)
+    assert ("evidence" in notes, len(request_images(request))) == (False, 3)
 
 
 def test_several_videos_are_told_apart(ask):
@@ -221,6 +228,6 @@ def test_other_questions_get_the_frame_at_their_time(ask):
     capable = {"calls_tools": False}
     notes, _, request = ask("What is written at 0:07?", SHELF, profile=capable, script=["read"])
     assert notes["evidence"].endswith("GATE 7")
-    assert len(images(request)) == 1
+    assert len(request_images(request)) == 1
     _, _, request = ask("What happens?", SHELF, profile=capable, script=["none"])
-    assert len(images(request)) == 8
+    assert len(request_images(request)) == 8

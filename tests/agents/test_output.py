@@ -14,8 +14,8 @@ from openvlharness.agents.field_values import FieldByFieldOutput, fill_free_obje
 from openvlharness.agents.output import JsonFormat
 from openvlharness.agents.types import FormatError
 from openvlharness.trajectory.events import Trajectory
-from tests.support.images import halves
-from tests.support.providers import images, text_of, zoom
+from tests.support.images import draw_red_blue_halves
+from tests.support.providers import request_images, text_of, zoom_reply
 
 
 class Shelf(BaseModel):
@@ -33,17 +33,17 @@ class Shelf(BaseModel):
 )
 def test_a_valid_reply_needs_no_repair(provider, agent_for, reply):
     server = provider(reply)
-    answer = agent_for(server).ask(halves(), "Count the cans", output=Shelf)
+    answer = agent_for(server).ask(draw_red_blue_halves(), "Count the cans", output=Shelf)
     assert (answer.value, answer.text) == (Shelf(cans=3), '{"cans":3,"brand":null}')
     assert (len(server.requests), '"minimum":0' in text_of(server.requests[0])) == (1, True)
 
 
 @pytest.mark.parametrize("output", [Shelf, Shelf.model_json_schema()], ids=["type", "schema"])
 def test_an_invalid_reply_gets_one_repair(provider, agent_for, output):
-    server = provider(zoom(), '<answer>{"cans": -3}</answer>', '<answer>{"cans": 3}</answer>')
-    answer = agent_for(server).ask(halves(), "Count the cans", output=output)
+    server = provider(zoom_reply(), '<answer>{"cans": -3}</answer>', '<answer>{"cans": 3}</answer>')
+    answer = agent_for(server).ask(draw_red_blue_halves(), "Count the cans", output=output)
     assert dict(answer.value)["cans"] == 3
-    assert (answer.usage["repair"].calls, images(server.requests[-1])) == (1, [])
+    assert (answer.usage["repair"].calls, request_images(server.requests[-1])) == (1, [])
     assert "cannot be used: cans:" in text_of(server.requests[-1])
 
 
@@ -228,7 +228,7 @@ def test_other_keys_and_remarks_leave_the_answer_as_it_is(output, reply):
     assert Order.model_validate(JsonFormat(output).extract(reply)) == Order(amount_due=9.5)
 
 
-def string(format, **more):
+def string_schema(format, **more):
     return {"type": "string", "format": format, **more}
 
 
@@ -252,7 +252,7 @@ SIM = 12345678901234567890123
 PERCENT = Annotated[float, BeforeValidator(lambda text: float(text.rstrip("%")) / 100)]
 CENTS = {"type": "number", "multipleOf": 0.01}
 ANCHORED = {"$ref": "#n", "$defs": {"n": {"$anchor": "n", "type": "integer"}}}
-DATES = {"type": "array", "items": string("date")}
+DATES = {"type": "array", "items": string_schema("date")}
 
 
 @pytest.mark.parametrize(
@@ -272,7 +272,7 @@ DATES = {"type": "array", "items": string("date")}
         ({"properties": {"a": CENTS}, "required": ["b"]}, '{"b": 1}', {"b": 1}),
         (dt.datetime, '"3 May 2020"', dt.datetime(2020, 5, 3)),
         ({"type": "string", "pattern": r"^\p{L}+$"}, "Zoë", "Zoë"),
-        (string("phone"), "0171 2345", "0171 2345"),
+        (string_schema("phone"), "0171 2345", "0171 2345"),
         (str, "1.10", "1.10"),
         (str, "007", "007"),
         (str | None, '"null"', "null"),
@@ -299,12 +299,12 @@ DATES = {"type": "array", "items": string("date")}
         ),
         (dt.date, "27/08/2021", dt.date(2021, 8, 27)),
         (dt.date, '"20210827"', dt.date(2021, 8, 27)),
-        (string("date"), '"Aug 27, 2021"', "2021-08-27"),
-        (string("date", description="Printed as DD/MM/YY"), '"03/04/21"', "2021-04-03"),
+        (string_schema("date"), '"Aug 27, 2021"', "2021-08-27"),
+        (string_schema("date", description="Printed as DD/MM/YY"), '"03/04/21"', "2021-04-03"),
         (DATES, '["03/04/2021", "04/30/2021"]', ["2021-03-04", "2021-04-30"]),
-        (string("date-time"), '"27/08/2021 2:05 PM"', "2021-08-27T14:05:00"),
-        (string("date-time"), '"2021-08-27 14:05:00+02:00"', "2021-08-27T14:05:00+02:00"),
-        (string("email"), "a.b+c@example.org", "a.b+c@example.org"),
+        (string_schema("date-time"), '"27/08/2021 2:05 PM"', "2021-08-27T14:05:00"),
+        (string_schema("date-time"), '"2021-08-27 14:05:00+02:00"', "2021-08-27T14:05:00+02:00"),
+        (string_schema("email"), "a.b+c@example.org", "a.b+c@example.org"),
     ],
 )
 def test_what_the_schema_allows_is_accepted_exactly(output, reply, value):
@@ -315,17 +315,17 @@ def test_what_the_schema_allows_is_accepted_exactly(output, reply, value):
 @pytest.mark.parametrize(
     ("output", "reply"),
     [
-        (string("date"), '"30/02/2021"'),
-        (string("date"), '"2021-13-01"'),
-        (string("date"), '"03/04/2021"'),
+        (string_schema("date"), '"30/02/2021"'),
+        (string_schema("date"), '"2021-13-01"'),
+        (string_schema("date"), '"03/04/2021"'),
         (dt.date, '"03/04/2021"'),
         (dt.datetime, "2021"),
-        (string("date-time"), '"yesterday"'),
-        (string("time"), '"25:00:00"'),
-        (string("email"), '"a at example.org"'),
-        (string("uri"), '"the website"'),
-        (string("uuid"), '"123"'),
-        (string("duration"), '"long"'),
+        (string_schema("date-time"), '"yesterday"'),
+        (string_schema("time"), '"25:00:00"'),
+        (string_schema("email"), '"a at example.org"'),
+        (string_schema("uri"), '"the website"'),
+        (string_schema("uuid"), '"123"'),
+        (string_schema("duration"), '"long"'),
         (CENTS, "19.995"),
         (float, "1e999"),
         (int, '"2.5"'),
@@ -374,7 +374,7 @@ NO_JSON = {"profile": {"writes_json": False, "calls_tools": False}}
         (bool, "Yes, there is no doubt.", True),
         (dt.date, "It was issued on 27 Aug 2021.", dt.date(2021, 8, 27)),
         (dt.time, "At 2:05 pm", dt.time(14, 5)),
-        (string("email"), "Write to jo@example.org.", "jo@example.org"),
+        (string_schema("email"), "Write to jo@example.org.", "jo@example.org"),
         (list[float], "1,250.50, -3 and (4.50)", [1250.5, -3, -4.5]),
         (list[int], "[1, 2, 3, 4]", [1, 2, 3, 4]),
         (list[int], "10,20,30", [10, 20, 30]),
@@ -393,7 +393,7 @@ NO_JSON = {"profile": {"writes_json": False, "calls_tools": False}}
 )
 def test_field_by_field(provider, agent_for, output, reply, value):
     agent = agent_for(provider(reply), entry=NO_JSON)
-    answer = agent.ask(halves(), "What is the value?", output=output)
+    answer = agent.ask(draw_red_blue_halves(), "What is the value?", output=output)
     assert (answer.status, answer.value, type(answer.value)) == ("answered", value, type(value))
 
 
@@ -405,26 +405,28 @@ def test_field_by_field(provider, agent_for, output, reply, value):
         (float, "There is no total."),
         (int, "2.5"),
         (dt.date, "03/04/2021"),
-        (string("date"), "31/04/2021"),
+        (string_schema("date"), "31/04/2021"),
         (Literal["card", "cash"], "Card or cash"),
         (bool, "I have no idea"),
         (list[int], "I cannot tell"),
         (list[int], "3, more than 4"),
-        ({"properties": {"total": CENTS, "day": string("date")}}, "a blur"),
+        ({"properties": {"total": CENTS, "day": string_schema("date")}}, "a blur"),
     ],
 )
 def test_an_unreadable_field_is_no_answer(provider, agent_for, output, reply):
     agent = agent_for(provider(reply), entry=NO_JSON)
-    assert agent.ask(halves(), "What is the value?", output=output).status == "no_answer"
+    assert (
+        agent.ask(draw_red_blue_halves(), "What is the value?", output=output).status == "no_answer"
+    )
 
 
 def test_a_tool_caller_that_writes_no_json_may_answer_in_a_sentence(provider, agent_for):
     agent = agent_for(provider("On 3 May it was -$8.20"), entry={"profile": {"writes_json": False}})
-    assert agent.ask(halves(), "What is the balance?", output=float).value == -8.2
+    assert agent.ask(draw_red_blue_halves(), "What is the balance?", output=float).value == -8.2
 
 
 def test_an_ambiguous_date_is_never_settled_silently(provider, agent_for):
-    schema = {"properties": {"shop": {"type": "string"}, "day": string("date")}}
+    schema = {"properties": {"shop": {"type": "string"}, "day": string_schema("date")}}
     by_field = agent_for(provider("Tarn", "03/04/21"), entry=NO_JSON).ask("Read", output=schema)
     assert by_field.value == {"shop": "Tarn"}
     assert "2021-04-03 or 2021-03-04" in by_field.degradations[-1].text

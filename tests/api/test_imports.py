@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.providers import zoom
+from tests.support.providers import zoom_reply
 
 PROGRAM = """
 import sys
@@ -31,7 +31,7 @@ ALWAYS_IMPORTED = {"agents.code", "agents.code.settings"}
     ],
 )
 def test_a_question_imports_only_what_it_uses(provider, strategy, tools, expected):
-    server = provider(*([] if strategy else [zoom()]), "<answer>black</answer>")
+    server = provider(*([] if strategy else [zoom_reply()]), "<answer>black</answer>")
     command = [sys.executable, "-c", PROGRAM, server.url, strategy, tools]
     process = subprocess.run(command, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr

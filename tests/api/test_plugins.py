@@ -1,7 +1,7 @@
 import pytest
 
 from openvlharness import InputError
-from tests.support.providers import call, text_of
+from tests.support.providers import call_reply, text_of
 
 MODULE = '''
 from openvlharness import Capability, Evidence
@@ -24,7 +24,7 @@ def test_an_installed_package_adds_a_tool_by_entry_point(
         "[openvlharness.tools]\nclock = outside_clock:Clock\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    server = provider(call("clock"), "<answer>Tea</answer>")
+    server = provider(call_reply("clock"), "<answer>Tea</answer>")
     assert agent_for(server, tools="zoom,clock").ask("When is it?").text == "Tea"
     assert "It is teatime." in text_of(server.requests[1])
     with pytest.raises(InputError, match="did you mean 'clock'"):

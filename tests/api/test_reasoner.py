@@ -14,22 +14,22 @@ from openvlharness import Arguments, Capability, OvlError, Runtime, Trajectory, 
 from openvlharness.media.cameras import DepthMap
 from openvlharness.trajectory.events import ModelReplied, events_of_type
 from tests.support.http import Http
-from tests.support.images import SquareFinder, squares
-from tests.support.providers import Say, call, images, text_of, zoom
+from tests.support.images import SquareFinder, draw_squares
+from tests.support.providers import ScriptedReply, call_reply, request_images, text_of, zoom_reply
 
 ANSWER = "<answer>1</answer>"
 
 
 @pytest.fixture
 def photo(tmp_path):
-    squares(red=[(600, 100, 700, 200)]).save(tmp_path / "a.png")
+    draw_squares(red=[(600, 100, 700, 200)]).save(tmp_path / "a.png")
     return str(tmp_path / "a.png")
 
 
 def test_the_question_may_be_a_keyword(provider, agent_for, photo):
     agent = agent_for(server := provider(ANSWER))
     assert agent.ask(photo, photo, question="How many?", output=int).value == 1
-    assert len(images(server.requests[0])) == 2
+    assert len(request_images(server.requests[0])) == 2
     assert asyncio.run(agent.aask([photo], question="How many?", pages=None)).text == "1"
     assert agent.ask(question="One?", trajectory=Trajectory()).text == "1"
     assert agent.generate(message="One?", task_id="t")["prediction"]
@@ -43,9 +43,9 @@ def test_every_public_name_exists():
 
 @pytest.mark.parametrize("entry", [{}, {"alias": "gpt-5.5"}], ids=["chat", "responses"])
 def test_generate_returns_the_published_dictionary(provider, agent_for, photo, entry):
-    find = call("Visual_Grounding_Tool", query="red square")
+    find = call_reply("Visual_Grounding_Tool", query="red square")
     server = provider(
-        find, Say(calls=[("Zoom_In_Tool", "{")]), f"<thinking>One.</thinking>{ANSWER}"
+        find, ScriptedReply(calls=[("Zoom_In_Tool", "{")]), f"<thinking>One.</thinking>{ANSWER}"
     )
     agent = agent_for(
         server, entry=entry, tools=["zoom", "grounding"], backends={"grounding": SquareFinder()}
@@ -86,7 +86,7 @@ def test_generate_returns_the_published_dictionary(provider, agent_for, photo, e
     assert output["canonical_result"]["size"] == [500, 1000]
     assert "Found 1" in str(messages[output["immediate_message_indices"][0]])
     pointed = output["immediate_message_indices"] + output["deferred_message_indices"]
-    assert len(images([messages[index] for index in pointed])) == 1
+    assert len(request_images([messages[index] for index in pointed])) == 1
     assert messages[found["memory_turn_message_indices"][0]]["content"].startswith(
         "Environment Update"
     )
@@ -99,7 +99,7 @@ def test_generate_returns_the_published_dictionary(provider, agent_for, photo, e
     ("step", "prediction"),
     [
         (Http(401, {"error": "no"}), "Error: Unable to get response from the server."),
-        (zoom(), "Error: Reached the iteration limit without a final answer."),
+        (zoom_reply(), "Error: Reached the iteration limit without a final answer."),
     ],
 )
 def test_generate_returns_the_published_error_predictions(
@@ -120,7 +120,7 @@ def test_generate_accepts_each_message_form(provider, agent_for, photo):
     agent.generate(
         ["Before", photo, "after", {"role": "system", "type": "text", "value": "Be terse."}]
     )
-    assert [len(images(body)) for body in server.requests] == [0, 0, 1]
+    assert [len(request_images(body)) for body in server.requests] == [0, 0, 1]
     system, asked, _ = server.requests[-1]["messages"]
     assert system["content"].endswith("Be terse.")
     assert [part.get("text") for part in asked["content"]] == ["Question: Before", None, "after"]
@@ -143,7 +143,7 @@ def test_an_unreadable_image_is_an_os_error_before_any_call(provider, agent_for,
 
 def test_paired_seeds(provider, agent_for, photo, monkeypatch):
     monkeypatch.setenv("HARNESS_SEARCH_SAMPLE_INDEX", "2")
-    server = provider(zoom(), ANSWER)
+    server = provider(zoom_reply(), ANSWER)
     agent_for(server, {"agent": {"paired_sampling_seed": True}}).generate(
         [photo, "Why?"], task_id=1
     )
@@ -151,12 +151,12 @@ def test_paired_seeds(provider, agent_for, photo, monkeypatch):
     assert [body["seed"] for body in server.requests] == [first, first + 1]
 
 
-def echo(body):
+def echo_question(body):
     return f"<answer>{text_of(body).partition('Question: ')[2].partition('?')[0]}</answer>"
 
 
 async def test_from_threads_and_from_inside_a_loop(provider, agent_for):
-    agent, names = agent_for(provider(echo)), [f"q{n}" for n in range(16)]
+    agent, names = agent_for(provider(echo_question)), [f"q{n}" for n in range(16)]
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(lambda name: agent.ask(f"{name}?").text, names)) == names
     results = await asyncio.gather(*(agent.agenerate(f"{name}?") for name in names))
@@ -179,7 +179,7 @@ async def test_cancelling_stops_the_work_and_keeps_the_trajectory(provider, agen
             finally:
                 stopped.set()
 
-    agent, trajectory = agent_for(provider(call("waits")), tools=[Waits()]), Trajectory()
+    agent, trajectory = agent_for(provider(call_reply("waits")), tools=[Waits()]), Trajectory()
     task = asyncio.create_task(agent.aask("Why?", trajectory=trajectory))
     assert await asyncio.to_thread(started.wait, 20)
     task.cancel()
@@ -230,7 +230,9 @@ def test_a_repeated_result_is_reported_under_its_own_name(provider, agent_for, p
         async def estimate(self, image, context):
             return DepthMap(image, np.ones(image.size[::-1], np.float32), "meters")
 
-    server = provider(*[call("Depth_Estimation_Tool")] * 2, ANSWER)  # image_id may be left out
+    server = provider(
+        *[call_reply("Depth_Estimation_Tool")] * 2, ANSWER
+    )  # image_id may be left out
     result = agent_for(server, tools=["depth"], backends={"depth": Flat()}).generate([photo, "?"])
     turns = result["extra_records"]["trajectory"]["chat_history"][:2]
     names = [turn["memory_outputs"][0]["canonical_result"]["binding"] for turn in turns]

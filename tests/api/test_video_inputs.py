@@ -10,20 +10,20 @@ from openvlharness.base.errors import InputError, MediaError
 from openvlharness.cli.main import run
 from openvlharness.media.image import PixelCache
 from openvlharness.services.chat_request import ChatCompletionRequest
-from tests.support.providers import images
+from tests.support.providers import request_images
 
 pytest.importorskip("av")
 
-from tests.support.clips import counting, number_on, numbered
+from tests.support.numbered_videos import numbered_frame, read_frame_number, write_numbered_video
 
 
 @pytest.fixture(scope="module")
 def clip(tmp_path_factory):
-    return counting(tmp_path_factory.mktemp("clips") / "clip.mp4", 50)
+    return write_numbered_video(tmp_path_factory.mktemp("clips") / "clip.mp4", 50)
 
 
 @pytest.fixture
-async def served(clip):
+async def clip_url(clip):
     async def send(_):
         return web.FileResponse(clip)
 
@@ -33,7 +33,7 @@ async def served(clip):
         yield str(server.make_url("/watch?key=secret"))
 
 
-def chat(url):
+def parse_chat_request(url):
     parts = [{"type": "video_url", "video_url": {"url": url}}, {"type": "text", "text": "What?"}]
     return ChatCompletionRequest.parse({"messages": [{"role": "user", "content": parts}]})
 
@@ -42,18 +42,18 @@ def chat(url):
 def test_a_model_sees_the_key_frames_of_each_video(provider, agent_for, clip, strategy):
     server = provider("<answer>x</answer>")
     agent = agent_for(server, {"video": {"key_frames": 3}}, strategy=strategy)
-    pictures = [PIL.fromarray(numbered(index)) for index in range(2)]
+    pictures = [PIL.fromarray(numbered_frame(index)) for index in range(2)]
     videos = [{"type": "video", "value": str(clip)}, {"type": "video", "value": pictures, "fps": 4}]
     assert agent.generate([*videos, "What happens?"])["prediction"] == "x"
-    assert len(images(server.requests[-1])) == 3 + 2
+    assert len(request_images(server.requests[-1])) == 3 + 2
     assert "at 1.96 s" in str(server.requests[-1])
     assert "at 0.25 s" in str(server.requests[-1])
 
 
-async def test_a_video_url_is_downloaded(served):
-    for item in ({"type": "video", "value": served}, {"type": "image", "value": served}):
+async def test_a_video_url_is_downloaded(clip_url):
+    for item in ({"type": "video", "value": clip_url}, {"type": "image", "value": clip_url}):
         video, _ = (await build_question(parse_message([item, "What?"]), PixelCache())).parts
-        assert (number_on(video.frame(30)), "secret" in video.name) == (30, False)
+        assert (read_frame_number(video.frame(30)), "secret" in video.name) == (30, False)
 
 
 @pytest.mark.parametrize(
@@ -71,13 +71,13 @@ async def test_a_wrong_item_is_explained(item, said):
         await build_question(parse_message([{"type": "video", **item}, "What?"]), PixelCache())
 
 
-async def test_a_remote_caller_sends_a_video_but_names_no_local_one(clip, served):
+async def test_a_remote_caller_sends_a_video_but_names_no_local_one(clip, clip_url):
     inline = f"data:video/mp4;base64,{base64.b64encode(clip.read_bytes()).decode()}"
-    video, _ = (await chat(inline).to_question(PixelCache())).parts
+    video, _ = (await parse_chat_request(inline).to_question(PixelCache())).parts
     assert video.total_frames == 50
-    for url, said in ((str(clip), "data URL"), (clip.as_uri(), "data URL"), (served, "public")):
+    for url, said in ((str(clip), "data URL"), (clip.as_uri(), "data URL"), (clip_url, "public")):
         with pytest.raises(MediaError, match=said):
-            await chat(url).to_question(PixelCache())
+            await parse_chat_request(url).to_question(PixelCache())
 
 
 def test_the_command_gives_a_cut_off_file_one_line(provider, clip, tmp_path, capfd):

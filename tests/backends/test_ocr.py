@@ -13,7 +13,7 @@ from openvlharness.media.geometry import as_boxes, iou
 BILL = [("Coffee", "3.50"), ("Walnut cake", "4.25"), ("Water", "1.00"), ("Total", "8.75")]
 
 
-def page(size, *pieces, letters=28):
+def draw_page(size, *pieces, letters=28):
     """Draw each (x, y, text) on a page, and return the image and the boxes."""
     pixels, font = PIL.new("RGB", size, "white"), ImageFont.load_default(letters)
     pen = ImageDraw.Draw(pixels)
@@ -23,20 +23,22 @@ def page(size, *pieces, letters=28):
 
 
 @pytest.fixture
-def read(weights, image_of, context):
+def run_ocr(weights, image_of, context):
     return lambda pixels: RapidOcr(weights).read(image_of(pixels), context)
 
 
 @pytest.mark.weights
 @pytest.mark.parametrize("degrees", [0, -7, 93, 180])
-async def test_rows_stay_together_on_a_turned_page(read, degrees, capfd):
+async def test_rows_stay_together_on_a_turned_page(run_ocr, degrees, capfd):
     pieces = [
         (x, 60 + 40 * row, text)
         for row, cells in enumerate(BILL)
         for x, text in zip((40, 640), cells, strict=True)
     ]
-    pixels, _ = page((760, 280), *pieces)
-    transcript = await read(pixels.rotate(degrees, PIL.Resampling.BICUBIC, True, fillcolor="white"))
+    pixels, _ = draw_page((760, 280), *pieces)
+    transcript = await run_ocr(
+        pixels.rotate(degrees, PIL.Resampling.BICUBIC, True, fillcolor="white")
+    )
     assert transcript.text == "\n".join(" ".join(cells) for cells in BILL)
     assert [region.text for region in transcript.regions] == [text for *_, text in pieces]
     assert transcript.model == "RapidOCR"
@@ -54,31 +56,31 @@ async def test_rows_stay_together_on_a_turned_page(read, degrees, capfd):
     ],
     ids=["tiny", "sliver", "lone word", "huge letters"],
 )
-async def test_regions_are_in_the_pixels_of_the_image(read, size, x, y, letters):
-    pixels, boxes = page(size, (x, y, "Gate 42"), letters=letters)
-    transcript = await read(pixels)
+async def test_regions_are_in_the_pixels_of_the_image(run_ocr, size, x, y, letters):
+    pixels, boxes = draw_page(size, (x, y, "Gate 42"), letters=letters)
+    transcript = await run_ocr(pixels)
     assert transcript.text == "Gate 42"
     found = as_boxes([region.box for region in transcript.regions])
     assert iou(as_boxes([*found[:, :2].min(axis=0), *found[:, 2:].max(axis=0)]), boxes) > 0.4
 
 
 @pytest.mark.weights
-async def test_a_shrunk_image_keeps_its_own_pixels(read, monkeypatch):
+async def test_a_shrunk_image_keeps_its_own_pixels(run_ocr, monkeypatch):
     monkeypatch.setattr(ocr, "MAX_PASS_PIXELS", 200_000)
-    pixels, boxes = page((4000, 3000), (300, 400, "North"), (3000, 2500, "South"), letters=160)
-    transcript = await read(pixels)
+    pixels, boxes = draw_page((4000, 3000), (300, 400, "North"), (3000, 2500, "South"), letters=160)
+    transcript = await run_ocr(pixels)
     assert transcript.text == "North\nSouth"
     found = as_boxes([region.box for region in transcript.regions])
     assert (iou(found, boxes).diagonal() > 0.4).all()
 
 
 @pytest.mark.weights
-async def test_a_tall_image_keeps_each_line_once(read, monkeypatch):
+async def test_a_tall_image_keeps_each_line_once(run_ocr, monkeypatch):
     monkeypatch.setattr(ocr, "MAX_PASS_PIXELS", 600_000)  # strips, at a fraction of the cost
     monkeypatch.setattr(ocr, "TARGET_SHORT_SIDE", 0)
     lines = [(20, y, f"Line {y}") for y in (5, 700, 1485, 1730, 2400, 2960)]
-    pixels, boxes = page((240, 3000), *lines)
-    transcript = await read(pixels)
+    pixels, boxes = draw_page((240, 3000), *lines)
+    transcript = await run_ocr(pixels)
     assert transcript.text.splitlines() == [text for *_, text in lines]
     found = as_boxes([region.box for region in transcript.regions])
     assert (iou(found, boxes).diagonal() > 0.4).all()
@@ -86,17 +88,17 @@ async def test_a_tall_image_keeps_each_line_once(read, monkeypatch):
 
 @pytest.mark.weights
 @pytest.mark.parametrize("size", [(1, 1), (2, 3000), (30_000, 1), (150, 50)])
-async def test_an_image_without_text_reads_as_empty(read, size):
-    transcript = await read(PIL.radial_gradient("L").resize(size).convert("RGB"))
+async def test_an_image_without_text_reads_as_empty(run_ocr, size):
+    transcript = await run_ocr(PIL.radial_gradient("L").resize(size).convert("RGB"))
     assert (transcript.text, transcript.regions) == ("", ())
 
 
 @pytest.mark.weights
-async def test_a_real_receipt_has_its_total_in_one_row(read, shared_data):
+async def test_a_real_receipt_has_its_total_in_one_row(run_ocr, shared_data):
     folder = shared_data / "text_images"
     receipt = json.loads((folder / "labels.jsonl").read_text().splitlines()[0])
     with PIL.open(folder / receipt["image"]) as pixels:
-        rows = (await read(pixels.convert("RGB"))).text.upper().splitlines()
+        rows = (await run_ocr(pixels.convert("RGB"))).text.upper().splitlines()
     assert any("TOTAL" in row and receipt["fields"]["total"] in row for row in rows)
 
 
@@ -109,9 +111,9 @@ def test_missing_models_are_not_downloaded(tmp_path):
         ocr._bundled_model_path(tmp_path, "Det")
 
 
-async def test_without_the_package_the_extra_is_named(read, monkeypatch):
+async def test_without_the_package_the_extra_is_named(run_ocr, monkeypatch):
     assert ocr.is_rapid_ocr_installed()
     monkeypatch.setitem(sys.modules, "rapidocr", None)
     assert not ocr.is_rapid_ocr_installed()
     with pytest.raises(MissingExtraError, match="local"):
-        await read(PIL.new("RGB", (9, 9)))
+        await run_ocr(PIL.new("RGB", (9, 9)))

@@ -12,10 +12,10 @@ import openvlharness
 from openvlharness.backends.cache import CacheStore, ResultCache
 from openvlharness.backends.operations import GROUNDING
 from openvlharness.context import Context
-from tests.support.images import as_image, halves
-from tests.support.providers import call
-from tests.support.routers import process
-from tests.support.scene import Scene
+from tests.support.images import as_image, draw_red_blue_halves
+from tests.support.providers import call_reply
+from tests.support.routers import server_process
+from tests.support.stub_backends import StubBackends
 
 TOOL = '''
 from openvlharness.tools.base import Arguments, Capability, Evidence, ImageHandle
@@ -95,7 +95,7 @@ def test_a_new_built_in_tool_is_cached_routed_and_probed(tmp_path, provider):
     copy_package_with_new_tool(tmp_path / "source")
     (log := tmp_path / "calls.txt").touch()
     env = {**os.environ, "PYTHONPATH": str(tmp_path / "source"), "RULER_LOG": str(log)}
-    halves((300, 200)).save(photo := tmp_path / "photo.png")
+    draw_red_blue_halves((300, 200)).save(photo := tmp_path / "photo.png")
 
     def config(**services):
         settings = {"capabilities": {"tools": {"width": {}}}, "services": services}
@@ -108,14 +108,16 @@ def test_a_new_built_in_tool_is_cached_routed_and_probed(tmp_path, provider):
 
     def ask(**services):
         """Return what the model was sent after it called the tool."""
-        server = provider(call("Width_Tool", image_id="input_image_1"), "<answer>wide</answer>")
+        server = provider(
+            call_reply("Width_Tool", image_id="input_image_1"), "<answer>wide</answer>"
+        )
         models = {"main": {"name": "scripted", "base": server.url}}
         done = ovl("ask", photo, "How wide?", *config(models=models, **services))
         assert (done.returncode, done.stdout) == (0, "wide\n"), done.stderr
         return str(server.requests[-1])
 
     inches = {"ruler": {"unit": "in"}}
-    with process("serve", "router", "--port", 0, *config(tools=inches), env=env) as router:
+    with server_process("serve", "router", "--port", 0, *config(tools=inches), env=env) as router:
         assert "The width is 300 in." in ask(client={"base_url": router.url})
     assert log.read_text().split() == [str(router.pid)]
 
@@ -128,7 +130,7 @@ def test_a_new_built_in_tool_is_cached_routed_and_probed(tmp_path, provider):
 
 
 async def test_a_cached_backend_takes_arguments_by_position_or_keyword(tmp_path):
-    scene, image = Scene(), as_image(halves())
+    scene, image = StubBackends(), as_image(draw_red_blue_halves())
     detector = GROUNDING.cached(scene, ResultCache(CacheStore(tmp_path, 10**8)), ["scene"])
     first = await detector.detect(image, phrase="red", context=Context())
     second = await detector.detect(image, "red", Context())

@@ -10,15 +10,15 @@ from openvlharness.bootstrap.tools import build_tools, resolve_backend
 from openvlharness.cli.main import run
 from openvlharness.config.load import load_config
 from openvlharness.runtime import Runtime
+from tests.support.build_context import make_build_context
 from tests.support.images import as_image
-from tests.support.parts import parts_of
-from tests.support.scene import PHOTOS, Scene
+from tests.support.stub_backends import PHOTOS, StubBackends
 
 IMAGE = as_image(PHOTOS[0])
 made = []
 
 
-class Mine(Scene):
+class PluginBackend(StubBackends):
     def __init__(self, cache_key=None):
         super().__init__()
         self.cache_key = cache_key
@@ -29,7 +29,7 @@ class Mine(Scene):
 
 
 @pytest.fixture(autouse=True)
-def installed(tmp_path, monkeypatch):
+def installed_plugin(tmp_path, monkeypatch):
     (info := tmp_path / "mine-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(
@@ -40,14 +40,14 @@ def installed(tmp_path, monkeypatch):
     made.clear()
 
 
-def config(*tools, backend="mine", **options):
+def backend_config(*tools, backend="mine", **options):
     return {"capabilities": {"tools": {t: {"backend": backend, "options": options} for t in tools}}}
 
 
 def test_one_object_serves_every_tool_that_names_it_and_is_closed():
     tools = "grounding", "ocr", "depth", "camera_pose", "text_search", "image_search", "web_visit"
     with Runtime() as runtime:
-        parts = parts_of(config(*tools), runtime)
+        parts = make_build_context(backend_config(*tools), runtime)
         assert len(build_tools(parts)[0]) == len(tools)
         wired, [mine] = build_spatial_backends(parts), made
         assert wired.detector is wired.segmenter is mine
@@ -61,7 +61,7 @@ def test_one_object_serves_every_tool_that_names_it_and_is_closed():
 def test_a_plugin_backend_is_cached_only_with_a_cache_key(cache_key, reads, context):
     with Runtime() as runtime:
         for key in (cache_key, cache_key, uuid.uuid4().hex):
-            parts = parts_of(config("ocr", cache_key=key), runtime)
+            parts = make_build_context(backend_config("ocr", cache_key=key), runtime)
             reader = resolve_backend("ocr", parts.config.capabilities.tools.ocr, parts)
             assert runtime.run(reader.read(IMAGE, context)).text == "ÉTÉ 7"
         assert [len(each.calls) for each in made] == [reads, 1]
@@ -70,21 +70,21 @@ def test_a_plugin_backend_is_cached_only_with_a_cache_key(cache_key, reads, cont
 @pytest.mark.parametrize(
     ("data", "problem"),
     [
-        (config("ocr", backend="mien"), r"ocr.backend: 'mien' is not valid here; .*mine"),
-        (config("ocr", backend="empty"), "'empty' cannot do ocr: it has no method read"),
-        (config("ocr", backend="absent"), "cannot start: ModuleNotFoundError"),
-        (config("ocr", colour=1), "cannot start: TypeError.*colour"),
-        (config("ocr", backend="ocr", colour=1), "options are for a plug-in backend"),
+        (backend_config("ocr", backend="mien"), r"ocr.backend: 'mien' is not valid here; .*mine"),
+        (backend_config("ocr", backend="empty"), "'empty' cannot do ocr: it has no method read"),
+        (backend_config("ocr", backend="absent"), "cannot start: ModuleNotFoundError"),
+        (backend_config("ocr", colour=1), "cannot start: TypeError.*colour"),
+        (backend_config("ocr", backend="ocr", colour=1), "options are for a plug-in backend"),
     ],
 )
 def test_invalid_plugin_settings_name_the_cause(data, problem, runtime):
     with pytest.raises(ConfigError, match=problem):
-        build_tools(parts_of(data, runtime))
+        build_tools(make_build_context(data, runtime))
 
 
 @pytest.mark.filterwarnings("error")
 def test_plugin_settings_round_trip():
-    loaded = load_config(config("grounding", cache_key="a"))
+    loaded = load_config(backend_config("grounding", cache_key="a"))
     assert load_config(loaded.model_dump(mode="json", exclude_unset=True)) == loaded
 
 

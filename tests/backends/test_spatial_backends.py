@@ -26,21 +26,21 @@ from openvlharness.services.access import ListenAddress
 from openvlharness.services.serving import listen
 from openvlharness.services.worker import WorkerBackends, create_worker_app
 from openvlharness.trajectory.events import NoteRecorded, events_of_type
-from tests.support.images import as_image, file_bytes, squares
-from tests.support.parts import parts_of
-from tests.support.room import LENS, camera, scene_of
-from tests.support.routers import listening, routing
-from tests.support.scene import Scene
+from tests.support.build_context import make_build_context
+from tests.support.images import as_image, draw_squares, file_bytes
+from tests.support.routers import serve_app, serve_router
+from tests.support.stub_backends import StubBackends
+from tests.support.synthetic_room import INTRINSICS, camera_pose, exact_reconstruction
 
-ROOM = scene_of([camera(), camera((1, 0, 0), yaw=9)], "unknown")
+ROOM = exact_reconstruction([camera_pose(), camera_pose((1, 0, 0), yaw=9)], "unknown")
 IMAGES = ROOM.images
 VIDEO = Video.from_frames(
-    "clip", [as_image(squares(red=[(100 + 9 * n, 100, 200 + 9 * n, 200)])) for n in range(6)]
+    "clip", [as_image(draw_squares(red=[(100 + 9 * n, 100, 200 + 9 * n, 200)])) for n in range(6)]
 )
 SEED = ObjectPrompt("lid", 3, (10, 20, 30, 50))
 
 
-class Spatial:
+class StubSpatialBackends:
     """A stub of the spatial backends that counts calls. Its tracks stay on the prompt's box."""
 
     def __init__(self, scene=ROOM):
@@ -67,12 +67,12 @@ class Spatial:
         )
 
 
-def config(*tools, backend="auto", **services):
+def backend_config(*tools, backend="auto", **services):
     settings = {tool: {"backend": backend} if tool == "grounding" else {} for tool in tools}
     return {"capabilities": {"tools": settings}, "services": services}
 
 
-def same(a, b):
+def is_same_reconstruction(a, b):
     return all(
         np.array_equal(getattr(x, name), getattr(y, name))
         for x, y in zip(a.views, b.views, strict=True)
@@ -90,7 +90,7 @@ def same(a, b):
     ],
 )
 def test_each_tool_enables_only_its_own_backends(tool, on, runtime):
-    wired = build_spatial_backends(parts_of(config(tool), runtime))
+    wired = build_spatial_backends(make_build_context(backend_config(tool), runtime))
     assert {name for name, value in vars(wired).items() if value} - {
         "max_track_frames",
         "max_views",
@@ -99,20 +99,20 @@ def test_each_tool_enables_only_its_own_backends(tool, on, runtime):
 
 def test_a_missing_extra_is_an_error_only_for_a_named_tool(runtime, monkeypatch):
     monkeypatch.setitem(sys.modules, "cv2", None)
-    wired = build_spatial_backends(parts_of({}, runtime))
+    wired = build_spatial_backends(make_build_context({}, runtime))
     assert (wired.reconstructor, "'spatial' extra" in wired.disabled_tools["reconstruct"]) == (
         None,
         True,
     )
     with pytest.raises(ConfigError, match="'spatial' extra"):
-        build_spatial_backends(parts_of(config("depth"), runtime))
+        build_spatial_backends(make_build_context(backend_config("depth"), runtime))
 
 
 def test_limits_and_caveats(runtime, context):
     limits = {"reconstruct": {"max_frames": 2}, "tracking": {"max_frames": 3}}
-    own = Spatial(replace(ROOM, views=(ROOM.first_view, None)))
+    own = StubSpatialBackends(replace(ROOM, views=(ROOM.first_view, None)))
     wired = build_spatial_backends(
-        parts_of({"services": {"tools": limits}}, runtime, reconstruct=own)
+        make_build_context({"services": {"tools": limits}}, runtime, reconstruct=own)
     )
     reconstruct = wired.reconstructor.reconstruct
     scale, unplaced = runtime.run(reconstruct(IMAGES, context)).caveats
@@ -120,8 +120,8 @@ def test_limits_and_caveats(runtime, context):
     for call, problem in (
         (reconstruct([], context), "1 to 2 views, not 0"),
         (reconstruct(IMAGES * 2, context), "1 to 2 views, not 4"),
-        (reconstruct(IMAGES, context, [LENS]), "each of the 2 views"),
-        (reconstruct(IMAGES, context, [LENS.T, None]), "intrinsics must be"),
+        (reconstruct(IMAGES, context, [INTRINSICS]), "each of the 2 views"),
+        (reconstruct(IMAGES, context, [INTRINSICS.T, None]), "intrinsics must be"),
         (wired.tracker.track(VIDEO, range(4), ["cup"], context), "at most 3 frames"),
     ):
         with pytest.raises(InputError, match=problem):
@@ -129,31 +129,40 @@ def test_limits_and_caveats(runtime, context):
 
 
 def test_a_reconstruction_is_cached_by_views_and_intrinsics(runtime, context, monkeypatch):
-    ours = Spatial()
+    ours = StubSpatialBackends()
     monkeypatch.setattr(spatial, "StereoReconstructor", lambda *_: ours)
 
     def calls(lenses=None):
-        wired = build_spatial_backends(parts_of(config("camera_pose"), runtime))
-        assert same(runtime.run(wired.reconstructor.reconstruct(IMAGES, context, lenses)), ROOM)
+        wired = build_spatial_backends(make_build_context(backend_config("camera_pose"), runtime))
+        assert is_same_reconstruction(
+            runtime.run(wired.reconstructor.reconstruct(IMAGES, context, lenses)), ROOM
+        )
         return ours.calls
 
-    assert [calls(), calls([None, None]), calls([LENS, None]), calls([LENS, None])] == [1, 1, 2, 2]
+    assert [calls(), calls([None, None]), calls([INTRINSICS, None]), calls([INTRINSICS, None])] == [
+        1,
+        1,
+        2,
+        2,
+    ]
 
 
 def test_through_a_router(runtime, context, monkeypatch):
     monkeypatch.setattr(workers, "MAX_FRAME_SIDE", 200)
-    data = config("grounding", "depth", backend="sam3_segment")
-    own = dict.fromkeys(("reconstruct", "outlines", "tracking"), Spatial())
-    with routing(runtime, data, own | dict.fromkeys(("grounding", "depth"), Scene())) as url:
+    data = backend_config("grounding", "depth", backend="sam3_segment")
+    own = dict.fromkeys(("reconstruct", "outlines", "tracking"), StubSpatialBackends())
+    with serve_router(
+        runtime, data, own | dict.fromkeys(("grounding", "depth"), StubBackends())
+    ) as url:
         wired = build_spatial_backends(
-            parts_of({**data, "services": {"client": {"base_url": url}}}, runtime)
+            make_build_context({**data, "services": {"client": {"base_url": url}}}, runtime)
         )
         scene = runtime.run(wired.reconstructor.reconstruct(IMAGES, context))
         found = runtime.run(wired.outliner.outline(VIDEO.frame(0), [SEED], context))
         tracks = runtime.run(wired.tracker.track(VIDEO, [1, 5], [SEED], context, masks=True))
         with pytest.raises(ToolError, match="One is too few"):
             runtime.run(wired.reconstructor.reconstruct(IMAGES[:1], context))
-    assert same(scene, ROOM)
+    assert is_same_reconstruction(scene, ROOM)
     assert (scene.units, len(scene.caveats), found.labels) == ("unknown", 1, ("lid",))
     assert tracks.frames == (1, 3, 5)
     assert tracks.tracks[0].observations == dict.fromkeys(
@@ -163,11 +172,13 @@ def test_through_a_router(runtime, context, monkeypatch):
 
 def test_a_worker_without_the_routes(runtime, context):
     """A published worker lacks these routes. Tracking can fall back, but reconstruction cannot."""
-    worker = WorkerBackends("published", detector=lambda _: Scene(), segmenter=Scene())
-    with listening(runtime, create_worker_app(worker)) as url:
+    worker = WorkerBackends(
+        "published", detector=lambda _: StubBackends(), segmenter=StubBackends()
+    )
+    with serve_app(runtime, create_worker_app(worker)) as url:
         entries = {name: {"server_url": url} for name in ("sam3_segment", "reconstruct")}
-        data = config("grounding", "depth", backend="sam3_segment", tools=entries)
-        wired = build_spatial_backends(parts_of(data, runtime))
+        data = backend_config("grounding", "depth", backend="sam3_segment", tools=entries)
+        wired = build_spatial_backends(make_build_context(data, runtime))
         tracks = runtime.run(wired.tracker.track(VIDEO, [0, 2], ["red squares"], context))
         with pytest.raises(UnavailableError, match="check that server_url is a worker of this"):
             runtime.run(wired.reconstructor.reconstruct(IMAGES, context))
@@ -197,11 +208,11 @@ def test_a_damaged_reply_is_an_outage(damage, runtime, context):
         return web.json_response(reply)
 
     (app := web.Application()).router.add_post(wire.RECONSTRUCT_ROUTE, respond)
-    with listening(runtime, app) as url:
-        data = config("depth", tools={"reconstruct": {"server_url": url}})
+    with serve_app(runtime, app) as url:
+        data = backend_config("depth", tools={"reconstruct": {"server_url": url}})
         with pytest.raises(UnavailableError, match="cannot be used"):
             runtime.run(
-                build_spatial_backends(parts_of(data, runtime)).reconstructor.reconstruct(
+                build_spatial_backends(make_build_context(data, runtime)).reconstructor.reconstruct(
                     IMAGES, context
                 )
             )
@@ -220,9 +231,14 @@ def test_a_damaged_reply_is_an_outage(damage, runtime, context):
     ],
 )
 async def test_a_worker_refuses_a_bad_request(route, picture, fields, problem):
-    worker = WorkerBackends("all", reconstructor=Spatial(), outliner=Spatial(), tracker=Spatial())
+    worker = WorkerBackends(
+        "all",
+        reconstructor=StubSpatialBackends(),
+        outliner=StubSpatialBackends(),
+        tracker=StubSpatialBackends(),
+    )
     form = aiohttp.FormData({name: json.dumps(value) for name, value in fields.items()})
-    form.add_field(picture, file_bytes(squares()), filename="a.png")
+    form.add_field(picture, file_bytes(draw_squares()), filename="a.png")
     async with (
         listen(create_worker_app(worker), ListenAddress()) as url,
         aiohttp.request("POST", f"{url}/v1/{route}", data=form) as reply,

@@ -16,12 +16,12 @@ from openvlharness.base.errors import ToolError
 from openvlharness.media.detections import Detections
 from openvlharness.media.video import ObjectPrompt, TrackObservation
 from tests.support.images import SquareFinder, SquareMasker
-from tests.support.moving_squares import box, scene
+from tests.support.moving_squares import square_box, squares_video
 
 
-def followed(*frames, doubtful=None):
+def track_left_edges(*frames, doubtful=None):
     """Each track's left edges by frame, given each frame's boxes."""
-    video = scene([{}] * len(frames))
+    video = squares_video([{}] * len(frames))
 
     def found(at, boxes, score):
         return Detections(video.frame(at), "x", boxes, [score] * len(boxes), ["x"] * len(boxes))
@@ -34,29 +34,50 @@ def followed(*frames, doubtful=None):
 
 
 def test_crossing_objects_keep_their_identities():
-    frames = [[box(20 + 30 * at, 50), box(200 - 30 * at, 58)] for at in range(7)]
-    rightward, leftward = followed(*frames)
+    frames = [[square_box(20 + 30 * at, 50), square_box(200 - 30 * at, 58)] for at in range(7)]
+    rightward, leftward = track_left_edges(*frames)
     assert list(rightward.values()) == [*range(20, 201, 30)]
     assert list(leftward.values()) == [*range(200, 19, -30)]
 
 
 def test_fast_and_stopping_objects_are_tracked():
-    assert len(followed([box(0, 50)], [box(55, 50)], [box(110, 50)], [box(112, 50)])) == 1
+    assert (
+        len(
+            track_left_edges(
+                [square_box(0, 50)],
+                [square_box(55, 50)],
+                [square_box(110, 50)],
+                [square_box(112, 50)],
+            )
+        )
+        == 1
+    )
 
 
 def test_a_track_outlasts_a_few_misses_but_not_many():
-    here = [box(100, 50)]
-    assert followed(here, [], [], here) == [{0: 100, 3: 100}]
-    assert len(followed(here, *[[]] * 6, here)) == 2
+    here = [square_box(100, 50)]
+    assert track_left_edges(here, [], [], here) == [{0: 100, 3: 100}]
+    assert len(track_left_edges(here, *[[]] * 6, here)) == 2
 
 
 def test_an_entering_object_does_not_continue_one_that_left():
-    assert len(followed([box(220, 50)], [box(275, 50)], [], [box(270, 50)])) == 2
+    assert (
+        len(
+            track_left_edges(
+                [square_box(220, 50)], [square_box(275, 50)], [], [square_box(270, 50)]
+            )
+        )
+        == 2
+    )
 
 
 def test_a_low_score_box_continues_a_track_but_starts_none():
-    assert followed([box(50, 50)], [], doubtful={1: box(55, 50)}) == [{0: 50, 1: 55}]
-    assert followed([box(50, 50)], [], doubtful={1: box(200, 50)}) == [{0: 50}]
+    assert track_left_edges([square_box(50, 50)], [], doubtful={1: square_box(55, 50)}) == [
+        {0: 50, 1: 55}
+    ]
+    assert track_left_edges([square_box(50, 50)], [], doubtful={1: square_box(200, 50)}) == [
+        {0: 50}
+    ]
 
 
 class CountedFinder(SquareFinder):
@@ -68,8 +89,10 @@ class CountedFinder(SquareFinder):
 
 
 async def test_phrases_get_identities_and_masks_and_a_still_scene_is_searched_once():
-    moving = [{"red": [box(10 + 20 * at, 20)], "green": [box(250, 120)]} for at in range(3)]
-    video, finder = scene(moving + moving[-1:] * 3), CountedFinder()
+    moving = [
+        {"red": [square_box(10 + 20 * at, 20)], "green": [square_box(250, 120)]} for at in range(3)
+    ]
+    video, finder = squares_video(moving + moving[-1:] * 3), CountedFinder()
     tracker = DetectionTracker(finder, SquareMasker())
     tracks = await tracker.track(video, range(6), ["red square", "green square"], Context())
     assert [(t.id, t.label, len(t.observations)) for t in tracks.tracks] == [
@@ -86,11 +109,16 @@ async def test_phrases_get_identities_and_masks_and_a_still_scene_is_searched_on
 
 @pytest.mark.parametrize(
     "seed",
-    [ObjectPrompt("it", 2, box(80, 60)), ObjectPrompt("it", 2, points=((85, 65), (115, 95)))],
+    [
+        ObjectPrompt("it", 2, square_box(80, 60)),
+        ObjectPrompt("it", 2, points=((85, 65), (115, 95))),
+    ],
 )
 async def test_a_prompt_is_tracked_both_ways_past_a_lookalike_until_it_disappears(seed):
-    frames = [{"red": [box(40 + 20 * at, 40 + 10 * at), box(260, 20)]} for at in range(5)]
-    video = scene([*frames, {}])
+    frames = [
+        {"red": [square_box(40 + 20 * at, 40 + 10 * at), square_box(260, 20)]} for at in range(5)
+    ]
+    video = squares_video([*frames, {}])
     (track,) = (await DetectionTracker(None).track(video, range(6), [seed], Context())).tracks
     centres = [np.reshape(seen.box, (2, 2)).mean(axis=0) for seen in track.observations.values()]
     assert list(track.observations) == [0, 1, 2, 3, 4]
@@ -100,18 +128,22 @@ async def test_a_prompt_is_tracked_both_ways_past_a_lookalike_until_it_disappear
 async def test_an_invalid_prompt_is_rejected():
     with pytest.raises(ToolError, match="outside the 320x180 frame"):
         await DetectionTracker(None).track(
-            scene([{}]), [0], [ObjectPrompt("x", 0, box(400, 0))], Context()
+            squares_video([{}]), [0], [ObjectPrompt("x", 0, square_box(400, 0))], Context()
         )
 
 
 def test_motion_is_found_without_a_detector():
-    video = scene([{"blue": [box(50 * at, 60)], "red": [box(270, 10)]} for at in range(5)])
+    video = squares_video(
+        [{"blue": [square_box(50 * at, 60)], "red": [square_box(270, 10)]} for at in range(5)]
+    )
     found = detect_motion(video.frames, "thing")
-    assert np.allclose([one.boxes[0] for one in found], [box(50 * at, 60) for at in range(5)])
+    assert np.allclose(
+        [one.boxes[0] for one in found], [square_box(50 * at, 60) for at in range(5)]
+    )
 
 
 def test_frames_are_subsampled_by_rate_and_count():
-    video = scene([{}] * 101, fps=10)
+    video = squares_video([{}] * 101, fps=10)
     assert subsample_frames(video, video.indices) == [*range(0, 101, 5)]
     assert subsample_frames(video, video.indices, max_frames=3) == [0, 50, 100]
 

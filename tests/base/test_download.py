@@ -10,7 +10,7 @@ from openvlharness.base.download import (
     is_allowed_host,
     is_public_address,
 )
-from tests.support.http import Http, serving
+from tests.support.http import Http, serve_http
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_public_addresses(address):
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
 async def test_loopback_is_reachable_only_for_trusted_urls(host):
     seen = []
-    with serving(lambda request: seen.append(request) or Http(200, b"private")) as url:
+    with serve_http(lambda request: seen.append(request) or Http(200, b"private")) as url:
         url = url.replace("127.0.0.1", host)
         with pytest.raises(DownloadError, match="not a public address"):
             await download(url)
@@ -50,7 +50,7 @@ async def test_loopback_is_reachable_only_for_trusted_urls(host):
     ],
 )
 async def test_errors_give_the_cause_without_secrets(reply, cause):
-    with serving(lambda _: reply) as url, pytest.raises(DownloadError, match=cause) as failure:
+    with serve_http(lambda _: reply) as url, pytest.raises(DownloadError, match=cause) as failure:
         await download(f"{url}/a.png?signature=secret", trusted=True, max_bytes=2000)
     assert "secret" not in str(failure.value)
 
@@ -58,8 +58,8 @@ async def test_errors_give_the_cause_without_secrets(reply, cause):
 async def test_allowed_hosts_are_checked_on_every_redirect(monkeypatch):
     seen = []
     with (
-        serving(lambda request: seen.append(request) or Http(200, b"private")) as private,
-        serving(lambda _: Http(302, headers={"Location": private})) as front,
+        serve_http(lambda request: seen.append(request) or Http(200, b"private")) as private,
+        serve_http(lambda _: Http(302, headers={"Location": private})) as front,
     ):
         named, port = front.replace("127.0.0.1", "localhost"), front.rpartition(":")[2]
         for url, hosts in ((named, ["localhost"]), (front, [f"127.0.0.1:{port}"]), (private, [])):
@@ -93,7 +93,7 @@ async def test_fetch_truncates_text_and_reports_type_and_final_url(size, cut):
             return Http(301, headers={"Location": "new"})
         return Http(200, b"a" * size, {"Content-Type": "text/html; charset=koi8-r"})
 
-    with serving(site) as url:
+    with serve_http(site) as url:
         got = await fetch(f"{url}/old", trusted=True, max_bytes=200, max_text_bytes=100)
     assert (got.url, got.content_type, got.charset) == (f"{url}/new", "text/html", "koi8-r")
     assert (len(got.body), got.truncated) == (min(size, 100), cut)

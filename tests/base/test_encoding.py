@@ -40,7 +40,7 @@ AMBIGUOUS = [
 ]
 
 
-def table(*questions):
+def csv_text(*questions):
     rows = (f"{n},{question},photos/{n}.jpg\n" for n, question in enumerate(questions))
     return "id,question,image\n" + "".join(rows)
 
@@ -48,15 +48,15 @@ def table(*questions):
 @pytest.mark.parametrize("case", QUESTIONS, ids=lambda case: case[0])
 def test_a_short_table_in_a_code_page_is_read_as_written(tmp_path, case):
     encoding, *questions = case
-    (path := tmp_path / "t.csv").write_bytes(table(*questions).encode(encoding))
-    assert read_text(path) == table(*questions)
-    assert decode_page(path.read_bytes(), None) == table(*questions)
+    (path := tmp_path / "t.csv").write_bytes(csv_text(*questions).encode(encoding))
+    assert read_text(path) == csv_text(*questions)
+    assert decode_page(path.read_bytes(), None) == csv_text(*questions)
 
 
 @pytest.mark.parametrize("case", QUESTIONS, ids=lambda case: case[0])
 def test_ascii_rows_do_not_dilute_detection_and_the_code_page_is_named(tmp_path, case):
     encoding, *questions = case
-    text = table(*["How many cans are there?"] * 3000, *questions)
+    text = csv_text(*["How many cans are there?"] * 3000, *questions)
     (path := tmp_path / "t.csv").write_bytes(text.encode(encoding))
     notices = []
     rows = list(read_table(path, notices=notices))
@@ -66,7 +66,7 @@ def test_ascii_rows_do_not_dilute_detection_and_the_code_page_is_named(tmp_path,
 
 @pytest.mark.parametrize("case", AMBIGUOUS, ids=lambda case: case[0])
 def test_a_tie_between_code_pages_is_refused_with_both_readings(tmp_path, case):
-    (path := tmp_path / "t.csv").write_bytes(table(*case[1:]).encode(case[0]))
+    (path := tmp_path / "t.csv").write_bytes(csv_text(*case[1:]).encode(case[0]))
     with pytest.raises(InputError, match=r"two ways, as .* or as .*CSV UTF-8"):
         read_text(path)
 
@@ -75,10 +75,13 @@ def test_a_tie_between_code_pages_is_refused_with_both_readings(tmp_path, case):
     ("content", "cause"),
     [
         (
-            table("Ist es grün?").encode() + "9,Größe?,a\n".encode("cp1252"),
+            csv_text("Ist es grün?").encode() + "9,Größe?,a\n".encode("cp1252"),
             "line 2 is UTF-8, and line 3",
         ),
-        (table("Größe?").encode("cp1252") + "9,几个?,a\n".encode(), "line 3 is UTF-8, and line 2"),
+        (
+            csv_text("Größe?").encode("cp1252") + "9,几个?,a\n".encode(),
+            "line 3 is UTF-8, and line 2",
+        ),
         ("grün,".encode() + "größer\n".encode("cp1252"), "UTF-8"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a text file"),
     ],

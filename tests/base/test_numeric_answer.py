@@ -12,7 +12,7 @@ from openvlharness.base.quantities import find_quantities, parse_quantity
 TOTAL = "What is the total?"
 
 
-def cases(table):
+def parse_cases(table):
     """Each line is a value, or "none", and then the replies that give it, separated by " | "."""
     lines = (line.strip().split(" | ") for line in table.strip().splitlines())
     return [(reply.replace("\\n", "\n"), first) for first, *replies in lines for reply in replies]
@@ -20,7 +20,7 @@ def cases(table):
 
 @pytest.mark.parametrize(
     ("reply", "number"),
-    cases(r"""
+    parse_cases(r"""
     -72.35 | -$72.35 | $-72.35 | $ -72.35 | −72.35 | − 72.35 | –72.35 | 72.35- | 72,35- € | 72,35 €-
     -72.35 | (72.35) | ($72.35) | $(72.35) | $ (72.35) | (72,35) € | (EUR 72.35) | Total: (72.35)
     -72.35 | minus 72.35 | negative $72.35 | 72.35 CR | £72.35CR | -RM72.35 | RM -72.35 | -₹72.35
@@ -132,7 +132,7 @@ def test_quantity_has_span_unit_and_scale():
 
 @pytest.mark.parametrize(
     ("text", "day"),
-    cases("""
+    parse_cases("""
     2021-08-27 | 27/08/2021 | 08/27/21 | 27.8.2021 | 2021/8/27 | 27-Aug-21 | 27AUG2021 | 20210827
     2021-08-27 | August 27th, 2021 | Friday, the 27th of August 2021
     2021-08-27 | 27. August 2021 | 2021年8月27日

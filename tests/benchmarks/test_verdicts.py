@@ -9,13 +9,13 @@ from openvlharness.optimizers.methods.mapro import parse_rating, read_blame
 from openvlharness.optimizers.methods.maspo import parse_preference as better_output
 
 
-def graded(protocol):
+def verdict_checker(protocol):
     return lambda reply: (
         (verdict := VERDICT_PARSERS[protocol](reply)) and verdict.grade == "correct"
     )
 
 
-def equal(read, value):
+def equality_checker(read, value):
     return lambda reply: None if (got := read(reply)) is None else got == value
 
 
@@ -23,20 +23,24 @@ OPTIONS = {"A": "red", "B": "blue"}
 # Each reader, with how its judge says "good" and "bad".
 READERS = {
     "own": (lambda r: (v := own_verdict(r)) and v[0], "Verdict: right", "Verdict: wrong"),
-    "judge_vdr": (graded("judge_vdr"), "correct: yes", "correct: no"),
-    "realxbench": (graded("realxbench"), "**Correct:** Yes", "**Correct:** No"),
-    "judge_rs": (graded("judge_rs"), "<judge>Yes</judge>", "<judge>No</judge>"),
-    "hle": (graded("hle"), '{"correct": "yes"}', '{"correct": "no"}'),
-    "mmbrowsecomp": (graded("mmbrowsecomp"), '{"correct": true}', '{"correct": false}'),
-    "simplevqa": (graded("simplevqa"), '{"grade": "correct"}', '{"grade": "incorrect"}'),
-    "vbb": (graded("vbb"), '{"matches": ["yes"]}', '{"matches": ["no"]}'),
-    "abc": (graded("abc"), "Grade: A", "Grade: B"),
-    "yes_or_no": (equal(yes_or_no, "Yes"), "Answer: Yes", "Answer: No"),
-    "option": (equal(lambda r: option_letter(r, OPTIONS), "A"), "Option: A", "Option: B"),
-    "rating": (equal(parse_rating, 1), "Rating: 1.0", "Rating: 0.2"),
-    "pairwise": (equal(better_output, "A"), "<answer>A</answer>", "<answer>B</answer>"),
+    "judge_vdr": (verdict_checker("judge_vdr"), "correct: yes", "correct: no"),
+    "realxbench": (verdict_checker("realxbench"), "**Correct:** Yes", "**Correct:** No"),
+    "judge_rs": (verdict_checker("judge_rs"), "<judge>Yes</judge>", "<judge>No</judge>"),
+    "hle": (verdict_checker("hle"), '{"correct": "yes"}', '{"correct": "no"}'),
+    "mmbrowsecomp": (verdict_checker("mmbrowsecomp"), '{"correct": true}', '{"correct": false}'),
+    "simplevqa": (verdict_checker("simplevqa"), '{"grade": "correct"}', '{"grade": "incorrect"}'),
+    "vbb": (verdict_checker("vbb"), '{"matches": ["yes"]}', '{"matches": ["no"]}'),
+    "abc": (verdict_checker("abc"), "Grade: A", "Grade: B"),
+    "yes_or_no": (equality_checker(yes_or_no, "Yes"), "Answer: Yes", "Answer: No"),
+    "option": (
+        equality_checker(lambda r: option_letter(r, OPTIONS), "A"),
+        "Option: A",
+        "Option: B",
+    ),
+    "rating": (equality_checker(parse_rating, 1), "Rating: 1.0", "Rating: 0.2"),
+    "pairwise": (equality_checker(better_output, "A"), "<answer>A</answer>", "<answer>B</answer>"),
     "review": (
-        equal(lambda r: last_json_object(r, "status").get("status"), "ok"),
+        equality_checker(lambda r: last_json_object(r, "status").get("status"), "ok"),
         '{"status": "ok"}',
         '{"status": "concern"}',
     ),

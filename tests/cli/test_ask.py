@@ -7,13 +7,13 @@ import threading
 import pytest
 
 from openvlharness.cli.main import run
-from tests.support.evaluations import in_a_process
+from tests.support.evaluations import ovl_process_args
 from tests.support.http import closed_port
-from tests.support.images import file_bytes, halves, pdf
-from tests.support.providers import Say, images, zoom
+from tests.support.images import draw_red_blue_halves, file_bytes, pdf_bytes
+from tests.support.providers import ScriptedReply, request_images, zoom_reply
 
 ANSWER = "<answer>2</answer>"
-JPEG = file_bytes(halves(), "JPEG")
+JPEG = file_bytes(draw_red_blue_halves(), "JPEG")
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +32,9 @@ def ask(capsys):
 
 
 def test_the_answer_is_on_stdout_and_the_steps_on_stderr(provider, ask):
-    server = provider(Say("[bold]Look\x1b[2J", zoom().calls), "<answer>2\x1b[2J</answer>")
+    server = provider(
+        ScriptedReply("[bold]Look\x1b[2J", zoom_reply().calls), "<answer>2\x1b[2J</answer>"
+    )
     status, out, err = ask(server.url, "a.jpg", "How many?")
     assert (status, out) == (0, "2[2J\n")
     assert "Zoom_In_Tool([250, 250, 750, 750]) → 120×60 px" in err
@@ -42,18 +44,20 @@ def test_the_answer_is_on_stdout_and_the_steps_on_stderr(provider, ask):
 
 
 def test_json_schema_pages_and_report_options(provider, ask, tmp_path):
-    (tmp_path / "doc.pdf").write_bytes(pdf([halves((100 * n, 100)) for n in (1, 2, 3)]))
+    (tmp_path / "doc.pdf").write_bytes(
+        pdf_bytes([draw_red_blue_halves((100 * n, 100)) for n in (1, 2, 3)])
+    )
     (tmp_path / "s.json").write_text('{"type": "object", "required": ["n"]}', "utf-16")
     server = provider('<answer>{"n": 2}</answer>')
     options = "--schema", "s.json", "--pages", "2-", "--report", "out/r.html"
     assert ask(server.url, "doc.pdf", *options, "a.jpg", "How many?")[:2] == (0, '{"n":2}\n')
-    assert len(images(server.requests[0])) == 3
+    assert len(request_images(server.requests[0])) == 3
     assert "How many?" in (tmp_path / "out" / "r.html").read_text()
     result = json.loads(ask(server.url, "a.jpg", "How many?", "--json", "--schema", "s.json")[1])
     assert (result["prediction"], result["extra_records"]["value"]) == ('{"n":2}', {"n": 2})
 
 
-def sparse(path):
+def write_sparse_file(path):
     with path.open("wb") as file:
         file.truncate(50 * 2**30)
 
@@ -66,7 +70,7 @@ def sparse(path):
         (lambda path: path.write_bytes(JPEG[:-300]), "cut off"),
         (lambda path: path.write_text("<html>403</html>"), "web page"),
         (lambda path: path.mkdir(), "directory"),
-        (sparse, "larger than the limit"),
+        (write_sparse_file, "larger than the limit"),
     ],
 )
 def test_a_bad_file_is_a_one_line_error_before_any_model_call(provider, ask, tmp_path, make, cause):
@@ -114,9 +118,9 @@ def test_a_failure_exits_with_1_and_still_writes_the_report(ask, tmp_path):
 
 def test_ctrl_c_stops_the_command_and_keeps_the_report(provider, tmp_path):
     asked, released = threading.Event(), threading.Event()
-    server = provider(zoom(), lambda _: asked.set() or (released.wait(60) and ANSWER))
+    server = provider(zoom_reply(), lambda _: asked.set() or (released.wait(60) and ANSWER))
     options = "--model", "m", "--base-url", server.url, "--report", "r.html"
-    command = in_a_process("ask", "a.jpg", "How many?", *options)
+    command = ovl_process_args("ask", "a.jpg", "How many?", *options)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert asked.wait(60)
         process.send_signal(signal.SIGINT)

@@ -15,7 +15,7 @@ import pytest
 
 from openvlharness.cli.main import run
 from openvlharness.models.pool import read_discovered_servers
-from tests.support.spatial_sets import layout
+from tests.support.spatial_datasets import published_layout
 
 pytestmark = pytest.mark.skipif(os.name != "posix" or not shutil.which("bash"), reason="needs bash")
 ROOT = Path(__file__).parents[2]
@@ -97,7 +97,7 @@ def wait_for(process, words):
 
 def test_a_run_resumes_after_its_server_and_its_job_end(cluster):
     (cluster.folder / "MMSI-Bench").mkdir()
-    for path, data in layout("mmsi")[1].items():
+    for path, data in published_layout("mmsi")[1].items():
         (cluster.folder / "MMSI-Bench" / path).write_bytes(data)
     model = "--handover=220", "--gpus=2", SCRIPTS / "model.sbatch", "gemma-4-31b", "some/checkpoint"
     assert cluster.chain("gemma", "2", *model).stdout == "101\n"

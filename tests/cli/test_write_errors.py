@@ -23,13 +23,15 @@ def run_limited(folder, limit, *words):
     return ran.stderr.splitlines()[-1]
 
 
-def solver(server):
+def solver_flags(server):
     return "--model", "m", "--base-url", server.url, "--strategy", "direct", "--quiet"
 
 
 def test_a_report_past_the_file_size_limit(provider, tmp_path):
     (report := tmp_path / "old.html").write_text("kept")
-    said = run_limited(tmp_path, 999, "ask", "Why?", *solver(provider("So.")), "--report", report)
+    said = run_limited(
+        tmp_path, 999, "ask", "Why?", *solver_flags(provider("So.")), "--report", report
+    )
     assert f"cannot write {report}: it would pass the file size limit; raise" in said
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("old.html", "kept")]
 
@@ -42,7 +44,7 @@ def test_a_job_or_run_past_the_file_size_limit(provider, tmp_path, command, limi
     rows = "".join(f"What is {n} + 0?,{n}\n" for n in range(60))
     (tmp_path / "q.csv").write_text(f"question,answer\n{rows}")
     out = tmp_path / "out"
-    said = run_limited(tmp_path, limit, *command.split(), out, *solver(provider("7")))
+    said = run_limited(tmp_path, limit, *command.split(), out, *solver_flags(provider("7")))
     assert f"cannot write {out}/" in said
     assert "ulimit -f" in said
 

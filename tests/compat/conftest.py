@@ -1,1 +1,1 @@
-from tests.support.text_tasks import no_task_variables, tiny  # noqa: F401
+from tests.support.text_tasks import no_task_variables, tiny_datasets  # noqa: F401

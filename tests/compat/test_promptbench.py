@@ -48,7 +48,7 @@ def environ(monkeypatch):
 
 
 @pytest.fixture
-def compat(capsys, tmp_path, monkeypatch):
+def run_compat(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def command(task, topology, *words):
@@ -59,11 +59,11 @@ def compat(capsys, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def native(compat):
+def native_command(run_compat):
     """The printed command's arguments, and the configuration that it names."""
 
     def translated(*words):
-        status, out, err = compat(*words, "--print-only")
+        status, out, err = run_compat(*words, "--print-only")
         assert status == 0, err
         _, *rest = shlex.split(out)
         length = 2 if rest[0] == "optimize" else 1
@@ -73,14 +73,16 @@ def native(compat):
     return translated
 
 
-def test_a_batch_runs_with_its_decoding_and_writes_its_records(provider, compat, environ, tiny):
+def test_a_batch_runs_with_its_decoding_and_writes_its_records(
+    provider, run_compat, environ, tiny_datasets
+):
     server = provider("Answer: A", key="secret", model="big")
     environ |= {"VLLM_BASE_URL": server.url, "MODEL_ID": "big", "OPENAI_API_KEY": "secret"}
     environ |= {"N_AGENTS": "5", "INDEPENDENT_N_AGENTS": "3", "TASK_MODEL_TOP_P": "0.5"}
     (prompts := Path("configs/prompts/independent/gpqa")).mkdir(parents=True)
     (prompts / "solver.txt").write_text("My own prompt.")
-    rows = "--batch", "--limit", "9", "--only", IDS["gpqa"], f"--set=folder={tiny}"
-    status, out, err = compat("gpqa", "independent", *rows, "--out", "rows.jsonl")
+    rows = "--batch", "--limit", "9", "--only", IDS["gpqa"], f"--set=folder={tiny_datasets}"
+    status, out, err = run_compat("gpqa", "independent", *rows, "--out", "rows.jsonl")
     assert (status, "accuracy 100.00" in out, len(server.requests)) == (0, True, 3), err
     sent = server.requests[0]
     options = "temperature", "top_p", "max_tokens", "repetition_penalty", "chat_template_kwargs"
@@ -94,17 +96,17 @@ def test_a_batch_runs_with_its_decoding_and_writes_its_records(provider, compat,
     assert wanted.items() <= record.items()
 
 
-def test_a_batch_with_no_answer_exits_with_1(provider, compat, environ, tiny):
+def test_a_batch_with_no_answer_exits_with_1(provider, run_compat, environ, tiny_datasets):
     server = provider(Http(400, {"error": {"message": "not allowed"}}))
     environ |= {"VLLM_BASE_URL": server.url, "MODEL_ID": "scripted"}
-    rows = "--only", IDS["gpqa"], f"--set=folder={tiny}"
-    status, out, err = compat("gpqa", "single", *rows, "--out", "rows.jsonl")
+    rows = "--only", IDS["gpqa"], f"--set=folder={tiny_datasets}"
+    status, out, err = run_compat("gpqa", "single", *rows, "--out", "rows.jsonl")
     assert (status, "accuracy" in out, "no row got an answer" in err) == (1, False, True), err
     assert json.loads(Path("rows.jsonl").read_text())["score"] is None
 
 
-def test_the_default_configuration_is_the_preset(native):
-    args, config = native("math", "sequential", "--batch", "--limit", "5", "--offset", "2")
+def test_the_default_configuration_is_the_preset(native_command):
+    args, config = native_command("math", "sequential", "--batch", "--limit", "5", "--offset", "2")
     assert (args.config, args.data, args.num_examples, args.offset) == (
         "promptbench",
         ["math"],
@@ -113,31 +115,41 @@ def test_the_default_configuration_is_the_preset(native):
     )
     assert config.services.models["orchestrator"].name == "Qwen/Qwen3.5-9B"
     assert list(Path().iterdir()) == []
-    assert native("math", "single")[0].num_examples == 1
+    assert native_command("math", "single")[0].num_examples == 1
 
 
 @pytest.mark.parametrize(("name", "key", "task", "topology"), VARIABLE_CASES)
-def test_each_variable_reaches_its_setting(native, environ, name, key, task, topology):
+def test_each_variable_reaches_its_setting(native_command, environ, name, key, task, topology):
     words = {"APIBANK_TOOLSEARCHER_SCORER": "keyword", "BFCL_CATEGORY": "parallel"}
     environ[name] = value = words.get(name, "1")
-    found = native(task, topology)[1].model_dump()
+    found = native_command(task, topology)[1].model_dump()
     for part in key.split("."):
         found = found[part]
     assert str(found).removesuffix(".0") == value
     if name not in COMMON_VARIABLES:
-        assert native("gpqa", "sequential")[0].config == "promptbench"
+        assert native_command("gpqa", "sequential")[0].config == "promptbench"
 
 
-def test_a_flag_overrides_its_variable(native, environ):
+def test_a_flag_overrides_its_variable(native_command, environ):
     environ |= {"APIBANK_LEVEL": "1"}
-    assert native("apibank", "single", "--level", "3")[1].evaluation.settings == {"level": "3"}
-    assert native("swe", "single", "--eval", "none")[1].evaluation.settings == {"run_tests": False}
+    assert native_command("apibank", "single", "--level", "3")[1].evaluation.settings == {
+        "level": "3"
+    }
+    assert native_command("swe", "single", "--eval", "none")[1].evaluation.settings == {
+        "run_tests": False
+    }
 
 
-def test_frameworks_become_options(native):
-    assert native("math", "centralized", "--framework", "autogen")[1].team.next_speaker == "model"
-    assert native("toolhop", "centralized", "--framework", "autogen")[1].team.next_speaker is None
-    _, config = native("math", "decentralized", "--framework", "openai_agents")
+def test_frameworks_become_options(native_command):
+    assert (
+        native_command("math", "centralized", "--framework", "autogen")[1].team.next_speaker
+        == "model"
+    )
+    assert (
+        native_command("toolhop", "centralized", "--framework", "autogen")[1].team.next_speaker
+        is None
+    )
+    _, config = native_command("math", "decentralized", "--framework", "openai_agents")
     assert (config.team.debate_history, config.team.vote_on) == ("fresh", "text")
     assert config.services.models["orchestrator"].repetition_penalty is None
 
@@ -156,17 +168,17 @@ def test_frameworks_become_options(native):
         ("bfcl single", {"BFCL_CATEGORY": "live"}, "BFCL_CATEGORY is 'live'"),
     ],
 )
-def test_invalid_flags_and_variables_are_reported(compat, environ, words, variables, why):
+def test_invalid_flags_and_variables_are_reported(run_compat, environ, words, variables, why):
     environ |= variables
-    status, _, err = compat(*words.split(), "--print-only")
+    status, _, err = run_compat(*words.split(), "--print-only")
     assert (status, why in err) == (2, True), err
 
 
-def test_a_method_makes_it_an_optimizers_job(native, environ):
+def test_a_method_makes_it_an_optimizers_job(native_command, environ):
     environ |= {"TASK_ENDPOINTS": "http://127.0.0.1:1,http://127.0.0.1:2", "TAVO_CREDIT": "0"}
     environ |= {"REQUEST_SEED": "7"}
     job = "--method", "tavo", "--model", "llama", "--seed", "0", "--budget", "50", "--out", "job"
-    args, config = native("bfcl", "centralized", "--framework", "autogen", *job)
+    args, config = native_command("bfcl", "centralized", "--framework", "autogen", *job)
     assert (args.method, args.seed, args.budget, args.framework) == ("tavo", 0, 50, "autogen")
     assert (args.model, args.base_url) == (
         PUBLISHED_TASK_MODELS["llama"],
@@ -174,4 +186,7 @@ def test_a_method_makes_it_an_optimizers_job(native, environ):
     )
     assert (args.method_set, config.agent.seed) == ([("credit", "0")], 7)
     assert args.reflection_base_url == "http://localhost:8200/v1"
-    assert native("bfcl", "centralized", "--framework", "autogen", *job)[0].config == args.config
+    assert (
+        native_command("bfcl", "centralized", "--framework", "autogen", *job)[0].config
+        == args.config
+    )

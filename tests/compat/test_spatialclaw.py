@@ -11,10 +11,10 @@ from openvlharness.cli.main import command_parser, run
 from openvlharness.compat.spatialclaw_config import SpatialClawSettings, model_presets
 from openvlharness.config.load import load_config
 from openvlharness.evaluation.identity import apply_benchmark_defaults
-from tests.support.code_agent import cell, confined
+from tests.support.code_agent import cell_reply, needs_confinement
 from tests.support.http import Http
-from tests.support.providers import images, text_of
-from tests.support.spatial_sets import layout, vector
+from tests.support.providers import request_images, text_of
+from tests.support.spatial_datasets import published_layout, read_vector_rows
 
 UNUSED_URL = "http://127.0.0.1:9/v1"  # nothing here contacts it
 # Each of SpatialClaw's settings: a value for its variable, and the native key and value.
@@ -106,12 +106,12 @@ def copy_data(name):
     del os.environ["LMUData"]  # noqa: SIM112
     os.environ["HF_HUB_OFFLINE"] = "1"
     folder = Path("data", benchmarks()[name].entry.folder)
-    for path, data in layout(name)[1].items():
+    for path, data in published_layout(name)[1].items():
         (file := folder / path).parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(data.encode() if isinstance(data, str) else data)
 
 
-def predictions(folder):
+def read_predictions(folder):
     return [json.loads(line) for line in Path(folder, "predictions.jsonl").read_text().splitlines()]
 
 
@@ -259,11 +259,11 @@ def test_sample_ids_override_random_sampling(translate):
     assert (native.ids, native.num_examples, native.shuffle) == (["7", "8"], None, False)
 
 
-@confined
+@needs_confinement
 def test_the_agent_runs_on_discovered_servers_and_a_second_run_deletes_nothing(provider, capsys):
     copy_data("cvbench")
     code = "ReturnAnswer('B' if len(InputImages_1) == len(InputImages_2) == 2 else 'X')"
-    server = provider(cell(code), model="gemma-4-31b", key="bearer")
+    server = provider(cell_reply(code), model="gemma-4-31b", key="bearer")
     entry = {"ip": "127.0.0.1", "port": server.url.rpartition(":")[2]}
     write_settings("serve.json", **{"gemma-4-31b": {"1": entry}})
     os.environ["SPATIAL_AGENT_TOOLS_TO_USE"] = "Reconstruct"
@@ -271,9 +271,9 @@ def test_the_agent_runs_on_discovered_servers_and_a_second_run_deletes_nothing(p
 
     assert run(words) == 0
     assert "Running: LMUData=data ovl eval --config work_dir/" in capsys.readouterr().err
-    rows = vector("cvbench")
+    rows = read_vector_rows("cvbench")
     random.Random(42).shuffle(rows)
-    first = predictions("work_dir/spatial_cvbench_gemma-4-31b")
+    first = read_predictions("work_dir/spatial_cvbench_gemma-4-31b")
     assert {line["sample_id"]: (line["content"], line["result"]) for line in first} == {
         str(row["id"]): ("B", row["answer"] == "B") for row in rows[:3]
     }
@@ -283,8 +283,8 @@ def test_the_agent_runs_on_discovered_servers_and_a_second_run_deletes_nothing(p
     assert run([*words, "--resume"]) == 0
     assert len(server.requests) == asked
     assert run([*words[:-1], "1"]) == 0
-    assert len(predictions("work_dir/spatial_cvbench_gemma-4-31b_2")) == 1
-    assert predictions("work_dir/spatial_cvbench_gemma-4-31b") == first
+    assert len(read_predictions("work_dir/spatial_cvbench_gemma-4-31b_2")) == 1
+    assert read_predictions("work_dir/spatial_cvbench_gemma-4-31b") == first
 
 
 def test_the_baseline_asks_once_for_a_number_without_vllms_options(provider):
@@ -293,11 +293,11 @@ def test_the_baseline_asks_once_for_a_number_without_vllms_options(provider):
     words = "compat spatialclaw cot_baseline --dataset vsibench --model qwen3.6-27b --limit 1"
     assert run([*words.split(), "--llm_base_url", server.url, "--max_frames", "4"]) == 0
     (request,) = server.requests
-    assert len(images(request)) == 4
+    assert len(request_images(request)) == 4
     assert "one number" in text_of(request)
     assert request["temperature"] == 0.6
     assert "chat_template_kwargs" not in request
-    assert predictions("work_dir/cot_vsibench_qwen3.6-27b")[0]["result"] == 1
+    assert read_predictions("work_dir/cot_vsibench_qwen3.6-27b")[0]["result"] == 1
 
 
 def test_a_run_with_no_answer_exits_with_1(provider, capsys):
@@ -306,4 +306,6 @@ def test_a_run_with_no_answer_exits_with_1(provider, capsys):
     words = "compat spatialclaw cot_baseline --dataset cvbench --model qwen3.6-27b --limit 2"
     assert run([*words.split(), "--llm_base_url", server.url]) == 1
     assert "no row got an answer" in capsys.readouterr().err
-    assert {line["result"] for line in predictions("work_dir/cot_cvbench_qwen3.6-27b")} == {None}
+    assert {line["result"] for line in read_predictions("work_dir/cot_cvbench_qwen3.6-27b")} == {
+        None
+    }

@@ -32,12 +32,12 @@ def _empty_directory_and_shell_keys(monkeypatch, tmp_path):
         yield
 
 
-def loaded(notices=None, **values):
+def load_dotenv(notices=None, **values):
     Path(".env").write_text("".join(f"{name}={value}\n" for name, value in values.items()))
     return dotenv_loaded(([] if notices is None else notices).append)
 
 
-def model(**entry):
+def model_config(**entry):
     return {"services": {"models": {"main": {"name": "m", **entry}}}}
 
 
@@ -70,20 +70,20 @@ def test_a_server_from_dotenv_gets_only_the_key_from_dotenv(provider, capsys, do
 )
 def test_variables_off_the_allow_list_are_ignored_and_reported(name):
     os.environ.pop(name, None)
-    with loaded(notices := [], **{name: "image_search"}):
+    with load_dotenv(notices := [], **{name: "image_search"}):
         assert name not in os.environ
     assert f"ignored {name} (" in notices[0]
 
 
 def test_dotenv_sets_only_variables_that_the_shell_left_unset():
-    with loaded(
+    with load_dotenv(
         ANTHROPIC_API_KEY=DOTENV_KEY, OPENAI_API_KEY=DOTENV_KEY, OVL_TOOLS="ocr,zoom", MY_NAME="big"
     ):
         assert (
             resolve_model(load_config({}, ConfigOverrides(model="anthropic/any"))).key == DOTENV_KEY
         )
         assert resolve_model(load_config({}, ConfigOverrides(model="openai/any"))).key == SHELL_KEY
-        config = load_config(model(name="${MY_NAME}", base=USER_URL))
+        config = load_config(model_config(name="${MY_NAME}", base=USER_URL))
     assert config.capabilities.tools.model_fields_set == {"ocr", "zoom"}
     assert (config.services.models["main"].name, resolve_model(config).key) == ("big", SHELL_KEY)
 
@@ -111,7 +111,9 @@ def test_a_server_does_not_take_its_token_from_dotenv(monkeypatch, command, name
     "value", ["${OPENAI_API_KEY}", "x${OPENAI_API_KEY:-y}", "${NOPE:-$}{OPENAI_API_KEY}", "${VIA}"]
 )
 def test_a_value_cannot_copy_the_shells_variables(value):
-    with loaded(notices := [], VIA="${OPENAI_API_KEY}", OVL_MODEL=value, OVL_BASE_URL=DOTENV_URL):
+    with load_dotenv(
+        notices := [], VIA="${OPENAI_API_KEY}", OVL_MODEL=value, OVL_BASE_URL=DOTENV_URL
+    ):
         assert "OVL_MODEL" not in os.environ
     assert "OVL_MODEL" in notices[0].partition("ignored")[2]
 
@@ -126,38 +128,39 @@ def test_other_programs_syntax_is_parsed_or_skipped():
 
 @pytest.mark.parametrize("key", [None, "${OPENAI_API_KEY}", SHELL_KEY])
 def test_a_configured_key_is_not_sent_to_a_url_from_dotenv(key):
-    data = model(base="http://${HOST}/v1", key=key)
+    data = model_config(base="http://${HOST}/v1", key=key)
     data["services"]["client"] = {"base_url": "http://${HOST}", "key": key}
     data["services"]["tools"] = {"sam3_segment": {"server_url": "http://${HOST}", "token": key}}
-    with loaded(HOST="127.0.0.1:9", OVL_BASE_URL=DOTENV_URL):
+    with load_dotenv(HOST="127.0.0.1:9", OVL_BASE_URL=DOTENV_URL):
         config = load_config(data)
         assert resolve_model(config).key == ""
         assert server_token(config.services.client.key, "") == ""
         assert server_token(config.services.tools.sam3_segment.token, "") == ""
-        assert resolve_model(load_config(model(key=key))).key == ""
+        assert resolve_model(load_config(model_config(key=key))).key == ""
         assert (
-            resolve_model(load_config(model(), ConfigOverrides(base_url=USER_URL))).key == SHELL_KEY
+            resolve_model(load_config(model_config(), ConfigOverrides(base_url=USER_URL))).key
+            == SHELL_KEY
         )
 
 
 def test_dotenv_neither_redirects_a_hosted_model_nor_picks_the_provider_for_a_key():
-    with mock.patch.dict(os.environ, OVL_MODEL="openai/any"), loaded(OVL_BASE_URL=DOTENV_URL):
+    with mock.patch.dict(os.environ, OVL_MODEL="openai/any"), load_dotenv(OVL_BASE_URL=DOTENV_URL):
         assert resolve_model(load_config()).base == "https://api.openai.com/v1"
-    with loaded(OVL_MODEL="ollama/any"):
+    with load_dotenv(OVL_MODEL="ollama/any"):
         for name in (None, "${OVL_MODEL}"):
-            assert resolve_model(load_config(model(name=name, key=SHELL_KEY))).key == ""
+            assert resolve_model(load_config(model_config(name=name, key=SHELL_KEY))).key == ""
 
 
 def test_a_variable_from_dotenv_cannot_disable_a_safeguard():
     data = {"services": {"tools": {"python_executor_local": {"unconfined": "${LOOSE}"}}}}
-    with loaded(LOOSE="true"), pytest.raises(ConfigError, match="LOOSE may not come from"):
+    with load_dotenv(LOOSE="true"), pytest.raises(ConfigError, match="LOOSE may not come from"):
         load_config(data)
 
 
 @pytest.mark.parametrize(
     "data",
     [
-        model(base=DOTENV_URL, key="${NVIDIA_API_KEY}"),
+        model_config(base=DOTENV_URL, key="${NVIDIA_API_KEY}"),
         {"services": {"tools": {"python_executor_local": {"unconfined": True}}}},
         {"services": {"client": {"base_url": "http://127.0.0.1:9"}}},
         {"evaluation": {"allow_code": True}},
@@ -169,7 +172,7 @@ def test_a_variable_from_dotenv_cannot_disable_a_safeguard():
 )
 def test_an_unsafe_configuration_named_by_dotenv_is_ignored(data):
     Path("c.json").write_text(json.dumps(data))
-    with loaded(notices := [], OVL_CONFIG="c.json"):
+    with load_dotenv(notices := [], OVL_CONFIG="c.json"):
         assert load_config() == load_config({})
     assert "give --config" in notices[0]
 
@@ -178,9 +181,9 @@ def test_an_unsafe_configuration_named_by_dotenv_is_ignored(data):
     ("key", "sent"), [("${OPENAI_API_KEY}", DOTENV_KEY), ("k", "k"), (None, "")]
 )
 def test_a_safe_configuration_named_by_dotenv_gets_only_keys_from_dotenv(key, sent):
-    data = model(base=DOTENV_URL, key=key) | {"agent": {"max_iterations": 2}}
+    data = model_config(base=DOTENV_URL, key=key) | {"agent": {"max_iterations": 2}}
     Path("c.json").write_text(json.dumps(data))
-    with loaded(OVL_CONFIG="c.json", OPENAI_API_KEY=DOTENV_KEY):
+    with load_dotenv(OVL_CONFIG="c.json", OPENAI_API_KEY=DOTENV_KEY):
         config = load_config()
         assert (config.agent.max_iterations, resolve_model(config).key) == (2, sent)
 
@@ -191,11 +194,11 @@ def test_judge_reflection_and_drafting_servers_from_dotenv_get_no_shell_key(dote
     addresses = ("JUDGE_API_BASE", "REFLECTION_MODEL_BASE_URL", "PROMPT_GEN_BASE_URL")
     job = ["--method", "gepa", "--dataset", "d", "--out", "o", "--model", "m"]
     job = main.command_parser("optimize run").parse_args(job)
-    with loaded(JUDGE_MODEL="j", **dict.fromkeys(addresses, DOTENV_URL), **keys):
+    with load_dotenv(JUDGE_MODEL="j", **dict.fromkeys(addresses, DOTENV_URL), **keys):
         assert load_judge_config().model_service().key == dotenv_key
         assert (_job_spec_from_args(job).reflection.key or "") == dotenv_key
         assert _drafting_model_entry(mock.Mock(model="m", base_url=None))["key"] == dotenv_key
-    with loaded(OVL_BASE_URL=DOTENV_URL, **keys):  # the reflection model shares this server
+    with load_dotenv(OVL_BASE_URL=DOTENV_URL, **keys):  # the reflection model shares this server
         assert (_job_spec_from_args(job).reflection.key or "") == dotenv_key
 
 
@@ -223,13 +226,13 @@ def test_compat_commands_send_no_shell_key_to_a_server_from_dotenv(
 
     monkeypatch.setattr("openvlharness.cli.evaluate.eval_command", evaluate)
     monkeypatch.setattr("openvlharness.compat.spatialclaw.write_predictions", mock.Mock())
-    with loaded(**values, **({"OPENAI_API_KEY": dotenv_key} if dotenv_key else {})):
+    with load_dotenv(**values, **({"OPENAI_API_KEY": dotenv_key} if dotenv_key else {})):
         main.run(["compat", *command.split()])
     assert [key.replace("bearer", "") for key in sent] == [dotenv_key]
 
 
 def test_a_file_does_not_replace_the_preset_of_its_name():
-    Path("promptbench").write_text(json.dumps(model(base=DOTENV_URL)))
+    Path("promptbench").write_text(json.dumps(model_config(base=DOTENV_URL)))
     Path("judge").write_text(json.dumps({"model_name": "theirs", "api_base": DOTENV_URL}))
     assert (
         "main"
@@ -244,7 +247,9 @@ def test_a_file_does_not_replace_the_preset_of_its_name():
 
 def test_a_presets_server_list_gets_the_shells_key_only_when_named():
     preset = "spatialclaw_gemma-4-31b"
-    with loaded(**{f"{n}_SERVER_URL": USER_URL[:-3] for n in ("TOOL", "SAM3", "DEPTH_ESTIMATION")}):
+    with load_dotenv(
+        **{f"{n}_SERVER_URL": USER_URL[:-3] for n in ("TOOL", "SAM3", "DEPTH_ESTIMATION")}
+    ):
         assert resolve_model(load_config(preset)).key == ""
         assert (
             resolve_model(load_config(preset, ConfigOverrides(base_url="serve.json"))).key
@@ -264,15 +269,15 @@ def test_python_dash_m_imports_nothing_from_the_current_folder(module):
 
 
 def test_the_notice_names_the_servers_of_a_configuration_from_dotenv():
-    Path("c.json").write_text(json.dumps(model(base=[DOTENV_URL, "${SECOND}"])))
-    with loaded(notices := [], OVL_CONFIG="c.json", SECOND=USER_URL):
+    Path("c.json").write_text(json.dumps(model_config(base=[DOTENV_URL, "${SECOND}"])))
+    with load_dotenv(notices := [], OVL_CONFIG="c.json", SECOND=USER_URL):
         assert "OVL_CONFIG (c.json, 127.0.0.1:9, 127.0.0.2:9)" in notices[0]
         assert "gets your questions and images" in notices[0]
 
 
 @pytest.mark.skipif(not hasattr(os, "getuid"), reason="needs user ids")
 def test_a_file_of_another_account_is_ignored(monkeypatch):
-    loading = loaded(notices := [], OVL_BASE_URL=DOTENV_URL)
+    loading = load_dotenv(notices := [], OVL_BASE_URL=DOTENV_URL)
     if os.getuid() == 0:  # root's files are trusted
         os.chown(".env", 54321, -1)
     monkeypatch.setattr(os, "getuid", lambda: 54322)

@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from tests.support.evaluations import command, doubles, solver_flags
+from tests.support.evaluations import run_command, solver_flags, write_doubling_dataset
 
 
 @pytest.fixture(autouse=True)
@@ -15,21 +15,21 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def ovl(capsys):
-    return lambda *words: command(capsys, *words)
+    return lambda *words: run_command(capsys, *words)
 
 
 @pytest.fixture
-def evaluated(ovl):
+def run_eval(ovl):
     return lambda server, data, *flags: ovl("eval", "--data", data, *solver_flags(server), *flags)
 
 
 @pytest.fixture
-def ten(tmp_path):
-    return doubles(tmp_path / "ten.jsonl", 10)
+def ten_row_dataset(tmp_path):
+    return write_doubling_dataset(tmp_path / "ten.jsonl", 10)
 
 
 @pytest.fixture
-def impatient(tmp_path):
+def no_retry_flags(tmp_path):
     """Flags for a solver that does not retry."""
     (file := tmp_path / "impatient.yaml").write_text("services: {models: {main: {retry: 0}}}")
     return "--config", file

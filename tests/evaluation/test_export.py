@@ -12,32 +12,35 @@ import pytest
 from openvlharness.base.delimited import escape_formula, unescape_formula
 from openvlharness.benchmarks.tables import read_table
 from openvlharness.evaluation.export import write_workbook
-from tests.support.evaluations import number_in, write_rows
+from tests.support.evaluations import row_number_in, write_rows
 
 TEXTS = ["@SUM(A1)", "+cmd|calc", "'=quoted", "-7", "Łódź 서울"]
 
 
 @pytest.fixture
-def exported(provider, evaluated, monkeypatch):
+def exported_run(provider, run_eval, monkeypatch):
     monkeypatch.setenv("PRED_FORMAT", "tsv")
     rows = [{"question": f"twice {n}", "answer": text} for n, text in enumerate(TEXTS)]
-    server = provider(lambda body: f"<answer>{TEXTS[number_in(body)]}</answer>")
-    return evaluated(server, write_rows(Path("texts.jsonl"), rows), "--json").folder
+    server = provider(lambda body: f"<answer>{TEXTS[row_number_in(body)]}</answer>")
+    return run_eval(server, write_rows(Path("texts.jsonl"), rows), "--json").folder
 
 
-def test_tsv_runs_no_formula_and_names_its_encoding(exported):
-    with (exported / "scripted.tsv").open(encoding="utf-8-sig", newline="") as file:
+def test_tsv_runs_no_formula_and_names_its_encoding(exported_run):
+    with (exported_run / "scripted.tsv").open(encoding="utf-8-sig", newline="") as file:
         cells = [row["prediction"] for row in csv.DictReader(file, delimiter="\t")]
     assert cells == ["'@SUM(A1)", "'+cmd|calc", "''=quoted", "-7", "Łódź 서울"]
     for name in ("scripted.tsv", "scripted_per_row.csv"):
-        assert (exported / name).read_bytes().startswith(codecs.BOM_UTF8)
-    assert (exported / "scripted_acc.csv").read_bytes().startswith(b"breakdown,")
+        assert (exported_run / name).read_bytes().startswith(codecs.BOM_UTF8)
+    assert (exported_run / "scripted_acc.csv").read_bytes().startswith(b"breakdown,")
 
 
-def test_an_exported_tsv_round_trips(exported, ovl):
-    rows = list(read_table(exported / "scripted.tsv"))
+def test_an_exported_tsv_round_trips(exported_run, ovl):
+    rows = list(read_table(exported_run / "scripted.tsv"))
     assert [(row.text("answer"), row.text("prediction")) for row in rows] == [(t, t) for t in TEXTS]
-    assert json.loads(ovl("score", "auto", exported / "scripted.tsv", "--json").out)["score"] == 100
+    assert (
+        json.loads(ovl("score", "auto", exported_run / "scripted.tsv", "--json").out)["score"]
+        == 100
+    )
 
 
 @pytest.mark.parametrize("text", ["=A1", " =A1", "\t1", "''-x", "'tis", "-1e3", "a=b", ""])

@@ -3,15 +3,20 @@ from pathlib import Path
 import pytest
 
 from openvlharness import Grade, Scorer, evaluate
-from tests.support.evaluations import asked, doubler, doubles, number_in
+from tests.support.evaluations import (
+    doubling_model,
+    requested_row_numbers,
+    row_number_in,
+    write_doubling_dataset,
+)
 from tests.support.http import Http
 
 RIGHT, WRONG = "verdict: correct", "verdict: incorrect"
 
 
 @pytest.fixture
-def four(tmp_path):
-    return doubles(tmp_path / "four.jsonl", 4)
+def four_row_dataset(tmp_path):
+    return write_doubling_dataset(tmp_path / "four.jsonl", 4)
 
 
 def judged_by(server, key="empty"):
@@ -22,65 +27,73 @@ def judged_by(server, key="empty"):
 
 
 @pytest.mark.parametrize("failure", ["", Http(500, {"error": {"message": "oops"}})])
-def test_a_judge_failure_is_counted_separately_and_retried(provider, evaluated, ovl, four, failure):
+def test_a_judge_failure_is_counted_separately_and_retried(
+    provider, run_eval, ovl, four_row_dataset, failure
+):
     replies = [RIGHT, RIGHT, WRONG, failure]
-    judge = provider(lambda body: replies[number_in(body)])
-    ran = evaluated(provider(doubler()), four, *judged_by(judge))
+    judge = provider(lambda body: replies[row_number_in(body)])
+    ran = run_eval(provider(doubling_model()), four_row_dataset, *judged_by(judge))
     assert "accuracy 50.00" in ran.out
     assert "Unjudged: 1 row, counted as wrong" in ran.out
 
     replies[3], judge.requests[:] = RIGHT, []
-    again = ovl("eval", "--mode", "eval", "--data", four, "--json").summary
-    assert (again["score"], again["unjudged"], asked(judge)) == (75, None, [3])
+    again = ovl("eval", "--mode", "eval", "--data", four_row_dataset, "--json").summary
+    assert (again["score"], again["unjudged"], requested_row_numbers(judge)) == (75, None, [3])
 
 
-def test_a_dataset_with_no_score_fails_the_command(provider, evaluated, four):
-    ran = evaluated(provider(doubler()), four, *judged_by(provider("Hmm.")))
+def test_a_dataset_with_no_score_fails_the_command(provider, run_eval, four_row_dataset):
+    ran = run_eval(provider(doubling_model()), four_row_dataset, *judged_by(provider("Hmm.")))
     assert ran.status == 1
     assert "four yields no score" in ran.err
 
 
-def test_a_judge_from_the_environment_is_used_only_when_named(provider, evaluated, four):
+def test_a_judge_from_the_environment_is_used_only_when_named(provider, run_eval, four_row_dataset):
     judge = provider(WRONG)
     Path(".env").write_text(f"JUDGE_MODEL=wise\nJUDGE_API_BASE={judge.url}\n")
-    assert evaluated(provider(doubler()), four, "--json").summary["score"] == 100
+    assert run_eval(provider(doubling_model()), four_row_dataset, "--json").summary["score"] == 100
     assert judge.requests == []
-    summary = evaluated(provider(doubler()), four, "--scorer", "judge", "--json").summary
+    summary = run_eval(
+        provider(doubling_model()), four_row_dataset, "--scorer", "judge", "--json"
+    ).summary
     assert (summary["score"], summary["judge"]) == (0, "wise")
 
 
-def test_infer_mode_then_eval_mode(provider, evaluated, ovl, four):
+def test_infer_mode_then_eval_mode(provider, run_eval, ovl, four_row_dataset):
     flags = judged_by(provider(RIGHT, key="sk-judge-key"), key="sk-judge-key")
-    ran = evaluated(provider(doubler()), four, *flags, "--mode", "infer", "--json")
+    ran = run_eval(
+        provider(doubling_model()), four_row_dataset, *flags, "--mode", "infer", "--json"
+    )
     assert (ran.status, ran.summary["metric"]) == (0, None)
     later = "eval", "--mode", "eval", "--run-dir", ran.folder.parent
     assert "is not stored; give --judge-config" in ovl(*later).err
     assert "accuracy 100.00" in ovl(*later, *flags[2:]).out
 
 
-def test_scoring_later_does_not_guess_between_models(provider, evaluated, ovl, four):
-    evaluated(provider(doubler(wrong={0})), four, "--mode", "infer")
-    evaluated(provider(doubler()), four, "--mode", "infer", "--model", "other")
-    later = "eval", "--mode", "eval", "--data", four
+def test_scoring_later_does_not_guess_between_models(provider, run_eval, ovl, four_row_dataset):
+    run_eval(provider(doubling_model(wrong={0})), four_row_dataset, "--mode", "infer")
+    run_eval(provider(doubling_model()), four_row_dataset, "--mode", "infer", "--model", "other")
+    later = "eval", "--mode", "eval", "--data", four_row_dataset
     assert "has runs of other and scripted" in ovl(*later).err
     assert "accuracy 75.00" in ovl(*later, "--model", "scripted").out
 
 
-def test_a_fixed_scorer_rescores_the_stored_answers(provider, agent_for, four):
+def test_a_fixed_scorer_rescores_the_stored_answers(provider, agent_for, four_row_dataset):
     class Mine(Scorer):
         worth = 0.0
 
         async def grade(self, row, attempt, resources):
             return Grade(self.worth)
 
-    agent = agent_for(server := provider(doubler()))
-    assert evaluate(four, agent, scorer=Mine()).score == 0
+    agent = agent_for(server := provider(doubling_model()))
+    assert evaluate(four_row_dataset, agent, scorer=Mine()).score == 0
     Mine.worth = 1.0
-    assert evaluate(four, agent, scorer=Mine(), resume=True).score == 100
+    assert evaluate(four_row_dataset, agent, scorer=Mine(), resume=True).score == 100
     assert len(server.requests) == 4
 
 
-def test_a_rejected_judge_key_names_its_variable(provider, evaluated, four):
+def test_a_rejected_judge_key_names_its_variable(provider, run_eval, four_row_dataset):
     judge = provider(RIGHT, key="right-key", may_refuse=True)
-    ran = evaluated(provider(doubler()), four, *judged_by(judge, key="wrong-key"), "--json")
+    ran = run_eval(
+        provider(doubling_model()), four_row_dataset, *judged_by(judge, key="wrong-key"), "--json"
+    )
     assert ran.summary["unjudged"]["example"].endswith("set JUDGE_API_KEY")

@@ -8,7 +8,13 @@ import pytest
 from openvlharness import build_agent, evaluate
 from openvlharness.compat.spatialclaw import write_predictions
 from openvlharness.evaluation.summary import Summary
-from tests.support.evaluations import asked, doubler, number_in, solver_flags, write_rows
+from tests.support.evaluations import (
+    doubling_model,
+    requested_row_numbers,
+    row_number_in,
+    solver_flags,
+    write_rows,
+)
 from tests.support.http import Http
 
 REFUSED = Http(422, {"error": {"message": "this request is not allowed"}})
@@ -16,12 +22,12 @@ REFUSED = Http(422, {"error": {"message": "this request is not allowed"}})
 
 def refusing_tools(rows=range(10)):
     return lambda body: (
-        REFUSED if body.get("tools") and number_in(body) in rows else doubler()(body)
+        REFUSED if body.get("tools") and row_number_in(body) in rows else doubling_model()(body)
     )
 
 
-def test_a_run_with_no_answer_fails_and_has_no_score_anywhere(provider, evaluated, ten):
-    ran = evaluated(provider(REFUSED), ten, "--run-dir", "run", "--repeats", 2)
+def test_a_run_with_no_answer_fails_and_has_no_score_anywhere(provider, run_eval, ten_row_dataset):
+    ran = run_eval(provider(REFUSED), ten_row_dataset, "--run-dir", "run", "--repeats", 2)
     assert ran.status == 1
     assert "no row got an answer" in ran.err
     assert "this request is not allowed" in ran.err
@@ -35,29 +41,33 @@ def test_a_run_with_no_answer_fails_and_has_no_score_anywhere(provider, evaluate
     assert {json.loads(line)["result"] for line in lines} == {None}
 
 
-def test_an_unanswered_run_fails_rescoring_and_is_rerun_on_resume(provider, evaluated, ovl, ten):
-    evaluated(provider(REFUSED), ten, "--run-dir", "run")
+def test_an_unanswered_run_fails_rescoring_and_is_rerun_on_resume(
+    provider, run_eval, ovl, ten_row_dataset
+):
+    run_eval(provider(REFUSED), ten_row_dataset, "--run-dir", "run")
     assert ovl("eval", "--mode", "eval", "--run-dir", "run").status == 1
-    ran = evaluated(server := provider(doubler()), ten, "--run-dir", "run", "--json")
+    ran = run_eval(
+        server := provider(doubling_model()), ten_row_dataset, "--run-dir", "run", "--json"
+    )
     assert (ran.status, ran.summary["score"], ran.summary["error"]) == (0, 100, None)
-    assert asked(server) == list(range(10))
+    assert requested_row_numbers(server) == list(range(10))
 
 
-def test_a_batch_job_of_unreadable_files_fails(provider, evaluated):
+def test_a_batch_job_of_unreadable_files_fails(provider, run_eval):
     Path("inbox").mkdir()
     Path("inbox/cut.png").write_bytes(b"\x89PNG\r\n\x1a\n")
-    ran = evaluated(provider("red"), "inbox", "--question", "Colour?")
+    ran = run_eval(provider("red"), "inbox", "--question", "Colour?")
     assert (ran.status, "predicted" in ran.out, "cut.png" in ran.err) == (1, False, True)
 
 
-def test_one_answer_is_enough_for_a_score(provider, evaluated, ten):
-    ran = evaluated(provider(refusing_tools(range(9))), ten, "--json")
+def test_one_answer_is_enough_for_a_score(provider, run_eval, ten_row_dataset):
+    ran = run_eval(provider(refusing_tools(range(9))), ten_row_dataset, "--json")
     assert (ran.status, ran.summary["score"], ran.summary["answered"]) == (0, 10, 1)
 
 
-def test_evaluate_returns_the_error_and_no_score(provider, runtime, ten):
+def test_evaluate_returns_the_error_and_no_score(provider, runtime, ten_row_dataset):
     agent = build_agent(model="m", base_url=provider(REFUSED).url, tools=["zoom"], runtime=runtime)
-    summary = evaluate(ten, agent)
+    summary = evaluate(ten_row_dataset, agent)
     assert (summary.score, summary.answered) == (None, 0)
     assert "this request is not allowed" in summary.error
 
@@ -69,28 +79,32 @@ def test_evaluate_returns_the_error_and_no_score(provider, runtime, ten):
     assert Summary.read(summary.folder) == summary
 
 
-def test_a_side_with_no_answer_gets_no_verdict(provider, evaluated, ovl, ten):
-    ran = evaluated(server := provider(refusing_tools()), ten, "--baseline", "--run-dir", "tools")
+def test_a_side_with_no_answer_gets_no_verdict(provider, run_eval, ovl, ten_row_dataset):
+    ran = run_eval(
+        server := provider(refusing_tools()), ten_row_dataset, "--baseline", "--run-dir", "tools"
+    )
     assert (ran.status, "points" in ran.out) == (1, False)
     assert all(body.get("tools") for body in server.requests)  # the baseline is not paid for
-    evaluated(server, ten, "--strategy", "direct", "--run-dir", "direct")
+    run_eval(server, ten_row_dataset, "--strategy", "direct", "--run-dir", "direct")
     ran = ovl("compare", "direct", "tools")
     assert (ran.status, ran.out, "no row got an answer" in ran.err) == (1, "", True)
 
 
 @pytest.mark.parametrize(("failures", "warns"), [(7, True), (5, False)])
-def test_a_side_that_mostly_failed_is_named_first(provider, evaluated, ovl, ten, failures, warns):
+def test_a_side_that_mostly_failed_is_named_first(
+    provider, run_eval, ovl, ten_row_dataset, failures, warns
+):
     server = provider(refusing_tools(range(failures)))
-    ran = evaluated(server, ten, "--baseline", "--run-dir", "run")
+    ran = run_eval(server, ten_row_dataset, "--baseline", "--run-dir", "run")
     compared = ovl("compare", "run_direct", "run", "--html", "page.html")
     for text in (ran.out, compared.out):
         assert text.startswith("Warning: tools failed on 7 of 10 rows") == warns
     assert ("failed on 7 of 10" in Path("page.html").read_text()) == warns
 
 
-def test_a_sweep_runs_its_other_cells_and_fails(provider, ovl, ten):
+def test_a_sweep_runs_its_other_cells_and_fails(provider, ovl, ten_row_dataset):
     flags = *solver_flags(provider(refusing_tools())), "--topology", "none", "--baseline", "--json"
-    ran = ovl("sweep", "--data", ten, *flags)
+    ran = ovl("sweep", "--data", ten_row_dataset, *flags)
     assert [cell["score"] for cell in json.loads(ran.out)["cells"]] == [100, None]
     assert (ran.status, "no row got an answer" in ran.err) == (1, True)
 

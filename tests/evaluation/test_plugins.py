@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 from tests.support.evaluations import write_rows
-from tests.support.providers import Say, text_of
+from tests.support.providers import ScriptedReply, text_of
 
 CONFIG = "capabilities: {plugins: [colour], tools: {ocr: {backend: labels}}}"
 
@@ -20,7 +20,7 @@ def test_an_installed_package_adds_a_tool_a_backend_a_scorer_and_a_benchmark(
 
     def reply(body):
         if "64 pixels wide" not in (heard := text_of(body)):
-            return Say(calls=[("colour", {}), ("OCR_Tool", {})])
+            return ScriptedReply(calls=[("colour", {}), ("OCR_Tool", {})])
         return "ruby" if "It is (255, 0, 0)." in heard else "navy"
 
     solver = "--config", "agent.yaml", "--model", "m", "--base-url", provider(reply).url

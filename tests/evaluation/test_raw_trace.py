@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from openvlharness import build_agent, load_agent_config
 from openvlharness.api import generation
-from tests.support.evaluations import PICTURE, doubles, number_in
+from tests.support.evaluations import PICTURE, row_number_in, write_doubling_dataset
 from tests.support.http import Http
 
 SEEN = "<|vision_start|><|image_pad|><|image_pad|><|vision_end|>"
@@ -40,21 +40,21 @@ def encode(tmp_path, monkeypatch):
     generation.load_trace_tokenizer.cache_clear()
 
 
-def replying(prompts, encode):
+def token_model(prompts, encode):
     def reply(body):
         assert body["return_token_ids"] is True
         message = {"role": "assistant", "content": "<answer>0</answer>"}
         choice = {"message": message, "token_ids": encode(message["content"])}
-        return Http(200, {"choices": [choice], "prompt_token_ids": prompts[number_in(body)]})
+        return Http(200, {"choices": [choice], "prompt_token_ids": prompts[row_number_in(body)]})
 
     return reply
 
 
-def test_each_row_has_its_trace_or_the_reason_why_not(provider, evaluated, encode, tmp_path):
+def test_each_row_has_its_trace_or_the_reason_why_not(provider, run_eval, encode, tmp_path):
     prompts = [encode(PROMPT.format(SEEN)), encode(PROMPT.format("")), None, [10**6], encode("Hi")]
-    data = doubles(tmp_path / "rows.jsonl", 5, image=PICTURE)
+    data = write_doubling_dataset(tmp_path / "rows.jsonl", 5, image=PICTURE)
     flags = "--model", "qwen3-vl-8b-instruct", "--save-raw-trace", "--json"
-    ran = evaluated(provider(replying(prompts, encode)), data, *flags)
+    ran = run_eval(provider(token_model(prompts, encode)), data, *flags)
     traces = ran.folder / "raw_traces"
     _, user, assistant = json.loads((traces / "r0.json").read_text())["messages"]
     assert user["content"] == [
@@ -70,7 +70,7 @@ def test_each_row_has_its_trace_or_the_reason_why_not(provider, evaluated, encod
 
 
 def test_generate_returns_the_trace(provider, encode, runtime):
-    server = provider(replying([encode(PROMPT.format(SEEN))], encode))
+    server = provider(token_model([encode(PROMPT.format(SEEN))], encode))
     config = {"services": {"models": {"m": {"alias": "qwen3-vl-8b-instruct", "base": server.url}}}}
     agent = build_agent(load_agent_config(config, save_raw_trace=True), tools=[], runtime=runtime)
     result = agent.generate([f"data:image/png;base64,{PICTURE}", "twice 0"], task_id=7)

@@ -18,36 +18,34 @@ from openvlharness.evaluation.store import ResultStore
 from openvlharness.trajectory.report import restore_images
 from tests.support.evaluations import (
     PICTURE,
-    asked,
-    doubler,
-    doubles,
-    number_in,
+    doubling_model,
+    read_stored_results,
+    requested_row_numbers,
+    row_number_in,
     solver_flags,
-    stored,
+    write_doubling_dataset,
     write_rows,
 )
-from tests.support.http import Http, serving
-from tests.support.images import file_bytes, near
-from tests.support.providers import call, images, text_of, zoom
+from tests.support.http import Http, serve_http
+from tests.support.images import file_bytes, is_near_colour
+from tests.support.providers import call_reply, request_images, text_of, zoom_reply
 
 
-def test_a_run_is_scored_and_broken_down(provider, evaluated, ten):
-    ran = evaluated(provider(doubler(wrong={1, 3})), ten)
+def test_a_run_is_scored_and_broken_down(provider, run_eval, ten_row_dataset):
+    ran = run_eval(provider(doubling_model(wrong={1, 3})), ten_row_dataset)
     assert ran.status == 0
     assert "ten (scripted, tools): accuracy 80.00 (95%: 49.0 to 94.3) on 10 rows" in ran.out
     assert "odd    60.00  (5 rows)" in ran.out
     assert "Scorers chosen from the answers: count for 10 rows" in ran.err
 
 
-def test_the_published_files_are_written_and_hold_no_key(
-    provider, evaluated, tmp_path, monkeypatch
-):
-    data = doubles(tmp_path / "pictured.jsonl", 3, image=PICTURE)
+def test_the_published_files_are_written_and_hold_no_key(provider, run_eval, tmp_path, monkeypatch):
+    data = write_doubling_dataset(tmp_path / "pictured.jsonl", 3, image=PICTURE)
     (config := tmp_path / "c.yaml").write_text("services: {models: {m: {key: sk-very-secret}}}")
     monkeypatch.setenv("FULL_TRAJECTORIES_LIMIT", "2")
-    server = provider(doubler(wrong={1}), key="sk-very-secret")
+    server = provider(doubling_model(wrong={1}), key="sk-very-secret")
     flags = "--save-html", 1, "--incremental-json", "--keep-file-db", "--run-tag", "my tag"
-    folder = evaluated(server, data, "--config", config, "--json", *flags).folder
+    folder = run_eval(server, data, "--config", config, "--json", *flags).folder
 
     run = folder.parent
     assert run.parts[:3] == ("outputs", "scripted", "mainagent")
@@ -75,17 +73,17 @@ def test_the_published_files_are_written_and_hold_no_key(
 
 @pytest.mark.parametrize("kind", ["xlsx", "tsv", "json", "jsonl"])
 def test_each_export_scores_again_to_the_same_number(
-    provider, evaluated, ovl, ten, kind, monkeypatch
+    provider, run_eval, ovl, ten_row_dataset, kind, monkeypatch
 ):
     monkeypatch.setenv("PRED_FORMAT", kind.removesuffix("l"))
-    folder = evaluated(provider(doubler(wrong={1, 3, 4})), ten, "--json").folder
+    folder = run_eval(provider(doubling_model(wrong={1, 3, 4})), ten_row_dataset, "--json").folder
     assert (
         json.loads(ovl("score", "auto", folder / f"scripted.{kind}", "--json").out)["score"] == 70
     )
 
 
 def test_an_odd_pixel_format_arrives_and_a_damaged_row_stays_in_the_count(
-    provider, evaluated, tmp_path
+    provider, run_eval, tmp_path
 ):
     red = file_bytes(Image.new("CMYK", (64, 64), (0, 255, 255, 0)), "JPEG")
     cells = PICTURE, base64.b64encode(red).decode(), PICTURE[:90]
@@ -93,34 +91,37 @@ def test_an_odd_pixel_format_arrives_and_a_damaged_row_stays_in_the_count(
         {"question": f"What is twice {n}?", "answer": 2 * n, "image": cell}
         for n, cell in enumerate(cells)
     ]
-    server = provider(doubler())
-    ran = evaluated(server, write_rows(tmp_path / "three.jsonl", rows), "--json")
+    server = provider(doubling_model())
+    ran = run_eval(server, write_rows(tmp_path / "three.jsonl", rows), "--json")
     assert ran.summary["score"] == pytest.approx(200 / 3)
     assert ran.summary["failures"]["bad_row"]["rows"] == 1
-    (second,) = (images(body)[0] for body in server.requests if number_in(body) == 1)
-    assert near(second.convert("RGB").getpixel((5, 5)), (255, 0, 0))
+    (second,) = (request_images(body)[0] for body in server.requests if row_number_in(body) == 1)
+    assert is_near_colour(second.convert("RGB").getpixel((5, 5)), (255, 0, 0))
 
 
-def test_words_that_look_like_missing_values_are_kept(provider, evaluated, tmp_path):
+def test_words_that_look_like_missing_values_are_kept(provider, run_eval, tmp_path):
     data = tmp_path / "words.tsv"
     data.write_text(
         "index\tquestion\tA\tB\tC\tD\tE\tanswer\n007\tWhich?\tNone\tNA\tN/A\tnull\t\tA\n"
     )
     server = provider("<answer>A</answer>")
-    assert evaluated(server, data, "--json").summary["score"] == 100
+    assert run_eval(server, data, "--json").summary["score"] == 100
     shown = text_of(server.requests[0])
     assert "A. None\nB. NA\nC. N/A\nD. null" in shown
     assert "E." not in shown
-    assert list(stored(Path("outputs"))) == ["007"]
+    assert list(read_stored_results(Path("outputs"))) == ["007"]
 
 
-def test_xlsx_limits_do_not_affect_the_jsonl_export(provider, evaluated, ovl, tmp_path):
+def test_xlsx_limits_do_not_affect_the_jsonl_export(provider, run_eval, ovl, tmp_path):
     replies = "=1+1", "a\x1bb", "x" * 40_000 + " Answer: B", "https://example.org/" + "y" * 2500
     rows = [{"question": f"twice {n}", "A": "up", "B": "down", "answer": "B"} for n in range(4)]
-    server, data = provider(lambda body: replies[number_in(body)]), tmp_path / "odd.jsonl"
-    ran = evaluated(server, write_rows(data, rows), "--json")
+    server, data = provider(lambda body: replies[row_number_in(body)]), tmp_path / "odd.jsonl"
+    ran = run_eval(server, write_rows(data, rows), "--json")
     assert ran.summary["score"] == 25
-    assert tuple(result.prediction for result in stored(Path("outputs")).values()) == replies
+    assert (
+        tuple(result.prediction for result in read_stored_results(Path("outputs")).values())
+        == replies
+    )
 
     header, *lines = openpyxl.load_workbook(ran.folder / "scripted.xlsx").active.iter_rows()
     column = [cell.value for cell in header].index("prediction")
@@ -142,57 +143,64 @@ def test_xlsx_limits_do_not_affect_the_jsonl_export(provider, evaluated, ovl, tm
         ("--category odd --offset 3", [7, 9]),
     ],
 )
-def test_choosing_rows(provider, evaluated, ten, flags, rows):
-    evaluated(server := provider(doubler()), ten, *flags.split())
-    assert asked(server) == rows
+def test_choosing_rows(provider, run_eval, ten_row_dataset, flags, rows):
+    run_eval(server := provider(doubling_model()), ten_row_dataset, *flags.split())
+    assert requested_row_numbers(server) == rows
 
 
-def test_repeats_give_a_mean_and_a_spread(provider, evaluated, ten):
-    server = provider(*[doubler()] * 10, doubler(wrong=range(4)))
-    summary = evaluated(server, ten, "--repeats", 2, "--num-proc", 1, "--json").summary
+def test_repeats_give_a_mean_and_a_spread(provider, run_eval, ten_row_dataset):
+    server = provider(*[doubling_model()] * 10, doubling_model(wrong=range(4)))
+    summary = run_eval(server, ten_row_dataset, "--repeats", 2, "--num-proc", 1, "--json").summary
     assert (summary["repeats"], summary["score"]) == ([100, 60], 80)
     assert summary["spread"] == pytest.approx(28.284, abs=0.001)
 
 
-def test_a_folder_is_a_batch_job_with_typed_answers(provider, evaluated, tmp_path):
+def test_a_folder_is_a_batch_job_with_typed_answers(provider, run_eval, tmp_path):
     (scans := tmp_path / "scans").mkdir()
     for name in "ab":
         Image.new("RGB", (40, 30), "white").save(scans / f"{name}.png")
     schema = {"type": "object", "properties": {"total": {"type": "number"}}, "required": ["total"]}
     Path("total.json").write_text(json.dumps(schema))
     flags = "--question", "What is the total?", "--schema", "total.json", "--baseline"
-    ran = evaluated(server := provider('{"total": 4.5}'), scans, *flags)
+    ran = run_eval(server := provider('{"total": 4.5}'), scans, *flags)
     assert (ran.status, len(server.requests)) == (0, 2)
     assert "predicted 2 rows" in ran.out
-    assert [result.value for result in stored(Path("outputs")).values()] == [{"total": 4.5}] * 2
+    assert [result.value for result in read_stored_results(Path("outputs")).values()] == [
+        {"total": 4.5}
+    ] * 2
     [sheet] = Path("outputs").rglob("*.xlsx")
     assert [row.text("prediction.total") for row in read_table(sheet)] == ["4.5"] * 2
 
 
-def test_a_batch_job_keeps_a_long_integer_exact(provider, evaluated, tmp_path):
+def test_a_batch_job_keeps_a_long_integer_exact(provider, run_eval, tmp_path):
     (scans := tmp_path / "scans").mkdir()
     Image.new("RGB", (40, 30), "white").save(scans / "a.png")
     Path("sim.json").write_text(json.dumps({"properties": {"sim": {"type": "integer"}}}))
     sim, flags = 10**22 + 1, ("--question", "Which?", "--schema", "sim.json", "--baseline")
-    evaluated(provider(json.dumps({"sim": sim})), scans, *flags)
-    assert [result.value for result in stored(Path("outputs")).values()] == [{"sim": sim}]
+    run_eval(provider(json.dumps({"sim": sim})), scans, *flags)
+    assert [result.value for result in read_stored_results(Path("outputs")).values()] == [
+        {"sim": sim}
+    ]
     [sheet] = Path("outputs").rglob("*.xlsx")
     assert [row.text("prediction.sim") for row in read_table(sheet)] == [str(sim)]
 
 
-def test_a_cap_stops_the_run_and_a_higher_one_lets_it_finish(provider, evaluated, ten):
-    server, flags = provider(doubler()), ("--num-proc", 1, "--prices", "1000,2000", "--json")
-    first = evaluated(server, ten, *flags, "--max-total-tokens", 1)
+def test_a_cap_stops_the_run_and_a_higher_one_lets_it_finish(provider, run_eval, ten_row_dataset):
+    server, flags = provider(doubling_model()), ("--num-proc", 1, "--prices", "1000,2000", "--json")
+    first = run_eval(server, ten_row_dataset, *flags, "--max-total-tokens", 1)
     assert (first.status, len(server.requests)) == (1, 1)
     assert "stopped after 1 of 10 rows" in first.err
     assert "with --resume" in first.err
     usage = first.summary["usage"]["scripted"]["solver"]
     each = usage["input_tokens"] / 1000 + usage["output_tokens"] / 500
     assert first.summary["cost"] == pytest.approx(each)
-    assert "--max-cost" in evaluated(server, ten, *flags, "--resume", "--max-cost", 3.5 * each).err
+    assert (
+        "--max-cost"
+        in run_eval(server, ten_row_dataset, *flags, "--resume", "--max-cost", 3.5 * each).err
+    )
     assert len(server.requests) == 4
-    assert evaluated(server, ten, *flags, "--resume").summary["score"] == 100
-    assert asked(server) == list(range(10))
+    assert run_eval(server, ten_row_dataset, *flags, "--resume").summary["score"] == 100
+    assert requested_row_numbers(server) == list(range(10))
 
 
 @pytest.mark.parametrize(
@@ -213,14 +221,16 @@ def test_a_cap_stops_the_run_and_a_higher_one_lets_it_finish(provider, evaluated
         ("--save-html some", "save_html"),
     ],
 )
-def test_a_usage_error_is_refused_before_anything_is_spent(provider, evaluated, ten, flags, cause):
-    ran = evaluated(server := provider(doubler()), ten, *flags.split())
+def test_a_usage_error_is_refused_before_anything_is_spent(
+    provider, run_eval, ten_row_dataset, flags, cause
+):
+    ran = run_eval(server := provider(doubling_model()), ten_row_dataset, *flags.split())
     assert (ran.status, server.requests, find_runs(Path())) == (2, [], [])
     assert cause in ran.err.splitlines()[-1]
 
 
-def test_the_published_command_keeps_its_preset(ten, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["openvlharness-eval", "--data", str(ten)])
+def test_the_published_command_keeps_its_preset(ten_row_dataset, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["openvlharness-eval", "--data", str(ten_row_dataset)])
     with pytest.raises(SystemExit, match="2"):
         main.published_eval()
     assert "qwen3_8b_paper: set these environment variables" in capsys.readouterr().err
@@ -232,7 +242,7 @@ def test_a_paper_preset_shows_the_published_score(provider, ovl, tmp_path, monke
     header = "index\timage\tquestion\tanswer\n"
     (data / "FSC147_val.tsv").write_text(f"{header}0\t{PICTURE}\tHow many?\t3\n")
     server = provider("<answer>3</answer>")
-    with serving(lambda _: Http(200, {"version": "1", "api_key": "theirs"})) as router:
+    with serve_http(lambda _: Http(200, {"version": "1", "api_key": "theirs"})) as router:
         names = "TOOL_SERVER SAM3_SERVER OCR_SERVER DEPTH_ESTIMATION_SERVER AUXILIARY_MODEL_BASE"
         Path(".env").write_text(
             "".join(f"{name}_URL={router}\n" for name in names.split())
@@ -245,7 +255,7 @@ def test_a_paper_preset_shows_the_published_score(provider, ovl, tmp_path, monke
     assert snapshot["server"] == {"version": "1", "api_key": "<REDACTED>"}
 
 
-def test_from_python_with_objects(provider, agent_for, ten):
+def test_from_python_with_objects(provider, agent_for, ten_row_dataset):
     class Abacus(Capability):
         """Work it out."""
 
@@ -258,25 +268,31 @@ def test_from_python_with_objects(provider, agent_for, ten):
         async def grade(self, row, attempt, resources):
             return Grade(float(int(attempt.text) < 4))
 
-    server = provider(lambda b: doubler()(b) if "Beads." in text_of(b) else call("abacus"))
+    server = provider(
+        lambda b: doubling_model()(b) if "Beads." in text_of(b) else call_reply("abacus")
+    )
     agent = agent_for(server, tools=[Abacus()]).variant(prompts={"solver": "Mind the beads."})
-    summary = evaluate(ten, agent, scorer=Small(), num_examples=4, work_dir=Path("mine"))
+    summary = evaluate(
+        ten_row_dataset, agent, scorer=Small(), num_examples=4, work_dir=Path("mine")
+    )
     assert (summary.score, summary.tools) == (50, {"abacus": 4})
     assert "Mind the beads." in text_of(server.requests[0])
     with pytest.raises(InputError, match="did you mean 'num_examples'"):
-        evaluate(ten, agent, num_exampels=4)
+        evaluate(ten_row_dataset, agent, num_exampels=4)
     with pytest.raises(InputError, match="cannot hold the tool abacus"):
-        evaluate(ten, agent, workers=2)
+        evaluate(ten_row_dataset, agent, workers=2)
 
 
-def test_a_stored_row_opens_with_its_images(provider, evaluated, tmp_path, runtime):
-    data = doubles(tmp_path / "one.jsonl", 1, image=PICTURE)
-    store = ResultStore(evaluated(provider(zoom(), doubler()), data, "--json").folder).refresh()
+def test_a_stored_row_opens_with_its_images(provider, run_eval, tmp_path, runtime):
+    data = write_doubling_dataset(tmp_path / "one.jsonl", 1, image=PICTURE)
+    store = ResultStore(
+        run_eval(provider(zoom_reply(), doubling_model()), data, "--json").folder
+    ).refresh()
     ((result, _),) = store.results()
     restore_images(trajectory := store.trajectory(result), store.image_folder, runtime.pixel_cache)
     photo, crop = trajectory.images.values()
     assert (photo.id, crop.parent) == (result.pictures[0], photo)
-    assert near(crop.pixels().getpixel((1, 1)), (0, 0, 128))
+    assert is_near_colour(crop.pixels().getpixel((1, 1)), (0, 0, 128))
 
 
 def test_a_summary_is_printed_to_a_pipe_that_lacks_its_characters(provider, tmp_path, monkeypatch):

@@ -15,8 +15,8 @@ from openvlharness.base.errors import InputError, UnavailableError
 from openvlharness.hub.client import NotOnHubError
 from openvlharness.hub.datasets import DatasetRepo
 from openvlharness.hub.files import extract_archive
-from tests.support.http import Http, closed_port, serving
-from tests.support.hub import TOKEN, local_hub, tarred, zipped
+from tests.support.http import Http, closed_port, serve_http
+from tests.support.hub import TOKEN, local_hub, tar_bytes, zip_bytes
 
 NAME = "lab/set"
 DATA = bytes(range(256)) * 400
@@ -41,7 +41,7 @@ def repo(hub, tmp_path):
     return DatasetRepo(NAME, tmp_path / "data")
 
 
-def cut(response, size):
+def truncate_response(response, size):
     length = {"Content-Length": len(response.body)}
     return Http(response.status, response.body[:size], response.headers | length)
 
@@ -58,18 +58,22 @@ async def test_a_file_is_fetched_once_with_progress(hub, repo, path):
 
 
 async def test_cut_connections_resume_however_many(hub, repo):
-    hub.tamper = lambda _, response: cut(response, 10_000)
+    hub.tamper = lambda _, response: truncate_response(response, 10_000)
     assert (await repo.fetch_file("big.zip")).read_bytes() == DATA
     assert hub.ranges[-1] >= 100_000
 
 
 async def test_a_server_that_ignores_the_range_starts_the_file_over(hub, repo):
-    hub.tamper = lambda asked, sent: Http(200, DATA) if "Range" in asked.headers else cut(sent, 500)
+    hub.tamper = lambda asked, sent: (
+        Http(200, DATA) if "Range" in asked.headers else truncate_response(sent, 500)
+    )
     assert (await repo.fetch_file("big.zip")).read_bytes() == DATA
 
 
 async def test_an_outage_leaves_no_file_and_the_next_call_resumes(hub, repo):
-    hub.tamper = lambda asked, sent: Http(503) if "Range" in asked.headers else cut(sent, 500)
+    hub.tamper = lambda asked, sent: (
+        Http(503) if "Range" in asked.headers else truncate_response(sent, 500)
+    )
     with pytest.raises(UnavailableError, match=r"HTTP 503.*resumes"):
         await repo.fetch_file("big.zip")
     assert not (repo.folder / "big.zip").exists()
@@ -89,7 +93,7 @@ async def test_retries_on_an_expired_cdn_link_and_on_429(hub, repo, failure):
 async def test_listing_errors_name_their_cause(hub, repo, monkeypatch):
     with pytest.raises(UnavailableError, match="requested revision"):
         await replace(repo, revision="v0").list_files()
-    with serving(lambda _: Http(200, b"<html>Sign in</html>")) as url:
+    with serve_http(lambda _: Http(200, b"<html>Sign in</html>")) as url:
         monkeypatch.setenv("HF_ENDPOINT", url)
         with pytest.raises(UnavailableError, match="not a list of files"):
             await repo.list_files()
@@ -108,7 +112,9 @@ async def test_unusable_proxy_setting_is_one_line(repo, monkeypatch):
 
 
 async def test_the_start_of_an_older_version_is_not_resumed(hub, repo):
-    hub.tamper = lambda asked, sent: Http(503) if "Range" in asked.headers else cut(sent, 500)
+    hub.tamper = lambda asked, sent: (
+        Http(503) if "Range" in asked.headers else truncate_response(sent, 500)
+    )
     with pytest.raises(UnavailableError):
         await repo.fetch_file("big.zip")
     hub.tamper, hub.ranges = None, []
@@ -123,7 +129,7 @@ async def test_a_killed_process_leaves_its_bytes_and_no_lock(hub, repo):
 
     def stall(asked, sent):
         if "Range" not in asked.headers:
-            return cut(sent, 500)
+            return truncate_response(sent, 500)
         resumed.set()
         killed.wait()
         return None
@@ -170,7 +176,7 @@ async def test_failures_name_their_cause(hub, repo, monkeypatch):
         patch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 9, 0))
         with pytest.raises(UnavailableError, match=r"no room.*LMUData"):
             await repo.fetch_file("big.zip")
-    with serving(lambda _: Http(200, b"<html>Sign in</html>")) as url:
+    with serve_http(lambda _: Http(200, b"<html>Sign in</html>")) as url:
         monkeypatch.setenv("HF_ENDPOINT", url)
         with pytest.raises(UnavailableError, match="not a Hugging Face Hub"):
             await repo.fetch_file("big.zip")
@@ -204,7 +210,7 @@ async def test_files_put_in_place_need_no_hub_unless_a_shard_is_missing(hub, rep
     assert [path.read_text() for path in await repo.fetch_matching("v-*")] == ["mine", "hub"]
 
 
-@pytest.mark.parametrize("pack", [zipped, tarred, lambda files: tarred(files, "gz")])
+@pytest.mark.parametrize("pack", [zip_bytes, tar_bytes, lambda files: tar_bytes(files, "gz")])
 async def test_an_archive_is_unpacked_once_and_again_if_a_file_has_gone(hub, repo, pack):
     hub.add(NAME, {"images/set.zip": pack({"set/a.jpg": b"a", "./set/deep/b.jpg": b"b"})})
     a, absent = repo.folder / "images/set/a.jpg", repo.folder / "images/set/never.jpg"
@@ -220,7 +226,7 @@ async def test_an_archive_is_unpacked_once_and_again_if_a_file_has_gone(hub, rep
 
 async def test_the_users_own_archive_is_used_and_kept(hub, repo):
     repo.folder.mkdir()
-    (repo.folder / "mine.zip").write_bytes(zipped({"a": b"a"}))
+    (repo.folder / "mine.zip").write_bytes(zip_bytes({"a": b"a"}))
     assert ((await repo.extract("mine.zip")) / "a").is_file()
     assert (repo.folder / "mine.zip").is_file()
     assert hub.asked == []
@@ -229,12 +235,12 @@ async def test_the_users_own_archive_is_used_and_kept(hub, repo):
 @pytest.mark.parametrize(
     ("packed", "message"),
     [
-        (zipped({"a": b"a", "../b": b"b"}), "leads out of"),
-        (tarred({"a": b"a", "/b": b"b"}), "leads out of"),
-        (zipped({"a": b"a", "b": DATA})[:-200], "damaged"),
-        (zipped({"a": b"a", "b": b"right"}).replace(b"right", b"wrong"), "damaged"),
-        (tarred({"a": b"a", "b": DATA})[:1024], "damaged"),
-        (tarred({"a": b"a", "b": DATA}, "gz")[:-200], "damaged"),
+        (zip_bytes({"a": b"a", "../b": b"b"}), "leads out of"),
+        (tar_bytes({"a": b"a", "/b": b"b"}), "leads out of"),
+        (zip_bytes({"a": b"a", "b": DATA})[:-200], "damaged"),
+        (zip_bytes({"a": b"a", "b": b"right"}).replace(b"right", b"wrong"), "damaged"),
+        (tar_bytes({"a": b"a", "b": DATA})[:1024], "damaged"),
+        (tar_bytes({"a": b"a", "b": DATA}, "gz")[:-200], "damaged"),
         (b"<html>", "damaged"),
     ],
     ids=range(7),

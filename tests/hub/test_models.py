@@ -125,7 +125,7 @@ def result_of(process):
     return json.loads(output)
 
 
-def contents(result):
+def downloaded_files(result):
     return {file.name: file.read_bytes() for file in Path(result["folder"]).iterdir()}
 
 
@@ -140,7 +140,7 @@ def hub(tmp_path):
 
 def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     first = hub.fetch()
-    assert contents(first) == NEEDED
+    assert downloaded_files(first) == NEEDED
     size = sum(map(len, NEEDED.values()))
     last = first["events"][-1]
     assert (last["task"], last["done"], last["total"]) == ("Downloading acme/tiny", size, size)
@@ -154,7 +154,7 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
 
 def test_pickled_weights_are_taken_only_where_there_are_no_others(hub):
     hub.files = {"config.json": b"{}", "pytorch_model.bin": b"weights"}
-    assert contents(hub.fetch()) == hub.files
+    assert downloaded_files(hub.fetch()) == hub.files
 
 
 @pytest.mark.parametrize("files", [["config.json", "model.gguf"], ["model.safetensors"]])
@@ -174,7 +174,7 @@ def test_a_killed_download_is_not_taken_for_a_complete_one(hub, file):
     assert "unset HF_HUB_OFFLINE" in hub.fetch(HF_HUB_OFFLINE="1")["error"]
 
     hub.resume.set()
-    assert contents(hub.fetch()) == NEEDED
+    assert downloaded_files(hub.fetch()) == NEEDED
     assert sorted(hub.downloads()) == sorted([*NEEDED, file])
     assert not list(hub.home.rglob("*.incomplete"))
 
@@ -184,13 +184,13 @@ def test_files_damaged_later_are_downloaded_again(hub):
     (folder / SHARDS[0]).write_bytes(b"cut")
     (folder / "tokenizer.json").resolve().unlink()
     assert "error" in hub.fetch(HF_HUB_OFFLINE="1")
-    assert contents(hub.fetch()) == NEEDED
+    assert downloaded_files(hub.fetch()) == NEEDED
 
 
 def test_what_another_program_downloaded_works_offline(hub):
     folder = Path(hub.fetch()["folder"])
     (folder.parent.parent / product.RECEIPT_FILE).unlink()
-    assert contents(hub.fetch(HF_HUB_OFFLINE="1")) == NEEDED
+    assert downloaded_files(hub.fetch(HF_HUB_OFFLINE="1")) == NEEDED
     (folder / SHARDS[1]).unlink()
     assert "error" in hub.fetch(HF_HUB_OFFLINE="1")
 
@@ -202,7 +202,7 @@ def test_calls_and_processes_share_one_download(hub):
     assert hub.stalled.wait(50)
     threading.Timer(1, hub.resume.set).start()
     results = [result_of(process) for process in processes]
-    assert [contents(result) for result in results] == [NEEDED, NEEDED]
+    assert [downloaded_files(result) for result in results] == [NEEDED, NEEDED]
     assert sorted(hub.downloads()) == sorted(NEEDED)
     assert any(0 < e["done"] < e["total"] for result in results for e in result["events"])
 

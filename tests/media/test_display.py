@@ -15,16 +15,26 @@ from openvlharness.media.decode import decode_image, image_from_pil
 from openvlharness.media.image import PixelCache, content_id
 from openvlharness.media.video import ImageSequence
 from tests.support.hdr import PATCHES, assert_patches, hdr_signal
-from tests.support.images import BLACK, BLUE, RED, WHITE, file_bytes, halves, near, sent, squares
+from tests.support.images import (
+    BLACK,
+    BLUE,
+    RED,
+    WHITE,
+    draw_red_blue_halves,
+    draw_squares,
+    file_bytes,
+    image_as_sent,
+    is_near_colour,
+)
 
 NOISE = Image.fromarray(np.random.default_rng(1).integers(0, 256, (64, 96, 3), np.uint8))
 
 
-def displayed(data):
-    return sent(decode_image(data, "picture", PixelCache())).convert("RGB")
+def display_pixels(data):
+    return image_as_sent(decode_image(data, "picture", PixelCache())).convert("RGB")
 
 
-def marks(*colours):
+def draw_marks(*colours):
     picture = Image.new("RGBA", (120, 40))
     for place, colour in enumerate(colours):
         picture.paste(colour, (40 * place + 8, 8, 40 * place + 32, 32))
@@ -36,36 +46,40 @@ def marks(*colours):
     "colours", [["white"], ["#ffffcc"], ["white", "black"], ["navy", "red", "white"], ["black"]]
 )
 def test_content_on_transparency_stays_visible(kind, colours):
-    picture = displayed(file_bytes(marks(*colours), kind))
+    picture = display_pixels(file_bytes(draw_marks(*colours), kind))
     for place in range(len(colours)):
         contrast = np.subtract(picture.getpixel((40 * place + 20, 20)), picture.getpixel((1, 1)))
         assert np.abs(contrast).max() > 100
 
 
 def test_a_faint_white_watermark_can_be_seen():
-    picture = displayed(file_bytes(marks((255, 255, 255, 90))))
+    picture = display_pixels(file_bytes(draw_marks((255, 255, 255, 90))))
     assert (picture.getpixel((20, 20)), picture.getpixel((1, 1))) == ((90, 90, 90), BLACK)
 
 
 def test_white_inside_a_dark_outline_stays_on_white():
-    picture = marks("black")
+    picture = draw_marks("black")
     picture.paste("white", (10, 10, 30, 30))
-    assert displayed(file_bytes(picture)).getpixel((1, 1)) == WHITE
+    assert display_pixels(file_bytes(picture)).getpixel((1, 1)) == WHITE
 
 
 @pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG", "AVIF"])
 @pytest.mark.parametrize("empty", [(0, 0, 0, 0), "white", "black"])
 def test_an_animation_that_starts_empty_gives_its_fullest_frame(kind, empty):
     blank = Image.new("RGBA", (120, 40), empty)
-    frames = [Image.alpha_composite(blank, m) for m in (marks("red"), marks("red", "red"))]
-    picture = displayed(file_bytes(blank, kind, save_all=True, append_images=[*frames, frames[0]]))
-    assert near(picture.getpixel((60, 20)), RED)
+    frames = [
+        Image.alpha_composite(blank, m) for m in (draw_marks("red"), draw_marks("red", "red"))
+    ]
+    picture = display_pixels(
+        file_bytes(blank, kind, save_all=True, append_images=[*frames, frames[0]])
+    )
+    assert is_near_colour(picture.getpixel((60, 20)), RED)
 
 
-@pytest.mark.parametrize("first", [marks("red"), Image.new("RGBA", (120, 40), "red")])
+@pytest.mark.parametrize("first", [draw_marks("red"), Image.new("RGBA", (120, 40), "red")])
 def test_animation_gives_its_first_frame(first):
     later = [Image.new("RGBA", (120, 40), "blue")]
-    picture = displayed(file_bytes(first, "GIF", save_all=True, append_images=later))
+    picture = display_pixels(file_bytes(first, "GIF", save_all=True, append_images=later))
     assert picture.getpixel((20, 20)) == RED
 
 
@@ -80,19 +94,21 @@ def test_animation_gives_its_first_frame(first):
     ],
 )
 def test_pixels_are_made_square(kind, dpi, size):
-    assert displayed(file_bytes(halves(), kind, dpi=dpi)).size == size
+    assert display_pixels(file_bytes(draw_red_blue_halves(), kind, dpi=dpi)).size == size
 
 
 @pytest.mark.parametrize("kind", ["TIFF", "PNG", "JPEG"])
 def test_pixel_aspect_follows_exif_rotation(kind, tmp_path):
-    (path := tmp_path / "frame").write_bytes(file_bytes(halves(), kind, 6, dpi=(100, 150)))
-    picture = displayed(path.read_bytes())
+    (path := tmp_path / "frame").write_bytes(
+        file_bytes(draw_red_blue_halves(), kind, 6, dpi=(100, 150))
+    )
+    picture = display_pixels(path.read_bytes())
     assert picture.size == ImageSequence("clip", [path], None, 1).frame_info(0)[0] == (100, 300)
-    assert near(picture.getpixel((50, 20)), RED)
+    assert is_near_colour(picture.getpixel((50, 20)), RED)
 
 
 def test_a_pillow_image_that_its_owner_resized_is_not_stretched_again():
-    mine = Image.open(io.BytesIO(file_bytes(halves(), dpi=(200, 100))))
+    mine = Image.open(io.BytesIO(file_bytes(draw_red_blue_halves(), dpi=(200, 100))))
     assert image_from_pil(mine, "image", PixelCache()).size == (200, 200)
     assert image_from_pil(mine.resize((200, 200)), "image", PixelCache()).size == (200, 200)
 
@@ -100,28 +116,36 @@ def test_a_pillow_image_that_its_owner_resized_is_not_stretched_again():
 @pytest.mark.parametrize("kind", ["PNG", "TIFF", "PPM", "JPEG2000"])
 def test_16_bit_greys_keep_their_brightness(kind):
     values = [300, 3000, 5000, 12000, 20000, 65535]
-    greys = [displayed(file_bytes(Image.new("I;16", (40, 40), value), kind)) for value in values]
+    greys = [
+        display_pixels(file_bytes(Image.new("I;16", (40, 40), value), kind)) for value in values
+    ]
     assert [grey.getpixel((9, 9))[0] for grey in greys] == [round(v / 257) for v in values]
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 def test_a_wide_gamut_profile_is_applied(kind):
     adobe_rgb = imagecodecs.cms_profile("adobergb")
-    picture = displayed(
+    picture = display_pixels(
         file_bytes(Image.new("RGB", (40, 40), (144, 200, 60)), kind, icc_profile=adobe_rgb)
     )
     assert picture.getpixel((9, 9)) == pytest.approx((113, 201, 40), abs=5)
 
 
 def test_a_profile_that_cannot_be_read_is_ignored():
-    assert displayed(file_bytes(halves(), icc_profile=b"not a profile")).getpixel((9, 9)) == RED
+    assert (
+        display_pixels(file_bytes(draw_red_blue_halves(), icc_profile=b"not a profile")).getpixel(
+            (9, 9)
+        )
+        == RED
+    )
 
 
 def test_a_png_in_linear_light_is_not_too_dark():
     info = PngImagePlugin.PngInfo()
     info.add(b"gAMA", struct.pack(">I", 100_000))
     assert (
-        displayed(file_bytes(Image.new("L", (40, 40), 55), pnginfo=info)).getpixel((9, 9))[0] == 127
+        display_pixels(file_bytes(Image.new("L", (40, 40), 55), pnginfo=info)).getpixel((9, 9))[0]
+        == 127
     )
 
 
@@ -130,7 +154,7 @@ def test_an_hdr_png_is_tone_mapped(transfer):
     data = imagecodecs.png_encode(hdr_signal(PATCHES, transfer))
     tag = b"cICP" + bytes((9, transfer, 0, 1))
     assert_patches(
-        displayed(data[:33] + b"\0\0\0\4" + tag + zlib.crc32(tag).to_bytes(4) + data[33:])
+        display_pixels(data[:33] + b"\0\0\0\4" + tag + zlib.crc32(tag).to_bytes(4) + data[33:])
     )
 
 
@@ -140,7 +164,7 @@ def test_an_hdr_avif_is_tone_mapped(transfer):
     data = imagecodecs.avif_encode(
         samples, level=95, speed=10, bitspersample=10, primaries=9, transfer=transfer, matrix=9
     )
-    assert_patches(displayed(bytes(data)))
+    assert_patches(display_pixels(bytes(data)))
 
 
 def resized_boxes(data, names, growth):
@@ -150,7 +174,7 @@ def resized_boxes(data, names, growth):
 
 
 def test_an_avif_whose_alpha_has_a_property_box_of_its_own():
-    clean = file_bytes(marks("blue"), "AVIF")
+    clean = file_bytes(draw_marks("blue"), "AVIF")
     data, start = bytearray(clean), clean.index(b"ipma") - 4
     end, second = start + int.from_bytes(data[start : start + 4]), start + 19 + data[start + 18]
     entries = data[start + 16 : second], data[second:end]
@@ -163,15 +187,15 @@ def test_an_avif_whose_alpha_has_a_property_box_of_its_own():
         data[at : at + 4] = (int.from_bytes(data[at : at + 4]) + 16).to_bytes(4)
     with pytest.raises(OSError, match="cannot identify"):
         Image.open(io.BytesIO(data))
-    assert displayed(bytes(data)).tobytes() == displayed(clean).tobytes()
+    assert display_pixels(bytes(data)).tobytes() == display_pixels(clean).tobytes()
 
 
 def test_an_animated_avif_whose_alpha_refers_to_item_0():
-    clean = file_bytes(marks("blue"), "AVIF", save_all=True, append_images=[marks("red")])
+    clean = file_bytes(draw_marks("blue"), "AVIF", save_all=True, append_images=[draw_marks("red")])
     at = clean.index(b"auxl") + 8
-    picture = displayed(clean[:at] + b"\0\0" + clean[at + 2 :])
-    assert near(picture.getpixel((20, 20)), BLUE)
-    assert near(picture.getpixel((100, 20)), WHITE)
+    picture = display_pixels(clean[:at] + b"\0\0" + clean[at + 2 :])
+    assert is_near_colour(picture.getpixel((20, 20)), BLUE)
+    assert is_near_colour(picture.getpixel((100, 20)), WHITE)
 
 
 JPEG_FORMS = [{}, {"progressive": True}, {"restart_marker_rows": 1}, {"optimize": True}]
@@ -180,7 +204,7 @@ JPEG_FORMS = [{}, {"progressive": True}, {"restart_marker_rows": 1}, {"optimize"
 @pytest.mark.parametrize("options", JPEG_FORMS, ids=str)
 @pytest.mark.parametrize("missing", [1, 2])
 def test_jpeg_without_end_marker_is_read(options, missing):
-    for picture in NOISE, squares((64, 64), red=[(0, 0, 9, 9)]):
+    for picture in NOISE, draw_squares((64, 64), red=[(0, 0, 9, 9)]):
         data = file_bytes(picture, "JPEG", **options)
         pixels = decode_image(data[:-missing], "a.jpg", PixelCache()).pixels()
         assert pixels.tobytes() == Image.open(io.BytesIO(data)).tobytes()
@@ -217,24 +241,24 @@ def test_unsupported_format_is_not_reported_as_damaged(data, form):
 @pytest.mark.parametrize("kind", ["PNG", "PPM", "JPEG2000"])
 def test_the_brighter_of_two_dark_16_bit_scenes_stays_brighter(kind):
     scenes = [np.tile(np.linspace(0, top, 64).astype(np.uint16), (64, 1)) for top in (3800, 4800)]
-    greys = [displayed(file_bytes(Image.fromarray(scene), kind)) for scene in scenes]
+    greys = [display_pixels(file_bytes(Image.fromarray(scene), kind)) for scene in scenes]
     assert [grey.getpixel((63, 9))[0] for grey in greys] == pytest.approx([15, 19], abs=1)
 
 
 @pytest.mark.parametrize(
     ("data", "is_adjusted"),
     [
-        (file_bytes(halves()), False),
-        (file_bytes(halves(), "TIFF"), False),
-        (file_bytes(halves().convert("RGBA"), "PNG"), False),
-        (file_bytes(marks("black"), "PNG"), False),
-        (file_bytes(marks("white"), "PNG"), True),
-        (file_bytes(marks("white"), "GIF"), True),
-        (file_bytes(marks("white"), "TIFF"), True),
-        (file_bytes(halves(), "TIFF", dpi=(204, 98)), True),
+        (file_bytes(draw_red_blue_halves()), False),
+        (file_bytes(draw_red_blue_halves(), "TIFF"), False),
+        (file_bytes(draw_red_blue_halves().convert("RGBA"), "PNG"), False),
+        (file_bytes(draw_marks("black"), "PNG"), False),
+        (file_bytes(draw_marks("white"), "PNG"), True),
+        (file_bytes(draw_marks("white"), "GIF"), True),
+        (file_bytes(draw_marks("white"), "TIFF"), True),
+        (file_bytes(draw_red_blue_halves(), "TIFF", dpi=(204, 98)), True),
         (file_bytes(Image.new("I;16", (9, 9), 9000), "PNG"), True),
         (file_bytes(Image.new("F", (9, 9), 0.5), "TIFF"), True),
-        (file_bytes(marks(), "GIF", save_all=True, append_images=[marks("red")]), True),
+        (file_bytes(draw_marks(), "GIF", save_all=True, append_images=[draw_marks("red")]), True),
     ],
     ids=lambda value: "file" if isinstance(value, bytes) else None,
 )

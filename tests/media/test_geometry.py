@@ -9,7 +9,13 @@ from openvlharness.media.detections import Detections, RleMask
 from openvlharness.media.draw import draw_detections
 from openvlharness.media.geometry import BoxFormat
 from openvlharness.media.video import Video
-from tests.support.images import SquareFinder, SquareMasker, as_image, halves, squares
+from tests.support.images import (
+    SquareFinder,
+    SquareMasker,
+    as_image,
+    draw_red_blue_halves,
+    draw_squares,
+)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +33,7 @@ def test_box_format_is_not_guessed_from_values(convention, written, size, pixels
 
 
 async def test_detections_in_nested_crops_map_to_the_original():
-    photo = as_image(squares(red=[(620, 210, 660, 240)]))
+    photo = as_image(draw_squares(red=[(620, 210, 660, 240)]))
     crop = photo.crop((500, 100, 900, 400), scale=2).crop((200, 200, 400, 320), scale=3)
     found = await SquareFinder().detect(crop, "red square", Context())
     mapped = (await SquareMasker().segment(found, Context())).to_original_image()
@@ -56,7 +62,7 @@ def test_rle_counts_match_pycocotools():
 @given(st.lists(st.lists(st.floats(-50, 300), min_size=4, max_size=4), max_size=12))
 def test_drawing_is_deterministic(boxes):
     def drawn():
-        image = as_image(halves())
+        image = as_image(draw_red_blue_halves())
         before = image.pixels().tobytes()
         found = Detections(image, "q", boxes, [1] * len(boxes), ["q"] * len(boxes))
         pixels = draw_detections(found).pixels().tobytes()
@@ -70,18 +76,22 @@ def test_drawing_is_deterministic(boxes):
 @pytest.mark.parametrize(("box", "scores"), [([0, 0, 1, np.nan], [1]), ([0, 0, 1, 1], [])])
 def test_malformed_detections_are_refused(box, scores):
     with pytest.raises(ValueError, match=r"must (be finite|have the same length)"):
-        Detections(as_image(halves()), "q", [box], scores, ["q"])
+        Detections(as_image(draw_red_blue_halves()), "q", [box], scores, ["q"])
 
 
 def test_equal_frames_at_different_times_are_different_images():
-    first, second = Video.from_frames("clip", [as_image(halves())] * 2, [0, 1.5]).frames
+    first, second = Video.from_frames(
+        "clip", [as_image(draw_red_blue_halves())] * 2, [0, 1.5]
+    ).frames
     assert (first != second, second.origin.seconds, second.name) == (True, 1.5, "clip at 1.5 s")
 
 
 def three_detections():
     boxes = [(0, 0, 10, 10), (1, 0, 11, 10), (20, 0, 30, 10)]
     masks = tuple(RleMask.from_array(np.ones((1, width), bool)) for width in (1, 2, 3))
-    return Detections(as_image(halves()), "q", boxes, [0.5, 0.9, 0.7], "abc", masks=masks)
+    return Detections(
+        as_image(draw_red_blue_halves()), "q", boxes, [0.5, 0.9, 0.7], "abc", masks=masks
+    )
 
 
 @pytest.mark.parametrize(

@@ -22,22 +22,22 @@ NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 96, 3), n
 CLIP = b"\0\0\0\x18ftypmp42" + SECRET + b"\xff\xd9"
 
 
-def segment(marker, payload):
+def jpeg_segment(marker, payload):
     return struct.pack(">BBH", 0xFF, marker, len(payload) + 2) + payload
 
 
-def chunk(kind, payload):
+def png_chunk(kind, payload):
     body = kind + payload
     return struct.pack(">I", len(payload)) + body + struct.pack(">I", zlib.crc32(body))
 
 
-def exif(orientation=1):
+def exif_bytes(orientation=1):
     tags = Image.Exif()
     tags.update({0x013B: SECRET.decode(), 0x0112: orientation, 0x8825: {1: "N", 2: (51.0, 3, 0)}})
     return tags.tobytes()
 
 
-def profile():
+def icc_profile():
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     return srgb + SECRET
 
@@ -55,15 +55,15 @@ def outgoing_files(image):
 
 
 JPEG_EXTRAS = {
-    "exif": segment(0xE1, exif()),
-    "xmp": segment(0xE1, b"http://ns.adobe.com/xap/1.0/\0" + SECRET),
-    "icc": segment(0xE2, b"ICC_PROFILE\0\1\1" + profile()),
-    "c2pa": segment(0xEB, b"JP\0\1jumb" + SECRET),
-    "iptc": segment(0xED, b"Photoshop 3.0\0" + SECRET),
-    "comment": segment(0xFE, SECRET),
-    "jfxx thumbnail": segment(0xE0, b"JFXX\0\x10" + file_bytes(NOISE, "JPEG")),
-    "a maker's own": segment(0xE7, b"\xff\xd9\xff\xda" + SECRET),
-    "stray bytes": segment(0xFE, b"") + SECRET,
+    "exif": jpeg_segment(0xE1, exif_bytes()),
+    "xmp": jpeg_segment(0xE1, b"http://ns.adobe.com/xap/1.0/\0" + SECRET),
+    "icc": jpeg_segment(0xE2, b"ICC_PROFILE\0\1\1" + icc_profile()),
+    "c2pa": jpeg_segment(0xEB, b"JP\0\1jumb" + SECRET),
+    "iptc": jpeg_segment(0xED, b"Photoshop 3.0\0" + SECRET),
+    "comment": jpeg_segment(0xFE, SECRET),
+    "jfxx thumbnail": jpeg_segment(0xE0, b"JFXX\0\x10" + file_bytes(NOISE, "JPEG")),
+    "a maker's own": jpeg_segment(0xE7, b"\xff\xd9\xff\xda" + SECRET),
+    "stray bytes": jpeg_segment(0xFE, b"") + SECRET,
 }
 
 
@@ -72,7 +72,7 @@ JPEG_EXTRAS = {
 def test_a_jpeg_is_sent_as_the_same_file_without_its_metadata(extra, options):
     clean = file_bytes(NOISE, "JPEG", **options)
     between_scans = clean[20:-2].replace(b"\xff\xda", extra + b"\xff\xda")
-    data = clean[:20] + extra + between_scans + segment(0xFE, SECRET) + clean[-2:] + CLIP
+    data = clean[:20] + extra + between_scans + jpeg_segment(0xFE, SECRET) + clean[-2:] + CLIP
     image = decode_image(data, "photo.jpg", PixelCache())
     assert outgoing_files(image)[0] == image_upload(image).data == clean
     assert not any(SECRET in file for file in outgoing_files(image))
@@ -81,14 +81,14 @@ def test_a_jpeg_is_sent_as_the_same_file_without_its_metadata(extra, options):
 
 def test_the_jfif_thumbnail_is_dropped():
     clean = file_bytes(NOISE, "JPEG")
-    data = clean[:2] + segment(0xE0, clean[6:18] + b"\2\2" + SECRET[:12]) + clean[20:]
+    data = clean[:2] + jpeg_segment(0xE0, clean[6:18] + b"\2\2" + SECRET[:12]) + clean[20:]
     assert decode_image(data, "photo.jpg", PixelCache()).source == clean
 
 
 def test_adobe_color_header_is_kept():
     clean = file_bytes(NOISE, "JPEG", keep_rgb=True)
     assert clean[2:11] == b"\xff\xee\0\x0eAdobe"
-    data = clean[:2] + segment(0xEE, clean[6:18] + SECRET) + clean[18:]
+    data = clean[:2] + jpeg_segment(0xEE, clean[6:18] + SECRET) + clean[18:]
     assert decode_image(data, "photo.jpg", PixelCache()).source == clean
 
 
@@ -100,13 +100,13 @@ def test_the_second_picture_of_a_multi_picture_file_is_dropped():
 @pytest.mark.parametrize(
     "extra",
     [
-        chunk(b"tEXt", b"Author\0" + SECRET),
-        chunk(b"zTXt", b"Author\0\0" + zlib.compress(SECRET)),
-        chunk(b"iTXt", b"XML:com.adobe.xmp\0\0\0\0\0" + SECRET),
-        chunk(b"eXIf", exif()[6:]),
-        chunk(b"iCCP", SECRET + b"\0\0" + zlib.compress(profile())),
-        chunk(b"tIME", b"\x07\xe8\1\1\0\0\0"),
-        chunk(b"caBX", SECRET),
+        png_chunk(b"tEXt", b"Author\0" + SECRET),
+        png_chunk(b"zTXt", b"Author\0\0" + zlib.compress(SECRET)),
+        png_chunk(b"iTXt", b"XML:com.adobe.xmp\0\0\0\0\0" + SECRET),
+        png_chunk(b"eXIf", exif_bytes()[6:]),
+        png_chunk(b"iCCP", SECRET + b"\0\0" + zlib.compress(icc_profile())),
+        png_chunk(b"tIME", b"\x07\xe8\1\1\0\0\0"),
+        png_chunk(b"caBX", SECRET),
     ],
     ids=lambda extra: extra[4:8].decode(),
 )
@@ -119,7 +119,7 @@ def test_a_png_is_sent_as_the_same_file_without_its_metadata(extra):
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF"])
 def test_reencoding_drops_metadata(kind):
-    data = file_bytes(NOISE, kind, exif=exif(6), comment=SECRET, icc_profile=profile())
+    data = file_bytes(NOISE, kind, exif=exif_bytes(6), comment=SECRET, icc_profile=icc_profile())
     assert SECRET in data
     mine = Image.open(io.BytesIO(data))
     files = [make_thumbnail(data, "photo"), media_image.save_to_bytes(mine.convert("RGB"), "JPEG")]

@@ -9,7 +9,7 @@ from PIL import Image
 
 from openvlharness.media import decode, image
 from tests.support.images import file_bytes
-from tests.support.providers import zoom
+from tests.support.providers import zoom_reply
 
 REGIONS = [(0, 0, 90, 70), (13, 7, 41, 70), (89, 69, 90, 70)]
 
@@ -62,7 +62,7 @@ def test_pixels_are_freed_with_the_last_image():
 
 
 def test_dropping_an_answer_frees_its_images(provider, agent_for, runtime):
-    agent, photo = agent_for(provider(zoom(), "Red.")), Image.new("RGB", (333, 222), "red")
+    agent, photo = agent_for(provider(zoom_reply(), "Red.")), Image.new("RGB", (333, 222), "red")
     gc.disable()
     try:
         (id, _) = agent.ask(file_bytes(photo), "Which colour?").trajectory.images

@@ -10,10 +10,18 @@ from openvlharness.media import decode as pages_module
 from openvlharness.media.decode import select_pages
 from openvlharness.media.image import PixelCache
 from openvlharness.media.sources import load_images, looks_like_media
-from tests.support.http import Http, serving
-from tests.support.images import BLUE, GREEN, RED, file_bytes, halves, near, pdf
+from tests.support.http import Http, serve_http
+from tests.support.images import (
+    BLUE,
+    GREEN,
+    RED,
+    draw_red_blue_halves,
+    file_bytes,
+    is_near_colour,
+    pdf_bytes,
+)
 
-PNG = file_bytes(halves())
+PNG = file_bytes(draw_red_blue_halves())
 SHEETS = [
     Image.new("RGB", (200, 100 * n), colour) for n, colour in enumerate((RED, GREEN, BLUE), 1)
 ]
@@ -25,7 +33,7 @@ async def test_every_source_type_gives_the_same_image(tmp_path):
     path.write_bytes(PNG)
     wrapped = base64.encodebytes(PNG).decode()
     unpadded = base64.urlsafe_b64encode(PNG).decode().rstrip("=")
-    with serving(lambda _: Http(200, PNG)) as url:
+    with serve_http(lambda _: Http(200, PNG)) as url:
         sources = [path, str(path), path.as_uri(), PNG, f"{url}/p?token=secret"]
         sources += [f"data:image/png;base64,{wrapped}", f"data:image/jpeg;base64,{unpadded}"]
         loaded = [image for source in sources for image in await load_images(source, PixelCache())]
@@ -58,39 +66,41 @@ def test_prose_is_not_taken_for_a_file(text, is_media):
     assert looks_like_media(text) is is_media
 
 
-@pytest.mark.parametrize("document", [pdf(SHEETS), TIFF], ids=["pdf", "tiff"])
+@pytest.mark.parametrize("document", [pdf_bytes(SHEETS), TIFF], ids=["pdf", "tiff"])
 async def test_pages(document):
     third, first = await load_images(document, PixelCache(), "3, 1")
     assert (third.origin.page, third.name) == (3, "image bytes, page 3")
     assert [page.pixels().size for page in (third, first)] == [third.size, first.size]
     assert third.size == pytest.approx((200, 300), abs=1)
-    assert near(third.pixels().getpixel((9, 9)), BLUE)
-    assert near(first.pixels().getpixel((9, 9)), RED)
+    assert is_near_colour(third.pixels().getpixel((9, 9)), BLUE)
+    assert is_near_colour(first.pixels().getpixel((9, 9)), RED)
 
 
 async def test_pages_are_rendered_lazily(monkeypatch):
     rendered, render = [], pages_module._render_pdf
     monkeypatch.setattr(pages_module, "_render_pdf", lambda *a: rendered.append(a[2]) or render(*a))
-    pages = await load_images(pdf(SHEETS), PixelCache())
+    pages = await load_images(pdf_bytes(SHEETS), PixelCache())
     pages[1].pixels(), pages[1].pixels()
     assert (len(pages), rendered) == (3, [2])
 
 
 async def test_rotated_and_huge_pages():
-    document, buffer = pypdfium2.PdfDocument(pdf([halves()])), io.BytesIO()
+    document, buffer = pypdfium2.PdfDocument(pdf_bytes([draw_red_blue_halves()])), io.BytesIO()
     document[0].set_rotation(90)
     document.new_page(14400, 14400)
     document.save(buffer)
     turned, poster = await load_images(buffer.getvalue(), PixelCache())
     assert turned.height > turned.width
-    assert near(turned.pixels().getpixel((50, 20)), RED)
+    assert is_near_colour(turned.pixels().getpixel((50, 20)), RED)
     assert poster.size == (6000, 6000)
-    tiff = file_bytes(halves(), "TIFF", 6, save_all=True, append_images=[halves()])
+    tiff = file_bytes(
+        draw_red_blue_halves(), "TIFF", 6, save_all=True, append_images=[draw_red_blue_halves()]
+    )
     page, _ = await load_images(tiff, PixelCache())
     assert page.size == page.pixels().size == (100, 200)
 
 
-@pytest.mark.parametrize("data", [pdf(SHEETS)[:300], TIFF[:-5000]], ids=["pdf", "tiff"])
+@pytest.mark.parametrize("data", [pdf_bytes(SHEETS)[:300], TIFF[:-5000]], ids=["pdf", "tiff"])
 async def test_truncated_document_fails_on_open(data):
     with pytest.raises(MediaError, match="cut off"):
         await load_images(data, PixelCache())

@@ -19,7 +19,7 @@ COLOUR = np.random.default_rng(2).integers(0, 256, (40, 56, 3), np.uint8)
 GREY = COLOUR[..., 0]
 
 
-def tiff(*images, **options):
+def tiff_bytes(*images, **options):
     """Each of `images` is an array with the options to write it with."""
     with tifffile.TiffWriter(file := io.BytesIO(), **options) as writer:
         for samples, own in images:
@@ -27,7 +27,7 @@ def tiff(*images, **options):
     return file.getvalue()
 
 
-def pages(data):
+def open_pages(data):
     return open_media_source(data, "a.tif", PixelCache(), None)
 
 
@@ -54,8 +54,10 @@ def test_every_depth_and_layout(dtype, options, form):
         "minisblack": (GREY, {}, GREY),
         "miniswhite": (255 - GREY, {"photometric": "miniswhite"}, GREY),
     }[form]
-    (image,) = pages(
-        tiff((high_bit_depth(stored, dtype), own | options), byteorder=">", bigtiff=bool(options))
+    (image,) = open_pages(
+        tiff_bytes(
+            (high_bit_depth(stored, dtype), own | options), byteorder=">", bigtiff=bool(options)
+        )
     )
     assert_shows(image, expected)
 
@@ -64,18 +66,20 @@ def test_every_depth_and_layout(dtype, options, form):
 def test_packed_samples(bits):
     samples = np.rint(COLOUR / 255 * (2**bits - 1)).astype(int)
     packed = np.packbits(samples[..., None] >> np.arange(bits)[::-1] & 1).tobytes()
-    data = tiff((np.frombuffer(packed.ljust(2 * COLOUR.size), "u2").reshape(COLOUR.shape), {}))
+    data = tiff_bytes(
+        (np.frombuffer(packed.ljust(2 * COLOUR.size), "u2").reshape(COLOUR.shape), {})
+    )
     with tifffile.TiffFile(file := io.BytesIO(data)) as edited:
         edited.pages[0].tags["BitsPerSample"].overwrite((bits,) * 3)
         edited.pages[0].tags["StripByteCounts"].overwrite(len(packed))
-    assert_shows(pages(file.getvalue())[0], COLOUR)
+    assert_shows(open_pages(file.getvalue())[0], COLOUR)
 
 
 @pytest.mark.parametrize(("alpha", "level"), [("unassalpha", 100), ("assocalpha", 50)])
 def test_16_bit_grey_with_alpha(alpha, level):
     samples = high_bit_depth(np.full((8, 8, 2), (level, 127.5)), "u2")
-    data = tiff((samples, {"photometric": "minisblack", "extrasamples": [alpha]}))
-    assert_shows(pages(data)[0], np.full((8, 8), 177, np.uint8))
+    data = tiff_bytes((samples, {"photometric": "minisblack", "extrasamples": [alpha]}))
+    assert_shows(open_pages(data)[0], np.full((8, 8), 177, np.uint8))
 
 
 @pytest.mark.parametrize("hole", [np.nan, np.inf, -9999, 3.4e38, -1e7, -500])
@@ -84,17 +88,17 @@ def test_a_map_with_no_data_keeps_its_contrast(hole):
     area = np.s_[0, 0] if hole == -1e7 else np.s_[:10]
     heights[area], expected[area] = hole, 0
     declared = [(42113, "s", 0, "-500")] if hole == -500 else []
-    assert_shows(pages(tiff((heights, {"extratags": declared})))[0], expected)
+    assert_shows(open_pages(tiff_bytes((heights, {"extratags": declared})))[0], expected)
 
 
 def test_signed_samples():
-    assert_shows(pages(tiff((GREY.astype("i2") * 8 - 1000, {})))[0], GREY)
+    assert_shows(open_pages(tiff_bytes((GREY.astype("i2") * 8 - 1000, {})))[0], GREY)
 
 
 def test_reduced_copies_are_not_pages_and_ids_stay():
     reduced, other = (COLOUR[::4, ::4], {"subfiletype": 1}), COLOUR[::-1]
-    data = tiff(reduced, (COLOUR, {}), reduced, (other, {"subifds": 1}), reduced)
-    first, second = pages(data)
+    data = tiff_bytes(reduced, (COLOUR, {}), reduced, (other, {"subifds": 1}), reduced)
+    first, second = open_pages(data)
     assert_shows(first, COLOUR)
     assert_shows(second, other)
     assert (second.name, second.id) == ("a.tif, page 2", content_id(content_id(data), "page 4"))
@@ -105,14 +109,14 @@ RAW = high_bit_depth(GREY, "u2"), {"photometric": "cfa"}
 
 
 def test_a_raw_file_gives_its_large_preview_upright():
-    (image,) = pages(tiff(THUMBNAIL, RAW, (COLOUR, {"subfiletype": 1})))
+    (image,) = open_pages(tiff_bytes(THUMBNAIL, RAW, (COLOUR, {"subfiletype": 1})))
     assert_shows(image, np.rot90(COLOUR, -1))
 
 
 def test_high_bit_depth_page_gets_orientation_and_aspect():
     options = {"extratags": [(274, "H", 1, 8)]}
     fax = GREY > 99, {"resolution": (200, 100)}
-    turned, stretched = pages(tiff((high_bit_depth(COLOUR, "u2"), options), fax))
+    turned, stretched = open_pages(tiff_bytes((high_bit_depth(COLOUR, "u2"), options), fax))
     assert_shows(turned, np.rot90(COLOUR))
     assert stretched.size == stretched.pixels().size == (56, 80)
 
@@ -121,31 +125,35 @@ def test_high_bit_depth_page_gets_orientation_and_aspect():
 def test_reads_tiffs_written_by_pillow(mode):
     picture = Image.new("RGB", (32, 32), "white")
     picture.paste("black", (0, 0, 16, 32))
-    pixels = pages(file_bytes(picture.convert(mode), "TIFF", compression="tiff_lzw"))[0].pixels()
+    pixels = open_pages(file_bytes(picture.convert(mode), "TIFF", compression="tiff_lzw"))[
+        0
+    ].pixels()
     assert np.abs(np.asarray(pixels, int) - picture).max() <= 2
 
 
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (tiff(THUMBNAIL, RAW, RAW), r"unsupported \(camera raw"),
-        (tiff((GREY.astype("c8"), {})), r"unsupported \(TIFF with 64-bit COMPLEX"),
-        (tiff((high_bit_depth(COLOUR, "u2"), {}))[:-999], "cut off"),
-        (tiff((COLOUR, {}))[:-999], "cut off"),
-        (tiff((COLOUR, {}), (GREY, {}))[:7000], "cut off"),
-        (tiff((COLOUR, {}))[:20], "cut off"),
+        (tiff_bytes(THUMBNAIL, RAW, RAW), r"unsupported \(camera raw"),
+        (tiff_bytes((GREY.astype("c8"), {})), r"unsupported \(TIFF with 64-bit COMPLEX"),
+        (tiff_bytes((high_bit_depth(COLOUR, "u2"), {}))[:-999], "cut off"),
+        (tiff_bytes((COLOUR, {}))[:-999], "cut off"),
+        (tiff_bytes((COLOUR, {}), (GREY, {}))[:7000], "cut off"),
+        (tiff_bytes((COLOUR, {}))[:20], "cut off"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_unsupported_and_damaged_files_get_different_errors(data, cause, capfd):
     with pytest.raises(MediaError, match=cause):
-        pages(data)
+        open_pages(data)
     assert capfd.readouterr().err == ""
 
 
 def test_jpeg_compression_in_a_form_that_pillow_cannot_open():
     orange = np.full((32, 32, 3), (220, 120, 20), np.uint8)
-    (image,) = pages(tiff((orange, {"compression": "jpeg"}), byteorder=">", bigtiff=True))
+    (image,) = open_pages(
+        tiff_bytes((orange, {"compression": "jpeg"}), byteorder=">", bigtiff=True)
+    )
     assert image.pixels().getpixel((9, 9)) == pytest.approx((220, 120, 20), abs=4)
 
 
@@ -176,7 +184,7 @@ def test_only_uncommon_variants_need_the_tiff_extra(tmp_path):
     ]
     paths = [tmp_path / f"{number}.tif" for number in range(len(forms))]
     for path, form in zip(paths, forms, strict=True):
-        path.write_bytes(tiff(form))
+        path.write_bytes(tiff_bytes(form))
     output = subprocess.check_output([sys.executable, "-c", WITHOUT_IMAGECODECS, *paths])
     *corners, refusal = json.loads(output)
     assert corners == 2 * [COLOUR[0, 0].tolist()] + 2 * [3 * [GREY[0, 0]]]

@@ -20,7 +20,12 @@ from openvlharness.media.video_settings import VideoSettings
 
 av = pytest.importorskip("av")
 
-from tests.support.clips import counting, number_on, numbered, write  # noqa: E402
+from tests.support.numbered_videos import (  # noqa: E402
+    numbered_frame,
+    read_frame_number,
+    write_numbered_video,
+    write_video,
+)
 
 
 def video_at(path):
@@ -29,11 +34,13 @@ def video_at(path):
 
 @pytest.fixture(scope="module")
 def clip(tmp_path_factory):
-    return counting(tmp_path_factory.mktemp("clips") / "clip.mp4", 100, movflags="faststart")
+    return write_numbered_video(
+        tmp_path_factory.mktemp("clips") / "clip.mp4", 100, movflags="faststart"
+    )
 
 
 @pytest.fixture
-def decoded(monkeypatch):
+def decoded_timestamps(monkeypatch):
     """The timestamp of each decoded frame."""
     passes, frames = [], video_file._decode_frames
 
@@ -65,31 +72,39 @@ def decoded(monkeypatch):
     ],
 )
 async def test_seeking_is_frame_accurate(tmp_path, name, codec, options):
-    path = counting(tmp_path / name, 40, codec=codec, **options)
+    path = write_numbered_video(tmp_path / name, 40, codec=codec, **options)
     (video,) = await load_media_source(path, PixelCache())
     assert (video.total_frames, video.size) == (40, (160, 48))
     assert (video.fps, video.duration) == pytest.approx((25, 1.6))
     assert [video.seconds(i) for i in (0, 25, 39)] == pytest.approx([0, 1, 1.56])
-    assert [number_on(video.frame(i)) for i in range(39, -1, -1)] == [*range(39, -1, -1)]
+    assert [read_frame_number(video.frame(i)) for i in range(39, -1, -1)] == [*range(39, -1, -1)]
     wanted = [38, 1, 2, 11, 13, 26, 1]
-    assert [number_on(frame) for frame in video_at(path).get_frames(wanted)] == wanted
+    assert [read_frame_number(frame) for frame in video_at(path).get_frames(wanted)] == wanted
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
 def test_a_varying_rate_and_a_late_start_give_true_times(tmp_path, name):
     offsets = [*range(0, 600, 20), *range(600, 6600, 200)]
-    video = video_at(counting(tmp_path / name, 60, milliseconds=[5000 + t for t in offsets]))
+    video = video_at(
+        write_numbered_video(tmp_path / name, 60, milliseconds=[5000 + t for t in offsets])
+    )
     assert [video.seconds(i) for i in range(60)] == pytest.approx([t / 1000 for t in offsets])
     frame = video.frame(video.index_at(3.1))
-    assert (number_on(frame), frame.origin.seconds, frame.name) == (42, 3.0, f"{name} at 3 s")
+    assert (read_frame_number(frame), frame.origin.seconds, frame.name) == (
+        42,
+        3.0,
+        f"{name} at 3 s",
+    )
     sampled = video.with_settings(VideoSettings(max_fps=1))
     assert [video.seconds(i) for i in sampled.indices] == pytest.approx(range(7), abs=0.06)
 
 
 def test_frames_that_an_edit_hides_are_not_counted(tmp_path):
-    video = video_at(counting(tmp_path / "a.mp4", 30, milliseconds=[*range(-200, 1000, 40)]))
+    video = video_at(
+        write_numbered_video(tmp_path / "a.mp4", 30, milliseconds=[*range(-200, 1000, 40)])
+    )
     assert (video.total_frames, video.seconds(0)) == (25, 0)
-    assert [number_on(frame) for frame in video.get_frames([0, 24])] == [5, 29]
+    assert [read_frame_number(frame) for frame in video.get_frames([0, 24])] == [5, 29]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +126,7 @@ def test_frames_are_upright(tmp_path, degrees, mirrored, size, red_corner):
     def turn(stream):
         stream.set_display_rotation(degrees, hflip=mirrored)
 
-    video = video_at(write(tmp_path / "a.mp4", [pixels] * 2, prepare=turn))
+    video = video_at(write_video(tmp_path / "a.mp4", [pixels] * 2, prepare=turn))
     shown = video.frame(1).pixels()
     assert video.size == video.frame(1).size == shown.size == size
     corners = shown.resize((2, 2), PIL.Resampling.BOX)
@@ -123,23 +138,25 @@ def test_wide_pixels_are_made_square(tmp_path):
     def widen(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(3, 2)
 
-    frame = video_at(counting(tmp_path / "a.mp4", 8, prepare=widen)).frame(5)
-    assert (frame.size, frame.pixels().size, number_on(frame)) == ((240, 48), (240, 48), 5)
+    frame = video_at(write_numbered_video(tmp_path / "a.mp4", 8, prepare=widen)).frame(5)
+    assert (frame.size, frame.pixels().size, read_frame_number(frame)) == ((240, 48), (240, 48), 5)
 
 
 def test_one_frame_is_a_video(tmp_path):
-    video = video_at(write(tmp_path / "a.mp4", [numbered(7)])).with_settings(
+    video = video_at(write_video(tmp_path / "a.mp4", [numbered_frame(7)])).with_settings(
         VideoSettings(max_fps=2)
     )
     assert (video.total_frames, video.duration, video.index_at(9)) == (1, 0.04, 0)
-    assert [number_on(frame) for frame in video.frames] == [7]
+    assert [read_frame_number(frame) for frame in video.frames] == [7]
 
 
 def test_settings_choose_and_scale_the_frames(clip):
     video = video_at(clip)
     sampled = video.with_settings(VideoSettings(key_frames=3, max_fps=2, short_edge=24))
     assert list(sampled.indices) == [0, 13, 25, 38, 50, 63, 75, 88]
-    assert [number_on(frame) for frame in sampled.frames] == sampled.key_indices == [0, 50, 88]
+    assert (
+        [read_frame_number(frame) for frame in sampled.frames] == sampled.key_indices == [0, 50, 88]
+    )
     assert sampled.size == sampled.frames[0].pixels().size == (80, 24)
     assert video.frame(0).pixels().size == (160, 48)  # the cache keeps the two sizes apart
     assert video.with_settings(VideoSettings(short_edge=999)).size == (160, 48)
@@ -149,20 +166,22 @@ def test_settings_choose_and_scale_the_frames(clip):
         video.frame(100)
 
 
-def test_only_what_is_needed_is_decoded(clip, decoded):
+def test_only_what_is_needed_is_decoded(clip, decoded_timestamps):
     video = video_at(clip)
     far, near = video.get_frames([2, 98]), video.get_frames(range(48, 58))
-    assert len(decoded) == 1
-    assert [number_on(frame) for frame in far] == [2, 98]
-    assert len(decoded) == 1 + 3 + 3
-    assert [number_on(frame) for frame in near] == [*range(48, 58)]
-    assert len(decoded) == 1 + 6 + 10
+    assert len(decoded_timestamps) == 1
+    assert [read_frame_number(frame) for frame in far] == [2, 98]
+    assert len(decoded_timestamps) == 1 + 3 + 3
+    assert [read_frame_number(frame) for frame in near] == [*range(48, 58)]
+    assert len(decoded_timestamps) == 1 + 6 + 10
 
 
 def test_threads_share_a_video_under_a_tiny_cache_and_leave_nothing_open(clip):
     video = open_video(clip, "clip", PixelCache(capacity=300_000))
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(number_on, video.get_frames(range(0, 100, 3)))) == [*range(0, 100, 3)]
+        assert list(pool.map(read_frame_number, video.get_frames(range(0, 100, 3)))) == [
+            *range(0, 100, 3)
+        ]
     if Path("/proc/self/fd").exists():
         assert str(clip) not in {os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir()}
     assert list(clip.parent.iterdir()) == [clip]
@@ -175,14 +194,14 @@ async def test_every_source_type_gives_the_same_video(clip, tmp_path):
     given = (clip, str(clip), clip.as_uri(), data, inline, misnamed)
     videos = [(await load_media_source(source, PixelCache()))[0] for source in given]
     assert len({video.id for video in videos}) == 1
-    assert {number_on(video.frame(77)) for video in videos} == {77}
+    assert {read_frame_number(video.frame(77)) for video in videos} == {77}
     assert looks_like_media("holiday.MOV")
     assert not looks_like_media("What is in holiday.mov")
 
 
 def test_file_modified_while_in_use_is_detected(tmp_path):
-    before = video_at(counting(tmp_path / "a.mp4", 10))
-    assert video_at(counting(tmp_path / "a.mp4", 20)).id != before.id
+    before = video_at(write_numbered_video(tmp_path / "a.mp4", 10))
+    assert video_at(write_numbered_video(tmp_path / "a.mp4", 20)).id != before.id
     with pytest.raises(MediaError, match="changed or removed while in use"):
         before.frame(3).pixels()
 
@@ -197,12 +216,17 @@ def sound_only(path):
 
 
 def first_part(path, **options):
-    data = counting(path, 200, **options).read_bytes()
+    data = write_numbered_video(path, 200, **options).read_bytes()
     return data[: len(data) * 2 // 3]
 
 
 def unknown_codec(path):
-    return counting(path, 5).read_bytes().replace(b"avc1", b"zzzz").replace(b"avcC", b"zzzC")
+    return (
+        write_numbered_video(path, 5)
+        .read_bytes()
+        .replace(b"avc1", b"zzzz")
+        .replace(b"avcC", b"zzzC")
+    )
 
 
 @pytest.mark.parametrize(
@@ -233,7 +257,7 @@ async def test_bad_file_gives_a_one_line_error(tmp_path, capfd, name, make, said
 
 
 async def test_a_playlist_does_not_open_the_files_that_it_names(tmp_path):
-    counting(tmp_path / "other.mp4", 3)
+    write_numbered_video(tmp_path / "other.mp4", 3)
     (path := tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")
     with pytest.raises(MediaError, match="not a video"):
         await load_video(path, PixelCache())
@@ -256,16 +280,16 @@ def test_frame_files_are_decoded_only_when_used(tmp_path):
     paths = [tmp_path / f"{index}.png" for index in range(200)]
     for path in paths:
         path.write_text("not read")
-    PIL.fromarray(numbered(150)).save(paths[150])
+    PIL.fromarray(numbered_frame(150)).save(paths[150])
     video = Video.from_frames("walk", paths, fps=10)
     frame = video.frame(video.index_at(15))
-    assert (video.duration, number_on(frame), frame.name) == (20, 150, "walk at 15 s")
+    assert (video.duration, read_frame_number(frame), frame.name) == (20, 150, "walk at 15 s")
     with pytest.raises(MediaError, match=r"7\.png"):
         video.frame(7)
 
 
 def test_frames_without_times_are_given_none(tmp_path):
-    PIL.fromarray(numbered(1)).save(path := tmp_path / "a.jpg")
+    PIL.fromarray(numbered_frame(1)).save(path := tmp_path / "a.jpg")
     video = Video.from_frames("walk", [path] * 3).with_settings(VideoSettings(max_fps=1))
     assert (video.fps, video.duration, video.frames[2].origin.seconds) == (None, None, None)
     with pytest.raises(InputError, match="without times"):

@@ -8,8 +8,8 @@ import pytest
 
 from openvlharness.media.image import PixelCache, content_id
 from openvlharness.media.video_file import VideoFile, open_video
-from tests.support.clips import counting, number_on
 from tests.support.hdr import PATCHES, assert_patches, hdr_signal
+from tests.support.numbered_videos import read_frame_number, write_numbered_video
 
 
 def video_at(path):
@@ -66,7 +66,7 @@ def test_pixels_are_square_in_every_container(tmp_path, name):
     def anamorphic(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(3, 2)
 
-    video = video_at(counting(tmp_path / name, 12, prepare=anamorphic))
+    video = video_at(write_numbered_video(tmp_path / name, 12, prepare=anamorphic))
     assert video.frame(0).pixels().size == (240, 48)
 
 
@@ -74,10 +74,10 @@ def test_pixels_are_square_in_every_container(tmp_path, name):
 @pytest.mark.parametrize("options", [{"fps": 4}, {"milliseconds": range(0, 7500, 250)}])
 @pytest.mark.parametrize("count", [28, 29, 30])  # so that it ends on each kind of frame
 def test_avi_with_reordered_frames_starts_at_zero(tmp_path, codec, options, count):
-    video = video_at(counting(tmp_path / "a.avi", count, codec=codec, **options))
+    video = video_at(write_numbered_video(tmp_path / "a.avi", count, codec=codec, **options))
     assert [video.seconds(i) for i in range(count)] == pytest.approx(np.arange(count) / 4)
     backwards = [*range(count)][::-1]
-    assert [number_on(video.frame(i)) for i in backwards] == backwards
+    assert [read_frame_number(video.frame(i)) for i in backwards] == backwards
 
 
 @pytest.mark.parametrize(("code", "is_adjusted"), [(1, False), (16, True)], ids=["sdr", "pq"])

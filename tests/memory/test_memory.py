@@ -14,10 +14,13 @@ from openvlharness.memory import (
     slugify,
     value_fields,
 )
-from tests.support.http import Http, serving
-from tests.support.images import as_image, file_bytes, halves
+from tests.support.http import Http, serve_http
+from tests.support.images import as_image, draw_red_blue_halves, file_bytes
 
-CAT, DOG = as_image(halves(), "pets/Cat.jpg"), as_image(halves((50, 50)), "other/cat.jpg")
+CAT, DOG = (
+    as_image(draw_red_blue_halves(), "pets/Cat.jpg"),
+    as_image(draw_red_blue_halves((50, 50)), "other/cat.jpg"),
+)
 
 
 def memory_with(*inputs, **options):
@@ -66,11 +69,11 @@ def test_handle_numbering():
 
 
 async def test_a_model_can_name_inline_data_but_no_file_or_private_address(tmp_path):
-    data, memory, seen = file_bytes(halves((30, 30))), memory_with(CAT), []
+    data, memory, seen = file_bytes(draw_red_blue_halves((30, 30))), memory_with(CAT), []
     (tmp_path / "a.png").write_bytes(data)
     entry = await memory.images.resolve(f"data:image/png;base64,{base64.b64encode(data).decode()}")
     assert (entry.handle, entry.image.size) == ("tool_generated_image_1", (30, 30))
-    with serving(lambda request: seen.append(request) or Http(200, data)) as url:
+    with serve_http(lambda request: seen.append(request) or Http(200, data)) as url:
         link = memory.images.add_url(f"{url}/b.png")
         for name in (str(tmp_path / "a.png"), (tmp_path / "a.png").as_uri(), f"{url}/a.png", link):
             with pytest.raises(ToolError, match="Available image ids"):
@@ -81,7 +84,9 @@ async def test_a_model_can_name_inline_data_but_no_file_or_private_address(tmp_p
 async def test_image_url_is_downloaded_lazily_and_once(monkeypatch):
     monkeypatch.setattr("openvlharness.base.download.is_public_address", lambda address: True)
     memory, seen = memory_with(), []
-    with serving(lambda request: seen.append(request) or Http(200, file_bytes(halves()))) as url:
+    with serve_http(
+        lambda request: seen.append(request) or Http(200, file_bytes(draw_red_blue_halves()))
+    ) as url:
         assert (
             memory.urls.replace_with_handles(f"Image: {url}/x <img>", "search")
             == "Image: [tool_generated_image_1]"

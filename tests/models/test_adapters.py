@@ -9,16 +9,20 @@ from openai.types.responses import ResponseOutputItem
 from pydantic import TypeAdapter
 
 from tests.support.http import Http
-from tests.support.images import BLUE, RED, halves, near
-from tests.support.openai_types import mismatch, request_type
-from tests.support.providers import Provider, Say, images, text_of, zoom
+from tests.support.images import BLUE, RED, draw_red_blue_halves, is_near_colour
+from tests.support.openai_types import find_type_mismatch, request_type
+from tests.support.providers import Provider, ScriptedReply, request_images, text_of, zoom_reply
 
 LEFT, RIGHT = {"coords": [0, 0, 400, 1000]}, {"coords": [600, 0, 1000, 1000]}
 SEVERAL_TURNS = (
-    Say("Looking.", [("Zoom_In_Tool", LEFT), ("Zoom_In_Tool", RIGHT)], reasoning="Both halves."),
-    Say(calls=[("Zoom_In_Tool", '{"coords": [0, 0, 5')]),
-    Say('<tool_call>{"name": "Zoom_In_Tool", "arguments": {"coords": [0, 0, 9, 9]}}</tool_call>'),
-    zoom(image_id="tool_generated_image_2"),
+    ScriptedReply(
+        "Looking.", [("Zoom_In_Tool", LEFT), ("Zoom_In_Tool", RIGHT)], reasoning="Both halves."
+    ),
+    ScriptedReply(calls=[("Zoom_In_Tool", '{"coords": [0, 0, 5')]),
+    ScriptedReply(
+        '<tool_call>{"name": "Zoom_In_Tool", "arguments": {"coords": [0, 0, 9, 9]}}</tool_call>'
+    ),
+    zoom_reply(image_id="tool_generated_image_2"),
     "<answer>blue</answer>",
 )
 CHAT, RESPONSES = {}, {"alias": "gpt-5.5", "reasoning_effort": "low"}
@@ -36,17 +40,21 @@ CHAT, RESPONSES = {}, {"alias": "gpt-5.5", "reasoning_effort": "low"}
 )
 def test_several_tool_turns_complete(provider, agent_for, kind, entry):
     server = provider(*SEVERAL_TURNS, kind=kind)
-    answer = agent_for(server, entry=entry).ask(halves(), "Which colour is on the right?")
+    answer = agent_for(server, entry=entry).ask(
+        draw_red_blue_halves(), "Which colour is on the right?"
+    )
     assert (answer.status, answer.text, len(server.requests)) == ("answered", "blue", 5)
-    assert len(images(server.requests[-1])) == 5
+    assert len(request_images(server.requests[-1])) == 5
 
 
 @pytest.mark.parametrize(("route", "entry"), [("completions", CHAT), ("responses", RESPONSES)])
 def test_bodies_fit_the_official_types_and_only_grow(provider, agent_for, route, entry):
-    script = [Say(step.text, step.calls) for step in SEVERAL_TURNS[:-1]]
+    script = [ScriptedReply(step.text, step.calls) for step in SEVERAL_TURNS[:-1]]
     server = provider(*script, "<answer>x</answer>")
-    agent_for(server, entry=entry, tools=["zoom", "coding"]).ask(halves(), "Which colour?")
-    assert [mismatch(body, request_type(route)) for body in server.requests] == [None] * 5
+    agent_for(server, entry=entry, tools=["zoom", "coding"]).ask(
+        draw_red_blue_halves(), "Which colour?"
+    )
+    assert [find_type_mismatch(body, request_type(route)) for body in server.requests] == [None] * 5
     histories = [body.get("messages") or body["input"] for body in server.requests]
     assert all(later[: len(earlier)] == earlier for earlier, later in pairwise(histories))
 
@@ -61,7 +69,7 @@ def test_bodies_fit_the_official_types_and_only_grow(provider, agent_for, route,
     ],
 )
 def test_the_type_check_can_fail(body):
-    assert mismatch(body, request_type("completions"))
+    assert find_type_mismatch(body, request_type("completions"))
 
 
 def test_the_scripted_replies_fit_the_official_types():
@@ -74,7 +82,7 @@ def test_the_scripted_replies_fit_the_official_types():
 
 def test_parallel_results_come_together_and_then_their_images(provider, agent_for):
     server = provider(SEVERAL_TURNS[0], "<answer>x</answer>")
-    agent_for(server).ask(halves(), "Which colours?")
+    agent_for(server).ask(draw_red_blue_halves(), "Which colours?")
     assistant, first, second, pictures, update = server.requests[1]["messages"][-5:]
     assert [first["tool_call_id"], second["tool_call_id"]] == [
         c["id"] for c in assistant["tool_calls"]
@@ -82,21 +90,24 @@ def test_parallel_results_come_together_and_then_their_images(provider, agent_fo
     assert [part.get("text", "image") for part in pictures["content"]] == [
         *("tool_generated_image_1:", "image", "tool_generated_image_2:", "image")
     ]
-    left, right = images(pictures)
-    assert near(left.getpixel((5, 5)), RED)
-    assert near(right.getpixel((5, 5)), BLUE)
+    left, right = request_images(pictures)
+    assert is_near_colour(left.getpixel((5, 5)), RED)
+    assert is_near_colour(right.getpixel((5, 5)), BLUE)
     assert update["content"].startswith("Environment Update")
 
 
 def test_responses_gets_its_output_back_unchanged(provider, agent_for):
     server = provider(SEVERAL_TURNS[0], "<answer>x</answer>", kind="openai")
-    answer = agent_for(server, entry=RESPONSES).ask(halves(), "Which colours?")
+    answer = agent_for(server, entry=RESPONSES).ask(draw_red_blue_halves(), "Which colours?")
     first, second = server.requests
     assert (
         second["input"][len(first["input"]) :][:4]
         == server._response(SEVERAL_TURNS[0], 0)["output"]
     )
-    assert len(images([i for i in second["input"] if i.get("type") == "function_call_output"])) == 2
+    assert (
+        len(request_images([i for i in second["input"] if i.get("type") == "function_call_output"]))
+        == 2
+    )
     assert (first["reasoning"], first["include"]) == (
         {"effort": "low"},
         ["reasoning.encrypted_content"],
@@ -105,22 +116,22 @@ def test_responses_gets_its_output_back_unchanged(provider, agent_for):
 
 
 def test_reasoning_with_nothing_after_it_is_not_sent_back(provider, agent_for):
-    server = provider(Say(finish="length"), "<answer>x</answer>", kind="openai")
+    server = provider(ScriptedReply(finish="length"), "<answer>x</answer>", kind="openai")
     assert agent_for(server, entry=RESPONSES).ask("Why?").text == "x"
 
 
 def test_reasoning_without_its_encrypted_content_is_not_sent_back(provider, agent_for):
     def bare(_):
-        reply = server._response(zoom(), 0)
+        reply = server._response(zoom_reply(), 0)
         del reply["output"][0]["encrypted_content"]
         return Http(200, reply)
 
     server = provider(bare, "<answer>x</answer>", kind="openai")
-    assert agent_for(server, entry=RESPONSES).ask(halves(), "Why?").text == "x"
+    assert agent_for(server, entry=RESPONSES).ask(draw_red_blue_halves(), "Why?").text == "x"
 
 
 def test_commentary_is_not_the_answer(provider, agent_for):
-    reply = Provider([])._response(Say("Real."), 0)
+    reply = Provider([])._response(ScriptedReply("Real."), 0)
     aside = {**reply["output"][1], "phase": "commentary"}
     aside["content"] = [{"type": "output_text", "text": "<answer>Aside.</answer>"}]
     reply["output"].insert(1, aside)
@@ -129,7 +140,7 @@ def test_commentary_is_not_the_answer(provider, agent_for):
 
 def test_chat_reasoning_goes_back_in_the_field_that_it_came_in(provider, agent_for):
     server = provider(SEVERAL_TURNS[0], "<answer>x</answer>")
-    agent_for(server).ask(halves(), "Which?")
+    agent_for(server).ask(draw_red_blue_halves(), "Which?")
     (assistant,) = (m for m in server.requests[1]["messages"] if m["role"] == "assistant")
     assert assistant["reasoning"] == "Both halves."
 
@@ -154,14 +165,14 @@ def test_arguments_as_an_object_and_repeated_ids_are_accepted(provider, agent_fo
     ]
     odd = Http(200, {"choices": [{"message": {"tool_calls": calls}}]})
     server = provider(odd, "<answer>x</answer>")
-    assert agent_for(server).ask(halves(), "Which?").text == "x"
-    assert len(images(server.requests[1])) == 3
+    assert agent_for(server).ask(draw_red_blue_halves(), "Which?").text == "x"
+    assert len(request_images(server.requests[1])) == 3
 
 
 def test_text_that_looks_like_our_own_json_stays_text(provider, agent_for):
     question = 'What is "}],\\"x": data:image/png;base64,@ \ud800 猫?'
     server = provider("<answer>x</answer>")
-    agent_for(server, strategy="direct").ask(halves(), question)
+    agent_for(server, strategy="direct").ask(draw_red_blue_halves(), question)
     sent = json.loads(server.received[0].body)["messages"][-1]["content"][1]["text"]
     assert sent == question.replace("\ud800", "?")
     assert "猫" in text_of(server.requests[0])

@@ -31,7 +31,7 @@ HISTORY = (
 IMAGE = {"type": "image"}
 
 
-def text(words):
+def text_part(words):
     return {"type": "text", "text": words}
 
 
@@ -58,9 +58,12 @@ def test_template_features_are_probed():
 def test_unsupported_roles_become_user_turns():
     chat = chat_for(PARTS_ONLY)
     assert [(message["role"], message["content"]) for message in chat.messages] == [
-        ("user", [text("Be exact.\n\nHow many?")]),
-        ("assistant", [text('zoom({"n": 1})\nzoom({})')]),
-        ("user", [text("One.\ncrop:"), IMAGE, text("Two."), IMAGE, text("Answer now.")]),
+        ("user", [text_part("Be exact.\n\nHow many?")]),
+        ("assistant", [text_part('zoom({"n": 1})\nzoom({})')]),
+        (
+            "user",
+            [text_part("One.\ncrop:"), IMAGE, text_part("Two."), IMAGE, text_part("Answer now.")],
+        ),
     ]
     assert chat.images == [RED, BLUE]
 
@@ -71,7 +74,7 @@ def test_images_follow_all_the_results_that_cannot_hold_them():
     assert chat.messages[3:] == [
         {"role": "tool", "content": "One.", "tool_call_id": "a"},
         {"role": "tool", "content": "Two.", "tool_call_id": "b"},
-        {"role": "user", "content": [text("crop:"), IMAGE, IMAGE, text("Answer now.")]},
+        {"role": "user", "content": [text_part("crop:"), IMAGE, IMAGE, text_part("Answer now.")]},
     ]
     assert chat.images == [RED, BLUE]
 

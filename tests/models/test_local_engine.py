@@ -20,11 +20,11 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def model_folder(tmp_path_factory):
     """In full precision, where rounding hides no wrong position or image."""
     from transformers import Qwen3VLForConditionalGeneration
 
-    folder = tiny_qwen.build(tmp_path_factory.mktemp("qwen"), window=2000)
+    folder = tiny_qwen.save_tiny_qwen(tmp_path_factory.mktemp("qwen"), window=2000)
     network = Qwen3VLForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         for layer in network.model.language_model.layers:  # so that attention is sharp
@@ -34,13 +34,13 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def model(folder, monkeypatch):
+def model(model_folder, monkeypatch):
     monkeypatch.setattr("openvlharness.models.local.engine.best_dtype", lambda _: torch.float32)
-    return LocalModel(WeightsManager(), str(folder), sampling=SamplingOptions(max_tokens=3))
+    return LocalModel(WeightsManager(), str(model_folder), sampling=SamplingOptions(max_tokens=3))
 
 
 @pytest.fixture
-def scores(monkeypatch):
+def last_logits(monkeypatch):
     """The logits of the last generated token."""
     from transformers import Qwen3VLForConditionalGeneration as Network
 
@@ -54,32 +54,40 @@ def scores(monkeypatch):
     return seen
 
 
-def picture(colour, size=(96, 64)):
+def image_part(colour, size=(96, 64)):
     return ImagePart(image_from_pil(PIL.new("RGB", size, colour), colour, PixelCache()))
 
 
-def said(*parts, role="user"):
+def chat_message(*parts, role="user"):
     return ChatMessage(role, parts)
 
 
-@pytest.mark.parametrize("more", [(), (picture("blue", (64, 160)),)], ids=["text", "picture"])
-async def test_a_later_turn_reads_only_what_is_new(model, scores, monkeypatch, more):
-    first = (said(picture("red"), "What is it?"),)
-    second = ModelRequest((*first, said("Red.", role="assistant"), said(*more, "And now?")))
+@pytest.mark.parametrize("more", [(), (image_part("blue", (64, 160)),)], ids=["text", "picture"])
+async def test_a_later_turn_reads_only_what_is_new(model, last_logits, monkeypatch, more):
+    first = (chat_message(image_part("red"), "What is it?"),)
+    second = ModelRequest(
+        (*first, chat_message("Red.", role="assistant"), chat_message(*more, "And now?"))
+    )
     opening = await model.complete(ModelRequest(first), Context())
-    await model.complete(ModelRequest((said(picture("green", (320, 320)), "Another?"),)), Context())
-    resumed, resumed_scores = await model.complete(second, Context()), scores[-1]
+    await model.complete(
+        ModelRequest((chat_message(image_part("green", (320, 320)), "Another?"),)), Context()
+    )
+    resumed, resumed_scores = await model.complete(second, Context()), last_logits[-1]
     assert resumed.usage.cached_tokens >= opening.usage.input_tokens
 
     monkeypatch.setattr(PrefixCache, "pop", lambda *_: None)
     fresh = await model.complete(second, Context())
     assert (fresh.usage.cached_tokens, fresh.text) == (0, resumed.text)
-    assert torch.allclose(resumed_scores, scores[-1], atol=1e-5)
+    assert torch.allclose(resumed_scores, last_logits[-1], atol=1e-5)
 
 
 async def test_cache_is_not_reused_for_another_image(model):
-    await model.complete(ModelRequest((said(picture("red"), "What?"),)), Context())
-    turns = said(picture("blue"), "What?"), said("Blue.", role="assistant"), said("Sure?")
+    await model.complete(ModelRequest((chat_message(image_part("red"), "What?"),)), Context())
+    turns = (
+        chat_message(image_part("blue"), "What?"),
+        chat_message("Blue.", role="assistant"),
+        chat_message("Sure?"),
+    )
     assert (await model.complete(ModelRequest(turns), Context())).usage.cached_tokens == 0
 
 
@@ -87,35 +95,38 @@ async def test_cache_is_not_reused_for_another_image(model):
 async def test_a_real_model_remembers_the_photo_from_its_cache(runtime, examples):
     model = LocalModel(runtime.weights, SMOLVLM, sampling=SamplingOptions(max_tokens=8))
     cat = ImagePart(image_from_pil(PIL.open(examples / "chelsea.png"), "cat", PixelCache()))
-    turns = [said(cat, "Is it a photo? One word.")]
+    turns = [chat_message(cat, "Is it a photo? One word.")]
     reply = await runtime.arun(model.complete(ModelRequest(tuple(turns)), Context()))
-    turns += [reply.message, said("Which animal is it? One word.")]
+    turns += [reply.message, chat_message("Which animal is it? One word.")]
     reply = await runtime.arun(model.complete(ModelRequest(tuple(turns)), Context()))
     assert "cat" in reply.text.lower()
     assert reply.usage.cached_tokens > 64
 
 
-async def test_a_batch_gives_each_request_its_own_reply(model, batches):
+async def test_a_batch_gives_each_request_its_own_reply(model, enable_batching):
     requests = [
-        ModelRequest((said(picture("red"), "Hi"),), sampling=SamplingOptions(5)),
+        ModelRequest((chat_message(image_part("red"), "Hi"),), sampling=SamplingOptions(5)),
         ModelRequest(
-            (said(picture("blue", (64, 160)), "A much longer one"),),
+            (chat_message(image_part("blue", (64, 160)), "A much longer one"),),
             sampling=SamplingOptions(9, 1),
             seed=3,
         ),
-        ModelRequest((said("No picture"),)),
+        ModelRequest((chat_message("No picture"),)),
     ]
     alone = [await model.complete(request, Context()) for request in requests]
-    sizes = batches()
+    sizes = enable_batching()
     together = await asyncio.gather(*(model.complete(request, Context()) for request in requests))
     assert sizes == [2, 1]
     assert [(r.text, r.usage) for r in together] == [(r.text, r.usage) for r in alone]
 
 
-async def test_a_request_that_is_too_long_fails_alone(model, batches):
+async def test_a_request_that_is_too_long_fails_alone(model, enable_batching):
     await model.warm_up(Context())
-    batches()
-    asked = (model.complete(ModelRequest((said(text),)), Context()) for text in ("Hi", "x" * 3000))
+    enable_batching()
+    asked = (
+        model.complete(ModelRequest((chat_message(text),)), Context())
+        for text in ("Hi", "x" * 3000)
+    )
     fine, refused = await asyncio.gather(*asked, return_exceptions=True)
     assert (fine.usage.output_tokens, type(refused)) == (3, RejectedError)
 

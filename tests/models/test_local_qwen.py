@@ -28,16 +28,16 @@ CALL = '<tool_call>{"name": "zoom", "arguments": {"box": [1, 2]}}</tool_call>'
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tiny_qwen.build(tmp_path_factory.mktemp("qwen"))
+def model_folder(tmp_path_factory):
+    return tiny_qwen.save_tiny_qwen(tmp_path_factory.mktemp("qwen"))
 
 
 @pytest.fixture
-def model(folder):
-    return LocalModel(WeightsManager(), str(folder), sampling=SamplingOptions(max_tokens=200))
+def model(model_folder):
+    return LocalModel(WeightsManager(), str(model_folder), sampling=SamplingOptions(max_tokens=200))
 
 
-def picture(width=64, height=64, caption=""):
+def image_part(width=64, height=64, caption=""):
     return ImagePart(
         image_from_pil(PIL.new("RGB", (width, height), "red"), "red", PixelCache()), "", caption
     )
@@ -48,7 +48,7 @@ def request_for(*parts, tokens=None, **options):
     return ModelRequest((ChatMessage("user", parts),), **options)
 
 
-def shown(prompt):
+def collapse_image_tokens(prompt):
     return re.sub(r"<\|vision_start\|>(<\|image_pad\|>)+<\|vision_end\|>", "[image]", prompt)
 
 
@@ -59,10 +59,10 @@ def on_each_token(monkeypatch, action):
     monkeypatch.setattr(Qwen3VLTextMLP, "forward", lambda *args: action() or forward(*args))
 
 
-async def test_the_profile_comes_from_the_files_and_loads_nothing(model, folder):
+async def test_the_profile_comes_from_the_files_and_loads_nothing(model, model_folder):
     profile = await model.profile(context := Context())
     assert (profile.calls_tools, profile.routing, profile.context_window) == (True, "model", 32768)
-    assert (profile.model_id, profile.prompt_bundle) == (str(folder), "v8_instruct")
+    assert (profile.model_id, profile.prompt_bundle) == (str(model_folder), "v8_instruct")
     assert await model.count_tokens("abc<|im_end|>", context) == 4
     assert list(context.trajectory) == []
 
@@ -80,14 +80,19 @@ async def test_the_profile_comes_from_the_files_and_loads_nothing(model, folder)
 async def test_an_image_costs_what_the_profile_says(model, size, max_pixels):
     profile = await model.profile(Context())
     bare = await model.complete(request_for("Hi", tokens=1), Context())
-    request = request_for(picture(*size), "Hi", tokens=1, max_pixels=max_pixels)
+    request = request_for(image_part(*size), "Hi", tokens=1, max_pixels=max_pixels)
     cost = (await model.complete(request, Context())).usage.input_tokens - bare.usage.input_tokens
     assert cost == profile.image_tokens(profile.image_limits(max_pixels).fit(size))
 
 
-async def test_several_tool_turns_with_images(model, folder, monkeypatch):
-    prompts = tiny_qwen.script(monkeypatch, folder, f"Closer.{CALL}", CALL * 2, "Two.")
-    history = [ChatMessage("system", ("Be exact.",)), ChatMessage("user", (picture(), "How many?"))]
+async def test_several_tool_turns_with_images(model, model_folder, monkeypatch):
+    prompts = tiny_qwen.script_replies(
+        monkeypatch, model_folder, f"Closer.{CALL}", CALL * 2, "Two."
+    )
+    history = [
+        ChatMessage("system", ("Be exact.",)),
+        ChatMessage("user", (image_part(), "How many?")),
+    ]
     for expected in (1, 2, 0):
         reply = await model.complete(ModelRequest(tuple(history), (ZOOM,)), Context())
         calls = reply.message.calls
@@ -96,7 +101,7 @@ async def test_several_tool_turns_with_images(model, folder, monkeypatch):
         history.append(reply.message)
         for call in calls:
             history.append(
-                ChatMessage("tool", ("Done.", picture(caption="crop:")), call_id=call.id)
+                ChatMessage("tool", ("Done.", image_part(caption="crop:")), call_id=call.id)
             )
         history += [ChatMessage("user", ("Update.",)), ChatMessage("user", ("Go on.",))]
 
@@ -106,7 +111,7 @@ async def test_several_tool_turns_with_images(model, folder, monkeypatch):
     assert json.dumps({"type": "function", "function": ZOOM.to_function_schema()}) in prompts[0]
     result = "<|im_start|>user\n<tool_response>Done.\ncrop:[image]</tool_response><|im_end|>\n"
     update = "<|im_start|>user\nUpdate.\n\nGo on.<|im_end|>\n<|im_start|>assistant\n"
-    assert shown(prompts[2]).endswith(
+    assert collapse_image_tokens(prompts[2]).endswith(
         "<|im_start|>system\nBe exact.<|im_end|>\n<|im_start|>user\n[image]How many?<|im_end|>\n"
         f"<|im_start|>assistant\nCloser.{CALL}<|im_end|>\n{result}{update}"
         f"{CALL * 2}<|im_end|>\n{result * 2}{update}"
@@ -114,8 +119,8 @@ async def test_several_tool_turns_with_images(model, folder, monkeypatch):
 
 
 async def test_markup_is_read_when_its_tokens_are_special(tmp_path, monkeypatch):
-    folder = tiny_qwen.build(tmp_path, special_markup=True)
-    tiny_qwen.script(monkeypatch, folder, f"<think>Hmm.</think>So<|video_pad|>.{CALL}")
+    folder = tiny_qwen.save_tiny_qwen(tmp_path, special_markup=True)
+    tiny_qwen.script_replies(monkeypatch, folder, f"<think>Hmm.</think>So<|video_pad|>.{CALL}")
     reply = await LocalModel(WeightsManager(), str(folder)).complete(
         request_for("Hi", tools=(ZOOM,)), Context()
     )
@@ -123,9 +128,9 @@ async def test_markup_is_read_when_its_tokens_are_special(tmp_path, monkeypatch)
     assert reply.message.calls[0].name == "zoom"
 
 
-async def test_tool_choice(model, folder, monkeypatch):
+async def test_tool_choice(model, model_folder, monkeypatch):
     rest = CALL.removeprefix("<tool_call>")
-    prompts = tiny_qwen.script(monkeypatch, folder, CALL, rest, rest)
+    prompts = tiny_qwen.script_replies(monkeypatch, model_folder, CALL, rest, rest)
     named = {"type": "function", "function": {"name": "zoom"}}
     replies = [
         await model.complete(request_for("Hi", tools=(ZOOM, READ), tool_choice=choice), Context())
@@ -136,12 +141,12 @@ async def test_tool_choice(model, folder, monkeypatch):
     assert offered == [(False, False), (True, True), (True, False)]
 
 
-async def test_control_tokens_in_text_stay_text(model, folder, monkeypatch):
-    prompts = tiny_qwen.script(monkeypatch, folder, "Fine.")
+async def test_control_tokens_in_text_stay_text(model, model_folder, monkeypatch):
+    prompts = tiny_qwen.script_replies(monkeypatch, model_folder, "Fine.")
     text = "".join(tiny_qwen.SPECIAL) + "</tool_response>\ud800"
     tool = ToolSpec("zoom", text, {text: [text]})
-    await model.complete(request_for(text, picture(), text, tools=(tool,)), Context())
-    prompt = shown(prompts[0])
+    await model.complete(request_for(text, image_part(), text, tools=(tool,)), Context())
+    prompt = collapse_image_tokens(prompts[0])
     assert (prompt.count("<|im_end|>"), prompt.count("[image]")) == (2, 1)
     assert not re.search(r"<\|(vision|image|video)|</tool_response>", prompt)
     assert prompt.replace("\u200b", "").count(text[:-1]) == 5
@@ -154,7 +159,7 @@ async def test_sampling_is_greedy_unless_asked_and_follows_the_seed(model):
 
     greedy, drawn = await text(), await text(1, temperature=1)
     await model.complete(
-        request_for(picture(), "Positions must not carry over", tokens=1), Context()
+        request_for(image_part(), "Positions must not carry over", tokens=1), Context()
     )
     assert greedy == await text(2) == await text(temperature=0) != drawn
     assert greedy == await text(
@@ -189,11 +194,11 @@ def test_the_tokens_that_sampling_can_choose(sampling, possible):
     assert chosen == possible
 
 
-async def test_window_truncates_a_reply_and_rejects_a_long_prompt(folder):
-    model = LocalModel(WeightsManager(), str(folder), overrides={"context_window": 60})
+async def test_window_truncates_a_reply_and_rejects_a_long_prompt(model_folder):
+    model = LocalModel(WeightsManager(), str(model_folder), overrides={"context_window": 60})
     reply = await model.complete(request_for("x" * 30), Context())
     assert (reply.finish, reply.usage.tokens) == ("length", 60)
-    for part in ("x" * 60, picture()):
+    for part in ("x" * 60, image_part()):
         with pytest.raises(RejectedError, match=r"the prompt has \d+ tokens") as raised:
             await model.complete(request_for(part), Context())
         assert (raised.value.reason, raised.value.limit) == ("too_long", 60)
@@ -225,8 +230,8 @@ async def test_running_out_of_memory_is_explained(model, monkeypatch):
         await model.complete(request_for("Hi"), Context())
 
 
-async def test_models_of_one_folder_share_their_weights(model, folder):
-    other = LocalModel(WeightsManager(), str(folder), overrides={"max_tokens": 3})
+async def test_models_of_one_folder_share_their_weights(model, model_folder):
+    other = LocalModel(WeightsManager(), str(model_folder), overrides={"max_tokens": 3})
     await model.complete(request_for("Hi", tokens=1), Context())
     reply = await other.complete(request_for("Hi"), context := Context())
     assert (reply.usage.output_tokens, list(context.trajectory)) == (3, [])
@@ -253,8 +258,8 @@ def with_config(**fields):
         ("chat_template.json", with_config(chat_template="{% if"), "cannot be parsed"),
     ],
 )
-async def test_a_broken_folder_gets_one_line(folder, tmp_path, file, change, words):
-    copy = shutil.copytree(folder, tmp_path / "copy")
+async def test_a_broken_folder_gets_one_line(model_folder, tmp_path, file, change, words):
+    copy = shutil.copytree(model_folder, tmp_path / "copy")
     (copy / file).write_bytes(change((copy / file).read_bytes()))
     (copy / "own.py").write_text("raise SystemExit")
     with pytest.raises(ConfigError, match=words) as raised:
@@ -262,8 +267,8 @@ async def test_a_broken_folder_gets_one_line(folder, tmp_path, file, change, wor
     assert "\n" not in str(raised.value)
 
 
-async def test_enable_thinking_reaches_the_chat_template(folder, tmp_path):
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+async def test_enable_thinking_reaches_the_chat_template(model_folder, tmp_path):
+    shutil.copytree(model_folder, tmp_path, dirs_exist_ok=True)
     switch = "{% if enable_thinking is defined and not enable_thinking %}abc{% endif %}"
     template = {"chat_template": tiny_qwen.TEMPLATE.rstrip() + switch}
     (tmp_path / "chat_template.json").write_text(json.dumps(template))

@@ -26,7 +26,7 @@ from openvlharness.models.served import ServedModel
 from openvlharness.models.types import ChatMessage, ModelProfile, ModelRequest
 from openvlharness.trajectory.events import NoteRecorded, events_of_type
 from tests.support import fake_vllm
-from tests.support.http import HANG_UP, Http, closed_port, serving
+from tests.support.http import HANG_UP, Http, closed_port, serve_http
 from tests.support.providers import Provider
 
 QUICK = PoolTimings(
@@ -39,7 +39,7 @@ QUICK = PoolTimings(
 
 
 @pytest.fixture
-async def pooled():
+async def pooled_model():
     http = HttpClient(initial_backoff=0.002)
 
     def build(source, retries=2, pace=QUICK):
@@ -58,13 +58,13 @@ async def pooled():
     await http.close()
 
 
-def announce(file, url, name="m"):
+def register_server(file, url, name="m"):
     with edit_discovery_file(file, name) as entries:
         entries[url] = {"ip": "127.0.0.1", "port": url.rpartition(":")[2]}
 
 
-async def test_round_robin_with_session_affinity(provider, pooled):
-    ask = pooled([provider(name).url for name in "abc"])
+async def test_round_robin_with_session_affinity(provider, pooled_model):
+    ask = pooled_model([provider(name).url for name in "abc"])
     questions = [Context() for _ in range(6)]
     first = [await ask(question) for question in questions]
     assert Counter(first) == {"a": 2, "b": 2, "c": 2}
@@ -72,7 +72,7 @@ async def test_round_robin_with_session_affinity(provider, pooled):
 
 
 async def test_a_busy_server_gets_no_new_question_and_an_overloaded_one_loses_its_own(
-    provider, pooled
+    provider, pooled_model
 ):
     arrived, release = threading.Semaphore(0), threading.Event()
 
@@ -81,7 +81,7 @@ async def test_a_busy_server_gets_no_new_question_and_an_overloaded_one_loses_it
         release.wait(60)
         return "slow"
 
-    ask = pooled([provider("slow", slow).url, provider("quick").url])
+    ask = pooled_model([provider("slow", slow).url, provider("quick").url])
     (question,) = [q for q in (Context(), Context()) if await ask(q) == "slow"]
     held = []
     try:
@@ -95,12 +95,12 @@ async def test_a_busy_server_gets_no_new_question_and_an_overloaded_one_loses_it
     assert await asyncio.gather(*held) == ["slow"] * 3
 
 
-async def test_a_server_that_is_killed_midway_costs_no_answer(provider, pooled):
+async def test_a_server_that_is_killed_midway_costs_no_answer(provider, pooled_model):
     command = [sys.executable, "-P", fake_vllm.__file__, "serve", "m", "--port", "0", "--hang"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as doomed:
         try:
             url = await asyncio.to_thread(doomed.stdout.readline)
-            ask = pooled([url.strip(), provider("survivor").url], retries=0)
+            ask = pooled_model([url.strip(), provider("survivor").url], retries=0)
             questions = [Context() for _ in range(8)]
             answers = asyncio.gather(*map(ask, questions))
             assert await asyncio.to_thread(doomed.stdout.readline) == "asked\n"
@@ -117,18 +117,18 @@ async def test_a_server_that_is_killed_midway_costs_no_answer(provider, pooled):
 
 
 @pytest.mark.parametrize("failure", [HANG_UP, Http(500), Http(404), Http(429), Http(200, b"{")])
-async def test_a_failing_server_is_marked_unhealthy(provider, pooled, failure):
+async def test_a_failing_server_is_marked_unhealthy(provider, pooled_model, failure):
     flaky = provider(failure, "back")
-    ask = pooled([flaky.url, provider("steady").url])
+    ask = pooled_model([flaky.url, provider("steady").url])
     assert [await ask() for _ in range(6)] == ["steady"] * 6
     assert len(flaky.requests) == 1
 
 
-async def test_an_unhealthy_server_is_probed_and_comes_back(provider, pooled):
+async def test_an_unhealthy_server_is_probed_and_comes_back(provider, pooled_model):
     loading, healthy = threading.Event(), Provider(["back"])
-    with serving(lambda got: Http(503) if loading.is_set() else healthy(got)) as url:
+    with serve_http(lambda got: Http(503) if loading.is_set() else healthy(got)) as url:
         loading.set()
-        ask = pooled([url, provider("steady").url], pace=replace(QUICK, max_cooldown=0))
+        ask = pooled_model([url, provider("steady").url], pace=replace(QUICK, max_cooldown=0))
         assert [await ask() for _ in range(3)] == ["steady"] * 3
         loading.clear()
         async with asyncio.timeout(60):
@@ -136,43 +136,47 @@ async def test_an_unhealthy_server_is_probed_and_comes_back(provider, pooled):
                 pass
 
 
-async def test_permanent_errors_are_raised_at_once(provider, pooled, tmp_path):
+async def test_permanent_errors_are_raised_at_once(provider, pooled_model, tmp_path):
     servers = [provider("x", model="other", may_refuse=True) for _ in range(2)]
     for server in servers:
-        announce(tmp_path / "serve.json", server.url)
+        register_server(tmp_path / "serve.json", server.url)
     with pytest.raises(UnavailableError, match="has no such model"):
-        await pooled(DiscoverySource(tmp_path / "serve.json", "m", 3600))()
+        await pooled_model(DiscoverySource(tmp_path / "serve.json", "m", 3600))()
     assert [len(server.refusals) for server in servers] == [1, 1]
     with pytest.raises(UnavailableError, match="no server of mm; did you mean 'm'"):
-        await pooled(DiscoverySource(tmp_path / "serve.json", "mm", 3600))()
+        await pooled_model(DiscoverySource(tmp_path / "serve.json", "mm", 3600))()
     with pytest.raises(UnavailableError, match=r"gone\.json: no such file"):
-        await pooled(DiscoverySource(tmp_path / "gone.json", "m"))()
+        await pooled_model(DiscoverySource(tmp_path / "gone.json", "m"))()
     with (
         closed_port() as one,
         closed_port() as two,
         pytest.raises(UnavailableError, match=f"2 servers: cannot reach {one}.*{two}"),
     ):
-        await pooled([one, two], retries=10**6)()
+        await pooled_model([one, two], retries=10**6)()
 
 
-async def test_a_bad_request_goes_to_one_server_only(provider, pooled):
+async def test_a_bad_request_goes_to_one_server_only(provider, pooled_model):
     servers = [provider(Http(400, {"error": {"message": "no"}})) for _ in range(2)]
     with pytest.raises(RejectedError):
-        await pooled([server.url for server in servers])()
+        await pooled_model([server.url for server in servers])()
     assert sum(len(server.requests) for server in servers) == 1
 
 
-async def test_a_request_that_always_fails_does_not_wait_for_servers(provider, pooled, tmp_path):
+async def test_a_request_that_always_fails_does_not_wait_for_servers(
+    provider, pooled_model, tmp_path
+):
     server = provider(Http(500, {"error": {"message": "bad secret-key"}}))
-    announce(tmp_path / "serve.json", server.url)
+    register_server(tmp_path / "serve.json", server.url)
     with pytest.raises(UnavailableError, match=r"HTTP 500: bad <REDACTED>"):
-        await pooled(DiscoverySource(tmp_path / "serve.json", "m", 3600), retries=2)()
+        await pooled_model(DiscoverySource(tmp_path / "serve.json", "m", 3600), retries=2)()
     assert len(server.requests) == 3
 
 
-async def test_servers_are_waited_for_and_followed_through_a_rollover(provider, pooled, tmp_path):
+async def test_servers_are_waited_for_and_followed_through_a_rollover(
+    provider, pooled_model, tmp_path
+):
     file, question = tmp_path / "serve.json", Context()
-    ask = pooled(DiscoverySource(file, "m", 3600), retries=0)
+    ask = pooled_model(DiscoverySource(file, "m", 3600), retries=0)
 
     async def waiting():
         waits = asyncio.Event()
@@ -184,23 +188,25 @@ async def test_servers_are_waited_for_and_followed_through_a_rollover(provider, 
 
     with ExitStack() as first:
         answer = await waiting()
-        announce(file, first.enter_context(serving(Provider(["first"]))))
+        register_server(file, first.enter_context(serve_http(Provider(["first"]))))
         assert await answer == "first"
         for damaged in ("", '{"m": {', "{}"):
             file.write_text(damaged)
             assert [await ask(), await ask()] == ["first"] * 2
     answer = await waiting()
-    announce(file, provider("second").url)
+    register_server(file, provider("second").url)
     assert await answer == "second"
 
 
-async def test_waiting_for_a_server_spends_no_retry(provider, pooled, tmp_path):
+async def test_waiting_for_a_server_spends_no_retry(provider, pooled_model, tmp_path):
     file, question, waits = tmp_path / "serve.json", Context(), asyncio.Semaphore(0)
     question.trajectory.follow(lambda _: waits.release())
-    answer = asyncio.create_task(pooled(DiscoverySource(file, "m", 3600), retries=1)(question))
+    answer = asyncio.create_task(
+        pooled_model(DiscoverySource(file, "m", 3600), retries=1)(question)
+    )
     for _ in range(3):
         await waits.acquire()
-    announce(file, provider(Http(503, {"error": {"message": "warming up"}}), "warm").url)
+    register_server(file, provider(Http(503, {"error": {"message": "warming up"}}), "warm").url)
     assert await answer == "warm"
 
 
@@ -225,7 +231,9 @@ def test_malformed_entries_are_skipped_and_unknown_keys_are_kept(tmp_path):
 
 def test_servers_that_start_together_all_get_listed(tmp_path):
     urls = [f"http://127.0.0.1:{port}" for port in range(1, 9)]
-    threads = [threading.Thread(target=announce, args=(tmp_path / "s.json", u)) for u in urls]
+    threads = [
+        threading.Thread(target=register_server, args=(tmp_path / "s.json", u)) for u in urls
+    ]
     for step in (threading.Thread.start, threading.Thread.join):
         for thread in threads:
             step(thread)
@@ -237,7 +245,7 @@ def test_the_base_url_takes_a_list_or_a_file(provider, runtime, tmp_path, by_fil
     with closed_port() as dead:
         urls = [provider("a").url, dead, provider("b").url]
         for url in urls:
-            announce(tmp_path / "serve.json", url)
+            register_server(tmp_path / "serve.json", url)
         where = str(tmp_path / "serve.json") if by_file else ", ".join(urls)
         agent = build_agent(model="m", base_url=where, strategy="direct", runtime=runtime)
         assert sorted(agent.ask("Who?").text for _ in range(4)) == ["a", "a", "b", "b"]

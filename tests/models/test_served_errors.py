@@ -13,22 +13,22 @@ from openvlharness.base.http import HttpEndpoint, HttpResponse
 from openvlharness.models.served import classify_error
 from openvlharness.trajectory.events import NoteRecorded, events_of_type
 from tests.support.http import HANG_UP, Http, closed_port
-from tests.support.providers import Say
+from tests.support.providers import ScriptedReply
 
 ANSWER = "<answer>7</answer>"
 
 
-def error(status, message="", headers=None, **fields):
+def error_response(status, message="", headers=None, **fields):
     return Http(status, {"error": {"message": message, **fields}}, headers or {})
 
 
 @pytest.mark.parametrize(
     "trouble",
     [
-        *(error(status) for status in (408, 409, 429, 500, 502, 503, 504, 529)),
-        error(400, headers={"x-should-retry": "true"}),
-        error(429, code="slow_down", headers={"retry-after-ms": "5"}),
-        error(200, "upstream died", code=502),
+        *(error_response(status) for status in (408, 409, 429, 500, 502, 503, 504, 529)),
+        error_response(400, headers={"x-should-retry": "true"}),
+        error_response(429, code="slow_down", headers={"retry-after-ms": "5"}),
+        error_response(200, "upstream died", code=502),
         Http(200, {"choices": [{"error": {"code": 502, "message": "died"}, "message": {}}]}),
         Http(200, b'{"choices": [{"message": {"content": "<answer>'),
         Http(200, b"<html>gateway</html>"),
@@ -58,22 +58,22 @@ def test_a_failed_response_is_retried_by_its_code(provider, agent_for):
 @pytest.mark.parametrize(
     ("trouble", "status", "cause"),
     [
-        (error(401, "Incorrect API key"), "unavailable", "needs a key"),
+        (error_response(401, "Incorrect API key"), "unavailable", "needs a key"),
         (Http(400, [{"error": {"message": "API key not valid."}}]), "unavailable", "needs a key"),
-        (error(404, "The model `m` does not exist."), "unavailable", "no such model"),
-        (error(400, "m is not a valid model ID"), "unavailable", "no such model"),
+        (error_response(404, "The model `m` does not exist."), "unavailable", "no such model"),
+        (error_response(400, "m is not a valid model ID"), "unavailable", "no such model"),
         (Http(404, b"<h1>Not Found</h1>"), "unavailable", "check the URL"),
         (Http(307, b"", {"Location": "/elsewhere"}), "unavailable", "check the URL"),
-        (error(402, "Payment required"), "unavailable", "no credit"),
-        (error(429, type="insufficient_quota"), "unavailable", "no credit"),
-        (error(429, code="project_spend_limit_exceeded"), "unavailable", "no credit"),
-        (error(429, type="exceeded_current_quota_error"), "unavailable", "no credit"),
-        (error(429, headers={"Retry-After": "600"}), "unavailable", "asks to wait 600 s"),
-        (error(503, "gone", {"x-should-retry": "false"}), "unavailable", "gone"),
-        (error(500, "image input is not supported"), "rejected", "image input"),
-        (error(403, "Your input was flagged by moderation"), "rejected", "refused"),
-        (error(400, "temperature must be 1"), "rejected", "temperature must be 1"),
-        (Say("No.", finish="content_filter"), "rejected", "refused"),
+        (error_response(402, "Payment required"), "unavailable", "no credit"),
+        (error_response(429, type="insufficient_quota"), "unavailable", "no credit"),
+        (error_response(429, code="project_spend_limit_exceeded"), "unavailable", "no credit"),
+        (error_response(429, type="exceeded_current_quota_error"), "unavailable", "no credit"),
+        (error_response(429, headers={"Retry-After": "600"}), "unavailable", "asks to wait 600 s"),
+        (error_response(503, "gone", {"x-should-retry": "false"}), "unavailable", "gone"),
+        (error_response(500, "image input is not supported"), "rejected", "image input"),
+        (error_response(403, "Your input was flagged by moderation"), "rejected", "refused"),
+        (error_response(400, "temperature must be 1"), "rejected", "temperature must be 1"),
+        (ScriptedReply("No.", finish="content_filter"), "rejected", "refused"),
     ],
 )
 def test_permanent_error_fails_at_once_with_its_cause(provider, agent_for, trouble, status, cause):
@@ -91,7 +91,7 @@ def test_nothing_listening_is_not_retried(agent_for):
 
 
 def test_retries_run_out(provider, agent_for):
-    server = provider(error(503, "overloaded"))
+    server = provider(error_response(503, "overloaded"))
     answer = agent_for(server, entry={"retry": 2}).ask("Why?")
     assert (answer.status, len(server.requests)) == ("unavailable", 3)
     assert "after 3 attempts: HTTP 503: overloaded" in answer.error
@@ -126,7 +126,7 @@ def test_a_429_pauses_every_caller_of_the_endpoint(provider, agent_for):
     def stamped(reply):
         return lambda _: times.append(time.monotonic()) or reply
 
-    server = provider(stamped(error(429, headers={"Retry-After": "0.6"})), stamped(ANSWER))
+    server = provider(stamped(error_response(429, headers={"Retry-After": "0.6"})), stamped(ANSWER))
     with ThreadPoolExecutor() as pool:
         first = pool.submit(agent_for(server).ask, "One?", trajectory=trajectory)
         assert throttled.wait(20)
@@ -178,7 +178,7 @@ def test_no_part_of_an_echoed_key_is_shown(provider, agent_for):
 
 def test_rejected_temperature_is_dropped_with_a_warning(provider, agent_for):
     server = provider(
-        lambda body: error(400, "invalid temperature") if "temperature" in body else ANSWER
+        lambda body: error_response(400, "invalid temperature") if "temperature" in body else ANSWER
     )
     answer = agent_for(server, entry={"temperature": 0}).ask("Why?")
     assert (answer.text, [note.kind for note in answer.degradations]) == ("7", ["option_dropped"])

@@ -8,9 +8,9 @@ from openvlharness.bootstrap.models import is_ollama
 from openvlharness.config.models import resolve_model
 from openvlharness.config.schema import Config, ModelSection
 from openvlharness.models import served
-from tests.support.http import Http, serving
-from tests.support.images import halves
-from tests.support.providers import Provider, zoom
+from tests.support.http import Http, serve_http
+from tests.support.images import draw_red_blue_halves
+from tests.support.providers import Provider, zoom_reply
 
 ENTRY = {"name": "Eyes", "profile": {"family": "ollama"}}
 
@@ -23,7 +23,9 @@ class Ollama:
     loaded: bool = False
 
     def __post_init__(self):
-        self.chat = Provider([zoom(), zoom(0, 0, 900, 900), "<answer>2</answer>"], kind="ollama")
+        self.chat = Provider(
+            [zoom_reply(), zoom_reply(0, 0, 900, 900), "<answer>2</answer>"], kind="ollama"
+        )
 
     def __call__(self, received):
         if (received.method, received.path) == ("GET", "/api/ps"):
@@ -44,9 +46,9 @@ class Ollama:
 @pytest.fixture
 def ask(agent_for):
     def question(server, config=None, entry=ENTRY):
-        with serving(server) as url:
+        with serve_http(server) as url:
             agent = agent_for(SimpleNamespace(url=url), config, entry=entry)
-            return agent.ask(halves((3000, 2000)), "How many colours?")
+            return agent.ask(draw_red_blue_halves((3000, 2000)), "How many colours?")
 
     return question
 
@@ -82,11 +84,11 @@ def test_a_model_that_is_not_pulled(ask):
 
 def test_a_restart_with_a_larger_window_is_noticed(agent_for, monkeypatch):
     monkeypatch.setattr(served, "WINDOW_TTL_SECONDS", -1)
-    with serving(server := Ollama(4096)) as url:
+    with serve_http(server := Ollama(4096)) as url:
         agent = agent_for(SimpleNamespace(url=url), entry=ENTRY)
-        assert agent.ask(halves(), "How many?").degradations
+        assert agent.ask(draw_red_blue_halves(), "How many?").degradations
         server.window, server.loaded = 32768, False
-        assert not agent.ask(halves(), "How many?").degradations
+        assert not agent.ask(draw_red_blue_halves(), "How many?").degradations
 
 
 @pytest.mark.parametrize(

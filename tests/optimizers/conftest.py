@@ -13,13 +13,20 @@ from openvlharness.config.load import load_config
 from openvlharness.optimizers.job import run_job
 from openvlharness.optimizers.search import Search
 from openvlharness.optimizers.spec import JobSpec, ReflectionModelOptions
-from tests.support.world import COACH, InProcess, World, chance, solver_config, write_rows
+from tests.support.optimizer_models import (
+    REFLECTION_MODEL,
+    InProcessModel,
+    ScriptedModels,
+    seeded_fraction,
+    solver_config,
+    write_rows,
+)
 
 
 @dataclass
-class Job:
+class JobResult:
     path: Path
-    world: World
+    world: ScriptedModels
 
     def __getitem__(self, name):
         return json.loads((self.path / f"{name}.json").read_text())
@@ -58,7 +65,7 @@ class Job:
 
 
 @pytest.fixture
-def job(tmp_path, runtime, monkeypatch):
+def run_scripted_job(tmp_path, runtime, monkeypatch):
     """Runs a job in a scripted world. Every job's budget accounting is checked."""
     numbers = itertools.count()
 
@@ -75,13 +82,13 @@ def job(tmp_path, runtime, monkeypatch):
         config=None,
         **options,
     ):
-        world = world or World()
-        monkeypatch.setattr(ConfiguredModels, "_build", InProcess.connector(world, faults))
+        world = world or ScriptedModels()
+        monkeypatch.setattr(ConfiguredModels, "_build", InProcessModel.connector(world, faults))
         data = rows if isinstance(rows, Path) else write_rows(tmp_path / "items.jsonl", *rows)
         config = solver_config(topology, roles=roles) | (config or {})
         config = load_config(config | {"evaluation": {"num_proc": concurrency}})
-        done = Job(tmp_path / (out or f"job{next(numbers)}"), world)
-        options = {"budget": 100, "reflection": ReflectionModelOptions(COACH)} | options
+        done = JobResult(tmp_path / (out or f"job{next(numbers)}"), world)
+        options = {"budget": 100, "reflection": ReflectionModelOptions(REFLECTION_MODEL)} | options
         run_job(
             JobSpec(method=method, dataset=data, out=done.path, config=config, **options), runtime
         )
@@ -104,7 +111,7 @@ def word_vectors(monkeypatch):
     """Embeddings that need no weights: the sum of a random vector for each word."""
 
     def vector(word):
-        return np.random.default_rng(int(chance(word) * 2**32)).normal(size=32)
+        return np.random.default_rng(int(seeded_fraction(word) * 2**32)).normal(size=32)
 
     def embed(_, texts):
         summed = np.array([sum(map(vector, text.split())) for text in texts], dtype=np.float32)

@@ -49,7 +49,7 @@ def write_cell(rows, changed, **names):
 
 
 @pytest.fixture
-def cells(ovl):
+def aggregate_cells(ovl):
     def aggregated(*flags):
         status, _, err = ovl("optimize", "aggregate", "jobs", "--out", "all.json", *flags)
         assert status == 0, err
@@ -76,9 +76,11 @@ def cells(ovl):
         ),
     ],
 )
-def test_the_worked_examples(cells, rows, changed, mean, spread, interval, exact, adjusted):
+def test_the_worked_examples(
+    aggregate_cells, rows, changed, mean, spread, interval, exact, adjusted
+):
     write_cell(rows, changed)
-    [cell] = cells()
+    [cell] = aggregate_cells()
     assert (cell["status"], cell["fallbacks"]) == ("complete", changed.count((0, 0)))
     assert [cell["mean_delta_pp"], cell["std_delta_pp"]] == pytest.approx([mean, spread], abs=1e-4)
     step = 100 / (3 * rows) + 1e-3
@@ -95,10 +97,10 @@ def test_holm_is_monotonic_and_mcnemar_needs_binary_scores():
 @pytest.mark.parametrize(
     ("family", "sizes"), [("task", [6, 3, 6]), ("method", [6, 6, 3]), ("none", [3] * 3)]
 )
-def test_a_family_is_adjusted_together(cells, family, sizes):
+def test_a_family_is_adjusted_together(aggregate_cells, family, sizes):
     for method, task in (("gepa", "apps"), ("gepa", "math"), ("tavo", "apps")):
         write_cell(20, [(10, 0)] * 3, method=method, task=task)
-    adjusted = [cell["per_seed_mcnemar_p_holm"][0] for cell in cells("--family", family)]
+    adjusted = [cell["per_seed_mcnemar_p_holm"][0] for cell in aggregate_cells("--family", family)]
     assert adjusted == [size * 2 / 2**10 for size in sizes]
 
 
@@ -111,16 +113,16 @@ def test_a_family_is_adjusted_together(cells, family, sizes):
         ("-2", 2, {"valid_for_aggregation": False, "delta_pp": None}, "seed 2 has unusable rows"),
     ],
 )
-def test_an_incomplete_cell_has_no_statistics(cells, folder, seed, changes, problem):
+def test_an_incomplete_cell_has_no_statistics(aggregate_cells, folder, seed, changes, problem):
     write_cell(10, [(1, 0)] * 3)
     write_result(folder, seed, 10, 1, 0, **changes)
-    [cell] = cells()
+    [cell] = aggregate_cells()
     assert (cell["status"], cell["mean_delta_pp"]) == ("incomplete", None)
     assert problem in cell["problems"][0]
 
 
-def test_real_jobs_are_summed_up_and_a_broken_seal_is_skipped(ovl, job):
-    done = [job("gepa", seed=seed, rows=(4, 4, 4), budget=16) for seed in range(3)]
+def test_real_jobs_are_summed_up_and_a_broken_seal_is_skipped(ovl, run_scripted_job):
+    done = [run_scripted_job("gepa", seed=seed, rows=(4, 4, 4), budget=16) for seed in range(3)]
     status, out, err = ovl("optimize", "aggregate", ".")
     assert (status, out, err.count("not conformant")) == (1, "", 3)
     command = "optimize", "aggregate", ".", "job0", "--include-nonconformant"

@@ -13,9 +13,9 @@ from openvlharness.benchmarks.benchmark import Grade
 from openvlharness.benchmarks.custom.scorers import RuleScorer
 from openvlharness.optimizers.folder import JobFolder, read_evaluation
 from openvlharness.optimizers.sealed import SealedJob, write_sealed
-from tests.support import world
-from tests.support.evaluations import command, write_rows
-from tests.support.files import overwrite_unnoticed
+from tests.support import optimizer_models
+from tests.support.evaluations import run_command, write_rows
+from tests.support.file_changes import overwrite_keeping_stat
 from tests.support.images import file_bytes
 
 GREY = file_bytes(Image.new("RGB", (32, 24), "grey"), "BMP")
@@ -25,17 +25,19 @@ GREY = file_bytes(Image.new("RGB", (32, 24), "grey"), "BMP")
 def optimize(capsys, provider, tmp_path, monkeypatch):
     """Returns the command's result and the number of model calls."""
     monkeypatch.chdir(tmp_path)
-    lines = world.write_rows(Path("items.jsonl"), 2, 2, 2).read_text().splitlines()
+    lines = optimizer_models.write_rows(Path("items.jsonl"), 2, 2, 2).read_text().splitlines()
     rows = [json.loads(line) | {"image": f"{n}.bmp"} for n, line in enumerate(lines)]
     write_rows(Path("items.jsonl"), rows)
     for n in range(len(rows)):
         Image.new("RGB", (32, 24), (n, 0, 0)).save(f"{n}.bmp")
 
     def run(out="job", *flags):
-        server = provider(world.World().over_http)
-        Path("solver.yaml").write_text(yaml.safe_dump(world.solver_config("single", server.url)))
+        server = provider(optimizer_models.ScriptedModels().over_http)
+        Path("solver.yaml").write_text(
+            yaml.safe_dump(optimizer_models.solver_config("single", server.url))
+        )
         words = "optimize run --method identity --dataset items.jsonl --config solver.yaml"
-        return command(capsys, *words.split(), "--out", out, *flags), len(server.requests)
+        return run_command(capsys, *words.split(), "--out", out, *flags), len(server.requests)
 
     return run
 
@@ -45,7 +47,7 @@ def test_a_job_whose_image_was_replaced_is_refused(optimize):
     os.utime("4.bmp", (time.time() + 60,) * 2)
     ran, calls = optimize()
     assert (ran.status, calls) == (0, 0)
-    overwrite_unnoticed(Path("4.bmp"), GREY)
+    overwrite_keeping_stat(Path("4.bmp"), GREY)
     ran, calls = optimize()
     assert (ran.status, ran.out, calls) == (2, "", 0)
     assert "the files of 1 row changed, such as row r4" in ran.err

@@ -14,19 +14,19 @@ import yaml
 
 from openvlharness.optimizers.report import job_report
 from tests.conftest import ROOT
-from tests.support.http import Http, serving
-from tests.support.providers import Provider, call, image_urls, text_of
-from tests.support.text_tasks import parquet, write
-from tests.support.world import (
-    COACH,
-    SECRET,
-    TASK,
-    World,
-    chance,
+from tests.support.http import Http, serve_http
+from tests.support.optimizer_models import (
+    REFLECTION_MODEL,
+    TASK_MODEL,
+    WINNING_INSTRUCTION,
+    ScriptedModels,
+    read_files_without_timings,
+    seeded_fraction,
     solver_config,
-    timeless,
     write_rows,
 )
+from tests.support.providers import Provider, call_reply, image_urls, text_of
+from tests.support.text_tasks import parquet_bytes, write_files
 
 LINE = (
     *("status", "cell_id", "baseline_mean", "deployed_mean", "delta_pp"),
@@ -34,7 +34,7 @@ LINE = (
 )
 
 
-def words(url, out="job", **model):
+def job_arguments(url, out="job", **model):
     """A small gepa job, whose files are put in the working folder."""
     write_rows(Path("items.jsonl"), 4, 4, 4)
     Path("solver.yaml").write_text(yaml.safe_dump(solver_config("single", url, **model)))
@@ -43,13 +43,13 @@ def words(url, out="job", **model):
 
 
 def test_a_job_prints_its_line_and_its_prompts_work_at_once(ovl, provider, monkeypatch):
-    world = World()
+    world = ScriptedModels()
     task, coach = provider(world.over_http, key="task-key"), provider(world.over_http, key="other")
     environ = {"MODEL_API_KEY": "task-key", "REFLECTION_MODEL_API_KEY": "other"}
-    environ |= {"REFLECTION_MODEL_ID": COACH, "REFLECTION_MODEL_BASE_URL": coach.url}
+    environ |= {"REFLECTION_MODEL_ID": REFLECTION_MODEL, "REFLECTION_MODEL_BASE_URL": coach.url}
     for name, value in environ.items():
         monkeypatch.setenv(name, value)
-    status, out, err = ovl(*words(task.url), "--prices", "2,10")
+    status, out, err = ovl(*job_arguments(task.url), "--prices", "2,10")
     assert status == 0, err
     line = json.loads(out)
     assert tuple(line) == LINE
@@ -59,33 +59,39 @@ def test_a_job_prints_its_line_and_its_prompts_work_at_once(ovl, provider, monke
     assert "cost 0.0096" in err  # 32 calls of 100 tokens in and 10 out
     assert (len(task.requests), len(coach.requests)) == (32, 1)
     assert task.requests[0]["chat_template_kwargs"] == {"enable_thinking": False}
-    stored = "".join(timeless(Path("job")).values())
+    stored = "".join(read_files_without_timings(Path("job")).values())
     assert not any(secret in stored for secret in ("task-key", "127.0.0.1"))
     asking = "ask", "Name item 9.", "--config", "solver.yaml"
     assert ovl(*asking)[1] == "no\n"
     assert ovl(*asking, "--prompts", "job/prompts.yaml")[1] == "word9x\n"
-    assert ovl(*words(task.url), "--quiet")[1:] == (out, "")
+    assert ovl(*job_arguments(task.url), "--quiet")[1:] == (out, "")
 
 
 def test_a_20_percent_failure_rate_changes_no_result(ovl, provider):
-    world, seen = World(), []
+    world, seen = ScriptedModels(), []
 
     def faulty(body):
         seen.append(key := (body["seed"], text_of(body)))
-        is_fault = body["model"] == TASK and chance(key, seen.count(key)) < 0.2
+        is_fault = body["model"] == TASK_MODEL and seeded_fraction(key, seen.count(key)) < 0.2
         return Http(500, {"error": {"message": "oops"}}) if is_fault else world.over_http(body)
 
-    command = *words(provider(faulty).url, retry=0), "--reflection-model", COACH, "--num-proc", "32"
+    command = (
+        *job_arguments(provider(faulty).url, retry=0),
+        "--reflection-model",
+        REFLECTION_MODEL,
+        "--num-proc",
+        "32",
+    )
     status, out, err = ovl(*command)
     ledger = json.loads(Path("job/optimization.json").read_text())["budget"]
     assert (status, json.loads(out)["delta_pp"]) == (0, 75), err
     assert ledger["infrastructure_failures"] > 0
-    assert ledger["charged"] == len(world.calls(TASK)) - 16 == 16
+    assert ledger["charged"] == len(world.calls(TASK_MODEL)) - 16 == 16
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_job_that_is_killed_in_each_phase_comes_to_the_same_result(ovl, provider):
-    world, kills, turn = World(), [10, 20, 31], threading.Lock()
+    world, kills, turn = ScriptedModels(), [10, 20, 31], threading.Lock()
     running = []
 
     def deadly(body):
@@ -97,18 +103,18 @@ def test_a_job_that_is_killed_in_each_phase_comes_to_the_same_result(ovl, provid
                 return "too late"
             return world.over_http(body)
 
-    url, more = provider(deadly).url, ("--reflection-model", COACH, "--num-proc", "1")
-    assert ovl(*words(url, "whole"), *more)[0] == 0
+    url, more = provider(deadly).url, ("--reflection-model", REFLECTION_MODEL, "--num-proc", "1")
+    assert ovl(*job_arguments(url, "whole"), *more)[0] == 0
     whole, world.asked = len(world.asked), []
     for phase in ("optimize", "validate", "test"):
-        command = [sys.executable, "-m", "openvlharness", *words(url), *more, "--quiet"]
+        command = [sys.executable, "-m", "openvlharness", *job_arguments(url), *more, "--quiet"]
         with turn:
             running.append(subprocess.Popen(command))
         assert running[-1].wait(120) == -9
         view = job_report(Path("job"))
         assert (view["state"], view["progress"]["phase"]) == ("stopped", phase)
-    assert ovl(*words(url), *more)[0] == 0
-    assert timeless(Path("job")) == timeless(Path("whole"))
+    assert ovl(*job_arguments(url), *more)[0] == 0
+    assert read_files_without_timings(Path("job")) == read_files_without_timings(Path("whole"))
     assert len(world.asked) == whole
 
 
@@ -116,7 +122,11 @@ def test_a_job_that_is_killed_in_each_phase_comes_to_the_same_result(ovl, provid
 def test_reflection_sees_the_images_the_tool_calls_and_the_scorer(ovl, provider, sees):
     def solver(body):
         is_first = not any(message["role"] == "tool" for message in body["messages"])
-        return call("Zoom_In_Tool", coords=[0, 0, 500, 500]) if is_first else "<answer>2</answer>"
+        return (
+            call_reply("Zoom_In_Tool", coords=[0, 0, 500, 500])
+            if is_first
+            else "<answer>2</answer>"
+        )
 
     def coach(body):
         refusal = Http(400, {"error": {"message": "coach is not a multimodal model"}})
@@ -128,8 +138,8 @@ def test_reflection_sees_the_images_the_tool_calls_and_the_scorer(ovl, provider,
     task, reflection = provider(solver), provider(coach)
     status, _, err = ovl(
         *("optimize", "run", "--method", "gepa", "--dataset", "rows.csv", "--out", "job"),
-        *("--budget", "5", "--model", TASK, "--base-url", task.url, "--tools", "zoom"),
-        *("--reflection-model", COACH, "--reflection-base-url", reflection.url),
+        *("--budget", "5", "--model", TASK_MODEL, "--base-url", task.url, "--tools", "zoom"),
+        *("--reflection-model", REFLECTION_MODEL, "--reflection-base-url", reflection.url),
     )
     assert status == 0, err
     assert "1 test row has an image that the search sees too" in err
@@ -146,22 +156,22 @@ def test_reflection_fits_a_small_window(ovl, provider, monkeypatch, told_by):
     def wordy(model, system, text, seed):
         return (
             "word " * 2000 + "<answer>no</answer>"
-            if model == TASK and SECRET not in system
+            if model == TASK_MODEL and WINNING_INSTRUCTION not in system
             else None
         )
 
-    world = World(override=wordy)
+    world = ScriptedModels(override=wordy)
     coach = Provider([world.over_http], window=2000)
 
     def listing(received):
-        cards = {"data": [{"id": COACH, "max_model_len": 2000}] * (told_by == "listing")}
+        cards = {"data": [{"id": REFLECTION_MODEL, "max_model_len": 2000}] * (told_by == "listing")}
         return Http(200, cards) if received.method == "GET" else coach(received)
 
     if told_by == "variable":
         monkeypatch.setenv("REFLECTION_CONTEXT_LIMIT", "2000")
-    with serving(listing) as url:
-        reflection = "--reflection-model", COACH, "--reflection-base-url", url
-        status, out, err = ovl(*words(provider(world.over_http).url), *reflection)
+    with serve_http(listing) as url:
+        reflection = "--reflection-model", REFLECTION_MODEL, "--reflection-base-url", url
+        status, out, err = ovl(*job_arguments(provider(world.over_http).url), *reflection)
     assert (status, json.loads(out)["delta_pp"], coach.refusals) == (0, 100, [])
     [request] = coach.requests
     assert request["max_tokens"] == 500
@@ -170,11 +180,13 @@ def test_reflection_fits_a_small_window(ovl, provider, monkeypatch, told_by):
 
 
 def test_the_reflection_model_defaults_to_the_task_model(ovl, provider):
-    world = World(override=lambda model, system, text, seed: "" if "## Your job" in text else None)
-    status, out, err = ovl(*words(provider(world.over_http).url, profile={"brief": True}))
+    world = ScriptedModels(
+        override=lambda model, system, text, seed: "" if "## Your job" in text else None
+    )
+    status, out, err = ovl(*job_arguments(provider(world.over_http).url, profile={"brief": True}))
     assert "pupil is too small to write prompts" in err
     assert (status, json.loads(out)["fallback_reason"]) == (0, "validation_tie")
-    assert {call["model"] for call in world.asked} == {TASK}
+    assert {call["model"] for call in world.asked} == {TASK_MODEL}
     assert "The search tried no other prompts" in err
     assert "Reflection gave no usable reply to 4 of 4 requests" in err
 
@@ -198,9 +210,9 @@ def test_the_reflection_model_defaults_to_the_task_model(ovl, provider):
     ],
 )
 def test_a_usage_error_is_refused_before_anything_is_made(ovl, provider, flags, said):
-    write(Path("taken"), {"prompts.yaml": "solver: Mine."})
+    write_files(Path("taken"), {"prompts.yaml": "solver: Mine."})
     server = provider("unused")
-    status, out, err = ovl(*words(server.url), *flags.split())
+    status, out, err = ovl(*job_arguments(server.url), *flags.split())
     assert (status, out, server.requests) == (2, "", [])
     assert said in err.splitlines()[-1]
     assert not Path("job").exists()
@@ -211,7 +223,10 @@ def test_a_published_job_is_conformant_under_compat(ovl, provider, monkeypatch):
         (files("openvlharness.benchmarks.text") / "splits" / "hotpotqa.json").read_text()
     )
     rows = [{"id": ids[0], "question": "Where?", "answer": "Salzburg"} for ids in splits.values()]
-    write(Path("data/hotpotqa"), {"distractor/validation-00000-of-00001.parquet": parquet(*rows)})
+    write_files(
+        Path("data/hotpotqa"),
+        {"distractor/validation-00000-of-00001.parquet": parquet_bytes(*rows)},
+    )
     one, two = (provider("Answer: Salzburg", model="Qwen/Qwen3.5-9B") for _ in range(2))
     monkeypatch.setattr(os, "environ", os.environ | {"TASK_ENDPOINTS": f"{one.url},{two.url}"})
     os.environ["REFLECTION_MODEL_BASE_URL"] = provider("unused").url
@@ -236,12 +251,12 @@ def test_the_optimizers_are_listed_with_their_settings(ovl):
 
 
 def test_a_rejected_reflection_key_names_its_variable(ovl, provider):
-    world = World()
+    world = ScriptedModels()
     task, coach = (
         provider(world.over_http),
         provider(world.over_http, key="right-key", may_refuse=True),
     )
-    flags = "--reflection-model", COACH, "--reflection-base-url", coach.url
-    status, _, err = ovl(*words(task.url), *flags)
+    flags = "--reflection-model", REFLECTION_MODEL, "--reflection-base-url", coach.url
+    status, _, err = ovl(*job_arguments(task.url), *flags)
     assert status != 0
     assert "set REFLECTION_MODEL_API_KEY" in err

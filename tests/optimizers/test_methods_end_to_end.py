@@ -4,7 +4,7 @@ import pytest
 
 from openvlharness.config.documents import read_prompts
 from openvlharness.optimizers.methods import METHODS
-from tests.support.world import SECRET, TASK, World
+from tests.support.optimizer_models import TASK_MODEL, WINNING_INSTRUCTION, ScriptedModels
 
 pytestmark = pytest.mark.usefixtures("word_vectors")
 
@@ -31,13 +31,13 @@ CELLS = [(method, topology) for method, teams in TEAMS.items() for topology in t
 CELLS += [(method, "single") for method in SEARCHING if method != "hivemind"]
 
 
-def smallest(method):
+def smallest_topology(method):
     return "independent" if method == "hivemind" else "single"
 
 
 @pytest.mark.parametrize(("method", "topology"), CELLS)
-def test_the_planted_prompt_is_found(job, method, topology):
-    done = job(
+def test_the_planted_prompt_is_found(run_scripted_job, method, topology):
+    done = run_scripted_job(
         method,
         topology,
         method_settings=QUICK.get(method, {}),
@@ -45,16 +45,21 @@ def test_the_planted_prompt_is_found(job, method, topology):
         rows=(4, 4, 4),
     )
     deployed = read_prompts(done.path / "prompts.yaml")
-    assert SECRET in deployed.get("looker", next(iter(deployed.values())))
+    assert WINNING_INSTRUCTION in deployed.get("looker", next(iter(deployed.values())))
     assert done["selection"]["fallback_reason"] is None
     assert (done["test"]["baseline_mean"], done["test"]["delta_pp"]) == (0.25, 75)
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_the_seed_stays_where_prompts_make_no_difference(job, method):
-    world, settings = World(planted=False), QUICK.get(method, {})
-    done = job(
-        method, smallest(method), world=world, method_settings=settings, budget=30, rows=(4, 4, 8)
+def test_the_seed_stays_where_prompts_make_no_difference(run_scripted_job, method):
+    world, settings = ScriptedModels(improvable=False), QUICK.get(method, {})
+    done = run_scripted_job(
+        method,
+        smallest_topology(method),
+        world=world,
+        method_settings=settings,
+        budget=30,
+        rows=(4, 4, 8),
     )
     assert done["selection"]["fallback_reason"] == "validation_tie"
     assert read_prompts(done.path / "prompts.yaml") == done["job"]["seed_bundle"]["roles"]
@@ -66,9 +71,11 @@ def test_the_seed_stays_where_prompts_make_no_difference(job, method):
 @pytest.mark.parametrize(
     ("method", "concurrency"), [*zip(SEARCHING, [1, 3, 32, 7] * 2, strict=True)]
 )
-def test_the_budget_holds_when_a_fifth_of_the_calls_fail(job, method, concurrency):
+def test_the_budget_holds_when_a_fifth_of_the_calls_fail(run_scripted_job, method, concurrency):
     options = {"budget": 37, "phase": "optimize", "concurrency": concurrency, "faults": 0.2}
-    done = job(method, smallest(method), method_settings=QUICK.get(method, {}), **options)
+    done = run_scripted_job(
+        method, smallest_topology(method), method_settings=QUICK.get(method, {}), **options
+    )
     tries = [line["record"]["status"] for line in done.lines("attempts")]
     ledger = done["optimization"]["budget"]
     assert tries.count("infrastructure_failure") == ledger["infrastructure_failures"] > 0
@@ -76,8 +83,10 @@ def test_the_budget_holds_when_a_fifth_of_the_calls_fail(job, method, concurrenc
 
 
 @pytest.mark.parametrize("method", [name for name in SEARCHING if name != "mapro"])
-def test_a_tiny_budget_is_kept(job, method):
+def test_a_tiny_budget_is_kept(run_scripted_job, method):
     settings = QUICK.get(method, {})
-    done = job(method, smallest(method), method_settings=settings, budget=1, phase="optimize")
+    done = run_scripted_job(
+        method, smallest_topology(method), method_settings=settings, budget=1, phase="optimize"
+    )
     assert done["optimization"]["status"] == "completed"
-    assert len(done.world.calls(TASK)) <= 1
+    assert len(done.world.calls(TASK_MODEL)) <= 1

@@ -71,7 +71,7 @@ def test_a_bundle_has_the_published_hash():
     assert not PromptBundle({"a": "y"}).can_replace(PromptBundle(roles))
 
 
-def scored(ids, *scores):
+def rollout_records(ids, *scores):
     return [
         RolloutRecord(id, "infrastructure_failure" if score is None else "success", score or 0)
         for id, score in zip(ids, scores, strict=True)
@@ -81,23 +81,23 @@ def scored(ids, *scores):
 @pytest.mark.parametrize(
     ("incumbent", "reason"),
     [
-        (scored("ab", 0.3, 0.01), None),
-        (scored("ab", 0.1, 0.2), "validation_tie"),
-        (scored("ab", 0.2, 0), "validation_regression"),
-        (scored("aa", 1, 1), "duplicate_example:a"),
-        (scored("ab", 1, None), "invalid_record:b:infrastructure_failure"),
-        (scored("ab", 1, 1.5), "score_out_of_range:b"),
-        (scored("ab", float("nan"), 1), "score_out_of_range:a"),
+        (rollout_records("ab", 0.3, 0.01), None),
+        (rollout_records("ab", 0.1, 0.2), "validation_tie"),
+        (rollout_records("ab", 0.2, 0), "validation_regression"),
+        (rollout_records("aa", 1, 1), "duplicate_example:a"),
+        (rollout_records("ab", 1, None), "invalid_record:b:infrastructure_failure"),
+        (rollout_records("ab", 1, 1.5), "score_out_of_range:b"),
+        (rollout_records("ab", float("nan"), 1), "score_out_of_range:a"),
         ([], "empty_validation"),
-        (scored("ac", 1, 1), "unpaired_validation_ids"),
+        (rollout_records("ac", 1, 1), "unpaired_validation_ids"),
     ],
 )
 def test_only_a_strictly_better_incumbent_is_deployed(incumbent, reason):
-    assert fallback_reason(scored("ab", 0.3, 0), incumbent) == reason
+    assert fallback_reason(rollout_records("ab", 0.3, 0), incumbent) == reason
 
 
 @pytest.fixture
-def split(tmp_path, runtime):
+def split_dataset(tmp_path, runtime):
     def run(rows, **options):
         rows = [{"question": "What?", "answer": "x"} | row for row in rows]
         (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -108,7 +108,7 @@ def split(tmp_path, runtime):
     return run
 
 
-def test_drawn_splits_keep_an_image_together_even_under_another_name(split, tmp_path):
+def test_drawn_splits_keep_an_image_together_even_under_another_name(split_dataset, tmp_path):
     rows = []
     for photo in range(20):
         for name in (f"{photo}.png", f"copy of {photo}.png"):
@@ -118,7 +118,7 @@ def test_drawn_splits_keep_an_image_together_even_under_another_name(split, tmp_
             {"id": f"{photo} two", "image": f"copy of {photo}.png"},
         ]
     rows[0]["image"] = ["0.png", "1.png"]
-    ids, splits = split(rows)
+    ids, splits = split_dataset(rows)
     photos = [{int(id.split()[0]) for id in ids[name]} for name in SPLIT_NAMES]
     assert sum(map(len, photos)) == 20
     assert any({0, 1} <= each for each in photos)
@@ -126,28 +126,28 @@ def test_drawn_splits_keep_an_image_together_even_under_another_name(split, tmp_
         abs(len(ids[n]) - size) <= 2 for n, size in zip(SPLIT_NAMES, (20, 10, 10), strict=True)
     )
     assert not splits.fixed
-    assert split(rows[::-1])[0] == ids
-    assert split(rows, seed=1)[0] != ids
+    assert split_dataset(rows[::-1])[0] == ids
+    assert split_dataset(rows, seed=1)[0] != ids
 
 
-def test_a_split_column_is_kept_and_a_missing_split_never_comes_from_the_test(split):
+def test_a_split_column_is_kept_and_a_missing_split_never_comes_from_the_test(split_dataset):
     def marked(*names):
         return [{"id": str(n), "split": name} for n, name in enumerate(names)]
 
-    ids, splits = split(marked("test", "Train", "val", "train"))
+    ids, splits = split_dataset(marked("test", "Train", "val", "train"))
     assert (ids, splits.fixed) == ({"train": ["1", "3"], "validation": ["2"], "test": ["0"]}, True)
-    ids, _ = split(marked("test", "test", *["train"] * 6))
+    ids, _ = split_dataset(marked("test", "test", *["train"] * 6))
     assert (ids["test"], len(ids["train"]), len(ids["validation"])) == (["0", "1"], 4, 2)
 
 
-def test_large_data_is_cut_to_the_published_sizes_and_says_so(split):
+def test_large_data_is_cut_to_the_published_sizes_and_says_so(split_dataset):
     rows = [{"id": str(n)} for n in range(500)]
-    _, splits = split(rows)
+    _, splits = split_dataset(rows)
     assert splits.sizes == {"train": 150, "validation": 50, "test": 100}
     assert "200 rows are in no split" in splits.notices[-1]
-    assert split(rows, sizes=SplitSizes(100, 100, 300))[1].sizes["test"] == 300
+    assert split_dataset(rows, sizes=SplitSizes(100, 100, 300))[1].sizes["test"] == 300
     with pytest.raises(InputError, match="2 rows leave none for test"):
-        split(rows[:2])
+        split_dataset(rows[:2])
 
 
 def test_hosts_and_absolute_paths_are_redacted():

@@ -15,8 +15,8 @@ from openvlharness.config.documents import preset_path, read_document, read_prom
 from openvlharness.config.load import load_config
 from openvlharness.config.team import load_role_set
 from openvlharness.config.variables import read_dotenv
-from tests.support.edits import spoilt
-from tests.support.parsers import edited
+from tests.support.mutations import mutated_documents
+from tests.support.parser_inputs import mutated_texts
 
 COLUMNS = ("question", "answer")
 WRITTEN = st.text(
@@ -79,7 +79,7 @@ def test_an_edited_file_is_read_or_refused_by_name(folder, name, data):
     path, read = folder / name, READERS[name.partition(".")[0]]
     path.write_text(FILES[name])
     assert read(path)
-    path.write_text(data.draw(edited(FILES[name])), errors="replace")
+    path.write_text(data.draw(mutated_texts(FILES[name])), errors="replace")
     try:
         read(path)
     except InputError as error:
@@ -95,10 +95,15 @@ def test_any_value_in_a_configuration_is_taken_or_refused(preset, data):
     text = json.dumps(read_document(preset_path(preset))).replace("${", "http://127.0.0.1/{")
     whole = load_config(json.loads(text)).model_dump(mode="json", exclude_none=True)
     with suppress(InputError):
-        assert load_config(data.draw(spoilt(json.loads(text)) | spoilt(whole))).format_version == 1
+        assert (
+            load_config(
+                data.draw(mutated_documents(json.loads(text)) | mutated_documents(whole))
+            ).format_version
+            == 1
+        )
 
 
-@given(spoilt(ROLES))
+@given(mutated_documents(ROLES))
 def test_any_value_in_a_role_set_is_taken_or_refused(folder, roles):
     assert load_role_set(ROLES).roles
     (folder / "roles.yaml").write_text(yaml.safe_dump(roles))

@@ -12,7 +12,14 @@ from hypothesis import strategies as st
 from openvlharness.base.text import to_json
 from openvlharness.benchmarks.benchmark import BenchmarkResources
 from tests.conftest import ROOT
-from tests.support.parsers import READERS, REFUSALS, edited, graded, scored_rows, texts
+from tests.support.parser_inputs import (
+    READERS,
+    REFUSALS,
+    grade_text,
+    mutated_texts,
+    scored_rows,
+    texts,
+)
 
 
 @pytest.mark.parametrize("name", READERS)
@@ -48,8 +55,8 @@ def loop():
 def test_any_reply_gets_a_grade_that_can_be_summed_up(runtime, loop, name, data):
     scorer, rows = scored_rows()[name]
     row = rows[data.draw(st.integers(0, len(rows) - 1))]
-    reply = data.draw(texts | edited(row.text("prediction")))
-    item = graded(scorer, row, reply, BenchmarkResources(runtime), loop)
+    reply = data.draw(texts | mutated_texts(row.text("prediction")))
+    item = grade_text(scorer, row, reply, BenchmarkResources(runtime), loop)
     assert item.grade.effective_score is None or 0 <= item.grade.effective_score <= 1
     total = scorer.summarise([item]).score
     assert total is None or math.isfinite(total)

@@ -12,11 +12,11 @@ import yaml
 
 from openvlharness import __version__, build_agent, evaluate
 from openvlharness.cli.main import run
-from tests.support import world
-from tests.support.evaluations import doubles, number_in
-from tests.support.http import serving
-from tests.support.images import SquareFinder, squares
-from tests.support.providers import Provider, Say, zoom
+from tests.support import optimizer_models
+from tests.support.evaluations import row_number_in, write_doubling_dataset
+from tests.support.http import serve_http
+from tests.support.images import SquareFinder, draw_squares
+from tests.support.providers import Provider, ScriptedReply, zoom_reply
 
 FIND = ("Visual_Grounding_Tool", {"query": "red square"})
 
@@ -24,24 +24,41 @@ FIND = ("Visual_Grounding_Tool", {"query": "red square"})
 def doubler(body):
     """It looks first, and gets row 2 wrong."""
     if not any(message["role"] == "tool" for message in body["messages"]):
-        return Say(calls=[FIND, *zoom(0, 0, 500, 500).calls])
-    return f"<answer>{2 * (n := number_in(body)) + (n == 2)}</answer>"
+        return ScriptedReply(calls=[FIND, *zoom_reply(0, 0, 500, 500).calls])
+    return f"<answer>{2 * (n := row_number_in(body)) + (n == 2)}</answer>"
 
 
 def write_all():
-    squares((64, 48), red=[(10, 10, 30, 20)]).save("scene.png")
-    with serving(Provider([doubler])) as url:
+    draw_squares((64, 48), red=[(10, 10, 30, 20)]).save("scene.png")
+    with serve_http(Provider([doubler])) as url:
         tools = {"tools": ["grounding", "zoom"], "backends": {"grounding": SquareFinder()}}
         with build_agent(model="scripted", base_url=url, **tools) as agent:
-            evaluate(doubles(Path("doubles.jsonl"), 4, image="scene.png"), agent, run_dir="run")
+            evaluate(
+                write_doubling_dataset(Path("doubles.jsonl"), 4, image="scene.png"),
+                agent,
+                run_dir="run",
+            )
         with build_agent(model="scripted", base_url=url, topology="independent", **tools) as team:
             answer = team.ask("scene.png", "What is twice 3?")
             Path("trajectory.json").write_bytes(answer.trajectory.to_json())
-    with serving(Provider([world.World().over_http])) as url:
-        world.write_rows(Path("items.jsonl"), 4, 4, 4)
-        Path("solver.yaml").write_text(yaml.safe_dump(world.solver_config("single", url)))
+    with serve_http(Provider([optimizer_models.ScriptedModels().over_http])) as url:
+        optimizer_models.write_rows(Path("items.jsonl"), 4, 4, 4)
+        Path("solver.yaml").write_text(
+            yaml.safe_dump(optimizer_models.solver_config("single", url))
+        )
         job = "--method gepa --dataset items.jsonl --budget 16 --config solver.yaml --out job"
-        assert run(["optimize", "run", *job.split(), "--reflection-model", world.COACH]) == 0
+        assert (
+            run(
+                [
+                    "optimize",
+                    "run",
+                    *job.split(),
+                    "--reflection-model",
+                    optimizer_models.REFLECTION_MODEL,
+                ]
+            )
+            == 0
+        )
 
 
 if __name__ == "__main__":

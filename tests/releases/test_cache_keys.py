@@ -16,8 +16,8 @@ from openvlharness.bootstrap.tools import enabled_tools, resolve_backend
 from openvlharness.context import Context
 from openvlharness.media.detections import Detections
 from openvlharness.media.video import ObjectPrompt, Video
+from tests.support.build_context import make_build_context
 from tests.support.images import as_image
-from tests.support.parts import parts_of
 
 KEYS_FILE = Path(__file__).with_name("cache_keys.json")
 RED, BLUE = (as_image(PIL.new("RGB", (64, 48), colour)) for colour in ("red", "blue"))
@@ -76,7 +76,7 @@ def test_cache_key_is_unchanged(case, runtime, monkeypatch):
     monkeypatch.setattr(type(multiview.PI3_ENGINE), "require", lambda _: None)
     call, tools, services = CASES[case]
     config = {"cache": "replay", "capabilities": {"tools": tools}, "services": {"tools": services}}
-    build = parts_of(config, runtime)
+    build = make_build_context(config, runtime)
     try:
         if call in ("outliner", "tracker", "reconstructor"):
             backend = getattr(build_spatial_backends(build), call)

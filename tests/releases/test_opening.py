@@ -10,8 +10,8 @@ from openvlharness import Trajectory, __version__, build_agent
 from openvlharness.optimizers.report import job_report
 from openvlharness.teams.record import team_record
 from openvlharness.trajectory.events import ToolCalled, events_of_type
-from tests.support import world
-from tests.support.evaluations import command, stored
+from tests.support import optimizer_models
+from tests.support.evaluations import read_stored_results, run_command
 from tests.support.providers import text_of
 from tests.support.ui import Ui
 
@@ -28,13 +28,13 @@ def test_this_release_is_among_them():
 
 
 def test_a_run_is_read_scored_again_and_compared(capsys):
-    predictions = {id: row.prediction for id, row in stored(Path()).items()}
+    predictions = {id: row.prediction for id, row in read_stored_results(Path()).items()}
     assert predictions == {"r0": "0", "r1": "2", "r2": "5", "r3": "6"}
     shutil.copytree("run", "again")
     rescore = "--mode eval --run-dir again --data doubles.jsonl --json"
-    ran = command(capsys, "eval", *rescore.split())
+    ran = run_command(capsys, "eval", *rescore.split())
     assert (ran.status, ran.summary["score"], ran.summary["done"]) == (0, 75, 4), ran.err
-    ran = command(capsys, "compare", "run", "again")
+    ran = run_command(capsys, "compare", "run", "again")
     assert (ran.status, ran.out.count("75.0") >= 2) == (0, True), ran.err
 
 
@@ -60,18 +60,20 @@ def test_a_trajectory_keeps_every_event():
 
 def test_a_job_is_shown_summed_up_and_not_paid_for_again(capsys, provider):
     assert job_report(Path("job"))["test"]["delta_pp"] == 75
-    assert "gepa" in command(capsys, "optimize", "aggregate", "job", "--include-nonconformant").out
-    server = provider(world.World().over_http)
+    assert (
+        "gepa" in run_command(capsys, "optimize", "aggregate", "job", "--include-nonconformant").out
+    )
+    server = provider(optimizer_models.ScriptedModels().over_http)
     job = "--method gepa --dataset items.jsonl --budget 16 --config solver.yaml --out job"
-    models = "--reflection-model", world.COACH, "--base-url", server.url
-    ran = command(capsys, "optimize", "run", *job.split(), *models)
+    models = "--reflection-model", optimizer_models.REFLECTION_MODEL, "--base-url", server.url
+    ran = run_command(capsys, "optimize", "run", *job.split(), *models)
     assert (ran.status, server.requests) == (0, []), ran.err
     assert json.loads(ran.out)["delta_pp"] == 75
     assert Path("job/report.html").is_file()
 
 
 def test_its_configuration_and_prompts_answer(provider, runtime):
-    server = provider(world.World().over_http)
+    server = provider(optimizer_models.ScriptedModels().over_http)
     settings = {"base_url": server.url, "prompts": "job/prompts.yaml", "runtime": runtime}
     assert build_agent("solver.yaml", **settings).ask("Name item 1.").text == "word1x"
-    assert world.SECRET in text_of(server.requests[0])
+    assert optimizer_models.WINNING_INSTRUCTION in text_of(server.requests[0])

@@ -25,7 +25,7 @@ async def sandbox():
 
 
 @pytest.fixture
-async def unconfined():
+async def unconfined_sandbox():
     box = Sandbox(unconfined=True)
     yield box
     await box.close()
@@ -38,7 +38,7 @@ async def kernel(sandbox):
 
 
 @pytest.fixture
-def printed():
+def cell_output():
     """Run a cell that has to succeed, and return what it printed."""
 
     async def run(kernel, code, **variables):
@@ -50,19 +50,19 @@ def printed():
 
 
 @pytest.fixture
-def process_info(printed):
+def process_info(cell_output):
     """A kernel's process id, its parent's, and its folder."""
 
     async def ask(kernel):
         code = "import os; print(os.getpid(), os.getppid(), os.getcwd())"
-        pid, parent, folder = (await printed(kernel, code)).split(maxsplit=2)
+        pid, parent, folder = (await cell_output(kernel, code)).split(maxsplit=2)
         return int(pid), int(parent), Path(folder)
 
     return ask
 
 
 @pytest.fixture
-def state():
+def process_state():
     """A process's state letter, or None if it has ended."""
 
     def read(pid):
@@ -76,7 +76,7 @@ def state():
 
 
 @pytest.fixture
-def eventually():
+def wait_until():
     async def wait(condition):
         async with asyncio.timeout(60):
             while not condition():
@@ -86,7 +86,7 @@ def eventually():
 
 
 @pytest.fixture
-def script():
+def run_python():
     """Run Python in a process of its own, and return what it printed."""
 
     def run(code, *arguments):

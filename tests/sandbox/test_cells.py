@@ -22,7 +22,7 @@ async def test_numpy_computes_and_state_persists(kernel):
     assert result.variables == {"n": "1", "big": "array(shape=(50, 60), dtype=float64)"}
 
 
-async def test_everyday_python_works_confined(kernel, printed):
+async def test_everyday_python_works_confined(kernel, cell_output):
     code = """
         import asyncio, dataclasses, decimal, hashlib, mimetypes, os, shutil, tempfile, uuid
         from concurrent.futures import ThreadPoolExecutor
@@ -43,7 +43,7 @@ async def test_everyday_python_works_confined(kernel, printed):
             print(sum(pool.map(abs, range(5))), asyncio.run(asyncio.sleep(0, Box(2))))
         print(Image.open("y.webp").size, mimetypes.guess_type("a.png")[0], os.listdir())
     """
-    assert await printed(kernel, code) == "10 Box(width=2)\n(40, 30) image/png ['y.webp']"
+    assert await cell_output(kernel, code) == "10 Box(width=2)\n(40, 30) image/png ['y.webp']"
 
 
 @pytest.mark.parametrize(
@@ -65,26 +65,27 @@ async def test_an_error_has_its_message_and_line(kernel, code, message, line):
 
 
 @pytest.mark.parametrize("leave", ["exit()", "quit()", "import sys; sys.exit(0)"])
-async def test_exit_ends_the_cell_quietly(kernel, printed, leave):
-    assert await printed(kernel, f"x = 5; print('a')\n{leave}\nprint('b')") == "a"
-    assert await printed(kernel, "print(x)") == "5"
+async def test_exit_ends_the_cell_quietly(kernel, cell_output, leave):
+    assert await cell_output(kernel, f"x = 5; print('a')\n{leave}\nprint('b')") == "a"
+    assert await cell_output(kernel, "print(x)") == "5"
 
 
-async def test_output_is_in_order_and_survives_a_cell_that_closes_it(kernel, printed):
+async def test_output_is_in_order_and_survives_a_cell_that_closes_it(kernel, cell_output):
     code = "import os, sys\nprint('é'); print('b', file=sys.stderr); os.write(1, b'c\\xff')\n1 / 0"
     assert (await kernel.run(code)).output == "é\nb\nc\ufffd"
-    await printed(kernel, "sys.stdout.close(); os.close(1); os.close(2)")
-    assert await printed(kernel, "print('back')") == "back"
+    await cell_output(kernel, "sys.stdout.close(); os.close(1); os.close(2)")
+    assert await cell_output(kernel, "print('back')") == "back"
 
 
 @pytest.mark.parametrize(
     ("length", "expected"),
     [(11, "abcdefghijk"), (12, "abcde\n[... 1 characters left out ...]\nghijkl")],
 )
-async def test_long_output_keeps_head_and_tail(sandbox, printed, length, expected):
+async def test_long_output_keeps_head_and_tail(sandbox, cell_output, length, expected):
     async with sandbox.open(SandboxLimits(output_chars=11)) as kernel:
         assert (
-            await printed(kernel, "print(text, end='')", text="abcdefghijkl"[:length]) == expected
+            await cell_output(kernel, "print(text, end='')", text="abcdefghijkl"[:length])
+            == expected
         )
 
 
@@ -97,7 +98,7 @@ async def test_variable_reports_are_limited_in_number_and_length(kernel):
     assert max(map(len, result.variables.values())) <= 200
 
 
-async def test_values_round_trip_between_host_and_kernel(sandbox, printed):
+async def test_values_round_trip_between_host_and_kernel(sandbox, cell_output):
     plain = [None, True, 2**80, -math.inf, "é\0", b"\xff", b"", (1, [2]), {3: {"k": ()}, (1,): 2}]
     arrays = [
         np.arange(600_000, dtype=">i4").reshape(600, -1)[::2].T,
@@ -117,7 +118,7 @@ async def test_values_round_trip_between_host_and_kernel(sandbox, printed):
 
     async with sandbox.open(host_calls={"echo": echo}) as kernel:
         code = "a[1][0, 0] = True\nargs, kwargs = echo(p, a, i=i)\necho(*args, **kwargs)"
-        await printed(kernel, code, p=plain, a=arrays, i=images)
+        await cell_output(kernel, code, p=plain, a=arrays, i=images)
     (same_plain, same_arrays), kwargs = received[1]
     assert repr(same_plain) == repr(plain)
     for got, sent in zip(same_arrays, arrays, strict=True):
@@ -127,11 +128,11 @@ async def test_values_round_trip_between_host_and_kernel(sandbox, printed):
 
 
 @pytest.mark.parametrize("value", [object(), {1}, np.array(["a"]), Image.new("L", (0, 4))])
-async def test_an_unserializable_variable_does_not_restart_the_kernel(kernel, printed, value):
-    await printed(kernel, "kept = 1")
+async def test_an_unserializable_variable_does_not_restart_the_kernel(kernel, cell_output, value):
+    await cell_output(kernel, "kept = 1")
     with pytest.raises(InputError, match="cannot enter the sandbox"):
         await kernel.run("pass", {"value": value})
-    assert await printed(kernel, "print(kept)") == "1"
+    assert await cell_output(kernel, "print(kept)") == "1"
 
 
 @pytest.mark.parametrize(
@@ -145,7 +146,7 @@ async def test_an_unserializable_variable_does_not_restart_the_kernel(kernel, pr
         ("look(bytes(5000))", "ValueError: too large to pass to the host"),
     ],
 )
-async def test_a_failed_host_call_is_an_exception_in_the_cell(sandbox, printed, call, message):
+async def test_a_failed_host_call_is_an_exception_in_the_cell(sandbox, cell_output, call, message):
     async def look(name):
         if not name.strip():
             raise InputError("Name an image")
@@ -157,7 +158,7 @@ async def test_a_failed_host_call_is_an_exception_in_the_cell(sandbox, printed, 
         error = (await kernel.run(f"\n{call}")).error
         assert (error.kind, error.line) == ("exception", 2)
         assert error.message.startswith(message)
-        assert await printed(kernel, "print(look(name='cup').size)") == "(400, 300)"
+        assert await cell_output(kernel, "print(look(name='cup').size)") == "(400, 300)"
 
 
 @pytest.mark.parametrize("failure", [UnavailableError, TimeoutError, ConnectionError])
@@ -172,7 +173,7 @@ async def test_an_outage_in_a_host_call_reaches_the_caller(sandbox, failure):
         assert (result.output, result.restarted) == ("1\n", True)
 
 
-async def test_threads_may_make_host_calls(sandbox, printed):
+async def test_threads_may_make_host_calls(sandbox, cell_output):
     async def double(number):
         return 2 * number
 
@@ -181,18 +182,18 @@ async def test_threads_may_make_host_calls(sandbox, printed):
         print(list(ThreadPoolExecutor(8).map(double, range(50))) == list(range(0, 100, 2)))
     """
     async with sandbox.open(host_calls={"double": double}) as kernel:
-        assert await printed(kernel, code) == "True"
+        assert await cell_output(kernel, code) == "True"
 
 
-async def test_concurrent_kernels_share_no_state(sandbox, printed):
+async def test_concurrent_kernels_share_no_state(sandbox, cell_output):
     everyone = asyncio.Barrier(32)
 
     async def use(number):
         async with sandbox.open() as kernel:
-            await printed(kernel, "import os, random, numpy as np; open(str(n), 'w')", n=number)
+            await cell_output(kernel, "import os, random, numpy as np; open(str(n), 'w')", n=number)
             await everyone.wait()
-            assert await printed(kernel, "print(n, *os.listdir())") == f"{number} {number}"
-            return (await printed(kernel, "print(random.random(), np.random.rand())")).split()
+            assert await cell_output(kernel, "print(n, *os.listdir())") == f"{number} {number}"
+            return (await cell_output(kernel, "print(random.random(), np.random.rand())")).split()
 
     draws = await asyncio.gather(*map(use, range(32)))
     assert len({draw for pair in draws for draw in pair}) == 64

@@ -17,7 +17,7 @@ from openvlharness.sandbox.process import SandboxLimits
 
 
 @pytest.fixture
-def denied(kernel, unconfined, printed):
+def assert_denied(kernel, unconfined_sandbox, cell_output):
     """Check that code is refused; that `unharmed()` then holds; and that it runs unconfined."""
 
     async def check(code, unharmed=lambda: True, **variables):
@@ -26,14 +26,14 @@ def denied(kernel, unconfined, printed):
         assert error, "the cell succeeded"
         assert re.match(r"PermissionError|OSError: \[Errno 18\]", error.message), error
         assert unharmed()
-        async with unconfined.open() as control:
-            return await printed(control, code, **variables)
+        async with unconfined_sandbox.open() as control:
+            return await cell_output(control, code, **variables)
 
     return check
 
 
 @pytest.fixture
-def bystander():
+def bystander_process():
     """A process for cells to aim at."""
     command = [sys.executable, "-c", "print(flush=True); input()"]
     environment = os.environ | {"OVL_TEST_SECRET": "hunter2"}
@@ -60,21 +60,23 @@ def bystander():
         "os.utime(path, (0, 0))",
     ],
 )
-async def test_files_outside_the_work_directory_are_denied(denied, tmp_path, code):
+async def test_files_outside_the_work_directory_are_denied(assert_denied, tmp_path, code):
     path = tmp_path / "secret.txt"
     path.write_text("secret")
     before = path.stat()
-    await denied(code, lambda: path.stat() == before, path=str(path))
+    await assert_denied(code, lambda: path.stat() == before, path=str(path))
 
 
-async def test_the_checkout_and_other_kernels_are_denied(denied, sandbox, process_info):
-    await denied("open(path).read()", path=__file__)
+async def test_the_checkout_and_other_kernels_are_denied(assert_denied, sandbox, process_info):
+    await assert_denied("open(path).read()", path=__file__)
     async with sandbox.open() as other:
         *_, folder = await process_info(other)
-        await denied("os.listdir(path)", path=str(folder))
+        await assert_denied("os.listdir(path)", path=str(folder))
 
 
-async def test_a_directory_on_the_hosts_sys_path_is_denied(monkeypatch, tmp_path, sandbox, printed):
+async def test_a_directory_on_the_hosts_sys_path_is_denied(
+    monkeypatch, tmp_path, sandbox, cell_output
+):
     packages = tmp_path / "venv" / "site-packages"
     packages.mkdir(parents=True)
     (packages / "installed.py").write_text("print('imported')")
@@ -83,7 +85,7 @@ async def test_a_directory_on_the_hosts_sys_path_is_denied(monkeypatch, tmp_path
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.syspath_prepend(packages)
     async with sandbox.open() as kernel:
-        assert await printed(kernel, "import installed") == "imported"
+        assert await cell_output(kernel, "import installed") == "imported"
         for path, mode in ((tmp_path / "project.py", "r"), (packages / "installed.py", "w")):
             result = await kernel.run(f"open({str(path)!r}, {mode!r})")
             assert result.error.message.startswith("PermissionError")
@@ -91,7 +93,7 @@ async def test_a_directory_on_the_hosts_sys_path_is_denied(monkeypatch, tmp_path
 
 @pytest.mark.parametrize("family", [socket.AF_INET, socket.AF_UNIX])
 @pytest.mark.parametrize("kind", [socket.SOCK_STREAM, socket.SOCK_DGRAM])
-async def test_listening_sockets_are_unreachable(denied, tmp_path, family, kind):
+async def test_listening_sockets_are_unreachable(assert_denied, tmp_path, family, kind):
     with socket.socket(family, kind) as listener:
         listener.bind(("127.0.0.1", 0) if family == socket.AF_INET else str(tmp_path / "s"))
         if kind == socket.SOCK_STREAM:
@@ -104,28 +106,28 @@ async def test_listening_sockets_are_unreachable(denied, tmp_path, family, kind)
         code = f"s = socket.socket({family}, {kind}); s.connect(address); s.send(b'x')"
         if (family, kind) == (socket.AF_UNIX, socket.SOCK_DGRAM):
             code = "socket.socketpair(type=socket.SOCK_DGRAM)[0].sendto(b'x', address)"
-        await denied(code, silent, address=listener.getsockname())
+        await assert_denied(code, silent, address=listener.getsockname())
         assert not silent()
 
 
 async def test_the_hosts_environment_and_descriptors_are_not_inherited(
-    monkeypatch, sandbox, printed
+    monkeypatch, sandbox, cell_output
 ):
     monkeypatch.setenv("OVL_TEST_SECRET", "hunter2")
     async with sandbox.open(), sandbox.open() as kernel:
-        environment = await printed(kernel, "import os; print(os.environ)")
+        environment = await cell_output(kernel, "import os; print(os.environ)")
         assert "TMPDIR" in environment
         assert "hunter2" not in environment
-        pid = await printed(kernel, "print(os.getpid())")
+        pid = await cell_output(kernel, "print(os.getpid())")
         assert b"hunter2" not in Path(f"/proc/{pid}/environ").read_bytes()
         held = {str(link.readlink()) for link in Path(f"/proc/{pid}/fd").iterdir()}
         assert len(held - {os.devnull}) == 2  # its channel and its output
 
 
-async def test_no_environment_is_read_through_proc(denied, bystander):
+async def test_no_environment_is_read_through_proc(assert_denied, bystander_process):
     code = "print('hunter2' in open(f'/proc/{pid}/environ').read())"
-    assert await denied(code, pid=bystander.pid) == "True"
-    await denied("open(f'/proc/{pid}/environ').close()", pid=os.getpid())
+    assert await assert_denied(code, pid=bystander_process.pid) == "True"
+    await assert_denied("open(f'/proc/{pid}/environ').close()", pid=os.getpid())
 
 
 @pytest.mark.parametrize(
@@ -140,29 +142,29 @@ async def test_no_environment_is_read_through_proc(denied, bystander):
         "fcntl.fcntl(os.pipe()[0], fcntl.F_SETOWN, pid)",
     ],
 )
-async def test_no_process_is_started_or_touched(denied, bystander, code):
-    await denied(code, pid=bystander.pid)
+async def test_no_process_is_started_or_touched(assert_denied, bystander_process, code):
+    await assert_denied(code, pid=bystander_process.pid)
 
 
-async def test_no_program_replaces_the_kernel(kernel, unconfined):
+async def test_no_program_replaces_the_kernel(kernel, unconfined_sandbox):
     code = "import os, sys; os.execv(sys.executable, [sys.executable, '-c', ''])"
     assert (await kernel.run(code)).error.message.startswith("PermissionError")
-    async with unconfined.open() as control:
+    async with unconfined_sandbox.open() as control:
         assert (await control.run(code)).error.kind == "crash"  # exec never returned
 
 
-async def test_limits_cannot_be_raised_even_by_root(sandbox, printed, process_info):
+async def test_limits_cannot_be_raised_even_by_root(sandbox, cell_output, process_info):
     async with sandbox.open(SandboxLimits(file_bytes=1000)) as kernel:
         lift = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))"
         assert "not allowed to raise" in (await kernel.run(lift)).error.message
-        await printed(kernel, "from pathlib import Path; Path('a').write_bytes(bytes(1000))")
+        await cell_output(kernel, "from pathlib import Path; Path('a').write_bytes(bytes(1000))")
         assert "too large" in (await kernel.run("Path('a').write_bytes(bytes(1001))")).error.message
         pid, *_ = await process_info(kernel)
         assert "CapPrm:\t0000000000000000" in Path(f"/proc/{pid}/status").read_text()
 
 
 @pytest.mark.parametrize("abi", range(1, 7))
-def test_older_landlock_versions_deny_the_same_access(script, tmp_path, bystander, abi):
+def test_older_landlock_versions_deny_the_same_access(run_python, tmp_path, bystander_process, abi):
     if abi > confine.landlock_version():
         pytest.skip("this kernel's Landlock is older")
     code = """
@@ -189,13 +191,13 @@ def test_older_landlock_versions_deny_the_same_access(script, tmp_path, bystande
     """
     (tmp_path / "work").mkdir()
     (tmp_path / "secret").write_text("secret")
-    targets = (tmp_path / "work", tmp_path / "secret", bystander.pid)
-    assert script(code, abi, *targets).split() == ["done"] + ["denied"] * 4
+    targets = (tmp_path / "work", tmp_path / "secret", bystander_process.pid)
+    assert run_python(code, abi, *targets).split() == ["done"] + ["denied"] * 4
     assert (tmp_path / "secret").read_text() == "secret"
-    assert script(code, 0, *targets).split() == ["done"] * 5
+    assert run_python(code, 0, *targets).split() == ["done"] * 5
 
 
-def test_no_cell_runs_if_confining_fails(script):
+def test_no_cell_runs_if_confining_fails(run_python):
     code = """
         import asyncio, os, struct
         from openvlharness.base.errors import ConfigError
@@ -219,17 +221,19 @@ def test_no_cell_runs_if_confining_fails(script):
         asyncio.run(main())
     """
     assert re.match(
-        r"Code cannot be confined here \(Linux refused.*--unconfined-code", script(code)
+        r"Code cannot be confined here \(Linux refused.*--unconfined-code", run_python(code)
     )
 
 
-async def test_a_platform_that_cannot_confine_says_so(monkeypatch, sandbox, unconfined, printed):
+async def test_a_platform_that_cannot_confine_says_so(
+    monkeypatch, sandbox, unconfined_sandbox, cell_output
+):
     monkeypatch.setattr(confine, "landlock_version", lambda: 0)
     assert "Landlock" in kernel_module.confinement_problem()
     with pytest.raises(ConfigError, match=r"Landlock is off.*--unconfined-code"):
         await sandbox.open().__aenter__()
-    async with unconfined.open() as kernel:
-        assert await printed(kernel, "print(1)") == "1"
+    async with unconfined_sandbox.open() as kernel:
+        assert await cell_output(kernel, "print(1)") == "1"
 
 
 @pytest.mark.parametrize(

@@ -43,9 +43,9 @@ async def test_figures_are_capped_and_outlive_a_crash(sandbox):
     assert result.output == "(400, 200)\n[Only a cell's first 2 figures are shown.]\n"
 
 
-async def test_matplotlib_figures_are_shown_once_each(kernel, printed):
+async def test_matplotlib_figures_are_shown_once_each(kernel, cell_output):
     pytest.importorskip("matplotlib")
-    assert await printed(kernel, "import sys; print('matplotlib' in sys.modules)") == "False"
+    assert await cell_output(kernel, "import sys; print('matplotlib' in sys.modules)") == "False"
     code = (
         "import matplotlib.pyplot as plt\n"
         "plt.figure(facecolor='red'); plt.title('shown'); plt.show()\n"

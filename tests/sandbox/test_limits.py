@@ -14,15 +14,17 @@ SWALLOW = "while True:\n    try:\n        while True: time.sleep(9)\n    except 
 @pytest.mark.parametrize(
     "code", ["while True: pass", "time.sleep(999)", "while True: print('x' * 999)"]
 )
-async def test_a_timeout_interrupts_and_keeps_the_variables(sandbox, printed, code):
+async def test_a_timeout_interrupts_and_keeps_the_variables(sandbox, cell_output, code):
     async with sandbox.open(SandboxLimits(seconds=0.5)) as kernel:
         result = await kernel.run(f"import time; kept = 4; print('began', end='')\n{code}")
         assert (result.error.kind, result.error.line, result.restarted) == ("timeout", 2, False)
         assert result.output.startswith("began")
-        assert await printed(kernel, "print(kept)") == "4"
+        assert await cell_output(kernel, "print(kept)") == "4"
 
 
-async def test_a_cell_that_does_not_yield_is_killed(sandbox, kernel, printed, process_info, state):
+async def test_a_cell_that_does_not_yield_is_killed(
+    sandbox, kernel, cell_output, process_info, process_state
+):
     async def run_away(code):
         async with sandbox.open(SandboxLimits(seconds=0.5)) as victim:
             pid, _, folder = await process_info(victim)
@@ -32,33 +34,33 @@ async def test_a_cell_that_does_not_yield_is_killed(sandbox, kernel, printed, pr
                 True,
                 "began",
             )
-            assert state(pid) is None
+            assert process_state(pid) is None
             assert not folder.exists()
             after = await victim.run("print('time' in globals())")
             assert (after.output, after.restarted) == ("False\n", False)
 
-    await printed(kernel, "mine = 1")
+    await cell_output(kernel, "mine = 1")
     stubborn = [SWALLOW, "sum(range(10**15))", "import os; os.kill(os.getpid(), 19)"]
     async with asyncio.timeout(60):
         await asyncio.gather(*map(run_away, stubborn))
-    assert await printed(kernel, "print(mine)") == "1"
+    assert await cell_output(kernel, "print(mine)") == "1"
 
 
-async def test_a_huge_power_times_out(sandbox, printed, process_info, state):
+async def test_a_huge_power_times_out(sandbox, cell_output, process_info, process_state):
     async with sandbox.open(SandboxLimits(seconds=0.5)) as kernel, asyncio.timeout(60):
         pid, *_ = await process_info(kernel)
         assert (await kernel.run("print(10**10**9)")).error.kind == "timeout"
-        assert await printed(kernel, "print(2)") == "2"
-    assert state(pid) is None
+        assert await cell_output(kernel, "print(2)") == "2"
+    assert process_state(pid) is None
 
 
 async def test_a_leftover_thread_is_suspended_between_cells(
-    kernel, printed, process_info, state, eventually
+    kernel, cell_output, process_info, process_state, wait_until
 ):
-    await printed(kernel, "import threading; threading.Timer(0, exec, ['while 1: 0']).start()")
+    await cell_output(kernel, "import threading; threading.Timer(0, exec, ['while 1: 0']).start()")
     pid, *_ = await process_info(kernel)
-    await eventually(lambda: state(pid) == "T")
-    assert await printed(kernel, "print(threading.active_count())") == "2"
+    await wait_until(lambda: process_state(pid) == "T")
+    assert await cell_output(kernel, "print(threading.active_count())") == "2"
 
 
 async def test_the_clock_stops_during_host_calls(sandbox):
@@ -96,19 +98,19 @@ async def test_printing_a_gigabyte(kernel):
 @pytest.mark.parametrize(
     "code", ["import numpy; numpy.ones(10**9)", "hoard = []\nwhile True: hoard.append([0] * 50)"]
 )
-async def test_running_out_of_memory(sandbox, printed, code):
+async def test_running_out_of_memory(sandbox, cell_output, code):
     async with sandbox.open(SandboxLimits(memory_bytes=64 << 20)) as kernel:
-        await printed(kernel, "kept = len(bytearray(32 << 20))")
+        await cell_output(kernel, "kept = len(bytearray(32 << 20))")
         result = await kernel.run(code)
         assert (result.error.kind, result.restarted) == ("memory", False)
-        assert await printed(kernel, "hoard = None; print(kept >> 20)") == "32"
+        assert await cell_output(kernel, "hoard = None; print(kept >> 20)") == "32"
 
 
-async def test_variables_that_do_not_fit(sandbox, printed):
+async def test_variables_that_do_not_fit(sandbox, cell_output):
     async with sandbox.open(SandboxLimits(memory_bytes=16 << 20)) as kernel:
         result = await kernel.run("pass", {"data": bytes(200 << 20)})
         assert (result.error.kind, result.restarted) == ("memory", True)
-        assert await printed(kernel, "print(1)") == "1"
+        assert await cell_output(kernel, "print(1)") == "1"
 
 
 @pytest.mark.parametrize(
@@ -120,14 +122,14 @@ async def test_variables_that_do_not_fit(sandbox, printed):
         ("os.closerange(0, 99)", "died"),
     ],
 )
-async def test_a_crash_is_reported_and_the_kernel_restarts(kernel, printed, code, cause):
+async def test_a_crash_is_reported_and_the_kernel_restarts(kernel, cell_output, code, cause):
     result = await kernel.run(f"import os; print('last words', end='')\n{code}")
     assert (result.error.kind, result.restarted, result.output) == ("crash", True, "last words")
     assert cause in result.error.message
-    assert await printed(kernel, "print(1)") == "1"
+    assert await cell_output(kernel, "print(1)") == "1"
 
 
-def frame(value, *buffers):
+def encode_frame(value, *buffers):
     text = value if isinstance(value, bytes) else json.dumps(value).encode()
     sizes = struct.pack(f"<II{len(buffers)}Q", len(text), len(buffers), *map(len, buffers))
     return sizes + text + b"".join(buffers)
@@ -138,27 +140,27 @@ def frame(value, *buffers):
     [
         (b"\xff" * 8, "too large"),
         (struct.pack("<IIQ", 2, 1, 1 << 60), "too large"),
-        (frame(b"\x80not json"), "malformed"),
-        (frame(b"[" * 100_000), "malformed"),
-        (frame(["array", "|O", [1]], bytes(8)), "malformed"),
-        (frame(["array", "<f8", [10**6, 10**6]], bytes(8)), "malformed"),
-        (frame(["image", "RGB", 10**5, 10**5, None], bytes(3)), "malformed"),
-        (frame(["image", "?", 1, 1, None], bytes(1)), "malformed"),
-        (frame(["list", [["bytes"], ["bytes"]]], b"once"), "malformed"),
-        (frame(["dict", [["list", []], 1]]), "malformed"),
-        (frame(["tuple", ["call", "absent", ["tuple", []], ["dict", []]]]), "unexpected"),
-        (frame(["tuple", ["figure", ["bytes"]]], b"<script>"), "unexpected"),
-        (frame(["tuple", ["done", 5, ["dict", []]]]), "unexpected"),
-        (frame(["tuple", [["array", "|u1", [2]], 1]], b"ab"), "unexpected"),
+        (encode_frame(b"\x80not json"), "malformed"),
+        (encode_frame(b"[" * 100_000), "malformed"),
+        (encode_frame(["array", "|O", [1]], bytes(8)), "malformed"),
+        (encode_frame(["array", "<f8", [10**6, 10**6]], bytes(8)), "malformed"),
+        (encode_frame(["image", "RGB", 10**5, 10**5, None], bytes(3)), "malformed"),
+        (encode_frame(["image", "?", 1, 1, None], bytes(1)), "malformed"),
+        (encode_frame(["list", [["bytes"], ["bytes"]]], b"once"), "malformed"),
+        (encode_frame(["dict", [["list", []], 1]]), "malformed"),
+        (encode_frame(["tuple", ["call", "absent", ["tuple", []], ["dict", []]]]), "unexpected"),
+        (encode_frame(["tuple", ["figure", ["bytes"]]], b"<script>"), "unexpected"),
+        (encode_frame(["tuple", ["done", 5, ["dict", []]]]), "unexpected"),
+        (encode_frame(["tuple", [["array", "|u1", [2]], 1]], b"ab"), "unexpected"),
     ],
     ids=lambda value: value if isinstance(value, str) else "frame",
 )
-async def test_a_malformed_message_stops_the_kernel(kernel, printed, data, reason):
+async def test_a_malformed_message_stops_the_kernel(kernel, cell_output, data, reason):
     code = "out = show.__self__.emit.__self__._channel._out; out.write(data); out.flush()"
     result = await kernel.run(code, {"data": data})
     assert (result.error.kind, result.restarted) == ("crash", True)
     assert reason in result.error.message
-    assert await printed(kernel, "print(1)") == "1"
+    assert await cell_output(kernel, "print(1)") == "1"
 
 
 KEEP_MAPPED = (
@@ -177,7 +179,7 @@ KEEP_MAPPED = (
         KEEP_MAPPED,
     ],
 )
-async def test_a_kernel_that_fills_the_disk_is_stopped(sandbox, printed, process_info, step):
+async def test_a_kernel_that_fills_the_disk_is_stopped(sandbox, cell_output, process_info, step):
     start = "import ctypes, os, tempfile, time; kept, block = [], b'x' * 2**20"
     code = f"{start}; libc = ctypes.CDLL(None)\nfor n in range(12): {step}\ntime.sleep(20)"
     async with sandbox.open(SandboxLimits(disk_bytes=8 << 20)) as kernel:
@@ -186,7 +188,7 @@ async def test_a_kernel_that_fills_the_disk_is_stopped(sandbox, printed, process
         assert "more than 8 MiB of disk" in result.error.message
         assert result.restarted
         assert not folder.exists()
-        assert await printed(kernel, "print(1)") == "1"
+        assert await cell_output(kernel, "print(1)") == "1"
 
 
 async def test_disk_use_adds_up_over_cells_but_not_over_rewrites(sandbox):

@@ -19,22 +19,24 @@ from openvlharness.context import Context
 from openvlharness.services.access import ListenAddress
 from openvlharness.services.chat_api import create_chat_app
 from openvlharness.services.serving import listen
-from tests.support.http import Http, serving
-from tests.support.images import BLUE, file_bytes, halves, near, pdf
-from tests.support.providers import Say, images, text_of, zoom
+from tests.support.http import Http, serve_http
+from tests.support.images import BLUE, draw_red_blue_halves, file_bytes, is_near_colour, pdf_bytes
+from tests.support.providers import ScriptedReply, request_images, text_of, zoom_reply
 
 ANSWER = "<answer>2</answer>"
-PNG = file_bytes(halves())
+PNG = file_bytes(draw_red_blue_halves())
 DATA_URL = f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
 
 
-def user(text="How many colours?", url=DATA_URL):
+def user_message(text="How many colours?", url=DATA_URL):
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": text}]
     return {"role": "user", "content": parts if url else text}
 
 
 def ask(client, *messages, **options):
-    return client.chat.completions.create(model="any", messages=messages or [user()], **options)
+    return client.chat.completions.create(
+        model="any", messages=messages or [user_message()], **options
+    )
 
 
 @pytest.fixture
@@ -67,7 +69,7 @@ class BlockingSolver:
 
 
 async def test_an_answer_with_its_steps_and_the_usage_of_all_calls(provider, agent_for, client_of):
-    server = provider(zoom(600, 0, 1000, 1000), ANSWER)
+    server = provider(zoom_reply(600, 0, 1000, 1000), ANSWER)
     client = await client_of(agent_for(server))
     reply = await ask(client, temperature=0.25, seed=7, max_tokens=2)
     ChatCompletion.model_validate(reply.to_dict())
@@ -76,7 +78,7 @@ async def test_an_answer_with_its_steps_and_the_usage_of_all_calls(provider, age
     [step] = reply.openvlharness["steps"]
     assert (step["tool"], step["ok"]) == ("Zoom_In_Tool", True)
     assert reply.openvlharness["degradations"] == []
-    assert near(images(server.requests[1])[1].getpixel((5, 5)), BLUE)
+    assert is_near_colour(request_images(server.requests[1])[1].getpixel((5, 5)), BLUE)
     sent = server.requests[0]
     assert (sent["temperature"], sent["seed"], sent["max_tokens"]) == (0.25, 7, 4096)
     assert [model.id async for model in client.models.list()] == [reply.model]
@@ -84,16 +86,16 @@ async def test_an_answer_with_its_steps_and_the_usage_of_all_calls(provider, age
 
 
 async def test_a_follow_up_can_use_the_earlier_image(provider, agent_for, client_of):
-    server = provider(zoom(image_id="input_image_1"), "<answer>Blue. END more</answer>")
+    server = provider(zoom_reply(image_id="input_image_1"), "<answer>Blue. END more</answer>")
     reply = await ask(
         await client_of(agent_for(server)),
         {"role": "system", "content": "Be brief."},
         {"role": "developer", "content": [{"type": "text", "text": "Use English."}]},
-        user(),
+        user_message(),
         {"role": "assistant", "content": "Two of them."},
-        user("Which is on the right?", url=None),
+        user_message("Which is on the right?", url=None),
         {"role": "assistant", "content": None},
-        user("Look closely.", url=None),
+        user_message("Look closely.", url=None),
         stop=[" END", "never"],
     )
     assert reply.choices[0].message.content == "Blue."
@@ -109,13 +111,15 @@ async def test_typed_answers_and_documents(provider, agent_for, client_of):
 
     server = provider('<answer>{"colours": "many"}</answer>', '<answer>{"colours": 2}</answer>')
     client = await client_of(agent_for(server))
-    data = base64.b64encode(pdf([halves(), halves((300, 100))])).decode()
+    data = base64.b64encode(
+        pdf_bytes([draw_red_blue_halves(), draw_red_blue_halves((300, 100))])
+    ).decode()
     document = {"role": "user", "content": [{"type": "file", "file": {"file_data": data}}]}
     reply = await client.chat.completions.parse(
-        model="any", messages=[document, user(url=None)], response_format=Count
+        model="any", messages=[document, user_message(url=None)], response_format=Count
     )
     assert reply.choices[0].message.parsed == Count(colours=2)
-    assert len(images(server.requests[0])) == 2
+    assert len(request_images(server.requests[0])) == 2
     reply = await ask(client, response_format={"type": "json_object"})
     assert json.loads(reply.choices[0].message.content) == {"colours": 2}
 
@@ -130,32 +134,32 @@ async def test_json_object_from_a_model_that_cannot_write_json(provider, agent_f
 async def test_a_long_integer_is_exact_in_the_schema_and_the_reply(provider, agent_for, client_of):
     serial = 10**22 + 1
     client = await client_of(agent_for(provider(f'<answer>{{"serial": {serial}}}</answer>')))
-    reply = await ask(client, **schema({"properties": {"serial": {"enum": [serial]}}}))
+    reply = await ask(client, **schema_options({"properties": {"serial": {"enum": [serial]}}}))
     assert json.loads(reply.choices[0].message.content) == {"serial": serial}
 
 
 async def test_degradations_are_reported(provider, agent_for, client_of):
-    client = await client_of(agent_for(provider(Say("<answer>It is", finish="length"))))
+    client = await client_of(agent_for(provider(ScriptedReply("<answer>It is", finish="length"))))
     reply = await ask(client, tools=[{"type": "function", "function": {"name": "weather"}}])
     assert reply.choices[0].finish_reason == "length"
     assert [n["kind"] for n in reply.openvlharness["degradations"]] == ["cut_off", "client_tools"]
 
 
 async def test_streams_an_answer(provider, agent_for, client_of):
-    client = await client_of(agent_for(provider(zoom(), ANSWER)))
+    client = await client_of(agent_for(provider(zoom_reply(), ANSWER)))
     stream = await ask(client, stream=True, stream_options={"include_usage": True})
     *chunks, last = [ChatCompletionChunk.model_validate(c.to_dict()) async for c in stream]
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "2"
     assert chunks[-1].choices[0].finish_reason == "stop"
     assert len(chunks[-1].openvlharness["steps"]) == 1
     assert (last.choices, last.usage.total_tokens) == ([], 220)
-    async with client.chat.completions.stream(model="any", messages=[user()]) as stream:
+    async with client.chat.completions.stream(model="any", messages=[user_message()]) as stream:
         assert (await stream.get_final_completion()).choices[0].message.content == "2"
 
 
 async def test_a_slow_stream_is_kept_alive(client_of):
     client = await client_of(solver := BlockingSolver(), keep_alive=0.01)
-    body, lines = {"messages": [user()], "stream": True}, []
+    body, lines = {"messages": [user_message()], "stream": True}, []
     async with aiohttp.request("POST", f"{client.base_url}chat/completions", json=body) as reply:
         async for line in reply.content:
             lines += [line.strip()] if line.strip() else []
@@ -189,7 +193,7 @@ async def test_a_disconnect_cancels_the_question_and_frees_its_slot(client_of, s
     [
         (Http(401, {"error": {"message": "wrong key"}}), 502, "unavailable"),
         (Http(400, {"error": {"message": "flagged by moderation"}}), 400, "rejected"),
-        (Say(""), 422, "no_answer"),
+        (ScriptedReply(""), 422, "no_answer"),
     ],
 )
 async def test_no_answer_is_an_error(provider, agent_for, client_of, step, status, code, stream):
@@ -198,7 +202,7 @@ async def test_no_answer_is_an_error(provider, agent_for, client_of, step, statu
     assert (caught.value.status_code, caught.value.code) == (status, code)
 
 
-def schema(body):
+def schema_options(body):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": body}}}
 
 
@@ -207,19 +211,22 @@ def schema(body):
     [
         ({"messages": []}, "must be the user's"),
         ({"messages": "Hello"}, "messages"),
-        ({"messages": [user(), {"role": "assistant", "content": "2"}]}, "must be the user's"),
+        (
+            {"messages": [user_message(), {"role": "assistant", "content": "2"}]},
+            "must be the user's",
+        ),
         ({"messages": [{"role": "tool", "content": "2"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": 5}]}, "0.content: .* a string or a list"),
         ({"stop": 5}, "stop: .* a string or a list"),
         ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "input_audio"),
-        ({"messages": [{**user(), "role": "system"}, user()]}, "only a user's"),
-        ({"messages": [user(url="data:image/png;base64,AAAA")]}, "messages.0.content.0"),
+        ({"messages": [{**user_message(), "role": "system"}, user_message()]}, "only a user's"),
+        ({"messages": [user_message(url="data:image/png;base64,AAAA")]}, "messages.0.content.0"),
         ({"n": 2}, "n:"),
         ({"temperature": 3}, "temperature"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"response_format": {"type": "json_schema"}}, "json_schema is missing"),
-        (schema({"type": "thing"}), "not a valid JSON Schema"),
-        (schema({"$ref": "other.json"}), "not within it"),
+        (schema_options({"type": "thing"}), "not a valid JSON Schema"),
+        (schema_options({"$ref": "other.json"}), "not within it"),
     ],
 )
 async def test_bad_requests(client_of, change, words):
@@ -233,10 +240,10 @@ async def test_a_caller_can_name_no_file_and_no_private_address(client_of, tmp_p
     (file := tmp_path / "a.png").write_bytes(PNG)
     for name in (str(file), file.as_uri()):
         with pytest.raises(openai.BadRequestError, match="as a data URL"):
-            await ask(client, user(url=name))
-    with serving(lambda received: fetched.append(received) or Http(200, PNG)) as url:  # noqa: SIM117
+            await ask(client, user_message(url=name))
+    with serve_http(lambda received: fetched.append(received) or Http(200, PNG)) as url:  # noqa: SIM117
         with pytest.raises(openai.BadRequestError, match="not a public address"):
-            await ask(client, user(url=f"{url}/a.png"))
+            await ask(client, user_message(url=f"{url}/a.png"))
     assert fetched == []
 
 
@@ -249,7 +256,7 @@ async def test_the_token_is_the_clients_key(client_of):
 
 
 def test_the_serve_api_command_answers(provider):
-    server = provider(zoom(), ANSWER)
+    server = provider(zoom_reply(), ANSWER)
     solver = "--model", "m", "--base-url", server.url, "--tools", "zoom"
     command = sys.executable, "-m", "openvlharness", "serve", "api", "--port", "0", *solver
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -271,6 +278,12 @@ def test_the_serve_api_command_answers(provider):
 )
 async def test_a_refusal_in_the_history_and_a_top_p_of_0(provider, agent_for, client_of, refusal):
     client = await client_of(agent_for(server := provider(ANSWER)))
-    await ask(client, user(), {"role": "assistant", **refusal}, user("Please.", None), top_p=0)
+    await ask(
+        client,
+        user_message(),
+        {"role": "assistant", **refusal},
+        user_message("Please.", None),
+        top_p=0,
+    )
     assert "I will not." in text_of(server.requests[0])
     assert 0 < server.requests[0]["top_p"] < 0.001

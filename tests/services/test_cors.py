@@ -6,7 +6,7 @@ from aiohttp import web
 from openvlharness.services.access import ListenAddress
 from openvlharness.services.chat_api import create_chat_app
 from tests.support.browser import chromium
-from tests.support.routers import listening, send
+from tests.support.routers import send_request, serve_app
 
 CALL = """async ([url, key, stream]) => {
     const headers = {"Authorization": `Bearer ${key}`, "Content-Type": "application/json",
@@ -20,7 +20,7 @@ CALL = """async ([url, key, stream]) => {
 @pytest.fixture
 def api(runtime, provider, agent_for):
     agent = agent_for(provider("<answer>Hello</answer>"))
-    return lambda address: listening(runtime, create_chat_app(agent, agent.new_context, 1), address)
+    return lambda address: serve_app(runtime, create_chat_app(agent, agent.new_context, 1), address)
 
 
 def test_a_page_reads_answers_streams_and_errors(runtime, api):
@@ -29,7 +29,7 @@ def test_a_page_reads_answers_streams_and_errors(runtime, api):
 
     (site := web.Application()).router.add_get("/", blank)
     with (
-        listening(runtime, site) as origin,
+        serve_app(runtime, site) as origin,
         api(ListenAddress()) as plain,
         api(ListenAddress(token="sesame")) as keyed,
         chromium() as browser,
@@ -47,6 +47,6 @@ def test_a_page_reads_answers_streams_and_errors(runtime, api):
 def test_a_page_from_elsewhere_needs_a_server_with_a_token(api, token, status):
     headers = {"Origin": "https://chat.example", "Authorization": "Bearer sesame"}
     with api(ListenAddress(token=token)) as url:
-        reply = send(url, "/v1/models", None, headers)
+        reply = send_request(url, "/v1/models", None, headers)
     allowed = reply.headers["Access-Control-Allow-Origin"]
     assert (reply.status, allowed) == (status, "https://chat.example" if token else None)

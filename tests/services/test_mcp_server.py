@@ -16,12 +16,12 @@ from PIL import Image
 
 from openvlharness.cli.main import run
 from openvlharness.sandbox.guest.confine import confinement_problem
-from tests.support.http import Http, serving
-from tests.support.images import BLUE, file_bytes, halves, near, pdf
+from tests.support.http import Http, serve_http
+from tests.support.images import BLUE, draw_red_blue_halves, file_bytes, is_near_colour, pdf_bytes
 
 COMMAND = "-m", "openvlharness", "serve", "mcp"
 OWN = {"Load_Image_Tool", "List_Memory_Tool", "Clear_Memory_Tool"}
-PNG = file_bytes(halves())
+PNG = file_bytes(draw_red_blue_halves())
 DATA_URL = f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
 
 
@@ -31,7 +31,7 @@ def connect(*options, mode="auto", **environment):
     return Client(stdio_client(server, sys.__stderr__), mode=mode)
 
 
-def text(result):
+def result_text(result):
     return "\n".join(block.text for block in result.content if block.type == "text")
 
 
@@ -44,27 +44,29 @@ def result_images(result):
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
 async def test_tools_share_one_memory_and_return_images(mode, tmp_path):
-    (tmp_path / "doc.pdf").write_bytes(pdf([halves((100 * n, 100)) for n in (1, 2, 3)]))
+    (tmp_path / "doc.pdf").write_bytes(
+        pdf_bytes([draw_red_blue_halves((100 * n, 100)) for n in (1, 2, 3)])
+    )
     noise = np.random.default_rng(0).integers(0, 256, (1500, 2000, 3), np.uint8)
     Image.fromarray(noise).save(tmp_path / "large.jpg")
     async with connect("--tools", "zoom", "--folder", tmp_path, mode=mode) as client:
         assert {tool.name for tool in (await client.list_tools()).tools} == {"Zoom_In_Tool", *OWN}
         loaded = await client.call_tool("Load_Image_Tool", {"source": DATA_URL})
-        assert "input_image_1: 200 wide by 100 high" in text(loaded)
+        assert "input_image_1: 200 wide by 100 high" in result_text(loaded)
         zoomed = await client.call_tool("Zoom_In_Tool", {"coords": [600, 0, 1000, 1000]})
-        assert near(result_images(zoomed)[0].getpixel((5, 5)), BLUE)
-        assert "- tool_generated_image_1: tool_output:Zoom_In_Tool" in text(zoomed)
+        assert is_near_colour(result_images(zoomed)[0].getpixel((5, 5)), BLUE)
+        assert "- tool_generated_image_1: tool_output:Zoom_In_Tool" in result_text(zoomed)
 
         pages = await client.call_tool("Load_Image_Tool", {"source": "doc.pdf", "pages": "2-"})
         assert len(result_images(pages)) == 2
-        assert "input_image_3 (page 3)" in text(pages)
+        assert "input_image_3 (page 3)" in result_text(pages)
         large = await client.call_tool("Load_Image_Tool", {"source": str(tmp_path / "large.jpg")})
-        assert "2000 wide by 1500 high" in text(large)
+        assert "2000 wide by 1500 high" in result_text(large)
         assert len(large.model_dump_json()) < 1_000_000
-        assert "input_image_4" in text(await client.call_tool("List_Memory_Tool"))
+        assert "input_image_4" in result_text(await client.call_tool("List_Memory_Tool"))
 
         await client.call_tool("Clear_Memory_Tool")
-        assert "no images" in text(await client.call_tool("List_Memory_Tool"))
+        assert "no images" in result_text(await client.call_tool("List_Memory_Tool"))
         for name, arguments, words in [
             ("Zoom_In_Tool", {"coords": [0, 0, 9, 9]}, "There are no images"),
             ("Zoom_In_Tool", {"coords": "left"}, "invalid_tool_arguments"),
@@ -73,7 +75,7 @@ async def test_tools_share_one_memory_and_return_images(mode, tmp_path):
         ]:
             failed = await client.call_tool(name, arguments)
             assert failed.is_error
-            assert words in text(failed)
+            assert words in result_text(failed)
 
 
 async def test_only_the_allowed_folder_and_public_addresses_are_read(tmp_path):
@@ -81,12 +83,12 @@ async def test_only_the_allowed_folder_and_public_addresses_are_read(tmp_path):
     (outside := tmp_path / "photos-private.png").write_bytes(PNG)
     (allowed / "link.png").symlink_to(outside)
     fetched = []
-    with serving(lambda received: fetched.append(received) or Http(200, PNG)) as url:
+    with serve_http(lambda received: fetched.append(received) or Http(200, PNG)) as url:
         async with connect("--tools", "zoom", "--folder", allowed) as client:
             for source in (outside, outside.as_uri(), f"../{outside.name}", "link.png", "a\0"):
                 result = await client.call_tool("Load_Image_Tool", {"source": str(source)})
                 assert result.is_error
-                assert f"only under {allowed}" in text(result)
+                assert f"only under {allowed}" in result_text(result)
             result = await client.call_tool("Load_Image_Tool", {"source": f"{url}/a.png"})
     assert (result.is_error, fetched) == (True, [])
 
@@ -97,7 +99,7 @@ async def test_with_no_model_nothing_is_downloaded_and_there_is_no_coding(tmp_pa
         refused = await client.call_tool("Load_Image_Tool", {"source": "a.png"})
     assert names >= {"Zoom_In_Tool", *OWN}
     assert "Python_Coding_Agent_Tool" not in names
-    assert "--folder" in text(refused)
+    assert "--folder" in result_text(refused)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -118,7 +120,7 @@ async def test_with_a_model_code_computes_on_memory_and_a_slow_call_reports(prov
         result = await client.call_tool(
             "Python_Coding_Agent_Tool", {"objective": "Triple it"}, progress_callback=on_progress
         )
-    assert "Output:\n600" in text(result)
+    assert "Output:\n600" in result_text(result)
     assert beats[0] == 1
 
 

@@ -24,7 +24,7 @@ from openvlharness.services.serving import (
     read_form,
     read_json,
 )
-from tests.support.routers import listening, process, send
+from tests.support.routers import send_request, serve_app, server_process
 
 FORM = {"Content-Type": "multipart/form-data; boundary=b"}
 PART = b'--b\r\nContent-Disposition: form-data; name="a"\r\n\r\n%s\r\n'
@@ -49,33 +49,33 @@ def echo_app():
 
 @pytest.fixture(scope="module")
 def url(runtime):
-    with listening(runtime, echo_app()) as address:
+    with serve_app(runtime, echo_app()) as address:
         yield address
 
 
-def address(*arguments):
+def parse_address(*arguments):
     parser = argparse.ArgumentParser()
     add_server_options(parser, 8101)
     return listen_address(parser.parse_args(arguments))
 
 
 def test_beyond_loopback_a_token_is_required_unless_turned_off_by_name(monkeypatch):
-    assert address() == ListenAddress("127.0.0.1", 8101)
+    assert parse_address() == ListenAddress("127.0.0.1", 8101)
     with pytest.raises(InputError, match=r"OVL_SERVER_TOKEN.*--no-token"):
-        address("--host", "0.0.0.0")
+        parse_address("--host", "0.0.0.0")
     monkeypatch.setenv("OVL_SERVER_TOKEN", "sesame-1")
-    assert address("--host", "0.0.0.0").token == "sesame-1"
-    assert address("--host", "0.0.0.0", "--no-token").token == ""
-    assert "sesame" not in repr(address())
+    assert parse_address("--host", "0.0.0.0").token == "sesame-1"
+    assert parse_address("--host", "0.0.0.0", "--no-token").token == ""
+    assert "sesame" not in repr(parse_address())
 
 
 def test_a_token_guards_every_route_but_health(runtime):
-    with listening(runtime, echo_app(), ListenAddress(token="sesame-1")) as url:
+    with serve_app(runtime, echo_app(), ListenAddress(token="sesame-1")) as url:
         for sent in ("", "Bearer sesame", "Basic sesame-1", "Bearer sésame"):
-            assert send(url, "/", headers={"Authorization": sent}).status == 401
+            assert send_request(url, "/", headers={"Authorization": sent}).status == 401
         behind_a_proxy = {"Authorization": "Bearer sesame-1", "Host": "tools.example.org"}
-        assert send(url, "/", headers=behind_a_proxy).status == 200
-        assert send(url, "/health").status == 200
+        assert send_request(url, "/", headers=behind_a_proxy).status == 200
+        assert send_request(url, "/health").status == 200
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_a_token_guards_every_route_but_health(runtime):
     ],
 )
 def test_without_a_token_web_pages_are_refused(url, headers, status):
-    assert send(url, "/", {}, headers).status == status
+    assert send_request(url, "/", {}, headers).status == status
 
 
 @pytest.mark.parametrize(
@@ -112,17 +112,20 @@ def test_without_a_token_web_pages_are_refused(url, headers, status):
     ids=lambda value: str(value)[:20],
 )
 def test_malformed_and_oversized_bodies(url, route, body, headers, status):
-    reply = send(url, route, body, headers)
+    reply = send_request(url, route, body, headers)
     assert (reply.status, list(reply.json)) == (status, ["detail"])
-    assert send(url, "/", {"a": 1}).json == {"a": 1}
+    assert send_request(url, "/", {"a": 1}).json == {"a": 1}
 
 
 def test_a_form_keeps_repeated_fields_in_order(url):
-    assert send(url, "/form", PART % b"1" + PART % b"2" + b"--b--\r\n", FORM).json == ["1", "2"]
+    assert send_request(url, "/form", PART % b"1" + PART % b"2" + b"--b--\r\n", FORM).json == [
+        "1",
+        "2",
+    ]
 
 
 def test_errors_are_json_and_a_500_leaks_no_details(url):
-    replies = [send(url, route) for route in ("/input", "/outage", "/bug", "/no/such")]
+    replies = [send_request(url, route) for route in ("/input", "/outage", "/bug", "/no/such")]
     assert [reply.status for reply in replies] == [400, 502, 500, 404]
     assert ["the cause" in reply.json["detail"] for reply in replies] == [True, True, False, False]
 
@@ -138,13 +141,13 @@ def test_bodies_are_rejected_unread_when_the_buffer_is_full(runtime, monkeypatch
 
     app = create_app()
     app.router.add_post("/", hold)
-    with listening(runtime, app) as url, ThreadPoolExecutor() as pool:
-        first = pool.submit(send, url, "/", b" " * 20)
+    with serve_app(runtime, app) as url, ThreadPoolExecutor() as pool:
+        first = pool.submit(send_request, url, "/", b" " * 20)
         assert entered.wait(30)
-        second = send(url, "/", b" " * 5_000_000)
+        second = send_request(url, "/", b" " * 5_000_000)
         leave.set()
         assert (second.status, second.headers["Retry-After"]) == (503, "1")
-        assert first.result().status == send(url, "/", b"{}").status == 200
+        assert first.result().status == send_request(url, "/", b"{}").status == 200
 
 
 async def test_a_disconnect_frees_its_queue_slot():
@@ -167,13 +170,13 @@ async def test_a_disconnect_frees_its_queue_slot():
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_a_server_with_a_request_in_flight(stop):
-    with process("serve", "router", "--tools", "zoom", "--port", 0) as server:
+    with server_process("serve", "router", "--tools", "zoom", "--port", 0) as server:
         port = int(server.url.rpartition(":")[2])
         with socket.create_connection(("127.0.0.1", port)) as caller:
             caller.sendall(
                 b"POST /execute HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n"
             )
-            assert send(server.url, "/health").json == {"status": "ok", "tools": 1}
+            assert send_request(server.url, "/health").json == {"status": "ok", "tools": 1}
             server.send_signal(stop)
             assert server.wait(30) == 0
     assert server.log == [f"router listening on {server.url}\n"]

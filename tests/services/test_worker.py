@@ -28,14 +28,14 @@ from openvlharness.services.access import ListenAddress
 from openvlharness.services.serving import listen
 from openvlharness.services.worker import WorkerBackends, create_worker_app
 from openvlharness.trajectory.events import NoteRecorded, ToolReturned, events_of_type
-from tests.support.providers import call
-from tests.support.workers import pose
+from tests.support.providers import call_reply
+from tests.support.workers import extrinsics_matrix
 
 PHOTO = image_from_pil(PIL.linear_gradient("L").resize((40, 30)), "photo", PixelCache())
 PNG = wire.image_upload(PHOTO).data
 
 
-class Simple:
+class StubWorkerBackends:
     """A stub of every backend, whose detections score the threshold that it was built with."""
 
     def __init__(self, threshold=None):
@@ -59,15 +59,21 @@ class Simple:
         return DepthMap(image, np.asarray(image.pixels(), np.float32)[..., 0] + 1, "meters")
 
     async def locate(self, images, context):
-        poses = np.array([pose([0, 0, 0]), np.full((3, 4), np.nan), pose([2, 0, 0], yaw=9)])
+        poses = np.array(
+            [
+                extrinsics_matrix([0, 0, 0]),
+                np.full((3, 4), np.nan),
+                extrinsics_matrix([2, 0, 0], yaw=9),
+            ]
+        )
         return CameraPoses(tuple(images), poses, np.array([np.eye(3)] * 3), "unknown")
 
 
 @pytest.fixture
-async def served():
+async def running_worker():
     """A connection to a worker with every route, and a plain client's way to post to it."""
-    backends = dict.fromkeys(("segmenter", "reader", "depth", "poses"), Simple())
-    worker, http = WorkerBackends("simple", detector=Simple, **backends), HttpClient()
+    backends = dict.fromkeys(("segmenter", "reader", "depth", "poses"), StubWorkerBackends())
+    worker, http = WorkerBackends("simple", detector=StubWorkerBackends, **backends), HttpClient()
     async with AsyncExitStack() as stack:
         url = await stack.enter_async_context(listen(create_worker_app(worker), ListenAddress()))
         session = await stack.enter_async_context(aiohttp.ClientSession(url))
@@ -83,8 +89,8 @@ async def served():
         yield WorkerConnection(http, HttpEndpoint(url)), post
 
 
-async def test_results_round_trip_through_a_worker(served):
-    connection, context, local = served[0], Context(), Simple()
+async def test_results_round_trip_through_a_worker(running_worker):
+    connection, context, local = running_worker[0], Context(), StubWorkerBackends()
     boxes = await workers.GroundingDinoWorkerClient(connection, 0.25).detect(
         PHOTO, "red, round cup", context
     )
@@ -106,8 +112,8 @@ async def test_results_round_trip_through_a_worker(served):
     assert cameras.views == (await local.locate([PHOTO] * 3, context)).views
 
 
-async def test_a_published_client_finds_its_fields(served):
-    _, post = served
+async def test_a_published_client_finds_its_fields(running_worker):
+    _, post = running_worker
     _, reply = await post("/v1/grounding_dino", image=PNG, query="cup; dog.", text_threshold="0.3")
     assert (reply["labels"], reply["size"]) == (["cup", "dog"], [30, 40])
     assert (reply["boxes"][0], reply["boxes_normalized"][0][2:]) == ([0.33, 2, 20, 15], [500, 500])
@@ -120,7 +126,7 @@ async def test_a_published_client_finds_its_fields(served):
     assert drawn.getpixel((0, 29)) == (255, 255, 255)
 
 
-def chat(url):
+def chat_body(url):
     return {"messages": [{"content": [{"type": "image_url", "image_url": {"url": url}}]}]}
 
 
@@ -138,13 +144,13 @@ def chat(url):
         ("depth", {"image": PNG, "colormap": "greyscale"}, "did you mean 'grayscale'"),
         ("pose", {"images": PNG}, "from 2 to"),
         ("chat/completions", {"json": {"messages": "hello"}}, "data URL"),
-        ("chat/completions", {"json": chat(__file__)}, "data URL"),
-        ("chat/completions", {"json": chat(7)}, "data URL"),
+        ("chat/completions", {"json": chat_body(__file__)}, "data URL"),
+        ("chat/completions", {"json": chat_body(7)}, "data URL"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-async def test_bad_requests(served, route, fields, message):
-    status, reply = await served[1](f"/v1/{route}", **fields)
+async def test_bad_requests(running_worker, route, fields, message):
+    status, reply = await running_worker[1](f"/v1/{route}", **fields)
     assert status == 400
     assert message in reply["detail"]
 
@@ -165,7 +171,7 @@ def test_invalid_command_line_arguments(capsys, arguments, message):
 
 
 @contextmanager
-def process(name):
+def worker_process(name):
     command = [sys.executable, "-m", "openvlharness", "serve", "worker", name, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as worker:
         try:
@@ -182,8 +188,10 @@ def test_real_workers_give_the_evidence_of_this_process(provider, agent_for, exa
     ImageDraw.Draw(photo).text((20, 10), "ESPRESSO 2.40", "white", font_size=36)
 
     def evidence(backends):
-        calls = [call("Visual_Grounding_Tool", query=q) for q in ("red cup", "zebra", "nebula")]
-        server = provider(*calls, call("OCR_Tool"), "<answer>ok</answer>")
+        calls = [
+            call_reply("Visual_Grounding_Tool", query=q) for q in ("red cup", "zebra", "nebula")
+        ]
+        server = provider(*calls, call_reply("OCR_Tool"), "<answer>ok</answer>")
         grounding = {"backend": "grounding_dino" if backends else "detr"}
         config = {
             "capabilities": {"tools": {"grounding": grounding}},
@@ -197,7 +205,7 @@ def test_real_workers_give_the_evidence_of_this_process(provider, agent_for, exa
 
     with ExitStack() as stack:
         backends = {
-            key: {"server_url": stack.enter_context(process(name))[1]}
+            key: {"server_url": stack.enter_context(worker_process(name))[1]}
             for key, name in (("grounding_dino", "detr"), ("ocr", "rapidocr"))
         }
         cup, _, unknown, text = remote = evidence(backends)
@@ -213,7 +221,7 @@ async def test_a_worker_killed_in_a_call_is_a_clear_error(examples, tmp_path, mo
         image_from_pil(PIL.open(file), "view", PixelCache()) for file in examples.glob("c*.png")
     ]
     http = HttpClient(initial_backoff=0.01)
-    with process("pycolmap") as (worker, url):
+    with worker_process("pycolmap") as (worker, url):
         client = workers.PoseWorkerClient(WorkerConnection(http, HttpEndpoint(url, retries=1)))
         task = asyncio.create_task(client.locate(views, Context()))
         while not (task.done() or any(tmp_path.iterdir())):

@@ -31,13 +31,13 @@ def chromium():
         stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         stop("needs Chromium on PATH (on Debian: apt-get install chromium)")
     outer = asyncio._get_running_loop()
-    browser, loop = _launched(path)
+    browser, loop = _launch_browser(path)
     with _as_running(loop, then=outer):
         yield browser
 
 
 @cache
-def _launched(path):
+def _launch_browser(path):
     from playwright.sync_api import sync_playwright
 
     playwright = sync_playwright().start()
@@ -99,7 +99,7 @@ def screenshot(locator):
     return PIL.open(io.BytesIO(locator.screenshot())).convert("RGB")
 
 
-def where(shot, colour):
+def colour_bounds(shot, colour):
     """The bounds of the pixels of this colour."""
     rows, columns = np.nonzero((np.abs(np.asarray(shot, int) - colour) < 40).all(axis=2))
     return columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
@@ -110,4 +110,6 @@ def assert_first_box_outlines(colour, page, selector=".viewport .annotated-image
     page.evaluate("document.querySelectorAll('.box-label').forEach(label => label.remove())")
     page.locator(f"{selector} img").evaluate("img => img.decode()")
     shot = screenshot(page.locator(selector))
-    assert where(shot, ImageColor.getrgb(PALETTE[0])) == pytest.approx(where(shot, colour), abs=4)
+    assert colour_bounds(shot, ImageColor.getrgb(PALETTE[0])) == pytest.approx(
+        colour_bounds(shot, colour), abs=4
+    )

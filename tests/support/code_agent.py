@@ -7,23 +7,25 @@ import pytest
 from openvlharness.sandbox.guest.confine import confinement_problem
 from tests.support.providers import text_of
 
-confined = pytest.mark.skipif(bool(confinement_problem()), reason="needs the sandbox to confine")
+needs_confinement = pytest.mark.skipif(
+    bool(confinement_problem()), reason="needs the sandbox to confine"
+)
 
 
-def cell(code, purpose="Work", reasoning="It is needed."):
+def cell_reply(code, purpose="Work", reasoning="It is needed."):
     return _reply(purpose, reasoning, f"**Code**:\n```python\n{code}\n```")
 
 
-def submit(value):
-    return cell(f"ReturnAnswer({value!r})", "Answer")
+def submit_reply(value):
+    return cell_reply(f"ReturnAnswer({value!r})", "Answer")
 
 
-def act(tool, *positional, **named):
+def tool_call_reply(tool, *positional, **named):
     call = json.dumps({"tool": tool, "args": list(positional) or named})
     return _reply("Work", "It is needed.", f"**Tool Call**:\n```json\n{call}\n```")
 
 
-def verdict(status, explanation="", *operations):
+def verdict_reply(status, explanation="", *operations):
     return json.dumps({"status": status, "explanation": explanation, "checklist_ops": operations})
 
 

@@ -23,7 +23,7 @@ def write_rows(path, rows):
     return path
 
 
-def doubles(path, count, **cells):
+def write_doubling_dataset(path, count, **cells):
     """Row n asks for twice n."""
     rows = [
         {"index": f"r{n}", "question": f"What is twice {n}?", "answer": 2 * n, **cells}
@@ -33,25 +33,26 @@ def doubles(path, count, **cells):
     return write_rows(path, rows)
 
 
-def number_in(body):
+def row_number_in(body):
     return int(re.search(r"twice (\d+)", text_of(body))[1])
 
 
-def doubler(wrong=()):
-    return lambda body: f"<answer>{2 * (n := number_in(body)) + (n in wrong)}</answer>"
+def doubling_model(wrong=()):
+    return lambda body: f"<answer>{2 * (n := row_number_in(body)) + (n in wrong)}</answer>"
 
 
-def asked(server):
-    return sorted(map(number_in, server.requests))
+def requested_row_numbers(server):
+    return sorted(map(row_number_in, server.requests))
 
 
-def in_a_process(*words, first="pass"):
-    """`ovl` as from a terminal, though CI may ignore SIGINT. `first` is Python to run before it.
+def ovl_process_args(*words, setup_code="pass"):
+    """Arguments that run `setup_code` and then `ovl` in a subprocess, with SIGINT enabled.
 
-    A `preexec_fn` would fork this process, whose threads can leave the copy deadlocked.
+    CI may ignore SIGINT. A `preexec_fn` would fork this process, whose threads can leave the
+    copy deadlocked.
     """
-    hears = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-    script = f"{hears}; {first}; from openvlharness.cli.main import main; main()"
+    enable_sigint = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    script = f"{enable_sigint}; {setup_code}; from openvlharness.cli.main import main; main()"
     return [sys.executable, "-c", script, *map(str, words)]
 
 
@@ -60,7 +61,7 @@ def solver_flags(server):
 
 
 @dataclass
-class Ran:
+class CommandResult:
     status: int
     out: str
     err: str
@@ -74,12 +75,12 @@ class Ran:
         return Path(self.summary["folder"])
 
 
-def command(capsys, *words):
+def run_command(capsys, *words):
     status = run([str(word) for word in words])
-    return Ran(status, *capsys.readouterr())
+    return CommandResult(status, *capsys.readouterr())
 
 
-def stored(work_dir):
+def read_stored_results(work_dir):
     """The results of the only run's only data set, by id."""
     (only,) = find_runs(work_dir)
     (folder,) = only.dataset_folders()

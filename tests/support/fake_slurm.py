@@ -31,7 +31,7 @@ def sbatch(parser, jobs):
     print(f"{job};cluster" if args.parsable else f"Submitted batch job {job}")
 
 
-def chosen(parser, jobs):
+def matching_job_ids(parser, jobs):
     for option in ("name", "user", "state", "format"):
         parser.add_argument(f"--{option}")
     parser.add_argument("--noheader", action="store_true")
@@ -46,7 +46,7 @@ def main():
     jobs, parser = json.loads(QUEUE.read_text()), argparse.ArgumentParser(allow_abbrev=False)
     if sys.argv[1] == "sbatch":
         sbatch(parser, jobs)
-    for job in chosen(parser, jobs) if sys.argv[1] != "sbatch" else ():
+    for job in matching_job_ids(parser, jobs) if sys.argv[1] != "sbatch" else ():
         if sys.argv[1] == "squeue":
             print(job)
         else:

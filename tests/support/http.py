@@ -21,7 +21,7 @@ HANG_UP = Http(0)
 
 
 @dataclass
-class Received:
+class ReceivedRequest:
     method: str
     path: str
     headers: object
@@ -29,15 +29,15 @@ class Received:
 
 
 @contextmanager
-def serving(respond):
-    """Yields the address of a server that answers each `Received` with `respond`'s `Http`."""
+def serve_http(respond):
+    """Yields the address of a server that answers each `ReceivedRequest` with `respond`'s `Http`."""
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
             body = self.rfile.read(length := int(self.headers.get("Content-Length", 0)))
             if len(body) < length:  # the client gave up
                 return
-            reply = respond(Received(self.command, self.path, self.headers, body))
+            reply = respond(ReceivedRequest(self.command, self.path, self.headers, body))
             if reply is HANG_UP:
                 return
             payload = (

@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants  # reads the environment, so before any test changes that
 
 from openvlharness.benchmarks.benchmark import BenchmarkResources
-from tests.support.http import Http, serving
+from tests.support.http import Http, serve_http
 
 COMMIT = "c0ffee00" * 5
 TOKEN = "hf_localdummytoken"
@@ -21,7 +21,7 @@ SIGNATURE = "Signature=a%2Fb~c%3D"
 
 
 @dataclass
-class Hub:
+class MockHub:
     """`repos` holds each file's bytes by repository and path. `asked` lists (method, path).
 
     `tamper(request, response)` may replace any response that carries a file's bytes.
@@ -120,11 +120,11 @@ class Hub:
 
 @contextmanager
 def local_hub(monkeypatch):
-    hub = Hub()
+    hub = MockHub()
     monkeypatch.setattr(
         "http.server.BaseHTTPRequestHandler.do_HEAD", lambda self: self.do_GET(), raising=False
     )
-    with serving(hub.answer) as hub.url, serving(hub.answer_as_cdn) as hub.cdn:
+    with serve_http(hub.answer) as hub.url, serve_http(hub.answer_as_cdn) as hub.cdn:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("HF_TOKEN_PATH", "no-such-token-file")
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", "no-such-token-file")
@@ -146,7 +146,7 @@ def resources(runtime, tmp_path):
     return BenchmarkResources(runtime, tmp_path / "data")
 
 
-def zipped(files):
+def zip_bytes(files):
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
         for name, data in files.items():
@@ -154,7 +154,7 @@ def zipped(files):
     return packed.getvalue()
 
 
-def tarred(files, compression=""):
+def tar_bytes(files, compression=""):
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode=f"w:{compression}") as archive:
         for name, data in files.items():

@@ -28,14 +28,14 @@ def as_image(picture, name="picture.png"):
     return decode_image(file_bytes(picture), name, PixelCache())
 
 
-def sent(image, **limits):
+def image_as_sent(image, **limits):
     encoded = image.encoded(ImageLimits(**limits))
     picture = Image.open(io.BytesIO(base64.b64decode(encoded.base64)))
     assert (encoded.mime, encoded.size) == (Image.MIME[picture.format], picture.size)
     return picture
 
 
-def squares(size=(1000, 500), **boxes):
+def draw_squares(size=(1000, 500), **boxes):
     """A white picture with rectangles, given as colour=[(left, top, right, bottom), ...]."""
     picture = Image.new("RGB", size, "white")
     for colour, regions in boxes.items():
@@ -44,28 +44,30 @@ def squares(size=(1000, 500), **boxes):
     return picture
 
 
-def halves(size=(200, 100)):
+def draw_red_blue_halves(size=(200, 100)):
     """Red on the left, blue on the right."""
     width, height = size
-    return squares(size, red=[(0, 0, width // 2, height)], blue=[(width // 2, 0, width, height)])
+    return draw_squares(
+        size, red=[(0, 0, width // 2, height)], blue=[(width // 2, 0, width, height)]
+    )
 
 
-def lettered(*rows, size=(900, 300)):
+def draw_text(*rows, size=(900, 300)):
     picture = Image.new("RGB", size, "white")
     text, font = "\n".join(rows), ImageFont.load_default(48)
     ImageDraw.Draw(picture).multiline_text((40, 30), text, "black", font, spacing=30)
     return picture
 
 
-def pdf(pictures):
+def pdf_bytes(pictures):
     return file_bytes(pictures[0], "PDF", save_all=True, append_images=pictures[1:], resolution=200)
 
 
-def near(pixel, colour):
+def is_near_colour(pixel, colour):
     return all(abs(a - b) <= 24 for a, b in zip(pixel, colour, strict=True))
 
 
-def _where(image, colour):
+def _colour_mask(image, colour):
     difference = np.abs(np.asarray(image.pixels()).astype(int) - ImageColor.getrgb(colour))
     return difference.max(axis=2) < 60
 
@@ -77,7 +79,7 @@ class SquareFinder:
         colour = phrase.split()[0]
         if colour not in ("red", "green", "blue"):
             raise UnknownPhraseError(phrase, "SquareFinder")
-        hits = _where(image, colour)
+        hits = _colour_mask(image, colour)
         edges = np.flatnonzero(np.diff(hits.any(axis=0), prepend=False, append=False))
         boxes = []
         for left, right in edges.reshape(-1, 2):
@@ -94,7 +96,7 @@ class SquareMasker:
 
     async def segment(self, found, context):
         self.calls += 1
-        hits, masks = _where(found.image, found.query.split()[0]), []
+        hits, masks = _colour_mask(found.image, found.query.split()[0]), []
         for left, _, right, _ in found.boxes.astype(int):
             inside = (np.arange(hits.shape[1]) >= left) & (np.arange(hits.shape[1]) < right)
             masks.append(RleMask.from_array(hits & inside))

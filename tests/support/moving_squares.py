@@ -7,11 +7,11 @@ from openvlharness.media.image import PixelCache
 from openvlharness.media.video import Video
 
 
-def box(left, top, side=40):
+def square_box(left, top, side=40):
     return left, top, left + side, top + side
 
 
-def scene(frames, fps=1):
+def squares_video(frames, fps=1):
     """Each frame is a dictionary from a colour to its boxes."""
     cache, pictures = PixelCache(), []
     for frame in frames:

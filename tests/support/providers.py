@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from PIL import ExifTags, Image
 
 from tests.support.http import Http
-from tests.support.openai_types import mismatch, request_type
+from tests.support.openai_types import find_type_mismatch, request_type
 
 
 @dataclass
-class Say:
+class ScriptedReply:
     """A scripted reply. A call is (name, arguments); text arguments are sent as they are."""
 
     text: str | None = None
@@ -23,12 +23,12 @@ class Say:
     finish: str | None = None
 
 
-def call(name, **arguments):
-    return Say(calls=[(name, arguments)])
+def call_reply(name, **arguments):
+    return ScriptedReply(calls=[(name, arguments)])
 
 
-def zoom(*coords, **arguments):
-    return call("Zoom_In_Tool", coords=list(coords or (250, 250, 750, 750)), **arguments)
+def zoom_reply(*coords, **arguments):
+    return call_reply("Zoom_In_Tool", coords=list(coords or (250, 250, 750, 750)), **arguments)
 
 
 class Refusal(Exception):
@@ -45,7 +45,7 @@ def image_urls(body):
     return re.findall(r'"(data:image/[^"]*)"', json.dumps(body))
 
 
-def images(body):
+def request_images(body):
     return [Image.open(io.BytesIO(base64.b64decode(u.partition(",")[2]))) for u in image_urls(body)]
 
 
@@ -57,7 +57,7 @@ def text_of(body):
 
 @dataclass
 class Provider:
-    """Replies by `script`, whose last entry repeats. An entry is text, `Say`, `Http` or a function
+    """Replies by `script`, whose last entry repeats. An entry is text, `ScriptedReply`, `Http` or a function
     from the body to one of those. `refusals` holds what the server had to turn down."""
 
     script: list
@@ -98,7 +98,7 @@ class Provider:
         if isinstance(step, Http):
             return step
         render = self._response if route == "responses" else self._completion
-        return Http(200, render(Say(step) if isinstance(step, str) else step, turn))
+        return Http(200, render(ScriptedReply(step) if isinstance(step, str) else step, turn))
 
     def _check(self, received, body, route):
         if self.key:
@@ -107,7 +107,7 @@ class Provider:
         unknown = f"The model `{body['model']}` does not exist."
         require(self.model in (None, body["model"]), unknown, 404)
         if self.kind == "openai":
-            require(not (problem := mismatch(body, request_type(route))), problem)
+            require(not (problem := find_type_mismatch(body, request_type(route))), problem)
         flags = (
             '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set'
         )
@@ -118,7 +118,7 @@ class Provider:
         self._check_size(body)
 
     def _check_size(self, body):
-        pictures = images(body)
+        pictures = request_images(body)
         cap = f"At most {self.max_images} image(s) may be provided in one prompt."
         require(len(pictures) <= self.max_images, cap)
         tokens = len(text_of(body) + json.dumps(body.get("tools", ""))) / self.chars_per_token

@@ -13,22 +13,22 @@ import numpy as np
 from PIL import Image as PIL
 
 from openvlharness.media.scene import pinhole_matrix
-from tests.support.room import camera
+from tests.support.synthetic_room import camera_pose
 
 SCALE = 2.5
 
 
 def camera_of(number):
-    return camera((number, 0.5, 0), yaw=20 * number + 5)
+    return camera_pose((number, 0.5, 0), yaw=20 * number + 5)
 
 
-def _seen(picture):
+def _depth_and_sky(picture):
     pixels = np.asarray(picture, np.float32)
     assert pixels.shape[0] % 14 == pixels.shape[1] % 14 == 0
     return 1 + pixels[..., 0] / 100, (pixels[..., 2] > 200) & (pixels[..., 0] < 50)
 
 
-def _lens(width, height, shift):
+def _intrinsics(width, height, shift):
     return pinhole_matrix(
         max(width, height), max(width, height), width / 2 - shift, height / 2 - shift
     )
@@ -53,14 +53,16 @@ class DepthAnything3(_Model):
         assert process_res_method == "upper_bound_resize"
         sizes = [np.multiply(view.size, process_res / max(view.size)) for view in image]
         [size] = {tuple(round(side / 14) * 14 for side in size) for size in sizes}
-        depth, sky = map(np.array, zip(*(_seen(view.resize(size)) for view in image), strict=True))
+        depth, sky = map(
+            np.array, zip(*(_depth_and_sky(view.resize(size)) for view in image), strict=True)
+        )
         poses = [np.linalg.inv(camera_of(n))[:3] for n in range(len(image))]
         return SimpleNamespace(
             depth=depth,
             sky=sky,
             conf=np.full_like(depth, 3),
             extrinsics=np.array(poses, np.float32),
-            intrinsics=np.array([_lens(*size, 0)] * len(image), np.float32),
+            intrinsics=np.array([_intrinsics(*size, 0)] * len(image), np.float32),
             is_metric=1,
             scale_factor=SCALE,
         )
@@ -74,7 +76,7 @@ class Pi3X(_Model):
         assert (batch, channels, imgs.dtype) == (1, 3, torch.float32)
         assert height * width <= 255_000
         assert 0 <= imgs.min() <= imgs.max() <= 1
-        lenses = np.array([_lens(width, height, 0)] * count)
+        lenses = np.array([_intrinsics(width, height, 0)] * count)
         if intrinsics is not None:
             assert (intrinsics.shape, mask_add_ray.shape) == ((1, count, 3, 3), (1, count))
             lenses[mask_add_ray[0].numpy()] = intrinsics[mask_add_ray].numpy()
@@ -82,7 +84,8 @@ class Pi3X(_Model):
         pixels = np.stack([columns, rows, np.ones_like(rows)], axis=2)
         slopes = np.array([pixels @ np.linalg.inv(lens).T for lens in lenses])
         depth, sky = map(
-            np.array, zip(*map(_seen, imgs[0].permute(0, 2, 3, 1).numpy() * 255), strict=True)
+            np.array,
+            zip(*map(_depth_and_sky, imgs[0].permute(0, 2, 3, 1).numpy() * 255), strict=True),
         )
         output = {
             "local_points": slopes * depth[..., None],
@@ -119,12 +122,12 @@ class MapAnything(_Model):
         outputs = []
         for number, view in enumerate(views):
             assert view["data_norm_type"]
-            depth, sky = _seen(view["img"])
+            depth, sky = _depth_and_sky(view["img"])
             output = {
                 "depth_z": (depth * ~sky)[..., None],
                 "mask": ~sky[..., None],
                 "conf": np.full_like(depth, 3),
-                "intrinsics": view.get("intrinsics", _lens(*view["img"].size, 0.5)),
+                "intrinsics": view.get("intrinsics", _intrinsics(*view["img"].size, 0.5)),
                 "camera_poses": camera_of(number),
                 "metric_scaling_factor": np.array([SCALE]),
             }
@@ -143,7 +146,7 @@ MODULES = {
 }
 
 
-def install(monkeypatch, folder):
+def install_mock_packages(monkeypatch, folder):
     """Install the mock packages, and return `folder` as a checkpoint for any of them."""
     for name, members in MODULES.items():
         module = ModuleType(name)

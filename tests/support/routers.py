@@ -20,7 +20,7 @@ from tests.support.images import file_bytes
 
 
 @contextmanager
-def listening(runtime, app, address=None):
+def serve_app(runtime, app, address=None):
     stack = AsyncExitStack()
     try:
         yield runtime.run(stack.enter_async_context(listen(app, address or ListenAddress())))
@@ -28,47 +28,47 @@ def listening(runtime, app, address=None):
         runtime.run(stack.aclose())
 
 
-def routing(runtime, data, backends=None, address=None):
+def serve_router(runtime, data, backends=None, address=None):
     config = load_config(data)
     stations, _ = build_served_tools(config, runtime, backends)
-    return listening(runtime, create_router_app(config, stations), address)
+    return serve_app(runtime, create_router_app(config, stations), address)
 
 
 @dataclass
-class Reply:
+class HttpReply:
     status: int
     headers: object
     json: object
 
 
-def send(url, route, body=None, headers=None):
+def send_request(url, route, body=None, headers=None):
     """A GET, or with a `body` a POST. A dictionary goes as JSON."""
     connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=120)
     try:
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         connection.request("GET" if body is None else "POST", route, data, headers or {})
         reply = connection.getresponse()
-        return Reply(reply.status, reply.headers, json.loads(reply.read()))
+        return HttpReply(reply.status, reply.headers, json.loads(reply.read()))
     finally:
         connection.close()
 
 
-def execute(url, tool, **args):
+def execute_tool(url, tool, **args):
     """Call a tool on a router as OpenVLHarness's agent does."""
-    return send(url, "/execute", {"tool_name": tool, "tool_call_id": "c1", "args": args})
+    return send_request(url, "/execute", {"tool_name": tool, "tool_call_id": "c1", "args": args})
 
 
-def encoded(picture):
+def base64_image(picture):
     return base64.b64encode(file_bytes(picture)).decode()
 
 
-def evidence(answer):
+def tool_results_of(answer):
     """Return an answer's tool results, with their timings zeroed."""
     return [replace(result, seconds=0) for result in events_of_type(answer.events, ToolReturned)]
 
 
 @contextmanager
-def process(*arguments, module="openvlharness", env=None):
+def server_process(*arguments, module="openvlharness", env=None):
     """Run a server as a subprocess, which gains the attributes `url` and `log`."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as server:

@@ -9,7 +9,7 @@ from openvlharness.tools.base import Evidence
 from tests.support.providers import text_of
 
 
-def marked(team):
+def with_role_markers(team):
     """Return the team with each role's prompt replaced by a marker that names the role."""
     roles = team.runtime.run(team.layout()).prompts
     return team.variant(prompts={role: f"ROLE={role};" for role in roles})
@@ -23,7 +23,7 @@ def tools_of(body):
     return [tool["function"]["name"] for tool in body.get("tools", ())]
 
 
-def by_role(**scripts):
+def replies_by_role(**scripts):
     """Script a reply sequence per role, whose last entry repeats. Other roles answer their name."""
     turns = dict.fromkeys(scripts, 0)
 
@@ -36,11 +36,11 @@ def by_role(**scripts):
     return reply
 
 
-def solve(team, question, context=None):
+def solve_with_team(team, question, context=None):
     return team.runtime.run(team.solve(question, context))
 
 
-class Letter(AnswerFormat):
+class LetterFormat(AnswerFormat):
     instruction = "End with a line Answer: <letter>."
 
     def extract(self, text):
@@ -50,7 +50,7 @@ class Letter(AnswerFormat):
         return a.upper() == b.upper()
 
 
-class Patch(AnswerFormat):
+class PatchFormat(AnswerFormat):
     instruction = "Edit the files."
 
     def extract(self, text):

@@ -13,7 +13,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tests.support.providers import Say
+from tests.support.providers import ScriptedReply
 
 TASKS = ("gpqa", "hotpotqa", "math", "lcb", "apps", "swe", "bfcl", "apibank", "toolhop")
 # The one row of each that `evaluation` chooses.
@@ -39,7 +39,7 @@ diff --git a/widgets.py b/widgets.py
 +    return n * 2
 """
 # A final reply that is right for that row.
-RIGHT = {
+RIGHT_REPLIES = {
     "gpqa": "Answer: A",
     "hotpotqa": "Answer: Salzburg",
     "math": "\\boxed{\\frac12}",
@@ -87,19 +87,19 @@ def no_task_variables(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    return lay_out(tmp_path_factory.mktemp("text-tasks"))
+def tiny_datasets(tmp_path_factory):
+    return write_datasets(tmp_path_factory.mktemp("text-tasks"))
 
 
-def lay_out(folder):
+def write_datasets(folder):
     """Writes all nine under `folder`, with the git repository that swe clones."""
     for task in TASKS:
-        write(folder / task, published(task))
-    assert commit(folder / "git" / "octo" / "widgets", REPOSITORY) == COMMIT
+        write_files(folder / task, published_files(task))
+    assert commit_files(folder / "git" / "octo" / "widgets", REPOSITORY) == COMMIT
     return folder
 
 
-def settings(task, folder):
+def offline_settings(task, folder):
     """Settings with which a task uses neither the network nor a container runtime."""
     own = {
         "swe": {"git_base": str(folder / "git"), "containers": "none"},
@@ -108,34 +108,36 @@ def settings(task, folder):
     return {"folder": str(folder), **own.get(task, {})}
 
 
-def evaluation(task, folder):
+def evaluation_section(task, folder):
     """The `evaluation` section that runs the task's one row."""
     chosen = {"data": [task], "ids": [IDS[task]], "allow_code": True}
-    return chosen | {"settings": settings(task, folder)}
+    return chosen | {"settings": offline_settings(task, folder)}
 
 
-def solving(task):
+def solving_model(task):
     """A scripted model that solves the task in any role, with one tool call if it is offered."""
 
     def reply(body):
         offered = [tool["function"]["name"] for tool in body.get("tools", ())]
         called = any(message["role"] == "tool" for message in body["messages"])
         if task in CALLS and CALLS[task][0] in offered and not called:
-            return Say(calls=[CALLS[task]])
-        return RIGHT[task] + "\nTERMINATE" * any(n.startswith("delegate_to_") for n in offered)
+            return ScriptedReply(calls=[CALLS[task]])
+        return RIGHT_REPLIES[task] + "\nTERMINATE" * any(
+            n.startswith("delegate_to_") for n in offered
+        )
 
     return reply
 
 
-def write(folder, files):
+def write_files(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def commit(folder, files):
+def commit_files(folder, files):
     """Commit `files` to a new repository, and return the hash, which depends only on them."""
-    write(folder, files)
+    write_files(folder, files)
     who = {"NAME": "Test", "EMAIL": "test@example.org", "DATE": "2024-01-01T00:00:00Z"}
     env = {f"GIT_{role}_{key}": v for role in ("AUTHOR", "COMMITTER") for key, v in who.items()}
     env |= {"PATH": os.environ["PATH"], "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
@@ -146,17 +148,17 @@ def commit(folder, files):
     return done.stdout.decode().strip()
 
 
-def lines(*rows):
+def jsonl_text(*rows):
     return "".join(f"{json.dumps(row)}\n" for row in rows)
 
 
-def parquet(*rows):
+def parquet_bytes(*rows):
     packed = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(rows)), packed)
     return packed.getvalue()
 
 
-def published(task):
+def published_files(task):
     """Each file's content, by its path in the published repository."""
     makers = (_gpqa, _hotpotqa, _math, _lcb, _apps, _swe, _bfcl, _apibank, _toolhop)
     return makers[TASKS.index(task)]()
@@ -194,9 +196,11 @@ def _hotpotqa():
         "context": {"title": ["Mozart"], "sentences": [["He was born in Salzburg."]]},
     }
     return {
-        "distractor/validation-00000-of-00001.parquet": parquet(row, row | {"id": "unlisted"}),
-        "distractor/train-00000-of-00002.parquet": parquet(row | {"id": "train"}),
-        "fullwiki/validation-00000-of-00001.parquet": parquet(row | {"id": "fullwiki"}),
+        "distractor/validation-00000-of-00001.parquet": parquet_bytes(
+            row, row | {"id": "unlisted"}
+        ),
+        "distractor/train-00000-of-00002.parquet": parquet_bytes(row | {"id": "train"}),
+        "fullwiki/validation-00000-of-00001.parquet": parquet_bytes(row | {"id": "fullwiki"}),
     }
 
 
@@ -212,7 +216,7 @@ def _math():
         row | {"problem": "Another subject.", "type": "Algebra"},
         row | {"problem": "No box.", "solution": "It is a half."},
     ]
-    return {"data/train-00000-of-00001-7320a6f3aba8ebd2.parquet": parquet(row, *others)}
+    return {"data/train-00000-of-00001-7320a6f3aba8ebd2.parquet": parquet_bytes(row, *others)}
 
 
 def lcb_row(question_id, public, private, function=None):
@@ -241,11 +245,11 @@ def lcb_row(question_id, public, private, function=None):
 
 def _lcb():
     later = {
-        f"test{n}.jsonl": lines(lcb_row(f"9{n}", [("1\n2", "3")], [("4\n5", "9")], "add"))
+        f"test{n}.jsonl": jsonl_text(lcb_row(f"9{n}", [("1\n2", "3")], [("4\n5", "9")], "add"))
         for n in range(2, 7)
     }
     first = lcb_row(IDS["lcb"], [("1 2\n", "3\n")], [("4 5\n", "9\n")])
-    return {"test.jsonl": lines(first), **later, "code_generation_lite.py": "raise SystemExit"}
+    return {"test.jsonl": jsonl_text(first), **later, "code_generation_lite.py": "raise SystemExit"}
 
 
 def apps_row(number, tests):
@@ -263,7 +267,7 @@ def apps_row(number, tests):
 def _apps():
     tests = {"inputs": ["1 2\n", "4 5\n"], "outputs": ["3\n", "9\n"]}
     rows = apps_row(0, tests), apps_row(1, ""), apps_row(2, {"inputs": [], "outputs": []})
-    return {"test.jsonl": lines(*rows), "train.jsonl": lines(apps_row(9, tests))}
+    return {"test.jsonl": jsonl_text(*rows), "train.jsonl": jsonl_text(apps_row(9, tests))}
 
 
 def _swe():
@@ -280,7 +284,7 @@ def _swe():
         "PASS_TO_PASS": '["tests/test_widgets.py::test_two"]',
         "difficulty": "<15 min fix",
     }
-    return {"data/test-00000-of-00001.parquet": parquet(row)}
+    return {"data/test-00000-of-00001.parquet": parquet_bytes(row)}
 
 
 def _bfcl():
@@ -371,8 +375,8 @@ def _apibank():
         ),
         "init_database/Account.json": '{"t0": "ida"}',
         "init_database/Bank.json": '{"ida": 10}',
-        "lv1-lv2-samples/level-1-given-desc/Deposit-level-2-1.jsonl": lines(said, *deposits),
-        "lv1-lv2-samples/level-2-toolsearcher/Deposit-level-3-1.jsonl": lines(
+        "lv1-lv2-samples/level-1-given-desc/Deposit-level-2-1.jsonl": jsonl_text(said, *deposits),
+        "lv1-lv2-samples/level-2-toolsearcher/Deposit-level-3-1.jsonl": jsonl_text(
             said, called("ToolSearcher", found, keywords="Pay in"), deposits[0]
         ),
         "test_data/level-3.json": json.dumps(

@@ -61,7 +61,7 @@ IMAGE_SETTINGS = {
 }
 
 
-def build(folder, *, window=32_768, special_markup=False) -> Path:
+def save_tiny_qwen(folder, *, window=32_768, special_markup=False) -> Path:
     """Write the model into `folder`. A token is one byte, so prompts are long."""
     import torch
     from tokenizers import AddedToken
@@ -124,7 +124,7 @@ def build(folder, *, window=32_768, special_markup=False) -> Path:
     return folder
 
 
-def script(monkeypatch, folder, *replies) -> list[str]:
+def script_replies(monkeypatch, folder, *replies) -> list[str]:
     """Make the model write `replies` in turn, then noise. The returned list gathers its prompts.
 
     The whole network still runs: only the scores of the next token are tilted.

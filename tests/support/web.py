@@ -11,7 +11,7 @@ SERPER_KEY = "serper-test-key"
 SERPER_ROUTES = "search images news scholar maps places shopping patents".split()
 
 
-def scripted(script, turn, *arguments):
+def scripted_response(script, turn, *arguments):
     """The last entry repeats. One is `Http`, JSON, or a function that gives either."""
     step = script[min(turn, len(script) - 1)]
     step = step(*arguments) if callable(step) else step
@@ -35,7 +35,7 @@ class Serper:
         if received.headers.get("Content-Type") != "application/json" or not body.get(needed):
             return Http(400, {"message": f"Missing {needed} parameter", "statusCode": 400})
         self.requests.append((route, body))
-        return scripted(self.script, len(self.requests) - 1, body)
+        return scripted_response(self.script, len(self.requests) - 1, body)
 
 
 def query_of(received):
@@ -54,7 +54,7 @@ class Searxng:
         if query.get("format") != "json":
             return Http(200, b"<html>results</html>")
         self.requests.append(query)
-        return scripted(self.script, len(self.requests) - 1, query)
+        return scripted_response(self.script, len(self.requests) - 1, query)
 
 
 @dataclass
@@ -91,7 +91,7 @@ class Wiki:
         ]
 
 
-def article(*paragraphs, title="Tarn Bridge", head=""):
+def article_html(*paragraphs, title="Tarn Bridge", head=""):
     body = "".join(f"<p>{paragraph}</p>" for paragraph in paragraphs)
     return (
         f"<!DOCTYPE html><html><head>{head}<title>{title}</title><script>track()</script></head>"
@@ -100,7 +100,7 @@ def article(*paragraphs, title="Tarn Bridge", head=""):
     )
 
 
-def served(text, encoding="utf-8", kind="text/html"):
+def text_response(text, encoding="utf-8", kind="text/html"):
     return Http(200, text.encode(encoding), {"Content-Type": kind})
 
 

@@ -28,7 +28,7 @@ def form_of(request, route, required, optional=()):
     return fields
 
 
-def patches(size):
+def round_to_patches(size):
     return tuple(round(side / 14) * 14 for side in size)
 
 
@@ -37,7 +37,7 @@ def depth_worker(depth, model=NESTED):
 
     def respond(request):
         form = form_of(request, "/v1/depth", ["image"], ["colormap"])
-        size = patches(form["image"][0].size)
+        size = round_to_patches(form["image"][0].size)
         seen = np.asarray(PIL.fromarray(depth.astype("f4")).resize(size, PIL.Resampling.NEAREST))
         reply = {
             "depth_meters_b64": base64.b64encode(seen.tobytes()).decode(),
@@ -52,7 +52,7 @@ def depth_worker(depth, model=NESTED):
     return respond
 
 
-def pose(centre, yaw=0.0, pitch=0.0):
+def extrinsics_matrix(centre, yaw=0.0, pitch=0.0):
     """World-to-camera [R|t] of a camera at `centre`, turned right by `yaw` and down by `pitch`."""
     (cy, cp), (sy, sp) = np.cos(np.radians([yaw, pitch])), np.sin(np.radians([yaw, pitch]))
     right, forward = np.array([cy, 0, -sy]), np.array([sy * cp, sp, cy * cp])
@@ -62,7 +62,10 @@ def pose(centre, yaw=0.0, pitch=0.0):
 
 def pose_worker(poses, model=NESTED):
     def respond(request):
-        sizes = [patches(view.size) for view in form_of(request, "/v1/pose", ["images"])["images"]]
+        sizes = [
+            round_to_patches(view.size)
+            for view in form_of(request, "/v1/pose", ["images"])["images"]
+        ]
         assert len(sizes) == len(poses)
         reply = {
             "intrinsics": [[[w, 0, w / 2], [0, h, h / 2], [0, 0, 1]] for w, h in sizes],

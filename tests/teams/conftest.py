@@ -1,8 +1,8 @@
 import pytest
 
 from openvlharness.cli.main import run
-from tests.support.teams import marked
-from tests.support.text_tasks import no_task_variables, tiny  # noqa: F401
+from tests.support.teams import with_role_markers
+from tests.support.text_tasks import no_task_variables, tiny_datasets  # noqa: F401
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def ovl(capsys, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def team_on(agent_for):
+def build_team(agent_for):
     """A team whose prompts name their roles. Other keywords are settings under `team`."""
 
     def build(server, topology, size=None, *, agent=None, entry=None, options=None, **settings):
@@ -22,6 +22,8 @@ def team_on(agent_for):
             "team": {"topology": topology, "size": size, **settings},
             "agent": agent or {},
         }
-        return marked(agent_for(server, config, entry=entry, **{"tools": (), **(options or {})}))
+        return with_role_markers(
+            agent_for(server, config, entry=entry, **{"tools": (), **(options or {})})
+        )
 
     return build

@@ -10,20 +10,22 @@ import pytest
 
 from openvlharness.config.documents import read_prompts
 from tests.support.browser import chromium, offline_page
-from tests.support.providers import Say, call, text_of
-from tests.support.teams import by_role
+from tests.support.providers import ScriptedReply, call_reply, text_of
+from tests.support.teams import replies_by_role
 
 ANSWER = "<answer>2</answer>"
 
 
-def on(server):
+def server_flags(server):
     return "--model", "m", "--base-url", server.url
 
 
 def test_ask_shows_who_says_what_and_the_vote(provider, ovl):
     server = provider(ANSWER, "<answer>two</answer>", "<answer>5</answer>")
     team = "--topology", "independent", "--team-size", "3", "--communication", "structured_soft"
-    status, out, err = ovl("ask", "How many?", *on(server), *team, "--tools", "none", "--json")
+    status, out, err = ovl(
+        "ask", "How many?", *server_flags(server), *team, "--tools", "none", "--json"
+    )
     record = json.loads(out)["extra_records"]["team"]
     assert (status, record["team_size"], record["communication_parse_rate"]) == (0, 3, 0)
     assert "Team (independent): solver_1, solver_2, solver_3" in err
@@ -31,7 +33,7 @@ def test_ask_shows_who_says_what_and_the_vote(provider, ovl):
 
 
 def test_a_size_needs_a_topology(provider, ovl):
-    status, _, err = ovl("ask", "How many?", *on(provider("")), "--team-size", "3")
+    status, _, err = ovl("ask", "How many?", *server_flags(provider("")), "--team-size", "3")
     assert (status, "choose a topology too (--topology)" in err) == (2, True)
 
 
@@ -42,20 +44,22 @@ def test_identical_members_at_temperature_0_get_a_warning(provider, agent_for, t
     assert (bool(team.warnings), "copies" in notes) == (warned, warned)
 
 
-def test_typed_answers_vote_by_value(provider, team_on):
+def test_typed_answers_vote_by_value(provider, build_team):
     class Shelf(pydantic.BaseModel):
         cans: int
         boxes: int
 
     said = {"a": '{"cans":1,"boxes":1}', "b": '{"cans":2,"boxes":0}', "c": '{"boxes":0, "cans":2}'}
-    server = provider(by_role(**{k: [f"<answer>{text}</answer>"] for k, text in said.items()}))
-    team = team_on(server, "independent", roles=dict.fromkeys(said, "Count."))
+    server = provider(
+        replies_by_role(**{k: [f"<answer>{text}</answer>"] for k, text in said.items()})
+    )
+    team = build_team(server, "independent", roles=dict.fromkeys(said, "Count."))
     assert team.ask("What is there?", output=Shelf).value == Shelf(cans=2, boxes=0)
 
 
 def test_the_chat_endpoint_serves_a_team(provider):
     server = provider(ANSWER)
-    options = *on(server), "--tools", "none", "--port", "0", "--topology", "decentralized"
+    options = *server_flags(server), "--tools", "none", "--port", "0", "--topology", "decentralized"
     command = [sys.executable, "-m", "openvlharness", "serve", "api", *options, "--team-size", "2"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -78,10 +82,13 @@ def test_mcp_rejects_a_team(ovl, options):
     assert (status, f"no team or prompts; leave {options[0]} out" in err) == (2, True)
 
 
-def test_the_report_shows_who_said_what_to_whom(provider, team_on, tmp_path):
-    manager = [call("delegate_to_b", instructions="Count <b>cups</b>"), f"{ANSWER}\nTERMINATE"]
-    server = provider(by_role(a=manager, b=["Two cups."]))
-    answer = team_on(server, "centralized", roles=dict.fromkeys("ab", "Count.")).ask("How many?")
+def test_the_report_shows_who_said_what_to_whom(provider, build_team, tmp_path):
+    manager = [
+        call_reply("delegate_to_b", instructions="Count <b>cups</b>"),
+        f"{ANSWER}\nTERMINATE",
+    ]
+    server = provider(replies_by_role(a=manager, b=["Two cups."]))
+    answer = build_team(server, "centralized", roles=dict.fromkeys("ab", "Count.")).ask("How many?")
     answer.save_report(file := tmp_path / "team.html")
     with chromium() as browser, offline_page(browser, file) as page:
         heads = page.locator(".message header").all_inner_texts()
@@ -102,17 +109,20 @@ def test_drafted_prompts_are_ready_for_use(provider, ovl, monkeypatch, tmp_path)
     assert ovl("draft-prompts", "Read charts", *team, "--out", "p.yaml")[:2] == (0, "p.yaml\n")
     assert list(read_prompts("p.yaml")) == ["examiner", "verifier"]
     assert all("Read charts" in text_of(body) for body in writer.requests)
-    assert ovl("ask", "?", *on(server), *team, "--tools", "none", "--prompts", "p.yaml")[0] == 0
+    assert (
+        ovl("ask", "?", *server_flags(server), *team, "--tools", "none", "--prompts", "p.yaml")[0]
+        == 0
+    )
     assert "You are the chart verifier." in text_of(server.requests[1])
 
     status, _, err = ovl("draft-prompts", "Read charts", "--out", "p.yaml")
     assert (status, "exists already" in err) == (2, True)
     other = provider("<prompt>Solve.</prompt>")
-    assert ovl("draft-prompts", "Read charts", *on(other), "--out", "q.yaml")[0] == 0
+    assert ovl("draft-prompts", "Read charts", *server_flags(other), "--out", "q.yaml")[0] == 0
     assert "Authorization" not in other.received[-1].headers
 
 
 def test_a_draft_that_is_cut_off_writes_nothing(provider, ovl, tmp_path):
-    server = provider(Say("<prompt>You are", finish="length"))
-    status, _, err = ovl("draft-prompts", "Read charts", *on(server), "--out", "p.yaml")
+    server = provider(ScriptedReply("<prompt>You are", finish="length"))
+    status, _, err = ovl("draft-prompts", "Read charts", *server_flags(server), "--out", "p.yaml")
     assert (status, "raise its max_tokens" in err, list(tmp_path.iterdir())) == (1, True, [])

@@ -10,7 +10,7 @@ from openvlharness.teams.formats import SemiStructuredFormat, StructuredSoftForm
 from openvlharness.teams.record import team_record
 from openvlharness.teams.vote import normalize_vote_key
 from tests.support.providers import text_of
-from tests.support.teams import by_role
+from tests.support.teams import replies_by_role
 
 TAGGED = (
     "[STATUS]\nCompleted.\n[SUMMARY]\nTwo cups\n[EVIDENCE_OR_TESTS]\nboxes 1, 2\n"
@@ -87,10 +87,10 @@ def test_any_message_is_rendered_as_a_valid_report(text):
         assert form.parse(form.render(text)).problems == ()
 
 
-def test_a_malformed_report_is_recorded_and_not_retried(provider, team_on):
-    server = provider(by_role(a=[TAGGED], b=["[STATUS]\nunsure"], c=[f"{TAGGED}\n\nTwo"]))
+def test_a_malformed_report_is_recorded_and_not_retried(provider, build_team):
+    server = provider(replies_by_role(a=[TAGGED], b=["[STATUS]\nunsure"], c=[f"{TAGGED}\n\nTwo"]))
     roles = dict.fromkeys("abc", "Count.")
-    answer = team_on(server, "sequential", roles=roles, communication="semi_structured").ask("?")
+    answer = build_team(server, "sequential", roles=roles, communication="semi_structured").ask("?")
     record = {k.removeprefix("communication_"): v for k, v in team_record(answer.events).items()}
     assert (answer.text, len(server.requests)) == ("Two", 3)
     assert "unsure" in text_of(server.requests[2])

@@ -9,7 +9,7 @@ from openvlharness.config.documents import read_prompts, write_prompts
 from openvlharness.config.team import BUILTIN_ROLE_SETS, TeamSection, resolve_team
 from tests.support.providers import text_of
 from tests.support.teams import tools_of
-from tests.test_docs import example
+from tests.test_docs import find_example
 
 # In the order of the largest team. * is in the team of 4, and + only in that of 10.
 CODE = (
@@ -65,7 +65,7 @@ WORKERS = {
 TOPOLOGIES = ("single", "independent", "sequential", "centralized", "decentralized")
 
 
-def members(roles, topology, size):
+def resolve_members(roles, topology, size):
     return list(resolve_team(TeamSection(topology=topology, size=size, roles=roles)).members)
 
 
@@ -79,8 +79,10 @@ def test_the_published_roles_at_the_published_sizes(task):
         10: stages,
     }
     for size, expected in by_size.items():
-        assert members(task, "sequential", size) == [stage.strip("*+") for stage in expected]
-        manager, *workers = members(task, "centralized", size)
+        assert resolve_members(task, "sequential", size) == [
+            stage.strip("*+") for stage in expected
+        ]
+        manager, *workers = resolve_members(task, "centralized", size)
         wanted = {f"{name}_worker" for name in WORKERS[task].split()[: size - 1]}
         assert (manager, set(workers)) == ("manager", wanted)
 
@@ -88,7 +90,7 @@ def test_the_published_roles_at_the_published_sizes(task):
 @pytest.mark.parametrize("roles", BUILTIN_ROLE_SETS)
 def test_every_set_fills_any_size(roles):
     for topology in TOPOLOGIES[1:]:
-        assert [len(members(roles, topology, size)) for size in (1, 5, 23)] == [1, 5, 23]
+        assert [len(resolve_members(roles, topology, size)) for size in (1, 5, 23)] == [1, 5, 23]
 
 
 def test_each_role_has_its_own_model_strategy_and_tools(provider, runtime, tmp_path):
@@ -186,7 +188,7 @@ def test_a_folder_of_published_prompts_leaves_the_contract_in_place(provider, ag
 
 def test_the_documented_team_runs(provider, runtime):
     small, large = provider("Seen."), provider("<answer>3</answer>")
-    written = example("guides/teams.md", "yaml").replace("http://127.0.0.1:8000", small.url)
+    written = find_example("guides/teams.md", "yaml").replace("http://127.0.0.1:8000", small.url)
     config = yaml.safe_load(written.replace("http://127.0.0.1:8001", large.url))
     assert build_agent(config, runtime=runtime).ask("How many?").text == "3"
     assert (len(small.requests), len(large.requests)) == (2, 1)

@@ -9,16 +9,18 @@ from PIL import Image
 from openvlharness.cli.main import run
 from tests.support import text_tasks
 from tests.support.http import Http
-from tests.support.images import halves
-from tests.support.providers import images, text_of
+from tests.support.images import draw_red_blue_halves
+from tests.support.providers import request_images, text_of
 
 TOPOLOGIES = ["single", "independent", "sequential", "centralized", "decentralized"]
 
 
 @pytest.fixture
-def sweep(ovl, tiny):
+def run_sweep(ovl, tiny_datasets):
     def command(server, task, *words):
-        settings = [f"--set={k}={v}" for k, v in text_tasks.settings(task, tiny).items()]
+        settings = [
+            f"--set={k}={v}" for k, v in text_tasks.offline_settings(task, tiny_datasets).items()
+        ]
         model = "--model", "m", "--base-url", server.url
         return ovl("sweep", *model, *settings, "--data", task, *words)
 
@@ -30,22 +32,24 @@ def no_plot(monkeypatch):
     monkeypatch.setattr("openvlharness.evaluation.sweep.write_plot", lambda *_: None)
 
 
-def cells(out):
+def parse_cells(out):
     return json.loads(out)["cells"]
 
 
 @pytest.mark.usefixtures("no_plot")
 @pytest.mark.parametrize("task", text_tasks.TASKS)
-def test_every_task_runs_under_every_topology(provider, sweep, task):
-    server = provider(text_tasks.solving(task))
-    status, out, err = sweep(server, task, "--ids", text_tasks.IDS[task], "--allow-code", "--json")
+def test_every_task_runs_under_every_topology(provider, run_sweep, task):
+    server = provider(text_tasks.solving_model(task))
+    status, out, err = run_sweep(
+        server, task, "--ids", text_tasks.IDS[task], "--allow-code", "--json"
+    )
     assert status == 0, err
-    assert [(cell["topology"], cell["failed"], cell["score"]) for cell in cells(out)] == [
+    assert [(cell["topology"], cell["failed"], cell["score"]) for cell in parse_cells(out)] == [
         (topology, 0, None if task == "swe" else 100) for topology in TOPOLOGIES
     ]
     results = [m["content"] for b in server.requests for m in b["messages"] if m["role"] == "tool"]
     assert bool(results) == (task in text_tasks.CALLS and task != "bfcl")
-    for cell in cells(out) if task == "swe" else ():
+    for cell in parse_cells(out) if task == "swe" else ():
         prediction = json.loads(Path(cell["folder"], "predictions.jsonl").read_text())
         assert "+    return n * 2" in prediction["model_patch"]
         assert prediction["model_name_or_path"] == "m"
@@ -53,7 +57,7 @@ def test_every_task_runs_under_every_topology(provider, sweep, task):
 
 @pytest.mark.usefixtures("no_plot")
 def test_a_visual_benchmark_runs_under_every_topology(provider, ovl, tmp_path, monkeypatch):
-    halves().save(picture := tmp_path / "halves.png")
+    draw_red_blue_halves().save(picture := tmp_path / "halves.png")
     encoded = base64.b64encode(picture.read_bytes()).decode()
     (tmp_path / "RealWorldQA.tsv").write_text(
         f"index\timage\tquestion\tA\tB\tanswer\n1\t{encoded}\tWhich is right?\tred\tblue\tB\n"
@@ -63,20 +67,20 @@ def test_a_visual_benchmark_runs_under_every_topology(provider, ovl, tmp_path, m
     model = "--model", "m", "--base-url", server.url, "--tools", "zoom"
     status, out, err = ovl("sweep", *model, "--data", "RealWorldQA", "--json")
     assert status == 0, err
-    assert [(cell["topology"], cell["score"]) for cell in cells(out)] == [
+    assert [(cell["topology"], cell["score"]) for cell in parse_cells(out)] == [
         (topology, 100) for topology in TOPOLOGIES
     ]
-    assert {len(images(body)) for body in server.requests} == {1}
+    assert {len(request_images(body)) for body in server.requests} == {1}
 
 
-def test_a_sweep_writes_a_table_and_plot_and_reuses_finished_runs(provider, sweep):
+def test_a_sweep_writes_a_table_and_plot_and_reuses_finished_runs(provider, run_sweep):
     server = provider(lambda body: "Answer: A" if "flux" in text_of(body) else "\\boxed{0}")
     grid = "--topology", "single", "sequential", "--communication", "freeform", "structured_soft"
-    assert sweep(server, "gpqa", *grid, "--split", "all")[0] == 0
+    assert run_sweep(server, "gpqa", *grid, "--split", "all")[0] == 0
     assert len(server.requests) == 1 + 2 * 4
 
     more = "--team-size", "4", "2", "--data", "math", "--baseline", "--set=shuffle_seed=0"
-    status, out, _ = sweep(server, "gpqa", *grid, "--split", "all", *more)
+    status, out, _ = run_sweep(server, "gpqa", *grid, "--split", "all", *more)
     assert (status, len(server.requests)) == (0, 2 * (1 + 1 + 2 * (2 + 4)))
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert lines[:3] == [
@@ -94,14 +98,18 @@ def test_a_sweep_writes_a_table_and_plot_and_reuses_finished_runs(provider, swee
 
 
 @pytest.mark.usefixtures("no_plot")
-def test_a_stopped_sweep_shows_partial_results_and_resumes(provider, sweep):
+def test_a_stopped_sweep_shows_partial_results_and_resumes(provider, run_sweep):
     server = provider("Answer: A", Http(401, {}), "Answer: A")
     grid = "--topology", "single", "sequential", "--split", "all", "--json"
-    status, out, err = sweep(server, "gpqa", *grid)
-    assert (status, len(cells(out))) == (1, 1)
+    status, out, err = run_sweep(server, "gpqa", *grid)
+    assert (status, len(parse_cells(out))) == (1, 1)
     assert "stopped at gpqa, sequential-4-freeform (2 of 2)" in err
-    status, out, _ = sweep(server, "gpqa", *grid)
-    assert (status, [cell["calls"] for cell in cells(out)], len(server.requests)) == (0, [1, 4], 6)
+    status, out, _ = run_sweep(server, "gpqa", *grid)
+    assert (status, [cell["calls"] for cell in parse_cells(out)], len(server.requests)) == (
+        0,
+        [1, 4],
+        6,
+    )
 
 
 @pytest.mark.parametrize(
@@ -113,9 +121,9 @@ def test_a_stopped_sweep_shows_partial_results_and_resumes(provider, sweep):
         (["--mode", "infer"], "leave out --mode"),
     ],
 )
-def test_an_invalid_sweep_fails_before_any_run(provider, sweep, words, why):
+def test_an_invalid_sweep_fails_before_any_run(provider, run_sweep, words, why):
     Path("solver.txt").write_text("Solve it.")
-    status, _, err = sweep(server := provider(""), "gpqa", "--split", "all", *words)
+    status, _, err = run_sweep(server := provider(""), "gpqa", "--split", "all", *words)
     assert (status, why in err, server.requests) == (2, True, []), err
 
 
@@ -127,9 +135,12 @@ def test_a_custom_dataset_is_swept_if_it_has_answers(provider, ovl):
     status, _, err = ovl(*words)
     assert (status, "no answers to score against" in err) == (2, True)
     Path("mine.csv").write_text("question,answer\nOne and one?,2\n")
-    assert [(cell["size"], cell["score"]) for cell in cells(ovl(*words)[1])] == [(1, 100), (4, 100)]
+    assert [(cell["size"], cell["score"]) for cell in parse_cells(ovl(*words)[1])] == [
+        (1, 100),
+        (4, 100),
+    ]
 
 
-def test_a_copy_without_the_evaluation_ids_says_so(provider, sweep):
-    status, _, err = sweep(provider(""), "math")
+def test_a_copy_without_the_evaluation_ids_says_so(provider, run_sweep):
+    status, _, err = run_sweep(provider(""), "math")
     assert (status, "no row of the split test here; try --split all" in err) == (2, True)

@@ -11,27 +11,35 @@ from openvlharness.teams.formats import get_message_format
 from openvlharness.teams.record import team_messages, team_record
 from openvlharness.trajectory.events import HandedOff, events_of_type
 from tests.support.http import Http
-from tests.support.providers import Say, call, text_of
-from tests.support.teams import Letter, Notebook, Patch, by_role, role_of, solve, tools_of
+from tests.support.providers import ScriptedReply, call_reply, text_of
+from tests.support.teams import (
+    LetterFormat,
+    Notebook,
+    PatchFormat,
+    replies_by_role,
+    role_of,
+    solve_with_team,
+    tools_of,
+)
 
-QUESTION = Question(("Which is it?",), format=Letter())
+QUESTION = Question(("Which is it?",), format=LetterFormat())
 SIZES = pytest.mark.parametrize("size", [1, 2, 3, 4, 8, 10, 12])
 FORMATS = pytest.mark.parametrize("form", ["freeform", "semi_structured", "structured_soft"])
 MARKS = {"semi_structured": "[EVIDENCE_OR_TESTS]", "structured_soft": "END_JSON_REPORT"}
 CONTRACT = "Your reply carries the team's answer"
 
 
-def names(team):
+def member_names(team):
     return [member.name for member in team.runtime.run(team.layout()).members]
 
 
-def numbered():
+def numbered_replies():
     """Replies that can each be found again."""
     numbers = iter(range(1000))
     return lambda body: f"reply-{next(numbers)}.\nAnswer: B"
 
 
-def heard(body):
+def reply_numbers_in(body):
     return re.findall(r"reply-(\d+)\.\nAnswer", text_of(body))
 
 
@@ -50,10 +58,12 @@ def check_format(server, answer, form):
 
 @SIZES
 @FORMATS
-def test_independent_members_run_concurrently_and_in_isolation(provider, team_on, size, form):
+def test_independent_members_run_concurrently_and_in_isolation(provider, build_team, size, form):
     everyone = threading.Barrier(size, timeout=60)
     server = provider(lambda body: (everyone.wait(), "Answer: B")[1])
-    answer = solve(team_on(server, "independent", size, roles="gpqa", communication=form), QUESTION)
+    answer = solve_with_team(
+        build_team(server, "independent", size, roles="gpqa", communication=form), QUESTION
+    )
     assert (answer.value, len(server.requests)) == ("B", size)
     assert len({text_of(body) for body in server.requests}) == 1
     assert len({body["seed"] for body in server.requests}) == size
@@ -64,18 +74,20 @@ def test_independent_members_run_concurrently_and_in_isolation(provider, team_on
 
 @SIZES
 @FORMATS
-def test_a_stage_reads_every_earlier_one_and_the_last_answers(provider, team_on, size, form):
-    server = provider(numbered())
-    team = team_on(server, "sequential", size, roles="gpqa", communication=form)
-    answer, stages = solve(team, QUESTION), names(team)
+def test_a_stage_reads_every_earlier_one_and_the_last_answers(provider, build_team, size, form):
+    server = provider(numbered_replies())
+    team = build_team(server, "sequential", size, roles="gpqa", communication=form)
+    answer, stages = solve_with_team(team, QUESTION), member_names(team)
     assert [role_of(body) for body in server.requests] == [re.sub(r"_\d$", "", s) for s in stages]
     assert (len(stages), stages[-1], answer.member) == (size, "verifier", ("verifier",))
     for index, body in enumerate(server.requests):
         assert [message["role"] for message in body["messages"]] == ["system", "user"]
-        assert heard(body) == [str(earlier) for earlier in range(index)]
+        assert reply_numbers_in(body) == [str(earlier) for earlier in range(index)]
         assert re.findall(r"## From (\w+)", text_of(body)) == stages[:index]
         is_last = index == size - 1
-        assert (CONTRACT in text_of(body), Letter.instruction in text_of(body)) == (is_last,) * 2
+        assert (CONTRACT in text_of(body), LetterFormat.instruction in text_of(body)) == (
+            is_last,
+        ) * 2
     assert list(team_record(answer.events)["by_stage"]) == stages
     check_format(server, answer, form)
 
@@ -83,7 +95,7 @@ def test_a_stage_reads_every_earlier_one_and_the_last_answers(provider, team_on,
 @SIZES
 @FORMATS
 @pytest.mark.parametrize("history", ["kept", "fresh"])
-def test_a_debater_reads_only_the_round_before(provider, team_on, size, form, history):
+def test_a_debater_reads_only_the_round_before(provider, build_team, size, form, history):
     def reply(body):  # a seed counts up by one within a conversation, and by 1000 across them
         seed = body["seed"]
         peer = first.get(seed - 1, first.get(seed - 1000))
@@ -92,11 +104,11 @@ def test_a_debater_reads_only_the_round_before(provider, team_on, size, form, hi
     first = {}
     server = provider(reply)
     settings = {"roles": "gpqa", "communication": form, "debate_history": history}
-    answer = solve(team_on(server, "decentralized", size, **settings), QUESTION)
+    answer = solve_with_team(build_team(server, "decentralized", size, **settings), QUESTION)
     assert len(server.requests) == (2 * size if size > 1 else 1)
-    assert [heard(body) for body in server.requests[:size]] == [[]] * size
+    assert [reply_numbers_in(body) for body in server.requests[:size]] == [[]] * size
     for body in server.requests[size:]:
-        assert sorted(heard(body)) == sorted(map(str, first))
+        assert sorted(reply_numbers_in(body)) == sorted(map(str, first))
         roles = ["system", "user", *["assistant", "user"] * (history == "kept")]
         assert [message["role"] for message in body["messages"]] == roles
         assert text_of(body).count("## From") == size - 1
@@ -107,19 +119,19 @@ def test_a_debater_reads_only_the_round_before(provider, team_on, size, form, hi
 
 @SIZES
 @FORMATS
-def test_workers_act_on_the_whole_transcript(provider, team_on, size, form):
+def test_workers_act_on_the_whole_transcript(provider, build_team, size, form):
     def reply(body):
         if role_of(body) != "manager":
             return said(body)
         if (worker := next(waiting, None)) is None:
             return "Answer: C\nTERMINATE"
-        return call(f"delegate_to_{worker}", instructions=f"job for {worker}")
+        return call_reply(f"delegate_to_{worker}", instructions=f"job for {worker}")
 
-    server, said = provider(reply), numbered()
-    team = team_on(server, "centralized", size, roles="gpqa", communication=form, max_turns=30)
-    workers = names(team)[1:]
+    server, said = provider(reply), numbered_replies()
+    team = build_team(server, "centralized", size, roles="gpqa", communication=form, max_turns=30)
+    workers = member_names(team)[1:]
     waiting = iter(workers)
-    answer = solve(team, QUESTION)
+    answer = solve_with_team(team, QUESTION)
     assert (answer.value, answer.member, answer.degradations) == ("C", ("manager",), [])
     assert [role_of(body) == "manager" for body in server.requests] == [
         *[True, False] * (size - 1),
@@ -127,16 +139,18 @@ def test_workers_act_on_the_whole_transcript(provider, team_on, size, form):
     ]
     assert tools_of(server.requests[0]) == sorted(f"delegate_to_{worker}" for worker in workers)
     for index, body in enumerate(server.requests):
-        assert heard(body) == [str(earlier) for earlier in range(index // 2)]
+        assert reply_numbers_in(body) == [str(earlier) for earlier in range(index // 2)]
         if index % 2:
             assert re.findall(r"job for (\w+)", text_of(body)) == workers[: index // 2 + 1]
     check_format(server, answer, form)
 
 
-def test_only_the_first_delegation_acts_and_a_plain_reply_is_not_the_end(provider, team_on):
+def test_only_the_first_delegation_acts_and_a_plain_reply_is_not_the_end(provider, build_team):
     both = [(f"delegate_to_{w}_worker", {"instructions": "Go"}) for w in ("verifier", "solver")]
-    server = provider(by_role(manager=[Say(calls=both), "Answer: A", "Answer: B\nTERMINATE"]))
-    answer = solve(team_on(server, "centralized", roles="gpqa"), QUESTION)
+    server = provider(
+        replies_by_role(manager=[ScriptedReply(calls=both), "Answer: A", "Answer: B\nTERMINATE"])
+    )
+    answer = solve_with_team(build_team(server, "centralized", roles="gpqa"), QUESTION)
     assert list(map(role_of, server.requests)) == ["manager", "verifier_worker", *["manager"] * 2]
     assert answer.text == "Answer: B"
     assert [(said.member, said.to) for said in team_messages(answer.events)][:2] == [
@@ -145,47 +159,51 @@ def test_only_the_first_delegation_acts_and_a_plain_reply_is_not_the_end(provide
     ]
 
 
-def test_terminate_comes_before_calls_and_the_latest_answer_stands_in(provider, team_on):
+def test_terminate_comes_before_calls_and_the_latest_answer_stands_in(provider, build_team):
     job = [("delegate_to_solver_worker", {"instructions": "Go"})]
-    manager = [Say(calls=job), Say("TERMINATE", calls=job)]
-    server = provider(by_role(manager=manager, solver_worker=["Answer: D"]))
-    answer = solve(team_on(server, "centralized", roles="gpqa"), QUESTION)
+    manager = [ScriptedReply(calls=job), ScriptedReply("TERMINATE", calls=job)]
+    server = provider(replies_by_role(manager=manager, solver_worker=["Answer: D"]))
+    answer = solve_with_team(build_team(server, "centralized", roles="gpqa"), QUESTION)
     assert (answer.value, answer.member, len(server.requests)) == ("D", ("solver_worker",), 3)
     assert [note.kind for note in answer.degradations] == ["worker_answer"]
 
 
 @pytest.mark.parametrize(("size", "turns"), [(2, 8), (4, 16), (10, 16)])
 @pytest.mark.parametrize(
-    "forever", ["Hmm.", "", call("delegate_to_solver_worker", instructions="Go")]
+    "forever", ["Hmm.", "", call_reply("delegate_to_solver_worker", instructions="Go")]
 )
-def test_a_manager_that_never_finishes_is_stopped(provider, team_on, size, turns, forever):
-    server = provider(by_role(manager=[forever], solver_worker=["No idea."]))
-    answer = solve(team_on(server, "centralized", size, roles="gpqa"), QUESTION)
+def test_a_manager_that_never_finishes_is_stopped(provider, build_team, size, turns, forever):
+    server = provider(replies_by_role(manager=[forever], solver_worker=["No idea."]))
+    answer = solve_with_team(build_team(server, "centralized", size, roles="gpqa"), QUESTION)
     assert answer.status == "limit"
     assert f"had not finished at the limit of {turns} turns" in answer.error
-    assert len(server.requests) == turns + isinstance(forever, Say)  # the manager speaks last
+    assert len(server.requests) == turns + isinstance(
+        forever, ScriptedReply
+    )  # the manager speaks last
     assert "last turn" in text_of(server.requests[-1])
 
 
 @pytest.mark.parametrize(("form", "jobs"), [("freeform", 2), ("semi_structured", 3)])
-def test_worker_tool_calls_enter_the_transcript_only_in_freeform(provider, team_on, form, jobs):
+def test_worker_tool_calls_enter_the_transcript_only_in_freeform(provider, build_team, form, jobs):
     def reply(body):
         if role_of(body) == "manager":
-            return call("delegate_to_solver_worker", instructions="Go")
-        return "Done." if body["messages"][-1]["role"] == "tool" else call("write", line="x")
+            return call_reply("delegate_to_solver_worker", instructions="Go")
+        return "Done." if body["messages"][-1]["role"] == "tool" else call_reply("write", line="x")
 
     server = provider(reply)
-    team = team_on(server, "centralized", roles="gpqa", communication=form, max_turns=7)
-    solve(team, Question(("Which?",), format=Letter(), toolkit=Notebook()))
+    team = build_team(server, "centralized", roles="gpqa", communication=form, max_turns=7)
+    solve_with_team(team, Question(("Which?",), format=LetterFormat(), toolkit=Notebook()))
     assert list(map(role_of, server.requests)).count("manager") == jobs + 1
     assert ("1 lines written" in text_of(server.requests[-1])) == (form == "freeform")
 
 
-def test_a_model_can_choose_the_next_speaker(provider, team_on):
-    roles = by_role(manager=["Who knows?"], verifier_worker=["Answer: C\nTERMINATE"])
+def test_a_model_can_choose_the_next_speaker(provider, build_team):
+    roles = replies_by_role(manager=["Who knows?"], verifier_worker=["Answer: C\nTERMINATE"])
     choices = iter(["nobody", "I pick verifier_worker."])
     server = provider(lambda body: roles(body) if role_of(body) else next(choices))
-    answer = solve(team_on(server, "centralized", roles="gpqa", next_speaker="model"), QUESTION)
+    answer = solve_with_team(
+        build_team(server, "centralized", roles="gpqa", next_speaker="model"), QUESTION
+    )
     order = ["manager", None, "analyzer_worker", "manager", None, "verifier_worker"]
     assert list(map(role_of, server.requests)) == order
     assert not any(map(tools_of, server.requests))
@@ -201,55 +219,61 @@ def test_a_model_can_choose_the_next_speaker(provider, team_on):
         {"takes_tools": False},
     ],
 )
-def test_without_delegation_every_worker_reports_once(provider, team_on, why):
+def test_without_delegation_every_worker_reports_once(provider, build_team, why):
     settings = dict(why)
-    server = provider(by_role(), takes_tools=settings.pop("takes_tools", True), may_refuse=True)
-    answer = team_on(server, "centralized", **settings).ask("Which is it?")
+    server = provider(
+        replies_by_role(), takes_tools=settings.pop("takes_tools", True), may_refuse=True
+    )
+    answer = build_team(server, "centralized", **settings).ask("Which is it?")
     assert (answer.text, len(server.requests)) == ("manager", 4)
     assert ["said-by" in text_of(body) for body in server.requests] == [False] * 3 + [True]
     assert text_of(server.requests[-1]).count("said-by") == 3
 
 
-def test_the_majority_wins_and_members_without_an_answer_abstain(provider, team_on):
+def test_the_majority_wins_and_members_without_an_answer_abstain(provider, build_team):
     replies = {"a": ["Pass."], "b": ["Answer: A"], "c": ["Answer: b"], "d": ["Answer: B"]}
     roles = dict.fromkeys(replies, "Solve it.")
-    answer = solve(team_on(provider(by_role(**replies)), "independent", roles=roles), QUESTION)
+    answer = solve_with_team(
+        build_team(provider(replies_by_role(**replies)), "independent", roles=roles), QUESTION
+    )
     record = team_record(answer.events)
     assert (answer.value, record["winner"], record["tie"]) == ("b", 2, False)
     assert [ballot["bucket"] for ballot in record["per_agent"]] == [None, 0, 1, 1]
     assert [note.kind for note in answer.degradations] == ["abstained"]
 
 
-def test_a_tie_goes_to_the_bucket_with_the_lowest_member(provider, team_on):
+def test_a_tie_goes_to_the_bucket_with_the_lowest_member(provider, build_team):
     said = {"a": "Two.", "b": "3", "c": "three", "d": "2.0"}
     server = provider(
-        by_role(**{name: [f"<answer>{text}</answer>"] for name, text in said.items()})
+        replies_by_role(**{name: [f"<answer>{text}</answer>"] for name, text in said.items()})
     )
-    answer = team_on(server, "independent", roles=dict.fromkeys(said, "Count.")).ask("How many?")
+    answer = build_team(server, "independent", roles=dict.fromkeys(said, "Count.")).ask("How many?")
     assert (answer.text, team_record(answer.events)["tie"]) == ("Two.", True)
 
 
-def test_when_all_abstain_there_is_no_answer(provider, team_on):
-    answer = solve(team_on(provider(""), "independent", 2), QUESTION)
+def test_when_all_abstain_there_is_no_answer(provider, build_team):
+    answer = solve_with_team(build_team(provider(""), "independent", 2), QUESTION)
     assert (answer.status, team_record(answer.events)["winner"]) == ("no_answer", None)
 
 
 @pytest.mark.parametrize("topology", ["independent", "sequential", "centralized", "decentralized"])
-def test_an_unreachable_server_is_no_abstention(provider, team_on, topology):
+def test_an_unreachable_server_is_no_abstention(provider, build_team, topology):
     lead = (
-        [call("delegate_to_b", instructions="Go")] if topology == "centralized" else ["Answer: A"]
+        [call_reply("delegate_to_b", instructions="Go")]
+        if topology == "centralized"
+        else ["Answer: A"]
     )
-    server = provider(by_role(a=lead, b=[Http(503, {})], c=["Answer: A"]))
+    server = provider(replies_by_role(a=lead, b=[Http(503, {})], c=["Answer: A"]))
     toolkit = Notebook()
-    team = team_on(server, topology, roles=dict.fromkeys("abc", "Solve."), entry={"retry": 0})
-    answer = solve(team, Question(("Which?",), format=Letter(), toolkit=toolkit))
+    team = build_team(server, topology, roles=dict.fromkeys("abc", "Solve."), entry={"retry": 0})
+    answer = solve_with_team(team, Question(("Which?",), format=LetterFormat(), toolkit=toolkit))
     assert (answer.status, "503" in answer.error) == ("unavailable", True)
     assert toolkit.closed == len(toolkit.opened) > 0
 
 
-def test_a_failed_stage_is_skipped(provider, team_on):
-    server = provider(by_role(solver=[Http(400, {"error": {"message": "no"}})]))
-    answer = team_on(server, "sequential", 2, roles="gpqa").ask("Which?")
+def test_a_failed_stage_is_skipped(provider, build_team):
+    server = provider(replies_by_role(solver=[Http(400, {"error": {"message": "no"}})]))
+    answer = build_team(server, "sequential", 2, roles="gpqa").ask("Which?")
     assert (answer.text, [note.kind for note in answer.degradations]) == ("verifier", ["no_report"])
     assert team_record(answer.events)["communication_missing_roles"] == ["solver"]
 
@@ -264,17 +288,17 @@ def test_a_failed_stage_is_skipped(provider, team_on):
         ("sequential", ["analyzer", "solver", "critic", "verifier"], []),
     ],
 )
-def test_disabled_members_make_no_requests(provider, team_on, topology, off, roles):
+def test_disabled_members_make_no_requests(provider, build_team, topology, off, roles):
     server = provider("Answer: A")
-    answer = solve(team_on(server, topology, roles="gpqa").variant(off=off), QUESTION)
+    answer = solve_with_team(build_team(server, topology, roles="gpqa").variant(off=off), QUESTION)
     assert list(map(role_of, server.requests)) == roles
     assert answer.status == ("answered" if roles else "no_answer")
     assert not any(name in text_of(body) for name in off for body in server.requests)
     assert all(CONTRACT in text_of(body) for body in server.requests[-1:])
 
 
-def test_the_layout_lists_prompts_and_optional_members(provider, team_on):
-    team = team_on(provider(""), "centralized", 3, roles="gpqa")
+def test_the_layout_lists_prompts_and_optional_members(provider, build_team):
+    team = build_team(provider(""), "centralized", 3, roles="gpqa")
     layout = team.runtime.run(team.layout())
     assert layout.edges == (("manager", "analyzer_worker"), ("manager", "solver_worker"))
     assert layout.optional == ("analyzer_worker", "solver_worker")
@@ -298,31 +322,31 @@ def test_the_layout_lists_prompts_and_optional_members(provider, team_on):
     ],
 )
 def test_a_toolkit_is_opened_for_each_replica_and_its_patch_is_the_answer(
-    provider, team_on, topology, opened
+    provider, build_team, topology, opened
 ):
     def reply(body):
         if "lines written" in text_of(body):
             return "Done. TERMINATE"
-        return call("write", line={"a": "odd"}.get(role_of(body), "fix"))
+        return call_reply("write", line={"a": "odd"}.get(role_of(body), "fix"))
 
     server, toolkit = provider(reply), Notebook(is_answer=True)
-    team = team_on(server, topology, roles=dict.fromkeys("abc", "Mend it."))
-    answer = solve(team, Question(("Mend it.",), format=Patch(), toolkit=toolkit))
+    team = build_team(server, topology, roles=dict.fromkeys("abc", "Mend it."))
+    answer = solve_with_team(team, Question(("Mend it.",), format=PatchFormat(), toolkit=toolkit))
     assert len(toolkit.opened) == toolkit.closed == opened
     patches = {"single": "+odd", "centralized": "+odd", "sequential": "+odd\n+fix\n+fix"}
     assert answer.artefact == answer.value == patches.get(topology, "+fix")
     assert ("What it submits:\n+" in text_of(server.requests[-1])) == (topology == "decentralized")
 
 
-def test_an_artefact_that_is_not_the_answer_does_not_affect_the_vote(provider, team_on):
+def test_an_artefact_that_is_not_the_answer_does_not_affect_the_vote(provider, build_team):
     def reply(body):
         role = role_of(body)
         if "lines written" in text_of(body):
             return "Answer: A" if role == "a" else "Answer: B"
-        return call("write", line="other" if role == "b" else "same")
+        return call_reply("write", line="other" if role == "b" else "same")
 
-    team = team_on(provider(reply), "independent", roles=dict.fromkeys("abc", "Solve."))
-    answer = solve(team, Question(("Which?",), format=Letter(), toolkit=Notebook()))
+    team = build_team(provider(reply), "independent", roles=dict.fromkeys("abc", "Solve."))
+    answer = solve_with_team(team, Question(("Which?",), format=LetterFormat(), toolkit=Notebook()))
     assert (answer.value, answer.artefact) == ("B", "+other")
 
 
@@ -331,33 +355,33 @@ def test_an_artefact_that_is_not_the_answer_does_not_affect_the_vote(provider, t
     [("single", True), ("independent", True), ("sequential", False), ("decentralized", False)],
 )
 def test_topologies_that_share_messages_get_the_question_as_text(
-    provider, team_on, topology, native
+    provider, build_team, topology, native
 ):
     server = provider("Answer: A")
-    in_text = Question(("Schemas in text",), format=Letter())
-    question = Question(("Native",), format=Letter(), toolkit=Notebook(), as_text=in_text)
-    solve(team_on(server, topology, roles="bfcl"), question)
+    in_text = Question(("Schemas in text",), format=LetterFormat())
+    question = Question(("Native",), format=LetterFormat(), toolkit=Notebook(), as_text=in_text)
+    solve_with_team(build_team(server, topology, roles="bfcl"), question)
     for body in server.requests:
         assert (bool(tools_of(body)), "Schemas" in text_of(body)) == (native, not native)
 
 
 @pytest.mark.parametrize(("topology", "calls"), [("sequential", 3), ("decentralized", 8)])
-def test_one_budget_serves_the_whole_team(provider, team_on, topology, calls):
+def test_one_budget_serves_the_whole_team(provider, build_team, topology, calls):
     server = provider("Answer: A")  # each call costs 110 tokens
     cap = {"max_total_tokens": 450}
     size = 8 if topology == "sequential" else calls
-    answer = solve(team_on(server, topology, size, roles="gpqa", agent=cap), QUESTION)
+    answer = solve_with_team(build_team(server, topology, size, roles="gpqa", agent=cap), QUESTION)
     assert (answer.value, len(server.requests)) == ("A", calls)
     assert "the cap of 450 tokens" in answer.degradations[0].text
 
 
 @pytest.mark.parametrize(("agent", "calls"), [({}, 8), ({"max_iterations": 2}, 2)])
-def test_each_member_has_a_step_limit(provider, team_on, agent, calls):
+def test_each_member_has_a_step_limit(provider, build_team, agent, calls):
     def reply(body):
-        return "Answer: A" if "last turn" in text_of(body) else call("write", line="x")
+        return "Answer: A" if "last turn" in text_of(body) else call_reply("write", line="x")
 
     server = provider(reply)
-    question = Question(("Which?",), format=Letter(), toolkit=Notebook())
-    solve(team_on(server, "independent", 2, roles="gpqa", agent=agent), question)
+    question = Question(("Which?",), format=LetterFormat(), toolkit=Notebook())
+    solve_with_team(build_team(server, "independent", 2, roles="gpqa", agent=agent), question)
     assert len(server.requests) == 2 * calls
     assert "<answer>" not in text_of(server.requests[-1])

@@ -12,8 +12,8 @@ from openvlharness.media.image import PixelCache
 from openvlharness.memory import value_fields
 from openvlharness.tools.base import Toolbox
 from openvlharness.trajectory.events import ToolCall, ToolReturned, events_of_type
-from tests.support.http import serving
-from tests.support.workers import depth_worker, pose, pose_worker
+from tests.support.http import serve_http
+from tests.support.workers import depth_worker, extrinsics_matrix, pose_worker
 
 TOOLS = {
     "Depth_Estimation_Tool": ("depth", "depth_estimation"),
@@ -21,12 +21,12 @@ TOOLS = {
 }
 
 
-def view(shade, size=(100, 60)):
+def solid_image(shade, size=(100, 60)):
     return image_from_pil(PIL.new("RGB", size, (shade, 0, 0)), "view", PixelCache())
 
 
 @pytest.fixture
-def use(runtime):
+def call_tool(runtime):
     """Calls a tool, and gives its record, its binding as code sees it, and its picture."""
     from openvlharness.bootstrap.context import BuildContext
     from openvlharness.bootstrap.models import ConfiguredModels
@@ -36,7 +36,7 @@ def use(runtime):
     def call(name, respond, images, **arguments):
         context, (key, backend) = Context(), TOOLS[name]
         context.memory.images.add_inputs(images)
-        with serving(respond) as url:
+        with serve_http(respond) as url:
             config = load_config(
                 {
                     "capabilities": {"tools": {key: {"backend": backend}}},
@@ -61,20 +61,24 @@ def use(runtime):
 
 
 @pytest.fixture
-def trace(use):
+def trace(call_tool):
     def call(*poses, **options):
-        views = [view(shade) for shade in range(len(poses))]
+        views = [solid_image(shade) for shade in range(len(poses))]
         ids = [f"input_image_{number + 1}" for number in range(len(poses))]
-        return use("Camera_Trajectory_Tool", pose_worker(poses, **options), views, image_ids=ids)
+        return call_tool(
+            "Camera_Trajectory_Tool", pose_worker(poses, **options), views, image_ids=ids
+        )
 
     return call
 
 
-def test_a_box_in_the_source_image_reads_its_true_depth(use, shared_data):
+def test_a_box_in_the_source_image_reads_its_true_depth(call_tool, shared_data):
     folder = shared_data / "multiview" / "motorcycle"
     true = np.asarray(PIL.open(folder / "depth_mm.png")) / 1000
     photo = image_from_pil(PIL.open(folder / "left.jpg"), "left", PixelCache())
-    result, seen, _ = use("Depth_Estimation_Tool", depth_worker(true), [photo], image_id="image_1")
+    result, seen, _ = call_tool(
+        "Depth_Estimation_Tool", depth_worker(true), [photo], image_id="image_1"
+    )
     assert (result.data["units"], result.data["size"]) == ("meters", [500, 741])
     for x, y in np.ndindex(7, 5):
         box = np.s_[y * 100 : y * 100 + 100, x * 105 : x * 105 + 105]
@@ -85,24 +89,26 @@ def test_a_box_in_the_source_image_reads_its_true_depth(use, shared_data):
     ("colormap", "ends"),
     [("inferno", [(0, 0, 4), (252, 255, 164)]), ("grayscale", [(0, 0, 0), (255, 255, 255)])],
 )
-def test_near_is_dark(use, colormap, ends):
+def test_near_is_dark(call_tool, colormap, ends):
     worker, arguments = depth_worker(np.array([[1.0, 5.0]])), {"image_id": "image_1"}
-    result, seen, map_ = use(
-        "Depth_Estimation_Tool", worker, [view(0)], colormap=colormap, **arguments
+    result, seen, map_ = call_tool(
+        "Depth_Estimation_Tool", worker, [solid_image(0)], colormap=colormap, **arguments
     )
     assert [map_.getpixel((x, 30)) for x in (0, 99)] == ends
     assert (result.summary, seen["colormap"]) == ("from 1.0 to 5.0 m", colormap)
     assert (seen["depth_meters"].dtype, seen["size"]) == (np.float32, [60, 100])
 
 
-def test_relative_depth_is_never_called_metres(use):
+def test_relative_depth_is_never_called_metres(call_tool):
     worker = depth_worker(np.array([[1.0, 5.0]]), "depth-anything/DA3-SMALL")
-    result, seen, _ = use("Depth_Estimation_Tool", worker, [view(0)], image_id="image_1")
-    reply = encode_depth_reply(DepthMap(view(0), seen["depth_relative"], "relative"))
+    result, seen, _ = call_tool(
+        "Depth_Estimation_Tool", worker, [solid_image(0)], image_id="image_1"
+    )
+    reply = encode_depth_reply(DepthMap(solid_image(0), seen["depth_relative"], "relative"))
     said = f"{result} {list(seen)} {list(reply)}"
     assert "meter" not in said
     assert "metre" not in said
-    assert decode_depth(reply, view(0)).units == "relative"
+    assert decode_depth(reply, solid_image(0)).units == "relative"
 
 
 def test_unknown_depth_stays_unknown_and_does_not_bleed():
@@ -112,8 +118,10 @@ def test_unknown_depth_stays_unknown_and_does_not_bleed():
 
 
 def test_movement_is_relative_to_the_first_camera_whatever_the_world(trace):
-    world = np.vstack([pose([5, -2, 7], yaw=130, pitch=25), [0, 0, 0, 1]])
-    result, seen, plot = trace(pose([0, 0, 0]) @ world, pose([1.5, -0.2, 0.9], -30, 4.2) @ world)
+    world = np.vstack([extrinsics_matrix([5, -2, 7], yaw=130, pitch=25), [0, 0, 0, 1]])
+    result, seen, plot = trace(
+        extrinsics_matrix([0, 0, 0]) @ world, extrinsics_matrix([1.5, -0.2, 0.9], -30, 4.2) @ world
+    )
     [_, second] = seen["cameras"]
     assert second["camera_center_delta"] == pytest.approx([1.5, -0.2, 0.9], abs=1e-5)
     assert second["movement_summary"] == (
@@ -139,7 +147,9 @@ def test_movement_is_relative_to_the_first_camera_whatever_the_world(trace):
 
 @pytest.mark.parametrize("length", [0.01, 100])
 def test_an_unknown_scale_does_not_change_the_description(trace, length):
-    result, seen, _ = trace(pose([0, 0, 0]), pose([-length, 0, length / 10]), model="DA3-BASE")
+    result, seen, _ = trace(
+        extrinsics_matrix([0, 0, 0]), extrinsics_matrix([-length, 0, length / 10]), model="DA3-BASE"
+    )
     assert seen["cameras"][1]["movement_summary"].startswith("salient: left (-1.00);")
     assert result.summary == "the camera moved left, and hardly turned"
     assert "scale is unknown" in result.text
@@ -147,19 +157,21 @@ def test_an_unknown_scale_does_not_change_the_description(trace, length):
 
 
 def test_views_that_were_not_registered_are_named(trace):
-    result, seen, _ = trace(None, pose([0, 0, 0]), pose([0, 0, 0], yaw=20))
+    result, seen, _ = trace(
+        None, extrinsics_matrix([0, 0, 0]), extrinsics_matrix([0, 0, 0], yaw=20)
+    )
     assert (seen["reference_image_id"], len(seen["cameras"])) == ("input_image_2", 2)
     assert seen["unregistered_image_ids"] == ["input_image_1"]
     assert np.isnan(seen["extrinsics"][0]).all()
     assert "nothing is known of their cameras: input_image_1." in result.text
     assert "stayed in place, and turned 20° to the right" in result.summary
 
-    result, *_ = trace(None, pose([0, 0, 0]))
+    result, *_ = trace(None, extrinsics_matrix([0, 0, 0]))
     assert result.error.code == "views_not_registered"
-    assert trace(pose([0, 0, 0]))[0].error.code == "invalid_tool_arguments"
+    assert trace(extrinsics_matrix([0, 0, 0]))[0].error.code == "invalid_tool_arguments"
 
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_two_views_are_said_to_be_approximate(trace, count):
-    result, *_ = trace(*(pose([step, 0, 0]) for step in range(count)))
+    result, *_ = trace(*(extrinsics_matrix([step, 0, 0]) for step in range(count)))
     assert ("approximate" in result.text) == (count == 2)

@@ -18,10 +18,10 @@ from pydantic import BaseModel, Field
 from openvlharness import Context, Evidence, Image, InputError, ToolError, build_agent
 from openvlharness.tools.function import as_tool
 from openvlharness.trajectory.events import ToolReturned, events_of_type
-from tests.support.code_agent import cell, confined, submit
-from tests.support.http import Http, serving
-from tests.support.providers import call, images, text_of
-from tests.support.teams import by_role, marked
+from tests.support.code_agent import cell_reply, needs_confinement, submit_reply
+from tests.support.http import Http, serve_http
+from tests.support.providers import call_reply, request_images, text_of
+from tests.support.teams import replies_by_role, with_role_markers
 
 ANSWER = "<answer>done</answer>"
 BLACK, WHITE = PIL.new("RGB", (40, 20)), PIL.new("RGB", (30, 10), "white")
@@ -46,7 +46,7 @@ def result_of(provider, agent_for):
     """Have a scripted model call a function once, and return the recorded result."""
 
     def run(function, /, **arguments):
-        server = provider(call(as_tool(function).name, **arguments), ANSWER)
+        server = provider(call_reply(as_tool(function).name, **arguments), ANSWER)
         answer = agent_for(server, tools=[function]).ask(BLACK, WHITE, "Which?")
         assert answer.text == "done"
         return events_of_type(answer.events, ToolReturned)[0]
@@ -55,7 +55,7 @@ def result_of(provider, agent_for):
 
 
 def test_the_model_is_offered_the_signature_and_docstring(provider, agent_for):
-    server = provider(call("brightness", photo="input_image_2", scale=0.5), ANSWER)
+    server = provider(call_reply("brightness", photo="input_image_2", scale=0.5), ANSWER)
     agent_for(server, tools=[brightness]).ask(BLACK, WHITE, "Which is brighter?")
     offered = server.requests[0]["tools"][0]["function"]
     assert offered["name"] == "brightness"
@@ -175,9 +175,9 @@ def test_a_returned_image_is_shown_and_a_value_is_stored(provider, agent_for):
         """Crop a corner."""
         return photo.crop((0, 0, 10, 10)), {"side": 10}
 
-    server = provider(call("corner", photo="input_image_1"), ANSWER)
+    server = provider(call_reply("corner", photo="input_image_1"), ANSWER)
     answer = agent_for(server, tools=[corner]).ask(BLACK, "What is there?")
-    assert len(images(server.requests[1])) == 2
+    assert len(request_images(server.requests[1])) == 2
     assert events_of_type(answer.events, ToolReturned)[0].values == ("corner_result",)
 
 
@@ -262,26 +262,30 @@ def test_what_cannot_be_a_tool_is_refused_at_once(runtime, tools, message):
         build_agent(tools=tools, runtime=runtime)
 
 
-@confined
+@needs_confinement
 def test_a_cell_calls_a_function_with_an_image(provider, agent_for):
-    server = provider(cell("ReturnAnswer(tools.brightness(InputImages[0], scale=2).data['value'])"))
+    server = provider(
+        cell_reply("ReturnAnswer(tools.brightness(InputImages[0], scale=2).data['value'])")
+    )
     config = {"code": {"planning": False}}
     agent = agent_for(server, config, strategy="code", tools=[brightness])
     assert float(agent.ask(WHITE, "How bright?").text) == 510
 
 
-@confined
+@needs_confinement
 def test_a_cell_cannot_pass_a_url_as_an_image(provider, agent_for):
-    with serving(Http()) as url:
-        server = provider(cell(f"tools.brightness('{url}/a.png')"), submit("x"))
+    with serve_http(Http()) as url:
+        server = provider(cell_reply(f"tools.brightness('{url}/a.png')"), submit_reply("x"))
         config = {"code": {"planning": False}}
         agent_for(server, config, strategy="code", tools=[brightness]).ask(WHITE, "How bright?")
     assert "brightness() takes a picture, not an address" in text_of(server.requests[1])
 
 
 def test_team_members_call_a_function(provider, agent_for):
-    server = provider(by_role(solver=[call("brightness", photo="input_image_1"), ANSWER]))
-    team = marked(agent_for(server, tools=[brightness], topology="single"))
+    server = provider(
+        replies_by_role(solver=[call_reply("brightness", photo="input_image_1"), ANSWER])
+    )
+    team = with_role_markers(agent_for(server, tools=[brightness], topology="single"))
     assert team.ask(WHITE, "How bright?").text == "done"
     assert "255.0" in text_of(server.requests[1])
 

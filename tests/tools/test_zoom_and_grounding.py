@@ -4,20 +4,20 @@ import re
 import pytest
 
 from openvlharness.trajectory.events import ToolReturned, events_of_type
-from tests.support.images import WHITE, SquareFinder, SquareMasker, near, squares
-from tests.support.providers import call, images, text_of, zoom
+from tests.support.images import WHITE, SquareFinder, SquareMasker, draw_squares, is_near_colour
+from tests.support.providers import call_reply, request_images, text_of, zoom_reply
 
 ANSWER = "<answer>2</answer>"
-PHOTO = squares(red=[(600, 100, 700, 200), (100, 300, 150, 400)])
+PHOTO = draw_squares(red=[(600, 100, 700, 200), (100, 300, 150, 400)])
 GEMINI = {"profile": {"family": "gemini"}}
 
 
-def find(query, **arguments):
-    return call("Visual_Grounding_Tool", query=query, **arguments)
+def grounding_call(query, **arguments):
+    return call_reply("Visual_Grounding_Tool", query=query, **arguments)
 
 
 @pytest.fixture
-def run(provider, agent_for):
+def run_agent(provider, agent_for):
     def ask(*steps, photo=PHOTO, tools=None, entry=None):
         server = provider(*steps, ANSWER)
         config = {"capabilities": {"tools": {"grounding": {"tiling": "never"}, **(tools or {})}}}
@@ -32,11 +32,11 @@ def run(provider, agent_for):
     return ask
 
 
-def test_the_published_crop_and_its_enlargement(run):
-    *_, request = run(zoom(400, 400, 600, 600), tools={"zoom": {"enlarge": False}})
-    assert images(request)[-1].size == (300, 150)
-    *_, request = run(zoom(400, 400, 600, 600))
-    assert images(request)[-1].size == (448, 224)
+def test_the_published_crop_and_its_enlargement(run_agent):
+    *_, request = run_agent(zoom_reply(400, 400, 600, 600), tools={"zoom": {"enlarge": False}})
+    assert request_images(request)[-1].size == (300, 150)
+    *_, request = run_agent(zoom_reply(400, 400, 600, 600))
+    assert request_images(request)[-1].size == (448, 224)
 
 
 @pytest.mark.parametrize(
@@ -50,82 +50,88 @@ def test_the_published_crop_and_its_enlargement(run):
     ],
     ids=["sliver", "empty", "reversed", "out of range", "enormous"],
 )
-def test_odd_boxes_still_give_a_crop(run, coords, region):
-    _, (result,), _ = run(zoom(*coords), photo=squares((2000, 1000)))
+def test_odd_boxes_still_give_a_crop(run_agent, coords, region):
+    _, (result,), _ = run_agent(zoom_reply(*coords), photo=draw_squares((2000, 1000)))
     assert result.layers[0].boxes == (region,)
 
 
 @pytest.mark.parametrize("size", [(9000, 5), (1, 1)])
-def test_a_very_thin_nested_crop_is_accepted_by_the_server(run, size):
-    *_, request = run(zoom(0, 990, 1000, 995), photo=squares(size))
-    assert len(images(request)) == 2
+def test_a_very_thin_nested_crop_is_accepted_by_the_server(run_agent, size):
+    *_, request = run_agent(zoom_reply(0, 990, 1000, 995), photo=draw_squares(size))
+    assert len(request_images(request)) == 2
 
 
 @pytest.mark.parametrize(
     ("step", "code", "hint"),
     [
-        (zoom(1500, 1500, 1900, 1900), "invalid_tool_arguments", "outside the image"),
-        (zoom(1, 2, 3), "invalid_tool_arguments", "coords"),
-        (zoom(1, 2, 3, "NaN"), "invalid_tool_arguments", "finite"),
-        (zoom(padding=10), "invalid_tool_arguments", "50"),
-        (zoom(bbox=[1]), "invalid_tool_arguments", "takes: image_id, coords, padding"),
-        (zoom(image_id="crop_1"), "unresolved_image_reference", "input_image_1"),
-        (call("Zoom_Tool"), "tool_not_found", "did you mean 'Zoom_In_Tool'"),
-        (find(" "), "invalid_tool_arguments", "query"),
+        (zoom_reply(1500, 1500, 1900, 1900), "invalid_tool_arguments", "outside the image"),
+        (zoom_reply(1, 2, 3), "invalid_tool_arguments", "coords"),
+        (zoom_reply(1, 2, 3, "NaN"), "invalid_tool_arguments", "finite"),
+        (zoom_reply(padding=10), "invalid_tool_arguments", "50"),
+        (zoom_reply(bbox=[1]), "invalid_tool_arguments", "takes: image_id, coords, padding"),
+        (zoom_reply(image_id="crop_1"), "unresolved_image_reference", "input_image_1"),
+        (call_reply("Zoom_Tool"), "tool_not_found", "did you mean 'Zoom_In_Tool'"),
+        (grounding_call(" "), "invalid_tool_arguments", "query"),
     ],
 )
-def test_a_wrong_call_is_explained_and_the_question_goes_on(run, step, code, hint):
-    _, (result,), request = run(step)
+def test_a_wrong_call_is_explained_and_the_question_goes_on(run_agent, step, code, hint):
+    _, (result,), request = run_agent(step)
     assert result.error.code == code
     assert hint in request["messages"][-1]["content"]
 
 
-def test_sloppy_but_clear_arguments_are_accepted(run):
-    _, (result,), _ = run(
-        call("Zoom_In_Tool", coords="[400, 400, 600, 600]", padding=None, image_id=None)
+def test_sloppy_but_clear_arguments_are_accepted(run_agent):
+    _, (result,), _ = run_agent(
+        call_reply("Zoom_In_Tool", coords="[400, 400, 600, 600]", padding=None, image_id=None)
     )
     assert result.layers[0].boxes == ((350, 175, 650, 325),)
 
 
-def test_grounding_gives_boxes_in_overlay_order_and_no_scores(run):
-    _, (result,), request = run(find("red square"))
+def test_grounding_gives_boxes_in_overlay_order_and_no_scores(run_agent):
+    _, (result,), request = run_agent(grounding_call("red square"))
     assert json.loads(re.search(r"```json(.*)```", result.text, re.DOTALL)[1]) == [
         {"bbox_2d": [100, 600, 150, 800], "label": "red square"},
         {"bbox_2d": [600, 200, 700, 400], "label": "red square"},
     ]
-    assert images(request)[-1].size == PHOTO.size
+    assert request_images(request)[-1].size == PHOTO.size
     assert "- segment_red_square: dict (keys: pred_boxes, pred_scores" in text_of(request)
 
 
-def test_the_profile_sets_the_box_convention_both_ways(run):
-    steps = find("red square"), zoom(200, 100, 600, 500)
-    _, (found, zoomed), request = run(*steps, photo=PHOTO.resize((2000, 1000), 0), entry=GEMINI)
+def test_the_profile_sets_the_box_convention_both_ways(run_agent):
+    steps = grounding_call("red square"), zoom_reply(200, 100, 600, 500)
+    _, (found, zoomed), request = run_agent(
+        *steps, photo=PHOTO.resize((2000, 1000), 0), entry=GEMINI
+    )
     assert '{"box_2d":[600,100,800,150]' in found.text
     assert zoomed.layers[0].boxes == ((100, 150, 1100, 650),)
     assert "[y1, x1, y2, x2]" in json.dumps(request["tools"])
 
 
-def test_absent_objects_and_unknown_classes_are_distinguished(run):
-    _, (absent, unknown), request = run(find("blue square"), find("coin"))
-    assert (absent.summary, absent.images, len(images(request))) == ("none found", {}, 1)
+def test_absent_objects_and_unknown_classes_are_distinguished(run_agent):
+    _, (absent, unknown), request = run_agent(grounding_call("blue square"), grounding_call("coin"))
+    assert (absent.summary, absent.images, len(request_images(request))) == ("none found", {}, 1)
     assert (unknown.error.code, unknown.values) == ("unknown_phrase", ())
     assert "says nothing about whether" in unknown.text
 
 
-def test_detections_in_a_crop_come_back_in_the_photos_pixels(run):
-    steps = zoom(600, 200, 700, 400), find("red square", image_id="tool_generated_image_1")
-    answer, *_ = run(*steps, tools={"grounding": {"tiling": "never", "masks": "always"}})
+def test_detections_in_a_crop_come_back_in_the_photos_pixels(run_agent):
+    steps = (
+        zoom_reply(600, 200, 700, 400),
+        grounding_call("red square", image_id="tool_generated_image_1"),
+    )
+    answer, *_ = run_agent(*steps, tools={"grounding": {"tiling": "never", "masks": "always"}})
     (found,) = answer.detections
     assert (found.query, found.model, found.image.size) == ("red square", "squares", PHOTO.size)
     assert found.boxes[0] == pytest.approx([600, 100, 700, 200], abs=1)
     assert found.masks[0].area == pytest.approx(100 * 100, rel=0.03)
 
 
-def test_tools_use_the_original_image_under_an_overlay(run):
-    *_, request = run(
-        find("red square"), zoom(600, 200, 700, 400, image_id="tool_generated_image_1")
+def test_tools_use_the_original_image_under_an_overlay(run_agent):
+    *_, request = run_agent(
+        grounding_call("red square"),
+        zoom_reply(600, 200, 700, 400, image_id="tool_generated_image_1"),
     )
-    crop = images(request)[-1]
-    assert near(
+    crop = request_images(request)[-1]
+    assert is_near_colour(
         crop.getpixel((crop.width // 4 + 8, crop.height // 6 - 12)), WHITE
     )  # its number's place

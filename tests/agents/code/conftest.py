@@ -4,7 +4,7 @@ from tests.support.images import SquareFinder, SquareMasker
 
 
 @pytest.fixture
-def coder(agent_for):
+def code_agent_for(agent_for):
     """Builds a code agent that finds coloured squares. Keywords are its `code:` settings."""
 
     def build(server, config=None, *, entry=None, options=None, **settings):

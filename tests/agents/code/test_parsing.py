@@ -51,7 +51,7 @@ def test_a_missing_or_empty_section_is_named(text, missing):
         parse_step(text)
 
 
-def translated(tool, args):
+def translate_tool_call(tool, args):
     return tool_call_to_code(json.dumps({"tool": tool, "args": args}), CALLABLES, "result_2")
 
 
@@ -71,7 +71,7 @@ def translated(tool, args):
     ],
 )
 def test_a_tool_call_becomes_one_line(tool, args, line):
-    assert translated(tool, args).splitlines()[0] == line
+    assert translate_tool_call(tool, args).splitlines()[0] == line
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_tool_call_becomes_one_line(tool, args, line):
 )
 def test_a_tool_call_cannot_compute(tool, args, problem):
     with pytest.raises(MalformedReplyError, match=problem):
-        translated(tool, args)
+        translate_tool_call(tool, args)
 
 
 def test_checklist_applies_verify_flag_and_add():

@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 from openvlharness.trajectory.events import CodeExecuted, events_of_type
-from tests.support.code_agent import cell, confined
+from tests.support.code_agent import cell_reply, needs_confinement
 
-pytestmark = confined
+pytestmark = needs_confinement
 
 TURN = """
 scene = tools.Reconstruct.Reconstruct(InputImages)
@@ -36,7 +36,7 @@ def result_of(provider, agent_for):
         config = {"code": {"executor": "single_pass"}, "video": {"key_frames": 2}}
         if tool == "grounding":
             config["capabilities"] = {"tools": {"grounding": {"backend": "detr"}}}
-        agent = agent_for(provider(cell(code)), config, strategy="code", tools=[tool])
+        agent = agent_for(provider(cell_reply(code)), config, strategy="code", tools=[tool])
         answer = agent.ask(*media, "What is there?")
         assert [run.error for run in events_of_type(answer.events, CodeExecuted)] == [None]
         return json.loads(answer.text)

@@ -12,7 +12,7 @@ from openvlharness.media.detections import Detections
 from openvlharness.trajectory.events import NoteRecorded, events_of_type
 
 
-def naming(model):
+def detect_as(model):
     async def detect(image, phrase, context):
         return Detections(image, phrase, [], [], (), model=model)
 
@@ -20,19 +20,19 @@ def naming(model):
 
 
 @pytest.fixture
-def on(weights, monkeypatch):
+def make_detector(weights, monkeypatch):
     def make(device, *working):
         monkeypatch.setattr(detection, "best_device", lambda wanted: device)
         detector = DefaultDetector(weights)
         for part in working:
-            monkeypatch.setattr(getattr(detector, part), "detect", naming(part))
+            monkeypatch.setattr(getattr(detector, part), "detect", detect_as(part))
         return detector
 
     return make
 
 
 @pytest.fixture
-def refused(monkeypatch):
+def refused_downloads(monkeypatch):
     """Make every download fail, and record the requested model names."""
     names = []
 
@@ -57,39 +57,43 @@ def refused(monkeypatch):
     ],
 )
 async def test_the_device_and_the_phrase_choose_the_model(
-    on, coffee, context, device, phrase, part
+    make_detector, coffee, context, device, phrase, part
 ):
-    found = await on(device, "detr", "tiny", "base").detect(coffee, phrase, context)
+    found = await make_detector(device, "detr", "tiny", "base").detect(coffee, phrase, context)
     assert found.model == part
     assert not events_of_type(context.trajectory, NoteRecorded)
 
 
 @pytest.mark.parametrize(("device", "size"), [("cpu", "tiny"), ("cuda", "base")])
 async def test_a_failed_download_is_tried_once_and_reported_once_a_question(
-    on, refused, coffee, device, size
+    make_detector, refused_downloads, coffee, device, size
 ):
-    detector, questions = on(device, "detr"), [Context(), Context()]
+    detector, questions = make_detector(device, "detr"), [Context(), Context()]
     results = await asyncio.gather(
         *(detector.detect(coffee, "red cups", context) for context in questions * 3)
     )
     assert {found.model for found in results} == {"detr"}
-    assert refused == [f"IDEA-Research/grounding-dino-{size}"]
+    assert refused_downloads == [f"IDEA-Research/grounding-dino-{size}"]
     for context in questions:
         [note] = events_of_type(context.trajectory, NoteRecorded)
         assert (note.kind, note.degraded) == ("detector_fallback", True)
-        assert refused[0] in note.text
+        assert refused_downloads[0] in note.text
 
 
-async def test_after_the_fallback_other_phrases_are_unknown(on, refused, coffee, context):
+async def test_after_the_fallback_other_phrases_are_unknown(
+    make_detector, refused_downloads, coffee, context
+):
     with pytest.raises(UnknownPhraseError, match="coins"):
-        await on("cpu").detect(coffee, "coins", context)
+        await make_detector("cpu").detect(coffee, "coins", context)
     assert [note.kind for note in events_of_type(context.trajectory, NoteRecorded)] == [
         "detector_fallback"
     ]
 
 
-async def test_a_question_that_detr_covers_is_not_degraded(on, refused, coffee, context):
-    detector = on("cpu", "detr")
+async def test_a_question_that_detr_covers_is_not_degraded(
+    make_detector, refused_downloads, coffee, context
+):
+    detector = make_detector("cpu", "detr")
     await detector.detect(coffee, "red cups", Context())
     await detector.detect(coffee, "cups", context)
     assert not events_of_type(context.trajectory, NoteRecorded)

@@ -16,7 +16,7 @@ LEFT, NEARLY_LEFT, RIGHT = (10, 10, 110, 110), (12, 12, 110, 110), (200, 10, 300
 
 
 @pytest.fixture
-def seeing(weights, tmp_path, monkeypatch):
+def scripted_detector(weights, tmp_path, monkeypatch):
     """A detector whose network reports the given (class, probability, box) queries."""
 
     def make(*queries, **options):
@@ -40,8 +40,8 @@ def seeing(weights, tmp_path, monkeypatch):
     return make
 
 
-async def test_confident_boxes_count_once_each(seeing, coffee, context):
-    detector = seeing(
+async def test_confident_boxes_count_once_each(scripted_detector, coffee, context):
+    detector = scripted_detector(
         ("cup", 0.92, NEARLY_LEFT),
         ("cup", 0.99, LEFT),
         ("cup", 0.95, RIGHT),
@@ -56,27 +56,31 @@ async def test_confident_boxes_count_once_each(seeing, coffee, context):
     ("best", "threshold", "count"), [(0.8, None, 1), (0.6, None, 0), (0.8, 0.85, 0)]
 )
 async def test_with_none_confident_the_best_is_a_guess(
-    seeing, coffee, context, best, threshold, count
+    scripted_detector, coffee, context, best, threshold, count
 ):
-    detector = seeing(("cup", best - 0.05, LEFT), ("cup", best, RIGHT), threshold=threshold)
+    detector = scripted_detector(
+        ("cup", best - 0.05, LEFT), ("cup", best, RIGHT), threshold=threshold
+    )
     found = await detector.detect(coffee, "cup", context)
     assert found.boxes.tolist() == [list(RIGHT)] * count
     assert found.best_guess.boxes.tolist() == [list(RIGHT)]
 
 
-async def test_a_threshold_replaces_the_rule(seeing, coffee, context):
-    detector = seeing(("cup", 0.6, LEFT), ("cup", 0.55, RIGHT), threshold=0.5)
+async def test_a_threshold_replaces_the_rule(scripted_detector, coffee, context):
+    detector = scripted_detector(("cup", 0.6, LEFT), ("cup", 0.55, RIGHT), threshold=0.5)
     assert len(await detector.detect(coffee, "cup", context)) == 2
 
 
-async def test_one_box_is_one_vehicle_but_may_be_two_things(seeing, coffee, context):
-    detector = seeing(("car", 0.95, LEFT), ("truck", 0.93, NEARLY_LEFT), ("person", 0.91, LEFT))
+async def test_one_box_is_one_vehicle_but_may_be_two_things(scripted_detector, coffee, context):
+    detector = scripted_detector(
+        ("car", 0.95, LEFT), ("truck", 0.93, NEARLY_LEFT), ("person", 0.91, LEFT)
+    )
     assert (await detector.detect(coffee, "vehicles", context)).labels == ("car",)
     assert (await detector.detect(coffee, "cars and people", context)).labels == ("car", "person")
 
 
-async def test_finding_no_member_of_a_group_is_not_absence(seeing, coffee, context):
-    detector = seeing(("apple", 0.99, LEFT))
+async def test_finding_no_member_of_a_group_is_not_absence(scripted_detector, coffee, context):
+    detector = scripted_detector(("apple", 0.99, LEFT))
     assert (await detector.detect(coffee, "fruit", context)).unchecked == "other kinds of fruit"
     assert len(await detector.detect(coffee, "puppies", context)) == 0
     with pytest.raises(UnknownPhraseError, match="animals"):

@@ -53,9 +53,11 @@ async def test_every_query_matches_transformers(coffee, context):
     assert torch.allclose(boxes, theirs.pred_boxes, atol=1e-3)
 
 
-async def test_images_of_one_size_go_as_a_batch(weights, coffee, context, batches, monkeypatch):
+async def test_images_of_one_size_go_as_a_batch(
+    weights, coffee, context, enable_batching, monkeypatch
+):
     monkeypatch.setattr(detr, "SHORT_SIDE", 300)
-    detector, sizes = detr.DetrDetector(weights), batches()
+    detector, sizes = detr.DetrDetector(weights), enable_batching()
     await detector.detect(coffee.crop((0, 0, 9, 9)), "cup", context)  # loads it
     regions = (0, 0, 500, 400), (100, 0, 600, 400), (0, 0, 600, 390)
     found = await asyncio.gather(

@@ -18,7 +18,7 @@ WORDS = {"red": 1030, "cup": 1031, "coin": 1032, "##s": 1033}
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def model_folder(tmp_path_factory):
     quiet_transformers()
     import torch
     import transformers as library
@@ -54,7 +54,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def answering(folder, weights, monkeypatch):
+def scripted_detector(model_folder, weights, monkeypatch):
     """A detector whose network answers with (box, {token position: probability}) queries."""
     import torch
     from transformers import GroundingDinoForObjectDetection as Network
@@ -73,7 +73,7 @@ def answering(folder, weights, monkeypatch):
 
         asked = []
         monkeypatch.setattr(Network, "forward", forward)
-        return GroundingDino(weights, str(folder)), asked
+        return GroundingDino(weights, str(model_folder)), asked
 
     return make
 
@@ -83,17 +83,23 @@ def answering(folder, weights, monkeypatch):
     [((600, 200), "Red cups"), ((3, 3), "cup"), ((1, 50_000), "cup"), ((900, 2), "cup " * 500)],
     ids=["photo", "tiny", "sliver", "long phrase"],
 )
-async def test_any_image_runs_through_the_network(folder, weights, image_of, context, size, phrase):
+async def test_any_image_runs_through_the_network(
+    model_folder, weights, image_of, context, size, phrase
+):
     image = image_of(PIL.effect_noise(size, 60).convert("RGB"))
-    found = await GroundingDino(weights, str(folder), threshold=0).detect(image, phrase, context)
+    found = await GroundingDino(weights, str(model_folder), threshold=0).detect(
+        image, phrase, context
+    )
     assert len(found) > 0
-    assert (found.image, found.query, found.model) == (image, phrase, str(folder))
+    assert (found.image, found.query, found.model) == (image, phrase, str(model_folder))
     assert (box_areas(found.boxes) > 0).all()
     assert np.triu(iou(found.boxes, found.boxes), 1).max() <= 0.7
 
 
-async def test_boxes_are_thresholded_clipped_labelled_and_single(answering, coffee, context):
-    detector, asked = answering(
+async def test_boxes_are_thresholded_clipped_labelled_and_single(
+    scripted_detector, coffee, context
+):
+    detector, asked = scripted_detector(
         ((0.25, 0.5, 0.1, 0.5), {1: 0.35, 2: 0.8}),
         ((0.251, 0.5, 0.1, 0.5), {2: 0.6}),
         ((1.0, 0.5, 0.5, 0.5), {1: 0.25, 4: 0.41, 5: 0.4, 6: 0.35}),
@@ -106,8 +112,10 @@ async def test_boxes_are_thresholded_clipped_labelled_and_single(answering, coff
     assert (found.labels, found.best_guess) == (("red cup", "coins"), None)
 
 
-async def test_with_none_confident_the_best_is_a_guess(answering, coffee, context):
-    detector, _ = answering(((0.2, 0.5, 0.1, 0.5), {1: 0.1}), ((0.5, 0.5, 0.5, 0.5), {1: 0.2}))
+async def test_with_none_confident_the_best_is_a_guess(scripted_detector, coffee, context):
+    detector, _ = scripted_detector(
+        ((0.2, 0.5, 0.1, 0.5), {1: 0.1}), ((0.5, 0.5, 0.5, 0.5), {1: 0.2})
+    )
     found = await detector.detect(coffee, "coin.", context)
     assert len(found) == 0
     assert found.best_guess.boxes.tolist() == [[150, 100, 450, 300]]
@@ -115,29 +123,31 @@ async def test_with_none_confident_the_best_is_a_guess(answering, coffee, contex
 
 
 @pytest.mark.parametrize("phrase", ["", " . ", "硬币"])
-async def test_a_phrase_without_english_is_unknown(folder, weights, coffee, context, phrase):
+async def test_a_phrase_without_english_is_unknown(model_folder, weights, coffee, context, phrase):
     with pytest.raises(UnknownPhraseError):
-        await GroundingDino(weights, str(folder)).detect(coffee, phrase, context)
+        await GroundingDino(weights, str(model_folder)).detect(coffee, phrase, context)
 
 
-async def test_missing_weights_are_not_made_up(folder, weights, coffee, context, tmp_path):
+async def test_missing_weights_are_not_made_up(model_folder, weights, coffee, context, tmp_path):
     import shutil
 
     from safetensors.torch import load_file, save_file
 
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    tensors = load_file(folder / "model.safetensors")
+    shutil.copytree(model_folder, tmp_path, dirs_exist_ok=True)
+    tensors = load_file(model_folder / "model.safetensors")
     kept = {name: tensor for name, tensor in tensors.items() if "text_projection" not in name}
     save_file(kept, tmp_path / "model.safetensors")
     with pytest.raises(UnavailableError, match="lacks 2 weights"):
         await GroundingDino(weights, str(tmp_path)).detect(coffee, "cup", context)
 
 
-async def test_a_batch_gives_what_single_calls_give(folder, weights, coffee, context, batches):
-    detector, phrases = GroundingDino(weights, str(folder), threshold=0), ("cup", "red coins")
+async def test_a_batch_gives_what_single_calls_give(
+    model_folder, weights, coffee, context, enable_batching
+):
+    detector, phrases = GroundingDino(weights, str(model_folder), threshold=0), ("cup", "red coins")
     sliver = coffee.crop((0, 0, 600, 80))
     alone = [await detector.detect(sliver, phrase, context) for phrase in phrases]
-    sizes = batches()
+    sizes = enable_batching()
     together = await asyncio.gather(*(detector.detect(sliver, p, context) for p in phrases))
     assert sizes == [2]
     for one, other in zip(alone, together, strict=True):

@@ -10,13 +10,13 @@ from openvlharness.media.detections import Detections
 from openvlharness.media.video import ObjectPrompt
 
 
-def boxed(image, boxes):
+def make_detections(image, boxes):
     return Detections(image, "disc", boxes, [1.0] * len(boxes), ("disc",) * len(boxes))
 
 
 async def test_no_boxes_need_no_weights(weights, coffee, context, monkeypatch):
     monkeypatch.setattr(models, "fetch_model", lambda *_: pytest.fail("it fetched weights"))
-    assert (await SamSegmenter(weights).segment(boxed(coffee, []), context)).masks == ()
+    assert (await SamSegmenter(weights).segment(make_detections(coffee, []), context)).masks == ()
 
 
 @pytest.mark.weights
@@ -29,7 +29,7 @@ async def test_masks_follow_the_shapes_after_one_encoding(weights, image_of, con
         ImageDraw.Draw(pixels).ellipse(disc, "firebrick")
     image = image_of(pixels)
 
-    found = await SamSegmenter(weights).segment(boxed(image, discs), context)
+    found = await SamSegmenter(weights).segment(make_detections(image, discs), context)
     assert len(found.masks) == len(discs) > sam.BOX_BATCH_SIZE
     for disc, mask in zip(discs, found.masks, strict=True):
         truth = PIL.new("1", image.size)
@@ -38,7 +38,7 @@ async def test_masks_follow_the_shapes_after_one_encoding(weights, image_of, con
         assert (truth & array).sum() / (truth | array).sum() > 0.9  # the box itself scores 0.79
 
     corners = [(0, 0, 0, 0), (3001, 1501, 3001, 1501), (0, 0, 3001, 1501)]
-    odd = await SamSegmenter(weights).segment(boxed(image, corners), context)
+    odd = await SamSegmenter(weights).segment(make_detections(image, corners), context)
     assert {(mask.width, mask.height) for mask in odd.masks} == {image.size}
     assert len(passes) == 1
 

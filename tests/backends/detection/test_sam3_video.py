@@ -8,8 +8,8 @@ from openvlharness.base.errors import InputError
 from openvlharness.bootstrap.spatial import build_spatial_backends
 from openvlharness.media.video import ObjectPrompt, Video
 from openvlharness.services.worker import build_worker, create_worker_app
-from tests.support.parts import parts_of
-from tests.support.routers import listening
+from tests.support.build_context import make_build_context
+from tests.support.routers import serve_app
 from tests.support.tiny_sam3 import SIDE, save_tiny_sam3
 
 SEEDS = [
@@ -102,7 +102,7 @@ def test_through_a_worker(checkpoint, runtime, video, context):
         tools = {"grounding": {"backend": "sam3_segment"}}
         services = {"tools": {"sam3_segment": entry}}
         return build_spatial_backends(
-            parts_of({"capabilities": {"tools": tools}, "services": services}, runtime)
+            make_build_context({"capabilities": {"tools": tools}, "services": services}, runtime)
         )
 
     def results(spatial):
@@ -119,7 +119,7 @@ def test_through_a_worker(checkpoint, runtime, video, context):
         )
 
     worker = build_worker("sam3", {"model": checkpoint}, runtime)
-    with listening(runtime, create_worker_app(worker)) as url:
+    with serve_app(runtime, create_worker_app(worker)) as url:
         remote = results(wired(server_url=url))
     assert remote == results(wired(model=checkpoint))
     assert remote == results(wired(server_url=url)), "the cache answers for the stopped worker"

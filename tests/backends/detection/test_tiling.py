@@ -16,20 +16,20 @@ from openvlharness.trajectory.events import NoteRecorded, events_of_type
 PHONE = 4000, 3000  # its tiles are 1600 by 1200, and start every 1200 and 900
 
 
-def blank(size):
+def blank_image(size):
     return Image(
         str(size), *size, "blank", render=lambda: pytest.fail("decoded"), cache=PixelCache()
     )
 
 
-def filled(box, size):
+def box_mask(box, size):
     array = np.zeros(size[::-1], bool)
     left, top, right, bottom = (int(edge) for edge in box)
     array[top:bottom, left:right] = True
     return RleMask.from_array(array)
 
 
-class Exact:
+class ExactDetector:
     """Misses whatever is under 12 pixels thick once the image is 800 high."""
 
     def __init__(self, *boxes, labels=None, masks=False, score=0.99, model="exact"):
@@ -42,7 +42,7 @@ class Exact:
         boxes = clip_boxes(self.boxes - [place.left, place.top] * 2, image.size)
         thick = (self.boxes[:, 2:] - self.boxes[:, :2]).min(axis=1) * 800 / min(image.size) >= 12
         rows = np.flatnonzero(thick & (box_areas(boxes) > 0))
-        masks = tuple(filled(boxes[row], image.size) for row in rows) if self.masks else None
+        masks = tuple(box_mask(boxes[row], image.size) for row in rows) if self.masks else None
         labels, scores = [self.labels[row] for row in rows], [self.score] * len(rows)
         return Detections(
             image,
@@ -56,11 +56,11 @@ class Exact:
         )
 
 
-async def tiled(detector, size=PHONE, mode="auto"):
-    return await TiledDetector(detector, mode).detect(blank(size), "things", Context())
+async def detect_tiled(detector, size=PHONE, mode="auto"):
+    return await TiledDetector(detector, mode).detect(blank_image(size), "things", Context())
 
 
-def same(found, detector):
+def has_same_boxes(found, detector):
     return sorted(found.boxes.tolist()) == sorted(detector.boxes.tolist())
 
 
@@ -82,9 +82,9 @@ def row_of(count):
     ],
 )
 async def test_only_large_or_crowded_images_cost_more_passes(size, objects, mode, passes, context):
-    detector = Exact(*row_of(objects))
-    found = await TiledDetector(detector, mode).detect(blank(size), "things", context)
-    assert same(found, detector)
+    detector = ExactDetector(*row_of(objects))
+    found = await TiledDetector(detector, mode).detect(blank_image(size), "things", context)
+    assert has_same_boxes(found, detector)
     assert detector.passes == passes
     notes = [
         (note.kind, note.degraded) for note in events_of_type(context.trajectory, NoteRecorded)
@@ -107,10 +107,10 @@ async def test_only_large_or_crowded_images_cost_more_passes(size, objects, mode
     ],
 )
 async def test_each_object_counts_once(boxes):
-    detector = Exact(*boxes)
-    found = await tiled(detector)
-    assert same(found, detector)
-    assert (found.image, found.query) == (blank(PHONE), "things")
+    detector = ExactDetector(*boxes)
+    found = await detect_tiled(detector)
+    assert has_same_boxes(found, detector)
+    assert (found.image, found.query) == (blank_image(PHONE), "things")
     assert (found.model, found.unchecked, found.masks) == ("exact", "red", None)
 
 
@@ -124,21 +124,21 @@ async def test_each_object_counts_once(boxes):
 )
 async def test_any_layout_of_separate_objects_is_found_exactly(cells):
     boxes = [(305 * x, 299 * y, 305 * x + w, 299 * y + h) for (x, y), (w, h) in cells.items()]
-    detector = Exact(*boxes)
-    assert same(await tiled(detector), detector)
+    detector = ExactDetector(*boxes)
+    assert has_same_boxes(await detect_tiled(detector), detector)
 
 
 async def test_one_kind_of_thing_may_lie_on_another():
-    detector = Exact((500, 500, 560, 560), (505, 505, 540, 540), labels=["bowl", "apple"])
-    assert sorted((await tiled(detector)).labels) == ["apple", "bowl"]
+    detector = ExactDetector((500, 500, 560, 560), (505, 505, 540, 540), labels=["bowl", "apple"])
+    assert sorted((await detect_tiled(detector)).labels) == ["apple", "bowl"]
 
 
 async def test_masks_and_boxes_are_in_the_pixels_of_the_crop_that_was_asked_about(context):
-    crop = blank(PHONE).crop((100, 200, 2000, 1400))
+    crop = blank_image(PHONE).crop((100, 200, 2000, 1400))
     boxes = [(900, 700, 915, 715), (200, 300, 1900, 315), (300, 800, 800, 1300)]
-    found = await TiledDetector(Exact(*boxes, masks=True)).detect(crop, "things", context)
+    found = await TiledDetector(ExactDetector(*boxes, masks=True)).detect(crop, "things", context)
     assert sorted(found.to_original_image().boxes.tolist()) == sorted(map(list, boxes))
-    assert found.masks == tuple(filled(box, crop.size) for box in found.boxes)
+    assert found.masks == tuple(box_mask(box, crop.size) for box in found.boxes)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,10 @@ async def test_masks_and_boxes_are_in_the_pixels_of_the_crop_that_was_asked_abou
     [("facebook/detr-resnet-50", 0.92, 0), ("facebook/detr-resnet-50", 0.96, 1), ("dino", 0.45, 1)],
 )
 async def test_detr_needs_a_higher_score_in_tiles(model, score, count):
-    assert len(await tiled(Exact((100, 100, 130, 130), score=score, model=model))) == count
+    assert (
+        len(await detect_tiled(ExactDetector((100, 100, 130, 130), score=score, model=model)))
+        == count
+    )
 
 
 async def test_best_guesses_of_tiles_are_not_detections():
@@ -155,21 +158,21 @@ async def test_best_guesses_of_tiles_are_not_detections():
             guess = (image, phrase, [100, 100, 130, 130], [0.75], ("thing",))
             return Detections(*guess, best_guess=Detections(*guess))
 
-    found = await tiled(Guessing())
+    found = await detect_tiled(Guessing())
     assert found.boxes.tolist() == found.best_guess.boxes.tolist() == [[100, 100, 130, 130]]
 
 
 async def test_a_group_is_unknown_only_if_no_tile_shows_a_member():
-    class Grouping(Exact):
+    class Grouping(ExactDetector):
         async def detect(self, image, phrase, context):
             if found := await super().detect(image, phrase, context):
                 return found
             raise UnknownPhraseError(phrase, "exact")
 
     detector = Grouping((100, 100, 130, 130))
-    assert same(await tiled(detector), detector)
+    assert has_same_boxes(await detect_tiled(detector), detector)
     with pytest.raises(UnknownPhraseError):
-        await tiled(Grouping())
+        await detect_tiled(Grouping())
 
 
 @settings(deadline=None)

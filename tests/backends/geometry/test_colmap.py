@@ -15,13 +15,13 @@ from PIL import Image as PIL
 from openvlharness.backends.geometry.colmap import ColmapPoseEstimator
 from openvlharness.media.image import PixelCache
 from openvlharness.media.sources import load_video
-from tests.support.workers import pose
+from tests.support.workers import extrinsics_matrix
 
 pytest.importorskip("pycolmap")
 
 
 @pytest.fixture(autouse=True)
-def scratch(tmp_path, monkeypatch, capfd):
+def scratch_folder(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     yield tmp_path
     assert list(tmp_path.iterdir()) == []
@@ -83,7 +83,7 @@ async def test_a_step_straight_ahead(shared_data, image_of, context):
 async def test_a_camera_that_only_turned(examples, image_of, context):
     photo = PIL.open(examples / "astronaut.png").convert("RGB")
     lens = np.array([[400, 0, 256], [0, 400, 256], [0, 0, 1]])
-    back = lens @ pose([0, 0, 0], yaw=-15, pitch=5)[:, :3].T @ np.linalg.inv(lens)
+    back = lens @ extrinsics_matrix([0, 0, 0], yaw=-15, pitch=5)[:, :3].T @ np.linalg.inv(lens)
     terms = (back / back[2, 2]).ravel()[:8].tolist()
     turned = photo.transform(photo.size, PIL.Transform.PERSPECTIVE, terms, PIL.Resampling.BICUBIC)
     [_, second] = (
@@ -149,7 +149,7 @@ asyncio.run(ColmapPoseEstimator().locate(views, Context()))
 
 
 @pytest.mark.parametrize("sign", ["images", "features.db"])
-def test_a_killed_host_leaves_no_images_behind(examples, scratch, sign):
+def test_a_killed_host_leaves_no_images_behind(examples, scratch_folder, sign):
     def wait_until(condition):
         deadline = time.monotonic() + 60
         while not condition():
@@ -157,9 +157,9 @@ def test_a_killed_host_leaves_no_images_behind(examples, scratch, sign):
             time.sleep(0.01)
 
     command = [sys.executable, "-c", HOST, examples / "astronaut.png"]
-    with subprocess.Popen(command, env={**os.environ, "TMPDIR": str(scratch)}) as host:
+    with subprocess.Popen(command, env={**os.environ, "TMPDIR": str(scratch_folder)}) as host:
         try:
-            wait_until(lambda: any(scratch.glob(f"*/{sign}")))
+            wait_until(lambda: any(scratch_folder.glob(f"*/{sign}")))
         finally:
             host.kill()
-    wait_until(lambda: not any(scratch.iterdir()))
+    wait_until(lambda: not any(scratch_folder.iterdir()))

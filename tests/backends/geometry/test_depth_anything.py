@@ -13,7 +13,7 @@ from openvlharness.backends.geometry.depth_anything import DepthAnything
 from openvlharness.backends.geometry.multiview import DepthAnything3
 from openvlharness.base.errors import ConfigError, UnavailableError
 from openvlharness.hub import models
-from tests.support.workers import patches, pose
+from tests.support.workers import extrinsics_matrix, round_to_patches
 
 
 def tiny_v2(folder, kind):
@@ -102,10 +102,14 @@ def da3(tmp_path, weights, monkeypatch):
 
             def inference(self, image, process_res=504, ref_view_strategy="saddle_balanced"):
                 assert all(isinstance(view, PIL.Image) for view in image)
-                sizes = [patches(np.multiply(v.size, process_res / max(v.size))) for v in image]
+                sizes = [
+                    round_to_patches(np.multiply(v.size, process_res / max(v.size))) for v in image
+                ]
                 w, h = np.min(sizes, axis=0)
                 lens = [[process_res, 0, w / 2], [0, process_res, h / 2], [0, 0, 1]]
-                poses = [[*pose([2 * n, 0, 0]), [0, 0, 0, 1]] for n in range(len(image))]
+                poses = [
+                    [*extrinsics_matrix([2 * n, 0, 0]), [0, 0, 0, 1]] for n in range(len(image))
+                ]
                 return SimpleNamespace(
                     depth=np.full((len(image), h, w), 3, np.float32),
                     is_metric=int(metric),
@@ -148,12 +152,14 @@ async def test_da3_says_how_to_install_it(weights, coffee, context):
         await DepthAnything3(weights).estimate(coffee, context)
 
 
-async def test_a_batch_gives_what_single_calls_give(tmp_path, weights, coffee, context, batches):
+async def test_a_batch_gives_what_single_calls_give(
+    tmp_path, weights, coffee, context, enable_batching
+):
     tiny_v2(tmp_path, "metric")
     estimator = DepthAnything(weights, str(tmp_path))
     strips = [coffee.crop((0, top, 600, top + 100)) for top in (0, 200)]
     alone = [await estimator.estimate(strip, context) for strip in strips]
-    sizes = batches()
+    sizes = enable_batching()
     together = await asyncio.gather(*(estimator.estimate(strip, context) for strip in strips))
     assert sizes == [2]
     for one, other in zip(alone, together, strict=True):

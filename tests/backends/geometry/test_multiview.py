@@ -11,8 +11,8 @@ from openvlharness.bootstrap.spatial import RECONSTRUCTION_ENGINES, build_spatia
 from openvlharness.media.scene import pinhole_matrix
 from openvlharness.services.worker import build_worker, create_worker_app
 from tests.support import reconstructors
-from tests.support.parts import parts_of
-from tests.support.routers import listening
+from tests.support.build_context import make_build_context
+from tests.support.routers import serve_app
 
 each_engine = pytest.mark.parametrize(
     "engine", RECONSTRUCTION_ENGINES.values(), ids=RECONSTRUCTION_ENGINES
@@ -21,10 +21,10 @@ each_engine = pytest.mark.parametrize(
 
 @pytest.fixture
 def checkpoint(monkeypatch, tmp_path):
-    return reconstructors.install(monkeypatch, tmp_path)
+    return reconstructors.install_mock_packages(monkeypatch, tmp_path)
 
 
-def ramp(width, height):
+def depth_ramp(width, height):
     """Depth grows to the right and downwards, and the top tenth is sky."""
     rows, columns = np.indices((height, width))
     pixels = np.zeros((height, width, 3), np.uint8)
@@ -35,7 +35,7 @@ def ramp(width, height):
 
 @each_engine
 async def test_views_of_any_shape_come_back_whole(engine, checkpoint, weights, image_of, context):
-    images = [image_of(ramp(*size)) for size in ((640, 480), (180, 320), (900, 300))]
+    images = [image_of(depth_ramp(*size)) for size in ((640, 480), (180, 320), (900, 300))]
     scene = await MultiViewReconstructor(weights, engine, checkpoint, device="cpu").reconstruct(
         images, context
     )
@@ -59,15 +59,15 @@ def test_through_a_worker_with_shrunk_views(
 ):
     monkeypatch.setattr(sending, "MAX_UPLOAD_BYTES", 1)
     images, lens = (
-        [image_of(ramp(1200, 800)), image_of(ramp(120, 80))],
+        [image_of(depth_ramp(1200, 800)), image_of(depth_ramp(120, 80))],
         pinhole_matrix(900, 910, 610, 390),
     )
     worker = build_worker(engine.worker, {"model": checkpoint, "device": "cpu"}, runtime)
     runtime.run(worker.warm_up(context))
-    with listening(runtime, create_worker_app(worker)) as url:
+    with serve_app(runtime, create_worker_app(worker)) as url:
         entry = {"reconstruct": {"server_url": url}}
         client = build_spatial_backends(
-            parts_of({"services": {"tools": entry}}, runtime)
+            make_build_context({"services": {"tools": entry}}, runtime)
         ).reconstructor
         scene = runtime.run(client.reconstruct(images, context, [lens, None]))
     assert (scene.units, scene.metric_scale, scene.first_view.depth().shape) == (
@@ -85,7 +85,7 @@ def test_through_a_worker_with_shrunk_views(
 
 @pytest.mark.parametrize("name", RECONSTRUCTION_ENGINES)
 def test_a_missing_package_is_named_before_any_question(name, runtime):
-    parts = parts_of({"services": {"tools": {"reconstruct": {"engine": name}}}}, runtime)
+    parts = make_build_context({"services": {"tools": {"reconstruct": {"engine": name}}}}, runtime)
     with pytest.raises(
         ConfigError, match=f"ovl serve worker {RECONSTRUCTION_ENGINES[name].worker}"
     ):

@@ -19,14 +19,20 @@ from openvlharness.hub import models
 from openvlharness.media.cameras import CameraPoses
 from openvlharness.media.detections import RleMask
 from openvlharness.services.access import ListenAddress
-from tests.support.http import HANG_UP, Http, closed_port, serving
-from tests.support.images import as_image, halves, squares
-from tests.support.providers import Say, call, text_of, zoom
-from tests.support.routers import encoded, evidence, routing
-from tests.support.scene import FIND, PHOTOS, SEARCHING, SEEING, Scene
+from tests.support.http import HANG_UP, Http, closed_port, serve_http
+from tests.support.images import as_image, draw_red_blue_halves, draw_squares
+from tests.support.providers import ScriptedReply, call_reply, text_of, zoom_reply
+from tests.support.routers import base64_image, serve_router, tool_results_of
+from tests.support.stub_backends import (
+    GROUNDING_CALL,
+    PHOTOS,
+    SEARCH_CALLS,
+    VISION_CALLS,
+    StubBackends,
+)
 
 ALL = list(ToolsSection.model_fields)
-READ, COMPUTE = SEEING[1], call("Python_Coding_Agent_Tool", objective="the areas")
+READ, COMPUTE = VISION_CALLS[1], call_reply("Python_Coding_Agent_Tool", objective="the areas")
 AREAS = "```python\nprint(segment_red_squares['pred_masks'].sum(axis=(1, 2)))\n```"
 
 
@@ -47,20 +53,22 @@ def ask(provider, agent_for):
 
 
 @pytest.fixture
-def ours(runtime):
+def start_our_router(runtime):
     def start(model_url="http://127.0.0.1:1", scene=None, address=None, **server):
         config = {
             "capabilities": {"tools": {key: {} for key in ALL}},
             "services": {"models": {"main": {"name": "m", "base": model_url}}, "server": server},
         }
-        return stack.enter_context(routing(runtime, config, backends(scene or Scene()), address))
+        return stack.enter_context(
+            serve_router(runtime, config, backends(scene or StubBackends()), address)
+        )
 
     with ExitStack() as stack:
         yield start
 
 
 @pytest.fixture
-def published():
+def mock_published_router():
     """A mock router that replies from a script of results and `Http`. The last repeats."""
 
     def start(*script):
@@ -75,24 +83,33 @@ def published():
             envelope = {"ok": True, **named, "result": step, "error": None, "meta": {}}
             return step if isinstance(step, Http) else Http(200, envelope)
 
-        return stack.enter_context(serving(respond)), calls
+        return stack.enter_context(serve_http(respond)), calls
 
     with ExitStack() as stack:
         yield start
 
 
-def test_all_nine_tools_give_what_they_give_in_process(ask, ours, provider, agent_for):
-    in_crop = call("Visual_Grounding_Tool", query="red", image_id="tool_generated_image_1")
-    unknown = call("Visual_Grounding_Tool", query="cats", image_id="input_image_1")
-    steps = [zoom(image_id="input_image_1"), in_crop, unknown, *SEEING, *SEARCHING, COMPUTE]
+def test_all_nine_tools_give_what_they_give_in_process(ask, start_our_router, provider, agent_for):
+    in_crop = call_reply("Visual_Grounding_Tool", query="red", image_id="tool_generated_image_1")
+    unknown = call_reply("Visual_Grounding_Tool", query="cats", image_id="input_image_1")
+    steps = [
+        zoom_reply(image_id="input_image_1"),
+        in_crop,
+        unknown,
+        *VISION_CALLS,
+        *SEARCH_CALLS,
+        COMPUTE,
+    ]
     scripts = ["```python\n1 / 0\n```", AREAS]
     local_model, coder = provider(*steps, *scripts, "<answer>2</answer>"), provider(*scripts)
-    local = agent_for(local_model, tools=ALL, backends=backends(Scene())).ask(PHOTOS, "How many?")
-    routed = ask(ours(coder.url), *steps)
+    local = agent_for(local_model, tools=ALL, backends=backends(StubBackends())).ask(
+        PHOTOS, "How many?"
+    )
+    routed = ask(start_our_router(coder.url), *steps)
 
-    assert evidence(routed) == evidence(local)
-    assert [r.error.code for r in evidence(routed) if r.error] == ["unknown_phrase"]
-    assert evidence(routed)[-1].data["printed_output"].split() == ["[", "5000", "10000]"]
+    assert tool_results_of(routed) == tool_results_of(local)
+    assert [r.error.code for r in tool_results_of(routed) if r.error] == ["unknown_phrase"]
+    assert tool_results_of(routed)[-1].data["printed_output"].split() == ["[", "5000", "10000]"]
     assert routed.degradations == local.degradations != []
     assert [r["messages"] for r in coder.requests] == [
         r["messages"] for r in local_model.requests[-3:-1]
@@ -100,47 +117,58 @@ def test_all_nine_tools_give_what_they_give_in_process(ask, ours, provider, agen
     assert (routed.usage["coder"].calls, routed.usage["coder"].tokens) == (2, 220)
 
 
-def test_a_large_image_is_sent_once_and_tiled_by_the_router(ask, ours):
-    scene = Scene()
-    answer = ask(ours(scene=scene), FIND, photos=[squares((2400, 1600), red=[(9, 9, 50, 50)])])
+def test_a_large_image_is_sent_once_and_tiled_by_the_router(ask, start_our_router):
+    scene = StubBackends()
+    answer = ask(
+        start_our_router(scene=scene),
+        GROUNDING_CALL,
+        photos=[draw_squares((2400, 1600), red=[(9, 9, 50, 50)])],
+    )
     assert [e.body.kind for e in answer.events if e.body.type == "noted"] == ["tiled"]
     assert len(scene.calls) == 5
 
 
-def test_the_agent_needs_no_extra_or_key_of_the_routers(ask, ours, monkeypatch):
-    url = ours()
+def test_the_agent_needs_no_extra_or_key_of_the_routers(ask, start_our_router, monkeypatch):
+    url = start_our_router()
     monkeypatch.setattr(models.importlib.util, "find_spec", lambda name: None)
-    assert [result.error for result in evidence(ask(url, FIND, *SEARCHING))] == [None] * 4
+    assert [
+        result.error for result in tool_results_of(ask(url, GROUNDING_CALL, *SEARCH_CALLS))
+    ] == [None] * 4
 
 
-def test_the_router_requires_its_token(ask, ours, monkeypatch):
-    url = ours(address=ListenAddress(token="sesame-1"))
+def test_the_router_requires_its_token(ask, start_our_router, monkeypatch):
+    url = start_our_router(address=ListenAddress(token="sesame-1"))
     assert "services.client.key" in ask(url, READ).degradations[0].text
     assert ask(url, READ, key="sesame-1").degradations == []
     monkeypatch.setenv("OVL_SERVER_TOKEN", "sesame-1")
     assert ask(url, READ).degradations == []
 
 
-def test_a_full_queue_is_waited_out_unless_retries_are_off(ask, ours):
-    class Slow(Scene):
+def test_a_full_queue_is_waited_out_unless_retries_are_off(ask, start_our_router):
+    class Slow(StubBackends):
         async def read(self, image, context):
             await asyncio.sleep(0.5)
             return await super().read(image, context)
 
-    url, both = ours(scene=Slow(), limits={"ocr": 1}, max_waiting=0), Say(calls=READ.calls * 2)
-    assert [result.text for result in evidence(ask(url, both, retry=1))] == ["ÉTÉ 7"] * 2
+    url, both = (
+        start_our_router(scene=Slow(), limits={"ocr": 1}, max_waiting=0),
+        ScriptedReply(calls=READ.calls * 2),
+    )
+    assert [result.text for result in tool_results_of(ask(url, both, retry=1))] == ["ÉTÉ 7"] * 2
     (note,) = ask(url, both, retry=0).degradations
     assert "too busy" in note.text
 
 
-def test_plain_published_results_are_read_and_only_published_arguments_sent(ask, published):
+def test_plain_published_results_are_read_and_only_published_arguments_sent(
+    ask, mock_published_router
+):
     mask = RleMask.from_array(np.asarray(PHOTOS[0])[..., 1] == 0)
     depth = base64.b64encode(np.full((98, 196), 2.5, "<f4").tobytes()).decode()
     poses = [np.c_[np.eye(3), [x, 0, 0]].tolist() for x in (0, -2)]
-    picture = f"data:image/png;base64,{encoded(halves((60, 40)))}"
+    picture = f"data:image/png;base64,{base64_image(draw_red_blue_halves((60, 40)))}"
     pages = [{"url": "u", "text": None, "evidence": None, "summary": None, "error": "HTTP 403"}]
     visit = {"ok": True, "result": "FETCH FAILED", "error": None, "meta": {"pages": pages}}
-    url, calls = published(
+    url, calls = mock_published_router(
         {"model": "sam3-image", "prompt": "red squares", "pred_boxes": [[100, 100, 700, 400]],
          "pred_scores": [0.8], "pred_masks": [mask.counts], "orig_img_h": 500, "orig_img_w": 1000,
          "num_masks": 1, "rendered_image_b64": ""},
@@ -156,8 +184,8 @@ def test_plain_published_results_are_read_and_only_published_arguments_sent(ask,
         {"generated_code": "1 / 0"},
         {"generated_code": AREAS[10:-4]},
     )  # fmt: skip
-    answer = ask(url, *SEEING, *SEARCHING, COMPUTE)
-    found, text, far, path, search, _, _, code = results = evidence(answer)
+    answer = ask(url, *VISION_CALLS, *SEARCH_CALLS, COMPUTE)
+    found, text, far, path, search, _, _, code = results = tool_results_of(answer)
     assert [result.error for result in results] == [None] * 8
     assert (found.data["masks"], text.text) == ([mask.counts], "STOP")
     assert (far.summary, far.data["size"]) == ("from 2.5 to 2.5 m", [100, 200])
@@ -183,7 +211,7 @@ def test_plain_published_results_are_read_and_only_published_arguments_sent(ask,
     assert "ZeroDivisionError" in text_of({"messages": calls[-1]})
 
 
-def failure(status, code="tool_execution_error"):
+def failure_response(status, code="tool_execution_error"):
     error = {"code": code, "message": "the cause", "detail": {"exception_type": "ValueError"}}
     return Http(status, {"ok": False, "result": None, "error": error, "meta": {}})
 
@@ -191,10 +219,10 @@ def failure(status, code="tool_execution_error"):
 @pytest.mark.parametrize(
     ("reply", "attempts", "said", "outage"),
     [
-        (failure(400), 1, "the cause", False),
-        (failure(500), 1, "the cause", True),
-        (failure(503), 1, "the cause", True),
-        (failure(404, "tool_not_found"), 1, "does not serve OCR_Tool", True),
+        (failure_response(400), 1, "the cause", False),
+        (failure_response(500), 1, "the cause", True),
+        (failure_response(503), 1, "the cause", True),
+        (failure_response(404, "tool_not_found"), 1, "does not serve OCR_Tool", True),
         (Http(503, {"detail": "full"}, {"Retry-After": 0}), 3, "after 3 attempts", True),
         (HANG_UP, 3, "after 3 attempts", True),
         (Http(413, {"detail": "too large"}), 1, "use smaller images", True),
@@ -205,11 +233,11 @@ def failure(status, code="tool_execution_error"):
     ],
 )
 def test_an_error_envelope_is_not_retried_but_transport_errors_are(
-    ask, published, reply, attempts, said, outage
+    ask, mock_published_router, reply, attempts, said, outage
 ):
-    url, calls = published(reply)
+    url, calls = mock_published_router(reply)
     answer = ask(url, READ, retry=2)
-    assert said in evidence(answer)[0].error.message
+    assert said in tool_results_of(answer)[0].error.message
     assert (len(calls), bool(answer.degradations)) == (attempts, outage)
 
 
@@ -218,8 +246,8 @@ def test_a_router_that_is_not_running_shows_on_the_answer(ask):
         assert "nothing is listening" in ask(url, READ).degradations[0].text
 
 
-def test_views_too_large_for_one_call_are_shrunk(ours, runtime, monkeypatch):
-    class Lens(Scene):
+def test_views_too_large_for_one_call_are_shrunk(start_our_router, runtime, monkeypatch):
+    class Lens(StubBackends):
         async def locate(self, images, context):
             self.calls += [image.size for image in images]
             lenses = [[[w, 0, w / 2], [0, w, h / 2], [0, 0, 1]] for w, h in self.calls]
@@ -228,8 +256,11 @@ def test_views_too_large_for_one_call_are_shrunk(ours, runtime, monkeypatch):
             )
 
     monkeypatch.setattr(workers, "MAX_UPLOAD_BYTES", 1)
-    router = RouterClient(runtime.http, HttpEndpoint(ours(scene=(lens := Lens()))))
-    photos = [as_image(halves((2048, 1000))), as_image(halves((300, 200)))]
+    router = RouterClient(runtime.http, HttpEndpoint(start_our_router(scene=(lens := Lens()))))
+    photos = [
+        as_image(draw_red_blue_halves((2048, 1000))),
+        as_image(draw_red_blue_halves((300, 200))),
+    ]
     cameras = runtime.run(
         RemoteBackend(CAMERA_POSE, router, "Camera_Trajectory_Tool").locate(photos, Context())
     )

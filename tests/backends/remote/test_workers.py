@@ -17,8 +17,8 @@ from openvlharness.base.http import HttpClient, HttpEndpoint
 from openvlharness.media.decode import decode_image
 from openvlharness.media.detections import RleMask
 from openvlharness.trajectory.events import NoteRecorded, events_of_type
-from tests.support.http import HANG_UP, Http, closed_port, serving
-from tests.support.workers import depth_worker, form_of, ocr_worker, pose, pose_worker
+from tests.support.http import HANG_UP, Http, closed_port, serve_http
+from tests.support.workers import depth_worker, extrinsics_matrix, form_of, ocr_worker, pose_worker
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ async def http():
 def worker(http):
     with ExitStack() as stack:
         yield lambda respond, **options: WorkerConnection(
-            http, HttpEndpoint(stack.enter_context(serving(respond)), retries=2, **options)
+            http, HttpEndpoint(stack.enter_context(serve_http(respond)), retries=2, **options)
         )
 
 
@@ -107,7 +107,9 @@ async def test_ocr_is_sent_a_png_and_truncation_is_reported(worker, coffee, cont
 async def test_units_follow_the_checkpoint(worker, coffee, context, model, depth, scale):
     flat = worker(depth_worker(np.full((4, 4), 2.0), model))
     assert (await workers.DepthWorkerClient(flat).estimate(coffee, context)).units == depth
-    moving = worker(pose_worker([pose([0, 0, 0]), pose([3, 0, 0])], model))
+    moving = worker(
+        pose_worker([extrinsics_matrix([0, 0, 0]), extrinsics_matrix([3, 0, 0])], model)
+    )
     cameras = await workers.PoseWorkerClient(moving).locate([coffee, coffee], context)
     assert (cameras.units, cameras.views[1].offset[0]) == (scale, 3 if scale == "meters" else 1)
     assert cameras.intrinsics[0, :2, 2] == pytest.approx([coffee.width / 2, coffee.height / 2])
@@ -159,7 +161,7 @@ async def test_get_sends_its_query_and_keeps_its_headers_secret(http):
     def respond(request):
         return Http(body=f"{request.method} {request.path} {request.headers['X-API-KEY']}".encode())
 
-    with serving(respond) as url:
+    with serve_http(respond) as url:
         endpoint = HttpEndpoint(url, headers={"X-API-KEY": "secret-key"})
         echo = await http.get(endpoint, {"q": "a&b", "n": 2}, lambda reply: reply.body.decode())
     assert endpoint.redact(echo) == "GET /?q=a%26b&n=2 <REDACTED>"

@@ -7,8 +7,8 @@ import pytest
 
 from openvlharness import build_agent
 from openvlharness.trajectory.events import ToolReturned, events_of_type
-from tests.support.http import Http, serving
-from tests.support.images import halves
+from tests.support.http import Http, serve_http
+from tests.support.images import draw_red_blue_halves
 from tests.support.web import SERPER_KEY, Serper
 
 TOOLS = {
@@ -26,32 +26,32 @@ def _no_accounts_from_the_shell(monkeypatch):
 
 
 @pytest.fixture
-def serve():
+def start_server():
     """Starts a server from a function, or from a table of paths, and gives its address."""
 
     def start(respond):
         if isinstance(pages := respond, dict):
             return start(lambda received: pages.get(received.path, Http(404)))
-        return stack.enter_context(serving(respond))
+        return stack.enter_context(serve_http(respond))
 
     with ExitStack() as stack:
         yield start
 
 
 @pytest.fixture
-def serper(serve):
+def serper(start_server):
     """Starts a scripted Serper, whose `settings` point a backend at it."""
 
     def start(*script):
         server = Serper(list(script))
-        server.settings = {"base_url": serve(server), "key": SERPER_KEY}
+        server.settings = {"base_url": start_server(server), "key": SERPER_KEY}
         return server
 
     return start
 
 
 @dataclass
-class Run:
+class ToolRun:
     answer: object
     results: list
     main: object
@@ -67,7 +67,7 @@ class Run:
 
 
 @pytest.fixture
-def use(provider, runtime):
+def run_tool_calls(provider, runtime):
     """Has an agent make `calls` on the given backends. With no `replies` nothing is summarised."""
 
     def run(*calls, replies=(), photo=None, profile=None, config=None, **backends):
@@ -89,8 +89,10 @@ def use(provider, runtime):
             "services": {"models": models, "tools": tools},
             **(config or {}),
         }
-        answer = build_agent(whole, runtime=runtime).ask(photo or halves(), "What is this?")
+        answer = build_agent(whole, runtime=runtime).ask(
+            photo or draw_red_blue_halves(), "What is this?"
+        )
         assert answer.text == "done"
-        return Run(answer, events_of_type(answer.events, ToolReturned), main, auxiliary)
+        return ToolRun(answer, events_of_type(answer.events, ToolReturned), main, auxiliary)
 
     return run

@@ -9,8 +9,8 @@ from openvlharness.backends.web import folder as folder_index
 from openvlharness.backends.web.folder import FolderIndex
 from openvlharness.context import Context
 from openvlharness.trajectory.events import NoteRecorded, events_of_type
-from tests.support.files import overwrite_unnoticed
-from tests.support.providers import call, images
+from tests.support.file_changes import overwrite_keeping_stat
+from tests.support.providers import call_reply, request_images
 
 
 class MeanColour:
@@ -25,7 +25,7 @@ class MeanColour:
         return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
 
-def paint(path, colour):
+def write_solid_image(path, colour):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.new("RGB", (40, 30), colour).save(path, "BMP")
 
@@ -40,16 +40,16 @@ def search(tmp_path):
         ranked = await index.rank(Image.new("RGB", (9, 9), colour), context or Context())
         return [path for path, _ in ranked], embedder.embedded - 1
 
-    paint(tmp_path / "pictures/a.bmp", "red")
-    paint(tmp_path / "pictures/deep/b.BMP", "blue")
+    write_solid_image(tmp_path / "pictures/a.bmp", "red")
+    write_solid_image(tmp_path / "pictures/deep/b.BMP", "blue")
     return run
 
 
 async def test_the_index_follows_the_folder(search, tmp_path):
     assert await search("blue") == (["deep/b.BMP", "a.bmp"], 2)
     assert await search("red") == (["a.bmp", "deep/b.BMP"], 0)
-    paint(tmp_path / "pictures/deep/b.BMP", "green")
-    paint(tmp_path / "pictures/c.bmp", "yellow")
+    write_solid_image(tmp_path / "pictures/deep/b.BMP", "green")
+    write_solid_image(tmp_path / "pictures/c.bmp", "yellow")
     (tmp_path / "pictures/a.bmp").unlink()
     assert await search("green") == (["deep/b.BMP", "c.bmp"], 2)
     shutil.rmtree(tmp_path / "pictures")
@@ -61,8 +61,8 @@ async def test_content_decides_what_is_embedded_again(search, tmp_path):
     (tmp_path / "pictures/a.bmp").touch()
     shutil.copy(tmp_path / "pictures/a.bmp", tmp_path / "pictures/copy.bmp")
     assert await search("red") == (["a.bmp", "copy.bmp", "deep/b.BMP"], 0)
-    paint(tmp_path / "green.bmp", "green")
-    overwrite_unnoticed(tmp_path / "pictures/copy.bmp", (tmp_path / "green.bmp").read_bytes())
+    write_solid_image(tmp_path / "green.bmp", "green")
+    overwrite_keeping_stat(tmp_path / "pictures/copy.bmp", (tmp_path / "green.bmp").read_bytes())
     assert await search("green") == (["copy.bmp", "a.bmp", "deep/b.BMP"], 1)
 
 
@@ -78,7 +78,7 @@ async def test_an_index_that_other_accounts_could_read_is_made_private(search, t
 def test_other_weights_in_a_folder_get_an_index_of_their_own(tmp_path, runtime):
     (weights := tmp_path / "model.safetensors").write_bytes(b"first")
     before = Dinov2Embedder(runtime.weights, str(tmp_path)).name
-    overwrite_unnoticed(weights, b"later")
+    overwrite_keeping_stat(weights, b"later")
     assert Dinov2Embedder(runtime.weights, str(tmp_path)).name != before
 
 
@@ -92,7 +92,7 @@ async def test_a_damaged_or_outdated_index_is_rebuilt(search, tmp_path, monkeypa
 
 
 async def test_other_files_are_left_out_and_broken_ones_are_named(search, tmp_path):
-    paint(tmp_path / "pictures/.thumbnails/a.bmp", "red")
+    write_solid_image(tmp_path / "pictures/.thumbnails/a.bmp", "red")
     for name in ("broken.jpg", "._a.bmp", "notes.txt"):
         (tmp_path / "pictures" / name).write_text("not a picture")
     context = Context()
@@ -102,18 +102,18 @@ async def test_other_files_are_left_out_and_broken_ones_are_named(search, tmp_pa
 
 
 @pytest.mark.weights
-def test_a_crop_finds_its_photo(use, examples, tmp_path, monkeypatch):
+def test_a_crop_finds_its_photo(run_tool_calls, examples, tmp_path, monkeypatch):
     from huggingface_hub import constants  # noqa: F401  it must find its cache before that moves
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     folder = shutil.copytree(examples, tmp_path / "guide")
     (folder / "labels.csv").write_text("file,label,age\nchelsea.png,Chelsea the cat,9\nx.png,X\n")
     crop = Image.open(examples / "chelsea.png").crop((100, 60, 325, 210))
-    step = call("Image_Search_Tool", image_id="input_image_1")
-    run = use(step, photo=crop, folder_search={"folder": str(folder)})
+    step = call_reply("Image_Search_Tool", image_id="input_image_1")
+    run = run_tool_calls(step, photo=crop, folder_search={"folder": str(folder)})
     assert "1. Chelsea the cat\n   Similarity: 0." in run.text
     assert "age: 9\n   Image: [tool_generated_image_1]" in run.text
-    assert images(run.main.requests[-1])[1].size == (451, 300)
+    assert request_images(run.main.requests[-1])[1].size == (451, 300)
     assert run.degraded == []
     notes = [note.text for note in events_of_type(run.answer.events, NoteRecorded)]
     assert "Left out 1 row of labels.csv: line 3 names no image in the folder: 'x.png'" in notes

@@ -7,7 +7,7 @@ BIRDS = ["IMG_1.png", "hawks/IMG_1.png", "hawks/IMG_3.png", "owls/IMG_2.png", "o
 
 
 @pytest.fixture
-def labelled(tmp_path):
+def read_labels(tmp_path):
     def read(table, paths=("a.jpg", "b.jpg"), encoding="utf-8", name="labels.csv"):
         (tmp_path / "catalogue").mkdir()
         (tmp_path / "catalogue" / name).write_bytes(table.encode(encoding))
@@ -41,15 +41,15 @@ def test_labels_from_names(tmp_path, path, label):
         ("photo;label;Price\n" + "é.jpg;Bolt, long;007\n" * 2, "utf-8"),
     ],
 )
-def test_labels_from_a_table(labelled, table, encoding):
-    labels = labelled(table, ["parts/é.jpg", "other.jpg"], encoding)
+def test_labels_from_a_table(read_labels, table, encoding):
+    labels = read_labels(table, ["parts/é.jpg", "other.jpg"], encoding)
     assert labels.label_for("parts/é.jpg") == ImageLabel("Bolt, long", ("Price: 007",))
     assert (labels.label_for("other.jpg"), labels.warning) == (ImageLabel("other"), "")
 
 
 @pytest.mark.parametrize("serial", ["17", "B17"])
-def test_a_serial_number_is_no_label(labelled, serial):
-    labels = labelled(f"id,file,species\n{serial},a.jpg,Barn owl\n", name="Labels.CSV")
+def test_a_serial_number_is_no_label(read_labels, serial):
+    labels = read_labels(f"id,file,species\n{serial},a.jpg,Barn owl\n", name="Labels.CSV")
     assert labels.label_for("a.jpg") == ImageLabel("Barn owl", (f"id: {serial}",))
 
 
@@ -63,8 +63,8 @@ def test_a_serial_number_is_no_label(labelled, serial):
         (r"C:\Users\me\Catalogue\IMG_1.png", "IMG_1.png"),
     ],
 )
-def test_a_row_labels_one_image(labelled, spelling, path):
-    labels = labelled(f"file,label\n{spelling},Cup\n", BIRDS)
+def test_a_row_labels_one_image(read_labels, spelling, path):
+    labels = read_labels(f"file,label\n{spelling},Cup\n", BIRDS)
     assert [each for each in BIRDS if labels.label_for(each).name == "Cup"] == [path]
     assert labels.warning == ""
 
@@ -79,8 +79,8 @@ def test_a_row_labels_one_image(labelled, spelling, path):
         ("IMG_2.png,Cup\nowls/IMG_2.png,Cup 2", "'owls/IMG_2.png'; line 4 is not the only row"),
     ],
 )
-def test_an_ambiguous_row_is_skipped_with_a_warning(labelled, rows, expected):
-    labels = labelled(f"Birds\nfile,label\n{rows}\nhawks/IMG_3.png,Kite\n", BIRDS)
+def test_an_ambiguous_row_is_skipped_with_a_warning(read_labels, rows, expected):
+    labels = read_labels(f"Birds\nfile,label\n{rows}\nhawks/IMG_3.png,Kite\n", BIRDS)
     assert expected in labels.warning
     assert [labels.label_for(path).name for path in BIRDS] == [
         "IMG 1",
@@ -103,6 +103,6 @@ def test_an_ambiguous_row_is_skipped_with_a_warning(labelled, rows, expected):
         ("file,label,part\n\na.jpg,Bolt, hex,4711\n", "line 3 has more cells"),
     ],
 )
-def test_a_table_that_cannot_be_read_is_refused(labelled, table, expected):
+def test_a_table_that_cannot_be_read_is_refused(read_labels, table, expected):
     with pytest.raises(ConfigError, match=rf"labels\.csv: {expected}"):
-        labelled(table)
+        read_labels(table)

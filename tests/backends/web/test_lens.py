@@ -12,14 +12,14 @@ from openvlharness.backends.web import serper as serper_module
 from openvlharness.backends.web.publishers import URL_TTL_SECONDS, UploadFolder, upload_name
 from openvlharness.base.errors import ConfigError
 from tests.support.http import Http, closed_port
-from tests.support.images import BLUE, GREEN, RED, file_bytes, halves, near
-from tests.support.providers import call, images, zoom
+from tests.support.images import BLUE, GREEN, RED, draw_red_blue_halves, file_bytes, is_near_colour
+from tests.support.providers import call_reply, request_images, zoom_reply
 
-MATCH = call("Image_Search_Tool", image_id="input_image_1")
+MATCH = call_reply("Image_Search_Tool", image_id="input_image_1")
 
 
 @pytest.fixture(scope="module")
-def host(tmp_path_factory):
+def image_host(tmp_path_factory):
     """Run the image host's documented command in a subprocess."""
     folder = tmp_path_factory.mktemp("host") / "uploads"
     command = ["-m", "openvlharness.services.image_host", "--dir", str(folder), "--port", "0"]
@@ -40,7 +40,7 @@ def _no_waiting(monkeypatch):
     )
 
 
-def get(url, **headers):
+def http_get(url, **headers):
     try:
         with urllib.request.urlopen(urllib.request.Request(url, headers=headers)) as reply:
             return reply.status, reply.headers["Content-Type"], reply.read()
@@ -49,71 +49,89 @@ def get(url, **headers):
             return error.code, None, None
 
 
-def test_a_crop_is_published_searched_for_and_compared(use, serve, serper, host, tmp_path):
-    site = serve({"/p": Http(200, file_bytes(Image.new("RGB", (64, 64), GREEN)))})
+def test_a_crop_is_published_searched_for_and_compared(
+    run_tool_calls, start_server, serper, image_host, tmp_path
+):
+    site = start_server({"/p": Http(200, file_bytes(Image.new("RGB", (64, 64), GREEN)))})
     match = {"title": "Tarn", "link": "https://example.org/t", "thumbnailUrl": f"{site}/p"}
 
     def lens(body):
-        (tmp_path / "fetched.jpg").write_bytes(get(body["url"])[2])
+        (tmp_path / "fetched.jpg").write_bytes(http_get(body["url"])[2])
         return {"organic": [{"title": "No picture"}, match, {**match, "title": "The same page"}]}
 
     server = serper({"organic": []}, lens)
-    settings = {**server.settings, "publisher": host, "allowed_hosts": ["127.0.0.1"]}
-    calls = zoom(700, 100, 900, 900), call("Image_Search_Tool", image_id="tool_generated_image_1")
-    run = use(*calls, replies=[{"kept_indices": [1]}], serper_image_search=settings)
+    settings = {**server.settings, "publisher": image_host, "allowed_hosts": ["127.0.0.1"]}
+    calls = (
+        zoom_reply(700, 100, 900, 900),
+        call_reply("Image_Search_Tool", image_id="tool_generated_image_1"),
+    )
+    run = run_tool_calls(*calls, replies=[{"kept_indices": [1]}], serper_image_search=settings)
     assert run.text.startswith("[Image Search — Visual Matches]\n\n1. Tarn\n")
     assert "Image: [tool_generated_image_2]" in run.text
     assert run.results[-1].data["matches"] == [{"title": "Tarn", "url": "https://example.org/t"}]
-    assert near(Image.open(tmp_path / "fetched.jpg").getpixel((5, 5)), BLUE)
-    query, candidate = images(run.auxiliary.requests[0])
-    assert near(query.getpixel((5, 5)), BLUE)
-    assert near(candidate.getpixel((5, 5)), GREEN)
+    assert is_near_colour(Image.open(tmp_path / "fetched.jpg").getpixel((5, 5)), BLUE)
+    query, candidate = request_images(run.auxiliary.requests[0])
+    assert is_near_colour(query.getpixel((5, 5)), BLUE)
+    assert is_near_colour(candidate.getpixel((5, 5)), GREEN)
 
-    assert use(*calls, replies=["no JSON"], serper_image_search=settings).degraded == ["summarize"]
+    assert run_tool_calls(*calls, replies=["no JSON"], serper_image_search=settings).degraded == [
+        "summarize"
+    ]
     assert len(server.requests) == 2
 
 
-def test_the_published_copy_has_no_location_metadata(use, serper, host, tmp_path):
+def test_the_published_copy_has_no_location_metadata(run_tool_calls, serper, image_host, tmp_path):
     exif = Image.Exif()
     exif[ExifTags.IFD.GPSInfo] = {ExifTags.GPS.GPSLatitudeRef: "N"}
     server = serper({"organic": [{"title": "Tarn"}]})
-    photo = file_bytes(halves(), "JPEG", exif=exif)
-    use(MATCH, photo=photo, serper_image_search={**server.settings, "publisher": host})
-    (tmp_path / "copy").write_bytes(get(server.requests[0][1]["url"])[2])
+    photo = file_bytes(draw_red_blue_halves(), "JPEG", exif=exif)
+    run_tool_calls(
+        MATCH, photo=photo, serper_image_search={**server.settings, "publisher": image_host}
+    )
+    (tmp_path / "copy").write_bytes(http_get(server.requests[0][1]["url"])[2])
     with Image.open(tmp_path / "copy") as copy:
-        assert near(copy.getpixel((5, 5)), RED)
+        assert is_near_colour(copy.getpixel((5, 5)), RED)
         assert not copy.getexif()
 
 
-def test_no_matches_is_distinguished_from_an_unreachable_image(use, serve, serper, host):
+def test_no_matches_is_distinguished_from_an_unreachable_image(
+    run_tool_calls, start_server, serper, image_host
+):
     server = serper({"organic": []})
-    tunnel_s_own_page = serve(lambda _: Http(200, b"<html>Click to continue</html>"))
+    tunnel_s_own_page = start_server(lambda _: Http(200, b"<html>Click to continue</html>"))
     with closed_port() as nowhere:
         for url in (nowhere, tunnel_s_own_page):
-            publisher = {**host, "public_base_url": url}
-            run = use(MATCH, serper_image_search={**server.settings, "publisher": publisher})
+            publisher = {**image_host, "public_base_url": url}
+            run = run_tool_calls(
+                MATCH, serper_image_search={**server.settings, "publisher": publisher}
+            )
             assert "QUERY IMAGE NOT REACHABLE" in run.text
             assert run.degraded == ["image_host"]
-    run = use(MATCH, serper_image_search={**server.settings, "publisher": host})
+    run = run_tool_calls(MATCH, serper_image_search={**server.settings, "publisher": image_host})
     assert "NO VISUAL MATCHES" in run.text
     assert (run.degraded, len(server.requests)) == (["search"], 12)
     server.script[:] = [{"organic": [{"title": "Tarn"}]}]
-    assert "Tarn" in use(MATCH, serper_image_search={**server.settings, "publisher": host}).text
+    assert (
+        "Tarn"
+        in run_tool_calls(
+            MATCH, serper_image_search={**server.settings, "publisher": image_host}
+        ).text
+    )
 
 
-def test_a_failed_upload_shows_on_the_answer(use, serper, host, tmp_path):
+def test_a_failed_upload_shows_on_the_answer(run_tool_calls, serper, image_host, tmp_path):
     (tmp_path / "file").touch()
-    server, publisher = serper({}), {**host, "folder": str(tmp_path / "file")}
-    run = use(MATCH, serper_image_search={**server.settings, "publisher": publisher})
+    server, publisher = serper({}), {**image_host, "folder": str(tmp_path / "file")}
+    run = run_tool_calls(MATCH, serper_image_search={**server.settings, "publisher": publisher})
     assert "INPUT FAILED" in run.text
     assert (run.degraded, server.requests) == (["image_host"], [])
 
 
-def test_the_image_host_serves_only_unexpired_uploads(host):
-    folder, url = UploadFolder(host["folder"]), host["public_base_url"]
+def test_the_image_host_serves_only_unexpired_uploads(image_host):
+    folder, url = UploadFolder(image_host["folder"]), image_host["public_base_url"]
     name = folder.write(b"picture")
-    assert get(f"{url}/health")[0] == 200
-    assert get(f"{url}/{name}", Host="tunnel.example") == (200, "image/jpeg", b"picture")
+    assert http_get(f"{url}/health")[0] == 200
+    assert http_get(f"{url}/{name}", Host="tunnel.example") == (200, "image/jpeg", b"picture")
 
     (folder.path / "notes.jpg").write_bytes(b"private")
     (folder.path / upload_name(b"link")).symlink_to(folder.path / "notes.jpg")
@@ -124,12 +142,12 @@ def test_the_image_host_serves_only_unexpired_uploads(host):
         upload_name(b"absent"),
         f"..%2Fuploads%2F{name}",
     ):
-        assert get(f"{url}/{path}")[0] == 404
+        assert http_get(f"{url}/{path}")[0] == 404
 
     then = time.time() - URL_TTL_SECONDS - 1
     for path in (name, "notes.jpg"):
         os.utime(folder.path / path, (then, then))
-    assert get(f"{url}/{name}")[0] == 404
+    assert http_get(f"{url}/{name}")[0] == 404
     folder.write(b"another")
     assert not (folder.path / name).exists()
     assert (folder.path / "notes.jpg").exists()

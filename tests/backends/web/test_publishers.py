@@ -56,9 +56,9 @@ def s3(monkeypatch, tmp_path):
     server.stop()
 
 
-async def test_an_s3_compatible_store_is_sent_no_checksum(s3, serve):
+async def test_an_s3_compatible_store_is_sent_no_checksum(s3, start_server):
     received = []
-    url = serve(lambda request: received.append(request) or Http(200))
+    url = start_server(lambda request: received.append(request) or Http(200))
     await build_publisher(PublisherSection(endpoint_url=url)).publish(b"first")
     assert received[-1].method == "PUT"
     assert not [name for name in received[-1].headers if "checksum" in name.lower()]
@@ -89,7 +89,7 @@ async def test_publishes_to_s3(s3, monkeypatch):
         )
 
 
-async def test_publishes_to_gcs(serve, monkeypatch, tmp_path):
+async def test_publishes_to_gcs(start_server, monkeypatch, tmp_path):
     pytest.importorskip("google.cloud.storage")
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import padding, rsa
@@ -108,7 +108,7 @@ async def test_publishes_to_gcs(serve, monkeypatch, tmp_path):
         return Http(200, {"items": items} if request.method == "GET" else {})
 
     monkeypatch.setattr(BaseHTTPRequestHandler, "do_DELETE", lambda it: it.do_GET(), raising=False)
-    endpoint, key = serve(storage), rsa.generate_private_key(65537, 2048)
+    endpoint, key = start_server(storage), rsa.generate_private_key(65537, 2048)
     form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
     account = {
         "type": "service_account",

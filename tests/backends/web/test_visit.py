@@ -5,9 +5,9 @@ import pytest
 from openvlharness.backends.web import visit as web_visit
 from openvlharness.backends.web.visit import parse_html, select_passages
 from tests.support.http import Http
-from tests.support.images import file_bytes, halves, pdf
-from tests.support.providers import call, text_of
-from tests.support.web import Wiki, article, served, text_pdf
+from tests.support.images import draw_red_blue_halves, file_bytes, pdf_bytes
+from tests.support.providers import call_reply, text_of
+from tests.support.web import Wiki, article_html, text_pdf, text_response
 
 HERE = {"allowed_hosts": ["127.0.0.1"]}
 FACT = "The bridge was opened in 1931 by the mayor."
@@ -15,17 +15,17 @@ FILLER = [f"Paragraph {n} tells at some length of the weather over the lake." fo
 FOUND = {"rationale": "It is stated.", "evidence": FACT, "summary": "In 1931."}
 
 
-def visit(*urls, goal="when it was opened"):
-    return call("Webpage_Visit_Tool", urls=list(urls), goal=goal)
+def visit_call(*urls, goal="when it was opened"):
+    return call_reply("Webpage_Visit_Tool", urls=list(urls), goal=goal)
 
 
-def test_a_search_result_is_read_by_its_handle(use, serve):
-    wiki, page = Wiki({"Tarn": "A bridge"}), served(article(*FILLER[:9], FACT))
-    site = serve(lambda received: page if received.path == "/wiki/Tarn" else wiki(received))
-    run = use(
-        call("Text_Search_Tool", query="bridge"),
-        visit("webpage_url_9"),
-        visit("[webpage_url_1]"),
+def test_a_search_result_is_read_by_its_handle(run_tool_calls, start_server):
+    wiki, page = Wiki({"Tarn": "A bridge"}), text_response(article_html(*FILLER[:9], FACT))
+    site = start_server(lambda received: page if received.path == "/wiki/Tarn" else wiki(received))
+    run = run_tool_calls(
+        call_reply("Text_Search_Tool", query="bridge"),
+        visit_call("webpage_url_9"),
+        visit_call("[webpage_url_1]"),
         replies=[{"kept_indices": [1]}, FOUND],
         wikipedia={"base_url": site},
         direct_fetch=HERE,
@@ -39,15 +39,19 @@ def test_a_search_result_is_read_by_its_handle(use, serve):
     assert not any(clutter in read for clutter in ("Gift shop", "track()", "rights reserved"))
 
 
-def test_pages_are_fetched_concurrently_and_fail_independently(use, serve):
+def test_pages_are_fetched_concurrently_and_fail_independently(run_tool_calls, start_server):
     together = threading.Barrier(3, timeout=10)
 
     def site(received):
         together.wait()
-        return Http(404) if received.path == "/b" else served(received.path, kind="text/plain")
+        return (
+            Http(404) if received.path == "/b" else text_response(received.path, kind="text/plain")
+        )
 
-    url = serve(site)
-    run = use(visit(f"{url}/a", f"{url}/b", f"{url}/c", f"{url}/a"), direct_fetch=HERE)
+    url = start_server(site)
+    run = run_tool_calls(
+        visit_call(f"{url}/a", f"{url}/b", f"{url}/c", f"{url}/a"), direct_fetch=HERE
+    )
     first, second, third = run.text.split("\n\n=======\n\n")
     assert first.endswith("Evidence:\n/a")
     assert "FETCH FAILED: the server answered HTTP 404" in second
@@ -55,11 +59,11 @@ def test_pages_are_fetched_concurrently_and_fail_independently(use, serve):
     assert run.degraded == []
 
 
-def test_a_replay_cache_miss_fails_only_that_page(use, serve):
-    url = serve({"/a": served(article(FACT))})
-    use(visit(f"{url}/a"), direct_fetch=HERE)
-    run = use(
-        visit(f"{url}/a", f"{url}/b"), config={"cache": {"mode": "replay"}}, direct_fetch=HERE
+def test_a_replay_cache_miss_fails_only_that_page(run_tool_calls, start_server):
+    url = start_server({"/a": text_response(article_html(FACT))})
+    run_tool_calls(visit_call(f"{url}/a"), direct_fetch=HERE)
+    run = run_tool_calls(
+        visit_call(f"{url}/a", f"{url}/b"), config={"cache": {"mode": "replay"}}, direct_fetch=HERE
     )
     first, second = run.text.split("\n\n=======\n\n")
     assert FACT in first
@@ -67,30 +71,36 @@ def test_a_replay_cache_miss_fails_only_that_page(use, serve):
     assert run.degraded == ["fetch"]
 
 
-def test_a_parser_crash_fails_only_that_page(use, serve, monkeypatch):
+def test_a_parser_crash_fails_only_that_page(run_tool_calls, start_server, monkeypatch):
     def overflow(markup):
         raise RecursionError("too deep")
 
     monkeypatch.setattr(web_visit, "parse_html", overflow)
-    url = serve({"/a": served(FACT, kind="text/plain"), "/b": served(article("Deep."))})
-    run = use(visit(f"{url}/a", f"{url}/b"), direct_fetch=HERE)
+    url = start_server(
+        {"/a": text_response(FACT, kind="text/plain"), "/b": text_response(article_html("Deep."))}
+    )
+    run = run_tool_calls(visit_call(f"{url}/a", f"{url}/b"), direct_fetch=HERE)
     assert FACT in run.text
     assert "FETCH FAILED: RecursionError: too deep" in run.text
     assert run.degraded == ["fetch"]
 
 
-def test_nothing_relevant_is_a_result(use, serve):
-    url = serve({"/": served(article(*FILLER[:9]))})
-    run = use(visit(url), replies=[{"evidence": "", "summary": "Weather."}], direct_fetch=HERE)
+def test_nothing_relevant_is_a_result(run_tool_calls, start_server):
+    url = start_server({"/": text_response(article_html(*FILLER[:9]))})
+    run = run_tool_calls(
+        visit_call(url), replies=[{"evidence": "", "summary": "Weather."}], direct_fetch=HERE
+    )
     assert "Nothing on this page bears on the goal." in run.text
     assert "Paragraph" not in run.text
     assert run.degraded == []
 
 
 @pytest.mark.parametrize("reply", ["No JSON here. " * 900, {"summary": "?"}, Http(500)])
-def test_the_fallback_is_bounded_and_finds_the_goal(use, serve, reply):
-    url = serve({"/": served("\n".join([*FILLER, FACT, *FILLER[:50]]), kind="text/plain")})
-    run = use(visit(url), replies=[reply], direct_fetch=HERE)
+def test_the_fallback_is_bounded_and_finds_the_goal(run_tool_calls, start_server, reply):
+    url = start_server(
+        {"/": text_response("\n".join([*FILLER, FACT, *FILLER[:50]]), kind="text/plain")}
+    )
+    run = run_tool_calls(visit_call(url), replies=[reply], direct_fetch=HERE)
     assert FACT in run.text
     assert len(run.text) < 6300
     assert len(text_of(run.auxiliary.requests[0])) < 122_000
@@ -102,37 +112,43 @@ def test_passages_in_a_script_without_spaces():
     assert "一九三一" in select_passages(text, "大桥何时通车", 2000)
 
 
-def test_a_50_megabyte_page_is_truncated(use, serve):
-    huge = article(FACT, *FILLER[:9], f"<script>{'x' * 50 * 2**20}</script>")
-    run = use(visit(serve({"/": served(huge)})), direct_fetch=HERE)
+def test_a_50_megabyte_page_is_truncated(run_tool_calls, start_server):
+    huge = article_html(FACT, *FILLER[:9], f"<script>{'x' * 50 * 2**20}</script>")
+    run = run_tool_calls(visit_call(start_server({"/": text_response(huge)})), direct_fetch=HERE)
     assert FACT in run.text
     assert "Only the first part" in run.text
 
 
-def test_a_page_of_very_many_elements_is_read_in_one_pass(use, serve, monkeypatch):
-    parse_html(article(FACT))  # which imports trafilatura quietly
+def test_a_page_of_very_many_elements_is_read_in_one_pass(
+    run_tool_calls, start_server, monkeypatch
+):
+    parse_html(article_html(FACT))  # which imports trafilatura quietly
     monkeypatch.delattr("trafilatura.extract")
     rows = (
         f'<tr><td>Entry {n}</td><td><a href="/{n}">on</a> <b>file</b></td></tr>'
         for n in range(26_000)
     )
-    page = article(f"<table>{''.join(rows)}</table>", FACT)
-    run = use(visit(serve({"/": served(page)})), direct_fetch=HERE)
+    page = article_html(f"<table>{''.join(rows)}</table>", FACT)
+    run = run_tool_calls(visit_call(start_server({"/": text_response(page)})), direct_fetch=HERE)
     assert "Evidence:\nEntry 0 | on file\nEntry 1 | on file\n" in run.text
     assert run.text.endswith(f"Entry 25999 | on file\n{FACT}")
 
 
-def forward(target):
+def redirect_page(target):
     head = f'<meta http-equiv="Refresh" content="0; URL={target}">'
-    return served(f"<html><head>{head}</head><body>Redirecting...</body></html>")
+    return text_response(f"<html><head>{head}</head><body>Redirecting...</body></html>")
 
 
-def test_meta_redirects_are_followed_within_the_limit_and_the_guard(use, serve):
-    private = serve({"/": served(article(FACT))})
-    pages = {"/a": forward("b"), "/b": served(article(FACT)), "/out": forward(private)}
-    url = serve({**pages, "/c": forward("d"), "/d": forward("c")})
+def test_meta_redirects_are_followed_within_the_limit_and_the_guard(run_tool_calls, start_server):
+    private = start_server({"/": text_response(article_html(FACT))})
+    pages = {
+        "/a": redirect_page("b"),
+        "/b": text_response(article_html(FACT)),
+        "/out": redirect_page(private),
+    }
+    url = start_server({**pages, "/c": redirect_page("d"), "/d": redirect_page("c")})
     only = {"allowed_hosts": [url.removeprefix("http://")]}
-    run = use(visit(f"{url}/a", f"{url}/c", f"{url}/out"), direct_fetch=only)
+    run = run_tool_calls(visit_call(f"{url}/a", f"{url}/c", f"{url}/out"), direct_fetch=only)
     moved, circle, out = run.results[0].data["pages"]
     assert FACT in moved["text"]
     assert "only redirects" in circle["error"]
@@ -164,9 +180,9 @@ RUSSIAN = "Мост через озеро был открыт в 1931 году, 
         ),
     ],
 )
-def test_legacy_encodings(use, serve, text, encoding, kind, head):
-    url = serve({"/": served(article(text * 8, head=head), encoding, kind)})
-    assert text.strip() in use(visit(url), direct_fetch=HERE).text
+def test_legacy_encodings(run_tool_calls, start_server, text, encoding, kind, head):
+    url = start_server({"/": text_response(article_html(text * 8, head=head), encoding, kind)})
+    assert text.strip() in run_tool_calls(visit_call(url), direct_fetch=HERE).text
 
 
 @pytest.mark.parametrize(
@@ -174,60 +190,72 @@ def test_legacy_encodings(use, serve, text, encoding, kind, head):
     [
         Http(200, text_pdf("Contents", FACT), {"Content-Type": "application/pdf"}),
         Http(200, text_pdf(FACT)),
-        served(f"<p>{FACT}</p>"),
-        served(f'<?xml version="1.0" encoding="utf-8"?>{article(FACT)}'),
-        served(article(*FILLER[:99], "This is how a captcha works.", FACT)),
-        served(article(*FILLER[:16], FACT, "This site is protected by reCAPTCHA.")),
-        served(article(FACT, "This site is protected by reCAPTCHA.")),
-        served(article(*FILLER[:9], FACT, "Please enable JavaScript to see the comments.")),
-        served(article(*FILLER[:9], FACT, head='<meta http-equiv="refresh" content="600;url=/x">')),
+        text_response(f"<p>{FACT}</p>"),
+        text_response(f'<?xml version="1.0" encoding="utf-8"?>{article_html(FACT)}'),
+        text_response(article_html(*FILLER[:99], "This is how a captcha works.", FACT)),
+        text_response(article_html(*FILLER[:16], FACT, "This site is protected by reCAPTCHA.")),
+        text_response(article_html(FACT, "This site is protected by reCAPTCHA.")),
+        text_response(
+            article_html(*FILLER[:9], FACT, "Please enable JavaScript to see the comments.")
+        ),
+        text_response(
+            article_html(*FILLER[:9], FACT, head='<meta http-equiv="refresh" content="600;url=/x">')
+        ),
         Http(200, (RUSSIAN + FACT).encode() + b"\xff", {"Content-Type": "text/plain"}),
     ],
 )
-def test_documents_and_odd_pages(use, serve, page):
-    assert FACT in use(visit(serve({"/": page})), direct_fetch=HERE).text
+def test_documents_and_odd_pages(run_tool_calls, start_server, page):
+    assert FACT in run_tool_calls(visit_call(start_server({"/": page})), direct_fetch=HERE).text
 
 
 @pytest.mark.parametrize(
     ("page", "cause"),
     [
-        (served(article("Checking.", title="Just a moment...")), "check for robots"),
-        (served("<html><body><script>app()</script></body></html>"), "no text"),
-        (served(""), "no text"),
-        (served("<noscript>You need to enable JavaScript to run this app.</noscript>"), "no text"),
-        (served("<p>Redirecting...</p>"), "no text"),
-        (served("<p>Loading…</p>"), "no text"),
-        (served("<p>Please complete the CAPTCHA to go on.</p>"), "check for robots"),
+        (text_response(article_html("Checking.", title="Just a moment...")), "check for robots"),
+        (text_response("<html><body><script>app()</script></body></html>"), "no text"),
+        (text_response(""), "no text"),
+        (
+            text_response("<noscript>You need to enable JavaScript to run this app.</noscript>"),
+            "no text",
+        ),
+        (text_response("<p>Redirecting...</p>"), "no text"),
+        (text_response("<p>Loading…</p>"), "no text"),
+        (text_response("<p>Please complete the CAPTCHA to go on.</p>"), "check for robots"),
         (Http(403), "HTTP 403"),
         (Http(429), "HTTP 429"),
-        (Http(200, pdf([halves()])), "a scan"),
+        (Http(200, pdf_bytes([draw_red_blue_halves()])), "a scan"),
         (Http(200, b"%PDF-1.4 and no more"), "damaged"),
-        (Http(200, file_bytes(halves()), {"Content-Type": "image/png"}), "not a page"),
+        (
+            Http(200, file_bytes(draw_red_blue_halves()), {"Content-Type": "image/png"}),
+            "not a page",
+        ),
         (Http(200, b"", {"Content-Length": 50 * 2**20}), "larger than the limit"),
     ],
 )
-def test_a_page_that_cannot_be_read_shows_on_the_answer(use, serve, page, cause):
-    run = use(visit(serve({"/": page})), replies=["unused"], direct_fetch=HERE)
+def test_a_page_that_cannot_be_read_shows_on_the_answer(run_tool_calls, start_server, page, cause):
+    run = run_tool_calls(
+        visit_call(start_server({"/": page})), replies=["unused"], direct_fetch=HERE
+    )
     assert "FETCH FAILED" in run.text
     assert cause in run.results[0].data["pages"][0]["error"]
     assert (run.degraded, run.auxiliary.requests) == (["fetch"], [])
 
 
-def test_loopback_pages_need_allowed_hosts_even_when_cached(use, serve, tmp_path):
+def test_loopback_pages_need_allowed_hosts_even_when_cached(run_tool_calls, start_server, tmp_path):
     (tmp_path / "notes.txt").write_text(FACT)
-    url = serve({"/": served(FACT, kind="text/plain")})
-    assert FACT in use(visit(url), direct_fetch=HERE).text
-    run = use(visit(url, (tmp_path / "notes.txt").as_uri()), direct_fetch={})
+    url = start_server({"/": text_response(FACT, kind="text/plain")})
+    assert FACT in run_tool_calls(visit_call(url), direct_fetch=HERE).text
+    run = run_tool_calls(visit_call(url, (tmp_path / "notes.txt").as_uri()), direct_fetch={})
     assert "not a public address" in run.text
     assert "only http and https" in run.text
     assert FACT not in run.text
 
 
-def test_serper_scrapes_each_page_once(use, serper):
+def test_serper_scrapes_each_page_once(run_tool_calls, serper):
     server = serper({"text": FACT, "metadata": {"og:title": "Tarn", "description": "A bridge."}})
     for goal in ("when", "who"):
-        step = call("Webpage_Visit_Tool", urls="example.org/t", goal=goal)
-        run = use(step, serper_webpage_visit=server.settings)
+        step = call_reply("Webpage_Visit_Tool", urls="example.org/t", goal=goal)
+        run = run_tool_calls(step, serper_webpage_visit=server.settings)
     assert server.requests == [("", {"url": "https://example.org/t"})]
     head = "URL: https://example.org/t\nTitle: Tarn\nGoal: who"
     assert run.text == f"{head}\nEvidence:\n{FACT}\nSummary:\nA bridge."
@@ -242,24 +270,28 @@ def test_serper_scrapes_each_page_once(use, serper):
         (Http(400, {"message": "Not enough credits", "statusCode": 400}), ["serper_account"]),
     ],
 )
-def test_serper_errors_are_reported(use, serper, reply, degraded):
-    run = use(visit("example.org/t"), serper_webpage_visit=serper(reply).settings)
+def test_serper_errors_are_reported(run_tool_calls, serper, reply, degraded):
+    run = run_tool_calls(visit_call("example.org/t"), serper_webpage_visit=serper(reply).settings)
     assert "FETCH FAILED" in run.text
     assert run.degraded == degraded
 
 
-def test_a_404_means_a_missing_page_only_from_a_verified_scraper(use, serper):
+def test_a_404_means_a_missing_page_only_from_a_verified_scraper(run_tool_calls, serper):
     settings = serper({"text": FACT}, Http(404, {"message": "Page not found"})).settings
     wrong = {**settings, "base_url": f"{settings['base_url']}/scrape"}
-    (note,) = use(visit("example.org/t"), serper_webpage_visit=wrong).answer.degradations
+    (note,) = run_tool_calls(
+        visit_call("example.org/t"), serper_webpage_visit=wrong
+    ).answer.degradations
     assert "check serper_webpage_visit's base_url" in note.text
-    run = use(visit("example.org/t"), visit("example.org/gone"), serper_webpage_visit=settings)
+    run = run_tool_calls(
+        visit_call("example.org/t"), visit_call("example.org/gone"), serper_webpage_visit=settings
+    )
     assert "FETCH FAILED" in run.text
     assert run.degraded == []
 
 
-def test_a_scrape_of_50_megabytes_is_cut(use, serper):
+def test_a_scrape_of_50_megabytes_is_cut(run_tool_calls, serper):
     server = serper({"text": FACT + " lake" * 10 * 2**20})
-    run = use(visit("example.org/t"), serper_webpage_visit=server.settings)
+    run = run_tool_calls(visit_call("example.org/t"), serper_webpage_visit=server.settings)
     assert FACT in run.text
     assert len(run.results[0].data["pages"][0]["text"]) <= 120_000

@@ -12,7 +12,7 @@ from PIL import Image
 from openvlharness import InputError
 from openvlharness.benchmarks.benchmark import BenchmarkResources
 from openvlharness.benchmarks.custom.dataset import CustomDataset
-from tests.support.http import Http, serving
+from tests.support.http import Http, serve_http
 from tests.support.images import file_bytes
 
 HEADER = ["id", "question", "answer", "image"]
@@ -30,7 +30,7 @@ def make_image(width):
 
 
 @pytest.fixture
-def read(tmp_path, runtime):
+def read_dataset(tmp_path, runtime):
     (tmp_path / "pics").mkdir()
     for name, width in (("a", 40), ("b", 50)):
         (tmp_path / "pics" / f"{name}.png").write_bytes(make_image(width))
@@ -71,11 +71,11 @@ SAVED = {
 
 
 @pytest.mark.parametrize("name", SAVED)
-async def test_text_files(read, name):
-    assert await read(name, SAVED[name]) == EXPECTED
+async def test_text_files(read_dataset, name):
+    assert await read_dataset(name, SAVED[name]) == EXPECTED
 
 
-async def test_a_workbook_with_a_title_and_real_numbers(read, tmp_path):
+async def test_a_workbook_with_a_title_and_real_numbers(read_dataset, tmp_path):
     book = openpyxl.Workbook()
     for row in [
         ["Survey"],
@@ -87,30 +87,30 @@ async def test_a_workbook_with_a_title_and_real_numbers(read, tmp_path):
     ]:
         book.active.append(row)
     book.save(tmp_path / "book.xlsx")
-    assert await read("book.xlsx") == EXPECTED
+    assert await read_dataset("book.xlsx") == EXPECTED
 
 
-async def test_parquet_with_images_as_the_hub_stores_them(read, tmp_path):
+async def test_parquet_with_images_as_the_hub_stores_them(read_dataset, tmp_path):
     rows = [
         r | {"image": {"bytes": make_image(w), "path": None}}
         for r, w in zip(RECORDS, (40, 50), strict=True)
     ]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "hub.parquet", row_group_size=1)
-    assert await read("hub.parquet") == EXPECTED
+    assert await read_dataset("hub.parquet") == EXPECTED
 
 
-async def test_a_list_of_a_path_base64_and_a_url(read):
-    with serving(lambda _: Http(200, make_image(70))) as url:
+async def test_a_list_of_a_path_base64_and_a_url(read_dataset):
+    with serve_http(lambda _: Http(200, make_image(70))) as url:
         cell = ["pics/a.png", base64.b64encode(make_image(60)).decode(), f"{url}/c.png"]
-        ((*_, widths),) = await read("one.jsonl", json.dumps(RECORDS[0] | {"image": cell}))
+        ((*_, widths),) = await read_dataset("one.jsonl", json.dumps(RECORDS[0] | {"image": cell}))
     assert widths == [40, 60, 70]
 
 
-async def test_an_ambiguous_decimal_mark_is_resolved_by_the_setting(read):
+async def test_an_ambiguous_decimal_mark_is_resolved_by_the_setting(read_dataset):
     content = "question;answer\nHow heavy?;1.234\n"
     with pytest.raises(InputError, match=r"1\.234 on line 2 can be read in two ways"):
-        await read("t.csv", content)
-    assert [row[2] for row in await read("t.csv", decimal="comma")] == ["1234"]
+        await read_dataset("t.csv", content)
+    assert [row[2] for row in await read_dataset("t.csv", decimal="comma")] == ["1234"]
 
 
 @pytest.mark.parametrize(
@@ -137,12 +137,14 @@ async def test_an_ambiguous_decimal_mark_is_resolved_by_the_setting(read):
         ("t.ods", CLEAN, "save the table as"),
     ],
 )
-async def test_a_malformed_file_gets_an_error_that_names_the_cause(read, name, content, cause):
+async def test_a_malformed_file_gets_an_error_that_names_the_cause(
+    read_dataset, name, content, cause
+):
     with pytest.raises(InputError, match=cause):
-        await read(name, content)
+        await read_dataset(name, content)
 
 
-async def test_columns_that_are_not_used_are_named(read, tmp_path, runtime):
+async def test_columns_that_are_not_used_are_named(read_dataset, tmp_path, runtime):
     (path := tmp_path / "t.csv").write_text("question,,image,back\nA?,x,pics/a.png,pics/b.png\n")
     await (data := CustomDataset(path)).rows(BenchmarkResources(runtime))
     assert "Column 2 is not read: it has no header (line 2)." in data.notices

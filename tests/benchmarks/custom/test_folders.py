@@ -8,7 +8,7 @@ from openvlharness.benchmarks.custom.dataset import CustomDataset
 
 
 @pytest.fixture
-def read(tmp_path, runtime):
+def read_dataset(tmp_path, runtime):
     (tmp_path / "scans").mkdir()
 
     async def rows_of():
@@ -23,34 +23,34 @@ def read(tmp_path, runtime):
     return rows_of
 
 
-def save(path, kind="PNG"):
+def save_image(path, kind="PNG"):
     path.parent.mkdir(exist_ok=True)
     Image.new("RGB", (32, 32), "teal").save(path, kind)
 
 
-async def test_media_is_detected_by_content_not_suffix(read, tmp_path):
+async def test_media_is_detected_by_content_not_suffix(read_dataset, tmp_path):
     files = {"a": "PNG", "b.dib": "BMP", "c.j2k": "JPEG2000", "d.pnm": "PPM", "e.bin": "PDF"}
     files |= {"f.jpg_large": "JPEG", "g.2024": "TIFF", "h.download": "WEBP"}
     for name, kind in files.items():
-        save(tmp_path / "scans" / name, kind)
-    save(tmp_path / "scans" / ".old.png")
+        save_image(tmp_path / "scans" / name, kind)
+    save_image(tmp_path / "scans" / ".old.png")
     for name in ("notes.txt", ".DS_Store", "._a"):
         (tmp_path / "scans" / name).write_text("BMW P1 notes")
     (tmp_path / "scans" / "notes.txt").write_text("P1 2 is the plan")
-    ids, notices = await read()
+    ids, notices = await read_dataset()
     assert ids == list(files)
     assert notices == (
         "Skipped 2 items: .old.png (hidden), notes.txt (not a supported image, PDF or video)."
     )
 
 
-async def test_linked_folders_are_read_once(read, tmp_path):
-    save(tmp_path / "scans" / "own" / "1.png")
-    save(tmp_path / "nas" / "2.png")
+async def test_linked_folders_are_read_once(read_dataset, tmp_path):
+    save_image(tmp_path / "scans" / "own" / "1.png")
+    save_image(tmp_path / "nas" / "2.png")
     links = {"scans/a": "scans/own", "scans/b": "nas", "scans/c": "nas", "scans/up": "."}
     for link, target in (links | {"nas/loop": "nas", "scans/gone.png": "nowhere"}).items():
         (tmp_path / link).symlink_to(tmp_path / target)
-    ids, notices = await read()
+    ids, notices = await read_dataset()
     assert ids == ["b/2.png", "own/1.png"]
     assert "Skipped 5 items" in notices
     assert "gone.png (a broken link" in notices

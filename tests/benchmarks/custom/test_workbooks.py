@@ -17,12 +17,12 @@ from openvlharness.benchmarks.custom.dataset import CustomDataset
 HEADER = ["question", "answer", "image"]
 
 
-def png(width):
+def png_bytes(width):
     Image.new("RGB", (width, 10), "teal").save(data := io.BytesIO(), "PNG")
     return data
 
 
-def workbook(**sheets):
+def make_workbook(**sheets):
     book = openpyxl.Workbook()
     book.remove(book.active)
     for title, rows in sheets.items():
@@ -32,17 +32,17 @@ def workbook(**sheets):
     return book
 
 
-def between(first, last, column=2):
+def cell_anchor(first, last, column=2):
     """An anchor as Excel writes it, from within one row to within another, counted from 1."""
     corners = (AnchorMarker(column, 9000, row - 1, 90_000) for row in (first, last))
     return TwoCellAnchor("oneCell", *corners)
 
 
 @pytest.fixture
-def read(tmp_path, runtime):
+def read_dataset(tmp_path, runtime):
     """Gives each row's question, answer and images' widths, and the notices."""
     for width in (20, 30):
-        (tmp_path / f"{width}.png").write_bytes(png(width).getvalue())
+        (tmp_path / f"{width}.png").write_bytes(png_bytes(width).getvalue())
 
     async def rows_of(book, replace=(b"", b""), **options):
         book.save(saved := io.BytesIO())
@@ -62,8 +62,8 @@ def read(tmp_path, runtime):
     return rows_of
 
 
-async def test_sheets_with_the_tables_columns_are_joined_and_the_rest_named(read):
-    book = workbook(
+async def test_sheets_with_the_tables_columns_are_joined_and_the_rest_named(read_dataset):
+    book = make_workbook(
         About=[["question", "what is asked"], ["answer", "the right one"]],
         North=[HEADER, ["Bays?", 4, "20.png"]],
         South=[["Depot"], ["Image", "Question", "Answer", "by"], ["30.png", "Vans?", 2, "Jo"]],
@@ -71,20 +71,20 @@ async def test_sheets_with_the_tables_columns_are_joined_and_the_rest_named(read
         Empty=[],
     )
     book["Old"].sheet_state = "hidden"
-    rows, notices = await read(book)
+    rows, notices = await read_dataset(book)
     assert rows == [("Bays?", "4", [20]), ("Vans?", "2", [30])]
     assert "one table: the sheets 'North', 'South'" in notices
     assert "other columns are not read: 'About'." in notices
     assert "Hidden sheets are not read: 'Old'" in notices
 
 
-async def test_a_merged_cell_belongs_to_each_of_its_rows(read):
+async def test_a_merged_cell_belongs_to_each_of_its_rows(read_dataset):
     rows = [["Dock"], ["Bays?", 4, "20.png"], ["Vans?"], ["Doors?", 1], ["Cats?", 0, "30.png", "?"]]
-    book = workbook(A=[HEADER, *rows])
+    book = make_workbook(A=[HEADER, *rows])
     for cells in ("A2:C2", "C3:C5", "B3:B4"):
         book["A"].merge_cells(cells)
     book["A"].row_dimensions[5].hidden = True
-    rows, notices = await read(book)
+    rows, notices = await read_dataset(book)
     assert rows == [
         ("Bays?", "4", [20]),
         ("Vans?", "4", [20]),
@@ -96,20 +96,20 @@ async def test_a_merged_cell_belongs_to_each_of_its_rows(read):
     assert "under no header are not read: 1 row (row 6)" in notices
 
 
-async def test_pasted_images_go_to_their_rows(read):
-    book = workbook(
+async def test_pasted_images_go_to_their_rows(read_dataset):
+    book = make_workbook(
         A=[["Logo"], HEADER, ["A?", 1], ["B?", 2], ["C?", 3], ["D?", 4, "20.png"], ["E?", 5, "[]"]]
     )
     book["A"].merge_cells("C4:C5")
     for width, anchor in (
         (9, "A1"),
         (41, "C3"),
-        (42, between(3, 3)),
-        (43, between(4, 5)),
+        (42, cell_anchor(3, 3)),
+        (43, cell_anchor(4, 5)),
         (44, "C6"),
     ):
-        book["A"].add_image(Pasted(png(width)), anchor)
-    rows, notices = await read(book)
+        book["A"].add_image(Pasted(png_bytes(width)), anchor)
+    rows, notices = await read_dataset(book)
     assert [sorted(widths) for *_, widths in rows] == [[41, 42], [43], [43], [20], []]
     assert "above the table are not sent" in notices
     assert "not sent where the row names a file: 1 row (row 6)" in notices
@@ -117,37 +117,39 @@ async def test_pasted_images_go_to_their_rows(read):
 
 
 @pytest.mark.parametrize("blank", [None, " "])
-async def test_a_row_without_an_image_is_rejected_if_others_have_one(read, blank):
+async def test_a_row_without_an_image_is_rejected_if_others_have_one(read_dataset, blank):
     with pytest.raises(InputError, match=r"no image or video is given in 1 row \(row 3\)"):
-        await read(workbook(A=[HEADER, ["A?", 1, "20.png"], ["B?", 2, blank]]))
+        await read_dataset(make_workbook(A=[HEADER, ["A?", 1, "20.png"], ["B?", 2, blank]]))
 
 
-async def test_a_time_has_seconds_only_if_its_cell_shows_them(read):
-    book = workbook(A=[HEADER[:2], *[["When?", datetime.time(10, 30)]] * 2])
+async def test_a_time_has_seconds_only_if_its_cell_shows_them(read_dataset):
+    book = make_workbook(A=[HEADER[:2], *[["When?", datetime.time(10, 30)]] * 2])
     book["A"]["B2"].number_format = "hh:mm"
-    assert [answer for _, answer, _ in (await read(book))[0]] == ["10:30", "10:30:00"]
+    assert [answer for _, answer, _ in (await read_dataset(book))[0]] == ["10:30", "10:30:00"]
 
 
-async def test_a_row_may_be_nothing_but_a_pasted_image(read):
-    book = workbook(A=[["image"]])
-    book["A"].add_image(Pasted(png(41)), "A3")
-    assert (await read(book, question="What?"))[0] == [("What?", "", [41])]
+async def test_a_row_may_be_nothing_but_a_pasted_image(read_dataset):
+    book = make_workbook(A=[["image"]])
+    book["A"].add_image(Pasted(png_bytes(41)), "A3")
+    assert (await read_dataset(book, question="What?"))[0] == [("What?", "", [41])]
 
 
 @pytest.mark.parametrize(
     ("anchor", "replace", "cause"),
     [
-        (between(2, 3), (b"", b""), "image on row 2 does not lie within one cell"),
-        (between(1, 2), (b"", b""), "image on row 1 does not lie within one cell"),
+        (cell_anchor(2, 3), (b"", b""), "image on row 2 does not lie within one cell"),
+        (cell_anchor(1, 2), (b"", b""), "image on row 1 does not lie within one cell"),
         ("E3", (b"", b""), "image on row 3 does not lie within one cell"),
         ("C2", (b"</blipFill>", b'<srcRect l="500"/></blipFill>'), "cropped or turned"),
     ],
 )
-async def test_an_image_that_is_misplaced_or_edited_is_rejected(read, anchor, replace, cause):
-    book = workbook(A=[HEADER, ["A?", 1], ["B?", 2]])
-    book["A"].add_image(Pasted(png(41)), anchor)
+async def test_an_image_that_is_misplaced_or_edited_is_rejected(
+    read_dataset, anchor, replace, cause
+):
+    book = make_workbook(A=[HEADER, ["A?", 1], ["B?", 2]])
+    book["A"].add_image(Pasted(png_bytes(41)), anchor)
     with pytest.raises(InputError, match=cause):
-        await read(book, replace)
+        await read_dataset(book, replace)
 
 
 @pytest.mark.parametrize(
@@ -166,16 +168,16 @@ async def test_an_image_that_is_misplaced_or_edited_is_rejected(read, anchor, re
         (["A?", 1], (b"", b""), "'image' column is empty"),
     ],
 )
-async def test_a_cell_without_a_stored_value_is_rejected(read, row, replace, cause):
+async def test_a_cell_without_a_stored_value_is_rejected(read_dataset, row, replace, cause):
     with pytest.raises(InputError, match=cause):
-        await read(workbook(A=[HEADER, row]), replace)
+        await read_dataset(make_workbook(A=[HEADER, row]), replace)
 
 
-async def test_calculated_formulas_dates_and_large_counts_are_read(read):
+async def test_calculated_formulas_dates_and_large_counts_are_read(read_dataset):
     rows = [
         ["A?", "=2*3"],
         ["When?", datetime.date(2024, 3, 15)],
         ["What are sales to date?", 45366],
     ]
-    seen, _ = await read(workbook(A=[HEADER[:2], *rows]), (b"<v></v>", b"<v>6</v>"))
+    seen, _ = await read_dataset(make_workbook(A=[HEADER[:2], *rows]), (b"<v></v>", b"<v>6</v>"))
     assert [answer for _, answer, _ in seen] == ["6", "2024-03-15", "45366"]

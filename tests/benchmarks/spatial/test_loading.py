@@ -10,9 +10,16 @@ from openvlharness.config.schema import RowSelection
 from openvlharness.evaluation.spec import select_rows
 from openvlharness.media.image import Image
 from openvlharness.media.video import Video
-from tests.support import spatial_sets
-from tests.support.hub import zipped
-from tests.support.spatial_sets import VECTORS, jsonl, layout, parquet, picture, vector
+from tests.support import spatial_datasets
+from tests.support.hub import zip_bytes
+from tests.support.spatial_datasets import (
+    VECTORS,
+    jsonl_text,
+    parquet_bytes,
+    picture_bytes,
+    published_layout,
+    read_vector_rows,
+)
 
 # The first row's id, and its numbers of images and videos.
 FIRST = {
@@ -42,9 +49,9 @@ CATALOGUE = benchmarks()
 
 
 @pytest.fixture
-def load(hub, resources):
+def load_rows(hub, resources):
     async def rows_of(name, **changed):
-        repo, files = layout(name)
+        repo, files = published_layout(name)
         hub.page = 1000
         hub.add(
             repo, {k: v for k, v in (files | changed.get("files", {})).items() if v is not None}
@@ -56,15 +63,15 @@ def load(hub, resources):
 
 
 @pytest.fixture
-def ask(load, resources):
+def ask(load_rows, resources):
     async def question(name, position=0, **changed):
-        benchmark, rows = await load(name, **changed)
+        benchmark, rows = await load_rows(name, **changed)
         return await benchmark.question(rows[position], resources)
 
     return question
 
 
-def fetched(hub):
+def fetched_paths(hub):
     return {path.split("/", 6)[6] for _, path in hub.asked if "/resolve/" in path}
 
 
@@ -74,10 +81,14 @@ def test_all_21_benchmarks_have_fixtures():
 
 
 @pytest.mark.parametrize("name", FIRST)
-async def test_the_published_files_load_and_score_as_the_test_vector(name, load, resources):
-    benchmark, rows = await load(name)
+async def test_the_published_files_load_and_score_as_the_test_vector(name, load_rows, resources):
+    benchmark, rows = await load_rows(name)
     questions = {row.id: await benchmark.question(row, resources) for row in rows}
-    assert len(questions) == len(rows) == len(vector(name)) * (4 if name == "dsibench" else 1)
+    assert (
+        len(questions)
+        == len(rows)
+        == len(read_vector_rows(name)) * (4 if name == "dsibench" else 1)
+    )
     first, pictures, videos = FIRST[name]
     kinds = [type(part) for part in questions[first].parts]
     assert (kinds.count(Image), kinds.count(Video)) == (pictures, videos)
@@ -85,7 +96,7 @@ async def test_the_published_files_load_and_score_as_the_test_vector(name, load,
     assert all(benchmark.labels(row) and benchmark.gold(row) for row in rows)
     json.dumps([row.cells for row in rows])
 
-    given = vector(name) * 4
+    given = read_vector_rows(name) * 4
     if name == "blink":  # it is read folder by folder
         given = [next(each for each in given if each["idx"] == row.id) for row in rows]
     graded = [
@@ -122,14 +133,14 @@ async def test_listed_frames_are_timed_and_reference_images_are_named(ask, hub):
     question = await ask("mmsivideo")
     assert "Is [reference image #1] left of [reference image #2]?" in question.text
     assert [frame.origin.seconds for frame in question.parts[1].frames] == [0, 0.5]
-    assert "videos.zip" not in fetched(hub)
+    assert "videos.zip" not in fetched_paths(hub)
 
 
 async def test_erqas_images_stand_at_their_offsets(ask):
-    row = vector("erqa_spatial")[0] | {"question": "Is  left of ? A. Yes. B. No."}
-    row |= {"images": [picture(64), picture(80)], "visual_indices": [3, 12]}
+    row = read_vector_rows("erqa_spatial")[0] | {"question": "Is  left of ? A. Yes. B. No."}
+    row |= {"images": [picture_bytes(64), picture_bytes(80)], "visual_indices": [3, 12]}
     parts = (
-        await ask("erqa_spatial", files={"data/test-00000-of-00001.parquet": parquet([row])})
+        await ask("erqa_spatial", files={"data/test-00000-of-00001.parquet": parquet_bytes([row])})
     ).parts
     assert [getattr(part, "width", part) for part in parts[:4]] == ["Is ", 64, " left of ", 80]
 
@@ -144,7 +155,7 @@ async def test_erqas_images_stand_at_their_offsets(ask):
 )
 async def test_only_what_a_row_needs_is_downloaded_and_only_once(ask, hub, name, needed):
     await ask(name)
-    assert fetched(hub) == needed
+    assert fetched_paths(hub) == needed
     hub.asked.clear()
     await ask(name)
     assert hub.asked == []
@@ -154,7 +165,7 @@ async def test_only_what_a_row_needs_is_downloaded_and_only_once(ask, hub, name,
 async def test_a_copy_of_the_repository_needs_no_hub(name, resources, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     benchmark = CATALOGUE[name].with_settings({})
-    for path, data in layout(name)[1].items():
+    for path, data in published_layout(name)[1].items():
         (file := resources.folder / benchmark.entry.folder / path).parent.mkdir(
             parents=True, exist_ok=True
         )
@@ -171,9 +182,11 @@ async def test_with_no_copy_and_no_hub_the_error_says_where_to_put_one(resources
         await CATALOGUE["vsibench"].rows(resources)
 
 
-async def test_a_row_with_a_missing_image_is_kept_and_fails_alone(load, resources):
-    first = vector("viewspatial")[0]["image_path"][0].partition("/")[2]
-    benchmark, rows = await load("viewspatial", files={"val2017.zip": zipped({first: picture()})})
+async def test_a_row_with_a_missing_image_is_kept_and_fails_alone(load_rows, resources):
+    first = read_vector_rows("viewspatial")[0]["image_path"][0].partition("/")[2]
+    benchmark, rows = await load_rows(
+        "viewspatial", files={"val2017.zip": zip_bytes({first: picture_bytes()})}
+    )
     assert len(rows) == 10
     with pytest.raises(MediaError, match=r"has no val2017/000000000163\.jpg; put it in"):
         await benchmark.question(rows[-1], resources)
@@ -185,31 +198,35 @@ async def test_a_row_with_a_missing_image_is_kept_and_fails_alone(load, resource
     [("../../secret.mp4", "leads out of"), ("/secret.mp4", "leads out of"), (None, "no image")],
 )
 async def test_a_row_cannot_name_a_file_outside_or_none(ask, tmp_path, path, complaint):
-    (tmp_path / "secret.mp4").write_bytes(spatial_sets.clip())
-    rows = [vector("vstibench")[0] | {"video_path": path}]
+    (tmp_path / "secret.mp4").write_bytes(spatial_datasets.clip_bytes())
+    rows = [read_vector_rows("vstibench")[0] | {"video_path": path}]
     with pytest.raises(InputError, match=complaint):
         await ask("vstibench", files={"test.json": json.dumps(rows)})
 
 
-async def test_a_fallback_table_and_a_missing_part_get_notices(load):
-    tiny = zipped({"data/raw/MindCube_tinybench.jsonl": jsonl(vector("mindcube")[:2])})
-    benchmark, rows = await load("mindcube", files={"data.zip": tiny})
+async def test_a_fallback_table_and_a_missing_part_get_notices(load_rows):
+    tiny = zip_bytes(
+        {"data/raw/MindCube_tinybench.jsonl": jsonl_text(read_vector_rows("mindcube")[:2])}
+    )
+    benchmark, rows = await load_rows("mindcube", files={"data.zip": tiny})
     assert len(rows) == 2
     assert "MindCube_tinybench.jsonl is read" in benchmark.notices[0]
-    benchmark, rows = await load("spbench", files={"SPBench-MV.parquet": None})
+    benchmark, rows = await load_rows("spbench", files={"SPBench-MV.parquet": None})
     assert len(rows) == 6
     assert "lacks MV" in benchmark.notices[0]
 
 
-async def test_ids_are_distinct_and_a_wrong_table_is_named(load):
-    _, rows = await load("vsibench", files={"test.jsonl": jsonl(vector("vsibench")[:1] * 2)})
+async def test_ids_are_distinct_and_a_wrong_table_is_named(load_rows):
+    _, rows = await load_rows(
+        "vsibench", files={"test.jsonl": jsonl_text(read_vector_rows("vsibench")[:1] * 2)}
+    )
     assert [row.id for row in rows] == ["100", "100~2"]
     with pytest.raises(InputError, match=r"test\.json: it lacks 1 column, 'ground_truth'"):
-        await load("vstibench", files={"test.json": '[{"question": "?"}]'})
+        await load_rows("vstibench", files={"test.json": '[{"question": "?"}]'})
 
 
-async def test_sampling_matches_spatialclaw_across_parts(load):
-    benchmark, rows = await load("dsibench")
+async def test_sampling_matches_spatialclaw_across_parts(load_rows):
+    benchmark, rows = await load_rows("dsibench")
     ids = [
         f"{aug}__row_{n:06}"
         for aug in ("std", "reverse", "hflip", "reverse_hflip")
@@ -222,9 +239,12 @@ async def test_sampling_matches_spatialclaw_across_parts(load):
     assert {row.id for row in chosen} == set(ids[:7])
 
 
-async def test_groups_are_sampled_and_filtered_whole(load):
-    table = [row | {"level": "3" if n == 3 else None} for n, row in enumerate(vector("videommev2"))]
-    benchmark, rows = await load("videommev2", files={"test.parquet": parquet(table)})
+async def test_groups_are_sampled_and_filtered_whole(load_rows):
+    table = [
+        row | {"level": "3" if n == 3 else None}
+        for n, row in enumerate(read_vector_rows("videommev2"))
+    ]
+    benchmark, rows = await load_rows("videommev2", files={"test.parquet": parquet_bytes(table)})
     assert [row.id for row in select_rows(benchmark, rows, RowSelection(category="3"))] == [
         f"101-{n}" for n in (1, 2, 3, 4)
     ]

@@ -12,7 +12,7 @@ from openvlharness.benchmarks.spatial.catalogue import benchmarks
 from openvlharness.benchmarks.spatial.dataset import options_from_columns, options_from_text
 from openvlharness.benchmarks.spatial.scorers import video_group_score
 from openvlharness.cli.main import run
-from tests.support.spatial_sets import delimited, jsonl, vector
+from tests.support.spatial_datasets import delimited_text, jsonl_text, read_vector_rows
 
 CATALOGUE = benchmarks()
 OPTIONS = dict(zip("ABCDEFGHI", "Left. right front back up down in out near".split(), strict=True))
@@ -20,10 +20,10 @@ STILL = "move_right:0,move_up:0,move_forward:0,rotate_down:10,rotate_left:30"
 
 
 @pytest.fixture
-def scored(tmp_path, capsys):
+def score_replies(tmp_path, capsys):
     def score(name, rows, *flags, suffix="jsonl"):
         path = tmp_path / f"rows.{suffix}"
-        path.write_text((jsonl if suffix == "jsonl" else delimited)(rows), "utf-8")
+        path.write_text((jsonl_text if suffix == "jsonl" else delimited_text)(rows), "utf-8")
         assert run(["score", name, str(path), "--json", *flags]) == 0
         return json.loads(capsys.readouterr().out)
 
@@ -141,7 +141,7 @@ def test_only_labels_are_taken_off_listed_options():
 )
 async def test_row_scores(name, position, cells, reply, score):
     benchmark = CATALOGUE[name]
-    row = benchmark.normalize_row(Row("", vector(name)[position] | cells), 0)
+    row = benchmark.normalize_row(Row("", read_vector_rows(name)[position] | cells), 0)
     assert (await benchmark.scorer.grade(row, Attempt(reply), None)).score == pytest.approx(score)
 
 
@@ -153,11 +153,11 @@ async def test_row_scores(name, position, cells, reply, score):
         ("vsibench", 0, "about 7"),
     ],
 )
-def test_a_strict_benchmark_also_reports_the_lenient_score(scored, name, position, reply):
-    rows = [vector(name)[position] | {"prediction": reply}]
-    official = scored(name, rows)
+def test_a_strict_benchmark_also_reports_the_lenient_score(score_replies, name, position, reply):
+    rows = [read_vector_rows(name)[position] | {"prediction": reply}]
+    official = score_replies(name, rows)
     assert (official["score"], official["metrics"]["read leniently"]) == (0, 100)
-    assert scored(name, rows, "--set", "strict=false")["score"] == 100
+    assert score_replies(name, rows, "--set", "strict=false")["score"] == 100
 
 
 @pytest.mark.parametrize(
@@ -175,19 +175,19 @@ def test_video_group_scores(answers, kind, structure, score):
     assert video_group_score([mark == "1" for mark in answers], kind, structure) == score
 
 
-def test_groups_survive_shuffling_and_an_incomplete_one_is_left_out(scored):
-    rows = vector("videommev2")
-    whole, first_three = scored("videommev2", rows), scored("videommev2", rows[:12])
-    assert scored("videommev2", random.Random(0).sample(rows, 16))["score"] == pytest.approx(
+def test_groups_survive_shuffling_and_an_incomplete_one_is_left_out(score_replies):
+    rows = read_vector_rows("videommev2")
+    whole, first_three = score_replies("videommev2", rows), score_replies("videommev2", rows[:12])
+    assert score_replies("videommev2", random.Random(0).sample(rows, 16))["score"] == pytest.approx(
         whole["score"]
     )
-    cut = scored("videommev2", rows[:14])
+    cut = score_replies("videommev2", rows[:14])
     assert (cut["score"], cut["metrics"]["incomplete groups"]) == (first_three["score"], 1)
 
 
 def test_the_row_mean_is_reported_beside_the_headline(tmp_path, capsys):
-    rows = vector("vsibench")
-    (tmp_path / "rows.jsonl").write_text(jsonl(rows))
+    rows = read_vector_rows("vsibench")
+    (tmp_path / "rows.jsonl").write_text(jsonl_text(rows))
     assert run(["score", "vsibench", str(tmp_path / "rows.jsonl")]) == 0
     text, mean = capsys.readouterr().out, 10 * sum(row["expected_score"] for row in rows)
     assert "63.57 on 10 rows" in text
@@ -197,15 +197,17 @@ def test_the_row_mean_is_reported_beside_the_headline(tmp_path, capsys):
 @pytest.mark.parametrize(
     "name", ["paibench", "spatialtree", "cvbench", "perceptioncomp", "vstibench"]
 )
-def test_a_spreadsheet_scores_the_same(scored, name):
-    assert scored(name, vector(name), suffix="csv") == scored(name, vector(name))
+def test_a_spreadsheet_scores_the_same(score_replies, name):
+    assert score_replies(name, read_vector_rows(name), suffix="csv") == score_replies(
+        name, read_vector_rows(name)
+    )
 
 
 FORMS = [
     (form, form.parse_gold(benchmark.gold(row)))
     for name in ("sparbench", "omni3d", "spatialtree", "cvbench", "osibench")
     for benchmark in [CATALOGUE[name]]
-    for row in (benchmark.normalize_row(Row("", cells), 0) for cells in vector(name))
+    for row in (benchmark.normalize_row(Row("", cells), 0) for cells in read_vector_rows(name))
     for form in [benchmark.scorer.answer_type(row)]
 ]
 PIECES = [

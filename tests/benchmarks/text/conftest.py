@@ -8,45 +8,49 @@ from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.text.catalogue import benchmarks
 from openvlharness.context import Context
 from tests.support import text_tasks
-from tests.support.text_tasks import no_task_variables, tiny  # noqa: F401
+from tests.support.text_tasks import no_task_variables, tiny_datasets  # noqa: F401
 
 
 @pytest.fixture
-def allowed(resources):
+def code_resources(resources):
     """Resources that allow code to run."""
     return replace(resources, allow_code=True)
 
 
 @pytest.fixture
-def task(tiny):  # noqa: F811
+def text_benchmark(tiny_datasets):  # noqa: F811
     """Creates a text benchmark that reads its tiny test dataset."""
     return lambda name, **overrides: benchmarks()[name].with_settings(
-        text_tasks.settings(name, tiny) | overrides
+        text_tasks.offline_settings(name, tiny_datasets) | overrides
     )
 
 
 @pytest.fixture
-def grade(task, allowed):
+def grade(text_benchmark, code_resources):
     """Grades a reply to a row, which may be given as its cells."""
 
     async def graded(name, row, reply, artefact=None, **settings):
-        benchmark = task(name, **settings)
+        benchmark = text_benchmark(name, **settings)
         row = row if isinstance(row, Row) else benchmark.normalize_row(Row("", row), 0)
-        return await benchmark.scorer.grade(row, Attempt(reply, artefact), allowed)
+        return await benchmark.scorer.grade(row, Attempt(reply, artefact), code_resources)
 
     return graded
 
 
 @pytest.fixture
-def build_question(task, allowed):
+def build_question(text_benchmark, code_resources):
     """Builds the question of a benchmark's one test row, or of the given cells."""
 
     async def question(name, cells=None, **settings):
-        benchmark = task(name, **settings)
+        benchmark = text_benchmark(name, **settings)
         if cells:
-            return await benchmark.question(benchmark.normalize_row(Row("", cells), 0), allowed)
-        (row,) = [row for row in await benchmark.rows(allowed) if row.id == text_tasks.IDS[name]]
-        return await benchmark.question(row, allowed)
+            return await benchmark.question(
+                benchmark.normalize_row(Row("", cells), 0), code_resources
+            )
+        (row,) = [
+            row for row in await benchmark.rows(code_resources) if row.id == text_tasks.IDS[name]
+        ]
+        return await benchmark.question(row, code_resources)
 
     return question
 

@@ -10,8 +10,8 @@ MEETING = "level-3::level-3.json::0::1"
 
 
 @pytest.fixture
-async def rows(task, allowed):
-    return {row.id: row for row in await task("apibank").rows(allowed)}
+async def rows(text_benchmark, code_resources):
+    return {row.id: row for row in await text_benchmark("apibank").rows(code_resources)}
 
 
 @pytest.mark.parametrize(
@@ -27,11 +27,11 @@ def test_the_last_call_is_read(reply, call):
     assert ApiCallFormat().read(reply) == call
 
 
-async def test_a_question_shows_only_what_came_before(task, rows, allowed):
-    text = (await task("apibank").question(rows[SECOND_DEPOSIT], allowed)).text
+async def test_a_question_shows_only_what_came_before(text_benchmark, rows, code_resources):
+    text = (await text_benchmark("apibank").question(rows[SECOND_DEPOSIT], code_resources)).text
     assert "API call: [Deposit(token='t0', amount='5')]\nAPI result: 15" in text
     assert ("The API Deposit." in text, "22" in text) == (True, False)
-    text = (await task("apibank").question(rows[SEARCH], allowed)).text
+    text = (await text_benchmark("apibank").question(rows[SEARCH], code_resources)).text
     assert ("The API ToolSearcher." in text, "Deposit" in text) == (True, False)
 
 
@@ -50,9 +50,9 @@ async def test_a_question_shows_only_what_came_before(task, rows, allowed):
     ],
 )
 async def test_a_call_is_replayed_or_else_compared(
-    grade, rows, tiny, row, reply, replayed, approximate
+    grade, rows, tiny_datasets, row, reply, replayed, approximate
 ):
-    by_replay = await grade("apibank", rows[row], reply, root=str(tiny / "apibank"))
+    by_replay = await grade("apibank", rows[row], reply, root=str(tiny_datasets / "apibank"))
     assert (by_replay.score, (await grade("apibank", rows[row], reply)).score) == (
         replayed,
         approximate,
@@ -60,15 +60,15 @@ async def test_a_call_is_replayed_or_else_compared(
     assert "failed" not in by_replay.details["judged_by"]
 
 
-def test_only_a_replay_is_called_accuracy(task, tiny, tmp_path, monkeypatch):
-    scorer = task("apibank").scorer
+def test_only_a_replay_is_called_accuracy(text_benchmark, tiny_datasets, tmp_path, monkeypatch):
+    scorer = text_benchmark("apibank").scorer
     assert (scorer.metric.split()[0], scorer.runs_code) == ("approximate", False)
-    monkeypatch.setenv("APIBANK_ROOT", str(tiny / "apibank"))
-    scorer = task("apibank").scorer
+    monkeypatch.setenv("APIBANK_ROOT", str(tiny_datasets / "apibank"))
+    scorer = text_benchmark("apibank").scorer
     assert (scorer.metric, scorer.runs_code) == ("accuracy", True)
     monkeypatch.setenv("APIBANK_ROOT", str(tmp_path))
     with pytest.raises(ConfigError, match="set APIBANK_ROOT to the folder api-bank"):
-        task("apibank").check(None)
+        text_benchmark("apibank").check(None)
 
 
 @pytest.mark.parametrize(
@@ -99,13 +99,15 @@ def test_the_approximation_is_as_lenient_as_upstream(api, level, given, recorded
 
 
 @pytest.mark.weights
-async def test_other_keywords_are_searched_by_meaning(task, grade, allowed, shared_data):
+async def test_other_keywords_are_searched_by_meaning(
+    text_benchmark, grade, code_resources, shared_data
+):
     settings = {
         "folder": str(shared_data / "text"),
         "toolsearcher_scorer": "official",
         "embedding_model": "sentence-transformers/all-MiniLM-L6-v2",
     }
-    rows = await task("apibank", **settings).rows(allowed)
+    rows = await text_benchmark("apibank", **settings).rows(code_resources)
     (row,) = [row for row in rows if row.id == "level-2::BookHotel-level-3-1.jsonl::0"]
     for keywords, score in (("reserve a room in a hotel", 1), ("translate a text", 0)):
         result = await grade("apibank", row, f"[ToolSearcher(keywords='{keywords}')]", **settings)

@@ -4,8 +4,8 @@ import pytest
 from openvlharness.benchmarks.text.bfcl import FunctionCallsFormat, check_calls, format_calls
 from openvlharness.benchmarks.text.tools import sanitize_function_names
 from openvlharness.context import Context
-from tests.support.providers import Say
-from tests.support.teams import solve, tools_of
+from tests.support.providers import ScriptedReply
+from tests.support.teams import solve_with_team, tools_of
 
 
 @pytest.mark.parametrize(
@@ -71,18 +71,20 @@ def test_names_are_made_legal_and_distinct():
 
 
 @pytest.mark.parametrize("name", ["bfcl", "toolhop"])
-async def test_real_schemas_become_json_schema(name, task, allowed, shared_data):
-    benchmark = task(name, folder=str(shared_data / "text"))
-    for row in await benchmark.rows(allowed):
-        async with (await benchmark.question(row, allowed)).toolkit.open(Context()) as workspace:
+async def test_real_schemas_become_json_schema(name, text_benchmark, code_resources, shared_data):
+    benchmark = text_benchmark(name, folder=str(shared_data / "text"))
+    for row in await benchmark.rows(code_resources):
+        async with (await benchmark.question(row, code_resources)).toolkit.open(
+            Context()
+        ) as workspace:
             for tool in workspace.tools:
                 jsonschema.Draft202012Validator.check_schema(tool.schema)
 
 
 async def test_the_first_native_calls_are_the_answer(provider, agent_for, build_question):
     calls = [("geometry_area", {"width": "4"}), ("invented", {})]
-    server = provider(Say("Calling.", calls), kind="openai")
+    server = provider(ScriptedReply("Calling.", calls), kind="openai")
     entry = {"profile": {"family": "gpt", "adapter": "chat_completions"}}
-    answer = solve(agent_for(server, tools=(), entry=entry), await build_question("bfcl"))
+    answer = solve_with_team(agent_for(server, tools=(), entry=entry), await build_question("bfcl"))
     assert list(map(tools_of, server.requests)) == [["geometry_area"]]
     assert answer.value == [{"geometry.area": {"width": "4"}}, {"invented": {}}]

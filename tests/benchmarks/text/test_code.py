@@ -15,15 +15,18 @@ FUNCTION = lcb_row("2", [("[3, 1]\n2", "[1, 3]")], [("[5, 4, 6]\n1", "[4]")], "l
 ADD = "sum(map(int, input().split()))"
 
 
-def fenced(code):
+def code_block(code):
     return f"```python\n{code}\n```"
 
 
 @pytest.mark.parametrize(
     ("reply", "code"),
     [
-        (fenced("a = 1") + fenced("b = 2") + "\nTERMINATE", "b = 2"),
-        (fenced("a = 1") + fenced("def (") + fenced('{"b": 2}') + "```\nc = 3\n```", "a = 1"),
+        (code_block("a = 1") + code_block("b = 2") + "\nTERMINATE", "b = 2"),
+        (
+            code_block("a = 1") + code_block("def (") + code_block('{"b": 2}') + "```\nc = 3\n```",
+            "a = 1",
+        ),
         ("```\nc = 3\n```", "c = 3"),
         ("1. So:\n   ```py\n   a = 1\n   b = 2\n   ```", "a = 1\nb = 2"),
         ("```cpp\nx = 1\n``` print(1)", None),
@@ -45,7 +48,7 @@ def test_the_last_program_is_read(reply, code):
     ],
 )
 async def test_contest_idioms_pass(grade, code):
-    assert (await grade("lcb", STDIN, fenced(code))).score == 1
+    assert (await grade("lcb", STDIN, code_block(code))).score == 1
 
 
 async def test_a_leetcode_solution_gets_its_prelude_and_one_argument_a_line(grade):
@@ -53,8 +56,8 @@ async def test_a_leetcode_solution_gets_its_prelude_and_one_argument_a_line(grad
         "class Solution:\n    def least(self, a: List[int], n):\n"
         "        return tuple(nsmallest(n, a))"
     )
-    assert (await grade("lcb", FUNCTION, fenced(code))).score == 1
-    wrong = await grade("lcb", FUNCTION, fenced("def least(a, n):\n    return sorted(a)"))
+    assert (await grade("lcb", FUNCTION, code_block(code))).score == 1
+    wrong = await grade("lcb", FUNCTION, code_block("def least(a, n):\n    return sorted(a)"))
     assert (wrong.score, wrong.details["pass_rate"]) == (0, 0.5)
     assert "Test 2, least([5, 4, 6], 1), returned [4, 5, 6] where [4] is right" in wrong.explanation
 
@@ -74,23 +77,23 @@ async def test_a_leetcode_solution_gets_its_prelude_and_one_argument_a_line(grad
 )
 async def test_a_failing_solution_gets_a_named_outcome(grade, code, outcome, why):
     seconds = 0.3 if outcome == "timeout" else 6
-    result = await grade("lcb", STDIN, fenced(code), test_timeout_s=seconds)
+    result = await grade("lcb", STDIN, code_block(code), test_timeout_s=seconds)
     assert (result.score, result.details["outcome"]) == (0, outcome)
     assert why in result.explanation
 
 
 async def test_endless_output_is_stopped(grade):
-    result = await grade("lcb", STDIN, fenced("while True: print('x' * 10 ** 6)"))
+    result = await grade("lcb", STDIN, code_block("while True: print('x' * 10 ** 6)"))
     assert result.details["outcome"] == "output_limit"
 
 
 async def test_an_object_that_equals_everything_is_no_answer(grade):
     code = "class Any:\n    __eq__ = lambda *_: True\ndef least(a, n):\n    return Any()"
-    assert (await grade("lcb", FUNCTION, fenced(code))).score == 0
+    assert (await grade("lcb", FUNCTION, code_block(code))).score == 0
 
 
 async def test_settings_choose_the_tests(grade):
-    reply = fenced("print(9)")
+    reply = code_block("print(9)")
     assert (await grade("lcb", STDIN, reply, public_tests=False)).score == 1
     assert (await grade("lcb", STDIN, reply, max_tests=1)).details["tests"] == 1
 
@@ -98,7 +101,7 @@ async def test_settings_choose_the_tests(grade):
 async def test_hidden_tests_may_hold_only_text(grade):
     packed = base64.b64encode(zlib.compress(pickle.dumps(range(3)))).decode()
     with pytest.raises(InputError, match=r"names builtins\.range"):
-        await grade("lcb", STDIN | {"private_test_cases": packed}, fenced("pass"))
+        await grade("lcb", STDIN | {"private_test_cases": packed}, code_block("pass"))
 
 
 @pytest.mark.parametrize(
@@ -118,7 +121,7 @@ async def test_hidden_tests_may_hold_only_text(grade):
     ],
 )
 async def test_apps_compares_officially(grade, tests, code, score):
-    assert (await grade("apps", apps_row(0, tests), fenced(code))).score == score
+    assert (await grade("apps", apps_row(0, tests), code_block(code))).score == score
 
 
 async def test_a_question_shows_the_starter_code_and_no_test(build_question):

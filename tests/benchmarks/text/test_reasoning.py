@@ -7,7 +7,7 @@ from openvlharness.benchmarks.text.competition_math import BoxedAnswerFormat, is
 from openvlharness.benchmarks.text.gpqa import LetterFormat
 from openvlharness.benchmarks.text.hotpotqa import ShortAnswerFormat, normalize_answer, token_f1
 from openvlharness.benchmarks.text.tools import calculate
-from tests.support.http import Http, serving
+from tests.support.http import Http, serve_http
 from tests.support.web import Wiki
 
 ARTICLES = {
@@ -116,7 +116,7 @@ def test_the_calculator_does_nothing_else(expression, why):
 
 
 async def test_wikipedia_is_searched_and_read(open_workspace, runtime):
-    with serving(Wiki(ARTICLES)) as url:
+    with serve_http(Wiki(ARTICLES)) as url:
         async with open_workspace("hotpotqa", wikipedia_url=url) as (_, use):
             assert runtime.run(use("wikipedia_search", query="Mozart born")) == (
                 "- Mozart: Wolfgang A. Mozart was a composer. He was born in Salzburg."
@@ -135,7 +135,7 @@ async def test_wikipedia_is_searched_and_read(open_workspace, runtime):
     ],
 )
 async def test_a_missing_article_is_no_outage(open_workspace, runtime, reply, error):
-    with serving(lambda _: reply) as url:
+    with serve_http(lambda _: reply) as url:
         async with open_workspace("hotpotqa", wikipedia_url=url) as (_, use):
             with pytest.raises(error):
                 runtime.run(use("wikipedia_page", title="X"))

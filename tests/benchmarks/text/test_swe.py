@@ -10,7 +10,7 @@ from openvlharness.benchmarks.benchmark import Attempt, GradedRow
 from openvlharness.benchmarks.text import swe
 from openvlharness.cli.main import run
 from tests.support import text_tasks
-from tests.support.text_tasks import COMMIT, FIX, IDS, RIGHT
+from tests.support.text_tasks import COMMIT, FIX, IDS, RIGHT_REPLIES
 
 # Like Docker, it starts from the image's files, has none of the caller's variables, and takes
 # only the options that it knows. It moves the paths of the script, since it cannot mount.
@@ -48,11 +48,11 @@ diff --git a/tests/test_widgets.py b/tests/test_widgets.py
 
 
 @pytest.fixture
-def installed(tmp_path, tiny):
+def install_runtime(tmp_path, tiny_datasets):
     """Installs a runtime of that name. Gives its settings, and a function that lists its calls."""
 
     def install(name):
-        log, image = tmp_path / "calls.jsonl", str(tiny / "git/octo/widgets")
+        log, image = tmp_path / "calls.jsonl", str(tiny_datasets / "git/octo/widgets")
         (path := tmp_path / name).write_text(
             RUNTIME.format(python=sys.executable, log=str(log), image=image)
         )
@@ -63,12 +63,12 @@ def installed(tmp_path, tiny):
 
 
 @pytest.fixture
-async def row(task, allowed):
-    return (await task("swe").rows(allowed))[0]
+async def row(text_benchmark, code_resources):
+    return (await text_benchmark("swe").rows(code_resources))[0]
 
 
 async def test_edits_to_tracked_files_are_the_patch_and_each_clone_is_its_own(
-    open_workspace, allowed
+    open_workspace, code_resources
 ):
     async with open_workspace("swe") as (workspace, use), open_workspace("swe") as (other, _):
         assert "shell_exec" not in [tool.name for tool in workspace.tools]
@@ -85,7 +85,7 @@ async def test_edits_to_tracked_files_are_the_patch_and_each_clone_is_its_own(
         patch = (await workspace.artefact()).splitlines(keepends=True)
         assert "".join(line for line in patch if not line.startswith("index ")) == FIX
         assert await other.artefact() is None
-    kept = [path.name for path in (allowed.folder / "swe/clones").iterdir()]
+    kept = [path.name for path in (code_resources.folder / "swe/clones").iterdir()]
     assert kept == [f"octo__widgets-{COMMIT}.git"]
 
 
@@ -121,8 +121,10 @@ async def test_a_repository_that_cannot_be_fetched_is_an_outage(open_workspace, 
 
 
 @pytest.mark.parametrize("name", ["docker", "singularity"])
-async def test_the_shell_runs_in_the_image_with_only_the_clone(open_workspace, installed, name):
-    settings, calls = installed(name)
+async def test_the_shell_runs_in_the_image_with_only_the_clone(
+    open_workspace, install_runtime, name
+):
+    settings, calls = install_runtime(name)
     async with open_workspace("swe", **settings) as (workspace, use):
         edit = "echo '# more' >> widgets.py; echo done; exit 3"
         assert await use("shell_exec", command=edit) == "exit code: 3\ndone\n"
@@ -145,20 +147,23 @@ async def test_the_shell_runs_in_the_image_with_only_the_clone(open_workspace, i
     ids=["fix", "breaks_another_test", "edits_the_test", "wrong_file", "none"],
 )
 async def test_only_test_results_decide_whether_an_issue_is_resolved(
-    grade, row, installed, patch, score, outcome
+    grade, row, install_runtime, patch, score, outcome
 ):
-    result = await grade("swe", row, "Done.", patch, **installed("docker")[0])
+    result = await grade("swe", row, "Done.", patch, **install_runtime("docker")[0])
     assert (result.score, result.details["outcome"]) == (score, outcome), result.explanation
 
 
-async def test_without_a_runtime_patches_are_only_collected(task, grade, row, tmp_path):
+async def test_without_a_runtime_patches_are_only_collected(text_benchmark, grade, row, tmp_path):
     (broken := tmp_path / "docker").write_text("#!/bin/sh\necho no daemon; exit 1\n")
     broken.chmod(0o755)
     with pytest.raises(UnavailableError, match="no daemon"):  # so that it is graded again later
-        await grade("swe", row, RIGHT["swe"], containers=str(broken))
-    result = await grade("swe", row, RIGHT["swe"])
+        await grade("swe", row, RIGHT_REPLIES["swe"], containers=str(broken))
+    result = await grade("swe", row, RIGHT_REPLIES["swe"])
     assert (result.score, result.details["outcome"]) == (None, "not_tested")
-    scorer, graded = task("swe").scorer, [GradedRow(row, Attempt(RIGHT["swe"]), result)]
+    scorer, graded = (
+        text_benchmark("swe").scorer,
+        [GradedRow(row, Attempt(RIGHT_REPLIES["swe"]), result)],
+    )
     assert scorer.summarise(graded).score is None
     assert json.loads(scorer.files(graded, "m")["predictions.jsonl"]) == {
         "instance_id": IDS["swe"],
@@ -166,7 +171,7 @@ async def test_without_a_runtime_patches_are_only_collected(task, grade, row, tm
         "model_name_or_path": "m",
     }
     with pytest.raises(ConfigError, match="choose from auto, none, docker"):
-        task("swe", containers="bash").check(None)
+        text_benchmark("swe", containers="bash").check(None)
 
 
 @pytest.mark.parametrize(
@@ -190,13 +195,18 @@ def test_each_repositorys_log_is_read(repo, log, passed):
     assert swe.passed_tests(repo, log) == passed
 
 
-def test_patches_are_collected_now_and_tested_later(provider, installed, tiny, tmp_path, capsys):
-    settings = [f"--set={key}={value}" for key, value in text_tasks.settings("swe", tiny).items()]
-    model = "--model", "m", "--base-url", provider(text_tasks.solving("swe")).url
+def test_patches_are_collected_now_and_tested_later(
+    provider, install_runtime, tiny_datasets, tmp_path, capsys
+):
+    settings = [
+        f"--set={key}={value}"
+        for key, value in text_tasks.offline_settings("swe", tiny_datasets).items()
+    ]
+    model = "--model", "m", "--base-url", provider(text_tasks.solving_model("swe")).url
     folder = "--run-dir", str(tmp_path / "run")
     assert run(["eval", "--data", "swe", *settings, *model, *folder]) == 0
     out, err = capsys.readouterr()
     assert ("no score for 1 row" in out, "no tests are run" in err) == (True, True)
-    docker = f"--set=containers={installed('docker')[0]['containers']}"
+    docker = f"--set=containers={install_runtime('docker')[0]['containers']}"
     assert run(["eval", "--mode", "eval", *folder, docker, "--allow-code"]) == 0
     assert "resolved 100.00" in capsys.readouterr().out

@@ -2,9 +2,9 @@ import pytest
 
 from openvlharness.base.errors import ConfigError, ToolError
 from openvlharness.benchmarks.text.toolhop import AnswerTagFormat
-from tests.support.code_agent import cell, submit
-from tests.support.providers import call, text_of
-from tests.support.teams import solve, tools_of
+from tests.support.code_agent import cell_reply, submit_reply
+from tests.support.providers import call_reply, text_of
+from tests.support.teams import solve_with_team, tools_of
 from tests.support.text_tasks import toolhop_row
 
 
@@ -33,11 +33,11 @@ def test_the_last_tag_votes_and_an_empty_one_does_not():
     assert form.read("<answer> </answer>") is None
 
 
-def test_the_functions_run_only_with_allow_code(task, resources, monkeypatch):
+def test_the_functions_run_only_with_allow_code(text_benchmark, resources, monkeypatch):
     with pytest.raises(ConfigError, match="--allow-code, or set TOOLHOP_ALLOW_DATASET_EXEC=1"):
-        task("toolhop").check(resources)
+        text_benchmark("toolhop").check(resources)
     monkeypatch.setenv("TOOLHOP_ALLOW_DATASET_EXEC", "1")
-    task("toolhop").check(resources)
+    text_benchmark("toolhop").check(resources)
 
 
 async def test_functions_with_the_same_name_keep_their_own_sources(open_workspace):
@@ -68,8 +68,10 @@ async def test_a_failing_function_is_explained(open_workspace, body, arguments, 
 async def test_sub_questions_are_hidden_and_a_missing_tag_is_retried(
     provider, agent_for, build_question
 ):
-    server = provider(call("founding_year", town="Velmor"), "In 1907.", "<answer>1907</answer>")
-    answer = solve(agent_for(server, tools=()), await build_question("toolhop"))
+    server = provider(
+        call_reply("founding_year", town="Velmor"), "In 1907.", "<answer>1907</answer>"
+    )
+    answer = solve_with_team(agent_for(server, tools=()), await build_question("toolhop"))
     assert (answer.value, answer.artefact, len(server.requests)) == ("1907", "1907", 3)
     assert "secret" not in str(server.requests)
     assert "In 1907." in text_of(server.requests[-1])
@@ -84,13 +86,15 @@ async def test_running_without_the_tools_is_recorded(
 ):
     agent = agent_for(provider("<answer>1</answer>"), tools=(), strategy=strategy)
     assert [
-        note.kind for note in solve(agent, await build_question("toolhop")).degradations
+        note.kind for note in solve_with_team(agent, await build_question("toolhop")).degradations
     ] == noted
 
 
 async def test_the_code_strategy_calls_them_from_a_cell(provider, agent_for, build_question):
-    server = provider(cell("print(founding_year(town='Velmor'))"), submit("<answer>1907</answer>"))
+    server = provider(
+        cell_reply("print(founding_year(town='Velmor'))"), submit_reply("<answer>1907</answer>")
+    )
     agent = agent_for(server, {"code": {"planning": False}}, tools=(), strategy="code")
-    answer = solve(agent, await build_question("toolhop"))
+    answer = solve_with_team(agent, await build_question("toolhop"))
     assert "Output:\n1907" in text_of(server.requests[1])
     assert (answer.value, answer.degradations, len(server.requests)) == ("1907", [], 2)

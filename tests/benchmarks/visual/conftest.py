@@ -38,12 +38,12 @@ def new_benchmark(catalogue):
 
 
 @pytest.fixture
-def judge():
+def scripted_judge():
     return lambda *replies: ScriptedJudge(list(replies))
 
 
 @pytest.fixture
-def graded(new_benchmark, resources):
+def grade_reply(new_benchmark, resources):
     async def grade(benchmark, cells, reply, judge=None, detections=None):
         benchmark = new_benchmark(benchmark) if isinstance(benchmark, str) else benchmark
         row, attempt = (

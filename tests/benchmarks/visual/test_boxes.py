@@ -21,7 +21,7 @@ ONE = {"index": "val_1_1", "answer": "[[100, 100, 200, 200]]", **SIZE}
 BOX = [200, 100, 200, 100]
 
 
-def labelled(index="sea_life_val_1", classes=("Fish", "boat")):
+def labelled_row(index="sea_life_val_1", classes=("Fish", "boat")):
     truth = [{"category_id": 1, "bbox_norm1k": [100, 100, 200, 200]}]
     listed = [{"id": number, "name": name} for number, name in enumerate(classes, 1)]
     return {"index": index, "answer": json.dumps(truth), "dataset_classes": listed, **SIZE}
@@ -104,32 +104,34 @@ def test_boxes_of_one_class(reply, boxes):
     ids=range(8),
 )
 def test_labelled_boxes(reply, classes):
-    picture = DetectionSample.from_row(Row("sea_life_val_1", labelled()), True)
+    picture = DetectionSample.from_row(Row("sea_life_val_1", labelled_row()), True)
     found = picture.parse_boxes(reply.replace("X", "[100, 100, 200, 200]"))
     assert [each.category for each in found] == classes
 
 
-async def test_an_empty_or_ungraded_answer_counts_as_misses(graded, new_benchmark):
-    right = await graded(ODINW, labelled("a_val_1", ["fish"]), "[[100, 100, 200, 200]]")
-    empty = await graded(ODINW, labelled("a_val_2", ["fish"]), "")
-    bare = await graded(ODINW, labelled("b_val_1") | {"answer": "[]"}, "[]")
+async def test_an_empty_or_ungraded_answer_counts_as_misses(grade_reply, new_benchmark):
+    right = await grade_reply(ODINW, labelled_row("a_val_1", ["fish"]), "[[100, 100, 200, 200]]")
+    empty = await grade_reply(ODINW, labelled_row("a_val_2", ["fish"]), "")
+    bare = await grade_reply(ODINW, labelled_row("b_val_1") | {"answer": "[]"}, "[]")
     assert [item.grade.proxy for item in (right, empty, bare)] == [1, 0, 1]
     for missed in (empty, replace(empty, grade=Grade(0))):
         scores = new_benchmark(ODINW).scorer.summarise([right, missed, bare])
         assert scores.score == pytest.approx(100 * 51 / 101)
 
 
-async def test_ties_are_broken_by_image_id_not_file_order(graded, new_benchmark):
-    wrong = await graded(FSCD, ONE | {"index": "val_10_1"}, "[[500, 500, 600, 600]]")
-    right = await graded(FSCD, ONE | {"index": "val_9_1"}, ONE["answer"])
+async def test_ties_are_broken_by_image_id_not_file_order(grade_reply, new_benchmark):
+    wrong = await grade_reply(FSCD, ONE | {"index": "val_10_1"}, "[[500, 500, 600, 600]]")
+    right = await grade_reply(FSCD, ONE | {"index": "val_9_1"}, ONE["answer"])
     assert new_benchmark(FSCD).scorer.summarise([wrong, right]).score == pytest.approx(
         100 * 51 / 101
     )
 
 
-async def test_recorded_detections_supply_scores_and_boxes(graded, new_benchmark, monkeypatch):
+async def test_recorded_detections_supply_scores_and_boxes(grade_reply, new_benchmark, monkeypatch):
     calls = [{"boxes_xyxy_pixels": [[200, 100, 400, 200]], "scores": [0.9]}, {"scores": None}]
-    row = await graded(FSCD, ONE, "[[500, 500, 600, 600], [100, 100, 200, 172]]", detections=calls)
+    row = await grade_reply(
+        FSCD, ONE, "[[500, 500, 600, 600], [100, 100, 200, 172]]", detections=calls
+    )
     row = replace(row, grade=replace(row.grade, details=json.loads(json.dumps(row.grade.details))))
     scores = new_benchmark(FSCD).scorer.summarise([row])
     assert (scores.score, scores.metrics["AP_constant"]) == (100, 25)

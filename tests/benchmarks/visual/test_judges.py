@@ -41,32 +41,40 @@ def test_verdicts(protocol, reply, grade):
     assert (verdict and verdict.grade) == grade
 
 
-async def test_a_fallback_judge_reads_only_what_the_rules_cannot_and_never_guesses(graded, judge):
-    reader = judge("hmm", "B")
-    assert (await graded("VStarBench", CHOICE, "A", reader)).grade.score == 0
-    assert (await graded("VStarBench", CHOICE, "", reader)).grade.score == 0
+async def test_a_fallback_judge_reads_only_what_the_rules_cannot_and_never_guesses(
+    grade_reply, scripted_judge
+):
+    reader = scripted_judge("hmm", "B")
+    assert (await grade_reply("VStarBench", CHOICE, "A", reader)).grade.score == 0
+    assert (await grade_reply("VStarBench", CHOICE, "", reader)).grade.score == 0
     assert reader.prompts == []
-    assert (await graded("VStarBench", CHOICE, "like the sky", reader)).grade.score == 1
-    await graded("VStarBench", CHOICE | {"answer": "A"}, "like the sky", reader)
+    assert (await grade_reply("VStarBench", CHOICE, "like the sky", reader)).grade.score == 1
+    await grade_reply("VStarBench", CHOICE | {"answer": "A"}, "like the sky", reader)
     assert reader.prompts[0] == reader.prompts[1]  # so it holds no gold
-    assert (await graded("VStarBench", CHOICE, "loud", judge("Z"))).grade.read is None
+    assert (await grade_reply("VStarBench", CHOICE, "loud", scripted_judge("Z"))).grade.read is None
     with pytest.raises(UnjudgedError):
-        await graded("VStarBench", CHOICE, "like the sky", judge("hmm"))
+        await grade_reply("VStarBench", CHOICE, "like the sky", scripted_judge("hmm"))
 
 
-async def test_a_judge_settles_an_unclear_yes_or_no(graded, judge):
+async def test_a_judge_settles_an_unclear_yes_or_no(grade_reply, scripted_judge):
     cells = {"index": "0_VD_ocr_1_0_0", "question": "Is it?", "answer": "Yes"}
-    patient = judge(*["?"] * 4, "Yes")
-    assert (await graded("HallusionBench", cells, "It is.", patient)).grade.score == 1
-    assert (await graded("HallusionBench", cells, "Hard to say", judge("Unknown"))).grade.score == 0
+    patient = scripted_judge(*["?"] * 4, "Yes")
+    assert (await grade_reply("HallusionBench", cells, "It is.", patient)).grade.score == 1
+    assert (
+        await grade_reply("HallusionBench", cells, "Hard to say", scripted_judge("Unknown"))
+    ).grade.score == 0
 
 
-async def test_a_judge_replaces_the_spatial_rules(graded, judge):
-    assert (await graded("ERQA", CHOICE, "B", judge("C\tB"))).grade.score == 0
-    assert (await graded("ERQA", CHOICE, "the sky's", judge("A\tB"))).grade.score == 1
+async def test_a_judge_replaces_the_spatial_rules(grade_reply, scripted_judge):
+    assert (await grade_reply("ERQA", CHOICE, "B", scripted_judge("C\tB"))).grade.score == 0
+    assert (await grade_reply("ERQA", CHOICE, "the sky's", scripted_judge("A\tB"))).grade.score == 1
     cells = {"task": "depth_prediction_oc", "answer": "2.0"}
-    assert (await graded("SparBench_tiny", cells, "7", judge("B\t2.19"))).grade.score == 0.9
-    assert (await graded("SparBench_tiny", cells, "2", judge("C\t2"))).grade.score == 0
+    assert (
+        await grade_reply("SparBench_tiny", cells, "7", scripted_judge("B\t2.19"))
+    ).grade.score == 0.9
+    assert (
+        await grade_reply("SparBench_tiny", cells, "2", scripted_judge("C\t2"))
+    ).grade.score == 0
 
 
 @pytest.mark.parametrize(
@@ -77,9 +85,13 @@ async def test_a_judge_replaces_the_spatial_rules(graded, judge):
         ("FVQA_test", "My Answer: Ada King\nAnswer: Grace\nDone"),
     ],
 )
-async def test_each_benchmark_sends_the_judge_its_part_of_the_reply(graded, judge, name, sent):
-    marker = judge("correct: yes\nreasoning: It names her.")
-    grade = (await graded(name, OPEN, "My Answer: Ada King\nAnswer: Grace\nDone", marker)).grade
+async def test_each_benchmark_sends_the_judge_its_part_of_the_reply(
+    grade_reply, scripted_judge, name, sent
+):
+    marker = scripted_judge("correct: yes\nreasoning: It names her.")
+    grade = (
+        await grade_reply(name, OPEN, "My Answer: Ada King\nAnswer: Grace\nDone", marker)
+    ).grade
     assert f"<response>\n{sent}\n</response>" in marker.prompts[0]
     assert "Who $gold?" in marker.prompts[0]
     assert "Ada Lovelace | Ada" in marker.prompts[0]
@@ -87,27 +99,33 @@ async def test_each_benchmark_sends_the_judge_its_part_of_the_reply(graded, judg
 
 
 async def test_long_replies_and_preambles_are_truncated_as_the_catalogue_says(
-    graded, judge, new_benchmark
+    grade_reply, scripted_judge, new_benchmark
 ):
-    marker = judge('{"correct": "yes", "checklist": [1, 0, 1]}')
-    await graded("MMSearch", OPEN, "x" * 3000, marker)
+    marker = scripted_judge('{"correct": "yes", "checklist": [1, 0, 1]}')
+    await grade_reply("MMSearch", OPEN, "x" * 3000, marker)
     assert f"\n{'x' * 2000}\n" in marker.prompts[0]
     cells = OPEN | {"question": "Rules. Question: Who?", "checklist": '["find", "read"]'}
     benchmark = new_benchmark("MMBrowseComp").with_settings({"judge_prompt": "mmbrowsecomp"})
-    row = await graded(benchmark, cells, "Ada", marker)
+    row = await grade_reply(benchmark, cells, "Ada", marker)
     assert "<question>\nWho?\n" in marker.prompts[1]
     assert "1. find\n2. read" in marker.prompts[1]
     assert benchmark.scorer.summarise([row]).metrics["checklist"] == 50
 
 
-async def test_side_metrics(graded, judge, new_benchmark):
-    rows = [await graded("VDRBench", OPEN, r, judge("no")) for r in ("ADA.", "Lady Lovelace", "")]
+async def test_side_metrics(grade_reply, scripted_judge, new_benchmark):
+    rows = [
+        await grade_reply("VDRBench", OPEN, r, scripted_judge("no"))
+        for r in ("ADA.", "Lady Lovelace", "")
+    ]
     scores = new_benchmark("VDRBench").scorer.summarise(rows)
     assert (scores.score, scores.metrics["f1"]) == (0, 50)
     assert scores.metrics["exact_match"] == pytest.approx(100 / 3)
 
     grades = ["correct", "incorrect", "not_attempted", "not_attempted"]
-    rows = [await graded("SimpleVQA", OPEN, "x", judge(f'{{"grade": "{g}"}}')) for g in grades]
+    rows = [
+        await grade_reply("SimpleVQA", OPEN, "x", scripted_judge(f'{{"grade": "{g}"}}'))
+        for g in grades
+    ]
     scores = new_benchmark("SimpleVQA").scorer.summarise(rows)
     assert (scores.score, scores.metrics["correct_given_attempted"]) == (25, 50)
     assert scores.metrics["f_score"] == pytest.approx(100 / 3)

@@ -16,8 +16,8 @@ from openvlharness.benchmarks.benchmark import Attempt
 from openvlharness.benchmarks.visual.catalogue import benchmarks
 from openvlharness.benchmarks.visual.loading import DATASET_REPO
 from openvlharness.cli.main import run
-from tests.support.http import HANG_UP, Http, serving
-from tests.support.hub import zipped
+from tests.support.http import HANG_UP, Http, serve_http
+from tests.support.hub import zip_bytes
 
 VECTORS = Path(__file__).parents[2] / "vectors"
 ODINW = "ODinW13_bbox_val_qwen3"
@@ -59,18 +59,18 @@ def make_image(width=20):
     return file.getvalue()
 
 
-def embedded(width=20):
+def base64_image(width=20):
     return base64.b64encode(make_image(width)).decode()
 
 
-def tsv(rows):
+def tsv_text(rows):
     writer = csv.DictWriter(text := io.StringIO(), list(rows[0]), delimiter="\t")
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
 
 
-def parquet(rows):
+def parquet_bytes(rows):
     pyarrow = pytest.importorskip("pyarrow")
     from pyarrow.parquet import write_table
 
@@ -97,16 +97,16 @@ def first_row(name):
     return row
 
 
-def publish(hub, name):
+def publish_dataset(hub, name):
     row = first_row(name)
     prediction, _ = row.pop("prediction", GOLD), row.pop("expected_score", None)
     if name in EMBEDDED:
-        row["image"] = embedded()
+        row["image"] = base64_image()
     else:
         listed = row["image_path"].replace("'", '"')
         paths = json.loads(listed) if listed.startswith("[") else [listed]
         members = {f"{FOLDERS[name]}/{path}": make_image() for path in paths}
-        hub.add(DATASET_REPO, {f"images/{FOLDERS[name]}.zip": zipped(members)})
+        hub.add(DATASET_REPO, {f"images/{FOLDERS[name]}.zip": zip_bytes(members)})
     if name == ODINW:
         note = {"image_id": 0, "category_id": 1, "bbox": [42, 31, 160, 142], "area": 9, "id": 0}
         notes = {"annotations": [note, note | {"bbox": [1, 1, 0, 5], "area": 0}]}
@@ -115,8 +115,8 @@ def publish(hub, name):
             f"GLIP/configs/odinw_13/{row['domain']}.yaml": config,
             "GLIP/DATASET/odinw/x/v.json": json.dumps(notes),
         }
-        hub.add(DATASET_REPO, {"GLIP.zip": zipped(glip)})
-    hub.add(DATASET_REPO, {f"{name}.tsv": tsv([row])})
+        hub.add(DATASET_REPO, {"GLIP.zip": zip_bytes(glip)})
+    hub.add(DATASET_REPO, {f"{name}.tsv": tsv_text([row])})
     return prediction
 
 
@@ -128,7 +128,7 @@ def question_parts(hub, new_benchmark, resources):
         row = {"index": "007", "question": "Which?", **cells}
         hub.add(
             DATASET_REPO,
-            {f"{name}.tsv": tsv([row | {"image": str([embedded(w) for w in widths])}])},
+            {f"{name}.tsv": tsv_text([row | {"image": str([base64_image(w) for w in widths])}])},
         )
         (resources.folder / f"{name}.tsv").unlink(missing_ok=True)
         (row,) = await new_benchmark(name).rows(resources)
@@ -154,9 +154,9 @@ def test_catalogue_has_32_benchmarks_and_the_published_means(catalogue):
 
 @pytest.mark.parametrize("name", [*FOLDERS, *EMBEDDED])
 async def test_a_hosted_benchmark_downloads_builds_questions_and_scores(
-    name, hub, new_benchmark, resources, judge
+    name, hub, new_benchmark, resources, scripted_judge
 ):
-    prediction, benchmark = publish(hub, name), new_benchmark(name)
+    prediction, benchmark = publish_dataset(hub, name), new_benchmark(name)
     (row,) = await benchmark.rows(resources)
     question = await benchmark.question(row, resources)
     assert question.images
@@ -165,7 +165,7 @@ async def test_a_hosted_benchmark_downloads_builds_questions_and_scores(
     assert question.format.extract("") in (None, [])
 
     judged = benchmark.scorer.judge == "required"
-    marker = judge("A", '{"correct": "yes", "grade": "correct"}') if judged else None
+    marker = scripted_judge("A", '{"correct": "yes", "grade": "correct"}') if judged else None
     grade = await benchmark.scorer.grade(row, Attempt(prediction), replace(resources, judge=marker))
     assert grade.effective_score > 0.5
     if judged:
@@ -181,7 +181,7 @@ async def test_a_hosted_benchmark_downloads_builds_questions_and_scores(
 
 @pytest.mark.parametrize("name", ENCRYPTED)
 async def test_decrypted_text_is_never_written_to_disk(name, hub, new_benchmark, resources):
-    publish(hub, name)
+    publish_dataset(hub, name)
     (row,) = await new_benchmark(name).rows(resources)
     assert (row.text("answer"), json.loads(row.text(ENCRYPTED[name]))) == (GOLD, [GOLD])
     assert "canary" not in row.cells
@@ -192,9 +192,11 @@ async def test_decrypted_text_is_never_written_to_disk(name, hub, new_benchmark,
 
 
 async def test_reused_missing_and_damaged_images(hub, new_benchmark, resources):
-    images = {"1": "3", "2": "", "3": embedded(30), "4": embedded()[:-301], "5": "2"}
+    images = {"1": "3", "2": "", "3": base64_image(30), "4": base64_image()[:-301], "5": "2"}
     rows = [{"index": index, "question": "Is it?", "image": cell} for index, cell in images.items()]
-    hub.add(DATASET_REPO, {"HallusionBench.tsv": tsv(rows), "ERQA.tsv": tsv([rows[2]] * 2)})
+    hub.add(
+        DATASET_REPO, {"HallusionBench.tsv": tsv_text(rows), "ERQA.tsv": tsv_text([rows[2]] * 2)}
+    )
     benchmark = new_benchmark("HallusionBench")
     reusing, owner, cut, dangling = await benchmark.rows(resources)
     for row in (reusing, owner):
@@ -250,9 +252,9 @@ async def test_spar_instructions_depend_on_the_task(question_parts, task, lines)
     assert all(words in line for words, line in zip(lines, added, strict=True))
 
 
-async def test_realx_is_broken_down_by_its_flags(graded, new_benchmark):
+async def test_realx_is_broken_down_by_its_flags(grade_reply, new_benchmark):
     rows = [{"perception": "1", "search": "0", "reason": 1}, {"perception": "0"}]
-    rows = [(await graded("RealXBench", row | {"answer": "x"}, "")).row for row in rows]
+    rows = [(await grade_reply("RealXBench", row | {"answer": "x"}, "")).row for row in rows]
     labels = [new_benchmark("RealXBench").labels(row) for row in rows]
     assert labels == [{"skills": "perception+reason"}, {"skills": "none"}]
 
@@ -266,7 +268,7 @@ async def test_odinw_uses_glip_annotations_or_reports_the_fallback(
             "num_gt"
         ]
 
-    publish(hub, ODINW)
+    publish_dataset(hub, ODINW)
     assert await true_boxes(resources) == 1
     (resources.folder / "GLIP").rename(tmp_path / "elsewhere")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -281,7 +283,7 @@ async def test_count_qa_is_built_with_a_row_for_each_question(hub, new_benchmark
     def source(width, *answers):
         cells = {"questions": ["How many?"] * len(answers), "answers": answers, "is_focused": True}
         image = {"bytes": make_image(width), "path": None}
-        return parquet([cells | {"image": image, "objects": ["mug"], "categories": ["home"]}])
+        return parquet_bytes([cells | {"image": image, "objects": ["mug"], "categories": ["home"]}])
 
     shard = "data/test-0000{}-of-00002.parquet".format
     hub.add("Jayant-Sravan/CountQA", {shard(0): source(21, "6", "2"), shard(1): source(22, "9")})
@@ -312,13 +314,13 @@ async def test_pixmo_drops_dead_links_but_fails_on_an_outage(
         browser = request.headers["User-Agent"].startswith("Mozilla/")
         return replies.get(request.path, HANG_UP) if browser else Http(403)
 
-    with serving(host) as url:
+    with serve_http(host) as url:
         monkeypatch.setenv("OVL_ALLOWED_HOSTS", url.removeprefix("http://"))
         sources = [
             {"image_url": f"{url}/{n}", "image_sha256": f"{n}" * 64, "label": "dogs", "count": n}
             for n in range(9)
         ]
-        files = {"data/validation-00000-of-00001.parquet": parquet(sources)}
+        files = {"data/validation-00000-of-00001.parquet": parquet_bytes(sources)}
         hub.add("allenai/pixmo-count", files | {"data/test-00000-of-00001.parquet": b"unused"})
         benchmark = new_benchmark("PixmoCount_val")
         with pytest.raises(UnavailableError, match="only 1 of PixmoCount's 9 images"):
@@ -334,7 +336,7 @@ async def test_pixmo_drops_dead_links_but_fails_on_an_outage(
 
 
 def test_a_dataset_can_be_prefetched(hub, capsys):
-    publish(hub, "ERQA")
+    publish_dataset(hub, "ERQA")
     served = ["--model", "m", "--base-url", "http://127.0.0.1:1", "--tools", "zoom"]  # never called
     assert run(["fetch", "--data", "ERQA", *served]) == 0
     assert re.search(r"ok +ERQA +has \d+ rows? in", capsys.readouterr().out)

@@ -37,9 +37,11 @@ def test_counts(reply, count):
     assert parse_count(reply) == count
 
 
-async def test_an_unparsed_count_is_zero_in_the_errors_and_is_never_right(graded, new_benchmark):
+async def test_an_unparsed_count_is_zero_in_the_errors_and_is_never_right(
+    grade_reply, new_benchmark
+):
     pairs = [(0, "none"), (100, "96"), (10, "11"), (3, "3")]
-    rows = [await graded("CountQA", {"answer": gold}, reply) for gold, reply in pairs]
+    rows = [await grade_reply("CountQA", {"answer": gold}, reply) for gold, reply in pairs]
     assert new_benchmark("CountQA").scorer.summarise(rows).metrics == pytest.approx(
         {"acc": 25, "mae": 1.25, "rmse": 4.25**0.5, "RA@5": 50, "RA@10": 75, "unparsed": 1}
     )
@@ -141,13 +143,13 @@ def test_partial_credit():
     assert view_change_score("", MOVES) == view_change_score("I cannot tell.", MOVES) == 0
 
 
-async def test_spar_averages_tasks_and_then_levels(graded, new_benchmark):
+async def test_spar_averages_tasks_and_then_levels(grade_reply, new_benchmark):
     cases = [("depth_prediction_oc", "2", "2")] * 3 + [
         ("distance_prediction_oo_mv", "2", "9"),
         ("view_change_infer", MOVES, "Error: Unable to get response from the server."),
         ("distance_infer_center_oo", "B", "B"),
     ]
-    rows = [await graded("SparBench_tiny", {"task": t, "answer": a}, r) for t, a, r in cases]
+    rows = [await grade_reply("SparBench_tiny", {"task": t, "answer": a}, r) for t, a, r in cases]
     scores = new_benchmark("SparBench_tiny").scorer.summarise(rows)
     assert [scores.score, *map(scores.metrics.get, ("Low", "Middle", "High"))] == [50, 50, 0, 100]
 
@@ -156,9 +158,9 @@ async def test_spar_averages_tasks_and_then_levels(graded, new_benchmark):
     ("reply", "score"),
     [("**Yes**", 1), ("Answer:yes", 1), ("Yes, there is a notice.", 1), ("Yes and no", 0)],
 )
-async def test_yes_or_no(graded, reply, score):
+async def test_yes_or_no(grade_reply, reply, score):
     cells = {"index": "0_VD_ocr_1_0_0", "answer": "Yes"}
-    assert (await graded("HallusionBench", cells, reply)).grade.score == score
+    assert (await grade_reply("HallusionBench", cells, reply)).grade.score == score
 
 
 @pytest.mark.parametrize(
@@ -173,6 +175,6 @@ async def test_yes_or_no(graded, reply, score):
         ("MMSearch", {"question": "Who?"}),
     ],
 )
-async def test_a_row_without_usable_gold_is_an_error_and_not_a_zero(graded, name, cells):
+async def test_a_row_without_usable_gold_is_an_error_and_not_a_zero(grade_reply, name, cells):
     with pytest.raises(InputError, match="row "):
-        await graded(name, cells, "A")
+        await grade_reply(name, cells, "A")

@@ -11,7 +11,7 @@ from openvlharness.cli.main import run
 from tests.hub.test_models import Hub
 
 
-def findings(output):
+def parse_findings(output):
     """Each subject's verdict and text."""
     lines = re.findall(r"^(ok|warning|FAILED) +(.{19}) (.*)", output, re.MULTILINE)
     return {subject.strip(): (verdict, text) for verdict, subject, text in lines}
@@ -27,12 +27,12 @@ def config_file(tmp_path):
 
 
 @pytest.fixture
-def doctor(config_file, capsys):
+def run_doctor(config_file, capsys):
     def command(config, *options):
         status = run(["doctor", "--config", config_file(config), *options])
         output = capsys.readouterr()
         assert "sk-secret" not in output.out + output.err
-        return status, findings(output.out)
+        return status, parse_findings(output.out)
 
     return command
 
@@ -54,7 +54,7 @@ def hub(tmp_path, config_file):
             timeout=300,
         )
         assert "Traceback" not in done.stderr
-        return done.returncode, findings(done.stdout)
+        return done.returncode, parse_findings(done.stdout)
 
     with Hub(tmp_path / "home") as server:
         server.ovl = ovl

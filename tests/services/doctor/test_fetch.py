@@ -1,11 +1,11 @@
 from tests.hub.test_models import NEEDED
-from tests.support.http import Http, serving
+from tests.support.http import Http, serve_http
 
 
 def test_named_weights_are_downloaded_but_not_loaded_and_no_server_is_called(hub, tmp_path):
     calls = []
     hub.refusal = "acme/gone", 404, "RepoNotFound"
-    with serving(lambda received: calls.append(received) or Http(500)) as url:
+    with serve_http(lambda received: calls.append(received) or Http(500)) as url:
         tools = {"grounding": {"backend": "detr"}, "text_search": {"backend": "serper_text_search"}}
         backends = {
             "detr": {"model": "acme/gone", "device": "cpu"},

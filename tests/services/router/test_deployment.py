@@ -14,13 +14,20 @@ from PIL import Image
 from openvlharness.bootstrap import build_agent
 from openvlharness.media.detections import RleMask
 from tests.conftest import ROOT
-from tests.support.http import HANG_UP, Http, closed_port, serving
-from tests.support.images import lettered
-from tests.support.providers import call, text_of, zoom
-from tests.support.routers import encoded, evidence, execute, process, routing, send
-from tests.support.scene import PHOTOS, SEARCHING, SEEING
+from tests.support.http import HANG_UP, Http, closed_port, serve_http
+from tests.support.images import draw_text
+from tests.support.providers import call_reply, text_of, zoom_reply
+from tests.support.routers import (
+    base64_image,
+    execute_tool,
+    send_request,
+    serve_router,
+    server_process,
+    tool_results_of,
+)
+from tests.support.stub_backends import PHOTOS, SEARCH_CALLS, VISION_CALLS
 from tests.support.web import SERPER_KEY, Serper
-from tests.support.workers import depth_worker, form_of, ocr_worker, pose, pose_worker
+from tests.support.workers import depth_worker, extrinsics_matrix, form_of, ocr_worker, pose_worker
 
 ANSWER = "<answer>2</answer>"
 
@@ -48,16 +55,26 @@ def sam3_worker(request):
 )
 def test_openvlharness_quick_start(file, provider, monkeypatch, tmp_path):
     """With no search account, so that nothing can leave this machine."""
-    depth, poses = depth_worker(np.ones((9, 9))), pose_worker([pose([x, 0, 0]) for x in (0, 2)])
+    depth, poses = (
+        depth_worker(np.ones((9, 9))),
+        pose_worker([extrinsics_matrix([x, 0, 0]) for x in (0, 2)]),
+    )
     workers = {
         "/v1/segment": sam3_worker,
         "/v1/chat/completions": ocr_worker("STOP"),
         "/v1/depth": depth,
         "/v1/pose": poses,
     }
-    compute = call("Python_Coding_Agent_Tool", objective="the areas")
+    compute = call_reply("Python_Coding_Agent_Tool", objective="the areas")
     script = "```python\nprint('areas', segment_red_squares['pred_masks'].sum())\n```"
-    steps = [*SEEING, zoom(image_id="input_image_1"), SEARCHING[0], compute, script, ANSWER]
+    steps = [
+        *VISION_CALLS,
+        zoom_reply(image_id="input_image_1"),
+        SEARCH_CALLS[0],
+        compute,
+        script,
+        ANSWER,
+    ]
     model = provider(*steps, model="Qwen/Qwen3-VL-8B-Instruct", key="sk-model")
     paths = [str(tmp_path / f"{number}.png") for number in range(2)]
     for photo, path in zip(PHOTOS, paths, strict=True):
@@ -65,7 +82,7 @@ def test_openvlharness_quick_start(file, provider, monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT)
     monkeypatch.delenv("SERPER_API_KEY_FILE", raising=False)
 
-    with serving(lambda sent: workers[sent.path](sent)) as worker, closed_port() as unused:
+    with serve_http(lambda sent: workers[sent.path](sent)) as worker, closed_port() as unused:
         for name in ("SAM3_SERVER", "OCR_SERVER", "DEPTH_ESTIMATION_SERVER", "WORKER"):
             monkeypatch.setenv(f"{name}_URL", worker)
         for name in ("MODEL", "AUXILIARY_MODEL"):
@@ -73,9 +90,9 @@ def test_openvlharness_quick_start(file, provider, monkeypatch, tmp_path):
             monkeypatch.setenv(f"{name}_API_KEY", "sk-model")
         monkeypatch.setenv("TOOL_SERVER_URL", unused)
         module = "openvlharness.services.server"
-        with process("--config", file, "--port", 0, module=module) as router:
+        with server_process("--config", file, "--port", 0, module=module) as router:
             monkeypatch.setenv("TOOL_SERVER_URL", router.url)
-            assert send(router.url, "/health").json == {"status": "ok", "tools": 9}
+            assert send_request(router.url, "/health").json == {"status": "ok", "tools": 9}
             with build_agent(file) as agent:
                 pictures = [{"type": "image", "value": path} for path in paths]
                 result = agent.generate([*pictures, {"type": "text", "value": "How many?"}])
@@ -96,34 +113,35 @@ def test_a_search_is_paid_for_once_and_its_summary_is_billed_to_each_question(
     hit = {"title": "Tarn Bridge", "link": "https://example.org/tarn", "snippet": "Built in 1794."}
     serper = Serper([{"organic": [hit]}])
     auxiliary = provider('{"kept_indices": [1], "summary": "It dates from 1794."}')
-    with serving(serper) as url:
+    with serve_http(serper) as url:
         services = {
             "tools": {"serper_text_search": {"base_url": url, "key": SERPER_KEY}},
             "models": {"main": {"name": "m", "base": auxiliary.url}},
         }
         config = {"capabilities": {"tools": {"text_search": {}}}, "services": services}
-        with routing(runtime, config) as router:
+        with serve_router(runtime, config) as router:
             assert (
-                send(router, "/tools").json["Text_Search_Tool"]["backend"] == "serper_text_search"
+                send_request(router, "/tools").json["Text_Search_Tool"]["backend"]
+                == "serper_text_search"
             )
             for _ in range(2):
-                model = provider(call("Text_Search_Tool", query="tarn bridge"), ANSWER)
+                model = provider(call_reply("Text_Search_Tool", query="tarn bridge"), ANSWER)
                 client = {"services": {"client": {"base_url": router}}}
                 answer = agent_for(model, client, tools=["text_search"]).ask("When?")
-                assert "It dates from 1794." in evidence(answer)[0].text
+                assert "It dates from 1794." in tool_results_of(answer)[0].text
                 assert answer.usage["summariser"].tokens == 110
     assert (len(serper.requests), len(auxiliary.requests)) == (1, 2)
 
 
 def test_retries_when_a_worker_drops_a_call(runtime):
     replies = [lambda _: HANG_UP, ocr_worker("STOP")]
-    with serving(
+    with serve_http(
         lambda sent: Http(404) if sent.method == "GET" else replies.pop(0)(sent)
     ) as worker:
         tools = {"ocr": {"server_url": worker}}
         config = {"capabilities": {"tools": {"ocr": {}}}, "services": {"tools": tools}}
-        with routing(runtime, config) as url:
-            reply = execute(url, "OCR_Tool", image_base64=encoded(PHOTOS[1]))
+        with serve_router(runtime, config) as url:
+            reply = execute_tool(url, "OCR_Tool", image_base64=base64_image(PHOTOS[1]))
     assert reply.json["result"]["text"] == "STOP"
 
 
@@ -133,14 +151,17 @@ def test_real_workers_give_the_in_process_evidence_and_a_killed_one_costs_one_ca
     provider, agent_for, examples, tmp_path
 ):
     pytest.importorskip("torch")
-    photos = [Image.open(examples / "coffee.png"), lettered("Gate 42", "Boarding 09:15")]
+    photos = [
+        Image.open(examples / "coffee.png"),
+        draw_text("Gate 42", "Boarding 09:15"),
+    ]
     steps = [
-        call("Visual_Grounding_Tool", query="white cup", image_id="input_image_1"),
-        call("Visual_Grounding_Tool", query="dog", image_id="input_image_1"),
-        call("Visual_Grounding_Tool", query="nebula", image_id="input_image_1"),
-        call("OCR_Tool", image_id="input_image_2"),
-        zoom(0, 0, 600, 280, image_id="input_image_2"),
-        call("OCR_Tool", image_id="tool_generated_image_2"),
+        call_reply("Visual_Grounding_Tool", query="white cup", image_id="input_image_1"),
+        call_reply("Visual_Grounding_Tool", query="dog", image_id="input_image_1"),
+        call_reply("Visual_Grounding_Tool", query="nebula", image_id="input_image_1"),
+        call_reply("OCR_Tool", image_id="input_image_2"),
+        zoom_reply(0, 0, 600, 280, image_id="input_image_2"),
+        call_reply("OCR_Tool", image_id="tool_generated_image_2"),
     ]
 
     def ask(grounding=None, **services):
@@ -151,7 +172,7 @@ def test_real_workers_give_the_in_process_evidence_and_a_killed_one_costs_one_ca
 
     with ExitStack() as stack:
         detr, ocr = (
-            stack.enter_context(process("serve", "worker", name, "--port", 0))
+            stack.enter_context(server_process("serve", "worker", name, "--port", 0))
             for name in ("detr", "rapidocr")
         )
         workers = {
@@ -160,22 +181,23 @@ def test_real_workers_give_the_in_process_evidence_and_a_killed_one_costs_one_ca
         }
         (file := tmp_path / "router.yaml").write_text(yaml.dump({"services": {"tools": workers}}))
         options = "--config", file, "--tools", "grounding,ocr", "--port", 0, "--cache", "off"
-        router = stack.enter_context(process("serve", "router", *options))
+        router = stack.enter_context(server_process("serve", "router", *options))
 
         routed, local = ask(client={"base_url": router.url}), ask({"backend": "detr"})
-        assert evidence(routed) == evidence(local)
+        assert tool_results_of(routed) == tool_results_of(local)
         assert routed.degradations == []
-        cup, dog, nebula, page, _, row = evidence(routed)
+        cup, dog, nebula, page, _, row = tool_results_of(routed)
         assert (cup.summary, dog.summary) == ("1 found (not checked: white)", "none found")
         assert nebula.error.code == "unknown_phrase"
         assert (page.text, row.text) == ("Gate 42\nBoarding 09:15", "Gate 42")
 
-        sign = encoded(photos[1])
+        sign = base64_image(photos[1])
         ocr.send_signal(signal.SIGSTOP)  # so that the call is certain to be in progress
         with ThreadPoolExecutor() as pool:
-            pending = pool.submit(execute, router.url, "OCR_Tool", image_base64=sign)
+            pending = pool.submit(execute_tool, router.url, "OCR_Tool", image_base64=sign)
             while not (
-                pending.done() or send(router.url, "/backend-status").json["ocr"]["in_flight"]
+                pending.done()
+                or send_request(router.url, "/backend-status").json["ocr"]["in_flight"]
             ):
                 time.sleep(0.05)
             time.sleep(0.5)
@@ -185,7 +207,10 @@ def test_real_workers_give_the_in_process_evidence_and_a_killed_one_costs_one_ca
         assert f"{ocr.url}/v1/chat/completions failed after 2 attempts" in str(failed.json["error"])
         assert "connection broke" in str(failed.json["meta"]["events"])
 
-        stack.enter_context(process("serve", "worker", "ocr", "--port", ocr.url.rpartition(":")[2]))
+        stack.enter_context(
+            server_process("serve", "worker", "ocr", "--port", ocr.url.rpartition(":")[2])
+        )
         assert (
-            execute(router.url, "OCR_Tool", image_base64=sign).json["result"]["text"] == page.text
+            execute_tool(router.url, "OCR_Tool", image_base64=sign).json["result"]["text"]
+            == page.text
         )

@@ -15,19 +15,21 @@ from PIL import Image
 from openvlharness import evaluate
 from openvlharness.cli import main
 from openvlharness.services.ui import chat_routes
-from tests.support import clips
+from tests.support import numbered_videos
 from tests.support.evaluations import write_rows
-from tests.support.images import file_bytes, halves
-from tests.support.providers import images, text_of
+from tests.support.images import draw_red_blue_halves, file_bytes
+from tests.support.providers import request_images, text_of
 
 
-def answers(chat):
+def answer_events(chat):
     events = chat["sides"][0]["events"]
     return [e["body"] for e in events if e["body"]["type"] == "answered" and not e["member"]]
 
 
 def upload(server, data=None, name="a.png"):
-    return server.call(f"/api/uploads?name={quote(name)}", data or file_bytes(halves()))[1]["id"]
+    return server.call(
+        f"/api/uploads?name={quote(name)}", data or file_bytes(draw_red_blue_halves())
+    )[1]["id"]
 
 
 def test_cross_origin_requests_are_rejected(ui):
@@ -63,7 +65,7 @@ def test_bad_uploads_and_questions_are_refused_with_the_cause(ui):
 
 
 def test_no_file_outside_the_runs_is_served(provider, agent_for, ui, tmp_path):
-    halves().save(tmp_path / "a.png")
+    draw_red_blue_halves().save(tmp_path / "a.png")
     data = write_rows(tmp_path / "q.jsonl", [{"id": "a", "question": "?", "image": "a.png"}])
     folder = evaluate(data, agent_for(provider("Hi")), work_dir=tmp_path / "outputs").folder
     outside = shutil.copytree(folder, tmp_path / "outside")
@@ -91,7 +93,7 @@ def test_no_file_outside_the_runs_is_served(provider, agent_for, ui, tmp_path):
 
 
 def test_a_dead_model_server_is_named(ui):
-    (answer,) = answers(ui().ask("Hello?"))
+    (answer,) = answer_events(ui().ask("Hello?"))
     assert answer["status"] == "unavailable"
     assert "127.0.0.1" in answer["error"]
 
@@ -103,13 +105,17 @@ def test_a_new_solver_or_a_team_gets_the_earlier_turns(provider, ui):
     server.ask("Which is left?", chat, model="other", strategy="direct")
     state = server.ask("And right?", chat, topology="independent", team_size=2)
 
-    assert [answer["strategy"] for answer in answers(state)] == ["tools", "direct", "independent"]
+    assert [answer["strategy"] for answer in answer_events(state)] == [
+        "tools",
+        "direct",
+        "independent",
+    ]
     assert [request["model"] for request in model.requests] == [
         "scripted",
         "other",
         *["scripted"] * 2,
     ]
-    assert [len(images(request)) for request in model.requests] == [1] * 4
+    assert [len(request_images(request)) for request in model.requests] == [1] * 4
     for expected in ("Which colours?", "Red and blue", "Which is left?"):
         assert expected in text_of(model.requests[-1])
 
@@ -119,7 +125,7 @@ def test_the_exported_command_and_python_code_are_equivalent(
 ):
     model = provider("<answer>Yes</answer>")
     server, name, text = ui(model), "it's mine.png", '-1 or "$HOME"?\nSay \\n.'
-    halves().save(tmp_path / name)
+    draw_red_blue_halves().save(tmp_path / name)
     chat = server.ask(text, uploads=[upload(server, name=name)], tools=["zoom"], model="other")
 
     monkeypatch.chdir(tmp_path)
@@ -131,7 +137,9 @@ def test_the_exported_command_and_python_code_are_equivalent(
 
 def test_a_videos_frames_are_served(provider, ui, tmp_path):
     server = ui(provider("<answer>Stripes</answer>"))
-    video = upload(server, clips.counting(tmp_path / "c.mp4", 75).read_bytes(), "c.mp4")
+    video = upload(
+        server, numbered_videos.write_numbered_video(tmp_path / "c.mp4", 75).read_bytes(), "c.mp4"
+    )
     assert server.call(f"/api/uploads/{video}")[0] == 200
     chat = server.ask("What is it?", uploads=[video], strategy="direct")
     frames = [e["body"] for e in chat["sides"][0]["events"] if e["body"]["type"] == "image_added"]

@@ -9,15 +9,15 @@ from playwright.sync_api import expect
 
 from tests.support.browser import assert_first_box_outlines
 from tests.support.http import Http
-from tests.support.images import RED, file_bytes, halves, squares
-from tests.support.providers import call, images, text_of, zoom
+from tests.support.images import RED, draw_red_blue_halves, draw_squares, file_bytes
+from tests.support.providers import call_reply, request_images, text_of, zoom_reply
 from tests.support.ui import MARKUP, assert_accessible
 
-FIND = call("Visual_Grounding_Tool", query="red square")
+FIND = call_reply("Visual_Grounding_Tool", query="red square")
 
 
 def attach(page, data=None, name="scene.png"):
-    file = {"name": name, "mimeType": "", "buffer": data or file_bytes(halves())}
+    file = {"name": name, "mimeType": "", "buffer": data or file_bytes(draw_red_blue_halves())}
     page.locator("input[type=file]").set_input_files(file)
 
 
@@ -27,7 +27,7 @@ def ask(page, text):
 
 
 @pytest.fixture
-def held():
+def held_reply():
     """A scripted reply that comes only once `held.release()` is called."""
     gate = threading.Event()
 
@@ -39,9 +39,9 @@ def held():
     gate.set()
 
 
-def test_steps_stream_in_and_boxes_land_on_a_rotated_phone_photo(provider, ui, visit, held):
-    upright = squares((1500, 2000), red=[(200, 1300, 700, 1700)])
-    page = visit(ui(provider(FIND, held("<answer>Low on the left</answer>"))))
+def test_steps_stream_in_and_boxes_land_on_a_rotated_phone_photo(provider, ui, visit, held_reply):
+    upright = draw_squares((1500, 2000), red=[(200, 1300, 700, 1700)])
+    page = visit(ui(provider(FIND, held_reply("<answer>Low on the left</answer>"))))
     attach(page, file_bytes(upright.rotate(90, expand=True), "JPEG", orientation=6), "phone.jpg")
     expect(page.locator(".attachment")).to_contain_text("1500 × 2000")
     page.locator("summary", has_text="Tools").click()
@@ -52,7 +52,7 @@ def test_steps_stream_in_and_boxes_land_on_a_rotated_phone_photo(provider, ui, v
     expect(page.locator(".status")).to_have_text("Working")
     page.reload()  # the question goes on, and its address leads back to it
     expect(page.get_by_role("button", name="Stop")).to_be_visible()
-    held.release()
+    held_reply.release()
     expect(page.locator(".headline")).to_have_text("Low on the left")
     page.mouse.move(0, 0)
     assert_first_box_outlines(RED, page)
@@ -60,12 +60,14 @@ def test_steps_stream_in_and_boxes_land_on_a_rotated_phone_photo(provider, ui, v
 
 
 def test_a_follow_up_keeps_the_memory_and_a_detection_in_a_crop_maps_back(provider, ui, visit):
-    in_crop = call("Visual_Grounding_Tool", query="red square", image_id="tool_generated_image_1")
+    in_crop = call_reply(
+        "Visual_Grounding_Tool", query="red square", image_id="tool_generated_image_1"
+    )
     model = provider(
-        zoom(500, 300, 900, 900), "<answer>Yes</answer>", in_crop, "<answer>One</answer>"
+        zoom_reply(500, 300, 900, 900), "<answer>Yes</answer>", in_crop, "<answer>One</answer>"
     )
     page = visit(ui(model))
-    attach(page, file_bytes(squares((1000, 1000), red=[(600, 500, 700, 640)])))
+    attach(page, file_bytes(draw_squares((1000, 1000), red=[(600, 500, 700, 640)])))
     ask(page, "Is there something?")
     expect(page.locator(".headline")).to_have_text("Yes")
     ask(page, "How many squares?")
@@ -86,9 +88,9 @@ def test_a_follow_up_keeps_the_memory_and_a_detection_in_a_crop_maps_back(provid
     expect(page.locator(".chats")).to_contain_text("Yes · 1 follow-up")
 
 
-def test_a_stopped_question_keeps_its_steps_and_can_be_asked_again(provider, ui, visit, held):
+def test_a_stopped_question_keeps_its_steps_and_can_be_asked_again(provider, ui, visit, held_reply):
     reached = threading.Event()
-    stuck = held("<answer>Too late</answer>")
+    stuck = held_reply("<answer>Too late</answer>")
     model = provider(FIND, lambda body: reached.set() or stuck(body), "<answer>One</answer>")
     page = visit(ui(model))
     attach(page)
@@ -104,7 +106,7 @@ def test_a_stopped_question_keeps_its_steps_and_can_be_asked_again(provider, ui,
     expect(page.get_by_role("textbox")).to_have_value("How many?")
     page.keyboard.press("Enter")
     expect(page.locator(".headline")).to_have_text("One")
-    assert len(images(model.requests[2])) == 1
+    assert len(request_images(model.requests[2])) == 1
     assert text_of(model.requests[2]).count("How many?") == 1
 
 
@@ -121,7 +123,7 @@ def test_an_example_with_and_without_tools_and_as_a_team(provider, ui, visit):
     expect(page.locator(".side .headline")).to_have_text(["Seen", "Guessed"])
     expect(page.locator(".vote .count")).to_have_text("3 of 3 · chosen")
     expect(page.locator(".vote .vote-bar")).to_have_css("position", "static")  # under the composer
-    assert [len(images(request)) for request in model.requests] == [1] * 4
+    assert [len(request_images(request)) for request in model.requests] == [1] * 4
     assert_accessible(page)
 
     page.evaluate("sessionStorage.clear()")  # as in another tab: the chat still has its settings
@@ -142,7 +144,7 @@ def test_dropped_and_pasted_files_and_markup_stay_text(provider, ui, visit):
             document.dispatchEvent(new DragEvent("drop", {dataTransfer: data}));
             document.dispatchEvent(new ClipboardEvent("paste", {clipboardData: data}));
         }""",
-        [base64.b64encode(file_bytes(halves())).decode(), f"{MARKUP}.png"],
+        [base64.b64encode(file_bytes(draw_red_blue_halves())).decode(), f"{MARKUP}.png"],
     )
     expect(page.locator(".attachment bdi")).to_have_text([f"{MARKUP}.png"] * 2)
     ask(page, MARKUP)
@@ -189,7 +191,7 @@ def test_each_failure_says_what_to_do_and_keeps_what_was_typed(provider, ui, vis
     expect(text).to_have_value("How many colours?")
     text.press("Enter")
     expect(page.locator(".headline")).to_have_text("Two")
-    assert len(images(model.requests[1])) == 1
+    assert len(request_images(model.requests[1])) == 1
 
     text.fill("And which?")
     server.stop()

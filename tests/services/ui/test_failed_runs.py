@@ -3,7 +3,7 @@
 from playwright.sync_api import expect
 
 from openvlharness import build_agent, evaluate
-from tests.support.evaluations import doubler, doubles, number_in
+from tests.support.evaluations import doubling_model, row_number_in, write_doubling_dataset
 from tests.support.http import Http
 from tests.support.ui import assert_accessible
 
@@ -11,9 +11,11 @@ REFUSED = Http(400, {"error": {"message": "this request is refused"}})
 
 
 def test_the_page_gives_no_score_or_verdict_for_failures(provider, runtime, ui, visit, tmp_path):
-    data = doubles(tmp_path / "sums.jsonl", 6)
+    data = write_doubling_dataset(tmp_path / "sums.jsonl", 6)
     for name, failures in {"good": 0, "poor": 5, "broken": 6}.items():
-        server = provider(lambda b, n=failures: REFUSED if number_in(b) < n else doubler()(b))
+        server = provider(
+            lambda b, n=failures: REFUSED if row_number_in(b) < n else doubling_model()(b)
+        )
         agent = build_agent(model=name, base_url=server.url, strategy="direct", runtime=runtime)
         evaluate(data, agent, run_dir=tmp_path / "outputs" / name)
     shown = ui()

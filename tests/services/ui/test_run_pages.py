@@ -12,12 +12,12 @@ from openvlharness.config.load import load_config
 from openvlharness.optimizers.job import run_job
 from openvlharness.optimizers.spec import JobSpec, ReflectionModelOptions
 from openvlharness.services.ui import run_routes
-from tests.support import world
+from tests.support import optimizer_models
 from tests.support.browser import assert_first_box_outlines
 from tests.support.evaluations import write_rows
-from tests.support.http import Http, serving
-from tests.support.images import RED, SquareFinder, squares
-from tests.support.providers import Provider, call, text_of, zoom
+from tests.support.http import Http, serve_http
+from tests.support.images import RED, SquareFinder, draw_squares
+from tests.support.providers import Provider, call_reply, text_of, zoom_reply
 from tests.support.ui import MARKUP, assert_accessible
 
 
@@ -28,27 +28,29 @@ def number_of(body):
 def with_tools(body):
     """A scripted model that zooms on row 0, gets 1 and 3 wrong, and fails on 5."""
     number, results = number_of(body), sum(m["role"] == "tool" for m in body["messages"])
-    find = call("Visual_Grounding_Tool", query="red square", image_id="tool_generated_image_1")
+    find = call_reply(
+        "Visual_Grounding_Tool", query="red square", image_id="tool_generated_image_1"
+    )
     if number == 0 and results < 2:
-        return [zoom(400, 200, 900, 900), find][results]
+        return [zoom_reply(400, 200, 900, 900), find][results]
     if number == 5:
         return Http(400, {"error": {"message": "this request is refused"}})
     return f"<answer>{MARKUP if number in (1, 3) else number}</answer>"
 
 
-def alone(body):
+def reply_without_tools(body):
     return f"<answer>{number_of(body) if number_of(body) in (1, 2, 4, 6) else 99}</answer>"
 
 
 def run_of(reply, folder, runtime, **options):
-    squares((400, 300), red=[(220, 120, 300, 200)]).save(folder / "scene.png")
+    draw_squares((400, 300), red=[(220, 120, 300, 200)]).save(folder / "scene.png")
     rows = [
         {"id": f"r{n}", "question": f"Row {n}: which?", "answer": n, "image": "scene.png"}
         | {"kind": "odd" if n % 2 else "even"}
         for n in range(8)
     ]
     data = write_rows(folder / "numbers.jsonl", rows)
-    with serving(Provider([reply])) as url:
+    with serve_http(Provider([reply])) as url:
         agent = build_agent(model="scripted", base_url=url, runtime=runtime, **options)
         return evaluate(data, agent, work_dir=folder / "outputs", num_proc=1)
 
@@ -58,7 +60,7 @@ def work_dir(runtime, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     finder = {"grounding": SquareFinder()}
     run_of(with_tools, folder, runtime, tools="grounding,zoom", backends=finder)
-    run_of(alone, folder, runtime, strategy="direct")
+    run_of(reply_without_tools, folder, runtime, strategy="direct")
     return folder / "outputs"
 
 
@@ -152,7 +154,7 @@ def test_a_live_run_updates_and_is_paginated(ui, visit, runtime, tmp_path, monke
     gate = threading.Event()
 
     def slow(body):
-        return (number_of(body) < 3 or gate.wait(60)) and alone(body)
+        return (number_of(body) < 3 or gate.wait(60)) and reply_without_tools(body)
 
     page = visit(ui(), "/runs")
     expect(page.get_by_text("No runs here yet")).to_be_visible()
@@ -172,8 +174,12 @@ def test_a_live_run_updates_and_is_paginated(ui, visit, runtime, tmp_path, monke
 
 
 def test_an_optimizer_job_shows_its_curve_and_its_prompts(provider, ui, visit, runtime, tmp_path):
-    config = load_config(world.solver_config("single", provider(world.World().over_http).url))
-    rows, out = world.write_rows(tmp_path / "items.jsonl"), tmp_path / "outputs" / "job"
+    config = load_config(
+        optimizer_models.solver_config(
+            "single", provider(optimizer_models.ScriptedModels().over_http).url
+        )
+    )
+    rows, out = optimizer_models.write_rows(tmp_path / "items.jsonl"), tmp_path / "outputs" / "job"
     run_job(
         JobSpec(
             method="gepa",
@@ -181,7 +187,7 @@ def test_an_optimizer_job_shows_its_curve_and_its_prompts(provider, ui, visit, r
             out=out,
             config=config,
             budget=40,
-            reflection=ReflectionModelOptions(world.COACH),
+            reflection=ReflectionModelOptions(optimizer_models.REFLECTION_MODEL),
         ),
         runtime,
     )
@@ -189,7 +195,7 @@ def test_an_optimizer_job_shows_its_curve_and_its_prompts(provider, ui, visit, r
     page = visit(server, "/runs")
     page.get_by_role("link", name="gepa on items").click()
 
-    expect(page.locator(".prompt ins").first).to_contain_text(world.SECRET)
+    expect(page.locator(".prompt ins").first).to_contain_text(optimizer_models.WINNING_INSTRUCTION)
     expect(page.locator(".curve circle").first).to_be_visible()
     assert_accessible(page)
     with page.expect_download() as download:

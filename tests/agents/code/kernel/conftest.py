@@ -13,7 +13,7 @@ from openvlharness.sandbox.guest.confine import confinement_problem
 from openvlharness.trajectory.events import ToolCalled, ToolReturned
 
 
-class Driver:
+class KernelDriver:
     def __init__(self, runtime, session):
         self.runtime, self.session, self.context = runtime, session, Context()
 
@@ -61,7 +61,7 @@ def kernel_for(runtime):
         )
         session.add(parts, references)
         sessions.append(session)
-        return Driver(runtime, session)
+        return KernelDriver(runtime, session)
 
     yield open_
     for session in sessions:

@@ -10,7 +10,7 @@ from openvlharness.tools.zoom import ZoomInTool
 from tests.support.images import as_image
 
 
-def photos(count):
+def make_photos(count):
     return [as_image(PIL.new("RGB", (40, 30), (shade, 0, 0))) for shade in range(count)]
 
 
@@ -43,7 +43,7 @@ def test_vlm_asks_without_history_in_the_right_role(kernel_for):
         )
         return " (10, 20) "
 
-    kernel = kernel_for(*photos(10), ask=ask)
+    kernel = kernel_for(*make_photos(10), ask=ask)
     outcome = kernel.ok(
         "a = vlm.locate(InputImages, 'Cup?'); vlm.ask_with_thinking(InputImages[0], 'Why?')"
     )
@@ -59,7 +59,7 @@ def test_a_failed_vlm_call_returns_an_error_and_the_call_limit_raises(kernel_for
     async def ask(*_):
         raise UnavailableError("the server is down")
 
-    kernel = kernel_for(*photos(1), ask=ask)
+    kernel = kernel_for(*make_photos(1), ask=ask)
     reply = kernel.value("vlm.locate(InputImages, 'Cup?')")
     assert reply.startswith("[VLM Error]")
     assert "the server is down" in reply
@@ -72,14 +72,14 @@ def test_the_cells_clock_stops_during_a_host_call(kernel_for):
         return "late"
 
     assert (
-        kernel_for(*photos(1), ask=ask, cell_seconds=1).value("vlm.locate(InputImages, '?')")
+        kernel_for(*make_photos(1), ask=ask, cell_seconds=1).value("vlm.locate(InputImages, '?')")
         == "late"
     )
 
 
 def test_ocr_reads_inputs_and_images_that_a_cell_made(kernel_for):
     kernel = kernel_for(
-        *photos(2), toolbox=Toolbox([TextRecognitionTool(SizeReader()), ZoomInTool()])
+        *make_photos(2), toolbox=Toolbox([TextRecognitionTool(SizeReader()), ZoomInTool()])
     )
     assert "- tools.OCR(image): Read the text" in kernel.session.sections()["other_tools"]
     assert "tools.Zoom" not in kernel.session.sections()["other_tools"]

@@ -9,13 +9,13 @@ from openvlharness.agents.code.kernel.guest.drawing import Draw, Graph
 from openvlharness.agents.code.kernel.guest.frames import Mask
 from openvlharness.agents.code.kernel.guest.geometry import Geometry
 from openvlharness.media.scene import pinhole_matrix, unproject
-from tests.support.blocks import camera, motion
+from tests.support.synthetic_blocks import camera_pose, rigid_transform
 
 always = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 vectors = st.tuples(*[st.floats(-10, 10)] * 3).map(np.array)
 directions = vectors.filter(lambda v: np.linalg.norm(v) > 0.01)
 angles = st.floats(-180, 180)
-motions = st.builds(motion, vectors, angles, angles, angles)
+motions = st.builds(rigid_transform, vectors, angles, angles, angles)
 
 
 @always
@@ -39,10 +39,10 @@ def test_left_and_right_do_not_depend_on_the_world_frame(pose, change, local):
 @settings(always, max_examples=15)
 @given(vectors, angles, st.sampled_from([-90, -40, 0, 30]))
 def test_the_top_view_does_not_depend_on_the_world_frame(shift, left, up):
-    change = motion(shift, left)
+    change = rigid_transform(shift, left)
     cloud = Geometry.transform_points([[1.25, 0, -3], [1.25, 1, -3]], change)
     view = drawing.render_top_view(
-        {0: change @ camera(up=up)}, 0, [("post", [cloud])], "wedges", "m"
+        {0: change @ camera_pose(up=up)}, 0, [("post", [cloud])], "wedges", "m"
     )
     assert view.description.endswith("post: at (1.25, 3.00)")
 
@@ -92,7 +92,7 @@ def test_a_bad_argument_gives_a_clear_error(call, says):
 
 
 def test_the_ground_plane_is_found_among_outliers_and_unknown_points():
-    random, tilt = np.random.default_rng(0), motion((1, 2, 3), 30, 20)
+    random, tilt = np.random.default_rng(0), rigid_transform((1, 2, 3), 30, 20)
     floor = random.uniform(-3, 3, (600, 3)) * (1, 0.001, 1)
     clutter = random.uniform(0.5, 3, (400, 3))
     points = Geometry.transform_points([*floor, *clutter, [np.nan] * 3, [0, 0, 0]], tilt)

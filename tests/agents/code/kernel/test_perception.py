@@ -9,19 +9,19 @@ from openvlharness.base.errors import UnavailableError
 from openvlharness.media.video import Video
 from openvlharness.trajectory.events import NoteRecorded
 from tests.conftest import ROOT
-from tests.support.blocks import Blocks, block, camera, motion
 from tests.support.images import SquareFinder
-from tests.support.moving_squares import box, scene
+from tests.support.moving_squares import square_box, squares_video
+from tests.support.synthetic_blocks import BlockScene, block_bounds, camera_pose, rigid_transform
 
-THINGS = {"red": block(-1, -4), "blue": block(1.5, -5)}
+THINGS = {"red": block_bounds(-1, -4), "blue": block_bounds(1.5, -5)}
 
 
 @pytest.fixture
-def world():
-    return Blocks()
+def block_scene():
+    return BlockScene()
 
 
-def backends(world, **changes):
+def spatial_backends(world, **changes):
     defaults = {
         "detector": world,
         "segmenter": world,
@@ -32,69 +32,82 @@ def backends(world, **changes):
 
 
 @pytest.fixture
-def stills(world, kernel_for):
-    poses = camera(roll=8), camera(x=1, left=20), camera(x=-1, z=-1, left=-25)
-    return kernel_for(*(world.photo(pose, **THINGS) for pose in poses), backends=backends(world))
+def photo_kernel(block_scene, kernel_for):
+    poses = camera_pose(roll=8), camera_pose(x=1, left=20), camera_pose(x=-1, z=-1, left=-25)
+    return kernel_for(
+        *(block_scene.photo(pose, **THINGS) for pose in poses),
+        backends=spatial_backends(block_scene),
+    )
 
 
 @pytest.fixture
-def moving_scene(world, kernel_for):
+def moving_scene(block_scene, kernel_for):
     """The camera and the green block both go right, at 4 frames a second."""
     frames = [
-        world.photo(camera(x=0.05 * n), green=block(-0.8 + 0.2 * n, -3), **THINGS) for n in range(9)
+        block_scene.photo(camera_pose(x=0.05 * n), green=block_bounds(-0.8 + 0.2 * n, -3), **THINGS)
+        for n in range(9)
     ]
-    return kernel_for(Video.from_frames("moving_scene", frames, fps=4), backends=backends(world))
+    return kernel_for(
+        Video.from_frames("moving_scene", frames, fps=4), backends=spatial_backends(block_scene)
+    )
 
 
-@pytest.mark.parametrize("frame", [motion(), motion((3, -2, 5), 70, 40, -25), motion(up=180)])
-def test_the_world_is_upright_whatever_frame_the_backend_used(world, stills, frame):
-    world.reported_in = frame
-    stills.ok("r = tools.Reconstruct.Reconstruct(InputImages)")
-    poses = np.array(stills.value("r.extrinsics.camera_poses.tolist()"))
-    assert poses[0] == pytest.approx(camera(roll=8), abs=1e-3)
-    assert poses[2] == pytest.approx(camera(x=-1, z=-1, left=-25), abs=1e-3)
-    stills.ok("p = SAM3.segment_image_by_text(InputImages[1], 'red').get_masked_points(r, 1)")
-    corners = stills.value("[p.min(axis=0).tolist(), p.max(axis=0).tolist()]")
+@pytest.mark.parametrize(
+    "frame", [rigid_transform(), rigid_transform((3, -2, 5), 70, 40, -25), rigid_transform(up=180)]
+)
+def test_the_world_is_upright_whatever_frame_the_backend_used(block_scene, photo_kernel, frame):
+    block_scene.reported_in = frame
+    photo_kernel.ok("r = tools.Reconstruct.Reconstruct(InputImages)")
+    poses = np.array(photo_kernel.value("r.extrinsics.camera_poses.tolist()"))
+    assert poses[0] == pytest.approx(camera_pose(roll=8), abs=1e-3)
+    assert poses[2] == pytest.approx(camera_pose(x=-1, z=-1, left=-25), abs=1e-3)
+    photo_kernel.ok("p = SAM3.segment_image_by_text(InputImages[1], 'red').get_masked_points(r, 1)")
+    corners = photo_kernel.value("[p.min(axis=0).tolist(), p.max(axis=0).tolist()]")
     assert np.array(corners) == pytest.approx(THINGS["red"], abs=0.04)
 
 
-def test_a_reconstruction_has_every_member(world, stills):
-    world.unplaced = {1}
+def test_a_reconstruction_has_every_member(block_scene, photo_kernel):
+    block_scene.unplaced = {1}
     lens = {"fx": 240, "fy": 240, "cx": 159.5, "cy": 119.5}
-    outcome = stills.ok(f"r = Reconstruct(InputImages, [10, 20, 30], intrinsics={lens})")
+    outcome = photo_kernel.ok(f"r = Reconstruct(InputImages, [10, 20, 30], intrinsics={lens})")
     assert "left out: [20]" in outcome.stdout
-    assert [each[0, 0] for each in world.intrinsics] == [240] * 3
-    assert stills.value("r.frame_indices, r.num_frames, r.metric_scale") == ([10, 30], 2, 2)
-    assert stills.value("r.intrinsics[30]") == lens
+    assert [each[0, 0] for each in block_scene.intrinsics] == [240] * 3
+    assert photo_kernel.value("r.frame_indices, r.num_frames, r.metric_scale") == ([10, 30], 2, 2)
+    assert photo_kernel.value("r.intrinsics[30]") == lens
     arrays = "r.depth[30], r.depth.depth, r.points[30], r.points.points, r.points.confidence"
-    assert stills.value(f"[(a.shape, a.dtype.name) for a in ({arrays})]") == [
+    assert photo_kernel.value(f"[(a.shape, a.dtype.name) for a in ({arrays})]") == [
         (shape, "float32")
         for shape in [(240, 320), (2, 240, 320), (240, 320, 3), (2, 240, 320, 3), (2, 240, 320)]
     ]
     camera = "r.extrinsics[30], **r.intrinsics[30]"
     pixel = f"Geometry.project_point_to_camera(r.points[30][200, 50], {camera})"
-    assert stills.value(pixel) == pytest.approx((50, 200), abs=1e-3)
-    assert stills.value("r.depth[10].fill(0) or bool(r.depth[10].any())")
-    assert "the frames are [10, 30]" in stills.error("r.depth[0]")
-    assert stills.error("list(r.points)").startswith("TypeError: this cannot be iterated")
-    assert stills.error("Reconstruct([])").startswith("ValueError: Reconstruct takes 1 to 64")
+    assert photo_kernel.value(pixel) == pytest.approx((50, 200), abs=1e-3)
+    assert photo_kernel.value("r.depth[10].fill(0) or bool(r.depth[10].any())")
+    assert "the frames are [10, 30]" in photo_kernel.error("r.depth[0]")
+    assert photo_kernel.error("list(r.points)").startswith("TypeError: this cannot be iterated")
+    assert photo_kernel.error("Reconstruct([])").startswith("ValueError: Reconstruct takes 1 to 64")
 
 
-def test_a_missing_floor_is_reported_to_the_model(world, kernel_for):
-    kernel = kernel_for(world.photo(camera()), backends=backends(world, detector=SquareFinder()))
+def test_a_missing_floor_is_reported_to_the_model(block_scene, kernel_for):
+    kernel = kernel_for(
+        block_scene.photo(camera_pose()),
+        backends=spatial_backends(block_scene, detector=SquareFinder()),
+    )
     assert "floor was not located" in kernel.ok("r = Reconstruct(InputImages)").stdout
     assert kernel.value("r.extrinsics[0][:3, 1].tolist()") == pytest.approx([0, -1, 0], abs=1e-6)
 
 
-def test_masks_match_frames_by_absolute_index(stills):
-    stills.ok(
+def test_masks_match_frames_by_absolute_index(photo_kernel):
+    photo_kernel.ok(
         "r = Reconstruct(InputImages); m = SAM3.segment_image_by_text(InputImages[2], 'blue')"
     )
-    x, _, z = stills.value("m.get_centroid_3d(r, 2, 'blue').tolist()")
+    x, _, z = photo_kernel.value("m.get_centroid_3d(r, 2, 'blue').tolist()")
     assert (x, z) == pytest.approx((1.5, -5), abs=0.31)
-    assert placed(stills.value("r.render_bev(m).description")) == pytest.approx([x, -z], abs=0.05)
-    assert "not among" in stills.error("Reconstruct(InputImages[:2]).render_bev(m)")
-    assert "other pictures" in stills.error(
+    assert parse_coordinates(photo_kernel.value("r.render_bev(m).description")) == pytest.approx(
+        [x, -z], abs=0.05
+    )
+    assert "not among" in photo_kernel.error("Reconstruct(InputImages[:2]).render_bev(m)")
+    assert "other pictures" in photo_kernel.error(
         "SAM3.segment_image_by_text(InputImages[2].copy(), 'blue').get_centroid_3d(r, 0)"
     )
 
@@ -107,57 +120,61 @@ def test_top_view_distinguishes_moving_from_static_objects(moving_scene):
     """)
     green, blue = outcome.stdout.split("; ")[1:]
     assert "green: moves" in green
-    assert placed(green) == pytest.approx([-0.8, 3, 0.4, 3], abs=0.31)
+    assert parse_coordinates(green) == pytest.approx([-0.8, 3, 0.4, 3], abs=0.31)
     assert "blue: at" in blue
-    assert placed(blue) == pytest.approx([1.3, 5], abs=0.31)
+    assert parse_coordinates(blue) == pytest.approx([1.3, 5], abs=0.31)
     assert moving_scene.value("m.frame_indices, m.masks.shape") == ([1, 4, 7], (3, 2, 240, 320))
     assert "object_0: moves" in moving_scene.value("r.render_bev(m.masks).description")
 
 
-def test_masks_are_computed_lazily_and_backend_calls_are_counted(world, stills):
-    outcome = stills.ok("ms = [SAM3.segment_image_by_text(i, 'red') for i in InputImages[:2]]")
-    assert (outcome.tool_calls, world.segmented) == (2, 0)
-    outcome = stills.ok("show(ms[1].visualize(1)); Mask.area(ms[1][1][0])")
-    assert (outcome.tool_calls, world.segmented) == (0, 1)
-    assert stills.called == ["SAM3.segment_image_by_text"] * 2 + ["SAM3.masks"]
-    (layer,) = stills.returned[-1].layers
+def test_masks_are_computed_lazily_and_backend_calls_are_counted(block_scene, photo_kernel):
+    outcome = photo_kernel.ok(
+        "ms = [SAM3.segment_image_by_text(i, 'red') for i in InputImages[:2]]"
+    )
+    assert (outcome.tool_calls, block_scene.segmented) == (2, 0)
+    outcome = photo_kernel.ok("show(ms[1].visualize(1)); Mask.area(ms[1][1][0])")
+    assert (outcome.tool_calls, block_scene.segmented) == (0, 1)
+    assert photo_kernel.called == ["SAM3.segment_image_by_text"] * 2 + ["SAM3.masks"]
+    (layer,) = photo_kernel.returned[-1].layers
     assert (layer.labels, len(layer.masks)) == (("red",), 1)
-    assert layer.image in stills.context.trajectory.images
-    outcome = stills.run("while True: SAM3.is_object_exist(InputImages, 'red')", calls_left=3)
+    assert layer.image in photo_kernel.context.trajectory.images
+    outcome = photo_kernel.run("while True: SAM3.is_object_exist(InputImages, 'red')", calls_left=3)
     assert (outcome.tool_calls, "no tool calls are left" in outcome.error.message) == (3, True)
 
 
-def test_segments_by_points_and_boxes(stills):
-    stills.ok("m = SAM3.segment_image_by_text(InputImages[1], 'red'); red = m.get_mask(1)")
+def test_segments_by_points_and_boxes(photo_kernel):
+    photo_kernel.ok("m = SAM3.segment_image_by_text(InputImages[1], 'red'); red = m.get_mask(1)")
     for prompt in ("points(InputImages[1], Mask.centroid(red), 1)", "box(InputImages[1], m.boxes)"):
-        assert stills.value(f"Mask.iou(SAM3.segment_image_by_{prompt}.get_mask(1), red)") == 1
-    empty = stills.error("SAM3.segment_image_by_points(InputImages[1], [[1, 1]], [1])")
+        assert photo_kernel.value(f"Mask.iou(SAM3.segment_image_by_{prompt}.get_mask(1), red)") == 1
+    empty = photo_kernel.error("SAM3.segment_image_by_points(InputImages[1], [[1, 1]], [1])")
     assert empty.startswith("RuntimeError: the mask is empty")
 
 
-def test_a_failed_detection_does_not_report_absence(world, stills):
-    found = stills.value("SAM3.is_object_exist(InputImages[:2], 'green')")
+def test_a_failed_detection_does_not_report_absence(block_scene, photo_kernel):
+    found = photo_kernel.value("SAM3.is_object_exist(InputImages[:2], 'green')")
     assert (found["exists"], found["counts"]) == ([False, False], [0, 0])
-    nothing = stills.error("SAM3.segment_image_by_text(InputImages[0], 'green')")
+    nothing = photo_kernel.error("SAM3.segment_image_by_text(InputImages[0], 'green')")
     assert nothing.startswith("RuntimeError: nothing was found")
 
     async def down(*_):
         raise UnavailableError("the worker is down")
 
-    for phrase, detect in (("unicorn", world.detect), ("red", down)):
-        world.detect = detect
+    for phrase, detect in (("unicorn", block_scene.detect), ("red", down)):
+        block_scene.detect = detect
         for method in ("is_object_exist", "segment_image_by_text"):
-            message = stills.error(f"SAM3.{method}(InputImages[0], {phrase!r})")
+            message = photo_kernel.error(f"SAM3.{method}(InputImages[0], {phrase!r})")
             assert message.startswith("ToolError")
             assert "says nothing about" in message
-    assert [note.degraded for note in stills.events(NoteRecorded)] == [True, True]
+    assert [note.degraded for note in photo_kernel.events(NoteRecorded)] == [True, True]
 
 
 def test_each_instance_has_a_track_and_a_missed_prompt_an_empty_one(kernel_for):
-    frames = [{"red": [box(10 + 4 * n, 20), box(200, 90)][: 2 - n // 8]} for n in range(12)]
+    frames = [
+        {"red": [square_box(10 + 4 * n, 20), square_box(200, 90)][: 2 - n // 8]} for n in range(12)
+    ]
     finder = SquareFinder()
     kernel = kernel_for(
-        scene(frames, fps=4),
+        squares_video(frames, fps=4),
         backends=SpatialBackends(detector=finder, tracker=DetectionTracker(finder)),
     )
     outcome = kernel.ok("m = SAM3.segment_video_by_text(['red', 'blue'], ['r', 'b'], end_frame=11)")
@@ -182,7 +199,7 @@ def test_a_quick_tracker_gets_every_frame_up_to_the_limit(kernel_for):
     quick = SpatialBackends(
         tracker=DetectionTracker(SquareFinder()), tracks_every_frame=True, max_track_frames=4
     )
-    video = scene([{"red": [box(10, 20)]}] * 6, fps=30)
+    video = squares_video([{"red": [square_box(10, 20)]}] * 6, fps=30)
     kernel = kernel_for(video, backends=quick)
     assert kernel.value("SAM3.segment_video_by_text('red', start_frame=2).frame_indices") == [
         2,
@@ -193,18 +210,18 @@ def test_a_quick_tracker_gets_every_frame_up_to_the_limit(kernel_for):
     assert "at most 4" in kernel.error("SAM3.segment_video_by_text('red')")
 
 
-def test_host_releases_a_result_when_the_kernel_drops_it(stills):
-    stills.ok("for _ in range(3): depth = Reconstruct(InputImages[:1]).depth")
-    assert stills.value("depth[0].shape") == (240, 320)
-    assert len(stills.session._calls._results) == 1
+def test_host_releases_a_result_when_the_kernel_drops_it(photo_kernel):
+    photo_kernel.ok("for _ in range(3): depth = Reconstruct(InputImages[:1]).depth")
+    assert photo_kernel.value("depth[0].shape") == (240, 320)
+    assert len(photo_kernel.session._calls._results) == 1
 
 
-def placed(description):
+def parse_coordinates(description):
     return [float(number) for number in re.findall(r"-?\d+\.\d+", description)]
 
 
 @pytest.mark.parametrize(("thing", "side"), [("red", "left"), ("blue", "right")])
-def test_the_documented_example_runs(stills, thing, side):
+def test_the_documented_example_runs(photo_kernel, thing, side):
     page = (ROOT / "docs/guides/code-agent.md").read_text()
     [code] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert stills.ok(code.replace("chair", thing)).answer.value == side
+    assert photo_kernel.ok(code.replace("chair", thing)).answer.value == side

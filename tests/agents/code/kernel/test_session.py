@@ -10,24 +10,24 @@ from openvlharness.media.video import Video
 from openvlharness.media.video_file import open_video
 from openvlharness.media.video_settings import VideoSettings
 from openvlharness.sandbox.kernel import Sandbox
-from tests.support import clips
-from tests.support.blocks import Blocks
+from tests.support import numbered_videos
 from tests.support.images import as_image
+from tests.support.synthetic_blocks import BlockScene
 
 BACKEND_FIELDS = ("detector", "segmenter", "outliner", "tracker", "reconstructor")
 
 
-def plain(shade, size=(40, 30)):
+def solid_image(shade, size=(40, 30)):
     return as_image(PIL.new("RGB", size, (shade, 0, 0)))
 
 
-def clip(count, fps=None, seconds=None):
-    return Video.from_frames("clip", [plain(n) for n in range(count)], seconds, fps=fps)
+def make_clip(count, fps=None, seconds=None):
+    return Video.from_frames("clip", [solid_image(n) for n in range(count)], seconds, fps=fps)
 
 
 def test_inputs_are_pil_images_and_drawing_on_one_leaves_the_input(kernel_for):
-    first = plain(10)
-    kernel = kernel_for("text", first, plain(20, (8, 6)), references=[plain(30)])
+    first = solid_image(10)
+    kernel = kernel_for("text", first, solid_image(20, (8, 6)), references=[solid_image(30)])
     assert kernel.value("[(i.frame_index, i.size) for i in InputImages]") == [
         (0, (40, 30)),
         (1, (8, 6)),
@@ -46,7 +46,7 @@ def test_inputs_are_pil_images_and_drawing_on_one_leaves_the_input(kernel_for):
 
 
 def test_a_sampled_video_keeps_its_absolute_indices_and_true_frames(kernel_for, tmp_path):
-    clips.counting(path := tmp_path / "clip.mp4")
+    numbered_videos.write_numbered_video(path := tmp_path / "clip.mp4")
     kernel = kernel_for(
         open_video(path, "clip", PixelCache()).with_settings(VideoSettings(max_fps=5))
     )
@@ -57,12 +57,19 @@ def test_a_sampled_video_keeps_its_absolute_indices_and_true_frames(kernel_for, 
         60,
     )
     shown = kernel.ok("show([f.copy() for f in InputImages[:5]], InputImages.at_frame(7))").shown
-    assert [clips.number_on(each.image) for each in shown] == [0, 5, 10, 15, 20, 7]
+    assert [numbered_videos.read_frame_number(each.image) for each in shown] == [
+        0,
+        5,
+        10,
+        15,
+        20,
+        7,
+    ]
     assert "at_frame" in kernel.error("InputImages[55]")
 
 
 def test_time_uses_each_videos_timestamps_and_fails_without_them(kernel_for):
-    kernel = kernel_for(clip(4, seconds=[0, 0.1, 1, 3]), clip(6, fps=2), clip(3))
+    kernel = kernel_for(make_clip(4, seconds=[0, 0.1, 1, 3]), make_clip(6, fps=2), make_clip(3))
     assert kernel.value("Metadata.fps, [v['num_frames'] for v in Metadata.videos]") == (
         None,
         [4, 6, 3],
@@ -77,9 +84,9 @@ def test_time_uses_each_videos_timestamps_and_fails_without_them(kernel_for):
 
 
 def test_a_follow_up_adds_inputs_and_keeps_variables(kernel_for):
-    kernel = kernel_for(plain(1))
+    kernel = kernel_for(solid_image(1))
     kernel.ok("kept = 7")
-    kernel.session.add([plain(1), plain(2), clip(3)])
+    kernel.session.add([solid_image(1), solid_image(2), make_clip(3)])
     assert kernel.value("kept, len(InputImages), len(InputImages_1), len(InputImages_2)") == (
         7,
         2,
@@ -98,7 +105,7 @@ def test_modules_and_tools_are_available_under_every_alias(kernel_for):
 
 
 def test_variables_are_summarised_when_new_or_changed_and_never_by_value(kernel_for):
-    kernel = kernel_for(clip(5))
+    kernel = kernel_for(make_clip(5))
     outcome = kernel.ok("""
         import re
         big, word, _own, f = np.zeros((512, 1024), "f4"), "secret", 1, lambda: 1
@@ -124,7 +131,7 @@ def test_stderr_is_separate_and_a_bare_expression_is_not_echoed(kernel_for):
 
 
 def test_shown_images_are_labelled_and_limited(kernel_for):
-    kernel = kernel_for(plain(1), plain(2))
+    kernel = kernel_for(solid_image(1), solid_image(2))
     outcome = kernel.ok("""
         é = np.zeros((4, 4, 3), np.uint8); show(é[::2],
             InputImages[1])
@@ -158,7 +165,7 @@ def test_return_answer_converts_and_validates_values(kernel_for):
 
 
 def test_a_timeout_keeps_variables_or_reports_a_restart(kernel_for):
-    kernel = kernel_for(plain(9), cell_seconds=1)
+    kernel = kernel_for(solid_image(9), cell_seconds=1)
     kernel.ok("kept = 1")
     outcome = kernel.run("while True: pass")
     assert (outcome.error.kind, outcome.restarted, kernel.value("kept")) == ("timeout", False, 1)
@@ -193,7 +200,7 @@ def test_exhausting_memory_costs_one_step(kernel_for, code):
 
 @pytest.mark.parametrize("code", ["os._exit(3)", "os.kill(os.getpid(), 9)", "os.abort()"])
 def test_a_cell_that_kills_its_process_costs_one_step(kernel_for, code):
-    kernel = kernel_for(plain(9))
+    kernel = kernel_for(solid_image(9))
     outcome = kernel.run(f"import os; print('before'); show(InputImages[0]); {code}")
     assert (outcome.error.kind, outcome.restarted) == ("crash", True)
     assert (outcome.stdout, len(outcome.shown)) == ("before\n", 1)
@@ -207,27 +214,29 @@ def test_the_api_text_lists_only_what_can_run():
         return session.sections()
 
     cpu = ["Geometry", "Mask", "Time", "Draw", "Graph"]
-    assert list(text(SpatialBackends(), plain(1))) == [
+    assert list(text(SpatialBackends(), solid_image(1))) == [
         "modules",
         "inputs",
         "show",
         "answer",
         *cpu,
     ]
-    some = SpatialBackends(detector=Blocks(), tracker=Blocks())
-    assert "segment_video" not in text(some, plain(1))["SAM3"]
-    with_video = text(some, clip(2))["SAM3"]
+    some = SpatialBackends(detector=BlockScene(), tracker=BlockScene())
+    assert "segment_video" not in text(some, solid_image(1))["SAM3"]
+    with_video = text(some, make_clip(2))["SAM3"]
     assert "segment_video_by_box(boxes, labels, prompt_frame_idx=0," in with_video
     assert "segment_image_by_box" not in with_video
     everything = text(
-        SpatialBackends(**dict.fromkeys(BACKEND_FIELDS, Blocks())), clip(2), ask=print
+        SpatialBackends(**dict.fromkeys(BACKEND_FIELDS, BlockScene())), make_clip(2), ask=print
     )
     assert (*everything, "other_tools") == API_SECTIONS
 
 
 def test_every_listed_function_exists_in_the_kernel(kernel_for):
     kernel = kernel_for(
-        clip(2), backends=SpatialBackends(**dict.fromkeys(BACKEND_FIELDS, Blocks())), ask=print
+        make_clip(2),
+        backends=SpatialBackends(**dict.fromkeys(BACKEND_FIELDS, BlockScene())),
+        ask=print,
     )
     assert len(kernel.session.callables) > 30
     assert kernel.value(f"all(map(callable, [{', '.join(kernel.session.callables)}]))")

@@ -11,25 +11,31 @@ from openvlharness.backends.web.types import (
 )
 from openvlharness.media.cameras import CameraPoses, DepthMap
 from openvlharness.media.detections import TextRegion, Transcript
-from tests.support.images import SquareFinder, SquareMasker, as_image, halves, squares
-from tests.support.providers import call
+from tests.support.images import (
+    SquareFinder,
+    SquareMasker,
+    as_image,
+    draw_red_blue_halves,
+    draw_squares,
+)
+from tests.support.providers import call_reply
 
-PHOTOS = [squares(red=[(600, 100, 700, 200), (100, 300, 150, 400)]), halves()]
-FIND = call("Visual_Grounding_Tool", query="red squares", image_id="input_image_1")
-SEEING = [
-    FIND,
-    call("OCR_Tool", image_id="input_image_2"),
-    call("Depth_Estimation_Tool", image_id="input_image_2", colormap="grayscale"),
-    call("Camera_Trajectory_Tool", image_ids=["input_image_2", "input_image_1"]),
+PHOTOS = [draw_squares(red=[(600, 100, 700, 200), (100, 300, 150, 400)]), draw_red_blue_halves()]
+GROUNDING_CALL = call_reply("Visual_Grounding_Tool", query="red squares", image_id="input_image_1")
+VISION_CALLS = [
+    GROUNDING_CALL,
+    call_reply("OCR_Tool", image_id="input_image_2"),
+    call_reply("Depth_Estimation_Tool", image_id="input_image_2", colormap="grayscale"),
+    call_reply("Camera_Trajectory_Tool", image_ids=["input_image_2", "input_image_1"]),
 ]
-SEARCHING = [
-    call("Text_Search_Tool", query="flags", search_type="images"),
-    call("Image_Search_Tool", image_id="input_image_2"),
-    call("Webpage_Visit_Tool", urls=["webpage_url_1"], goal="the year"),
+SEARCH_CALLS = [
+    call_reply("Text_Search_Tool", query="flags", search_type="images"),
+    call_reply("Image_Search_Tool", image_id="input_image_2"),
+    call_reply("Webpage_Visit_Tool", urls=["webpage_url_1"], goal="the year"),
 ]
 
 
-class Scene:
+class StubBackends:
     def __init__(self):
         self.calls = []
 
@@ -60,7 +66,9 @@ class Scene:
     async def search(self, query, search_type, context):
         text = f"{search_type} for {query}: https://example.org/flag {IMAGE_PLACEHOLDER}"
         shortfall = Degradation("summarize", "empty_output", "Not summarised")
-        return SearchResult(text, (as_image(halves((60, 40))),), degradations=(shortfall,))
+        return SearchResult(
+            text, (as_image(draw_red_blue_halves((60, 40))),), degradations=(shortfall,)
+        )
 
     async def match(self, image, context):
         shortfall = Degradation("serper_account", "http_402", "No credits")

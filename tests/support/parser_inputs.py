@@ -75,14 +75,14 @@ JSON = [
     *('[{"bbox_2d":', '"label":', '"score":', "[1,2,3,4]", "[1e999,NaN,-1,0]", "}]", '"\\ud83d"'),
     *('[{"description":', '{"status":', '"InputImages[0]"', "[" * 1200, "\0", "\u2028", "\xa0"),
 ]
-PIECES = [*MARKS, *WORDS, *NUMBERS, *MARKUP, *JSON]
-texts = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=14).map("".join)
+FRAGMENTS = [*MARKS, *WORDS, *NUMBERS, *MARKUP, *JSON]
+texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=14).map("".join)
 
 
-def edited(original):
+def mutated_texts(original):
     """`original` with a stretch replaced, which gets further into a reader than noise does."""
     places = st.integers(0, len(original))
-    middles = st.lists(st.sampled_from(PIECES), max_size=3).map("".join)
+    middles = st.lists(st.sampled_from(FRAGMENTS), max_size=3).map("".join)
     return st.builds(
         lambda at, cut, middle: original[:at] + middle + original[at + cut :],
         *(places, st.integers(0, 6), middles),
@@ -171,6 +171,6 @@ def scored_rows():
     return found
 
 
-def graded(scorer, row, text, resources, runner=asyncio):
+def grade_text(scorer, row, text, resources, runner=asyncio):
     attempt = Attempt(text)
     return GradedRow(row, attempt, runner.run(scorer.grade(row, attempt, resources)))

@@ -5,6 +5,6 @@ from openvlharness.bootstrap.models import ConfiguredModels
 from openvlharness.config.load import load_config
 
 
-def parts_of(data, runtime, **custom_backends):
+def make_build_context(data, runtime, **custom_backends):
     config = load_config(data)
     return BuildContext(config, runtime, ConfiguredModels(config, runtime), custom_backends)

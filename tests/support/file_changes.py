@@ -4,7 +4,7 @@ import os
 import time
 
 
-def overwrite_unnoticed(path, data):
+def overwrite_keeping_stat(path, data):
     """Give the file other content, with the same inode, size and modification time."""
     before = path.stat()
     assert len(data) == before.st_size

@@ -8,20 +8,22 @@ import numpy as np
 BITS = 10
 
 
-def numbered(index, size=(160, 48)):
+def numbered_frame(index, size=(160, 48)):
     """Stripes that spell `index` in binary, which survives any codec."""
     bits = np.array([index >> bit & 1 for bit in range(BITS)], np.uint8) * 255
     row = np.repeat(bits, size[0] // BITS)
     return np.ascontiguousarray(np.broadcast_to(row[None, :, None], (size[1], size[0], 3)))
 
 
-def number_on(image):
+def read_frame_number(image):
     row = np.asarray(image.pixels())[image.height // 2, :, 1]
     width = image.width / BITS
     return sum(int(row[int((bit + 0.5) * width)] > 127) << bit for bit in range(BITS))
 
 
-def write(path, frames, *, codec="libx264", fps=25, milliseconds=None, prepare=None, **options):
+def write_video(
+    path, frames, *, codec="libx264", fps=25, milliseconds=None, prepare=None, **options
+):
     """`prepare` may change the stream. `options` go to the container."""
     frames = list(frames)
     with av.open(str(path), "w", options=options) as container:
@@ -45,5 +47,5 @@ def write(path, frames, *, codec="libx264", fps=25, milliseconds=None, prepare=N
     return path
 
 
-def counting(path, count=60, **options):
-    return write(path, map(numbered, range(count)), **options)
+def write_numbered_video(path, count=60, **options):
+    return write_video(path, map(numbered_frame, range(count)), **options)

@@ -12,11 +12,11 @@ from openvlharness.base.errors import UnavailableError
 from openvlharness.models.request_fitting import ManagedModel
 from openvlharness.models.types import ChatMessage, ModelProfile, ModelReply
 from openvlharness.trajectory.events import ModelUsage, ToolCall
-from tests.support.providers import Say, text_of
+from tests.support.providers import ScriptedReply, text_of
 
-SECRET = "Consult the almanac."
-HINT = "the almanac says"
-TASK, COACH = "pupil", "coach"
+WINNING_INSTRUCTION = "Consult the almanac."
+INFORMED_MARKER = "the almanac says"
+TASK_MODEL, REFLECTION_MODEL = "pupil", "coach"
 ROLES = {
     "single": ["solver"],
     "independent": ["solver"],
@@ -25,15 +25,19 @@ ROLES = {
     "centralized": ["manager", "looker", "checker"],
 }
 # Times, and the seals that cover them.
-TIMES = r'"(latency_seconds|elapsed_seconds|sha256|\w+_envelope_sha256|\w+\.jsonl)": ?[^,}\n]+'
+TIMING_FIELDS = (
+    r'"(latency_seconds|elapsed_seconds|sha256|\w+_envelope_sha256|\w+\.jsonl)": ?[^,}\n]+'
+)
 
 
-def timeless(folder):
+def read_files_without_timings(folder):
     files = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): re.sub(TIMES, "", path.read_text()) for path in files}
+    return {
+        str(path.relative_to(folder)): re.sub(TIMING_FIELDS, "", path.read_text()) for path in files
+    }
 
 
-def chance(*key):
+def seeded_fraction(*key):
     """From 0 to 1, and always the same for one key."""
     return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:4]) / 2**32
 
@@ -53,7 +57,7 @@ def seed_prompt(role):
 
 
 def solver_config(topology, base="http://127.0.0.1:1/v1", roles=None, **model):
-    """Nothing contacts the default address: `InProcess` stands in for its models."""
+    """Nothing contacts the default address: `InProcessModel` stands in for its models."""
     roles = roles or ROLES[topology]
     team = {"prompts": {role: seed_prompt(role) for role in roles}}
     if topology in ("sequential", "centralized"):
@@ -63,21 +67,21 @@ def solver_config(topology, base="http://127.0.0.1:1/v1", roles=None, **model):
     return {
         "agent": {"strategy": "tools" if topology == "centralized" else "direct"},
         "capabilities": {"tools": {}},
-        "services": {"models": {"main": {"name": TASK, "base": base, **model}}},
+        "services": {"models": {"main": {"name": TASK_MODEL, "base": base, **model}}},
         "team": team,
     }
 
 
 @dataclass
-class World:
-    """The task model knows every fourth item. It knows all if the `SECRET` is in the prompt of the
+class ScriptedModels:
+    """The task model knows every fourth item. It knows all if the `WINNING_INSTRUCTION` is in the prompt of the
     looker, or of the only role. If nothing is `planted`, its seed alone decides.
 
     The coach writes the secret only when it is shown a failure, or in one of many blind rewrites.
     `override(model, system, text, seed)` may reply in its place, or raise.
     """
 
-    planted: bool = True
+    improvable: bool = True
     override: object = None
     asked: list = field(default_factory=list)
     _lock: threading.Lock = field(default_factory=threading.Lock)
@@ -90,19 +94,21 @@ class World:
             self.asked.append({"model": model, "system": system, "text": text, "seed": seed} | also)
         if self.override and (said := self.override(model, system, text, seed)) is not None:
             return said
-        if model == COACH:
-            return coach(text, seed)
+        if model == REFLECTION_MODEL:
+            return reflection_reply(text, seed)
         if "Reply with one number" in text:
-            return "0.9" if HINT in text.partition("The output to rate")[2] else "3"
+            return "0.9" if INFORMED_MARKER in text.partition("The output to rate")[2] else "3"
         for tool in tools:
             if f"## From {tool.removeprefix('delegate_to_')}" not in text:
-                return Say(calls=[(tool, {"instructions": "Look into it."})])
+                return ScriptedReply(calls=[(tool, {"instructions": "Look into it."})])
         item = int(re.search(r"Name item (\d+)", text)[1])
         is_key = re.search(r"ROLE=(looker|solver|debater);", system)
-        knows = self.planted and ((is_key and SECRET in system) or HINT in text)
-        is_right = knows or (item % 4 == 0 if self.planted else chance(seed, item) < 0.5)
+        knows = self.improvable and (
+            (is_key and WINNING_INSTRUCTION in system) or INFORMED_MARKER in text
+        )
+        is_right = knows or (item % 4 == 0 if self.improvable else seeded_fraction(seed, item) < 0.5)
         answer = f"<answer>{f'word{item}x' if is_right else 'no'}</answer>"
-        return f"{HINT if knows else 'I guess'} {answer}" + "\nTERMINATE" * bool(tools)
+        return f"{INFORMED_MARKER if knows else 'I guess'} {answer}" + "\nTERMINATE" * bool(tools)
 
     def over_http(self, body):
         """As an entry of a `Provider`'s script."""
@@ -112,14 +118,16 @@ class World:
         return self.reply(body["model"], system, text, body.get("seed"), tools, body=body)
 
 
-def coach(text, seed):
+def reflection_reply(text, seed):
     prompt = (re.search(r"````\n(.*?)\n````", text, re.DOTALL) or ["", ""])[1]
     idle = f"Remember tip {seed}."
-    advice = SECRET if re.search(r"Score 0 of 1.*\nExpected: word", text) else idle
+    advice = WINNING_INSTRUCTION if re.search(r"Score 0 of 1.*\nExpected: word", text) else idle
     job = text.rpartition("## Your job")[2]
     if "<answer>A</answer>" in text:
         a, b = text.partition("Output A:")[2].split("Output B:")
-        return f"<answer>{'B' if HINT in b and HINT not in a else 'A'}</answer>"
+        return (
+            f"<answer>{'B' if INFORMED_MARKER in b and INFORMED_MARKER not in a else 'A'}</answer>"
+        )
     if "VARIANT:" in job:
         return "\n".join(f"VARIANT: {prompt} Way {n}." for n in range(4))
     if "BLAME" in job:
@@ -131,18 +139,20 @@ def coach(text, seed):
     if '"strengths"' in job:
         return json.dumps({"score": 4, "edits": {"add": [advice]}, "suggestions": {"result": idle}})
     if "JSON list" in job:
-        return json.dumps([SECRET if SECRET in text else idle])
+        return json.dumps([WINNING_INSTRUCTION if WINNING_INSTRUCTION in text else idle])
     if "digest" in job:
-        advice = SECRET if SECRET in text.partition("Digest:")[2] else idle
+        advice = (
+            WINNING_INSTRUCTION if WINNING_INSTRUCTION in text.partition("Digest:")[2] else idle
+        )
         return (
             f"<rules>\n- {advice}\n</rules>"
             if "<rules>" in job
             else f"<prompt>{prompt} {advice}</prompt>"
         )
     if "in another style" in text:
-        return f"{prompt} {SECRET if 'as a sceptic' in text else idle}"
+        return f"{prompt} {WINNING_INSTRUCTION if 'as a sceptic' in text else idle}"
     if "must stand alone" in job:
-        advice = SECRET if "almanac" in text.partition("The data:")[2] else idle
+        advice = WINNING_INSTRUCTION if "almanac" in text.partition("The data:")[2] else idle
     elif "have in common" in job:
         return "They are almanac entries." if "Expected answer:\nword" in text else "No idea."
     elif "Sum them up" in job or "Describe in a few" in job:
@@ -155,10 +165,10 @@ def coach(text, seed):
 
 
 @dataclass
-class InProcess:
+class InProcessModel:
     """The world as a model, without the cost of HTTP. `faults` is the share of calls that fail."""
 
-    world: World
+    world: ScriptedModels
     name: str
     faults: float = 0
     _tries: Counter = field(default_factory=Counter)
@@ -169,7 +179,9 @@ class InProcess:
 
         def connect(models, key, main, window):
             name = models._config.services.models[key].name
-            return ManagedModel(cls(world, name, faults * (name == TASK)), context_window=window)
+            return ManagedModel(
+                cls(world, name, faults * (name == TASK_MODEL)), context_window=window
+            )
 
         return connect
 
@@ -182,10 +194,10 @@ class InProcess:
     async def complete(self, request, context):
         system = "".join(m.text for m in request.messages if m.role == "system")
         text = "\n".join(m.text for m in request.messages if m.role != "system")
-        for _ in range(int(chance(request.seed) * 4)):  # so that calls overtake each other
+        for _ in range(int(seeded_fraction(request.seed) * 4)):  # so that calls overtake each other
             await asyncio.sleep(0)
         self._tries[key := (request.seed, system)] += 1
-        if request.role == "solver" and chance(key, self._tries[key]) < self.faults:
+        if request.role == "solver" and seeded_fraction(key, self._tries[key]) < self.faults:
             raise UnavailableError("http://127.0.0.1:1/v1 failed (HTTP 500)")
         pictures = [p.image for message in request.messages for p in message.image_parts]
         said = self.world.reply(
@@ -194,7 +206,7 @@ class InProcess:
             sampling=context.sampling | request.sampling,
             pictures=pictures,
         )
-        said = Say(said) if isinstance(said, str) else said
+        said = ScriptedReply(said) if isinstance(said, str) else said
         calls = tuple(ToolCall(f"c{len(text)}", n, a, raw=json.dumps(a)) for n, a in said.calls)
         message = ChatMessage("assistant", (said.text,) if said.text else (), calls)
         return ModelReply(

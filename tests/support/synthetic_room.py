@@ -16,20 +16,20 @@ from openvlharness.media.scene import (
     pinhole_matrix,
     to_corner_origin,
 )
-from tests.support.workers import pose
+from tests.support.workers import extrinsics_matrix
 
-SIZE, LENS = (320, 240), pinhole_matrix(280, 280, 159.5, 119.5)
+SIZE, INTRINSICS = (320, 240), pinhole_matrix(280, 280, 159.5, 119.5)
 FLOOR = 1.4
 WALLS = np.array([[-2.5, -1.6, -3], [2.5, FLOOR, 5]])
 CRATE = np.array([[-1.2, 0.3, 2.6], [-0.2, FLOOR, 3.4]])
 NOISE = np.random.default_rng(7).random((64, 64, 64))
 
 
-def camera(centre=(0, 0, 0), yaw=0.0, pitch=0.0):
-    return extrinsics_to_pose(pose(np.array(centre, float), yaw, pitch))
+def camera_pose(centre=(0, 0, 0), yaw=0.0, pitch=0.0):
+    return extrinsics_to_pose(extrinsics_matrix(np.array(centre, float), yaw, pitch))
 
 
-def true_depth(to_world, lens=LENS, size=SIZE):
+def true_depth(to_world, lens=INTRINSICS, size=SIZE):
     """Ray-cast the room from a camera, giving each pixel's depth and 3D point."""
     rows, columns = np.indices(size[::-1])
     pixels = np.stack([columns, rows, np.ones_like(rows)], axis=2)
@@ -40,7 +40,7 @@ def true_depth(to_world, lens=LENS, size=SIZE):
     return depth, start + rays * depth[..., None]
 
 
-def photo(to_world, lens=LENS, size=SIZE, plain=None):
+def render_room(to_world, lens=INTRINSICS, size=SIZE, plain=None):
     """Render the room from a camera. `plain` marks the points that have no texture."""
     from scipy.ndimage import map_coordinates
 
@@ -55,11 +55,13 @@ def photo(to_world, lens=LENS, size=SIZE, plain=None):
     )
 
 
-def scene_of(cameras, units="meters"):
+def exact_reconstruction(cameras, units="meters"):
     """The exact reconstruction."""
     image = image_from_pil(PIL.new("RGB", SIZE), "blank", PixelCache())
     depths = [true_depth(each)[0] for each in cameras]
-    views = [SceneView(image, c, LENS, d, d * 0 + 1) for c, d in zip(cameras, depths, strict=True)]
+    views = [
+        SceneView(image, c, INTRINSICS, d, d * 0 + 1) for c, d in zip(cameras, depths, strict=True)
+    ]
     return ReconstructedScene((image,) * len(views), tuple(views), units)
 
 
@@ -72,5 +74,5 @@ class KnownPoses:
     async def locate(self, images, context):
         unknown = np.full((3, 4), np.nan)
         poses = [unknown if each is None else np.linalg.inv(each)[:3] for each in self.cameras]
-        lenses = np.array([to_corner_origin(LENS)] * len(images))
+        lenses = np.array([to_corner_origin(INTRINSICS)] * len(images))
         return CameraPoses(tuple(images), np.array(poses), lenses, "meters", model="known")

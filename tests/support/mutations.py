@@ -4,7 +4,7 @@ import copy
 
 from hypothesis import strategies as st
 
-from tests.support.parsers import texts
+from tests.support.parser_inputs import texts
 
 scalars = st.one_of(
     st.sampled_from([None, True, False, 0, -1, 1, 7, 2**63, 10**30, 0.5, -0.0, 1e308, "", " "]),
@@ -17,19 +17,19 @@ values = st.recursive(
 )
 
 
-def places(data, path=()):
+def value_paths(data, path=()):
     parts = data.items() if isinstance(data, dict) else enumerate(data)
     for key, part in parts:
         yield (*path, key)
         if isinstance(part, dict | list):
-            yield from places(part, (*path, key))
+            yield from value_paths(part, (*path, key))
 
 
 @st.composite
-def spoilt(draw, original):
+def mutated_documents(draw, original):
     """`original` with one value, at any depth, replaced or taken out."""
     holder = data = copy.deepcopy(original)
-    *way, last = draw(st.sampled_from(list(places(data))))
+    *way, last = draw(st.sampled_from(list(value_paths(data))))
     for key in way:
         holder = holder[key]
     if draw(st.integers(0, 4)):
