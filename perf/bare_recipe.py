@@ -1,9 +1,10 @@
-"""The counting recipe as the shortest script on stock transformers: the floor for `cold_start.py`.
+"""Baseline for `cold_start.py`: answers a counting question with plain transformers.
 
     python perf/bare_recipe.py PHOTO QUESTION
 
-It embeds the question's spans against the detector's classes, routes by example questions, counts
-with DETR, and has SmolVLM read the count. It uses nothing of openvlharness.
+It runs the same models as `ovl ask` without importing openvlharness, so its time and memory are the
+cost of the models alone. MiniLM matches the question's words to the detector's classes and
+classifies the question, DETR counts the objects, and SmolVLM states the count.
 """
 
 import json

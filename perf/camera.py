@@ -1,10 +1,10 @@
-"""Camera poses against the measured ones of the fountain views.
+"""Measures camera pose error against the ground truth of the fountain dataset.
 
-python perf/camera.py FOLDER [--both-ways]
+    python perf/camera.py FOLDER [--both-ways]
 
-FOLDER holds the images and cameras.json. It runs every pair of neighbours, every three views with
-successive ones at most two apart, and some longer runs. Without --both-ways, every other run is
-taken backwards. The exit status is 1 if a run misses its target.
+FOLDER contains the images and cameras.json. The view sequences are every adjacent pair, every
+triple with steps of at most two views, and some longer ones. Without --both-ways, every second
+sequence is reversed. Exits with 1 if a sequence misses its accuracy target.
 """
 
 import argparse

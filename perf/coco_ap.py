@@ -1,10 +1,10 @@
-"""Box AP of DETR with and without tiling, by our box scorer and by pycocotools.
+"""Measures DETR's box AP with and without tiling, using both our scorer and pycocotools.
 
     python perf/coco_ap.py FOLDER KEPT    # FOLDER holds instances.json and images/
 
-Every photo is asked for all 80 classes, and what the grounding tool would report is scored, so
-boxes under its confidence threshold do not count. The detections go to the file KEPT as they are
-made, and are read from it the next time. The two figures for each way must be equal.
+Every photo is queried for all 80 classes. Only what the grounding tool would report is scored, so
+boxes under its confidence threshold do not count. Detections are cached in the file KEPT and reused
+on the next run. The two scorers must give the same AP.
 """
 
 from __future__ import annotations

@@ -1,8 +1,9 @@
-"""One counting question from a cold process, beside a bare script of the same recipe.
+"""Measures the CPU time and memory of one counting question in a new `ovl ask` process.
 
     python perf/cold_start.py [--runs 3]
 
-Exits with 1 if `ovl ask` needs over 1.2 times the script's CPU time, or over 1.5 GB.
+The baseline is `bare_recipe.py`, which runs the same models with plain transformers. Exits with 1
+if `ovl ask` needs over 1.2 times the baseline's CPU time, or over 1.5 GB.
 """
 
 import argparse

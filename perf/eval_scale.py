@@ -1,9 +1,10 @@
-"""What `ovl eval` costs as a file grows, and beside the same questions through the bare API.
+"""Measures the CPU time and memory of `ovl eval` as a dataset grows.
 
     python perf/eval_scale.py [--rows 1000] [--zooms 1]
 
-Each row embeds a photo of its own, and the scripted model zooms and then answers. Every
-measurement is a process of its own. The model's server is another, whose time is not counted.
+The baseline asks the same questions through the Python API. Each row embeds a distinct photo, and
+the scripted model zooms and then answers. Each measurement runs in a separate process. The model
+server's time is not counted.
 """
 
 from __future__ import annotations

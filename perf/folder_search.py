@@ -1,9 +1,9 @@
-"""How often a crop of a photo finds that photo in a folder, and what the index saves.
+"""Measures folder image search: top-1 accuracy on cropped photos, and the index's speed-up.
 
     python perf/folder_search.py ../shared/data/coco/images [--crops 3] [--seed 0]
 
-A crop has half its photo's width and height, at a random place, and is saved as JPEG again. The
-exit status is 1 if fewer than 95% of the crops rank their photo first.
+A crop has half its photo's width and height, at a random position, and is re-encoded as JPEG. Exits
+with 1 if fewer than 95% of the crops rank their photo first.
 """
 
 import argparse

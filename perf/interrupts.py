@@ -1,10 +1,10 @@
-"""How soon each command that can take long ends after Ctrl-C, early on and in the thick of it.
+"""Measures how soon each long-running command exits after Ctrl-C, at start-up and mid-task.
 
     python perf/interrupts.py [NAME...]
 
-The signal goes to the process group, as a terminal's does. The model server, which also stands in
-for the hub, takes every connection and never replies; the `local` cases run the real models. The
-exit status is 1 if a command takes over two seconds, prints a traceback or leaves a process behind.
+SIGINT goes to the process group, as it does from a terminal. A mock model server, which also acts
+as the hub, accepts every connection and never replies; the `local` cases run the real models. Exits
+with 1 if a command takes over two seconds, prints a traceback or leaves a process running.
 """
 
 from __future__ import annotations

@@ -1,10 +1,11 @@
-"""How soon a question's kernel is ready, against ipykernel's; and 32 questions at once.
+"""Measures kernel start-up time against ipykernel's, and checks 32 concurrent kernels.
 
     python perf/kernel_start.py [--ipykernel-python PYTHON]
 
-ipykernel is no dependency of this project: install it here, or name an interpreter that has it.
-Ready means that a first cell has returned. Ours is then confined, and has the whole API with NumPy,
-SciPy and Matplotlib. ipykernel's is bare, and is started by jupyter_client, over local sockets.
+ipykernel is not a dependency of this project: install it here, or name an interpreter that has it.
+Start-up ends when the first cell returns. By then our kernel is sandboxed and has its whole API,
+with NumPy, SciPy and Matplotlib. ipykernel loads nothing extra, and is started by jupyter_client
+over local sockets.
 """
 
 from __future__ import annotations

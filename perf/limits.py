@@ -1,10 +1,11 @@
-"""What inputs past each limit cost to refuse, and what those of ten times the usual size cost.
+"""Measures the CPU time and memory to reject over-limit inputs, and to answer very large ones.
 
     python perf/limits.py
 
-Each case is a process of its own, capped at 4 GB of address space and 60 CPU seconds, which asks a
-scripted model that zooms once. The exit status is 1 unless every refusal is an `InputError` that
-takes at most three times the CPU time and memory of an ordinary question.
+The large inputs are ten times the usual size. Each case runs in a separate process, capped at 4 GB
+of address space and 60 CPU seconds, against a scripted model that zooms once. Exits with 1 unless
+every rejection is an `InputError` that takes at most three times the CPU time and memory of an
+ordinary question.
 """
 
 from __future__ import annotations

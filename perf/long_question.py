@@ -1,4 +1,4 @@
-"""The harness's CPU time for a turn, in questions of 50 zooms and of 5.
+"""Measures the harness's CPU time per turn, in questions with 5 and with 50 zoom calls.
 
 python perf/long_question.py
 """

@@ -1,9 +1,9 @@
-"""Writes development questions for `photos.py`, so that nothing is tuned on the measured ones.
+"""Generates a development set for `photos.py`, so that nothing is tuned on the test questions.
 
     python perf/more_questions.py ../shared/data more.jsonl [--seed 0]
 
-They are about the COCO photos that `photos.jsonl` leaves out, and the receipt fields that it does
-not ask for. The wording is model-written, and the answers are computed from the data sets' labels.
+The questions are about the COCO photos and receipt fields that `photos.jsonl` does not use. The
+wording is model-written, and the answers are computed from the datasets' labels.
 """
 
 import argparse

@@ -1,10 +1,10 @@
-"""A 600-rollout `gepa` job's wall time, beside what its calls would take one after another.
+"""Measures a 600-rollout `gepa` job's wall time against the serial time of its model calls.
 
     python perf/optimize_parallel.py [--latency 0.5] [--num-proc 32]
 
-The model is a server on loopback that takes a fixed time for each reply, and every second child is
-an improvement. The job is the real command in a process of its own, timed from start to exit. The
-exit status is 1 if it takes a fifth of the serial time, or more.
+The model is a loopback server with fixed latency, and every second candidate prompt is an
+improvement. The job is the real command in a subprocess, timed from start to exit. Exits with 1 if
+it takes a fifth of the serial time or more.
 """
 
 import argparse

@@ -1,10 +1,15 @@
-"""Every method with its default settings, at the published sizes, in the tests' scripted world.
+"""Measures whether each prompt optimizer finds a known best prompt, and its rollouts and CPU time.
 
     python perf/optimizer_worlds.py [--methods gepa ...] [--topologies single ...] [--budget 600]
                                     [--seed 0] [--nothing-planted]
 
-The models are scripted and run in this process; maspob's embedder and network are real. The exit
-status is 1 unless every job finds the planted prompt or, with nothing planted, deploys the seed.
+Every method runs on every topology with default settings and the published split sizes. The models
+are scripted (tests/support/optimizer_models.py) and run in this process; maspob's embedder and
+network are real. One specific instruction raises the task model's accuracy from 25% to 100%. With
+--nothing-planted, no instruction helps.
+
+Exits with 1 unless every job stays within budget and selects a prompt with that instruction or,
+with --nothing-planted, keeps the seed prompt.
 """
 
 import argparse
@@ -50,15 +55,18 @@ def measure(args, runtime, folder):
             budget=args.budget,
             reflection=ReflectionModelOptions(REFLECTION_MODEL),
         )
-        world, started = ScriptedModels(improvable=not args.nothing_planted), time.process_time()
-        with patch.object(ConfiguredModels, "_build", InProcessModel.connector(world)):
+        scripted_models, started = (
+            ScriptedModels(improvable=not args.nothing_planted),
+            time.process_time(),
+        )
+        with patch.object(ConfiguredModels, "_build", InProcessModel.connector(scripted_models)):
             run_job(spec, runtime)
         report, took = job_report(out), time.process_time() - started
         spent, gain = report["budget"]["charged"], report["test"]["delta_pp"]
         stop = report["search"]["stop_reason"]
         print(f"{method:11} {topology:14} {spent:8} {gain:5.0f} {took:6.1f}  {stop}", flush=True)
         is_deployed = report["selection"]["selected_candidate"]
-        passed &= (is_deployed, gain) == ((True, 75) if world.improvable else (False, 0))
+        passed &= (is_deployed, gain) == ((True, 75) if scripted_models.improvable else (False, 0))
         passed &= spent <= args.budget
     return passed
 

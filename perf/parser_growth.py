@@ -1,10 +1,10 @@
-"""Whether any reader of text takes more than linear time on a reply that repeats one fragment.
+"""Measures whether any text parser takes superlinear time on a reply that repeats one fragment.
 
     python perf/parser_growth.py
 
-A model that is stuck in a loop writes such replies. Each reader and scorer gets each fragment at
-2,000 characters, and its slowest ones at 20,000. The exit status is 1 if one of those takes over 30
-times as long, and over a tenth of a second.
+A model that is stuck in a loop writes such replies. Each parser and scorer gets each fragment
+repeated to 2,000 characters, and its slowest ones to 20,000. Exits with 1 if the longer input takes
+over 30 times as long, and over 0.1 seconds.
 """
 
 import asyncio

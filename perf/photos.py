@@ -1,8 +1,8 @@
-"""Accuracy of the default local agent on a file of photo questions, beside the model alone.
+"""Measures the default local agent's accuracy on photo questions, against the model alone.
 
     python perf/photos.py ../shared/data/photos.jsonl [--arms default one-tile split] [--misses]
 
-A row has `image` (relative to the file), `question`, `answer` and `kind`.
+Each row has `image` (relative to the file), `question`, `answer` and `kind`.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""What a command costs, and a scripted model in a process of its own."""
+"""Shared benchmark helpers: measure a command's time and memory, and start a scripted model."""
 
 from __future__ import annotations
 

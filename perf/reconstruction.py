@@ -1,8 +1,9 @@
-"""How true the CPU reconstruction is, on real views whose geometry was measured.
+"""Measures the accuracy of CPU 3D reconstruction on real photos with ground-truth geometry.
 
     python perf/reconstruction.py FOLDER [--pairs]
 
-FOLDER holds fountain/ (views and cameras.json) and motorcycle/ (left.jpg, right.jpg, depth_mm.png).
+FOLDER contains fountain/ (views and cameras.json) and motorcycle/ (left.jpg, right.jpg,
+depth_mm.png).
 """
 
 from __future__ import annotations

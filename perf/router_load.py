@@ -1,8 +1,8 @@
-"""A real router's replies and peak memory, as more callers than it can hold come at once.
+"""Measures a router's responses and peak memory under request bursts that exceed its capacity.
 
     python perf/router_load.py [--callers 100 200 200 800] [--megapixels 1]
 
-Each caller asks for the text of a photo. The worker is a stand-in that takes 50 ms. Linux only.
+Each caller requests OCR of a photo. The worker is a mock that takes 50 ms. Linux only.
 """
 
 import argparse

@@ -1,9 +1,10 @@
-"""Thousands of questions in one process, with server faults, cancellations and sandbox crashes.
+"""Measures resource leaks and wrong answers over thousands of questions in one process.
 
     python perf/soak.py [--questions 5000]
 
-After each tenth it waits until nothing is in flight, and counts what the process holds. The exit
-status is 1 if an answer is wrong, if anything is left behind, or if memory is not flat.
+The run includes server faults, cancellations and sandbox crashes. After each tenth of the questions
+it waits until idle, then counts memory, connections, threads, child processes and files. Exits with
+1 if an answer is wrong, a resource leaks, or memory keeps growing.
 """
 
 from __future__ import annotations

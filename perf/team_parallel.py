@@ -1,9 +1,9 @@
-"""What a team costs in wall time beside one member, and how often its replicas run the detector.
+"""Measures a team's wall time against one agent's, and how often its replicas run the detector.
 
     python perf/team_parallel.py [--latency 0.5] [--sizes 1 4 10] [--runs 5]
 
-The model is a server on loopback that takes a fixed time for each reply. The detector is the real
-DETR. The exit status is 1 if ten replicas take 1.3 times as long as one, or four detect twice.
+The model is a loopback server with fixed latency. The detector is the real DETR. Exits with 1 if
+ten replicas take 1.3 times as long as one, or if four replicas run the detector more than once.
 """
 
 import argparse

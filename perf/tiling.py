@@ -1,12 +1,13 @@
-"""Counting with DETR, with and without tiling, against the labels of a COCO-format folder.
+"""Measures DETR's counting error with and without tiling, on a COCO-format folder.
 
     python perf/tiling.py FOLDER    # holds instances.json and images/
 
-Every scene is asked for all 80 classes, except those with a crowd label in it. The count error is
-summed over these questions, so objects reported for an absent class add to it. "exact" is how many
-of the classes present were counted exactly. A box is right if it matches a label at IoU 0.5.
-"passes" is the detector's, on average, for a class that is present. The tiling rule was chosen on
-seed 0; photos are few, so other seeds share some with it, and most or all of the crowded ones.
+Every scene is queried for all 80 classes, except those with a crowd label in it. The count error is
+summed over these queries, so objects reported for an absent class add to it. "exact" is how many of
+the classes present were counted exactly. A box is correct if it matches a label at IoU 0.5.
+"passes" is the mean number of detector passes for a class that is present. The tiling rule was
+tuned on seed 0; there are few photos, so other seeds share some with it, including most or all of
+the crowded ones.
 """
 
 from __future__ import annotations

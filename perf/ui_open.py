@@ -1,10 +1,10 @@
-"""How soon the web page shows a run of 10,000 rows, against one of 100.
+"""Measures how long the web UI takes to show a run of 10,000 rows, against one of 100.
 
     python perf/ui_open.py [--rounds N]
 
-Each time the server has never read the run, and the browser has nothing cached. The clock runs from
-going to the run's address until its first rows, with their thumbnails, are on the screen; and on
-until the counts of all its rows are there too. It needs Chromium on PATH, and Playwright.
+The server's and the browser's caches are cold each time. Two times are taken from navigation: until
+the first rows and their thumbnails are visible, and until the counts over all rows are. It needs
+Playwright, and Chromium on PATH.
 """
 
 from __future__ import annotations

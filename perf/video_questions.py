@@ -1,9 +1,10 @@
-"""The default CPU set-up on questions about two real videos, and about clips made from them.
+"""Measures the default CPU agent's accuracy on two real videos and clips made from them.
 
     python perf/video_questions.py FOLDER [--only TEXT]
 
-FOLDER holds bottles.mp4 and cars.mp4 (Intel's sample videos). The questions and their answers are
-model-written, from one frame a second. An answer is right if the pattern is found in it.
+FOLDER contains bottles.mp4 and cars.mp4 (Intel's sample videos). The questions and their answers
+are model-written, from one frame per second. An answer is correct if it matches the expected
+pattern.
 """
 
 from __future__ import annotations

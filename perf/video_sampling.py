@@ -1,9 +1,10 @@
-"""What 32 frames of a one-hour video cost, against 32 frames of a six-minute one.
+"""Measures the cost of sampling 32 frames from a one-hour video, against a six-minute one.
 
     python perf/video_sampling.py
 
-Both are H.264 at 640x360 and 25 frames a second, with a key frame every 250 frames (x264's
-default). One such group is encoded and then copied. Each is sampled in a fresh process.
+Both are H.264 at 640x360 and 25 frames per second, with a key frame every 250 frames (x264's
+default). One group of pictures is encoded and then repeated. Each video is sampled in a new
+process.
 """
 
 from __future__ import annotations

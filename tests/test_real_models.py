@@ -15,7 +15,7 @@ from openvlharness.trajectory.events import (
     events_of_type,
 )
 from tests.support import tiny_qwen
-from tests.support.images import draw_text, draw_red_blue_halves
+from tests.support.images import draw_red_blue_halves, draw_text
 
 pytestmark = pytest.mark.weights
 
@@ -46,9 +46,7 @@ def test_the_readme_question_from_the_command_line(examples, tmp_path):
 
 
 def test_rendered_text_is_answered_through_ocr(agent):
-    answer = agent.ask(
-        draw_text("Order number 48213", "Thank you"), "What is the order number?"
-    )
+    answer = agent.ask(draw_text("Order number 48213", "Thank you"), "What is the order number?")
     assert (tools_called(answer), "48213" in answer.text) == (["OCR_Tool"], True)
 
 

@@ -49,7 +49,7 @@ class StubWeb:
 
 
 @pytest.fixture
-def read_by_model(provider, agent_for):
+def get_model_input(provider, agent_for):
     def ask(*media_then_question, **backends):
         server, backends = provider("x"), {"grounding": SquareFinder(), **backends}
         agent = agent_for(server, entry={"profile": TINY}, tools=list(backends), backends=backends)
@@ -67,36 +67,36 @@ def read_by_model(provider, agent_for):
         ("How far away is the red square?", "about 4.5 metres"),
     ],
 )
-def test_distances(read_by_model, question, evidence):
-    assert evidence in read_by_model(PHOTO, question, depth=FloorDepth("meters"))
+def test_distances(get_model_input, question, evidence):
+    assert evidence in get_model_input(PHOTO, question, depth=FloorDepth("meters"))
 
 
-def test_relative_depth_gives_an_order_but_no_distance(read_by_model):
-    order = read_by_model(
+def test_relative_depth_gives_an_order_but_no_distance(get_model_input):
+    order = get_model_input(
         PHOTO, "Is the red square closer than the green square?", depth=FloorDepth("relative")
     )
     assert ("answer is no." in order, "metres" in order) == (True, False)
     assert (
-        read_by_model(PHOTO, "How far away is the red square?", depth=FloorDepth("relative"))
+        get_model_input(PHOTO, "How far away is the red square?", depth=FloorDepth("relative"))
         == "the image"
     )
 
 
 @pytest.mark.parametrize(("verb", "side"), [("rotate", "right"), ("move", "left")])
-def test_a_turn_is_told_from_a_step(read_by_model, verb, side):
+def test_a_turn_is_told_from_a_step(get_model_input, verb, side):
     question = f"Did the camera {verb} to the left or to the right?"
-    assert f"answer is {side}." in read_by_model(
+    assert f"answer is {side}." in get_model_input(
         PHOTO, draw_squares(), question, camera_pose=StepsLeftTurnsRight()
     )
 
 
-def test_web_tools_are_used_when_they_are_on(read_by_model):
+def test_web_tools_are_used_when_they_are_on(get_model_input):
     web = dict.fromkeys(("text_search", "image_search", "web_visit"), StubWeb())
-    assert "Searched: Who designed the Forth Bridge?" in read_by_model(
+    assert "Searched: Who designed the Forth Bridge?" in get_model_input(
         "Who designed the Forth Bridge?", **web
     )
-    assert "Matched a picture 1000 wide" in read_by_model(
+    assert "Matched a picture 1000 wide" in get_model_input(
         PHOTO, "What species of bird is that?", **web
     )
-    assert "Visited" in read_by_model("When does https://shop.example/hours say it opens?", **web)
-    assert read_by_model(PHOTO, "What species of bird is that?") == "the image"
+    assert "Visited" in get_model_input("When does https://shop.example/hours say it opens?", **web)
+    assert get_model_input(PHOTO, "What species of bird is that?") == "the image"

@@ -150,7 +150,7 @@ def test_the_served_name_is_in_the_key_and_the_token_is_not(provider, agent_for,
 
 
 @pytest.fixture
-def read_at(provider, agent_for):
+def read_with_worker(provider, agent_for):
     """Return a function that reads a photo through the OCR worker at a URL."""
 
     def read(url, cache="on"):
@@ -173,7 +173,7 @@ def read_at(provider, agent_for):
         ("/health", lambda model: {"status": "ok", "model_id": model, "uptime": time.time()}),
     ],
 )
-def test_the_cache_misses_when_a_worker_changes_its_model(read_at, route, says):
+def test_the_cache_misses_when_a_worker_changes_its_model(read_with_worker, route, says):
     def worker(request):
         if request.method == "GET":
             return Http(body=says(model)) if request.path == route else Http(404)
@@ -183,20 +183,22 @@ def test_the_cache_misses_when_a_worker_changes_its_model(read_at, route, says):
     asked = []
     with serve_http(worker) as url:
         for model in ("small", "small", "large", "large"):
-            assert f"read by {model}" in read_at(url)
+            assert f"read by {model}" in read_with_worker(url)
     assert asked == ["small", "large"]
-    assert "read by large" in read_at(url)  # it is down, so no other model has taken its place
+    assert "read by large" in read_with_worker(
+        url
+    )  # it is down, so no other model has taken its place
 
 
-def test_a_worker_that_names_no_model_is_cached_only_for_replay(read_at):
+def test_a_worker_that_names_no_model_is_cached_only_for_replay(read_with_worker):
     def worker(request):
         return Http(404) if request.method == "GET" else ocr_worker(text)(request)
 
     with serve_http(worker) as url:
         for text in ("first text", "second text"):
-            assert text in read_at(url)
+            assert text in read_with_worker(url)
         text = "third text"
-        assert "second text" in read_at(url, "replay")
+        assert "second text" in read_with_worker(url, "replay")
 
 
 def test_our_worker_names_its_weights_and_settings(runtime, tmp_path):

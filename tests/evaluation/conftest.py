@@ -20,11 +20,13 @@ def ovl(capsys):
 
 @pytest.fixture
 def run_eval(ovl):
+    """Run `ovl eval` in this process, on a scripted server and a dataset."""
     return lambda server, data, *flags: ovl("eval", "--data", data, *solver_flags(server), *flags)
 
 
 @pytest.fixture
 def ten_row_dataset(tmp_path):
+    """The path of a dataset whose row n asks "What is twice n?"."""
     return write_doubling_dataset(tmp_path / "ten.jsonl", 10)
 
 

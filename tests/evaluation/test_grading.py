@@ -19,7 +19,7 @@ def four_row_dataset(tmp_path):
     return write_doubling_dataset(tmp_path / "four.jsonl", 4)
 
 
-def judged_by(server, key="empty"):
+def judge_flags(server, key="empty"):
     Path("judge.yaml").write_text(
         f"{{model_name: wise, api_base: '{server.url}/v1/chat/completions', retry: 0, key: {key}}}"
     )
@@ -32,7 +32,7 @@ def test_a_judge_failure_is_counted_separately_and_retried(
 ):
     replies = [RIGHT, RIGHT, WRONG, failure]
     judge = provider(lambda body: replies[row_number_in(body)])
-    ran = run_eval(provider(doubling_model()), four_row_dataset, *judged_by(judge))
+    ran = run_eval(provider(doubling_model()), four_row_dataset, *judge_flags(judge))
     assert "accuracy 50.00" in ran.out
     assert "Unjudged: 1 row, counted as wrong" in ran.out
 
@@ -42,7 +42,7 @@ def test_a_judge_failure_is_counted_separately_and_retried(
 
 
 def test_a_dataset_with_no_score_fails_the_command(provider, run_eval, four_row_dataset):
-    ran = run_eval(provider(doubling_model()), four_row_dataset, *judged_by(provider("Hmm.")))
+    ran = run_eval(provider(doubling_model()), four_row_dataset, *judge_flags(provider("Hmm.")))
     assert ran.status == 1
     assert "four yields no score" in ran.err
 
@@ -59,7 +59,7 @@ def test_a_judge_from_the_environment_is_used_only_when_named(provider, run_eval
 
 
 def test_infer_mode_then_eval_mode(provider, run_eval, ovl, four_row_dataset):
-    flags = judged_by(provider(RIGHT, key="sk-judge-key"), key="sk-judge-key")
+    flags = judge_flags(provider(RIGHT, key="sk-judge-key"), key="sk-judge-key")
     ran = run_eval(
         provider(doubling_model()), four_row_dataset, *flags, "--mode", "infer", "--json"
     )
@@ -94,6 +94,6 @@ def test_a_fixed_scorer_rescores_the_stored_answers(provider, agent_for, four_ro
 def test_a_rejected_judge_key_names_its_variable(provider, run_eval, four_row_dataset):
     judge = provider(RIGHT, key="right-key", may_refuse=True)
     ran = run_eval(
-        provider(doubling_model()), four_row_dataset, *judged_by(judge, key="wrong-key"), "--json"
+        provider(doubling_model()), four_row_dataset, *judge_flags(judge, key="wrong-key"), "--json"
     )
     assert ran.summary["unjudged"]["example"].endswith("set JUDGE_API_KEY")

@@ -32,6 +32,7 @@ OUTPUTS = Path("outputs")
 
 
 def start_eval_process(server, data, *flags, setup_code="pass", **options):
+    """Start `ovl eval` in a subprocess, which first runs the Python in `setup_code`."""
     words = "eval", "--data", data, *solver_flags(server), "--run-dir", "outputs/run", *flags
     return subprocess.Popen(
         ovl_process_args(*words, setup_code=setup_code),

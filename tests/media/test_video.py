@@ -28,7 +28,7 @@ from tests.support.numbered_videos import (  # noqa: E402
 )
 
 
-def video_at(path):
+def open_video_file(path):
     return open_video(path, path.name, PixelCache())
 
 
@@ -79,13 +79,15 @@ async def test_seeking_is_frame_accurate(tmp_path, name, codec, options):
     assert [video.seconds(i) for i in (0, 25, 39)] == pytest.approx([0, 1, 1.56])
     assert [read_frame_number(video.frame(i)) for i in range(39, -1, -1)] == [*range(39, -1, -1)]
     wanted = [38, 1, 2, 11, 13, 26, 1]
-    assert [read_frame_number(frame) for frame in video_at(path).get_frames(wanted)] == wanted
+    assert [
+        read_frame_number(frame) for frame in open_video_file(path).get_frames(wanted)
+    ] == wanted
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
 def test_a_varying_rate_and_a_late_start_give_true_times(tmp_path, name):
     offsets = [*range(0, 600, 20), *range(600, 6600, 200)]
-    video = video_at(
+    video = open_video_file(
         write_numbered_video(tmp_path / name, 60, milliseconds=[5000 + t for t in offsets])
     )
     assert [video.seconds(i) for i in range(60)] == pytest.approx([t / 1000 for t in offsets])
@@ -100,7 +102,7 @@ def test_a_varying_rate_and_a_late_start_give_true_times(tmp_path, name):
 
 
 def test_frames_that_an_edit_hides_are_not_counted(tmp_path):
-    video = video_at(
+    video = open_video_file(
         write_numbered_video(tmp_path / "a.mp4", 30, milliseconds=[*range(-200, 1000, 40)])
     )
     assert (video.total_frames, video.seconds(0)) == (25, 0)
@@ -126,7 +128,7 @@ def test_frames_are_upright(tmp_path, degrees, mirrored, size, red_corner):
     def turn(stream):
         stream.set_display_rotation(degrees, hflip=mirrored)
 
-    video = video_at(write_video(tmp_path / "a.mp4", [pixels] * 2, prepare=turn))
+    video = open_video_file(write_video(tmp_path / "a.mp4", [pixels] * 2, prepare=turn))
     shown = video.frame(1).pixels()
     assert video.size == video.frame(1).size == shown.size == size
     corners = shown.resize((2, 2), PIL.Resampling.BOX)
@@ -138,12 +140,12 @@ def test_wide_pixels_are_made_square(tmp_path):
     def widen(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(3, 2)
 
-    frame = video_at(write_numbered_video(tmp_path / "a.mp4", 8, prepare=widen)).frame(5)
+    frame = open_video_file(write_numbered_video(tmp_path / "a.mp4", 8, prepare=widen)).frame(5)
     assert (frame.size, frame.pixels().size, read_frame_number(frame)) == ((240, 48), (240, 48), 5)
 
 
 def test_one_frame_is_a_video(tmp_path):
-    video = video_at(write_video(tmp_path / "a.mp4", [numbered_frame(7)])).with_settings(
+    video = open_video_file(write_video(tmp_path / "a.mp4", [numbered_frame(7)])).with_settings(
         VideoSettings(max_fps=2)
     )
     assert (video.total_frames, video.duration, video.index_at(9)) == (1, 0.04, 0)
@@ -151,7 +153,7 @@ def test_one_frame_is_a_video(tmp_path):
 
 
 def test_settings_choose_and_scale_the_frames(clip):
-    video = video_at(clip)
+    video = open_video_file(clip)
     sampled = video.with_settings(VideoSettings(key_frames=3, max_fps=2, short_edge=24))
     assert list(sampled.indices) == [0, 13, 25, 38, 50, 63, 75, 88]
     assert (
@@ -167,7 +169,7 @@ def test_settings_choose_and_scale_the_frames(clip):
 
 
 def test_only_what_is_needed_is_decoded(clip, decoded_timestamps):
-    video = video_at(clip)
+    video = open_video_file(clip)
     far, near = video.get_frames([2, 98]), video.get_frames(range(48, 58))
     assert len(decoded_timestamps) == 1
     assert [read_frame_number(frame) for frame in far] == [2, 98]
@@ -200,13 +202,13 @@ async def test_every_source_type_gives_the_same_video(clip, tmp_path):
 
 
 def test_file_modified_while_in_use_is_detected(tmp_path):
-    before = video_at(write_numbered_video(tmp_path / "a.mp4", 10))
-    assert video_at(write_numbered_video(tmp_path / "a.mp4", 20)).id != before.id
+    before = open_video_file(write_numbered_video(tmp_path / "a.mp4", 10))
+    assert open_video_file(write_numbered_video(tmp_path / "a.mp4", 20)).id != before.id
     with pytest.raises(MediaError, match="changed or removed while in use"):
         before.frame(3).pixels()
 
 
-def sound_only(path):
+def write_audio_only_file(path):
     with av.open(str(path), "w") as container:
         stream = container.add_stream("aac", 8000, layout="mono")
         frame = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.float32), "fltp", "mono")
@@ -235,7 +237,7 @@ def unknown_codec(path):
         ("a.mp4", first_part, "cut off"),
         ("a.mp4", lambda path: first_part(path, movflags="faststart"), "cut off"),
         ("a.mkv", first_part, "cut off"),
-        ("a.mp4", sound_only, r"no video stream \(only sound\)"),
+        ("a.mp4", write_audio_only_file, r"no video stream \(only sound\)"),
         ("a.mp4", unknown_codec, "codec is unknown"),
         ("a.mp4", lambda _: b"", "empty"),
         ("a.mp4", lambda _: b"some notes\n" * 99, "not a video"),
@@ -270,7 +272,7 @@ async def test_errors_name_missing_files_and_limits(clip, tmp_path, monkeypatch)
         await load_video(tmp_path, PixelCache())
     monkeypatch.setattr(video_timeline, "MAX_VIDEO_FRAMES", 50)
     with pytest.raises(MediaError, match="more than 50 frames"):
-        video_at(clip)
+        open_video_file(clip)
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(MissingExtraError, match="'spatial' extra"):
         await load_media_source(clip, PixelCache())

@@ -23,7 +23,7 @@ CAT, DOG = (
 )
 
 
-def memory_with(*inputs, **options):
+def make_memory(*inputs, **options):
     memory = WorkingMemory(MemorySettings(**options))
     memory.images.add_inputs(inputs)
     return memory
@@ -43,7 +43,7 @@ def memory_with(*inputs, **options):
     ],
 )
 def test_aliases_of_a_single_input(name):
-    memory = memory_with(CAT)
+    memory = make_memory(CAT)
     memory.images.add(CAT.crop((0, 0, 9, 9)), "tool_output:zoom")
     assert memory.image(name) == CAT
 
@@ -51,17 +51,17 @@ def test_aliases_of_a_single_input(name):
 @pytest.mark.parametrize("name", ["input_image_2", "tool_generated_image_1", "photo.jpg"])
 def test_unknown_handle_error_lists_valid_handles(name):
     with pytest.raises(ToolError, match=f"no image '{name}'. Available image ids: input_image_1"):
-        memory_with(CAT).image(name)
+        make_memory(CAT).image(name)
 
 
 @pytest.mark.parametrize("name", [None, "image", "cat.jpg"])
 def test_ambiguous_reference_is_an_error(name):
     with pytest.raises(ToolError, match="input_image_1, input_image_2"):
-        memory_with(CAT, DOG).image(name)
+        make_memory(CAT, DOG).image(name)
 
 
 def test_handle_numbering():
-    memory = memory_with()
+    memory = make_memory()
     assert memory.images.add_inputs([CAT, CAT]) == ["input_image_1", "input_image_2"]
     assert memory.images.add_inputs([DOG, CAT]) == ["input_image_3", "input_image_1"]
     crops = [CAT.crop((0, 0, side, 9)) for side in (9, 8, 9)]
@@ -69,7 +69,7 @@ def test_handle_numbering():
 
 
 async def test_a_model_can_name_inline_data_but_no_file_or_private_address(tmp_path):
-    data, memory, seen = file_bytes(draw_red_blue_halves((30, 30))), memory_with(CAT), []
+    data, memory, seen = file_bytes(draw_red_blue_halves((30, 30))), make_memory(CAT), []
     (tmp_path / "a.png").write_bytes(data)
     entry = await memory.images.resolve(f"data:image/png;base64,{base64.b64encode(data).decode()}")
     assert (entry.handle, entry.image.size) == ("tool_generated_image_1", (30, 30))
@@ -83,7 +83,7 @@ async def test_a_model_can_name_inline_data_but_no_file_or_private_address(tmp_p
 
 async def test_image_url_is_downloaded_lazily_and_once(monkeypatch):
     monkeypatch.setattr("openvlharness.base.download.is_public_address", lambda address: True)
-    memory, seen = memory_with(), []
+    memory, seen = make_memory(), []
     with serve_http(
         lambda request: seen.append(request) or Http(200, file_bytes(draw_red_blue_halves()))
     ) as url:
@@ -98,7 +98,7 @@ async def test_image_url_is_downloaded_lazily_and_once(monkeypatch):
 
 
 def test_pages_get_handles_and_old_ones_still_resolve():
-    memory = memory_with(listed_pages=1)
+    memory = make_memory(listed_pages=1)
     text = "See https://a.example/x_(y), (https://b.example/z) and https://a.example/x_(y)."
     short = memory.urls.replace_with_handles(text, "search")
     assert short == "See [webpage_url_1], ([webpage_url_2]) and [webpage_url_1]."
@@ -131,7 +131,7 @@ def test_slugs(query, tail):
     )
 )
 def test_every_binding_can_be_read_back_by_code(queries):
-    memory, wanted = memory_with(), [*queries, *(f"segment_{slugify(query)}" for query in queries)]
+    memory, wanted = make_memory(), [*queries, *(f"segment_{slugify(query)}" for query in queries)]
     names = [memory.values.add(name, {}, "tool", {}) for name in wanted]
     variables = {name: index for index, name in enumerate(names)}
     assert eval(f"[{', '.join(names)}]", variables) == list(range(len(wanted)))
@@ -139,7 +139,7 @@ def test_every_binding_can_be_read_back_by_code(queries):
 
 
 def test_depth_names_its_image_and_is_never_wrongly_called_metres():
-    memory, depth = memory_with(CAT), np.ones((100, 200), np.float32)
+    memory, depth = make_memory(CAT), np.ones((100, 200), np.float32)
     metric, relative = (
         value_fields(DepthMap(CAT, depth, u), memory.images) for u in ("meters", "relative")
     )
@@ -149,25 +149,25 @@ def test_depth_names_its_image_and_is_never_wrongly_called_metres():
 
 
 def test_binding_descriptors_give_array_shapes():
-    memory = memory_with(CAT)
+    memory = make_memory(CAT)
     memory.values.add("depth", DepthMap(CAT, np.ones((100, 200), np.float32), "meters"), "tool", {})
     field = binding_descriptors(memory)["depth"]["fields"]["depth_meters"]
     assert (field["dtype"], field["shape_hint"]) == ("ndarray(100, 200)", "(100, 200)")
 
 
 def test_the_environment_update():
-    memory = memory_with(CAT)
+    memory = make_memory(CAT)
     first = memory.environment_update(None)
     assert first.startswith("Environment Update")
     assert first.endswith("- input_image_1: user_input")
     assert memory.environment_update(first) == first
     memory.values.add("sizes", {"a": 1, "b": 2}, "tool", {})
     assert memory.environment_update(first).endswith("- sizes: dict (keys: a, b)")
-    assert "no images" in memory_with().environment_update(None)
+    assert "no images" in make_memory().environment_update(None)
 
 
 def test_on_change_repeats_nothing():
-    memory = memory_with(CAT, emit_policy="on_change")
+    memory = make_memory(CAT, emit_policy="on_change")
     first = memory.environment_update(None)
     assert memory.environment_update(first) is None
     memory.images.add(DOG, "tool_output:zoom")
@@ -175,7 +175,7 @@ def test_on_change_repeats_nothing():
 
 
 def test_a_long_document_is_listed_briefly():
-    update = memory_with(
+    update = make_memory(
         *(CAT.crop((0, 0, width, 9)) for width in range(1, 201))
     ).environment_update(None)
     assert len(update.splitlines()) < 30

@@ -21,7 +21,7 @@ def mock_devices(monkeypatch, gpus=0, mps=False):
 
 
 @pytest.fixture
-def on_hub(monkeypatch, tmp_path):
+def downloadable_models(monkeypatch, tmp_path):
     """The names of the models that can be downloaded."""
     names = {DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL}
     (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
@@ -44,16 +44,20 @@ def on_hub(monkeypatch, tmp_path):
         ({"gpus": 1}, "cpu", DEFAULT_CPU_MODEL),
     ],
 )
-async def test_the_default_suits_the_device(on_hub, monkeypatch, machine, device, name):
+async def test_the_default_suits_the_device(
+    downloadable_models, monkeypatch, machine, device, name
+):
     mock_devices(monkeypatch, **machine)
     model, context = LocalModel(WeightsManager(), device=device), Context()
     assert (await model.profile(context)).model_id == model.name == name
     assert list(context.trajectory) == []
 
 
-async def test_only_the_default_falls_back_and_each_question_is_warned_once(on_hub, monkeypatch):
+async def test_only_the_default_falls_back_and_each_question_is_warned_once(
+    downloadable_models, monkeypatch
+):
     mock_devices(monkeypatch, gpus=1)
-    on_hub.remove(DEFAULT_GPU_MODEL)
+    downloadable_models.remove(DEFAULT_GPU_MODEL)
     model = LocalModel(WeightsManager())
     for context in (Context(), Context()):
         await asyncio.gather(model.profile(context), model.profile(context.child("member")))
@@ -64,11 +68,11 @@ async def test_only_the_default_falls_back_and_each_question_is_warned_once(on_h
         await LocalModel(WeightsManager(), DEFAULT_GPU_MODEL).profile(Context())
 
 
-async def test_a_failed_download_is_retried(on_hub):
+async def test_a_failed_download_is_retried(downloadable_models):
     model = LocalModel(WeightsManager(), "acme/late")
     with pytest.raises(UnavailableError):
         await model.profile(Context())
-    on_hub.add("acme/late")
+    downloadable_models.add("acme/late")
     assert (await model.profile(Context())).model_id == "acme/late"
 
 
@@ -80,7 +84,9 @@ def test_wrong_overrides_are_named():
 
 
 @pytest.mark.parametrize("device", ["cuda:2", "mps", "gpu", "", "cuda:-1"])
-async def test_an_absent_device_is_an_error_before_any_download(on_hub, monkeypatch, device):
+async def test_an_absent_device_is_an_error_before_any_download(
+    downloadable_models, monkeypatch, device
+):
     mock_devices(monkeypatch, gpus=2)
     assert (best_device(), best_device("cuda:1")) == ("cuda", "cuda:1")
     with pytest.raises(ConfigError, match="choose from auto"):

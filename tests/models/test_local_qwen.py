@@ -52,7 +52,7 @@ def collapse_image_tokens(prompt):
     return re.sub(r"<\|vision_start\|>(<\|image_pad\|>)+<\|vision_end\|>", "[image]", prompt)
 
 
-def on_each_token(monkeypatch, action):
+def call_on_each_token(monkeypatch, action):
     from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLTextMLP
 
     forward = Qwen3VLTextMLP.forward
@@ -213,7 +213,7 @@ async def test_cancelling_stops_at_the_next_token(model, monkeypatch):
             reached.set()
             cancelled.wait(30)
 
-    on_each_token(monkeypatch, count)
+    call_on_each_token(monkeypatch, count)
     task = asyncio.create_task(model.complete(request_for("Hi"), Context()))
     assert await asyncio.to_thread(reached.wait, 30)
     task.cancel()
@@ -225,7 +225,7 @@ async def test_cancelling_stops_at_the_next_token(model, monkeypatch):
 
 
 async def test_running_out_of_memory_is_explained(model, monkeypatch):
-    on_each_token(monkeypatch, lambda: torch.empty(2**60, dtype=torch.uint8))
+    call_on_each_token(monkeypatch, lambda: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(RejectedError, match="ran out of memory"):
         await model.complete(request_for("Hi"), Context())
 
@@ -237,7 +237,7 @@ async def test_models_of_one_folder_share_their_weights(model, model_folder):
     assert (reply.usage.output_tokens, list(context.trajectory)) == (3, [])
 
 
-def with_config(**fields):
+def config_patcher(**fields):
     return lambda data: json.dumps(json.loads(data) | fields).encode()
 
 
@@ -248,14 +248,14 @@ def with_config(**fields):
         ("model.safetensors", lambda data: data.replace(b"lm_head", b"no_head"), "lacks weights"),
         ("tokenizer.json", lambda data: b"", "cannot be loaded"),
         ("config.json", lambda data: data[:20], "config.json is not a JSON object"),
-        ("config.json", with_config(model_type="novel"), "cannot be loaded"),
+        ("config.json", config_patcher(model_type="novel"), "cannot be loaded"),
         (
             "config.json",
-            with_config(model_type="novel", auto_map={"AutoConfig": "own.Config"}),
+            config_patcher(model_type="novel", auto_map={"AutoConfig": "own.Config"}),
             "code from its own repository, which is never run",
         ),
         ("chat_template.json", lambda data: b"{}", "no chat template"),
-        ("chat_template.json", with_config(chat_template="{% if"), "cannot be parsed"),
+        ("chat_template.json", config_patcher(chat_template="{% if"), "cannot be parsed"),
     ],
 )
 async def test_a_broken_folder_gets_one_line(model_folder, tmp_path, file, change, words):

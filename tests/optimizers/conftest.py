@@ -25,8 +25,10 @@ from tests.support.optimizer_models import (
 
 @dataclass
 class JobResult:
+    """A finished job's folder and models. `result[name]` reads the job's `name.json`."""
+
     path: Path
-    world: ScriptedModels
+    scripted_models: ScriptedModels
 
     def __getitem__(self, name):
         return json.loads((self.path / f"{name}.json").read_text())
@@ -66,14 +68,14 @@ class JobResult:
 
 @pytest.fixture
 def run_scripted_job(tmp_path, runtime, monkeypatch):
-    """Runs a job in a scripted world. Every job's budget accounting is checked."""
+    """Run an optimizer job on scripted models, and check its budget accounting."""
     numbers = itertools.count()
 
     def start(
         method,
         topology="single",
         *,
-        world=None,
+        scripted_models=None,
         rows=(12, 8, 8),
         out=None,
         faults=0,
@@ -82,12 +84,14 @@ def run_scripted_job(tmp_path, runtime, monkeypatch):
         config=None,
         **options,
     ):
-        world = world or ScriptedModels()
-        monkeypatch.setattr(ConfiguredModels, "_build", InProcessModel.connector(world, faults))
+        scripted_models = scripted_models or ScriptedModels()
+        monkeypatch.setattr(
+            ConfiguredModels, "_build", InProcessModel.connector(scripted_models, faults)
+        )
         data = rows if isinstance(rows, Path) else write_rows(tmp_path / "items.jsonl", *rows)
         config = solver_config(topology, roles=roles) | (config or {})
         config = load_config(config | {"evaluation": {"num_proc": concurrency}})
-        done = JobResult(tmp_path / (out or f"job{next(numbers)}"), world)
+        done = JobResult(tmp_path / (out or f"job{next(numbers)}"), scripted_models)
         options = {"budget": 100, "reflection": ReflectionModelOptions(REFLECTION_MODEL)} | options
         run_job(
             JobSpec(method=method, dataset=data, out=done.path, config=config, **options), runtime

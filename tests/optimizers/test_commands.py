@@ -43,8 +43,11 @@ def job_arguments(url, out="job", **model):
 
 
 def test_a_job_prints_its_line_and_its_prompts_work_at_once(ovl, provider, monkeypatch):
-    world = ScriptedModels()
-    task, coach = provider(world.over_http, key="task-key"), provider(world.over_http, key="other")
+    scripted_models = ScriptedModels()
+    task, coach = (
+        provider(scripted_models.over_http, key="task-key"),
+        provider(scripted_models.over_http, key="other"),
+    )
     environ = {"MODEL_API_KEY": "task-key", "REFLECTION_MODEL_API_KEY": "other"}
     environ |= {"REFLECTION_MODEL_ID": REFLECTION_MODEL, "REFLECTION_MODEL_BASE_URL": coach.url}
     for name, value in environ.items():
@@ -68,12 +71,16 @@ def test_a_job_prints_its_line_and_its_prompts_work_at_once(ovl, provider, monke
 
 
 def test_a_20_percent_failure_rate_changes_no_result(ovl, provider):
-    world, seen = ScriptedModels(), []
+    scripted_models, seen = ScriptedModels(), []
 
     def faulty(body):
         seen.append(key := (body["seed"], text_of(body)))
         is_fault = body["model"] == TASK_MODEL and seeded_fraction(key, seen.count(key)) < 0.2
-        return Http(500, {"error": {"message": "oops"}}) if is_fault else world.over_http(body)
+        return (
+            Http(500, {"error": {"message": "oops"}})
+            if is_fault
+            else scripted_models.over_http(body)
+        )
 
     command = (
         *job_arguments(provider(faulty).url, retry=0),
@@ -86,26 +93,26 @@ def test_a_20_percent_failure_rate_changes_no_result(ovl, provider):
     ledger = json.loads(Path("job/optimization.json").read_text())["budget"]
     assert (status, json.loads(out)["delta_pp"]) == (0, 75), err
     assert ledger["infrastructure_failures"] > 0
-    assert ledger["charged"] == len(world.calls(TASK_MODEL)) - 16 == 16
+    assert ledger["charged"] == len(scripted_models.calls(TASK_MODEL)) - 16 == 16
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_job_that_is_killed_in_each_phase_comes_to_the_same_result(ovl, provider):
-    world, kills, turn = ScriptedModels(), [10, 20, 31], threading.Lock()
+    scripted_models, kills, turn = ScriptedModels(), [10, 20, 31], threading.Lock()
     running = []
 
     def deadly(body):
         with turn:
-            if running and kills and len(world.asked) == kills[0]:
+            if running and kills and len(scripted_models.asked) == kills[0]:
                 del kills[0]
                 running[-1].kill()
                 running[-1].wait()
                 return "too late"
-            return world.over_http(body)
+            return scripted_models.over_http(body)
 
     url, more = provider(deadly).url, ("--reflection-model", REFLECTION_MODEL, "--num-proc", "1")
     assert ovl(*job_arguments(url, "whole"), *more)[0] == 0
-    whole, world.asked = len(world.asked), []
+    whole, scripted_models.asked = len(scripted_models.asked), []
     for phase in ("optimize", "validate", "test"):
         command = [sys.executable, "-m", "openvlharness", *job_arguments(url), *more, "--quiet"]
         with turn:
@@ -115,7 +122,7 @@ def test_a_job_that_is_killed_in_each_phase_comes_to_the_same_result(ovl, provid
         assert (view["state"], view["progress"]["phase"]) == ("stopped", phase)
     assert ovl(*job_arguments(url), *more)[0] == 0
     assert read_files_without_timings(Path("job")) == read_files_without_timings(Path("whole"))
-    assert len(world.asked) == whole
+    assert len(scripted_models.asked) == whole
 
 
 @pytest.mark.parametrize("sees", [True, False])
@@ -160,8 +167,8 @@ def test_reflection_fits_a_small_window(ovl, provider, monkeypatch, told_by):
             else None
         )
 
-    world = ScriptedModels(override=wordy)
-    coach = Provider([world.over_http], window=2000)
+    scripted_models = ScriptedModels(override=wordy)
+    coach = Provider([scripted_models.over_http], window=2000)
 
     def listing(received):
         cards = {"data": [{"id": REFLECTION_MODEL, "max_model_len": 2000}] * (told_by == "listing")}
@@ -171,7 +178,7 @@ def test_reflection_fits_a_small_window(ovl, provider, monkeypatch, told_by):
         monkeypatch.setenv("REFLECTION_CONTEXT_LIMIT", "2000")
     with serve_http(listing) as url:
         reflection = "--reflection-model", REFLECTION_MODEL, "--reflection-base-url", url
-        status, out, err = ovl(*job_arguments(provider(world.over_http).url), *reflection)
+        status, out, err = ovl(*job_arguments(provider(scripted_models.over_http).url), *reflection)
     assert (status, json.loads(out)["delta_pp"], coach.refusals) == (0, 100, [])
     [request] = coach.requests
     assert request["max_tokens"] == 500
@@ -180,13 +187,15 @@ def test_reflection_fits_a_small_window(ovl, provider, monkeypatch, told_by):
 
 
 def test_the_reflection_model_defaults_to_the_task_model(ovl, provider):
-    world = ScriptedModels(
+    scripted_models = ScriptedModels(
         override=lambda model, system, text, seed: "" if "## Your job" in text else None
     )
-    status, out, err = ovl(*job_arguments(provider(world.over_http).url, profile={"brief": True}))
+    status, out, err = ovl(
+        *job_arguments(provider(scripted_models.over_http).url, profile={"brief": True})
+    )
     assert "pupil is too small to write prompts" in err
     assert (status, json.loads(out)["fallback_reason"]) == (0, "validation_tie")
-    assert {call["model"] for call in world.asked} == {TASK_MODEL}
+    assert {call["model"] for call in scripted_models.asked} == {TASK_MODEL}
     assert "The search tried no other prompts" in err
     assert "Reflection gave no usable reply to 4 of 4 requests" in err
 
@@ -251,10 +260,10 @@ def test_the_optimizers_are_listed_with_their_settings(ovl):
 
 
 def test_a_rejected_reflection_key_names_its_variable(ovl, provider):
-    world = ScriptedModels()
+    scripted_models = ScriptedModels()
     task, coach = (
-        provider(world.over_http),
-        provider(world.over_http, key="right-key", may_refuse=True),
+        provider(scripted_models.over_http),
+        provider(scripted_models.over_http, key="right-key", may_refuse=True),
     )
     flags = "--reflection-model", REFLECTION_MODEL, "--reflection-base-url", coach.url
     status, _, err = ovl(*job_arguments(task.url), *flags)

@@ -28,7 +28,7 @@ PUBLISHED = {"rows": (150, 50, 1), "phase": "optimize", "budget": 600}
 
 
 def models_right_when(is_right):
-    """A world whose task model is right where `is_right(system, item)`."""
+    """Scripted models whose task model is right where `is_right(system, item)`."""
 
     def override(model, system, text, seed):
         if model == TASK_MODEL and "Reply with one number" not in text:
@@ -55,9 +55,11 @@ def test_gepa_scores_the_rows_past_the_budget_as_wrong(run_scripted_job):
 
 
 def test_gepa_stops_on_a_plateau_or_after_five_passes(run_scripted_job):
-    world = models_right_when(lambda system, item: False)
+    scripted_models = models_right_when(lambda system, item: False)
     assert (
-        run_scripted_job("gepa", world=world, rows=(3, 1, 1), phase="optimize").stop_reason
+        run_scripted_job(
+            "gepa", scripted_models=scripted_models, rows=(3, 1, 1), phase="optimize"
+        ).stop_reason
         == "max_full_evals"
     )
     counter = itertools.count()
@@ -67,13 +69,15 @@ def test_gepa_stops_on_a_plateau_or_after_five_passes(run_scripted_job):
             return f"```\nversion {next(counter)}.\n```"
         item, asked = (
             int(text.partition("item ")[2].partition(".")[0]),
-            len(world.calls(TASK_MODEL)),
+            len(scripted_models.calls(TASK_MODEL)),
         )
         is_child = item < 12 and (asked - 9) % 14 >= 3  # 3 of the parent, 3 of the child, and 8
         return f"<answer>{f'word{item}x' if is_child else 'no'}</answer>"
 
-    world = ScriptedModels(override=newest_is_right)
-    done = run_scripted_job("gepa", world=world, phase="optimize", concurrency=1)
+    scripted_models = ScriptedModels(override=newest_is_right)
+    done = run_scripted_job(
+        "gepa", scripted_models=scripted_models, phase="optimize", concurrency=1
+    )
     assert (done.stop_reason, done.charged) == ("full_eval_plateau", 8 + 3 * 14)
 
 
@@ -90,20 +94,26 @@ def test_gepa_merges_even_if_the_common_ancestor_scored_nothing(run_scripted_job
     options = {"roles": ["a", "b"], "rows": (6, 6, 1), "phase": "optimize", "budget": 90}
     options["method_settings"] = {"plateau": None, "max_full_evals": None}
     done = run_scripted_job(
-        "gepa", "sequential", world=(world := ScriptedModels(override=lottery)), **options
+        "gepa",
+        "sequential",
+        scripted_models=(scripted_models := ScriptedModels(override=lottery)),
+        **options,
     )
     assert any(len(step["parents"]) == 2 for step in done.steps("candidate"))
     monkeypatch.setattr(gepa, "SCORE_OFFSET", 0)
     with pytest.raises(ValueError, match="weights"):  # the library's bug, which SCORE_OFFSET avoids
         run_scripted_job(
-            "gepa", "sequential", world=(world := ScriptedModels(override=lottery)), **options
+            "gepa",
+            "sequential",
+            scripted_models=(scripted_models := ScriptedModels(override=lottery)),
+            **options,
         )
 
 
 def test_mamut_gepa_tries_one_child_with_56(run_scripted_job):
     done = run_scripted_job("mamut_gepa", **PUBLISHED | {"budget": 56})
     assert (done.charged, done.stop_reason, done.kept_the_seed) == (56, "metric_call_cap", True)
-    [call] = done.world.calls(REFLECTION_MODEL)
+    [call] = done.scripted_models.calls(REFLECTION_MODEL)
     assert call["sampling"].temperature == 0.7
 
 
@@ -122,14 +132,21 @@ def test_mamut_gepa_reads_markers_then_fences_then_an_open_marker(reply, prompt)
 
 
 def test_mipro_pays_for_its_demos_and_four_passes(run_scripted_job):
-    done = run_scripted_job("mipro", world=models_right_when(lambda *_: True), **PUBLISHED)
+    done = run_scripted_job(
+        "mipro", scripted_models=models_right_when(lambda *_: True), **PUBLISHED
+    )
     assert 205 <= done.charged <= 208
     assert (done.kept_the_seed, done.stop_reason) == (True, "num_trials_complete")
     [none, some, first] = done.steps("demos")[0]["rows"]
     assert (none, len(some), first) == ([], done.charged - 204, ["r0", "r1", "r2", "r3"])
     assert set(done.steps("trial")[0]["choice"].values()) == {0}
-    assert any('"answer": "word' in call["system"] for call in done.world.calls(TASK_MODEL))
-    assert sum(call["purpose"] == "notes" for call in done.world.calls(REFLECTION_MODEL)) == 10
+    assert any(
+        '"answer": "word' in call["system"] for call in done.scripted_models.calls(TASK_MODEL)
+    )
+    assert (
+        sum(call["purpose"] == "notes" for call in done.scripted_models.calls(REFLECTION_MODEL))
+        == 10
+    )
 
 
 def test_mapro_solves_the_published_chain():
@@ -182,23 +199,29 @@ def test_mapro_scores_three_new_bundles_with_four_passes_of_budget(run_scripted_
         "method_settings": {"patience": 4, "candidates": 2},
     }
     done = run_scripted_job(
-        "mapro", world=ScriptedModels(override=prefers_the_newest), budget=60, **options
+        "mapro", scripted_models=ScriptedModels(override=prefers_the_newest), budget=60, **options
     )
     assert (done.charged, len(done.steps("round")), done.stop_reason) == (60, 3, "budget")
     assert done["optimization"]["usage"]["judge"]["calls"] == 3 * (2 * 3 + 2 * 3)
-    world = ScriptedModels()
+    scripted_models = ScriptedModels()
     with pytest.raises(ConfigError, match="raise --budget to 30"):
-        run_scripted_job("mapro", world=world, budget=14, **options)
-    assert not world.asked
+        run_scripted_job("mapro", scripted_models=scripted_models, budget=14, **options)
+    assert not scripted_models.asked
 
 
 def test_mapro_propagates_blame_and_stops_early(run_scripted_job):
     settings = {"candidates": 2, "probe_rows": 1}
-    options = {"world": ScriptedModels(improvable=False), "rows": (4, 1, 1), "phase": "optimize"}
+    options = {
+        "scripted_models": ScriptedModels(improvable=False),
+        "rows": (4, 1, 1),
+        "phase": "optimize",
+    }
     done = run_scripted_job("mapro", "sequential", method_settings=settings, **options)
     assert (done.stop_reason, done.charged, len(done.steps("round"))) == ("patience", 4, 3)
     mutations = [
-        call["text"] for call in done.world.calls(REFLECTION_MODEL) if call["purpose"] == "mutate"
+        call["text"]
+        for call in done.scripted_models.calls(REFLECTION_MODEL)
+        if call["purpose"] == "mutate"
     ]
     assert ["It looked nothing up." in text for text in mutations[:3]] == [False, True, False]
 
@@ -225,12 +248,14 @@ def test_maspo_cancels_the_judges_position_bias(run_scripted_job):
     done = run_scripted_job(
         "maspo",
         "sequential",
-        world=ScriptedModels(override=biased),
+        scripted_models=ScriptedModels(override=biased),
         method_settings={"max_depth": 1},
         **options,
     )
     assert (done.kept_the_seed, done.stop_reason) == (True, "maximum_search_depth")
-    shown = [c["text"].partition("Output A:")[2] for c in done.world.calls(REFLECTION_MODEL)]
+    shown = [
+        c["text"].partition("Output A:")[2] for c in done.scripted_models.calls(REFLECTION_MODEL)
+    ]
     firsts = [WINNING_INSTRUCTION in text.partition("Output B:")[0] for text in shown if text]
     assert firsts.count(True) == firsts.count(False) == 2
     seeds = [line["record"]["request_seed"] for line in done.lines("records")]
@@ -267,7 +292,7 @@ def test_hivemind_pays_for_whole_cycles_and_a_masked_member_never_speaks(
         speakers = {said["member"] for said in line["record"]["messages"]}
         assert speakers == set(roles) - set(line["off"])
     calls = sum(len(line["record"]["messages"]) for line in done.lines("records"))
-    assert len(done.world.calls(TASK_MODEL)) == calls
+    assert len(done.scripted_models.calls(TASK_MODEL)) == calls
 
 
 def test_hivemind_teaches_the_manager_every_third_cycle_and_needs_a_team(run_scripted_job):
@@ -275,10 +300,10 @@ def test_hivemind_teaches_the_manager_every_third_cycle_and_needs_a_team(run_scr
     done = run_scripted_job("hivemind", "centralized", method_settings=settings, phase="optimize")
     assert [step["target"] == "manager" for step in done.steps("cycle")] == [False, False, True]
     assert done.stop_reason == "max_cycles"
-    world = ScriptedModels()
+    scripted_models = ScriptedModels()
     with pytest.raises(ConfigError, match="single agent has none; choose a --topology"):
-        run_scripted_job("hivemind", world=world)
-    assert not world.asked
+        run_scripted_job("hivemind", scripted_models=scripted_models)
+    assert not scripted_models.asked
 
 
 def test_maspob_exploration_bonus_shrinks_with_pulls():
@@ -306,7 +331,7 @@ def test_maspob_makes_5_and_115_pulls(run_scripted_job, word_vectors, monkeypatc
 
 
 @pytest.mark.weights
-def test_maspob_finds_the_planted_prompt_with_the_real_embedder(run_scripted_job):
+def test_maspob_finds_the_best_prompt_with_the_real_embedder(run_scripted_job):
     done = run_scripted_job(
         "maspob", method_settings={"variants": 5, "epochs": 60}, budget=45, phase="optimize"
     )
@@ -324,7 +349,9 @@ def test_maspob_takes_only_variants_with_the_same_interface():
 
 
 def test_tavo_pays_274_for_constant_scores(run_scripted_job):
-    done = run_scripted_job("tavo", world=models_right_when(lambda *_: False), **PUBLISHED)
+    done = run_scripted_job(
+        "tavo", scripted_models=models_right_when(lambda *_: False), **PUBLISHED
+    )
     assert (done.charged, done.stop_reason, done.kept_the_seed) == (274, "native_patience", True)
 
 
@@ -336,5 +363,5 @@ def test_tavo_overlay_can_be_removed(run_scripted_job, mode):
     for role, prompt in done.incumbent.items():
         bare = seed_prompt(role) + ("" if mode == "overlay" else f" {WINNING_INSTRUCTION}")
         assert (without_overlay(prompt), prompt == bare) == (bare, mode == "paper")
-    purposes = {call["purpose"] for call in done.world.calls(REFLECTION_MODEL)}
+    purposes = {call["purpose"] for call in done.scripted_models.calls(REFLECTION_MODEL)}
     assert ("credit" in purposes) == (mode == "paper")

@@ -36,7 +36,7 @@ def smallest_topology(method):
 
 
 @pytest.mark.parametrize(("method", "topology"), CELLS)
-def test_the_planted_prompt_is_found(run_scripted_job, method, topology):
+def test_the_best_prompt_is_found(run_scripted_job, method, topology):
     done = run_scripted_job(
         method,
         topology,
@@ -52,11 +52,11 @@ def test_the_planted_prompt_is_found(run_scripted_job, method, topology):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_seed_stays_where_prompts_make_no_difference(run_scripted_job, method):
-    world, settings = ScriptedModels(improvable=False), QUICK.get(method, {})
+    scripted_models, settings = ScriptedModels(improvable=False), QUICK.get(method, {})
     done = run_scripted_job(
         method,
         smallest_topology(method),
-        world=world,
+        scripted_models=scripted_models,
         method_settings=settings,
         budget=30,
         rows=(4, 4, 8),
@@ -89,4 +89,4 @@ def test_a_tiny_budget_is_kept(run_scripted_job, method):
         method, smallest_topology(method), method_settings=settings, budget=1, phase="optimize"
     )
     assert done["optimization"]["status"] == "completed"
-    assert len(done.world.calls(TASK_MODEL)) <= 1
+    assert len(done.scripted_models.calls(TASK_MODEL)) <= 1

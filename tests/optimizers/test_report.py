@@ -27,8 +27,10 @@ def test_a_word_diff_reconstructs_both_texts(old, new):
 
 def test_a_running_job_can_be_read(run_scripted_job, tmp_path):
     views = []
-    world = ScriptedModels(override=lambda *_: views.append(job_report(tmp_path / "j")))
-    done = run_scripted_job("gepa", world=world, out="j", rows=(4, 4, 4), budget=20, concurrency=1)
+    scripted_models = ScriptedModels(override=lambda *_: views.append(job_report(tmp_path / "j")))
+    done = run_scripted_job(
+        "gepa", scripted_models=scripted_models, out="j", rows=(4, 4, 4), budget=20, concurrency=1
+    )
     assert {view["state"] for view in views} == {"running"}
     phases = [view["progress"]["phase"] for view in views]
     assert phases == ["optimize"] * 21 + ["validate"] * 8 + ["test"] * 8
@@ -36,7 +38,10 @@ def test_a_running_job_can_be_read(run_scripted_job, tmp_path):
     assert views[20]["prompts"][0]["diff"][-1] == ("added", WINNING_INSTRUCTION)
     assert views[-1]["test"] is None
     view = job_report(done.path)
-    assert (view["state"], view["usage"]["total"]["calls"]) == ("finished", len(world.asked))
+    assert (view["state"], view["usage"]["total"]["calls"]) == (
+        "finished",
+        len(scripted_models.asked),
+    )
     assert find_jobs(tmp_path) == [done.path]
 
 
@@ -54,7 +59,7 @@ def test_the_verdict_claims_no_more_than_the_test_shows(run_scripted_job, rows, 
         )
 
     done = run_scripted_job(
-        "gepa", world=ScriptedModels(override=overfitted), rows=(4, 4, rows), budget=14
+        "gepa", scripted_models=ScriptedModels(override=overfitted), rows=(4, 4, rows), budget=14
     )
     assert job_report(done.path)["verdict"]["label"] == label
 
@@ -70,7 +75,11 @@ def test_the_page_shows_the_difference_the_curve_the_diff_and_the_cost(run_scrip
         )
 
     better = run_scripted_job(
-        "gepa", "sequential", world=ScriptedModels(override=marked_up), rows=(4, 4, 12), budget=24
+        "gepa",
+        "sequential",
+        scripted_models=ScriptedModels(override=marked_up),
+        rows=(4, 4, 12),
+        budget=24,
     )
     kept = run_scripted_job("identity")
     with chromium() as browser:
@@ -88,7 +97,7 @@ def test_the_page_shows_the_difference_the_curve_the_diff_and_the_cost(run_scrip
                 == "+32.3 to +96.3"
             )
             calls = page.locator(".usage tr").last.locator("td").first.inner_text()
-            assert calls == str(len(better.world.asked))
+            assert calls == str(len(better.scripted_models.asked))
             page.set_viewport_size({"width": 360, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= 360
         with offline_page(browser, kept.path / "report.html") as page:

@@ -21,7 +21,7 @@ from tests.support.providers import Provider, ScriptedReply, zoom_reply
 FIND = ("Visual_Grounding_Tool", {"query": "red square"})
 
 
-def doubler(body):
+def doubling_model(body):
     """It looks first, and gets row 2 wrong."""
     if not any(message["role"] == "tool" for message in body["messages"]):
         return ScriptedReply(calls=[FIND, *zoom_reply(0, 0, 500, 500).calls])
@@ -30,7 +30,7 @@ def doubler(body):
 
 def write_all():
     draw_squares((64, 48), red=[(10, 10, 30, 20)]).save("scene.png")
-    with serve_http(Provider([doubler])) as url:
+    with serve_http(Provider([doubling_model])) as url:
         tools = {"tools": ["grounding", "zoom"], "backends": {"grounding": SquareFinder()}}
         with build_agent(model="scripted", base_url=url, **tools) as agent:
             evaluate(

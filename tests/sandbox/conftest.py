@@ -77,6 +77,8 @@ def process_state():
 
 @pytest.fixture
 def wait_until():
+    """Poll a condition until it is true, for at most 60 seconds."""
+
     async def wait(condition):
         async with asyncio.timeout(60):
             while not condition():

@@ -51,7 +51,9 @@ def needs_ipv6():
 def start_ovl_process(*words, until, setup_code="pass", **options):
     """`ovl`, and what it has printed up to the line with `until`."""
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(ovl_process_args(*words, setup_code=setup_code), **output, **options) as server:
+    with subprocess.Popen(
+        ovl_process_args(*words, setup_code=setup_code), **output, **options
+    ) as server:
         try:
             output = ""
             while until not in output:
@@ -193,7 +195,9 @@ def test_where_callers_cannot_be_identified_a_token_is_printed():
 @pytest.mark.parametrize("setup_code", ["pass", CANNOT_IDENTIFY], ids=["linux", "elsewhere"])
 def test_the_browsers_command_line_has_no_token(tmp_path, monkeypatch, setup_code):
     monkeypatch.setenv("BROWSER", "echo opened %s")
-    with start_ovl_process("ui", "--port", 0, until="opened", setup_code=setup_code, cwd=tmp_path) as output:
+    with start_ovl_process(
+        "ui", "--port", 0, until="opened", setup_code=setup_code, cwd=tmp_path
+    ) as output:
         printed, opened = re.search(r"listening on (\S+)\nopened (\S+)", output).groups()
         assert "token" not in opened
         if setup_code == CANNOT_IDENTIFY:

@@ -1,4 +1,4 @@
-"""Pages in a real Chromium, which fail the test if they reach for the network or log an error."""
+"""Chromium helpers that fail a test if its page makes an outside request or logs an error."""
 
 import asyncio
 import atexit

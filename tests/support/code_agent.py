@@ -1,4 +1,4 @@
-"""Scripted replies for the code strategy, and what its model was told."""
+"""Builders of scripted model replies for the code strategy."""
 
 import json
 
@@ -13,10 +13,12 @@ needs_confinement = pytest.mark.skipif(
 
 
 def cell_reply(code, purpose="Work", reasoning="It is needed."):
+    """Return a model reply that runs `code` as a cell."""
     return _reply(purpose, reasoning, f"**Code**:\n```python\n{code}\n```")
 
 
 def submit_reply(value):
+    """Return a model reply that submits `value` as the answer."""
     return cell_reply(f"ReturnAnswer({value!r})", "Answer")
 
 

@@ -1,4 +1,4 @@
-"""Small data sets, a model that knows their answers, and `ovl eval` on the two."""
+"""Helpers for `ovl eval` tests: a "what is twice n?" dataset, its scripted model, and runners."""
 
 import base64
 import json
@@ -24,7 +24,7 @@ def write_rows(path, rows):
 
 
 def write_doubling_dataset(path, count, **cells):
-    """Row n asks for twice n."""
+    """Write a JSONL dataset in which row n asks "What is twice n?"."""
     rows = [
         {"index": f"r{n}", "question": f"What is twice {n}?", "answer": 2 * n, **cells}
         | {"category": "odd" if n % 2 else "even"}
@@ -34,14 +34,17 @@ def write_doubling_dataset(path, count, **cells):
 
 
 def row_number_in(body):
+    """Return the number of the dataset row that a request body asks about."""
     return int(re.search(r"twice (\d+)", text_of(body))[1])
 
 
 def doubling_model(wrong=()):
+    """Return a scripted model that answers correctly, except on the rows in `wrong`."""
     return lambda body: f"<answer>{2 * (n := row_number_in(body)) + (n in wrong)}</answer>"
 
 
 def requested_row_numbers(server):
+    """Return the sorted row numbers of all the requests that `server` received."""
     return sorted(map(row_number_in, server.requests))
 
 
@@ -76,6 +79,7 @@ class CommandResult:
 
 
 def run_command(capsys, *words):
+    """Run `ovl` in this process, and return its exit status and output."""
     status = run([str(word) for word in words])
     return CommandResult(status, *capsys.readouterr())
 

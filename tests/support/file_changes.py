@@ -1,4 +1,4 @@
-"""Changing files as tools that keep their dates do."""
+"""A helper that changes a file's content without changing its metadata."""
 
 import os
 import time

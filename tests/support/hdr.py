@@ -22,6 +22,7 @@ def hdr_signal(colours, transfer, gain=1):
 
 
 def assert_patches(picture):
+    """Assert that `picture` shows the colours of `PATCHES`, within a tolerance."""
     *colours, white = (picture.getpixel((32 * place + 16, 16)) for place in range(len(PATCHES)))
     assert np.array(colours) == pytest.approx(np.array(PATCHES[:-1]), abs=12)
     assert min(white) >= 238

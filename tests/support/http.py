@@ -1,4 +1,4 @@
-"""A real HTTP server on loopback, run by a function."""
+"""A loopback HTTP server whose responses come from a function."""
 
 import json
 import socket
@@ -30,7 +30,7 @@ class ReceivedRequest:
 
 @contextmanager
 def serve_http(respond):
-    """Yields the address of a server that answers each `ReceivedRequest` with `respond`'s `Http`."""
+    """Yield the URL of a server that answers with `respond`, from `ReceivedRequest` to `Http`."""
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):

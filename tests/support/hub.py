@@ -120,6 +120,7 @@ class MockHub:
 
 @contextmanager
 def local_hub(monkeypatch):
+    """Start a `MockHub` and its CDN, and point `HF_ENDPOINT` at it."""
     hub = MockHub()
     monkeypatch.setattr(
         "http.server.BaseHTTPRequestHandler.do_HEAD", lambda self: self.do_GET(), raising=False

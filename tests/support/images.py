@@ -1,4 +1,4 @@
-"""Pictures made for a test, and backends that really look at them."""
+"""Generated test images, and colour-based detection and segmentation backends for them."""
 
 import base64
 import io
@@ -16,6 +16,7 @@ RED, GREEN, BLUE, WHITE, BLACK = (255, 0, 0), (0, 128, 0), (0, 0, 255), (255,) *
 
 
 def file_bytes(picture, kind="PNG", orientation=None, **options):
+    """Encode a PIL image as a file of format `kind`, with an optional EXIF orientation."""
     if orientation:
         options["exif"] = Image.Exif()
         options["exif"][ExifTags.Base.Orientation] = orientation
@@ -29,6 +30,7 @@ def as_image(picture, name="picture.png"):
 
 
 def image_as_sent(image, **limits):
+    """Return the PIL image that a model would receive under the given `ImageLimits`."""
     encoded = image.encoded(ImageLimits(**limits))
     picture = Image.open(io.BytesIO(base64.b64decode(encoded.base64)))
     assert (encoded.mime, encoded.size) == (Image.MIME[picture.format], picture.size)
@@ -53,6 +55,7 @@ def draw_red_blue_halves(size=(200, 100)):
 
 
 def draw_text(*rows, size=(900, 300)):
+    """Return a white picture with the given lines of black text."""
     picture = Image.new("RGB", size, "white")
     text, font = "\n".join(rows), ImageFont.load_default(48)
     ImageDraw.Draw(picture).multiline_text((40, 30), text, "black", font, spacing=30)
@@ -91,6 +94,8 @@ class SquareFinder:
 
 
 class SquareMasker:
+    """A segmenter that masks the pixels of the queried colour, and counts its calls."""
+
     def __init__(self):
         self.calls = 0
 

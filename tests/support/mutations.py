@@ -1,4 +1,4 @@
-"""Hypothesis strategies that spoil one part of a valid document."""
+"""Hypothesis strategies that mutate one value of a valid JSON document."""
 
 import copy
 
@@ -18,6 +18,7 @@ values = st.recursive(
 
 
 def value_paths(data, path=()):
+    """Yield the key path of every value in nested dictionaries and lists."""
     parts = data.items() if isinstance(data, dict) else enumerate(data)
     for key, part in parts:
         yield (*path, key)

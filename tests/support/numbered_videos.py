@@ -1,4 +1,4 @@
-"""Small videos whose frames say which they are."""
+"""Small test videos in which each frame encodes its own index."""
 
 from fractions import Fraction
 
@@ -16,6 +16,7 @@ def numbered_frame(index, size=(160, 48)):
 
 
 def read_frame_number(image):
+    """Decode the index from a frame drawn by `numbered_frame`."""
     row = np.asarray(image.pixels())[image.height // 2, :, 1]
     width = image.width / BITS
     return sum(int(row[int((bit + 0.5) * width)] > 127) << bit for bit in range(BITS))
@@ -24,7 +25,7 @@ def read_frame_number(image):
 def write_video(
     path, frames, *, codec="libx264", fps=25, milliseconds=None, prepare=None, **options
 ):
-    """`prepare` may change the stream. `options` go to the container."""
+    """Encode `frames` to `path`. `prepare` may change the stream. `options` go to the container."""
     frames = list(frames)
     with av.open(str(path), "w", options=options) as container:
         quick = {"preset": "veryfast", "sc_threshold": "0"} if codec == "libx264" else {}
@@ -48,4 +49,5 @@ def write_video(
 
 
 def write_numbered_video(path, count=60, **options):
+    """Write a video of `count` frames, each of which encodes its index."""
     return write_video(path, map(numbered_frame, range(count)), **options)

@@ -1,4 +1,4 @@
-"""A scripted world for optimizers, in which one role's prompt can be made better, or none can."""
+"""Scripted task and reflection models for optimizer tests, with a known best prompt."""
 
 import asyncio
 import hashlib
@@ -31,6 +31,7 @@ TIMING_FIELDS = (
 
 
 def read_files_without_timings(folder):
+    """Return each file's text by relative path, without the fields that vary between runs."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     return {
         str(path.relative_to(folder)): re.sub(TIMING_FIELDS, "", path.read_text()) for path in files
@@ -38,11 +39,12 @@ def read_files_without_timings(folder):
 
 
 def seeded_fraction(*key):
-    """From 0 to 1, and always the same for one key."""
+    """Return a pseudo-random number in [0, 1) that depends only on `key`."""
     return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:4]) / 2**32
 
 
 def write_rows(path, train=12, validation=8, test=8):
+    """Write a JSONL dataset with splits, in which row n asks "Name item n."."""
     splits = ["train"] * train + ["validation"] * validation + ["test"] * test
     rows = [
         {"id": f"r{n}", "question": f"Name item {n}.", "answer": f"word{n}x", "split": split}
@@ -74,11 +76,14 @@ def solver_config(topology, base="http://127.0.0.1:1/v1", roles=None, **model):
 
 @dataclass
 class ScriptedModels:
-    """The task model knows every fourth item. It knows all if the `WINNING_INSTRUCTION` is in the prompt of the
-    looker, or of the only role. If nothing is `planted`, its seed alone decides.
+    """The scripted task and reflection models. `asked` records every call.
 
-    The coach writes the secret only when it is shown a failure, or in one of many blind rewrites.
-    `override(model, system, text, seed)` may reply in its place, or raise.
+    The task model gets every fourth item right, and all of them once `WINNING_INSTRUCTION` is in
+    the prompt of the looker or of the only role. If `improvable` is false, no prompt helps: the
+    request's seed alone decides.
+
+    The reflection model writes that instruction only when it is shown a failure, or in one of many
+    rewrites without feedback. `override(model, system, text, seed)` may reply instead, or raise.
     """
 
     improvable: bool = True
@@ -106,7 +111,9 @@ class ScriptedModels:
         knows = self.improvable and (
             (is_key and WINNING_INSTRUCTION in system) or INFORMED_MARKER in text
         )
-        is_right = knows or (item % 4 == 0 if self.improvable else seeded_fraction(seed, item) < 0.5)
+        is_right = knows or (
+            item % 4 == 0 if self.improvable else seeded_fraction(seed, item) < 0.5
+        )
         answer = f"<answer>{f'word{item}x' if is_right else 'no'}</answer>"
         return f"{INFORMED_MARKER if knows else 'I guess'} {answer}" + "\nTERMINATE" * bool(tools)
 
@@ -119,6 +126,7 @@ class ScriptedModels:
 
 
 def reflection_reply(text, seed):
+    """Return the reflection model's reply, in the format that the optimizer's prompt asks for."""
     prompt = (re.search(r"````\n(.*?)\n````", text, re.DOTALL) or ["", ""])[1]
     idle = f"Remember tip {seed}."
     advice = WINNING_INSTRUCTION if re.search(r"Score 0 of 1.*\nExpected: word", text) else idle
@@ -166,21 +174,21 @@ def reflection_reply(text, seed):
 
 @dataclass
 class InProcessModel:
-    """The world as a model, without the cost of HTTP. `faults` is the share of calls that fail."""
+    """A model client that calls `ScriptedModels` without HTTP. `faults` is its failure rate."""
 
-    world: ScriptedModels
+    scripted_models: ScriptedModels
     name: str
     faults: float = 0
     _tries: Counter = field(default_factory=Counter)
 
     @classmethod
-    def connector(cls, world, faults=0):
+    def connector(cls, scripted_models, faults=0):
         """In place of `Models._connect`."""
 
         def connect(models, key, main, window):
             name = models._config.services.models[key].name
             return ManagedModel(
-                cls(world, name, faults * (name == TASK_MODEL)), context_window=window
+                cls(scripted_models, name, faults * (name == TASK_MODEL)), context_window=window
             )
 
         return connect
@@ -200,7 +208,7 @@ class InProcessModel:
         if request.role == "solver" and seeded_fraction(key, self._tries[key]) < self.faults:
             raise UnavailableError("http://127.0.0.1:1/v1 failed (HTTP 500)")
         pictures = [p.image for message in request.messages for p in message.image_parts]
-        said = self.world.reply(
+        said = self.scripted_models.reply(
             *(self.name, system, text, request.seed, [tool.name for tool in request.tools]),
             purpose=request.role,
             sampling=context.sampling | request.sampling,

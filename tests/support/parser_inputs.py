@@ -1,4 +1,4 @@
-"""Every reader of a model's or a person's text, and the fragments that they look for.
+"""Every text parser and scorer, with the text fragments used to fuzz them.
 
 A reader may return anything that can be stored, or raise one of `REFUSALS`.
 """

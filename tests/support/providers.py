@@ -24,10 +24,12 @@ class ScriptedReply:
 
 
 def call_reply(name, **arguments):
+    """Return a scripted reply that calls the tool `name`."""
     return ScriptedReply(calls=[(name, arguments)])
 
 
 def zoom_reply(*coords, **arguments):
+    """Return a scripted reply that calls the zoom tool, by default on the image's centre."""
     return call_reply("Zoom_In_Tool", coords=list(coords or (250, 250, 750, 750)), **arguments)
 
 
@@ -50,15 +52,18 @@ def request_images(body):
 
 
 def text_of(body):
-    """All that a request says, less its pictures."""
+    """Return the text of a request body, without its images."""
     said = json.dumps(body.get("messages") or body.get("input"), ensure_ascii=False)
     return re.sub(r'"data:image/[^"]*"', '""', said).replace("\\n", "\n").replace('\\"', '"')
 
 
 @dataclass
 class Provider:
-    """Replies by `script`, whose last entry repeats. An entry is text, `ScriptedReply`, `Http` or a function
-    from the body to one of those. `refusals` holds what the server had to turn down."""
+    """A scripted model server that replies from `script`, whose last entry repeats.
+
+    An entry is text, a `ScriptedReply`, an `Http`, or a function from the request body to one of
+    those. `refusals` lists the requests that the server rejected.
+    """
 
     script: list
     kind: str = "vllm"  # or openai, gemini, moonshot, ollama

@@ -1,4 +1,4 @@
-"""Our servers for tests: in this process on backends of the test's own, or as real processes."""
+"""Helpers that start the product's servers, in process or as subprocesses, and call them."""
 
 import base64
 import http.client
@@ -21,6 +21,7 @@ from tests.support.images import file_bytes
 
 @contextmanager
 def serve_app(runtime, app, address=None):
+    """Serve `app` in this process, and yield its URL."""
     stack = AsyncExitStack()
     try:
         yield runtime.run(stack.enter_async_context(listen(app, address or ListenAddress())))
@@ -29,6 +30,7 @@ def serve_app(runtime, app, address=None):
 
 
 def serve_router(runtime, data, backends=None, address=None):
+    """Serve a tool router for the configuration `data`, as a context manager that gives its URL."""
     config = load_config(data)
     stations, _ = build_served_tools(config, runtime, backends)
     return serve_app(runtime, create_router_app(config, stations), address)

@@ -1,4 +1,4 @@
-"""Acting as a second account on this machine, which only root can do."""
+"""Helpers that run code as another operating-system user, which needs root."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Each spatial dataset in its published layout: the rows of its vector, with real media."""
+"""Tiny copies of the spatial datasets in their published layouts, built from tests/vectors."""
 
 import csv
 import io

@@ -36,6 +36,8 @@ SEARCH_CALLS = [
 
 
 class StubBackends:
+    """A stub that implements every backend protocol, and records its calls in `calls`."""
+
     def __init__(self):
         self.calls = []
 

@@ -1,4 +1,4 @@
-"""Coloured blocks on a floor, and backends that know them exactly.
+"""A synthetic 3D scene of coloured blocks on a floor, with backends that return ground truth.
 
 The world is the kernel's: +Y up, the floor at Y = 0, and an unturned camera faces -Z.
 """
@@ -26,16 +26,19 @@ def rotation_matrix(axis, degrees):
 
 
 def rigid_transform(shift=(0, 0, 0), left=0, up=0, roll=0):
+    """Return a 4x4 transform from a translation and rotations in degrees."""
     matrix = rotation_matrix(1, left) @ rotation_matrix(0, up) @ rotation_matrix(2, roll)
     matrix[:3, 3] = shift
     return matrix
 
 
 def camera_pose(x=0, z=0, left=0, up=-15, roll=0):
+    """Return the camera-to-world matrix of a camera 1.5 m above the floor."""
     return rigid_transform((x, 1.5, z), left, up, roll) @ np.diag([1.0, -1, -1, 1])
 
 
 def block_bounds(x, z, side=0.6):
+    """Return the two opposite corners of a cube that stands on the floor at (x, z)."""
     return np.array([[x - side / 2, 0, z - side / 2], [x + side / 2, side, z + side / 2]])
 
 

@@ -1,4 +1,4 @@
-"""A textured room with a crate in it, drawn with exact depth from any camera.
+"""A synthetic textured room with a crate, rendered with ground-truth depth from any camera.
 
 Its axes are a level camera's: +X right, +Y down, +Z ahead. The floor is 1.4 m below the origin.
 """

@@ -1,4 +1,4 @@
-"""Teams on a scripted server, whose members can be told apart by their prompts."""
+"""Helpers for team tests: prompts that name their role, and replies scripted per role."""
 
 import re
 from contextlib import asynccontextmanager
@@ -16,6 +16,7 @@ def with_role_markers(team):
 
 
 def role_of(body):
+    """Return the role that sent a request, from the marker in its prompt."""
     return (re.search(r"ROLE=(\w+);", text_of(body)) or [None, None])[1]
 
 
@@ -62,6 +63,8 @@ class PatchFormat(AnswerFormat):
 
 @dataclass
 class Pen:
+    """A tool that appends a line to a `Page`."""
+
     name: str
     lines: list
     description = "Write a line."
@@ -74,6 +77,8 @@ class Pen:
 
 @dataclass
 class Page:
+    """One open workspace of a `Notebook`: its tools, and the lines that they wrote."""
+
     tools: list
     lines: list
     finished = False

@@ -1,4 +1,4 @@
-"""The page's server, run in this process on a scripted model."""
+"""The web UI's server, run in this process with a scripted model."""
 
 import json
 from contextlib import AsyncExitStack

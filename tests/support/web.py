@@ -1,4 +1,4 @@
-"""Search providers on loopback, which reject what the real ones do, and a site to read."""
+"""Strict loopback mocks of the search providers, and builders of web pages to visit."""
 
 import json
 import re
@@ -44,6 +44,8 @@ def query_of(received):
 
 @dataclass
 class Searxng:
+    """A mock SearXNG server that replies from `script`, and records `requests`."""
+
     script: list
     requests: list = field(default_factory=list)
 

@@ -61,6 +61,8 @@ def extrinsics_matrix(centre, yaw=0.0, pitch=0.0):
 
 
 def pose_worker(poses, model=NESTED):
+    """Return a request handler that mocks the pose worker, and replies with `poses`."""
+
     def respond(request):
         sizes = [
             round_to_patches(view.size)
@@ -81,6 +83,8 @@ def pose_worker(poses, model=NESTED):
 
 
 def ocr_worker(text, finish="stop", model="PaddlePaddle/PaddleOCR-VL-1.5"):
+    """Return a request handler that mocks the OCR worker, and replies with `text`."""
+
     def respond(request):
         assert (request.method, request.path) == ("POST", "/v1/chat/completions")
         body = json.loads(request.body)

@@ -208,7 +208,7 @@ def test_html_is_escaped(open_report):
     assert without_script.locator("#x, img").count() == 0
 
 
-def two_finds():
+def two_groundings_context():
     scene = make_image()
     context = record_question("What is there?", scene)
     record_grounding(context, scene, "cups", (40, 60, 120, 160))
@@ -217,7 +217,7 @@ def two_finds():
 
 
 def test_a_layer_switches_off_and_on_by_keyboard(open_report):
-    page = open_report(two_finds())
+    page = open_report(two_groundings_context())
     cups, spoon = page.locator(".viewport .layer").all()
     switch = page.get_by_role("checkbox", name="cups")
 
@@ -231,7 +231,7 @@ def test_a_layer_switches_off_and_on_by_keyboard(open_report):
 
 
 def test_hover_or_focus_highlights_a_steps_evidence(open_report):
-    page = open_report(two_finds())
+    page = open_report(two_groundings_context())
 
     def bright():
         shot = screenshot(page.locator(VIEWER_IMAGE))
@@ -246,7 +246,7 @@ def test_hover_or_focus_highlights_a_steps_evidence(open_report):
 
 
 def test_step_image_opens_and_closes_in_the_viewer(open_report):
-    page = open_report(two_finds())
+    page = open_report(two_groundings_context())
     page.locator(".thumbnail").first.press("Enter")
     assert page.locator("dialog .annotated-image").bounding_box()["width"] > 900
     assert page.locator("dialog .box-label").all_inner_texts() == ["1 · cups"]
@@ -366,7 +366,7 @@ def test_interleaved_calls_keep_their_own_events(open_report):
 
 
 def test_a_cancelled_run_shows_what_did_not_finish(open_report):
-    context = two_finds()
+    context = two_groundings_context()
     record_call(context, "OCR_Tool")
     context.begin_event(ModelCalled("m", "solver"))
     page = open_report(context)
@@ -442,7 +442,7 @@ def test_overlapping_downloads_count_once(open_report):
 
 
 def test_a_live_page_keeps_the_readers_state_as_events_arrive(open_report):
-    context = two_finds()
+    context = two_groundings_context()
     record_result(record_call(context, "OCR_Tool"))
     context.record(NoteRecorded("later", "becomes an event of an unknown type"))
     context.record(QuestionAnswered("answered", "Cups", 1.0))

@@ -15,12 +15,12 @@ MEASURE = cell_reply(
 )
 
 
-def until_forced(step, reply=r"So \boxed{40}"):
+def repeat_until_forced_answer(step, reply=r"So \boxed{40}"):
     return lambda body: reply if "Answer the question now" in text_of(body) else step
 
 
 def test_the_forced_answer_has_the_evidence(provider, code_agent_for):
-    server = provider(until_forced(MEASURE))
+    server = provider(repeat_until_forced_answer(MEASURE))
     answer = code_agent_for(server, max_steps=2).ask(PHOTO, "How wide?")
     assert (answer.status, answer.text, answer.termination_reason) == (
         "answered",
@@ -47,7 +47,8 @@ def test_tool_calls_are_counted_as_made_and_capped_within_a_cell(provider, code_
         "for n in range(9):\n    tools.SAM3.is_object_exist(InputImages, 'red')\n    print('n', n)"
     )
     server = provider(
-        cell_reply("# tools.SAM3.is_object_exist()\nx = 1"), until_forced(cell_reply(loop))
+        cell_reply("# tools.SAM3.is_object_exist()\nx = 1"),
+        repeat_until_forced_answer(cell_reply(loop)),
     )
     answer = code_agent_for(server, max_tool_calls=3).ask(PHOTO, "?")
     assert (answer.text, answer.termination_reason) == ("40", "max_tool_calls")
@@ -56,7 +57,7 @@ def test_tool_calls_are_counted_as_made_and_capped_within_a_cell(provider, code_
 
 
 def test_the_token_cap_leaves_room_for_the_answer(provider, code_agent_for):
-    server = provider(until_forced(cell_reply("x = 1")))
+    server = provider(repeat_until_forced_answer(cell_reply("x = 1")))
     answer = code_agent_for(server, options={"max_total_tokens": 600}).ask(PHOTO, "?")
     assert (answer.text, answer.termination_reason) == ("40", "max_total_tokens")
     assert sum(usage.tokens for usage in answer.usage.values()) <= 600
@@ -68,7 +69,9 @@ def test_the_time_cap_stops_a_cell(provider, code_agent_for, monkeypatch):
         return cell_reply("while True: pass")
 
     monkeypatch.setattr(QuestionBudget, "tool_seconds_left", 1)
-    server = provider(lambda body: until_forced(spin)(body) if server.requests[1:] else spin(body))
+    server = provider(
+        lambda body: repeat_until_forced_answer(spin)(body) if server.requests[1:] else spin(body)
+    )
     answer = code_agent_for(server, options={"max_seconds": 900}).ask(PHOTO, "?")
     assert (answer.text, answer.termination_reason) == ("40", "max_seconds")
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.weights
 NAME = "facebook/detr-resnet-50"
 
 
-def the_librarys(folder):
+def load_reference_detr(folder):
     """Load DETR in transformers, with its ResNet in place of timm's, which needs torchvision."""
     models.quiet_transformers()
     from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
@@ -48,7 +48,7 @@ async def test_every_query_matches_transformers(coffee, context):
     ours = DetrNetwork(load_file(folder / "model.safetensors"), 8, "cpu", torch.float32)
     classes, boxes = ours(pixels)
     with torch.inference_mode():
-        theirs = the_librarys(folder)(pixels)
+        theirs = load_reference_detr(folder)(pixels)
     assert torch.allclose(classes, theirs.logits.softmax(-1), atol=1e-3)
     assert torch.allclose(boxes, theirs.pred_boxes, atol=1e-3)
 

@@ -28,6 +28,8 @@ def config_file(tmp_path):
 
 @pytest.fixture
 def run_doctor(config_file, capsys):
+    """Run `ovl doctor` on a configuration, and return its exit status and findings."""
+
     def command(config, *options):
         status = run(["doctor", "--config", config_file(config), *options])
         output = capsys.readouterr()

@@ -197,8 +197,8 @@ def test_a_caller_can_name_no_file_address_or_setting(url, tmp_path):
         assert error["message"] == f"a caller may not set {name}"
 
 
-@pytest.mark.parametrize(("kind", "told"), [(UnavailableError, True), (KeyError, False)])
-def test_a_backends_failure_is_500(router, kind, told):
+@pytest.mark.parametrize(("kind", "is_cause_shown"), [(UnavailableError, True), (KeyError, False)])
+def test_a_backends_failure_is_500(router, kind, is_cause_shown):
     class Broken(StubBackends):
         async def read(self, image, context):
             raise kind("the cause")
@@ -206,7 +206,7 @@ def test_a_backends_failure_is_500(router, kind, told):
     with router(Broken()) as url:
         reply = execute_tool(url, "OCR_Tool", image_base64=PHOTO)
     assert (reply.status, reply.json["error"]["detail"]) == (500, {"exception_type": kind.__name__})
-    assert ("the cause" in reply.json["error"]["message"]) == told
+    assert ("the cause" in reply.json["error"]["message"]) == is_cause_shown
 
 
 def test_200_callers_get_a_result_or_503_and_other_groups_go_on(router):

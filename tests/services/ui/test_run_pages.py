@@ -25,7 +25,7 @@ def number_of(body):
     return int(re.search(r"Row (\d+)", text_of(body))[1])
 
 
-def with_tools(body):
+def reply_with_tools(body):
     """A scripted model that zooms on row 0, gets 1 and 3 wrong, and fails on 5."""
     number, results = number_of(body), sum(m["role"] == "tool" for m in body["messages"])
     find = call_reply(
@@ -42,7 +42,7 @@ def reply_without_tools(body):
     return f"<answer>{number_of(body) if number_of(body) in (1, 2, 4, 6) else 99}</answer>"
 
 
-def run_of(reply, folder, runtime, **options):
+def write_run(reply, folder, runtime, **options):
     draw_squares((400, 300), red=[(220, 120, 300, 200)]).save(folder / "scene.png")
     rows = [
         {"id": f"r{n}", "question": f"Row {n}: which?", "answer": n, "image": "scene.png"}
@@ -59,8 +59,8 @@ def run_of(reply, folder, runtime, **options):
 def work_dir(runtime, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     finder = {"grounding": SquareFinder()}
-    run_of(with_tools, folder, runtime, tools="grounding,zoom", backends=finder)
-    run_of(reply_without_tools, folder, runtime, strategy="direct")
+    write_run(reply_with_tools, folder, runtime, tools="grounding,zoom", backends=finder)
+    write_run(reply_without_tools, folder, runtime, strategy="direct")
     return folder / "outputs"
 
 
@@ -159,7 +159,7 @@ def test_a_live_run_updates_and_is_paginated(ui, visit, runtime, tmp_path, monke
     page = visit(ui(), "/runs")
     expect(page.get_by_text("No runs here yet")).to_be_visible()
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(run_of, slow, tmp_path, runtime, strategy="direct")
+        running = pool.submit(write_run, slow, tmp_path, runtime, strategy="direct")
         try:
             page.get_by_role("row", name="Running").get_by_role("link").click()
             expect_rows(page, 0, 1, 2)

@@ -14,6 +14,8 @@ from openvlharness.trajectory.events import ToolCalled, ToolReturned
 
 
 class KernelDriver:
+    """A synchronous wrapper that runs cells in a `KernelSession`."""
+
     def __init__(self, runtime, session):
         self.runtime, self.session, self.context = runtime, session, Context()
 
@@ -47,6 +49,7 @@ class KernelDriver:
 
 @pytest.fixture
 def kernel_for(runtime):
+    """Open a sandboxed kernel on the given inputs, which is closed after the test."""
     if problem := confinement_problem():
         pytest.skip(problem)
     sessions = []
