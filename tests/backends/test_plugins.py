@@ -33,7 +33,7 @@ def installed_plugin(tmp_path, monkeypatch):
     (info := tmp_path / "mine-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(
-        f"[openvlharness.backends]\nmine = {__name__}:Mine\nempty = builtins:object\n"
+        f"[openvlharness.backends]\nmine = {__name__}:PluginBackend\nempty = builtins:object\n"
         "absent = no_such_module:Thing\n"
     )
     monkeypatch.syspath_prepend(tmp_path)

@@ -85,7 +85,7 @@ def test_gepa_merges_even_if_the_common_ancestor_scored_nothing(run_scripted_job
     def lottery(model, system, text, seed):
         """Each pair of prompts knows other items, and the seeds know none."""
         if model == REFLECTION_MODEL:
-            return f"```\nversion {len(world.calls(REFLECTION_MODEL))}\n```"
+            return f"```\nversion {len(scripted_models.calls(REFLECTION_MODEL))}\n```"
         versions = re.findall(r"version \d+", system + text)
         item = re.search(r"Name item (\d+)", text)[1]
         is_right = versions and seeded_fraction(6, versions, item) < 0.5

@@ -21,14 +21,14 @@ def block_scene():
     return BlockScene()
 
 
-def spatial_backends(world, **changes):
+def spatial_backends(block_scene, **changes):
     defaults = {
-        "detector": world,
-        "segmenter": world,
-        "outliner": world,
-        "reconstructor": world,
+        "detector": block_scene,
+        "segmenter": block_scene,
+        "outliner": block_scene,
+        "reconstructor": block_scene,
     }
-    return SpatialBackends(**defaults | {"tracker": DetectionTracker(world)} | changes)
+    return SpatialBackends(**defaults | {"tracker": DetectionTracker(block_scene)} | changes)
 
 
 @pytest.fixture
