@@ -469,7 +469,7 @@ def describe_memory(memory: WorkingMemory, *, can_mask: bool) -> str:
 
 
 def binding_descriptors(memory: WorkingMemory) -> dict[str, Json]:
-    """Describe the stored variables in OpenVLHarness's `binding_descriptors` wire format."""
+    """Describe the variables in upstream OpenVLHarness's `binding_descriptors` wire format."""
     descriptors = {}
     for binding in memory.values:
         fields = {}

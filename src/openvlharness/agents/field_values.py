@@ -21,7 +21,7 @@ from openvlharness.agents.schema_coercion import (
 from openvlharness.agents.types import FormatError
 from openvlharness.base.dates import find_dates, infer_date_order
 from openvlharness.base.errors import InputError
-from openvlharness.base.numbers import json_number, parse_digits
+from openvlharness.base.numerals import json_number, parse_digits
 from openvlharness.base.numeric_answer import (
     COUNTING_QUESTION,
     NOT_SHOWN,

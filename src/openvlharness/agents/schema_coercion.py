@@ -17,7 +17,7 @@ from typing import Any
 
 from openvlharness.agents.types import FormatError
 from openvlharness.base.dates import DateOrder, extract_date, extract_time, infer_date_order
-from openvlharness.base.numbers import json_number
+from openvlharness.base.numerals import json_number
 from openvlharness.base.numeric_answer import to_requested_unit
 from openvlharness.base.quantities import parse_quantity
 from openvlharness.base.schemas import SchemaChecker, matches_pattern, schema_type

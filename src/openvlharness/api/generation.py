@@ -1,4 +1,6 @@
-"""Converting an answer to the dictionary of OpenVLHarness's `generate()`, with its raw trace."""
+"""Converting an answer to the dictionary of upstream OpenVLHarness's `generate()`, with its raw
+trace.
+"""
 
 from __future__ import annotations
 
@@ -110,7 +112,7 @@ def _native_messages(answer: Answer) -> list[Json]:
 
 
 def _chat_history(answer: Answer, messages: list[Json]) -> list[Json]:
-    """Build OpenVLHarness's `chat_history`: a turn per model reply, with its tool results.
+    """Build upstream OpenVLHarness's `chat_history`: a turn per model reply, with its tool results.
 
     Calls that the harness made get turns too. For a team, these are the turns of the member that
     answered.
@@ -235,7 +237,9 @@ def _with_handles(result: ToolReturned) -> Json:
 
 
 def tool_detections(answer: Answer) -> Iterator[Json]:
-    """Yield the boxes of each object search that found something, in OpenVLHarness's format."""
+    """Yield the boxes of each object search that found something, in upstream OpenVLHarness's
+    format.
+    """
     found = (
         (call, result.data)
         for call, result in tool_results(answer.events)
@@ -266,7 +270,10 @@ def _sum_usage(usages: Sequence[Json]) -> Json:
 
 
 class TraceError(OvlError):
-    """A raw trace could not be built. `code` is OpenVLHarness's name for the cause."""
+    """The conversation could not be rebuilt from the server's token ids (the raw trace).
+
+    `code` is upstream OpenVLHarness's name for the cause.
+    """
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)

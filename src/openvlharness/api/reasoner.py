@@ -105,7 +105,7 @@ class Reasoner:
         return await self.solve(replace(loaded, format=answer_format), context)
 
     def generate(self, message: Any, *, dataset: Any = None, task_id: Any = None) -> Json:
-        """Answer a message in OpenVLHarness's format, and return its result dictionary.
+        """Answer a message in upstream OpenVLHarness's format, and return its result dictionary.
 
         Args:
             message: A string, or a list of strings and `{"type": "text" | "image" | "video",
@@ -189,7 +189,9 @@ class BuildRecipe:
 
 
 def _paired_seed(task_id: str) -> int:
-    """Derive a row's seed by OpenVLHarness's rule, so that two configurations sample it alike."""
+    """Derive a row's seed by upstream OpenVLHarness's rule, so that two configurations sample it
+    alike.
+    """
     sample = os.environ.get("HARNESS_SEARCH_SAMPLE_INDEX", "").strip() or "0"
     if not sample.isdecimal():
         raise ConfigError("HARNESS_SEARCH_SAMPLE_INDEX must be a whole number")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 
 from openvlharness.base.dates import find_dates
-from openvlharness.base.numbers import SCALE_WORDS
+from openvlharness.base.numerals import SCALE_WORDS
 from openvlharness.base.parsing import UNSURE, answer_passages, content_stems
 from openvlharness.base.quantities import CONTEXT_CHARS, Quantity, Relation, find_quantities
 from openvlharness.base.units import CENTS, PENCE, Unit, unit_at

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from openvlharness.base.numbers import NUMBER_WORDS
+from openvlharness.base.numerals import NUMBER_WORDS
 from openvlharness.base.text import json_spans
 
 REASONING_BLOCK = re.compile(

@@ -13,7 +13,7 @@ from decimal import Context, Decimal
 from typing import Literal
 
 from openvlharness.base.dates import ENGLISH_MONTH, find_dates
-from openvlharness.base.numbers import (
+from openvlharness.base.numerals import (
     GROUP_SPACES,
     NUMBER_WORDS,
     ONES,

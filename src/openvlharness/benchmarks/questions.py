@@ -53,7 +53,7 @@ def locate_media_errors(source: MediaSource, column: str) -> Iterator[None]:
 
 
 def media_sources(value: Any, folder: Path | None) -> list[MediaSource]:
-    """Parse a media cell into sources that can be loaded. Blocks.
+    """Parse a media cell into sources that can be loaded. Does blocking I/O.
 
     Each item is a path relative to `folder`, a URL, base64, bytes, or a Hugging Face `{bytes,
     path}` object.
@@ -63,13 +63,13 @@ def media_sources(value: Any, folder: Path | None) -> list[MediaSource]:
 
 
 def missing_files(value: Any, folder: Path | None) -> list[str]:
-    """The paths in a media cell that do not exist. Blocks."""
+    """The paths in a media cell that do not exist. Does blocking I/O."""
     paths = [source for source in _valid_sources(value, folder) if isinstance(source, Path)]
     return [str(path) for path in paths if not os.path.exists(path)]  # noqa: PTH110
 
 
 def cell_files(row: Row, column: str) -> list[Path]:
-    """The local files that a media cell names, whether or not they exist. Blocks."""
+    """The local files that a media cell names, whether or not they exist. Does blocking I/O."""
     return [
         source if isinstance(source, Path) else Path(url2pathname(urlsplit(source).path))
         for source in _valid_sources(row.cell(column), row.folder)
@@ -78,7 +78,7 @@ def cell_files(row: Row, column: str) -> list[Path]:
 
 
 def cell_has_urls(row: Row, column: str) -> bool:
-    """Whether a media cell holds any http(s) URL. Blocks."""
+    """Whether a media cell holds any http(s) URL. Does blocking I/O."""
     sources = _valid_sources(row.cell(column), row.folder)
     return any(isinstance(source, str) and is_web_url(source) for source in sources)
 

@@ -170,7 +170,8 @@ def _build_summariser(settings: config.DownloaderSection, build: BuildContext) -
 def _summary_model(settings: config.SummarizerSection, build: BuildContext) -> ChatModel | None:
     """The model that summarises web results, or None if summaries are off.
 
-    OpenVLHarness's configurations may omit `model_service` to mean the model named `auxiliary`.
+    Upstream OpenVLHarness's configurations may omit `model_service` to mean the model named
+    `auxiliary`.
     """
     default = "auxiliary" if "auxiliary" in build.config.services.models else None
     return build.models.get(settings.model_service or default) if settings.summarize else None

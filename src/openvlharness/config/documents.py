@@ -240,8 +240,8 @@ def list_presets() -> dict[str, Path]:
 def preset_path(name: str) -> Path | None:
     """The file of the preset called `name`, or None. The `_paper` suffix may be omitted.
 
-    `configs/agent/NAME.yaml` names a preset too, so that OpenVLHarness's commands work in any
-    directory.
+    `configs/agent/NAME.yaml` names a preset too, so that upstream OpenVLHarness's commands work in
+    any directory.
     """
     path, known = PurePath(name), list_presets()
     if path.parent == CHECKOUT_PRESET_FOLDER and path.suffix == ".yaml":

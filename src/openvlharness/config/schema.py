@@ -1,5 +1,5 @@
-"""The configuration schema: OpenVLHarness's YAML format with every part optional, plus this
-project's own sections.
+"""The configuration schema: upstream OpenVLHarness's YAML format with every part optional, plus
+this project's own sections.
 
 The docstring under each field is its entry in docs/reference/configuration.md.
 """
@@ -76,7 +76,7 @@ class RowSelection(ConfigSection):
     shuffle: bool = False
     """Whether those N rows are drawn at random."""
     draw: Literal["sample", "shuffle"] = "sample"
-    """How they are drawn: as by OpenVLHarness (`sample`) or by SpatialClaw (`shuffle`)."""
+    """How they are drawn: as by upstream OpenVLHarness (`sample`) or by SpatialClaw (`shuffle`)."""
     seed: int = 42
     """The random seed of that draw."""
     sample_filter: Literal["all", "image_only", "text_only"] = "all"
@@ -214,7 +214,8 @@ class CapabilitiesSection(ConfigSection):
     registries: Annotated[
         tuple[Literal["paper", "extensions"], ...], AfterValidator(_require_paper_registry)
     ] = ("paper", "extensions")
-    """OpenVLHarness's tool registries. It must hold `paper`, and `extensions` for `grounding_dino`.
+    """Upstream OpenVLHarness's tool registries. It must hold `paper`, and `extensions` for
+    `grounding_dino`.
     """
     tools: ToolsSection | None = None
     """The enabled tools. Default: the installed tools that stay on this machine, and `also`."""
@@ -247,7 +248,7 @@ class RouterServerSection(ConfigSection):
     port: Annotated[NonNegativeInt, Field(le=65535)] = 8101
     """The port to listen on; 0 picks a free one. `--port` overrides it."""
     registration: Literal["configured_only"] = "configured_only"
-    """OpenVLHarness's key. Only the configured tools are served."""
+    """Upstream OpenVLHarness's key. Only the configured tools are served."""
     limits: dict[RouterGroup, PositiveInt] = Field(default_factory=dict)
     """The maximum concurrent calls of each backend group. Defaults: `sam3` 1, `dino` 2, `ocr` 10,
     `depth` 1, `search` 4, `webpage` 8, `coding` 10. `dino` has every detector but SAM 3, and
@@ -263,7 +264,7 @@ class CodeGeneratorSection(ConfigSection):
     model_service: str | None = None
     """The entry of `services.models` that writes them. Default: the agent's model."""
     context: Literal["fresh"] = "fresh"
-    """OpenVLHarness's key. Each script is written in a new conversation."""
+    """Upstream OpenVLHarness's key. Each script is written in a new conversation."""
     generation: Literal["fixed", "inherit"] = "fixed"
     """`fixed` samples up to 4,096 tokens at temperature 0, and `inherit` as the model's entry says.
     """
@@ -273,7 +274,7 @@ class CodeExecutorSection(ConfigSection):
     """The sandbox that runs the coding tool's scripts."""
 
     transport: Literal["local"] = "local"
-    """OpenVLHarness's key. Scripts always run on the agent's machine."""
+    """Upstream OpenVLHarness's key. Scripts always run on the agent's machine."""
     timeout_seconds: PositiveFloat = 30
     """The time limit of a script."""
     memory_megabytes: PositiveInt = 2048
@@ -394,7 +395,7 @@ class Config(ConfigSection):
     format_version: PositiveInt = CONFIG_FORMAT_VERSION
     """The version of the configuration format."""
     agent_name: Literal["MainAgent"] = "MainAgent"
-    """OpenVLHarness's name for its one agent."""
+    """Upstream OpenVLHarness's name for its one agent."""
     agent_config_version: str | None = None
     """A label of your own, which appears in the names of runs."""
     agent: AgentSection = Field(default_factory=AgentSection)

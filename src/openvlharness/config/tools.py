@@ -126,7 +126,7 @@ class ZoomToolSection(ConfigSection):
     """The tool that crops a region of an image."""
 
     backend: Literal["zoom_in_image_by_bbox"] = "zoom_in_image_by_bbox"
-    """OpenVLHarness's name for the only backend."""
+    """Upstream OpenVLHarness's name for the only backend."""
     enlarge: bool = True
     """Whether a crop under about 400 pixels is enlarged to 448."""
 
@@ -176,8 +176,8 @@ class Sam3Section(DetectorSection):
 
     postprocessing: Literal["standard", "paper"] = "standard"
     """`standard` scores include the probability that the object is present at all. `paper` omits
-    that, as OpenVLHarness does, and drops a mask that overlaps a better one by over 30% of the
-    smaller.
+    that, as upstream OpenVLHarness does, and drops a mask that overlaps a better one by over 30% of
+    the smaller.
     """
 
 
@@ -267,7 +267,7 @@ class VisionBackendsSection(ConfigSection):
     reconstruct: ReconstructSection = Field(default_factory=ReconstructSection)
     tracking: TrackingSection = Field(default_factory=TrackingSection)
     zoom_in_image_by_bbox: ConfigSection = Field(default_factory=ConfigSection)
-    """OpenVLHarness's entry for the zoom tool. It has no keys."""
+    """Upstream OpenVLHarness's entry for the zoom tool. It has no keys."""
 
 
 def _validate_host(name: str) -> str:

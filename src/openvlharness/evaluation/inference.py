@@ -30,7 +30,7 @@ from openvlharness.trajectory.events import (
 
 @dataclass(frozen=True)
 class RowRun:
-    """The outcome of inference on one row: the result to store, and the objects behind it."""
+    """The outcome of inference on one row: the result to store, its question and its answer."""
 
     result: RowResult
     question: Question | None = None

@@ -1,5 +1,5 @@
-"""The files written for each row, in OpenVLHarness's formats: full trajectories, detections, HTML
-reports and raw token traces.
+"""The files written for each row, in upstream OpenVLHarness's formats: full trajectories,
+detections, HTML reports and raw token traces.
 """
 
 from __future__ import annotations

@@ -180,7 +180,7 @@ def safe_filename(text: str) -> str:
 
 
 def create_run_folder(config: Config, judge: JudgeConfig, model: str) -> Path:
-    """Create an empty folder for a new run, with OpenVLHarness's layout and naming."""
+    """Create an empty folder for a new run, with upstream OpenVLHarness's layout and naming."""
     parent = Path(config.evaluation.work_dir).expanduser()
     parent /= f"{model_folder_name(model)}/{config.agent_name.lower()}"
     name = safe_filename(

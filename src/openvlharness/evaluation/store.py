@@ -114,7 +114,9 @@ class RowResult:
 
     @property
     def exported_prediction(self) -> str:
-        """The prediction in OpenVLHarness's file format, where a fixed sentence marks a failure."""
+        """The prediction in upstream OpenVLHarness's file format, where a fixed sentence marks a
+        failure.
+        """
         if self.prediction or not self.failed:
             return self.prediction
         return OUT_OF_ROUNDS_MESSAGE if self.status == "limit" else NO_RESPONSE_MESSAGE

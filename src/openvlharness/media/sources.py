@@ -115,10 +115,7 @@ async def _resolve_source(
 
 
 async def _download(url: str, trusted: bool, *, large: bool = False) -> tuple[bytes, str]:
-    from openvlharness.base.download import (
-        DownloadError,
-        download,  # aiohttp is slow to import
-    )
+    from openvlharness.base.download import DownloadError, download
 
     max_bytes = MAX_VIDEO_DOWNLOAD_BYTES if large else MAX_DOWNLOAD_BYTES
     timeout = VIDEO_DOWNLOAD_TIMEOUT_SECONDS if large else DOWNLOAD_TIMEOUT_SECONDS

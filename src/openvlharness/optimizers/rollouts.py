@@ -38,7 +38,7 @@ from openvlharness.trajectory.events import ProgressUpdated, TrajectoryEvent
 SEED_MODULUS = 2**31 - 1
 SEED_OFFSET = 1000  # multiplied by the optimizer's seed
 MAX_ATTEMPTS = 3
-MAX_INITIAL_REFUSALS = 3
+MAX_INITIAL_REJECTIONS = 3
 MAX_ROLLOUT_TOKENS = 32768
 SEARCH_SAMPLING = SamplingOptions(
     MAX_ROLLOUT_TOKENS, temperature=0.2, top_p=0.9, enable_thinking=False
@@ -100,21 +100,21 @@ class ReplayCache:
 
     def __init__(self, path: Path) -> None:
         self._journal = Journal(path)
-        self._places: dict[str, list[LineSpan]] = {}
+        self._spans_by_key: dict[str, list[LineSpan]] = {}
         for span, line in self._journal.lines():
-            self._places.setdefault(line["key"], []).append(span)
+            self._spans_by_key.setdefault(line["key"], []).append(span)
 
     def __iter__(self) -> Iterator[Json]:
         return (line for _, line in self._journal.lines())
 
     def get(self, key: str) -> list[Json]:
-        return [parse_json(self._journal.read(span)) for span in self._places.get(key, ())]
+        return [parse_json(self._journal.read(span)) for span in self._spans_by_key.get(key, ())]
 
     def add(self, number: int, key: str, line: Json) -> None:
         """Append a line under `key`. `number` is its position in the search, for sorting."""
         # No fsync: the line survives a killed process, and a power cut only repeats a call.
         span = self._journal.append(to_json({"number": number, "key": key, **line}), durable=False)
-        self._places.setdefault(key, []).append(span)
+        self._spans_by_key.setdefault(key, []).append(span)
 
     def close(self) -> None:
         """Close the file and sort its lines by position, so that concurrency does not change it."""
@@ -257,8 +257,8 @@ class RolloutScheduler:
         earlier = [record for line in self.cache if (record := read_record(line["record"])).usable]
         self._has_answered = any(r.reached_model for r in earlier)
         # If every request was rejected, the setup was wrong and may have been fixed since.
-        self._trusts_refusals = self._has_answered
-        self._paid = len(earlier) if self._has_answered else 0
+        self._trusts_rejections = self._has_answered
+        self._paid_rollouts = len(earlier) if self._has_answered else 0
 
     async def run_slots(self, slots: Sequence[RolloutSlot]) -> None:
         """Run reserved rollouts. Every reservation is settled, even if this raises."""
@@ -284,7 +284,7 @@ class RolloutScheduler:
     def _replay(self, slot: RolloutSlot) -> None:
         for line in self.cache.get(slot.key):
             record = read_record(line["record"])
-            is_stale = not (record.reached_model or self._trusts_refusals)
+            is_stale = not (record.reached_model or self._trusts_rejections)
             if not (slot.is_done or is_stale):
                 self._add_attempt(slot, record)
 
@@ -292,7 +292,7 @@ class RolloutScheduler:
         def save(record: RolloutRecord) -> None:
             line = {"bundle_sha256": slot.bundle.sha256, "off": slot.off, "record": record}
             self.cache.add(slot.number, slot.key, line)
-            self._paid += record.usable
+            self._paid_rollouts += record.usable
             self._add_attempt(slot, record)
 
         return await self.runner.run(
@@ -312,7 +312,7 @@ class RolloutScheduler:
 
     def _check_budget(self, wanted: int) -> None:
         """Enforce the budget across resumes, where a new release may request other rollouts."""
-        if wanted and self._paid + wanted > self.budget.maximum:
+        if wanted and self._paid_rollouts + wanted > self.budget.maximum:
             raise InputError(
                 "the resumed search asks for other rollouts than it has paid for, which would "
                 "exceed the budget; resume with the release that began it, or use a new folder"
@@ -321,5 +321,5 @@ class RolloutScheduler:
     def _check_answers(self, records: Sequence[RolloutRecord]) -> None:
         """Stop the search early if none of its first rollouts reached the model."""
         self._has_answered |= any(r.reached_model for r in records)
-        if not self._has_answered and records and self.budget.charged >= MAX_INITIAL_REFUSALS:
+        if not self._has_answered and records and self.budget.charged >= MAX_INITIAL_REJECTIONS:
             raise NothingAnsweredError(records[0])

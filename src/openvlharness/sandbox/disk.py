@@ -66,7 +66,10 @@ def _listed_files(folder: Path) -> Iterator[tuple[int, int]]:
 
 
 def _entries(folder: int, subfolders: list[str]) -> Iterator[tuple[int, int]]:
-    """Yield the inode and size of each entry of one directory, and collect its `subfolders`."""
+    """Yield the inode and size of each entry of one directory, and collect its `subfolders`.
+
+    An unreadable subfolder is made readable, so that code cannot hide files in it.
+    """
     with os.scandir(folder) as entries:
         for entry in entries:
             with suppress(FileNotFoundError):

@@ -81,11 +81,11 @@ def create_router_app(config: Config, served_tools: Sequence[ServedTool]) -> web
     app.router.add_post("/execute", routes.execute)
     for path in (RECONSTRUCT_ROUTE, OUTLINE_ROUTE, TRACK_ROUTE):
         app.router.add_post(path, routes.spatial)
-    app.on_response_prepare.append(_add_identity_header)
+    app.on_response_prepare.append(_add_extensions_header)
     return app
 
 
-async def _add_identity_header(_: web.Request, reply: web.StreamResponse) -> None:
+async def _add_extensions_header(_: web.Request, reply: web.StreamResponse) -> None:
     reply.headers[router.EXTENSIONS_HEADER] = "1"
 
 

@@ -1,4 +1,4 @@
-"""`python -m openvlharness.services.server`, which is OpenVLHarness's name for the router."""
+"""`python -m openvlharness.services.server`: upstream OpenVLHarness's name for the router."""
 
 if __name__ == "__main__":
     import runpy

@@ -10,7 +10,7 @@ from typing import Literal
 
 from openvlharness.agents.output import JsonFormat
 from openvlharness.agents.types import Answer, AnswerFormat
-from openvlharness.base.numbers import NUMBER_WORDS
+from openvlharness.base.numerals import NUMBER_WORDS
 from openvlharness.base.text import one_line
 from openvlharness.teams.member import MemberReport
 from openvlharness.teams.team import TeamRun

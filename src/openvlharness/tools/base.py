@@ -252,7 +252,8 @@ class ToolCallResult:
 class Toolbox:
     """A set of tools, which runs a model's calls concurrently and records their results.
 
-    If `parallel` is false, a turn with several calls runs none of them, as in OpenVLHarness.
+    If `parallel` is false, a turn with several calls runs none of them, as in upstream
+    OpenVLHarness.
     """
 
     def __init__(self, tools: Iterable[Tool] = (), *, parallel: bool = True) -> None:

@@ -241,6 +241,7 @@ async def handle_read(
     """Run OCR on the query's images, and return the text if it has `min_characters` or more.
 
     The finding is never conclusive: even a tiny model does better if it also sees the layout.
+    A tiny model gets only the most relevant page.
     """
     parts = session.target_images(query)
     results = await session.call(TextRecognitionTool.name, [{"image_id": p.handle} for p in parts])

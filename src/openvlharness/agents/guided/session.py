@@ -14,7 +14,7 @@ import orjson
 
 from openvlharness.agents.guided.query import Query
 from openvlharness.agents.strategy import ConversationState
-from openvlharness.base.numbers import ORDINALS
+from openvlharness.base.numerals import ORDINALS
 from openvlharness.base.text import Json
 from openvlharness.media.detections import Detections
 from openvlharness.media.geometry import Box

@@ -16,7 +16,7 @@ from openvlharness.agents.guided.video_query import NUMBER_VALUES
 from openvlharness.agents.output import JsonFormat, extract_prediction
 from openvlharness.agents.strategy import ConversationState
 from openvlharness.base.dates import find_dates
-from openvlharness.base.numbers import format_decimal
+from openvlharness.base.numerals import format_decimal
 from openvlharness.base.numeric_answer import COUNTING_QUESTION, requested_scale, requested_unit
 from openvlharness.base.parsing import content_stems
 from openvlharness.base.quantities import Quantity, find_quantities

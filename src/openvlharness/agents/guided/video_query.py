@@ -19,8 +19,8 @@ from openvlharness.agents.guided.query import (
     word_pattern,
     word_set,
 )
-from openvlharness.base import numbers
-from openvlharness.base.numbers import ONES, ORDINALS, TENS
+from openvlharness.base import numerals
+from openvlharness.base.numerals import ONES, ORDINALS, TENS
 from openvlharness.media.video import Video
 
 VideoQueryKind = Literal["length", "camera", "motion", "when", "which", "count", "exists", "other"]
@@ -30,7 +30,7 @@ MAX_MOMENTS = 32
 MAX_QUESTION_LENGTH = 2000
 ORDINAL_INDICES = {"first": 0, "second": 1, "third": 2, "fourth": 3, "fifth": 4, "last": -1}
 NUMBER_VALUES = {
-    **numbers.NUMBER_WORDS,
+    **numerals.NUMBER_WORDS,
     **{word: value for value, word in enumerate(ORDINALS, 1)},
     "a": 1,
     "an": 1,

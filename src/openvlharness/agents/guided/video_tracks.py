@@ -21,7 +21,7 @@ from openvlharness.backends.tracking import (
     find_duplicate_frames,
     subsample_frames,
 )
-from openvlharness.base.numbers import ORDINALS
+from openvlharness.base.numerals import ORDINALS
 from openvlharness.base.text import pluralize
 from openvlharness.context import Context
 from openvlharness.media.detections import Detections

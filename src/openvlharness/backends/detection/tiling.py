@@ -82,8 +82,10 @@ class TiledDetector:
         self, whole: Detections, tiles: list[Detections], context: Context
     ) -> Detections:
         size = whole.image.size
-        sharper = _downscale_factor(size) > LARGE_DOWNSCALE
-        found = await asyncio.to_thread(merge_tiles, whole, tiles, sharper=sharper)
+        tiles_are_sharper = _downscale_factor(size) > LARGE_DOWNSCALE
+        found = await asyncio.to_thread(
+            merge_tiles, whole, tiles, tiles_are_sharper=tiles_are_sharper
+        )
         context.note(
             "tiled",
             f"Also searched {pluralize(len(tile_regions(size)), 'tile')} for '{whole.query}': "
@@ -174,10 +176,12 @@ class _TileDetection:
         return bool(iou(first, second).item() > CROSS_LABEL_DUPLICATE_IOU)
 
 
-def merge_tiles(whole: Detections, tiles: Sequence[Detections], *, sharper: bool) -> Detections:
+def merge_tiles(
+    whole: Detections, tiles: Sequence[Detections], *, tiles_are_sharper: bool
+) -> Detections:
     """Merge the detections of tiles with those of the whole image, keeping each object once.
 
-    `sharper` says that the detector saw the tiles at a higher resolution than the whole image.
+    `tiles_are_sharper` says that the detector saw the tiles at a higher resolution than `whole`.
     """
     frame = as_boxes((0, 0, *whole.image.size))
     from_whole = [_TileDetection(whole, i, whole.boxes[[i]], frame) for i in range(len(whole))]
@@ -185,7 +189,9 @@ def merge_tiles(whole: Detections, tiles: Sequence[Detections], *, sharper: bool
     from_tiles.sort(key=lambda detection: -detection.score)
     # Prefer the whole image for large objects, and tiles for small ones, which it blurs together.
     small_area = SMALL_OBJECT_FRACTION * box_areas(frame)[0]
-    blurred = [detection for detection in from_whole if sharper and detection.area < small_area]
+    blurred = [
+        detection for detection in from_whole if tiles_are_sharper and detection.area < small_area
+    ]
     kept = [detection for detection in from_whole if detection not in blurred]
     for detection in [d for d in from_tiles if not d.is_truncated(frame)] + blurred:
         if not any(detection.duplicates(other) for other in kept):

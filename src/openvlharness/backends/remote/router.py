@@ -1,9 +1,9 @@
 """The router's `/execute` protocol, and its HTTP client.
 
-The protocol is OpenVLHarness's, with extensions. This package's client and router both send
-`EXTENSIONS_HEADER`. Only after seeing it does a client send an argument that the published protocol
-lacks, or a router omit the images that this client draws for itself. Each tool's arguments and
-result are in `router_calls`.
+The protocol is upstream OpenVLHarness's, with extensions. This package's client and router both
+send `EXTENSIONS_HEADER`. Only after seeing it does a client send an argument that the published
+protocol lacks, or a router omit the images that this client draws for itself. Each tool's arguments
+and result are in `router_calls`.
 """
 
 from __future__ import annotations

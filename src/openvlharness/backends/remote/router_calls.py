@@ -1,8 +1,8 @@
 """The arguments and result of each tool in a router's `/execute` call, for client and server.
 
 A `request_*` function is the client side: it takes the backend method's arguments, and returns the
-method's result. A `serve_*` function is the server side. The formats are OpenVLHarness's, so each
-side also works with the published implementation of the other.
+method's result. A `serve_*` function is the server side. The formats are upstream OpenVLHarness's,
+so each side also works with the published implementation of the other.
 """
 
 from __future__ import annotations

@@ -150,7 +150,10 @@ class AuxiliaryModel:
     """Keys that identify the requested object if a reply contains several."""
 
     async def ask(self, parts: list[MessagePart], context: Context) -> Json | None:
-        """Return the JSON object in the model's reply, or None if no model can write JSON."""
+        """Return the JSON object in the model's reply, or None if no model can write JSON.
+
+        Raises `UnusableReplyError` if the call fails or the reply has no JSON object.
+        """
         if self.model is None:
             return None
         messages = (

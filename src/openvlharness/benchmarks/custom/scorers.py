@@ -17,7 +17,7 @@ from openvlharness.base.parsing import (
 )
 from openvlharness.base.text import did_you_mean, one_line
 from openvlharness.benchmarks.benchmark import Attempt, BenchmarkResources, Grade, Scorer
-from openvlharness.benchmarks.custom.numbers import CountRule, NumberRule
+from openvlharness.benchmarks.custom.number_rules import CountRule, NumberRule
 from openvlharness.benchmarks.custom.rows import gold_answers, question_text
 from openvlharness.benchmarks.custom.rules import (
     ChoiceRule,

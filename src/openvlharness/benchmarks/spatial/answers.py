@@ -11,7 +11,7 @@ from string import ascii_uppercase
 from typing import Any, ClassVar
 
 from openvlharness.agents.output import ANSWER_TAG
-from openvlharness.base.numbers import NUMBER_WORD_PATTERN, parse_words
+from openvlharness.base.numerals import NUMBER_WORD_PATTERN, parse_words
 from openvlharness.base.parsing import is_negated, last_boxed, strip_reasoning
 from openvlharness.benchmarks.metrics import mean_relative_accuracy
 from openvlharness.benchmarks.replies import SIGNED_NUMBER, THOUSANDS_COMMA

@@ -1,1 +1,1 @@
-"""The visual benchmarks that OpenVLHarness is evaluated on, in VLMEvalKit's table format."""
+"""The visual benchmarks of upstream OpenVLHarness, in VLMEvalKit's table format."""

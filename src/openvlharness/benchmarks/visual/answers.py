@@ -6,7 +6,7 @@ import math
 import re
 
 from openvlharness.agents.output import extract_tagged_answer
-from openvlharness.base.numbers import NUMBER_WORDS
+from openvlharness.base.numerals import NUMBER_WORDS
 from openvlharness.base.parsing import after_reasoning
 from openvlharness.benchmarks.replies import (
     MINUS_SIGN,

@@ -121,7 +121,9 @@ def image_files(row: Row) -> list[Path]:
 
 
 def image_sources(row: Row) -> list[MediaSource]:
-    """A row's images as loadable sources: data URLs for embedded ones, and paths. Blocks."""
+    """A row's images as loadable sources: data URLs for embedded ones, and paths. Does blocking
+    I/O.
+    """
     embedded = parse_list_cell(row.cell("image"))
     if len(embedded) == 1 and len(str(embedded[0])) <= MAX_IMAGE_REFERENCE_CHARS:
         raise MediaError(f"row {row.id} reuses the image of row {embedded[0]}, which has none")

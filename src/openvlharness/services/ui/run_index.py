@@ -107,7 +107,10 @@ class RowIndex:
         return keys, Counter(outcomes.values())
 
     def facets(self) -> Json:
-        """The label values and tool names that a filter can select."""
+        """The label values and tool names that a filter can select.
+
+        A label with more than `MAX_LABEL_VALUES` values is left out.
+        """
         with self._lock:
             pairs = {pair for row in self._rows.values() for pair in row.labels.items()}
             tools = {tool for row in self._rows.values() for tool in row.tools}
