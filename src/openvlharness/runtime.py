@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 SHUTDOWN_TIMEOUT_SECONDS = 5.0
+SIGNAL_POLL_SECONDS = 0.2
 CANCEL_GRACE_SECONDS = 1.0  # for cancelled work to clean up before background tasks are stopped
 
 
@@ -62,6 +63,11 @@ class Runtime:
             raise OvlError("a blocking call from inside a tool would never return; await instead")
         future = self._loop.submit(work)
         try:
+            # Python runs signal handlers only in the main thread, and a signal that the system
+            # delivers to another thread does not end a wait that has no timeout.
+            while not future.done():
+                with suppress(TimeoutError):
+                    future.exception(SIGNAL_POLL_SECONDS)
             return future.result()
         except CancelledError:
             raise OvlError("the agent was closed while it worked on this") from None
