@@ -16,13 +16,8 @@ from openvlharness.base.text import one_line
 from openvlharness.context import Context
 from openvlharness.media.decode import decode_image
 from openvlharness.media.detections import Detections
-from openvlharness.memory import (
-    MASKS_KEY,
-    ValueBinding,
-    WorkingMemory,
-    describe_memory,
-    value_fields,
-)
+from openvlharness.memory import MASKS_KEY, ValueBinding, WorkingMemory, value_fields
+from openvlharness.memory_catalog import describe_memory
 from openvlharness.tools.base import Arguments, Capability, Evidence
 from openvlharness.tools.grounding import add_masks, detections_layer
 from openvlharness.trajectory.events import CodeExecuted, EvidenceLayer
