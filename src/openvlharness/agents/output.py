@@ -52,7 +52,7 @@ from openvlharness.base.text import Json, json_spans, one_line, to_json
 from openvlharness.context import Context
 from openvlharness.media.video import Video
 from openvlharness.models.types import ChatMessage, ModelReply
-from openvlharness.trajectory.events import QuestionAnswered
+from openvlharness.trajectory.events import AnswerDerived, QuestionAnswered, events_of_type
 
 TAG_FLAGS = re.DOTALL | re.IGNORECASE
 ANSWER_TAG = re.compile(r"<answer>((?>(?:(?!</?answer>).)*))(</answer>|\Z)", TAG_FLAGS)
@@ -97,6 +97,11 @@ def finalize(
     if answer.status == "answered" and isinstance(answer_format, JsonFormat):
         json_value = answer_format.as_json(answer.value)
         text = to_json(json_value).decode()
+    own_events = context.trajectory.since(start.first_event, context.member)
+    for derived in events_of_type(own_events, AnswerDerived)[-1:]:
+        answer = replace(answer, basis=derived.answer.basis, sources=derived.answer.sources)
+        if answer.basis == "not_found":
+            answer = replace(answer, status="no_answer", error=derived.answer.explanation)
     seconds = time.monotonic() - start.time
     context.record(
         QuestionAnswered(
@@ -107,6 +112,8 @@ def finalize(
             value=json_value,
             error=answer.error,
             termination=termination,
+            basis=answer.basis,
+            sources=answer.sources,
         )
     )
     events = tuple(context.trajectory.since(start.first_event, context.member))

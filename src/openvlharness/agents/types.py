@@ -31,6 +31,7 @@ from openvlharness.trajectory.events import (
     find_degradations,
     usage_by_role,
 )
+from openvlharness.trajectory.sources import Basis, Source
 
 QuestionPart = str | Image | Video
 
@@ -123,6 +124,10 @@ class Answer:
     """The validated, typed answer, if `output` was given."""
     error: str | None = None
     """Why there is no answer, unless `status` is `answered`."""
+    basis: Basis = "unchecked"
+    """What the answer rests on: `measured`, `quoted`, `not_found` or `unchecked`."""
+    sources: tuple[Source, ...] = field(default=(), repr=False)
+    """The places in the input that support the answer, best first."""
     artefact: str | None = field(default=None, repr=False)
     """What a benchmark task's own tools produced, such as a patch."""
     member: tuple[str, ...] = field(default=(), repr=False)

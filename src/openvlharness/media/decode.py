@@ -201,6 +201,7 @@ def read_pages(
             render=partial(_render_pdf, data, name, number, size),
             cache=cache,
             origin=ImageOrigin("page", page=number),
+            container=name,
         )
         for number, size in _pdf_sizes(data, name, pages).items()
     ]
@@ -288,7 +289,9 @@ def _read_tiff(
         id = _image_id(page, document, f"page {page.number}")
         render, origin = partial(_render_tiff, page, label), ImageOrigin("page", page=number)
         size = upright_size(page)
-        images.append(Image(id, *size, label, render=render, cache=cache, origin=origin))
+        images.append(
+            Image(id, *size, label, render=render, cache=cache, origin=origin, container=name)
+        )
     return images
 
 

@@ -79,6 +79,8 @@ class Image:
     """The function that produces the pixels on a cache miss."""
     cache: PixelCache = field(repr=False)
     origin: ImageOrigin = field(default=ImageOrigin(), repr=False)
+    container: str | None = field(default=None, repr=False)
+    """For a page or a frame, the name of its document or video."""
     parent: Image | None = field(default=None, repr=False)
     """The image that this one is a crop, overlay or map of."""
     source: bytes | None = field(default=None, repr=False)
@@ -185,6 +187,11 @@ class Image:
     def original(self) -> Image:
         """The photo, page or frame that this image derives from, or else the image itself."""
         return self.parent.original if self.parent else self
+
+    @property
+    def file(self) -> str:
+        """The name of the file that the image comes from, without a page number or a time."""
+        return self.original.container or self.original.name
 
     @property
     def to_parent(self) -> BoxTransform:

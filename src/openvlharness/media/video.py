@@ -161,6 +161,7 @@ class Video:
             render=partial(self._render, index, batch),
             cache=self.cache,
             origin=ImageOrigin("frame", seconds=seconds),
+            container=self.name,
             lossy=lossy,
         )
 

@@ -17,6 +17,7 @@ from openvlharness.base.errors import InputError
 from openvlharness.base.text import Json, parse_json, to_json
 from openvlharness.media.geometry import Box
 from openvlharness.media.image import Image, ImageOrigin
+from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
 
 TRAJECTORY_VERSION = 1
 
@@ -240,6 +241,14 @@ class ProgressUpdated:
 
 
 @dataclass(frozen=True)
+class AnswerDerived:
+    """Event: code worked out an answer from the evidence."""
+
+    answer: DerivedAnswer
+    type: Literal["derived"] = "derived"
+
+
+@dataclass(frozen=True)
 class QuestionAnswered:
     """Event: work on a question ended, with or without an answer."""
 
@@ -253,6 +262,8 @@ class QuestionAnswered:
     error: str | None = None
     termination: str | None = None
     """Why the strategy stopped, as in `Answer.termination_reason`."""
+    basis: Basis = "unchecked"
+    sources: tuple[Source, ...] = ()
     type: Literal["answered"] = "answered"
 
 
@@ -342,6 +353,7 @@ EventBody = (
     | CodeExecuted
     | NoteRecorded
     | ProgressUpdated
+    | AnswerDerived
     | QuestionAnswered
     | TeamFormed
     | MemberReported

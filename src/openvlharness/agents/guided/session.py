@@ -22,6 +22,7 @@ from openvlharness.models.types import ImagePart
 from openvlharness.tools.base import ToolCallResult
 from openvlharness.tools.grounding import VisualGroundingTool, usable_best_guess
 from openvlharness.trajectory.events import QuestionAsked, ToolCall, events_of_type
+from openvlharness.trajectory.sources import DerivedAnswer
 
 MAX_TOOL_IMAGES = 32
 
@@ -63,6 +64,8 @@ class GuidedFinding:
     """The OCR text within `facts`, against which the reply's figures are checked."""
     page: ImagePart | None = None
     """If set, the only one of the question's images that the model is to see."""
+    derived: DerivedAnswer | None = None
+    """The answer, if code has settled the question. The model is then not asked."""
 
     @property
     def text(self) -> str:

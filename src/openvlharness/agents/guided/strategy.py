@@ -25,12 +25,13 @@ from openvlharness.base.errors import UnavailableError
 from openvlharness.base.files import load_prompt
 from openvlharness.media.video import Video, sample_evenly
 from openvlharness.models.types import (
+    ChatMessage,
     ImagePart,
     MessagePart,
     ModelReply,
     TruncatableText,
-    warm_up_in_background,
 )
+from openvlharness.trajectory.events import AnswerDerived
 
 NO_EVIDENCE_NOTE = "No tool had evidence, so the model answers alone"
 
@@ -56,10 +57,6 @@ class GuidedStrategy(Strategy):
         return load_prompt(__package__, "reader")
 
     async def step(self) -> ModelReply:
-        with warm_up_in_background(self.state.model, self.state.context):
-            return await self._answer()
-
-    async def _answer(self) -> ModelReply:
         state = self.state
         text = self._last_question = expand_follow_up(self._last_question, state.messages[-1].text)
         self._session.start_question()
@@ -78,6 +75,9 @@ class GuidedStrategy(Strategy):
                 await self._gather(findings, query, video)
         except TimeoutError:
             state.context.degrade("limit", "Reached the time cap; answering from what there is")
+        if derived := next((finding.derived for finding in findings if finding.derived), None):
+            state.context.record(AnswerDerived(derived))
+            return ModelReply(ChatMessage("assistant", (derived.text,)))
         return await self._read_evidence(text, _visible_images(query, findings), findings, video)
 
     async def _video_handler(self, text: str, scope: ImageScope) -> VideoHandler | None:
