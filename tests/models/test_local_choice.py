@@ -7,7 +7,12 @@ import pytest
 from openvlharness.base.errors import ConfigError, UnavailableError
 from openvlharness.context import Context
 from openvlharness.models import local as product
-from openvlharness.models.local import DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL, LocalModel
+from openvlharness.models.local import (
+    DEFAULT_CPU_MODEL,
+    DEFAULT_GPU_MODEL,
+    FALLBACK_MODEL,
+    LocalModel,
+)
 from openvlharness.models.local.engine import upcast_matmuls
 from openvlharness.models.weights import WeightsManager, best_device, best_dtype
 
@@ -23,7 +28,7 @@ def mock_devices(monkeypatch, gpus=0, mps=False):
 @pytest.fixture
 def downloadable_models(monkeypatch, tmp_path):
     """The names of the models that can be downloaded."""
-    names = {DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL}
+    names = {DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL, FALLBACK_MODEL}
     (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
 
     async def fetch(name, context):
@@ -66,6 +71,17 @@ async def test_only_the_default_falls_back_and_each_question_is_warned_once(
         assert f"cannot download {DEFAULT_GPU_MODEL}" in note.text
     with pytest.raises(UnavailableError):
         await LocalModel(WeightsManager(), DEFAULT_GPU_MODEL).profile(Context())
+
+
+async def test_the_cpu_default_falls_back_to_the_smallest_model(downloadable_models, monkeypatch):
+    mock_devices(monkeypatch)
+    downloadable_models.remove(DEFAULT_CPU_MODEL)
+    model, context = LocalModel(WeightsManager()), Context()
+    assert (await model.profile(context)).model_id == FALLBACK_MODEL
+    assert [event.body.kind for event in context.trajectory] == ["model_fallback"]
+    downloadable_models.remove(FALLBACK_MODEL)
+    with pytest.raises(UnavailableError, match=DEFAULT_CPU_MODEL):
+        await LocalModel(WeightsManager()).profile(Context())
 
 
 async def test_a_failed_download_is_retried(downloadable_models):

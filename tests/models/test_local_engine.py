@@ -121,7 +121,7 @@ async def test_a_batch_gives_each_request_its_own_reply(model, enable_batching):
 
 
 async def test_a_request_that_is_too_long_fails_alone(model, enable_batching):
-    await model.warm_up(Context())
+    await model.complete(ModelRequest((chat_message("Hi"),)), Context())  # loads the weights
     enable_batching()
     asked = (
         model.complete(ModelRequest((chat_message(text),)), Context())

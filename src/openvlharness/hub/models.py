@@ -40,6 +40,7 @@ RECEIPT_FILE = ".openvlharness-1.json"  # holds the commit and file sizes of a f
 # The user never names these models, so a local folder of the same name must not replace them.
 DEFAULT_MODELS = (
     "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "HuggingFaceTB/SmolVLM-500M-Instruct",
     "IDEA-Research/grounding-dino-base",
     "IDEA-Research/grounding-dino-tiny",
     "PaddlePaddle/PaddleOCR-VL-1.5",

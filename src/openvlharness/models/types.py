@@ -4,10 +4,8 @@ with their registry.
 
 from __future__ import annotations
 
-import asyncio
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cache, cached_property
 from typing import Any, Literal, Protocol, get_args
@@ -309,29 +307,6 @@ class WrapperModel:
 
     async def count_tokens(self, text: str, context: Context) -> int | None:
         return await self.model.count_tokens(text, context)
-
-    async def warm_up(self, context: Context) -> None:
-        """Load the wrapped model's weights ahead of the first request, if it has any."""
-        if warm_up := getattr(self.model, "warm_up", None):
-            await warm_up(context)
-
-
-@contextmanager
-def warm_up_in_background(model: ChatModel, context: Context) -> Iterator[None]:
-    """Load an in-process model's weights in the background while the `with` block runs.
-
-    A load error is ignored here, because the first completion raises it again.
-    """
-
-    async def warm_up() -> None:
-        with suppress(Exception):
-            await WrapperModel(model).warm_up(context)
-
-    task = asyncio.create_task(warm_up())
-    try:
-        yield
-    finally:
-        task.cancel()  # a load that has started continues in its thread
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,7 +26,8 @@ from openvlharness.models.weights import DynamicBatcher, LoadedModel, WeightsMan
 from openvlharness.trajectory.events import has_note
 
 DEFAULT_GPU_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
-DEFAULT_CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_CPU_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
+FALLBACK_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MODEL_FALLBACK_NOTE = "model_fallback"
 
 
@@ -83,9 +85,6 @@ class LocalModel:
         finally:
             job.stop.set()
 
-    async def warm_up(self, context: Context) -> None:
-        await self._load(await self._resolve(context), context)
-
     async def _load(
         self, checkpoint: ModelCheckpoint, context: Context
     ) -> tuple[LoadedModel[InferenceEngine], str]:
@@ -107,20 +106,24 @@ class LocalModel:
         return self._checkpoint
 
     async def _select_checkpoint(self, context: Context) -> ModelCheckpoint:
-        """Download the requested or default model. The GPU default falls back to the CPU one."""
+        """Download the requested model, or else the largest default that can be downloaded."""
         require_local_extra("A model in this process")
-        name, fallback = self._requested_name, ""
+        name, fallback, smaller = self._requested_name, "", []
         if name is None or self._device != "auto":  # a wrong device must not cost a download
             device = await asyncio.to_thread(best_device, self._device)
         if name is None:
-            name = DEFAULT_CPU_MODEL if device == "cpu" else DEFAULT_GPU_MODEL
+            defaults = [DEFAULT_GPU_MODEL, DEFAULT_CPU_MODEL, FALLBACK_MODEL]
+            name, *smaller = defaults[1:] if device == "cpu" else defaults
         try:
             folder = await fetch_model(name, context)
         except UnavailableError as error:
-            if self._requested_name is not None or name == DEFAULT_CPU_MODEL:
+            for name in smaller:
+                with suppress(UnavailableError):
+                    folder = await fetch_model(name, context)
+                    fallback = f"Using the smaller {name}: {error}"
+                    break
+            else:
                 raise
-            name, fallback = DEFAULT_CPU_MODEL, f"Using the smaller {DEFAULT_CPU_MODEL}: {error}"
-            folder = await fetch_model(name, context)
         checkpoint = await asyncio.to_thread(ModelCheckpoint.read, name, folder, self._overrides)
         self._fallback = fallback
         return checkpoint
