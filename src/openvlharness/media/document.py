@@ -36,6 +36,10 @@ class TableCell:
     box: Box
     estimated: bool = False
     """Whether the value was measured against a chart's axis, and is not printed."""
+    tolerance: float = 0.0
+    """How far an estimated value may be from the true one."""
+    color: str = ""
+    """In a chart, the colour of the bar, slice or series, such as "red" or "dark blue"."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,10 @@ class DocumentTable:
     _: KW_ONLY
     title: str = ""
     kind: Literal["table", "bar", "line", "pie"] = "table"
+    unit: str = ""
+    """The title of a chart's value axis, such as "Revenue in billion U.S. dollars"."""
+    complete: bool = True
+    """False if some of a chart's data may be missing, so that no total, count or extreme holds."""
 
 
 @dataclass(frozen=True)
