@@ -1,4 +1,4 @@
-"""Text embeddings from MiniLM and image embeddings from DINOv2."""
+"""Text embeddings and reranking with MiniLM, and image embeddings from DINOv2."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image as PIL
 
+from openvlharness.backends.bert import BertEncoder
 from openvlharness.backends.pretrained import (
     PretrainedModel,
     load_pretrained_strict,
     to_imagenet_tensor,
 )
 from openvlharness.base.digests import model_digest
-from openvlharness.base.text import replace_surrogates
 from openvlharness.context import Context
 from openvlharness.models.weights import WeightsManager
 
 MAX_EMBEDDING_TOKENS = 256  # the length that MiniLM was trained on
-TEXT_BATCH_SIZE = 32
+MAX_RERANKER_TOKENS = 256
 DINOV2_INPUT_SIDE = 224
 
 
@@ -31,7 +31,7 @@ class MiniLmEmbedder:
     def __init__(
         self, weights: WeightsManager, model: str = "sentence-transformers/all-MiniLM-L6-v2"
     ) -> None:
-        self._network = PretrainedModel(weights, model, "cpu", _MiniLmNetwork)
+        self._network = PretrainedModel(weights, model, "cpu", BertEncoder, uses_transformers=False)
 
     async def embed(
         self, texts: Sequence[str], context: Context, max_tokens: int = MAX_EMBEDDING_TOKENS
@@ -39,33 +39,21 @@ class MiniLmEmbedder:
         return await self._network.run(lambda network: network.embed(texts, max_tokens), context)
 
 
-class _MiniLmNetwork:
-    def __init__(self, folder: Path, device: str) -> None:
-        import torch
-        from tokenizers import Tokenizer
-        from transformers import AutoModel
+class MiniLmReranker:
+    """A cross-encoder that scores how well a passage answers a question, on the CPU."""
 
-        self._model = load_pretrained_strict(AutoModel, folder, dtype=torch.float32)
-        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self._tokenizer.enable_padding(pad_id=self._model.config.pad_token_id or 0)
+    def __init__(
+        self, weights: WeightsManager, model: str = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    ) -> None:
+        self._network = PretrainedModel(weights, model, "cpu", BertEncoder, uses_transformers=False)
 
-    def embed(self, texts: Sequence[str], max_tokens: int) -> NDArray[np.float32]:
-        import torch
-
-        self._tokenizer.enable_truncation(max_tokens)
-        rows = np.empty((len(texts), self._model.config.hidden_size), np.float32)
-        # Batch texts of similar length, to minimise padding.
-        order = sorted(range(len(texts)), key=lambda row: len(texts[row]))
-        for start in range(0, len(order), TEXT_BATCH_SIZE):
-            batch = order[start : start + TEXT_BATCH_SIZE]
-            encoded = self._tokenizer.encode_batch([replace_surrogates(texts[i]) for i in batch])
-            ids = torch.tensor([text.ids for text in encoded])
-            mask = torch.tensor([text.attention_mask for text in encoded])
-            with torch.inference_mode():
-                tokens = self._model(input_ids=ids, attention_mask=mask).last_hidden_state
-                summed = (tokens * mask[..., None]).sum(dim=1)
-                rows[batch] = torch.nn.functional.normalize(summed).numpy()
-        return rows
+    async def score(
+        self, query: str, texts: Sequence[str], context: Context
+    ) -> NDArray[np.float32]:
+        """Return a logit for each text, from about -11 (unrelated) to 11 (it answers the query)."""
+        return await self._network.run(
+            lambda network: network.score(query, texts, MAX_RERANKER_TOKENS), context
+        )
 
 
 class ImageEmbedder(Protocol):

@@ -45,6 +45,7 @@ DEFAULT_MODELS = (
     "IDEA-Research/grounding-dino-tiny",
     "PaddlePaddle/PaddleOCR-VL-1.5",
     "Qwen/Qwen3-VL-2B-Instruct",
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
     "depth-anything/DA3NESTED-GIANT-LARGE",
     "depth-anything/Depth-Anything-V2-Metric-Indoor-Base-hf",
     "depth-anything/Depth-Anything-V2-Metric-Indoor-Small-hf",
