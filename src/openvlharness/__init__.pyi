@@ -26,5 +26,6 @@ from .tools.base import Capability as Capability
 from .tools.base import Evidence as Evidence
 from .tools.base import ImageHandle as ImageHandle
 from .trajectory.events import Trajectory as Trajectory
+from .trajectory.sources import Source as Source
 
 __version__: str

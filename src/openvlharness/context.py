@@ -114,6 +114,8 @@ class Context:
     """Sampling parameters that override the model's own for this question."""
     box_format: BoxFormat = BoxFormat.XYXY
     """The coordinate order in which the model reads and writes boxes."""
+    checked_only: bool = False
+    """Whether an answer that no tool has checked counts as no answer."""
     member: tuple[str, ...] = ()
     """The path of names of the team member at work. Empty outside a team."""
     parent: int | None = None

@@ -120,7 +120,7 @@ async def test_a_schema_is_filled_field_by_field():
         "What is the tip?": "I cannot tell",
     }
 
-    async def ask(question):
+    async def ask(question, path):
         return replies[question]
 
     assert await FieldByFieldOutput(Bill.model_json_schema()).fill("Read it", ask) == {
@@ -462,7 +462,7 @@ def test_a_long_integer_survives_the_trajectory(provider, agent_for):
     ],
 )
 async def test_an_object_without_a_schema(question, replies, value):
-    async def ask(text):
+    async def ask(text, path):
         return replies[text]
 
     assert await fill_free_object(question, "", ask) == value

@@ -106,4 +106,4 @@ class Conversation:
         name, termination = (strategy.name, strategy.termination) if strategy else ("", None)
         answer = replace(answer, artefact=await state.artefact(), termination_reason=termination)
         self._start = None
-        return state.add_answer(finalize(answer, state.question.format, start, name, termination))
+        return state.add_answer(finalize(answer, state.question, start, name, termination))

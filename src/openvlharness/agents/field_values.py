@@ -44,7 +44,7 @@ ABSENT_PATTERN = re.compile(
 COUNT_WORDS = frozenset({"count", "n", "num", "number", "of", "quantity"})
 MAX_SCHEMA_DEPTH = 4
 
-AskFunction = Callable[[str], Awaitable[str]]
+AskFunction = Callable[[str, str], Awaitable[str]]
 
 
 MAX_KEYS = 20
@@ -257,7 +257,7 @@ class FieldByFieldOutput:
             options = [o for v in field.variants for o in enum_options(v) if o is not None]
             choice = f" Choose from: {', '.join(map(str, options))}." if options else ""
             asked = prompt if prompt == field_question else f"{prompt} {field_question}"
-            replies[field.path] = asked, await ask(prompt + choice)
+            replies[field.path] = asked, await ask(prompt + choice, ".".join(field.path))
         texts = (reply for _, reply in replies.values())
         date_order = infer_date_order([question]) or infer_date_order(texts)
 

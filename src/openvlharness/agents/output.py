@@ -15,6 +15,7 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core.core_schema import DecimalSchema
 
+from openvlharness.agents.attribution import attribute
 from openvlharness.agents.field_values import (
     FieldByFieldOutput,
     FieldReader,
@@ -83,41 +84,40 @@ class QuestionStart(NamedTuple):
 
 def finalize(
     answer: Answer,
-    answer_format: AnswerFormat | None,
+    question: Question,
     start: QuestionStart,
     solver_name: str,
     termination: str | None = None,
 ) -> Answer:
-    """Record the end of a question, and return its answer with the duration and the events.
+    """Record the end of a question, and return its answer with its basis, duration and events.
 
     The text of a typed answer is replaced by its value as canonical JSON. `solver_name` is the
     strategy or topology that answered, and `termination` is why the strategy stopped.
     """
-    context, text, json_value = start.context, answer.text, None
-    if answer.status == "answered" and isinstance(answer_format, JsonFormat):
-        json_value = answer_format.as_json(answer.value)
-        text = to_json(json_value).decode()
-    own_events = context.trajectory.since(start.first_event, context.member)
-    for derived in events_of_type(own_events, AnswerDerived)[-1:]:
-        answer = replace(answer, basis=derived.answer.basis, sources=derived.answer.sources)
-        if answer.basis == "not_found":
-            answer = replace(answer, status="no_answer", error=derived.answer.explanation)
+    context, json_value = start.context, None
+    if answer.status == "answered" and isinstance(question.format, JsonFormat):
+        json_value = question.format.as_json(answer.value)
+        answer = replace(answer, text=to_json(json_value).decode())
+    events = context.trajectory.since(start.first_event, context.member)
+    answer = attribute(answer, json_value, question, events, context)
     seconds = time.monotonic() - start.time
-    context.record(
+    last_event = context.record(
         QuestionAnswered(
             status=answer.status,
-            text=text,
+            text=answer.text,
             seconds=seconds,
             strategy=solver_name,
-            value=json_value,
+            value=json_value if answer.text else None,
             error=answer.error,
             termination=termination,
             basis=answer.basis,
             sources=answer.sources,
+            explanation=answer.explanation,
+            fields=dict(answer.fields),
         )
     )
-    events = tuple(context.trajectory.since(start.first_event, context.member))
-    return replace(answer, text=text, seconds=seconds, trajectory=context.trajectory, events=events)
+    trajectory = context.trajectory
+    return replace(answer, seconds=seconds, trajectory=trajectory, events=(*events, last_event))
 
 
 @dataclass(frozen=True)
@@ -195,15 +195,22 @@ class AnswerBuilder:
             state.context.degrade("field_unread", f"A field was left empty: {problem}")
         return Answer("answered", value=value)
 
-    async def _ask_field(self, strategy: Strategy, text: str) -> str:
-        """Answer `text` about the question's media, temporarily in place of the question."""
+    async def _ask_field(self, strategy: Strategy, text: str, path: str) -> str:
+        """Answer `text` about the question's media, temporarily in place of the question.
+
+        If code derives the answer, that is recorded for the field at `path`.
+        """
         state = self.state
+        first_event = len(state.context.trajectory)
         question, message = state.question, state.messages[-1]
         state.question = Question((*(p for p in question.parts if isinstance(p, Video)), text))
         state.messages[-1] = replace(message, parts=(*message.image_parts, text))
         try:
             while (reply := await strategy.step()) is None:
                 pass
+            events = state.context.trajectory.since(first_event, state.context.member)
+            for derived in events_of_type(events, AnswerDerived)[-1:] if path else ():
+                state.context.record(replace(derived, field=path))
             return self._answer_text(reply)
         finally:
             state.question, state.messages[-1] = question, message

@@ -17,6 +17,8 @@ class AgentSection(ConfigSection):
     strategy: StrategyName | None = None
     """Who picks the tools. By default `code` for a video if the model can write code, otherwise
     `tools` if the model can call them, and `guided` if not."""
+    checked_only: bool = False
+    """Whether to give `no_answer` in place of an answer whose basis is `unchecked`."""
     max_iterations: PositiveInt = 15
     """The maximum number of tool-calling rounds for one question."""
     max_context_length: PositiveInt | None = None

@@ -31,7 +31,7 @@ from openvlharness.trajectory.events import (
     find_degradations,
     usage_by_role,
 )
-from openvlharness.trajectory.sources import Basis, Source
+from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
 
 QuestionPart = str | Image | Video
 
@@ -128,6 +128,11 @@ class Answer:
     """What the answer rests on: `measured`, `quoted`, `not_found` or `unchecked`."""
     sources: tuple[Source, ...] = field(default=(), repr=False)
     """The places in the input that support the answer, best first."""
+    explanation: str = field(default="", repr=False)
+    """How the answer follows from the evidence, if code has checked it."""
+    fields: Mapping[str, DerivedAnswer] = field(default_factory=dict, repr=False)
+    """The `basis` and `sources` of each field of a typed answer, by its path, such as `total` or
+    `items.0.price`."""
     artefact: str | None = field(default=None, repr=False)
     """What a benchmark task's own tools produced, such as a patch."""
     member: tuple[str, ...] = field(default=(), repr=False)

@@ -28,6 +28,7 @@ def build_agent(
     backends: Mapping[str, object] | None = None,
     max_total_tokens: int | None = None,
     max_seconds: float | None = None,
+    checked_only: bool | None = None,
     unconfined_code: bool = False,
     topology: str | None = None,
     team_size: int | None = None,
@@ -53,6 +54,7 @@ def build_agent(
         backends: Objects that do the work of built-in tools, by tool key.
         max_total_tokens: The token budget of one question.
         max_seconds: The time limit of one question.
+        checked_only: Whether to give `no_answer` in place of an answer that is `unchecked`.
         unconfined_code: Whether model-written code runs without the sandbox.
         topology: Builds a team: `single`, `independent`, `sequential`, `centralized` or
             `decentralized`.
@@ -78,6 +80,7 @@ def build_agent(
         tools=names,
         max_total_tokens=max_total_tokens,
         max_seconds=max_seconds,
+        checked_only=checked_only,
         unconfined_code=unconfined_code,
         topology=topology,
         team_size=team_size,

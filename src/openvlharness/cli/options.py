@@ -154,6 +154,7 @@ def add_solver_options(parser: argparse.ArgumentParser, *, several_teams: bool =
         metavar="A,B",
         help="the tools to offer, or none (default: the installed tools that stay on this machine)",
     )
+    add("--checked-only", **FLAG, help="give no answer in place of one that no tool has checked")
     add_shared_options(solver, "--cache", "--unconfined-code")
     team, values = parser.add_argument_group("team"), MULTIPLE if several_teams else {}
     team.add_argument(
@@ -177,6 +178,7 @@ def overrides_from_args(args: argparse.Namespace, **extra: Any) -> ConfigOverrid
 
     names = "model base_url strategy unconfined_code cache topology team_size communication prompts"
     values = {name: getattr(args, name) for name in names.split()}
+    values["checked_only"] = args.checked_only or None
     values["tools"] = None if args.tools is None else parse_tool_names(args.tools)
     return ConfigOverrides(**values | extra)
 

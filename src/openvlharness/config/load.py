@@ -61,6 +61,7 @@ class ConfigOverrides:
     tools: Sequence[str] | None = None
     max_total_tokens: int | None = None
     max_seconds: float | None = None
+    checked_only: bool | None = None
     unconfined_code: bool = False
     cache: str | None = None
     topology: str | None = None
@@ -126,7 +127,7 @@ def parse_tool_names(text: str) -> list[str]:
 def _apply_overrides(data: Json, options: ConfigOverrides) -> None:
     """Write the overrides into raw configuration data, and fill its gaps from OVL_* variables."""
     agent = ensure_section(data, "agent")
-    for key in ("strategy", "max_total_tokens", "max_seconds"):
+    for key in ("strategy", "max_total_tokens", "max_seconds", "checked_only"):
         if (value := getattr(options, key)) is not None:
             agent[key] = value
     if strategy := os.environ.get("OVL_STRATEGY"):

@@ -64,7 +64,7 @@ class Team:
             answer = Answer("rejected", error=str(error))
         except UnavailableError as error:
             answer = Answer("unavailable", error=str(error))
-        return finalize(answer, question.format, start, self.topology.name)
+        return finalize(answer, question, start, self.topology.name)
 
     async def layout(self, context: Context | None = None) -> SolverLayout:
         context, names = context or self.new_context(), [member.name for member in self.active]

@@ -245,6 +245,8 @@ class AnswerDerived:
     """Event: code worked out an answer from the evidence."""
 
     answer: DerivedAnswer
+    field: str = ""
+    """For a field of a typed answer, its dotted path, such as `items.0.price`."""
     type: Literal["derived"] = "derived"
 
 
@@ -264,6 +266,8 @@ class QuestionAnswered:
     """Why the strategy stopped, as in `Answer.termination_reason`."""
     basis: Basis = "unchecked"
     sources: tuple[Source, ...] = ()
+    explanation: str = ""
+    fields: dict[str, DerivedAnswer] = field(default_factory=dict)
     type: Literal["answered"] = "answered"
 
 

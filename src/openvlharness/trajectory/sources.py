@@ -55,7 +55,7 @@ class DerivedAnswer:
     """An answer that code worked out from evidence, with its basis and sources."""
 
     text: str
-    """The bare answer. Empty if the basis is `not_found`."""
+    """The bare answer. Empty if it was not found, or if code found only where to look."""
     basis: Basis
     sources: tuple[Source, ...] = ()
     """The supporting places, best first."""

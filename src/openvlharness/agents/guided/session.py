@@ -22,7 +22,7 @@ from openvlharness.models.types import ImagePart
 from openvlharness.tools.base import ToolCallResult
 from openvlharness.tools.grounding import VisualGroundingTool, usable_best_guess
 from openvlharness.trajectory.events import QuestionAsked, ToolCall, events_of_type
-from openvlharness.trajectory.sources import DerivedAnswer
+from openvlharness.trajectory.sources import DerivedAnswer, Source
 
 MAX_TOOL_IMAGES = 32
 
@@ -64,6 +64,8 @@ class GuidedFinding:
     """The OCR text within `facts`, against which the reply's figures are checked."""
     page: ImagePart | None = None
     """If set, the only one of the question's images that the model is to see."""
+    sources: tuple[Source, ...] = ()
+    """The most relevant places, best first, which become the sources of the model's answer."""
     derived: DerivedAnswer | None = None
     """The answer, if code has settled the question. The model is then not asked."""
 

@@ -32,6 +32,7 @@ from openvlharness.models.types import (
     TruncatableText,
 )
 from openvlharness.trajectory.events import AnswerDerived
+from openvlharness.trajectory.sources import DerivedAnswer
 
 NO_EVIDENCE_NOTE = "No tool had evidence, so the model answers alone"
 
@@ -78,6 +79,8 @@ class GuidedStrategy(Strategy):
         if derived := next((finding.derived for finding in findings if finding.derived), None):
             state.context.record(AnswerDerived(derived))
             return ModelReply(ChatMessage("assistant", (derived.text,)))
+        if sources := tuple(source for finding in findings for source in finding.sources):
+            state.context.record(AnswerDerived(DerivedAnswer("", "unchecked", sources)))
         return await self._read_evidence(text, _visible_images(query, findings), findings, video)
 
     async def _video_handler(self, text: str, scope: ImageScope) -> VideoHandler | None:
