@@ -21,7 +21,7 @@ shared:
     registries: [paper]
     tools:
       grounding: {backend: sam3_segment, tiling: never}
-      ocr: {backend: ocr}
+      ocr: {backend: ocr, layout: false}
       depth: {backend: depth_estimation}
       camera_pose: {backend: camera_trajectory}
       zoom: {backend: zoom_in_image_by_bbox, enlarge: false}

@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 from openvlharness.base.errors import InputError, MediaError
-from openvlharness.media import decode as pages_module
 from openvlharness.media.decode import select_pages
 from openvlharness.media.image import PixelCache
+from openvlharness.media.pdf import PdfPage
 from openvlharness.media.sources import load_images, looks_like_media
 from tests.support.http import Http, serve_http
 from tests.support.images import (
@@ -77,8 +77,8 @@ async def test_pages(document):
 
 
 async def test_pages_are_rendered_lazily(monkeypatch):
-    rendered, render = [], pages_module._render_pdf
-    monkeypatch.setattr(pages_module, "_render_pdf", lambda *a: rendered.append(a[2]) or render(*a))
+    rendered, render = [], PdfPage.render
+    monkeypatch.setattr(PdfPage, "render", lambda p: rendered.append(p.number) or render(p))
     pages = await load_images(pdf_bytes(SHEETS), PixelCache())
     pages[1].pixels(), pages[1].pixels()
     assert (len(pages), rendered) == (3, [2])

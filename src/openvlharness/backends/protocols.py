@@ -13,6 +13,7 @@ from openvlharness.base.errors import InputError, ToolError
 from openvlharness.context import Context
 from openvlharness.media.cameras import CameraPoses, DepthMap
 from openvlharness.media.detections import Detections, RleMask, Transcript
+from openvlharness.media.document import DocumentPage, PageText
 from openvlharness.media.geometry import Box, as_boxes
 from openvlharness.media.image import Image
 from openvlharness.media.scene import IntrinsicsList, ReconstructedScene, as_intrinsics
@@ -91,6 +92,18 @@ class TextReader(Protocol):
     """An OCR backend."""
 
     async def read(self, image: Image, context: Context) -> Transcript: ...
+
+
+class PageReader(Protocol):
+    """A backend that reads a page, photo or screenshot as a document."""
+
+    async def read_page(self, image: Image, context: Context) -> DocumentPage:
+        """Read the text that the page visibly shows, and find its structure."""
+        ...
+
+    async def read_text(self, image: Image, context: Context) -> PageText:
+        """Read only the page's text. A PDF page with a sound text layer is not rendered."""
+        ...
 
 
 class DepthEstimator(Protocol):

@@ -9,6 +9,8 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from openvlharness.backends.operations import MASKS, SUPPORTING_OPERATIONS, Operation
+from openvlharness.backends.pages import DefaultPageReader
+from openvlharness.backends.protocols import PageReader
 from openvlharness.base.errors import ConfigError, MissingExtraError, UnavailableError
 from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import did_you_mean
@@ -17,7 +19,7 @@ from openvlharness.bootstrap.backends import build_remote_backend, find_plugin_b
 from openvlharness.bootstrap.context import BuildContext
 from openvlharness.bootstrap.models import ConfiguredModels
 from openvlharness.config.schema import Config, ToolsSection
-from openvlharness.config.tools import ToolSection
+from openvlharness.config.tools import OcrToolSection, ToolSection
 from openvlharness.context import Context
 from openvlharness.models.types import ChatModel, ModelProfile, ModelReply, ModelRequest
 from openvlharness.runtime import Runtime
@@ -106,6 +108,12 @@ def resolve_backend(key: str, settings: ConfigSection | None, build: BuildContex
         return plugin
     backend = vision.build_segmenter(build) if is_masks else recipe.build_backend(settings, build)
     return with_cache(operation, backend, settings, build)
+
+
+def build_page_reader(build: BuildContext) -> PageReader:
+    """Build the page reader, whether or not the OCR tool is enabled."""
+    settings = enabled_tools(build).ocr or OcrToolSection()
+    return DefaultPageReader(resolve_backend("ocr", settings, build))
 
 
 def plugin_tool_names() -> list[str]:

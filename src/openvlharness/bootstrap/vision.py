@@ -18,6 +18,7 @@ from openvlharness.backends.geometry import multiview
 from openvlharness.backends.geometry.colmap import ColmapPoseEstimator, require_colmap
 from openvlharness.backends.geometry.depth_anything import DepthAnything
 from openvlharness.backends.geometry.multiview import DepthAnything3
+from openvlharness.backends.pages import DefaultPageReader
 from openvlharness.backends.protocols import (
     DepthEstimator,
     Detector,
@@ -35,6 +36,7 @@ from openvlharness.config.tools import (
     DepthBackendSection,
     GroundingToolSection,
     OcrBackendSection,
+    OcrToolSection,
     VisionBackendsSection,
     WeightsSection,
     WorkerSection,
@@ -47,7 +49,7 @@ from openvlharness.tools.camera import CameraTrajectoryTool
 from openvlharness.tools.coding import PythonCodingTool
 from openvlharness.tools.depth import DepthEstimationTool
 from openvlharness.tools.grounding import VisualGroundingTool
-from openvlharness.tools.ocr import TextRecognitionTool
+from openvlharness.tools.ocr import PageReadingTool, TextRecognitionTool
 from openvlharness.tools.zoom import ZoomInTool
 
 FIXED_CODER_SAMPLING = SamplingOptions(max_tokens=4096, temperature=0)
@@ -136,6 +138,12 @@ def _build_grounding_tool(
     return VisualGroundingTool(detector, build_segmenter(build) if needs_masks else None)
 
 
+def _build_ocr_tool(settings: OcrToolSection, reader: TextReader, _: BuildContext) -> Tool:
+    if settings.layout:
+        return PageReadingTool(DefaultPageReader(reader))
+    return TextRecognitionTool(reader)
+
+
 def _build_coder(_: CodingToolSection, build: BuildContext) -> CodeWriter:
     generator = build.backends.python_coding_agent
     sampling = FIXED_CODER_SAMPLING if generator.generation == "fixed" else None
@@ -173,6 +181,7 @@ VISION_RECIPES = (
         TextRecognitionTool,
         operations.OCR,
         lambda _, build: build_ocr(build.backends.ocr, build.runtime),
+        _build_ocr_tool,
     ),
     ToolRecipe(
         DepthEstimationTool,

@@ -104,6 +104,10 @@ class OcrToolSection(ToolSection):
 
     backend: Literal["ocr"] = "ocr"
     """The entry of `services.tools` that does the work, or a plug-in."""
+    layout: bool = True
+    """Whether an image is read as a document: from a PDF's own text where that is sound, in
+    reading order, with tables as Markdown. If false, the tool gives the OCR engine's rows.
+    """
 
 
 class DepthToolSection(ToolSection):

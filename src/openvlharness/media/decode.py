@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import io
-import math
 import re
-import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import takewhile
-from typing import Any
 
 from PIL import Image as PIL
 from PIL import UnidentifiedImageError
@@ -28,6 +25,7 @@ from openvlharness.media.display import (
     upright_size,
 )
 from openvlharness.media.image import Image, ImageOrigin, PixelCache, content_id
+from openvlharness.media.pdf import PdfFile, PdfPage
 
 # Pillow reads more, but some of its plug-ins run other programs or accept almost any bytes.
 IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF", "JPEG2000", "PPM", "ICO")
@@ -43,10 +41,6 @@ UNSUPPORTED_FORMATS = {
     rb".{128}DICM": "DICOM",
     rb".{4}ftypcrx |FUJIFILMCCD-RAW|IIR[OS]|MMOR|IIU\0": "camera raw",
 }
-PDF_SCALE = 200 / 72  # 200 dpi keeps 6-point print legible
-MAX_PDF_SIDE = 6000
-# PDFium is not thread-safe even across documents, so this lock has to be process-wide.
-_PDFIUM_LOCK = threading.Lock()
 
 PageSelection = str | Sequence[int] | None
 """Page numbers from 1, as a list or as text such as `1-3,7,10-`. None selects every page."""
@@ -192,18 +186,20 @@ def read_pages(
         return _read_tiff(data, name, cache, pages)
     if b"%PDF-" not in data[:1024] or data.startswith((b"\xff\xd8", b"\x89PNG")):
         return None
-    document = content_id(data)
+    document, pdf = content_id(data), PdfFile(data, name)
+    selected = (PdfPage(pdf, number) for number in select_pages(pages, pdf.page_count, name))
     return [
         Image(
-            content_id(document, f"page {number}"),
-            *size,
-            f"{name}, page {number}",
-            render=partial(_render_pdf, data, name, number, size),
+            content_id(document, f"page {page.number}"),
+            *page.size(),
+            f"{name}, page {page.number}",
+            render=page.render,
             cache=cache,
-            origin=ImageOrigin("page", page=number),
+            origin=ImageOrigin("page", page=page.number),
             container=name,
+            pdf=page,
         )
-        for number, size in _pdf_sizes(data, name, pages).items()
+        for page in selected
     ]
 
 
@@ -238,39 +234,6 @@ def _parse_page_range(part: str, selection: str, total: int) -> tuple[int, int]:
         if first <= last:
             return first, last
     raise InputError(f"cannot read the pages '{selection}'; write them like 1-3,7,10-")
-
-
-@contextmanager
-def open_pdf(data: bytes, name: str) -> Iterator[Any]:
-    """Open a PDF with PDFium under the process-wide lock. Raises `MediaError` on failure."""
-    import pypdfium2
-
-    try:
-        with _PDFIUM_LOCK, closing(pypdfium2.PdfDocument(data)) as document:
-            document.init_forms()  # or filled-in fields would be blank
-            yield document
-    except pypdfium2.PdfiumError as error:
-        if "password" in str(error).lower():
-            raise MediaError(f"{name}: the PDF needs a password; save a copy without") from None
-        raise MediaError(f"{name}: the PDF is damaged or cut off") from None
-
-
-def _pdf_sizes(data: bytes, name: str, pages: PageSelection) -> dict[int, tuple[int, int]]:
-    sizes = {}
-    with open_pdf(data, name) as document:
-        for number in select_pages(pages, len(document), name):
-            width, height = document.get_page_size(number - 1)
-            scale = min(PDF_SCALE, MAX_PDF_SIDE / max(width, height, 1))
-            sizes[number] = max(1, math.ceil(width * scale)), max(1, math.ceil(height * scale))
-    return sizes
-
-
-def _render_pdf(data: bytes, name: str, number: int, size: tuple[int, int]) -> PIL.Image:
-    with open_pdf(data, name) as document, closing(document[number - 1]) as page:
-        scale = min(PDF_SCALE, MAX_PDF_SIDE / max(*page.get_size(), 1))
-        with closing(page.render(scale=scale)) as bitmap:
-            pixels: PIL.Image = bitmap.to_pil().convert("RGB")
-    return pixels if pixels.size == size else pixels.resize(size)
 
 
 def _read_tiff(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, overload
 
@@ -192,11 +193,59 @@ def _paste_mask(mask: RleMask, region: Sequence[int], image: Image) -> RleMask:
 
 @dataclass(frozen=True)
 class TextRegion:
-    """A piece of text found by OCR, with its pixel box and confidence."""
+    """A run of words on one line, with its pixel box and confidence."""
 
     text: str
     box: Box
     score: float
+    words: tuple[TextRegion, ...] = field(default=(), repr=False, compare=False)
+    """Its parts in the order of `text`, each with its own box. Empty if those are unknown."""
+    angle: float = field(default=0.0, repr=False, compare=False)
+    """The direction of the line, in degrees clockwise from upright."""
+
+    @classmethod
+    def from_words(cls, words: Sequence[TextRegion], separator: str = " ") -> TextRegion:
+        """Join words, or regions on one line, into a region."""
+        text, box = separator.join(word.text for word in words), enclosing_box(words)
+        return cls(text, box, min(word.score for word in words), tuple(words), words[0].angle)
+
+    def slice(self, start: int, end: int | None = None) -> TextRegion:
+        """Return the region of `text[start:end]`. Within a word, its box is interpolated."""
+        start, end, _ = slice(start, end).indices(len(self.text))
+        parts, offset = [], 0
+        for word in self.words:
+            offset = self.text.find(word.text, offset)
+            if offset < 0:  # the text was replaced
+                parts = []
+                break
+            if start < offset + len(word.text) and offset < end:
+                parts.append(word.slice(max(0, start - offset), end - offset))
+            offset += len(word.text)
+        box = enclosing_box(parts) if parts else self._interpolate(start, end)
+        return TextRegion(self.text[start:end], box, self.score, tuple(parts), self.angle)
+
+    def _interpolate(self, start: int, end: int) -> Box:
+        first, last = (index / max(1, len(self.text)) for index in (start, end))
+        turns = round(self.angle / 90) % 4
+        if (turns >= 2) != is_right_to_left(self.text):
+            first, last = 1 - last, 1 - first
+        left, top, right, bottom = self.box
+        if turns % 2:
+            return left, top + first * (bottom - top), right, top + last * (bottom - top)
+        return left + first * (right - left), top, left + last * (right - left), bottom
+
+
+def enclosing_box(regions: Iterable[TextRegion]) -> Box:
+    lefts, tops, rights, bottoms = zip(*(region.box for region in regions), strict=True)
+    return min(lefts), min(tops), max(rights), max(bottoms)
+
+
+def is_right_to_left(text: str) -> bool:
+    """Whether most of a text's letters are in a right-to-left script, such as Arabic."""
+    if text.isascii():
+        return False
+    directions = [unicodedata.bidirectional(character) for character in text]
+    return directions.count("R") + directions.count("AL") > directions.count("L")
 
 
 @dataclass(frozen=True)
@@ -211,3 +260,5 @@ class Transcript:
     """Each piece of text with its box and confidence. Empty if the OCR model gives no boxes."""
     model: str = ""
     """The name of the OCR model."""
+    unreadable: tuple[Box, ...] = field(default=(), kw_only=True)
+    """The places where text was seen, but could not be read."""

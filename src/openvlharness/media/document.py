@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from openvlharness.media.detections import TextRegion
+from openvlharness.media.detections import TextRegion, Transcript
 from openvlharness.media.geometry import Box
 from openvlharness.media.image import Image
 
@@ -82,18 +82,32 @@ class Checkbox:
 
 
 @dataclass(frozen=True)
-class DocumentPage:
+class DocumentPage(Transcript):
     """The content of one page, photo or screenshot."""
 
     image: Image
     """The page that was read."""
-    regions: tuple[TextRegion, ...]
+    regions: tuple[TextRegion, ...] = ()
     """Each run of words on one line, split where there is a wide gap."""
     _: KW_ONLY
+    text: str = ""
+    """All the text in reading order, with tables as Markdown."""
+    model: str = ""
+    """Where the text came from: an OCR model, the PDF's text layer, or both."""
     blocks: tuple[TextBlock, ...] = ()
     """The text outside tables, in reading order."""
     tables: tuple[DocumentTable, ...] = ()
     fields: tuple[FormField, ...] = ()
     checkboxes: tuple[Checkbox, ...] = ()
-    unreadable: tuple[Box, ...] = ()
-    """The places where text was seen, but could not be read."""
+
+
+@dataclass(frozen=True)
+class PageText:
+    """A page's plain text, read quickly for search.
+
+    It may include text that the page hides, so quote from the `DocumentPage` instead.
+    """
+
+    text: str
+    complete: bool = True
+    """False if the page may show more text: in a picture, or in a script that was not read."""

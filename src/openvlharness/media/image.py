@@ -22,6 +22,7 @@ from PIL import Image as PIL
 
 from openvlharness.base.errors import MEGABYTE, PIXEL_CACHE_BYTES
 from openvlharness.media.geometry import BoxTransform, Region, Size, scale_size
+from openvlharness.media.pdf import PdfPage
 
 JPEG_QUALITY = 90
 MAX_JPEG_SIDE = 65_000
@@ -81,6 +82,8 @@ class Image:
     origin: ImageOrigin = field(default=ImageOrigin(), repr=False)
     container: str | None = field(default=None, repr=False)
     """For a page or a frame, the name of its document or video."""
+    pdf: PdfPage | None = field(default=None, repr=False)
+    """For a page of a PDF, the page in its open file."""
     parent: Image | None = field(default=None, repr=False)
     """The image that this one is a crop, overlay or map of."""
     source: bytes | None = field(default=None, repr=False)

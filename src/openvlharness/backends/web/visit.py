@@ -39,7 +39,7 @@ from openvlharness.base.encoding import BYTE_ORDER_MARKS, WESTERN, best_matches
 from openvlharness.base.errors import MEGABYTE, MediaError, OvlError
 from openvlharness.base.text import Json, is_web_url, one_line, replace_surrogates, url_host
 from openvlharness.context import Context
-from openvlharness.media.decode import open_pdf
+from openvlharness.media.pdf import PdfFile, PdfPage
 from openvlharness.models.types import ChatModel, TruncatableText
 
 PASSAGE_LENGTH = 600
@@ -365,11 +365,11 @@ def _unwrap_lines(text: str | None) -> str:
 
 def _pdf_text(data: bytes) -> str:
     texts, remaining = [], MAX_PAGE_CHARACTERS
-    with open_pdf(data, "the document") as document:
-        for index in range(len(document)):
-            with closing(document[index]) as page, closing(page.get_textpage()) as layer:
-                if text := layer.get_text_bounded().strip():
-                    texts.append(f"[Page {index + 1}]\n{text}")
-            if (remaining := remaining - len(text)) < 0:
-                break
+    document = PdfFile(data, "the document")
+    for number in range(1, document.page_count + 1):
+        with PdfPage(document, number).load() as page, closing(page.get_textpage()) as layer:
+            if text := layer.get_text_bounded().strip():
+                texts.append(f"[Page {number}]\n{text}")
+        if (remaining := remaining - len(text)) < 0:
+            break
     return "\n\n".join(texts)

@@ -26,6 +26,7 @@ capabilities:
       tiling: never
     ocr:
       backend: ocr
+      layout: false
     depth:
       backend: depth_estimation
     camera_pose:

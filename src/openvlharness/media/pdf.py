@@ -1,0 +1,103 @@
+"""An open PDF file, whose pages are rendered or read on demand with PDFium."""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image as PIL
+
+from openvlharness.base.errors import MediaError
+from openvlharness.media.geometry import Size
+
+PDF_SCALE = 200 / 72  # 200 dpi keeps 6-point print legible
+MAX_PDF_SIDE = 6000
+# PDFium is not thread-safe even across documents, so this lock has to be process-wide. It is
+# reentrant because the garbage collector may close one document while another is being read.
+_PDFIUM_LOCK = threading.RLock()
+
+
+class PdfFile:
+    """A PDF that stays open while its pages are in use. Raises `MediaError` if it cannot be opened."""
+
+    def __init__(self, data: bytes, name: str) -> None:
+        import pypdfium2
+
+        self.name = name
+        with _PDFIUM_LOCK:
+            try:
+                self.document = pypdfium2.PdfDocument(data)
+            except pypdfium2.PdfiumError as error:
+                raise MediaError(f"{name}: {_describe_open_error(str(error))}") from None
+            weakref.finalize(self, _close, self.document)
+            self.document.init_forms()  # or filled-in fields would be blank
+            self.page_count = len(self.document)
+
+
+@dataclass(frozen=True)
+class PdfPage:
+    """One page of an open PDF. Its methods raise `MediaError` if it is damaged."""
+
+    file: PdfFile
+    number: int
+    """The page's number, from 1."""
+
+    @contextmanager
+    def load(self) -> Iterator[Any]:
+        """Load the page as a pypdfium2 object, and hold the process-wide lock while it is used."""
+        with self._document() as document, closing(document[self.number - 1]) as page:
+            yield page
+
+    def size(self) -> Size:
+        """Return the size in pixels at which the page is rendered."""
+        with self._document() as document:
+            width, height = document.get_page_size(self.number - 1)
+        scale = _render_scale(width, height)
+        return max(1, math.ceil(width * scale)), max(1, math.ceil(height * scale))
+
+    def render(self) -> PIL.Image:
+        with self.load() as page:
+            pixels = render_page(page)
+        return pixels if pixels.size == (size := self.size()) else pixels.resize(size)
+
+    @contextmanager
+    def _document(self) -> Iterator[Any]:
+        import pypdfium2
+
+        try:
+            with _PDFIUM_LOCK:
+                yield self.file.document
+        except pypdfium2.PdfiumError:
+            problem = f"the PDF is damaged at page {self.number}"
+            raise MediaError(f"{self.file.name}: {problem}") from None
+
+
+def render_page(page: Any) -> PIL.Image:
+    """Render a page that `PdfPage.load` yielded."""
+    with closing(page.render(scale=_render_scale(*page.get_size()))) as bitmap:
+        pixels: PIL.Image = bitmap.to_pil().convert("RGB")
+    return pixels
+
+
+def _render_scale(width: float, height: float) -> float:
+    return min(PDF_SCALE, MAX_PDF_SIDE / max(width, height, 1))
+
+
+def _describe_open_error(error: str) -> str:
+    if "password" in error.lower():
+        return "the PDF needs a password; save a copy without"
+    if "security" in error.lower():
+        return "the PDF is locked with a certificate or DRM; save an unprotected copy"
+    if "success" in error.lower():  # PDFium opened it, and pypdfium2 refused it
+        return "the PDF has no pages"
+    return "the PDF is damaged or cut off"
+
+
+def _close(document: Any) -> None:
+    with _PDFIUM_LOCK:
+        document.close()
