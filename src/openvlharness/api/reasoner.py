@@ -12,6 +12,7 @@ from typing import Any, Self
 from openvlharness.agents.output import JsonFormat
 from openvlharness.agents.types import Answer, Question, QuestionPart, Solver, SolverLayout
 from openvlharness.api.generation import InputItem, to_generate_result
+from openvlharness.backends.protocols import PageReader
 from openvlharness.base.errors import MAX_IMAGES, ConfigError, InputError
 from openvlharness.base.text import Json, one_line
 from openvlharness.config.schema import Config
@@ -45,6 +46,7 @@ class Reasoner:
     """Creates the context of a new question: empty memory and a full budget."""
     recipe: BuildRecipe
     """The configuration, and a way to build the agent again from another one."""
+    _load_page_reader: Callable[[], PageReader]
     _owns_runtime: bool = True
     disabled_tools: Mapping[str, str] = field(default_factory=dict)
     """The tools that would be on by default but cannot run here, each with the reason."""

@@ -11,7 +11,7 @@ from openvlharness.agents.types import Solver
 from openvlharness.api.reasoner import BuildRecipe, Reasoner
 from openvlharness.bootstrap.context import BuildContext
 from openvlharness.bootstrap.models import ConfiguredModels
-from openvlharness.bootstrap.tools import build_tools
+from openvlharness.bootstrap.tools import build_page_reader, build_tools
 from openvlharness.config.schema import Config
 from openvlharness.context import Context, QuestionBudget
 from openvlharness.media.image import PixelCache
@@ -53,6 +53,7 @@ def build_solver(
         _solver=built.solver,
         new_context=partial(create_context, config, runtime.pixel_cache),
         recipe=recipe,
+        _load_page_reader=partial(build_page_reader, build),
         _owns_runtime=shared_runtime is None,
         disabled_tools=built.disabled_tools,
         warnings=built.warnings,

@@ -23,7 +23,7 @@ _PDFIUM_LOCK = threading.RLock()
 
 
 class PdfFile:
-    """A PDF that stays open while its pages are in use. Raises `MediaError` if it cannot be opened."""
+    """A PDF that stays open while its pages are in use. A bad file raises `MediaError`."""
 
     def __init__(self, data: bytes, name: str) -> None:
         import pypdfium2
