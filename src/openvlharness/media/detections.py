@@ -117,6 +117,8 @@ class Detections:
     """The words of the query that the model could not verify, such as "red" in "red cup"."""
     best_guess: Detections | None = field(default=None, repr=False)
     """The highest-scoring candidate, if none reached the confidence threshold."""
+    unreliable: str = ""
+    """Why the number of objects may be wrong, such as "the scene is cluttered"; else empty."""
 
     def __post_init__(self) -> None:
         boxes, scores = as_boxes(self.boxes), np.asarray(self.scores, dtype=np.float64).ravel()

@@ -260,6 +260,8 @@ def _encode_full_detections(found: Detections) -> Json:
         "model_id": found.model,
         "unchecked": found.unchecked,
         "best_guess": None if guess is None else _encode_full_detections(guess),
+        # Only when set, since this encoding is part of the key of cached masks.
+        **({"unreliable": found.unreliable} if found.unreliable else {}),
     }
 
 
@@ -276,6 +278,7 @@ def _decode_full_detections(data: Json, image: Image, phrase: str) -> Detections
         model=str(data.get("model_id") or ""),
         unchecked=str(data.get("unchecked") or ""),
         best_guess=best_guess,
+        unreliable=str(data.get("unreliable") or ""),
     )
 
 
