@@ -19,9 +19,7 @@ from openvlharness.trajectory.events import (
 from openvlharness.trajectory.sources import DerivedAnswer, Source, weakest_basis
 
 MAX_UNCHECKED_SOURCES = 8
-UNCHECKED_MESSAGE = (
-    "only checked answers were asked for, and no tool could check this one"
-)
+UNCHECKED_MESSAGE = "only checked answers were asked for, and no tool could check this one"
 INCOMPLETE_SEARCH_NOTES = frozenset({"images_skipped", "limit", "no_such_picture"})
 """The kinds of degradation after which a count or an absence does not cover the whole input."""
 

@@ -1,0 +1,287 @@
+"""The standard fields of a receipt or invoice, which convention places and no label need name."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import date
+from functools import cached_property
+
+from openvlharness.base.dates import DateOrder, find_dates, infer_date_order
+from openvlharness.documents.printed_values import (
+    COLUMN_BREAK,
+    PrintedLine,
+    find_amounts,
+    printed_lines,
+    region_source,
+    squeeze,
+)
+from openvlharness.documents.receipt_terms import find_term, standard_field
+from openvlharness.documents.receipt_totals import (
+    MIN_OCR_SCORE,
+    TOTAL_WEIGHTS,
+    LabelledAmount,
+    find_amount,
+    labelled_amounts,
+)
+from openvlharness.media.document import DocumentPage
+from openvlharness.trajectory.sources import DerivedAnswer
+
+MAX_HEADER_LINES = 10
+MAX_NAME_WORDS = 9
+MAX_ADDRESS_LINES = 4
+FIRST_LIKELY_YEAR = 1980
+REGISTRATION_NUMBER = re.compile(r"\s*[(\[][^()]*\d{4}[^()]*[)\]]?\s*$|\s+\d{5,}-? ?[A-Z]$")
+RECIPIENT_LABEL = re.compile(
+    r"(?i)\b(?:bill(?:ed)?|sold|ship|invoiced?) ?to\b|^(?:to|customer|client)\b"
+)
+
+_DOCUMENT = (
+    r"(?:this|that|the|my) (?:receipt|invoice|bill|purchase|document|image|picture|photo|scan)"
+)
+_FILLER = re.compile(
+    rf" (?:(?:shown|printed|listed|written) )?(?:on|of|in|for) {_DOCUMENT}| here$| in total$"
+    r"|^(?:please |can you |could you )+| please$"
+)
+# Questions that do not use the field's name.
+_PARAPHRASES = {
+    "total": rf"how much (?:(?:did|do) (?:i|we|they|the customer) (?:pay|spend)|was spent"
+    rf"|(?:did|does) (?:it|this|everything|{_DOCUMENT}) (?:cost|come to)|(?:is|was) (?:it|{_DOCUMENT}))",
+    "amount due": r"how much (?:(?:is|was) (?:due|owed|payable)|do (?:i|we) owe)",
+    "issuer": rf"(?:where|who) is (?:this|{_DOCUMENT}) from|who (?:issued|sent) (?:this|it|{_DOCUMENT})"
+    rf"|where (?:was (?:this|it|{_DOCUMENT}) (?:bought|purchased|made)|did (?:i|we) (?:shop|buy this))",
+    "date": rf"(?:when|(?:on )?(?:what|which) (?:date|day)) (?:was|is) (?:this|it|{_DOCUMENT})"
+    r"(?: (?:bought|purchased|issued|made|dated|from))?|when did (?:i|we) (?:buy (?:this|it)|shop)",
+}
+_NAMED = re.compile(
+    r"(?:(?:what|who)(?: is| was|s)|give(?: me)?|tell me|read|find|how much (?:is|was)) (?:the )?(.+)"
+    rf"|(?:from )?(?:which|what) (.+?) (?:(?:is|was) (?:this|it|{_DOCUMENT})(?: from)?"
+    rf"|(?:issued|sent) (?:this|it|{_DOCUMENT}))"
+    r"|how much (\w+)(?: (?:is there|was (?:there|paid|charged|given)|did (?:i|we) (?:pay|get)))?"
+    r"|(?:the )?([\w ]+)"
+)
+
+
+class PrintedDocument:
+    """The pages of one file as lines of text, with the amounts on them."""
+
+    def __init__(self, pages: Sequence[DocumentPage]) -> None:
+        self.pages = pages
+        self.lines = [line for page in pages for line in printed_lines(page)]
+        self.text = "\n".join(line.text for line in self.lines)
+
+    @cached_property
+    def amounts(self) -> list[LabelledAmount]:
+        return labelled_amounts(self.lines)
+
+    @cached_property
+    def is_receipt(self) -> bool:
+        """Whether it states money to be paid, as a receipt or an invoice does."""
+        return any(
+            each.role in (*TOTAL_WEIGHTS, "subtotal", "paid")
+            and (each.amount.has_cents or each.amount.currency or self._has_payment_words)
+            for each in self.amounts
+        )
+
+    @cached_property
+    def date_order(self) -> DateOrder | None:
+        """Whether its dates have the day or the month first, if the document itself shows that."""
+        # The month is not put first in a date with points, outside the countries of the dollar.
+        has_points = re.search(r"\b\d\d?\.\d\d?\.\d\d", self.text) and "$" not in self.text
+        return infer_date_order([self.text]) or ("day_first" if has_points else None)
+
+    @property
+    def likely_date_order(self) -> DateOrder:
+        is_american = find_term("month_first", self.text) and not find_term("day_first", self.text)
+        return self.date_order or ("month_first" if is_american else "day_first")
+
+    @property
+    def _has_payment_words(self) -> bool:
+        return len({each.role for each in self.amounts} - {"", "other"}) > 1
+
+
+def find_standard_field(key: str, document: PrintedDocument) -> DerivedAnswer | None:
+    """Find a field that is known by convention, such as `issuer`, `date` or `total`."""
+    if key == "date":
+        return _find_date(document)
+    if key == "currency":
+        return _find_currency(document)
+    if not document.is_receipt:
+        return None
+    if key in ("issuer", "company"):
+        return _find_issuer(document)[0]
+    if key == "address":
+        return _find_address(document)
+    if key == "payment_method":
+        return _find_payment_method(document)
+    return find_amount(key, document.amounts)
+
+
+def answer_from_receipt(question: str, pages: Sequence[DocumentPage]) -> DerivedAnswer | None:
+    """Answer a question that asks only for a standard field of a receipt or invoice, or decline."""
+    text = _FILLER.sub("", " ".join(re.findall(r"\w+", re.sub("['’]", "", question.lower()))))
+    name = next((key for key, form in _PARAPHRASES.items() if re.fullmatch(form, text)), "")
+    if not name and (named := _NAMED.fullmatch(text)):
+        name = named[named.lastindex or 0]
+    if not (field := standard_field(name)) or not (document := PrintedDocument(pages)).is_receipt:
+        return None
+    return find_standard_field(field.key, document)
+
+
+def _find_issuer(document: PrintedDocument) -> tuple[DerivedAnswer | None, int]:
+    """Choose the issuer's name among the top lines. Also return the index of its line."""
+    first_amount = next((a.position for a in document.amounts if a.amount.has_cents), 0)
+    header = document.lines[: min(first_amount or MAX_HEADER_LINES, MAX_HEADER_LINES)]
+    heights = sorted(line.height for line in document.lines)
+    candidates: list[tuple[float, int, str]] = []
+    recipient = MAX_HEADER_LINES
+    for at, line in enumerate(header):
+        for column in line.text.split(COLUMN_BREAK):
+            recipient = min(recipient, at) if RECIPIENT_LABEL.search(column) else recipient
+            if not (name := _clean_name(column)):
+                continue
+            below = " ".join(each.text for each in header[at + 1 : at + 4])
+            score = 3.0 if find_term("legal_form", name) else 1.5 * bool(find_term("trade", name))
+            score += 1.5 * bool(find_term("greeting", column)) - 0.3 * at - 4 * (at >= recipient)
+            score += min(1.0, line.height / heights[len(heights) // 2] - 1)
+            score += 0.5 * any(find_term("address", part) for part in below.split(COLUMN_BREAK))
+            score += 1.0 * (not candidates) - 5 * max(0, MIN_OCR_SCORE - line.score)
+            # What stands below the issuer's address is a branch or the customer.
+            is_below = any(_is_address(each.text) for each in header[:at]) and bool(candidates)
+            candidates.append((score - 3 * is_below, at, name))
+    if not candidates:
+        return None, 0
+    score, at, name = max(candidates, key=lambda candidate: candidate[0])
+    lines, first = [header[at]], at
+    legal_form = find_term("legal_form", name)
+    is_tail = name[0] in "&(" or (legal_form and len(squeeze(name[: legal_form.start()])) < 3)
+    for _, above, start in candidates:
+        if above == at - 1 and (is_tail or start.endswith("&")) and first == at:
+            name, lines, first = f"{start} {name}", [header[above], *lines], above
+    regions = [r for line in lines for r in line.regions if squeeze(r.text)[:6] in squeeze(name)]
+    regions = regions or list(header[at].regions)
+    rivals = [
+        other for other in candidates if other[1] not in (at, first) and other[0] > score - 0.5
+    ]
+    doubt = ""
+    if rivals:
+        doubt = f"It may be {rivals[0][2]}"
+    elif score < 1.2:
+        doubt = "No line at the top is clearly the issuer's name"
+    elif min(region.score for region in regions) < MIN_OCR_SCORE:
+        doubt = "It is hard to read"
+    sources = (region_source(header[at].image, regions),)
+    if doubt:
+        return DerivedAnswer(name, "unchecked", sources, doubt), at
+    return DerivedAnswer(name, "quoted", sources, "It is the name at the top."), at
+
+
+def _clean_name(text: str) -> str:
+    """Return the business name that a phrase could be, without a greeting or number, or ""."""
+    if greeting := find_term("greeting", text):
+        text = text[greeting.end() :]
+    name = REGISTRATION_NUMBER.sub("", text).strip(" *=-_~#!|,")
+    letters = sum(character.isalpha() for character in name)
+    if letters < max(2, len(name) / 3) or len(name.split()) > MAX_NAME_WORDS or find_dates(name):
+        return ""
+    if find_term("legal_form", name) and ":" not in name:
+        return name
+    return "" if find_term("not_a_name", name) or _is_address(name) else name
+
+
+def _is_address(text: str) -> bool:
+    is_name = find_term("legal_form", text) or find_term("trade", text)
+    return bool(find_term("address", text) and re.search(r"\d|,", text) and not is_name)
+
+
+def _find_address(document: PrintedDocument) -> DerivedAnswer | None:
+    """Join the lines of an address that follow the issuer's name."""
+    issuer, at = _find_issuer(document)
+    lines: list[PrintedLine] = []
+    for line in document.lines[at + 1 : at + 3 + MAX_ADDRESS_LINES] if issuer else ():
+        text = line.text.split(COLUMN_BREAK)[0]
+        is_other = find_term("not_a_name", text) or not re.search(r"[^\W\d]{3}", text)
+        if lines and (is_other or not (_is_address(text) or lines[-1].text.endswith(","))):
+            break
+        if lines or (_is_address(text) and not is_other):
+            lines.append(line)
+    if not lines:
+        return None
+    text = ", ".join(line.text.split(COLUMN_BREAK)[0].strip(" ,") for line in lines)
+    sources = tuple(region_source(line.image, line.regions[:1]) for line in lines)
+    return DerivedAnswer(text, "quoted", sources, "It follows the issuer's name.")
+
+
+def _find_date(document: PrintedDocument) -> DerivedAnswer | None:
+    """Choose the date of issue: a labelled one, or one with a time, and not a due date."""
+    labels = {
+        field.value.box: field.label.text
+        for page in document.pages
+        for field in page.fields
+        if field.value and len(find_dates(field.value.text)) == 1
+    }
+    scores: Counter[tuple[date, ...]] = Counter()
+    answers: dict[tuple[date, ...], tuple[DerivedAnswer, PrintedLine]] = {}
+    for line in document.lines:
+        start = 0
+        for found in find_dates(line.text):
+            printed, after = line.text[found.start : found.end], line.text[found.end :]
+            label = line.text[start : found.start].rstrip(" \t:").split(COLUMN_BREAK)[-1][-30:]
+            paired = (labels.get(each.box, "") for each in line.regions if each.text == printed)
+            label, start = next(filter(None, paired), label), found.end
+            if not (key := tuple(found.readings)) or find_term("other_date", label):
+                continue
+            score = 1 + 3 * bool(find_term("issue_date", label))
+            score += 2 * bool(re.search(r"\d:\d\d", label + after[:16]))
+            if score > scores[key]:
+                answer = DerivedAnswer(
+                    printed, "quoted", (line.source(printed),), "It is so dated."
+                )
+                answers[key] = answer, line
+            scores[key] = max(scores[key], score) + (key in scores)
+    if not scores:
+        return None
+    (key, score), *others = scores.most_common()
+    (answer, line), doubt = answers[key], ""
+    if others and others[0][1] >= score - 1:
+        doubt = f"It may be {answers[others[0][0]][0].text}"
+    elif not FIRST_LIKELY_YEAR <= key[0].year <= date.today().year + 1 and document.is_receipt:
+        doubt = "Its year is unlikely"
+    elif score == 1 and not document.is_receipt:
+        doubt = "It has no label"
+    elif min(r.score for r in line.regions if re.search(r"\d", r.text)) < MIN_OCR_SCORE:
+        doubt = "It is hard to read"
+    return replace(answer, basis="unchecked", explanation=doubt) if doubt else answer
+
+
+def _find_currency(document: PrintedDocument) -> DerivedAnswer | None:
+    """Return the commonest currency's ISO code, or its symbol if several countries use that."""
+    lines = {
+        (amount.currency, at): line
+        for at, line in enumerate(document.lines)
+        for amount in find_amounts(line.text.replace(COLUMN_BREAK, " "))
+        if amount.currency and amount.currency.size == 1
+    }
+    if not (counts := Counter(currency for currency, _ in lines)):
+        return None
+    unit = counts.most_common(1)[0][0]
+    unit = next((c for c in counts if c.codes < unit.codes), unit)  # "USD" says which "$" is meant
+    name = "GBP" if unit.name == "£" else min(unit.codes) if len(unit.codes) == 1 else unit.name
+    sources = (next(line for (c, _), line in reversed(lines.items()) if c == unit).source(),)
+    if others := [currency for currency in counts if not currency.codes & unit.codes]:
+        return DerivedAnswer(name, "unchecked", sources, f"{others[0].name} is printed too")
+    return DerivedAnswer(name, "quoted", sources, "The amounts are in it.")
+
+
+def _find_payment_method(document: PrintedDocument) -> DerivedAnswer | None:
+    for each in document.amounts:
+        if (
+            each.role == "paid"
+            and each.value
+            and (m := find_term("payment_methods", each.line.text))
+        ):
+            method = each.line.text[m.start() : m.end()]
+            return DerivedAnswer(method, "quoted", (each.line.source(),), "It labels the payment.")
+    return None
