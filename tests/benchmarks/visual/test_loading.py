@@ -18,6 +18,7 @@ from openvlharness.benchmarks.visual.loading import DATASET_REPO
 from openvlharness.cli.main import run
 from tests.support.http import HANG_UP, Http, serve_http
 from tests.support.hub import zip_bytes
+from tests.support.spatial_datasets import parquet_bytes
 
 VECTORS = Path(__file__).parents[2] / "vectors"
 ODINW = "ODinW13_bbox_val_qwen3"
@@ -68,14 +69,6 @@ def tsv_text(rows):
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
-
-
-def parquet_bytes(rows):
-    pyarrow = pytest.importorskip("pyarrow")
-    from pyarrow.parquet import write_table
-
-    write_table(pyarrow.Table.from_pylist(rows), file := io.BytesIO())
-    return file.getvalue()
 
 
 def encrypt(text):
@@ -139,9 +132,10 @@ def question_parts(hub, new_benchmark, resources):
     return ask
 
 
-def test_catalogue_has_32_benchmarks_and_the_published_means(catalogue):
-    assert set(catalogue) == {*FOLDERS, *EMBEDDED, "CountQA", "PixmoCount_val"}
-    assert len(catalogue) == 32
+def test_catalogue_has_35_benchmarks_and_the_published_means(catalogue):
+    documents = {"ChartQA_TEST", "DocVQA_VAL", "MMLongBench_DOC"}
+    assert set(catalogue) == {*FOLDERS, *EMBEDDED, "CountQA", "PixmoCount_val", *documents}
+    assert len(catalogue) == 35
     scores = [
         each.published["qwen3_8b_paper"]
         for name, each in benchmarks().items()

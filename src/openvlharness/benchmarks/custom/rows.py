@@ -44,7 +44,7 @@ DECIMAL_NUMBER = re.compile(r"\D{0,4}(?:0([.,])\d+|\d[\d., ]*([.,])(?:\d\d?|\d{4
 
 def gold_answers(row: Row) -> list[str]:
     """A row's accepted answers. A cell that holds a list of strings gives several alternatives."""
-    cell = row.cells.get("answer")
+    cell = row.cells.get("answer", row.cells.get("answers"))
     items = parse_list_cell(cell)
     if len(items) > 1 and not all(isinstance(item, str) for item in items):
         items = [cell]

@@ -58,6 +58,8 @@ YES_AND_NO = re.compile(
     r"\b(?:yes ?(?:or|and|/) ?no|no (?:or|and) yes|true (?:or|and) false)\b", re.I
 )
 
+NOT_FOUND = re.compile(r"(?i)(?:not (?:found|answerable|stated|given)|unanswerable|n/a|none)\.?")
+
 # Adjectives that may precede an answer without changing it: "black cat" still matches "cat".
 NEUTRAL_ADJECTIVES = frozenset(
     "black white grey gray brown red green blue yellow big large small little".split()
@@ -273,6 +275,8 @@ class TextRule(MatchRule):
         return self._states_answer(a, b) or self._states_answer(b, a)
 
     def is_correct(self, reply: str, gold: str) -> bool:
+        if NOT_FOUND.fullmatch(gold) and NOT_FOUND.fullmatch(self.extract(reply) or ""):
+            return True
         if gold.startswith(("{", "[")) and (value := parse_literal(gold)) is not None:
             return bool(value == parse_literal(strip_fence(reply).strip("`")))
         # The gold answer may itself contain a word such as "actually", so try the whole reply too.

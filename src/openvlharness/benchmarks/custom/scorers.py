@@ -1,4 +1,4 @@
-"""The rule-based and LLM-judge scorers for custom datasets, and looking up a scorer by name."""
+"""The scorers for custom datasets (rules, metrics and an LLM judge), and their names."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from openvlharness.benchmarks.custom.rules import (
     YesNoRule,
 )
 from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.vqa_metrics import VQA_METRICS
 
 # In order of preference: the first rule that can parse a row's gold answers is used.
 RULES: dict[str, type[MatchRule]] = {
@@ -41,7 +42,7 @@ VERDICT_WORDS = {
 VERDICT_LINE = re.compile(r"(?i)[*_\"]*(?:final )?verdict\b.{0,20}\Z")
 
 SCORER_ENTRY_POINT_GROUP = "openvlharness.scorers"
-BUILTIN_SCORERS = ("auto", *RULES, "judge")
+BUILTIN_SCORERS = ("auto", *RULES, *VQA_METRICS, "judge")
 
 
 class RuleScorer(Scorer):
@@ -82,6 +83,20 @@ class RuleScorer(Scorer):
         right = any(rule.is_correct(attempt.text, gold) for gold in golds)
         verdict = "which matches" if right else "but expected"
         return Grade(float(right), f"Read {read!r}, {verdict} {expected}.", read, details)
+
+
+class MetricScorer(Scorer):
+    """Grades custom datasets by one of the standard metrics in `VQA_METRICS`."""
+
+    id = "MetricScorer"
+
+    def __init__(self, name: str) -> None:
+        self._metric = VQA_METRICS[name]
+        self.metric = self._metric.title
+
+    async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
+        golds = gold_answers(row)
+        return self._metric.grade(attempt.text, golds) if golds else NO_GOLD_GRADE
 
 
 class JudgeScorer(Scorer):
@@ -130,6 +145,8 @@ def create_scorer(name: str, tolerance: float = 0) -> Scorer:
     """Create a built-in or plug-in scorer from its `--scorer` name."""
     if name == "judge":
         return JudgeScorer()
+    if name in VQA_METRICS:
+        return MetricScorer(name)
     if name in BUILTIN_SCORERS:
         return RuleScorer(RULES.get(name), tolerance)
     plugins = entry_points(group=SCORER_ENTRY_POINT_GROUP)

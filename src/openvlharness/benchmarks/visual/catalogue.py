@@ -25,6 +25,7 @@ from openvlharness.benchmarks.rows import Row, require_text
 from openvlharness.benchmarks.visual import dataset
 from openvlharness.benchmarks.visual.dataset import VisualBenchmarkSettings, VisualEntry
 from openvlharness.benchmarks.visual.detection import DetectionScorer
+from openvlharness.benchmarks.visual.documents import LongDocumentScorer, ShortAnswerScorer
 from openvlharness.benchmarks.visual.scorers import (
     ChoiceScorer,
     CountScorer,
@@ -42,6 +43,7 @@ PICK_INSTRUCTION = "Pick the right option."
 LETTER_INSTRUCTION = "Reply with only the letter of the right option."
 BACKTICK_LETTER_INSTRUCTION = "Reply with only the letter of the right option, inside backticks."
 SHORT_ANSWER_INSTRUCTION = "Reply with one word or phrase."
+LONG_DOCUMENT_INSTRUCTION = 'Reply with only a number, a phrase, a JSON list or "Not answerable".'
 BOX_GRID_NOTE = (
     "The numbers are box coordinates, on a grid from 0 to 1000 that starts at the top left."
 )
@@ -105,6 +107,8 @@ VISUAL_LAYOUTS: dict[str, Callable[[Row, Sequence[Image]], QuestionParts]] = {
     ),
     "at_markers": _images_at_markers,
     "by_task": _spar_question,
+    "short_answer": lambda row, images: [*images, _question_text(row, SHORT_ANSWER_INSTRUCTION)],
+    "long_document": lambda row, images: [*images, _question_text(row, LONG_DOCUMENT_INSTRUCTION)],
 }
 
 
@@ -143,6 +147,10 @@ class VisualBenchmark(Benchmark):
                 return VisualSparScorer()
             case "yes_no":
                 return HallusionScorer()
+            case "anls" | "relaxed_accuracy":
+                return ShortAnswerScorer(entry.scorer)
+            case "long_document":
+                return LongDocumentScorer()
 
     @property
     def defaults(self) -> Json:

@@ -238,3 +238,21 @@ FREAK_VQA:
   protocol: abc
   fixed_protocol: true
   published: [44.68, 37.05]
+
+ChartQA_TEST:
+  about: Questions on bar, line and pie charts
+  scorer: relaxed_accuracy
+  built_from: HuggingFaceM4/ChartQA
+  layout: short_answer
+  columns: [written_by]
+DocVQA_VAL:
+  about: Questions on scanned forms, letters and reports
+  scorer: anls
+  built_from: lmms-lab/DocVQA
+  layout: short_answer
+MMLongBench_DOC:
+  about: Questions on long PDFs, some with no answer
+  scorer: long_document
+  built_from: yubo2333/MMLongBench-Doc
+  layout: long_document
+  columns: [doc_type, answer_format]

@@ -22,6 +22,10 @@ from openvlharness.benchmarks.tables import read_table
 from openvlharness.media.sources import MediaSource
 
 ScoreMode = Literal["constant", "original"]
+ScorerKind = Literal[
+    "count", "boxes", "choice", "spatial_choice", "spar", "yes_no", "judged",
+    "anls", "relaxed_accuracy", "long_document",
+]  # fmt: skip
 AuthorsJudge = Literal["realxbench", "vbb", "mmbrowsecomp"]
 
 MAX_IMAGE_REFERENCE_CHARS = 64
@@ -31,7 +35,7 @@ class VisualEntry(ConfigSection):
     """One visual benchmark's entry in `catalogue.yaml`, whose header explains the fields."""
 
     about: str
-    scorer: Literal["count", "boxes", "choice", "spatial_choice", "spar", "yes_no", "judged"]
+    scorer: ScorerKind
     folder: str = ""
     built_from: str = ""
     encrypted: str = ""

@@ -22,10 +22,10 @@ from openvlharness.base.files import open_input_file, read_text, write_atomicall
 from openvlharness.base.text import Json, pluralize
 from openvlharness.benchmarks.benchmark import BenchmarkResources
 from openvlharness.benchmarks.rows import Row, parse_list_cell
-from openvlharness.benchmarks.tables import read_table
-from openvlharness.benchmarks.visual import dataset
+from openvlharness.benchmarks.visual import dataset, documents
 from openvlharness.benchmarks.visual.dataset import VisualEntry
 from openvlharness.benchmarks.visual.detection import ANNOTATIONS_COLUMN
+from openvlharness.benchmarks.visual.documents import source_rows
 from openvlharness.hub.datasets import DatasetRepo
 from openvlharness.hub.files import ProgressMeter, explain_disk_errors, safe_join, work_file
 from openvlharness.media.decode import open_image_file
@@ -91,7 +91,7 @@ async def build_countqa(repo: DatasetRepo, images: Path) -> list[Json]:
     files = await repo.fetch_matching("*test*.parquet")
 
     def rows() -> Iterator[Json]:
-        for number, source in enumerate(_source_rows(files, "image", "questions", "answers")):
+        for number, source in enumerate(source_rows(files, "image", "questions", "answers")):
             name, image = f"{number:04d}.jpg", source.cell("image")
             if isinstance(data := image.get("bytes") if isinstance(image, dict) else image, bytes):
                 write_atomically(images / name, data, private=False)
@@ -115,7 +115,7 @@ async def build_pixmo_count(repo: DatasetRepo, images: Path) -> list[Json]:
     """
     files, report = await repo.fetch_matching("*validation*.parquet"), repo.report
     required_columns = ("image_url", "image_sha256", "label", "count")
-    sources = await asyncio.to_thread(lambda: list(_source_rows(files, *required_columns)))
+    sources = await asyncio.to_thread(lambda: list(source_rows(files, *required_columns)))
     names = [f"{source.text('image_sha256')}.jpg" for source in sources]
     semaphore, unreachable = asyncio.Semaphore(MAX_CONCURRENT_DOWNLOADS), []
 
@@ -159,6 +159,9 @@ async def build_pixmo_count(repo: DatasetRepo, images: Path) -> list[Json]:
 DATASET_BUILDERS = {
     "Jayant-Sravan/CountQA": build_countqa,
     "allenai/pixmo-count": build_pixmo_count,
+    "HuggingFaceM4/ChartQA": documents.build_chartqa,
+    "lmms-lab/DocVQA": documents.build_docvqa,
+    "yubo2333/MMLongBench-Doc": documents.build_mmlongbench,
 }
 
 
@@ -170,10 +173,6 @@ def _to_tsv(rows: Sequence[Json], source: str) -> bytes:
     for row in rows:
         writer.writerow(json.dumps(v) if isinstance(v, list) else v for v in row.values())
     return text.getvalue().encode()
-
-
-def _source_rows(files: Sequence[Path], *required_columns: str) -> Iterator[Row]:
-    return (row for file in files for row in read_table(file, required_columns=required_columns))
 
 
 async def _download_image(url: str, path: Path) -> None:
