@@ -33,6 +33,7 @@ from openvlharness.trajectory.events import (
     ToolReturned,
     Trajectory,
 )
+from openvlharness.trajectory.sources import Source
 from tests.support.browser import assert_first_box_outlines, chromium, offline_page, screenshot
 
 RED = (220, 0, 0)
@@ -616,3 +617,28 @@ def test_a_download_shows_its_progress(open_report):
     bar = page.get_by_role("progressbar", name="Downloading m")
     assert bar.get_attribute("aria-valuenow") == "25"
     assert "25% of 200 MB" in page.locator(".answer").inner_text()
+
+
+def test_the_report_opens_on_the_cited_page_with_its_line_marked(open_report):
+    pages = [
+        replace(
+            make_image((400, 300 + number), (40, 100, 240, 130), name=f"lease.pdf, page {number}"),
+            origin=ImageOrigin("page", page=number),
+            container="lease.pdf",
+        )
+        for number in range(1, 21)
+    ]
+    context = record_question("How much is the deposit?", *pages)
+    sources = (
+        Source.in_image(pages[16], (40, 100, 240, 130), "Deposit: <b>2,450</b>"),
+        Source.in_image(pages[8]),
+    )
+    context.record(QuestionAnswered("answered", "2,450", 1.0, basis="quoted", sources=sources))
+    page = open_report(context)
+    assert page.locator(".status").inner_text() == "Quoted"
+    assert page.locator(".citations q").inner_text() == "Deposit: <b>2,450</b>"
+    assert "page 17" in page.locator(".caption").inner_text()
+    assert page.locator('.viewport [data-kind="source"] .box').count() == 1
+    page.get_by_role("list", name="Sources").get_by_role("button", name="page 9").click()
+    assert "page 9" in page.locator(".caption").inner_text()
+    assert page.locator(".viewport img").count() == 1

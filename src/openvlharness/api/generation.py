@@ -27,10 +27,11 @@ from openvlharness.trajectory.events import (
     events_of_type,
     tool_results,
 )
+from openvlharness.trajectory.sources import DerivedAnswer
 
 NO_RESPONSE_MESSAGE = "Error: Unable to get response from the server."
 OUT_OF_ROUNDS_MESSAGE = "Error: Reached the iteration limit without a final answer."
-
+NOT_FOUND_REPLY = "Not found"
 
 TRACE_TOKENIZER = "Qwen/Qwen3-VL-8B-Instruct"
 TRACE_TOKENIZER_REVISION = "0c351dd01ed87e9c1b53cbc748cba10e6187ff3b"
@@ -52,9 +53,7 @@ def to_generate_result(
     answer: Answer, items: Sequence[InputItem], task_id: str | None = None
 ) -> Json:
     """Convert an answer to the `prediction` and `extra_records` that `generate()` returns."""
-    prediction = answer.text or (
-        OUT_OF_ROUNDS_MESSAGE if answer.status == "limit" else NO_RESPONSE_MESSAGE
-    )
+    prediction = answer.text or _error_prediction(answer)
     messages = _native_messages(answer)
     turns = _chat_history(answer, messages)
     if turns and answer.status == "answered":
@@ -75,6 +74,7 @@ def to_generate_result(
         "trajectory": trajectory,
         "tool_detections": list(tool_detections(answer)),
         "status": answer.status,
+        **basis_record(answer),
         "degradations": [{"kind": note.kind, "text": note.text} for note in answer.degradations],
     }
     if answer.usage:
@@ -86,6 +86,27 @@ def to_generate_result(
     if answer.value is not None:
         records["value"] = events_of_type(answer.events, QuestionAnswered)[-1].value
     return {"prediction": prediction, "extra_records": records}
+
+
+def _error_prediction(answer: Answer) -> str:
+    if answer.basis == "not_found":
+        return f"Error: {not_found_reply(answer)}"
+    return OUT_OF_ROUNDS_MESSAGE if answer.status == "limit" else NO_RESPONSE_MESSAGE
+
+
+def not_found_reply(answer: Answer) -> str:
+    """Word an answer whose basis is `not_found` as a reply, which says what was looked for."""
+    return f"{NOT_FOUND_REPLY}. {answer.explanation}".strip()
+
+
+def basis_record(answer: Answer) -> Json:
+    """An answer's `basis` and `sources` as JSON, and for a typed answer those of its `fields`."""
+
+    def record(each: Answer | DerivedAnswer) -> Json:
+        return {"basis": each.basis, "sources": [source.as_json() for source in each.sources]}
+
+    fields = {path: record(field) for path, field in answer.fields.items()}
+    return record(answer) | ({"fields": fields} if fields else {})
 
 
 def reported_usage(answer: Answer) -> Json:

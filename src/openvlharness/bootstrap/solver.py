@@ -102,7 +102,12 @@ def create_context(config: Config, pixel_cache: PixelCache) -> Context:
         emit_policy=config.memory.emit_policy,
     )
     budget = QuestionBudget(config.agent.max_total_tokens, config.agent.max_seconds)
-    return Context(WorkingMemory(memory, pixel_cache), budget=budget, seed=config.agent.seed)
+    return Context(
+        WorkingMemory(memory, pixel_cache),
+        budget=budget,
+        seed=config.agent.seed,
+        checked_only=config.agent.checked_only,
+    )
 
 
 def _shared_router(runtime: Runtime) -> EmbeddingRouter:

@@ -248,10 +248,11 @@ def _detail_lines(summary: Summary) -> Iterator[str]:
 
 
 def _breakdown_lines(summary: Summary) -> Iterator[str]:
-    """The score for each value of each breakdown column, such as `category`."""
-    for column, groups in summary.breakdowns.items():
-        if len(groups) < 2:
-            continue
+    """The score for each value of each breakdown column, such as `category`, and of the basis."""
+    breakdowns = [each for each in summary.breakdowns.items() if len(each[1]) > 1]
+    if summary.by_basis.keys() - {"unchecked"}:
+        breakdowns.append(("basis", summary.by_basis))
+    for column, groups in breakdowns:
         listed = {one_line(value, 60): groups[value] for value in [*groups][:MAX_BREAKDOWN_VALUES]}
         width = max(map(len, listed))
         yield f"By {one_line(column, 60)}:"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
 from rich.console import Console
@@ -15,13 +15,16 @@ from openvlharness.base.errors import MEGABYTE
 from openvlharness.base.text import one_line, pluralize
 from openvlharness.trajectory import events
 from openvlharness.trajectory.events import ToolCall, TrajectoryEvent
+from openvlharness.trajectory.sources import Source
+
+MAX_PRINTED_SOURCES = 3
 
 
 class StepPrinter:
     """A trajectory listener that prints a line on stderr for each finished step.
 
     On a terminal, a spinner shows the step in progress. Everything is printed as rich `Text`, so
-    that model output is never parsed as markup. `off` maps each disabled tool to the reason.
+    that model output is never parsed as markup. `disabled_tools` has each one's reason.
     """
 
     def __init__(
@@ -88,6 +91,8 @@ class StepPrinter:
                 cost = f"{pluralize(self._usage.tokens, 'token')}, {body.seconds:.1f} s"
                 how = "as a team" if self._team else f"with the {body.strategy} strategy"
                 self._print_line("·", f"Answered {how}: {cost}", "dim")
+                for line in describe_basis(body):
+                    self._print_line("·", line)
         self._spinner.update(Text(one_line(next(reversed(self._in_progress.values()), "Working"))))
 
     def _print_progress(self, progress: events.ProgressUpdated) -> None:
@@ -126,6 +131,39 @@ class StepPrinter:
             ("" if seconds is None else f"  {seconds:.1f} s", "dim"),
         )
         self._console.print(line)
+
+
+def describe_basis(answer: events.QuestionAnswered) -> Iterator[str]:
+    """Word an answer's basis and its best sources, or those of each field of a typed answer."""
+    if answer.fields:
+        for path, field in answer.fields.items():
+            place = "".join(f": {line}" for line in _describe_sources(field.sources)[:1])
+            yield f"{path} is {field.basis.replace('_', ' ')}{place}"
+        return
+    is_unchecked = answer.basis == "unchecked"
+    default = "no tool has confirmed this answer." if is_unchecked else ""
+    yield f"{answer.basis.capitalize()}: {answer.explanation or default}".removesuffix(": ")
+    if is_unchecked and not any(s.box or s.page or s.time is not None for s in answer.sources):
+        return
+    for line in _describe_sources(answer.sources)[:MAX_PRINTED_SOURCES]:
+        yield f"{'See' if is_unchecked else 'Source'}: {line}"
+
+
+def _describe_sources(sources: Sequence[Source]) -> list[str]:
+    """Word each place once, with its first quote, or else with its boxes."""
+    by_place: dict[str, list[Source]] = {}
+    for source in sources:
+        by_place.setdefault(source.place, []).append(source)
+    lines = []
+    for place, (first, *others) in by_place.items():
+        if first.quote:
+            place += f": “{one_line(first.quote, 160)}”"
+        elif first.box and others:
+            place += f", {len(others) + 1} boxes"
+        elif first.box:
+            place += f", box {','.join(str(round(edge)) for edge in first.box)}"
+        lines.append(place)
+    return lines
 
 
 def _format_call(call: ToolCall) -> str:

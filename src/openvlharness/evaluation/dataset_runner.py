@@ -383,12 +383,16 @@ class DatasetRunner:
         is_scored = self.grader is not None and bool(summary.answered)
         if self.grader and is_scored:
             unjudged = []
+            scores_by_basis: dict[str, list[float]] = {}
             for result, verdict in store.results():
                 if verdict and result.key not in self._pending:
                     item = GradedRow(self._row(result.key), result.attempt, verdict.grade)
                     repeats[result.repeat].append(item)
                     if verdict.unjudged:
                         unjudged.append(verdict)
+                    if not result.failed and verdict.grade.score is not None:
+                        scores_by_basis.setdefault(result.basis, []).append(verdict.grade.score)
+            summary.score_by_basis(scores_by_basis)
             summary.compute_scores(self.benchmark, self.grader.scorer, repeats)
             summary.count_unjudged(unjudged)
         if not summary.answered:

@@ -188,6 +188,9 @@ def _prediction_record(row: Row, result: RowResult) -> Json:
     extras = {
         "status": result.status,
         "error": result.error,
+        "basis": result.basis,
+        "sources": result.sources,
+        "fields": result.fields,
         "value": result.value,
         "artefact": result.artefact,
         "tool_detections": result.detections,

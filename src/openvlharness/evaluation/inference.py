@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from openvlharness.agents.types import Answer, Question, Solver
-from openvlharness.api.generation import tool_detections
+from openvlharness.api.generation import NOT_FOUND_REPLY, basis_record, tool_detections
 from openvlharness.base.errors import ConfigError, InputError, UnavailableError
 from openvlharness.base.text import one_line, replace_surrogates
 from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources
@@ -107,7 +107,7 @@ def _with_answer(result: RowResult, question: Question, answer: Answer) -> RowRe
     return replace(
         result,
         status=answer.status,
-        prediction=answer.text,
+        prediction=answer.text or (NOT_FOUND_REPLY if answer.basis == "not_found" else ""),
         error=answer.error,
         value=answered[-1].value if answered else None,
         artefact=answer.artefact,
@@ -121,4 +121,5 @@ def _with_answer(result: RowResult, question: Question, answer: Answer) -> RowRe
         degradations={note.kind: note.text for note in reversed(answer.degradations)},
         detections=list(tool_detections(answer)),
         team=team_record(events),
+        **basis_record(answer),
     )

@@ -26,6 +26,7 @@ from openvlharness.trajectory.events import (
     Trajectory,
     TrajectoryEvent,
 )
+from openvlharness.trajectory.sources import Basis
 
 STORE_VERSION = 1
 T = TypeVar("T")
@@ -33,6 +34,11 @@ T = TypeVar("T")
 RowStatus = AnswerStatus | Literal["bad_row", "crashed"]
 UsageByModel = dict[str, dict[str, ModelUsage]]
 """Token usage, keyed by model and then by the role that the model played."""
+
+
+def is_failure(status: str, basis: str | None) -> bool:
+    """Whether a row failed. Finding that the answer is not in the input is no failure."""
+    return status != "answered" and basis != "not_found"
 
 
 class RowKey(NamedTuple):
@@ -89,6 +95,10 @@ class RowResult:
     """The question's input files. None in results from version 0.1.0."""
     downloads: list[str] = field(default_factory=list)
     """The content ids of the question's images and videos, if any came from a URL."""
+    basis: Basis = "unchecked"
+    sources: list[Json] = field(default_factory=list)
+    fields: Json = field(default_factory=dict)
+    """The `basis` and `sources` of each field of a typed answer."""
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
@@ -101,7 +111,7 @@ class RowResult:
 
     @property
     def failed(self) -> bool:
-        return self.status != "answered"
+        return is_failure(self.status, self.basis)
 
     @property
     def has_answer(self) -> bool:

@@ -28,6 +28,7 @@ from openvlharness.evaluation.store import (
     write_versioned,
 )
 from openvlharness.trajectory.events import ModelUsage
+from openvlharness.trajectory.sources import BASES
 
 SUMMARY_VERSION = 1
 SUMMARY_FILE = "summary.json"
@@ -96,6 +97,8 @@ class Summary:
     """The scorer's other figures. Numbers are averaged over repeats."""
     breakdowns: dict[str, dict[str, BreakdownScore]] = field(default_factory=dict)
     """The number of `rows` and their `score`, by category column and then by value."""
+    by_basis: dict[str, BreakdownScore] = field(default_factory=dict)
+    """The number of answered `rows` and their mean `score`, by the answer's basis."""
     failures: dict[str, RowCount] = field(default_factory=dict)
     """The number of failed `rows` and an `example` message, by status."""
     unjudged: RowCount | None = None
@@ -200,6 +203,14 @@ class Summary:
         self.interval = to_percentage_points(wilson_interval(means))
         self.breakdowns = _score_breakdowns(benchmark, scorer, repeats)
 
+    def score_by_basis(self, scores: Mapping[str, Sequence[float]]) -> None:
+        """Set `by_basis` from the scores, from 0 to 1, of the answered rows with each basis."""
+        self.by_basis = {
+            basis: BreakdownScore(len(scores[basis]), 100 * fmean(scores[basis]))
+            for basis in BASES
+            if basis in scores
+        }
+
     def count_unjudged(self, verdicts: Iterable[RowVerdict]) -> None:
         """Count the rows that could not be graded. If that is every row, there is no score."""
         unjudged = [verdict for verdict in verdicts if verdict.unjudged]
@@ -217,7 +228,7 @@ class Summary:
 
     def _drop_score(self) -> None:
         self.score = self.row_mean = self.interval = self.spread = None
-        self.breakdowns, self.metrics, self.repeats = {}, {}, []
+        self.breakdowns, self.by_basis, self.metrics, self.repeats = {}, {}, {}, []
 
 
 def _score_breakdowns(

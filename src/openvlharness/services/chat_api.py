@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from aiohttp import web
 
 from openvlharness.agents.types import Answer, Solver
+from openvlharness.api.generation import basis_record, not_found_reply
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.text import Json, to_json
 from openvlharness.context import Context
@@ -99,6 +100,8 @@ class _CompletionHandler:
         if request.tools and request.tool_choice != "none":
             context.degrade("client_tools", "The request's own tools were not offered to the model")
             answer = replace(answer, events=tuple(context.trajectory))
+        if answer.basis == "not_found":
+            return replace(answer, text=answer.text or not_found_reply(answer))
         if answer.status != "answered":
             log.warning("no answer: %s", answer.error)
             raise UnansweredError(answer)
@@ -210,7 +213,7 @@ def _usage_json(answer: Answer) -> Json:
 
 
 def _evidence_json(answer: Answer) -> Json:
-    """An answer's tool calls, degradations and team record, for the response's extra field."""
+    """An answer's basis, sources, tool calls, degradations and team record, as an extra field."""
     steps = [
         {
             "tool": call.name,
@@ -222,7 +225,7 @@ def _evidence_json(answer: Answer) -> Json:
     ]
     degradations = [{"kind": note.kind, "text": note.text} for note in answer.degradations]
     team = {"team": record} if (record := team_record(answer.events)) else {}
-    return {"steps": steps, "degradations": degradations, **team}
+    return {**basis_record(answer), "steps": steps, "degradations": degradations, **team}
 
 
 def _sse_event(data: Json) -> bytes:

@@ -41,7 +41,17 @@ from openvlharness.trajectory.events import (
     events_of_type,
 )
 
-REPORT_SCRIPTS = ("dom", "format", "trajectory", "image", "viewer", "steps", "team", "turn")
+REPORT_SCRIPTS = (
+    "dom",
+    "format",
+    "trajectory",
+    "image",
+    "viewer",
+    "steps",
+    "team",
+    "sources",
+    "turn",
+)
 REPORT_STYLES = ("base", "image", "steps")
 
 MAX_REPORT_IMAGE_SIDE = 1600
@@ -154,7 +164,7 @@ def _overview_image_ids(inputs: Sequence[Image]) -> list[str]:
 
 
 def _referenced_image_ids(events: Sequence[TrajectoryEvent], inputs: set[str]) -> Iterator[str]:
-    """Yield the ids of images that a step created, drew on, or named in its arguments or code."""
+    """Yield the ids of images that a step created, drew on or named, or that an answer cites."""
     texts = [str(called.call.arguments) for called in events_of_type(events, ToolCalled)]
     texts += [run.code for run in events_of_type(events, CodeExecuted)]
     words = set(re.findall(r"\w+", " ".join(texts)))
@@ -164,6 +174,8 @@ def _referenced_image_ids(events: Sequence[TrajectoryEvent], inputs: set[str]) -
     for returned in events_of_type(events, ToolReturned):
         yield from returned.images.values()
         yield from (layer.image for layer in returned.layers)
+    for answered in events_of_type(events, QuestionAnswered):
+        yield from (source.image for source in answered.sources if source.image)
 
 
 def _data_urls(images: Sequence[Image]) -> dict[str, str]:

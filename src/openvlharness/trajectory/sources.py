@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
+from openvlharness.base.text import Json
 from openvlharness.media.geometry import Box, as_boxes
 from openvlharness.media.image import Image
 
@@ -48,6 +49,17 @@ class Source:
             box = (mapped[0], mapped[1], mapped[2], mapped[3])
         page, time = original.origin.page, original.origin.seconds
         return cls(original.file, page=page, time=time, box=box, quote=quote, image=original.id)
+
+    @property
+    def place(self) -> str:
+        """The file with its page or time, such as "lease.pdf, page 37"."""
+        page = "" if self.page is None else f", page {self.page}"
+        return self.file + page + ("" if self.time is None else f" at {self.time:.1f} s")
+
+    def as_json(self) -> Json:
+        """The source as a dictionary of `file`, `page`, `time`, `box` and `quote`."""
+        place = {"file": self.file, "page": self.page, "time": self.time}
+        return place | {"box": self.box and list(self.box), "quote": self.quote}
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from openvlharness.base.errors import InputError
 from openvlharness.base.files import Journal, LineSpan
 from openvlharness.base.text import Json, one_line, parse_json
 from openvlharness.evaluation.run_folder import RunFolder, find_runs, is_locked, is_run
-from openvlharness.evaluation.store import ResultStore, RowKey, RowResult, RowVerdict
+from openvlharness.evaluation.store import ResultStore, RowKey, RowResult, RowVerdict, is_failure
 from openvlharness.evaluation.summary import SUMMARY_FILE, Summary
 from openvlharness.services.access import HttpError
 
@@ -79,7 +79,7 @@ class RowIndex:
                 texts = (line.get(name) or "" for name in ("id", "question", "prediction", "gold"))
                 self._rows[RowKey(line["id"], line["repeat"])] = _IndexedRow(
                     span=span,
-                    failed=line["status"] != "answered",
+                    failed=is_failure(line["status"], line.get("basis")),
                     labels=line.get("labels", {}),
                     tools=tuple(line.get("tools") or [NO_TOOL]),
                     search_text="\n".join([*texts, line.get("error") or ""]).casefold(),

@@ -8,9 +8,16 @@ const STATUSES = {
   unavailable: { name: "A service was unavailable", tone: "bad" },
 };
 
+const BASES = {
+  measured: { name: "Measured", tone: "good", meaning: "A tool or code computed it." },
+  quoted: { name: "Quoted", tone: "good", meaning: "It is in the source, word for word." },
+  not_found: { name: "Not found", tone: "idle", meaning: "All the input was searched." },
+  unchecked: { name: "Unchecked", tone: "idle", meaning: "No tool has confirmed this answer." },
+};
+
 const STRATEGY_DESCRIPTIONS = new Map([
   ["tools", "The model chose the tools."],
-  ["guided", "The tools were chosen from the question, and the model read their evidence."],
+  ["guided", "The tools were chosen from the question. Code or the model read their evidence."],
   ["direct", "The model answered with no tools."],
   ["code", "The model worked by writing code."],
 ]);

@@ -52,7 +52,7 @@ function renderRect(selector, [x, y, right, bottom], ...children) {
 
 /** Returns an object's color, as in the overlay sent to the model. CSS colors text and crops. */
 function pickColor({ kind, colorOffset }, index) {
-  return kind === "text" || kind === "crop"
+  return ["text", "crop", "source"].includes(kind)
     ? null
     : PALETTE[(colorOffset + index) % PALETTE.length];
 }
@@ -111,7 +111,7 @@ function rleToSvgPath(runs, height) {
 
 function formatBoxLabel(layer, index) {
   const showName = layer.boxes.length <= MAX_NAMED_BOXES;
-  if (layer.kind === "text") return "";
+  if (layer.kind === "text" || layer.kind === "source") return "";
   if (layer.kind === "crop") return showName && `Step ${layer.step.number}`;
   const label = showName && truncate(layer.labels[index] ?? "", 24);
   if (layer.kind === "guess") return `${label || ""}?`;

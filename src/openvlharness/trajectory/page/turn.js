@@ -3,15 +3,17 @@
 
 const MAX_HEADLINE_CHARS = 60; // an answer up to this length is set in large type
 
-function describeStatus({ status }) {
+function describeStatus({ status, basis = "unchecked" }) {
+  if (status === "answered" || basis === "not_found") return BASES[basis];
   return STATUSES[status] ?? { name: toSentenceCase(status), tone: "warn" };
 }
 
 /**
  * Renders a turn's status, answer, warnings and metadata. An optional `annotation`, such as a
- * grade, overrides the status's `name` and `tone` and adds a `node`.
+ * grade, overrides the status's `name` and `tone` and adds a `node`. `showSource` is called with
+ * the source that the user selects.
  */
-function renderAnswerCard(turn, { live, annotation }) {
+function renderAnswerCard(turn, { live, annotation }, showSource) {
   const { answer } = turn;
   const waiting = live ? { name: "Working", tone: "busy" } : { name: "Stopped", tone: "idle" };
   const { name, tone } = annotation?.name ? annotation : answer ? describeStatus(answer) : waiting;
@@ -19,10 +21,11 @@ function renderAnswerCard(turn, { live, annotation }) {
   const warnings = [...new Set(degraded.map((noted) => noted.text))];
   return h(
     "section.answer",
-    { "data-tone": tone },
+    { "data-tone": tone, "data-basis": answer?.status === "answered" ? answer.basis : null },
     h("h2.status", name),
     answer ? renderAnswerBody(answer) : renderPendingBody(turn, live),
-    answer?.error && h("p.error-message", answer.error),
+    answer?.error && h(answer.basis === "not_found" ? "p.prose" : "p.error-message", answer.error),
+    answer?.status === "answered" && renderBasis(answer, Boolean(annotation?.name), showSource),
     annotation?.node,
     warnings.length &&
       h(
@@ -221,7 +224,10 @@ class TurnView {
 
   update(turn, inputs, context) {
     const { images, live } = context;
-    const layers = deduplicateLayers(turn.steps.flatMap((step) => collectLayers(step, images)));
+    const layers = [
+      ...collectSourceLayers(turn.answer, images),
+      ...deduplicateLayers(turn.steps.flatMap((step) => collectLayers(step, images))),
+    ];
     const referenced = filterBodies(turn.events, "tool_called").map(({ call }) => {
       return images.getByHandle(call.arguments.image_id);
     });
@@ -242,7 +248,9 @@ class TurnView {
       cached("usage", () => renderUsageTable(turn)),
     );
     const revision = `${turn.events.length} ${live} ${Boolean(context.annotation)}`;
-    const answer = this.#cache.get("answer", revision, () => renderAnswerCard(turn, context));
+    const answer = this.#cache.get("answer", revision, () =>
+      renderAnswerCard(turn, context, (source) => this.#viewer.showImage(source.image)),
+    );
     setChildren(
       this.node,
       this.#question,

@@ -189,6 +189,13 @@ class ImageViewer {
     this.#render();
   }
 
+  /** Switches to the image with this id, and scrolls it into view. */
+  showImage(id) {
+    this.#selectedId = id;
+    this.#render();
+    this.node.scrollIntoView({ block: "nearest" });
+  }
+
   get #selected() {
     const selected = this.#originals.find((image) => image.image === this.#selectedId);
     return selected ?? this.#layers[0]?.original ?? this.#originals[0];
@@ -197,7 +204,7 @@ class ImageViewer {
   #render() {
     const image = this.#selected;
     if (!image) return;
-    const layers = this.#layers.filter((layer) => layer.original === image);
+    const layers = this.#layers.filter((layer) => layer.original === image && isDrawn(layer));
     const revision = `${image.image} ${layers.map((layer) => layer.key)}`;
     const cached = (name, build) => this.#cache.get(name, revision, build);
     const rendered = cached("image", () => renderAnnotatedImage(image, layers, this.#images));
@@ -315,13 +322,13 @@ class ImageViewer {
       const name = layer.title || formatToolTitle(layer.step.body.call);
       return h(
         "label.layer-toggle",
-        { "data-step": layer.step.id },
+        { "data-step": layer.step?.id },
         h("input", { type: "checkbox", checked, change }),
         h("bdi", truncate(name, 40)),
         layer.kind === "guess" && h("span.muted", "unsure"),
         layer.masks.length && h("span.muted", "outline ·"),
         layer.depth && h("span.muted", "point to read it ·"),
-        h("span.muted", `step ${layer.step.number}`),
+        layer.step && h("span.muted", `step ${layer.step.number}`),
       );
     };
     return h(
@@ -330,6 +337,10 @@ class ImageViewer {
       layers.map(renderToggle),
     );
   }
+}
+
+function isDrawn({ boxes, depth }) {
+  return boxes.length > 0 || Boolean(depth);
 }
 
 function onStripKeyDown(event) {

@@ -62,7 +62,7 @@ function renderRunSummary(run) {
  * filter, and `applyFilter(changes)` updates the filter.
  */
 function renderRunBreakdown(
-  { breakdowns, failures, degradations, unjudged, tools },
+  { breakdowns, by_basis: byBasis, failures, degradations, unjudged, tools },
   label,
   applyFilter,
 ) {
@@ -95,6 +95,9 @@ function renderRunBreakdown(
   const calls = Object.entries(tools).map(([tool, count]) =>
     renderCount(formatToolName(tool), formatNumber(count)),
   );
+  const bases = Object.entries(byBasis).map(([basis, { rows, score }]) =>
+    renderCount(BASES[basis].name, `${score.toFixed(1)} on ${pluralize(rows, "row")}`),
+  );
   return [
     Object.entries(breakdowns).map(([column, parts]) => {
       const visible = Object.entries(parts).slice(0, MAX_CATEGORIES);
@@ -106,6 +109,7 @@ function renderRunBreakdown(
         more > 0 && h("p.muted", `and ${formatNumber(more)} more`),
       );
     }),
+    bases.length && h("section", h("h2", "Score by basis"), bases),
     calls.length && h("section", h("h2", "Tool calls"), calls),
     warnings.length && h("section", h("h2", "Warnings"), warnings.map(renderWarning)),
   ];
