@@ -109,6 +109,8 @@ class ModelRequest:
     seed: int | None = None
     max_pixels: int | None = None
     """If set, every image is downscaled to at most this many pixels."""
+    choices: tuple[str, ...] = ()
+    """The one-word replies that are expected, such as "yes" and "no", for `choice_logits`."""
 
 
 FinishReason = Literal["stop", "length", "refused"]
@@ -132,6 +134,8 @@ class ModelReply:
     """The request as it was sent, after truncation."""
     token_ids: tuple[tuple[int, ...], tuple[int, ...]] | None = field(default=None, repr=False)
     """The token ids of the prompt and of the reply, if the server was asked for them."""
+    choice_logits: dict[str, float] = field(default_factory=dict)
+    """The logit of each of the request's `choices`. Only in-process models give them."""
 
     @property
     def text(self) -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import json
+import math
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -212,14 +214,41 @@ class TokenCodec:
             options |= {"padding": True, "padding_side": "left"}
         if not checkpoint.supports_images:
             return self._tokenizer(texts, return_token_type_ids=False, **options)
+        processor = self._processor
         if prompts[0].chat.images:
-            options |= {"images": [p.pixels() for p in prompts], **checkpoint.image_options}
-        return self._processor(text=texts, **options).to(self._dtype)
+            processor, image_options = self._image_processing(checkpoint, prompts[0].limits)
+            options |= {"images": [p.pixels() for p in prompts], **image_options}
+        return processor(text=texts, **options).to(self._dtype)
+
+    def _image_processing(
+        self, checkpoint: ModelCheckpoint, limits: ImageLimits
+    ) -> tuple[Any, Json]:
+        """Return the processor and its options. A one-tile model's tile shrinks to the limits.
+
+        Such a model would otherwise enlarge a small image again, and take as long over it.
+        """
+        processor, options = self._processor, checkpoint.image_options
+        if options.get("do_image_splitting") is not False:
+            return processor, options
+        tokens_across = math.isqrt(processor.image_seq_len)
+        token_side = processor.image_processor.max_image_size["longest_edge"] // tokens_across
+        if (fewer := max(1, math.isqrt(limits.max_pixels) // token_side)) >= tokens_across:
+            return processor, options
+        processor, tile = copy.copy(processor), {"longest_edge": fewer * token_side}
+        processor.image_seq_len = fewer**2
+        return processor, {**options, "size": tile, "max_image_size": tile}
+
+    def first_token_ids(self, word: str) -> list[int]:
+        """Return the tokens that a reply can begin with if it is `word`, in any usual spelling."""
+        spellings = (space + form for space in ("", " ") for form in (word, word.capitalize()))
+        encoded = (self._tokenizer.encode(text, add_special_tokens=False) for text in spellings)
+        return sorted({ids[0] for ids in encoded if self._tokenizer.decode(ids[:1]).strip()})
 
     def encode_images(self, checkpoint: ModelCheckpoint, prompt: RenderedPrompt, first: int) -> Any:
         """Preprocess a prompt's images from index `first` on into tensors."""
-        options = {"return_tensors": "pt", **checkpoint.image_options}
-        return self._processor.image_processor([prompt.pixels(first)], **options).to(self._dtype)
+        processor, options = self._image_processing(checkpoint, prompt.limits)
+        tensors = processor.image_processor([prompt.pixels(first)], return_tensors="pt", **options)
+        return tensors.to(self._dtype)
 
     def decode_reply(
         self,

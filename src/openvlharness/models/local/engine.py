@@ -9,7 +9,7 @@ import re
 import secrets
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -50,7 +50,7 @@ class GenerationJob:
         """The properties that all the jobs in one batch must share."""
         has_images = any(message.image_parts for message in self.request.messages)
         penalty = self.request.sampling.repetition_penalty
-        return has_images, penalty, bool(offered_tools(self.request))
+        return has_images, penalty, bool(offered_tools(self.request)), self.request.max_pixels
 
 
 class InferenceEngine:
@@ -100,7 +100,9 @@ class InferenceEngine:
 
         inputs = dict(self._codec.encode_inputs(checkpoint, prompts).to(self.network.device))
         lengths, width = inputs["attention_mask"].sum(1).tolist(), inputs["input_ids"].shape[1]
-        rows = [self._batch_row(checkpoint, *pair) for pair in zip(jobs, lengths, strict=True)]
+        rows = [
+            self._batch_row(checkpoint, *row) for row in zip(jobs, prompts, lengths, strict=True)
+        ]
         options: dict[str, Any] = {}
         if penalty := jobs[0].request.sampling.repetition_penalty:
             options["repetition_penalty"] = float(penalty)
@@ -126,14 +128,22 @@ class InferenceEngine:
                 CachedPrefix(*prompts[0].cache_key, processed, output.get("cache"))
             )
         generated = output.sequences[:, width:].tolist()
-        return [
+        replies = [
             self._codec.decode_reply(
                 job.request, prompt, tokens[: row.max_new_tokens], row.prompt_length, cached
             )
             for job, prompt, tokens, row in zip(jobs, prompts, generated, rows, strict=True)
         ]
+        return [
+            replace(reply, choice_logits=row.choice_logits, finish="stop")
+            if row.choice_logits
+            else reply
+            for reply, row in zip(replies, rows, strict=True)
+        ]
 
-    def _batch_row(self, checkpoint: ModelCheckpoint, job: GenerationJob, length: int) -> BatchRow:
+    def _batch_row(
+        self, checkpoint: ModelCheckpoint, job: GenerationJob, prompt: RenderedPrompt, length: int
+    ) -> BatchRow:
         sampling = job.request.sampling
         max_new_tokens = sampling.max_tokens or checkpoint.profile.max_tokens
         if window := checkpoint.profile.context_window:
@@ -146,7 +156,11 @@ class InferenceEngine:
                 )
             max_new_tokens = min(max_new_tokens, window - length)
         steps = sampling_steps(sampling, job.request.seed, self.network.generation_config, length)
-        return BatchRow(length, max_new_tokens, steps, job.stop)
+        if not job.request.choices or prompt.prefill:  # a model that thinks first must go on
+            return BatchRow(length, max_new_tokens, steps, job.stop)
+        logits: dict[str, float] = {}
+        ids = {choice: self._codec.first_token_ids(choice) for choice in job.request.choices}
+        return BatchRow(length, 1, [partial(_read_logits, ids, logits), *steps], job.stop, logits)
 
     def _reuse_prefix(
         self, checkpoint: ModelCheckpoint, prompt: RenderedPrompt, inputs: dict[str, Any]
@@ -195,6 +209,8 @@ class BatchRow:
     max_new_tokens: int
     steps: Sequence[LogitsStep]
     stop: threading.Event
+    choice_logits: dict[str, float] = field(default_factory=dict)
+    """Filled in during generation, if the request has choices."""
 
 
 def batch_logits_processor(rows: Sequence[BatchRow], width: int) -> LogitsStep:
@@ -249,6 +265,13 @@ def sampling_steps(
         generator = torch.Generator().manual_seed(seed)
         steps.append(partial(_sample_token, generator))
     return steps
+
+
+def _read_logits(ids: dict[str, list[int]], logits: dict[str, float], _: Any, scores: Any) -> Any:
+    """Store in `logits` each choice's logit as the first token, summed over its spellings."""
+    for choice, tokens in ids.items():
+        logits.setdefault(choice, float(scores[0, tokens].logsumexp(0)))
+    return scores
 
 
 def _apply_presence_penalty(penalty: float, prompt_length: int, tokens: Any, scores: Any) -> Any:
