@@ -13,12 +13,12 @@ import numpy as np
 
 from openvlharness.base.dates import ENGLISH_MONTH
 from openvlharness.media.detections import TextRegion
-from openvlharness.media.geometry import Box, as_boxes
+from openvlharness.media.geometry import as_boxes
 
 CellKind = Literal["amount", "year", "date", "blank", "text"]
 
 MAX_SLOPE = 0.06  # about 3.5 degrees
-MIN_PROSE_WORDS = 6
+MIN_PROSE_WORDS = 5
 
 _CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹₽₩]|RM|Rs\.?|USD|EUR|GBP|CHF)"
 _KINDS: dict[CellKind, re.Pattern[str]] = {
@@ -29,12 +29,22 @@ _KINDS: dict[CellKind, re.Pattern[str]] = {
         re.I,
     ),
     "amount": re.compile(
-        rf"[-−–+(<>~ ]*{_CURRENCY}?[-−–( ]*[.,]?\d[\d.,'’\s]*\)?"
+        rf"[-−–+(<>~ ]*{_CURRENCY}?[-−–( ]*(?!000)[.,]?\d[\d.,'’\s]*(?<![.,])\)?"
         r" ?(?:[%‰$€£¥₹₽]|[^\W\d]{1,3}\.?|[mb]illion)?[-)*†‡]*(?: ?(?:± ?[\d.]+|\(.{1,8}\)))?"
     ),
     "blank": re.compile(rf"{_CURRENCY}? ?[-–—−.]{{1,3}} ?%?|n/?\.?a\.?|nil", re.I),
 }
+_FOOTNOTE_MARK = re.compile(r"\(\w\)|[a-z*†‡]")
+_TOTAL = re.compile(
+    r"^\W*(?:(?:grand|net|page|sub)[ -]?)?(?:totals?|sum|summe|gesamt\w*|totale?|итого)\b|totals?\W*$",
+    re.I,
+)
 _LEADER = re.compile(r"(?: ?[.·_…]){4,} ?|^[|¦]+|[|¦]+$")
+
+
+def is_total(label: str) -> bool:
+    """Return whether a row's label says that it sums other rows."""
+    return bool(_TOTAL.search(label))
 
 
 def cell_kind(text: str) -> CellKind:
@@ -42,35 +52,31 @@ def cell_kind(text: str) -> CellKind:
     return next((kind for kind, pattern in _KINDS.items() if pattern.fullmatch(text)), "text")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Fragment:
-    """A run of text on one line. Its coordinates are deskewed, and its `box` is not."""
+    """A text region with its deskewed position."""
 
-    text: str
+    region: TextRegion
     left: float
     right: float
     middle: float
     """The y coordinate of its centre."""
     height: float
-    box: Box
     prose: bool = False
     """Whether it is a line of a paragraph."""
+
+    @property
+    def text(self) -> str:
+        return self.region.text.strip()
 
     @cached_property
     def kind(self) -> CellKind:
         return cell_kind(self.text)
 
     def slice(self, start: int, end: int) -> Fragment:
-        """Return some of the characters, placed as if all were equally wide."""
-        width = (self.right - self.left) / len(self.text)
-        left, top, _, bottom = self.box
-        return replace(
-            self,
-            text=self.text[start:end].strip(),
-            left=self.left + start * width,
-            right=self.left + end * width,
-            box=(left + start * width, top, left + end * width, bottom),
-        )
+        part = self.region.slice(start, end)
+        left, right = (x + self.left - self.region.box[0] for x in part.box[::2])
+        return replace(self, region=part, left=left, right=right)
 
 
 Line = list[Fragment]
@@ -78,11 +84,6 @@ Line = list[Fragment]
 
 def line_middle(line: Line) -> float:
     return median(fragment.middle for fragment in line)
-
-
-def enclosing_box(boxes: Sequence[Box]) -> Box:
-    left, top, right, bottom = zip(*boxes, strict=True)
-    return min(left), min(top), max(right), max(bottom)
 
 
 def estimate_slope(regions: Sequence[TextRegion]) -> float:
@@ -104,6 +105,8 @@ def estimate_slope(regions: Sequence[TextRegion]) -> float:
 def group_lines(regions: Sequence[TextRegion], slope: float) -> list[Line]:
     """Group text regions into lines, from top to bottom, each from left to right."""
     fragments = [fragment for region in regions for fragment in _fragments(region, slope)]
+    small = 0.75 * median([fragment.height for fragment in fragments] or [0])
+    fragments = [f for f in fragments if f.height > small or not _FOOTNOTE_MARK.fullmatch(f.text)]
     lines: list[Line] = []
     for fragment in _mark_prose(sorted(fragments, key=lambda fragment: fragment.middle)):
         height = min(fragment.height, lines[-1][-1].height) if lines else 0
@@ -117,12 +120,12 @@ def group_lines(regions: Sequence[TextRegion], slope: float) -> list[Line]:
 def _fragments(region: TextRegion, slope: float) -> list[Fragment]:
     """Deskew a region, and split it at dot leaders and between amounts that touch."""
     left, top, right, bottom = region.box
-    text, shift = region.text.strip(), slope * (top + bottom) / 2
+    text, shift = region.text, slope * (top + bottom) / 2
     height = max(bottom - top - abs(slope) * (right - left), (bottom - top) / 3)
     if not text or height <= 0 or (len(text) > 3 and height > right - left):  # vertical text
         return []
     middle = (top + bottom) / 2 - slope * (left + right) / 2
-    whole = Fragment(text, left + shift, right + shift, middle, height, region.box)
+    whole = Fragment(region, left + shift, right + shift, middle, height)
     gaps = [*_LEADER.finditer(text), *re.finditer(r"(?<=[\d)]) (?=[$€£] ?(?:[\d(]|$))", text)]
     edges = [0, *sorted(edge for gap in gaps for edge in gap.span()), len(text)]
     pieces = [whole.slice(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True)]
@@ -138,10 +141,8 @@ def _attach_signs(line: Line) -> Line:
             (re.fullmatch(r"[$€£¥₹]", last.text) and fragment.kind in ("amount", "year", "blank"))
             or (last.kind == "amount" and fragment.text in ("%", ")", ")%", "CR", "DR"))
         ):
-            box = enclosing_box([last.box, fragment.box])
-            joined[-1] = replace(
-                last, text=last.text + fragment.text, right=fragment.right, box=box
-            )
+            region = TextRegion.from_words([last.region, fragment.region], separator="")
+            joined[-1] = replace(last, region=region, right=fragment.right)
         else:
             joined.append(fragment)
     return joined
@@ -155,7 +156,7 @@ def _mark_prose(fragments: list[Fragment]) -> list[Fragment]:
         unfinished = [
             lines
             for lines in unfinished
-            if fragment.middle - fragments[lines[-1]].middle < 2 * fragment.height
+            if fragment.middle - fragments[lines[-1]].middle < 2.2 * fragment.height
         ]
         for lines in unfinished:
             if abs(fragments[lines[-1]].left - fragment.left) < 2 * fragment.height:

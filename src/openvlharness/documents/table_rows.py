@@ -13,15 +13,15 @@ from openvlharness.documents.table_lines import (
     CellKind,
     Fragment,
     Line,
-    enclosing_box,
     line_middle,
 )
+from openvlharness.media.detections import enclosing_box
 from openvlharness.media.document import DocumentTable, TableCell
 
 Cells = list[list[Fragment]]
 """The fragments of a line or a row, by column."""
 
-_LIST_MARKER = re.compile(r"[^\w\s]|\(?(?:\d{1,2}(?:\.\d+)*|[a-zA-Z]|[ivx]+)[.)]|[oe]|\[\d+\]")
+_LIST_MARKER = r"[^\w\s]|\(?(?:\d{1,2}(?:\.\d+)*|[a-zA-Z]|[ivx]+)[.)]|[oe]|\[\d+\]"
 # Two columns of text are a form or a glossary, unless both are headed by such words.
 _HEADINGS = frozenset(
     """
@@ -62,11 +62,11 @@ def build_table(lines: list[Line], columns: list[Column], slope: float) -> Docum
     start = _count_header_lines(placed, kinds)
     rows = _merge_wrapped_lines(placed[start:], kinds)
     header = _header(lines[:start], columns) if start else []
-    if not _is_table(header, rows, kinds):
+    if not (_is_aligned(placed[start:], columns) and _is_table(header, rows, kinds)):
         return None
     cells = [_row_cells(row, columns, slope) for row in rows]
     headings = _row_cells(header, columns, slope) if header else ()
-    box = enclosing_box([fragment.box for line in lines for fragment in line])
+    box = enclosing_box(fragment.region for line in lines for fragment in line)
     return DocumentTable(headings, tuple(cells), box)
 
 
@@ -110,9 +110,9 @@ def _merge_columns(lines: list[Line], columns: list[Column]) -> list[Column]:
             and not (headed[i] and headed[i + 1])
             and (
                 any(max(filled[j], default=0) < first for j in (i, i + 1))
-                or (any(headed) or min(len(filled[i]), len(filled[i + 1])) == 1)
+                or ((any(headed) or min(len(filled[i]), len(filled[i + 1])) == 1)
                 and bool(columns[i].amounts) == bool(columns[i + 1].amounts)
-                and (any(headed) or not columns[i].amounts)
+                and (any(headed) or not columns[i].amounts))
             )
         ]
         if not candidates:
@@ -150,8 +150,7 @@ def _count_header_lines(placed: list[Cells], kinds: list[CellKind]) -> int:
         n
         for n, cells in enumerate(placed[:count])
         if any(cell and kind != "text" for cell, kind in zip(cells[1:], kinds[1:], strict=True))
-        or sum(map(bool, cells)) > 1
-        and n == 0
+        or (sum(map(bool, cells)) > 1 and (n == 0 or count <= 3))
     ]
     return headings[-1] + 1 if headings else 0
 
@@ -202,28 +201,34 @@ def _merge_wrapped_lines(placed: list[Cells], kinds: list[CellKind]) -> list[Cel
     else:
         starts = [_has_value(cells, kinds) for cells in placed]
     row_gap = median([gaps[n] for n in range(1, len(placed)) if starts[n]] or [0])
+    label = next(
+        (i for i in range(len(kinds)) if kinds[i] != "amount" and _is_filled(placed, starts, i)), 0
+    )
     rows: list[Cells] = []
     joins_next = False
     for n, cells in enumerate(placed):
-        following = placed[n + 1] if n + 1 < len(placed) else None
-        joins_previous = joins_next
-        joins_next = False
+        above, below = gaps[n : n + 2]
+        first = _fragments(cells)[0]
+        joins_previous, joins_next = joins_next, False
         if starts[n]:
-            is_tight = set(kinds) == {"text"} and gaps[n] < 0.8 * row_gap
-            joins_previous |= is_tight or bool(rows) and _completes(rows[-1], cells, kinds)
-        elif following and _opens_row(cells, following, gaps[n], gaps[n + 1], row_gap):
+            is_tight = set(kinds) == {"text"} and above < 0.8 * row_gap
+            joins_previous |= is_tight or (bool(rows) and _completes(rows[-1], cells, kinds))
+        elif n + 1 < len(placed) and _opens_row(cells, placed[n + 1], above, below, row_gap):
             joins_next = True
         else:
-            is_tight = (
-                gaps[n] < 0.85 * max(row_gap, gaps[n + 1] if following else 0)
-                and gaps[n] < 1.7 * _fragments(cells)[0].height
-            )
-            joins_previous |= not cells[0] or is_tight or cells[0][0].text[0].islower()
+            is_tight = above < min(0.85 * row_gap, 1.05 * below, 1.7 * first.height)
+            joins_previous |= not cells[label] or is_tight or first.text[0].islower()
         if joins_previous and rows:
-            rows[-1] = [above + cell for above, cell in zip(rows[-1], cells, strict=True)]
+            rows[-1] = [upper + cell for upper, cell in zip(rows[-1], cells, strict=True)]
         else:
             rows.append(cells)
     return rows
+
+
+def _is_filled(placed: list[Cells], starts: list[bool], index: int) -> bool:
+    """Return whether a column has a cell on most of the lines that start a row."""
+    filled = [bool(cells[index]) for cells, start in zip(placed, starts, strict=True) if start]
+    return 2 * sum(filled) > len(filled) and any(len(_text(c[index])) > 2 for c in placed)
 
 
 def _completes(row: Cells, cells: Cells, kinds: list[CellKind]) -> bool:
@@ -243,32 +248,53 @@ def _opens_row(cells: Cells, following: Cells, above: float, below: float, row_g
         return True
     if following[index][0].text[0].islower() and not fragment.text[0].islower():
         return True
-    return below < 0.85 * above and (index > 0 or above < float("inf") and below < 0.85 * row_gap)
+    return below < 0.85 * above and (index > 0 or (above < float("inf") and below < 0.85 * row_gap))
+
+
+def _is_aligned(body: list[Cells], columns: list[Column]) -> bool:
+    """Return whether most cells keep to one column, and share an edge or a centre with others."""
+    aligned = 0
+    for index in range(len(columns)):
+        cells = [
+            cells[index][0]
+            for cells in body
+            if len(cells[index]) == 1 and len(columns_under(cells[index][0], columns)) == 1
+        ]
+        edges = [(f.left, f.right, (f.left + f.right) / 2) for f in cells]
+        middles = [median(edge) for edge in zip(*edges, strict=True)]
+        for fragment, edge in zip(cells, edges, strict=True):
+            offset = min(abs(x - middle) for x, middle in zip(edge, middles, strict=True))
+            aligned += offset < (0.8 if index else 2.5) * fragment.height
+    fragments = [fragment for cells in body for fragment in _fragments(cells)]
+    return aligned >= 0.75 * len(fragments) and 2 * sum(f.prose for f in fragments) < len(fragments)
 
 
 def _is_table(header: Cells, rows: list[Cells], kinds: list[CellKind]) -> bool:
+    """Return whether aligned rows are a table, and not a form, a list or a figure's labels."""
+    width = len(kinds)
     full = [row for row in rows if sum(map(bool, row)) >= 2]
-    is_headed = sum(map(bool, header)) >= max(2, len(kinds) - 1)
-    has_amounts = "amount" in kinds[1:]
-    needed = (
-        (1 if len(kinds) > 2 else 2)
-        if is_headed and has_amounts
-        else 3 - (len(kinds) > 2 and is_headed)
-    )
-    if len(full) < needed or 3 * sum(bool(c) for row in full for c in row) < len(full) * len(kinds):
+    is_headed = len({_text(cell) for cell in header if cell}) >= max(2, width - 1)
+    has_values = "amount" in kinds[1:] or (is_headed and set(kinds) != {"text"})
+    min_rows = 3 - (is_headed and has_values) - (is_headed and width > 2)
+    filled = sum(bool(cell) for row in full for cell in row)
+    if len(full) < min_rows or filled < (0.5 if is_headed else 0.7) * len(full) * width:
         return False
-    texts = [
-        [_text(row[i]) for row in [header, *full] if row and row[i]] for i in range(len(kinds))
-    ]
+    texts = [[_text(row[i]) for row in [header, *full] if row and row[i]] for i in range(width)]
     if not all(texts) or any(_share(column, r".*:|:.*|\D+: .+") >= 0.5 for column in texts):
-        return False  # labels and values
-    if len(kinds) == 2 and _share(texts[0], _LIST_MARKER.pattern) >= 0.5:
         return False
-    if has_amounts or (len(kinds) == 2 and is_headed and kinds[1] != "text"):
+    if width == 2 and _share(texts[0], _LIST_MARKER) >= 0.5:
+        return False
+    headings = [_text(cell) for cell in header]
+    if headings and len(full) < 4 and _share(headings, r"[a-z].*|.*[,;]|.{60,}") > 0.25:
+        return False  # widely spaced words
+    if not is_headed and not any(_share(column, r".*[^\W\d].*") > 0.5 for column in texts):
+        return "date" in kinds or "year" in kinds  # else the numbers on a chart's axes
+    if has_values:
         return True
-    if len(kinds) == 2:
+    if width == 2:
         return is_headed and all(_text(c).casefold().split()[-1] in _HEADINGS for c in header)
-    return is_headed and min(mean(len(text.split()) for text in column) for column in texts) < 4
+    words = [mean(len(text.split()) for text in column) for column in texts]
+    return is_headed and min(words) < 4 and filled >= 0.7 * len(full) * width
 
 
 def _share(texts: list[str], pattern: str) -> float:
@@ -282,5 +308,7 @@ def _row_cells(row: Cells, columns: list[Column], slope: float) -> tuple[TableCe
     for cell, column in zip(row, columns, strict=True):
         dx, dy = -slope * (top + bottom) / 2, slope * (column.left + column.right) / 2
         empty = (column.left + dx, top + dy, column.right + dx, bottom + dy)
-        cells.append(TableCell(_text(cell), enclosing_box([f.box for f in cell] or [empty])))
+        cells.append(
+            TableCell(_text(cell), enclosing_box(f.region for f in cell) if cell else empty)
+        )
     return tuple(cells)

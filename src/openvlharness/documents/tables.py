@@ -17,6 +17,7 @@ from openvlharness.documents.table_lines import (
     Line,
     estimate_slope,
     group_lines,
+    is_total,
     line_middle,
 )
 from openvlharness.documents.table_rows import Column, build_table, columns_under
@@ -34,20 +35,25 @@ def find_tables(regions: Sequence[TextRegion]) -> tuple[DocumentTable, ...]:
         return ()
     slope = estimate_slope(regions)
     lines = group_lines(regions, slope)
-    free = set(range(len(lines)))
-    tried: set[int] = set()
+    tried: set[Fragment] = set()
     tables = []
     # The fullest lines come first, and among them those with the most values.
-    seeds = sorted(free, key=lambda i: (-len(_cells(lines[i])), -len(_values(lines[i]))))
+    seeds = sorted(
+        range(len(lines)), key=lambda i: (-len(_cells(lines[i])), -len(_values(lines[i])))
+    )
     for seed in seeds:
-        if seed in tried or seed not in free or len(_cells(lines[seed])) < 2:
+        if len(_cells(lines[seed])) < 2 or tried.issuperset(_cells(lines[seed])):
             continue
-        region = _TableRegion(lines, seed, free)
+        region = _TableRegion(lines, seed)
+        if (beside := region.without_prose()) and len(_cells(beside[seed])) > 1:
+            region = _TableRegion(beside, seed)
         if table := build_table(region.body_lines(), region.columns, slope):
-            free -= set(range(min(region.taken), max(region.taken) + 1))
             tables.append(replace(table, title=region.title()))
+            for index in range(min(region.taken), max(region.taken) + 1):
+                inside = region.within(lines[index])
+                lines[index] = [fragment for fragment in lines[index] if fragment not in inside]
         elif len(region.taken) > MAX_TEXT_LINES:
-            tried.update(region.taken)
+            tried.update(fragment for line in region.body_lines() for fragment in line)
     return tuple(sorted(tables, key=lambda table: table.box[1]))
 
 
@@ -74,8 +80,8 @@ def _values(line: Line) -> Line:
 class _TableRegion:
     """The lines around a seed line that fit its columns."""
 
-    def __init__(self, lines: list[Line], seed: int, free: set[int]) -> None:
-        self.lines, self.free = lines, free
+    def __init__(self, lines: list[Line], seed: int) -> None:
+        self.lines = lines
         self.taken = {seed: _cells(lines[seed])}
         self.columns: list[Column] = []
         self.height = median(fragment.height for fragment in self.taken[seed])
@@ -85,6 +91,20 @@ class _TableRegion:
 
     def body_lines(self) -> list[Line]:
         return [self.taken[index] for index in sorted(self.taken)]
+
+    def without_prose(self) -> list[Line] | None:
+        """Return the page's lines less an outer column that is running text, if there is one."""
+        rows = [line for line in self.body_lines() if _values(line)]
+        for column, side in ((self.columns[0], -1), (self.columns[-1], 1)):
+            texts = [f.text for line in rows for f in line if columns_under(f, [column])]
+            running = [text for text in texts if text[0].islower() and text.count(" ") > 1]
+            if len(self.columns) > 2 and len(running) > max(1, 0.4 * len(texts)):
+                edge = column.left if side > 0 else column.right
+                return [
+                    [f for f in line if side * (f.left + f.right - 2 * edge) < 0]
+                    for line in self.lines
+                ]
+        return None
 
     def title(self) -> str:
         """Return the table's caption, or else the one or two lines just above it."""
@@ -101,15 +121,15 @@ class _TableRegion:
     def _text_lines(self, start: int, indices: range) -> list[str]:
         texts, y = [], line_middle(self.lines[start])
         for index in indices:
-            if not (line := self._within(self.lines[index])):
+            if not (line := self.within(self.lines[index])):
                 continue
-            if index not in self.free or abs(line_middle(line) - y) > 4.5 * self.height:
+            if abs(line_middle(line) - y) > 4.5 * self.height:
                 break
             texts.append(" ".join(fragment.text for fragment in line))
             y = line_middle(line)
         return texts
 
-    def _within(self, line: Line) -> Line:
+    def within(self, line: Line) -> Line:
         left, right = self.columns[0].left, self.columns[-1].right
         return [fragment for fragment in line if fragment.left < right and fragment.right > left]
 
@@ -117,18 +137,18 @@ class _TableRegion:
         """Take lines in one direction. A line without values is kept only if a row follows it."""
         pending: dict[int, Line] = {}
         index, previous = seed, self.taken[seed]
-        while (index := index + step) in self.free and len(pending) <= MAX_TEXT_LINES:
-            if not (within := self._within(self.lines[index])):
+        while 0 <= (index := index + step) < len(self.lines) and len(pending) <= MAX_TEXT_LINES:
+            if not (within := self.within(self.lines[index])):
                 continue
-            beside = [f for f in _cells(self.lines[index]) if f not in within and len(within) > 1]
-            line = [
-                piece
-                for f in sorted(within + beside, key=lambda f: f.left)
-                for piece in self._split(f)
-            ]
+            line = self._with_outer_cells(within, self.lines[index])
+            any_text = len(line) > max(2, len(self.columns) / 2) or (step < 0 and not _values(line))
+            line = [piece for fragment in line for piece in self._split(fragment, any_text)]
             distance = abs(line_middle(line) - line_middle(previous)) / self.height
             if _CAPTION.match(line[0].text) or distance > self._max_distance(line):
                 break
+            if step > 0 and is_total(previous[0].text) and not _values(line):
+                if len(line) > 1 or line[0].text.count(" ") > 4:
+                    break  # the next table's header or introduction
             if step < 0 and not pending and self._is_heading(previous):
                 self._take_header(index + 1, previous)
                 return
@@ -141,15 +161,27 @@ class _TableRegion:
                     self.taken |= pending | {index: line}
                     self._widen_columns(line)
                     pending = {}
-            elif len(line) == 1 and not self._covers_values(line[0]):
-                pending[index] = line
-            elif self._fits(line) and not any(map(self._covers_values, line)):
+            elif (len(line) == 1 and not self._covers_values(line[0])) or (self._fits(line) and not any(map(self._covers_values, line))):
                 pending[index] = line
             else:
                 break
             previous = line
         if step > 0:
             self._take_wrapped(pending)
+
+    def _with_outer_cells(self, within: Line, line: Line) -> Line:
+        """Add the cells of a line that lie beside the known columns and level with the rest."""
+        middle = line_middle(within)
+        return [
+            fragment
+            for fragment in line
+            if fragment in within
+            or (
+                len(within) > 1
+                and not fragment.prose
+                and abs(fragment.middle - middle) < 0.3 * self.height
+            )
+        ]
 
     def _max_distance(self, line: Line) -> float:
         """How many text heights may lie between a line's centre and that of the line before."""
@@ -166,14 +198,14 @@ class _TableRegion:
             in_label = line[0].left < self.columns[0].right and not line[0].text[0].islower()
             if not is_close or not self._fits(line) or (in_label and len(line) == 1):
                 return
+            if any(columns_under(fragment, self._value_columns()) for fragment in line):
+                return
             self.taken[index] = previous = line
 
     def _take_header(self, first: int, previous: Line) -> None:
         """Take the upper lines of a header, whose headings may span several columns."""
-        for index in range(first - 1, first - MAX_HEADER_LINES, -1):
-            if index not in self.free:
-                return
-            if not (line := self._within(self.lines[index])):
+        for index in range(first - 1, max(-1, first - MAX_HEADER_LINES - 1), -1):
+            if not (line := self.within(self.lines[index])):
                 continue
             spans = [len(columns_under(fragment, self.columns)) for fragment in line]
             is_centred = (
@@ -181,7 +213,7 @@ class _TableRegion:
                 < 4 * self.height
             )
             is_title = len(line) == 1 and (line[0].left < self.columns[0].right or is_centred)
-            limit = 2.2 if max(spans) > 1 or self._fits(line) and len(line) > 1 else 1.6
+            limit = 2.2 if max(spans) > 1 or (self._fits(line) and len(line) > 1) else 1.6
             if (
                 is_title
                 or line_middle(previous) - line_middle(line) > limit * self.height
@@ -196,13 +228,14 @@ class _TableRegion:
         return [column for column in self.columns if column.amounts]
 
     def _covers_values(self, fragment: Fragment) -> bool:
-        """Return whether a long text reaches from one column into a later column of amounts."""
+        """Return whether a sentence runs across the columns, which ends a table."""
         under = columns_under(fragment, self.columns)
-        return (
-            len(under) > 1
-            and (self.columns[under[-1]].amounts > 0 or under[-1] == len(self.columns) - 1)
-            and (fragment.prose or under[-1] == len(self.columns) - 1 and len(fragment.text) > 40)
-        )
+        if len(under) < 2:
+            return False
+        is_last = under[-1] == len(self.columns) - 1
+        if fragment.prose:
+            return is_last or self.columns[under[-1]].amounts > 0
+        return is_last and len(fragment.text) > 40
 
     def _fits(self, line: Line) -> bool:
         return all(len(columns_under(fragment, self.columns)) <= 1 for fragment in line)
@@ -210,7 +243,9 @@ class _TableRegion:
     def _is_heading(self, line: Line) -> bool:
         """Return whether a line has words or years over most of the columns of amounts."""
         columns = self._value_columns()
-        over = {i for f in line if f.kind != "amount" for i in columns_under(f, columns)}
+        over = {index for f in line if f.kind != "amount" for index in columns_under(f, columns)}
+        # A centred heading may lie wholly to the left of its right-aligned amounts.
+        gaps = [f for f in line if f.kind != "amount" and not columns_under(f, self.columns)]
         over_values = any(f.kind in ("amount", "blank") and columns_under(f, columns) for f in line)
         is_one_year = (
             sum(f.kind == "year" for f in line) == 1 and line[0].left < self.columns[0].right
@@ -220,7 +255,7 @@ class _TableRegion:
             and not over_values
             and not (is_one_year and line[-1].kind == "year")
             and not any(f.prose or f.text.endswith(":") for f in line)
-            and 2 * len(over) > len(columns) > 0
+            and 2 * (len(over) + len(gaps)) > len(columns) > 0
         )
 
     def _is_row(self, line: Line) -> bool:
@@ -232,14 +267,17 @@ class _TableRegion:
         is_full = len(aligned) >= 2 and 2 * len(aligned) >= len(line)
         return is_full and self._fits(line) and bool(_values(line) or not self._value_columns())
 
-    def _split(self, fragment: Fragment) -> Line:
-        """Split a fragment that holds the cells of several columns, at the spaces between them."""
+    def _split(self, fragment: Fragment, any_text: bool) -> Line:
+        """Split a fragment that holds the cells of several columns, at the spaces between them.
+
+        A value is always split off. With `any_text`, so is a capitalized word that starts a column.
+        """
         under = columns_under(fragment, self.columns)
         if len(under) < 2 or fragment.prose:
             return [fragment]
         first, second = self.columns[under[0]], self.columns[under[1]]
-        best: tuple[float, Fragment, Fragment] | None = None
-        for space in re.finditer(" +", fragment.text):
+        splits = []
+        for space in re.finditer(r"(?<=\S) +(?=\S)", fragment.text):
             left = fragment.slice(0, space.start())
             right = fragment.slice(space.end(), len(fragment.text))
             error = max(0, first.right - right.left) + max(0, left.right - second.left)
@@ -247,11 +285,15 @@ class _TableRegion:
             has_value = left.kind != "text" or (
                 right.kind != "text" or all(word[0].isdigit() for word in right.text.split())
             )
-            if has_value and error < 2 * self.height and (not best or error < best[0]):
-                best = error, replace(left, right=min(left.right, second.left - 1)), right
-        if not best:
+            is_exact = left.right <= second.left and right.left >= first.right
+            starts_cell = any_text and is_exact and not right.text[0].islower()
+            if (has_value or starts_cell) and error < 2 * self.height:
+                splits.append((error, left, right))
+        if not splits:
             return [fragment]
-        return [best[1], *self._split(replace(best[2], left=max(best[2].left, first.right + 1)))]
+        _, left, right = min(splits, key=lambda split: split[0])
+        rest = self._split(replace(right, left=max(right.left, first.right)), any_text)
+        return [replace(left, right=min(left.right, second.left)), *rest]
 
     def _widen_columns(self, line: Line) -> None:
         for fragment in line:
