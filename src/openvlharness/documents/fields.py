@@ -1,0 +1,429 @@
+"""Pairing the labels of a form with their values, by position, wording and ruled lines."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from statistics import median
+
+from PIL import Image as PIL
+
+from openvlharness.documents.form_marks import FormMarks
+from openvlharness.documents.labels import (
+    LABEL_ENDING,
+    MAX_LABEL_WORDS,
+    bare_label,
+    label_word_share,
+    letters,
+)
+from openvlharness.documents.text_runs import (
+    column_overlap,
+    contains_center,
+    height,
+    row_offset,
+    slice_region,
+)
+from openvlharness.media.detections import TextRegion
+from openvlharness.media.document import Checkbox, FormField
+from openvlharness.media.geometry import Box
+
+# Distances are in line heights.
+MAX_ROW_OFFSET = 0.6
+MAX_WORD_GAP = 2.5
+MAX_NEAR_GAP = 10  # a value that is further to the right needs a line to tie it to its label
+MAX_GAP_BELOW = 2.0
+MAX_VALUE_LINES = 8
+MIN_WRAPPED_LENGTH = 35  # a line with fewer characters did not wrap
+
+SEPARATOR = re.compile(r"(?<!\d)[:：](?!//)|[:：](?=\s|$)|_{2,}|(?<=\s)_|_(?=\s|$)|\.{4,}")
+HINT = re.compile(r"\([^()\d]{4,}[)}]\W*")
+FIGURE = re.compile(r"[^\w]*(?:[A-Z]{1,3} ?)?\d[\d\W]*")
+
+
+@dataclass(frozen=True)
+class FieldReading:
+    """The value that was found for a label."""
+
+    value: TextRegion | None
+    certain: bool
+    """Whether the layout allows no other value. With no value: whether it is visibly empty."""
+
+
+def find_fields(
+    regions: Sequence[TextRegion], pixels: PIL.Image | None, checkboxes: Sequence[Checkbox] = ()
+) -> tuple[FormField, ...]:
+    """Find a page's labels and their values. A label whose value is in doubt is left out."""
+    layout = FormLayout(regions, pixels, checkboxes)
+    fields = []
+    for label, rest in layout.evident_labels():
+        if (reading := layout.read(label, rest)).certain:
+            name = replace(label, text=label.text.rstrip(" :：_"))
+            fields.append(FormField(name, reading.value))
+    return tuple(fields)
+
+
+def split_region(region: TextRegion) -> list[TextRegion]:
+    """Split a line at each label's end and start: "Area: 5 Region: 17" has four parts."""
+    text, cuts = region.text, [0]
+    for separator in SEPARATOR.finditer(text):
+        if len(cuts) > 1 and separator[0] in ":：":
+            cuts.append(cuts[-1] + _last_label_start(text[cuts[-1] : separator.start()]))
+        cuts.append(separator.end())
+    parts = [slice_region(region, start, end) for start, end in pairwise([*cuts, len(text)])]
+    parts = [replace(part, text=re.sub(r"^_+|[_.]{4,}$|_+$", "", part.text)) for part in parts]
+    return [part for part in parts if re.search(r"[^\W_]|[$€£#✓✔]", part.text)]
+
+
+def _last_label_start(text: str) -> int:
+    """Return where the next label starts in text that lies between two colons."""
+    starts = [word.start() for word in re.finditer(r"\S+", text)] or [0]
+    start = starts.pop()
+    while starts and label_word_share(text[starts[-1] : start]) == 1:
+        start = starts.pop()
+    return start
+
+
+class FormLayout:
+    """The text and marks of one page, from which the value of any label can be read."""
+
+    def __init__(
+        self,
+        regions: Sequence[TextRegion],
+        pixels: PIL.Image | None,
+        checkboxes: Sequence[Checkbox] = (),
+    ) -> None:
+        upright = [
+            r for r in regions if height(r.box) < 2 * (r.box[2] - r.box[0]) or not r.text[2:]
+        ]
+        self.parts = [part for region in upright for part in split_region(region)]
+        self._line_height = median([height(part.box) for part in self.parts] or [10])
+        self._marks = FormMarks(pixels, self._line_height)
+        self._checkboxes = checkboxes
+        self._labels = {part for part in self.parts if self._looks_like_label(part)}
+
+    def evident_labels(self) -> Iterator[tuple[TextRegion, TextRegion | None]]:
+        """Yield what is a label whatever the question, each with the rest of its part, if any."""
+        for part in self.parts:
+            if part in self._labels:
+                if not self._is_option(part) and len(part.text.split()) <= MAX_LABEL_WORDS:
+                    yield self._with_first_line(part), None
+                continue
+            for label, rest in reversed(list(self._prefixes(part))):
+                if label_word_share(label.text) == 1 and self._starts_value(label, rest):
+                    yield label, rest
+                    break
+
+    def possible_labels(self) -> Iterator[tuple[TextRegion, TextRegion | None]]:
+        """Yield all text that a question could name as a label, each with the rest of its part."""
+        for part in self.parts:
+            yield part, None
+            if (wrapped := self._with_first_line(part)) != part:
+                yield wrapped, None
+            if not LABEL_ENDING.search(part.text):
+                yield from self._prefixes(part)
+
+    def is_label(self, text: TextRegion) -> bool:
+        """Whether text is marked as a label by its wording, or by a blank or box next to it."""
+        return text in self._labels or (text not in self.parts and self._looks_like_label(text))
+
+    def read(self, label: TextRegion, rest: TextRegion | None = None) -> FieldReading:
+        """Read the value of a label. `rest` is the text that follows it in the same part."""
+        if options := [box for box in self._checkboxes if _is_group_of(box, label)]:
+            ticked = [box.label for box in options if box.checked]
+            certain = bool(ticked) and all(box.checked is not None for box in options)
+            return FieldReading(TextRegion.from_words(ticked, ", ") if ticked else None, certain)
+        if rest:
+            return FieldReading(self._extend(label, rest), self._starts_value(label, rest))
+        if box := self._input_box(label):
+            inside = [part for part in self.parts if contains_center(box, part.box)]
+            if inside:
+                return FieldReading(TextRegion.from_words(inside), True)
+            inner = (box[0] + 3, box[1] + 3, box[2] - 3, box[3] - 3)
+            return FieldReading(None, not self._marks.has_ink(inner))
+        return self._read_by_position(label)
+
+    def _read_by_position(self, label: TextRegion) -> FieldReading:
+        right, below = self._value_to_right(label), self._value_below(label)
+        above = self._value_above(label)
+        if right and below and self._is_column_heading(label, right, below):
+            return FieldReading(self._extend(label, below), self._is_last_row(below))
+        if right:
+            gap = (right.box[0] - label.box[2]) / self._line_height
+            tied = self._marks.is_underlined(right.box) or bool(FIGURE.fullmatch(right.text))
+            if tied or gap < MAX_NEAR_GAP or not (below or above):
+                value = self._extend(label, right)
+                certain = (tied or gap < MAX_NEAR_GAP) and not self._has_more_columns(value, right)
+                return FieldReading(value, certain and not above)
+        if above and not (below and self._marks.has_border(self._left_margin(label))):
+            return FieldReading(self._extend(label, above), below is None)
+        if below:
+            certain = self.is_label(label) and self._is_last_row(below)
+            return FieldReading(self._extend(label, below), certain)
+        return FieldReading(None, self._is_blank(label))
+
+    def _looks_like_label(self, part: TextRegion) -> bool:
+        if LABEL_ENDING.search(part.text) or self._is_option(part):
+            return bool(re.search(r"[^\W\d_]|#", part.text))
+        if len(re.findall(r"[^\W\d_]", part.text)) < 2 or re.search(r"\d{3}|@", part.text):
+            return False
+        left, underlined = self._next_to(part, -1), self._marks.is_underlined(part.box)
+        if left and left.text.endswith(":") and part.box[0] - left.box[2] < self._line_height:
+            return False
+        if not underlined and (self._has_blank(part) or self._input_box(part)):
+            return True
+        return label_word_share(part.text) > (0.9 if underlined else 0.6)
+
+    def _is_option(self, part: TextRegion) -> bool:
+        return any(
+            contains_center(part.box, box.label.box) or contains_center(box.label.box, part.box)
+            for box in self._checkboxes
+            if not _is_group_of(box, part)
+        )
+
+    def _prefixes(self, part: TextRegion) -> Iterator[tuple[TextRegion, TextRegion]]:
+        """Yield each way to cut a part into a label and a value, as OCR often joins the two."""
+        cuts = re.finditer(r"\s+|(?<=[a-zA-Z]{2}[.#?])(?=\w)|(?<=[a-zA-Z]{3})(?=[\d$])", part.text)
+        for cut in list(cuts)[:MAX_LABEL_WORDS]:
+            label, rest = slice_region(part, 0, cut.start()), slice_region(part, cut.end())
+            if letters(rest.text) and label_word_share(rest.text) < 1:
+                yield label, rest
+
+    def _starts_value(self, label: TextRegion, rest: TextRegion) -> bool:
+        """Whether a change of print shows that `rest` is a value, and not more of a sentence."""
+        marks = self._marks
+        if marks.is_underlined(rest.box) and not marks.is_underlined(label.box):
+            return label_word_share(rest.text.split()[0]) < 1
+        if len(rest.text.split()) > 6 or not label.text[0].isupper() or HINT.match(rest.text):
+            return False
+        if FIGURE.fullmatch(rest.text):
+            return len(re.findall(r"\d \D?\d", rest.text)) == 0 or "." not in rest.text
+        changes_case = label.text.isupper() and rest.text.split()[0].istitle()
+        return changes_case or bool(LABEL_ENDING.search(label.text))
+
+    def _with_first_line(self, label: TextRegion) -> TextRegion:
+        """Join a label that is printed on two lines."""
+        above = self._next_line(label, -1, max_gap=0.25)
+        if not above or LABEL_ENDING.search(above.text) or not label.text.endswith(":"):
+            return label
+        aligned = abs(above.box[0] - label.box[0]) < self._line_height / 2
+        same_print = above.text.isupper() == label.text.isupper() and len(above.text) < 40
+        if not (aligned and same_print and label_word_share(above.text)) or self._next_to(above, 1):
+            return label
+        return replace(label, text=f"{above.text} {label.text}")
+
+    def _next_to(self, part: TextRegion, direction: int) -> TextRegion | None:
+        """Return the nearest part on the same row, to the right (1) or to the left (-1)."""
+        box, slack = part.box, self._line_height
+
+        def gap(other: TextRegion) -> float:
+            return other.box[0] - box[2] if direction > 0 else box[0] - other.box[2]
+
+        row = [
+            other
+            for other in self.parts
+            if row_offset(box, other.box) < MAX_ROW_OFFSET
+            and gap(other) > -slack
+            and direction * (other.box[0] - box[0]) > 0
+            and direction * (other.box[2] - box[2]) > 0
+        ]
+        if (nearest := min(row, key=gap, default=None)) is None:
+            return None
+        stacked = [other for other in row if gap(other) < gap(nearest) + slack]
+        return min(stacked, key=lambda other: row_offset(box, other.box))
+
+    def _next_line(self, part: TextRegion, direction: int, max_gap: float) -> TextRegion | None:
+        """Return the nearest part below (1) or above (-1) that shares some of a part's width."""
+        box = part.box
+
+        def gap(other: TextRegion) -> float:
+            return other.box[1] - box[3] if direction > 0 else box[1] - other.box[3]
+
+        column = [
+            other
+            for other in self.parts
+            if direction * (other.box[1] - box[1]) > 0
+            and gap(other) < max_gap * self._line_height
+            and row_offset(box, other.box) >= 0.45
+            and column_overlap(box, other.box) > -self._line_height / 2
+        ]
+        return min(column, key=lambda other: gap(other) + other.box[0] / 20, default=None)
+
+    def _value_to_right(self, label: TextRegion) -> TextRegion | None:
+        right = self._next_to(label, 1)
+        while right and (HINT.fullmatch(right.text) or not letters(right.text)):
+            if not (further := self._next_to(right, 1)) or further in self._labels:
+                break
+            right = further
+        if right is None or not letters(right.text):
+            return None
+        if right in self._labels and not self._is_value_after_all(label, right):
+            return None
+        owner = self._next_to(right, -1)
+        if owner in self._labels and owner and row_offset(owner.box, label.box) > MAX_ROW_OFFSET:
+            return None  # it is nearer to the label of another row
+        far = right.box[0] - label.box[2] > MAX_NEAR_GAP * self._line_height
+        above = self._next_line(right, -1, max_gap=0.5)
+        if far and above in self._labels and above and not self._next_to(above, 1):
+            return None  # it is under a label of its own
+        return None if far and len(right.text) < 2 else right
+
+    def _is_value_after_all(self, label: TextRegion, right: TextRegion) -> bool:
+        """Whether a label's word is used as a value, as in "Paid by:   Cash"."""
+        if LABEL_ENDING.search(right.text) or self._is_option(right) or self._has_blank(right):
+            return False
+        further = self._next_to(right, 1)
+        near = right.box[0] - label.box[2] < MAX_NEAR_GAP * self._line_height
+        return label.text.endswith(":") and near and (not further or further in self._labels)
+
+    def _value_below(self, label: TextRegion) -> TextRegion | None:
+        below = self._next_line(label, 1, MAX_GAP_BELOW)
+        if below and HINT.fullmatch(below.text):
+            below = self._next_line(below, 1, MAX_GAP_BELOW)
+        if below is None or below in self._labels or self._has_own_label(below, label):
+            return None
+        gap = (below.box[1] - label.box[3]) / self._line_height
+        if self._has_blank(label) and gap > 0.5 and not self._marks.is_underlined(below.box):
+            return None
+        after = self._next_to(below, 1)
+        if after and after not in self._labels and self._is_in_column_of_labels(below, after):
+            return None
+        return below
+
+    def _is_in_column_of_labels(self, part: TextRegion, after: TextRegion) -> bool:
+        """Whether the text after a part is its value, since no label stands above that text."""
+        if re.search(r"\d", part.text) or after.box[0] - part.box[2] < self._line_height / 2:
+            return False
+        near = after.box[0] - part.box[2] < MAX_NEAR_GAP * self._line_height
+        return near and self._next_line(after, -1, MAX_GAP_BELOW) is None
+
+    def _value_above(self, label: TextRegion) -> TextRegion | None:
+        """Return the text on the line that a label is printed under, as under a signature."""
+        left, top, right, bottom = label.box
+        over = (left, top - 0.4 * self._line_height, right, top + 0.25 * (bottom - top))
+        if label.text.endswith(":") or self._marks.ruled_share(over) < 0.7:
+            return None
+        above = self._next_line(label, -1, max_gap=0.5)
+        if not above or above in self._labels or self._has_own_label(above, label):
+            return None
+        in_cell = self._marks.has_border(self._left_margin(label))
+        return None if in_cell or self._has_blank(label) or self._is_value(label) else above
+
+    def _is_value(self, part: TextRegion) -> bool:
+        return part not in self._labels and not HINT.fullmatch(part.text)
+
+    def _has_own_label(self, part: TextRegion, label: TextRegion) -> bool:
+        """Whether another label stands before a part, on its row."""
+        left = self._next_to(part, -1)
+        if left is None or left == label:
+            return False
+        if left.box[2] > label.box[0]:
+            return bool(letters(left.text))
+        return left in self._labels and part.box[0] - left.box[2] < MAX_WORD_GAP * self._line_height
+
+    def _is_column_heading(self, label: TextRegion, right: TextRegion, below: TextRegion) -> bool:
+        """Whether `label` and `right` are two of a row of headings, with their values below."""
+        if label.text.endswith(":") or re.search(r"\d", right.text):
+            return False
+        if label.text.isupper() != right.text.isupper() or not self._next_line(right, 1, 1.5):
+            return False
+        both_underlined = all(self._marks.is_underlined(part.box) for part in (label, right))
+        return both_underlined or bool(FIGURE.fullmatch(below.text))
+
+    def _is_last_row(self, value: TextRegion) -> bool:
+        """Whether a value is not the first of a column of figures."""
+        following = self._next_line(value, 1, max_gap=1.0)
+        return not (following and all(FIGURE.fullmatch(p.text) for p in (value, following)))
+
+    def _has_more_columns(self, value: TextRegion, first: TextRegion) -> bool:
+        """Whether a figure is one of several on its row, as in a table."""
+        after = self._next_to(first, 1)
+        figures = after and FIGURE.fullmatch(first.text) and FIGURE.fullmatch(after.text)
+        return bool(after and figures and len(after.text) > 1 and after.text not in value.text)
+
+    def _extend(self, label: TextRegion, first: TextRegion) -> TextRegion:
+        """Join the start of a value with the rest of its line, and with its further lines."""
+        lines = [self._rest_of_line(first)]
+        while len(lines) < MAX_VALUE_LINES and not FIGURE.fullmatch(lines[-1].text):
+            last = lines[-1]
+            on_blank = self._marks.is_underlined(last.box)
+            part = self._next_line(last, 1, max_gap=1.0 if on_blank else 0.5)
+            if not part or part in self._labels or HINT.fullmatch(part.text):
+                break
+            left = self._next_to(part, -1)
+            if left and left != label and left.box[2] > label.box[0] - self._line_height:
+                break
+            aligned = abs(part.box[0] - first.box[0]) < 1.5 * self._line_height
+            wrapped = len(last.text) >= MIN_WRAPPED_LENGTH and part.box[0] < first.box[0]
+            if not (aligned or wrapped) or (on_blank and not self._continues_blank(last, part)):
+                break
+            after = self._next_to(part, 1)
+            if after and after.box[0] < last.box[2] and not aligned:
+                break
+            lines.append(self._rest_of_line(part))
+        value = TextRegion.from_words(lines)
+        return replace(value, text=value.text.strip(" _:"))
+
+    def _continues_blank(self, last: TextRegion, part: TextRegion) -> bool:
+        close = part.box[1] - last.box[3] < 0.2 * self._line_height
+        return close or self._marks.is_underlined(part.box)
+
+    def _rest_of_line(self, first: TextRegion) -> TextRegion:
+        line = [first]
+        while (part := self._next_to(line[-1], 1)) and part not in self._labels:
+            between = (line[-1].box[2], part.box[1] + 2, part.box[0], part.box[3] - 2)
+            if between[2] - between[0] > MAX_WORD_GAP * self._line_height:
+                break
+            if self._marks.has_border(between) or all(
+                FIGURE.fullmatch(p.text) and p.text[-1].isdigit() for p in (line[-1], part)
+            ):
+                break
+            line.append(part)
+        return TextRegion.from_words(line)
+
+    def _left_margin(self, part: TextRegion) -> Box:
+        left, top, _, bottom = part.box
+        return left - self._line_height, top + 4, left + 3, bottom
+
+    def _has_blank(self, part: TextRegion) -> bool:
+        """Whether a line to write on starts just after a part."""
+        _, top, right, bottom = part.box
+        size = self._line_height
+        after = (right + size, (top + bottom) / 2, right + 3 * size, bottom + 0.3 * size)
+        return self._marks.ruled_share(after) > 0.7 and not self._marks.is_underlined(part.box)
+
+    def _input_box(self, label: TextRegion) -> Box | None:
+        """Return the input box that follows a label, or else the one below it."""
+        left, top, right, bottom = label.box
+        size = self._line_height
+        if self._marks.is_underlined(label.box) and self._marks.has_border(
+            self._left_margin(label)
+        ):
+            return None  # it is in a box itself
+        after = self._next_to(label, 1)
+        limit = after.box[0] + 3 if after else right + 2 * MAX_NEAR_GAP * size
+        box = self._marks.input_box((right - 3, top - size, limit, top + 0.4 * size))
+        if box is None or row_offset(box, label.box) > 0.5:
+            corner = (left - size, bottom - 0.4 * size, left + size, bottom + 0.8 * size)
+            box = self._marks.input_box(corner)
+        inside = [part for part in self.parts if box and contains_center(box, part.box)]
+        return None if any(part.text.endswith(":") for part in inside) else box
+
+    def _is_blank(self, label: TextRegion) -> bool:
+        """Whether a label has room for a value, and nothing is written there."""
+        _, top, right, bottom = label.box
+        size, after = self._line_height, self._next_to(label, 1)
+        end = min(after.box[0] if after else float("inf"), right + 2 * MAX_NEAR_GAP * size)
+        if after and after not in self._labels and end == after.box[0]:
+            return False
+        room = (right + size / 2, top, end - size / 2, bottom)
+        is_ruled = self._marks.ruled_share((*room[:3], bottom + 0.3 * size)) > 0.15
+        below = self._next_line(label, 1, MAX_GAP_BELOW)
+        in_list = below and below.text.endswith(":") and abs(below.box[0] - label.box[0]) < size / 2
+        has_room = end - right > 2 * size and (is_ruled or (in_list and label.text.endswith(":")))
+        return bool(has_room) and not self._marks.has_ink(room)
+
+
+def _is_group_of(checkbox: Checkbox, label: TextRegion) -> bool:
+    return bool(checkbox.group) and letters(bare_label(label.text)) == letters(checkbox.group)
