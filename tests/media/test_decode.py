@@ -101,7 +101,7 @@ def test_unusual_pixel_formats(picture, kind, colour):
     )
 
 
-@pytest.mark.parametrize("samples", [np.uint16([[0, 2048, 4095]]), np.float32([[0, 0.5, 1]])])
+@pytest.mark.parametrize("samples", [np.uint16([[0, 32768, 65535]]), np.float32([[0, 0.5, 1]])])
 def test_high_bit_depth_keeps_contrast(samples):
     pixels = decode_bytes(file_bytes(Image.fromarray(samples), "TIFF")).pixels()
     assert np.asarray(pixels)[0, :, 0].tolist() == [0, 128, 255]

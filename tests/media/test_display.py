@@ -238,7 +238,7 @@ def test_unsupported_format_is_not_reported_as_damaged(data, form):
         decode_image(bytes(data), "a", PixelCache())
 
 
-@pytest.mark.parametrize("kind", ["PNG", "PPM", "JPEG2000"])
+@pytest.mark.parametrize("kind", ["PNG", "PPM", "JPEG2000", "TIFF"])
 def test_the_brighter_of_two_dark_16_bit_scenes_stays_brighter(kind):
     scenes = [np.tile(np.linspace(0, top, 64).astype(np.uint16), (64, 1)) for top in (3800, 4800)]
     greys = [display_pixels(file_bytes(Image.fromarray(scene), kind)) for scene in scenes]

@@ -13,7 +13,6 @@ from openvlharness.base.errors import MAX_PIXELS
 from openvlharness.media.color import convert_to_srgb, is_srgb
 from openvlharness.media.geometry import Size, fit_size
 
-SENSOR_MAX = 2**12 - 1
 NO_DATA_VALUES = (-9999, -99999, -32767, -32768)  # conventional in GIS, and often not declared
 NO_DATA_MAGNITUDE = 1e30
 OUTLIER_SPANS = 20
@@ -163,9 +162,7 @@ def _to_8_bit_image(image: PIL.Image) -> PIL.Image:
     samples = np.asarray(image)
     if image.format == "PPM" and image.mode == "I":
         samples = samples.astype(np.uint16)
-    # Of the formats that Pillow reads, only TIFF leaves the range of 16-bit samples open.
-    has_full_range = image.format in ("PNG", "PPM", "JPEG2000")
-    grey = PIL.fromarray(to_8_bit(samples, 16 if has_full_range else None))
+    grey = PIL.fromarray(to_8_bit(samples))
     grey.info = dict(image.info)
     if (transparent := grey.info.pop("transparency", None)) is not None:
         grey.putalpha(PIL.fromarray(samples != transparent))
@@ -202,10 +199,6 @@ def _display_range(
 
     A fixed range is used wherever one fits, so that the brighter of two images stays brighter.
     """
-    # Many cameras and scanners store 12 bits in 16. At full scale such a scene is black.
-    may_be_sensor_data = bits is None and samples.dtype.kind == "u" and samples.itemsize == 2
-    if may_be_sensor_data and 2 * int(samples.min()) < int(samples.max()) <= SENSOR_MAX:
-        return 0, SENSOR_MAX
     bits = bits or 8 * samples.itemsize
     if samples.dtype.kind == "u" and bits <= 16:
         return 0, 2**bits - 1

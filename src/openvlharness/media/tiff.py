@@ -198,8 +198,7 @@ def _decode_with_tifffile(page: TiffPage) -> PIL.Image:
     mode, no_data = MODES[_photometric(page)], None
     with suppress(ValueError):
         no_data = float(page.tags.valueof(GDAL_NO_DATA, ""))
-    bits = None if page.bitspersample == 16 else page.bitspersample  # 16 may hold only 12
-    levels = to_8_bit(samples[..., : len(mode)], bits, no_data)
+    levels = to_8_bit(samples[..., : len(mode)], page.bitspersample, no_data)
     if page.photometric == MIN_IS_WHITE:
         levels = 255 - levels
     extra = page.extrasamples[0] if page.extrasamples else None

@@ -115,7 +115,7 @@ def _result_without_report(error: CellError | None) -> GuestResult:
     if error is None:
         return GuestResult(failure="crash", cause="it ended without a result")
     kind = "crash" if error.kind == "exception" else error.kind
-    return GuestResult(failure=kind, cause=error.message.replace("The kernel", "the process"))
+    return GuestResult(failure=kind, cause=error.message)
 
 
 async def _wait_for_time_limit(seconds: float, pid: int) -> None:
