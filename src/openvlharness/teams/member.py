@@ -240,12 +240,13 @@ class MemberSession:
             error=answer.error,
         )
         self.turns += 1
+        has_result = answer.status == "answered" or answer.basis == "not_found"
         return MemberReport(
             member=self.name,
             text=text,
             answer=answer,
             event_id=self.context.record(reported).id,
-            delivered=answer.status == "answered" or bool(text and not self.must_answer),
+            delivered=has_result or bool(text and not self.must_answer),
         )
 
     def hand_off(self, report: MemberReport, to: Sequence[str], attached: str = "") -> str:
@@ -277,6 +278,8 @@ def _full_reply_text(answer: Answer) -> str:
     text = strip_reasoning(answer.exchange.reply.text) if answer.exchange else ""
     if answer.status in ("limit", "rejected"):
         return ""
+    if answer.basis == "not_found":
+        return text or answer.explanation
     replies = events_of_type(answer.events, ModelReplied)
     if len(replies) > 1 and replies[-1].role == REPAIR_ROLE:  # that reply has only the answer
         text = f"{strip_reasoning(replies[-2].text)}\n\n{text}"

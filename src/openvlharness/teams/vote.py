@@ -52,6 +52,8 @@ def majority_vote(
 
 def abstention_reason(answer: Answer, answer_format: AnswerFormat | None) -> str | None:
     """Return why an answer cannot take part in a vote, or None if it can."""
+    if answer.basis == "not_found":  # a finding, which must be able to outvote a guess
+        return None
     if answer.status != "answered":
         return answer.error or answer.status
     # For a JSON answer, null is a valid value.
@@ -74,6 +76,8 @@ def normalize_vote_key(text: str) -> str:
 def _is_same_answer(
     a: MemberReport, b: MemberReport, answer_format: AnswerFormat | None, on: VoteOn
 ) -> bool:
+    if "not_found" in (a.answer.basis, b.answer.basis):
+        return a.answer.basis == b.answer.basis
     if on == "text":
         return a.text.split() == b.text.split()
     if answer_format is None:
@@ -82,4 +86,6 @@ def _is_same_answer(
 
 
 def _ballot_text(answer: Answer) -> str:
+    if answer.basis == "not_found":
+        return "not found"
     return one_line(answer.value if isinstance(answer.value, str) else answer.text, 200)
