@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -18,6 +19,7 @@ from openvlharness.backends.pretrained import (
 )
 from openvlharness.base.digests import model_digest
 from openvlharness.context import Context
+from openvlharness.media.geometry import grid_size
 from openvlharness.models.weights import WeightsManager
 
 MAX_EMBEDDING_TOKENS = 256  # the length that MiniLM was trained on
@@ -79,13 +81,25 @@ class Dinov2Embedder:
 
     def __init__(self, weights: WeightsManager, model: str, device: str = "auto") -> None:
         self.name = model_digest(model) or model
-        self._network = PretrainedModel(weights, model, device, _Dinov2Network)
+        self._network = PretrainedModel(weights, model, device, Dinov2Network)
 
     async def embed(self, images: Sequence[PIL.Image], context: Context) -> NDArray[np.float32]:
         return await self._network.run(lambda network: network.embed(images), context)
 
 
-class _Dinov2Network:
+@dataclass(frozen=True)
+class PatchFeatures:
+    """DINOv2's output for one image, on its grid of patches."""
+
+    tokens: NDArray[np.float32]
+    """A feature vector for each patch, of shape (rows, columns, channels)."""
+    attention: NDArray[np.float32]
+    """The class token's attention to each patch in the last layer, of shape (rows, columns)."""
+
+
+class Dinov2Network:
+    """A loaded DINOv2 model."""
+
     def __init__(self, folder: Path, device: str) -> None:
         import torch
         from transformers import AutoModel
@@ -99,3 +113,24 @@ class _Dinov2Network:
         with torch.inference_mode():
             tokens = self._model(pixel_values=batch.to(self._model.device)).last_hidden_state
             return np.asarray(torch.nn.functional.normalize(tokens[:, 0]).cpu(), np.float32)
+
+    def patch_features(self, pixels: PIL.Image, patch_count: int) -> PatchFeatures:
+        """Encode an image, resized to about `patch_count` patches."""
+        import torch
+
+        config, last_layer = self._model.config, self._model.encoder.layer[-1]
+        columns, rows = grid_size(pixels.size, patch_count)
+        batch = to_imagenet_tensor(pixels, (columns * config.patch_size, rows * config.patch_size))
+        with torch.inference_mode():
+            output = self._model(batch.to(self._model.device), output_hidden_states=True)
+            # The fused attention kernel returns no weights, so the one row is computed again.
+            inputs, attention = last_layer.norm1(output.hidden_states[-2][0]), last_layer.attention
+            heads = config.num_attention_heads, -1
+            query = attention.q_proj(inputs[0]).unflatten(0, heads)
+            keys = attention.k_proj(inputs).unflatten(1, heads)
+            weights = ((keys * query).sum(2) * attention.scaling).softmax(0).mean(1)
+        patches = slice(-rows * columns, None)  # after the class token and any registers
+        return PatchFeatures(
+            output.last_hidden_state[0, patches].reshape(rows, columns, -1).cpu().numpy(),
+            weights[patches].reshape(rows, columns).cpu().numpy(),
+        )

@@ -131,3 +131,9 @@ def scale_size(size: Size, factor: float) -> Size:
 def fit_size(size: Size, max_side: float) -> Size:
     """Scale an image size down, if necessary, so that neither side exceeds `max_side`."""
     return scale_size(size, min(1, max_side / max(size)))
+
+
+def grid_size(size: Size, cell_count: int) -> Size:
+    """Return the columns and rows of a grid of about `cell_count` square cells over an image."""
+    rows = min(max(1, round((cell_count * size[1] / size[0]) ** 0.5)), cell_count)
+    return round(cell_count / rows), rows

@@ -21,8 +21,8 @@ async def test_no_boxes_need_no_weights(weights, coffee, context, monkeypatch):
 
 @pytest.mark.weights
 async def test_masks_follow_the_shapes_after_one_encoding(weights, image_of, context, monkeypatch):
-    passes, encode = [], sam._SamNetwork._encode
-    monkeypatch.setattr(sam._SamNetwork, "_encode", lambda *a: passes.append(1) or encode(*a))
+    passes, encode = [], sam.SamNetwork._encode
+    monkeypatch.setattr(sam.SamNetwork, "_encode", lambda *a: passes.append(1) or encode(*a))
     discs = [(x, y, x + 400, y + 300) for y in (100, 900) for x in range(100, 2900, 580)]
     pixels = PIL.new("RGB", (3001, 1501), "white")
     for disc in discs:

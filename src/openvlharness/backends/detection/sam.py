@@ -23,7 +23,7 @@ from openvlharness.backends.pretrained import (
 from openvlharness.backends.protocols import check_object_prompt, detections_from_masks
 from openvlharness.context import Context
 from openvlharness.media.detections import Detections, RleMask
-from openvlharness.media.geometry import Boxes, scale_size
+from openvlharness.media.geometry import Boxes, grid_size, scale_size
 from openvlharness.media.image import Image
 from openvlharness.media.video import ObjectPrompt
 from openvlharness.models.weights import WeightsManager, best_dtype
@@ -43,14 +43,14 @@ class SamSegmenter:
         self, weights: WeightsManager, model: str = "facebook/sam-vit-base", *, device: str = "auto"
     ) -> None:
         self._model = model
-        self._network = PretrainedModel(weights, model, device, _SamNetwork)
+        self._network = PretrainedModel(weights, model, device, SamNetwork)
 
     async def segment(self, found: Detections, context: Context) -> Detections:
         masks: list[RleMask] = []
         # One call for each batch, so that a cancelled question stops after the current batch.
         for start in range(0, len(found), BOX_BATCH_SIZE):
             boxes = found.boxes[start : start + BOX_BATCH_SIZE]
-            work = partial(_SamNetwork.masks, image=found.image, boxes=boxes)
+            work = partial(SamNetwork.masks, image=found.image, boxes=boxes)
             masks += await self._network.run(work, context)
         return replace(found, masks=tuple(masks))
 
@@ -59,12 +59,12 @@ class SamSegmenter:
     ) -> Detections:
         for prompt in seeds:
             check_object_prompt(prompt, image.size)
-        work = (partial(_SamNetwork.outline, image=image, prompt=prompt) for prompt in seeds)
+        work = (partial(SamNetwork.outline, image=image, prompt=prompt) for prompt in seeds)
         found = [await self._network.run(each, context) for each in work]
         return detections_from_masks(image, seeds, found, self._model)
 
 
-class _SamNetwork:
+class SamNetwork:
     """A loaded SAM model, with a cache of recent image embeddings."""
 
     def __init__(self, folder: Path, device: str) -> None:
@@ -113,6 +113,54 @@ class _SamNetwork:
         logits = output.pred_masks[0, 0, best].cpu().numpy()
         region = prompt.box if prompt.box and not prompt.points else (0, 0, *image.size)
         return _upscale_mask(logits, region, image.size), float(score)
+
+    def encode_reduced(self, pixels: PIL.Image, patch_count: int) -> torch.Tensor:
+        """Encode an image resized to about `patch_count` patches, in place of the usual 4,096.
+
+        The position embeddings are interpolated, and nothing is padded.
+        """
+        import torch
+
+        encoder, side = self._model.vision_encoder, self._model.config.vision_config.patch_size
+        columns, rows = grid_size(pixels.size, patch_count)
+        batch = to_imagenet_tensor(pixels, (columns * side, rows * side))
+        with torch.inference_mode():
+            positions = torch.nn.functional.interpolate(
+                encoder.pos_embed.permute(0, 3, 1, 2).float(), (rows, columns), mode="bicubic"
+            )
+            patches = encoder.patch_embed.projection(batch.to(self._device, self._dtype))
+            states = (patches + positions.to(patches)).permute(0, 2, 3, 1)
+            for layer in encoder.layers:
+                states = layer(states)
+            embedding = encoder.neck(states).float()
+        release_freed_memory()
+        return embedding
+
+    def decode_reduced(
+        self, embedding: torch.Tensor, prompts: NDArray[np.float32]
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Decode three masks for each point (N, 2) or box (N, 4), in fractions of the sides.
+
+        `embedding` is from `encode_reduced`. Returns the masks' logits (N, 3, H, W), on a grid four
+        times as fine as the patches, and their predicted IoUs (N, 3).
+        """
+        import torch
+
+        model, (rows, columns) = self._model, embedding.shape[2:]
+        pixels = torch.from_numpy(prompts)[None].to(self._device) * self._side - 0.5
+        xs, ys = ((torch.arange(cells) + 0.5) / cells for cells in (columns, rows))
+        centers = torch.stack(torch.meshgrid(xs, ys, indexing="xy"), dim=-1).to(self._device)
+        with torch.inference_mode():
+            if prompts.shape[1] == 2:
+                labels = torch.ones_like(pixels[..., :1])
+                sparse, dense = model.prompt_encoder(pixels[:, :, None], labels, None, None)
+            else:
+                sparse, dense = model.prompt_encoder(None, None, pixels, None)
+            positions = model.shared_image_embedding(centers).permute(2, 0, 1)[None]
+            logits, ious = model.mask_decoder(
+                embedding, positions, sparse, dense[..., :1, :1], True
+            )
+        return logits[0].cpu().numpy(), ious[0].cpu().numpy()
 
     def _encode(self, image: Image) -> torch.Tensor:
         import torch
