@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from openvlharness.backends.document_search import DocumentSearch
+from openvlharness.backends.embedding import MiniLmEmbedder, MiniLmReranker
 from openvlharness.backends.operations import MASKS, SUPPORTING_OPERATIONS, Operation
 from openvlharness.backends.pages import DefaultPageReader
 from openvlharness.backends.protocols import PageReader
@@ -25,7 +27,9 @@ from openvlharness.models.types import ChatModel, ModelProfile, ModelReply, Mode
 from openvlharness.runtime import Runtime
 from openvlharness.tools.base import Tool
 from openvlharness.tools.coding import PythonCodingTool
+from openvlharness.tools.document_search import DocumentSearchTool
 from openvlharness.tools.function import as_tool
+from openvlharness.tools.ocr import PageReadingTool
 
 T = TypeVar("T")
 
@@ -57,6 +61,8 @@ def build_tools(build: BuildContext) -> tuple[list[Tool], dict[str, str]]:
         raise ConfigError("the router holds the cache; start the router with --cache replay")
     plugins = [_load_plugin_tool(name) for name in capabilities.plugins]
     tools, disabled_tools = map_enabled_tools(_build_tool, build)
+    readers = [tool.reader for tool in tools if isinstance(tool, PageReadingTool)]
+    tools += [DocumentSearchTool(build_document_search(reader, build)) for reader in readers]
     return [*plugins, *tools], disabled_tools
 
 
@@ -114,6 +120,11 @@ def build_page_reader(build: BuildContext) -> PageReader:
     """Build the page reader, whether or not the OCR tool is enabled."""
     settings = enabled_tools(build).ocr or OcrToolSection()
     return DefaultPageReader(resolve_backend("ocr", settings, build))
+
+
+def build_document_search(reader: PageReader, build: BuildContext) -> DocumentSearch:
+    weights = build.runtime.weights
+    return DocumentSearch(reader, MiniLmReranker(weights), MiniLmEmbedder(weights))
 
 
 def plugin_tool_names() -> list[str]:

@@ -98,7 +98,7 @@ class EvalProgressBar(EvalCallbacks):
         if progress.finished:
             self._tasks.pop(progress.task, None)
             return
-        if progress.total:
+        if progress.total and progress.unit == "bytes":
             self._print_once(f"↓ {progress.task} ({progress.total / MEGABYTE:,.0f} MB, only once)")
         share = f": {progress.done / progress.total:.0%}" if progress.total else ""
         self._tasks[progress.task] = progress.task + share

@@ -100,9 +100,11 @@ class StepPrinter:
             self._in_progress.pop(progress.task, None)
             return
         total = f"{progress.total / MEGABYTE:,.0f} MB"
-        if progress.total and progress.task not in self._in_progress:
+        is_download = progress.total and progress.unit == "bytes"
+        if is_download and progress.task not in self._in_progress:
             self._print_line("↓", f"{progress.task} ({total}, only once)")
-        share = f": {progress.done / progress.total:.0%} of {total}" if progress.total else ""
+        share = f": {progress.done / progress.total:.0%}" if progress.total else ""
+        share += f" of {total}" if is_download else ""
         self._in_progress[progress.task] = progress.task + share
 
     def _print_reply(self, reply: events.ModelReplied) -> None:

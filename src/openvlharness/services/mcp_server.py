@@ -215,5 +215,7 @@ def _progress_message(trajectory: Trajectory) -> str:
     latest = events_of_type(trajectory, ProgressUpdated)[-1:]
     if not latest or (progress := latest[0]).finished:
         return "Working"
+    if progress.unit == "pages":
+        return f"{progress.task}: {progress.done:,} done"
     size = f": {progress.done // MEGABYTE:,} of {progress.total // MEGABYTE:,} MB"
     return progress.task + (size if progress.total else "")

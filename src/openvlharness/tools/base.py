@@ -270,6 +270,9 @@ class Toolbox:
     def __len__(self) -> int:
         return len(self._tools)
 
+    def get(self, name: str) -> Tool | None:
+        return self._tools.get(name)
+
     def with_tools(self, tools: Iterable[Tool], *, parallel: bool = False) -> Toolbox:
         return Toolbox([*self._tools.values(), *tools], parallel=parallel or self.parallel)
 

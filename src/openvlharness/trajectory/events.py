@@ -230,13 +230,15 @@ class NoteRecorded:
 
 @dataclass(frozen=True)
 class ProgressUpdated:
-    """Event: a download or the loading of weights made progress. `done` and `total` are bytes."""
+    """Event: a download, the loading of weights or the reading of pages made progress."""
 
     task: str
     done: int = 0
     total: int = 0
     _: KW_ONLY
     finished: bool = False
+    unit: Literal["bytes", "pages"] = "bytes"
+    """What `done` and `total` count."""
     type: Literal["progress"] = "progress"
 
 

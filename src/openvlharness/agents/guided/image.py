@@ -6,8 +6,6 @@ A handler returns None if the tools give no usable evidence.
 from __future__ import annotations
 
 import math
-import re
-from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
@@ -16,15 +14,13 @@ from openvlharness.agents.guided.query import OPPOSITE_SIDE, SIDE_WORDS, Phrases
 from openvlharness.agents.guided.session import GuidedFinding, ToolSession
 from openvlharness.base.text import Json
 from openvlharness.media.cameras import MIN_TURN_DEGREES, CameraPoses, DepthMap
-from openvlharness.media.detections import Detections, Transcript
+from openvlharness.media.detections import Detections
 from openvlharness.media.geometry import Box, as_boxes
-from openvlharness.models.types import ImagePart
 from openvlharness.tools.camera import CameraTrajectoryTool
 from openvlharness.tools.coding import PythonCodingTool
 from openvlharness.tools.depth import DepthEstimationTool
 from openvlharness.tools.grounding import MIN_SUGGESTED_GUESS_SCORE
 from openvlharness.tools.image_search import ReverseImageSearchTool
-from openvlharness.tools.ocr import TextRecognitionTool
 from openvlharness.tools.text_search import WebSearchTool
 from openvlharness.tools.web_visit import WebpageVisitTool
 from openvlharness.tools.zoom import ZoomInTool
@@ -233,42 +229,6 @@ async def handle_camera(session: ToolSession, query: Query) -> GuidedFinding | N
         has_moved = has_turned or any(move.salient for move in last.translations)
         conclusion = "yes" if has_moved == (camera.yes_means == "moving") else "no"
     return GuidedFinding(facts, conclusion=conclusion, conclusive=True)
-
-
-async def handle_read(
-    session: ToolSession, query: Query, *, min_characters: int = 1
-) -> GuidedFinding | None:
-    """Run OCR on the query's images, and return the text if it has `min_characters` or more.
-
-    The finding is never conclusive: even a tiny model does better if it also sees the layout.
-    A tiny model gets only the most relevant page.
-    """
-    parts = session.target_images(query)
-    results = await session.call(TextRecognitionTool.name, [{"image_id": p.handle} for p in parts])
-    pages = {
-        part: transcript.text
-        for part, result in zip(parts, results, strict=True)
-        if (transcript := result.value(Transcript)) and _has_real_text(transcript)
-    }
-    if sum(map(len, pages.values())) < min_characters:
-        return None
-    if session.state.profile.evidence_with_image:
-        texts = (f"Text in {session.image_name(p, query)}:\n{text}" for p, text in pages.items())
-        return GuidedFinding("\n\n".join(texts), transcript="\n".join(pages.values()))
-    page = _most_relevant_page(pages, query.keywords)  # a tiny model can handle only one
-    return GuidedFinding(pages[page] + "\n", transcript=pages[page], page=page)
-
-
-def _has_real_text(transcript: Transcript) -> bool:
-    """Whether OCR found more than the one or two doubtful letters that it sees in many photos."""
-    return len(transcript.text) > 2 or any(region.score >= 0.95 for region in transcript.regions)
-
-
-def _most_relevant_page(pages: dict[ImagePart, str], keywords: frozenset[str]) -> ImagePart:
-    """Return the page that best matches the keywords, weighted by inverse document frequency."""
-    hits = {page: keywords & set(re.findall(r"\w+", text.lower())) for page, text in pages.items()}
-    frequency = Counter(word for words in hits.values() for word in words)
-    return max(pages, key=lambda page: sum(1 / frequency[word] for word in hits[page]))
 
 
 async def handle_compute(session: ToolSession, query: Query) -> GuidedFinding | None:

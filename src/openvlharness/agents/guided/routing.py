@@ -10,12 +10,12 @@ import asyncio
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from openvlharness.agents.guided import image
+from openvlharness.agents.guided.documents import handle_document
 from openvlharness.agents.guided.query import Phrases, Query
 from openvlharness.agents.guided.session import GuidedFinding, ToolSession
 from openvlharness.agents.strategy import ConversationState
@@ -136,7 +136,7 @@ ROUTES = (
         name="read",
         description="all the text in the image",
         tools=(TextRecognitionTool.name,),
-        handler=image.handle_read,
+        handler=handle_document,
         arguments=lambda query: (query.sentence,),
     ),
     GuidedRoute(
@@ -177,7 +177,7 @@ ROUTES = (
 READ_IF_DOCUMENT = GuidedRoute(
     name="read",
     tools=(TextRecognitionTool.name,),
-    handler=partial(image.handle_read, min_characters=150),
+    handler=handle_document,
 )
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
+from openvlharness.agents.guided.documents import handle_document, is_printed
 from openvlharness.agents.guided.query import Query, expand_follow_up, parse_options
 from openvlharness.agents.guided.routing import ROUTES, EmbeddingRouter, GuidedRoute, ask_for_routes
 from openvlharness.agents.guided.session import (
@@ -111,6 +112,17 @@ class GuidedStrategy(Strategy):
             findings += from_tracks
         elif not routes:
             return
+        elif (
+            self._router
+            and state.profile.routing == "embeddings"
+            and (
+                query.images
+                and any(route.name == "read" for route in routes)
+                and await is_printed(query.images[0].image)
+                and (finding := await handle_document(self._session, query))
+            )
+        ):
+            findings.append(finding)
         elif self._router and state.profile.routing == "embeddings":
             findings += await self._first_finding(self._router, query, routes)
         else:

@@ -1,0 +1,223 @@
+"""Search of every page of a question's documents: BM25 over passages, then a reranker."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from openvlharness.backends.protocols import PageReader, TextEmbedder
+from openvlharness.base.concurrency import run_concurrently
+from openvlharness.base.errors import MediaError, UnavailableError
+from openvlharness.base.text import one_line, pluralize
+from openvlharness.context import Context
+from openvlharness.documents.page_numbers import (
+    PAGE_REFERENCE,
+    named_page_numbers,
+    named_page_positions,
+    printed_page_numbers,
+)
+from openvlharness.documents.passages import (
+    Passage,
+    bm25_scores,
+    is_english,
+    query_terms,
+    search_terms,
+    split_passages,
+)
+from openvlharness.documents.sentences import QuotableSentence, page_sentences, rank_sentences
+from openvlharness.media.document import DocumentPage, PageText
+from openvlharness.media.image import Image
+from openvlharness.trajectory.events import ProgressUpdated
+
+RERANKED_PASSAGES = 20
+MAX_PASSAGES_PER_PAGE = 3  # so that the reranker sees several pages
+MAX_QUERY_CHARACTERS = 400
+MAX_PAGE_NUMBER_OFFSET = 40  # front matter that the printed numbers do not count
+READ_CONCURRENCY = 4
+PROGRESS_INTERVAL_SECONDS = 2.0
+
+
+class Reranker(Protocol):
+    """A backend that scores how well each text answers a query."""
+
+    async def score(
+        self, query: str, texts: Sequence[str], context: Context
+    ) -> NDArray[np.float32]: ...
+
+
+@dataclass(frozen=True)
+class SearchablePage(PageText):
+    """A page's text, split into passages."""
+
+    passages: tuple[Passage, ...] = field(default=(), kw_only=True)
+
+
+@dataclass(frozen=True)
+class PageHit:
+    """A page that matches a query, with the best passage and sentence that it visibly shows."""
+
+    image: Image
+    page: DocumentPage
+    passage: str
+    sentence: QuotableSentence
+
+
+@dataclass(frozen=True)
+class PageSearchResult:
+    """The best pages for a query, and the text of all that were searched."""
+
+    hits: tuple[PageHit, ...]
+    texts: Mapping[Image, SearchablePage]
+
+
+@dataclass(eq=False)
+class DocumentSearch:
+    """Finds the pages that answer a query. A page's text is kept for as long as its image is."""
+
+    reader: PageReader
+    reranker: Reranker | None = None
+    embedder: TextEmbedder | None = None
+    """For matching a question to a form's labels."""
+    _texts: weakref.WeakKeyDictionary[Image, SearchablePage] = field(
+        default_factory=weakref.WeakKeyDictionary, repr=False
+    )
+
+    async def search(
+        self, images: Sequence[Image], query: str, context: Context, max_pages: int
+    ) -> PageSearchResult:
+        """Search every page. Only those that are returned are rendered, unless they need OCR."""
+        texts = await self.read_texts(images, context)
+        named = await self.find_named_pages(images, query, context)
+        query = PAGE_REFERENCE.sub("", query)
+        candidates = await asyncio.to_thread(_keyword_candidates, texts, query, named)
+        if len({image for image, _ in candidates}) > 1:
+            passages = [passage.text for _, passage in candidates]
+            if scores := await self.score(query, passages, context):
+                candidates = [candidates[i] for i in np.argsort(np.negative(scores), kind="stable")]
+        best: dict[Image, Passage] = {}
+        for image, passage in sorted(candidates, key=lambda each: each[0] not in named):
+            best.setdefault(image, passage)
+        hits: list[PageHit] = []
+        for image in list(best)[: 2 * max_pages]:
+            if len(hits) < max_pages:
+                page = await self.reader.read_page(image, context)
+                hits += filter(None, [_visible_hit(image, page, best[image], query)])
+        return PageSearchResult(tuple(hits), texts)
+
+    async def score(self, query: str, texts: Sequence[str], context: Context) -> list[float]:
+        """Return the reranker's logit for each text, or nothing if it cannot judge them."""
+        is_known_language = is_english(query) or is_english(" ".join(texts))
+        if not (self.reranker and texts and is_known_language):
+            return []
+        try:
+            query = one_line(query, MAX_QUERY_CHARACTERS)
+            return list(map(float, await self.reranker.score(query, texts, context)))
+        except UnavailableError as error:
+            context.degrade("reranker_unavailable", f"Text is ranked by keywords alone: {error}")
+            return []
+
+    async def read_texts(
+        self, images: Sequence[Image], context: Context
+    ) -> dict[Image, SearchablePage]:
+        """Read the text of each page, and report progress if that is slow."""
+        images = list(dict.fromkeys(images))
+        texts = {image: text for image in images if (text := self._texts.get(image))}
+        task = f"Reading {pluralize(len(images), 'page')}"
+        started = reported = time.monotonic()
+
+        async def read(image: Image) -> None:
+            nonlocal reported
+            try:
+                text = await self.reader.read_text(image, context)
+            except MediaError as error:
+                context.degrade("page_unread", f"A page was not searched: {error}")
+                texts[image] = SearchablePage("", complete=False)
+                return
+            passages = tuple(await asyncio.to_thread(split_passages, text.text))
+            texts[image] = self._texts[image] = SearchablePage(**vars(text), passages=passages)
+            if time.monotonic() - reported > PROGRESS_INTERVAL_SECONDS:
+                reported = time.monotonic()
+                context.record(ProgressUpdated(task, len(texts), len(images), unit="pages"))
+
+        try:
+            await run_concurrently([i for i in images if i not in texts], read, READ_CONCURRENCY)
+        finally:
+            if reported > started:
+                context.record(ProgressUpdated(task, finished=True))
+        return {image: texts[image] for image in images}
+
+    async def find_named_pages(
+        self, images: Sequence[Image], query: str, context: Context
+    ) -> list[Image]:
+        """Return the pages that a query names. "Page 7" is the seventh, and any that prints 7."""
+        named, numbers = [], named_page_numbers(query)
+        for file in dict.fromkeys(image.file for image in images):
+            pages = {i.origin.page: i for i in images if i.file == file and i.origin.page}
+            wanted = [*numbers, *named_page_positions(query, max(pages, default=0))]
+            if numbers and (offset := await self._number_offset(pages, numbers[0], context)):
+                wanted += [number + offset for number in numbers]
+            named += [pages[number] for number in dict.fromkeys(wanted) if number in pages]
+        return named
+
+    async def _number_offset(self, pages: Mapping[int, Image], near: int, context: Context) -> int:
+        """Return how far a page's position is ahead of its printed number, from a few pages."""
+
+        async def printed(position: int) -> list[int]:
+            texts = await self.read_texts([pages[position]] if position in pages else [], context)
+            return [n for text in texts.values() for n in printed_page_numbers(text.text)]
+
+        # Front matter prints no numbers, so a later page is tried too.
+        for position in (near, near + 4) if near in pages else list(pages)[-2:]:
+            for number in await printed(position):
+                offset = position - number
+                is_possible = offset <= MAX_PAGE_NUMBER_OFFSET and near + offset in pages
+                if not offset or (is_possible and number + 1 in await printed(position + 1)):
+                    return offset
+        return 0
+
+
+def _keyword_candidates(
+    texts: Mapping[Image, SearchablePage], query: str, named: Sequence[Image]
+) -> list[tuple[Image, Passage]]:
+    """Return the passages with the best BM25 scores, after those of the named pages.
+
+    A short document gives all of its passages, since the query may have none of the right words.
+    """
+    files = {image.file for image in texts}
+    # Among several files, "the Acme contract" may be told apart only by its file's name.
+    names = {file: search_terms(PurePath(file).stem) if len(files) > 1 else () for file in files}
+    passages = [(image, passage) for image, text in texts.items() for passage in text.passages]
+    terms = [passage.terms + names[image.file] for image, passage in passages]
+    scores, is_short = bm25_scores(query_terms(query), terms), len(passages) <= RERANKED_PASSAGES
+    taken, candidates = Counter[Image](), list[tuple[Image, Passage]]()
+    for index in sorted(range(len(terms)), key=lambda i: (passages[i][0] not in named, -scores[i])):
+        image = passages[index][0]
+        if len(candidates) == RERANKED_PASSAGES or not (
+            scores[index] or is_short or image in named
+        ):
+            break
+        taken[image] += 1
+        if taken[image] <= MAX_PASSAGES_PER_PAGE or is_short:
+            candidates.append(passages[index])
+    return candidates
+
+
+def _visible_hit(image: Image, page: DocumentPage, found: Passage, query: str) -> PageHit | None:
+    """Find a passage in what its page shows. Returns None if only hidden text had matched."""
+    wanted, terms = set(found.terms), query_terms(query)
+    passages = split_passages(page.text)
+    if matched := wanted.intersection(terms):
+        passages = [passage for passage in passages if not matched.isdisjoint(passage.terms)]
+    if not passages or not (sentences := rank_sentences(page_sentences(page), terms, found.terms)):
+        return None
+    passage = max(passages, key=lambda passage: len(wanted.intersection(passage.terms)))
+    return PageHit(image, page, passage.text, sentences[0])

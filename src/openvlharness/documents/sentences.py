@@ -1,0 +1,91 @@
+"""A page's sentences and table rows, each with the boxes of its printed lines."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import Literal
+
+from openvlharness.documents.passages import Terms, bm25_scores, search_terms
+from openvlharness.media.document import DocumentPage, TextBlock
+from openvlharness.media.geometry import Box
+from openvlharness.media.image import Image
+from openvlharness.trajectory.sources import Source
+
+ABBREVIATIONS = "Mr|Mrs|Ms|Dr|St|No|Nos|Inc|Ltd|Co|Corp|Fig|Sec|Art|Rs|vs|approx|[A-Z]"
+SENTENCE_BREAK = re.compile(
+    rf"\b(?:{ABBREVIATIONS})\.\s+|^\d[\d.]*\s+|(?P<end>[.!?][\"”')]?\s+(?![a-z])|[。！？]|\s(?=[•▪●]))"
+)
+
+
+@dataclass(frozen=True)
+class QuotableSentence:
+    """A sentence, a heading or a table's row, and where it is printed or spoken."""
+
+    text: str
+    source: Source
+    kind: Literal["sentence", "heading", "row"] = "sentence"
+
+
+def page_sentences(page: DocumentPage) -> list[QuotableSentence]:
+    """List the sentences of a page's blocks in reading order, and then its tables' rows."""
+    if not page.regions:
+        return plain_sentences(page.text, Source.in_image(page.image))
+    sentences = [each for block in page.blocks for each in _block_sentences(block, page.image)]
+    for table in page.tables:
+        for row in (table.header, *table.rows):
+            if cells := [cell for cell in row if cell.text and not cell.estimated]:
+                text = " | ".join(" ".join(cell.text.split()) for cell in cells)
+                source = Source.in_image(page.image, _enclose([c.box for c in cells]), text)
+                sentences.append(QuotableSentence(text, source, "row"))
+    return sentences
+
+
+def plain_sentences(text: str, place: Source) -> list[QuotableSentence]:
+    """Split text that has no boxes into sentences, all at one page or time."""
+    text = " ".join(text.split())
+    sentences = (text[start:end].strip() for start, end in _sentence_spans(text))
+    return [QuotableSentence(each, replace(place, quote=each)) for each in sentences]
+
+
+def rank_sentences(
+    sentences: Sequence[QuotableSentence], query: Terms, passage: Terms = ()
+) -> list[QuotableSentence]:
+    """Sort sentences by how well they match a query's terms, preferring those within a passage."""
+    terms, in_passage = [search_terms(sentence.text) for sentence in sentences], set(passage)
+    scores = [
+        (score + 0.001) * (1 + 3 * len(in_passage.intersection(own)) / (len(set(own)) + 1))
+        for score, own in zip(bm25_scores(query, terms), terms, strict=True)
+    ]
+    return [sentences[index] for index in sorted(range(len(terms)), key=lambda i: -scores[i])]
+
+
+def _block_sentences(block: TextBlock, image: Image) -> Iterator[QuotableSentence]:
+    pieces = [f"{line.text} " for line in block.lines]
+    for index, (line, following) in enumerate(pairwise(block.lines)):
+        if re.search(r"[a-z]-$", line.text) and following.text[:1].islower():
+            pieces[index] = line.text[:-1]
+    text, offsets = "".join(pieces), list(pairwise(accumulate(map(len, pieces), initial=0)))
+    for start, end in _sentence_spans(text):
+        boxes = [
+            line.box
+            for line, (first, last) in zip(block.lines, offsets, strict=True)
+            if first < end and last > start + 1
+        ]
+        quote = text[start:end].strip()
+        source = Source.in_image(image, _enclose(boxes or [block.box]), quote)
+        yield QuotableSentence(quote, source, "heading" if block.kind == "heading" else "sentence")
+
+
+def _sentence_spans(text: str) -> list[tuple[int, int]]:
+    ends = [match.end() for match in SENTENCE_BREAK.finditer(text) if match["end"]]
+    return [
+        (start, end) for start, end in pairwise([0, *ends, len(text)]) if text[start:end].strip()
+    ]
+
+
+def _enclose(boxes: Sequence[Box]) -> Box:
+    lefts, tops, rights, bottoms = zip(*boxes, strict=True)
+    return min(lefts), min(tops), max(rights), max(bottoms)
