@@ -20,7 +20,7 @@ shared:
   capabilities:
     registries: [paper]
     tools:
-      grounding: {backend: sam3_segment, tiling: never}
+      grounding: {backend: sam3_segment, tiling: never, conditions: false}
       ocr: {backend: ocr, layout: false}
       depth: {backend: depth_estimation}
       camera_pose: {backend: camera_trajectory}

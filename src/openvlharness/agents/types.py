@@ -175,10 +175,14 @@ class Answer:
     def detections(self) -> list[Detections]:
         """The `boxes`, `scores`, `labels` and `masks` of each object search.
 
-        They are in the pixels of the upright input image, even if the search ran on a crop.
+        They are in the pixels of the upright input image, even if the search ran on a crop. An
+        object that failed one of the question's conditions is left out.
         """
         found: dict[object, Detections] = {}
+        rejected: set[object] = set()
         for result in events_of_type(self.events, ToolReturned):
+            for layer in (layer for layer in result.layers if layer.kind == "rejected"):
+                rejected.update((layer.image, layer.title, box) for box in layer.boxes)
             for layer in (layer for layer in result.layers if layer.kind == "objects"):
                 image = self.trajectory.images[layer.image]
                 key = (layer.image, layer.title, layer.boxes)  # masks may come in a later step
@@ -191,7 +195,11 @@ class Answer:
                     model=found[key].model if key in found else result.data.get("model_id", ""),
                     masks=tuple(RleMask(*image.size, runs) for runs in layer.masks) or None,
                 )
-        return [detections.to_original_image() for detections in found.values()]
+        passed = (
+            each[np.array([(each.image.id, each.query, o.box) not in rejected for o in each], bool)]
+            for each in found.values()
+        )
+        return [detections.to_original_image() for detections in passed]
 
 
 class FormatError(ValueError):

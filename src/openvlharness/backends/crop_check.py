@@ -7,12 +7,15 @@ from __future__ import annotations
 import asyncio
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from openvlharness.base.text import singularize
 from openvlharness.context import Context
-from openvlharness.media.geometry import Box
+from openvlharness.media.detections import Detections
+from openvlharness.media.geometry import Box, box_areas, intersection_areas
 from openvlharness.media.image import Image
 from openvlharness.models.types import ChatMessage, ChatModel, ImagePart, ModelRequest
 
@@ -21,6 +24,8 @@ CROP_MARGIN = 0.1  # of the box, on each side
 CROP_SIDE = 384  # as accurate with SmolVLM-500M as its full tile, in half the time
 SURE_PROBABILITY = 0.8
 MIN_CLEAR_SIZE = 32  # the square root of a box's area, in pixels
+MAX_SHARED_FRACTION = 0.4  # of a box, covered by another
+MAX_CROPS = 16  # each takes seconds on a CPU
 
 HUE_RANGES = {  # in degrees; neighbours overlap, as people's names for colours do
     "red": (325, 22),
@@ -42,14 +47,46 @@ MIN_FLAT_FRACTION = 0.85
 class ObjectCondition:
     """Something that an object may or may not satisfy, such as "not wearing a helmet"."""
 
-    question: str
-    """A yes/no question about the object's crop. Empty if a crop cannot show the answer."""
+    predicate: str
+    """What follows "it is", without any negation: "red", "wearing a helmet" or "a woman"."""
     negated: bool = False
-    """Whether the object passes if the answer is no."""
-    color: str = ""
-    """A colour that the crop has to contain for the answer to be yes."""
-    is_color_only: bool = False
-    """Whether the question asks only whether the whole object has that colour."""
+
+    @classmethod
+    def parse(cls, text: str) -> ObjectCondition:
+        text = re.sub(r"^(?:(?:is|are) )?", "", " ".join(text.lower().split()))
+        text = re.sub(r"^without ", "not with ", text)
+        return cls(text.removeprefix("not "), text.startswith("not "))
+
+    @property
+    def color(self) -> str:
+        """A colour that the crop has to contain for the predicate to hold, if there is one."""
+        words = self.predicate.split()
+        is_open = not {"or", "no", "not", "but", "than", "except"}.isdisjoint(words)
+        return "" if is_open else next((word for word in words if word in HUE_RANGES), "")
+
+    def question(self, noun: str) -> str:
+        if self.predicate.startswith("with "):
+            return f"Does this {noun} have {self.predicate.removeprefix('with ')}?"
+        return f"Is this {noun} {self.predicate}?"
+
+
+@dataclass(frozen=True)
+class ConditionVerdict:
+    """Whether one object satisfies some conditions."""
+
+    probability: float
+    condition: str
+    """The condition that it is least likely to satisfy."""
+
+    @property
+    def passed(self) -> bool:
+        return self.probability > 0.5
+
+    @property
+    def label(self) -> str:
+        """The verdict in words, such as "not red", with a question mark if it is unsure."""
+        opposite = f"not {self.condition}".removeprefix("not not ")
+        return (self.condition if self.passed else opposite) + "?" * (not is_sure(self.probability))
 
 
 @dataclass(frozen=True)
@@ -58,18 +95,36 @@ class CropChecker:
 
     model: ChatModel
 
-    async def judge(
-        self, image: Image, box: Box, condition: ObjectCondition, context: Context
-    ) -> float:
-        """Return the probability that the object in a box satisfies a condition."""
-        if not condition.question:
-            return 0.5
-        yes = await asyncio.to_thread(_judge_by_pixels, image, box, condition)
-        if yes is None:
-            yes = await self.check(image, box, condition.question, context)
-            if math.sqrt((box[2] - box[0]) * (box[3] - box[1])) < MIN_CLEAR_SIZE:
-                yes = 0.5 + (yes - 0.5) / 2  # never sure
-        return 1 - yes if condition.negated else yes
+    async def judge_all(
+        self, found: Detections, conditions: Sequence[str], context: Context
+    ) -> list[ConditionVerdict]:
+        """Judge each detected object. The model is asked about only the `MAX_CROPS` largest."""
+        areas = box_areas(found.boxes)
+        ranks = np.argsort(np.argsort(-areas))
+        overlaps = intersection_areas(found.boxes, found.boxes)
+        np.fill_diagonal(overlaps, 0)
+
+        async def judge(index: int) -> ConditionVerdict:
+            box, _, label, _ = found[index]
+            is_shared = overlaps[index].max() > MAX_SHARED_FRACTION * areas[index]
+            verdicts = []
+            for text in conditions:
+                condition = ObjectCondition.parse(text)
+                yes = await asyncio.to_thread(_judge_by_pixels, found.image, box, condition)
+                if yes is None and ranks[index] >= MAX_CROPS:
+                    yes = 0.5
+                elif yes is None:
+                    question = condition.question(singularize(label.lower()))
+                    yes = await self.check(found.image, box, question, context)
+                    # A yes may be about the neighbour that fills much of the box.
+                    if areas[index] < MIN_CLEAR_SIZE**2 or (is_shared and yes > 0.5):
+                        yes = 0.5 + (yes - 0.5) / 2  # never sure
+                verdicts.append(ConditionVerdict(1 - yes if condition.negated else yes, text))
+                if verdicts[-1].probability <= 1 - SURE_PROBABILITY:
+                    break
+            return min(verdicts, key=lambda verdict: verdict.probability)
+
+        return await asyncio.gather(*map(judge, range(len(found))))
 
     async def check(self, image: Image, box: Box, question: str, context: Context) -> float:
         """Return the probability that the model answers yes to a question about a box's crop.
@@ -121,11 +176,10 @@ def _judge_by_pixels(image: Image, box: Box, condition: ObjectCondition) -> floa
     hue, saturation, value = np.asarray(pixels).T / 255
     start, stop = HUE_RANGES[condition.color]
     in_range = (hue * 360 - start) % 360 < (stop - start) % 360
-    if (
-        in_range & (saturation > MIN_SATURATION) & (value > MIN_VALUE)
-    ).mean() < MAX_ABSENT_FRACTION:
+    has_color = in_range & (saturation > MIN_SATURATION) & (value > MIN_VALUE)
+    if has_color.mean() < MAX_ABSENT_FRACTION:
         return 0.0
-    if condition.is_color_only and condition.color in FLAT_COLORS:
+    if condition.predicate in FLAT_COLORS:
         error = abs((hue * 360 - FLAT_COLORS[condition.color] + 180) % 360 - 180)
         is_pure = (error <= MAX_FLAT_HUE_ERROR) & (saturation > 0.6) & (value > 0.45)
         if is_pure.mean() >= MIN_FLAT_FRACTION:

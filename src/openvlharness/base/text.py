@@ -18,6 +18,17 @@ Json = dict[str, Any]
 
 LONG_INTEGER = re.compile(rb"[0-9]{19}")  # may not fit in 64 bits
 MAX_JSON_ATTEMPTS = 200  # opening brackets tried in one text
+SINGULAR_ENDINGS = {
+    "people": "person",
+    "children": "child",
+    "men": "man",
+    "mice": "mouse",
+    "geese": "goose",
+    "knives": "knife",
+    "(?<=cal|car)ves": "f",
+    r"(?<=\w\w)(?<!hood|cook|bean|bowt|coll|eckt)ies": "y",
+    "(?:(?<=ss|ch|sh)es|(?<=x)es|(?<=bus)es|(?<![su])s)": "",
+}
 _PYTHON_FILE_NAME = "<text read as Python>"
 PARSE_ERRORS = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError, OverflowError)
 
@@ -48,6 +59,18 @@ def url_host(url: str) -> str:
 
 def pluralize(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def singularize(phrase: str) -> str:
+    """Make the last word of a lower-case English phrase singular, by the common rules."""
+    for plural, singular in SINGULAR_ENDINGS.items():
+        if (changed := re.sub(f"{plural}$", singular, phrase)) != phrase:
+            return changed
+    return phrase
+
+
+def with_article(phrase: str) -> str:
+    return f"{'an' if phrase.startswith(tuple('aeiou')) else 'a'} {phrase}"
 
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:

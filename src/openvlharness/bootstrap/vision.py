@@ -8,6 +8,7 @@ from typing import Any
 
 from openvlharness.backends import ocr, operations
 from openvlharness.backends.coder import CodeWriter, ModelCodeWriter
+from openvlharness.backends.crop_check import CropChecker
 from openvlharness.backends.detection import DefaultDetector
 from openvlharness.backends.detection.detr import DetrDetector
 from openvlharness.backends.detection.grounding_dino import BASE_MODEL, TINY_MODEL, GroundingDino
@@ -135,7 +136,8 @@ def _build_grounding_tool(
         detector = TiledDetector(detector, settings.tiling)
     # SAM 3 returns masks by itself.
     needs_masks = settings.masks == "always" and settings.backend != "sam3_segment"
-    return VisualGroundingTool(detector, build_segmenter(build) if needs_masks else None)
+    checker = CropChecker(build.models.get()) if settings.conditions else None
+    return VisualGroundingTool(detector, build_segmenter(build) if needs_masks else None, checker)
 
 
 def _build_ocr_tool(settings: OcrToolSection, reader: TextReader, _: BuildContext) -> Tool:

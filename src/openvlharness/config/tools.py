@@ -97,6 +97,8 @@ class GroundingToolSection(ToolSection):
     """
     masks: Literal["on_demand", "always", "never"] = "on_demand"
     """When segmentation masks are computed. `on_demand` waits until code reads them."""
+    conditions: bool = True
+    """Whether a call may give conditions, such as "red", which are judged on each object's crop."""
 
 
 class OcrToolSection(ToolSection):

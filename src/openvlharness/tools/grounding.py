@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
+import numpy as np
 import orjson
 from pydantic import Field
 
+from openvlharness.backends.crop_check import ConditionVerdict, CropChecker, is_sure
 from openvlharness.backends.protocols import Detector, Segmenter
 from openvlharness.base.errors import UnavailableError
 from openvlharness.base.text import Json
@@ -20,6 +24,7 @@ from openvlharness.trajectory.events import EvidenceLayer
 
 MIN_SUGGESTED_GUESS_SCORE = 0.25
 MIN_KEPT_GUESS_SCORE = 0.02
+MAX_CONDITIONS = 4
 
 
 class VisualGroundingTool(Capability):
@@ -32,28 +37,57 @@ class VisualGroundingTool(Capability):
         query: str = Field(min_length=1, max_length=300)
         """One short noun phrase, such as "red mug". No question, relation or instruction."""
         image_id: ImageHandle | None = None
+        conditions: list[str] = Field(default_factory=list, max_length=MAX_CONDITIONS)
+        """Keeps only the instances that look so, each judged on its own crop: a colour, clothing,
+        state or action, such as "red", "sitting" or "not wearing a helmet"."""
 
-    def __init__(self, detector: Detector, segmenter: Segmenter | None = None) -> None:
+    def __init__(
+        self,
+        detector: Detector,
+        segmenter: Segmenter | None = None,
+        checker: CropChecker | None = None,
+    ) -> None:
         """With a `segmenter`, every call also computes masks, which is slow on a CPU."""
         self._detector = detector
         self._segmenter = segmenter
+        self._checker = checker
+
+    @property
+    def schema(self) -> Json:
+        schema = super().schema
+        if self._checker is None:
+            del schema["properties"]["conditions"]
+        return schema
 
     async def run(self, args: Args, context: Context) -> Evidence:
         image = context.memory.image(args.image_id)
         detections = (await self._detector.detect(image, args.query, context)).sort_left_to_right()
+        checks, layers = "", []
+        if args.conditions and self._checker is None:
+            detections = replace(detections, unchecked=", ".join(args.conditions))
+        elif args.conditions and self._checker and len(detections):
+            verdicts = await self._checker.judge_all(detections, args.conditions, context)
+            checks = f" of {len(detections)} checked"
+            detections, rejected = _apply_verdicts(detections, args.conditions, verdicts)
+            layers.append(detections_layer(rejected, "rejected"))
         if self._segmenter is not None:
             detections = await add_masks(detections, self._segmenter, context)
-        layers = [detections_layer(detections, "objects")]
+        layers.insert(0, detections_layer(detections, "objects"))
         if (guess := usable_best_guess(detections)) is not None:
             layers.append(detections_layer(guess, "guess"))
         overlays = [draw_detections(detections)] if len(detections) else []
         when = "" if image.origin.seconds is None else f" at {image.origin.seconds:.1f} s"
-        summary = f"{len(detections) or 'none'} found{when}"
+        summary = f"{len(detections) or 'none'} found{checks}{when}"
         if len(detections) and detections.unchecked:
             summary += f" (not checked: {detections.unchecked})"
         describe = _describe_detections if len(detections) else _describe_no_detections
+        text = describe(detections, context.box_format)
+        if checks:
+            text = text if len(detections) else "None passed."
+            text += "\nThe verdict on each crop, from left to right: "
+            text += "; ".join(verdict.label for verdict in verdicts)
         return Evidence(
-            describe(detections, context.box_format),
+            text,
             images=overlays,
             values={f"segment_{slugify(args.query)}": detections},
             summary=summary,
@@ -63,6 +97,28 @@ class VisualGroundingTool(Capability):
                 "rendered_image": overlays[0].id if overlays else None,
             },
         )
+
+
+def _apply_verdicts(
+    found: Detections, conditions: Sequence[str], verdicts: Sequence[ConditionVerdict]
+) -> tuple[Detections, Detections]:
+    """Split detections into those that passed, and the others, labelled with their verdicts.
+
+    An object that only just passed has the verdict's probability as its score.
+    """
+    probabilities = np.array([verdict.probability for verdict in verdicts])
+    passed = np.array([verdict.passed for verdict in verdicts])
+    sure = np.array([is_sure(verdict.probability) for verdict in verdicts])
+    doubt = "" if sure.all() else f"{(~sure).sum()} of {len(found)} crops could not be judged well"
+    found = replace(
+        found,
+        query=f"{found.query} ({', '.join(conditions)})",
+        scores=np.where(sure, found.scores, probabilities),
+        best_guess=None,
+        unreliable=found.unreliable or doubt,
+    )
+    labels = tuple(verdict.label for verdict in verdicts)
+    return found[passed], replace(found, labels=labels, scores=1 - probabilities)[~passed]
 
 
 def usable_best_guess(detections: Detections) -> Detections | None:
@@ -82,7 +138,9 @@ async def add_masks(detections: Detections, segmenter: Segmenter, context: Conte
         return detections
 
 
-def detections_layer(detections: Detections, kind: Literal["objects", "guess"]) -> EvidenceLayer:
+def detections_layer(
+    detections: Detections, kind: Literal["objects", "guess", "rejected"]
+) -> EvidenceLayer:
     """Convert detections to the layer that the report draws over their image."""
     return EvidenceLayer(
         kind,

@@ -24,6 +24,7 @@ capabilities:
     grounding:
       backend: sam3_segment
       tiling: never
+      conditions: false
     ocr:
       backend: ocr
       layout: false

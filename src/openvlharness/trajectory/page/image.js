@@ -52,7 +52,7 @@ function renderRect(selector, [x, y, right, bottom], ...children) {
 
 /** Returns an object's color, as in the overlay sent to the model. CSS colors text and crops. */
 function pickColor({ kind, colorOffset }, index) {
-  return ["text", "crop", "source"].includes(kind)
+  return ["text", "crop", "source", "rejected"].includes(kind)
     ? null
     : PALETTE[(colorOffset + index) % PALETTE.length];
 }
@@ -114,6 +114,7 @@ function formatBoxLabel(layer, index) {
   if (layer.kind === "text" || layer.kind === "source") return "";
   if (layer.kind === "crop") return showName && `Step ${layer.step.number}`;
   const label = showName && truncate(layer.labels[index] ?? "", 24);
+  if (layer.kind === "rejected") return label;
   if (layer.kind === "guess") return `${label || ""}?`;
   return compact([String(index + 1), label]).join(" · "); // "2 cup" would read as a count
 }

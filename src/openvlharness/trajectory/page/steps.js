@@ -118,8 +118,8 @@ function renderObjectList(layer) {
       "li",
       h(
         "span.legend-key",
-        { "--color": pickColor(layer, index) },
-        layer.kind === "guess" ? "?" : `${index + 1}`,
+        { "--color": pickColor(layer, index) ?? "#d4d4d4" },
+        { guess: "?", rejected: "×" }[layer.kind] ?? `${index + 1}`,
       ),
       h("bdi", layer.labels[index]),
       h("span.muted", { title: "Confidence" }, formatConfidence(layer, index)),

@@ -326,6 +326,7 @@ class ImageViewer {
         h("input", { type: "checkbox", checked, change }),
         h("bdi", truncate(name, 40)),
         layer.kind === "guess" && h("span.muted", "unsure"),
+        layer.kind === "rejected" && h("span.muted", "left out ·"),
         layer.masks.length && h("span.muted", "outline ·"),
         layer.depth && h("span.muted", "point to read it ·"),
         layer.step && h("span.muted", `step ${layer.step.number}`),
