@@ -6,26 +6,30 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from openvlharness.documents.checkbox_query import answer_from_checkboxes
-from openvlharness.documents.field_question import (
-    FieldQuestion,
-    LabelMatch,
-    content_terms,
-    normalize_question,
-)
+from openvlharness.documents.checkbox_query import answer_from_checkboxes, without_state
+from openvlharness.documents.field_question import FieldQuestion, LabelMatch
 from openvlharness.documents.fields import FieldReading, FormLayout
-from openvlharness.documents.labels import bare_label, form_words, is_kind, letters, similarity
+from openvlharness.documents.labels import (
+    bare_label,
+    content_terms,
+    is_kind,
+    is_label_term,
+    label_key,
+    letters,
+    similarity,
+    title_terms,
+    word_list,
+)
 from openvlharness.documents.text_runs import contains_center, slice_region
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import DocumentPage
-from openvlharness.trajectory.sources import DerivedAnswer, Source
+from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
 
-MIN_GUESS_SCORE = 0.45
-MIN_GUESS_COSINE = 0.3
-MIN_CONFLICT_COSINE = 0.55  # for a label that has a word of its own in place of the question's
 MIN_LEAD = 0.015  # an exact match that another follows more closely is ambiguous
 MIN_VALUE_CONFIDENCE = 0.85
 MIN_FORM_FIELDS = 3
+MAX_WORDS_PER_FIELD = 50  # a page with more is prose, which states facts without labels
+MIN_MISREAD_SIMILARITY = 0.75
 MAX_SOURCES = 3
 
 WHERE_IS = re.compile(
@@ -38,6 +42,11 @@ HAS_FIELD = re.compile(
     r"(?:is there|does (?:it|th\w+ \w+) have) an? (?:(?:field|box|button) for (?:the |an? )?(.+)"
     r"|(.+) (?:field|button|tab|link|option|checkbox))"
 )
+EMPTY_FIELDS = re.compile(
+    r"(?:which|what) (?:fields?|boxes) (?:is|are|was|were) (?:left |still )?"
+    r"(?:empty|blank|missing|not filled(?: in| out)?)"
+)
+NAMES_FIELD = re.compile(r"(?:what|which) (?:is|was) (?:the|their|his|her|my) |(?!wh|how)")
 IS_FILLED = re.compile(
     r"(?:is|was|has) (.+?) (?:been |left )?(?:(filled(?: in| out)?)|empty|blank)"
 )
@@ -77,94 +86,95 @@ def answer_from_fields(
             It lets a label match that shares no word with the question.
         complete: Whether `pages` are all of the input, so that a missing label is `not_found`.
     """
-    text = normalize_question(question)
-    if answer := answer_from_checkboxes(text, pages) or _locate(text, pages):
+    asked, cosines = FieldQuestion.parse(question), similarities or {}
+    if answer := _locate(asked.text, pages) or _list_empty(asked.text, pages):
         return answer
-    if filled := IS_FILLED.fullmatch(text):
+    if filled := IS_FILLED.fullmatch(asked.text):
         return _is_filled(filled[1], pages, expected=bool(filled[2]))
-    asked = FieldQuestion.parse(question)
-    if not asked.asks_for_value:
-        return None
-    candidates = [found for page in pages for found in _candidates(asked, page, similarities or {})]
-    candidates.sort(key=lambda c: (c.match.exact, c.match.score), reverse=True)
-    if candidates:
-        return _best_answer(asked, candidates)
-    return _absent(asked, pages, similarities) if complete else None
+    if answer := answer_from_checkboxes(asked, pages, cosines):
+        return answer
+    if asked.is_yes_or_no:
+        return _absent_control(asked, pages) if complete and similarities else None
+    answer = _look_up(asked, pages, cosines)
+    if answer is None or answer.basis == "unchecked":
+        rest, state = without_state(asked)  # "Which region is selected?" may ask for a field
+        answer = (_look_up(rest, pages, cosines) if state and not state["off"] else None) or answer
+    if answer or not complete:
+        return answer
+    return _absent(asked, pages, has_embeddings=bool(similarities))
 
 
 def field_labels(pages: Sequence[DocumentPage]) -> list[str]:
-    """Return the distinct labels of the pages' fields, as the keys of `similarities`."""
-    return sorted({_key(field.label) for page in pages for field in page.fields})
+    """Return the distinct labels of the pages, as the keys of `similarities`."""
+    labels = [item.label for page in pages for item in (*page.fields, *page.checkboxes)]
+    return sorted({label_key(label.text) for label in labels})
 
 
-def _key(label: TextRegion) -> str:
-    return bare_label(label.text).casefold()
+def belongs_to_another_field(value: TextRegion, question: str, page: DocumentPage) -> bool:
+    """Whether some text is in a field that is plainly not the one that a question asks for."""
+    asked, context = FieldQuestion.parse(question), title_terms(page.regions)
+    return any(
+        letters(value.text) in (letters(field.value.text), letters(field.label.text))
+        and asked.match(field.label.text, context).excluded
+        for field in page.fields
+        if field.value
+    )
+
+
+def _look_up(
+    asked: FieldQuestion, pages: Sequence[DocumentPage], cosines: Mapping[str, float]
+) -> DerivedAnswer | None:
+    candidates = [found for page in pages for found in _candidates(asked, page, cosines)]
+    candidates.sort(key=lambda c: (c.match.exact, c.match.score), reverse=True)
+    return _best_answer(candidates) if candidates else None
 
 
 def _candidates(
-    asked: FieldQuestion, page: DocumentPage, similarities: Mapping[str, float]
+    asked: FieldQuestion, page: DocumentPage, cosines: Mapping[str, float]
 ) -> Iterator[_Candidate]:
     layout = FormLayout(page.regions, page.image.pixels(), page.checkboxes)
-    context = _document_kinds(page)
-
-    def match_label(label: TextRegion) -> LabelMatch | None:
-        match, cosine = asked.match(label.text, context), similarities.get(_key(label), 0.0)
-        if match.exact or (asked.quote and match.score > 0.7):
-            return match
-        if match.conflicts and match.score:
-            is_plausible = cosine >= MIN_CONFLICT_COSINE or match.score > 0.5
-        else:
-            is_plausible = match.score >= MIN_GUESS_SCORE or cosine >= MIN_GUESS_COSINE
-        is_plausible &= not asked.quote or match.score >= MIN_GUESS_SCORE
-        return replace(match, score=(match.score + cosine) / 2) if is_plausible else None
-
-    for field in page.fields:  # these include a PDF's own form fields
-        if match := match_label(field.label):
-            yield from _checked(asked, page, field.label, match, FieldReading(field.value, True))
-    known = {field.label.box for field in page.fields}
-    for label, rest in layout.possible_labels():
-        if label.box in known or not (match := match_label(label)):
+    context = title_terms(page.regions)
+    fields = {field.label.box: field for field in page.fields}  # with a PDF's own form fields
+    labels = [(field.label, None) for field in page.fields] + [
+        (label, rest) for label, rest in layout.possible_labels() if label.box not in fields
+    ]
+    for label, rest in labels:
+        match = asked.match(label.text, context, cosines.get(label_key(label.text), 0))
+        if not match.score:
             continue
-        reading = layout.read(label, rest)
-        if not (reading.certain or (layout.is_label(label) and not rest)):
-            if not match.exact or (rest and not asked.quote):
+        field = fields.get(label.box)
+        reading = FieldReading(field.value, True) if field else layout.read(label, rest)
+        if not (field or layout.is_label(label)):
+            if not match.exact and not (reading.certain and match.score > 0.25):
                 continue
-            match = replace(match, score=match.score - 0.1)
-        elif not layout.is_label(label):
-            match = replace(match, score=match.score - 0.02)
-        yield from _checked(asked, page, label, match, reading)
+            match = replace(match, score=match.score - (0.02 if reading.certain else 0.1))
+        if rest and not reading.certain:
+            if not match.exact:
+                continue
+            match = replace(match, score=match.score - 0.1, exact=bool(asked.quote))
+        if candidate := _checked(asked, _Candidate(page, label, match, reading)):
+            yield candidate
 
 
-def _checked(
-    asked: FieldQuestion,
-    page: DocumentPage,
-    label: TextRegion,
-    match: LabelMatch,
-    reading: FieldReading,
-) -> Iterator[_Candidate]:
-    """Yield the candidate, unless its value is of the wrong kind or belongs to a table."""
-    value = reading.value
-    if value is None and not match.exact:
-        return
-    if value and not asked.quote and not is_kind(value.text, asked.kind):
-        if not match.exact:
-            return
-        match, reading = replace(match, score=match.score - 0.1), replace(reading, certain=False)
-    for table in page.tables:
-        headed = any(contains_center(cell.box, label.box) for cell in table.header)
-        if headed and len(table.rows) > 1 and not label.text.endswith(":"):
-            reading = replace(reading, certain=False)
-    yield _Candidate(page, label, match, reading)
+def _checked(asked: FieldQuestion, candidate: _Candidate) -> _Candidate | None:
+    """Doubt an exact match whose value is of the wrong kind or in a column; drop a loose one."""
+    label, match, value = candidate.label, candidate.match, candidate.reading.value
+    heads_column = not label.text.endswith(":") and any(
+        len(table.rows) > 1 and contains_center(cell.box, label.box)
+        for table in candidate.page.tables
+        for cell in table.header
+    )
+    is_wrong_kind = value is not None and not is_kind(value.text, asked.kind)
+    if not match.exact:
+        return None if value is None or heads_column or is_wrong_kind else candidate
+    if is_wrong_kind:
+        candidate = replace(candidate, match=replace(match, score=match.score - 0.1))
+    if is_wrong_kind or (heads_column and value and value.box[1] > label.box[1]):
+        return replace(candidate, reading=FieldReading(value, False))
+    return candidate
 
 
-def _document_kinds(page: DocumentPage) -> frozenset[str]:
-    """Return what a page's titles call it, so that "Date" on an invoice is the invoice date."""
-    titles = [r.text for r in page.regions if len(r.text.split()) <= 4 and ":" not in r.text]
-    kinds = set(content_terms(form_words()["documents"])) - set(content_terms("fax page file"))
-    return frozenset(kinds.intersection(content_terms(" ".join(titles))))
-
-
-def _best_answer(asked: FieldQuestion, candidates: list[_Candidate]) -> DerivedAnswer | None:
+def _best_answer(candidates: list[_Candidate]) -> DerivedAnswer | None:
     top = candidates[0].match
     tied = [
         c for c in candidates if c.match.exact == top.exact and top.score - c.match.score < MIN_LEAD
@@ -174,7 +184,7 @@ def _best_answer(asked: FieldQuestion, candidates: list[_Candidate]) -> DerivedA
     name, value = bare_label(best.label.text), best.reading.value
     if value is None:
         if not all(candidate.reading.certain for candidate in tied):
-            return None
+            return None  # it may be handwritten, so the model should look
         return DerivedAnswer("", "not_found", (best.source,), f'The field "{name}" is empty')
     values = {letters(c.reading.value.text) for c in filled if c.reading.value}
     is_certain = top.exact and best.reading.certain and value.score >= MIN_VALUE_CONFIDENCE
@@ -186,20 +196,64 @@ def _best_answer(asked: FieldQuestion, candidates: list[_Candidate]) -> DerivedA
 
 
 def _absent(
-    asked: FieldQuestion, pages: Sequence[DocumentPage], similarities: Mapping[str, float] | None
+    asked: FieldQuestion, pages: Sequence[DocumentPage], *, has_embeddings: bool
 ) -> DerivedAnswer | None:
-    """Say that a form has no such field, if nothing on it is like the label that is asked for."""
-    is_form = sum(len(page.fields) for page in pages) >= MIN_FORM_FIELDS
-    if not is_form or any(page.unreadable for page in pages):
+    """Say that a form has no such field, if a word that its label would have is nowhere on it."""
+    fields = sum(len(page.fields) for page in pages)
+    unprinted = _unprinted_terms(asked, pages)
+    if fields < MIN_FORM_FIELDS or not unprinted:
         return None
-    names_field = asked.quote or (re.search(r"\bfield\b", asked.text) and similarities)
-    printed = {word for page in pages for r in page.regions for word in content_terms(r.text)}
-    page_letters = letters(" ".join(region.text for page in pages for region in page.regions))
-    if not names_field or not asked.terms or letters(asked.quote or asked.text) in page_letters:
+    if not asked.quote:
+        words = sum(len(region.text.split()) for page in pages for region in page.regions)
+        is_plain = NAMES_FIELD.match(asked.text) and len(asked.words) <= 4
+        names_field = re.search(r"\bfield\b", asked.text) or (
+            is_label_term(asked.terms[-1])
+            and asked.terms[-1] not in word_list("descriptive")
+            and unprinted - word_list("unlabelled") - word_list("documents") - word_list("people")
+            and not word_list("operators").intersection(asked.terms)
+        )
+        if not (has_embeddings and is_plain and names_field):
+            return None
+        if words > MAX_WORDS_PER_FIELD * fields:
+            return None
+    return _no_label(asked, pages)
+
+
+def _absent_control(asked: FieldQuestion, pages: Sequence[DocumentPage]) -> DerivedAnswer | None:
+    """Say that there is no such tick box, if no word of its label is printed."""
+    rest, state = without_state(asked)
+    if not state or not rest.words or not any(page.checkboxes for page in pages):
         return None
-    if all(any(similarity(a, b) >= 0.7 for b in printed) for a in asked.terms):
+    return _no_label(rest, pages) if _unprinted_terms(rest, pages) == set(rest.terms) else None
+
+
+def _unprinted_terms(asked: FieldQuestion, pages: Sequence[DocumentPage]) -> set[str]:
+    """Return the question's terms that the pages lack, even misread or joined to other words."""
+    text = " ".join(region.text for page in pages for region in page.regions)
+    printed, joined = set(content_terms(text)), letters(text)
+    return {
+        a
+        for word, a in zip(asked.words, asked.terms, strict=True)
+        if not (len(word) > 4 and word in joined)
+        and not any(similarity(a, b) > MIN_MISREAD_SIMILARITY for b in printed)
+    }
+
+
+def _no_label(asked: FieldQuestion, pages: Sequence[DocumentPage]) -> DerivedAnswer:
+    explanation = f'No label is like "{asked.quote or " ".join(asked.words)}"'
+    if any(page.unreadable for page in pages):
+        return DerivedAnswer("", "unchecked", (), f"{explanation}, but some text is unreadable")
+    return DerivedAnswer("", "not_found", (), explanation)
+
+
+def _list_empty(question: str, pages: Sequence[DocumentPage]) -> DerivedAnswer | None:
+    """Answer "Which fields are empty?". It is unchecked, since a field may have been missed."""
+    empty = [(page, field.label) for page in pages for field in page.fields if not field.value]
+    if not empty or not EMPTY_FIELDS.fullmatch(question):
         return None
-    return DerivedAnswer("", "not_found", (), f'No label is like "{asked.quote or asked.text}"')
+    sources = tuple(Source.in_image(page.image, label.box, label.text) for page, label in empty)
+    names = ", ".join(bare_label(label.text) for _, label in empty)
+    return DerivedAnswer(names, "unchecked", sources, "Nothing is written in these fields")
 
 
 def _is_filled(name: str, pages: Sequence[DocumentPage], *, expected: bool) -> DerivedAnswer | None:
@@ -234,5 +288,5 @@ def _locate(question: str, pages: Sequence[DocumentPage]) -> DerivedAnswer | Non
     if exists:
         return DerivedAnswer("Yes", "quoted", sources[:1], explanation) if found[0][2] else None
     box = str([round(side) for side in sources[0].box or ()])
-    basis = "measured" if len(found) == 1 else "unchecked"
+    basis: Basis = "measured" if len(found) == 1 else "unchecked"
     return DerivedAnswer(box, basis, sources[:MAX_SOURCES], explanation)

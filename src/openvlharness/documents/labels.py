@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from difflib import SequenceMatcher
 from functools import cache, lru_cache
 from typing import Any, Literal
 
 from openvlharness.base.dates import find_dates
 from openvlharness.base.files import load_packaged_yaml
+from openvlharness.media.detections import TextRegion
 
-ValueKind = Literal["date", "number", "name", "any"]
+ValueKind = Literal["date", "number", "identifier", "email", "name", "name_or_address", "any"]
 
 MAX_LABEL_WORDS = 10
+MAX_TITLE_POSITION = 8  # a title is among the first regions of a page
 MIN_WORD_SIMILARITY = 0.82  # allows one misread letter in a word of six
 ENUMERATOR = re.compile(r"^\W*(?:\d{1,2}[.)]|\(?[A-Za-z]\))\s*(?=[^\W\d])")
 PARENTHESES = re.compile(r"(?<=\S)\s*\([^()]*\)?")
@@ -37,23 +40,76 @@ def _synonyms() -> dict[str, str]:
     return {_stem(word): _stem(group[0]) for group in groups for word in group}
 
 
+@lru_cache(maxsize=4096)
 def term(word: str) -> str:
     """Return the form of a lower-case word that its inflections and synonyms share."""
     return _synonyms().get(_stem(word), _stem(word))
 
 
 @cache
+def word_list(name: str) -> frozenset[str]:
+    """Return the terms of a list in `form_words.yaml`."""
+    return frozenset(map(term, form_words()[name].split()))
+
+
+@cache
 def _label_terms() -> frozenset[str]:
-    return frozenset([*_synonyms().values(), *map(term, form_words()["label_words"].split())])
+    return word_list("label_words").union(_synonyms().values())
+
+
+def is_label_term(word: str) -> bool:
+    """Whether a term is usual in labels."""
+    return word in _label_terms()
+
+
+@cache
+def _related_groups() -> list[set[str]]:
+    return [set(map(term, line.split())) for line in form_words()["related"]]
+
+
+def are_related(a: str, b: str) -> bool:
+    """Whether one term is often used for the other, or is derived from it."""
+    if any(a in group and b in group for group in _related_groups()):
+        return True
+    same_root = min(len(a), len(b)) > 5 and a[:6] == b[:6]
+    return same_root and not {a, b} <= _label_terms()
 
 
 @lru_cache(maxsize=4096)
 def split_words(text: str) -> tuple[str, ...]:
     """Split text into lower-case words, with phrases such as "postal code" in one spelling."""
-    text = re.sub(r"\( ?s ?\)|['’]s\b", "", text.casefold())
+    text = re.sub(r" ?\( ?s ?\)|['’][sd]\b", "", text.casefold())
     for pattern, words in form_words()["phrases"].items():
         text = re.sub(rf"\b(?:{pattern})(?!\w)", words, text)
     return tuple(re.findall(r"[^\W\d_]+|\d+|#", text))
+
+
+def content_words(text: str) -> list[str]:
+    """Return a text's words, without those that name nothing."""
+    return [word for word in split_words(text) if word not in _fillers()]
+
+
+@cache
+def _fillers() -> frozenset[str]:
+    return frozenset(form_words()["fillers"].split())
+
+
+def content_terms(text: str) -> list[str]:
+    """Return the terms of `content_words`."""
+    return [term(word) for word in content_words(text)]
+
+
+def title_terms(regions: Sequence[TextRegion]) -> frozenset[str]:
+    """Return the terms of a page's title, so that "Date" on an invoice is the invoice date."""
+    lines = [r.text for r in regions[:MAX_TITLE_POSITION] if not re.search(r"[:\d]", r.text)]
+    titles = [terms for terms in map(content_terms, lines) if 0 < len(terms) <= 4]
+    kinds = word_list("documents") - {term("fax"), term("page"), term("file")}
+    return frozenset(word for terms in titles if terms[-1] in kinds for word in terms)
+
+
+def label_key(text: str) -> str:
+    """Return the form of a label that is embedded."""
+    return bare_label(text).casefold()
 
 
 def bare_label(text: str) -> str:
@@ -99,10 +155,16 @@ def label_word_share(text: str) -> float:
 
 
 def is_kind(value: str, kind: ValueKind) -> bool:
-    """Whether a value can be a date, a number or a name."""
+    """Whether a value can be of a kind."""
     if kind == "date":
         pattern = r"(?i)\d ?[-/.:] ?-?\d|\d{4}|day\b|week|month|\b[ap]\.?m\b|asap"
         return bool(re.search(pattern, value) or find_dates(value))
+    if kind == "email":
+        return "@" in value
+    if kind == "identifier" and re.fullmatch(r"\D{0,3}[\d,]+\.\d\d", value):
+        return False
+    if kind == "name_or_address":
+        return bool(re.search(r"[^\W\d]{2}", value)) and not find_dates(value[:12])
     if kind == "name":
         return bool(re.match(r"\W*[^\W\d]", value)) and not find_dates(value[:12])
     return kind == "any" or any(character.isdigit() for character in value)

@@ -6,8 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from openvlharness.documents.field_question import FieldQuestion, content_terms
-from openvlharness.documents.labels import letters, same_term, spelling_similarity
+from openvlharness.documents.field_question import FieldQuestion
+from openvlharness.documents.labels import content_terms, letters, same_term, spelling_similarity
 from openvlharness.media.detections import TextRegion
 
 MIN_SNAP_SIMILARITY = 0.75
