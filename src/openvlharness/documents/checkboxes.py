@@ -24,7 +24,7 @@ Gray = NDArray[np.int16]
 GLYPH = re.compile(r"[☐□▢❏❑○◯☑☒⊠◉⦿●■]|(?<!\w)(?:\[ ?[xX✓✔]? ?\]|\((?: | ?[xX✓✔•] ?)\))")
 TICKED_GLYPH = re.compile(r"[☑☒⊠◉⦿●■xX✓✔•]")
 BULLETS = "○●■□"  # these are controls only if the page shows both states
-MISREAD_CONTROL = re.compile(r"^(?:[Oo0©®@口√✓✔]\s|\W+)|\s[Oo©®口]$")
+MISREAD_CONTROL = re.compile(r"^(?:[OoxX0©®@口√✓✔]\s|\W+)|\s[OoxX©®口]$")
 
 INK_CONTRASTS = (60, 14)  # the second finds the pale outline of a control that is off
 MIN_CONTROL_PIXELS = 8
@@ -51,7 +51,9 @@ def find_checkboxes(
     controls: list[_Control] = []
     if pixels is not None:
         gray = np.asarray(pixels.convert("L"), np.int16)
-        for control in (found for region in regions for found in _drawn_controls(gray, region)):
+        found = [control for region in regions for control in _drawn_controls(gray, region)]
+        # Toggles first, since a toggle's knob alone looks like a radio button.
+        for control in sorted(found, key=lambda control: control.shape != "toggle"):
             if not any(contains_center(other.box, control.box) for other in controls):
                 controls.append(control)
     controls = _confirmed(controls)
@@ -122,7 +124,8 @@ def _isolated_spans(ink: Mask, core: Mask, middle: int, size: int) -> Iterator[t
         spans = find_runs(columns)[:, 1:]
         gaps = np.concatenate([[size], spans[1:, 0] - spans[:-1, 1], [size]])[: len(spans) + 1]
         widths = spans[:, 1] - spans[:, 0]
-        alone = np.minimum(gaps[:-1], gaps[1:]) >= max(3, 0.15 * size)
+        narrower, wider = np.minimum(gaps[:-1], gaps[1:]), np.maximum(gaps[:-1], gaps[1:])
+        alone = (narrower >= max(3, 0.15 * size)) | ((narrower >= 3) & (wider >= 0.4 * size))
         yield from spans[alone & (widths >= MIN_CONTROL_PIXELS) & (widths < 5 * size)].tolist()
 
 
@@ -209,16 +212,22 @@ def _cut_at_controls(region: TextRegion, controls: list[Box]) -> list[TextRegion
 def _label_controls(controls: list[_Control], texts: list[TextRegion]) -> tuple[Checkbox, ...]:
     """Give each control the text next to it as its label, and the heading of its group."""
     checkboxes: list[Checkbox] = []
+    shapes: list[str] = []
     for row in _rows(controls):
         sides = [_neighbours(control, row, texts) for control in row]
         labels_follow = all(after for _, after in sides)
         for control, (before, after) in zip(row, sides, strict=True):
             if label := (after if labels_follow else before or after):
                 checkboxes.append(Checkbox(label, control.box, control.checked))
+                shapes.append(control.shape)
     labels = {checkbox.label for checkbox in checkboxes}
     headings = [text for text in texts if text not in labels]
     for index, checkbox in enumerate(checkboxes):
-        checkboxes[index] = replace(checkbox, group=_group(checkbox, checkboxes[:index], headings))
+        earlier = [
+            other if shape == shapes[index] else replace(other, group="")
+            for other, shape in zip(checkboxes[:index], shapes, strict=False)
+        ]
+        checkboxes[index] = replace(checkbox, group=_group(checkbox, earlier, headings))
     return tuple(checkboxes)
 
 
@@ -247,6 +256,12 @@ def _neighbours(
     )
 
 
+def _has_value(heading: TextRegion, other: TextRegion, checkbox: Checkbox) -> bool:
+    """Whether text follows a heading in a control's own column, which makes it a field's label."""
+    in_column = abs(other.box[0] - checkbox.box[0]) < height(other.box)
+    return other.box[0] > heading.box[2] and in_column and row_offset(heading.box, other.box) < 0.5
+
+
 def _group(checkbox: Checkbox, earlier: list[Checkbox], headings: list[TextRegion]) -> str:
     """Return the heading before an option on its row, or above the list that it is in."""
     left, top = min(checkbox.box[0], checkbox.label.box[0]), checkbox.label.box[1]
@@ -266,5 +281,6 @@ def _group(checkbox: Checkbox, earlier: list[Checkbox], headings: list[TextRegio
         for heading in headings
         if -size / 2 < top - heading.box[3] < 1.3 * size
         and -size < left - heading.box[0] < 3 * size
+        and not any(_has_value(heading, other, checkbox) for other in headings)
     ]
     return max(above, default=(0, ""))[1]

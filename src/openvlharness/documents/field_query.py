@@ -160,7 +160,7 @@ def _checked(asked: FieldQuestion, candidate: _Candidate) -> _Candidate | None:
     """Doubt an exact match whose value is of the wrong kind or in a column; drop a loose one."""
     label, match, value = candidate.label, candidate.match, candidate.reading.value
     heads_column = not label.text.endswith(":") and any(
-        len(table.rows) > 1 and contains_center(cell.box, label.box)
+        len(table.rows) > 1 and len(table.header) > 2 and contains_center(cell.box, label.box)
         for table in candidate.page.tables
         for cell in table.header
     )

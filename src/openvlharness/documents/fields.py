@@ -5,12 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
-from statistics import median
 
 from PIL import Image as PIL
 
 from openvlharness.documents.form_marks import FormMarks
+from openvlharness.documents.form_text import MAX_ROW_OFFSET, FormText, is_smaller, is_wording
 from openvlharness.documents.labels import (
     LABEL_ENDING,
     MAX_LABEL_WORDS,
@@ -19,9 +18,7 @@ from openvlharness.documents.labels import (
     letters,
 )
 from openvlharness.documents.text_runs import (
-    column_overlap,
     contains_center,
-    height,
     row_offset,
     slice_region,
 )
@@ -30,14 +27,17 @@ from openvlharness.media.document import Checkbox, FormField
 from openvlharness.media.geometry import Box
 
 # Distances are in line heights.
-MAX_ROW_OFFSET = 0.6
 MAX_WORD_GAP = 2.5
 MAX_NEAR_GAP = 10  # a value that is further to the right needs a line to tie it to its label
 MAX_GAP_BELOW = 2.0
 MAX_VALUE_LINES = 8
+MAX_PLACEHOLDER_CONTRAST = 0.75  # as a share of its label's
 MIN_WRAPPED_LENGTH = 35  # a line with fewer characters did not wrap
 
-SEPARATOR = re.compile(r"(?<!\d)[:：](?!//)|[:：](?=\s|$)|_{2,}|(?<=\s)_|_(?=\s|$)|\.{4,}")
+PLACEHOLDER = re.compile(
+    r"(?i)e\.? ?g\.|ex(?:ample)?[.:]|(?:please )?(?:enter|type|select|choose|search|add|your)\b"
+    r"|optional|required|(?:dd|mm|yyyy)\W+(?:dd|mm|yy)|.*(?:\.\.\.|…)$"
+)
 HINT = re.compile(r"\([^()\d]{4,}[)}]\W*")
 FIGURE = re.compile(r"[^\w]*(?:[A-Z]{1,3} ?)?\d[\d\W]*")
 
@@ -64,27 +64,6 @@ def find_fields(
     return tuple(fields)
 
 
-def split_region(region: TextRegion) -> list[TextRegion]:
-    """Split a line at each label's end and start: "Area: 5 Region: 17" has four parts."""
-    text, cuts = region.text, [0]
-    for separator in SEPARATOR.finditer(text):
-        if len(cuts) > 1 and separator[0] in ":：":
-            cuts.append(cuts[-1] + _last_label_start(text[cuts[-1] : separator.start()]))
-        cuts.append(separator.end())
-    parts = [slice_region(region, start, end) for start, end in pairwise([*cuts, len(text)])]
-    parts = [replace(part, text=re.sub(r"^_+|[_.]{4,}$|_+$", "", part.text)) for part in parts]
-    return [part for part in parts if re.search(r"[^\W_]|[$€£#✓✔]", part.text)]
-
-
-def _last_label_start(text: str) -> int:
-    """Return where the next label starts in text that lies between two colons."""
-    starts = [word.start() for word in re.finditer(r"\S+", text)] or [0]
-    start = starts.pop()
-    while starts and label_word_share(text[starts[-1] : start]) == 1:
-        start = starts.pop()
-    return start
-
-
 class FormLayout:
     """The text and marks of one page, from which the value of any label can be read."""
 
@@ -94,14 +73,13 @@ class FormLayout:
         pixels: PIL.Image | None,
         checkboxes: Sequence[Checkbox] = (),
     ) -> None:
-        upright = [
-            r for r in regions if height(r.box) < 2 * (r.box[2] - r.box[0]) or not r.text[2:]
-        ]
-        self.parts = [part for region in upright for part in split_region(region)]
-        self._line_height = median([height(part.box) for part in self.parts] or [10])
+        self._text = FormText(regions)
+        self.parts, self._line_height = self._text.parts, self._text.line_height
         self._marks = FormMarks(pixels, self._line_height)
         self._checkboxes = checkboxes
-        self._labels = {part for part in self.parts if self._looks_like_label(part)}
+        self._captions = self._text.captions()
+        others = set(self.parts) - set(self._captions.values())
+        self._labels = {p for p in others if p in self._captions or self._looks_like_label(p)}
 
     def evident_labels(self) -> Iterator[tuple[TextRegion, TextRegion | None]]:
         """Yield what is a label whatever the question, each with the rest of its part, if any."""
@@ -130,6 +108,12 @@ class FormLayout:
 
     def read(self, label: TextRegion, rest: TextRegion | None = None) -> FieldReading:
         """Read the value of a label. `rest` is the text that follows it in the same part."""
+        reading = self._read(label, rest)
+        text = "".join(reading.value.text.split()) if reading.value else ""
+        is_scribble = len(letters(text)) < len(re.findall(r"[\\/|^~]", text))
+        return replace(reading, certain=False) if is_scribble else reading
+
+    def _read(self, label: TextRegion, rest: TextRegion | None) -> FieldReading:
         if options := [box for box in self._checkboxes if _is_group_of(box, label)]:
             ticked = [box.label for box in options if box.checked]
             certain = bool(ticked) and all(box.checked is not None for box in options)
@@ -139,19 +123,40 @@ class FormLayout:
         if box := self._input_box(label):
             inside = [part for part in self.parts if contains_center(box, part.box)]
             if inside:
-                return FieldReading(TextRegion.from_words(inside), True)
+                return self._read_input(label, TextRegion.from_words(inside))
             inner = (box[0] + 3, box[1] + 3, box[2] - 3, box[3] - 3)
             return FieldReading(None, not self._marks.has_ink(inner))
+        if below := self._captions.get(label):
+            return FieldReading(self._extend(label, below), self._is_last_row(below))
+        if label in self._captions and not self._has_blank(label):
+            left, _, right, bottom = label.box
+            room = (left + 3, bottom, right, bottom + 0.8 * self._line_height)
+            in_cell = self._marks.has_border(self._left_margin(label))
+            if in_cell or self._text.next_to(label, 1) in self._captions:
+                return FieldReading(None, in_cell and not self._marks.has_ink(room))
         return self._read_by_position(label)
+
+    def _read_input(self, label: TextRegion, text: TextRegion) -> FieldReading:
+        """Read the text in an input box, which may be a pale placeholder and no value."""
+        if self._marks.contrast(text.box) > MAX_PLACEHOLDER_CONTRAST * self._marks.contrast(
+            label.box
+        ):
+            return FieldReading(text, True)
+        if PLACEHOLDER.match(text.text) or letters(text.text) == letters(label.text):
+            return FieldReading(None, True)
+        return FieldReading(text, False)
 
     def _read_by_position(self, label: TextRegion) -> FieldReading:
         right, below = self._value_to_right(label), self._value_below(label)
         above = self._value_above(label)
+        if above and self._is_under_line(label):
+            return FieldReading(above, True)
         if right and below and self._is_column_heading(label, right, below):
             return FieldReading(self._extend(label, below), self._is_last_row(below))
         if right:
             gap = (right.box[0] - label.box[2]) / self._line_height
             tied = self._marks.is_underlined(right.box) or bool(FIGURE.fullmatch(right.text))
+            tied = tied or self._text.is_listed(label)
             if tied or gap < MAX_NEAR_GAP or not (below or above):
                 value = self._extend(label, right)
                 certain = (tied or gap < MAX_NEAR_GAP) and not self._has_more_columns(value, right)
@@ -168,10 +173,14 @@ class FormLayout:
             return bool(re.search(r"[^\W\d_]|#", part.text))
         if len(re.findall(r"[^\W\d_]", part.text)) < 2 or re.search(r"\d{3}|@", part.text):
             return False
-        left, underlined = self._next_to(part, -1), self._marks.is_underlined(part.box)
+        if (left := self._text.next_to(part, -1)) and self._text.is_listed(left):
+            return False
+        underlined = self._marks.is_underlined(part.box)
         if left and left.text.endswith(":") and part.box[0] - left.box[2] < self._line_height:
             return False
         if not underlined and (self._has_blank(part) or self._input_box(part)):
+            return True
+        if self._text.is_listed(part) or self._is_under_line(part):
             return True
         return label_word_share(part.text) > (0.9 if underlined else 0.6)
 
@@ -187,7 +196,8 @@ class FormLayout:
         cuts = re.finditer(r"\s+|(?<=[a-zA-Z]{2}[.#?])(?=\w)|(?<=[a-zA-Z]{3})(?=[\d$])", part.text)
         for cut in list(cuts)[:MAX_LABEL_WORDS]:
             label, rest = slice_region(part, 0, cut.start()), slice_region(part, cut.end())
-            if letters(rest.text) and label_word_share(rest.text) < 1:
+            is_remark = re.fullmatch(r"\(.*\)\W*", rest.text)
+            if letters(rest.text) and label_word_share(rest.text) < 1 and not is_remark:
                 yield label, rest
 
     def _starts_value(self, label: TextRegion, rest: TextRegion) -> bool:
@@ -204,68 +214,33 @@ class FormLayout:
 
     def _with_first_line(self, label: TextRegion) -> TextRegion:
         """Join a label that is printed on two lines."""
-        above = self._next_line(label, -1, max_gap=0.25)
+        above = self._text.next_line(label, -1, max_gap=0.25)
         if not above or LABEL_ENDING.search(above.text) or not label.text.endswith(":"):
             return label
         aligned = abs(above.box[0] - label.box[0]) < self._line_height / 2
         same_print = above.text.isupper() == label.text.isupper() and len(above.text) < 40
-        if not (aligned and same_print and label_word_share(above.text)) or self._next_to(above, 1):
+        if not (aligned and same_print and label_word_share(above.text)) or self._text.next_to(
+            above, 1
+        ):
             return label
         return replace(label, text=f"{above.text} {label.text}")
 
-    def _next_to(self, part: TextRegion, direction: int) -> TextRegion | None:
-        """Return the nearest part on the same row, to the right (1) or to the left (-1)."""
-        box, slack = part.box, self._line_height
-
-        def gap(other: TextRegion) -> float:
-            return other.box[0] - box[2] if direction > 0 else box[0] - other.box[2]
-
-        row = [
-            other
-            for other in self.parts
-            if row_offset(box, other.box) < MAX_ROW_OFFSET
-            and gap(other) > -slack
-            and direction * (other.box[0] - box[0]) > 0
-            and direction * (other.box[2] - box[2]) > 0
-        ]
-        if (nearest := min(row, key=gap, default=None)) is None:
-            return None
-        stacked = [other for other in row if gap(other) < gap(nearest) + slack]
-        return min(stacked, key=lambda other: row_offset(box, other.box))
-
-    def _next_line(self, part: TextRegion, direction: int, max_gap: float) -> TextRegion | None:
-        """Return the nearest part below (1) or above (-1) that shares some of a part's width."""
-        box = part.box
-
-        def gap(other: TextRegion) -> float:
-            return other.box[1] - box[3] if direction > 0 else box[1] - other.box[3]
-
-        column = [
-            other
-            for other in self.parts
-            if direction * (other.box[1] - box[1]) > 0
-            and gap(other) < max_gap * self._line_height
-            and row_offset(box, other.box) >= 0.45
-            and column_overlap(box, other.box) > -self._line_height / 2
-        ]
-        return min(column, key=lambda other: gap(other) + other.box[0] / 20, default=None)
-
     def _value_to_right(self, label: TextRegion) -> TextRegion | None:
-        right = self._next_to(label, 1)
+        right = self._text.next_to(label, 1)
         while right and (HINT.fullmatch(right.text) or not letters(right.text)):
-            if not (further := self._next_to(right, 1)) or further in self._labels:
+            if not (further := self._text.next_to(right, 1)) or further in self._labels:
                 break
             right = further
         if right is None or not letters(right.text):
             return None
         if right in self._labels and not self._is_value_after_all(label, right):
             return None
-        owner = self._next_to(right, -1)
+        owner = self._text.next_to(right, -1)
         if owner in self._labels and owner and row_offset(owner.box, label.box) > MAX_ROW_OFFSET:
             return None  # it is nearer to the label of another row
         far = right.box[0] - label.box[2] > MAX_NEAR_GAP * self._line_height
-        above = self._next_line(right, -1, max_gap=0.5)
-        if far and above in self._labels and above and not self._next_to(above, 1):
+        above = self._text.next_line(right, -1, max_gap=0.5)
+        if far and above in self._labels and above and not self._text.next_to(above, 1):
             return None  # it is under a label of its own
         return None if far and len(right.text) < 2 else right
 
@@ -273,20 +248,20 @@ class FormLayout:
         """Whether a label's word is used as a value, as in "Paid by:   Cash"."""
         if LABEL_ENDING.search(right.text) or self._is_option(right) or self._has_blank(right):
             return False
-        further = self._next_to(right, 1)
+        further = self._text.next_to(right, 1)
         near = right.box[0] - label.box[2] < MAX_NEAR_GAP * self._line_height
         return label.text.endswith(":") and near and (not further or further in self._labels)
 
     def _value_below(self, label: TextRegion) -> TextRegion | None:
-        below = self._next_line(label, 1, MAX_GAP_BELOW)
+        below = self._text.next_line(label, 1, MAX_GAP_BELOW)
         if below and HINT.fullmatch(below.text):
-            below = self._next_line(below, 1, MAX_GAP_BELOW)
+            below = self._text.next_line(below, 1, MAX_GAP_BELOW)
         if below is None or below in self._labels or self._has_own_label(below, label):
             return None
         gap = (below.box[1] - label.box[3]) / self._line_height
         if self._has_blank(label) and gap > 0.5 and not self._marks.is_underlined(below.box):
             return None
-        after = self._next_to(below, 1)
+        after = self._text.next_to(below, 1)
         if after and after not in self._labels and self._is_in_column_of_labels(below, after):
             return None
         return below
@@ -296,7 +271,7 @@ class FormLayout:
         if re.search(r"\d", part.text) or after.box[0] - part.box[2] < self._line_height / 2:
             return False
         near = after.box[0] - part.box[2] < MAX_NEAR_GAP * self._line_height
-        return near and self._next_line(after, -1, MAX_GAP_BELOW) is None
+        return near and self._text.next_line(after, -1, MAX_GAP_BELOW) is None
 
     def _value_above(self, label: TextRegion) -> TextRegion | None:
         """Return the text on the line that a label is printed under, as under a signature."""
@@ -304,18 +279,25 @@ class FormLayout:
         over = (left, top - 0.4 * self._line_height, right, top + 0.25 * (bottom - top))
         if label.text.endswith(":") or self._marks.ruled_share(over) < 0.7:
             return None
-        above = self._next_line(label, -1, max_gap=0.5)
+        above = self._text.next_line(label, -1, max_gap=0.5)
         if not above or above in self._labels or self._has_own_label(above, label):
             return None
         in_cell = self._marks.has_border(self._left_margin(label))
         return None if in_cell or self._has_blank(label) or self._is_value(label) else above
+
+    def _is_under_line(self, part: TextRegion) -> bool:
+        """Whether a part is the small print under a line that has been written on."""
+        above = self._text.next_line(part, -1, 0.5)
+        if not above or not is_wording(part) or not is_smaller(part, above):
+            return False
+        return self._marks.is_underlined(above.box) and not self._marks.is_underlined(part.box)
 
     def _is_value(self, part: TextRegion) -> bool:
         return part not in self._labels and not HINT.fullmatch(part.text)
 
     def _has_own_label(self, part: TextRegion, label: TextRegion) -> bool:
         """Whether another label stands before a part, on its row."""
-        left = self._next_to(part, -1)
+        left = self._text.next_to(part, -1)
         if left is None or left == label:
             return False
         if left.box[2] > label.box[0]:
@@ -326,19 +308,19 @@ class FormLayout:
         """Whether `label` and `right` are two of a row of headings, with their values below."""
         if label.text.endswith(":") or re.search(r"\d", right.text):
             return False
-        if label.text.isupper() != right.text.isupper() or not self._next_line(right, 1, 1.5):
+        if label.text.isupper() != right.text.isupper() or not self._text.next_line(right, 1, 1.5):
             return False
         both_underlined = all(self._marks.is_underlined(part.box) for part in (label, right))
         return both_underlined or bool(FIGURE.fullmatch(below.text))
 
     def _is_last_row(self, value: TextRegion) -> bool:
         """Whether a value is not the first of a column of figures."""
-        following = self._next_line(value, 1, max_gap=1.0)
+        following = self._text.next_line(value, 1, max_gap=1.0)
         return not (following and all(FIGURE.fullmatch(p.text) for p in (value, following)))
 
     def _has_more_columns(self, value: TextRegion, first: TextRegion) -> bool:
         """Whether a figure is one of several on its row, as in a table."""
-        after = self._next_to(first, 1)
+        after = self._text.next_to(first, 1)
         figures = after and FIGURE.fullmatch(first.text) and FIGURE.fullmatch(after.text)
         return bool(after and figures and len(after.text) > 1 and after.text not in value.text)
 
@@ -348,17 +330,17 @@ class FormLayout:
         while len(lines) < MAX_VALUE_LINES and not FIGURE.fullmatch(lines[-1].text):
             last = lines[-1]
             on_blank = self._marks.is_underlined(last.box)
-            part = self._next_line(last, 1, max_gap=1.0 if on_blank else 0.5)
+            part = self._text.next_line(last, 1, max_gap=1.0 if on_blank else 0.5)
             if not part or part in self._labels or HINT.fullmatch(part.text):
                 break
-            left = self._next_to(part, -1)
+            left = self._text.next_to(part, -1)
             if left and left != label and left.box[2] > label.box[0] - self._line_height:
                 break
             aligned = abs(part.box[0] - first.box[0]) < 1.5 * self._line_height
             wrapped = len(last.text) >= MIN_WRAPPED_LENGTH and part.box[0] < first.box[0]
             if not (aligned or wrapped) or (on_blank and not self._continues_blank(last, part)):
                 break
-            after = self._next_to(part, 1)
+            after = self._text.next_to(part, 1)
             if after and after.box[0] < last.box[2] and not aligned:
                 break
             lines.append(self._rest_of_line(part))
@@ -371,7 +353,7 @@ class FormLayout:
 
     def _rest_of_line(self, first: TextRegion) -> TextRegion:
         line = [first]
-        while (part := self._next_to(line[-1], 1)) and part not in self._labels:
+        while (part := self._text.next_to(line[-1], 1)) and part not in self._labels:
             between = (line[-1].box[2], part.box[1] + 2, part.box[0], part.box[3] - 2)
             if between[2] - between[0] > MAX_WORD_GAP * self._line_height:
                 break
@@ -401,9 +383,11 @@ class FormLayout:
             self._left_margin(label)
         ):
             return None  # it is in a box itself
-        after = self._next_to(label, 1)
+        after = self._text.next_to(label, 1)
         limit = after.box[0] + 3 if after else right + 2 * MAX_NEAR_GAP * size
         box = self._marks.input_box((right - 3, top - size, limit, top + 0.4 * size))
+        if box and self._marks.ruled_share((left, box[1] - 2, box[0], box[1] + 3)) > 0.9:
+            return None  # it is the next cell of a grid
         if box is None or row_offset(box, label.box) > 0.5:
             corner = (left - size, bottom - 0.4 * size, left + size, bottom + 0.8 * size)
             box = self._marks.input_box(corner)
@@ -413,13 +397,13 @@ class FormLayout:
     def _is_blank(self, label: TextRegion) -> bool:
         """Whether a label has room for a value, and nothing is written there."""
         _, top, right, bottom = label.box
-        size, after = self._line_height, self._next_to(label, 1)
+        size, after = self._line_height, self._text.next_to(label, 1)
         end = min(after.box[0] if after else float("inf"), right + 2 * MAX_NEAR_GAP * size)
         if after and after not in self._labels and end == after.box[0]:
             return False
         room = (right + size / 2, top, end - size / 2, bottom)
         is_ruled = self._marks.ruled_share((*room[:3], bottom + 0.3 * size)) > 0.15
-        below = self._next_line(label, 1, MAX_GAP_BELOW)
+        below = self._text.next_line(label, 1, MAX_GAP_BELOW)
         in_list = below and below.text.endswith(":") and abs(below.box[0] - label.box[0]) < size / 2
         has_room = end - right > 2 * size and (is_ruled or (in_list and label.text.endswith(":")))
         return bool(has_room) and not self._marks.has_ink(room)

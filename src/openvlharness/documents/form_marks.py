@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TypeVar
+
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image as PIL
@@ -9,6 +11,7 @@ from PIL import Image as PIL
 from openvlharness.media.geometry import Box
 
 Mask = NDArray[np.bool_]
+Pixel = TypeVar("Pixel", np.bool_, np.int16)
 
 MIN_EDGE_CONTRAST = 24
 MIN_INK_CONTRAST = 60
@@ -35,7 +38,7 @@ def _straight_edges(gray: NDArray[np.int16], min_length: float) -> Mask:
     return edges
 
 
-def _window(array: NDArray[np.generic], box: Box) -> NDArray[np.generic]:
+def _window(array: NDArray[Pixel], box: Box) -> NDArray[Pixel]:
     left, top, right, bottom = (max(0, round(side)) for side in box)
     return array[top:bottom, left:right]
 
@@ -66,12 +69,17 @@ class FormMarks:
 
     def has_ink(self, box: Box) -> bool:
         """Whether anything but ruled lines and specks is drawn in a box, such as handwriting."""
-        gray = _window(self._gray, box).astype(np.int16)
+        gray = _window(self._gray, box)
         if not gray.size:
             return False
         ink = np.abs(gray - np.median(gray)) > MIN_INK_CONTRAST
         ink = ink[ink.mean(axis=1) < 0.3] & ~_window(self._borders, box).any(axis=0)
         return bool(ink.any(axis=1).sum() > 0.3 * self._line_height)
+
+    def contrast(self, box: Box) -> float:
+        """Return how far the ink in a box is from its background, in grey levels."""
+        gray = _window(self._gray, box)
+        return float(np.percentile(np.abs(gray - np.median(gray)), 98)) if gray.size else 0.0
 
     def input_box(self, near: Box) -> Box | None:
         """Find a closed rectangle for a value whose top left corner is within `near`."""

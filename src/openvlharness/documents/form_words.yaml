@@ -67,7 +67,9 @@ synonyms:
 related:
   - amount cost total balance money owe pay spend budget value
   - cost bill
-  - phone mobile call contact
+  - phone call
+  - mobile call
+  - mobile phone
   - title name
   - title subject heading
   - title occupation job position role
@@ -103,6 +105,7 @@ phrases:
   'sub[ -]total': subtotal
   '(copy|copies|copied)( to| in| on)?|c\.c\.?': cc
   'sender': from
+  '(mobile|cell) ?phone': mobile
   'error message': error
   '2fa': two factor authentication
   '(so far|to date|up to now)': to date

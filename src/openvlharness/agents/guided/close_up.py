@@ -14,8 +14,12 @@ from openvlharness.agents.strategy import ConversationState
 from openvlharness.base.files import load_prompt
 from openvlharness.base.parsing import opening_word
 from openvlharness.context import SamplingOptions
-from openvlharness.documents.field_query import answer_from_fields, field_labels
-from openvlharness.documents.field_question import YES_OR_NO, normalize_question
+from openvlharness.documents.field_query import (
+    answer_from_fields,
+    belongs_to_another_field,
+    field_labels,
+)
+from openvlharness.documents.field_question import FieldQuestion
 from openvlharness.documents.snapping import best_line, snap_to_print
 from openvlharness.documents.text_runs import contains_center, height, row_offset
 from openvlharness.media.detections import TextRegion
@@ -61,11 +65,15 @@ async def answer_from_close_up(
     response = await state.ask("", [message], sampling=SamplingOptions(MAX_REPLY_TOKENS))
     reply = extract_prediction(response.text)
 
-    if YES_OR_NO.match(normalize_question(question)):
-        if verdict := opening_word(reply, ("yes", "no")):
-            source = Source.in_image(page.image, window, line.text if line else None)
-            return DerivedAnswer(verdict.title(), "unchecked", (source,), "The model looked there")
-    if printed := snap_to_print(reply, question, visible):
+    verdict = opening_word(reply, ("yes", "no"))
+    if verdict and FieldQuestion.parse(question).is_yes_or_no:
+        source = Source.in_image(page.image, window, line.text if line else None)
+        return DerivedAnswer(verdict.title(), "unchecked", (source,), "The model looked there")
+    printed = snap_to_print(reply, question, visible)
+    if printed and belongs_to_another_field(printed, question, page):
+        source = Source.in_image(page.image, printed.box, printed.text)
+        return DerivedAnswer("", "unchecked", (source,), "The closest value is another field's")
+    if printed:
         explanation = "The model chose it from the printed text"
     elif line:
         row = [region for region in visible if row_offset(region.box, line.box) < 0.5]
