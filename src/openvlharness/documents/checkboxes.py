@@ -84,6 +84,7 @@ def _confirmed(controls: list[_Control]) -> list[_Control]:
         return any(
             other is not control
             and other.shape == control.shape
+            and (other.ambiguous or other.shape != "glyph")
             and abs(height(other.box) / height(control.box) - 1) < 0.2
             and (other.checked != control.checked or (other.shape == "round" and not other.checked))
             for other in controls

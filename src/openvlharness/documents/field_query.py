@@ -209,7 +209,7 @@ def _absent(
         names_field = re.search(r"\bfield\b", asked.text) or (
             is_label_term(asked.terms[-1])
             and asked.terms[-1] not in word_list("descriptive")
-            and unprinted - word_list("unlabelled") - word_list("documents") - word_list("people")
+            and unprinted - word_list("unlabelled") - word_list("people")
             and not word_list("operators").intersection(asked.terms)
         )
         if not (has_embeddings and is_plain and names_field):

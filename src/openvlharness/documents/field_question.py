@@ -118,9 +118,10 @@ class FieldQuestion:
         )
         words = _without_to(content_words(quote or named))
         conditions = set(content_terms(named) if quote else ()) - word_list("around_quotes")
+        head = term(words[-1]) if words and not words[-1].endswith("ed") else ""
         implied, kind = next(
             (found for key, found in OPENINGS.items() if re.search(rf"\b(?:{key})\b", text[:16])),
-            ("", HEAD_KINDS.get(term(words[-1]), "any") if words else "any"),
+            ("", HEAD_KINDS.get(head, "any")),
         )
         return cls(
             text,

@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from statistics import median
+
+from PIL import ImageFont
 
 from openvlharness.documents.labels import MAX_LABEL_WORDS, label_word_share
 from openvlharness.documents.text_runs import column_overlap, height, row_offset, slice_region
@@ -44,13 +46,19 @@ def _last_label_start(text: str) -> int:
     return start
 
 
+@cache
+def _reference_font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(32)
+
+
+@lru_cache(maxsize=1024)
 def print_size(part: TextRegion) -> float:
-    """Estimate the size of a part's print from its width, which OCR gives better than height."""
-    widths = (
-        0.55 if c in " .,:;/'()-Iijlft" else 1.3 if c.isupper() or c in "mw" else 1.0
-        for c in part.text
-    )
-    return (part.box[2] - part.box[0] - 0.3 * height(part.box)) / max(1.0, sum(widths))
+    """Estimate the relative size of a part's print from its width.
+
+    The height of an OCR box varies too much with the letters and the margin.
+    """
+    width = part.box[2] - part.box[0] - 0.3 * height(part.box)
+    return width / max(1.0, _reference_font().getlength(" ".join(part.text.split())))
 
 
 def is_smaller(part: TextRegion, other: TextRegion) -> bool:

@@ -165,7 +165,8 @@ unlabelled: >-
   name company title address date time day month year subject type color language author signature
   purpose reason supplier customer amount total cost phone email website city country state zip
   location place currency brand product person number code size description content summary main
-  logo font background from to contact first last full department message sum text
+  logo font background from to contact first last full department message sum text form
+  document page file
 
 # Words of a question that name no field.
 fillers: >-
