@@ -134,9 +134,9 @@ async def test_a_schema_is_filled_field_by_field():
     }
 
 
-def test_a_schema_too_nested_to_fill_by_field_is_an_error():
+async def test_a_schema_too_nested_to_fill_by_field_is_an_error():
     with pytest.raises(InputError, match="too nested"):
-        FieldByFieldOutput(JsonFormat(list[Shop]).schema)
+        await FieldByFieldOutput(JsonFormat(list[Shop]).schema).fill("Which shops?", None)
 
 
 class Address(BaseModel):

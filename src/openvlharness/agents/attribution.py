@@ -40,8 +40,10 @@ def attribute(
         return _with_basis(answer, next(iter(derived.values())))
     if answer.status != "answered":
         return answer
-    if isinstance(json_value, dict | list) and json_value:
-        fields = dict(_field_answers(json_value, derived))
+    if isinstance(json_value, dict | list) and (json_value or derived.keys() - {""}):
+        fields = dict(_field_answers(json_value, derived)) if json_value else {}
+        # An empty field may have been left out of the value.
+        fields |= {k: v for k, v in derived.items() if k and k not in fields and not v.text}
         answer = replace(_with_basis(answer, _combine(list(fields.values()))), fields=fields)
     elif (own := derived.get("")) and (json_value is not None or own.text == answer.text):
         answer = _with_basis(answer, own)
@@ -58,11 +60,11 @@ def _derived_answers(
 ) -> dict[str, DerivedAnswer]:
     """Return the last answer that code derived for each field. The whole answer's key is ""."""
     own = [event for event in events if event.member == member]
-    derived = {event.field: event.answer for event in events_of_type(own, AnswerDerived)}
+    repairs = [at for at, event in enumerate(own) if has_note([event], "repair")]
+    since_repair = own[max(repairs, default=0) :]  # the model has written the answer again
+    derived = {event.field: event.answer for event in events_of_type(since_repair, AnswerDerived)}
     if len(derived) > 1:  # then this one belongs to the last field's own question
         derived.pop("", None)
-    if has_note(own, "repair"):  # the model has written the answer again
-        return {}
     if any(note.kind in INCOMPLETE_SEARCH_NOTES for note in find_degradations(own)):
         return {
             path: each if each.basis == "quoted" else replace(each, basis="unchecked")
@@ -85,14 +87,17 @@ def _field_answers(
 ) -> Iterator[tuple[str, DerivedAnswer]]:
     """Yield each field of a JSON value by its dotted path, with what code derived for it."""
     own = derived.get(path) if path else None
-    if own and (value in (None, [])) == (own.basis == "not_found"):
+    is_empty = value in (None, [])
+    if own and (is_empty == (own.basis == "not_found") or own.basis == "unchecked"):
         yield path, own
-    elif isinstance(value, dict | list) and value:
+    else:
+        own = None
+    if isinstance(value, dict | list) and value and not (own and own.text):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _field_answers(child, derived, f"{path}.{key}" if path else str(key))
-    else:
-        text = "" if value is None else str(value)
-        yield path, DerivedAnswer(text, "unchecked", own.sources if own else ())
+    elif own is None:
+        sources = derived[path].sources if path in derived else ()
+        yield path, DerivedAnswer("" if value is None else str(value), "unchecked", sources)
 
 
 def _combine(fields: Sequence[DerivedAnswer]) -> DerivedAnswer:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -14,10 +14,10 @@ from openvlharness.agents.schema_coercion import (
     enum_options,
     is_blank,
     is_decimal_string,
-    item_schema,
     parse_datetime,
     with_floats,
 )
+from openvlharness.agents.schema_fields import SchemaField, SchemaRecord, leaf_fields, parse_schema
 from openvlharness.agents.types import FormatError
 from openvlharness.base.dates import find_dates, infer_date_order
 from openvlharness.base.errors import InputError
@@ -42,10 +42,9 @@ ABSENT_PATTERN = re.compile(
 
 
 COUNT_WORDS = frozenset({"count", "n", "num", "number", "of", "quantity"})
-MAX_SCHEMA_DEPTH = 4
 
 AskFunction = Callable[[str, str], Awaitable[str]]
-
+KnownValues = Mapping[tuple[str, ...], Any]
 
 MAX_KEYS = 20
 _KEY = r"""["'`]?[^\W\d]\w*["'`]?"""
@@ -211,52 +210,36 @@ def _mentioned_options(options: Sequence[Any], reply: str) -> list[Any]:
     return [options[index] for index in dict.fromkeys(mentioned)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class SchemaField:
-    """A leaf of a JSON Schema that one plain question can fill: a scalar, or a list of scalars."""
-
-    path: tuple[str, ...]
-    schema: Json
-    """The first of `variants`, with the field's own description."""
-    variants: list[Json]
-    """The alternative schemas of the scalar, or of each list item."""
-    is_list: bool
-    nullable: bool
-    positions: list[list[Json]]
-    """For a tuple, the variants of each item."""
-
-
-@dataclass(frozen=True)
-class SchemaRecord:
-    """An object in a JSON Schema, whose fields are filled one by one."""
-
-    fields: dict[str, SchemaField | SchemaRecord]
-    required: frozenset[str]
-    nullable: bool
-
-
 class FieldByFieldOutput:
-    """Fills a JSON Schema by asking a model one plain question per field.
-
-    Raises `InputError` for a schema that is too nested for that, such as a list of objects.
-    """
+    """Fills a JSON Schema by asking a model one plain question per field."""
 
     def __init__(self, schema: Json) -> None:
         self.unread: list[str] = []
         """After `fill`, an error message for each field whose reply could not be parsed."""
         self._checker = SchemaChecker(schema)
-        self._root = self._parse_schema(schema, ())
+        self._root = parse_schema(self._checker, schema)
 
-    async def fill(self, question: str, ask: AskFunction) -> Any:
-        """Ask for each field, and return the unvalidated values, with fractions as `Decimal`."""
-        fields = [field for field in _leaf_fields(self._root) if not _is_constant(field)]
+    async def fill(self, question: str, ask: AskFunction, known: KnownValues | None = None) -> Any:
+        """Ask for each field, and return the unvalidated values, with fractions as `Decimal`.
+
+        Fields whose paths are in `known` are not asked for. Raises `InputError` if another is too
+        nested for one question, as a list of objects is.
+        """
+        known = known or {}
+        fields = [field for field in leaf_fields(self._root) if not field.is_constant]
+        unknown = [field for field in fields if field.path not in known]
+        if nested := next((field for field in unknown if not field.variants), None):
+            raise InputError(
+                f"this model cannot write JSON, and '{'.'.join(nested.path) or 'the answer'}' is "
+                "too nested to ask for field by field; flatten it, or choose a larger --model"
+            )
         replies: dict[tuple[str, ...], tuple[str, str]] = {}
-        for field in fields:
-            field_question = _field_question(field, question)
-            prompt = question if len(fields) == 1 else field_question
+        for field in unknown:
+            own_question = field_question(field, question)
+            prompt = question if len(fields) == 1 else own_question
             options = [o for v in field.variants for o in enum_options(v) if o is not None]
             choice = f" Choose from: {', '.join(map(str, options))}." if options else ""
-            asked = prompt if prompt == field_question else f"{prompt} {field_question}"
+            asked = prompt if prompt == own_question else f"{prompt} {own_question}"
             replies[field.path] = asked, await ask(prompt + choice, ".".join(field.path))
         texts = (reply for _, reply in replies.values())
         date_order = infer_date_order([question]) or infer_date_order(texts)
@@ -264,8 +247,10 @@ class FieldByFieldOutput:
         def read(part: SchemaField | SchemaRecord, required: bool) -> Any:
             if isinstance(part, SchemaRecord):
                 return _read_record(part, required, read)
-            if _is_constant(part):
+            if part.is_constant:
                 return enum_options(part.schema)[0]
+            if part.path in known:
+                return known[part.path]
             prompt, reply = replies[part.path]
             reader = FieldReader(self._checker, prompt, ValueContext(True, date_order, part.path))
             try:
@@ -275,66 +260,6 @@ class FieldByFieldOutput:
                 return None
 
         return read(self._root, True)
-
-    def _parse_schema(self, schema: object, path: tuple[str, ...]) -> SchemaField | SchemaRecord:
-        variants = self._checker.variants(schema)
-        nullable = any(schema_type(v) == "null" or None in enum_options(v) for v in variants)
-        variants = [v for v in variants if schema_type(v) != "null"] or [{"const": None}]
-        first = _merge_records(variants) or variants[0]
-        if first.get("properties") and len(path) < MAX_SCHEMA_DEPTH:
-            properties = first["properties"]
-            fields = {key: self._parse_schema(properties[key], (*path, key)) for key in properties}
-            return SchemaRecord(fields, frozenset(first.get("required", ())), nullable)
-        positions = []
-        if is_list := schema_type(first) == "array":
-            fixed = first.get("prefixItems") or first.get("items")
-            if isinstance(fixed, list):
-                positions = [self._checker.variants(each) for each in fixed]
-            variants = [v for each in positions for v in each]
-            variants = variants or self._checker.variants(item_schema(first, 0))
-        variants = [v for v in variants if schema_type(v) not in ("object", "array", "null")]
-        if not variants:
-            raise InputError(
-                f"this model cannot write JSON, and '{'.'.join(path) or 'the answer'}' is too "
-                "nested to ask for field by field; flatten it, or choose a larger --model"
-            )
-        described = {key: first[key] for key in ("description",) if key in first}
-        variants = [described | variant for variant in variants]
-        return SchemaField(
-            path=path,
-            schema=variants[0],
-            variants=variants,
-            is_list=is_list,
-            nullable=nullable,
-            positions=positions,
-        )
-
-
-def _merge_records(variants: list[Json]) -> Json | None:
-    """Merge a union of object schemas into one with all their fields. Validation picks later."""
-    if len(variants) < 2 or not all(variant.get("properties") for variant in variants):
-        return None
-    fields: dict[str, list[Json]] = {}
-    for variant in variants:
-        for name, field in variant["properties"].items():
-            fields.setdefault(name, []).append(field)
-    required = [name for name in fields if all(name in v.get("required", ()) for v in variants)]
-    properties = {name: {"anyOf": each} for name, each in fields.items()}
-    return {"properties": properties, "required": required}
-
-
-def _leaf_fields(part: SchemaField | SchemaRecord) -> Iterator[SchemaField]:
-    if isinstance(part, SchemaField):
-        yield part
-    else:
-        for field in part.fields.values():
-            yield from _leaf_fields(field)
-
-
-def _is_constant(field: SchemaField) -> bool:
-    """Return whether a field has only one possible value, and so needs no question."""
-    is_only_value = len(field.variants) == 1 and len(enum_options(field.schema)) == 1
-    return is_only_value and bool(field.path) and not field.is_list and not field.nullable
 
 
 def _read_record(
@@ -369,7 +294,7 @@ def _field_value(field: SchemaField, reader: FieldReader, reply: str, *, optiona
         raise
 
 
-def _field_question(field: SchemaField, question: str) -> str:
+def field_question(field: SchemaField, question: str) -> str:
     """Word a plain question for a schema field, from its description or else its name."""
     if description := str(field.schema.get("description", "")).strip(" ."):
         subject = re.sub(r"^the ", "", description[:1].lower() + description[1:])

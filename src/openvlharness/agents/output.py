@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
@@ -31,7 +31,7 @@ from openvlharness.agents.schema_coercion import (
     json_children,
     with_floats,
 )
-from openvlharness.agents.strategy import REPAIR_ROLE, ConversationState, Strategy
+from openvlharness.agents.strategy import REPAIR_ROLE, ConversationState, DirectStrategy, Strategy
 from openvlharness.agents.types import (
     Answer,
     AnswerFormat,
@@ -39,7 +39,7 @@ from openvlharness.agents.types import (
     Question,
     artefact_is_answer,
 )
-from openvlharness.base.errors import InputError
+from openvlharness.base.errors import InputError, UnavailableError
 from openvlharness.base.files import load_prompt
 from openvlharness.base.parsing import strip_fence, strip_reasoning
 from openvlharness.base.schemas import (
@@ -54,6 +54,9 @@ from openvlharness.context import Context
 from openvlharness.media.video import Video
 from openvlharness.models.types import ChatMessage, ModelReply
 from openvlharness.trajectory.events import AnswerDerived, QuestionAnswered, events_of_type
+
+if TYPE_CHECKING:
+    from openvlharness.agents.extraction import DocumentExtraction
 
 TAG_FLAGS = re.DOTALL | re.IGNORECASE
 ANSWER_TAG = re.compile(r"<answer>((?>(?:(?!</?answer>).)*))(</answer>|\Z)", TAG_FLAGS)
@@ -184,7 +187,9 @@ class AnswerBuilder:
                 return Answer("no_answer", error=NO_ANSWER_MESSAGE)
         else:
             fields = FieldByFieldOutput(json_format.schema)
-            data, unread = await fields.fill(question.text, ask), fields.unread
+            extraction = await self._start_extraction(strategy, json_format)
+            known = await extraction.fill() if extraction else {}
+            data, unread = await fields.fill(question.text, ask, known), fields.unread
         try:
             if unread and is_blank(data):
                 raise FormatError(unread[0])
@@ -194,6 +199,26 @@ class AnswerBuilder:
         for problem in unread:
             state.context.degrade("field_unread", f"A field was left empty: {problem}")
         return Answer("answered", value=value)
+
+    async def verify_fields(self, answer: Answer, strategy: Strategy) -> Answer:
+        """Check the fields of a model's typed answer against the document that it is about."""
+        json_format = self.state.question.format
+        if answer.status == "answered" and isinstance(json_format, JsonFormat):
+            try:
+                if extraction := await self._start_extraction(strategy, json_format):
+                    await extraction.verify(json_format.as_json(answer.value))
+            except UnavailableError as error:
+                self.state.context.degrade("fields_unverified", f"No field was checked: {error}")
+        return answer
+
+    async def _start_extraction(
+        self, strategy: Strategy, json_format: JsonFormat
+    ) -> DocumentExtraction | None:
+        if isinstance(strategy, DirectStrategy) or not self.state.media:
+            return None
+        from openvlharness.agents.extraction import DocumentExtraction  # it has many imports
+
+        return await DocumentExtraction.start(self.state, json_format.schema)
 
     async def _ask_field(self, strategy: Strategy, text: str, path: str) -> str:
         """Answer `text` about the question's media, temporarily in place of the question.

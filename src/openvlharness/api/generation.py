@@ -105,7 +105,11 @@ def basis_record(answer: Answer) -> Json:
     def record(each: Answer | DerivedAnswer) -> Json:
         return {"basis": each.basis, "sources": [source.as_json() for source in each.sources]}
 
-    fields = {path: record(field) for path, field in answer.fields.items()}
+    def details(field: DerivedAnswer) -> Json:
+        names = "text", "explanation", "ambiguous", "usual_date_order"
+        return {name: value for name in names if (value := getattr(field, name))}
+
+    fields = {path: record(field) | details(field) for path, field in answer.fields.items()}
     return record(answer) | ({"fields": fields} if fields else {})
 
 

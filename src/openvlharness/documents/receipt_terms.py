@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, Literal
 
 from openvlharness.base.files import load_packaged_yaml
+from openvlharness.documents.field_question import content_terms
 from openvlharness.documents.printed_values import fold
 
 FieldKind = Literal["text", "date", "money", "number", "integer", "bool"]
@@ -39,6 +40,12 @@ def compile_term(pattern: str) -> re.Pattern[str]:
 def find_term(name: str, text: str) -> re.Match[str] | None:
     """Search text for one of the vocabulary's patterns, such as `legal_form`."""
     return compile_term(_terms()[name]).search(fold(text))
+
+
+@cache
+def extraction_terms() -> frozenset[str]:
+    """Return the terms that a request to extract fields may use without naming anything."""
+    return frozenset(content_terms(_terms()["extraction_words"]))
 
 
 def name_words(name: str) -> str:

@@ -112,4 +112,14 @@ item_parts:
   description: (item |product |service )?(description|name)|items?|products?|services?|details|article|title|artikel|bezeichnung|beschreibung|designation|descripcion|concepto
 
 # Fields that are the model's judgment, and are not expected to be printed.
-judgments: \b(summary|description|language|category|type|kind|topic|purpose|sentiment|tone)$
+judgments: \b(summary|description|language|category|type|kind|topic|purpose|sentiment|tone|colou?r|reason(ing)?|explanation|confidence)$
+
+# A request to extract: the documents that it may name, the words that it may use without naming
+# anything on the page, and those that set a condition.
+documents: \b(receipt|invoice|bill|form|document|letter|statement|contract|scan)s?\b
+extraction_words: >-
+  extract read parse fill give list get return show find use null field value detail information data
+  text printed listed written record receipt invoice bill form document letter statement contract
+  scan page image photo screenshot name number amount date total line item price paid including tax
+  final full format iso json currency symbol store shop business company purchase transaction all
+conditions: ^(before|after|without|excl\w*|except|per|second|third|last|only|convert\w*|most|least|(cheap|high|low|larg|small|bigg|earli|lat)est)$

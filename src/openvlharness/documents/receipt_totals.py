@@ -15,7 +15,7 @@ from openvlharness.documents.printed_values import (
     find_amounts,
 )
 from openvlharness.documents.receipt_terms import amount_role, find_term
-from openvlharness.trajectory.sources import DerivedAnswer
+from openvlharness.trajectory.sources import Basis, DerivedAnswer
 
 TOTAL_WEIGHTS = {"total": 3, "due": 3, "sum": 2}  # by how clearly the label means the final total
 CENT = Decimal("0.011")
@@ -44,8 +44,8 @@ class LabelledAmount:
 
     def answer(self, explanation: str, *, doubt: str = "") -> DerivedAnswer:
         sources = (self.line.source(self.amount.text),)
-        basis = "unchecked" if doubt else "quoted"
-        return DerivedAnswer(self.amount.text, basis, sources, doubt or explanation)  # type: ignore[arg-type]
+        basis: Basis = "unchecked" if doubt else "quoted"
+        return DerivedAnswer(self.amount.text, basis, sources, doubt or explanation)
 
 
 def labelled_amounts(lines: Sequence[PrintedLine]) -> list[LabelledAmount]:
@@ -219,7 +219,8 @@ def find_amount(key: str, amounts: Sequence[LabelledAmount]) -> DerivedAnswer | 
     """Find one of a receipt's standard amounts, such as `total`, `subtotal` or `tax`."""
     total = find_total(amounts)
     found = [each for each in amounts if each.role == key and not each.in_summary]
-    if key == "total" or (key == "due" and (not found or found[-1].amount.text == total.text)):  # type: ignore[union-attr]
+    is_total = not found or (total and found[-1].amount.text == total.text)
+    if key == "total" or (key == "due" and is_total):
         return total
     if key == "tax":
         found = [each for each in found if not _is_item(each, amounts)]

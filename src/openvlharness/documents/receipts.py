@@ -14,11 +14,17 @@ from openvlharness.documents.printed_values import (
     COLUMN_BREAK,
     PrintedLine,
     find_amounts,
+    fold,
     printed_lines,
     region_source,
     squeeze,
 )
-from openvlharness.documents.receipt_terms import find_term, standard_field
+from openvlharness.documents.receipt_terms import (
+    StandardField,
+    compile_term,
+    find_term,
+    standard_field,
+)
 from openvlharness.documents.receipt_totals import (
     MIN_OCR_SCORE,
     TOTAL_WEIGHTS,
@@ -33,7 +39,9 @@ MAX_HEADER_LINES = 10
 MAX_NAME_WORDS = 9
 MAX_ADDRESS_LINES = 4
 FIRST_LIKELY_YEAR = 1980
-REGISTRATION_NUMBER = re.compile(r"\s*[(\[][^()]*\d{4}[^()]*[)\]]?\s*$|\s+\d{5,}-? ?[A-Z]$")
+REGISTRATION_NUMBER = re.compile(
+    r"\s*[(\[][^()]*\d{4}[^()]*[)\]]?\s*$|\s+\d{5,}-? ?[A-Z](?: ?\(\w+\))?$"
+)
 RECIPIENT_LABEL = re.compile(
     r"(?i)\b(?:bill(?:ed)?|sold|ship|invoiced?) ?to\b|^(?:to|customer|client)\b"
 )
@@ -65,10 +73,10 @@ _NAMED = re.compile(
 
 
 class PrintedDocument:
-    """The pages of one file as lines of text, with the amounts on them."""
+    """Some of the `page_count` pages of one file as lines of text, with the amounts on them."""
 
-    def __init__(self, pages: Sequence[DocumentPage]) -> None:
-        self.pages = pages
+    def __init__(self, pages: Sequence[DocumentPage], page_count: int = 0) -> None:
+        self.pages, self.page_count = pages, page_count or len(pages)
         self.lines = [line for page in pages for line in printed_lines(page)]
         self.text = "\n".join(line.text for line in self.lines)
 
@@ -92,18 +100,22 @@ class PrintedDocument:
         has_points = re.search(r"\b\d\d?\.\d\d?\.\d\d", self.text) and "$" not in self.text
         return infer_date_order([self.text]) or ("day_first" if has_points else None)
 
-    @property
-    def likely_date_order(self) -> DateOrder:
-        is_american = find_term("month_first", self.text) and not find_term("day_first", self.text)
-        return self.date_order or ("month_first" if is_american else "day_first")
+    @cached_property
+    def usual_date_order(self) -> DateOrder | None:
+        """The order of day and month that is usual with its currency or its kind of tax."""
+        orders: tuple[DateOrder, ...] = ("day_first", "month_first")
+        return next((order for order in orders if find_term(order, self.text)), None)
 
     @property
     def _has_payment_words(self) -> bool:
         return len({each.role for each in self.amounts} - {"", "other"}) > 1
 
 
-def find_standard_field(key: str, document: PrintedDocument) -> DerivedAnswer | None:
+def find_standard_field(field: StandardField, document: PrintedDocument) -> DerivedAnswer | None:
     """Find a field that is known by convention, such as `issuer`, `date` or `total`."""
+    key = field.key
+    if field.label is not None and (labelled := _find_labelled(field, document)):
+        return labelled
     if key == "date":
         return _find_date(document)
     if key == "currency":
@@ -116,7 +128,7 @@ def find_standard_field(key: str, document: PrintedDocument) -> DerivedAnswer | 
         return _find_address(document)
     if key == "payment_method":
         return _find_payment_method(document)
-    return find_amount(key, document.amounts)
+    return find_amount(key, document.amounts) if field.kind == "money" else None
 
 
 def answer_from_receipt(question: str, pages: Sequence[DocumentPage]) -> DerivedAnswer | None:
@@ -127,7 +139,36 @@ def answer_from_receipt(question: str, pages: Sequence[DocumentPage]) -> Derived
         name = named[named.lastindex or 0]
     if not (field := standard_field(name)) or not (document := PrintedDocument(pages)).is_receipt:
         return None
-    return find_standard_field(field.key, document)
+    return find_standard_field(field, document)
+
+
+def _find_labelled(field: StandardField, document: PrintedDocument) -> DerivedAnswer | None:
+    """Find the value that follows one of a field's usual labels, on its line or below it."""
+    found: dict[str, DerivedAnswer] = {}
+    for at, line in enumerate(document.lines):
+        if not (label := compile_term(field.label or "").search(fold(line.text))):
+            continue
+        rest = line.text[label.end() :].lstrip(" \t.:#№")
+        if field.label:
+            rest = rest.partition(COLUMN_BREAK)[0]
+        is_heading = not rest and not line.text.count(COLUMN_BREAK) and at + 1 < len(document.lines)
+        if is_heading:
+            line = document.lines[at + 1]
+            rest = line.text.partition(COLUMN_BREAK)[0]
+        if field.kind == "date":
+            value = next((rest[d.start : d.end] for d in find_dates(rest) if d.start < 4), "")
+        else:
+            pattern = compile_term(field.value or r"[^:]*\w[^:]*$")
+            match = (pattern.match if field.label else pattern.search)(fold(rest))
+            value = rest[match.start() : match.end()] if match and not find_dates(match[0]) else ""
+        if value:
+            answer = DerivedAnswer(value, "quoted", (line.source(value),), "It is labelled so.")
+            if line.score < MIN_OCR_SCORE:
+                answer = replace(answer, basis="unchecked", explanation="It is hard to read")
+            found.setdefault(squeeze(value), answer)
+    if len(answers := list(found.values())) > 1:
+        return replace(answers[0], basis="unchecked", explanation=f"It may be {answers[1].text}")
+    return answers[0] if answers else None
 
 
 def _find_issuer(document: PrintedDocument) -> tuple[DerivedAnswer | None, int]:
@@ -237,7 +278,7 @@ def _find_date(document: PrintedDocument) -> DerivedAnswer | None:
             score += 2 * bool(re.search(r"\d:\d\d", label + after[:16]))
             if score > scores[key]:
                 answer = DerivedAnswer(
-                    printed, "quoted", (line.source(printed),), "It is so dated."
+                    printed, "quoted", (line.source(printed),), "It is the date of issue."
                 )
                 answers[key] = answer, line
             scores[key] = max(scores[key], score) + (key in scores)

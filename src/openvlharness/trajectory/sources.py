@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
+from openvlharness.base.dates import DateOrder
 from openvlharness.base.text import Json
 from openvlharness.media.geometry import Box, as_boxes
 from openvlharness.media.image import Image
@@ -73,6 +74,11 @@ class DerivedAnswer:
     """The supporting places, best first."""
     explanation: str = ""
     """How the answer follows from the evidence, or for `not_found`, what was looked for."""
+    _: KW_ONLY
+    ambiguous: bool = False
+    """Whether it is a date that is unchecked only because either number may be the month."""
+    usual_date_order: DateOrder | None = None
+    """For a date, the order of day and month that is usual with its document's currency or tax."""
 
 
 def weakest_basis(bases: Iterable[Basis]) -> Basis:
