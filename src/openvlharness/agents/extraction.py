@@ -175,7 +175,7 @@ class DocumentExtraction:
         if not each.variants or not self.document.lines:
             return False
         is_compulsory = each.required and not each.nullable and not wanted_field(each).standard
-        return _is_judgment(each) or is_compulsory or bool(self.condition)
+        return _is_judgment(each) or is_compulsory
 
     async def _choose(self, each: SchemaField) -> DerivedAnswer | None:
         """Take a value from a line that names the field. The model chooses if there are several."""
@@ -233,6 +233,8 @@ class DocumentExtraction:
             reader = FieldReader(self.checker, field_question(each, ""), where)
             try:
                 value = reader.value(text, each.variants, optional=False)
+                is_same = is_decimal_string(each.schema) and text.startswith(f"{value}.")
+                value = text if is_same and text[-1] == "0" else value  # 12.00 keeps its cents
             except FormatError:
                 answer = doubt(
                     answer, f"{one_line(answer.text, 80)!r} does not fit the field's type"
@@ -294,7 +296,7 @@ class DocumentExtraction:
                 self._verify(replace(each, is_list=False), item, next(same, None), path)
             elif isinstance(item, dict):
                 values = [(column, item.get(column.path[0])) for column in _columns(each)]
-                row = max(rows, key=lambda row: _agreement(values, row), default={})  # noqa: B023
+                row = max(rows, key=lambda row: _agreement(values, row), default={})
                 row = rows.pop(rows.index(row)) if _agreement(values, row) else {}
                 for column, value in values:
                     cell = row.get(wanted_field(column).name)

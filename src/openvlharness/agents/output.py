@@ -235,6 +235,9 @@ class AnswerBuilder:
                 pass
             events = state.context.trajectory.since(first_event, state.context.member)
             for derived in events_of_type(events, AnswerDerived)[-1:] if path else ():
+                found = derived.answer
+                if any(f'"{source.quote}"' in found.text for source in found.sources):
+                    return ""  # a passage that may hold the value is no value
                 state.context.record(replace(derived, field=path))
             return self._answer_text(reply)
         finally:

@@ -131,9 +131,10 @@ def _apply_description(
 def find_condition(request: str, known: str, document: PrintedDocument) -> str:
     """Return a word with which a request may ask for something narrower than `known`, or "".
 
-    That is a word such as "before" or "cheapest", or one that names something on the page.
+    That is a word such as "before" or "cheapest", or one that stands beside an amount.
     """
-    printed = set(content_terms(document.text)) - set(content_terms(known)) - extraction_terms()
+    priced = " ".join(each.line.text for each in document.amounts)
+    printed = set(content_terms(priced)) - set(content_terms(known)) - extraction_terms()
     words = [
         word for word in re.findall(r"[^\W\d_]+", request) if word.lower() not in known.lower()
     ]
@@ -153,7 +154,7 @@ def lines_naming(field: WantedField, document: PrintedDocument) -> list[PrintedL
 
 
 def is_same_value(value: object, text: str, kind: FieldKind) -> bool:
-    """Whether a JSON value is what a printed text says. An ambiguous date may be read either way."""
+    """Whether a JSON value is what a printed text says. Either reading of a date counts."""
     if isinstance(value, bool):
         return text.lower() in (("yes", "true") if value else ("no", "false"))
     if kind == "text" and squeeze(str(value)) == squeeze(text) and not isinstance(value, float):

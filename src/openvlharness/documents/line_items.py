@@ -51,6 +51,8 @@ def find_list(
         summary = DerivedAnswer("", "quoted", sources, "They are the rows of a table.")
         return ExtractedList(rows, summary) if rows else None
     items = list(_receipt_items(document))
+    if "amount" not in parts.values():  # then a till's "price" is what the line cost
+        parts |= {name: "amount" for name in parts if item_part(name) == "price"}
     from_lines = [_select_parts(item, columns, parts) for item, _ in items]
     readings = [(rows, amounts), (from_lines, [amount for _, amount in items])]
     checked = [_check_sum(each, amounts, document) for each, amounts in readings if any(each)]

@@ -54,19 +54,22 @@ _FILLER = re.compile(
     r"|^(?:please |can you |could you )+| please$"
 )
 # Questions that do not use the field's name.
+_IT = rf"(?:this|it|{_DOCUMENT})"
 _PARAPHRASES = {
     "total": rf"how much (?:(?:did|do) (?:i|we|they|the customer) (?:pay|spend)|was spent"
-    rf"|(?:did|does) (?:it|this|everything|{_DOCUMENT}) (?:cost|come to)|(?:is|was) (?:it|{_DOCUMENT}))",
-    "amount due": r"how much (?:(?:is|was) (?:due|owed|payable)|do (?:i|we) owe)",
-    "issuer": rf"(?:where|who) is (?:this|{_DOCUMENT}) from|who (?:issued|sent) (?:this|it|{_DOCUMENT})"
-    rf"|where (?:was (?:this|it|{_DOCUMENT}) (?:bought|purchased|made)|did (?:i|we) (?:shop|buy this))",
-    "date": rf"(?:when|(?:on )?(?:what|which) (?:date|day)) (?:was|is) (?:this|it|{_DOCUMENT})"
+    rf"|(?:did|does) (?:{_IT}|everything) (?:cost|come to)|(?:is|was) (?:it|{_DOCUMENT}))"
+    r"(?: altogether| in all)?",
+    "amount due": r"how much (?:(?:is|was) (?:due|owed|payable)|do (?:i|we) (?:owe|have to pay))",
+    "issuer": rf"(?:where|who) is {_IT} from|who (?:issued|sent) {_IT}"
+    rf"|where (?:was {_IT} (?:bought|purchased|made)|did (?:i|we) (?:shop|eat|buy this))",
+    "date": rf"(?:when|(?:on )?(?:what|which) (?:date|day)) (?:was|is) {_IT}"
     r"(?: (?:bought|purchased|issued|made|dated|from))?|when did (?:i|we) (?:buy (?:this|it)|shop)",
+    "due date": rf"when is (?:{_IT}|(?:the )?payment) due",
+    "payment method": r"how (?:did (?:i|we|they|the customer) pay|was (?:this|it) paid(?: for)?)",
 }
 _NAMED = re.compile(
     r"(?:(?:what|who)(?: is| was|s)|give(?: me)?|tell me|read|find|how much (?:is|was)) (?:the )?(.+)"
-    rf"|(?:from )?(?:which|what) (.+?) (?:(?:is|was) (?:this|it|{_DOCUMENT})(?: from)?"
-    rf"|(?:issued|sent) (?:this|it|{_DOCUMENT}))"
+    rf"|(?:from )?(?:which|what) (.+?) (?:(?:is|was) {_IT}(?: from)?|(?:issued|sent) {_IT})"
     r"|how much (\w+)(?: (?:is there|was (?:there|paid|charged|given)|did (?:i|we) (?:pay|get)))?"
     r"|(?:the )?([\w ]+)"
 )

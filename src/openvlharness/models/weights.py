@@ -5,7 +5,9 @@ batching.
 from __future__ import annotations
 
 import asyncio
+import os
 import re
+import sys
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Hashable, Sequence
@@ -158,6 +160,12 @@ async def _run_batch(work: Any, batch: Sequence[_PendingCall]) -> None:
         await _run_batch(work, [call])
 
 
+def _has_gpu_driver() -> bool:
+    """Whether torch might find a GPU: CUDA, ROCm, WSL's, or on another system, any."""
+    devices = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvhost-gpu", "/dev/nvgpu"
+    return sys.platform != "linux" or any(map(os.path.exists, devices))
+
+
 def best_device(wanted: str = "auto") -> str:
     """Resolve "auto" to the fastest torch device, or check that the named device is present."""
     if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]{0,3}))?", wanted):
@@ -166,6 +174,8 @@ def best_device(wanted: str = "auto") -> str:
         )
     if wanted == "cpu":
         return wanted
+    if wanted == "auto" and "torch" not in sys.modules and not _has_gpu_driver():
+        return "cpu"  # importing torch takes seconds, and the model may never be needed
     import torch
 
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
