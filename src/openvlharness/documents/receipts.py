@@ -68,7 +68,8 @@ _PARAPHRASES = {
     "payment method": r"how (?:did (?:i|we|they|the customer) pay|was (?:this|it) paid(?: for)?)",
 }
 _NAMED = re.compile(
-    r"(?:(?:what|who)(?: is| was|s)|give(?: me)?|tell me|read|find|how much (?:is|was)) (?:the )?(.+)"
+    r"(?:(?:what|who)(?: is| was|s)|give(?: me)?|tell me|read|find|how much (?:is|was))"
+    r" (?:the )?(.+)"
     rf"|(?:from )?(?:which|what) (.+?) (?:(?:is|was) {_IT}(?: from)?|(?:issued|sent) {_IT})"
     r"|how much (\w+)(?: (?:is there|was (?:there|paid|charged|given)|did (?:i|we) (?:pay|get)))?"
     r"|(?:the )?([\w ]+)"
