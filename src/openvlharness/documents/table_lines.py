@@ -25,7 +25,8 @@ _KINDS: dict[CellKind, re.Pattern[str]] = {
     "year": re.compile(r"(?:19|20)\d\d\*{0,3}"),
     "date": re.compile(
         r"\d{1,4}([-/.])\d\d?\1\d{1,4}|\d\d?/\d\d?"
-        rf"|(?:\d\d?\w{{0,2}}[ .-]*{ENGLISH_MONTH}|{ENGLISH_MONTH}\.? ?\d\d?)[ ,.-]*(?:\d\d){{0,2}}",
+        rf"|(?:\d\d?\w{{0,2}}[ .-]*{ENGLISH_MONTH}|{ENGLISH_MONTH}\.? ?\d\d?)"
+        r"[ ,.-]*(?:\d\d){0,2}",
         re.I,
     ),
     "amount": re.compile(
@@ -36,7 +37,8 @@ _KINDS: dict[CellKind, re.Pattern[str]] = {
 }
 _FOOTNOTE_MARK = re.compile(r"\(\w\)|[a-z*†‡]")
 _TOTAL = re.compile(
-    r"^\W*(?:(?:grand|net|page|sub)[ -]?)?(?:totals?|sum|summe|gesamt\w*|totale?|итого)\b|totals?\W*$",
+    r"^\W*(?:(?:grand|net|page|sub)[ -]?)?(?:totals?|sum|summe|gesamt\w*|totale?|итого)\b"
+    r"|totals?\W*$",
     re.I,
 )
 _LEADER = re.compile(r"(?: ?[.·_…]){4,} ?|^[|¦]+|[|¦]+$")

@@ -110,9 +110,11 @@ def _merge_columns(lines: list[Line], columns: list[Column]) -> list[Column]:
             and not (headed[i] and headed[i + 1])
             and (
                 any(max(filled[j], default=0) < first for j in (i, i + 1))
-                or ((any(headed) or min(len(filled[i]), len(filled[i + 1])) == 1)
-                and bool(columns[i].amounts) == bool(columns[i + 1].amounts)
-                and (any(headed) or not columns[i].amounts))
+                or (
+                    (any(headed) or min(len(filled[i]), len(filled[i + 1])) == 1)
+                    and bool(columns[i].amounts) == bool(columns[i + 1].amounts)
+                    and (any(headed) or not columns[i].amounts)
+                )
             )
         ]
         if not candidates:

@@ -146,9 +146,9 @@ class _TableRegion:
             distance = abs(line_middle(line) - line_middle(previous)) / self.height
             if _CAPTION.match(line[0].text) or distance > self._max_distance(line):
                 break
-            if step > 0 and is_total(previous[0].text) and not _values(line):
-                if len(line) > 1 or line[0].text.count(" ") > 4:
-                    break  # the next table's header or introduction
+            follows_total = step > 0 and is_total(previous[0].text) and not _values(line)
+            if follows_total and (len(line) > 1 or line[0].text.count(" ") > 4):
+                break  # the next table's header or introduction
             if step < 0 and not pending and self._is_heading(previous):
                 self._take_header(index + 1, previous)
                 return
@@ -161,7 +161,9 @@ class _TableRegion:
                     self.taken |= pending | {index: line}
                     self._widen_columns(line)
                     pending = {}
-            elif (len(line) == 1 and not self._covers_values(line[0])) or (self._fits(line) and not any(map(self._covers_values, line))):
+            elif (len(line) == 1 and not self._covers_values(line[0])) or (
+                self._fits(line) and not any(map(self._covers_values, line))
+            ):
                 pending[index] = line
             else:
                 break
