@@ -117,6 +117,10 @@ class TableData:
             indices = self.value_columns if axis == HEADER else self.body
             named = [i for i in indices if labels[i] and not is_total(labels[i])]
             parsed = {i: p for i in named if (p := parse_period(labels[i], self.date_order))}
+            years = {i: re.findall(r"\b(?:19|20)\d\d\b", labels[i]) for i in named}
+            if not parsed and axis == HEADER and len({*map(tuple, years.values())}) == len(named):
+                # "52 weeks ended August 29, 2021"
+                parsed = {i: (int(y[0]), None, None) for i, y in years.items() if len(y) == 1}
             if len(parsed) > 1 and len(parsed) >= (0.7 if self.is_chart else 1) * len(named):
                 found[axis] = parsed
         return found
@@ -209,19 +213,19 @@ class TableData:
         across = [sum(self.value(0, c) or 0 for c in self.series)]
         down = [sum(self.value(r, c) or 0 for r in self.body) for c in columns]
         return any(97 <= total <= 102 for total in across + down) or bool(
-            re.search(r"(?i)%|per ?cent|share|proportion", " ".join(texts))
+            re.search(r"(?i)%|percent|share|proportion", "".join(texts).replace(" ", ""))
         )
 
     @cached_property
     def colors(self) -> dict[Axis, list[str]]:
         """The colour of each series of a chart or, if it has one series, of each row."""
         rows = self.table.rows
-        if len(self.value_columns) == 1:
-            return {0: [row[1].color or row[0].color for row in rows]}
-        columns = zip(*([self.table.header] if self.table.header else []), *rows, strict=True)
-        return {
-            HEADER: ["", *(next((c.color for c in cells if c.color), "") for cells in columns)][1:]
-        }
+        by_row = [row[1].color or row[0].color for row in rows]
+        if len(self.value_columns) == 1 and len(set(by_row)) > 1:
+            return {0: by_row}
+        columns = zip(*filter(None, [self.table.header]), *rows, strict=True)
+        by_column = [next((cell.color for cell in cells if cell.color), "") for cells in columns]
+        return {HEADER: ["", *by_column[1:]]}
 
     @property
     def is_horizontal(self) -> bool:

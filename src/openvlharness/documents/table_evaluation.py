@@ -93,7 +93,10 @@ class QueryEvaluator:
             case RowFilter():
                 values = [value for value, holds in self.test(expression) if holds]
             case Pick():
-                values = self._pick(expression)
+                columns = defaultdict(list)
+                for value in self.evaluate(expression.source):
+                    columns[expression.each_column and value.column].append(value)
+                values = [v for group in columns.values() for v in self._pick(expression, group)]
             case Calculation():
                 values = self._calculate(expression)
             case _:
@@ -144,8 +147,6 @@ class QueryEvaluator:
         rows -= excluded[False]
         is_range = any(mention.is_range for mention in selection.mentions)
         self.needs_all_rows |= not named or is_range or (len(rows) != 1 and not data.is_chart)
-        if selection.size not in (None, len(rows), len(columns)) or named_columns == set():
-            raise UnsupportedQuery
         is_split = not (named or data.is_chart) and any(r > t for r in rows for t in data.totals)
         if is_split and (max(rows) > data.totals[-1] or not all(map(data.adds_up, columns))):
             self.doubts.append("some of its rows may be subtotals")
@@ -162,6 +163,8 @@ class QueryEvaluator:
                     replace(self.cell(row, data.name_column), column=None) for row in sorted(rows)
                 ]
             )
+        if selection.size not in (None, len(rows), len(columns), len(values)):
+            raise UnsupportedQuery
         self.used += [cell for value in values for cell in value.cells]
         return values
 
@@ -228,9 +231,8 @@ class QueryEvaluator:
             gap = gap if abs(gap) > tolerance + rounding else Decimal(0)
         return bool(_TESTS[comparison](gap, 0))
 
-    def _pick(self, pick: Pick) -> list[TableValue]:
-        values = self.evaluate(pick.source)
-        if len(values) < 2 and not (values and isinstance(pick.source, RowFilter)):
+    def _pick(self, pick: Pick, values: list[TableValue]) -> list[TableValue]:
+        if len(values) < 2 and not isinstance(pick.source, RowFilter):
             raise UnsupportedQuery
         start, end = pick.nth - 1, pick.nth - 1 + pick.count
         place = {1: "", 2: "2nd ", 3: "3rd "}.get(pick.nth, f"{pick.nth}th ")
@@ -259,18 +261,20 @@ class QueryEvaluator:
         data = self.data
         is_across = order in (("left", "right") if data.is_horizontal else ("top", "bottom"))
         is_across |= len({value.row for value in values}) == 1 and len(values) > 1
-        is_across |= order == "latest" and HEADER in data.periods
+        is_across |= order in ("earliest", "latest") and HEADER in data.periods
         if data.table.kind == "pie" or (is_across and len({value.column for value in values}) < 2):
             raise UnsupportedQuery
         indices = [value.column if is_across else value.row for value in values]
         ordered = sorted({index for index in indices if index is not None})
         times = [axis for axis in data.periods if (axis == HEADER) == is_across]
-        if times and order in ("first", "last", "latest"):
+        if times and order in ("earliest", "latest"):
             ordered = [index for index in data.in_time_order(times[0]) if index in ordered]
-        elif order == "latest":
+        elif order in ("earliest", "latest") and data.is_horizontal:
             raise UnsupportedQuery
-        elif is_across and data.is_chart:
-            side = int(order in ("top", "bottom"))
+        elif is_across and data.is_chart and order not in ("first", "last"):
+            side = int(
+                order in ("top", "bottom") or (order == "middle" and data.table.kind == "line")
+            )
             ordered.sort(key=lambda c: mean(row[c].box[side] for row in data.table.rows))
         if order in ("last", "latest", "right", "bottom"):
             ordered.reverse()
@@ -316,10 +320,12 @@ class QueryEvaluator:
 
     def _operand(self, expression: Expression, operation: str) -> list[TableValue]:
         values = [value for value, _ in self.numbers(self.evaluate(expression))]
-        if isinstance(expression, Pick) and expression.order in RANKS and expression.count == 1:
-            return values[:1] if len({value.value for value in values}) == 1 else values  # a tie
-        if isinstance(expression, Calculation) and expression.operation == "mode":
-            return values[:1] if len({value.value for value in values}) == 1 else values
+        is_pick = isinstance(expression, Pick) and expression.count == 1
+        if is_pick or (isinstance(expression, Calculation) and expression.operation == "mode"):
+            if len({value.value for value in values}) == 1:
+                return values[:1]  # a tie
+            if self.data.table.kind == "bar":
+                raise UnsupportedQuery  # "the first bar" of a group
         if isinstance(expression, Selection) and operation == "sum":
             axes = {mention.axis for mention in expression.mentions}
             for axis in {0, HEADER} - axes if self.data.is_chart else ():

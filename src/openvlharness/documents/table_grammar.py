@@ -22,7 +22,7 @@ OPERATIONS = (*AGGREGATES, *BINARY, *CHANGES, "add", "multiply")
 _INFIX = {"add": "sum", "subtract": "subtract", "divide": "ratio", "multiply": "product"}
 _INFIX |= {"times": "product"}
 _SEPARATORS = ("and", "versus", "to", "from", "by", "comma")
-_LINKS = (*_SEPARATORS, "or", "between", "all")
+_LINKS = (*_SEPARATORS, "or", "between", "all", "each")
 _CONTENT = ("label", "number", "other", "all", *RANKS, *POSITIONS, *AGGREGATES)
 
 
@@ -61,6 +61,7 @@ class Pick:
     nth: int = 1
     count: int = 1
     key: int | None = None
+    each_column: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ class TableQuery:
     """The axis whose labels are given or counted. None counts values."""
     expected: Mention | None = None
     counts_colors: bool = False
+    directions: tuple[str, ...] = ()
+    """The question's own words for an increase and a decrease."""
     doubts: tuple[str, ...] = ()
     """Why the query may not be what was asked."""
 
@@ -147,13 +150,25 @@ class ExpressionParser:
         picks = [at for at, token in enumerate(own) if token.kind in (*RANKS, *POSITIONS)]
         if len(picks) > 1 and has(own[picks[0] : picks[1]], "and", "or"):
             raise UnsupportedQuery
+        size, shape = index_of(own, ["size"]), (len(self.data.body), len(self.data.series))
+        if size is not None and len(picks) == 1 and tokens[size].number not in shape:
+            # "The three countries with the lowest values"
+            pick = replace(tokens[picks[0]], count=int(tokens[size].number))
+            tokens = [pick if at == picks[0] else token for at, token in enumerate(tokens)]
+            return self._narrowed(without(tokens, size), by)
         picks.sort(key=lambda at: (tokens[at].count > 1, tokens[at].kind in POSITIONS))
         operation = index_of(tokens, OPERATIONS)
-        # "The highest below 50" filters first, and "the first three above 50" picks first.
-        if picks and not (tokens[picks[0]].count > 1 and (conditions or operation is not None)):
+        # "The highest below 50" filters first. "The first three above 50" picks first, and so
+        # does "the line whose peak is above 50".
+        each_column = by == HEADER and has(tokens, "each")
+        if by == HEADER and picks and conditions and len(self.data.texts) > 1:
+            tokens, each_column = [*tokens, Token("each")], False
+        is_inner = bool(picks) and (tokens[picks[0]].count > 1 or has(tokens, "each"))
+        if picks and not (is_inner and (conditions or operation is not None)):
             pick = tokens[picks[0]]
             key, rest = self._key(tokens, picks[0], 1, prefer_after=True)
-            return Pick(self._narrowed(rest, by), pick.kind, int(pick.number), pick.count, key)
+            source = self._narrowed(rest, by)
+            return Pick(source, pick.kind, int(pick.number), pick.count, key, each_column)
         if conditions:
             at = min(bounds, default=conditions[-1])
             if not bounds:
@@ -200,11 +215,17 @@ class ExpressionParser:
         return None
 
     def _calculation(self, tokens: list[Token], at: int, by: Axis | None) -> Expression:
+        if tokens[at].kind == "sum" and has(tokens[at + 1 :][:1], "mean"):  # "the total average"
+            tokens = without(tokens, at)
         operation = _INFIX.get(tokens[at].kind, tokens[at].kind)
         before, after = tokens[:at], tokens[at + 1 :]
         rest = after + self._ranges(before) if has(after, *_CONTENT) else before + after
         if operation == "sum":  # "the total sum", "add A and B together"
             rest = [token for token in rest if token.kind not in ("sum", "add")]
+        elif operation in AGGREGATES:  # "the average of all bars combined"
+            rest = [token for token in rest if token.text not in ("total", "combined", "together")]
+        if operation in AGGREGATES and has(rest, *BINARY) and has(rest, *RANKS):
+            raise UnsupportedQuery  # "the sum of the least and the greatest difference"
         if operation in CHANGES and self.data.periods:
             return Calculation(operation, (self._over_time(rest, by),), by)
         if operation in AGGREGATES:
@@ -330,7 +351,8 @@ class ExpressionParser:
             if token.mention:
                 mention = replace(token.mention, negated=negated)
                 last = next((m for m in reversed(found) if m.axis == mention.axis), None)
-                if last and last.negated == negated and last.indices & mention.indices:
+                is_same = last and (not is_listed or last.indices == mention.indices)
+                if last and is_same and last.negated == negated and last.indices & mention.indices:
                     # Two words of one heading, or a colour with its label.
                     found.remove(last)
                     mention = replace(mention, indices=last.indices & mention.indices)
@@ -345,7 +367,7 @@ class ExpressionParser:
             elif token.kind == "not":
                 negated = True
             elif token.kind in _LINKS:
-                is_listed = True
+                is_listed |= token.kind in ("and", "or", "comma", "versus", "to")
             elif token.kind != "other":
                 raise UnsupportedQuery
         if negated and not any(mention.negated for mention in found):

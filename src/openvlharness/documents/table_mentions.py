@@ -20,6 +20,7 @@ _WORD = re.compile(
     r"\d{1,4}([-/.])\d\d?\1\d{1,4}|(?<![^ (])-?\d+(?:[.,]\d+)*(?:st|nd|rd|th)\b"
     r"|(?:(?<![^ (])-)?\d+(?:\.\d+|,\d{3}(?!\d))*|[^\W\d_]+|[<>]=?|[-%&+*/=,;]"
 )
+_SHADES = dict.fromkeys(["dark", "navy", "deep"], "dark") | {"light": "light", "sky": "light"}
 _DEMONYM = re.compile(r"[aeoy]?(?:i?a?n|ese|ish|i)s?|[aeoy]")
 
 
@@ -46,6 +47,8 @@ class MentionSpan:
     mention: Mention
     score: float
     """How well the words match: 1 if they are the whole label, as it is spelt."""
+    is_weak: bool = False
+    """Whether they are only part of a label, and may be words of the table's caption instead."""
 
 
 @cache
@@ -97,19 +100,17 @@ def word_similarity(asked: str, printed: str) -> float:
     return 0.85 if is_typo and sum(block.size for block in blocks) == longest - 1 else 0
 
 
-def find_mentions(
-    words: Sequence[str], data: TableData, ordinary: Sequence[bool]
-) -> list[MentionSpan]:
+def find_mentions(words: Sequence[str], kinds: Sequence[str], data: TableData) -> list[MentionSpan]:
     """Find the labels, dates and colours that a question names, preferring long and exact matches.
 
     Args:
-        ordinary: For each word, whether it has another meaning, in the grammar or the caption.
-            Such words alone name a label only if they are all of it.
+        kinds: Each word's kind of token if it names nothing. Words of the grammar alone name a
+            label only if they are all of it.
     """
-    candidates = [*_label_spans(words, data, ordinary), *_date_spans(words, data)]
+    candidates = [*_label_spans(words, kinds, data), *_date_spans(words, data)]
     candidates += _color_spans(words, data) if data.is_chart else []
     by_place: dict[tuple[int, int], list[MentionSpan]] = defaultdict(list)
-    for span in sorted(candidates, key=lambda span: (span.start - span.end, -span.score)):
+    for span in sorted(candidates, key=lambda s: (s.is_weak, s.start - s.end, -s.score)):
         by_place[span.start, span.end].append(span)
     found: list[MentionSpan] = []
     for (start, end), spans in by_place.items():
@@ -132,7 +133,7 @@ def _names_heading(words: Sequence[str], heading: str) -> bool:
 
 
 def _label_spans(
-    words: Sequence[str], data: TableData, ordinary: Sequence[bool]
+    words: Sequence[str], kinds: Sequence[str], data: TableData
 ) -> Iterator[MentionSpan]:
     synonyms = {word: term(word) for word in words if word not in ("sum", "number", "no", "day")}
     for axis, labels in data.labels.items():
@@ -141,18 +142,22 @@ def _label_spans(
             for start, end, score, coverage in _matches(
                 words, label, synonyms if axis == HEADER else {}
             ):
-                if coverage < 1:
-                    # "Income" is not "Income taxes", but under "Company", "Acme" is "Acme Tools".
-                    is_name = data.is_chart or axis == HEADER or (axis >= 0 and data.headings[axis])
-                    is_date = axis in data.periods
-                    if all(ordinary[start:end]) or is_date or not (is_name or coverage > 0.7):
-                        continue
+                own = set(kinds[start:end])
+                is_weak = coverage < 1 and "unknown" not in own
+                # "Income" is not "Income taxes", but under "Company", "Acme" is "Acme Tools".
+                is_name = data.is_chart or axis == HEADER or (axis >= 0 and data.headings[axis])
+                if coverage < 1 and (axis in data.periods or not (is_name or coverage > 0.7)):
+                    continue
+                has_year = any(re.fullmatch(r"(19|20)\d\d", word) for word in words[start:end])
+                if is_weak and "caption" not in own and not has_year:
+                    continue
                 indices = [index for index, other in enumerate(labels) if other == label]
                 at = order.index(indices[0]) if indices[0] in order else 0
                 earlier, later = frozenset(order[:at]), frozenset(order[at + 1 :])
                 mention = Mention(axis, frozenset(indices), earlier, later)
                 partial = 0.65 if axis == HEADER else 0.6
-                yield MentionSpan(start, end, mention, score if coverage == 1 else partial * score)
+                score *= 1 if coverage == 1 else partial
+                yield MentionSpan(start, end, mention, score, is_weak and not has_year)
 
 
 def _matches(
@@ -223,19 +228,20 @@ def _date_spans(words: Sequence[str], data: TableData) -> Iterator[MentionSpan]:
 
 
 def _color_spans(words: Sequence[str], data: TableData) -> Iterator[MentionSpan]:
-    """Yield the colours named. "Blue" is any blue unless one is plain blue."""
+    """Yield the colours named. "Blue" is any blue unless one is plain blue, or else teal."""
+    names = table_words()["color_names"]
     for axis, colors in data.colors.items():
         for index, color in enumerate(colors):
-            shade, _, hue = color.replace("grey", "gray").rpartition(" ")
+            shade, _, hue = color.rpartition(" ")
+            mention = Mention(axis, frozenset([index]), by_color=True)
             for at, word in enumerate(words):
-                if word not in (hue, "navy" * (color == "dark blue")):
+                if word in names.get(color, "").split() and shade:
+                    yield MentionSpan(at, at + 1, mention, 0.66)
+                if word != hue and word not in names.get(hue, "").split():
                     continue
-                asked = words[at - 1].removesuffix("er") if at else ""
-                asked = {"navy": "dark", "deep": "dark", "sky": "light", "pale": "light"}.get(
-                    asked, asked
-                )
-                mention = Mention(axis, frozenset([index]), by_color=True)
-                if asked not in ("dark", "light"):
-                    yield MentionSpan(at, at + 1, mention, 0.7 if shade else 0.75)
+                score = 0.75 if word == hue else 0.6 - 0.02 * names[hue].split().index(word)
+                asked = _SHADES.get(re.sub(r"e(r|st)$", "", words[at - 1]) if at else "")
+                if not asked:
+                    yield MentionSpan(at, at + 1, mention, score - 0.05 * bool(shade))
                 elif shade in (asked, ""):
-                    yield MentionSpan(at - 1, at + 1, mention, 0.75 if shade else 0.7)
+                    yield MentionSpan(at - 1, at + 1, mention, score - 0.05 * (not shade))

@@ -132,7 +132,7 @@ class _AnswerWriter:
             raise UnsupportedQuery
         value = self.values[0]
         if query.ask == "direction":
-            return "increase" if value.value > 0 else "decrease" if value.value else "no change"
+            return query.directions[value.value < 0] if value.value else "no change"
         if value.column is None or value.tolerance:
             raise UnsupportedQuery
         evaluator.needs_all_rows = True
@@ -147,7 +147,7 @@ class _AnswerWriter:
             count = len(evaluator.numbers(self.values))
         elif axis == SECTION:
             count = len({value.row for value in self.values})
-        elif self.query.ask == "count" and self.query.counts_colors:
+        elif self.query.counts_colors:
             count = len(set(self._labels(colors=True)))
         elif axis == HEADER:
             count = len({value.column for value in self.values})
@@ -186,7 +186,8 @@ class _AnswerWriter:
             if is_ranked and self.values[0].form == "cell" and repeats[0][1] > 1 and not is_name:
                 self.evaluator.doubts.append("the question may mean the sum for each")
         if isinstance(expression, Selection) and axis == HEADER:
-            self.evaluator.needs_all_rows, self.values = False, self.values[:: len(self.data.texts)]
+            self.evaluator.needs_all_rows &= not expression.mentions
+            self.values = list({value.column: value for value in self.values}.values())
         return ", ".join(self._labels(colors=self.query.ask == "color"))
 
     def _value_text(self) -> str:

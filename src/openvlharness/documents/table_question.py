@@ -35,7 +35,7 @@ from openvlharness.documents.table_tokens import (
 
 _QUESTION_WORDS = ("how_many", "how_much", "which", "when", "what")
 _NOUNS = (*GROUP_NOUNS, "value", "percent", "people", "caption", "unknown")
-_NOT_OPERANDS = (*_QUESTION_WORDS, *_NOUNS, "represent", "whether", "popular", "any", "rank")
+_NOT_OPERANDS = ("who", *_QUESTION_WORDS, *_NOUNS, "represent", "whether", "popular", "any", "rank")
 _YES_OR_NO = re.compile(r"(?i)(?:^|[,.;?] |\bthen )\W*(?:is|are|was|were|do|does|did|has|have)\b")
 
 
@@ -53,7 +53,12 @@ class _QuestionParser:
         self.is_yes_or_no = has(tokens, "whether") or bool(
             opening and (not opening.start() or not has(tokens, *_QUESTION_WORDS))
         )
+        if has(self.tokens[:1], "who"):  # later on, it only starts a clause
+            self.tokens[0] = replace(self.tokens[0], kind="which")
         at = index_of(self.tokens, _QUESTION_WORDS)
+        if at is not None and has(self.tokens[at + 1 :][:1], "which"):  # "what is the name of"
+            at += 1
+        self.question = question.casefold()
         self.word = "what" if at is None else self.tokens[at].kind
         self.asked = self.tokens[0 if at is None else at + 1 :]
         """The tokens after the question word."""
@@ -83,6 +88,8 @@ class _QuestionParser:
             kinds,
         ):
             raise UnsupportedQuery
+        if self.is_yes_or_no and re.search(r"number of (bar|line|colo|segment|row)", self.question):
+            raise UnsupportedQuery
         query = self._yes_or_no() if self.is_yes_or_no else self._count() or self._open_question()
         if not self.data.is_chart:
             self.unknown += [t for t in self.tokens if self._is_foreign_noun(t, query)]
@@ -106,6 +113,8 @@ class _QuestionParser:
             is_heading = any(m.axis == HEADER and not m.by_color for m in mentions([token]))
             # In "the most expensive item", the heading only describes the noun.
             describes = has(self.asked[:at], *RANKS) and has(self.asked[at + 1 :][:1], *GROUP_NOUNS)
+            if at and token.kind in GROUP_NOUNS and has(self.asked[at + 1 :][:1], "value"):
+                continue  # "the last year's value"
             if token.kind in (*_NOUNS, *OPERATIONS) or (is_heading and not describes):
                 return token
         return Token("")
@@ -126,7 +135,12 @@ class _QuestionParser:
         is_narrowed = has(self.operands, *RANKS, *POSITIONS, *COMPARISONS, "number")
         if not is_narrowed and (colored := [m.axis for m in named if m.by_color]):
             return colored[0]
-        if len(data.series) > 1 and data.has_like_columns and HEADER not in axes:
+        is_one_line = data.is_chart and 0 in data.periods and noun.kind in ("category", "series")
+        if (
+            (len(data.series) > 1 or (is_one_line and not is_narrowed))
+            and data.has_like_columns
+            and HEADER not in axes
+        ):
             is_category = noun.kind != "" and noun.kind not in ("mark", "row") and 0 in data.periods
             if noun.kind in ("series", "color") or is_category or (axes and is_narrowed):
                 return HEADER
@@ -164,6 +178,8 @@ class _QuestionParser:
             axis = self.data.name_column if has(operands, *OPERATIONS[6:], "sum") else None
         elif noun.kind in ("series", "color"):
             axis = self._color_axis(noun)
+            if axis != HEADER and has(asked[1:2], "mark"):  # "how many colour bars"
+                return TableQuery("count", self.expressions.parse(operands, axis))
             expression = self.expressions.parse(operands, axis)
             return TableQuery("count", expression, axis, counts_colors=noun.kind == "color")
         elif noun.kind in GROUP_NOUNS or (
@@ -175,10 +191,12 @@ class _QuestionParser:
             axis = self._axis(noun)
             if noun in self.unknown and self.data.is_chart:
                 self.unknown.remove(noun)
-        elif noun.kind in ("unknown", "caption") and len(asked) == 1 and noun.text.endswith("s"):
-            if noun.text[:5] in self.data.table.unit.casefold() or not self.data.is_chart:
+        elif noun.kind in ("unknown", "caption") and not operands and self.data.is_chart:
+            # "How many tensions are in the chart?"
+            is_shown = re.search(r"chart|graph|shown|listed|represented|compared", self.question)
+            if not is_shown or noun.text[:5] in self.data.table.unit.casefold():
                 return None
-            self.doubts.append(f"its rows may not be {noun.text}")
+            self.unknown = self.unknown[2:] if noun in self.unknown else self.unknown
             axis = self._axis(noun)
         else:
             return None
@@ -198,6 +216,8 @@ class _QuestionParser:
 
     def _labels(self, operands: list[Token], axis: Axis) -> Expression:
         """Parse the description of some rows or columns, such as "with the same value"."""
+        if any(token.text == "always" for token in operands):
+            self.doubts.append("it may not hold throughout")
         if has(operands[-1:], "="):
             operands = [token for token in operands[:-1] if token.kind != "size"]
             if sum(mention.axis == HEADER for mention in mentions(operands)) != 2:
@@ -229,9 +249,10 @@ class _QuestionParser:
         is_number = noun.kind in ("value", "percent", "people") or (
             noun.kind == "label" and self.word != "which" and not has(operands, "or")
         )
+        is_equated = bool(re.search(r"which (is|was) the", self.question))
         asks_label = (
             self.word == "when"
-            or (self.word == "which" and not (is_number and is_direct))
+            or (self.word == "which" and not (is_number and (is_direct or is_equated)))
             or (self.word == "what" and noun.kind in ("category", "period", "row"))
             or (self.word == "what" and is_direct and noun.kind in ("series", "mark"))
             or (has(self.tokens, "popular") and not is_number)
@@ -239,7 +260,8 @@ class _QuestionParser:
         )
         colors = [mention for mention in mentions(operands) if mention.by_color]
         content = [token for token in operands if token.kind not in ("by", "mean", "comma")]
-        is_legend = bool(colors) and len(content) == 1 and not is_number
+        is_legend = bool(colors) and len(content) == 1
+        is_legend &= not is_number or (has(self.tokens, "represent") and len(self.data.series) > 1)
         if is_legend and has(self.tokens[-1:], "mean"):  # "what does blue mean?"
             self.operands, noun = content, Token("")
         is_legend = is_legend and not has(self.operands, "mean")
@@ -253,6 +275,7 @@ class _QuestionParser:
             is_measure = noun.kind == "caption" and noun.text in split_question(
                 self.data.table.unit
             )
+            is_measure |= 0 in self.data.periods and not has(self.tokens, "represent")
             if self.word == "what" and not is_measure and not has(operands, *COMPARISONS, "and"):
                 query = self._label_question(Token(""))
                 is_label = has(self.tokens, "represent") or (
@@ -280,6 +303,8 @@ class _QuestionParser:
 
     def _value_question(self) -> TableQuery:
         operands = self._with_quantity_column(self.operands)
+        if has(operands[-1:], "="):  # "A minus B equals what?"
+            operands = operands[:-1]
         named = [i for m in mentions(operands) if m.axis == HEADER for i in m.indices]
         percents = [token for token in self.tokens if token.kind == "percent"]
         is_relative = bool(percents) and not self.data.is_percent(named or self.data.series)
@@ -304,6 +329,8 @@ class _QuestionParser:
         expression = self.expressions.parse(operands)
         if isinstance(expression, Decimal):
             raise UnsupportedQuery
+        if isinstance(expression, RowFilter) and expression.key is None and self.word != "what":
+            raise UnsupportedQuery  # "how many people waited above 11 minutes?"
         is_change = isinstance(expression, Calculation) and expression.operation in CHANGES
         if isinstance(expression, Calculation) and is_change and is_relative:
             expression = replace(expression, operation=f"percent {expression.operation}")
@@ -341,7 +368,9 @@ class _QuestionParser:
 
     def _direction(self) -> TableQuery:
         rest = [token for token in self.operands if token.kind not in (*CHANGES, "or")]
-        return TableQuery("direction", self.expressions.parse([Token("change"), *rest]))
+        words = {token.kind: token.text for token in self.operands}
+        change = self.expressions.parse([Token("change"), *rest])
+        return TableQuery("direction", change, directions=(words["increase"], words["decrease"]))
 
     def _yes_or_no(self) -> TableQuery:
         operands, parser = self.operands, self.expressions
@@ -356,7 +385,10 @@ class _QuestionParser:
             comparison = "!=" if has(operands, "change") else ">"
             operands = [*operands, Token(comparison), Token("number", number=Decimal(0))]
         if not has(operands, *COMPARISONS):
-            operands = with_comparisons(operands)
+            # "Is A greater that B?"
+            inner = [t for t in operands[1:-1] if re.fullmatch(r"more|less|\w+er", t.text)]
+            than = {t: Token(">" if t.kind == "max" else "<") for t in inner if t.kind in RANKS}
+            operands = with_comparisons([than.get(token, token) for token in operands])
         places = [at for at, token in enumerate(operands) if token.kind in COMPARISONS]
         if not places:
             return self._identity()
@@ -367,6 +399,9 @@ class _QuestionParser:
             sides = [sides[0] + sides[1][1:], sides[1][:1]]
         elif not sides[1] or not sides[0]:
             sides = parser.split(sides[0] + sides[1], "difference")  # "are A and B equal?"
+        if len(sides) == 1 and operands[at].kind == "=":  # "are the two lowest the same?"
+            spread = Calculation("range", (parser.parse(sides[0]),))
+            return TableQuery("all", RowFilter(spread, "=", Decimal(0)))
         if len(sides) != 2 or (has(sides[0], *COMPARISONS) and not has(sides[0], *AGGREGATES)):
             raise UnsupportedQuery
         left, right = map(parser.parse, parser.share(sides))
@@ -383,14 +418,12 @@ class _QuestionParser:
         if not labels or has(operands, "not", "and"):
             raise UnsupportedQuery
         rows = [at for at in labels if mentions([operands[at]])[0].axis != HEADER]
+        colors = [at for at in labels if mentions([operands[at]])[0].by_color]
+        rows = colors if has(self.tokens, "color") and colors else rows
         at = (rows or labels)[0 if has(operands, *RANKS, *POSITIONS) else -1]
         (expected,) = mentions([operands[at]])
-        if (
-            rows
-            and len(rows) < len(labels)
-            and self.data.has_like_columns
-            and len(self.data.series) > 1
-        ):
+        is_both = expected.axis != HEADER and len(rows) < len(labels)
+        if is_both and self.data.has_like_columns and len(self.data.series) > 1:
             self.doubts.append("it may be compared along its row or its column")
         rest = self.expressions.parse(without(operands, at), expected.axis)
         return TableQuery("is", rest, expected.axis, expected)

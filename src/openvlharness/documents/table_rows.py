@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from statistics import mean, median
 
 from openvlharness.documents.table_lines import (
@@ -284,12 +284,15 @@ def _is_table(header: Cells, rows: list[Cells], kinds: list[CellKind]) -> bool:
     texts = [[_text(row[i]) for row in [header, *full] if row and row[i]] for i in range(width)]
     if not all(texts) or any(_share(column, r".*:|:.*|\D+: .+") >= 0.5 for column in texts):
         return False
+    if any(map(_is_running_text, texts)) or _share(list(chain(*texts)), r".*,") > 0.4:
+        return False
     if width == 2 and _share(texts[0], _LIST_MARKER) >= 0.5:
         return False
     headings = [_text(cell) for cell in header]
     if headings and len(full) < 4 and _share(headings, r"[a-z].*|.*[,;]|.{60,}") > 0.25:
         return False  # widely spaced words
-    if not is_headed and not any(_share(column, r".*[^\W\d].*") > 0.5 for column in texts):
+    lines = [_text(_fragments(row)) for row in full]
+    if not is_headed and _share(lines, r".*[^\W\d].*") <= 0.5:
         return "date" in kinds or "year" in kinds  # else the numbers on a chart's axes
     if has_values:
         return True
@@ -297,6 +300,12 @@ def _is_table(header: Cells, rows: list[Cells], kinds: list[CellKind]) -> bool:
         return is_headed and all(_text(c).casefold().split()[-1] in _HEADINGS for c in header)
     words = [mean(len(text.split()) for text in column) for column in texts]
     return is_headed and min(words) < 4 and filled >= 0.7 * len(full) * width
+
+
+def _is_running_text(column: list[str]) -> bool:
+    """Return whether a column's cells are pieces of sentences: only some start with a capital."""
+    continued = _share(column, r"[a-z]\S* \S+ .+")
+    return len(column) > 2 and continued >= 0.25 and _share(column, r"[a-z].*") < 0.8
 
 
 def _share(texts: list[str], pattern: str) -> float:

@@ -15,6 +15,7 @@ from openvlharness.documents.labels import term
 from openvlharness.documents.table_data import HEADER, Axis, TableData
 from openvlharness.documents.table_mentions import (
     Mention,
+    MentionSpan,
     find_mentions,
     shared_prefix,
     split_question,
@@ -27,21 +28,24 @@ MAX_PHRASE_WORDS = 6
 MAX_COUNT = 20
 COMPARISONS = (">", "<", ">=", "<=", "=", "!=", "closest")
 RANKS = ("max", "min")
-POSITIONS = ("first", "last", "latest", "middle", "left", "right", "top", "bottom")
+POSITIONS = ("first", "last", "earliest", "latest", "middle", "left", "right", "top", "bottom")
 CHANGES = ("change", "increase", "decrease")
 GROUP_NOUNS = ("mark", "row", "series", "color", "period", "category")
 """Nouns for what a table has several of."""
 
 _DESCRIPTIVE = ("caption", "value", "percent", "people", *GROUP_NOUNS)
+_NEVER_MEASURED = (
+    *("filler", "unknown", "sum", "all", "and", "comma", "to", "from", "by", "between", "versus"),
+    *("what", "which", "who", "represent"),
+)
 _OPPOSITES = {">": "<=", "<": ">=", ">=": "<", "<=": ">", "=": "!="}
+_BEFORE_YEAR = ("in", "of", "for", "during", "year", ",")
 _FACTORS = {"tw": "2", "do": "2", "th": "3", "tr": "3", "ha": "0.5"}
 _SCALES = SCALE_WORDS | {"k": 10**3, "m": 10**6, "mn": 10**6, "bn": 10**9}
 # Kinds of word that may instead be part of what is measured, as in "GDP growth per capita".
-_MAY_BE_CAPTION = (
-    *(*CHANGES, *RANKS, "mean", "median", "ratio", "difference", "range", "product", "rank"),
-    *("unsupported", "not", "top", "last", "more", "less", ">", "<", "number", "ordinal", "times"),
-    *("before", "after", "since", "other", "first", "or", "=", "add", "previous", "left", "right"),
-)
+_MEASURE_WORDS = (*CHANGES, "mean", "median", "mode", "ratio", "range", "product", "rank", "times")
+_PICKS = (*RANKS, *POSITIONS)
+_REMARK = re.compile(r"(?i)\((?:(?:in )?a ?: ?b|approx|round|s\)|left to right)[^()]*\)?")
 
 
 @dataclass(frozen=True)
@@ -61,53 +65,83 @@ class Token:
     """For a noun that is the heading of a column of labels, that column."""
 
 
+_Choice = dict[int, tuple[Token, int]]
+"""Tokens that are settled, each with its number of words, by the index of its first word."""
+
+
 def read_question(question: str, data: TableData) -> Iterator[list[Token]]:
     """Yield the ways to read a question, the likeliest first.
 
     There are several if a word of the grammar, such as "total", is also a label or in the title.
     """
     words = _without_references(question, data)
-    name = PurePath(data.images[0].original.file).stem
-    caption = split_question(f"{data.caption} {re.sub(r'[^A-Za-z]', ' ', name)}")
-    in_caption = [any(_is_related(word, other) for other in caption) for word in words]
+    caption = _caption_words(data)
+    letters = "".join(caption)  # OCR may split a word
+    in_caption = [
+        any(_is_related(word, other) for other in caption) or (len(word) > 4 and word in letters)
+        for word in words
+    ]
     plain = _lex(words, {}, in_caption)
     kinds = [token.kind for token, size in plain for _ in range(size)]
     sizes = [size for _, size in plain for _ in range(size)]
-    ordinary = [kind != "unknown" for kind in kinds]
-    choices: list[list[dict[int, tuple[Token, int]]]] = []
+    choices: list[list[_Choice]] = []
     free = set(range(len(words)))
-    for span in find_mentions(words, data, ordinary):
-        start, end, mention = span.start, span.end, span.mention
-        token = Token("label", " ".join(words[start:end]), mention=mention)
-        if mention.axis == HEADER and not mention.indices & set(data.value_columns):
-            token = Token("category", token.text, axis=min(mention.indices, default=None))
-            token = token if len(mention.indices) == 1 else Token("unsupported")
-        options = [{start: (token, end - start)}, {}]
+    for span in find_mentions(words, kinds, data):
+        start, end = span.start, span.end
+        options = [{start: (_label_token(span, words, data), end - start)}, {}]
         before, after = words[start - 1] if start else "", "".join(words[end : end + 1])
+        is_time = span.mention.axis in data.periods
         is_bound = kinds[start] == "number" and before in "than top by above below".split()
-        is_operator = after in ("of", "between", "than") and kinds[start] not in _DESCRIPTIVE
-        is_operator |= sizes[start] > end - start and kinds[start] not in _DESCRIPTIVE
+        is_operator = kinds[start] not in _DESCRIPTIVE and (
+            after in ("of", "between", "than") or sizes[start] > end - start
+        )
         is_filler = set(kinds[start:end]) <= {"filler", "all", "which", "what"}
-        is_filler &= not re.search(rf". ['\"]?{re.escape(token.text.title())}\b", question)
-        if not all(ordinary[start:end]) or (mention.axis in data.periods and not is_bound):
+        is_filler &= not re.search(rf". ['\"]?{re.escape(words[start].title())}\b", question)
+        if (
+            start
+            and after
+            and " ".join(words[start - 1 : end + 1]) in " ".join(caption)
+            and is_time
+        ):
+            options = [{start: (Token("caption", words[start]), end - start)}, options[0]]
+        elif "unknown" in kinds[start:end] or (is_time and not is_bound):
             options.pop()
-        elif (is_bound and mention.axis not in data.periods) or is_operator or is_filler:
+        elif (is_bound and not is_time) or is_operator or is_filler or span.is_weak:
             options.reverse()
         choices.append(options)
         free -= set(range(start, end))
     for at in sorted(free):
-        if kinds[at] in _MAY_BE_CAPTION and in_caption[at]:
-            options = [{}, {at: (Token("caption", words[at]), 1)}]
-            pairs = {tuple(words[i : i + 2]) for i in (at - 1, at) if "the" not in words[i : i + 2]}
-            is_phrase = not pairs.isdisjoint(pairwise(caption))
-            is_measure = kinds[at] in CHANGES and words[at] in split_question(data.table.unit)
-            if is_measure or (is_phrase and kinds[at] not in ("mean", "median", *RANKS)):
-                options.reverse()
-            choices.append(options)
+        is_measure = data.is_chart and (kinds[at] in _MEASURE_WORDS or words[at] == "per")
+        is_measure &= words[at] == "product" or words[at + 1 :][:1] not in (("of",), ("between",))
+        if kinds[at] in (*_DESCRIPTIVE, *_NEVER_MEASURED) or not (in_caption[at] or is_measure):
+            continue
+        options = [{}, {at: (Token("caption" if in_caption[at] else "unknown", words[at]), 1)}]
+        pairs = {words[i : i + 2] for i in (at - 1, at) if "the" not in words[i : i + 2]}
+        is_phrase = not pairs.isdisjoint(pairwise(caption))
+        is_unit = kinds[at] in CHANGES and words[at] in split_question(data.table.unit)
+        if is_unit or (is_phrase and kinds[at] not in ("mean", "median", *RANKS)):
+            options.reverse()
+        choices.append(options)
     for chosen in islice(product(*choices), MAX_READINGS):
         fixed = {at: token for choice in chosen for at, token in choice.items()}
         tokens = [token for token, _ in _lex(words, fixed, in_caption)]
-        yield _attach_comparisons(_attach_numbers(tokens, data))
+        yield _attach_comparisons(_resolve_places(_attach_numbers(tokens, data), data))
+
+
+def _caption_words(data: TableData) -> tuple[str, ...]:
+    """Return the words that say what a table is about: its title, units and file name."""
+    name = re.sub(r"[^A-Za-z]", " ", PurePath(data.images[0].original.file).stem)
+    units = {re.sub(r".*\d", "", row[c]) for row in data.texts[:3] for c in data.value_columns}
+    return split_question(" ".join([data.caption, name, *sorted(units)]))
+
+
+def _label_token(span: MentionSpan, words: Sequence[str], data: TableData) -> Token:
+    """Return a mention's token. The heading of a column of labels is a noun, such as "city"."""
+    text, mention = " ".join(words[span.start : span.end]), span.mention
+    if mention.axis != HEADER or mention.indices & set(data.value_columns):
+        return Token("label", text, mention=mention)
+    kind = "category" if len(mention.indices) == 1 else "unsupported"
+    return Token(kind, text, axis=min(mention.indices, default=None))
 
 
 def _without_references(question: str, data: TableData) -> tuple[str, ...]:
@@ -116,7 +150,7 @@ def _without_references(question: str, data: TableData) -> tuple[str, ...]:
     places = [f"page {page}" for page in pages]
     places += re.findall(r"(?i)\b(?:table|figure|exhibit) \d+", data.table.title)
     question = re.sub(rf"(?i)\b(?:{'|'.join(places)})\b", "", question)
-    question = re.sub(r"(?i)\b(?:page|table|figure|exhibit) \d+", "why", question)
+    question = re.sub(r"(?i)\b(?:page|table|figure|exhibit) \d+", "why", _REMARK.sub("", question))
     return split_question(re.sub(r"[.?!:](?= +\w)(?<!\b\w\.)(?<!\b\w\w\w\.)", ",", question))
 
 
@@ -151,7 +185,7 @@ def _phrases(words: tuple[str, ...]) -> list[tuple[str, int]]:
 
 
 def _lex(
-    words: tuple[str, ...], fixed: dict[int, tuple[Token, int]], in_caption: Sequence[bool]
+    words: tuple[str, ...], fixed: _Choice, in_caption: Sequence[bool]
 ) -> list[tuple[Token, int]]:
     """Return the tokens, each with its number of words. `fixed` has those already chosen."""
     tokens: list[tuple[Token, int]] = []
@@ -185,103 +219,101 @@ def _misspelt_kind(word: str) -> str:
 
 
 def _attach_numbers(tokens: list[Token], data: TableData) -> list[Token]:
-    """Tell values from factors ("3 times"), counts ("top 3") and places ("second largest")."""
-    picks = (*RANKS, *POSITIONS)
+    """Tell values from factors ("3 times"), counts ("top 3") and sizes ("the two lines")."""
     result: list[Token] = []
-    padded = [*tokens, Token(""), Token(""), Token(""), Token("")]
-    skip = False
-    for at, token in enumerate(tokens):
-        previous, following = result[-1] if result else Token(""), padded[at + 1]
-        is_count = token.kind == "number" and token.number in range(1, MAX_COUNT + 1)
-        if skip:
-            skip = False
-        elif token.kind == "factor":
-            result.append(replace(token, number=Decimal(_FACTORS[token.text[:2]])))
-        elif token.kind == "number" and following.kind == "times":
-            result.append(replace(token, kind="factor"))
-            skip = True
-        elif token.kind == "number" and following.text in _SCALES:
-            result.append(
-                replace(token, number=token.number * _SCALES[following.text] / data.scale)
-            )
-            skip = True
-        elif token.kind == "number" and following.kind == "percent":
-            result.append(token)
-            skip = True
-        elif is_count and previous.kind in picks:
-            result[-1] = replace(previous, count=int(token.number))
-        elif is_count and following.kind in picks:
-            result.append(replace(following, count=int(token.number)))
-            skip = True
-        elif (
-            is_count
-            and previous.kind not in ("than", *COMPARISONS[:-1])
-            and (
-                following.kind in GROUP_NOUNS
-                or following.text == "values"
-                or previous.kind in ("which", "all")
-            )
-        ) or (is_count and previous.text == "the" and following.kind != ""):
-            result.append(replace(token, kind="size"))
-        elif (
-            token.kind == "number"
-            and re.fullmatch(r"(19|20)\d\d", token.text)
-            and (
-                previous.text in ("in", "of", "for", "during", "year")
-                and not any(data.value(*cell) == token.number for cell in data.quantities)
-            )
-        ):
-            result.append(replace(token, kind="unknown"))
-        elif token.kind == "ordinal":
-            # "The second and third largest", "the second bar from the left", "ranks second".
-            later = [t for t in padded[at + 1 :] if t.kind not in ("filler", "and", "ordinal")]
-            place = [t for t in later[:3] if t.kind in POSITIONS and later[0].kind != "label"]
-            is_ranked = "rank" in (previous.kind, later[0].kind)
-            kind = later[0].kind if later[0].kind in picks else "max" if is_ranked else "first"
-            if token.number == 1 and following.kind == "and" and later[0].kind in POSITIONS:
-                kind = "first"
-            elif kind == "first" and place and "from" in [t.kind for t in later[:2]]:
-                kind = place[0].kind
-            result.append(replace(token, kind=kind))
-        elif token.kind in picks and (last := _open_ordinal(result, token)) is not None:
-            result[last] = replace(result[last], text=f"{result[last].text} {token.text}")
-        else:
-            result.append(token)
-    return [_as_rank(token, padded, data) for token in result]
+    rest = [Token(""), *reversed(tokens)]
+    while len(rest) > 1:
+        token, following, previous = rest.pop(), rest[-1], result[-1] if result else Token("")
+        is_count = token.number in range(1, MAX_COUNT + 1)
+        is_bound = previous.kind in ("than", *COMPARISONS) and previous.text != "over"
+        is_counted = following.kind in (*GROUP_NOUNS, "other") or following.text == "values"
+        is_size = is_counted and not is_bound and previous.text != "over"
+        is_size |= previous.kind in ("which", "all", "other", "between") and token.text.isalpha()
+        is_size |= previous.text in ("the", "these") and token.text.isalpha()
+        if token.kind == "factor":
+            token = replace(token, number=Decimal(_FACTORS[token.text[:2]]))
+        elif token.kind != "number":
+            pass
+        elif following.kind == "times":
+            token = replace(rest.pop(), kind="factor", number=token.number)
+        elif following.text.removesuffix("s") in _SCALES:
+            scale = _SCALES[rest.pop().text.removesuffix("s")]
+            token = replace(token, number=token.number * scale / data.scale)
+        elif following.kind == "percent":
+            rest.pop()
+        elif is_count and previous.kind in (*_PICKS, "ordinal"):
+            token = replace(result.pop(), count=int(token.number))
+        elif is_count and following.kind in (*_PICKS, "more", "less") and token.text.isalpha():
+            kind = {"more": "max", "less": "min"}.get(following.kind, following.kind)
+            token = replace(rest.pop(), kind=kind, count=int(token.number))
+        elif is_count and following.kind in _PICKS:
+            token = replace(rest.pop(), count=int(token.number))
+        elif is_count and is_size:
+            token = replace(token, kind="size")
+        elif following.kind == "period" and following.text[:3] not in data.caption.casefold():
+            token = replace(token, kind="unsupported")  # "above 70 years" is not about values
+        elif re.fullmatch(r"(19|20)\d\d", token.text) and previous.text in _BEFORE_YEAR:
+            is_value = any(data.value(*cell) == token.number for cell in data.quantities)
+            kind = "caption" if token.text in data.caption else "unknown"
+            token = token if is_value else replace(token, kind=kind)
+        result.append(token)
+    return result
 
 
-def _open_ordinal(result: list[Token], pick: Token) -> int | None:
-    """Return the index of the ordinal that a rank or a position completes, if there is one."""
-    for at in range(len(result) - 1, -1, -1):
-        token = result[at]
-        if token.kind == pick.kind and (token.text in ORDINALS or token.text[:1].isdigit()):
-            return at
-        if token.kind not in ("filler", "from", "to", *GROUP_NOUNS, "value"):
-            return None
-    return None
+def _resolve_places(tokens: list[Token], data: TableData) -> list[Token]:
+    """Join the words of each rank or position: "second largest", "third bar from the left"."""
+    tokens, text = list(tokens), " ".join(token.text for token in tokens)
+    at = 0
+    while at < len(tokens):
+        token = tokens[at]
+        later = [i for i in range(at + 1, len(tokens)) if tokens[i].kind != "filler"][:5]
+        kinds = [*(tokens[i].kind for i in later), "", ""]
+        if token.kind == "ordinal":
+            is_ranked = "rank" in (kinds[0], tokens[at - 1].kind)
+            token = replace(token, kind="max" if is_ranked else "first")
+            if kinds[:2] == ["and", "ordinal"] and kinds[2] in _PICKS:  # "second and third largest"
+                token = replace(token, kind=kinds[2])
+        if token.kind in _PICKS:
+            start = kinds.index("from") + 1 if "from" in kinds and "and" not in kinds else 0
+            start = start if token.kind == "first" and kinds[start] in POSITIONS else 0
+            is_open = tokens[at].kind in ("ordinal", "top", "first", kinds[start])
+            if (
+                is_open
+                and kinds[start] in _PICKS
+                and not (token.kind == "first" and kinds[start] == "middle")
+            ):
+                other = tokens.pop(later[start])
+                token = replace(other, number=token.number, count=max(token.count, other.count))
+            tokens[at] = replace(token, kind=_place_kind(token, kinds[:2], text, data))
+        at += 1
+    return tokens
 
 
-def _as_rank(token: Token, tokens: list[Token], data: TableData) -> Token:
-    """Read "the top three" as the largest three, and "the top bar" as a position."""
-    if token.kind not in ("top", "bottom") or token.text not in ("top", "bottom"):
-        return token
-    text = " ".join(other.text for other in tokens)
-    is_place = data.is_horizontal and (token.kind == "bottom" or token.count == 1)
-    if re.search(rf"(?:at|on|from) the {token.text}|{token.text} (?:bar|line|row|seg)", text):
-        is_place = token.count == 1 or is_place
-    elif token.kind == "top":
-        is_place = False
-    return token if is_place else replace(token, kind="max" if token.kind == "top" else "min")
+def _place_kind(token: Token, following: list[str], question: str, data: TableData) -> str:
+    """Read "the top three" as the largest three, and "the last year" as the latest."""
+    if token.kind in ("first", "last") and data.periods:
+        is_time = "period" in following or "category" in following or not data.is_chart
+        return {"first": "earliest", "last": "latest"}[token.kind] if is_time else token.kind
+    if token.text not in ("top", "bottom"):
+        return token.kind
+    is_drawn = re.search(
+        rf"(?:at|on|from) (the )?{token.text}|{token.text} (bar|line|row)", question
+    )
+    is_place = is_drawn or (token.kind == "bottom" and data.is_horizontal)
+    return token.kind if is_place else "max" if token.kind == "top" else "min"
 
 
 def _attach_comparisons(tokens: list[Token]) -> list[Token]:
     """Drop filler, and put each comparison directly before what it compares with."""
-    tokens = [
-        replace(token, kind="than")
-        if token.text == "then" and before.kind in ("more", "less")
-        else token
-        for before, token in zip([Token(""), *tokens], tokens, strict=False)
-    ]
+    tokens = list(tokens)
+    comparative = None
+    for at, token in enumerate(tokens):
+        if token.kind in ("more", "less"):
+            comparative = at
+        elif comparative is not None and (token.kind == "than" or token.text == "then"):
+            kind = ">" if tokens[comparative].kind == "more" else "<"
+            tokens[at], tokens[comparative] = Token(kind, token.text), Token("filler")
+            comparative = None
     tokens = [token for token in tokens if token.kind != "filler"]
     result: list[Token] = []
     for at, token in enumerate(tokens):
@@ -289,13 +321,9 @@ def _attach_comparisons(tokens: list[Token]) -> list[Token]:
         later = [other.kind for other in tokens[at + 1 :]] or [""]
         if token.kind in ("more", "less") and kinds[-2:] in (["number", "or"], ["number", "and"]):
             result[-2:] = [Token(">=" if token.kind == "more" else "<="), result[-2]]
-        elif token.kind in ("more", "less") and "than" not in later:
-            is_bound = later[0] in ("number", "from", "to")
-            choices = (">", "<") if is_bound else RANKS
+        elif token.kind in ("more", "less"):
+            choices = (">", "<") if later[0] in ("number", "to") else RANKS
             result.append(replace(token, kind=choices[token.kind == "less"]))
-        elif token.kind == "than" and (open_ := [k for k in kinds if k in ("more", "less")]):
-            comparative = result.pop(kinds.index(open_[0]))
-            result.append(replace(comparative, kind=">" if open_[0] == "more" else "<"))
         elif token.kind == "than":
             result.append(replace(token, kind="versus"))
         elif token.text == "over" and later[0] not in ("number", "mean", "median", "factor"):

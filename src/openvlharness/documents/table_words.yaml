@@ -11,9 +11,16 @@ spellings:
   'reps?': republican
   'dems?': democrat
   'qty': quantity
+  'yrs?': years
+  'dk': do not know
+  '(\d+)( years)?( old)? ?(\+|plus|(and|or) (older|over|above))(?! ?\d)': '\1 upwards'
+  'v/s': vs
+  'w(ich|hic|hcih)': which
+  'tow': two
+  '(more|less|greater|higher|lower|larger|smaller|bigger) that': '\1 than'
   'grey': gray
-  'colour(s|ed)?': color
-  "(do|does|did|is|are|was|were|has|have)n['’]?t": '\1 not'
+  'colou?r(s|ed)?': color
+  "(do|does|did|is|are|was|were|has|have)n['’`]?t": '\1 not'
   'per ?cent(age)?s?': percent
   'fy ?(?=\d)': ''
   'cheapest': lowest price
@@ -22,7 +29,7 @@ spellings:
   'expensive|costly': price
 
 # Words that a label may have, and a question that names it may leave out.
-optional: the of and in to for or a an inc corp corporation co ltd llc gmbh plc years old s
+optional: the of and in to for or a an inc corp corporation co ltd llc gmbh plc years old s age ages aged
 negations: no not non never without neither nor less more under over other excluding
 # The headings of a column that answers "how many", and the verbs that such a question may use.
 quantity_headings: quantity number no of count units pcs pieces
@@ -31,46 +38,63 @@ quantity_verbs: ordered order bought buy purchased purchase billed
 misspelt: >-
   difference average median highest lowest largest smallest greatest maximum minimum between value
   percent greater smaller higher country category represent which graph chart segment total ratio
-  increase decrease number
+  increase decrease number subtract multiply countries
+
+# For each colour that a chart's reader names, what else people call it.
+color_names:
+  teal: green blue turquoise cyan
+  dark blue: navy black
+  dark gray: black
+  light gray: white
+  gray: silver
+  blue: navy
+  purple: violet magenta
+  pink: red magenta purple
+  orange: brown red yellow
+  yellow: gold orange brown
+  brown: orange red maroon
+  red: maroon brown orange
+  green: olive teal
 
 # The kind of each word or phrase. The longest match wins, and then the first kind.
 kinds:
   # What is asked
-  how_many: how many|count( of)?
+  how_many: how man\w|count( of)?
   how_much: how (much|far)|by what
-  which: which( one)?|name( of)?|list|label( of)?|who|where|whose
+  which: which( one)?|name( of)?|list|label( of)?|what (has|had|shows)
+  who: who|where|whose
   when: when|at what time
   what: what|whats|how (big|large|high|low|long|tall)
-  represent: (represent|denote|indicate|signif|depict|refer|symboli[sz]e|correspond)\w*|stands? for
-  whether: whether|true or false|yes or no|is it true
+  represent: (represent|denote|indicate|signif[yi](?!c)|depict|refer|symboli[sz]e|correspond)\w*|stands? for
+  whether: whether|true or false|yes or no|is (it|this|that) (true|right|correct)
 
   # Nouns
   value: >-
     values?|numbers?|amounts?|figures?|data|size|height|length|level|scores?|percent points?|rate|
-    frequency
+    frequency|distribution|ratings?|percent terms
   percent: percent|%|shares?|proportions?|portion
   people: people|respondents?|persons?|adults|participants
-  mark: bars?|segments?|slices?|sections?|sectors?|(data ?)?points?|columns?|parts?|pieces?|wedges?
+  mark: bars?|segments?|slices?|sections?|sectors?|(data ?)?points?|columns?|parts?|pieces?|wedges?|pies
   row: rows?|(line )?items?|entr(y|ies)|records?|transactions?|labels|options?
   series: lines?|series|curves?|legends?|graphs
-  color: color|colors
+  color: color
   period: (fiscal |financial )?years?|months?|quarters?|days?|dates?|weeks?|periods?|seasons?
   category: >-
     categor(y|ies)|countr(y|ies)|nations?|regions?|states?|cit(y|ies)|compan(y|ies)|brands?|
-    (age )?groups?|types?|kinds?|places?|areas?|products|answers?|responses?|opinions?|views?|
+    (age )?(groups?|ranges|categor(y|ies))|types?|kinds?|places?|areas?|products|answers?|responses?|opinions?|views?|
     reasons?|genders?|ages?|part(y|ies)|teams?|players?|platforms?|sources?|factors?|variables?|
     entit(y|ies)|continents?|industr(y|ies)|departments?|employees?|students?
 
   # Operations
-  sum: sum( total)?|summation|totals?|combined?|(all ?)?together|altogether|cumulative|aggregate|addition
+  sum: (sum|sub|grand) total|sums?|summation|totals?|combined?|(all ?)?together|altogether|cumulative|aggregate|addition
   add: add(s|ed|ing)?( up)?|plus|\+
   mean: average|avg|(arithmetic )?mean
-  median: median
+  median: medians?
   mode: >-
     mode|modal|most (frequent|common|repeated|occurring)(ly)? (value|number|percent)|
     (occur|appear|repeat)\w* (twice|(the )?most( often| frequently)?)|repeated
   range: range
-  difference: (absolute )?differences?|diff|differs?|gaps?|margin|distance|spread
+  difference: (absolute )?differences?|diff|differs?|gaps?|distance|spread|divergen(t|ce)
   subtract: subtract(ed|ing|ion)?|deduct(ed|ing)?|minus|take away
   ratio: ratio
   divide: divided?|dividing|division|/
@@ -86,11 +110,12 @@ kinds:
   # Ranks and positions
   max: >-
     (high|larg|bigg|great|tall|long|wid|b|steep|sharp)est|most|max|maximum|peak(s|ed)?|leading|leads?|
-    dominant|dominates?|majority|major
-  min: (low|small|short|few|narrow|tini)est|least|min|minimum
+    dominant|dominates?|majority|major|high|large|big|drastic(ally)?|sharp(ly)?
+  min: (low|small|short|few|narrow|tini)est|least|min|minimum|low|small
   popular: popular|common(ly)?|preferred|frequent(ly)?|favou?rite
   middle: middle|cent(er|re)
-  first: earliest|initial|start(ing)?|beginning
+  first: initial|start(ing)?|beginning
+  earliest: earliest
   last: last|final|end(ing)?
   latest: latest|most recent|recent|newest
   left: left( ?most)?
@@ -100,13 +125,13 @@ kinds:
 
   # Comparisons. `more` and `less` take their other side from a later `than`.
   more: more|(high|larg|bigg|great|tall|long)er
-  less: less(er)?|(low|small|short|few)er
+  less: less?|lesser|(low|small|short|few)er
   than: than|compared (to|with)|in comparison (to|with)|relative to
   ">=": at least|(more|greater|higher) (than )?or equal( to)?|no less than|>=
   "<=": at most|(less|lower|smaller) (than )?or equal( to)?|no more than|<=
   ">": above|over|exceed(s|ed|ing)?|surpass(es|ed)?|beyond|>
   "<": below|under|<
-  "=": equal(s|led)?( to)?|same( value)?( as)?|identical|as (large|big|high|much|many) as|=
+  "=": equal(s|led)?( to)?|same( value)?( as)?|identical|equivalent( to)?|as (large|big|high|much|many) as|=
   closest: (closest|nearest)( to)?
   any: any|ever
   all: all|every|always|both|entire|whole
@@ -133,7 +158,9 @@ kinds:
     why|how|will|would|should|if|predict\w*|expect\w*|next|title|axis|axes|each|per|deviation|
     variance|trend|cross\w*|intersect\w*|meet|consecutive|only|no|never|square\w*|odd|even|prime|
     round\w*|describe|explain|summari[sz]e|sort\w*|arrange\w*|ascending|descending|but|adjacent|
-    constant|stable|fluctuat\w*|oldest|youngest|worst|better|worse|near|almost|nearly
+    constant|stable|fluctuat\w*|oldest|youngest|worst|better|worse|near|almost|nearly|cuts?|
+    diverging|converg\w*|missing|suppose|lighter|darker|black|white|red|orange|yellow|green|blue|
+    purple|pink|brown|gray
 
   filler: >-
     the|a|an|of|in|on|at|for|with|as|is|are|was|were|be|been|being|do|does|did|has|have|had|having|
@@ -148,4 +175,6 @@ kinds:
     appear(s|ed)?|occur(s|red)?|contain(s|ed)?|hold(s)?|held|belongs?( to)?|make(s)?( up)?|made|
     account(s|ed)? for|comes?|came|stood|say(s|ing)?|said|think(s)?|believe(s)?|feel(s)?|chose|
     choose|answered|responded|voted|selected|witness(ed)?|experienced?|achieved?|attain(ed)?|
-    different|distinct|unique|available|marked|shaded|drawn|named|called|labell?ed|fiscal|over time
+    different|distinct|unique|available|marked|shaded|drawn|named|called|labell?ed|fiscal|over time|
+    if (we|you|i)|featured|covered|alone|occup(y|ies|ied)|repeats?|remains|dots?|
+    significant|certain|particular|he|received?|on the whole

@@ -27,6 +27,9 @@ from openvlharness.media.document import DocumentTable
 MAX_HEADER_LINES = 4
 MAX_TEXT_LINES = 8  # in a row, without a value: a wrapped cell, or headings of sections
 _CAPTION = re.compile(r"(?:table|tab\.|exhibit|schedule|figure|fig\.) ?[A-Z]?\d", re.I)
+_NOTE = re.compile(
+    r"^(?:\(\d\)|\*+|notes? ?:|source ?:)(?: ?\w+ \w|$)|as follows|the following", re.I
+)
 
 
 def find_tables(regions: Sequence[TextRegion]) -> tuple[DocumentTable, ...]:
@@ -58,7 +61,7 @@ def find_tables(regions: Sequence[TextRegion]) -> tuple[DocumentTable, ...]:
 
 
 def table_markdown(table: DocumentTable) -> str:
-    """Format a table as Markdown. A value that was estimated from a chart's axis starts with ~."""
+    """Format a table as Markdown. A chart's table has a line above it that says what it is."""
     rows = [
         [("~" if cell.estimated else "") + " ".join(cell.text.split()) for cell in row]
         for row in (table.header, *table.rows)
@@ -66,6 +69,12 @@ def table_markdown(table: DocumentTable) -> str:
     width = max(map(len, rows))
     rows[:1] = [rows[0] or [""] * width, ["---"] * width]
     lines = ["| " + " | ".join(text.replace("|", r"\|") for text in row) + " |" for row in rows]
+    if table.kind != "table":
+        is_estimated = any(cell.estimated for row in table.rows for cell in row)
+        notes = ["~ marks a value estimated from the axis"] * is_estimated
+        notes += ["some data may be missing"] * (not table.complete)
+        caption = ": ".join(filter(None, [f"{table.kind.title()} chart", table.unit]))
+        lines[:0] = [caption + (f" ({'; '.join(notes)})" if notes else ""), ""]
     return "\n".join(lines)
 
 
@@ -98,7 +107,7 @@ class _TableRegion:
         for column, side in ((self.columns[0], -1), (self.columns[-1], 1)):
             texts = [f.text for line in rows for f in line if columns_under(f, [column])]
             running = [text for text in texts if text[0].islower() and text.count(" ") > 1]
-            if len(self.columns) > 2 and len(running) > max(1, 0.4 * len(texts)):
+            if len(self.columns) > 2 and len(running) > max(1, 0.25 * len(texts)):
                 edge = column.left if side > 0 else column.right
                 return [
                     [f for f in line if side * (f.left + f.right - 2 * edge) < 0]
@@ -146,7 +155,14 @@ class _TableRegion:
             distance = abs(line_middle(line) - line_middle(previous)) / self.height
             if _CAPTION.match(line[0].text) or distance > self._max_distance(line):
                 break
-            follows_total = step > 0 and is_total(previous[0].text) and not _values(line)
+            is_note = len(line) < 3 and _NOTE.search(" ".join(f.text for f in line))
+            if is_note and not _values(line[1:]):
+                break
+            follows_total = (
+                step > 0
+                and is_total(previous[0].text)
+                and not any(f.kind in ("amount", "blank") for f in line)
+            )
             if follows_total and (len(line) > 1 or line[0].text.count(" ") > 4):
                 break  # the next table's header or introduction
             if step < 0 and not pending and self._is_heading(previous):
