@@ -103,6 +103,7 @@ def test_first_request_has_prompt_question_and_tools(provider, agent_for):
         (f["name"], [*f["parameters"]["properties"]], f["parameters"].get("required"))
         for f in functions
     ] == [
+        ("Document_Search_Tool", ["query"], ["query"]),
         ("OCR_Tool", ["image_id"], None),
         ("Python_Coding_Agent_Tool", ["objective"], ["objective"]),
         ("Visual_Grounding_Tool", ["query", "image_id"], ["query"]),

@@ -49,6 +49,16 @@ class BertEncoder:
         rows /= np.linalg.norm(rows, axis=1, keepdims=True)
         return rows
 
+    def related_words(self, word: str, min_cosine: float) -> list[str]:
+        """Return the words whose input vectors are close to a word's, closest first."""
+        if (index := self._tokenizer.token_to_id(word)) is None:
+            return []
+        vectors = self._weights["embeddings.word_embeddings.weight"]
+        norms = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
+        cosines = vectors @ vectors[index] / np.maximum(norms * norms[index], 1e-9)
+        close = sorted(np.flatnonzero(cosines >= min_cosine), key=lambda i: -cosines[i])
+        return [token for token in map(self._tokenizer.id_to_token, close) if token.isalpha()]
+
     def score(self, query: str, texts: Sequence[str], max_tokens: int) -> Matrix:
         """Return a cross-encoder's logit for the query paired with each text."""
         pairs = [(replace_surrogates(query), replace_surrogates(text)) for text in texts]

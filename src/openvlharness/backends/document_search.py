@@ -6,7 +6,7 @@ import asyncio
 import time
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Protocol
@@ -14,7 +14,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from openvlharness.backends.protocols import PageReader, TextEmbedder
+from openvlharness.backends.embedding import MiniLmEmbedder
+from openvlharness.backends.protocols import PageReader
 from openvlharness.base.concurrency import run_concurrently
 from openvlharness.base.errors import MediaError, UnavailableError
 from openvlharness.base.text import one_line, pluralize
@@ -27,11 +28,15 @@ from openvlharness.documents.page_numbers import (
 )
 from openvlharness.documents.passages import (
     Passage,
+    Terms,
     bm25_scores,
     is_english,
     query_terms,
     search_terms,
+    similar_terms,
     split_passages,
+    split_words,
+    stem,
 )
 from openvlharness.documents.sentences import QuotableSentence, page_sentences, rank_sentences
 from openvlharness.media.document import DocumentPage, PageText
@@ -41,6 +46,8 @@ from openvlharness.trajectory.events import ProgressUpdated
 RERANKED_PASSAGES = 20
 MAX_PASSAGES_PER_PAGE = 3  # so that the reranker sees several pages
 MAX_QUERY_CHARACTERS = 400
+MAX_MISSING_WORDS = 12
+MIN_IMPLIED_COSINE = 0.4
 MAX_PAGE_NUMBER_OFFSET = 40  # front matter that the printed numbers do not count
 READ_CONCURRENCY = 4
 PROGRESS_INTERVAL_SECONDS = 2.0
@@ -85,8 +92,8 @@ class DocumentSearch:
 
     reader: PageReader
     reranker: Reranker | None = None
-    embedder: TextEmbedder | None = None
-    """For matching a question to a form's labels."""
+    embedder: MiniLmEmbedder | None = None
+    """For related words, and for matching a question to a form's labels."""
     _texts: weakref.WeakKeyDictionary[Image, SearchablePage] = field(
         default_factory=weakref.WeakKeyDictionary, repr=False
     )
@@ -98,9 +105,12 @@ class DocumentSearch:
         texts = await self.read_texts(images, context)
         named = await self.find_named_pages(images, query, context)
         query = PAGE_REFERENCE.sub("", query)
-        candidates = await asyncio.to_thread(_keyword_candidates, texts, query, named)
+        stand_ins = await self.find_stand_ins(query, texts, context)
+        terms = (*query_terms(query), *(term for each in stand_ins.values() for term in each))
+        candidates = await asyncio.to_thread(_keyword_candidates, texts, terms, named)
         if len({image for image, _ in candidates}) > 1:
-            passages = [passage.text for _, passage in candidates]
+            titles = file_titles(images)
+            passages = [titles[image.file] + passage.text for image, passage in candidates]
             if scores := await self.score(query, passages, context):
                 candidates = [candidates[i] for i in np.argsort(np.negative(scores), kind="stable")]
         best: dict[Image, Passage] = {}
@@ -110,7 +120,7 @@ class DocumentSearch:
         for image in list(best)[: 2 * max_pages]:
             if len(hits) < max_pages:
                 page = await self.reader.read_page(image, context)
-                hits += filter(None, [_visible_hit(image, page, best[image], query)])
+                hits += filter(None, [_visible_hit(image, page, best[image], terms)])
         return PageSearchResult(tuple(hits), texts)
 
     async def score(self, query: str, texts: Sequence[str], context: Context) -> list[float]:
@@ -124,6 +134,36 @@ class DocumentSearch:
         except UnavailableError as error:
             context.degrade("reranker_unavailable", f"Text is ranked by keywords alone: {error}")
             return []
+
+    async def find_stand_ins(
+        self, query: str, texts: Mapping[Image, SearchablePage], context: Context
+    ) -> dict[str, Terms]:
+        """Map each word of a query that no page has to the similar terms that the pages do have."""
+        vocabulary = {term for text in texts.values() for p in text.passages for term in p.terms}
+        vocabulary.update(search_terms(" ".join(file_titles(texts).values())))
+        missing = set(query_terms(query)) - vocabulary
+        words = [word for word in split_words(query) if stem(word) in missing][:MAX_MISSING_WORDS]
+        related: dict[str, list[str]] = {}
+        if words and self.embedder:
+            try:
+                related = await self.embedder.related_words(words, context)
+            except UnavailableError as error:
+                context.degrade("reranker_unavailable", f"Synonyms were not searched: {error}")
+        return await asyncio.to_thread(
+            lambda: {word: similar_terms(word, vocabulary, related.get(word, ())) for word in words}
+        )
+
+    async def is_implied(
+        self, words: Sequence[str], texts: Sequence[str], context: Context
+    ) -> bool:
+        """Whether a text is about some words that it lacks, as "It uses 900 W" is about wattage."""
+        if not self.embedder:
+            return True
+        try:
+            vectors = await self.embedder.embed([" ".join(words), *texts], context)
+        except UnavailableError:
+            return True
+        return bool((vectors[1:] @ vectors[0]).max() >= MIN_IMPLIED_COSINE)
 
     async def read_texts(
         self, images: Sequence[Image], context: Context
@@ -185,19 +225,24 @@ class DocumentSearch:
         return 0
 
 
+def file_titles(images: Iterable[Image]) -> dict[str, str]:
+    """Return words to put before each file's text, as only its name may say "Acme contract"."""
+    files = {image.file for image in images}
+    words = {file: " ".join(split_words(PurePath(file).stem)) for file in files}
+    return {file: f"{title}: " if len(files) > 1 else "" for file, title in words.items()}
+
+
 def _keyword_candidates(
-    texts: Mapping[Image, SearchablePage], query: str, named: Sequence[Image]
+    texts: Mapping[Image, SearchablePage], query: Terms, named: Sequence[Image]
 ) -> list[tuple[Image, Passage]]:
     """Return the passages with the best BM25 scores, after those of the named pages.
 
     A short document gives all of its passages, since the query may have none of the right words.
     """
-    files = {image.file for image in texts}
-    # Among several files, "the Acme contract" may be told apart only by its file's name.
-    names = {file: search_terms(PurePath(file).stem) if len(files) > 1 else () for file in files}
+    names = {file: search_terms(title) for file, title in file_titles(texts).items()}
     passages = [(image, passage) for image, text in texts.items() for passage in text.passages]
     terms = [passage.terms + names[image.file] for image, passage in passages]
-    scores, is_short = bm25_scores(query_terms(query), terms), len(passages) <= RERANKED_PASSAGES
+    scores, is_short = bm25_scores(query, terms), len(passages) <= RERANKED_PASSAGES
     taken, candidates = Counter[Image](), list[tuple[Image, Passage]]()
     for index in sorted(range(len(terms)), key=lambda i: (passages[i][0] not in named, -scores[i])):
         image = passages[index][0]
@@ -211,9 +256,9 @@ def _keyword_candidates(
     return candidates
 
 
-def _visible_hit(image: Image, page: DocumentPage, found: Passage, query: str) -> PageHit | None:
+def _visible_hit(image: Image, page: DocumentPage, found: Passage, terms: Terms) -> PageHit | None:
     """Find a passage in what its page shows. Returns None if only hidden text had matched."""
-    wanted, terms = set(found.terms), query_terms(query)
+    wanted = set(found.terms)
     passages = split_passages(page.text)
     if matched := wanted.intersection(terms):
         passages = [passage for passage in passages if not matched.isdisjoint(passage.terms)]

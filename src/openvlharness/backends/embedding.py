@@ -24,6 +24,7 @@ from openvlharness.models.weights import WeightsManager
 
 MAX_EMBEDDING_TOKENS = 256  # the length that MiniLM was trained on
 MAX_RERANKER_TOKENS = 256
+MIN_RELATED_COSINE = 0.4
 DINOV2_INPUT_SIDE = 224
 
 
@@ -39,6 +40,13 @@ class MiniLmEmbedder:
         self, texts: Sequence[str], context: Context, max_tokens: int = MAX_EMBEDDING_TOKENS
     ) -> NDArray[np.float32]:
         return await self._network.run(lambda network: network.embed(texts, max_tokens), context)
+
+    async def related_words(self, words: Sequence[str], context: Context) -> dict[str, list[str]]:
+        """Return the words that are close to each word in meaning, such as "animal" for "pet"."""
+        return await self._network.run(
+            lambda network: {w: network.related_words(w, MIN_RELATED_COSINE) for w in words},
+            context,
+        )
 
 
 class MiniLmReranker:

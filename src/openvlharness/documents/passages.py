@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -15,7 +15,10 @@ PASSAGE_WORDS = 100
 PASSAGE_STRIDE = 50
 BM25_K1, BM25_B = 1.2, 0.75
 FOREIGN_STEM_LETTERS = 5  # truncation is a fair stemmer for any language that inflects by suffix
-MIN_ENGLISH_SHARE = 0.1
+MIN_ENGLISH_SHARE = 0.08
+MIN_MISSPELT_LETTERS = 5
+MIN_SPELLING_SIMILARITY = 82
+MAX_SIMILAR_TERMS = 4
 
 # Thai, Lao, Burmese, Khmer, Japanese, Chinese and Korean, whose words spaces do not separate.
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
@@ -38,12 +41,27 @@ STOP_WORDS = frozenset(
 # Words that a question uses for the input itself.
 DOCUMENT_WORDS = "documents?|docs?|pdfs?|files?|papers?|reports?|texts?|pages?|images?|scans?"
 ENGLISH_MARKERS = frozenset(
-    "the of and to is are for with this that what which who how when does by be".split()
+    "the of and to is are for with this that what which who how when does by be your you".split()
 )
 DOCUMENT_REFERENCE = re.compile(
-    rf"\b(?:the|this|these|my|that) (?:whole |entire |given |attached )?(?:{DOCUMENT_WORDS})\b",
+    rf"\b(?:the|this|these|my|that) (?:whole |entire |given |attached )?(?:{DOCUMENT_WORDS})\b"
+    r"(?= *(?:[?.,]|$)| (?:says?|mentions?|about|does|do|is|are|have|has|was|and|what)\b)"
+    r"|\b(?:in|under|according to) (?:the|this|my) (?:contract|lease|agreement|letter|manual"
+    r"|policy)(?= *(?:[?.,]|$))",
     re.IGNORECASE,
 )
+# Stems that stand for each other in any sentence. Looser likenesses come from word vectors.
+SYNONYMS = {
+    root: group.split()[0]
+    for group in (
+        "start begin began commenc, end expir expiri, allow permit, fee charg, leas tenanc, "
+        "tenant lesse renter, landlord lessor, warranti guarante, salari wage, vacat holiday, "
+        "phone telephon tel, buy bought purchas, pay paid payment payabl, year annual annum, "
+        "day daili, maximum max, minimum min, cancel termin, weigh weight, "
+        "probat probationari, send sent, hold held, build built, write wrote written"
+    ).split(", ")
+    for root in group.split()
+}
 
 
 @dataclass(frozen=True)
@@ -78,7 +96,8 @@ def stem(word: str) -> str:
         return word[:FOREIGN_STEM_LETTERS]
     from snowballstemmer.english_stemmer import EnglishStemmer
 
-    return str(EnglishStemmer().stemWord(word))  # a stemmer is not thread-safe
+    root = str(EnglishStemmer().stemWord(word))  # a stemmer is not thread-safe
+    return SYNONYMS.get(root, root)
 
 
 def search_terms(text: str) -> Terms:
@@ -89,6 +108,21 @@ def search_terms(text: str) -> Terms:
 def query_terms(query: str) -> Terms:
     """Return a query's distinct terms, without its references to "this document"."""
     return tuple(dict.fromkeys(search_terms(DOCUMENT_REFERENCE.sub("", query))))
+
+
+def similar_terms(word: str, vocabulary: Collection[str], related: Iterable[str] = ()) -> Terms:
+    """Return the terms of a vocabulary that may stand for a word: misspelt, or `related` to it."""
+    from rapidfuzz import fuzz, process
+
+    found = [term for term in map(stem, related) if term in vocabulary]
+    if len(word) >= MIN_MISSPELT_LETTERS and word.isalpha():
+        matches = process.extract(
+            stem(word), list(vocabulary), scorer=fuzz.ratio, score_cutoff=MIN_SPELLING_SIMILARITY
+        )
+        found += [term for term, *_ in matches]
+    if len(word) > 4 or not word.isascii():  # OCR drops spaces, and German joins words
+        found += sorted(term for term in vocabulary if stem(word) in term)
+    return tuple(dict.fromkeys(found))[:MAX_SIMILAR_TERMS]
 
 
 def is_english(text: str) -> bool:

@@ -1,5 +1,5 @@
-"""Finding a value in running text: "The security deposit is 2,450 euros" for "How much is the
-security deposit?".
+"""Answering from running text: "The security deposit is 2,450 euros" for "How much is the
+security deposit?", and "Pets are not allowed" for "Are pets allowed?".
 """
 
 from __future__ import annotations
@@ -7,10 +7,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from itertools import takewhile
 
-from openvlharness.base.dates import find_dates
-from openvlharness.base.quantities import find_quantities
 from openvlharness.documents.passages import (
     DOCUMENT_REFERENCE,
     Terms,
@@ -18,253 +16,293 @@ from openvlharness.documents.passages import (
     search_terms,
     split_words,
 )
-from openvlharness.documents.sentences import QuotableSentence, page_sentences
+from openvlharness.documents.sentence_values import StatedKind, StatedValue, find_values
+from openvlharness.documents.sentences import QuotableSentence, is_prose, page_sentences
 from openvlharness.media.document import DocumentPage
-from openvlharness.trajectory.sources import DerivedAnswer
+from openvlharness.trajectory.sources import Basis, DerivedAnswer
 
-ValueKind = Literal["amount", "count", "date", "year", "duration", "percent", "numbered", "any"]
+MAX_SENTENCE_WORDS = 70
+MAX_SOURCES = 3
 
-MIN_GUESS_COVERAGE = 0.6
-MAX_SENTENCE_WORDS = 60
-
-QUESTION_FORMS: tuple[tuple[ValueKind, str], ...] = (
-    ("year", r"(?:in )?(?:what|which) year"),
-    ("date", r"when|(?:on |by )?(?:what|which) (?:date|day)"),
-    ("duration", r"(?:for )?how long"),
-    ("percent", r"what (?:percent(?:age)?|share|proportion)"),
-    (
-        "count",
-        r"how many (?P<noun>[\w -]+?)(?= (?:is|are|was|were|do|does|did"
-        r"|has|have|had|can|may|must|should|will|of|in|per)\b)",
-    ),
-    ("count", r"how many (?P<noun>[\w-]+)"),
-    ("amount", r"how much"),
-    ("any", r"what(?:'s| is| are| was| were)"),
-    ("numbered", r"(?:in |under )?(?:which|what) (?P<noun>\w+)"),
+NUMERIC: tuple[StatedKind, ...] = ("money", "percent", "measure", "duration", "number")
+ANY_KIND: tuple[StatedKind, ...] = (
+    *NUMERIC,
+    "date",
+    "time",
+    "year",
+    "email",
+    "url",
+    "phone",
+    "code",
+    "name",
 )
+# A value of these kinds shows what it is, so its sentence need not say so.
+IMPLIED_TERMS = {
+    "email": frozenset(search_terms("email e-mail address")),
+    "url": frozenset(search_terms("website web url address link")),
+    "phone": frozenset(search_terms("phone number")),
+}
+_VERB = "is|are|was|were|do|does|did|has|have|had|can|may|must|shall|should|will"
+# Each opening of a question, and the kinds of value that answer it.
+QUESTION_FORMS: tuple[tuple[str, tuple[StatedKind, ...]], ...] = (
+    (r"(?:in )?(?:what|which) year", ("year",)),
+    (r"(?:at )?what time", ("time",)),
+    (r"(?:by |until )?when|(?:on |by )?(?:what|which) (?:date|day)", ("date", "time", "year")),
+    (r"(?:for )?how (?:long|soon|quickly|old)", ("duration",)),
+    (r"what (?:percent(?:age)?|share|proportion)", ("percent",)),
+    (rf"how many (?P<noun>[\w -]+?(?= (?:{_VERB}|of|in|per)\b)|[\w-]+)", NUMERIC[2:]),
+    (r"how much", NUMERIC),
+    (r"who", ("name",)),
+    (r"what(?:['’]s| is| are| was| were| will)", ANY_KIND),
+    (r"(?:in |under )?(?:which|what) (?P<label>\w+)", ("number",)),
+    (rf"(?!(?:{_VERB}|how|why|wh\w+)\b)(?=(?:[\w'’-]+ ?){{1,5}}\W*$)", ANY_KIND),  # a bare name
+)
+POLITE_OPENING = re.compile(r"^(?:(?:please|can you|could you|tell me|give me),? )+", re.IGNORECASE)
+YES_OR_NO = re.compile(r"(?:is|are|was|were|am|do|does|did|has|have|can|may|will)\b", re.IGNORECASE)
+MAY_I = re.compile(r"^(?:can|may) (?:i|we|you)(?: (?:have|keep|bring))?", re.IGNORECASE)
 # A question with one of these compares, computes or asks for several values.
 COMPLEX_QUESTION = re.compile(
     r"\b(?:not|no|never|without|except|and|or|than|between|difference|sum|average|each|every|all"
-    r"|most|least|if|unless|before|after|more|less|fewer|over|under|above|below|left)\b|n't",
+    r"|most|least|unless|before|after|more|less|fewer|over|under|above|below|left|total)\b|n['’]t",
     re.IGNORECASE,
 )
-# In a sentence with one of these, a value may hold only in some cases, or not at all.
-QUALIFIED_SENTENCE = re.compile(
-    r"\b(?:not|no|never|nor|if|unless|except|provided|when|where|whereas|while|but|however|instead"
-    r"|would|could|might|example|e\.g|previous(?:ly)?|former(?:ly)?|originally|suppose|plus|than"
-    r"|increased?|decreased?|reduced?|rose|fell|grew|compared)\b|n['’]t|\?",
+NEGATION = re.compile(r"\b(?:not|no|never|nor|cannot|without)\b|n['’]t", re.IGNORECASE)
+CONDITION = re.compile(r"\b(?:if|unless|provided|when|where|while|only|until)\b", re.IGNORECASE)
+# In a sentence with one of these, a value may be an exception, a wish or a change.
+HEDGE = re.compile(
+    r"\b(?:except|whereas|but|however|instead|would|could|might|plus|proposed?|requested|asked"
+    r"|increased?|decreased?|reduced?|rose|fell|grew|compared|extra|additional|\w+(?=\?))\b",
     re.IGNORECASE,
 )
+NOT_CURRENT = re.compile(
+    r"(?i)\b(?:previous(?:ly)?|former(?:ly)?|originally|last year|used to|example|e\.g|suppose)\b"
+    r"|\bold(?= \w+ was)"
+)
+# "During probation the notice is a week", and "the notice is a week during probation".
+_SCOPE = r"(?:during|for|in|on|at|after|before|from|under|with|as of)\b[^,.;]{1,40}"
+LEADING_SCOPE, SCOPE = re.compile(rf"(?i)^{_SCOPE}"), re.compile(rf"^ {_SCOPE}")
 # What may stand between a name and its value.
 LINK = re.compile(
-    r"\W*(?:(?:is|are|was|were|be|shall|will|of|has|have|been|set|fixed|at|amounts?|comes?|to"
-    r"|equals?|totals?|costs?|currently|on|in|the|amount|sum|a|an|for|lasts?)\b\W*)*",
+    r"\W*(?:(?:is|are|was|were|be|shall|will|of|has|have|been|set|fixed|at|amounts?|comes?|to|for"
+    r"|equals?|totals?|costs?|currently|now|on|in|by|the|sum|an?|lasts?|runs?|period|term)\b\W*)*",
     re.IGNORECASE,
 )
+NAME_LINK = re.compile(r":|\b(?:is|are|was|were|be|by)\b")
 # After one of these, a name is only part of the subject: "the interest on the deposit is ...".
 PART_OF_SUBJECT = re.compile(
-    r"\b(?:of|on|for|to|from|in|with|against|and|or|than)(?: (?:the|an?|your|this|its))? $", re.I
+    r"\b(?:of|on|for|to|from|in|with|against|or|than)(?: (?:the|an?|your|this|its))?(?: \w+)? $",
+    re.IGNORECASE,
 )
-FILLER_TERMS = frozenset(search_terms("cost set currently"))
-_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*\.?"
-PARTIAL_DATE = re.compile(
-    rf"\b(?:\d\d?(?:st|nd|rd|th)? (?:of )?{_MONTH}|{_MONTH},? \d{{4}}"
-    rf"|{_MONTH} \d\d?(?:st|nd|rd|th)?)\b"
+# Before one of these, a value is only part of the answer: "500 euros for students".
+VALUE_GOES_ON = re.compile(
+    r"^(?:['’] ?\w+|\W{0,2}(?:\d|(?:or|to|for|per|of|times|less|more"
+    r"|higher|lower|above|below) \w+))"
 )
-YEAR = re.compile(r"(?<![\d.,$€£/-])\b(?:1[5-9]|20)\d\d\b(?![.,/-]?\d)")
-ADDRESS = re.compile(r"[\w.+-]+@[\w-]+(?:\.[\w-]+)+|https?://\S*[\w/]|\+?\(?\d[\d ()-]{7,}\d")
-PERIOD = re.compile(
-    r"(?:business |working |calendar )?(?:second|minute|hour|day|week|month|year)s?\b"
-)
-RATE = re.compile(r"(?: (?:per|a|an|each) |/)(?:hour|day|night|week|month|year|annum|person)\b")
-BOUND = re.compile(
-    r"(?:about|approximately|around|nearly|almost|up to|at (?:least|most)|within|over|under) $",
-    re.I,
-)
-ENDS_VALUE = re.compile(r"\s*(?:$|[.,;)](?!\d)|(?:and|which|payable|due|as|by)\b)")
+DEFINED_NAME = re.compile(r" \((?:the |hereinafter (?:the )?)?\W?([\w ]+)\W?\)")
+CLAUSE_BREAK = re.compile(r"[;:]\s|, |\b(?:and|but|which|that|who|after|before|since|if|unless)\b")
+FILLER_TERMS = frozenset(search_terms("cost set currently amount need get take last exactly"))
 
 
 @dataclass(frozen=True)
 class ValueQuery:
-    """A question that asks for one value: its kind, and the terms that name it."""
+    """A question that asks for one value: its kinds, and the terms that name it."""
 
-    kind: ValueKind
-    terms: Terms
-    noun: Terms
-    """What is counted or numbered: "bytes" in "how many bytes", or "RFC" in "which RFC"."""
-    words: frozenset[str]
+    text: str
+    kinds: tuple[StatedKind, ...]
+    terms: frozenset[str]
+    noun: Terms = ()
+    """What is counted: "bytes" in "how many bytes"."""
+    label: Terms = ()
+    """What is numbered: "RFC" in "which RFC"."""
 
     @classmethod
     def parse(cls, question: str) -> ValueQuery | None:
-        question = " ".join(question.split())
-        for kind, form in QUESTION_FORMS:
+        question = POLITE_OPENING.sub("", " ".join(question.split()))
+        for form, kinds in QUESTION_FORMS:
             if match := re.match(rf"(?:{form})\b", question, re.IGNORECASE):
-                rest, noun = question[match.end() :], match.groupdict().get("noun", "")
-                terms = tuple(term for term in query_terms(rest) if term not in FILLER_TERMS)
-                words = frozenset(split_words(DOCUMENT_REFERENCE.sub("", question)))
-                return cls(kind, terms, search_terms(noun), words) if terms else None
+                noun, label = (
+                    search_terms(match.groupdict().get(k, "")) for k in ("noun", "label")
+                )
+                terms = frozenset(query_terms(question[match.end() :])) - FILLER_TERMS
+                return cls(question, kinds, terms, noun, label) if terms or noun else None
         return None
 
-    def coverage(self, terms: Terms) -> float:
-        """Return the share of the query's terms that are among `terms`."""
-        wanted = {*self.terms, *self.noun}
-        return len(wanted.intersection(terms)) / len(wanted)
+    def values_in(self, sentence: str) -> Iterator[StatedValue]:
+        """Yield a sentence's values of the asked kind, except those that the question gives."""
+        asked = set(split_words(self.text))
+        for value in find_values(sentence):
+            start, end = value.start, value.end
+            if self.label:
+                word = re.search(r"(\w+) ?$", sentence[:start])
+                if word and value.kind != "name" and search_terms(word[1]) == self.label:
+                    yield StatedValue("code", word.start(), end)
+            elif value.kind == "date" and self.kinds == ("year",):
+                years = re.compile(r"\d{4}").finditer(sentence, start, end)
+                yield from (StatedValue("year", *year.span()) for year in years)
+            elif value.kind in self.kinds and not asked >= set(split_words(sentence[start:end])):
+                following = sentence[end:].split()[: len(self.noun) + 2]
+                if set(self.noun) <= set(search_terms(" ".join([sentence[start:end], *following]))):
+                    yield value
+
+    def is_covered_by(self, sentence: str) -> bool:
+        """Whether the question is one sentence, with no condition that `sentence` lacks."""
+        asked = {word.lower() for word in COMPLEX_QUESTION.findall(self.text)}
+        return asked <= set(split_words(sentence)) and not re.search(r"[?.] [A-Z]", self.text)
 
 
 @dataclass(frozen=True)
 class _Candidate:
-    """The only value of the asked kind in a sentence."""
+    """A value in a sentence that has all of the question's terms."""
 
     text: str
     sentence: QuotableSentence
-    coverage: float
-    is_tied: bool
-    """Whether the sentence has all the question's terms, and says that this is their value."""
+    is_named: bool
+    """Whether the sentence says that this is the value of those terms."""
+    is_certain: bool
+    """Whether it says so without a condition or a doubt."""
 
 
-def answer_from_sentences(
-    question: str, pages: Sequence[DocumentPage], *, complete: bool = True
+def answer_from_sentences(question: str, pages: Sequence[DocumentPage]) -> DerivedAnswer | None:
+    """Answer from the sentences of some pages, best page first. See `answer_from_quotes`."""
+    return answer_from_quotes(question, [each for page in pages for each in page_sentences(page)])
+
+
+def answer_from_quotes(
+    question: str, sentences: Sequence[QuotableSentence]
 ) -> DerivedAnswer | None:
-    """Find the value that a question asks for in the sentences of some pages, best page first.
+    """Answer from printed or spoken sentences, or return None if they disagree or none fits.
 
-    It is `quoted` only if a sentence ties it to all of the question's terms, and none gives another
-    value. `complete` says that no other page has those terms together.
+    The answer is `quoted` only if a sentence ties it to every term of the question.
     """
-    if not (query := ValueQuery.parse(question)):
-        return None
-    sentences = [s for page in pages for s in page_sentences(page) if s.kind != "row"]
-    candidates = [each for sentence in sentences if (each := _candidate(query, sentence))]
-    if not candidates:
-        return None
-    candidates.sort(key=lambda each: (not each.is_tied, -each.coverage))
-    best = candidates[0]
-    rivals = [
+    sentences = [
         each
-        for each in candidates
-        if (each.is_tied, each.coverage) == (best.is_tied, best.coverage)
+        for each in sentences
+        if each.kind != "row"
+        and len(each.text.split()) <= MAX_SENTENCE_WORDS
+        and is_prose(each.text)
     ]
-    if len({each.text.casefold() for each in rivals}) > 1:
-        return None
-    sources = tuple(each.sentence.source for each in rivals)
-    is_understood = not _is_complex(question, best)
-    if best.is_tied and complete and is_understood:
-        return DerivedAnswer(best.text, "quoted", sources, f'It says: "{best.sentence.text}"')
-    if not is_understood and query.kind != "count":
-        return None
-    explanation = f'The sentence that fits best says: "{best.sentence.text}"'
-    return DerivedAnswer(best.text, "unchecked", sources, explanation)
-
-
-def _is_complex(question: str, candidate: _Candidate) -> bool:
-    """Whether the question has a condition or a second sentence that the candidate's lacks."""
-    printed = set(split_words(candidate.sentence.text))
-    conditions = {word.lower() for word in COMPLEX_QUESTION.findall(question)}
-    return not conditions <= printed or "?" in question.strip()[:-1]
-
-
-def _candidate(query: ValueQuery, sentence: QuotableSentence) -> _Candidate | None:
-    text = sentence.text
-    coverage = query.coverage(search_terms(text))
-    if coverage < MIN_GUESS_COVERAGE or len(text.split()) > MAX_SENTENCE_WORDS:
-        return None
-    spans = [
-        (start, end)
-        for start, end in _value_spans(query, text)
-        if not query.words.issuperset(split_words(text[start:end]))  # the question's own "2021"
-    ]
-    named = [span for span in spans if _follows_name(query, text[: span[0]])]
-    if query.kind in ("any", "amount", "duration") and named:
-        spans = named
-    elif query.kind == "any":  # any number at all would fit
-        return None
-    if len(spans) != 1:
-        return None
-    start, end = spans[0]
-    if bound := BOUND.search(text, 0, start):
-        start = bound.start()
-    if rate := RATE.match(text, end):
-        end = rate.end()
-    if query.kind in ("any", "amount", "duration"):
-        is_tied = bool(named) and ENDS_VALUE.match(text, end) is not None
+    if query := ValueQuery.parse(question):
+        candidates = [each for sentence in sentences for each in _candidates(query, sentence)]
     else:
-        is_tied = _is_one_clause(query, text[:start], text[end:])
-    qualifiers = {word.lower() for word in QUALIFIED_SENTENCE.findall(text)}
-    is_tied = is_tied and coverage == 1 and qualifiers <= query.words - {"when", "where"}
-    return _Candidate(text[start:end], sentence, coverage, is_tied)
+        candidates = [each for sentence in sentences for each in _verdicts(question, sentence)]
+    candidates = [each for each in candidates if each.is_named] or candidates
+    if len({each.text.casefold() for each in candidates}) != 1:
+        return None
+    best = max(candidates, key=lambda each: each.is_certain)
+    sources = tuple(dict.fromkeys(each.sentence.source for each in (best, *candidates)))
+    basis: Basis = "quoted" if best.is_certain else "unchecked"
+    return DerivedAnswer(best.text, basis, sources[:MAX_SOURCES], "One sentence states it")
 
 
-def _follows_name(query: ValueQuery, before: str) -> bool:
-    """Whether the text before a value ends with the query's terms and a link such as "is"."""
-    before = BOUND.sub("", before)
-    words = [
-        word
-        for word in re.finditer(r"\S+", before)
-        if set(search_terms(word[0])) & set(query.terms)
-    ]
-    if not words or not LINK.fullmatch(before, words[-1].end()):
-        return False
-    for word in reversed(words):
-        name = search_terms(before[word.start() : words[-1].end()])
-        if set(name) == set(query.terms):
-            return not PART_OF_SUBJECT.search(before, 0, word.start())
-    return False
+def guess_value(question: str, sentence: QuotableSentence) -> DerivedAnswer | None:
+    """Return a sentence's only value of the asked kind, for a question in other words."""
+    if not (query := ValueQuery.parse(question)) or sentence.kind == "row":
+        return None
+    values = [value for value in query.values_in(sentence.text) if value.kind != "name"]
+    if query.kinds == NUMERIC:
+        values = [value for value in values if value.kind == "money"]
+    if len(values) != 1 or query.kinds == ANY_KIND or not query.is_covered_by(sentence.text):
+        return None
+    text = sentence.text[values[0].start : values[0].end]
+    if NEGATION.search(sentence.text.replace(text, "")):
+        return None
+    return DerivedAnswer(text, "unchecked", (sentence.source,), "It is in the closest sentence")
 
 
-def _is_one_clause(query: ValueQuery, before: str, after: str) -> bool:
-    """Whether a value's clause has all the query's terms, and no other term among them."""
-    boundary = r"[;:()]|, |\b(?:and|which|that|who|after|before|since|until)\b"
-    head, tail = (
-        search_terms(re.split(boundary, before)[-1]),
-        search_terms(re.split(boundary, after)[0]),
-    )
-    wanted, clause = {*query.terms, *query.noun}, (*head, "", *tail)
-    places = [index for index, term in enumerate(clause) if term in wanted or not term]
-    between = clause[places[0] : places[-1] + 1]
-    return set(query.terms) <= set(between) and set(between) <= wanted | {""}
-
-
-def _value_spans(query: ValueQuery, text: str) -> Iterator[tuple[int, int]]:
-    """Yield the span of each value in a sentence that is of the kind that the query asks for."""
-    if query.kind == "numbered":
-        matches = re.finditer(r"\b([^\W\d]+) ?\d+(?:[.-]\d+)*\b", text)
-        yield from (match.span() for match in matches if search_terms(match[1]) == query.noun)
+def _candidates(query: ValueQuery, sentence: QuotableSentence) -> Iterator[_Candidate]:
+    text = sentence.text
+    lacking = query.terms - {"period", *search_terms(text)}
+    implied_kinds = {kind for kind, terms in IMPLIED_TERMS.items() if lacking <= terms}
+    if not (implied_kinds and query.is_covered_by(text)):
         return
-    dates = [(date.start, date.end) for date in find_dates(text)]
-    dates += [m.span() for m in PARTIAL_DATE.finditer(text) if not _overlaps(m.span(), dates)]
-    years = [match.span() for match in YEAR.finditer(text)]
-    if query.kind in ("year", "date"):
-        yield from years if query.kind == "year" else dates or years
-        return
-    taken = dates + [m.span() for m in ADDRESS.finditer(text) if not _overlaps(m.span(), dates)]
-    if query.kind == "any":
-        yield from taken
-    for quantity in find_quantities(text):
-        start, end = quantity.start, quantity.end
-        if _overlaps((start, end), taken):
+    values, asked = list(query.values_in(text)), set(split_words(query.text)[1:])
+    for value in values:
+        before, stated, after = (
+            text[: value.start],
+            text[value.start : value.end],
+            text[value.end :],
+        )
+        clause = CLAUSE_BREAK.split(before)[-1], CLAUSE_BREAK.split(after)[0]
+        if NEGATION.search(" ".join(clause)):
             continue
-        period = PERIOD.search(text, start, end + 20)
-        is_duration = period is not None and period.start() <= end + 1
-        if period and is_duration:
-            end = max(end, period.end())
-        match query.kind:
-            case "count":
-                nearby = search_terms(" ".join(text[start:].split()[: len(query.noun) + 2]))
-                fits = set(query.noun) <= set(nearby) and (start, end) not in years
-                fits = fits and not quantity.is_money and "%" not in text[start:end]
-            case "percent":
-                fits = quantity.unit is not None and quantity.unit.dimension == "share"
-            case "duration":
-                fits = is_duration or (
-                    quantity.unit is not None and quantity.unit.dimension == "length"
-                )
-            case "amount":
-                fits = quantity.unit is not None and not is_duration
-                fits = fits or re.search(r"\d[.,]\d\d", text[start:end]) is not None
-            case _:
-                fits = True
-        if fits:
-            yield start, end
+        if lacking:
+            if value.kind in implied_kinds and lacking - {"address", "number"}:
+                yield _Candidate(stated, sentence, is_named=False, is_certain=False)
+            continue
+        link = _link_to_name(query.terms - set(search_terms(stated)), before)
+        if value.kind == "name":
+            defined = DEFINED_NAME.match(after)
+            is_named = bool(defined and set(search_terms(defined[1])) == query.terms)
+            is_named |= bool(link and NAME_LINK.search(link))
+        elif query.kinds in (NUMERIC, ANY_KIND, ("duration",)):
+            is_named = link is not None or _precedes_name(query, value, after)
+        else:
+            is_named = _is_one_clause(query, text, stated, *clause)
+        is_alone = [other.kind for other in values].count(value.kind) == 1
+        is_apposition = link is not None and link.strip() == "of" and is_alone  # "a fee of $50"
+        doubts = HEDGE.findall(text) + ([] if is_apposition else CONDITION.findall(text))
+        if not is_apposition:
+            doubts += LEADING_SCOPE.findall(before)
+        if link is not None and not query.noun:
+            doubts += VALUE_GOES_ON.findall(after) + ([] if is_apposition else SCOPE.findall(after))
+        is_certain = is_named and asked.issuperset(split_words(" ".join(doubts)))
+        is_past = not asked.issuperset(split_words(" ".join(NOT_CURRENT.findall(text))))
+        is_typed = value.kind not in ("name", "number") and query.kinds != ANY_KIND
+        if (is_named or is_typed) and not is_past:
+            yield _Candidate(stated, sentence, is_named, is_certain)
 
 
-def _overlaps(span: tuple[int, int], others: Sequence[tuple[int, int]]) -> bool:
-    return any(span[0] < end and start < span[1] for start, end in others)
+def _link_to_name(terms: frozenset[str], before: str) -> str | None:
+    """Return the link, such as " is ", if the text before a value ends with the terms and that."""
+    words = [w for w in re.finditer(r"[\w'’-]+", before) if terms.intersection(search_terms(w[0]))]
+    if not words or not LINK.fullmatch(before, end := words[-1].end()):
+        return None
+    for word in reversed(words):
+        if set(search_terms(before[word.start() : end])) - FILLER_TERMS == terms:
+            is_part = PART_OF_SUBJECT.search(before, 0, word.start())
+            return None if is_part and before[end:].strip() != "of" else before[end:]
+    return None
+
+
+def _precedes_name(query: ValueQuery, value: StatedValue, after: str) -> bool:
+    """Whether the terms follow a value, as in "a $50 late fee" or "30 days' written notice"."""
+    after = after.removeprefix(" of") if value.kind == "duration" else after
+    words = takewhile(search_terms, split_words(re.split(r"[,.;]| (?:before|after)", after)[0]))
+    terms = query.terms - {"period"}
+    return bool(terms) and terms <= set(search_terms(" ".join(list(words)[: len(terms) + 1])))
+
+
+def _is_one_clause(query: ValueQuery, sentence: str, stated: str, head: str, tail: str) -> bool:
+    """Whether a value's clause has all of the query's terms, and no other term among them."""
+    wanted, clause = {*query.terms, *query.noun}, (*search_terms(head), "", *search_terms(tail))
+    places = [index for index, term in enumerate(clause) if term in wanted or not term]
+    between = set(clause[places[0] : places[-1] + 1]) - FILLER_TERMS - {""}
+    found = between.union(search_terms(stated))
+    if f"and{head}" in sentence and re.match(r" (?:will |shall )?\w+ (?:on|at|in) $", head):
+        found.update(search_terms(sentence)[:1])  # "the lease starts on ... and ends on ..."
+    return query.terms <= found and between <= wanted
+
+
+def _verdicts(question: str, sentence: QuotableSentence) -> Iterator[_Candidate]:
+    """Yield "Yes" or "No" if a sentence says what a question asks, and nothing else."""
+    question = DOCUMENT_REFERENCE.sub("it", MAY_I.sub("is allowed", question.strip()))
+    if (
+        not YES_OR_NO.match(question)
+        or COMPLEX_QUESTION.search(question)
+        or sentence.kind != "sentence"
+    ):
+        return
+    asked = search_terms(question)
+    text, refusals = re.subn(r"(?i)\b(?:prohibited|forbidden)\b", "allowed", sentence.text)
+    stated = search_terms(NEGATION.sub("", text))
+    negations = refusals + len(NEGATION.findall(text))
+    if len(set(asked)) < 2 or not set(asked) <= set(stated):
+        return
+    # The order tells "the tenant pays the landlord" from the reverse.
+    is_same = asked == stated or (len(stated) == 2 and "allow" in asked)
+    is_plain = is_same and negations < 2 and text.endswith(".") and not re.search(r"\bmay\b", text)
+    # A sentence that says more is a rival with no verdict, so that the user gets the passages.
+    if is_plain:
+        yield _Candidate("No" if negations else "Yes", sentence, True, True)
+    else:
+        yield from (_Candidate(verdict, sentence, True, False) for verdict in ("Yes", "No"))

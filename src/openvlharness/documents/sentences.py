@@ -18,6 +18,8 @@ ABBREVIATIONS = "Mr|Mrs|Ms|Dr|St|No|Nos|Inc|Ltd|Co|Corp|Fig|Sec|Art|Rs|vs|approx
 SENTENCE_BREAK = re.compile(
     rf"\b(?:{ABBREVIATIONS})\.\s+|^\d[\d.]*\s+|(?P<end>[.!?][\"”')]?\s+(?![a-z])|[。！？]|\s(?=[•▪●]))"
 )
+PROSE = re.compile(r"[.!;。][\"”')]?$|\w (?:is|are|was|were|shall|will|must|may) \S")
+SHORT_LINE_END = re.compile(r"^.{0,45}\n(?![a-z])", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -27,27 +29,42 @@ class QuotableSentence:
     text: str
     source: Source
     kind: Literal["sentence", "heading", "row"] = "sentence"
+    heading: str = ""
+    """The heading that it stands under, or the header of its table."""
 
 
 def page_sentences(page: DocumentPage) -> list[QuotableSentence]:
     """List the sentences of a page's blocks in reading order, and then its tables' rows."""
     if not page.regions:
         return plain_sentences(page.text, Source.in_image(page.image))
-    sentences = [each for block in page.blocks for each in _block_sentences(block, page.image)]
+    sentences, heading = list[QuotableSentence](), ""
+    for block in page.blocks:
+        sentences += (replace(s, heading=heading) for s in _block_sentences(block, page.image))
+        heading = " ".join(block.text.split()) if block.kind == "heading" else heading
     for table in page.tables:
+        header = " | ".join(cell.text for cell in table.header)
         for row in (table.header, *table.rows):
             if cells := [cell for cell in row if cell.text and not cell.estimated]:
                 text = " | ".join(" ".join(cell.text.split()) for cell in cells)
                 source = Source.in_image(page.image, _enclose([c.box for c in cells]), text)
-                sentences.append(QuotableSentence(text, source, "row"))
+                sentences.append(QuotableSentence(text, source, "row", header))
     return sentences
 
 
 def plain_sentences(text: str, place: Source) -> list[QuotableSentence]:
     """Split text that has no boxes into sentences, all at one page or time."""
-    text = " ".join(text.split())
-    sentences = (text[start:end].strip() for start, end in _sentence_spans(text))
+    paragraphs = [
+        " ".join(part.split()) for part in SHORT_LINE_END.sub("\\g<0>\0", text).split("\0")
+    ]
+    sentences = (
+        part[start:end].strip() for part in paragraphs for start, end in _sentence_spans(part)
+    )
     return [QuotableSentence(each, replace(place, quote=each)) for each in sentences]
+
+
+def is_prose(text: str) -> bool:
+    """Whether a text is a sentence, as opposed to a title, or a label with its value."""
+    return PROSE.search(text) is not None and len(text.split()) > 2
 
 
 def rank_sentences(

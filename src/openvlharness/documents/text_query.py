@@ -4,12 +4,11 @@ times" and "how many pages", and questions about something that is nowhere in it
 
 from __future__ import annotations
 
-import difflib
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Literal
 
@@ -31,7 +30,10 @@ from openvlharness.trajectory.sources import DerivedAnswer, Source
 MentionKind = Literal["whether", "pages", "files", "times"]
 
 MAX_LITERAL_WORDS = 5
-MIN_MISSPELLING_SIMILARITY = 0.8
+MIN_MISSING_SHARE = 0.3
+# A sentence that the reranker scores higher may answer in other words. A missing word weighs more
+# in the subject of "what is the ...?" than elsewhere, where it may be any verb.
+MAX_SUBJECT_RELEVANCE, MAX_RELEVANCE = 1.0, -8.0
 
 _FILE = (
     rf"(?:{DOCUMENT_WORDS}|contracts?|leases?|agreements?|letters?|manuals?|books?|articles?"
@@ -39,10 +41,15 @@ _FILE = (
 )
 _INPUT = rf"(?:it|this|they|(?:(?:any of )?(?:the|these|my)|this|any)(?: whole| entire)? {_FILE})"
 _WITHIN = rf"(?: (?:anywhere|at all|ever|in total|(?:in|on|across|throughout) {_INPUT}))*"
-_MENTIONS = r"(?:mentions?|names?|(?P<topic>contains?|includes?|refers? to|talks? about|lists?"
-_MENTIONS += r"|discuss(?:es)?|describes?|covers?|explains?|says? anything about|has|have|shows?))"
-_MENTIONED = r"(?:mentioned|named|appears?|occurs?|(?P<topic>listed|referred to|referenced|used"
-_MENTIONED += r"|discussed|described|covered|explained|found))"
+_MENTIONS = (
+    r"(?:mentions?|names?|refers? to|says? (?:anything|something) about|(?P<topic>talks? about"
+    r"|discuss(?:es)?|contains?|includes?|lists?|describes?|covers?|explains?|has|have|shows?"
+    r"|deals? with))"
+)
+_MENTIONED = (
+    r"(?:mentioned|named|appears?|occurs?|referred to|referenced"
+    r"|(?P<topic>listed|used|discussed|described|covered|explained|found))"
+)
 _PHRASE, _BE = r"(?P<phrase>.+?)", "(?:is|are|was|were|does|do)"
 _WHICH = {"pages": "(?:on |in )?(?:which|what) pages?", "files": rf"(?:in )?(?:which|what) {_FILE}"}
 MENTION_FORMS: tuple[tuple[MentionKind, str], ...] = (
@@ -52,6 +59,7 @@ MENTION_FORMS: tuple[tuple[MentionKind, str], ...] = (
     ("times", rf"how (?:many times|often) (?:does|do) {_INPUT} (?:mention|use|say) {_PHRASE}"),
     ("times", rf"how (?:many times|often) {_BE} {_PHRASE} {_MENTIONED}"),
     ("pages", rf"{_WHICH['pages']} {_MENTIONS} {_PHRASE}"),
+    ("pages", rf"(?:{_WHICH['pages']}|where) (?:does|do) {_INPUT} {_MENTIONS} {_PHRASE}"),
     ("pages", rf"(?:{_WHICH['pages']}|where) {_BE} {_PHRASE} {_MENTIONED}"),
     ("pages", rf"{_WHICH['pages']} (?P<topic>is|are|can i find) (?:about )?{_PHRASE}(?: on)?"),
     ("files", rf"{_WHICH['files']} {_MENTIONS} {_PHRASE}"),
@@ -83,12 +91,12 @@ UNLABELLED = frozenset(
         "language type kind currency logo brand signature sign phone telephone email website url "
         "link number amount price cost value money item product main full first last largest "
         "smallest highest lowest biggest top bottom written write say issued made sent published "
-        "table figure chart graph diagram photo picture word line section chapter paragraph"
+        "table figure chart graph diagram photo picture word line section chapter paragraph exact "
+        "current total final new usual normal standard agreed actual overall much deadline rule "
+        "document letter contract lease agreement manual statement policy invoice receipt form"
     )
 )
-VALUE_QUESTION = re.compile(
-    r"(?:what|how much|how long|when)(?:'s| is| are| was| were) the (?P<subject>[\w -]+)", re.I
-)
+VALUE_QUESTION = re.compile(r"(?i)(?:what|who|how much|how long|when)(?:'s| is| are| was| were) ")
 PROPER_NAME = re.compile(r"(?<=[a-z,] )[A-Z][a-z]{3,}\b")
 
 
@@ -116,7 +124,7 @@ class MentionQuery:
             is_name = is_short and not any(word[0].islower() for word in phrase.split())
             if not UNLABELLED.issuperset(search_terms(phrase)) or is_name:
                 is_literal = is_short and not match.groupdict().get("topic")
-                return cls(kind, phrase, is_name, is_name or is_literal)
+                return cls(kind, phrase, is_name, is_literal or (is_name and kind != "whether"))
         return None
 
     def count_in(self, text: str, *, inflected: bool = True) -> int:
@@ -147,103 +155,101 @@ def answer_mention(
     query: MentionQuery,
     pages: Sequence[DocumentPage],
     texts: Mapping[Image, PageText],
+    missing: Collection[str],
     *,
     complete: bool,
 ) -> DerivedAnswer | None:
     """Answer a mention query from the text that some pages visibly show.
 
-    `texts` is all the input. `complete` says that all of it was readable, and that `pages` include
-    every page whose text has the phrase.
+    Args:
+        query: The question.
+        pages: The pages whose plain text has the phrase.
+        texts: The plain text of all the input.
+        missing: The question's words that the input has in no form, nor any word like them.
+        complete: Whether all the input was readable, and `pages` lacks none that has the phrase.
     """
     found = [page for page in pages if query.count_in(page.text)]
     if not found:
-        return _answer_unmentioned(query, texts) if complete and not pages else None
-    terms = search_terms(query.phrase)
-    ranked = (rank_sentences(page_sentences(page), terms) for page in found)
-    sources = tuple(sentence.source for sentences in ranked for sentence in sentences[:1])
-    where = f"'{query.phrase}' is printed on {len(found)} of {pluralize(len(texts), 'page')}."
-    if query.kind == "whether":  # "does it include parking?" is not settled by the word "parking"
-        return DerivedAnswer("Yes", "measured", sources, where) if query.literal else None
-    is_checked = complete and query.literal
+        return _answer_unmentioned(query, texts, missing) if complete and not pages else None
+    if not query.literal and (query.kind == "whether" or len(found) > 1):
+        return None  # "does it include parking?" is not settled by the word "parking"
+    terms, sources = search_terms(query.phrase), []
+    for page in found:
+        ranked = rank_sentences(page_sentences(page), terms)
+        sources += [s.source for s in [s for s in ranked if query.count_in(s.text)] or ranked][:1]
+    if query.kind == "whether":
+        return DerivedAnswer("Yes", "measured", tuple(sources), f"'{query.phrase}' is printed")
     if query.kind == "times":
-        count = sum(query.count_in(page.text, inflected=not query.exact) for page in found)
-        text = str(count)
-    elif query.kind == "files":
-        text = ", ".join(dict.fromkeys(PurePath(page.image.file).name for page in found))
+        text = str(sum(query.count_in(page.text, inflected=not query.exact) for page in found))
     else:
-        several_files = len({image.file for image in texts}) > 1
-        text = ("; " if several_files else ", ").join(
-            page_name(p.image.original, several_files) for p in found
-        )
-    return DerivedAnswer(text, "measured" if is_checked else "unchecked", sources, where)
+        text = name_places(query, sources, texts)
+    where = f"'{query.phrase}' was found on {len(found)} of the {_searched(texts)}"
+    return DerivedAnswer(text, "measured" if complete else "unchecked", tuple(sources), where)
 
 
-def page_name(image: Image, with_file: bool) -> str:
-    """Return a page's number, or else its file's name and its number."""
-    return PurePath(image.name).name if with_file else str(image.origin.page or 1)
+def name_places(query: MentionQuery, sources: Sequence[Source], images: Iterable[Image]) -> str:
+    """Word the answer to "which page" or "which file". Among files, a page comes with its file."""
+    if query.kind == "files":
+        return ", ".join(dict.fromkeys(PurePath(source.file).name for source in sources))
+    if len({image.file for image in images}) > 1:
+        return "; ".join(short_place(source) for source in sources)
+    return ", ".join(str(source.page or 1) for source in sources)
+
+
+def short_place(source: Source) -> str:
+    """Return a source's file name, without its folder, and its page."""
+    return replace(source, file=PurePath(source.file).name).place
 
 
 def _answer_unmentioned(
-    query: MentionQuery, texts: Mapping[Image, PageText]
+    query: MentionQuery, texts: Mapping[Image, PageText], missing: Collection[str]
 ) -> DerivedAnswer | None:
     """Answer for a phrase that is on no page, unless its words, or similar ones, are there."""
-    text = "\n".join(page.text for page in texts.values())
-    if not (
-        query.literal and (is_english(text) or (query.exact and _same_script(query.phrase, text)))
-    ):
+    sample = _sample(texts)
+    if not (is_english(sample) or (query.exact and _same_script(query.phrase, sample))):
         return None
-    words = [word for word in split_words(query.phrase) if search_terms(word)]
-    missing = _missing_words(words, text)
-    if not missing or (missing != words and not query.exact):
+    absent = [word in missing for word in split_words(query.phrase) if search_terms(word)]
+    if not (query.literal and any(absent) and (query.exact or all(absent))):
         return None
-    explanation = f"'{query.phrase}' is on none of the {_searched(texts)}."
+    explanation = f"'{query.phrase}' is on none of the {_searched(texts)}"
     if query.kind in ("whether", "times"):
         return DerivedAnswer("No" if query.kind == "whether" else "0", "measured", (), explanation)
     return DerivedAnswer("", "not_found", (), explanation)
 
 
-def answer_absent(question: str, texts: Mapping[Image, PageText]) -> DerivedAnswer | None:
-    """Return `not_found` if the question's subject, or a name in it, is nowhere in English text.
+def answer_absent(
+    question: str, texts: Mapping[Image, PageText], missing: Collection[str], relevance: float
+) -> DerivedAnswer | None:
+    """Return `not_found` if what a question is about is nowhere in some English text.
 
-    `texts` must be all of the input, and all readable.
+    Args:
+        question: The question.
+        texts: The plain text of all the input. If part is unreadable, the answer is unchecked.
+        missing: The question's words that the input has in no form, nor any word like them.
+        relevance: The reranker's logit for the best sentence.
     """
-    text = "\n".join(page.text for page in texts.values())
-    if not (is_english(question) and is_english(text)):
+    words = [word for word in missing if stem(word) not in UNLABELLED and word.isalpha()]
+    if not (words and is_english(_sample(texts))):
         return None
-    looked_for = []
-    if match := VALUE_QUESTION.fullmatch(_bare(question)):
-        terms = set(query_terms(match["subject"])) - UNLABELLED
-        words = [word for word in split_words(match["subject"]) if stem(word) in terms]
-        looked_for = words if _missing_words(words, text) == words else []
-    names = [name for name in PROPER_NAME.findall(question) if query_terms(name)]
-    if not looked_for and len(names) < len(question.split()) / 3:  # not in Title Case
-        names = [name for name in names if stem(name.lower()) not in UNLABELLED]
-        file_names = " ".join({image.file for image in texts})
-        looked_for = _missing_words(names, f"{text} {file_names}")
-    if not looked_for:
+    names = {name.lower() for name in PROPER_NAME.findall(question)}
+    is_title_case = len(names) > len(question.split()) / 2
+    max_relevance = MAX_SUBJECT_RELEVANCE if VALUE_QUESTION.match(question) else MAX_RELEVANCE
+    share = len(words) / max(1, len(set(query_terms(question)) - UNLABELLED))
+    if names.intersection(words) and not is_title_case:
+        words = [word for word in words if word in names]
+    elif not is_english(question) or share < MIN_MISSING_SHARE or relevance > max_relevance:
         return None
-    listed = " or ".join(f"'{word}'" for word in looked_for)
-    return DerivedAnswer(
-        "", "not_found", (), f"Nothing about {listed} is on the {_searched(texts)}."
-    )
+    listed = " or ".join(f"'{word}'" for word in words)
+    explanation = f"Nothing about {listed} is on the {_searched(texts)}"
+    if unread := sum(not text.complete for text in texts.values()):
+        doubt = f"{explanation}, but {unread} of them have pictures or unreadable text"
+        return DerivedAnswer("Not found in the text", "unchecked", (), doubt)
+    return DerivedAnswer("", "not_found", (), explanation)
 
 
-def _missing_words(words: Collection[str], text: str) -> list[str]:
-    """Return the words that a text lacks in any form: inflected, misspelt or run into another."""
-    vocabulary = set(split_words(text))
-    stems, joined = set(map(stem, vocabulary)), " ".join(vocabulary)
-
-    def is_present(word: str) -> bool:
-        return (
-            stem(word) in stems
-            or ((len(word) > 3 or not word.isascii()) and word in joined)
-            or (
-                len(word) > 4
-                and bool(difflib.get_close_matches(word, vocabulary, 1, MIN_MISSPELLING_SIMILARITY))
-            )
-        )
-
-    return [word for word in words if not any(map(is_present, split_words(word)))]
+def _sample(texts: Mapping[Image, PageText]) -> str:
+    """Return enough of the text, from all over it, to tell its language."""
+    return "\n".join(page.text[: max(200, 20_000 // len(texts))] for page in texts.values())
 
 
 def _same_script(phrase: str, text: str) -> bool:

@@ -48,6 +48,21 @@ def list_media_files(folder: Path, notices: list[str]) -> list[str]:
     return sorted(names, key=_natural_sort_key)
 
 
+def expand_folder(source: object, notices: list[str]) -> list[object]:
+    """Return the images and documents under a folder, or any other source as a list of one."""
+    if not (isinstance(source, str | os.PathLike) and os.path.isdir(os.path.expanduser(source))):  # noqa: PTH111, PTH112
+        return [source]
+    paths = [Path(source, name) for name in list_media_files(Path(source), notices)]
+    videos = [path for path in paths if path.suffix.lower() in VIDEO_SUFFIXES]
+    if len(videos) == len(paths):
+        raise InputError(f"{source}: it holds only videos; name those to ask about")
+    if videos:
+        notices.append(
+            f"Skipped {pluralize(len(videos), 'video')} in {source}; name one to use it."
+        )
+    return [path for path in paths if path not in videos]
+
+
 def _walk(folder: Path, root: Path, seen: set[Path]) -> Iterator[tuple[Path, str | None]]:
     """Yield each file and each skipped subfolder, with the reason for skipping it or None."""
     seen.add(folder.resolve())

@@ -6,34 +6,50 @@ The model is asked only if none of them has an answer.
 from __future__ import annotations
 
 import asyncio
+import math
 import re
-from collections.abc import AsyncIterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 from openvlharness.agents.guided.close_up import answer_from_close_up, answer_from_form
 from openvlharness.agents.guided.query import Query, parse_options
 from openvlharness.agents.guided.session import GuidedFinding, ToolSession
-from openvlharness.backends.document_search import DocumentSearch, PageHit, SearchablePage
+from openvlharness.backends.document_search import DocumentSearch, SearchablePage, file_titles
 from openvlharness.base.errors import ToolError
 from openvlharness.context import Context
 from openvlharness.documents.page_numbers import PAGE_REFERENCE
+from openvlharness.documents.passage_answer import (
+    ScoredSentence,
+    answer_with_passages,
+    check_other_pages,
+)
 from openvlharness.documents.passages import query_terms
 from openvlharness.documents.print_detection import looks_printed
 from openvlharness.documents.receipts import answer_from_receipt
-from openvlharness.documents.sentence_query import answer_from_sentences
-from openvlharness.documents.sentences import page_sentences, rank_sentences
+from openvlharness.documents.sentence_query import (
+    answer_from_quotes,
+    answer_from_sentences,
+    guess_value,
+)
+from openvlharness.documents.sentences import (
+    is_prose,
+    page_sentences,
+    plain_sentences,
+    rank_sentences,
+)
 from openvlharness.documents.table_query import answer_from_tables, continuation_pages
 from openvlharness.documents.text_query import (
     MentionQuery,
     answer_absent,
     answer_mention,
     answer_page_count,
+    name_places,
 )
 from openvlharness.media.detections import Transcript
 from openvlharness.media.document import DocumentPage, PageText
 from openvlharness.media.image import Image
-from openvlharness.models.types import ImagePart
 from openvlharness.tools.base import Evidence, InternalTool, Toolbox
 from openvlharness.tools.document_search import DocumentSearchTool, search_evidence
 from openvlharness.tools.ocr import TextRecognitionTool
@@ -43,11 +59,14 @@ from openvlharness.trajectory.sources import DerivedAnswer, Source
 MAX_READ_PAGES = 3
 MAX_MENTION_PAGES = 12
 MAX_TABLE_PAGES = 40
+RERANKED_SENTENCES = 30
+MIN_GUESS_RELEVANCE, MIN_GUESS_LEAD = -2.0, 2.0  # in the reranker's logits
 MIN_DOCUMENT_CHARACTERS = 150
 MAX_TINY_MODEL_CHARACTERS = 3000
 
 # What `resolve_scope` leaves of "on page 7" and "in lease.pdf".
 IMAGE_REFERENCE = re.compile(r" (?:on|in|of|from|at)(?: the)? image\b(?! \w)", re.IGNORECASE)
+OBJECT_QUESTION = re.compile(r"(?:how many|(?:is|are) there)\b", re.IGNORECASE)
 NEEDS_MODEL = re.compile(
     r"\b(?:summar\w+|describe|transcribe|translate|gist|overview|about\W*$|^read\b"
     r"|(?:kind|type|sort) of (?:document|file|page|image)|photo(?:graph)?s?|pictures?|logos?"
@@ -89,76 +108,65 @@ class _ToolPageReader:
         return PageText(page.text, complete=not page.unreadable)
 
 
-@dataclass
 class DocumentHandler:
     """The work on one question about the text of some pages."""
 
-    session: ToolSession
-    query: Query
-    hits: Sequence[PageHit] = ()
-    read: dict[Image, DocumentPage] = field(default_factory=dict)
-    """The pages that were read in full, best first."""
-    texts: Mapping[Image, SearchablePage] = field(default_factory=dict)
-    """The plain text of every page that the question is about."""
-
-    def __post_init__(self) -> None:
-        self.state = self.session.state
-        self.context = self.state.context
-        self.reader = _ToolPageReader(self.session)
+    def __init__(self, session: ToolSession, query: Query) -> None:
+        self.session, self.query = session, query
+        self.state, self.context = session.state, session.state.context
+        self.reader = _ToolPageReader(session)
         tool = self.state.toolbox.get(DocumentSearchTool.name)
-        is_searchable = isinstance(tool, DocumentSearchTool)
-        self.search = tool.backend if is_searchable else DocumentSearch(self.reader)
-        self.question = IMAGE_REFERENCE.sub("", PAGE_REFERENCE.sub("", self.query.sentence))
+        self.search = (
+            tool.backend if isinstance(tool, DocumentSearchTool) else DocumentSearch(self.reader)
+        )
+        self.question = IMAGE_REFERENCE.sub("", PAGE_REFERENCE.sub("", query.sentence)).strip()
         self.parts = {part.image: part for m in self.state.messages for part in m.image_parts}
-
-    @property
-    def pages(self) -> list[DocumentPage]:
-        return list(self.read.values())
+        self.texts: Mapping[Image, SearchablePage] = {}
+        """The plain text of every page that the question is about."""
+        self.pages: dict[Image, DocumentPage] = {}
+        """The pages that were read in full, best first."""
+        self.places: list[Source] = []
+        """The best sentence of each of those pages."""
 
     async def run(self) -> GuidedFinding | None:
         images = [part.image for part in self.query.images]
         if answer := answer_page_count(self.question, images):
             return GuidedFinding("", derived=answer)
-        images = await self._named_pages(images) or images
-        if answer := await self._answer_mention(images):
-            return GuidedFinding("", derived=answer)
-        await self._find_pages(images)
-        if not any(map(_has_real_text, self.pages)):
-            return None
-        guesses = []
-        async for answer in self._answers():
-            if answer and answer.basis != "unchecked":
-                return GuidedFinding("", derived=answer)
-            guesses += filter(None, [answer])
-        is_open = NEEDS_MODEL.search(self.question) or parse_options(self.state.messages[-1].text)
-        if is_open or not self.state.profile.brief:
-            return self._evidence_for_model()
-        if not (answer := next(iter(guesses), None) or await self._answer_unchecked()):
-            return self._evidence_for_model()
-        sources = dict.fromkeys([*answer.sources, *self._places()])
-        return GuidedFinding("", derived=replace(answer, sources=tuple(sources)))
-
-    async def _named_pages(self, images: Sequence[Image]) -> list[Image]:
         files = {image.file for image in images}
         every = [image for image in self.parts if image.file in files]
-        return await self.search.find_named_pages(every, self.state.messages[-1].text, self.context)
-
-    async def _answer_mention(self, images: Sequence[Image]) -> DerivedAnswer | None:
-        if not (mention := MentionQuery.parse(self.question)):
+        named = await self.search.find_named_pages(
+            every, self.state.messages[-1].text, self.context
+        )
+        await self._find_pages(named or images)
+        if not any(map(_has_real_text, self.pages.values())):
             return None
-        texts = await self.search.read_texts(images, self.context)
-        found = [image for image, text in texts.items() if mention.count_in(text.text)]
-        shown = found[: MAX_READ_PAGES if mention.kind == "whether" else MAX_MENTION_PAGES]
-        pages = [await self.reader.read_page(image, self.context) for image in shown]
-        complete = shown == found and all(text.complete for text in texts.values())
-        return answer_mention(mention, pages, texts, complete=complete)
+        guess = None
+        async for answer in self._solve():
+            if answer and answer.basis != "unchecked":
+                return GuidedFinding("", derived=answer)
+            guess = guess or answer
+        if not guess and self.state.profile.brief and await self._is_about_objects():
+            return None
+        if NEEDS_MODEL.search(self.question) or parse_options(self.state.messages[-1].text):
+            return self._evidence_for_model()
+        if not guess and await self._is_document():
+            guess = await self._answer_from_closest_text()
+        if not guess or (guess.basis == "unchecked" and not self.state.profile.brief):
+            return self._evidence_for_model()
+        if guess.basis == "unchecked":
+            cited = {(source.file, source.page) for source in guess.sources}
+            others = (place for place in self.places if (place.file, place.page) not in cited)
+            guess = replace(guess, sources=(*guess.sources, *others))
+        return GuidedFinding("", derived=guess)
 
     async def _find_pages(self, images: Sequence[Image]) -> None:
         """Read the best pages. If nothing matches, or there are few, the first ones are added."""
 
         async def search(context: Context) -> Evidence:
             result = await self.search.search(images, self.question, context, MAX_READ_PAGES)
-            self.hits, self.texts = result.hits, result.texts
+            self.texts = result.texts
+            self.pages = {hit.image: hit.page for hit in result.hits}
+            self.places = [hit.sentence.source for hit in result.hits]
             return search_evidence(result, context)
 
         if len(images) > 1:
@@ -166,80 +174,187 @@ class DocumentHandler:
             (result,) = await Toolbox([InternalTool(call.name, search)]).run([call], self.context)
             if result.error:
                 raise ToolError(result.message.text)
-        self.read = {hit.image: hit.page for hit in self.hits}
-        if len(images) <= MAX_READ_PAGES or not self.hits:
-            for image in images[:MAX_READ_PAGES]:
-                if image not in self.read:
-                    self.read[image] = await self.reader.read_page(image, self.context)
+        if len(images) <= MAX_READ_PAGES or not self.pages:
+            await self._read(images[:MAX_READ_PAGES])
         self.texts = self.texts or await self.search.read_texts(images, self.context)
 
-    async def _answers(self) -> AsyncIterator[DerivedAnswer | None]:
-        """Yield each solver's answer, in the order in which they are trusted."""
-        question, pages = self.question, self.pages
-        is_readable = all(text.complete for text in self.texts.values())
-        is_all = len(pages) == len(self.texts)
-        embedder = self.search.embedder
-        embed = partial(embedder.embed, context=self.context) if embedder else None
-        if is_all and (answer := answer_from_receipt(question, pages)):
-            yield answer  # even in doubt: other solvers would take "Total Qty" for the total
-            return
-        yield await answer_from_form(question, pages, embed, complete=is_all and is_readable)
-        yield await self._answer_from_tables()
-        yield await asyncio.to_thread(answer_from_sentences, question, pages)
-        if is_readable:
-            yield await asyncio.to_thread(answer_absent, question, self.texts)
+    async def _read(self, images: Sequence[Image]) -> list[DocumentPage]:
+        for image in images:
+            if image not in self.pages:
+                self.pages[image] = await self.reader.read_page(image, self.context)
+        return [self.pages[image] for image in images]
 
-    async def _answer_from_tables(self) -> DerivedAnswer | None:
-        """Ask the tables of the best file, after reading the pages that they continue on."""
-        file = self.pages[0].image.file
-        pages = [page for page in self.pages if page.image.file == file]
-        by_number = {image.origin.page: image for image in self.parts if image.file == file}
-        first = pages[0].image.original
+    async def _solve(self) -> AsyncIterator[DerivedAnswer | None]:
+        """Yield each solver's answer, in the order in which they are trusted."""
+        if mention := MentionQuery.parse(self.question):
+            yield await self._answer_mention(mention)
+        file = next(iter(self.pages)).file
+        pages = {image: page for image, page in self.pages.items() if image.file == file}
+        seen = list(pages.values())
+        if answer := await asyncio.to_thread(answer_from_receipt, self.question, seen):
+            yield await self._check_other_pages(answer, pages)
+            return  # even in doubt: the other solvers would take "Total Qty" for the total
+        embed = self.search.embedder and partial(self.search.embedder.embed, context=self.context)
+        complete = len(pages) == len(self.texts) and self._is_readable()
+        field = await answer_from_form(self.question, seen, embed, complete=complete)
+        if field and field.basis != "unchecked":
+            yield await self._check_other_pages(field, pages)
+        yield await self._answer_from_tables(pages)
+        yield await self._answer_from_sentences()
+        if not any(
+            map(_is_mostly_prose, seen)
+        ):  # in prose, a loose label is no better than a passage
+            yield field
+
+    async def _answer_mention(self, mention: MentionQuery) -> DerivedAnswer | None:
+        found = await asyncio.to_thread(
+            lambda: [image for image, text in self.texts.items() if mention.count_in(text.text)]
+        )
+        if not (found or await self._is_document()):
+            return None
+        shown = found[: MAX_READ_PAGES if mention.kind == "whether" else MAX_MENTION_PAGES]
+        pages, missing = await self._read(shown), await self._missing_words()
+        complete = shown == found and self._is_readable()
+        return answer_mention(mention, pages, self.texts, missing, complete=complete)
+
+    async def _answer_from_tables(self, pages: dict[Image, DocumentPage]) -> DerivedAnswer | None:
+        """Ask the tables of some pages of one file, after reading those that they continue on."""
+        first, pages = next(iter(pages)), dict(pages)
+        by_number = {image.origin.page: image for image in self.texts if image.file == first.file}
         page_count = first.pdf.file.page_count if first.pdf else len(by_number)
-        while len(pages) < MAX_TABLE_PAGES and (
-            more := [n for n in continuation_pages(pages, page_count) if n in by_number]
-        ):
-            pages += [await self.search.reader.read_page(by_number[n], self.context) for n in more]
-        return await asyncio.to_thread(answer_from_tables, self.question, pages, page_count)
+        solve = partial(answer_from_tables, self.question, page_count=page_count)
+        while len(pages) < MAX_TABLE_PAGES:
+            numbers = continuation_pages(list(pages.values()), page_count)
+            if not (more := [by_number[number] for number in numbers if number in by_number]):
+                break
+            for image in more:
+                pages[image] = await self.search.reader.read_page(image, self.context)
+        answer = await asyncio.to_thread(solve, list(pages.values()))
+        return answer and await self._check_other_pages(answer, pages)
+
+    async def _answer_from_sentences(self) -> DerivedAnswer | None:
+        """Ask the sentences of every page: in plain text first, and then as the page shows them."""
+
+        def skim() -> dict[Image, str]:
+            terms = set(query_terms(self.question))
+            answers = {
+                image: answer_from_quotes(self.question, plain_sentences(text.text, Source("")))
+                for image, text in self.texts.items()
+                if any(2 * len(terms.intersection(p.terms)) >= len(terms) for p in text.passages)
+            }
+            return {i: a.text for i, a in answers.items() if a and a.basis == "quoted"}
+
+        stated = await asyncio.to_thread(skim)
+        if len({text.casefold() for text in stated.values()}) > 1:
+            return None
+        await self._read(list(stated)[:1])
+        return await asyncio.to_thread(answer_from_sentences, self.question, [*self.pages.values()])
+
+    async def _check_other_pages(
+        self, answer: DerivedAnswer, seen: Collection[Image]
+    ) -> DerivedAnswer:
+        if answer.basis == "unchecked":
+            return answer
+        others = (
+            (Source.in_image(i), text.text) for i, text in self.texts.items() if i not in seen
+        )
+        return await asyncio.to_thread(check_other_pages, self.question, answer, others)
+
+    async def _answer_from_closest_text(self) -> DerivedAnswer | None:
+        """Answer with the sentences that the reranker prefers, or say that there are none."""
+        ranked = await self._rank_sentences()
+        if not ranked:
+            return None
+        best, missing = ranked[0], await self._missing_words()
+        absent = answer_absent(self.question, self.texts, missing, best.relevance)
+        texts = [each.sentence.text for each in ranked]
+        if absent and not await self.search.is_implied(missing, texts, self.context):
+            return absent
+        mention = MentionQuery.parse(self.question)
+        if mention and mention.kind in ("pages", "files"):
+            text = name_places(mention, self.places[:1] or [best.sentence.source], self.texts)
+            return DerivedAnswer(text, "unchecked", (), "It has the closest passage")
+        if not self.state.profile.brief:
+            return None
+        if len(self.texts) == 1 and not is_prose(best.sentence.text):
+            (page,) = self.pages.values()
+            if not _is_mostly_prose(page):
+                answer = await answer_from_close_up(self.state, self.question, page)
+                if answer is None or answer.text:
+                    return answer
+        lead = best.relevance - max((each.relevance for each in ranked[1:]), default=-math.inf)
+        is_clear = best.relevance >= MIN_GUESS_RELEVANCE and lead >= MIN_GUESS_LEAD
+        if is_clear and (value := guess_value(self.question, best.sentence)):
+            return value
+        name_files = len({image.file for image in self.texts}) > 1
+        return answer_with_passages(self.question, ranked, name_files=name_files)
+
+    async def _rank_sentences(self) -> list[ScoredSentence]:
+        """Rank the sentences of the pages that were read: by their terms, then by the reranker."""
+        stand_ins = await self.search.find_stand_ins(self.question, self.texts, self.context)
+        terms = (*query_terms(self.question), *chain.from_iterable(stand_ins.values()))
+        titles, candidates, texts = file_titles(self.texts), list[ScoredSentence](), list[str]()
+        for image, page in list(self.pages.items())[: MAX_READ_PAGES + 1]:
+            sentences = page_sentences(page)
+            for each in rank_sentences(sentences, terms)[: RERANKED_SENTENCES // len(self.pages)]:
+                following = sentences[sentences.index(each) + 1 :]
+                candidates.append(ScoredSentence(each, 0.0, following))
+                texts.append(f"{titles[image.file]}{each.heading}\n{each.text}")
+        if not (scores := await self.search.score(self.question, texts, self.context)):
+            return candidates[:1]
+        scored = (replace(c, relevance=score) for c, score in zip(candidates, scores, strict=True))
+        return sorted(scored, key=lambda each: -each.relevance)
+
+    async def _missing_words(self) -> list[str]:
+        """Return the question's words that no page has in any form, nor any word like them."""
+        stand_ins = await self.search.find_stand_ins(self.question, self.texts, self.context)
+        return [word for word, terms in stand_ins.items() if not terms]
+
+    def _is_readable(self) -> bool:
+        return all(text.complete for text in self.texts.values())
+
+    async def _is_about_objects(self) -> bool:
+        """Whether the question counts or looks for something that a page may show, but not name."""
+        (image, text), *others = self.texts.items()
+        may_have_picture = not others and not (image.pdf and text.complete)
+        if not (may_have_picture and OBJECT_QUESTION.match(self.question)):
+            return False
+        return not self.pages[image].tables and bool(await self._missing_words())
 
     async def _is_document(self) -> bool:
         """Whether the best page is a document, as opposed to a photo or a chart."""
-        page = self.pages[0]
+        image, page = next(iter(self.pages.items()))
         if len(self.texts) == 1 and any(table.kind != "table" for table in page.tables):
             return False
-        return len(page.text) >= MIN_DOCUMENT_CHARACTERS or await is_printed(page.image.original)
-
-    async def _answer_unchecked(self) -> DerivedAnswer | None:
-        if not await self._is_document():
-            return None
-        if len(self.texts) == 1:
-            return await answer_from_close_up(self.state, self.question, self.pages[0])
-        if not self.hits:
-            return None
-        lines = (f'"{h.sentence.text}" (page {h.sentence.source.page})' for h in self.hits[:1])
-        return DerivedAnswer("\n".join(lines), "unchecked", (), "This is the closest passage")
-
-    def _places(self) -> tuple[Source, ...]:
-        """Return the best sentence of each page that matched."""
-        if self.hits:
-            return tuple(hit.sentence.source for hit in self.hits)
-        ranked = rank_sentences(page_sentences(self.pages[0]), query_terms(self.question))
-        return tuple(sentence.source for sentence in ranked[:1])
+        return len(page.text) >= MIN_DOCUMENT_CHARACTERS or await is_printed(image)
 
     def _evidence_for_model(self) -> GuidedFinding:
         """Word the pages' text for the model. A tiny model can handle only the best page."""
-        sources, best = self._places(), self.pages[0]
-        part: ImagePart = self.parts[next(iter(self.read))]
-        if not self.state.profile.evidence_with_image:
+        profile, (image, best) = self.state.profile, next(iter(self.pages.items()))
+        sources = tuple(self.places) or (Source.in_image(image),)
+        if not profile.evidence_with_image:
             text = best.text[:MAX_TINY_MODEL_CHARACTERS]
-            return GuidedFinding(text + "\n", transcript=text, page=part, sources=sources)
-        names = (self.session.image_name(self.parts[image], self.query) for image in self.read)
-        texts = [f"Text in {name}:\n{p.text}" for name, p in zip(names, self.pages, strict=True)]
-        transcript = "\n".join(page.text for page in self.pages)
-        page = part if len(self.texts) > self.state.profile.max_images else None
-        return GuidedFinding("\n\n".join(texts), transcript=transcript, page=page, sources=sources)
+            return GuidedFinding(
+                f"{text}\n", transcript=text, page=self.parts[image], sources=sources
+            )
+        texts = {
+            self.session.image_name(self.parts[image], self.query): page.text
+            for image, page in self.pages.items()
+        }
+        return GuidedFinding(
+            "\n\n".join(f"Text in {name}:\n{text}" for name, text in texts.items()),
+            transcript="\n".join(texts.values()),
+            page=self.parts[image] if len(self.texts) > profile.max_images else None,
+            sources=sources,
+        )
 
 
 def _has_real_text(page: DocumentPage) -> bool:
     """Whether OCR found more than the one or two doubtful letters that it sees in many photos."""
     return len(page.text) > 2 or any(region.score >= 0.95 for region in page.regions)
+
+
+def _is_mostly_prose(page: DocumentPage) -> bool:
+    """Whether most of a page's words are in sentences, and not in labels, values or cells."""
+    texts = [sentence.text for sentence in page_sentences(page)]
+    return 2 * sum(map(len, filter(is_prose, texts))) > sum(map(len, texts))

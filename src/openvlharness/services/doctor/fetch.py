@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import NoReturn
 
-from openvlharness.backends.embedding import MiniLmEmbedder
+from openvlharness.backends.embedding import MiniLmEmbedder, MiniLmReranker
 from openvlharness.backends.probes import SAMPLE_PHRASES, sample_image
 from openvlharness.backends.protocols import UnknownPhraseError
 from openvlharness.base.concurrency import run_concurrently
@@ -23,7 +23,7 @@ from openvlharness.bootstrap.tools import TOOL_RECIPES
 from openvlharness.bootstrap.web import web_backend_name
 from openvlharness.config.models import ServedModelSpec, resolve_model
 from openvlharness.config.schema import Config, EvaluationSection
-from openvlharness.config.tools import ImageSearchToolSection
+from openvlharness.config.tools import ImageSearchToolSection, OcrToolSection
 from openvlharness.context import Context
 from openvlharness.evaluation.spec import load_benchmark
 from openvlharness.models.weights import WeightsManager
@@ -78,6 +78,8 @@ def download_all(
         if _may_have_weights(configured, build):
             fetch = partial(_fetch_backend, configured, build)
             yield checker.check(configured.key, fetch, optional=configured.optional)
+        if isinstance(configured.settings, OcrToolSection) and configured.settings.layout:
+            yield checker.check("search", partial(_fetch_search_models, build), optional=True)
     for name in data:
         yield checker.check(name, partial(_fetch_dataset, name, build))
 
@@ -122,6 +124,12 @@ async def _fetch_embedder(build: BuildContext, context: Context) -> str:
     embedder = MiniLmEmbedder(build.runtime.weights)
     name = await _run_until_downloaded(embedder.embed(["a"], context))
     return f"has {name}"
+
+
+async def _fetch_search_models(build: BuildContext, context: Context) -> str:
+    reranker = MiniLmReranker(build.runtime.weights)
+    name = await _run_until_downloaded(reranker.score("a", ["a"], context))
+    return f"{await _fetch_embedder(build, context)} and {name}"
 
 
 async def _fetch_backend(

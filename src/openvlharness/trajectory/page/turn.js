@@ -60,13 +60,18 @@ function renderPendingBody(turn, live) {
     task = "Looking for the answer",
     done,
     total,
+    unit,
   } = measureLoading(turn.events).current ?? {};
   const percent = total ? Math.floor((100 * done) / total) : null;
   const bar = { role: "progressbar", "aria-label": task, "aria-valuenow": percent };
+  const detail =
+    unit === "pages"
+      ? `${formatNumber(done)} done.`
+      : total && `${percent}% of ${formatMegabytes(total)}. It is downloaded only once.`;
   return [
     h("p.prose", total ? task : `${task}…`),
     h("div.progress", { ...bar, "--fraction": total ? done / total : null }),
-    total && h("p.muted", `${percent}% of ${formatMegabytes(total)}. It is downloaded only once.`),
+    total && h("p.muted", detail),
   ];
 }
 

@@ -31,6 +31,7 @@ VLM_ROLES: dict[str, VlmRole] = {"locate": "vlm_grounding", "ask_with_thinking":
 MAX_VLM_IMAGES = 64
 SHORT_NAMES = {
     "OCR_Tool": "OCR",
+    "Document_Search_Tool": "SearchDocuments",
     "Text_Search_Tool": "TextSearch",
     "Image_Search_Tool": "ImageSearch",
     "Webpage_Visit_Tool": "VisitPage",
