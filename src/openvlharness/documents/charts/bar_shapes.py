@@ -130,7 +130,7 @@ def find_bar_groups(
     while len(stacks) > 1:
         thickness = np.array([extent(stack[0].box, across) for stack in stacks])
         owner = np.array([index for index, stack in enumerate(stacks) for _ in stack]).repeat(2)
-        # On a tie the first edge wins, so list them from where bars usually start.
+        # On a tie the closer bars win, and then the first edge, where bars usually start.
         edges = np.array([bar.box[axis::2] for stack in stacks for bar in stack]).ravel()
         order = np.argsort(edges if axis == X else -edges, kind="stable")
         edges, owner = edges[order], owner[order]
@@ -138,14 +138,15 @@ def find_bar_groups(
         agree = (np.abs(edges[:, None] - edges) <= 1.5 * picture.slack) & (
             np.abs(widths[:, None] - widths) <= np.maximum(picture.slack, 0.08 * widths[:, None])
         )
-        best = max(range(len(edges)), key=lambda edge: len(set(owner[agree[edge]])))
+        places = np.array([stack[0].box[across] for stack in stacks])[owner]
+        best = int(np.argmax([len(set(owner[row])) - 1e-6 * np.ptp(places[row]) for row in agree]))
         members = set(owner[agree[best]].tolist())
         if len(members) < 2:
             return
         found = sorted((stacks[i] for i in members), key=lambda stack: stack[0].box[across])
         stacks = [stack for index, stack in enumerate(stacks) if index not in members]
         baseline = float(np.median(edges[agree[best]]))
-        for part in _split_at_axes(found, axes, axis):
+        for part in _split_charts(picture, found, axes, axis):
             if len(part) > 1:
                 yield BarGroup(part, baseline, axis)
 
@@ -166,12 +167,16 @@ def _build_stacks(picture: ChartPicture, rectangles: Sequence[Shape], axis: int)
     return [stack if axis == X else stack[::-1] for stack in stacks]
 
 
-def _split_at_axes(stacks: list[Stack], axes: Sequence[Scale], axis: int) -> list[list[Stack]]:
-    """Separate charts that stand side by side on one baseline."""
+def _split_charts(
+    picture: ChartPicture, stacks: list[Stack], axes: Sequence[Scale], axis: int
+) -> list[list[Stack]]:
+    """Separate the charts on one baseline, where an axis or a title stands between them."""
     across = 1 - axis
     parts = [[stacks[0]]]
     for a, b in pairwise(stacks):
-        if any(
+        between = _between(a[0].box, b[0].box, across)
+        has_title = extent(between, across) > 6 * picture.em and axis == X
+        if (has_title and sum(gap(r.box, between, Y) < 0 for r in picture.regions) > 3) or any(
             a[0].box[across + 2] < center(scale.box, across) < b[0].box[across]
             and gap(scale.box, b[0].box, axis) < 0
             for scale in axes

@@ -26,7 +26,7 @@ from openvlharness.documents.charts.picture import (
     X,
     Y,
     center,
-    color_name,
+    color_names,
     contains,
     extent,
     gap,
@@ -86,7 +86,15 @@ class _BarReader:
             )
         )
         self.value_axis = calibrate(picture, beside[0], group.box, self.axis) if beside else None
+        sides = {
+            scale.box[X] > group.box[X]
+            for scale in beside
+            if gap(scale.box, group.box, X) < 4 * picture.em
+        }
+        if self.axis == Y and len(sides) > 1 and len({bar.color for bar in group.bars}) > 1:
+            self.value_axis = None  # which series has which axis is unknown
         self.numbers = [n for n in numbers if not (beside and contains(beside[0].box, n.box))]
+        self.color_names = color_names(bar.color for bar in group.bars)
         self.nearby = {bar: self._numbers_near(bar) for bar in group.bars}
         self.is_diverging = any(
             len({center(bar.box, self.axis) > group.baseline for bar in stack}) > 1
@@ -222,7 +230,7 @@ class _BarReader:
         return self.value_axis
 
     def _value_cell(self, bar: Shape, scale: Scale, number: PrintedNumber | None) -> TableCell:
-        color = color_name(bar.color)
+        color = self.color_names[bar.color]
         if number:
             return number.cell(color)
         return scale.estimate(self._measure(bar, scale), self.picture.slack, bar.box, color)

@@ -50,7 +50,8 @@ class Chart:
         if self.kind != "pie":
             heading = find_axis_title(free, labels, 1 - self.direction, picture.em)
         free = [r for r in free if not any(contains(name, r.box) for name in names)]
-        title = find_title(free, box, picture.em)
+        # Lines seldom reach the top of their plot.
+        title = find_title(free, box, picture.em, reach=9 if self.kind == "line" else 5)
 
         header = [_text_cell(heading, labels)]
         for series in self.series:
@@ -63,7 +64,11 @@ class Chart:
                 category = replace(category, color=_shared_color(cells))
             rows.append((category, *(cell or TableCell("", category.box) for cell in cells)))
         texts = [category.text for category in self.categories]
-        is_named = all(texts) and (len(self.series) == 1 or len(names) == len(self.series))
+        is_named = (
+            all(texts)
+            and len(set(texts)) == len(texts)
+            and (len(self.series) == 1 or len(names) == len(self.series))
+        )
         return DocumentTable(
             tuple(header),
             tuple(rows),

@@ -240,13 +240,18 @@ def _is_neighbour(a: LegendEntry, b: LegendEntry, em: float) -> bool:
     return in_row or (abs(first[0] - second[0]) < 0.5 * em and gap(first, second, Y) < 1.5 * em)
 
 
-def find_title(regions: Iterable[TextRegion], chart: Box, em: float) -> TextRegion | None:
+def find_title(
+    regions: Iterable[TextRegion], chart: Box, em: float, reach: float
+) -> TextRegion | None:
     """Find the title and subtitle: the lines above a chart, from the largest text down."""
     above = [r for r in regions if center(r.box, Y) < chart[1] and gap(r.box, chart, X) < 0]
     lines: list[TextRegion] = []
     top = chart[1]
     for region in sorted(above, key=lambda region: -region.box[3]):
-        if top - region.box[3] > (1.5 if lines else 5) * em or chart[1] - region.box[3] > 14 * em:
+        if (
+            top - region.box[3] > (1.5 if lines else reach) * em
+            or chart[1] - region.box[3] > 16 * em
+        ):
             break
         if sum(map(str.isalpha, region.text)) > 2 and not is_rotated(region, 2 * em):
             lines.insert(0, region)

@@ -131,11 +131,14 @@ def trace_lines(picture: ChartPicture, strokes: Mask, plot: Box) -> tuple[list[T
     contrast = np.abs(ink).max(axis=2) * is_stroke
     # The anti-aliased edge of a dark line has the colour of a light one.
     strongest = cv2.dilate(contrast, np.ones((3, 3), np.uint8))
-    is_core = is_stroke & (contrast >= 0.55 * strongest)
-    colors = list(_find_colors(ink[is_stroke & (contrast >= 0.97 * strongest)], picture.em))
+    is_thick = np.count_nonzero(opened(strokes[window(plot)], 3)) > 0.6 * is_stroke.sum()
+    opacity = 0.8 if is_thick else 0.55
+    is_core = is_stroke & (contrast >= opacity * strongest)
+    ridge = ink[is_stroke & (contrast >= 0.97 * strongest)]
+    colors = list(_find_colors(ridge, opacity, picture.em))
     if not colors:
         return [], False
-    errors = np.array([_color_error(ink[is_core], color) for color in colors])
+    errors = np.array([_color_error(ink[is_core], color, opacity) for color in colors])
     owner = np.full(is_core.shape, -1)
     owner[is_core] = np.where(errors.min(axis=0) < 1, errors.argmin(axis=0), -1)
     left, top = (side.start for side in window(plot)[::-1])
@@ -182,23 +185,27 @@ def trace_lines(picture: ChartPicture, strokes: Mask, plot: Box) -> tuple[list[T
     return lines, bool(unexplained.any(axis=0).mean() < 0.3)
 
 
-def _find_colors(ink: NDArray[np.float32], em: float) -> Iterator[NDArray[np.float32]]:
+def _find_colors(
+    ink: NDArray[np.float32], min_opacity: float, em: float
+) -> Iterator[NDArray[np.float32]]:
     """Cluster the colours of strokes, as differences from the background, commonest first."""
     for _ in range(MAX_LINES):
         if len(ink) < 2 * em:
             return
         keys = ((ink + 256).astype(np.int32) >> 4) @ (1024, 32, 1)
         seed = np.median(ink[keys == np.bincount(keys).argmax()], axis=0)
-        is_member = _color_error(ink, seed) < 1
+        is_member = _color_error(ink, seed, min_opacity) < 1
         members = ink[is_member]
         strength = np.abs(members).sum(axis=1)
         yield np.median(members[strength >= np.quantile(strength, 0.7)], axis=0)
         ink = ink[~is_member]
 
 
-def _color_error(ink: NDArray[np.float32], color: NDArray[np.float32]) -> NDArray[np.float32]:
+def _color_error(
+    ink: NDArray[np.float32], color: NDArray[np.float32], min_opacity: float
+) -> NDArray[np.float32]:
     """How far pixels are from a colour, which a thin line shows diluted. Under 1 is a match."""
-    opacity = (ink @ color / (color @ color)).clip(0.55, 1.35)
+    opacity = (ink @ color / (color @ color)).clip(min_opacity, min(1.35, 1 / min_opacity))
     error = np.abs(ink - opacity[:, None] * color).max(axis=1) + 8 * np.abs(opacity - 1)
     return np.asarray(error / (14 + 0.06 * np.abs(color).max()))
 

@@ -29,7 +29,7 @@ from openvlharness.documents.charts.picture import (
     X,
     Y,
     center,
-    color_name,
+    color_names,
     contains,
     extent,
     gap,
@@ -51,6 +51,8 @@ from openvlharness.media.geometry import Box
 
 MIN_PRINTED_VALUES = 3  # without an axis, this many must fit one scale
 MAX_SOLID_SHARE = 0.15  # more of a plot is filled in an area chart, whose series may be stacked
+MAX_NAME_LENGTH = 30  # a longer text near a line is a subtitle or a note
+GRAY = 128, 128, 128
 MAX_HUE_ERROR = 0.12  # radians between the colours of a line and of its name
 
 
@@ -75,9 +77,9 @@ def find_line_charts(picture: ChartPicture, taken: Sequence[Box]) -> Iterator[Ch
     strokes = find_strokes(picture)
     for box in taken:
         strokes[window(grow(box, em))] = 0
-    axes = find_axes(picture, numbers, Y)
     plots: dict[tuple[TextRegion, ...], Box] = {}
     boxes = find_stroke_boxes(strokes, em)
+    axes = find_axes(picture, numbers, Y) if boxes else []
     for box in boxes:
         level = [axis for axis in axes if _is_level(axis, box, em)]
         bottom = max([box[3], *(center(a.labels[0].box, Y) + 0.4 * em for a in level[:1])])
@@ -160,7 +162,7 @@ def _read_chart(
             names, has_more = direct, has_other
     series = []
     for line in sorted(lines, key=lambda line: _reading_order(line, names.get(line))):
-        color = color_name(line.color)
+        color = color_names(other.color for other in lines)[line.color]
         cells = {
             point.row: printed[point].cell(color)
             if point in printed
@@ -185,6 +187,9 @@ def _read_chart(
 
 def _is_rule(line: TracedLine, lines: Sequence[TracedLine], em: float) -> bool:
     """Whether a line is a border or a reference: level, and unlike any other line in its span."""
+    is_level = (np.abs(line.ys[10:] - line.ys[:-10]) < 0.6).mean() > 0.8
+    if is_level and np.ptp(line.color) < 16 and line.thickness < 2.1:  # pieces of grid lines
+        return True
     return np.ptp(np.quantile(line.ys, (0.05, 0.95))) < 1 and not any(
         abs(line.start - other.start) < em / 2 and abs(line.end - other.end) < em / 2
         for other in lines
@@ -240,41 +245,39 @@ def _fit_printed_values(
 def _find_direct_labels(
     picture: ChartPicture, text: Sequence[TextRegion], lines: Sequence[TracedLine], plot: Box
 ) -> tuple[dict[TracedLine, TextRegion], bool]:
-    """Find the names that stand at the lines' ends or have their colours.
+    """Find the names that have the lines' colours, or else stand next to the lines.
 
     Also tells whether more names stand at the ends, which belong to lines that were not traced.
     """
     em = picture.em
-    by_line: dict[TracedLine | None, list[TextRegion]] = {}
+    by_color: dict[TracedLine | None, list[TextRegion]] = {}
     for region in text:
-        is_word = sum(map(str.isalpha, region.text)) > 1 and not find_numbers([region])
+        is_name = sum(map(str.isalnum, region.text)) > 1 and not find_numbers([region])
         is_near = gap(region.box, plot, X) < 4 * em and gap(region.box, plot, Y) < 2 * em
-        if is_word and is_near and not is_rotated(region, em):
+        if is_name and is_near and not is_rotated(region, em):
             errors = {line: picture.hue_error(region.box, line.color) for line in lines}
             line = min(errors, key=errors.__getitem__)
-            by_line.setdefault(line if errors[line] < MAX_HUE_ERROR else None, []).append(region)
-    costs = []
-    at_ends = []
-    for owner, regions in by_line.items():
+            limit = min(MAX_HUE_ERROR, picture.hue_error(region.box, GRAY) - 0.01)
+            by_color.setdefault(line if errors[line] < limit else None, []).append(region)
+    costs, at_ends = [], set()
+    for owner, regions in by_color.items():
         for label in map(join_lines, group_lines(regions, em)):
             left, top, right, bottom = label.box
             is_level = gap(label.box, plot, Y) < -0.3 * em
             if is_level and 0 < left + em - max(line.end for line in lines) < 4 * em:
-                at_ends.append(label)
+                at_ends.add(label)
+            is_inside = (
+                plot[0] < center(label.box, X) < plot[2] and len(label.text) < MAX_NAME_LENGTH
+            )
             for line in lines:
-                dx = np.maximum(np.maximum(left - line.xs, line.xs - right), 0)
-                distances = np.hypot(dx, np.maximum(np.maximum(top - line.ys, line.ys - bottom), 0))
-                is_gray = max(line.color) - min(line.color) < 24
-                is_heading = center(label.box, Y) < plot[1] - em and is_gray
-                if (
-                    owner is line
-                    and distances.min() < (2 if is_gray else 8) * em
-                    and not is_heading
-                ):
-                    costs.append((min(distances[-1], distances.min() + em), line, label))
-                elif owner is None and distances[-1] < 2 * em:
-                    costs.append((8 * em + distances[-1], line, label))
-                elif owner is None and distances.min() < 1.2 * em and contains(plot, label.box):
-                    costs.append((10 * em + distances.min(), line, label))
+                dx = np.maximum(left - line.xs, line.xs - right).clip(0)
+                distances = np.hypot(dx, np.maximum(top - line.ys, line.ys - bottom).clip(0)) / em
+                nearest, to_end = float(distances.min()), float(distances[-1])
+                if owner is line and nearest < 8:
+                    costs.append((min(to_end, nearest + 1), line, label))
+                elif owner is None and to_end < 2:
+                    costs.append((9 + to_end, line, label))
+                elif owner is None and nearest < 2 and is_inside and len(lines) > 1:
+                    costs.append((11 + nearest, line, label))
     names = pair_cheapest(costs)
-    return names, bool(set(at_ends) & set(names.values()) and set(at_ends) - set(names.values()))
+    return names, bool(at_ends & set(names.values()) and at_ends - set(names.values()))

@@ -103,6 +103,18 @@ def color_name(color: Color) -> str:
     return f"dark {name}" if lightness < 0.27 else f"light {name}" if lightness > 0.66 else name
 
 
+def color_names(colors: Iterable[Color]) -> dict[Color, str]:
+    """Name the colours of one chart, where two shades of one are told apart as dark and light."""
+    names = {color: color_name(color) for color in colors}
+    for name in set(names.values()):
+        shades = sorted((color for color in names if names[color] == name), key=sum)
+        if len(shades) == 2 and " " not in name and sum(shades[1]) - sum(shades[0]) > 60:
+            for shade, word in zip(shades, ("dark", "light"), strict=True):
+                if f"{word} {name}" not in names.values():
+                    names[shade] = f"{word} {name}"
+    return names
+
+
 def components(mask: Mask) -> list[tuple[Box, float]]:
     """The box of each connected part of a mask, and the fraction of that box that it fills."""
     left, top, width, height = cv2.boundingRect(mask)

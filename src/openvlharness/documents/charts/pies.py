@@ -29,7 +29,7 @@ from openvlharness.documents.charts.picture import (
     center,
     closed,
     color_distance,
-    color_name,
+    color_names,
     contains,
     median_color,
     opened,
@@ -49,6 +49,7 @@ from openvlharness.media.geometry import Box
 STEPS = 1440  # the angles at which a pie is sampled
 SHARE_TOLERANCE = 0.008  # of the whole pie
 MAX_HIDDEN_SHARE = 0.012  # a thinner slice may not be seen
+MAX_LABEL_LENGTH = 52  # a longer line is body text
 MAX_LABEL_TURN = 0.14  # of a full turn: how far a label may be pushed from its slice
 
 
@@ -157,7 +158,11 @@ def _find_labels(
         return math.hypot(max(box[0] - x, x - box[2], 0), max(box[1] - y, y - box[3], 0)) / radius
 
     labels = []
-    near = [region for region in regions if distance(region.box) < 1.3 + 2.5 * em / radius]
+    near = [
+        r
+        for r in regions
+        if distance(r.box) < 1.3 + 2.5 * em / radius and len(r.text) <= MAX_LABEL_LENGTH
+    ]
     for block in group_lines(near, em):
         # Lines that each hold a value are separate labels, which crowd around thin slices.
         is_list = sum(_split_label(line)[1] is not None for line in block) > 1
@@ -243,7 +248,7 @@ def _read_pie(
 
     rows: list[tuple[float, TextRegion | None, TableCell]] = []
     for part in slices:
-        color, value = color_name(part.color), part.share * total
+        color, value = color_names(s.color for s in slices)[part.color], part.share * total
         label = valued.get(part)
         name = entries[part.color].label if part.color in entries else None
         name = name or (label and label.name) or (named[part].name if part in named else None)

@@ -12,26 +12,29 @@ from PIL import Image as PIL
 from openvlharness.documents.charts.bars import find_bar_charts
 from openvlharness.documents.charts.chart import Chart
 from openvlharness.documents.charts.lines import find_line_charts
-from openvlharness.documents.charts.picture import ChartPicture, X, Y, extent, gap
+from openvlharness.documents.charts.picture import ChartPicture, X, Y, extent, gap, text_height
 from openvlharness.documents.charts.pies import find_pie_charts
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import DocumentTable, TableCell
 from openvlharness.media.geometry import Box
 
-MAX_SIDE = 2400  # a larger picture is reduced
+MIN_SIDE = 1000  # a larger picture is reduced, as far as its text stays this tall:
+MIN_TEXT_HEIGHT = 11
+MAX_SIDE = 2400
 MIN_BACKGROUND_SHARE = 0.2  # a photo has less of any one colour
 
 
 def read_charts(pixels: PIL.Image, regions: Sequence[TextRegion]) -> list[DocumentTable]:
-    factor = math.ceil(max(pixels.size) / MAX_SIDE)
-    array = np.asarray(pixels.convert("RGB").reduce(factor))
-    height = float(np.median([extent(region.box, Y) for region in regions]))
-    regions = [_scale_region(r, 1 / factor) for r in regions if _is_text(r, height)]
-    levels = array[::4, ::4].reshape(-1, 3).astype(int) >> 3
-    if not regions or np.bincount(levels @ (1024, 32, 1)).max() < MIN_BACKGROUND_SHARE * len(
-        levels
-    ):
+    sample = np.asarray(pixels.resize((96, 96), PIL.Resampling.NEAREST).convert("RGB"))
+    levels = sample.reshape(-1, 3).astype(int) >> 3
+    if np.bincount(levels @ (1024, 32, 1)).max() < MIN_BACKGROUND_SHARE * len(levels):
         return []
+    side, height = max(pixels.size), float(np.median([text_height(r) for r in regions]))
+    factor = max(math.ceil(side / MAX_SIDE), min(side // MIN_SIDE, int(height // MIN_TEXT_HEIGHT)))
+    regions = [_scale_region(r, 1 / factor) for r in regions if _is_text(r, height)]
+    if len(regions) < 2 or height < 4 * factor:
+        return []
+    array = np.asarray(pixels.convert("RGB").reduce(factor))
     picture = ChartPicture(array, regions)
     readings = sorted(find_bar_charts(picture), key=_count_values, reverse=True)
     charts: list[Chart] = []

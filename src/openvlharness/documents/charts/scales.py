@@ -23,7 +23,7 @@ from openvlharness.documents.charts.picture import (
 )
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import TableCell
-from openvlharness.media.geometry import Box
+from openvlharness.media.geometry import Box, as_boxes
 
 MULTIPLIERS = {
     "k": 1e3, "thousand": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "bn": 1e9, "billion": 1e9,
@@ -92,7 +92,8 @@ def find_numbers(regions: Iterable[TextRegion]) -> list[PrintedNumber]:
     """Read the lines that hold only numbers. OCR joins neighbouring labels into one line."""
     numbers = []
     for region in regions:
-        if not NUMBER.sub("", region.text).strip(" -–—_|.·'()"):
+        is_range = re.fullmatch(r"\d+ ?[-–] ?\d+", region.text)
+        if not is_range and not NUMBER.sub("", region.text).strip(" -–—_|.·'()"):
             for match in NUMBER.finditer(region.text):
                 numbers.append(parse_number(match, region.slice(*match.span()).box))
             # It also takes the room around a narrow "1" for a space.
@@ -143,21 +144,26 @@ def fit_scale(positions: Sequence[float], labels: Sequence[PrintedNumber]) -> Sc
 def find_axes(picture: ChartPicture, numbers: Sequence[PrintedNumber], axis: int) -> list[Scale]:
     """Find the runs of aligned numbers whose values grow in step with their positions."""
     axes = []
-    remaining = list(numbers)
-    for seed in numbers:
-        if seed not in remaining:
-            continue
-        aligned = [n for n in remaining if _is_aligned(seed.box, n.box, axis, picture.em)]
-        if len(aligned) <= MAX_AXIS_NUMBERS and (ticks := _find_ticks(aligned, axis, picture.em)):
-            axes.append(fit_scale([center(tick.box, axis) for tick in ticks], ticks))
-            remaining = [number for number in remaining if number not in ticks]
+    boxes, is_free = as_boxes([number.box for number in numbers]), np.ones(len(numbers), bool)
+    tried = set()
+    for index, seed in enumerate(boxes):
+        offsets = boxes - seed
+        offset = (
+            np.abs(offsets[:, 1::2].mean(axis=1))
+            if axis == X
+            else np.abs(offsets[:, ::2]).min(axis=1)
+        )
+        aligned = tuple(np.flatnonzero(is_free & (offset < 0.45 * picture.em)).tolist())
+        if (
+            is_free[index]
+            and MIN_TICKS <= len(aligned) <= MAX_AXIS_NUMBERS
+            and aligned not in tried
+        ):
+            tried.add(aligned)
+            if ticks := _find_ticks([numbers[i] for i in aligned], axis, picture.em):
+                axes.append(fit_scale([center(tick.box, axis) for tick in ticks], ticks))
+                is_free &= [number not in ticks for number in numbers]
     return axes
-
-
-def _is_aligned(a: Box, b: Box, axis: int, em: float) -> bool:
-    if axis == X:
-        return abs(center(a, Y) - center(b, Y)) < 0.4 * em
-    return min(abs(a[0] - b[0]), abs(a[2] - b[2])) < 0.5 * em
 
 
 def _find_ticks(numbers: list[PrintedNumber], axis: int, em: float) -> list[PrintedNumber]:
