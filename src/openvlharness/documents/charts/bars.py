@@ -111,8 +111,17 @@ class _BarReader:
         used += [self.value_axis.box] if self.value_axis else []
         text = [r for r in self.picture.regions if not any(contains(box, r.box) for box in used)]
         labels = self._category_labels(text, [box for box, _ in slots])
-        # A place without a bar is a category only if it has a label.
-        kept = [i for i, (_, bars) in enumerate(slots) if bars or labels[i]]
+        # A place without a bar is a category only if it has a label. Beyond the outer bars it
+        # needs a value too, since a note may stand there.
+        kept = [
+            index
+            for index, (box, bars) in enumerate(slots)
+            if bars
+            or (
+                labels[index]
+                and (gap(box, self.group.box, self.across) < 0 or self._empty_slot(box, scale))
+            )
+        ]
         slots, labels = [slots[i] for i in kept], [labels[i] for i in kept]
 
         colors = list(dict.fromkeys(bar.color for _, bars in slots for bar in bars))

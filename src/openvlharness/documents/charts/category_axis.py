@@ -23,12 +23,13 @@ from openvlharness.media.document import TableCell
 from openvlharness.media.geometry import Box
 
 WHOLE_NUMBER = re.compile(r"(?P<short>['’‘`])?(?P<digits>\d{1,4})\**")
+YEAR_LABEL = re.compile(r"(1[6-9]|20|['’‘`])\d\d\b")
 MIN_POINT_SPACING = 3  # pixels
 MAX_ROWS_SEARCHED = 6
 
 
 def find_tick_labels(
-    regions: Sequence[TextRegion], stroke: Box, others: Sequence[Box], em: float
+    regions: Sequence[TextRegion], stroke: Box, others: Sequence[Box], em: float, *, has_axis: bool
 ) -> list[TextRegion]:
     """Find the first row of text under a stroke that may label its axis, from left to right."""
     left, top, right, bottom = stroke
@@ -40,7 +41,8 @@ def find_tick_labels(
         box = union(label.box for label in labels)
         values = [number.value for number in find_numbers(labels)]
         # Values that are printed along a flat line are a row too.
-        is_ticks = len(values) < len(labels) or _is_monotonic(values) or "'" in row[-1].text
+        is_ticks = len(values) < 0.8 * len(labels) or (has_axis and _is_increasing(values))
+        is_ticks |= 2 * sum(bool(YEAR_LABEL.match(label.text)) for label in labels) > len(labels)
         is_ticks &= not any(
             gap(other, box, X) < 0 and other[1] - em < box[3] and box[1] + em / 2 < other[3]
             for other in others
@@ -52,9 +54,8 @@ def find_tick_labels(
     return []
 
 
-def _is_monotonic(values: Sequence[float]) -> bool:
-    steps = np.sign(np.diff(values))
-    return bool(len(steps) and max((steps > 0).mean(), (steps < 0).mean()) > 0.8)
+def _is_increasing(values: Sequence[float]) -> bool:
+    return len(values) > 1 and bool((np.diff(values) > 0).mean() > 0.8)
 
 
 def _split_row(row: Sequence[TextRegion], width: float, em: float) -> list[TextRegion]:

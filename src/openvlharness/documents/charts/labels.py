@@ -22,6 +22,7 @@ from openvlharness.documents.charts.picture import (
     extent,
     gap,
     grow,
+    median_color,
     pair_cheapest,
     union,
     window,
@@ -202,12 +203,21 @@ def find_legend(picture: ChartPicture) -> list[LegendEntry]:
 def _is_swatch(picture: ChartPicture, box: Box, fill: float, region: TextRegion) -> bool:
     width, height = extent(box, X), extent(box, Y)
     if fill > 0.72 and min(width, height) > 0.3 * extent(region.box, Y) and width > 0.8 * height:
-        inside = picture.pixels[window(grow(box, -0.25 * min(width, height)))]  # a letter has holes
-        if inside.size and np.quantile(np.abs(inside - np.median(inside, axis=(0, 1))), 0.95) < 25:
-            return True
-    in_text = any(contains(other.box, box) for other in picture.regions)
-    is_wide = width > 1.5 * height and (width > 1.1 * extent(region.box, Y) or not in_text)
-    return is_wide and box[0] < region.box[0] + 0.3 * height
+        inside = picture.pixels[window(grow(box, -max(1, 0.2 * min(width, height))))]
+        if inside.size and np.quantile(np.abs(inside - median_color(inside)), 0.9) < 14:
+            return True  # a letter has holes
+    if width < 1.5 * height or box[0] > region.box[0] + 0.3 * height:
+        return False
+    if not any(contains(other.box, box) for other in picture.regions):
+        return True
+    # OCR may include a sample of a line in its label's box. Unlike a word, its ends are thin.
+    ends = picture.ink[window(box)][:, [1, -2]] if width > 3 else np.ones((1, 2))
+    is_thin = np.count_nonzero(ends, axis=0).max() < 0.35 * extent(region.box, Y)
+    return (
+        width > extent(region.box, Y)
+        and is_thin
+        and bool(picture.ink[window(box)].all(axis=1).any())
+    )
 
 
 def match_legend(
@@ -224,6 +234,7 @@ def match_legend(
         for color in colors
         for entry in near
         if (difference := color_distance(color, entry.color)) <= LEGEND_COLOR_TOLERANCE
+        and np.ptp(np.subtract(color, entry.color)) <= 1.3 * LEGEND_COLOR_TOLERANCE  # the hue
     )
     has_more = any(
         _is_neighbour(entry, other, em)

@@ -146,13 +146,14 @@ def trace_lines(picture: ChartPicture, strokes: Mask, plot: Box) -> tuple[list[T
     for region in picture.regions:
         in_text[window(region.box)] = True
     in_text = in_text[window(plot)]
+    all_holes, reach = _find_holes(is_stroke, picture.em) & ~in_text, round(picture.em) | 1
     lines, unexplained = [], is_core & ~in_text
     for index, color in enumerate(colors):
         mask = owner == index
         if mask.any(axis=0).sum() < max(2.5 * picture.em, 0.1 * mask.shape[1]):
             continue
-        holes = _find_holes(mask, picture.em)
-        mask |= holes
+        holes = all_holes & (cv2.dilate(mask.astype(np.uint8), np.ones((reach, reach))) > 0)
+        mask |= holes | (is_stroke & (cv2.dilate(holes.astype(np.uint8), np.ones((5, 5))) > 0))
         xs, lows, highs = _trace(mask, is_core, picture.em)
         if len(xs) < 2.5 * picture.em or np.ptp(xs) < max(4 * picture.em, 0.12 * mask.shape[1]):
             continue

@@ -85,7 +85,9 @@ def find_line_charts(picture: ChartPicture, taken: Sequence[Box]) -> Iterator[Ch
         bottom = max([box[3], *(center(a.labels[0].box, Y) + 0.4 * em for a in level[:1])])
         ticks = [tick.box for axis in axes for tick in axis.labels]
         text = [r for r in picture.regions if not any(contains(r.box, tick) for tick in ticks)]
-        if labels := tuple(find_tick_labels(text, (*box[:3], bottom), boxes, em)):
+        if labels := tuple(
+            find_tick_labels(text, (*box[:3], bottom), boxes, em, has_axis=bool(level))
+        ):
             shared = next((row for row in plots if set(row) & set(labels)), labels)
             box = union([box, plots.pop(shared, box)])
             plots[max(shared, labels, key=len)] = box
@@ -261,7 +263,10 @@ def _find_direct_labels(
             by_color.setdefault(line if errors[line] < limit else None, []).append(region)
     costs, at_ends = [], set()
     for owner, regions in by_color.items():
-        for label in map(join_lines, group_lines(regions, em)):
+        blocks = [join_lines(block) for block in group_lines(regions, em)]
+        # Black names that crowd at the lines' ends look like one wrapped name.
+        is_crowded = len(by_color) == 1 and len(blocks) < len(lines) <= len(regions)
+        for label in regions if is_crowded else blocks:
             left, top, right, bottom = label.box
             is_level = gap(label.box, plot, Y) < -0.3 * em
             if is_level and 0 < left + em - max(line.end for line in lines) < 4 * em:

@@ -225,7 +225,9 @@ class ChartPicture:
                 if not patch.any():
                     continue
                 sides = patch[0], patch[-1], patch[:, 0], patch[:, -1]
-                if np.count_nonzero(np.concatenate(sides)) > 0.3 * 2 * sum(patch.shape):
+                middle = np.array_split(patch, 3, axis=1)[1] > 0
+                is_around = np.count_nonzero(np.concatenate(sides)) > 0.3 * 2 * sum(patch.shape)
+                if is_around and middle.sum() > 0.14 * middle.size:
                     patch[:] = np.minimum.outer(patch.max(axis=1), patch.max(axis=0))
                 elif max(side.mean() for side in sides) < 25:  # only the letters have this colour
                     patch[:] = opened(patch, round(self.em / 3))

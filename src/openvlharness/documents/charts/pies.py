@@ -1,13 +1,13 @@
-"""Reading a pie or donut chart: its slices' angles, checked against its labels."""
+"""Reading a pie or doughnut chart: its slices' angles, checked against its labels."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import cv2
 import numpy as np
@@ -31,6 +31,8 @@ from openvlharness.documents.charts.picture import (
     color_distance,
     color_names,
     contains,
+    extent,
+    grow,
     median_color,
     opened,
     pair_cheapest,
@@ -75,21 +77,49 @@ class _SliceLabel:
     """From the centre to the label's nearest point, in radii."""
 
 
+@dataclass(frozen=True)
+class _Disc:
+    x: float
+    y: float
+    radius: float
+    tolerance: float
+    """How far a measured share may be off, as a fraction of the whole pie."""
+
+    @property
+    def box(self) -> Box:
+        return grow((self.x, self.y, self.x, self.y), self.radius)
+
+    def distance(self, box: Box) -> float:
+        """The distance from the centre to a box's nearest point, in radii."""
+        dx, dy = max(box[0] - self.x, self.x - box[2], 0), max(box[1] - self.y, self.y - box[3], 0)
+        return math.hypot(dx, dy) / self.radius
+
+    def point(self, part: _Slice) -> Box:
+        """A small box in the middle of a slice."""
+        angle, reach = 2 * math.pi * (part.start + part.share / 2), 0.85 * self.radius
+        x, y = self.x + reach * math.sin(angle), self.y - reach * math.cos(angle)
+        return grow((x, y, x, y), 0.05 * self.radius)
+
+
 def find_pie_charts(picture: ChartPicture) -> Iterator[Chart]:
-    """Find the pie and donut charts in a picture."""
+    """Find the pie and doughnut charts in a picture."""
     if len(picture.fills) < 2:
         return
     solid = np.bitwise_or.reduce(list(picture.fills.values()))
     solid = opened(closed(solid, round(picture.em)), round(picture.em / 2))
     for contour in cv2.findContours(solid, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]:
         (x, y), radius = cv2.minEnclosingCircle(contour)
-        if radius > 2 * picture.em and cv2.contourArea(contour) > 0.8 * math.pi * radius**2:
-            slices = _find_slices(picture, x, y, radius)
-            if len(slices) > 1 and (chart := _read_pie(picture, slices, x, y, radius)):
+        roundness = cv2.contourArea(contour) / (math.pi * radius**2)
+        if radius > 2 * picture.em and roundness > 0.8:
+            # A slice that is pulled out moves the centre, and so changes every angle.
+            disc = _Disc(x, y, radius, SHARE_TOLERANCE * (1 if roundness > 0.94 else 5))
+            slices = _find_slices(picture, disc)
+            if len(slices) > 1 and (chart := _read_pie(picture, slices, disc)):
                 yield chart
 
 
-def _find_slices(picture: ChartPicture, x: float, y: float, radius: float) -> list[_Slice]:
+def _find_slices(picture: ChartPicture, disc: _Disc) -> list[_Slice]:
+    x, y, radius = disc.x, disc.y, disc.radius
     angles = (np.arange(STEPS) + 0.5) / STEPS * 2 * math.pi
     radii = np.linspace(0.74, 0.9, 7)[:, None] * radius
     height, width = picture.pixels.shape[:2]
@@ -151,120 +181,107 @@ def _split_label(label: TextRegion) -> tuple[TextRegion | None, PrintedNumber | 
     )
 
 
-def _find_labels(
-    regions: Sequence[TextRegion], x: float, y: float, radius: float, em: float
-) -> list[_SliceLabel]:
-    def distance(box: Box) -> float:
-        return math.hypot(max(box[0] - x, x - box[2], 0), max(box[1] - y, y - box[3], 0)) / radius
-
+def _find_labels(regions: Sequence[TextRegion], disc: _Disc, em: float) -> list[_SliceLabel]:
+    reach = 1.3 + 2.5 * em / disc.radius
+    near = [r for r in regions if disc.distance(r.box) < reach and len(r.text) <= MAX_LABEL_LENGTH]
     labels = []
-    near = [
-        r
-        for r in regions
-        if distance(r.box) < 1.3 + 2.5 * em / radius and len(r.text) <= MAX_LABEL_LENGTH
-    ]
     for block in group_lines(near, em):
-        # Lines that each hold a value are separate labels, which crowd around thin slices.
-        is_list = sum(_split_label(line)[1] is not None for line in block) > 1
-        for label in (
-            block if is_list and any(_split_label(b)[0] for b in block) else [join_lines(block)]
-        ):
-            box = label.box
-            at = center(box, X), center(box, Y)
-            if distance(box) > 0.95:  # its end that faces the pie
-                at = min(max(x, box[0]), box[2]), at[1]
-            turn = math.atan2(at[0] - x, y - at[1]) / (2 * math.pi) % 1
-            labels.append(_SliceLabel(*_split_label(label), turn, distance(box)))
+        # Labels crowd around thin slices. If there are several values, each one ends a label.
+        ends = [index + 1 for index, line in enumerate(block) if _split_label(line)[1]]
+        for start, end in pairwise([0, *ends[:-1], len(block)]):
+            label = join_lines(block[start:end])
+            x, y, distance = center(label.box, X), center(label.box, Y), disc.distance(label.box)
+            if distance > 0.95:  # its end that faces the pie
+                x = min(max(disc.x, label.box[0]), label.box[2])
+            turn = math.atan2(x - disc.x, disc.y - y) / (2 * math.pi) % 1
+            labels.append(_SliceLabel(*_split_label(label), turn, distance))
     return labels
 
 
 def _match_values(
-    slices: Sequence[_Slice], labels: Sequence[_SliceLabel], total: float
+    slices: Sequence[_Slice], labels: Sequence[_SliceLabel], total: float, tolerance: float
 ) -> dict[_Slice, _SliceLabel]:
     """Pair slices with the nearest labels whose values agree with their angles."""
-    pairs = [
+    return _pair_nearest(
         (part, label)
         for part in slices
         for label in labels
         if label.number
         and part.distance(label.turn) < MAX_LABEL_TURN
-        and label.number.repaired(part.share * total, SHARE_TOLERANCE * total)
-    ]
-    return _pair_nearest(pairs)
+        and label.number.repaired(part.share * total, tolerance * total)
+    )
 
 
-def _pair_nearest(pairs: list[tuple[_Slice, _SliceLabel]]) -> dict[_Slice, _SliceLabel]:
+def _pair_nearest(pairs: Iterable[tuple[_Slice, _SliceLabel]]) -> dict[_Slice, _SliceLabel]:
     return pair_cheapest(
         (part.distance(label.turn) + max(0, label.distance - 1) / 20, part, label)
         for part, label in pairs
     )
 
 
-def _read_pie(
-    picture: ChartPicture, slices: list[_Slice], x: float, y: float, radius: float
-) -> Chart | None:
-    plot = x - radius, y - radius, x + radius, y + radius
-    legend = [
-        entry
-        for entry in find_legend(picture)
-        if math.hypot(center(entry.swatch, X) - x, center(entry.swatch, Y) - y) > radius
-        and entry.swatch[3] - entry.swatch[1] > 0.25 * picture.em
-    ]
-    entries, has_more = match_legend(legend, [part.color for part in slices], plot, picture.em)
-    if len(entries) < len(slices) / 2:
-        entries, has_more = {}, False
-    text = [
-        r
-        for r in picture.regions
-        if not any(contains(r.box, e.label.box) for e in entries.values())
-    ]
-    labels = _find_labels(text, x, y, radius, picture.em)
-    numbers = [label.number for label in labels if label.number]
-    totals = [100.0, sum(number.value for number in numbers)]
+def _find_total(slices: Sequence[_Slice], labels: Sequence[_SliceLabel], tolerance: float) -> float:
+    """Find the value of the whole pie that most printed values agree with."""
+    totals = [100.0, sum(label.number.value for label in labels if label.number)]
     totals += [
         label.number.value / part.share
         for label in labels
         for part in slices
         if label.number and part.share > 0.1 and part.distance(label.turn) < 0.03
     ]
-    total = max(filter(None, totals), key=lambda t: len(_match_values(slices, labels, t)))
-    valued = _match_values(slices, labels, total)
+    return max(filter(None, totals), key=lambda t: len(_match_values(slices, labels, t, tolerance)))
+
+
+def _read_pie(picture: ChartPicture, slices: list[_Slice], disc: _Disc) -> Chart | None:
+    legend = [
+        entry
+        for entry in find_legend(picture)
+        if disc.distance(entry.swatch) > 1 and extent(entry.swatch, Y) > 0.25 * picture.em
+    ]
+    entries, has_more = match_legend(legend, [part.color for part in slices], disc.box, picture.em)
+    if len(entries) < len(slices) / 2:
+        entries, has_more = {}, False
+    in_legend = [entry.label.box for entry in entries.values()]
+    text = [r for r in picture.regions if not any(contains(r.box, box) for box in in_legend)]
+    labels = _find_labels(text, disc, picture.em)
+    total = _find_total(slices, labels, disc.tolerance)
+    valued = _match_values(slices, labels, total, disc.tolerance)
     if len(valued) < max(2, len(slices) / 2):
         total, valued = 100, {}
+    names = {part: label.name for part, label in valued.items() if label.name}
+    names |= {part: entries[part.color].label for part in slices if part.color in entries}
     unused = [label for label in labels if label not in valued.values()]
-    unnamed = [s for s in slices if s.color not in entries and not (s in valued and valued[s].name)]
     named = _pair_nearest(
-        [
-            (part, label)
-            for part in unnamed
-            for label in unused
-            if label.name
-            and not (valued and label.number and part in valued)
-            and part.distance(label.turn) < MAX_LABEL_TURN / 2
-        ]
+        (part, label)
+        for part in slices
+        for label in unused
+        if part not in names
+        and label.name
+        and not (label.number and part in valued)
+        and part.distance(label.turn) < MAX_LABEL_TURN / 2
     )
-    example = next((label.number for label in valued.values() if label.number), None)
-    scale = Scale(total / STEPS, 0, (example or PrintedNumber(Decimal(0), plot, suffix="%"),))
+    names |= {part: label.name for part, label in named.items() if label.name}
+    numbers = {part: label.number for part, label in valued.items() if label.number}
+    example = next(iter(numbers.values()), PrintedNumber(Decimal(0), disc.box, suffix="%"))
+    scale, colors = Scale(total / STEPS, 0, (example,)), color_names(s.color for s in slices)
 
     rows: list[tuple[float, TextRegion | None, TableCell]] = []
-    for part in slices:
-        color, value = color_names(s.color for s in slices)[part.color], part.share * total
-        label = valued.get(part)
-        name = entries[part.color].label if part.color in entries else None
-        name = name or (label and label.name) or (named[part].name if part in named else None)
-        number = label and label.number and label.number.repaired(value, SHARE_TOLERANCE * total)
-        estimate = scale.estimate(value, 0.5 * SHARE_TOLERANCE * STEPS, plot, color)
-        rows.append((len(rows), name, number.cell(color) if number else estimate))
+    for index, part in enumerate(slices):
+        color, value = colors[part.color], part.share * total
+        if part in numbers and (number := numbers[part].repaired(value, disc.tolerance * total)):
+            cell = number.cell(color)
+        else:
+            cell = scale.estimate(value, 0.6 * disc.tolerance * STEPS, disc.point(part), color)
+        rows.append((index, names.get(part), cell))
     complete = not has_more
     for label in unused:
         if label.number and label not in named.values() and valued:
             if label.name and label.number.value < MAX_HIDDEN_SHARE * total:
                 after = sum((part.start + part.share / 2) % 1 < label.turn for part in slices)
                 rows.append((after - 0.5, label.name, label.number.cell()))
-            elif label.distance > 0.3 and example and label.number.suffix == example.suffix:
+            elif label.distance > 0.3 and label.number.suffix == example.suffix:
                 complete = False
     rows.sort(key=lambda row: row[0])
     if sum(name is not None for _, name, _ in rows) < max(2, len(rows) / 2):
         return None
     categories = [TableCell(n.text, n.box) if n else TableCell("", c.box) for _, n, c in rows]
-    return Chart("pie", plot, categories, [ChartSeries(None, [row[2] for row in rows])], complete)
+    return Chart("pie", disc.box, categories, [ChartSeries(None, [r[2] for r in rows])], complete)
