@@ -19,6 +19,7 @@ from openvlharness.base.errors import MediaError, ToolError
 from openvlharness.base.text import Json, is_web_url, one_line, url_host
 from openvlharness.media.cameras import CameraPoses, DepthMap
 from openvlharness.media.detections import Detections, Transcript
+from openvlharness.media.document import DocumentPage
 from openvlharness.media.geometry import Boxes, as_boxes
 from openvlharness.media.image import Image, PixelCache
 from openvlharness.media.sources import is_data_url, load_images, load_images_from_url
@@ -387,12 +388,15 @@ def value_fields(
                 **_original_image_fields(value.image, value.boxes, images),
             }
         case Transcript():
+            structure = _page_fields(value) if isinstance(value, DocumentPage) else {}
+            value = value.on_input_image() if isinstance(value, DocumentPage) else value
             pieces = [region.text for region in value.regions]
             boxes = as_boxes([region.box for region in value.regions])
             return {
                 "text": ValueField(value.text, "all the text, a row to a line"),
                 "pieces": ValueField(pieces, "the N separate pieces of text"),
                 "boxes": ValueField(boxes, f"where each piece is: {BOXES_DESCRIPTION} image_id"),
+                **structure,
                 **_source_fields(value.image, "pixels", images),
                 **_original_image_fields(value.image, boxes, images),
             }
@@ -418,6 +422,23 @@ def value_fields(
             }
         case _:
             return {str(key): ValueField(item) for key, item in value.items()}
+
+
+def _page_fields(page: DocumentPage) -> dict[str, ValueField]:
+    """Return the parts of a page's structure that it has."""
+    tables = [
+        [[cell.text for cell in row] for row in (table.header, *table.rows)]
+        for table in page.tables
+    ]
+    filled = [[field.label.text, field.value and field.value.text] for field in page.fields]
+    ticks = [[box.label.text, box.checked] for box in page.checkboxes]
+    fields = {
+        "scores": ValueField([r.score for r in page.regions], "each piece's confidence, 0 to 1"),
+        "tables": ValueField(tables, "each table's rows of strings; row 0 is its header, or []"),
+        "fields": ValueField(filled, "[label, value] pairs of a form; None if it is empty"),
+        "checkboxes": ValueField(ticks, "[label, ticked] pairs; None if that is unclear"),
+    }
+    return {name: field for name, field in fields.items() if field.value}
 
 
 def _source_fields(image: Image, units: str, images: ImageMemory) -> dict[str, ValueField]:

@@ -7,23 +7,25 @@ import math
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image as PIL
 
+from openvlharness.backends.line_recognition import LineRecognizer, TextLine, is_foreign_page
 from openvlharness.backends.pretrained import (
     PretrainedModel,
     load_pretrained_strict,
     release_freed_memory,
 )
+from openvlharness.backends.tesseract import Tesseract
 from openvlharness.base.errors import MissingExtraError, UnavailableError
 from openvlharness.base.text import one_line
 from openvlharness.context import Context
-from openvlharness.media.detections import TextRegion, Transcript
-from openvlharness.media.geometry import as_boxes, clip_boxes, scale_size
+from openvlharness.media.detections import Transcript, is_right_to_left
+from openvlharness.media.geometry import scale_size
 from openvlharness.media.image import Image, ImageLimits
 from openvlharness.models.local.engine import cancellable
 from openvlharness.models.weights import WeightsManager, best_dtype
@@ -35,6 +37,7 @@ ROW_TOLERANCE = 0.5  # the vertical offset allowed within a row, as a fraction o
 MAX_COLUMN_OVERLAP = 0.5  # the horizontal overlap allowed within a row, as a fraction of width
 
 RAPID_OCR_NAME = "RapidOCR"
+RAPID_OCR_VERSION = 2  # raise it when a change alters the results, so that cached ones are dropped
 TARGET_SHORT_SIDE = 736  # smaller images are enlarged towards this
 MAX_UPSCALE = 3
 MAX_PASS_PIXELS = 3_000_000  # limits the time and memory of one forward pass
@@ -42,8 +45,7 @@ MAX_WIDTH = 8000
 MAX_PAGE_ASPECT_RATIO = 1.5  # a taller image is read in strips, instead of being shrunk further
 STRIP_OVERLAP = 256
 PADDING = 16  # text that touches the edge is missed
-MIN_TEXT_SCORE = 0.5
-FLIP_SCORE_MARGIN = 0.03  # a flipped line must score this much higher, since "6" flips to "9"
+MAX_LINES = 3000  # in one strip
 
 PADDLE_MODEL = "PaddlePaddle/PaddleOCR-VL-1.5"
 PADDLE_PROMPT = "OCR:"
@@ -56,49 +58,74 @@ def is_rapid_ocr_installed() -> bool:
 
 
 class RapidOcr:
-    """An OCR backend that runs RapidOCR on the CPU, and returns a box for each text line."""
+    """An OCR backend that runs RapidOCR's networks on the CPU, and returns a box for each word.
 
-    def __init__(self, weights: WeightsManager) -> None:
+    Tesseract reads the lines in other scripts: in `language`, or else in whichever of its
+    installed languages fits them.
+    """
+
+    def __init__(
+        self,
+        weights: WeightsManager,
+        tesseract: Tesseract | None = None,
+        language: str | None = None,
+    ) -> None:
         self._weights = weights
+        self.tesseract = tesseract or Tesseract()
+        self._language = language
+
+    @property
+    def cache_key(self) -> object:
+        """What its results depend on, besides the image and the settings."""
+        return RAPID_OCR_VERSION, self.tesseract.languages
 
     async def read(self, image: Image, context: Context) -> Transcript:
         if not is_rapid_ocr_installed():
-            raise MissingExtraError("Reading text", "local")
+            raise MissingExtraError("Reading text in pictures", "local")
         engine = await self._weights.load(
             _RapidOcrEngine, RAPID_OCR_NAME, _RapidOcrEngine, context, exclusive=False
         )
-        return await engine.run(lambda ocr: _build_transcript(image, ocr.read(image.pixels())))
+        return await engine.run(lambda ocr: self._transcribe(image, ocr.read(image.pixels())))
+
+    def _transcribe(self, image: Image, lines: list[TextLine]) -> Transcript:
+        language, is_foreign = self._language, is_foreign_page(lines)
+        if crops := [line.crop for line in lines if line.is_foreign or is_foreign]:
+            candidates = [language] if language else self.tesseract.automatic_languages
+            found = self.tesseract.best_language(crops, candidates)
+            if not found and is_foreign:  # the network cannot tell which way up such a page is
+                flipped = [line.flipped() for line in lines]
+                found = self.tesseract.best_language([line.crop for line in flipped], candidates)
+                lines = flipped if found else lines
+            language = language or found
+        if language or is_foreign:
+            lines = [line.on_foreign_page() for line in lines]
+        if not (language and lines):
+            return _build_transcript(image, lines, RAPID_OCR_NAME)
+        readings = self.tesseract.read([line.crop for line in lines], language)
+        lines = list(map(TextLine.with_second_reading, lines, readings))
+        return _build_transcript(image, lines, f"{RAPID_OCR_NAME}, Tesseract ({language})")
 
 
-@dataclass(frozen=True)
-class _TextLine:
-    """One line of recognised text, with its position and score."""
-
-    text: str
-    quad: NDArray[np.float64]
-    """The corners, clockwise from the top left of the text in its own orientation."""
-    score: float
-
-
-def _build_transcript(image: Image, lines: list[_TextLine]) -> Transcript:
-    def region(line: _TextLine) -> TextRegion:
-        corners = as_boxes([*line.quad.min(axis=0), *line.quad.max(axis=0)])
-        return TextRegion(line.text, tuple(clip_boxes(corners, image.size)[0].tolist()), line.score)
-
-    order = group_into_rows(np.array([line.quad for line in lines]))
-    rows = [[region(lines[index]) for index in row] for row in order]
+def _build_transcript(image: Image, lines: Sequence[TextLine], model: str) -> Transcript:
+    read = [line for line in lines if line.is_read]
+    order = group_into_rows(np.array([line.quad for line in read]))
+    rows = [[read[index].region(image.size) for index in row] for row in order]
+    rows = [row[::-1] if is_right_to_left("".join(r.text for r in row)) else row for row in rows]
     text = "\n".join(" ".join(region.text for region in row) for row in rows)
-    return Transcript(image, text, tuple(region for row in rows for region in row), RAPID_OCR_NAME)
+    regions = tuple(region for row in rows for region in row)
+    unreadable = tuple(line.box(image.size) for line in lines if line.is_long and not line.is_read)
+    return Transcript(image, text, regions, model, unreadable=unreadable)
 
 
 class _RapidOcrEngine:
-    """The loaded RapidOCR models, with resizing and strip-wise reading of large images."""
+    """The loaded detection and recognition networks. Large images are read in strips."""
 
     def __init__(self) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read at import
         try:
             import onnxruntime
             import rapidocr
+            from rapidocr.ch_ppocr_det.utils import DBPostProcess
         except ImportError as error:
             raise UnavailableError(
                 f"{RAPID_OCR_NAME} cannot start ({one_line(str(error), 150)}); "
@@ -106,18 +133,23 @@ class _RapidOcrEngine:
             ) from error
 
         onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        options.enable_cpu_mem_arena = False  # it would keep the memory of the largest page
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         models = Path(rapidocr.__file__).parent / "models"
-        params: dict[str, object] = {
-            "Global.log_level": "critical",
-            # The library's own scaling and padding take gigabytes for a very thin image.
-            "Global.use_vertical_padding": False,
-            "Det.limit_side_len": 2 * PADDING,
-        }
-        for step in ("Det", "Cls", "Rec"):  # without a path, the library downloads a missing model
-            params[f"{step}.model_path"] = _bundled_model_path(models, step)
-        self._ocr = rapidocr.RapidOCR(params=params)
+        self._detector, recognizer = (
+            onnxruntime.InferenceSession(
+                _bundled_model_path(models, step), options, ["CPUExecutionProvider"]
+            )
+            for step in ("Det", "Rec")
+        )
+        self._recognizer = LineRecognizer(recognizer)
+        self._find_quads = DBPostProcess(
+            box_thresh=0.5, max_candidates=MAX_LINES, unclip_ratio=1.6, use_dilation=True
+        )
 
-    def read(self, pixels: PIL.Image) -> list[_TextLine]:
+    def read(self, pixels: PIL.Image) -> list[TextLine]:
         if (content := _content_box(pixels)) is None:
             return []
         upscale = min(max(1, TARGET_SHORT_SIDE / min(pixels.size)), MAX_UPSCALE)
@@ -129,35 +161,19 @@ class _RapidOcrEngine:
         for top, bottom, first, last in _strips(height, MAX_PASS_PIXELS // width):
             source = 0, top * stretch[1], pixels.width, min(bottom * stretch[1], pixels.height)
             strip = pixels.resize((width, bottom - top), PIL.Resampling.BICUBIC, source)
-            for line in self._read_lines(_pad_to_bgr(strip)):
-                quad = line.quad + np.array([-PADDING, top - PADDING])
-                if first <= quad[:, 1].mean() < last:
-                    lines.append(replace(line, quad=quad * stretch + content[:2]))
+            array, offset = _pad_to_bgr(strip), np.array([-PADDING, top - PADDING])
+            quads = [q for q in self._detect(array) if first <= (q + offset)[:, 1].mean() < last]
+            lines += [
+                replace(line, quad=(line.quad + offset) * stretch + content[:2])
+                for line in self._recognizer.read_lines(array, quads)
+            ]
         release_freed_memory()
         return lines
 
-    def _read_lines(self, array: NDArray[np.uint8]) -> list[_TextLine]:
-        from rapidocr.main import RapidOCRError
-
-        try:
-            crops, found = self._ocr.detect_and_crop(array, {})
-        except RapidOCRError:  # no text
-            return []
-        # The library rotates every line that its classifier calls upside down, which garbles
-        # a line on every second receipt. So read such a line both ways, and keep the better score.
-        _, orientations = self._ocr.cls_and_rotate(crops)
-        flipped = [row for row, (angle, _) in enumerate(orientations.cls_res) if angle == "180"]
-        readings = [(row, 0) for row in range(len(crops))] + [(row, 2) for row in flipped]
-        read = self._ocr.recognize_txt([np.rot90(crops[row], turns) for row, turns in readings])
-        best: dict[int, _TextLine] = {}
-        for (row, turns), text, score in zip(readings, read.txts, read.scores, strict=True):
-            needed = best[row].score + FLIP_SCORE_MARGIN if row in best else MIN_TEXT_SCORE
-            if text.strip() and score > needed:
-                quad = found.boxes[row].astype(np.float64)
-                along, down = np.linalg.norm(quad[[1, 3]] - quad[0], axis=1)
-                turns += int(down >= 1.5 * along)  # the library rotates tall crops by 90°
-                best[row] = _TextLine(text.strip(), np.roll(quad, -turns, axis=0), float(score))
-        return list(best.values())
+    def _detect(self, array: NDArray[np.uint8]) -> Quads:
+        batch = array.transpose(2, 0, 1)[None].astype(np.float32) / 127.5 - 1
+        heatmap = self._detector.run(None, {self._detector.get_inputs()[0].name: batch})[0]
+        return np.asarray(self._find_quads(heatmap, array.shape[:2])[0], np.float64)
 
 
 def _bundled_model_path(models: Path, step: str) -> str:

@@ -29,6 +29,7 @@ def build_agent(
     max_total_tokens: int | None = None,
     max_seconds: float | None = None,
     checked_only: bool | None = None,
+    language: str | None = None,
     unconfined_code: bool = False,
     topology: str | None = None,
     team_size: int | None = None,
@@ -55,6 +56,7 @@ def build_agent(
         max_total_tokens: The token budget of one question.
         max_seconds: The time limit of one question.
         checked_only: Whether to give `no_answer` in place of an answer that is `unchecked`.
+        language: The Tesseract language of scans in another alphabet, such as `rus` or `rus+ukr`.
         unconfined_code: Whether model-written code runs without the sandbox.
         topology: Builds a team: `single`, `independent`, `sequential`, `centralized` or
             `decentralized`.
@@ -81,6 +83,7 @@ def build_agent(
         max_total_tokens=max_total_tokens,
         max_seconds=max_seconds,
         checked_only=checked_only,
+        language=language,
         unconfined_code=unconfined_code,
         topology=topology,
         team_size=team_size,

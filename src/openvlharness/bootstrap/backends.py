@@ -57,7 +57,7 @@ def with_cache(
     names = {"sam"} if operation is MASKS else {*backend_names_for(operation.key, chosen)} - {"sam"}
     sections = [section for name, section in build.backends if name in names]
     served = backend.model if isinstance(backend, OcrWorkerClient) else None  # may be $OCR_MODEL_ID
-    identity = chosen, cache_identity(sections), served
+    identity = chosen, cache_identity(sections), served, getattr(backend, "cache_key", None)
     return with_cache_identity(operation, backend, identity, build, sections)
 
 

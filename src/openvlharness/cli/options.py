@@ -81,6 +81,11 @@ SHARED_OPTIONS: dict[str, tuple[Json, str]] = {
         {"choices": ("on", "off", "replay")},
         "reuse cached tool results, bypass the cache, or use only the cache (default: on)",
     ),
+    "--language": (
+        {"metavar": "CODE"},
+        "the Tesseract language of scans in another alphabet, such as rus or ara "
+        "(default: the installed ones are tried)",
+    ),
     "--unconfined-code": (FLAG, "run model-written code with no sandbox, with all your rights"),
     "--max-seconds": (
         {"metavar": "N", "type": positive_number(float)},
@@ -155,7 +160,7 @@ def add_solver_options(parser: argparse.ArgumentParser, *, several_teams: bool =
         help="the tools to offer, or none (default: the installed tools that stay on this machine)",
     )
     add("--checked-only", **FLAG, help="give no answer in place of one that no tool has checked")
-    add_shared_options(solver, "--cache", "--unconfined-code")
+    add_shared_options(solver, "--language", "--cache", "--unconfined-code")
     team, values = parser.add_argument_group("team"), MULTIPLE if several_teams else {}
     team.add_argument(
         "--topology",
@@ -178,6 +183,7 @@ def overrides_from_args(args: argparse.Namespace, **extra: Any) -> ConfigOverrid
 
     names = "model base_url strategy unconfined_code cache topology team_size communication prompts"
     values = {name: getattr(args, name) for name in names.split()}
+    values["language"] = args.language
     values["checked_only"] = args.checked_only or None
     values["tools"] = None if args.tools is None else parse_tool_names(args.tools)
     return ConfigOverrides(**values | extra)

@@ -62,6 +62,7 @@ class ConfigOverrides:
     max_total_tokens: int | None = None
     max_seconds: float | None = None
     checked_only: bool | None = None
+    language: str | None = None
     unconfined_code: bool = False
     cache: str | None = None
     topology: str | None = None
@@ -140,6 +141,8 @@ def _apply_overrides(data: Json, options: ConfigOverrides) -> None:
     for section in ("cache", "team", "evaluation"):  # a bare key means the defaults
         if data.get(section) is None:
             data.pop(section, None)
+    if options.language:
+        ensure_section(data, "services", "tools", "ocr")["language"] = options.language
     if options.unconfined_code:
         ensure_section(data, "services", "tools", "python_executor_local")["unconfined"] = True
 

@@ -4,31 +4,44 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from openvlharness.documents.blocks import find_blocks, page_text
+from openvlharness.documents.blocks import arrange, page_text
+from openvlharness.documents.charts import find_charts
 from openvlharness.documents.checkboxes import find_checkboxes
 from openvlharness.documents.fields import find_fields
 from openvlharness.documents.tables import find_tables
+from openvlharness.documents.text_runs import contains_center
 from openvlharness.media.detections import TextRegion
-from openvlharness.media.document import DocumentPage
+from openvlharness.media.document import DocumentPage, TextBlock
 from openvlharness.media.image import Image
+
+MIN_PROSE_LINES = 4
+MAX_FORM_PROSE = 0.6  # the fraction of a form's lines that may be in long paragraphs
 
 
 def build_page(image: Image, regions: Sequence[TextRegion]) -> DocumentPage:
-    """Find the tables, form fields, tick boxes and text blocks of an upright page.
+    """Find the charts, tables, form fields, tick boxes and text blocks of an upright page.
 
     It may render the page, so call it off the event loop.
     """
-    tables = find_tables(regions)
-    blocks = find_blocks(regions, tables)
-    text = page_text(blocks, tables)
-    checkboxes = find_checkboxes(regions, image.pixels())
-    fields = find_fields(regions, image.pixels(), checkboxes)
+    pixels = image.pixels()
+    charts = find_charts(pixels, regions)
+    outside = [r for r in regions if not any(contains_center(c.box, r.box) for c in charts)]
+    tables = find_tables(outside)
+    # A chart's table need not hold all its print, so that stays in the blocks too.
+    loose = [r for r in regions if not any(contains_center(t.box, r.box) for t in tables)]
+    parts = arrange(loose, (*tables, *charts))
+    blocks = tuple(part for part in parts if isinstance(part, TextBlock))
+    # Searching running text for controls and labels takes long, and finds none.
+    prose = {id(line) for b in blocks if len(b.lines) >= MIN_PROSE_LINES for line in b.lines[1:]}
+    is_prose = len(prose) > MAX_FORM_PROSE * len(regions)
+    candidates = [region for region in outside if not (is_prose and id(region) in prose)]
+    checkboxes = find_checkboxes(candidates, pixels)
     return DocumentPage(
         image,
         tuple(regions),
-        text=text,
+        text=page_text(parts),
         blocks=blocks,
-        tables=tables,
-        fields=fields,
+        tables=(*tables, *charts),
+        fields=() if is_prose else find_fields(outside, pixels, checkboxes),
         checkboxes=checkboxes,
     )

@@ -6,11 +6,11 @@ A PDF, a scan, a photo and a screenshot all give the same records. Every box is 
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from dataclasses import KW_ONLY, dataclass, is_dataclass, replace
+from typing import Any, Literal
 
 from openvlharness.media.detections import TextRegion, Transcript
-from openvlharness.media.geometry import Box
+from openvlharness.media.geometry import Box, as_boxes, clip_boxes
 from openvlharness.media.image import Image
 
 
@@ -86,7 +86,7 @@ class DocumentPage(Transcript):
     """The content of one page, photo or screenshot."""
 
     image: Image
-    """The page that was read."""
+    """The page that was read. If that was sideways or skewed, this is its upright rotation."""
     regions: tuple[TextRegion, ...] = ()
     """Each run of words on one line, split where there is a wide gap."""
     _: KW_ONLY
@@ -99,6 +99,70 @@ class DocumentPage(Transcript):
     tables: tuple[DocumentTable, ...] = ()
     fields: tuple[FormField, ...] = ()
     checkboxes: tuple[Checkbox, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """Why some of the page was not read, and what would help."""
+
+    def on_input_image(self) -> DocumentPage:
+        """Return the page with every box in the pixels of the image as it was given."""
+        if not (self.image.rotation and (parent := self.image.parent)):
+            return self
+        transform = self.image.to_parent
+
+        def move(box: Box) -> Box:
+            moved = clip_boxes(transform(as_boxes(box)), parent.size)
+            return tuple(moved[0].round(1).tolist())
+
+        def move_boxes(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(move_boxes, value))
+            if isinstance(value, Image) or not is_dataclass(value) or isinstance(value, type):
+                return value
+            items = vars(value).items()
+            return replace(value, **{k: move(v) if k == "box" else move_boxes(v) for k, v in items})
+
+        page: DocumentPage = move_boxes(self)
+        return replace(page, image=parent, unreadable=tuple(map(move, self.unreadable)))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the page as JSON values, with boxes in the pixels of the image as it was given."""
+        page = self.on_input_image()
+        return {
+            "file": page.image.file,
+            "page": page.image.original.origin.page,
+            "width": page.image.width,
+            "height": page.image.height,
+            "rotation": self.image.rotation,
+            "read_by": page.model,
+            "text": page.text,
+            "blocks": [{"kind": b.kind, "text": b.text, "box": list(b.box)} for b in page.blocks],
+            "lines": [{**_located(region), "score": region.score} for region in page.regions],
+            "tables": [
+                {
+                    "kind": table.kind,
+                    "title": table.title,
+                    "box": list(table.box),
+                    "header": list(map(_located, table.header)),
+                    "rows": [list(map(_located, row)) for row in table.rows],
+                }
+                for table in page.tables
+            ],
+            "fields": [
+                {"label": _located(field.label), "value": field.value and _located(field.value)}
+                for field in page.fields
+            ],
+            "checkboxes": [
+                {"label": c.label.text, "group": c.group, "checked": c.checked, "box": list(c.box)}
+                for c in page.checkboxes
+            ],
+            "unreadable": list(map(list, page.unreadable)),
+            "warnings": list(page.warnings),
+        }
+
+
+def _located(item: TextRegion | TableCell) -> dict[str, Any]:
+    is_estimated = isinstance(item, TableCell) and item.estimated
+    box = [round(float(edge), 1) for edge in item.box]
+    return {"text": item.text, "box": box} | ({"estimated": True} if is_estimated else {})
 
 
 @dataclass(frozen=True)

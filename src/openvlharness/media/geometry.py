@@ -66,25 +66,50 @@ class BoxFormat(StrEnum):
 
 @dataclass(frozen=True)
 class BoxTransform:
-    """A scale followed by a shift, which maps boxes from a crop or resize to its source image."""
+    """An affine map of boxes from a crop, resize or rotation to its source image.
+
+    A rotated box becomes the upright box around it.
+    """
 
     scale_x: float = 1.0
     scale_y: float = 1.0
     left: float = 0.0
     top: float = 0.0
+    shear_x: float = 0.0
+    """How much x grows with y."""
+    shear_y: float = 0.0
+
+    @classmethod
+    def from_matrix(cls, matrix: NDArray[np.float64]) -> BoxTransform:
+        (scale_x, shear_x, left), (shear_y, scale_y, top) = matrix[:2].tolist()
+        return cls(scale_x, scale_y, left, top, shear_x, shear_y)
+
+    @property
+    def matrix(self) -> NDArray[np.float64]:
+        """The 3 x 3 matrix that maps the column vector (x, y, 1)."""
+        x, y = [self.scale_x, self.shear_x, self.left], [self.shear_y, self.scale_y, self.top]
+        return np.array([x, y, [0, 0, 1]], np.float64)
 
     def __call__(self, boxes: Boxes) -> Boxes:
-        scale = np.array([self.scale_x, self.scale_y] * 2)
-        return as_boxes(boxes * scale + np.array([self.left, self.top] * 2))
+        corners = as_boxes(boxes)[:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
+        points = corners @ self.matrix[:2, :2].T + [self.left, self.top]
+        return np.concatenate([points.min(axis=1), points.max(axis=1)], axis=1)
+
+    def inverse(self) -> BoxTransform:
+        return BoxTransform.from_matrix(np.linalg.inv(self.matrix))
 
     def then(self, outer: BoxTransform) -> BoxTransform:
         """Compose two transforms: this one is applied first, then `outer`."""
-        return BoxTransform(
-            self.scale_x * outer.scale_x,
-            self.scale_y * outer.scale_y,
-            self.left * outer.scale_x + outer.left,
-            self.top * outer.scale_y + outer.top,
-        )
+        return BoxTransform.from_matrix(outer.matrix @ self.matrix)
+
+
+def rotate_size(size: Size, degrees: float) -> tuple[Size, BoxTransform]:
+    """Return the size of an image rotated counterclockwise, and the transform back from it."""
+    cos, sin = np.round([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))], 12)
+    back = np.array([[cos, -sin], [sin, cos]])
+    width, height = np.ceil(np.abs(back) @ size).astype(int).tolist()
+    shift = (size - back @ (width, height)) / 2
+    return (width, height), BoxTransform.from_matrix(np.column_stack([back, shift]))
 
 
 def as_boxes(boxes: object) -> Boxes:

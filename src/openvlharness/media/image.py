@@ -21,7 +21,7 @@ import platformdirs
 from PIL import Image as PIL
 
 from openvlharness.base.errors import MEGABYTE, PIXEL_CACHE_BYTES
-from openvlharness.media.geometry import BoxTransform, Region, Size, scale_size
+from openvlharness.media.geometry import BoxTransform, Region, Size, rotate_size, scale_size
 from openvlharness.media.pdf import PdfPage
 
 JPEG_QUALITY = 90
@@ -43,7 +43,7 @@ MIN_FREE_DISK_FACTOR = 20  # an image is spilled only if the disk has room for t
 class ImageOrigin:
     """Where an image came from: a file, a page, a video frame, or another image."""
 
-    kind: Literal["file", "page", "frame", "crop", "overlay", "map"] = "file"
+    kind: Literal["file", "page", "frame", "crop", "overlay", "map", "rotation"] = "file"
     region: tuple[int, int, int, int] | None = None
     """For a crop, its box in the parent image's pixels."""
     page: int | None = None
@@ -85,7 +85,9 @@ class Image:
     pdf: PdfPage | None = field(default=None, repr=False)
     """For a page of a PDF, the page in its open file."""
     parent: Image | None = field(default=None, repr=False)
-    """The image that this one is a crop, overlay or map of."""
+    """The image that this one is a crop, overlay, map or rotation of."""
+    rotation: float = field(default=0.0, repr=False)
+    """The degrees counterclockwise by which it is rotated against its parent."""
     source: bytes | None = field(default=None, repr=False)
     """The original file without its metadata, if it can be sent without re-encoding.
 
@@ -165,6 +167,17 @@ class Image:
 
         return self._derive(ImageOrigin("crop", region), size, render)
 
+    def rotate(self, degrees: float) -> Image:
+        """Return this image rotated counterclockwise, on a canvas that holds all of it."""
+        size, to_parent = rotate_size(self.size, degrees)
+
+        def render() -> PIL.Image:
+            pixels, matrix = self.pixels(), to_parent.matrix[:2].ravel().tolist()
+            method = PIL.Transform.AFFINE, matrix, PIL.Resampling.BICUBIC
+            return pixels.transform(size, *method, fillcolor=pixels.getpixel((0, 0)))
+
+        return self._derive(ImageOrigin("rotation"), size, render, str(degrees), degrees)
+
     def derive_overlay(self, key: str, draw: Callable[[PIL.Image], PIL.Image]) -> Image:
         """Derive an image with annotations drawn on it. `key` must identify the drawing."""
         origin = ImageOrigin("overlay")
@@ -177,7 +190,7 @@ class Image:
     @property
     def without_overlays(self) -> Image:
         """This image without annotations, which tools would mistake for part of the scene."""
-        if self.parent is None:
+        if self.parent is None or self.rotation:
             return self
         if self.origin.region is None:
             return self.parent.without_overlays
@@ -199,6 +212,8 @@ class Image:
     @property
     def to_parent(self) -> BoxTransform:
         """The transform that maps boxes from this image's pixels to its parent's."""
+        if self.parent and self.rotation:
+            return rotate_size(self.parent.size, self.rotation)[1]
         if self.origin.region is None:
             return BoxTransform()
         left, top, right, bottom = self.origin.region
@@ -210,7 +225,12 @@ class Image:
         return self.to_parent.then(self.parent.to_original) if self.parent else BoxTransform()
 
     def _derive(
-        self, origin: ImageOrigin, size: Size, render: Callable[[], PIL.Image], key: str = ""
+        self,
+        origin: ImageOrigin,
+        size: Size,
+        render: Callable[[], PIL.Image],
+        key: str = "",
+        rotation: float = 0.0,
     ) -> Image:
         derived = content_id(self.id, f"{origin.kind} {origin.region} {size} {key}")
         return Image(
@@ -221,6 +241,7 @@ class Image:
             cache=self.cache,
             origin=origin,
             parent=self,
+            rotation=rotation,
             lossy=self.lossy,
         )
 

@@ -62,8 +62,7 @@ class PdfPage:
 
     def render(self) -> PIL.Image:
         with self.load() as page:
-            pixels = render_page(page)
-        return pixels if pixels.size == (size := self.size()) else pixels.resize(size)
+            return render_page(page, self.size())
 
     @contextmanager
     def _document(self) -> Iterator[Any]:
@@ -77,11 +76,11 @@ class PdfPage:
             raise MediaError(f"{self.file.name}: {problem}") from None
 
 
-def render_page(page: Any) -> PIL.Image:
+def render_page(page: Any, size: Size) -> PIL.Image:
     """Render a page that `PdfPage.load` yielded."""
     with closing(page.render(scale=_render_scale(*page.get_size()))) as bitmap:
         pixels: PIL.Image = bitmap.to_pil().convert("RGB")
-    return pixels
+    return pixels if pixels.size == size else pixels.resize(size)
 
 
 def _render_scale(width: float, height: float) -> float:
