@@ -103,7 +103,7 @@ class DepthGrid:
 class EvidenceLayer:
     """A tool's result as geometry, which a report draws over an image."""
 
-    kind: Literal["objects", "guess", "rejected", "text", "crop", "depth"]
+    kind: Literal["objects", "guess", "rejected", "text", "chart", "estimate", "crop", "depth"]
     image: str
     """The id of the image. Boxes and masks are in its pixels."""
     title: str

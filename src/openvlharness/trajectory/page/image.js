@@ -2,6 +2,7 @@
 // source pixels, whatever size of the image is loaded.
 
 const MAX_NAMED_BOXES = 6; // above this, names would hide the image, so labels are numbers only
+const MAX_ESTIMATES = 40; // above this, a chart's estimated values are only in tooltips
 const MIN_DUPLICATE_OVERLAP = 0.7; // intersection as a fraction of the larger box's area
 const LABEL_SIZE = { charWidth: 1 / 85, height: 1 / 30 }; // in image widths, at the default size
 // Label positions in order of preference, as [index of the box edge, 1 if above that edge].
@@ -52,7 +53,7 @@ function renderRect(selector, [x, y, right, bottom], ...children) {
 
 /** Returns an object's color, as in the overlay sent to the model. CSS colors text and crops. */
 function pickColor({ kind, colorOffset }, index) {
-  return ["text", "crop", "source", "rejected"].includes(kind)
+  return ["text", "chart", "estimate", "crop", "source", "rejected"].includes(kind)
     ? null
     : PALETTE[(colorOffset + index) % PALETTE.length];
 }
@@ -111,7 +112,8 @@ function rleToSvgPath(runs, height) {
 
 function formatBoxLabel(layer, index) {
   const showName = layer.boxes.length <= MAX_NAMED_BOXES;
-  if (layer.kind === "text" || layer.kind === "source") return "";
+  if (["text", "chart", "source"].includes(layer.kind)) return "";
+  if (layer.kind === "estimate") return layer.boxes.length <= MAX_ESTIMATES && layer.labels[index];
   if (layer.kind === "crop") return showName && `Step ${layer.step.number}`;
   const label = showName && truncate(layer.labels[index] ?? "", 24);
   if (layer.kind === "rejected") return label;

@@ -111,7 +111,7 @@ function renderStepImages(step, layers, images) {
 }
 
 function renderObjectList(layer) {
-  if (layer.kind === "text" || layer.kind === "crop") return null;
+  if (["text", "chart", "estimate", "crop"].includes(layer.kind)) return null;
   const more = layer.boxes.length - MAX_OBJECTS;
   const renderItem = (_, index) =>
     h(
