@@ -15,6 +15,7 @@ from .benchmarks.rows import Row as Row
 from .bootstrap import build_agent as build_agent
 from .bootstrap import load_agent_config as load_agent_config
 from .context import Context as Context
+from .evaluation.extracted_rows import ExtractedRow as ExtractedRow
 from .evaluation.run import evaluate as evaluate
 from .evaluation.summary import Summary as Summary
 from .media.detections import Detections as Detections

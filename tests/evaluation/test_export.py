@@ -51,7 +51,7 @@ def test_formula_escaping_round_trips(text):
 def test_xlsx_keeps_line_ends_and_text_that_looks_like_an_escape():
     cells = ["plain", "id_x00e9_x0042_", "one\r\ntwo\rthree", "<b>&_x263A_"]
     with Path("book.xlsx").open("wb") as file:
-        write_workbook(file, [cells])
+        write_workbook(file, [("sheet", [cells])])
     assert list(openpyxl.load_workbook("book.xlsx").active.values) == [tuple(cells)]
     with zipfile.ZipFile("book.xlsx") as archive:
         assert b"id_x005F_x00e9_x005F_x0042_" in archive.read("xl/sharedStrings.xml")

@@ -207,7 +207,7 @@ class DocumentExtraction:
             return DerivedAnswer("", "unchecked", (), "Not found, but some text could not be read")
         if is_expected and self.document.is_receipt:
             return DerivedAnswer("", "unchecked", (), "Not found")
-        if self.document.lines and not wanted.standard and lines_naming(wanted, self.document):
+        if lines_naming(wanted, self.document):
             return DerivedAnswer("", "unchecked", (), "The page names it, but no value was found")
         return DerivedAnswer("", "not_found", (), f"No {wanted.name or 'list'} is printed.")
 
@@ -233,8 +233,8 @@ class DocumentExtraction:
             reader = FieldReader(self.checker, field_question(each, ""), where)
             try:
                 value = reader.value(text, each.variants, optional=False)
-                is_same = is_decimal_string(each.schema) and text.startswith(f"{value}.")
-                value = text if is_same and text[-1] == "0" else value  # 12.00 keeps its cents
+                if any(map(is_decimal_string, each.variants)) and text == f"{value}.00":
+                    value = text  # a `Decimal` keeps its cents
             except FormatError:
                 answer = doubt(
                     answer, f"{one_line(answer.text, 80)!r} does not fit the field's type"
@@ -313,8 +313,8 @@ def wanted_field(each: SchemaField) -> WantedField:
     kind = FIELD_KINDS.get(schema_type(each.schema), "text")
     if each.schema.get("format") in TIME_FORMATS[:2]:
         kind = "date"
-    elif is_decimal_string(each.schema) or each.schema.get("format") == "money":
-        kind = "money"
+    elif each.schema.get("format") in ("decimal", "money"):
+        kind = "money" if each.schema["format"] == "money" else "number"
     description = str(each.schema.get("description", "")).strip(" .")
     nullable = each.nullable or not each.required
     wanted = WantedField(name_words(" ".join(each.path)), kind, description, nullable)

@@ -54,7 +54,7 @@ def ask_command(args: argparse.Namespace) -> int:
 
     parse_ask_arguments(args.words)  # reject wrong usage before anything is loaded
     _check_quoted(args.words)
-    schema = _load_schema(args.schema) if args.schema else None
+    schema = load_schema(args.schema) if args.schema else None
     if args.report:
         _check_report_path(args.report)
     limits = {"max_seconds": args.max_seconds, "max_total_tokens": args.max_total_tokens}
@@ -114,7 +114,7 @@ def _check_report_path(path: Path) -> None:
     check_writable(path)
 
 
-def _load_schema(path: Path) -> Json:
+def load_schema(path: Path) -> Json:
     from openvlharness.agents.output import JsonFormat
     from openvlharness.config.documents import read_document
 

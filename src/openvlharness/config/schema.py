@@ -98,6 +98,8 @@ class EvaluationSection(RowSelection):
     """The question for each file of a directory, or for rows that have none."""
     answer_schema: str | None = Field(None, alias="schema")
     """A JSON Schema file that every answer must be valid under."""
+    fields: str | None = None
+    """The fields to extract from each file, such as `merchant,date:date,total:money`."""
     judge_config: str | None = None
     """A judge's YAML file or preset. Default: `JUDGE_MODEL` and `JUDGE_API_BASE`."""
     allow_code: bool = False

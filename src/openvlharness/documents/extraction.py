@@ -10,11 +10,12 @@ from decimal import Decimal
 from openvlharness.base.dates import find_dates
 from openvlharness.base.text import one_line
 from openvlharness.documents.field_query import answer_from_fields
-from openvlharness.documents.field_question import content_terms
-from openvlharness.documents.printed_values import PrintedLine, find_amounts, squeeze
+from openvlharness.documents.labels import content_terms
+from openvlharness.documents.printed_values import PrintedLine, find_amounts, fold, squeeze
 from openvlharness.documents.receipt_terms import (
     FieldKind,
     StandardField,
+    compile_term,
     extraction_terms,
     find_term,
     standard_field,
@@ -71,6 +72,9 @@ def find_field(field: WantedField, document: PrintedDocument) -> DerivedAnswer |
         is_empty_field = answer.basis == "not_found" and bool(answer.sources)
         if not (is_empty_field or _has_kind(answer.text, field.kind)):
             continue
+        pattern = standard.value if standard and answer.text else ""
+        if pattern and not compile_term(pattern).fullmatch(fold(answer.text)):
+            continue
         if answer.basis != "unchecked":
             return _apply_description(answer, field, document)
         if loose is None and _shows_name(answer, field):
@@ -100,7 +104,7 @@ def _shows_name(answer: DerivedAnswer, field: WantedField) -> bool:
 
 def _name_terms(field: WantedField) -> set[str]:
     terms = set(content_terms(field.name))
-    return terms - extraction_terms() or terms
+    return terms - set(content_terms("name amount value")) or terms
 
 
 def _has_kind(text: str, kind: FieldKind) -> bool:

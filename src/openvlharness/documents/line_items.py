@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 
 from openvlharness.documents.extraction import NUMERIC_KINDS, WantedField, doubt
-from openvlharness.documents.field_question import content_terms
-from openvlharness.documents.printed_values import PrintedAmount, PrintedLine, find_amounts
+from openvlharness.documents.labels import content_terms
+from openvlharness.documents.printed_values import PrintedAmount, PrintedLine, find_amounts, squeeze
 from openvlharness.documents.receipt_terms import amount_role, find_term, item_part, standard_field
 from openvlharness.documents.receipt_totals import CENT, TOTAL_WEIGHTS, LabelledAmount
 from openvlharness.documents.receipts import PrintedDocument
@@ -17,8 +17,8 @@ from openvlharness.media.document import DocumentPage, TableCell
 from openvlharness.trajectory.sources import DerivedAnswer, Source
 
 SUM_ROLES = ("subtotal", *TOTAL_WEIGHTS)
-WORD = re.compile(r"[^\W\d_]{3}")
-LEADING_QUANTITY = re.compile(r"(\d{1,3}) ?[xX×*]?\s+(?=[^\W\d_])")
+WORD = re.compile(r"[^\W\d_]{3}|[\u3040-\ud7af]")
+LEADING_QUANTITY = re.compile(r"([1-9]\d?|\d{3}(?= ?[xX×] )) ?[xX×*]?\s+(?=[^\W\d_])")
 TRAILING_MARKS = re.compile(r"(?:\s+(?:[xX×*@]|à|\d{8,14}))+\s*$|^\d{8,14}\s*")
 
 ListRow = dict[str, DerivedAnswer]
@@ -50,6 +50,9 @@ def find_list(
         )
         summary = DerivedAnswer("", "quoted", sources, "They are the rows of a table.")
         return ExtractedList(rows, summary) if rows else None
+    names = [name for name, part in parts.items() if part == "description"]
+    if not all(name in row and WORD.search(row[name].text) for row in rows for name in names):
+        rows = []  # a till's lines only look like a table
     items = list(_receipt_items(document))
     if "amount" not in parts.values():  # then a till's "price" is what the line cost
         parts |= {name: "amount" for name in parts if item_part(name) == "price"}
@@ -103,6 +106,7 @@ def _match_headings(
     for column in columns:
         wanted, part = set(content_terms(column.name)), parts[column.name]
         for fits in (
+            [squeeze(heading) == squeeze(column.name) for heading in headings],
             [each == wanted for each in terms],
             [bool(part) and each == part for each in meanings],
             [bool(wanted) and wanted <= each for each in terms],
@@ -124,6 +128,8 @@ def _receipt_items(document: PrintedDocument) -> Iterator[tuple[ListRow, Decimal
     priced = {each.position for each in document.amounts}
     for each in document.amounts:
         if each.position >= end or each.role not in ("", "discount", "shipping", "other"):
+            continue
+        if (each.role and not each.value) or re.match(r"(?i)\W*total", each.line.text):
             continue
         above = document.lines[each.position - 1] if each.position - 1 not in priced else None
         if item := _parse_item(each, above if each.position else None):
@@ -147,6 +153,8 @@ def _parse_item(priced: LabelledAmount, above: PrintedLine | None) -> ListRow:
     item = {part: _quote(line, value) for part, value in printed.items()}
     if not WORD.search(text) or (figures and len(text.split()) == 1 and len(text) < 5):
         if not above or not WORD.search(above.text) or find_term("not_a_name", above.text):
+            return {}
+        if sum(bool(item_part(word)) for word in above.text.split()) > 1:  # the column headings
             return {}
         line, text = above, above.text
     return item | {"description": _quote(line, " ".join(TRAILING_MARKS.sub("", text).split()))}
@@ -195,10 +203,13 @@ def _check_sum(
 ) -> ExtractedList:
     total = sum(amounts, Decimal(0))
     sums = [each for each in document.amounts if each.role in SUM_ROLES and not each.in_summary]
-    if same := next((each for each in sums if abs(each.value - total) <= CENT), None):
+    same = next((each for each in sums if abs(each.value - total) <= CENT), None)
+    after = range(same.position, sums[-1].position) if same else ()
+    if same and not any(e.position in after and e.value and not e.role for e in document.amounts):
         explanation = f"They add up to {same.amount.text}."
         return ExtractedList(rows, DerivedAnswer("", "quoted", (same.line.source(),), explanation))
     reason = f"They add up to {total}" + (f", not {sums[0].amount.text}" if sums else "")
+    reason = "More priced lines follow their total" if same else reason
     rows = [{name: doubt(cell, reason) for name, cell in row.items()} for row in rows]
     sources = tuple(each.line.source() for each in sums[:1])
     return ExtractedList(rows, DerivedAnswer("", "unchecked", sources, reason))

@@ -40,6 +40,7 @@ _OCR_FIXES = [
         (r"(?<=[A-Z$€£ ])[Oo](?=[.,]\d\d(?!\d))(?<![a-zN][Oo])", "0"),
         (r"(?<=\d[.,])[Oo](?=[\dOo]\b)", "0"),
         (r"(?<=\d[.,]\d)[Oo]\b", "0"),
+        (r"S[O0]N(?=[ .]*BHD)", "SDN"),
         (r"(?<=\d)(?:\. | \.)(?=\d\d(?: ?[A-Z*]{1,2})?$)", "."),
     )
 ]
@@ -176,6 +177,10 @@ def find_amounts(text: str) -> list[PrintedAmount]:
         printed = text[found.start : found.end]
         if found.relation != "=" or not re.search(r"\d", printed):
             continue
+        if printed.count("(") > printed.count(")") or re.search(
+            r"(?i)sdn\W*$", text[: found.start]
+        ):
+            continue  # in "Sdn Bhd (12345-X)", BHD is no currency
         if found.is_money or found.unit is None:
             # Money has no third decimal, so the point in "25.000" separates thousands.
             is_grouped = found.scale == 1 and re.fullmatch(r"\D*[1-9]\d{0,2}\.\d{3}\D*", printed)

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Literal
 
 from openvlharness.base.files import load_packaged_yaml
-from openvlharness.documents.field_question import content_terms
+from openvlharness.documents.labels import content_terms
 from openvlharness.documents.printed_values import fold
 
 FieldKind = Literal["text", "date", "money", "number", "integer", "bool"]

@@ -61,7 +61,7 @@ fields:
     value: '[a-z]{0,3} ?\d[\d -]{5,}[\da-z]{1,3}'
   phone:
     names: (merchant |vendor |store )?(phone|telephone|tel)( number| no)?
-    label: \b(tele?(phone|fon|fono)?|phone|ph)\b[ .]*(number|no)?
+    label: \b(tele?(phone|fon|fono)?|phone|ph)\b[ .]*(number|no)?|(?=(\(\d{3}\) *|\b\d{3}-)\d{3}-\d{4}\b)
     value: '[+(]?\d[\d ()./-]{5,}\d'
   email:
     names: e mail( address)?
@@ -76,9 +76,9 @@ fields:
 
 # What an amount is, by its label. The first that matches counts.
 amounts:
-  other: points?\b|savings?\b|saved|previous|\bqty\b|quantity|weight|\brate\b *$|limit|gift card bal
+  other: points?\b|suggest|savings?\b|saved|previous|\bqty\b|quantity|weight|\brate\b *$|limit|gift card bal
   change: \bchan[gq]e|ruckgeld|zuruck|rendu|monnaie|cambio|\bresto\b|troco|\bbaki\b|kembali|wisselgeld|сдача|找零|お釣|釣銭
-  total: (t[o0]ta[l1i]|amount|\bamt|sales|summe|betrag).*(incl|\binc\b|with |after|rounded)|rounded|grand t[o0]t|\bnett\b|t[o0]tal ttc|brutto(betrag)? *$|total (con iva|factura)|tax invoice total
+  total: (t[o0]ta[l1i]|amount|\bamt|sales|summe|betrag).*([il]ncl|\binc\b|with |after|rounded)|rounded|grand t[o0]t|\bnett\b|t[o0]tal ttc|brutto(betrag)? *$|total (con iva|factura)|tax invoice total
   subtotal: sub[ -]*t[o0]t|(t[o0]ta[l1i]|amount|\bamt|sales).*(excl|\bexc?\b|before|without)|\bnet(to)?(betrag)?\b(?!.*(pay|total))|zwischensumme|sous[ -]*total|\bht\b|base imponible|imponibile|taxable|subtotaal|小[计計]|подытог
   rounding: round|\brnd|\badj|rundung|arrondi|redondeo|afronding
   discount: disc(ount|\b)|coupon|voucher|rebate|rabatt|remise|descuento|sconto|korting|diskon|скидка|折扣|値引
@@ -90,6 +90,7 @@ amounts:
   paid: cash(?!ier)|tender|paid|payment|received|visa|master|amex|\bcard\b|credit|debit|eftpos|paypal|\bbar\b|gegeben|karte|especes|\bcarte\b|\bcb\b|efectivo|tarjeta|entregado|contanti|contant|tunai|\bbayar|dinheiro|наличн|现金|現金|お預
   sum: t[o0]ta+[l1i]|^\W*(amount|amt|ttl)\b\W*\w{0,3}\W*$|summe|gesamt|betrag|\bimporte\b|montant|jumlah|\bsumm?a\b|razem|итог|всего|合[计計]|总计|總計|합계
 tax_summary: (gst|tax|vat|sst) (summ|analysis|breakdown|code)|^\W*summary
+tax_columns: ^(?=.*\b(netto?|ht|base)\b)(?=.*\b(mwst|steuer|vat|tax|tva|iva|btw)\b)
 payment_methods: cash(?!ier)|visa|master( card)?|amex|american express|(credit|debit)( card)?|\bcard\b|paypal|eftpos|bank transfer|cheque|\bbar\b|(ec.|kredit)?karte|especes|carte( bancaire)?|efectivo|tarjeta|contanti|tunai
 
 issue_date: \b(date|dated|datum|fecha|data|tarikh|issued)|datum|дата|日期|日付
@@ -98,7 +99,7 @@ month_first: \$|\busd\b
 day_first: \b(vat|gst|mwst|tva|iva|abn|eur|rm)\b|[€£₹]
 
 legal_form: s[do0][nh][ .,]*bh|\bbhd\b|bhd\W*$|berhad|\bs/b\b|\b(ltd|limited|llc|llp|inc|corp|corporation|plc|plt|pty|pte|gmbh|ag|kg|ohg|e\.k|sarl|sas|s\.?r\.?l|s\.p\.a|s\.[al]|b\.?v|ltda|ооо)\b|& co\b|\bco\.?$|有限公司|株式会社
-trade: enterprise|trading|restaurant|restoran|ristorante|\bcafe|coffee|baker|market|\bmart\b|\bstores?\b|\bshop|hardware|pharmac|hotel|grocer|kitchen|bistro|stationer|\bbooks|supplies|services|company|kedai|perniagaan|syarikat|backerei|markt|boulangerie|supermerc
+trade: enterprise|trading|restaurant|restoran|ristorante|\bcafe|coffee|baker|market|\bmart\b|\bstores?\b|\bshop|hardware|pharmac|hotel|grocer|kitchen|bistro|stationer|\bbooks|supplies|services|company|kedai|perniagaan|syarikat|backerei|markt|boulangerie|supermerc|& carry|\bfoods?\b|\bdiner\b|grill|pizz|\bbar\b|\bdeli\b|garage|studio
 greeting: ^\W*(welcome to|thanks?( you)? for (shopping|dining|visiting)( at| with)?|willkommen bei|bienvenue (chez|a)|bienvenido a|owned by|operated by) *:? *
 not_a_name: 'inv[o0]ice|receipt|\bbill\b|statement|\bcopy\b|original|duplicate|welcome|thank|rechnung|quittung|kassenbon|factur|fattura|ticket|счет|\bpage\b|\bdate\b|cashier|\btable\b|\border\b|\b(gst|vat|reg|ref|tel|fax|phone)\b|www\.|http|@|\.com|returnable|^\W*(cash( sales?)?|paid|posted)\W*$|:'
 address: \b(street|st|road|rd|avenue|ave|lane|ln|drive|blvd|boulevard|way|suite|floor|unit|square|box|rue|calle|via|lot|jln|taman|bandar)\b|jalan|stra(ss|ß)e|str\.|weg\b|platz|^no[ .:]*\d|^\d+[a-z]?,? +[a-z]|(?<![\d-])\d{5}(?![\d-])|\b[a-z]{1,2}\d\w? \d[a-z]{2}\b
@@ -122,4 +123,5 @@ extraction_words: >-
   text printed listed written record receipt invoice bill form document letter statement contract
   scan page image photo screenshot name number amount date total line item price paid including tax
   final full format iso json currency symbol store shop business company purchase transaction all
+  not first day month
 conditions: ^(before|after|without|excl\w*|except|per|second|third|last|only|convert\w*|most|least|(cheap|high|low|larg|small|bigg|earli|lat)est)$

@@ -21,6 +21,7 @@ TOTAL_WEIGHTS = {"total": 3, "due": 3, "sum": 2}  # by how clearly the label mea
 CENT = Decimal("0.011")
 MAX_UNPRINTED_ROUNDING = Decimal("0.05")
 MAX_ADJUSTMENTS = 7
+MAX_TAX_SHARE = Decimal("0.4")  # of the total; a larger amount only has the tax in it
 MAX_LABEL_WORDS = 8
 MIN_OCR_SCORE = 0.9
 
@@ -55,7 +56,10 @@ def labelled_amounts(lines: Sequence[PrintedLine]) -> list[LabelledAmount]:
     found: list[LabelledAmount] = []
     summary_lines = 0
     for position, (line, each) in enumerate(zip(lines, amounts, strict=True)):
-        summary_lines = 5 if find_term("tax_summary", line.text) else max(0, summary_lines - 1)
+        is_heading = find_term("tax_summary", line.text) or (
+            find_term("tax_columns", line.text) and not each
+        )
+        summary_lines = 5 if is_heading else max(0, summary_lines - 1)
         money = [a for a in each if a.has_cents or a.currency or not uses_cents]
         if not money or len(re.findall(r"[^\W\d]{3,}", line.text[money[-1].end :])) > 1:
             continue
@@ -76,8 +80,16 @@ def labelled_amounts(lines: Sequence[PrintedLine]) -> list[LabelledAmount]:
         is_breakdown = role != "subtotal" and sum(a.has_cents for a in money) > 1
         in_summary = bool(summary_lines) and (is_breakdown or role in ("", "tax"))
         found.append(LabelledAmount(role, money[-1], line, position, in_summary))
-    # Above the first total, "Gift card" and "Oil change" are things that were bought.
+    # Above the first total, "Colgate Total", "Gift card" and "Oil change" are purchases.
     first = next((a.position for a in reversed(found) if a.role == "subtotal"), None)
+    found = [
+        replace(each, role="")
+        if each.role == "sum"
+        and each.position < (first or 0)
+        and not amount_role(each.line.text[:6])
+        else each
+        for each in found
+    ]
     first = min([a.position for a in found if a.role in TOTAL_WEIGHTS] + [first or len(lines)])
     return [
         replace(each, role="")
@@ -223,6 +235,8 @@ def find_amount(key: str, amounts: Sequence[LabelledAmount]) -> DerivedAnswer | 
     if key == "total" or (key == "due" and is_total):
         return total
     if key == "tax":
+        limit = MAX_TAX_SHARE * abs(find_amounts(total.text)[0].value) if total else None
+        found = [each for each in found if limit is None or 0 <= each.value <= limit]
         found = [each for each in found if not _is_item(each, amounts)]
         found = found or list(_summary_taxes(amounts))
     if not found:
@@ -237,6 +251,7 @@ def find_amount(key: str, amounts: Sequence[LabelledAmount]) -> DerivedAnswer | 
         return found[-1].answer("", doubt=f"{found[0].amount.text} is also labelled so")
     chosen = found[-1] if key == "due" else max(found, key=lambda each: abs(each.value))
     twice = [each for each in found if each.value == chosen.value and each.line != chosen.line]
+    twice = [each for each in twice if each.role != "sum"]  # the breakdown's own total
     if key == "tax" and any(abs(each.position - chosen.position) == 1 for each in twice):
         return chosen.answer("", doubt="It is printed twice, perhaps for two taxes")
     is_unsure = key in ("subtotal", "tax") and total and total.basis != "quoted"
@@ -250,8 +265,8 @@ def _is_item(tax: LabelledAmount, amounts: Sequence[LabelledAmount]) -> bool:
 
 
 def _summary_taxes(amounts: Sequence[LabelledAmount]) -> Iterator[LabelledAmount]:
-    """Yield the tax of each row of the breakdown by rate, which is its smallest last amount."""
+    """Yield the tax of each row of the breakdown by rate, which is its smallest amount."""
     for each in amounts:
         row = [amount for amount in find_amounts(each.line.text) if amount.has_cents]
-        if each.in_summary and len(row) > 1 and (tax := min(row[-2:], key=lambda a: a.value)).value:
+        if each.in_summary and len(row) > 1 and (tax := min(row[-3:], key=lambda a: a.value)).value:
             yield replace(each, amount=tax)

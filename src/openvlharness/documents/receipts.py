@@ -37,11 +37,13 @@ from openvlharness.trajectory.sources import DerivedAnswer
 
 MAX_HEADER_LINES = 10
 MAX_NAME_WORDS = 9
+MIN_NAME_SCORE = -1.0
 MAX_ADDRESS_LINES = 4
 FIRST_LIKELY_YEAR = 1980
 REGISTRATION_NUMBER = re.compile(
     r"\s*[(\[][^()]*\d{4}[^()]*[)\]]?\s*$|\s+\d{5,}-? ?[A-Z](?: ?\(\w+\))?$"
 )
+DAMAGED_DATE = re.compile(r"(?<![\d-])([0-3]\d)[-/.17 ]?([0-3]\d)[-/.17 ]?(20[0-3]\d)(?!\d)")
 RECIPIENT_LABEL = re.compile(
     r"(?i)\b(?:bill(?:ed)?|sold|ship|invoiced?) ?to\b|^(?:to|customer|client)\b"
 )
@@ -155,10 +157,11 @@ def _find_labelled(field: StandardField, document: PrintedDocument) -> DerivedAn
         rest = line.text[label.end() :].lstrip(" \t.:#№")
         if field.label:
             rest = rest.partition(COLUMN_BREAK)[0]
-        is_heading = not rest and not line.text.count(COLUMN_BREAK) and at + 1 < len(document.lines)
-        if is_heading:
-            line = document.lines[at + 1]
-            rest = line.text.partition(COLUMN_BREAK)[0]
+        if field.label and not re.match(r"[^:]*\w[^:]*$", rest) and at + 1 < len(document.lines):
+            line, rest = (
+                document.lines[at + 1],
+                _text_below(field.label, line, document.lines[at + 1]),
+            )
         if field.kind == "date":
             value = next((rest[d.start : d.end] for d in find_dates(rest) if d.start < 4), "")
         else:
@@ -175,17 +178,28 @@ def _find_labelled(field: StandardField, document: PrintedDocument) -> DerivedAn
     return answers[0] if answers else None
 
 
+def _text_below(label: str, line: PrintedLine, next_line: PrintedLine) -> str:
+    """Return the text that starts under a label that is alone in its column, or ""."""
+    for heading in line.regions:
+        if (match := compile_term(label).search(fold(heading.text))) and not squeeze(
+            heading.text[match.end() :]
+        ):
+            below = (r for r in next_line.regions if abs(r.box[0] - heading.box[0]) < line.height)
+            return next((region.text for region in below), "")
+    return ""
+
+
 def _find_issuer(document: PrintedDocument) -> tuple[DerivedAnswer | None, int]:
     """Choose the issuer's name among the top lines. Also return the index of its line."""
-    first_amount = next((a.position for a in document.amounts if a.amount.has_cents), 0)
-    header = document.lines[: min(first_amount or MAX_HEADER_LINES, MAX_HEADER_LINES)]
+    priced = [each.position for each in document.amounts if each.amount.has_cents]
+    header = document.lines[:MAX_HEADER_LINES]
     heights = sorted(line.height for line in document.lines)
     candidates: list[tuple[float, int, str]] = []
     recipient = MAX_HEADER_LINES
     for at, line in enumerate(header):
         for column in line.text.split(COLUMN_BREAK):
             recipient = min(recipient, at) if RECIPIENT_LABEL.search(column) else recipient
-            if not (name := _clean_name(column)):
+            if at in priced or not (name := _clean_name(column)):
                 continue
             below = " ".join(each.text for each in header[at + 1 : at + 4])
             score = 3.0 if find_term("legal_form", name) else 1.5 * bool(find_term("trade", name))
@@ -193,10 +207,12 @@ def _find_issuer(document: PrintedDocument) -> tuple[DerivedAnswer | None, int]:
             score += min(1.0, line.height / heights[len(heights) // 2] - 1)
             score += 0.5 * any(find_term("address", part) for part in below.split(COLUMN_BREAK))
             score += 1.0 * (not candidates) - 5 * max(0, MIN_OCR_SCORE - line.score)
+            score += bool(REGISTRATION_NUMBER.match(below.partition(")")[0] + ")"))
+            score -= name.islower() + 1.5 * (at > min(priced, default=at))
             # What stands below the issuer's address is a branch or the customer.
             is_below = any(_is_address(each.text) for each in header[:at]) and bool(candidates)
             candidates.append((score - 3 * is_below, at, name))
-    if not candidates:
+    if not (candidates := [candidate for candidate in candidates if candidate[0] > MIN_NAME_SCORE]):
         return None, 0
     score, at, name = max(candidates, key=lambda candidate: candidate[0])
     lines, first = [header[at]], at
@@ -287,7 +303,7 @@ def _find_date(document: PrintedDocument) -> DerivedAnswer | None:
                 answers[key] = answer, line
             scores[key] = max(scores[key], score) + (key in scores)
     if not scores:
-        return None
+        return _find_damaged_date(document) if document.is_receipt else None
     (key, score), *others = scores.most_common()
     (answer, line), doubt = answers[key], ""
     if others and others[0][1] >= score - 1:
@@ -299,6 +315,17 @@ def _find_date(document: PrintedDocument) -> DerivedAnswer | None:
     elif min(r.score for r in line.regions if re.search(r"\d", r.text)) < MIN_OCR_SCORE:
         doubt = "It is hard to read"
     return replace(answer, basis="unchecked", explanation=doubt) if doubt else answer
+
+
+def _find_damaged_date(document: PrintedDocument) -> DerivedAnswer | None:
+    """Find a date whose faint separators were missed, or were read as a 1 or a 7."""
+    for line in document.lines:
+        for match in DAMAGED_DATE.finditer(line.text):
+            text = "/".join(match.groups())
+            if any(found.readings for found in find_dates(text)):
+                reason = f"It is read as {match[0]}"
+                return DerivedAnswer(text, "unchecked", (line.source(match[0]),), reason)
+    return None
 
 
 def _find_currency(document: PrintedDocument) -> DerivedAnswer | None:

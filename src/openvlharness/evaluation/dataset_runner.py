@@ -190,6 +190,7 @@ class DatasetRunner:
     spend_limit: SpendLimit = field(default_factory=SpendLimit)
     callbacks: EvalCallbacks = field(default_factory=EvalCallbacks)
     exporter: TableExporter = field(default_factory=TableExporter)
+    on_result: Callable[[RowResult], object] = lambda _: None
 
     def __post_init__(self) -> None:
         self.fallbacks = FallbackTracker()
@@ -344,6 +345,7 @@ class DatasetRunner:
 
     def _count_result(self, result: RowResult) -> None:
         self.summary.add_result(result)
+        self.on_result(result)
         if self.grader:
             self._ungraded.put_nowait(result.key)
 

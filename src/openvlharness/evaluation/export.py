@@ -1,7 +1,7 @@
 """Exporting a dataset's predictions and scores as JSON, CSV, TSV and xlsx.
 
 The xlsx writer is built in, because the format is a few small XML files and a run should need no
-extra. Every cell is written as text, so none is evaluated as a formula.
+extra. Text is written as text, so none is evaluated as a formula.
 """
 
 from __future__ import annotations
@@ -16,6 +16,8 @@ import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
+from datetime import date
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -33,7 +35,7 @@ from openvlharness.evaluation.summary import Summary
 
 EXPORT_FORMATS = {"PRED_FORMAT": ("xlsx", "tsv", "json"), "EVAL_FORMAT": ("csv", "json")}
 ID_COLUMNS = ("index", "id")
-# Matches the marker that `_cell_xml` puts in a truncated cell, so that readers can reject the file.
+# Matches the marker in a truncated cell, so that readers can reject the file.
 TRUNCATION_MARKER = re.compile(r" \[cut: [\d,]+ characters in all;")
 MAX_XLSX_CELL_CHARS = 32_767  # in UTF-16 units
 MAX_XLSX_ROWS = 1_048_576
@@ -45,53 +47,98 @@ RELATIONSHIPS_NAMESPACE = f"{OOXML_SCHEMAS}/officeDocument/2006/relationships"
 SPREADSHEET_NAMESPACE = f"{OOXML_SCHEMAS}/spreadsheetml/2006/main"
 
 
-def _relations(**targets: str) -> str:
-    """An OOXML relationships file, with one link for each keyword (the type) and its target."""
+SheetCell = str | int | float | Decimal | date | None
+EXCEL_EPOCH = date(1899, 12, 30)
+MAX_SHEET_NAME_CHARS = 31
+MAX_EXACT_INTEGER = 10**15  # Excel keeps 15 digits
+COLUMN_WIDTH = 18  # a date shows as "####" in the default width
+# A cell's `s` is an index into `cellXfs`: 1 is a date, and 2 has two decimals.
+XLSX_STYLES = (
+    f'<styleSheet xmlns="{SPREADSHEET_NAMESPACE}">'
+    '<numFmts><numFmt numFmtId="164" formatCode="yyyy\\-mm\\-dd"/></numFmts>'
+    '<fonts><font><sz val="11"/><name val="Calibri"/></font></fonts>'
+    '<fills><fill><patternFill patternType="none"/></fill>'
+    '<fill><patternFill patternType="gray125"/></fill></fills><borders><border/></borders>'
+    '<cellStyleXfs><xf/></cellStyleXfs><cellXfs><xf xfId="0"/>'
+    '<xf numFmtId="164" xfId="0" applyNumberFormat="1"/>'
+    '<xf numFmtId="2" xfId="0" applyNumberFormat="1"/></cellXfs>'
+    '<cellStyles><cellStyle name="Normal" xfId="0" builtinId="0"/></cellStyles></styleSheet>'
+)
+
+
+def _relations(*targets: tuple[str, str]) -> str:
+    """An OOXML relationships file, with one link for each type and its target."""
     links = (
         f'<Relationship Id="rId{number}" Type="{RELATIONSHIPS_NAMESPACE}/{kind}" Target="{path}"/>'
-        for number, (kind, path) in enumerate(targets.items(), 1)
+        for number, (kind, path) in enumerate(targets, 1)
     )
     namespace = f"{OOXML_SCHEMAS}/package/2006/relationships"
     return f'<Relationships xmlns="{namespace}">{"".join(links)}</Relationships>'
 
 
-XLSX_PARTS = {
-    "[Content_Types].xml": (
-        f'<Types xmlns="{OOXML_SCHEMAS}/package/2006/content-types"><Default Extension="rels" '
-        'ContentType="application/vnd.openxmlformats-package.relationships+xml"/>'
-        f'<Override PartName="/xl/workbook.xml" ContentType="{SHEET_TYPE}.sheet.main+xml"/>'
-        f'<Override PartName="/xl/worksheets/sheet1.xml" ContentType="{SHEET_TYPE}.worksheet+xml"/>'
-        '<Override PartName="/xl/sharedStrings.xml" '
-        f'ContentType="{SHEET_TYPE}.sharedStrings+xml"/></Types>'
-    ),
-    "_rels/.rels": _relations(officeDocument="xl/workbook.xml"),
-    "xl/_rels/workbook.xml.rels": _relations(
-        worksheet="worksheets/sheet1.xml", sharedStrings="sharedStrings.xml"
-    ),
-    "xl/workbook.xml": (
-        f'<workbook xmlns="{SPREADSHEET_NAMESPACE}" xmlns:r="{RELATIONSHIPS_NAMESPACE}"><sheets>'
-        '<sheet name="predictions" sheetId="1" r:id="rId1"/></sheets></workbook>'
-    ),
-}
+def _workbook_parts(names: Sequence[str]) -> dict[str, str]:
+    """The files of a workbook with these sheets, other than the sheets and the shared strings."""
+    parts = [("worksheet", f"worksheets/sheet{n}.xml") for n in range(1, len(names) + 1)]
+    parts += [("sharedStrings", "sharedStrings.xml"), ("styles", "styles.xml")]
+    types = "".join(
+        f'<Override PartName="/xl/{path}" ContentType="{SHEET_TYPE}.{kind}+xml"/>'
+        for kind, path in [("sheet.main", "workbook.xml"), *parts]
+    )
+    sheets, used = "", set[str]()
+    for number, name in enumerate(names, 1):
+        name = re.sub(r"[^\w .-]", "_", name)[:MAX_SHEET_NAME_CHARS]
+        name = f"sheet{number}" if name.casefold() in used else name
+        used.add(name.casefold())
+        sheets += f'<sheet name="{name}" sheetId="{number}" r:id="rId{number}"/>'
+    return {
+        "[Content_Types].xml": (
+            f'<Types xmlns="{OOXML_SCHEMAS}/package/2006/content-types"><Default Extension="rels" '
+            f'ContentType="application/vnd.openxmlformats-package.relationships+xml"/>{types}</Types>'
+        ),
+        "_rels/.rels": _relations(("officeDocument", "xl/workbook.xml")),
+        "xl/_rels/workbook.xml.rels": _relations(*parts),
+        "xl/workbook.xml": (
+            f'<workbook xmlns="{SPREADSHEET_NAMESPACE}" xmlns:r="{RELATIONSHIPS_NAMESPACE}">'
+            f"<sheets>{sheets}</sheets></workbook>"
+        ),
+        "xl/styles.xml": XLSX_STYLES,
+    }
 
 
-def write_workbook(file: IO[bytes], rows: Iterable[Sequence[str]]) -> None:
-    """Stream rows of text into a one-sheet xlsx file. Rows beyond Excel's limit are dropped."""
+def write_workbook(
+    file: IO[bytes], sheets: Sequence[tuple[str, Iterable[Sequence[SheetCell]]]]
+) -> None:
+    """Stream named sheets of rows into an xlsx file. Rows beyond Excel's limit are dropped."""
     shared: list[str] = []
+    widths = f'<sheetFormatPr defaultColWidth="{COLUMN_WIDTH}" defaultRowHeight="15"/>'
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for name, xml in XLSX_PARTS.items():
+        for name, xml in _workbook_parts([name for name, _ in sheets]).items():
             archive.writestr(name, xml)
-        with archive.open("xl/worksheets/sheet1.xml", "w") as sheet:
-            sheet.write(f'<worksheet xmlns="{SPREADSHEET_NAMESPACE}"><sheetData>'.encode())
-            for row in islice(rows, MAX_XLSX_ROWS):
-                cells = "".join(_cell_xml(text, shared) for text in row)
-                sheet.write(f"<row>{cells}</row>".encode())
-            sheet.write(b"</sheetData></worksheet>")
+        for number, (_, rows) in enumerate(sheets, 1):
+            with archive.open(f"xl/worksheets/sheet{number}.xml", "w") as sheet:
+                start = f'<worksheet xmlns="{SPREADSHEET_NAMESPACE}">{widths}<sheetData>'
+                sheet.write(start.encode())
+                for row in islice(rows, MAX_XLSX_ROWS):
+                    cells = "".join(_cell_xml(cell, shared) for cell in row)
+                    sheet.write(f"<row>{cells}</row>".encode())
+                sheet.write(b"</sheetData></worksheet>")
         strings = f'<sst xmlns="{SPREADSHEET_NAMESPACE}">{"".join(shared)}</sst>'
         archive.writestr("xl/sharedStrings.xml", strings)
 
 
-def _cell_xml(text: str, shared: list[str]) -> str:
+def _cell_xml(cell: SheetCell, shared: list[str]) -> str:
+    """The XML of one cell. A date or a number that Excel cannot hold is written as text."""
+    if isinstance(cell, bool):
+        return f'<c t="b"><v>{cell:d}</v></c>'
+    if isinstance(cell, date) and cell.year > 1900:
+        return f'<c s="1"><v>{(cell - EXCEL_EPOCH).days}</v></c>'
+    if isinstance(cell, int | float | Decimal) and -MAX_EXACT_INTEGER < cell < MAX_EXACT_INTEGER:
+        has_cents = isinstance(cell, Decimal) and cell.as_tuple().exponent == -2
+        return f'<c s="{2 * has_cents}"><v>{cell}</v></c>'
+    return _text_cell_xml("" if cell is None else str(cell), shared)
+
+
+def _text_cell_xml(text: str, shared: list[str]) -> str:
     """The XML of one text cell, truncated to Excel's limit.
 
     Text that needs an `_x005F_` escape is appended to the `shared` strings, because openpyxl
@@ -232,10 +279,10 @@ def _write_table(path: Path, columns: Iterable[str], records: Iterable[Json]) ->
         if path.suffix == ".json":
             _write_json_list(file, records)
         elif path.suffix == ".xlsx":
-            write_workbook(file, _to_table(columns, records))
+            write_workbook(file, [("predictions", _to_table(columns, records))])
         else:
             delimiter = "\t" if path.suffix == ".tsv" else ","
-            _write_safe_csv(file, _to_table(columns, records), delimiter)
+            write_safe_csv(file, _to_table(columns, records), delimiter)
 
 
 def _to_table(columns: Iterable[str], records: Iterable[Json]) -> Iterator[list[str]]:
@@ -257,7 +304,7 @@ def _write_json_list(file: IO[bytes], records: Iterable[Json]) -> None:
     file.write(b"\n]\n")
 
 
-def _write_safe_csv(file: IO[bytes], table: Iterable[list[str]], delimiter: str) -> None:
+def write_safe_csv(file: IO[bytes], table: Iterable[list[str]], delimiter: str) -> None:
     """Write CSV or TSV that is safe to open in a spreadsheet.
 
     Cells that look like formulas are escaped. Non-ASCII text gets a byte-order mark, without which

@@ -49,7 +49,7 @@ from openvlharness.evaluation.summary import RowCount, Summary
 
 CUSTOM_DATA_NAME = "auto"
 # The settings that rescoring takes from the stored run, unless the user gives them again.
-INHERITED_SETTINGS = {"settings", "scorer", "question", "schema"}
+INHERITED_SETTINGS = {"settings", "scorer", "question", "schema", "fields"}
 
 
 @dataclass(frozen=True)

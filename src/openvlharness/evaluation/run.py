@@ -204,6 +204,7 @@ class EvalSession:
                 spend_limit=self.spend_limit,
                 callbacks=self.callbacks,
                 exporter=self.exporter,
+                on_result=self.spec.on_result,
             )
             await asyncio.to_thread(follow_moved_rows, store, dataset.benchmark, dataset.rows)
             stale = await changed_downloads(store, dataset.benchmark, dataset.rows, self.resources)

@@ -16,11 +16,13 @@ from openvlharness.base.text import did_you_mean, one_line, pluralize
 from openvlharness.benchmarks import catalogue
 from openvlharness.benchmarks.benchmark import Benchmark, Scorer, data_folder
 from openvlharness.benchmarks.custom.dataset import CustomDataset, find_custom_data
+from openvlharness.benchmarks.custom.fields import parse_fields
 from openvlharness.benchmarks.rows import Row
 from openvlharness.config.documents import read_document
 from openvlharness.config.schema import Config, EvaluationSection, RowSelection
 from openvlharness.evaluation.identity import baseline_config
 from openvlharness.evaluation.judge import JudgeConfig
+from openvlharness.evaluation.store import RowResult
 
 BASELINE_SUFFIX = "_direct"  # ends the folder name of a `--baseline` run
 DatasetSource = str | os.PathLike[str] | Benchmark
@@ -50,6 +52,8 @@ class EvalSpec:
     """The paths of the configuration files, for the manifest."""
     preset: str | None = None
     """The name of the paper preset in use, whose published score is shown beside the result."""
+    on_result: Callable[[RowResult], object] = lambda _: None
+    """Called with each row's result, whether it is new or was stored by the run that is resumed."""
 
     def baseline(self) -> Self:
         """The same evaluation for the bare model: the `direct` strategy, no tools and no team."""
@@ -92,6 +96,7 @@ def load_benchmark(
         "--scorer": scorer or settings.scorer,
         "--question": settings.question,
         "--schema": settings.answer_schema,
+        "--fields": settings.fields,
     }
     if isinstance(source, str):
         source = catalogue.find_benchmark(source) or source
@@ -106,6 +111,9 @@ def load_benchmark(
         hint = f"did you mean {', '.join(matches)}?" if matches else "see ovl list benchmarks"
         raise InputError(f"'{name}' is neither a benchmark nor a file; {hint}")
     schema = read_document(Path(settings.answer_schema)) if settings.answer_schema else None
+    if settings.fields and schema:
+        raise ConfigError("give --fields or --schema, not both")
+    schema = parse_fields(settings.fields) if settings.fields else schema
     return CustomDataset(
         path, scorer=scorer or settings.scorer, question=settings.question, schema=schema
     )

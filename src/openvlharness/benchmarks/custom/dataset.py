@@ -15,12 +15,15 @@ from typing import Literal
 from pydantic import Field
 
 from openvlharness.agents.output import JsonFormat
+from openvlharness.agents.schema_coercion import normalize_key
 from openvlharness.agents.types import AnswerFormat, Question, QuestionPart
 from openvlharness.base.errors import InputError
 from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import Json, json_hash, one_line, pluralize
 from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources, Scorer
+from openvlharness.benchmarks.custom.fields import EXTRACTION_QUESTION, gold_fields
 from openvlharness.benchmarks.custom.rows import (
+    ID_COLUMNS,
     IMAGE_COLUMNS,
     KNOWN_COLUMNS,
     MEDIA_COLUMNS,
@@ -75,7 +78,8 @@ class CustomDataset(Benchmark):
         path: A table file, or a folder of images, documents and videos.
         scorer: A scorer or its name. By default, each row's answer decides the matching rule.
         question: The question for each file of a folder, or for each row without its own.
-        schema: A JSON Schema that answers must follow.
+        schema: A JSON Schema that answers must follow. A row then needs no question, and columns
+            that are named like the schema's fields are its answer.
     """
 
     lazy_columns = MEDIA_COLUMNS
@@ -189,9 +193,9 @@ class CustomDataset(Benchmark):
         """Read the table or folder, and make sure that every row has a question."""
         self.notices = []
         if not self.path.is_dir():
-            required = () if self._question else ("question",)
+            required = () if self._question or self.schema else ("question",)
             rows = read_table_rows(self.path, required, self.settings.decimal, self.notices)
-        elif self._question:
+        elif self._question or self.schema:
             rows = read_folder_rows(self.path, self.notices)
         else:
             raise InputError(
@@ -200,16 +204,33 @@ class CustomDataset(Benchmark):
         unasked = [row for row in rows if not format_cell(row.cells.get("question"))]
         if self._question and not unasked:
             raise InputError(f"{self.path}: every row has its own question; leave out --question")
-        if unasked and not self._question:
+        if unasked and not (self._question or self.schema):
             where = f"{self.path}: {unasked[0].location}"
             raise InputError(f"{where} has no question; add one, or remove the row")
         for row in unasked:
-            row.cells["question"] = self._question
+            row.cells["question"] = self._question or EXTRACTION_QUESTION
         self._analyze_rows(rows)
         return rows
 
+    def _gather_fields(self, rows: Sequence[TableRow]) -> set[str]:
+        """Make each row's answer from the columns that are named like fields, and return those.
+
+        If the answers are then records, they are scored field by field.
+        """
+        names = {normalize_key(name): name for name in (self.schema or {}).get("properties", ())}
+        columns = {c: None for row in rows for c in row.cells if normalize_key(c) in names}
+        columns = {c: None for c in columns if c not in (*ID_COLUMNS, *MEDIA_COLUMNS, "question")}
+        for row in rows if columns and not any(map(gold_answers, rows)) else ():
+            if any(format_cell(row.cells.get(column)) for column in columns):
+                row.cells["answer"] = {names[normalize_key(c)]: row.cells.get(c) for c in columns}
+        answered = [row for row in rows if gold_answers(row)]
+        if names and self._scorer_choice == "auto" and answered and all(map(gold_fields, answered)):
+            self._scorer_choice = "fields"
+        return set(columns)
+
     def _analyze_rows(self, rows: Sequence[TableRow]) -> None:
         """Validate the answers, and choose each row's matching rule and the breakdown columns."""
+        field_columns = self._gather_fields(rows)
         scorer, rule_names = self._scorer(), {}
         self._has_answers = not self._uses_builtin_scorer() or any(map(gold_answers, rows))
         if not self._has_answers and self._scorer_choice != "auto":
@@ -223,7 +244,8 @@ class CustomDataset(Benchmark):
                 rule_names[row.id] = rule.name
         if self._scorer_choice == "auto" and (problem := _serial_date_problem(rows)):
             raise InputError(f"{self.path}: {problem}")
-        self._rule_by_row, found = rule_names, find_breakdown_columns(rows)
+        self._rule_by_row = rule_names
+        found = [column for column in find_breakdown_columns(rows) if column not in field_columns]
         mixed = len(set(rule_names.values())) > 1 and not found
         self.columns = ["scorer"] if mixed else found
         for row in rows:  # register each label's first spelling in the file

@@ -17,6 +17,7 @@ from openvlharness.base.parsing import (
 )
 from openvlharness.base.text import did_you_mean, one_line
 from openvlharness.benchmarks.benchmark import Attempt, BenchmarkResources, Grade, Scorer
+from openvlharness.benchmarks.custom.fields import FieldScorer
 from openvlharness.benchmarks.custom.number_rules import CountRule, NumberRule
 from openvlharness.benchmarks.custom.rows import gold_answers, question_text
 from openvlharness.benchmarks.custom.rules import (
@@ -42,7 +43,7 @@ VERDICT_WORDS = {
 VERDICT_LINE = re.compile(r"(?i)[*_\"]*(?:final )?verdict\b.{0,20}\Z")
 
 SCORER_ENTRY_POINT_GROUP = "openvlharness.scorers"
-BUILTIN_SCORERS = ("auto", *RULES, *VQA_METRICS, "judge")
+BUILTIN_SCORERS = ("auto", *RULES, *VQA_METRICS, "fields", "judge")
 
 
 class RuleScorer(Scorer):
@@ -145,6 +146,8 @@ def create_scorer(name: str, tolerance: float = 0) -> Scorer:
     """Create a built-in or plug-in scorer from its `--scorer` name."""
     if name == "judge":
         return JudgeScorer()
+    if name == "fields":
+        return FieldScorer()
     if name in VQA_METRICS:
         return MetricScorer(name)
     if name in BUILTIN_SCORERS:

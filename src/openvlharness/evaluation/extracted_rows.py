@@ -1,0 +1,206 @@
+"""The rows of an extraction: typed values, what needs checking, and the files that hold them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import date
+from decimal import Decimal
+from typing import IO, Any
+
+from openvlharness.agents.extraction import wanted_field
+from openvlharness.agents.schema_coercion import with_floats
+from openvlharness.agents.schema_fields import SchemaField, SchemaRecord
+from openvlharness.base.dates import DateOrder, PrintedDate, find_dates
+from openvlharness.base.text import Json, one_line, to_json
+from openvlharness.evaluation.export import SheetCell, write_safe_csv, write_workbook
+from openvlharness.evaluation.store import RowResult
+from openvlharness.trajectory.sources import DerivedAnswer, Source
+
+TABLE_SUFFIXES = (".csv", ".xlsx", ".jsonl")
+MAX_LISTED_DOUBTS = 8
+MIN_DATE_ORDER_SHARE = 0.9  # so that one misread date does not unsettle a large folder
+CENT = Decimal("0.01")
+
+
+@dataclass(frozen=True)
+class ExtractedRow:
+    """The fields that were extracted from one file."""
+
+    file: str
+    """The file's path: within the folder if one folder was given, and else as it was named."""
+    values: dict[str, Any]
+    """Each field's value, or None. A date is a `datetime.date`, and money a `Decimal`."""
+    fields: Mapping[str, DerivedAnswer] = field(default_factory=dict, repr=False)
+    """Each value's printed `text`, `basis`, `sources` and `explanation`, by its path, such as
+    `total` or `items.0.price`."""
+    doubts: Mapping[str, str] = field(default_factory=dict)
+    """Why a value needs a look, by its path. The key "" is for the file as a whole."""
+    error: str | None = None
+    """Why the file gave no values, if it could not be read or the model failed."""
+
+    @property
+    def check(self) -> str:
+        """The error and the doubts as one line. It is empty unless a value needs a look."""
+        notes = [f"{path}: {why}" if path else why for path, why in self.doubts.items()]
+        if len(notes) > MAX_LISTED_DOUBTS:
+            notes[MAX_LISTED_DOUBTS:] = [f"and {len(notes) - MAX_LISTED_DOUBTS} more"]
+        return self.error or "; ".join(notes)
+
+
+def build_row(result: RowResult, record: SchemaRecord) -> ExtractedRow:
+    """Turn a run's stored result into a row."""
+    if result.failed:
+        return ExtractedRow(result.id, _typed(record, None), error=result.error or result.status)
+    fields = {path: _field_from_json(stored) for path, stored in result.fields.items()}
+    doubts: dict[str, str] = {}
+    for path, each in fields.items():
+        why = each.explanation.rstrip(".") or "The model said so"
+        is_repeat = any(path.startswith(f"{outer}.") and doubts[outer] == why for outer in doubts)
+        if each.basis == "unchecked" and not is_repeat:
+            doubts[path] = one_line(why, 200)
+    if result.basis == "not_found":
+        doubts[""] = "None of the fields was found"
+    return ExtractedRow(result.id, _typed(record, result.value), fields, doubts)
+
+
+def without_doubtful_values(row: ExtractedRow) -> ExtractedRow:
+    """Return a row in which each value that needs a look is None."""
+    values = row.values
+    for path in sorted(filter(None, row.doubts), reverse=True):  # an item before its list
+        values = _with_value(values, path, None)
+    return replace(row, values=values)
+
+
+def _field_from_json(stored: Json) -> DerivedAnswer:
+    sources = (
+        Source(**each | {"box": each["box"] and tuple(each["box"])}) for each in stored["sources"]
+    )
+    return DerivedAnswer(**{"text": ""} | stored | {"sources": tuple(sources)})
+
+
+def _typed(part: SchemaField | SchemaRecord, value: Any) -> Any:
+    """Convert a JSON value's dates and amounts, and give each of its records every field."""
+    if isinstance(part, SchemaRecord):
+        given = value if isinstance(value, dict) else {}
+        return {name: _typed(each, given.get(name)) for name, each in part.fields.items()}
+    if part.is_list:
+        return [_typed(part.item or replace(part, is_list=False), item) for item in value or ()]
+    with suppress(ValueError, TypeError, ArithmeticError):  # None, or another type of a union
+        if part.schema.get("format") == "date":
+            return date.fromisoformat(value)
+        if wanted_field(part).kind == "money":
+            amount = Decimal(str(value))
+            return amount.quantize(CENT) if amount == amount.quantize(CENT) else amount
+    return value
+
+
+def settle_dates(rows: Sequence[ExtractedRow]) -> list[ExtractedRow]:
+    """Read dates such as 03/04/2024 in the order that the other files' dates show.
+
+    A file whose currency suggests an order takes no evidence from those that suggest the other.
+    """
+    votes: Counter[tuple[DateOrder | None, DateOrder]] = Counter()
+    for row in rows:
+        for _, each, printed, day in _numeric_dates(row):
+            if each.basis != "unchecked":
+                order: DateOrder = "day_first" if day == printed.day_first else "month_first"
+                votes[each.usual_date_order, order] += 1
+    return [_settle_row(row, votes) for row in rows]
+
+
+def _settle_row(
+    row: ExtractedRow, votes: Counter[tuple[DateOrder | None, DateOrder]]
+) -> ExtractedRow:
+    for path, each, printed, _ in list(_numeric_dates(row)):
+        orders: Counter[DateOrder] = Counter()
+        for (usual, order), count in votes.items() if each.ambiguous else ():
+            if len({usual, each.usual_date_order} - {None}) < 2:
+                orders[order] += count
+        for order in (o for o in orders if orders[o] >= MIN_DATE_ORDER_SHARE * orders.total()):
+            why = f"The other files have the {order.replace('_', ' ')}."
+            settled = replace(each, basis="quoted", explanation=why, ambiguous=False)
+            row = replace(
+                row,
+                values=_with_value(row.values, path, printed.resolve(order)),
+                fields={**row.fields, path: settled},
+                doubts={key: reason for key, reason in row.doubts.items() if key != path},
+            )
+    return row
+
+
+def _numeric_dates(row: ExtractedRow) -> Iterator[tuple[str, DerivedAnswer, PrintedDate, date]]:
+    """Yield the dates whose reading depends on the order: path, field, printed form and value."""
+    for path, value in _flatten(row.values, into_lists=True):
+        if isinstance(value, date) and (each := row.fields.get(path)):
+            dates = [d for d in find_dates(each.text) if d.day_first != d.month_first]
+            yield from ((path, each, printed, value) for printed in dates[:1])
+
+
+def _with_value(values: Any, path: str, new: object) -> Any:
+    """Return a copy of nested values with the one at a dotted path replaced."""
+    if not path or not isinstance(values, dict | list):
+        return values if path else new
+    copy: Any = values.copy()
+    for key in values if isinstance(values, dict) else range(len(values)):
+        if f"{path}.".startswith(f"{key}."):  # a name, such as "No.", may have a point itself
+            copy[key] = _with_value(copy[key], path[len(f"{key}.") :], new)
+    return copy
+
+
+def _flatten(value: Any, path: str = "", *, into_lists: bool = False) -> Iterator[tuple[str, Any]]:
+    """Yield the leaves of a value by their dotted paths."""
+    if not isinstance(value, dict) and not (into_lists and isinstance(value, list)):
+        yield path, value
+        return
+    for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from _flatten(child, f"{path}.{key}" if path else str(key), into_lists=into_lists)
+
+
+def write_rows(
+    file: IO[bytes], suffix: str, rows: Sequence[ExtractedRow], *, sources: bool = False
+) -> None:
+    """Write rows as `.csv`, `.xlsx` or `.jsonl`, with each field's sources if they are wanted.
+
+    A list is JSON in its cell. In a workbook, a list of records also gets a sheet of its own.
+    """
+    records = [{"file": row.file, **row.values, "check": row.check} for row in rows]
+    for row, record in zip(rows, records, strict=True) if sources else ():
+        places = [(path, s) for path, each in row.fields.items() for s in each.sources[:1]]
+        record["sources"] = [{"field": path, **source.as_json()} for path, source in places]
+    if suffix == ".jsonl":
+        file.writelines(to_json(with_floats(record)) + b"\n" for record in records)
+    elif suffix == ".csv":
+        write_safe_csv(file, ([*map(_cell_text, row)] for row in _to_table(records)), ",")
+    else:
+        lists: dict[str, list[Json]] = {}
+        for record in records:
+            for path, value in _flatten(record):
+                for item in value if isinstance(value, list) else ():
+                    if isinstance(item, dict):
+                        lists.setdefault(path, []).append({**item, "file": record["file"]})
+        sheets = [("files", records), *lists.items()]
+        write_workbook(file, [(name, _to_table(each)) for name, each in sheets])
+
+
+def _to_table(records: Sequence[Json]) -> Iterator[list[SheetCell]]:
+    """Yield a header and a row for each record. The first column is `file`."""
+    flat = [{"file": None} | dict(_flatten(record)) for record in records]
+    yield from ([*record] for record in flat[:1])
+    for record in flat:
+        yield [
+            (to_json(with_floats(cell)).decode() if cell else None)
+            if isinstance(cell, list)
+            else cell
+            for cell in record.values()
+        ]
+
+
+def _cell_text(cell: SheetCell) -> str:
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    if isinstance(cell, float | Decimal):
+        return format(Decimal(str(cell)), "f")
+    return "" if cell is None else str(cell)

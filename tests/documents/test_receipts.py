@@ -1,0 +1,129 @@
+import pytest
+
+from openvlharness.documents.extraction import WantedField, find_field
+from openvlharness.documents.line_items import find_list
+from openvlharness.documents.receipts import answer_from_receipt
+from tests.support.receipts import RECEIPTS, printed
+
+EXPECTED = {
+    "us_diner": {
+        "merchant": "Joe's Diner",
+        "date": "11/23/24",
+        "total": "$44.89",
+        "tax": "2.89",
+        "tip": "7.00",
+        "address": "412 W Main St, Austin, TX 78701",
+        "vat number": None,
+    },
+    "us_store": {"store": "BIG VALLEY FOODS", "total": "5.56", "phone": "(555) 201-3344"},
+    "uk": {"total": "£4.55", "currency": "GBP", "vat number": "GB 123 4567 89", "tax": None},
+    "german": {"shop": "Bäckerei Sonnenschein GmbH", "date": "05.03.2024", "total": "6,30"},
+    "french": {
+        "vendor": "Atelier Moreau SARL",
+        "invoice date": "12 février 2024",
+        "due date": "13 mars 2024",
+        "invoice number": "F-2024-118",
+        "total": "2 160,00 €",
+        "net amount": "1 800,00 €",
+    },
+    "part_paid": {
+        "date": "Jan 8, 2025",
+        "total": "$650.00",
+        "amount due": "$450.00",
+        "customer": "Maple School District",
+    },
+    "rounded": {"merchant": "KEDAI SERI MAJU SDN BHD", "total": "24.90", "currency": None},
+}
+ITEM = [WantedField("name"), WantedField("qty", "integer"), WantedField("amount", "money")]
+
+
+def texts(found):
+    return [[cell.text for cell in row.values()] for row in found.rows]
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_the_usual_fields_of_receipts_and_invoices(name):
+    document = printed(RECEIPTS[name])
+    found = {field: find_field(WantedField(field), document) for field in EXPECTED[name]}
+    assert {field: answer and answer.text for field, answer in found.items()} == EXPECTED[name]
+    assert {answer.basis for answer in found.values() if answer} == {"quoted"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "field", "doubt"),
+    [
+        ("TOTAL|24.90", "TOTAL|84.90", "total", "24.9"),
+        ("25/12/2018 8", "25122018 8", "date", "It is read as 25122018"),
+        ("25/12/2018", "25/12/2078", "date", "Its year is unlikely"),
+    ],
+)
+def test_a_misread_value_is_in_doubt(old, new, field, doubt):
+    answer = find_field(WantedField(field), printed(RECEIPTS["rounded"].replace(old, new)))
+    assert answer.basis == "unchecked"
+    assert doubt in answer.explanation
+
+
+def test_a_description_that_asks_for_more_is_not_passed_over():
+    document = printed(RECEIPTS["us_diner"])
+    assert find_field(WantedField("total", "money", "Total before tax"), document).text == "35.00"
+    plain = find_field(WantedField("total", "money", "The final amount, including tax"), document)
+    narrow = find_field(WantedField("total", "money", "What it cost without the tip"), document)
+    assert (plain.basis, narrow.basis) == ("quoted", "unchecked")
+
+
+@pytest.mark.parametrize(
+    ("question", "expected"),
+    [
+        ("What is the total?", "$44.89"),
+        ("How much did I pay?", "$44.89"),
+        ("Which restaurant is this from?", "Joe's Diner"),
+        ("When was this receipt issued?", "11/23/24"),
+        ("How much tax did I pay?", "2.89"),
+        ("How did I pay?", "VISA"),
+        ("What is the total without the gift card?", None),
+        ("Is the total over $40?", None),
+    ],
+)
+def test_plain_questions(question, expected):
+    answer = answer_from_receipt(question, printed(RECEIPTS["us_diner"]).pages)
+    assert (answer and answer.text) == expected
+
+
+def test_a_page_without_a_total_is_no_receipt():
+    pages = printed("Maple School\nDear parents,\nThe trip is on 12 May 2025.").pages
+    assert answer_from_receipt("Which shop is this from?", pages) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("us_diner", [["Cheeseburger", "2", "25.00"], ["Gift card", "1", "10.00"]]),
+        ("us_store", [["BANANAS", "1.24"], ["COLGATE TOTAL", "4.97"], ["COUPON", "1.00-"]]),
+        ("french", [["Table en chêne", "1", "1 200,00 €"], ["Chaise", "4", "600,00 €"]]),
+        ("rounded", [["PAINT BRUSH", "2", "24.92"]]),
+    ],
+)
+def test_line_items(name, expected):
+    found = find_list("items", ITEM, printed(RECEIPTS[name]))
+    assert (texts(found), found.summary.basis) == (expected, "quoted")
+
+
+def test_items_that_do_not_add_up_are_in_doubt():
+    found = find_list("items", ITEM, printed(RECEIPTS["uk"].replace("Hovis Loaf|£1.40", "")))
+    assert found.summary.explanation == "They add up to 3.15, not £4.55"
+    assert {cell.basis for row in found.rows for cell in row.values()} == {"unchecked"}
+
+
+def test_any_table_gives_rows_across_pages_and_keeps_empty_cells():
+    heading = "Date|Details|Paid out|Paid in\n"
+    first = "03 Mar|Rent|900.00|\n05 Mar|Transfer||250.00\n06 Mar|Grocer|31.20|"
+    second = "09 Mar|Salary||1,800.00\n11 Mar|Gym|40.00|\n12 Mar|Books|18.00|"
+    columns = [WantedField("details"), WantedField("paid in", "money")]
+    found = find_list("transactions", columns, printed(heading + first, heading + second))
+    assert texts(found)[:4] == [
+        ["Rent"],
+        ["Transfer", "250.00"],
+        ["Grocer"],
+        ["Salary", "1,800.00"],
+    ]
+    assert len(found.rows) == 6
