@@ -102,6 +102,11 @@ SHARED_OPTIONS: dict[str, tuple[Json, str]] = {
         "the question for each file of a directory, or for rows that have none",
     ),
     "--schema": ({"metavar": "FILE"}, "answer with JSON that is valid under this JSON Schema"),
+    "--fields": (
+        {"metavar": "A,B:TYPE"},
+        "the fields to extract, each with an optional type: text, date, money, number, integer, "
+        "bool, or choices such as Free|Team",
+    ),
     "--set": (KEY_VALUE, "a setting of the benchmark, such as tolerance=0.05; may be repeated"),
     "--scorer": (
         {"metavar": "NAME"},
@@ -203,7 +208,7 @@ def add_eval_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="benchmarks, tables of your own or a directory of files, run in order",
     )
-    add_shared_options(data, "--question", "--schema", "--set")
+    add_shared_options(data, "--question", "--schema", "--fields", "--set")
     _add_row_options(parser)
 
     scoring = parser.add_argument_group("scoring")
