@@ -54,7 +54,7 @@ class Tesseract:
             raise InputError(
                 f"the language '{missing[0]}' needs Tesseract's pack of that name "
                 f"({f'it has {known}' if known else 'Tesseract is not installed'}); "
-                f"on Debian or Ubuntu: apt install {packages}"
+                f"on Debian or Ubuntu: apt install tesseract-ocr {packages}"
             )
 
     def best_language(

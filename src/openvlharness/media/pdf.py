@@ -35,6 +35,11 @@ class PdfFile:
             except pypdfium2.PdfiumError as error:
                 raise MediaError(f"{name}: {_describe_open_error(str(error))}") from None
             weakref.finalize(self, _close, self.document)
+            if self.document.get_formtype() == pypdfium2.raw.FORMTYPE_XFA_FULL:
+                raise MediaError(
+                    f"{name}: the PDF is a dynamic XFA form, whose pages hold only a placeholder; "
+                    "print it to a PDF from Adobe Reader"
+                )
             self.document.init_forms()  # or filled-in fields would be blank
             self.page_count = len(self.document)
 

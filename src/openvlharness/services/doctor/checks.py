@@ -12,7 +12,9 @@ from functools import partial
 import orjson
 
 from openvlharness.backends.embedding import MiniLmEmbedder
+from openvlharness.backends.ocr import RapidOcr
 from openvlharness.backends.probes import sample_image
+from openvlharness.backends.tesseract import Tesseract
 from openvlharness.backends.web.publishers import check_reachable
 from openvlharness.backends.web.search import encode_thumbnail
 from openvlharness.base.errors import ConfigError, RejectedError, UnavailableError
@@ -231,8 +233,20 @@ def _check_backend(configured: ConfiguredBackend, checker: CheckRunner) -> Itera
     # Without a router the coder is one of the models, which were probed already.
     if configured.operation.probe and (routed or configured.key != "coding"):
         yield checker.check(configured.key, probe, optional=configured.optional)
+    if isinstance(engine := getattr(backend, "backend", backend), RapidOcr):
+        yield checker.check("ocr languages", partial(_probe_languages, engine.tesseract))
     if configured.key == "coding":
         yield checker.check("sandbox", partial(_probe_sandbox, build), optional=configured.optional)
+
+
+async def _probe_languages(tesseract: Tesseract, _: Context) -> str:
+    built_in = "Latin letters, Chinese and Japanese are built in"
+    if packs := [pack for pack in tesseract.languages if pack not in ("eng", "osd")]:
+        return f"{built_in}; Tesseract adds {one_line(', '.join(packs), 200)}"
+    # Most users need no other alphabet, so this is no warning.
+    missing = "a Tesseract language" if tesseract.languages else "Tesseract"
+    example = "apt install tesseract-ocr tesseract-ocr-rus"
+    return f"{built_in}; scans in other alphabets need {missing}, as in: {example}"
 
 
 async def _probe_router(client: RouterClientSection, runtime: Runtime, _: Context) -> str:
