@@ -1,7 +1,12 @@
 """Tables and charts for tests, written as text."""
 
+import re
+from textwrap import dedent
+
 from PIL import Image as PIL
 
+from openvlharness.documents.tables import find_tables
+from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import DocumentPage, DocumentTable, TableCell
 from openvlharness.media.image import Image, ImageOrigin, PixelCache
 
@@ -36,3 +41,20 @@ def table_page(text, kind="table", title="", **options):
         rows[0], tuple(rows[1:]), (0, 0, 900, 600), title=title, kind=kind, **options
     )
     return DocumentPage(blank_page(), tables=(table,))
+
+
+def layout_regions(text, top=100, slope=0.0):
+    """Return the regions of text that is laid out in a fixed-width font, split at double spaces."""
+    return [
+        TextRegion(match[0], (left, y, left + 10 * len(match[0]), y + 20), 1.0)
+        for number, line in enumerate(dedent(text).strip("\n").splitlines())
+        for match in re.finditer(r"\S+(?: \S+)*", line)
+        for left in [50 + 10 * match.start()]
+        for y in [top + 28 * number + slope * (left + 5 * len(match[0]))]
+    ]
+
+
+def layout_page(text, number=1, top=100):
+    """Return a page of laid-out text, with the tables that are found in it."""
+    regions = layout_regions(text, top)
+    return DocumentPage(blank_page(number), tuple(regions), tables=find_tables(regions))

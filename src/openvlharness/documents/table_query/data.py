@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from decimal import Decimal
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from openvlharness.base.dates import ENGLISH_MONTH, DateOrder, infer_date_order,
 from openvlharness.base.numerals import SCALE_WORDS
 from openvlharness.base.quantities import Quantity, parse_quantity
 from openvlharness.documents.table_lines import cell_kind, is_total
-from openvlharness.documents.table_spans import JoinedTable
+from openvlharness.documents.table_query.continuations import JoinedTable
 
 Axis = int
 """What a label selects by: the index of a column of labels, `HEADER` or `SECTION`."""
@@ -207,14 +207,23 @@ class TableData:
         quantity = self.quantities.get((row, column))
         return quantity.value / self.cell_scale if quantity else None
 
-    def is_percent(self, columns: Sequence[int]) -> bool:
-        """Return whether the numbers in some columns are percentages."""
-        texts = [self.caption, *(row[c] for row in (self.headings, *self.texts) for c in columns)]
+    def is_percent(self, rows: Sequence[int], columns: Sequence[int]) -> bool:
+        """Return whether some cells are percentages. Often only the first row has the sign."""
+        rows = self.body if self.is_chart else [*self.body[:1], *rows]
+        texts = [row[c] for row in (self.headings, *(self.texts[r] for r in rows)) for c in columns]
+        text = "".join([self.caption, *texts]).replace(" ", "").casefold()
+        is_marked = "%" in text or "percent" in text
+        if is_marked or not self.is_chart:
+            return is_marked
         across = [sum(self.value(0, c) or 0 for c in self.series)]
         down = [sum(self.value(r, c) or 0 for r in self.body) for c in columns]
-        return any(97 <= total <= 102 for total in across + down) or bool(
-            re.search(r"(?i)%|percent|share|proportion", "".join(texts).replace(" ", ""))
-        )
+        is_whole = any(97 <= total <= 102 for total in across + down)
+        return is_whole or bool(re.search(r"(?<!per)share|proportion", text))
+
+    def columns_headed(self, words: Collection[str]) -> list[int]:
+        """Return the columns whose heading has only such words."""
+        headings = [set(re.findall(r"[^\W\d]+", heading.casefold())) for heading in self.headings]
+        return [c for c, heading in enumerate(headings) if heading and heading <= set(words)]
 
     @cached_property
     def colors(self) -> dict[Axis, list[str]]:

@@ -12,8 +12,8 @@ from pathlib import PurePath
 
 from openvlharness.base.numerals import NUMBER_WORDS, ORDINALS, SCALE_WORDS, parse_digits
 from openvlharness.documents.labels import term
-from openvlharness.documents.table_data import HEADER, Axis, TableData
-from openvlharness.documents.table_mentions import (
+from openvlharness.documents.table_query.data import HEADER, Axis, TableData
+from openvlharness.documents.table_query.mentions import (
     Mention,
     MentionSpan,
     find_mentions,
@@ -53,7 +53,7 @@ class Token:
     """A word or a phrase of a question."""
 
     kind: str
-    """A kind in `table_words.yaml`, or "label", "number", "ordinal", "size" (the two of "two
+    """A kind in `words.yaml`, or "label", "number", "ordinal", "size" (the two of "two
     bars"), "caption" (a word of the table's title) or "unknown"."""
     text: str = ""
     number: Decimal = Decimal(1)
@@ -151,7 +151,7 @@ def _without_references(question: str, data: TableData) -> tuple[str, ...]:
     places += re.findall(r"(?i)\b(?:table|figure|exhibit) \d+", data.table.title)
     question = re.sub(rf"(?i)\b(?:{'|'.join(places)})\b", "", question)
     question = re.sub(r"(?i)\b(?:page|table|figure|exhibit) \d+", "why", _REMARK.sub("", question))
-    return split_question(re.sub(r"[.?!:](?= +\w)(?<!\b\w\.)(?<!\b\w\w\w\.)", ",", question))
+    return split_question(re.sub(r"(?:[?!:]|(?<=\w{4})\.)(?= +\w)", ",", question))
 
 
 def _is_related(asked: str, printed: str) -> bool:

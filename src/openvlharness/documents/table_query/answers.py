@@ -1,8 +1,4 @@
-"""Answers questions from printed tables and from the tables of charts.
-
-A question is split into tokens (`table_tokens`, `table_mentions`), parsed into a `TableQuery`
-(`table_question`, `table_grammar`) and evaluated (`table_evaluation`). This words the result.
-"""
+"""Runs a question on each table, and gives the result its text, basis and sources."""
 
 from __future__ import annotations
 
@@ -13,9 +9,10 @@ from contextlib import suppress
 from decimal import ROUND_HALF_UP, Decimal
 
 from openvlharness.base.numerals import GROUP_SPACES, format_decimal
-from openvlharness.documents.table_data import HEADER, SECTION, TableData
-from openvlharness.documents.table_evaluation import QueryEvaluator, TableValue
-from openvlharness.documents.table_grammar import (
+from openvlharness.documents.table_query.continuations import join_tables
+from openvlharness.documents.table_query.data import HEADER, TableData
+from openvlharness.documents.table_query.evaluation import QueryEvaluator, TableValue
+from openvlharness.documents.table_query.grammar import (
     Calculation,
     Pick,
     RowFilter,
@@ -24,13 +21,10 @@ from openvlharness.documents.table_grammar import (
     UnsupportedQuery,
     has,
 )
-from openvlharness.documents.table_question import parse_query
-from openvlharness.documents.table_spans import continuation_pages, join_tables
-from openvlharness.documents.table_tokens import RANKS, read_question
+from openvlharness.documents.table_query.questions import QuestionParser
+from openvlharness.documents.table_query.tokens import RANKS, read_question
 from openvlharness.media.document import DocumentPage
 from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
-
-__all__ = ["answer_from_tables", "continuation_pages"]
 
 MAX_QUESTION_CHARS = 400
 MAX_SOURCES = 24
@@ -49,19 +43,29 @@ def answer_from_tables(
         return None
     tables = [TableData(joined) for joined in join_tables(pages, page_count) if joined.table.rows]
     is_alone = len(tables) == 1 and page_count == 1
-    answers = [answer for data in tables if (answer := _answer_from(question, data, is_alone))]
+    found = [result for data in tables if (result := _answer_from(question, data, is_alone))]
+    answers = [answer for answer, named in found if named == max(named for _, named in found)]
     # Tables that disagree are about different things, and the question does not say which.
-    return answers[0] if len({answer.text for answer in answers}) == 1 else None
+    if len({answer.text for answer in answers}) != 1:
+        return None
+    is_sure = answers[0].basis != "unchecked"
+    return answers[0] if is_sure or (is_alone and tables[0].is_chart) else None
 
 
-def _answer_from(question: str, data: TableData, is_alone: bool) -> DerivedAnswer | None:
+def _answer_from(
+    question: str, data: TableData, is_alone: bool
+) -> tuple[DerivedAnswer, int] | None:
+    """Return one table's answer, and how many of the question's words are its labels."""
     for tokens in read_question(question, data):
-        is_tied = has(tokens, "label", "caption") or any(t.axis is not None for t in tokens)
-        if not (is_tied or (is_alone and (data.is_chart or has(tokens, "row")))):
+        labels = [token for token in tokens if token.mention or token.axis is not None]
+        is_tied = labels or has(tokens, "caption")
+        if not (is_tied or (is_alone and (data.is_chart or has(tokens, "row", "category")))):
             continue
         with suppress(UnsupportedQuery, ArithmeticError):
-            answer = _AnswerWriter(parse_query(question, tokens, data), data).answer()
-            return answer if answer.basis != "unchecked" or (is_alone and data.is_chart) else None
+            query = QuestionParser(question, tokens, data).parse()
+            if query.doubts and not is_alone:
+                return None
+            return _AnswerWriter(query, data).answer(), sum(len(t.text.split()) for t in labels)
     return None
 
 
@@ -141,18 +145,19 @@ class _AnswerWriter:
         return str(1 + sum(other.value > value.value for other, _ in column))
 
     def _count(self) -> int:
-        axis, evaluator = self.query.axis, self.evaluator
+        evaluator, axis, values = self.evaluator, self.query.axis, self.values
         evaluator.needs_all_rows = True
-        if axis is None:
-            count = len(evaluator.numbers(self.values))
-        elif axis == SECTION:
-            count = len({value.row for value in self.values})
-        elif self.query.counts_colors:
+        if self.query.counted == "values":
+            count = len(evaluator.numbers(values))
+        elif self.query.counted == "colors":
             count = len(set(self._labels(colors=True)))
+        elif self.query.counted == "rows" or axis is None:
+            texts = self.data.texts
+            count = len({v.row for v in values if any(texts[r][c] for r, c in v.cells)})
         elif axis == HEADER:
-            count = len({value.column for value in self.values})
+            count = len({value.column for value in values})
         else:
-            count = len({evaluator.label(value, axis) for value in self.values} - {""})
+            count = len({evaluator.label(value, axis) for value in values} - {""})
         evaluator.steps.append(f"counted {count}")
         return count
 
@@ -231,7 +236,7 @@ class _AnswerWriter:
             if len(suffixes) == 1:
                 suffix, number = suffixes.pop(), number * data.cell_scale / quantities[0].scale
         digits = 4 if value.form == "plain" or abs(number) < 1 else max(2, places)
-        number = number.quantize(Decimal(10) ** -digits, ROUND_HALF_UP)
+        number = number.quantize(Decimal(1).scaleb(-digits), ROUND_HALF_UP)
         text = format_decimal(abs(number))
         if value.form == "amount" and places == 2 and number == round(number, 2):
             text = f"{abs(number):.2f}"

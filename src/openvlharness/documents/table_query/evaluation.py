@@ -12,8 +12,9 @@ from math import prod
 from statistics import mean, median
 from typing import Literal
 
-from openvlharness.documents.table_data import HEADER, SECTION, Axis, TableData
-from openvlharness.documents.table_grammar import (
+from openvlharness.documents.table_lines import cell_kind, is_total
+from openvlharness.documents.table_query.data import HEADER, SECTION, Axis, TableData
+from openvlharness.documents.table_query.grammar import (
     AGGREGATES,
     Calculation,
     Expression,
@@ -22,8 +23,7 @@ from openvlharness.documents.table_grammar import (
     Selection,
     UnsupportedQuery,
 )
-from openvlharness.documents.table_lines import cell_kind, is_total
-from openvlharness.documents.table_tokens import CHANGES, RANKS
+from openvlharness.documents.table_query.tokens import CHANGES, RANKS
 
 MAX_LISTED_OPERANDS = 4
 _TESTS = {">": operator.gt, "<": operator.lt, ">=": operator.ge, "<=": operator.le}
@@ -126,7 +126,7 @@ class QueryEvaluator:
         excluded: dict[bool, set[int]] = defaultdict(set)
         for mention in selection.mentions:
             if not mention.indices and not mention.is_range:
-                raise UnsupportedQuery  # a date that the table does not have
+                raise UnsupportedQuery  # a date or a column that the table does not have
             if mention.negated:
                 excluded[mention.axis == HEADER] |= mention.indices
             else:
@@ -145,14 +145,15 @@ class QueryEvaluator:
             else rows
         )
         rows -= excluded[False]
-        is_range = any(mention.is_range for mention in selection.mentions)
+        is_range = any(m.is_range and m.axis != HEADER for m in selection.mentions)
         self.needs_all_rows |= not named or is_range or (len(rows) != 1 and not data.is_chart)
         is_split = not (named or data.is_chart) and any(r > t for r in rows for t in data.totals)
         if is_split and (max(rows) > data.totals[-1] or not all(map(data.adds_up, columns))):
             self.doubts.append("some of its rows may be subtotals")
         taken = {cell for value in self._latest for cell in value.cells} if selection.others else ()
         values = [self.cell(r, c) for r in sorted(rows) for c in columns if (r, c) not in taken]
-        if len(columns) > 1 and not named_columns and not data.has_like_columns:
+        is_vague = len(columns) > sum(mention.axis == HEADER for mention in selection.mentions)
+        if len(columns) > 1 and is_vague and not data.has_like_columns:
             filled = [value for value in values if value.number is not None]
             is_one = len({value.column for value in filled}) == 1
             # Prices and quantities cannot be compared, so the question must name a column.
@@ -267,7 +268,7 @@ class QueryEvaluator:
         indices = [value.column if is_across else value.row for value in values]
         ordered = sorted({index for index in indices if index is not None})
         times = [axis for axis in data.periods if (axis == HEADER) == is_across]
-        if times and order in ("earliest", "latest"):
+        if len(times) == 1 and order in ("earliest", "latest"):
             ordered = [index for index in data.in_time_order(times[0]) if index in ordered]
         elif order in ("earliest", "latest") and data.is_horizontal:
             raise UnsupportedQuery
@@ -313,10 +314,12 @@ class QueryEvaluator:
             groups[self.label(value, by)].append(value)
         if len(operands) == 2 and operation in _BINARY and len(operands[0]) != len(groups):
             raise UnsupportedQuery
-        return [
-            replace(self._combine(operation, group), row=group[0].row, column=group[0].column)
-            for group in groups.values()
-        ]
+        results = []
+        for group in groups.values():
+            is_own_mean = len(group) == 1 and operation in ("mean", "median")
+            combined = group[0] if is_own_mean else self._combine(operation, group)
+            results.append(replace(combined, row=group[0].row, column=group[0].column))
+        return results
 
     def _operand(self, expression: Expression, operation: str) -> list[TableValue]:
         values = [value for value, _ in self.numbers(self.evaluate(expression))]

@@ -12,6 +12,7 @@ spellings:
   'dems?': democrat
   'qty': quantity
   'yrs?': years
+  '(no|nr)\.? of': number of
   'dk': do not know
   '(\d+)( years)?( old)? ?(\+|plus|(and|or) (older|over|above))(?! ?\d)': '\1 upwards'
   'v/s': vs
@@ -32,8 +33,11 @@ spellings:
 optional: the of and in to for or a an inc corp corporation co ltd llc gmbh plc years old s age ages aged
 negations: no not non never without neither nor less more under over other excluding
 # The headings of a column that answers "how many", and the verbs that such a question may use.
-quantity_headings: quantity number no of count units pcs pieces
+quantity_headings: qty quantity number no of count units pcs pieces
 quantity_verbs: ordered order bought buy purchased purchase billed
+# The headings of a column that answers "where", and of one that dates its rows.
+place_headings: city town location place address country state region venue room site
+date_headings: date day month year time period financial fiscal transaction posting invoice order
 # The words of the grammar that are recognised despite a typo.
 misspelt: >-
   difference average median highest lowest largest smallest greatest maximum minimum between value
@@ -160,7 +164,7 @@ kinds:
     round\w*|describe|explain|summari[sz]e|sort\w*|arrange\w*|ascending|descending|but|adjacent|
     constant|stable|fluctuat\w*|oldest|youngest|worst|better|worse|near|almost|nearly|cuts?|
     diverging|converg\w*|missing|suppose|lighter|darker|black|white|red|orange|yellow|green|blue|
-    purple|pink|brown|gray
+    purple|pink|brown|gray|(first|last) name
 
   filler: >-
     the|a|an|of|in|on|at|for|with|as|is|are|was|were|be|been|being|do|does|did|has|have|had|having|
@@ -177,4 +181,4 @@ kinds:
     choose|answered|responded|voted|selected|witness(ed)?|experienced?|achieved?|attain(ed)?|
     different|distinct|unique|available|marked|shaded|drawn|named|called|labell?ed|fiscal|over time|
     if (we|you|i)|featured|covered|alone|occup(y|ies|ied)|repeats?|remains|dots?|
-    significant|certain|particular|he|received?|on the whole
+    significant|certain|particular|he|received?|on the whole|aged|works? (in|at)

@@ -13,7 +13,7 @@ from typing import Any
 
 from openvlharness.base.files import load_packaged_yaml
 from openvlharness.documents.labels import term
-from openvlharness.documents.table_data import HEADER, SECTION, Axis, TableData, parse_period
+from openvlharness.documents.table_query.data import HEADER, SECTION, Axis, TableData, parse_period
 
 MAX_DATE_WORDS = 5
 _WORD = re.compile(
@@ -53,8 +53,8 @@ class MentionSpan:
 
 @cache
 def table_words() -> dict[str, Any]:
-    """Return the contents of `table_words.yaml`."""
-    return dict(load_packaged_yaml(__package__, "table_words.yaml"))
+    """Return the contents of `words.yaml`."""
+    return dict(load_packaged_yaml(__package__, "words.yaml"))
 
 
 @cache
@@ -129,7 +129,8 @@ def find_mentions(words: Sequence[str], kinds: Sequence[str], data: TableData) -
 
 
 def _names_heading(words: Sequence[str], heading: str) -> bool:
-    return set(split_question(heading)) - {"date"} <= set(words)
+    needed = set(split_question(heading)) - word_list("date_headings")
+    return all(any(word_similarity(word, other) for word in words) for other in needed)
 
 
 def _label_spans(
@@ -149,7 +150,12 @@ def _label_spans(
                 if coverage < 1 and (axis in data.periods or not (is_name or coverage > 0.7)):
                     continue
                 has_year = any(re.fullmatch(r"(19|20)\d\d", word) for word in words[start:end])
-                if is_weak and "caption" not in own and not has_year:
+                is_heading = axis == HEADER and not data.is_chart
+                # "2021" in "Sales 2021", and "shares" in "Number of shares held".
+                is_weak &= not (
+                    has_year or (is_heading and words[start] in ("shares", "start", "end"))
+                )
+                if is_weak and "caption" not in own:
                     continue
                 indices = [index for index, other in enumerate(labels) if other == label]
                 at = order.index(indices[0]) if indices[0] in order else 0
@@ -157,7 +163,7 @@ def _label_spans(
                 mention = Mention(axis, frozenset(indices), earlier, later)
                 partial = 0.65 if axis == HEADER else 0.6
                 score *= 1 if coverage == 1 else partial
-                yield MentionSpan(start, end, mention, score, is_weak and not has_year)
+                yield MentionSpan(start, end, mention, score, is_weak)
 
 
 def _matches(
@@ -167,7 +173,8 @@ def _matches(
     printed = split_question(label)
     bare = split_question(re.sub(r"(?<=\S) ?\(.*?\)", "", label))
     content = [word for word in bare if word[-1].isalnum() or word in "<>"]
-    needed = {w for w in content if w not in word_list("optional") or w == content[-1] == "a"}
+    needed = {w for w in content if w not in word_list("optional")}
+    needed |= {"a", "in", "to"} & set(content[-1:])  # "Plan A", "Paid in"
     needed = needed or set(content)
 
     def best(word: str) -> tuple[float, str]:
@@ -192,7 +199,8 @@ def _matches(
                 if words[end] in ("the", "of", "a", "-", "to") or words[end] in printed:
                     continue
                 break
-            if word in matched and printed.count(word) == 1 and words[end] not in word:
+            is_joined = "".join(words[end - 1 : end + 1]) == word
+            if word in matched and printed.count(word) == 1 and not is_joined:
                 break
             matched[word] = score
             missing = needed - set(matched)
@@ -209,6 +217,8 @@ def _date_spans(words: Sequence[str], data: TableData) -> Iterator[MentionSpan]:
             if is_range or not (asked := parse_period(text, data.date_order)):
                 continue
             for axis, periods in data.periods.items():
+                if axis > 0 and not _names_heading(words, data.headings[axis]):
+                    continue  # "her salary in 2021" is not about the year in which she started
                 given = [i for i, part in enumerate(asked) if part]
                 if str(asked[0]) in data.caption and not any(p[0] for p in periods.values()):
                     given.remove(0)

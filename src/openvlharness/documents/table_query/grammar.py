@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Literal
 
-from openvlharness.documents.table_data import HEADER, Axis, TableData
-from openvlharness.documents.table_mentions import Mention
-from openvlharness.documents.table_tokens import CHANGES, COMPARISONS, POSITIONS, RANKS, Token
+from openvlharness.documents.table_query.data import HEADER, Axis, TableData
+from openvlharness.documents.table_query.mentions import Mention
+from openvlharness.documents.table_query.tokens import CHANGES, COMPARISONS, POSITIONS, RANKS, Token
 
 AGGREGATES = ("sum", "mean", "median", "mode", "range", "product")
 BINARY = ("difference", "subtract", "ratio", "divide")
@@ -88,9 +88,9 @@ class TableQuery:
     or any of its values, and "is" whether the result has the label `expected`."""
     expression: Expression
     axis: Axis | None = None
-    """The axis whose labels are given or counted. None counts values."""
+    """The axis whose labels are given or counted."""
     expected: Mention | None = None
-    counts_colors: bool = False
+    counted: Literal["values", "rows", "labels", "colors"] = "values"
     directions: tuple[str, ...] = ()
     """The question's own words for an increase and a decrease."""
     doubts: tuple[str, ...] = ()

@@ -1,0 +1,132 @@
+"""Answering questions from printed tables and from charts' tables."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from openvlharness.documents.table_query import answer_from_tables
+from tests.support.tables import table_page
+
+
+def read_cases():
+    text = Path(__file__).with_name("table_questions.txt").read_text("utf-8")
+    for block in text.strip().split("\n\n")[1:]:
+        table, questions = block.split("\n---\n")
+        heading, rows = table.split("\n", 1)
+        kind, title = heading.split(": ")
+        page = table_page(rows, kind, title)
+        for line in questions.splitlines():
+            question, expected = line.rsplit(" = ", 1)
+            yield pytest.param(page, question, expected, id=question)
+
+
+def outcome(question, page):
+    answer = answer_from_tables(question, [page])
+    if answer is None or answer.basis == "not_found":
+        return answer.basis if answer else "None"
+    return "?" * (answer.basis == "unchecked") + answer.text
+
+
+@pytest.mark.parametrize(("page", "question", "expected"), list(read_cases()))
+def test_question(page, question, expected):
+    assert outcome(question, page) == expected
+
+
+PRICES = "Item | Price\nBolt | $1.50\nNut | $0.25\nHook |\nLatch | $6.00"
+
+
+def test_a_lookup_is_quoted_with_its_cell():
+    page = table_page(PRICES)
+    answer = answer_from_tables("What does a nut cost?", [page])
+    assert (answer.text, answer.basis) == ("$0.25", "quoted")
+    cell = page.tables[0].rows[1][1]
+    assert [(source.box, source.quote) for source in answer.sources] == [(cell.box, "$0.25")]
+
+
+def test_a_computation_is_measured_with_every_cell_that_it_used():
+    answer = answer_from_tables("What is the total price?", [table_page(PRICES)])
+    assert (answer.text, answer.basis) == ("$7.75", "measured")
+    assert [source.quote for source in answer.sources] == ["$1.50", "$0.25", "$6.00"]
+    assert "the sum of Bolt" in answer.explanation
+
+
+def test_an_empty_cell_is_not_found_in_a_table_and_only_unread_in_a_chart():
+    answer = answer_from_tables("What is the price of the hook?", [table_page(PRICES)])
+    assert (answer.text, answer.basis) == ("", "not_found")
+    assert answer.explanation == "The table's cell for 'Hook' under 'Price' is empty."
+    assert outcome("What is the price of the hook?", table_page(PRICES, "bar")) == "None"
+
+
+@pytest.mark.parametrize(
+    ("cells", "total"),
+    [
+        (["1.234,50 €", "2.000 €", "0,50 €"], "3235.00 €"),
+        (["1,200", "(200)", "—"], "1000"),
+        (["1.2 million", "0.3 million", "2 million"], "3.5 million"),
+        (["1.2 million", "300,000", "5"], "1500005"),
+        (["$5", "€5", "$5"], "None"),
+        (["12", "1Z", "14"], "None"),
+        (["12", "13", "14", "Total | 93"], "None"),
+    ],
+    ids=["decimal comma", "accounting", "one scale", "two scales", "currencies", "misread", "total"],
+)
+def test_numbers_are_summed_as_printed_or_not_at_all(cells, total):
+    rows = [cell if "|" in cell else f"Part {n} | {cell}" for n, cell in enumerate(cells)]
+    page = table_page("\n".join(["Item | Amount", *rows]))
+    assert outcome("What is the sum of the amounts?", page) == total
+
+
+@pytest.mark.parametrize(
+    ("question", "expected"),
+    [
+        ("What is the value of North?", "about 67"),
+        ("Which bar is the lowest?", "East"),
+        ("Which bar is the highest?", "?North"),
+        ("Is North greater than East?", "Yes"),
+        ("Is North greater than South?", "?Yes"),
+        ("What is North minus East?", "about 47"),
+        ("What is North minus South?", "?about 0.5"),
+    ],
+)
+def test_estimates_that_are_too_close_to_call_are_unchecked(question, expected):
+    page = table_page("|\nNorth | ~67\nSouth | ~66.5\nEast | ~20", "bar")
+    assert outcome(question, page) == expected
+    assert answer_from_tables(question, [page]).basis != "quoted"
+
+
+@pytest.mark.parametrize(
+    ("question", "expected"),
+    [
+        ("What is the sum of North and East?", "87"),
+        ("What is the sum of all bars?", "?127"),
+        ("Which is the highest?", "?North"),
+        ("How many bars are there?", "?3"),
+    ],
+)
+def test_an_incomplete_chart_measures_only_what_is_named(question, expected):
+    page = table_page("|\nNorth | 67\nSouth | 40\nEast | 20", "bar", complete=False)
+    assert outcome(question, page) == expected
+
+
+@pytest.mark.parametrize(
+    ("asked", "printed"),
+    [("Ireland", "Iceland"), ("Nigeria", "Niger"), ("Austria", "Australia"), ("Zambia", "Gambia")],
+)
+def test_a_similar_name_is_another_name(asked, printed):
+    page = table_page(f"Country | Score\n{printed} | 5\nPeru | 7")
+    assert outcome(f"What is the score of {asked}?", page) == "None"
+
+
+def test_of_several_tables_the_one_that_is_named_answers():
+    first = table_page(PRICES, title="Table 1: Retail")
+    second = table_page(PRICES.replace("0.25", "0.20"), title="Table 2: Wholesale")
+    page = replace(first, tables=first.tables + second.tables)
+    assert outcome("What is the price of the nut?", page) == "None"
+    assert outcome("What is the wholesale price of the nut?", page) == "$0.20"
+    assert outcome("In Table 1, what is the price of the nut?", page) == "$0.25"
+
+
+def test_a_chart_in_a_longer_document_gives_no_unchecked_answer():
+    page = table_page("|\nNorth | 67\nSouth | 40", "bar")
+    assert answer_from_tables("What is the rainfall in the North?", [page], page_count=9) is None
