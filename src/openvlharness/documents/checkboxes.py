@@ -21,7 +21,7 @@ from openvlharness.media.geometry import Box
 
 Gray = NDArray[np.int16]
 
-GLYPH = re.compile(r"[☐□▢❏❑○◯☑☒⊠◉⦿●■]|(?<!\w)(?:\[ ?[xX✓✔]? ?\]|\((?: | ?[xX✓✔•] ?)\))")
+GLYPH = re.compile(r"[☐□▢❏❑○◯☑☒⊠◉⦿●■]|(?<!\w)(?:\[ ?[xX✓✔]? ?\]|\( ?[xX✓✔•]? ?\))")
 TICKED_GLYPH = re.compile(r"[☑☒⊠◉⦿●■xX✓✔•]")
 BULLETS = "○●■□"  # these are controls only if the page shows both states
 MISREAD_CONTROL = re.compile(r"^(?:[OoxX0©®@口√✓✔]\s|\W+)|\s[OoxX©®口]$")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from openvlharness.documents.checkbox_query import answer_from_checkboxes, without_state
 from openvlharness.documents.field_question import FieldQuestion, LabelMatch
@@ -135,12 +136,17 @@ def _candidates(
     layout = FormLayout(page.regions, page.image.pixels(), page.checkboxes)
     context = title_terms(page.regions)
     fields = {field.label.box: field for field in page.fields}  # with a PDF's own form fields
+
+    @cache
+    def match_label(text: str) -> LabelMatch:
+        return asked.match(text, context, cosines.get(label_key(text), 0))
+
+    possible = layout.possible_labels(lambda text: match_label(text).score > 0)
     labels = [(field.label, None) for field in page.fields] + [
-        (label, rest) for label, rest in layout.possible_labels() if label.box not in fields
+        (label, rest) for label, rest in possible if label.box not in fields
     ]
     for label, rest in labels:
-        match = asked.match(label.text, context, cosines.get(label_key(label.text), 0))
-        if not match.score:
+        if not (match := match_label(label.text)).score:
             continue
         field = fields.get(label.box)
         reading = FieldReading(field.value, True) if field else layout.read(label, rest)

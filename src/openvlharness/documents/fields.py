@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from PIL import Image as PIL
 
@@ -30,6 +31,7 @@ from openvlharness.media.geometry import Box
 MAX_WORD_GAP = 2.5
 MAX_NEAR_GAP = 10  # a value that is further to the right needs a line to tie it to its label
 MAX_GAP_BELOW = 2.0
+MAX_SIGNATURE_HEIGHT = 5
 MAX_VALUE_LINES = 8
 MAX_PLACEHOLDER_CONTRAST = 0.75  # as a share of its label's
 MIN_WRAPPED_LENGTH = 35  # a line with fewer characters did not wrap
@@ -38,6 +40,14 @@ PLACEHOLDER = re.compile(
     r"(?i)e\.? ?g\.|ex(?:ample)?[.:]|(?:please )?(?:enter|type|select|choose|search|add|your)\b"
     r"|optional|required|(?:dd|mm|yyyy)\W+(?:dd|mm|yy)|.*(?:\.\.\.|…)$"
 )
+WORD_BREAK = re.compile(
+    r"(?<=\S)\s+|(?<=[a-zA-Z]{2}[.#?])(?=\w)|(?<=[a-zA-Z]{3})(?=[\d$])|(?<=[A-Z]{3})(?=[A-Z][a-z]{2})"
+)
+SENTENCE_LINK = re.compile(r"\b(?:is|are|was|were|be|has|have|will|shall|must|may)\b")
+CLOSING = re.compile(
+    r"(?i)(?:\w+ ){0,2}(?:sincerely|faithfully|regards|truly yours|yours truly)\W*"
+)
+ITEM_LETTER = re.compile(r"^\([A-Za-z]\)\W*(?=\w)")
 HINT = re.compile(r"\([^()\d]{4,}[)}]\W*")
 FIGURE = re.compile(r"[^\w]*(?:[A-Z]{1,3} ?)?\d[\d\W]*")
 
@@ -77,7 +87,12 @@ class FormLayout:
         self.parts, self._line_height = self._text.parts, self._text.line_height
         self._marks = FormMarks(pixels, self._line_height)
         self._checkboxes = checkboxes
-        self._captions = self._text.captions()
+        captions = self._text.captions()
+        under = {part for part in self.parts if self._is_under_line(part)}
+        # Text between two values could label either, so the rest of the page decides.
+        self._labels_go_under = len(under - set(captions)) > len(set(captions) - under)
+        skipped = under if self._labels_go_under else ()
+        self._captions = {part: value for part, value in captions.items() if part not in skipped}
         others = set(self.parts) - set(self._captions.values())
         self._labels = {p for p in others if p in self._captions or self._looks_like_label(p)}
 
@@ -88,19 +103,21 @@ class FormLayout:
                 if not self._is_option(part) and len(part.text.split()) <= MAX_LABEL_WORDS:
                     yield self._with_first_line(part), None
                 continue
-            for label, rest in reversed(list(self._prefixes(part))):
-                if label_word_share(label.text) == 1 and self._starts_value(label, rest):
+            for label, rest in reversed(list(self._prefixes(part, _is_usual_label))):
+                if self._starts_value(label, rest):
                     yield label, rest
                     break
 
-    def possible_labels(self) -> Iterator[tuple[TextRegion, TextRegion | None]]:
-        """Yield all text that a question could name as a label, each with the rest of its part."""
+    def possible_labels(
+        self, is_wanted: Callable[[str], bool]
+    ) -> Iterator[tuple[TextRegion, TextRegion | None]]:
+        """Yield all text that could be a wanted label, each with the rest of its part, if any."""
         for part in self.parts:
-            yield part, None
-            if (wrapped := self._with_first_line(part)) != part:
-                yield wrapped, None
+            for label in dict.fromkeys([part, self._with_first_line(part)]):
+                if is_wanted(label.text):
+                    yield label, None
             if not LABEL_ENDING.search(part.text):
-                yield from self._prefixes(part)
+                yield from self._prefixes(part, is_wanted)
 
     def is_label(self, text: TextRegion) -> bool:
         """Whether text is marked as a label by its wording, or by a blank or box next to it."""
@@ -120,6 +137,9 @@ class FormLayout:
             return FieldReading(TextRegion.from_words(ticked, ", ") if ticked else None, certain)
         if rest:
             return FieldReading(self._extend(label, rest), self._starts_value(label, rest))
+        if CLOSING.fullmatch(label.text):  # the name is under the room for a signature
+            name = self._text.next_line(label, 1, MAX_SIGNATURE_HEIGHT)
+            return FieldReading(name, bool(name and is_wording(name, 5)))
         if box := self._input_box(label):
             inside = [part for part in self.parts if contains_center(box, part.box)]
             if inside:
@@ -149,8 +169,9 @@ class FormLayout:
     def _read_by_position(self, label: TextRegion) -> FieldReading:
         right, below = self._value_to_right(label), self._value_below(label)
         above = self._value_above(label)
-        if above and self._is_under_line(label):
-            return FieldReading(above, True)
+        if above and self._labels_go_under and self._is_under_line(label):
+            value = self._rest_of_line(above)
+            return FieldReading(replace(value, text=ITEM_LETTER.sub("", value.text)), True)
         if right and below and self._is_column_heading(label, right, below):
             return FieldReading(self._extend(label, below), self._is_last_row(below))
         if right:
@@ -161,7 +182,10 @@ class FormLayout:
                 value = self._extend(label, right)
                 certain = (tied or gap < MAX_NEAR_GAP) and not self._has_more_columns(value, right)
                 return FieldReading(value, certain and not above)
-        if above and not (below and self._marks.has_border(self._left_margin(label))):
+        if above and not (
+            below
+            and (self._marks.is_underlined(below.box) or not self._marks.is_underlined(above.box))
+        ):
             return FieldReading(self._extend(label, above), below is None)
         if below:
             certain = self.is_label(label) and self._is_last_row(below)
@@ -169,7 +193,7 @@ class FormLayout:
         return FieldReading(None, self._is_blank(label))
 
     def _looks_like_label(self, part: TextRegion) -> bool:
-        if LABEL_ENDING.search(part.text) or self._is_option(part):
+        if LABEL_ENDING.search(part.text) or self._is_option(part) or CLOSING.fullmatch(part.text):
             return bool(re.search(r"[^\W\d_]|#", part.text))
         if len(re.findall(r"[^\W\d_]", part.text)) < 2 or re.search(r"\d{3}|@", part.text):
             return False
@@ -191,14 +215,20 @@ class FormLayout:
             if not _is_group_of(box, part)
         )
 
-    def _prefixes(self, part: TextRegion) -> Iterator[tuple[TextRegion, TextRegion]]:
+    def _prefixes(
+        self, part: TextRegion, is_wanted: Callable[[str], bool]
+    ) -> Iterator[tuple[TextRegion, TextRegion]]:
         """Yield each way to cut a part into a label and a value, as OCR often joins the two."""
-        cuts = re.finditer(r"\s+|(?<=[a-zA-Z]{2}[.#?])(?=\w)|(?<=[a-zA-Z]{3})(?=[\d$])", part.text)
-        for cut in list(cuts)[:MAX_LABEL_WORDS]:
-            label, rest = slice_region(part, 0, cut.start()), slice_region(part, cut.end())
-            is_remark = re.fullmatch(r"\(.*\)\W*", rest.text)
-            if letters(rest.text) and label_word_share(rest.text) < 1 and not is_remark:
-                yield label, rest
+        for cut in islice(WORD_BREAK.finditer(part.text), MAX_LABEL_WORDS):
+            name, value = part.text[: cut.start()], part.text[cut.end() :]
+            if not is_wanted(name) or not letters(value) or re.fullmatch(r"\(.*\)\W*", value):
+                continue
+            rest = slice_region(part, cut.end())
+            in_sentence = SENTENCE_LINK.search(f"{name.split()[-1]} {value.split()[0]}")
+            if label_word_share(value) < 1 and (
+                not in_sentence or self._marks.is_underlined(rest.box)
+            ):
+                yield slice_region(part, 0, cut.start()), rest
 
     def _starts_value(self, label: TextRegion, rest: TextRegion) -> bool:
         """Whether a change of print shows that `rest` is a value, and not more of a sentence."""
@@ -268,7 +298,11 @@ class FormLayout:
 
     def _is_in_column_of_labels(self, part: TextRegion, after: TextRegion) -> bool:
         """Whether the text after a part is its value, since no label stands above that text."""
-        if re.search(r"\d", part.text) or after.box[0] - part.box[2] < self._line_height / 2:
+        if (
+            not is_wording(part, 5)
+            or re.search(r"\d", part.text)
+            or after.box[0] - part.box[2] < self._line_height / 2
+        ):
             return False
         near = after.box[0] - part.box[2] < MAX_NEAR_GAP * self._line_height
         return near and self._text.next_line(after, -1, MAX_GAP_BELOW) is None
@@ -357,6 +391,12 @@ class FormLayout:
             between = (line[-1].box[2], part.box[1] + 2, part.box[0], part.box[3] - 2)
             if between[2] - between[0] > MAX_WORD_GAP * self._line_height:
                 break
+            if ITEM_LETTER.match(f"{part.text} a") or (
+                self._marks.is_underlined(line[-1].box)
+                and not self._marks.is_underlined(part.box)
+                and between[2] - between[0] > self._line_height
+            ):
+                break  # the line that the value is written on has ended
             if self._marks.has_border(between) or all(
                 FIGURE.fullmatch(p.text) and p.text[-1].isdigit() for p in (line[-1], part)
             ):
@@ -404,9 +444,17 @@ class FormLayout:
         room = (right + size / 2, top, end - size / 2, bottom)
         is_ruled = self._marks.ruled_share((*room[:3], bottom + 0.3 * size)) > 0.15
         below = self._text.next_line(label, 1, MAX_GAP_BELOW)
+        if below and below not in self._labels and below.box[1] - bottom < size / 2:
+            return False
         in_list = below and below.text.endswith(":") and abs(below.box[0] - label.box[0]) < size / 2
         has_room = end - right > 2 * size and (is_ruled or (in_list and label.text.endswith(":")))
         return bool(has_room) and not self._marks.has_ink(room)
+
+
+def _is_usual_label(text: str) -> bool:
+    """Whether text is made of label words, in one style of print."""
+    changes_case = re.match(r"[A-Z]{4,} .*[a-z]", text)
+    return label_word_share(text) == 1 and not changes_case
 
 
 def _is_group_of(checkbox: Checkbox, label: TextRegion) -> bool:

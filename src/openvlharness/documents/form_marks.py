@@ -21,7 +21,9 @@ MIN_BORDER_LENGTH = 0.95
 
 def find_runs(mask: Mask) -> NDArray[np.intp]:
     """Return the row, start and end of each horizontal run of true values, as an N x 3 array."""
-    padded = np.pad(np.atleast_2d(mask), ((0, 0), (1, 1)))
+    mask = np.atleast_2d(mask)
+    padded = np.zeros((len(mask), mask.shape[1] + 2), bool)  # `np.pad` is far slower
+    padded[:, 1:-1] = mask
     rows, columns = np.divmod(np.flatnonzero(padded[:, 1:] != padded[:, :-1]), padded.shape[1] - 1)
     return np.column_stack([rows[::2], columns[::2], columns[1::2]])
 
@@ -50,6 +52,7 @@ class FormMarks:
         self._line_height = line_height
         self._gray = np.asarray(pixels.convert("L") if pixels else [[255]], np.int16)
         self._rules = _straight_edges(self._gray, MIN_RULE_LENGTH * line_height)
+        self._rule_runs = find_runs(self._rules)
         self._borders = _straight_edges(self._gray.T.copy(), MIN_BORDER_LENGTH * line_height).T
 
     def ruled_share(self, box: Box) -> float:
@@ -85,8 +88,9 @@ class FormMarks:
         """Find a closed rectangle for a value whose top left corner is within `near`."""
         left, top, right, bottom = (max(0, round(side)) for side in near)
         size = self._line_height
-        runs = find_runs(self._rules[top : bottom + round(8 * size)])
-        runs = runs[(runs[:, 1] >= left) & (runs[:, 1] <= right)]
+        rows, starts, _ = self._rule_runs.T
+        in_reach = (top <= rows) & (rows < bottom + 8 * size) & (left <= starts) & (starts <= right)
+        runs = self._rule_runs[in_reach] - (top, 0, 0)
         for row, start, end in runs[runs[:, 0] <= bottom - top][:4].tolist():
             same_width = np.abs(runs[:, 1:] - (start, end)).max(axis=1) <= 4
             for last in runs[same_width & (runs[:, 0] > row + 0.7 * size), 0][:1].tolist():

@@ -94,7 +94,7 @@ class FormText:
         found = {}
         for part in filter(is_wording, self.parts):
             below = self.next_line(part, 1, 0.6)
-            aligned = below and abs(below.box[0] - part.box[0]) < self.line_height
+            aligned = below and -1 < (below.box[0] - part.box[0]) / self.line_height < 3
             if below and aligned and is_smaller(part, below) and not below.text.endswith(":"):
                 found[part] = below
         values = set(found.values())

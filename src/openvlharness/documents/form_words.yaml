@@ -85,8 +85,6 @@ related:
   - end expire until
   - discount promo
   - deliver ship
-  - ship address
-  - bill address
   - approve authorize
   - reason purpose objective
   - type category class
@@ -103,8 +101,11 @@ phrases:
   'surname|family name': last name
   '(given|christian) names?|forename': first name
   'sub[ -]total': subtotal
-  '(copy|copies|copied)( to| in| on)?|c\.c\.?': cc
+  '(copy|copies|copied)( to| in| on)?|c\.c\.?|^c$': cc
+  '(\w+ ){0,2}(sincerely|faithfully|regards|truly yours|yours truly)': sincerely
   'sender': from
+  '(shipping|delivery) address|deliver to': ship to
+  '(billing|invoice) address|invoice to|sold to': bill to
   '(mobile|cell) ?phone': mobile
   'error message': error
   '2fa': two factor authentication
@@ -116,7 +117,8 @@ phrases:
 # "{it}" is the document.
 intents:
   "who(m| is| was)? (sent|wrote|faxed|authored|made|prepared|submitted|filed|the (sender|author|writer)( of)?)( {it})?|who {it} (came|comes|is|was) from|who(m| is| was| did) {it} (come |sent )?from|who(m| is| was) {it} (sent|written) by|from whom( is| was) {it}( sent)?":
-    [from, written by, author, prepared by, submitted by, reported by]
+    [from, written by, author, prepared by, submitted by, reported by, sincerely]
+  "who signed( {it})?": [signed by, signature, sincerely]
   "who(m| is| was) {it} (addressed to|sent to|faxed to|written to|to|for|meant for|intended for)|who (is|was) the (recipient|addressee)( of {it})?|who (received|receives|gets|got|(is|was) (supposed|meant) to (get|receive)|(should|will) (get|receive)) {it}|to whom( is| was) {it}( addressed| sent)?":
     [to, attention]
   "who( else)? (is|was|were|got|gets|received) (copied|in cc|on cc|a copy)( in| on| of)*( {it})?": [cc]
@@ -135,7 +137,7 @@ documents: >-
   invoice receipt report bill order statement application registration card pass ticket request
 
 # Phrases of a question that name no field, as one regular expression.
-carriers: "\\b(?:(?:value|contents?|text|information|answer) (?:of|for|in|is|was|does|did|appears)|next to|set to|(?:the|a) (?:form|document|scan|image|sheet|screenshot|page)(?! (?:number|no|count|name|type|title|date|id|size))|(?:that|which) follows|refers? to|(?:written|put|noted) down|say (?:about|regarding))\\b"
+carriers: "\\b(?:(?:value|contents?|text|information|answer) (?:of|for|in|is|was|does|did|appears)|next to|set to|(?:the|a) (?:form|document|scan|image|sheet|screenshot|page)(?! (?:number|no|count|name|type|title|date|id|size))|(?:that|which) follows|(?<=\\w )(?:text|wording)$|refers? to|(?:written|put|noted) down|say (?:about|regarding))\\b"
 
 # Words that may stand around a quoted label, and set no condition.
 around_quotes: >-

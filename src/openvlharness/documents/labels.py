@@ -75,12 +75,20 @@ def are_related(a: str, b: str) -> bool:
     return same_root and not {a, b} <= _label_terms()
 
 
+@cache
+def _phrases() -> tuple[re.Pattern[str], dict[str | None, str]]:
+    """Return one pattern for all the phrases, and the words that replace each named group."""
+    named = {f"p{index}": item for index, item in enumerate(form_words()["phrases"].items())}
+    pattern = "|".join(f"(?P<{name}>{phrase})" for name, (phrase, _) in named.items())
+    return re.compile(rf"\b(?:{pattern})(?!\w)"), {n: words for n, (_, words) in named.items()}
+
+
 @lru_cache(maxsize=4096)
 def split_words(text: str) -> tuple[str, ...]:
     """Split text into lower-case words, with phrases such as "postal code" in one spelling."""
     text = re.sub(r" ?\( ?s ?\)|['’][sd]\b", "", text.casefold())
-    for pattern, words in form_words()["phrases"].items():
-        text = re.sub(rf"\b(?:{pattern})(?!\w)", words, text)
+    pattern, replacements = _phrases()
+    text = pattern.sub(lambda match: replacements[match.lastgroup], text)
     return tuple(re.findall(r"[^\W\d_]+|\d+|#", text))
 
 
