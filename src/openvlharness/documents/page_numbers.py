@@ -43,6 +43,6 @@ def named_page_positions(question: str, page_count: int) -> list[int]:
 def printed_page_numbers(text: str) -> list[int]:
     """Return the numbers in a page's header and footer that may be its page number."""
     lines = [line for line in map(str.strip, text.splitlines()) if line]
-    matches = map(PRINTED_NUMBER.fullmatch, [*lines[-MARGIN_LINES:], *lines[:MARGIN_LINES]])
-    ranked = sorted(filter(None, matches), key=lambda match: match.lastindex or 0)
+    matches = map(PRINTED_NUMBER.fullmatch, {*lines[-MARGIN_LINES:], *lines[:MARGIN_LINES]})
+    ranked = sorted(filter(None, matches), key=lambda match: (match.lastindex, match[0]))
     return [int(match[match.lastindex or 0]) for match in ranked]

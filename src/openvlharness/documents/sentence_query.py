@@ -96,7 +96,7 @@ PART_OF_SUBJECT = re.compile(
 # Before one of these, a value is only part of the answer: "500 euros for students".
 VALUE_GOES_ON = re.compile(
     r"^(?:['’] ?\w+|\W{0,2}(?:\d|(?:or|to|for|per|of|times|less|more"
-    r"|higher|lower|above|below) \w+))"
+    r"|higher|lower|above|below)\b ?\w*))"
 )
 DEFINED_NAME = re.compile(r" \((?:the |hereinafter (?:the )?)?\W?([\w ]+)\W?\)")
 CLAUSE_BREAK = re.compile(r"[;:]\s|, |\b(?:and|but|which|that|who|after|before|since|if|unless)\b")
@@ -137,8 +137,7 @@ class ValueQuery:
                 if word and value.kind != "name" and search_terms(word[1]) == self.label:
                     yield StatedValue("code", word.start(), end)
             elif value.kind == "date" and self.kinds == ("year",):
-                years = re.compile(r"\d{4}").finditer(sentence, start, end)
-                yield from (StatedValue("year", *year.span()) for year in years)
+                yield value
             elif value.kind in self.kinds and not asked >= set(split_words(sentence[start:end])):
                 following = sentence[end:].split()[: len(self.noun) + 2]
                 if set(self.noun) <= set(search_terms(" ".join([sentence[start:end], *following]))):
@@ -248,7 +247,9 @@ def _candidates(query: ValueQuery, sentence: QuotableSentence) -> Iterator[_Cand
         is_certain = is_named and asked.issuperset(split_words(" ".join(doubts)))
         is_past = not asked.issuperset(split_words(" ".join(NOT_CURRENT.findall(text))))
         is_typed = value.kind not in ("name", "number") and query.kinds != ANY_KIND
-        if (is_named or is_typed) and not is_past:
+        if query.kinds == ("year",):  # of a whole date
+            stated = "".join(re.findall(r"\d{4}", stated))
+        if stated and (is_named or is_typed) and not is_past:
             yield _Candidate(stated, sentence, is_named, is_certain)
 
 

@@ -1,0 +1,120 @@
+"""A value is quoted only if its sentence ties it to the whole question."""
+
+import pytest
+
+from openvlharness.documents.page_numbers import (
+    named_page_numbers,
+    named_page_positions,
+    printed_page_numbers,
+)
+from openvlharness.documents.passages import bm25_scores, query_terms, search_terms, split_passages
+from openvlharness.documents.sentence_query import answer_from_quotes
+from openvlharness.documents.sentences import plain_sentences
+from openvlharness.trajectory.sources import Source
+
+
+def solve(question, text):
+    return answer_from_quotes(question, plain_sentences(text, Source("a.pdf", page=3)))
+
+
+@pytest.mark.parametrize(
+    ("question", "text", "value"),
+    [
+        ("How much is the deposit?", "The security deposit is 2,450 euros.", "2,450 euros"),
+        ("security deposit", "The tenant pays a security deposit of $900 on signing.", "$900"),
+        ("How much is the rent?", "The rent is $900 and the deposit is $1,800.", "$900"),
+        ("What is the monthly rent?", "The rent is $900 per month.", "$900 per month"),
+        ("What is the late fee?", "If you pay late, a late charge of $29 applies.", "$29"),
+        ("What is the fine?", "Parking there carries a $75 fine.", "$75"),
+        ("What is the limit?", "The limit is up to 20 kg.", "up to 20 kg"),
+        ("What is the notice period?", "Give thirty (30) days' written notice.", "thirty (30) days"),
+        ("How long does the warranty last?", "The guarantee runs for 24 months.", "24 months"),
+        ("When does the lease end?", "The lease starts on 1 May 2025 and ends on 30 April 2026.", "30 April 2026"),
+        ("When does the lease begin?", "The lease starts on 1 May 2025 and ends on 30 April 2026.", "1 May 2025"),
+        ("When is rent due?", "Rent is due on the first day of each month.", "the first day of each month"),
+        ("What time is checkout?", "Checkout is at 11 am.", "11 am"),
+        ("In what year was the mill built?", "The mill was built on 4 June 1871.", "1871"),
+        ("How many seats does the hall have?", "The hall has 240 seats and 3 exits.", "240"),
+        ("Who is the landlord?", 'It is let by Ana Ruiz (the "Landlord") to Bo Li (the "Tenant").', "Ana Ruiz"),
+        ("Who signed it?", "Signed by Dr. Helen Okafor.", "Dr. Helen Okafor"),
+        ("What is the door code?", "The door code is 7419.", "7419"),
+        ("What is the claim number?", "Your claim number is CL-48213.", "CL-48213"),
+        ("Which RFC defines the key words?", "The key words are defined in RFC 2119.", "RFC 2119"),
+        ("What is the premium?", "Last year the premium was $1,120. The premium is $1,185.", "$1,185"),
+        ("Are pets allowed?", "Pets are not permitted.", "No"),
+        ("Can I smoke?", "Smoking is prohibited.", "No"),
+        ("Is the tray dishwasher safe?", "The tray is dishwasher safe.", "Yes"),
+    ],
+)  # fmt: skip
+def test_a_tied_value_is_quoted(question, text, value):
+    answer = solve(question, text)
+    assert (answer.text, answer.basis, answer.sources[0].page) == (value, "quoted", 3)
+    assert answer.sources[0].quote in text
+
+
+@pytest.mark.parametrize(
+    ("question", "text"),
+    [
+        ("What is the pet fee?", "The late fee is $50."),
+        ("How much is the deposit?", "The interest on the deposit is $12."),
+        ("How much is the deposit?", "The pet deposit is $300. The security deposit is $900."),
+        ("How much is the deposit?", "The deposit is not $500."),
+        ("How much is the deposit?", "The deposit is $500 for students."),
+        ("How much is the deposit?", "The deposit is $500 or two weeks' rent."),
+        ("How much is the deposit?", "Add $50 to the deposit."),
+        ("How much is the deposit?", "If there is a dog, the deposit is $500."),
+        ("How much is the deposit?", "For example, the deposit is $500."),
+        ("How much is the rent?", "The rent increased to $900."),
+        ("How much is the rent?", "The rent is $50 higher."),
+        ("How much is the rent increase?", "The rent is $900."),
+        ("How much is the rent in 2027?", "The rent is $900."),
+        ("How much is the rent per year?", "The rent is $900 per month."),
+        ("How much are the rent and the deposit?", "The rent is $900 and the deposit is $1,800."),
+        ("What is the notice period?", "During probation the notice period is one week."),
+        ("What is the notice period?", "The notice period is one week during probation."),
+        ("What is the deposit?", "The deposit is refundable."),
+        ("When does the lease end?", "The lease starts on 1 May 2025 and ends with notice."),
+        ("When was the lease signed?", "The lease, signed by Ana, starts on 1 May 2025."),
+        ("Who is the landlord?", "The landlord of Elm House may enter."),
+        ("Are pets allowed?", "Pets are not allowed in the pool."),
+        ("Are pets allowed?", "Pets are allowed. Pets over 20 kg are not allowed."),
+        ("Does the tenant pay the landlord?", "The landlord pays the tenant."),
+    ],
+)
+def test_any_other_value_is_not_quoted(question, text):
+    answer = solve(question, text)
+    assert answer is None or answer.basis == "unchecked"
+
+
+def test_speech_is_quoted_with_its_time():
+    said = plain_sentences("The meeting starts at 3 pm.", Source("talk.mp4", time=2.5))
+    answer = answer_from_quotes("When does the meeting start?", said)
+    assert (answer.text, answer.sources[0].time) == ("3 pm", 2.5)
+
+
+@pytest.mark.parametrize(
+    ("query", "texts"),
+    [
+        ("terminating leases", ["The garden", "To cancel the lease"]),
+        ("поставщика", ["Итого к оплате", "Поставщик: ООО Север"]),
+        ("押金", ["每月租金三千元", "租客支付押金五千元"]),
+        ("resume", ["Cover letter", "Résumé of Ana"]),
+        ("maintenance", ["Main entrance", "Yearly mainte-\nnance"]),
+    ],
+)
+def test_keywords_match_in_any_script_and_form(query, texts):
+    unrelated, related = bm25_scores(query_terms(query), [search_terms(text) for text in texts])
+    assert related > unrelated == 0
+
+
+@pytest.mark.parametrize("length", [1, 100, 101, 275])
+def test_passages_cover_every_word(length):
+    words = [str(number) for number in range(length)]
+    passages = split_passages(" ".join(words))
+    assert {term for passage in passages for term in passage.terms} == set(words)
+
+
+def test_page_references_and_printed_numbers_are_read():
+    assert named_page_numbers("Compare pages 2-4 and 9 with p. 12, in 2021") == [2, 3, 4, 9, 12]
+    assert named_page_positions("Is the logo on the cover, or on the last page?", 8) == [1, 8]
+    assert printed_page_numbers("Terms\nThe rent is 900 euros.\nPage 7 of 12") == [7]
