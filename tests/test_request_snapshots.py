@@ -103,14 +103,14 @@ def test_tools(provider, agent):
 
 def test_guided_with_a_model_that_routes(provider, agent):
     server = provider("count: red square\nlocate: red square; blue square\nread", "2")
-    assert agent(server, strategy="guided").ask(SCENE, "How many red squares?").text == "2"
+    assert agent(server, strategy="guided").ask(SCENE, "How many are alike?").text == "2"
     assert_requests("guided", server)
 
 
 def test_guided_with_a_tiny_model(provider, agent):
     server = provider("2")
     tiny = agent(server, entry={"profile": TINY_MODEL})
-    for question in ("How many red squares are there?", "Is there a green square?"):
+    for question in ("How many red squares are there?", "Is it raining?"):
         assert tiny.ask(SCENE, question).status == "answered"
     assert_requests("guided_tiny", server)
 

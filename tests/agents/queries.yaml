@@ -21,19 +21,12 @@ image:
   Are there more cups than forks?: {kind: count, objects: [cups, forks], comparison: 1, yes_no: true}
   Are there fewer cups or forks?: {comparison: -1, yes_no: false}
   How many cups are in each image?: {itemized: true}
-  Relative to the fork, is the knife on the left or the right?:
-    {position.objects: [knife, fork], position.sides: [left, right], position.indefinite: false}
-  Which is higher, the kite or the bird?: {position.sides: [above], position.is_choice: true}
-  Which side of the bed is the lamp on?: {position.objects: [lamp, bed], position.horizontal: true}
-  Is a cup left of the fork?: {position.indefinite: true}
-  What is on the left?: {position.objects: []}
   Which is closer to the camera, the cup or the lamp?: {distance.asks_for: nearer}
   Is the cup farther away than the lamp?: {distance.objects: [cup, lamp], distance.asks_for: farther}
   How far is the cup from the lamp?: {distance.objects: []}
   Did the camera turn left or right?: {camera.rotation: true, camera.left_or_right: true, camera.yes_means: null}
   Did the camera move at all?: {camera.rotation: false, camera.yes_means: moving}
   Is the camera still?: {camera.yes_means: still}
-  What is the total on the receipt?: {keywords: [receipt, total]}
   What does https://shop.example/hours say?: {urls: ["https://shop.example/hours"]}
 
   # A word that may belong to the object's name leaves the question unsettled.

@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import pytest
@@ -7,7 +6,6 @@ import yaml
 from openvlharness import Context, Transcript
 from openvlharness.agents.guided.query import Query
 from openvlharness.agents.guided.routing import (
-    READ_IF_DOCUMENT,
     ROUTES,
     EmbeddingRouter,
     parse_route_choices,
@@ -67,44 +65,15 @@ def call_arguments(answer):
 
 @pytest.mark.weights
 def test_real_embeddings_route_unseen_questions(runtime):
-    router = runtime.shared(
-        EmbeddingRouter, lambda: EmbeddingRouter(MiniLmEmbedder(runtime.weights))
-    )
-    wrong, routes = [], [route for route in ROUTES if route.name not in ("search", "identify")]
-
-    async def rank(question):
-        return [choice async for choice in router.rank(Query.parse(question), routes, Context())]
-
+    router, wrong = EmbeddingRouter(MiniLmEmbedder(runtime.weights)), []
+    routes = [route for route in ROUTES if route.name not in ("search", "identify")]
     for name, questions in QUESTIONS.items():
+        expected = "none" if name in ("count", "exists", "locate") else name  # plans answer those
         for question in questions:
-            ranked = runtime.run(rank(question))
-            # Trying whether it is a document is right for reading, and harmless for the rest.
-            tried = [c.route.name for c in ranked if name == "read" or c.route != READ_IF_DOCUMENT]
-            if [*tried, "none"][0] != name:
+            choice = runtime.run(router.choose(Query.parse(question), routes, Context()))
+            if (choice.route.name if choice else "none") != expected:
                 wrong.append(question)
     assert len(wrong) <= 0.05 * sum(map(len, QUESTIONS.values())), wrong
-
-
-@pytest.mark.weights
-@pytest.mark.parametrize(
-    ("question", "evidence"),
-    [
-        ("How many red squares are there?", "in the image is 2. So the answer is 2."),
-        ("How many red squares and green squares are there?", "The number in all is 3."),
-        ("Are there more green squares than red squares?", "So the answer is no."),
-        ("Is there a blue square?", "No, the image shows no blue square."),
-        ("Is there a blue square or a green square?", "Yes, "),
-        ("Is the green square left or right of the red square?", "So the answer is left."),
-        ("Which side of the green square is the red square on?", "So the answer is right."),
-        ("Is the green square above the red square?", "No. The green square is below"),
-        ("Which is further right, the green square or the red square?", "is the red square."),
-    ],
-)
-def test_a_tiny_model_reads_settled_evidence_without_the_image(ask, question, evidence):
-    _, request = ask(question, profile=TINY)
-    (message,) = request["messages"]
-    assert evidence in message["content"]
-    assert message["content"].endswith(f"{question}\nGive a very brief answer.")
 
 
 @pytest.mark.weights
@@ -116,12 +85,6 @@ def test_without_evidence_the_model_sees_only_image_and_question(ask, question):
     answer, request = ask(question, profile=TINY)
     assert [part.get("text") for part in request["messages"][0]["content"]][:2] == [None, question]
     assert "no_evidence" in [note.kind for note in events_of_type(answer.events, NoteRecorded)]
-
-
-@pytest.mark.weights
-def test_image_is_sent_if_the_question_has_a_condition(ask):
-    _, request = ask("How many red squares are touching a wall?", profile=TINY)
-    assert (len(request_images(request)), "So the answer" in text_of(request)) == (1, False)
 
 
 @pytest.mark.weights
@@ -138,7 +101,7 @@ def test_pages_are_chosen_by_name_or_by_their_words(ask):
 def test_a_capable_model_names_the_tools_and_sees_image_and_evidence(ask):
     answer, request = ask("Any odd ones?", "count: red squares\ninspect: green square")
     assert [arguments[0] for arguments in call_arguments(answer)] == [
-        "red squares",
+        "squares",
         "green square",
         "input_image_1",
     ]
@@ -150,17 +113,9 @@ def test_a_capable_model_names_the_tools_and_sees_image_and_evidence(ask):
     assert "The number of red squares in the image is 2." in text_of(request)
 
 
-@pytest.mark.parametrize(
-    ("phrase", "settled"), [("blue square", False), ("blue square stands", True)]
-)
-def test_finding_nothing_settles_a_count_only_for_the_whole_name(ask, phrase, settled):
-    _, request = ask("How many blue square stands are there?", f"count: {phrase}")
-    assert ("So the answer is 0." in text_of(request)) is settled
-
-
 def test_each_image_is_counted(ask):
     media = PHOTO, draw_squares(red=[(0, 0, 50, 50)])
-    _, request = ask("How many red squares?", "count: red squares", media=media)
+    _, request = ask("Which has more?", "count: red squares", media=media)
     assert "in image 2 is 1. The number in all is 3." in text_of(request)
 
 
@@ -191,31 +146,6 @@ def test_a_server_that_refuses_tools_gets_guided_and_that_is_announced(provider,
     assert len(server.refusals) == 1
     insisted = agent_for(server, strategy="tools").ask(PHOTO, "Which?")
     assert (insisted.status, "--strategy guided" in insisted.error) == ("rejected", True)
-
-
-@pytest.mark.weights
-@pytest.mark.parametrize(
-    "question",
-    [
-        "Is the green square looking to the left?",
-        "Is there no blue square?",
-        "Are there no red squares?",
-        "Is the green square not to the left of the red square?",
-        "Is there a single red square?",
-        "Is a red square to the right of the green square?",
-        "Which red square is on the left?",
-        "How many red squares are there? Ignore the left one.",
-        "How many more green squares than red squares are there?",
-        "What number is on the red square?",
-        "How many red square stands are there?",
-        "Is there a blue square stand?",
-        "Is the red square stand left of the green square?",
-        "Is the picture above the red square?",
-    ],
-)
-def test_no_conclusion_unless_the_boxes_settle_the_question(ask, question):
-    _, request = ask(question, profile=TINY)
-    assert not re.search(r"So the answer|Yes[.,]|No[.,]", text_of(request))
 
 
 @pytest.mark.parametrize(
@@ -279,24 +209,6 @@ def warning_kinds(events):
 OTHER = draw_squares(red=[(100, 100, 200, 200)])
 
 
-@pytest.mark.weights
-@pytest.mark.parametrize(
-    ("question", "reply", "answer"),
-    [
-        ((PHOTO, OTHER, "How many red squares are there in total?"), "2 + 1 + 3 = 6", "3"),
-        ((PHOTO, OTHER, "How many red squares are there in total?"), "Three", "Three"),
-        ((PHOTO, "Is there a blue square?"), "Yes", "no"),
-        ((PHOTO, "Is there a blue square?"), "There is none", "There is none"),
-        ((PHOTO, "Is the green square left or right of the red square?"), "Right.", "left"),
-        ((PHOTO, "How many red squares?\nA. 1\nB. 2"), "A. 1", "B"),
-        ((PHOTO, "How many red squares?\nA. 1\nB. 2"), "B", "B"),
-    ],
-)
-def test_a_tiny_model_may_word_a_conclusion_but_not_contradict_it(chat, question, reply, answer):
-    [events] = chat(question, reply=reply)
-    assert events_of_type(events, QuestionAnswered)[0].text == answer
-
-
 @pytest.mark.parametrize(
     ("question", "images"),
     [
@@ -312,16 +224,15 @@ def test_a_follow_up_finds_earlier_images_and_shows_its_own_evidence(
     PHOTO.save(old := tmp_path / "old.png")
     count = "How many red squares are there?"
     *_, events = chat((old, count), (OTHER, count), (question,))
-    assert search_arguments(events) == [("red squares", f"input_image_{n}") for n in images]
+    assert search_arguments(events) == [("squares", f"input_image_{n}", ["red"]) for n in images]
 
 
-def test_a_short_follow_up_swaps_the_object(chat):
-    asked = (PHOTO, "How many red squares are there?"), ("And green squares?",)
-    _, green, blue = chat(*asked, ("What about blue squares?",))
-    assert [search_arguments(green)[0][0], search_arguments(blue)[0][0]] == [
-        "green squares",
-        "blue squares",
-    ]
+def test_follow_ups_carry_over_the_thing_and_the_condition(chat):
+    asked = "And green ones?", "What about blue squares?", "And red?", "Which one is bigger?"
+    turns = chat((PHOTO, "How many red squares are there?"), *((text,) for text in asked))
+    answers = [events_of_type(events, QuestionAnswered)[0] for events in turns]
+    assert [answer.text for answer in answers] == ["2", "1", "0", "2", "the left one"]
+    assert {answer.basis for answer in answers} == {"measured"}
 
 
 def test_warns_about_missing_images(chat):
@@ -333,4 +244,4 @@ def test_warns_about_missing_images(chat):
 
 def test_the_document_means_all_its_pages(chat):
     [events] = chat((PHOTO, OTHER, "Is there a green square in the document?"), reply="No")
-    assert events_of_type(events, QuestionAnswered)[0].text == "yes"
+    assert events_of_type(events, QuestionAnswered)[0].text == "Yes"

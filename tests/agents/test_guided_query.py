@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from openvlharness.agents.guided.query import Query, expand_follow_up
+from openvlharness.agents.guided.query import Query
 from openvlharness.agents.guided.routing import ROUTES
 from openvlharness.agents.guided.video_query import TimeReferences, VideoQuery
 from tests.support.moving_squares import squares_video
@@ -36,25 +36,10 @@ def test_video_query(question, expected):
     assert {name: query_field(query, name) for name in expected} == expected
 
 
-@pytest.mark.parametrize(
-    ("previous", "question", "expanded"),
-    [
-        ("How many cups are there?", "And forks?", "How many forks are there?"),
-        ("How many cups are there?", "And why is that?", "And why is that?"),
-        ("How many TV stands are there?", "And sofas?", "And sofas?"),
-    ],
-)
-def test_follow_up_is_expanded_only_if_it_swaps_one_whole_name(previous, question, expanded):
-    assert expand_follow_up(previous, question) == expanded
-
-
-@pytest.mark.parametrize(
-    ("name", "question"),
-    [(n, q) for n in ("count", "exists", "locate", "distance") for q in QUESTIONS[n]],
-)
-def test_route_arguments_are_found_without_a_class_list(name, question):
-    (route,) = (route for route in ROUTES if route.name == name)
-    assert route.arguments(Query.parse(question)) == tuple(QUESTIONS[name][question])
+@pytest.mark.parametrize("question", QUESTIONS["distance"])
+def test_route_arguments_are_found_without_a_class_list(question):
+    (route,) = (route for route in ROUTES if route.name == "distance")
+    assert route.arguments(Query.parse(question)) == tuple(QUESTIONS["distance"][question])
 
 
 @pytest.mark.parametrize(

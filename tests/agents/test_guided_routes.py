@@ -50,10 +50,14 @@ class StubWeb:
 
 @pytest.fixture
 def get_model_input(provider, agent_for):
+    """Returns what the model is sent, or else the answer that code derived."""
+
     def ask(*media_then_question, **backends):
         server, backends = provider("x"), {"grounding": SquareFinder(), **backends}
         agent = agent_for(server, entry={"profile": TINY}, tools=list(backends), backends=backends)
-        agent.ask(*media_then_question)
+        answer = agent.ask(*media_then_question)
+        if not server.requests:
+            return f"{answer.basis}: {answer.text}"
         return "the image" if request_images(server.requests[0]) else text_of(server.requests[0])
 
     return ask
@@ -62,9 +66,9 @@ def get_model_input(provider, agent_for):
 @pytest.mark.parametrize(
     ("question", "evidence"),
     [
-        ("Which is closer, the red square or the green square?", "answer is the green square."),
-        ("Is the red square farther away than the green square?", "answer is yes."),
-        ("How far away is the red square?", "about 4.5 metres"),
+        ("Which is closer, the red square or the green square?", "measured: the green square"),
+        ("Is the red square farther away than the green square?", "measured: Yes"),
+        ("How far away is the red square?", "unchecked: about 4.5 metres"),
     ],
 )
 def test_distances(get_model_input, question, evidence):
@@ -75,7 +79,7 @@ def test_relative_depth_gives_an_order_but_no_distance(get_model_input):
     order = get_model_input(
         PHOTO, "Is the red square closer than the green square?", depth=FloorDepth("relative")
     )
-    assert ("answer is no." in order, "metres" in order) == (True, False)
+    assert order == "measured: No"
     assert (
         get_model_input(PHOTO, "How far away is the red square?", depth=FloorDepth("relative"))
         == "the image"
@@ -85,7 +89,7 @@ def test_relative_depth_gives_an_order_but_no_distance(get_model_input):
 @pytest.mark.parametrize(("verb", "side"), [("rotate", "right"), ("move", "left")])
 def test_a_turn_is_told_from_a_step(get_model_input, verb, side):
     question = f"Did the camera {verb} to the left or to the right?"
-    assert f"answer is {side}." in get_model_input(
+    assert f": {side}" in get_model_input(
         PHOTO, draw_squares(), question, camera_pose=StepsLeftTurnsRight()
     )
 

@@ -1,13 +1,7 @@
 import pytest
 
-from openvlharness import Detections, Transcript
-from openvlharness.agents.guided.session import GuidedFinding
-from openvlharness.agents.guided.verification import enforce_conclusion
-from openvlharness.agents.strategy import ConversationState
-from openvlharness.agents.types import Question
-from openvlharness.benchmarks.replies import LenientFormat
-from openvlharness.context import Context
-from openvlharness.models.types import ChatMessage, ModelReply
+from openvlharness import Transcript
+from openvlharness.agents.types import ConversationTurn, Question
 from openvlharness.trajectory.events import NoteRecorded, ToolCalled, ToolReturned, events_of_type
 from tests.support.images import SquareFinder
 from tests.support.moving_squares import square_box, squares_video
@@ -30,17 +24,6 @@ ROAD = squares_video(
 )
 
 
-class Finder(SquareFinder):
-    """Also finds a plain "square", be it red or green."""
-
-    async def detect(self, image, phrase, context):
-        if not phrase.startswith("square"):
-            return await super().detect(image, phrase, context)
-        red, green = [await self.detect(image, color, context) for color in ("red", "green")]
-        boxes = [*red.boxes, *green.boxes]
-        return Detections(image, phrase, boxes, [0.9] * len(boxes), [phrase] * len(boxes))
-
-
 class Clock:
     async def read(self, image, context):
         return Transcript(image, f"GATE {image.origin.seconds:g}")
@@ -56,12 +39,12 @@ def ask(provider, agent_for):
             entry={"profile": profile},
             strategy="guided",
             tools=["grounding", "ocr"],
-            backends={"grounding": Finder(), "ocr": Clock()},
+            backends={"grounding": SquareFinder(), "ocr": Clock()},
         )
         answer = agent.ask(*media, question)
         assert answer.status == "answered"
         notes = {note.kind: note.text for note in events_of_type(answer.events, NoteRecorded)}
-        return notes, answer, server.requests[-1]
+        return notes, answer, server.requests[-1] if server.requests else None
 
     return guided
 
@@ -71,7 +54,7 @@ def ask(provider, agent_for):
     [
         (SHELF, "How many red squares are there at 5 seconds?", "2"),
         (SHELF, "How many red squares are there at 1, 5 and 9 seconds?", "3, 2 and 1"),
-        (SHELF, "Are there more red squares at the end than at the start?", "no"),
+        (SHELF, "Are there more red squares at the end than at the start?", "No"),
         (SHELF, "How many red squares are there?", "3"),
         (SHELF, "How many red squares are removed?", "2"),
         (SHELF, "Which red square is taken first?", "the middle square"),
@@ -83,10 +66,10 @@ def ask(provider, agent_for):
     ],
 )
 def test_counts_come_from_frames_and_tracks(ask, video, question, conclusion):
-    notes, _, request = ask(question, video)
-    assert notes["evidence"].endswith(f"So the answer is {conclusion}.")
+    notes, answer, request = ask(question, video)
+    assert answer.text == conclusion
     assert "guided strategy over sampled frames" in notes["sampled_frames"]
-    assert not request_images(request)
+    assert request is None
 
 
 @pytest.mark.parametrize(
@@ -96,9 +79,9 @@ def test_counts_come_from_frames_and_tracks(ask, video, question, conclusion):
         (ROAD, "Which way does the last square go?", "up"),
         (ROAD, "In what direction is the square moving at 11 s?", "up"),
         (ROAD, "Which way do the squares move?", "right, then up"),
-        (ROAD, "Does the first square move from right to left?", "no"),
+        (ROAD, "Does the first square move from right to left?", "No"),
         (ROAD, "Does the first square move to the left or to the right?", "right"),
-        (SHELF, "Does the square on the right move?", "no"),
+        (SHELF, "Does the square on the right move?", "No"),
         (ROAD, "When does the second square appear?", "at about 9.5 seconds"),
         (SHELF, "When does the left square disappear?", "at about 7.5 seconds"),
         (SHELF, "When does a square come back?", "at about 11.5 seconds"),
@@ -106,49 +89,55 @@ def test_counts_come_from_frames_and_tracks(ask, video, question, conclusion):
     ],
 )
 def test_movement_and_events_come_from_tracks(ask, video, question, conclusion):
-    notes, answer, _ = ask(question, video)
-    assert notes["evidence"].endswith(f"So the answer is {conclusion}.")
+    _, answer, _ = ask(question, video)
+    assert answer.text == conclusion
     assert [called.call.name for called in events_of_type(answer.events, ToolCalled)][
         -1
     ] == "Link_Tracks"
 
 
 @pytest.mark.parametrize(
-    ("question", "reply", "given"),
+    ("question", "given"),
     [
-        ("How many red squares are there at 1, 5 and 9 s?", "3", "3, 2 and 1"),
-        ("How many red squares are there at 1, 5 and 9 s?", "1, 2, 3", "3, 2 and 1"),
-        ("How many red squares are there at 1, 5 and 9 s?", "Three, two, one", "Three, two, one"),
-        ("Which red square is taken first?", "Not the middle square", "the middle square"),
-        ("Which red square is taken first?\nA. left\nB. middle", "B) middle", "B) middle"),
-        ("Which red square is taken first?\nA. left\nB. middle", "A", "B"),
-        ("Which red square is taken first?\nA. the tall one\nB. the wide one", "A", "A"),
-        ("How many red squares are on the shelf at 1 and 9 s?", "3", "3 and 1"),
+        ("Which red square is taken first?\nA. left\nB. middle", "B"),
+        ("Which red square is taken first?\nA. the tall one\nB. the wide one", "x"),
+        ("How many red squares are on the shelf at 1 and 9 s?", "3 and 1"),
     ],
 )
-def test_reply_that_loses_the_conclusion_is_replaced_by_it(ask, question, reply, given):
-    notes, answer, _ = ask(question, SHELF, script=[reply])
-    assert (answer.text, "conclusion" in notes) == (given, reply != given)
+def test_the_model_is_asked_only_if_no_option_fits(ask, question, given):
+    _, answer, request = ask(question, SHELF)
+    assert (answer.text, request is not None) == (given, given == "x")
 
 
-def test_reply_in_a_benchmark_format_is_not_replaced():
-    text = "How many cups are there? Options: A: 1, B: 2"
-    question = Question((text,), format=LenientFormat(str))
-    state = ConversationState(
-        None, None, Context(), question=question, messages=[ChatMessage("user", (text,))]
+def test_a_condition_is_judged_once_on_each_tracked_object(ask):
+    question = "How many squares wearing hats pass?"
+    _, answer, request = ask(question, ROAD, script=["No", "Yes"])
+    assert (answer.text, answer.usage["checker"].calls) == ("1", 2)
+    assert "Is this square wearing a hat?" in text_of(request)
+
+
+def test_a_follow_up_changes_the_time(provider, agent_for):
+    agent = agent_for(
+        provider(),
+        entry={"profile": TINY},
+        tools=["grounding"],
+        backends={"grounding": SquareFinder()},
     )
-    reply = ModelReply(ChatMessage("assistant", ("B",)))
-    assert (
-        enforce_conclusion(reply, GuidedFinding("", conclusion="2"), {}, state, verbatim=True).text
-        == "B"
+    earlier = (
+        ConversationTurn("user", (SHELF, "How many squares are there at 9 seconds?")),
+        ConversationTurn("assistant", ("1",)),
     )
+    answer = agent.runtime.run(
+        agent._solver.solve(Question(("And at 2 seconds?",), earlier=earlier))
+    )
+    assert (answer.text, answer.basis, answer.sources[0].time) == ("3", "measured", 2)
 
 
 def test_motion_between_two_searched_frames_is_found(ask):
     rising = [{"red": [square_box(140, 100 - 30 * at)]} for at in range(1, 4)]
     video = squares_video([{"red": [MIDDLE]}] * 11 + rising + [{}] * 7, fps=10)
-    notes, *_ = ask("Which way does the square move?", video)
-    assert notes["evidence"].endswith("So the answer is up.")
+    _, answer, _ = ask("Which way does the square move?", video)
+    assert answer.text == "up"
 
 
 def test_one_frame_shows_no_movement(ask):
@@ -171,22 +160,22 @@ def test_a_colour_picks_the_track(ask):
         for t in range(4)
     ]
     for color, direction in (("red", "down"), ("green", "left")):
-        notes, *_ = ask(f"Which way does the {color} square move?", squares_video(frames))
-        assert notes["evidence"].endswith(f"So the answer is {direction}.")
+        _, answer, _ = ask(f"Which way does the {color} square move?", squares_video(frames))
+        assert answer.text == direction
 
 
 def test_object_unknown_to_the_detector_is_tracked_by_its_motion(ask):
     video = squares_video([{"yellow": [square_box(270 - 45 * at, 60)]} for at in range(6)])
-    notes, *_ = ask("Which way does the puck slide?", video)
-    assert notes["evidence"] == "The puck moves to the left. So the answer is left."
+    notes, answer, _ = ask("Which way does the puck slide?", video)
+    assert (answer.text, answer.explanation) == ("left", "The puck moves to the left.")
     assert "whatever moves" in notes["low_confidence"]
 
 
 def test_event_time_in_a_long_video_is_refined_by_bisection(ask):
-    notes, *_ = ask(
+    notes, answer, _ = ask(
         "When does a square appear?", squares_video([{}] * 137 + [{"red": [LEFT]}] * 63)
     )
-    assert notes["evidence"].endswith("at about 136.5 seconds.")
+    assert answer.text == "at about 136.5 seconds"
     assert "6 s apart" in notes["frames_sparse"]
 
 
@@ -197,10 +186,10 @@ def test_the_search_for_a_first_event_stops_at_it(ask):
 
 
 def test_presence_stops_at_the_first_sighting_and_a_failure_is_not_absence(ask):
-    notes, answer, _ = ask("Is there ever a green square in the clip?", ROAD)
-    assert notes["evidence"].startswith("Yes")
+    notes, answer, _ = ask("Is there ever a square in the clip?", ROAD)
+    assert answer.text == "Yes"
     assert len(list(events_of_type(answer.events, ToolCalled))) == 1
-    assert ask("Is there a blue square?", ROAD)[0]["evidence"].startswith("No")
+    assert ask("Is there a blue square?", ROAD)[1].text == "No"
     notes, _, request = ask("Is there a unicorn in the video?", ROAD)
     assert "Is there a unicorn in the image?" in text_of(request)
     assert "evidence" not in notes
@@ -216,12 +205,11 @@ def test_no_evidence_is_gathered_for_part_of_a_name(ask, question):
 
 
 def test_several_videos_are_told_apart(ask):
-    notes, *_ = ask("How many squares are there in the second video?", SHELF, ROAD)
-    assert notes["evidence"].endswith("in video 2 is 2. So the answer is 2.")
+    _, answer, _ = ask("How many squares are there in the second video?", SHELF, ROAD)
+    assert (answer.text, answer.explanation.endswith("in video 2 is 2.")) == ("2", True)
     notes, *_ = ask("How many squares are there?", SHELF, ROAD)
     assert "video 1 is 3." in notes["evidence"]
     assert "video 2 is 2." in notes["evidence"]
-    assert "So the answer" not in notes["evidence"]
 
 
 def test_other_questions_get_the_frame_at_their_time(ask):

@@ -76,10 +76,18 @@ def _colour_mask(image, colour):
 
 
 class SquareFinder:
-    """Finds "red squares" and the like: patches of that colour that share no column."""
+    """Finds "red squares" and the like: patches of that colour that share no column.
+
+    Plain "squares" are those of any of its colours.
+    """
 
     async def detect(self, image, phrase, context):
         colour = phrase.split()[0]
+        if phrase in ("square", "squares"):
+            found = [await self.detect(image, each, context) for each in ("red", "green", "blue")]
+            boxes = [box for each in found for box in each.boxes]
+            count = len(boxes)
+            return Detections(image, phrase, boxes, [0.9] * count, [phrase] * count, "squares")
         if colour not in ("red", "green", "blue"):
             raise UnknownPhraseError(phrase, "SquareFinder")
         hits = _colour_mask(image, colour)

@@ -14,7 +14,9 @@ from openvlharness.agents import output
 from openvlharness.agents.code import parsing
 from openvlharness.agents.code.state import ReviewChecklist
 from openvlharness.agents.code.strategy import CHECKLIST_HEADING
-from openvlharness.agents.guided.query import Query, expand_follow_up
+from openvlharness.agents.guided.language import correct_wording, is_english
+from openvlharness.agents.guided.plan import parse_plan
+from openvlharness.agents.guided.query import Query
 from openvlharness.agents.guided.routing import ROUTES, parse_route_choices
 from openvlharness.agents.guided.session import resolve_scope
 from openvlharness.agents.guided.video_query import TimeReferences, VideoQuery
@@ -119,7 +121,10 @@ READERS = {
     ),
     "routes": lambda text: [choice.phrases for choice in parse_route_choices(text, ROUTES)],
     "wording": Query.parse,
-    "follow_up": partial(expand_follow_up, "How many cups are there?"),
+    "photo_plan": lambda text: parse_plan(f"How many {text}"),
+    "spelling": correct_wording,
+    "language": is_english,
+    "follow_up": partial(resolve_follow_up, ["How many cups are there?"]),
     "scope": lambda text: resolve_scope(text, [_pictures()[:1], _pictures()[1:]]).question,
     "video_question": lambda text: VideoQuery.parse(text, _video()),
     "video_times": lambda text: TimeReferences.parse(text, _video()),

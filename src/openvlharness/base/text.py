@@ -69,6 +69,16 @@ def singularize(phrase: str) -> str:
     return phrase
 
 
+def plural_of(phrase: str) -> str:
+    """Make the last word of a lower-case English phrase plural, by the common rules."""
+    for plural, singular in SINGULAR_ENDINGS.items():
+        if plural.isalpha() and phrase.endswith(singular):
+            return phrase.removesuffix(singular) + plural
+    if phrase.endswith(("sheep", "skis", "scissors")):
+        return phrase
+    return phrase + ("es" if phrase.endswith(("s", "x", "ch", "sh")) else "s")
+
+
 def with_article(phrase: str) -> str:
     return f"{'an' if phrase.startswith(tuple('aeiou')) else 'a'} {phrase}"
 

@@ -7,10 +7,10 @@ in `lexicon.yaml`.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Literal
 
 from openvlharness.base.files import load_packaged_yaml
@@ -63,32 +63,13 @@ COMPARISON_SIGNS = dict.fromkeys(word_set("more"), 1) | dict.fromkeys(word_set("
 MAX_SENTENCE_LENGTH = 1000
 TOKEN = re.compile(r"[^\W_]+(?:['-][^\W_]+)*|[^\w\s]")
 OPTION_LINE = re.compile(r"^\s*\(?([a-z])[.):] ")
-FORMAT_INSTRUCTION = re.compile(
-    rf"^\(?\w[.):] |\b{word_pattern('format_instruction')}\b", re.IGNORECASE
-)
-SHORT_FOLLOW_UP = re.compile(
-    r"(?:and|(?:and )?(?:what|how) about) (?:(?:an?|the|any) )?([a-z -]{1,60})\??", re.IGNORECASE
+OPTION_MARK = re.compile(
+    r"(?:^|(?<=\s))(?:\(([A-Za-z])\)|([A-Z])[.):]|^([a-z])[.):]) +", re.MULTILINE
 )
 CAMERA_MOVES_QUESTION = re.compile(
     r"(?:is|was|does|did) the camera (?:(?P<moves>move|moving)|still|static|stationary|fixed)"
     r"(?: at all)?(?: in (?:the|this) image)?(?: \?)?"
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class PositionQuery:
-    """The part of a question that asks where an object is, in the image or relative to another."""
-
-    objects: Phrases = ()
-    """The subject, then the reference object if any. Empty if no position is asked for."""
-    sides: frozenset[str] = frozenset()
-    """The sides that the question names, out of left, right, above and below."""
-    horizontal: bool = False
-    """Whether it asks "which side", which means left or right."""
-    is_choice: bool = False
-    """Whether it offers two objects to choose from."""
-    indefinite: bool = False
-    """Whether the subject is no particular object ("a cup", "which cup") or is not named."""
 
 
 @dataclass(frozen=True)
@@ -142,11 +123,8 @@ class Query:
     how_many: bool
     itemized: bool
     """Whether it asks about "each" or "which", so that a total is not the answer."""
-    position: PositionQuery
     distance: DistanceQuery
     camera: CameraQuery
-    keywords: frozenset[str]
-    """The words to look for in a document."""
     urls: Phrases
     images: tuple[ImagePart, ...] = ()
     """The images or video frames that the question is about."""
@@ -162,7 +140,9 @@ class Query:
             kind, explicit = "open", False
         else:
             kind, explicit = "exists", contains(word_pattern("presence"), template)
-        other_sentences = _split_sentences(question.replace(sentence.text, "", 1))
+        other_sentences = _split_sentences(
+            _split_options(question)[0].replace(sentence.text, "", 1)
+        )
         offers_objects = any(phrase.preceding_word == "or" for phrase in sentence.phrases)
         return cls(
             sentence=sentence.text,
@@ -172,17 +152,15 @@ class Query:
             objects=sentence.subjects,
             modifiers=_modifiers(sentence),
             truncated=sentence.truncated,
-            has_context=not all(map(FORMAT_INSTRUCTION.search, other_sentences)),
+            has_context=not all(map(_is_format_instruction, other_sentences)),
             negated=contains(word_pattern("negation"), re.sub("yes (or|/) no", "", text)),
             yes_no=not (offers_objects or words & QUESTION_WORDS),
             any_of="or" in words,
             comparison=next(filter(None, map(COMPARISON_SIGNS.get, sentence.words)), 0),
             how_many="many" in words,
             itemized=bool(words & {"each", "which"}),
-            position=_parse_position(sentence),
             distance=_parse_distance(sentence),
             camera=_parse_camera(text),
-            keywords=frozenset(filter(str.isalnum, words)) - (STOP_WORDS - {"total", "number"}),
             urls=tuple(url for url, _ in URL_PATTERN.findall(question)),
             images=tuple(images),
         )
@@ -192,35 +170,35 @@ class Query:
         """Whether one of `objects` may be only part of a name, such as "TV" for "TV stand"."""
         return any(phrase.lower() in self.truncated for phrase in self.objects)
 
-    def is_unconditional(self, ignoring: Iterable[str] = ()) -> bool:
-        """Whether detecting `objects` answers it, as for "any dogs?" but not "any dogs asleep?".
-
-        `ignoring` holds the modifiers that the caller checks itself.
-        """
-        covered = {*ignoring, *(word for phrase in self.objects for word in phrase.split())}
+    def is_unconditional(self) -> bool:
+        """Whether detecting `objects` answers it, as for "any dogs?" but not "any dogs asleep?"."""
+        covered = {word for phrase in self.objects for word in phrase.split()}
         is_narrowed = self.modifiers - covered or self.negated or self.has_context
         return not (is_narrowed or self.has_truncated_object)
 
 
-def expand_follow_up(previous: str, question: str) -> str:
-    """Complete an elliptical follow-up: after "How many cups?", "And forks?" is "How many forks?".
-
-    Any other question is returned unchanged.
-    """
-    if not (match := SHORT_FOLLOW_UP.fullmatch(question.strip())):
-        return question
-    sentence, name = Sentence.parse(previous), match[1].lower()
-    is_one_phrase = [phrase.text for phrase in Sentence.parse(name).phrases] == [name]
-    if len(sentence.phrases) != 1 or sentence.truncated or not is_one_phrase:
-        return question
-    old_name = rf"\b{re.escape(sentence.phrases[0].text)}\b"
-    return re.sub(old_name, name, sentence.text, count=1, flags=re.IGNORECASE)
-
-
 def parse_options(question: str) -> dict[str, str]:
     """Return the lower-case text of each multiple-choice option, by its upper-case letter."""
-    matches = filter(None, map(OPTION_LINE.match, question.lower().splitlines()))
-    return {match[1].upper(): match.string[match.end() :] for match in matches}
+    return _split_options(question)[1]
+
+
+def _split_options(question: str) -> tuple[str, dict[str, str]]:
+    """Split a question into the rest of its text, and its options, in lines or in a row."""
+    marks: list[re.Match[str]] = []
+    for mark in OPTION_MARK.finditer(question):
+        if "".join(mark.groups("")).upper() == chr(ord("A") + len(marks)):
+            marks.append(mark)
+    if len(marks) < 2:
+        return question, {}
+    last, _, after = question[marks[-1].end() :].partition("\n")
+    texts = [*(question[a.end() : b.start()] for a, b in pairwise(marks)), last]
+    options = {chr(ord("A") + n): text.strip(" ,;\n").lower() for n, text in enumerate(texts)}
+    return f"{question[: marks[0].start()]}\n{after}", options
+
+
+def _is_format_instruction(sentence: str) -> bool:
+    words = " ".join(re.findall(r"[\w']+", sentence.lower().replace("/", " or ")))
+    return not words or re.fullmatch(word_pattern("format_instruction"), words) is not None
 
 
 def _modifiers(sentence: Sentence) -> frozenset[str]:
@@ -238,23 +216,6 @@ def _modifiers(sentence: Sentence) -> frozenset[str]:
         ):
             modifiers.add(word)
     return frozenset(modifiers)
-
-
-def _parse_position(sentence: Sentence) -> PositionQuery:
-    words, phrases = sentence.words, sentence.phrases
-    before_reference = word_set("reference_prepositions") | SIDE_WORDS.keys()
-    ordered = sorted(phrases[:2], key=lambda phrase: phrase.preceding_word in before_reference)
-    names_a_side = not {*SIDE_WORDS, "side", "relative", "relation"}.isdisjoint(words)
-    asks_for_an_object = words[:2] in (("what", "is"), ("who", "is")) and len(phrases) < 2
-    # In "is the picture above the sofa", the only noun phrase is the reference object.
-    lacks_subject = len(phrases) == 1 and phrases[0].preceding_word in before_reference
-    return PositionQuery(
-        objects=tuple(p.text for p in ordered) if names_a_side and not asks_for_an_object else (),
-        sides=frozenset(SIDE_WORDS[word] for word in words if word in SIDE_WORDS),
-        horizontal="side" in words,
-        is_choice=len(phrases) > 1 and phrases[1].preceding_word == "or",
-        indefinite=lacks_subject or contains(word_pattern("indefinite_object"), sentence.template),
-    )
 
 
 def _parse_distance(sentence: Sentence) -> DistanceQuery:

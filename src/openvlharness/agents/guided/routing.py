@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from openvlharness.agents.guided import image
 from openvlharness.agents.guided.documents import handle_document
+from openvlharness.agents.guided.language import QuestionTranslator
 from openvlharness.agents.guided.query import Phrases, Query
 from openvlharness.agents.guided.session import GuidedFinding, ToolSession
 from openvlharness.agents.strategy import ConversationState
@@ -35,7 +36,6 @@ from openvlharness.tools.zoom import ZoomInTool
 
 NUM_NEIGHBORS = 2
 TEMPLATE_WEIGHT = 0.7
-READING_MARGIN = 0.1
 MAX_ROUTE_CHOICES = 3
 ROUTE_LINE = re.compile(
     r"[^a-z]*+(?:answer>)?(\w++)[*` ]*+(?::([^<]*))?(?:</answer>)?", re.IGNORECASE
@@ -55,8 +55,8 @@ class GuidedRoute:
     handler: Callable[[ToolSession, Query], Awaitable[GuidedFinding | None]]
     arguments: Callable[[Query], Phrases] = lambda _: ()
     """Takes the arguments from the query, for embedding routing. Empty rules the route out."""
-    is_certain: Callable[[Query], bool] = lambda _: False
-    """Whether the question's form alone selects this route, without embeddings."""
+    is_certain: bool = False
+    """Whether having arguments is enough to select this route, without embeddings."""
     min_images: int = 1
 
     @property
@@ -77,11 +77,6 @@ class RouteChoice:
         return replace(query, objects=self.phrases)
 
 
-def _is_plain(query: Query) -> bool:
-    """Whether the query is a bare "how many X" or "is there an X", with no condition."""
-    return query.explicit and query.is_unconditional()
-
-
 ROUTES = (
     GuidedRoute(
         name="count",
@@ -89,17 +84,13 @@ ROUTES = (
         description="how many there are",
         tools=(VisualGroundingTool.name,),
         handler=image.handle_count,
-        arguments=lambda query: query.objects if query.kind == "count" else (),
-        is_certain=_is_plain,
     ),
     GuidedRoute(
         name="exists",
         parameters="THING",
         description="whether there is one",
         tools=(VisualGroundingTool.name,),
-        handler=image.handle_exists,
-        arguments=lambda query: query.objects if query.kind == "exists" else (),
-        is_certain=_is_plain,
+        handler=image.handle_count,
     ),
     GuidedRoute(
         name="locate",
@@ -107,7 +98,6 @@ ROUTES = (
         description="how they lie",
         tools=(VisualGroundingTool.name,),
         handler=image.handle_locate,
-        arguments=lambda query: query.position.objects,
     ),
     GuidedRoute(
         name="inspect",
@@ -162,7 +152,7 @@ ROUTES = (
         tools=(WebpageVisitTool.name,),
         handler=image.handle_visit,
         arguments=lambda query: query.urls,
-        is_certain=lambda _: True,
+        is_certain=True,
         min_images=0,
     ),
     GuidedRoute(
@@ -172,12 +162,6 @@ ROUTES = (
         tools=(PythonCodingTool.name,),
         handler=image.handle_compute,
     ),
-)
-# The fallback route: almost any question about a printed page is about its text.
-READ_IF_DOCUMENT = GuidedRoute(
-    name="read",
-    tools=(TextRecognitionTool.name,),
-    handler=handle_document,
 )
 
 
@@ -189,33 +173,28 @@ class EmbeddingRouter:
     text.
     """
 
-    def __init__(self, embedder: TextEmbedder) -> None:
+    def __init__(
+        self, embedder: TextEmbedder, translator: QuestionTranslator | None = None
+    ) -> None:
+        self.translator = translator
         self._embedder = embedder
         self._examples: dict[str, NDArray[np.float32]] = {}
         self._lock = asyncio.Lock()
 
-    async def rank(
+    async def choose(
         self, query: Query, routes: Sequence[GuidedRoute], context: Context
-    ) -> AsyncGenerator[RouteChoice, None]:
-        """Yield the routes to try in turn: the best if it beats using no tool, and then OCR."""
-        choices = [RouteChoice(r, phrases) for r in routes if (phrases := r.arguments(query))]
-        if not choices:
-            return
-        # Yielded before scoring, so that the embedding model is loaded only if this route fails.
-        if certain := next((c for c in choices if c.route.is_certain(query)), None):
-            yield certain
+    ) -> RouteChoice | None:
+        """Return the route whose examples are nearest, or None if that is no route on offer."""
+        choices = {
+            r.name: RouteChoice(r, phrases) for r in routes if (phrases := r.arguments(query))
+        }
+        certain = next((choice for choice in choices.values() if choice.route.is_certain), None)
+        if certain or not choices:
+            return certain
         scores = await self._scores(query, context)
-        available = {route.name for route in routes}
-        # A question for a tool that is off is best left to the model, like one that needs no tool.
-        no_tool_score = max(score for name, score in scores.items() if name not in available)
-        best = max(choices, key=lambda choice: scores.get(choice.route.name, -1))
-        beats_no_tool = certain is None and scores.get(best.route.name, -1) > no_tool_score
+        best = choices.get(max(scores, key=scores.__getitem__))
         # Evidence about TVs would mislead a tiny model that was asked about TV stands.
-        if beats_no_tool and not best.bind(query).has_truncated_object:
-            yield best
-        may_be_reading = scores["read"] > no_tool_score - READING_MARGIN
-        if "read" in available and may_be_reading and not query.yes_no:
-            yield RouteChoice(READ_IF_DOCUMENT, ())
+        return None if not best or best.bind(query).has_truncated_object else best
 
     async def _scores(self, query: Query, context: Context) -> dict[str, float]:
         """Score each route by the mean similarity of its nearest example questions."""

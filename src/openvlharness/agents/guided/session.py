@@ -8,7 +8,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import PureWindowsPath
-from typing import Literal
 
 import orjson
 
@@ -16,13 +15,14 @@ from openvlharness.agents.guided.query import Query
 from openvlharness.agents.strategy import ConversationState
 from openvlharness.base.numerals import ORDINALS
 from openvlharness.base.text import Json
+from openvlharness.context import Context
 from openvlharness.media.detections import Detections
 from openvlharness.media.geometry import Box
 from openvlharness.models.types import ImagePart
-from openvlharness.tools.base import ToolCallResult
+from openvlharness.tools.base import Evidence, InternalTool, Toolbox, ToolCallResult
 from openvlharness.tools.grounding import VisualGroundingTool, usable_best_guess
 from openvlharness.trajectory.events import QuestionAsked, ToolCall, events_of_type
-from openvlharness.trajectory.sources import DerivedAnswer, Source
+from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
 
 MAX_TOOL_IMAGES = 32
 
@@ -52,12 +52,8 @@ class GuidedFinding:
     facts: str
     """The tools' results, in plain sentences."""
     _: KW_ONLY
-    conclusion: str = ""
-    """The answer that code derived from the facts, if any."""
-    yes_or_no: Literal["yes", "no", ""] = ""
-    """The answer to a yes/no question, if `facts` opens with it."""
-    conclusive: bool = False
-    """Whether the evidence settles the question, so that a tiny model need not see the image."""
+    replaces_image: bool = False
+    """Whether a tiny model is to read the evidence without seeing the image."""
     images: tuple[ImagePart, ...] = ()
     """Images that the tools produced, such as a close-up."""
     transcript: str = ""
@@ -67,13 +63,23 @@ class GuidedFinding:
     sources: tuple[Source, ...] = ()
     """The most relevant places, best first, which become the sources of the model's answer."""
     derived: DerivedAnswer | None = None
-    """The answer, if code has settled the question. The model is then not asked."""
+    """The answer that code derived. If it is unchecked, a capable model is still asked."""
 
     @property
     def text(self) -> str:
-        """The facts followed by the conclusion, without which a tiny model echoes the question."""
-        suffix = f" So the answer is {self.conclusion}." if self.conclusion else ""
-        return self.facts + suffix
+        """The evidence as the model reads it, if it is asked after all."""
+        if self.facts or not self.derived:
+            return self.facts
+        quotes = [f'"{source.quote}"' for source in self.derived.sources[:1] if source.quote]
+        return "\n".join(filter(None, (*quotes, self.derived.explanation, self.derived.text)))
+
+    @classmethod
+    def concluding(
+        cls, facts: str, answer: str, basis: Basis = "unchecked", sources: Sequence[Source] = ()
+    ) -> GuidedFinding:
+        """Return the finding for facts from which code derived `answer`, unless that is empty."""
+        derived = DerivedAnswer(answer, basis, tuple(sources), facts) if answer else None
+        return cls(facts, derived=derived)
 
 
 class ToolSession:
@@ -126,9 +132,25 @@ class ToolSession:
         self._results.update(zip(new, await toolbox.run(list(new.values()), context), strict=True))
         return [self._results[key] for key in keys]
 
-    async def detect(self, phrases: Sequence[str], part: ImagePart) -> list[Detections] | None:
+    async def record(self, name: str, query: str, evidence: Evidence) -> None:
+        """Record the harness's own work as a tool call, so that reports show it."""
+
+        async def work(_: Context) -> Evidence:
+            return evidence
+
+        self._call_count += 1
+        arguments = {"query": query}
+        call = ToolCall(
+            f"guided_{self._call_count}", name, arguments, raw=orjson.dumps(arguments).decode()
+        )
+        await Toolbox([InternalTool(name, work)]).run([call], self.state.context)
+
+    async def detect(
+        self, phrases: Sequence[str], part: ImagePart, conditions: Sequence[str] = ()
+    ) -> list[Detections] | None:
         """Detect each phrase in an image. Returns None if the detector fails on any of them."""
-        calls = [{"query": phrase, "image_id": part.handle} for phrase in phrases]
+        checks = {"conditions": list(conditions)} if conditions else {}
+        calls = [{"query": phrase, "image_id": part.handle, **checks} for phrase in phrases]
         results = await self.call(VisualGroundingTool.name, calls)
         found = [v for result in results if (v := result.value(Detections)) is not None]
         return found if len(found) == len(phrases) else None
@@ -146,14 +168,14 @@ class ToolSession:
         boxes = [tuple(one.boxes[0].tolist()) for s in searches if (one := self.best_detection(s))]
         return boxes if len(boxes) == len(phrases) else None
 
-    def best_detection(self, found: Detections, min_score: float = 0.0) -> Detections | None:
+    def best_detection(self, found: Detections) -> Detections | None:
         """Return the highest-scoring detection, or else the best guess below the threshold.
 
         The question presumes that the object is there, so a weak candidate is better than none.
         """
         if len(found):
             return found[[int(found.scores.argmax())]]
-        if (guess := usable_best_guess(found)) is None or guess.scores[0] < min_score:
+        if (guess := usable_best_guess(found)) is None:
             return None
         warning = f"'{found.query}' was found only with low confidence ({guess.scores[0]:.0%})"
         self.state.context.degrade("low_confidence", warning)

@@ -1,19 +1,15 @@
-"""Checking a model's reply against the evidence: restoring a lost conclusion, and correcting
-figures that were miscopied from the OCR transcript.
-"""
+"""Correcting the figures in a model's reply that it miscopied from the OCR transcript."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Set
+from collections.abc import Set
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from difflib import SequenceMatcher
 
-from openvlharness.agents.guided.query import OPPOSITE_SIDE, contains, word_pattern, word_set
-from openvlharness.agents.guided.session import GuidedFinding
-from openvlharness.agents.guided.video_query import NUMBER_VALUES
-from openvlharness.agents.output import JsonFormat, extract_prediction
+from openvlharness.agents.guided.query import contains, word_pattern
+from openvlharness.agents.output import JsonFormat
 from openvlharness.agents.strategy import ConversationState
 from openvlharness.base.dates import find_dates
 from openvlharness.base.numerals import format_decimal
@@ -21,75 +17,6 @@ from openvlharness.base.numeric_answer import COUNTING_QUESTION, requested_scale
 from openvlharness.base.parsing import content_stems
 from openvlharness.base.quantities import Quantity, find_quantities
 from openvlharness.models.types import ModelReply
-
-
-def enforce_conclusion(
-    reply: ModelReply,
-    finding: GuidedFinding,
-    options: Mapping[str, str],
-    state: ConversationState,
-    *,
-    verbatim: bool,
-) -> ModelReply:
-    """Replace a reply that disagrees with the finding by its conclusion, or the matching option.
-
-    With `verbatim`, the reply has to state the whole conclusion. Otherwise it is replaced only if
-    it contradicts the conclusion.
-    """
-    expected, stated = finding.conclusion, extract_prediction(reply.text)
-    if not verbatim:
-        expected = expected or finding.yes_or_no
-        if not _contradicts(stated, expected):
-            return reply
-    if options:
-        expected = _matching_option(expected, options)
-        keep_reply = _first_word(stated) == expected
-    elif verbatim:  # an answer format has its own wording and its own repair step
-        keep_reply = bool(state.question.format) or _states(stated, expected)
-    else:  # keep a contradiction only if the bare conclusion would break the answer format
-        keep_reply = bool(state.format_instruction)
-    if keep_reply or not expected:
-        return reply
-    state.context.note("conclusion", "The reply lost the conclusion, so that is the answer")
-    return replace(reply, message=replace(reply.message, parts=(expected,)), finish="stop")
-
-
-def _contradicts(text: str, conclusion: str) -> bool:
-    """Whether a text gives another number than the conclusion, or the opposite word."""
-    stated = set(_content_words(text))
-    if conclusion.isdecimal():
-        return any(word[0].isdigit() for word in stated - {conclusion})
-    opposites = {**OPPOSITE_SIDE, "yes": "no", "no": "yes"}
-    return any(
-        opposites.get(word) in stated and word not in stated for word in _content_words(conclusion)
-    )
-
-
-def _matching_option(conclusion: str, options: Mapping[str, str]) -> str:
-    """Return the letter of the only option that agrees with the conclusion, or an empty string."""
-    letters = [
-        letter
-        for letter, text in options.items()
-        if _states(text, conclusion) or _states(conclusion, text)
-    ]
-    return letters[0] if conclusion and len(letters) == 1 else ""
-
-
-def _first_word(text: str) -> str:
-    return next(iter(re.findall(r"\w+", text.upper())), "")
-
-
-def _states(text: str, conclusion: str) -> bool:
-    """Whether a text has all the words of the conclusion, in order and not negated."""
-    stated, expected = _content_words(text), _content_words(conclusion)
-    rest, negations = iter(stated), word_set("negations") & set(stated)
-    return all(word in rest for word in expected) and negations <= set(expected)
-
-
-def _content_words(text: str) -> list[str]:
-    """Split text into lower-case words, with numbers as digits and without filler words."""
-    words = re.findall(r"\d+(?:\.\d+)?|[^\W\d]+", text.lower().replace("n't", " not"))
-    return [str(NUMBER_VALUES.get(word, word)) for word in words if word not in word_set("fillers")]
 
 
 @dataclass(frozen=True, kw_only=True)

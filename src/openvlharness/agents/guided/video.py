@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
-from openvlharness.agents.guided.image import handle_camera, join_sentences, presence_finding
+from openvlharness.agents.guided.image import handle_camera
 from openvlharness.agents.guided.query import Query
 from openvlharness.agents.guided.session import GuidedFinding, ToolSession
 from openvlharness.agents.guided.video_query import MotionQuery, VideoQuery, parse_video_queries
 from openvlharness.agents.guided.video_tracks import (
     VideoContext,
-    dominant_color,
     merge_returning_tracks,
     name_track,
     record_tracks,
@@ -28,6 +27,7 @@ from openvlharness.media.geometry import as_boxes, box_areas
 from openvlharness.media.video import ObjectTrack, Video, VideoTracks, sample_evenly
 from openvlharness.models.types import ImagePart
 from openvlharness.tools.camera import CameraTrajectoryTool
+from openvlharness.trajectory.sources import Source
 
 MAX_TINY_MODEL_FRAMES = 3  # each frame costs a tiny model seconds
 MAX_MODEL_FRAMES = 8
@@ -98,7 +98,9 @@ class VideoHandler:
         if len(self.clips) > 1 or self.still_images:  # no single finding is the whole answer
             complete = len(findings) == len(results) and not self.still_images
             findings = [
-                GuidedFinding(f"In {clip.name}: {f.facts}", conclusive=f.conclusive and complete)
+                GuidedFinding(
+                    f"In {clip.name}: {f.facts}", replaces_image=bool(f.derived) and complete
+                )
                 for clip, f in results
                 if f
             ]
@@ -147,10 +149,12 @@ def _handle_length(clip: VideoContext, needed_time: float) -> GuidedFinding | No
     length = clip.format_time(clip.end)
     if clip.query.kind == "length":
         facts = f"The length of {clip.name} is {length}."
-        return GuidedFinding(facts, conclusion=length, conclusive=True)
+        return GuidedFinding.concluding(
+            facts, length, "measured", [Source(clip.video.frame(0).file)]
+        )
     problem = f"There is no frame at {clip.format_time(needed_time)}: {clip.name} ends at {length}"
     clip.session.state.context.degrade("past_the_end", problem)
-    return GuidedFinding(f"{problem}.", conclusion=f"the video ends at {length}", conclusive=True)
+    return GuidedFinding.concluding(f"{problem}.", f"the video ends at {length}")
 
 
 async def _handle_video_camera(clip: VideoContext) -> GuidedFinding | None:
@@ -163,12 +167,16 @@ async def handle_count_at_times(clip: VideoContext) -> GuidedFinding | None:
     """Count one kind of object at each moment that the question names, and compare the counts."""
     query, image_query, moments = clip.query, clip.query.image_query, clip.query.times.moments
     phrase, frames = query.objects[0], [clip.index_at(moment) for moment in moments]
-    if len(query.objects) > 1 or (searches := await clip.detect(phrase, frames)) is None:
+    if (
+        len(query.objects) > 1
+        or (searches := await clip.detect(phrase, frames, query.conditions)) is None
+    ):
         return None
     counts = [len(found) for found in searches]
     unchecked = any(found.unchecked and len(found) for found in searches)
+    name = _qualify(clip, phrase, unchecked)
     facts = " ".join(
-        f"The number of {_qualify(phrase, unchecked)} at {clip.format_time(moment)} is {count}."
+        f"The number of {name} at {clip.format_time(moment)} is {count}."
         for moment, count in zip(moments, counts, strict=True)
     )
     numbers = _join_with_and([str(count) for count in counts])
@@ -191,8 +199,9 @@ async def handle_count_at_times(clip: VideoContext) -> GuidedFinding | None:
     elif query.offers_choice:
         answer = f"at {clip.format_time(moments[0 if margin > 0 else -1])}" if margin else "neither"
     else:
-        answer = "yes" if margin > 0 else "no"
-    return GuidedFinding(facts, conclusion=answer, conclusive=True)
+        answer = "Yes" if margin > 0 else "No"
+    sources = [Source.in_image(found.image, one.box) for found in searches for one in found]
+    return GuidedFinding.concluding(facts, answer, sources=sources)
 
 
 async def handle_video_count(clip: VideoContext) -> GuidedFinding | None:
@@ -204,7 +213,7 @@ async def handle_video_count(clip: VideoContext) -> GuidedFinding | None:
         tracks = merge_returning_tracks(tracks)
         await record_tracks(clip, tracks)
         any_unchecked |= (unchecked := bool(tracks.unchecked and len(tracks)))
-        name = _qualify(phrase, unchecked)
+        name = _qualify(clip, phrase, unchecked)
         if query.simultaneous:
             counts.append(max(len(tracks.detections_at(frame)) for frame in tracks.frames))
             subject = f"The largest number of {name} seen at once"
@@ -219,7 +228,7 @@ async def handle_video_count(clip: VideoContext) -> GuidedFinding | None:
     conclusive = not any_unchecked and query.image_query.is_unconditional()
     asks_total = not (query.image_query.comparison or query.image_query.itemized)
     conclusion = str(sum(counts)) if conclusive and asks_total else ""
-    return GuidedFinding(" ".join(sentences), conclusion=conclusion, conclusive=conclusive)
+    return GuidedFinding.concluding(" ".join(sentences), conclusion)
 
 
 async def handle_video_exists(clip: VideoContext) -> GuidedFinding | None:
@@ -237,20 +246,29 @@ async def handle_video_exists(clip: VideoContext) -> GuidedFinding | None:
             sentences.append(f"{clip.range_name} shows {subject} leaving.")
         elif present[-1]:
             when = clip.format_time(clip.seconds(tracks.tracks[0].first_frame))
-            sentences.append(f"{clip.name} shows {_qualify(phrase, unchecked)} at {when}.")
+            sentences.append(f"{clip.name} shows {_qualify(clip, phrase, unchecked)} at {when}.")
         else:
-            sentences.append(f"{clip.range_name} shows no {phrase}.")
+            sentences.append(f"{clip.range_name} shows no {_qualify(clip, phrase, False)}.")
     if not all(present):
         clip.warn_if_sparse()
     is_verified = not any_unchecked and query.is_unconditional()
     conclusive = not query.negated and (is_verified or not any(present))
     holds = any(present) if query.any_of else all(present)
-    return presence_finding(clip.session, sentences, holds if conclusive else None)
+    if conclusive:
+        return GuidedFinding.concluding(_join_sentences(sentences), "Yes" if holds else "No")
+    # A tiny model would take "there is a car" as proof of "there is a parked car".
+    is_usable = clip.session.state.profile.evidence_with_image
+    return GuidedFinding(_join_sentences(sentences)) if is_usable else None
 
 
-def _qualify(phrase: str, unchecked: bool) -> str:
-    """Mark a phrase if the detector could not check all of its attributes."""
-    return f"{phrase} (of any kind)" if unchecked else phrase
+def _qualify(clip: VideoContext, phrase: str, unchecked: bool) -> str:
+    """Add to a phrase the conditions that were checked, or that some of it was not."""
+    notes = ("of any kind",) if unchecked else clip.query.conditions
+    return f"{phrase} ({', '.join(notes)})" if notes else phrase
+
+
+def _join_sentences(sentences: Iterable[str]) -> str:
+    return " ".join(sentence[0].upper() + sentence[1:] for sentence in sentences)
 
 
 def _join_with_and(items: list[str]) -> str:
@@ -288,10 +306,10 @@ async def handle_event(clip: VideoContext) -> GuidedFinding | None:
     def can_stop_tracking(so_far: VideoTracks) -> bool:
         """Whether the tracks so far hold the event, so that later frames need no search.
 
-        Always false if the question picks an object by side, color or a later place in the order,
+        Always false if the question picks an object by side or by a later place in the order,
         since that choice needs every track.
         """
-        if query.selector.side or query.selector.color or query.selector.nth:
+        if query.selector.side or query.selector.nth:
             return False
         so_far = merge_returning_tracks(so_far)
         return _select_event(list(so_far.tracks), so_far, query) is not None
@@ -300,7 +318,7 @@ async def handle_event(clip: VideoContext) -> GuidedFinding | None:
         if (found := await clip.track(phrase, extra_frames, until=can_stop_tracking)) is None:
             return None
         tracks = merge_returning_tracks(found)
-        matching = await asyncio.to_thread(select_tracks, tracks, query.selector)
+        matching = select_tracks(tracks, query.selector)
         if (event := _select_event(matching, tracks, query)) is None:
             break
         start, stop = clip.seconds(event.before), clip.seconds(event.after)
@@ -309,24 +327,24 @@ async def handle_event(clip: VideoContext) -> GuidedFinding | None:
         extra_frames.append((event.before + event.after) // 2)
     await record_tracks(clip, tracks)
     clip.warn_if_sparse()
-    if len(tracks) and not matching:
-        return None  # no track has the color, by a test too crude to conclude from
+    if query.conditions and not matching:
+        return None  # the question presumes such an object, so its crop was probably misjudged
     if event is None:
         fact = f"No {phrase} {verb} in {clip.range_name}."
         answer = "none" if query.kind == "which" else "never"
     else:
         name = name_track(event.track, tracks)
         if colors := query.color_choices:
-            color = await asyncio.to_thread(dominant_color, event.track, tracks, colors)
-            name = f"the {color} {phrase}"
+            odds = {c: (await clip.judge(event.track, (c,))).probability for c in colors}
+            name = f"the {max(odds, key=odds.__getitem__)} {phrase}"
         answer = f"at about {clip.format_time(round(start + stop) / 2)}"
         if event.before == event.after:
             answer = "from the start"
-        fact = join_sentences([f"{name} {verb} {answer}."])
+        fact = _join_sentences([f"{name} {verb} {answer}."])
         answer = name if query.kind == "which" else answer
     if tracks.unchecked and len(tracks):
         return GuidedFinding(f"{fact} The detector could not check: {tracks.unchecked}.")
-    return GuidedFinding(fact, conclusion=answer, conclusive=True)
+    return GuidedFinding.concluding(fact, answer)
 
 
 def _select_event(
@@ -352,16 +370,17 @@ async def handle_motion(clip: VideoContext) -> GuidedFinding | None:
     """Track the query's object, or else anything that moves, and state its direction of motion."""
     query, times = clip.query, clip.query.times
     if clip.video.total_frames == 1:
-        conclusion = "one frame shows no movement"
-        return GuidedFinding("There is one frame.", conclusion=conclusion, conclusive=True)
+        return GuidedFinding.concluding("There is one frame.", "one frame shows no movement")
     tracks = await clip.track(query.objects[0]) if query.objects else None
+    if query.conditions and tracks is not None and not tracks:
+        return None
     if not tracks and not (tracks := await _track_any_motion(clip)):
         return None
     extended = [await asyncio.to_thread(_extend_track, track, tracks) for track in tracks.tracks]
     tracks = replace(tracks, tracks=tuple(extended))
     await record_tracks(clip, tracks)
     clip.warn_if_sparse()
-    matching = await asyncio.to_thread(select_tracks, tracks, query.selector)
+    matching = select_tracks(tracks, query.selector)
     if len(times.moments) == 1 and not times.window:
         frame = clip.index_at(times.moments[0])
         matching = [t for t in matching if t.first_frame <= frame <= t.last_frame] or matching
@@ -378,11 +397,11 @@ async def handle_motion(clip: VideoContext) -> GuidedFinding | None:
     if not moves:
         names = [name_track(track, tracks) for track in matching]
         sentences = [f"{_join_with_and(names)} stayed in place."]
-    facts = join_sentences(sentences[:MAX_NAMED_TRACKS])
+    facts = _join_sentences(sentences[:MAX_NAMED_TRACKS])
     if tracks.unchecked and len(tracks) > 1:
         return GuidedFinding(f"{facts} The detector could not check: {tracks.unchecked}.")
     answer = _motion_answer(query.motion, list(moves.values()))
-    return GuidedFinding(facts, conclusion=answer, conclusive=True)
+    return GuidedFinding.concluding(facts, answer)
 
 
 def _motion_answer(query: MotionQuery, moves: list[list[str]]) -> str:
@@ -392,7 +411,7 @@ def _motion_answer(query: MotionQuery, moves: list[list[str]]) -> str:
     """
     if query.yes_means:
         holds = any(set(query.directions) <= set(directions) for directions in moves)
-        return "yes" if holds == (query.yes_means == "moving") else "no"
+        return "Yes" if holds == (query.yes_means == "moving") else "No"
     if not moves:
         return "it does not move"
     preferred = ([d for d in found if d in query.directions] or found for found in moves)

@@ -19,6 +19,7 @@ from openvlharness.agents.guided.query import (
     word_pattern,
     word_set,
 )
+from openvlharness.agents.guided.selection import split_conditions
 from openvlharness.base import numerals
 from openvlharness.base.numerals import ONES, ORDINALS, TENS
 from openvlharness.media.video import Video
@@ -97,13 +98,12 @@ class TimeReferences:
 
 @dataclass(frozen=True)
 class TrackSelector:
-    """Says which of several tracked objects a question means, as in "the last red car"."""
+    """Says which of several tracked objects a question means, as in "the last car"."""
 
     nth: int | None = None
     """The object's index in order of time; -1 is the last."""
     side: str = ""
     """Its position in a row, such as "left" or "middle"."""
-    color: str = ""
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,8 @@ class VideoQuery:
     objects: Phrases
     has_truncated_object: bool
     """Whether one of `objects` may be only part of a name, such as "TV" for "TV stand"."""
+    conditions: tuple[str, ...]
+    """What each object's crop has to show, such as "red". `image_query` is without them."""
     selector: TrackSelector
     change: PresenceChange | None
     """The event that the question is about, if any."""
@@ -141,24 +143,31 @@ class VideoQuery:
     @classmethod
     def parse(cls, question: str, video: Video) -> VideoQuery:
         times = TimeReferences.parse(question, video)
-        words = Sentence.parse(times.remaining_text).words
+        bare, conditions = split_conditions(times.remaining_text)
+        query = cls._parse(question, times, bare, conditions)
+        is_tracked = query.kind in ("count", "exists", "when", "which", "motion")
+        return query if is_tracked else cls._parse(question, times, times.remaining_text, ())
+
+    @classmethod
+    def _parse(
+        cls, question: str, times: TimeReferences, bare: str, conditions: tuple[str, ...]
+    ) -> VideoQuery:
+        words = Sentence.parse(bare).words
         text = " ".join(words)
         changes: tuple[PresenceChange, ...] = get_args(PresenceChange)
         change = next((name for name in changes if contains(word_pattern(name), text)), None)
-        image_query = _as_image_query(times.remaining_text, "passing")
+        image_query = _as_image_query(bare, "passing")
         kind = _classify(text, image_query, change)
         if kind in ("count", "exists") and change in ("arrives", "leaves"):
-            image_query = _as_image_query(times.remaining_text, change)
+            image_query = _as_image_query(bare, change)
         colors = tuple(word for word in words if word in word_set("colors"))
 
         objects, truncated = image_query.objects, image_query.has_truncated_object
         selector = TrackSelector()
         if kind in ("motion", "when", "which"):
             name, truncated = _tracked_object(image_query.sentence)
-            has_color = len(name) > 1 and name[0] in word_set("colors")
-            color = name.pop(0) if has_color else ""
-            offers_colors = kind == "which" and len(set(colors)) > 1
-            selector = _parse_selector(words, "" if offers_colors else color)
+            name = name[1:] if len(name) > 1 and name[0] in colors else name  # one of the choices
+            selector = _parse_selector(words)
             is_generic = not name or name[-1] in word_set("generic_nouns")
             objects = () if is_generic else (" ".join(name),)
         return cls(
@@ -167,6 +176,7 @@ class VideoQuery:
             image_query=image_query,
             objects=objects,
             has_truncated_object=truncated,
+            conditions=conditions,
             selector=selector,
             change=change,
             motion=_parse_motion(text, selector.side) if kind == "motion" else MotionQuery(),
@@ -252,14 +262,14 @@ def _tracked_object(sentence: str) -> tuple[list[str], bool]:
     return name.split(), name in bare.truncated
 
 
-def _parse_selector(words: Sequence[str], color: str) -> TrackSelector:
+def _parse_selector(words: Sequence[str]) -> TrackSelector:
     nth = next((ORDINAL_INDICES[word] for word in words if word in ORDINAL_INDICES), None)
     side = re.search(
         rf"\b(?<!to )(?:the|on the|in the) ({word_pattern('position_in_row')})(?:-?most|-hand)?\b"
         "(?! or| to)",
         " ".join(words),
     )
-    return TrackSelector(nth, side[1] if side else "", color)
+    return TrackSelector(nth, side[1] if side else "")
 
 
 def _parse_motion(text: str, side: str) -> MotionQuery:

@@ -8,14 +8,12 @@ import asyncio
 import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import compress
 
 import numpy as np
-import orjson
 
 from openvlharness.agents.guided.session import ToolSession
 from openvlharness.agents.guided.video_query import TrackSelector, VideoQuery
+from openvlharness.backends.crop_check import ConditionVerdict, CropChecker
 from openvlharness.backends.tracking import (
     associate_detections,
     find_duplicate_frames,
@@ -23,33 +21,21 @@ from openvlharness.backends.tracking import (
 )
 from openvlharness.base.numerals import ORDINALS
 from openvlharness.base.text import pluralize
-from openvlharness.context import Context
 from openvlharness.media.detections import Detections
 from openvlharness.media.draw import draw_tracks
-from openvlharness.media.geometry import Boxes, iou
+from openvlharness.media.geometry import Boxes, as_boxes, box_areas, iou
 from openvlharness.media.video import ObjectTrack, Video, VideoTracks
 from openvlharness.media.video_settings import DEFAULT_KEY_FRAMES
 from openvlharness.models.types import ImagePart
-from openvlharness.tools.base import Evidence, InternalTool, Toolbox
-from openvlharness.tools.grounding import VisualGroundingTool
-from openvlharness.trajectory.events import ToolCall
+from openvlharness.tools.base import Evidence
+from openvlharness.tools.grounding import VisualGroundingTool, detections_layer
 
 FRAME_SOURCE = "video_frame"
 LINK_TRACKS_TOOL = "Link_Tracks"
+CHECK_TOOL = "Check_Conditions"
 MOMENT_MARGIN_SECONDS = 1.5  # searched before and after a moment, to see motion at it
 MAX_FRAME_GAP_SECONDS = 2.0
 SAME_POSITION_IOU = 0.6
-MIN_COLOR_FRACTION = 0.2  # of a box's pixels
-HUE_RANGES = {  # in degrees
-    "red": (335, 15),
-    "orange": (15, 42),
-    "yellow": (42, 70),
-    "green": (70, 170),
-    "blue": (170, 255),
-    "purple": (255, 300),
-    "pink": (300, 350),
-}
-GRAY_RANGES = {"black": (0, 0.2), "grey": (0.3, 0.75), "gray": (0.3, 0.75), "white": (0.8, 1)}
 
 
 @dataclass(kw_only=True)
@@ -65,6 +51,7 @@ class VideoContext:
     """How the evidence refers to the video: "the video" or "video 2"."""
     query: VideoQuery
     _detections: dict[str, dict[int, Detections]] = field(default_factory=dict)
+    _verdicts: dict[object, ConditionVerdict] = field(default_factory=dict)
 
     @property
     def end(self) -> float:
@@ -122,7 +109,9 @@ class VideoContext:
             self.session.frame_names[handle] = place
         return parts
 
-    async def detect(self, phrase: str, indices: Sequence[int]) -> list[Detections] | None:
+    async def detect(
+        self, phrase: str, indices: Sequence[int], conditions: Sequence[str] = ()
+    ) -> list[Detections] | None:
         """Detect a phrase in each of the given frames.
 
         Returns None if the detector is off, fails or does not know the phrase.
@@ -131,7 +120,7 @@ class VideoContext:
             return None
         searches = []
         for part in self.register_frames(indices):
-            if not (found := await self.session.detect([phrase], part)):
+            if not (found := await self.session.detect([phrase], part, conditions)):
                 return None
             searches += found
         return searches
@@ -145,8 +134,10 @@ class VideoContext:
         """Track a phrase by detection, through the searched frames and `extra_frames`.
 
         Stops early once `until` accepts the tracks so far. The detector runs only once on frames
-        that look the same. Returns None if detection fails.
+        that look the same. Only the objects that meet the query's conditions are returned, and
+        None if detection fails.
         """
+        conditions = self.query.conditions
         detections = self._detections.setdefault(phrase, {})
 
         def current_tracks() -> VideoTracks:
@@ -161,11 +152,33 @@ class VideoContext:
                 detections[frame] = replace(detections[frames[original]], image=images[index])
             elif found := await self.detect(phrase, [frame]):
                 detections[frame] = found[0]
-                if until and until(current_tracks()):
+                if until and not conditions and until(current_tracks()):
                     break
             else:
                 return None
-        return current_tracks()
+        tracks = current_tracks()
+        if not conditions:
+            return tracks
+        passed = [track for track in tracks.tracks if (await self.judge(track, conditions)).passed]
+        return replace(tracks, tracks=tuple(passed))
+
+    async def judge(self, track: ObjectTrack, conditions: tuple[str, ...]) -> ConditionVerdict:
+        """Judge conditions on a tracked object's largest crop, and record the verdict."""
+        frame = list(track.observations)[int(box_areas(track.boxes).argmax())]
+        box, state = track.observations[frame].box, self.session.state
+        if (key := (frame, box, conditions)) not in self._verdicts:
+            (part,) = self.register_frames([frame])
+            found = Detections(
+                part.image, ", ".join(conditions), as_boxes(box), np.ones(1), (track.label,)
+            )
+            (verdict,) = await CropChecker(state.model).judge_all(found, conditions, state.context)
+            labelled = replace(found, labels=(verdict.label,))
+            layer = detections_layer(labelled, "objects" if verdict.passed else "rejected")
+            await self.session.record(
+                CHECK_TOOL, found.query, Evidence(verdict.label, layers=[layer])
+            )
+            self._verdicts[key] = verdict
+        return self._verdicts[key]
 
     def warn_if_sparse(self) -> None:
         """Warn if the searched frames are so far apart that objects may be missed between them."""
@@ -200,24 +213,11 @@ def merge_returning_tracks(tracks: VideoTracks) -> VideoTracks:
 
 
 def select_tracks(tracks: VideoTracks, selector: TrackSelector) -> list[ObjectTrack]:
-    """Return the tracks with the selector's color and side, in order of arrival.
-
-    May decode frames, so call it in a thread.
-    """
-    matching = list(tracks.tracks)
-    if selector.color:
-        fractions = [_color_fraction(selector.color, track, tracks) for track in matching]
-        threshold = max([MIN_COLOR_FRACTION, *(fraction / 2 for fraction in fractions)])
-        matching = list(compress(matching, (fraction >= threshold for fraction in fractions)))
-    if selector.side and matching:
-        row = sorted(matching, key=_median_x)
-        matching = [row[{"left": 0, "right": -1}.get(selector.side, len(row) // 2)]]
-    return matching
-
-
-def dominant_color(track: ObjectTrack, tracks: VideoTracks, colors: Sequence[str]) -> str:
-    """Return the one of `colors` that covers most of a tracked object. Decodes a frame."""
-    return max(colors, key=lambda color: _color_fraction(color, track, tracks))
+    """Return the track on the selector's side, or else all of them, in order of arrival."""
+    if not (selector.side and len(tracks)):
+        return list(tracks.tracks)
+    row = sorted(tracks.tracks, key=_median_x)
+    return [row[{"left": 0, "right": -1}.get(selector.side, len(row) // 2)]]
 
 
 def name_track(track: ObjectTrack, tracks: VideoTracks) -> str:
@@ -251,34 +251,14 @@ def _stationary_boxes(track: ObjectTrack) -> Boxes:
     return boxes[1:][iou(boxes[:-1], boxes[1:]).diagonal() > SAME_POSITION_IOU]
 
 
-def _color_fraction(color: str, track: ObjectTrack, tracks: VideoTracks) -> float:
-    """Return the fraction of an object's box that has a color, in its highest-scoring frame."""
-    frame = max(track.observations, key=lambda frame: track.observations[frame].score)
-    left, top, right, bottom = np.rint(track.observations[frame].box).astype(int).tolist()
-    crop = tracks.video.frame(frame).pixels().crop((left, top, right + 1, bottom + 1))
-    hue, saturation, value = np.asarray(crop.resize((32, 32)).convert("HSV")).T / 255
-    if color in GRAY_RANGES:
-        darkest, lightest = GRAY_RANGES[color]
-        is_gray = (saturation < 0.12) | (value < 0.2)
-        return float((is_gray & (darkest <= value) & (value <= lightest)).mean())
-    start, stop = HUE_RANGES[color]
-    in_range = (hue * 360 - start) % 360 < (stop - start) % 360
-    return float((in_range & (saturation > 0.25) & (value > 0.2)).mean())
-
-
 async def record_tracks(clip: VideoContext, tracks: VideoTracks) -> None:
     """Record tracks in the trajectory as a tool call, so that reports show them."""
-    if not len(tracks):
-        return
-    arguments = {"query": tracks.tracks[0].label}
-    context = clip.session.state.context
-    call_id = f"guided_tracks_{len(context.trajectory)}"
-    call = ToolCall(call_id, LINK_TRACKS_TOOL, arguments, raw=orjson.dumps(arguments).decode())
-    tool = InternalTool(LINK_TRACKS_TOOL, partial(_tracks_evidence, clip, tracks))
-    await Toolbox([tool]).run([call], context)
+    if len(tracks):
+        evidence = _tracks_evidence(clip, tracks)
+        await clip.session.record(LINK_TRACKS_TOOL, tracks.tracks[0].label, evidence)
 
 
-async def _tracks_evidence(clip: VideoContext, tracks: VideoTracks, _: Context) -> Evidence:
+def _tracks_evidence(clip: VideoContext, tracks: VideoTracks) -> Evidence:
     lines = [
         f"{track.id}: seen from {clip.format_time(clip.seconds(track.first_frame))} "
         f"to {clip.format_time(clip.seconds(track.last_frame))}"
