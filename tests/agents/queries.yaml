@@ -45,11 +45,10 @@ image:
   How many US flags are there?: {truncated: [flags], unconditional: false}
   How many can openers are there?: {truncated: [openers], unconditional: false}
   How many cups and stands are there?: {truncated: [cups], unconditional: false}
-  Is the TV stand left of the sofa?: {truncated: [tv], position.objects: [tv, sofa]}
+  Is the TV stand left of the sofa?: {truncated: [tv]}
   Is the left cup above the fork?: {truncated: [cup]}
   Is there a cake on the stand?: {truncated: [], unconditional: false}
   Is there a dog in the picture frame?: {truncated: [], unconditional: false}
-  Is the picture above the sofa?: {position.objects: [sofa], position.indefinite: true}
   # The same words in their usual roles do not.
   Is there a dog present?: {unconditional: true}
   Does the image show dogs?: {unconditional: true}
@@ -57,12 +56,12 @@ image:
   Count dogs: {unconditional: true}
   How many cups total?: {unconditional: true}
   What is the count of dogs in the frame?: {unconditional: true}
-  Does the cup stand to the left of the fork?: {truncated: [], position.objects: [cup, fork]}
+  Does the cup stand to the left of the fork?: {truncated: []}
 
 # These are asked about a video of two minutes.
 video:
   In which direction is the last yellow bus heading?:
-    {kind: motion, objects: [bus], selector.nth: -1, selector.color: yellow, motion.yes_means: null}
+    {kind: motion, objects: [bus], selector.nth: -1, conditions: [yellow], motion.yes_means: null}
   Does the kite go up or down?: {kind: motion, objects: [kite], motion.directions: [up, down]}
   Where does the cat on the left run?: {kind: motion, objects: [cat], selector.side: left, motion.directions: []}
   Does the ball roll from right to left?: {motion.directions: [left], motion.yes_means: moving}

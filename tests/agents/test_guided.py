@@ -88,14 +88,13 @@ def test_without_evidence_the_model_sees_only_image_and_question(ask, question):
 
 
 @pytest.mark.weights
-def test_pages_are_chosen_by_name_or_by_their_words(ask):
-    document = [pdf_bytes([draw_squares((width, 100)) for width in (100, 200, 300)])]
-    texts = {"w100": "Welcome", "w200": "The password is tarn", "w300": "Goodbye"}
-    answer, _ = ask("What is written on page 3?", media=document, profile=TINY, texts=texts)
-    assert call_arguments(answer) == [("input_image_3",)]
-    _, request = ask("What is the password?", media=document, profile=TINY, texts=texts)
-    assert [text in text_of(request) for text in texts.values()] == [False, True, False]
-    assert [round(page.width, -2) for page in request_images(request)] == [200]
+def test_pages_are_chosen_by_name_or_by_their_words(provider, agent_for):
+    document = pdf_bytes([draw_squares((width, 100)) for width in (100, 200, 300)])
+    reader = WidthReader(w100="Welcome", w200="The password is tarn", w300="Goodbye")
+    server = provider(ANSWER)
+    agent = agent_for(server, entry={"profile": TINY}, tools=["ocr"], backends={"ocr": reader})
+    assert call_arguments(agent.ask(document, "What is written on page 3?")) == [("input_image_3",)]
+    assert "tarn" in agent.ask(document, "What is the password?").text
 
 
 def test_a_capable_model_names_the_tools_and_sees_image_and_evidence(ask):

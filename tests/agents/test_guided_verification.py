@@ -2,7 +2,10 @@
 
 import pytest
 
-from openvlharness import Transcript
+from openvlharness import Context, Transcript
+from openvlharness.agents.guided.verification import correct_figures
+from openvlharness.agents.strategy import ConversationState
+from openvlharness.models.types import ChatMessage, ModelProfile, ModelReply
 from tests.support.images import draw_red_blue_halves
 
 STATEMENT = """Account 55021
@@ -23,17 +26,10 @@ class StubReader:
         return Transcript(image, STATEMENT)
 
 
-@pytest.fixture
-def ask(provider, agent_for):
-    def guided(question, reply, *, brief=False, writes_json=False, output=None):
-        profile = {"calls_tools": False, "writes_json": writes_json, "brief": brief}
-        server = provider("read", reply)
-        agent = agent_for(
-            server, entry={"profile": profile}, tools=["ocr"], backends={"ocr": StubReader()}
-        )
-        return agent.ask(draw_red_blue_halves(), question, output=output)
-
-    return guided
+def correct(question, reply, *, brief=False):
+    state = ConversationState(None, None, Context(), profile=ModelProfile(brief=brief))
+    message = ChatMessage("assistant", (reply,))
+    return correct_figures(ModelReply(message), STATEMENT, question, state).text
 
 
 @pytest.mark.parametrize(
@@ -51,8 +47,8 @@ def ask(provider, agent_for):
         ("Give the deposit and the fee.", "Deposit 90.00, fee 12.00", "Deposit 90.00, fee -12.00"),
     ],
 )
-def test_a_miscopied_figure_is_corrected(ask, question, reply, corrected):
-    assert ask(question, reply).text == corrected
+def test_a_miscopied_figure_is_corrected(question, reply, corrected):
+    assert correct(question, reply) == corrected
 
 
 @pytest.mark.parametrize(
@@ -69,15 +65,18 @@ def test_a_miscopied_figure_is_corrected(ask, question, reply, corrected):
         ("What are the assets?", "-$2.6 million"),
     ],
 )
-def test_any_other_figure_stays(ask, question, reply):
-    assert ask(question, reply).text == reply
+def test_any_other_figure_stays(question, reply):
+    assert correct(question, reply) == reply
 
 
-def test_only_a_tiny_model_loses_to_the_transcript_by_one_digit(ask):
-    assert ask("What is the account?", "55027", brief=True).text == "55021"
-    assert ask("When was it issued?", "On 21/08/2027", brief=True).text == "On 27/08/2021"
+def test_only_a_tiny_model_loses_to_the_transcript_by_one_digit():
+    assert correct("What is the account?", "55027", brief=True) == "55021"
+    assert correct("When was it issued?", "On 21/08/2027", brief=True) == "On 27/08/2021"
 
 
 @pytest.mark.parametrize("writes_json", [False, True])
-def test_a_typed_answer_gets_the_printed_sign(ask, writes_json):
-    assert ask("What is the fee?", "12.0", writes_json=writes_json, output=float).value == -12
+def test_a_typed_answer_gets_the_printed_sign(provider, agent_for, writes_json):
+    entry = {"profile": {"calls_tools": False, "writes_json": writes_json}}
+    server = provider("read", "12.0")
+    agent = agent_for(server, entry=entry, tools=["ocr"], backends={"ocr": StubReader()})
+    assert agent.ask(draw_red_blue_halves(), "What is the fee?", output=float).value == -12

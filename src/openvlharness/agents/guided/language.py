@@ -13,7 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 from spellchecker import SpellChecker
 
-from openvlharness.agents.guided.query import LEXICON, QUESTION_WORDS, STOP_WORDS, Sentence, word_set
+from openvlharness.agents.guided.query import (
+    LEXICON,
+    QUESTION_WORDS,
+    STOP_WORDS,
+    Sentence,
+    word_set,
+)
 from openvlharness.backends.detection.detr import classes_for_phrase, coco_class_names
 from openvlharness.backends.protocols import TextEmbedder
 from openvlharness.base.text import plural_of, with_article
