@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from openvlharness.agents.output import JsonFormat
 from openvlharness.agents.types import Answer, Question, QuestionPart, Solver, SolverLayout
+from openvlharness.api.finding import ImageFinder, parse_examples
 from openvlharness.api.generation import InputItem, to_generate_result
 from openvlharness.backends.protocols import PageReader
 from openvlharness.base.errors import MAX_IMAGES, ConfigError, InputError
@@ -18,6 +19,7 @@ from openvlharness.base.text import Json, one_line
 from openvlharness.config.schema import Config
 from openvlharness.context import Context
 from openvlharness.media.decode import PageSelection
+from openvlharness.media.detections import Detections
 from openvlharness.media.image import PixelCache
 from openvlharness.media.sources import (
     is_data_url,
@@ -47,6 +49,7 @@ class Reasoner:
     recipe: BuildRecipe
     """The configuration, and a way to build the agent again from another one."""
     _load_page_reader: Callable[[], PageReader]
+    _finder: ImageFinder
     _owns_runtime: bool = True
     disabled_tools: Mapping[str, str] = field(default_factory=dict)
     """The tools that would be on by default but cannot run here, each with the reason."""
@@ -105,6 +108,62 @@ class Reasoner:
         if trajectory is not None:
             context = replace(context, trajectory=trajectory)
         return await self.solve(replace(loaded, format=answer_format), context)
+
+    def find(
+        self,
+        image: Any,
+        phrase: str | None = None,
+        *,
+        like: Any = None,
+        page: int | None = None,
+        trajectory: Trajectory | None = None,
+    ) -> Detections:
+        """Find and count objects, or printed words, in one image.
+
+        Args:
+            image: A path, URL, data URL, bytes or Pillow image.
+            phrase: An object, such as `"people in red shirts"`, or printed words. In quotation
+                marks it is always words. With `like`, it is only the label of what is found. With
+                neither, the kind of object that stands out is found.
+            like: A box around one example, as `(left, top, right, bottom)` in pixels, or a list of
+                boxes. Another search of a recent image reuses its features.
+            page: The page to search, if the file has several.
+            trajectory: The log to record progress and warnings in.
+
+        Returns:
+            What was found, whose `len` is the count. Its `unreliable` and `unchecked` say what is
+            in doubt.
+
+        Raises:
+            InputError: An argument is wrong, or the file cannot be read.
+            ToolError: The phrase could not be looked for, which does not show that it is absent.
+        """
+        finding = self.afind(image, phrase, like=like, page=page, trajectory=trajectory)
+        return self.runtime.run(finding)
+
+    async def afind(
+        self,
+        image: Any,
+        phrase: str | None = None,
+        *,
+        like: Any = None,
+        page: int | None = None,
+        trajectory: Trajectory | None = None,
+    ) -> Detections:
+        """Search an image without blocking the event loop. Takes the arguments of `find`."""
+        if not isinstance(phrase, str | None):
+            raise InputError("the phrase is text; pass example boxes as like=")
+        examples, context = parse_examples(like), self.new_context()
+        images = await load_images(
+            image, self.runtime.pixel_cache, None if page is None else [page]
+        )
+        if len(images) > 1:
+            raise InputError(f"the file has {len(images)} pages; choose the page to search")
+        if trajectory is not None:
+            context = replace(context, trajectory=trajectory)
+        return await self.runtime.arun(
+            self._finder.find(images[0], phrase or "", examples, context)
+        )
 
     def generate(self, message: Any, *, dataset: Any = None, task_id: Any = None) -> Json:
         """Answer a message in upstream OpenVLHarness's format, and return its result dictionary.

@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 
 from openvlharness.backends import probes
 from openvlharness.backends.cache import CacheCodec, CacheMissError, ModelIdentifier, ResultCache
-from openvlharness.backends.protocols import join_prompt_labels
+from openvlharness.backends.protocols import UNNAMED_OBJECT, join_prompt_labels
 from openvlharness.backends.remote import router_calls as calls
 from openvlharness.backends.remote import wire
 from openvlharness.backends.remote.router import RouterClient
@@ -23,6 +23,7 @@ from openvlharness.backends.web.types import ProviderError, SearchHit, SearchHit
 from openvlharness.base.text import Json
 from openvlharness.context import Context
 from openvlharness.media.detections import Detections
+from openvlharness.media.geometry import Box
 from openvlharness.media.image import Image
 from openvlharness.media.scene import IntrinsicsList
 from openvlharness.media.video import ObjectPrompt, Video
@@ -185,6 +186,10 @@ def _outlines_entry(image: Image, seeds: Sequence[ObjectPrompt]) -> CacheEntry:
     return CacheEntry((image.id, wire.encode_targets(seeds)), codec)
 
 
+def _counting_entry(image: Image, examples: Sequence[Box]) -> CacheEntry:
+    return CacheEntry((image.id, list(examples)), _detections_codec(image, UNNAMED_OBJECT))
+
+
 def _tracking_entry(
     video: Video, frames: Sequence[int], targets: Sequence[str | ObjectPrompt], masks: bool = False
 ) -> CacheEntry:
@@ -298,7 +303,7 @@ CODING = Operation(
 )
 
 # Operations with no tool of their own. A router serves masks through its grounding tool, and the
-# other three on the workers' routes (see `remote.workers`).
+# others on the workers' routes (see `remote.workers`).
 MASKS = Operation(
     key="masks",
     method="segment",
@@ -309,6 +314,9 @@ MASKS = Operation(
 )
 OUTLINES = Operation(
     key="outlines", method="outline", cache_entry=_outlines_entry, cache_prefix="CachedOutliner"
+)
+COUNTING = Operation(
+    key="counting", method="count", cache_entry=_counting_entry, probe=probes.probe_counter
 )
 TRACKING = Operation(
     key="tracking",
@@ -324,7 +332,7 @@ RECONSTRUCT = Operation(
     cache_prefix="CachedReconstructor",
     probe=probes.probe_reconstructor,
 )
-SUPPORTING_OPERATIONS = MASKS, OUTLINES, TRACKING, RECONSTRUCT
+SUPPORTING_OPERATIONS = MASKS, OUTLINES, COUNTING, TRACKING, RECONSTRUCT
 
 # The web tools cache each provider call, not the summarised result.
 SEARCH_HITS = Operation(

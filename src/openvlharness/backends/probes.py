@@ -58,6 +58,11 @@ async def probe_segmenter(segmenter: protocols.Segmenter, context: Context) -> s
     return "made a mask"
 
 
+async def probe_counter(counter: protocols.ObjectCounter, context: Context) -> str:
+    await counter.count(sample_image(), [WORD_BOX], context)
+    return "counted by an example"
+
+
 async def probe_ocr(reader: protocols.TextReader, context: Context) -> str:
     text = (await reader.read(sample_image(), context)).text
     if SAMPLE_WORD not in text.upper():

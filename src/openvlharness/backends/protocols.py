@@ -23,6 +23,10 @@ UNKNOWN_SCALE_CAVEAT = (
     "The scale is unknown: lengths are not metres, and only their ratios mean anything."
 )
 
+MAX_EXAMPLES = 16
+UNNAMED_OBJECT = "object"
+"""The label of what an `ObjectCounter` finds."""
+
 DETECTOR_FALLBACK_NOTE = "detector_fallback"
 """The kind of note that says that a weaker detector replaced an unavailable one."""
 
@@ -45,6 +49,17 @@ class Detector(Protocol):
 
     async def detect(self, image: Image, phrase: str, context: Context) -> Detections:
         """Find each confident instance of `phrase` once. May raise `UnknownPhraseError`."""
+        ...
+
+
+class ObjectCounter(Protocol):
+    """A backend that finds objects by their likeness to each other, without knowing their name."""
+
+    async def count(self, image: Image, examples: Sequence[Box], context: Context) -> Detections:
+        """Find and segment the objects that look like those in the example boxes.
+
+        With no examples, it finds the kind of object that stands out, or nothing if none does.
+        """
         ...
 
 
@@ -143,6 +158,7 @@ class SpatialBackends:
     """The backends for finding, tracking and reconstructing. Each is None if its tool is off."""
 
     detector: Detector | None = None
+    counter: ObjectCounter | None = None
     segmenter: Segmenter | None = None
     outliner: PromptedSegmenter | None = None
     tracker: Tracker | None = None
@@ -224,6 +240,18 @@ def check_object_prompt(prompt: ObjectPrompt, size: tuple[int, int]) -> None:
         raise InputError(f"{name} is pointed out beyond the {width}x{height} image; give pixels")
 
 
+async def count_examples(
+    counter: ObjectCounter, image: Image, examples: Sequence[Box], name: str, context: Context
+) -> Detections:
+    """Validate example boxes, find the objects like them, and label those with `name`, if any."""
+    if len(examples) > MAX_EXAMPLES:
+        raise InputError(f"give at most {MAX_EXAMPLES} example boxes, not {len(examples)}")
+    for number, box in enumerate(examples, 1):
+        check_object_prompt(ObjectPrompt(f"example {number}", 0, box), image.size)
+    found = await counter.count(image, examples, context)
+    return replace(found, query=name, labels=(name,) * len(found)) if name else found
+
+
 def detections_from_masks(
     image: Image,
     prompts: Sequence[ObjectPrompt],
@@ -234,19 +262,10 @@ def detections_from_masks(
     labels = tuple(prompt.label for prompt in prompts)
     masks = tuple(mask for mask, _ in scored_masks)
     scores = np.clip([score for _, score in scored_masks], 0, 1)
-    boxes = as_boxes([mask_bounds(mask) for mask in masks])
+    boxes = as_boxes([mask.bounds for mask in masks])
     query = join_prompt_labels(prompts)
     return Detections(image, query, boxes, scores, labels, model=model, masks=masks)
 
 
 def join_prompt_labels(prompts: Sequence[ObjectPrompt]) -> str:
     return ", ".join(dict.fromkeys(prompt.label for prompt in prompts))
-
-
-def mask_bounds(mask: RleMask) -> Box:
-    """Return the bounding box of a mask, which is all zeros if the mask is empty."""
-    pixels = mask.array()
-    columns, rows = np.flatnonzero(pixels.any(axis=0)), np.flatnonzero(pixels.any(axis=1))
-    if not columns.size:
-        return 0, 0, 0, 0
-    return float(columns[0]), float(rows[0]), float(columns[-1] + 1), float(rows[-1] + 1)

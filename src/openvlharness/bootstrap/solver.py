@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from openvlharness.agents.agent import Agent
 from openvlharness.agents.types import Solver
+from openvlharness.api.finding import ImageFinder
 from openvlharness.api.reasoner import BuildRecipe, Reasoner
 from openvlharness.bootstrap.context import BuildContext
+from openvlharness.bootstrap.counting import resolve_counter
 from openvlharness.bootstrap.models import ConfiguredModels
-from openvlharness.bootstrap.tools import build_page_reader, build_tools
+from openvlharness.bootstrap.tools import build_grounding_tool, build_page_reader, build_tools
 from openvlharness.config.schema import Config
 from openvlharness.context import Context, QuestionBudget
 from openvlharness.media.image import PixelCache
@@ -54,6 +56,11 @@ def build_solver(
         new_context=partial(create_context, config, runtime.pixel_cache),
         recipe=recipe,
         _load_page_reader=partial(build_page_reader, build),
+        _finder=ImageFinder(
+            cache(partial(build_grounding_tool, build)),
+            cache(partial(resolve_counter, build)),
+            cache(partial(build_page_reader, build)),
+        ),
         _owns_runtime=shared_runtime is None,
         disabled_tools=built.disabled_tools,
         warnings=built.warnings,

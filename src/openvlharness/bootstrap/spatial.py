@@ -35,6 +35,7 @@ from openvlharness.bootstrap.backends import (
     worker_connection,
 )
 from openvlharness.bootstrap.context import BuildContext
+from openvlharness.bootstrap.counting import optional_counter, with_counting
 from openvlharness.bootstrap.tools import enabled_tools, resolve_backend
 from openvlharness.config.schema import ToolsSection
 from openvlharness.config.tools import GroundingToolSection, ReconstructSection, Sam3Section
@@ -172,8 +173,10 @@ def _build_object_backends(settings: GroundingToolSection, build: BuildContext) 
     if not client:
         custom_tracker = custom_tracker or find_plugin_backend(TRACKING, settings, build)
         custom_outliner = custom_outliner or find_plugin_backend(OUTLINES, settings, build)
+    counter = optional_counter(settings, build)
     return SpatialBackends(
-        detector=detector,
+        detector=with_counting(detector, counter, build),
+        counter=counter,
         segmenter=segmenter,
         outliner=custom_outliner or outliner,
         tracker=custom_tracker or tracker,

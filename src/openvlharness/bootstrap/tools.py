@@ -21,7 +21,7 @@ from openvlharness.bootstrap.backends import build_remote_backend, find_plugin_b
 from openvlharness.bootstrap.context import BuildContext
 from openvlharness.bootstrap.models import ConfiguredModels
 from openvlharness.config.schema import Config, ToolsSection
-from openvlharness.config.tools import OcrToolSection, ToolSection
+from openvlharness.config.tools import GroundingToolSection, OcrToolSection, ToolSection
 from openvlharness.context import Context
 from openvlharness.models.types import ChatModel, ModelProfile, ModelReply, ModelRequest
 from openvlharness.runtime import Runtime
@@ -125,6 +125,11 @@ def build_page_reader(build: BuildContext) -> PageReader:
 def build_document_search(reader: PageReader, build: BuildContext) -> DocumentSearch:
     weights = build.runtime.weights
     return DocumentSearch(reader, MiniLmReranker(weights), MiniLmEmbedder(weights))
+
+
+def build_grounding_tool(build: BuildContext) -> Tool:
+    """Build the grounding tool, whether or not it is enabled."""
+    return _build_tool("grounding", enabled_tools(build).grounding or GroundingToolSection(), build)
 
 
 def plugin_tool_names() -> list[str]:

@@ -31,6 +31,7 @@ from openvlharness.backends.remote import workers
 from openvlharness.base.errors import MEGABYTE, ConfigError, MissingExtraError
 from openvlharness.bootstrap.backends import worker_connection
 from openvlharness.bootstrap.context import BuildContext, ToolRecipe
+from openvlharness.bootstrap.counting import optional_counter, with_counting
 from openvlharness.config.schema import CodingToolSection
 from openvlharness.config.tools import (
     CameraBackendSection,
@@ -137,7 +138,9 @@ def _build_grounding_tool(
     # SAM 3 returns masks by itself.
     needs_masks = settings.masks == "always" and settings.backend != "sam3_segment"
     checker = CropChecker(build.models.get()) if settings.conditions else None
-    return VisualGroundingTool(detector, build_segmenter(build) if needs_masks else None, checker)
+    segmenter = build_segmenter(build) if needs_masks else None
+    counter = optional_counter(settings, build)
+    return VisualGroundingTool(with_counting(detector, counter, build), segmenter, checker, counter)
 
 
 def _build_ocr_tool(settings: OcrToolSection, reader: TextReader, _: BuildContext) -> Tool:

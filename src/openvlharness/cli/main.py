@@ -23,6 +23,7 @@ from openvlharness.base.version import __version__
 # `serve api` it defines `add_serve_api_arguments(parser)` and `serve_api_command(args) -> int`.
 COMMANDS = {
     "ask": ("cli.ask", "Answer a question about images, documents or videos, with evidence."),
+    "find": ("cli.find", "Find and count objects or printed words, by name or by example."),
     "ui": ("cli.serve", "Open a web page to ask, watch the evidence arrive, and explore runs."),
     "eval": ("cli.evaluate", "Run and score benchmarks or your own files."),
     "compare": ("cli.evaluate", "Compare runs on the same rows: differences, intervals and cost."),

@@ -89,7 +89,7 @@ class GroundingToolSection(ToolSection):
     backend: Literal["auto", "detr", "grounding_dino", "sam3_segment"] = "auto"
     """The detector, or a plug-in. `auto` is Grounding DINO on a GPU. On a CPU it is DETR for its 80
     classes and Grounding DINO for other phrases, unless `grounding_dino` has a `model` or
-    `server_url`.
+    `server_url`. `auto` also counts look-alike objects, as the others do if `counting` is set.
     """
     tiling: Literal["auto", "always", "never"] = "auto"
     """Whether overlapping tiles are searched too. `auto` tiles an image that the detector would
@@ -252,6 +252,13 @@ class ReconstructSection(WeightsSection, WorkerSection):
         return self
 
 
+class CountingSection(WeightsSection, WorkerSection):
+    """The counter of look-alike objects. `model` is a DINOv2 model, and it also runs `sam`.
+
+    The worker's default timeout is 300 s.
+    """
+
+
 class TrackingSection(ConfigSection):
     """The object tracker behind the code strategy's video methods."""
 
@@ -266,6 +273,7 @@ class VisionBackendsSection(ConfigSection):
     grounding_dino: DetectorSection = Field(default_factory=DetectorSection)
     sam: WeightsSection = Field(default_factory=WeightsSection)
     """The SAM model that makes masks from the boxes of `detr` and `grounding_dino`."""
+    counting: CountingSection = Field(default_factory=CountingSection)
     sam3_segment: Sam3Section = Field(default_factory=Sam3Section)
     ocr: OcrBackendSection = Field(default_factory=OcrBackendSection)
     depth_estimation: DepthBackendSection = Field(default_factory=DepthBackendSection)

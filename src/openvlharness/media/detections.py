@@ -57,6 +57,11 @@ class RleMask:
     def area(self) -> int:
         return sum(self.runs[1::2])
 
+    @property
+    def bounds(self) -> Box:
+        """The mask's bounding box, which is all zeros if the mask is empty."""
+        return mask_box(self.array())
+
     def intersection_area(self, other: RleMask) -> int:
         """Count the pixels set in both of two same-sized masks, without decoding either."""
         ends, other_ends = np.cumsum(self.runs), np.cumsum(other.runs)
@@ -77,6 +82,14 @@ class RleMask:
                 more = value != (-1 if bits & 0x10 else 0)
                 characters.append(chr(48 + (bits | 0x20 if more else bits)))
         return "".join(characters)
+
+
+def mask_box(mask: NDArray[np.bool_]) -> Box:
+    """Return the bounding box of a boolean array, which is all zeros if nothing is set."""
+    columns, rows = np.flatnonzero(mask.any(axis=0)), np.flatnonzero(mask.any(axis=1))
+    if not columns.size:
+        return 0, 0, 0, 0
+    return float(columns[0]), float(rows[0]), float(columns[-1] + 1), float(rows[-1] + 1)
 
 
 class DetectedObject(NamedTuple):

@@ -53,7 +53,9 @@ def _render_detections(detections: Detections, canvas: PIL.Image) -> PIL.Image:
     font, line = ImageFont.load_default(max(12, round(unit))), max(1, round(unit / 7))
     colors = [PALETTE[index % len(PALETTE)] for index in range(len(detections))]
     for mask, color in zip(detections.masks or (), colors, strict=False):
-        canvas.paste(color, mask=PIL.fromarray(_mask_outline(mask.array(), line)))
+        left, top, right, bottom = map(int, mask.bounds)  # a large photo may have hundreds
+        outline = _mask_outline(mask.array()[top:bottom, left:right], line)
+        canvas.paste(color, (left, top, right, bottom), PIL.fromarray(outline))
     draw = ImageDraw.Draw(canvas)
     for box, color in zip(detections.boxes.tolist(), colors, strict=True):
         draw.rectangle(box, outline=color, width=line)

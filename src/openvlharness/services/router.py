@@ -12,7 +12,12 @@ from aiohttp import web
 
 from openvlharness.backends.remote import router
 from openvlharness.backends.remote.router import ExecuteError, ExecuteMeta, ExecuteResponse
-from openvlharness.backends.remote.wire import OUTLINE_ROUTE, RECONSTRUCT_ROUTE, TRACK_ROUTE
+from openvlharness.backends.remote.wire import (
+    COUNT_ROUTE,
+    OUTLINE_ROUTE,
+    RECONSTRUCT_ROUTE,
+    TRACK_ROUTE,
+)
 from openvlharness.backends.web.types import MAX_URLS, Degradation
 from openvlharness.base.errors import InputError, OvlError, ToolError, UnavailableError
 from openvlharness.base.http import HttpClient
@@ -79,7 +84,7 @@ def create_router_app(config: Config, served_tools: Sequence[ServedTool]) -> web
     app.router.add_get("/env", routes.env)
     app.router.add_get("/backend-status", routes.backend_status)
     app.router.add_post("/execute", routes.execute)
-    for path in (RECONSTRUCT_ROUTE, OUTLINE_ROUTE, TRACK_ROUTE):
+    for path in (RECONSTRUCT_ROUTE, OUTLINE_ROUTE, COUNT_ROUTE, TRACK_ROUTE):
         app.router.add_post(path, routes.spatial)
     app.on_response_prepare.append(_add_extensions_header)
     return app
@@ -192,13 +197,15 @@ class _RouterRoutes:
         return json_response(envelope.to_json(), status)
 
     async def spatial(self, request: web.Request) -> web.StreamResponse:
-        """Serve a reconstruct, outline or track request in the enabling tool's queue."""
+        """Serve a reconstruct, outline, count or track request in the enabling tool's queue."""
         for served in self._served_tools.values():
             if _bypasses_cache(request):
                 served = served.uncached or served
             if (backends := served.spatial) is None or served.group is None:
                 continue
-            routes = spatial_routes(backends.reconstructor, backends.outliner, backends.tracker)
+            routes = spatial_routes(
+                backends.reconstructor, backends.outliner, backends.tracker, backends.counter
+            )
             enables_route = (request.path == RECONSTRUCT_ROUTE) != (served.key == "grounding")
             if enables_route and (route := routes.get(request.path)):
                 return await route_handler(route, self._queues[served.group])(request)

@@ -105,6 +105,11 @@ def _build_served_tool(key: str, settings: Any, build: BuildContext) -> ServedTo
         name = getattr(settings, "plugin", None) or settings.generator
     elif key == "zoom":  # only published agents ask for it, and they expect the bare crop
         tool = ZoomInTool(enlarge=False)
+    elif key == "grounding":  # the caller counts, since its own model confirms the noun
+        without_counter = replace(
+            build, custom_backends={**build.custom_backends, "counting": None}
+        )
+        tool = cast(Capability, recipe.build_tool(settings, backend, without_counter))
     else:
         tool = cast(Capability, recipe.build_tool(settings, backend, build))
     served = ServedTool(

@@ -22,6 +22,7 @@ from openvlharness.backends.geometry.stereo import StereoReconstructor, require_
 from openvlharness.backends.protocols import (
     DepthEstimator,
     Detector,
+    ObjectCounter,
     PoseEstimator,
     PromptedSegmenter,
     Reconstructor,
@@ -34,8 +35,8 @@ from openvlharness.backends.remote.workers import encode_notes, encode_tool_erro
 from openvlharness.base.digests import model_digest
 from openvlharness.base.errors import InputError, MissingExtraError, ToolError
 from openvlharness.base.text import Json, did_you_mean, json_hash
-from openvlharness.bootstrap import spatial, vision
-from openvlharness.config.tools import VisionBackendsSection
+from openvlharness.bootstrap import counting, spatial, vision
+from openvlharness.config.tools import VisionBackendsSection, WeightsSection
 from openvlharness.config.validation import validate_as
 from openvlharness.context import Context
 from openvlharness.media.decode import image_from_pil
@@ -68,6 +69,7 @@ WORKER_KINDS: dict[str, WorkerKind] = {
     "detr": WorkerKind("detr", 8084, {}),
     "grounding-dino": WorkerKind("grounding_dino", 8084, {}),
     "sam3": WorkerKind("sam3_segment", 8086, {"postprocessing": "paper"}),
+    "counting": WorkerKind("counting", 8089, {}),
     "rapidocr": WorkerKind("ocr", 8085, {}),
     "paddleocr-vl": WorkerKind("ocr", 8085, {"engine": "paddleocr_vl"}),
     "depth-anything-v2": WorkerKind("depth_estimation", 8087, {}),
@@ -106,6 +108,7 @@ class WorkerBackends:
     reconstructor: Reconstructor | None = None
     outliner: PromptedSegmenter | None = None
     tracker: Tracker | None = None
+    counter: ObjectCounter | None = None
     version: str = ""
     """Changes with the weights and settings, so that callers can detect stale cached results."""
 
@@ -114,6 +117,8 @@ class WorkerBackends:
         blank = image_from_pil(PIL.new("RGB", (64, 64), "gray"), "blank", PixelCache())
         if self.detector:
             await self.detector(None).detect(blank, "cup", context)
+        if self.counter:
+            await self.counter.count(blank, [(16, 16, 48, 48)], context)
         if self.reader:
             await self.reader.read(blank, context)
         if self.depth:
@@ -138,7 +143,7 @@ def create_worker_app(worker: WorkerBackends) -> web.Application:
         routes[wire.DEPTH_ROUTE] = partial(_handle_depth, worker.depth)
     if worker.poses:
         routes[wire.POSE_ROUTE] = partial(_handle_pose, worker.poses)
-    routes |= spatial_routes(worker.reconstructor, worker.outliner, worker.tracker)
+    routes |= spatial_routes(worker.reconstructor, worker.outliner, worker.tracker, worker.counter)
     queue = RequestQueue(WORKER_CONCURRENCY, name=f"the {worker.name} worker")
     for path, route in routes.items():
         app.router.add_post(path, route_handler(route, queue))
@@ -254,6 +259,11 @@ def _build_backends(name: str, options: Mapping[str, object], runtime: Runtime) 
         raise InputError(f"{name} takes no --{unknown[0].replace('_', '-')}")
     settings = {**settings, **options}
     backends = validate_as(VisionBackendsSection, {key: settings})
+    if key == "counting":
+        backends = backends.model_copy(
+            update={"sam": WeightsSection(device=backends.counting.device)}
+        )
+        return WorkerBackends(name, counter=counting.build_counter(backends, runtime))
     if key == "ocr":
         return WorkerBackends(name, reader=vision.build_ocr(backends.ocr, runtime))
     if key == "reconstruct":

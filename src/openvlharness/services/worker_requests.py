@@ -17,13 +17,21 @@ import orjson
 from aiohttp import web
 from PIL import Image as PIL
 
-from openvlharness.backends.protocols import PromptedSegmenter, Reconstructor, Tracker
+from openvlharness.backends.protocols import (
+    MAX_EXAMPLES,
+    ObjectCounter,
+    PromptedSegmenter,
+    Reconstructor,
+    Tracker,
+    count_examples,
+)
 from openvlharness.backends.remote import wire
 from openvlharness.base.errors import MAX_IMAGES, InputError
 from openvlharness.base.text import Json, did_you_mean
 from openvlharness.context import Context
 from openvlharness.media.cameras import COLORMAPS, MAX_VIEWS, Colormap
 from openvlharness.media.decode import decode_image
+from openvlharness.media.geometry import Box
 from openvlharness.media.image import Image, PixelCache, content_id
 from openvlharness.media.scene import Matrix, as_intrinsics
 from openvlharness.media.sources import is_data_url
@@ -137,12 +145,16 @@ async def read_chat_image(request: web.Request, context: Context) -> Image:
 
 
 def spatial_routes(
-    reconstructor: Reconstructor | None, outliner: PromptedSegmenter | None, tracker: Tracker | None
+    reconstructor: Reconstructor | None,
+    outliner: PromptedSegmenter | None,
+    tracker: Tracker | None,
+    counter: ObjectCounter | None,
 ) -> dict[str, WorkerRoute]:
-    """Return the reconstruct, outline and track routes of whichever backends are given."""
+    """Return the reconstruct, outline, track and count routes of whichever backends are given."""
     routes = {
         wire.RECONSTRUCT_ROUTE: reconstructor and partial(_handle_reconstruct, reconstructor),
         wire.OUTLINE_ROUTE: outliner and partial(_handle_outline, outliner),
+        wire.COUNT_ROUTE: counter and partial(_handle_count, counter),
         wire.TRACK_ROUTE: tracker and partial(_handle_track, tracker),
     }
     return {path: route for path, route in routes.items() if route}
@@ -169,6 +181,13 @@ async def _handle_outline(
     return await asyncio.to_thread(wire.encode_detections, found)
 
 
+async def _handle_count(backend: ObjectCounter, request: web.Request, context: Context) -> Json:
+    form = await MultipartForm.read(request, context)
+    examples = form.json_list("examples", 0, MAX_EXAMPLES, _parse_box)
+    found = await count_examples(backend, await form.image("image"), examples, "", context)
+    return await asyncio.to_thread(wire.encode_detections, found)
+
+
 async def _handle_track(backend: Tracker, request: web.Request, context: Context) -> Json:
     """Track through uploaded frames, which may be shrunk. Coordinates refer to their `sizes`."""
     form = await MultipartForm.read(request, context)
@@ -180,6 +199,11 @@ async def _handle_track(backend: Tracker, request: web.Request, context: Context
     video, masks = Video.from_frames("the frames", frames), form.json("masks") is True
     tracks = await backend.track(video, range(len(frames)), targets, context, masks=masks)
     return await asyncio.to_thread(wire.encode_tracks, tracks)
+
+
+def _parse_box(value: Any) -> Box:
+    left, top, right, bottom = map(float, value)
+    return left, top, right, bottom
 
 
 def _parse_target(value: Any) -> str | ObjectPrompt:

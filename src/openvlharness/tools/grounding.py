@@ -4,20 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import orjson
 from pydantic import Field
 
 from openvlharness.backends.crop_check import ConditionVerdict, CropChecker, is_sure
-from openvlharness.backends.protocols import Detector, Segmenter
-from openvlharness.base.errors import UnavailableError
+from openvlharness.backends.protocols import (
+    MAX_EXAMPLES,
+    Detector,
+    ObjectCounter,
+    Segmenter,
+    count_examples,
+)
+from openvlharness.base.errors import ToolError, UnavailableError
 from openvlharness.base.text import Json
 from openvlharness.context import Context
 from openvlharness.media.detections import Detections
 from openvlharness.media.draw import draw_detections
 from openvlharness.media.geometry import BoxFormat
+from openvlharness.media.image import Image
 from openvlharness.memory import slugify
 from openvlharness.tools.base import Arguments, Capability, Evidence, ImageHandle
 from openvlharness.trajectory.events import EvidenceLayer
@@ -25,6 +32,8 @@ from openvlharness.trajectory.events import EvidenceLayer
 MIN_SUGGESTED_GUESS_SCORE = 0.25
 MIN_KEPT_GUESS_SCORE = 0.02
 MAX_CONDITIONS = 4
+
+ExampleBox = Annotated[list[float], Field(min_length=4, max_length=4)]
 
 
 class VisualGroundingTool(Capability):
@@ -40,28 +49,35 @@ class VisualGroundingTool(Capability):
         conditions: list[str] = Field(default_factory=list, max_length=MAX_CONDITIONS)
         """Keeps only the instances that look so, each judged on its own crop: a colour, clothing,
         state or action, such as "red", "sitting" or "not wearing a helmet"."""
+        examples: list[ExampleBox] = Field(default_factory=list, max_length=MAX_EXAMPLES)
+        """If words fail for many similar things, boxes around one to three of them, each as
+        {box_format}. Everything that looks like them is found."""
 
     def __init__(
         self,
         detector: Detector,
         segmenter: Segmenter | None = None,
         checker: CropChecker | None = None,
+        counter: ObjectCounter | None = None,
     ) -> None:
         """With a `segmenter`, every call also computes masks, which is slow on a CPU."""
         self._detector = detector
         self._segmenter = segmenter
         self._checker = checker
+        self._counter = counter
 
     @property
     def schema(self) -> Json:
         schema = super().schema
         if self._checker is None:
             del schema["properties"]["conditions"]
+        if self._counter is None:
+            del schema["properties"]["examples"]
         return schema
 
     async def run(self, args: Args, context: Context) -> Evidence:
         image = context.memory.image(args.image_id)
-        detections = (await self._detector.detect(image, args.query, context)).sort_left_to_right()
+        detections = (await self._detect(image, args, context)).sort_left_to_right()
         checks, layers = "", []
         if args.conditions and self._checker is None:
             detections = replace(detections, unchecked=", ".join(args.conditions))
@@ -80,6 +96,8 @@ class VisualGroundingTool(Capability):
         summary = f"{len(detections) or 'none'} found{checks}{when}"
         if len(detections) and detections.unchecked:
             summary += f" (not checked: {detections.unchecked})"
+        if len(detections) and detections.unreliable:
+            summary += f" (unsure: {detections.unreliable})"
         describe = _describe_detections if len(detections) else _describe_no_detections
         text = describe(detections, context.box_format)
         if checks:
@@ -97,6 +115,14 @@ class VisualGroundingTool(Capability):
                 "rendered_image": overlays[0].id if overlays else None,
             },
         )
+
+    async def _detect(self, image: Image, args: Args, context: Context) -> Detections:
+        if not args.examples:
+            return await self._detector.detect(image, args.query, context)
+        if self._counter is None:
+            raise ToolError("this detector takes no examples", "invalid_tool_arguments")
+        boxes = [context.box_format.to_pixels(box, image.size) for box in args.examples]
+        return await count_examples(self._counter, image, boxes, args.query, context)
 
 
 def _apply_verdicts(
@@ -119,6 +145,17 @@ def _apply_verdicts(
     )
     labels = tuple(verdict.label for verdict in verdicts)
     return found[passed], replace(found, labels=labels, scores=1 - probabilities)[~passed]
+
+
+def unchecked_notes(part: str) -> list[str]:
+    """Word a warning for the model if the detector ignored `part` of its phrase."""
+    return [f"The detector could not check this part, so check it: {part}."] if part else []
+
+
+def detection_caveats(detections: Detections) -> list[str]:
+    """Word what a model should check for itself before it relies on detections."""
+    doubt = [f"The number may be wrong: {detections.unreliable}."] if detections.unreliable else []
+    return unchecked_notes(detections.unchecked) + doubt
 
 
 def usable_best_guess(detections: Detections) -> Detections | None:
@@ -164,11 +201,7 @@ def _describe_detections(detections: Detections, boxes: BoxFormat) -> str:
         "in the order of the numbers on the overlay.",
         f"```json\n[{listing}]\n```",
     ]
-    if detections.unchecked:
-        lines.append(
-            f"The detector could not check this part, so check it: {detections.unchecked}."
-        )
-    return "\n".join(lines)
+    return "\n".join(lines + detection_caveats(detections))
 
 
 def _describe_no_detections(detections: Detections, boxes: BoxFormat) -> str:

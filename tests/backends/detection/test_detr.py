@@ -66,6 +66,41 @@ async def test_with_none_confident_the_best_is_a_guess(
     assert found.best_guess.boxes.tolist() == [list(RIGHT)]
 
 
+@pytest.mark.parametrize(
+    ("other", "score", "count"),
+    [
+        ((102, 20, 198, 150), 0.92, 1),  # the upper half again
+        ((98, 18, 202, 395), 0.92, 1),  # the same with what is below it
+        ((130, 150, 190, 260), 0.92, 2),  # a child in front
+        ((100, 150, 160, 260), 0.92, 2),  # a child in front, at one side
+        ((102, 20, 198, 150), 0.98, 2),  # the detector is sure that it is another
+    ],
+)
+async def test_a_nested_box_is_a_duplicate_only_if_it_shares_three_edges(
+    scripted_detector, coffee, context, other, score, count
+):
+    detector = scripted_detector(("person", 0.99, (100, 20, 200, 260)), ("person", score, other))
+    assert len(await detector.detect(coffee, "people", context)) == count
+
+
+@pytest.mark.parametrize(
+    ("queries", "is_reliable"),
+    [
+        ([(0.99, LEFT), (0.85, NEARLY_LEFT), (0.4, RIGHT)], True),
+        ([(0.99, LEFT), (0.85, RIGHT)], False),
+        ([(0.99, LEFT), (0.92, RIGHT)], False),
+        ([(0.99, (x, 0, x + 40, 90)) for x in range(0, 400, 50)], False),
+        ([(0.1, LEFT)], True),
+        ([(0.5, LEFT)], False),
+    ],
+)
+async def test_a_count_near_the_threshold_is_unreliable(
+    scripted_detector, coffee, context, queries, is_reliable
+):
+    detector = scripted_detector(*(("cup", *query) for query in queries))
+    assert (not (await detector.detect(coffee, "cups", context)).unreliable) == is_reliable
+
+
 async def test_a_threshold_replaces_the_rule(scripted_detector, coffee, context):
     detector = scripted_detector(("cup", 0.6, LEFT), ("cup", 0.55, RIGHT), threshold=0.5)
     assert len(await detector.detect(coffee, "cup", context)) == 2

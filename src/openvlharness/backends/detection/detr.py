@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import orjson
@@ -24,7 +25,15 @@ from openvlharness.base.files import load_packaged_yaml
 from openvlharness.base.text import Json
 from openvlharness.context import Context
 from openvlharness.media.detections import Detections
-from openvlharness.media.geometry import Boxes, as_boxes, nms, scale_size
+from openvlharness.media.geometry import (
+    Boxes,
+    as_boxes,
+    box_areas,
+    intersection_areas,
+    iou,
+    nms,
+    scale_size,
+)
 from openvlharness.media.image import Image
 from openvlharness.models.weights import WeightsManager, best_dtype
 
@@ -36,6 +45,14 @@ MAX_PHRASE_LENGTH = 1000  # characters; anything longer is not a noun phrase
 SCORE_THRESHOLD = 0.9
 FALLBACK_SCORE_THRESHOLD = 0.7  # enough for one object, when none is confident
 NMS_IOU_THRESHOLD = 0.7
+# A box inside another, with three edges in common, is the same object again. One in front of
+# another, such as a child, is narrower as well as shorter.
+NESTED_FRACTION, EDGE_TOLERANCE, MIN_SHARED_EDGES = 0.93, 0.1, 3
+
+# A count is trusted if its boxes are firm and every other candidate is weak.
+FIRM_SCORE, MAX_RIVAL_SCORE, MAX_ABSENT_SCORE = 0.96, 0.7, 0.25
+DISTINCT_IOU = 0.5
+MAX_RELIABLE_COUNT = 7
 MAX_CACHED_IMAGES = 128  # 35 KB each
 
 SHORT_SIDE, LONG_SIDE = 800, 1333
@@ -88,6 +105,7 @@ class DetrDetector:
         if not rows and not parsed.exhaustive:
             raise UnknownPhraseError(phrase, self._model)
         found = candidates[sorted(rows, key=lambda row: -candidates.scores[row])]
+        found = replace(found, unreliable=_find_doubt(found, candidates))
         if candidates.scores.max() >= self._threshold:
             return found
         return replace(found, best_guess=candidates[[int(candidates.scores.argmax())]])
@@ -98,8 +116,34 @@ class DetrDetector:
         if scores.max() < self._fallback_threshold:
             return []
         rows = np.flatnonzero(scores >= self._threshold)
-        keep = nms(queries.boxes[rows], scores[rows], NMS_IOU_THRESHOLD)
-        return [int(rows[index]) for index in keep] or [int(scores.argmax())]
+        kept: list[int] = []
+        for row in rows[nms(queries.boxes[rows], scores[rows], NMS_IOU_THRESHOLD)].tolist():
+            is_nested = _is_nested(queries.boxes[[row]], queries.boxes[kept]).any()
+            if scores[row] >= FIRM_SCORE or not is_nested:
+                kept.append(row)
+        return kept or [int(scores.argmax())]
+
+
+def _is_nested(first: Boxes, second: Boxes) -> NDArray[np.bool_]:
+    """For each pair of boxes, whether one is the other cut short on one side."""
+    a, b = first[:, None], second[None]
+    smaller = np.minimum(box_areas(a), box_areas(b))
+    sides = np.tile(np.maximum(a[..., 2:] - a[..., :2], b[..., 2:] - b[..., :2]), 2)
+    shared_edges = (np.abs(a - b) < EDGE_TOLERANCE * sides).sum(axis=-1)
+    is_inside = intersection_areas(first, second) > NESTED_FRACTION * smaller
+    return np.asarray(is_inside & (shared_edges >= MIN_SHARED_EDGES))
+
+
+def _find_doubt(found: Detections, candidates: Detections) -> str:
+    """Say why the number of detections may be wrong, or return an empty string."""
+    if not len(found):
+        return "there is a faint candidate" if candidates.scores.max() > MAX_ABSENT_SCORE else ""
+    if len(found) > MAX_RELIABLE_COUNT:
+        return "in a crowd, some are easily missed"
+    is_other = iou(candidates.boxes, found.boxes).max(axis=1) < DISTINCT_IOU
+    if found.scores.min() < FIRM_SCORE or (candidates.scores[is_other] > MAX_RIVAL_SCORE).any():
+        return "some candidates are borderline"
+    return ""
 
 
 @dataclass(frozen=True)
@@ -189,13 +233,17 @@ def coco_class_names() -> Words:
     return _load_vocabulary().classes
 
 
+def load_coco_words() -> Json:
+    return cast(Json, load_packaged_yaml(__package__, "coco_words.yaml"))
+
+
 @cache
-def _load_vocabulary() -> _CocoVocabulary:
-    return _CocoVocabulary(load_packaged_yaml(__package__, "coco_words.yaml"))
+def _load_vocabulary() -> NounVocabulary:
+    return NounVocabulary(load_coco_words())
 
 
-class _CocoVocabulary:
-    """A rule-based parser of noun phrases, over the synonyms of COCO's classes."""
+class NounVocabulary:
+    """A rule-based parser of noun phrases, over word lists like `coco_words.yaml`."""
 
     def __init__(self, data: Json) -> None:
         self.classes: Words = tuple(data["classes"])

@@ -43,7 +43,7 @@ class SamSegmenter:
         self, weights: WeightsManager, model: str = "facebook/sam-vit-base", *, device: str = "auto"
     ) -> None:
         self._model = model
-        self._network = PretrainedModel(weights, model, device, SamNetwork)
+        self.network = PretrainedModel(weights, model, device, SamNetwork)
 
     async def segment(self, found: Detections, context: Context) -> Detections:
         masks: list[RleMask] = []
@@ -51,7 +51,7 @@ class SamSegmenter:
         for start in range(0, len(found), BOX_BATCH_SIZE):
             boxes = found.boxes[start : start + BOX_BATCH_SIZE]
             work = partial(SamNetwork.masks, image=found.image, boxes=boxes)
-            masks += await self._network.run(work, context)
+            masks += await self.network.run(work, context)
         return replace(found, masks=tuple(masks))
 
     async def outline(
@@ -60,7 +60,7 @@ class SamSegmenter:
         for prompt in seeds:
             check_object_prompt(prompt, image.size)
         work = (partial(SamNetwork.outline, image=image, prompt=prompt) for prompt in seeds)
-        found = [await self._network.run(each, context) for each in work]
+        found = [await self.network.run(each, context) for each in work]
         return detections_from_masks(image, seeds, found, self._model)
 
 

@@ -19,7 +19,7 @@ from openvlharness.backends.pretrained import (
     load_pretrained_strict,
     release_freed_memory,
 )
-from openvlharness.backends.protocols import check_object_prompt, detections_from_masks, mask_bounds
+from openvlharness.backends.protocols import check_object_prompt, detections_from_masks
 from openvlharness.base.text import replace_surrogates
 from openvlharness.context import Context
 from openvlharness.media.detections import Detections, RleMask
@@ -345,4 +345,4 @@ class _PointPromptNetwork(_Sam3VideoNetwork):
 
 def _to_observation(logits: Any, score: float, image: Image) -> TrackObservation | None:
     mask = _resize_mask(logits.float().cpu().numpy(), image, threshold=0)
-    return TrackObservation(mask_bounds(mask), float(score), mask) if mask.area else None
+    return TrackObservation(mask.bounds, float(score), mask) if mask.area else None

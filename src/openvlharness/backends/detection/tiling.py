@@ -28,6 +28,8 @@ TILE_OVERLAP = 0.25  # of a tile's side
 # Without the surrounding scene, most DETR detections below this score are false.
 MIN_DETR_TILE_SCORE = 0.95
 
+TILES_DIFFER = "a closer look gave another number"
+
 TILE_EDGE_FRACTION = 0.01  # of a tile's side: a box this near the edge was truncated by it
 DUPLICATE_IOU = 0.4  # between two passes' boxes for one object
 CROSS_LABEL_DUPLICATE_IOU = 0.7  # a car in one pass may be a truck in the next
@@ -218,6 +220,7 @@ def merge_tiles(
         labels=tuple(fragments[0].label for fragments in objects),
         masks=masks,
         best_guess=whole.best_guess if all(p[0].found is whole for p in objects) else None,
+        unreliable=whole.unreliable or ("" if len(objects) == len(whole) else TILES_DIFFER),
     )
 
 

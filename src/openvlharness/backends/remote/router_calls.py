@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from openvlharness.backends.coder import FailedScript
-from openvlharness.backends.protocols import Segmenter
+from openvlharness.backends.protocols import Segmenter, UnknownPhraseError
 from openvlharness.backends.remote import wire
 from openvlharness.backends.remote.router import (
     DINO_TOOL,
@@ -121,7 +121,12 @@ async def request_detections(
 ) -> Detections:
     args = {"query": phrase, **extra_args, **await _image_argument(image)}
     decode = partial(wire.decode_detections, image=image, phrase=phrase)
-    return await tool.call(args, lambda result, _: decode(result), context)
+    try:
+        return await tool.call(args, lambda result, _: decode(result), context)
+    except ToolError as error:
+        if error.code != "unknown_phrase":
+            raise
+        raise UnknownPhraseError(phrase, "The router's detector") from None
 
 
 async def request_masks(tool: RouterTool, found: Detections, context: Context) -> Detections:

@@ -54,6 +54,7 @@ POSE_ROUTE = "/v1/pose"
 # No published worker has these routes.
 RECONSTRUCT_ROUTE = "/v1/reconstruct"
 OUTLINE_ROUTE = "/v1/outline"
+COUNT_ROUTE = "/v1/count"
 TRACK_ROUTE = "/v1/track"
 
 SAM3_MODEL_NAME = "sam3-image"

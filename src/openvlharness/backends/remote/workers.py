@@ -1,7 +1,7 @@
 """HTTP clients for the vision workers, which each serve one model.
 
-The reconstruct, outline and track clients also work against this package's router. Published
-servers lack those three routes, so such a client may have a `fallback` backend, whose use is
+The reconstruct, outline, count and track clients also work against this package's router. Published
+servers lack those routes, so such a client may have a `fallback` backend, whose use is
 recorded as a degradation.
 """
 
@@ -20,6 +20,7 @@ import orjson
 
 from openvlharness.backends import ocr
 from openvlharness.backends.protocols import (
+    UNNAMED_OBJECT,
     PromptedSegmenter,
     Reconstructor,
     Tracker,
@@ -40,7 +41,7 @@ from openvlharness.base.text import Json, one_line, replace_surrogates
 from openvlharness.context import Context
 from openvlharness.media.cameras import CameraPoses, DepthMap
 from openvlharness.media.detections import Detections, Transcript
-from openvlharness.media.geometry import fit_size
+from openvlharness.media.geometry import Box, fit_size
 from openvlharness.media.image import Image, save_to_bytes
 from openvlharness.media.scene import IntrinsicsList, ReconstructedScene, resize_intrinsics
 from openvlharness.media.video import ObjectPrompt, Video, VideoTracks, sample_evenly
@@ -346,6 +347,18 @@ class OutlineWorkerClient:
         except NoSuchRouteError as error:
             fallback = error.fall_back(self.fallback, "SAM made the masks on this machine", context)
         return await fallback.outline(image, seeds, context)
+
+
+@dataclass(frozen=True)
+class CountWorkerClient:
+    """A counter of look-alike objects that calls a worker or a router."""
+
+    connection: WorkerConnection
+
+    async def count(self, image: Image, examples: Sequence[Box], context: Context) -> Detections:
+        form = [_json_form_field("examples", list(examples)), await image_form_field(image)]
+        read = partial(wire.decode_detections, image=image, phrase=UNNAMED_OBJECT)
+        return await self.connection.call(wire.COUNT_ROUTE, form, read, context)
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,21 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from openvlharness.backends.operations import MASKS, RECONSTRUCT, TRACKING, CachedBackend, Operation
+from openvlharness.backends.operations import (
+    COUNTING,
+    MASKS,
+    RECONSTRUCT,
+    TRACKING,
+    CachedBackend,
+    Operation,
+)
 from openvlharness.backends.protocols import LimitedTracker
 from openvlharness.backends.remote.workers import WorkerConnection
 from openvlharness.base.errors import OvlError, UnavailableError
 from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import one_line
 from openvlharness.bootstrap.context import BuildContext
+from openvlharness.bootstrap.counting import resolve_counter, uses_counter
 from openvlharness.bootstrap.models import ConfiguredModels
 from openvlharness.bootstrap.spatial import build_spatial_backends, resolve_reconstructor
 from openvlharness.bootstrap.tools import TOOL_RECIPES, enabled_tools, resolve_backend
@@ -136,6 +144,8 @@ class ConfiguredBackend:
     def resolve(self, build: BuildContext) -> Any:
         if self.operation is RECONSTRUCT:
             return resolve_reconstructor(build)
+        if self.operation is COUNTING:
+            return resolve_counter(build)
         if self.operation is TRACKING:
             return build_spatial_backends(build, optional=True).tracker
         return resolve_backend(self.key, self.settings, build)
@@ -156,6 +166,8 @@ def configured_backends(build: BuildContext) -> Iterator[ConfiguredBackend]:
                 yield ConfiguredBackend(MASKS, None, False)
             elif settings.masks == "on_demand" and tools.coding:  # only code asks for them
                 yield ConfiguredBackend(MASKS, None, build.backends.sam.model is None)
+    if tools.grounding and uses_counter(tools.grounding, build):
+        yield ConfiguredBackend(COUNTING, None, not build.backends.counting.model_fields_set)
     # The default reconstructor and tracker are built on backends that were checked above.
     reconstruct, code = build.backends.reconstruct, build.config.agent.strategy == "code"
     is_default = reconstruct.engine == "stereo" and not reconstruct.server_url

@@ -40,6 +40,7 @@ def available_methods(backends: SpatialBackends, inputs: KernelInputs) -> dict[s
         "Reconstruct": backends.reconstructor,
         "segment_image_by_text": backends.detector,
         "is_object_exist": backends.detector,
+        "segment_image_by_examples": backends.counter,
         "segment_image_by_points": backends.outliner,
         "segment_image_by_box": backends.outliner,
         **{f"segment_video_by_{cls}": tracks for cls in ("text", "points", "box")},

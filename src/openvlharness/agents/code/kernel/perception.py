@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openvlharness.agents.code.kernel.calls import CellCalls
-from openvlharness.backends.protocols import SpatialBackends
+from openvlharness.backends.protocols import SpatialBackends, count_examples
 from openvlharness.backends.tracking import subsample_frames
 from openvlharness.base.errors import OvlError, ToolError
 from openvlharness.base.text import Json, pluralize, replace_surrogates
@@ -29,7 +29,12 @@ from openvlharness.media.video import (
     to_observations,
 )
 from openvlharness.tools.base import Evidence
-from openvlharness.tools.grounding import add_masks, detections_layer
+from openvlharness.tools.grounding import (
+    add_masks,
+    detection_caveats,
+    detections_layer,
+    unchecked_notes,
+)
 from openvlharness.trajectory.events import EvidenceLayer
 
 T = TypeVar("T")
@@ -101,11 +106,6 @@ class MaskSet:
         }
 
 
-def unchecked_notes(part: str) -> list[str]:
-    """A warning for the model if the detector ignored `part` of its phrase."""
-    return [f"The detector could not check this part, so check it: {part}."] if part else []
-
-
 @dataclass(frozen=True)
 class SegmentationHost:
     """The host calls behind `tools.SAM3`: detection, prompted segmentation and tracking."""
@@ -123,7 +123,7 @@ class SegmentationHost:
         async def work(context: Context) -> tuple[MaskSet, Evidence]:
             detections = (await detector.detect(image, phrase, context)).sort_left_to_right()
             confident = detections[detections.scores >= min_score]
-            found = MaskSet({0: image}, notes=unchecked_notes(detections.unchecked))
+            found = MaskSet({0: image}, notes=detection_caveats(detections))
             if below := len(detections) - len(confident):
                 found.notes.append(f"{below} more scored below the threshold of {min_score:g}.")
             found.add(str(label), [{0: observation} for observation in to_observations(confident)])
@@ -148,6 +148,22 @@ class SegmentationHost:
         args = {"image": self.calls.register_image(image), **_prompt_arguments(object_prompt)}
         return self._store(await self.calls.run_internal(name, args, work))
 
+    async def segment_examples(self, reference: object, targets: Sequence[Json]) -> Json:
+        counter = _require_backend(self.backends.counter, "finding things by example")
+        (image,) = await self.calls.resolve_images([reference])
+        prompts = [_to_object_prompt(target, 0) for target in targets]
+        boxes, label = [prompt.box for prompt in prompts if prompt.box], prompts[0].label
+
+        async def work(context: Context) -> tuple[MaskSet, Evidence]:
+            detections = await count_examples(counter, image, boxes, label, context)
+            found = MaskSet({0: image}, notes=detection_caveats(detections))
+            found.add(label, [{0: o} for o in to_observations(detections.sort_left_to_right())])
+            return found, self._evidence(found, f"{len(detections)} found")
+
+        args = {"image": self.calls.register_image(image), "boxes": list(map(list, boxes))}
+        name = "SAM3.segment_image_by_examples"
+        return self._store(await self.calls.run_internal(name, args, work))
+
     async def count(self, references: Sequence[object], phrase: str) -> tuple[list[int], list[str]]:
         detector = _require_backend(self.backends.detector, "finding things by text")
         if not 0 < len(references) <= (limit := self.backends.max_track_frames):
@@ -158,7 +174,7 @@ class SegmentationHost:
             per_image = [await detector.detect(image, phrase, context) for image in images]
             counts = [len(found) for found in per_image]
             evidence = Evidence(f"counts: {counts}", layers=self._layers(per_image))
-            return (counts, unchecked_notes(per_image[0].unchecked)), evidence
+            return (counts, detection_caveats(per_image[0])), evidence
 
         args = {"images": len(images), "object_name": _check_text(phrase)}
         return await self.calls.run_internal("SAM3.is_object_exist", args, work)

@@ -261,7 +261,7 @@ class KernelSession:
         functions: list[HostCall] = [
             *(self._begin, self._show, self._tool, calls.release, VlmHost(calls, self._ask).vlm),
             *(inputs.pixels, inputs.size, inputs.seconds, inputs.frame_at),
-            *(objects.segment_text, objects.segment_seed, objects.count),
+            *(objects.segment_text, objects.segment_seed, objects.segment_examples, objects.count),
             *(objects.track, objects.masks, scenes.max_views, scenes.reconstruct, scenes.map),
         ]
         return {function.__name__.lstrip("_"): function for function in functions}

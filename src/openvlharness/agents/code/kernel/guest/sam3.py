@@ -193,6 +193,14 @@ class SAM3:
         """`box` is [x1, y1, x2, y2]."""
         return self._segment_prompt(as_image(image), _box_prompt(label, box))
 
+    def segment_image_by_examples(
+        self, image: Any, boxes: ArrayLike, label: str = "object"
+    ) -> PerFrameMask:
+        """Every object that looks like those in `boxes`, [[x1, y1, x2, y2], ...]; to count them."""
+        image, examples = as_image(image), [_box_prompt(label, b) for b in np.atleast_2d(boxes)]
+        found = self._host.call("segment_examples", to_host_image(image), examples)
+        return self._image_result(image, found, "nothing was found: check that you gave pixels")
+
     def segment_video_by_text(
         self,
         prompts: str | Sequence[str],
