@@ -27,13 +27,17 @@ def main() -> None:
     labels = [json.loads(line) for line in args.labels.read_text().splitlines()]
     labels = labels["AB".index(args.half) :: 2] if args.half else labels
     with build_agent() as agent:
-        rows = agent.extract(*(args.labels.parent / each["image"] for each in labels), fields=FIELDS)
+        rows = agent.extract(
+            *(args.labels.parent / each["image"] for each in labels), fields=FIELDS
+        )
     seconds, marks = time.process_time() / len(rows), []
     for label, row in zip(labels, rows, strict=True):
         values = json.loads(json.dumps(row.values, default=str))
         right = {name: score_value(values[name], label[name]) == 1 for name in FIELDS}
         silent = [n for n in FIELDS if not (right[n] or n in row.doubts or row.error)]
-        marks.append({"id": label["id"], **values, "check": row.check, "right": right, "silent": silent})
+        marks.append(
+            {"id": label["id"], **values, "check": row.check, "right": right, "silent": silent}
+        )
     for name in FIELDS:
         right_count = sum(mark["right"][name] for mark in marks)
         silent_count = sum(name in mark["silent"] for mark in marks)

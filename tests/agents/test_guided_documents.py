@@ -94,7 +94,11 @@ def test_a_page_is_found_by_its_printed_number(ask):
 
 def test_a_summary_goes_to_the_model_with_one_page(ask, server):
     answer = ask(CONTRACT, "What is this document about?")
-    assert (answer.text, answer.basis, answer.sources[0].page) == ("It is about a job", "unchecked", 1)
+    assert (answer.text, answer.basis, answer.sources[0].page) == (
+        "It is about a job",
+        "unchecked",
+        1,
+    )
     assert len(request_images(server.requests[0])) == 1
 
 

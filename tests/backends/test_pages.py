@@ -233,5 +233,5 @@ async def test_without_tesseract_they_are_reported_and_not_passed_on(
 
 
 def test_a_missing_language_names_its_package():
-    with pytest.raises(InputError, match="not installed.*apt install .* tesseract-ocr-chi-tra"):
+    with pytest.raises(InputError, match=r"not installed.*apt install .* tesseract-ocr-chi-tra"):
         NoTesseract().require("chi_tra")

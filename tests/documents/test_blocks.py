@@ -5,8 +5,18 @@ from openvlharness.documents.rotation import page_angle
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import DocumentTable, TableCell
 
-LEFT = ["The tenant shall pay the rent on", "the first day of every month and", "without any deduction by means of", "a standing order."]  # fmt: skip
-RIGHT = ["The landlord shall keep the roof", "and the outer walls in good repair", "and shall answer any notice within", "seven working days."]  # fmt: skip
+LEFT = [
+    "The tenant shall pay the rent on",
+    "the first day of every month and",
+    "without any deduction by means of",
+    "a standing order.",
+]
+RIGHT = [
+    "The landlord shall keep the roof",
+    "and the outer walls in good repair",
+    "and shall answer any notice within",
+    "seven working days.",
+]
 
 
 def line(x, y, text, height=20, angle=0.0):

@@ -27,25 +27,49 @@ def solve(question, text):
         ("What is the late fee?", "If you pay late, a late charge of $29 applies.", "$29"),
         ("What is the fine?", "Parking there carries a $75 fine.", "$75"),
         ("What is the limit?", "The limit is up to 20 kg.", "up to 20 kg"),
-        ("What is the notice period?", "Give thirty (30) days' written notice.", "thirty (30) days"),
+        (
+            "What is the notice period?",
+            "Give thirty (30) days' written notice.",
+            "thirty (30) days",
+        ),
         ("How long does the warranty last?", "The guarantee runs for 24 months.", "24 months"),
-        ("When does the lease end?", "The lease starts on 1 May 2025 and ends on 30 April 2026.", "30 April 2026"),
-        ("When does the lease begin?", "The lease starts on 1 May 2025 and ends on 30 April 2026.", "1 May 2025"),
-        ("When is rent due?", "Rent is due on the first day of each month.", "the first day of each month"),
+        (
+            "When does the lease end?",
+            "The lease starts on 1 May 2025 and ends on 30 April 2026.",
+            "30 April 2026",
+        ),
+        (
+            "When does the lease begin?",
+            "The lease starts on 1 May 2025 and ends on 30 April 2026.",
+            "1 May 2025",
+        ),
+        (
+            "When is rent due?",
+            "Rent is due on the first day of each month.",
+            "the first day of each month",
+        ),
         ("What time is checkout?", "Checkout is at 11 am.", "11 am"),
         ("In what year was the mill built?", "The mill was built on 4 June 1871.", "1871"),
         ("How many seats does the hall have?", "The hall has 240 seats and 3 exits.", "240"),
-        ("Who is the landlord?", 'It is let by Ana Ruiz (the "Landlord") to Bo Li (the "Tenant").', "Ana Ruiz"),
+        (
+            "Who is the landlord?",
+            'It is let by Ana Ruiz (the "Landlord") to Bo Li (the "Tenant").',
+            "Ana Ruiz",
+        ),
         ("Who signed it?", "Signed by Dr. Helen Okafor.", "Dr. Helen Okafor"),
         ("What is the door code?", "The door code is 7419.", "7419"),
         ("What is the claim number?", "Your claim number is CL-48213.", "CL-48213"),
         ("Which RFC defines the key words?", "The key words are defined in RFC 2119.", "RFC 2119"),
-        ("What is the premium?", "Last year the premium was $1,120. The premium is $1,185.", "$1,185"),
+        (
+            "What is the premium?",
+            "Last year the premium was $1,120. The premium is $1,185.",
+            "$1,185",
+        ),
         ("Are pets allowed?", "Pets are not permitted.", "No"),
         ("Can I smoke?", "Smoking is prohibited.", "No"),
         ("Is the tray dishwasher safe?", "The tray is dishwasher safe.", "Yes"),
     ],
-)  # fmt: skip
+)
 def test_a_tied_value_is_quoted(question, text, value):
     answer = solve(question, text)
     assert (answer.text, answer.basis, answer.sources[0].page) == (value, "quoted", 3)

@@ -69,7 +69,15 @@ def test_an_empty_cell_is_not_found_in_a_table_and_only_unread_in_a_chart():
         (["12", "1Z", "14"], "None"),
         (["12", "13", "14", "Total | 93"], "None"),
     ],
-    ids=["decimal comma", "accounting", "one scale", "two scales", "currencies", "misread", "total"],
+    ids=[
+        "decimal comma",
+        "accounting",
+        "one scale",
+        "two scales",
+        "currencies",
+        "misread",
+        "total",
+    ],
 )
 def test_numbers_are_summed_as_printed_or_not_at_all(cells, total):
     rows = [cell if "|" in cell else f"Part {n} | {cell}" for n, cell in enumerate(cells)]

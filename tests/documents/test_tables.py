@@ -166,7 +166,9 @@ def test_markdown_keeps_empty_cells_and_says_what_a_chart_is():
 
 
 HEADER = "Item        Weight    Price\n"
-FIRST = HEADER + "Bolt             2     1.50\nNut              1     0.25\nWasher           1     0.10"
+FIRST = (
+    HEADER + "Bolt             2     1.50\nNut              1     0.25\nWasher           1     0.10"
+)
 SECOND = "Hinge           40     4.00\nLatch           55     6.00\nHook            12     2.15"
 
 

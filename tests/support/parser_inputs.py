@@ -14,6 +14,7 @@ from openvlharness.agents import output
 from openvlharness.agents.code import parsing
 from openvlharness.agents.code.state import ReviewChecklist
 from openvlharness.agents.code.strategy import CHECKLIST_HEADING
+from openvlharness.agents.guided.follow_up import resolve_follow_up
 from openvlharness.agents.guided.language import correct_wording, is_english
 from openvlharness.agents.guided.plan import parse_plan
 from openvlharness.agents.guided.query import Query

@@ -146,9 +146,9 @@ class DocumentExtraction:
         handles = [state.context.memory.images.handle_of(image) for image in chosen]
         calls = [ToolCall(f"read_{h}", TextRecognitionTool.name, {"image_id": h}) for h in handles]
         pages = []
-        for result in await state.toolbox.with_tools((), parallel=True).run(calls, state.context):
-            if not (page := result.value(DocumentPage)):
-                raise UnavailableError(f"a page could not be read: {result.message.text}")
+        for read in await state.toolbox.with_tools((), parallel=True).run(calls, state.context):
+            if not (page := read.value(DocumentPage)):
+                raise UnavailableError(f"a page could not be read: {read.message.text}")
             pages.append(page)
         self.document = await asyncio.to_thread(PrintedDocument, pages, len(images))
         # Some OCR models give no boxes, without which no value can be tied to its label.
@@ -214,7 +214,8 @@ class DocumentExtraction:
     def _row(self, each: SchemaField, number: int, row: ListRow) -> Any:
         path = (*each.path, str(number))
         if not each.item:
-            return self._value(replace(each, is_list=False), *row.values(), path) if row else None
+            answer = next(iter(row.values()), None)
+            return answer and self._value(replace(each, is_list=False), answer, path)
         record = {}
         for column in _columns(each):
             absent = DerivedAnswer("", "not_found", (), "It is not on that line.")

@@ -56,8 +56,9 @@ class BertEncoder:
         vectors = self._weights["embeddings.word_embeddings.weight"]
         norms = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
         cosines = vectors @ vectors[index] / np.maximum(norms * norms[index], 1e-9)
-        close = sorted(np.flatnonzero(cosines >= min_cosine), key=lambda i: -cosines[i])
-        return [token for token in map(self._tokenizer.id_to_token, close) if token.isalpha()]
+        close = sorted(np.flatnonzero(cosines >= min_cosine).tolist(), key=lambda i: -cosines[i])
+        tokens = map(self._tokenizer.id_to_token, close)
+        return [token for token in tokens if token and token.isalpha()]
 
     def score(self, query: str, texts: Sequence[str], max_tokens: int) -> Matrix:
         """Return a cross-encoder's logit for the query paired with each text."""
@@ -74,12 +75,12 @@ class BertEncoder:
             batch = self._tokenizer.encode_batch(texts[start : start + TEXT_BATCH_SIZE])
             bounds = np.cumsum([0, *(len(text.ids) for text in batch)])
             spans = [slice(*span) for span in pairwise(bounds)]
-            indices = {
+            indices: dict[str, list[Sequence[int]]] = {
                 "word": [text.ids for text in batch],
                 "token_type": [text.type_ids for text in batch],
                 "position": [range(len(text.ids)) for text in batch],
             }
-            states = np.zeros((bounds[-1], self.width), np.float32)
+            states: Matrix = np.zeros((bounds[-1], self.width), np.float32)
             for name, ids in indices.items():
                 states += self._weights[f"embeddings.{name}_embeddings.weight"][np.concatenate(ids)]
             states = self._layer_norm("embeddings", states)
@@ -114,7 +115,7 @@ class BertEncoder:
         return result
 
     def _layer_norm(self, name: str, rows: Matrix) -> Matrix:
-        rows = rows - rows.mean(axis=1, keepdims=True)
+        rows = np.asarray(rows - rows.mean(axis=1, keepdims=True), np.float32)
         rows /= np.sqrt(np.square(rows).mean(axis=1, keepdims=True) + self._epsilon)
         rows *= self._weights[f"{name}.LayerNorm.weight"]
         rows += self._weights[f"{name}.LayerNorm.bias"]

@@ -103,9 +103,9 @@ def _prepare(crop: NDArray[np.uint8]) -> PIL.Image:
     gray = PIL.fromarray(crop[:, :, ::-1]).convert("L")
     size = max(1, round(LINE_HEIGHT * gray.width / gray.height)), LINE_HEIGHT
     gray = gray.resize(size, PIL.Resampling.BICUBIC)
-    if np.median(gray) < np.mean(gray):
+    if np.median(pixels := np.asarray(gray)) < pixels.mean():
         gray = ImageOps.invert(gray)
-    return ImageOps.expand(gray, BORDER, int(np.median(gray)))
+    return ImageOps.expand(gray, BORDER, int(np.median(np.asarray(gray))))
 
 
 def _run(arguments: Sequence[str], stdin: bytes = b"") -> str:

@@ -106,9 +106,9 @@ def _drawn_controls(gray: Gray, region: TextRegion) -> Iterator[_Control]:
         return
     for contrast in INK_CONTRASTS:
         ink = np.abs(strip - background) > contrast
-        columns = ink[max(0, middle - size // 3) : middle + size // 3 + 1].any(axis=0)
+        columns = ink[max(0, middle - size // 3) : middle + size // 3 + 1].sum(axis=0) > 0
         for start, end in _isolated_spans(ink, columns, middle, size):
-            rows = find_runs(ink[:, start:end].any(axis=1))
+            rows = find_runs(ink[:, start:end].sum(axis=1) > 0)
             for _, upper, lower in rows[(rows[:, 1] <= middle) & (middle < rows[:, 2])].tolist():
                 if lower - upper < max(MIN_CONTROL_PIXELS, 0.45 * size):
                     continue
@@ -120,7 +120,7 @@ def _drawn_controls(gray: Gray, region: TextRegion) -> Iterator[_Control]:
 
 def _isolated_spans(ink: Mask, core: Mask, middle: int, size: int) -> Iterator[tuple[int, int]]:
     """Yield the spans of columns that have ink in the row, and a clear gap on either side."""
-    nearby = ink[max(0, middle - size) : middle + size].any(axis=0)
+    nearby = ink[max(0, middle - size) : middle + size].sum(axis=0) > 0
     for columns in (core, nearby):  # a control may be taller than the text, or touch the next row
         spans = find_runs(columns)[:, 1:]
         gaps = np.concatenate([[size], spans[1:, 0] - spans[:-1, 1], [size]])[: len(spans) + 1]

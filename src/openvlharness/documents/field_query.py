@@ -107,7 +107,8 @@ def answer_from_fields(
 
 def field_labels(pages: Sequence[DocumentPage]) -> list[str]:
     """Return the distinct labels of the pages, as the keys of `similarities`."""
-    labels = [item.label for page in pages for item in (*page.fields, *page.checkboxes)]
+    labels = [field.label for page in pages for field in page.fields]
+    labels += [checkbox.label for page in pages for checkbox in page.checkboxes]
     return sorted({label_key(label.text) for label in labels})
 
 

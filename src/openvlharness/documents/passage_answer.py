@@ -34,7 +34,7 @@ def answer_with_passages(
     question: str, ranked: Sequence[ScoredSentence], *, name_files: bool
 ) -> DerivedAnswer:
     """Quote the best of some ranked sentences, and any that come close, each with its page."""
-    lines, sources, quoted = [], [], set[str]()
+    lines, sources, quoted = list[str](), list[Source](), set[str]()
     for each in ranked:
         is_close = not lines or ranked[0].relevance - each.relevance < MAX_RELEVANCE_GAP
         if each.sentence.text in quoted or len(lines) == MAX_PASSAGES or not is_close:

@@ -78,7 +78,8 @@ def _field_from_json(stored: Json) -> DerivedAnswer:
     sources = (
         Source(**each | {"box": each["box"] and tuple(each["box"])}) for each in stored["sources"]
     )
-    return DerivedAnswer(**{"text": ""} | stored | {"sources": tuple(sources)})
+    fields: Json = {"text": "", **stored, "sources": tuple(sources)}
+    return DerivedAnswer(**fields)
 
 
 def _typed(part: SchemaField | SchemaRecord, value: Any) -> Any:
@@ -188,7 +189,7 @@ def write_rows(
 def _to_table(records: Sequence[Json]) -> Iterator[list[SheetCell]]:
     """Yield a header and a row for each record. The first column is `file`."""
     flat = [{"file": None} | dict(_flatten(record)) for record in records]
-    yield from ([*record] for record in flat[:1])
+    yield from (list[SheetCell](record) for record in flat[:1])
     for record in flat:
         yield [
             (to_json(with_floats(cell)).decode() if cell else None)

@@ -227,7 +227,7 @@ class TextRegion:
     def slice(self, start: int, end: int | None = None) -> TextRegion:
         """Return the region of `text[start:end]`. Within a word, its box is interpolated."""
         start, end, _ = slice(start, end).indices(len(self.text))
-        parts, offset = [], 0
+        parts, offset = list[TextRegion](), 0
         for word in self.words:
             offset = self.text.find(word.text, offset)
             if offset < 0:  # the text was replaced

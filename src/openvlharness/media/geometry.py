@@ -96,7 +96,7 @@ class BoxTransform:
         return np.concatenate([points.min(axis=1), points.max(axis=1)], axis=1)
 
     def inverse(self) -> BoxTransform:
-        return BoxTransform.from_matrix(np.linalg.inv(self.matrix))
+        return BoxTransform.from_matrix(np.linalg.inv(self.matrix).astype(np.float64))
 
     def then(self, outer: BoxTransform) -> BoxTransform:
         """Compose two transforms: this one is applied first, then `outer`."""

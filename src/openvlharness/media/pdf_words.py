@@ -172,7 +172,7 @@ class _Characters:
         for index in (index for span in self.spans for index in span):
             left, top, right, bottom = boxes[index]
             patch = changed[top : max(bottom, top + 1), left : max(right, left + 1)]
-            if (rows := patch.any(axis=1).tolist()).count(True):
+            if any(rows := patch.sum(axis=1).tolist()):
                 half = len(rows) // 2
                 is_whole = len(rows) < MIN_HALVED_HEIGHT or (any(rows[:half]) and any(rows[half:]))
                 levels[index] = 1 + is_whole

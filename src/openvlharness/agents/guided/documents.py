@@ -194,17 +194,16 @@ class DocumentHandler:
         if answer := await asyncio.to_thread(answer_from_receipt, self.question, seen):
             yield await self._check_other_pages(answer, pages)
             return  # even in doubt: the other solvers would take "Total Qty" for the total
-        embed = self.search.embedder and partial(self.search.embedder.embed, context=self.context)
+        embedder = self.search.embedder
+        embed = partial(embedder.embed, context=self.context) if embedder else None
         complete = len(pages) == len(self.texts) and self._is_readable()
         field = await answer_from_form(self.question, seen, embed, complete=complete)
         if field and field.basis != "unchecked":
             yield await self._check_other_pages(field, pages)
         yield await self._answer_from_tables(pages)
         yield await self._answer_from_sentences()
-        if not any(
-            map(_is_mostly_prose, seen)
-        ):  # in prose, a loose label is no better than a passage
-            yield field
+        if not any(map(_is_mostly_prose, seen)):
+            yield field  # in prose, a loose label is no better than a passage
 
     async def _answer_mention(self, mention: MentionQuery) -> DerivedAnswer | None:
         found = await asyncio.to_thread(

@@ -88,7 +88,7 @@ class ObjectSelection:
         text = rest = " ".join(text.lower().split())
         if determiner := DETERMINER.match(rest):
             rest = rest[determiner.end() :]
-        conditions, pick = [], ""
+        conditions, pick = list[str](), ""
         # "Orange" in "orange is there" is the noun, and "black bear" may be either.
         while (word := PREMODIFIER.match(rest)) and _leading_name(rest[word.end() :]):
             conditions += filter(None, [word["state"]])

@@ -237,7 +237,9 @@ class GuidedStrategy(Strategy):
                 state.context.degrade("router_unavailable", f"No tool could be chosen: {error}")
                 return
         else:
-            parts = [*self._frames_to_show(query.images), message.text] if video else message.parts
+            parts: Sequence[MessagePart] = message.parts
+            if video:
+                parts = [*self._frames_to_show(query.images), message.text]
             choices = [*await ask_for_routes(state, routes, parts)]
         for choice in filter(None, choices):
             bound = replace(choice.bind(query), images=_visible_images(query, findings))

@@ -272,5 +272,5 @@ def _upscale(found: _FoundObject, size: Size) -> tuple[Box, RleMask]:
     window, x, y = np.asarray(logits) > 0, left + x1, top + y1
     canvas = np.zeros(size[::-1], bool, order="F")
     canvas[y : y + window.shape[0], x : x + window.shape[1]] = window
-    box = np.add(mask_box(window), (x, y) * 2).tolist() if window.any() else found.box
-    return tuple(box), RleMask.from_array(canvas)
+    x1, y1, x2, y2 = np.add(mask_box(window), (x, y) * 2).tolist() if window.any() else found.box
+    return (x1, y1, x2, y2), RleMask.from_array(canvas)

@@ -71,7 +71,7 @@ class MaskProposer:
     def overlap(self, first: MaskProposal, second: MaskProposal) -> float:
         """Return the fraction of the smaller mask that the other covers."""
         if (first, second) not in self._intersections:
-            self._intersections[first, second] = np.count_nonzero(first.mask & second.mask)
+            self._intersections[first, second] = int(np.count_nonzero(first.mask & second.mask))
         return self._intersections[first, second] / max(1, min(first.area, second.area))
 
     def surroundings(self, proposal: MaskProposal) -> Floats:
@@ -115,13 +115,13 @@ class MaskProposer:
             if not points:
                 return True
             logits, ious = self._decode(np.array(points, np.float32))
-            found = map(self._describe, logits.reshape(-1, *self.shape), ious.ravel())
+            found = map(self._describe, logits.reshape(-1, *self.shape), ious.ravel().tolist())
             self.proposals += filter(_may_be_object, found)
         return False
 
     def _describe(self, logits: Floats, predicted_iou: float) -> MaskProposal:
         mask = logits > 0
-        stability = np.count_nonzero(logits > 1) / max(1, np.count_nonzero(logits > -1))
+        stability = np.count_nonzero(logits > 1) / max(1, int(np.count_nonzero(logits > -1)))
         quality = float(min(predicted_iou, 1) * stability)
         return MaskProposal(logits, mask, int(mask.sum()), quality, self._pool(mask))
 

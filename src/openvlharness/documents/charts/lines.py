@@ -147,7 +147,8 @@ def _read_chart(
         for index, x in enumerate(positions)
         if line.start - margin <= x <= line.end + margin
     ]
-    ticks = [label.box for label in (*labels, *(value_axis.labels if value_axis else ()))]
+    ticks = [label.box for label in labels]
+    ticks += [label.box for label in value_axis.labels] if value_axis else []
     numbers = [n for n in numbers if not any(contains(tick, n.box) for tick in ticks)]
     nearby = [(point, n) for point in points for n in numbers if _distance(point, n.box) < 1.8 * em]
     scale = value_axis or _fit_printed_values(nearby, picture.slack)
@@ -192,7 +193,7 @@ def _is_rule(line: TracedLine, lines: Sequence[TracedLine], em: float) -> bool:
     is_level = (np.abs(line.ys[10:] - line.ys[:-10]) < 0.6).mean() > 0.8
     if is_level and np.ptp(line.color) < 16 and line.thickness < 2.1:  # pieces of grid lines
         return True
-    return np.ptp(np.quantile(line.ys, (0.05, 0.95))) < 1 and not any(
+    return float(np.ptp(np.quantile(line.ys, (0.05, 0.95)))) < 1 and not any(
         abs(line.start - other.start) < em / 2 and abs(line.end - other.end) < em / 2
         for other in lines
         if np.ptp(other.ys) > em

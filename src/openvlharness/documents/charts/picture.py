@@ -206,7 +206,8 @@ class ChartPicture:
         return self.contrasting(MIN_INK_CONTRAST)
 
     def contrasting(self, contrast: int) -> Mask:
-        return ~np.bitwise_or.reduce([self.mask(color, contrast) for color in self.backgrounds])
+        masks = [self.mask(color, contrast) for color in self.backgrounds]
+        return np.asarray(~np.bitwise_or.reduce(masks))
 
     def solid_share(self, box: Box) -> float:
         """The fraction of a box that areas of colour fill."""

@@ -218,7 +218,7 @@ class _AnswerWriter:
         """Write a value as its cells are written."""
         data = self.data
         texts = [data.texts[row][column] for row, column in value.cells]
-        if value.tolerance > MAX_RELATIVE_TOLERANCE * abs(value.number or 0):
+        if value.tolerance > MAX_RELATIVE_TOLERANCE * abs(value.number or Decimal(0)):
             self.evaluator.doubts.append("the axis cannot be read that closely")
         about = "about " if value.tolerance else ""
         if value.form == "cell":
