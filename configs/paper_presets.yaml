@@ -11,20 +11,23 @@ shared:
     tool_choice: auto
     parallel_tool_calls: false
     paired_sampling_seed: false
+    overview_pixels: null
+    paper_prompts: true
   memory:
     modules:
       - {name: image}
       - {name: tool_context}
       - {name: url, webpage_env_update_limit: 20}
     emit_policy: always
+    details: false
   capabilities:
     registries: [paper]
     tools:
-      grounding: {backend: sam3_segment, tiling: never, conditions: false}
+      grounding: {backend: sam3_segment, tiling: never, conditions: false, editing: false}
       ocr: {backend: ocr, layout: false}
       depth: {backend: depth_estimation}
       camera_pose: {backend: camera_trajectory}
-      zoom: {backend: zoom_in_image_by_bbox, enlarge: false}
+      zoom: {backend: zoom_in_image_by_bbox, enlarge: false, min_padding: 50}
       text_search: {backend: serper_text_search}
       image_search: {backend: serper_image_search}
       web_visit: {backend: serper_webpage_visit}

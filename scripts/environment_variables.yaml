@@ -22,6 +22,8 @@ Model keys:
     The API key for the agent's model on a server that you name, if its entry has no `key`. `empty` and
     `none` send no key. The proxy of `ovl serve model` demands it of callers.
   OPENAI_API_KEY: The key for `openai/NAME` models, and for a judge at api.openai.com that has none of its own.
+  OPENAI_BASE_URL: The address of `openai/NAME` models, in place of OpenAI's. It counts only from the shell.
+  OLLAMA_HOST: The address of `ollama/NAME` models, as for Ollama's own command. It counts only from the shell.
   ANTHROPIC_API_KEY: The key for `anthropic/NAME` models.
   GEMINI_API_KEY: The key for `gemini/NAME` models.
   OPENROUTER_API_KEY: The key for `openrouter/NAME` models.

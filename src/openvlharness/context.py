@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import time
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 
 from openvlharness.media.geometry import BoxFormat
@@ -116,6 +117,8 @@ class Context:
     """The coordinate order in which the model reads and writes boxes."""
     checked_only: bool = False
     """Whether an answer that no tool has checked counts as no answer."""
+    on_answer: Callable[[str], None] | None = None
+    """Called with the answer so far while a model writes it. The final answer may still differ."""
     member: tuple[str, ...] = ()
     """The path of names of the team member at work. Empty outside a team."""
     parent: int | None = None

@@ -11,16 +11,17 @@ import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Literal
 
 import numpy as np
 
 from openvlharness.base.errors import MediaError, ToolError
-from openvlharness.base.text import Json, is_web_url, one_line, url_host
+from openvlharness.base.text import Json, is_web_url, one_line, pluralize, url_host
 from openvlharness.media.cameras import CameraPoses, DepthMap
 from openvlharness.media.detections import Detections, Transcript
 from openvlharness.media.document import DocumentPage
-from openvlharness.media.geometry import Boxes, as_boxes
+from openvlharness.media.geometry import Boxes, BoxFormat, as_boxes
 from openvlharness.media.image import Image, PixelCache
 from openvlharness.media.sources import is_data_url, load_images, load_images_from_url
 
@@ -33,7 +34,19 @@ ToolValue = Detections | Transcript | DepthMap | CameraPoses | Mapping[str, Any]
 MAX_SLUG_LENGTH = 30
 # Names that are predefined in model-written scripts.
 RESERVED_NAMES = frozenset(
-    {"np", "numpy", "math", "json", "re", "plt", "PIL", "show", "open_image"}
+    {
+        "np",
+        "numpy",
+        "math",
+        "json",
+        "re",
+        "plt",
+        "PIL",
+        "show",
+        "open_image",
+        "to_pixels",
+        "from_pixels",
+    }
 )
 
 MASKS_KEY = "pred_masks"
@@ -68,6 +81,8 @@ class MemorySettings:
     urls: bool = True
     listed_pages: int | None = 20
     emit_policy: Literal["always", "on_change"] = "always"
+    details: bool = True
+    """Whether the model is told each image's size and origin, and what each result is of."""
 
 
 class WorkingMemory:
@@ -103,25 +118,38 @@ class WorkingMemory:
             raise ToolError(f"{entry.handle} has not been downloaded", "unresolved_image_reference")
         return entry.image.without_overlays
 
-    def environment_update(self, previous: str | None) -> str | None:
+    def environment_update(
+        self, previous: str | None, box_format: BoxFormat = BoxFormat.XYXY
+    ) -> str | None:
         """Build the "Environment Update" message that lists the memory's contents for the model.
 
         Returns None if the policy is `on_change` and the text equals `previous`.
         """
         sections = ["Environment Update (the state of your workspace, not a new question)"]
-        if images := self.images.describe():
+        details = self.settings.details
+        if images := self.images.describe(box_format if details else None):
             sections.append("\n".join(["Images. Use exactly these ids, and no others:", *images]))
         else:
             sections.append("There are no images. Tools that take only text still work.")
-        if bindings := [
-            f"- {binding.name}: dict (keys: {', '.join(value_fields(binding.value, self.images))})"
-            for binding in self.values
-        ]:
+        if bindings := [f"- {each.name}: {self._describe_value(each)}" for each in self.values]:
             sections.append("\n".join(["Stored results, which code can compute on:", *bindings]))
         if pages := self.urls.describe():
             sections.append("\n".join(["Web pages:", *pages]))
         text = "\n\n".join(sections)
         return None if self.settings.emit_policy == "on_change" and text == previous else text
+
+    def _describe_value(self, binding: ValueBinding) -> str:
+        value = binding.value
+        if not self.settings.details:
+            return f"dict (keys: {', '.join(value_fields(value, self.images))})"
+        if isinstance(value, Detections):
+            what = f'{pluralize(len(value), "box", "boxes")} for "{one_line(value.query, 60)}"'
+        elif isinstance(value, Transcript | DepthMap):
+            what = "the text" if isinstance(value, Transcript) else "the depth"
+        else:
+            return f"from {binding.tool}"
+        handle = self.images.handle_of(value.image) or self.images.handle_of(value.image.original)
+        return f"{what} in {handle}"
 
 
 @dataclass
@@ -146,6 +174,10 @@ class ImageMemory:
 
     def __iter__(self) -> Iterator[ImageEntry]:
         return iter([*self.inputs, *self.generated])
+
+    @property
+    def input_images(self) -> list[Image]:
+        return [entry.image for entry in self.inputs if entry.image]
 
     def add_inputs(self, images: Sequence[Image]) -> list[str]:
         """Add a message's images and return their handles, reusing those of earlier messages."""
@@ -212,9 +244,37 @@ class ImageMemory:
         except MediaError as error:
             raise self._unresolved_error(str(error)) from None
 
-    def describe(self) -> list[str]:
-        """List the images for a prompt, one per line, abbreviating a long run of inputs."""
-        return [f"- {handles}: {source}" for handles, source in self._listing()]
+    def describe(self, box_format: BoxFormat | None = None) -> list[str]:
+        """List the images for a prompt, one per line, abbreviating a long run of inputs.
+
+        With a `box_format`, each has its size, and its file or the region that it was cut from.
+        """
+        if box_format is None:
+            return [f"- {handles}: {source}" for handles, source in self._listing()]
+        lines = []
+        for _, group in groupby(self.inputs, lambda e: (e.image and e.image.container) or e.handle):
+            first, *others = run = list(group)
+            if len(others) > 1 and first.image and (last := others[-1].image):
+                span = f"{_place(first.image)} to {_place(last)}"
+                handles = f"{first.handle} to {others[-1].handle}"
+                lines.append(f"- {handles}: {_file_name(last)}, {span}, {_size(last)}")
+            else:
+                lines += [f"- {e.handle}: {self._origin(e, box_format)}" for e in run]
+        if len(lines) > MAX_LISTED_INPUTS:
+            lines[MAX_LISTED_INPUTS - 2 : -1] = ["- (and so on, numbered in order)"]
+        return lines + [f"- {e.handle}: {self._origin(e, box_format)}" for e in self.generated]
+
+    def _origin(self, entry: ImageEntry, box_format: BoxFormat) -> str:
+        if (image := entry.image) is None:
+            return entry.source
+        if image.parent is None:
+            name = _file_name(image) if entry.source == USER_INPUT else entry.source
+            return ", ".join(filter(None, (name, _place(image), _size(image))))
+        if image.origin.kind != "crop":
+            return f"{image.origin.kind} of {self.handle_of(image.parent) or 'an image'}"
+        (region,) = image.to_original(as_boxes([(0, 0, *image.size)])).tolist()
+        box = box_format.from_pixels(region, image.original.size)
+        return f"crop {box} of {self.handle_of(image.original)}, {_size(image)}"
 
     def _listing(self) -> list[tuple[str, str]]:
         """Each image's handle and source. Many inputs share one row, with a range of handles."""
@@ -239,6 +299,21 @@ class ImageMemory:
             "unresolved_image_reference",
             available_image_ids=[entry.handle for entry in self],
         )
+
+
+def _file_name(image: Image) -> str:
+    """The name of an image's file. Its folder is private, and is not for the model."""
+    return one_line(re.split(r"[/\\]", image.file.partition("?")[0])[-1], 80)
+
+
+def _place(image: Image) -> str:
+    if image.origin.seconds is not None:
+        return f"{image.origin.seconds:g} s"
+    return f"page {image.origin.page}" if image.origin.page else ""
+
+
+def _size(image: Image) -> str:
+    return f"{image.width}×{image.height} px"
 
 
 @dataclass
@@ -380,6 +455,7 @@ def value_fields(
                 ),
                 "pred_scores": ValueField(value.scores, "(N,) array of confidences from 0 to 1"),
                 "labels": ValueField(list(value.labels), "what the detector called each object"),
+                **_caveat_fields(value),
                 MASKS_KEY: ValueField(
                     unpacked, "(N, H, W) bool array, or None if there are no masks"
                 ),
@@ -422,6 +498,11 @@ def value_fields(
             }
         case _:
             return {str(key): ValueField(item) for key, item in value.items()}
+
+
+def _caveat_fields(found: Detections) -> dict[str, ValueField]:
+    meaning = "words of the query that the boxes were not checked for; do not assume that they hold"
+    return {"unchecked": ValueField(found.unchecked, meaning)} if found.unchecked else {}
 
 
 def _page_fields(page: DocumentPage) -> dict[str, ValueField]:

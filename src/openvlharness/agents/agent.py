@@ -62,8 +62,10 @@ class Agent:
     async def layout(self, context: Context | None = None) -> SolverLayout:
         state = self._new_state(context)
         state.profile = await self.model.profile(state.context)
-        prompt = self._create_strategy(state, None).prompt
-        return SolverLayout((LayoutMember(SOLVER_ROLE, SOLVER_ROLE),), {SOLVER_ROLE: prompt})
+        strategy = self._create_strategy(state, None)
+        specs = self.toolbox.specs(state.profile.box_format) if strategy.calls_tools else {}
+        members, prompts = (LayoutMember(SOLVER_ROLE, SOLVER_ROLE),), {SOLVER_ROLE: strategy.prompt}
+        return SolverLayout(members, prompts, tools={SOLVER_ROLE: [*specs.values()]})
 
     def variant(
         self, *, prompts: Mapping[str, str] | None = None, off: Collection[str] = ()
@@ -94,7 +96,13 @@ class Agent:
 
     def _new_state(self, context: Context | None) -> ConversationState:
         context = context or self.new_context()
-        return ConversationState(self.model, self.toolbox, context, video=self.video)
+        return ConversationState(
+            self.model,
+            self.toolbox,
+            context,
+            video=self.video,
+            paper_prompts=self.settings.paper_prompts,
+        )
 
     def _preferred_strategy(self, profile: ModelProfile, video: bool) -> StrategyName:
         if self.settings.strategy:
@@ -111,6 +119,8 @@ class Agent:
         if state.has_video and state.profile.writes_code:
             reason = self.load_code_environment().unavailable_reason()
             state.context.degrade("strategy_fallback", f"Working without code: {reason}")
+        if state.profile.writes_json and not state.profile.calls_tools and state.toolbox:
+            state.context.note("no_tool_calls", f"{self.model.name} cannot call tools here")
         if self._tool_rejections:
             reason = f"Using the guided strategy, because {self._tool_rejections[0]}"
             state.context.degrade("strategy_fallback", reason)

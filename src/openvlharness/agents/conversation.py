@@ -87,7 +87,7 @@ class Conversation:
             self._strategy, reply = self._create_strategy(self._state, error), None
         if reply is None:
             return await self._output.from_finished_workspace()
-        return await self._output.verify_fields(await self._output.from_reply(reply), strategy)
+        return await self._output.verify(await self._output.from_reply(reply), strategy)
 
     async def _prepare(self) -> Strategy:
         state = self._state

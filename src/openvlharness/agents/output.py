@@ -22,6 +22,7 @@ from openvlharness.agents.field_values import (
     fill_free_object,
     is_free_object,
 )
+from openvlharness.agents.instructions import with_rules
 from openvlharness.agents.schema_coercion import (
     AmbiguousDateError,
     SchemaCoercer,
@@ -53,7 +54,12 @@ from openvlharness.base.text import Json, json_spans, one_line, to_json
 from openvlharness.context import Context
 from openvlharness.media.video import Video
 from openvlharness.models.types import ChatMessage, ModelReply
-from openvlharness.trajectory.events import AnswerDerived, QuestionAnswered, events_of_type
+from openvlharness.trajectory.events import (
+    AnswerDerived,
+    QuestionAnswered,
+    QuestionAsked,
+    events_of_type,
+)
 
 if TYPE_CHECKING:
     from openvlharness.agents.extraction import DocumentExtraction
@@ -71,6 +77,7 @@ NO_ANSWER_MESSAGE = "the model gave no answer"
 FORMAT_ERROR_MESSAGE = "the answer's form is wrong"
 NO_ARTIFACT_MESSAGE = "the question's tools finished with nothing to hand in"
 CUT_OFF_MESSAGE = "the reply was cut off at max_tokens"
+CUT_OFF_ADVICE = "raise services.models.NAME.max_tokens in a configuration, or the server's window"
 
 
 class QuestionStart(NamedTuple):
@@ -142,7 +149,7 @@ class AnswerBuilder:
             return answer
         if not text:
             is_cut_off = reply.finish == "length"
-            cause = f"{CUT_OFF_MESSAGE}; raise it" if is_cut_off else NO_ANSWER_MESSAGE
+            cause = f"{CUT_OFF_MESSAGE}; {CUT_OFF_ADVICE}" if is_cut_off else NO_ANSWER_MESSAGE
             return Answer("no_answer", error=cause)
         if reply.finish == "length":
             self.state.context.degrade("cut_off", CUT_OFF_MESSAGE.capitalize())
@@ -200,9 +207,19 @@ class AnswerBuilder:
             state.context.degrade("field_unread", f"A field was left empty: {problem}")
         return Answer("answered", value=value)
 
-    async def verify_fields(self, answer: Answer, strategy: Strategy) -> Answer:
-        """Check the fields of a model's typed answer against the document that it is about."""
-        json_format = self.state.question.format
+    async def verify(self, answer: Answer, strategy: Strategy) -> Answer:
+        """Check a model's answer against its evidence, and a typed one against its document."""
+        state, json_format = self.state, self.state.question.format
+        has_evidence = strategy.keeps_history and len(state.context.memory.values)
+        if answer.status == "answered" and has_evidence and not state.paper_prompts:
+            from openvlharness.agents.answer_check import check_answer  # it has many imports
+
+            # A team member's own question also has what the others said.
+            outside_team = (event for event in state.context.trajectory if not event.member)
+            asked = events_of_type(outside_team, QuestionAsked)
+            question = asked[-1].text if asked else state.question.text
+            if derived := await check_answer(state, question, answer.text):
+                state.context.record(AnswerDerived(derived))
         if answer.status == "answered" and isinstance(json_format, JsonFormat):
             try:
                 if extraction := await self._start_extraction(strategy, json_format):
@@ -269,8 +286,12 @@ class AnswerBuilder:
             ChatMessage("assistant", (reply.text,)),
             ChatMessage("user", (feedback, *state.format_instruction)),
         ]
-        prompt = load_prompt(__package__, "direct")
-        return self._answer_text(await state.ask(prompt, messages, role=REPAIR_ROLE))
+        schema = state.response_schema
+        prompt = (
+            with_rules("", [], ["json"]) if schema else load_prompt(__package__, "paper_direct")
+        )
+        reply = await state.ask(prompt, messages, role=REPAIR_ROLE, json_schema=schema)
+        return self._answer_text(reply)
 
     def _answer_text(self, reply: ModelReply) -> str:
         if reply.message.calls:  # text that goes with a call, such as "Let me look", is no answer

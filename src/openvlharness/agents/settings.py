@@ -36,5 +36,12 @@ class AgentSection(ConfigSection):
     """The sampling seed. Each request is sent this seed plus the request's number."""
     paired_sampling_seed: bool = False
     """Whether to derive the seed from `task_id` and `HARNESS_SEARCH_SAMPLE_INDEX`."""
+    overview_pixels: PositiveInt | None = 1024 * 1024
+    """Under `tools`, the size to which images are reduced if the model can zoom; over eight in a
+    message share the pixels of eight. A document of over eight pages goes as its outline and best
+    passages. None sends everything whole."""
+    paper_prompts: bool = False
+    """Whether the prompt and the list of tools are fixed, as in the OpenVLHarness paper. Otherwise
+    both leave out tools that are off, that cannot run, or that the inputs give no use for."""
     prompt_bundle: Literal["v8_instruct", "openai_v1"] | None = None
     """The variant of the tool-calling prompt, by default that of the model's profile."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import ClassVar
 
+from openvlharness.agents.instructions import instructions, partial_answer, with_rules
 from openvlharness.agents.types import (
     Answer,
     ConversationTurn,
@@ -51,6 +52,8 @@ class ConversationState:
     context: Context
     _: KW_ONLY
     video: VideoSettings = field(default_factory=VideoSettings)
+    paper_prompts: bool = False
+    """Whether the default prompts are the fixed ones of the paper presets."""
     profile: ModelProfile = field(default_factory=ModelProfile)
     question: Question = field(default_factory=lambda: Question(()))
     """The latest question."""
@@ -89,10 +92,14 @@ class ConversationState:
         tool_choice: str | Json = "auto",
         role: str = SOLVER_ROLE,
         sampling: SamplingOptions | None = None,
+        multi_turn: bool = False,
+        json_schema: Json | None = None,
+        stream: bool = False,
     ) -> ModelReply:
         """Make one model call, with `prompt` and the question's system text as the system message.
 
         `sampling` overrides the model's settings, and the context's sampling overrides both.
+        With `stream`, the answer in the reply goes to the context's `on_answer` as it is written.
         """
         if system := "\n\n".join(filter(None, (prompt, self.system))):
             messages = [ChatMessage("system", (system,)), *messages]
@@ -101,6 +108,9 @@ class ConversationState:
             tools=tuple(tools),
             tool_choice=tool_choice,
             role=role,
+            multi_turn=multi_turn,
+            json_schema=json_schema,
+            on_text=self._answer_reporter() if stream else None,
             sampling=(sampling or SamplingOptions()) | self.context.sampling,
             seed=None if self.context.seed is None else self.context.seed + self.request_count,
         )
@@ -110,6 +120,20 @@ class ConversationState:
             self.last_exchange = ModelExchange(reply, self.profile)
         return reply
 
+    def _answer_reporter(self) -> Callable[[str], None] | None:
+        context = self.context
+        is_final = not (self.question.format or context.checked_only or context.member)
+        if not (is_final and (report := context.on_answer)):
+            return None
+        return lambda reply: report(partial_answer(reply, tagged=not self.profile.brief))
+
+    @property
+    def response_schema(self) -> Json | None:
+        """The schema that a server may enforce on a whole reply. APIs take only an object's."""
+        schema: Json = getattr(self.question.format, "schema", {})
+        is_bare = self.profile.writes_json and not (self.context.member or self.paper_prompts)
+        return schema if is_bare and schema.get("type") == "object" else None
+
     async def ask_once(
         self,
         prompt: str,
@@ -117,6 +141,8 @@ class ConversationState:
         *,
         images: bool = True,
         sampling: SamplingOptions | None = None,
+        json_schema: Json | None = None,
+        stream: bool = False,
     ) -> ModelReply:
         """Make one model call without tools, sending `parts` in place of the latest user message.
 
@@ -129,7 +155,10 @@ class ConversationState:
         if self.profile.brief:  # a tiny model follows an instruction only if it is the last line
             prompt, parts = "", (*parts, prompt)
         question = ChatMessage("user", parts, purpose="question")
-        return await self.ask(prompt, [*earlier, question], sampling=sampling)
+        messages = [*earlier, question]
+        return await self.ask(
+            prompt, messages, sampling=sampling, json_schema=json_schema, stream=stream
+        )
 
     def add_message(self, message: Question | ConversationTurn) -> None:
         """Append a question or a chat turn to the conversation, and put its images in memory."""
@@ -236,6 +265,18 @@ class Strategy(ABC):
     @abstractmethod
     def default_prompt(self) -> str: ...
 
+    def system_prompt(self, rules: Sequence[str] = (), replies: Sequence[str] = ("tag",)) -> str:
+        """Return the editable prompt with the rules and the reply's form, which no edit can lose.
+
+        A team tells its members how to reply, and a tiny model copes with only one sentence.
+        """
+        state = self.state
+        if state.profile.brief or (state.paper_prompts and self.prompt == self.default_prompt()):
+            return self.prompt
+        return with_rules(
+            self.prompt, ["untrusted", *rules], [] if state.context.member else [*replies]
+        )
+
     @abstractmethod
     async def step(self) -> ModelReply | None:
         """Run one round of the strategy. Return the final reply, or None to go on."""
@@ -261,7 +302,15 @@ class DirectStrategy(Strategy):
     name = "direct"
 
     def default_prompt(self) -> str:
-        return load_prompt(__package__, "brief" if self.state.profile.brief else "direct")
+        if self.state.profile.brief or self.state.paper_prompts:
+            return load_prompt(__package__, "brief" if self.state.profile.brief else "paper_direct")
+        return str(instructions()["method"]["direct"])
 
     async def step(self) -> ModelReply:
-        return await self.state.ask_once(self.prompt, self.state.messages[-1].parts)
+        return await self.answer(self.state.messages[-1].parts)
+
+    async def answer(self, parts: Sequence[MessagePart], *, stream: bool = True) -> ModelReply:
+        """Ask the model once, with `parts` as the question."""
+        schema = self.state.response_schema
+        prompt = self.system_prompt(replies=["json" if schema else "tag"])
+        return await self.state.ask_once(prompt, parts, json_schema=schema, stream=stream)

@@ -18,7 +18,7 @@ from openvlharness.media.detections import Detections, RleMask
 from openvlharness.media.geometry import as_boxes
 from openvlharness.media.image import Image
 from openvlharness.media.video import Video
-from openvlharness.models.types import ModelProfile, ModelReply
+from openvlharness.models.types import ModelProfile, ModelReply, ToolSpec
 from openvlharness.tools.base import Tool
 from openvlharness.trajectory.events import (
     AnswerStatus,
@@ -178,7 +178,7 @@ class Answer:
         They are in the pixels of the upright input image, even if the search ran on a crop. An
         object that failed one of the question's conditions is left out.
         """
-        found: dict[object, Detections] = {}
+        found: dict[tuple[object, ...], Detections] = {}
         rejected: set[object] = set()
         for result in events_of_type(self.events, ToolReturned):
             for layer in (layer for layer in result.layers if layer.kind == "rejected"):
@@ -186,6 +186,9 @@ class Answer:
             for layer in (layer for layer in result.layers if layer.kind == "objects"):
                 image = self.trajectory.images[layer.image]
                 key = (layer.image, layer.title, layer.boxes)  # masks may come in a later step
+                if layer.replaces:
+                    found = {k: each for k, each in found.items() if k[:2] != key[:2]}
+                    rejected.difference_update((*key[:2], box) for box in layer.boxes)
                 found[key] = Detections(
                     image,
                     layer.title,
@@ -293,5 +296,7 @@ class SolverLayout:
     edges: tuple[tuple[str, str], ...] = ()
     """The pairs of members between which messages pass."""
     topology: str = "single"
+    tools: Mapping[str, Sequence[ToolSpec]] = field(default_factory=dict)
+    """The tools that each role can call."""
     optional: tuple[str, ...] = ()
     """The names of the members that can be disabled."""

@@ -65,7 +65,9 @@ class UnavailableError(OvlError):
     """A server, API key or download failed, so other requests would fail too."""
 
 
-RejectionReason = Literal["too_long", "too_many_images", "tools_refused", "refused", "invalid"]
+RejectionReason = Literal[
+    "too_long", "too_many_images", "tools_refused", "role_order", "refused", "invalid"
+]
 
 
 class RejectedError(OvlError):

@@ -65,6 +65,7 @@ class _HttpRequest:
     body_parts: Sequence[bytes] = ()
     content_type: str = ""
     query: Mapping[str, str | int] | None = None
+    on_body: Callable[[bytearray], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -152,9 +153,10 @@ class HttpClient:
         body_parts: Sequence[bytes],
         read: Callable[[HttpResponse], T],
         on_retry: Callable[[str], object] = lambda _: None,
+        on_body: Callable[[bytearray], None] | None = None,
     ) -> T:
-        """POST the concatenation of `body_parts` as a JSON body."""
-        request = _HttpRequest("POST", body_parts, "application/json")
+        """POST the concatenation of `body_parts` as JSON. `on_body` sees the response so far."""
+        request = _HttpRequest("POST", body_parts, "application/json", on_body=on_body)
         return await self._send_with_retries(endpoint, request, read, on_retry)
 
     async def post_form(
@@ -250,7 +252,7 @@ class HttpClient:
                 timeout=aiohttp.ClientTimeout(total=endpoint.timeout, sock_connect=connect_timeout),
             ) as reply:
                 state.has_connected = True
-                body = await read_capped(reply, endpoint.max_response_bytes)
+                body = await read_capped(reply, endpoint.max_response_bytes, request.on_body)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             if state.has_connected:  # the server is probably restarting
                 raise TransientError(describe_connection_error(error)) from None
@@ -271,15 +273,21 @@ class HttpClient:
         return HttpResponse(reply.status, reply.headers, body)
 
 
-async def read_capped(reply: aiohttp.ClientResponse, limit: int) -> bytes | None:
+async def read_capped(
+    reply: aiohttp.ClientResponse, limit: int, on_body: Callable[[bytearray], None] | None = None
+) -> bytes | None:
     """Read a response body, or return None if it exceeds `limit` bytes after decompression."""
     if (reply.content_length or 0) > limit:
         return None
     body = bytearray()
+    if on_body:
+        on_body(body)
     async for chunk in reply.content.iter_any():
         body += chunk
         if len(body) > limit:
             return None
+        if on_body:
+            on_body(body)
     return bytes(body)
 
 

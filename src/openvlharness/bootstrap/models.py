@@ -16,7 +16,12 @@ from openvlharness.base.errors import OvlError
 from openvlharness.base.http import HttpClient, HttpEndpoint
 from openvlharness.base.text import Json, json_hash
 from openvlharness.config.load import backend_names_for
-from openvlharness.config.models import LocalModelSpec, ServedModelSpec, resolve_model
+from openvlharness.config.models import (
+    LocalModelSpec,
+    ServedModelSpec,
+    find_provider,
+    resolve_model,
+)
 from openvlharness.config.schema import Config, ModelSection
 from openvlharness.config.tools import WorkerSection
 from openvlharness.config.validation import server_token
@@ -64,8 +69,10 @@ class ConfiguredModels:
         # Imported here because each kind of model needs libraries that are slow to import.
         entry = self._config.services.models[name]
         model = resolve_model(self._config, name)
+        is_fixed = bool(entry.max_tokens) or "max_tokens" in entry.profile
         if isinstance(model, ServedModelSpec):
-            from openvlharness.models.served import OllamaModel, ServedModel
+            from openvlharness.models.served import ServedModel
+            from openvlharness.models.server_info import OllamaModel, ProbedModel
 
             default_retries = MAIN_RETRIES if main else AUXILIARY_RETRIES
             retries = default_retries if entry.retry is None else entry.retry
@@ -84,9 +91,13 @@ class ConfiguredModels:
                 key_source=key_source or model.key_source,
                 pool=pool,
             )
+            probed: ChatModel = served
             if model.bases and is_ollama(entry, base):
-                return ManagedModel(OllamaModel(served, http, endpoint, window, pool))
-            return ManagedModel(served, context_window=window)
+                probed = OllamaModel(served, http, endpoint, pool, entry.profile.keys(), window)
+                window = None
+            elif model.profile.publishes_limits:
+                probed = ProbedModel(served, http, endpoint, pool, entry.profile.keys())
+            return ManagedModel(probed, context_window=window, fixed_output=is_fixed)
         from openvlharness.hub.models import require_local_extra
         from openvlharness.models.local import LocalModel
 
@@ -98,7 +109,7 @@ class ConfiguredModels:
             overrides=model.overrides,
             device=entry.device,
         )
-        return ManagedModel(local, context_window=window)
+        return ManagedModel(local, context_window=window, fixed_output=is_fixed)
 
 
 def _shared_pool(
@@ -117,6 +128,8 @@ def is_ollama(entry: ModelSection, base: str) -> bool:
     """Whether a model is served by Ollama, judged by its profile family or else by its port."""
     if "family" in entry.profile:
         return bool(entry.profile["family"] == "ollama")
+    if not entry.base and (provider := find_provider(entry.name)):
+        return provider.family == "ollama"
     return urlsplit(base).port == urlsplit(load_registry().providers["ollama"].base).port
 
 

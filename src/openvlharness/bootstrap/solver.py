@@ -107,6 +107,7 @@ def create_context(config: Config, pixel_cache: PixelCache) -> Context:
         urls="url" in modules,
         listed_pages=modules["url"].webpage_env_update_limit if "url" in modules else None,
         emit_policy=config.memory.emit_policy,
+        details=config.memory.details,
     )
     budget = QuestionBudget(config.agent.max_total_tokens, config.agent.max_seconds)
     return Context(

@@ -26,10 +26,12 @@ from openvlharness.context import Context
 from openvlharness.models.types import ChatModel, ModelProfile, ModelReply, ModelRequest
 from openvlharness.runtime import Runtime
 from openvlharness.tools.base import Tool
+from openvlharness.tools.box_editing import BoxEditingTool
 from openvlharness.tools.coding import PythonCodingTool
 from openvlharness.tools.document_search import DocumentSearchTool
 from openvlharness.tools.function import as_tool
 from openvlharness.tools.ocr import PageReadingTool
+from openvlharness.tools.page_view import PageViewTool
 
 T = TypeVar("T")
 
@@ -63,6 +65,10 @@ def build_tools(build: BuildContext) -> tuple[list[Tool], dict[str, str]]:
     tools, disabled_tools = map_enabled_tools(_build_tool, build)
     readers = [tool.reader for tool in tools if isinstance(tool, PageReadingTool)]
     tools += [DocumentSearchTool(build_document_search(reader, build)) for reader in readers]
+    tools += [PageViewTool() for _ in readers]
+    grounding = enabled_tools(build).grounding
+    if grounding and grounding.editing and "grounding" not in disabled_tools:
+        tools.append(BoxEditingTool())
     return [*plugins, *tools], disabled_tools
 
 

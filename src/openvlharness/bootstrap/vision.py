@@ -202,7 +202,7 @@ VISION_RECIPES = (
         ZoomInTool,
         operations.ZOOM,
         lambda *_: None,
-        lambda settings, *_: ZoomInTool(enlarge=settings.enlarge),
+        lambda settings, *_: ZoomInTool(enlarge=settings.enlarge, min_padding=settings.min_padding),
     ),
 )
 CODING_RECIPE = ToolRecipe(PythonCodingTool, operations.CODING, _build_coder, _build_coding_tool)

@@ -47,6 +47,24 @@ DEFAULT_MODEL_SERVICE = "orchestrator"
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 UNEXPANDED_PATHS = (".team.prompts", ".team.roles")  # prompts, in which ${x} is plain text
 
+PAPER_VERSION = "paper_v1"
+# The paper presets of 0.1.0 behaved so without these keys, so they are no part of a run's identity.
+IMPLIED_PAPER_SETTINGS: Json = {
+    "agent.overview_pixels": None,
+    "agent.paper_prompts": True,
+    "memory.details": False,
+    "capabilities.tools.grounding.conditions": False,
+    "capabilities.tools.grounding.editing": False,
+    "capabilities.tools.ocr.layout": False,
+    "capabilities.tools.zoom.min_padding": 50,
+}
+PAPER_SETTINGS: Json = IMPLIED_PAPER_SETTINGS | {
+    "agent.parallel_tool_calls": False,
+    "capabilities.tools.grounding.tiling": "never",
+    "capabilities.tools.zoom.enlarge": False,
+    "capabilities.tools.coding.repair": False,
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class ConfigOverrides:
@@ -91,6 +109,7 @@ def load_config(source: ConfigSource = None, options: ConfigOverrides | None = N
     try:
         check_format_version(data, CONFIG_FORMAT_VERSION)
         _apply_overrides(data, options)
+        _apply_paper_settings(data)
         _drop_unselected_backends(data)
         ensure_section(data, "memory")
         restrict_dotenv_variables(data)
@@ -145,6 +164,19 @@ def _apply_overrides(data: Json, options: ConfigOverrides) -> None:
         ensure_section(data, "services", "tools", "ocr")["language"] = options.language
     if options.unconfined_code:
         ensure_section(data, "services", "tools", "python_executor_local")["unconfined"] = True
+
+
+def _apply_paper_settings(data: Json) -> None:
+    """Give upstream OpenVLHarness's own files its behaviour, in the keys that they do not have."""
+    if data.get("agent_config_version") != PAPER_VERSION:
+        return
+    for path, value in PAPER_SETTINGS.items():
+        *sections, key = path.split(".")
+        is_off = sections[0] == "capabilities" and sections[-1] not in (
+            data["capabilities"].get("tools") or ()
+        )
+        if not is_off:
+            ensure_section(data, *sections).setdefault(key, value)
 
 
 def ensure_section(data: Json, *path: str) -> Json:

@@ -5,12 +5,20 @@ API key.
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass, field, fields
+from urllib.parse import urlsplit
 
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.text import Json, did_you_mean
 from openvlharness.config.schema import Config, DiscoverySection, ModelSection
-from openvlharness.config.validation import KEY_VARIABLE, split_model_url, validate_as, validate_key
+from openvlharness.config.validation import (
+    KEY_VARIABLE,
+    normalize_server_urls,
+    split_model_url,
+    validate_as,
+    validate_key,
+)
 from openvlharness.context import SamplingOptions
 from openvlharness.models.types import ModelProfile, ModelProvider, load_registry
 
@@ -76,11 +84,11 @@ def resolve_model(config: Config, service: str | None = None) -> ServedModelSpec
     server = entry.discovery.file if entry.discovery else entry.base
     provider = None if server or entry.alias else find_provider(name)
     if provider:
-        base, name = provider.base, (name or "").partition("/")[2]
+        base, name = _provider_base(provider), (name or "").partition("/")[2]
         defaults = {**registry.families[provider.family], **_provider_fields(provider, name)}
         key, key_source = _provider_key(entry, provider)
     elif server:
-        base, defaults = server, dict(registry.aliases.get(registry.alias_of(name or "") or "", {}))
+        base, defaults = server, registry.fields_of(name or "")
         key, key_source = entry.key or "", f"{path}.key"
         if entry.key is None and is_main:
             key, key_source = os.environ.get(KEY_VARIABLE, ""), KEY_VARIABLE
@@ -118,6 +126,23 @@ def _inline_profile(entry: ModelSection, path: str) -> Json:
     if entry.max_tokens:
         inline["max_tokens"] = entry.max_tokens
     return validate_as(ModelProfile, inline, f"{path}.profile").model_dump(exclude_unset=True)
+
+
+def _provider_base(provider: ModelProvider) -> str:
+    """A provider's address, or the one that the shell gives in its variable."""
+    if not (address := os.environ.get(provider.base_variable or "", "").strip()):
+        return provider.base
+    if provider.family == "ollama":  # it takes "host", ":port" and "0.0.0.0" too
+        has_scheme = "://" in address
+        parts = urlsplit(address if has_scheme else f"http://{address}")
+        host = re.sub(r"^(0\.0\.0\.0|\[::\])?(?=:\d|$)", "127.0.0.1", parts.netloc)
+        has_port = has_scheme or re.search(r":\d+$", host)
+        port = "" if has_port else f":{urlsplit(provider.base).port}"
+        address = parts._replace(netloc=host + port).geturl()
+    try:
+        return str(normalize_server_urls(address))
+    except ValueError as error:
+        raise ConfigError(f"{provider.base_variable} is wrong: {error}") from None
 
 
 def _provider_fields(provider: ModelProvider, name: str) -> Json:

@@ -161,6 +161,8 @@ class MemorySection(ConfigSection):
     """When the model gets an Environment Update that lists the memory: after the question and each
     successful turn, or only when the memory has changed.
     """
+    details: bool = True
+    """Whether updates and tool results give sizes, files, pages, scores and each crop's origin."""
 
     @field_validator("modules")
     @classmethod
@@ -399,7 +401,8 @@ class Config(ConfigSection):
     agent_name: Literal["MainAgent"] = "MainAgent"
     """Upstream OpenVLHarness's name for its one agent."""
     agent_config_version: str | None = None
-    """A label of your own, which appears in the names of runs."""
+    """A label of your own, which appears in the names of runs. With `paper_v1`, the settings
+    that upstream OpenVLHarness does not have default to its behaviour."""
     agent: AgentSection = Field(default_factory=AgentSection)
     code: CodeSection = Field(default_factory=CodeSection)
     video: VideoSettings = Field(default_factory=VideoSettings)

@@ -99,6 +99,8 @@ class GroundingToolSection(ToolSection):
     """When segmentation masks are computed. `on_demand` waits until code reads them."""
     conditions: bool = True
     """Whether a call may give conditions, such as "red", which are judged on each object's crop."""
+    editing: bool = True
+    """Whether the model also gets the tool that drops and adds boxes."""
 
 
 class OcrToolSection(ToolSection):
@@ -135,6 +137,8 @@ class ZoomToolSection(ConfigSection):
     """Upstream OpenVLHarness's name for the only backend."""
     enlarge: bool = True
     """Whether a crop under about 400 pixels is enlarged to 448."""
+    min_padding: NonNegativeInt = 0
+    """The smallest margin that a call may ask for, on the scale of 0 to 1000."""
 
 
 class WorkerSection(ConfigSection):

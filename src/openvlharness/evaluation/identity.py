@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 from openvlharness.api.reasoner import Reasoner
@@ -16,6 +17,7 @@ from openvlharness.base.text import Json, json_hash, one_line
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.benchmarks.rows import Row
 from openvlharness.bootstrap.models import ConfiguredModels
+from openvlharness.config.load import IMPLIED_PAPER_SETTINGS, PAPER_VERSION
 from openvlharness.config.models import ServedModelSpec, resolve_model
 from openvlharness.config.schema import Config, TokenPrices
 from openvlharness.config.validation import validate_as
@@ -30,6 +32,7 @@ NON_IDENTITY_KEYS = re.compile(
 )
 FALLBACK_SUFFIX = "_fallback"  # ends the `kind` of every note that records a fallback
 MAX_DIFFERENCES_LISTED = 3
+PROMPTS_VERSION = 2  # of the built-in prompts; runs of 0.1.0 have none
 
 
 def apply_benchmark_defaults(benchmark: Benchmark, config: Config) -> Config:
@@ -84,6 +87,11 @@ def config_fingerprint(config: Config) -> Json:
     Default values are left out, so that a new setting in a later release changes no fingerprint.
     """
     data = config.model_dump(mode="json", exclude_defaults=True, exclude={"cache", "evaluation"})
+    for path, value in IMPLIED_PAPER_SETTINGS.items():
+        *sections, key = path.split(".")
+        parent = reduce(lambda outer, name: outer.get(name) or {}, sections, data)
+        if config.agent_config_version == PAPER_VERSION and parent.get(key, ...) == value:
+            del parent[key]
     if len(models := data.get("services", {}).get("models", {})) == 1:  # the key is only a label
         data["services"]["models"] = {"main": models[config.main_model]}
     for section in ("services", "code"):
@@ -109,6 +117,7 @@ class ResolvedSolver:
         return {
             "model": self.model,
             "prompts": {role: json_hash(text)[:16] for role, text in self.prompts.items()},
+            "prompts_version": PROMPTS_VERSION,
             "fallbacks": sorted(self.fallbacks),
             "extras": list(self.extras),
         }
@@ -178,6 +187,9 @@ def dataset_identity(
 
 def describe_differences(stored: Json, current: Json) -> str:
     """Describe how two identities differ, for an error message. Empty if they are equal."""
+    if stored.get("prompts_version") != current.get("prompts_version"):
+        # Only the built-in prompts changed: the user's own are part of the configuration.
+        current = current | {key: stored.get(key) for key in ("prompts", "prompts_version")}
     differences = list(_iter_differences(stored, current, ""))
     listed, rest = differences[:MAX_DIFFERENCES_LISTED], differences[MAX_DIFFERENCES_LISTED:]
     return ", ".join(listed) + (f", and {len(rest)} more" if rest else "")
@@ -197,6 +209,8 @@ def _iter_differences(stored: Any, current: Any, path: str) -> Iterator[str]:
         return
     if isinstance(stored, str | list) and redact_settings(stored) == current:
         return  # an earlier version stored a value that is redacted now
+    if stored is None and path.endswith("services.models.main.name"):
+        return  # an earlier default model is now named; the models themselves are compared too
     before, after = stored or {}, current or {}
     if path == "rows":
         yield f"other rows were chosen ({stored['count']:,} then, {current['count']:,} now)"

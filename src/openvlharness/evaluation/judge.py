@@ -25,14 +25,16 @@ from openvlharness.config.schema import Config, ModelSection, ServicesSection, T
 from openvlharness.config.validation import ServerUrl, validate_as
 from openvlharness.config.variables import all_variables
 from openvlharness.context import Context, SamplingOptions
+from openvlharness.models.request_fitting import ManagedModel
 from openvlharness.models.types import ChatMessage, ModelRequest
 from openvlharness.runtime import Runtime
 
 # These may be unset, which means that there is no judge or that the judge needs no key.
 OPTIONAL_JUDGE_VARIABLES = ("${JUDGE_MODEL}", "${JUDGE_API_BASE}", "${JUDGE_API_KEY}")
 OPENAI_URL = "https://api.openai.com/"
-JUDGE_SNAPSHOTS = {"gpt-4o": "gpt-4o-2024-05-13"}  # the snapshot behind published scores
+DEFAULT_JUDGE_TOKENS = 2048
 JUDGE_ROLE = "judge"
+CHECK_PROMPT = "Reply with OK."
 MAX_JUDGE_OUTAGES = 8  # consecutive; then fail fast, or each row would wait out its retries
 T = TypeVar("T")
 
@@ -45,7 +47,7 @@ class JudgeConfig(ConfigSection):
     model_name: str | None = None
     """The judge model. With no name there is no judge."""
     api_base: ServerUrl | None = None
-    """The judge server's base URL. A name with a provider, such as `openai/gpt-4o`, needs none."""
+    """The judge server's base URL. A name with a provider, such as `openai/gpt-5.5`, needs none."""
     key: str | None = Field(None, repr=False)
     """The judge server's API key. The evaluated model's key is never used in its place."""
     nproc: PositiveInt = 4
@@ -54,8 +56,9 @@ class JudgeConfig(ConfigSection):
     """How many times a failed request is retried."""
     timeout: PositiveFloat = 300
     """The timeout of one request, in seconds."""
-    judge_max_tokens: PositiveInt = 2048
-    """The maximum length of the judge's reply, in tokens."""
+    judge_max_tokens: PositiveInt = DEFAULT_JUDGE_TOKENS
+    """The maximum length of the judge's reply, in tokens. The default grows if the judge spends
+    it all on thinking."""
     judge_prompt: str | None = None
     """Sets the benchmark setting `judge_prompt`, for the benchmarks that have it."""
     score_mode: str | None = None
@@ -78,7 +81,7 @@ class JudgeConfig(ConfigSection):
         if f"{self.api_base}/".lower().startswith(OPENAI_URL):
             key = key or os.environ.get("OPENAI_API_KEY")
         return ModelSection(
-            name=JUDGE_SNAPSHOTS.get(name, name),
+            name=name,
             base=self.api_base,
             key=key or ("" if self.api_base else None),  # never the main model's
             timeout=self.timeout,
@@ -139,11 +142,30 @@ class JudgeModel:
         assert service is not None
         services = ServicesSection(models={JUDGE_ROLE: service})
         self._model = ConfiguredModels(Config(services=services), runtime, "JUDGE_API_KEY").get()
+        if isinstance(self._model, ManagedModel):
+            self._model.fixed_output = config.judge_max_tokens != DEFAULT_JUDGE_TOKENS
+        self._is_checked = False
         self._semaphore = asyncio.Semaphore(config.nproc)
         self._outages: list[str] = []
         self.name = self._model.name
         self.concurrency = config.nproc
         self.prices = {self.name: config.prices} if config.prices else {}
+
+    async def check(self) -> None:
+        """Send one tiny request, so that a wrong name or key is found before any inference."""
+        if self._is_checked:
+            return
+        messages = (ChatMessage("user", (CHECK_PROMPT,), purpose="question"),)
+        try:
+            request = ModelRequest(messages, role=JUDGE_ROLE, sampling=SamplingOptions(16))
+            await self._model.complete(request, Context())
+        except UnavailableError as error:
+            raise UnavailableError(
+                f"the judge cannot be used: {error}; or pass --mode infer, and score the run later"
+            ) from None
+        except RejectedError:
+            pass  # it is there, and a real request may suit it better
+        self._is_checked = True
 
     async def reply(self, request: ModelRequest, context: Context) -> str:
         """The text of the judge's reply. Raises `UnjudgedError` on an outage or a rejection."""

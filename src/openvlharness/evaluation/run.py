@@ -170,6 +170,9 @@ class EvalSession:
                 )
                 self.options = replace(self.options, concurrency=self.cluster.concurrency)
             folder = choose_run_folder(spec, datasets, self.judge_config)
+            is_judged = any(dataset.grader and dataset.grader.judge for dataset in datasets)
+            if self.judge and is_judged and not is_run(folder):  # a resumed run may need no call
+                await self.judge.check()
             stack.enter_context(lock_folder(folder))
             if is_run(folder):
                 check_resumable(run := RunFolder(folder), config, datasets)

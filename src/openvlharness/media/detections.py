@@ -132,6 +132,8 @@ class Detections:
     """The highest-scoring candidate, if none reached the confidence threshold."""
     unreliable: str = ""
     """Why the number of objects may be wrong, such as "the scene is cluttered"; else empty."""
+    edited: bool = False
+    """Whether a model or a user has dropped or added boxes."""
 
     def __post_init__(self) -> None:
         boxes, scores = as_boxes(self.boxes), np.asarray(self.scores, dtype=np.float64).ravel()

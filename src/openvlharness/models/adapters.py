@@ -174,6 +174,11 @@ class ChatCompletionsAdapter(ApiAdapter):
             {"type": "function", "function": tool.to_function_schema()} for tool in request.tools
         ]
         tools = self._tool_fields(request, schemas, request.tool_choice)
+        if request.json_schema and self.profile.sends_response_format:
+            named = {"name": "answer", "schema": request.json_schema}
+            options["response_format"] = {"type": "json_schema", "json_schema": named}
+        if request.on_text and self.profile.streams:
+            options |= {"stream": True, "stream_options": {"include_usage": True}}
         return {"model": self.profile.model_id, **options, **tools}
 
     def parse_reply(self, body: Json, request: ModelRequest) -> ModelReply:
@@ -267,6 +272,11 @@ class ResponsesAdapter(ApiAdapter):
             body["include"] = ["reasoning.encrypted_content"]
         if "reasoning_effort" in options:
             body["reasoning"] = {"effort": options["reasoning_effort"]}
+        if request.json_schema and self.profile.sends_response_format:
+            named = {"name": "answer", "schema": request.json_schema, "strict": False}
+            body["text"] = {"format": {"type": "json_schema", **named}}
+        if request.on_text and self.profile.streams:
+            body["stream"] = True
         # In this API `strict` defaults to true, which makes every optional argument mandatory.
         schemas = [
             {"type": "function", **t.to_function_schema(), "strict": False} for t in request.tools

@@ -12,6 +12,7 @@ families:
     max_tokens_field: max_completion_tokens
     max_images: 500
     max_image_tokens: 10000
+    publishes_limits: false
     has_tokenize_route: false
   kimi:
     allowed_options: [temperature, top_p, reasoning_effort, seed]
@@ -24,12 +25,14 @@ families:
     max_image_bytes: 3900000 # 5 MB as base64
     image_patch: 28
     max_image_tokens: 4784
+    publishes_limits: false
     has_tokenize_route: false
   gemini:
     allowed_options: [temperature, top_p, reasoning_effort]
     box_format: yxyx
     max_image_bytes: 4000000 # a request may hold at most 20 MB
     max_image_tokens: 2240
+    publishes_limits: false
     call_defaults: {extra_content: {google: {thought_signature: skip_thought_signature_validator}}}
     has_tokenize_route: false
   openrouter:
@@ -46,15 +49,24 @@ families:
 
 # `--model PREFIX/NAME`. Reasoning counts against max_tokens, hence the higher cap.
 providers:
-  openai: {base: "https://api.openai.com/v1", key_variable: OPENAI_API_KEY, family: gpt, max_tokens: 16000}
-  anthropic: {base: "https://api.anthropic.com/v1", key_variable: ANTHROPIC_API_KEY, family: claude}
+  openai:
+    base: https://api.openai.com/v1
+    base_variable: OPENAI_BASE_URL
+    key_variable: OPENAI_API_KEY
+    family: gpt
+    max_tokens: 16000
+  anthropic:
+    base: https://api.anthropic.com/v1
+    key_variable: ANTHROPIC_API_KEY
+    family: claude
+    max_tokens: 16000
   gemini:
     base: https://generativelanguage.googleapis.com/v1beta/openai
     key_variable: GEMINI_API_KEY
     family: gemini
     max_tokens: 16000
   openrouter: {base: "https://openrouter.ai/api/v1", key_variable: OPENROUTER_API_KEY, family: openrouter}
-  ollama: {base: "http://127.0.0.1:11434/v1", family: ollama}
+  ollama: {base: "http://127.0.0.1:11434/v1", base_variable: OLLAMA_HOST, family: ollama}
 
 # The served name is the alias unless `model_id` says otherwise.
 aliases:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import json
 import re
@@ -14,12 +15,13 @@ import orjson
 
 from openvlharness.base.errors import MAX_NESTING_DEPTH
 from openvlharness.base.text import find_json_values, one_line, replace_surrogates
+from openvlharness.models.message_forms import unescape_control_tokens
 from openvlharness.models.types import ToolSpec
 from openvlharness.trajectory.events import ToolCall
 
 UNNAMED_TOOL = "unnamed_tool"
 CALL_BLOCK = re.compile(
-    r"(?:<tool_call>|\[TOOL_CALLS\])(.*?)(?:</tool_call>|(?=<tool_call>|<answer>)|\Z)",
+    r"(?:<tool_call>|\[TOOL_CALLS\])(.*?)(?:</tool_call>|(?=<tool_call>|\[TOOL_CALLS\]|<answer>)|\Z)",
     re.DOTALL | re.IGNORECASE,
 )
 XML_FUNCTION = re.compile(r"<function=([\w.-]+)>")
@@ -27,8 +29,17 @@ XML_PARAMETER = re.compile(r"<parameter=([\w.-]+)>([^<]*(?:<(?!/?parameter)[^<]*
 KIMI_CALL = re.compile(
     r"<\|tool_call_begin\|>\s*([\w.-]+)(?::\d+)?\s*(?:<\|tool_call_argument_begin\|>)?"
 )
-THINK_OPEN_TAG = re.compile(r"<(?:think|thought)>|\[THINK\]|◁think▷", re.IGNORECASE)
-THINK_CLOSE_TAG = re.compile(r"</(?:think|thought)>|\[/THINK\]|◁/think▷", re.IGNORECASE)
+CALL_OPENINGS = ("<|tool_call>", "<|tool_call_start|>", "<|python_tag|>")
+CALL_CLOSINGS = ("<tool_call|>", "<|tool_call_end|>")
+GEMMA_QUOTE = '<|"|>'
+GEMMA_CALL = re.compile(r"\s*+call:([\w.-]++)(?=\{)")
+MISTRAL_CALL = re.compile(r"\s*+([\w.-]++)(?:\[CALL_ID\]\w*+)?\[ARGS\]")
+GLM_CALL = re.compile(r"\s*+([\w.-]++)\s*+(?=<arg_key>|\Z)")
+GLM_ARGUMENT = re.compile(r"<arg_key>([^<]*+)</arg_key>\s*+<arg_value>((?:[^<]|<(?!/?arg_))*+)")
+THINK_OPEN_TAG = re.compile(
+    r"<\|channel>thought|<(?:think|thought)>|\[THINK\]|◁think▷", re.IGNORECASE
+)
+THINK_CLOSE_TAG = re.compile(r"<channel\|>|</(?:think|thought)>|\[/THINK\]|◁/think▷", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -46,7 +57,7 @@ def parse_reply_text(content: str, tools: Sequence[ToolSpec]) -> ParsedReply:
     text = _normalize_call_markup(text, tools)
     calls = [call for block in CALL_BLOCK.findall(text) for call in _parse_call_block(block)]
     text = CALL_BLOCK.sub("", text).replace("</tool_call>", "")
-    return ParsedReply(text.strip(), reasoning, tuple(calls))
+    return ParsedReply(unescape_control_tokens(text.strip()), reasoning, tuple(calls))
 
 
 def split_reasoning(content: str) -> tuple[str, str]:
@@ -65,7 +76,8 @@ def make_tool_call(call_id: object, name: object, arguments: object) -> ToolCall
 
     The result is always safe to send back in a history. Invalid arguments set its `problem`.
     """
-    raw = replace_surrogates(arguments if isinstance(arguments, str) else json.dumps(arguments))
+    raw = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    raw = unescape_control_tokens(replace_surrogates(raw).replace("\\u200b", "\u200b"))
     safe_name = re.sub(r"[^A-Za-z0-9_-]", "_", str(name or UNNAMED_TOOL).removeprefix("functions."))
     safe_id = call_id if isinstance(call_id, str) and call_id else new_call_id()
     call = ToolCall(safe_id, safe_name[:64], {}, raw=raw)
@@ -98,8 +110,10 @@ def deduplicate_call_ids(calls: Sequence[ToolCall]) -> tuple[ToolCall, ...]:
 
 def _normalize_call_markup(text: str, tools: Sequence[ToolSpec]) -> str:
     """Rewrite the tool-call syntax of each model family as `<tool_call>` tags."""
-    text = KIMI_CALL.sub(r"<tool_call><function=\1>", text).replace("<|python_tag|>", "<tool_call>")
-    text = re.sub(r"<\|tool_call(_end|s_section_begin|s_section_end)\|>", "</tool_call>", text)
+    text = KIMI_CALL.sub(r"<tool_call><function=\1>", text)
+    text = re.sub(r"<\|tool_calls_section_(begin|end)\|>", "</tool_call>", text)
+    for tag, spellings in (("<tool_call>", CALL_OPENINGS), ("</tool_call>", CALL_CLOSINGS)):
+        text = re.sub("|".join(map(re.escape, spellings)), tag, text)
     if CALL_BLOCK.search(text):
         return text
     text = text.replace("<function=", "<tool_call><function=")
@@ -116,13 +130,53 @@ def _parse_call_block(block: str) -> Iterator[ToolCall]:
         body = block[function.end() :].partition("</function>")[0].strip()
         arguments = {key: _xml_value(value) for key, value in XML_PARAMETER.findall(block)}
         yield make_tool_call(None, function[1], arguments or body)
-    elif calls := [call for value in find_json_values(block) for call in _parse_json_calls(value)]:
+    elif named := MISTRAL_CALL.match(block):
+        yield make_tool_call(None, named[1], block[named.end() :].strip())
+    elif named := GEMMA_CALL.match(block):
+        yield make_tool_call(None, named[1], _gemma_json(block[named.end() :]))
+    elif named := GLM_CALL.match(block):
+        arguments = {key.strip(): _xml_value(value) for key, value in GLM_ARGUMENT.findall(block)}
+        yield make_tool_call(None, named[1], arguments)
+    elif calls := _parse_python_calls(block) or [
+        call for value in find_json_values(block) for call in _parse_json_calls(value)
+    ]:
         yield from calls
     else:
         name = re.search(r"""name["']?\s*:\s*["']([^"']+)""", block)
         problem = f"this call is not valid JSON with a name and arguments: {one_line(block, 200)}"
         call = replace(make_tool_call(None, name and name[1], {}), raw=block.strip())
         yield call.with_invalid_json(problem)
+
+
+def _gemma_json(text: str) -> str:
+    """Convert Gemma's arguments, whose keys are bare and whose quotes are a token, to JSON."""
+    return "".join(
+        json.dumps(piece) if index % 2 else re.sub(r"([{,]\s*+)([\w.-]++)\s*+:", r'\1"\2":', piece)
+        for index, piece in enumerate(text.split(GEMMA_QUOTE))
+    )
+
+
+def _parse_python_calls(block: str) -> list[ToolCall]:
+    """Parse a list such as `[zoom(x=1), read()]`, in which every argument is a named literal."""
+    if not re.match(r"\s*+\[?[\w.]++\(", block):
+        return []
+    try:
+        body = ast.parse(block.strip(), mode="eval").body
+        return [
+            make_tool_call(
+                None,
+                ast.unparse(call.func),
+                {each.arg: _python_value(each.value) for each in call.keywords},
+            )
+            for call in getattr(body, "elts", [body])
+            if isinstance(call, ast.Call) and not call.args
+        ]
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return []
+
+
+def _python_value(node: ast.expr) -> object:
+    return json.loads(node.id) if isinstance(node, ast.Name) else ast.literal_eval(node)
 
 
 def _parse_json_calls(value: object) -> list[ToolCall]:

@@ -7,9 +7,11 @@ from __future__ import annotations
 import asyncio
 import itertools
 import math
+import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import orjson
 
@@ -17,6 +19,7 @@ from openvlharness.base.errors import RejectedError
 from openvlharness.base.text import pluralize
 from openvlharness.context import Context, SamplingOptions
 from openvlharness.media.video import sample_evenly
+from openvlharness.models.server_errors import stated_limit
 from openvlharness.models.types import (
     ChatMessage,
     ChatModel,
@@ -39,6 +42,9 @@ MAX_REFIT_ATTEMPTS = 5
 # The token budget never shrinks a request or a reply below these, or there would be no answer.
 MIN_REQUEST_TOKENS = 2048
 MIN_REPLY_TOKENS = 1024
+INPUT_IMAGE_SHARE = 0.5  # of the window, when further turns will follow
+THINKING_ROOM_FACTOR = 4
+MAX_THINKING_TOKENS = 65_536
 
 
 class ManagedModel(WrapperModel):
@@ -47,8 +53,13 @@ class ManagedModel(WrapperModel):
     Limits that the server's errors reveal are remembered for all later calls.
     """
 
-    def __init__(self, model: ChatModel, *, context_window: int | None = None) -> None:
+    def __init__(
+        self, model: ChatModel, *, context_window: int | None = None, fixed_output: bool = False
+    ) -> None:
+        """Unless `fixed_output`, a model that spends its whole reply on thinking gets more room."""
         super().__init__(model)
+        self.fixed_output = fixed_output
+        self._max_output: int | None = None  # the server's own cap, once it has said
         self._learned_limits = {"context_window": context_window} if context_window else {}
 
     async def profile(self, context: Context) -> ModelProfile:
@@ -57,6 +68,30 @@ class ManagedModel(WrapperModel):
 
     async def complete(self, request: ModelRequest, context: Context) -> ModelReply:
         profile = await self.profile(context)
+        if not profile.supports_images and any(m.image_parts for m in request.messages):
+            raise RejectedError(
+                f"{self.name} reads only text; name a vision model, or ask without images"
+            )
+        reply = await self._complete_recorded(request, profile, context)
+        is_fixed = self.fixed_output or (context.sampling | request.sampling).max_tokens
+        while not (is_fixed or profile.brief) and (used := _spent_on_thinking(reply, profile)):
+            profile = await self.profile(context)
+            limits = (
+                self._max_output,
+                (profile.context_window or 0) // 2,
+                context.budget.tokens_left,
+            )
+            room = min(THINKING_ROOM_FACTOR * used, MAX_THINKING_TOKENS, *filter(None, limits))
+            if room <= used or context.budget.limit_reached:
+                break
+            context.note("more_room", f"The model thought for {used:,} tokens; allowing {room:,}")
+            self._learned_limits["max_tokens"] = room
+            reply = await self._complete_recorded(request, profile, context)
+        return reply
+
+    async def _complete_recorded(
+        self, request: ModelRequest, profile: ModelProfile, context: Context
+    ) -> ModelReply:
         context = context.begin_event(ModelCalled(self.name, request.role))
         started = time.monotonic()
         try:
@@ -97,8 +132,10 @@ class ManagedModel(WrapperModel):
             except RejectedError as error:
                 if (refits := refits + 1) > MAX_REFIT_ATTEMPTS:
                     raise
-                if not self._learn_limit(error, profile):
-                    size = TokenEstimator(profile).request_tokens(fitted)
+                size = TokenEstimator(profile).request_tokens(fitted)
+                output = (context.sampling | fitted.sampling).max_tokens or profile.max_tokens
+                limit = stated_limit(error, _count_images(fitted), output, size + output)
+                if not self._learn_limit(limit, profile):
                     if error.reason != "too_long" or size > (ceiling or size):
                         raise
                     ceiling = int(size * 0.7)
@@ -106,13 +143,16 @@ class ManagedModel(WrapperModel):
                 _record_truncation(request, fitted, context)
                 return replace(reply, request=fitted)
 
-    def _learn_limit(self, error: RejectedError, profile: ModelProfile) -> bool:
-        """Remember an error's limit if it is below the profile's, and return whether it was."""
-        limit = {"too_long": "context_window", "too_many_images": "max_images"}.get(error.reason)
-        if not (limit and error.limit) or error.limit >= (getattr(profile, limit) or math.inf):
-            return False
-        self._learned_limits[limit] = error.limit
-        return True
+    def _learn_limit(self, limit: dict[str, int], profile: ModelProfile) -> bool:
+        """Remember a server's limit if it is below the known one, and return whether it was."""
+        if output := limit.get("max_tokens"):
+            self._max_output = output
+            return True
+        lower = {
+            k: value for k, value in limit.items() if value < (getattr(profile, k) or math.inf)
+        }
+        self._learned_limits |= lower
+        return bool(lower)
 
     async def _fit(
         self, request: ModelRequest, profile: ModelProfile, ceiling: int | None, context: Context
@@ -121,6 +161,9 @@ class ManagedModel(WrapperModel):
         request = fit_image_limit(request, profile.max_images)
         estimator = TokenEstimator(profile)
         output = (context.sampling | request.sampling).max_tokens or profile.max_tokens
+        if self._max_output or "max_tokens" in self._learned_limits:
+            output = min(output, self._max_output or output)
+            request = replace(request, sampling=request.sampling | SamplingOptions(output))
         if (tokens_left := context.budget.tokens_left) is not None:
             if output > (affordable := max(tokens_left // 2, MIN_REPLY_TOKENS)):
                 output = affordable
@@ -134,6 +177,8 @@ class ManagedModel(WrapperModel):
             output = window // 4
             request = replace(request, sampling=request.sampling | SamplingOptions(output))
         budget = window - output - min(MARGIN_TOKENS, window // 16)
+        if request.multi_turn:
+            request = _settle_image_size(request, int(INPUT_IMAGE_SHARE * budget), estimator)
         if estimator.request_tokens(request) > budget / 2:  # close enough to need an exact count
             text = request_text(request)
             if true_count := await self.count_tokens(text, context):
@@ -142,23 +187,46 @@ class ManagedModel(WrapperModel):
         return fit_token_limit(request, budget, estimator)
 
 
+def _spent_on_thinking(reply: ModelReply, profile: ModelProfile) -> int:
+    """Return the cap that a reply reached before it said anything, or else 0."""
+    if reply.finish != "length" or reply.text or reply.message.calls:
+        return 0
+    return (reply.request and reply.request.sampling.max_tokens) or profile.max_tokens
+
+
+def _count_images(request: ModelRequest, purpose: str | None = None) -> int:
+    return sum(len(m.image_parts) for m in request.messages if purpose in (None, m.purpose))
+
+
+def _settle_image_size(
+    request: ModelRequest, budget: int, estimator: TokenEstimator
+) -> ModelRequest:
+    """Scale images so that the questions' fit `budget`.
+
+    The size depends on nothing else, so it is the same in every turn, and prompt caches work.
+    """
+    questions = [m for m in request.messages if m.purpose == "question"]
+    images = ChatMessage("user", tuple(part for m in questions for part in m.image_parts))
+    inputs = ModelRequest((images,), max_pixels=request.max_pixels)
+    for candidate in (inputs, *_downscale_images(inputs)):
+        if estimator.request_tokens(candidate) <= budget:
+            break
+    return replace(request, max_pixels=candidate.max_pixels)
+
+
 def _record_truncation(request: ModelRequest, fitted: ModelRequest, context: Context) -> None:
     """Record in the trajectory what was cut from a request to make it fit."""
     if fitted.messages == request.messages and fitted.max_pixels == request.max_pixels:
         return
-
-    def count_images(of: ModelRequest, purpose: str | None = None) -> int:
-        return sum(len(m.image_parts) for m in of.messages if purpose in (None, m.purpose))
-
     cuts = []
-    if hidden := count_images(request) - count_images(fitted):
+    if hidden := _count_images(request) - _count_images(fitted):
         cuts.append(f"{pluralize(hidden, 'image')} left out")
     if fitted.max_pixels != request.max_pixels:
         cuts.append("images scaled down")
     if len(request_text(request)) - len(request_text(fitted)) > 100 * hidden:
         cuts.append("text shortened")
     # Without tools, an input that is left out cannot be looked at in any other way.
-    lost_input = count_images(fitted, "question") < count_images(request, "question")
+    lost_input = _count_images(fitted, "question") < _count_images(request, "question")
     record = context.degrade if lost_input and not request.tools else context.note
     record("fitted", f"Fitted the request to the model: {', '.join(cuts) or 'history shortened'}")
 
@@ -213,24 +281,27 @@ def fit_token_limit(request: ModelRequest, budget: int, estimator: TokenEstimato
 
     The system prompt and the question are never removed.
     """
-    for candidate in _smaller_requests(request):
+    for candidate in _smaller_requests(request, budget):
         if estimator.request_tokens(candidate) <= budget:
             break
     return candidate
 
 
-def _smaller_requests(request: ModelRequest) -> Iterator[ModelRequest]:
+def _smaller_requests(request: ModelRequest, budget: int) -> Iterator[ModelRequest]:
     """Yield ever smaller versions of a request, giving up the least useful content first."""
     yield request
-    for cut in (
+    cuts: tuple[Callable[[ModelRequest], Iterator[ModelRequest]], ...] = (
         _drop_stale_updates,
         _drop_old_images,
         _truncate_old_results,
-        _drop_old_turns,
+        # One huge result must not cost the history. About three characters make a token.
+        partial(_truncate_newest_text, min_length=2 * budget),
         _downscale_images,
+        _drop_old_turns,
         _truncate_newest_text,
         _drop_remaining_images,
-    ):
+    )
+    for cut in cuts:
         for request in cut(request):  # noqa: B020 - each step continues from the last
             yield request
 
@@ -266,25 +337,30 @@ def _drop_old_turns(request: ModelRequest) -> Iterator[ModelRequest]:
     for end in starts[1:]:
         # Ending before an earlier question's reply would start the history with the assistant.
         if end >= question or messages[end].role == "user":
-            remaining = (
+            kept = [
                 message
-                for index, message in enumerate(messages)
-                if not starts[0] <= index < end or index == question or message in pinned
-            )
-            yield replace(request, messages=tuple(remaining))
+                for index, message in enumerate(messages[:end])
+                if index < starts[0] or index == question or message in pinned
+            ]
+            dropped = sum(m.role == "assistant" and m not in kept for m in messages[:end])
+            note = f"[Left out, for lack of room: {pluralize(dropped, 'earlier turn')} of yours.]"
+            marker = [ChatMessage("user", (note,))] if dropped else []
+            yield replace(request, messages=(*kept, *marker, *messages[end:]))
 
 
 def _downscale_images(request: ModelRequest) -> Iterator[ModelRequest]:
     sizes = [p.image.width * p.image.height for m in request.messages for p in m.image_parts]
-    pixels = max(sizes, default=0)
+    pixels = min(max(sizes, default=0), request.max_pixels or sys.maxsize)
     while pixels > MIN_IMAGE_PIXELS:
         pixels = max(MIN_IMAGE_PIXELS, int(pixels * 0.7))
         yield replace(request, max_pixels=pixels)
 
 
-def _truncate_newest_text(request: ModelRequest) -> Iterator[ModelRequest]:
+def _truncate_newest_text(
+    request: ModelRequest, min_length: int = MIN_TRUNCATED_TEXT_LENGTH
+) -> Iterator[ModelRequest]:
     length = max(len(message.text) for message in request.messages)
-    while (length := int(length * 0.8)) > MIN_TRUNCATED_TEXT_LENGTH:
+    while (length := int(length * 0.8)) > max(min_length, MIN_TRUNCATED_TEXT_LENGTH):
         messages = tuple(_truncate_message(message, length) for message in request.messages)
         yield replace(request, messages=messages)
 

@@ -1,21 +1,17 @@
-"""Models behind an HTTP API, including Ollama, and the classification of their errors."""
+"""Models behind an OpenAI-compatible HTTP API."""
 
 from __future__ import annotations
 
 import asyncio
-import math
-import re
 import secrets
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import orjson
 
-from openvlharness.base.errors import OvlError, RejectedError, UnavailableError
+from openvlharness.base.errors import OvlError, RejectedError
 from openvlharness.base.http import (
     HttpClient,
     HttpEndpoint,
@@ -23,63 +19,28 @@ from openvlharness.base.http import (
     RetriesExhaustedError,
     TransientError,
 )
-from openvlharness.base.text import Json, one_line, parse_json_leniently
+from openvlharness.base.text import Json, parse_json_leniently
 from openvlharness.context import Context, SamplingOptions
 from openvlharness.media.image import Image, ImageLimits
 from openvlharness.models.adapters import API_ADAPTERS, group_turns
+from openvlharness.models.message_forms import alternate_roles, escape_control_tokens
 from openvlharness.models.pool import EndpointPool
+from openvlharness.models.reply_parsing import make_tool_call, parse_reply_text
+from openvlharness.models.server_errors import classify_error, extract_error
+from openvlharness.models.streaming import ReplyStream, assemble_response
 from openvlharness.models.types import (
     ChatMessage,
-    ChatModel,
     ModelProfile,
     ModelReply,
     ModelRequest,
-    WrapperModel,
 )
-from openvlharness.trajectory.events import has_note
 
-# Each pattern is matched against the error's type, code, message and details, in lower case.
-NO_CREDIT_PATTERN = (
-    r"insufficient_quota|credit_balance_exhausted|billing_not_active|_spend_limit_exceeded"
-    r"|organization_usage_limit_exceeded|exceeded_current_quota_error|credit balance is too low"
-    r"|reached your specified (workspace )?api usage limits|key limit exceeded"
-)
-DAILY_QUOTA_PATTERN = r"free-models-per-day|perdayperproject"
-INVALID_KEY_PATTERN = r"api[ _]key not valid|api_key_invalid|invalid_api_key|pass a valid api key"
-UNKNOWN_MODEL_PATTERN = (
-    r"model_not_found|not a valid model|invalid model|model .{0,100}(not found|not exist)"
-)
-MODERATION_PATTERN = r"moderation|flagged|content_policy|content_filter"
-TOOLS_UNSUPPORTED_PATTERN = (
-    r"enable-auto-tool-choice|tool-call-parser|not support (tools|function call)|support tool use"
-    r"|tools param requires|(tools|tool use|function calling) (is|are) not (supported|enabled)"
-)
-CONTEXT_OVERFLOW_PATTERN = (
-    r"context[ _](length|size|window|limit)|maximum (model|input) length|prompt is too long"
-    r"|exceeds the maximum number of tokens|exceeded model token limit|payload size exceeds"
-)
-CONTEXT_WINDOW_PATTERN = (
-    r"(?:maximum (?:context|model) length|context (?:length is|size)|tokens allowed|token limit)"
-    r"\D{0,16}(\d+)|> (\d+) maximum|context limit: \d+ \+ \d+ > (\d+)"
-)
-IMAGE_LIMIT_PATTERN = (
-    r"at most (\d+) image|too many images\D{0,60}(?:\d+\D{1,30})?(?:max\w*|limit)\D{0,30}(\d+)"
-    r"|maximum of (\d+) images"
-)
-# OpenAI sends this as 429 when one request is more than a whole minute's allowance.
-OVER_RATE_LIMIT_PATTERN = r"request too large for"
-# llama.cpp and Ollama report these as 500, though no retry can help.
-PERMANENT_ERROR_PATTERN = (
-    r"image input is not supported|failed to parse tool call arguments"
-    r"|missing data required for image input"
-)
-RETRY_DELAY_PATTERN = r"retrydelay\W{1,6}(\d+)"  # Gemini sends no Retry-After
-STATUS_BY_ERROR_CODE = {"server_error": 500, "rate_limit_exceeded": 429, "slow_down": 429}
 TOKENIZE_TIMEOUT_SECONDS = 10.0
 # Errors that a differently formed request avoids, each with the profile change that does so.
 PROFILE_FIXES_BY_ERROR: dict[str, Json] = {
     "max_completion_tokens": {"max_tokens_field": "max_completion_tokens"},
     "Encrypted content is not supported": {"encrypts_reasoning": False},
+    "System role not supported": {"has_system_role": False},
 }
 # Optional request fields, each with its option's name. Reasoning models reject the first two.
 # The rest are vLLM's, and a bare base URL may turn out to be a hosted API that rejects them.
@@ -90,89 +51,8 @@ DROPPABLE_OPTIONS = {
     "min_p": "min_p",
     "repetition_penalty": "repetition_penalty",
     "chat_template_kwargs": "enable_thinking",
+    "seed": "seed",
 }
-OLLAMA_WINDOW_NOTE = "ollama_window"
-MIN_RECOMMENDED_WINDOW = 16_384  # the tools' schemas, a photo and a few rounds of evidence
-RECOMMENDED_WINDOW = 32_768
-WINDOW_TTL_SECONDS = 10.0  # Ollama may be restarted with another window while we run
-
-
-def extract_error(body: Any) -> dict[str, Any] | None:
-    """Return the error object of a response body, in any of the shapes that servers use."""
-    if isinstance(body, list) and body:
-        body = body[0]
-    if not isinstance(body, dict):
-        return None
-    error = body.get("error")
-    if not error and isinstance(choices := body.get("choices"), list):
-        return extract_error(choices)
-    if isinstance(error, dict) and error:
-        return error
-    return {"message": str(error)} if error else None
-
-
-def classify_error(
-    response: HttpResponse, body: Any, endpoint: HttpEndpoint, key_source: str
-) -> Exception:
-    """Map a failed response to the exception that says whether to retry, shrink or give up.
-
-    `body` is the response's parsed JSON, if any. `key_source` names the setting of the API key.
-    """
-    error = extract_error(body) or (body if isinstance(body, dict) else {})
-    code, status, transient = error.get("code"), response.status, response.is_transient
-    if status == 200:  # the error occurred after the headers were sent
-        default = STATUS_BY_ERROR_CODE.get(str(code), 400 if code else 500)
-        status = code if isinstance(code, int) else default
-        transient = HttpResponse(status, response.headers, b"").is_transient
-    description = error.get("message") or error.get("detail") or _strip_html(response.body)
-    if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):
-        description = f"{description}: {metadata['raw']}"  # OpenRouter's own message says nothing
-    message = one_line(endpoint.redact(str(description)))
-    fields = error.get("type"), code, description, error.get("details") or ""
-    text = " ".join(one_line(str(part), 2000) for part in fields).lower()
-    url, summary = endpoint.url, f"HTTP {status}: {message}" if message else f"HTTP {status}"
-
-    def matches(pattern: str) -> bool:
-        return re.search(pattern, text) is not None
-
-    if status == 402 or matches(NO_CREDIT_PATTERN):
-        return UnavailableError(f"the account at {url} has no credit left ({summary})")
-    if status == 429 and matches(DAILY_QUOTA_PATTERN):
-        return UnavailableError(f"the account at {url} has spent today's quota ({summary})")
-    if status == 429 and transient and not matches(OVER_RATE_LIMIT_PATTERN):
-        delay = _extract_number(RETRY_DELAY_PATTERN, text)  # the server rounds it down
-        return TransientError(summary, throttled=True, wait=None if delay is None else delay + 1)
-    if matches(TOOLS_UNSUPPORTED_PATTERN):
-        return RejectedError(f"the server does not take tools ({summary})", "tools_refused")
-    if matches(IMAGE_LIMIT_PATTERN):
-        return RejectedError(summary, "too_many_images", _extract_number(IMAGE_LIMIT_PATTERN, text))
-    if status == 413 or matches(CONTEXT_OVERFLOW_PATTERN) or matches(OVER_RATE_LIMIT_PATTERN):
-        if not isinstance(window := error.get("n_ctx"), int):
-            window = _extract_number(CONTEXT_WINDOW_PATTERN, text)
-        return RejectedError(f"the request is too long ({summary})", "too_long", window)
-    if status in (400, 403) and matches(MODERATION_PATTERN):
-        return RejectedError(f"the provider refused the request ({summary})", "refused")
-    if status in (401, 403) or matches(INVALID_KEY_PATTERN):
-        problem = "refused the key" if endpoint.key else "needs a key"
-        return UnavailableError(f"{url} {problem} ({summary}); set {key_source}")
-    if status < 500 and matches(UNKNOWN_MODEL_PATTERN):
-        return UnavailableError(f"{url} has no such model ({summary}); check its name")
-    if status in (404, 405) or 300 <= status < 400:
-        return UnavailableError(f"{url} answered {summary}; check the URL and the model name")
-    if transient and not matches(PERMANENT_ERROR_PATTERN):
-        return TransientError(summary)
-    if status >= 500 and not matches(PERMANENT_ERROR_PATTERN):
-        return UnavailableError(f"{url} failed ({summary})")
-    return RejectedError(f"the server rejected the request ({summary})")
-
-
-def _extract_number(pattern: str, text: str) -> int | None:
-    match = re.search(pattern, text)
-    return int(next(filter(None, match.groups()))[:12]) if match else None
-
-
-def _strip_html(body: bytes) -> str:
-    return re.sub(r"<[^<>]*>", " ", body[:2000].decode(errors="replace"))
 
 
 @dataclass(frozen=True)
@@ -216,9 +96,9 @@ class ServedModel:
         return self._adapter.profile
 
     async def complete(self, request: ModelRequest, context: Context) -> ModelReply:
-        history = await self._serialize_history(request)
         while True:
             profile = self._adapter.profile
+            history = await self._serialize_history(request)
             settings = self._adapter.build_body(request, self._options(request, context))
             prefix = orjson.dumps({**settings, self._adapter.history_field: []})[:-2]
             post = partial(self._post, [prefix, *history, b"]}"], request, context)
@@ -227,12 +107,25 @@ class ServedModel:
                     return await self._pool.send(post, context)
                 return await post(self._endpoint.url)
             except RejectedError as error:
-                for text, change in PROFILE_FIXES_BY_ERROR.items():
-                    if error.reason == "invalid" and text in str(error):
-                        self._update_profile(change)
                 self._drop_rejected_options(settings, error, context)
+                self._adapt_to(error, request, is_explained=self._adapter.profile != profile)
                 if self._adapter.profile == profile:
                     raise
+
+    def _adapt_to(self, error: RejectedError, request: ModelRequest, *, is_explained: bool) -> None:
+        """Change the form of later requests, so that they avoid an error."""
+        if error.reason == "role_order":
+            self.update_profile({"strict_roles": True})
+        elif error.reason != "invalid":
+            return
+        changes = [change for text, change in PROFILE_FIXES_BY_ERROR.items() if text in str(error)]
+        if request.on_text and "stream" in str(error).lower():
+            changes.append({"streams": False})
+        # Servers reject a schema for many reasons, in many words. The prompt has it too.
+        elif request.json_schema and not (changes or is_explained or error.reason != "invalid"):
+            changes.append({"sends_response_format": False})
+        for change in changes:
+            self.update_profile(change)
 
     async def count_tokens(self, text: str, context: Context) -> int | None:
         """Count tokens with vLLM's `/tokenize` route. A server without it is not asked again."""
@@ -250,7 +143,7 @@ class ServedModel:
             )
         except (OvlError, LookupError, TypeError, ValueError) as error:
             if not (self._pool and isinstance(error, RetriesExhaustedError)):  # another may be up
-                self._update_profile({"has_tokenize_route": False})
+                self.update_profile({"has_tokenize_route": False})
             return None
 
     async def _post(
@@ -262,6 +155,7 @@ class ServedModel:
             pieces,
             lambda response: self._parse_response(response, request, endpoint),
             lambda cause: context.note("retry", cause),
+            ReplyStream(request.on_text) if request.on_text else None,
         )
 
     def _drop_rejected_options(self, sent: Json, error: RejectedError, context: Context) -> None:
@@ -277,10 +171,11 @@ class ServedModel:
             del rejected[0]
         for option in rejected:
             allowed = tuple(o for o in self._adapter.profile.allowed_options if o != option)
-            self._update_profile({"allowed_options": allowed})
-            context.degrade("option_dropped", f"Sending no {option}, because {error}")
+            self.update_profile({"allowed_options": allowed})
+            record = context.note if option == "seed" else context.degrade
+            record("option_dropped", f"Sending no {option}, because {error}")
 
-    def _update_profile(self, change: Json) -> None:
+    def update_profile(self, change: Json) -> None:
         self._adapter.profile = self._adapter.profile.model_copy(update=change)
 
     def _options(self, request: ModelRequest, context: Context) -> Json:
@@ -293,9 +188,12 @@ class ServedModel:
 
     async def _serialize_history(self, request: ModelRequest) -> list[bytes]:
         """Serialize a request's messages as comma-separated JSON entries, caching each turn."""
-        limits = self._adapter.profile.image_limits(request.max_pixels)
+        profile, messages = self._adapter.profile, request.messages
+        if profile.strict_roles or not profile.has_system_role:
+            messages = tuple(alternate_roles(messages, system=profile.has_system_role))
+        limits = profile.image_limits(request.max_pixels)
         pieces: list[bytes] = []
-        for turn in group_turns(request.messages):
+        for turn in group_turns(messages):
             known = self._serialized_turns.get(turn[-1])
             if known is None or (known.earlier, known.limits) != (turn[:-1], limits):
                 if any(message.image_parts for message in turn):
@@ -316,7 +214,8 @@ class ServedModel:
             payloads.append(encoded.base64)
             return f"data:{encoded.mime};base64,{marker}"
 
-        entries = orjson.dumps(self._adapter.serialize_turn(turn, url))[1:-1]
+        escaped = [escape_control_tokens(message) for message in turn]
+        entries = orjson.dumps(self._adapter.serialize_turn(escaped, url))[1:-1]
         first, *rest = entries.split(marker.encode())
         pieces = [first] if first else []
         for payload, text in zip(payloads, rest, strict=True):
@@ -326,8 +225,11 @@ class ServedModel:
     def _parse_response(
         self, response: HttpResponse, request: ModelRequest, endpoint: HttpEndpoint
     ) -> ModelReply:
-        body = parse_json_leniently(response.body)
-        if response.status != 200 or extract_error(body):
+        is_stream = "text/event-stream" in response.headers.get("Content-Type", "")
+        body = (assemble_response if is_stream else parse_json_leniently)(response.body)
+        if (error := extract_error(body)) and error.get("code") == "tool_use_failed":
+            return _failed_call_reply(str(error.get("failed_generation")), request)
+        if response.status != 200 or error:
             raise classify_error(response, body, endpoint, self._key_source)
         try:
             return self._adapter.parse_reply(body, request)
@@ -336,89 +238,9 @@ class ServedModel:
             raise TransientError(f"the reply is cut off or not a completion: {start!r}") from None
 
 
-class OllamaModel(WrapperModel):
-    """Wraps a model served by Ollama, to set the context window that Ollama really uses.
-
-    Only `/api/ps` reports that window: `/api/show` has the one that the model was trained for. A
-    lower `max_window` takes precedence.
-    """
-
-    def __init__(
-        self,
-        model: ChatModel,
-        http: HttpClient,
-        endpoint: HttpEndpoint,
-        max_window: int | None = None,
-        pool: EndpointPool | None = None,
-    ) -> None:
-        super().__init__(model)
-        self._http = http
-        self._endpoint = endpoint
-        self._pool = pool
-        self._max_window = max_window
-        self._window: int | None = None
-        self._read_at = -math.inf
-        self._lock = asyncio.Lock()
-
-    async def profile(self, context: Context) -> ModelProfile:
-        async with self._lock:
-            if time.monotonic() - self._read_at > WINDOW_TTL_SECONDS:
-                if self._pool:  # its servers are assumed to be configured alike
-                    self._window = await self._pool.send(self._loaded_window, context)
-                else:
-                    self._window = await self._loaded_window(self._endpoint.url)
-                self._read_at = time.monotonic()
-        profile = await self.model.profile(context)
-        known = [size for size in (self._window, self._max_window, profile.context_window) if size]
-        if not has_note(context.trajectory, OLLAMA_WINDOW_NOTE):
-            self._warn_about_window(context, bool(known))
-        return profile.model_copy(update={"context_window": min(known, default=None)})
-
-    async def count_tokens(self, text: str, context: Context) -> int | None:
-        return None
-
-    def _warn_about_window(self, context: Context, has_limit: bool) -> None:
-        if self._window and self._window < MIN_RECOMMENDED_WINDOW:
-            context.degrade(
-                OLLAMA_WINDOW_NOTE,
-                f"Ollama runs {self.name} with a window of only {self._window:,} tokens, so "
-                "requests are cut to fit; restart it as "
-                f"OLLAMA_CONTEXT_LENGTH={RECOMMENDED_WINDOW} ollama serve, "
-                "or raise the context length in the app's settings",
-            )
-        elif not has_limit:
-            context.note(
-                OLLAMA_WINDOW_NOTE,
-                f"Ollama does not say what window {self.name} has, and drops what does not fit; "
-                "set agent.max_context_length to it",
-            )
-
-    async def _loaded_window(self, base: str) -> int | None:
-        """Have Ollama load the model, and return the context window that it loaded it with."""
-        # With no prompt this only loads the model. It is sent even if the model is loaded, since
-        # another client may have chosen a window that our requests would not get.
-        body = orjson.dumps({"model": self.name, "stream": False})
-        await self._http.post(self._api_endpoint(base, "/api/generate"), [body], self._check_pulled)
-        return await self._http.get(self._api_endpoint(base, "/api/ps"), {}, self._parse_window)
-
-    def _api_endpoint(self, base: str, route: str) -> HttpEndpoint:
-        return replace(self._endpoint, url=base.removesuffix("/v1") + route)
-
-    def _check_pulled(self, response: HttpResponse) -> None:
-        """Raise if Ollama lacks the model. Any other error is left to the completion."""
-        if response.status == 404 and self.name.encode() in response.body:
-            raise UnavailableError(f"Ollama has no model {self.name}; run ollama pull {self.name}")
-
-    def _parse_window(self, response: HttpResponse) -> int | None:
-        """Read the model's context window from `/api/ps`.
-
-        Returns None for an old Ollama, a cloud model, or a proxy that hides this route.
-        """
-        names = self.name.lower(), f"{self.name.lower()}:latest"
-        try:
-            for loaded in orjson.loads(response.body)["models"]:
-                if loaded["model"].lower() in names and type(loaded["context_length"]) is int:
-                    return max(0, loaded["context_length"]) or None
-        except (ValueError, LookupError, TypeError, AttributeError):
-            pass
-        return None
+def _failed_call_reply(written: str, request: ModelRequest) -> ModelReply:
+    """Turn Groq's rejection of a malformed call into that call, which costs only one round."""
+    calls = parse_reply_text(written, request.tools).calls or (
+        make_tool_call(None, None, {}).with_invalid_json("this call was not valid JSON"),
+    )
+    return ModelReply(ChatMessage("assistant", (), calls))

@@ -5,7 +5,8 @@ with their registry.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cache, cached_property
 from typing import Any, Literal, Protocol, get_args
@@ -109,6 +110,12 @@ class ModelRequest:
     seed: int | None = None
     max_pixels: int | None = None
     """If set, every image is downscaled to at most this many pixels."""
+    multi_turn: bool = False
+    """Whether further turns will follow, so that its images must leave room for them."""
+    json_schema: Json | None = None
+    """The schema of a reply that is to be only JSON, for servers that can enforce one."""
+    on_text: Callable[[str], None] | None = field(default=None, repr=False, compare=False)
+    """If set, the reply is streamed, and this is called with its text so far."""
     choices: tuple[str, ...] = ()
     """The one-word replies that are expected, such as "yes" and "no", for `choice_logits`."""
 
@@ -174,6 +181,8 @@ class ModelProfile(BaseModel):
     in each turn.
     """
 
+    supports_images: bool = True
+    """Whether the model can see images. If not, a request with one is never sent."""
     calls_tools: bool = True
     """Whether the model can call tools."""
     writes_json: bool = True
@@ -228,10 +237,20 @@ class ModelProfile(BaseModel):
     """Reasoning efforts that the model does not accept. Configuring one is an error."""
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     """The request field that limits the reply's length: `max_tokens` or `max_completion_tokens`."""
+    strict_roles: bool = False
+    """Whether the user's and the assistant's turns must alternate, as for Mistral and Gemma."""
+    has_system_role: bool = True
+    """Whether the chat template takes a system message."""
+    sends_response_format: bool = True
+    """Whether a typed answer's schema is sent as `response_format`, in requests without tools."""
+    streams: bool = True
+    """Whether the server may be asked to stream a reply."""
     sends_tool_choice: bool = True
     """Whether requests include `tool_choice`. False for servers that reject the field."""
     encrypts_reasoning: bool = True
     """Whether to ask the Responses API for encrypted reasoning, to send back in later turns."""
+    publishes_limits: bool = True
+    """Whether to ask the server for the model's abilities and context window."""
     has_tokenize_route: bool = True
     """Whether to try vLLM's `/tokenize` route for exact token counts."""
     raw_trace: bool = False
@@ -320,6 +339,8 @@ class ModelProvider:
     base: str
     family: str
     key_variable: str | None = None
+    base_variable: str | None = None
+    """The variable by which the provider's own client is given another address."""
     max_tokens: int | None = None
 
 
@@ -338,6 +359,12 @@ class ModelRegistry:
         """Return the alias whose name or served model id is exactly `name`, if there is one."""
         served = {fields["model_id"]: alias for alias, fields in self.aliases.items()}
         return name if name in self.aliases else served.get(name)
+
+    def fields_of(self, name: str) -> Json:
+        """Return the profile fields of a served model: its alias's, or else those of its family."""
+        if alias := self.alias_of(name):
+            return dict(self.aliases[alias])
+        return dict(self.families["gpt"]) if re.match(r"gpt-[5-9]\b", name) else {}
 
 
 @cache

@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from openvlharness.base.errors import InputError, OvlError, UnavailableError
 from openvlharness.base.files import check_writable
@@ -91,6 +91,7 @@ def run_job(
         folder.make_private()
         usage = UsageTracker(plan.prices)
         status = JobStatus(path=folder.status_file, on_change=on_status, usage=usage)
+        plan = _with_stored_seed(plan, folder)
         job = _JobRunner(plan, _ensure_manifest(plan, folder), folder, status)
         try:
             job.run()
@@ -102,6 +103,17 @@ def run_job(
                 write_job_page(folder)
             raise
         write_job_page(folder)
+
+
+def _with_stored_seed(plan: JobPlan, folder: JobFolder) -> JobPlan:
+    """Keep the default prompts that a job started from, though this release may have others."""
+    stored, layout = folder.read(SealedJob), plan.scope.layout
+    if not stored or plan.spec.config.team.prompts or not folder.has_model_output():
+        return plan
+    prompts = {
+        role: stored.seed_bundle.roles.get(role, text) for role, text in layout.prompts.items()
+    }
+    return replace(plan, scope=replace(plan.scope, layout=replace(layout, prompts=prompts)))
 
 
 def _ensure_manifest(plan: JobPlan, folder: JobFolder) -> SealedJob:

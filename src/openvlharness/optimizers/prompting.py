@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from openvlharness.base.files import load_prompt
 from openvlharness.base.parsing import code_blocks
-from openvlharness.base.text import truncate_middle
+from openvlharness.base.text import one_line, truncate_middle
 from openvlharness.media.video import sample_evenly
 from openvlharness.models.types import ImagePart, MessagePart, TruncatableText
 from openvlharness.optimizers.records import RolloutMessage, RolloutRecord
@@ -62,10 +62,28 @@ def outermost_code_block(reply: str) -> str:
     return (found[2] if found else re.sub(lone_fence, "", reply)).strip()
 
 
+def proposed_prompt(reply: str) -> str:
+    """The prompt that a reply proposes: its last fenced block, without anything quoted before it.
+
+    A fence with a language, or a shorter one, opens a block inside the prompt.
+    """
+    if tagged := text_between(reply, "<prompt>", "</prompt>"):
+        return tagged
+    blocks, opened = list[str](), list[re.Match[str]]()
+    for fence in re.finditer(r"^[ \t]*+(`{3,}+)([\w+-]*+)[ \t]*+\r?$", reply, re.MULTILINE):
+        if not opened or fence[2] or len(fence[1]) < len(opened[-1][1]):
+            opened.append(fence)
+        elif len(opened) == 1:
+            blocks.append(reply[opened.pop().end() : fence.start()].strip())
+        else:
+            opened.pop()
+    return blocks[-1] if len(blocks) > 1 and not opened else outermost_code_block(reply)
+
+
 def unwrap_prompt(reply: str) -> str:
     """Strip the `<prompt>` tags or the code fence that a model put around a proposed prompt."""
     text = text_between(reply, "<prompt>", "</prompt>") or reply.strip()
-    return outermost_code_block(text) if text.startswith("```") and text.endswith("```") else text
+    return proposed_prompt(text) if text.startswith("```") and text.endswith("```") else text
 
 
 def parse_bullets(text: str) -> list[str]:
@@ -156,4 +174,9 @@ def describe_team(search: Search, role: str | None = None) -> str:
         "centralized": f"The system is a manager, who answers, and its workers: {names}.",
         "decentralized": f"The system is {size} agents that debate and then vote ({names}).",
     }[layout.topology]
-    return f"{shape} The role in question is '{role}'." if role and len(roles) > 1 else shape
+    if role and len(roles) > 1:
+        shape += f" The role in question is '{role}'."
+    if role and (tools := layout.tools.get(role)):
+        listed = (f"- {tool.name}: {one_line(tool.description, 200)}" for tool in tools)
+        return "\n".join([f"{shape} It can call these tools, and no others:", *listed])
+    return shape

@@ -6,7 +6,8 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from aiohttp import web
 
@@ -65,6 +66,24 @@ def create_chat_app(
     return app
 
 
+@dataclass
+class _AnswerDraft:
+    """The answer so far, passed from the model's stream to the client's."""
+
+    text: str = ""
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def update(self, text: str) -> None:
+        if text and text != self.text:
+            self.text = text
+            self.changed.set()
+
+    async def wait(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.changed.wait(), seconds)
+        self.changed.clear()
+
+
 @dataclass(frozen=True)
 class _CompletionHandler:
     """The request handler of `/v1/chat/completions`."""
@@ -78,21 +97,27 @@ class _CompletionHandler:
         request = ChatCompletionRequest.parse(await read_json(http))
         if not request.stream:
             return json_response(CompletionBuilder(request).response(await self._answer(request)))
-        task = asyncio.create_task(self._answer(request))
+        draft = _AnswerDraft()
+        # A stop sequence may arrive in pieces, so such an answer is sent whole.
+        task = asyncio.create_task(self._answer(request, None if request.stop else draft.update))
+        task.add_done_callback(lambda _: draft.changed.set())
         try:
             # Delay the headers briefly, so that an early failure gets an HTTP error status.
-            if (await asyncio.wait([task], timeout=self.keep_alive))[0]:
+            await draft.wait(self.keep_alive)
+            if task.done():
                 task.result()
-            return await self._stream(http, CompletionBuilder(request), task)
+            return await self._stream(http, CompletionBuilder(request), task, draft)
         finally:
             task.cancel()
 
-    async def _answer(self, request: ChatCompletionRequest) -> Answer:
+    async def _answer(
+        self, request: ChatCompletionRequest, on_answer: Callable[[str], None] | None = None
+    ) -> Answer:
         async with self.queue.slot():
             context = self.new_context()
             question = await request.to_question(context.memory.images.cache)
             seed = context.seed if request.seed is None else request.seed % SEED_MODULUS
-            context = replace(context, seed=seed, sampling=request.sampling)
+            context = replace(context, seed=seed, sampling=request.sampling, on_answer=on_answer)
             try:
                 answer = await self.solver.solve(question, context)
             except ConfigError as error:  # the server's configuration is wrong, not the request
@@ -108,14 +133,20 @@ class _CompletionHandler:
         return answer
 
     async def _stream(
-        self, http: web.Request, completion: CompletionBuilder, task: asyncio.Task[Answer]
+        self,
+        http: web.Request,
+        completion: CompletionBuilder,
+        task: asyncio.Task[Answer],
+        draft: _AnswerDraft,
     ) -> web.StreamResponse:
         stream = web.StreamResponse(headers=STREAM_HEADERS)
         try:
             await stream.prepare(http)
             await stream.write(_sse_event(completion.first_chunk()))
-            while not (await asyncio.wait([task], timeout=self.keep_alive))[0]:
-                await stream.write(b": working\n\n")
+            while not task.done():
+                chunk = completion.text_chunk(draft.text)
+                await stream.write(_sse_event(chunk) if chunk else b": working\n\n")
+                await draft.wait(self.keep_alive)
             try:
                 chunks = list(completion.final_chunks(task.result()))
             except Exception as error:  # too late for a status, so it is sent as an event
@@ -152,6 +183,7 @@ class CompletionBuilder:
 
     def __init__(self, request: ChatCompletionRequest) -> None:
         self._request = request
+        self._sent = ""
         self._include_usage = bool(request.stream_options and request.stream_options.include_usage)
         self._header = {
             "id": f"chatcmpl-{secrets.token_hex(12)}",
@@ -173,13 +205,18 @@ class CompletionBuilder:
     def first_chunk(self) -> Json:
         return self._delta({"role": "assistant", "content": ""})
 
-    def final_chunks(self, answer: Answer) -> Iterator[Json]:
-        """The chunks that follow `first_chunk`.
+    def text_chunk(self, draft: str) -> Json | None:
+        """The chunk with what an unfinished answer adds to the text that was sent, if anything."""
+        if draft == self._sent or not draft.startswith(self._sent):
+            return None
+        added, self._sent = draft.removeprefix(self._sent), draft
+        return self._delta({"content": added})
 
-        The text is sent in one piece, since a model's reply may turn out to be a tool call until it
-        ends.
-        """
-        yield self._delta({"content": self._text(answer)})
+    def final_chunks(self, answer: Answer) -> Iterator[Json]:
+        """The chunks that end a stream. If the model changed its answer, the new one follows."""
+        text = self._text(answer)
+        rest = text.removeprefix(self._sent) if text.startswith(self._sent) else f"\n\n{text}"
+        yield self._delta({"content": rest})
         yield {**self._delta({}, _finish_reason(answer)), EXTRA_FIELD: _evidence_json(answer)}
         if self._include_usage:
             yield {**self._chunk([]), "usage": _usage_json(answer)}

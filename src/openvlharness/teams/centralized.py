@@ -28,7 +28,7 @@ from openvlharness.teams.formats import FreeformFormat
 from openvlharness.teams.member import MemberReport, MemberSession
 from openvlharness.teams.team import Edges, TeamRun, TeamTopology, with_sender_heading
 from openvlharness.teams.vote import abstention_reason
-from openvlharness.tools.base import Evidence
+from openvlharness.tools.base import Evidence, attachment_line
 from openvlharness.trajectory.events import (
     HandedOff,
     ModelUsage,
@@ -428,7 +428,8 @@ def _tool_call_lines(events: Sequence[TrajectoryEvent]) -> list[str]:
     """Describe each tool call and its result for the transcript, except for delegations."""
     calls = {e.id: e.body.call for e in events if isinstance(e.body, ToolCalled)}
     return [
-        f"Called {call.name} {call.raw}, which gave: {event.body.text}"
+        f"Called {call.name} {call.raw}, which gave: "
+        + event.body.text.removesuffix(attachment_line(event.body.images))  # only text is passed on
         for event in events
         if isinstance(event.body, ToolReturned) and event.parent in calls
         if not (call := calls[event.parent]).name.startswith(DELEGATE_TOOL_PREFIX)

@@ -31,6 +31,7 @@ from openvlharness.models.types import (
     ChatModel,
     ModelProfile,
     ModelRequest,
+    ToolSpec,
     TruncatableText,
 )
 from openvlharness.teams.formats import MessageFormat
@@ -79,15 +80,16 @@ class MemberSpec:
             return ""
         return self.role_prompt
 
-    async def prompt(self, context: Context) -> str:
-        """Return the member's editable prompt: the agent's system prompt and the role's.
+    async def prompt_and_tools(self, context: Context) -> tuple[str, Sequence[ToolSpec]]:
+        """Return the member's editable prompt (the agent's and the role's), and its tools.
 
         Raises `ConfigError` if the member's model cannot follow its strategy.
         """
         role_prompt = await self.role_prompt_for(context)
         await self.agent.model.profile(context)  # here, so that a download shows its progress
         layout = await self.agent.layout(replace(context, trajectory=Trajectory()))
-        return "\n\n".join(filter(None, (layout.prompts[SOLVER_ROLE], role_prompt)))
+        prompt = "\n\n".join(filter(None, (layout.prompts[SOLVER_ROLE], role_prompt)))
+        return prompt, layout.tools[SOLVER_ROLE]
 
 
 @dataclass(frozen=True)

@@ -69,9 +69,11 @@ class Team:
     async def layout(self, context: Context | None = None) -> SolverLayout:
         context, names = context or self.new_context(), [member.name for member in self.active]
         by_role = {member.role: member for member in self.active}
+        roles = {role: await member.prompt_and_tools(context) for role, member in by_role.items()}
         return SolverLayout(
             tuple(LayoutMember(member.name, member.role) for member in self.active),
-            {role: await member.prompt(context) for role, member in by_role.items()},
+            {role: prompt for role, (prompt, _) in roles.items()},
+            tools={role: tools for role, (_, tools) in roles.items()},
             edges=self.topology.edges(names),
             topology=self.topology.name,
             optional=tuple(names[self.topology.required_members :]),

@@ -7,7 +7,7 @@ import inspect
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import (
     Annotated,
@@ -24,14 +24,14 @@ import orjson
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
-from openvlharness.base.errors import ConfigError, InputError, OvlError, ToolError
+from openvlharness.base.errors import ConfigError, InputError, OvlError, ToolError, UnavailableError
 from openvlharness.base.schemas import format_schema_errors, format_validation_errors
 from openvlharness.base.text import Json, did_you_mean, one_line, replace_surrogates
 from openvlharness.context import Context
 from openvlharness.media.decode import image_from_pil
 from openvlharness.media.geometry import BoxFormat
 from openvlharness.media.image import Image
-from openvlharness.memory import ToolValue
+from openvlharness.memory import ToolValue, WorkingMemory
 from openvlharness.models.types import ChatMessage, ImagePart, ToolSpec
 from openvlharness.trajectory.events import (
     EvidenceLayer,
@@ -149,6 +149,10 @@ class Capability(ABC):
         schema = self.Args.model_json_schema(schema_generator=_CompactJsonSchema)
         return {key: value for key, value in schema.items() if key not in ("title", "description")}
 
+    def applies_to(self, memory: WorkingMemory) -> bool:
+        """Whether the tool is of any use with the inputs so far. If not, it is not offered."""
+        return True
+
     @abstractmethod
     async def run(self, args: Any, context: Context) -> Evidence:
         """Run the tool. This is on the event loop, so give slow work to `asyncio.to_thread`.
@@ -264,7 +268,7 @@ class Toolbox:
         self.parallel = parallel
         self._specs: dict[BoxFormat, dict[str, ToolSpec]] = {}
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._tools
 
     def __len__(self) -> int:
@@ -275,6 +279,15 @@ class Toolbox:
 
     def with_tools(self, tools: Iterable[Tool], *, parallel: bool = False) -> Toolbox:
         return Toolbox([*self._tools.values(), *tools], parallel=parallel or self.parallel)
+
+    def without(self, names: Container[str]) -> Toolbox:
+        tools = (tool for name, tool in self._tools.items() if name not in names)
+        return Toolbox(tools, parallel=self.parallel)
+
+    def inapplicable(self, memory: WorkingMemory) -> set[str]:
+        """Return the names of the tools that are of no use with the inputs so far."""
+        tools = (tool for tool in self._tools.values() if isinstance(tool, Capability))
+        return {tool.name for tool in tools if not tool.applies_to(memory)}
 
     def image_parameters(self, name: str) -> set[str]:
         """Return the names of a tool's parameters that take image handles."""
@@ -334,7 +347,10 @@ class Toolbox:
             logging.getLogger(__name__).debug("%s failed", call.name, exc_info=True)
             context.degrade("tool_unavailable", f"{call.name} failed: {cause}")
             message = f"{cause}. This says nothing about the answer."
-            outcome = ToolFailure("tool_execution_error", message)
+            # A server that failed after its retries may be back for the next call.
+            is_lasting = type(error) is UnavailableError or isinstance(error, ConfigError)
+            details = {"permanent": True} if is_lasting else {}
+            outcome = ToolFailure("tool_execution_error", message, details)
         return outcome, time.monotonic() - started
 
     async def _call(self, call: ToolCall, call_count: int, context: Context) -> Evidence:
@@ -376,6 +392,11 @@ def _tool_spec(tool: Tool, box_format: BoxFormat) -> ToolSpec:
     return ToolSpec(tool.name, *orjson.loads(serialized))
 
 
+def attachment_line(handles: Iterable[str]) -> str:
+    """Return the line that ends a tool's result if it has images, and otherwise nothing."""
+    return f"\nAttached: {listed}" if (listed := ", ".join(handles)) else ""
+
+
 def _record_result(
     call: ToolCall, evidence: Evidence | ToolFailure, seconds: float, context: Context
 ) -> ToolCallResult:
@@ -400,12 +421,10 @@ def _record_result(
         for name, value in evidence.values.items()
         if memory.settings.values
     ]
-    lines = [replace_surrogates(evidence.text)]
+    text = replace_surrogates(evidence.text)
     if evidence.links and memory.settings.urls:
-        lines = [memory.urls.replace_with_handles(lines[0], source)]
-    if images:
-        lines.append(f"Attached: {', '.join(part.handle for part in images)}")
-    text = "\n".join(lines).strip() or "Done."
+        text = memory.urls.replace_with_handles(text, source)
+    text = (text + attachment_line(part.handle for part in images)).strip() or "Done."
     context.record(
         ToolReturned(
             text,

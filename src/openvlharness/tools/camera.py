@@ -11,6 +11,7 @@ from openvlharness.base.errors import ToolError
 from openvlharness.context import Context
 from openvlharness.media.cameras import MAX_VIEWS, UNREGISTERED_REASON, describe_trajectory
 from openvlharness.media.draw import plot_cameras
+from openvlharness.memory import WorkingMemory
 from openvlharness.tools.base import Arguments, Capability, Evidence, ImageHandle
 
 CAMERA_BINDING = "camera_trajectory_result"
@@ -28,6 +29,9 @@ class CameraTrajectoryTool(Capability):
 
     def __init__(self, estimator: PoseEstimator) -> None:
         self._estimator = estimator
+
+    def applies_to(self, memory: WorkingMemory) -> bool:
+        return len(memory.images.inputs) > 1
 
     async def run(self, args: Args, context: Context) -> Evidence:
         images = [context.memory.image(reference) for reference in args.image_ids]

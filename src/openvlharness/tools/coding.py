@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from pydantic import Field
 
 from openvlharness.backends.coder import CodeWriter, FailedScript
 from openvlharness.backends.protocols import Segmenter
-from openvlharness.base.errors import OvlError
+from openvlharness.base.errors import OvlError, ToolError
 from openvlharness.base.text import one_line
 from openvlharness.context import Context
 from openvlharness.media.decode import decode_image
@@ -25,6 +26,14 @@ from openvlharness.trajectory.events import CodeExecuted, EvidenceLayer
 if TYPE_CHECKING:
     from openvlharness.sandbox.kernel import CellResult, Sandbox
     from openvlharness.sandbox.process import SandboxLimits
+
+
+COORDINATES_NOTE = (
+    "Whoever wrote the objective does not see pixels. Their boxes are {format}, and their points "
+    "are in the same order and scale. Convert each with to_pixels(box_or_point, image_id), which "
+    "returns whole pixels, x first. Print a position only after "
+    "from_pixels(box_or_point, image_id)."
+)
 
 
 @dataclass
@@ -49,6 +58,8 @@ class PythonCodingTool(Capability):
 
     async def run(self, args: Args, context: Context) -> Evidence:
         available = describe_memory(context.memory, can_mask=self.segmenter is not None)
+        if context.memory.settings.details:
+            available += "\n\n" + COORDINATES_NOTE.format(format=context.box_format.description)
         failed: FailedScript | None = None
         layers: list[EvidenceLayer] = []
         transcript: list[str] = []
@@ -104,12 +115,28 @@ class PythonCodingTool(Capability):
             entry = await context.memory.images.resolve(context.memory.images.entry(handle).handle)
             return await asyncio.to_thread(context.memory.image(entry.handle).pixels)
 
+        async def to_pixels(place: Sequence[float], image_id: str | None = None) -> list[int]:
+            box = context.box_format.to_pixels(_as_box(place), context.memory.image(image_id).size)
+            return [round(value) for value in box[: len(place)]]
+
+        async def from_pixels(place: Sequence[float], image_id: str | None = None) -> list[int]:
+            size = context.memory.image(image_id).size
+            return context.box_format.from_pixels(_as_box(place), size)[: len(place)]
+
         variables = await asyncio.to_thread(_script_variables, code, context.memory)
-        async with self.sandbox.open(self.limits, {"open_image": open_image}) as kernel:
+        functions: dict[str, Any] = {f.__name__: f for f in (to_pixels, from_pixels)}
+        functions["open_image"] = open_image
+        async with self.sandbox.open(self.limits, functions) as kernel:
             result = await kernel.run(code, variables)
         error = result.error.message if result.error else None
         context.record(CodeExecuted(code, result.output, result.seconds, error=error))
         return result
+
+
+def _as_box(place: Sequence[float]) -> list[float]:
+    if len(place) not in (2, 4):
+        raise ToolError("give one point of two numbers, or one box of four")
+    return [float(value) for value in (*place, *place)[:4]]
 
 
 def _bindings_needing_masks(code: str, memory: WorkingMemory) -> list[ValueBinding]:

@@ -10,6 +10,7 @@ from openvlharness.backends.document_search import DocumentSearch, PageSearchRes
 from openvlharness.base.errors import ToolError
 from openvlharness.base.text import pluralize
 from openvlharness.context import Context
+from openvlharness.memory import WorkingMemory
 from openvlharness.tools.base import Arguments, Capability, Evidence
 from openvlharness.trajectory.events import EvidenceLayer
 
@@ -30,8 +31,11 @@ class DocumentSearchTool(Capability):
     def __init__(self, backend: DocumentSearch) -> None:
         self.backend = backend
 
+    def applies_to(self, memory: WorkingMemory) -> bool:
+        return len(memory.images.inputs) > 1
+
     async def run(self, args: Args, context: Context) -> Evidence:
-        if not (images := [entry.image for entry in context.memory.images.inputs if entry.image]):
+        if not (images := context.memory.images.input_images):
             raise ToolError("there are no input pages or images to search")
         result = await self.backend.search(images, args.query, context, MAX_LISTED_PAGES)
         return search_evidence(result, context)

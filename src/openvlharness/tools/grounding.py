@@ -33,7 +33,7 @@ MIN_SUGGESTED_GUESS_SCORE = 0.25
 MIN_KEPT_GUESS_SCORE = 0.02
 MAX_CONDITIONS = 4
 
-ExampleBox = Annotated[list[float], Field(min_length=4, max_length=4)]
+ModelBox = Annotated[list[float], Field(min_length=4, max_length=4)]
 
 
 class VisualGroundingTool(Capability):
@@ -49,7 +49,7 @@ class VisualGroundingTool(Capability):
         conditions: list[str] = Field(default_factory=list, max_length=MAX_CONDITIONS)
         """Keeps only the instances that look so, each judged on its own crop: a colour, clothing,
         state or action, such as "red", "sitting" or "not wearing a helmet"."""
-        examples: list[ExampleBox] = Field(default_factory=list, max_length=MAX_EXAMPLES)
+        examples: list[ModelBox] = Field(default_factory=list, max_length=MAX_EXAMPLES)
         """If words fail for many similar things, boxes around one to three of them, each as
         {box_format}. Everything that looks like them is found."""
 
@@ -91,29 +91,24 @@ class VisualGroundingTool(Capability):
         layers.insert(0, detections_layer(detections, "objects"))
         if (guess := usable_best_guess(detections)) is not None:
             layers.append(detections_layer(guess, "guess"))
-        overlays = [draw_detections(detections)] if len(detections) else []
         when = "" if image.origin.seconds is None else f" at {image.origin.seconds:.1f} s"
         summary = f"{len(detections) or 'none'} found{checks}{when}"
         if len(detections) and detections.unchecked:
             summary += f" (not checked: {detections.unchecked})"
         if len(detections) and detections.unreliable:
             summary += f" (unsure: {detections.unreliable})"
-        describe = _describe_detections if len(detections) else _describe_no_detections
-        text = describe(detections, context.box_format)
+        evidence = detections_evidence(detections, context)
+        text = evidence.text
         if checks:
             text = text if len(detections) else "None passed."
             text += "\nThe verdict on each crop, from left to right: "
             text += "; ".join(verdict.label for verdict in verdicts)
-        return Evidence(
-            text,
-            images=overlays,
+        return replace(
+            evidence,
+            text=text,
             values={f"segment_{slugify(args.query)}": detections},
             summary=summary,
             layers=[layer for layer in layers if layer.boxes],
-            data={
-                **_result_data(detections),
-                "rendered_image": overlays[0].id if overlays else None,
-            },
         )
 
     async def _detect(self, image: Image, args: Args, context: Context) -> Detections:
@@ -123,6 +118,16 @@ class VisualGroundingTool(Capability):
             raise ToolError("this detector takes no examples", "invalid_tool_arguments")
         boxes = [context.box_format.to_pixels(box, image.size) for box in args.examples]
         return await count_examples(self._counter, image, boxes, args.query, context)
+
+
+def detections_evidence(detections: Detections, context: Context) -> Evidence:
+    """Describe detections for a model, with their numbered overlay."""
+    if not len(detections):
+        text, overlays = _describe_no_detections(detections, context.box_format), []
+    else:
+        text, overlays = _describe_detections(detections, context), [draw_detections(detections)]
+    data = _result_data(detections) | {"rendered_image": overlays[0].id if overlays else None}
+    return Evidence(text, images=overlays, data=data)
 
 
 def _apply_verdicts(
@@ -190,18 +195,29 @@ def detections_layer(
     )
 
 
-def _describe_detections(detections: Detections, boxes: BoxFormat) -> str:
-    rows = (
-        {boxes.key: boxes.from_pixels(box, detections.image.size), "label": label}
-        for box, label in zip(detections.boxes.tolist(), detections.labels, strict=True)
-    )
-    listing = ",\n".join(orjson.dumps(row).decode() for row in rows)
-    lines = [
-        f'Found {len(detections)} for "{detections.query}", '
-        "in the order of the numbers on the overlay.",
-        f"```json\n[{listing}]\n```",
+def _describe_detections(detections: Detections, context: Context) -> str:
+    image, boxes, details = detections.image, context.box_format, context.memory.settings.details
+    rows: list[Json] = [
+        {boxes.key: boxes.from_pixels(each.box, image.size), "label": each.label}
+        for each in detections
     ]
-    return "\n".join(lines + detection_caveats(detections))
+    caveats, where = detection_caveats(detections), ""
+    if details:
+        where = f" in {context.memory.images.handle_of(image) or 'the image'}"
+        for number, (row, each) in enumerate(
+            zip(rows, detections.to_original_image(), strict=True)
+        ):
+            row |= {"number": number + 1, "score": round(each.score, 2)}
+            if image.parent:
+                original = context.memory.images.handle_of(image.original)
+                row[f"in_{original}"] = boxes.from_pixels(each.box, image.original.size)
+    listing = ",\n".join(orjson.dumps(row).decode() for row in rows)
+    heading = (
+        f'Found {len(detections)} for "{detections.query}"{where}, '
+        "in the order of the numbers on the overlay."
+    )
+    block = f"```json\n[{listing}]\n```"
+    return "\n".join([*caveats, heading, block] if details else [heading, block, *caveats])
 
 
 def _describe_no_detections(detections: Detections, boxes: BoxFormat) -> str:

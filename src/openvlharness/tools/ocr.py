@@ -63,7 +63,7 @@ class PageReadingTool(Capability):
         page = await self.reader.read_page(image, context)
         shown = page.on_input_image()
         evidence = _text_evidence(shown, context)
-        sections = [_page_title(image), evidence.text, *_form_summary(page), _doubts(page)]
+        sections = [_page_title(image, context), evidence.text, *_form_summary(page), _doubts(page)]
         if args.positions and page.regions:
             boxes = (f"{_box_text(r.box, image, context)} {r.text}" for r in shown.regions)
             title = f"Positions, as {context.box_format.description}:"
@@ -108,9 +108,10 @@ def _box_text(box: Box, image: Image, context: Context) -> str:
     return str(context.box_format.from_pixels(box, image.size))
 
 
-def _page_title(image: Image) -> str:
+def _page_title(image: Image, context: Context) -> str:
     if (number := image.origin.page) is None:
-        return ""
+        is_only = len(list(context.memory.images)) == 1
+        return "" if is_only else f"The text of {context.memory.images.handle_of(image)}:"
     total = f" of {image.pdf.file.page_count}" if image.pdf else ""
     return f"{PurePath(image.file).name}, page {number}{total}:"
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pydantic import Field
 
 from openvlharness.base.errors import ToolError
+from openvlharness.base.text import Json
 from openvlharness.context import Context
 from openvlharness.media.geometry import NORMALIZED_SCALE
 from openvlharness.tools.base import Arguments, Capability, Evidence, ImageHandle
@@ -25,13 +26,24 @@ class ZoomInTool(Capability):
         image_id: ImageHandle | None = None
         coords: list[float] = Field(min_length=4, max_length=4)
         """The region as {box_format}."""
-        padding: float = Field(50, ge=50)
+        padding: float = Field(50, ge=0)
         """The margin added on each side, on the same scale."""
 
-    def __init__(self, *, enlarge: bool = True) -> None:
+    def __init__(self, *, enlarge: bool = True, min_padding: int = 0) -> None:
         self._enlarge = enlarge
+        self._min_padding = min_padding
+
+    @property
+    def schema(self) -> Json:
+        schema = super().schema
+        schema["properties"]["padding"]["minimum"] = self._min_padding
+        return schema
 
     async def run(self, args: Args, context: Context) -> Evidence:
+        if args.padding < self._min_padding:
+            raise ToolError(
+                f"padding must be at least {self._min_padding}", "invalid_tool_arguments"
+            )
         image = context.memory.image(args.image_id)
         grid = (NORMALIZED_SCALE, NORMALIZED_SCALE)
         x1, y1, x2, y2 = context.box_format.to_pixels(args.coords, grid)
@@ -49,6 +61,8 @@ class ZoomInTool(Capability):
 
         size = f"{width}×{height} px" + (f", enlarged {scale:.1f} times" if scale > 1 else "")
         text = f"Cropped {context.box_format.from_pixels(region, image.size)}: {size}."
+        if context.memory.settings.details:
+            text += " Boxes on the crop run from 0 to 1000 across the crop."
         if not all(0 <= value <= NORMALIZED_SCALE for value in args.coords):
             text += (
                 f" Coordinates run from 0 to {NORMALIZED_SCALE}, so yours were cut to that range."

@@ -114,6 +114,8 @@ class EvidenceLayer:
     masks: tuple[tuple[int, ...], ...] = ()
     """The COCO run lengths of each box's mask."""
     depth: DepthGrid | None = None
+    replaces: bool = False
+    """Whether it takes the place of the earlier `objects` layers with its image and title."""
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,8 @@ class ParsedStep:
 def parse_step(text: str, last_heading: str = "Code") -> ParsedStep:
     """Split a reply at its four bold headings, the last of which introduces the action.
 
-    Case is ignored, and a colon may stand on either side of the closing `**`.
+    Case is ignored, and a colon may stand on either side of the closing `**`. Only the
+    action is required, since asking again for a missing remark would cost a whole request.
     """
     names = (*OPENING_SECTIONS, last_heading)
     found = {name: heading for name in names if (heading := _find_heading(name, text))}
@@ -51,9 +52,9 @@ def parse_step(text: str, last_heading: str = "Code") -> ParsedStep:
         for name, heading in found.items()
     }
     sections[last_heading] = action = _strip_fence(sections.get(last_heading, ""))
-    if missing := [f"**{name}**" for name in names if not sections.get(name, "").strip()]:
-        raise MalformedReplyError(f"it has nothing under {', '.join(missing)}")
-    return ParsedStep(text, sections["Purpose"].strip(), action, action)
+    if not action:
+        raise MalformedReplyError(f"it has nothing under **{last_heading}**")
+    return ParsedStep(text, sections.get("Purpose", "").strip(), action, action)
 
 
 def _find_heading(name: str, text: str) -> re.Match[str] | None:

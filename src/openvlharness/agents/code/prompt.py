@@ -11,6 +11,7 @@ from itertools import cycle
 from openvlharness.agents.code.kernel.api_reference import API_SECTIONS
 from openvlharness.agents.code.kernel.session import KernelSession
 from openvlharness.agents.code.state import ResolvedCodeSettings
+from openvlharness.agents.instructions import with_rules
 from openvlharness.agents.strategy import SOLVER_ROLE, ConversationState
 from openvlharness.base.files import load_prompt
 from openvlharness.base.text import pluralize
@@ -51,6 +52,8 @@ def build_system_prompt(
         "budget": "\n".join(_budget_lines(settings)),
         **inputs,
     }
+    if editable != editable_prompt(settings):
+        editable = with_rules(editable, ["untrusted"], [])
     return "\n\n".join(filter(None, (editable, _join_sections(fixed, settings))))
 
 
@@ -138,7 +141,9 @@ class MessageHistory:
         self, sampling: SamplingOptions, *extra: ChatMessage, role: str = SOLVER_ROLE
     ) -> ModelReply:
         messages = [*self.messages, *extra]
-        return await self._state.ask(self._system, messages, role=role, sampling=sampling)
+        return await self._state.ask(
+            self._system, messages, role=role, sampling=sampling, multi_turn=True
+        )
 
     def add_step(self, text: str) -> None:
         self.messages.append(ChatMessage("assistant", (text,)))

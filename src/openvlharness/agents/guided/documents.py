@@ -127,11 +127,21 @@ class DocumentHandler:
         """The pages that were read in full, best first."""
         self.places: list[Source] = []
         """The best sentence of each of those pages."""
+        self.guess: DerivedAnswer | None = None
+        """The first answer that a solver gave but could not check."""
 
     async def run(self) -> GuidedFinding | None:
+        if answer := await self.checked_answer():
+            return GuidedFinding("", derived=answer)
+        if not any(map(_has_real_text, self.pages.values())):
+            return None
+        return await self._unchecked_finding(self.guess)
+
+    async def checked_answer(self) -> DerivedAnswer | None:
+        """Find the pages and try each solver. No model is asked."""
         images = [part.image for part in self.query.images]
         if answer := answer_page_count(self.question, images):
-            return GuidedFinding("", derived=answer)
+            return answer
         files = {image.file for image in images}
         every = [image for image in self.parts if image.file in files]
         named = await self.search.find_named_pages(
@@ -140,11 +150,13 @@ class DocumentHandler:
         await self._find_pages(named or images)
         if not any(map(_has_real_text, self.pages.values())):
             return None
-        guess = None
         async for answer in self._solve():
             if answer and answer.basis != "unchecked":
-                return GuidedFinding("", derived=answer)
-            guess = guess or answer
+                return answer
+            self.guess = self.guess or answer
+        return None
+
+    async def _unchecked_finding(self, guess: DerivedAnswer | None) -> GuidedFinding | None:
         if not guess and self.state.profile.brief and await self._is_about_objects():
             return None
         if NEEDS_MODEL.search(self.question) or parse_options(self.state.messages[-1].text):

@@ -270,19 +270,19 @@ class GuidedStrategy(Strategy):
             if state.toolbox:
                 state.context.note("no_evidence", NO_EVIDENCE_NOTE)
             own_prompt = None if self.prompt == self.default_prompt() else self.prompt
-            return await state.ask_once(DirectStrategy(state, own_prompt).prompt, parts)
+            return await DirectStrategy(state, own_prompt).answer(parts)
 
         state.context.note("evidence", "\n".join(finding.text for finding in findings))
         evidence: list[MessagePart] = []
         for finding in findings:
             evidence += [TruncatableText(finding.text), *finding.images]
         if text_only:
-            return await state.ask_once(self.prompt, [*evidence, text], images=False)
+            return await state.ask_once(self.system_prompt(), [*evidence, text], images=False)
         image_parts = [part for part in parts if isinstance(part, ImagePart)]
         if len(image_parts) > 1 and not video:  # their positions within the text may matter
-            reply = await state.ask_once(self.prompt, [*parts, *evidence])
+            reply = await state.ask_once(self.system_prompt(), [*parts, *evidence])
         else:
-            reply = await state.ask_once(self.prompt, [*image_parts, *evidence, text])
+            reply = await state.ask_once(self.system_prompt(), [*image_parts, *evidence, text])
         return correct_figures(reply, "\n".join(f.transcript for f in findings), text, state)
 
     def _frames_to_show(self, frames: Sequence[ImagePart]) -> list[ImagePart]:

@@ -160,7 +160,13 @@ class VisualBenchmark(Benchmark):
         # Imported here because it imports aiohttp, which is slow.
         from openvlharness.benchmarks.visual.loading import load_visual_rows
 
-        return await load_visual_rows(self.name, self.entry, resources)
+        rows = await load_visual_rows(self.name, self.entry, resources)
+        if self.entry.rows not in (None, len(rows)):  # other tools share the data directory
+            self.notices = [
+                f"{self.name}.tsv has {len(rows):,} rows, not the published {self.entry.rows:,}, "
+                f"so the score is not comparable; delete it from {resources.folder} to replace it"
+            ]
+        return rows
 
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
         images = []

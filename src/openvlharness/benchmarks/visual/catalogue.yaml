@@ -1,6 +1,7 @@
 # The visual benchmarks. Each one's rows are the table <name>.tsv in the data directory.
 #
 # about               a one-line description
+# rows                the number of rows in the published table
 # scorer              the type of answer, which chooses the scorer (catalogue.py)
 # folder              the images are in images/<folder>/; if unset, they are embedded in the table
 # built_from          the Hub dataset that the table is built from, if the table is not hosted
@@ -23,11 +24,13 @@
 # side_metrics        lexical metrics that are reported beside the judged accuracy
 
 FSC147_val:
+  rows: 1286
   about: Count one kind of object in crowded photos
   scorer: count
   folder: FSC147
   published: [15.32, 37.71]
 CountQA:
+  rows: 1528
   about: Count everyday objects in cluttered scenes
   scorer: count
   folder: CountQA
@@ -40,16 +43,19 @@ PixmoCount_val:
   built_from: allenai/pixmo-count
 
 FSCD_147_bbox_val:
+  rows: 1286
   about: Box every instance of one class in crowded photos
   scorer: boxes
   folder: FSC147
   published: [1.79, 23.52]
 FSCD_LVIS_bbox_val:
+  rows: 1181
   about: Box every instance of one LVIS class
   scorer: boxes
   folder: LVIS
   published: [1.47, 27.37]
 ODinW13_bbox_val_qwen3:
+  rows: 4938
   about: Detect and label objects in 13 domains
   scorer: boxes
   labelled: true
@@ -58,17 +64,20 @@ ODinW13_bbox_val_qwen3:
   published: [39.80, 50.40]
 
 RealWorldQA:
+  rows: 765
   about: Multiple choice on everyday and driving scenes
   scorer: choice
   layout: options_in_lines
   published: [71.37, 72.67]
 VStarBench:
+  rows: 191
   about: Find small details in large photos
   scorer: choice
   layout: options_in_lines
   columns: [category]
   published: [83.24, 83.24]
 FREAK_MCQ:
+  rows: 994
   about: Multiple choice on details that defy common sense
   scorer: choice
   folder: FREAK
@@ -83,24 +92,28 @@ HallusionBench:
   published: [57.76, 59.07]
 
 MMSIBench_wo_circular:
+  rows: 1000
   about: Spatial reasoning across several images
   scorer: spatial_choice
   layout: options_in_a_line
   columns: [category]
   published: [31.60, 33.00]
 ERQA:
+  rows: 400
   about: Embodied reasoning, with images inside the text
   scorer: spatial_choice
   layout: at_offsets
   columns: [question_type]
   published: [44.00, 43.00]
 EmbSpatialBench:
+  rows: 3640
   about: Spatial relations from an agent's point of view
   scorer: spatial_choice
   layout: listed_options
   columns: [data_source]
   published: [78.37, 78.90]
 MindCubeBench_tiny_raw_qa:
+  rows: 1040
   about: Work out a scene's layout from a few views
   scorer: spatial_choice
   folder: MindCube
@@ -108,6 +121,7 @@ MindCubeBench_tiny_raw_qa:
   columns: [category]
   published: [28.36, 55.48]
 SparBench_tiny:
+  rows: 1000
   about: Depth, distance, camera motion and relations in 20 tasks
   scorer: spar
   layout: by_task
@@ -115,6 +129,7 @@ SparBench_tiny:
   published: [39.55, 43.73]
 
 MMSearch:
+  rows: 171
   about: Questions on news and rare knowledge that need a search
   scorer: judged
   web: true
@@ -125,6 +140,7 @@ MMSearch:
   side_metrics: [f1]
   published: [14.04, 51.46]
 MMSearchPlus:
+  rows: 311
   about: Search from faint clues in up to five images
   scorer: judged
   web: true
@@ -135,6 +151,7 @@ MMSearchPlus:
   side_metrics: [f1, exact_match]
   published: [1.29, 14.79]
 RealXBench:
+  rows: 194
   about: Questions that join perception, search and reasoning
   scorer: judged
   web: true
@@ -145,17 +162,20 @@ RealXBench:
   side_metrics: [f1]
   published: [22.16, 34.71]
 FVQA_test:
+  rows: 1800
   about: Facts about what an image shows
   scorer: judged
   web: true
   folder: FVQA
   published: [28.39, 55.00]
 FVQA_test_300:
+  rows: 300
   about: 300 fixed rows of FVQA_test
   scorer: judged
   web: true
   folder: FVQA
 hle:
+  rows: 330
   about: The questions of Humanity's Last Exam that have an image
   scorer: judged
   web: true
@@ -163,6 +183,7 @@ hle:
   columns: [category]
   published: [6.36, 10.30]
 BrowseCompVL:
+  rows: 399
   about: Browse in several steps, starting from an image
   scorer: judged
   web: true
@@ -172,6 +193,7 @@ BrowseCompVL:
   columns: [category, l2-category]
   published: [21.05, 32.33]
 MMBrowseComp:
+  rows: 243
   about: Browse for evidence that lies in images and videos
   scorer: judged
   web: true
@@ -182,6 +204,7 @@ MMBrowseComp:
   authors_judge: mmbrowsecomp
   question_after: "Question: "
 VDRBench:
+  rows: 500
   about: Research that starts with a search by image
   scorer: judged
   web: true
@@ -190,6 +213,7 @@ VDRBench:
   answer_line: first
   side_metrics: [f1, exact_match]
 VisBrowseBench:
+  rows: 169
   about: Browse and compare the images found on the way
   scorer: judged
   web: true
@@ -200,23 +224,28 @@ VisBrowseBench:
   columns: [category, l2-category]
   authors_judge: vbb
 Infoseek_GDM_test: &infoseek
+  rows: 2000
   about: Look up facts about the entity in a photo
   scorer: judged
   web: true
   folder: Infoseek_GDM
 Infoseek_GDM_test_300:
   <<: *infoseek
+  rows: 300
   about: 300 fixed rows of Infoseek_GDM_test
 EncyclopedicVQA_test: &encyclopedic
+  rows: 1960
   about: Encyclopedic questions on species and landmarks
   scorer: judged
   web: true
   folder: EncyclopedicVQA
 EncyclopedicVQA_test_300:
   <<: *encyclopedic
+  rows: 300
   about: 300 fixed rows of EncyclopedicVQA_test
 
 SimpleVQA: &simple
+  rows: 2025
   about: Short factual questions in English and Chinese
   scorer: judged
   folder: SimpleVQA
@@ -225,10 +254,12 @@ SimpleVQA: &simple
   published: [54.33, 70.00]
 SimpleVQA_300:
   <<: *simple
+  rows: 300
   about: 300 fixed English rows of SimpleVQA
   protocol: hle
   fixed_protocol: false
 FREAK_VQA:
+  rows: 799
   about: Open questions on details that defy common sense
   scorer: judged
   folder: FREAK

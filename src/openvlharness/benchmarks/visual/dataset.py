@@ -36,6 +36,7 @@ class VisualEntry(ConfigSection):
 
     about: str
     scorer: ScorerKind
+    rows: int | None = None
     folder: str = ""
     built_from: str = ""
     encrypted: str = ""

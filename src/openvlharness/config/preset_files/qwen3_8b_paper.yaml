@@ -10,6 +10,8 @@ agent:
   tool_choice: auto
   parallel_tool_calls: false
   paired_sampling_seed: false
+  overview_pixels: null
+  paper_prompts: true
 memory:
   modules:
   - name: image
@@ -17,6 +19,7 @@ memory:
   - name: url
     webpage_env_update_limit: 20
   emit_policy: always
+  details: false
 capabilities:
   registries:
   - paper
@@ -25,6 +28,7 @@ capabilities:
       backend: sam3_segment
       tiling: never
       conditions: false
+      editing: false
     ocr:
       backend: ocr
       layout: false
@@ -35,6 +39,7 @@ capabilities:
     zoom:
       backend: zoom_in_image_by_bbox
       enlarge: false
+      min_padding: 50
     text_search:
       backend: serper_text_search
     image_search:

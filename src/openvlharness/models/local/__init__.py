@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -74,6 +74,9 @@ class LocalModel:
         _check_request(request, checkpoint)
         loaded, device = await self._load(checkpoint, context)
         request = replace(request, sampling=self._sampling | context.sampling | request.sampling)
+        if on_text := request.on_text:  # generation runs on another thread
+            notify: Callable[..., Any] = asyncio.get_running_loop().call_soon_threadsafe
+            request = replace(request, on_text=partial(notify, on_text))
         job = GenerationJob(request, threading.Event())
 
         async def run(jobs: list[GenerationJob]) -> list[ModelReply]:

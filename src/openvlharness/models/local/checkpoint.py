@@ -16,7 +16,8 @@ from openvlharness.base.errors import ConfigError, OvlError
 from openvlharness.base.files import load_packaged_yaml
 from openvlharness.base.text import Json, one_line, replace_surrogates
 from openvlharness.media.image import ImageLimits
-from openvlharness.models.types import ModelProfile
+from openvlharness.models.reply_parsing import parse_reply_text
+from openvlharness.models.types import ModelProfile, ToolSpec
 
 PROBE_MARKER = "zq7probe"
 TILED_MODEL_TYPES = ("idefics3", "smolvlm")
@@ -32,7 +33,10 @@ class ChatTemplate:
     """Whether a turn's content may be a string instead of a list of parts."""
     has_system_role: bool
     calls_tools: bool
+    """Whether tools reach the prompt, and the calls that the template writes can be read back."""
     supports_tool_images: bool
+    strict_roles: bool = False
+    """Whether it rejects a user's turn straight after a tool's result."""
 
     @classmethod
     def probe(cls, source: str) -> ChatTemplate:
@@ -53,9 +57,16 @@ class ChatTemplate:
 
         def result(*parts: Json) -> str:
             content = [{"type": "text", "text": PROBE_MARKER}, *parts]
-            returned = {"role": "tool", "tool_call_id": call["id"], "content": content}
-            return render([*called, returned])
+            return render([*called, {**returned, "content": content}])
 
+        def writes_readable_calls() -> bool:
+            function = {"name": "probe", "arguments": {"word": "a b"}}
+            said = {**turn("assistant", ""), "tool_calls": [{**call, "function": function}]}
+            written = render([turn("user", PROBE_MARKER), said]).partition(PROBE_MARKER)[2]
+            calls = parse_reply_text(written, [ToolSpec("probe", "", {})]).calls
+            return any((c.name, c.arguments) == ("probe", {"word": "a b"}) for c in calls)
+
+        returned = {**turn("tool"), "tool_call_id": call["id"]}
         with_image = result({"type": "image"})
         dumped = re.search("type['\"]", with_image)  # the list itself was printed
         return cls(
@@ -64,7 +75,9 @@ class ChatTemplate:
             # A template that prints whatever role it gets was not trained on the system role.
             has_system_role="system" in source
             and PROBE_MARKER in render([turn("system", PROBE_MARKER), turn("user")]),
-            calls_tools=PROBE_MARKER in render([turn("user")], tools),
+            calls_tools=PROBE_MARKER in render([turn("user")], tools) and writes_readable_calls(),
+            strict_roles=bool(render([*called, returned]))
+            and not render([*called, returned, turn("user")]),
             supports_tool_images=with_image not in ("", result()) and not dumped,
         )
 
@@ -123,6 +136,7 @@ class ModelCheckpoint:
         fields = {
             "model_id": name,
             "calls_tools": template.calls_tools,
+            "supports_images": "vision_config" in config,
             "context_window": text.get("max_position_embeddings") or text.get("n_positions"),
             **_profile_from_rules(config, folder),
         }

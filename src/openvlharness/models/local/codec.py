@@ -17,7 +17,13 @@ from openvlharness.base.errors import RejectedError
 from openvlharness.base.text import Json, one_line, replace_surrogates
 from openvlharness.media.image import Image, ImageLimits
 from openvlharness.models.local.checkpoint import ChatTemplate, ModelCheckpoint
-from openvlharness.models.reply_parsing import parse_reply_text
+from openvlharness.models.message_forms import alternate_roles
+from openvlharness.models.reply_parsing import (
+    CALL_CLOSINGS,
+    CALL_OPENINGS,
+    GEMMA_QUOTE,
+    parse_reply_text,
+)
 from openvlharness.models.types import (
     ChatMessage,
     ModelReply,
@@ -28,8 +34,12 @@ from openvlharness.models.types import (
 from openvlharness.trajectory.events import ModelUsage, ToolCall
 
 TOOL_CALL_TAG, THINK_TAG = "<tool_call>", "<think>"
-TOOL_CALL_OPENINGS = (TOOL_CALL_TAG, "[TOOL_CALLS]")
-REPLY_MARKUP = (*TOOL_CALL_OPENINGS, "</tool_call>", THINK_TAG, "</think>")
+TOOL_CALL_OPENINGS = (TOOL_CALL_TAG, "[TOOL_CALLS]", *CALL_OPENINGS)
+REPLY_MARKUP = (
+    *(*TOOL_CALL_OPENINGS, "</tool_call>", *CALL_CLOSINGS, GEMMA_QUOTE, "[ARGS]", "[CALL_ID]"),
+    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    *(THINK_TAG, "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>"),
+)
 RESULT_MARKUP = ("<tool_response>", "</tool_response>")  # not special in Qwen's vocabulary
 
 
@@ -79,7 +89,8 @@ def to_chat_input(
 ) -> ChatInput:
     """Convert a request for a chat template, merging consecutive system or user turns."""
     turns: list[_ChatTurn] = []
-    for turn in _chat_turns(request.messages, template):
+    ordered = alternate_roles(request.messages) if template.strict_roles else request.messages
+    for turn in _chat_turns(ordered, template):
         if turns and turn.role == turns[-1].role and turn.role in ("system", "user"):
             last = turns[-1].parts
             both_text = all(isinstance(part, str) for part in last[-1:] + turn.parts[:1])
@@ -250,6 +261,11 @@ class TokenCodec:
         tensors = processor.image_processor([prompt.pixels(first)], return_tensors="pt", **options)
         return tensors.to(self._dtype)
 
+    def decode_text(self, prompt: RenderedPrompt, tokens: list[int]) -> str:
+        kept = [token for token in tokens if token not in self._skipped_token_ids]
+        text: str = self._tokenizer.decode(kept, clean_up_tokenization_spaces=False)
+        return prompt.prefill + text
+
     def decode_reply(
         self,
         request: ModelRequest,
@@ -261,12 +277,8 @@ class TokenCodec:
         """Decode generated tokens into a reply, with its reasoning, tool calls and usage."""
         end = next((i for i, token in enumerate(tokens) if token in self.eos_token_ids), None)
         tokens = tokens if end is None else tokens[: end + 1]
-        text = self._tokenizer.decode(
-            [token for token in tokens if token not in self._skipped_token_ids],
-            clean_up_tokenization_spaces=False,
-        )
         tools = offered_tools(request)
-        parsed = parse_reply_text(prompt.prefill + text, tools)
+        parsed = parse_reply_text(self.decode_text(prompt, tokens), tools)
         reasoning_ids = self._tokenizer.encode(parsed.reasoning, add_special_tokens=False)
         usage = ModelUsage(
             input_tokens=prompt_tokens,

@@ -156,6 +156,14 @@ class InferenceEngine:
                 )
             max_new_tokens = min(max_new_tokens, window - length)
         steps = sampling_steps(sampling, job.request.seed, self.network.generation_config, length)
+        if on_text := job.request.on_text:
+
+            def report(tokens: Any, scores: Any) -> Any:
+                text = self._codec.decode_text(prompt, tokens[0, length:].tolist())
+                on_text(text.rstrip("\ufffd"))  # half of a character
+                return scores
+
+            steps.append(report)
         if not job.request.choices or prompt.prefill:  # a model that thinks first must go on
             return BatchRow(length, max_new_tokens, steps, job.stop)
         logits: dict[str, float] = {}
@@ -250,7 +258,9 @@ def sampling_steps(
     steps: list[LogitsStep] = []
     if sampling.presence_penalty:
         steps.append(partial(_apply_presence_penalty, sampling.presence_penalty, prompt_length))
-    if (temperature := sampling.temperature or 0) > 0:
+    # A model that is published with sampling, as Qwen3-VL is, repeats itself if decoded greedily.
+    usual = (defaults.temperature or 1.0) if defaults.do_sample else 0
+    if (temperature := usual if sampling.temperature is None else sampling.temperature) > 0:
         top_k = defaults.top_k if sampling.top_k is None else sampling.top_k
         top_p = defaults.top_p if sampling.top_p is None else sampling.top_p
         steps.append(lambda _, scores: (scores - scores.max()) / max(temperature, 1e-6))
@@ -261,8 +271,9 @@ def sampling_steps(
         if sampling.min_p:
             steps.append(MinPLogitsWarper(sampling.min_p))
         # The library draws from torch's one global generator, which other threads would disturb.
-        seed = secrets.randbits(63) if seed is None else seed % 2**63
-        generator = torch.Generator().manual_seed(seed)
+        if seed is None:  # by default, the same question gets the same answer
+            seed = 0 if sampling.temperature is None else secrets.randbits(63)
+        generator = torch.Generator().manual_seed(seed % 2**63)
         steps.append(partial(_sample_token, generator))
     return steps
 

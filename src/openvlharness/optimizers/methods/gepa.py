@@ -12,7 +12,7 @@ from typing import Any
 from openvlharness.base.settings import ConfigSection, NonNegativeInt, PositiveInt
 from openvlharness.optimizers import prompting
 from openvlharness.optimizers.methods.method import Method, Temperature
-from openvlharness.optimizers.prompting import fill_template, make_excerpt, outermost_code_block
+from openvlharness.optimizers.prompting import fill_template, make_excerpt, proposed_prompt
 from openvlharness.optimizers.records import PromptBundle, RolloutRecord
 from openvlharness.optimizers.reflection import ReflectionRequest
 from openvlharness.optimizers.search import Search, SearchScope
@@ -188,4 +188,4 @@ class Gepa(Method):
         team = prompting.describe_team(search, role)
         parts = fill_template("gepa", team=team, prompt=prompt, cases=prompting.number_cases(cases))
         reply = search.reflect(ReflectionRequest("mutate", parts, self.settings.temperature))
-        return outermost_code_block(reply)
+        return proposed_prompt(reply)

@@ -198,7 +198,7 @@ function wasStopped({ error }) {
 function collectLayers(step, images) {
   return (findResult(step)?.layers ?? []).flatMap((layer, index) => {
     const image = images.get(layer.image);
-    if (!image || !(layer.boxes.length || layer.depth)) return [];
+    if (!image || !(layer.boxes.length || layer.depth || layer.replaces)) return [];
     const source = {
       key: `${step.id}.${index}`,
       step,
@@ -209,7 +209,10 @@ function collectLayers(step, images) {
   });
 }
 
-/** Merges identical layers, which team members often produce. `steps` lists the source step ids. */
+/**
+ * Merges identical layers, which team members often produce, and leaves out those that were edited.
+ * `steps` lists the source step ids.
+ */
 function deduplicateLayers(layers) {
   const distinct = new Map();
   for (const layer of layers) {
@@ -223,6 +226,11 @@ function deduplicateLayers(layers) {
       masks.length,
       depth?.picture,
     ]);
+    for (const [otherKey, other] of layer.replaces ? distinct : []) {
+      const isSameSearch = other.image === layer.image && other.title === title;
+      if (isSameSearch && other.kind === kind) distinct.delete(otherKey);
+    }
+    if (!boxes.length && !depth) continue;
     if (!distinct.has(key)) distinct.set(key, { ...layer, steps: [] });
     distinct.get(key).steps.push(layer.step.id);
   }

@@ -37,6 +37,8 @@ from openvlharness.media.video import Video
 from openvlharness.sandbox.kernel import CellError, CellResult, HostCall, Sandbox, SandboxKernel
 from openvlharness.sandbox.process import SandboxLimits
 from openvlharness.tools.base import Toolbox
+from openvlharness.tools.box_editing import BoxEditingTool
+from openvlharness.tools.page_view import PageViewTool
 
 GUEST_DIR = Path(__file__).parent / "guest"
 MAX_IMAGES_PER_CELL = 250
@@ -155,7 +157,8 @@ class KernelSession:
         self._perception = perception
         self._settings = settings
         self._ask = ask
-        self._toolbox = toolbox or Toolbox()
+        # Cells edit boxes and show pages through the kernel's own API.
+        self._toolbox = (toolbox or Toolbox()).without((BoxEditingTool.name, PageViewTool.name))
         self._inputs = KernelInputs()
         self._calls = CellCalls(self._inputs)
         self._kernel: SandboxKernel | None = None
