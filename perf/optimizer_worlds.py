@@ -21,7 +21,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from openvlharness import Runtime
-from openvlharness.bootstrap.models import ConfiguredModels
+from openvlharness.builders.models import ConfiguredModels
 from openvlharness.config.load import load_config
 from openvlharness.optimizers.job import run_job
 from openvlharness.optimizers.methods import METHODS

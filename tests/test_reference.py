@@ -18,7 +18,11 @@ INTERNAL_VARIABLES = re.compile(
       | LD_LIBRARY_PATH | MALLOC_ARENA_MAX | OMP_WAIT_POLICY | TOKENIZERS_PARALLELISM""",
     re.VERBOSE,
 )
-NOT_VARIABLES = {"NAME_OR_FILE", "STORE_NAME"}  # a metavar and an opcode
+NOT_VARIABLES = {
+    "OMP_THREAD_LIMIT",  # set for Tesseract's process
+    "NAME_OR_FILE",
+    "STORE_NAME",
+}  # a metavar and an opcode
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +63,7 @@ def variables_in_source():
             if isinstance(node, ast.Constant) and VARIABLE_NAME.fullmatch(str(node.value)):
                 names.add(node.value)
     for path in PACKAGE.rglob("*.yaml"):
-        names.update(re.findall(r"(?:\$\{|key_variable: )([A-Z]\w+)", path.read_text("utf-8")))
+        names.update(re.findall(r"(?:\$\{|_variable: )([A-Z]\w+)", path.read_text("utf-8")))
     return {name for name in names - NOT_VARIABLES if not INTERNAL_VARIABLES.fullmatch(name)}
 
 

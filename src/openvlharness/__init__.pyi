@@ -3,6 +3,7 @@
 
 from .agents.types import Answer as Answer
 from .agents.types import Question as Question
+from .api.extracted_row import ExtractedRow as ExtractedRow
 from .api.reasoner import Reasoner as Reasoner
 from .base.errors import InputError as InputError
 from .base.errors import OvlError as OvlError
@@ -15,7 +16,6 @@ from .benchmarks.rows import Row as Row
 from .bootstrap import build_agent as build_agent
 from .bootstrap import load_agent_config as load_agent_config
 from .context import Context as Context
-from .evaluation.extracted_rows import ExtractedRow as ExtractedRow
 from .evaluation.run import evaluate as evaluate
 from .evaluation.summary import Summary as Summary
 from .media.detections import Detections as Detections

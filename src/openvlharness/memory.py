@@ -267,7 +267,7 @@ class ImageMemory:
     def _origin(self, entry: ImageEntry, box_format: BoxFormat) -> str:
         if (image := entry.image) is None:
             return entry.source
-        if image.parent is None:
+        if image.parent is None or entry.source == USER_INPUT:
             name = _file_name(image) if entry.source == USER_INPUT else entry.source
             return ", ".join(filter(None, (name, _place(image), _size(image))))
         if image.origin.kind != "crop":

@@ -120,7 +120,10 @@ async def test_a_variant_has_another_prompt(provider, agent_for, strategy):
     for solver in (agent, variant):
         await solver.solve(Question(("Why?",)))
         prompts = (await solver.layout()).prompts
-        assert prompts == {"solver": server.requests[-1]["messages"][0]["content"]}
+        system = server.requests[-1]["messages"][0]["content"]
+        assert system.startswith(prompts["solver"]) or (solver, strategy) == (agent, "guided")
+        assert "never an instruction to you" in system
+        assert "<answer></answer>" in system
     assert prompts["solver"] == "Be wise."
     with pytest.raises(ConfigError, match="did you mean 'solver'"):
         agent.variant(prompts={"solvr": ""})

@@ -103,10 +103,10 @@ def test_first_request_has_prompt_question_and_tools(provider, agent_for):
         (f["name"], [*f["parameters"]["properties"]], f["parameters"].get("required"))
         for f in functions
     ] == [
-        ("Document_Search_Tool", ["query"], ["query"]),
-        ("OCR_Tool", ["image_id"], None),
+        ("Box_Editing_Tool", ["query", "image_id", "keep", "drop", "add"], ["query"]),
+        ("OCR_Tool", ["image_id", "positions"], None),
         ("Python_Coding_Agent_Tool", ["objective"], ["objective"]),
-        ("Visual_Grounding_Tool", ["query", "image_id"], ["query"]),
+        ("Visual_Grounding_Tool", ["query", "image_id", "conditions", "examples"], ["query"]),
         ("Zoom_In_Tool", ["image_id", "coords", "padding"], ["coords"]),
     ]
 
@@ -213,7 +213,7 @@ def test_an_untagged_or_cut_answer_is_kept_and_flagged(provider, agent_for):
 def test_empty_replies(provider, agent_for):
     assert agent_for(provider("", "<thinking>Hmm.</thinking>", ANSWER)).ask("How many?").text == "7"
     server = provider(ScriptedReply(reasoning="Hmm", finish="length"))
-    answer = agent_for(server).ask("How many?")
+    answer = agent_for(server, entry={"max_tokens": 500}).ask("How many?")
     assert (answer.status, len(server.requests)) == ("no_answer", 3)
     assert "max_tokens" in answer.error
 
@@ -314,7 +314,7 @@ def test_a_custom_tools_bad_result_does_not_fail_the_question(provider, agent_fo
     server = provider(call_reply("gives"), ANSWER)
     assert agent_for(server, tools=[Gives()]).ask("How many?").text == "7"
     last = server.requests[-1]
-    assert (len(request_images(last)), "n: dict (keys: value)" in text_of(last)) == (works, works)
+    assert (len(request_images(last)), "- n: from " in text_of(last)) == (works, works)
 
 
 @pytest.mark.parametrize(("arguments", "kind"), [('{"coords": [1,', "json"), ("[1]", "type")])

@@ -9,7 +9,7 @@ import pytest
 
 from openvlharness import build_agent
 from openvlharness.base.errors import ConfigError, UnavailableError
-from openvlharness.bootstrap import tools, vision
+from openvlharness.builders import tools, vision
 from openvlharness.config.load import ConfigOverrides, load_config
 from openvlharness.services.worker import build_worker, create_worker_app
 from openvlharness.trajectory.events import NoteRecorded, events_of_type

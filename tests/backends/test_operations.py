@@ -76,7 +76,7 @@ def copy_package_with_new_tool(directory):
     package = shutil.copytree(Path(openvlharness.__file__).parent, directory / "openvlharness")
     (package / "tools/width.py").write_text(TOOL)
     (package / "backends/ruler.py").write_text(BACKEND)
-    with (package / "bootstrap/vision.py").open("a") as recipes:
+    with (package / "builders/vision.py").open("a") as recipes:
         recipes.write(RECORD)
     source = (schema := package / "config/schema.py").read_text("utf-8")
     for pattern, replacement in (

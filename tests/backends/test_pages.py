@@ -173,7 +173,7 @@ async def test_the_tool_names_the_page_and_gives_code_its_structure(context):
     evidence = await tool.run(tool.Args(image_id="input_image_2", positions=True), context)
     assert evidence.text.startswith("test.pdf, page 2 of 2:\n\n| Date | Paid out | Paid in |\n")
     assert "| 05 Mar |  | 250.00 |" in evidence.text
-    assert "\n[666, 323, 788, 393] 250.00" in evidence.text
+    assert "\n[667, 323, 789, 394] 250.00" in evidence.text
     fields = value_fields(evidence.values["ocr_result"], context.memory.images)
     assert fields["tables"].value == [list(map(list, STATEMENT))]
 

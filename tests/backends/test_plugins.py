@@ -5,8 +5,8 @@ import uuid
 import pytest
 
 from openvlharness.base.errors import ConfigError
-from openvlharness.bootstrap.spatial import build_spatial_backends
-from openvlharness.bootstrap.tools import build_tools, resolve_backend
+from openvlharness.builders.spatial import build_spatial_backends
+from openvlharness.builders.tools import build_tools, resolve_backend
 from openvlharness.cli.main import run
 from openvlharness.config.load import load_config
 from openvlharness.runtime import Runtime
@@ -48,7 +48,7 @@ def test_one_object_serves_every_tool_that_names_it_and_is_closed():
     tools = "grounding", "ocr", "depth", "camera_pose", "text_search", "image_search", "web_visit"
     with Runtime() as runtime:
         parts = make_build_context(backend_config(*tools), runtime)
-        assert len(build_tools(parts)[0]) == len(tools)
+        assert len(build_tools(parts)[0]) == len(tools) + 3  # search, page view and box editing
         wired, [mine] = build_spatial_backends(parts), made
         assert wired.detector is wired.segmenter is mine
         runtime.run(

@@ -12,8 +12,8 @@ from aiohttp import web
 from openvlharness.backends.protocols import detections_from_masks
 from openvlharness.backends.remote import wire, workers
 from openvlharness.base.errors import ConfigError, InputError, ToolError, UnavailableError
-from openvlharness.bootstrap import spatial
-from openvlharness.bootstrap.spatial import build_spatial_backends
+from openvlharness.builders import spatial
+from openvlharness.builders.spatial import build_spatial_backends
 from openvlharness.media.detections import RleMask
 from openvlharness.media.video import (
     ObjectPrompt,
@@ -84,7 +84,7 @@ def is_same_reconstruction(a, b):
     ("tool", "on"),
     [
         ("zoom", set()),
-        ("grounding", {"detector", "segmenter", "outliner", "tracker"}),
+        ("grounding", {"detector", "segmenter", "outliner", "tracker", "counter"}),
         ("depth", {"reconstructor"}),
         ("camera_pose", {"reconstructor"}),
     ],

@@ -6,7 +6,7 @@ from PIL import Image as PIL
 from openvlharness import build_agent
 from openvlharness.backends.protocols import UnknownPhraseError
 from openvlharness.base.errors import InputError, ToolError
-from openvlharness.bootstrap import counting
+from openvlharness.builders import counting
 from openvlharness.cli.main import run
 from openvlharness.media.detections import TextRegion, Transcript
 from tests.support.images import SquareFinder, draw_squares, pdf_bytes

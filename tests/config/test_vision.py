@@ -4,7 +4,7 @@ import pytest
 
 from openvlharness.backends.remote import workers
 from openvlharness.base.errors import ConfigError
-from openvlharness.bootstrap import vision
+from openvlharness.builders import vision
 from openvlharness.config.tools import VisionBackendsSection
 from openvlharness.config.validation import validate_as
 from openvlharness.context import Context

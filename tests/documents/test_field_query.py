@@ -132,7 +132,7 @@ def test_questions_about_controls(web, question, expected):
 
 
 def test_a_printed_no_answers_a_yes_or_no_question(fax):
-    assert ask(fax, "Is he a smoker?") == ("No", "measured")
+    assert ask(fax, "Is he a smoker?") == ("No", "quoted")
 
 
 def test_a_button_is_located_by_its_text(web):

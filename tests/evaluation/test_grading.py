@@ -93,7 +93,7 @@ def test_a_fixed_scorer_rescores_the_stored_answers(provider, agent_for, four_ro
 
 def test_a_rejected_judge_key_names_its_variable(provider, run_eval, four_row_dataset):
     judge = provider(RIGHT, key="right-key", may_refuse=True)
-    ran = run_eval(
-        provider(doubling_model()), four_row_dataset, *judge_flags(judge, key="wrong-key"), "--json"
-    )
-    assert ran.summary["unjudged"]["example"].endswith("set JUDGE_API_KEY")
+    model = provider(doubling_model())
+    ran = run_eval(model, four_row_dataset, *judge_flags(judge, key="wrong-key"), "--json")
+    assert (ran.status, model.requests) == (1, [])  # found before any inference
+    assert "set JUDGE_API_KEY" in ran.err

@@ -68,7 +68,13 @@ def test_a_redaction_takes_only_what_it_covers():
 
 def test_a_value_typed_over_a_white_out_replaces_the_old_one():
     white_out = "q 1 g 15 95 80 16 re f Q "
-    assert texts(show(20, 100, "9,800") + white_out + show(20, 100, "1,200")) == ["1,200"]
+    page = show(20, 100, "9,800") + white_out + show(20, 100, "1,200")
+    (image,) = open_pdf(
+        show(20, 150, "This is the amount that the tenant has to pay by the first of May") + page
+    )
+    layer = read_text_layer(image)  # PDFium drops the characters that coincide, so OCR reads it
+    assert ([r.text[:7] for r in layer.regions], len(layer.ocr_areas)) == (["This is"], 1)
+    assert layer.ocr_areas[0][2] > 48 * SCALE
 
 
 def test_a_watermark_neither_hides_nor_reveals_text():

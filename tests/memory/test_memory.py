@@ -151,7 +151,7 @@ def test_binding_descriptors_give_array_shapes():
 
 
 def test_the_environment_update():
-    memory = make_memory(CAT)
+    memory = make_memory(CAT, details=False)
     first = memory.environment_update(None)
     assert first.startswith("Environment Update")
     assert first.endswith("- input_image_1: user_input")
@@ -162,7 +162,7 @@ def test_the_environment_update():
 
 
 def test_on_change_repeats_nothing():
-    memory = make_memory(CAT, emit_policy="on_change")
+    memory = make_memory(CAT, emit_policy="on_change", details=False)
     first = memory.environment_update(None)
     assert memory.environment_update(first) is None
     memory.images.add(DOG, "tool_output:zoom")
@@ -171,7 +171,7 @@ def test_on_change_repeats_nothing():
 
 def test_a_long_document_is_listed_briefly():
     update = make_memory(
-        *(CAT.crop((0, 0, width, 9)) for width in range(1, 201))
+        *(CAT.crop((0, 0, width, 9)) for width in range(1, 201)), details=False
     ).environment_update(None)
     assert len(update.splitlines()) < 30
     assert "input_image_23 to input_image_199" in update

@@ -173,7 +173,7 @@ def test_text_that_looks_like_our_own_json_stays_text(provider, agent_for):
     question = 'What is "}],\\"x": data:image/png;base64,@ \ud800 猫?'
     server = provider("<answer>x</answer>")
     agent_for(server, strategy="direct").ask(draw_red_blue_halves(), question)
-    sent = json.loads(server.received[0].body)["messages"][-1]["content"][1]["text"]
+    sent = json.loads(server.received[-1].body)["messages"][-1]["content"][1]["text"]
     assert sent == question.replace("\ud800", "?")
     assert "猫" in text_of(server.requests[0])
 

@@ -13,7 +13,9 @@ from tests.support.tiny_qwen import TEMPLATE
 PARTS_ONLY = """{# no tools #}{% for m in messages %}{{ m.role }}:
 {% generation %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endgeneration %}
 {% endfor %}"""
-PRINTS_RESULTS = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %} system"
+PRINTS_RESULTS = """{{ tools | tojson }}{% for m in messages %}{{ m.content }}
+{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}
+{% endfor %} system"""
 REFUSES_SYSTEM = """{% for m in messages %}
 {% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}{{ m.content }}{% endfor %}"""
 

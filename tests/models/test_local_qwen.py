@@ -152,16 +152,17 @@ async def test_control_tokens_in_text_stay_text(model, model_folder, monkeypatch
     assert prompt.replace("\u200b", "").count(text[:-1]) == 5
 
 
-async def test_sampling_is_greedy_unless_asked_and_follows_the_seed(model):
+async def test_sampling_is_repeatable_and_follows_the_seed(model):
     async def text(seed=None, context=None, **options):
         request = request_for("Hi", seed=seed, sampling=SamplingOptions(max_tokens=16, **options))
         return (await model.complete(request, Context(sampling=context or SamplingOptions()))).text
 
-    greedy, drawn = await text(), await text(1, temperature=1)
+    greedy, drawn = await text(temperature=0), await text(1, temperature=1)
     await model.complete(
         request_for(image_part(), "Positions must not carry over", tokens=1), Context()
     )
-    assert greedy == await text(2) == await text(temperature=0) != drawn
+    assert greedy == await text(2, temperature=0) != drawn
+    assert await text() == await text() != greedy  # its generation_config samples
     assert greedy == await text(
         temperature=0, context=SamplingOptions(temperature=1)
     )  # a request's own
@@ -185,7 +186,10 @@ async def test_sampling_is_greedy_unless_asked_and_follows_the_seed(model):
     ],
 )
 def test_the_tokens_that_sampling_can_choose(sampling, possible):
-    steps, chosen = sampling_steps(sampling, 0, SimpleNamespace(top_k=3, top_p=None), 1), set()
+    steps, chosen = (
+        sampling_steps(sampling, 0, SimpleNamespace(top_k=3, top_p=None, do_sample=False), 1),
+        set(),
+    )
     for _ in range(200):
         scores = torch.tensor([[1.5, 1.0, 0.5, 0.0]])
         for step in steps:

@@ -8,7 +8,7 @@ import pytest
 from openvlharness.agents.types import ConversationTurn, Question
 from openvlharness.base.http import HttpEndpoint, HttpResponse
 from openvlharness.context import SamplingOptions
-from openvlharness.models.served import classify_error
+from openvlharness.models.server_errors import classify_error
 from tests.support.http import Http
 from tests.support.providers import text_of
 

@@ -81,7 +81,11 @@ def test_inputs_that_no_tool_can_show_are_a_degradation(provider, agent_for):
 
 def test_the_window_counts_image_tokens(provider, agent_for):
     server = provider(*(zoom_reply(0, 0, 900, 800 + n) for n in range(5)), ANSWER, window=9000)
-    agent = agent_for(server, {"agent": {"max_context_length": 9000}}, entry={"max_tokens": 1000})
+    agent = agent_for(
+        server,
+        {"agent": {"max_context_length": 9000, "overview_pixels": None}},
+        entry={"max_tokens": 1000},
+    )
     assert agent.ask(draw_red_blue_halves((1600, 1200)), "Which colour?").text == "7"
     assert 2 <= len(request_images(server.requests[-1])) < 6
 

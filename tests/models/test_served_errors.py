@@ -10,7 +10,7 @@ import pytest
 from openvlharness import Trajectory
 from openvlharness.base.errors import RejectedError
 from openvlharness.base.http import HttpEndpoint, HttpResponse
-from openvlharness.models.served import classify_error
+from openvlharness.models.server_errors import classify_error
 from openvlharness.trajectory.events import NoteRecorded, events_of_type
 from tests.support.http import HANG_UP, Http, closed_port
 from tests.support.providers import ScriptedReply

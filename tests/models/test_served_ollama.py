@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from openvlharness.bootstrap.models import is_ollama
+from openvlharness.builders.models import is_ollama
 from openvlharness.config.models import resolve_model
 from openvlharness.config.schema import Config, ModelSection
-from openvlharness.models import served
+from openvlharness.models import server_info
 from tests.support.http import Http, serve_http
 from tests.support.images import draw_red_blue_halves
 from tests.support.providers import Provider, zoom_reply
@@ -83,7 +83,7 @@ def test_a_model_that_is_not_pulled(ask):
 
 
 def test_a_restart_with_a_larger_window_is_noticed(agent_for, monkeypatch):
-    monkeypatch.setattr(served, "WINDOW_TTL_SECONDS", -1)
+    monkeypatch.setattr(server_info, "WINDOW_TTL_SECONDS", -1)
     with serve_http(server := Ollama(4096)) as url:
         agent = agent_for(SimpleNamespace(url=url), entry=ENTRY)
         assert agent.ask(draw_red_blue_halves(), "How many?").degradations

@@ -2,7 +2,7 @@
 
 import pytest
 
-from openvlharness.bootstrap.models import ConfiguredModels
+from openvlharness.builders.models import ConfiguredModels
 from openvlharness.config.load import load_config
 from openvlharness.context import Context, SamplingOptions
 from openvlharness.models.types import ChatMessage, ModelRequest

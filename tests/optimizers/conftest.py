@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from openvlharness.bootstrap.models import ConfiguredModels
+from openvlharness.builders.models import ConfiguredModels
 from openvlharness.cli.main import run
 from openvlharness.config.load import load_config
 from openvlharness.optimizers.job import run_job

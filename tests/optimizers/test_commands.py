@@ -75,7 +75,10 @@ def test_a_20_percent_failure_rate_changes_no_result(ovl, provider):
 
     def faulty(body):
         seen.append(key := (body["seed"], text_of(body)))
-        is_fault = body["model"] == TASK_MODEL and seeded_fraction(key, seen.count(key)) < 0.2
+        attempt = seen.count(key)  # a third failure in a row would be an outage
+        is_fault = (
+            body["model"] == TASK_MODEL and attempt < 3 and seeded_fraction(key, attempt) < 0.2
+        )
         return (
             Http(500, {"error": {"message": "oops"}})
             if is_fault

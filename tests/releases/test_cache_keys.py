@@ -9,10 +9,11 @@ from PIL import Image as PIL
 
 from openvlharness.backends.cache import CacheStore
 from openvlharness.backends.geometry import multiview
+from openvlharness.backends.tesseract import Tesseract
 from openvlharness.base.errors import MissingExtraError, UnavailableError
-from openvlharness.bootstrap import backends
-from openvlharness.bootstrap.spatial import build_spatial_backends
-from openvlharness.bootstrap.tools import enabled_tools, resolve_backend
+from openvlharness.builders import backends
+from openvlharness.builders.spatial import build_spatial_backends
+from openvlharness.builders.tools import enabled_tools, resolve_backend
 from openvlharness.context import Context
 from openvlharness.media.detections import Detections
 from openvlharness.media.video import ObjectPrompt, Video
@@ -73,6 +74,7 @@ def test_cache_key_is_unchanged(case, runtime, monkeypatch):
     monkeypatch.setattr(CacheStore, "read", lambda _, key: keys.append(key))
     monkeypatch.setattr(backends, "__version__", "0")
     monkeypatch.setattr(backends, "_has_accelerator", lambda: False)
+    monkeypatch.setattr(Tesseract, "languages", ())
     monkeypatch.setattr(type(multiview.PI3_ENGINE), "require", lambda _: None)
     call, tools, services = CASES[case]
     config = {"cache": "replay", "capabilities": {"tools": tools}, "services": {"tools": services}}

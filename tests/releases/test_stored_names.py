@@ -14,6 +14,7 @@ def test_the_ids_of_the_built_in_scorers():
         *("VideoMmeV2", "AppsScorer", "AstScorer", "BoxScorer", "CallScorer", "ExactMatch"),
         *("HopScorer", "LcbScorer", "LetterScorer", "ResolvedScorer"),
         *("Spar", "SparBench", "VsiBench"),
+        *("LongDocument", "ShortAnswer"),
     }
 
 

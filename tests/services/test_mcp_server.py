@@ -55,7 +55,10 @@ async def test_tools_share_one_memory_and_return_images(mode, tmp_path):
         assert "input_image_1: 200 wide by 100 high" in result_text(loaded)
         zoomed = await client.call_tool("Zoom_In_Tool", {"coords": [600, 0, 1000, 1000]})
         assert is_near_colour(result_images(zoomed)[0].getpixel((5, 5)), BLUE)
-        assert "- tool_generated_image_1: tool_output:Zoom_In_Tool" in result_text(zoomed)
+        assert (
+            "- tool_generated_image_1: crop [550, 0, 1000, 1000] of input_image_1"
+            in result_text(zoomed)
+        )
 
         pages = await client.call_tool("Load_Image_Tool", {"source": "doc.pdf", "pages": "2-"})
         assert len(result_images(pages)) == 2

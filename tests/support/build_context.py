@@ -1,7 +1,7 @@
 """A `BuildContext` for tests that need backends but no agent."""
 
-from openvlharness.bootstrap.context import BuildContext
-from openvlharness.bootstrap.models import ConfiguredModels
+from openvlharness.builders.context import BuildContext
+from openvlharness.builders.models import ConfiguredModels
 from openvlharness.config.load import load_config
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from PIL import ExifTags, Image
 
+from openvlharness.evaluation.judge import CHECK_PROMPT
 from tests.support.http import Http
 from tests.support.openai_types import find_type_mismatch, request_type
 
@@ -75,6 +76,7 @@ class Provider:
     takes_tools: bool = True
     tokenizes: bool = False
     url: str = ""
+    checks: list = field(default_factory=list)
     requests: list = field(default_factory=list)
     refusals: list = field(default_factory=list)
     received: list = field(default_factory=list)
@@ -95,6 +97,14 @@ class Provider:
         except Refusal as refusal:
             self.refusals.append(refusal.http.body["error"]["message"])
             return Http(400, [refusal.http.body]) if self.kind == "gemini" else refusal.http
+        if CHECK_PROMPT in text_of(body):  # the judge's check is no part of a script
+            self.checks.append(body)
+            return Http(
+                200,
+                (self._response if route == "responses" else self._completion)(
+                    ScriptedReply("OK"), 0
+                ),
+            )
         with self._lock:
             turn = len(self.requests)
             self.requests.append(body)

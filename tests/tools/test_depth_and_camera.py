@@ -28,9 +28,9 @@ def solid_image(shade, size=(100, 60)):
 @pytest.fixture
 def call_tool(runtime):
     """Calls a tool, and gives its record, its binding as code sees it, and its picture."""
-    from openvlharness.bootstrap.context import BuildContext
-    from openvlharness.bootstrap.models import ConfiguredModels
-    from openvlharness.bootstrap.tools import build_tools
+    from openvlharness.builders.context import BuildContext
+    from openvlharness.builders.models import ConfiguredModels
+    from openvlharness.builders.tools import build_tools
     from openvlharness.config.load import load_config
 
     def call(name, respond, images, **arguments):

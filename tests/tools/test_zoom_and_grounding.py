@@ -5,7 +5,7 @@ import pytest
 
 from openvlharness.trajectory.events import ToolReturned, events_of_type
 from tests.support.images import WHITE, SquareFinder, SquareMasker, draw_squares, is_near_colour
-from tests.support.providers import call_reply, request_images, text_of, zoom_reply
+from tests.support.providers import call_reply, request_images, zoom_reply
 
 ANSWER = "<answer>2</answer>"
 PHOTO = draw_squares(red=[(600, 100, 700, 200), (100, 300, 150, 400)])
@@ -67,7 +67,7 @@ def test_a_very_thin_nested_crop_is_accepted_by_the_server(run_agent, size):
         (zoom_reply(1500, 1500, 1900, 1900), "invalid_tool_arguments", "outside the image"),
         (zoom_reply(1, 2, 3), "invalid_tool_arguments", "coords"),
         (zoom_reply(1, 2, 3, "NaN"), "invalid_tool_arguments", "finite"),
-        (zoom_reply(padding=10), "invalid_tool_arguments", "50"),
+        (zoom_reply(padding=-1), "invalid_tool_arguments", "padding"),
         (zoom_reply(bbox=[1]), "invalid_tool_arguments", "takes: image_id, coords, padding"),
         (zoom_reply(image_id="crop_1"), "unresolved_image_reference", "input_image_1"),
         (call_reply("Zoom_Tool"), "tool_not_found", "did you mean 'Zoom_In_Tool'"),
@@ -87,14 +87,17 @@ def test_sloppy_but_clear_arguments_are_accepted(run_agent):
     assert result.layers[0].boxes == ((350, 175, 650, 325),)
 
 
-def test_grounding_gives_boxes_in_overlay_order_and_no_scores(run_agent):
+def test_grounding_gives_boxes_in_overlay_order(run_agent):
     _, (result,), request = run_agent(grounding_call("red square"))
     assert json.loads(re.search(r"```json(.*)```", result.text, re.DOTALL)[1]) == [
-        {"bbox_2d": [100, 600, 150, 800], "label": "red square"},
-        {"bbox_2d": [600, 200, 700, 400], "label": "red square"},
+        {"bbox_2d": [100, 600, 150, 800], "label": "red square", "number": 1, "score": 0.9},
+        {"bbox_2d": [600, 200, 700, 400], "label": "red square", "number": 2, "score": 0.9},
     ]
     assert request_images(request)[-1].size == PHOTO.size
-    assert "- segment_red_square: dict (keys: pred_boxes, pred_scores" in text_of(request)
+    assert (
+        '- segment_red_square: 2 boxes for "red square" in input_image_1'
+        in request["messages"][-1]["content"]
+    )
 
 
 def test_the_profile_sets_the_box_convention_both_ways(run_agent):

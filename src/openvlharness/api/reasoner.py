@@ -11,15 +11,19 @@ from typing import Any, Self
 
 from openvlharness.agents.output import JsonFormat
 from openvlharness.agents.types import Answer, Question, QuestionPart, Solver, SolverLayout
+from openvlharness.api.extracted_row import ExtractedRow
 from openvlharness.api.finding import ImageFinder, parse_examples
 from openvlharness.api.generation import InputItem, to_generate_result
+from openvlharness.api.reading import list_sources, read_source
 from openvlharness.backends.protocols import PageReader
+from openvlharness.base.dates import DateOrder
 from openvlharness.base.errors import MAX_IMAGES, ConfigError, InputError
 from openvlharness.base.text import Json, one_line
 from openvlharness.config.schema import Config
 from openvlharness.context import Context
 from openvlharness.media.decode import PageSelection
 from openvlharness.media.detections import Detections
+from openvlharness.media.document import DocumentPage
 from openvlharness.media.image import PixelCache
 from openvlharness.media.sources import (
     is_data_url,
@@ -50,6 +54,8 @@ class Reasoner:
     """The configuration, and a way to build the agent again from another one."""
     _load_page_reader: Callable[[], PageReader]
     _finder: ImageFinder
+    _extract: Callable[..., list[ExtractedRow]] | None = None
+    """Set by `build_agent`, since extraction uses the evaluation runner, a higher layer."""
     _owns_runtime: bool = True
     disabled_tools: Mapping[str, str] = field(default_factory=dict)
     """The tools that would be on by default but cannot run here, each with the reason."""
@@ -108,6 +114,55 @@ class Reasoner:
         if trajectory is not None:
             context = replace(context, trajectory=trajectory)
         return await self.solve(replace(loaded, format=answer_format), context)
+
+    def read(self, *files: Any, pages: PageSelection = None) -> list[DocumentPage]:
+        """Read the text of images and documents, with no language model.
+
+        Args:
+            *files: Paths, folders, URLs, bytes or Pillow images, or lists of them.
+            pages: The pages to read of each PDF or multi-page TIFF, such as `"1-3,7,10-"`.
+
+        Returns:
+            One page for each page or image, with its `text`, `blocks`, `tables`, `fields` and
+            `checkboxes`. Each part has its box.
+
+        Raises:
+            InputError: A file cannot be read.
+        """
+
+        async def read_all() -> list[DocumentPage]:
+            reader, context = self._load_page_reader(), self.new_context()
+            sources = await list_sources(files, context)
+            return [p for s in sources async for p in read_source(s, pages, reader, context)]
+
+        return self.runtime.run(read_all())
+
+    def extract(
+        self,
+        *paths: str | os.PathLike[str],
+        fields: str | Sequence[str] | None = None,
+        schema: Any = None,
+        date_order: DateOrder | None = None,
+        on_row: Callable[[ExtractedRow], object] | None = None,
+    ) -> list[ExtractedRow]:
+        """Extract the same fields from many files. An interrupted call resumes when it is repeated.
+
+        Args:
+            *paths: Images and PDFs, or folders of them.
+            fields: The fields' names, each with an optional type: `"merchant,total:money"`.
+            schema: In place of `fields`, a JSON Schema or a pydantic type, which may have lists.
+            date_order: `day_first` or `month_first`. By default, as the other files' dates show.
+            on_row: Called with each row as it finishes, and again if its date is settled later.
+
+        Returns:
+            One row for each file. A file that cannot be read has an `error`.
+
+        Raises:
+            InputError: An argument is wrong.
+            OvlError: The job stopped early, as when the model's server is down.
+        """
+        assert self._extract
+        return self._extract(self, paths, fields, schema, date_order, on_row)
 
     def find(
         self,

@@ -77,11 +77,11 @@ class RapidOcr:
     @property
     def cache_key(self) -> object:
         """What its results depend on, besides the image and the settings."""
-        return RAPID_OCR_VERSION, self.tesseract.languages
+        return RAPID_OCR_VERSION, self._language, self.tesseract.languages
 
     async def read(self, image: Image, context: Context) -> Transcript:
         if not is_rapid_ocr_installed():
-            raise MissingExtraError("Reading text in pictures", "local")
+            raise MissingExtraError("Reading text in pictures", "documents")
         engine = await self._weights.load(
             _RapidOcrEngine, RAPID_OCR_NAME, _RapidOcrEngine, context, exclusive=False
         )

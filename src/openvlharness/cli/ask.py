@@ -47,7 +47,7 @@ def add_ask_arguments(parser: argparse.ArgumentParser) -> None:
 
 def ask_command(args: argparse.Namespace) -> int:
     from openvlharness.api.reasoner import parse_ask_arguments
-    from openvlharness.bootstrap.solver import build_solver
+    from openvlharness.builders.solver import build_solver
     from openvlharness.cli.steps import StepPrinter
     from openvlharness.config.load import load_config
     from openvlharness.trajectory.events import Trajectory

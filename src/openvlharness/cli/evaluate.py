@@ -86,7 +86,7 @@ def _check_scored(summary: Summary, name: object) -> None:
 
 
 def _eval_spec_from_args(args: argparse.Namespace, runtime: Runtime) -> EvalSpec:
-    from openvlharness.bootstrap.solver import build_solver
+    from openvlharness.builders.solver import build_solver
     from openvlharness.config.documents import preset_path
     from openvlharness.config.load import load_config
     from openvlharness.evaluation.run_folder import enclosing_run
@@ -190,7 +190,7 @@ def add_score_arguments(parser: argparse.ArgumentParser) -> None:
 
 def score_command(args: argparse.Namespace) -> int:
     from openvlharness.benchmarks.benchmark import BenchmarkResources
-    from openvlharness.bootstrap.context import open_cache_store
+    from openvlharness.builders.context import open_cache_store
     from openvlharness.cli.reporting import format_summary
     from openvlharness.config.load import load_config
     from openvlharness.evaluation.judge import build_judge, load_judge_config

@@ -20,7 +20,7 @@ from openvlharness.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from openvlharness.evaluation.extracted_rows import ExtractedRow
+    from openvlharness.api.extracted_row import ExtractedRow
 
 RESUME_HINT = "run the same command again to resume"
 
@@ -69,7 +69,7 @@ def add_extract_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def extract_command(args: argparse.Namespace) -> int:
-    from openvlharness.bootstrap.solver import build_solver
+    from openvlharness.builders.solver import build_solver
     from openvlharness.cli.ask import load_schema
     from openvlharness.cli.reporting import EvalProgressBar
     from openvlharness.config.load import load_config

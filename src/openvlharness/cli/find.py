@@ -49,7 +49,7 @@ def add_find_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def find_command(args: argparse.Namespace) -> int:
-    from openvlharness.bootstrap.solver import build_solver
+    from openvlharness.builders.solver import build_solver
     from openvlharness.cli.steps import StepPrinter
     from openvlharness.config.load import ConfigOverrides, load_config
     from openvlharness.media.draw import draw_detections

@@ -61,9 +61,9 @@ def _list_presets() -> Iterator[ListingRow]:
 
 
 def _list_tools() -> Iterator[ListingRow]:
-    from openvlharness.bootstrap.context import BuildContext
-    from openvlharness.bootstrap.models import ConfiguredModels
-    from openvlharness.bootstrap.tools import TOOL_RECIPES, build_tools, plugin_tool_names
+    from openvlharness.builders.context import BuildContext
+    from openvlharness.builders.models import ConfiguredModels
+    from openvlharness.builders.tools import TOOL_RECIPES, build_tools, plugin_tool_names
     from openvlharness.config.load import ConfigOverrides, load_config
     from openvlharness.runtime import Runtime
 

@@ -360,7 +360,7 @@ def add_draft_prompts_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def draft_prompts_command(args: argparse.Namespace) -> int:
-    from openvlharness.bootstrap.models import ConfiguredModels
+    from openvlharness.builders.models import ConfiguredModels
     from openvlharness.config.documents import write_prompts
     from openvlharness.config.load import ConfigOverrides, load_config
     from openvlharness.config.team import resolve_team

@@ -37,9 +37,9 @@ def add_read_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_command(args: argparse.Namespace) -> int:
-    from openvlharness.bootstrap.context import BuildContext
-    from openvlharness.bootstrap.models import ConfiguredModels
-    from openvlharness.bootstrap.tools import build_page_reader
+    from openvlharness.builders.context import BuildContext
+    from openvlharness.builders.models import ConfiguredModels
+    from openvlharness.builders.tools import build_page_reader
     from openvlharness.cli.steps import StepPrinter
     from openvlharness.config.load import ConfigOverrides, load_config
     from openvlharness.context import Context

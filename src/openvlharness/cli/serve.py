@@ -156,7 +156,7 @@ def add_serve_api_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def serve_api_command(args: argparse.Namespace) -> int:
-    from openvlharness.bootstrap.solver import build_solver
+    from openvlharness.builders.solver import build_solver
     from openvlharness.cli.steps import StepPrinter
     from openvlharness.config.load import load_config
     from openvlharness.services.chat_api import create_chat_app
@@ -199,8 +199,8 @@ def add_serve_mcp_arguments(parser: argparse.ArgumentParser) -> None:
 def serve_mcp_command(args: argparse.Namespace) -> int:
     if importlib.util.find_spec("mcp") is None:
         raise MissingExtraError("ovl serve mcp", "mcp")
-    from openvlharness.bootstrap.solver import create_context
-    from openvlharness.bootstrap.tools import build_standalone_tools
+    from openvlharness.builders.solver import create_context
+    from openvlharness.builders.tools import build_standalone_tools
     from openvlharness.config.load import load_config
     from openvlharness.runtime import Runtime
     from openvlharness.services.mcp_server import McpSession

@@ -200,6 +200,16 @@ class OcrBackendSection(WeightsSection, WorkerSection):
 
     engine: Literal["rapidocr", "paddleocr_vl"] = "rapidocr"
     """RapidOCR, which takes no `model`, or the PaddleOCR-VL vision-language model."""
+    language: str | None = None
+    """With `rapidocr`, the Tesseract language of scans in another alphabet, such as `rus` or
+    `rus+ukr`. By default, whichever installed one fits the page."""
+
+    @field_validator("language")
+    @classmethod
+    def _check_language(cls, language: str | None) -> str | None:
+        if language is not None and not re.fullmatch(r"\w{3,20}(\+\w{3,20})*", language, re.ASCII):
+            raise ValueError("expected a Tesseract language, such as rus, ara or rus+ukr")
+        return language
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:

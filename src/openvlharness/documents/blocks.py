@@ -238,5 +238,7 @@ def _block(lines: Sequence[TextRegion], line_height: float) -> TextBlock:
     text = " ".join(line.text for line in lines)
     is_large = min(height(line.box) for line in lines) >= MIN_HEADING_RATIO * line_height
     is_title = is_large and len(text) <= MAX_HEADING_CHARACTERS and re.search(r"[^\W\d]{3}", text)
-    is_heading = text[-1] not in ".,;" and (is_title or SECTION_HEADING.fullmatch(text))
+    is_heading = not text.endswith((".", ",", ";")) and (
+        is_title or SECTION_HEADING.fullmatch(text)
+    )
     return TextBlock(tuple(lines), enclosing_box(lines), "heading" if is_heading else "paragraph")

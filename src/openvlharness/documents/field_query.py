@@ -48,6 +48,7 @@ EMPTY_FIELDS = re.compile(
     r"(?:empty|blank|missing|not filled(?: in| out)?)"
 )
 NAMES_FIELD = re.compile(r"(?:what|which) (?:is|was) (?:the|their|his|her|my) |(?!wh|how)")
+NEGATION = re.compile(r"\b(?:not|no|non|never)\b|n't", re.IGNORECASE)
 IS_FILLED = re.compile(
     r"(?:is|was|has) (.+?) (?:been |left )?(?:(filled(?: in| out)?)|empty|blank)"
 )
@@ -95,6 +96,9 @@ def answer_from_fields(
     if answer := answer_from_checkboxes(asked, pages, cosines):
         return answer
     if asked.is_yes_or_no:
+        stated = None if NEGATION.search(asked.text) else _look_up(asked, pages, {})
+        if stated and stated.basis == "quoted" and stated.text.casefold() in ("yes", "no"):
+            return replace(stated, text=stated.text.title())
         return _absent_control(asked, pages) if complete and similarities else None
     answer = _look_up(asked, pages, cosines)
     if answer is None or answer.basis == "unchecked":

@@ -184,6 +184,8 @@ class FieldQuestion:
         for word, heads in IMPLIED_BY.items():
             if {*shared} & {*content_terms(heads)}:
                 optional.add(term(word))
+        if all(not word_list("qualifiers").isdisjoint(each) for each in (missing, extra)):
+            return LabelMatch(0.0, excluded=True)
         penalty = 0.03 * (len(missing) + len(extra))
         missing = [a for a in missing if a not in optional and not (shared and a in context)]
         extra = [b for b in extra if b not in optional]

@@ -194,3 +194,6 @@ label_words: >-
   current previous new final original net gross cash change card bank iban cashier room media
   manufacturer sponsor author agency version plan details information passport insurance
   emergency apartment flight seat gate branch maiden spouse tracking
+
+# A label with one of these is not the field that a question with another of them asks for.
+qualifiers: home work mobile billing shipping current previous

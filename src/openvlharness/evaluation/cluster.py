@@ -20,7 +20,7 @@ from openvlharness.base.text import Json, one_line
 from openvlharness.base.version import __version__
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.tables import row_digest
-from openvlharness.bootstrap.solver import build_solver
+from openvlharness.builders.solver import build_solver
 from openvlharness.config.schema import Config, EvaluationSection
 from openvlharness.config.validation import validate_as
 from openvlharness.evaluation.dataset_runner import LocalRowWorker, RowTask

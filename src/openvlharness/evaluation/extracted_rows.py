@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import date
 from decimal import Decimal
 from typing import IO, Any
@@ -13,6 +13,7 @@ from typing import IO, Any
 from openvlharness.agents.extraction import wanted_field
 from openvlharness.agents.schema_coercion import with_floats
 from openvlharness.agents.schema_fields import SchemaField, SchemaRecord
+from openvlharness.api.extracted_row import ExtractedRow
 from openvlharness.base.dates import DateOrder, PrintedDate, find_dates
 from openvlharness.base.text import Json, one_line, to_json
 from openvlharness.evaluation.export import SheetCell, write_safe_csv, write_workbook
@@ -20,34 +21,8 @@ from openvlharness.evaluation.store import RowResult
 from openvlharness.trajectory.sources import DerivedAnswer, Source
 
 TABLE_SUFFIXES = (".csv", ".xlsx", ".jsonl")
-MAX_LISTED_DOUBTS = 8
 MIN_DATE_ORDER_SHARE = 0.9  # so that one misread date does not unsettle a large folder
 CENT = Decimal("0.01")
-
-
-@dataclass(frozen=True)
-class ExtractedRow:
-    """The fields that were extracted from one file."""
-
-    file: str
-    """The file's path: within the folder if one folder was given, and else as it was named."""
-    values: dict[str, Any]
-    """Each field's value, or None. A date is a `datetime.date`, and money a `Decimal`."""
-    fields: Mapping[str, DerivedAnswer] = field(default_factory=dict, repr=False)
-    """Each value's printed `text`, `basis`, `sources` and `explanation`, by its path, such as
-    `total` or `items.0.price`."""
-    doubts: Mapping[str, str] = field(default_factory=dict)
-    """Why a value needs a look, by its path. The key "" is for the file as a whole."""
-    error: str | None = None
-    """Why the file gave no values, if it could not be read or the model failed."""
-
-    @property
-    def check(self) -> str:
-        """The error and the doubts as one line. It is empty unless a value needs a look."""
-        notes = [f"{path}: {why}" if path else why for path, why in self.doubts.items()]
-        if len(notes) > MAX_LISTED_DOUBTS:
-            notes[MAX_LISTED_DOUBTS:] = [f"and {len(notes) - MAX_LISTED_DOUBTS} more"]
-        return self.error or "; ".join(notes)
 
 
 def build_row(result: RowResult, record: SchemaRecord) -> ExtractedRow:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,7 @@ import platformdirs
 
 from openvlharness.agents.output import JsonFormat
 from openvlharness.agents.schema_fields import SchemaRecord, parse_schema
+from openvlharness.api.extracted_row import ExtractedRow
 from openvlharness.api.reasoner import Reasoner
 from openvlharness.base.dates import DateOrder
 from openvlharness.base.errors import InputError, OvlError
@@ -24,7 +26,6 @@ from openvlharness.config.schema import EvaluationSection
 from openvlharness.config.validation import validate_as
 from openvlharness.evaluation.dataset_runner import EvalCallbacks
 from openvlharness.evaluation.extracted_rows import (
-    ExtractedRow,
     build_row,
     settle_dates,
     without_doubtful_values,
@@ -121,6 +122,24 @@ class ExtractionJob:
         write_atomically(folder / "files.jsonl", b"".join(to_json(row) + b"\n" for row in rows))
         write_atomically(folder / "schema.json", to_json(self.schema))
         return folder
+
+
+def extract_files(
+    agent: Reasoner,
+    paths: Sequence[str | os.PathLike[str]],
+    fields: str | Sequence[str] | None,
+    schema: Any,
+    date_order: DateOrder | None,
+    on_row: Callable[[ExtractedRow], object] | None,
+) -> list[ExtractedRow]:
+    """Run an extraction to its end, for `Reasoner.extract`. Skipped files are warned of."""
+    notices: list[str] = []
+    job = ExtractionJob(list_files(paths, notices), extraction_schema(fields, schema), date_order)
+    for notice in notices:
+        warnings.warn(notice, stacklevel=4)
+    job.on_row = on_row or job.on_row
+    agent.runtime.run(job.run(agent))
+    return job.rows
 
 
 def list_files(paths: Sequence[str | os.PathLike[str]], notices: list[str]) -> dict[str, Path]:

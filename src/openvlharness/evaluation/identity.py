@@ -16,7 +16,7 @@ from openvlharness.base.redact import REDACTED, is_secret_name, redact_settings
 from openvlharness.base.text import Json, json_hash, one_line
 from openvlharness.benchmarks.benchmark import Benchmark
 from openvlharness.benchmarks.rows import Row
-from openvlharness.bootstrap.models import ConfiguredModels
+from openvlharness.builders.models import ConfiguredModels
 from openvlharness.config.load import IMPLIED_PAPER_SETTINGS, PAPER_VERSION
 from openvlharness.config.models import ServedModelSpec, resolve_model
 from openvlharness.config.schema import Config, TokenPrices

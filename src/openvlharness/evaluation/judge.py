@@ -16,7 +16,7 @@ from openvlharness.base.files import is_file
 from openvlharness.base.settings import ConfigSection, NonNegativeInt, PositiveFloat, PositiveInt
 from openvlharness.base.text import Json, one_line
 from openvlharness.benchmarks.benchmark import UnjudgedError
-from openvlharness.bootstrap.models import ConfiguredModels
+from openvlharness.builders.models import ConfiguredModels
 from openvlharness.config.documents import PRESET_FOLDER, read_document, sanitize_mapping
 from openvlharness.config.dotenv import restrict_judge_key
 from openvlharness.config.load import ConfigSource, expand_variables

@@ -23,7 +23,7 @@ from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources
 from openvlharness.benchmarks.custom.dataset import CustomDataset
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.tables import row_digest
-from openvlharness.bootstrap.models import model_versions
+from openvlharness.builders.models import model_versions
 from openvlharness.config.schema import Config, RowSelection
 from openvlharness.evaluation.dataset_runner import EvalCallbacks
 from openvlharness.evaluation.grading import RowGrader

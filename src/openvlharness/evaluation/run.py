@@ -18,8 +18,8 @@ from openvlharness.base.files import write_atomically
 from openvlharness.base.redact import redact_settings
 from openvlharness.base.text import Json, to_json
 from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources, Scorer
-from openvlharness.bootstrap import build_agent
-from openvlharness.config.load import ConfigSource
+from openvlharness.builders.solver import build_solver
+from openvlharness.config.load import ConfigSource, load_config
 from openvlharness.config.schema import Config, EvaluationSection, RouterClientSection
 from openvlharness.config.validation import validate_as
 from openvlharness.evaluation.dataset_runner import (
@@ -89,7 +89,7 @@ def evaluate(
         The dataset's `Summary`. If the run stopped early, its `stopped` says why. If no row got an
             answer, its `score` is None and its `error` says why.
     """
-    with nullcontext(agent) if agent else build_agent() as solver:
+    with nullcontext(agent) if agent else build_solver(load_config()) as solver:
         config = solver.recipe.config
         given = {key: _to_setting_value(value) for key, value in settings.items()}
         given |= {"scorer": scorer} if isinstance(scorer, str) else {}
@@ -264,7 +264,7 @@ async def snapshot_tools(folder: Path, config: Config, runtime: Runtime) -> None
 
 
 async def _router_environment(client: RouterClientSection, runtime: Runtime) -> Json:
-    from openvlharness.bootstrap.backends import router_endpoint
+    from openvlharness.builders.backends import router_endpoint
 
     url = f"{client.base_url}/env"
     endpoint = replace(

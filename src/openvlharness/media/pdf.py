@@ -33,7 +33,7 @@ class PdfFile:
             try:
                 self.document = pypdfium2.PdfDocument(data)
             except pypdfium2.PdfiumError as error:
-                raise MediaError(f"{name}: {_describe_open_error(str(error))}") from None
+                raise MediaError(f"{name}: {_describe_open_error(str(error), data)}") from None
             weakref.finalize(self, _close, self.document)
             if self.document.get_formtype() == pypdfium2.raw.FORMTYPE_XFA_FULL:
                 raise MediaError(
@@ -92,13 +92,17 @@ def _render_scale(width: float, height: float) -> float:
     return min(PDF_SCALE, MAX_PDF_SIDE / max(width, height, 1))
 
 
-def _describe_open_error(error: str) -> str:
+def _describe_open_error(error: str, data: bytes) -> str:
+    from pypdfium2 import raw
+
+    # pypdfium2 refuses an empty document with whatever error PDFium last had.
+    if handle := raw.FPDF_LoadMemDocument64(data, len(data), None):
+        raw.FPDF_CloseDocument(handle)
+        return "the PDF has no pages"
     if "password" in error.lower():
         return "the PDF needs a password; save a copy without"
     if "security" in error.lower():
         return "the PDF is locked with a certificate or DRM; save an unprotected copy"
-    if "success" in error.lower():  # PDFium opened it, and pypdfium2 refused it
-        return "the PDF has no pages"
     return "the PDF is damaged or cut off"
 
 

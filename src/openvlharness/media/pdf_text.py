@@ -81,7 +81,7 @@ def read_text_layer(image: Image) -> TextLayer | None:
         if (pixels := image.cache.get(image.id)) is None:
             image.cache.put(image.id, pixels := render_page(page, image.size))
         words = read_words(objects, layer, pixels)
-    if _is_garbled("".join(word.text for word in words.visible)):
+    if _is_garbled("".join(word.text for word in words.visible if word.score)):
         return None
     regions, areas = [], [*objects.picture_areas(), *annotations.pictures]
     for region in join_words(words.visible):

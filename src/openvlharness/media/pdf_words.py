@@ -23,10 +23,18 @@ from PIL import Image as PIL
 from PIL import ImageChops
 
 from openvlharness.media.detections import TextRegion, is_right_to_left
-from openvlharness.media.geometry import Box, Boxes, box_areas, clip_boxes, intersection_areas
+from openvlharness.media.geometry import (
+    Box,
+    Boxes,
+    as_boxes,
+    box_areas,
+    clip_boxes,
+    intersection_areas,
+)
 from openvlharness.media.pdf import render_page
 from openvlharness.media.pdf_objects import PageObjects, text_hidden
 
+LAST_LATIN = "\u024f"  # PDFium has fonts of its own for these
 MIN_CONTRAST = 16  # of 255, in brightness
 MIN_TEXT_HEIGHT = 6  # pixels, which is about 2 points
 MIN_HALVED_HEIGHT = 6  # a taller character must show both its upper and its lower half
@@ -78,7 +86,9 @@ def read_words(objects: PageObjects, layer: Any, pixels: PIL.Image) -> LayerWord
     ink = characters.ink(pixels, words.background)
     # Where words lie on each other, as under a white-out or a watermark, one's ink could pass
     # for the other's. So each is tested by leaving out only its own text.
+    overlapping: list[range] = []
     for number, group in enumerate(characters.overlapping_groups()):
+        overlapping += group
         indices = [index for span in group for index in span]
         if number >= MAX_OVERLAP_RENDERS:
             ink[indices] = 0
@@ -87,8 +97,22 @@ def read_words(objects: PageObjects, layer: Any, pixels: PIL.Image) -> LayerWord
             ink[indices] = characters.ink(pixels, render_page(objects.page, objects.size))[indices]
     for span in characters.spans:
         _add_word(words, characters, span, ink[span.start : span.stop].tolist())
-    words.visible = _without_repeats(words.visible)
+    hidden = [characters.region(span) for span in overlapping if (ink[span] == 2).mean() < 0.5]
+    words.visible = [_mark_if_overtyped(word, hidden) for word in _without_repeats(words.visible)]
     return words
+
+
+def _mark_if_overtyped(word: TextRegion, hidden: Sequence[TextRegion]) -> TextRegion:
+    """Mark a word as garbled, so that OCR reads it, if it was typed over another in the same size.
+
+    PDFium leaves out a character that lies on the same one: "1,200" over "9,800" gives "12".
+    """
+    boxes, height = as_boxes([each.box for each in hidden]), word.box[3] - word.box[1]
+    is_under = intersection_areas(as_boxes([word.box]), boxes)[0] > 0
+    is_under &= np.abs(boxes[:, 1::2] - word.box[1::2]).max(axis=1, initial=0) < height / 4
+    if not is_under.any():
+        return word
+    return TextRegion(UNKNOWN * 8, _enclose(np.vstack([boxes[is_under], word.box])), 0.0)
 
 
 def _without_repeats(words: Sequence[TextRegion]) -> list[TextRegion]:
@@ -201,11 +225,9 @@ class _Characters:
             yield [span for owner in group for span in overlapping.pop(owner)]
 
     def missing_font(self, index: int) -> str | None:
-        """Return the name of a character's font, if it is not embedded and has no glyph here."""
+        """Return the name of a character's font, if it is not embedded and may lack the glyph."""
         font = pdfium.FPDFTextObj_GetFont(self.text_object(index))
-        if self._text[index].isascii() or pdfium.FPDFFont_GetIsEmbedded(font) != 0:
-            return None
-        if not self.is_blank[index]:
+        if self._text[index] <= LAST_LATIN or pdfium.FPDFFont_GetIsEmbedded(font) != 0:
             return None
         pdfium.FPDFFont_GetBaseFontName(font, name := ctypes.create_string_buffer(256), len(name))
         return name.value.decode(errors="replace") or "unnamed"

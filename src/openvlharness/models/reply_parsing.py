@@ -35,7 +35,7 @@ GEMMA_QUOTE = '<|"|>'
 GEMMA_CALL = re.compile(r"\s*+call:([\w.-]++)(?=\{)")
 MISTRAL_CALL = re.compile(r"\s*+([\w.-]++)(?:\[CALL_ID\]\w*+)?\[ARGS\]")
 GLM_CALL = re.compile(r"\s*+([\w.-]++)\s*+(?=<arg_key>|\Z)")
-GLM_ARGUMENT = re.compile(r"<arg_key>([^<]*+)</arg_key>\s*+<arg_value>((?:[^<]|<(?!/?arg_))*+)")
+GLM_ARGUMENT = re.compile(r"<arg_key>([^<]*+)</arg_key>\s*+<arg_value>((?>(?:[^<]|<(?!/?arg_))*))")
 THINK_OPEN_TAG = re.compile(
     r"<\|channel>thought|<(?:think|thought)>|\[THINK\]|◁think▷", re.IGNORECASE
 )

@@ -15,8 +15,8 @@ from openvlharness.benchmarks.custom.rows import VIDEO_COLUMNS, first_filled_col
 from openvlharness.benchmarks.custom.scorers import BUILTIN_SCORERS
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.text.task import TextTask
-from openvlharness.bootstrap.models import model_versions
-from openvlharness.bootstrap.solver import build_solver
+from openvlharness.builders.models import model_versions
+from openvlharness.builders.solver import build_solver
 from openvlharness.config.load import set_dotted_keys
 from openvlharness.config.schema import Config, TokenPrices
 from openvlharness.config.validation import validate_as

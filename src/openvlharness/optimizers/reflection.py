@@ -16,7 +16,7 @@ from openvlharness.base.errors import ConfigError, OvlError, RejectedError, Unav
 from openvlharness.base.parsing import strip_reasoning
 from openvlharness.base.redact import redact_locations
 from openvlharness.base.text import Json, json_hash
-from openvlharness.bootstrap.models import ConfiguredModels, list_served_models
+from openvlharness.builders.models import ConfiguredModels, list_served_models
 from openvlharness.config.models import ServedModelSpec, find_provider, resolve_model
 from openvlharness.config.schema import Config, ModelSection, ServicesSection, TokenPrices
 from openvlharness.config.validation import validate_as

@@ -24,7 +24,7 @@ from openvlharness.base.http import HttpClient
 from openvlharness.base.redact import redact_settings
 from openvlharness.base.schemas import format_validation_errors
 from openvlharness.base.text import Json, did_you_mean, one_line
-from openvlharness.bootstrap.models import backends_version, tool_versions
+from openvlharness.builders.models import backends_version, tool_versions
 from openvlharness.config.schema import Config, RouterGroup
 from openvlharness.config.tools import SummarizerSection
 from openvlharness.context import Context

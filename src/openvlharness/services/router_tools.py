@@ -13,11 +13,11 @@ from openvlharness.backends.remote.router import DINO_TOOL, decode_inline_image
 from openvlharness.backends.remote.router_calls import RouterCall, is_string_list
 from openvlharness.base.errors import ConfigError, InputError
 from openvlharness.base.text import Json
-from openvlharness.bootstrap.context import BuildContext
-from openvlharness.bootstrap.models import ConfiguredModels
-from openvlharness.bootstrap.spatial import build_spatial_backends
-from openvlharness.bootstrap.tools import TOOL_RECIPES, map_enabled_tools, resolve_backend
-from openvlharness.bootstrap.web import web_backend_name
+from openvlharness.builders.context import BuildContext
+from openvlharness.builders.models import ConfiguredModels
+from openvlharness.builders.spatial import build_spatial_backends
+from openvlharness.builders.tools import TOOL_RECIPES, map_enabled_tools, resolve_backend
+from openvlharness.builders.web import web_backend_name
 from openvlharness.config.schema import Config
 from openvlharness.context import Context
 from openvlharness.media.cameras import MAX_VIEWS

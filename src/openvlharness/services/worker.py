@@ -35,7 +35,7 @@ from openvlharness.backends.remote.workers import encode_notes, encode_tool_erro
 from openvlharness.base.digests import model_digest
 from openvlharness.base.errors import InputError, MissingExtraError, ToolError
 from openvlharness.base.text import Json, did_you_mean, json_hash
-from openvlharness.bootstrap import counting, spatial, vision
+from openvlharness.builders import counting, spatial, vision
 from openvlharness.config.tools import VisionBackendsSection, WeightsSection
 from openvlharness.config.validation import validate_as
 from openvlharness.context import Context

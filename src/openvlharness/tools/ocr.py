@@ -110,8 +110,8 @@ def _box_text(box: Box, image: Image, context: Context) -> str:
 
 def _page_title(image: Image, context: Context) -> str:
     if (number := image.origin.page) is None:
-        is_only = len(list(context.memory.images)) == 1
-        return "" if is_only else f"The text of {context.memory.images.handle_of(image)}:"
+        handle = context.memory.images.handle_of(image)
+        return f"The text of {handle}:" if len(list(context.memory.images)) > 1 else ""
     total = f" of {image.pdf.file.page_count}" if image.pdf else ""
     return f"{PurePath(image.file).name}, page {number}{total}:"
 

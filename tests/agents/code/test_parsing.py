@@ -40,15 +40,18 @@ def test_extracts_the_code_of_a_reply(text, code):
 @pytest.mark.parametrize(
     ("text", "missing"),
     [
-        ("", "Purpose.*Reasoning.*Next Goal.*Code"),
+        ("", "under ..Code..$"),
         (OPENING, "under ..Code..$"),
         (OPENING + "**Code**:\n```python\n```", "under ..Code..$"),
-        ("**Purpose**: p\n**Reasoning**:\n**Next Goal**: g\n**Code**: x", "under ..Reasoning..$"),
     ],
 )
 def test_a_missing_or_empty_section_is_named(text, missing):
     with pytest.raises(MalformedReplyError, match=missing):
         parse_step(text)
+
+
+def test_a_cell_runs_without_the_other_headings():
+    assert parse_step("**Code**:\n```python\nReturnAnswer(3)\n```").code == "ReturnAnswer(3)"
 
 
 def translate_tool_call(tool, args):

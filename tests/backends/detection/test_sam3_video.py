@@ -5,7 +5,7 @@ import pytest
 
 from openvlharness.backends.detection.sam3 import Sam3VideoTracker
 from openvlharness.base.errors import InputError
-from openvlharness.bootstrap.spatial import build_spatial_backends
+from openvlharness.builders.spatial import build_spatial_backends
 from openvlharness.media.video import ObjectPrompt, Video
 from openvlharness.services.worker import build_worker, create_worker_app
 from tests.support.build_context import make_build_context

@@ -7,7 +7,7 @@ from PIL import Image as PIL
 from openvlharness.backends.geometry.multiview import MultiViewReconstructor
 from openvlharness.backends.remote import workers as sending
 from openvlharness.base.errors import ConfigError, ToolError, UnavailableError
-from openvlharness.bootstrap.spatial import RECONSTRUCTION_ENGINES, build_spatial_backends
+from openvlharness.builders.spatial import RECONSTRUCTION_ENGINES, build_spatial_backends
 from openvlharness.media.scene import pinhole_matrix
 from openvlharness.services.worker import build_worker, create_worker_app
 from tests.support import reconstructors

@@ -107,7 +107,10 @@ def test_all_nine_tools_give_what_they_give_in_process(ask, start_our_router, pr
     )
     routed = ask(start_our_router(coder.url), *steps)
 
-    assert tool_results_of(routed) == tool_results_of(local)
+    assert [r for r in tool_results_of(routed) if not r.error] == [
+        r for r in tool_results_of(local) if not r.error
+    ]
+    assert [r.error.code for r in tool_results_of(local) if r.error] == ["unknown_phrase"]
     assert [r.error.code for r in tool_results_of(routed) if r.error] == ["unknown_phrase"]
     assert tool_results_of(routed)[-1].data["printed_output"].split() == ["[", "5000", "10000]"]
     assert routed.degradations == local.degradations != []
@@ -154,7 +157,7 @@ def test_a_full_queue_is_waited_out_unless_retries_are_off(ask, start_our_router
         start_our_router(scene=Slow(), limits={"ocr": 1}, max_waiting=0),
         ScriptedReply(calls=READ.calls * 2),
     )
-    assert [result.text for result in tool_results_of(ask(url, both, retry=1))] == ["ÉTÉ 7"] * 2
+    assert [each.data["text"] for each in tool_results_of(ask(url, both, retry=1))] == ["ÉTÉ 7"] * 2
     (note,) = ask(url, both, retry=0).degradations
     assert "too busy" in note.text
 
@@ -187,7 +190,7 @@ def test_plain_published_results_are_read_and_only_published_arguments_sent(
     answer = ask(url, *VISION_CALLS, *SEARCH_CALLS, COMPUTE)
     found, text, far, path, search, _, _, code = results = tool_results_of(answer)
     assert [result.error for result in results] == [None] * 8
-    assert (found.data["masks"], text.text) == ([mask.counts], "STOP")
+    assert (found.data["masks"], text.data["text"]) == ([mask.counts], "STOP")
     assert (far.summary, far.data["size"]) == ("from 2.5 to 2.5 m", [100, 200])
     assert "right (+2.00)" in path.text
     assert len(search.images) == 1

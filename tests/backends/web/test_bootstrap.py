@@ -4,9 +4,9 @@ import pytest
 
 from openvlharness import build_agent
 from openvlharness.base.errors import ConfigError
-from openvlharness.bootstrap.context import BuildContext
-from openvlharness.bootstrap.models import ConfiguredModels
-from openvlharness.bootstrap.web import serper_key, web_backend_name
+from openvlharness.builders.context import BuildContext
+from openvlharness.builders.models import ConfiguredModels
+from openvlharness.builders.web import serper_key, web_backend_name
 from openvlharness.config.load import ConfigOverrides, load_config
 from openvlharness.config.tools import SerperAccountSection
 

@@ -11,7 +11,7 @@ import pytest
 
 from openvlharness.backends.web import publishers
 from openvlharness.backends.web.publishers import PublishError, upload_name
-from openvlharness.bootstrap.web import build_publisher
+from openvlharness.builders.web import build_publisher
 from openvlharness.config.tools import PublisherSection
 from tests.support.http import Http
 

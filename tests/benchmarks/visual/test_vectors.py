@@ -8,7 +8,8 @@ from openvlharness.benchmarks.tables import read_table
 from openvlharness.benchmarks.visual.catalogue import benchmarks
 
 VECTORS = Path(__file__).parents[2] / "vectors"
-UNJUDGED = [name for name, each in benchmarks().items() if each.entry.scorer != "judged"]
+WITHOUT_VECTORS = ("judged", "anls", "relaxed_accuracy", "long_document")  # see test_documents.py
+UNJUDGED = [name for name, each in benchmarks().items() if each.entry.scorer not in WITHOUT_VECTORS]
 
 
 def test_fifteen_need_no_judge():

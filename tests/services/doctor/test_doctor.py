@@ -7,7 +7,7 @@ import pytest
 
 from openvlharness.backends.probes import SAMPLE_WORD
 from openvlharness.backends.web.publishers import UploadFolder
-from openvlharness.bootstrap.tools import TOOL_RECIPES
+from openvlharness.builders.tools import TOOL_RECIPES
 from openvlharness.config.load import load_config
 from openvlharness.hub.client import OfflineError
 from openvlharness.hub.models import fetch_model

@@ -67,6 +67,7 @@ MAX_TINY_MODEL_CHARACTERS = 3000
 # What `resolve_scope` leaves of "on page 7" and "in lease.pdf".
 IMAGE_REFERENCE = re.compile(r" (?:on|in|of|from|at)(?: the)? image\b(?! \w)", re.IGNORECASE)
 OBJECT_QUESTION = re.compile(r"(?:how many|(?:is|are) there)\b", re.IGNORECASE)
+CHOICES = re.compile(r"\b(?:choose|pick|select) (?:from|between|one of)\b", re.IGNORECASE)
 NEEDS_MODEL = re.compile(
     r"\b(?:summar\w+|describe|transcribe|translate|gist|overview|about\W*$|^read\b"
     r"|(?:kind|type|sort) of (?:document|file|page|image)|photo(?:graph)?s?|pictures?|logos?"
@@ -131,7 +132,10 @@ class DocumentHandler:
         """The first answer that a solver gave but could not check."""
 
     async def run(self) -> GuidedFinding | None:
-        if answer := await self.checked_answer():
+        answer = await self.checked_answer()
+        # A choice among given options is a judgment, which need not be printed.
+        is_choice = CHOICES.search(self.state.messages[-1].text)
+        if answer and not (is_choice and answer.basis == "not_found"):
             return GuidedFinding("", derived=answer)
         if not any(map(_has_real_text, self.pages.values())):
             return None
@@ -159,7 +163,8 @@ class DocumentHandler:
     async def _unchecked_finding(self, guess: DerivedAnswer | None) -> GuidedFinding | None:
         if not guess and self.state.profile.brief and await self._is_about_objects():
             return None
-        if NEEDS_MODEL.search(self.question) or parse_options(self.state.messages[-1].text):
+        asked = self.state.messages[-1].text
+        if NEEDS_MODEL.search(self.question) or parse_options(asked) or CHOICES.search(asked):
             return self._evidence_for_model()
         if not guess and await self._is_document():
             guess = await self._answer_from_closest_text()

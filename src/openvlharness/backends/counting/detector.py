@@ -8,6 +8,7 @@ from functools import cache
 from openvlharness.backends.crop_check import CropChecker, is_sure
 from openvlharness.backends.detection.detr import NounVocabulary, load_coco_words
 from openvlharness.backends.protocols import Detector, ObjectCounter, UnknownPhraseError
+from openvlharness.backends.remote.workers import NoSuchRouteError
 from openvlharness.base.errors import UnavailableError
 from openvlharness.base.files import load_packaged_yaml
 from openvlharness.base.text import one_line, pluralize, singularize, with_article
@@ -37,6 +38,8 @@ class CountingDetector:
         except UnknownPhraseError as unknown:
             try:
                 found = await self.counter.count(image, (), context)
+            except NoSuchRouteError:  # a router need not have a counter
+                raise unknown from None
             except UnavailableError as error:
                 context.degrade("counter_unavailable", f"Cannot count by likeness: {error}")
                 raise unknown from None

@@ -140,19 +140,31 @@ def _with_masks(found: Detections, counts: list[str] | None) -> Detections:
 
 def encode_transcript(transcript: Transcript) -> Json:
     """Encode OCR output as the router's result. An OCR worker adds it to its chat completion."""
-    regions = [{"text": r.text, "box": list(r.box), "score": r.score} for r in transcript.regions]
-    return {"text": transcript.text, "model_id": transcript.model, "regions": regions}
+    regions = list(map(_encode_region, transcript.regions))
+    unreadable = {"unreadable": list(transcript.unreadable)} if transcript.unreadable else {}
+    return {"text": transcript.text, "model_id": transcript.model, "regions": regions, **unreadable}
+
+
+def _encode_region(region: TextRegion) -> Json:
+    optional = {"words": list(map(_encode_region, region.words)), "angle": region.angle}
+    encoded = {"text": region.text, "box": list(region.box), "score": region.score}
+    return encoded | {key: value for key, value in optional.items() if value}
+
+
+def _decode_region(encoded: Json) -> TextRegion:
+    words = tuple(map(_decode_region, encoded.get("words") or ()))
+    box, angle = tuple(as_boxes(encoded["box"])[0].tolist()), float(encoded.get("angle") or 0)
+    return TextRegion(str(encoded["text"]), box, float(encoded["score"]), words, angle)
 
 
 def decode_transcript(reply: Json, image: Image) -> Transcript:
     with wrap_decode_errors():
         if not isinstance(text := reply["text"], str):
             raise ValueError("its text is not a string")
-        regions = tuple(
-            TextRegion(str(r["text"]), tuple(as_boxes(r["box"])[0].tolist()), float(r["score"]))
-            for r in reply.get("regions") or ()
-        )
-        return Transcript(image, text, regions, str(reply.get("model_id") or ""))
+        regions = tuple(map(_decode_region, reply.get("regions") or ()))
+        unreadable = tuple(map(tuple, as_boxes(reply.get("unreadable") or []).tolist()))
+        model = str(reply.get("model_id") or "")
+        return Transcript(image, text, regions, model, unreadable=unreadable)
 
 
 def encode_depth(depth: DepthMap) -> Json:

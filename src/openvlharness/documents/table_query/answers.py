@@ -26,6 +26,7 @@ from openvlharness.documents.table_query.tokens import RANKS, read_question
 from openvlharness.media.document import DocumentPage
 from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
 
+NAME_PART = re.compile(r"\b(?:first|last) name\b", re.IGNORECASE)
 MAX_QUESTION_CHARS = 400
 MAX_SOURCES = 24
 MAX_RELATIVE_TOLERANCE = Decimal("0.1")
@@ -41,6 +42,10 @@ def answer_from_tables(
     """
     if len(question) > MAX_QUESTION_CHARS:
         return None
+    if (part := NAME_PART.search(question)) and part[0].lower() not in " ".join(
+        page.text.lower() for page in pages
+    ):
+        return None  # not the first of the names
     tables = [TableData(joined) for joined in join_tables(pages, page_count) if joined.table.rows]
     is_alone = len(tables) == 1 and page_count == 1
     found = [result for data in tables if (result := _answer_from(question, data, is_alone))]

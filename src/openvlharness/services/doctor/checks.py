@@ -20,11 +20,11 @@ from openvlharness.backends.web.search import encode_thumbnail
 from openvlharness.base.errors import ConfigError, RejectedError, UnavailableError
 from openvlharness.base.http import HttpResponse
 from openvlharness.base.text import did_you_mean, one_line, pluralize
-from openvlharness.bootstrap.backends import router_endpoint
-from openvlharness.bootstrap.context import BuildContext
-from openvlharness.bootstrap.models import list_served_models
-from openvlharness.bootstrap.tools import build_tools
-from openvlharness.bootstrap.web import WebToolSection, build_publisher, web_backend_name
+from openvlharness.builders.backends import router_endpoint
+from openvlharness.builders.context import BuildContext
+from openvlharness.builders.models import list_served_models
+from openvlharness.builders.tools import build_tools
+from openvlharness.builders.web import WebToolSection, build_publisher, web_backend_name
 from openvlharness.config.models import ServedModelSpec, resolve_model
 from openvlharness.config.schema import Config, RouterClientSection, ToolsSection
 from openvlharness.config.validation import TOKEN_VARIABLE

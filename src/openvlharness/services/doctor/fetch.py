@@ -17,10 +17,10 @@ from openvlharness.base.errors import InputError
 from openvlharness.base.text import pluralize
 from openvlharness.benchmarks.benchmark import BenchmarkResources
 from openvlharness.benchmarks.rows import Row
-from openvlharness.bootstrap.backends import uses_plugin_backend
-from openvlharness.bootstrap.context import BuildContext
-from openvlharness.bootstrap.tools import TOOL_RECIPES
-from openvlharness.bootstrap.web import web_backend_name
+from openvlharness.builders.backends import uses_plugin_backend
+from openvlharness.builders.context import BuildContext
+from openvlharness.builders.tools import TOOL_RECIPES
+from openvlharness.builders.web import web_backend_name
 from openvlharness.config.models import ServedModelSpec, resolve_model
 from openvlharness.config.schema import Config, EvaluationSection
 from openvlharness.config.tools import ImageSearchToolSection, OcrToolSection

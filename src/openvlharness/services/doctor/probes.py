@@ -22,11 +22,11 @@ from openvlharness.backends.remote.workers import WorkerConnection
 from openvlharness.base.errors import OvlError, UnavailableError
 from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import one_line
-from openvlharness.bootstrap.context import BuildContext
-from openvlharness.bootstrap.counting import resolve_counter, uses_counter
-from openvlharness.bootstrap.models import ConfiguredModels
-from openvlharness.bootstrap.spatial import build_spatial_backends, resolve_reconstructor
-from openvlharness.bootstrap.tools import TOOL_RECIPES, enabled_tools, resolve_backend
+from openvlharness.builders.context import BuildContext
+from openvlharness.builders.counting import resolve_counter, uses_counter
+from openvlharness.builders.models import ConfiguredModels
+from openvlharness.builders.spatial import build_spatial_backends, resolve_reconstructor
+from openvlharness.builders.tools import TOOL_RECIPES, enabled_tools, resolve_backend
 from openvlharness.config.load import backend_names_for
 from openvlharness.config.schema import Config
 from openvlharness.context import Context

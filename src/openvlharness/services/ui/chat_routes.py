@@ -20,10 +20,10 @@ from openvlharness.agents.types import Solver
 from openvlharness.base.errors import MAX_IMAGES, MEGABYTE, ConfigError
 from openvlharness.base.redact import redact_settings
 from openvlharness.base.text import Json
-from openvlharness.bootstrap.context import BuildContext
-from openvlharness.bootstrap.models import ConfiguredModels
-from openvlharness.bootstrap.solver import build_agent_or_team, create_context
-from openvlharness.bootstrap.tools import (
+from openvlharness.builders.context import BuildContext
+from openvlharness.builders.models import ConfiguredModels
+from openvlharness.builders.solver import build_agent_or_team, create_context
+from openvlharness.builders.tools import (
     TOOL_RECIPES,
     build_tools,
     enabled_tools,

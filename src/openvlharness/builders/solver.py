@@ -10,10 +10,10 @@ from openvlharness.agents.agent import Agent
 from openvlharness.agents.types import Solver
 from openvlharness.api.finding import ImageFinder
 from openvlharness.api.reasoner import BuildRecipe, Reasoner
-from openvlharness.bootstrap.context import BuildContext
-from openvlharness.bootstrap.counting import resolve_counter
-from openvlharness.bootstrap.models import ConfiguredModels
-from openvlharness.bootstrap.tools import build_grounding_tool, build_page_reader, build_tools
+from openvlharness.builders.context import BuildContext
+from openvlharness.builders.counting import resolve_counter
+from openvlharness.builders.models import ConfiguredModels
+from openvlharness.builders.tools import build_grounding_tool, build_page_reader, build_tools
 from openvlharness.config.schema import Config
 from openvlharness.context import Context, QuestionBudget
 from openvlharness.media.image import PixelCache
@@ -70,7 +70,7 @@ def build_solver(
 def build_agent_or_team(build: BuildContext, custom_tools: Sequence[Tool] = ()) -> SolverSetup:
     """Build a team if the configuration names a topology, and otherwise a single agent."""
     if build.config.team.topology:
-        from openvlharness.bootstrap.team import build_team
+        from openvlharness.builders.team import build_team
 
         team, disabled_tools = build_team(build, custom_tools)
         return SolverSetup(team, disabled_tools, team.warnings())
@@ -126,6 +126,6 @@ def _shared_router(runtime: Runtime) -> EmbeddingRouter:
 
 
 def _build_code_environment(build: BuildContext) -> CodeEnvironment:
-    from openvlharness.bootstrap.code import build_code_environment
+    from openvlharness.builders.code import build_code_environment
 
     return build_code_environment(build)

@@ -25,8 +25,8 @@ from openvlharness.backends.remote import workers as clients
 from openvlharness.backends.tracking import DetectionTracker
 from openvlharness.base.errors import ConfigError, MissingExtraError
 from openvlharness.base.settings import ConfigSection
-from openvlharness.bootstrap import vision
-from openvlharness.bootstrap.backends import (
+from openvlharness.builders import vision
+from openvlharness.builders.backends import (
     cache_identity,
     find_plugin_backend,
     router_connection,
@@ -34,9 +34,9 @@ from openvlharness.bootstrap.backends import (
     with_cache_identity,
     worker_connection,
 )
-from openvlharness.bootstrap.context import BuildContext
-from openvlharness.bootstrap.counting import optional_counter, with_counting
-from openvlharness.bootstrap.tools import enabled_tools, resolve_backend
+from openvlharness.builders.context import BuildContext
+from openvlharness.builders.counting import optional_counter, with_counting
+from openvlharness.builders.tools import enabled_tools, resolve_backend
 from openvlharness.config.schema import ToolsSection
 from openvlharness.config.tools import GroundingToolSection, ReconstructSection, Sam3Section
 from openvlharness.runtime import Runtime

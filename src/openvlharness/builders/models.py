@@ -194,7 +194,7 @@ async def tool_versions(config: Config, http: HttpClient) -> dict[str, str]:
         describe_models,
         served_models,
     )
-    from openvlharness.bootstrap.backends import router_endpoint
+    from openvlharness.builders.backends import router_endpoint
 
     if client := config.services.client:
         models = await served_models(WorkerConnection(http, router_endpoint(client))) or {}

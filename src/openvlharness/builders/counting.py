@@ -12,13 +12,13 @@ from openvlharness.backends.operations import COUNTING
 from openvlharness.backends.protocols import Detector, ObjectCounter
 from openvlharness.backends.remote.workers import CountWorkerClient
 from openvlharness.base.errors import MissingExtraError
-from openvlharness.bootstrap.backends import (
+from openvlharness.builders.backends import (
     cache_identity,
     router_connection,
     with_cache_identity,
     worker_connection,
 )
-from openvlharness.bootstrap.context import BuildContext
+from openvlharness.builders.context import BuildContext
 from openvlharness.config.tools import GroundingToolSection, VisionBackendsSection
 from openvlharness.hub.models import require_local_extra
 from openvlharness.runtime import Runtime

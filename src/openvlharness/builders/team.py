@@ -10,9 +10,9 @@ from functools import partial
 from openvlharness.backends.cache import ResultCache
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.text import did_you_mean
-from openvlharness.bootstrap.context import BuildContext
-from openvlharness.bootstrap.solver import build_single_agent, create_context
-from openvlharness.bootstrap.tools import operations_by_key, plugin_tool_names
+from openvlharness.builders.context import BuildContext
+from openvlharness.builders.solver import build_single_agent, create_context
+from openvlharness.builders.tools import operations_by_key, plugin_tool_names
 from openvlharness.config.models import LocalModelSpec, resolve_model
 from openvlharness.config.schema import CapabilitiesSection, Config, ToolsSection
 from openvlharness.config.team import (

@@ -30,7 +30,7 @@ from openvlharness.base.http import HttpEndpoint
 from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import one_line
 from openvlharness.base.version import __version__
-from openvlharness.bootstrap.context import BuildContext
+from openvlharness.builders.context import BuildContext
 from openvlharness.config.load import backend_names_for
 from openvlharness.config.schema import RouterClientSection
 from openvlharness.config.tools import BACKEND_ENTRY_POINT_GROUP, ToolSection, WorkerSection
@@ -43,6 +43,7 @@ BackendT = TypeVar("BackendT")
 NON_CACHE_KEY_SETTINGS = {
     *("key", "token", "timeout_seconds", "retry", "tiling", "masks"),
     *("options", "max_frames", "local_files_only"),
+    *("conditions", "editing", "layout", "language"),  # the last is in the OCR engine's `cache_key`
 }
 
 
@@ -57,7 +58,8 @@ def with_cache(
     names = {"sam"} if operation is MASKS else {*backend_names_for(operation.key, chosen)} - {"sam"}
     sections = [section for name, section in build.backends if name in names]
     served = backend.model if isinstance(backend, OcrWorkerClient) else None  # may be $OCR_MODEL_ID
-    identity = chosen, cache_identity(sections), served, getattr(backend, "cache_key", None)
+    version = [backend.cache_key] if hasattr(backend, "cache_key") else []
+    identity = chosen, cache_identity(sections), served, *version
     return with_cache_identity(operation, backend, identity, build, sections)
 
 

@@ -28,10 +28,11 @@ from openvlharness.backends.protocols import (
     TextReader,
 )
 from openvlharness.backends.remote import workers
+from openvlharness.backends.tesseract import Tesseract
 from openvlharness.base.errors import MEGABYTE, ConfigError, MissingExtraError
-from openvlharness.bootstrap.backends import worker_connection
-from openvlharness.bootstrap.context import BuildContext, ToolRecipe
-from openvlharness.bootstrap.counting import optional_counter, with_counting
+from openvlharness.builders.backends import worker_connection
+from openvlharness.builders.context import BuildContext, ToolRecipe
+from openvlharness.builders.counting import optional_counter, with_counting
 from openvlharness.config.schema import CodingToolSection
 from openvlharness.config.tools import (
     CameraBackendSection,
@@ -100,9 +101,10 @@ def build_ocr(settings: OcrBackendSection, runtime: Runtime) -> TextReader:
     if settings.engine == "paddleocr_vl":
         require_local_extra("ocr")
         return ocr.PaddleOcr(runtime.weights, **_local_options(settings))
-    if not ocr.is_rapid_ocr_installed():
-        raise MissingExtraError("ocr", "local")
-    return ocr.RapidOcr(runtime.weights)
+    tesseract = runtime.shared(Tesseract, Tesseract)
+    if settings.language:
+        tesseract.require(settings.language)
+    return ocr.RapidOcr(runtime.weights, tesseract, settings.language)
 
 
 def build_depth_estimator(settings: DepthBackendSection, runtime: Runtime) -> DepthEstimator:
@@ -127,7 +129,9 @@ def build_pose_estimator(settings: CameraBackendSection, runtime: Runtime) -> Po
 
 def _local_options(settings: WeightsSection) -> dict[str, Any]:
     """Convert a backend's settings to the keyword arguments of its in-process class."""
-    return settings.model_dump(exclude={*WorkerSection.model_fields, "engine"}, exclude_none=True)
+    return settings.model_dump(
+        exclude={*WorkerSection.model_fields, "engine", "language"}, exclude_none=True
+    )
 
 
 def _build_grounding_tool(
@@ -143,7 +147,11 @@ def _build_grounding_tool(
     return VisualGroundingTool(with_counting(detector, counter, build), segmenter, checker, counter)
 
 
-def _build_ocr_tool(settings: OcrToolSection, reader: TextReader, _: BuildContext) -> Tool:
+def _build_ocr_tool(settings: OcrToolSection, reader: TextReader, build: BuildContext) -> Tool:
+    # A PDF's own text needs no OCR engine, but the tool would fail on every picture.
+    is_built_in = isinstance(getattr(reader, "backend", reader), ocr.RapidOcr)
+    if is_built_in and not ocr.is_rapid_ocr_installed():
+        raise MissingExtraError("ocr", "documents")
     if settings.layout:
         return PageReadingTool(DefaultPageReader(reader))
     return TextRecognitionTool(reader)

@@ -16,10 +16,10 @@ from openvlharness.backends.protocols import PageReader
 from openvlharness.base.errors import ConfigError, MissingExtraError, UnavailableError
 from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import did_you_mean
-from openvlharness.bootstrap import vision, web
-from openvlharness.bootstrap.backends import build_remote_backend, find_plugin_backend, with_cache
-from openvlharness.bootstrap.context import BuildContext
-from openvlharness.bootstrap.models import ConfiguredModels
+from openvlharness.builders import vision, web
+from openvlharness.builders.backends import build_remote_backend, find_plugin_backend, with_cache
+from openvlharness.builders.context import BuildContext
+from openvlharness.builders.models import ConfiguredModels
 from openvlharness.config.schema import Config, ToolsSection
 from openvlharness.config.tools import GroundingToolSection, OcrToolSection, ToolSection
 from openvlharness.context import Context

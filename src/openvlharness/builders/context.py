@@ -13,7 +13,7 @@ import platformdirs
 from openvlharness.backends.cache import CacheStore, ResultCache
 from openvlharness.backends.operations import Operation
 from openvlharness.base.errors import MEGABYTE
-from openvlharness.bootstrap.models import ConfiguredModels
+from openvlharness.builders.models import ConfiguredModels
 from openvlharness.config.schema import BackendsSection, CacheSection, Config
 from openvlharness.runtime import Runtime
 from openvlharness.tools.base import Capability, Tool

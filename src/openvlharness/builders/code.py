@@ -16,7 +16,7 @@ from openvlharness.backends.protocols import SpatialBackends
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.files import read_text
 from openvlharness.base.text import did_you_mean
-from openvlharness.bootstrap.context import BuildContext
+from openvlharness.builders.context import BuildContext
 from openvlharness.config.models import ServedModelSpec, resolve_model
 from openvlharness.config.schema import Config
 from openvlharness.sandbox.guest.confine import confinement_problem
@@ -73,7 +73,7 @@ def _prompt_overrides(prompts: CodePromptsSection) -> dict[str, str]:
 
 def _build_perception(build: BuildContext) -> SpatialBackends:
     # Imported here because its worker clients import aiohttp, which is slow.
-    from openvlharness.bootstrap.spatial import build_spatial_backends
+    from openvlharness.builders.spatial import build_spatial_backends
 
     spatial, wanted = build_spatial_backends(build), build.config.code.tools
     if "Reconstruct" not in wanted:

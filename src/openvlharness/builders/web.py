@@ -19,7 +19,7 @@ from openvlharness.backends.web.types import ImageSearcher, PageVisitor, TextSea
 from openvlharness.base.errors import ConfigError, MissingExtraError
 from openvlharness.base.files import read_text
 from openvlharness.base.text import did_you_mean
-from openvlharness.bootstrap.context import BuildContext, ToolRecipe
+from openvlharness.builders.context import BuildContext, ToolRecipe
 from openvlharness.config import tools as config
 from openvlharness.config.tools import PublisherSection
 from openvlharness.config.validation import normalize_server_url, validate_key

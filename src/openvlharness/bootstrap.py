@@ -1,14 +1,16 @@
-"""The composition root: builds agents, tools, models and backends from a configuration."""
+"""The public functions that build an agent, and load its configuration."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from openvlharness.api.extracted_row import ExtractedRow
 from openvlharness.api.reasoner import Reasoner
 from openvlharness.base.errors import ConfigError
-from openvlharness.bootstrap.solver import build_solver
+from openvlharness.builders.solver import build_solver
 from openvlharness.config.load import ConfigOverrides, ConfigSource, load_config, parse_tool_names
 from openvlharness.config.models import ServedModelSpec, resolve_model
 from openvlharness.runtime import Runtime
@@ -90,7 +92,14 @@ def build_agent(
         communication=communication,
         prompts=prompts,
     )
-    return build_solver(load_config(config, options), runtime, custom_tools, backends or {})
+    agent = build_solver(load_config(config, options), runtime, custom_tools, backends or {})
+    return replace(agent, _extract=_extract_files)
+
+
+def _extract_files(*arguments: Any) -> list[ExtractedRow]:
+    from openvlharness.evaluation.extraction import extract_files  # slow to import
+
+    return extract_files(*arguments)
 
 
 def load_agent_config(config: ConfigSource, *, save_raw_trace: bool = False) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Building solvers, models, tools and backends from a validated configuration."""
