@@ -23,13 +23,15 @@ from openvlharness.media.detections import Detections, Transcript
 from openvlharness.media.document import DocumentPage
 from openvlharness.media.geometry import Boxes, BoxFormat, as_boxes
 from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.sound import SpeechTranscript
 from openvlharness.media.sources import is_data_url, load_images, load_images_from_url
+from openvlharness.media.video import Video
 
 USER_INPUT = "user_input"
 SOLE_INPUT_ALIASES = ("image", "image.jpg", "image.jpeg", "image.png")
 MAX_LISTED_INPUTS = 24
 
-ToolValue = Detections | Transcript | DepthMap | CameraPoses | Mapping[str, Any]
+ToolValue = Detections | Transcript | DepthMap | CameraPoses | SpeechTranscript | Mapping[str, Any]
 
 MAX_SLUG_LENGTH = 30
 # Names that are predefined in model-written scripts.
@@ -95,12 +97,16 @@ class WorkingMemory:
         self.images = ImageMemory(cache or PixelCache())
         self.values = ValueMemory()
         self.urls = UrlMemory(self.images, self.settings.listed_pages)
+        self.recordings: list[Video] = []
+        """The videos and sound files of the question."""
         self.shared_results: dict[str, object] | None = None
         """The cache of tool results that a team's members share. None outside a team."""
 
     @property
     def is_empty(self) -> bool:
-        return not (self.images.describe() or len(self.values) or self.urls.describe())
+        return not (
+            self.images.describe() or self.recordings or len(self.values) or self.urls.describe()
+        )
 
     def empty_copy(self) -> WorkingMemory:
         memory = WorkingMemory(self.settings, self.images.cache)
@@ -118,6 +124,18 @@ class WorkingMemory:
             raise ToolError(f"{entry.handle} has not been downloaded", "unresolved_image_reference")
         return entry.image.without_overlays
 
+    def add_recording(self, recording: Video) -> None:
+        self.recordings = [*(r for r in self.recordings if r.id != recording.id), recording]
+
+    def recording(self, name: str | None = None) -> Video:
+        """Return the video or sound file with a given name, or the only one."""
+        named = [r for r in self.recordings if name == r.name]
+        named = named or [r for r in self.recordings if name == _base_name(r.name)]
+        if len(self.recordings) == 1 or named:
+            return (named or self.recordings)[-1]
+        listed = ", ".join(_base_name(each.name) for each in self.recordings)
+        raise ToolError(f"name one of these files: {listed}" if listed else "there is no recording")
+
     def environment_update(
         self, previous: str | None, box_format: BoxFormat = BoxFormat.XYXY
     ) -> str | None:
@@ -131,6 +149,8 @@ class WorkingMemory:
             sections.append("\n".join(["Images. Use exactly these ids, and no others:", *images]))
         else:
             sections.append("There are no images. Tools that take only text still work.")
+        if details and (recordings := list(map(_describe_recording, self.recordings))):
+            sections.append("\n".join(["Recordings:", *recordings]))
         if bindings := [f"- {each.name}: {self._describe_value(each)}" for each in self.values]:
             sections.append("\n".join(["Stored results, which code can compute on:", *bindings]))
         if pages := self.urls.describe():
@@ -257,7 +277,7 @@ class ImageMemory:
             if len(others) > 1 and first.image and (last := others[-1].image):
                 span = f"{_place(first.image)} to {_place(last)}"
                 handles = f"{first.handle} to {others[-1].handle}"
-                lines.append(f"- {handles}: {_file_name(last)}, {span}, {_size(last)}")
+                lines.append(f"- {handles}: {_base_name(last.file)}, {span}, {_size(last)}")
             else:
                 lines += [f"- {e.handle}: {self._origin(e, box_format)}" for e in run]
         if len(lines) > MAX_LISTED_INPUTS:
@@ -268,7 +288,7 @@ class ImageMemory:
         if (image := entry.image) is None:
             return entry.source
         if image.parent is None or entry.source == USER_INPUT:
-            name = _file_name(image) if entry.source == USER_INPUT else entry.source
+            name = _base_name(image.file) if entry.source == USER_INPUT else entry.source
             return ", ".join(filter(None, (name, _place(image), _size(image))))
         if image.origin.kind != "crop":
             return f"{image.origin.kind} of {self.handle_of(image.parent) or 'an image'}"
@@ -301,9 +321,15 @@ class ImageMemory:
         )
 
 
-def _file_name(image: Image) -> str:
-    """The name of an image's file. Its folder is private, and is not for the model."""
-    return one_line(re.split(r"[/\\]", image.file.partition("?")[0])[-1], 80)
+def _base_name(path: str) -> str:
+    """The name of a file. Its folder is private, and is not for the model."""
+    return one_line(re.split(r"[/\\]", path)[-1], 80)
+
+
+def _describe_recording(video: Video) -> str:
+    length = f"{video.duration:.1f} s" if video.duration else pluralize(video.total_frames, "frame")
+    sound = "no sound" if not video.sound else "with sound" if video.has_pictures else "sound only"
+    return f"- {_base_name(video.name)}: {length}, {sound}"
 
 
 def _place(image: Image) -> str:
@@ -495,6 +521,14 @@ def value_fields(
                     "(N, 3, 4) array of world-to-camera [R|t]; NaN for an unregistered image",
                 ),
                 **{k: ValueField(v, CAMERA_DESCRIPTIONS.get(k, "")) for k, v in described.items()},
+            }
+        case SpeechTranscript():
+            spoken = value.to_dict()
+            return {
+                "text": ValueField(spoken["text"], "all that is said"),
+                "segments": ValueField(
+                    spoken["segments"], "dicts of start, end (seconds) and text"
+                ),
             }
         case _:
             return {str(key): ValueField(item) for key, item in value.items()}

@@ -21,6 +21,7 @@ from openvlharness.tools.base import Toolbox
 if TYPE_CHECKING:  # the code and guided strategies are large, so they are imported when chosen
     from openvlharness.agents.code.strategy import CodeEnvironment
     from openvlharness.agents.guided.routing import EmbeddingRouter
+    from openvlharness.backends.identity import IndividualMatcher
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,8 @@ class Agent:
     new_context: Callable[[], Context]
     load_router: Callable[[], EmbeddingRouter]
     """Returns the guided strategy's question router, building it on first use."""
+    new_matcher: Callable[[], IndividualMatcher]
+    """Creates what the guided strategy uses to tell tracked individuals apart."""
     load_code_environment: Callable[[], CodeEnvironment]
     """Returns the code strategy's settings and kernel factory, building them on first use."""
     code_baseline: bool = False
@@ -155,4 +158,4 @@ class Agent:
             case "guided":
                 from openvlharness.agents.guided.strategy import GuidedStrategy
 
-                return GuidedStrategy(state, self.prompt, self.load_router())
+                return GuidedStrategy(state, self.prompt, self.load_router(), self.new_matcher)

@@ -14,6 +14,7 @@ from openvlharness.agents.guided.documents import DocumentHandler
 from openvlharness.agents.guided.plan import PresumptionPlan, parse_plan
 from openvlharness.agents.guided.plan_runner import run_plan
 from openvlharness.agents.guided.query import Query
+from openvlharness.agents.guided.recordings import answer_from_speech, spoken_sentences
 from openvlharness.agents.guided.session import ToolSession, resolve_scope
 from openvlharness.agents.strategy import ConversationState
 from openvlharness.base.dates import parse_date
@@ -22,6 +23,7 @@ from openvlharness.base.quantities import parse_quantity
 from openvlharness.base.text import singularize
 from openvlharness.media.detections import Detections
 from openvlharness.media.document import DocumentPage
+from openvlharness.media.sound import SpeechTranscript
 from openvlharness.models.types import ImagePart
 from openvlharness.trajectory.events import Trajectory
 from openvlharness.trajectory.sources import DerivedAnswer
@@ -51,9 +53,12 @@ async def check_answer(state: ConversationState, question: str, text: str) -> De
     quiet = replace(state, context=replace(state.context, trajectory=Trajectory()))
     scope = resolve_scope(question, [m.image_parts for m in state.messages if m.image_parts])
     query, session = Query.parse(scope.question, scope.images), StoredSearches(quiet)
-    if not query.images or query.has_context:
-        return None
     derived = None
+    for binding in state.context.memory.values:
+        if isinstance(binding.value, SpeechTranscript):
+            derived = answer_from_speech(question, spoken_sentences(binding.value))
+    if derived or not query.images or query.has_context:
+        return _if_agreed(derived, text)
     if (plan := parse_plan(query.sentence)) and not isinstance(plan, PresumptionPlan):
         derived = await run_plan(session, plan, query.images)
     if derived is None and _has_read(state, query):
@@ -61,6 +66,10 @@ async def check_answer(state: ConversationState, question: str, text: str) -> De
             derived = await DocumentHandler(session, query).checked_answer()
         except ToolError:
             return None
+    return _if_agreed(derived, text)
+
+
+def _if_agreed(derived: DerivedAnswer | None, text: str) -> DerivedAnswer | None:
     is_checked = derived and derived.basis in ("measured", "quoted")
     return replace(derived, text=text) if derived and is_checked and _agree(derived, text) else None
 

@@ -112,7 +112,10 @@ def _combine(fields: Sequence[DerivedAnswer]) -> DerivedAnswer:
 def _places_shown(
     question: Question, events: Sequence[TrajectoryEvent], context: Context
 ) -> tuple[Source, ...]:
-    """Return what tools showed to the model, latest first, or else the question's few images."""
+    """Return what tools showed to the model, latest first, or else the question's few images.
+
+    Every video frame that was shown follows.
+    """
     images = context.trajectory.images
     sources = [
         Source.in_image(images[layer.image], layer.boxes[0] if len(layer.boxes) == 1 else None)
@@ -122,4 +125,10 @@ def _places_shown(
     ]
     if not sources and len(inputs := question.images) <= MAX_UNCHECKED_SOURCES:
         sources = [Source.in_image(image) for image in inputs]
-    return tuple(dict.fromkeys(sources))[:MAX_UNCHECKED_SOURCES]
+    results = events_of_type(events, ToolReturned)
+    shown = (
+        *(images[i] for r in results for i in r.images.values() if i in images),
+        *question.images,
+    )
+    frames = [Source.in_image(image) for image in shown if image.origin.kind == "frame"]
+    return tuple(dict.fromkeys([*list(dict.fromkeys(sources))[:MAX_UNCHECKED_SOURCES], *frames]))

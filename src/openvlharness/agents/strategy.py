@@ -18,6 +18,7 @@ from openvlharness.agents.types import (
     TaskWorkspace,
     part_images,
 )
+from openvlharness.base.errors import RejectedError
 from openvlharness.base.files import load_prompt
 from openvlharness.base.text import Json, replace_surrogates
 from openvlharness.context import Context, SamplingOptions
@@ -75,7 +76,7 @@ class ConversationState:
 
     @property
     def has_video(self) -> bool:
-        return any(isinstance(part, Video) for part in self.media)
+        return any(isinstance(part, Video) and part.has_pictures for part in self.media)
 
     @property
     def format_instruction(self) -> tuple[str, ...]:
@@ -229,6 +230,8 @@ class ConversationState:
                 parts.append(type(part)(replace_surrogates(part)))  # keeps a `TruncatableText`
             else:
                 self.media.append(part)
+            if isinstance(part, Video):
+                self.context.memory.add_recording(part)
             for image, handle in zip(part_images(part), handles, strict=False):
                 self.context.record_image(image, handle, USER_INPUT)
                 caption = _image_caption(image, handle) if len(memory.inputs) > 1 else ""
@@ -307,6 +310,11 @@ class DirectStrategy(Strategy):
         return str(instructions()["method"]["direct"])
 
     async def step(self) -> ModelReply:
+        recordings = self.state.context.memory.recordings
+        if unheard := next((each for each in recordings if not each.has_pictures), None):
+            raise RejectedError(
+                f"{unheard.name} is sound, which only a tool can hear; use another strategy"
+            )
         return await self.answer(self.state.messages[-1].parts)
 
     async def answer(self, parts: Sequence[MessagePart], *, stream: bool = True) -> ModelReply:

@@ -7,15 +7,14 @@ import hashlib
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from openvlharness.agents.output import JsonFormat
 from openvlharness.agents.types import Answer, Question, QuestionPart, Solver, SolverLayout
 from openvlharness.api.extracted_row import ExtractedRow
 from openvlharness.api.finding import ImageFinder, parse_examples
 from openvlharness.api.generation import InputItem, to_generate_result
-from openvlharness.api.reading import list_sources, read_source
-from openvlharness.backends.protocols import PageReader
+from openvlharness.api.reading import FileReader, list_sources
 from openvlharness.base.dates import DateOrder
 from openvlharness.base.errors import MAX_IMAGES, ConfigError, InputError
 from openvlharness.base.text import Json, one_line
@@ -25,6 +24,7 @@ from openvlharness.media.decode import PageSelection
 from openvlharness.media.detections import Detections
 from openvlharness.media.document import DocumentPage
 from openvlharness.media.image import PixelCache
+from openvlharness.media.sound import SpeechTranscript
 from openvlharness.media.sources import (
     is_data_url,
     load_images,
@@ -35,6 +35,9 @@ from openvlharness.media.sources import (
 from openvlharness.media.video import Video
 from openvlharness.runtime import Runtime
 from openvlharness.trajectory.events import Trajectory
+
+if TYPE_CHECKING:
+    from openvlharness.api.tracking import IndividualTracker, TrackedIndividual
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -52,7 +55,8 @@ class Reasoner:
     """Creates the context of a new question: empty memory and a full budget."""
     recipe: BuildRecipe
     """The configuration, and a way to build the agent again from another one."""
-    _load_page_reader: Callable[[], PageReader]
+    _reader: FileReader
+    _load_tracker: Callable[[], IndividualTracker]
     _finder: ImageFinder
     _extract: Callable[..., list[ExtractedRow]] | None = None
     """Set by `build_agent`, since extraction uses the evaluation runner, a higher layer."""
@@ -115,8 +119,10 @@ class Reasoner:
             context = replace(context, trajectory=trajectory)
         return await self.solve(replace(loaded, format=answer_format), context)
 
-    def read(self, *files: Any, pages: PageSelection = None) -> list[DocumentPage]:
-        """Read the text of images and documents, with no language model.
+    def read(
+        self, *files: Any, pages: PageSelection = None
+    ) -> list[DocumentPage | SpeechTranscript]:
+        """Read the text of images, documents or speech, with no language model.
 
         Args:
             *files: Paths, folders, URLs, bytes or Pillow images, or lists of them.
@@ -124,16 +130,16 @@ class Reasoner:
 
         Returns:
             One page for each page or image, with its `text`, `blocks`, `tables`, `fields` and
-            `checkboxes`. Each part has its box.
+            `checkboxes`. Each part has its box. For a recording, one transcript with its `text`
+            and timed `segments`.
 
         Raises:
             InputError: A file cannot be read.
         """
 
-        async def read_all() -> list[DocumentPage]:
-            reader, context = self._load_page_reader(), self.new_context()
-            sources = await list_sources(files, context)
-            return [p for s in sources async for p in read_source(s, pages, reader, context)]
+        async def read_all() -> list[DocumentPage | SpeechTranscript]:
+            sources = await list_sources(files, context := self.new_context())
+            return [p for s in sources async for p in self._reader.read(s, pages, context)]
 
         return self.runtime.run(read_all())
 
@@ -219,6 +225,40 @@ class Reasoner:
         return await self.runtime.arun(
             self._finder.find(images[0], phrase or "", examples, context)
         )
+
+    def track(
+        self, video: Any, phrase: str, *, line: Any = None, trajectory: Trajectory | None = None
+    ) -> list[TrackedIndividual]:
+        """Follow people or objects through a video.
+
+        Args:
+            video: A path, URL or bytes.
+            phrase: What to follow, such as `"person"` or `"people in red shirts"`.
+            line: `(x1, y1, x2, y2)` in pixels. Each individual's crossings of it are listed.
+            trajectory: The log to record progress and warnings in.
+
+        Returns:
+            One row for each individual, in order of arrival.
+
+        Raises:
+            InputError: An argument is wrong, or the file cannot be read.
+            ToolError: The phrase could not be looked for.
+        """
+        lines, context = parse_examples(line), self.new_context()
+        if len(lines) > 1 or any(each[:2] == each[2:] for each in lines):
+            raise InputError("a line is two different points: x1, y1, x2, y2")
+        if not (isinstance(phrase, str) and phrase.strip()):
+            raise InputError("say what to follow, such as person")
+        context = context if trajectory is None else replace(context, trajectory=trajectory)
+
+        async def follow() -> list[TrackedIndividual]:
+            loaded = await load_video(video, self.runtime.pixel_cache)
+            loaded = loaded.with_settings(self.recipe.config.video)
+            return await self._load_tracker().track(
+                loaded, phrase, next(iter(lines), None), context
+            )
+
+        return self.runtime.run(follow())
 
     def generate(self, message: Any, *, dataset: Any = None, task_id: Any = None) -> Json:
         """Answer a message in upstream OpenVLHarness's format, and return its result dictionary.

@@ -34,7 +34,9 @@ class MiniLmEmbedder:
     def __init__(
         self, weights: WeightsManager, model: str = "sentence-transformers/all-MiniLM-L6-v2"
     ) -> None:
-        self._network = PretrainedModel(weights, model, "cpu", BertEncoder, uses_transformers=False)
+        self._network = PretrainedModel(
+            weights, model, "cpu", BertEncoder, uses_transformers=False, extra="documents"
+        )
 
     async def embed(
         self, texts: Sequence[str], context: Context, max_tokens: int = MAX_EMBEDDING_TOKENS
@@ -55,7 +57,9 @@ class MiniLmReranker:
     def __init__(
         self, weights: WeightsManager, model: str = "cross-encoder/ms-marco-MiniLM-L6-v2"
     ) -> None:
-        self._network = PretrainedModel(weights, model, "cpu", BertEncoder, uses_transformers=False)
+        self._network = PretrainedModel(
+            weights, model, "cpu", BertEncoder, uses_transformers=False, extra="documents"
+        )
 
     async def score(
         self, query: str, texts: Sequence[str], context: Context

@@ -26,6 +26,7 @@ from openvlharness.media.detections import Detections
 from openvlharness.media.geometry import Box
 from openvlharness.media.image import Image
 from openvlharness.media.scene import IntrinsicsList
+from openvlharness.media.sound import SoundTrack, SpeechTranscript, SpokenSegment
 from openvlharness.media.video import ObjectPrompt, Video
 
 BackendT = TypeVar("BackendT")
@@ -186,6 +187,14 @@ def _outlines_entry(image: Image, seeds: Sequence[ObjectPrompt]) -> CacheEntry:
     return CacheEntry((image.id, wire.encode_targets(seeds)), codec)
 
 
+def _speech_entry(sound: SoundTrack) -> CacheEntry:
+    def load(stored: Json) -> SpeechTranscript:
+        segments = tuple(SpokenSegment(**each) for each in stored["segments"])
+        return SpeechTranscript(sound.name, segments, stored["language"], stored["model"])
+
+    return CacheEntry((sound.id,), CacheCodec(SpeechTranscript.to_dict, load))
+
+
 def _counting_entry(image: Image, examples: Sequence[Box]) -> CacheEntry:
     return CacheEntry((image.id, list(examples)), _detections_codec(image, UNNAMED_OBJECT))
 
@@ -268,6 +277,9 @@ CAMERA_POSE = Operation(
     probe=probes.probe_poses,
 )
 # An agent zooms by itself, since that costs less than sending the image.
+SPEECH = Operation(
+    key="speech", method="transcribe", cache_entry=_speech_entry, probe=probes.probe_transcriber
+)
 ZOOM = Operation(key="zoom", serve=calls.serve_zoom)
 TEXT_SEARCH = Operation(
     key="text_search",

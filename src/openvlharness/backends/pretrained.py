@@ -47,6 +47,8 @@ class PretrainedModel(Generic[T]):
     device: str
     loader: Callable[[Path, str], T]
     uses_transformers: bool = True
+    extra: str = "local"
+    """The package extra that has the network's libraries."""
 
     def __post_init__(self) -> None:
         self._folder_and_device: tuple[Path, str] | None = None
@@ -81,7 +83,7 @@ class PretrainedModel(Generic[T]):
     async def _ensure_loaded(self, context: Context) -> tuple[LoadedModel[T], str]:
         async with self._lock:
             if self._folder_and_device is None:
-                models.require_local_extra(self.name)
+                models.require_extra(self.name, self.extra)
                 folder = await models.fetch_model(self.name, context)
                 self._digest = await asyncio.to_thread(model_digest, self.name)
                 device = await asyncio.to_thread(models_weights.best_device, self.device)

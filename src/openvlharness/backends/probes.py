@@ -22,6 +22,7 @@ from openvlharness.media.decode import decode_image
 from openvlharness.media.detections import Detections
 from openvlharness.media.geometry import as_boxes
 from openvlharness.media.image import Image, PixelCache, save_to_bytes
+from openvlharness.media.sound import SAMPLE_RATE, SoundTrack, encode_wav
 from openvlharness.media.video import ObjectPrompt, Video
 
 SAMPLE_WORD = "EVIDENCE"
@@ -70,6 +71,15 @@ async def probe_ocr(reader: protocols.TextReader, context: Context) -> str:
             f"it read '{one_line(text, 60)}' for {SAMPLE_WORD}; check which model it is"
         )
     return "read a word correctly"
+
+
+async def probe_transcriber(transcriber: protocols.Transcriber, context: Context) -> str:
+    """Have bursts of noise heard, since silence would never reach the model."""
+    envelope = np.sin(np.linspace(0, 4 * np.pi, SAMPLE_RATE)) ** 2
+    noise = np.random.default_rng(0).uniform(-0.3, 0.3, SAMPLE_RATE) * envelope
+    data = encode_wav(noise.astype(np.float32))
+    transcript = await transcriber.transcribe(SoundTrack(data, "a sample", "sample"), context)
+    return f"{transcript.model} listened to a sample"
 
 
 async def probe_depth(estimator: protocols.DepthEstimator, context: Context) -> str:

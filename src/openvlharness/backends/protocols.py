@@ -17,6 +17,7 @@ from openvlharness.media.document import DocumentPage, PageText
 from openvlharness.media.geometry import Box, as_boxes
 from openvlharness.media.image import Image
 from openvlharness.media.scene import IntrinsicsList, ReconstructedScene, as_intrinsics
+from openvlharness.media.sound import SoundTrack, SpeechTranscript
 from openvlharness.media.video import ObjectPrompt, Video, VideoTracks
 
 UNKNOWN_SCALE_CAVEAT = (
@@ -63,6 +64,12 @@ class ObjectCounter(Protocol):
         With no examples, it finds the kind of object that stands out, or nothing if none does.
         """
         ...
+
+
+class Transcriber(Protocol):
+    """A backend that transcribes the speech in a recording."""
+
+    async def transcribe(self, sound: SoundTrack, context: Context) -> SpeechTranscript: ...
 
 
 class Segmenter(Protocol):

@@ -48,6 +48,7 @@ MAX_MATCH_DISTANCE = 1.5  # in box diagonals, and halved once the velocity is kn
 MAX_AREA_RATIO = 3.0  # between two observations of one object
 EDGE_PIXELS = 2
 MAX_MISSED_FRAMES = 4  # a track ends after this many examined frames without a match
+MAX_MISSED_SECONDS = 3.0
 VELOCITY_SMOOTHING = 0.7  # the weight of the latest step in the velocity
 
 # Frame differencing.
@@ -150,7 +151,9 @@ def associate_detections(
     """Link one phrase's per-frame detections into tracks, numbered by arrival, left to right."""
     if not detections:
         return VideoTracks(video, (), ())
-    associator = TrackAssociator(detections[0].image.size)
+    associator = TrackAssociator(
+        detections[0].image.size, MAX_MISSED_SECONDS * (video.fps or np.inf)
+    )
     for frame, found in zip(frames, detections, strict=True):
         guesses = to_observations(found.best_guess) if found.best_guess and not len(found) else []
         low_score = [guess for guess in guesses if guess.score >= MIN_LOW_SCORE]
@@ -220,8 +223,10 @@ class ActiveTrack:
 class TrackAssociator:
     """ByteTrack-style association, which extends tracks with each frame's detections."""
 
-    def __init__(self, size: tuple[int, int]) -> None:
+    def __init__(self, size: tuple[int, int], max_gap: float = np.inf) -> None:
+        """A track that was missed is not resumed more than `max_gap` frames after its last."""
         self.tracks: list[ActiveTrack] = []
+        self._max_gap = max_gap
         self._size = size
 
     def update(
@@ -240,7 +245,8 @@ class TrackAssociator:
         """Whether a track is open: neither missed for too long nor lost leaving the frame."""
         centre = _box_centers(as_boxes(track.predict(frame)))[0]
         is_inside = bool((centre >= 0).all() and (centre <= self._size).all())
-        return not track.missed or (track.missed <= MAX_MISSED_FRAMES and is_inside)
+        is_recent = track.missed <= MAX_MISSED_FRAMES and frame - track.latest()[0] <= self._max_gap
+        return not track.missed or (is_recent and is_inside)
 
     def _match(
         self,
@@ -303,7 +309,7 @@ def find_duplicate_frames(frames: Sequence[Image]) -> list[int]:
     positions: list[int] = []
     reference = None
     for position, frame in enumerate(frames):
-        small = _thumbnail(frame)
+        small = thumbnail(frame)
         if (
             reference is None
             or reference.shape != small.shape
@@ -323,7 +329,7 @@ def detect_motion(frames: Sequence[Image], label: str) -> list[Detections] | Non
     """
     if len(frames) < 3 or len({frame.size for frame in frames}) > 1:
         return None
-    small = np.stack([_thumbnail(frame) for frame in frames])
+    small = np.stack([thumbnail(frame) for frame in frames])
     changed = np.abs(small - np.median(small, axis=0)).max(axis=-1) > 1.5 * MIN_PIXEL_CHANGE
     if np.median(changed.mean(axis=(1, 2))) > MAX_CHANGED_FRACTION:
         return None
@@ -341,7 +347,7 @@ def detect_motion(frames: Sequence[Image], label: str) -> list[Detections] | Non
     return detections
 
 
-def _thumbnail(frame: Image) -> NDArray[np.int16]:
+def thumbnail(frame: Image) -> NDArray[np.int16]:
     size = fit_size(frame.size, THUMBNAIL_SIDE)
     return np.asarray(frame.pixels().resize(size, PIL.Resampling.BOX), dtype=np.int16)
 

@@ -43,7 +43,7 @@ BackendT = TypeVar("BackendT")
 NON_CACHE_KEY_SETTINGS = {
     *("key", "token", "timeout_seconds", "retry", "tiling", "masks"),
     *("options", "max_frames", "local_files_only"),
-    *("conditions", "editing", "layout", "language"),  # the last is in the OCR engine's `cache_key`
+    *("conditions", "editing", "layout", "language"),  # the last is in its backend's `cache_key`
 }
 
 

@@ -9,11 +9,19 @@ from typing import TYPE_CHECKING, NamedTuple
 from openvlharness.agents.agent import Agent
 from openvlharness.agents.types import Solver
 from openvlharness.api.finding import ImageFinder
+from openvlharness.api.reading import FileReader
 from openvlharness.api.reasoner import BuildRecipe, Reasoner
 from openvlharness.builders.context import BuildContext
 from openvlharness.builders.counting import resolve_counter
 from openvlharness.builders.models import ConfiguredModels
-from openvlharness.builders.tools import build_grounding_tool, build_page_reader, build_tools
+from openvlharness.builders.tools import (
+    build_grounding_tool,
+    build_individual_matcher,
+    build_individual_tracker,
+    build_page_reader,
+    build_speech_backend,
+    build_tools,
+)
 from openvlharness.config.schema import Config
 from openvlharness.context import Context, QuestionBudget
 from openvlharness.media.image import PixelCache
@@ -55,7 +63,8 @@ def build_solver(
         _solver=built.solver,
         new_context=partial(create_context, config, runtime.pixel_cache),
         recipe=recipe,
-        _load_page_reader=partial(build_page_reader, build),
+        _reader=FileReader(partial(build_page_reader, build), partial(build_speech_backend, build)),
+        _load_tracker=partial(build_individual_tracker, build),
         _finder=ImageFinder(
             cache(partial(build_grounding_tool, build)),
             cache(partial(resolve_counter, build)),
@@ -91,6 +100,7 @@ def build_single_agent(
         video=config.video,
         new_context=partial(create_context, config, build.runtime.pixel_cache),
         load_router=partial(_shared_router, build.runtime),
+        new_matcher=partial(build_individual_matcher, build),
         load_code_environment=cache(partial(_build_code_environment, build)),
         code_baseline=config.code.baseline is not None,
     )
@@ -119,10 +129,15 @@ def create_context(config: Config, pixel_cache: PixelCache) -> Context:
 
 
 def _shared_router(runtime: Runtime) -> EmbeddingRouter:
+    from openvlharness.agents.guided.language import MULTILINGUAL_MODEL, QuestionTranslator
     from openvlharness.agents.guided.routing import EmbeddingRouter
     from openvlharness.backends.embedding import MiniLmEmbedder
 
-    return runtime.shared(EmbeddingRouter, lambda: EmbeddingRouter(MiniLmEmbedder(runtime.weights)))
+    def create() -> EmbeddingRouter:
+        translator = QuestionTranslator(MiniLmEmbedder(runtime.weights, MULTILINGUAL_MODEL))
+        return EmbeddingRouter(MiniLmEmbedder(runtime.weights), translator)
+
+    return runtime.shared(EmbeddingRouter, create)
 
 
 def _build_code_environment(build: BuildContext) -> CodeEnvironment:

@@ -6,13 +6,16 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from openvlharness.backends.counting.counter import DINOV2_MODEL
+from openvlharness.backends.crop_check import CropChecker
 from openvlharness.backends.document_search import DocumentSearch
-from openvlharness.backends.embedding import MiniLmEmbedder, MiniLmReranker
+from openvlharness.backends.embedding import Dinov2Embedder, MiniLmEmbedder, MiniLmReranker
+from openvlharness.backends.identity import IndividualMatcher
 from openvlharness.backends.operations import MASKS, SUPPORTING_OPERATIONS, Operation
 from openvlharness.backends.pages import DefaultPageReader
-from openvlharness.backends.protocols import PageReader
+from openvlharness.backends.protocols import PageReader, Transcriber
 from openvlharness.base.errors import ConfigError, MissingExtraError, UnavailableError
 from openvlharness.base.settings import ConfigSection
 from openvlharness.base.text import did_you_mean
@@ -21,17 +24,27 @@ from openvlharness.builders.backends import build_remote_backend, find_plugin_ba
 from openvlharness.builders.context import BuildContext
 from openvlharness.builders.models import ConfiguredModels
 from openvlharness.config.schema import Config, ToolsSection
-from openvlharness.config.tools import GroundingToolSection, OcrToolSection, ToolSection
+from openvlharness.config.tools import (
+    GroundingToolSection,
+    OcrToolSection,
+    SpeechToolSection,
+    ToolSection,
+)
 from openvlharness.context import Context
+from openvlharness.hub.models import require_local_extra
 from openvlharness.models.types import ChatModel, ModelProfile, ModelReply, ModelRequest
 from openvlharness.runtime import Runtime
 from openvlharness.tools.base import Tool
 from openvlharness.tools.box_editing import BoxEditingTool
 from openvlharness.tools.coding import PythonCodingTool
 from openvlharness.tools.document_search import DocumentSearchTool
+from openvlharness.tools.frame_view import FrameViewTool
 from openvlharness.tools.function import as_tool
 from openvlharness.tools.ocr import PageReadingTool
 from openvlharness.tools.page_view import PageViewTool
+
+if TYPE_CHECKING:
+    from openvlharness.api.tracking import IndividualTracker
 
 T = TypeVar("T")
 
@@ -66,6 +79,8 @@ def build_tools(build: BuildContext) -> tuple[list[Tool], dict[str, str]]:
     readers = [tool.reader for tool in tools if isinstance(tool, PageReadingTool)]
     tools += [DocumentSearchTool(build_document_search(reader, build)) for reader in readers]
     tools += [PageViewTool() for _ in readers]
+    if enabled_tools(build).zoom and not build.config.agent.paper_prompts:
+        tools.append(FrameViewTool())
     grounding = enabled_tools(build).grounding
     if grounding and grounding.editing and "grounding" not in disabled_tools:
         tools.append(BoxEditingTool())
@@ -126,6 +141,33 @@ def build_page_reader(build: BuildContext) -> PageReader:
     """Build the page reader, whether or not the OCR tool is enabled."""
     settings = enabled_tools(build).ocr or OcrToolSection()
     return DefaultPageReader(resolve_backend("ocr", settings, build))
+
+
+def build_speech_backend(build: BuildContext) -> Transcriber:
+    """Build the transcriber, whether or not the speech tool is enabled."""
+    settings = enabled_tools(build).speech or SpeechToolSection()
+    return cast(Transcriber, resolve_backend("speech", settings, build))
+
+
+def build_individual_matcher(build: BuildContext) -> IndividualMatcher:
+    """Build what tells tracked individuals apart. Without PyTorch, it goes by colours alone."""
+    settings = build.backends.counting
+    with suppress(MissingExtraError):
+        require_local_extra("telling individuals apart")
+        model = settings.model or DINOV2_MODEL
+        return IndividualMatcher(Dinov2Embedder(build.runtime.weights, model, settings.device))
+    return IndividualMatcher()
+
+
+def build_individual_tracker(build: BuildContext) -> IndividualTracker:
+    from openvlharness.api.tracking import IndividualTracker  # it imports the guided strategy
+
+    settings = enabled_tools(build).grounding or GroundingToolSection()
+    detector, checker = (
+        resolve_backend("grounding", settings, build),
+        CropChecker(build.models.get()),
+    )
+    return IndividualTracker(detector, build_individual_matcher(build), checker)
 
 
 def build_document_search(reader: PageReader, build: BuildContext) -> DocumentSearch:

@@ -26,10 +26,18 @@ from openvlharness.backends.protocols import (
     PoseEstimator,
     Segmenter,
     TextReader,
+    Transcriber,
 )
 from openvlharness.backends.remote import workers
+from openvlharness.backends.speech.transcription import (
+    WHISPER_MODEL,
+    ClipTranscriber,
+    EndpointRecognizer,
+    WhisperRecognizer,
+)
 from openvlharness.backends.tesseract import Tesseract
 from openvlharness.base.errors import MEGABYTE, ConfigError, MissingExtraError
+from openvlharness.base.http import HttpEndpoint
 from openvlharness.builders.backends import worker_connection
 from openvlharness.builders.context import BuildContext, ToolRecipe
 from openvlharness.builders.counting import optional_counter, with_counting
@@ -40,6 +48,7 @@ from openvlharness.config.tools import (
     GroundingToolSection,
     OcrBackendSection,
     OcrToolSection,
+    SpeechBackendSection,
     VisionBackendsSection,
     WeightsSection,
     WorkerSection,
@@ -53,6 +62,7 @@ from openvlharness.tools.coding import PythonCodingTool
 from openvlharness.tools.depth import DepthEstimationTool
 from openvlharness.tools.grounding import VisualGroundingTool
 from openvlharness.tools.ocr import PageReadingTool, TextRecognitionTool
+from openvlharness.tools.speech import SpeechTool
 from openvlharness.tools.zoom import ZoomInTool
 
 FIXED_CODER_SAMPLING = SamplingOptions(max_tokens=4096, temperature=0)
@@ -125,6 +135,19 @@ def build_pose_estimator(settings: CameraBackendSection, runtime: Runtime) -> Po
         return DepthAnything3(runtime.weights, **_local_options(settings))
     require_colmap()
     return runtime.shared(ColmapPoseEstimator, ColmapPoseEstimator)
+
+
+def build_transcriber(settings: SpeechBackendSection, runtime: Runtime) -> Transcriber:
+    model, language = settings.model, settings.language
+    if url := settings.base_url:
+        endpoint = HttpEndpoint(url.removesuffix("/v1") + "/v1", settings.key or "", retries=3)
+        return ClipTranscriber(
+            EndpointRecognizer(runtime.http, endpoint, model or "whisper-1", language)
+        )
+    require_local_extra("speech")
+    return ClipTranscriber(
+        WhisperRecognizer(runtime.weights, model or WHISPER_MODEL, settings.device, language)
+    )
 
 
 def _local_options(settings: WeightsSection) -> dict[str, Any]:
@@ -205,6 +228,11 @@ VISION_RECIPES = (
         CameraTrajectoryTool,
         operations.CAMERA_POSE,
         lambda _, build: build_pose_estimator(build.backends.camera_trajectory, build.runtime),
+    ),
+    ToolRecipe(
+        SpeechTool,
+        operations.SPEECH,
+        lambda _, build: build_transcriber(build.backends.speech, build.runtime),
     ),
     ToolRecipe(
         ZoomInTool,

@@ -35,7 +35,7 @@ def add_find_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--like",
         metavar="X1,Y1,X2,Y2",
-        type=_parse_box,
+        type=parse_box,
         action="append",
         help="find the objects that look like the one in this box, in pixels; may be repeated",
     )
@@ -100,7 +100,7 @@ def _print_detections(found: Detections, *, as_json: bool) -> None:
         print(f"The count may be wrong: {one_line(found.unreliable)}", file=sys.stderr)
 
 
-def _parse_box(text: str) -> tuple[float, ...]:
+def parse_box(text: str) -> tuple[float, ...]:
     try:
         left, top, right, bottom = map(float, text.strip("[]() ").replace(",", " ").split())
     except ValueError:

@@ -23,9 +23,10 @@ from openvlharness.base.version import __version__
 # `serve api` it defines `add_serve_api_arguments(parser)` and `serve_api_command(args) -> int`.
 COMMANDS = {
     "ask": ("cli.ask", "Answer a question about images, documents or videos, with evidence."),
-    "read": ("cli.read", "Print the text of images and documents, with no language model."),
+    "read": ("cli.read", "Print the text of images, documents or speech, with no language model."),
     "extract": ("cli.extract", "Extract the same fields from many files into a table."),
     "find": ("cli.find", "Find and count objects or printed words, by name or by example."),
+    "track": ("cli.track", "List the individuals in a video, with when each came and went."),
     "ui": ("cli.serve", "Open a web page to ask, watch the evidence arrive, and explore runs."),
     "eval": ("cli.evaluate", "Run and score benchmarks or your own files."),
     "compare": ("cli.evaluate", "Compare runs on the same rows: differences, intervals and cost."),

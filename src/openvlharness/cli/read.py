@@ -1,4 +1,4 @@
-"""`ovl read`: print the text of images and documents, with no language model."""
+"""`ovl read`: print the text of images, documents or speech, with no language model."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import argparse
 import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from openvlharness.base.errors import InputError
 from openvlharness.base.files import check_writable, write_atomically
@@ -16,30 +17,42 @@ from openvlharness.cli.main import print_error
 from openvlharness.cli.options import FLAG, add_shared_options
 
 if TYPE_CHECKING:
-    from openvlharness.backends.protocols import PageReader
+    from openvlharness.api.reading import FileReader
     from openvlharness.context import Context
     from openvlharness.media.document import DocumentPage
+    from openvlharness.media.sound import SpeechTranscript
 
 
 def add_read_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "ovl read FILE... [options]"
     parser.epilog = (
         "examples:\n  ovl read examples/lease.pdf --pages 4\n"
-        "  ovl read scans/ --json --out scans.json"
+        "  ovl read scans/ --json --out scans.json\n  ovl read talk.mp4 --out talk.srt"
     )
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help="images, PDFs, their URLs, or folders of them")
+    add("files", nargs="+", metavar="FILE", help="images, PDFs, recordings, their URLs, or folders")
     add("--pages", metavar="1-3,7,10-", help="the pages to read of each PDF or TIFF (default: all)")
-    add("--json", **FLAG, help="print the pages' blocks, tables and form fields, with their boxes")
-    add("-o", "--out", metavar="FILE", type=Path, help="write to this file instead of stdout")
+    add(
+        "--json",
+        **FLAG,
+        help="print the pages' blocks, tables and fields with boxes, and speech with times",
+    )
+    add(
+        "-o",
+        "--out",
+        metavar="FILE",
+        type=Path,
+        help="write to this file; .srt and .vtt give subtitles",
+    )
     add("-q", "--quiet", **FLAG, help="show warnings and errors, but no progress")
     add_shared_options(parser, "--language", "--config", "--cache")
 
 
 def read_command(args: argparse.Namespace) -> int:
+    from openvlharness.api.reading import FileReader
     from openvlharness.builders.context import BuildContext
     from openvlharness.builders.models import ConfiguredModels
-    from openvlharness.builders.tools import build_page_reader
+    from openvlharness.builders.tools import build_page_reader, build_speech_backend
     from openvlharness.cli.steps import StepPrinter
     from openvlharness.config.load import ConfigOverrides, load_config
     from openvlharness.context import Context
@@ -50,9 +63,8 @@ def read_command(args: argparse.Namespace) -> int:
     config = load_config(args.config, ConfigOverrides(language=args.language, cache=args.cache))
     job, context = _ReadJob(args), Context()
     with Runtime() as runtime, StepPrinter(quiet=args.quiet) as steps:
-        reader = build_page_reader(
-            BuildContext(config, runtime, ConfiguredModels(config, runtime), {})
-        )
+        build = BuildContext(config, runtime, ConfiguredModels(config, runtime), {})
+        reader = FileReader(partial(build_page_reader, build), partial(build_speech_backend, build))
         context.trajectory.follow(steps.on_event)
         try:
             runtime.run(job.run(reader, context))
@@ -69,23 +81,41 @@ class _ReadJob:
     status: int = 0
     _chunks: list[bytes] = field(default_factory=list)
 
-    async def run(self, reader: PageReader, context: Context) -> None:
-        from openvlharness.api.reading import list_sources, read_source
+    async def run(self, reader: FileReader, context: Context) -> None:
+        from openvlharness.api.reading import list_sources
 
         sources = await list_sources(self.args.files, context)
+        if self._subtitle_kind and len(sources) > 1:
+            raise InputError(f"{self.args.out}: subtitles are of one recording")
         for source in sources:
             try:
-                pages = read_source(source, self.args.pages, reader, context)
+                pages = reader.read(source, self.args.pages, context)
                 await self._add_file(pages, context, is_only_file=len(sources) == 1)
             except InputError as error:  # a bad file does not stop the others
                 print_error(str(error))
                 self.status = 2
 
     async def _add_file(
-        self, pages: AsyncIterator[DocumentPage], context: Context, *, is_only_file: bool
+        self,
+        pages: AsyncIterator[DocumentPage | SpeechTranscript],
+        context: Context,
+        *,
+        is_only_file: bool,
     ) -> None:
+        from openvlharness.media.sound import SpeechTranscript
+
         has_text = has_unreadable = False
         async for page in pages:
+            if isinstance(page, SpeechTranscript):
+                if not page.segments:
+                    context.degrade("no_text", f"{page.file}: no speech was heard")
+                if self._subtitle_kind:
+                    self._chunks.append(page.subtitles(self._subtitle_kind).encode())
+                else:
+                    self._add_page(page, "" if is_only_file else page.file)
+                return
+            if self._subtitle_kind:
+                raise InputError(f"{page.image.file}: only a recording has subtitles")
             has_text |= bool(page.text)
             has_unreadable |= bool(page.unreadable)
             image = page.image.original
@@ -99,7 +129,12 @@ class _ReadJob:
         elif not has_text:
             context.degrade("no_text", f"{image.file}: no text was found")
 
-    def _add_page(self, page: DocumentPage, title: str) -> None:
+    @property
+    def _subtitle_kind(self) -> Literal["srt", "vtt"] | None:
+        suffix = self.args.out.suffix.lower() if self.args.out else ""
+        return "srt" if suffix == ".srt" else "vtt" if suffix == ".vtt" else None
+
+    def _add_page(self, page: DocumentPage | SpeechTranscript, title: str) -> None:
         if self.args.json:
             self._chunks.append(to_json(page.to_dict()))
             return

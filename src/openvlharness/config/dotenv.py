@@ -55,7 +55,7 @@ NOT_ALLOWED = "these count only from the shell, or as ${NAME} in a configuration
 MAX_NAMES_SHOWN = 12
 
 VARIABLE = re.compile(r"\$\{(\w+)\}")
-LOCAL_TOOLS = ("grounding", "ocr", "depth", "camera_pose", "zoom", "coding")
+LOCAL_TOOLS = ("grounding", "ocr", "depth", "camera_pose", "zoom", "speech", "coding")
 # The keys that a configuration named by OVL_CONFIG in `.env` may set. None of them names another
 # file or disables a safeguard.
 ALLOWED_SETTINGS = re.compile(

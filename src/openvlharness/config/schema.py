@@ -28,6 +28,7 @@ from openvlharness.config.tools import (
     GroundingToolSection,
     ImageSearchToolSection,
     OcrToolSection,
+    SpeechToolSection,
     TextSearchToolSection,
     VisionBackendsSection,
     WebBackendsSection,
@@ -194,6 +195,7 @@ class ToolsSection(ConfigSection):
     depth: DepthToolSection | None = None
     camera_pose: CameraToolSection | None = None
     zoom: ZoomToolSection | None = None
+    speech: SpeechToolSection | None = None
     text_search: TextSearchToolSection | None = None
     image_search: ImageSearchToolSection | None = None
     web_visit: WebVisitToolSection | None = None

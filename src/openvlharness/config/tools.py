@@ -130,6 +130,13 @@ class CameraToolSection(ToolSection):
     """The entry of `services.tools` that does the work, or a plug-in."""
 
 
+class SpeechToolSection(ToolSection):
+    """The tool that transcribes the speech in a video or a sound file."""
+
+    backend: Literal["speech"] = "speech"
+    """The entry of `services.tools` that does the work, or a plug-in."""
+
+
 class ZoomToolSection(ConfigSection):
     """The tool that crops a region of an image."""
 
@@ -273,6 +280,18 @@ class CountingSection(WeightsSection, WorkerSection):
     """
 
 
+class SpeechBackendSection(WeightsSection):
+    """The speech recognizer: Whisper in this process (`openai/whisper-base`), or an endpoint."""
+
+    base_url: ServerUrl | None = None
+    """The base URL of an OpenAI-compatible transcription API, such as `https://api.openai.com/v1`.
+    `model` is then its served name, by default `whisper-1`."""
+    key: str | None = Field(None, repr=False)
+    """That API's key."""
+    language: str | None = None
+    """The spoken language's code, such as `de`. By default it is detected."""
+
+
 class TrackingSection(ConfigSection):
     """The object tracker behind the code strategy's video methods."""
 
@@ -293,6 +312,7 @@ class VisionBackendsSection(ConfigSection):
     depth_estimation: DepthBackendSection = Field(default_factory=DepthBackendSection)
     camera_trajectory: CameraBackendSection = Field(default_factory=CameraBackendSection)
     reconstruct: ReconstructSection = Field(default_factory=ReconstructSection)
+    speech: SpeechBackendSection = Field(default_factory=SpeechBackendSection)
     tracking: TrackingSection = Field(default_factory=TrackingSection)
     zoom_in_image_by_bbox: ConfigSection = Field(default_factory=ConfigSection)
     """Upstream OpenVLHarness's entry for the zoom tool. It has no keys."""

@@ -223,7 +223,7 @@ def _absent(
             and unprinted - word_list("unlabelled") - word_list("people")
             and not word_list("operators").intersection(asked.terms)
         )
-        if not (has_embeddings and is_plain and names_field):
+        if not (has_embeddings and is_plain and names_field) or asked.text.startswith("list "):
             return None
         if words > MAX_WORDS_PER_FIELD * fields:
             return None

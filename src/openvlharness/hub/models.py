@@ -54,18 +54,24 @@ DEFAULT_MODELS = (
     "facebook/map-anything",
     "facebook/sam-vit-base",
     "facebook/sam3",
+    "openai/whisper-base",
     "sentence-transformers/all-MiniLM-L6-v2",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "yyfz233/Pi3X",
 )
+EXTRA_PACKAGES = {"local": ("torch", "transformers"), "documents": ("tokenizers", "safetensors")}
 PROGRESS_INTERVAL_SECONDS = 0.3
 NOT_DOWNLOADED_NOTE = "not_downloaded"  # a note's kind; `ovl doctor` looks for it
 
 
 def require_local_extra(feature: str) -> None:
     """Raise `MissingExtraError`, naming `feature`, unless torch and transformers are installed."""
-    if not all(importlib.util.find_spec(package) for package in ("torch", "transformers")):
-        raise MissingExtraError(feature, "local")
+    require_extra(feature, "local")
+
+
+def require_extra(feature: str, extra: str) -> None:
+    if not all(importlib.util.find_spec(package) for package in EXTRA_PACKAGES[extra]):
+        raise MissingExtraError(feature, extra)
 
 
 def quiet_transformers() -> None:

@@ -19,7 +19,6 @@ MEDIA_SIGNATURES = re.compile(
     rb"|\0\0\0\x0cjP  |\xffO\xffQ|P[1-6]\s+(?:#|\d+\s+\d)|\0\0\x01\0[^\0]\0|\s*%PDF-",
     re.DOTALL,
 )
-AUDIO_SUFFIXES = (".m4a", ".m4b", ".mka", ".oga", ".opus", ".wma")  # these use video containers
 SYSTEM_FILES = re.compile(r"(?i)\._.*|\.ds_store|__macosx|thumbs\.db|desktop\.ini")
 MAX_SKIPPED_NAMES = 5
 
@@ -104,8 +103,6 @@ def _skip_reason(path: Path) -> str | None:
             head = file.read(HEAD_BYTES)
     except OSError:
         return "cannot be read"
-    if path.suffix.lower() in AUDIO_SUFFIXES:
-        return "sound only"
     is_media = MEDIA_SIGNATURES.match(head) or is_video(head)
     return None if is_media else "not a supported image, PDF or video"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import math
 import threading
 import weakref
@@ -34,7 +35,9 @@ class PdfFile:
                 self.document = pypdfium2.PdfDocument(data)
             except pypdfium2.PdfiumError as error:
                 raise MediaError(f"{name}: {_describe_open_error(str(error), data)}") from None
-            weakref.finalize(self, _close, self.document)
+            # pypdfium2 warns of a document that is still open when its own exit handler runs.
+            atexit.register(finalizer := weakref.finalize(self, _close, self.document))
+            weakref.finalize(self, atexit.unregister, finalizer).atexit = False
             if self.document.get_formtype() == pypdfium2.raw.FORMTYPE_XFA_FULL:
                 raise MediaError(
                     f"{name}: the PDF is a dynamic XFA form, whose pages hold only a placeholder; "

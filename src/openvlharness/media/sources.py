@@ -89,7 +89,11 @@ async def load_video(
 
 
 async def load_media_source(
-    source: MediaSource | Video, cache: PixelCache, pages: PageSelection = None
+    source: MediaSource | Video,
+    cache: PixelCache,
+    pages: PageSelection = None,
+    *,
+    trusted: bool = True,
 ) -> Sequence[Image | Video]:
     """Load a user's image, document or video, detecting the type by content and then by name."""
     if isinstance(source, Video):
@@ -97,7 +101,7 @@ async def load_media_source(
     if not isinstance(source, str | bytes | os.PathLike):
         return await load_images(source, cache, pages)
     if isinstance(source, str) and is_web_url(source):
-        content, name = await _resolve_source(source, "image", trusted=True)
+        content, name = await _resolve_source(source, "image", trusted)
         return await asyncio.to_thread(open_media_source, content, name, cache, pages)
     return await asyncio.to_thread(
         lambda: open_media_source(*_resolve_local_source(source, "image"), cache, pages)

@@ -24,6 +24,7 @@ from openvlharness.media.detections import Detections, RleMask
 from openvlharness.media.display import upright_rgb, upright_size
 from openvlharness.media.geometry import Box, Boxes, Size, as_boxes, scale_size
 from openvlharness.media.image import BYTES_PER_PIXEL, Image, ImageOrigin, PixelCache, content_id
+from openvlharness.media.sound import SoundOnly, SoundTrack
 from openvlharness.media.video_settings import VideoSettings
 
 READ_AHEAD_FRAMES = 32
@@ -47,6 +48,9 @@ class FrameSource(Protocol):
     def id(self) -> str: ...
 
     @property
+    def sound(self) -> SoundTrack | None: ...
+
+    @property
     def files(self) -> Sequence[Path]:
         """The files that the frames are read from."""
 
@@ -59,7 +63,7 @@ class FrameSource(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Video:
-    """A video whose frames are decoded on demand and returned as `Image` objects.
+    """A video or a sound file. Its frames are decoded on demand, and returned as `Image` objects.
 
     Frame indices are absolute, from 0 to `total_frames - 1`, regardless of sampling.
     """
@@ -93,6 +97,15 @@ class Video:
     def id(self) -> str:
         """A hash of the video's content and frame size."""
         return content_id(self.frame_source.id, f"short edge {self.settings.short_edge}")
+
+    @property
+    def sound(self) -> SoundTrack | None:
+        return self.frame_source.sound
+
+    @property
+    def has_pictures(self) -> bool:
+        """False for a sound file, which has no key frames."""
+        return not isinstance(self.frame_source, SoundOnly)
 
     @property
     def total_frames(self) -> int:
@@ -134,7 +147,7 @@ class Video:
 
     @property
     def key_indices(self) -> list[int]:
-        return sample_evenly(self.indices, self.settings.key_frames)
+        return sample_evenly(self.indices, self.settings.key_frames * self.has_pictures)
 
     @cached_property
     def frames(self) -> tuple[Image, ...]:
@@ -213,6 +226,8 @@ def sample_evenly(indices: Sequence[int], max_count: int) -> list[int]:
 
 class ImageSequence:
     """A `FrameSource` made of still images or image files."""
+
+    sound = None
 
     def __init__(
         self,
@@ -324,6 +339,14 @@ class ObjectTrack:
     def last_frame(self) -> int:
         return max(self.observations)
 
+    @property
+    def typical_frame(self) -> int:
+        """The frame in which its box has the usual shape, and so shows all of it."""
+        sides = self.boxes[:, 2:] - self.boxes[:, :2]
+        return sorted(self.observations)[
+            int(np.abs(sides - np.median(sides, axis=0)).sum(axis=1).argmin())
+        ]
+
 
 @dataclass(frozen=True, eq=False)
 class VideoTracks:
@@ -337,6 +360,8 @@ class VideoTracks:
     model: str = ""
     unchecked: str = ""
     """The words of the search phrases that the model could not verify."""
+    unreliable: str = ""
+    """Why the number of tracks may not be that of the individuals; else empty."""
 
     def __len__(self) -> int:
         return len(self.tracks)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import stat
 import struct
 from array import array
@@ -24,13 +23,21 @@ from openvlharness.base.errors import (
     MAX_VIDEO_PIXELS,
     MEGABYTE,
     MediaError,
-    MissingExtraError,
 )
 from openvlharness.base.text import one_line, replace_surrogates
 from openvlharness.media.color import ColorSpace
 from openvlharness.media.display import DISPLAY_VERSION, flatten
 from openvlharness.media.geometry import Size
 from openvlharness.media.image import PixelCache, content_id
+from openvlharness.media.sound import (
+    SAMPLE_RATE,
+    SOUND_SIGNATURES,
+    SOUND_SUFFIXES,
+    SoundOnly,
+    SoundTrack,
+    import_pyav,
+    open_with_pyav,
+)
 from openvlharness.media.video import Video
 
 if TYPE_CHECKING:
@@ -48,9 +55,8 @@ SEEK_MARGINS_SECONDS = (0, 1, 4, 16, 64)  # some formats seek past the requested
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg"),
     *(".mts", ".m2ts", ".wmv", ".flv", ".ogv", ".3gp"),
+    *SOUND_SUFFIXES,
 )
-# FFmpeg reads more, but its playlist formats can open arbitrary files and URLs.
-VIDEO_FORMATS = "mov,matroska,avi,mpegts,mpeg,asf,flv,ogg,gif"
 VIDEO_SIGNATURES = (b"\x1aE\xdf\xa3", b"\0\0\x01\xba", b"0&\xb2u", b"FLV\x01", b"OggS")
 QUICKTIME_ATOMS = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
 IMAGE_BRANDS = (b"hei", b"hev", b"mif", b"msf", b"avi", b"crx")
@@ -58,17 +64,39 @@ HEAD_BYTES = 1024
 
 
 def is_video(head: bytes) -> bool:
-    """Return whether a file's first `HEAD_BYTES` bytes match a known video container."""
+    """Return whether a file's first `HEAD_BYTES` bytes match a known video or sound format."""
     if head[4:8] in QUICKTIME_ATOMS and head[0] < 0x80 and not head[:4].isalpha():
         return head[4:8] != b"ftyp" or head[8:11] not in IMAGE_BRANDS
     is_mpeg_ts = b"GGGG" in (head[0:752:188], head[4:772:192]) and not head.startswith(b"GIF8")
-    return is_mpeg_ts or head.startswith(VIDEO_SIGNATURES) or head[8:12] == b"AVI "
+    is_sound = bool(SOUND_SIGNATURES.match(head))
+    return is_mpeg_ts or is_sound or head.startswith(VIDEO_SIGNATURES) or head[8:12] == b"AVI "
 
 
 def open_video(source: Path | bytes, name: str, cache: PixelCache) -> Video:
     """Open a video file and decode one frame, so that an unreadable file fails early."""
     name = replace_surrogates(name)
-    return Video(name, VideoFile(source, name), cache)
+    try:
+        return Video(name, VideoFile(source, name), cache)
+    except SoundOnlyError as found:
+        return Video(name, _open_sound(source, name, found.seconds, found.track_count), cache)
+
+
+class SoundOnlyError(MediaError):
+    """A file that was opened as a video has only sound."""
+
+    def __init__(self, name: str, seconds: float, track_count: int) -> None:
+        super().__init__(f"{name}: it has only sound")
+        self.seconds, self.track_count = seconds, track_count
+
+
+def _open_sound(source: Path | bytes, name: str, seconds: float, track_count: int) -> SoundOnly:
+    source = source if isinstance(source, bytes) else source.expanduser().absolute()
+    digest = content_id(source) if isinstance(source, bytes) else file_digest(source)
+    sound = SoundTrack(source, name, digest, track_count)
+    if next(sound.samples([]), None) is None:
+        raise MediaError(f"{name}: the recording is empty")
+    # A browser's recording does not state its length.
+    return SoundOnly(sound, seconds or sum(map(len, sound.samples([]))) / SAMPLE_RATE)
 
 
 class VideoFile:
@@ -94,6 +122,8 @@ class VideoFile:
         with open_container(self._source, name) as (container, stream):
             if (first := next(_decode_frames(container, stream), None)) is None:
                 raise truncated_video_error(name)
+            tracks = len(container.streams.audio)
+            self.sound = SoundTrack(self._source, name, self.id, tracks) if tracks else None
             self._display, start = _DisplayTransform.from_frame(first, stream), _timestamp(first)
             if _has_alpha(first) or not _color_space(first).is_srgb:
                 self.id = content_id(self.id, DISPLAY_VERSION)
@@ -182,14 +212,9 @@ class VideoFile:
 @contextmanager
 def open_container(source: Path | bytes, name: str) -> Iterator[tuple[InputContainer, VideoStream]]:
     """Open a video with PyAV and yield its container and main stream. Raises `MediaError`."""
+    av = import_pyav(name)
     try:
-        import av
-    except ImportError:
-        raise MissingExtraError(f"{name}: reading video", "spatial") from None
-    file = io.BytesIO(source) if isinstance(source, bytes) else f"file:{source}"
-    options = {"format_whitelist": VIDEO_FORMATS, "protocol_whitelist": "file"}
-    try:
-        with av.open(file, "r", container_options=options, metadata_errors="replace") as container:
+        with open_with_pyav(source, name) as container:
             yield container, _select_video_stream(container, name)
     except MediaError:
         raise
@@ -205,9 +230,10 @@ def _select_video_stream(container: InputContainer, name: str) -> VideoStream:
     streams = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
     if not streams and not container.streams:
         raise truncated_video_error(name)
+    if not streams and (tracks := len(container.streams.audio)):
+        raise SoundOnlyError(name, (container.duration or 0) / MICROSECONDS, tracks)
     if not streams:
-        kind = "only sound" if container.streams.audio else "no pictures"
-        raise MediaError(f"{name}: it has no video stream ({kind}); give a file that has one")
+        raise MediaError(f"{name}: it has neither pictures nor sound")
     stream = next((s for s in streams if s.disposition & Disposition.default), streams[0])
     if stream.codec_context is None:
         raise MediaError(f"{name}: its video codec is unknown here; convert it to H.264")
@@ -232,7 +258,7 @@ def _unreadable_video_error(source: Path | bytes, name: str) -> MediaError:
         return MediaError(f"{name}: this is a web page, not a video; download the video itself")
     return MediaError(
         f"{one_line(name, 200)}: this is not a video, or its format is unsupported (MP4, MOV, MKV, "
-        "WebM, AVI, MPEG, WMV, FLV and Ogg are read)"
+        "WebM, AVI, MPEG, WMV, FLV and Ogg are read, and WAV, MP3 and FLAC for sound)"
     )
 
 

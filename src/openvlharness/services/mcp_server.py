@@ -15,18 +15,21 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+import orjson
 from mcp import types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 from pydantic import Field
 
 from openvlharness.base.errors import MAX_IMAGES, MEGABYTE, ToolError
-from openvlharness.base.text import is_web_url, one_line
+from openvlharness.base.text import Json, is_web_url, one_line, to_json
 from openvlharness.base.version import __version__
 from openvlharness.context import Context
 from openvlharness.media.geometry import BoxFormat
 from openvlharness.media.image import Image, ImageLimits
-from openvlharness.media.sources import is_data_url, load_images, load_images_from_url
+from openvlharness.media.sources import is_data_url, load_media_source
+from openvlharness.media.video import Video
+from openvlharness.media.video_settings import VideoSettings
 from openvlharness.memory import WorkingMemory
 from openvlharness.models.types import ImagePart
 from openvlharness.runtime import Runtime
@@ -34,20 +37,23 @@ from openvlharness.tools.base import Arguments, Capability, Evidence, Tool, Tool
 from openvlharness.trajectory.events import (
     ProgressUpdated,
     ToolCall,
+    ToolReturned,
     Trajectory,
     events_of_type,
     find_degradations,
 )
 
 MAX_PREVIEW_PAGES = 4  # of a document; the zoom tool shows the others
+MAX_LISTED_PAGES = 24
 MAX_RESULT_IMAGE_BYTES = 700_000  # in all; some clients reject a result over 1 MB
+MAX_REGIONS = 500
 MAX_RESULT_IMAGE_SIDE = 1568
 PROGRESS_INTERVAL_SECONDS = 2.0
 
 
 class LoadImage(Capability):
-    """Bring a picture, or the pages of a PDF, into memory. Gives the image ids that the other
-    tools take."""
+    """Bring a picture, a PDF, a video or a sound file into memory. Gives the image ids that the
+    other tools take."""
 
     name = "Load_Image_Tool"
 
@@ -67,17 +73,23 @@ class LoadImage(Capability):
 
     async def run(self, args: Args, context: Context) -> Evidence:
         memory = context.memory.images
-        if is_web_url(args.source):
-            images = await load_images_from_url(args.source, memory.cache, args.pages)
-        elif is_data_url(args.source):
-            images = await load_images(args.source, memory.cache, args.pages)
-        else:
-            file = await asyncio.to_thread(self._resolve_path, args.source)
-            images = await load_images(file, memory.cache, args.pages)
+        source: str | Path = args.source
+        if not (is_web_url(args.source) or is_data_url(args.source)):
+            source = await asyncio.to_thread(self._resolve_path, args.source)
+        parts = await load_media_source(source, memory.cache, args.pages, trusted=False)
+        images, lines = [part for part in parts if isinstance(part, Image)], []
+        if isinstance(video := parts[0], Video):
+            context.memory.add_recording(video)
+            images = list(video.with_settings(VideoSettings(key_frames=MAX_PREVIEW_PAGES)).frames)
+            lines = [f"Loaded a recording of {video.duration or 0:.1f} s."]
         if len(memory.inputs) + len(images) > MAX_IMAGES:
             raise ToolError(f"memory holds {MAX_IMAGES:,} images at most; call {ClearMemory.name}")
-        lines = map(_describe_image, memory.add_inputs(images), images)
-        return Evidence("\n".join(lines), images=images[:MAX_PREVIEW_PAGES])
+        handles = memory.add_inputs(images)
+        lines += map(_describe_image, handles[:MAX_LISTED_PAGES], images)
+        if len(images) > MAX_LISTED_PAGES:
+            lines.append(f"And so on, to {handles[-1]}.")
+        data = {"image_ids": handles}
+        return Evidence("\n".join(lines), images=images[:MAX_PREVIEW_PAGES], data=data)
 
     def _resolve_path(self, source: str) -> Path:
         path = url2pathname(urlsplit(source).path) if source.startswith("file://") else source
@@ -124,8 +136,9 @@ class ClearMemory(Capability):
 
 
 INSTRUCTIONS = (
-    f"Tools that gather evidence about pictures. Start with {LoadImage.name}, which gives a "
-    "picture an id. They work at full resolution, although the pictures that you are shown may be "
+    f"Tools that gather evidence about pictures, documents and recordings. Start with "
+    f"{LoadImage.name}, which gives each picture an id. "
+    " They work at full resolution, although the pictures that you are shown may be "
     "smaller. Boxes run from 0 to 1000 along each side."
 )
 
@@ -194,7 +207,33 @@ class McpSession:
         content += [] if result.error else map(_text_block, notes)
         if (after := context.memory.environment_update(None)) and after != before:
             content.append(_text_block(after))
-        return types.CallToolResult(content=content, is_error=result.error is not None)
+        if result.error:
+            return types.CallToolResult(content=content, is_error=True)
+        # Some clients show the model only this, so it has the text too.
+        structured = {"text": result.message.text, **_structured_result(context)}
+        return types.CallToolResult(content=content, structured_content=structured)
+
+
+def _structured_result(context: Context) -> Json:
+    """Return a call's data, and each of its boxes in pixels and on the scale that tools take."""
+    returned, images = (
+        events_of_type(context.trajectory, ToolReturned)[-1],
+        context.trajectory.images,
+    )
+    regions = [
+        {
+            "kind": layer.kind,
+            "image_id": context.memory.images.handle_of(image),
+            "label": label,
+            "score": score,
+            "box": BoxFormat.XYXY.from_pixels(box, image.size),
+            "box_pixels": [round(side) for side in box],
+        }
+        for layer in returned.layers
+        if (image := images.get(layer.image))
+        for box, label, score in itertools.zip_longest(layer.boxes, layer.labels, layer.scores)
+    ]
+    return {"data": orjson.loads(to_json(returned.data)), "regions": regions[:MAX_REGIONS]}
 
 
 def _text_block(text: str) -> types.ContentBlock:

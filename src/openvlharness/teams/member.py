@@ -161,7 +161,7 @@ class MemberSession:
 
     @property
     def strategy(self) -> type[Strategy]:
-        video = any(isinstance(part, Video) for part in self.question.parts)
+        video = any(isinstance(part, Video) and part.has_pictures for part in self.question.parts)
         return self.member.agent.strategy_for(self.profile, video=video)
 
     def with_agent(self, **changes: Any) -> MemberSession:

@@ -55,6 +55,7 @@ async def run_cell(
         context.record(CodeExecuted(step.code, "", seconds, error=reason))
         context.record(ToolReturned(reason, seconds, error=ToolFailure("cell_stopped", reason)))
         raise
+    outcome = replace(outcome, seconds=time.monotonic() - started)  # with its tools' time
     if run.settings.condense_errors:
         outcome = _discard_partial_results(outcome, session)
     run.tool_calls += outcome.tool_calls

@@ -44,6 +44,7 @@ from openvlharness.base.text import one_line
 from openvlharness.context import Context
 from openvlharness.models.types import ChatMessage, ModelReply, ModelRequest, TruncatableText
 from openvlharness.tools.base import Toolbox
+from openvlharness.tools.speech import SpeechTool
 
 MAX_FORCED_IMAGES = 4
 MAX_FORCED_MESSAGES = 10
@@ -197,7 +198,9 @@ class CodeStrategy(Strategy):
     @cached_property
     def _session(self) -> KernelSession:
         """The kernel session, created on first use, when the question's own tools are known."""
-        return self._new_session(self._ask_vlm, self.state.toolbox)
+        toolbox, memory = self.state.toolbox, self.state.context.memory
+        toolbox = toolbox.without(toolbox.inapplicable(memory) & {SpeechTool.name})
+        return self._new_session(self._ask_vlm, toolbox)
 
     async def _ask_vlm(self, role: str, messages: tuple[ChatMessage, ...], context: Context) -> str:
         """Make the model call for a cell's `vlm` function, without the message history."""

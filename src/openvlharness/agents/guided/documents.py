@@ -19,6 +19,7 @@ from openvlharness.agents.guided.session import GuidedFinding, ToolSession
 from openvlharness.backends.document_search import DocumentSearch, SearchablePage, file_titles
 from openvlharness.base.errors import ToolError
 from openvlharness.context import Context
+from openvlharness.documents.field_question import FieldQuestion
 from openvlharness.documents.page_numbers import PAGE_REFERENCE
 from openvlharness.documents.passage_answer import (
     ScoredSentence,
@@ -54,19 +55,25 @@ from openvlharness.tools.base import Evidence, InternalTool, Toolbox
 from openvlharness.tools.document_search import DocumentSearchTool, search_evidence
 from openvlharness.tools.ocr import TextRecognitionTool
 from openvlharness.trajectory.events import ToolCall
-from openvlharness.trajectory.sources import DerivedAnswer, Source
+from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
 
 MAX_READ_PAGES = 3
 MAX_MENTION_PAGES = 12
 MAX_TABLE_PAGES = 40
 RERANKED_SENTENCES = 30
 MIN_GUESS_RELEVANCE, MIN_GUESS_LEAD = -2.0, 2.0  # in the reranker's logits
+MIN_MISSING_LETTERS = 3
 MIN_DOCUMENT_CHARACTERS = 150
 MAX_TINY_MODEL_CHARACTERS = 3000
 
 # What `resolve_scope` leaves of "on page 7" and "in lease.pdf".
 IMAGE_REFERENCE = re.compile(r" (?:on|in|of|from|at)(?: the)? image\b(?! \w)", re.IGNORECASE)
 OBJECT_QUESTION = re.compile(r"(?:how many|(?:is|are) there)\b", re.IGNORECASE)
+READ_ALL = re.compile(
+    r"(?:please )?(?:(?:read|transcribe|ocr)(?: out| all)?(?: (?:this|the|that|it)(?: \w+)?)?"
+    r"(?: (?:in|on) (?:this|the) \w+)?|what does (?:it|this(?: \w+)?|the (?:page|text)) say)\W*",
+    re.IGNORECASE,
+)
 CHOICES = re.compile(r"\b(?:choose|pick|select) (?:from|between|one of)\b", re.IGNORECASE)
 NEEDS_MODEL = re.compile(
     r"\b(?:summar\w+|describe|transcribe|translate|gist|overview|about\W*$|^read\b"
@@ -203,6 +210,8 @@ class DocumentHandler:
 
     async def _solve(self) -> AsyncIterator[DerivedAnswer | None]:
         """Yield each solver's answer, in the order in which they are trusted."""
+        if READ_ALL.fullmatch(self.question) and len(self.pages) == len(self.texts):
+            yield self._whole_text()
         if mention := MentionQuery.parse(self.question):
             yield await self._answer_mention(mention)
         file = next(iter(self.pages)).file
@@ -221,6 +230,14 @@ class DocumentHandler:
         yield await self._answer_from_sentences()
         if not any(map(_is_mostly_prose, seen)):
             yield field  # in prose, a loose label is no better than a passage
+
+    def _whole_text(self) -> DerivedAnswer:
+        pages = [self.pages[image] for image in self.texts]
+        sources = tuple(Source.in_image(page.image) for page in pages)
+        basis: Basis = "unchecked" if any(page.unreadable for page in pages) else "quoted"
+        return DerivedAnswer(
+            "\n\n".join(p.text for p in pages), basis, sources, "It is all the text"
+        )
 
     async def _answer_mention(self, mention: MentionQuery) -> DerivedAnswer | None:
         found = await asyncio.to_thread(
@@ -324,7 +341,11 @@ class DocumentHandler:
     async def _missing_words(self) -> list[str]:
         """Return the question's words that no page has in any form, nor any word like them."""
         stand_ins = await self.search.find_stand_ins(self.question, self.texts, self.context)
-        return [word for word, terms in stand_ins.items() if not terms]
+        # "Filled" in "What is filled in for Tel?" is no part of what is asked for. OCR loses a
+        # very short word too easily for its absence to mean anything.
+        named = FieldQuestion.parse(self.question).words
+        missing = (word for word, terms in stand_ins.items() if not terms)
+        return [word for word in missing if word in named and len(word) >= MIN_MISSING_LETTERS]
 
     def _is_readable(self) -> bool:
         return all(text.complete for text in self.texts.values())

@@ -24,6 +24,7 @@ from openvlharness.agents.guided.query import OPPOSITE_SIDE, word_set
 from openvlharness.agents.guided.selection import ObjectSelection
 from openvlharness.agents.guided.session import ToolSession
 from openvlharness.backends.crop_check import SURE_PROBABILITY, CropChecker
+from openvlharness.backends.detection.detr import coco_class_names
 from openvlharness.base.numerals import ORDINALS
 from openvlharness.base.text import singularize, with_article
 from openvlharness.documents.print_detection import looks_printed
@@ -245,7 +246,9 @@ class _PlanRunner:
             found = await self._detect(selection.name, conditions, part)
             doubt = found.unreliable
             if found.query == selection.name and not len(found):  # there was nothing to check
-                if await self._absence_doubt(found):
+                # "Computer screens" are looked for as TVs, and one may be part of a laptop.
+                is_synonym = " " in selection.name and not _is_class_name(selection.name)
+                if (is_synonym and selection.is_coco_class) or await self._absence_doubt(found):
                     raise _Unsettled
             elif found.unchecked or (
                 selection.place and (selection.is_coco_class or selection.conditions)
@@ -299,6 +302,10 @@ class _PlanRunner:
             await self.session.record(FILTER_TOOL, selection.side or selection.pick, evidence)
         found = replace(found, scores=np.where(is_clear & (not doubt), found.scores, 0.5))
         return found[keep], doubt or ("" if is_clear.all() else "an object is on neither side")
+
+
+def _is_class_name(name: str) -> bool:
+    return not {name, singularize(name)}.isdisjoint(coco_class_names())
 
 
 def _answer(

@@ -5,14 +5,16 @@ the findings that handlers return.
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import cache
 from pathlib import PureWindowsPath
 
 import orjson
 
 from openvlharness.agents.guided.query import Query
 from openvlharness.agents.strategy import ConversationState
+from openvlharness.backends.identity import IndividualMatcher
 from openvlharness.base.numerals import ORDINALS
 from openvlharness.base.text import Json
 from openvlharness.context import Context
@@ -88,8 +90,13 @@ class ToolSession:
     The cache lets the later fields of a typed answer reuse the first field's tool calls.
     """
 
-    def __init__(self, state: ConversationState) -> None:
+    def __init__(
+        self,
+        state: ConversationState,
+        new_matcher: Callable[[], IndividualMatcher] = IndividualMatcher,
+    ) -> None:
         self.state = state
+        self.load_matcher = cache(new_matcher)
         self.frame_names: dict[str, str] = {}  # how evidence names each video frame, by handle
         self._results: dict[tuple[str, str], ToolCallResult] = {}
         self._call_count = self._question_count = 0

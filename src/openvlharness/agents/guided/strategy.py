@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from openvlharness.agents.guided.answer_form import fit_answer
@@ -16,6 +16,7 @@ from openvlharness.agents.guided.language import correct_wording, is_english
 from openvlharness.agents.guided.plan import PhotoPlan, PresumptionPlan, parse_plan
 from openvlharness.agents.guided.plan_runner import run_plan
 from openvlharness.agents.guided.query import Query, Sentence
+from openvlharness.agents.guided.recordings import resolve_spoken_moment
 from openvlharness.agents.guided.routing import ROUTES, EmbeddingRouter, ask_for_routes
 from openvlharness.agents.guided.session import (
     GuidedFinding,
@@ -27,6 +28,7 @@ from openvlharness.agents.guided.verification import correct_figures
 from openvlharness.agents.guided.video import VideoHandler
 from openvlharness.agents.guided.video_query import simplify_for_tiny_model
 from openvlharness.agents.strategy import ConversationState, DirectStrategy, Strategy
+from openvlharness.backends.identity import IndividualMatcher
 from openvlharness.base.errors import RejectedError, UnavailableError
 from openvlharness.base.files import load_prompt
 from openvlharness.media.detections import Transcript
@@ -42,7 +44,7 @@ from openvlharness.models.types import (
 from openvlharness.tools.grounding import VisualGroundingTool
 from openvlharness.tools.ocr import TextRecognitionTool
 from openvlharness.trajectory.events import AnswerDerived, QuestionAsked, events_of_type
-from openvlharness.trajectory.sources import DerivedAnswer
+from openvlharness.trajectory.sources import DerivedAnswer, Source
 
 NO_EVIDENCE_NOTE = "No tool had evidence, so the model answers alone"
 MIN_DOCUMENT_WORDS = 5  # coins and playing cards bear a few
@@ -55,11 +57,15 @@ class GuidedStrategy(Strategy):
     routes_question = True
 
     def __init__(
-        self, state: ConversationState, prompt: str | None, router: EmbeddingRouter | None
+        self,
+        state: ConversationState,
+        prompt: str | None,
+        router: EmbeddingRouter | None,
+        new_matcher: Callable[[], IndividualMatcher] = IndividualMatcher,
     ) -> None:
         super().__init__(state, prompt)
         self._router = router
-        self._session = ToolSession(state)
+        self._session = ToolSession(state, new_matcher)
         self._videos: list[Video] = []
 
     def default_prompt(self) -> str:
@@ -76,18 +82,28 @@ class GuidedStrategy(Strategy):
         state, asked = self.state, self.state.messages[-1].text
         self._session.start_question()
         scope = self._scope(asked)
+        previous, self._videos = self._videos, self._latest_videos()
         printed = await self._is_printed(scope)
         is_foreign = self._is_tiny and not await asyncio.to_thread(is_english, asked)
         if is_foreign and printed and (answer := await self._answer_in_own_words(scope)):
             return self._reply_with(answer)
         text = await self._translate(asked) if is_foreign else await self._complete(asked, printed)
+        if len(self._videos) == 1:
+            timed = await resolve_spoken_moment(self._session, text, self._videos[0])
+            if isinstance(timed, DerivedAnswer):
+                return self._reply_with(timed)
+            text = timed
         if text != asked:
             state.context.note("read_as", f'Read as "{Sentence.parse(text).text}"')
             scope = self._scope(text)
         if scope.missing:
             warning = f"There is no {scope.missing}, so all {len(scope.images)} are looked at"
             state.context.degrade("no_such_picture", warning)
-        video = await self._video_handler(text, scope)
+        video = None
+        if self._videos:
+            video = await VideoHandler.create(self._session, text, self._videos, scope.latest)
+            if self._videos != previous and video.query.images:
+                state.context.note("sampled_frames", video.sampling_note)
         query = video.query if video else Query.parse(scope.question, scope.images)
 
         findings: list[GuidedFinding] = []
@@ -100,7 +116,8 @@ class GuidedStrategy(Strategy):
             if is_foreign:  # the translation is only the nearest of some known questions
                 answer = replace(answer, text=answer.text or answer.explanation, basis="unchecked")
             return self._reply_with(answer)
-        if sources := tuple(source for finding in findings for source in finding.sources):
+        sources = tuple(source for finding in findings for source in finding.sources)
+        if sources := sources + tuple(Source.in_image(p.image) for p in query.images if video):
             state.context.record(AnswerDerived(DerivedAnswer("", "unchecked", sources)))
         return await self._ask_model(text, _visible_images(query, findings), findings, video)
 
@@ -119,8 +136,12 @@ class GuidedStrategy(Strategy):
         if not earlier and not self.state.context.member:  # a stopped question is not a message
             events = events_of_type(self.state.context.trajectory, QuestionAsked)
             earlier = [event.text for event in events[:-1]]
+        has_sound = any(video.sound for video in self._videos)  # names may be spoken ones
         *earlier, text = await asyncio.to_thread(
-            lambda: [correct_wording(each, objects=not printed) for each in (*earlier, asked)]
+            lambda: [
+                correct_wording(each, objects=not (printed or has_sound))
+                for each in (*earlier, asked)
+            ]
         )
         return resolve_follow_up(earlier, text, has_media=bool(message.image_parts))
 
@@ -156,18 +177,13 @@ class GuidedStrategy(Strategy):
         self.state.context.record(AnswerDerived(answer))
         return ModelReply(ChatMessage("assistant", (answer.text,)))
 
-    async def _video_handler(self, text: str, scope: ImageScope) -> VideoHandler | None:
-        """Return a handler for the question if the most recently given media include videos."""
-        question, previous = self.state.question, self._videos
+    def _latest_videos(self) -> list[Video]:
+        """Return the videos and sound files among the media that were given most recently."""
+        question, videos = self.state.question, self._videos
         for parts in (*(turn.parts for turn in question.earlier), question.parts):
             if any(not isinstance(part, str) for part in parts):
-                self._videos = [part for part in parts if isinstance(part, Video)]
-        if not self._videos:
-            return None
-        video = await VideoHandler.create(self._session, text, self._videos, scope.latest)
-        if self._videos != previous:
-            self.state.context.note("sampled_frames", video.sampling_note)
-        return video
+                videos = [part for part in parts if isinstance(part, Video)]
+        return videos
 
     async def _gather(
         self, findings: list[GuidedFinding], query: Query, video: VideoHandler | None, printed: bool

@@ -12,11 +12,11 @@ import numpy as np
 
 from openvlharness.agents.guided.image import handle_camera
 from openvlharness.agents.guided.query import Query
+from openvlharness.agents.guided.recordings import ABOUT_SPEECH, handle_screen_text, handle_speech
 from openvlharness.agents.guided.session import GuidedFinding, ToolSession
 from openvlharness.agents.guided.video_query import MotionQuery, VideoQuery, parse_video_queries
 from openvlharness.agents.guided.video_tracks import (
     VideoContext,
-    merge_returning_tracks,
     name_track,
     record_tracks,
     select_tracks,
@@ -27,7 +27,7 @@ from openvlharness.media.geometry import as_boxes, box_areas
 from openvlharness.media.video import ObjectTrack, Video, VideoTracks, sample_evenly
 from openvlharness.models.types import ImagePart
 from openvlharness.tools.camera import CameraTrajectoryTool
-from openvlharness.trajectory.sources import Source
+from openvlharness.trajectory.sources import Source, weakest_basis
 
 MAX_TINY_MODEL_FRAMES = 3  # each frame costs a tiny model seconds
 MAX_MODEL_FRAMES = 8
@@ -53,6 +53,8 @@ class VideoHandler:
     """The images that were given along with the videos."""
     query: Query
     """The question without its times, about a few of the frames: the input for the image routes."""
+    question: str
+    """The question as it was asked."""
 
     @classmethod
     async def create(
@@ -79,7 +81,7 @@ class VideoHandler:
         per_video = max(1, min(limit, profile.max_images - len(stills)) // len(clips))
         frames = [part for clip in clips for part in await _choose_frames(clip, per_video)]
         parts = tuple(dict.fromkeys([*stills, *frames]))
-        return cls(clips, stills, replace(clips[0].query.image_query, images=parts))
+        return cls(clips, stills, replace(clips[0].query.image_query, images=parts), question)
 
     @property
     def sampling_note(self) -> str:
@@ -113,6 +115,8 @@ class VideoHandler:
         needed_time = times.window[0] if times.window else max(times.moments, default=0)
         if query.kind == "length" or needed_time > clip.end + 0.5:
             return _handle_length(clip, needed_time)
+        if finding := await self._from_words(clip):
+            return finding
         if query.kind == "camera" and CameraTrajectoryTool.name in clip.session.state.toolbox:
             return await _handle_video_camera(clip)
         if query.has_truncated_object:
@@ -129,9 +133,24 @@ class VideoHandler:
         is_one_image = len(self.query.images) == len(times.moments) == 1
         return None if is_one_image else await handle_count_at_times(clip)
 
+    async def _from_words(self, clip: VideoContext) -> GuidedFinding | None:
+        """Answer from speech or from text on screen, unless the question is about objects."""
+        is_open = clip.query.kind == "other"
+        if not (is_open or ABOUT_SPEECH.search(self.question) or not clip.video.has_pictures):
+            return None
+        heard = await handle_speech(clip.session, self.question, clip.video)
+        is_settled = heard and heard.derived and heard.derived.basis != "unchecked"
+        if is_settled or not (is_open and clip.video.has_pictures):
+            return heard
+        seen = await handle_screen_text(clip, self.question)
+        is_better = seen and seen.derived and seen.derived.basis != "unchecked"
+        return seen if is_better else heard or seen
+
 
 async def _choose_frames(clip: VideoContext, count: int) -> list[ImagePart]:
     """Return the frames at the moments that the question names, or else `count` spread evenly."""
+    if not clip.video.has_pictures:
+        return []
     indices = (
         [clip.index_at(moment) for moment in clip.query.times.moments]
         # The first and last frames are often blank, so take the middle of each equal segment.
@@ -207,11 +226,12 @@ async def handle_count_at_times(clip: VideoContext) -> GuidedFinding | None:
 async def handle_video_count(clip: VideoContext) -> GuidedFinding | None:
     """Count tracked objects in a time range: all of them, those that leave, or the most at once."""
     query, sentences, counts, any_unchecked = clip.query, [], [], False
+    searches: list[VideoTracks] = []
     for phrase in query.objects:
         if (tracks := await clip.track(phrase)) is None:
             return None
-        tracks = merge_returning_tracks(tracks)
         await record_tracks(clip, tracks)
+        searches.append(tracks)
         any_unchecked |= (unchecked := bool(tracks.unchecked and len(tracks)))
         name = _qualify(clip, phrase, unchecked)
         if query.simultaneous:
@@ -228,18 +248,22 @@ async def handle_video_count(clip: VideoContext) -> GuidedFinding | None:
     conclusive = not any_unchecked and query.image_query.is_unconditional()
     asks_total = not (query.image_query.comparison or query.image_query.itemized)
     conclusion = str(sum(counts)) if conclusive and asks_total else ""
-    return GuidedFinding.concluding(" ".join(sentences), conclusion)
+    sentences += [f"But {each.unreliable}." for each in searches if each.unreliable]
+    basis = weakest_basis(map(clip.basis, searches))
+    sources = [source for each in searches for source in clip.sources(each)]
+    return GuidedFinding.concluding(" ".join(sentences), conclusion, basis, sources)
 
 
 async def handle_video_exists(clip: VideoContext) -> GuidedFinding | None:
     """Check whether each object is ever seen, or ever leaves, stopping at the first evidence."""
     query, sentences, present, any_unchecked = clip.query.image_query, [], [], False
-    leaving = clip.query.change == "leaves"
+    leaving, sources = clip.query.change == "leaves", list[Source]()
     count = _count_departures if leaving else len
     for phrase in query.objects:
         if (tracks := await clip.track(phrase, until=count)) is None:
             return None
         present.append(bool(count(tracks)))
+        sources += clip.sources(tracks)
         any_unchecked |= (unchecked := bool(tracks.unchecked and len(tracks)))
         if leaving:
             subject = phrase if present[-1] else f"no {phrase}"
@@ -255,7 +279,9 @@ async def handle_video_exists(clip: VideoContext) -> GuidedFinding | None:
     conclusive = not query.negated and (is_verified or not any(present))
     holds = any(present) if query.any_of else all(present)
     if conclusive:
-        return GuidedFinding.concluding(_join_sentences(sentences), "Yes" if holds else "No")
+        return GuidedFinding.concluding(
+            _join_sentences(sentences), "Yes" if holds else "No", sources=sources
+        )
     # A tiny model would take "there is a car" as proof of "there is a parked car".
     is_usable = clip.session.state.profile.evidence_with_image
     return GuidedFinding(_join_sentences(sentences)) if is_usable else None
@@ -309,15 +335,14 @@ async def handle_event(clip: VideoContext) -> GuidedFinding | None:
         Always false if the question picks an object by side or by a later place in the order,
         since that choice needs every track.
         """
-        if query.selector.side or query.selector.nth:
+        if query.selector.side or query.selector.nth or query.change == "returns":
             return False
-        so_far = merge_returning_tracks(so_far)
         return _select_event(list(so_far.tracks), so_far, query) is not None
 
     for _ in range(MAX_BISECTION_STEPS + 1):  # each step halves the interval around the event
         if (found := await clip.track(phrase, extra_frames, until=can_stop_tracking)) is None:
             return None
-        tracks = merge_returning_tracks(found)
+        tracks = found
         matching = select_tracks(tracks, query.selector)
         if (event := _select_event(matching, tracks, query)) is None:
             break
@@ -344,7 +369,16 @@ async def handle_event(clip: VideoContext) -> GuidedFinding | None:
         answer = name if query.kind == "which" else answer
     if tracks.unchecked and len(tracks):
         return GuidedFinding(f"{fact} The detector could not check: {tracks.unchecked}.")
-    return GuidedFinding.concluding(fact, answer)
+    sources = clip.sources(tracks)
+    if event:
+        frame = event.after if event.after in event.track.observations else event.before
+        sources.insert(
+            0, Source.in_image(clip.video.frame(frame), event.track.observations[frame].box)
+        )
+    is_arrival = event and query.change in (None, "arrives")  # a miss looks like a departure
+    return GuidedFinding.concluding(
+        fact, answer, clip.basis(tracks) if is_arrival else "unchecked", sources
+    )
 
 
 def _select_event(
@@ -401,7 +435,7 @@ async def handle_motion(clip: VideoContext) -> GuidedFinding | None:
     if tracks.unchecked and len(tracks) > 1:
         return GuidedFinding(f"{facts} The detector could not check: {tracks.unchecked}.")
     answer = _motion_answer(query.motion, list(moves.values()))
-    return GuidedFinding.concluding(facts, answer)
+    return GuidedFinding.concluding(facts, answer, sources=clip.sources(tracks))
 
 
 def _motion_answer(query: MotionQuery, moves: list[list[str]]) -> str:
@@ -478,7 +512,7 @@ async def _track_any_motion(clip: VideoContext) -> VideoTracks | None:
 
     The question presumes that the object moves.
     """
-    label, frames = next(iter(clip.query.objects), "object"), clip.searched_frames
+    label, frames = next(iter(clip.query.objects), "object"), await clip.searched_frames()
     searches = await asyncio.to_thread(detect_motion, clip.video.get_frames(frames), label)
     if searches is None or not (tracks := associate_detections(clip.video, frames, searches)):
         return None

@@ -13,29 +13,30 @@ import numpy as np
 
 from openvlharness.agents.guided.session import ToolSession
 from openvlharness.agents.guided.video_query import TrackSelector, VideoQuery
-from openvlharness.backends.crop_check import ConditionVerdict, CropChecker
+from openvlharness.backends.crop_check import ConditionVerdict, CropChecker, is_sure
+from openvlharness.backends.frame_selection import FrameChoice, choose_frames
 from openvlharness.backends.tracking import (
     associate_detections,
     find_duplicate_frames,
-    subsample_frames,
 )
 from openvlharness.base.numerals import ORDINALS
 from openvlharness.base.text import pluralize
 from openvlharness.media.detections import Detections
 from openvlharness.media.draw import draw_tracks
-from openvlharness.media.geometry import Boxes, as_boxes, box_areas, iou
+from openvlharness.media.geometry import as_boxes
 from openvlharness.media.video import ObjectTrack, Video, VideoTracks
 from openvlharness.media.video_settings import DEFAULT_KEY_FRAMES
 from openvlharness.models.types import ImagePart
 from openvlharness.tools.base import Evidence
 from openvlharness.tools.grounding import VisualGroundingTool, detections_layer
+from openvlharness.trajectory.sources import Basis, Source
 
 FRAME_SOURCE = "video_frame"
 LINK_TRACKS_TOOL = "Link_Tracks"
 CHECK_TOOL = "Check_Conditions"
 MOMENT_MARGIN_SECONDS = 1.5  # searched before and after a moment, to see motion at it
 MAX_FRAME_GAP_SECONDS = 2.0
-SAME_POSITION_IOU = 0.6
+SURE_SCORE = 0.98
 
 
 @dataclass(kw_only=True)
@@ -51,6 +52,7 @@ class VideoContext:
     """How the evidence refers to the video: "the video" or "video 2"."""
     query: VideoQuery
     _detections: dict[str, dict[int, Detections]] = field(default_factory=dict)
+    _choice: FrameChoice | None = None
     _verdicts: dict[object, ConditionVerdict] = field(default_factory=dict)
 
     @property
@@ -91,11 +93,39 @@ class VideoContext:
         start, stop = self.format_time(window[0]), self.format_time(min(window[1], self.end))
         return f"{self.name} from {start} to {stop}"
 
+    async def searched_frames(self) -> list[int]:
+        """Return the frames to run the detector on: those in which something happens."""
+        if self._choice is None:
+            budget = max(2, self.video.settings.key_frames or DEFAULT_KEY_FRAMES)
+            self._choice = await asyncio.to_thread(
+                choose_frames, self.video, self.frames_in_range, budget
+            )
+        return self._choice.frames
+
+    def sources(self, tracks: VideoTracks) -> list[Source]:
+        """Return where each track starts, and then every frame that was searched."""
+        starts = (
+            (track.first_frame, track.observations[track.first_frame].box)
+            for track in tracks.tracks
+        )
+        boxes = [Source.in_image(self.video.frame(frame), box) for frame, box in starts]
+        return [*boxes, *map(Source.in_image, self.video.get_frames(tracks.frames))]
+
+    def basis(self, tracks: VideoTracks) -> Basis:
+        """Return `measured` if nothing suggests that the tracks are not the individuals."""
+        is_clear = all(
+            sum(each.score >= SURE_SCORE for each in track.observations.values()) > 1
+            for track in tracks.tracks
+        )
+        is_judged = all(is_sure(verdict.probability) for verdict in self._verdicts.values())
+        has_doubt = tracks.unreliable or tracks.unchecked or self._is_sparse
+        return (
+            "measured" if len(tracks) and is_clear and is_judged and not has_doubt else "unchecked"
+        )
+
     @property
-    def searched_frames(self) -> list[int]:
-        """The indices of the frames to run the detector on, at most `video.key_frames` of them."""
-        max_frames = max(2, self.video.settings.key_frames or DEFAULT_KEY_FRAMES)
-        return subsample_frames(self.video, self.frames_in_range, max_frames=max_frames)
+    def _is_sparse(self) -> bool:
+        return bool(self._choice and self._choice.longest_gap > MAX_FRAME_GAP_SECONDS)
 
     def register_frames(self, indices: Sequence[int]) -> list[ImagePart]:
         """Add frames to the image memory, so that they have handles that tools accept."""
@@ -144,7 +174,7 @@ class VideoContext:
             searched = sorted(detections)
             return associate_detections(self.video, searched, [detections[f] for f in searched])
 
-        frames = sorted({*self.searched_frames, *extra_frames} - set(detections))
+        frames = sorted({*await self.searched_frames(), *extra_frames} - set(detections))
         images = self.video.get_frames(frames)
         for index, original in enumerate(await asyncio.to_thread(find_duplicate_frames, images)):
             frame = frames[index]
@@ -156,15 +186,17 @@ class VideoContext:
                     break
             else:
                 return None
-        tracks = current_tracks()
+        tracks = await self.session.load_matcher().regroup(
+            current_tracks(), self.session.state.context
+        )
         if not conditions:
             return tracks
         passed = [track for track in tracks.tracks if (await self.judge(track, conditions)).passed]
         return replace(tracks, tracks=tuple(passed))
 
     async def judge(self, track: ObjectTrack, conditions: tuple[str, ...]) -> ConditionVerdict:
-        """Judge conditions on a tracked object's largest crop, and record the verdict."""
-        frame = list(track.observations)[int(box_areas(track.boxes).argmax())]
+        """Judge conditions on a tracked object's most typical crop, and record the verdict."""
+        frame = track.typical_frame
         box, state = track.observations[frame].box, self.session.state
         if (key := (frame, box, conditions)) not in self._verdicts:
             (part,) = self.register_frames([frame])
@@ -182,34 +214,14 @@ class VideoContext:
 
     def warn_if_sparse(self) -> None:
         """Warn if the searched frames are so far apart that objects may be missed between them."""
-        frames = self.searched_frames
-        if self.video.duration is None or len(frames) < 2:
-            return
-        gap = (self.seconds(frames[-1]) - self.seconds(frames[0])) / (len(frames) - 1)
-        if gap > MAX_FRAME_GAP_SECONDS:
+        if self._choice and self._is_sparse:
+            gap = self._choice.longest_gap
             self.session.state.context.degrade(
                 "frames_sparse",
-                f"The frames searched are {gap:.0f} s apart, so things between them are missed; "
+                f"The frames searched are up to {gap:.0f} s apart, so things between them are "
+                f"missed; "
                 "name a stretch of the video in the question, or raise video.key_frames",
             )
-
-
-def merge_returning_tracks(tracks: VideoTracks) -> VideoTracks:
-    """Merge the tracks of an object that was taken away and put back.
-
-    A track that comes to rest where an earlier, ended track rested is taken to be the same object.
-    """
-    merged: list[ObjectTrack] = []
-    for track in tracks.tracks:
-        for index, earlier in enumerate(merged):
-            overlaps = iou(_stationary_boxes(earlier), _stationary_boxes(track))
-            if earlier.last_frame < track.first_frame and (overlaps > SAME_POSITION_IOU).any():
-                observations = {**earlier.observations, **track.observations}
-                merged[index] = replace(earlier, observations=observations)
-                break
-        else:
-            merged.append(replace(track, id=len(merged) + 1))
-    return replace(tracks, tracks=tuple(merged))
 
 
 def select_tracks(tracks: VideoTracks, selector: TrackSelector) -> list[ObjectTrack]:
@@ -243,12 +255,6 @@ def _ordinal(position: int) -> str:
 
 def _median_x(track: ObjectTrack) -> float:
     return float(np.median(track.boxes[:, ::2].mean(axis=1)))
-
-
-def _stationary_boxes(track: ObjectTrack) -> Boxes:
-    """Return the boxes of a track that have barely moved since the previous observation."""
-    boxes = track.boxes
-    return boxes[1:][iou(boxes[:-1], boxes[1:]).diagonal() > SAME_POSITION_IOU]
 
 
 async def record_tracks(clip: VideoContext, tracks: VideoTracks) -> None:

@@ -20,6 +20,8 @@ method:
     Document_Search_Tool: >-
       In a long document, search with the words that the page would use, then read or view the pages that matter.
       Say that something is not in the document only after a second search in other words.
+    Speech_Tool: You cannot hear a recording yourself. For anything that may be said in it, use the speech tool.
+    Frame_View_Tool: You are shown only some frames of a video. To time an event, view the moments around it.
     Python_Coding_Agent_Tool: Leave long arithmetic and geometry to code, once the results that it needs exist.
 
 rules:

@@ -28,6 +28,7 @@ class DefaultDetector:
         self.detr = DetrDetector(weights, device=device)
         self.base: Detector = GroundingDino(weights, BASE_MODEL, device=device)
         self.tiny: Detector = GroundingDino(weights, TINY_MODEL, device=device)
+        self.cache_key = self.detr.cache_key
         self._device = device
         self._on_cpu: bool | None = None
         self._unavailable: str | None = None

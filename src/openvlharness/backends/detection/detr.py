@@ -39,6 +39,7 @@ from openvlharness.models.weights import WeightsManager, best_dtype
 
 Words = tuple[str, ...]
 
+DETR_VERSION = 2  # raise it when a change alters the results, so that cached ones are dropped
 CONJUNCTIONS = frozenset({"and", "or", "plus", ","})
 MAX_PHRASE_LENGTH = 1000  # characters; anything longer is not a noun phrase
 
@@ -56,6 +57,7 @@ MAX_RELIABLE_COUNT = 7
 MAX_CACHED_IMAGES = 128  # 35 KB each
 
 SHORT_SIDE, LONG_SIDE = 800, 1333
+FRAME_SHORT_SIDE = 480  # a third of the time; a video's many frames make up for what one misses
 # Thinner images are stretched to this. In bfloat16 on CPUs with AMX, a strided convolution returns
 # garbage when its output is one cell wide, and the backbone halves the image five times.
 MIN_SIDE = 64
@@ -76,6 +78,7 @@ class DetrDetector:
         threshold: float | None = None,
         device: str = "auto",
     ) -> None:
+        self.cache_key = DETR_VERSION
         self._model = model
         self._threshold = SCORE_THRESHOLD if threshold is None else threshold
         self._fallback_threshold = FALLBACK_SCORE_THRESHOLD if threshold is None else threshold
@@ -91,7 +94,8 @@ class DetrDetector:
     async def detect(self, image: Image, phrase: str, context: Context) -> Detections:
         if (parsed := classes_for_phrase(phrase)) is None:
             raise UnknownPhraseError(phrase, self._model)
-        queries = await self._network.run_batched(_DetrRunner.predict, image, context, image.size)
+        shape = image.size, _is_frame(image)
+        queries = await self._network.run_batched(_DetrRunner.predict, image, context, shape)
 
         names = [name for classes in parsed.class_groups for name in classes]
         scores = queries.scores(names)
@@ -122,6 +126,10 @@ class DetrDetector:
             if scores[row] >= FIRM_SCORE or not is_nested:
                 kept.append(row)
         return kept or [int(scores.argmax())]
+
+
+def _is_frame(image: Image) -> bool:
+    return image.origin.kind == "frame"
 
 
 def _is_nested(first: Boxes, second: Boxes) -> NDArray[np.bool_]:
@@ -195,7 +203,8 @@ class _DetrRunner:
         import torch
 
         size = images[0].size
-        width, height = scale_size(size, min(SHORT_SIDE / min(size), LONG_SIDE / max(size)))
+        short = FRAME_SHORT_SIDE if _is_frame(images[0]) else SHORT_SIDE
+        width, height = scale_size(size, min(short / min(size), LONG_SIDE / max(size)))
         input_size = max(width, MIN_SIDE), max(height, MIN_SIDE)
         pixels = torch.cat([to_imagenet_tensor(image.pixels(), input_size) for image in images])
         classes, boxes = self._model(pixels.contiguous(memory_format=torch.channels_last))

@@ -50,6 +50,8 @@ class TiledDetector:
 
     async def detect(self, image: Image, phrase: str, context: Context) -> Detections:
         downscale = _downscale_factor(image.size)
+        if image.origin.kind == "frame" and not self._always:  # a video has too many of them
+            return await self._detector.detect(image, phrase, context)
         must_tile = self._always or downscale > LARGE_DOWNSCALE
         try:
             whole = await self._detector.detect(image, phrase, context)

@@ -54,7 +54,11 @@ class KernelInputs:
 
     def add(self, parts: Sequence[object], references: Sequence[Image]) -> None:
         known = {group.video.id for group in self.groups if group.video}
-        videos = [part for part in parts if isinstance(part, Video) and part.id not in known]
+        videos = [
+            part
+            for part in parts
+            if isinstance(part, Video) and part.has_pictures and part.id not in known
+        ]
         self.groups += [InputGroup("", video) for video in videos]
         stills = next((group for group in self.groups if not group.video), InputGroup(""))
         new = [part for part in parts if isinstance(part, Image) and part not in stills.images]

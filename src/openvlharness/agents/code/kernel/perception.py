@@ -35,7 +35,7 @@ from openvlharness.tools.grounding import (
     detections_layer,
     unchecked_notes,
 )
-from openvlharness.trajectory.events import EvidenceLayer
+from openvlharness.trajectory.events import EvidenceLayer, Trajectory
 
 T = TypeVar("T")
 MAX_RECORDED_FRAMES = 4  # per call, for the trajectory
@@ -405,7 +405,8 @@ class ReconstructionHost:
         if detector is None:
             return None
         try:
-            found = await detector.detect(image, "floor", context)
+            # A fallback here is no degradation: the caveat on the scene says what it means.
+            found = await detector.detect(image, "floor", replace(context, trajectory=Trajectory()))
             if len(found) and found.masks is None and segmenter:
                 found = await segmenter.segment(found, context)
         except ToolError:  # a detector that does not know the word

@@ -38,6 +38,7 @@ from openvlharness.sandbox.kernel import CellError, CellResult, HostCall, Sandbo
 from openvlharness.sandbox.process import SandboxLimits
 from openvlharness.tools.base import Toolbox
 from openvlharness.tools.box_editing import BoxEditingTool
+from openvlharness.tools.frame_view import FrameViewTool
 from openvlharness.tools.page_view import PageViewTool
 
 GUEST_DIR = Path(__file__).parent / "guest"
@@ -158,7 +159,9 @@ class KernelSession:
         self._settings = settings
         self._ask = ask
         # Cells edit boxes and show pages through the kernel's own API.
-        self._toolbox = (toolbox or Toolbox()).without((BoxEditingTool.name, PageViewTool.name))
+        self._toolbox = (toolbox or Toolbox()).without(
+            (BoxEditingTool.name, FrameViewTool.name, PageViewTool.name)
+        )
         self._inputs = KernelInputs()
         self._calls = CellCalls(self._inputs)
         self._kernel: SandboxKernel | None = None

@@ -20,6 +20,8 @@ from .frames import FrameImage, Frames, HostClient, VisualFeedback, as_list, to_
 
 _MAX_ANSWER_CHARS = 200_000
 
+MAX_LIST_LABEL = 30  # a longer expression says less than the frame's number
+
 
 class AnswerSlot:
     """Implements `ReturnAnswer`, and holds the last answer that a cell submitted, as JSON."""
@@ -86,10 +88,12 @@ class ImageDisplay:
     def _show(self, value: Any, label: str) -> None:
         if isinstance(value, list | tuple | Frames):
             for position, item in enumerate(value):
-                self._show(item, f"{label}[{position}]" if len(value) > 1 else label)
+                stem = label if len(label) <= MAX_LIST_LABEL else "image"
+                self._show(item, f"{stem}[{position}]" if len(value) > 1 else label)
         elif isinstance(value, VisualFeedback):
             print(f"[{label or value.source}] {value.description}")
-            self._show(value.image, label or value.source)
+            frame = "" if value.frame_index is None else f" (frame {value.frame_index})"
+            self._show(value.image, (label or value.source) + frame)
         elif isinstance(value, FrameImage) and value.readonly:
             self.send(partial(to_host_image, value), f"{label} (frame {value.frame_index})".strip())
         else:

@@ -99,7 +99,7 @@ class PerFrameMask(PerFrameResult):
         return np.median(points.astype(np.float64), axis=0) if len(points) else np.full(3, np.nan)
 
     def visualize(self, frame: int | None = None) -> VisualFeedback:
-        """The frame with each object outlined and named."""
+        """The frame with each object outlined and named. Slow, as it computes the masks."""
         frame = self._frames[0 if frame is None else self._position(frame)]
         canvas = self._get_image(frame).convert("RGB")
         unit = max(canvas.size) / 400
@@ -109,8 +109,8 @@ class PerFrameMask(PerFrameResult):
             if (box := Mask.bounding_box(mask)) is None:
                 lines.append(f"{label}: not seen")
                 continue
-            # The tint is faint, since a question may be about the object's colour.
-            opacity = np.where(erode(mask, max(2, round(unit))), 40, 255 * mask)
+            # Only an outline, since a question may be about the object's colour.
+            opacity = np.where(erode(mask, max(2, round(unit))), 0, 255 * mask)
             canvas.paste(colour, mask=Image.fromarray(opacity.astype(np.uint8)))
             names.append((label, (box[0] + box[2]) / 2, box[1] - 2, colour))
             lines.append(f"{label}: {Mask.area(mask):,} pixels in {list(box)}")
@@ -213,8 +213,9 @@ class SAM3:
     ) -> PerFrameMask:
         """Follow every instance through the absolute frames [start_frame, end_frame). Each keeps
         a channel; a prompt that is never found has an empty one. The result has the frames that
-        were looked at, or exactly `frame_indices` (pass a reconstruction's to use the two
-        together). `prompt_frame_idx` counts from the window's start."""
+        were looked at (two a second, and 48 at most), or exactly `frame_indices` (pass a
+        reconstruction's to use the two together). `prompt_frame_idx` counts from the window's
+        start."""
         phrases = [_check_phrase(prompt) for prompt in as_list(prompts)]
         named = zip(_check_labels(labels or phrases, len(phrases)), phrases, strict=True)
         targets = [{"label": name, "phrase": phrase} for name, phrase in named]

@@ -1,0 +1,206 @@
+"""Transcribing a recording clip by clip, with Whisper or an OpenAI-compatible endpoint."""
+
+from __future__ import annotations
+
+import asyncio
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
+
+from openvlharness.backends.pretrained import (
+    PretrainedModel,
+    load_pretrained_strict,
+    release_freed_memory,
+)
+from openvlharness.backends.speech.activity import SpeechClip, find_speech
+from openvlharness.base.errors import InputError, UnavailableError
+from openvlharness.base.http import FileUpload, HttpClient, HttpEndpoint, HttpResponse
+from openvlharness.base.text import parse_json_leniently
+from openvlharness.context import Context
+from openvlharness.media.sound import (
+    SAMPLE_RATE,
+    SoundTrack,
+    SpeechTranscript,
+    SpokenSegment,
+    encode_wav,
+)
+from openvlharness.models.server_errors import classify_error
+from openvlharness.models.weights import WeightsManager
+from openvlharness.trajectory.events import ProgressUpdated
+
+WHISPER_MODEL = "openai/whisper-base"
+MAX_NO_SPEECH_PROBABILITY = 0.6
+MAX_COMPRESSION_RATIO = 2.4  # text that compresses better is a loop
+MAX_TOKENS_PER_SECOND = 14
+TIMESTAMP_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class ClipTranscript:
+    """The segments of one clip, timed from its start."""
+
+    segments: Sequence[SpokenSegment] = ()
+    language: str = ""
+
+
+class ClipRecognizer(Protocol):
+    """A speech recognizer for at most 30 seconds of sound."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def language(self) -> str | None: ...
+
+    async def recognize(self, clip: SpeechClip, context: Context) -> ClipTranscript: ...
+
+
+@dataclass(frozen=True)
+class ClipTranscriber:
+    """A transcriber that holds one clip in memory at a time, however long the recording is."""
+
+    recognizer: ClipRecognizer
+
+    @property
+    def cache_key(self) -> object:
+        return self.recognizer.name, self.recognizer.language
+
+    async def transcribe(self, sound: SoundTrack, context: Context) -> SpeechTranscript:
+        problems, segments, languages = list[str](), list[SpokenSegment](), Counter[str]()
+        clips, task = find_speech(sound.samples(problems)), f"Listening to {sound.name}"
+        try:
+            while clip := await asyncio.to_thread(next, clips, None):
+                context.record(ProgressUpdated(f"{task}, at {clip.start:.0f} s"))
+                heard = await self.recognizer.recognize(clip, context)
+                context.record(ProgressUpdated(f"{task}, at {clip.start:.0f} s", finished=True))
+                languages[heard.language] += len(heard.segments)
+                for each in heard.segments:
+                    start, end = (clip.start + min(t, clip.seconds) for t in (each.start, each.end))
+                    text = " ".join(each.text.split())
+                    if any(map(str.isalnum, text)):
+                        segments.append(SpokenSegment(round(start, 2), round(end, 2), text))
+        finally:
+            release_freed_memory()
+        for problem in problems:
+            context.degrade("sound_damaged", problem)
+        if sound.track_count > 1:
+            context.note(
+                "sound_track", f"Of {sound.track_count} sound tracks, the default was heard"
+            )
+        language = max(+languages, key=languages.__getitem__, default="")
+        return SpeechTranscript(sound.name, tuple(segments), language, self.recognizer.name)
+
+
+class WhisperRecognizer:
+    """Whisper in this process. It detects each clip's language, unless `language` is given."""
+
+    def __init__(
+        self,
+        weights: WeightsManager,
+        model: str = WHISPER_MODEL,
+        device: str = "auto",
+        language: str | None = None,
+    ) -> None:
+        self.name, self.language = model, language
+        self._network = PretrainedModel(weights, model, device, _WhisperNetwork)
+
+    async def recognize(self, clip: SpeechClip, context: Context) -> ClipTranscript:
+        return await self._network.run(lambda net: net.recognize(clip, self.language), context)
+
+
+class _WhisperNetwork:
+    def __init__(self, folder: Path, device: str) -> None:
+        import torch
+        from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+        self._processor = WhisperProcessor.from_pretrained(folder)
+        model = load_pretrained_strict(WhisperForConditionalGeneration, folder, dtype=torch.float32)
+        self._model, self._config = model.to(device), model.generation_config
+
+    def recognize(self, clip: SpeechClip, language: str | None) -> ClipTranscript:
+        import torch
+        from transformers import GenerationMixin, WhisperTimeStampLogitsProcessor
+
+        config, model, tokenizer = self._config, self._model, self._processor.tokenizer
+        features = self._processor(clip.samples, sampling_rate=SAMPLE_RATE, return_tensors="pt")
+        with torch.inference_mode():
+            encoded = model.get_encoder()(features.input_features.to(model.device))
+            start = torch.tensor([[config.decoder_start_token_id]], device=model.device)
+            first = model(encoder_outputs=encoded, decoder_input_ids=start).logits[0, 0].softmax(0)
+            if first[config.no_timestamps_token_id - 1] > MAX_NO_SPEECH_PROBABILITY:
+                return ClipTranscript()
+            prompt = [config.decoder_start_token_id]
+            if getattr(config, "is_multilingual", False):
+                ids = {token.strip("<|>"): id_ for token, id_ in config.lang_to_id.items()}
+                language = language or max(ids, key=lambda code: float(first[ids[code]]))
+                if language not in ids:
+                    raise InputError(
+                        f"Whisper has no language '{language}'; give a code such as de"
+                    )
+                prompt += [ids[language], config.task_to_id["transcribe"]]
+            # Whisper's own `generate` would run the encoder again.
+            tokens = GenerationMixin.generate(
+                model,
+                encoder_outputs=encoded,
+                decoder_input_ids=start.new_tensor([prompt]),
+                max_new_tokens=min(440, 24 + int(MAX_TOKENS_PER_SECOND * clip.seconds)),
+                logits_processor=[WhisperTimeStampLogitsProcessor(config, len(prompt))],
+                begin_suppress_tokens=None,
+            )[0, len(prompt) :].tolist()
+        segments, words, began = [], list[int](), 0.0
+        for token in tokens:
+            time = (token - config.no_timestamps_token_id - 1) * TIMESTAMP_SECONDS
+            if time >= 0:
+                segments += [SpokenSegment(began, time, tokenizer.decode(words))] if words else []
+                words, began = [], time
+            elif token < config.eos_token_id:
+                words.append(token)
+        segments += [SpokenSegment(began, clip.seconds, tokenizer.decode(words))] if words else []
+        return ClipTranscript(
+            [each for each in segments if not _is_loop(each.text)], language or "en"
+        )
+
+
+def _is_loop(text: str) -> bool:
+    return len(text.encode()) > MAX_COMPRESSION_RATIO * len(zlib.compress(text.encode()))
+
+
+@dataclass
+class EndpointRecognizer:
+    """A server's `/audio/transcriptions` route. It is sent only the clips' samples."""
+
+    http: HttpClient
+    endpoint: HttpEndpoint
+    name: str
+    language: str | None = None
+    _format: str = "verbose_json"
+
+    async def recognize(self, clip: SpeechClip, context: Context) -> ClipTranscript:
+        form: list[tuple[str, str | FileUpload]] = [("model", self.name)]
+        form += [("language", self.language)] if self.language else []
+        form.append(("file", FileUpload("clip.wav", "audio/wav", encode_wav(clip.samples))))
+        endpoint = replace(self.endpoint, url=f"{self.endpoint.url}/audio/transcriptions")
+
+        def read(response: HttpResponse) -> ClipTranscript | None:
+            body = parse_json_leniently(response.body)
+            if response.status in (400, 422) and b"verbose_json" in response.body and is_verbose:
+                self._format = "json"  # some models give no times
+                return None
+            if response.status != 200:
+                raise classify_error(response, body, endpoint, "services.tools.speech.key")
+            try:
+                timed = body.get("segments") or [{"start": 0, "end": clip.seconds, **body}]
+                segments = [
+                    SpokenSegment(float(s["start"]), float(s["end"]), s["text"]) for s in timed
+                ]
+                return ClipTranscript(segments, str(body.get("language") or self.language or ""))
+            except (AttributeError, LookupError, TypeError, ValueError):
+                raise UnavailableError(f"{endpoint.url} did not send a transcription") from None
+
+        while True:
+            is_verbose, sent = self._format != "json", [("response_format", self._format), *form]
+            if heard := await self.http.post_form(endpoint, sent, read):
+                return heard
