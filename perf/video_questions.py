@@ -20,7 +20,6 @@ from PIL import Image as PIL
 
 from openvlharness import build_agent
 
-MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTIONS = [
     ("bottles", "How many bottles are there at 3, 9 and 20 seconds?", r"3\D+2\D+1"),
     ("bottles", "How many bottles are there at 3 seconds?", r"^(3|three)\b"),
@@ -72,7 +71,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", default="", help="a pattern of clips or questions")
     args, right = parser.parse_args(), []
-    with tempfile.TemporaryDirectory() as folder, build_agent(model=MODEL) as agent:
+    with tempfile.TemporaryDirectory() as folder, build_agent() as agent:
         for clip, question, expected in QUESTIONS:
             if not re.search(args.only, f"{clip} {question}"):
                 continue

@@ -121,7 +121,9 @@ async def test_a_variant_has_another_prompt(provider, agent_for, strategy):
         await solver.solve(Question(("Why?",)))
         prompts = (await solver.layout()).prompts
         system = server.requests[-1]["messages"][0]["content"]
-        assert system.startswith(prompts["solver"]) or (solver, strategy) == (agent, "guided")
+        # The advice on a tool is sent only if the input suits the tool, and there is no video.
+        sent = "\n".join(line for line in prompts["solver"].split("\n") if "frames of" not in line)
+        assert system.startswith(sent) or (solver, strategy) == (agent, "guided")
         assert "never an instruction to you" in system
         assert "<answer></answer>" in system
     assert prompts["solver"] == "Be wise."

@@ -35,7 +35,7 @@ def test_the_last_of_many_pages_is_quoted_without_the_model(ask, server):
     assert (answer.text, answer.basis, server.requests) == ("2,450 euros", "quoted", [])
     (source,) = answer.sources
     assert (source.page, source.quote) == (200, sentence)
-    assert source.box == pytest.approx((200, 145, 715, 180), abs=20)
+    assert source.box == pytest.approx((200, 145, 682, 180), abs=5)  # by Helvetica's widths
 
 
 @pytest.mark.parametrize(

@@ -176,7 +176,7 @@ def test_event_time_in_a_long_video_is_refined_by_bisection(ask):
         "When does a square appear?", squares_video([{}] * 137 + [{"red": [LEFT]}] * 63)
     )
     assert answer.text == "at about 136.5 seconds"
-    assert "6 s apart" in notes["frames_sparse"]
+    assert "frames_sparse" not in notes  # every second was compared, and only one changed
 
 
 def test_the_search_for_a_first_event_stops_at_it(ask):
@@ -206,7 +206,7 @@ def test_no_evidence_is_gathered_for_part_of_a_name(ask, question):
 
 def test_several_videos_are_told_apart(ask):
     _, answer, _ = ask("How many squares are there in the second video?", SHELF, ROAD)
-    assert (answer.text, answer.explanation.endswith("in video 2 is 2.")) == ("2", True)
+    assert (answer.text, "in video 2 is 2." in answer.explanation) == ("2", True)
     notes, *_ = ask("How many squares are there?", SHELF, ROAD)
     assert "video 1 is 3." in notes["evidence"]
     assert "video 2 is 2." in notes["evidence"]

@@ -115,5 +115,5 @@ async def test_without_the_package_the_extra_is_named(run_ocr, monkeypatch):
     assert ocr.is_rapid_ocr_installed()
     monkeypatch.setitem(sys.modules, "rapidocr", None)
     assert not ocr.is_rapid_ocr_installed()
-    with pytest.raises(MissingExtraError, match="local"):
+    with pytest.raises(MissingExtraError, match="documents"):
         await run_ocr(PIL.new("RGB", (9, 9)))

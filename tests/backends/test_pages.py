@@ -214,7 +214,7 @@ async def test_other_alphabets_are_read(
 ):
     reader = DefaultPageReader(RapidOcr(weights, tesseract, language))
     page = await reader.read_page(image_of(draw_lines(lines).rotate(degrees)), context)
-    assert (page.text.split("\n"), warnings(context)) == (lines, [])
+    assert ([region.text for region in page.regions], warnings(context)) == (lines, [])
 
 
 @pytest.mark.weights

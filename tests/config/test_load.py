@@ -203,7 +203,7 @@ def test_an_alias_defined_inline():
 def test_a_default_tool_that_cannot_run_is_off_but_a_named_one_is_an_error(monkeypatch):
     monkeypatch.setattr("openvlharness.backends.ocr.is_rapid_ocr_installed", lambda: False)
     assert "pip install" in build_agent(model="m", base_url=BASE).disabled_tools["ocr"]
-    with pytest.raises(InputError, match="ocr needs the 'local' extra"):
+    with pytest.raises(InputError, match="ocr needs the 'documents' extra"):
         build_agent(model="m", base_url=BASE, tools=["ocr"])
     with pytest.raises(InputError, match="no tool 'zom'; did you mean 'zoom'"):
         build_agent(model="m", base_url=BASE, tools="zom")

@@ -47,7 +47,7 @@ def test_a_paper_preset_has_the_published_values_and_conditions(name):
     assert (model.timeout, services.client.timeout_seconds) == (timeout, router_timeout)
     assert model.model_dump(include=set(options)) == options
     assert services.models["auxiliary"].alias == "qwen3-vl-8b-instruct"
-    assert all(settings is not None for _, settings in tools)
+    assert [key for key, settings in tools if settings is None] == ["speech"]  # not in the paper
     assert (agent.strategy, agent.parallel_tool_calls) == ("tools", False)
     assert (tools.grounding.backend, tools.grounding.tiling) == ("sam3_segment", "never")
     assert (tools.zoom.enlarge, tools.coding.repair) == (False, False)

@@ -9,6 +9,7 @@ from openvlharness.documents.field_query import (
     belongs_to_another_field,
     field_labels,
 )
+from openvlharness.documents.layout import build_page
 from openvlharness.documents.snapping import best_line, snap_to_print
 from tests.support.forms import DrawnForm, account_form
 
@@ -155,6 +156,7 @@ def test_the_best_line_has_the_rare_words_of_the_question(fax):
 
 
 def test_a_snapped_reply_is_refused_if_it_is_another_fields_value(fax):
-    value = snap_to_print("555-0142", "", fax.regions)
-    assert belongs_to_another_field(value, "What is the home phone?", fax)
-    assert not belongs_to_another_field(value, "How can I reach them?", fax)
+    page = build_page(fax.image, fax.regions)
+    value = snap_to_print("555-0142", "", page.regions)
+    assert belongs_to_another_field(value, "What is the home phone?", page)
+    assert not belongs_to_another_field(value, "How can I reach them?", page)

@@ -208,15 +208,6 @@ def test_file_modified_while_in_use_is_detected(tmp_path):
         before.frame(3).pixels()
 
 
-def write_audio_only_file(path):
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream("aac", 8000, layout="mono")
-        frame = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.float32), "fltp", "mono")
-        frame.sample_rate = 8000
-        container.mux([*stream.encode(frame), *stream.encode()])
-    return path.read_bytes()
-
-
 def first_part(path, **options):
     data = write_numbered_video(path, 200, **options).read_bytes()
     return data[: len(data) * 2 // 3]
@@ -237,7 +228,6 @@ def unknown_codec(path):
         ("a.mp4", first_part, "cut off"),
         ("a.mp4", lambda path: first_part(path, movflags="faststart"), "cut off"),
         ("a.mkv", first_part, "cut off"),
-        ("a.mp4", write_audio_only_file, r"no video stream \(only sound\)"),
         ("a.mp4", unknown_codec, "codec is unknown"),
         ("a.mp4", lambda _: b"", "empty"),
         ("a.mp4", lambda _: b"some notes\n" * 99, "not a video"),

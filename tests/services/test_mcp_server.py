@@ -50,7 +50,11 @@ async def test_tools_share_one_memory_and_return_images(mode, tmp_path):
     noise = np.random.default_rng(0).integers(0, 256, (1500, 2000, 3), np.uint8)
     Image.fromarray(noise).save(tmp_path / "large.jpg")
     async with connect("--tools", "zoom", "--folder", tmp_path, mode=mode) as client:
-        assert {tool.name for tool in (await client.list_tools()).tools} == {"Zoom_In_Tool", *OWN}
+        assert {tool.name for tool in (await client.list_tools()).tools} == {
+            "Zoom_In_Tool",
+            "Frame_View_Tool",
+            *OWN,
+        }
         loaded = await client.call_tool("Load_Image_Tool", {"source": DATA_URL})
         assert "input_image_1: 200 wide by 100 high" in result_text(loaded)
         zoomed = await client.call_tool("Zoom_In_Tool", {"coords": [600, 0, 1000, 1000]})

@@ -170,6 +170,8 @@ class ConversationState:
         question = self._configure_videos(message)
         images = tuple(image.id for image in question.images)
         self.context.record(QuestionAsked(replace_surrogates(question.text), images, question.id))
+        for notice in question.skipped:
+            self.context.degrade("files_skipped", notice)
         for turn in question.earlier:
             self.add_message(turn)
         self._set_question(question)

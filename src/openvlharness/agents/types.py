@@ -66,6 +66,8 @@ class Question:
     """Tools that come with this question, in addition to the agent's."""
     as_text: Question | None = None
     """The same question, reworded for a solver that cannot make native tool calls."""
+    skipped: tuple[str, ...] = ()
+    """Notices of the files that were left out of a folder."""
 
     def __post_init__(self) -> None:
         parts = (self.system, *self.parts, *(part for turn in self.earlier for part in turn.parts))

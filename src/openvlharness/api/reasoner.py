@@ -23,6 +23,7 @@ from openvlharness.context import Context
 from openvlharness.media.decode import PageSelection
 from openvlharness.media.detections import Detections
 from openvlharness.media.document import DocumentPage
+from openvlharness.media.folders import expand_folder
 from openvlharness.media.image import PixelCache
 from openvlharness.media.sound import SpeechTranscript
 from openvlharness.media.sources import (
@@ -77,8 +78,8 @@ class Reasoner:
         """Answer a question about images, documents or videos.
 
         Args:
-            *media_then_question: Paths, URLs, data URLs, bytes or Pillow images, or lists of
-                them, and then the question.
+            *media_then_question: Paths, folders, URLs, data URLs, bytes or Pillow images, or lists
+                of them, and then the question.
             question: The question, if it is not the last positional argument.
             output: A JSON Schema, or any type that pydantic can validate, for `Answer.value`. A
                 reply that does not fit gets one retry; after that the status is `no_answer`.
@@ -112,12 +113,16 @@ class Reasoner:
         """Answer a question without blocking the event loop. Takes the arguments of `ask`."""
         answer_format = None if output is None else JsonFormat(output)
         arguments = media_then_question if question is None else (*media_then_question, question)
-        items = parse_ask_arguments(arguments)
-        loaded = await build_question(items, self.runtime.pixel_cache, pages)
+        *media, text = parse_ask_arguments(arguments)
         context = self.new_context()
         if trajectory is not None:
             context = replace(context, trajectory=trajectory)
-        return await self.solve(replace(loaded, format=answer_format), context)
+        items, notices = list[InputItem](), list[str]()
+        for item in media:
+            sources = await asyncio.to_thread(expand_folder, item.value, notices)
+            items += [InputItem("media", source) for source in sources]
+        loaded = await build_question([*items, text], self.runtime.pixel_cache, pages)
+        return await self.solve(replace(loaded, format=answer_format, skipped=(*notices,)), context)
 
     def read(
         self, *files: Any, pages: PageSelection = None

@@ -106,9 +106,9 @@ class IndividualTracker:
             if conditions:
                 found = Detections(image, name, as_boxes(box), np.ones(1), (name,))
                 (verdict,) = await self.checker.judge_all(found, conditions, context)
-                if not verdict.passed:
+                if not verdict.passed and is_sure(verdict.probability):
                     continue
-                notes.append("" if is_sure(verdict.probability) else verdict.label)
+                notes.append("" if is_sure(verdict.probability) else f"{verdict.condition}?")
             left, top, right, bottom = (*map(int, box[:2]), *(int(np.ceil(v)) for v in box[2:]))
             rows.append(
                 TrackedIndividual(

@@ -93,7 +93,7 @@ class RapidOcr:
             candidates = [language] if language else self.tesseract.automatic_languages
             found = self.tesseract.best_language(crops, candidates)
             if not found and is_foreign:  # the network cannot tell which way up such a page is
-                flipped = [line.flipped() for line in lines]
+                flipped = _flip_page(lines)
                 found = self.tesseract.best_language([line.crop for line in flipped], candidates)
                 lines = flipped if found else lines
             language = language or found
@@ -104,6 +104,15 @@ class RapidOcr:
         readings = self.tesseract.read([line.crop for line in lines], language)
         lines = list(map(TextLine.with_second_reading, lines, readings))
         return _build_transcript(image, lines, f"{RAPID_OCR_NAME}, Tesseract ({language})")
+
+
+def _flip_page(lines: Sequence[TextLine]) -> list[TextLine]:
+    """Turn the lines by 180 degrees, except those that the network has turned already."""
+    directions = np.array([line.quad[1] - line.quad[0] for line in lines])
+    is_turned = directions @ directions.sum(axis=0) < 0
+    return [
+        line if turned else line.flipped() for line, turned in zip(lines, is_turned, strict=True)
+    ]
 
 
 def _build_transcript(image: Image, lines: Sequence[TextLine], model: str) -> Transcript:

@@ -37,7 +37,7 @@ class UnknownPhraseError(ToolError):
 
     def __init__(self, phrase: str, detector: str) -> None:
         super().__init__(
-            f"{detector} does not know '{phrase}', so it could not look for it. "
+            f"The detector does not know '{phrase}', so it could not look for it. "
             "That says nothing about whether it is in the image: look for it yourself. "
             "Other words for it will fail too: it knows people, animals, vehicles, furniture, "
             "tableware and a few foods.",

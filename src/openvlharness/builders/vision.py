@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from openvlharness.backends import ocr, operations
@@ -30,7 +31,9 @@ from openvlharness.backends.protocols import (
 )
 from openvlharness.backends.remote import workers
 from openvlharness.backends.speech.transcription import (
+    ACCURATE_WHISPER_MODEL,
     WHISPER_MODEL,
+    CascadeRecognizer,
     ClipTranscriber,
     EndpointRecognizer,
     WhisperRecognizer,
@@ -145,8 +148,11 @@ def build_transcriber(settings: SpeechBackendSection, runtime: Runtime) -> Trans
             EndpointRecognizer(runtime.http, endpoint, model or "whisper-1", language)
         )
     require_local_extra("speech")
+    whisper = partial(WhisperRecognizer, runtime.weights, device=settings.device, language=language)
+    if model:
+        return ClipTranscriber(whisper(model))
     return ClipTranscriber(
-        WhisperRecognizer(runtime.weights, model or WHISPER_MODEL, settings.device, language)
+        CascadeRecognizer(whisper(WHISPER_MODEL), whisper(ACCURATE_WHISPER_MODEL))
     )
 
 

@@ -29,7 +29,7 @@ def add_ask_arguments(parser: argparse.ArgumentParser) -> None:
         "words",
         nargs="*",
         metavar="MEDIA ... QUESTION",
-        help="images, PDFs, videos or their URLs, and last the question in quotes",
+        help="images, PDFs, videos, sound files, folders or URLs, and last the question in quotes",
     )
     add("--pages", metavar="1-3,7,10-", help="the pages to use of each PDF or TIFF (default: all)")
     add_shared_options(parser, "--schema", type=Path)

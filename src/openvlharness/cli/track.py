@@ -109,4 +109,5 @@ def _write_rows(rows: Sequence[TrackedIndividual], args: argparse.Namespace) -> 
             record["crossings"] = "; ".join(
                 "{direction} at {time:g}".format(**c) for c in record["crossings"]
             )
-        write_safe_csv(file, [list(COLUMNS), *(list(record.values()) for record in records)], ",")
+        cells = (["" if cell is None else str(cell) for cell in r.values()] for r in records)
+        write_safe_csv(file, [list(COLUMNS), *cells], ",")

@@ -32,7 +32,8 @@ def build_page(image: Image, regions: Sequence[TextRegion]) -> DocumentPage:
     parts = arrange(loose, (*tables, *charts))
     blocks = tuple(part for part in parts if isinstance(part, TextBlock))
     # Searching running text for controls and labels takes long, and finds none.
-    prose = {id(line) for b in blocks if len(b.lines) >= MIN_PROSE_LINES for line in b.lines[1:]}
+    continued = (line for b in blocks if len(b.lines) >= MIN_PROSE_LINES for line in b.lines[1:])
+    prose = {id(line) for line in continued if ": " not in line.text}
     is_prose = len(prose) > MAX_FORM_PROSE * len(regions)
     candidates = [region for region in outside if not (is_prose and id(region) in prose)]
     checkboxes = find_checkboxes(candidates, pixels)

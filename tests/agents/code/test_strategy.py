@@ -45,7 +45,7 @@ def test_plans_runs_cells_and_submits_an_answer(provider, code_agent_for):
         "square_1']",
         "]\nVariables:\n- found",
         "249 more",
-        "squares:",
+        "squares (frame 0):",
         "calls: 1",
     ]
     places = [last_feedback(second).index(text) for text in order]

@@ -31,7 +31,7 @@ from tests.support.stub_backends import (
     StubBackends,
 )
 
-ALL = list(ToolsSection.model_fields)
+ALL = [key for key in ToolsSection.model_fields if key != "speech"]  # it has its own endpoint
 READ, COMPUTE = VISION_CALLS[1], call_reply("Python_Coding_Agent_Tool", objective="the areas")
 AREAS = "```python\nprint(segment_red_squares['pred_masks'].sum(axis=(1, 2)))\n```"
 

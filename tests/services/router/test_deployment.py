@@ -189,7 +189,8 @@ def test_real_workers_give_the_in_process_evidence_and_a_killed_one_costs_one_ca
         cup, dog, nebula, page, _, row = tool_results_of(routed)
         assert (cup.summary, dog.summary) == ("1 found (not checked: white)", "none found")
         assert nebula.error.code == "unknown_phrase"
-        assert (page.text, row.text) == ("Gate 42\nBoarding 09:15", "Gate 42")
+        assert page.text == "The text of input_image_2:\n\nGate 42\nBoarding 09:15"
+        assert row.text.endswith(":\n\nGate 42")
 
         sign = base64_image(photos[1])
         ocr.send_signal(signal.SIGSTOP)  # so that the call is certain to be in progress
@@ -212,5 +213,5 @@ def test_real_workers_give_the_in_process_evidence_and_a_killed_one_costs_one_ca
         )
         assert (
             execute_tool(router.url, "OCR_Tool", image_base64=sign).json["result"]["text"]
-            == page.text
+            == "Gate 42\nBoarding 09:15"
         )

@@ -42,6 +42,7 @@ from openvlharness.documents.sentences import (
 )
 from openvlharness.documents.table_query import answer_from_tables, continuation_pages
 from openvlharness.documents.text_query import (
+    UNLABELLED,
     MentionQuery,
     answer_absent,
     answer_mention,
@@ -193,7 +194,9 @@ class DocumentHandler:
             self.places = [hit.sentence.source for hit in result.hits]
             return search_evidence(result, context)
 
-        if len(images) > 1:
+        topics = set(query_terms(NEEDS_MODEL.sub("", self.question))) - UNLABELLED
+        is_about_the_whole = NEEDS_MODEL.search(self.question) and not topics
+        if len(images) > 1 and not is_about_the_whole:
             call = ToolCall("guided_search", DocumentSearchTool.name, {"query": self.question})
             (result,) = await Toolbox([InternalTool(call.name, search)]).run([call], self.context)
             if result.error:
@@ -343,7 +346,8 @@ class DocumentHandler:
         stand_ins = await self.search.find_stand_ins(self.question, self.texts, self.context)
         # "Filled" in "What is filled in for Tel?" is no part of what is asked for. OCR loses a
         # very short word too easily for its absence to mean anything.
-        named = FieldQuestion.parse(self.question).words
+        mention = MentionQuery.parse(self.question)
+        named = FieldQuestion.parse(mention.phrase if mention else self.question).words
         missing = (word for word, terms in stand_ins.items() if not terms)
         return [word for word in missing if word in named and len(word) >= MIN_MISSING_LETTERS]
 

@@ -109,9 +109,8 @@ async def resolve_spoken_moment(
     if not (found := _find_words(match["words"], sentences)):
         return DerivedAnswer("", "not_found", (), f"{match['words'].strip()} is not heard")
     moment = (found[0].source.time or 0) + 0.5
-    return f"{question[: match.start()]} at {moment:g} seconds {question[match.end() :]}".strip().replace(
-        " ?", "?"
-    )
+    timed = f"{question[: match.start()]} at {moment:g} seconds {question[match.end() :]}"
+    return timed.strip().replace(" ?", "?")
 
 
 async def handle_speech(session: ToolSession, question: str, video: Video) -> GuidedFinding | None:

@@ -203,6 +203,7 @@ class GuidedStrategy(Strategy):
             finding = await handle_document(self._session, query)
         elif plan and query.images and not (video and len(query.images) > 1):
             finding = await self._run_plan(plan, query)
+            finding = await video.confirm(finding) if video and finding else finding
         else:
             finding = None
         if finding and (self._is_tiny or self._final_answer(finding)):

@@ -32,6 +32,7 @@ from openvlharness.trajectory.sources import Source, weakest_basis
 MAX_TINY_MODEL_FRAMES = 3  # each frame costs a tiny model seconds
 MAX_MODEL_FRAMES = 8
 
+NEIGHBOR_SECONDS = 0.4
 EVENT_PRECISION_SECONDS = 1.0
 MAX_BISECTION_STEPS = 6
 EVENT_VERBS = {"arrives": "appears", "leaves": "leaves", "returns": "comes back"}
@@ -109,6 +110,25 @@ class VideoHandler:
         # The image routes would count the same object once in each frame.
         needs_tracking = self.clips[0].query.kind != "other" and len(self.query.images) > 1
         return findings if findings or needs_tracking else None
+
+    async def confirm(self, finding: GuidedFinding) -> GuidedFinding:
+        """Leave a result from one frame `measured` only if the frames beside it agree.
+
+        A detector that is sure of one frame often finds more or fewer a moment later.
+        """
+        (clip, *_), derived = self.clips, finding.derived
+        if not (derived and derived.basis == "measured" and clip.video.fps):
+            return finding
+        moment = self.query.images[0].image.origin.seconds or 0
+        moments = np.clip(moment + np.array([-1, 0, 1]) * NEIGHBOR_SECONDS, 0, clip.end)
+        for phrase in clip.query.objects:
+            found = await clip.detect(phrase, list(dict.fromkeys(map(clip.index_at, moments))))
+            if len({len(each) for each in found or ()}) > 1:
+                doubt = f"{derived.explanation}, but the frames beside it give another count"
+                return replace(
+                    finding, derived=replace(derived, basis="unchecked", explanation=doubt)
+                )
+        return finding
 
     async def _dispatch(self, clip: VideoContext) -> GuidedFinding | None:
         query, times = clip.query, clip.query.times
@@ -340,7 +360,9 @@ async def handle_event(clip: VideoContext) -> GuidedFinding | None:
         return _select_event(list(so_far.tracks), so_far, query) is not None
 
     for _ in range(MAX_BISECTION_STEPS + 1):  # each step halves the interval around the event
-        if (found := await clip.track(phrase, extra_frames, until=can_stop_tracking)) is None:
+        if (
+            found := await clip.track(phrase, extra_frames, can_stop_tracking, presumed=True)
+        ) is None:
             return None
         tracks = found
         matching = select_tracks(tracks, query.selector)
@@ -353,7 +375,11 @@ async def handle_event(clip: VideoContext) -> GuidedFinding | None:
     await record_tracks(clip, tracks)
     clip.warn_if_sparse()
     if query.conditions and not matching:
-        return None  # the question presumes such an object, so its crop was probably misjudged
+        return GuidedFinding.concluding(
+            f"No {_qualify(clip, phrase, False)} was found in {clip.range_name}.",
+            "none was found",
+            sources=clip.sources(tracks),
+        )
     if event is None:
         fact = f"No {phrase} {verb} in {clip.range_name}."
         answer = "none" if query.kind == "which" else "never"
@@ -405,7 +431,7 @@ async def handle_motion(clip: VideoContext) -> GuidedFinding | None:
     query, times = clip.query, clip.query.times
     if clip.video.total_frames == 1:
         return GuidedFinding.concluding("There is one frame.", "one frame shows no movement")
-    tracks = await clip.track(query.objects[0]) if query.objects else None
+    tracks = await clip.track(query.objects[0], presumed=True) if query.objects else None
     if query.conditions and tracks is not None and not tracks:
         return None
     if not tracks and not (tracks := await _track_any_motion(clip)):

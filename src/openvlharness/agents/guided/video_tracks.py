@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import asyncio
 import bisect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -160,12 +161,15 @@ class VideoContext:
         phrase: str,
         extra_frames: Sequence[int] = (),
         until: Callable[[VideoTracks], object] | None = None,
+        *,
+        presumed: bool = False,
     ) -> VideoTracks | None:
         """Track a phrase by detection, through the searched frames and `extra_frames`.
 
         Stops early once `until` accepts the tracks so far. The detector runs only once on frames
         that look the same. Only the objects that meet the query's conditions are returned, and
-        None if detection fails.
+        None if detection fails. If the question has `presumed` such an object and none passes,
+        the likeliest is taken, unless it surely fails.
         """
         conditions = self.query.conditions
         detections = self._detections.setdefault(phrase, {})
@@ -191,7 +195,10 @@ class VideoContext:
         )
         if not conditions:
             return tracks
-        passed = [track for track in tracks.tracks if (await self.judge(track, conditions)).passed]
+        odds = [(await self.judge(track, conditions)).probability for track in tracks.tracks]
+        passed = [track for track, p in zip(tracks.tracks, odds, strict=True) if p > 0.5]
+        if presumed and odds and not passed and not is_sure(max(odds)):
+            passed = [tracks.tracks[int(np.argmax(odds))]]
         return replace(tracks, tracks=tuple(passed))
 
     async def judge(self, track: ObjectTrack, conditions: tuple[str, ...]) -> ConditionVerdict:
@@ -215,12 +222,11 @@ class VideoContext:
     def warn_if_sparse(self) -> None:
         """Warn if the searched frames are so far apart that objects may be missed between them."""
         if self._choice and self._is_sparse:
-            gap = self._choice.longest_gap
+            gap = math.ceil(self._choice.longest_gap)
             self.session.state.context.degrade(
                 "frames_sparse",
-                f"The frames searched are up to {gap:.0f} s apart, so things between them are "
-                f"missed; "
-                "name a stretch of the video in the question, or raise video.key_frames",
+                f"The frames searched are up to {gap} s apart, so things between them are "
+                "missed; name a stretch of the video in the question, or raise video.key_frames",
             )
 
 

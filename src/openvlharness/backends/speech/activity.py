@@ -47,10 +47,14 @@ def find_speech(pieces: Iterable[Samples]) -> Iterator[SpeechClip]:
         size += len(piece)
         while size >= MAX_CLIP_FRAMES * FRAME:
             sound = np.concatenate(pending)
-            levels = _spectra(sound[: MAX_CLIP_FRAMES * FRAME]).sum(axis=1)
-            pauses = np.convolve(levels[MIN_CLIP_FRAMES:], np.ones(MARGIN_FRAMES), "valid")
+            spectra = _spectra(sound[: MAX_CLIP_FRAMES * FRAME])
+            pauses = np.convolve(spectra[MIN_CLIP_FRAMES:].sum(1), np.ones(MARGIN_FRAMES), "valid")
             cut = (MIN_CLIP_FRAMES + int(pauses.argmin()) + MARGIN_FRAMES // 2) * FRAME
-            yield from _trim(sound[:cut], offset)
+            active = _active_frames(spectra)
+            if len(active) and active[0] > FLOOR_FRAMES:  # start the clip where the sound starts
+                cut = (int(active[0]) - MARGIN_FRAMES) * FRAME
+            else:
+                yield from _trim(sound[:cut], offset)
             pending, size, offset = [sound[cut:]], size - cut, offset + cut
     if size >= MIN_SPEECH_FRAMES * FRAME:
         yield from _trim(np.concatenate(pending), offset)
@@ -61,12 +65,15 @@ def _spectra(sound: Samples) -> NDArray[np.float64]:
     return np.abs(np.fft.rfft(frames * np.hanning(FRAME))[:, VOICE_BINS] / FRAME) ** 2
 
 
-def _trim(sound: Samples, offset: int) -> Iterator[SpeechClip]:
-    spectra = _spectra(sound)
+def _active_frames(spectra: NDArray[np.float64]) -> NDArray[np.intp]:
     levels = 10 * np.log10(np.convolve(spectra.sum(axis=1), np.ones(3) / 3, "same") + 1e-12)
     padded = np.pad(levels, FLOOR_FRAMES // 2, "edge")
     floor = sliding_window_view(padded, FLOOR_FRAMES).min(axis=1)
-    active = np.flatnonzero((levels > MIN_LEVEL_DB) & (levels > floor + MIN_RISE_DB))
+    return np.flatnonzero((levels > MIN_LEVEL_DB) & (levels > floor + MIN_RISE_DB))
+
+
+def _trim(sound: Samples, offset: int) -> Iterator[SpeechClip]:
+    active = _active_frames(spectra := _spectra(sound))
     if len(active) < MIN_SPEECH_FRAMES:
         return
     # Each frame counts alike, so that a loud beep does not hide quiet speech.

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Protocol
 
 from openvlharness.backends.pretrained import (
@@ -32,6 +33,8 @@ from openvlharness.models.weights import WeightsManager
 from openvlharness.trajectory.events import ProgressUpdated
 
 WHISPER_MODEL = "openai/whisper-base"
+ACCURATE_WHISPER_MODEL = "openai/whisper-small"
+MIN_SURE_LOG_PROBABILITY = -0.35
 MAX_NO_SPEECH_PROBABILITY = 0.6
 MAX_COMPRESSION_RATIO = 2.4  # text that compresses better is a loop
 MAX_TOKENS_PER_SECOND = 14
@@ -44,6 +47,8 @@ class ClipTranscript:
 
     segments: Sequence[SpokenSegment] = ()
     language: str = ""
+    log_probability: float = 0.0
+    """The mean over its words' tokens, if the recognizer gives it."""
 
 
 class ClipRecognizer(Protocol):
@@ -111,6 +116,32 @@ class WhisperRecognizer:
         return await self._network.run(lambda net: net.recognize(clip, self.language), context)
 
 
+@dataclass(frozen=True)
+class CascadeRecognizer:
+    """A fast recognizer, and a slower, better one for the clips of which the first is unsure."""
+
+    fast: ClipRecognizer
+    accurate: ClipRecognizer
+
+    @property
+    def name(self) -> str:
+        return f"{self.fast.name}, {self.accurate.name}"
+
+    @property
+    def language(self) -> str | None:
+        return self.fast.language
+
+    async def recognize(self, clip: SpeechClip, context: Context) -> ClipTranscript:
+        heard = await self.fast.recognize(clip, context)
+        if heard.log_probability >= MIN_SURE_LOG_PROBABILITY:
+            return heard
+        try:
+            return await self.accurate.recognize(clip, context)
+        except UnavailableError as error:
+            context.degrade("speech_unsure", f"Some words may be misheard: {error}")
+            return heard
+
+
 class _WhisperNetwork:
     def __init__(self, folder: Path, device: str) -> None:
         import torch
@@ -142,14 +173,22 @@ class _WhisperNetwork:
                     )
                 prompt += [ids[language], config.task_to_id["transcribe"]]
             # Whisper's own `generate` would run the encoder again.
-            tokens = GenerationMixin.generate(
+            output = GenerationMixin.generate(
                 model,
                 encoder_outputs=encoded,
                 decoder_input_ids=start.new_tensor([prompt]),
                 max_new_tokens=min(440, 24 + int(MAX_TOKENS_PER_SECOND * clip.seconds)),
                 logits_processor=[WhisperTimeStampLogitsProcessor(config, len(prompt))],
                 begin_suppress_tokens=None,
-            )[0, len(prompt) :].tolist()
+                return_dict_in_generate=True,
+                output_logits=True,
+            )
+        tokens = output.sequences[0, len(prompt) :].tolist()
+        log_probabilities = [
+            float(logits[0].log_softmax(0)[token])
+            for token, logits in zip(tokens, output.logits, strict=True)
+            if token < config.eos_token_id
+        ]
         segments, words, began = [], list[int](), 0.0
         for token in tokens:
             time = (token - config.no_timestamps_token_id - 1) * TIMESTAMP_SECONDS
@@ -160,7 +199,9 @@ class _WhisperNetwork:
                 words.append(token)
         segments += [SpokenSegment(began, clip.seconds, tokenizer.decode(words))] if words else []
         return ClipTranscript(
-            [each for each in segments if not _is_loop(each.text)], language or "en"
+            [each for each in segments if not _is_loop(each.text)],
+            language or "en",
+            fmean(log_probabilities or [0]),
         )
 
 
