@@ -1,4 +1,4 @@
-.PHONY: setup test check format docs
+.PHONY: setup test check check-install format docs
 
 # The reference pages that scripts/reference.py generates from the source.
 GENERATED = $(addprefix docs/reference/,cli.md python.md configuration.md environment.md kernel.md)
@@ -7,7 +7,7 @@ setup:
 	@scripts/setup dev
 
 test: setup
-	@echo "The first run downloads SmolVLM, DETR, MiniLM, DINOv2 and SAM (1.2 GB) from huggingface.co."
+	@echo "The first run downloads SmolVLM, DETR, MiniLM, DINOv2, SAM and Whisper (3 GB) from huggingface.co."
 	.venv/bin/pytest -n auto --maxprocesses 4 --dist loadfile
 
 check: setup
@@ -17,6 +17,9 @@ check: setup
 	.venv/bin/lint-imports
 	.venv/bin/cog -I scripts --check --check-fail-msg 'Run `make format`.' $(GENERATED)
 	$(MAKE) docs
+
+check-install: setup
+	.venv/bin/python scripts/check_install.py platforms floors
 
 docs: setup
 	.venv/bin/mkdocs build

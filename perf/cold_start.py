@@ -1,51 +1,60 @@
-"""Measures the CPU time and memory of one counting question in a new `ovl ask` process.
+"""Measures questions in a new `ovl ask` process, against another checkout in the same run.
 
-    python perf/cold_start.py [--runs 3]
+    python perf/cold_start.py OTHER_CHECKOUT RECEIPT PDF [--runs 3] [--only PATTERN]
 
-The baseline is `bare_recipe.py`, which runs the same models with plain transformers. Exits with 1
-if `ovl ask` needs over 1.2 times the baseline's CPU time, or over 1.5 GB.
+OTHER_CHECKOUT is the source of a release, as `git archive` gives it. Both run with this
+interpreter, their default models, the weights on disk and the result cache off.
 """
 
 import argparse
+import re
 import statistics
 import sys
+import tempfile
 from pathlib import Path
 
-from processes import measure_command
+from PIL import Image as PIL
+from processes import Cost, measure_command
 
-HERE = Path(__file__).parent
-QUESTION = [str(HERE.parent / "examples" / "coffee.png"), "How many cups are there?"]
-COMMANDS = {
-    "ovl ask": [sys.executable, "-m", "openvlharness", "ask", *QUESTION],
-    "bare script": [sys.executable, str(HERE / "bare_recipe.py"), *QUESTION],
-}
-# Both get the thread policy that ovl sets for itself, and ovl gets no cached detections.
-ENVIRONMENT = {"OMP_WAIT_POLICY": "PASSIVE", "OVL_CACHE": "off"}
+ROOT = Path(__file__).parent.parent
+PHOTO = ROOT / "examples" / "coffee.png"
 
 
-def measure(command):
-    """CPU seconds, wall seconds and peak gigabytes."""
-    cost = measure_command(command, ENVIRONMENT)
-    if cost.output.rstrip(".") != "1":
-        raise SystemExit(f"{' '.join(command)} answered {cost.output!r}")
-    return cost.cpu, cost.wall, cost.megabytes / 1000
+def ask(checkout: Path, file: Path, question: str) -> Cost:
+    command = [sys.executable, "-m", "openvlharness", "ask", str(file), question]
+    return measure_command(command, {"PYTHONPATH": str(checkout / "src"), "OVL_CACHE": "off"})
 
 
-def main():
+def median(costs: list[Cost]) -> Cost:
+    values = zip(*((cost.cpu, cost.wall, cost.megabytes) for cost in costs), strict=True)
+    return Cost(*map(statistics.median, values), costs[0].output[:60])
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("other", "receipt", "pdf"):
+        parser.add_argument(name, type=Path)
     parser.add_argument("--runs", type=int, default=3)
-    runs = parser.parse_args().runs
-    measure(COMMANDS["ovl ask"])  # puts the weights on disk
-    samples = [{name: measure(command) for name, command in COMMANDS.items()} for _ in range(runs)]
-    medians = {
-        name: [*map(statistics.median, zip(*(s[name] for s in samples), strict=True))]
-        for name in COMMANDS
-    }
-    for name, (cpu, wall, peak) in medians.items():
-        print(f"{name:12} {cpu:5.1f} CPU s {wall:5.1f} s {peak:5.2f} GB")
-    ratio = medians["ovl ask"][0] / medians["bare script"][0]
-    print(f"CPU time: {ratio:.2f} times the bare script's")
-    sys.exit(ratio > 1.2 or medians["ovl ask"][2] >= 1.5)
+    parser.add_argument("--only", default="")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        PIL.open(PHOTO).resize((4242, 2828)).save(large := Path(folder) / "large.jpg")
+        cases = {
+            "count": (PHOTO, "How many cups are there?"),
+            "receipt": (args.receipt, "What is the total?"),
+            "pdf": (args.pdf, "Who is the author?"),
+            "open": (PHOTO, "What is on the table?"),
+            "12 megapixels": (large, "How many cups are there?"),
+        }
+        for name, case in cases.items():
+            if re.search(args.only, name):
+                runs = [(ask(ROOT, *case), ask(args.other, *case)) for _ in range(args.runs)]
+                ours, theirs = (median(list(each)) for each in zip(*runs, strict=True))
+                print(
+                    f"{name}: wall {ours.wall / theirs.wall:.3f}, CPU {ours.cpu / theirs.cpu:.3f}"
+                )
+                print(f"  this:  {ours}: {ours.output!r}")
+                print(f"  other: {theirs}: {theirs.output!r}", flush=True)
 
 
 if __name__ == "__main__":

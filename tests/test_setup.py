@@ -14,9 +14,14 @@ case "$1 $2 $3" in
     "-m venv .venv")
         echo venv >>"$LOG"
         mkdir -p .venv/bin && touch .venv/pyvenv.cfg && cp "$0" .venv/bin/python ;;
-    "-m pip --version") ;;
+    "-m pip --version" | "-m compileall -q") ;;
+    "-m pip show") exit 1 ;;
+    "-m uv pip") [ "$TROUBLE" != no_torch_index ] ;;
     "-m pip install")
-        echo pip >>"$LOG"
+        for target; do :; done
+        [ "$target" != uv ] || exit 0
+        echo pip >>"$LOG" && echo "$target" >>"$LOG.targets"
+        case $TROUBLE$target in no_wheel*spatial*) exit 1 ;; esac
         [ "$TROUBLE" != offline ] || {{ echo "No route to the index"; exit 1; }}
         echo "  Downloading torch.whl (200.0 MB)"
         echo "Installing collected packages"
@@ -42,10 +47,10 @@ def ovl(clone, tmp_path):
     python.write_text(PYTHON)
     python.chmod(0o755)
 
-    def run(trouble=""):
+    def run(trouble="", words=("ask", "a b")):
         log.write_text("")
         finished = subprocess.run(
-            [clone / "ovl", "ask", "a b"],
+            [clone / "ovl", *words],
             env={**os.environ, "PYTHON": str(python), "LOG": str(log), "TROUBLE": trouble},
             cwd=tmp_path,
             capture_output=True,
@@ -79,6 +84,24 @@ def test_a_failure_shows_its_cause_and_is_taken_up_again(ovl):
     assert "No route to the index" in finished.stderr
     finished, steps = ovl()
     assert (finished.stdout, steps) == ("ran ask a b\n", ["pip"])
+
+
+def test_each_command_installs_only_what_it_adds(ovl, tmp_path):
+    (tmp_path / "scan.png").touch()
+    for words in ("--help", "read scan.png", "extract scan.png", "ask a", "list", "ui", "doctor"):
+        assert ovl(words=words.split())[0].returncode == 0
+    targets = [".", ".[documents]", ".[local,spatial]", ".[eval,optimize,search,mcp]"]
+    assert (tmp_path / "log.targets").read_text().split() == targets
+
+
+@pytest.mark.parametrize(
+    ("trouble", "words"),
+    [("no_wheel", "Left out video and geometry"), ("no_torch_index", "pip's build is used")],
+)
+def test_it_still_installs_without_an_optional_wheel_or_the_torch_index(ovl, trouble, words):
+    finished, _ = ovl(trouble)
+    assert (finished.stdout, words in finished.stderr) == ("ran ask a b\n", True)
+    assert "Downloading about 640 MB" in finished.stderr
 
 
 def test_a_venv_that_the_user_made_is_never_deleted(ovl, clone):

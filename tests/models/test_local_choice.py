@@ -7,6 +7,7 @@ import pytest
 from openvlharness.base.errors import ConfigError, UnavailableError
 from openvlharness.context import Context
 from openvlharness.models import local as product
+from openvlharness.models import weights
 from openvlharness.models.local import (
     DEFAULT_CPU_MODEL,
     DEFAULT_GPU_MODEL,
@@ -22,6 +23,7 @@ torch = pytest.importorskip("torch")
 def mock_devices(monkeypatch, gpus=0, mps=False):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(weights, "_run_cuda_kernel", lambda: None)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
 
 
@@ -133,3 +135,23 @@ def test_float32_multiplication_keeps_the_results_and_the_small_weights(kind, si
     upcast_matmuls(layer)
     torch.testing.assert_close(layer(inputs), expected, atol=0.02, rtol=0.02)
     assert layer.weight.dtype == torch.bfloat16
+
+
+def test_a_gpu_that_torch_cannot_use_gives_the_cpu_and_one_line(monkeypatch, caplog):
+    def fail():
+        raise RuntimeError("CUDA error: no kernel image is available\nfor execution")
+
+    mock_devices(monkeypatch, gpus=1)
+    monkeypatch.setattr(weights, "_run_cuda_kernel", fail)
+    assert (best_device(), best_device()) == ("cpu", "cpu")
+    (line,) = caplog.messages
+    assert ("no kernel image" in line, "\n" in line) == (True, False)
+    with pytest.raises(ConfigError, match="no kernel image"):
+        best_device("cuda")
+
+
+def test_a_driver_that_is_too_old_is_named(monkeypatch):
+    mock_devices(monkeypatch)
+    monkeypatch.setattr(weights.shutil, "which", lambda name: f"/usr/bin/{name}")
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    assert "needs a driver for CUDA 13.0" in weights.gpu_problem()

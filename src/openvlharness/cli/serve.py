@@ -92,7 +92,7 @@ def add_ui_arguments(parser: argparse.ArgumentParser) -> None:
         "example:\n  ovl ui --model openai/gpt-5.5"
     )
     add = parser.add_argument
-    _add_port_option(parser, UI_PORT)
+    _add_address_options(parser, UI_PORT)
     add("--no-browser", **FLAG, help="print the address, but do not open it")
     add(
         "--work-dir",
@@ -113,7 +113,9 @@ def ui_command(args: argparse.Namespace) -> int:
     runtime = Runtime()
     solvers = SolverFactory(args.config, overrides_from_args(args), runtime)
     app = create_ui_app(solvers, args.work_dir or Path(solvers.config.evaluation.work_dir))
-    address = ListenAddress(port=args.port, token=new_token(), for_browser=True)
+    token = os.environ.get(TOKEN_VARIABLE, "").strip() or new_token()
+    port = UI_PORT if args.port is None else args.port
+    address = ListenAddress(args.host or LOOPBACK, port, token, for_browser=True)
     with tempfile.TemporaryDirectory(prefix="ovl-ui-") as folder:
 
         def ready(url: str) -> None:

@@ -77,8 +77,10 @@ def answer_from_checkboxes(
     explanation = f'"{box.label.text}" is {"ticked" if box.checked else "not ticked"}'
     if box not in page.checkboxes:
         explanation = f'"{box.label.text}" is answered with {"yes" if box.checked else "no"}'
-    basis: Basis = "measured" if match.exact else "unchecked"
-    return DerivedAnswer(text, basis, _sources([(page, box)]), explanation)
+    basis: Basis = "measured" if box in page.checkboxes else "quoted"
+    return DerivedAnswer(
+        text, basis if match.exact else "unchecked", _sources([(page, box)]), explanation
+    )
 
 
 def _matching_options(

@@ -132,6 +132,8 @@ class Detections:
     """The highest-scoring candidate, if none reached the confidence threshold."""
     unreliable: str = ""
     """Why the number of objects may be wrong, such as "the scene is cluttered"; else empty."""
+    coarse_scene: bool = False
+    """Whether the detector saw no small object of any kind, so that tiles would add nothing."""
     edited: bool = False
     """Whether a model or a user has dropped or added boxes."""
 

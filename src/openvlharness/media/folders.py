@@ -28,7 +28,7 @@ def list_media_files(folder: Path, notices: list[str]) -> list[str]:
 
     Skipped files, such as hidden ones, are named in `notices`.
     """
-    folder = folder.expanduser().absolute()
+    given, folder = folder, folder.expanduser().absolute()
     names: list[str] = []
     skipped: list[str] = []
     for path, skip_reason in _walk(folder, folder.resolve(), set()):
@@ -38,7 +38,7 @@ def list_media_files(folder: Path, notices: list[str]) -> list[str]:
         else:
             names.append(name)
     if not names:
-        raise InputError(f"{folder}: it holds no images, PDFs or videos")
+        raise InputError(f"{given}: this directory holds no images, PDFs or videos")
     if skipped:
         listed = ", ".join(skipped[:MAX_SKIPPED_NAMES])
         if len(skipped) > MAX_SKIPPED_NAMES:

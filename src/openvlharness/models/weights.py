@@ -5,13 +5,16 @@ batching.
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import re
+import shutil
 import sys
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from openvlharness.base.errors import ConfigError
@@ -178,6 +181,11 @@ def best_device(wanted: str = "auto") -> str:
         return "cpu"  # importing torch takes seconds, and the model may never be needed
     import torch
 
+    if problem := gpu_problem():
+        if wanted != "auto":
+            raise ConfigError(f"'{wanted}' cannot be used: {problem}")
+        _warn_once(f"Using the CPU: {problem}")
+        return "cpu"
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     present = ["cuda", *(f"cuda:{index}" for index in range(gpus))] if gpus else []
     present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
@@ -189,6 +197,39 @@ def best_device(wanted: str = "auto") -> str:
             f"choose from auto, {', '.join(present)}"
         )
     return wanted
+
+
+def gpu_problem() -> str:
+    """Say why the installed torch cannot use this machine's NVIDIA GPU, or return ""."""
+    import torch
+
+    fix = "reinstall it with `uv pip install --reinstall torch --torch-backend auto`"
+    if not torch.cuda.is_available():
+        if not shutil.which("nvidia-smi"):
+            return ""
+        cuda = torch.version.cuda
+        cause = f"needs a driver for CUDA {cuda}" if cuda else "is built without CUDA"
+        return f"torch {torch.__version__} {cause}; {fix}"
+    try:
+        _run_cuda_kernel()
+    except torch.cuda.OutOfMemoryError:
+        return "the GPU's memory is full"
+    except RuntimeError as error:  # such as "no kernel image", on a card that the build dropped
+        return (
+            f"torch {torch.__version__} cannot run on the GPU ({one_line(str(error), 80)}); {fix}"
+        )
+    return ""
+
+
+def _run_cuda_kernel() -> None:
+    import torch
+
+    torch.ones(1, device="cuda").add(1).item()
+
+
+@cache
+def _warn_once(text: str) -> None:
+    logging.getLogger(__name__).warning(text)
 
 
 def default_batch_size(device: str) -> int:

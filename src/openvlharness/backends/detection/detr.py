@@ -54,6 +54,7 @@ NESTED_FRACTION, EDGE_TOLERANCE, MIN_SHARED_EDGES = 0.93, 0.1, 3
 FIRM_SCORE, MAX_RIVAL_SCORE, MAX_ABSENT_SCORE = 0.96, 0.7, 0.25
 DISTINCT_IOU = 0.5
 MAX_RELIABLE_COUNT = 7
+SMALL_AREA_FRACTION, MIN_SMALL_OBJECT_SCORE = 0.0036, 0.5
 MAX_CACHED_IMAGES = 128  # 35 KB each
 
 SHORT_SIDE, LONG_SIDE = 800, 1333
@@ -109,7 +110,9 @@ class DetrDetector:
         if not rows and not parsed.exhaustive:
             raise UnknownPhraseError(phrase, self._model)
         found = candidates[sorted(rows, key=lambda row: -candidates.scores[row])]
-        found = replace(found, unreliable=_find_doubt(found, candidates))
+        is_small = box_areas(queries.boxes) < SMALL_AREA_FRACTION * image.width * image.height
+        is_coarse = not (queries.probabilities[is_small] > MIN_SMALL_OBJECT_SCORE).any()
+        found = replace(found, unreliable=_find_doubt(found, candidates), coarse_scene=is_coarse)
         if candidates.scores.max() >= self._threshold:
             return found
         return replace(found, best_guess=candidates[[int(candidates.scores.argmax())]])

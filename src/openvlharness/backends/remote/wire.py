@@ -275,6 +275,7 @@ def _encode_full_detections(found: Detections) -> Json:
         "best_guess": None if guess is None else _encode_full_detections(guess),
         # Only when set, since this encoding is part of the key of cached masks.
         **({"unreliable": found.unreliable} if found.unreliable else {}),
+        **({"coarse_scene": True} if found.coarse_scene else {}),
     }
 
 
@@ -292,6 +293,7 @@ def _decode_full_detections(data: Json, image: Image, phrase: str) -> Detections
         unchecked=str(data.get("unchecked") or ""),
         best_guess=best_guess,
         unreliable=str(data.get("unreliable") or ""),
+        coarse_scene=bool(data.get("coarse_scene")),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import importlib.util
 import re
 from collections.abc import Iterator
@@ -38,6 +39,7 @@ from openvlharness.models.types import (
     ModelRequest,
     ToolSpec,
 )
+from openvlharness.models.weights import best_device, gpu_problem
 from openvlharness.runtime import Runtime
 from openvlharness.services.doctor.probes import (
     CheckResult,
@@ -66,6 +68,8 @@ def run_checks(config: Config, runtime: Runtime, listener: EventListener) -> Ite
     with _hub_offline() as downloads_disabled:
         checker = CheckRunner.from_config(_with_few_retries(config), runtime, listener)
         checker = replace(checker, downloads_disabled=downloads_disabled)
+        if importlib.util.find_spec("torch"):
+            yield checker.check("device", _probe_device)
         for name in config.services.models:
             yield from check_model(name, checker)
         if client := config.services.client:
@@ -103,6 +107,12 @@ def routes_by_embeddings(checker: CheckRunner) -> bool:
     profile = build.runtime.run(build.models.get().profile(Context()))
     default = "tools" if profile.calls_tools else "guided"
     return profile.routing == "embeddings" and (build.config.agent.strategy or default) == "guided"
+
+
+async def _probe_device(_: Context) -> str:
+    if problem := await asyncio.to_thread(gpu_problem):
+        raise ProbeWarning(f"the CPU is used: {problem}")
+    return f"in-process models run on {best_device()}"
 
 
 async def _probe_servers(pool: EndpointPool, _: Context) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import importlib.util
+import platform
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image as PIL
 
-from openvlharness.base.errors import MissingExtraError, UnavailableError
+from openvlharness.base.errors import ConfigError, MissingExtraError, UnavailableError
 from openvlharness.base.text import one_line
 from openvlharness.context import Context
 from openvlharness.media.cameras import CameraPoses, rescale_intrinsics
@@ -29,6 +30,8 @@ DEFAULT_FOCAL_LENGTH = 1.0  # as a multiple of the long side, which matches a 35
 
 def require_colmap() -> None:
     if importlib.util.find_spec("pycolmap") is None:
+        if platform.machine() == "aarch64":
+            raise ConfigError("camera_pose needs pycolmap, which has no wheel for Linux on Arm")
         raise MissingExtraError("camera_pose", "spatial")
 
 
