@@ -15,4 +15,4 @@ RUN pip install --no-cache-dir uv==0.14.0 \
 USER 1000
 WORKDIR /home/ovl
 ENTRYPOINT ["ovl"]
-CMD ["ui", "--host", "0.0.0.0", "--port", "8100", "--no-browser"]
+CMD ["ui", "--host", "0.0.0.0", "--port", "8131", "--no-browser"]

@@ -1,4 +1,4 @@
-# The web page on port 8100 and the chat endpoint on port 8000, beside Ollama:
+# The web page on port 8131 and the chat endpoint on port 8121, beside Ollama:
 #     OVL_SERVER_TOKEN=$(openssl rand -hex 24) docker compose up
 name: openvlharness
 
@@ -18,14 +18,14 @@ x-ovl: &ovl
 services:
   page:
     <<: *ovl
-    command: ui --host 0.0.0.0 --port 8100 --no-browser --model ollama/${MODEL:-qwen3-vl:8b}
+    command: ui --host 0.0.0.0 --port 8131 --no-browser --model ollama/${MODEL:-qwen3-vl:8b}
     ports:
-      - 127.0.0.1:8100:8100
+      - 127.0.0.1:8131:8131
   api:
     <<: *ovl
-    command: serve api --host 0.0.0.0 --port 8000 --model ollama/${MODEL:-qwen3-vl:8b}
+    command: serve api --host 0.0.0.0 --port 8121 --model ollama/${MODEL:-qwen3-vl:8b}
     ports:
-      - 127.0.0.1:8000:8000
+      - 127.0.0.1:8121:8121
   ollama:
     image: ollama/ollama
     environment:

@@ -7,6 +7,9 @@ to a question, and no page is named. A reply is right if it is short and contain
 "It is red." and "red" both pass, and a reply that lists everything does not. That is not any
 dataset's official score. Half A is rows 0, 2, 4 and so on, and half B is the rest. `--out` keeps
 the replies, and a later call resumes from them.
+
+`--reword` asks for a form's quoted label in other, model-written ways. `--like` counts by the first
+of a row's `boxes`, with no words. `--draw N` takes a seeded sample of all the files' rows.
 """
 
 from __future__ import annotations
@@ -15,10 +18,13 @@ import argparse
 import ast
 import difflib
 import json
+import random
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +33,14 @@ from openvlharness.api.reasoner import Reasoner
 from openvlharness.trajectory.sources import BASES
 
 Row = dict[str, Any]
+
+REWORDINGS = (
+    "What is the {}?",
+    "whats the {} on this form",
+    "Can you tell me the {}, please?",
+    "What did they put under {}?",
+    "I need the value of the {} field.",
+)
 
 NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()
 NUMBER = re.compile(r"-?[\d,]*\.?\d+%?")
@@ -94,24 +108,42 @@ def read_rows(path: Path) -> list[Row]:
     return [json.loads(line) for line in path.read_text("utf-8").split("\n") if line]
 
 
-def ask_rows(path: Path, agent: Reasoner, out: Path | None) -> Iterator[Row]:
-    """Yield each row of a file with its reply, basis and CPU seconds, and whether it is right."""
+def reword(question: str, number: int) -> str:
+    label = question.split('"')[1].lower().rstrip(":")
+    return REWORDINGS[number % len(REWORDINGS)].format(label)
+
+
+def ask(row: Row, agent: Reasoner, by_example: bool) -> Row:
+    if by_example:
+        found = agent.find(row["image"], like=row["boxes"][0])
+        return {"reply": str(len(found)), "basis": "unchecked" if found.unreliable else "measured"}
+    answer = agent.ask(row["image"], row["question"])
+    return {
+        "reply": answer.text or answer.error,
+        "basis": answer.basis,
+        "pages": [source.page for source in answer.sources],
+        "tokens": sum(usage.input_tokens for usage in answer.usage.values()),
+    }
+
+
+def ask_rows(rows: Sequence[Row], agent: Reasoner, args: argparse.Namespace) -> list[Row]:
+    """Return each row with its reply, basis and CPU seconds, and whether it is right."""
+    out = args.out
     kept = {result["id"]: result for result in read_rows(out)} if out and out.exists() else {}
-    for row in read_rows(path):
+
+    def answer(row: Row) -> Row:
         if not (result := kept.get(row["id"])):
             start = time.process_time()
-            answer = agent.ask(path.parent / row["image"], row["question"])
-            result = {
-                "id": row["id"],
-                "reply": answer.text,
-                "basis": answer.basis,
-                "pages": [source.page for source in answer.sources],
-                "cpu": round(time.process_time() - start, 2),
-            }
+            result = {"id": row["id"], **ask(row, agent, args.like)}
+            result["cpu"] = round(time.process_time() - start, 2)
             if out:
                 with out.open("a", encoding="utf-8") as file:
                     print(json.dumps(result), file=file)
-        yield row | result | {"right": is_right(row, result["reply"])}
+        reply = "" if result["basis"] == "not_found" else result["reply"]
+        return row | result | {"right": is_right(row, reply)}
+
+    with ThreadPoolExecutor(args.concurrency) as pool:
+        return list(pool.map(answer, rows))
 
 
 def summarize(rows: Sequence[Row]) -> str:
@@ -124,6 +156,11 @@ def summarize(rows: Sequence[Row]) -> str:
             for row in answerable
         )
         scores.append(f"an evidence page in the first three {hits}/{len(answerable)}")
+    if counts := [row for row in rows if "boxes" in row]:
+        given = (next(filter(str.isdigit, split_words(row["reply"])), 0) for row in counts)
+        errors = [abs(int(n) - len(row["boxes"])) for n, row in zip(given, counts, strict=True)]
+        scores.append(f"mean count error {sum(errors) / len(errors):.2f}")
+    scores.append(f"{sum(row.get('tokens', 0) for row in rows) / len(rows):,.0f} tokens in")
     return f"{', '.join(scores)}; {sum(row['cpu'] for row in rows) / len(rows):.1f} CPU s each"
 
 
@@ -137,13 +174,26 @@ def main() -> None:
     )
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--out", type=Path)
+    parser.add_argument("--reword", action="store_true")
+    parser.add_argument("--like", action="store_true")
+    parser.add_argument("--draw", type=int, metavar="N")
+    parser.add_argument("--seed", type=int, default=0, help="of the draw")
+    parser.add_argument("--concurrency", type=int, default=1, help="above 1, CPU times overlap")
     for option in ("--model", "--base-url", "--strategy"):
         parser.add_argument(option)
     args = parser.parse_args()
     options = {k: v for k in ("model", "base_url", "strategy") if (v := getattr(args, k))}
+    sets = {
+        path.parent.name: [row | {"image": path.parent / row["image"]} for row in read_rows(path)]
+        for path in args.files
+    }
+    if args.draw:
+        sets = {"drawn": random.Random(args.seed).sample([*chain(*sets.values())], args.draw)}
     with build_agent(**options) as agent:
-        for path in args.files:
-            print(f"{path.parent.name}: {summarize(list(ask_rows(path, agent, args.out)))}")
+        for name, rows in sets.items():
+            for number, row in enumerate(rows if args.reword else ()):
+                row["question"] = reword(row["question"], number)
+            print(f"{name}: {summarize(ask_rows(rows, agent, args))}", flush=True)
 
 
 if __name__ == "__main__":

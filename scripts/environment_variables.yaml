@@ -12,6 +12,7 @@ Solver:
     Comma-separated tools, or `none`, if neither `--tools` nor `capabilities.tools` is set. From `.env`,
     it may name no web tool or plug-in.
   OVL_CACHE: The result cache's mode (`on`, `off` or `replay`), if neither `--cache` nor `cache.mode` is set.
+  OVL_DATA_DIR: Where chats and extractions are kept, in place of the account's data directory.
   OVL_CACHE_DIR: The result cache's directory, if `cache.folder` is not set.
   HARNESS_SEARCH_SAMPLE_INDEX: >-
     The sample number from which, with the task id, `agent.paired_sampling_seed` derives a seed

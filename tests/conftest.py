@@ -35,7 +35,7 @@ def _no_settings_from_the_shell(monkeypatch, tmp_path_factory):
     for name in list(os.environ):
         if name.startswith(("OVL_", "JUDGE_")) or name.endswith("_API_KEY"):
             monkeypatch.delenv(name)
-    for name in ("OVL_CACHE_DIR", "LMUData"):
+    for name in ("OVL_CACHE_DIR", "OVL_DATA_DIR", "LMUData"):
         monkeypatch.setenv(name, str(tmp_path_factory.getbasetemp() / uuid.uuid4().hex))
 
 

@@ -3,6 +3,7 @@
 
 from .agents.types import Answer as Answer
 from .agents.types import Question as Question
+from .api.chat import Chat as Chat
 from .api.extracted_row import ExtractedRow as ExtractedRow
 from .api.reasoner import Reasoner as Reasoner
 from .base.errors import InputError as InputError

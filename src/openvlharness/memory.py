@@ -277,7 +277,9 @@ class ImageMemory:
             if len(others) > 1 and first.image and (last := others[-1].image):
                 span = f"{_place(first.image)} to {_place(last)}"
                 handles = f"{first.handle} to {others[-1].handle}"
-                lines.append(f"- {handles}: {_base_name(last.file)}, {span}, {_size(last)}")
+                sizes = {_size(entry.image) for entry in run if entry.image}
+                size = sizes.pop() if len(sizes) == 1 else "of several sizes"
+                lines.append(f"- {handles}: {_base_name(last.file)}, {span}, {size}")
             else:
                 lines += [f"- {e.handle}: {self._origin(e, box_format)}" for e in run]
         if len(lines) > MAX_LISTED_INPUTS:

@@ -90,9 +90,9 @@ def watched_page(browser, url, *, expected=(), **options):
         page.on("console", logged)
         page.on("pageerror", lambda error: faults.append(error.stack or error.message))
         page.goto(url)
-        assert not faults
+        assert not faults, faults
         yield page
-    assert not faults
+    assert not faults, faults
 
 
 def screenshot(locator):

@@ -11,7 +11,7 @@ from openvlharness.config.load import ConfigOverrides
 from openvlharness.services.access import ListenAddress
 from openvlharness.services.serving import listen
 from openvlharness.services.ui.app import create_ui_app
-from openvlharness.services.ui.chat_routes import SolverFactory
+from openvlharness.services.ui.solvers import SolverFactory
 from tests.support.images import SquareFinder
 
 TOKEN = "sesame"
@@ -24,16 +24,21 @@ SERIOUS_FAULTS = """async () => (await axe.run({resultTypes: ["violations"]})).v
 class Ui:
     """It can be stopped, and started again on the same port."""
 
-    def __init__(self, runtime, model_url, work_dir, **settings):
+    def __init__(self, runtime, model_url, work_dir, backends=None, tools=None, **settings):
         self._runtime, self._work_dir, self._settings = runtime, work_dir, settings
-        self._model_url = model_url
+        self._model_url, self._backends = (
+            model_url,
+            {"grounding": SquareFinder(), **(backends or {})},
+        )
+        self._tools = tools or [*self._backends, "zoom"]
         self._stack, self.port = AsyncExitStack(), 0
 
     def start(self, model="scripted"):
-        tools = ["grounding", "zoom"]
-        options = ConfigOverrides(model=model, base_url=self._model_url, tools=tools)
-        config = {"services": {"models": {"main": {"retry": 0}}}}
-        choices = SolverFactory(config, options, self._runtime, {"grounding": SquareFinder()})
+        """With no model, the default local one answers."""
+        url = model and self._model_url
+        options = ConfigOverrides(model=model, base_url=url, tools=self._tools)
+        config = {"services": {"models": {"main": {"retry": 0}}}} if model else None
+        choices = SolverFactory(config, options, self._runtime, self._backends)
         app = create_ui_app(choices, self._work_dir, **self._settings)
         listening = listen(app, ListenAddress(port=self.port, token=TOKEN, for_browser=True))
         self.url = self._runtime.run(self._stack.enter_async_context(listening))

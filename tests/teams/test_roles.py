@@ -183,7 +183,7 @@ def test_a_folder_of_published_prompts_leaves_the_contract_in_place(provider, ag
         agent_for(server, config, team_size=size, prompts=tmp_path).ask("?")
         system = server.requests[-1]["messages"][0]["content"]
         assert system.startswith(f"Be {manager}.\n")
-        assert "The team's answer comes from you" in system
+        assert "A program reads your answer" in system
 
 
 def test_the_documented_team_runs(provider, runtime):

@@ -26,7 +26,7 @@ QUESTION = Question(("Which is it?",), format=LetterFormat())
 SIZES = pytest.mark.parametrize("size", [1, 2, 3, 4, 8, 10, 12])
 FORMATS = pytest.mark.parametrize("form", ["freeform", "semi_structured", "structured_soft"])
 MARKS = {"semi_structured": "[EVIDENCE_OR_TESTS]", "structured_soft": "END_JSON_REPORT"}
-CONTRACT = "The team's answer comes from you"
+CONTRACT = "A program reads your answer"
 
 
 def member_names(team):

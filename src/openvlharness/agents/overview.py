@@ -66,10 +66,13 @@ async def outline_long_documents(message: ChatMessage, state: ConversationState)
     (result,) = await Toolbox([InternalTool(tool.name, search)]).run([call], state.context)
     if result.error:
         return message
-    shown = [part for part in pages if part.image in (best[:BEST_PAGES_SHOWN] or images[:1])]
+    named = await tool.backend.find_named_pages(images, query, state.context)
+    chosen = [*dict.fromkeys([*named, *best])][:BEST_PAGES_SHOWN] or images[:1]
+    shown = [part for part in pages if part.image in chosen]
     summary: list[MessagePart] = [
         f"Of {pluralize(len(pages), 'page')}, you are shown only the {len(shown)} below. "
-        "Your tools can search, read and view all of them.",
+        "Your tools can search, read and view all of them. A passage is only a part of its page: "
+        "to count or list things, or to use a table or a chart, view each page that has them.",
         *shown,
         TruncatableText(_outline(pages, texts)),
         TruncatableText(f"A first search, with the question's words:\n{result.message.text}\n"),
@@ -110,4 +113,4 @@ def _first_lines(texts: Sequence[str]) -> list[str]:
         [line for line in lines if letters(line) and counts[letters(line)] <= limit][:3] or lines
         for lines in pages
     )
-    return [one_line(" ".join(start), MAX_HEADING_CHARACTERS) for start in starts]
+    return [one_line(" ".join(start), MAX_HEADING_CHARACTERS) or "(no text)" for start in starts]

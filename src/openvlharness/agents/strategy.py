@@ -234,6 +234,7 @@ class ConversationState:
                 self.media.append(part)
             if isinstance(part, Video):
                 self.context.memory.add_recording(part)
+                self.context.trajectory.recordings[part.name] = part
             for image, handle in zip(part_images(part), handles, strict=False):
                 self.context.record_image(image, handle, USER_INPUT)
                 caption = _image_caption(image, handle) if len(memory.inputs) > 1 else ""

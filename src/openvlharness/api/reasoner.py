@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from openvlharness.agents.output import JsonFormat
 from openvlharness.agents.types import Answer, Question, QuestionPart, Solver, SolverLayout
+from openvlharness.api.chat import Chat
 from openvlharness.api.extracted_row import ExtractedRow
 from openvlharness.api.finding import ImageFinder, parse_examples
 from openvlharness.api.generation import InputItem, to_generate_result
@@ -113,16 +114,28 @@ class Reasoner:
         """Answer a question without blocking the event loop. Takes the arguments of `ask`."""
         answer_format = None if output is None else JsonFormat(output)
         arguments = media_then_question if question is None else (*media_then_question, question)
-        *media, text = parse_ask_arguments(arguments)
-        context = self.new_context()
+        loaded, context = await self._load(arguments, pages), self.new_context()
         if trajectory is not None:
             context = replace(context, trajectory=trajectory)
+        return await self.solve(replace(loaded, format=answer_format), context)
+
+    async def _load(self, arguments: Sequence[Any], pages: PageSelection = None) -> Question:
+        """Turn the arguments of `ask` into a question, with each folder replaced by its files."""
+        *media, text = parse_ask_arguments(arguments)
         items, notices = list[InputItem](), list[str]()
         for item in media:
             sources = await asyncio.to_thread(expand_folder, item.value, notices)
             items += [InputItem("media", source) for source in sources]
-        loaded = await build_question([*items, text], self.runtime.pixel_cache, pages)
-        return await self.solve(replace(loaded, format=answer_format, skipped=(*notices,)), context)
+        question = await build_question([*items, text], self.runtime.pixel_cache, pages)
+        return replace(question, skipped=tuple(notices))
+
+    def chat(self, *media: Any) -> Chat:
+        """Start a conversation, whose `ask` takes follow-ups such as "And the red ones?".
+
+        Args:
+            *media: The files of its first question, as `ask` takes them.
+        """
+        return Chat(self, media)
 
     def read(
         self, *files: Any, pages: PageSelection = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import time
 import weakref
 from collections import Counter
@@ -46,6 +47,8 @@ from openvlharness.trajectory.events import ProgressUpdated
 RERANKED_PASSAGES = 20
 MAX_PASSAGES_PER_PAGE = 3  # so that the reranker sees several pages
 MAX_QUERY_CHARACTERS = 400
+# A name, which stemming may confuse with another word: "Apple" and "applied".
+CAPITALIZED_WORD = re.compile(r"(?<=\w )[A-Z][a-z]{3,}\b|^[A-Z][a-z]{3,}$")
 MAX_MISSING_WORDS = 12
 MIN_IMPLIED_COSINE = 0.4
 MAX_PAGE_NUMBER_OFFSET = 40  # front matter that the printed numbers do not count
@@ -84,6 +87,8 @@ class PageSearchResult:
 
     hits: tuple[PageHit, ...]
     texts: Mapping[Image, SearchablePage]
+    unmatched_names: tuple[str, ...] = ()
+    """The query's capitalized words that no page has."""
 
 
 @dataclass(eq=False)
@@ -121,7 +126,11 @@ class DocumentSearch:
             if len(hits) < max_pages:
                 page = await self.reader.read_page(image, context)
                 hits += filter(None, [_visible_hit(image, page, best[image], terms)])
-        return PageSearchResult(tuple(hits), texts)
+        printed = (text.text.casefold() for text in texts.values())
+        unmatched = {name.casefold(): name for name in CAPITALIZED_WORD.findall(query)}
+        for text in printed if unmatched else ():
+            unmatched = {key: name for key, name in unmatched.items() if key not in text}
+        return PageSearchResult(tuple(hits), texts, tuple(unmatched.values()))
 
     async def score(self, query: str, texts: Sequence[str], context: Context) -> list[float]:
         """Return the reranker's logit for each text, or nothing if it cannot judge them."""

@@ -40,7 +40,8 @@ class UnknownPhraseError(ToolError):
             f"The detector does not know '{phrase}', so it could not look for it. "
             "That says nothing about whether it is in the image: look for it yourself. "
             "Other words for it will fail too: it knows people, animals, vehicles, furniture, "
-            "tableware and a few foods.",
+            "tableware and a few foods. If the tool takes `examples`, a box around one finds its "
+            "like.",
             "unknown_phrase",
         )
         self.phrase = phrase

@@ -120,7 +120,7 @@ def _resume_hint(args: argparse.Namespace) -> str:
 
 def _print_summaries(runs: Sequence[Sequence[Summary]], args: argparse.Namespace) -> None:
     """Print each dataset's summary, and with `--baseline` the comparison of the two runs."""
-    from openvlharness.cli.reporting import format_comparison, format_summary
+    from openvlharness.cli.reporting import format_comparison, format_summary, wrong_row_lines
     from openvlharness.evaluation.compare import compare_runs
 
     summaries = [summary for summaries in runs for summary in summaries]
@@ -140,6 +140,9 @@ def _print_summaries(runs: Sequence[Sequence[Summary]], args: argparse.Namespace
         first = [format_comparison(each) for each in comparisons if each.warning]
         last = [format_comparison(each) for each in comparisons if not each.warning]
         print("\n\n".join([*first, *map(format_summary, summaries), *last]))
+        if not args.quiet:
+            for summary in runs[0]:
+                print(*wrong_row_lines(summary), sep="", end="", file=sys.stderr)
 
 
 def add_compare_arguments(parser: argparse.ArgumentParser) -> None:

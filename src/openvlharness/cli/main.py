@@ -23,6 +23,7 @@ from openvlharness.base.version import __version__
 # `serve api` it defines `add_serve_api_arguments(parser)` and `serve_api_command(args) -> int`.
 COMMANDS = {
     "ask": ("cli.ask", "Answer a question about images, documents or videos, with evidence."),
+    "chat": ("cli.chat", "Hold a conversation about some files, one question a line."),
     "read": ("cli.read", "Print the text of images, documents or speech, with no language model."),
     "extract": ("cli.extract", "Extract the same fields from many files into a table."),
     "find": ("cli.find", "Find and count objects or printed words, by name or by example."),

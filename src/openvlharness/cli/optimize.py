@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -95,7 +96,7 @@ def _add_data_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME_OR_FILE",
         help="a benchmark, or a table of your own with answers",
     )
-    add_shared_options(group, "--question", "--schema", "--set")
+    add_shared_options(group, "--question", "--schema", "--fields", "--set")
     add_shared_options(group, "--scorer", "--judge-config", "--allow-code")
     add("--split-seed", **SEED, help="the seed for splits that the data does not give (default: 0)")
     add(
@@ -159,9 +160,12 @@ def optimize_run_command(args: argparse.Namespace) -> int:
     from openvlharness.optimizers.job import run_job
     from openvlharness.optimizers.report import job_report, result_line
     from openvlharness.runtime import Runtime
+    from openvlharness.services.ui.snippets import solver_flags
 
     logging.getLogger("openvlharness").setLevel(args.log_level)
-    spec = _job_spec_from_args(args)
+    options = overrides_from_args(args, base_url=args.task_endpoints or args.base_url)
+    flags = solver_flags(args.config, replace(options, prompts=None))
+    spec = replace(_job_spec_from_args(args), solver_flags=flags)
     quiet = args.quiet or args.log_level not in ("DEBUG", "INFO")
     try:
         with Runtime() as runtime, JobProgressBar(quiet=quiet) as progress:
@@ -253,7 +257,7 @@ def _format_job_summary(report: Json, out: Path) -> str:
         f"{total['calls']:,} model calls and {tokens:,} tokens in all{cost}."
     )
     if report["selection"] and report["selection"]["selected_candidate"]:
-        lines.append(f"Use the prompts with: --prompts {folder.prompts_file}")
+        lines.append(f"Use the prompts with: {report['command']}")
     return "\n".join(one_line(line, 800) for line in [*lines, f"Report: {folder.report_file}"])
 
 

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
+from itertools import islice
 from typing import Self
 
 from rich.console import Console
@@ -20,7 +21,7 @@ from openvlharness.cli.listing import format_table
 from openvlharness.cli.steps import format_disabled_tools
 from openvlharness.evaluation.compare import ComparedRun, RunComparison
 from openvlharness.evaluation.dataset_runner import EvalCallbacks
-from openvlharness.evaluation.store import total_usage
+from openvlharness.evaluation.store import ResultStore, total_usage
 from openvlharness.evaluation.summary import (
     SIGNIFICANCE_LEVEL,
     Interval,
@@ -34,6 +35,7 @@ from openvlharness.trajectory.events import NoteRecorded, ProgressUpdated, Traje
 BAR_WIDTH = 24  # in characters, if the terminal has room
 LOG_INTERVAL_SECONDS = 30  # between progress lines when stderr is not a terminal
 MAX_BREAKDOWN_VALUES = 25
+MAX_WRONG_ROWS = 5
 MAX_LISTED_IDS = 12
 FAILURE_LABELS = {
     "limit": "reached a limit",
@@ -191,6 +193,18 @@ def _job_progress_text(status: JobStatus) -> str:
 def format_summary(summary: Summary) -> str:
     """Format a dataset's summary as a headline with the score, and indented detail lines."""
     return "\n".join([_headline(summary), *(f"  {line}" for line in _detail_lines(summary))])
+
+
+def wrong_row_lines(summary: Summary) -> Iterator[str]:
+    """Yield a heading and a line for each of a dataset's first wrong answers, if it has any."""
+    if not summary.folder or summary.row_mean in (None, 100):
+        return
+    results = ResultStore(summary.folder).refresh().results()
+    wrong = (r for r, verdict in results if verdict and verdict.score == 0 and not r.failed)
+    for number, row in enumerate(islice(wrong, MAX_WRONG_ROWS)):
+        yield "" if number else f"\nThe first wrong rows of {one_line(summary.benchmark)}:\n"
+        question, given, gold = (one_line(t, 70) for t in (row.question, row.prediction, row.gold))
+        yield f"  {one_line(row.id, 30)}: {question} → {given or 'no answer'} (expected {gold})\n"
 
 
 def _headline(summary: Summary) -> str:

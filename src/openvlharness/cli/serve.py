@@ -106,7 +106,7 @@ def add_ui_arguments(parser: argparse.ArgumentParser) -> None:
 def ui_command(args: argparse.Namespace) -> int:
     from openvlharness.runtime import Runtime
     from openvlharness.services.ui.app import create_ui_app
-    from openvlharness.services.ui.chat_routes import SolverFactory
+    from openvlharness.services.ui.solvers import SolverFactory
 
     if args.work_dir and not args.work_dir.expanduser().is_dir():
         raise InputError(f"{args.work_dir}: no such directory; --work-dir is where the runs are")
@@ -114,8 +114,7 @@ def ui_command(args: argparse.Namespace) -> int:
     solvers = SolverFactory(args.config, overrides_from_args(args), runtime)
     app = create_ui_app(solvers, args.work_dir or Path(solvers.config.evaluation.work_dir))
     token = os.environ.get(TOKEN_VARIABLE, "").strip() or new_token()
-    port = UI_PORT if args.port is None else args.port
-    address = ListenAddress(args.host or LOOPBACK, port, token, for_browser=True)
+    address = ListenAddress(args.host or LOOPBACK, args.port, token, for_browser=True)
     with tempfile.TemporaryDirectory(prefix="ovl-ui-") as folder:
 
         def ready(url: str) -> None:

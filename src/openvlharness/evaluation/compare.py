@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
 from openvlharness.base.errors import InputError, OvlError
-from openvlharness.base.text import one_line, pluralize, to_json
+from openvlharness.base.text import Json, json_hash, one_line, pluralize, to_json
+from openvlharness.evaluation.damage import DamageError, check_dataset
 from openvlharness.evaluation.input_hashes import file_digests
-from openvlharness.evaluation.run_folder import RunFolder
+from openvlharness.evaluation.run_folder import RunFolder, enclosing_run, is_locked
 from openvlharness.evaluation.store import InputFile, ResultStore, RowResult, total_usage
 from openvlharness.evaluation.summary import (
     SUMMARY_FILE,
@@ -23,6 +24,7 @@ from openvlharness.evaluation.summary import (
 )
 from openvlharness.trajectory.report import bundle_scripts, bundle_styles, render_standalone_page
 
+MAX_NAMED_SETTINGS = 3
 PAGE_SCRIPT = """const data = JSON.parse(document.getElementById("comparisons").textContent);
 document.getElementById("report").append(...data.map((each) => renderComparison(each)));"""
 
@@ -77,7 +79,7 @@ class RunComparison:
     """The number of rows that some run did not score, or that changed between runs."""
     sides: list[ComparedRun]
     warning: str | None = None
-    """Set if a run failed on most rows. It is shown before any figure."""
+    """Set if a run failed on most rows, or is unfinished. It is shown before any figure."""
 
 
 @dataclass(kw_only=True)
@@ -119,6 +121,7 @@ def _open_stores(folder: Path) -> dict[str, ResultStore]:
 
 def _compare_stores(stores: Sequence[ResultStore]) -> RunComparison:
     for store in stores:
+        _check_whole(store)
         _check_answered(store.refresh())
     tables = [_scored_rows(store) for store in stores]
     for store, rows in zip(stores, tables, strict=True):
@@ -140,19 +143,23 @@ def _compare_stores(stores: Sequence[ResultStore]) -> RunComparison:
                 f"{store.folder} has no answer to any row that the runs share, so there is nothing "
                 f"to compare ({samples[0].failure})"
             )
-    ids, names = [id for id, _ in shared], _distinct_names(summaries)
+    ids, names = [id for id, _ in shared], _distinct_names(summaries, stores)
     sides = [
         _compared_run(name, summary, rows, _paired_difference(ids, shared_rows[0], rows))
         for name, summary, rows in zip(names, summaries, shared_rows, strict=True)
     ]
     all_ids = {id for store in stores for id in store.ids()}
+    warnings = [
+        *map(_failure_warning, sides, shared_rows),
+        *map(_unfinished_warning, names, summaries),
+    ]
     return RunComparison(
         benchmark=summaries[0].benchmark,
         metric=summaries[0].metric,
         rows=len(shared),
         left_out=len(all_ids) - len(shared),
         sides=sides,
-        warning=" ".join(filter(None, map(_failure_warning, sides, shared_rows))) or None,
+        warning=" ".join(filter(None, warnings)) or None,
     )
 
 
@@ -175,6 +182,20 @@ def _compared_run(
         failed=sum(row.failure is not None for row in rows),
         difference=difference,
     )
+
+
+def _check_whole(store: ResultStore) -> None:
+    try:
+        if not is_locked(enclosing_run(store.folder)):
+            check_dataset(store.folder)
+    except DamageError as error:
+        raise DamageError(f"{store.folder} is damaged: {error}") from None
+
+
+def _unfinished_warning(name: str, summary: Summary) -> str | None:
+    if summary.state == "finished":
+        return None
+    return f"{one_line(name, 70)} is unfinished, so only the rows that it has done are compared."
 
 
 def _check_answered(store: ResultStore) -> None:
@@ -242,13 +263,38 @@ def _paired_difference(
     return PairedDifference(points=100 * fmean(changes), interval=interval, p=p, won=won, lost=lost)
 
 
-def _distinct_names(summaries: Sequence[Summary]) -> list[str]:
-    """Short labels that tell runs apart: their solvers, their models or their folder names."""
+def describe_differences(identities: Sequence[Json]) -> list[str]:
+    """Name each of some runs by the settings in which they differ, such as "team.size 3"."""
+
+    def flatten(value: object, path: str) -> Iterator[tuple[str, object]]:
+        if not isinstance(value, dict) or path.endswith("prompts"):
+            yield path, value
+        else:
+            for key, child in value.items():
+                yield from flatten(child, f"{path}.{key}" if path else key)
+
+    def describe(path: str, value: object) -> str:
+        if path.endswith("prompts"):
+            return f"prompts {json_hash(value)[:4]}" if value else "default prompts"
+        name = ".".join(path.split(".")[-2:]).removeprefix("agent.").removeprefix("main.")
+        return f"default {name}" if value is None else f"{name} {one_line(str(value), 24)}"
+
+    settings = [dict(flatten(each.get("configuration", {}), "")) for each in identities]
+    paths = dict.fromkeys(path for each in settings for path in each)
+    differing = [p for p in paths if any(s.get(p) != settings[0].get(p) for s in settings)]
+    return [
+        ", ".join(describe(p, s.get(p)) for p in differing[:MAX_NAMED_SETTINGS]) for s in settings
+    ]
+
+
+def _distinct_names(summaries: Sequence[Summary], stores: Sequence[ResultStore]) -> list[str]:
+    """Short labels that tell runs apart: their solvers, models, settings or folder names."""
     folders = [(summary.folder or Path()).resolve().parent for summary in summaries]
     choices = (
         [summary.solver for summary in summaries],
         [summary.model for summary in summaries],
         [f"{summary.model}, {summary.solver}" for summary in summaries],
+        describe_differences([store.about.get("identity", {}) for store in stores]),
         [folder.name for folder in folders],
     )
     distinct = (names for names in choices if all(names) and len(set(names)) == len(names))

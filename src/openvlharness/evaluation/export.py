@@ -187,7 +187,10 @@ class TableExporter:
         assert benchmark.scorer is not None
         stem = _file_stem(store, repeat)
         columns = dict.fromkeys(key for item in graded for key in _grade_record(benchmark, item))
-        records = (_grade_record(benchmark, item) for item in graded)
+        records = (
+            _grade_record(benchmark, item, store.result(RowKey(item.row.id, repeat)))
+            for item in graded
+        )
         _write_table(store.folder / f"{stem}_per_row.csv", columns, records)
         for name, data in benchmark.scorer.files(graded, stem).items():
             prefix = f"repeat{repeat + 1}_" if repeat and stem not in name else ""
@@ -256,7 +259,7 @@ def _prediction_record(row: Row, result: RowResult) -> Json:
     }
 
 
-def _grade_record(benchmark: Benchmark, item: GradedRow) -> Json:
+def _grade_record(benchmark: Benchmark, item: GradedRow, result: RowResult | None = None) -> Json:
     grade = item.grade
     return {
         "index": item.row.id,
@@ -265,6 +268,8 @@ def _grade_record(benchmark: Benchmark, item: GradedRow) -> Json:
         "score": grade.score,
         **{k: v for k, v in grade.details.items() if not isinstance(v, list | dict)},
         "explanation": grade.explanation,
+        "question": result.question if result else "",
+        "file": "; ".join(file.path for file in (result and result.files) or ()),
     }
 
 

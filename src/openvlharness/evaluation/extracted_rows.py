@@ -28,7 +28,9 @@ CENT = Decimal("0.01")
 def build_row(result: RowResult, record: SchemaRecord) -> ExtractedRow:
     """Turn a run's stored result into a row."""
     if result.failed:
-        return ExtractedRow(result.id, _typed(record, None), error=result.error or result.status)
+        return ExtractedRow(
+            result.id, typed_value(record, None), error=result.error or result.status
+        )
     fields = {path: _field_from_json(stored) for path, stored in result.fields.items()}
     doubts: dict[str, str] = {}
     for path, each in fields.items():
@@ -38,7 +40,7 @@ def build_row(result: RowResult, record: SchemaRecord) -> ExtractedRow:
             doubts[path] = one_line(why, 200)
     if result.basis == "not_found":
         doubts[""] = "None of the fields was found"
-    return ExtractedRow(result.id, _typed(record, result.value), fields, doubts)
+    return ExtractedRow(result.id, typed_value(record, result.value), fields, doubts)
 
 
 def without_doubtful_values(row: ExtractedRow) -> ExtractedRow:
@@ -57,13 +59,15 @@ def _field_from_json(stored: Json) -> DerivedAnswer:
     return DerivedAnswer(**fields)
 
 
-def _typed(part: SchemaField | SchemaRecord, value: Any) -> Any:
+def typed_value(part: SchemaField | SchemaRecord, value: Any) -> Any:
     """Convert a JSON value's dates and amounts, and give each of its records every field."""
     if isinstance(part, SchemaRecord):
         given = value if isinstance(value, dict) else {}
-        return {name: _typed(each, given.get(name)) for name, each in part.fields.items()}
+        return {name: typed_value(each, given.get(name)) for name, each in part.fields.items()}
     if part.is_list:
-        return [_typed(part.item or replace(part, is_list=False), item) for item in value or ()]
+        return [
+            typed_value(part.item or replace(part, is_list=False), item) for item in value or ()
+        ]
     with suppress(ValueError, TypeError, ArithmeticError):  # None, or another type of a union
         if part.schema.get("format") == "date":
             return date.fromisoformat(value)
@@ -149,7 +153,7 @@ def write_rows(
     if suffix == ".jsonl":
         file.writelines(to_json(with_floats(record)) + b"\n" for record in records)
     elif suffix == ".csv":
-        write_safe_csv(file, ([*map(_cell_text, row)] for row in _to_table(records)), ",")
+        write_safe_csv(file, ([*map(cell_text, row)] for row in _to_table(records)), ",")
     else:
         lists: dict[str, list[Json]] = {}
         for record in records:
@@ -174,7 +178,7 @@ def _to_table(records: Sequence[Json]) -> Iterator[list[SheetCell]]:
         ]
 
 
-def _cell_text(cell: SheetCell) -> str:
+def cell_text(cell: SheetCell) -> str:
     if isinstance(cell, bool):
         return str(cell).lower()
     if isinstance(cell, float | Decimal):

@@ -53,6 +53,8 @@ class ExtractionJob:
     date_order: DateOrder | None = None
     on_row: Callable[[ExtractedRow], object] = lambda _: None
     """Called with each finished row, and again at the end if the other files settle its date."""
+    work_dir: Path | None = None
+    """Where finished rows wait, in place of the configuration's or the cache directory."""
     _checked_only: bool = field(default=False, init=False)
     _rows: dict[str, ExtractedRow] = field(default_factory=dict, init=False)
 
@@ -115,6 +117,7 @@ class ExtractionJob:
         root = Path(os.environ.get("OVL_CACHE_DIR") or root)
         if "work_dir" in settings.model_fields_set:
             root = Path(settings.work_dir)
+        root = self.work_dir or root
         # Files that are added to the same folders join the same job.
         key = [os.path.commonpath([path.parent for path in self.files.values()]), self.schema]
         folder = root.expanduser().absolute() / "extractions" / json_hash(key)[:16]

@@ -37,6 +37,7 @@ from openvlharness.evaluation.store import ResultStore, read_versioned, write_ve
 MANIFEST_VERSION = 1
 MANIFEST_FILE = "run_manifest.json"
 TOOL_SNAPSHOT_FILE = "tool_env_snapshot.json"
+CONFIG_SNAPSHOT_FILE = "agent_config.redacted.yaml"
 LOCK_FILE = ".lock"
 MAX_SEARCH_DEPTH = 6  # folders between a work folder and a run
 WINDOWS_DEVICE_NAME = re.compile(r"^(?:con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE)
@@ -76,7 +77,7 @@ class RunFolder:
             "config_snapshot_redacted": {"agent": snapshot},
             "created_at_utc": datetime.now(UTC).isoformat(),
         }
-        _write_yaml(folder / "agent_config.redacted.yaml", snapshot)
+        _write_yaml(folder / CONFIG_SNAPSHOT_FILE, snapshot)
         write_versioned(folder / MANIFEST_FILE, manifest, MANIFEST_VERSION)
         return cls(folder)
 
@@ -155,16 +156,16 @@ def find_runs(work_dir: Path) -> list[RunFolder]:
     return sorted(runs, key=lambda run: str(run.manifest.get("created_at_utc")), reverse=True)
 
 
-def find_folders_with(file: str, root: Path) -> Iterator[Path]:
-    """Find the folders under `root` that contain `file`.
+def find_folders_with(file: str, root: Path, *others: str) -> Iterator[Path]:
+    """Find the folders under `root` that contain `file`, or any of the `others`.
 
     The search does not descend into matches, runs or hidden folders.
     """
     for parent, folders, files in os.walk(root):
-        if file in files:
+        if is_match := not {file, *others}.isdisjoint(files):
             yield Path(parent)
         depth = len(Path(parent).relative_to(root).parts)
-        if file in files or MANIFEST_FILE in files or depth >= MAX_SEARCH_DEPTH:
+        if is_match or MANIFEST_FILE in files or depth >= MAX_SEARCH_DEPTH:
             folders.clear()
         folders[:] = [name for name in folders if not name.startswith(".")]
 

@@ -279,6 +279,16 @@ class ResultStore:
         span = self._verdicts.get(key)
         return RowVerdict.from_json(parse_json(self.grades.read(span))) if span else None
 
+    def has_verdict(self, key: RowKey) -> bool:
+        return key in self._verdicts
+
+    def has_trajectories(self) -> bool:
+        """Whether the events file reaches to the end of the last result's trajectory."""
+        last = max(self.entries.values(), default=None)
+        if not (trace := last and self.result_at(last).trace):
+            return True
+        return self._events.path.is_file() and self._events.path.stat().st_size >= sum(trace)
+
     def results(self) -> Iterator[tuple[RowResult, RowVerdict | None]]:
         """Each stored result with its verdict, in the order of `keys`."""
         for key in self.keys():

@@ -175,7 +175,8 @@ def _describe_non_image(data: bytes) -> str:
         return "this is a web page, not a picture; download the picture itself"
     if head.startswith(b"version https://git-lfs"):
         return "this is a Git LFS pointer, not a picture; run git lfs pull"
-    return "this is not a picture or PDF (JPEG, PNG, WebP, HEIC, AVIF, GIF, TIFF and BMP are read)"
+    formats = "JPEG, PNG, WebP, HEIC, AVIF, GIF, TIFF and BMP are read"
+    return f"this is not a picture or PDF ({formats}), nor a video or a sound file"
 
 
 def read_pages(

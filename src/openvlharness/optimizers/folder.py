@@ -55,6 +55,7 @@ class JobFolder:
         self.prompts_file = path / "prompts.yaml"
         self.report_file = path / "report.html"
         self.status_file = path / "status.json"
+        self.flags_file = path / "solver_flags.json"
 
     def file(self, kind: str) -> Path:
         return self.path / f"{kind}.json"

@@ -12,9 +12,9 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 
 from openvlharness.base.errors import InputError, OvlError, UnavailableError
-from openvlharness.base.files import check_writable
+from openvlharness.base.files import check_writable, write_atomically
 from openvlharness.base.redact import redact_locations
-from openvlharness.base.text import Json, json_hash, one_line, pluralize
+from openvlharness.base.text import Json, json_hash, one_line, pluralize, to_json
 from openvlharness.config.documents import write_prompts
 from openvlharness.evaluation.dataset_runner import EvalCallbacks
 from openvlharness.evaluation.identity import describe_differences
@@ -90,6 +90,8 @@ def run_job(
     with lock_folder(folder.path):
         folder.make_private()
         usage = UsageTracker(plan.prices)
+        if spec.solver_flags is not None:
+            write_atomically(folder.flags_file, to_json(spec.solver_flags))
         status = JobStatus(path=folder.status_file, on_change=on_status, usage=usage)
         plan = _with_stored_seed(plan, folder)
         job = _JobRunner(plan, _ensure_manifest(plan, folder), folder, status)

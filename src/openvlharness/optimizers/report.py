@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import difflib
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -78,6 +79,9 @@ def job_report(path: Path, *, running: bool | None = None) -> Json:
     search, job = folder.read(SealedSearch), folder.read(SealedJob)
     if job is None:
         raise InputError(f"{path} holds no optimizer job")
+    for earlier, later, name in ((search, selection, "search"), (selection, test, "selection")):
+        if later and not earlier:
+            raise InputError(f"{path}: the file of its {name} is missing")
     steps = [line for _, line in Journal(folder.search_folder / STEPS_FILE).lines()]
     phases = (search, selection, test)
     usages = [phase.usage for phase in phases if phase]
@@ -103,6 +107,7 @@ def job_report(path: Path, *, running: bool | None = None) -> Json:
         "test": _test_section(test, selection) if test and selection and is_finished else None,
         "prompts": list(_prompt_diffs(job.seed_bundle, candidate or job.seed_bundle)),
         "usage": usage | {"total": sum_usage(usage.values())},
+        "command": _use_command(job, folder) if selection else None,
         "warnings": [text for phase in (search, test) if phase for text in phase.warnings],
     }
     outcome = _describe_finished(report) if is_finished else _describe_unfinished(report)
@@ -147,12 +152,23 @@ class JobOutcome(NamedTuple):
     detail: str
 
 
+def _use_command(job: SealedJob, folder: JobFolder) -> str:
+    """Return the command that asks with a job's prompts and its solver's options."""
+    flags = ["--model", job.cell["task_model"]]  # all that is known of a job made in Python
+    if folder.flags_file.exists():
+        flags = orjson.loads(folder.flags_file.read_bytes())
+    prompts = "--prompts", str(folder.prompts_file.absolute())
+    return shlex.join(["ovl", "ask", "FILE", "QUESTION", *prompts, *flags])
+
+
 def _describe_unfinished(report: Json) -> JobOutcome:
     budget, progress = report["budget"], report["progress"]
     spent = f"{budget['charged']:,} of {pluralize(budget['maximum'], 'rollout')}"
     if report["state"] == "stopped":
         cause = f"It stopped because: {report['error']}. " if report["error"] else ""
         detail = f"{cause}Run the same command again to go on."
+        if report["search"] and not cause:
+            detail = "The search is done. Run the same command without --phase to test its result."
         return JobOutcome("warn", "Not finished", spent, detail)
     if progress.get("phase", "optimize") != "optimize":
         spent = f"{progress['done']:,} of {pluralize(progress['total'], 'row')}"

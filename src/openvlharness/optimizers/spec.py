@@ -68,6 +68,8 @@ class JobSpec:
     """A folder through which jobs share their validation and test evaluations."""
     accept_unusable: bool = False
     """Whether to deploy the seed and go on to the test if validation rows keep failing."""
+    solver_flags: Sequence[str] | None = None
+    """The command-line options that give this solver, for the report to repeat."""
 
 
 @dataclass(frozen=True)

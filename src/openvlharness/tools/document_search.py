@@ -47,6 +47,8 @@ def search_evidence(result: PageSearchResult, context: Context) -> Evidence:
     paragraphs = [f"Searched {searched}." if result.hits else f"No match in {searched}."]
     if unread := sum(not text.complete for text in result.texts.values()):
         paragraphs[0] += f" Pictures or unreadable text on {unread} of them may say more."
+    if result.unmatched_names:
+        paragraphs[0] += f" No page has the word {' or '.join(map(repr, result.unmatched_names))}."
     passages, layers = [], []
     for hit in result.hits:
         image, box = hit.image, hit.sentence.source.box

@@ -11,13 +11,16 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from openvlharness.base.errors import InputError
 from openvlharness.base.text import Json, parse_json, to_json
 from openvlharness.media.geometry import Box
 from openvlharness.media.image import Image, ImageOrigin
 from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
+
+if TYPE_CHECKING:
+    from openvlharness.media.video import Video
 
 TRAJECTORY_VERSION = 1
 
@@ -406,6 +409,8 @@ class Trajectory:
         self._lock = threading.RLock()
         self.images: dict[str, Image] = {}
         """The images that the events refer to, by id."""
+        self.recordings: dict[str, Video] = {}
+        """The videos and sound files that the events refer to, by name."""
 
     def __iter__(self) -> Iterator[TrajectoryEvent]:
         return iter(self.since(0))

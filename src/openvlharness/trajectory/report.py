@@ -7,7 +7,7 @@ import hashlib
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -16,6 +16,7 @@ import orjson
 from PIL import Image as PIL
 
 from openvlharness.base.text import one_line
+from openvlharness.media.clip import encode_clip
 from openvlharness.media.decode import decode_image
 from openvlharness.media.draw import PALETTE
 from openvlharness.media.geometry import fit_size
@@ -44,6 +45,7 @@ from openvlharness.trajectory.events import (
 REPORT_SCRIPTS = (
     "dom",
     "format",
+    "markdown",
     "trajectory",
     "image",
     "viewer",
@@ -61,6 +63,7 @@ MAX_FULL_SIZE_IMAGES = 12  # more images are scaled down to the same total area
 OVERVIEW_IMAGES = 4  # of a long series, shown even if no step used them
 OVERVIEW_FRAMES = 8
 WEBP_QUALITY = 82
+MAX_REPORT_CLIPS = 6
 
 
 def render_report(trajectory: Trajectory) -> str:
@@ -74,6 +77,9 @@ def render_report(trajectory: Trajectory) -> str:
         and isinstance(body := event.body, QuestionAsked | QuestionAnswered)
     ]
     image_urls = _data_urls(report_images(events, dict(trajectory.images)))
+    for id in _cited_clip_ids(events):
+        if clip := render_clip(trajectory, id):
+            image_urls[id] = f"data:video/mp4;base64,{base64.b64encode(clip).decode()}"
     return render_standalone_page(
         one_line(fallback_text[0], 80) if fallback_text else "",
         {"trajectory": trajectory.to_json(), "pictures": orjson.dumps(image_urls)},
@@ -178,6 +184,26 @@ def _referenced_image_ids(events: Sequence[TrajectoryEvent], inputs: set[str]) -
         yield from (source.image for source in answered.sources if source.image)
 
 
+def _cited_clip_ids(events: Sequence[TrajectoryEvent]) -> list[str]:
+    """Return the ids, as sources.js writes them, of the clips of each answer's first source."""
+    answers = events_of_type((event for event in events if not event.member), QuestionAnswered)
+    cited = (source for answer in answers for source in answer.sources[:1])
+    ids = (f"clip {round(1000 * s.time)} {s.file}" for s in cited if s.time is not None)
+    return list(dict.fromkeys(ids))[-MAX_REPORT_CLIPS:]
+
+
+def render_clip(trajectory: Trajectory, id: str) -> bytes | None:
+    """Return the MP4 for an id such as `clip 2500 talk.mp4`, in which 2500 is in milliseconds."""
+    match = re.fullmatch(r"clip (\d{1,9}) (.*)", id, re.DOTALL)
+    if not (match and (video := trajectory.recordings.get(match[2])) and video.duration):
+        return None
+    try:
+        return encode_clip(video, int(match[1]) / 1000)
+    except Exception as error:  # the citation still has its time and its frame
+        logging.getLogger(__name__).warning("cannot play %s: %s", video.name, error)
+        return None
+
+
 def _data_urls(images: Sequence[Image]) -> dict[str, str]:
     scale = math.sqrt(MAX_FULL_SIZE_IMAGES / max(len(images), MAX_FULL_SIZE_IMAGES))
     urls = {}
@@ -197,12 +223,12 @@ def encode_webp(image: Image, side: float) -> bytes:
     return save_to_bytes(image.pixels(), "WEBP", size, quality=WEBP_QUALITY, method=2)
 
 
-def export_images(trajectory: Trajectory) -> dict[str, bytes]:
+def export_images(trajectory: Trajectory, skip: Container[str] = ()) -> dict[str, bytes]:
     """Return a trajectory's images as files to store, by name. Crops are recreated on loading."""
     selected = report_images(list(trajectory), trajectory.images)
     files = {}
     for image in selected:
-        if image.origin.kind == "crop" and image.parent in selected:
+        if image.id in skip or (image.origin.kind == "crop" and image.parent in selected):
             continue
         try:
             data = image.source or base64.b64decode(image.encoded(ImageLimits()).base64)

@@ -15,9 +15,9 @@ expect.set_options(timeout=30_000)
 def ui(runtime, tmp_path):
     """Starts the page's server for a scripted model, on the runs in `work_dir`."""
 
-    def start(server=None, work_dir=tmp_path / "outputs", **settings):
+    def start(server=None, work_dir=tmp_path / "outputs", model="scripted", **settings):
         url = server.url if server else stack.enter_context(closed_port())
-        started = Ui(runtime, url, work_dir, **settings).start()
+        started = Ui(runtime, url, work_dir, **settings).start(model)
         stack.callback(started.stop)
         return started
 

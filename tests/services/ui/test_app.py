@@ -1,11 +1,13 @@
 """The web UI's HTTP routes and request checks, without a browser."""
 
 import io
+import os
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from urllib.parse import quote
 from urllib.request import ProxyHandler, build_opener
 
@@ -57,8 +59,9 @@ def test_bad_uploads_and_questions_are_refused_with_the_cause(ui):
         ({"text": " "}, 400, "text"),
         ({"choice": {"base_url": server.url}}, 400, "base_url"),
         ({"choice": {"tools": ["zom"]}}, 400, "zoom"),
-        ({"uploads": ["../a.png"]}, 410, "add it again"),
-        ({"chat": "gone"}, 404, "gone"),
+        ({"uploads": ["../a.png"]}, 404, "add it again"),
+        ({"choice": {"strategy": "direct"}, "compare": True}, 400, "needs tools"),
+        ({"chat": "gone"}, 404, "no such chat"),
     ):
         got, reply = server.call("/api/questions", {"text": "Hi", "choice": {}} | change)
         assert (got, cause in reply["detail"]) == (status, True)
@@ -125,7 +128,6 @@ def test_the_exported_command_and_python_code_are_equivalent(
 ):
     model = provider("<answer>Yes</answer>")
     server, name, text = ui(model), "it's mine.png", '-1 or "$HOME"?\nSay \\n.'
-    draw_red_blue_halves().save(tmp_path / name)
     chat = server.ask(text, uploads=[upload(server, name=name)], tools=["zoom"], model="other")
 
     monkeypatch.chdir(tmp_path)
@@ -148,14 +150,46 @@ def test_a_videos_frames_are_served(provider, ui, tmp_path):
     assert Image.open(io.BytesIO(picture)).size == (160, 48)
 
 
-def test_old_chats_are_evicted(provider, ui, monkeypatch):
-    monkeypatch.setattr(chat_routes, "MAX_CHATS", 2)
+def test_a_copied_follow_up_repeats_the_chat_with_two_files_of_one_name(
+    provider, ui, tmp_path, capsys
+):
+    model = provider(lambda body: f"<answer>{len(request_images(body))} seen</answer>")
+    server = ui(model)
+    chat = server.ask("How many?", uploads=[upload(server)], tools=["zoom"])["chat"]
+    other = upload(server, file_bytes(draw_red_blue_halves((60, 40))))
+    state = server.ask("And now, it's two?", chat, [other], tools=["zoom"])
+
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    shell = subprocess.check_output(state["command"], shell=True, env=os.environ | {"PATH": path})
+    exec(state["python"], {})
+    assert (shell, capsys.readouterr().out) == (b"1 seen\n2 seen\n", "2 seen\n")
+    assert model.requests == model.requests[:2] * 3
+
+
+def test_a_chat_that_left_memory_is_read_again(provider, ui, monkeypatch):
+    monkeypatch.setattr(chat_routes, "MAX_OPEN_CHATS", 1)
+    server = ui(model := provider("<answer>Hi</answer>"))
+    first = server.ask("Colours?", uploads=[upload(server)])["chat"]
+    server.ask("Another")
+    assert len(answer_events(server.ask("Again?", first))) == 2
+    assert ("Colours?" in text_of(model.requests[2]), len(request_images(model.requests[2]))) == (
+        True,
+        1,
+    )
+
+
+def test_deleting_a_chat_leaves_nothing_of_it_but_a_shared_file(provider, ui):
     server = ui(provider("<answer>Hi</answer>"))
-    first, second = (server.ask(text)["chat"] for text in "ab")
-    server.ask("again", first)
-    server.ask("c")
-    assert [chat["question"] for chat in server.call("/api/chats")[1]["chats"]] == ["c", "a"]
-    assert server.call(f"/api/chats/{second}")[0] == 404
+    shared, own = upload(server), upload(server, name="payslip.png")
+    chat = server.ask("Secret words?", uploads=[shared, own])["chat"]
+    server.ask("Other", uploads=[shared])
+    assert server.call(f"/api/chats/{chat}/delete", {})[0] == 200
+    folder = Path(os.environ["OVL_DATA_DIR"])
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    assert [path.name for path in files if path.suffix == ".png"] == ["a.png"]
+    assert not any(word in path.read_bytes() for path in files for word in (b"Secret", b"payslip"))
+    assert (folder / "history").stat().st_mode & 0o077 == 0
+    assert server.call(f"/api/chats/{chat}")[0] == 404
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")

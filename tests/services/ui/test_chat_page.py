@@ -7,10 +7,13 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import assert_first_box_outlines
+from openvlharness.builders import counting
+from openvlharness.media.sound import SpeechTranscript, SpokenSegment
+from tests.support.browser import assert_first_box_outlines, watched_page
 from tests.support.http import Http
 from tests.support.images import RED, draw_red_blue_halves, draw_squares, file_bytes
 from tests.support.providers import call_reply, request_images, text_of, zoom_reply
+from tests.support.trays import PILLS, PillCounter, draw_tray
 from tests.support.ui import MARKUP, assert_accessible
 
 FIND = call_reply("Visual_Grounding_Tool", query="red square")
@@ -80,7 +83,7 @@ def test_a_follow_up_keeps_the_memory_and_a_detection_in_a_crop_maps_back(provid
     page.get_by_role("button", name="Copy command").click()
     expect(page.locator("#announcer")).to_have_text("Copied")
     command = shlex.split(page.evaluate("navigator.clipboard.readText()"))
-    assert command[:4] == ["ovl", "ask", "scene.png", "How many squares?"]
+    assert command[3:8] == ["Is there something?", "How many squares?", "|", "ovl", "chat"]
     with page.expect_download() as download:
         page.get_by_role("link", name="Save report").click()
     assert "How many squares?" in download.value.path().read_text()
@@ -104,6 +107,7 @@ def test_a_stopped_question_keeps_its_steps_and_can_be_asked_again(provider, ui,
     assert page.locator(".step .error-message").count() == 0
     expect(page.locator(".viewport .box-label")).to_have_text("1 · red square")
     expect(page.get_by_role("textbox")).to_have_value("How many?")
+    expect(page.locator(".attachment")).to_contain_text("scene.png")
     page.keyboard.press("Enter")
     expect(page.locator(".headline")).to_have_text("One")
     assert len(request_images(model.requests[2])) == 1
@@ -180,7 +184,7 @@ def test_each_failure_says_what_to_do_and_keeps_what_was_typed(provider, ui, vis
     ask(page, "How many colours?")
     expect(page.locator("#connection")).to_contain_text("start it again")
     expect(text).to_have_value("How many colours?")
-    server.start(model="other")  # and it knows nothing of the upload
+    server.start(model="other")
     expect(page.locator("#connection")).to_be_empty()
     expect(page.locator("summary", has_text="Model")).to_contain_text("other")
     text.press("Enter")
@@ -197,5 +201,130 @@ def test_each_failure_says_what_to_do_and_keeps_what_was_typed(provider, ui, vis
     server.stop()
     server.start()
     page.reload()
-    page.get_by_role("link", name="Ask a new question").click()
+    expect(page.locator(".headline")).to_have_text("Two")
     expect(text).to_have_value("And which?")
+
+
+def test_a_stopped_questions_photo_can_be_taken_out_of_the_next(provider, ui, visit, held_reply):
+    model = provider(held_reply("<answer>Too late</answer>"), "<answer>One</answer>")
+    page = visit(ui(model))
+    attach(page, name="wrong.png")
+    ask(page, "How many?")
+    expect(page.locator(".time").first).to_have_text("Running…")
+    ask(page, "Too early")
+    expect(page.locator(".composer .error-message")).to_contain_text("press Stop")
+    page.get_by_role("button", name="Stop").click()
+    page.get_by_role("button", name="Remove wrong.png").click()
+    attach(page, file_bytes(draw_squares((90, 90))), "right.png")
+    ask(page, "How many?")
+    expect(page.locator(".headline")).to_have_text("One")
+    assert [image.size for image in request_images(model.requests[-1])] == [(90, 90)]
+    assert "wrong.png" not in text_of(model.requests[-1])
+
+
+def test_drafts_and_settings_stay_where_they_were_made(provider, ui, visit):
+    server = ui(provider("<answer>Hi</answer>"))
+    old = server.ask("Old?", strategy="direct")["chat"]
+    page = visit(server)
+    text, strategy = page.get_by_role("textbox", name="Question"), page.locator(".picker").nth(1)
+    attach(page)
+    ask(page, " ")
+    expect(page.locator(".composer .error-message")).to_have_text("Type a question first.")
+    text.fill("My draft")
+    expect(page.locator(".attachment")).to_contain_text("200 × 100")
+    page.get_by_role("button", name="How many cups are there?").click()
+    expect(page.locator(".headline")).to_have_text("Hi")
+    page.evaluate(f"location.hash = '#/chat?id={old}'")
+    expect(page.locator("h1")).to_have_text("Old?")
+    expect(text).to_have_value("")
+    expect(page.locator(".attachment")).to_have_count(0)
+    expect(strategy.locator("summary")).to_contain_text("Direct")
+    page.get_by_role("link", name="New question").click()
+    expect(strategy.locator("summary")).to_contain_text("Automatic")
+    page.reload()
+    expect(text).to_have_value("My draft")
+    expect(page.locator(".attachment")).to_contain_text("scene.png")
+
+
+def test_chats_are_searched_renamed_deleted_and_stay_current(provider, ui, visit):
+    server = ui(provider("<answer>Прага</answer>", "<answer>Two</answer>"))
+    first = server.ask("Which city?")["chat"]
+    home, tab = visit(server), visit(server, f"/chat?id={first}")
+    server.ask("How many?")
+    server.ask("Sure?", first)
+    expect(tab.locator(".headline")).to_have_text(["Прага", "Two"])
+    titles = home.locator(".chats .item-title")
+    expect(titles).to_have_text(["Which city?", "How many?"])
+    assert_accessible(home)
+    home.get_by_label("Search chats").fill("ПРАГ")
+    expect(titles).to_have_text(["Which city?"])
+    home.on("dialog", lambda dialog: dialog.accept("Trip"))
+    home.get_by_role("button", name="Rename Which city?").click()
+    home.get_by_role("button", name="Delete Trip").click()
+    expect(home.get_by_text("No chat matches.")).to_be_visible()
+
+
+def test_markdown_is_rendered_and_its_html_stays_text(provider, ui, visit):
+    lines = "**Two** cups, 2*3*4:", "", "- *one*", f"- {MARKUP}", "", "| a | b |", "|---|---|"
+    reply = "\n".join([*lines, "| 1 | [x](javascript:alert()) ![y](https://a.example/y.png) |"])
+    page = visit(ui(provider(f"<answer>{reply}</answer>")))
+    ask(page, "What?")
+    answer = page.locator(".answer .markdown")
+    expect(answer.locator("p")).to_have_text("Two cups, 2*3*4:")
+    expect(answer.locator("li")).to_have_text(["one", MARKUP])
+    expect(answer.locator("th")).to_have_text(["a", "b"])
+    assert answer.locator("a, img").count() == 0
+
+
+def test_a_cited_moment_plays_with_its_sound_also_in_the_report(
+    provider, ui, visit, examples, tmp_path
+):
+    class Listener:
+        async def transcribe(self, sound, context):
+            return SpeechTranscript(sound.name, (SpokenSegment(4.5, 7, "The budget is $4,000."),))
+
+    model = provider(call_reply("Speech_Tool"), "<answer>$4,000</answer>")
+    page = visit(ui(model, backends={"speech": Listener()}))
+    attach(page, (examples / "meeting.ogg").read_bytes(), "meeting.ogg")
+    ask(page, "What is the budget?")
+    expect(page.locator(".status")).to_have_text("Quoted")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Save report").click()
+    download.value.save_as(tmp_path / "report.html")
+    with watched_page(page.context.browser, (tmp_path / "report.html").as_uri()) as report:
+        for each in (page, report):
+            each.get_by_role("button", name="Play meeting.ogg, 4.5 s").click()
+            each.wait_for_function(
+                "() => document.querySelector('video').webkitAudioDecodedByteCount"
+            )
+            assert each.locator("video").evaluate("v => v.duration") == pytest.approx(5, abs=0.3)
+
+
+def test_objects_are_counted_by_pointing_and_by_keyboard(ui, visit, monkeypatch):
+    monkeypatch.setattr(counting, "build_counter", lambda *_: PillCounter())
+    page = visit(ui(), "/count")
+    attach(page, file_bytes(tray := draw_tray()))
+    area, count = page.locator(".annotated-image").bounding_box(), page.locator(".headline")
+
+    def at(x, y):
+        scale = area["width"] / tray.width
+        return area["x"] + x * scale, area["y"] + y * scale
+
+    left, top, right, bottom = PILLS[0]
+    page.mouse.move(*at(left, top))
+    page.mouse.down()
+    page.mouse.move(*at(right, bottom))
+    page.mouse.up()
+    expect(count).to_have_text("5")
+    page.mouse.click(*at((left + right) / 2, (top + bottom) / 2))
+    expect(count).to_have_text("4")
+    for _ in range(2):
+        page.mouse.click(*at(2, 2))
+    page.mouse.click(*at(tray.width - 2, 2))
+    page.reload()
+    expect(count).to_have_text("5")
+    expect(page.locator(".answer")).to_contain_text("You added 2 and dropped 2.")
+    assert_accessible(page)
+    page.get_by_role("button", name="Start again").click()
+    page.get_by_role("application").press("Enter")
+    expect(count).to_be_visible()

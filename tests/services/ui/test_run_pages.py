@@ -1,20 +1,30 @@
 """Exploring runs in the web UI, in a real browser."""
 
 import re
+import shlex
+import shutil
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
 from openvlharness import build_agent, evaluate
+from openvlharness.cli import main
 from openvlharness.config.load import load_config
 from openvlharness.optimizers.job import run_job
 from openvlharness.optimizers.spec import JobSpec, ReflectionModelOptions
 from openvlharness.services.ui import run_routes
 from tests.support import optimizer_models
 from tests.support.browser import assert_first_box_outlines
-from tests.support.evaluations import write_rows
+from tests.support.evaluations import (
+    doubling_model,
+    solver_flags,
+    write_doubling_dataset,
+    write_rows,
+)
 from tests.support.http import Http, serve_http
 from tests.support.images import RED, SquareFinder, draw_squares
 from tests.support.providers import Provider, call_reply, text_of, zoom_reply
@@ -217,3 +227,92 @@ def test_a_row_that_failed_to_load_opens_whatever_its_id(provider, agent_for, ui
     expect(page.locator(".breadcrumbs bdi")).to_have_text(row["id"])
     expect(page.locator("h1")).to_have_text("Which?")
     expect(page.locator(".error-message")).to_contain_text("gone.png: no such file")
+
+
+def cut_in_half(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        *((name, cut_in_half) for name in ("../run_manifest.json", "summary.json")),
+        *((name, Path.unlink) for name in ("../run_manifest.json", "summary.json")),
+        *(
+            (f"store/{name}", damage)
+            for name in ("about.json", "ids.json", "rows.jsonl", "grades.jsonl", "events.jsonl")
+            for damage in (cut_in_half, Path.unlink)
+        ),
+    ],
+)
+def test_a_damaged_run_is_listed_with_its_cause_until_it_is_mended(
+    ui, work_dir, tmp_path, name, damage
+):
+    copy = shutil.copytree(work_dir, tmp_path / "copy")
+    server = ui(work_dir=copy)
+    names = [run["at"] for run in server.call("/api/runs")[1]["runs"]]
+    assert server.call(f"/api/run?at={names[0]}")[0] == 200
+    whole = (path := copy / names[0] / name).read_bytes()
+    damage(path)
+    good, bad = sorted(server.call("/api/runs")[1]["runs"], key=lambda run: "damage" in run)
+    assert (good["at"], good["done"], bad["at"]) == (names[1], 8, names[0])
+    assert path.name in bad["damage"]
+    assert path.name in server.call(f"/api/run?at={names[0]}")[1]["detail"]
+    path.write_bytes(whole)
+    assert len(server.call(f"/api/run?at={names[0]}")[1]["rows"]) == 8
+
+
+def test_damage_hides_no_other_run_and_a_nearby_job_gives_its_command(
+    provider, ui, visit, work_dir, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(work_dir, "outputs")
+    flags = solver_flags(provider(doubling_model()))
+    data = str(write_doubling_dataset(tmp_path / "d.jsonl", 12))
+    job = "optimize", "run", "--method", "gepa", "--dataset", data, "--budget", "8", "-q"
+    assert main.run([*job, "--out", "jobs/first", *flags]) == 0
+    (Path(shutil.copytree("jobs/first", "outputs/copy")) / "selection.json").unlink()
+
+    page = visit(ui(work_dir=tmp_path / "outputs"), "/runs")
+    expect(page.locator(".damaged")).to_contain_text("selection is missing")
+    expect(page.locator(".runs tbody tr")).to_have_count(2)
+    assert_accessible(page)
+    page.locator(".jobs a").click()
+    words = shlex.split(page.locator(".command pre").inner_text())
+    assert words[4:6] == ["--prompts", str(tmp_path / "jobs" / "first" / "prompts.yaml")]
+    assert set(flags) <= set(words)
+
+
+def test_runs_are_named_by_what_differs_and_repeats_show_the_flip(
+    provider, ui, visit, runtime, tmp_path
+):
+    data = write_rows(
+        tmp_path / "q.jsonl", [{"id": n, "question": f"Row {n}?", "answer": 1} for n in range(60)]
+    )
+    asked = Counter()
+
+    def reply(body):
+        asked[text_of(body)] += 1
+        return f"<answer>{1 if 'Be wise' in text_of(body) else asked[text_of(body)]}</answer>"
+
+    url = provider(reply).url
+    for prompts in (None, {"solver": "Be wise."}):
+        agent = build_agent(
+            model="m", base_url=url, strategy="direct", prompts=prompts, runtime=runtime
+        )
+        evaluate(data, agent, work_dir=tmp_path / "outputs", repeats=3, num_proc=1)
+    page = visit(ui(), "/runs")
+    expect(page.locator(".runs a").last).to_have_text("m · direct · default prompts")
+    for box in page.get_by_role("checkbox").all():
+        box.check()
+    page.get_by_role("button", name="Compare").click()
+    page.get_by_text("Won by prompts").click()
+    expect(page.locator(".answers").first).to_contain_text("2 (right in 1 of 3)")
+    for _ in range(2):
+        page.get_by_role("button", name="Next page").click()
+        page.wait_for_load_state("networkidle")
+    expect(page.locator(".pagination")).to_contain_text("51 to 60 of 60")
+    page.locator(".changed-rows a").first.click()
+    expect(page.locator(".side .status")).to_have_text(["Wrong", "Right"])
+    page.evaluate("location.hash = '#/runs'")
+    expect(page.locator(".selection-bar")).to_contain_text("2 runs")

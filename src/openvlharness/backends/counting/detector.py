@@ -17,6 +17,7 @@ from openvlharness.media.detections import Detections
 from openvlharness.media.image import Image
 
 MIN_NOUN_PROBABILITY = 0.5
+MIN_GROUP_SIZE = 3
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,12 @@ class CountingDetector:
         best = found[int(found.scores.argmax())]
         try:
             probability = await self.checker.check(found.image, best.box, question, context)
+            if probability < MIN_NOUN_PROBABILITY and listed and len(found) >= MIN_GROUP_SIZE:
+                # One small pill alone is only a blob, but a tray of them is plain.
+                group = (*found.boxes[:, :2].min(axis=0), *found.boxes[:, 2:].max(axis=0))
+                question = f"Are these {pluralize(2, noun).removeprefix('2 ')}?"
+                together = await self.checker.check(found.image, group, question, context)
+                probability = min(together, MIN_NOUN_PROBABILITY)  # so it is never sure
         except UnavailableError as error:
             doubt = f"no model could confirm what the objects are ({one_line(str(error), 100)})"
             return replace(found, query=phrase, unchecked=phrase, unreliable=doubt)

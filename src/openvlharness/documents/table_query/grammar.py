@@ -127,6 +127,8 @@ class ExpressionParser:
         if by is None and (infix := self._infix(tokens)):
             return infix
         if by is None and content and content[0].kind == "factor":
+            if len(content) == 1:  # "over half" does not say of what
+                raise UnsupportedQuery
             rest = self.parse(without(tokens, tokens.index(content[0])))
             return Calculation("product", (rest, content[0].number))
         operation = index_of(tokens, OPERATIONS)

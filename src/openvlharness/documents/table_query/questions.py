@@ -200,6 +200,8 @@ class QuestionParser:
         if re.search(r"how many (?:have|has|had|are|were)\b", self.text):
             noun = Token("row") if has(operands, *_CONDITIONS) else noun
         rows = [m for m in mentions(operands) if m.axis != HEADER and not m.is_range]
+        if re.search(r"how many (?:percent(?:age)? )?points? (?:more|less|\w+er)\b", self.text):
+            return None  # a difference in percentage points, and no count of the chart's points
         if noun.kind in ("mark", "row", "series", "color") or noun.text == "values":
             return noun
         if has(operands, *_CONDITIONS):

@@ -10,24 +10,29 @@ from aiohttp.typedefs import Handler
 
 from openvlharness.base.errors import MAX_VIDEO_DOWNLOAD_BYTES
 from openvlharness.services.access import HttpError
+from openvlharness.services.chats.store import HistoryStore, NotStoredError
 from openvlharness.services.serving import create_app
-from openvlharness.services.ui.chat import UploadStore
-from openvlharness.services.ui.chat_routes import ChatRoutes, SolverFactory
+from openvlharness.services.ui.chat_routes import ChatRoutes
+from openvlharness.services.ui.file_routes import FileRoutes
 from openvlharness.services.ui.run_index import RunIndex
 from openvlharness.services.ui.run_routes import JobRoutes, RunRoutes
+from openvlharness.services.ui.solvers import SolverFactory
+from openvlharness.services.ui.table_routes import TableRoutes
 from openvlharness.trajectory import report
 from openvlharness.trajectory.report import bundle_scripts, bundle_styles
 
 SCRIPTS = (
-    *("api", "components", "settings", "composer", "chat"),
+    *("api", "components", "settings", "attachments", "composer", "home", "chat"),
+    *("extract", "table", "count"),
     *("runs", "rows", "run", "compare", "router"),
 )
-STYLES = ("components", "chat", "runs")
+STYLES = ("components", "chat", "runs", "table")
 PUBLIC_PATHS = ("/icon.svg", "/page.js", "/page.css")
 """The assets that need no token, because `index.html` links to them without one."""
 SECURITY_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "media-src 'self'; "
         "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
         "require-trusted-types-for 'script'"
     ),
@@ -43,14 +48,23 @@ def create_ui_app(
 ) -> web.Application:
     """Create the web UI's application, which asks `solvers` and lists the runs in `work_dir`."""
     pixels, index = solvers.runtime.pixel_cache, RunIndex(work_dir)
-    chats = ChatRoutes(solvers, UploadStore(pixels, upload_limit))
+    store = HistoryStore()
+    chats, tables = (
+        ChatRoutes(solvers, store, upload_limit),
+        TableRoutes(solvers, store, index.root),
+    )
+    files = FileRoutes(solvers, store, upload_limit)
     app = create_app(max_body=upload_limit, public_paths=PUBLIC_PATHS)
-    app.middlewares.append(_same_origin_only)
+    app.middlewares.extend((_same_origin_only, _missing_as_404))
     app.add_routes(asset_routes())
-    for routes in (chats, RunRoutes(index, pixels), JobRoutes(index)):
+    for routes in (chats, files, tables, RunRoutes(index, pixels), JobRoutes(index, Path.cwd())):
         app.add_routes(routes.routes())
     app.on_response_prepare.append(_add_headers)
-    app.on_cleanup.append(chats.close)
+
+    async def close_store(_: web.Application) -> None:
+        store.close()
+
+    app.on_cleanup.extend((chats.close, tables.close, close_store))
     return app
 
 
@@ -91,6 +105,14 @@ async def _same_origin_only(request: web.Request, handler: Handler) -> web.Strea
     if is_foreign or (site not in ("same-origin", "none") and request.path != "/"):
         raise HttpError(403, "only this server's own page may call it")
     return await handler(request)
+
+
+@web.middleware
+async def _missing_as_404(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except NotStoredError as error:
+        raise HttpError(404, str(error)) from None
 
 
 async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:

@@ -1,174 +1,30 @@
-"""The web UI's routes for asking questions, and the solver settings that the page may change.
-
-It also writes each question as an equivalent shell command and Python program.
-"""
+"""The web UI's routes for chats. A question keeps running whether or not a page is open."""
 
 from __future__ import annotations
 
 import asyncio
-import json
-import os
-import shlex
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field
 
-from openvlharness.agents.types import Solver
-from openvlharness.base.errors import MAX_IMAGES, MEGABYTE, ConfigError
-from openvlharness.base.redact import redact_settings
-from openvlharness.base.text import Json
-from openvlharness.builders.context import BuildContext
-from openvlharness.builders.models import ConfiguredModels
-from openvlharness.builders.solver import build_agent_or_team, create_context
-from openvlharness.builders.tools import (
-    TOOL_RECIPES,
-    build_tools,
-    enabled_tools,
-    plugin_tool_names,
-)
-from openvlharness.config.load import ConfigOverrides, ConfigSource, load_config
+from openvlharness.api.reasoner import Reasoner
+from openvlharness.base.errors import MEGABYTE
 from openvlharness.config.validation import validate_as
-from openvlharness.context import Context
-from openvlharness.models.local import DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL
-from openvlharness.models.types import load_registry
-from openvlharness.runtime import Runtime
 from openvlharness.services.access import HttpError
+from openvlharness.services.chats.store import HistoryStore, StoredFile
+from openvlharness.services.chats.stored_chat import CHAT, StoredChat, list_chats
 from openvlharness.services.serving import json_response, read_json
-from openvlharness.services.ui.chat import UiChat, UploadStore
 from openvlharness.services.ui.run_routes import image_response, query_int, report_response
-from openvlharness.trajectory.events import QuestionAnswered, events_of_type
+from openvlharness.services.ui.snippets import to_python_code, to_shell_command
+from openvlharness.services.ui.solvers import SolverChoice, SolverFactory
+from openvlharness.trajectory.report import render_clip
 
-MAX_CACHED_SOLVERS = 8
-EXPORTED_OPTIONS = (
-    *("model", "base_url", "strategy", "tools", "topology", "team_size", "communication"),
-    *("prompts", "unconfined_code"),
-)
-MAX_CHATS = 20
+MAX_OPEN_CHATS = 20
+LISTED_CHATS = 10
 MAX_QUESTION_BYTES = 4 * MEGABYTE
 LONG_POLL_SECONDS = 20.0
-
-
-class SolverChoice(BaseModel):
-    """The solver settings that a user picks on the page.
-
-    The model server's URL is not one of them, so that no request can send an API key elsewhere.
-    """
-
-    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
-
-    model: str = ""
-    strategy: str | None = None
-    tools: tuple[str, ...] = ()
-    topology: str = "none"
-    team_size: int | None = None
-    communication: str = "freeform"
-
-    @property
-    def without_tools(self) -> SolverChoice:
-        return SolverChoice(model=self.model, strategy="direct")
-
-
-@dataclass(frozen=True)
-class BuiltSolver:
-    """A solver built for the web UI, with the factory of its question contexts."""
-
-    solver: Solver
-    new_context: Callable[[], Context]
-
-
-class SolverFactory:
-    """Builds and caches a solver for each choice on the page, on top of the command's options.
-
-    All solvers share `runtime`, and so its loaded weights.
-    """
-
-    def __init__(
-        self,
-        source: ConfigSource,
-        options: ConfigOverrides,
-        runtime: Runtime,
-        backends: Mapping[str, object] | None = None,
-    ) -> None:
-        self.source = source
-        self.runtime = runtime
-        self.config = load_config(source, options)
-        self._options = options
-        self._backends = backends or {}
-        self.get = lru_cache(MAX_CACHED_SOLVERS)(self._build)
-        self.initial = self._initial_choice()
-
-    def options(self, choice: SolverChoice) -> ConfigOverrides:
-        """The command line's options, overridden by the settings that the page has changed."""
-        chosen = choice.model_dump()
-        changed = {k: v for k, v in chosen.items() if v != getattr(self.initial, k)}
-        if not choice.model:
-            changed.pop("model", None)
-        if choice.topology == "none" and self.initial.topology != "none":
-            changed["prompts"] = None  # they are for the team's roles
-        if choice.topology in ("none", "single"):
-            changed |= {"team_size": None, "communication": None}
-        return replace(self._options, **changed)
-
-    @cached_property
-    def menu(self) -> Json:
-        """The models and tools that the page offers. Blocking: it imports backends."""
-        entry = self.config.services.models[self.config.main_model]
-        without_flag = load_config(self.source, replace(self._options, strategy=None))
-        tools = [(key, recipe.local) for key, recipe in TOOL_RECIPES.items()]
-        tools += [(name, True) for name in plugin_tool_names()]
-        return {
-            "initial": self.initial.model_dump(),
-            "server": redact_settings(entry.base),
-            "models": [] if entry.base or entry.discovery else _known_models(),
-            "automatic": without_flag.agent.strategy is None,
-            "tools": [
-                {"key": key, "local": local, "problem": self._unavailable_reason(key)}
-                for key, local in tools
-            ],
-        }
-
-    def _initial_choice(self) -> SolverChoice:
-        config, build = self.config, self._build_context(self._options)
-        entry = config.services.models[config.main_model]
-        disabled_tools = build_agent_or_team(build).disabled_tools
-        tools = [
-            key for key, settings in enabled_tools(build) if settings and key not in disabled_tools
-        ]
-        return SolverChoice(
-            model=entry.name or entry.alias or "",
-            strategy=config.agent.strategy,
-            tools=tuple(sorted([*tools, *config.capabilities.plugins])),
-            topology=config.team.topology or "none",
-            team_size=config.team.size,
-            communication=config.team.communication,
-        )
-
-    def _unavailable_reason(self, tool: str) -> str | None:
-        try:
-            build_tools(self._build_context(replace(self._options, tools=[tool])))
-        except ConfigError as error:
-            return str(error)
-        return None
-
-    def _build(self, choice: SolverChoice) -> BuiltSolver:
-        build_context = self._build_context(self.options(choice))
-        new_context = partial(create_context, build_context.config, self.runtime.pixel_cache)
-        return BuiltSolver(build_agent_or_team(build_context).solver, new_context)
-
-    def _build_context(self, options: ConfigOverrides) -> BuildContext:
-        config = load_config(self.source, options)
-        models = ConfiguredModels(config, self.runtime)
-        return BuildContext(config, self.runtime, models, self._backends)
-
-
-def _known_models() -> list[str]:
-    registry = load_registry()
-    prefixes = [f"{provider}/" for provider in registry.providers]
-    hosted = [a for a, fields in registry.aliases.items() if fields.get("adapter") == "responses"]
-    return [DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL, *prefixes, *(f"openai/{a}" for a in hosted)]
 
 
 class AskRequest(BaseModel):
@@ -185,170 +41,195 @@ class AskRequest(BaseModel):
     """The id of the chat to continue, or None to start one."""
 
 
-class ChatRoutes:
-    """The web UI's HTTP routes for uploads, questions and chats."""
+class RenameRequest(BaseModel):
+    """The body of a request to give a chat another title."""
 
-    def __init__(self, solvers: SolverFactory, uploads: UploadStore) -> None:
-        self._solvers = solvers
-        self._uploads = uploads
-        self._chats: dict[str, UiChat] = {}
-        self._choice_by_chat: dict[str, SolverChoice] = {}
+    title: str = Field(pattern=r"\S")
+
+
+class LiveChat:
+    """A stored chat with its running question. `revision` grows with each change, for polling."""
+
+    def __init__(self, stored: StoredChat) -> None:
+        self.stored, self.revision = stored, 0
+        self._tasks: list[asyncio.Task[object]] = []
+        self._changed = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        for trajectory in stored.trajectories:
+            trajectory.follow(lambda _: loop.call_soon_threadsafe(self._notify_change))
+
+    @property
+    def running(self) -> list[bool]:
+        """Whether each side is still working on the last question."""
+        return [not task.done() for task in self._tasks] or [False] * len(self.stored.trajectories)
+
+    def ask(self, agents: Sequence[Reasoner], files: Sequence[StoredFile], ask: AskRequest) -> None:
+        if any(self.running):
+            raise HttpError(409, "the last question is still running; wait for it, or stop it")
+        with ExitStack() as stack:
+            stack.enter_context(self.stored.lock())
+            self.stored.add_turn(ask.text, files, choice=ask.choice.model_dump())
+            lock = stack.pop_all()
+
+        def on_done(_: object) -> None:
+            if not any(self.running):
+                lock.close()
+            self._notify_change()
+
+        self._tasks = [asyncio.create_task(self.stored.answer(*side)) for side in enumerate(agents)]
+        for task in self._tasks:
+            task.add_done_callback(on_done)
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def close(self) -> None:
+        await self.stop()
+        await self.stored.close()
+
+    async def wait_for_change(self, revision: int) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LONG_POLL_SECONDS):
+                while self.revision == revision and any(self.running):
+                    await self._changed.wait()
+
+    def _notify_change(self) -> None:
+        self.revision += 1
+        self._changed.set()
+        self._changed.clear()
+
+
+class ChatRoutes:
+    """The web UI's HTTP routes for questions and chats."""
+
+    def __init__(self, solvers: SolverFactory, store: HistoryStore, upload_limit: int) -> None:
+        self._solvers, self._store, self._upload_limit = solvers, store, upload_limit
+        self._open_chats: dict[str, LiveChat] = {}
+        self._opening = asyncio.Lock()
 
     def routes(self) -> list[web.RouteDef]:
         return [
             web.get("/api/menu", self._menu),
-            web.post("/api/uploads", self._upload),
-            web.get("/api/uploads/{upload}", self._thumbnail),
             web.post("/api/questions", self._ask),
             web.get("/api/chats", self._list),
             web.get("/api/chats/{chat}", self._poll),
             web.post("/api/chats/{chat}/stop", self._stop),
+            web.post("/api/chats/{chat}/rename", self._rename),
+            web.post("/api/chats/{chat}/delete", self._delete),
             web.get("/api/chats/{chat}/pictures/{image}", self._image),
             web.get("/api/chats/{chat}/report", self._report),
         ]
 
     async def close(self, _: web.Application) -> None:
-        for chat in self._chats.values():
+        for chat in self._open_chats.values():
             await chat.close()
-        self._uploads.close()
 
     async def _menu(self, _: web.Request) -> web.Response:
         menu = await asyncio.to_thread(lambda: self._solvers.menu)
-        return json_response(menu | {"upload_limit": self._uploads.limit})
-
-    async def _upload(self, request: web.Request) -> web.Response:
-        upload = await self._uploads.add(request.query.get("name", ""), request.content.iter_any())
-        return json_response(upload.describe())
-
-    async def _thumbnail(self, request: web.Request) -> web.Response:
-        return await image_response(request, self._uploads[request.match_info["upload"]].thumbnail)
+        return json_response(menu | {"upload_limit": self._upload_limit})
 
     async def _ask(self, request: web.Request) -> web.Response:
         body = await read_json(request.clone(client_max_size=MAX_QUESTION_BYTES))
         ask = validate_as(AskRequest, body)
-        chat = self._find_chat(ask.chat) if ask.chat else None
-        uploads = [self._uploads[id] for id in ask.uploads]
-        if sum(len(upload.parts) for upload in uploads) > MAX_IMAGES:
-            raise HttpError(413, f"a question may have at most {MAX_IMAGES:,} images and pages")
-        count = len(chat.sessions) if chat else 1 + ask.compare
-        sides = [
+        files = [self._store.file(id) for id in ask.uploads]
+        sides = len((await self._open(ask.chat)).running) if ask.chat else 1 + ask.compare
+        if sides > 1 and (ask.choice.strategy == "direct" or not ask.choice.tools):
+            raise HttpError(400, "one side needs tools; choose some, and a strategy that uses them")
+        agents = [
             await asyncio.to_thread(self._solvers.get, choice)
-            for choice in (ask.choice, ask.choice.without_tools)[:count]
+            for choice in (ask.choice, ask.choice.without_tools)[:sides]
         ]
-        chat = chat or UiChat([side.new_context() for side in sides])
-        chat.ask([side.solver for side in sides], uploads, ask.text)
-        self._chats.pop(chat.id, None)  # so that it counts as the latest
-        self._chats[chat.id], self._choice_by_chat[chat.id] = chat, ask.choice
-        await self._evict_old_chats()
-        return json_response({"chat": chat.id})
+        cache = self._solvers.runtime.pixel_cache
+        id = ask.chat or StoredChat.create(self._store, ask.text, sides, cache).id
+        (await self._open(id)).ask(agents, files, ask)
+        return json_response({"chat": id})
 
-    async def _evict_old_chats(self) -> None:
-        for chat in list(self._chats.values())[:-MAX_CHATS]:
-            if not any(chat.running) and chat.id in self._chats:
-                del self._chats[chat.id], self._choice_by_chat[chat.id]
-                await chat.close()
-
-    async def _list(self, _: web.Request) -> web.Response:
-        return json_response({"chats": list(map(_chat_summary, reversed(self._chats.values())))})
+    async def _list(self, request: web.Request) -> web.Response:
+        search, limit = request.query.get("search", ""), query_int(request, "limit", LISTED_CHATS)
+        chats = await asyncio.to_thread(list_chats, self._store, search, limit + 1)
+        running = {id for id, chat in self._open_chats.items() if any(chat.running)}
+        listed = [chat | {"running": chat["id"] in running} for chat in chats[:limit]]
+        return json_response({"chats": listed, "more": len(chats) > limit})
 
     async def _poll(self, request: web.Request) -> web.Response:
-        """Long poll: wait until a chat is past `revision`, then return each session's new events.
+        """Return each side's new events. While it runs, wait until the chat is past `revision`.
 
         `seen0` and `seen1` are the numbers of events that the page already has.
         """
-        chat = self._chat(request)
-        await chat.wait_for_change(query_int(request, "revision", -1), LONG_POLL_SECONDS)
-        choice, files = self._choice_by_chat[chat.id], [upload.name for upload in chat.uploads]
-        export_args = self._solvers.source, self._solvers.options(choice), files, chat.questions[-1]
+        chat = await self._chat(request)
+        await chat.wait_for_change(query_int(request, "revision", -1))
+        stored, solvers = chat.stored, self._solvers
+        choice = stored.settings.get("choice")  # a chat from the terminal has none
+        choice = SolverChoice(**choice) if choice else solvers.initial
+        export_args = solvers.source, solvers.options(choice), (turns := stored.turns())
         sides = [
-            {
-                "running": running,
-                "events": side.context.trajectory.since(query_int(request, f"seen{number}")),
-            }
-            for number, (side, running) in enumerate(zip(chat.sessions, chat.running, strict=True))
+            {"running": running, "events": trajectory.since(query_int(request, f"seen{side}"))}
+            for side, (trajectory, running) in enumerate(
+                zip(stored.trajectories, chat.running, strict=True)
+            )
         ]
         return json_response(
             {
                 "revision": chat.revision,
+                "title": self._store.item(CHAT, stored.id)["title"],
                 "sides": sides,
-                "questions": chat.questions,
-                "files": files,
+                "turns": [
+                    {"text": t.text, "files": [f.as_json() for f in t.files], "reply": t.reply}
+                    for t in turns
+                ],
                 "choice": choice.model_dump(),
-                "command": to_shell_command(*export_args),
-                "python": to_python_code(*export_args),
+                "command": to_shell_command(*export_args) if turns else "",
+                "python": to_python_code(*export_args) if turns else "",
             }
         )
 
     async def _stop(self, request: web.Request) -> web.Response:
-        await self._chat(request).stop()
+        await (await self._chat(request)).stop()
+        return json_response({})
+
+    async def _rename(self, request: web.Request) -> web.Response:
+        title = validate_as(RenameRequest, await read_json(request)).title
+        self._store.rename(self._store.item(CHAT, request.match_info["chat"])["id"], title)
+        return json_response({})
+
+    async def _delete(self, request: web.Request) -> web.Response:
+        id = self._store.item(CHAT, request.match_info["chat"])["id"]
+        if chat := self._open_chats.pop(id, None):
+            await chat.close()
+        await asyncio.to_thread(self._store.delete, id)
         return json_response({})
 
     async def _image(self, request: web.Request) -> web.Response:
-        chat = self._chat(request)
-        return await image_response(request, chat.image(request.match_info["image"]))
+        """Respond with an image of the evidence, or with the clip of a cited moment."""
+        id = request.match_info["image"]
+        for trajectory in (await self._chat(request)).stored.trajectories:
+            if image := trajectory.images.get(id):
+                return await image_response(request, image)
+            if clip := await asyncio.to_thread(render_clip, trajectory, id):
+                return web.Response(body=clip, content_type="video/mp4")
+        raise HttpError(404, "this chat has no such image")
 
     async def _report(self, request: web.Request) -> web.Response:
-        return await report_response(self._chat(request).sessions[0].context.trajectory)
+        sides = (await self._chat(request)).stored.trajectories
+        return await report_response(sides[-1 if query_int(request, "side") else 0])
 
-    def _chat(self, request: web.Request) -> UiChat:
-        return self._find_chat(request.match_info["chat"])
+    async def _chat(self, request: web.Request) -> LiveChat:
+        return await self._open(request.match_info["chat"])
 
-    def _find_chat(self, id: str) -> UiChat:
-        if id not in self._chats:
-            reason = f"the server keeps its last {MAX_CHATS} until it stops"
-            raise HttpError(404, f"this chat is gone ({reason}); ask a new question")
-        return self._chats[id]
-
-
-def _chat_summary(chat: UiChat) -> Json:
-    trajectory = chat.sessions[0].context.trajectory
-    answers = events_of_type((event for event in trajectory if not event.member), QuestionAnswered)
-    return {
-        "id": chat.id,
-        "question": chat.questions[0],
-        "follow_ups": len(chat.questions) - 1,
-        "answer": answers[0].text if answers else "",
-        "running": any(chat.running),
-        "picture": next(iter(trajectory.images), None),
-    }
-
-
-def to_shell_command(
-    source: ConfigSource, options: ConfigOverrides, files: Sequence[str], text: str
-) -> str:
-    """The `ovl ask` command that asks the same question with the same settings."""
-    flags = []
-    for name, value in (_given_options(source, options) | {"cache": options.cache}).items():
-        flag = f"--{name.replace('_', '-')}"
-        if isinstance(value, list):
-            flags += [flag, ",".join(value) or "none"]
-        elif value is not None:
-            flags += [flag] if value is True else [flag, str(value)]
-    words = [*files, text]
-    looks_like_a_flag = any(word.startswith("-") for word in words)
-    rest = [*flags, "--", *words] if looks_like_a_flag else [*words, *flags]
-    return shlex.join(["ovl", "ask", *rest])
-
-
-def to_python_code(
-    source: ConfigSource, options: ConfigOverrides, files: Sequence[str], text: str
-) -> str:
-    """The Python program that asks the same question with the same settings."""
-    given = _given_options(source, options)
-    settings = (f"{name}={_python_literal(value)}" for name, value in given.items())
-    return (
-        "from openvlharness import build_agent\n\n"
-        f"agent = build_agent({', '.join(settings)})\n"
-        f"answer = agent.ask({', '.join(map(_python_literal, [*files, text]))})\n"
-        "print(answer)\n"
-    )
-
-
-def _given_options(source: ConfigSource, options: ConfigOverrides) -> Json:
-    values: Json = {"config": os.fspath(source) if isinstance(source, str | os.PathLike) else None}
-    values |= {name: getattr(options, name) for name in EXPORTED_OPTIONS}
-    return {name: redact_settings(v) for name, v in values.items() if v not in (None, False)}
-
-
-def _python_literal(value: object) -> str:
-    return repr(value) if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
+    async def _open(self, id: str) -> LiveChat:
+        """Return a chat from memory, or read it, and close those that were used longest ago."""
+        async with self._opening:
+            chat = self._open_chats.pop(id, None)
+            if chat and not any(chat.running) and chat.stored.is_stale:
+                await chat.close()
+                chat = None
+            cache = self._solvers.runtime.pixel_cache
+            chat = chat or LiveChat(await asyncio.to_thread(StoredChat, self._store, id, cache))
+            self._open_chats[id] = chat
+            for old in list(self._open_chats.values())[:-MAX_OPEN_CHATS]:
+                if not any(old.running):
+                    await self._open_chats.pop(old.stored.id).close()
+            return chat

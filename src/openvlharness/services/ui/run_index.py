@@ -10,14 +10,21 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Literal
 
-from pydantic import ValidationError
-
-from openvlharness.base.errors import InputError
 from openvlharness.base.files import Journal, LineSpan
 from openvlharness.base.text import Json, one_line, parse_json
-from openvlharness.evaluation.run_folder import RunFolder, find_runs, is_locked, is_run
+from openvlharness.evaluation.compare import describe_differences
+from openvlharness.evaluation.damage import DamageError, check_dataset, file_stamps, reading
+from openvlharness.evaluation.run_folder import (
+    CONFIG_SNAPSHOT_FILE,
+    MANIFEST_FILE,
+    RunFolder,
+    enclosing_run,
+    find_folders_with,
+    is_locked,
+)
 from openvlharness.evaluation.store import ResultStore, RowKey, RowResult, RowVerdict, is_failure
 from openvlharness.evaluation.summary import SUMMARY_FILE, Summary
 from openvlharness.services.access import HttpError
@@ -27,10 +34,11 @@ NO_TOOL = "none"
 MAX_LABEL_VALUES = 200  # a column with more holds ids, not categories
 MAX_EXCERPT_CHARS = 240
 MAX_OPEN_DATASETS = 8
+MAX_CHECKED_DATASETS = 4096
 RUN_LIST_KEYS = (
     *("benchmark", "model", "solver", "state", "stopped", "rows", "done", "metric", "score"),
     *("row_mean", "interval", "failures", "cost", "tokens", "seconds", "tag", "created", "at"),
-    "error",
+    *("error", "source", "identity"),
 )
 
 
@@ -106,6 +114,30 @@ class RowIndex:
         keys.sort(key=lambda key: (self._positions[key.id], key.repeat))
         return keys, Counter(outcomes.values())
 
+    def recount(self) -> Json:
+        """Return the figures that a stopped run's summary may have behind or left out."""
+        self.refresh()
+        keys, counts = self.filter(RowFilter())
+        scores = [score for key in keys if (score := self._score(key)) is not None]
+        failed = [self.result(key) for key in keys if self._rows[key].failed]
+        failures = {
+            result.status: {"rows": sum(r.status == result.status for r in failed if r)}
+            | {"example": f"row {result.id}: {result.error}"}
+            for result in {each.status: each for each in failed if each}.values()
+        }
+        has_score = scores and counts["failed"] < len(keys)
+        mean = 100 * fmean(scores) if has_score else None
+        return {"done": len(keys), "failures": failures, "row_mean": mean, "score": None}
+
+    def repeat_summary(self, id: str, highest: bool) -> Json | None:
+        """Return a row's best or worst repeat, with how many of its repeats were right."""
+        keys = [RowKey(id, repeat) for repeat in range(self.store.about["repeats"])]
+        if not (keys := [key for key in keys if key in self._rows]):
+            return None
+        shown = (max if highest else min)(keys, key=lambda key: self._score(key) or 0)
+        right = sum(self.outcome(key) == "right" for key in keys)
+        return (self.row_summary(shown) or {}) | {"right": right, "repeats": len(keys)}
+
     def facets(self) -> Json:
         """The label values and tool names that a filter can select.
 
@@ -178,13 +210,30 @@ class RunIndex:
     def __init__(self, root: Path) -> None:
         self.root = root.expanduser().resolve()
         self._rows = lru_cache(MAX_OPEN_DATASETS)(lambda folder, _: RowIndex(ResultStore(folder)))
+        self._check = lru_cache(MAX_CHECKED_DATASETS)(lambda folder, _: check_dataset(folder))
 
-    def list_runs(self) -> Iterator[Json]:
-        for run in find_runs(self.root):
-            for folder in run.dataset_folders():
-                with suppress(InputError, HttpError):
-                    description = self.describe(self.relative_name(folder))
-                    yield {name: description[name] for name in RUN_LIST_KEYS}
+    def list_runs(self) -> list[Json]:
+        """List each dataset of each run, newest first. A damaged one has only `at` and `damage`."""
+        listed: list[Json] = []
+        for run in find_folders_with(MANIFEST_FILE, self.root, CONFIG_SNAPSHOT_FILE):
+            for folder in _dataset_folders(run):
+                at = self.relative_name(folder)
+                try:
+                    description = self.describe(at)
+                    listed.append({name: description[name] for name in RUN_LIST_KEYS})
+                except DamageError as error:
+                    listed.append({"at": at, "damage": str(error)})
+                except HttpError:  # it is a link, or was deleted just now
+                    continue
+        alike: dict[object, list[Json]] = {}
+        for run_item in (each for each in listed if "damage" not in each):
+            key = run_item["source"], run_item["model"], run_item["solver"]
+            alike.setdefault(key, []).append(run_item)
+        for group in alike.values():
+            names = describe_differences([each.pop("identity") for each in group])
+            for run_item, name in zip(group, names, strict=True):
+                run_item["differs"] = name
+        return sorted(listed, key=lambda each: str(each.get("created")), reverse=True)
 
     def relative_name(self, folder: Path) -> str:
         return folder.relative_to(self.root).as_posix()
@@ -212,27 +261,57 @@ class RunIndex:
 
     def row_index(self, at: str) -> RowIndex:
         folder = self.dataset_folder(at)
-        created = (folder / "store" / "ids.json").stat().st_mtime_ns  # a directory may be reused
-        return self._rows(folder, created)
+        with reading("store"):
+            created = (folder / "store" / "ids.json").stat().st_mtime_ns  # a folder may be reused
+            # Only a live run's files are sure to have changed by appending alone.
+            stamps = None if is_locked(enclosing_run(folder)) else file_stamps(folder)
+            return self._rows(folder, (created, stamps))
 
-    def describe(self, at: str) -> Json:
-        """One dataset's summary, with its run's state, creation time and tag."""
-        folder = self.dataset_folder(at)
-        run_path = next(filter(is_run, folder.parents[:2]), None)
-        run = RunFolder(run_path) if run_path else None
-        is_live = run is not None and is_locked(run.folder)  # first: a run ends after its summary
-        try:
-            summary = Summary.read(folder)
-        except (InputError, ValidationError):
-            summary = Summary.empty(ResultStore(folder))
-        if summary.state == "running" and not is_live:
-            summary.state, summary.stopped = "stopped", "its process ended without finishing"
-        manifest = run.manifest if run else {}
-        settings = manifest.get("config_snapshot_redacted", {}).get("agent", {})
-        return summary.as_json() | {
+    def describe(self, at: str, *, checked: bool = True) -> Json:
+        """One dataset's summary, with its run's state and settings. May raise `DamageError`."""
+        folder = self.safe_folder(at, SUMMARY_FILE, "store", "store/*")
+        ancestors = (each for each in folder.parents[:2] if each.is_relative_to(self.root))
+        run = next((each for each in ancestors if _looks_like_run(each)), None)
+        if not ResultStore.exists_in(folder):
+            if run is None or folder not in _dataset_folders(run) or is_locked(run):
+                raise self.not_found_error(at)
+            raise DamageError("store/about.json is missing")
+        is_live = run is not None and is_locked(run)  # first: a run ends after its summary
+        with reading(MANIFEST_FILE):
+            manifest = RunFolder(run).manifest if run else {}
+            settings = manifest.get("config_snapshot_redacted", {}).get("agent", {})
+        if checked and not is_live:
+            self._check(folder, file_stamps(folder))
+        with reading(SUMMARY_FILE):
+            store, has_summary = ResultStore(folder), (folder / SUMMARY_FILE).exists()
+            summary = Summary.read(folder) if has_summary else Summary.empty(store)
+            summary.rows = summary.rows or len(store.keys())
+            state = "waiting" if is_live and not has_summary else summary.state
+            if state == "running" and not is_live:
+                state, summary.stopped = "stopped", "its process ended without finishing"
+            recount = self.row_index(at).recount() if state == "stopped" else {}
+        return (summary.as_json() | recount) | {
             "at": at,
+            "state": state,
             "folder": str(folder),
+            "run": str(run or folder),
+            "source": store.about.get("source") or summary.benchmark,
+            "identity": store.about.get("identity", {}),
+            "repeat_count": store.about.get("repeats", 1),
             "tokens": summary.tokens,
             "created": manifest.get("created_at_utc"),
             "tag": settings.get("evaluation", {}).get("run_tag"),
+            "saves_images": settings.get("evaluation", {}).get("save_images") != "none",
         }
+
+
+def _looks_like_run(folder: Path) -> bool:
+    return (folder / MANIFEST_FILE).is_file() or (folder / CONFIG_SNAPSHOT_FILE).is_file()
+
+
+def _dataset_folders(run: Path) -> list[Path]:
+    """The datasets of a run, also those that have lost their store."""
+    folders = sorted([*run.glob("*/"), *run.glob("sample_filter=*/*/")])
+    return [
+        each for each in folders if (each / "store").is_dir() or (each / SUMMARY_FILE).is_file()
+    ]

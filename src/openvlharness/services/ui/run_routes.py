@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, fields
+from pathlib import Path
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from openvlharness.base.errors import MAX_FILE_BYTES, InputError
+from openvlharness.base.errors import MAX_FILE_BYTES
 from openvlharness.base.files import read_bytes
 from openvlharness.base.text import Json
 from openvlharness.evaluation.compare import compare_runs
+from openvlharness.evaluation.damage import DamageError, reading
 from openvlharness.evaluation.store import RowKey, RowResult
 from openvlharness.media.decode import decode_image
 from openvlharness.media.image import Image, PixelCache
@@ -34,7 +35,7 @@ from openvlharness.trajectory.report import (
 IMAGE_SIZES = {"small": 320, "usual": MAX_REPORT_IMAGE_SIDE, "large": 4096}
 PAGE_SIZE = 50
 PREVIEW_ROWS = 4 * PAGE_SIZE
-MAX_CHANGED_ROWS = 200
+NEARBY_JOBS = ("*/job.json", "jobs/*/job.json")
 JOB_LIST_KEYS = ("method", "cell", "optimizer_seed", "verdict")
 
 
@@ -87,24 +88,26 @@ class RunRoutes:
             web.get("/api/run", threaded_json_handler(self._run)),
             web.get("/api/row", threaded_json_handler(self._row)),
             web.get("/api/comparison", threaded_json_handler(self._comparison)),
+            web.get("/api/changed", threaded_json_handler(self._changed_rows)),
             web.get("/api/row/pictures/{image}", self._serve_image),
             web.get("/api/row/report", self._report),
         ]
 
     def _runs(self, _: web.Request) -> Json:
-        return {"folder": str(self.index.root), "runs": list(self.index.list_runs())}
+        return {"folder": str(self.index.root), "runs": self.index.list_runs()}
 
     def _run(self, request: web.Request) -> Json:
         """One page of a run's rows. With `glance`, only a few more are indexed, so it is quick."""
         at = _at(request)
-        description, rows = self.index.describe(at), self.index.row_index(at)
+        description = self.index.describe(at, checked="glance" not in request.query)
+        rows = self.index.row_index(at)
         is_whole = rows.refresh(PREVIEW_ROWS if "glance" in request.query else None)
         keys, counts = rows.filter(_parse_filter(request))
         last_page = max(0, len(keys) - 1) // PAGE_SIZE
         first = PAGE_SIZE * min(max(1, query_int(request, "page")) - 1, last_page)
         return {
             "about": description,
-            "whole": is_whole,
+            "whole": is_whole and "glance" not in request.query,
             "counts": counts,
             "matching": len(keys),
             "first": first,
@@ -142,15 +145,19 @@ class RunRoutes:
     def _comparison(self, request: web.Request) -> Json:
         names = request.query.getall("at", [])
         (comparison,) = compare_runs([self.index.dataset_folder(at) for at in names])
-        tables = [self.index.row_index(at) for at in names]
+        return {"comparison": comparison}
+
+    def _changed_rows(self, request: web.Request) -> Json:
+        """Some rows in two runs. Of repeats, the winner's best and the loser's worst are given."""
+        tables = [self.index.row_index(at) for at in request.query.getall("at", [])[:2]]
         for rows in tables:
             rows.refresh()
-        changes = [side.difference for side in comparison.sides if side.difference]
-        lists = [ids for change in changes for ids in (change.won, change.lost)]
-        moved = {id for ids in lists for id in ids[:MAX_CHANGED_ROWS]}
+        winner, ids = int("won" in request.query), request.query.getall("id", [])
         return {
-            "comparison": comparison,
-            "moved": [[id, [rows.row_summary(RowKey(id)) for rows in tables]] for id in moved],
+            "rows": [
+                [rows.repeat_summary(id, side == winner) for side, rows in enumerate(tables)]
+                for id in ids
+            ]
         }
 
     async def _serve_image(self, request: web.Request) -> web.Response:
@@ -198,6 +205,8 @@ class JobRoutes:
     """The web UI's HTTP routes for optimizer jobs."""
 
     index: RunIndex
+    home: Path
+    """The directory that the server was started in."""
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -208,15 +217,28 @@ class JobRoutes:
 
     def _jobs(self, _: web.Request) -> Json:
         jobs = []
-        for at in map(self.index.relative_name, find_jobs(self.index.root)):
-            with suppress(InputError, HttpError):
-                report = job_report(self._folder(at).path)
+        for at in self._find():
+            try:
+                with reading("a file of the job"):
+                    report = job_report(self._folder(at).path)
                 jobs.append({"at": at} | {name: report[name] for name in JOB_LIST_KEYS})
+            except DamageError as error:
+                jobs.append({"at": at, "damage": str(error)})
+            except HttpError:
+                continue
         return {"jobs": jobs}
+
+    def _find(self) -> list[str]:
+        """Name the jobs in the work directory, and those that `--out` put beside it."""
+        beside = (path.parent for pattern in NEARBY_JOBS for path in self.home.glob(pattern))
+        names = [*map(self.index.relative_name, find_jobs(self.index.root))]
+        nearby = (path for path in beside if not path.resolve().is_relative_to(self.index.root))
+        return names + sorted(f"./{path.relative_to(self.home).as_posix()}" for path in nearby)
 
     def _job(self, request: web.Request) -> Json:
         folder = self._folder(_at(request))
-        return {"job": job_report(folder.path), "has_prompts": folder.prompts_file.is_file()}
+        with reading("a file of the job"):
+            return {"job": job_report(folder.path), "has_prompts": folder.prompts_file.is_file()}
 
     async def _prompts(self, request: web.Request) -> web.Response:
         def read() -> bytes:
@@ -225,7 +247,8 @@ class JobRoutes:
         return download_response(await asyncio.to_thread(read), "prompts.yaml", "application/yaml")
 
     def _folder(self, at: str) -> JobFolder:
-        folder = JobFolder(self.index.safe_folder(at, "*", "optimization/*", "optimization/*/*"))
+        index = RunIndex(self.home) if at.startswith("./") else self.index
+        folder = JobFolder(index.safe_folder(at, "*", "optimization/*", "optimization/*/*"))
         if not folder.file("job").is_file():
             raise self.index.not_found_error(at)
         return folder

@@ -1,10 +1,10 @@
 // Comparison of runs: scores, paired differences, cost, and the rows won and lost.
 
 const SIGNIFICANCE_LEVEL = 0.05;
-const MAX_CHANGED_ROWS = 200;
+const MAX_UNFOLDED_ROWS = 50;
 
 /**
- * Renders one comparison of `ovl compare --json`. `renderRows(ids, side)` overrides how the rows
+ * Renders one comparison of `ovl compare --json`. `renderRows(ids, side, outcome)` overrides how the rows
  * won and lost are listed.
  */
 function renderComparison(comparison, { renderRows = renderIdList } = {}) {
@@ -27,8 +27,8 @@ function renderComparison(comparison, { renderRows = renderIdList } = {}) {
     h("h2", "Cost per row"),
     renderCostTable(comparison),
     others.map((side) => [
-      renderChangedRows(`Won by ${side.name}`, side.difference.won, side, renderRows),
-      renderChangedRows(`Lost by ${side.name}`, side.difference.lost, side, renderRows),
+      renderChangedRows("won", side, renderRows),
+      renderChangedRows("lost", side, renderRows),
     ]),
   );
 }
@@ -148,14 +148,14 @@ function renderCostTable({ sides, metric }) {
   );
 }
 
-function renderChangedRows(title, ids, side, renderRows) {
-  const more = ids.length - MAX_CHANGED_ROWS;
+function renderChangedRows(outcome, side, renderRows) {
+  const ids = side.difference[outcome];
+  const title = `${toSentenceCase(outcome)} by ${side.name}: ${pluralize(ids.length, "row")}`;
+  const isShort = ids.length <= MAX_UNFOLDED_ROWS;
+  const summary = h("summary", h("h2", title));
   return (
-    ids.length && [
-      h("h2", `${title}: ${pluralize(ids.length, "row")}`),
-      renderRows(ids.slice(0, MAX_CHANGED_ROWS), side),
-      more > 0 && h("p.muted", `and ${formatNumber(more)} more`),
-    ]
+    ids.length &&
+    h("details.changed-rows", { open: isShort ? "" : null }, summary, renderRows(ids, side, outcome))
   );
 }
 

@@ -5,7 +5,7 @@ const USAGE_LABELS = { task: "Rollouts", judge: "Judging and probes", reflection
 const SPLIT_LABELS = { train: "training", validation: "validation" };
 
 /** Renders a job from the server's `job_view` data. Reuse `openKeys` to keep sections open. */
-function renderJob(job, { openKeys = new Set() } = {}) {
+function renderJob(job, { openKeys = new Set(), renderCommand = renderTextBlock } = {}) {
   const { verdict, cell } = job;
   return h(
     "section.comparison.job",
@@ -29,6 +29,7 @@ function renderJob(job, { openKeys = new Set() } = {}) {
         ),
       renderJobMetadata(job),
     ),
+    job.command && [h("h2", "Ask with its prompts"), renderCommand(job.command)],
     job.test && renderJobTest(job.test),
     job.steps.length && [h("h2", "Score against rollouts spent"), renderSearchCurve(job)],
     h("h2", formatPromptsTitle(job)),
@@ -161,8 +162,8 @@ function renderSearchCurve({ steps, budget }) {
 
 function formatPromptsTitle({ selection, search, prompts }) {
   if (!prompts.some((prompt) => prompt.changed)) return "The seed prompts";
-  if (selection?.selected_candidate) return "The deployed prompts, against the seed";
-  if (selection) return "The best candidate, which is not deployed, against the seed";
+  if (selection?.selected_candidate) return "The chosen prompts, against the seed";
+  if (selection) return "The best candidate, which was not chosen, against the seed";
   return `The ${search ? "best candidate" : "leading prompts so far"}, against the seed`;
 }
 

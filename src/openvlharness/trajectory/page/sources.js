@@ -4,18 +4,18 @@ const MAX_CITATIONS = 5;
 
 /**
  * Renders how an answer was checked, and where. With `named`, the text starts with the name of the
- * basis, for a card whose heading says something else.
+ * basis, for a card whose heading says something else. `cite` renders one source.
  */
-function renderBasis({ basis = "unchecked", explanation, sources = [], fields = {} }, named, show) {
+function renderBasis({ basis = "unchecked", explanation, sources = [], fields = {} }, named, cite) {
   const { name, meaning } = BASES[basis];
   const renderField = ([path, field]) => {
     const [source] = field.sources;
     const label = [h("bdi", path), " ", h("span.muted", BASES[field.basis].name), " "];
-    return h("li", label, source && renderCitation(source, show));
+    return h("li", label, source && cite(source));
   };
   const citations = Object.keys(fields).length
     ? Object.entries(fields).map(renderField)
-    : selectCitations(sources, basis).map((source) => h("li", renderCitation(source, show)));
+    : selectCitations(sources, basis).map((source) => h("li", cite(source)));
   return [
     h("p.muted", { dir: "auto" }, named && `${name}. `, explanation || meaning),
     citations.length && h("ul.citations", { "aria-label": "Sources" }, citations),
@@ -33,7 +33,7 @@ function selectCitations(sources, basis) {
   return [...distinct.values()].slice(0, MAX_CITATIONS);
 }
 
-function renderCitation(source, show) {
+function renderCitation(source, show, images) {
   const { file, page, time, quote, image } = source;
   const place = compact([
     file.split(/[/\\]/).at(-1),
@@ -41,10 +41,24 @@ function renderCitation(source, show) {
     time !== null && formatTimestamp(time),
   ]).join(", ");
   const click = () => show(source);
+  const clipUrl = time !== null && images.url(`clip ${Math.round(1000 * time)} ${file}`);
   return [
     image ? h("button.link", { type: "button", click }, h("bdi", place)) : h("bdi", place),
+    clipUrl && renderPlayButton(clipUrl, place),
     quote && h("q", { dir: "auto" }, truncate(quote, 240)),
   ];
+}
+
+/** Renders the button that plays a cited moment, and that the player then replaces. */
+function renderPlayButton(src, place) {
+  const click = () => {
+    const player = h("video", { src, controls: "", autoplay: "", "aria-label": place });
+    button.replaceWith(player);
+    player.focus();
+  };
+  const attributes = { type: "button", "aria-label": `Play ${place}`, click };
+  const button = h("button.link.play", attributes, "▶ Play");
+  return button;
 }
 
 /**

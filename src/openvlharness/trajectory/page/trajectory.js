@@ -101,7 +101,7 @@ function parseTrajectory(events, imageUrl) {
     const isQuestion = isTopLevel && body.type === "asked";
     if (!turn || (isQuestion && turn.question)) {
       turn = { id: event.id, question: null, events: [], steps: [], actionCount: 0, answer: null };
-      turn.colorOffsets = new ColorOffsets();
+      Object.assign(turn, { colorOffsets: new ColorOffsets(), referenced: [] });
       turns.push(turn);
     }
     if (isQuestion) Object.assign(turn, { question: body, depth: event.member.length });
@@ -111,6 +111,10 @@ function parseTrajectory(events, imageUrl) {
       turn.question = { ...turn.question, images: body.images };
     }
     for (const layer of body.layers ?? []) turn.colorOffsets.add(layer);
+    // Looked up now, since a later conversation of the same chat gives the handles out again.
+    if (body.type === "tool_called") {
+      turn.referenced.push(images.getByHandle(body.call.arguments.image_id));
+    }
     turn.events.push(event);
 
     const owner = stepByEventId.get(event.parent);

@@ -13,7 +13,7 @@ function describeStatus({ status, basis = "unchecked" }) {
  * grade, overrides the status's `name` and `tone` and adds a `node`. `showSource` is called with
  * the source that the user selects.
  */
-function renderAnswerCard(turn, { live, annotation }, showSource) {
+function renderAnswerCard(turn, { live, annotation, images }, showSource) {
   const { answer } = turn;
   const waiting = live ? { name: "Working", tone: "busy" } : { name: "Stopped", tone: "idle" };
   const { name, tone } = annotation?.name ? annotation : answer ? describeStatus(answer) : waiting;
@@ -25,7 +25,10 @@ function renderAnswerCard(turn, { live, annotation }, showSource) {
     h("h2.status", name),
     answer ? renderAnswerBody(answer) : renderPendingBody(turn, live),
     answer?.error && h(answer.basis === "not_found" ? "p.prose" : "p.error-message", answer.error),
-    answer?.status === "answered" && renderBasis(answer, Boolean(annotation?.name), showSource),
+    answer?.status === "answered" &&
+      renderBasis(answer, Boolean(annotation?.name), (source) =>
+        renderCitation(source, showSource, images),
+      ),
     annotation?.node,
     warnings.length &&
       h(
@@ -40,13 +43,18 @@ function renderAnswerCard(turn, { live, annotation }, showSource) {
   );
 }
 
-function renderAnswerBody({ text, value, error }) {
+function renderAnswerBody({ text, value, error, basis }) {
   const typed = value !== null && value !== undefined;
   if (!typed && !text.trim()) return !error && h("p.prose", "The model gave no answer.");
   const short = text.length <= MAX_HEADLINE_CHARS && !text.includes("\n");
   const headline =
     text.length <= MAX_HEADLINE_CHARS / 3 ? "p.prose.headline" : "p.prose.headline.medium";
-  const prose = h(short ? headline : "p.prose", { dir: "auto" }, text);
+  const isMarkdown = !typed && basis !== "quoted"; // a quote is the document's own text
+  const content = isMarkdown && short ? renderInlineMarkup(text) : text;
+  const prose =
+    isMarkdown && !short
+      ? renderMarkdown(text)
+      : h(short ? headline : "p.prose", { dir: "auto" }, content);
   if (!typed || text.trim() === String(JSON.isRawJSON?.(value) ? value.rawJSON : value))
     return prose;
   // Omit text that is only the JSON of the value, which is rendered below.
@@ -175,10 +183,11 @@ class TrajectoryView {
   /** Returns an element for each turn. `annotation` goes to the last one's `renderAnswerCard`. */
   renderTurns(events, { live = false, annotation } = {}) {
     const { images, turns } = parseTrajectory(events, this.#imageUrl);
-    let inputs = [];
+    let inherited = [];
     return turns.map((turn, index) => {
-      // Follow-ups inherit the images.
-      if (turn.question?.images.length) inputs = turn.question.images;
+      // Follow-ups inherit the images, except those of a question that was stopped.
+      const inputs = turn.question?.images.length ? turn.question.images : inherited;
+      if (turn.answer) inherited = inputs;
       const view = this.#views.get(
         turn.id,
         !turn.question,
@@ -233,10 +242,7 @@ class TurnView {
       ...collectSourceLayers(turn.answer, images),
       ...deduplicateLayers(turn.steps.flatMap((step) => collectLayers(step, images))),
     ];
-    const referenced = filterBodies(turn.events, "tool_called").map(({ call }) => {
-      return images.getByHandle(call.arguments.image_id);
-    });
-    const candidates = compact([inputs.map((id) => images.get(id)), referenced]);
+    const candidates = compact([inputs.map((id) => images.get(id)), turn.referenced]);
     const originals = new Set(candidates.map((image) => images.locateInOriginal(image).original));
     for (const layer of layers) originals.add(layer.original);
     this.#viewer.update([...originals], layers, images);

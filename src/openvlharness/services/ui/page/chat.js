@@ -1,69 +1,4 @@
-// The Ask section: the home view, and the chat view that streams a question's steps.
-
-const EXAMPLES = [
-  ["coffee.jpg", "How many cups are there?"],
-  ["receipt.jpg", "What is the total on this receipt?"],
-  ["chelsea.jpg", "Is there a dog in the picture?"],
-  ["astronaut.jpg", "How many people are there?"],
-];
-
-async function loadHomeView(_, signal) {
-  const [composer, { chats }] = await Promise.all([getComposer(), apiGet("chats", {}, signal)]);
-  signal.throwIfAborted(); // otherwise this would take the composer from the next view
-  const renderExample = ([name, question]) => {
-    const src = serverUrl(`examples/${name}`);
-    const click = async () => {
-      const blob = await fetch(src).then((reply) => reply.blob(), waitForReconnect);
-      if (blob) composer.askAboutFile(new File([blob], name), question);
-    };
-    const card = h(
-      "button",
-      { type: "button", click },
-      h("img", { src, alt: "" }),
-      h("span", question),
-    );
-    return h("li", card);
-  };
-  const node = h(
-    "div.page.home-page",
-    h("h1", "Ask, and see the evidence"),
-    h(
-      "p.intro",
-      "The model finds, reads and measures with tools, and shows each step on your image.",
-    ),
-    composer.bindToChat(null),
-    h("h2", "Try an example"),
-    h("ul.examples", EXAMPLES.map(renderExample)),
-    chats.length && [h("h2", "Earlier questions"), h("ul.list.chats", chats.map(renderChatItem))],
-  );
-  return { title: "Ask", section: "ask", node, onMount: () => composer.focus() };
-}
-
-function renderChatItem({
-  id,
-  question,
-  answer,
-  follow_ups: followUps,
-  running,
-  picture: imageId,
-}) {
-  const previewUrl = imageId && serverUrl(`api/chats/${id}/pictures/${imageId}`, { size: "small" });
-  const summary = running ? "Working…" : truncate(answer, 90) || "No answer";
-  return h(
-    "li",
-    h(
-      "a.item",
-      { href: routeUrl("chat", { id }) },
-      renderPreview(previewUrl),
-      h(
-        "div.item-text",
-        h("p.item-title", { dir: "auto" }, truncate(question, 160)),
-        h("p.muted", h("bdi", summary), followUps && ` · ${pluralize(followUps, "follow-up")}`),
-      ),
-      renderIcon("right"),
-    ),
-  );
-}
+// Chat view: streams a question's steps, and takes follow-ups.
 
 const SIDE_NAMES = ["With tools", "Without tools"];
 const ADVICE_BY_STATUS = {
@@ -78,7 +13,7 @@ async function loadChatView(query, signal) {
   let [composer, chat] = await Promise.all([getComposer(), apiGet(path, {}, signal)]);
   signal.throwIfAborted(); // otherwise this would take the composer from the next view
   const events = chat.sides.map(() => []);
-  const imageUrl = (image, size) => serverUrl(`api/${path}/pictures/${image}`, { size });
+  const imageUrl = (image, size) => serverUrl(`api/${path}/pictures/${encodeURIComponent(image)}`, { size });
   const evidence = new EvidenceView(
     events.map((_, side) => ({ name: SIDE_NAMES[side], imageUrl })),
   );
@@ -105,18 +40,27 @@ async function loadChatView(query, signal) {
   function onFinished() {
     const answer = findLatestAnswer(events[0]);
     announce(answer ? `${describeStatus(answer).name}: ${answer.text || answer.error}` : "Stopped");
-    if (!answer?.text && composer.isEmpty) composer.setText(chat.questions.at(-1));
+    const turn = chat.turns.at(-1);
+    sessionStorage.setItem(`ovl-seen ${id}`, chat.turns.length); // what is removed stays so
+    if (turn?.reply === null) composer.restoreQuestion(turn);
   }
 
-  async function pollUntilFinished() {
+  async function load() {
+    const seen = Object.fromEntries(events.map((each, side) => [`seen${side}`, each.length]));
+    chat = await apiGet(path, { revision: chat.revision, ...seen }, signal);
+    signal.throwIfAborted();
+    render();
+  }
+
+  /** Follows a question to its end. Each call waits for the last, so no event is fetched twice. */
+  let following = Promise.resolve();
+  const follow = (options) => (following = following.then(() => pollUntilFinished(options)));
+
+  /** With `isOwn`, the question was asked in this tab, and returns to the composer if it fails. */
+  async function pollUntilFinished({ isOwn }) {
     try {
-      do {
-        const seen = Object.fromEntries(
-          events.map((sideEvents, side) => [`seen${side}`, sideEvents.length]),
-        );
-        chat = await apiGet(path, { revision: chat.revision, ...seen }, signal);
-        render();
-      } while (isRunning());
+      do await load();
+      while (isRunning());
     } catch (error) {
       if (signal.aborted) return;
       if (!(error instanceof ServerError)) throw error;
@@ -124,30 +68,46 @@ async function loadChatView(query, signal) {
       render();
       composer.showError(`${error.message}.`);
     }
-    onFinished();
+    if (isOwn) onFinished();
   }
 
+  const lastFiles = () => chat.turns.findLast((turn) => turn.files.length)?.files ?? [];
+  const compare = () => {
+    const getIds = () => lastFiles().map((file) => file.id);
+    composer.askInNewChat(chat.turns.at(-1).text, getIds, true);
+  };
+  const reportUrl = (side) => serverUrl(`api/${path}/report`, { side });
+  const onAsked = () => follow({ isOwn: true });
   const node = h(
     "div.page.chat",
     renderToolbar(
-      [["Ask", routeUrl("ask")], [chat.files.join(", ") || "Text only"]],
+      [["Ask", routeUrl("ask")], [chat.title]],
+      events.length === 1 &&
+        renderButton(".ghost.collapsible", "swap", "Compare", {
+          click: compare,
+          title: "Ask the last question again, with and without tools",
+        }),
       renderCopyButton("terminal", "Copy command", () => chat.command),
       renderCopyButton("code", "Copy Python", () => chat.python),
-      renderSaveButton(serverUrl(`api/${path}/report`)),
+      renderSaveButton(reportUrl(0)),
+      events.length > 1 && renderSaveButton(reportUrl(1), "Save without tools"),
       renderButton(".collapsible", "plus", "New question", {
         href: routeUrl("ask"),
         title: "New question",
       }),
     ),
     evidence.node,
-    h("div.dock", composer.bindToChat({ id, choice: chat.choice, onAsked: pollUntilFinished })),
+    h("div.dock", composer.bindToChat({ id, choice: chat.choice, onAsked })),
   );
   render();
-  if (isRunning()) pollUntilFinished();
-  else onFinished();
-  // Avoids an on-screen keyboard.
-  const onMount = () => matchMedia("(hover: hover)").matches && composer.focus();
-  return { title: truncate(chat.questions[0], 60), section: "ask", node, onMount };
+  if (isRunning()) onAsked();
+  else if (sessionStorage.getItem(`ovl-seen ${id}`) !== String(chat.turns.length)) onFinished();
+  poll(signal, REFRESH_SECONDS, () => follow({ isOwn: false })); // another tab may ask
+  const onMount = () => {
+    if (matchMedia("(hover: hover)").matches) composer.focus(); // else a keyboard would open
+    if (evidence.node.children.length > 1) evidence.node.lastChild.scrollIntoView();
+  };
+  return { title: truncate(chat.title, 60), section: "ask", node, onMount };
 }
 
 /** Returns the answer to the last question, if there is one. Team members' answers are ignored. */

@@ -19,6 +19,8 @@ const ICONS = {
   code: "M7 6l-4 4 4 4M13 6l4 4-4 4",
   sliders: "M3 6.5h8m4 0h2M3 13.5h2m4 0h8M13 4v5M7 11v5",
   swap: "M4 7h12l-3-3M16 13H4l3 3",
+  pencil: "M4 16l.7-3.2L13.5 4 16 6.5l-8.8 8.8z",
+  trash: "M4 6h12M8 6V4h4v2M5.5 6l.7 10h7.6l.7-10",
   text: "M5 6h10M5 10h10M5 14h6",
 };
 
@@ -65,12 +67,17 @@ function renderCopyButton(iconName, label, text) {
   return node;
 }
 
-function renderSaveButton(href) {
-  return renderButton(".ghost.collapsible", "save", "Save report", {
-    href,
-    download: "",
-    title: "Save report",
-  });
+function renderSaveButton(href, title = "Save report") {
+  return renderButton(".ghost.collapsible", "save", title, { href, download: "", title });
+}
+
+function renderCommand(command) {
+  const copy = renderCopyButton("terminal", "Copy", () => command);
+  return h("div.command", renderTextBlock(command), copy);
+}
+
+function showErrorDialog(error) {
+  alert(error.message);
 }
 
 /** Announces `text` to screen readers through the live region. */
@@ -134,6 +141,7 @@ const TOOLS = new Map([
   ["zoom", ["Zoom_In_Tool", "Zoom in", "A closer look at one part"]],
   ["depth", ["Depth_Estimation_Tool", "Depth", "The distance of each pixel"]],
   ["camera_pose", ["Camera_Trajectory_Tool", "Camera path", "How the camera moved"]],
+  ["speech", ["Speech_Tool", "Listen", "What is said, and when"]],
   ["coding", ["Python_Coding_Agent_Tool", "Compute", "Python over the other tools' results"]],
   ["text_search", ["Text_Search_Tool", "Text search", "Looks up facts"]],
   ["image_search", ["Image_Search_Tool", "Image search", "Finds images that look alike"]],

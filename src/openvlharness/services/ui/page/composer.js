@@ -1,134 +1,33 @@
 // Composer: the form in which a question is written and files are attached.
 
-/**
- * Files attached to the draft question. Each uploads immediately, so a bad file is reported early.
- */
-class AttachmentList {
-  node = h("div.attachments");
-  #items = [];
-  #queue = Promise.resolve();
-  #maxBytes;
-  #reportError;
-  #errors = [];
-
-  constructor(maxBytes, onError) {
-    this.#maxBytes = maxBytes;
-    this.#reportError = (message) => {
-      if (!this.#errors.includes(message)) this.#errors.push(message);
-      onError(this.#errors.join("\n"));
-    };
-  }
-
-  add(files) {
-    this.#errors = [];
-    for (const file of files) {
-      if (file.size > this.#maxBytes) {
-        const limit = `this page takes up to ${formatMegabytes(this.#maxBytes)}`;
-        this.#reportError(
-          `${file.name} is ${formatMegabytes(file.size)}, and ${limit}. Use ovl ask.`,
-        );
-        continue;
-      }
-      const item = { file, node: h("div.attachment") };
-      this.#items.push(item);
-      this.#upload(item);
-    }
-    this.#render();
-  }
-
-  clear() {
-    this.#items = [];
-    this.#render();
-  }
-
-  /**
-   * Waits for the uploads and returns their ids. With `reupload`, sends all files again, for when
-   * the server no longer has them.
-   */
-  async getUploadIds({ reupload = false } = {}) {
-    const wanted = [...this.#items];
-    this.#errors = [];
-    await this.#queue;
-    for (const item of this.#items) if (reupload || !item.upload) this.#upload(item);
-    await this.#queue;
-    const failed = wanted.find((item) => item.error);
-    if (failed) throw failed.error;
-    return this.#items.map((item) => item.upload.id);
-  }
-
-  /** Queues an upload. Uploads are sequential, because the server limits how much it buffers. */
-  #upload(item) {
-    Object.assign(item, { upload: null, error: null });
-    this.#renderItem(item);
-    this.#queue = this.#queue.then(async () => {
-      if (!this.#items.includes(item)) return;
-      try {
-        await item.file.slice(0, 1).arrayBuffer(); // throws for a directory or a deleted file
-        item.upload = await apiPost("uploads", item.file, { name: item.file.name });
-      } catch (error) {
-        const message = `${item.file.name} cannot be read. Choose files, not folders.`;
-        item.error = error instanceof ServerError ? error : new ServerError(message, 400);
-        if (item.error.status) this.#remove(item);
-        this.#reportError(item.error.message);
-      }
-      this.#renderItem(item);
-    });
-  }
-
-  #remove(item) {
-    this.#items = this.#items.filter((other) => other !== item);
-    this.#render();
-  }
-
-  #render() {
-    setChildren(
-      this.node,
-      this.#items.map((item) => item.node),
-    );
-  }
-
-  #renderItem(item) {
-    const { file, upload, error } = item;
-    const previewUrl = upload && serverUrl(`api/uploads/${upload.id}`, { size: "small" });
-    setChildren(
-      item.node,
-      previewUrl ? renderPreview(previewUrl) : h("span.preview", renderIcon("image")),
-      h(
-        "p",
-        h("bdi", { title: file.name }, file.name),
-        h("span.muted", upload?.detail ?? (error ? "Not sent yet" : "Sending…")),
-      ),
-      renderIconButton("cross", `Remove ${file.name}`, { click: () => this.#remove(item) }),
-    );
-  }
-}
-
-const DRAFT_STORAGE_KEY = "ovl-draft";
+const MAX_STORED_DRAFT_CHARS = 100_000;
 
 let composerPromise = null;
 
-/** Returns the composer. It is a singleton, so that a draft survives navigation. */
+/** Returns the composer. It is a singleton, so that uploads go on during navigation. */
 async function getComposer() {
   composerPromise ??= apiGet("menu").then((menu) => new Composer(menu));
   return composerPromise;
 }
 
+/** The form of a question. Each chat has a draft of its own, and so has the home view. */
 class Composer {
   #errorMessage = h("p.error-message", { role: "alert", hidden: "" });
   #textarea = h("textarea", { rows: 1, dir: "auto", "aria-label": "Question" });
   #compareCheckbox = h("input", { type: "checkbox" });
   #askButton = renderButton(".primary", "up", "Ask", { type: "submit" });
   #stopButton = renderButton(".primary.stop", "stop", "Stop", { hidden: "" });
+  #picker = renderFilePicker("images, a PDF, a video or a sound file", (f) => this.attach(f));
+  #fileRow = h("div.files");
+  #fileLists = new RenderCache();
   #settings;
-  #files;
   #chat = null;
   #sending = false;
 
   constructor(menu) {
+    this.uploadLimit = menu.upload_limit;
     this.#settings = new SolverSettings(menu);
-    this.#files = new AttachmentList(menu.upload_limit, (message) => this.showError(message));
     this.node = this.#renderForm();
-    this.#textarea.value = sessionStorage.getItem(DRAFT_STORAGE_KEY) ?? "";
     this.#textarea.addEventListener("input", () => this.setText(this.#textarea.value));
     this.#textarea.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -138,7 +37,6 @@ class Composer {
     this.#stopButton.addEventListener("click", () => {
       apiPost(`chats/${this.#chat.id}/stop`, {}).catch((error) => this.showError(error.message));
     });
-    this.#listenForDropAndPaste();
     addEventListener("resize", () => this.#autoResize());
     // The server may have been restarted with different options in the meantime.
     for (const type of ["focus", "reconnect"]) {
@@ -152,7 +50,9 @@ class Composer {
    */
   bindToChat(chat) {
     this.#chat = chat;
-    if (chat) this.#settings.setChoice(chat.choice);
+    this.#settings.showChatChoice(chat?.choice);
+    this.#textarea.value = localStorage.getItem(this.#draftKey) ?? "";
+    setChildren(this.#fileRow, this.#files.node, this.#picker.dropzone);
     this.node.classList.toggle("docked", Boolean(chat));
     this.#textarea.placeholder = chat ? "Ask a follow-up" : "What do you want to know?";
     this.running = false;
@@ -160,13 +60,29 @@ class Composer {
     return this.node;
   }
 
+  /** The solver settings for new questions. */
+  get defaultChoice() {
+    return this.#settings.storedChoice;
+  }
+
+  get #draftKey() {
+    return `ovl-draft ${this.#chat?.id ?? "new"}`;
+  }
+
+  get #files() {
+    const key = `${this.#draftKey} files`;
+    const onError = (message) => this.showError(message);
+    return this.#fileLists.get(key, true, () => new AttachmentList(key, this.uploadLimit, onError));
+  }
+
   set running(active) {
     const hadFocus = [this.#askButton, this.#stopButton].includes(document.activeElement);
+    if (this.#askButton.hidden && !active) this.showError("");
     [this.#askButton.hidden, this.#stopButton.hidden] = [active, !active];
     if (hadFocus) this.focus();
   }
 
-  get isEmpty() {
+  get #isEmpty() {
     return !this.#textarea.value.trim();
   }
 
@@ -177,8 +93,20 @@ class Composer {
 
   setText(text) {
     if (this.#textarea.value !== text) this.#textarea.value = text;
-    sessionStorage.setItem(DRAFT_STORAGE_KEY, text.slice(0, 100_000));
+    storeLocally(this.#draftKey, text.slice(0, MAX_STORED_DRAFT_CHARS));
     this.#autoResize();
+  }
+
+  /** Puts an unanswered question back into the draft, where its files can be seen and removed. */
+  restoreQuestion({ text, files }) {
+    if (this.#isEmpty) this.setText(text);
+    this.#files.restore(files);
+  }
+
+  attach(files) {
+    this.showError("");
+    this.#files.add(files);
+    this.focus();
   }
 
   showError(message) {
@@ -186,22 +114,16 @@ class Composer {
     this.#errorMessage.hidden = !message;
   }
 
-  /** Replaces the draft with one file and a question, and submits it. */
-  askAboutFile(file, text) {
-    this.#files.clear();
-    this.#files.add([file]);
-    this.setText(text);
-    this.#submit();
+  /** Asks a question in a new chat, and leaves the draft as it is. */
+  async askInNewChat(text, getUploadIds, compare = this.#compareCheckbox.checked) {
+    await this.#whileSending(async () => {
+      const question = { text, choice: this.#settings.choice, compare };
+      const { chat } = await apiPost("questions", { ...question, uploads: await getUploadIds() });
+      location.hash = routeUrl("chat", { id: chat });
+    });
   }
 
   #renderForm() {
-    const change = () => {
-      this.#attach(fileInput.files);
-      fileInput.value = "";
-    };
-    const accept = "image/*,video/*,.heic,.heif,.avif,.pdf,.mkv";
-    const fileInput = h("input", { type: "file", multiple: "", accept, hidden: "", change });
-    const click = () => fileInput.click();
     const settingsButton = renderIconButton("sliders", "Solver settings", {
       "aria-expanded": "false",
       click: () =>
@@ -211,22 +133,13 @@ class Composer {
       event.preventDefault();
       this.#submit();
     };
+    const click = () => this.#picker.input.click();
     return h(
       "form.composer",
       { submit, novalidate: "", "aria-label": "Ask" },
-      fileInput,
+      this.#picker.input,
       this.#errorMessage,
-      h(
-        "div.files",
-        this.#files.node,
-        h(
-          "button.dropzone",
-          { type: "button", click },
-          renderIcon("image"),
-          h("span.first", "Drop, paste or ", h("span.link", "choose"), " images, a PDF or a video"),
-          h("span.more", "Add more"),
-        ),
-      ),
+      this.#fileRow,
       h(
         "div.input-row",
         h("span.docked-only", renderIconButton("plus", "Add files", { click })),
@@ -248,70 +161,39 @@ class Composer {
     if (this.#textarea.value) this.#textarea.style.height = `${this.#textarea.scrollHeight}px`;
   }
 
-  #attach(files) {
-    this.showError("");
-    this.#files.add([...files]);
-    this.focus();
-  }
-
-  #listenForDropAndPaste() {
-    const hasFiles = (data) => data?.types.includes("Files");
-    const setDragging = (active) => this.node.classList.toggle("dragged-over", active);
-    document.addEventListener("dragover", (event) => {
-      if (!hasFiles(event.dataTransfer)) return;
-      event.preventDefault();
-      setDragging(true);
-    });
-    document.addEventListener(
-      "dragleave",
-      ({ relatedTarget }) => relatedTarget || setDragging(false),
-    );
-    for (const type of ["drop", "paste"]) {
-      document.addEventListener(type, (event) => {
-        const data = event.dataTransfer ?? event.clipboardData;
-        if (!hasFiles(data)) return;
-        // Text copied from an office application also carries an image of itself: paste the text.
-        if (type === "paste" && data.types.includes("text/rtf")) return;
-        event.preventDefault();
-        setDragging(false);
-        this.#attach(data.files);
-        if (!this.node.isConnected) location.hash = routeUrl("ask");
-      });
-    }
-  }
-
   /** Submits the question. The draft is cleared only after the server has accepted it. */
   async #submit() {
-    if (this.isEmpty) return this.focus();
-    if (this.#sending || this.#askButton.hidden) return;
-    const [chat, text] = [this.#chat, this.#textarea.value];
-    const question = {
-      text,
-      choice: this.#settings.choice,
-      compare: this.#compareCheckbox.checked,
-    };
-    const send = async (reupload) => {
-      const uploads = await this.#files.getUploadIds({ reupload });
-      return apiPost("questions", { ...question, uploads, chat: chat?.id });
-    };
-    this.#sending = true;
-    this.node.ariaBusy = "true";
-    this.showError("");
-    try {
-      const reply = await send(false).catch((error) => {
-        return error.status === 410 ? send(true) : Promise.reject(error);
-      });
-      if (this.#textarea.value === text) this.setText("");
-      this.#files.clear();
+    if (this.#askButton.hidden) return this.showError("Wait for this answer, or press Stop.");
+    if (this.#isEmpty) {
+      this.showError("Type a question first.");
+      return this.focus();
+    }
+    const [chat, text, files, key] = [this.#chat, this.#textarea.value, this.#files, this.#draftKey];
+    const question = { text, choice: this.#settings.choice, chat: chat?.id };
+    const compare = this.#compareCheckbox.checked;
+    await this.#whileSending(async () => {
+      const uploads = await files.getUploadIds();
+      const reply = await apiPost("questions", { ...question, uploads, compare });
+      if (key !== this.#draftKey) storeLocally(key, "");
+      else if (this.#textarea.value === text) this.setText("");
+      files.clear();
       if (chat) chat.onAsked();
       else location.hash = routeUrl("chat", { id: reply.chat });
+    });
+  }
+
+  async #whileSending(send) {
+    if (this.#sending) return;
+    [this.#sending, this.node.ariaBusy] = [true, "true"];
+    this.showError("");
+    try {
+      await send();
     } catch (error) {
       if (!(error instanceof ServerError)) throw error;
       this.showError(error.message);
       if (!error.status) waitForReconnect().then(() => this.showError(""));
     } finally {
-      this.#sending = false;
-      this.node.ariaBusy = "false";
+      [this.#sending, this.node.ariaBusy] = [false, "false"];
     }
   }
 }

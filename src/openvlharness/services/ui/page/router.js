@@ -26,12 +26,16 @@ function replaceRoute(view, fields) {
 
 /**
  * Views by route name. A view is an `async (query, signal)` function that returns
- * `{ title, section, node, keys, onMount }`. `signal` aborts on navigation away, `keys` maps
- * keyboard shortcuts to handlers, and `onMount()` is called once `node` is in the document.
+ * `{ title, section, node, keys, onFiles, onMount }`. `signal` aborts on navigation away, `keys` maps
+ * keyboard shortcuts to handlers, `onFiles` takes dropped files in place of the composer, and
+ * `onMount()` is called once `node` is in the document.
  */
 const VIEWS = new Map([
   ["ask", loadHomeView],
   ["chat", loadChatView],
+  ["extract", loadExtractView],
+  ["table", loadTableView],
+  ["count", loadCountView],
   ["runs", loadRunsView],
   ["run", loadRunView],
   ["row", loadRowView],
@@ -40,9 +44,18 @@ const VIEWS = new Map([
   ["job", loadJobView],
 ]);
 
+/** Where the error page of a view leads, if not to the runs. */
+const EXITS = new Map([
+  ["ask", ["ask", "Ask a new question"]],
+  ["chat", ["ask", "Ask a new question"]],
+  ["table", ["extract", "See all tables"]],
+  ["count", ["count", "Choose a photo"]],
+]);
+
 const main = document.getElementById("view");
 let navigation = new AbortController();
 let shortcuts = {};
+let fileHandler;
 
 async function renderCurrentRoute() {
   navigation.abort();
@@ -58,14 +71,14 @@ async function renderCurrentRoute() {
   }
 }
 
-function mountView({ title, section, node, keys = {}, onMount }) {
+function mountView({ title, section, node, keys = {}, onFiles, onMount }) {
   document.title = `${title} · OpenVLHarness`;
   for (const link of document.querySelectorAll(".navbar nav a")) {
     link.ariaCurrent = link.hash === routeUrl(section) ? "page" : null;
   }
   document.querySelector("dialog")?.close();
   main.replaceChildren(node);
-  [shortcuts, main.ariaBusy] = [keys, "false"];
+  [shortcuts, fileHandler, main.ariaBusy] = [keys, onFiles, "false"];
   main.focus({ preventScroll: true });
   scrollTo(0, 0);
   onMount?.();
@@ -75,8 +88,7 @@ function mountView({ title, section, node, keys = {}, onMount }) {
 function createErrorHandler(signal) {
   return (error) => {
     if (signal.aborted) return;
-    const section = ["ask", "chat"].includes(parseCurrentRoute().view) ? "ask" : "runs";
-    const linkLabel = section === "ask" ? "Ask a new question" : "See all runs";
+    const [section, linkLabel] = EXITS.get(parseCurrentRoute().view) ?? ["runs", "See all runs"];
     const state = renderEmptyState(
       h("h1", "This cannot be shown"),
       h("p", `${error.message}.`),
@@ -94,6 +106,15 @@ addEventListener("keydown", (event) => {
   if (ignore || !Object.hasOwn(shortcuts, event.key)) return;
   event.preventDefault();
   shortcuts[event.key]();
+});
+listenForFiles(async (files) => {
+  if (fileHandler) return fileHandler(files);
+  const composer = await getComposer();
+  if (!composer.node.isConnected) {
+    composer.bindToChat(null);
+    location.hash = routeUrl("ask");
+  }
+  composer.attach(files);
 });
 addEventListener("hashchange", renderCurrentRoute);
 renderCurrentRoute();

@@ -165,6 +165,7 @@ function buildRowView(rows, { breadcrumbs, actions, position, links, names = [] 
   const node = h(
     "div.page",
     renderToolbar([...breadcrumbs, [id]], actions, stepper),
+    rows.some(({ about }) => !about.saves_images) && h("p.muted", "This run kept no pictures."),
     evidence.node,
     renderKeyHints(["j k", "next and previous row"], ["Esc", "back to the list"]),
   );

@@ -28,6 +28,8 @@ function renderRunSummary(run) {
       ),
     ),
     run.stopped && h("p.warnings", `The run stopped early: ${run.stopped}`),
+    run.state === "stopped" &&
+      h("p.muted", "To resume it, repeat its command with ", h("code", `--run-dir ${run.run}`)),
     run.error && h("p.warnings", `This run has no result: ${run.error}`),
     h(
       "dl.stats",
@@ -35,11 +37,13 @@ function renderRunSummary(run) {
         toSentenceCase(run.metric ?? "score"),
         formatScore(run),
         renderDetail(run.interval ? `95% interval ${interval}` : interval),
+        renderDetail(run.repeats.length && `by repeat: ${run.repeats.map((s) => s?.toFixed(1) ?? "–").join(", ")}`),
         renderDetail(run.published !== null && `published: ${run.published}`),
       ),
       renderStat(
         "Rows",
         formatNumber(run.done),
+        renderDetail(run.repeat_count > 1 && `${pluralize(run.rows / run.repeat_count, "row")} × ${run.repeat_count} repeats`),
         run.done < run.rows && [
           renderDetail(`of ${formatNumber(run.rows)}`),
           h("div.progress", bar),
@@ -175,7 +179,7 @@ async function loadRunView(query, signal) {
   // unfiltered page.
   await load({ glance: page === 1 && !Object.values(filter).some(Boolean) });
   if (!run.whole) load().catch(createErrorHandler(signal));
-  poll(signal, REFRESH_SECONDS, () => run.about.state !== "finished" && load());
+  poll(signal, REFRESH_SECONDS, load);
 
   const node = h(
     "div.page",

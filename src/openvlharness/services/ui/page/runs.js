@@ -19,6 +19,7 @@ function renderStateBadge({ state, stopped, error }) {
     return h("span.badge", { "data-tone": "bad", title: error }, "No answers");
   }
   if (state === "finished") return null;
+  if (state === "waiting") return h("span.badge", { "data-tone": "idle" }, "Waiting");
   if (state === "running") return h("span.badge.live", { "data-tone": "busy" }, "Running");
   return h("span.badge", { "data-tone": "warn", title: stopped }, "Stopped");
 }
@@ -68,8 +69,8 @@ function formatCost({ cost }) {
   return cost === null ? "–" : cost.toFixed(cost < 1 ? 3 : 2);
 }
 
-function formatRunName({ model, solver }) {
-  return compact([shortenModelName(model), solver]).join(" · ") || "Predictions";
+function formatRunName({ model, solver, differs }) {
+  return compact([shortenModelName(model), solver, differs]).join(" · ") || "Predictions";
 }
 
 function formatRunDateAndTag({ created, tag }) {
@@ -80,15 +81,21 @@ function formatRunDateAndTag({ created, tag }) {
 
 const REFRESH_SECONDS = 2;
 
+/** The ticked runs and the scroll position, for coming back to the list. */
+const runListState = { selected: new Set(), scroll: 0 };
+
 async function loadRunsView(_, signal) {
-  const [cache, selected] = [new RenderCache(), new Set()];
+  const [cache, selected] = [new RenderCache(), runListState.selected];
   const groups = h("div.groups");
   const compare = renderButton(".primary", null, "Compare", { click: () => openComparison() });
   const [hint, selectionCount] = [h("p.muted", "Tick two runs to compare them."), h("span")];
   const selectionBar = h("div.selection-bar", selectionCount, compare);
   const fetchListing = async () => {
     const replies = await Promise.all(["runs", "jobs"].map((list) => apiGet(list, {}, signal)));
-    return Object.assign(...replies);
+    const { folder, runs, jobs } = Object.assign(...replies);
+    const isWhole = ({ damage }) => !damage;
+    const damaged = [...runs, ...jobs].filter((each) => !isWhole(each));
+    return { folder, runs: runs.filter(isWhole), jobs: jobs.filter(isWhole), damaged };
   };
   let listing = await fetchListing();
 
@@ -108,14 +115,16 @@ async function loadRunsView(_, signal) {
   }
 
   function render() {
-    const names = [...new Set(listing.runs.map((run) => run.benchmark))];
+    for (const at of selected) if (!listing.runs.some((run) => run.at === at)) selected.delete(at);
+    const names = new Map(listing.runs.map((run) => [run.source, run.benchmark]));
     const hasCost = listing.runs.some((run) => run.cost !== null);
-    const tables = names.map((name) => {
-      const { node, body } = cache.get(`table ${name}`, hasCost, () =>
-        renderRunTable(name, hasCost),
+    const tables = [...names].map(([source, name]) => {
+      const isShared = [...names.values()].filter((other) => other === name).length > 1;
+      const { node, body } = cache.get(`table ${source}`, `${hasCost} ${isShared}`, () =>
+        renderRunTable(isShared ? source : name, hasCost),
       );
       const rows = listing.runs
-        .filter((run) => run.benchmark === name)
+        .filter((run) => run.source === source)
         .map((run) => {
           const row = cache.get(`row ${run.at}`, true, () => new RunTableRow(run, setSelected));
           return row.update(run, hasCost);
@@ -123,9 +132,11 @@ async function loadRunsView(_, signal) {
       setChildren(body, rows);
       return node;
     });
-    const { jobs } = listing;
+    const { jobs, damaged } = listing;
     if (jobs.length)
       tables.push(cache.get("jobs", JSON.stringify(jobs), () => renderJobList(jobs)));
+    if (damaged.length)
+      tables.push(cache.get("damaged", JSON.stringify(damaged), () => renderDamagedList(damaged)));
     setChildren(groups, tables.length ? tables : cache.get("none", true, renderNoRuns));
     compare.disabled = selected.size < 2;
     [hint.hidden, selectionBar.hidden] = [listing.runs.length < 2, !selected.size];
@@ -145,7 +156,26 @@ async function loadRunsView(_, signal) {
   const node = h("div.page", h("header.heading", heading, hint), groups, selectionBar);
   lastRowOpened = null; // another run may have a row with the same id
   const focusBy = (offset) => () => moveFocus(groups, "a", offset);
-  return { title: "Runs", section: "runs", node, keys: { j: focusBy(1), k: focusBy(-1) } };
+  const onMount = () => {
+    scrollTo(0, runListState.scroll);
+    addEventListener("scroll", () => (runListState.scroll = scrollY), { signal });
+  };
+  return { title: "Runs", section: "runs", node, keys: { j: focusBy(1), k: focusBy(-1) }, onMount };
+}
+
+function renderDamagedList(items) {
+  const renderItem = ({ at, damage }) =>
+    h(
+      "li.item",
+      h("div.item-text", h("p.item-title", renderBreakable(at)), h("p.muted", damage)),
+      h("span.badge", { "data-tone": "bad" }, "Damaged"),
+    );
+  return h(
+    "section",
+    h("h2", "Damaged"),
+    h("ul.list.damaged", items.map(renderItem)),
+    h("p.muted", "Restore the file from a copy, or run the evaluation or the job again."),
+  );
 }
 
 function renderNoRuns() {
@@ -181,26 +211,24 @@ function renderRunTable(name, hasCost) {
 class RunTableRow {
   #node = h("tr");
   #state = h("span");
+  #link;
   #staticCells;
   #cache = new RenderCache();
 
   constructor(run, setSelected) {
     const change = ({ target }) => setSelected(run.at, target.checked);
     const label = `Compare ${formatRunName(run)}, ${formatRunDateAndTag(run)}`;
-    const link = h(
-      "a",
-      { href: routeUrl("run", { at: run.at }), title: run.model },
-      formatRunName(run),
-    );
+    const checked = runListState.selected.has(run.at) ? "" : null;
+    this.#link = h("a", { href: routeUrl("run", { at: run.at }), title: run.model });
     this.#staticCells = [
       h(
         "td.checkbox-cell",
-        h("label", h("input", { type: "checkbox", "aria-label": label, change })),
+        h("label", h("input", { type: "checkbox", "aria-label": label, checked, change })),
       ),
       h(
         "th.run-name",
         { scope: "row" },
-        h("p", link, this.#state),
+        h("p", this.#link, this.#state),
         h("p.muted", formatRunDateAndTag(run)),
       ),
     ];
@@ -212,6 +240,7 @@ class RunTableRow {
       const done = isPartial
         ? `${formatNumber(run.done)} of ${formatNumber(run.rows)}`
         : formatNumber(run.done);
+      this.#link.textContent = formatRunName(run);
       setChildren(this.#state, renderStateBadge(run));
       return [
         h(
@@ -273,7 +302,7 @@ async function loadJobView(query, signal) {
     save.hidden = !reply.has_prompts;
     setChildren(
       body,
-      cache.get("job", JSON.stringify(job), () => renderJob(job, { openKeys })),
+      cache.get("job", JSON.stringify(job), () => renderJob(job, { openKeys, renderCommand })),
     );
   }
 

@@ -28,6 +28,7 @@ class SolverSettings {
   #menu;
   #labelUpdaters;
   #storageKey;
+  #isForChat = false;
 
   constructor(menu) {
     this.setMenu(menu);
@@ -45,10 +46,21 @@ class SolverSettings {
     if (JSON.stringify(menu) === JSON.stringify(this.#menu)) return;
     this.#menu = menu;
     this.#storageKey = `ovl-choice ${JSON.stringify([menu.initial, menu.server])}`;
-    this.setChoice(JSON.parse(sessionStorage.getItem(this.#storageKey)) ?? menu.initial);
+    this.#setChoice(this.storedChoice);
   }
 
-  setChoice(choice) {
+  /** The choice for new questions. */
+  get storedChoice() {
+    return JSON.parse(sessionStorage.getItem(this.#storageKey)) ?? this.#menu.initial;
+  }
+
+  /** Shows one chat's settings, whose changes stay in that chat, or without any the stored ones. */
+  showChatChoice(choice) {
+    this.#isForChat = Boolean(choice);
+    this.#setChoice(choice ?? this.storedChoice);
+  }
+
+  #setChoice(choice) {
     this.choice = { ...choice };
     this.#labelUpdaters = [];
     const findLabel = (choices, value) =>
@@ -73,7 +85,7 @@ class SolverSettings {
 
   #set(changes) {
     Object.assign(this.choice, changes);
-    sessionStorage.setItem(this.#storageKey, JSON.stringify(this.choice));
+    if (!this.#isForChat) sessionStorage.setItem(this.#storageKey, JSON.stringify(this.choice));
     for (const updateLabel of this.#labelUpdaters) updateLabel();
     this.node.querySelector(".team-options").disabled = this.choice.topology === "none";
   }

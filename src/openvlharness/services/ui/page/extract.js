@@ -1,0 +1,86 @@
+// Extract view: the form that starts an extraction, and the list of earlier ones.
+
+const FIELDS_STORAGE_KEY = "ovl-fields";
+
+async function loadExtractView(query, signal) {
+  const limit = Number(query.get("limit")) || 50;
+  const [composer, { tables, more }] = await Promise.all([
+    getComposer(),
+    apiGet("tables", { limit }, signal),
+  ]);
+  const problem = h("p.error-message", { role: "alert", hidden: "" });
+  const showError = (text) => ([problem.textContent, problem.hidden] = [text, !text]);
+  const files = new AttachmentList("ovl-extract files", composer.uploadLimit, showError);
+  const onFiles = (chosen) => {
+    showError("");
+    files.add(chosen);
+  };
+  const { input, dropzone } = renderFilePicker("receipts, forms or invoices", onFiles);
+  const fields = h("input.field", {
+    value: localStorage.getItem(FIELDS_STORAGE_KEY) ?? "merchant, date:date, total:money",
+    spellcheck: "false",
+    "aria-describedby": "field-help",
+    input: () => storeLocally(FIELDS_STORAGE_KEY, fields.value),
+  });
+
+  async function submit(event) {
+    event.preventDefault();
+    if (form.ariaBusy === "true") return;
+    if (files.isEmpty) return showError("Add some files first.");
+    form.ariaBusy = "true";
+    try {
+      const body = { fields: fields.value, choice: composer.defaultChoice };
+      const { table } = await apiPost("tables", { ...body, uploads: await files.getUploadIds() });
+      files.clear();
+      location.hash = routeUrl("table", { id: table });
+    } catch (error) {
+      if (!(error instanceof ServerError)) throw error;
+      showError(error.message);
+    }
+    form.ariaBusy = "false";
+  }
+
+  const form = h(
+    "form.composer",
+    { submit, "aria-label": "Extract" },
+    input,
+    problem,
+    h("div.files", files.node, dropzone),
+    h(
+      "div.input-row",
+      h("label.field-label", "Fields", fields),
+      renderButton(".primary", "up", "Extract", { type: "submit" }),
+    ),
+    h(
+      "p.muted",
+      { id: "field-help" },
+      "Separate them by commas. A type may follow a colon: date, money, number, integer, bool, or " +
+        "choices such as Paid|Open.",
+    ),
+  );
+  const node = h(
+    "div.page.home-page",
+    h("h1", "Turn documents into a table"),
+    h("p.intro", "One row for each file. Each value points at its place on the page."),
+    form,
+    tables.length && [h("h2", "Earlier tables"), h("ul.list", tables.map(renderTableItem))],
+    more && renderButton(".ghost", "down", "Show more", { href: `#/extract?limit=${2 * limit}` }),
+  );
+  return { title: "Extract", section: "extract", node, onFiles };
+}
+
+function renderTableItem({ id, title, updated }) {
+  const remove = () =>
+    confirm(`Delete “${truncate(title, 80)}”, with its files and corrections?`) &&
+    apiPost(`tables/${id}/delete`, {}).then(renderCurrentRoute, showErrorDialog);
+  const when = formatRunDateAndTag({ created: 1000 * updated });
+  return h(
+    "li.with-actions",
+    h(
+      "a.item",
+      { href: routeUrl("table", { id }) },
+      h("div.item-text", h("p.item-title", title), h("p.muted", when)),
+    ),
+    renderIconButton("trash", `Delete ${truncate(title, 40)}`, { click: remove }),
+  );
+}
