@@ -18,6 +18,8 @@ nav:
       - start/concepts.md
   - Guides:
       - guides/images-and-documents.md
+      - guides/extract.md
+      - guides/counting.md
       - guides/structured-output.md
       - guides/video.md
       - guides/models.md

@@ -1,10 +1,13 @@
 import io
+import sys
+from types import ModuleType
 
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
 from PIL import Image as PIL
 
+from openvlharness.base.errors import is_opencv_installed
 from openvlharness.documents.charts import find_charts
 from openvlharness.media.detections import TextRegion
 from tests.support.charts import (
@@ -218,3 +221,8 @@ def test_a_chart_survives_the_ways_it_is_saved(mode):
     else:
         picture = picture.convert(mode, palette=PIL.Palette.ADAPTIVE)
     assert count_right(spec, read_one(picture, regions)) == 4
+
+
+def test_opencv_counts_as_installed_while_another_thread_imports_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cv2", ModuleType("cv2"))  # as yet without a spec
+    assert is_opencv_installed()

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 import aiohttp
 import openai
@@ -155,6 +156,20 @@ async def test_streams_an_answer(provider, agent_for, client_of):
     assert (last.choices, last.usage.total_tokens) == ([], 220)
     async with client.chat.completions.stream(model="any", messages=[user_message()]) as stream:
         assert (await stream.get_final_completion()).choices[0].message.content == "2"
+
+
+async def test_an_answer_is_streamed_before_it_is_whole(client_of):
+    class WritingSolver(BlockingSolver):
+        async def solve(self, question, context):
+            context.on_answer("Two")
+            return replace(await super().solve(question, context), text="Two cups")
+
+    pieces = []
+    async for chunk in await ask(await client_of(solver := WritingSolver()), stream=True):
+        if piece := chunk.choices[0].delta.content:
+            pieces.append(piece)
+            solver.go.set()
+    assert pieces == ["Two", " cups"]
 
 
 async def test_a_slow_stream_is_kept_alive(client_of):

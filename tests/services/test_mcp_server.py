@@ -18,6 +18,7 @@ from openvlharness.cli.main import run
 from openvlharness.sandbox.guest.confine import confinement_problem
 from tests.support.http import Http, serve_http
 from tests.support.images import BLUE, draw_red_blue_halves, file_bytes, is_near_colour, pdf_bytes
+from tests.support.numbered_videos import write_numbered_video
 
 COMMAND = "-m", "openvlharness", "serve", "mcp"
 OWN = {"Load_Image_Tool", "List_Memory_Tool", "Clear_Memory_Tool"}
@@ -159,3 +160,17 @@ def test_the_server_exits_quietly(ending):
 def test_bad_input_gives_a_clear_error(options, words, capsys):
     assert run(["serve", "mcp", *options]) == 2
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.weights
+async def test_boxes_come_as_structured_content_and_a_video_is_viewed(examples, tmp_path):
+    write_numbered_video(tmp_path / "clip.mp4", 75)
+    folders = "--folder", examples, "--folder", tmp_path
+    async with connect("--tools", "grounding,zoom", *folders) as client:
+        await client.call_tool("Load_Image_Tool", {"source": str(examples / "coffee.png")})
+        found = await client.call_tool("Visual_Grounding_Tool", {"query": "cup"})
+        (region,) = found.structured_content["regions"]
+        assert region["box_pixels"] == pytest.approx([172, 18, 411, 287], abs=5)
+        await client.call_tool("Load_Image_Tool", {"source": str(tmp_path / "clip.mp4")})
+        viewed = await client.call_tool("Frame_View_Tool", {"seconds": [1, 2]})
+        assert len(result_images(viewed)) == 2

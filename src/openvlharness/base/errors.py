@@ -5,6 +5,7 @@ Every error message is one line that gives the cause and then the fix.
 
 from __future__ import annotations
 
+import importlib.util
 import sys
 from typing import Literal
 
@@ -43,6 +44,13 @@ class MediaError(InputError, OSError):
 
 class ConfigError(InputError):
     """The configuration is invalid, or asks for something that cannot run on this machine."""
+
+
+def is_opencv_installed() -> bool:
+    try:
+        return importlib.util.find_spec("cv2") is not None
+    except ValueError:  # another thread is importing it, and it is replacing its own module
+        return True
 
 
 class MissingExtraError(ConfigError):

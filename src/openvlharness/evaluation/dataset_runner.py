@@ -422,4 +422,6 @@ class DatasetRunner:
     def _incomplete_reason(self) -> str:
         if self.worker is None:
             return "some rows have no answer to score; --resume, without --mode eval, asks them"
+        if self.grader is None:
+            return str(self._last_outage)
         return f"{self._last_outage}; --mode eval would score the rows that it failed on as wrong"

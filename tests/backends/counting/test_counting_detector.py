@@ -76,7 +76,8 @@ class BrokenCounter:
 
 
 @pytest.mark.parametrize(
-    ("counter", "replies"), [(PillCounter(), ["No"]), (PillCounter([]), []), (BrokenCounter(), [])]
+    ("counter", "replies"),
+    [(PillCounter(), ["No", "No"]), (PillCounter([]), []), (BrokenCounter(), [])],
 )
 def test_an_unconfirmed_noun_is_never_a_count_of_zero(provider, counting_agent, counter, replies):
     call = call_reply("Visual_Grounding_Tool", query="coins")
@@ -126,3 +127,17 @@ def test_a_router_counts_and_the_agents_model_confirms(runtime, provider, agent_
 def test_with_nothing_standing_out_find_asks_for_an_example(provider, counting_agent):
     with pytest.raises(ToolError, match="give a box"):
         counting_agent(provider(), PillCounter([])).find(TRAY)
+
+
+def test_a_noun_that_only_the_whole_group_confirms_is_counted_with_a_doubt(
+    provider, counting_agent
+):
+    call = call_reply("Visual_Grounding_Tool", query="pills")
+    answer = counting_agent(provider(call, "No", "Yes", "<answer>5</answer>"), PillCounter()).ask(
+        TRAY, "N?"
+    )
+    (found,) = answer.detections
+    assert (len(found), found.unreliable) == (
+        5,
+        "the model was not sure that the objects are pills",
+    )

@@ -250,6 +250,8 @@ class _PlanRunner:
                 is_synonym = " " in selection.name and not _is_class_name(selection.name)
                 if (is_synonym and selection.is_coco_class) or await self._absence_doubt(found):
                     raise _Unsettled
+            elif not len(found) and _is_kind_of_thing(selection):
+                raise _Unsettled  # its class was found, and the model may only call it otherwise
             elif found.unchecked or (
                 selection.place and (selection.is_coco_class or selection.conditions)
             ):
@@ -302,6 +304,12 @@ class _PlanRunner:
             await self.session.record(FILTER_TOOL, selection.side or selection.pick, evidence)
         found = replace(found, scores=np.where(is_clear & (not doubt), found.scores, 0.5))
         return found[keep], doubt or ("" if is_clear.all() else "an object is on neither side")
+
+
+def _is_kind_of_thing(selection: ObjectSelection) -> bool:
+    """Whether a selection narrows a class of things by a noun, as "monitor" does "tv"."""
+    is_person = singularize(selection.name) == "person"
+    return not is_person and any(each.startswith(("a ", "an ")) for each in selection.conditions)
 
 
 def _is_class_name(name: str) -> bool:

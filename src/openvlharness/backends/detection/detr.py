@@ -54,6 +54,7 @@ NESTED_FRACTION, EDGE_TOLERANCE, MIN_SHARED_EDGES = 0.93, 0.1, 3
 FIRM_SCORE, MAX_RIVAL_SCORE, MAX_ABSENT_SCORE = 0.96, 0.7, 0.25
 DISTINCT_IOU = 0.5
 MAX_RELIABLE_COUNT = 7
+TINY_AREA_FRACTION = 0.002
 SMALL_AREA_FRACTION, MIN_SMALL_OBJECT_SCORE = 0.0036, 0.5
 MAX_CACHED_IMAGES = 128  # 35 KB each
 
@@ -154,6 +155,8 @@ def _find_doubt(found: Detections, candidates: Detections) -> str:
     is_other = iou(candidates.boxes, found.boxes).max(axis=1) < DISTINCT_IOU
     if found.scores.min() < FIRM_SCORE or (candidates.scores[is_other] > MAX_RIVAL_SCORE).any():
         return "some candidates are borderline"
+    if box_areas(found.boxes).min() < TINY_AREA_FRACTION * np.prod(found.image.size):
+        return "some are too small to be sure of"
     return ""
 
 

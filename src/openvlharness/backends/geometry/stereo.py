@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import importlib.util
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +13,12 @@ from PIL import Image as PIL
 
 from openvlharness.backends.geometry.colmap import ColmapPoseEstimator, default_intrinsics
 from openvlharness.backends.protocols import DepthEstimator, PoseEstimator
-from openvlharness.base.errors import MissingExtraError, ToolError, UnavailableError
+from openvlharness.base.errors import (
+    MissingExtraError,
+    ToolError,
+    UnavailableError,
+    is_opencv_installed,
+)
 from openvlharness.context import Context
 from openvlharness.media.cameras import CalibratedDepth, CameraPoses
 from openvlharness.media.geometry import fit_size
@@ -71,7 +75,7 @@ SINGLE_VIEW_MESSAGE = "One view holds no depth"
 
 
 def require_stereo() -> None:
-    if importlib.util.find_spec("cv2") is None:
+    if not is_opencv_installed():
         raise MissingExtraError("Reconstruction", "spatial")
 
 

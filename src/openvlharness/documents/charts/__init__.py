@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Sequence
 
 from PIL import Image as PIL
 
+from openvlharness.base.errors import is_opencv_installed
 from openvlharness.media.detections import TextRegion
 from openvlharness.media.document import DocumentTable
 
@@ -18,7 +18,7 @@ def find_charts(pixels: PIL.Image, regions: Sequence[TextRegion]) -> list[Docume
 
     Finds none without OpenCV, which the OCR engine brings and the core install lacks.
     """
-    if len(regions) < MIN_REGIONS or importlib.util.find_spec("cv2") is None:
+    if len(regions) < MIN_REGIONS or not is_opencv_installed():
         return []
     from openvlharness.documents.charts.reading import read_charts
 

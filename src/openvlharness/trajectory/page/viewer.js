@@ -55,6 +55,13 @@ class PanZoom {
     this.#applyTransform(1, [0.5, 0.5]);
   }
 
+  /** Zooms a tall page to the viewport's width, around a point given as fractions of the page. */
+  fitWidthAround(point) {
+    const [width] = this.#imageSizeAt(1);
+    const scale = Math.min(MAX_ZOOM, this.#viewport.clientWidth / width);
+    if (scale > ZOOM_STEP) this.#applyTransform(scale, point);
+  }
+
   #renderButton(label, text, click) {
     return h("button", { type: "button", "aria-label": label, title: label, click }, text);
   }
@@ -161,6 +168,7 @@ class ImageViewer {
   #hiddenLayers = new Set();
   #highlightedStep = null;
   #spotlight = null;
+  #shownQuote = null;
   #selectedId = null;
   #originals = [];
   #omitted = [];
@@ -218,6 +226,7 @@ class ImageViewer {
     this.#displayed = image;
     if (keepZoom) this.#loadLargeImage();
     else this.#zoom.reset();
+    this.#showQuote(image, layers, keepZoom);
     setChildren(
       this.node,
       this.#viewport,
@@ -243,6 +252,17 @@ class ImageViewer {
       this.#spotlight = h("span.spotlight", renderSvgOverlay(image, holes));
       rendered.firstChild.after(this.#spotlight);
     }
+  }
+
+  /** Once for each quote, zooms to it and hides the boxes of the other text, which would cover it. */
+  #showQuote(image, layers, isSameImage) {
+    const source = layers.find((layer) => layer.kind === "source");
+    if (!source || (isSameImage && source.key === this.#shownQuote)) return;
+    this.#shownQuote = source.key;
+    const [left, top, right, bottom] = source.boxes[0];
+    const point = [(left + right) / 2 / image.width, (top + bottom) / 2 / image.height];
+    requestAnimationFrame(() => this.#displayed === image && this.#zoom.fitWidthAround(point));
+    for (const layer of layers) if (layer.kind === "text") this.#hiddenLayers.add(layer.key);
   }
 
   /** Swaps in the large image when zoomed. The browser shows the small one until it has loaded. */
