@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from openvlharness.services.ui.chat import ChatSession
 
 from openvlharness import Context, Transcript
 from openvlharness.agents.guided.query import Query
@@ -12,7 +13,6 @@ from openvlharness.agents.guided.routing import (
 )
 from openvlharness.backends.embedding import MiniLmEmbedder
 from openvlharness.media.sources import load_images
-from openvlharness.services.ui.chat import ChatSession
 from openvlharness.trajectory.events import (
     NoteRecorded,
     QuestionAnswered,

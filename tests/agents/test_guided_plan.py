@@ -21,6 +21,7 @@ OBJECTS = {
     "dog": [(600, 350, 680, 420)],
     "kite": [(615, 10, 655, 50)],
     "cat": [],
+    "cup": [],
 }
 STREET = draw_squares(red=CARS[:2], blue=CARS[2:])
 
@@ -198,6 +199,13 @@ def test_a_presumed_object_is_not_found_only_if_detector_and_model_agree(ask):
     assert ask(question, "Yes")[0].text == "the model's guess"
     assert ask(question, cat={"guess": 0.4})[0].text == "the model's guess"
     assert ask("Is there a cat?", cat={"guess": 0.4})[0].basis == "unchecked"
+
+
+def test_a_small_object_is_not_called_absent_from_a_busy_scene(ask):
+    question = "Is the cup left of the dog?"
+    assert ask(question)[0].text == "the model's guess"
+    answer, _ = ask(question, "No", cup={"coarse_scene": True})
+    assert (answer.basis, answer.error) == ("not_found", "No cup was found in the image")
 
 
 def test_an_open_question_points_at_its_object(ask):

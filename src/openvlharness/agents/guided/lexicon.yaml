@@ -87,6 +87,9 @@ words:
     kind type sort species breed variety different color colour time pair row group layer level
     floor year month day hour minute second calorie inch percent dollar word letter line page way
   surfaces: table tray plate desk floor ground surface counter paper cloth dish
+  # COCO classes that a detector and a small model seldom both overlook, even in a busy scene.
+  conspicuous_classes: >-
+    person cat dog horse sheep cow elephant bear zebra giraffe airplane bus train bed couch
   # With one of these, a question need not be about something that is in view.
   suppositions: if average typical usually normally generally missing absent out outside behind
   # Beside the function words and COCO's classes, a slip is corrected only to one of these.

@@ -6,6 +6,7 @@ import asyncio
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +25,7 @@ from openvlharness.agents.guided.query import OPPOSITE_SIDE, word_set
 from openvlharness.agents.guided.selection import ObjectSelection
 from openvlharness.agents.guided.session import ToolSession
 from openvlharness.backends.crop_check import SURE_PROBABILITY, CropChecker
-from openvlharness.backends.detection.detr import coco_class_names
+from openvlharness.backends.detection.detr import classes_for_phrase, coco_class_names
 from openvlharness.base.numerals import ORDINALS
 from openvlharness.base.text import singularize, with_article
 from openvlharness.documents.print_detection import looks_printed
@@ -223,7 +224,7 @@ class _PlanRunner:
         if len(found := await self._detect(selection.name, (), part)):
             if len(selected := await self.select(selection)):
                 return selected
-        elif not await self._absence_doubt(found):
+        elif not (_is_easily_missed(selection.name, found) or await self._absence_doubt(found)):
             name, state = singularize(selection.name), self.session.state
             question = f"Is there {with_article(name)} in this image?"
             whole = (0, 0, *part.image.size)
@@ -356,6 +357,13 @@ def _offsets(boxes: Boxes, others: Boxes, side: str) -> NDArray[np.float64]:
         extents, 1
     )
     return shifts if side in ("right", "below") else -shifts
+
+
+def _is_easily_missed(name: str, found: Detections) -> bool:
+    """Whether an object could be among the small things of a busy scene, and not be detected."""
+    if found.coarse_scene or (parsed := classes_for_phrase(name)) is None:
+        return False
+    return not word_set("conspicuous_classes").issuperset(chain(*parsed.class_groups))
 
 
 def _name_by_position(index: int, count: int) -> str:
