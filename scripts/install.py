@@ -88,7 +88,9 @@ def run_module(*arguments: str) -> str | None:
             lines.append(line)
             if re.search(r"Downloading .* \([\d.]+ ?[MG]i?B\)", line):
                 say(f"  {line.strip()}")
-    return "".join(lines[-8:]) if process.returncode else None
+    if not process.returncode:
+        return None
+    return "".join(lines[-8:]) or f"{arguments[0]} exited with {process.returncode}\n"
 
 
 def has_pip() -> bool:

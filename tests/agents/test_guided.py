@@ -2,7 +2,6 @@ from pathlib import Path
 
 import pytest
 import yaml
-from openvlharness.services.ui.chat import ChatSession
 
 from openvlharness import Context, Transcript
 from openvlharness.agents.guided.query import Query
@@ -12,7 +11,6 @@ from openvlharness.agents.guided.routing import (
     parse_route_choices,
 )
 from openvlharness.backends.embedding import MiniLmEmbedder
-from openvlharness.media.sources import load_images
 from openvlharness.trajectory.events import (
     NoteRecorded,
     QuestionAnswered,
@@ -169,7 +167,7 @@ def test_strategy_fallback_is_tried_only_once(provider, agent_for):
 
 
 @pytest.fixture
-def chat(provider, agent_for, runtime):
+def chat(provider, agent_for):
     """Sends each message to one conversation with a tiny model that always answers `reply`."""
 
     def talk(*messages, reply="x"):
@@ -182,17 +180,8 @@ def chat(provider, agent_for, runtime):
             backends={"grounding": SquareFinder()},
         )
 
-        async def run():
-            session, answers = ChatSession(agent.new_context()), []
-            for *media, text in messages:
-                images = [(await load_images(each, runtime.pixel_cache))[0] for each in media]
-                first = len(session.context.trajectory)
-                await session.ask(agent._solver, images, text)
-                answers.append(session.context.trajectory.since(first))
-            await session.close()
-            return answers
-
-        return runtime.run(run())
+        with agent.chat() as session:
+            return [session.ask(*message).events for message in messages]
 
     return talk
 

@@ -100,8 +100,9 @@ async def test_results_round_trip_through_a_worker(running_worker):
     assert events_of_type(context.trajectory, NoteRecorded) == [
         NoteRecorded("fallback", "The simple one.", True)
     ]
-    with pytest.raises(UnknownPhraseError, match=r"^Simple does not know 'yeti'"):
+    with pytest.raises(UnknownPhraseError, match="does not know 'yeti'") as unknown:
         await workers.GroundingDinoWorkerClient(connection).detect(PHOTO, "yeti", context)
+    assert unknown.value.detector == "Simple"
 
     assert await workers.OcrWorkerClient(connection).read(PHOTO, context) == await local.read(
         PHOTO, None

@@ -55,6 +55,7 @@ DEFAULT_MODELS = (
     "facebook/sam-vit-base",
     "facebook/sam3",
     "openai/whisper-base",
+    "openai/whisper-small",
     "sentence-transformers/all-MiniLM-L6-v2",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "yyfz233/Pi3X",

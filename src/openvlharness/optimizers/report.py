@@ -65,10 +65,11 @@ def find_jobs(root: Path) -> list[Path]:
     return sorted(started, key=started.__getitem__, reverse=True)
 
 
-def job_report(path: Path, *, running: bool | None = None) -> Json:
+def job_report(path: Path, *, running: bool | None = None, shown_path: Path | None = None) -> Json:
     """Build the report of the job in a folder. Scores are from 0 to 100.
 
-    Unless `running` is given, the folder's lock tells whether the job is running.
+    Unless `running` is given, the folder's lock tells whether the job is running. `shown_path`
+    replaces the folder's own path in the report's command.
     """
     folder = JobFolder(path)
     running = is_locked(path) if running is None else running
@@ -107,7 +108,7 @@ def job_report(path: Path, *, running: bool | None = None) -> Json:
         "test": _test_section(test, selection) if test and selection and is_finished else None,
         "prompts": list(_prompt_diffs(job.seed_bundle, candidate or job.seed_bundle)),
         "usage": usage | {"total": sum_usage(usage.values())},
-        "command": _use_command(job, folder) if selection else None,
+        "command": _use_command(job, folder, shown_path or path.absolute()) if selection else None,
         "warnings": [text for phase in (search, test) if phase for text in phase.warnings],
     }
     outcome = _describe_finished(report) if is_finished else _describe_unfinished(report)
@@ -135,7 +136,8 @@ def result_line(path: Path) -> Json:
 
 def write_job_page(folder: JobFolder) -> None:
     """Write a job's report as a self-contained HTML page, `report.html`."""
-    report = job_report(folder.path, running=False)
+    # The page may be shared or moved, so it holds no path of this machine.
+    report = job_report(folder.path, running=False, shown_path=Path("JOB"))
     title = f"{report['method']} on {report['cell']['task']}"
     text_lines = [title, "{label}: {headline}. {detail}".format(**report["verdict"])]
     script, style = bundle_scripts(PAGE_SCRIPTS, PAGE_ENTRY_SCRIPT), bundle_styles(PAGE_STYLES)
@@ -152,12 +154,12 @@ class JobOutcome(NamedTuple):
     detail: str
 
 
-def _use_command(job: SealedJob, folder: JobFolder) -> str:
+def _use_command(job: SealedJob, folder: JobFolder, shown_path: Path) -> str:
     """Return the command that asks with a job's prompts and its solver's options."""
     flags = ["--model", job.cell["task_model"]]  # all that is known of a job made in Python
     if folder.flags_file.exists():
         flags = orjson.loads(folder.flags_file.read_bytes())
-    prompts = "--prompts", str(folder.prompts_file.absolute())
+    prompts = "--prompts", str(shown_path / folder.prompts_file.name)
     return shlex.join(["ovl", "ask", "FILE", "QUESTION", *prompts, *flags])
 
 

@@ -132,11 +132,7 @@ def test_with_nothing_standing_out_find_asks_for_an_example(provider, counting_a
 def test_a_noun_that_only_the_whole_group_confirms_is_counted_with_a_doubt(
     provider, counting_agent
 ):
-    call = call_reply("Visual_Grounding_Tool", query="pills")
-    answer = counting_agent(provider(call, "No", "Yes", "<answer>5</answer>"), PillCounter()).ask(
-        TRAY, "N?"
-    )
-    (found,) = answer.detections
+    found = counting_agent(provider("No", "Yes")).find(TRAY, "pills")
     assert (len(found), found.unreliable) == (
         5,
         "the model was not sure that the objects are pills",

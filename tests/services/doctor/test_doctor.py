@@ -71,7 +71,7 @@ def test_a_working_model_need_not_be_listed(run_doctor, provider_config):
     status, found = run_doctor(provider_config(key=KEY, cards=[{"id": "another"}]))
     assert (status, verdicts_by_subject(found)) == (
         0,
-        {"main": "ok", "main image": "ok", "main tools": "ok"},
+        {"device": "ok", "main": "ok", "main image": "ok", "main tools": "ok"},
     )
 
 
@@ -215,7 +215,11 @@ def test_servers_that_never_answer_fail(run_doctor, provider_config, start_serve
     config["services"]["models"]["main"]["base"] = silent
     status, found = run_doctor(config)
     over.set()
-    assert (status, verdicts_by_subject(found)) == (1, {"main": "FAILED", "ocr": "FAILED"})
+    del found["device"]  # importing PyTorch may outlast this timeout too
+    assert (status, verdicts_by_subject(found)) == (
+        1,
+        {"main": "FAILED", "ocr": "FAILED"},
+    )
     assert all("no result within 0.2 s" in text for _, text in found.values())
 
 

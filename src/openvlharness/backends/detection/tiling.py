@@ -41,7 +41,7 @@ SMALL_OBJECT_FRACTION = 0.01  # of the image's area
 class TiledDetector:
     """A detector wrapper that also searches overlapping tiles, to find small objects.
 
-    In "auto" mode it tiles only large images in which small objects may have been missed, and
+    In "auto" mode it tiles only large images that show small objects of any kind, and
     images with many instances of the phrase.
     """
 
@@ -64,7 +64,7 @@ class TiledDetector:
                 if found := await self._merge(empty, tiles, context):
                     return found
             raise
-        may_miss = must_tile and (self._always or _may_miss_objects(whole))
+        may_miss = must_tile and (self._always or not whole.coarse_scene)
         if not may_miss and len(whole) < MIN_CROWD_SIZE:
             return whole
         tiles = await self._detect_in_tiles(image, phrase, context)
@@ -98,13 +98,6 @@ class TiledDetector:
             f"{len(found)} found, against {len(whole)} in the whole image.",
         )
         return found
-
-
-def _may_miss_objects(whole: Detections) -> bool:
-    """Whether the scene has small objects, and the result is empty, small or doubtful."""
-    is_large = box_areas(whole.boxes) >= SMALL_OBJECT_FRACTION * np.prod(whole.image.size)
-    is_clear = len(whole) and is_large.all() and not whole.unreliable
-    return not (whole.coarse_scene or is_clear)
 
 
 def tile_regions(size: tuple[int, int]) -> list[Region]:
