@@ -180,6 +180,8 @@ class ImageEntry:
     source: str
     image: Image | None = None
     url: str | None = None
+    region: list[float] | None = None
+    """For a crop, its box in the original image, once it has been computed."""
 
 
 class ImageMemory:
@@ -294,8 +296,9 @@ class ImageMemory:
             return ", ".join(filter(None, (name, _place(image), _size(image))))
         if image.origin.kind != "crop":
             return f"{image.origin.kind} of {self.handle_of(image.parent) or 'an image'}"
-        (region,) = image.to_original(as_boxes([(0, 0, *image.size)])).tolist()
-        box = box_format.from_pixels(region, image.original.size)
+        if entry.region is None:  # it is listed again in every turn
+            entry.region = image.to_original(as_boxes([(0, 0, *image.size)]))[0].tolist()
+        box = box_format.from_pixels(entry.region, image.original.size)
         return f"crop {box} of {self.handle_of(image.original)}, {_size(image)}"
 
     def _listing(self) -> list[tuple[str, str]]:

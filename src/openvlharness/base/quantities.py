@@ -10,6 +10,7 @@ import re
 import unicodedata
 from dataclasses import KW_ONLY, dataclass, replace
 from decimal import Context, Decimal
+from functools import lru_cache
 from typing import Literal
 
 from openvlharness.base.dates import ENGLISH_MONTH, find_dates
@@ -214,6 +215,7 @@ def find_quantities(text: str) -> list[Quantity]:
     return [_apply_relation(quantity, text) for quantity in found]
 
 
+@lru_cache
 def parse_quantity(text: str) -> Quantity | None:
     """Parse text that consists of exactly one quantity, such as a table cell, or return None."""
     text = text.strip()

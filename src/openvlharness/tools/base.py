@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import inspect
 import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import (
     Annotated,
     Any,
@@ -146,8 +148,7 @@ class Capability(ABC):
 
     @property
     def schema(self) -> Json:
-        schema = self.Args.model_json_schema(schema_generator=_CompactJsonSchema)
-        return {key: value for key, value in schema.items() if key not in ("title", "description")}
+        return copy.deepcopy(_arguments_schema(self.Args))
 
     def applies_to(self, memory: WorkingMemory) -> bool:
         """Whether the tool is of any use with the inputs so far. If not, it is not offered."""
@@ -164,6 +165,12 @@ class Capability(ABC):
         Raises:
             ToolError: To explain a failure to the model.
         """
+
+
+@lru_cache
+def _arguments_schema(arguments: type[pydantic.BaseModel]) -> Json:
+    schema = arguments.model_json_schema(schema_generator=_CompactJsonSchema)
+    return {key: value for key, value in schema.items() if key not in ("title", "description")}
 
 
 @dataclass(frozen=True)
