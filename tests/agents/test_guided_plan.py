@@ -201,11 +201,10 @@ def test_a_presumed_object_is_not_found_only_if_detector_and_model_agree(ask):
     assert ask("Is there a cat?", cat={"guess": 0.4})[0].basis == "unchecked"
 
 
-def test_a_small_object_is_not_called_absent_from_a_busy_scene(ask):
-    question = "Is the cup left of the dog?"
-    assert ask(question)[0].text == "the model's guess"
-    answer, _ = ask(question, "No", cup={"coarse_scene": True})
-    assert (answer.basis, answer.error) == ("not_found", "No cup was found in the image")
+def test_an_object_that_is_easily_missed_is_not_called_absent(ask):
+    answer, server = ask("Is the cup left of the dog?")
+    assert (answer.text, answer.basis) == ("the model's guess", "unchecked")
+    assert len(server.requests) == 1
 
 
 def test_an_open_question_points_at_its_object(ask):

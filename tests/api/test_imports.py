@@ -38,3 +38,24 @@ def test_a_question_imports_only_what_it_uses(provider, strategy, tools, expecte
     modules = set(process.stdout.split()) - ALWAYS_IMPORTED
     packages = ("agents.code", "agents.guided", "sandbox")
     assert {each for each in packages if any(m.startswith(each) for m in modules)} == expected
+
+
+def run_without_torch(*arguments):
+    program = (
+        "import sys; sys.modules.update(torch=None, transformers=None)\n"
+        "from openvlharness.cli.main import main; main(*sys.argv[1:])"
+    )
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_extraction_needs_no_torch_and_no_model(examples):
+    invoice = examples / "receipts" / "invoice.pdf"
+    done = run_without_torch("extract", invoice, "--fields", "merchant,total:money", "-q")
+    assert (done.returncode, "Larkspur Printing LLC,1323.00," in done.stdout) == (0, True), done
+
+
+def test_without_torch_a_question_for_the_model_names_the_extra():
+    done = run_without_torch("ask", "Why is the sky blue?")
+    assert done.returncode != 0
+    assert "needs the 'local' extra" in done.stderr.splitlines()[-1]

@@ -21,7 +21,7 @@ from openvlharness.agents.schema_fields import SchemaField, leaf_fields, parse_s
 from openvlharness.agents.strategy import ConversationState
 from openvlharness.agents.types import FormatError
 from openvlharness.base.dates import find_dates, infer_date_order
-from openvlharness.base.errors import UnavailableError
+from openvlharness.base.errors import MissingExtraError, UnavailableError
 from openvlharness.base.schemas import SchemaChecker, schema_type
 from openvlharness.base.text import Json, one_line
 from openvlharness.documents.extraction import (
@@ -191,7 +191,10 @@ class DocumentExtraction:
             return None
         line = next(iter(candidates.values()), lines[0])
         page = next(page for page in self.document.pages if page.image is line.image)
-        chosen = await answer_from_close_up(self.state, wanted.question, page, line.regions[0])
+        try:
+            chosen = await answer_from_close_up(self.state, wanted.question, page, line.regions[0])
+        except MissingExtraError:  # no model is installed
+            chosen = None
         if chosen and wanted.kind != "text":
             values = [
                 text for text in values_of_kind(chosen.text, wanted.kind) if text in candidates

@@ -98,10 +98,13 @@ class ConfiguredModels:
             elif model.profile.publishes_limits:
                 probed = ProbedModel(served, http, endpoint, pool, entry.profile.keys())
             return ManagedModel(probed, context_window=window, fixed_output=is_fixed)
-        from openvlharness.hub.models import require_local_extra
+        from openvlharness.hub.models import has_extra, require_local_extra
         from openvlharness.models.local import LocalModel
+        from openvlharness.models.local.missing import IN_PROCESS_FEATURE, MissingModel
 
-        require_local_extra("With no --base-url the model runs in this process, which")
+        if model.name is None and has_extra("documents") and not has_extra("local"):
+            return ManagedModel(MissingModel(), context_window=window, fixed_output=is_fixed)
+        require_local_extra(IN_PROCESS_FEATURE)
         local = LocalModel(
             self._runtime.weights,
             model.name,

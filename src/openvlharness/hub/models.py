@@ -70,8 +70,12 @@ def require_local_extra(feature: str) -> None:
     require_extra(feature, "local")
 
 
+def has_extra(extra: str) -> bool:
+    return all(importlib.util.find_spec(package) for package in EXTRA_PACKAGES[extra])
+
+
 def require_extra(feature: str, extra: str) -> None:
-    if not all(importlib.util.find_spec(package) for package in EXTRA_PACKAGES[extra]):
+    if not has_extra(extra):
         raise MissingExtraError(feature, extra)
 
 

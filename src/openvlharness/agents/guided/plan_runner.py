@@ -224,7 +224,7 @@ class _PlanRunner:
         if len(found := await self._detect(selection.name, (), part)):
             if len(selected := await self.select(selection)):
                 return selected
-        elif not (_is_easily_missed(selection.name, found) or await self._absence_doubt(found)):
+        elif not (_is_easily_missed(selection.name) or await self._absence_doubt(found)):
             name, state = singularize(selection.name), self.session.state
             question = f"Is there {with_article(name)} in this image?"
             whole = (0, 0, *part.image.size)
@@ -359,9 +359,9 @@ def _offsets(boxes: Boxes, others: Boxes, side: str) -> NDArray[np.float64]:
     return shifts if side in ("right", "below") else -shifts
 
 
-def _is_easily_missed(name: str, found: Detections) -> bool:
-    """Whether an object could be among the small things of a busy scene, and not be detected."""
-    if found.coarse_scene or (parsed := classes_for_phrase(name)) is None:
+def _is_easily_missed(name: str) -> bool:
+    """Whether the name is of a COCO class that is often small, half hidden or taken for another."""
+    if (parsed := classes_for_phrase(name)) is None:
         return False
     return not word_set("conspicuous_classes").issuperset(chain(*parsed.class_groups))
 
