@@ -67,7 +67,7 @@ def check_floors(folder: Path) -> None:
 def check_outside(folder: Path) -> None:
     run(*UV, "build", "--wheel", "--out-dir", folder)
     shutil.copytree(ROOT / "examples", folder / "examples")
-    for source in (next(folder.glob("*.whl")).as_uri(), f"git+{ROOT.as_uri()}"):
+    for source in (next(folder.glob("*.whl")).as_uri(), f"git+file://localhost{ROOT.as_posix()}"):
         run(sys.executable, "-m", "venv", "--clear", folder / "venv")
         pip, ovl = (folder / "venv" / "bin" / name for name in ("pip", "ovl"))
         install = pip, "install", "-q", "-c", ROOT / "constraints.txt"

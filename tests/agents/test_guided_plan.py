@@ -202,9 +202,9 @@ def test_a_presumed_object_is_not_found_only_if_detector_and_model_agree(ask):
 
 
 def test_an_object_that_is_easily_missed_is_not_called_absent(ask):
-    answer, server = ask("Is the cup left of the dog?")
+    answer, requests = ask("Is the cup left of the dog?")
     assert (answer.text, answer.basis) == ("the model's guess", "unchecked")
-    assert len(server.requests) == 1
+    assert len(requests) == 1
 
 
 def test_an_open_question_points_at_its_object(ask):

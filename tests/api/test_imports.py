@@ -43,7 +43,7 @@ def test_a_question_imports_only_what_it_uses(provider, strategy, tools, expecte
 def run_without_torch(*arguments):
     program = (
         "import sys; sys.modules.update(torch=None, transformers=None)\n"
-        "from openvlharness.cli.main import main; main(*sys.argv[1:])"
+        "from openvlharness.cli.main import main; main()"
     )
     command = [sys.executable, "-c", program, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True)
