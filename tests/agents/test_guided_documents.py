@@ -139,3 +139,15 @@ def test_a_capable_model_can_search(provider, agent_for, tmp_path):
     result = next(m for m in server.requests[1]["messages"] if m["role"] == "tool")["content"]
     assert result.startswith("Searched 4 pages.\n\na.pdf, page 3 (input_image_3):")
     assert "three months" in text_of(server.requests[1])
+
+
+def test_one_files_field_is_not_quoted_as_the_sum_over_several(server, agent_for, examples):
+    agent = agent_for(server, entry={"profile": TINY}, tools=["ocr"])
+    answer = agent.ask(examples / "receipts", "What is the sum of the totals?")
+    assert (answer.basis, "may say otherwise" in answer.explanation) == ("unchecked", True)
+
+
+def test_a_superlative_is_no_missing_label(server, agent_for, examples):
+    agent = agent_for(server, entry={"profile": TINY}, tools=["ocr"])
+    answer = agent.ask(examples / "receipts" / "grocery.png", "What is the cheapest item?")
+    assert answer.basis != "not_found"

@@ -213,3 +213,9 @@ def test_an_evaluation_scores_each_field(ovl):
 )
 def test_how_values_are_compared(value, gold, score):
     assert score_value(value, gold) == score
+
+
+def test_a_date_with_points_does_not_settle_one_with_slashes(ovl):
+    notes = write_notes(a="Date: 03.04.2025", b="Date: 04/05/2025")
+    _, dotted, slashed = read_csv(ovl("extract", notes, "--fields", "date:date")[1])
+    assert (dotted[1:], "may be" in slashed[2]) == (["2025-04-03", ""], True)

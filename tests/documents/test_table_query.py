@@ -138,3 +138,18 @@ def test_of_several_tables_the_one_that_is_named_answers():
 def test_a_chart_in_a_longer_document_gives_no_unchecked_answer():
     page = table_page("|\nNorth | 67\nSouth | 40", "bar")
     assert answer_from_tables("What is the rainfall in the North?", [page], page_count=9) is None
+
+
+def test_an_amount_is_no_rate():
+    page = table_page("Item | Amount\nSaw | 65.00\nTax | 6.50\nTotal | 71.50")
+    assert outcome("What is the tax?", page) == "6.50"
+    assert outcome("What is the tax rate?", page) == "None"
+
+
+def test_the_captions_scale_is_part_of_an_answer_in_dollars():
+    page = table_page(
+        "Region | 2024\nNorth | 150\nSouth | 90", "table", "Sales in millions of dollars"
+    )
+    assert outcome("What were North's sales in 2024 in dollars?", page) == "150 million"
+    answer = answer_from_tables("What were North's sales in 2024?", [page])
+    assert (answer.text, answer.explanation.endswith("It is in millions.")) == ("150", True)

@@ -66,8 +66,13 @@ def serving(command, url, health, **variables):
             process.terminate()
 
 
+def free_port():
+    with closed_port() as url:
+        return url.rpartition(":")[2]
+
+
 def llama_server(gguf, *flags):
-    port = str(closed_port()).rpartition(":")[2]
+    port = free_port()
     command = [
         "llama-server",
         "-m",
@@ -136,7 +141,7 @@ def test_the_calls_that_real_templates_write_are_read(template):
 def test_ollama_refuses_a_text_model_by_name_and_answers_with_a_vision_model(
     gguf, runtime, examples, tmp_path, monkeypatch
 ):
-    host = f"127.0.0.1:{str(closed_port()).rpartition(':')[2]}"
+    host = f"127.0.0.1:{free_port()}"
     monkeypatch.setenv("OLLAMA_HOST", host)
     variables = {"HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1", "OLLAMA_CONTEXT_LENGTH": "32768"}
     with serving(["ollama", "serve"], f"http://{host}", "/api/version", **variables):

@@ -237,7 +237,9 @@ class Reasoner:
             image, self.runtime.pixel_cache, None if page is None else [page]
         )
         if len(images) > 1:
-            raise InputError(f"the file has {len(images)} pages; choose the page to search")
+            raise InputError(
+                f"the file has {len(images)} pages; choose one with --page, or page= in Python"
+            )
         if trajectory is not None:
             context = replace(context, trajectory=trajectory)
         return await self.runtime.arun(

@@ -21,7 +21,7 @@ from openvlharness.models.types import ChatMessage, ChatModel, ImagePart, ModelR
 
 CHECK_ROLE = "checker"
 CROP_MARGIN = 0.1  # of the box, on each side
-CROP_SIDE = 384  # as accurate with SmolVLM-500M as its full tile, in half the time
+CROP_SIDE = 512  # SmolVLM's full tile; at 384 it is faster, but often says a hesitant no
 SURE_PROBABILITY = 0.8
 MIN_CLEAR_SIZE = 32  # the square root of a box's area, in pixels
 MAX_SHARED_FRACTION = 0.4  # of a box, covered by another

@@ -247,7 +247,7 @@ def check_object_prompt(prompt: ObjectPrompt, size: tuple[int, int]) -> None:
         raise InputError(f"the box of {name} has no area; give left, top, right, bottom")
     overlaps = left < width and top < height and right > 0 and bottom > 0
     if not (overlaps and all(0 <= x <= width and 0 <= y <= height for x, y in prompt.points)):
-        raise InputError(f"{name} is pointed out beyond the {width}x{height} image; give pixels")
+        raise InputError(f"{name} lies outside the image, which is {width}x{height} pixels")
 
 
 async def count_examples(

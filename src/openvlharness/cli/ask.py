@@ -76,7 +76,9 @@ def ask_command(args: argparse.Namespace) -> int:
             if not args.quiet:
                 print(f"Report: {args.report}", file=sys.stderr)
     if answer.status != "answered":
-        raise OvlError(answer.error)
+        raise OvlError(
+            f"Not found. {answer.error}" if answer.basis == "not_found" else answer.error
+        )
     return 0
 
 

@@ -151,7 +151,8 @@ controls: checkbox tickbox tick check boxes option toggle switch setting radio b
 # Words that ask for a calculation or an exception, which no one field answers.
 operators: >-
   not without except excluding including minus plus difference average than ratio percentage
-  highest lowest largest smallest most least combined
+  highest lowest largest smallest most least combined cheapest dearest priciest biggest earliest
+  latest longest shortest oldest newest best worst
 
 # Words that need another to name a field: "Date" alone is not the delivery date.
 general: date time number name address amount total code type cost by

@@ -212,6 +212,8 @@ def _answer_unmentioned(
     if not (query.literal and any(absent) and (query.exact or all(absent))):
         return None
     explanation = f"'{query.phrase}' is on none of the {_searched(texts)}"
+    if query.kind == "whether" and not query.exact:
+        return DerivedAnswer("No", "unchecked", (), f"{explanation}, but may be worded otherwise")
     if query.kind in ("whether", "times"):
         return DerivedAnswer("No" if query.kind == "whether" else "0", "measured", (), explanation)
     return DerivedAnswer("", "not_found", (), explanation)

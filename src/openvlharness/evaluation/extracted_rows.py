@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ from openvlharness.trajectory.sources import DerivedAnswer, Source
 
 TABLE_SUFFIXES = (".csv", ".xlsx", ".jsonl")
 MIN_DATE_ORDER_SHARE = 0.9  # so that one misread date does not unsettle a large folder
+DOTTED = re.compile(r"\d\.\d\d?\.\d")
 CENT = Decimal("0.01")
 
 
@@ -85,7 +87,11 @@ def settle_dates(rows: Sequence[ExtractedRow]) -> list[ExtractedRow]:
     votes: Counter[tuple[DateOrder | None, DateOrder]] = Counter()
     for row in rows:
         for _, each, printed, day in _numeric_dates(row):
-            if each.basis != "unchecked":
+            # 03.04.2024 is read day first for its points, which says nothing about 03/04/2024.
+            is_by_convention = (
+                printed.day_first and printed.month_first and DOTTED.search(each.text)
+            )
+            if each.basis != "unchecked" and not is_by_convention:
                 order: DateOrder = "day_first" if day == printed.day_first else "month_first"
                 votes[each.usual_date_order, order] += 1
     return [_settle_row(row, votes) for row in rows]

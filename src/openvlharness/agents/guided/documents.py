@@ -228,7 +228,7 @@ class DocumentHandler:
         complete = len(pages) == len(self.texts) and self._is_readable()
         field = await answer_from_form(self.question, seen, embed, complete=complete)
         if field and field.basis != "unchecked":
-            yield await self._check_other_pages(field, pages)
+            yield (field := await self._check_other_pages(field, pages))
         yield await self._answer_from_tables(pages)
         yield await self._answer_from_sentences()
         if not any(map(_is_mostly_prose, seen)):
