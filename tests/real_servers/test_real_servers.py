@@ -103,7 +103,7 @@ def test_llama_cpp_is_guided_without_tools_in_its_template_and_evaluates(
         agent = small_agent(runtime, name="any", base=url)
         answer = agent.ask(examples / "chelsea.png", "What animal is this?")
         assert (answer.events[-1].body.strategy, "cat" in answer.text.lower()) == ("guided", True)
-        (summary,) = evaluate(rows, agent, work_dir=str(tmp_path / "runs"))
+        summary = evaluate(rows, agent, work_dir=str(tmp_path / "runs"))
         assert (summary.done, summary.error) == (1, None)
 
 
@@ -127,10 +127,13 @@ def test_llama_cpp_takes_a_question_and_a_tool_round_in_a_strict_template(
             ChatMessage("tool", ("Cropped.", ImagePart(image)), call_id="c12345678"),
             ChatMessage("user", ("Environment Update",)),
         )
-        request = ModelRequest(
-            history, (ToolSpec("zoom", "Zoom.", {"type": "object", "properties": {}}),)
-        )
-        assert runtime.run(agent._solver.model.complete(request, Context())).usage.input_tokens > 64
+        tools = (ToolSpec("zoom", "Zoom.", {"type": "object", "properties": {}}),)
+        model, has_tools = agent._solver.model, template != "google-gemma-2-2b-it"
+        assert runtime.run(model.profile(Context())).calls_tools == has_tools
+        if not has_tools:  # it gets the guided strategy, which sends no tool round
+            history, tools = (*history[:3], ChatMessage("user", (ImagePart(image),))), ()
+        reply = runtime.run(model.complete(ModelRequest(history, tools), Context()))
+        assert reply.usage.input_tokens > 64
 
 
 @pytest.mark.parametrize("template", [STRICT[0], STRICT[3], "GLM-4.6", "LFM2.5-VL", "Qwen3.5-4B"])
