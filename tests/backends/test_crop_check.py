@@ -63,8 +63,8 @@ def test_the_model_sees_each_crop_that_has_not_failed_already(ground):
     answer, result, requests = ground(["red", "open"], "No.", "No.")
     assert all("Is this box open?" in text_of(request) for request in requests[1:3])
     assert {request_images(request)[0].size for request in requests[1:3]} == {
-        (384, 384),
-        (192, 384),
+        (512, 512),
+        (256, 512),
     }
     assert (answer.detections, result.layers[0].labels) == ([], ("not open", "not open", "not red"))
 

@@ -39,7 +39,8 @@ Point = NDArray[np.float64]
 def draw_detections(detections: Detections) -> Image:
     """Return the image with each detection outlined and numbered from 1. It is drawn lazily."""
     runs = [mask.runs for mask in detections.masks or ()]
-    key = content_id(detections.boxes.tobytes(), str(runs))
+    # A detector's last digits vary with its number of threads, and do not show in the drawing.
+    key = content_id(detections.boxes.round().tobytes(), str(runs))
     return detections.image.derive_overlay(key, partial(_render_detections, detections))
 
 

@@ -80,11 +80,11 @@ async def test_each_phrase_has_its_own_tracks(checkpoint, weights, video, contex
         (ObjectPrompt("a", 0, None, points=((5, 5),), point_labels=()), "a label for each point"),
         (
             ObjectPrompt("a", 0, None, points=((500, 5),), point_labels=(1,)),
-            "beyond the 150x100 image",
+            "outside the image, which is 150x100",
         ),
         (
             ObjectPrompt("a", 0, None, points=((np.nan, 5),), point_labels=(1,)),
-            "beyond the 150x100 image",
+            "outside the image, which is 150x100",
         ),
         (ObjectPrompt("a", 0, (9, 9, 9, 20)), "has no area"),
         (ObjectPrompt("a", 9, (1, 1, 9, 9)), "has no frame 9"),
