@@ -153,3 +153,9 @@ def test_the_captions_scale_is_part_of_an_answer_in_dollars():
     assert outcome("What were North's sales in 2024 in dollars?", page) == "150 million"
     answer = answer_from_tables("What were North's sales in 2024?", [page])
     assert (answer.text, answer.explanation.endswith("It is in millions.")) == ("150", True)
+
+
+def test_a_year_does_not_get_the_captions_scale():
+    rows = "Year | Sales\n2023 | 90\n2024 | 150"
+    page = table_page(rows, "table", "Sales in millions of dollars")
+    assert outcome("Which year had the highest sales in dollars?", page) == "2024"

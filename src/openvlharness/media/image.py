@@ -171,7 +171,7 @@ class Image:
                 pixels = self.cache.region(self.id, region) or self.pixels().crop(region)
             if pixels.size == size:
                 return pixels
-            if scale < 1 and self.lossy:  # as sharp as bicubic on a photo, and up to 4 times faster
+            if scale < 1 and self.lossy:  # up to 4 times faster than bicubic
                 return pixels.resize(size, PIL.Resampling.HAMMING, reducing_gap=1.0)
             return pixels.resize(size, PIL.Resampling.BICUBIC)
 

@@ -74,8 +74,10 @@ def _answer_from(
             query = QuestionParser(question, tokens, data).parse()
             if query.doubts and not is_alone:
                 return None
-            answer = _AnswerWriter(query, data).answer()
-            return _in_asked_unit(answer, question, data), sum(len(t.text.split()) for t in labels)
+            answer = (writer := _AnswerWriter(query, data)).answer()
+            if writer.gives_amount:
+                answer = _in_asked_unit(answer, question, data)
+            return answer, sum(len(t.text.split()) for t in labels)
     return None
 
 
@@ -101,6 +103,12 @@ class _AnswerWriter:
         self.values: list[TableValue] = []
         self.cells: list[tuple[int, int]] = []
         """The cells that hold the answer, if they are not those of `values`."""
+
+    @property
+    def gives_amount(self) -> bool:
+        """Whether the answer is one value in the cells' unit, and not a label, count or ratio."""
+        forms = [value.form for value in self.values]
+        return self.query.ask == "value" and forms in (["cell"], ["amount"])
 
     def answer(self) -> DerivedAnswer:
         query, data, evaluator = self.query, self.data, self.evaluator
