@@ -90,6 +90,8 @@ def extract_quantity(reply: str, question: str = "") -> Quantity | None:
 
     Returns None if the reply gives no quantity, a range, or several equally plausible ones.
     """
+    if re.fullmatch(r"[0-9]{1,9}", reply):  # the commonest reply needs none of the rules below
+        return find_quantities(reply)[0]
     if len(reply) > MAX_REPLY_CHARACTERS:
         reply = f"{reply[: MAX_REPLY_CHARACTERS // 2]}\n{reply[-MAX_REPLY_CHARACTERS // 2 :]}"
     reply = reply.replace("’", "'")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ from openvlharness.benchmarks.rows import Row, contains_bytes
 from openvlharness.benchmarks.table_formats import TableSpec
 
 MAX_INLINE_CELL_CHARS = 512  # enough for a path or a URL, but not for an image
+EMBEDDED_TEXT = re.compile(r"data:|[A-Za-z0-9+/=_-]{1025}")  # base64, longer than any path
 READERS_BY_SUFFIX = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), table_formats.read_delimited_rows),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), table_formats.read_json_rows),
@@ -32,6 +34,8 @@ class LazyCell:
     read: Callable[[], Any]
     digest: str
     path: Path
+    is_embedded: bool = False
+    """Whether it is known to hold a file's content, so that it names no file or URL."""
 
     def __call__(self) -> Any:
         try:
@@ -97,7 +101,8 @@ def read_table(
                 continue
             is_large = column in lazy_columns and _cell_size(value) > MAX_INLINE_CELL_CHARS
             if is_large or contains_bytes(value):
-                lazy_cells[column] = LazyCell(raw.cell_loader(column), cell_digest(value), path)
+                read, digest = raw.cell_loader(column), cell_digest(value)
+                lazy_cells[column] = LazyCell(read, digest, path, _is_embedded(value))
             else:
                 cells[column] = value
         if spec.lenient and not lazy_cells and all(value in (None, "") for value in cells.values()):
@@ -108,6 +113,11 @@ def read_table(
         position += 1
     if columns:  # in JSON, a column may be absent from any one row
         spec.check_columns([*columns, *spec.drop])
+
+
+def _is_embedded(value: Any) -> bool:
+    value = value.get("bytes") if isinstance(value, dict) else value
+    return bool(EMBEDDED_TEXT.match(value) if isinstance(value, str) else isinstance(value, bytes))
 
 
 def _cell_size(value: Any) -> int:

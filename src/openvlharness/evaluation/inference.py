@@ -16,7 +16,7 @@ from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.tables import row_digest
 from openvlharness.context import Context
 from openvlharness.evaluation.input_hashes import hash_files, media_ids, question_files
-from openvlharness.evaluation.store import RowResult, RowStatus, usage_by_model
+from openvlharness.evaluation.store import InputFile, RowResult, RowStatus, usage_by_model
 from openvlharness.teams.record import team_record
 from openvlharness.trajectory.events import (
     ModelReplied,
@@ -65,13 +65,13 @@ async def infer_row(
     question: Question | None = None
     try:
         # Hash before loading: if a file changes in between, the next resume reruns the row.
-        paths = await asyncio.to_thread(benchmark.input_files, row)
-        result = replace(result, files=await asyncio.to_thread(hash_files, paths or ()))
+        files, has_urls = await asyncio.to_thread(_inspect_inputs, benchmark, row)
+        result = replace(result, files=files or [])
         question = await benchmark.question(row, resources)
-        if paths is None:
+        if files is None:
             paths = await asyncio.to_thread(question_files, question)
             result = replace(result, files=await asyncio.to_thread(hash_files, paths))
-        if await asyncio.to_thread(benchmark.has_urls, row):
+        if has_urls:
             result = replace(result, downloads=await asyncio.to_thread(media_ids, question))
         # Paired seeds are derived from the id, so each repeat needs an id of its own.
         question = replace(question, id=f"{row.id}#{repeat + 1}" if repeat else row.id)
@@ -84,6 +84,12 @@ async def infer_row(
         usage = usage_by_model(context.trajectory)
         return RowRun(replace(result, status=status, error=cause, usage=usage), question)
     return RowRun(_with_answer(result, question, answer), question, answer)
+
+
+def _inspect_inputs(benchmark: Benchmark, row: Row) -> tuple[list[InputFile] | None, bool]:
+    """Hash a row's files, if the benchmark can list them, and say whether it names URLs too."""
+    paths = benchmark.input_files(row)
+    return None if paths is None else hash_files(paths), benchmark.has_urls(row)
 
 
 def _classify_error(error: Exception) -> tuple[RowStatus, str]:

@@ -18,6 +18,7 @@ from openvlharness.benchmarks.benchmark import Benchmark, Scorer, data_folder
 from openvlharness.benchmarks.custom.dataset import CustomDataset, find_custom_data
 from openvlharness.benchmarks.custom.fields import parse_fields
 from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.tables import READERS_BY_SUFFIX
 from openvlharness.config.documents import read_document
 from openvlharness.config.schema import Config, EvaluationSection, RowSelection
 from openvlharness.evaluation.identity import baseline_config
@@ -98,7 +99,8 @@ def load_benchmark(
         "--schema": settings.answer_schema,
         "--fields": settings.fields,
     }
-    if isinstance(source, str):
+    # Importing the catalogue takes a while, and no benchmark is named like a table's file.
+    if isinstance(source, str) and Path(source).suffix.lower() not in READERS_BY_SUFFIX:
         source = catalogue.find_benchmark(source) or source
     if isinstance(source, Benchmark):
         if flag := next((flag for flag, value in custom_options.items() if value), None):

@@ -142,10 +142,10 @@ class CustomDataset(Benchmark):
         return Row(row.id, {"question": question_text(row), **media}, lazy)
 
     def input_files(self, row: Row) -> Sequence[Path]:
-        return [path for column in media_columns(row) for path in cell_files(row, column)]
+        return [path for column in _linking_columns(row) for path in cell_files(row, column)]
 
     def has_urls(self, row: Row) -> bool:
-        return any(cell_has_urls(row, column) for column in media_columns(row))
+        return any(cell_has_urls(row, column) for column in _linking_columns(row))
 
     def gold(self, row: Row) -> str:
         return " | ".join(gold_answers(row))
@@ -252,6 +252,11 @@ class CustomDataset(Benchmark):
             self.labels(row)
         if self._uses_builtin_scorer() and not self.path.is_dir():
             self.notices += _answer_notices(rows, rule_names)
+
+
+def _linking_columns(row: Row) -> list[str]:
+    """The media columns that may name a file or a URL. Embedded media need not be read for that."""
+    return [c for c in media_columns(row) if not getattr(row.lazy_cells.get(c), "is_embedded", 0)]
 
 
 def _normalize_label(label: str) -> str:

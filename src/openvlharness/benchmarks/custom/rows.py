@@ -54,7 +54,8 @@ def gold_answers(row: Row) -> list[str]:
 def parse_options(row: Row) -> dict[str, str]:
     """A row's multiple-choice options by letter, from the columns A, B... or from a list column."""
     for name in OPTION_COLUMNS:
-        cell = row.cells.get(name)
+        if (cell := row.cells.get(name)) is None:
+            continue
         named = parse_literal(cell) if isinstance(cell, str) and cell.startswith("{") else cell
         if isinstance(named, dict):
             texts = {str(key).upper(): format_cell(cell) for key, cell in named.items()}
