@@ -1,5 +1,6 @@
 """What a capable model is given, what it can correct, and how its answer is checked."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -33,7 +34,7 @@ def test_a_large_photo_goes_as_an_overview_and_is_cropped_at_full_size(provider,
     server = provider(zoom_reply(0, 0, 100, 100, padding=0), "<answer>7</answer>")
     agent_for(server).ask(Image.new("RGB", (6000, 4000), "red"), "What is on the tag?")
     overview, crop = request_images(server.requests[1])
-    assert (overview.size, crop.size) == ((1254, 836), (600, 400))
+    assert (overview.size, crop.size) == ((1200, 800), (600, 400))
     assert "crop [0, 0, 100, 100] of input_image_1" in text_of(server.requests[1])
 
 
@@ -63,6 +64,49 @@ def test_a_long_document_goes_as_its_outline_and_best_pages(provider, agent_for)
     assert "20: Chapter on topict" in text_of(first)
     assert "The deposit is 2,450 euros." in text_of(first)
     assert (answer.basis, answer.sources[0].page) == ("quoted", 13)
+
+
+def report_pages():
+    """Twelve pages, whose printed numbers start on the third, after a version number."""
+    pages = [show(20, 150, f"Notes on topic{chr(97 + n)}") for n in range(12)]
+    for n in range(2, 12):
+        pages[n] = show(20, 180, f"Version 1.3 {n - 1}") + pages[n]
+    for n in (1, 4, 5, 7, 8, 9, 11):
+        pages[n] += show(20, 120, f"See exhibit P-{n + 40} for this.")
+    pages[6] += show(20, 90, "Table 2 shows the costs.") + show(20, 60, "Appendix B: Costs")
+    return write_pdf(*pages)
+
+
+def test_the_outline_has_numbered_headings_and_a_printed_page_number_is_followed(
+    provider, agent_for
+):
+    server = provider("<answer>Costs</answer>")
+    agent_for(server, tools=["ocr"]).ask(report_pages(), "What is on page 5?")
+    sent = text_of(server.requests[0])
+    assert "\n7: Appendix B: Costs\n8: Notes on topich" in sent
+    assert re.findall(r"page (\d+) \(input_image", sent)[:2] in (["5", "7"], ["7", "5"])
+
+
+@needs_confinement
+def test_a_search_lists_every_page_with_its_words_and_code_gets_all_the_text(provider, agent_for):
+    search = call_reply("Document_Search_Tool", query="exhibits")
+    compute = call_reply("Python_Coding_Agent_Tool", objective="Count the exhibits.")
+    script = "print('found', sum(page['text'].count('P-') for page in document_text['pages']))"
+    server = provider(search, compute, f"```python\n{script}\n```", "<answer>7</answer>")
+    agent_for(server, tools=["ocr", "coding"]).ask(report_pages(), "How many are cited?")
+    sent = text_of(server.requests[-1])
+    assert re.search(r"All of the words are on 7 pages: [^:]+ 2, 5, 6, 8, 9, 10, 12\.", sent)
+    assert "found 7" in sent
+    assert "document_text_2" not in sent
+
+
+def test_tools_for_scenes_are_not_offered_for_a_pdf(provider, agent_for):
+    server = provider("<answer>7</answer>")
+    backends = {"depth": object(), "camera_pose": object()}
+    agent = agent_for(server, tools=["zoom", *backends], backends=backends)
+    agent.ask(write_pdf(show(20, 150, "One"), show(20, 150, "Two")), "Which?")
+    agent.ask([SCENE, SCENE.rotate(180)], "Which?")
+    assert [len(tool_names(body)) for body in server.requests] == [1, 3]
 
 
 @pytest.mark.parametrize("options", [{}, {"topology": "sequential", "team_size": 2}])

@@ -16,7 +16,7 @@ from openvlharness.backends.remote import wire
 from openvlharness.backends.tesseract import Tesseract
 from openvlharness.base.errors import InputError, MissingExtraError
 from openvlharness.media.detections import TextRegion
-from openvlharness.memory import value_fields
+from openvlharness.memory.values import value_fields
 from openvlharness.tools.ocr import PageReadingTool
 from openvlharness.trajectory.events import find_degradations
 from tests.support.pdf_syntax import SCALE, open_pdf, show

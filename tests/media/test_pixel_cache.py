@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from openvlharness.media import decode, image
+from openvlharness.media import decode, pixel_cache
 from tests.support.images import file_bytes
 from tests.support.providers import zoom_reply
 
@@ -17,13 +17,13 @@ REGIONS = [(0, 0, 90, 70), (13, 7, 41, 70), (89, 69, 90, 70)]
 @pytest.fixture
 def overfull_cache(monkeypatch, tmp_path):
     """Three large photo files, and their images in a cache that has room for only one."""
-    monkeypatch.setattr(image, "LARGE_IMAGE_PIXELS", 5000)
+    monkeypatch.setattr(pixel_cache, "LARGE_IMAGE_PIXELS", 5000)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
     def fill():
         noise = np.random.default_rng(0).integers(0, 256, (3, 70, 90, 3), np.uint8)
         files = [file_bytes(Image.fromarray(each)) for each in noise]
-        cache = image.PixelCache(image.LARGE_IMAGE_CAPACITY_DIVISOR * 30_000)
+        cache = pixel_cache.PixelCache(pixel_cache.LARGE_IMAGE_CAPACITY_DIVISOR * 30_000)
         return files, [decode.decode_image(file, "photo", cache) for file in files]
 
     return fill
@@ -53,7 +53,7 @@ def test_photos_are_decoded_again_if_the_disk_is_full(overfull_cache, monkeypatc
 
 
 def test_pixels_are_freed_with_the_last_image():
-    cache, file = image.PixelCache(), file_bytes(Image.new("RGB", (10, 10)))
+    cache, file = pixel_cache.PixelCache(), file_bytes(Image.new("RGB", (10, 10)))
     one, other = (decode.decode_image(file, "photo", cache) for _ in range(2))
     del one
     assert cache.size == 400

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from openvlharness.base.errors import ToolError
 from openvlharness.media.cameras import DepthMap
-from openvlharness.memory import MemorySettings, WorkingMemory, slugify, value_fields
-from openvlharness.memory_catalog import binding_descriptors
+from openvlharness.memory import MemorySettings, WorkingMemory
+from openvlharness.memory.catalog import binding_descriptors
+from openvlharness.memory.values import slugify, value_fields
 from tests.support.http import Http, serve_http
 from tests.support.images import as_image, draw_red_blue_halves, file_bytes
 

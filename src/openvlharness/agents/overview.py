@@ -6,6 +6,7 @@ Tools work on the full images, so nothing is lost, and every later request is ch
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -25,10 +26,18 @@ from openvlharness.trajectory.events import ToolCall
 
 FULL_SIZE_IMAGES = 8  # with more, they share the pixels of this many
 MIN_OVERVIEW_PIXELS = 448 * 448
+# Shrinking by a whole factor takes a third of the time, so it is preferred if it is this close.
+MIN_WHOLE_FACTOR_RATIO = 0.83
 MAX_SHOWN_PAGES = 8
 BEST_PAGES, BEST_PAGES_SHOWN = 4, 2
 MAX_OUTLINE_LINES = 80
 MAX_HEADING_CHARACTERS = 60
+MAX_HEADINGS_PER_PAGE = 3
+# "Appendix C" or "Table 2: Sales" on a line of its own, but not "Table 2 shows that".
+NUMBERED_HEADING = re.compile(
+    r"(?i:appendix|annex|article|chapter|exhibit|fig(?:ure|\.)|item|lesson|part|schedule|section"
+    r"|table|unit) (?:\d[\d.-]*[A-Z]?|[IVX]+|[A-Z])(?:[.:]? *$|[.:]? +[-–—A-Z])"
+)
 
 
 def reduce_images(message: ChatMessage, max_pixels: int) -> ChatMessage:
@@ -40,6 +49,8 @@ def reduce_images(message: ChatMessage, max_pixels: int) -> ChatMessage:
         if not isinstance(part, ImagePart) or math.prod(size := part.image.size) <= limit:
             return part
         scale = math.sqrt(limit / math.prod(size))
+        if (whole := 1 / math.ceil(1 / scale)) >= MIN_WHOLE_FACTOR_RATIO * scale:
+            scale = whole
         return replace(part, image=part.image.crop((0, 0, *size), scale))
 
     parts = tuple(map(reduce, message.parts))
@@ -83,7 +94,7 @@ async def outline_long_documents(message: ChatMessage, state: ConversationState)
 
 
 def _outline(pages: Sequence[ImagePart], texts: Mapping[Image, PageText]) -> str:
-    """List each file with its image ids, and its pages with their first lines."""
+    """List each file with its image ids, and its pages with their headings."""
     lines = ["Outline (* marks a page with a picture, or with text that could not be read):"]
     listed = {pages[i] for i in sample_evenly(range(len(pages)), MAX_OUTLINE_LINES)}
     for file, group in groupby(pages, lambda part: part.image.file):
@@ -91,7 +102,7 @@ def _outline(pages: Sequence[ImagePart], texts: Mapping[Image, PageText]) -> str
         handles = f"{parts[0].handle} to {parts[-1].handle}"
         skipped = "" if listed.issuperset(parts) else "; only some are listed"
         lines.append(f"{PurePath(file).name}: {pluralize(len(parts), 'page')}, {handles}{skipped}")
-        headings = _first_lines([texts[part.image].text for part in parts])
+        headings = _headings([texts[part.image].text for part in parts])
         lines += [
             f"{part.image.origin.page}{'' if texts[part.image].complete else '*'}: {heading}"
             for part, heading in zip(parts, headings, strict=True)
@@ -100,8 +111,8 @@ def _outline(pages: Sequence[ImagePart], texts: Mapping[Image, PageText]) -> str
     return "\n".join(lines)
 
 
-def _first_lines(texts: Sequence[str]) -> list[str]:
-    """Return the start of each page's text, without running headers and page numbers."""
+def _headings(texts: Sequence[str]) -> list[str]:
+    """Return each page's numbered headings, or else its start, without running headers."""
     pages = [[" ".join(line.split()) for line in text.splitlines()] for text in texts]
 
     def letters(line: str) -> str:
@@ -109,8 +120,17 @@ def _first_lines(texts: Sequence[str]) -> list[str]:
 
     counts = Counter(key for lines in pages for key in set(map(letters, lines)))
     limit = max(2, len(pages) // 3)
-    starts = (
-        [line for line in lines if letters(line) and counts[letters(line)] <= limit][:3] or lines
-        for lines in pages
-    )
-    return [one_line(" ".join(start), MAX_HEADING_CHARACTERS) or "(no text)" for start in starts]
+    repeats = Counter(line for lines in pages for line in set(lines))
+
+    def describe(lines: list[str]) -> str:
+        numbered = [
+            one_line(line, MAX_HEADING_CHARACTERS)
+            for line in dict.fromkeys(lines)
+            if NUMBERED_HEADING.match(line) and repeats[line] <= limit
+        ]
+        start = [line for line in lines if letters(line) and counts[letters(line)] <= limit][:3]
+        more = ["…"] if len(numbered) > MAX_HEADINGS_PER_PAGE else []
+        headings = " | ".join(numbered[:MAX_HEADINGS_PER_PAGE] + more)
+        return headings or one_line(" ".join(start or lines), MAX_HEADING_CHARACTERS) or "(no text)"
+
+    return list(map(describe, pages))

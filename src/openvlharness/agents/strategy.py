@@ -25,7 +25,7 @@ from openvlharness.context import Context, SamplingOptions
 from openvlharness.media.image import Image
 from openvlharness.media.video import Video
 from openvlharness.media.video_settings import VideoSettings
-from openvlharness.memory import USER_INPUT
+from openvlharness.memory.images import USER_INPUT
 from openvlharness.models.types import (
     ChatMessage,
     ChatModel,

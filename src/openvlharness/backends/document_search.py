@@ -70,6 +70,9 @@ class SearchablePage(PageText):
 
     passages: tuple[Passage, ...] = field(default=(), kw_only=True)
 
+    def has_terms(self, terms: set[str]) -> bool:
+        return not terms.difference(*(passage.terms for passage in self.passages))
+
 
 @dataclass(frozen=True)
 class PageHit:
@@ -89,6 +92,8 @@ class PageSearchResult:
     texts: Mapping[Image, SearchablePage]
     unmatched_names: tuple[str, ...] = ()
     """The query's capitalized words that no page has."""
+    with_every_word: tuple[Image, ...] = ()
+    """All the pages that have each of the query's words, in some form."""
 
 
 @dataclass(eq=False)
@@ -130,7 +135,9 @@ class DocumentSearch:
         unmatched = {name.casefold(): name for name in CAPITALIZED_WORD.findall(query)}
         for text in printed if unmatched else ():
             unmatched = {key: name for key, name in unmatched.items() if key not in text}
-        return PageSearchResult(tuple(hits), texts, tuple(unmatched.values()))
+        wanted = set(query_terms(query))
+        complete = (i for i, text in texts.items() if wanted and text.has_terms(wanted))
+        return PageSearchResult(tuple(hits), texts, tuple(unmatched.values()), tuple(complete))
 
     async def score(self, query: str, texts: Sequence[str], context: Context) -> list[float]:
         """Return the reranker's logit for each text, or nothing if it cannot judge them."""

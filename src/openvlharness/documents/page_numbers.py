@@ -18,7 +18,7 @@ PAGE_REFERENCE = re.compile(
 )
 PRINTED_NUMBER = re.compile(
     r"\W*(?:page )?(\d{1,4})(?: ?(?:of|/) ?\d+)?\W*|.*\bpage (\d{1,4})\b.{0,12}"
-    r"|(\d{1,3}) \D{3,80}|\D{3,80} (\d{1,3})",
+    r"|(\d{1,3}) \D{3,80}|\D{3}.{0,77} (\d{1,3})",
     re.IGNORECASE,
 )
 

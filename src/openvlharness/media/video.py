@@ -23,7 +23,8 @@ from openvlharness.media.decode import LOSSY_FORMATS, open_image_file
 from openvlharness.media.detections import Detections, RleMask
 from openvlharness.media.display import upright_rgb, upright_size
 from openvlharness.media.geometry import Box, Boxes, Size, as_boxes, scale_size
-from openvlharness.media.image import BYTES_PER_PIXEL, Image, ImageOrigin, PixelCache, content_id
+from openvlharness.media.image import Image, ImageOrigin, PixelCache, content_id
+from openvlharness.media.pixel_cache import BYTES_PER_PIXEL
 from openvlharness.media.sound import SoundOnly, SoundTrack
 from openvlharness.media.video_settings import VideoSettings
 

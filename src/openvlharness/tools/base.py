@@ -33,7 +33,8 @@ from openvlharness.context import Context
 from openvlharness.media.decode import image_from_pil
 from openvlharness.media.geometry import BoxFormat
 from openvlharness.media.image import Image
-from openvlharness.memory import ToolValue, WorkingMemory
+from openvlharness.memory import WorkingMemory
+from openvlharness.memory.values import ToolValue
 from openvlharness.models.types import ChatMessage, ImagePart, ToolSpec
 from openvlharness.trajectory.events import (
     EvidenceLayer,

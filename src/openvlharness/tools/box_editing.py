@@ -11,7 +11,8 @@ from openvlharness.base.errors import ToolError
 from openvlharness.context import Context
 from openvlharness.media.detections import Detections
 from openvlharness.media.geometry import as_boxes, box_areas
-from openvlharness.memory import ValueBinding, WorkingMemory, slugify
+from openvlharness.memory import WorkingMemory
+from openvlharness.memory.values import ValueBinding, slugify
 from openvlharness.tools.base import Arguments, Capability, Evidence, ImageHandle
 from openvlharness.tools.grounding import ModelBox, detections_evidence, detections_layer
 

@@ -31,7 +31,7 @@ class CameraTrajectoryTool(Capability):
         self._estimator = estimator
 
     def applies_to(self, memory: WorkingMemory) -> bool:
-        return len(memory.images.inputs) > 1
+        return sum(not image.pdf for image in memory.images.input_images) > 1
 
     async def run(self, args: Args, context: Context) -> Evidence:
         images = [context.memory.image(reference) for reference in args.image_ids]

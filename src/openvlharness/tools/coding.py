@@ -17,8 +17,9 @@ from openvlharness.base.text import one_line
 from openvlharness.context import Context
 from openvlharness.media.decode import decode_image
 from openvlharness.media.detections import Detections
-from openvlharness.memory import MASKS_KEY, ValueBinding, WorkingMemory, value_fields
-from openvlharness.memory_catalog import describe_memory
+from openvlharness.memory import WorkingMemory
+from openvlharness.memory.catalog import describe_memory
+from openvlharness.memory.values import MASKS_KEY, ValueBinding, value_fields
 from openvlharness.tools.base import Arguments, Capability, Evidence
 from openvlharness.tools.grounding import add_masks, detections_layer
 from openvlharness.trajectory.events import CodeExecuted, EvidenceLayer

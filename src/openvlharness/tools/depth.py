@@ -13,6 +13,7 @@ from openvlharness.context import Context
 from openvlharness.media.cameras import Colormap, DepthMap
 from openvlharness.media.geometry import fit_size
 from openvlharness.media.scene import resize_nearest
+from openvlharness.memory import WorkingMemory
 from openvlharness.tools.base import Arguments, Capability, Evidence, ImageHandle
 from openvlharness.trajectory.events import DepthGrid, EvidenceLayer
 
@@ -32,6 +33,10 @@ class DepthEstimationTool(Capability):
 
     def __init__(self, estimator: DepthEstimator) -> None:
         self._estimator = estimator
+
+    def applies_to(self, memory: WorkingMemory) -> bool:
+        images = memory.images.input_images
+        return not images or not all(image.pdf for image in images)
 
     async def run(self, args: Args, context: Context) -> Evidence:
         image = context.memory.image(args.image_id)

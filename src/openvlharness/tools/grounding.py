@@ -25,7 +25,7 @@ from openvlharness.media.detections import Detections
 from openvlharness.media.draw import draw_detections
 from openvlharness.media.geometry import BoxFormat
 from openvlharness.media.image import Image
-from openvlharness.memory import slugify
+from openvlharness.memory.values import slugify
 from openvlharness.tools.base import Arguments, Capability, Evidence, ImageHandle
 from openvlharness.trajectory.events import EvidenceLayer
 

@@ -16,7 +16,7 @@ from openvlharness.backends.web.types import (
 )
 from openvlharness.base.text import Json, one_line, pluralize
 from openvlharness.context import Context
-from openvlharness.memory import URL_PATTERN, image_placeholder
+from openvlharness.memory.urls import URL_PATTERN, image_placeholder
 from openvlharness.tools.base import Arguments, Capability, Evidence
 
 

@@ -14,7 +14,7 @@ from itertools import pairwise, takewhile
 from typing import Literal
 
 from openvlharness.base.files import load_packaged_yaml
-from openvlharness.memory import URL_PATTERN
+from openvlharness.memory.urls import URL_PATTERN
 from openvlharness.models.types import ImagePart
 
 Phrases = tuple[str, ...]

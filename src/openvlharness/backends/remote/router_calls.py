@@ -40,7 +40,7 @@ from openvlharness.media.cameras import UNREGISTERED_REASON, CameraPoses, descri
 from openvlharness.media.detections import Detections
 from openvlharness.media.draw import plot_cameras
 from openvlharness.media.image import Image
-from openvlharness.memory_catalog import binding_descriptors, describe_descriptors
+from openvlharness.memory.catalog import binding_descriptors, describe_descriptors
 
 T = TypeVar("T")
 

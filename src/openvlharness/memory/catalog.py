@@ -7,7 +7,8 @@ import reprlib
 import numpy as np
 
 from openvlharness.base.text import Json, one_line
-from openvlharness.memory import MASKS_KEY, ValueField, WorkingMemory, value_fields
+from openvlharness.memory import WorkingMemory
+from openvlharness.memory.values import MASKS_KEY, ValueField, value_fields
 
 MAX_CATALOG_IMAGES = 40
 MAX_PREVIEW_ARRAY_SIZE = 16
