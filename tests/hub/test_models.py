@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from openvlharness.base.errors import InputError, MissingExtraError
+from openvlharness.builders.spatial import RECONSTRUCTION_ENGINES
 from openvlharness.context import Context
 from openvlharness.hub import models as product
 
@@ -30,6 +31,10 @@ NEEDED = {
 }
 EXTRA = ["README.md", "modeling.py", "pytorch_model.bin", "pytorch_model.bin.index.json"]
 EXTRA += ["model.fp16.safetensors", "consolidated.safetensors", "onnx/model.onnx", "onnx/a.json"]
+TILED_PROCESSOR = {
+    "image_seq_len": 64,
+    "image_processor": {"size": {"longest_edge": 512}, "max_image_size": {"longest_edge": 512}},
+}
 
 CLIENT = """
 import asyncio, json, sys
@@ -102,12 +107,19 @@ class Hub(ThreadingHTTPServer):
         self.files = NEEDED | {name: name.encode() for name in EXTRA}
         self.stalled, self.resume = threading.Event(), threading.Event()
 
-    def start(self, call='await fetch_model("acme/tiny", context)', setup="", **variables):
+    def environment(self):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
         local = {"HF_HOME": str(self.home), "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}"}
+        return inherited | local | {"no_proxy": "127.0.0.1"}
+
+    def run_ovl(self, *arguments):
+        command = [sys.executable, "-m", "openvlharness", *arguments]
+        return subprocess.run(command, env=self.environment(), capture_output=True, text=True)
+
+    def start(self, call='await fetch_model("acme/tiny", context)', setup="", **variables):
         return subprocess.Popen(
             [sys.executable, "-c", CLIENT.format(call=call, setup=setup)],
-            env=inherited | local | {"no_proxy": "127.0.0.1"} | variables,
+            env=self.environment() | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
         )
@@ -150,6 +162,36 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     hub.requests.clear()
     assert hub.fetch() == {"folder": first["folder"], "events": []}
     assert hub.requests == []
+
+
+def test_the_weights_can_be_left_for_later(hub):
+    configuration = 'await fetch_model("acme/tiny", context, weights=False)'
+    first = hub.fetch(configuration)
+    assert downloaded_files(first).keys() == {n for n in NEEDED if "safetensors" not in n}
+    assert product.weight_bytes(Path(first["folder"])) == 120_000
+    assert not list(hub.home.rglob("refs/main"))  # other programs would take it for complete
+    assert hub.fetch(configuration, HF_HUB_OFFLINE="1")["folder"] == first["folder"]
+    assert "unset HF_HUB_OFFLINE" in hub.fetch(HF_HUB_OFFLINE="1")["error"]
+    assert downloaded_files(hub.fetch()) == NEEDED
+    assert sorted(hub.downloads()) == sorted(NEEDED)
+
+
+def test_only_a_question_for_the_model_downloads_its_weights(hub, examples):
+    pytest.importorskip("torch")
+    hub.files["config.json"] = b'{"model_type": "idefics3", "vision_config": {}}'
+    hub.files["processor_config.json"] = json.dumps(TILED_PROCESSOR).encode()
+    command = ["ask", "--model", "acme/tiny", "--tools", "ocr"]
+    invoice = examples / "receipts" / "invoice.pdf"
+    assert "1,323.00" in hub.run_ovl(*command, invoice, "What is the total?").stdout
+    assert not set(SHARDS) & set(hub.downloads())
+    assert "cannot be loaded" in hub.run_ovl(*command, "Why is the sky blue?").stderr
+    assert set(SHARDS) <= set(hub.downloads())
+
+
+def test_ovl_fetch_downloads_the_weights(hub):
+    pytest.importorskip("torch")
+    done = hub.run_ovl("fetch", "--model", "acme/tiny", "--tools", "zoom")
+    assert (done.returncode, sorted(hub.downloads())) == (0, sorted(NEEDED)), done
 
 
 def test_pickled_weights_are_taken_only_where_there_are_no_others(hub):
@@ -310,6 +352,7 @@ def test_a_local_folder_does_not_replace_a_default_model(tmp_path, monkeypatch):
     sources = [*package.glob("backends/**/*.py"), package / "models" / "local" / "__init__.py"]
     default = re.compile(r'(?:^[A-Z_]+|model: str) = "([\w-]+/[\w.-]*[A-Z-][\w.-]*)"', re.MULTILINE)
     names = {name for file in sources for name in default.findall(file.read_text("utf-8"))}
+    names |= {engine.model for engine in RECONSTRUCTION_ENGINES.values()}
     assert len(names) > 8
     monkeypatch.chdir(tmp_path)
     for name in names:

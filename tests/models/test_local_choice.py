@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from openvlharness import build_agent
 from openvlharness.base.errors import ConfigError, UnavailableError
 from openvlharness.context import Context
 from openvlharness.models import local as product
@@ -13,6 +14,7 @@ from openvlharness.models.local import (
     DEFAULT_GPU_MODEL,
     FALLBACK_MODEL,
     LocalModel,
+    MissingModel,
 )
 from openvlharness.models.local.engine import upcast_matmuls
 from openvlharness.models.weights import WeightsManager, best_device, best_dtype
@@ -33,8 +35,8 @@ def downloadable_models(monkeypatch, tmp_path):
     names = {DEFAULT_CPU_MODEL, DEFAULT_GPU_MODEL, FALLBACK_MODEL}
     (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
 
-    async def fetch(name, context):
-        if name not in names:
+    async def fetch(name, context, weights):
+        if name not in names and (weights or f"{name} configuration" not in names):
             raise UnavailableError(f"cannot download {name}")
         return tmp_path
 
@@ -94,11 +96,37 @@ async def test_a_failed_download_is_retried(downloadable_models):
     assert (await model.profile(Context())).model_id == "acme/late"
 
 
+async def test_a_default_whose_weights_cannot_be_downloaded_falls_back_then(
+    downloadable_models, monkeypatch
+):
+    mock_devices(monkeypatch, gpus=1)
+    downloadable_models -= {DEFAULT_GPU_MODEL, DEFAULT_CPU_MODEL}
+    downloadable_models.add(f"{DEFAULT_CPU_MODEL} configuration")
+    model = LocalModel(WeightsManager())
+    assert (await model.profile(Context())).model_id == DEFAULT_CPU_MODEL
+    downloadable_models.add(DEFAULT_GPU_MODEL)  # too late: the smaller one's profile is in use
+    await model.download(context := Context())
+    assert (await model.profile(context)).model_id == FALLBACK_MODEL
+    [note] = [event.body for event in context.trajectory]
+    assert f"smaller {FALLBACK_MODEL}: cannot download {DEFAULT_CPU_MODEL}" in note.text
+
+
+@pytest.mark.weights
+async def test_the_placeholder_without_torch_behaves_as_the_default_model_would():
+    real = await LocalModel(WeightsManager(), DEFAULT_CPU_MODEL).profile(Context())
+    placeholder = (await MissingModel().profile(Context())).model_dump(exclude_unset=True)
+    assert placeholder["routing"] == "embeddings"
+    assert placeholder == real.model_dump(include=set(placeholder))
+
+
 def test_wrong_overrides_are_named():
+    def with_profile(**profile):
+        return {"services": {"models": {"main": {"name": "acme/tiny", "profile": profile}}}}
+
     with pytest.raises(ConfigError, match="did you mean 'max_side'"):
-        LocalModel(WeightsManager(), overrides={"max_sides": 1})
-    with pytest.raises(ConfigError, match=r"'max_side'.*greater than 0"):
-        LocalModel(WeightsManager(), overrides={"max_side": 0})
+        build_agent(with_profile(max_sides=1))
+    with pytest.raises(ConfigError, match=r"max_side.*greater than 0"):
+        build_agent(with_profile(max_side=0))
 
 
 @pytest.mark.parametrize("device", ["cuda:2", "mps", "gpu", "", "cuda:-1"])

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import orjson
@@ -31,6 +31,10 @@ from openvlharness.models.request_fitting import ManagedModel
 from openvlharness.models.types import ChatModel, load_registry
 from openvlharness.runtime import Runtime
 
+if TYPE_CHECKING:
+    from openvlharness.models.local import LocalModel
+    from openvlharness.models.served import ServedModel
+
 MAIN_RETRIES = 8
 AUXILIARY_RETRIES = 2
 LIST_TIMEOUT_SECONDS = 10.0
@@ -50,80 +54,88 @@ class ConfiguredModels:
         self._runtime = runtime
         self._models: dict[str, ChatModel] = {}
         self._pools: dict[str, EndpointPool] = {}
+        self._local_models: dict[str, LocalModel] = {}
 
     def get(self, name: str | None = None) -> ChatModel:
         """Return the model under `name` in `services.models`, or by default the main model."""
         name = name or self._config.main_model
         if name not in self._models:
-            main = name == self._config.main_model
-            window = self._config.agent.max_context_length if main else None
-            self._models[name] = self._build(name, main, window)
+            self._models[name] = self._build(name)
         return self._models[name]
+
+    async def download(self, context: Context, name: str | None = None) -> ChatModel:
+        """Return a model as `get` does, once its weights are on disk if it runs in this process."""
+        model = self.get(name)
+        if local := self._local_models.get(name or self._config.main_model):
+            await local.download(context)
+        return model
 
     def pool(self, name: str) -> EndpointPool | None:
         """Return a model's load balancer, or None if the model has one fixed server or none."""
         self.get(name)
         return self._pools.get(name)
 
-    def _build(self, name: str, main: bool, window: int | None) -> ChatModel:
-        # Imported here because each kind of model needs libraries that are slow to import.
-        entry = self._config.services.models[name]
-        model = resolve_model(self._config, name)
-        is_fixed = bool(entry.max_tokens) or "max_tokens" in entry.profile
-        if isinstance(model, ServedModelSpec):
-            from openvlharness.models.served import ServedModel
+    def _build(self, name: str) -> ChatModel:
+        entry, spec = self._config.services.models[name], resolve_model(self._config, name)
+        window = self._config.agent.max_context_length if name == self._config.main_model else None
+        model: ChatModel
+        if isinstance(spec, LocalModelSpec):
+            model = self._build_local(name, entry, spec)
+        else:
+            # Imported here because each kind of model needs libraries that are slow to import.
             from openvlharness.models.server_info import OllamaModel, ProbedModel
 
-            default_retries = MAIN_RETRIES if main else AUXILIARY_RETRIES
-            retries = default_retries if entry.retry is None else entry.retry
-            base = model.bases[0] if model.bases else model.base
-            endpoint = HttpEndpoint(base, model.key, timeout=entry.timeout, retries=retries)
-            http, pool = self._runtime.http, None
-            if model.discovery or len(model.bases) > 1:
-                endpoint = replace(endpoint, retries=0)  # the pool tries another server first
-                pool = self._pools[name] = _shared_pool(model, endpoint, retries, self._runtime)
-            key_source = self._key_source if entry.key is not None else None
-            served = ServedModel(
-                http,
-                endpoint,
-                model.profile,
-                sampling=model.sampling,
-                key_source=key_source or model.key_source,
-                pool=pool,
-            )
-            probed: ChatModel = served
-            if model.bases and is_ollama(entry, base):
-                probed = OllamaModel(served, http, endpoint, pool, entry.profile.keys(), window)
-                window = None
-            elif model.profile.publishes_limits:
-                probed = ProbedModel(served, http, endpoint, pool, entry.profile.keys())
-            return ManagedModel(probed, context_window=window, fixed_output=is_fixed)
-        from openvlharness.hub.models import has_extra, require_local_extra
-        from openvlharness.models.local import LocalModel
-        from openvlharness.models.local.missing import IN_PROCESS_FEATURE, MissingModel
+            model = served = self._build_served(name, entry, spec)
+            if spec.bases and is_ollama(entry, spec.bases[0]):
+                model, window = OllamaModel(served, entry.profile.keys(), window), None
+            elif spec.profile.publishes_limits:
+                model = ProbedModel(served, entry.profile.keys())
+        is_fixed = bool(entry.max_tokens) or "max_tokens" in entry.profile
+        return ManagedModel(model, context_window=window, fixed_output=is_fixed)
 
-        if model.name is None and has_extra("documents") and not has_extra("local"):
-            return ManagedModel(MissingModel(), context_window=window, fixed_output=is_fixed)
+    def _build_served(self, name: str, entry: ModelSection, spec: ServedModelSpec) -> ServedModel:
+        from openvlharness.models.served import ServedModel
+
+        default_retries = MAIN_RETRIES if name == self._config.main_model else AUXILIARY_RETRIES
+        retries = default_retries if entry.retry is None else entry.retry
+        base = spec.bases[0] if spec.bases else spec.base
+        endpoint = HttpEndpoint(base, spec.key, timeout=entry.timeout, retries=retries)
+        if spec.discovery or len(spec.bases) > 1:
+            self._pools[name] = _shared_pool(spec, endpoint, self._runtime)
+            endpoint = replace(endpoint, retries=0)  # the pool tries another server first
+        key_source = self._key_source if entry.key is not None else None
+        return ServedModel(
+            self._runtime.http,
+            endpoint,
+            spec.profile,
+            sampling=spec.sampling,
+            key_source=key_source or spec.key_source,
+            pool=self._pools.get(name),
+        )
+
+    def _build_local(self, name: str, entry: ModelSection, spec: LocalModelSpec) -> ChatModel:
+        from openvlharness.hub.models import has_extra, require_local_extra
+        from openvlharness.models.local import IN_PROCESS_FEATURE, LocalModel, MissingModel
+
+        if spec.name is None and has_extra("documents") and not has_extra("local"):
+            return MissingModel()
         require_local_extra(IN_PROCESS_FEATURE)
-        local = LocalModel(
+        self._local_models[name] = LocalModel(
             self._runtime.weights,
-            model.name,
-            sampling=model.sampling,
-            overrides=model.overrides,
+            spec.name,
+            sampling=spec.sampling,
+            overrides=spec.overrides,
             device=entry.device,
         )
-        return ManagedModel(local, context_window=window, fixed_output=is_fixed)
+        return self._local_models[name]
 
 
-def _shared_pool(
-    model: ServedModelSpec, endpoint: HttpEndpoint, retries: int, runtime: Runtime
-) -> EndpointPool:
+def _shared_pool(model: ServedModelSpec, endpoint: HttpEndpoint, runtime: Runtime) -> EndpointPool:
     """Return the runtime's one load balancer for these servers, which sees all solvers' load."""
     source: tuple[str, ...] | DiscoverySource = model.bases
     if discovery := model.discovery:
         file = Path(discovery.file).expanduser().absolute()
         source = DiscoverySource(file, model.profile.model_id, discovery.wait_seconds)
-    endpoint = replace(endpoint, retries=retries)
     return runtime.shared((endpoint, source), lambda: EndpointPool(runtime.http, endpoint, source))
 
 
@@ -202,7 +214,7 @@ async def tool_versions(config: Config, http: HttpClient) -> dict[str, str]:
     if client := config.services.client:
         models = await served_models(WorkerConnection(http, router_endpoint(client))) or {}
         return {f"router's {name}": root for name, root in models.items()}
-    versions, used = {}, set(_backends_in_use(config))
+    versions, used = {}, _backends_in_use(config)
     for name, entry in config.services.tools:
         if name not in used:
             continue
@@ -228,22 +240,13 @@ def backends_version(config: Config) -> str:
     return json_hash(settings_by_tool)[:16]
 
 
-def _backends_in_use(config: Config) -> Iterable[str]:
+def _backends_in_use(config: Config) -> set[str]:
     """Return the names of the backends that the configured tools may call."""
     if (tools := config.capabilities.tools) is None:
-        return [name for name, _ in config.services.tools]
-    settings_by_tool = {
-        key: settings.model_dump() for key, settings in tools if settings is not None
-    }
-    geometry = ["reconstruct"] if settings_by_tool.keys() & {"depth", "camera_pose"} else []
-    return [
-        *geometry,
-        *(
-            name
-            for key in settings_by_tool
-            for name in backend_names_for(key, settings_by_tool[key])
-        ),
-    ]
+        return {name for name, _ in config.services.tools}
+    enabled = {key: settings.model_dump() for key, settings in tools if settings is not None}
+    names = {name for key, chosen in enabled.items() for name in backend_names_for(key, chosen)}
+    return names | {"reconstruct"} if enabled.keys() & {"depth", "camera_pose"} else names
 
 
 async def _digest(name: str | None) -> str | None:

@@ -133,7 +133,7 @@ async def resolve_solver(config: Config, solver: Reasoner, context: Context) -> 
 
     A local model is downloaded, but not loaded.
     """
-    model = ConfiguredModels(config, solver.runtime).get()
+    model = await ConfiguredModels(config, solver.runtime).download(context)
     profile = await model.profile(context)
     layout = await solver.layout(context)
     notes = events_of_type(context.trajectory, NoteRecorded)

@@ -36,7 +36,7 @@ WEIGHT_FILE_PATTERNS = (  # in the order that transformers looks for them
     re.compile(r"pytorch_model\.bin"),
     re.compile(r"pytorch_model\.bin\.index\.json|pytorch_model-\d+-of-\d+\.bin"),
 )
-RECEIPT_FILE = ".openvlharness-1.json"  # holds the commit and file sizes of a finished download
+RECEIPT_FILE = ".openvlharness-1.json"  # holds a downloaded commit, and the sizes of all its files
 # The user never names these models, so a local folder of the same name must not replace them.
 DEFAULT_MODELS = (
     "HuggingFaceTB/SmolVLM-256M-Instruct",
@@ -47,6 +47,7 @@ DEFAULT_MODELS = (
     "Qwen/Qwen3-VL-2B-Instruct",
     "cross-encoder/ms-marco-MiniLM-L6-v2",
     "depth-anything/DA3NESTED-GIANT-LARGE",
+    "depth-anything/DA3NESTED-GIANT-LARGE-1.1",
     "depth-anything/Depth-Anything-V2-Metric-Indoor-Base-hf",
     "depth-anything/Depth-Anything-V2-Metric-Indoor-Small-hf",
     "facebook/detr-resnet-50",
@@ -91,18 +92,19 @@ def quiet_transformers() -> None:
         warnings.filterwarnings("ignore", module=r"(transformers|torch)\b")
 
 
-async def fetch_model(name: str, context: Context) -> Path:
+async def fetch_model(name: str, context: Context, *, weights: bool = True) -> Path:
     """Return the folder of a model, given as a path or a Hub id, downloading it if needed.
 
-    A cancelled call returns at once, and leaves its download running for the next call.
+    Without `weights`, only its configuration and tokenizer are downloaded. A cancelled call returns
+    at once, and leaves its download running for the next call.
     """
     if folder := _local_model_folder(name):
         return folder
-    download = _ModelDownload(name)
+    download = _ModelDownload(name, weights)
     if folder := download.cached_snapshot():
         return folder
 
-    task, reported = f"Downloading {name}", None
+    task, reported = f"Downloading {name}" + ("" if weights else "'s configuration"), None
     result = asyncio.wrap_future(in_daemon_thread(download.run))
     try:
         while not (await asyncio.wait([result], timeout=PROGRESS_INTERVAL_SECONDS))[0]:
@@ -118,6 +120,18 @@ async def fetch_model(name: str, context: Context) -> Path:
         if download.total:
             done = min(download.done, download.total)
             context.record(ProgressUpdated(task, done, download.total, finished=True))
+
+
+def weight_bytes(folder: Path) -> int:
+    """Return the size of the weights of a model from `fetch_model`, downloaded or not."""
+    commit, sizes = _read_receipt(folder.parent.parent)
+    if commit != folder.name:
+        sizes = {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
+    safetensors, pickled = (
+        sum(size for file, size in sizes.items() if file.endswith(suffix))
+        for suffix in (".safetensors", ".bin")
+    )
+    return safetensors or pickled
 
 
 def _local_model_folder(name: str) -> Path | None:
@@ -152,22 +166,29 @@ def _missing_model_file(folder: Path) -> str | None:
 class _ModelDownload:
     """The download of one model into the shared Hugging Face cache, with its progress in bytes."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, weights: bool) -> None:
         quiet_hub()
         from huggingface_hub import constants
 
-        self.name = name
+        self.name, self._weights = name, weights
         self.cache_folder = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+        self._main_ref = self.cache_folder / "refs" / "main"
         self.done = self.total = 0
 
     def cached_snapshot(self) -> Path | None:
         """Return the model's folder if an earlier download finished and is still intact."""
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-            receipt = orjson.loads((self.cache_folder / RECEIPT_FILE).read_bytes())
-            folder = self.cache_folder / "snapshots" / str(receipt["commit"])
-            if not _missing_files(folder, receipt["sizes"]):
-                return folder
-        return None
+        commit, sizes = _read_receipt(self.cache_folder)
+        folder = self.cache_folder / "snapshots" / commit
+        return folder if sizes and not self._missing_files(folder, sizes) else None
+
+    def _missing_files(self, folder: Path, sizes: dict[str, int]) -> dict[str, int]:
+        """Return the wanted entries of `sizes` whose file is absent or has another size."""
+        return {
+            file: size
+            for file, size in sizes.items()
+            if self._weights or CONFIG_FILE_PATTERN.fullmatch(file)
+            if not (folder / file).is_file() or (folder / file).stat().st_size != size
+        }
 
     def run(self) -> Path:
         """Download the model, or else fall back to another program's copy in the cache."""
@@ -201,10 +222,10 @@ class _ModelDownload:
 
         commit, sizes = _list_model_files(self.name, client)
         folder = self.cache_folder / "snapshots" / commit
-        self.total = sum(_missing_files(folder, sizes).values())
+        self.total = sum(self._missing_files(folder, sizes).values())
         self.cache_folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.cache_folder / f"{RECEIPT_FILE}.lock"):
-            missing = _missing_files(folder, sizes)
+            missing = self._missing_files(folder, sizes)
             self.done = self.total - sum(missing.values())
             require_free_space(self.cache_folder, sum(missing.values()))
             for file, size in missing.items():
@@ -218,7 +239,8 @@ class _ModelDownload:
                     tqdm_class=self._progress_bar_class(),
                 )
                 self.done = before + size
-            write_atomically(self.cache_folder / "refs" / "main", commit.encode(), private=False)
+            if self._weights:  # other programs load the commit that this file names
+                write_atomically(self._main_ref, commit.encode(), private=False)
             receipt = orjson.dumps({"commit": commit, "sizes": sizes})
             write_atomically(self.cache_folder / RECEIPT_FILE, receipt, private=False)
             # The library neither resumes nor removes the partial files of a killed process.
@@ -254,20 +276,19 @@ class _ModelDownload:
         A snapshot with a receipt is never returned, because `cached_snapshot` found it damaged.
         """
         with contextlib.suppress(OSError, ValueError):
-            commit = (self.cache_folder / "refs" / "main").read_text().strip()
+            commit = self._main_ref.read_text().strip()
             folder = self.cache_folder / "snapshots" / commit
-            if not (self.cache_folder / RECEIPT_FILE).exists() and not _missing_model_file(folder):
+            if commit != _read_receipt(self.cache_folder)[0] and not _missing_model_file(folder):
                 return folder
         return None
 
 
-def _missing_files(folder: Path, sizes: dict[str, int]) -> dict[str, int]:
-    """Return the entries of `sizes` whose file is absent from `folder` or has another size."""
-    return {
-        file: size
-        for file, size in sizes.items()
-        if not (folder / file).is_file() or (folder / file).stat().st_size != size
-    }
+def _read_receipt(cache_folder: Path) -> tuple[str, dict[str, int]]:
+    """Return the commit and file sizes of a model's last download, or empty ones."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        receipt = orjson.loads((cache_folder / RECEIPT_FILE).read_bytes())
+        return str(receipt["commit"]), dict(receipt["sizes"])
+    return "", {}
 
 
 def _list_model_files(name: str, client: HubClient) -> tuple[str, dict[str, int]]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import orjson
@@ -34,6 +35,8 @@ from openvlharness.models.types import (
     ModelReply,
     ModelRequest,
 )
+
+T = TypeVar("T")
 
 TOKENIZE_TIMEOUT_SECONDS = 10.0
 # Errors that a differently formed request avoids, each with the profile change that does so.
@@ -82,10 +85,8 @@ class ServedModel:
         pool: EndpointPool | None = None,
     ) -> None:
         self.name = profile.model_id
-        self._http = http
+        self.http, self.endpoint, self.pool = http, endpoint, pool
         self._adapter = API_ADAPTERS[profile.adapter](profile, f"{endpoint.url} {profile.model_id}")
-        self._endpoint = endpoint
-        self._pool = pool
         defaults = SamplingOptions(profile.max_tokens, reasoning_effort=profile.default_effort)
         self._sampling = defaults | (sampling or SamplingOptions())
         self._key_source = key_source
@@ -95,6 +96,14 @@ class ServedModel:
     async def profile(self, context: Context) -> ModelProfile:
         return self._adapter.profile
 
+    async def base_url(self, context: Context) -> str | None:
+        """Return a server's base URL, for a request whose failure should not count against it."""
+        return await self.pool.healthy_url(context) if self.pool else self.endpoint.url
+
+    async def send(self, attempt: Callable[[str], Awaitable[T]], context: Context) -> T:
+        """Call `attempt` with a server's base URL. A pool fails over to its other servers."""
+        return await (self.pool.send(attempt, context) if self.pool else attempt(self.endpoint.url))
+
     async def complete(self, request: ModelRequest, context: Context) -> ModelReply:
         while True:
             profile = self._adapter.profile
@@ -103,9 +112,7 @@ class ServedModel:
             prefix = orjson.dumps({**settings, self._adapter.history_field: []})[:-2]
             post = partial(self._post, [prefix, *history, b"]}"], request, context)
             try:
-                if self._pool:
-                    return await self._pool.send(post, context)
-                return await post(self._endpoint.url)
+                return await self.send(post, context)
             except RejectedError as error:
                 self._drop_rejected_options(settings, error, context)
                 self._adapt_to(error, request, is_explained=self._adapter.profile != profile)
@@ -129,28 +136,27 @@ class ServedModel:
 
     async def count_tokens(self, text: str, context: Context) -> int | None:
         """Count tokens with vLLM's `/tokenize` route. A server without it is not asked again."""
-        if not self._adapter.profile.has_tokenize_route:
-            return None
-        base = await self._pool.healthy_url(context) if self._pool else self._endpoint.url
-        if not base:
+        if not (
+            self._adapter.profile.has_tokenize_route and (base := await self.base_url(context))
+        ):
             return None
         url = base.removesuffix("/v1") + "/tokenize"
-        endpoint = replace(self._endpoint, url=url, timeout=TOKENIZE_TIMEOUT_SECONDS, retries=0)
+        endpoint = replace(self.endpoint, url=url, timeout=TOKENIZE_TIMEOUT_SECONDS, retries=0)
         body = orjson.dumps({"model": self.name, "prompt": text})
         try:
-            return await self._http.post(
+            return await self.http.post(
                 endpoint, [body], lambda r: int(parse_json_leniently(r.body)["count"])
             )
         except (OvlError, LookupError, TypeError, ValueError) as error:
-            if not (self._pool and isinstance(error, RetriesExhaustedError)):  # another may be up
+            if not (self.pool and isinstance(error, RetriesExhaustedError)):  # another may be up
                 self.update_profile({"has_tokenize_route": False})
             return None
 
     async def _post(
         self, pieces: list[bytes], request: ModelRequest, context: Context, base: str
     ) -> ModelReply:
-        endpoint = replace(self._endpoint, url=base + self._adapter.route)
-        return await self._http.post(
+        endpoint = replace(self.endpoint, url=base + self._adapter.route)
+        return await self.http.post(
             endpoint,
             pieces,
             lambda response: self._parse_response(response, request, endpoint),

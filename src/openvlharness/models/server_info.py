@@ -15,10 +15,9 @@ from typing import Any
 import orjson
 
 from openvlharness.base.errors import OvlError, UnavailableError
-from openvlharness.base.http import HttpClient, HttpEndpoint, HttpResponse
+from openvlharness.base.http import HttpResponse
 from openvlharness.base.text import Json
 from openvlharness.context import Context
-from openvlharness.models.pool import EndpointPool
 from openvlharness.models.served import ServedModel
 from openvlharness.models.types import ModelProfile, WrapperModel
 from openvlharness.trajectory.events import has_note
@@ -38,19 +37,10 @@ class ProbedModel(WrapperModel):
     Fields that the user configured are kept.
     """
 
-    def __init__(
-        self,
-        model: ServedModel,
-        http: HttpClient,
-        endpoint: HttpEndpoint,
-        pool: EndpointPool | None = None,
-        configured: Collection[str] = (),
-    ) -> None:
+    model: ServedModel
+
+    def __init__(self, model: ServedModel, configured: Collection[str]) -> None:
         super().__init__(model)
-        self._update_profile = model.update_profile
-        self._http = http
-        self._endpoint = endpoint
-        self._pool = pool
         self._configured = configured
         self._is_probed = False
         self._lock = asyncio.Lock()
@@ -58,8 +48,7 @@ class ProbedModel(WrapperModel):
     async def profile(self, context: Context) -> ModelProfile:
         if not self._is_probed:
             async with self._lock:
-                base = await self._pool.healthy_url(context) if self._pool else self._endpoint.url
-                if base and not self._is_probed:
+                if not self._is_probed and (base := await self.model.base_url(context)):
                     await self._probe(base)
         return await self.model.profile(context)
 
@@ -72,7 +61,7 @@ class ProbedModel(WrapperModel):
         except (LookupError, TypeError, AttributeError):  # it publishes nothing in a known form
             fields = {}
         known = {name: value for name, value in fields.items() if value is not None}
-        self._update_profile({k: v for k, v in known.items() if k not in self._configured})
+        self.model.update_profile({k: v for k, v in known.items() if k not in self._configured})
         self._is_probed = True
 
     async def _read_fields(self, base: str) -> Json:
@@ -96,10 +85,10 @@ class ProbedModel(WrapperModel):
                 raise UnavailableError(f"{url} is not ready")
             return (response.status == 200 and response.json_object()) or {}
 
-        endpoint = replace(self._endpoint, url=url, timeout=INFO_TIMEOUT_SECONDS, retries=0)
+        endpoint = replace(self.model.endpoint, url=url, timeout=INFO_TIMEOUT_SECONDS, retries=0)
         if body is None:
-            return await self._http.get(endpoint, {}, read)
-        return await self._http.post(endpoint, [orjson.dumps(body)], read)
+            return await self.model.http.get(endpoint, {}, read)
+        return await self.model.http.post(endpoint, [orjson.dumps(body)], read)
 
 
 def _model_card_fields(card: Json) -> Json:
@@ -146,15 +135,9 @@ class OllamaModel(ProbedModel):
     """
 
     def __init__(
-        self,
-        model: ServedModel,
-        http: HttpClient,
-        endpoint: HttpEndpoint,
-        pool: EndpointPool | None = None,
-        configured: Collection[str] = (),
-        max_window: int | None = None,
+        self, model: ServedModel, configured: Collection[str], max_window: int | None
     ) -> None:
-        super().__init__(model, http, endpoint, pool, configured)
+        super().__init__(model, configured)
         self._max_window = max_window
         self._window: int | None = None
         self._trained_window: int | None = None
@@ -163,10 +146,8 @@ class OllamaModel(ProbedModel):
     async def profile(self, context: Context) -> ModelProfile:
         async with self._lock:
             if time.monotonic() - self._read_at > WINDOW_TTL_SECONDS:
-                if self._pool:  # its servers are assumed to be configured alike
-                    self._window = await self._pool.send(self._loaded_window, context)
-                else:
-                    self._window = await self._loaded_window(self._endpoint.url)
+                # A pool's servers are assumed to be configured alike.
+                self._window = await self.model.send(self._loaded_window, context)
                 self._read_at = time.monotonic()
         profile = await super().profile(context)
         known = [size for size in (self._window, self._max_window, profile.context_window) if size]
@@ -207,11 +188,10 @@ class OllamaModel(ProbedModel):
         # With no prompt this only loads the model. It is sent even if the model is loaded, since
         # another client may have chosen a window that our requests would not get.
         body = orjson.dumps({"model": self.name, "stream": False})
-        await self._http.post(self._api_endpoint(base, "/api/generate"), [body], self._check_pulled)
-        return await self._http.get(self._api_endpoint(base, "/api/ps"), {}, self._parse_window)
-
-    def _api_endpoint(self, base: str, route: str) -> HttpEndpoint:
-        return replace(self._endpoint, url=base.removesuffix("/v1") + route)
+        http, api = self.model.http, base.removesuffix("/v1") + "/api"
+        generate, ps = (replace(self.model.endpoint, url=f"{api}/{r}") for r in ("generate", "ps"))
+        await http.post(generate, [body], self._check_pulled)
+        return await http.get(ps, {}, self._parse_window)
 
     def _check_pulled(self, response: HttpResponse) -> None:
         """Raise if Ollama lacks the model. Any other error is left to the completion."""

@@ -10,15 +10,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pydantic import ValidationError
-
 from openvlharness.base.digests import model_digest
-from openvlharness.base.errors import ConfigError, RejectedError, UnavailableError
-from openvlharness.base.text import did_you_mean
+from openvlharness.base.errors import MissingExtraError, RejectedError, UnavailableError
 from openvlharness.context import Context, SamplingOptions
 from openvlharness.hub.models import fetch_model, require_local_extra
 from openvlharness.models import weights as models_weights
-from openvlharness.models.local.checkpoint import ModelCheckpoint
+from openvlharness.models.local.checkpoint import ModelCheckpoint, profile_from_rules
 from openvlharness.models.local.codec import offered_tools
 from openvlharness.models.local.engine import GenerationJob, InferenceEngine
 from openvlharness.models.types import ModelProfile, ModelReply, ModelRequest
@@ -29,13 +26,15 @@ DEFAULT_GPU_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
 DEFAULT_CPU_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 FALLBACK_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MODEL_FALLBACK_NOTE = "model_fallback"
+IN_PROCESS_FEATURE = "With no --base-url the model runs in this process, which"
 
 
 class LocalModel:
     """A chat model that runs in this process, from a Hub id or a folder, loaded on first use.
 
-    With no `name`, it is the best available default for this machine. `overrides` are fields of
-    `ModelProfile`.
+    Its profile needs only the configuration files, so the weights are downloaded when it is first
+    asked. With no `name`, it is the best available default for this machine. `overrides` are fields
+    of `ModelProfile`.
     """
 
     def __init__(
@@ -50,9 +49,10 @@ class LocalModel:
         self._weights = weights
         self._requested_name = name
         self._sampling = sampling
-        self._overrides = _validate_overrides(overrides or {})
+        self._overrides = overrides or {}
         self._device = device
         self._checkpoint: ModelCheckpoint | None = None
+        self._has_weights = False
         self._fallback = ""
         self._resolved_device = ""
         self._digest: str | None = None  # tells a folder's weights from older ones still loaded
@@ -69,8 +69,12 @@ class LocalModel:
     async def count_tokens(self, text: str, context: Context) -> int | None:
         return await asyncio.to_thread((await self._resolve(context)).count_tokens, text)
 
+    async def download(self, context: Context) -> ModelCheckpoint:
+        """Download the weights, without loading them."""
+        return await self._resolve(context, weights=True)
+
     async def complete(self, request: ModelRequest, context: Context) -> ModelReply:
-        checkpoint = await self._resolve(context)
+        checkpoint = await self.download(context)
         _check_request(request, checkpoint)
         loaded, device = await self._load(checkpoint, context)
         request = replace(request, sampling=self._sampling | context.sampling | request.sampling)
@@ -99,30 +103,27 @@ class LocalModel:
         loader = partial(InferenceEngine, checkpoint, device)
         return await self._weights.load(key, checkpoint.name, loader, context), device
 
-    async def _resolve(self, context: Context) -> ModelCheckpoint:
+    async def _resolve(self, context: Context, *, weights: bool = False) -> ModelCheckpoint:
         """Return the checkpoint, downloading it on first use, and report any fallback model."""
-        if self._checkpoint is None:
+        if self._checkpoint is None or (weights and not self._has_weights):
             async with self._resolving:
-                self._checkpoint = self._checkpoint or await self._select_checkpoint(context)
+                if self._checkpoint is None or (weights and not self._has_weights):
+                    self._checkpoint = await self._select_checkpoint(context, weights)
+                    self._has_weights = weights
         if self._fallback and not has_note(context.trajectory, MODEL_FALLBACK_NOTE):
             context.degrade(MODEL_FALLBACK_NOTE, self._fallback)
         return self._checkpoint
 
-    async def _select_checkpoint(self, context: Context) -> ModelCheckpoint:
-        """Download the requested model, or else the largest default that can be downloaded."""
+    async def _select_checkpoint(self, context: Context, weights: bool) -> ModelCheckpoint:
+        """Download the first of the candidates that can be downloaded."""
         require_local_extra("A model in this process")
-        name, fallback, smaller = self._requested_name, "", []
-        if name is None or self._device != "auto":  # a wrong device must not cost a download
-            device = await asyncio.to_thread(best_device, self._device)
-        if name is None:
-            defaults = [DEFAULT_GPU_MODEL, DEFAULT_CPU_MODEL, FALLBACK_MODEL]
-            name, *smaller = defaults[1:] if device == "cpu" else defaults
+        name, *smaller = await self._candidates()
         try:
-            folder = await fetch_model(name, context)
+            folder, fallback = await fetch_model(name, context, weights=weights), self._fallback
         except UnavailableError as error:
             for name in smaller:
                 with suppress(UnavailableError):
-                    folder = await fetch_model(name, context)
+                    folder = await fetch_model(name, context, weights=weights)
                     fallback = f"Using the smaller {name}: {error}"
                     break
             else:
@@ -131,17 +132,39 @@ class LocalModel:
         self._fallback = fallback
         return checkpoint
 
+    async def _candidates(self) -> list[str]:
+        """Return the requested model, or else the defaults, from the largest one still in play."""
+        if self._requested_name is None or self._device != "auto":
+            # Checked first, since a wrong device must not cost a download.
+            device = await asyncio.to_thread(best_device, self._device)
+        if self._requested_name is not None:
+            return [self._requested_name]
+        defaults = [DEFAULT_GPU_MODEL, DEFAULT_CPU_MODEL, FALLBACK_MODEL]
+        if self._checkpoint:
+            return defaults[defaults.index(self._checkpoint.name) :]
+        return defaults[1:] if device == "cpu" else defaults
 
-def _validate_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    try:
-        return ModelProfile(**overrides).model_dump(exclude_unset=True) if overrides else {}
-    except ValidationError as error:
-        first = error.errors()[0]
-        field = str(first["loc"][0])
-        if field not in ModelProfile.model_fields:
-            fix = did_you_mean(field, ModelProfile.model_fields)
-            raise ConfigError(f"a model's profile has no '{field}'; {fix}") from None
-        raise ConfigError(f"'{field}' in the model's profile: {first['msg']}") from None
+
+class MissingModel:
+    """The default model in an install that has the documents extra but no PyTorch.
+
+    It has the profile of `DEFAULT_CPU_MODEL`, and fails only when it is asked, so that what code
+    settles still gets an answer.
+    """
+
+    name = "none"
+
+    def __init__(self) -> None:
+        self._profile = ModelProfile(**profile_from_rules("idefics3", parameters=500_000_000))
+
+    async def profile(self, context: Context) -> ModelProfile:
+        return self._profile
+
+    async def complete(self, request: ModelRequest, context: Context) -> ModelReply:
+        raise MissingExtraError(IN_PROCESS_FEATURE, "local")
+
+    async def count_tokens(self, text: str, context: Context) -> int | None:
+        return None
 
 
 def _check_request(request: ModelRequest, checkpoint: ModelCheckpoint) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 from openvlharness.base.errors import ConfigError, OvlError
 from openvlharness.base.files import load_packaged_yaml
 from openvlharness.base.text import Json, one_line, replace_surrogates
+from openvlharness.hub.models import weight_bytes
 from openvlharness.media.image import ImageLimits
 from openvlharness.models.reply_parsing import parse_reply_text
 from openvlharness.models.types import ModelProfile, ToolSpec
@@ -102,7 +103,7 @@ def _render_or_empty(template: Any, messages: list[Json], tools: list[Json] | No
 
 @dataclass(frozen=True, kw_only=True)
 class ModelCheckpoint:
-    """The description of a downloaded model, read from its configuration files alone."""
+    """The description of a model, read from its configuration files alone."""
 
     name: str
     folder: Path
@@ -133,12 +134,14 @@ class ModelCheckpoint:
             folder / "preprocessor_config.json"
         )
         text = config.get("text_config") or config
+        dtype = config.get("dtype") or config.get("torch_dtype")
+        parameters = weight_bytes(folder) / (4 if dtype == "float32" else 2)
         fields = {
             "model_id": name,
             "calls_tools": template.calls_tools,
             "supports_images": "vision_config" in config,
             "context_window": text.get("max_position_embeddings") or text.get("n_positions"),
-            **_profile_from_rules(config, folder),
+            **profile_from_rules(config.get("model_type"), parameters),
         }
         options: Json = {}
         if config.get("model_type") in TILED_MODEL_TYPES:
@@ -195,16 +198,12 @@ def _template_source(name: str, folder: Path) -> str:
     raise ConfigError(f"{name} has no chat template; name an instruction-tuned model")
 
 
-def _profile_from_rules(config: Json, folder: Path) -> Json:
+def profile_from_rules(model_type: str | None, parameters: float) -> Json:
     """Return the profile fields that `profiles.yaml` sets for a model's type and size."""
-    files = list(folder.glob("model*.safetensors")) or list(folder.glob("pytorch_model*.bin"))
-    dtype = config.get("dtype") or config.get("torch_dtype")
-    bytes_per_parameter = 4 if dtype == "float32" else 2
-    parameters = sum(file.stat().st_size for file in files) / bytes_per_parameter
     fields: Json = {}
     for rule in load_packaged_yaml(__package__, "profiles.yaml"):
         small_enough = parameters < rule.get("below_parameters", math.inf)
-        if config.get("model_type") in rule["model_types"] and small_enough:
+        if model_type in rule["model_types"] and small_enough:
             fields |= rule["profile"]
     return fields
 

@@ -115,8 +115,7 @@ def _may_have_weights(configured: ConfiguredBackend, build: BuildContext) -> boo
 
 
 async def _fetch_model(name: str, build: BuildContext, context: Context) -> str:
-    model = build.models.get(name)
-    await model.profile(context)
+    model = await build.models.download(context, name)
     return f"has {model.name}"
 
 
