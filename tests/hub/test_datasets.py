@@ -14,7 +14,6 @@ import pytest
 from openvlharness.base.errors import InputError, UnavailableError
 from openvlharness.hub.client import NotOnHubError
 from openvlharness.hub.datasets import DatasetRepo
-from openvlharness.hub.files import extract_archive
 from tests.support.http import Http, closed_port, serve_http
 from tests.support.hub import TOKEN, local_hub, tar_bytes, zip_bytes
 
@@ -245,21 +244,23 @@ async def test_the_users_own_archive_is_used_and_kept(hub, repo):
     ],
     ids=range(7),
 )
-async def test_a_bad_archive_leaves_nothing(tmp_path, packed, message):
-    (tmp_path / "in").write_bytes(packed)
+async def test_a_bad_archive_leaves_nothing(repo, packed, message):
+    repo.folder.mkdir()
+    (repo.folder / "in").write_bytes(packed)
     with pytest.raises(InputError, match=message):
-        await extract_archive(tmp_path / "in", tmp_path / "out")
-    assert [path.name for path in (tmp_path / "out").iterdir()] == [".openvlharness"]
-    assert not (tmp_path / "b").exists()
+        await repo.extract("in")
+    assert sorted(path.name for path in repo.folder.iterdir()) == [".openvlharness", "in"]
+    assert not (repo.folder.parent / "b").exists()
 
 
-async def test_links_are_not_unpacked(tmp_path):
+async def test_links_are_not_unpacked(repo, tmp_path):
     packed, link = io.BytesIO(), tarfile.TarInfo("link")
     link.type, link.linkname = tarfile.SYMTYPE, str(tmp_path)
     with tarfile.open(fileobj=packed, mode="w") as archive:
         archive.addfile(link)
         archive.addfile(tarfile.TarInfo("link/b"))
-    (tmp_path / "in").write_bytes(packed.getvalue())
-    await extract_archive(tmp_path / "in", tmp_path / "out")
-    assert (tmp_path / "out/link/b").is_file()
+    repo.folder.mkdir()
+    (repo.folder / "in").write_bytes(packed.getvalue())
+    await repo.extract("in")
+    assert (repo.folder / "link/b").is_file()
     assert not (tmp_path / "b").exists()

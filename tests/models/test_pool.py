@@ -18,7 +18,6 @@ from openvlharness.context import Context
 from openvlharness.models.pool import (
     DiscoverySource,
     EndpointPool,
-    PoolTimings,
     edit_discovery_file,
     read_discovered_servers,
 )
@@ -29,23 +28,25 @@ from tests.support import fake_vllm
 from tests.support.http import HANG_UP, Http, closed_port, serve_http
 from tests.support.providers import Provider
 
-QUICK = PoolTimings(
-    initial_cooldown=600,
-    max_cooldown=600,
-    initial_backoff=0.002,
-    max_backoff=0.02,
-    reload_interval=0,
-)
+QUICK = {
+    "INITIAL_COOLDOWN_SECONDS": 600,
+    "MAX_COOLDOWN_SECONDS": 600,
+    "INITIAL_BACKOFF_SECONDS": 0.002,
+    "MAX_BACKOFF_SECONDS": 0.02,
+    "RELOAD_INTERVAL_SECONDS": 0,
+}
 
 
 @pytest.fixture
-async def pooled_model():
+async def pooled_model(monkeypatch):
     http = HttpClient(initial_backoff=0.002)
 
-    def build(source, retries=2, pace=QUICK):
+    def build(source, retries=2, **timings):
+        for name, seconds in (QUICK | timings).items():
+            monkeypatch.setattr(f"openvlharness.models.pool.{name}", seconds)
         source = source if isinstance(source, DiscoverySource) else [f"{url}/v1" for url in source]
         endpoint = HttpEndpoint("pool", "secret-key", retries=0)
-        pool = EndpointPool(http, replace(endpoint, retries=retries), source, pace)
+        pool = EndpointPool(http, replace(endpoint, retries=retries), source)
         model = ServedModel(http, endpoint, ModelProfile(model_id="m"), pool=pool)
 
         async def ask(context=None):
@@ -128,7 +129,7 @@ async def test_an_unhealthy_server_is_probed_and_comes_back(provider, pooled_mod
     loading, healthy = threading.Event(), Provider(["back"])
     with serve_http(lambda got: Http(503) if loading.is_set() else healthy(got)) as url:
         loading.set()
-        ask = pooled_model([url, provider("steady").url], pace=replace(QUICK, max_cooldown=0))
+        ask = pooled_model([url, provider("steady").url], MAX_COOLDOWN_SECONDS=0)
         assert [await ask() for _ in range(3)] == ["steady"] * 3
         loading.clear()
         async with asyncio.timeout(60):

@@ -114,17 +114,15 @@ class DatasetRepo:
             await self._download_all(list(missing), shared_meter)
         return targets
 
-    async def extract(
-        self, archive: str, into: Path | None = None, *, wanted: Collection[Path] = ()
-    ) -> Path:
-        """Fetch and extract an archive, by default beside itself, and return the target folder.
+    async def extract(self, archive: str, *, wanted: Collection[Path] = ()) -> Path:
+        """Fetch an archive and extract it beside itself, and return that folder.
 
         Nothing is done if all the `wanted` files exist. If one of them came from this archive and
         has been deleted, the archive is extracted again. An archive that was downloaded for this
         call is deleted afterwards.
         """
         packed = safe_join(self.folder, archive)
-        into = into or packed.parent
+        into = packed.parent
         missing = await asyncio.to_thread(lambda: [path for path in wanted if not path.is_file()])
 
         def is_extracted() -> bool:
@@ -142,7 +140,7 @@ class DatasetRepo:
                     if not packed.is_file():
                         download_marker.touch()
                     await self.fetch_file(archive)
-                    await extract_archive(packed, into, self.report, name=archive, force=True)
+                    await extract_archive(packed, into, archive, self.report)
                     if download_marker.exists():
                         packed.unlink()
                         download_marker.unlink()

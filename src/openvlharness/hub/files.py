@@ -20,7 +20,6 @@ from typing import IO, Self
 
 import orjson
 
-from openvlharness.base.concurrency import async_file_lock
 from openvlharness.base.errors import MEGABYTE, InputError, UnavailableError
 from openvlharness.base.files import write_atomically
 from openvlharness.base.text import one_line
@@ -103,33 +102,19 @@ def extracted_members(archive: str, into: Path) -> frozenset[str] | None:
 
 
 async def extract_archive(
-    archive: Path,
-    into: Path,
-    report: Callable[[ProgressUpdated], object] = lambda _: None,
-    *,
-    name: str = "",
-    force: bool = False,
+    archive: Path, into: Path, name: str, report: Callable[[ProgressUpdated], object]
 ) -> None:
-    """Extract a zip or tar archive into a folder, safely against other processes and kills.
+    """Extract a zip or tar archive into a folder, and record its members there under `name`.
 
-    Unless `force` is set, nothing is done if an archive of this `name` (by default the file's name)
-    has been extracted there before.
+    A kill leaves no half-written file. The caller holds the archive's lock.
     """
-    name = name or archive.name
-    if not force and extracted_members(name, into) is not None:
-        return
-    with explain_disk_errors(into):
-        async with async_file_lock(work_file(into, name, "unpacking")):
-            if not force and extracted_members(name, into) is not None:
-                return
-            stop = threading.Event()
-            in_thread = asyncio.to_thread(_extract, archive, into, name, report, stop)
-            work = asyncio.create_task(in_thread)
-            try:
-                await asyncio.shield(work)
-            finally:  # hold the lock until the thread has closed its files
-                stop.set()
-                await asyncio.wait([work])
+    stop = threading.Event()
+    work = asyncio.create_task(asyncio.to_thread(_extract, archive, into, name, report, stop))
+    try:
+        await asyncio.shield(work)
+    finally:  # the lock must be held until the thread has closed its files
+        stop.set()
+        await asyncio.wait([work])
 
 
 def _extract(
@@ -163,7 +148,8 @@ def _extract(
                         position = packed.tell()
                 paths.add(path.as_posix())
         for relative in paths:
-            _fsync(staging / relative)
+            with (staging / relative).open("r+b") as file:
+                os.fsync(file.fileno())
             (into / relative).parent.mkdir(parents=True, exist_ok=True)
             (staging / relative).replace(into / relative)
         marker = work_file(into, name, "unpacked")
@@ -175,11 +161,6 @@ def _extract(
         ) from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-
-
-def _fsync(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
 
 
 def _iter_archive_files(packed: IO[bytes]) -> Iterator[tuple[str, int, IO[bytes]]]:

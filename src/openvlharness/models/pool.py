@@ -39,7 +39,12 @@ T = TypeVar("T")
 
 LOCK_TIMEOUT_SECONDS = 60.0
 MAX_LISTED_CAUSES = 3
+# The time until a failed server is probed again. It doubles with each consecutive failure.
+INITIAL_COOLDOWN_SECONDS, MAX_COOLDOWN_SECONDS = 5.0, 60.0
+INITIAL_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 30.0
 MAX_BACKOFF_DOUBLINGS = 5  # of the wait between retries
+PROBE_TIMEOUT_SECONDS = 10.0
+RELOAD_INTERVAL_SECONDS = 15.0
 
 
 @dataclass(frozen=True)
@@ -49,19 +54,6 @@ class DiscoverySource:
     file: Path
     name: str
     wait_seconds: float = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class PoolTimings:
-    """The cooldowns, backoffs and timeouts of an endpoint pool, in seconds."""
-
-    initial_cooldown: float = 5
-    """The time until a failed server is probed again. It doubles with each consecutive failure."""
-    max_cooldown: float = 60
-    initial_backoff: float = 0.5
-    max_backoff: float = 30
-    probe_timeout: float = 10
-    reload_interval: float = 15
 
 
 @dataclass(eq=False)
@@ -88,15 +80,10 @@ class EndpointPool:
     """
 
     def __init__(
-        self,
-        http: HttpClient,
-        endpoint: HttpEndpoint,
-        source: Sequence[str] | DiscoverySource,
-        timings: PoolTimings | None = None,
+        self, http: HttpClient, endpoint: HttpEndpoint, source: Sequence[str] | DiscoverySource
     ) -> None:
         self._http = http
         self._endpoint = endpoint
-        self._timings = timings or PoolTimings()
         self._discovery = source if isinstance(source, DiscoverySource) else None
         urls = () if isinstance(source, DiscoverySource) else source
         self._servers = {url: _ServerState(url) for url in urls}
@@ -172,9 +159,9 @@ class EndpointPool:
     ) -> None:
         if server.healthy or probed:  # all the requests in flight at a crash count as one failure
             server.failures += 1
-        seconds = self._timings.initial_cooldown * 2 ** min(max(0, server.failures - 1), 16)
+        seconds = INITIAL_COOLDOWN_SECONDS * 2 ** min(max(0, server.failures - 1), 16)
         server.healthy, server.last_error = False, str(error)
-        server.probe_at = time.monotonic() + min(seconds, self._timings.max_cooldown)
+        server.probe_at = time.monotonic() + min(seconds, MAX_COOLDOWN_SECONDS)
 
     def _should_wait_for_servers(
         self, failed: dict[_ServerState, UnavailableError], started: float
@@ -191,7 +178,7 @@ class EndpointPool:
         return are_down and time.monotonic() - started < max_wait
 
     async def _backoff(self, count: int, context: Context) -> None:
-        wait = backoff(count, self._timings.initial_backoff, self._timings.max_backoff)
+        wait = backoff(count, INITIAL_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS)
         context.note("retry", f"{self._outage_message()}; trying again in {wait:.1f} s")
         await asyncio.sleep(wait)
 
@@ -238,7 +225,7 @@ class EndpointPool:
                 raise TransientError(f"HTTP {reply.status}")
 
         url = f"{server.base_url}/models"
-        endpoint = replace(self._endpoint, url=url, timeout=self._timings.probe_timeout, retries=0)
+        endpoint = replace(self._endpoint, url=url, timeout=PROBE_TIMEOUT_SECONDS, retries=0)
         try:
             await self._http.get(endpoint, {}, check_status)
             server.healthy = True
@@ -247,7 +234,7 @@ class EndpointPool:
 
     async def _reload_discovery(self, source: DiscoverySource) -> None:
         """Read the server list again. An empty or half-written file keeps the known servers."""
-        self._reload_at = time.monotonic() + self._timings.reload_interval
+        self._reload_at = time.monotonic() + RELOAD_INTERVAL_SECONDS
         try:
             by_name = await asyncio.to_thread(read_discovered_servers, source.file)
         except ConfigError as error:
