@@ -100,3 +100,8 @@ def test_any_reply_gives_calls_that_can_be_sent_back(content):
     written = parse_reply_text(content, TOOLS)
     assert "</think>" not in written.text
     assert all(isinstance(json.loads(arguments_json(call)), dict) for call in written.calls)
+
+
+def test_a_python_call_with_an_unknown_escape_is_read_without_a_warning(recwarn):
+    [call] = parse_reply_text(r'<tool_call>[find(query="\d+")]</tool_call>', TOOLS).calls
+    assert (call.arguments, list(recwarn)) == ({"query": r"\d+"}, [])

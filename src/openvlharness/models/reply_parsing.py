@@ -14,7 +14,13 @@ from typing import Any
 import orjson
 
 from openvlharness.base.errors import MAX_NESTING_DEPTH
-from openvlharness.base.text import find_json_values, one_line, replace_surrogates
+from openvlharness.base.text import (
+    PARSE_ERRORS,
+    find_json_values,
+    one_line,
+    parse_python,
+    replace_surrogates,
+)
 from openvlharness.models.message_forms import unescape_control_tokens
 from openvlharness.models.types import ToolSpec
 from openvlharness.trajectory.events import ToolCall
@@ -158,20 +164,20 @@ def _gemma_json(text: str) -> str:
 
 def _parse_python_calls(block: str) -> list[ToolCall]:
     """Parse a list such as `[zoom(x=1), read()]`, in which every argument is a named literal."""
-    if not re.match(r"\s*+\[?[\w.]++\(", block):
+    is_call = re.match(r"\s*+\[?[\w.]++\(", block)
+    if not (is_call and (tree := parse_python(block.strip(), "eval"))):
         return []
     try:
-        body = ast.parse(block.strip(), mode="eval").body
         return [
             make_tool_call(
                 None,
                 ast.unparse(call.func),
                 {each.arg: _python_value(each.value) for each in call.keywords},
             )
-            for call in getattr(body, "elts", [body])
+            for call in getattr(tree.body, "elts", [tree.body])
             if isinstance(call, ast.Call) and not call.args
         ]
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+    except PARSE_ERRORS:
         return []
 
 
