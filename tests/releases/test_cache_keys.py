@@ -73,7 +73,7 @@ def test_cache_key_is_unchanged(case, runtime, monkeypatch):
     keys = []
     monkeypatch.setattr(CacheStore, "read", lambda _, key: keys.append(key))
     monkeypatch.setattr(backends, "__version__", "0")
-    monkeypatch.setattr(backends, "_has_accelerator", lambda: False)
+    monkeypatch.setattr(backends, "has_gpu_driver", lambda: False)
     monkeypatch.setattr(Tesseract, "languages", property(lambda _: ()))
     monkeypatch.setattr(type(multiview.PI3_ENGINE), "require", lambda _: None)
     call, tools, services = CASES[case]

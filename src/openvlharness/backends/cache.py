@@ -12,9 +12,10 @@ import hashlib
 import os
 import time
 import zlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
@@ -141,15 +142,6 @@ class CacheCodec(Generic[T]):
     """A result for which this is false is returned, but not stored."""
 
 
-@dataclass(frozen=True)
-class _EntryPolicy(Generic[T]):
-    """How one call's result is encoded, and when its cache entry goes stale."""
-
-    codec: CacheCodec[T]
-    expires: bool
-    identify_model: ModelIdentifier | None
-
-
 @dataclass
 class _InFlightCall:
     """A running computation that concurrent identical calls share."""
@@ -169,7 +161,7 @@ class ResultCache:
     def __init__(
         self,
         store: CacheStore | None = None,
-        mode: Literal["on", "replay"] = "on",
+        mode: Literal["on", "off", "replay"] = "on",
         expiry_seconds: float = 24 * 3600,
     ) -> None:
         self._store = store
@@ -195,21 +187,24 @@ class ResultCache:
         `expires` for results that go stale, such as web pages. With `identify_model`, a result that
         came from a different model is not reused.
         """
-        store, shared = self._store, context.memory.shared_results
-        if store is None and shared is None:
+        if self._store is not None:
+            name, codec = _hash_key(key), codec or CacheCodec()
+            work = partial(self._load_or_compute, name, compute, codec, expires, identify_model)
+        elif (shared := context.memory.shared_results) is not None:
+            name = f"{_hash_key(key)}/{id(shared)}"  # two questions share nothing
+            work = partial(_compute_once_per_team, shared, name, compute)
+        else:
             return await compute(context)
-        name = _hash_key(key)
-        if store is None:
-            name += f"/{id(shared)}"  # with the cache off, two questions share nothing
+        return await self._deduplicate(name, work, context)
+
+    async def _deduplicate(
+        self, name: str, work: Callable[[Context], Coroutine[Any, Any, T]], context: Context
+    ) -> T:
+        """Start `work`, or join the call of this name that is running already."""
         if (flight := self._in_flight.get(name)) is None:
             # The call is shared, so it records to its own trajectory, which every caller follows.
             detached = replace(context, trajectory=Trajectory(), parent=None)
-            if store is None:
-                work = _compute_once_per_team(name, compute, detached)
-            else:
-                policy = _EntryPolicy(codec or CacheCodec(), expires, identify_model)
-                work = self._load_or_compute(store, name, compute, policy, detached)
-            flight = _InFlightCall(asyncio.create_task(work), detached.trajectory)
+            flight = _InFlightCall(asyncio.create_task(work(detached)), detached.trajectory)
             self._in_flight[name] = flight
         flight.events.follow(relay := EventRelay(context))
         flight.callers += 1
@@ -225,13 +220,15 @@ class ResultCache:
 
     async def _load_or_compute(
         self,
-        store: CacheStore,
         name: str,
         compute: Callable[[Context], Awaitable[T]],
-        policy: _EntryPolicy[T],
+        codec: CacheCodec[T],
+        expires: bool,
+        identify_model: ModelIdentifier | None,
         context: Context,
     ) -> T:
-        codec, expires, identify_model = policy.codec, policy.expires, policy.identify_model
+        store = self._store
+        assert store is not None
         oldest = time.time() - self._expiry_seconds if expires and not self._replay else 0.0
         model = await identify_model(context) if identify_model and not self._replay else ""
         if entry := await asyncio.to_thread(_read_entry, store, name, codec, oldest, model):
@@ -259,11 +256,12 @@ class ResultCache:
 
 
 async def _compute_once_per_team(
-    name: str, compute: Callable[[Context], Awaitable[T]], context: Context
+    shared: dict[str, object],
+    name: str,
+    compute: Callable[[Context], Awaitable[T]],
+    context: Context,
 ) -> T:
     """Share a result among a team's members through their memory, when the disk cache is off."""
-    shared = context.memory.shared_results
-    assert shared is not None
     if name in shared:
         return shared[name]  # type: ignore[return-value]
     result = await compute(context)

@@ -8,7 +8,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from openvlharness.backends.tracking import MIN_PIXEL_CHANGE, subsample_frames, thumbnail
+from openvlharness.backends.tracking import (
+    MIN_PIXEL_CHANGE,
+    find_duplicate_frames,
+    subsample_frames,
+    thumbnail,
+)
 from openvlharness.media.video import Video, sample_evenly
 
 MAX_SCANNED_FRAMES = 400
@@ -64,14 +69,7 @@ def choose_frames(video: Video, indices: Sequence[int], budget: int) -> FrameCho
 def choose_still_frames(video: Video, indices: Sequence[int], max_frames: int) -> list[int]:
     """Choose one frame of each stretch in which the picture stays the same, as a slide does."""
     scanned = subsample_frames(video, indices, per_second=1, max_frames=MAX_SCANNED_FRAMES)
-    starts, shown = list[int](), None
-    for position, small in enumerate(map(thumbnail, video.get_frames(scanned))):
-        if (
-            shown is None
-            or shown.shape != small.shape
-            or np.abs(small - shown).max() > MIN_PIXEL_CHANGE
-        ):
-            starts, shown = [*starts, position], small
+    starts = sorted(set(find_duplicate_frames(video.get_frames(scanned))))
     stretches = sorted(pairwise([*starts, len(scanned)]), key=lambda span: span[0] - span[1])
     still = [first for first, last in stretches if last - first > 1][:max_frames]
     moving = [first for first, last in sorted(stretches) if last - first == 1]

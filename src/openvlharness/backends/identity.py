@@ -91,7 +91,10 @@ class IndividualMatcher:
             if not is_living:
                 same = [g for g in alike if any(_rest_alike(s.track, sighting.track) for s in g)]
             is_unclear |= len(same) > 1 or bool(alike and not (same and is_living))
-            (same[-1] if same else _append_group(groups)).append(sighting)
+            if same:
+                same[-1].append(sighting)
+            else:
+                groups.append([sighting])
         merged = []
         for number, group in enumerate(groups, 1):
             seen = {f: o for each in group for f, o in each.track.observations.items()}
@@ -124,11 +127,6 @@ class IndividualMatcher:
                 self._embedder = embedder = None
         shapes = np.array([self._shapes[key] for key in keys]) if embedder else None
         return _Sighting(track, frames, np.array([self._colors[key] for key in keys]), shapes)
-
-
-def _append_group(groups: list[list[_Sighting]]) -> list[_Sighting]:
-    groups.append([])
-    return groups[-1]
 
 
 def _split_at_changes(sighting: _Sighting) -> list[_Sighting]:

@@ -276,10 +276,10 @@ CAMERA_POSE = Operation(
     router_group="depth",
     probe=probes.probe_poses,
 )
-# An agent zooms by itself, since that costs less than sending the image.
 SPEECH = Operation(
     key="speech", method="transcribe", cache_entry=_speech_entry, probe=probes.probe_transcriber
 )
+# An agent zooms by itself, since that costs less than sending the image.
 ZOOM = Operation(key="zoom", serve=calls.serve_zoom)
 TEXT_SEARCH = Operation(
     key="text_search",

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import inspect
-import os
-import platform
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 from openvlharness.backends.operations import MASKS, Operation, RemoteBackend
@@ -35,6 +32,7 @@ from openvlharness.config.load import backend_names_for
 from openvlharness.config.schema import RouterClientSection
 from openvlharness.config.tools import BACKEND_ENTRY_POINT_GROUP, ToolSection, WorkerSection
 from openvlharness.config.validation import server_token
+from openvlharness.models.weights import has_gpu_driver
 from openvlharness.runtime import Runtime
 
 BackendT = TypeVar("BackendT")
@@ -71,7 +69,7 @@ def cache_identity(sections: Sequence[ConfigSection | None]) -> object:
     entries = [each.model_dump(exclude=NON_CACHE_KEY_SETTINGS) for each in sections if each]
     remote = any(entry.get("server_url") for entry in entries)
     weights = [model_digest(entry.get("model")) for entry in entries]
-    return entries, weights, remote or _has_accelerator()
+    return entries, weights, remote or has_gpu_driver()  # a GPU has other default models
 
 
 def with_cache_identity(
@@ -89,18 +87,6 @@ def with_cache_identity(
     connections = [worker_connection(worker, PROBE_SECONDS, build.runtime) for worker in workers]
     identify_model = WorkerIdentity(connections) if workers else None
     return operation.cached(backend, build.cache, [ascii((__version__, identity))], identify_model)
-
-
-def _has_accelerator() -> bool:
-    """Whether this machine has a GPU, which decides the default models.
-
-    This looks for the drivers, since importing torch would add seconds to every cache hit.
-    """
-    if platform.system() == "Darwin":
-        return platform.machine() == "arm64"
-    drivers = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "C:/Windows/System32/nvcuda.dll")
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden and any(Path(driver).exists() for driver in drivers)
 
 
 def worker_connection(

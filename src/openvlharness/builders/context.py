@@ -36,7 +36,12 @@ class BuildContext:
     @property
     def cache(self) -> ResultCache:
         settings = self.config.cache
-        return self.runtime.shared(settings, lambda: _build_result_cache(settings))
+        return self.runtime.shared(
+            settings,
+            lambda: ResultCache(
+                open_cache_store(settings), settings.mode, settings.expiry_hours * 3600
+            ),
+        )
 
 
 def open_cache_store(settings: CacheSection) -> CacheStore | None:
@@ -46,12 +51,6 @@ def open_cache_store(settings: CacheSection) -> CacheStore | None:
     default = platformdirs.user_cache_path("openvlharness") / "results"
     folder = Path(os.path.expanduser(settings.folder or default)).absolute()  # noqa: PTH111
     return CacheStore(folder, settings.max_megabytes * MEGABYTE)
-
-
-def _build_result_cache(settings: CacheSection) -> ResultCache:
-    if settings.mode == "off" or (store := open_cache_store(settings)) is None:
-        return ResultCache()
-    return ResultCache(store, settings.mode, settings.expiry_hours * 3600)
 
 
 @dataclass(frozen=True)

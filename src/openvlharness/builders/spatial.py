@@ -190,18 +190,16 @@ def _build_sam3_backends(
     fallback_tracker: Tracker,
     build: BuildContext,
 ) -> tuple[PromptedSegmenter, Tracker]:
-    outliner: PromptedSegmenter
-    tracker: Tracker
-    if settings.server_url:
-        worker = worker_connection(settings, WORKER_TIMEOUT_SECONDS, build.runtime)
-        outliner, outliner_name = clients.OutlineWorkerClient(worker, sam), "OutlineWorker"
-        tracker, tracker_name = clients.TrackWorkerClient(worker, fallback_tracker), "TrackWorker"
-    else:
-        outliner = tracker = build_sam3_video(settings, build.runtime)
-        outliner_name = tracker_name = "Sam3Video"
+    def cached(operation: Operation, backend: BackendT, cache_name: str) -> BackendT:
+        return _with_cache(operation, backend, cache_name, [settings], build)
+
+    if not settings.server_url:
+        sam3 = build_sam3_video(settings, build.runtime)
+        return cached(OUTLINES, sam3, "Sam3Video"), cached(TRACKING, sam3, "Sam3Video")
+    worker = worker_connection(settings, WORKER_TIMEOUT_SECONDS, build.runtime)
     return (
-        _with_cache(OUTLINES, outliner, outliner_name, [settings], build),
-        _with_cache(TRACKING, tracker, tracker_name, [settings], build),
+        cached(OUTLINES, clients.OutlineWorkerClient(worker, sam), "OutlineWorker"),
+        cached(TRACKING, clients.TrackWorkerClient(worker, fallback_tracker), "TrackWorker"),
     )
 
 

@@ -100,11 +100,11 @@ def build_detector(name: str, backends: VisionBackendsSection, runtime: Runtime)
     detr = DetrDetector(runtime.weights, **_local_options(backends.detr))
     if name == "detr":
         return detr
-    auto = DefaultDetector(runtime.weights, device=dino.device)
-    auto.detr = detr
-    auto.base = GroundingDino(runtime.weights, BASE_MODEL, **_local_options(dino))
-    auto.tiny = GroundingDino(runtime.weights, TINY_MODEL, **_local_options(dino))
-    return auto
+    base, tiny = (
+        GroundingDino(runtime.weights, model, **_local_options(dino))
+        for model in (BASE_MODEL, TINY_MODEL)
+    )
+    return DefaultDetector(detr, base, tiny, dino.device)
 
 
 def build_ocr(settings: OcrBackendSection, runtime: Runtime) -> TextReader:

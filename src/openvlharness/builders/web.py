@@ -6,7 +6,6 @@ import.
 
 from __future__ import annotations
 
-import importlib.util
 import os
 from functools import partial
 from pathlib import Path
@@ -16,14 +15,14 @@ import platformdirs
 
 from openvlharness.backends import operations
 from openvlharness.backends.web.types import ImageSearcher, PageVisitor, TextSearcher
-from openvlharness.base.errors import ConfigError, MissingExtraError
+from openvlharness.base.errors import ConfigError
 from openvlharness.base.files import read_text
 from openvlharness.base.text import did_you_mean
 from openvlharness.builders.context import BuildContext, ToolRecipe
 from openvlharness.config import tools as config
 from openvlharness.config.tools import PublisherSection
 from openvlharness.config.validation import normalize_server_url, validate_key
-from openvlharness.hub.models import require_local_extra
+from openvlharness.hub.models import require_extra
 from openvlharness.models.types import ChatModel
 from openvlharness.tools.image_search import ReverseImageSearchTool
 from openvlharness.tools.text_search import WebSearchTool
@@ -121,7 +120,7 @@ def _build_folder_search(build: BuildContext) -> ImageSearcher:
         raise ConfigError("set OVL_IMAGE_FOLDER or services.tools.folder_search.folder")
     if not os.path.isdir(path := os.path.expanduser(configured)):  # noqa: PTH111, PTH112  never raise
         raise ConfigError(f"{configured}: no such folder; name a folder of images to search")
-    require_local_extra("Searching a folder")
+    require_extra("Searching a folder", "local")
     folder, table = Path(path).resolve(), Path(settings.labels) if settings.labels else None
     web_folder.FolderLabels(folder, (), table)  # a broken table is reported before any question
     embedder = embedding.Dinov2Embedder(build.runtime.weights, settings.model, settings.device)
@@ -141,13 +140,12 @@ def _build_page_visitor(settings: config.WebVisitToolSection, build: BuildContex
         official = scrape.base_url == config.SerperScrapeSection().base_url
         source = serper.SerperScraper(_build_serper_client(scrape, build), verified=official)
         identity = scrape.base_url
-    elif visit.is_trafilatura_installed():
+    else:
+        require_extra("web_visit with no Serper key", "search")
         direct = build.backends.direct_fetch
         hosts = allowed_hosts_from_env() if direct.allowed_hosts is None else direct.allowed_hosts
         source = visit.DirectFetcher(hosts, build_user_agent(direct.contact))
         identity = sorted(hosts)  # a cached private page needs the same allowed hosts
-    else:
-        raise MissingExtraError("web_visit with no Serper key", "search")
     source = operations.WEB_PAGE.cached(source, build.cache, (name, identity))
     return visit.WebPageVisitor(source, _summary_model(getattr(build.backends, name), build))
 
@@ -217,7 +215,7 @@ def _s3_publisher(settings: PublisherSection) -> ImagePublisher:
     from openvlharness.backends.web.publishers import BucketPublisher, S3Bucket
 
     name = _require_setting(settings.bucket, "AWS_S3_BUCKET_NAME", "the name of a bucket")
-    _require_module("boto3", "s3")
+    require_extra("Publishing images to S3", "s3")
     region = settings.region or os.environ.get("AWS_S3_REGION") or "us-east-1"
     return BucketPublisher(f"s3://{name}", partial(S3Bucket, name, region, settings.endpoint_url))
 
@@ -231,7 +229,7 @@ def _gcs_publisher(settings: PublisherSection) -> ImagePublisher:
     # The variable may hold the key itself: it must not be printed, and is too long for Path.
     if not os.path.isfile(key := os.path.expanduser(key)):  # noqa: PTH111, PTH113
         raise ConfigError(f"GOOGLE_APPLICATION_CREDENTIALS names no file; set it to {description}")
-    _require_module("google.cloud.storage", "gcs")
+    require_extra("Publishing images to GCS", "gcs")
     project = settings.project or os.environ.get("GCS_PROJECT_ID")
     connect = partial(GcsBucket, name, key, project, settings.endpoint_url)
     return BucketPublisher(f"gs://{name}", connect)
@@ -241,15 +239,6 @@ def _require_setting(setting: str | None, variable: str, description: str) -> st
     if value := setting or os.environ.get(variable):
         return value
     raise ConfigError(f"image search cannot publish images: set {variable} to {description}")
-
-
-def _require_module(module: str, extra: str) -> None:
-    try:
-        found = importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:  # its parent package is missing
-        found = False
-    if not found:
-        raise MissingExtraError(f"Publishing images to {extra.upper()}", extra)
 
 
 def url_from_environment(variable: str) -> str:

@@ -61,7 +61,13 @@ DEFAULT_MODELS = (
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "yyfz233/Pi3X",
 )
-EXTRA_PACKAGES = {"local": ("torch", "transformers"), "documents": ("tokenizers", "safetensors")}
+EXTRA_PACKAGES = {
+    "local": ("torch", "transformers"),
+    "documents": ("tokenizers", "safetensors"),
+    "search": ("trafilatura",),
+    "s3": ("boto3",),
+    "gcs": ("google", "google.cloud", "google.cloud.storage"),  # a missing parent would raise
+}
 PROGRESS_INTERVAL_SECONDS = 0.3
 NOT_DOWNLOADED_NOTE = "not_downloaded"  # a note's kind; `ovl doctor` looks for it
 

@@ -160,22 +160,17 @@ class ManagedModel(WrapperModel):
         """Shrink a request to the image limit, token budget, `ceiling` and context window."""
         request = fit_image_limit(request, profile.max_images)
         estimator = TokenEstimator(profile)
-        output = (context.sampling | request.sampling).max_tokens or profile.max_tokens
-        if self._max_output or "max_tokens" in self._learned_limits:
-            output = min(output, self._max_output or output)
+        window, tokens_left = profile.context_window, context.budget.tokens_left
+        configured = (context.sampling | request.sampling).max_tokens or profile.max_tokens
+        output = _reply_room(min(configured, self._max_output or configured), tokens_left, window)
+        if output != configured or self._max_output or "max_tokens" in self._learned_limits:
             request = replace(request, sampling=request.sampling | SamplingOptions(output))
-        if (tokens_left := context.budget.tokens_left) is not None:
-            if output > (affordable := max(tokens_left // 2, MIN_REPLY_TOKENS)):
-                output = affordable
-                request = replace(request, sampling=request.sampling | SamplingOptions(output))
+        if tokens_left is not None:
             request = fit_token_limit(request, max(tokens_left, MIN_REQUEST_TOKENS), estimator)
         if ceiling is not None:
             request = fit_token_limit(request, ceiling, estimator)
-        if (window := profile.context_window) is None:
+        if window is None:
             return request
-        if output > window // 2:  # a small window is better spent on evidence
-            output = window // 4
-            request = replace(request, sampling=request.sampling | SamplingOptions(output))
         budget = window - output - min(MARGIN_TOKENS, window // 16)
         if request.multi_turn:
             request = _settle_image_size(request, int(INPUT_IMAGE_SHARE * budget), estimator)
@@ -185,6 +180,14 @@ class ManagedModel(WrapperModel):
                 correction = true_count / max(1, estimator.text_tokens(text))
                 estimator = TokenEstimator(profile, correction)
         return fit_token_limit(request, budget, estimator)
+
+
+def _reply_room(wanted: int, tokens_left: int | None, window: int | None) -> int:
+    """Lower a reply's token cap to what the question's budget and the context window allow."""
+    if tokens_left is not None:
+        wanted = min(wanted, max(tokens_left // 2, MIN_REPLY_TOKENS))
+    # A small window is better spent on evidence.
+    return window // 4 if window is not None and wanted > window // 2 else wanted
 
 
 def _spent_on_thinking(reply: ModelReply, profile: ModelProfile) -> int:
@@ -266,7 +269,7 @@ def fit_image_limit(request: ModelRequest, limit: int) -> ModelRequest:
     Old tool results go first, then the inputs, last first. The first input and the newest result
     are kept longest. Video frames are subsampled evenly, so that the end of the video is not lost.
     """
-    if sum(len(message.image_parts) for message in request.messages) <= limit:
+    if _count_images(request) <= limit:
         return request
     inputs, old, newest = _image_positions(request.messages)
     by_priority = [*newest[-1:], *inputs[:1], *newest[-2::-1], *inputs[1:], *old[::-1]]
@@ -366,7 +369,7 @@ def _truncate_newest_text(
 
 
 def _drop_remaining_images(request: ModelRequest) -> Iterator[ModelRequest]:
-    for limit in range(sum(len(message.image_parts) for message in request.messages) - 1, 0, -1):
+    for limit in range(_count_images(request) - 1, 0, -1):
         yield fit_image_limit(request, limit)
 
 

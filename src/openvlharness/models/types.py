@@ -301,7 +301,7 @@ class ChatModel(Protocol):
     async def profile(self, context: Context) -> ModelProfile:
         """Return the model's capabilities and limits.
 
-        Asynchronous because an in-process model knows them only once it is downloaded.
+        Asynchronous because an in-process model knows them only from its downloaded configuration.
         """
         ...
 

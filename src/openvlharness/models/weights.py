@@ -7,6 +7,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import platform
 import re
 import shutil
 import sys
@@ -27,6 +28,12 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+GPU_DRIVER_FILES = (
+    *("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"),  # CUDA, ROCm and WSL
+    *("/dev/nvhost-gpu", "/dev/nvgpu"),  # Jetson
+    "C:/Windows/System32/nvcuda.dll",
+)
 # These two are process-wide on purpose: agents on separate runtimes must not hold two copies of a
 # model, and transformers patches torch's globals while it loads. The references are weak.
 _LOADED_MODELS: weakref.WeakValueDictionary[Hashable, LoadedModel[Any]] = (
@@ -163,10 +170,12 @@ async def _run_batch(work: Any, batch: Sequence[_PendingCall]) -> None:
         await _run_batch(work, [call])
 
 
-def _has_gpu_driver() -> bool:
-    """Whether torch might find a GPU: CUDA, ROCm, WSL's, or on another system, any."""
-    devices = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvhost-gpu", "/dev/nvgpu"
-    return sys.platform != "linux" or any(map(os.path.exists, devices))
+def has_gpu_driver() -> bool:
+    """Whether this machine seems to have a GPU, judged without the slow import of torch."""
+    if sys.platform == "darwin":
+        return platform.machine() == "arm64"
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and any(map(os.path.exists, GPU_DRIVER_FILES))
 
 
 def best_device(wanted: str = "auto") -> str:
@@ -177,7 +186,8 @@ def best_device(wanted: str = "auto") -> str:
         )
     if wanted == "cpu":
         return wanted
-    if wanted == "auto" and "torch" not in sys.modules and not _has_gpu_driver():
+    lacks_gpu = sys.platform == "linux" and not has_gpu_driver()  # elsewhere, only torch can tell
+    if wanted == "auto" and "torch" not in sys.modules and lacks_gpu:
         return "cpu"  # importing torch takes seconds, and the model may never be needed
     import torch
 

@@ -3,9 +3,10 @@ import asyncio
 import pytest
 
 from openvlharness.backends import detection
-from openvlharness.backends.detection import DefaultDetector
 from openvlharness.backends.protocols import UnknownPhraseError
 from openvlharness.base.errors import UnavailableError
+from openvlharness.builders.vision import build_detector
+from openvlharness.config.tools import VisionBackendsSection
 from openvlharness.context import Context
 from openvlharness.hub import models
 from openvlharness.media.detections import Detections
@@ -20,10 +21,10 @@ def detect_as(model):
 
 
 @pytest.fixture
-def make_detector(weights, monkeypatch):
+def make_detector(runtime, monkeypatch):
     def make(device, *working):
         monkeypatch.setattr(detection, "best_device", lambda wanted: device)
-        detector = DefaultDetector(weights)
+        detector = build_detector("auto", VisionBackendsSection(), runtime)
         for part in working:
             monkeypatch.setattr(getattr(detector, part), "detect", detect_as(part))
         return detector

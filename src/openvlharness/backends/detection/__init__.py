@@ -5,15 +5,13 @@ from __future__ import annotations
 import asyncio
 
 from openvlharness.backends.detection.detr import DetrDetector
-from openvlharness.backends.detection.grounding_dino import BASE_MODEL, TINY_MODEL, GroundingDino
 from openvlharness.backends.protocols import DETECTOR_FALLBACK_NOTE, Detector
 from openvlharness.base.errors import UnavailableError
 from openvlharness.base.text import one_line
 from openvlharness.context import Context
-from openvlharness.hub import models
 from openvlharness.media.detections import Detections
 from openvlharness.media.image import Image
-from openvlharness.models.weights import WeightsManager, best_device
+from openvlharness.models.weights import best_device
 from openvlharness.trajectory.events import has_note
 
 
@@ -24,20 +22,20 @@ class DefaultDetector:
     DINO tiny for the rest. If Grounding DINO is unavailable, DETR gets every phrase.
     """
 
-    def __init__(self, weights: WeightsManager, *, device: str = "auto") -> None:
-        self.detr = DetrDetector(weights, device=device)
-        self.base: Detector = GroundingDino(weights, BASE_MODEL, device=device)
-        self.tiny: Detector = GroundingDino(weights, TINY_MODEL, device=device)
-        self.cache_key = self.detr.cache_key
+    def __init__(self, detr: DetrDetector, base: Detector, tiny: Detector, device: str) -> None:
+        self.detr, self.base, self.tiny = detr, base, tiny
         self._device = device
         self._on_cpu: bool | None = None
         self._unavailable: str | None = None
         self._has_dino = False
         self._lock = asyncio.Lock()
 
+    @property
+    def cache_key(self) -> object:
+        return self.detr.cache_key
+
     async def detect(self, image: Image, phrase: str, context: Context) -> Detections:
         if self._on_cpu is None:
-            models.require_local_extra("Finding objects")
             self._on_cpu = await asyncio.to_thread(best_device, self._device) == "cpu"
         if self._on_cpu and self.detr.covers_phrase(phrase):
             return await self.detr.detect(image, phrase, context)

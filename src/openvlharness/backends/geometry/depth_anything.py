@@ -19,7 +19,6 @@ from openvlharness.backends.pretrained import (
 )
 from openvlharness.base.errors import UnavailableError
 from openvlharness.context import Context
-from openvlharness.hub import models
 from openvlharness.media.cameras import DepthMap, DepthUnits, resize_depth
 from openvlharness.media.image import Image
 from openvlharness.models.weights import WeightsManager, best_device
@@ -43,7 +42,6 @@ class DepthAnything:
 
     async def estimate(self, image: Image, context: Context) -> DepthMap:
         if self.model is None:
-            models.require_local_extra("depth")
             on_cpu = await asyncio.to_thread(best_device, self.device) == "cpu"
             self.model = SMALL_MODEL if on_cpu else BASE_MODEL
         if self._network is None:

@@ -9,7 +9,6 @@ and result are in `router_calls`.
 from __future__ import annotations
 
 import asyncio
-import base64
 import random
 import secrets
 import time
@@ -24,12 +23,11 @@ import pydantic
 from pydantic import BaseModel, ConfigDict, Field
 
 from openvlharness.backends.cache import EventRelay
-from openvlharness.backends.remote.wire import image_upload
+from openvlharness.backends.remote.wire import data_url, image_upload
 from openvlharness.backends.remote.workers import MAX_WORKER_REPLY_BYTES
 from openvlharness.backends.web.types import Degradation, VisitedPage
 from openvlharness.base.errors import ToolError, UnavailableError
 from openvlharness.base.http import (
-    FileUpload,
     HttpClient,
     HttpEndpoint,
     HttpResponse,
@@ -102,11 +100,7 @@ class ExecuteResponse(BaseModel):
 
 def image_data_url(image: Image) -> str:
     """Encode an image losslessly as a data URL. May be slow, so call it off the event loop."""
-    return upload_data_url(image_upload(image))
-
-
-def upload_data_url(file: FileUpload) -> str:
-    return f"data:{file.mime};base64,{base64.b64encode(file.data).decode()}"
+    return data_url(image_upload(image))
 
 
 async def decode_inline_image(text: str, cache: PixelCache) -> Image:
@@ -198,9 +192,8 @@ class RouterClient:
             await asyncio.sleep(reply.retry_after * random.uniform(1, 1.5))
 
     def _parse_response(self, reply: HttpResponse) -> tuple[int, ExecuteResponse] | _RouterBusy:
-        self._supports_extensions = (
-            self._supports_extensions or EXTENSIONS_HEADER in reply.headers or None
-        )
+        if EXTENSIONS_HEADER in reply.headers:
+            self._supports_extensions = True
         if "ok" in (data := reply.json_object() or {}):
             try:
                 return reply.status, ExecuteResponse.model_validate(data)

@@ -11,7 +11,6 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from typing import Any, TypeVar
 
 from openvlharness.backends.coder import FailedScript
@@ -23,7 +22,6 @@ from openvlharness.backends.remote.router import (
     RouterClient,
     decode_inline_image,
     image_data_url,
-    upload_data_url,
 )
 from openvlharness.backends.remote.workers import ViewUploads
 from openvlharness.backends.web.types import (
@@ -120,9 +118,10 @@ async def request_detections(
     tool: RouterTool, image: Image, phrase: str, context: Context, **extra_args: object
 ) -> Detections:
     args = {"query": phrase, **extra_args, **await _image_argument(image)}
-    decode = partial(wire.decode_detections, image=image, phrase=phrase)
     try:
-        return await tool.call(args, lambda result, _: decode(result), context)
+        return await tool.call(
+            args, lambda result, _: wire.decode_detections(result, image, phrase), context
+        )
     except ToolError as error:
         if error.code != "unknown_phrase":
             raise
@@ -168,7 +167,7 @@ async def serve_depth(call: RouterCall) -> RouterResult:
 async def request_poses(tool: RouterTool, images: Sequence[Image], context: Context) -> CameraPoses:
     views = await asyncio.to_thread(ViewUploads.from_images, images)
     args = {
-        "image_base64s": [await asyncio.to_thread(upload_data_url, file) for file in views.files],
+        "image_base64s": [await asyncio.to_thread(wire.data_url, file) for file in views.files],
         "_image_ids": [context.memory.images.handle_of(image) or image.id for image in images],
     }
     return await tool.call(args, lambda result, _: views.decode_cameras(result), context)

@@ -71,6 +71,10 @@ def image_upload(image: Image, *, png: bool = False) -> FileUpload:
     return FileUpload(f"image.{mime.removeprefix('image/')}", mime, data)
 
 
+def data_url(file: FileUpload) -> str:
+    return f"data:{file.mime};base64,{_base64(file.data)}"
+
+
 def encode_segment_reply(found: Detections) -> Json:
     """Encode detections as the published SAM 3 worker's reply. `pred_masks` may be null."""
     return {
@@ -170,7 +174,7 @@ def decode_transcript(reply: Json, image: Image) -> Transcript:
 def encode_depth(depth: DepthMap) -> Json:
     """Encode a depth map, under a key that names its units so that no client assumes metres."""
     return {
-        f"depth_{depth.units}_b64": _array_base64(depth.depth.astype("<f4")),
+        f"depth_{depth.units}_b64": _base64(depth.depth.astype("<f4").tobytes()),
         "depth_shape": list(depth.depth.shape),
         "units": depth.units,
         "model_id": depth.model,
@@ -356,8 +360,8 @@ def _encode_view(view: SceneView) -> Json:
         "intrinsics": view.intrinsics.tolist(),
         "size": [view.image.height, view.image.width],
         "depth_shape": list(view.depth_grid.shape),
-        "depth_b64": _array_base64(view.depth_grid.astype("<f4")),
-        "confidence_b64": _array_base64(confidence.astype("u1")),
+        "depth_b64": _base64(view.depth_grid.astype("<f4").tobytes()),
+        "confidence_b64": _base64(confidence.astype("u1").tobytes()),
     }
 
 
@@ -371,10 +375,6 @@ def _decode_view(data: Json, image: Image) -> SceneView:
     intrinsics = resize_intrinsics(matrix, (width, height), image.size)
     confidence = np.asarray(confidence / CONFIDENCE_LEVELS, np.float32)
     return SceneView(image, pose, intrinsics, depth, confidence)
-
-
-def _array_base64(values: NDArray[Any]) -> str:
-    return base64.b64encode(values.tobytes()).decode()
 
 
 def encode_targets(targets: Sequence[str | ObjectPrompt]) -> list[str | Json]:

@@ -8,7 +8,6 @@ recorded as a degradation.
 from __future__ import annotations
 
 import asyncio
-import base64
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -258,8 +257,8 @@ class OcrWorkerClient:
         return transcript
 
     def _request(self, image: Image) -> bytes:
-        data = base64.b64encode(wire.image_upload(image, png=True).data).decode()
-        image_part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+        url = wire.data_url(wire.image_upload(image, png=True))
+        image_part = {"type": "image_url", "image_url": {"url": url}}
         content = [image_part, {"type": "text", "text": ocr.PADDLE_PROMPT}]
         request = {
             "model": self.model,
@@ -449,8 +448,6 @@ class WorkerIdentity:
 async def _get(connection: WorkerConnection, route: str) -> Json:
     url = connection.endpoint.url + route
     endpoint = replace(connection.endpoint, url=url, timeout=PROBE_SECONDS, retries=0)
-    return await connection.http.get(endpoint, {}, _body)
-
-
-def _body(response: HttpResponse) -> Json:
-    return (response.status == 200 and response.json_object()) or {}
+    return await connection.http.get(
+        endpoint, {}, lambda reply: (reply.status == 200 and reply.json_object()) or {}
+    )

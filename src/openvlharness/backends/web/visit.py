@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import codecs
-import importlib.util
 import logging
 import math
 import re
@@ -309,10 +308,6 @@ class ParsedHtml:
     description: str = ""
     redirect_url: str = ""
     """The target of a `<meta>` refresh, which may be relative."""
-
-
-def is_trafilatura_installed() -> bool:
-    return importlib.util.find_spec("trafilatura") is not None
 
 
 def parse_html(markup: str) -> ParsedHtml:

@@ -13,7 +13,7 @@ from typing import Any
 from openvlharness.base.digests import model_digest
 from openvlharness.base.errors import MissingExtraError, RejectedError, UnavailableError
 from openvlharness.context import Context, SamplingOptions
-from openvlharness.hub.models import fetch_model, require_local_extra
+from openvlharness.hub.models import fetch_model
 from openvlharness.models import weights as models_weights
 from openvlharness.models.local.checkpoint import ModelCheckpoint, profile_from_rules
 from openvlharness.models.local.codec import offered_tools
@@ -116,7 +116,6 @@ class LocalModel:
 
     async def _select_checkpoint(self, context: Context, weights: bool) -> ModelCheckpoint:
         """Download the first of the candidates that can be downloaded."""
-        require_local_extra("A model in this process")
         name, *smaller = await self._candidates()
         try:
             folder, fallback = await fetch_model(name, context, weights=weights), self._fallback

@@ -62,7 +62,9 @@ class InferenceEngine:
     def __init__(self, checkpoint: ModelCheckpoint, device: str) -> None:
         quiet_transformers()
         try:
-            config = load_config(checkpoint)
+            from transformers import AutoConfig
+
+            config = AutoConfig.from_pretrained(checkpoint.folder, **LOCAL_LOAD_OPTIONS)
             processor = load_processor(checkpoint, config)
             self.network = load_network(checkpoint, config, device)
         except OvlError:
@@ -313,12 +315,6 @@ def cancellable(network: Any, *stops: threading.Event) -> Iterator[None]:
         for layer in [network, *(layer for stack in stacks for layer in stack)]:
             hooks.enter_context(layer.register_forward_pre_hook(check))
         yield
-
-
-def load_config(checkpoint: ModelCheckpoint) -> Any:
-    from transformers import AutoConfig
-
-    return AutoConfig.from_pretrained(checkpoint.folder, **LOCAL_LOAD_OPTIONS)
 
 
 def load_processor(checkpoint: ModelCheckpoint, config: Any) -> Any:

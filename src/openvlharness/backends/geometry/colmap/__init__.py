@@ -18,6 +18,7 @@ from openvlharness.base.errors import ConfigError, MissingExtraError, Unavailabl
 from openvlharness.base.text import one_line
 from openvlharness.context import Context
 from openvlharness.media.cameras import CameraPoses, rescale_intrinsics
+from openvlharness.media.geometry import fit_size
 from openvlharness.media.image import Image, content_id
 from openvlharness.media.scene import IntrinsicsList, Matrix, pinhole_matrix, to_corner_origin
 
@@ -77,9 +78,8 @@ class ColmapPoseEstimator:
 
 
 def _working_size(image: Image) -> tuple[int, int]:
-    scale = min(1, MAX_LONG_SIDE / max(image.size))
-    width, height = (max(MIN_SHORT_SIDE, round(side * scale)) for side in image.size)
-    return width, height
+    width, height = fit_size(image.size, MAX_LONG_SIDE)
+    return max(MIN_SHORT_SIDE, width), max(MIN_SHORT_SIDE, height)
 
 
 def _write_image(image: Image, matrix: Matrix | None, index: int, folder: Path) -> None:

@@ -23,8 +23,7 @@ from openvlharness.backends.geometry.colmap import (
     POSES_FILE,
     default_intrinsics,
 )
-
-Matrix = NDArray[np.float64]
+from openvlharness.media.scene import Matrix, pinhole_matrix
 
 MIN_MATCHES, MAX_FITTED_MATCHES = 30, 200
 FOCAL_LENGTHS = np.geomspace(0.35, 3.0, 120)  # in long sides, from ultra-wide to telephoto
@@ -235,7 +234,7 @@ def fit_rotation(
     error, focal, rotation = _best_rotation(before, after, size, FOCAL_LENGTHS)
     if not error <= MAX_REPROJECTION_ERROR:
         return None
-    return rotation, np.array([[focal, 0, size[0] / 2], [0, focal, size[1] / 2], [0, 0, 1]])
+    return rotation, pinhole_matrix(focal, focal, size[0] / 2, size[1] / 2)
 
 
 def fit_calibrated_rotation(
