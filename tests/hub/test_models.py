@@ -194,6 +194,17 @@ def test_ovl_fetch_downloads_the_weights(hub):
     assert (done.returncode, sorted(hub.downloads())) == (0, sorted(NEEDED)), done
 
 
+def test_a_run_downloads_the_weights_before_its_first_row(hub, tmp_path):
+    pytest.importorskip("torch")
+    hub.refusal = (SHARDS[0], 403, "")
+    (rows := tmp_path / "rows.jsonl").write_text('{"question": "Why?", "answer": "So."}\n')
+    done = hub.run_ovl(
+        "eval", "--data", rows, "--model", "acme/tiny", "--work-dir", tmp_path / "run"
+    )
+    assert (done.returncode, "cannot download acme/tiny" in done.stderr) == (1, True), done
+    assert not [file for file in (tmp_path / "run").rglob("*.jsonl") if file.stat().st_size]
+
+
 def test_pickled_weights_are_taken_only_where_there_are_no_others(hub):
     hub.files = {"config.json": b"{}", "pytorch_model.bin": b"weights"}
     assert downloaded_files(hub.fetch()) == hub.files
