@@ -12,8 +12,6 @@ import asyncio
 import random
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -166,15 +164,9 @@ class RouterClient:
         detail = problem.detail if isinstance(problem.detail, dict) else {}
         raise ToolError(message, str(detail.get("code") or problem.code))
 
-    @contextmanager
-    def wrap_decode_errors(self) -> Iterator[None]:
-        """Turn errors from decoding a malformed result into an `UnavailableError`."""
-        try:
-            yield
-        except (ValueError, TypeError, LookupError, AttributeError) as error:
-            raise UnavailableError(
-                f"the router at {self._url} sent an invalid result: {one_line(str(error))}"
-            ) from None
+    def invalid_result_error(self, cause: str) -> UnavailableError:
+        cause = one_line(self._endpoint.redact(cause))
+        return UnavailableError(f"the router at {self._url} sent an invalid result: {cause}")
 
     async def _post(self, body: bytes, context: Context) -> tuple[int, ExecuteResponse]:
         """Post a call, retrying until the timeout while the router's queue is full."""

@@ -8,8 +8,8 @@ so each side also works with the published implementation of the other.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -68,7 +68,7 @@ class RouterTool:
     ) -> T:
         """Run the tool on the router, and decode its result in a thread."""
         result, meta = await self.router.execute(self.name, args, context)
-        with self.router.wrap_decode_errors():
+        with wire.wrap_decode_errors(self.router.invalid_result_error):
             return await asyncio.to_thread(decode, result, meta)
 
 
@@ -220,7 +220,7 @@ async def serve_image_search(call: RouterCall) -> RouterResult:
 
 async def _request_search(tool: RouterTool, args: Json, context: Context) -> SearchResult:
     result, meta = await tool.router.execute(tool.name, args, context)
-    with tool.router.wrap_decode_errors():
+    with wire.wrap_decode_errors(tool.router.invalid_result_error):
         text = _result_text(result)
         urls = result.get("kept_image_data_urls") or () if isinstance(result, dict) else ()
         images = tuple([await decode_inline_image(u, context.memory.images.cache) for u in urls])
@@ -316,10 +316,8 @@ def _result_text(result: Any) -> str:
     raise ValueError("it has no text")
 
 
-@contextmanager
-def _parsing_argument(name: str) -> Iterator[None]:
+def _parsing_argument(name: str) -> AbstractContextManager[None]:
     """Report any error in parsing the named argument as the caller's `InputError`."""
-    try:
-        yield
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
-        raise InputError(f"{name} is malformed: {one_line(str(error))}") from None
+    return wire.wrap_decode_errors(
+        lambda cause: InputError(f"{name} is malformed: {one_line(cause)}")
+    )

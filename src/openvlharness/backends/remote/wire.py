@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import base64
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -307,14 +307,16 @@ def _check_size(size: Sequence[int], image: Image) -> None:
 
 
 @contextmanager
-def wrap_decode_errors() -> Iterator[None]:
-    """Turn any error from decoding a malformed reply into a `ValueError`."""
+def wrap_decode_errors(make_error: Callable[[str], Exception] = ValueError) -> Iterator[None]:
+    """Turn any error from decoding malformed JSON into the one that `make_error(cause)` returns."""
     try:
         yield
     except KeyError as error:
-        raise ValueError(f"it lacks {error}") from None
+        raise make_error(f"it lacks {error}") from None
     except (TypeError, IndexError, AttributeError, ArithmeticError) as error:
-        raise ValueError(f"a field has the wrong form ({error})") from None
+        raise make_error(f"a field has the wrong form ({error})") from None
+    except ValueError as error:
+        raise make_error(str(error)) from None
 
 
 def _base64(data: bytes) -> str:
