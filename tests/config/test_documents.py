@@ -24,7 +24,8 @@ def test_yaml_scalars_are_not_coerced_to_booleans_octals_or_dates(tmp_path):
     ("name", "text", "cause"),
     [
         ("a.yaml", "```yaml\na: 1\n```\n", "take out the ``` lines"),
-        ("a.json", '// mine\n{"a": 1}', "line 1: not valid JSON .it allows no comments"),
+        ("a.json", '// mine\n{"a": 1}', "line 1 has a comment, which JSON does not allow"),
+        ("a.json", r'{"cache": {"folder": "C:\Users"}}', "line 1 has a lone backslash"),
         ("a.json", '{"a": [1, 2,]}', "comma"),
     ],
 )

@@ -77,23 +77,9 @@ def is_allowed_host(url: URL, allowed_hosts: Collection[str]) -> bool:
     return any(host.strip().lower() in spellings for host in allowed_hosts)
 
 
-async def download(
-    url: str,
-    *,
-    trusted: bool = False,
-    allowed_hosts: Collection[str] | None = None,
-    max_bytes: int = MAX_DOWNLOAD_BYTES,
-    timeout_seconds: float = DOWNLOAD_TIMEOUT_SECONDS,
-) -> bytes:
-    """Download a URL and return only the body. See `fetch` for the arguments."""
-    result = await fetch(
-        url,
-        trusted=trusted,
-        allowed_hosts=allowed_hosts,
-        max_bytes=max_bytes,
-        timeout_seconds=timeout_seconds,
-    )
-    return result.body
+async def download(url: str, **options: Any) -> bytes:
+    """Download a URL and return only the body. See `fetch` for the options."""
+    return (await fetch(url, **options)).body
 
 
 async def fetch(

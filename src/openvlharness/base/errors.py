@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 MEGABYTE = 1024 * 1024
@@ -44,6 +46,15 @@ class MediaError(InputError, OSError):
 
 class ConfigError(InputError):
     """The configuration is invalid, or asks for something that cannot run on this machine."""
+
+
+@contextmanager
+def config_errors_naming(source: object) -> Iterator[None]:
+    """Context manager that puts `source`, if it is not empty, before a `ConfigError`'s message."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{source}: {error}" if source else str(error)) from None
 
 
 def is_opencv_installed() -> bool:

@@ -129,11 +129,6 @@ class _EndpointState:
     has_succeeded: bool = False  # it has sent a usable response
     throttled_until: float = 0.0
 
-    async def wait_if_throttled(self) -> None:
-        while (pause := self.throttled_until - time.monotonic()) > 0:
-            jitter = random.uniform(0, pause / 4)  # avoids a thundering herd
-            await asyncio.sleep(pause + jitter)
-
 
 class HttpClient:
     """An async HTTP client that retries with exponential backoff and honours `Retry-After`.
@@ -191,7 +186,9 @@ class HttpClient:
             state = self._endpoint_states[endpoint.url] = _EndpointState(proxy_for(endpoint.url))
         attempt = 0
         while True:
-            await state.wait_if_throttled()
+            while (pause := state.throttled_until - time.monotonic()) > 0:
+                jitter = random.uniform(0, pause / 4)  # avoids a thundering herd
+                await asyncio.sleep(pause + jitter)
             response = None
             try:
                 response = await self._send(endpoint, state, request)

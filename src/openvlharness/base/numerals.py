@@ -1,7 +1,8 @@
-"""Parsing unsigned numbers: digits with any common separators, and English number words."""
+"""Parsing numbers: digits with any common separators, and English number words."""
 
 from __future__ import annotations
 
+import math
 import re
 from decimal import Decimal
 
@@ -44,6 +45,14 @@ def parse_digits(text: str) -> Decimal | None:
             whole = re.sub(r"\D", "", match[1]) or "0"
             return Decimal(f"{whole}.{match[2]}" if match[2] else whole)
     return None
+
+
+def parse_finite_float(text: str) -> float | None:
+    """Parse text as Python's `float` does. None if it is no number, or is infinite or NaN."""
+    try:
+        return number if math.isfinite(number := float(text)) else None
+    except ValueError:
+        return None
 
 
 def parse_words(text: str) -> int:

@@ -70,7 +70,7 @@ class SchemaChecker:
 
         validator = _extend_validator(_schema_validator(self.root).__class__)
         root = {key: value for key, value in self.root.items() if key != "$schema"}
-        return validator(root, registry=referencing.Registry(), format_checker=format_checker())
+        return validator(root, registry=referencing.Registry(), format_checker=_format_checker())
 
 
 def resolve_ref(reference: str, root: Json) -> Any:
@@ -106,7 +106,7 @@ def check_schema(schema: Json) -> None:
     import jsonschema
 
     try:
-        _schema_validator(schema).check_schema(schema, format_checker=format_checker())
+        _schema_validator(schema).check_schema(schema, format_checker=_format_checker())
     except jsonschema.SchemaError as error:
         problem = _format_errors([(error.absolute_path, error.message)])
         raise InputError(f"this is not a valid JSON Schema ({problem})") from None
@@ -170,54 +170,46 @@ def _format_errors(problems: Iterable[tuple[Iterable[object], str]]) -> str:
     return "; ".join(lines)
 
 
-def _is_duration(text: str) -> bool:
-    import pydantic
-
-    durations = pydantic.TypeAdapter(timedelta)
-    return text.startswith("P") and durations.validate_python(text) is not None
-
-
 def _is_time(pattern: str, parse: Callable[[str], object], text: str) -> bool:
     """Check a `time` or `date-time` string. The zone is optional: documents seldom print one."""
     leap_second = re.sub(r"(?<=\d\d:59):60", ":59", text.upper())
     return bool(re.fullmatch(pattern, text)) and parse(leap_second) is not None
 
 
-_FORMAT_CHECKS: dict[str, Callable[[str], object]] = {
-    "date-time": partial(_is_time, rf"\d{{4}}-\d\d-\d\d[Tt]{_TIME}", datetime.fromisoformat),
-    "time": partial(_is_time, _TIME, time.fromisoformat),
-    "duration": _is_duration,
-    "email": re.compile(rf'(?:[^\s@",:;<>()]+|"[^"]*")@(?:{_HOST}|\[[\w.:]+\])').fullmatch,
-    "decimal": re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?").fullmatch,
-    "hostname": re.compile(_HOST).fullmatch,
-    "uri": re.compile(r'[A-Za-z][A-Za-z\d+.-]*:[^\s<>"]*').fullmatch,
-    "regex": lambda text: _compile_pattern(text),
-}
-_FORMAT_CHECKS |= {"idn-email": _FORMAT_CHECKS["email"], "iri": _FORMAT_CHECKS["uri"]}
-
-
 @cache
-def format_checker() -> Any:
+def _format_checker() -> Any:
     """Build a checker for string formats that does not depend on optional packages.
 
     The default checker of `jsonschema` skips formats whose libraries are not installed.
     """
     import jsonschema
+    import pydantic
+
+    durations = pydantic.TypeAdapter(timedelta)
+    checks: dict[str, Callable[[str], object]] = {
+        "date-time": partial(_is_time, rf"\d{{4}}-\d\d-\d\d[Tt]{_TIME}", datetime.fromisoformat),
+        "time": partial(_is_time, _TIME, time.fromisoformat),
+        "duration": lambda text: text[:1] == "P" and durations.validate_python(text) is not None,
+        "email": re.compile(rf'(?:[^\s@",:;<>()]+|"[^"]*")@(?:{_HOST}|\[[\w.:]+\])').fullmatch,
+        "decimal": re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?").fullmatch,
+        "hostname": re.compile(_HOST).fullmatch,
+        "uri": re.compile(r'[A-Za-z][A-Za-z\d+.-]*:[^\s<>"]*').fullmatch,
+        "regex": _compile_pattern,
+    }
+    checks |= {"idn-email": checks["email"], "iri": checks["uri"]}
+
+    def passes(name: str, value: object) -> bool:
+        return not isinstance(value, str) or bool(checks[name](value))  # formats are for strings
 
     checker = jsonschema.FormatChecker(formats=("date", "ipv4", "ipv6", "uuid"))
-    for name, check in _FORMAT_CHECKS.items():
-        checker.checks(name, raises=ValueError)(partial(_check_string, check))
+    for name in checks:
+        checker.checks(name, raises=ValueError)(partial(passes, name))
     return checker
 
 
 def matches_pattern(pattern: str, text: str) -> bool:
     """Whether a schema's `pattern` occurs in `text`."""
     return bool(_compile_pattern(pattern)(text))
-
-
-def _check_string(check: Callable[[str], object], value: object) -> bool:
-    """Apply a format check. As in JSON Schema, a value that is not a string always passes."""
-    return not isinstance(value, str) or bool(check(value))
 
 
 def _compile_pattern(pattern: str) -> Callable[[str], object]:

@@ -137,6 +137,24 @@ def parse_json_leniently(data: bytes) -> Any:
         return None
 
 
+def describe_json_error(error: json.JSONDecodeError) -> str:
+    """Explain a JSON syntax error by the usual editing mistakes, to follow the words "line N"."""
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if error.msg.startswith("Unterminated") or not after.strip():
+        return "ends in the middle of a value; the file may be cut off"
+    if after.startswith("```"):
+        return "has ```, which was copied with the text; take those lines out"
+    if after.startswith(("//", "/*", "#")):
+        return "has a comment, which JSON does not allow"
+    if "trailing comma" in error.msg or (before.endswith(",") and after.startswith(("}", "]"))):
+        return "has a comma after the last item, which JSON does not allow"
+    if "escape" in error.msg:
+        return "has a lone backslash; in JSON, write \\\\ or /"
+    if error.msg.startswith("Invalid control"):
+        return "has a quote that is not closed, or a tab or line break inside quotes"
+    return f"is not valid JSON ({error.msg[0].lower()}{error.msg[1:]})"
+
+
 def find_json_values(text: str) -> Iterator[Any]:
     """Yield each top-level JSON object or array embedded in text, such as a model's reply."""
     return (value for _, _, value in json_spans(text))

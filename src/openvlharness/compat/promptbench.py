@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
-from openvlharness.base.errors import ConfigError, InputError
+from openvlharness.base.errors import ConfigError, InputError, config_errors_naming
 from openvlharness.base.files import atomic_file, check_writable, write_atomically
 from openvlharness.base.text import Json, json_hash, to_json
 from openvlharness.cli.options import COUNT, FLAG, TOPOLOGIES, add_shared_options
@@ -133,12 +133,7 @@ def add_compat_promptbench_arguments(parser: argparse.ArgumentParser) -> None:
         help="for swe: run the tests in a container, or not at all; local is refused",
     )
     add("--quiet", **FLAG, help="show no progress")
-    _add_job_flags(parser)
-    add_shared_options(parser, "--allow-code", "--set")
-    add_print_option(parser)
 
-
-def _add_job_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("optimizer job").add_argument
     add("--method", metavar="NAME", help="optimize the prompts, in the directory that --out names")
     for flag in PASSTHROUGH_FLAGS:
@@ -149,6 +144,8 @@ def _add_job_flags(parser: argparse.ArgumentParser) -> None:
         help="the task model's servers (default: TASK_ENDPOINTS, or VLLM_BASE_URL)",
     )
     add("--allow-any-cell", **FLAG, help="has no effect, as any job runs")
+    add_shared_options(parser, "--allow-code", "--set")
+    add_print_option(parser)
 
 
 def compat_promptbench_command(args: argparse.Namespace) -> int:
@@ -258,10 +255,8 @@ def _preset_overrides(args: argparse.Namespace) -> Json:
         keys[variable] = f"{BENCHMARK_SETTINGS_PATH}.{name}"
     for variable, key in keys.items():
         if value := os.environ.get(variable, "").strip():
-            try:
+            with config_errors_naming(f"{variable} is '{value}'"):
                 _validate_settings({key: value}, args)
-            except ConfigError as error:
-                raise ConfigError(f"{variable} is '{value}': {error}") from None
             settings[key] = value
     task = dict(_task_settings(args)) | dict(args.set)
     return settings | {f"{BENCHMARK_SETTINGS_PATH}.{key}": value for key, value in task.items()}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from openvlharness.base.errors import InputError
 from openvlharness.base.files import atomic_file, write_atomically
-from openvlharness.base.text import Json, did_you_mean, one_line, to_json
+from openvlharness.base.text import did_you_mean, one_line, to_json
 from openvlharness.benchmarks.spatial.catalogue import SpatialBenchmark, benchmarks
 from openvlharness.cli.options import COUNT, FLAG
 from openvlharness.compat import add_print_option, run_native
@@ -34,6 +34,7 @@ FLAGS_BY_COMMAND = {
     "cot_baseline": ("max_frames", "system_prompt"),
 }
 BASELINE_FRAMES = 32
+VIDEO_SETTINGS = {"max_fps": "video_max_fps", "key_frames": "num_key_frames"}  # by the native name
 DATA_FOLDER = Path("data")  # where a SpatialClaw checkout keeps its datasets
 DATA_VARIABLE = "LMUData"
 
@@ -124,19 +125,15 @@ def _settings_from_args(args: argparse.Namespace) -> tuple[SpatialClawSettings, 
         flags["num_key_frames"] = args.max_frames or BASELINE_FRAMES
     known = benchmarks()
     known["erqa"] = known["erqa_spatial"]
-    presets = {name: _dataset_preset(name, benchmark) for name, benchmark in known.items()}
+    presets = {
+        name: {"benchmark": name, **{VIDEO_SETTINGS[k]: v for k, v in each.entry.video.items()}}
+        for name, each in known.items()
+    }
     settings = resolve_settings(flags, args.model, args.dataset, presets, _warn)
     if settings.benchmark not in known:
         hint = did_you_mean(settings.benchmark, known)
         raise InputError(f"there is no benchmark '{one_line(settings.benchmark, 60)}'; {hint}")
     return settings, known[settings.benchmark]
-
-
-def _dataset_preset(name: str, benchmark: SpatialBenchmark) -> Json:
-    """The SpatialClaw settings that a benchmark's name stands for, such as its frame rate."""
-    setting_names = {"max_fps": "video_max_fps", "key_frames": "num_key_frames"}
-    video = {setting_names[key]: value for key, value in benchmark.entry.video.items()}
-    return {"benchmark": name, **video}
 
 
 def _write_config(settings: SpatialClawSettings, baseline: str | None, folder: Path) -> Path:

@@ -15,7 +15,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from openvlharness.agents.code.settings import CodePromptsSection, CodeRolesSection
-from openvlharness.base.errors import ConfigError
+from openvlharness.base.errors import ConfigError, config_errors_naming
 from openvlharness.base.files import is_file
 from openvlharness.base.settings import (
     ConfigSection,
@@ -181,10 +181,8 @@ def resolve_settings(
     }
     merged: Json = {"serve_json": named} if (named := os.environ.get(SERVE_JSON_VARIABLE)) else {}
     for source, values in layers(variables, warn):
-        try:
+        with config_errors_naming(source):
             validate_as(SpatialClawSettings, values)
-        except ConfigError as error:
-            raise ConfigError(f"{source}: {error}") from None
         merged |= values
     address, dotenv = merged.get("llm_base_url"), dotenv_values()
     is_unnamed_list = address == DISCOVERY_KEYWORD and not merged.get("serve_json")

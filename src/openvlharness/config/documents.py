@@ -13,10 +13,15 @@ from typing import Annotated, Any
 import yaml
 from pydantic import BeforeValidator, Field
 
-from openvlharness.base.errors import MAX_NESTING_DEPTH, MAX_SETTINGS_VALUES, ConfigError
+from openvlharness.base.errors import (
+    MAX_NESTING_DEPTH,
+    MAX_SETTINGS_VALUES,
+    ConfigError,
+    config_errors_naming,
+)
 from openvlharness.base.files import read_text, write_atomically
 from openvlharness.base.settings import ConfigSection, PositiveInt
-from openvlharness.base.text import Json, one_line, replace_surrogates
+from openvlharness.base.text import Json, describe_json_error, one_line, replace_surrogates
 from openvlharness.config.validation import check_format_version, validate_as
 
 PROMPTS_FORMAT_VERSION = 1
@@ -83,8 +88,7 @@ def read_document(path: Path) -> Json:
         else:
             data = yaml.load(text, _StrictYamlLoader)
     except json.JSONDecodeError as error:
-        problem = _describe_json_error(error)
-        raise ConfigError(f"{path}, line {error.lineno}: not valid JSON ({problem})") from None
+        raise ConfigError(f"{path}, line {error.lineno} {describe_json_error(error)}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = one_line(error.problem or "", 120)
@@ -120,15 +124,6 @@ def sanitize_mapping(data: object, source: str) -> Json:
         return replace_surrogates(value) if isinstance(value, str) else value
 
     return copy(data, 0)  # type: ignore[no-any-return]
-
-
-def _describe_json_error(error: json.JSONDecodeError) -> str:
-    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
-    if after.startswith(("//", "/*", "#")):
-        return "it allows no comments"
-    if before.endswith(",") and after.startswith(("}", "]")):
-        return "it allows no comma after the last item"
-    return error.msg
 
 
 def _reject_repeated_keys(pairs: list[tuple[str, Any]]) -> Json:
@@ -170,19 +165,12 @@ def read_prompts(source: str | os.PathLike[str]) -> dict[str, str]:
     if _is_prompt_file(path):
         return {path.stem: _read_prompt_file(path)}
     data = read_document(path)
-    if _has_bare_roles(data):
+    is_all_text = all(isinstance(text, str) for text in data.values())
+    if is_all_text or not data.keys() & PromptsFile.model_fields.keys():  # roles at the top level
         data = {"prompts": data}
-    try:
+    with config_errors_naming(path):
         check_format_version(data, PROMPTS_FORMAT_VERSION)
         return validate_as(PromptsFile, data).prompts
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
-
-
-def _has_bare_roles(data: Json) -> bool:
-    """Whether a prompts file has its roles at the top level, without the `prompts` key."""
-    all_text = all(isinstance(text, str) for text in data.values())
-    return all_text or not data.keys() & PromptsFile.model_fields.keys()
 
 
 def write_prompts(

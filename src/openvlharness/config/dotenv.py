@@ -22,8 +22,10 @@ from openvlharness.config.documents import preset_path, read_document
 from openvlharness.config.validation import KEY_VARIABLE, TOKEN_VARIABLE
 from openvlharness.config.variables import (
     DOTENV_MARKER,
+    VARIABLE,
     DotenvFile,
     dotenv_values,
+    expand_variables,
     is_from_dotenv,
     mark_loaded,
     read_dotenv,
@@ -54,7 +56,6 @@ ALLOWED_VARIABLES = re.compile(
 NOT_ALLOWED = "these count only from the shell, or as ${NAME} in a configuration that you name"
 MAX_NAMES_SHOWN = 12
 
-VARIABLE = re.compile(r"\$\{(\w+)\}")
 LOCAL_TOOLS = ("grounding", "ocr", "depth", "camera_pose", "zoom", "speech", "coding")
 # The keys that a configuration named by OVL_CONFIG in `.env` may set. None of them names another
 # file or disables a safeguard.
@@ -207,7 +208,7 @@ def read_dotenv_config(name: str, values: Mapping[str, str]) -> Json:
         if unknown := set(VARIABLE.findall(str(value))) - set(values):
             raise ConfigError(f"{name} uses {min(unknown)}, which is not in .env")
     _check_local_tools(_section(data, "capabilities", "tools"))
-    result: Json = _expand(data, values)
+    result = expand_variables(data, values)
     if any("${" in str(value) for _, value in _leaves(result)):
         raise ConfigError(f"{name} builds the name of a variable")
     for entry in _section(result, "services", "models").values():
@@ -253,7 +254,7 @@ def restrict_dotenv_variables(data: Json) -> None:
             continue
         if has_server(entry):
             _restrict_key(entry, "key", values.get(KEY_VARIABLE, "") if name == main_model else "")
-        elif _dotenv_names(entry.get("name")) and not _is_dotenv_key(entry.get("key")):
+        elif _dotenv_names(entry.get("name")) and _dotenv_value(entry.get("key")) is None:
             entry.pop("key", None)  # the name chooses a provider, which has its own variable
     token = values.get(TOKEN_VARIABLE, "")
     _restrict_key(_section(data, "services", "client"), "key", token)
@@ -266,7 +267,7 @@ def restrict_judge_key(data: Json) -> None:
     """Edit an unexpanded judge configuration so that a server from `.env` gets no other key."""
     _restrict_key(data, "key", "")
     chooses_provider = not data.get("api_base") and _dotenv_names(data.get("model_name"))
-    if chooses_provider and not _is_dotenv_key(data.get("key")):
+    if chooses_provider and _dotenv_value(data.get("key")) is None:
         data.pop("key", None)
 
 
@@ -276,9 +277,7 @@ def dotenv_key(configured: object, default: str) -> str:
     The `configured` key is used only if it refers to a variable of `.env`. If there is none,
     `default` is.
     """
-    if configured is None:
-        return default
-    return str(_expand(configured, dotenv_values())) if _is_dotenv_key(configured) else ""
+    return default if configured is None else _dotenv_value(configured) or ""
 
 
 def _restrict_key(entry: Json, key: str, default: str) -> None:
@@ -292,23 +291,15 @@ def has_server(entry: object) -> bool:
     return isinstance(entry, dict) and bool(entry.get("base") or entry.get("discovery"))
 
 
-def _is_dotenv_key(configured: object) -> bool:
-    """Whether a configured key is exactly `${NAME}` for a variable of `.env`."""
+def _dotenv_value(configured: object) -> str | None:
+    """The value of a setting that is exactly `${NAME}` for a variable of `.env`, or else None."""
     match = VARIABLE.fullmatch(str(configured).strip())
-    return match is not None and match[1] in dotenv_values()
+    return dotenv_values().get(match[1]) if match else None
 
 
 def _dotenv_names(value: object) -> list[str]:
     """The variables from `.env` that a configured value refers to."""
     return [name for name in VARIABLE.findall(str(value)) if is_from_dotenv(name)]
-
-
-def _expand(value: Any, values: Mapping[str, str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _expand(item, values) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_expand(item, values) for item in value]
-    return VARIABLE.sub(lambda match: values[match[1]], value) if isinstance(value, str) else value
 
 
 def _leaves(value: object, path: str = "") -> Iterator[tuple[str, object]]:

@@ -12,12 +12,11 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args
 
-from openvlharness.base.errors import ConfigError
+from openvlharness.base.errors import ConfigError, config_errors_naming
 from openvlharness.base.files import is_file
 from openvlharness.base.text import Json, did_you_mean
 from openvlharness.config.documents import preset_path, read_document, sanitize_mapping
 from openvlharness.config.dotenv import (
-    VARIABLE,
     dotenv_key,
     has_server,
     read_dotenv_config,
@@ -35,8 +34,8 @@ from openvlharness.config.validation import (
     validate_as,
 )
 from openvlharness.config.variables import (
-    all_variables,
     dotenv_values,
+    expand_variables,
     is_from_dotenv,
     key_for,
     shell_variables,
@@ -45,8 +44,13 @@ from openvlharness.models.request_fitting import MARGIN_TOKENS
 
 DEFAULT_MODEL_SERVICE = "orchestrator"
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
-UNEXPANDED_PATHS = (".team.prompts", ".team.roles")  # prompts, in which ${x} is plain text
 
+# The section and key that each variable sets, unless the configuration or a flag does.
+VARIABLE_DEFAULTS = {
+    "OVL_STRATEGY": ("agent", "strategy"),
+    "OVL_CACHE": ("cache", "mode"),
+    "OVL_CACHE_DIR": ("cache", "folder"),
+}
 PAPER_VERSION = "paper_v1"
 # The paper presets of 0.1.0 behaved so without these keys, so they are no part of a run's identity.
 IMPLIED_PAPER_SETTINGS: Json = {
@@ -101,12 +105,12 @@ def load_config(source: ConfigSource = None, options: ConfigOverrides | None = N
     options, is_named = options or ConfigOverrides(), source is not None
     source = os.environ.get("OVL_CONFIG") or {} if source is None else source
     if isinstance(source, str) and not is_named and is_from_dotenv("OVL_CONFIG"):
-        data, prefix = read_dotenv_config(source, dotenv_values()), f"{source}: "
+        data, name = read_dotenv_config(source, dotenv_values()), source
     elif isinstance(source, str | os.PathLike):
-        data, prefix = _read_named(source, options), f"{os.fspath(source)}: "
+        data, name = _read_named(source, options), os.fspath(source)
     else:
-        data, prefix = sanitize_mapping(source, "the configuration"), ""
-    try:
+        data, name = sanitize_mapping(source, "the configuration"), ""
+    with config_errors_naming(name):
         check_format_version(data, CONFIG_FORMAT_VERSION)
         _apply_overrides(data, options)
         _apply_paper_settings(data)
@@ -115,8 +119,6 @@ def load_config(source: ConfigSource = None, options: ConfigOverrides | None = N
         restrict_dotenv_variables(data)
         config = validate_as(Config, expand_variables(data))
         _check_references(config)
-    except ConfigError as error:
-        raise ConfigError(f"{prefix}{error}") from None
     return config
 
 
@@ -146,24 +148,38 @@ def parse_tool_names(text: str) -> list[str]:
 
 def _apply_overrides(data: Json, options: ConfigOverrides) -> None:
     """Write the overrides into raw configuration data, and fill its gaps from OVL_* variables."""
-    agent = ensure_section(data, "agent")
-    for key in ("strategy", "max_total_tokens", "max_seconds", "checked_only"):
-        if (value := getattr(options, key)) is not None:
-            agent[key] = value
-    if strategy := os.environ.get("OVL_STRATEGY"):
-        agent.setdefault("strategy", strategy)
+    if isinstance(data.get("cache"), str | bool):  # "cache: off"
+        data["cache"] = {"mode": data["cache"]}
+    given = {
+        "agent.strategy": options.strategy,
+        "agent.max_total_tokens": options.max_total_tokens,
+        "agent.max_seconds": options.max_seconds,
+        "agent.checked_only": options.checked_only,
+        "cache.mode": options.cache,
+        "team.topology": options.topology,
+        "team.size": options.team_size,
+        "team.communication": options.communication,
+        "team.prompts": options.prompts,
+        "services.tools.ocr.language": options.language or None,
+        "services.tools.python_executor_local.unconfined": options.unconfined_code or None,
+    }
+    set_dotted_keys(data, {key: value for key, value in given.items() if value is not None})
+    for variable, (section, key) in VARIABLE_DEFAULTS.items():
+        if value := os.environ.get(variable, "").strip():
+            ensure_section(data, section).setdefault(key, value)
+    for key, setting in options.evaluation.items():
+        if isinstance(setting, dict):
+            ensure_section(data, "evaluation", key).update(setting)
+        else:
+            ensure_section(data, "evaluation")[key] = setting
     _apply_model(data, options)
     _apply_tools(ensure_section(data, "capabilities"), options.tools)
-    _apply_cache(data, options.cache)
-    _apply_team(data, options)
-    _apply_evaluation(data, options.evaluation)
+    has_only_size = options.team_size not in (None, 1) and options.topology is None
+    if has_only_size and data["team"].get("topology") == "single":
+        raise ConfigError("a single agent has no team size; choose a --topology")
     for section in ("cache", "team", "evaluation"):  # a bare key means the defaults
         if data.get(section) is None:
             data.pop(section, None)
-    if options.language:
-        ensure_section(data, "services", "tools", "ocr")["language"] = options.language
-    if options.unconfined_code:
-        ensure_section(data, "services", "tools", "python_executor_local")["unconfined"] = True
 
 
 def _apply_paper_settings(data: Json) -> None:
@@ -192,7 +208,8 @@ def ensure_section(data: Json, *path: str) -> Json:
 
 def _apply_model(data: Json, options: ConfigOverrides) -> None:
     """Set the name and server of the agent's model, without sending a key to the wrong server."""
-    models, service = ensure_section(data, "services", "models"), data["agent"].get("model_service")
+    service = ensure_section(data, "agent").get("model_service")
+    models = ensure_section(data, "services", "models")
     if service is None and not models:
         models[DEFAULT_MODEL_SERVICE] = {}
     if service is None and len(models) == 1:
@@ -248,39 +265,6 @@ def _hosts(urls: object) -> set[str]:
     return {re.split(r"[:/]", str(url).partition("://")[2])[0].lower() for url in listed}
 
 
-def _apply_cache(data: Json, mode: str | None) -> None:
-    if isinstance(data.get("cache"), str | bool):  # "cache: off"
-        data["cache"] = {"mode": data["cache"]}
-    if mode is not None:
-        ensure_section(data, "cache")["mode"] = mode
-    for key, variable in (("mode", "OVL_CACHE"), ("folder", "OVL_CACHE_DIR")):
-        if value := os.environ.get(variable, "").strip():
-            ensure_section(data, "cache").setdefault(key, value)
-
-
-def _apply_team(data: Json, options: ConfigOverrides) -> None:
-    values = {
-        "topology": options.topology,
-        "size": options.team_size,
-        "communication": options.communication,
-        "prompts": options.prompts,
-    }
-    for key, value in values.items():
-        if value is not None:
-            ensure_section(data, "team")[key] = value
-    has_only_size = options.team_size not in (None, 1) and options.topology is None
-    if has_only_size and ensure_section(data, "team").get("topology") == "single":
-        raise ConfigError("a single agent has no team size; choose a --topology")
-
-
-def _apply_evaluation(data: Json, values: Mapping[str, object]) -> None:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            ensure_section(data, "evaluation", key).update(value)
-        else:
-            ensure_section(data, "evaluation")[key] = value
-
-
 def _apply_tools(capabilities: Json, names: Sequence[str] | None) -> None:
     """Enable the named tools and plug-ins, keeping the settings that the configuration has."""
     if names is None and capabilities.get("tools") is None and os.environ.get("OVL_TOOLS"):
@@ -296,32 +280,6 @@ def _apply_tools(capabilities: Json, names: Sequence[str] | None) -> None:
             for name, settings in configured.items()
             if settings is not False
         }
-
-
-def expand_variables(data: Json) -> Json:
-    """Replace `${NAME}` in every string. One error lists all the variables that are unset."""
-    unset: dict[str, str] = {}
-    variables = all_variables()
-
-    def expand(value: Any, path: str) -> Any:
-        if isinstance(value, dict) and path in UNEXPANDED_PATHS:
-            return value
-        if isinstance(value, dict):
-            return {key: expand(item, f"{path}.{key}") for key, item in value.items()}
-        if isinstance(value, list):
-            return [expand(item, f"{path}.{index}") for index, item in enumerate(value)]
-        if not isinstance(value, str):
-            return value
-        for name in VARIABLE.findall(value):
-            if name not in variables:
-                unset[name] = f"{unset[name]}, {path[1:]}" if name in unset else path[1:]
-        return VARIABLE.sub(lambda match: variables.get(match[1], ""), value)
-
-    result: Json = expand(data, "")
-    if unset:
-        names = "; ".join(f"{name} (for {paths})" for name, paths in unset.items())
-        raise ConfigError(f"set these environment variables: {names}")
-    return result
 
 
 def _drop_unselected_backends(data: Json) -> None:

@@ -85,7 +85,9 @@ def resolve_model(config: Config, service: str | None = None) -> ServedModelSpec
     provider = None if server or entry.alias else find_provider(name)
     if provider:
         base, name = _provider_base(provider), (name or "").partition("/")[2]
-        defaults = {**registry.families[provider.family], **_provider_fields(provider, name)}
+        known = registry.aliases.get(name, {}) if provider.family == "gpt" else {}
+        cap = {"max_tokens": provider.max_tokens} if provider.max_tokens else {}
+        defaults = {**registry.families[provider.family], **known, **cap}
         key, key_source = _provider_key(entry, provider)
     elif server:
         base, defaults = server, registry.fields_of(name or "")
@@ -143,12 +145,6 @@ def _provider_base(provider: ModelProvider) -> str:
         return str(normalize_server_urls(address))
     except ValueError as error:
         raise ConfigError(f"{provider.base_variable} is wrong: {error}") from None
-
-
-def _provider_fields(provider: ModelProvider, name: str) -> Json:
-    """The profile fields that follow from the provider, and for GPT from the model's alias."""
-    known = load_registry().aliases.get(name, {}) if provider.family == "gpt" else {}
-    return {**known, **({"max_tokens": provider.max_tokens} if provider.max_tokens else {})}
 
 
 def _provider_key(entry: ModelSection, provider: ModelProvider) -> tuple[str, str]:

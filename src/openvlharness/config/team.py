@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from openvlharness.base.errors import ConfigError
+from openvlharness.base.errors import ConfigError, config_errors_naming
 from openvlharness.base.settings import ConfigSection, PositiveInt
 from openvlharness.base.text import Json, did_you_mean
 from openvlharness.config.documents import PromptText, read_document, read_prompts
@@ -172,10 +172,8 @@ def load_role_set(source: str | os.PathLike[str] | Json | list[str]) -> RoleSet:
         hint = did_you_mean(str(source), BUILTIN_ROLE_SETS)
         raise ConfigError(f"no role set is called '{source}'; {hint}")
     data = read_document(Path(source))
-    try:
+    with config_errors_naming(source):
         return load_role_set(data)
-    except ConfigError as error:
-        raise ConfigError(f"{source}: {error}") from None
 
 
 def shared_prompts() -> Mapping[str, str]:
@@ -307,7 +305,10 @@ def resolve_team(team: TeamSection) -> ResolvedTeam:
     """Choose a team's members for its topology and size. Copies of a role get `_N` suffixes."""
     assert team.topology is not None
     roles = load_role_set(team.roles) if isinstance(team.roles, str) else team.roles
-    lineup = getattr(roles, team.topology) or _default_lineup(roles, team.topology)
+    if (lineup := getattr(roles, team.topology)) is None:
+        if not roles.roles:
+            raise ConfigError(f"team.roles: there is no role for a {team.topology} team; add some")
+        lineup = LINEUP_CLASSES.get(team.topology, LineupSection)(members=tuple(roles.roles))
     resolved = {name: _resolve_role(name, roles, lineup) for name in lineup.members}
     member_roles = _roles_for_size(lineup, team.topology, team.size)
     members, copies = {}, Counter[str]()
@@ -321,12 +322,6 @@ def resolve_team(team: TeamSection) -> ResolvedTeam:
             raise ConfigError(f"team.roles: a copy of {role} would be called {name}; rename that")
         members[name] = role
     return ResolvedTeam(roles, lineup, members, resolved)
-
-
-def _default_lineup(roles: RoleSet, topology: str) -> LineupSection:
-    if not roles.roles:
-        raise ConfigError(f"team.roles: there is no role for a {topology} team; add some")
-    return LINEUP_CLASSES.get(topology, LineupSection)(members=tuple(roles.roles))
 
 
 def _roles_for_size(lineup: LineupSection, topology: str, size: int | None) -> list[str]:

@@ -9,16 +9,21 @@ from __future__ import annotations
 import io
 import json
 import os
-from collections.abc import Iterable
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from openvlharness.base.errors import ConfigError
 from openvlharness.base.files import read_text
-from openvlharness.base.text import url_host
+from openvlharness.base.text import Json, url_host
 
 # Holds the file's path and the names that it set, so that worker processes know them too.
 DOTENV_MARKER = "OVL_DOTENV_LOADED"
+VARIABLE = re.compile(r"\$\{(\w+)\}")
+UNEXPANDED_PATHS = (".team.prompts", ".team.roles")  # prompts, in which ${x} is plain text
 PUBLIC_VARIABLES = ("HOME", "USER")  # the only shell variables that .env may expand
 MAX_VALUE_CHARS = 32_000  # Windows allows no more, and values that repeat others grow exponentially
 CURLY_QUOTES = ("\N{LEFT DOUBLE QUOTATION MARK}", "\N{LEFT SINGLE QUOTATION MARK}")
@@ -84,6 +89,30 @@ def shell_variables() -> dict[str, str]:
 def all_variables() -> dict[str, str]:
     """The variables for expanding `${NAME}` in a configuration. The shell overrides `.env`."""
     return dotenv_values() | dict(os.environ)
+
+
+def expand_variables(data: Json, variables: Mapping[str, str] | None = None) -> Json:
+    """Replace `${NAME}` in every string. One error lists all the variables that are unset."""
+    values = all_variables() if variables is None else variables
+    unset = defaultdict[str, list[str]](list)
+
+    def expand(value: Any, path: str) -> Any:
+        if isinstance(value, dict) and path not in UNEXPANDED_PATHS:
+            return {key: expand(item, f"{path}.{key}") for key, item in value.items()}
+        if isinstance(value, list):
+            return [expand(item, f"{path}.{index}") for index, item in enumerate(value)]
+        if not isinstance(value, str):
+            return value
+        for name in VARIABLE.findall(value):
+            if name not in values:
+                unset[name].append(path[1:])
+        return VARIABLE.sub(lambda match: values.get(match[1], ""), value)
+
+    result: Json = expand(data, "")
+    if unset:
+        names = "; ".join(f"{name} (for {', '.join(paths)})" for name, paths in unset.items())
+        raise ConfigError(f"set these environment variables: {names}")
+    return result
 
 
 def is_from_dotenv(name: str) -> bool:

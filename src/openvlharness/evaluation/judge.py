@@ -19,11 +19,11 @@ from openvlharness.benchmarks.benchmark import UnjudgedError
 from openvlharness.builders.models import ConfiguredModels
 from openvlharness.config.documents import PRESET_FOLDER, read_document, sanitize_mapping
 from openvlharness.config.dotenv import restrict_judge_key
-from openvlharness.config.load import ConfigSource, expand_variables
+from openvlharness.config.load import ConfigSource
 from openvlharness.config.models import find_provider
 from openvlharness.config.schema import Config, ModelSection, ServicesSection, TokenPrices
 from openvlharness.config.validation import ServerUrl, validate_as
-from openvlharness.config.variables import all_variables
+from openvlharness.config.variables import all_variables, expand_variables
 from openvlharness.context import Context, SamplingOptions
 from openvlharness.models.request_fitting import ManagedModel
 from openvlharness.models.types import ChatMessage, ModelRequest
