@@ -37,14 +37,7 @@ class UnjudgedError(OvlError):
 class JudgeClient(Protocol):
     """The LLM judge, as a scorer calls it."""
 
-    async def ask(
-        self,
-        prompt: str,
-        read: Callable[[str], T | None],
-        *,
-        tries: int = 3,
-        temperature: float = 0,
-    ) -> T:
+    async def ask(self, prompt: str, read: Callable[[str], T | None], *, tries: int = 3) -> T:
         """Send `prompt` to the judge and return the reply as parsed by `read`.
 
         A reply that `read` parses as None is retried. Raises `UnjudgedError` if all `tries` fail.

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from statistics import fmean
 from typing import Literal
 
 import numpy as np
+
+from openvlharness.base.numerals import parse_finite_float
 
 # Computed as the official scorers do. Rounding leaves 0.45 and 0.20 just short, and published
 # scores depend on that.
@@ -48,9 +49,8 @@ def parse_camera_axes(text: str) -> list[float] | None:
     named = {}
     for item in text.split(","):
         name, _, value = item.partition(":")
-        with suppress(ValueError):
-            if math.isfinite(number := float(value)):
-                named[name.strip()] = number
+        if (number := parse_finite_float(value)) is not None:
+            named[name.strip()] = number
     if not any(name in named for axis in CAMERA_AXES for name in axis):
         return None
     return [named.get(plus, 0) - named.get(minus, 0) for plus, minus in CAMERA_AXES]

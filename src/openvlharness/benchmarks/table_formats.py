@@ -12,13 +12,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import IO, Any, TextIO
 
 import platformdirs
 
 from openvlharness.base.delimited import (
-    CsvRecord,
     check_width,
     find_header,
     normalize_column_name,
@@ -29,16 +29,14 @@ from openvlharness.base.delimited import (
 from openvlharness.base.encoding import SAVE_AS_UTF8
 from openvlharness.base.errors import MEGABYTE, InputError, MissingExtraError, UnavailableError
 from openvlharness.base.files import TextFile, open_input_file
-from openvlharness.base.text import one_line, pluralize
+from openvlharness.base.text import describe_json_error, one_line, pluralize
 from openvlharness.benchmarks.rows import to_json_value
 
 JSON_CHUNK_CHARS = 1 << 18
 # A syntax error this close to the end of a chunk may only be a token that was cut in two.
 MAX_JSON_TOKEN_CHARS = 12
 JSON_SEPARATOR = re.compile(r"[\s,\ufeff]*")
-JSON_WRAPPER_KEYS = frozenset(
-    "data rows items records questions examples samples predictions".split()
-)
+WRAPPER_KEYS = "data rows items records questions examples samples predictions".split()
 
 PARQUET_BATCH_ROWS = 16
 
@@ -49,8 +47,8 @@ class RawRow:
 
     values: dict[str, Any]
     location: str
-    cell_loader: Callable[[str], Callable[[], Any]]
-    """Given a column, returns a function that reads that cell again later."""
+    reread: Callable[[str], Any] | None = None
+    """Reads the cell of a column again later. None if the format has no random access."""
     delimiter: str = ""
 
 
@@ -136,7 +134,18 @@ def read_delimited_rows(spec: TableSpec) -> Iterator[RawRow]:
     spec.check_columns(header)
     while not header[-1]:
         header.pop()
-    table = _DelimitedTable(file, delimiter, header, lenient)
+
+    def to_values(cells: list[str]) -> dict[str, str | None]:
+        if lenient:
+            cells = [cell.strip().replace("\r\n", "\n").replace("\r", "\n") for cell in cells]
+        if "extra_records" in header:  # a run's own export
+            cells = [unescape_formula(cell) for cell in cells]
+        return {name: cell or None for name, cell in zip_longest(header, cells) if name}
+
+    def reread(offset: int, length: int, column: str) -> str | None:
+        cells = split_record(file.read_range(offset, length), delimiter, lenient=lenient)
+        return to_values(cells)[column]
+
     ragged = False
     unnamed = {at for at, name in enumerate(header) if not name} - {0}  # 0 is pandas' index
     for record in filled:
@@ -156,137 +165,108 @@ def read_delimited_rows(spec: TableSpec) -> Iterator[RawRow]:
         for at in [at for at in unnamed if "".join(record.cells[at : at + 1]).strip()]:
             spec.notices.append(f"Column {at + 1} is not read: it has no header ({location}).")
             unnamed.remove(at)
-        cell_loader = partial(table.cell_loader, record)
-        yield RawRow(table.values(record.cells), location, cell_loader, delimiter)
-
-
-@dataclass(frozen=True)
-class _DelimitedTable:
-    """The dialect and header of a CSV or TSV file, for decoding and re-reading its records."""
-
-    file: TextFile
-    delimiter: str
-    header: list[str]
-    lenient: bool
-
-    def values(self, cells: list[str]) -> dict[str, str | None]:
-        if self.lenient:
-            cells = [cell.strip().replace("\r\n", "\n").replace("\r", "\n") for cell in cells]
-        if "extra_records" in self.header:  # a run's own export
-            cells = [unescape_formula(cell) for cell in cells]
-        padded = cells + [""] * len(self.header)
-        return {name: cell or None for name, cell in zip(self.header, padded, strict=False) if name}
-
-    def cell_loader(self, record: CsvRecord, column: str) -> Callable[[], str | None]:
-        return partial(self._read_cell, record.offset, record.length, column)
-
-    def _read_cell(self, offset: int, length: int, column: str) -> str | None:
-        text = self.file.read_range(offset, length)
-        return self.values(split_record(text, self.delimiter, lenient=self.lenient))[column]
+        reread_row = partial(reread, record.offset, record.length)
+        yield RawRow(to_values(record.cells), location, reread_row, delimiter)
 
 
 def read_json_rows(spec: TableSpec) -> Iterator[RawRow]:
     """Stream the rows of JSON Lines, a JSON array, or an array inside a JSON object."""
     file = spec.text_file()
     with file.open() as text:
-        scanner = _JsonScanner(file, text, spec)
-        if _enter_wrapper(scanner, spec):
-            yield from _read_json_list(scanner, spec)
+        if (reader := _JsonReader(file, text, spec)).enter_wrapper():
+            yield from reader.read_list()
             if not spec.rows_key:
-                _leave_wrapper(scanner, spec)
+                reader.leave_wrapper()
             return
     with file.open() as text:
-        scanner = _JsonScanner(file, text, spec)
-        while opening := scanner.peek():
-            if opening == "[":
-                yield from _read_json_list(scanner, spec)
-            else:
-                yield _read_json_row(scanner, spec)
+        reader = _JsonReader(file, text, spec)
+        while opening := reader.peek():
+            yield from reader.read_list() if opening == "[" else [reader.read_row()]
 
 
-def _enter_wrapper(scanner: _JsonScanner, spec: TableSpec) -> bool:
-    """Advance to the rows of a file shaped like `{"data": [...]}`, and return whether it is one."""
-    wrapper_keys = JSON_WRAPPER_KEYS if spec.lenient else ()
-    keys = {spec.rows_key} if spec.rows_key else wrapper_keys
-    if not keys or scanner.peek() != "{":
-        return False
-    is_json = spec.path.suffix.lower() == ".json"
-    scanner.advance(1)
-    while scanner.peek() == '"':
-        key = scanner.value()
-        if spec.canonical_name(key) in spec.required_columns or scanner.peek() != ":":
-            break
-        scanner.advance(1)
-        if scanner.peek() == "[" and key in keys and (spec.rows_key or is_json):
-            return True
-        scanner.value()
-    return False
+def _object_values(spec: TableSpec, item: dict[str, Any], location: str) -> dict[str, Any]:
+    names = spec.parse_header(item, location)
+    return dict(zip(names, map(to_json_value, item.values()), strict=True))
 
 
-def _leave_wrapper(scanner: _JsonScanner, spec: TableSpec) -> None:
-    """Read past the end of `{"data": [...]}`, raising if a second list or object follows."""
-    while scanner.peek() == '"':
-        key = scanner.value()
-        scanner.peek()
-        scanner.advance(1)
-        if scanner.peek() == "[" and key in JSON_WRAPPER_KEYS:
-            raise spec.error(f"line {scanner.line} opens a second list, '{key}'; join the two")
-        scanner.value()
-    scanner.advance(1)
-    if scanner.peek():
-        raise spec.error(f"more follows the list of rows, on line {scanner.line}; keep one list")
+def _reread_json(spec: TableSpec, file: TextFile, offset: int, length: int, column: str) -> Any:
+    return _object_values(spec, dict(json.loads(file.read_range(offset, length))), "a row")[column]
 
 
-def _read_json_list(scanner: _JsonScanner, spec: TableSpec) -> Iterator[RawRow]:
-    scanner.advance(1)
-    while (opening := scanner.peek()) != "]":
-        if not opening:
-            raise spec.error(f"the list is not closed at line {scanner.line}; it may be cut off")
-        yield _read_json_row(scanner, spec)
-    scanner.advance(1)
-
-
-def _read_json_row(scanner: _JsonScanner, spec: TableSpec) -> RawRow:
-    scanner.rows += 1
-    shares_line = scanner.line == scanner.last_row_line
-    location = f"row {scanner.rows}" if shares_line else f"line {scanner.line}"
-    scanner.last_row_line, offset = scanner.line, scanner.offset
-    if not isinstance(item := scanner.value(), dict):
-        raise spec.error(f'{location} is not an object; write each row as {{"column": value, ...}}')
-    original = dict(zip(spec.parse_header(item, location), item, strict=True))
-    file, length = scanner.file, scanner.offset - offset
-
-    def cell_loader(column: str) -> Callable[[], Any]:
-        return partial(_read_json_cell, file, offset, length, original[column])
-
-    values = {name: to_json_value(item[key]) for name, key in original.items()}
-    return RawRow(values, location, cell_loader)
-
-
-def _read_json_cell(file: TextFile, offset: int, length: int, key: str) -> Any:
-    return to_json_value(json.loads(file.read_range(offset, length))[key])
-
-
-class _JsonScanner:
+class _JsonReader:
     """Incremental JSON reader that decodes one value at a time and tracks its position."""
 
     def __init__(self, file: TextFile, text: TextIO, spec: TableSpec) -> None:
-        self.file, self._text, self._spec = file, text, spec
-        self._buffer, self._at, self._decoder = "", 0, json.JSONDecoder()
-        if spec.lenient:
-            self._decoder = json.JSONDecoder(object_pairs_hook=self._reject_duplicate_keys)
-        self.line, self.offset = 1, file.start
-        self.rows = self.last_row_line = 0
+        self._file, self._text, self._spec = file, text, spec
+        hook = self._reject_duplicate_keys if spec.lenient else None
+        self._buffer, self._at, self._decoder = "", 0, json.JSONDecoder(object_pairs_hook=hook)
+        self._line, self._offset = 1, file.start
+        self._rows = self._last_row_line = 0
+
+    def enter_wrapper(self) -> bool:
+        """Advance to the rows of a file like `{"data": [...]}`, and return whether it is one."""
+        spec = self._spec
+        is_guessed = spec.lenient and spec.path.suffix.lower() == ".json"
+        if not (spec.rows_key or is_guessed) or self.peek() != "{":
+            return False
+        self._advance(1)
+        for key, opening in self._keys():
+            if spec.canonical_name(key) in spec.required_columns:
+                break
+            if opening == "[" and key in ([spec.rows_key] if spec.rows_key else WRAPPER_KEYS):
+                return True
+        return False
+
+    def leave_wrapper(self) -> None:
+        """Read past the end of `{"data": [...]}`, raising if a second list or object follows."""
+        error = self._spec.error
+        for key, opening in self._keys():
+            if opening == "[" and key in WRAPPER_KEYS:
+                raise error(f"line {self._line} opens a second list, '{key}'; join the two")
+        self._advance(1)
+        if self.peek():
+            raise error(f"more follows the list of rows, on line {self._line}; keep one list")
+
+    def read_list(self) -> Iterator[RawRow]:
+        self._advance(1)
+        while opening := self.peek():
+            if opening == "]":
+                self._advance(1)
+                return
+            yield self.read_row()
+        raise self._spec.error(f"the list is not closed at line {self._line}; it may be cut off")
+
+    def read_row(self) -> RawRow:
+        self._rows += 1
+        spec, shares_line = self._spec, self._line == self._last_row_line
+        where = f"row {self._rows}" if shares_line else f"line {self._line}"
+        self._last_row_line, offset = self._line, self._offset
+        if not isinstance(item := self._value(), dict):
+            raise spec.error(
+                f'{where} is not an object; write each row as {{"column": value, ...}}'
+            )
+        reread = partial(_reread_json, spec, self._file, offset, self._offset - offset)
+        return RawRow(_object_values(spec, item, where), where, reread)
 
     def peek(self) -> str:
         """Skip whitespace and commas, and return the next character, or "" at the end."""
         while True:
             gap = JSON_SEPARATOR.match(self._buffer, self._at)
-            self.advance(len(gap[0]) if gap else 0)
+            self._advance(len(gap[0]) if gap else 0)
             if self._at < len(self._buffer) or not self._read_more():
                 return self._buffer[self._at : self._at + 1]
 
-    def value(self) -> Any:
+    def _keys(self) -> Iterator[tuple[str, str]]:
+        """Yield an object's remaining keys, each with the first character of its value."""
+        while self.peek() == '"':
+            key = self._value()
+            if self.peek() != ":":
+                return
+            self._advance(1)
+            yield key, self.peek()
+            self._value()
+
+    def _value(self) -> Any:
         """Decode the next JSON value, reading more of the file until it is complete."""
         while True:
             try:
@@ -295,25 +275,25 @@ class _JsonScanner:
                 at_end = error.pos > len(self._buffer) - MAX_JSON_TOKEN_CHARS
                 if (at_end or error.msg.startswith("Unterminated")) and self._read_more():
                     continue
-                line = self.line + self._buffer.count("\n", self._at, error.pos)
-                raise self._spec.error(f"line {line} {self._describe_error(error)}") from None
+                line = self._line + self._buffer.count("\n", self._at, error.pos)
+                raise self._spec.error(f"line {line} {describe_json_error(error)}") from None
             except RecursionError:
-                raise self._spec.error(f"line {self.line} is nested too deeply") from None
+                raise self._spec.error(f"line {self._line} is nested too deeply") from None
             if end < len(self._buffer) or not self._read_more():
-                self.advance(end - self._at)
+                self._advance(end - self._at)
                 return value
 
-    def advance(self, characters: int) -> None:
+    def _advance(self, characters: int) -> None:
         passed = self._buffer[self._at : self._at + characters]
         self._at += characters
-        self.line += passed.count("\n")
-        self.offset += self.file.byte_length(passed)
+        self._line += passed.count("\n")
+        self._offset += self._file.byte_length(passed)
 
     def _reject_duplicate_keys(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
         for key, value in pairs:
             if mapping.setdefault(key, value) is not value and mapping[key] != value:
-                raise self._spec.error(f"the row from line {self.line} has '{key}' twice")
+                raise self._spec.error(f"the row from line {self._line} has '{key}' twice")
         return mapping
 
     def _read_more(self) -> bool:
@@ -321,23 +301,6 @@ class _JsonScanner:
         if more := self._text.read(max(JSON_CHUNK_CHARS, len(self._buffer) - self._at)):
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)
-
-    def _describe_error(self, error: json.JSONDecodeError) -> str:
-        """Explain a JSON syntax error in terms of the usual editing mistakes."""
-        if error.msg.startswith("Unterminated") or not self._buffer[error.pos :].strip():
-            return "ends in the middle of a row; the file may be cut off"
-        before, after = self._buffer[: error.pos].rstrip(), self._buffer[error.pos :]
-        if after.startswith("```"):
-            return "has ```, which was copied with the text; take those lines out"
-        if after.startswith(("//", "/*", "#")):
-            return "has a comment, which JSON does not allow"
-        if "trailing comma" in error.msg or (before.endswith(",") and after.startswith(("}", "]"))):
-            return "has a comma after the last item, which JSON does not allow"
-        if "escape" in error.msg:
-            return "has a lone backslash; in JSON, write \\\\ or /"
-        if error.msg.startswith("Invalid control"):
-            return "has a quote that is not closed, or a tab or line break inside quotes"
-        return f"is not valid JSON ({error.msg[0].lower()}{error.msg[1:]})"
 
 
 class CellSpool:
@@ -377,48 +340,37 @@ class CellSpool:
 
 
 def read_parquet_rows(spec: TableSpec) -> Iterator[RawRow]:
-    """Stream the rows of a Parquet file, one small batch at a time."""
-    groups, number = _RowGroupCache(spec), 0
+    """Stream the rows of a Parquet file, one small batch at a time.
+
+    A row group can be read only from its start, so when one of its cells is read again, the group's
+    whole column is copied to a temporary file.
+    """
+    spool, lock, number = CellSpool(), threading.Lock(), 0
+    spooled: dict[tuple[int, str], list[Callable[[], Any]]] = {}
+
+    def read_group(file: Any, group: int, names: list[str]) -> Iterator[dict[str, Any]]:
+        wanted = [original[name] for name in names]
+        for batch in file.iter_batches(PARQUET_BATCH_ROWS, [group], wanted, use_threads=False):
+            for row in batch.to_pylist():
+                yield {name: to_json_value(row[original[name]]) for name in names}
+
+    def reread(group: int, position: int, name: str) -> Any:
+        if (group, name) not in spooled:
+            with lock, _open_parquet(spec) as file:
+                if (group, name) not in spooled:
+                    rows = read_group(file, group, [name])
+                    spooled[group, name] = [spool.store(row[name]) for row in rows]
+        return spooled[group, name][position]()
+
     with _open_parquet(spec) as file:
         columns = file.schema_arrow.names
         original = dict(zip(spec.parse_header(columns, "the file"), columns, strict=True))
         spec.check_columns(original)
-        wanted = {name: column for name, column in original.items() if name not in spec.drop}
-
-        def cell_loader(group: int, position: int, name: str) -> Callable[[], Any]:
-            return partial(_RowGroupCache.cell, groups, group, wanted[name], position)
-
+        kept = [name for name in original if name not in spec.drop]
         for group in range(file.num_row_groups):
-            for position, row in enumerate(_read_row_group(file, group, list(wanted.values()))):
+            for position, values in enumerate(read_group(file, group, kept)):
                 number += 1
-                values = {name: to_json_value(row[column]) for name, column in wanted.items()}
-                yield RawRow(values, f"row {number}", partial(cell_loader, group, position))
-
-
-class _RowGroupCache:
-    """Random access to Parquet cells.
-
-    A row group can be read only from its start, so a group's column is copied to a temporary file
-    on first use.
-    """
-
-    def __init__(self, spec: TableSpec) -> None:
-        self._spec, self._spool, self._lock = spec, CellSpool(), threading.Lock()
-        self._spooled: dict[tuple[int, str], list[Callable[[], Any]]] = {}
-
-    def cell(self, group: int, column: str, position: int) -> Any:
-        if (group, column) not in self._spooled:
-            with self._lock, _open_parquet(self._spec) as file:
-                if (group, column) not in self._spooled:
-                    rows = _read_row_group(file, group, [column])
-                    cells = (to_json_value(row[column]) for row in rows)
-                    self._spooled[group, column] = list(map(self._spool.store, cells))
-        return self._spooled[group, column][position]()
-
-
-def _read_row_group(file: Any, group: int, columns: list[str]) -> Iterator[dict[str, Any]]:
-    for batch in file.iter_batches(PARQUET_BATCH_ROWS, [group], columns, use_threads=False):
-        yield from batch.to_pylist()
+                yield RawRow(values, f"row {number}", partial(reread, group, position))
 
 
 @contextmanager

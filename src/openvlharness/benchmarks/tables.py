@@ -6,6 +6,7 @@ import hashlib
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from openvlharness.base.errors import InputError
 from openvlharness.base.files import open_input_file
 from openvlharness.benchmarks import table_formats, workbook
 from openvlharness.benchmarks.rows import Row, contains_bytes
-from openvlharness.benchmarks.table_formats import TableSpec
+from openvlharness.benchmarks.table_formats import CellSpool, TableSpec
 
 MAX_INLINE_CELL_CHARS = 512  # enough for a path or a URL, but not for an image
 EMBEDDED_TEXT = re.compile(r"data:|[A-Za-z0-9+/=_-]{1025}")  # base64, longer than any path
@@ -93,6 +94,7 @@ def read_table(
         with open_input_file(path):
             raise spec.error("save the table as .csv, .tsv, .json, .jsonl, .xlsx or .parquet")
     folder, columns, position = path.expanduser().absolute().parent, dict[str, str](), 0
+    spool = CellSpool()
     for raw in read_rows(spec):
         cells, lazy_cells = {}, {}
         for name, value in raw.values.items():
@@ -101,8 +103,8 @@ def read_table(
                 continue
             is_large = column in lazy_columns and _cell_size(value) > MAX_INLINE_CELL_CHARS
             if is_large or contains_bytes(value):
-                read, digest = raw.cell_loader(column), cell_digest(value)
-                lazy_cells[column] = LazyCell(read, digest, path, _is_embedded(value))
+                read = partial(raw.reread, column) if raw.reread else spool.store(value)
+                lazy_cells[column] = LazyCell(read, cell_digest(value), path, _is_embedded(value))
             else:
                 cells[column] = value
         if spec.lenient and not lazy_cells and all(value in (None, "") for value in cells.values()):

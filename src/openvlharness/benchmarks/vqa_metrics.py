@@ -5,7 +5,6 @@ Each takes a reply and the accepted answers, and follows its benchmark's officia
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Sequence
 from statistics import fmean
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
+from openvlharness.base.numerals import parse_finite_float
 from openvlharness.benchmarks.benchmark import Grade
 from openvlharness.benchmarks.replies import extract_final_reply, prediction_text
 
@@ -46,11 +46,8 @@ def relaxed_accuracy(reply: str, answers: Sequence[str]) -> float:
 
 
 def _parse_float(text: str) -> float | None:
-    try:
-        number = float(text.strip().removesuffix("%"))
-    except ValueError:
-        return None
-    return number / (100 if "%" in text else 1) if math.isfinite(number) else None
+    number = parse_finite_float(text.strip().removesuffix("%"))
+    return number and number / (100 if "%" in text else 1)
 
 
 def vqa_accuracy(reply: str, answers: Sequence[str]) -> float:

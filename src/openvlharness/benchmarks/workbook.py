@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import datetime
 import math
-import posixpath
 import re
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import count, islice, zip_longest
+from operator import attrgetter
 from typing import Any, BinaryIO
 from xml.etree.ElementTree import Element, fromstring, iterparse
 from zipfile import BadZipFile, ZipFile
@@ -23,7 +22,7 @@ from openvlharness.base.errors import MAX_FILE_BYTES, InputError, MissingExtraEr
 from openvlharness.base.files import open_input_file
 from openvlharness.base.text import pluralize
 from openvlharness.benchmarks.rows import to_json_value
-from openvlharness.benchmarks.table_formats import CellSpool, RawRow, TableSpec
+from openvlharness.benchmarks.table_formats import RawRow, TableSpec
 
 Position = tuple[int, int]
 """A cell's row and column, both from 1."""
@@ -77,7 +76,7 @@ def _read_sheet_metadata(archive: ZipFile, sheet: str) -> SheetMetadata:
             elif tag == "mergeCell":
                 left, top, right, bottom = range_boundaries(element.attrib["ref"])
                 metadata.merged[top, left] = bottom, right
-    for target in _relationships(archive, sheet, "/drawing").values():
+    for target in _relationships(archive, sheet, "drawing").values():
         metadata.images += _floating_images(archive, target)
     return metadata
 
@@ -102,22 +101,18 @@ def _record_special_cells(
 
 def _relationships(archive: ZipFile, part: str, kind: str) -> dict[str, str]:
     """Map relationship ids to archive paths, for one kind of file that an xlsx part refers to."""
-    folder, name = posixpath.split(part)
-    try:
-        listed = fromstring(archive.read(f"{folder}/_rels/{name}.rels"))
-    except KeyError:
+    from openpyxl.packaging.relationship import get_dependents, get_rels_path
+    from openpyxl.xml.constants import REL_NS
+
+    if (path := get_rels_path(part)) not in archive.namelist():
         return {}
-    return {
-        each.attrib["Id"]: posixpath.normpath(posixpath.join(folder, target)).lstrip("/")
-        for each in listed
-        if each.attrib["Type"].endswith(kind) and each.get("TargetMode") != "External"
-        if (target := each.attrib["Target"])
-    }
+    listed = get_dependents(archive, path).find(f"{REL_NS}/{kind}")
+    return {each.id: each.target for each in listed if each.TargetMode != "External"}
 
 
 def _floating_images(archive: ZipFile, drawing: str) -> Iterator[FloatingImage]:
     """Yield the images in a worksheet's drawing XML, with the rows that they cover."""
-    files = _relationships(archive, drawing, "/image")
+    files = _relationships(archive, drawing, "image")
     for anchor in fromstring(archive.read(drawing)):
         row = _anchor_coordinate(anchor, "from", "row") + 1
         column = _anchor_coordinate(anchor, "from", "col") + 1
@@ -152,9 +147,8 @@ def read_workbook_rows(spec: TableSpec) -> Iterator[RawRow]:
     with open_input_file(spec.path) as file:
         try:
             with closing(_open_workbook(file)) as book, ZipFile(file) as archive:
-                spool = CellSpool()
                 for sheet in _table_sheets(book, spec):
-                    yield from _SheetReader(sheet, archive, spec, spool).rows()
+                    yield from _SheetReader(sheet, archive, spec).rows()
         except (BadZipFile, zlib.error, KeyError, SyntaxError):
             raise spec.error(
                 "this is not a complete xlsx workbook, or it has a password; save it again as .xlsx"
@@ -235,18 +229,15 @@ def _cell_texts(cells: list[Any]) -> list[str]:
 class _SheetReader:
     """Reads one worksheet's rows, filling in merged cells and attaching pasted images."""
 
-    def __init__(
-        self, sheet: _TableSheet, archive: ZipFile, spec: TableSpec, spool: CellSpool
-    ) -> None:
-        self._sheet, self._archive, self._spec, self._spool = sheet, archive, spec, spool
+    def __init__(self, sheet: _TableSheet, archive: ZipFile, spec: TableSpec) -> None:
+        self._sheet, self._archive, self._spec = sheet, archive, spec
         self._header = spec.parse_header(sheet.names, self._location(sheet.top))
         spec.check_columns(self._header)
         self._metadata: SheetMetadata = _read_sheet_metadata(archive, sheet.cells._worksheet_path)
         self._media_columns = [n for n, name in enumerate(self._header, 1) if name in spec.media]
         self._images_by_row: dict[int, list[FloatingImage]] = defaultdict(list)
-        for image in sorted(self._metadata.images, key=lambda image: image.column):
-            if spec.media:
-                self._images_by_row[image.row].append(image)
+        for image in sorted(self._metadata.images if spec.media else (), key=attrgetter("column")):
+            self._images_by_row[image.row].append(image)
         self._merged: dict[int, tuple[int, Any]] = {}  # by column: the range's last row, and value
         self._notices: dict[str, list[int]] = defaultdict(list)
 
@@ -258,7 +249,7 @@ class _SheetReader:
                 break
             if number > self._sheet.top:
                 if values := self._values(number, row or ()):
-                    yield RawRow(values, self._location(number), partial(self._cell_loader, values))
+                    yield RawRow(values, self._location(number))
             elif images := self._images_by_row.get(number):
                 ends = [each.last_row or 0 for each in images if each.column in self._media_columns]
                 if max(ends, default=0) > self._sheet.top:
@@ -353,9 +344,6 @@ class _SheetReader:
             f"the image on {self._location(number)} does not lie within one cell of a column "
             f"named 'image'; move it there, or {SAVE_AS_FILE_HINT}"
         )
-
-    def _cell_loader(self, values: dict[str, Any], column: str) -> Callable[[], Any]:
-        return self._spool.store(values[column])
 
     def _location(self, number: int) -> str:
         return f"{self._sheet.label}row {number}"

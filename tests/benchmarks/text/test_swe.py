@@ -99,7 +99,7 @@ async def test_no_tool_leaves_the_clone(open_workspace, tmp_path):
         "str_replace": {"old": "secret", "new": "x"},
     }
     async with open_workspace("swe") as (workspace, use):
-        (workspace.clone.folder / "link").symlink_to(outside)
+        (workspace.tools[0].clone.folder / "link").symlink_to(outside)
         for path in ("../index", str(outside), "link", ".git/config", "a\0b"):
             for tool, arguments in uses.items():
                 with pytest.raises(ToolError, match=r"outside the repo|git's own|not a usable"):
@@ -130,7 +130,9 @@ async def test_the_shell_runs_in_the_image_with_only_the_clone(
         assert await use("shell_exec", command=edit) == "exit code: 3\ndone\n"
         assert "+# more" in await workspace.artefact()
         mounts = [word for word in calls()[-1] if word.startswith(("--volume", "--bind"))]
-        assert [word.partition("=")[2] for word in mounts] == [f"{workspace.clone.folder}:/testbed"]
+        assert [word.partition("=")[2] for word in mounts] == [
+            f"{workspace.tools[0].clone.folder}:/testbed"
+        ]
     assert "--network=none" in calls()[-1]
     assert "swebench/sweb.eval.x86_64.astropy_1776_astropy-7166:latest" in str(calls())
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from string import ascii_uppercase
 from typing import Any, ClassVar
 
 from openvlharness.agents.output import ANSWER_TAG
-from openvlharness.base.numerals import NUMBER_WORD_PATTERN, parse_words
+from openvlharness.base.numerals import NUMBER_WORD_PATTERN, parse_finite_float, parse_words
 from openvlharness.base.parsing import is_negated, last_boxed, strip_reasoning
 from openvlharness.benchmarks.metrics import mean_relative_accuracy
 from openvlharness.benchmarks.replies import SIGNED_NUMBER, THOUSANDS_COMMA
@@ -84,13 +83,6 @@ def parse_number(reply: str, *, last: bool = False) -> float | None:
     return parse_words(words[-1 if last else 0]) if words else None
 
 
-def parse_finite_float(text: str) -> float | None:
-    try:
-        return number if math.isfinite(number := float(text)) else None
-    except ValueError:
-        return None
-
-
 def parse_yes_no(reply: str, *, last: bool = False) -> str | None:
     words = re.findall(r"\b(?:yes|no)\b", clean_reply(reply).lower())
     return str(words[-1 if last else 0]) if words else None
@@ -104,7 +96,7 @@ class AnswerType(ABC):
 
     answer_noun: ClassVar[str]
     """The type's name in explanations, such as "option letter"."""
-    instruction: ClassVar[str]
+    instruction: str
     """The sentence that is appended to the question."""
 
     @abstractmethod
@@ -129,8 +121,8 @@ class LetterAnswer(AnswerType):
 
     options: OptionsByLetter
 
+    instruction: str = "Answer with the letter of the right option."
     answer_noun = "option letter"
-    instruction = "Answer with the letter of the right option."
 
     def parse(self, reply: str) -> str | None:
         return parse_letter(reply, self.options)
@@ -177,11 +169,12 @@ class YesNoAnswer(AnswerType):
         return parse_yes_no(reply, last=self.last)
 
 
+@dataclass(frozen=True)
 class TextAnswer(AnswerType):
     """A short free-text answer, scored by case-insensitive exact match."""
 
     answer_noun = "answer"
-    instruction = (
+    instruction: str = (
         "Answer with one value and nothing else: a number without units, a word or a phrase."
     )
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from openvlharness.agents.types import Question
 from openvlharness.base.files import load_packaged_yaml
@@ -11,15 +10,13 @@ from openvlharness.base.text import Json
 from openvlharness.benchmarks.benchmark import Benchmark, BenchmarkResources
 from openvlharness.benchmarks.replies import LenientFormat
 from openvlharness.benchmarks.rows import Row
+from openvlharness.benchmarks.spatial import loading
 from openvlharness.benchmarks.spatial.dataset import (
     SpatialBenchmarkSettings,
     SpatialEntry,
     add_derived_cells,
 )
 from openvlharness.benchmarks.spatial.scorers import SPATIAL_SCORERS, RowMeanScorer
-
-if TYPE_CHECKING:
-    from openvlharness.benchmarks.spatial.loading import DatasetFiles
 
 
 class SpatialBenchmark(Benchmark):
@@ -40,23 +37,14 @@ class SpatialBenchmark(Benchmark):
         return {"video": dict(self.entry.video)} if self.entry.video else {}
 
     async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
-        from openvlharness.benchmarks.spatial.loading import load_spatial_rows
-
-        rows, self.notices = await load_spatial_rows(self.entry, self._files(resources))
+        files = loading.DatasetFiles(self.entry, resources)
+        rows, self.notices = await loading.load_spatial_rows(self.entry, files)
         return rows
 
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
-        from openvlharness.benchmarks.spatial.loading import SPATIAL_LAYOUTS, SpatialQuestionSource
-
         answer_type = self.scorer.answer_type(row)
-        source = SpatialQuestionSource(
-            row=row,
-            entry=self.entry,
-            answer_type=answer_type,
-            files=self._files(resources),
-            cache=resources.runtime.pixel_cache,
-        )
-        parts = await SPATIAL_LAYOUTS[self.entry.layout](source)
+        source = loading.SpatialQuestionSource(row, self.entry, answer_type, resources)
+        parts = await loading.SPATIAL_LAYOUTS[self.entry.layout](source)
         return Question(tuple(parts), row.id, format=LenientFormat(answer_type.parse))
 
     def normalize_row(self, row: Row, position: int) -> Row:
@@ -70,13 +58,6 @@ class SpatialBenchmark(Benchmark):
 
     def group(self, row: Row) -> str:
         return row.text(self.entry.grouped_by) or row.id
-
-    def _files(self, resources: BenchmarkResources) -> DatasetFiles:
-        from openvlharness.benchmarks.spatial.loading import DatasetFiles
-        from openvlharness.hub.datasets import DatasetRepo
-
-        folder = resources.folder / self.entry.folder
-        return DatasetFiles(DatasetRepo(self.entry.repo, folder, resources.report))
 
 
 def benchmarks() -> dict[str, SpatialBenchmark]:

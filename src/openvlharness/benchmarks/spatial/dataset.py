@@ -129,6 +129,11 @@ CELL_DERIVERS: dict[str, Callable[[Row], Json]] = {
 }
 
 
+def row_choices(row: Row, entry: SpatialEntry) -> OptionsByLetter:
+    """A row's options by letter: those in its columns, or else those inside its question."""
+    return options_from_columns(row, entry) or options_from_text(row.text(entry.question))
+
+
 def options_from_columns(row: Row, entry: SpatialEntry) -> OptionsByLetter:
     """A row's options by letter, from the column or columns that its catalogue entry names."""
     if len(entry.options) != 1:

@@ -6,13 +6,15 @@ import asyncio
 import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import chain, count, product
 from pathlib import Path, PurePosixPath
 
 from openvlharness.base.errors import InputError, MediaError, UnavailableError
+from openvlharness.base.numerals import parse_finite_float
 from openvlharness.base.text import one_line
+from openvlharness.benchmarks.benchmark import BenchmarkResources
 from openvlharness.benchmarks.questions import (
     QuestionParts,
     format_options,
@@ -21,7 +23,7 @@ from openvlharness.benchmarks.questions import (
     load_cell_media,
 )
 from openvlharness.benchmarks.rows import Row, parse_list_cell, require_text
-from openvlharness.benchmarks.spatial.answers import AnswerType, LetterAnswer, parse_finite_float
+from openvlharness.benchmarks.spatial.answers import AnswerType, LetterAnswer
 from openvlharness.benchmarks.spatial.dataset import (
     SpatialEntry,
     add_derived_cells,
@@ -33,7 +35,7 @@ from openvlharness.benchmarks.tables import read_table
 from openvlharness.hub.client import NotOnHubError
 from openvlharness.hub.datasets import DatasetRepo
 from openvlharness.hub.files import safe_join
-from openvlharness.media.image import Image, PixelCache
+from openvlharness.media.image import Image
 from openvlharness.media.sources import load_images, load_video
 from openvlharness.media.video import Video
 
@@ -54,8 +56,9 @@ class DatasetFiles:
     directory.
     """
 
-    def __init__(self, repo: DatasetRepo) -> None:
-        self._repo, self.folder = repo, repo.folder
+    def __init__(self, entry: SpatialEntry, resources: BenchmarkResources) -> None:
+        self.folder = resources.folder / entry.folder
+        self._repo = DatasetRepo(entry.repo, self.folder, resources.report)
 
     async def require(self, names: Sequence[str]) -> list[Path]:
         """The local paths of the named files. Raises `MediaError` if one cannot be found."""
@@ -199,19 +202,15 @@ def _share_group_labels(rows: list[Row], entry: SpatialEntry) -> list[Row]:
     return [replace(row, cells=row.cells | labels[row.text(key)]) for row in rows]
 
 
-@dataclass(frozen=True, kw_only=True)
 class SpatialQuestionSource:
     """A spatial benchmark's row, with the means to load its media and word its question."""
 
-    row: Row
-    entry: SpatialEntry
-    answer_type: AnswerType
-    files: DatasetFiles
-    cache: PixelCache
-
-    @property
-    def question(self) -> str:
-        return require_text(self.row, self.entry.question)
+    def __init__(
+        self, row: Row, entry: SpatialEntry, answer_type: AnswerType, resources: BenchmarkResources
+    ) -> None:
+        self.row, self.entry, self.answer_type = row, entry, answer_type
+        self.files, self.cache = DatasetFiles(entry, resources), resources.runtime.pixel_cache
+        self.question = require_text(row, entry.question)
 
     def with_instructions(self, question: str) -> str:
         """Append the answer instruction and any separately stored options to a question."""

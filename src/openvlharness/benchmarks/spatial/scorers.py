@@ -9,6 +9,7 @@ from statistics import fmean
 from string import ascii_uppercase
 from typing import Any
 
+from openvlharness.base.numerals import parse_finite_float
 from openvlharness.base.text import Json, one_line
 from openvlharness.benchmarks.benchmark import (
     AggregateScore,
@@ -40,16 +41,10 @@ from openvlharness.benchmarks.spatial.answers import (
     TextAnswer,
     YesNoAnswer,
     clean_reply,
-    parse_finite_float,
     parse_number,
     unwrap_answer,
 )
-from openvlharness.benchmarks.spatial.dataset import (
-    OptionsByLetter,
-    SpatialEntry,
-    options_from_columns,
-    options_from_text,
-)
+from openvlharness.benchmarks.spatial.dataset import SpatialEntry, row_choices
 
 RowScores = Sequence[tuple[Row, float]]
 
@@ -85,7 +80,7 @@ class RowMeanScorer(Scorer):
 
     def answer_type(self, row: Row) -> AnswerType:
         """The type of answer that a row expects."""
-        options = self.options(row)
+        options = row_choices(row, self.entry)
         if self.entry.numeric and (self.question_type(row) in self.entry.numeric or not options):
             return NumberAnswer()
         return LetterAnswer(options)
@@ -97,10 +92,6 @@ class RowMeanScorer(Scorer):
     def aggregate(self, scores: RowScores) -> AggregateScore:
         """Combine the scores of the rows that count into the benchmark's headline."""
         return AggregateScore(mean_percent(score for _, score in scores))
-
-    def options(self, row: Row) -> OptionsByLetter:
-        question = row.text(self.entry.question)
-        return options_from_columns(row, self.entry) or options_from_text(question)
 
     def question_type(self, row: Row) -> str:
         return row.text(self.entry.columns[0]).strip()
@@ -185,19 +176,14 @@ class CvBenchScorer(RowMeanScorer):
         return YesNoAnswer() if words and words <= {"yes", "no"} else super().answer_type(row)
 
 
-class LetterAndTextAnswer(LetterAnswer):
-    """A multiple-choice answer that is requested as the letter followed by the option's text."""
-
-    instruction = "Answer with the letter of the right option and its text, as in: A. Above"
-
-
 class MindCubeScorer(RowMeanScorer):
     """MindCube's accuracy, which leaves out its translation questions."""
 
     id = "MindCube"
 
     def answer_type(self, row: Row) -> AnswerType:
-        return LetterAndTextAnswer(self.options(row))
+        instruction = "Answer with the letter of the right option and its text, as in: A. Above"
+        return LetterAnswer(row_choices(row, self.entry), instruction)
 
     def exclusion_reason(self, row: Row) -> str | None:
         if self.question_type(row) == "translation":
@@ -289,12 +275,6 @@ class NumberOrTextAnswer(TextAnswer):
         return NumberAnswer().score(number, true_number)
 
 
-class FreeFormAnswer(TextAnswer):
-    """A text answer with no added instruction, since the question describes its own format."""
-
-    instruction = ""
-
-
 class SpatialTreeScorer(RowMeanScorer):
     """SpatialTree-Bench's mean score, without the rows whose metric is not implemented here."""
 
@@ -307,9 +287,9 @@ class SpatialTreeScorer(RowMeanScorer):
 
     def answer_type(self, row: Row) -> AnswerType:
         if self.exclusion_reason(row):
-            return FreeFormAnswer()
+            return TextAnswer(instruction="")  # the question describes its own format
         if self.question_type(row) == "multiple-choice":
-            return LetterAnswer(self.options(row))
+            return LetterAnswer(row_choices(row, self.entry))
         if row.text("metricfunc") == "meanrelativeacc":
             return NumberAnswer()
         is_yes_no = self.question_type(row) == "judge"

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openvlharness.backends.embedding import MiniLmEmbedder
-from openvlharness.base.errors import InputError, OvlError
+from openvlharness.base.errors import InputError
 from openvlharness.base.files import read_text
 from openvlharness.base.text import Json, parse_python, parse_python_literal
 from openvlharness.benchmarks.rows import Row
@@ -167,33 +167,23 @@ class ApiSearcher:
         }
         self._apis = [api for name, api in apis.items() if name != SEARCHER_API]
         self._embedder = embedder
-        self._vectors: NDArray[np.float32] | None = None
-        self._failure: OvlError | None = None
-        self._lock = asyncio.Lock()
 
     async def search(self, keywords: str) -> list[str]:
         """The API names that `keywords` find. Raises `OvlError` if the model cannot be loaded."""
         if keywords in self._recorded:
             return self._recorded[keywords]
-        vectors = await self._description_vectors()
+        vectors = await asyncio.shield(self._embedding)
         (query,) = await self._embedder.embed([keywords], Context())
         api = self._apis[int((vectors @ query).argmax())]
         needs_token = self._level == 2 and "token" in api["input_parameters"]
         return ["GetUserToken"] * needs_token + [api["name"]]
 
-    async def _description_vectors(self) -> NDArray[np.float32]:
-        async with self._lock:
-            if self._failure:  # a download is tried once, not for every row
-                raise self._failure
-            if self._vectors is None:
-                # Upstream puts no space between the name's words and the description.
-                texts = [
-                    re.sub("(?<=.)(?=[A-Z])", " ", api["name"]).lower() + str(api["description"])
-                    for api in self._apis
-                ]
-                try:
-                    self._vectors = await self._embedder.embed(texts, Context())
-                except OvlError as error:
-                    self._failure = error
-                    raise
-            return self._vectors
+    @cached_property
+    def _embedding(self) -> asyncio.Task[NDArray[np.float32]]:
+        """The task that embeds the APIs. Rows share it, so a failed download is not repeated."""
+        # Upstream puts no space between the name's words and the description.
+        texts = [
+            re.sub("(?<=.)(?=[A-Z])", " ", api["name"]).lower() + str(api["description"])
+            for api in self._apis
+        ]
+        return asyncio.create_task(self._embedder.embed(texts, Context()))

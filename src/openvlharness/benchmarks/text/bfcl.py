@@ -9,13 +9,13 @@ import asyncio
 import json
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from openvlharness.agents.types import Question, TaskWorkspace
+from openvlharness.agents.types import Question
 from openvlharness.base.errors import InputError
 from openvlharness.base.parsing import code_blocks
 from openvlharness.base.text import PARSE_ERRORS, Json, one_line, pluralize
@@ -29,7 +29,11 @@ from openvlharness.benchmarks.text.task import (
     TextTaskSettings,
     json_cell,
 )
-from openvlharness.benchmarks.text.tools import DatasetFunction, sanitize_function_names
+from openvlharness.benchmarks.text.tools import (
+    BenchmarkToolkit,
+    DatasetFunction,
+    sanitize_function_names,
+)
 from openvlharness.context import Context
 from openvlharness.trajectory.events import ToolCalled, ToolReturned
 
@@ -105,19 +109,8 @@ def _normalize_call(call: Json) -> Json:
     return call
 
 
-@dataclass(frozen=True)
-class BfclToolkit:
-    """A BFCL row's functions as native tools. The model's first turn of calls is its answer."""
-
-    schemas: Sequence[Json]
-    is_answer = True
-
-    def open(self, context: Context) -> AbstractAsyncContextManager[TaskWorkspace]:
-        return nullcontext(BfclWorkspace(self.schemas, context))
-
-
 class BfclWorkspace:
-    """Collects a solver's first tool calls from the trajectory, even those of unknown functions."""
+    """A row's functions as native tools. The first turn of calls, known or not, is the answer."""
 
     def __init__(self, schemas: Sequence[Json], context: Context) -> None:
         names = [schema["name"] for schema in schemas]
@@ -334,13 +327,9 @@ class BfclBenchmark(TextTask):
         listed = "\n".join(json.dumps(schema, ensure_ascii=False) for schema in schemas)
         text = f"{request}\n\nThe functions:\n{listed}"
         as_text = Question((text,), row.id, system, format=FunctionCallsFormat())
-        return Question(
-            (request,),
-            row.id,
-            system,
-            format=NativeCallsFormat(),
-            toolkit=BfclToolkit(schemas),
-            as_text=as_text,
+        toolkit = BenchmarkToolkit(lambda c: nullcontext(BfclWorkspace(schemas, c)), is_answer=True)
+        return replace(
+            as_text, parts=(request,), format=NativeCallsFormat(), toolkit=toolkit, as_text=as_text
         )
 
 

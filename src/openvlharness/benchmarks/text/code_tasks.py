@@ -16,7 +16,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
-from functools import partial
 from typing import Any, ClassVar, NoReturn
 
 from openvlharness.agents.types import Question
@@ -30,12 +29,13 @@ from openvlharness.benchmarks.text.code_guest import parse_big_int
 from openvlharness.benchmarks.text.execution import (
     ProgramFormat,
     ProgramResult,
+    ProgramTest,
     PythonExec,
     check_sandbox,
     run_program,
 )
 from openvlharness.benchmarks.text.task import TaskDataSource, TextTask, TextTaskSettings, json_cell
-from openvlharness.benchmarks.text.tools import StatelessToolkit
+from openvlharness.benchmarks.text.tools import stateless_toolkit
 
 APPS_PRELUDE = """\
 import collections, fractions, heapq, itertools, math, random, sys, time
@@ -63,16 +63,6 @@ LCB_PRELUDE = "\n".join(
         "sys.set_int_max_str_digits(50000)",
     ]
 )
-
-
-@dataclass(frozen=True)
-class ProgramTest:
-    """One test case of a programming problem."""
-
-    input: Any
-    """The arguments if `function` is set, and else the standard input."""
-    expected: Any
-    function: str | None = None
 
 
 @dataclass
@@ -106,7 +96,7 @@ class ProgramScorer(Scorer):
             return Grade(0.0, why, details={"outcome": "no_code", "pass_rate": 0.0})
         passed, outcome, why = 0, "passed", ""
         for number, case in enumerate(cases, 1):
-            run = await self._run(code, case, resources)
+            run = await run_program(code, case, self.timeout_seconds, resources, self.prelude)
             if not run.failure and await asyncio.to_thread(self._passes, run, case):
                 passed += 1
             elif not why:
@@ -138,14 +128,6 @@ class ProgramScorer(Scorer):
         if not cases:
             raise InputError(f"row {row.id} has no tests")
         return cases[: self.max_tests] if self.max_tests > 0 else cases
-
-    async def _run(
-        self, code: str, case: ProgramTest, resources: BenchmarkResources
-    ) -> ProgramResult:
-        run = partial(run_program, code, self.timeout_seconds, resources, prelude=self.prelude)
-        if case.function:
-            return await run(function=case.function, arguments=case.input)
-        return await run(stdin=case.input)
 
     def _passes(self, run: ProgramResult, case: ProgramTest) -> bool:
         if case.function:
@@ -203,7 +185,7 @@ class CodeTask(TextTask):
         )
         tool = PythonExec(resources, self.settings.tool_timeout_s, self.settings.tool_output_chars)
         text = "\n\n".join(parts)
-        return Question((text,), row.id, format=ProgramFormat(), toolkit=StatelessToolkit([tool]))
+        return Question((text,), row.id, format=ProgramFormat(), toolkit=stateless_toolkit(tool))
 
 
 def apps_tests(row: Row) -> Json | None:

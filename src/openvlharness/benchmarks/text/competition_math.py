@@ -12,7 +12,7 @@ from openvlharness.base.text import one_line
 from openvlharness.benchmarks.benchmark import Attempt, BenchmarkResources, Grade, Scorer
 from openvlharness.benchmarks.rows import Row, require_text
 from openvlharness.benchmarks.text.task import TaskDataSource, TextAnswerFormat, TextTask, hashed_id
-from openvlharness.benchmarks.text.tools import CalculatorTool, StatelessToolkit
+from openvlharness.benchmarks.text.tools import CalculatorTool, stateless_toolkit
 
 REWRITES = (
     ("\n", ""),
@@ -125,5 +125,5 @@ class MathBenchmark(TextTask):
         return last_boxed(row.text("solution"), strict=True) or ""
 
     async def question(self, row: Row, resources: BenchmarkResources) -> Question:
-        text, toolkit = require_text(row, "problem"), StatelessToolkit([CalculatorTool()])
+        text, toolkit = require_text(row, "problem"), stateless_toolkit(CalculatorTool())
         return Question((text,), row.id, format=BoxedAnswerFormat(), toolkit=toolkit)

@@ -8,7 +8,6 @@ import os
 import re
 import textwrap
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -166,6 +165,16 @@ class ProgramFormat(TextAnswerFormat[str]):
         return value.split()
 
 
+@dataclass(frozen=True)
+class ProgramTest:
+    """One test case of a programming problem."""
+
+    input: Any
+    """The arguments if `function` is set, and else the standard input."""
+    expected: Any = None
+    function: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ProgramResult:
     """The outcome of running a model-written program in the sandbox."""
@@ -182,31 +191,25 @@ class ProgramResult:
 
 
 async def run_program(
-    code: str,
-    seconds: float,
-    resources: BenchmarkResources,
-    *,
-    stdin: str = "",
-    prelude: str = "",
-    function: str | None = None,
-    arguments: Sequence[object] = (),
+    code: str, test: ProgramTest, seconds: float, resources: BenchmarkResources, prelude: str = ""
 ) -> ProgramResult:
-    """Run a Python program in a fresh sandbox, on `stdin` or by calling one of its functions.
+    """Run a Python program on a test's input in a fresh sandbox, which never sees `expected`.
 
     `prelude` is code that runs first, such as the imports that a benchmark provides.
     """
+    stdin, arguments = ("", test.input) if test.function else (test.input, ())
     request = {
         "code": replace_surrogates(code),
         "prelude": prelude,
         "stdin": replace_surrogates(stdin).encode(),
-        "function": function,
+        "function": test.function,
         "arguments": await asyncio.to_thread(code_guest.encode_value, list(arguments)),
     }
     outcome = await run_guest_script(code_guest, request, seconds, resources)
     if outcome.failure:
         return ProgramResult(failure=outcome.failure, cause=outcome.cause)
     try:
-        return await asyncio.to_thread(_parse_program_report, outcome.report, function)
+        return await asyncio.to_thread(_parse_program_report, outcome.report, test.function)
     except (*PARSE_ERRORS, AttributeError):
         return ProgramResult(failure="error", cause="its result cannot be read")
 
@@ -253,7 +256,7 @@ class PythonExec(Capability):
 
     async def run(self, args: Args, context: Context) -> Evidence:
         seconds = min(args.timeout_s or self.seconds, self.seconds)
-        run = await run_program(args.code, seconds, self.resources, stdin=args.stdin)
+        run = await run_program(args.code, ProgramTest(args.stdin), seconds, self.resources)
         if run.status is None:
             return Evidence(f"Stopped ({run.failure}): {run.cause}")
         lines = [f"exit code: {run.status}"]

@@ -18,7 +18,7 @@ from openvlharness.benchmarks.text.task import (
     TextTaskSettings,
     hashed_id,
 )
-from openvlharness.benchmarks.text.tools import CalculatorTool, StatelessToolkit
+from openvlharness.benchmarks.text.tools import CalculatorTool, stateless_toolkit
 
 LETTERS = "ABCD"
 ANSWER_COLUMNS = ("Correct Answer", *(f"Incorrect Answer {number}" for number in (1, 2, 3)))
@@ -101,5 +101,5 @@ class GpqaBenchmark(TextTask):
         options, _ = shuffled_options(row, self.settings.shuffle_seed)
         lines = [f"{letter}) {option}" for letter, option in zip(LETTERS, options, strict=True)]
         text = "\n".join([require_text(row, "Question"), "", *lines])
-        toolkit = StatelessToolkit([CalculatorTool()])
+        toolkit = stateless_toolkit(CalculatorTool())
         return Question((text,), row.id, format=LetterFormat(), toolkit=toolkit)

@@ -23,7 +23,7 @@ from openvlharness.benchmarks.text.task import (
     TextTask,
     TextTaskSettings,
 )
-from openvlharness.benchmarks.text.tools import StatelessToolkit
+from openvlharness.benchmarks.text.tools import stateless_toolkit
 from openvlharness.config.validation import ServerUrl
 from openvlharness.context import Context
 from openvlharness.tools.base import Arguments, Capability, Evidence
@@ -180,6 +180,6 @@ class HotpotQa(TextTask):
             (WikipediaArticles, url, agent),
             lambda: WikipediaArticles(resources.runtime.http, url, agent),
         )
-        toolkit = StatelessToolkit([WikipediaSearchTool(articles), WikipediaPageTool(articles)])
+        toolkit = stateless_toolkit(WikipediaSearchTool(articles), WikipediaPageTool(articles))
         text = require_text(row, "question")
         return Question((text,), row.id, format=ShortAnswerFormat(), toolkit=toolkit)

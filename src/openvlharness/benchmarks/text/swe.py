@@ -27,7 +27,7 @@ from openvlharness.benchmarks.text.commands import (
     SweContainer,
     find_container_runtime,
 )
-from openvlharness.benchmarks.text.swe_tools import CommitSource, RepositoryToolkit
+from openvlharness.benchmarks.text.swe_tools import CommitSource, open_repository
 from openvlharness.benchmarks.text.task import (
     TaskDataSource,
     TextAnswerFormat,
@@ -35,6 +35,7 @@ from openvlharness.benchmarks.text.task import (
     TextTaskSettings,
     json_cell,
 )
+from openvlharness.benchmarks.text.tools import BenchmarkToolkit
 
 NON_CODE_SUFFIXES = tuple(".json .png csv .txt .md .jpg .jpeg .pkl .yml .yaml .toml".split())
 TEST_COMMANDS = {
@@ -303,10 +304,9 @@ class SweBench(TextTask):
             base = str(_absolute_path(base))
         root = _absolute_path(settings.work_root or resources.folder / self.name / "clones")
         runtime = find_container_runtime(settings.containers)
-        toolkit = RepositoryToolkit(
-            CommitSource(base, repo, require_text(row, "base_commit"), root),
-            self._container(runtime, row, resources) if runtime else None,
-        )
+        origin = CommitSource(base, repo, require_text(row, "base_commit"), root)
+        container = self._container(runtime, row, resources) if runtime else None
+        toolkit = BenchmarkToolkit(lambda _: open_repository(origin, container), is_answer=True)
         return Question(("\n\n".join(parts),), row.id, format=PatchFormat(), toolkit=toolkit)
 
     def _container(self, runtime: Path, row: Row, resources: BenchmarkResources) -> SweContainer:

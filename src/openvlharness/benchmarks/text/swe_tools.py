@@ -12,9 +12,8 @@ import re
 import shutil
 import tempfile
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +30,9 @@ from openvlharness.benchmarks.text.commands import (
     git_environment,
     run_command,
 )
-from openvlharness.benchmarks.text.tools import VerbatimArguments
+from openvlharness.benchmarks.text.tools import ToolWorkspace, VerbatimArguments
 from openvlharness.context import Context
-from openvlharness.tools.base import Capability, Evidence, Tool
+from openvlharness.tools.base import Capability, Evidence
 
 GIT_TIMEOUT_SECONDS = 300
 
@@ -122,11 +121,11 @@ class WorkingCopy:
             raise ToolError(f"{name} is git's own, and not a part of the code")
         return path
 
-    async def patch(self) -> str:
-        """The diff of the tracked files against the original commit."""
+    async def patch(self) -> str | None:
+        """The diff of the tracked files against the original commit. None if it is empty."""
         async with self.lock:
             result = await self.git("diff", "--binary", "--no-ext-diff", self._commit, quiet=True)
-        return result.output
+        return result.output or None
 
     async def try_git(
         self, *arguments: str, seconds: float = GIT_TIMEOUT_SECONDS, quiet: bool = False
@@ -309,31 +308,12 @@ class ShellExec(RepositoryTool):
         return f"{head}\n{truncate_middle(result.output, MAX_RESULT_CHARS, even=True)}"
 
 
-@dataclass(frozen=True)
-class RepositoryToolkit:
-    """SWE-bench's tools, on a fresh working copy per solver. The shell needs a `container`."""
-
-    origin: CommitSource
-    container: SweContainer | None
-
-    is_answer = True
-
-    @asynccontextmanager
-    async def open(self, context: Context) -> AsyncIterator[TaskWorkspace]:
-        async with self.origin.clone() as clone:
-            tool_classes = (FileRead, ListDir, SearchRepo, FileWrite, StrReplace)
-            tools: list[Tool] = [tool_class(clone) for tool_class in tool_classes]
-            if self.container:
-                tools.append(ShellExec(clone, self.container))
-            yield _RepositoryWorkspace(clone, tools)
-
-
-@dataclass(frozen=True)
-class _RepositoryWorkspace:
-    clone: WorkingCopy
-    tools: Sequence[Tool]
-
-    finished = False
-
-    async def artefact(self) -> str | None:
-        return await self.clone.patch() or None
+@asynccontextmanager
+async def open_repository(
+    origin: CommitSource, container: SweContainer | None
+) -> AsyncIterator[TaskWorkspace]:
+    """Open SWE-bench's tools on a fresh working copy. The shell needs a `container`."""
+    async with origin.clone() as clone:
+        tools = [kind(clone) for kind in (FileRead, ListDir, SearchRepo, FileWrite, StrReplace)]
+        shell = [ShellExec(clone, container)] if container else []
+        yield ToolWorkspace([*tools, *shell], clone.patch)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 from openvlharness.agents.types import Question, TaskWorkspace
 from openvlharness.base.errors import ConfigError, InputError, MissingExtraError, ToolError
@@ -27,9 +28,12 @@ from openvlharness.benchmarks.text.task import (
     json_cell,
     strip_control_text,
 )
-from openvlharness.benchmarks.text.tools import DatasetFunction, sanitize_function_names
+from openvlharness.benchmarks.text.tools import (
+    DatasetFunction,
+    ToolWorkspace,
+    sanitize_function_names,
+)
 from openvlharness.context import Context
-from openvlharness.tools.base import Evidence
 
 EXTRA_MODULES = ("babel", "dateutil", "dicttoxml", "holidays", "pytz", "roman", "sympy")
 
@@ -38,76 +42,65 @@ NO_LITERAL = object()
 ALLOW_EXEC_VARIABLE = "TOOLHOP_ALLOW_DATASET_EXEC"
 
 
-@dataclass(frozen=True, kw_only=True)
+class ToolHopSettings(TextTaskSettings):
+    max_turns: PositiveInt = 9
+    tool_result_chars: PositiveInt = 6000
+    tool_timeout_s: PositiveFloat = 10
+    credit_tool_result: bool = True
+
+
+@dataclass(frozen=True)
 class ToolHopToolkit:
     """A ToolHop row's functions, offered as tools and run in the sandbox."""
 
     schemas: Sequence[Json]
     sources: Sequence[str]
-    seconds: float
-    result_chars: int
+    settings: ToolHopSettings
     resources: BenchmarkResources
-
     is_answer = False
 
     def open(self, context: Context) -> AbstractAsyncContextManager[TaskWorkspace]:
-        return nullcontext(ToolHopWorkspace(self))
+        """Open one solver's tools. The artefact is the last result, which the scorer checks too."""
+        results: list[str] = []
 
-    async def call(self, position: int, arguments: Json, context: Context) -> str:
+        async def call(position: int, arguments: Json, context: Context) -> str:
+            slot = len(results)  # reserved now, since parallel calls finish in any order
+            results.append("")
+            results[slot] = await self._run(position, arguments, context)
+            return results[slot]
+
+        async def last_result() -> str | None:
+            return results[-1] if results else None
+
+        names = sanitize_function_names([schema["name"] for schema in self.schemas])
+        tools = [DatasetFunction(n, self.schemas[i], partial(call, i)) for i, n in enumerate(names)]
+        return nullcontext(ToolWorkspace(tools, last_result))
+
+    async def _run(self, position: int, arguments: Json, context: Context) -> str:
         """Run the function at `position` in the sandbox, and return its truncated JSON result."""
         name = self.schemas[position]["name"]
         defines = re.compile(rf"^def\s+{re.escape(name)}\s*\(", re.MULTILINE).search
         candidates = [*self.sources[position : position + 1], *self.sources]
         if (source := next(filter(defines, candidates), None)) is None:
             raise ToolError(f"the data set has no source for {name}")
+        chars, seconds = self.settings.tool_result_chars, self.settings.tool_timeout_s
         request = {
             "source": source,
             "name": name,
             "arguments": json.dumps(arguments),
-            "chars": self.result_chars,
+            "chars": chars,
         }
-        outcome = await run_guest_script(toolhop_guest, request, self.seconds, self.resources)
+        outcome = await run_guest_script(toolhop_guest, request, seconds, self.resources)
         match outcome.report:
             case (True, bytes(result), _):
                 text = result.decode(errors="replace")
-                return text[: self.result_chars] + " [cut]" * (len(text) > self.result_chars)
+                return text[:chars] + " [cut]" * (len(text) > chars)
             case (False, str(error), module):
                 if (package := str(module).partition(".")[0]) in EXTRA_MODULES:
                     missing = MissingExtraError(f"{name}, which imports {package},", "toolhop")
                     context.degrade("tool_unavailable", str(missing))
                 raise ToolError(error)
         raise ToolError(f"{name} was stopped: {outcome.cause or 'its result cannot be read'}")
-
-
-class ToolHopWorkspace:
-    """One solver's ToolHop tools. Its artefact is the last result, which the scorer also checks."""
-
-    finished = False
-
-    def __init__(self, toolkit: ToolHopToolkit) -> None:
-        self.toolkit = toolkit
-        self.results: list[str] = []
-        names = sanitize_function_names([schema["name"] for schema in toolkit.schemas])
-        self.tools = [ToolHopFunction(self, position, name) for position, name in enumerate(names)]
-
-    async def artefact(self) -> str | None:
-        return self.results[-1] if self.results else None
-
-
-class ToolHopFunction(DatasetFunction):
-    """One function of a ToolHop row, as a tool that records its results."""
-
-    def __init__(self, workspace: ToolHopWorkspace, position: int, name: str) -> None:
-        super().__init__(name, workspace.toolkit.schemas[position])
-        self._workspace = workspace
-        self._position = position
-
-    async def run(self, args: Json, context: Context) -> Evidence:
-        results = self._workspace.results
-        slot = len(results)  # reserved now, since parallel calls finish in any order
-        results.append("")
-        results[slot] = await self._workspace.toolkit.call(self._position, args, context)
-        return Evidence(results[slot])
 
 
 class AnswerTagFormat(TextAnswerFormat[str]):
@@ -187,11 +180,7 @@ class ToolHop(TextTask):
         "bytedance-research/ToolHop", ("data/ToolHop.json",), local_pattern="ToolHop.*"
     )
 
-    class Settings(TextTaskSettings):
-        max_turns: PositiveInt = 9
-        tool_result_chars: PositiveInt = 6000
-        tool_timeout_s: PositiveFloat = 10
-        credit_tool_result: bool = True
+    Settings = ToolHopSettings
 
     @property
     def defaults(self) -> Json:
@@ -216,12 +205,6 @@ class ToolHop(TextTask):
         if not all(isinstance(s, dict) and isinstance(s.get("name"), str) for s in schemas):
             raise InputError(f"row {row.id}: each value of 'tools' must be a schema with a name")
         sources = [str(source) for source in json_cell(row, "functions", list)]
-        toolkit = ToolHopToolkit(
-            schemas=schemas,
-            sources=sources,
-            seconds=self.settings.tool_timeout_s,
-            result_chars=self.settings.tool_result_chars,
-            resources=resources,
-        )
+        toolkit = ToolHopToolkit(schemas, sources, self.settings, resources)
         text = require_text(row, "question")
         return Question((text,), row.id, format=AnswerTagFormat(), toolkit=toolkit)

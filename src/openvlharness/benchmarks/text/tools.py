@@ -1,4 +1,4 @@
-"""Tool support for the text benchmarks: a stateless toolkit, schema conversion and a calculator."""
+"""Tool support for the text benchmarks: toolkits, schema conversion and a calculator."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +21,7 @@ from openvlharness.base.text import Json, did_you_mean, one_line, parse_python
 from openvlharness.context import Context
 from openvlharness.tools.base import Arguments, Capability, Evidence, Tool
 
+FunctionCall = Callable[[Json, Context], Awaitable[str]]
 MAX_FUNCTION_NAME_CHARS = 64
 JSON_SCHEMA_TYPES = {
     **{name: name for name in "object array string integer number boolean null".split()},
@@ -47,33 +48,43 @@ class VerbatimArguments(Arguments):
 
 
 @dataclass(frozen=True)
-class StatelessToolkit:
-    """A toolkit whose tools have no per-question state, so that it serves as its own workspace."""
+class BenchmarkToolkit:
+    """A `TaskToolkit` made from the function that opens its workspace."""
+
+    open: Callable[[Context], AbstractAsyncContextManager[TaskWorkspace]]
+    is_answer: bool = False
+
+
+async def _no_artefact() -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class ToolWorkspace:
+    """A `TaskWorkspace` whose tools never end the question."""
 
     tools: Sequence[Tool]
-
-    is_answer = False
+    artefact: Callable[[], Coroutine[Any, Any, str | None]] = _no_artefact
     finished = False
 
-    def open(self, context: Context) -> AbstractAsyncContextManager[TaskWorkspace]:
-        return nullcontext(self)
 
-    async def artefact(self) -> None:
-        return None
+def stateless_toolkit(*tools: Tool) -> BenchmarkToolkit:
+    return BenchmarkToolkit(lambda _: nullcontext(ToolWorkspace(tools)))
 
 
 class DatasetFunction:
-    """A function that a dataset declares, offered as a tool. By default, a call does nothing."""
+    """A function that a dataset declares, offered as a tool. Without `call`, it does nothing."""
 
     unchecked = True  # the dataset's schema may be invalid
 
-    def __init__(self, name: str, declaration: Json) -> None:
-        self.name = name
+    def __init__(self, name: str, declaration: Json, call: FunctionCall | None = None) -> None:
+        self.name, self._call = name, call
         self.description = str(declaration.get("description", ""))
-        self.schema = sanitize_parameters(declaration.get("parameters"))
+        given = parameters if isinstance(parameters := declaration.get("parameters"), dict) else {}
+        self.schema = _sanitize_schema({"properties": {}, **given, "type": "object"})
 
     async def run(self, args: Json, context: Context) -> Evidence:
-        return Evidence("")
+        return Evidence(await self._call(args, context) if self._call else "")
 
 
 def sanitize_function_names(names: Sequence[str]) -> list[str]:
@@ -89,12 +100,6 @@ def sanitize_function_names(names: Sequence[str]) -> list[str]:
         taken.add(numbered)
         distinct.append(numbered)
     return distinct
-
-
-def sanitize_parameters(parameters: object) -> Json:
-    """Convert a dataset's Python-style parameter description into valid JSON Schema."""
-    given = parameters if isinstance(parameters, dict) else {}
-    return _sanitize_schema({"properties": {}, **given, "type": "object"})
 
 
 def _sanitize_schema(given: object) -> Json:
@@ -180,7 +185,7 @@ def _evaluate_node(node: ast.expr) -> complex:
     match node:
         case ast.Constant(int() | float() | complex() as number):
             value = number
-        case ast.Name(name) if name in MATH_CONSTANTS:
+        case ast.Name(name) | ast.Attribute(ast.Name("math"), name) if name in MATH_CONSTANTS:
             value = MATH_CONSTANTS[name]
         case ast.UnaryOp(op, operand) if type(op) in OPERATORS:
             value = OPERATORS[type(op)](_evaluate_node(operand))
@@ -191,8 +196,6 @@ def _evaluate_node(node: ast.expr) -> complex:
                 hint = did_you_mean(name, MATH_FUNCTIONS)
                 raise ToolError(f"there is no function {name}; {hint}")
             value = MATH_FUNCTIONS[name](*map(_evaluate_node, given))
-        case ast.Attribute(ast.Name("math"), name) if name in MATH_CONSTANTS:
-            value = MATH_CONSTANTS[name]
         case _:
             raise ToolError(f"{one_line(ast.unparse(node), 80)} is not arithmetic on numbers")
     if abs(value) == math.inf or (isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS):

@@ -26,6 +26,7 @@ from openvlharness.benchmarks.visual import dataset
 from openvlharness.benchmarks.visual.dataset import VisualBenchmarkSettings, VisualEntry
 from openvlharness.benchmarks.visual.detection import DetectionScorer
 from openvlharness.benchmarks.visual.documents import LongDocumentScorer, ShortAnswerScorer
+from openvlharness.benchmarks.visual.loading import load_visual_rows
 from openvlharness.benchmarks.visual.scorers import (
     ChoiceScorer,
     CountScorer,
@@ -157,9 +158,6 @@ class VisualBenchmark(Benchmark):
         return {"capabilities": {"also": list(WEB_TOOLS)}} if self.entry.web else {}
 
     async def rows(self, resources: BenchmarkResources) -> Sequence[Row]:
-        # Imported here because it imports aiohttp, which is slow.
-        from openvlharness.benchmarks.visual.loading import load_visual_rows
-
         rows = await load_visual_rows(self.name, self.entry, resources)
         if self.entry.rows not in (None, len(rows)):  # other tools share the data directory
             self.notices = [

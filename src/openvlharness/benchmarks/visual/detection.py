@@ -38,15 +38,7 @@ from openvlharness.benchmarks.rows import (
     require_text,
 )
 from openvlharness.benchmarks.visual import coco
-from openvlharness.benchmarks.visual.coco import (
-    ClassMatches,
-    GroundTruthBox,
-    PredictedBox,
-    XywhBox,
-    assign_detector_scores,
-    match_boxes,
-    same_boxes,
-)
+from openvlharness.benchmarks.visual.coco import ClassMatches, GroundTruthBox, PredictedBox, XywhBox
 from openvlharness.benchmarks.visual.dataset import ScoreMode
 from openvlharness.benchmarks.visual.scorers import VisualScorer
 from openvlharness.media.geometry import NORMALIZED_SCALE
@@ -257,7 +249,7 @@ class DetectionScorer(VisualScorer):
     def answer_format(self, row: Row) -> LenientFormat:
         sample = DetectionSample.from_row(row, self.labelled)
         return LenientFormat(
-            lambda reply: [list(box) for box in sample.parse_boxes(reply)], equal=same_boxes
+            lambda reply: [list(box) for box in sample.parse_boxes(reply)], equal=coco.same_boxes
         )
 
     async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
@@ -266,9 +258,9 @@ class DetectionScorer(VisualScorer):
     def _grade(self, row: Row, attempt: Attempt) -> Grade:
         sample = DetectionSample.from_row(row, self.labelled)
         truths, predicted = sample.ground_truth(row), sample.parse_boxes(attempt.text)
-        detected, hits = assign_detector_scores(predicted, attempt.detections or ())
-        boxes_by_mode: dict[str, list[PredictedBox]] = {"constant": predicted, "original": detected}
-        matches = {mode: match_boxes(found, truths) for mode, found in boxes_by_mode.items()}
+        detected, hits = coco.assign_detector_scores(predicted, attempt.detections or ())
+        by_mode = {"constant": predicted, "original": detected}
+        matches = {mode: coco.match_boxes(found, truths) for mode, found in by_mode.items()}
         headline = matches[self.mode or "original"]
         right = sum(len(each["overlaps"]) for each in headline)
         details = {
@@ -286,8 +278,7 @@ class DetectionScorer(VisualScorer):
         return Grade(None, explanation, details=details, proxy=coco.image_f1(headline))
 
     def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
-        rows = list(self._details(graded))
-        if not rows:
+        if not (rows := list(self._details(graded))):
             return AggregateScore(None)
         first, *others = self._modes(rows)
         score, metrics = self._metrics(rows, first)

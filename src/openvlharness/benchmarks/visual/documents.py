@@ -9,31 +9,22 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rapidfuzz.distance import Levenshtein
 
 from openvlharness.api.generation import NOT_FOUND_REPLY
 from openvlharness.base.files import write_atomically
+from openvlharness.base.numerals import parse_finite_float
 from openvlharness.base.text import Json
-from openvlharness.benchmarks.benchmark import (
-    AggregateScore,
-    Attempt,
-    BenchmarkResources,
-    Grade,
-    GradedRow,
-)
-from openvlharness.benchmarks.metrics import mean_percent
-from openvlharness.benchmarks.replies import LenientFormat, extract_final_reply, prediction_text
+from openvlharness.benchmarks.benchmark import Attempt, BenchmarkResources, Grade, GradedRow
+from openvlharness.benchmarks.replies import extract_final_reply, prediction_text
 from openvlharness.benchmarks.rows import Row, parse_list_cell, parse_literal, require_text
 from openvlharness.benchmarks.tables import read_table
 from openvlharness.benchmarks.visual.judging import judge_prompt
 from openvlharness.benchmarks.visual.scorers import NO_ANSWER_GRADE, VisualScorer
 from openvlharness.benchmarks.vqa_metrics import MIN_ANLS_SIMILARITY, VQA_METRICS
+from openvlharness.hub.datasets import DatasetRepo
 from openvlharness.media.image import MIME_SUFFIXES, content_id, sniff_mime_type
-
-if TYPE_CHECKING:  # slow to import, and listing the catalogue does not need it
-    from openvlharness.hub.datasets import DatasetRepo
 
 UNANSWERABLE = "Not answerable"
 FLOAT_TOLERANCE = 0.01
@@ -120,16 +111,9 @@ class ShortAnswerScorer(VisualScorer):
     def metric(self) -> str:  # type: ignore[override]
         return VQA_METRICS[self.name].title
 
-    def answer_format(self, row: Row) -> LenientFormat:
-        return LenientFormat(_normalized_reply)
-
     async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
         answers = [str(answer) for answer in parse_list_cell(require_text(row, "answer"))]
         return VQA_METRICS[self.name].grade(attempt.text, answers)
-
-
-def _normalized_reply(reply: str) -> str | None:
-    return extract_final_reply(reply).casefold() or None
 
 
 class LongDocumentScorer(VisualScorer):
@@ -137,9 +121,6 @@ class LongDocumentScorer(VisualScorer):
 
     id = "LongDocument"
     judge = "optional"
-
-    def answer_format(self, row: Row) -> LenientFormat:
-        return LenientFormat(_normalized_reply)
 
     async def grade(self, row: Row, attempt: Attempt, resources: BenchmarkResources) -> Grade:
         gold = require_text(row, "answer")
@@ -153,13 +134,12 @@ class LongDocumentScorer(VisualScorer):
         score = long_document_score(read, gold, row.text("answer_format"))
         return Grade(score, f"Read {read!r} against {gold!r}: {score:.2f}.", read)
 
-    def summarise(self, graded: Sequence[GradedRow]) -> AggregateScore:
-        """Add the F1 over answerable questions, where declining costs recall and not precision."""
+    def secondary_metrics(self, graded: Sequence[GradedRow]) -> Json:
+        """The F1 over answerable questions, where declining costs recall and not precision."""
         answerable = [item for item in graded if item.row.text("answer") != UNANSWERABLE]
         right = sum(item.grade.score or 0 for item in answerable)
         attempted = sum(item.grade.read != UNANSWERABLE for item in graded)
-        f1 = 200 * right / (len(answerable) + attempted) if right else 0.0
-        return AggregateScore(mean_percent(item.grade.score for item in graded), {"f1": f1})
+        return {"f1": 200 * right / (len(answerable) + attempted) if right else 0.0}
 
 
 def long_document_score(reply: str, gold: str, answer_format: str) -> float:
@@ -168,15 +148,15 @@ def long_document_score(reply: str, gold: str, answer_format: str) -> float:
         replies, golds = (sorted(map(_clean, _as_list(text))) for text in (reply, gold))
         if not golds or len(replies) != len(golds):
             return 0.0
-        if _as_float(golds[0]) is not None or EXACT_ANSWER.fullmatch(golds[0]):
+        if parse_finite_float(golds[0]) is not None or EXACT_ANSWER.fullmatch(golds[0]):
             return float(replies == golds)
         return min(map(_similarity, replies, golds))
     if answer_format == "Int":
-        number = _as_float(reply)
-        return float(number is not None and int(number) == _as_float(gold))
+        number = parse_finite_float(reply)
+        return float(number is not None and int(number) == parse_finite_float(gold))
     reply, gold = _clean(reply), _clean(gold)
     if answer_format == "Float":
-        number, truth = _as_float(reply), _as_float(gold)
+        number, truth = parse_finite_float(reply), parse_finite_float(gold)
         if number is None or truth is None:
             return 0.0
         return float(any(_is_close(number, each) for each in (truth / 100, truth, truth * 100)))
@@ -191,13 +171,6 @@ def _clean(answer: object) -> str:
     """Lowercase an answer, and drop its parentheses, quotes, dollar sign and percent sign."""
     text = re.sub(r"\s*\([^)]*\)", "", str(answer).lower()).strip()
     return re.sub(r"^['\"]|['\"]$", "", text).strip().lstrip("$").rstrip("%").strip()
-
-
-def _as_float(text: str) -> float | None:
-    try:
-        return number if math.isfinite(number := float(text)) else None
-    except ValueError:
-        return None
 
 
 def _is_close(number: float, truth: float) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from abc import abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -35,7 +34,7 @@ from openvlharness.benchmarks.metrics import (
     view_change_score,
 )
 from openvlharness.benchmarks.questions import format_options, row_options
-from openvlharness.benchmarks.replies import LenientFormat, prediction_text
+from openvlharness.benchmarks.replies import LenientFormat, extract_final_reply, prediction_text
 from openvlharness.benchmarks.rows import Row, invalid_cell_error, parse_list_cell, require_text
 from openvlharness.benchmarks.visual.answers import (
     parse_choice,
@@ -66,9 +65,9 @@ ANSWER_LINES = {"first": r"Answer:(.*)", "last": r"(?m)^[ \t]*Answer:(.*)"}
 class VisualScorer(Scorer):
     """Base class for the visual benchmarks' scorers, which also define each row's answer format."""
 
-    @abstractmethod
     def answer_format(self, row: Row) -> LenientFormat:
         """The rule-based parser for replies to a row. It must not hold the gold answer."""
+        return LenientFormat(lambda reply: extract_final_reply(reply).casefold() or None)
 
 
 def _grade_exact_match(read: str | None, gold: str, answer_noun: str) -> Grade:
