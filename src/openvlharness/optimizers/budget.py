@@ -106,10 +106,6 @@ class UsageTracker:
     def add(self, kind: UsageKind, spent: UsageByModel) -> None:
         add_usage(self._spent[kind], spent)
 
-    def add_record(self, record: RolloutRecord) -> None:
-        self.add("task", record.usage)
-        self.add("judge", record.judge_usage)
-
     def as_json(self) -> Json:
         return {kind: self._totals(spent) for kind, spent in self._spent.items()}
 
@@ -160,9 +156,13 @@ class JobStatus:
         self.best_score = None
         self.publish(force=True)
 
-    def advance(self) -> None:
-        self.done += 1
-        self.publish()
+    def count(self, record: RolloutRecord) -> None:
+        """Add an attempt's usage, and advance the progress if it was scored."""
+        self.usage.add("task", record.usage)
+        self.usage.add("judge", record.judge_usage)
+        if record.usable:
+            self.done += 1
+            self.publish()
 
     def publish(self, *, force: bool = False) -> None:
         self.on_change(self)

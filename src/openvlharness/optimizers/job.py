@@ -7,14 +7,14 @@ Each phase ends by writing a sealed file, and a resumed job skips the phases tha
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from openvlharness.base.errors import InputError, OvlError, UnavailableError
 from openvlharness.base.files import check_writable, write_atomically
 from openvlharness.base.redact import redact_locations
-from openvlharness.base.text import Json, json_hash, one_line, pluralize, to_json
+from openvlharness.base.text import one_line, to_json
 from openvlharness.config.documents import write_prompts
 from openvlharness.evaluation.dataset_runner import EvalCallbacks
 from openvlharness.evaluation.identity import describe_differences
@@ -24,11 +24,10 @@ from openvlharness.optimizers.budget import (
     ProtocolViolationError,
     RolloutBudget,
     UsageTracker,
-    merge_usage,
 )
 from openvlharness.optimizers.folder import JobFolder
 from openvlharness.optimizers.plan import JobPlan, job_identity, job_manifest, plan_job
-from openvlharness.optimizers.records import PromptBundle, RolloutRecord
+from openvlharness.optimizers.records import rollout_warnings
 from openvlharness.optimizers.reflection import ReflectionClient, ReflectionError, ReflectionModel
 from openvlharness.optimizers.report import write_job_page
 from openvlharness.optimizers.rollouts import (
@@ -44,18 +43,11 @@ from openvlharness.optimizers.sealed import (
     SealedSearch,
     SealedSelection,
     SealedTest,
-    SelectionDecision,
     write_sealed,
 )
-from openvlharness.optimizers.search import RolloutWarnings, Search, SearchLog
+from openvlharness.optimizers.search import Search, SearchLog
 from openvlharness.optimizers.spec import JobSpec
-from openvlharness.optimizers.validation import (
-    INFRASTRUCTURE_FALLBACK,
-    INVALID_BUNDLE_FALLBACK,
-    SplitEvaluation,
-    SplitEvaluator,
-    fallback_reason,
-)
+from openvlharness.optimizers.validation import SplitEvaluator
 from openvlharness.runtime import Runtime
 
 INFRASTRUCTURE_INVALID = "infrastructure_invalid"
@@ -94,9 +86,9 @@ def run_job(
             write_atomically(folder.flags_file, to_json(spec.solver_flags))
         status = JobStatus(path=folder.status_file, on_change=on_status, usage=usage)
         plan = _with_stored_seed(plan, folder)
-        job = _JobRunner(plan, _ensure_manifest(plan, folder), folder, status)
+        job = _ensure_manifest(plan, folder)
         try:
-            job.run()
+            _run_phases(plan, job, folder, status)
             folder.status_file.unlink(missing_ok=True)
         except BaseException as error:
             status.error = one_line(redact_locations(str(error)), 600) or "it was interrupted"
@@ -137,117 +129,33 @@ def _ensure_manifest(plan: JobPlan, folder: JobFolder) -> SealedJob:
     return folder.write(manifest)
 
 
-@dataclass(frozen=True)
-class _JobRunner:
-    """Runs those of a job's requested phases that have no sealed file yet."""
-
-    plan: JobPlan
-    manifest: SealedJob
-    folder: JobFolder
-    status: JobStatus
-
-    def run(self) -> None:
-        phase, folder = self.plan.spec.phase, self.folder
-        search, selection = folder.read(SealedSearch), folder.read(SealedSelection)
-        if selection is None and not _search_is_final(search, phase):
-            if phase == "validate":
-                raise InputError(f"the search in {folder.path} has failed; resume it first")
-            folder.file("optimization").unlink(missing_ok=True)
-            search = run_search(self.plan, self.manifest, folder, self.status)
-        if phase == "optimize":
-            return
-        assert search is not None
-        selection = selection or folder.write(self._select(search))
-        if not folder.prompts_file.exists():
-            self._write_prompts(selection)
+def _run_phases(plan: JobPlan, job: SealedJob, folder: JobFolder, status: JobStatus) -> None:
+    """Run those of a job's requested phases that have no sealed file yet."""
+    phase = plan.spec.phase
+    search, selection = folder.read(SealedSearch), folder.read(SealedSelection)
+    # A failed search is resumed, but after an outage `--phase validate` goes on with the seed.
+    final_kinds = (None, INFRASTRUCTURE_INVALID) if phase == "validate" else (None,)
+    if selection is None and not (search and search.failure_kind in final_kinds):
         if phase == "validate":
-            return
-        if not ((test := folder.read(SealedTest)) and test.valid_for_aggregation):
-            folder.file("result").unlink(missing_ok=True)
-            test = folder.write(self._test(selection))
-        if not folder.file("result").exists():
-            folder.write(SealedResult.from_phases(self.manifest, search, selection, test))
-
-    def _select(self, search: SealedSearch) -> SealedSelection:
-        """Deploy the incumbent only if it beats the seed on the validation rows."""
-        seed, incumbent = self.plan.scope.seed_bundle, search.incumbent_bundle
-        reason = None
-        if search.failure_kind:
-            reason = INFRASTRUCTURE_FALLBACK
-        elif not incumbent.can_replace(seed):
-            reason = INVALID_BUNDLE_FALLBACK
-        # After an outage, bypass the shared cache, so that the job stops if the outage continues.
-        baseline, challenger = self._evaluate_pair(
-            "validation", seed if reason else incumbent, shared=reason != INFRASTRUCTURE_FALLBACK
-        )
-        unusable = [*baseline.unusable, *challenger.unusable]
-        if unusable and not self.plan.spec.accept_unusable:
-            raise OvlError(_unscored_message(unusable, len(baseline.records)))
-        before, after = baseline.mean, None if reason else challenger.mean
-        reason = reason or fallback_reason(baseline.records, challenger.records)
-        decision = SelectionDecision(
-            cell_id=self.manifest.cell_id,
-            seed_bundle=seed,
-            incumbent_bundle=incumbent,
-            deployed_bundle=seed if reason else incumbent,
-            selected_candidate=reason is None,
-            fallback_reason=reason,
-            baseline_validation_score=before,
-            incumbent_validation_score=after,
-            validation_delta=None if before is None or after is None else after - before,
-        )
-        return SealedSelection(
-            **dict(decision),
-            selection_id=json_hash(decision.model_dump()),
-            optimization_envelope_sha256=search.sha256,
-            **_evaluation_references([baseline, challenger]),
-        )
-
-    def _test(self, selection: SealedSelection) -> SealedTest:
-        """Evaluate the seed and the deployed bundle on the test rows."""
-        baseline, deployed = self._evaluate_pair("test", selection.deployed_bundle)
-        unusable, warnings = [*baseline.unusable, *deployed.unusable], RolloutWarnings()
-        for record in deployed.records:
-            warnings.add(record)
-        before, after = baseline.mean, deployed.mean
-        return SealedTest(
-            cell_id=self.manifest.cell_id,
-            selection_id=selection.selection_id,
-            example_ids=[record.example_id for record in baseline.records],
-            baseline_scores=baseline.scores,
-            baseline_status=[record.status for record in baseline.records],
-            baseline_mean=before,
-            deployed_scores=deployed.scores,
-            deployed_status=[record.status for record in deployed.records],
-            deployed_mean=after,
-            delta_pp=None if before is None or after is None else 100 * (after - before),
-            valid_for_aggregation=not unusable,
-            error=unusable[0].error if unusable else None,
-            warnings=warnings.warnings(f"{len(deployed.records):,} test rows"),
-            **_evaluation_references([baseline, deployed]),
-        )
-
-    def _evaluate_pair(
-        self, split: str, other: PromptBundle, *, shared: bool = True
-    ) -> tuple[SplitEvaluation, SplitEvaluation]:
-        """Evaluate the seed and another bundle on a split. An equal bundle is not run again."""
-        plan, seed = self.plan, self.plan.scope.seed_bundle
-        evaluator = SplitEvaluator(
-            runner=plan.runner,
-            job=self.manifest,
-            folder=self.folder.evaluation_folder,
-            status=self.status,
-            cache=plan.spec.evaluation_cache if shared else None,
-        )
-        baseline = evaluator.evaluate(seed, split, plan.splits[split], is_seed=True)
-        if other.sha256 == seed.sha256:
-            return baseline, baseline
-        return baseline, evaluator.evaluate(other, split, plan.splits[split], is_seed=False)
-
-    def _write_prompts(self, selection: SealedSelection) -> None:
-        about = self.manifest.model_dump(include={"method", "cell", "cell_id"})
+            raise InputError(f"the search in {folder.path} has failed; resume it first")
+        folder.file("optimization").unlink(missing_ok=True)
+        search = run_search(plan, job, folder, status)
+    if phase == "optimize":
+        return
+    assert search is not None
+    evaluator = SplitEvaluator(plan, job, folder, status)
+    selection = selection or folder.write(evaluator.select(search))
+    if not folder.prompts_file.exists():
+        about = job.model_dump(include={"method", "cell", "cell_id"})
         about |= selection.model_dump(include={"selected_candidate", "fallback_reason"})
-        write_prompts(self.folder.prompts_file, dict(selection.deployed_bundle.roles), about)
+        write_prompts(folder.prompts_file, selection.deployed_bundle.roles, about)
+    if phase == "validate":
+        return
+    if not ((test := folder.read(SealedTest)) and test.valid_for_aggregation):
+        folder.file("result").unlink(missing_ok=True)
+        test = folder.write(evaluator.test(selection))
+    if not folder.file("result").exists():
+        folder.write(SealedResult.from_phases(job, search, selection, test))
 
 
 def run_search(plan: JobPlan, job: SealedJob, folder: JobFolder, status: JobStatus) -> SealedSearch:
@@ -293,6 +201,7 @@ def run_search(plan: JobPlan, job: SealedJob, folder: JobFolder, status: JobStat
     if failure:
         failure_kind = next(name for cls, name in FAILURE_KINDS.items() if isinstance(failure, cls))
         message = one_line(redact_locations(str(failure) or repr(failure)), 600)
+    problems = rollout_warnings(log.records, f"{budget.charged:,} rollouts")
     outcome = folder.write(
         SealedSearch(
             cell_id=job.cell_id,
@@ -307,48 +216,10 @@ def run_search(plan: JobPlan, job: SealedJob, folder: JobFolder, status: JobStat
             incumbent_bundle=log.best,
             training_ids=list(scope.train),
             validation_ids=list(scope.validation),
-            warnings=_search_warnings(log, reflection, budget),
+            warnings=[*log.warnings, *problems, *reflection.warnings()],
             files=folder.search_file_hashes(),
         )
     )
     if failure and failure_kind != INFRASTRUCTURE_INVALID:
         raise failure
     return outcome
-
-
-def _search_warnings(
-    log: SearchLog, reflection: ReflectionClient, budget: RolloutBudget
-) -> list[str]:
-    warnings = log.warnings + log.rollout_warnings.warnings(f"{budget.charged:,} rollouts")
-    if reflection.empty_replies:
-        lost = f"{reflection.empty_replies:,} of {reflection.calls:,}"
-        warnings.append(f"Reflection gave no usable reply to {lost} requests")
-    return warnings + [f"Reflection: {note}" for note in list(reflection.notes)[:3]]
-
-
-def _unscored_message(unusable: Sequence[RolloutRecord], rows: int) -> str:
-    failed, cause = len({record.example_id for record in unusable}), unusable[0].error
-    if failed == rows:
-        return f"no rollout can be scored: {cause}"
-    return (
-        f"{pluralize(failed, 'validation row')} could not be scored ({cause}); run the same "
-        "command again, or add --accept-unusable to keep the seed"
-    )
-
-
-def _search_is_final(search: SealedSearch | None, phase: str) -> bool:
-    """Whether a sealed search stands. A failed search is resumed instead.
-
-    The exception is `--phase validate` after an unusable rollout, which goes on with the seed.
-    """
-    final = (None, INFRASTRUCTURE_INVALID) if phase == "validate" else (None,)
-    return search is not None and search.failure_kind in final
-
-
-def _evaluation_references(evaluations: Sequence[SplitEvaluation]) -> Json:
-    """The `evaluation_ids` and `usage` fields of a phase that ran these evaluations."""
-    distinct = {evaluation.id: evaluation for evaluation in evaluations}.values()
-    return {
-        "evaluation_ids": [evaluation.id for evaluation in distinct if not evaluation.unusable],
-        "usage": merge_usage(evaluation.usage for evaluation in distinct),
-    }

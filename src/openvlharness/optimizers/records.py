@@ -5,7 +5,7 @@ Field names are JSON keys, and a field may be added only with a default.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
@@ -143,6 +143,23 @@ def read_record(stored: Json) -> RolloutRecord:
 
 def mean_score(records: Sequence[RolloutRecord]) -> float:
     return fmean(record.score for record in records) if records else 0.0
+
+
+def rollout_warnings(records: Sequence[RolloutRecord], of: str) -> list[str]:
+    """One warning for each way in which rollouts were at a disadvantage: rejected, unreadable or
+    degraded. `of` names their total, such as "600 rollouts".
+    """
+    by_kind = defaultdict(list)
+    for record in records:
+        found = dict(record.metadata.degradations)
+        if not record.reached_model:
+            found[record.metadata.answer_status] = record.error or "it was not asked"
+        for kind, text in found.items():
+            by_kind[kind].append(text)
+    return [
+        f"In {len(texts):,} of {of}{', for example' * (len(texts) > 1)}: {texts[0]}"
+        for texts in by_kind.values()
+    ]
 
 
 def extract_messages(events: Sequence[TrajectoryEvent]) -> tuple[RolloutMessage, ...]:

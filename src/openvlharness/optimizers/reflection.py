@@ -12,7 +12,13 @@ from pydantic import TypeAdapter
 
 from openvlharness.agents.settings import AgentSection
 from openvlharness.base.concurrency import run_concurrently
-from openvlharness.base.errors import ConfigError, OvlError, RejectedError, UnavailableError
+from openvlharness.base.errors import (
+    ConfigError,
+    OvlError,
+    RejectedError,
+    UnavailableError,
+    config_errors_naming,
+)
 from openvlharness.base.parsing import strip_reasoning
 from openvlharness.base.redact import redact_locations
 from openvlharness.base.text import Json, json_hash
@@ -74,14 +80,12 @@ class ReflectionRequest:
         return [str(part) for part in (self.system, *parts) if part]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ReflectionModel:
     """A chat model that an optimizer method can call, with its sampling options."""
 
     model: ChatModel
     kind: UsageKind
-    title: str
-    """The model's name in error messages, such as "the reflection model"."""
     sampling: SamplingOptions
     prices: dict[str, TokenPrices] = field(default_factory=dict)
 
@@ -133,16 +137,23 @@ class ReflectionClient:
         self.calls += len(requests)
         return [lines[index]["reply"] for index in range(len(requests))]
 
+    def warnings(self) -> list[str]:
+        """What the job's report should say of the requests so far."""
+        lost = f"no usable reply to {self.empty_replies:,} of {self.calls:,} requests"
+        notes = [f"Reflection: {note}" for note in list(self.notes)[:3]]
+        return [f"Reflection gave {lost}", *notes] if self.empty_replies else notes
+
     async def _complete_and_record(self, request: ReflectionRequest, seed: int) -> Json:
         """Send one request, and return the line to store in the replay cache."""
         context, reply, error = Context(), "", None
+        title = "the reflection model" if self.model.kind == "reflection" else "the task model"
         try:
             reply = await self._complete(request, seed, context)
         except UnavailableError as cause:
-            raise ReflectionError(f"{self.model.title} is unavailable: {cause}") from None
+            raise ReflectionError(f"{title} is unavailable: {cause}") from None
         except RejectedError as cause:
             if cause.reason != "refused" and not (cause.reason == "too_long" and self._has_replied):
-                raise ReflectionError(f"{self.model.title} cannot be used: {cause}") from None
+                raise ReflectionError(f"{title} cannot be used: {cause}") from None
             error = redact_locations(str(cause))
         notes = events_of_type(context.trajectory, NoteRecorded)
         line = {
@@ -198,7 +209,7 @@ async def build_task_model(config: Config, runtime: Runtime, context: Context) -
     sampling = SEARCH_SAMPLING | SamplingOptions(enable_thinking=entry.enable_thinking)
     key_source = f"services.models.{config.main_model}.key"
     model, sampling = await _build_model(config, runtime, context, sampling, key_source)
-    return ReflectionModel(model=model, kind="judge", title="the task model", sampling=sampling)
+    return ReflectionModel(model, "judge", sampling)
 
 
 async def build_reflection_model(
@@ -212,20 +223,12 @@ async def build_reflection_model(
     config = _single_model_config(entry, window)
     sampling = SamplingOptions(MAX_REFLECTION_TOKENS, top_p=1.0, enable_thinking=True)
     key_source = "REFLECTION_MODEL_API_KEY" if entry.base or entry.discovery else None
-    try:
+    with config_errors_naming("the reflection model"):
         model, sampling = await _build_model(config, runtime, context, sampling, key_source)
-    except ConfigError as error:
-        raise ConfigError(f"the reflection model: {error}") from None
     if (await model.profile(context)).brief:
         max_tokens = min(MAX_TINY_MODEL_TOKENS, sampling.max_tokens or MAX_TINY_MODEL_TOKENS)
         sampling |= SamplingOptions(max_tokens)
-    return ReflectionModel(
-        model=model,
-        kind="reflection",
-        title="the reflection model",
-        sampling=sampling,
-        prices=model_prices(config),
-    )
+    return ReflectionModel(model, "reflection", sampling, model_prices(config))
 
 
 async def _build_model(
@@ -269,10 +272,8 @@ def _reflection_entry(config: Config, options: ReflectionModelOptions) -> ModelS
     if not (options.model or main.name or main.alias):
         raise ConfigError("the reflection model's server needs a name; give --reflection-model")
     given = {"name": options.model} if options.model else {"name": main.name, "alias": main.alias}
-    try:
+    with config_errors_naming("the reflection model"):
         entry = validate_as(ModelSection, given | {"base": options.base_url})
-    except ConfigError as error:
-        raise ConfigError(f"the reflection model: {error}") from None
     if find_provider(entry.name) and not entry.base:
         return entry
     if entry.base in (None, main.base) and (main.base or main.discovery):

@@ -7,7 +7,8 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from openvlharness.api.reasoner import Reasoner
@@ -133,8 +134,8 @@ class RolloutRunner:
     benchmark: Benchmark
     resources: BenchmarkResources
     grader: RowGrader
-    concurrency: int = 4
-    overrides: SamplingOptions = field(default_factory=SamplingOptions)
+    concurrency: int
+    overrides: SamplingOptions
     """Sampling options that override each phase's, such as the model's own token cap."""
 
     async def run(
@@ -142,7 +143,6 @@ class RolloutRunner:
         bundle: PromptBundle,
         row: Row,
         seed: int,
-        *,
         sampling: SamplingOptions,
         on_attempt: Callable[[RolloutRecord], object],
         off: Collection[str] = (),
@@ -231,8 +231,7 @@ class RolloutSlot:
     bundle: PromptBundle
     row: Row
     seed: int
-    _: KW_ONLY
-    off: Sequence[str] = ()
+    off: Sequence[str]
     attempts: list[RolloutRecord] = field(default_factory=list)
 
     @property
@@ -242,6 +241,9 @@ class RolloutSlot:
     @property
     def is_done(self) -> bool:
         return bool(self.attempts) and self.attempts[-1].usable
+
+    def log_line(self, record: RolloutRecord) -> Json:
+        return {"bundle_sha256": self.bundle.sha256, "off": self.off, "record": record}
 
 
 @dataclass
@@ -266,60 +268,43 @@ class RolloutScheduler:
         pending = (slot for slot in slots if not (failed or slot.is_done))  # read lazily
 
         async def run(slot: RolloutSlot) -> None:
-            if not (record := await self._run_slot(slot)).usable:
+            save = partial(self._save, slot)
+            record = await self.runner.run(
+                slot.bundle, slot.row, slot.seed, SEARCH_SAMPLING, save, slot.off
+            )
+            if not record.usable:
                 failed.append(record)
 
         try:
             for slot in slots:
                 self._replay(slot)
-            self._check_budget(sum(not slot.is_done for slot in slots))
+            # The budget holds across resumes, where a new release may request other rollouts.
+            wanted = sum(not slot.is_done for slot in slots)
+            if wanted and self._paid_rollouts + wanted > self.budget.maximum:
+                raise InputError(
+                    "the resumed search asks for other rollouts than it has paid for, which would "
+                    "exceed the budget; resume with the release that began it, or use a new folder"
+                )
             await run_concurrently(pending, run, self.runner.concurrency)
         finally:
             for slot in slots:
                 self.budget.commit([record.status for record in slot.attempts])
         if failed:
             raise UnusableRolloutError(f"row {failed[0].example_id}: {failed[0].error}")
-        self._check_answers([slot.attempts[-1] for slot in slots])
+        self._has_answered |= any(slot.attempts[-1].reached_model for slot in slots)
+        if not self._has_answered and slots and self.budget.charged >= MAX_INITIAL_REJECTIONS:
+            raise NothingAnsweredError(slots[0].attempts[-1])
+
+    def _save(self, slot: RolloutSlot, record: RolloutRecord) -> None:
+        self.cache.add(slot.number, slot.key, slot.log_line(record))
+        slot.attempts.append(record)
+        self._paid_rollouts += record.usable
+        self.status.count(record)
 
     def _replay(self, slot: RolloutSlot) -> None:
         for line in self.cache.get(slot.key):
             record = read_record(line["record"])
             is_stale = not (record.reached_model or self._trusts_rejections)
             if not (slot.is_done or is_stale):
-                self._add_attempt(slot, record)
-
-    async def _run_slot(self, slot: RolloutSlot) -> RolloutRecord:
-        def save(record: RolloutRecord) -> None:
-            line = {"bundle_sha256": slot.bundle.sha256, "off": slot.off, "record": record}
-            self.cache.add(slot.number, slot.key, line)
-            self._paid_rollouts += record.usable
-            self._add_attempt(slot, record)
-
-        return await self.runner.run(
-            slot.bundle,
-            slot.row,
-            slot.seed,
-            sampling=SEARCH_SAMPLING,
-            on_attempt=save,
-            off=slot.off,
-        )
-
-    def _add_attempt(self, slot: RolloutSlot, record: RolloutRecord) -> None:
-        slot.attempts.append(record)
-        self.status.usage.add_record(record)
-        if record.usable:
-            self.status.advance()
-
-    def _check_budget(self, wanted: int) -> None:
-        """Enforce the budget across resumes, where a new release may request other rollouts."""
-        if wanted and self._paid_rollouts + wanted > self.budget.maximum:
-            raise InputError(
-                "the resumed search asks for other rollouts than it has paid for, which would "
-                "exceed the budget; resume with the release that began it, or use a new folder"
-            )
-
-    def _check_answers(self, records: Sequence[RolloutRecord]) -> None:
-        """Stop the search early if none of its first rollouts reached the model."""
-        self._has_answered |= any(r.reached_model for r in records)
-        if not self._has_answered and records and self.budget.charged >= MAX_INITIAL_REJECTIONS:
-            raise NothingAnsweredError(records[0])
+                slot.attempts.append(record)
+                self.status.count(record)

@@ -5,7 +5,6 @@ log of its progress.
 from __future__ import annotations
 
 import random
-from collections import Counter
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -199,7 +198,7 @@ class Search:
             trial = trials[index]
             if not (paired and id in seeds):
                 seeds[id] = self._seed(trial, id)
-            slot = RolloutSlot(number, trial.bundle, self._rows[id], seeds[id], off=trial.off)
+            slot = RolloutSlot(number, trial.bundle, self._rows[id], seeds[id], trial.off)
             slots[index].append(slot)
         try:
             self._run_sync(self._scheduler.run_slots([slot for batch in slots for slot in batch]))
@@ -331,9 +330,9 @@ class SearchLog:
         self._folder = folder
         self._validation = set(validation)
         self._status = status
-        self._records = Journal(folder / "records.jsonl")
+        self._journal = Journal(folder / "records.jsonl")
         self._steps = Journal(folder / STEPS_FILE)
-        for journal in (self._records, self._steps):
+        for journal in (self._journal, self._steps):
             journal.path.unlink(missing_ok=True)
         self._scores: dict[str, dict[str, list[float]]] = {}
         self._spent = 0
@@ -341,17 +340,15 @@ class SearchLog:
         self.computed = ReplayCache(folder / "computed.jsonl")
         self.notes: list[Json] = []
         self.warnings: list[str] = []
-        self.rollout_warnings = RolloutWarnings()
+        self.records: list[RolloutRecord] = []
         self.adopt(seed)
 
     def record_trial(self, slots: Sequence[RolloutSlot], ledger: Mapping[str, int]) -> None:
         """Log the rollouts of one bundle, with `ledger`, the budget's state after them."""
         scores: dict[str, list[float]] = {}
         for slot in (slot for slot in slots if slot.attempts):
-            record = slot.attempts[-1]
-            line = {"bundle_sha256": slot.bundle.sha256, "off": slot.off, "record": record}
-            self._records.append(to_json(line | {"ledger": ledger}), durable=False)
-            self.rollout_warnings.add(record)
+            self.records.append(record := slot.attempts[-1])
+            self._journal.append(to_json(slot.log_line(record) | {"ledger": ledger}), durable=False)
             if record.usable:
                 split = "validation" if record.example_id in self._validation else "train"
                 scores.setdefault(split, []).append(record.score)
@@ -375,7 +372,7 @@ class SearchLog:
             self._append_step(lead)
 
     def close(self) -> None:
-        for journal in (self._records, self._steps, self.computed):
+        for journal in (self._journal, self._steps, self.computed):
             journal.close()
 
     def _scores_of(self, bundle: PromptBundle) -> dict[str, list[float]]:
@@ -387,28 +384,6 @@ class SearchLog:
     def _append_step(self, step: Json) -> None:
         self._steps.append(to_json({"spent": self._spent, **step}), durable=False)
         self._status.publish()
-
-
-class RolloutWarnings:
-    """Counts rollouts that were scored at a disadvantage: rejected, unreadable or degraded."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._examples: dict[str, str] = {}
-
-    def add(self, record: RolloutRecord) -> None:
-        found = dict(record.metadata.degradations)
-        if not record.reached_model:
-            found[record.metadata.answer_status] = record.error or "it was not asked"
-        self._counts.update(found.keys())
-        self._examples = found | self._examples
-
-    def warnings(self, of: str) -> list[str]:
-        """One warning for each kind of problem. `of` names the total, such as "600 rollouts"."""
-        return [
-            f"In {n:,} of {of}{', for example' * (n > 1)}: {self._examples[kind]}"
-            for kind, n in self._counts.items()
-        ]
 
 
 def bundle_file(folder: Path, sha256: str) -> Path:

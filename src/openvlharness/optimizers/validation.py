@@ -1,6 +1,4 @@
-"""Evaluating a bundle on a whole split with paired seeds, and deciding whether it replaces the seed
-prompts.
-"""
+"""A job's selection and test phases, which evaluate bundles on whole splits with paired seeds."""
 
 from __future__ import annotations
 
@@ -10,21 +8,31 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from openvlharness.base.concurrency import run_concurrently
+from openvlharness.base.errors import OvlError
 from openvlharness.base.files import Journal
-from openvlharness.base.text import Json, json_hash, to_json
+from openvlharness.base.text import Json, json_hash, pluralize, to_json
 from openvlharness.benchmarks.rows import Row
 from openvlharness.benchmarks.tables import row_digest
 from openvlharness.evaluation.dataset_runner import MAX_CONSECUTIVE_OUTAGES
-from openvlharness.optimizers.budget import JobPhase, JobStatus, UsageTracker
-from openvlharness.optimizers.folder import read_evaluation
-from openvlharness.optimizers.records import PromptBundle, RolloutRecord, mean_score, read_record
-from openvlharness.optimizers.rollouts import (
-    EVALUATION_SAMPLING,
-    NothingAnsweredError,
-    RolloutRunner,
-    paired_seed,
+from openvlharness.optimizers.budget import JobPhase, JobStatus, UsageTracker, merge_usage
+from openvlharness.optimizers.folder import JobFolder, read_evaluation
+from openvlharness.optimizers.plan import JobPlan
+from openvlharness.optimizers.records import (
+    PromptBundle,
+    RolloutRecord,
+    mean_score,
+    read_record,
+    rollout_warnings,
 )
-from openvlharness.optimizers.sealed import SealedJob, write_sealed
+from openvlharness.optimizers.rollouts import EVALUATION_SAMPLING, NothingAnsweredError, paired_seed
+from openvlharness.optimizers.sealed import (
+    SealedJob,
+    SealedSearch,
+    SealedSelection,
+    SealedTest,
+    SelectionDecision,
+    write_sealed,
+)
 
 INFRASTRUCTURE_FALLBACK = "infrastructure_invalid_optimization"
 INVALID_BUNDLE_FALLBACK = "invalid_incumbent_bundle"
@@ -56,22 +64,87 @@ class SplitEvaluation:
         return None if self.unusable else mean_score(self.records)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class SplitEvaluator:
     """Evaluates bundles on the validation or test split, reusing stored evaluations."""
 
-    runner: RolloutRunner
+    plan: JobPlan
     job: SealedJob
-    folder: Path
-    """Where complete evaluations are sealed, and incomplete ones are journaled."""
+    folder: JobFolder
     status: JobStatus
-    cache: Path | None = None
-    """A second folder for complete evaluations, shared with other jobs."""
 
-    def evaluate(
-        self, bundle: PromptBundle, split: str, rows: Sequence[Row], *, is_seed: bool
-    ) -> SplitEvaluation:
-        """Load a bundle's evaluation on a split, or run the rows that it still lacks."""
+    def select(self, search: SealedSearch) -> SealedSelection:
+        """Deploy the incumbent only if it beats the seed on the validation rows."""
+        seed, incumbent = self.plan.scope.seed_bundle, search.incumbent_bundle
+        reason = None
+        if search.failure_kind:
+            reason = INFRASTRUCTURE_FALLBACK
+        elif not incumbent.can_replace(seed):
+            reason = INVALID_BUNDLE_FALLBACK
+        # After an outage, bypass the shared cache, so that the job stops if the outage continues.
+        baseline, challenger = self._evaluate_pair(
+            "validation", seed if reason else incumbent, shared=reason != INFRASTRUCTURE_FALLBACK
+        )
+        unusable = [*baseline.unusable, *challenger.unusable]
+        if unusable and not self.plan.spec.accept_unusable:
+            raise OvlError(_unscored_message(unusable, len(baseline.records)))
+        before, after = baseline.mean, None if reason else challenger.mean
+        reason = reason or fallback_reason(baseline.records, challenger.records)
+        decision = SelectionDecision(
+            cell_id=self.job.cell_id,
+            seed_bundle=seed,
+            incumbent_bundle=incumbent,
+            deployed_bundle=seed if reason else incumbent,
+            selected_candidate=reason is None,
+            fallback_reason=reason,
+            baseline_validation_score=before,
+            incumbent_validation_score=after,
+            validation_delta=None if before is None or after is None else after - before,
+        )
+        return SealedSelection(
+            **dict(decision),
+            selection_id=json_hash(decision.model_dump()),
+            optimization_envelope_sha256=search.sha256,
+            **_evaluation_references([baseline, challenger]),
+        )
+
+    def test(self, selection: SealedSelection) -> SealedTest:
+        """Evaluate the seed and the deployed bundle on the test rows."""
+        baseline, deployed = self._evaluate_pair("test", selection.deployed_bundle)
+        unusable = [*baseline.unusable, *deployed.unusable]
+        before, after = baseline.mean, deployed.mean
+        return SealedTest(
+            cell_id=self.job.cell_id,
+            selection_id=selection.selection_id,
+            example_ids=[record.example_id for record in baseline.records],
+            baseline_scores=baseline.scores,
+            baseline_status=[record.status for record in baseline.records],
+            baseline_mean=before,
+            deployed_scores=deployed.scores,
+            deployed_status=[record.status for record in deployed.records],
+            deployed_mean=after,
+            delta_pp=None if before is None or after is None else 100 * (after - before),
+            valid_for_aggregation=not unusable,
+            error=unusable[0].error if unusable else None,
+            warnings=rollout_warnings(deployed.records, f"{len(deployed.records):,} test rows"),
+            **_evaluation_references([baseline, deployed]),
+        )
+
+    def _evaluate_pair(
+        self, split: str, other: PromptBundle, *, shared: bool = True
+    ) -> tuple[SplitEvaluation, SplitEvaluation]:
+        """Evaluate the seed and another bundle on a split. An equal bundle is not run again."""
+        baseline = self._evaluate(seed := self.plan.scope.seed_bundle, split, shared)
+        return baseline, baseline if other == seed else self._evaluate(other, split, shared)
+
+    def _evaluate(self, bundle: PromptBundle, split: str, shared: bool) -> SplitEvaluation:
+        """Load a bundle's evaluation on a split, or run the rows that it still lacks.
+
+        A complete evaluation is sealed in the job's folder and, if `shared`, in the cache that jobs
+        share. An incomplete one stays in a journal.
+        """
+        rows, runner = self.plan.splits[split], self.plan.runner
+        is_seed = bundle == self.plan.scope.seed_bundle
         identity = {
             "condition_id": self.job.condition_id,
             "split": split,
@@ -83,49 +156,42 @@ class SplitEvaluator:
         if self.job.inputs_id:
             identity["inputs_id"] = self.job.inputs_id
         id = json_hash(identity)
-        paths = [folder / f"{id}.json" for folder in (self.folder, self.cache) if folder]
-        journal = Journal(self.folder / f"{id}.partial.jsonl")
-        runtime = self.runner.resources.runtime
+        own, cache = self.folder.evaluation_folder, self.plan.spec.evaluation_cache
+        paths = [folder / f"{id}.json" for folder in (own, cache if shared else None) if folder]
+        journal, runtime = Journal(own / f"{id}.partial.jsonl"), runner.resources.runtime
         if found := next(filter(Path.exists, paths), None):
             stored = read_evaluation(found)
             records, usage = list(map(read_record, stored["records"])), stored["usage"]
         else:
-            tracker = UsageTracker(self.status.usage.prices)
+            tracker = UsageTracker(self.plan.prices)
             phase, verb = PHASE_BY_SPLIT[split]
             title = f"{verb} the {'seed' if is_seed else 'candidate'}"
             self.status.begin(phase, title, len(rows), tracker)
-            records = runtime.run(self._run_missing_rows(bundle, split, rows, journal))
+            records = runtime.run(self._run_missing_rows(bundle, split, journal))
             usage = tracker.as_json()
-        evaluation = SplitEvaluation(id, runtime.run(self._rescore(records, rows)), usage)
-        was_rescored = evaluation.records != records
+        rescored = [runtime.run(runner.rescore(*pair)) for pair in zip(records, rows, strict=True)]
+        evaluation = SplitEvaluation(id, rescored, usage)
         if is_seed and not any(record.reached_model for record in evaluation.records):
             journal.path.unlink(missing_ok=True)  # the setup is wrong: this is no baseline
             raise NothingAnsweredError(evaluation.records[0])
         if not evaluation.unusable:
             content = {"identity": identity, "records": evaluation.records, "usage": usage}
-            for path in (path for path in paths if was_rescored or not path.exists()):
+            for path in (path for path in paths if rescored != records or not path.exists()):
                 write_sealed(path, "evaluation", content)
             journal.path.unlink(missing_ok=True)
         return evaluation
 
-    async def _rescore(
-        self, records: Sequence[RolloutRecord], rows: Sequence[Row]
-    ) -> list[RolloutRecord]:
-        pairs = zip(records, rows, strict=True)
-        return [await self.runner.rescore(record, row) for record, row in pairs]
-
     async def _run_missing_rows(
-        self, bundle: PromptBundle, split: str, rows: Sequence[Row], journal: Journal
+        self, bundle: PromptBundle, split: str, journal: Journal
     ) -> list[RolloutRecord]:
         """Run the rows that have no usable rollout in the journal, until outages stop the work."""
+        rows, runner = self.plan.splits[split], self.plan.runner
         records: dict[str, RolloutRecord] = {}
         outages: list[RolloutRecord] = []
 
         def count(record: RolloutRecord) -> None:
             records[record.example_id] = record
-            self.status.usage.add_record(record)
-            if record.usable:
-                self.status.advance()
+            self.status.count(record)
 
         def save(record: RolloutRecord) -> None:
             journal.append(to_json(record), durable=False)
@@ -140,15 +206,13 @@ class SplitEvaluator:
 
         async def run(row: Row) -> None:
             seed = paired_seed(self.job.condition_id, self.job.optimizer_seed, split, row.id)
-            record = await self.runner.run(
-                bundle, row, seed, sampling=EVALUATION_SAMPLING, on_attempt=save
-            )
+            record = await runner.run(bundle, row, seed, EVALUATION_SAMPLING, save)
             outages[:] = [] if record.usable else [*outages, record]
 
         try:
             for _, line in journal.lines():
                 count(read_record(line))
-            await run_concurrently(pending(), run, self.runner.concurrency)
+            await run_concurrently(pending(), run, runner.concurrency)
         finally:
             journal.close()
         cause = outages[-1].error if outages else None
@@ -186,3 +250,22 @@ def _invalid_reason(records: Sequence[RolloutRecord]) -> str | None:
             return f"score_out_of_range:{id}"
         seen.add(id)
     return None if records else "empty_validation"
+
+
+def _unscored_message(unusable: Sequence[RolloutRecord], rows: int) -> str:
+    failed, cause = len({record.example_id for record in unusable}), unusable[0].error
+    if failed == rows:
+        return f"no rollout can be scored: {cause}"
+    return (
+        f"{pluralize(failed, 'validation row')} could not be scored ({cause}); run the same "
+        "command again, or add --accept-unusable to keep the seed"
+    )
+
+
+def _evaluation_references(evaluations: Sequence[SplitEvaluation]) -> Json:
+    """The `evaluation_ids` and `usage` fields of a phase that ran these evaluations."""
+    distinct = {evaluation.id: evaluation for evaluation in evaluations}.values()
+    return {
+        "evaluation_ids": [evaluation.id for evaluation in distinct if not evaluation.unusable],
+        "usage": merge_usage(evaluation.usage for evaluation in distinct),
+    }

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from openvlharness.base.errors import ConfigError, MissingExtraError
+from openvlharness.base.errors import MissingExtraError, config_errors_naming
 from openvlharness.base.settings import ConfigSection, FiniteFloat
 from openvlharness.base.text import Json
 from openvlharness.config.validation import validate_as
@@ -39,10 +39,8 @@ class Method(ABC):
     """The validated settings, an instance of `Settings`."""
 
     def __init__(self, settings: Mapping[str, object]) -> None:
-        try:
+        with config_errors_naming(f"the settings of {self.name}"):
             self.settings = validate_as(self.Settings, dict(settings))
-        except ConfigError as error:
-            raise ConfigError(f"the settings of {self.name}: {error}") from None
         for module, extra in self.required_modules.items():
             if find_spec(module) is None:
                 raise MissingExtraError(self.name, extra)
