@@ -16,6 +16,8 @@ PUBLISHED_TASK_MODELS = {"qwen": "Qwen/Qwen3.5-9B", "llama": "meta-llama/Llama-3
 PUBLISHED_REFLECTION_MODEL = "Qwen/Qwen3.5-122B-A10B-FP8"
 PUBLISHED_TEAM_SIZES = (2, 4, 8, 10)
 SINGLE_AGENT_METHODS = ("gepa", "mipro", "identity")
+INFRASTRUCTURE_FALLBACK = "infrastructure_invalid_optimization"
+INVALID_BUNDLE_FALLBACK = "invalid_incumbent_bundle"
 # The only topology that each framework variant supports. None means every topology.
 FRAMEWORKS = {
     "langgraph": None,

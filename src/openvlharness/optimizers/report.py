@@ -30,6 +30,7 @@ from openvlharness.evaluation.summary import (
 )
 from openvlharness.optimizers.budget import JOB_PHASES, merge_usage, sum_usage
 from openvlharness.optimizers.folder import JobFolder
+from openvlharness.optimizers.protocol import INFRASTRUCTURE_FALLBACK
 from openvlharness.optimizers.records import PromptBundle
 from openvlharness.optimizers.sealed import (
     SealedJob,
@@ -41,7 +42,6 @@ from openvlharness.optimizers.sealed import (
     read_sealed,
 )
 from openvlharness.optimizers.search import STEPS_FILE, bundle_file
-from openvlharness.optimizers.validation import INFRASTRUCTURE_FALLBACK
 from openvlharness.trajectory.report import bundle_scripts, bundle_styles, render_standalone_page
 
 REPORT_VERSION = 1

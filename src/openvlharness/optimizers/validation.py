@@ -17,6 +17,7 @@ from openvlharness.evaluation.dataset_runner import MAX_CONSECUTIVE_OUTAGES
 from openvlharness.optimizers.budget import JobPhase, JobStatus, UsageTracker, merge_usage
 from openvlharness.optimizers.folder import JobFolder, read_evaluation
 from openvlharness.optimizers.plan import JobPlan
+from openvlharness.optimizers.protocol import INFRASTRUCTURE_FALLBACK, INVALID_BUNDLE_FALLBACK
 from openvlharness.optimizers.records import (
     PromptBundle,
     RolloutRecord,
@@ -34,8 +35,6 @@ from openvlharness.optimizers.sealed import (
     write_sealed,
 )
 
-INFRASTRUCTURE_FALLBACK = "infrastructure_invalid_optimization"
-INVALID_BUNDLE_FALLBACK = "invalid_incumbent_bundle"
 PHASE_BY_SPLIT: dict[str, tuple[JobPhase, str]] = {
     "validation": ("validate", "Validating"),
     "test": ("test", "Testing"),
