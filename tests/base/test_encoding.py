@@ -84,6 +84,7 @@ def test_a_tie_between_code_pages_is_refused_with_both_readings(tmp_path, case):
         ),
         ("grün,".encode() + "größer\n".encode("cp1252"), "UTF-8"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a text file"),
+        (csv_text("Why?" + "\0" * 20).encode(), "it holds NUL bytes"),
     ],
 )
 def test_ambiguous_and_mixed_text_is_refused_with_the_cause(tmp_path, content, cause):
@@ -91,3 +92,16 @@ def test_ambiguous_and_mixed_text_is_refused_with_the_cause(tmp_path, content, c
     for read in (read_text, TextFile.from_path):
         with pytest.raises(InputError, match=cause):
             read(path)
+
+
+def test_a_stray_nul_byte_does_not_turn_utf8_into_a_code_page(tmp_path):
+    text = csv_text("Why?\0", *["How many?"] * 100, "Is it a café?")
+    (path := tmp_path / "t.csv").write_bytes(text.encode())
+    assert read_text(path) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("question", ["How many?", "Какого цвета машина?", "图片上有几辆汽车？"])
+def test_utf16_without_a_byte_order_mark_is_read(tmp_path, encoding, question):
+    (path := tmp_path / "t.csv").write_bytes(csv_text(question).encode(encoding))
+    assert read_text(path) == csv_text(question)

@@ -49,10 +49,13 @@ def detect_encoding(file: BinaryIO) -> tuple[str, int]:
     if mark and mark != codecs.BOM_UTF8:
         return BYTE_ORDER_MARKS[mark], len(mark)
     file.seek(0)
-    if not (sample := head if b"\0" in head else _non_utf8_lines(file)):
+    # NUL bytes suggest UTF-16 or a binary file, but some exports leave a few in ordinary text.
+    is_wide = b"\0" in head and all("utf_16" in match.encoding for match in best_matches(head))
+    if not (sample := head if is_wide else _non_utf8_lines(file)):
         return "utf-8", len(mark)
     if not (matches := best_matches(sample)):
-        raise EncodingError(f"this is not a text file in a known encoding; {SAVE_AS_UTF8}")
+        cause = ", as it holds NUL bytes" if is_wide else ""
+        raise EncodingError(f"this is not a text file in a known encoding{cause}; {SAVE_AS_UTF8}")
     if len(matches) > 1:
         words = zip(str(matches[0]).split(" "), str(matches[1]).split(" "), strict=False)
         one, other = next(pair for pair in words if pair[0] != pair[1])
