@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from openvlharness.base.files import load_prompt
+from openvlharness.base.parsing import code_blocks
 from openvlharness.base.text import one_line, truncate_middle
 from openvlharness.media.video import sample_evenly
 from openvlharness.models.types import ImagePart, MessagePart, TruncatableText
@@ -43,6 +44,12 @@ def text_between(reply: str, begin: str, end: str) -> str:
     begin, end = re.escape(begin), re.escape(end)
     blocks = re.findall(f"{begin}((?:(?!{begin}).)*?){end}", reply, re.DOTALL | re.IGNORECASE)
     return next(filter(None, map(str.strip, reversed(blocks))), "")
+
+
+def last_code_block(reply: str) -> str:
+    """The content of the last closed code block that is not empty, or an empty string."""
+    contents = (block.code.strip() for block in reversed(code_blocks(reply, "strict")))
+    return next(filter(None, contents), "")
 
 
 def outermost_code_block(reply: str) -> str:

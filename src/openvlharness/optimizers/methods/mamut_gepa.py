@@ -7,7 +7,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from openvlharness.base.parsing import code_blocks
 from openvlharness.optimizers import prompting
 from openvlharness.optimizers.methods.gepa import BatchRefusedError, GepaEngine, GepaEngineSettings
 from openvlharness.optimizers.methods.method import Method, Temperature
@@ -76,5 +75,6 @@ def parse_proposed_prompt(reply: str) -> str:
     """Extract a proposed prompt: from `<prompt>` tags, else a code block, else an unclosed tag."""
     _, opened, rest = reply.rpartition("<prompt>")
     unclosed = rest.partition("</prompt>")[0].strip() if opened else ""
-    blocks = (block.code.strip() for block in reversed(code_blocks(reply, "strict")))
-    return text_between(reply, "<prompt>", "</prompt>") or next(filter(None, blocks), unclosed)
+    return (
+        text_between(reply, "<prompt>", "</prompt>") or prompting.last_code_block(reply) or unclosed
+    )
