@@ -82,9 +82,9 @@ def test_counts_come_from_frames_and_tracks(ask, video, question, conclusion):
         (ROAD, "Does the first square move from right to left?", "No"),
         (ROAD, "Does the first square move to the left or to the right?", "right"),
         (SHELF, "Does the square on the right move?", "No"),
-        (ROAD, "When does the second square appear?", "at about 9.5 seconds"),
-        (SHELF, "When does the left square disappear?", "at about 7.5 seconds"),
-        (SHELF, "When does a square come back?", "at about 11.5 seconds"),
+        (ROAD, "When does the second square appear?", "at about 10 seconds"),
+        (SHELF, "When does the left square disappear?", "at about 8 seconds"),
+        (SHELF, "When does a square come back?", "at about 12 seconds"),
         (SHELF, "When does the right square leave?", "never"),
     ],
 )
@@ -175,8 +175,17 @@ def test_event_time_in_a_long_video_is_refined_by_bisection(ask):
     notes, answer, _ = ask(
         "When does a square appear?", squares_video([{}] * 137 + [{"red": [LEFT]}] * 63)
     )
-    assert answer.text == "at about 136.5 seconds"
+    assert answer.text == "at about 137 seconds"
     assert "frames_sparse" not in notes  # every second was compared, and only one changed
+
+
+@pytest.mark.parametrize("first", [31, 34, 39, 40, 47])
+def test_an_arrival_is_never_timed_before_the_object_is_seen(ask, first):
+    video = squares_video([{}] * first + [{"red": [LEFT]}] * (80 - first), fps=10)
+    _, answer, _ = ask("When does a square appear?", video)
+    seconds = float(answer.text.split()[2])
+    assert first <= round(10 * seconds) <= first + 2
+    assert answer.sources[0].time == pytest.approx(seconds)
 
 
 def test_the_search_for_a_first_event_stops_at_it(ask):

@@ -33,8 +33,8 @@ MAX_TINY_MODEL_FRAMES = 3  # each frame costs a tiny model seconds
 MAX_MODEL_FRAMES = 8
 
 NEIGHBOR_SECONDS = 0.4
-EVENT_PRECISION_SECONDS = 1.0
-MAX_BISECTION_STEPS = 6
+EVENT_PRECISION_SECONDS = 0.2
+MAX_BISECTION_STEPS = 10
 EVENT_VERBS = {"arrives": "appears", "leaves": "leaves", "returns": "comes back"}
 
 MIN_SHIFT = 0.2  # as a fraction of the object's size
@@ -343,7 +343,8 @@ class _TrackEvent:
 async def handle_event(clip: VideoContext) -> GuidedFinding | None:
     """Find when an object appears, leaves or returns, or which one does so first or last.
 
-    The time is refined by bisection between the two frames around the event.
+    The two frames around the event are narrowed by bisection, and the time is the later one's, at
+    which it is known to have happened.
     """
     query = clip.query
     phrase, verb = query.objects[0], EVENT_VERBS[query.change or "arrives"]
@@ -368,8 +369,12 @@ async def handle_event(clip: VideoContext) -> GuidedFinding | None:
         matching = select_tracks(tracks, query.selector)
         if (event := _select_event(matching, tracks, query)) is None:
             break
-        start, stop = clip.seconds(event.before), clip.seconds(event.after)
-        if query.kind == "which" or stop - start <= EVENT_PRECISION_SECONDS:
+        gap = clip.seconds(event.after) - clip.seconds(event.before)
+        if (
+            query.kind == "which"
+            or gap <= EVENT_PRECISION_SECONDS
+            or event.after == event.before + 1
+        ):
             break
         extra_frames.append((event.before + event.after) // 2)
     await record_tracks(clip, tracks)
@@ -388,7 +393,7 @@ async def handle_event(clip: VideoContext) -> GuidedFinding | None:
         if colors := query.color_choices:
             odds = {c: (await clip.judge(event.track, (c,))).probability for c in colors}
             name = f"the {max(odds, key=odds.__getitem__)} {phrase}"
-        answer = f"at about {clip.format_time(round(start + stop) / 2)}"
+        answer = f"at about {clip.format_time(clip.seconds(event.after))}"
         if event.before == event.after:
             answer = "from the start"
         fact = _join_sentences([f"{name} {verb} {answer}."])
