@@ -116,6 +116,14 @@ def test_code_answers_without_the_model(ask, question, text):
     assert (answer.text, answer.basis, requests) == (text, "measured", [])
 
 
+def test_detections_carry_the_doubts_of_their_search(ask):
+    answer, _ = ask("How many cars and dogs?", car={"unreliable": "it is crowded"})
+    assert answer.basis == "unchecked"
+    assert [found.unreliable for found in answer.detections] == ["it is crowded", ""]
+    answer, _ = ask("How many cars?", car={"unchecked": "parked"})
+    assert [found.unchecked for found in answer.detections] == ["parked"]
+
+
 @pytest.mark.parametrize("question", ["How many blue cars?", "How many cars are on the right?"])
 def test_only_the_objects_that_passed_are_sources_and_detections(ask, question):
     answer, _ = ask(question)

@@ -178,7 +178,8 @@ class Answer:
         """The `boxes`, `scores`, `labels` and `masks` of each object search.
 
         They are in the pixels of the upright input image, even if the search ran on a crop. An
-        object that failed one of the question's conditions is left out.
+        object that failed one of the question's conditions is left out. `unreliable` and
+        `unchecked` say what is in doubt about a search.
         """
         found: dict[tuple[object, ...], Detections] = {}
         rejected: set[object] = set()
@@ -199,6 +200,8 @@ class Answer:
                     layer.labels or (layer.title,) * len(layer.boxes),
                     model=found[key].model if key in found else result.data.get("model_id", ""),
                     masks=tuple(RleMask(*image.size, runs) for runs in layer.masks) or None,
+                    unreliable=layer.unreliable,
+                    unchecked=layer.unchecked,
                 )
         passed = (
             each[np.array([(each.image.id, each.query, o.box) not in rejected for o in each], bool)]

@@ -192,6 +192,8 @@ def detections_layer(
         labels=detections.labels,
         scores=tuple(detections.scores.round(3).tolist()),
         masks=tuple(mask.runs for mask in detections.masks or ()),
+        unreliable=detections.unreliable,
+        unchecked=detections.unchecked,
     )
 
 

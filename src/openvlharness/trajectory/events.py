@@ -119,6 +119,10 @@ class EvidenceLayer:
     depth: DepthGrid | None = None
     replaces: bool = False
     """Whether it takes the place of the earlier `objects` layers with its image and title."""
+    unreliable: str = ""
+    """Why the number of objects may be wrong, as in `Detections`."""
+    unchecked: str = ""
+    """The words of the title that the detector could not verify."""
 
 
 @dataclass(frozen=True)

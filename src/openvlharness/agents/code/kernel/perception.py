@@ -67,6 +67,15 @@ class MaskSet:
     """The frames, by absolute frame index."""
     objects: list[TrackedObject] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    unreliable: str = ""
+    unchecked: str = ""
+    """What is in doubt about the search, as in `Detections`."""
+
+    @classmethod
+    def for_search(cls, found: Detections) -> MaskSet:
+        """An empty set for one image, with the doubts of the search that will fill it."""
+        notes = detection_caveats(found)
+        return cls({0: found.image}, [], notes, found.unreliable, found.unchecked)
 
     def add(self, label: str, instances: Sequence[Mapping[int, TrackObservation]]) -> None:
         for number, observations in enumerate(instances or [{}]):
@@ -88,6 +97,8 @@ class MaskSet:
             np.array([observation.score for observation in observations]),
             tuple(obj.label for obj in objects),
             masks=masks if len(masks) == len(observations) else None,
+            unreliable=self.unreliable,
+            unchecked=self.unchecked,
         )
 
     def to_dict(self) -> Json:
@@ -123,7 +134,7 @@ class SegmentationHost:
         async def work(context: Context) -> tuple[MaskSet, Evidence]:
             detections = (await detector.detect(image, phrase, context)).sort_left_to_right()
             confident = detections[detections.scores >= min_score]
-            found = MaskSet({0: image}, notes=detection_caveats(detections))
+            found = MaskSet.for_search(detections)
             if below := len(detections) - len(confident):
                 found.notes.append(f"{below} more scored below the threshold of {min_score:g}.")
             found.add(str(label), [{0: observation} for observation in to_observations(confident)])
@@ -156,7 +167,7 @@ class SegmentationHost:
 
         async def work(context: Context) -> tuple[MaskSet, Evidence]:
             detections = await count_examples(counter, image, boxes, label, context)
-            found = MaskSet({0: image}, notes=detection_caveats(detections))
+            found = MaskSet.for_search(detections)
             found.add(label, [{0: o} for o in to_observations(detections.sort_left_to_right())])
             return found, self._evidence(found, f"{len(detections)} found")
 
@@ -222,6 +233,7 @@ class SegmentationHost:
                 )
             missing = [f"{o.label} was not found." for o in found.objects if not o.observations]
             found.notes = unchecked_notes(tracks.unchecked) + missing
+            found.unchecked = tracks.unchecked
             counts = pluralize(len(tracks), "object"), pluralize(len(tracks.frames), "frame")
             return found, self._evidence(found, " over ".join(counts))
 
