@@ -144,6 +144,9 @@ def test_a_capable_model_can_search(provider, agent_for, tmp_path):
 def test_one_files_field_is_not_quoted_as_the_sum_over_several(server, agent_for, examples):
     agent = agent_for(server, entry={"profile": TINY}, tools=["ocr"])
     answer = agent.ask(examples / "receipts", "What is the sum of the totals?")
+    assert (answer.text, answer.basis) == ("$1403.33", "unchecked")
+    assert "in hardware.png: The subtotal 21.60" in answer.explanation
+    answer = agent.ask(examples / "receipts", "What is the total?")
     assert (answer.basis, "may say otherwise" in answer.explanation) == ("unchecked", True)
 
 

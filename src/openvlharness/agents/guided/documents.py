@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
+from openvlharness.agents.guided.across_files import AcrossFilesQuery, answer_across_files
 from openvlharness.agents.guided.close_up import answer_from_close_up, answer_from_form
 from openvlharness.agents.guided.query import Query, parse_options
 from openvlharness.agents.guided.session import GuidedFinding, ToolSession
@@ -28,7 +29,7 @@ from openvlharness.documents.passage_answer import (
 )
 from openvlharness.documents.passages import query_terms
 from openvlharness.documents.print_detection import looks_printed
-from openvlharness.documents.receipts import answer_from_receipt
+from openvlharness.documents.receipts import PrintedDocument, answer_from_receipt
 from openvlharness.documents.sentence_query import (
     answer_from_quotes,
     answer_from_sentences,
@@ -55,12 +56,13 @@ from openvlharness.media.image import Image
 from openvlharness.tools.base import Evidence, InternalTool, Toolbox
 from openvlharness.tools.document_search import DocumentSearchTool, search_evidence
 from openvlharness.tools.ocr import TextRecognitionTool
-from openvlharness.trajectory.events import ToolCall
+from openvlharness.trajectory.events import ToolCall, has_note
 from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
 
 MAX_READ_PAGES = 3
 MAX_MENTION_PAGES = 12
 MAX_TABLE_PAGES = 40
+MAX_PAGES_PER_COMBINED_FILE = 10
 RERANKED_SENTENCES = 30
 MIN_GUESS_RELEVANCE, MIN_GUESS_LEAD = -2.0, 2.0  # in the reranker's logits
 MIN_MISSING_LETTERS = 3
@@ -152,7 +154,7 @@ class DocumentHandler:
     async def checked_answer(self) -> DerivedAnswer | None:
         """Find the pages and try each solver. No model is asked."""
         images = [part.image for part in self.query.images]
-        if answer := answer_page_count(self.question, images):
+        if answer := answer_page_count(self.question, images) or await self._combine_files(images):
             return answer
         files = {image.file for image in images}
         every = [image for image in self.parts if image.file in files]
@@ -167,6 +169,28 @@ class DocumentHandler:
                 return answer
             self.guess = self.guess or answer
         return None
+
+    async def _combine_files(self, images: Sequence[Image]) -> DerivedAnswer | None:
+        """Add up or compare one field of every file, if that is all that the question asks."""
+        files: dict[str, list[Image]] = {}
+        for image in images:
+            files.setdefault(image.file, []).append(image)
+        query = AcrossFilesQuery.parse(self.query.sentence, len(files))
+        is_short = all(len(pages) <= MAX_PAGES_PER_COMBINED_FILE for pages in files.values())
+        if not (query and is_short) or self.query.has_context:
+            return None
+        documents = {}
+        for file, (first, *others) in files.items():
+            pages = [await self.reader.read_page(each, self.context) for each in (first, *others)]
+            page_count = first.pdf.file.page_count if first.pdf else 0
+            documents[file] = await asyncio.to_thread(PrintedDocument, pages, page_count)
+        doubt = ""
+        if self.state.question.skipped or has_note(self.context.trajectory, "files_skipped"):
+            doubt = "some files were skipped"
+        elif not set(images).issuperset(self.parts):
+            doubt = "the other files and pages of the conversation were left out"
+        doubt = "" if query.is_named else doubt
+        return await asyncio.to_thread(answer_across_files, query, documents, doubt)
 
     async def _unchecked_finding(self, guess: DerivedAnswer | None) -> GuidedFinding | None:
         if not guess and self.state.profile.brief and await self._is_about_objects():

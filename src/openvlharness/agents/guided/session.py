@@ -210,7 +210,7 @@ def resolve_scope(question: str, turns: Sequence[Sequence[ImagePart]]) -> ImageS
     """
     latest = list(turns[-1]) if turns else []
     every = list({part.image: part for turn in turns for part in turn}.values())
-    files = {part: _file_name(part.image.name) for part in every}
+    files = {part: _file_name(part.image.file) for part in every}
     mentioned_files = {_file_name(word) for word in FILE_NAME.findall(question)}
     if named_files := mentioned_files.intersection(files.values()):
         every = latest = [part for part in every if files[part] in named_files]

@@ -1,0 +1,160 @@
+"""Sums and comparisons of one field over several files."""
+
+import pytest
+
+from openvlharness.agents.guided.across_files import AcrossFilesQuery
+from tests.support.documents import write_pdf
+from tests.support.providers import call_reply
+
+pytestmark = pytest.mark.weights
+
+TINY = {"calls_tools": False, "routing": "embeddings", "evidence_with_image": False, "brief": True}
+TOTAL = "What is the total of these receipts?"
+
+
+def receipt(shop, day, subtotal, tax, total=None, sign="$"):
+    amounts = {"Subtotal": subtotal, "Tax": tax, "Total": total or subtotal + tax}
+    lines = [f"{label} {sign}{amount:,.2f}" for label, amount in amounts.items()]
+    return "\n".join([f"# {shop}", f"Date: {day}", *lines])
+
+
+CAFE = receipt("Alder Cafe", "14 May 2024", 10, 0.8)
+BOOKS = receipt("Birch Books", "2 June 2024", 1200, 0.5)
+TOOLS = receipt("Cedar Tools", "30 April 2024", 30, 2.45)
+RECEIPTS = {"cafe": [CAFE], "books": [BOOKS], "tools": [TOOLS]}
+
+
+@pytest.fixture
+def server(provider):
+    return provider("a guess")
+
+
+@pytest.fixture
+def ask(server, agent_for, tmp_path):
+    agent = agent_for(server, entry={"profile": TINY}, tools=["ocr"])
+
+    def ask_folder(question, files=RECEIPTS, **options):
+        for name, pages in files.items():
+            write_pdf(folder / f"{name}.pdf", pages)
+        return agent.ask(folder, question, **options)
+
+    (folder := tmp_path / "files").mkdir()
+    return ask_folder
+
+
+MEASURED = {
+    TOTAL: "$1243.75",
+    "What's the sum of the totals?": "$1243.75",
+    "How much did I spend in total?": "$1243.75",
+    "Please add up all three receipts.": "$1243.75",
+    "What is the total tax across the receipts?": "$3.75",
+    "How much tax did we pay altogether?": "$3.75",
+    "What is the average total?": "$414.58",
+    "What is the lowest total?": "$10.80",
+    "Which receipt has the highest total?": "books.pdf",
+    "Which of these receipts has the most tax?": "tools.pdf",
+    "Which receipt is the cheapest?": "cafe.pdf",
+    "Which receipt is the oldest?": "tools.pdf",
+    "Which receipt is the most recent?": "books.pdf",
+    "What is the total of cafe.pdf and tools.pdf?": "$43.25",
+    "Which has the higher total, cafe.pdf or tools.pdf?": "tools.pdf",
+    "What is the difference between the totals of cafe.pdf and tools.pdf?": "$21.65",
+}
+
+
+@pytest.mark.parametrize(("question", "text"), MEASURED.items(), ids=[*MEASURED])
+def test_code_combines_checked_values(ask, server, question, text):
+    answer = ask(question)
+    assert (answer.text, answer.basis, server.requests) == (text, "measured", [])
+
+
+def test_each_file_is_a_source_and_the_winner_comes_first(ask):
+    quotes = [source.quote for source in ask("Which receipt has the lowest total?").sources]
+    assert quotes == ["Total $10.80", "Total $1,200.50", "Total $32.45"]
+    assert ask(TOTAL, output=float).value == 1243.75
+
+
+def test_a_tie_names_every_winner(ask):
+    files = RECEIPTS | {"deli": [receipt("Dune Deli", "15 May 2024", 10, 0.8)]}
+    assert ask("Which receipt is the cheapest?", files).text == "cafe.pdf and deli.pdf"
+
+
+def test_any_label_can_be_added_up_if_it_is_the_same_everywhere(ask):
+    question = "What is the total deposit across these forms?"
+    files = {"a": ["Tenant: Ana\nDeposit: $900"], "b": ["Tenant: Bo\nDeposit: $1,250"]}
+    assert (ask(question, files).text, ask(question, files).basis) == ("$2150", "measured")
+    for other in ("Deposit (weekly): $50", "Deposit: $50 a week", "Deposit: $1.250"):
+        assert ask(question, files | {"b": [f"Tenant: Bo\n{other}"]}).basis == "unchecked"
+
+
+@pytest.mark.parametrize(
+    ("pages", "reason"),
+    [
+        ([receipt("Dune Deli", "1 May 2024", 10, 1, total=17)], "in other.pdf: The subtotal"),
+        ([receipt("Dune Deli", "1 May 2024", 10, 1, sign="£")], "different currencies"),
+        (["Dear Ana, thank you for your letter."], "none was found in other.pdf"),
+        ([receipt("Dune Deli", "1 May 2024", n, 1) for n in (5, 7)], "on several pages"),
+        ([CAFE], "the same text"),
+    ],
+)
+def test_a_doubt_about_one_file_leaves_the_result_unchecked(ask, pages, reason):
+    answer = ask(TOTAL, RECEIPTS | {"other": pages})
+    assert answer.basis == "unchecked"
+    assert reason in answer.explanation
+
+
+def test_part_of_the_input_gives_no_measured_result(ask, tmp_path):
+    files = RECEIPTS | {"cafe": [CAFE, BOOKS]}
+    assert "only some of its pages" in ask(TOTAL, files, pages="1").explanation
+    (tmp_path / "files" / "taxi.docx").write_text("Total $9.00")
+    answer = ask(TOTAL)
+    assert (answer.basis, "skipped" in answer.explanation) == ("unchecked", True)
+
+
+def test_invoices_among_receipts_may_be_meant_alone(ask):
+    files = RECEIPTS | {"books": [f"# Invoice\n{BOOKS}"]}
+    assert ask("What is the total of the invoices?", files).basis == "unchecked"
+    assert ask(TOTAL, files).basis == "measured"
+
+
+def test_a_date_that_reads_two_ways_is_not_compared(ask):
+    files = RECEIPTS | {"deli": [receipt("Dune Deli", "03/07/2024", 5, 1)]}
+    assert ask("Which receipt is the oldest?", files).basis == "unchecked"
+
+
+def test_another_sentence_may_change_the_question(ask):
+    assert ask(f"Leave out the cafe. {TOTAL}").basis == "unchecked"
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "What is the total?",
+        "What is the total of each receipt?",
+        "What is the total of these four receipts?",
+        "What is the total of both receipts?",
+        "What is the total of the first two receipts?",
+        "What is the total of the May receipts?",
+        "What is the total of these receipts in euros?",
+        "What is the total of these receipts without the cafe?",
+        "What is the total of these receipts, plus 10%?",
+        "What is the total number of receipts?",
+        "What is the total cash on these receipts?",
+        "How much did I spend on coffee in total?",
+        "What is the sum of the prices?",
+        "What is the difference between the totals?",
+        "Which receipt has the second highest total?",
+        "Which receipt has the most expensive item?",
+        "Which is the cheapest?",
+    ],
+)
+def test_a_question_with_anything_more_is_declined(question):
+    assert AcrossFilesQuery.parse(question, 3) is None
+
+
+@pytest.mark.parametrize(("given", "basis"), [("43.25", "measured"), ("42.25", "unchecked")])
+def test_a_capable_models_sum_is_checked(provider, agent_for, tmp_path, given, basis):
+    reads = [call_reply("OCR_Tool", image_id=f"input_image_{n}") for n in (1, 2)]
+    agent = agent_for(provider(*reads, f"<answer>{given}</answer>"), tools=["ocr"])
+    files = [write_pdf(tmp_path / f"{n}.pdf", [text]) for n, text in enumerate((CAFE, TOOLS))]
+    assert agent.ask(files, TOTAL).basis == basis
