@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from openvlharness.agents.output import JsonFormat, extract_prediction, extract_tagged_answer
 from openvlharness.agents.strategy import SOLVER_ROLE
@@ -29,13 +29,7 @@ from openvlharness.teams.member import MemberReport, MemberSession
 from openvlharness.teams.team import Edges, TeamRun, TeamTopology, with_sender_heading
 from openvlharness.teams.vote import abstention_reason
 from openvlharness.tools.base import Evidence, attachment_line
-from openvlharness.trajectory.events import (
-    HandedOff,
-    ModelUsage,
-    ToolCalled,
-    ToolReturned,
-    TrajectoryEvent,
-)
+from openvlharness.trajectory.events import HandedOff, ModelUsage, TrajectoryEvent, tool_results
 
 DELEGATE_TOOL_PREFIX = "delegate_to_"
 # Not within a sentence or a tag, as in "I will write TERMINATE later".
@@ -86,19 +80,49 @@ class CentralizedTopology(TeamTopology):
 async def _run_with_delegation(
     transcript: SharedTranscript, workers: list[MemberSession]
 ) -> Answer:
-    """Run a centralized team whose manager assigns work by calling delegation tools."""
-    by_name = {worker.name: worker for worker in workers}
-    async with ManagerSession(transcript, workers) as manager:
+    """Run a centralized team whose manager assigns work by calling delegation tools.
+
+    The manager keeps one conversation, which is run one reply at a time.
+    """
+    agent = transcript.manager.member.agent
+    model, settings = TerminationDetector(agent.model), agent.settings
+    manager = transcript.manager.with_agent(
+        model=model, settings=settings.model_copy(update={"strategy": "tools"})
+    )
+    tasks: list[tuple[MemberSession, str]] = []
+    tools = [DelegateTool(worker, tasks) for worker in workers]
+    prompt = _manager_prompt("delegating", workers)
+
+    def tell(text: str) -> None:
+        conversation.add(ConversationTurn("user", (TruncatableText(text.lstrip()),)))
+
+    async def take_turn(*, last: bool) -> tuple[MemberReport | None, bool]:
+        """Return the manager's report, unless its reply called tools, and whether it is done."""
+        if last:
+            tell(LAST_TURN_PROMPT)
+        context, first = manager.context, len(manager.context.trajectory)
+        model.last_turn, model.text = last, ""
+        tasks.clear()
+        answer = await conversation.step()
+        if model.refused_tools and settings.strategy is None:
+            raise ToolsRefusedError
+        report = manager.record_report(answer) if answer else None
+        transcript.add_manager_turn(model.text, context.trajectory.since(first, context.member))
+        return report, model.finished or bool(answer and answer.status in ("rejected", "limit"))
+
+    async with manager.start() as conversation:
+        conversation.add(manager.build_question(role_instruction=prompt, extra_tools=tools))
         while True:
             limit = transcript.limit_reached
-            turn = await manager.take_turn(last=limit is not None)
-            if turn.finished and not limit and transcript.lacks_answer(turn.report):
-                turn = await manager.take_turn(last=True)
-            if turn.finished or limit:
-                return await transcript.conclude(turn.report, None if turn.finished else limit)
-            if turn.task:
-                worker = by_name[turn.task.worker]
-                manager.add_message(await transcript.delegate(worker, turn.task.instructions))
+            report, finished = await take_turn(last=limit is not None)
+            if finished and not limit and transcript.lacks_answer(report):
+                report, finished = await take_turn(last=True)
+            if finished or limit:
+                return await transcript.conclude(report, None if finished else limit)
+            if tasks:
+                tell(await transcript.delegate(*tasks[0]))
+            if report and not transcript.limit_reached:  # a user message must follow its reply
+                tell(CONTINUE_PROMPT)
 
 
 async def _run_with_speaker_selection(
@@ -206,24 +230,20 @@ class TerminationDetector(WrapperModel):
 
 
 @dataclass(frozen=True)
-class DelegatedTask:
-    """A manager's instructions to one worker."""
-
-    worker: str
-    instructions: str
-
-
-@dataclass(frozen=True)
 class DelegateTool:
     """The tool by which a manager queues a task for a worker, who acts after the manager's turn."""
 
-    worker: str
-    description: str
-    tasks: list[DelegatedTask] = field(repr=False)
+    worker: MemberSession
+    tasks: list[tuple[MemberSession, str]]
+    """The queue that all the manager's tools share, of a worker and its instructions."""
 
     @property
     def name(self) -> str:
-        return DELEGATE_TOOL_PREFIX + self.worker
+        return DELEGATE_TOOL_PREFIX + self.worker.name
+
+    @property
+    def description(self) -> str:
+        return self.worker.member.description
 
     @property
     def schema(self) -> Json:
@@ -233,66 +253,10 @@ class DelegateTool:
 
     async def run(self, args: Any, context: Context) -> Evidence:
         if self.tasks:
-            first = self.tasks[0].worker
-            return Evidence(f"Not started: {first} acts first. Ask again afterwards.")
-        self.tasks.append(DelegatedTask(self.worker, args["instructions"]))
-        return Evidence(f"The report of {self.worker} follows.", summary="delegated")
-
-
-@dataclass(frozen=True)
-class ManagerTurn:
-    """The outcome of one reply by a delegating manager."""
-
-    report: MemberReport | None
-    """The manager's report, if the reply made no tool calls."""
-    task: DelegatedTask | None
-    finished: bool
-
-
-class ManagerSession:
-    """A manager's conversation, with one delegation tool per worker, run one reply at a time."""
-
-    def __init__(self, transcript: SharedTranscript, workers: Sequence[MemberSession]) -> None:
-        self._transcript, session = transcript, transcript.manager
-        self._model = TerminationDetector(session.member.agent.model)
-        settings = session.member.agent.settings
-        self._may_fall_back = settings.strategy is None
-        self._session = session.with_agent(
-            model=self._model, settings=settings.model_copy(update={"strategy": "tools"})
-        )
-        self._tasks: list[DelegatedTask] = []
-        tools = [DelegateTool(w.name, w.member.description, self._tasks) for w in workers]
-        self._conversation = self._session.start()
-        prompt = _manager_prompt("delegating", workers)
-        question = self._session.build_question(role_instruction=prompt, extra_tools=tools)
-        self._conversation.add(question)
-        self._is_waiting = False  # the last message is the manager's, so a user message must follow
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._conversation.close()
-
-    def add_message(self, text: str) -> None:
-        self._conversation.add(ConversationTurn("user", (TruncatableText(text.lstrip()),)))
-
-    async def take_turn(self, *, last: bool) -> ManagerTurn:
-        context, model = self._session.context, self._model
-        if last or self._is_waiting:
-            self.add_message(LAST_TURN_PROMPT if last else CONTINUE_PROMPT)
-        model.last_turn, model.text, first = last, "", len(context.trajectory)
-        self._tasks.clear()
-        answer = await self._conversation.step()
-        if model.refused_tools and self._may_fall_back:
-            raise ToolsRefusedError
-        self._is_waiting = answer is not None
-        report = self._session.record_report(answer) if answer else None
-        gave_up = answer is not None and answer.status in ("rejected", "limit")
-        events = context.trajectory.since(first, context.member)
-        self._transcript.add_manager_turn(model.text, events)
-        task = self._tasks[0] if self._tasks else None
-        return ManagerTurn(report, task, finished=model.finished or gave_up)
+            first, _ = self.tasks[0]
+            return Evidence(f"Not started: {first.name} acts first. Ask again afterwards.")
+        self.tasks.append((self.worker, args["instructions"]))
+        return Evidence(f"The report of {self.worker.name} follows.", summary="delegated")
 
 
 @dataclass
@@ -426,11 +390,9 @@ async def _run_worker(worker: MemberSession, messages: Sequence[str] = ()) -> Me
 
 def _tool_call_lines(events: Sequence[TrajectoryEvent]) -> list[str]:
     """Describe each tool call and its result for the transcript, except for delegations."""
-    calls = {e.id: e.body.call for e in events if isinstance(e.body, ToolCalled)}
     return [
         f"Called {call.name} {call.raw}, which gave: "
-        + event.body.text.removesuffix(attachment_line(event.body.images))  # only text is passed on
-        for event in events
-        if isinstance(event.body, ToolReturned) and event.parent in calls
-        if not (call := calls[event.parent]).name.startswith(DELEGATE_TOOL_PREFIX)
+        + result.text.removesuffix(attachment_line(result.images))  # only text is passed on
+        for call, result in tool_results(events)
+        if not call.name.startswith(DELEGATE_TOOL_PREFIX)
     ]

@@ -95,9 +95,13 @@ class DecentralizedTopology(TeamTopology):
         return tuple(permutations(names, 2))
 
     async def run(self, team_run: TeamRun) -> Answer:
-        sessions = await team_run.isolated_sessions()
-        peers = [await self._start_peer(session, team_run) for session in sessions]
-        reports = await gather_or_cancel(peer.first_round() for peer in peers)
+        peers = await team_run.isolated_sessions()
+        kept = {  # the other peers start a new conversation in every round
+            peer.name: await team_run.exit_stack.enter_async_context(peer.start())
+            for peer in peers
+            if self.history == "kept" and peer.strategy.keeps_history
+        }
+        reports = await gather_or_cancel(_first_round(p, kept.get(p.name)) for p in peers)
         for done in range(1, self.rounds if len(peers) > 1 else 1):
             if limit := team_run.context.budget.limit_reached:
                 after = pluralize(done, "round")
@@ -105,43 +109,32 @@ class DecentralizedTopology(TeamTopology):
                 break
             by_member = {}
             for peer, report in zip(peers, reports, strict=True):
-                others = [other.session.name for other in peers if other is not peer]
+                others = [other.name for other in peers if other is not peer]
                 attached = _artefact_attachment(report, team_run)
-                by_member[report.member] = peer.session.hand_off(report, others, attached)
-            reports = await gather_or_cancel(peer.revise(by_member) for peer in peers)
+                by_member[report.member] = peer.hand_off(report, others, attached)
+            reports = await gather_or_cancel(_revise(p, kept.get(p.name), by_member) for p in peers)
         return majority_vote(reports, team_run, self.vote_on)
 
-    async def _start_peer(self, session: MemberSession, team_run: TeamRun) -> _DebatePeer:
-        if self.history == "fresh" or not session.strategy.keeps_history:
-            return _DebatePeer(session, None)
-        return _DebatePeer(session, await team_run.exit_stack.enter_async_context(session.start()))
+
+async def _first_round(peer: MemberSession, conversation: Conversation | None) -> MemberReport:
+    if conversation is None:
+        return await peer.take_turn()
+    return await peer.answer_in(conversation, peer.build_question())
 
 
-@dataclass(frozen=True)
-class _DebatePeer:
-    """One member of a debate, across its rounds."""
-
-    session: MemberSession
-    conversation: Conversation | None
-    """None if every round starts a new conversation."""
-
-    async def first_round(self) -> MemberReport:
-        if self.conversation is None:
-            return await self.session.take_turn()
-        return await self.session.answer_in(self.conversation, self.session.build_question())
-
-    async def revise(self, by_member: Mapping[str, str]) -> MemberReport:
-        session = self.session
-        others = [name for name in by_member if name != session.name]
-        messages = [with_sender_heading(name, by_member[name]) for name in others]
-        instruction = "" if session.profile.brief else "\n" + load_prompt(__package__, "revise")
-        if self.conversation is None:
-            previous = f"\n## Your own last answer\n{by_member[session.name]}"
-            return await session.take_turn([previous, *messages, instruction])
-        request = session.build_question()  # its history has the images already
-        preamble = "the same as before. The others answered it as follows."
-        parts = (preamble, *map(TruncatableText, messages), instruction, f"\n{request.text}")
-        return await session.answer_in(self.conversation, replace(request, parts=parts, earlier=()))
+async def _revise(
+    peer: MemberSession, conversation: Conversation | None, by_member: Mapping[str, str]
+) -> MemberReport:
+    """Have a peer answer again, after reading every member's last report."""
+    messages = [with_sender_heading(n, text) for n, text in by_member.items() if n != peer.name]
+    instruction = "" if peer.profile.brief else "\n" + load_prompt(__package__, "revise")
+    if conversation is None:
+        previous = f"\n## Your own last answer\n{by_member[peer.name]}"
+        return await peer.take_turn([previous, *messages, instruction])
+    request = peer.build_question()  # its history has the images already
+    preamble = "the same as before. The others answered it as follows."
+    parts = (preamble, *map(TruncatableText, messages), instruction, f"\n{request.text}")
+    return await peer.answer_in(conversation, replace(request, parts=parts, earlier=()))
 
 
 def _artefact_attachment(report: MemberReport, team_run: TeamRun) -> str:
