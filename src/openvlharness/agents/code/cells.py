@@ -107,7 +107,7 @@ def _record_cell(
             "printed_output": format_stdout(outcome),
             "variables": {variable.name: variable.summary for variable in outcome.variables},
             "images": [part.image.id for part in images],
-            "answer": outcome.answer.text if outcome.answer else None,
+            "answer": outcome.answer,
         },
     )
     context.record(returned)
@@ -116,7 +116,7 @@ def _record_cell(
 
 def _summarize_outcome(outcome: CellOutcome) -> str:
     if outcome.answer:
-        return f"submitted {one_line(outcome.answer.text, 100)}"
+        return f"submitted {one_line(outcome.answer, 100)}"
     last_line = one_line(format_stdout(outcome).rpartition("\n")[2], 100)
     shown = f"showed {pluralize(len(outcome.shown), 'image')}" if outcome.shown else ""
     return "; ".join(filter(None, (last_line, shown))) or "no output"

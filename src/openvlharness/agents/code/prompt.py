@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import cycle
 
 from openvlharness.agents.code.kernel.api_reference import API_SECTIONS
+from openvlharness.agents.code.kernel.inputs import KernelInputs
 from openvlharness.agents.code.kernel.session import KernelSession
 from openvlharness.agents.code.state import ResolvedCodeSettings
 from openvlharness.agents.instructions import with_rules
@@ -27,11 +28,7 @@ PROMPT_SECTIONS = (*EDITABLE_SECTIONS, "format", *API_SECTIONS, "reserved", "bud
 
 def editable_prompt(settings: ResolvedCodeSettings) -> str:
     sections = {name: load_prompt(__package__, name) for name in EDITABLE_SECTIONS}
-    return _join_sections(sections, settings)
-
-
-def api_prompt(session: KernelSession, settings: ResolvedCodeSettings) -> str:
-    return _join_sections(session.sections(), settings)
+    return join_sections(sections, settings)
 
 
 def build_system_prompt(
@@ -54,7 +51,7 @@ def build_system_prompt(
     }
     if editable != editable_prompt(settings):
         editable = with_rules(editable, ["untrusted"], [])
-    return "\n\n".join(filter(None, (editable, _join_sections(fixed, settings))))
+    return "\n\n".join(filter(None, (editable, join_sections(fixed, settings))))
 
 
 def _budget_lines(settings: ResolvedCodeSettings) -> Iterable[str]:
@@ -75,18 +72,18 @@ def _budget_lines(settings: ResolvedCodeSettings) -> Iterable[str]:
         yield f"You can be shown {pluralize(settings.show.per_step, 'image')} in a step."
 
 
-def _join_sections(sections: Mapping[str, str], settings: ResolvedCodeSettings) -> str:
+def join_sections(sections: Mapping[str, str], settings: ResolvedCodeSettings) -> str:
     texts = (settings.prompt_overrides.get(name, text) for name, text in sections.items())
     return "\n\n".join(filter(None, texts))
 
 
-def input_captions(session: KernelSession) -> dict[Image, list[str]]:
+def input_captions(inputs: KernelInputs) -> dict[Image, list[str]]:
     """Map each input image to captions that name it in a cell, such as `InputImages[0]:`.
 
     An image that was given several times has one caption for each.
     """
     captions: dict[Image, list[str]] = defaultdict(list)
-    for group in session.groups:
+    for group in inputs.groups:
         if (video := group.video) is None:
             for position, index in enumerate(group.indices):
                 captions[group.image(index)].append(f"{group.name}[{position}]:")
@@ -95,7 +92,7 @@ def input_captions(session: KernelSession) -> dict[Image, list[str]]:
             time = "" if frame.origin.seconds is None else f", {frame.origin.seconds:g} s"
             position = bisect_left(group.indices, index)
             captions[frame].append(f"{group.name}[{position}] (frame {index}{time}):")
-    for position, image in enumerate(session.references):
+    for position, image in enumerate(inputs.references.images):
         captions[image].append(f"[reference image #{position + 1}], RefImages[{position}]:")
     return captions
 
@@ -170,7 +167,7 @@ class MessageHistory:
         session.add([part for part in media if part not in references], references)
         self._system = build_system_prompt(self._prompt, session, self._settings)
 
-        captions = input_captions(session)
+        captions = input_captions(session.inputs)
         follows_answer = not is_first and new[0].role == "assistant"
         if follows_answer:  # as an assistant turn, a bare answer would be imitated
             self.add_feedback(f"Your answer was: {new.pop(0).text}\nThe budgets start afresh.")

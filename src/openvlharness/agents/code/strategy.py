@@ -12,8 +12,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from openvlharness.agents.code import cells
-from openvlharness.agents.code import prompt as code_prompt
-from openvlharness.agents.code.cells import run_cell
 from openvlharness.agents.code.kernel.calls import AskVlm
 from openvlharness.agents.code.kernel.session import KernelSession
 from openvlharness.agents.code.parsing import (
@@ -23,7 +21,12 @@ from openvlharness.agents.code.parsing import (
     parse_step,
     tool_call_to_code,
 )
-from openvlharness.agents.code.prompt import MessageHistory, prepare_message
+from openvlharness.agents.code.prompt import (
+    MessageHistory,
+    editable_prompt,
+    join_sections,
+    prepare_message,
+)
 from openvlharness.agents.code.state import (
     LimitReached,
     ResolvedCodeSettings,
@@ -64,7 +67,7 @@ class CodeEnvironment:
 
     settings: ResolvedCodeSettings
     new_session: SessionFactory
-    unavailable_reason: Callable[[], str | None] = lambda: None
+    unavailable_reason: Callable[[], str | None]
     """Returns why code cannot run on this machine, or None if it can."""
 
 
@@ -94,7 +97,7 @@ class CodeStrategy(Strategy):
         self._earlier_steps = 0
 
     def default_prompt(self) -> str:
-        return code_prompt.editable_prompt(self._settings)
+        return editable_prompt(self._settings)
 
     async def close(self) -> None:
         await self._session.close()
@@ -133,18 +136,17 @@ class CodeStrategy(Strategy):
         reply = await self._query_model()
         if reply is None or (step := self._parse_reply(reply)) is None:
             return None
-        outcome, report = await run_cell(step, self._session, run, state.context)
+        outcome, report = await cells.run_cell(step, self._session, run, state.context)
         history.add_step(cells.history_text(step, outcome, self._settings))
         history.add_feedback(*report, cells.budget_footer(run))
-        if outcome.answer:
-            answer = outcome.answer.text
+        if answer := outcome.answer:
             return answer if await review_answer(answer, history, run, state) else None
         if run.due_for_review:
             await review_progress(history, run, state)
         return None
 
     async def _plan(self) -> None:
-        api = code_prompt.api_prompt(self._session, self._settings)
+        api = join_sections(self._session.sections(), self._settings)
         plan, self._run_state.checklist = await make_plan(self.state, api, self._settings)
         if parts := [text for text in (plan, str(self._run_state.checklist)) if text]:
             self._history.add_plan(PLAN_PREAMBLE, *parts)

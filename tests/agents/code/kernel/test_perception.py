@@ -224,4 +224,4 @@ def parse_coordinates(description):
 def test_the_documented_example_runs(photo_kernel, thing, side):
     page = (ROOT / "docs/guides/code-agent.md").read_text()
     [code] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert photo_kernel.ok(code.replace("chair", thing)).answer.value == side
+    assert photo_kernel.ok(code.replace("chair", thing)).answer == side

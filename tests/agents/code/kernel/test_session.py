@@ -149,15 +149,15 @@ def test_shown_images_are_labelled_and_limited(kernel_for):
 
 def test_return_answer_converts_and_validates_values(kernel_for):
     kernel = kernel_for()
-    for written, text, value in [
-        ("' B '", "B", "B"),
-        ("np.float32(0.1)", "0.1", 0.1),
-        ("np.int64(3)", "3", 3),
-        ("np.array(2.5)", "2.5", 2.5),
-        ("{'é': np.arange(2)}", '{"é": [0, 1]}', {"é": [0, 1]}),
+    for written, text in [
+        ("' B '", "B"),
+        ("np.float32(0.1)", "0.1"),
+        ("np.int64(3)", "3"),
+        ("np.array(2.5)", "2.5"),
+        ("{'é': np.arange(2)}", '{"é": [0, 1]}'),
     ]:
         outcome = kernel.ok(f"ReturnAnswer('first'); ReturnAnswer({written}); print('on')")
-        assert (outcome.answer.text, outcome.answer.value, outcome.stdout) == (text, value, "on\n")
+        assert (outcome.answer, outcome.stdout) == (text, "on\n")
     for written in ("np.nan", "np.float32('inf')", "[math.nan]", "' '", "None", "object()"):
         outcome = kernel.run(f"ReturnAnswer({written})")
         assert outcome.answer is None
@@ -204,7 +204,7 @@ def test_a_cell_that_kills_its_process_costs_one_step(kernel_for, code):
     outcome = kernel.run(f"import os; print('before'); show(InputImages[0]); {code}")
     assert (outcome.error.kind, outcome.restarted) == ("crash", True)
     assert (outcome.stdout, len(outcome.shown)) == ("before\n", 1)
-    assert kernel.ok("ReturnAnswer(InputImages[0].getpixel((0, 0))[0])").answer.value == 9
+    assert kernel.ok("ReturnAnswer(InputImages[0].getpixel((0, 0))[0])").answer == "9"
 
 
 def test_the_api_text_lists_only_what_can_run():

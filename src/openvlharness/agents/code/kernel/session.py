@@ -24,7 +24,7 @@ from openvlharness.agents.code.kernel.calls import (
     tool_functions,
 )
 from openvlharness.agents.code.kernel.guest.start import MAX_REPORTED_VARIABLES, MAX_STDERR_CHARS
-from openvlharness.agents.code.kernel.inputs import InputGroup, KernelInputs
+from openvlharness.agents.code.kernel.inputs import KernelInputs
 from openvlharness.agents.code.kernel.perception import ReconstructionHost, SegmentationHost
 from openvlharness.agents.code.settings import CodeSection
 from openvlharness.backends.protocols import SpatialBackends
@@ -66,14 +66,6 @@ class ShownImage:
     label: str
 
 
-@dataclass(frozen=True)
-class SubmittedAnswer:
-    """The answer that a cell passed to `ReturnAnswer`, as text and as a JSON value."""
-
-    text: str
-    value: Any
-
-
 @dataclass(frozen=True, kw_only=True)
 class CellOutcome:
     """The output, variables, images and answer that a cell produced, even if it failed."""
@@ -87,7 +79,8 @@ class CellOutcome:
     shown: tuple[ShownImage, ...] = ()
     not_shown: int = 0
     """The number of images that were dropped because of the limit on shown images."""
-    answer: SubmittedAnswer | None = None
+    answer: str | None = None
+    """What the cell passed to `ReturnAnswer`: text as it is, and any other value as JSON."""
     tool_calls: int = 0
     restarted: bool = False
     """Whether the variables of earlier cells are gone. The inputs and the API always remain."""
@@ -130,13 +123,12 @@ def _parse_variable(name: str, summary: str, megabytes: float, new: bool) -> Var
     return VariableSummary(name, summary, float(megabytes), bool(new))
 
 
-def _parse_submission(answer_json: str | None) -> SubmittedAnswer | None:
+def _parse_submission(answer_json: str | None) -> str | None:
     if answer_json is None:
         return None
-    text = json.dumps(json.loads(answer_json), ensure_ascii=False, allow_nan=False)
-    text = replace_surrogates(text)
-    value = json.loads(text)
-    return SubmittedAnswer(value if isinstance(value, str) else text, value)
+    if not isinstance(answer := json.loads(answer_json), str):
+        answer = json.dumps(answer, ensure_ascii=False, allow_nan=False)
+    return replace_surrogates(answer)
 
 
 class KernelSession:
@@ -162,8 +154,8 @@ class KernelSession:
         self._toolbox = (toolbox or Toolbox()).without(
             (BoxEditingTool.name, FrameViewTool.name, PageViewTool.name)
         )
-        self._inputs = KernelInputs()
-        self._calls = CellCalls(self._inputs)
+        self.inputs = KernelInputs()
+        self._calls = CellCalls(self.inputs)
         self._kernel: SandboxKernel | None = None
         self._exit_stack = AsyncExitStack()
         self._version = 0
@@ -172,22 +164,14 @@ class KernelSession:
         self._images_left = 0
 
     def add(self, parts: Sequence[str | Image | Video], references: Sequence[Image] = ()) -> None:
-        self._inputs.add(parts, references)
+        self.inputs.add(parts, references)
         self._version += 1
-
-    @property
-    def groups(self) -> list[InputGroup]:
-        return self._inputs.groups
-
-    @property
-    def references(self) -> list[Image]:
-        return self._inputs.references.images
 
     @property
     def reserved_names(self) -> list[str]:
         """The API's global names, which are restored if a cell assigns to them."""
         vlm = ["vlm"] if self._ask else []
-        return [*self._inputs.group_numbers(), *CORE_NAMES, *vlm, *self._tools()]
+        return [*self.inputs.group_numbers(), *CORE_NAMES, *vlm, *self._tools()]
 
     @property
     def callables(self) -> list[str]:
@@ -203,7 +187,7 @@ class KernelSession:
     def sections(self) -> dict[str, str]:
         """The prompt sections that describe the kernel's API, limited to the tools that can run."""
         tools, functions, has_vlm = self._tools(), self._tool_functions(), bool(self._ask)
-        return api_reference.api_sections(self._inputs, self._metadata(), tools, functions, has_vlm)
+        return api_reference.api_sections(self.inputs, self._metadata(), tools, functions, has_vlm)
 
     async def start(self) -> SandboxKernel:
         if self._kernel is None:
@@ -251,17 +235,17 @@ class KernelSession:
         await self.close()
 
     def _tools(self) -> dict[str, list[str]]:
-        return api_reference.available_methods(self._perception, self._inputs)
+        return api_reference.available_methods(self._perception, self.inputs)
 
     def _tool_functions(self) -> list[ToolFunction]:
         return tool_functions(self._toolbox, self._tools(), self.reserved_names)
 
     def _metadata(self) -> Json:
-        return self._inputs.metadata(self._perception.max_views)
+        return self.inputs.metadata(self._perception.max_views)
 
     def _host_calls(self) -> dict[str, HostCall]:
         """The functions that the kernel can call in this process, by name."""
-        calls, inputs, backends = self._calls, self._inputs, self._perception
+        calls, inputs, backends = self._calls, self.inputs, self._perception
         objects = SegmentationHost(calls, backends)
         scenes = ReconstructionHost(calls, backends)
         functions: list[HostCall] = [
@@ -287,7 +271,7 @@ class KernelSession:
         non_builtins = [each.name for each in functions if not hasattr(builtins, each.name)]
         setup = {
             "version": self._version,
-            "inputs": self._inputs.to_dict(),
+            "inputs": self.inputs.to_dict(),
             "metadata": self._metadata(),
             "tools": list(self._tools()),
             "others": [function.to_dict() for function in functions],

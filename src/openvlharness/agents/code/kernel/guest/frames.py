@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 import operator
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NoReturn, overload
 
 import numpy as np
@@ -26,22 +26,14 @@ class HostClient:
 
     def __init__(self, calls: Mapping[str, Callable[..., Any]]) -> None:
         self._calls = calls
-        self._recent: OrderedDict[tuple[object, ...], Any] = OrderedDict()
         self.pending_releases: list[int] = []
+        self.fetch = lru_cache(_MAX_CACHED_FETCHES)(self.call)
+        """Makes a host call through a small cache. The caller must not modify the result."""
 
     def call(self, name: str, *arguments: object) -> Any:
         while self.pending_releases:
             self._calls["release"](self.pending_releases.pop())
         return self._calls[name](*arguments)
-
-    def fetch(self, name: str, *arguments: object) -> Any:
-        """Make a host call through a small LRU cache. The caller must not modify the result."""
-        key = (name, *arguments)
-        value = self._recent.pop(key) if key in self._recent else self.call(name, *arguments)
-        self._recent[key] = value
-        while len(self._recent) > _MAX_CACHED_FETCHES:
-            self._recent.popitem(last=False)
-        return value
 
 
 class HostResultHandle:
