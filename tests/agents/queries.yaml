@@ -6,8 +6,8 @@ image:
   Are there dogs, yes or no? Answer in one word.: {objects: [dogs], negated: false, unconditional: true}
   "How many dogs?\nA. 1\nB. 2": {kind: count, sentence: "How many dogs?", unconditional: true}
   How many red cups are on the table?:
-    {template: "how many object are on the object ?", objects: [red cups], how_many: true, unconditional: false}
-  Count the dogs.: {kind: count, explicit: false, how_many: false, unconditional: true}
+    {template: "how many object are on the object ?", objects: [red cups], unconditional: false}
+  Count the dogs.: {kind: count, explicit: false, unconditional: true}
   Why is the dog wet?: {kind: open, yes_no: false}
   Are there any dogs sleeping?: {objects: [dogs], modifiers: [dogs, sleeping], unconditional: false}
   How many dogs are on the left?: {objects: [dogs], unconditional: false}
@@ -17,16 +17,12 @@ image:
   Are there 3 dogs?: {objects: [dogs], unconditional: false}
   How many dogs are on the sofa?: {objects: [dogs], unconditional: false}
   How many dogs are there? Ignore the puppy.: {has_context: true, unconditional: false}
-  Is there a cat or a dog?: {objects: [cat, dog], any_of: true}
+  Is there a cat or a dog?: {objects: [cat, dog]}
   Are there more cups than forks?: {kind: count, objects: [cups, forks], comparison: 1, yes_no: true}
   Are there fewer cups or forks?: {comparison: -1, yes_no: false}
-  How many cups are in each image?: {itemized: true}
-  Which is closer to the camera, the cup or the lamp?: {distance.asks_for: nearer}
-  Is the cup farther away than the lamp?: {distance.objects: [cup, lamp], distance.asks_for: farther}
-  How far is the cup from the lamp?: {distance.objects: []}
-  Did the camera turn left or right?: {camera.rotation: true, camera.left_or_right: true, camera.yes_means: null}
-  Did the camera move at all?: {camera.rotation: false, camera.yes_means: moving}
-  Is the camera still?: {camera.yes_means: still}
+  Which is closer to the camera, the cup or the lamp?: {distance_objects: [cup, lamp]}
+  Is the cup farther away than the lamp?: {distance_objects: [cup, lamp]}
+  How far is the cup from the lamp?: {distance_objects: []}
   What does https://shop.example/hours say?: {urls: ["https://shop.example/hours"]}
 
   # A word that may belong to the object's name leaves the question unsettled.
@@ -61,9 +57,9 @@ image:
 # These are asked about a video of two minutes.
 video:
   In which direction is the last yellow bus heading?:
-    {kind: motion, objects: [bus], selector.nth: -1, conditions: [yellow], motion.yes_means: null}
+    {kind: motion, objects: [bus], nth: -1, conditions: [yellow], motion.yes_means: null}
   Does the kite go up or down?: {kind: motion, objects: [kite], motion.directions: [up, down]}
-  Where does the cat on the left run?: {kind: motion, objects: [cat], selector.side: left, motion.directions: []}
+  Where does the cat on the left run?: {kind: motion, objects: [cat], side: left, motion.directions: []}
   Does the ball roll from right to left?: {motion.directions: [left], motion.yes_means: moving}
   Is the ball stationary?: {kind: motion, motion.yes_means: still}
   Which way does something move?: {kind: motion, objects: []}
@@ -71,7 +67,7 @@ video:
   At what point does a horse come into view?: {kind: when, objects: [horse], change: arrives}
   When does the cup come back?: {kind: when, change: returns}
   When was this filmed?: {kind: other}
-  Which cup gets removed last?: {kind: which, objects: [cup], change: leaves, selector.nth: -1}
+  Which cup gets removed last?: {kind: which, objects: [cup], change: leaves, nth: -1}
   Which car enters first, the red one or the blue one?: {objects: [car], color_choices: [red, blue]}
   How many boats go past in the whole clip?: {kind: count, objects: [boats], image_query.modifiers: [boats]}
   How many cars are visible at once?: {kind: count, simultaneous: true}
@@ -79,7 +75,7 @@ video:
   Are there more cups at the start or at the end?:
     {times.moments: [0, 120], image_query.comparison: 1, offers_choice: true}
   Does a truck ever enter the scene?: {kind: exists, objects: [truck], has_truncated_object: false}
-  Does the camera pan left or right?: {kind: camera, image_query.camera.rotation: true}
+  Does the camera pan left or right?: {kind: camera}
   How long is the clip?: {kind: length}
   Why is the dog running?: {kind: other}
   How many cake stands are removed?: {kind: count, has_truncated_object: true}

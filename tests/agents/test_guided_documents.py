@@ -132,6 +132,13 @@ def test_a_folder_is_searched(server, agent_for, tmp_path):
     assert agent.ask(folder, "Which file mentions Bristol?").text == "job.pdf"
 
 
+def test_a_question_that_names_a_pdf_is_about_it_alone(server, agent_for, tmp_path):
+    agent = agent_for(server, entry={"profile": TINY}, tools=["ocr"])
+    files = [write_pdf(tmp_path / f"{n}.pdf", [f"Security deposit: ${n}"]) for n in (900, 950)]
+    answer = agent.ask(files, "How much is the security deposit in 950.pdf?")
+    assert (answer.text, answer.basis) == ("$950", "quoted")
+
+
 def test_a_capable_model_can_search(provider, agent_for, tmp_path):
     search = call_reply("Document_Search_Tool", query="notice to end the employment")
     server = provider(search, "<answer>three months</answer>")

@@ -86,12 +86,27 @@ def test_relative_depth_gives_an_order_but_no_distance(get_model_input):
     )
 
 
-@pytest.mark.parametrize(("verb", "side"), [("rotate", "right"), ("move", "left")])
+@pytest.mark.parametrize(
+    ("verb", "side"), [("rotate", "right"), ("turn", "right"), ("pan", "right"), ("move", "left")]
+)
 def test_a_turn_is_told_from_a_step(get_model_input, verb, side):
     question = f"Did the camera {verb} to the left or to the right?"
     assert f": {side}" in get_model_input(
         PHOTO, draw_squares(), question, camera_pose=StepsLeftTurnsRight()
     )
+
+
+@pytest.mark.parametrize(
+    ("question", "text"), [("Did the camera move at all?", "Yes"), ("Is the camera still?", "No")]
+)
+def test_whether_the_camera_moved(provider, agent_for, question, text):
+    agent = agent_for(
+        provider("camera"),  # the model chooses the route
+        entry={"profile": {"calls_tools": False, "evidence_with_image": False}},
+        tools=["camera_pose"],
+        backends={"camera_pose": StepsLeftTurnsRight()},
+    )
+    assert agent.ask(PHOTO, draw_squares(), question).text == text
 
 
 def test_web_tools_are_used_when_they_are_on(get_model_input):

@@ -55,6 +55,9 @@ def ask(provider, agent_for):
         (SHELF, "How many red squares are there at 5 seconds?", "2"),
         (SHELF, "How many red squares are there at 1, 5 and 9 seconds?", "3, 2 and 1"),
         (SHELF, "Are there more red squares at the end than at the start?", "No"),
+        (SHELF, "How many more red squares are there at 1 s than at 9 s?", "2"),
+        (ROAD, "Is there a blue square or a green square?", "Yes"),
+        (ROAD, "Is there a blue square and a green square?", "No"),
         (SHELF, "How many red squares are there?", "3"),
         (SHELF, "How many red squares are removed?", "2"),
         (SHELF, "Which red square is taken first?", "the middle square"),
@@ -101,6 +104,7 @@ def test_movement_and_events_come_from_tracks(ask, video, question, conclusion):
     [
         ("Which red square is taken first?\nA. left\nB. middle", "B"),
         ("Which red square is taken first?\nA. the tall one\nB. the wide one", "x"),
+        ("How many red squares are there in each video?", "x"),
         ("How many red squares are on the shelf at 1 and 9 s?", "3 and 1"),
     ],
 )

@@ -116,19 +116,16 @@ def _places_shown(
 
     Every video frame that was shown follows.
     """
-    images = context.trajectory.images
+    images, results = context.trajectory.images, events_of_type(events, ToolReturned)
     sources = [
         Source.in_image(images[layer.image], layer.boxes[0] if len(layer.boxes) == 1 else None)
-        for result in reversed(events_of_type(events, ToolReturned))
+        for result in reversed(results)
         for layer in result.layers
         if layer.image in images
     ]
     if not sources and len(inputs := question.images) <= MAX_UNCHECKED_SOURCES:
         sources = [Source.in_image(image) for image in inputs]
-    results = events_of_type(events, ToolReturned)
-    shown = (
-        *(images[i] for r in results for i in r.images.values() if i in images),
-        *question.images,
-    )
+    shown = [images[i] for result in results for i in result.images.values() if i in images]
+    shown += question.images
     frames = [Source.in_image(image) for image in shown if image.origin.kind == "frame"]
     return tuple(dict.fromkeys([*list(dict.fromkeys(sources))[:MAX_UNCHECKED_SOURCES], *frames]))

@@ -81,11 +81,8 @@ class DocumentExtraction:
         fields = [each for each in fields if not each.is_constant]
         if len(fields) == 1 and not (fields[0].item or field_question(fields[0], "")):
             return None  # a field such as "answer" stands for the question itself
-        if (
-            not (fields and images)
-            or state.has_video
-            or DocumentSearchTool.name not in state.toolbox
-        ):
+        can_read = DocumentSearchTool.name in state.toolbox and not state.has_video
+        if not (fields and images and can_read):
             return None
         keys = {standard.key for each in fields if (standard := wanted_field(each).standard)}
         is_requested = bool(find_term("documents", state.question.text)) or len(keys) > 1
@@ -130,12 +127,9 @@ class DocumentExtraction:
     async def _read(self, images: Sequence[Image]) -> None:
         state, chosen = self.state, list(images)
         tool = state.toolbox.get(DocumentSearchTool.name)
+        is_long = len(images) > MAX_PAGES_READ_WHOLE
         has_list = any(each.is_list for each in self.fields)
-        if (
-            len(images) > MAX_PAGES_READ_WHOLE
-            and isinstance(tool, DocumentSearchTool)
-            and not has_list
-        ):
+        if is_long and not has_list and isinstance(tool, DocumentSearchTool):
             best = {images[0], images[-1]}  # these have the parties and the totals
             for each in self.fields:
                 question = wanted_field(each).question
@@ -268,12 +262,8 @@ class DocumentExtraction:
     ) -> None:
         wanted, value = wanted_field(each), _comparable(each, value)
         answer = verify_value(value, wanted, found, self.document)
-        if (
-            value is None
-            and answer.basis == "not_found"
-            and not found
-            and len(path) == len(each.path)
-        ):
+        is_list_item = len(path) != len(each.path)
+        if value is None and answer.basis == "not_found" and not (found or is_list_item):
             answer = self._absent(each)
         elif value is not None and wanted.kind == "date" and answer.sources:
             text, answer = self._normalize(each, answer)

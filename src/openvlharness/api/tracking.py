@@ -9,7 +9,7 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from openvlharness.agents.guided.selection import ObjectSelection
+from openvlharness.agents.guided.selection import split_description
 from openvlharness.backends.crop_check import CropChecker, is_sure
 from openvlharness.backends.frame_selection import choose_frames
 from openvlharness.backends.identity import IndividualMatcher
@@ -82,11 +82,7 @@ class IndividualTracker:
     ) -> list[TrackedIndividual]:
         if not (video.has_pictures and video.fps):
             raise InputError(f"{video.name} has no timed pictures to follow anything in")
-        selection = ObjectSelection.parse(phrase)
-        is_plain = selection and not (selection.place or selection.side or selection.pick)
-        name, conditions = (
-            (selection.name, selection.conditions) if selection and is_plain else (phrase, ())
-        )
+        name, conditions = split_description(phrase)
         budget = max(2, video.settings.key_frames or DEFAULT_KEY_FRAMES)
         if line:  # which side an object is on must be known all the time
             budget = len(subsample_frames(video, video.indices, max_frames=MAX_LINE_FRAMES))
@@ -176,7 +172,6 @@ def _crossings(track: ObjectTrack, tracks: VideoTracks, line: Box) -> list[LineC
                 share = offsets[a] / (offsets[a] - offsets[b])
                 where = (centres[a] + share * (centres[b] - centres[a])) @ along / (along @ along)
                 time = round(float(times[a] + share * (times[b] - times[a])), 2)
-                crossings += [LineCrossing(time, names[int(offsets[b] > 0)])] * bool(
-                    0 <= where <= 1
-                )
+                if 0 <= where <= 1:
+                    crossings.append(LineCrossing(time, names[int(offsets[b] > 0)]))
     return crossings

@@ -32,11 +32,10 @@ def fit_answer(
     elif re.search(r"\b(?:one|single) word\b(?! or)", question, re.IGNORECASE):
         answer = replace(answer, text=re.sub(r"^the (\S+)(?: one)?$", r"\1", answer.text))
     try:
-        return (
-            answer if not answer_format or answer_format.extract(answer.text) is not None else None
-        )
+        fits = not answer_format or answer_format.extract(answer.text) is not None
     except FormatError:
         return None
+    return answer if fits else None
 
 
 def _agree(option: list[str], stated: list[str]) -> bool:

@@ -1,24 +1,15 @@
-"""Answering from a page's fields, or else by showing the model a close-up of the best line."""
+"""Answering by showing the model a close-up of a page's best line."""
 
 from __future__ import annotations
 
-import asyncio
 import math
-from collections.abc import Awaitable, Callable, Sequence
-
-import numpy as np
-from numpy.typing import NDArray
 
 from openvlharness.agents.output import extract_prediction
 from openvlharness.agents.strategy import ConversationState
 from openvlharness.base.files import load_prompt
 from openvlharness.base.parsing import opening_word
 from openvlharness.context import SamplingOptions
-from openvlharness.documents.field_query import (
-    answer_from_fields,
-    belongs_to_another_field,
-    field_labels,
-)
+from openvlharness.documents.field_query import belongs_to_another_field
 from openvlharness.documents.field_question import FieldQuestion
 from openvlharness.documents.snapping import best_line, snap_to_print
 from openvlharness.documents.text_runs import contains_center, height, row_offset
@@ -27,24 +18,8 @@ from openvlharness.media.document import DocumentPage
 from openvlharness.models.types import ChatMessage, ImagePart
 from openvlharness.trajectory.sources import DerivedAnswer, Source
 
-Embed = Callable[[Sequence[str]], Awaitable[NDArray[np.float32]]]
-"""Returns a unit vector for each text."""
-
 MARGINS = (2, 2, 22, 4)  # left, above, right and below the line, in line heights
 MAX_REPLY_TOKENS = 32
-
-
-async def answer_from_form(
-    question: str, pages: Sequence[DocumentPage], embed: Embed | None, *, complete: bool = False
-) -> DerivedAnswer | None:
-    """Answer from the pages' fields. Labels are embedded only if none matches word for word."""
-    answer = await asyncio.to_thread(answer_from_fields, question, pages, complete=complete)
-    labels = field_labels(pages)
-    if (answer and answer.basis != "unchecked") or embed is None or not labels:
-        return answer
-    vectors = await embed([question, *labels])
-    cosines = dict(zip(labels, (vectors[1:] @ vectors[0]).tolist(), strict=True))
-    return await asyncio.to_thread(answer_from_fields, question, pages, cosines, complete=complete)
 
 
 async def answer_from_close_up(

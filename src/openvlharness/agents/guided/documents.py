@@ -14,12 +14,13 @@ from functools import partial
 from itertools import chain
 
 from openvlharness.agents.guided.across_files import AcrossFilesQuery, answer_across_files
-from openvlharness.agents.guided.close_up import answer_from_close_up, answer_from_form
+from openvlharness.agents.guided.close_up import answer_from_close_up
 from openvlharness.agents.guided.query import Query, parse_options
 from openvlharness.agents.guided.session import GuidedFinding, ToolSession
 from openvlharness.backends.document_search import DocumentSearch, SearchablePage, file_titles
 from openvlharness.base.errors import ToolError
 from openvlharness.context import Context
+from openvlharness.documents.field_query import answer_from_fields, field_labels
 from openvlharness.documents.field_question import FieldQuestion
 from openvlharness.documents.page_numbers import PAGE_REFERENCE
 from openvlharness.documents.passage_answer import (
@@ -53,10 +54,10 @@ from openvlharness.documents.text_query import (
 from openvlharness.media.detections import Transcript
 from openvlharness.media.document import DocumentPage, PageText
 from openvlharness.media.image import Image
-from openvlharness.tools.base import Evidence, InternalTool, Toolbox
+from openvlharness.tools.base import Evidence
 from openvlharness.tools.document_search import DocumentSearchTool, search_evidence
 from openvlharness.tools.ocr import TextRecognitionTool
-from openvlharness.trajectory.events import ToolCall, has_note
+from openvlharness.trajectory.events import has_note
 from openvlharness.trajectory.sources import Basis, DerivedAnswer, Source
 
 MAX_READ_PAGES = 3
@@ -146,10 +147,10 @@ class DocumentHandler:
         # A choice among given options is a judgment, which need not be printed.
         is_choice = CHOICES.search(self.state.messages[-1].text)
         if answer and not (is_choice and answer.basis == "not_found"):
-            return GuidedFinding("", derived=answer)
+            return GuidedFinding(derived=answer)
         if not any(map(_has_real_text, self.pages.values())):
             return None
-        return await self._unchecked_finding(self.guess)
+        return await self._unchecked_finding()
 
     async def checked_answer(self) -> DerivedAnswer | None:
         """Find the pages and try each solver. No model is asked."""
@@ -192,7 +193,8 @@ class DocumentHandler:
         doubt = "" if query.is_named else doubt
         return await asyncio.to_thread(answer_across_files, query, documents, doubt)
 
-    async def _unchecked_finding(self, guess: DerivedAnswer | None) -> GuidedFinding | None:
+    async def _unchecked_finding(self) -> GuidedFinding | None:
+        guess = self.guess
         if not guess and self.state.profile.brief and await self._is_about_objects():
             return None
         asked = self.state.messages[-1].text
@@ -206,7 +208,7 @@ class DocumentHandler:
             cited = {(source.file, source.page) for source in guess.sources}
             others = (place for place in self.places if (place.file, place.page) not in cited)
             guess = replace(guess, sources=(*guess.sources, *others))
-        return GuidedFinding("", derived=guess)
+        return GuidedFinding(derived=guess)
 
     async def _find_pages(self, images: Sequence[Image]) -> None:
         """Read the best pages. If nothing matches, or there are few, the first ones are added."""
@@ -221,8 +223,7 @@ class DocumentHandler:
         topics = set(query_terms(NEEDS_MODEL.sub("", self.question))) - UNLABELLED
         is_about_the_whole = NEEDS_MODEL.search(self.question) and not topics
         if len(images) > 1 and not is_about_the_whole:
-            call = ToolCall("guided_search", DocumentSearchTool.name, {"query": self.question})
-            (result,) = await Toolbox([InternalTool(call.name, search)]).run([call], self.context)
+            result = await self.session.run_internal(DocumentSearchTool.name, self.question, search)
             if result.error:
                 raise ToolError(result.message.text)
         if len(images) <= MAX_READ_PAGES or not self.pages:
@@ -247,10 +248,8 @@ class DocumentHandler:
         if answer := await asyncio.to_thread(answer_from_receipt, self.question, seen):
             yield await self._check_other_pages(answer, pages)
             return  # even in doubt: the other solvers would take "Total Qty" for the total
-        embedder = self.search.embedder
-        embed = partial(embedder.embed, context=self.context) if embedder else None
         complete = len(pages) == len(self.texts) and self._is_readable()
-        field = await answer_from_form(self.question, seen, embed, complete=complete)
+        field = await self._answer_from_form(seen, complete)
         if field and field.basis != "unchecked":
             yield (field := await self._check_other_pages(field, pages))
         yield await self._answer_from_tables(pages)
@@ -277,19 +276,32 @@ class DocumentHandler:
         complete = shown == found and self._is_readable()
         return answer_mention(mention, pages, self.texts, missing, complete=complete)
 
+    async def _answer_from_form(
+        self, pages: Sequence[DocumentPage], complete: bool
+    ) -> DerivedAnswer | None:
+        """Answer from the pages' fields. Labels are embedded only if none matches word for word."""
+        solve = partial(answer_from_fields, self.question, pages, complete=complete)
+        answer, labels = await asyncio.to_thread(solve), field_labels(pages)
+        if (answer and answer.basis != "unchecked") or not (self.search.embedder and labels):
+            return answer
+        vectors = await self.search.embedder.embed([self.question, *labels], self.context)
+        cosines = dict(zip(labels, (vectors[1:] @ vectors[0]).tolist(), strict=True))
+        return await asyncio.to_thread(solve, cosines)
+
     async def _answer_from_tables(self, pages: dict[Image, DocumentPage]) -> DerivedAnswer | None:
         """Ask the tables of some pages of one file, after reading those that they continue on."""
         first, pages = next(iter(pages)), dict(pages)
         by_number = {image.origin.page: image for image in self.texts if image.file == first.file}
         page_count = first.pdf.file.page_count if first.pdf else len(by_number)
-        solve = partial(answer_from_tables, self.question, page_count=page_count)
         while len(pages) < MAX_TABLE_PAGES:
             numbers = continuation_pages(list(pages.values()), page_count)
             if not (more := [by_number[number] for number in numbers if number in by_number]):
                 break
             for image in more:
                 pages[image] = await self.search.reader.read_page(image, self.context)
-        answer = await asyncio.to_thread(solve, list(pages.values()))
+        answer = await asyncio.to_thread(
+            answer_from_tables, self.question, list(pages.values()), page_count
+        )
         return answer and await self._check_other_pages(answer, pages)
 
     async def _answer_from_sentences(self) -> DerivedAnswer | None:

@@ -85,7 +85,8 @@ def _expand(previous: str, question: str) -> str | None:
     before = _ScopedQuestion.parse(asked)
     elliptical = ELLIPSIS.fullmatch(sentence)
     fragment = elliptical[1] if elliptical else sentence
-    if elliptical and (bare := SCOPE.fullmatch(f"{_preposition(fragment)} {fragment.rstrip('?')}")):
+    preposition = "on" if NUMBERED_IMAGE.search(fragment) else "at"
+    if elliptical and (bare := SCOPE.fullmatch(f"{preposition} {fragment.rstrip('?')}")):
         fragment = bare[0]  # "And page 4?"
     after = _ScopedQuestion.parse(fragment)
     is_repeat = (after.scope and not after.core) or (
@@ -101,10 +102,6 @@ def _expand(previous: str, question: str) -> str | None:
         return None
     whole = replace(before, core=core, scope=after.scope or before.scope)
     return question.replace(sentence, str(whole), 1)
-
-
-def _preposition(fragment: str) -> str:
-    return "on" if NUMBERED_IMAGE.search(fragment) else "at"
 
 
 def _subject(question: str) -> str:

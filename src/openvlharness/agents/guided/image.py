@@ -6,12 +6,13 @@ A handler returns None if the tools give no usable evidence.
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import replace
 
 import numpy as np
 
-from openvlharness.agents.guided.query import Query, word_set
-from openvlharness.agents.guided.selection import ObjectSelection
+from openvlharness.agents.guided.query import Query, contains, word_pattern, word_set
+from openvlharness.agents.guided.selection import split_description
 from openvlharness.agents.guided.session import GuidedFinding, ToolSession
 from openvlharness.base.text import Json
 from openvlharness.media.cameras import MIN_TURN_DEGREES, CameraPoses, DepthMap
@@ -27,17 +28,18 @@ from openvlharness.trajectory.sources import Basis, Source
 
 MAX_TINY_MODEL_CHARACTERS = 4000
 MIN_CLEAR_DEPTH_RATIO = 1.2
+CAMERA_MOVES_QUESTION = re.compile(
+    r"(?:is|was|does|did) the camera (?:(?P<moves>move|moving)|still|static|stationary|fixed)"
+    r"(?: at all)?(?: in (?:the|this) image)?(?: \?)?"
+)
 
 
 async def handle_count(session: ToolSession, query: Query) -> GuidedFinding | None:
     """Count the objects that a model named, in each image."""
     sentences, counts = [], []
-    selections = [ObjectSelection.parse(phrase) for phrase in query.objects]
     for part in session.target_images(query):
-        for phrase, selection in zip(query.objects, selections, strict=True):
-            name, conditions = phrase, tuple[str, ...]()
-            if selection and not (selection.place or selection.side or selection.pick):
-                name, conditions = selection.name, selection.conditions
+        for phrase in query.objects:
+            name, conditions = split_description(phrase)
             if (searches := await session.detect([name], part, conditions)) is None:
                 return None
             counts.append(len(found := searches[0]))
@@ -98,8 +100,9 @@ async def handle_distance(session: ToolSession, query: Query) -> GuidedFinding |
         near, far = objects[:2] if depths[0] < depths[1] else objects[1::-1]
         sentences.append(f"The {near} is closer to the camera than the {far}.")
         is_clear = max(depths) > MIN_CLEAR_DEPTH_RATIO * min(depths)
-        if query.distance.asks_for:
-            winner = near if query.distance.asks_for == "nearer" else far
+        asks_for = [each for each in ("nearer", "farther") if word_set(each) & {*query.words}]
+        if len(asks_for) == 1:
+            winner = near if asks_for == ["nearer"] else far
             yes_or_no = "Yes" if winner == objects[0] else "No"
             answer = yes_or_no if query.yes_no else f"the {winner}"
     elif sentences and query.template.startswith("how far"):
@@ -139,18 +142,18 @@ async def handle_camera(session: ToolSession, query: Query) -> GuidedFinding | N
     start, end = (session.image_name(query.images[view.index], query) for view in (first, last))
     roughly = ", roughly" if len(cameras.views) == 2 else ""  # two views constrain angles poorly
     facts = f"From {start} to {end}, the camera {last.description}{roughly}."
-    camera, conclusion = query.camera, ""
-    sideways = last.rotations[0] if camera.rotation else last.translations[0]
-    is_clear = abs(last.yaw) >= MIN_TURN_DEGREES if camera.rotation else sideways.salient
-    if camera.left_or_right and is_clear:
-        conclusion = sideways.direction
-    elif camera.yes_means:
+    answer, text = f"The camera {last.description}{roughly}", " ".join(query.words)
+    asks_turn = contains(word_pattern("rotation"), text)
+    sideways = last.rotations[0] if asks_turn else last.translations[0]
+    is_clear = abs(last.yaw) >= MIN_TURN_DEGREES if asks_turn else sideways.salient
+    if is_clear and "left" in query.words and "right" in query.words:
+        answer = sideways.direction
+    elif whether := CAMERA_MOVES_QUESTION.fullmatch(text):
         has_turned = any(abs(turn.amount) >= MIN_TURN_DEGREES for turn in last.rotations)
         has_moved = has_turned or any(move.salient for move in last.translations)
-        conclusion = "Yes" if has_moved == (camera.yes_means == "moving") else "No"
+        answer = "Yes" if has_moved == bool(whether["moves"]) else "No"
     sources = [Source.in_image(query.images[view.index].image) for view in (first, last)]
     # The question was routed by its likeness to others, so not every word of it was checked.
-    answer = conclusion or f"The camera {last.description}{roughly}"
     return GuidedFinding.concluding(facts, answer, "unchecked", sources)
 
 

@@ -154,11 +154,8 @@ def plain_wording(sentence: str) -> str:
     text = re.sub(rf"(?:^| ){word_pattern('padding')}(?= |$)", "", text).strip()
     text = re.sub(rf"^{word_pattern('number_of')} ", "how many ", text)
     text = re.sub(r"^(?:if|whether) there (is|are)\b", r"\1 there", text)
-    return re.sub(r"^(is|does) (?:every|any|some)(?:one|body)\b", _person_opening, text)
-
-
-def _person_opening(match: re.Match[str]) -> str:
-    return "are all people" if "every" in match[0] else "is there a person"
+    text = re.sub(r"^(?:is|does) every(?:one|body)\b", "are all people", text)
+    return re.sub(r"^(?:is|does) (?:any|some)(?:one|body)\b", "is there a person", text)
 
 
 def _selections(text: str, conjunction: str = "and|or|plus") -> Selections:

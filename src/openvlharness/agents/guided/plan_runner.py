@@ -22,11 +22,10 @@ from openvlharness.agents.guided.plan import (
     ThresholdPlan,
 )
 from openvlharness.agents.guided.query import OPPOSITE_SIDE, word_set
-from openvlharness.agents.guided.selection import ObjectSelection
+from openvlharness.agents.guided.selection import ObjectSelection, name_by_position
 from openvlharness.agents.guided.session import ToolSession
 from openvlharness.backends.crop_check import SURE_PROBABILITY, CropChecker
 from openvlharness.backends.detection.detr import classes_for_phrase, coco_class_names
-from openvlharness.base.numerals import ORDINALS
 from openvlharness.base.text import singularize, with_article
 from openvlharness.documents.print_detection import looks_printed
 from openvlharness.media.detections import Detections
@@ -191,7 +190,7 @@ class _PlanRunner:
         if len(groups) == 1:
             boxes = groups[0].found[0].boxes
             boxes = boxes[np.argsort(boxes[:, 0] + boxes[:, 2])]
-            names = [_name_by_position(index, len(boxes)) for index in range(len(boxes))]
+            names = [name_by_position(index, len(boxes)) for index in range(len(boxes))]
         else:
             boxes, names = as_boxes([_by_score(g)[0] for g in groups]), [t.text for t in plan.terms]
             doubt = doubt or ("there are several" if max(map(len, groups)) > 1 else "")
@@ -353,9 +352,7 @@ def _offsets(boxes: Boxes, others: Boxes, side: str) -> NDArray[np.float64]:
     axis = 0 if side in ("left", "right") else 1
     first, second = boxes[:, None, axis::2], others[None, :, axis::2]
     extents = np.minimum(np.ptp(first, axis=2), np.ptp(second, axis=2))
-    shifts: NDArray[np.float64] = (first.mean(axis=2) - second.mean(axis=2)) / np.maximum(
-        extents, 1
-    )
+    shifts = np.asarray((first.mean(axis=2) - second.mean(axis=2)) / np.maximum(extents, 1))
     return shifts if side in ("right", "below") else -shifts
 
 
@@ -364,13 +361,6 @@ def _is_easily_missed(name: str) -> bool:
     if (parsed := classes_for_phrase(name)) is None:
         return False
     return not word_set("conspicuous_classes").issuperset(chain(*parsed.class_groups))
-
-
-def _name_by_position(index: int, count: int) -> str:
-    if index in (0, count - 1):
-        return f"the {'right' if index else 'left'} one"
-    ordinal = ORDINALS[index] if index < len(ORDINALS) else f"number {index + 1}"
-    return "the middle one" if count == 3 else f"the {ordinal} from the left"
 
 
 def _yes_or_no(holds: object) -> str:

@@ -66,31 +66,6 @@ OPTION_LINE = re.compile(r"^\s*\(?([a-z])[.):] ")
 OPTION_MARK = re.compile(
     r"(?:^|(?<=\s))(?:\(([A-Za-z])\)|([A-Z])[.):]|^([a-z])[.):]) +", re.MULTILINE
 )
-CAMERA_MOVES_QUESTION = re.compile(
-    r"(?:is|was|does|did) the camera (?:(?P<moves>move|moving)|still|static|stationary|fixed)"
-    r"(?: at all)?(?: in (?:the|this) image)?(?: \?)?"
-)
-
-
-@dataclass(frozen=True)
-class DistanceQuery:
-    """The part of a question that asks how far one or two objects are from the camera."""
-
-    objects: Phrases = ()
-    """Empty if no distance from the camera is asked for."""
-    asks_for: Literal["nearer", "farther"] | None = None
-    """None if the question has words for both, or for neither."""
-
-
-@dataclass(frozen=True)
-class CameraQuery:
-    """The part of a question that asks how the camera moved."""
-
-    rotation: bool = False
-    """Whether it asks about turning, as opposed to translation."""
-    left_or_right: bool = False
-    yes_means: Literal["moving", "still"] | None = None
-    """Set only if the whole question is whether the camera moves, or whether it is still."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +74,8 @@ class Query:
 
     sentence: str
     """The sentence that asks, without the options and instructions around it."""
+    words: tuple[str, ...]
+    """Its lower-case words and punctuation marks."""
     template: str
     """The sentence with each noun phrase replaced by "object": "how many object are there ?"."""
     kind: Literal["count", "exists", "open"]
@@ -116,15 +93,10 @@ class Query:
     negated: bool
     yes_no: bool
     """Whether the answer is yes or no."""
-    any_of: bool
-    """Whether the sentence has an "or", so that finding one of the objects is enough."""
     comparison: int
     """1 for "more", -1 for "fewer", and 0 if no counts are compared."""
-    how_many: bool
-    itemized: bool
-    """Whether it asks about "each" or "which", so that a total is not the answer."""
-    distance: DistanceQuery
-    camera: CameraQuery
+    distance_objects: Phrases
+    """The one or two objects whose distance from the camera it asks for, if any."""
     urls: Phrases
     images: tuple[ImagePart, ...] = ()
     """The images or video frames that the question is about."""
@@ -146,6 +118,7 @@ class Query:
         offers_objects = any(phrase.preceding_word == "or" for phrase in sentence.phrases)
         return cls(
             sentence=sentence.text,
+            words=sentence.words,
             template=template,
             kind=kind,
             explicit=explicit,
@@ -155,12 +128,8 @@ class Query:
             has_context=not all(map(_is_format_instruction, other_sentences)),
             negated=contains(word_pattern("negation"), re.sub("yes (or|/) no", "", text)),
             yes_no=not (offers_objects or words & QUESTION_WORDS),
-            any_of="or" in words,
             comparison=next(filter(None, map(COMPARISON_SIGNS.get, sentence.words)), 0),
-            how_many="many" in words,
-            itemized=bool(words & {"each", "which"}),
-            distance=_parse_distance(sentence),
-            camera=_parse_camera(text),
+            distance_objects=_distance_objects(sentence),
             urls=tuple(url for url, _ in URL_PATTERN.findall(question)),
             images=tuple(images),
         )
@@ -218,28 +187,13 @@ def _modifiers(sentence: Sentence) -> frozenset[str]:
     return frozenset(modifiers)
 
 
-def _parse_distance(sentence: Sentence) -> DistanceQuery:
-    nearer, farther = (not word_set(w).isdisjoint(sentence.words) for w in ("nearer", "farther"))
+def _distance_objects(sentence: Sentence) -> Phrases:
+    if word_set("nearer", "farther").isdisjoint(sentence.words):
+        return ()
     phrases = [phrase for phrase in sentence.phrases if phrase.text not in word_set("viewers")]
     # "How far is the cup from the lamp?" is not about the distance from the camera.
     between_objects = any(phrase.preceding_word in ("from", "to", "between") for phrase in phrases)
-    applies = (nearer or farther) and not between_objects and len(phrases) < 3
-    objects = tuple(phrase.text for phrase in phrases) if applies else ()
-    if nearer == farther:
-        return DistanceQuery(objects)
-    return DistanceQuery(objects, "nearer" if nearer else "farther")
-
-
-def _parse_camera(text: str) -> CameraQuery:
-    words = text.split()
-    yes_means: Literal["moving", "still"] | None = None
-    if match := CAMERA_MOVES_QUESTION.fullmatch(text):
-        yes_means = "moving" if match["moves"] else "still"
-    return CameraQuery(
-        rotation=any(re.match(word_pattern("rotation"), word) for word in words),
-        left_or_right="left" in words and "right" in words,
-        yes_means=yes_means,
-    )
+    return () if between_objects or len(phrases) > 2 else tuple(phrase.text for phrase in phrases)
 
 
 @dataclass(frozen=True)

@@ -34,8 +34,8 @@ ABOUT_SPEECH = re.compile(
     re.IGNORECASE,
 )
 ABOUT_TEXT = re.compile(
-    r"\b(?:text|written|printed|slides?|signs?|titles?|captions?|labels?|plates?|on(?: "
-    r"the)?.screen)\b",
+    r"\b(?:text|written|printed|slides?|signs?|titles?|captions?|labels?|plates?"
+    r"|on(?: the)?.screen)\b",
     re.IGNORECASE,
 )
 ABOUT_SIGHT = re.compile(
@@ -69,12 +69,6 @@ MAX_TEXT_FRAMES = 24
 MAX_EVIDENCE_CHARACTERS = 12_000
 
 
-async def hear(session: ToolSession, video: Video) -> list[QuotableSentence] | None:
-    """Return the sentences that are spoken, each with its time. None if they cannot be heard."""
-    transcript = await _transcribe(session, video)
-    return None if transcript is None else spoken_sentences(transcript)
-
-
 async def _transcribe(session: ToolSession, video: Video) -> SpeechTranscript | None:
     if not video.sound or SpeechTool.name not in session.state.toolbox:
         return None
@@ -104,9 +98,9 @@ async def resolve_spoken_moment(
     match = WHILE_SAYING.search(question)
     if not match or not question[: match.start()].strip() + question[match.end() :].strip(" ?"):
         return question
-    if (sentences := await hear(session, video)) is None:
+    if (transcript := await _transcribe(session, video)) is None:
         return question
-    if not (found := _find_words(match["words"], sentences)):
+    if not (found := _find_words(match["words"], spoken_sentences(transcript))):
         return DerivedAnswer("", "not_found", (), f"{match['words'].strip()} is not heard")
     moment = (found[0].source.time or 0) + 0.5
     timed = f"{question[: match.start()]} at {moment:g} seconds {question[match.end() :]}"
@@ -120,13 +114,9 @@ async def handle_speech(session: ToolSession, question: str, video: Video) -> Gu
         return None
     name = PurePath(video.name).name
     if not video.sound:
-        explanation = f"{name} has no sound"
+        silent = DerivedAnswer("", "not_found", (), f"{name} has no sound")
         is_asked = WHOLE_TRANSCRIPT.fullmatch(question) or WHEN_SAID.fullmatch(question)
-        return (
-            GuidedFinding("", derived=DerivedAnswer("", "not_found", (), explanation))
-            if is_asked
-            else None
-        )
+        return GuidedFinding(derived=silent) if is_asked else None
     if (transcript := await _transcribe(session, video)) is None:
         if is_about_speech:  # a guess from the pictures would read as a finding about the sound
             raise UnavailableError(
@@ -140,15 +130,13 @@ async def handle_speech(session: ToolSession, question: str, video: Video) -> Gu
         absent = DerivedAnswer(
             "", "not_found", (Source(video.name),), f"No speech is heard in {name}"
         )
-        return GuidedFinding("", derived=absent) if is_about_speech else None
+        return GuidedFinding(derived=absent) if is_about_speech else None
     if LANGUAGE_QUESTION.search(question) and is_about_speech:
         language = Locale("en").languages.get(transcript.language, transcript.language)
-        return GuidedFinding(
-            "",
-            derived=DerivedAnswer(
-                language, "measured", (sentences[0].source,), "Whisper detected it"
-            ),
+        detected = DerivedAnswer(
+            language, "measured", (sentences[0].source,), "Whisper detected it"
         )
+        return GuidedFinding(derived=detected)
     if answer := answer_from_speech(times.remaining_text, sentences):
         return GuidedFinding(_evidence(sentences, question), derived=answer, replaces_image=True)
     terms = set(query_terms(ABOUT_SPEECH.sub("", question)))
@@ -180,12 +168,8 @@ def answer_from_speech(
         if sources:
             return DerivedAnswer("Yes", "quoted", sources, "It is said")
         # A name is easily misheard, and a topic may be put in other words.
-        return DerivedAnswer(
-            "No" if match.re is WHETHER_SAID else "never",
-            "unchecked",
-            (),
-            "It is not in the transcript",
-        )
+        text = "No" if match.re is WHETHER_SAID else "never"
+        return DerivedAnswer(text, "unchecked", (), "It is not in the transcript")
     return answer_from_quotes(question, sentences)
 
 

@@ -112,7 +112,7 @@ ROUTES = (
         description="how far each is from the camera",
         tools=(VisualGroundingTool.name, DepthEstimationTool.name),
         handler=image.handle_distance,
-        arguments=lambda query: query.distance.objects,
+        arguments=lambda query: query.distance_objects,
     ),
     GuidedRoute(
         name="camera",

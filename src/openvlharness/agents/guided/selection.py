@@ -13,9 +13,12 @@ from openvlharness.agents.guided.query import (
     word_set,
 )
 from openvlharness.backends.detection.detr import classes_for_phrase
+from openvlharness.base.numerals import ORDINALS
 from openvlharness.base.text import singularize, with_article
 
 MAX_CONDITIONS = 3
+PICKS = SIDE_WORDS | dict.fromkeys(("biggest", "bigger", "larger"), "largest")
+PICKS["smaller"] = "smallest"
 
 
 def _any_of(*names: str) -> str:
@@ -92,7 +95,7 @@ class ObjectSelection:
         # "Orange" in "orange is there" is the noun, and "black bear" may be either.
         while (word := PREMODIFIER.match(rest)) and _leading_name(rest[word.end() :]):
             conditions += filter(None, [word["state"]])
-            pick, rest = _pick(word["pick"]) or pick, rest[word.end() :]
+            pick, rest = PICKS.get(word["pick"], word["pick"]) or pick, rest[word.end() :]
         if not (name := _leading_name(rest)):
             return None
         rest = rest.removeprefix(name)
@@ -111,6 +114,14 @@ class ObjectSelection:
         """Whether finding none of a closed-set detector's classes proves that there is none."""
         classes = classes_for_phrase(self.name)
         return bool(classes and classes.exhaustive)
+
+
+def split_description(phrase: str) -> tuple[str, tuple[str, ...]]:
+    """Split "red cups" into a name and its conditions. A phrase with a position is left whole."""
+    selection = ObjectSelection.parse(phrase)
+    if selection and not (selection.place or selection.side or selection.pick):
+        return selection.name, selection.conditions
+    return phrase, ()
 
 
 def split_conditions(question: str) -> tuple[str, tuple[str, ...]]:
@@ -136,6 +147,17 @@ def split_conditions(question: str) -> tuple[str, tuple[str, ...]]:
     if not conditions or len(Sentence.parse(text).subjects) > 1:
         return question, ()
     return text, tuple(conditions)
+
+
+def name_by_position(index: int, count: int, noun: str = "one") -> str:
+    """Describe one of `count` objects in a row, by its index from the left."""
+    if index in (0, count - 1):
+        return f"the {'right' if index else 'left'} {noun}"
+    return f"the middle {noun}" if count == 3 else f"the {ordinal(index)} {noun} from the left"
+
+
+def ordinal(index: int) -> str:
+    return ORDINALS[index] if index < len(ORDINALS) else f"no. {index + 1}"
 
 
 def _plain_conditions(text: str) -> str:
@@ -171,11 +193,6 @@ def _split_kind(name: str) -> tuple[str, tuple[str, ...]]:
     if noun == "person" and kind not in word_set("person_kinds"):
         return name, ()
     return "people" if noun == "person" and kind != name else noun, (with_article(kind),)
-
-
-def _pick(word: str | None) -> str:
-    sizes = {"biggest": "largest", "bigger": "largest", "larger": "largest", "smaller": "smallest"}
-    return SIDE_WORDS.get(word) or sizes.get(word, word) if word else ""
 
 
 def _with_postmodifiers(selection: ObjectSelection, rest: str) -> ObjectSelection | None:

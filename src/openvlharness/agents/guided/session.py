@@ -5,7 +5,7 @@ the findings that handlers return.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from pathlib import PureWindowsPath
@@ -51,7 +51,7 @@ OBJECT_QUESTION = re.compile(r"\b(how many|there|any)\b", re.IGNORECASE)
 class GuidedFinding:
     """Evidence that a handler gathered with tools, worded for the model to read."""
 
-    facts: str
+    facts: str = ""
     """The tools' results, in plain sentences."""
     _: KW_ONLY
     replaces_image: bool = False
@@ -74,6 +74,11 @@ class GuidedFinding:
             return self.facts
         quotes = [f'"{source.quote}"' for source in self.derived.sources[:1] if source.quote]
         return "\n".join(filter(None, (*quotes, self.derived.explanation, self.derived.text)))
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether code derived an answer, and has no doubt about it."""
+        return self.derived is not None and self.derived.basis != "unchecked"
 
     @classmethod
     def concluding(
@@ -139,18 +144,23 @@ class ToolSession:
         self._results.update(zip(new, await toolbox.run(list(new.values()), context), strict=True))
         return [self._results[key] for key in keys]
 
+    async def run_internal(
+        self, name: str, query: str, work: Callable[[Context], Awaitable[Evidence]]
+    ) -> ToolCallResult:
+        """Run the harness's own work as a tool call, so that reports show it."""
+        self._call_count += 1
+        arguments = {"query": query}
+        raw = orjson.dumps(arguments).decode()
+        call = ToolCall(f"guided_{self._call_count}", name, arguments, raw=raw)
+        return (await Toolbox([InternalTool(name, work)]).run([call], self.state.context))[0]
+
     async def record(self, name: str, query: str, evidence: Evidence) -> None:
-        """Record the harness's own work as a tool call, so that reports show it."""
+        """Record finished work as a tool call."""
 
         async def work(_: Context) -> Evidence:
             return evidence
 
-        self._call_count += 1
-        arguments = {"query": query}
-        call = ToolCall(
-            f"guided_{self._call_count}", name, arguments, raw=orjson.dumps(arguments).decode()
-        )
-        await Toolbox([InternalTool(name, work)]).run([call], self.state.context)
+        await self.run_internal(name, query, work)
 
     async def detect(
         self, phrases: Sequence[str], part: ImagePart, conditions: Sequence[str] = ()

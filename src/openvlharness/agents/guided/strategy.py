@@ -60,8 +60,8 @@ class GuidedStrategy(Strategy):
         self,
         state: ConversationState,
         prompt: str | None,
-        router: EmbeddingRouter | None,
-        new_matcher: Callable[[], IndividualMatcher] = IndividualMatcher,
+        router: EmbeddingRouter,
+        new_matcher: Callable[[], IndividualMatcher],
     ) -> None:
         super().__init__(state, prompt)
         self._router = router
@@ -155,9 +155,8 @@ class GuidedStrategy(Strategy):
         """Return a question in English, or reject it, since a tiny model would reply nonsense."""
         sentence, cause = Sentence.parse(asked).text, "it is not one of the simple ones"
         try:
-            if (translator := self._router and self._router.translator) and (
-                english := await translator.translate(sentence, self.state.context)
-            ):
+            translator = self._router.translator
+            if translator and (english := await translator.translate(sentence, self.state.context)):
                 return asked.replace(sentence, english, 1)
         except UnavailableError as error:
             cause = str(error)
@@ -230,9 +229,9 @@ class GuidedStrategy(Strategy):
             return None
         if not (answer := await run_plan(self._session, plan, self._session.target_images(query))):
             return None
-        finding = GuidedFinding("", derived=answer)
+        finding = GuidedFinding(derived=answer)
         is_answer = (answer.text or answer.basis == "not_found") and self._final_answer(finding)
-        return finding if is_answer else GuidedFinding("", sources=answer.sources)
+        return finding if is_answer else GuidedFinding(sources=answer.sources)
 
     async def _route(
         self, findings: list[GuidedFinding], query: Query, video: VideoHandler | None
@@ -247,7 +246,7 @@ class GuidedStrategy(Strategy):
         ]
         if not routes:
             return
-        if self._router and self._is_tiny:
+        if self._is_tiny:
             try:
                 choices = [await self._router.choose(query, routes, state.context)]
             except UnavailableError as error:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Set
 from dataclasses import dataclass, replace
-from decimal import Decimal
 from difflib import SequenceMatcher
 
 from openvlharness.agents.guided.query import contains, word_pattern
@@ -17,33 +16,6 @@ from openvlharness.base.numeric_answer import COUNTING_QUESTION, requested_scale
 from openvlharness.base.parsing import content_stems
 from openvlharness.base.quantities import Quantity, find_quantities
 from openvlharness.models.types import ModelReply
-
-
-@dataclass(frozen=True, kw_only=True)
-class FigureQuery:
-    """The properties of a question that decide whether figures in its answer may be corrected."""
-
-    is_calculation: bool
-    """Whether the answer is calculated, so that it need not be printed."""
-    is_count: bool
-    implies_sign: bool
-    """Whether a word such as "refunded" implies the sign, so that the answer needs none."""
-    asks_conversion: bool
-    """Whether it asks for a particular unit or scale, such as "in millions"."""
-    topic: frozenset[str]
-    values: frozenset[Decimal]
-    """The numbers in the question itself."""
-
-    @classmethod
-    def parse(cls, question: str) -> FigureQuery:
-        return cls(
-            is_calculation=contains(word_pattern("calculation"), question.lower()),
-            is_count=bool(COUNTING_QUESTION.search(question)),
-            implies_sign=contains(word_pattern("implied_sign"), question.lower()),
-            asks_conversion=bool(requested_unit(question)) or requested_scale(question) != 1,
-            topic=frozenset(content_stems(question)),
-            values=frozenset(quantity.value for quantity in find_quantities(question)),
-        )
 
 
 @dataclass(frozen=True)
@@ -67,19 +39,19 @@ def correct_figures(
     reply: ModelReply, transcript: str, question: str, state: ConversationState
 ) -> ModelReply:
     """Replace the numbers and dates that a reply miscopied from the transcript by those printed."""
-    if not transcript.strip():
-        return reply
-    profile, text, query = state.profile, reply.text, FigureQuery.parse(question)
+    if not transcript.strip() or contains(word_pattern("calculation"), question.lower()):
+        return reply  # a calculated answer need not be printed
+    profile, text = state.profile, reply.text
     writes_json = profile.writes_json or profile.calls_tools
     is_json = writes_json and isinstance(state.question.format, JsonFormat)
-    corrections = _corrections(text, transcript, query, fix_digits=profile.brief)
+    corrections = _corrections(text, transcript, question, fix_digits=profile.brief)
     for stated, printed in reversed(corrections):
         old = text[stated.start : stated.end]
         is_bare = is_json or text.lstrip().startswith(("{", "["))
         new = format_decimal(printed.quantity.value) if is_bare else printed.with_plain_sign
         text = text[: stated.start] + new + text[stated.end :]
         state.context.note("figure", f"The reply says {old}, but {printed.text} is printed")
-    if profile.brief and not query.is_calculation and (misread := _misread_date(text, transcript)):
+    if profile.brief and (misread := _misread_date(text, transcript)):
         text = text.replace(*misread)
         state.context.note("figure", "The reply says {}, but {} is printed".format(*misread))
     if text == reply.text:
@@ -88,32 +60,34 @@ def correct_figures(
 
 
 def _corrections(
-    reply: str, transcript: str, query: FigureQuery, *, fix_digits: bool
+    reply: str, transcript: str, question: str, *, fix_digits: bool
 ) -> list[tuple[Quantity, PrintedFigure]]:
     """Pair each miscopied figure of a reply with the printed figure that it stands for.
 
     A lost sign, scale word, currency or group of digits is always corrected. One wrong digit is
     corrected only with `fix_digits`, since a strong model may read better than the OCR engine.
     """
-    if query.is_calculation or re.search(r"\d ?[+×*=] ?\D?\d", reply):
+    if re.search(r"\d ?[+×*=] ?\D?\d", reply):
         return []
-    figures = _printed_figures(transcript)
+    figures, topic = _printed_figures(transcript), content_stems(question)
+    asked_values = {quantity.value for quantity in find_quantities(question)}
+    asks_conversion = requested_unit(question) or requested_scale(question) != 1
     found, end = [], 0
     for stated in find_quantities(reply):
         written, lead, end = reply[stated.start : stated.end], reply[end : stated.start], stated.end
-        if stated.relation != "=" or stated.value in query.values or not re.search(r"\d", written):
+        if stated.relation != "=" or stated.value in asked_values or not re.search(r"\d", written):
             continue
-        if written.isdigit() and (query.is_count or len(written) == 1):
+        if written.isdigit() and (COUNTING_QUESTION.search(question) or len(written) == 1):
             continue
         lead_words = content_stems(re.split(r"[,;.\n]|\band\b", lead)[-1])
-        labelled = _best_labelled(figures, lead_words) or _best_labelled(figures, query.topic)
+        labelled = _best_labelled(figures, lead_words) or _best_labelled(figures, topic)
         candidates = [f for f in labelled if _same_magnitude(stated, f.quantity)]
         candidates = candidates or [f for f in figures if _same_magnitude(stated, f.quantity)]
         if written.isdigit():  # an integer may match an unrelated figure by chance
             candidates = [f for f in candidates if f in labelled]
-        if candidates and query.implies_sign:
+        if candidates and contains(word_pattern("implied_sign"), question.lower()):
             continue
-        if not candidates and not query.asks_conversion:
+        if not candidates and not asks_conversion:
             candidates = [f for f in labelled if _is_miscopied(written, stated, f, fix_digits)]
         signed_elsewhere = any(f.quantity.value == stated.value for f in figures)
         if stated.value < 0 and not (fix_digits or signed_elsewhere):  # OCR often loses a minus

@@ -15,12 +15,7 @@ from openvlharness.agents.guided.query import Query
 from openvlharness.agents.guided.recordings import ABOUT_SPEECH, handle_screen_text, handle_speech
 from openvlharness.agents.guided.session import GuidedFinding, ToolSession
 from openvlharness.agents.guided.video_query import MotionQuery, VideoQuery, parse_video_queries
-from openvlharness.agents.guided.video_tracks import (
-    VideoContext,
-    name_track,
-    record_tracks,
-    select_tracks,
-)
+from openvlharness.agents.guided.video_tracks import VideoContext, name_track, select_tracks
 from openvlharness.backends.tracking import associate_detections, detect_motion, track_template
 from openvlharness.base.text import pluralize
 from openvlharness.media.geometry import as_boxes, box_areas
@@ -159,12 +154,10 @@ class VideoHandler:
         if not (is_open or ABOUT_SPEECH.search(self.question) or not clip.video.has_pictures):
             return None
         heard = await handle_speech(clip.session, self.question, clip.video)
-        is_settled = heard and heard.derived and heard.derived.basis != "unchecked"
-        if is_settled or not (is_open and clip.video.has_pictures):
+        if (heard and heard.is_checked) or not (is_open and clip.video.has_pictures):
             return heard
         seen = await handle_screen_text(clip, self.question)
-        is_better = seen and seen.derived and seen.derived.basis != "unchecked"
-        return seen if is_better else heard or seen
+        return seen if seen and seen.is_checked else heard or seen
 
 
 async def _choose_frames(clip: VideoContext, count: int) -> list[ImagePart]:
@@ -206,10 +199,9 @@ async def handle_count_at_times(clip: VideoContext) -> GuidedFinding | None:
     """Count one kind of object at each moment that the question names, and compare the counts."""
     query, image_query, moments = clip.query, clip.query.image_query, clip.query.times.moments
     phrase, frames = query.objects[0], [clip.index_at(moment) for moment in moments]
-    if (
-        len(query.objects) > 1
-        or (searches := await clip.detect(phrase, frames, query.conditions)) is None
-    ):
+    if len(query.objects) > 1:
+        return None
+    if (searches := await clip.detect(phrase, frames, query.conditions)) is None:
         return None
     counts = [len(found) for found in searches]
     unchecked = any(found.unchecked and len(found) for found in searches)
@@ -233,7 +225,7 @@ async def handle_count_at_times(clip: VideoContext) -> GuidedFinding | None:
         answer = str(max(0, counts[0] - counts[-1]))
     elif not image_query.comparison:
         answer = numbers
-    elif image_query.how_many:
+    elif "many" in image_query.words:
         answer = str(abs(margin))
     elif query.offers_choice:
         answer = f"at {clip.format_time(moments[0 if margin > 0 else -1])}" if margin else "neither"
@@ -250,7 +242,7 @@ async def handle_video_count(clip: VideoContext) -> GuidedFinding | None:
     for phrase in query.objects:
         if (tracks := await clip.track(phrase)) is None:
             return None
-        await record_tracks(clip, tracks)
+        await clip.record(tracks)
         searches.append(tracks)
         any_unchecked |= (unchecked := bool(tracks.unchecked and len(tracks)))
         name = _qualify(clip, phrase, unchecked)
@@ -266,7 +258,9 @@ async def handle_video_count(clip: VideoContext) -> GuidedFinding | None:
         sentences.append(f"{subject} in {clip.range_name} is {counts[-1]}.")
     clip.warn_if_sparse()
     conclusive = not any_unchecked and query.image_query.is_unconditional()
-    asks_total = not (query.image_query.comparison or query.image_query.itemized)
+    asks_total = not (
+        query.image_query.comparison or {"each", "which"} & {*query.image_query.words}
+    )
     conclusion = str(sum(counts)) if conclusive and asks_total else ""
     sentences += [f"But {each.unreliable}." for each in searches if each.unreliable]
     basis = weakest_basis(map(clip.basis, searches))
@@ -297,7 +291,7 @@ async def handle_video_exists(clip: VideoContext) -> GuidedFinding | None:
         clip.warn_if_sparse()
     is_verified = not any_unchecked and query.is_unconditional()
     conclusive = not query.negated and (is_verified or not any(present))
-    holds = any(present) if query.any_of else all(present)
+    holds = any(present) if "or" in query.words else all(present)
     if conclusive:
         return GuidedFinding.concluding(
             _join_sentences(sentences), "Yes" if holds else "No", sources=sources
@@ -356,28 +350,24 @@ async def handle_event(clip: VideoContext) -> GuidedFinding | None:
         Always false if the question picks an object by side or by a later place in the order,
         since that choice needs every track.
         """
-        if query.selector.side or query.selector.nth or query.change == "returns":
+        if query.side or query.nth or query.change == "returns":
             return False
         return _select_event(list(so_far.tracks), so_far, query) is not None
 
     for _ in range(MAX_BISECTION_STEPS + 1):  # each step halves the interval around the event
-        if (
-            found := await clip.track(phrase, extra_frames, can_stop_tracking, presumed=True)
-        ) is None:
+        found = await clip.track(phrase, extra_frames, can_stop_tracking, presumed=True)
+        if found is None:
             return None
         tracks = found
-        matching = select_tracks(tracks, query.selector)
+        matching = select_tracks(tracks, query.side)
         if (event := _select_event(matching, tracks, query)) is None:
             break
         gap = clip.seconds(event.after) - clip.seconds(event.before)
-        if (
-            query.kind == "which"
-            or gap <= EVENT_PRECISION_SECONDS
-            or event.after == event.before + 1
-        ):
+        is_precise = gap <= EVENT_PRECISION_SECONDS or event.after == event.before + 1
+        if is_precise or query.kind == "which":
             break
         extra_frames.append((event.before + event.after) // 2)
-    await record_tracks(clip, tracks)
+    await clip.record(tracks)
     clip.warn_if_sparse()
     if query.conditions and not matching:
         return GuidedFinding.concluding(
@@ -427,7 +417,7 @@ def _select_event(
             if was != now and now == (query.change == "returns"):
                 events.append(_TrackEvent(before, after, track))
     events.sort(key=lambda event: event.after)
-    nth = query.selector.nth or 0
+    nth = query.nth or 0
     return events[nth] if -len(events) <= nth < len(events) else None
 
 
@@ -443,14 +433,14 @@ async def handle_motion(clip: VideoContext) -> GuidedFinding | None:
         return None
     extended = [await asyncio.to_thread(_extend_track, track, tracks) for track in tracks.tracks]
     tracks = replace(tracks, tracks=tuple(extended))
-    await record_tracks(clip, tracks)
+    await clip.record(tracks)
     clip.warn_if_sparse()
-    matching = select_tracks(tracks, query.selector)
+    matching = select_tracks(tracks, query.side)
     if len(times.moments) == 1 and not times.window:
         frame = clip.index_at(times.moments[0])
         matching = [t for t in matching if t.first_frame <= frame <= t.last_frame] or matching
-    if query.selector.nth is not None:
-        matching = matching[query.selector.nth :][:1]
+    if query.nth is not None:
+        matching = matching[query.nth :][:1]
     if not (matching := [track for track in matching if len(track.observations) > 1]):
         return None
     moves = {

@@ -45,6 +45,10 @@ NUMBERED_VIDEO = re.compile(
     rf"|({'|'.join(ORDINALS)}|last) {VIDEO_NOUN}\b)",
     re.IGNORECASE,
 )
+POSITION_IN_ROW = re.compile(
+    rf"\b(?<!to )(?:the|on the|in the) ({word_pattern('position_in_row')})(?:-?most|-hand)?\b"
+    "(?! or| to)"
+)
 OF_THE_VIDEO = rf"(?: (?:of|in|into|through) (?:the|this) {VIDEO_NOUN})"
 SPELLED_NUMBER = rf"(?:{'|'.join(TENS)})(?>[ -](?:{'|'.join(ONES[1:10])})\b|)|{'|'.join(ONES)}"
 NUMBER_PATTERN = rf"(?:(?<![\w.:])\d{{1,6}}(?:\.\d+)?|\b(?:{SPELLED_NUMBER})\b)(?: and a half)?"
@@ -97,16 +101,6 @@ class TimeReferences:
 
 
 @dataclass(frozen=True)
-class TrackSelector:
-    """Says which of several tracked objects a question means, as in "the last car"."""
-
-    nth: int | None = None
-    """The object's index in order of time; -1 is the last."""
-    side: str = ""
-    """Its position in a row, such as "left" or "middle"."""
-
-
-@dataclass(frozen=True)
 class MotionQuery:
     """The part of a question about a video that asks how an object moves."""
 
@@ -129,7 +123,10 @@ class VideoQuery:
     """Whether one of `objects` may be only part of a name, such as "TV" for "TV stand"."""
     conditions: tuple[str, ...]
     """What each object's crop has to show, such as "red". `image_query` is without them."""
-    selector: TrackSelector
+    nth: int | None
+    """Which object it means, as an index in order of time: -1 for "the last car"."""
+    side: str
+    """Which object it means, as a position in a row, such as "left" or "middle"."""
     change: PresenceChange | None
     """The event that the question is about, if any."""
     motion: MotionQuery
@@ -163,11 +160,12 @@ class VideoQuery:
         colors = tuple(word for word in words if word in word_set("colors"))
 
         objects, truncated = image_query.objects, image_query.has_truncated_object
-        selector = TrackSelector()
+        nth, side = None, ""
         if kind in ("motion", "when", "which"):
             name, truncated = _tracked_object(image_query.sentence)
             name = name[1:] if len(name) > 1 and name[0] in colors else name  # one of the choices
-            selector = _parse_selector(words)
+            nth = next((ORDINAL_INDICES[word] for word in words if word in ORDINAL_INDICES), None)
+            side = match[1] if (match := POSITION_IN_ROW.search(text)) else ""
             is_generic = not name or name[-1] in word_set("generic_nouns")
             objects = () if is_generic else (" ".join(name),)
         return cls(
@@ -177,9 +175,10 @@ class VideoQuery:
             objects=objects,
             has_truncated_object=truncated,
             conditions=conditions,
-            selector=selector,
+            nth=nth,
+            side=side,
             change=change,
-            motion=_parse_motion(text, selector.side) if kind == "motion" else MotionQuery(),
+            motion=_parse_motion(text, side) if kind == "motion" else MotionQuery(),
             simultaneous=contains(word_pattern("simultaneous"), text),
             color_choices=colors if len(colors) > 1 else (),
             offers_choice=" or " in question.lower(),
@@ -260,16 +259,6 @@ def _tracked_object(sentence: str) -> tuple[list[str], bool]:
     bare = Sentence.parse(_remove_pattern("|".join(ignored), without_verbs))
     name = next(iter(bare.subjects), "")
     return name.split(), name in bare.truncated
-
-
-def _parse_selector(words: Sequence[str]) -> TrackSelector:
-    nth = next((ORDINAL_INDICES[word] for word in words if word in ORDINAL_INDICES), None)
-    side = re.search(
-        rf"\b(?<!to )(?:the|on the|in the) ({word_pattern('position_in_row')})(?:-?most|-hand)?\b"
-        "(?! or| to)",
-        " ".join(words),
-    )
-    return TrackSelector(nth, side[1] if side else "")
 
 
 def _parse_motion(text: str, side: str) -> MotionQuery:

@@ -12,15 +12,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from openvlharness.agents.guided.selection import name_by_position, ordinal
 from openvlharness.agents.guided.session import ToolSession
-from openvlharness.agents.guided.video_query import TrackSelector, VideoQuery
+from openvlharness.agents.guided.video_query import VideoQuery
 from openvlharness.backends.crop_check import ConditionVerdict, CropChecker, is_sure
 from openvlharness.backends.frame_selection import FrameChoice, choose_frames
-from openvlharness.backends.tracking import (
-    associate_detections,
-    find_duplicate_frames,
-)
-from openvlharness.base.numerals import ORDINALS
+from openvlharness.backends.tracking import associate_detections, find_duplicate_frames
 from openvlharness.base.text import pluralize
 from openvlharness.media.detections import Detections
 from openvlharness.media.draw import draw_tracks
@@ -219,6 +216,26 @@ class VideoContext:
             self._verdicts[key] = verdict
         return self._verdicts[key]
 
+    async def record(self, tracks: VideoTracks) -> None:
+        """Record tracks in the trajectory as a tool call, so that reports show them."""
+        if not len(tracks):
+            return
+        lines = [
+            f"{track.id}: seen from {self.format_time(self.seconds(track.first_frame))} "
+            f"to {self.format_time(self.seconds(track.last_frame))}"
+            for track in tracks.tracks
+        ]
+        rows = [
+            {"id": track.id, "frame": frame, "box": [round(side, 1) for side in observation.box]}
+            for track in tracks.tracks
+            for frame, observation in track.observations.items()
+        ]
+        summary = f"{pluralize(len(tracks), 'track')} in {pluralize(len(tracks.frames), 'frame')}"
+        data = {"model_id": tracks.model, "frames": list(tracks.frames), "sightings": rows}
+        images = [draw_tracks(tracks)]
+        evidence = Evidence("\n".join(lines), images=images, summary=summary, data=data)
+        await self.session.record(LINK_TRACKS_TOOL, tracks.tracks[0].label, evidence)
+
     def warn_if_sparse(self) -> None:
         """Warn if the searched frames are so far apart that objects may be missed between them."""
         if self._choice and self._is_sparse:
@@ -230,12 +247,12 @@ class VideoContext:
             )
 
 
-def select_tracks(tracks: VideoTracks, selector: TrackSelector) -> list[ObjectTrack]:
-    """Return the track on the selector's side, or else all of them, in order of arrival."""
-    if not (selector.side and len(tracks)):
+def select_tracks(tracks: VideoTracks, side: str) -> list[ObjectTrack]:
+    """Return the track on a side, if one is named, or else all of them, in order of arrival."""
+    if not (side and len(tracks)):
         return list(tracks.tracks)
     row = sorted(tracks.tracks, key=_median_x)
-    return [row[{"left": 0, "right": -1}.get(selector.side, len(row) // 2)]]
+    return [row[{"left": 0, "right": -1}.get(side, len(row) // 2)]]
 
 
 def name_track(track: ObjectTrack, tracks: VideoTracks) -> str:
@@ -248,42 +265,9 @@ def name_track(track: ObjectTrack, tracks: VideoTracks) -> str:
     if len(tracks) == 1:
         return f"the {track.label}"
     if len(row) == 1:
-        return f"the {_ordinal(tracks.tracks.index(track))} {noun}"
-    index = row.index(track)
-    sides = {len(row) // 2: "middle"} if len(row) == 3 else {}
-    side = (sides | {0: "left", len(row) - 1: "right"}).get(index)
-    return f"the {side} {noun}" if side else f"the {_ordinal(index)} {noun} from the left"
-
-
-def _ordinal(position: int) -> str:
-    return ORDINALS[position] if position < len(ORDINALS) else f"no. {position + 1}"
+        return f"the {ordinal(tracks.tracks.index(track))} {noun}"
+    return name_by_position(row.index(track), len(row), noun)
 
 
 def _median_x(track: ObjectTrack) -> float:
     return float(np.median(track.boxes[:, ::2].mean(axis=1)))
-
-
-async def record_tracks(clip: VideoContext, tracks: VideoTracks) -> None:
-    """Record tracks in the trajectory as a tool call, so that reports show them."""
-    if len(tracks):
-        evidence = _tracks_evidence(clip, tracks)
-        await clip.session.record(LINK_TRACKS_TOOL, tracks.tracks[0].label, evidence)
-
-
-def _tracks_evidence(clip: VideoContext, tracks: VideoTracks) -> Evidence:
-    lines = [
-        f"{track.id}: seen from {clip.format_time(clip.seconds(track.first_frame))} "
-        f"to {clip.format_time(clip.seconds(track.last_frame))}"
-        for track in tracks.tracks
-    ]
-    rows = [
-        {"id": track.id, "frame": frame, "box": [round(side, 1) for side in observation.box]}
-        for track in tracks.tracks
-        for frame, observation in track.observations.items()
-    ]
-    return Evidence(
-        "\n".join(lines),
-        images=[draw_tracks(tracks)],
-        summary=f"{pluralize(len(tracks), 'track')} in {pluralize(len(tracks.frames), 'frame')}",
-        data={"model_id": tracks.model, "frames": list(tracks.frames), "sightings": rows},
-    )
